@@ -1,0 +1,101 @@
+"""How a job runs: its settings, and the threads and memory of whichever scheduler is active."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import dask
+from dask.system import CPU_COUNT
+from dask.utils import format_bytes, parse_bytes
+from threadpoolctl import ThreadpoolController
+
+DEFAULTS = {
+    "block-bytes": "32 MiB",
+    "batch-bytes": "16 MiB",
+    "fan-in": 4,
+    "checkpoint": None,
+    "checkpoint-blocks": 4,
+}
+dask.config.update_defaults({"daskelm": DEFAULTS})
+
+
+def setting(name: str) -> Any:
+    value = dask.config.get(f"daskelm.{name}", DEFAULTS[name])
+    if name == "checkpoint":
+        return value
+    value = parse_bytes(value)
+    if value < (least := 2 if name == "fan-in" else 1):
+        raise ValueError(f"The Dask setting daskelm.{name} must be at least {least}.")
+    return value
+
+
+def active_client() -> Any:
+    """The `distributed.Client` that ``compute`` would use, or ``None``."""
+    if "distributed" not in sys.modules:
+        return None
+    owner = getattr(dask.base.get_scheduler(), "__self__", None)
+    return owner if isinstance(owner, sys.modules["distributed"].Client) else None
+
+
+def n_threads() -> int:
+    """How many tasks run at once."""
+    if (client := active_client()) is not None:
+        return max(sum(client.nthreads().values()), 1)
+    if dask.base.get_scheduler() is dask.local.get_sync:
+        return 1
+    return dask.config.get("num_workers", None) or CPU_COUNT
+
+
+class TooLargeError(MemoryError, ValueError):
+    """A job that cannot fit in memory, refused before it starts."""
+
+
+def require_memory(per_task: float, at_client: float, what: str, remedy: str) -> None:
+    """Refuse a job whose tasks, or whose local solve, would not fit."""
+    if max(per_task, at_client) < 2**27:
+        return
+    from distributed.system import MEMORY_LIMIT  # aware of containers, but slow to import
+
+    needs = [("this machine", at_client, MEMORY_LIMIT)]
+    if (client := active_client()) is None:
+        needs.append(("this machine", per_task * n_threads(), MEMORY_LIMIT))
+    else:
+        for worker in client.scheduler_info(n_workers=-1)["workers"].values():
+            needs.append(("a worker", per_task * worker["nthreads"], worker["memory_limit"]))
+    for where, needed, limit in needs:
+        if limit and needed > limit:
+            raise TooLargeError(
+                f"{what} needs about {format_bytes(int(needed))} of memory, and {where} has "
+                f"{format_bytes(limit)}. {remedy}"
+            )
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  (brings a BLAS of its own, which must be seen here)
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+_limiting = threading.Lock()
+
+
+@contextmanager
+def shared_cores(n_tasks: int) -> Iterator[None]:
+    """Share the cores among tasks on local threads, so that BLAS does not oversubscribe them.
+
+    The limit is process-wide, so with several fits at once only the first sets and restores it.
+    """
+    if active_client() is not None or not _limiting.acquire(blocking=False):
+        yield
+        return
+    try:
+        allowed = min((pool["num_threads"] for pool in _blas().info()), default=1)
+        share = max(CPU_COUNT // min(n_tasks, n_threads()), 1)
+        with _blas().limit(limits=min(allowed, share)):
+            yield
+    finally:
+        _limiting.release()

@@ -1,0 +1,1 @@
+"""The scikit-learn surface: parameters, docstrings and fitted attributes."""

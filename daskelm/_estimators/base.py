@@ -1,0 +1,317 @@
+"""What the regressor and the classifier share."""
+
+import os
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from dask.base import tokenize
+from sklearn.base import BaseEstimator, clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from daskelm import _model_file
+from daskelm._archive import arrays_in
+from daskelm._data import targets
+from daskelm._data.rows import Rows
+from daskelm._estimators.common import check_inputs, draw_seed, note_inputs
+from daskelm._estimators.hidden_layer import HiddenLayer
+from daskelm._training import checkpoint, inference
+from daskelm._training.fit import Labelling, fit
+from daskelm._training.merge import check_mergeable, merge, update
+from daskelm._training.model import Model
+from daskelm._training.options import Options
+
+
+class ELM(BaseEstimator):
+    """A hidden layer with a penalised linear read-out."""
+
+    def __init__(
+        self,
+        hidden: Any = 1000,
+        *,
+        alpha: Any = "auto",
+        l1_ratio: Any = 0.0,
+        criterion: str = "auto",
+        neuron_step: int | None = None,
+        solver: str = "auto",
+        max_iter: int = 1000,
+        tol: float = 1e-6,
+        random_state: Any = None,
+    ) -> None:
+        self.hidden = hidden
+        self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.criterion = criterion
+        self.neuron_step = neuron_step
+        self.solver = solver
+        self.max_iter = max_iter
+        self.tol = tol
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the layer and the read-out, on whichever Dask scheduler is active.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            In memory, or a Dask collection or zarr array with any chunks.
+        y : array of shape (n_samples,), or (n_samples, n_outputs) for regression
+            The targets, paired with the rows by position.
+        sample_weight : array of shape (n_samples,), default=None
+            Each row's weight in the loss. Validation leaves a row out whole, with its weight.
+
+        Returns
+        -------
+        self : object
+            The fitted model.
+        """
+        return self._fit(X, y, sample_weight, self._labelling())
+
+    def predict(self, X: Any) -> Any:
+        """Predict targets or class labels.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            The rows. A frame's columns are matched by name, and further ones are ignored.
+
+        Returns
+        -------
+        predictions : array of shape (n_samples,) or (n_samples, n_outputs)
+            A Dask array, not yet computed, if ``X`` is lazy.
+        """
+        return self._predict(X, "labels")
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Compute a regressor's R², or a classifier's accuracy, in one pass.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            The test rows.
+        y : array of shape (n_samples,) or (n_samples, n_outputs)
+            Their targets.
+        sample_weight : array of shape (n_samples,), default=None
+            Their weights.
+
+        Returns
+        -------
+        score : float
+            For several outputs, the mean of their R².
+        """
+        metrics = self._evaluate(X, y, sample_weight)
+        return float(metrics["accuracy" if self._model.classes else "r2"])
+
+    def leverage(self, X: Any, sample_weight: Any = None) -> Any:
+        """Compute the diagonal of a ridge model's hat matrix.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            Training rows. For other rows the result measures how far from those they lie.
+        sample_weight : array of shape (n_samples,), default=None
+            The weights that the rows had in `fit`, class weights included.
+
+        Returns
+        -------
+        leverage : array of shape (n_samples,)
+            A Dask array if the input is lazy.
+        """
+        rows = self._read(Rows.of(X, None, sample_weight)).apply(targets.check_weights)
+        return rows.map("leverage", inference.leverage, *self._hat(), like=np.empty(0))
+
+    def loo_predict(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
+        """Predict each training row as a ridge model fitted without that row would.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            Training rows.
+        y : array of shape (n_samples,) or (n_samples, n_outputs)
+            Their targets.
+        sample_weight : array of shape (n_samples,), default=None
+            The sample weights that they had in `fit`.
+
+        Returns
+        -------
+        predictions : array
+            Like those of `predict`.
+        """
+        rows = self._read(self._rows(X, y, sample_weight)).apply(targets.check_weights)
+        model = self._model
+        if model.classes:
+            rows = rows.apply(targets.labels).apply(targets.class_codes, model.classes)
+        else:
+            rows = rows.apply(targets.real_targets)
+        output = inference.Output.of(model, "labels")
+        shared = *self._hat(), model.predictor, output
+        return rows.map("loo-predict", inference.loo_predict, *shared, like=self._nothing(output))
+
+    def merge(self, *others: Self) -> Self:
+        """Make the model of all the rows that this one and the others were fitted on.
+
+        All must have squared loss and share one frozen layer. The result has this model's
+        parameters; a penalty that is not fixed is chosen anew, by GCV.
+
+        Parameters
+        ----------
+        *others : estimators of the same class
+            Models of the other shards. Classifiers may have seen different classes.
+
+        Returns
+        -------
+        merged : object
+            A new fitted model.
+        """
+        for model in (self, *others):
+            if type(model) is not type(self):
+                raise ValueError(f"Cannot merge {type(self).__name__} with {type(model).__name__}.")
+            check_is_fitted(model)
+            check_mergeable(model._options(), model._labelling())
+        merged = merge([m._model for m in (self, *others)], self._options(), self._labelling())
+        return clone(self)._adopt(merged, self.hidden_)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted model to one file, which `daskelm.load` reads.
+
+        Parameters
+        ----------
+        path : str or path
+            The file. It is replaced only once the new one is complete.
+        """
+        check_is_fitted(self)
+        parameters = _storable(self)
+        hidden = parameters.pop("hidden")
+        frozen = isinstance(hidden, FrozenEstimator)
+        content = {
+            "classifier": self._model.classes is not None,
+            "parameters": parameters,
+            "hidden": "frozen"
+            if frozen
+            else "layer"
+            if isinstance(hidden, HiddenLayer)
+            else hidden,
+            "layer": _storable(hidden if isinstance(hidden, HiddenLayer) else self.hidden_),
+            "model": self._model,
+        }
+        _model_file.write(Path(path), content)
+
+    def _options(self) -> Options:
+        names = "alpha", "l1_ratio", "criterion", "neuron_step", "solver", "max_iter", "tol"
+        return Options(*(getattr(self, name) for name in names))
+
+    def _labelling(self) -> Labelling | None:
+        return None
+
+    def _layer(self) -> tuple[HiddenLayer, bool]:
+        """The hidden layer to fit, or to use as it is if frozen."""
+        layer, frozen = self.hidden, isinstance(self.hidden, FrozenEstimator)
+        if isinstance(layer, Integral):
+            return HiddenLayer(int(layer)), False
+        layer = layer.estimator if frozen else layer
+        if not isinstance(layer, HiddenLayer):
+            raise ValueError(
+                "hidden must be a number of neurons, a HiddenLayer, or a FrozenEstimator of a "
+                f"fitted one, not {layer!r}."
+            )
+        if frozen:
+            check_is_fitted(layer)
+        return layer, frozen
+
+    def _rows(self, X: Any, y: Any, sample_weight: Any) -> Rows:
+        if y is None and not isinstance(X, Rows):
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        return Rows.of(X, y, sample_weight)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, labelling: Labelling | None) -> Self:
+        options, (layer, frozen) = self._options(), self._layer()
+        hidden = layer._features if frozen else layer._options()
+        rows = self._rows(X, y, sample_weight)
+        if frozen:
+            check_inputs(self, layer._features.columns, rows)
+        rows, seed = self._resume(rows, layer, layer._features if frozen else None)
+        layer_seed = seed if layer.random_state is None else draw_seed(layer.random_state)
+        return self._adopt(fit(rows, hidden, options, labelling, (layer_seed, seed)), layer)
+
+    def _partial_fit(self, X: Any, y: Any, sample_weight: Any, labelling: Labelling | None) -> Self:
+        check_mergeable(self._options(), labelling)
+        if not hasattr(self, "_model"):
+            return self._fit(X, y, sample_weight, labelling)
+        rows = check_inputs(self, self._model.features.columns, self._rows(X, y, sample_weight))
+        rows, seed = self._resume(rows, self.hidden_, self._model)
+        return self._adopt(
+            update(self._model, rows, self._options(), labelling, seed), self.hidden_
+        )
+
+    def _resume(self, rows: Rows, layer: HiddenLayer, basis: Any) -> tuple[Rows, int]:
+        """Attach a checkpoint, if one is configured, for a fit that builds on ``basis``."""
+        seed = draw_seed(self.random_state)
+        if not checkpoint.wanted():
+            return rows, seed
+        settings = _storable(self) | {f"hidden {k}": v for k, v in _storable(layer).items()}
+        settings |= {"task": type(self).__name__, "hidden": tokenize(list(arrays_in(basis)))}
+        return checkpoint.resume(rows, settings, seed)
+
+    def _adopt(self, model: Model, layer: HiddenLayer) -> Self:
+        self._model = model
+        readout, choice, features = model.readout, model.readout.choice, model.features
+        self.hidden_ = clone(layer)._adopt(features)
+        flat = model.classes is None and not model.target_shape
+        self.coef_ = readout.coef[0] if flat else readout.coef
+        self.intercept_ = readout.intercept[0] if flat else readout.intercept
+        self.alpha_, self.l1_ratio_, self.alphas_ = choice.alpha, choice.l1_ratio, choice.alphas
+        self.loss_path_ = choice.losses[0] if np.isscalar(self.l1_ratio) else choice.losses
+        self.criterion_, self.solver_ = choice.criterion, readout.solver
+        self.n_neurons_ = readout.width - features.layer.n_linear
+        self.n_iter_, self.n_passes_ = readout.n_iter, model.n_passes
+        relevance = features.layer.relevance(readout.coef)
+        self.feature_importances_ = relevance / (relevance.sum() or 1)
+        if model.classes is not None:
+            self.classes_ = model.classes.labels
+        note_inputs(self, features.columns)
+        return self
+
+    def _read(self, rows: Rows) -> Rows:
+        check_is_fitted(self)
+        features = self._model.features
+        return features.read(check_inputs(self, features.columns, rows))
+
+    def _predict(self, X: Any, kind: str) -> Any:
+        check_is_fitted(self)
+        output = inference.Output.of(self._model, kind)
+        shared = self._model.predictor, output
+        return self._read(Rows.of(X)).map(
+            "predict", inference.predict, *shared, like=self._nothing(output)
+        )
+
+    def _evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
+        check_is_fitted(self)
+        rows = check_inputs(self, self._model.features.columns, self._rows(X, y, sample_weight))
+        return inference.evaluate(self._model, rows)
+
+    def _hat(self) -> tuple[Any, ...]:
+        return self._model.features.layer, self._model.spectrum, self.alpha_
+
+    def _nothing(self, output: inference.Output) -> np.ndarray:
+        return output(np.empty((0, len(self._model.readout.coef))))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = getattr(self.hidden, "missing", "impute") == "impute"
+        return tags
+
+
+def _storable(estimator: BaseEstimator) -> dict[str, Any]:
+    """The parameters, without the kinds of object that a file cannot hold."""
+    parameters = estimator.get_params(deep=False)
+    if not isinstance(parameters["random_state"], Integral):
+        parameters["random_state"] = None
+    if isinstance(estimator, HiddenLayer):
+        parameters["dtype"] = estimator._options().precision
+    return parameters

@@ -1,0 +1,222 @@
+"""Classification."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.exceptions import DataConversionWarning
+from sklearn.utils.metaestimators import available_if
+
+from daskelm._data.rows import Rows
+from daskelm._estimators.base import ELM
+from daskelm._training.fit import Labelling
+from daskelm._training.options import Options
+
+
+class ELMClassifier(ClassifierMixin, ELM):
+    """Extreme Learning Machine classification, trained out of core.
+
+    The read-out minimises the weighted mean loss plus::
+
+        alpha * (l1_ratio * sum(|coef|) + (1 - l1_ratio) / 2 * sum(coef**2))
+
+    Parameters
+    ----------
+    hidden : int, HiddenLayer or FrozenEstimator, default=1000
+        The number of neurons of a default layer; a layer to clone and fit; or a fitted layer
+        wrapped in `sklearn.frozen.FrozenEstimator`, which is used as it is.
+    alpha : "auto", float or sequence of float, default="auto"
+        The strength of the penalty. A float fixes it, and 0 gives the minimum-norm solution.
+        Otherwise `criterion` chooses among the given candidates, or ones that suit the data.
+    l1_ratio : float or sequence of float, default=0.0
+        The L1 share of the penalty, or candidates for it: 0 is ridge and 1 is the lasso.
+    criterion : {"auto", "loo", "gcv", "kfold"}, default="auto"
+        How candidates are judged: exact leave-one-out error, generalised cross-validation (a pass
+        fewer), or five folds. The first two need ridge with squared loss; "auto" is "loo" there.
+    neuron_step : int, default=None
+        With a fixed `alpha`, keep the multiple of this many neurons that has the least
+        leave-one-out error. The others get a weight of zero.
+    solver : {"auto", "gram", "qr", "apg", "newton"}, default="auto"
+        "gram" and "qr" reduce squared loss to one summary; "qr" is slower, and stays accurate for
+        tiny penalties. "apg" and "newton" take a pass per iteration, and "apg" holds no square
+        matrix. "auto" is "newton" for log loss and otherwise "gram", moving to "qr" if `alpha` needs it, and to row space when
+        there are fewer rows than columns.
+    max_iter : int, default=1000
+        The most iterations for one penalty. Ridge on "gram" or "qr" does not iterate.
+    tol : float, default=1e-6
+        Iteration stops when the optimality violation is below this share of the largest gradient
+        at zero.
+    random_state : int, RandomState instance or None, default=None
+        Seeds the folds, and a layer that has no seed of its own.
+    loss : {"squared_error", "log_loss"}, default="squared_error"
+        Half the squared error to class codes of -1 and +1, which takes three passes; or
+        cross-entropy, which takes tens.
+    class_weight : dict, "balanced" or None, default=None
+        A factor on the weight of each class's rows. "balanced" gives all classes the same total.
+
+    Attributes
+    ----------
+    hidden_ : HiddenLayer
+        The fitted layer.
+    classes_ : ndarray of shape (n_classes,)
+        The labels, sorted.
+    coef_ : ndarray of shape (n_classes, n_columns), or (1, n_columns) for two classes
+        The weights on the columns of ``hidden_.transform(X)``.
+    intercept_ : ndarray of shape (n_classes,) or (1,)
+        The intercepts, which are not penalised.
+    alpha_, l1_ratio_ : float
+        The penalty that was used.
+    alphas_ : ndarray of shape (n_alphas,)
+        The candidates that were tried.
+    loss_path_ : ndarray of shape (n_alphas,) or (n_l1_ratios, n_alphas)
+        Each candidate's held-out mean squared error or log loss. It is NaN if nothing was validated,
+        and has one entry per size with `neuron_step`.
+    criterion_ : {"loo", "gcv", "kfold", "holdout"} or None
+        How that loss was found. "holdout" is one of the five folds, which is all that "apg" and
+        "newton" use on large problems.
+    solver_ : {"gram", "qr", "rows", "apg", "newton"}
+        The solver that was used; "rows" is row space.
+    n_neurons_ : int
+        The number of neurons, or those that `neuron_step` kept.
+    n_iter_, n_passes_ : int
+        The iterations for the final penalty, and how often the whole fit read the rows.
+    feature_importances_ : ndarray of shape (n_features_in_,)
+        Per input column, the sum over neurons of ``|output weight * input weight|``, as shares.
+    n_features_in_ : int
+        The number of input columns.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if the input was a data frame with text names.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from daskelm import ELMClassifier
+    >>> X, y = load_wine(return_X_y=True)
+    >>> model = ELMClassifier(200, random_state=0).fit(X[::2], y[::2])
+    >>> model.score(X[1::2], y[1::2]) > 0.9
+    True
+    """
+
+    def __init__(
+        self,
+        hidden: Any = 1000,
+        *,
+        alpha: Any = "auto",
+        l1_ratio: Any = 0.0,
+        criterion: str = "auto",
+        neuron_step: int | None = None,
+        solver: str = "auto",
+        max_iter: int = 1000,
+        tol: float = 1e-6,
+        random_state: Any = None,
+        loss: str = "squared_error",
+        class_weight: Any = None,
+    ) -> None:
+        super().__init__(
+            hidden,
+            alpha=alpha,
+            l1_ratio=l1_ratio,
+            criterion=criterion,
+            neuron_step=neuron_step,
+            solver=solver,
+            max_iter=max_iter,
+            tol=tol,
+            random_state=random_state,
+        )
+        self.loss = loss
+        self.class_weight = class_weight
+
+    score = ELM.score  # the mixin's would compute lazy input several times
+
+    def decision_function(self, X: Any) -> Any:
+        """Compute the read-out's scores.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            The rows.
+
+        Returns
+        -------
+        scores : array of shape (n_samples, n_classes), or (n_samples,) for two classes
+            With two classes, a positive score means ``classes_[1]``. Lazy if ``X`` is.
+        """
+        return self._predict(X, "scores")
+
+    def predict_proba(self, X: Any) -> Any:
+        """Estimate each class's probability. The likeliest is the one that `predict` gives.
+
+        Squared-loss scores are first multiplied by a factor that was fitted to the leave-one-out
+        scores of a sample of the training rows.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            The rows.
+
+        Returns
+        -------
+        probabilities : array of shape (n_samples, n_classes)
+            In the order of `classes_`. Lazy if ``X`` is.
+        """
+        return self._predict(X, "probabilities")
+
+    @available_if(lambda self: self.loss != "log_loss")
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Add rows to those that the model was fitted on.
+
+        The first call is a `fit`, and fixes the layer. Later calls add to its summary of the rows
+        and choose a penalty that is not fixed by GCV, since the earlier rows are gone.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            The new rows.
+        y : array of shape (n_samples,)
+            Their labels, which may include new ones.
+        classes : array of shape (n_classes,), default=None
+            Labels that exist although these rows may lack them.
+        sample_weight : array of shape (n_samples,), default=None
+            Their weights.
+
+        Returns
+        -------
+        self : ELMClassifier
+            The updated model.
+        """
+        known = None if classes is None else np.asarray(classes)
+        return self._partial_fit(X, y, sample_weight, replace(self._labelling(), known=known))
+
+    def _options(self) -> Options:
+        return replace(super()._options(), loss=self.loss)
+
+    def _labelling(self) -> Labelling:
+        weights = self.class_weight
+        if isinstance(weights, Mapping):
+            valid = all(isinstance(w, Real) and 0 <= float(w) < np.inf for w in weights.values())
+        else:
+            valid = weights is None or (isinstance(weights, str) and weights == "balanced")
+        if not valid:
+            raise ValueError(
+                "class_weight must be None, 'balanced' or a dict of weights that are not negative, "
+                f"not {weights!r}."
+            )
+        return Labelling(weights)
+
+    def _rows(self, X: Any, y: Any, sample_weight: Any) -> Rows:
+        rows = super()._rows(X, y, sample_weight)
+        if rows.target_shape == (1,):
+            warnings.warn(
+                "A column-vector y was passed when a 1d array was expected. It is flattened.",
+                DataConversionWarning,
+                stacklevel=4,
+            )
+        elif rows.target_shape:
+            raise ValueError(
+                f"y should be a 1d array of labels, but has {rows.target_shape[0]} columns."
+            )
+        return rows

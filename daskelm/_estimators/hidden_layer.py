@@ -1,0 +1,180 @@
+"""The hidden layer as a scikit-learn transformer."""
+
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from daskelm._data.rows import Rows
+from daskelm._data.runtime import require_memory
+from daskelm._estimators.common import check_inputs, draw_seed, note_inputs
+from daskelm._training import inference
+from daskelm._training.features import Features
+from daskelm._training.fit import prepare
+from daskelm._training.options import LayerOptions
+
+
+class HiddenLayer(TransformerMixin, BaseEstimator):
+    """The random hidden layer of an Extreme Learning Machine.
+
+    `fit` reads the rows once. It learns how to prepare the columns (standardising, indicators for
+    categories, imputing), draws the weights, and scales them to a bounded sample of the rows.
+
+    Parameters
+    ----------
+    n_neurons : int, default=1000
+        The number of nonlinear neurons.
+    weights : {"auto", "ternary", "binary", "gaussian", "uniform", "adaptive"}, default="auto"
+        How the unit-length input weights are drawn. Ternary (-1, 0, 1) and binary (0, 1) weights
+        come sparsest first and without repeats. "auto" picks by the number of inputs. "adaptive"
+        shapes the layer to the target on a sample of the rows, and picks its own activation and
+        scale. Rbf neurons have centres, which are sampled rows, in place of weights.
+    activation : {"sigmoid", "tanh", "relu", "fourier", "rbf"}, default="sigmoid"
+        The neurons' function: "fourier" is a cosine, and "rbf" is
+        ``exp(-scale**2 * |x - centre|**2)``.
+    scale : {"auto", "bip"} or float, default="auto"
+        A float multiplies the weights. "bip" gives each sigmoid or tanh neuron its own slope and
+        bias by batch intrinsic plasticity. "auto" is "bip" for those two, and follows the spread
+        of the data for the others.
+    include_linear : bool, default=True
+        Whether the standardised inputs are columns of the output too. They come first.
+    missing : {"impute", "error"}, default="impute"
+        Whether a missing input is replaced by its column's mean, with an indicator, or refused.
+    dtype : {"float64", "float32"}, default="float64"
+        The precision of the arithmetic within a batch. Sums over batches are always float64.
+    random_state : int, RandomState instance or None, default=None
+        Seeds the weights and the sample.
+
+    Attributes
+    ----------
+    n_features_in_ : int
+        The number of input columns.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if the input was a data frame with text names.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from daskelm import HiddenLayer
+    >>> X = np.random.default_rng(0).normal(size=(100, 3))
+    >>> HiddenLayer(20, random_state=0).fit_transform(X).shape
+    (100, 23)
+    """
+
+    def __init__(
+        self,
+        n_neurons: int = 1000,
+        *,
+        weights: str = "auto",
+        activation: str = "sigmoid",
+        scale: str | float = "auto",
+        include_linear: bool = True,
+        missing: str = "impute",
+        dtype: str = "float64",
+        random_state: Any = None,
+    ) -> None:
+        self.n_neurons = n_neurons
+        self.weights = weights
+        self.activation = activation
+        self.scale = scale
+        self.include_linear = include_linear
+        self.missing = missing
+        self.dtype = dtype
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Learn the layer, in one pass over the rows.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            In memory, or a Dask collection or zarr array.
+        y : array of shape (n_samples,) or (n_samples, n_outputs), default=None
+            Used by ``weights="adaptive"`` alone. Numbers are taken as quantities, and anything
+            else as class labels.
+
+        Returns
+        -------
+        self : HiddenLayer
+            The fitted layer.
+        """
+        options = self._options()
+        rows = Rows.of(X)
+        needed = 8.0 * options.n_neurons * (min(rows.n_columns, 1024) + 16)
+        require_memory(0, needed, f"A layer of {options.n_neurons:,} neurons", "Use fewer.")
+        return self._adopt(prepare(rows, options, None, draw_seed(self.random_state)).features)
+
+    def transform(self, X: Any) -> Any:
+        """Compute the layer's output H.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            The rows. A frame's columns are matched by name.
+
+        Returns
+        -------
+        H : array of shape (n_samples, n_columns)
+            A Dask array if ``X`` is lazy. It is sparse if ``X`` is a sparse matrix with more than
+            1024 columns, as it was in `fit`, and they are included.
+        """
+        check_is_fitted(self)
+        features, layer = self._features, self._features.layer
+        rows = features.read(check_inputs(self, features.columns, Rows.of(X)))
+        sparse = layer.linear and layer.encoder.keeps_sparse and sp.issparse(getattr(X, "_meta", X))
+        like = np.empty((0, layer.width), layer.dtype)
+        return rows.map(
+            "transform",
+            inference.transform,
+            layer,
+            sparse,
+            like=sp.csr_array(like) if sparse else like,
+        )
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Name the columns of H.
+
+        Parameters
+        ----------
+        input_features : array of str of shape (n_features_in_,), default=None
+            The names of the input columns, if they were not seen in `fit`.
+
+        Returns
+        -------
+        names : ndarray of str of shape (n_columns,)
+            The standardised inputs, if included, and then ``neuron0``, ``neuron1`` and so on.
+        """
+        check_is_fitted(self)
+        columns, layer = self._features.columns, self._features.layer
+        inputs = [columns.name(index) for index in range(columns.count)]
+        if input_features is not None:
+            if columns.names is not None and list(input_features) != inputs:
+                raise ValueError("input_features is not equal to feature_names_in_.")
+            if len(input_features) != len(inputs):
+                raise ValueError(f"input_features should have length equal to {len(inputs)}.")
+            inputs = list(input_features)
+        names = [
+            f"{inputs[i]}{suffix}" for i, suffix in self._features.input_names[: layer.n_linear]
+        ]
+        return np.array(names + [f"neuron{index}" for index in range(len(layer.neurons))], object)
+
+    def _options(self) -> LayerOptions:
+        parameters = self.get_params()
+        del parameters["random_state"]
+        return LayerOptions(**parameters)
+
+    def _adopt(self, features: Features) -> Self:
+        self._features = features
+        note_inputs(self, features.columns)
+        return self
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = self.missing == "impute"
+        tags.target_tags.required = self.weights == "adaptive"
+        tags.transformer_tags.preserves_dtype = [self.dtype]
+        return tags

@@ -1,0 +1,117 @@
+"""Regression."""
+
+from typing import Any, Self
+
+from sklearn.base import RegressorMixin
+from sklearn.utils import Tags
+
+from daskelm._estimators.base import ELM
+
+
+class ELMRegressor(RegressorMixin, ELM):
+    """Extreme Learning Machine regression, trained out of core.
+
+    With H the output of the hidden layer, the read-out minimises::
+
+        mean(sample_weight * |y - H @ coef.T - intercept|**2 / 2) / mean(sample_weight)
+        + alpha * (l1_ratio * sum(|coef|) + (1 - l1_ratio) / 2 * sum(coef**2))
+
+    Parameters
+    ----------
+    hidden : int, HiddenLayer or FrozenEstimator, default=1000
+        The number of neurons of a default layer; a layer to clone and fit; or a fitted layer
+        wrapped in `sklearn.frozen.FrozenEstimator`, which is used as it is.
+    alpha : "auto", float or sequence of float, default="auto"
+        The strength of the penalty. A float fixes it, and 0 gives the minimum-norm solution.
+        Otherwise `criterion` chooses among the given candidates, or ones that suit the data.
+    l1_ratio : float or sequence of float, default=0.0
+        The L1 share of the penalty, or candidates for it: 0 is ridge and 1 is the lasso.
+    criterion : {"auto", "loo", "gcv", "kfold"}, default="auto"
+        How candidates are judged: exact leave-one-out error, generalised cross-validation (a pass
+        fewer), or five folds. The first two need ridge with squared loss; "auto" is "loo" there.
+    neuron_step : int, default=None
+        With a fixed `alpha`, keep the multiple of this many neurons that has the least
+        leave-one-out error. The others get a weight of zero.
+    solver : {"auto", "gram", "qr", "apg", "newton"}, default="auto"
+        "gram" and "qr" reduce squared loss to one summary; "qr" is slower, and stays accurate for
+        tiny penalties. "apg" and "newton" take a pass per iteration, and "apg" holds no square
+        matrix. "auto" is "gram", moving to "qr" if `alpha` needs it, and to row space when
+        there are fewer rows than columns.
+    max_iter : int, default=1000
+        The most iterations for one penalty. Ridge on "gram" or "qr" does not iterate.
+    tol : float, default=1e-6
+        Iteration stops when the optimality violation is below this share of the largest gradient
+        at zero.
+    random_state : int, RandomState instance or None, default=None
+        Seeds the folds, and a layer that has no seed of its own.
+
+    Attributes
+    ----------
+    hidden_ : HiddenLayer
+        The fitted layer.
+    coef_ : ndarray of shape (n_columns,) or (n_outputs, n_columns)
+        The weights on the columns of ``hidden_.transform(X)``.
+    intercept_ : float or ndarray of shape (n_outputs,)
+        The intercept, which is not penalised.
+    alpha_, l1_ratio_ : float
+        The penalty that was used.
+    alphas_ : ndarray of shape (n_alphas,)
+        The candidates that were tried.
+    loss_path_ : ndarray of shape (n_alphas,) or (n_l1_ratios, n_alphas)
+        Each candidate's held-out mean squared error. It is NaN if nothing was validated,
+        and has one entry per size with `neuron_step`.
+    criterion_ : {"loo", "gcv", "kfold", "holdout"} or None
+        How that loss was found. "holdout" is one of the five folds, which is all that "apg" and
+        "newton" use on large problems.
+    solver_ : {"gram", "qr", "rows", "apg", "newton"}
+        The solver that was used; "rows" is row space.
+    n_neurons_ : int
+        The number of neurons, or those that `neuron_step` kept.
+    n_iter_, n_passes_ : int
+        The iterations for the final penalty, and how often the whole fit read the rows.
+    feature_importances_ : ndarray of shape (n_features_in_,)
+        Per input column, the sum over neurons of ``|output weight * input weight|``, as shares.
+    n_features_in_ : int
+        The number of input columns.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if the input was a data frame with text names.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from daskelm import ELMRegressor
+    >>> X = np.random.default_rng(0).normal(size=(2000, 3))
+    >>> y = np.sin(X[:, 0]) + X[:, 1] * X[:, 2]
+    >>> model = ELMRegressor(200, random_state=0).fit(X[:1500], y[:1500])
+    >>> model.score(X[1500:], y[1500:]) > 0.99
+    True
+    """
+
+    score = ELM.score  # the mixin's would compute lazy input several times
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add rows to those that the model was fitted on.
+
+        The first call is a `fit`, and fixes the layer. Later calls add to its summary of the rows
+        and choose a penalty that is not fixed by GCV, since the earlier rows are gone.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            The new rows.
+        y : array of shape (n_samples,) or (n_samples, n_outputs)
+            Their targets.
+        sample_weight : array of shape (n_samples,), default=None
+            Their weights.
+
+        Returns
+        -------
+        self : ELMRegressor
+            The updated model.
+        """
+        return self._partial_fit(X, y, sample_weight, None)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags

@@ -1,0 +1,174 @@
+"""What one pass of an iterative solver computes, and the steps that are taken from it.
+
+Several models descend together, each with its own held-out fold, and share every batch of H.
+Their coefficients have the shape (n_models, n_outputs, n_columns + 1), the intercepts last.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.linalg
+
+from daskelm._math.arrays import Floats, Ints, Stacked, spans
+from daskelm._math.block import Block, Each, total
+from daskelm._math.layer import Layer
+from daskelm._math.losses import LOSSES
+from daskelm._math.proximal import Penalty, Point
+from daskelm._math.quadratic import Curvature, Dense, Factored, QuadraticSolver
+
+NO_FOLD = -2  # a model that trains on every row
+
+
+@dataclass(frozen=True)
+class Request:
+    """Where to evaluate which loss, and in what form to measure its curvature, if at all.
+
+    ==========  ===========================================================================
+    full        the exact Hessian, coupling all classes
+    blocks      one matrix per class
+    rows        one factor per class, with a row for each row of data
+    sketch      each class's matrix times ``rank`` random vectors, so never a square one
+    ==========  ===========================================================================
+    """
+
+    loss: str
+    coef: Floats
+    folds: Ints
+    form: str | None = None
+    rank: int = 0
+
+
+@dataclass(frozen=True)
+class Tall:
+    """Factors that add by stacking their rows."""
+
+    factor: Stacked
+
+    def __add__(self, other: "Tall") -> "Tall":
+        return Tall(Stacked.concatenate([self.factor, other.factor]))
+
+
+def evaluate(block: Block, layer: Layer, request: Request) -> Each:
+    """Sum over rows: losses and weights, in and out of training; gradients; curvatures."""
+    n_models, n_outputs, size = request.coef.shape
+    flat = request.coef.reshape(-1, size)
+    probes = _probes(size, request.rank)
+    n_bytes = block.batch_bytes
+    if request.form in ("full", "blocks"):
+        n_bytes = max(n_bytes, 16 * size**2)  # adding up the matrices must stay the lesser cost
+    sums = None
+    for span, H in layer.batches(block.X, n_bytes):
+        batch = block[span]
+        scores = (H @ flat[:, :-1].T + flat[:, -1]).reshape(len(batch), n_models, n_outputs)
+        losses, slopes = LOSSES[request.loss](scores, batch.y[:, None, :])
+        held = np.zeros_like(losses) if batch.fold is None else batch.fold[:, None] == request.folds
+        outside = batch.weights[:, None] * held
+        inside = batch.weights[:, None] - outside
+        pulls = (slopes * inside[:, :, None]).reshape(len(batch), -1)
+        gradient = np.vstack([H.transposed_dot(pulls), pulls.sum(axis=0)]).T
+        totals = np.array([inside * losses, inside, outside * losses, outside]).sum(axis=1)
+        curvatures = []
+        if request.form:
+            H = H.with_ones()
+            projected = H @ probes
+            for model in range(n_models):
+                chances = slopes[:, model] + (batch.y > 0) if request.loss == "log_loss" else None
+                curvatures.append(_bend(request.form, H, projected, inside[:, model], chances))
+        sums = total(sums, Each((totals, gradient.reshape(request.coef.shape), *curvatures)))
+    return sums
+
+
+def _probes(size: int, rank: int) -> Floats:
+    return np.random.default_rng(0).standard_normal((size, rank))
+
+
+def _bend(form: str, H: Stacked, projected: Floats, weights: Floats, p: Floats | None) -> Each:
+    """One model's curvature on a batch. ``p`` holds the probabilities, for log loss."""
+    if form == "full" and p is not None and p.shape[1] > 1:
+        return Each((_hessian(H.toarray(), weights, p),))
+    parts: list[Floats | Tall] = []
+    for bend in [weights] if p is None else (weights[:, None] * (p * (1 - p)).clip(0)).T:
+        if form == "sketch":
+            parts.append(H.transposed_dot(bend[:, None] * projected))
+            continue
+        # Most rows are far from most classes. Skipping them loses under 0.1% of the curvature.
+        near = bend > (0 if form == "full" else 1e-3 * bend.mean())
+        factor = H.rows(near).scale_rows(np.sqrt(bend[near]))
+        if form == "rows":
+            parts.append(Tall(factor))
+        else:
+            columns = factor.toarray()
+            parts.append(columns.T @ columns)
+    return Each(tuple(parts))
+
+
+def _hessian(H: Floats, weights: Floats, p: Floats) -> Floats:
+    """The softmax Hessian: the sum over rows of ``(diag(p) - outer(p, p))`` kron ``outer(h, h)``."""
+    (n_rows, size), n_classes = H.shape, p.shape[1]
+    hessian = np.zeros((n_classes * size,) * 2)
+    H = H * np.sqrt(weights)[:, None]
+    for span in spans(n_rows, 2048):
+        wide = (p[span, :, None] * H[span, None, :]).reshape(-1, len(hessian))
+        hessian -= wide.T @ wide
+    for index, own in enumerate(spans(len(hessian), size)):
+        scaled = H * np.sqrt((p[:, index] * (1 - p[:, index])).clip(0))[:, None]
+        hessian[own, own] = scaled.T @ scaled
+    return hessian
+
+
+def as_curvature(part: Floats | Tall, weight: float, request: Request) -> Curvature:
+    """Turn what a pass summed into the curvature of the mean loss."""
+    if isinstance(part, Tall):
+        return Factored(part.factor.scale_rows(np.full(part.factor.shape[0], weight**-0.5)))
+    if request.form != "sketch":
+        part /= weight
+        return Dense(part)
+    # The Nyström approximation, with its last eigenvalue standing for all that it misses.
+    probes, sketch = _probes(len(part), request.rank), part / weight
+    shift = 1e-10 * np.linalg.norm(sketch) + 1e-100
+    sketch += shift * probes
+    values, vectors = np.linalg.eigh(probes.T @ sketch)
+    kept = values > 1e-14 * values[-1]
+    _, roots, axes = scipy.linalg.svd(
+        (sketch @ (vectors[:, kept] / np.sqrt(values[kept]))).T, full_matrices=False
+    )
+    floor = roots[-1] ** 2 if request.rank < len(part) else 0.0
+    return Factored(Stacked.of(np.sqrt((roots**2 - floor).clip(0))[:, None] * axes), floor)
+
+
+class CurvatureMetric:
+    """Steps that minimise each model's penalised quadratic, one block of curvature at a time."""
+
+    def __init__(self, curvatures: list[list[Curvature]], softmax: bool) -> None:
+        self._solvers = [[QuadraticSolver(part) for part in parts] for parts in curvatures]
+        self._softmax = softmax
+
+    def step(self, point: Point, penalty: Penalty, stiffness: float) -> tuple[Floats, float]:
+        coef, distance = point.coef.copy(), 0.0
+        # A step need only be much better than the point that it starts from.
+        tolerance = 1e-3 * point.violation(penalty) / stiffness
+        for model, solvers in enumerate(self._solvers):
+            size = len(solvers[0].curvature.diagonal())
+            pieces = (point.coef, point.gradient / stiffness, penalty.l1, penalty.l2)
+            old, slope, l1, l2 = (piece[model].reshape(-1, size) for piece in pieces)
+            for index, new in enumerate(coef[model].reshape(-1, size)):
+                solver = solvers[index % len(solvers)]  # squared loss has one for all outputs
+                linear = solver.curvature @ old[index] - slope[index]
+                softer = Penalty(l1[index] / stiffness, l2[index] / stiffness)
+                new[:], _ = solver.solve(linear, softer, old[index], tolerance, max_iter=50)
+                distance += (new - old[index]) @ (solver.curvature @ (new - old[index]))
+        return (_level(coef, penalty) if self._softmax else coef), distance
+
+
+def _level(coef: Floats, penalty: Penalty) -> Floats:
+    """Shift all classes' weights together to where the penalty is least.
+
+    Softmax ignores such a shift, so per-class curvature misjudges it and would crawl along it.
+    The best shift is the median of the weights and of the points where the penalty's slope would
+    vanish between two of them.
+    """
+    n_classes = coef.shape[1]
+    l1, l2 = penalty.l1[:, :1], penalty.l2[:, :1]
+    sides = np.linspace(-1, 1, n_classes + 1)[:, None]
+    level = coef.mean(axis=1, keepdims=True) + sides * l1 / np.maximum(l2, 1e-100)
+    return coef - np.median(np.concatenate([coef, level], axis=1), axis=1, keepdims=True)

@@ -1,0 +1,110 @@
+"""The elastic-net penalty, and the accelerated proximal gradient (APG) method."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from daskelm._math.arrays import Floats, Ints
+
+
+@dataclass(frozen=True)
+class Penalty:
+    """``sum(l1 * |b| + l2 / 2 * b**2)``, with a strength per coefficient."""
+
+    l1: Floats
+    l2: Floats
+
+    def __call__(self, coef: Floats) -> float:
+        return float(np.sum(self.l1 * np.abs(coef) + self.l2 / 2 * coef**2))
+
+    def __getitem__(self, index: Ints | int) -> "Penalty":
+        return Penalty(self.l1[index], self.l2[index])
+
+    def shrink(self, values: Floats, step: Floats) -> Floats:
+        """The proximal map: soft thresholding, then ridge shrinkage."""
+        return _soft_threshold(values, step * self.l1) / (1 + step * self.l2)
+
+    def violation(self, coef: Floats, gradient: Floats) -> Floats:
+        """The objective's smallest subgradient, given the loss's gradient; zero at the optimum."""
+        moving = gradient + self.l2 * coef + self.l1 * np.sign(coef)
+        return np.where(coef != 0, moving, _soft_threshold(gradient, self.l1))
+
+
+def _soft_threshold(values: Floats, threshold: Floats) -> Floats:
+    return values - values.clip(-threshold, threshold)
+
+
+@dataclass(frozen=True)
+class Point:
+    """Coefficients, with the loss and its gradient there."""
+
+    coef: Floats
+    loss: float
+    gradient: Floats
+
+    def objective(self, penalty: Penalty) -> float:
+        return self.loss + penalty(self.coef)
+
+    def violation(self, penalty: Penalty) -> float:
+        return float(np.abs(penalty.violation(self.coef, self.gradient)).max())
+
+
+class Metric(Protocol):
+    """A stand-in for the loss's curvature: the preconditioner."""
+
+    def step(self, point: Point, penalty: Penalty, stiffness: float) -> tuple[Floats, float]:
+        """Minimise the linearised loss, the penalty and ``stiffness / 2`` squared distances.
+
+        Returns the minimiser and its squared distance from ``point``.
+        """
+
+
+@dataclass(frozen=True)
+class Diagonal:
+    """The metric in which a step is plain soft thresholding."""
+
+    curvature: Floats
+
+    def step(self, point: Point, penalty: Penalty, stiffness: float) -> tuple[Floats, float]:
+        size = 1 / (stiffness * self.curvature)
+        coef = penalty.shrink(point.coef - size * point.gradient, size)
+        return coef, float(np.sum(self.curvature * (coef - point.coef) ** 2))
+
+
+def apg(
+    evaluate: Callable[[Sequence[Floats]], Sequence[Point]],
+    metric: Metric,
+    penalty: Penalty,
+    start: Point,
+    *,
+    tolerance: float,
+    max_iter: int,
+) -> Point:
+    """Minimise loss plus penalty until the optimality violation is at most ``tolerance``.
+
+    Each iteration calls ``evaluate`` once, with the proximal step and with the point that momentum
+    would carry it to. So one pass over the data judges a step and prepares the next.
+    """
+    best = ahead = start
+    momentum = stiffness = 1.0
+    for _ in range(max_iter):
+        if best.violation(penalty) <= tolerance:
+            break
+        coef, distance = metric.step(ahead, penalty, stiffness)
+        following = (1 + np.sqrt(1 + 4 * momentum**2)) / 2
+        new, beyond = evaluate([coef, coef + (momentum - 1) / following * (coef - best.coef)])
+        # Half the loss's curvature along the step, from gradients: differences of the loss
+        # itself drown in rounding long before the tolerance is met.
+        move = coef - ahead.coef
+        bend = np.vdot(new.gradient - ahead.gradient, move) / 2
+        if bend > 0.65 * stiffness * distance:
+            stiffness *= 2
+            continue
+        if bend < 0.02 * stiffness * distance and momentum == 1:
+            stiffness /= 4
+        overshot = np.vdot(penalty.violation(coef, new.gradient), coef - best.coef) > 0
+        best = new
+        ahead, momentum = (new, 1.0) if overshot else (beyond, following)
+    return best

@@ -1,0 +1,1 @@
+"""Which passes a fit makes, and what is chosen from them."""

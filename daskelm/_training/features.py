@@ -1,0 +1,122 @@
+"""From a scan to a hidden layer."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import scipy.sparse as sp
+
+from daskelm._data.columns import Columns, find, select, to_numbers
+from daskelm._data.rows import Rows
+from daskelm._data.tally import Tally
+from daskelm._data.text import interpret
+from daskelm._math.encoder import Category, Encoder
+from daskelm._math.layer import Layer
+from daskelm._math.neurons import draw_neurons
+from daskelm._training.options import LayerOptions
+from daskelm._training.scan import Scan
+
+MOST_INDICATORS = 100
+_FEWEST_ROWS = 5  # for a level to get an indicator of its own
+
+
+@dataclass(frozen=True)
+class Features:
+    """A fitted layer with the columns it reads. ``recipe`` says in words how it was drawn."""
+
+    columns: Columns
+    layer: Layer
+    recipe: str
+
+    def read(self, rows: Rows) -> Rows:
+        """Have ``rows`` yield numeric matrices with this layer's columns."""
+        return self.matched(rows).apply(to_numbers, self.columns)
+
+    def matched(self, rows: Rows) -> Rows:
+        names = self.columns.names
+        if names is not None and rows.names is not None and rows.names != names:
+            rows = rows.apply(select, find(names, rows.names, "X"))
+            return replace(rows, names=names, n_columns=len(names))
+        return rows
+
+    @cached_property
+    def input_names(self) -> list[tuple[int, str]]:
+        """For each standardised input, its column and what to append to that column's name."""
+        encoder = self.layer.encoder
+        names = [(column, "") for column in encoder.numeric.tolist()]
+        names += [(column, " missing") for column in encoder.gaps.tolist()]
+        for category in encoder.categories:
+            levels = [f"={x}" if x else " missing" for x in self.columns.levels[category.column]]
+            names += [(category.column, x) for x in [*levels, " other"][: len(category.shares)]]
+        return names
+
+
+def unfitted_columns(rows: Rows, options: LayerOptions) -> Columns:
+    if rows.names is not None:
+        find((), rows.names, "X")  # refuses repeated names
+    return Columns(rows.names, rows.n_columns, {}, {}, options.missing == "impute")
+
+
+def prepare(found: Scan, columns: Columns, options: LayerOptions) -> tuple[Columns, Encoder]:
+    """Decide what each column is, and how it becomes standardised inputs."""
+    assert found.moments is not None and found.inputs is not None and found.tallies is not None
+    kinds, levels, categories = {}, {}, []
+    for column, tally in enumerate(found.tallies.items):
+        if (kind := tally.kind()) != "number":
+            kinds[column] = kind
+        if kind == "category":
+            levels[column], category = _indicators(column, tally, found.n_rows)
+            categories.append(category)
+    # Only the defaults guard against far-out inputs: explicit settings keep the papers' meaning.
+    guarded = options.weights == "adaptive" or options.weights == options.scale == "auto"
+    encoder = Encoder.fit(
+        found.moments,
+        found.n_rows,
+        categories,
+        sparse=sp.issparse(found.inputs.X),
+        margin=0.5 if guarded else None,
+    )
+    return replace(columns, kinds=kinds, levels=levels), encoder
+
+
+def random_features(found: Scan, columns: Columns, options: LayerOptions, seed: int) -> Features:
+    assert found.inputs is not None
+    columns, encoder = prepare(found, columns, options)
+    scheme = "ternary" if options.weights == "auto" else options.weights
+    neurons = draw_neurons(
+        encoder(found.inputs.X),
+        encoder.gain > 0,
+        options.n_neurons,
+        scheme,
+        options.activation,
+        options.scale,
+        np.random.default_rng(seed),
+    )
+    recipe = "rbf" if options.activation == "rbf" else f"{scheme} {options.activation}"
+    return Features(
+        columns, Layer(encoder, neurons, bool(options.include_linear), options.precision), recipe
+    )
+
+
+def _indicators(column: int, tally: Tally, n_rows: int) -> tuple[tuple[str, ...], Category]:
+    """Give the commonest levels an indicator each, and pool the rest."""
+    spelled = tally.levels | {"": n_rows - sum(tally.levels.values())}
+    codes = np.fmin(interpret(pa.array(list(spelled), pa.string()))[1], np.inf)
+    counts: Counter[float] = Counter()
+    labels: dict[float, str] = {}
+    for code, (text, n) in sorted(
+        zip(codes, spelled.items(), strict=True), key=lambda x: (-x[1][1], x[1][0])
+    ):
+        counts[code] += n
+        labels.setdefault(code, text)
+    least = np.clip(n_rows // 20, 1, _FEWEST_ROWS)
+    common = sorted((c for c in counts if counts[c] >= least), key=lambda c: (-counts[c], c))
+    common = common[:MOST_INDICATORS]
+    sizes = [counts[code] for code in common]
+    if rest := n_rows - sum(sizes):
+        sizes.append(rest)
+    return tuple(labels[c] for c in common), Category(
+        column, np.array(common), np.array(sizes) / n_rows
+    )

@@ -1,0 +1,46 @@
+"""Calibrating a squared-loss classifier on the scan's sample, with no further pass."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from daskelm._data.targets import class_codes
+from daskelm._math.arrays import Floats
+from daskelm._math.block import Block
+from daskelm._math.calibration import sharpness
+from daskelm._math.sample import Sample
+from daskelm._math.spectrum import decompose
+from daskelm._math.summaries import RowSummary, Summary
+from daskelm._training.model import Model
+
+
+def calibrate(model: Model, examples: Sample) -> Model:
+    """Fit the softmax's sharpness to the leave-one-out scores of sampled training rows."""
+    assert model.classes is not None
+    examples = examples[-2000:]  # an adaptive layer has seen the first ones
+    block = Block(examples.X, examples.y, examples.weight / examples.repeats)
+    block = class_codes(block, model.classes)
+    slack = 1 - _leverage(model, block)
+    usable = slack > 1e-8
+    if not usable.any():
+        return model
+    scores = block.y - (block.y - model.predictor(block.X)) / np.where(usable, slack, 1)[:, None]
+    weights = block.weights * examples.repeats * usable
+    return replace(model, sharpness=sharpness(scores, block.y, weights))
+
+
+def _leverage(model: Model, block: Block) -> Floats:
+    """Exact for ridge; with an L1 term, exact as long as no weight would enter or leave."""
+    readout, layer = model.readout, model.features.layer
+    H, choice = layer.stacked(block.X), readout.choice
+    if readout.summary is not None and not choice.l1_ratio:
+        return model.spectrum.leverage(H, block.weights, choice.alpha)
+    used = np.flatnonzero(readout.coef.any(axis=0))
+    if not len(used):
+        return np.zeros(len(block))
+    # Without a summary of all rows, the sample's own stands in for it.
+    summary: Summary = (readout.summary or RowSummary.of(block.weighted(), layer)).columns(used)
+    share = min(summary.n_rows / model.n_rows, 1)
+    spectrum = decompose(summary.gram() if summary.n_rows > len(used) else summary)
+    ridge = choice.alpha * (1 - choice.l1_ratio)
+    return share * spectrum.leverage(H.columns(used), block.weights, ridge)

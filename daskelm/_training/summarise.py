@@ -1,0 +1,32 @@
+"""The second pass: one summary of all rows, or one per fold."""
+
+from daskelm._data.rows import Rows
+from daskelm._math.block import Block, Each
+from daskelm._math.hashing import N_FOLDS
+from daskelm._math.layer import Layer
+from daskelm._math.summaries import Gram, RowSummary, Summary, Triangle
+from daskelm._training.scan import require_rows
+
+_FORMS: dict[str, type[Summary]] = {"gram": Gram, "qr": Triangle, "rows": RowSummary}
+
+
+def summarise(rows: Rows, layer: Layer, form: str) -> Summary:
+    summary = rows.reduce("summarise", _summarise, layer, form)
+    require_rows(summary is not None or bool(rows.n_rows), summary is not None)
+    return summary
+
+
+def summarise_folds(rows: Rows, layer: Layer, form: str) -> list[Summary | None]:
+    """A summary per fold, after one of the rows that are never held out."""
+    folds = rows.reduce("summarise", _summarise_folds, layer, form)
+    require_rows(folds is not None, folds is not None and any(folds.items))
+    return list(folds.items)
+
+
+def _summarise(block: Block, layer: Layer, form: str) -> Summary | None:
+    block = block.weighted()
+    return _FORMS[form].of(block, layer) if len(block) else None
+
+
+def _summarise_folds(block: Block, layer: Layer, form: str) -> Each:
+    return Each(tuple(_summarise(block[block.fold == f], layer, form) for f in range(-1, N_FOLDS)))
