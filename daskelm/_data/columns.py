@@ -89,7 +89,7 @@ def survey(block: Block, columns: Columns) -> tuple[Block, tuple[Tally, ...]]:
         name = columns.name(index)
         if cells is None:
             meaning = {"b": Meaning.BOOLEAN, "M": Meaning.TIMESTAMP}.get(column.dtype.kind)
-            n_present = np.count_nonzero(~np.isnan(X[counted, index]))
+            n_present = int(np.sum(counted & ~np.isnan(X[:, index])))
             tallies.append(Tally.of_numbers(name, meaning or Meaning.NUMBER, n_present))
         else:
             declared = isinstance(column.dtype, pd.CategoricalDtype)
@@ -121,7 +121,7 @@ def _checked(X: Any, block: Block, columns: Columns) -> Matrix:
             X = X.copy()
             X.sum_duplicates()
     elif np.ma.isMaskedArray(X):
-        X = X.astype(float).filled(np.nan)
+        X = np.ma.filled(X.astype(float), np.nan)
     elif X.dtype.kind == "O":
         X = pd.DataFrame(X).astype("Float64").to_numpy(float, na_value=np.nan)
     if X.dtype.kind not in "biuf":

@@ -237,8 +237,8 @@ class _Job:
         for name, other in (("y", block.y), ("sample_weight", block.weight)):
             if other is not None and len(other) != len(block):
                 raise ValueError(
-                    f"X has {len(block)} rows but {name} has {len(other)} in block {index}. If only "
-                    "their chunks differ, make the sizes known with compute_chunk_sizes."
+                    f"X has {len(block)} rows but {name} has {len(other)} in block {index}. If "
+                    "only their chunks differ, make the sizes known with compute_chunk_sizes."
                 )
         block = replace(block, index=index, start=start, batch_bytes=self.batch_bytes)
         for step, shared in self.steps:

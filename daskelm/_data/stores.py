@@ -64,7 +64,8 @@ def read_rows(array: zarr.Array, start: int, stop: int) -> np.ndarray:
         raise
     except Exception as error:  # each codec has its own
         raise ValueError(
-            f"{_name(array)} has a truncated or corrupt chunk in rows {start} to {stop - 1}: {error}"
+            f"{_name(array)} has a truncated or corrupt chunk in rows {start} to {stop - 1}: "
+            f"{error}"
         ) from error
 
 

@@ -3,15 +3,23 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from daskelm._data.text import DRESSED_NUMBER, OTHER_DATE, Cells, Meaning
+from daskelm._data.text import DRESSED_NUMBER, OTHER_DATE, Cells, Meaning, interpret
 from daskelm._math.arrays import Ints
 
 MOST_LEVELS = 100_000
 _MOST_NUMERALS = 1000
 AS_CATEGORY = "if it is a category, say so (--categorical, or the pandas dtype 'category')"
+
+
+class Level(NamedTuple):
+    code: float  # infinity for the missing value, whose text is empty
+    text: str
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -67,9 +75,17 @@ class Tally:
             tally.kind()
         return tally
 
-    @property
-    def levels(self) -> dict[str, int]:
-        return self.words | (self.numerals or {})
+    def levels(self, n_rows: int) -> list[Level]:
+        """The distinct values, commonest first, each in its commonest spelling."""
+        spelled = self.words | (self.numerals or {})
+        spelled[""] = n_rows - sum(spelled.values())
+        texts = sorted((text for text in spelled if spelled[text]), key=lambda t: (-spelled[t], t))
+        codes = np.fmin(interpret(pa.array(texts, pa.string()))[1], np.inf).tolist()
+        levels: dict[float, Level] = {}
+        for code, text in zip(codes, texts, strict=True):
+            level = levels.get(code, Level(code, text, 0))
+            levels[code] = Level(code, level.text, level.rows + spelled[text])
+        return sorted(levels.values(), key=lambda level: (-level.rows, level.code))
 
     def kind(self) -> str:
         """Say "number", "boolean", "timestamp" or "category", or refuse the column."""
@@ -77,7 +93,7 @@ class Tally:
         if not self.declared:
             self._refuse_near_numbers(n_present)
             if not self.words:
-                return Meaning(self.meanings[1:].argmax() + 1).name.lower()
+                return Meaning(int(self.meanings[1:].argmax()) + 1).name.lower()
         n_levels = len(self.words)
         if n_levels > MOST_LEVELS or (not self.declared and n_levels > max(0.9 * n_present, 19)):
             raise ValueError(

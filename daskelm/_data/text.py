@@ -21,7 +21,8 @@ NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
 _ISO_DATE = r"^\d{4}[-/]\d\d?[-/]\d\d?([T ]\d.*)?$"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 OTHER_DATE = (
-    rf"(?i)^(\d\d?[-/.]\d\d?[-/.](\d\d){{1,2}}|\d{{4}}\.\d\d?\.\d\d?|\d\d?[-. ]+{_MONTH}[-,. ]+\d{{2,4}}"
+    rf"(?i)^(\d\d?[-/.]\d\d?[-/.](\d\d){{1,2}}|\d{{4}}\.\d\d?\.\d\d?"
+    rf"|\d\d?[-. ]+{_MONTH}[-,. ]+\d{{2,4}}"
     rf"|([a-z]+, )?{_MONTH}\.? \d\d?[a-z]*,? \d{{4}})([T ,].*)?$"
 )
 DRESSED_NUMBER = r"^[(+-]?[$€£¥]?\s?[+-]?\d[\d.,'’\s\xa0\u202f]*([eE][+-]?\d+)?[%$€£¥)-]?$"  # noqa: RUF001

@@ -43,8 +43,8 @@ class ELMClassifier(ClassifierMixin, ELM):
     solver : {"auto", "gram", "qr", "apg", "newton"}, default="auto"
         "gram" and "qr" reduce squared loss to one summary; "qr" is slower, and stays accurate for
         tiny penalties. "apg" and "newton" take a pass per iteration, and "apg" holds no square
-        matrix. "auto" is "newton" for log loss and otherwise "gram", moving to "qr" if `alpha` needs it, and to row space when
-        there are fewer rows than columns.
+        matrix. "auto" is "newton" for log loss and otherwise "gram", moving to "qr" if `alpha`
+        needs it, and to row space when there are fewer rows than columns.
     max_iter : int, default=1000
         The most iterations for one penalty. Ridge on "gram" or "qr" does not iterate.
     tol : float, default=1e-6
@@ -73,8 +73,8 @@ class ELMClassifier(ClassifierMixin, ELM):
     alphas_ : ndarray of shape (n_alphas,)
         The candidates that were tried.
     loss_path_ : ndarray of shape (n_alphas,) or (n_l1_ratios, n_alphas)
-        Each candidate's held-out mean squared error or log loss. It is NaN if nothing was validated,
-        and has one entry per size with `neuron_step`.
+        Each candidate's held-out mean squared error or log loss. It is NaN if nothing was
+        validated, and has one entry per size with `neuron_step`.
     criterion_ : {"loo", "gcv", "kfold", "holdout"} or None
         How that loss was found. "holdout" is one of the five folds, which is all that "apg" and
         "newton" use on large problems.

@@ -5,11 +5,13 @@ Their coefficients have the shape (n_models, n_outputs, n_columns + 1), the inte
 """
 
 from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
 
 import numpy as np
 import scipy.linalg
 
-from daskelm._math.arrays import Floats, Ints, Stacked, spans
+from daskelm._math.arrays import Floats, Ints, Stacked
 from daskelm._math.block import Block, Each, total
 from daskelm._math.layer import Layer
 from daskelm._math.losses import LOSSES
@@ -56,7 +58,7 @@ def evaluate(block: Block, layer: Layer, request: Request) -> Each:
     n_bytes = block.batch_bytes
     if request.form in ("full", "blocks"):
         n_bytes = max(n_bytes, 16 * size**2)  # adding up the matrices must stay the lesser cost
-    sums = None
+    sums: Any = None
     for span, H in layer.batches(block.X, n_bytes):
         batch = block[span]
         scores = (H @ flat[:, :-1].T + flat[:, -1]).reshape(len(batch), n_models, n_outputs)
@@ -85,35 +87,42 @@ def _probes(size: int, rank: int) -> Floats:
 def _bend(form: str, H: Stacked, projected: Floats, weights: Floats, p: Floats | None) -> Each:
     """One model's curvature on a batch. ``p`` holds the probabilities, for log loss."""
     if form == "full" and p is not None and p.shape[1] > 1:
-        return Each((_hessian(H.toarray(), weights, p),))
+        return Each((_hessian(H, weights, p),))
     parts: list[Floats | Tall] = []
     for bend in [weights] if p is None else (weights[:, None] * (p * (1 - p)).clip(0)).T:
         if form == "sketch":
             parts.append(H.transposed_dot(bend[:, None] * projected))
             continue
-        # Most rows are far from most classes. Skipping them loses under 0.1% of the curvature.
-        near = bend > (0 if form == "full" else 1e-3 * bend.mean())
-        factor = H.rows(near).scale_rows(np.sqrt(bend[near]))
-        if form == "rows":
-            parts.append(Tall(factor))
-        else:
-            columns = factor.toarray()
-            parts.append(columns.T @ columns)
+        factor = _weighted_rows(H, bend, 1e-3 if form == "blocks" else 1e-6)
+        parts.append(Tall(factor) if form == "rows" else _products(factor))
     return Each(tuple(parts))
 
 
-def _hessian(H: Floats, weights: Floats, p: Floats) -> Floats:
-    """The softmax Hessian: the sum over rows of ``(diag(p) - outer(p, p))`` kron ``outer(h, h)``."""
-    (n_rows, size), n_classes = H.shape, p.shape[1]
-    hessian = np.zeros((n_classes * size,) * 2)
-    H = H * np.sqrt(weights)[:, None]
-    for span in spans(n_rows, 2048):
-        wide = (p[span, :, None] * H[span, None, :]).reshape(-1, len(hessian))
-        hessian -= wide.T @ wide
-    for index, own in enumerate(spans(len(hessian), size)):
-        scaled = H * np.sqrt((p[:, index] * (1 - p[:, index])).clip(0))[:, None]
-        hessian[own, own] = scaled.T @ scaled
-    return hessian
+def _hessian(H: Stacked, weights: Floats, p: Floats) -> Floats:
+    """The softmax Hessian, as a sum over pairs of classes.
+
+    ``diag(p) - outer(p, p)`` is the sum of ``p[a] * p[b] * outer(e[a] - e[b], e[a] - e[b])``, and
+    few rows are torn between any one pair.
+    """
+    size, n_classes = H.shape[1], p.shape[1]
+    hessian = np.zeros((n_classes, size, n_classes, size))
+    for a, b in combinations(range(n_classes), 2):
+        products = _products(_weighted_rows(H, weights * (p[:, a] * p[:, b]).clip(0), 1e-3))
+        hessian[a, :, a] += products
+        hessian[b, :, b] += products
+        hessian[a, :, b] = hessian[b, :, a] = -products
+    return hessian.reshape(n_classes * size, -1)
+
+
+def _weighted_rows(H: Stacked, bend: Floats, negligible: float) -> Stacked:
+    """``sqrt(bend) * H``, less rows that together hold under ``negligible`` of the curvature."""
+    near = bend > negligible * bend.mean()
+    return H.rows(near).scale_rows(np.sqrt(bend[near]))
+
+
+def _products(factor: Stacked) -> Floats:
+    columns = factor.toarray()
+    return columns.T @ columns
 
 
 def as_curvature(part: Floats | Tall, weight: float, request: Request) -> Curvature:

@@ -152,7 +152,7 @@ class Predictor:
 
     @classmethod
     def of(cls, layer: Layer, coef: Floats, intercept: Floats) -> "Predictor":
-        used = coef.any(axis=0)
+        used = np.count_nonzero(coef, axis=0) > 0
         used[: layer.n_linear] = True
         if not used.all():
             layer = replace(layer, neurons=layer.neurons[used[layer.n_linear :]])

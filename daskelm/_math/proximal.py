@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -51,6 +51,9 @@ class Point:
         return float(np.abs(penalty.violation(self.coef, self.gradient)).max())
 
 
+P = TypeVar("P", bound=Point)
+
+
 class Metric(Protocol):
     """A stand-in for the loss's curvature: the preconditioner."""
 
@@ -74,14 +77,14 @@ class Diagonal:
 
 
 def apg(
-    evaluate: Callable[[Sequence[Floats]], Sequence[Point]],
+    evaluate: Callable[[Sequence[Floats]], Sequence[P]],
     metric: Metric,
     penalty: Penalty,
-    start: Point,
+    start: P,
     *,
     tolerance: float,
     max_iter: int,
-) -> Point:
+) -> P:
     """Minimise loss plus penalty until the optimality violation is at most ``tolerance``.
 
     Each iteration calls ``evaluate`` once, with the proximal step and with the point that momentum

@@ -143,7 +143,7 @@ class QuadraticSolver:
         """Descend to the minimum for the present signs, dropping coefficients that would flip."""
 
         def objective(b: Floats) -> float:
-            return b @ (self.curvature @ b / 2 - linear) + penalty(b)
+            return float(b @ (self.curvature @ b / 2 - linear)) + penalty(b)
 
         first, flipped = self._newton(linear, penalty, coef)
         if not flipped.any():

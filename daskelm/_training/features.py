@@ -1,17 +1,14 @@
 """From a scan to a hidden layer."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import pyarrow as pa
 import scipy.sparse as sp
 
 from daskelm._data.columns import Columns, find, select, to_numbers
 from daskelm._data.rows import Rows
 from daskelm._data.tally import Tally
-from daskelm._data.text import interpret
 from daskelm._math.encoder import Category, Encoder
 from daskelm._math.layer import Layer
 from daskelm._math.neurons import draw_neurons
@@ -102,21 +99,12 @@ def random_features(found: Scan, columns: Columns, options: LayerOptions, seed: 
 
 def _indicators(column: int, tally: Tally, n_rows: int) -> tuple[tuple[str, ...], Category]:
     """Give the commonest levels an indicator each, and pool the rest."""
-    spelled = tally.levels | {"": n_rows - sum(tally.levels.values())}
-    codes = np.fmin(interpret(pa.array(list(spelled), pa.string()))[1], np.inf)
-    counts: Counter[float] = Counter()
-    labels: dict[float, str] = {}
-    for code, (text, n) in sorted(
-        zip(codes, spelled.items(), strict=True), key=lambda x: (-x[1][1], x[1][0])
-    ):
-        counts[code] += n
-        labels.setdefault(code, text)
     least = np.clip(n_rows // 20, 1, _FEWEST_ROWS)
-    common = sorted((c for c in counts if counts[c] >= least), key=lambda c: (-counts[c], c))
-    common = common[:MOST_INDICATORS]
-    sizes = [counts[code] for code in common]
-    if rest := n_rows - sum(sizes):
-        sizes.append(rest)
-    return tuple(labels[c] for c in common), Category(
-        column, np.array(common), np.array(sizes) / n_rows
+    common = [level for level in tally.levels(n_rows) if level.rows >= least][:MOST_INDICATORS]
+    counts = [level.rows for level in common]
+    if rest := n_rows - sum(counts):
+        counts.append(rest)
+    category = Category(
+        column, np.array([level.code for level in common]), np.array(counts) / n_rows
     )
+    return tuple(level.text for level in common), category

@@ -78,7 +78,7 @@ def evaluate(model: Model, rows: Rows) -> dict[str, float]:
     if model.classes is not None:
         shared = model.predictor, model.classes, model.sharpness
         sums = _some(rows.apply(labels).reduce("score", _hits, *shared))
-        n_rows, weight, hits, loss = np.sum(sums, axis=0)
+        n_rows, weight, hits, loss = np.sum(sums, axis=0).tolist()
         return {"rows": int(n_rows), "accuracy": hits / weight, "log_loss": loss / weight}
     blocks = np.array(_some(rows.apply(real_targets).reduce("score", _errors, model.predictor)))
     n_rows, weight, _, spread, squared, absolute = blocks.sum(axis=0)
@@ -88,9 +88,9 @@ def evaluate(model: Model, rows: Rows) -> dict[str, float]:
     unexplained = np.divide(squared, spread, out=np.sign(squared), where=spread > 0)
     return {
         "rows": int(n_rows[0]),
-        "rmse": np.sqrt(np.mean(squared / weight)),
-        "mae": np.mean(absolute / weight),
-        "r2": np.mean(1 - unexplained),
+        "rmse": float(np.sqrt(np.mean(squared / weight))),
+        "mae": float(np.mean(absolute / weight)),
+        "r2": float(np.mean(1 - unexplained)),
     }
 
 

@@ -63,7 +63,9 @@ def update(
     new = finish(prepared, _solve(summary, options), options, summary.n_rows, rows.journal.n_passes)
     share = old.weight / summary.weight
     sharpness = model.sharpness**share * new.sharpness ** (1 - share)
-    return replace(new, target_shape=model.target_shape, sharpness=sharpness)
+    return replace(
+        new, target_shape=model.target_shape, sharpness=sharpness, target_names=model.target_names
+    )
 
 
 def merge(models: Sequence[Model], options: Options, labelling: Labelling | None) -> Model:
@@ -89,7 +91,14 @@ def merge(models: Sequence[Model], options: Options, labelling: Labelling | None
     logs = np.log([model.sharpness for model in models])
     sharpness = float(np.exp(np.average(logs, weights=[part.weight for part in summaries])))
     readout = _solve(summary, options)
-    return Model(first.features, readout, classes, first.target_shape, sharpness, summary.n_rows, 0)
+    return replace(
+        first,
+        readout=readout,
+        classes=classes,
+        sharpness=sharpness,
+        n_rows=summary.n_rows,
+        n_passes=0,
+    )
 
 
 def _summary(model: Model, classes: Classes | None) -> Summary:

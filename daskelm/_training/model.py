@@ -60,6 +60,7 @@ class Model:
     sharpness: float  # multiplies a classifier's scores before the softmax
     n_rows: int
     n_passes: int
+    target_names: tuple[str, ...] = ()  # known to the command line only
 
     @cached_property
     def predictor(self) -> Predictor:

@@ -18,7 +18,7 @@ class LayerOptions:
     n_neurons: int
     weights: str
     activation: str
-    scale: str | float
+    scale: Any
     include_linear: bool
     missing: str
     dtype: Any

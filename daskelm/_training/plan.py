@@ -9,7 +9,7 @@ from daskelm._training.options import Options
 # Beyond this many coefficients, the exact multiclass Hessian costs more than the passes it saves.
 _LARGEST_HESSIAN = 2600
 # The iterative solvers train a model per fold. With this many rows one fold judges well enough.
-_ROWS_FOR_HOLDOUT = 10_000
+_ROWS_FOR_HOLDOUT = 5000
 _CURVATURE_BYTES = 2**28
 
 

@@ -22,11 +22,15 @@ def calibrate(model: Model, examples: Sample) -> Model:
     block = class_codes(block, model.classes)
     slack = 1 - _leverage(model, block)
     usable = slack > 1e-8
-    if not usable.any():
+    if not block.weights[usable].any():
         return model
-    scores = block.y - (block.y - model.predictor(block.X)) / np.where(usable, slack, 1)[:, None]
+    errors = (block.y - model.predictor(block.X)) / np.where(usable, slack, 1)[:, None]
     weights = block.weights * examples.repeats * usable
-    return replace(model, sharpness=sharpness(scores, block.y, weights))
+    choice, spread = model.readout.choice, np.average(np.mean(errors**2, axis=1), weights=weights)
+    if choice.l1_ratio and choice.criterion and spread:
+        # Leverage misses what a row did to the choice of columns; the folds saw that too.
+        errors *= np.sqrt(max(choice.losses.min() / spread, 1))
+    return replace(model, sharpness=sharpness(block.y - errors, block.y, weights))
 
 
 def _leverage(model: Model, block: Block) -> Floats:

@@ -1,5 +1,7 @@
 """The second pass: one summary of all rows, or one per fold."""
 
+import numpy as np
+
 from daskelm._data.rows import Rows
 from daskelm._math.block import Block, Each
 from daskelm._math.hashing import N_FOLDS
@@ -29,4 +31,7 @@ def _summarise(block: Block, layer: Layer, form: str) -> Summary | None:
 
 
 def _summarise_folds(block: Block, layer: Layer, form: str) -> Each:
-    return Each(tuple(_summarise(block[block.fold == f], layer, form) for f in range(-1, N_FOLDS)))
+    assert block.fold is not None
+    return Each(
+        tuple(_summarise(block[np.equal(block.fold, f)], layer, form) for f in range(-1, N_FOLDS))
+    )

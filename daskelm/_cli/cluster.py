@@ -1,0 +1,118 @@
+"""Where a command runs: on threads, on local processes, or on someone's cluster."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+import dask
+from click.core import ParameterSource
+from dask.system import CPU_COUNT
+from dask.utils import parse_timedelta
+
+from daskelm._cli.display import progress
+from daskelm._cli.failures import say
+from daskelm._version import __version__
+
+_PLACES = ("workers", "scheduler", "scheduler_file")
+
+
+@contextmanager
+def running(options: dict[str, Any]) -> Iterator[None]:
+    """Make the chosen scheduler the active one, and show the progress of every pass."""
+    with _connected(_place(options), options["wait"]), progress():
+        yield
+
+
+def _place(options: dict[str, Any]) -> dict[str, Any]:
+    given = {name: options[name] for name in _PLACES if options[name]}
+    source = click.get_current_context().get_parameter_source
+    given = {k: v for k, v in given.items() if source(k) is ParameterSource.COMMANDLINE} or given
+    if len(given) > 1:
+        raise ValueError("Give only one of --workers, --scheduler and --scheduler-file.")
+    # By itself, DASK_SCHEDULER_ADDRESS would silently leave the work on local threads.
+    address = dask.config.get("scheduler-address", None)
+    return given or ({"scheduler": address} if address else {})
+
+
+@contextmanager
+def _connected(place: dict[str, Any], wait: float) -> Iterator[None]:
+    if not place:
+        yield
+        return
+    from distributed import Client, LocalCluster
+
+    # A task's failure comes back to us, and would be told twice.
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    if n_workers := place.get("workers"):
+        cluster = LocalCluster(
+            n_workers=n_workers,
+            threads_per_worker=max(CPU_COUNT // n_workers, 1),
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            silence_logs=logging.CRITICAL,
+        )
+        with cluster, Client(cluster):
+            yield
+        return
+    with _client(place) as client:
+        _require_workers(client, wait)
+        yield
+
+
+def _client(place: dict[str, Any]) -> Any:
+    from distributed import Client
+
+    timeout = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+    file: Path | None = place.get("scheduler_file")
+    # Dask would wait for this file for ever.
+    if file and not _until(
+        lambda: file.is_file() and file.read_text().strip().endswith("}"), timeout
+    ):
+        raise ValueError(f"No scheduler wrote {file} within {timeout:g} seconds.")
+    try:
+        with dask.config.set({"scheduler-address": None}):
+            return Client(
+                place.get("scheduler"), scheduler_file=file and str(file), timeout=timeout
+            )
+    except (OSError, RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"Cannot connect to the scheduler at {file or place['scheduler']} (the limit is "
+            f"{timeout:g} seconds). Check the address and, with TLS, the certificates in Dask's "
+            f"configuration: {error}"
+        ) from error
+
+
+def _require_workers(client: Any, wait: float) -> None:
+    if not client.nthreads():
+        say(f"Waiting up to {wait:g} seconds for a worker")
+        if not _until(client.nthreads, wait):
+            raise ValueError(
+                f"No worker joined within {wait:g} seconds. Start one, or raise --wait."
+            )
+
+    def version() -> str | None:  # nested, so that it travels without this package
+        try:
+            import daskelm
+        except ImportError:
+            return None
+        return daskelm.__version__
+
+    found = {f"The worker {address}": v for address, v in client.run(version).items()}
+    for who, theirs in (found | {"The scheduler": client.run_on_scheduler(version)}).items():
+        if theirs != __version__:
+            has = f"daskelm {theirs}" if theirs else "no daskelm"
+            raise ValueError(f"{who} has {has}. Install version {__version__} there.")
+
+
+def _until(condition: Any, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True

@@ -1,0 +1,66 @@
+"""``daskelm train --dry-run``: what a fit would cost, from its size and this machine's speed."""
+
+import timeit
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from daskelm._data.rows import Rows
+from daskelm._data.runtime import active_client, n_threads, shared_cores
+from daskelm._estimators.base import ELM
+from daskelm._training.fit import expected_size
+from daskelm._training.plan import Plan
+
+# A pass's matrix products, in units of one H.T @ H.
+_PRODUCTS = {"gram": 1, "qr": 4, "rows": 0, "full": 1, "blocks": 1, "sketch": 0, "press": 1.2}
+
+
+def estimate(model: ELM, rows: Rows) -> dict[str, Any]:
+    options, (layer, frozen) = model._options(), model._layer()
+    if hasattr(model, "hidden_"):  # an update
+        layer, frozen, options = (
+            model.hidden_,
+            True,
+            replace(options, criterion="auto", alpha=1.0, l1_ratio=0.0),
+        )
+    size = expected_size(rows, layer._features if frozen else layer._options())
+    plan = Plan.of(options, size)
+    plan.require_memory(size)
+    passes = [plan.form]
+    if options.iterative:  # typical counts; the data decides
+        passes *= (10 if options.fixed else 45) * (4 if plan.solver == "apg" else 1)
+    elif options.validation == "loo" and plan.form != "rows":
+        passes.append("press")
+    product, activation = _speeds(np.dtype(layer.dtype))
+    width, n_rows = size.dense_width, size.n_rows or 0
+    per_row = 3 * activation * size.n_inputs + sum(
+        (_PRODUCTS[kind] * width + 2 * min(size.n_inputs, 1024)) * width * product
+        + activation * (width + 3 * size.n_inputs)
+        for kind in passes
+    )
+    client = active_client()
+    per_worker = max(client.nthreads().values()) if client else n_threads()
+    return {
+        "rows": n_rows,
+        "blocks": len(rows.parts),
+        "solver": plan.solver,
+        "passes": len(passes) + (not frozen or model._labelling() is not None),
+        "threads": n_threads(),
+        "bytes_per_worker": int(2**28 + per_worker * plan.task_bytes),
+        "bytes_at_client": int(2**28 + plan.client_bytes),
+        "estimated_seconds": round(
+            n_rows * per_row / min(n_threads(), len(rows.parts))
+            + 10 * product * min(width, n_rows) ** 3,
+            1,
+        ),
+    }
+
+
+def _speeds(dtype: np.dtype) -> tuple[float, float]:
+    """One core's seconds per term of ``H.T @ H``, and per entry of H."""
+    H = np.random.default_rng(0).normal(size=(2048, 512)).astype(dtype)
+    with shared_cores(2**20):
+        product = min(timeit.repeat(lambda: H.T @ H, number=1, repeat=5))
+        activation = min(timeit.repeat(lambda: np.tanh(H) * 0.5 + 0.5, number=1, repeat=5))
+    return product / (H.size * H.shape[1]), activation / H.size

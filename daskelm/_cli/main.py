@@ -1,0 +1,239 @@
+"""The commands and their options.
+
+Each command imports what it needs when it runs: ``--help`` must be quick, and every ``dask``
+command loads this module as a plug-in.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from daskelm._cli.failures import Commands
+from daskelm._cli.job import read_job
+from daskelm._version import __version__
+
+_PATH = click.Path(path_type=Path)
+
+
+def _options(*decorators: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def _choice(*values: str) -> click.Choice:
+    return click.Choice(values, case_sensitive=False)
+
+
+def _output(what: str) -> Callable[..., Any]:
+    return click.option("-o", "--output", type=_PATH, required=True, help=f"Where to write {what}.")
+
+
+_model = click.argument("model", type=_PATH)
+_data = click.argument("data", nargs=-1, required=True)
+_json = click.option("--json", "json", is_flag=True, help="Print the result as JSON.")
+_target = _options(
+    click.option("--target", metavar="NAME", help="The column or array to predict."),
+    click.option("--weight-column", metavar="NAME", help="The column or array of row weights."),
+)
+_inputs = _options(
+    click.option(
+        "--features", metavar="NAME,...", help="The input columns, or the zarr array of inputs."
+    ),
+    click.option("--drop", metavar="COL,...", multiple=True, help="Columns that are not inputs."),
+)
+_categorical = click.option(
+    "--categorical",
+    metavar="COL,...",
+    multiple=True,
+    help="Columns that are categories, whatever they hold.",
+)
+_text = _options(
+    click.option("--encoding", help="CSV: the text encoding.  [default: utf-8]"),
+    click.option("--delimiter", help="CSV: the separator, if not , ; | or a tab."),
+    click.option("--decimal", type=click.Choice([".", ","]), help="CSV: the decimal mark."),
+    click.option(
+        "--skip-rows", type=click.IntRange(0), metavar="N", help="CSV: lines above the header."
+    ),
+    click.option(
+        "--date-format", metavar="FORMAT", help="CSV: how dates are written, as in %d/%m/%Y."
+    ),
+)
+_where = _options(
+    click.option(
+        "--workers",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Run on N local processes, not on threads.",
+    ),
+    click.option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address."),
+    click.option("--scheduler-file", type=_PATH, help="Run on the cluster that wrote this file."),
+    click.option(
+        "--wait",
+        type=click.FloatRange(0),
+        default=600,
+        metavar="SECONDS",
+        show_default=True,
+        help="How long to wait for a first worker.",
+    ),
+)
+
+
+@click.group("elm", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="daskelm")
+def main() -> None:
+    """Train and use Extreme Learning Machines on tables larger than memory.
+
+    DATA is a zarr group, or Parquet or CSV: files, a folder, a quoted glob or a URL.
+    """
+
+
+@main.command()
+@_where
+def demo(**options: Any) -> None:
+    """Train, save, reload and score two models, offline."""
+    from daskelm._cli.demo import run
+
+    run(options)
+
+
+@main.command()
+@_data
+@_output("the model")
+@click.option(
+    "--config",
+    type=_PATH,
+    is_eager=True,
+    expose_value=False,
+    callback=read_job,
+    help="A YAML job file. Flags override it.",
+)
+@_target
+@click.option(
+    "--task", type=_choice("regression", "classification"), help="[default: by the target]"
+)
+@_inputs
+@_categorical
+@click.option("--neurons", type=int, metavar="N", help="[default: 1000]")
+@click.option(
+    "--weights",
+    type=_choice("auto", "ternary", "binary", "gaussian", "uniform", "adaptive"),
+    help="How to draw the hidden layer.",
+)
+@click.option("--activation", type=_choice("sigmoid", "tanh", "relu", "fourier", "rbf"))
+@click.option("--missing", type=_choice("impute", "error"), help="What to do with gaps in inputs.")
+@click.option(
+    "--dtype", type=_choice("float64", "float32"), help="float32 is nearly twice as fast."
+)
+@click.option("--alpha", metavar="A,...", help="The penalty, or candidates.  [default: auto]")
+@click.option("--l1-ratio", metavar="R,...", help="Its L1 share, or candidates.  [default: 0]")
+@click.option("--loss", type=_choice("squared_error", "log_loss"))
+@click.option("--class-weight", type=_choice("balanced"))
+@click.option("--solver", type=_choice("auto", "gram", "qr", "apg", "newton"))
+@click.option("--criterion", type=_choice("auto", "loo", "gcv", "kfold"))
+@click.option("--max-iter", type=int, metavar="N", help="[default: 1000]")
+@click.option("--tol", type=float, help="[default: 1e-6]")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="S", help="[default: 0]")
+@click.option("--layer-from", type=_PATH, metavar="MODEL", help="Use this model's hidden layer.")
+@click.option("--update", type=_PATH, metavar="MODEL", help="Add DATA to what this model has seen.")
+@click.option(
+    "--checkpoint", type=_PATH, metavar="DIR", help="Save progress here, and resume from it."
+)
+@click.option("--dry-run", is_flag=True, help="Estimate passes, memory and time, and stop.")
+@_text
+@_where
+@_json
+def train(**options: Any) -> None:
+    """Fit a model to DATA."""
+    from daskelm._cli.train import run
+
+    run(options)
+
+
+@main.command()
+@_model
+@_data
+@_output("the predictions: .zarr, .parquet or .csv")
+@click.option("--probabilities", "--proba", is_flag=True, help="Add each class's probability.")
+@click.option("--keep", metavar="COL,...", multiple=True, help="Columns to copy to the output.")
+@_inputs
+@_text
+@_where
+def predict(**options: Any) -> None:
+    """Predict each row of DATA, in order."""
+    from daskelm._cli.predict import run
+
+    run(options)
+
+
+@main.command()
+@_model
+@_data
+@_target
+@_inputs
+@_text
+@_where
+@_json
+def evaluate(**options: Any) -> None:
+    """Score MODEL on DATA."""
+    from daskelm._cli.small import evaluate
+
+    evaluate(options)
+
+
+@main.command()
+@_data
+@_output("the zarr store")
+@_target
+@_inputs
+@_categorical
+@_text
+@_where
+def convert(**options: Any) -> None:
+    """Copy DATA to a zarr store, with checksums."""
+    from daskelm._cli.small import convert
+
+    convert(options)
+
+
+@main.command()
+@click.argument("models", nargs=-1, required=True, type=_PATH)
+@_output("the merged model")
+@_json
+def merge(**options: Any) -> None:
+    """Join models of different rows that share a hidden layer."""
+    from daskelm._cli.small import merge
+
+    merge(options)
+
+
+@main.command()
+@_model
+@_json
+def info(**options: Any) -> None:
+    """Describe MODEL."""
+    from daskelm._cli.small import info
+
+    info(options)
+
+
+@main.command()
+@_model
+@_output("the HTML page")
+@click.option(
+    "--data", multiple=True, metavar="DATA", help="Test rows to compare predictions with."
+)
+@_target
+@_inputs
+@_text
+@_where
+def report(**options: Any) -> None:
+    """Draw MODEL on one self-contained HTML page."""
+    from daskelm._cli.report import run
+
+    run(options)

@@ -1,0 +1,122 @@
+"""Writing results a block at a time. An output appears whole or not at all."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+import zarr
+from zarr.codecs import BloscCodec, Crc32cCodec
+
+from daskelm._archive import staged
+from daskelm._data.stores import MARK
+from daskelm._data.text import NUMBER, matches
+
+STORE_FORMAT = 1
+_CHUNK_BYTES = 2**23
+
+
+def check_output(path: Path, inputs: Sequence[str | Path], store: str | None = None) -> None:
+    """Refuse, before any work, a path that is not safe to write.
+
+    A folder is replaced only if it is empty or one of our stores of the kind ``store``.
+    """
+    target = path.resolve()
+    for source in (Path(source).resolve() for source in inputs):
+        if target.is_relative_to(source) or source.is_relative_to(target):
+            raise ValueError(
+                f"Writing {path} would overwrite the input {source}. Choose another -o."
+            )
+    if not target.parent.is_dir():
+        raise ValueError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+    if path.is_dir() and not (store and (_kind_of_store(path) == store or not any(path.iterdir()))):
+        raise ValueError(f"{path} is a folder that this command did not write. Choose another -o.")
+    if store and path.is_file():
+        raise ValueError(f"{path} is a file, and a zarr store is a folder. Choose another -o.")
+
+
+def _kind_of_store(path: Path) -> str | None:
+    try:
+        about = json.loads((path / "zarr.json").read_text())["attributes"][MARK]
+    except (OSError, ValueError, KeyError):
+        return None
+    untouched = {entry.name for entry in path.iterdir()} <= {"zarr.json", *about["arrays"]}
+    return about["kind"] if untouched else None
+
+
+class ZarrWriter:
+    """Appends rows to the arrays of a new store. ``about`` is written last, and marks it whole."""
+
+    def __init__(self, path: Path, kind: str) -> None:
+        self._path, self._exit = path, ExitStack()
+        self._arrays: dict[str, zarr.Array] = {}
+        self.about: dict[str, Any] = {"format": STORE_FORMAT, "kind": kind}
+        self.n_rows = 0
+
+    def __enter__(self) -> Self:
+        self._group = zarr.open_group(self._exit.enter_context(staged(self._path)), mode="w-")
+        return self
+
+    def append(self, content: dict[str, np.ndarray | None]) -> None:
+        present = {name: values for name, values in content.items() if values is not None}
+        widest = max(8 * np.prod(values.shape[1:], dtype=int) for values in present.values())
+        for name, values in present.items():
+            if name not in self._arrays:
+                self._arrays[name] = self._group.create_array(
+                    name,
+                    shape=(0, *values.shape[1:]),
+                    chunks=(int(np.clip(_CHUNK_BYTES // widest, 1, 2**16)), *values.shape[1:]),
+                    dtype=str if values.dtype.kind in "OUT" else values.dtype,
+                    compressors=[BloscCodec(cname="lz4"), Crc32cCodec()],
+                    attributes={MARK: STORE_FORMAT},
+                    config={"write_empty_chunks": True},  # so that a missing chunk is a fault
+                )
+            self._arrays[name].append(values)
+        self.n_rows += len(values)
+
+    def __exit__(self, *failure: Any) -> None:
+        if failure[0] is not None:
+            self._exit.__exit__(*failure)
+            return
+        with self._exit:
+            self._group.attrs[MARK] = self.about | {"arrays": list(self._arrays)}
+
+
+def write_tables(path: Path, tables: Iterable[pa.Table]) -> int:
+    """Write Parquet or CSV, by the suffix, and return the number of rows."""
+    n_rows, writer = 0, None
+    with staged(path) as draft, ExitStack() as opened:
+        for table in tables:
+            table = _inert(table) if path.suffix.lower() == ".csv" else table
+            if writer is None:
+                # A column that has been empty so far has no type yet.
+                schema = pa.schema(
+                    f.with_type(pa.string()) if f.type == pa.null() else f for f in table.schema
+                )
+                kind = pa.csv.CSVWriter if path.suffix.lower() == ".csv" else pq.ParquetWriter
+                writer = opened.enter_context(kind(str(draft), schema))
+            writer.write_table(table.cast(schema))
+            n_rows += len(table)
+    return n_rows
+
+
+def _inert(table: pa.Table) -> pa.Table:
+    """Put an apostrophe before any text that a spreadsheet would run as a formula."""
+
+    def quote(texts: Any) -> Any:
+        kind = texts.type.value_type if pa.types.is_dictionary(texts.type) else texts.type
+        if kind not in (pa.string(), pa.large_string(), pa.string_view()):
+            return texts
+        texts = texts.cast(pa.string())
+        active = matches(texts, r"^(\s*[=@]|\s*[+-].|[\t\r])") & ~matches(texts, NUMBER)
+        return pc.if_else(active, pc.binary_join_element_wise("'", texts, ""), texts)
+
+    return pa.table(
+        [quote(c) for c in table.columns], quote(pa.array(table.column_names)).to_pylist()
+    )
