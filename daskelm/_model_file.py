@@ -10,12 +10,14 @@ from daskelm._math.arrays import Stacked
 from daskelm._math.encoder import Category, Encoder
 from daskelm._math.layer import Layer, Neurons
 from daskelm._math.summaries import Gram, RowSummary, Triangle
+from daskelm._math.warp import Warp
 from daskelm._training.features import Features
 from daskelm._training.model import Choice, Model, Readout
+from daskelm._training.seen import Seen
 
 FORMAT = 1
 _RECORDS = (
-    *(Model, Features, Columns, Layer, Encoder, Category, Neurons, Classes),
+    *(Model, Features, Columns, Layer, Encoder, Category, Neurons, Warp, Seen, Classes),
     *(Readout, Choice, Gram, Triangle, RowSummary, Stacked),
 )
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from daskelm._data.rows import Rows
-from daskelm._data.runtime import active_client, n_threads, shared_cores
+from daskelm._data.runtime import active_client, n_threads, one_core
 from daskelm._estimators.base import ELM
 from daskelm._training.fit import expected_size
 from daskelm._training.plan import Plan
@@ -60,7 +60,7 @@ def estimate(model: ELM, rows: Rows) -> dict[str, Any]:
 def _speeds(dtype: np.dtype) -> tuple[float, float]:
     """One core's seconds per term of ``H.T @ H``, and per entry of H."""
     H = np.random.default_rng(0).normal(size=(2048, 512)).astype(dtype)
-    with shared_cores(2**20):
+    with one_core():
         product = min(timeit.repeat(lambda: H.T @ H, number=1, repeat=5))
         activation = min(timeit.repeat(lambda: np.tanh(H) * 0.5 + 0.5, number=1, repeat=5))
     return product / (H.size * H.shape[1]), activation / H.size

@@ -13,6 +13,7 @@ import pandas as pd
 import scipy.sparse as sp
 from dask.base import tokenize
 from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 from sklearn.utils import check_array
 
@@ -112,12 +113,15 @@ class Chunked(Operand):
 
 def as_operands(values: dict[str, Any]) -> dict[str, Operand]:
     """Wrap named inputs of any supported kind."""
+    operands = {name: _as_operand(value, name) for name, value in values.items()}
     arrays = {name: value for name, value in values.items() if _is(value, "dask.array", "Array")}
-    # Optimised together, arrays from one source still read it once.
-    values = values | dict(
-        zip(arrays, dask.optimize(*arrays.values()) if arrays else (), strict=True)
-    )
-    return {name: _as_operand(value, name) for name, value in values.items()}
+    if arrays:
+        # Optimised as one graph, arrays from one source still read it once.
+        joint = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays.values()))
+        keys = [array.__dask_keys__() for array in arrays.values()]
+        graph = dict(next(iter(arrays.values())).__dask_optimize__(joint, keys))
+        operands |= {name: replace(operands[name], graph=graph) for name in arrays}
+    return operands
 
 
 def _as_operand(value: Any, name: str) -> Operand:
@@ -134,7 +138,7 @@ def _as_operand(value: Any, name: str) -> Operand:
         keys = [row if isinstance(row, list) else [row] for row in value.__dask_keys__()]
         edges = np.cumsum([0, *value.chunks[0]])
         known = None if np.isnan(edges[-1]) else edges
-        return Chunked(value, known, dict(value.__dask_graph__()), keys)
+        return Chunked(value, known, keys=keys)
     if dask.is_dask_collection(value) and hasattr(value, "npartitions"):
         _check_dimensions(value, name)
         # Optimising X and y apart would partition them differently.

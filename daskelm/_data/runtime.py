@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -83,19 +83,27 @@ def _blas() -> ThreadpoolController:
 _limiting = threading.Lock()
 
 
-@contextmanager
-def shared_cores(n_tasks: int) -> Iterator[None]:
-    """Share the cores among tasks on local threads, so that BLAS does not oversubscribe them.
+def one_core() -> AbstractContextManager:
+    """Run BLAS on one thread: for small matrices, and for results that must repeat exactly."""
+    return _limited(1)
 
-    The limit is process-wide, so with several fits at once only the first sets and restores it.
-    """
-    if active_client() is not None or not _limiting.acquire(blocking=False):
+
+def shared_cores(n_tasks: int) -> AbstractContextManager:
+    """Share the cores among tasks on local threads, so that BLAS does not oversubscribe them."""
+    if active_client() is not None:
+        return nullcontext()
+    return _limited(max(CPU_COUNT // min(n_tasks, n_threads()), 1))
+
+
+@contextmanager
+def _limited(threads: int) -> Iterator[None]:
+    # The limit is process-wide, so with several fits at once only the first sets and restores it.
+    if not _limiting.acquire(blocking=False):
         yield
         return
     try:
         allowed = min((pool["num_threads"] for pool in _blas().info()), default=1)
-        share = max(CPU_COUNT // min(n_tasks, n_threads()), 1)
-        with _blas().limit(limits=min(allowed, share)):
+        with _blas().limit(limits=min(allowed, threads)):
             yield
     finally:
         _limiting.release()

@@ -269,7 +269,7 @@ class ELM(BaseEstimator):
         self.criterion_, self.solver_ = choice.criterion, readout.solver
         self.n_neurons_ = readout.width - features.layer.n_linear
         self.n_iter_, self.n_passes_ = readout.n_iter, model.n_passes
-        relevance = features.layer.relevance(readout.coef)
+        relevance = features.layer.relevance(readout.coef, unit_length=features.seen is not None)
         self.feature_importances_ = relevance / (relevance.sum() or 1)
         if model.classes is not None:
             self.classes_ = model.classes.labels

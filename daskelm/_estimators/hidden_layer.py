@@ -13,7 +13,7 @@ from daskelm._data.runtime import require_memory
 from daskelm._estimators.common import check_inputs, draw_seed, note_inputs
 from daskelm._training import inference
 from daskelm._training.features import Features
-from daskelm._training.fit import prepare
+from daskelm._training.fit import Labelling, prepare
 from daskelm._training.options import LayerOptions
 
 
@@ -102,10 +102,16 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
             The fitted layer.
         """
         options = self._options()
-        rows = Rows.of(X)
+        adaptive = self.weights == "adaptive"
+        if adaptive and y is None:
+            raise ValueError(
+                "weights='adaptive' requires y to be passed, but the target y is None."
+            )
+        rows = Rows.of(X, y if adaptive else None)
+        labelling = Labelling() if adaptive and not _is_numeric(y) else None
         needed = 8.0 * options.n_neurons * (min(rows.n_columns, 1024) + 16)
         require_memory(0, needed, f"A layer of {options.n_neurons:,} neurons", "Use fewer.")
-        return self._adopt(prepare(rows, options, None, draw_seed(self.random_state)).features)
+        return self._adopt(prepare(rows, options, labelling, draw_seed(self.random_state)).features)
 
     def transform(self, X: Any) -> Any:
         """Compute the layer's output H.
@@ -159,7 +165,7 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         names = [
             f"{inputs[i]}{suffix}" for i, suffix in self._features.input_names[: layer.n_linear]
         ]
-        return np.array(names + [f"neuron{index}" for index in range(len(layer.neurons))], object)
+        return np.array(names + [f"neuron{index}" for index in range(layer.n_neurons)], object)
 
     def _options(self) -> LayerOptions:
         parameters = self.get_params()
@@ -178,3 +184,10 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         tags.target_tags.required = self.weights == "adaptive"
         tags.transformer_tags.preserves_dtype = [self.dtype]
         return tags
+
+
+def _is_numeric(y: Any) -> bool:
+    dtype = getattr(y, "dtype", None)
+    if dtype is None:
+        return hasattr(y, "columns") or np.asarray(y).dtype.kind in "iuf"
+    return dtype.kind in "iuf"

@@ -58,8 +58,12 @@ class Encoder:
         *,
         sparse: bool = False,
         margin: float | None = None,
+        coarse: bool = False,
     ) -> "Encoder":
-        """Learn the map; ``margin`` limits inputs to that many ranges beyond their range."""
+        """Learn the map; ``margin`` limits inputs to that many ranges beyond their range.
+
+        ``coarse`` rounds away the last digits of the moments, which depend on the chunking.
+        """
         numeric = np.setdiff1d(np.arange(len(moments.mean)), [c.column for c in categories])
         gaps = numeric[moments.count[numeric] < n_rows]
         shares = np.concatenate([1 - moments.count[gaps] / n_rows, *(c.shares for c in categories)])
@@ -67,6 +71,9 @@ class Encoder:
         # Standardising a rare indicator would make it huge, so all take steps of two.
         spread = np.concatenate([moments.deviation[numeric], 0.5 * ((shares > 0) & (shares < 1))])
         gain = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
+        if coarse:
+            gain = np.ldexp(np.frexp(gain)[0].round(7), np.frexp(gain)[1])
+            mean = np.divide((mean * gain).round(6), gain, out=mean, where=gain > 0)
         keeps_sparse = sparse and len(numeric) > WIDE
         centre = np.zeros_like(mean) if keeps_sparse else mean
         limits = None

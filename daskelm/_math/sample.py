@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from daskelm._math.arrays import Floats, Ints, Matrix, stack_rows
+from daskelm._math.arrays import Bools, Floats, Ints, Matrix, stack_rows
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,6 @@ class Sample:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __getitem__(self, rows: slice) -> "Sample":
+    def __getitem__(self, rows: slice | Bools) -> "Sample":
         parts = (self.keys, self.X, self.y, self.weight, self.repeats)
         return Sample(self.size, *(part[rows] for part in parts))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from daskelm._data.rows import Rows
-from daskelm._data.runtime import shared_cores
+from daskelm._data.runtime import one_core
 from daskelm._math.arrays import Floats
 from daskelm._math.block import total
 from daskelm._math.layer import Layer
@@ -75,7 +75,7 @@ def fit_elastic(rows: Rows, layer: Layer, options: Options, plan: Plan) -> Reado
         ]
         return np.sum(errors, axis=0) / sum(f.weight for f in held_out), dict(problems[0].last)
 
-    with shared_cores(2**20):  # these matrices are too small to gain from BLAS threads
+    with one_core():
         choice, whole.last = walk(validate, options, whole.pull, _PER_DECADE, "kfold")
     return _finish(whole, summary, choice, options, plan.solver)
 

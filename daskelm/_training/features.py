@@ -12,10 +12,13 @@ from daskelm._data.tally import Tally
 from daskelm._math.encoder import Category, Encoder
 from daskelm._math.layer import Layer
 from daskelm._math.neurons import draw_neurons
+from daskelm._math.warp import Warp, heavy_tailed
 from daskelm._training.options import LayerOptions
 from daskelm._training.scan import Scan
+from daskelm._training.seen import Seen
 
 MOST_INDICATORS = 100
+_MOST_WARPED = 250  # inputs; on wider tables warping cost time and gained nothing
 _FEWEST_ROWS = 5  # for a level to get an indicator of its own
 
 
@@ -26,6 +29,7 @@ class Features:
     columns: Columns
     layer: Layer
     recipe: str
+    seen: Seen | None = None  # the rows whose targets shaped it
 
     def read(self, rows: Rows) -> Rows:
         """Have ``rows`` yield numeric matrices with this layer's columns."""
@@ -66,14 +70,13 @@ def prepare(found: Scan, columns: Columns, options: LayerOptions) -> tuple[Colum
         if kind == "category":
             levels[column], category = _indicators(column, tally, found.n_rows)
             categories.append(category)
-    # Only the defaults guard against far-out inputs: explicit settings keep the papers' meaning.
-    guarded = options.weights == "adaptive" or options.weights == options.scale == "auto"
     encoder = Encoder.fit(
         found.moments,
         found.n_rows,
         categories,
         sparse=sp.issparse(found.inputs.X),
-        margin=0.5 if guarded else None,
+        margin=0.5 if _guarded(options) else None,
+        coarse=options.weights == "adaptive",
     )
     return replace(columns, kinds=kinds, levels=levels), encoder
 
@@ -81,20 +84,29 @@ def prepare(found: Scan, columns: Columns, options: LayerOptions) -> tuple[Colum
 def random_features(found: Scan, columns: Columns, options: LayerOptions, seed: int) -> Features:
     assert found.inputs is not None
     columns, encoder = prepare(found, columns, options)
-    scheme = "ternary" if options.weights == "auto" else options.weights
+    Z, varies = encoder(found.inputs.X), encoder.gain > 0
+    scheme, warp = options.weights, None
+    if scheme in ("auto", "adaptive"):
+        # Sparsest first would spend a wide table's neurons on single inputs.
+        wide = varies.sum() > max(250, options.n_neurons / 4)
+        scheme = "triples" if wide else "ternary"
+    if _guarded(options) and encoder.width <= _MOST_WARPED:
+        bent = heavy_tailed(Z) & (np.arange(encoder.width) < len(encoder.numeric))
+        warp = Warp.fit(Z, np.arange(encoder.width), bent) if bent.any() else None
+    rng, kind = np.random.default_rng(seed), options.activation
     neurons = draw_neurons(
-        encoder(found.inputs.X),
-        encoder.gain > 0,
-        options.n_neurons,
-        scheme,
-        options.activation,
-        options.scale,
-        np.random.default_rng(seed),
+        warp(Z) if warp else Z, varies, options.n_neurons, scheme, kind, options.scale, rng
     )
-    recipe = "rbf" if options.activation == "rbf" else f"{scheme} {options.activation}"
-    return Features(
-        columns, Layer(encoder, neurons, bool(options.include_linear), options.precision), recipe
+    recipe = (
+        "rbf" if kind == "rbf" else f"{scheme.replace('triples', 'three-input ternary')} {kind}"
     )
+    layer = Layer(encoder, (neurons,), bool(options.include_linear), options.precision, warp)
+    return Features(columns, layer, recipe + " on inputs with tamed tails" * bool(warp))
+
+
+def _guarded(options: LayerOptions) -> bool:
+    """Whether to tame tails and far-out inputs. Explicit settings keep the papers' meaning."""
+    return options.weights in ("auto", "adaptive") and options.scale == "auto"
 
 
 def _indicators(column: int, tally: Tally, n_rows: int) -> tuple[tuple[str, ...], Category]:

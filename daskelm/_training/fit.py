@@ -12,6 +12,7 @@ from daskelm._data.targets import Classes
 from daskelm._math.block import Block
 from daskelm._math.encoder import WIDE
 from daskelm._math.hashing import assign_folds
+from daskelm._training.adaptive import ADAPTIVE_ROWS, adapt
 from daskelm._training.elastic import fit_elastic
 from daskelm._training.features import Features, random_features, unfitted_columns
 from daskelm._training.iterative import fit_iterative
@@ -62,9 +63,10 @@ class Prepared:
         n_outputs = shape[0] if shape else 1
         if self.classes is not None:
             n_outputs = self.classes.codes(np.zeros(0)).shape[1]
-        dense_width = len(layer.neurons) if layer.encoder.keeps_sparse else layer.width
+        dense_width = layer.n_neurons if layer.encoder.keeps_sparse else layer.width
         n_rows = self.found.n_rows if self.found else self.rows.n_rows
-        return Size(n_rows, layer.encoder.width, layer.width, dense_width, n_outputs)
+        n_seen = len(self.features.seen.keys) if self.features.seen else 0
+        return Size(n_rows, layer.encoder.width, layer.width, dense_width, n_outputs, n_seen)
 
 
 def fit(
@@ -75,6 +77,12 @@ def fit(
     seeds: tuple[int, int],
 ) -> Model:
     """Train a model. ``seeds`` are those of the layer and of the folds."""
+    adaptive = hidden.seen if isinstance(hidden, Features) else hidden.weights == "adaptive"
+    if adaptive and options.criterion == "gcv":
+        raise ValueError(
+            "criterion='gcv' cannot leave out the rows that an adaptive layer has seen. "
+            "Use criterion='loo'."
+        )
     size = expected_size(rows, hidden)
     Plan.of(options, size).require_memory(size)
     prepared = prepare(rows, hidden, labelling, seeds[0])
@@ -92,7 +100,7 @@ def fit(
 def expected_size(rows: Rows, hidden: LayerOptions | Features) -> Size:
     """The least that the problem can measure, judged before any pass."""
     if isinstance(hidden, Features):
-        n_neurons, n_linear = len(hidden.layer.neurons), hidden.layer.n_linear
+        n_neurons, n_linear = hidden.layer.n_neurons, hidden.layer.n_linear
     else:
         n_neurons, n_linear = hidden.n_neurons, rows.n_columns * hidden.include_linear
     dense_width = n_neurons + n_linear * (n_linear <= WIDE)
@@ -115,16 +123,20 @@ def prepare(
         columns = unfitted_columns(rows, hidden)
     found = classes = None
     if labelling or isinstance(hidden, LayerOptions):
-        n_examples = SAMPLE_ROWS // 2 if labelling else 0
-        found = scan(
-            rows,
-            Wanted(columns, seed, isinstance(hidden, LayerOptions), bool(labelling), n_examples),
+        adaptive = isinstance(hidden, LayerOptions) and hidden.weights == "adaptive"
+        n_examples = ADAPTIVE_ROWS if adaptive else SAMPLE_ROWS // 2 if labelling else 0
+        wanted = Wanted(
+            columns, seed, isinstance(hidden, LayerOptions), bool(labelling), n_examples
         )
+        found = scan(rows, wanted)
         rows = rows.with_sizes(found.sizes)
         classes = labelling.classes(found.classes) if labelling and found.classes else None
         if isinstance(hidden, LayerOptions):
-            hidden = random_features(found, columns, hidden, seed)
+            drawn = random_features(found, columns, hidden, seed)
+            hidden = adapt(drawn, found, classes, seed) if adaptive else drawn
     rows = hidden.read(rows)
+    if hidden.seen is not None and rows.target_shape is not None:
+        rows = rows.apply(hidden.seen.mark)
     if classes is not None:
         rows = rows.apply(targets.class_codes, classes)
     return Prepared(rows, hidden, classes, found)

@@ -38,6 +38,8 @@ class LayerOptions:
                 f"scale='bip' needs an invertible activation, which {self.activation} is not. "
                 "Use scale='auto' or a number."
             )
+        if self.weights == "adaptive" and (self.activation, self.scale) != ("sigmoid", "auto"):
+            raise ValueError("weights='adaptive' picks its own activation and scale: leave them.")
 
     @property
     def precision(self) -> Any:

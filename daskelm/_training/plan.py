@@ -22,6 +22,7 @@ class Size:
     width: int
     dense_width: int
     n_outputs: int
+    n_seen: int = 0  # rows that cannot be held out
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Plan:
             else:
                 form, summary = "blocks", 8 * matrices * width**2
             summary *= len(options.ratios)
-            if n_rows >= _ROWS_FOR_HOLDOUT or n_folds * summary > _CURVATURE_BYTES:
+            if n_rows - size.n_seen >= _ROWS_FOR_HOLDOUT or n_folds * summary > _CURVATURE_BYTES:
                 n_folds = 1
         # A task holds its block, a batch, and its summary in the making; adding holds several.
         working = {"gram": 4, "qr": 18}.get(form, 2) * summary

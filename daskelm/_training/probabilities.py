@@ -17,7 +17,10 @@ from daskelm._training.model import Model
 def calibrate(model: Model, examples: Sample) -> Model:
     """Fit the softmax's sharpness to the leave-one-out scores of sampled training rows."""
     assert model.classes is not None
-    examples = examples[-2000:]  # an adaptive layer has seen the first ones
+    if seen := model.features.seen:
+        unseen = ~seen.holds(examples.X, examples.y)
+        examples = examples[unseen] if unseen.any() else examples
+    examples = examples[:2000]
     block = Block(examples.X, examples.y, examples.weight / examples.repeats)
     block = class_codes(block, model.classes)
     slack = 1 - _leverage(model, block)

@@ -3,20 +3,17 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from daskelm._data.columns import Columns, survey, to_numbers
 from daskelm._data.rows import Rows, count
 from daskelm._data.targets import Classes
-from daskelm._data.text import Cells
-from daskelm._math.arrays import Ints
 from daskelm._math.block import Block, Each, total
-from daskelm._math.hashing import hash_rows, mix
+from daskelm._math.hashing import hash_rows
 from daskelm._math.moments import Moments
 from daskelm._math.sample import Sample
+from daskelm._training.seen import example_keys
 
 SAMPLE_ROWS = 4000
-_SAMPLE_BYTES = 2**13  # per row of a full sample; wider rows make it shorter
 
 
 @dataclass(frozen=True)
@@ -62,14 +59,6 @@ def require_rows(any_rows: bool, any_weight: bool) -> None:
         raise ValueError("There are no rows to fit: every sample weight is zero.")
 
 
-def example_keys(X_keys: Ints, y: np.ndarray, seed: int) -> Ints:
-    """Hash rows with their targets. A label counts by its text, whatever type it has."""
-    if y.ndim == 1:
-        rows, distinct = pd.factorize(y)
-        y = Cells.of(distinct.astype(object)).numbers[rows, None]
-    return mix(X_keys + hash_rows(y, seed + 1), seed)
-
-
 def _scan_block(block: Block, wanted: Wanted) -> Scan:
     sizes = count(block)
     block, tallies = (
@@ -92,4 +81,6 @@ def _scan_block(block: Block, wanted: Wanted) -> Scan:
 
 
 def _bounded(n_rows: int, n_columns: int) -> int:
-    return int(np.clip(n_rows * _SAMPLE_BYTES // (8 * n_columns), 512, n_rows))
+    """Shorten a sample of wide rows: to 32 MiB, or to 128 MiB if it is a long one."""
+    n_bytes = 2**25 if n_rows <= SAMPLE_ROWS else 2**27
+    return int(np.clip(n_bytes // (8 * n_columns), 512 if n_rows <= SAMPLE_ROWS else 2000, n_rows))

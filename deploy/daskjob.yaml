@@ -1,0 +1,70 @@
+# A job for the Dask Kubernetes operator. It needs the image from the Dockerfile in a registry that
+# the cluster can pull from, a ReadWriteMany claim named daskelm-data, and:
+#   ./make-certificates tls
+#   kubectl create secret generic daskelm-tls --from-file=tls
+#   kubectl create configmap daskelm-job --from-file=job.yaml
+apiVersion: kubernetes.dask.org/v1
+kind: DaskJob
+metadata:
+  name: daskelm
+spec:
+  job:
+    spec:
+      restartPolicy: OnFailure # and resume from the checkpoint
+      securityContext: &owner { runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000 }
+      containers:
+        - name: job
+          image: &image daskelm:0.1.0
+          args: [daskelm, train, --config, /etc/daskelm/job/job.yaml]
+          # The operator would set a tcp:// address.
+          env: &address [{ name: DASK_SCHEDULER_ADDRESS, value: "tls://daskelm-scheduler:8786" }]
+          resources: { requests: { cpu: "1", memory: 2Gi } }
+          volumeMounts: &mounts
+            - { name: tls, mountPath: /etc/daskelm/tls, readOnly: true }
+            - { name: job, mountPath: /etc/daskelm/job, readOnly: true }
+            - { name: data, mountPath: /data }
+      volumes: &volumes
+        - { name: tls, secret: { secretName: daskelm-tls, defaultMode: 288 } } # mode 0440
+        - { name: job, configMap: { name: daskelm-job } }
+        - { name: data, persistentVolumeClaim: { claimName: daskelm-data } }
+  cluster:
+    spec:
+      worker:
+        replicas: 4
+        spec:
+          securityContext: *owner
+          containers:
+            - name: worker
+              image: *image
+              args:
+                - dask
+                - worker
+                - --name=$(DASK_WORKER_NAME)
+                - --nthreads=4
+                - --memory-limit=3.5GiB
+                - --dashboard-address=127.0.0.1:0
+              env: *address
+              resources:
+                requests: { cpu: "4", memory: 4Gi }
+                limits: { memory: 4Gi }
+              volumeMounts: *mounts
+          volumes: *volumes
+      scheduler:
+        spec:
+          securityContext: *owner
+          containers:
+            - name: scheduler
+              image: *image
+              # The dashboard has no authentication. Reach it with kubectl port-forward.
+              args: [dask, scheduler, --protocol=tls, --dashboard-address=127.0.0.1:8787]
+              ports: [{ name: tcp-comm, containerPort: 8786, protocol: TCP }]
+              readinessProbe: { tcpSocket: { port: tcp-comm }, periodSeconds: 10 }
+              resources: { requests: { cpu: "1", memory: 2Gi } }
+              volumeMounts: *mounts
+          volumes: *volumes
+        service:
+          type: ClusterIP # not reachable from outside the cluster
+          selector:
+            dask.org/cluster-name: daskelm
+            dask.org/component: scheduler
+          ports: [{ name: tcp-comm, protocol: TCP, port: 8786, targetPort: tcp-comm }]

@@ -1,0 +1,190 @@
+"""Real ``dask scheduler`` and ``dask worker`` processes, with the shipped configuration."""
+
+import json
+import os
+import shutil
+import socket
+import ssl
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import dask
+import numpy as np
+import pytest
+import zarr
+from distributed import WorkerPlugin
+from sklearn.base import clone
+
+from daskelm import ELMClassifier, ELMRegressor, load
+from tests.helpers import classification, regression, write_group
+
+ROOT = Path(__file__).parents[2]
+X, y = regression(5000)
+TRAIN = ["-m", "daskelm", "train", "data.zarr", "--neurons", "30", "-o", "model.elm"]
+LOCAL = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
+
+
+@contextmanager
+def started(*arguments, **options):
+    with subprocess.Popen([sys.executable, *map(str, arguments)], **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def run(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+@pytest.fixture(scope="module")
+def scheduler(tmp_path_factory):
+    """Its address, its scheduler file, and the environment of the cluster's members."""
+    if not shutil.which("openssl"):
+        pytest.skip("making certificates needs openssl")
+    folder = tmp_path_factory.mktemp("cluster")
+    subprocess.run([ROOT / "deploy/make-certificates", folder / "tls"], check=True)
+    config = (ROOT / "deploy/dask.yaml").read_text().replace("/etc/daskelm", str(folder))
+    (folder / "dask.yaml").write_text(config)
+    environment, file = (
+        os.environ | {"DASK_CONFIG": str(folder / "dask.yaml")},
+        folder / "address.json",
+    )
+    command = (
+        "-m",
+        "dask",
+        "scheduler",
+        *LOCAL,
+        "--protocol",
+        "tls",
+        "--port",
+        0,
+        "--scheduler-file",
+        file,
+    )
+    with started(*command, env=environment) as process:
+        while not (file.exists() and file.read_text().endswith("}")):
+            assert process.poll() is None
+            time.sleep(0.1)
+        yield json.loads(file.read_text())["address"], file, environment
+
+
+def worker(address, environment, *flags):
+    return started(
+        "-m", "dask", "worker", address, *LOCAL, "--nthreads", 1, *flags, env=environment, cwd="/"
+    )
+
+
+@pytest.fixture(autouse=True)
+def store(cli):
+    write_group("data.zarr", 500, X=X, y=y)
+
+
+def assert_threaded_result(path="model.elm"):
+    expected = ELMRegressor(30, random_state=0).fit(X, y).predict(X)
+    np.testing.assert_allclose(load(path).predict(X), expected, atol=1e-6)
+
+
+def test_training_over_tls_with_workers_that_come_late(scheduler):
+    address, file, environment = scheduler
+    with ExitStack() as stack:
+        client = stack.enter_context(
+            started(
+                *TRAIN, "--scheduler-file", file, env=environment, stderr=subprocess.PIPE, text=True
+            )
+        )
+        assert "Waiting" in client.stderr.readline()
+        for _ in range(2):
+            stack.enter_context(worker(address, environment))
+        assert client.wait(120) == 0
+        assert_threaded_result()
+        script = ROOT / "scripts/batch_train.py", "data.zarr", "batch.elm", "--neurons", 30
+        assert run(*script, "--scheduler", address, env=environment).returncode == 0
+        assert_threaded_result("batch.elm")
+
+
+def test_a_client_without_a_certificate_is_refused(scheduler):
+    address, _, environment = scheduler
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    with (
+        socket.create_connection(("127.0.0.1", int(address.rsplit(":")[-1])), 10) as plain,
+        pytest.raises((ssl.SSLError, ConnectionError)),
+        context.wrap_socket(plain) as connection,
+    ):
+        if not connection.recv(1):  # an admitted client would be greeted
+            raise ConnectionError
+    result = run(
+        *TRAIN,
+        "--scheduler",
+        address,
+        env=os.environ | {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "2s"},
+    )
+    assert (
+        result.stderr.startswith("Error: Cannot connect") and len(result.stderr.splitlines()) == 1
+    )
+    # With one it gets in, here through the environment, and finds nobody to work.
+    result = run(*TRAIN, "--wait", 0.5, env=environment | {"DASK_SCHEDULER_ADDRESS": address})
+    assert "No worker joined within 0.5 seconds" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("raise ImportError", "has no daskelm"), ("__version__ = '0.0.1'", "has daskelm 0.0.1")],
+)
+def test_a_worker_with_another_installation_is_named(content, message, scheduler):
+    address, _, environment = scheduler
+    Path("shadow").mkdir()
+    Path("shadow/daskelm.py").write_text(content)
+    with worker(address, environment | {"PYTHONPATH": str(Path("shadow").absolute())}):
+        result = run(*TRAIN, "--scheduler", address, env=environment)
+    assert result.returncode == 1 and message in result.stderr.splitlines()[-1]
+
+
+def test_an_absent_scheduler_is_an_error(cli):
+    with socket.socket() as unused, dask.config.set({"distributed.comm.timeouts.connect": "1s"}):
+        unused.bind(("127.0.0.1", 0))
+        cli(
+            *TRAIN[2:],
+            "--scheduler",
+            f"tcp://127.0.0.1:{unused.getsockname()[1]}",
+            fails="Cannot connect",
+        )
+        cli(*TRAIN[2:], "--scheduler-file", "never.json", fails="No scheduler wrote")
+
+
+def test_local_workers():
+    result = run(*TRAIN, "--workers", 2)
+    assert result.returncode == 0 and all(
+        x.startswith(("Task", "Pass")) for x in result.stderr.splitlines()
+    )
+    assert_threaded_result()
+
+
+@pytest.mark.parametrize("kind", ["summarise", "press", "curvature", "gradient", "predict"])
+def test_a_worker_that_dies_mid_pass_changes_nothing(kind, client, tmp_path):
+    class DiesOnce(WorkerPlugin):
+        def transition(self, key, start, finish, **_):
+            if finish == "memory" and key[0].startswith(f"elm-{kind}") and key[1] >= 4:
+                try:
+                    (tmp_path / "died").touch(exist_ok=False)
+                except FileExistsError:
+                    return
+                os._exit(1)
+
+    labels = classification(5000, classes=2)[1]
+    options = {"loss": "log_loss", "alpha": 0.01} if kind in ("curvature", "gradient") else {}
+    model, inputs = ELMClassifier(20, random_state=0, **options), zarr.open_array("data.zarr/X")
+    client.register_plugin(DiesOnce(), name="dies")
+    try:
+        with dask.config.set({"scheduler": client, "daskelm.block-bytes": 20_000}):
+            scores = clone(model).fit(inputs, labels).decision_function(inputs).compute()
+    finally:
+        client.wait_for_workers(2)
+        client.unregister_worker_plugin("dies")
+    assert (tmp_path / "died").exists()
+    np.testing.assert_allclose(scores, model.fit(X, labels).decision_function(X), atol=1e-9)

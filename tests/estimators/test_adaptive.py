@@ -1,0 +1,122 @@
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from scipy.special import expit
+from sklearn.base import clone
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import RidgeCV
+
+from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
+from daskelm._math.network import _DECAY, _SPARSITY, Network, _gradients
+from daskelm._training.boxes import Box, box_neurons
+from tests.helpers import classification, regression
+
+ADAPTIVE = HiddenLayer(150, weights="adaptive")
+X, y = regression(6000, 40)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return ELMRegressor(ADAPTIVE, random_state=0).fit(X[:3000], y[:3000])
+
+
+def test_it_finds_the_few_inputs_that_matter(model):
+    boosting = HistGradientBoostingRegressor(random_state=0).fit(X[:3000], y[:3000])
+    assert model.score(X[3000:], y[3000:]) > boosting.score(X[3000:], y[3000:])
+    assert set(np.argsort(-model.feature_importances_)[:3]) == {0, 1, 2}
+    assert (model.n_passes_, model.n_neurons_) == (3, 150)
+    np.testing.assert_allclose(
+        model.predict(X), model.hidden_.transform(X) @ model.coef_ + model.intercept_
+    )
+
+
+def test_validation_is_exact_on_the_unseen_rows_alone(model):
+    unseen = ~model._model.features.seen.holds(X[:3000], y[:3000, None])
+    assert unseen.sum() == 600
+    reference = RidgeCV([3000 * model.alpha_], store_cv_results=True)
+    reference.fit(model.hidden_.transform(X[:3000]), y[:3000])
+    assert model.loss_path_.min() == pytest.approx(reference.cv_results_[unseen].mean(), rel=1e-6)
+    again = ELMRegressor(FrozenEstimator(model.hidden_)).fit(X[:3000], y[:3000])
+    np.testing.assert_allclose(again.loss_path_, model.loss_path_)
+
+
+@pytest.mark.parametrize("ratio", [0, 0.5])
+@pytest.mark.parametrize("seed", range(3))
+def test_pure_noise_shows_no_skill(seed, ratio):
+    noise = np.random.default_rng(seed + 10).choice([-1.0, 1.0], 1000)
+    model = ELMRegressor(ADAPTIVE, l1_ratio=ratio, random_state=seed).fit(X[:1000], noise)
+    assert model.loss_path_.min() > 0.97
+
+
+def test_chunks_order_and_scheduler_change_nothing(model, client):
+    order = np.random.default_rng(0).permutation(3000)
+    with dask.config.set({"scheduler": client, "daskelm.block-bytes": 100_000}):
+        other = clone(model).fit(da.from_array(X[order], (333, 17)), y[order])
+    np.testing.assert_allclose(other.predict(X), model.predict(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "log_loss"])
+def test_classification(loss):
+    inputs, labels = classification(3000, 30)
+    labels = np.array(["low", "middle", "high"])[labels]
+    adaptive, plain = (
+        ELMClassifier(layer, loss=loss, random_state=0).fit(inputs[:2000], labels[:2000])
+        for layer in (ADAPTIVE, 150)
+    )
+    assert adaptive.score(inputs[2000:], labels[2000:]) > 0.1 + plain.score(
+        inputs[2000:], labels[2000:]
+    )
+
+
+@pytest.mark.parametrize(
+    ("inputs", "targets"),
+    [
+        (X[:20], y[:20]),
+        (X[:400], np.ones(400)),
+        (np.ones((400, 2)), y[:400]),
+        (X[:400, :1] > 0, y[:400]),
+        (sp.random_array((400, 3000), density=0.01, format="csr", rng=0), y[:400]),
+    ],
+)
+@pytest.mark.parametrize("n_neurons", [1, 30])
+def test_degenerate_problems(inputs, targets, n_neurons):
+    model = ELMRegressor(HiddenLayer(n_neurons, weights="adaptive"), random_state=0).fit(
+        inputs, targets
+    )
+    assert model.n_neurons_ == n_neurons
+    assert model.score(inputs, targets) > -1e-9
+
+
+def test_a_box_neuron_is_its_definition():
+    box = Box({(0, 1): -1.0, (0, -1): 1.0, (1, 1): 0.5}, spread=np.array([0.49, 0.99]))
+    (group,) = box_neurons([box, box], np.array([2, 0]), 3, steepness=5)
+    U, out = X[:50, :3], np.empty((2, 50))
+    group.fire(group.compiled("float64"), np.vstack([U.T, np.ones(50)]), out, None)
+    faces = 10 * (U[:, 2] + 1), 10 * (1 - U[:, 2]), 5 * (U[:, 0] - 0.5)
+    np.testing.assert_allclose(out[1], expit(np.min(faces, axis=0)), atol=1e-12)
+
+
+def test_the_networks_gradients_match_differences():
+    rng = np.random.default_rng(0)
+    parts, steps = ([rng.normal(size=s) for s in ((3, 4), 4, (4, 2), 2)] for _ in range(2))
+    U, Y = X[:30, :3], X[:30, 3:5]
+
+    def loss(size):
+        net = Network(*(part + size * step for part, step in zip(parts, steps, strict=True)))
+        penalty = _SPARSITY * np.linalg.norm(net.first, axis=1).sum() + _DECAY / 2 * np.sum(
+            net.second**2
+        )
+        return np.sum((net.outputs(net.hidden(U), False) - Y) ** 2) / 60 + penalty
+
+    slope = sum(map(np.vdot, _gradients(Network(*parts), U, Y, False), steps))
+    assert slope == pytest.approx((loss(1e-6) - loss(-1e-6)) / 2e-6, rel=1e-5)
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="requires y"):
+        clone(ADAPTIVE).fit(X)
+    with pytest.raises(ValueError, match="gcv"):
+        ELMRegressor(ADAPTIVE, criterion="gcv").fit(X, y)

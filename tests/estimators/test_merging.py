@@ -1,0 +1,77 @@
+from itertools import permutations
+
+import numpy as np
+import pytest
+from sklearn.base import clone
+
+from daskelm import ELMClassifier, ELMRegressor, load
+from tests.helpers import classification, frozen, regression, weights
+
+PIECES = [slice(0, 10), slice(10, 25), slice(25, 200), slice(200, 400)]
+
+
+@pytest.mark.parametrize("options", [{}, {"solver": "qr"}, {"l1_ratio": 0.5, "tol": 1e-12}])
+def test_pieces_in_any_order_equal_one_fit(options, tmp_path):
+    (X, y), w = regression(outputs=2), weights(400)
+    template = ELMRegressor(frozen(X), alpha=1e-3, **options)
+    expected = clone(template).fit(X, y, w).predict(X)
+    model = clone(template)
+    for piece in PIECES:
+        model.partial_fit(X[piece], y[piece], w[piece]).save(tmp_path / "model")
+        model = load(tmp_path / "model")
+    np.testing.assert_allclose(model.predict(X), expected, atol=1e-8)
+    shards = [clone(template).fit(X[piece], y[piece], w[piece]) for piece in PIECES]
+    for first, *others in list(permutations(shards))[::5]:
+        np.testing.assert_allclose(first.merge(*others).predict(X), expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("solver", ["auto", "qr"])
+def test_class_sets_are_reconciled(solver):
+    X, y = classification(classes=4)
+    y = np.array(list("dcba"))[y]
+    template = ELMClassifier(frozen(X), alpha=1e-3, solver=solver)
+    template.set_params(class_weight=dict(zip("abcd", [1, 2, 3, 4], strict=True)))
+    expected = clone(template).fit(X, y).decision_function(X)
+    two = np.isin(y, ["b", "d"]) & (np.arange(400) < 40)
+    three = ~two & (y != "a")
+    parts = two, three, ~two & ~three
+    shards = [clone(template).partial_fit(X[p], y[p], classes=["b"]) for p in parts]
+    np.testing.assert_allclose(
+        shards[0].merge(*shards[1:]).decision_function(X), expected, atol=1e-8
+    )
+    for part in parts[1:]:
+        shards[0].partial_fit(X[part], y[part])
+    np.testing.assert_allclose(shards[0].decision_function(X), expected, atol=1e-8)
+
+
+def test_alpha_is_chosen_again_by_gcv():
+    X, y = regression()
+    model = ELMRegressor(frozen(X)).partial_fit(X[:200], y[:200])
+    assert model.criterion_ == "loo"
+    model.partial_fit(X[200:], y[200:])
+    assert model.criterion_ == "gcv"
+    assert model.alpha_ == ELMRegressor(frozen(X), criterion="gcv").fit(X, y).alpha_
+
+
+def test_a_sparse_model_is_chosen_again_too():
+    X, y = regression(1500)
+    model = ELMRegressor(80, l1_ratio=1, random_state=0).fit(X[:100], y[:100])
+    before = model.score(X[1000:], y[1000:])
+    model.partial_fit(X[100:1000], y[100:1000])
+    assert model.criterion_ == "gcv"
+    assert model.score(X[1000:], y[1000:]) > max(before, 0.85)
+
+
+def test_refusals():
+    X, y = classification()
+    first, second = (ELMClassifier(10, random_state=seed).fit(X, y) for seed in (0, 1))
+    with pytest.raises(ValueError, match="different hidden layers"):
+        first.merge(second)
+    with pytest.raises(ValueError, match="Cannot merge"):
+        first.merge(ELMRegressor(10, random_state=0).fit(X, y))
+    with pytest.raises(ValueError, match="different class weights"):
+        first.merge(ELMClassifier(10, random_state=0, class_weight={0: 2}).fit(X, y))
+    with pytest.raises(ValueError, match="Only squared loss"):
+        first.merge(ELMClassifier(10, random_state=0, loss="log_loss", alpha=1).fit(X, y))
+    with pytest.raises(ValueError, match="balanced"):
+        ELMClassifier(class_weight="balanced").partial_fit(X, y)

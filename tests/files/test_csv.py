@@ -1,0 +1,149 @@
+"""A file as people save it gives the clean file's model, or a message that names the cause."""
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from daskelm import ELMRegressor, load
+from daskelm._files import delimited
+from tests.helpers import sales
+
+TABLE = sales()
+X = TABLE.drop(columns="price")
+CLEAN = TABLE.to_csv(index=False)
+HEADER, *LINES = CLEAN.splitlines()
+TRAIN = ("train", "data.csv", "--target", "price", "--neurons", 30, "-o", "model.elm")
+EXPECTED = ELMRegressor(30, random_state=0).fit(X, TABLE.price).predict(X)
+
+
+def text(**options):
+    return TABLE.to_csv(**{"index": False} | options)
+
+
+def lines(*rows):
+    return "\n".join(rows) + "\n"
+
+
+@pytest.fixture(autouse=True)
+def several_batches(monkeypatch):
+    monkeypatch.setattr(delimited, "_BATCH_BYTES", 2000)
+
+
+def write(content):
+    Path("data.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+SAME = {
+    "clean": CLEAN,
+    "semicolons": text(sep=";"),
+    "tabs": text(sep="\t"),
+    "pipes": text(sep="|"),
+    "sep line": "sep=;\n" + text(sep=";"),
+    "CRLF": text(lineterminator="\r\n"),
+    "CR": text(lineterminator="\r"),
+    "BOM": "\ufeff" + CLEAN,
+    "no last newline": CLEAN.rstrip(),
+    "blank rows": lines("", ",,,,,", HEADER, "", *LINES[:9], "  ", ",,,,,", *LINES[9:], "", ""),
+    "spaces": CLEAN.replace(",", " , "),
+    "all quoted": text(quoting=1),
+    "spaces before quotes": text(quoting=1).replace('","', '", "'),
+    "trailing commas": CLEAN.replace("\n", ",\n"),
+    "row index": text(index=True),
+    "header repeated": lines(HEADER, *LINES[:100], HEADER, *LINES[100:]),
+    "target in capitals": CLEAN.replace("price", "PRICE"),
+    "slashed dates": text(date_format="%Y/%m/%d"),
+    "dates with times": text(date_format="%Y-%m-%dT%H:%M:%SZ"),
+    **{
+        f"missing as {x}": text(na_rep=x)
+        for x in ("NA", "N/A", "null", "NaN", "?", "-", "#N/A", "None")
+    },
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_forms_that_need_no_flag(name, cli):
+    write(SAME[name])
+    cli(*TRAIN)
+    cli("predict", "model.elm", "data.csv", "-o", "out.csv")
+    np.testing.assert_allclose(pd.read_csv("out.csv").prediction, EXPECTED, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("content", "flags"),
+    [
+        (text(sep=";", decimal=","), ("--decimal", ",")),
+        (text(decimal=","), ("--decimal", ",")),
+        (lines("House sales", "", CLEAN), ("--skip-rows", 1)),
+        (lines("House sales,,,,,", CLEAN), ("--skip-rows", 1)),
+        (CLEAN.encode("cp1252"), ("--encoding", "cp1252")),
+        (CLEAN.encode("utf-16"), ("--encoding", "utf-16")),
+        (text(date_format="%d/%m/%Y"), ("--date-format", "%d/%m/%Y")),
+        (text(date_format="%d %b %Y"), ("--date-format", "%d %b %Y")),
+        (
+            TABLE.assign(note=[f"row\n{i}" for i in range(300)]).to_csv(index=False),
+            ("--drop", "note"),
+        ),
+    ],
+    ids=lambda value: value[0] if isinstance(value, tuple) else "",
+)
+def test_ambiguous_forms_name_their_flag(content, flags, cli):
+    write(content)
+    cli(*TRAIN, fails=flags[0])
+    assert not Path("model.elm").exists()
+    cli(*TRAIN, *flags)
+    np.testing.assert_allclose(load("model.elm").predict(X), EXPECTED, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lines(HEADER, *LINES, "1,2,3"), "6 columns in its header but 3"),
+        (lines(HEADER, *LINES, LINES[0] + ",7"), "6 columns in its header but 7"),
+        (CLEAN.replace("rooms", "area"), "several columns named 'area'"),
+        (lines(HEADER, *LINES, "12 m2" + LINES[5]), "'12 m2'"),
+        (lines(HEADER, "12 m2" + LINES[5], *LINES), "'12 m2'"),
+        (lines(HEADER, *LINES, LINES[0] + "x"), "looks numeric but holds"),
+        (lines(HEADER), "no rows"),
+        ("", "is empty"),
+        (lines(*LINES), "no column 'price'"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_broken_files_are_refused(content, message, cli):
+    write(content)
+    cli(*TRAIN, fails=message)
+
+
+def test_a_late_float_and_a_late_first_value(cli):
+    table = TABLE.assign(
+        rooms=[*TABLE.rooms[:-1].astype(str), "2.5"], late=[None] * 250 + list(range(50))
+    )
+    write(table.to_csv(index=False))
+    cli(*TRAIN)
+    inputs = table.drop(columns="price").astype({"rooms": float})
+    expected = ELMRegressor(30, random_state=0).fit(inputs, TABLE.price)
+    np.testing.assert_allclose(
+        load("model.elm").predict(inputs), expected.predict(inputs), atol=1e-6
+    )
+
+
+def test_several_files_are_matched_by_name_and_parsed_once(cli, monkeypatch):
+    Path("parts").mkdir()
+    TABLE[:100].to_csv("parts/part2.csv.gz", index=False)
+    TABLE[100:][TABLE.columns[::-1]].to_csv("parts/part10.tsv", index=False, sep="\t")
+    parsed, original = [], delimited._batches
+    monkeypatch.setattr(delimited, "_batches", lambda *a: parsed.append(a[1]) or original(*a))
+    cli("train", "parts", *TRAIN[2:])
+    assert len(parsed) == 2
+    cli("predict", "model.elm", "parts/*", "-o", "out.parquet")
+    np.testing.assert_allclose(pd.read_parquet("out.parquet").prediction, EXPECTED, atol=1e-6)
+    X.to_csv("parts/part11.csv", index=False)
+    cli("train", "parts", *TRAIN[2:], fails="part11.csv has no column 'price'")
+
+
+def test_a_truncated_archive_is_refused(cli):
+    Path("data.csv.gz").write_bytes(gzip.compress(CLEAN.encode())[:-500])
+    cli("train", "data.csv.gz", *TRAIN[2:], fails="truncated")

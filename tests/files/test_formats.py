@@ -1,0 +1,128 @@
+import json
+import shutil
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pandas as pd
+import pytest
+import zarr
+from sklearn.datasets import dump_svmlight_file
+
+from daskelm import ELMClassifier, ELMRegressor, load
+from tests.helpers import regression, sales, write_group
+
+TABLE = sales(5000)
+X = TABLE.drop(columns="price")
+SMALL = ("--neurons", 20, "-o", "model.elm")
+
+
+@pytest.mark.parametrize("task", ["regression", "classification"])
+@pytest.mark.parametrize("source", ["csv", "parquet", "folder", "url", "converted", "untargeted"])
+def test_every_source_gives_the_frames_model(source, task, cli):
+    y = TABLE.price if task == "regression" else np.where(TABLE.price > 150, "dear", "cheap")
+    table = TABLE.assign(price=y)
+    table.to_csv("data.csv", index=False)
+    table.to_parquet("data.parquet", row_group_size=1300)
+    data = f"data.{source}"
+    if source == "folder":
+        Path(data).mkdir()
+        Path(data, "_SUCCESS").touch()
+        table[:999].to_parquet(f"{data}/part.9.parquet", index=True)
+        table[999:][table.columns[::-1]].to_parquet(f"{data}/part.10.parquet")
+    elif source == "url":
+        fsspec.filesystem("memory").put("data.parquet", data := "memory://sales/data.parquet")
+    elif source == "converted":
+        cli("convert", "data.csv", "--target", "price", "-o", data)
+    elif source == "untargeted":
+        cli("convert", "data.parquet", "-o", data)
+    assert f"Task: {task}" in cli("train", data, "--target", "price", *SMALL).stderr
+    expected = (ELMRegressor if task == "regression" else ELMClassifier)(20, random_state=0).fit(
+        X, y
+    )
+    model = load("model.elm")
+    np.testing.assert_allclose(model.coef_, expected.coef_, atol=1e-6)
+    assert list(model.hidden_.get_feature_names_out()) == list(
+        expected.hidden_.get_feature_names_out()
+    )
+    cli("predict", "model.elm", data, "-o", "out.parquet")
+    pd.testing.assert_series_equal(
+        pd.read_parquet("out.parquet").prediction,
+        pd.Series(expected.predict(X), name="prediction"),
+        atol=1e-6,
+    )
+    metrics = json.loads(cli("evaluate", "model.elm", data, "--json").stdout)
+    assert metrics.get("r2", metrics.get("accuracy")) == pytest.approx(expected.score(X, y))
+
+
+def test_folder_names_are_columns(cli):
+    TABLE.to_parquet("data", partition_cols=["rooms"])
+    cli("train", "data", "--target", "price", *SMALL)
+    assert set(load("model.elm").feature_names_in_) == set(X)
+
+
+def test_weights_and_rows_without_a_target(cli):
+    table = TABLE.assign(w=np.arange(5000) % 3 + 1.0, price=TABLE.price.mask(TABLE.rooms == 1))
+    table.to_csv("data.csv", index=False)
+    cli("convert", "data.csv", "--target", "price", "--weight-column", "w", "-o", "data.zarr")
+    kept = table.dropna(subset="price")
+    expected = ELMRegressor(20, random_state=0).fit(kept[X.columns], kept.price, kept.w)
+    for source in (("data.csv", "--target", "price", "--weight-column", "w"), ("data.zarr",)):
+        assert f"{5000 - len(kept)} rows without a target" in cli("train", *source, *SMALL).stdout
+        np.testing.assert_allclose(load("model.elm").coef_, expected.coef_, atol=1e-6)
+
+
+def test_svmlight_npy_and_foreign_zarr_convert(cli):
+    inputs, y = regression(300)
+    dump_svmlight_file(inputs, y, "data.svmlight")
+    np.save("data.npy", np.column_stack([inputs, y]))
+    write_group("foreign.zarr", 7, A=inputs, b=y)
+    for source in (
+        ["data.svmlight"],
+        ["data.npy", "--target", "x5"],
+        ["foreign.zarr", "--features", "A", "--target", "b"],
+    ):
+        cli("convert", *source, "-o", "data.zarr")
+        group = zarr.open_group("data.zarr", mode="r")
+        np.testing.assert_allclose(
+            np.column_stack([group["X"][:], group["y"][:]]), np.column_stack([inputs, y])
+        )
+
+
+def flip(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def attributes(path, change):
+    content = json.loads(path.read_text())
+    change(content["attributes"])
+    path.write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda store: (store / "X/c/0/0").unlink(), "lacks 1 of its 1 chunks"),
+        (lambda store: flip(store / "X/c/0/0"), "corrupt chunk"),
+        (lambda store: shutil.rmtree(store / "y"), "lost its array 'y'"),
+        (lambda store: attributes(store / "zarr.json", dict.clear), "not written to the end"),
+        (
+            lambda store: attributes(store / "zarr.json", lambda a: a["daskelm"].update(format=9)),
+            "Upgrade",
+        ),
+        (lambda store: (store / "zarr.json").write_text("{"), "damaged"),
+        (shutil.rmtree, "does not exist"),
+    ],
+)
+def test_a_damaged_store_of_ours_is_refused(damage, message, cli):
+    TABLE[:200].to_parquet("data.parquet")
+    cli("convert", "data.parquet", "--target", "price", "-o", "data.zarr")
+    damage(Path("data.zarr"))
+    cli("train", "data.zarr", *SMALL, fails=message)
+
+
+def test_damaged_parquet_is_refused(cli):
+    Path("data.parquet").write_bytes(TABLE.to_parquet()[:-100])
+    cli("train", "data.parquet", "--target", "price", *SMALL, fails="data.parquet is damaged")

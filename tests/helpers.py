@@ -1,0 +1,87 @@
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import zarr
+from sklearn.frozen import FrozenEstimator
+from zarr.storage import MemoryStore, WrapperStore
+
+from daskelm import HiddenLayer
+
+
+def regression(n=400, d=5, outputs=None, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n, d))
+    y = np.sin(X[:, 0]) + X[:, 1] * X[:, 2] + 0.3 * rng.normal(size=n)
+    if outputs:
+        y = np.column_stack([y, 5 + X[:, 0] ** 2 + rng.normal(size=n), -y])[:, :outputs]
+    return X, y
+
+
+def classification(n=400, d=5, classes=3, seed=0):
+    X, y = regression(n, d, seed=seed)
+    return X, np.searchsorted(np.quantile(y, np.arange(1, classes) / classes), y)
+
+
+def weights(n, seed=0):
+    return np.random.default_rng(seed).uniform(0.2, 3, n)
+
+
+def frozen(X, n_neurons=30, **options):
+    return FrozenEstimator(HiddenLayer(n_neurons, random_state=0, **options).fit(X))
+
+
+def sales(n=300, seed=0):
+    """A table with text, gaps, booleans and dates."""
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "area": rng.uniform(20, 200, n).round(1),
+            "rooms": rng.integers(1, 7, n),
+            "town": rng.choice(["Zürich", "Bern", "Basel"], n),
+            "garden": rng.random(n) < 0.4,
+            "sold": pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(0, 700, n), "D"),
+        }
+    )
+    price = frame.area * (1 + (frame.town == "Bern")) + 30 * frame.garden + rng.normal(0, 3, n)
+    frame.loc[5::17, "area"] = np.nan
+    frame.loc[3::23, "town"] = None
+    return frame.assign(price=price.round(2))
+
+
+def write_group(path, rows=100, **arrays):
+    group = zarr.open_group(path, mode="w-")
+    for name, values in arrays.items():
+        group.create_array(name, data=values, chunks=(rows, *values.shape[1:]))
+    return group
+
+
+class CountingStore(WrapperStore):
+    """Counts the reads of each chunk of X."""
+
+    def __init__(self, store=None):
+        super().__init__(MemoryStore() if store is None else store)
+        self.reads = Counter()
+
+    async def get(self, key, prototype, byte_range=None):
+        if key.startswith("X/c"):
+            self.reads[key] += 1
+        return await super().get(key, prototype, byte_range)
+
+    def with_read_only(self, read_only=False):
+        copy = CountingStore(self._store.with_read_only(read_only))
+        copy.reads = self.reads
+        return copy
+
+
+def objective(model, H, y, alpha, ratio, weight=None):
+    """The penalised mean loss of a regressor, or the penalised log loss of a classifier."""
+    scores, coef = H @ model.coef_.T + model.intercept_, model.coef_
+    if hasattr(model, "classes_"):
+        scores = np.hstack([0 * scores, scores]) if scores.shape[1] == 1 else scores
+        own = scores[np.arange(len(y)), np.searchsorted(model.classes_, y)]
+        losses = np.logaddexp.reduce(scores, axis=1) - own
+    else:
+        losses = np.sum((scores - y).reshape(len(y), -1) ** 2, axis=1) / 2
+    penalty = ratio * np.abs(coef).sum() + (1 - ratio) / 2 * np.sum(coef**2)
+    return np.average(losses, weights=weight) + alpha * penalty

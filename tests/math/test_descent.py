@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import ElasticNet
+
+from daskelm._math.arrays import Stacked
+from daskelm._math.block import Block
+from daskelm._math.descent import NO_FOLD, Request, _level, evaluate
+from daskelm._math.proximal import Diagonal, Penalty, Point, apg
+from daskelm._math.quadratic import Dense, Factored, QuadraticSolver
+from tests.helpers import classification, frozen, weights
+
+
+@pytest.mark.parametrize(("loss", "k"), [("log_loss", 1), ("log_loss", 3), ("squared_error", 1)])
+def test_gradient_and_curvature_match_differences(loss, k):
+    X, y = classification(80, classes=max(k, 2))
+    Y = np.where(y[:, None] == (np.arange(k) if k > 1 else 1), 1.0, -1.0)
+    block, layer = Block(X, Y, weights(80)), frozen(X, 6).estimator._features.layer
+    coef, step = 0.3 * np.random.default_rng(0).normal(size=(2, 1, k, layer.width + 1))
+
+    def at(point, form=None):
+        return evaluate(block, layer, Request(loss, point, np.array([NO_FOLD]), form)).items
+
+    _, gradient, curvature = at(coef, "full")
+    above, below = at(coef + 1e-6 * step), at(coef - 1e-6 * step)
+    assert (above[0][0, 0] - below[0][0, 0]) / 2e-6 == pytest.approx(np.vdot(gradient, step), 1e-6)
+    bend = (above[1] - below[1]).ravel() / 2e-6
+    np.testing.assert_allclose(curvature.items[0] @ step.ravel(), bend, atol=1e-3 * abs(bend).max())
+
+
+def least_squares(seed, n, d):
+    rng = np.random.default_rng(seed)
+    A = rng.normal(size=(n, d)) + rng.normal(size=(n, 1))
+    return A, A[:, 0] - A[:, 1] + rng.normal(size=n)
+
+
+def reference(A, y, alpha, ratio):
+    options = {"fit_intercept": False, "tol": 1e-13, "max_iter": 10**6}
+    return ElasticNet(alpha, l1_ratio=ratio, **options).fit(A, y).coef_
+
+
+def test_plain_apg_finds_the_optimum_faster_than_gradient_descent():
+    A, y = least_squares(0, 60, 20)
+    calls = []
+
+    def smooth(points):
+        calls.append(1)
+        return [Point(b, np.mean((A @ b - y) ** 2) / 2, A.T @ (A @ b - y) / 60) for b in points]
+
+    penalty = Penalty(np.full(20, 0.02), np.full(20, 0.02))
+    (start,) = smooth([np.zeros(20)])
+    found = apg(smooth, Diagonal(np.ones(20)), penalty, start, tolerance=1e-10, max_iter=5000)
+    expected = reference(A, y, 0.04, 0.5)
+    np.testing.assert_allclose(found.coef, expected, atol=1e-8)
+    np.testing.assert_array_equal(found.coef == 0, expected == 0)
+    assert len(calls) < 400  # without momentum it takes over 1000
+
+
+@given(
+    st.integers(0, 999),
+    st.sampled_from([0.2, 1.0]),
+    st.sampled_from([(40, 15), (15, 40)]),
+    st.booleans(),
+)
+def test_quadratic_solver_matches_coordinate_descent(seed, ratio, shape, factored):
+    (n, d), (A, y) = shape, least_squares(seed, *shape)
+    curvature = Factored(Stacked.of(A / np.sqrt(n))) if factored else Dense(A.T @ A / n)
+    penalty = Penalty(np.full(d, 0.03 * ratio), np.full(d, 0.03 * (1 - ratio)))
+    coef, violation = QuadraticSolver(curvature).solve(
+        A.T @ y / n, penalty, np.zeros(d), 1e-11, 200
+    )
+    assert violation <= 1e-11
+    np.testing.assert_allclose(coef, reference(A, y, 0.03, ratio), atol=1e-6)
+
+
+@given(st.integers(0, 999), st.integers(3, 6), st.sampled_from([0, 0.3, 1]))
+def test_levelling_finds_the_least_penalty(seed, k, ratio):
+    coef = np.random.default_rng(seed).normal(size=(1, k, 1))
+    penalty = Penalty(np.full(coef.shape, ratio), np.full(coef.shape, 1 - ratio))
+    best = min(penalty(coef - shift) for shift in np.linspace(-3, 3, 601))
+    assert penalty(_level(coef, penalty)) <= best + 1e-12
+
+
+def test_stacked_equals_the_dense_matrix():
+    rng = np.random.default_rng(0)
+    left, right = (
+        sp.random_array((9, 6), density=0.3, format="csr", rng=rng),
+        rng.normal(size=(9, 3)),
+    )
+    mean, scale = rng.normal(size=9), rng.random(9)
+    ours = Stacked.of(right, left).centred(mean).scale_rows(scale)
+    full = scale[:, None] * (np.hstack([left.toarray(), right]) - mean)
+    values = rng.normal(size=(9, 2))
+    np.testing.assert_allclose(ours @ values, full @ values)
+    np.testing.assert_allclose(ours.transposed_dot(values), full.T @ values)
+    np.testing.assert_allclose(ours.inner(ours), full @ full.T)
+    np.testing.assert_allclose(ours.squared_norms(), np.sum(full**2, axis=1))
+    np.testing.assert_allclose(ours.columns(np.array([1, 7])).toarray(), full[:, [1, 7]])
