@@ -35,7 +35,7 @@ def client(_cluster):
     from distributed import Client
 
     with Client(_cluster, set_as_default=False) as client:
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=60)
         yield client
 
 

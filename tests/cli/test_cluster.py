@@ -181,10 +181,10 @@ def test_a_worker_that_dies_mid_pass_changes_nothing(kind, client, tmp_path):
     model, inputs = ELMClassifier(20, random_state=0, **options), zarr.open_array("data.zarr/X")
     client.register_plugin(DiesOnce(), name="dies")
     try:
-        with dask.config.set({"scheduler": client, "daskelm.block-bytes": 20_000}):
+        with client.as_current(), dask.config.set({"daskelm.block-bytes": 20_000}):
             scores = clone(model).fit(inputs, labels).decision_function(inputs).compute()
     finally:
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=60)
         client.unregister_worker_plugin("dies")
     assert (tmp_path / "died").exists()
     np.testing.assert_allclose(scores, model.fit(X, labels).decision_function(X), atol=1e-9)

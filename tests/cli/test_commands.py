@@ -184,7 +184,8 @@ def test_shards_merge_and_update(cli):
 
 
 def test_job_file(cli):
-    job = "data: {path: data.zarr}\nmodel: {neurons: 7, alpha: [1e-3, 0.1], l1_ratio: 0}\noutput: m.elm\n"
+    job = "data: {path: data.zarr}\noutput: m.elm\n"
+    job += "model: {neurons: 7, alpha: [1e-3, 0.1], l1_ratio: 0}\n"
     Path("job.yaml").write_text(job)
     cli("train", "--config", "job.yaml", "--neurons", 9)
     assert (load("m.elm").n_neurons_, list(load("m.elm").alphas_)) == (9, [0.001, 0.1])

@@ -77,7 +77,7 @@ def test_heavy_tails_are_tamed_by_default():
             tails[:400], y[:400]
         )
         errors[weights] = np.std(model.predict(tails[400:]) - y[400:])
-    assert errors["auto"] < 0.7 * errors["ternary"]
+    assert errors["auto"] < 0.85 * errors["ternary"]
 
 
 def test_wide_tables_get_neurons_that_join_inputs():

@@ -1,0 +1,68 @@
+"""Measure daskelm against its peers and against the hardware. Run it on an idle Linux machine.
+
+pip install -e ".[benchmark]"
+python scripts/benchmark.py                      # the tall shape
+python scripts/benchmark.py speed --shape all --chart docs/speed.png
+"""
+
+from pathlib import Path
+from tempfile import gettempdir
+
+import click
+from benchmarks import accuracy, elastic, scale, speed, tables
+
+FOLDER = click.Path(file_okay=False, path_type=Path)
+scratch = click.option(
+    "--scratch", type=FOLDER, default=Path(gettempdir(), "daskelm-benchmark"), show_default=True,
+    help="Where generated data is kept between runs.",
+)  # fmt: skip
+
+
+@click.group(invoke_without_command=True, help=__doc__.splitlines()[0])
+@click.pass_context
+def main(context: click.Context) -> None:
+    if context.invoked_subcommand is None:
+        context.invoke(run_speed, shape=("tall",), only=())
+
+
+@main.command("speed", help="Fits and predictions, beside the peers and the floor.")
+@click.option("--shape", type=click.Choice(["all", *speed.SHAPES]), multiple=True, default=["tall"])
+@click.option("--only", multiple=True, help="Run only contenders whose name contains this.")
+@click.option("--repeats", default=3, show_default=True)
+@click.option("--chart", type=Path, help="Draw the tall shape to this file.")
+@scratch
+def run_speed(
+    shape: tuple[str, ...], only: tuple[str, ...], repeats: int, chart: Path | None, scratch: Path
+) -> None:
+    speed.run(list(speed.SHAPES) if "all" in shape else shape, only, repeats, chart, scratch)
+
+
+@main.command("elastic", help="Elastic nets, beside scikit-learn and dask-ml.")
+def run_elastic() -> None:
+    elastic.run()
+
+
+@main.command("scale", help="100 million rows on two small workers, and a graph for 10 billion.")
+@scratch
+def run_scale(scratch: Path) -> None:
+    scale.run(scratch)
+
+
+@main.command("tables", help="Time and memory of the commands on large Parquet and CSV files.")
+@scratch
+def run_tables(scratch: Path) -> None:
+    tables.run(scratch)
+
+
+@main.command("accuracy", help="Test error, beside gradient boosting and an MLP.")
+@click.option("--data", type=FOLDER, required=True, help="The papers' data sets.")
+@click.option(
+    "--set", "names", multiple=True, type=click.Choice(accuracy.SETS), help="[default: all]"
+)
+@click.option("--splits", default=5, show_default=True)
+def run_accuracy(data: Path, names: tuple[str, ...], splits: int) -> None:
+    accuracy.run(data, names or accuracy.SETS, splits)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Elastic nets on the same H. The peers are given H in memory, and its making is not timed."""
+
+import warnings
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import ElasticNetCV, LogisticRegression
+
+from benchmarks import data
+from benchmarks.harness import heading, isolated, row, timed
+from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
+
+
+def run() -> None:
+    warnings.simplefilter("ignore")  # the table shows who has converged
+    _path()
+    _log_loss()
+    if data.FASHION.exists():
+        heading(
+            "Fashion-MNIST, 1000 neurons, log loss",
+            "alpha",
+            "seconds",
+            "passes",
+            "accuracy",
+            "peak MB",
+        )
+        for alpha in (1e-4, "auto"):
+            figures, peak = isolated(_fashion, alpha)
+            row([*figures, peak])
+
+
+def _penalty(coef: np.ndarray, alpha: float, ratio: float) -> float:
+    return alpha * (ratio * np.abs(coef).sum() + (1 - ratio) / 2 * np.sum(coef**2))
+
+
+def _path() -> None:
+    X, y = data.generated(100_000, 16, seed=1)
+    grid = np.logspace(-6, -0.5, 50), [0.1, 0.5, 1.0]
+    ours, seconds = timed(
+        ELMRegressor(500, alpha=grid[0], l1_ratio=grid[1], random_state=0).fit, X, y
+    )
+    H = ours.hidden_.transform(X)
+    title = "5-fold path of 50 alphas and 3 ratios: 100,000 x 16, 500 neurons"
+    heading(title, "", "seconds", "alpha", "l1_ratio", "objective above daskelm's, same penalty")
+    row(["daskelm, from X", seconds, ours.alpha_, ours.l1_ratio_, ""])
+    peer = ElasticNetCV(alphas=grid[0], l1_ratio=grid[1], cv=5, precompute=True, n_jobs=-1)
+    peer, seconds = timed(peer.fit, H, y)
+    penalty = float(peer.alpha_), float(peer.l1_ratio_)
+    same = ELMRegressor(FrozenEstimator(ours.hidden_), alpha=penalty[0], l1_ratio=penalty[1]).fit(
+        X, y
+    )
+    theirs, least = (
+        np.mean((H @ m.coef_ + m.intercept_ - y) ** 2) / 2 + _penalty(m.coef_, *penalty)
+        for m in (peer, same)
+    )
+    row(["ElasticNetCV", seconds, *penalty, f"{theirs / least - 1:.1e}"])
+
+
+def _log_loss() -> None:
+    from dask_ml.linear_model import LogisticRegression as DaskLogistic
+
+    (X, y), alpha, ratio = data.generated(50_000, 16, seed=1), 1e-4, 0.5
+    y = y > np.median(y)
+    layer = FrozenEstimator(HiddenLayer(300, random_state=0).fit(X))
+    H, C = np.ascontiguousarray(layer.transform(X)), 1 / (alpha * len(y))
+    chunked = da.from_array(H, (12_500, -1)), da.from_array(y.astype(float), 12_500)
+    fits: dict[str, tuple[Any, Any]] = {
+        f"daskelm, {s}": (
+            ELMClassifier(layer, loss="log_loss", alpha=alpha, l1_ratio=ratio, solver=s),
+            (X, y),
+        )
+        for s in ("newton", "apg")
+    }
+    fits["scikit-learn, saga"] = (
+        LogisticRegression(C=C, l1_ratio=ratio, solver="saga", max_iter=200),
+        (H, y),
+    )
+    for solver in ("admm", "proximal_grad"):  # those that take an L1 term; its default ratio is 0.5
+        fits[f"dask-ml, {solver}"] = (
+            DaskLogistic("elastic_net", C=C, solver=solver, max_iter=100),
+            chunked,
+        )
+    title = "Log loss, alpha 1e-4, l1_ratio 0.5: 50,000 x 16, 300 neurons"
+    heading(title, "", "seconds", "passes", "objective above the first")
+    least = None
+    for name, (model, arguments) in fits.items():
+        _, seconds = timed(model.fit, *arguments)
+        margins = (2 * y - 1) * (H @ np.ravel(model.coef_) + model.intercept_)
+        objective = np.logaddexp(0, -margins).mean() + _penalty(model.coef_, alpha, ratio)
+        least = least or objective
+        row([name, seconds, getattr(model, "n_passes_", ""), f"{objective / least - 1:.1e}"])
+
+
+def _fashion(alpha: float | str) -> list[Any]:
+    model, seconds = timed(
+        ELMClassifier(loss="log_loss", alpha=alpha, random_state=0).fit, *data.fashion("train")
+    )
+    return [
+        f"{alpha}: {model.alpha_:.2g}",
+        seconds,
+        model.n_passes_,
+        model.score(*data.fashion("t10k")),
+    ]
