@@ -14,7 +14,7 @@ from threadpoolctl import ThreadpoolController
 
 DEFAULTS = {
     "block-bytes": "32 MiB",
-    "batch-bytes": "16 MiB",
+    "batch-bytes": "4 MiB",
     "fan-in": 4,
     "checkpoint": None,
     "checkpoint-blocks": 4,

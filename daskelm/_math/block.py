@@ -21,7 +21,7 @@ class Block:
     weight: Floats | None = None
     index: int = 0  # among the blocks
     start: int | None = None  # position of the first row, if known
-    batch_bytes: int = 2**24  # how much of H a kernel should hold at once
+    batch_bytes: int = 2**22  # how much of H a kernel should hold at once
     fold: Ints | None = None  # in which fold a row is held out; -1 if it must never be
 
     def __len__(self) -> int:

@@ -55,9 +55,9 @@ def evaluate(block: Block, layer: Layer, request: Request) -> Each:
     n_models, n_outputs, size = request.coef.shape
     flat = request.coef.reshape(-1, size)
     probes = _probes(size, request.rank)
-    n_bytes = block.batch_bytes
-    if request.form in ("full", "blocks"):
-        n_bytes = max(n_bytes, 16 * size**2)  # adding up the matrices must stay the lesser cost
+    # Adding up each batch's matrices must stay the lesser cost.
+    height = size if request.form in ("full", "blocks") else max(request.rank, len(flat))
+    n_bytes = max(block.batch_bytes, 16 * size * height)
     sums: Any = None
     for span, H in layer.batches(block.X, n_bytes):
         batch = block[span]

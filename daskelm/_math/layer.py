@@ -204,6 +204,6 @@ class Predictor:
     def __call__(self, X: Matrix) -> Floats:
         scores = np.empty((X.shape[0], len(self.intercept)))
         # No product here is large enough to gain from batches that leave the cache.
-        for span, H in self.layer.batches(X, 2**22):
+        for span, H in self.layer.batches(X, 2**21):
             scores[span] = H @ self.coef
         return scores + self.intercept

@@ -98,7 +98,7 @@ def press(block: Block, layer: Layer, candidates: Candidates) -> Floats:
     coef = candidates.coef.reshape(width, -1).T.astype(layer.dtype)
     weights = block.weights
     sums = np.zeros(n_candidates)
-    most = max(block.batch_bytes // (16 * (width + len(coef))), 512)
+    most = max(block.batch_bytes // (8 * (width + len(coef))), 1024)
     buffer = np.empty(min(most, len(block)) * width, layer.dtype)
     for span in spans(len(block), most):
         H = buffer[: (span.stop - span.start) * width].reshape(width, -1).T

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy.linalg
 
 from daskelm._math.arrays import Floats, Stacked
 from daskelm._math.summaries import Gram, RowSummary, Summary, Triangle
@@ -110,6 +111,20 @@ def decompose(summary: Summary) -> Spectrum:
             return _from_triangle(summary)
         case RowSummary():
             return _from_rows(summary)
+
+
+def solve_once(summary: Summary, alpha: float, dtype: str) -> tuple[Floats, Floats] | None:
+    """Solve for one penalty by Cholesky, at a tenth of the cost, if it is well above rounding."""
+    if not isinstance(summary, Gram):
+        return None
+    width, ridge = summary.width, alpha * summary.weight
+    matrix = summary.products[:width, :width].copy()
+    if ridge <= max(1e-11, 10 * np.finfo(dtype).eps) * np.trace(matrix):
+        return None
+    matrix.flat[:: width + 1] += ridge
+    factor = scipy.linalg.cho_factor(matrix.T, lower=True, overwrite_a=True, check_finite=False)
+    coef = scipy.linalg.cho_solve(factor, summary.products[:width, width:], check_finite=False).T
+    return coef, summary.mean[width:] - coef @ summary.mean[:width]
 
 
 def leading_columns(summary: Summary, count: int) -> Spectrum:

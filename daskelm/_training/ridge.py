@@ -9,7 +9,7 @@ from daskelm._data.runtime import TooLargeError
 from daskelm._math.arrays import Floats
 from daskelm._math.layer import Layer
 from daskelm._math.press import Candidates, alpha_grid, press
-from daskelm._math.spectrum import RowSpectrum, Spectrum, decompose, leading_columns
+from daskelm._math.spectrum import RowSpectrum, Spectrum, decompose, leading_columns, solve_once
 from daskelm._math.summaries import RowSummary, Summary
 from daskelm._training.model import Choice, Readout
 from daskelm._training.options import Options
@@ -19,6 +19,9 @@ from daskelm._training.summarise import summarise
 
 def fit_ridge(rows: Rows, layer: Layer, options: Options, plan: Plan, size: Size) -> Readout:
     summary = summarise(rows, layer, plan.form)
+    if options.validation is None and (solved := solve_once(summary, options.alpha, layer.dtype)):
+        choice = Choice.given(options.alpha, options.l1_ratio)
+        return Readout(*solved, choice, plan.solver, layer.width, summary=summary)
     spectrum = decompose(summary)
     if options.neuron_step is not None:
         return _choose_size(rows, layer, summary, spectrum, options, plan.solver)
