@@ -17,6 +17,7 @@ from daskelm._cli.display import progress
 from daskelm._cli.failures import say
 from daskelm._version import __version__
 
+_WORKER_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
 _PLACES = ("workers", "scheduler", "scheduler_file")
 
 
@@ -48,15 +49,19 @@ def _connected(place: dict[str, Any], wait: float) -> Iterator[None]:
     # A task's failure comes back to us, and would be told twice.
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     if n_workers := place.get("workers"):
-        cluster = LocalCluster(
-            n_workers=n_workers,
-            threads_per_worker=max(CPU_COUNT // n_workers, 1),
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-            silence_logs=logging.CRITICAL,
-        )
-        with cluster, Client(cluster):
+        # As in deploy/dask.yaml: by default a worker gives back every buffer, to fault it in again.
+        malloc = {"MALLOC_TRIM_THRESHOLD_": 2**27, "MALLOC_MMAP_THRESHOLD_": 2**25}
+        with (
+            dask.config.set({_WORKER_ENVIRONMENT: dask.config.get(_WORKER_ENVIRONMENT) | malloc}),
+            LocalCluster(
+                n_workers=n_workers,
+                threads_per_worker=max(CPU_COUNT // n_workers, 1),
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                silence_logs=logging.CRITICAL,
+            ) as cluster,
+            Client(cluster),
+        ):
             yield
         return
     with _client(place) as client:

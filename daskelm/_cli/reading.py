@@ -8,7 +8,7 @@ from typing import Any
 from daskelm._cli.failures import say
 from daskelm._data.rows import Rows
 from daskelm._files.datasets import Dataset, Selection, Table
-from daskelm._files.delimited import Dialect
+from daskelm._files.delimited import Dialect, Verbatim
 from daskelm._files.sources import Source
 from daskelm._files.task import Style, read_targets, style_of
 from daskelm._training.model import Model
@@ -43,11 +43,15 @@ def opened(
     as_text = [name for key in ("target", "drop", "categorical", "keep") for name in typed[key]]
     as_text += [*_split(as_text, ()), *(() if typed["target"] else _USUAL_TARGETS)]
     columns = model.features.columns if model else None
+    used = [*typed["features"], *_split(typed["features"], ())]
     if columns and columns.names:
+        used = list(columns.names)
         as_text += [columns.names[index] for index in columns.levels]
     if source.format == "csv":
         say(f"Parsing {source.name}")
-    with source.open(Dialect(**given), as_text, columns.count if columns else None) as dataset:
+    with source.open(
+        Dialect(**given), Verbatim(as_text, used), columns.count if columns else None
+    ) as dataset:
         names = {key: _split(values, dataset.columns) for key, values in typed.items()}
         is_table = isinstance(dataset, Table)
         if not options.get("target") and not (is_table and names["target"]):

@@ -35,6 +35,14 @@ class Journal:
         """Note the sum of the first ``done`` blocks."""
 
 
+def claim(folder: Path) -> None:
+    """Make a checkpoint's folder, unless there is one that holds something else."""
+    foreign = folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir())
+    if foreign and not (folder / "job.npz").exists():
+        raise ValueError(f"{folder} is neither empty nor a checkpoint: choose another.")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
 class Checkpoint(Journal):
     """Keeps each pass's running sum in a folder."""
 
@@ -44,9 +52,7 @@ class Checkpoint(Journal):
         self._folder, self._records = folder, records
         manifest = folder / "job.npz"
         if not manifest.exists():
-            if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
-                raise ValueError(f"{folder} is neither empty nor a checkpoint: choose another.")
-            folder.mkdir(parents=True, exist_ok=True)
+            claim(folder)
             _archive.write(manifest, "checkpoint", FORMAT, {"job": job, "seed": seed})
         saved = self._read(manifest)
         if changed := [name for name in job if saved["job"].get(name) != job[name]]:

@@ -3,10 +3,10 @@
 import csv
 import re
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -36,15 +36,30 @@ class Dialect:
     delimiter: str | None = None
 
 
+@dataclass(frozen=True)
+class Verbatim:
+    """The columns to leave as typed: those ``named``, and any outside ``used`` if that is given."""
+
+    named: Sequence[str]
+    used: Sequence[str] = ()
+
+    def __contains__(self, name: str) -> bool:
+        named, used = self._folded
+        return name.casefold() in named or bool(used and name.casefold() not in used)
+
+    @cached_property
+    def _folded(self) -> list[set[str]]:
+        return [{name.strip().casefold() for name in names} for names in (self.named, self.used)]
+
+
 def spool(
     system: AbstractFileSystem,
     paths: Sequence[str],
     dialect: Dialect,
-    as_text: Collection[str],
+    as_text: Verbatim,
     folder: Path,
 ) -> list[str]:
-    """Write the files' rows to ``folder``. Columns named in ``as_text`` stay as they are typed."""
-    as_text = {name.strip().casefold() for name in as_text}
+    """Write the files' rows to ``folder``. Returns the pieces' paths."""
     columns: list[str] = []
     numeric: dict[str, bool] = {}
     pieces: list[str] = []
@@ -57,7 +72,7 @@ def spool(
             content = {}
             for name, texts in zip(columns, cells, strict=True):
                 texts = _standard(texts, name, dialect)
-                keep = name.casefold() in as_text or not numeric.get(name, True)
+                keep = name in as_text or not numeric.get(name, True)
                 content[name] = texts if keep else _typed(texts, name, path, numeric)
             pieces.append(str(folder / f"{len(pieces):06d}.parquet"))
             pq.write_table(

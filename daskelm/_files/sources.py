@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,10 +19,11 @@ from fsspec.implementations.local import LocalFileSystem
 
 from daskelm._archive import staged
 from daskelm._data.blocking import block_rows
+from daskelm._data.journal import claim
 from daskelm._data.runtime import setting
 from daskelm._files.converted import open_store
 from daskelm._files.datasets import Arrays, Dataset, Table
-from daskelm._files.delimited import Dialect, spool
+from daskelm._files.delimited import Dialect, Verbatim, spool
 from daskelm._files.parquet import open_parquet
 from daskelm._math.arrays import spans
 
@@ -73,7 +74,7 @@ class Source:
 
     @contextmanager
     def open(
-        self, dialect: Dialect, as_text: Collection[str], n_columns: int | None = None
+        self, dialect: Dialect, as_text: Verbatim, n_columns: int | None = None
     ) -> Iterator[Dataset]:
         """``as_text`` names CSV columns to leave as typed; ``n_columns`` is svmlight's width."""
         if self.format == "csv":
@@ -104,7 +105,7 @@ class Source:
             yield _open_npy(self)
 
     @contextmanager
-    def _spooled(self, dialect: Dialect, as_text: Collection[str]) -> Iterator[list[str]]:
+    def _spooled(self, dialect: Dialect, as_text: Verbatim) -> Iterator[list[str]]:
         if not (checkpoint := setting("checkpoint")):
             scratch = dask.config.get("temporary-directory", None)
             with TemporaryDirectory(prefix="daskelm-", dir=scratch) as folder:
@@ -112,9 +113,9 @@ class Source:
             return
         # Kept with the checkpoint, so that resuming does not parse the text again.
         home = Path(checkpoint).expanduser().absolute()
-        kept = home / f".rows-{tokenize(self.identity(), repr(dialect), sorted(as_text))}"
+        kept = home / f".rows-{tokenize(self.identity(), repr(dialect), repr(as_text))}"
         if not kept.exists():
-            home.mkdir(parents=True, exist_ok=True)
+            claim(home)
             for unfinished in home.glob("..rows-*.tmp"):
                 shutil.rmtree(unfinished)
             with staged(kept) as draft:

@@ -105,7 +105,8 @@ class Encoder:
         if self.categories or len(self.gaps):
             indicators = [c.indicators(X[:, c.column]) for c in self.categories]
             X = np.hstack([X[:, self.numeric], np.isnan(X[:, self.gaps]), *indicators])
-        Z = X - self.centre
+        # In the order of H, and with long runs for NumPy's loops even if the inputs are few.
+        Z = np.subtract(X, self.centre, order="F")
         Z *= self.gain
         if (missing := np.isnan(Z)).any():
             np.copyto(Z, self.mean, where=missing)

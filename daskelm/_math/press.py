@@ -74,10 +74,15 @@ class Candidates:
         coef = np.tensordot(basis, filters[:, :, None] * targets[:, None, :], axes=1)
         return cls(*_centre(spectrum), coef, basis, filters, single_precision=False)
 
-    def distances(self, H: Floats, dtype: type | np.dtype) -> Floats:
-        """``(H @ basis)**2 @ filters`` with the products in ``dtype``, a row per candidate."""
-        basis, filters = self._single if dtype == np.float32 else (self.basis, self.filters)
-        U = basis.T @ H.T.astype(dtype, copy=False)
+    def distances(self, H: Floats, scratch: Floats) -> Floats:
+        """``(H @ basis)**2 @ filters``, a row per candidate, in the precision of ``scratch``."""
+        basis, filters = self._single if scratch.dtype == np.float32 else (self.basis, self.filters)
+        rows, U = scratch[: 2 * H.size].reshape(2, *H.T.shape)
+        if H.dtype == scratch.dtype:
+            rows = H.T
+        else:
+            rows[:] = H.T
+        np.matmul(basis.T, rows, out=U)
         return filters.T @ np.square(U, out=U)
 
     @cached_property
@@ -100,10 +105,11 @@ def press(block: Block, layer: Layer, candidates: Candidates) -> Floats:
     sums = np.zeros(n_candidates)
     most = max(block.batch_bytes // (8 * (width + len(coef))), 1024)
     buffer = np.empty(min(most, len(block)) * width, layer.dtype)
+    scratch = np.empty(2 * len(buffer), np.float32 if candidates.single_precision else layer.dtype)
     for span in spans(len(block), most):
         H = buffer[: (span.stop - span.start) * width].reshape(width, -1).T
         layer.fill(block.X[span], H, candidates.mean)
-        slack = _slack(H, weights[span] / candidates.total_weight, candidates)
+        slack = _slack(H, weights[span] / candidates.total_weight, candidates, scratch)
         errors = (coef @ H.T).reshape(n_candidates, n_outputs, -1).astype(float, copy=False)
         errors -= (block.y[span] - candidates.target_mean).T
         errors /= np.maximum(slack, INTERPOLATES)[:, None, :]
@@ -112,14 +118,14 @@ def press(block: Block, layer: Layer, candidates: Candidates) -> Floats:
     return np.append(sums, weights.sum())
 
 
-def _slack(H: Floats, shares: Floats, candidates: Candidates) -> Floats:
+def _slack(H: Floats, shares: Floats, candidates: Candidates, scratch: Floats) -> Floats:
     """``1 - leverage``, a row per candidate."""
-    dtype = np.float32 if candidates.single_precision else H.dtype
-    slack = candidates.distances(H, dtype) * -shares
+    slack = candidates.distances(H, scratch) * -shares
     slack += 1 - shares
-    if dtype == np.float32:
+    if scratch.dtype == np.float32:
         # Dividing by a small slack would magnify float32's error, so those rows are redone.
         exposed = slack.min(axis=0) < 0.8
         if exposed.any():
-            slack[:, exposed] = 1 - shares[exposed] * (1 + candidates.distances(H[exposed], float))
+            exact = candidates.distances(H[exposed], np.empty(2 * H[exposed].size))
+            slack[:, exposed] = 1 - shares[exposed] * (1 + exact)
     return slack

@@ -31,10 +31,13 @@ class Gram:
     def of(cls, block: Block, layer: Layer) -> "Gram":
         shift = _rough_mean(block, layer)
         sums = np.zeros((len(shift) + 1,) * 2)
+        product = np.empty(sums.shape, layer.dtype)
         for batch in _batches(block, layer, shift, least=2 * layer.width):
-            sums += batch.T @ batch  # NumPy calls syrk for this, and releases the GIL
+            # NumPy calls syrk for this and, unlike SciPy, releases the GIL.
+            sums += np.matmul(batch.T, batch, out=product)
         weight, first = sums[0, 0], sums[0, 1:]
-        products = sums[1:, 1:] - np.outer(first, first / weight)
+        products = np.outer(first, first / -weight)
+        products += sums[1:, 1:]
         return cls(len(block), weight, shift + first / weight, layer.width, products)
 
     def __add__(self, other: "Summary") -> "Gram":

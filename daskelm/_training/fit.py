@@ -18,7 +18,7 @@ from daskelm._training.features import Features, random_features, unfitted_colum
 from daskelm._training.iterative import fit_iterative
 from daskelm._training.model import Model, Readout
 from daskelm._training.options import LayerOptions, Options
-from daskelm._training.plan import Plan, Size
+from daskelm._training.plan import LARGEST_SVD, Plan, Size
 from daskelm._training.probabilities import calibrate
 from daskelm._training.ridge import fit_ridge
 from daskelm._training.scan import SAMPLE_ROWS, Scan, Wanted, scan
@@ -87,7 +87,7 @@ def fit(
     Plan.of(options, size).require_memory(size)
     prepared = prepare(rows, hidden, labelling, seeds[0])
     rows, size = prepared.rows, prepared.size
-    if options.validation == "kfold" or (size.n_rows is None and size.width > 5000):
+    if options.validation == "kfold" or (size.n_rows is None and size.width > LARGEST_SVD):
         rows = rows.counted()
         size = replace(size, n_rows=size.n_rows or rows.n_rows)
     if options.validation == "kfold":

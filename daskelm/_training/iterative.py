@@ -1,7 +1,7 @@
 """The solvers that read the rows once per iteration: Newton's method and distributed APG."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -118,6 +118,8 @@ class _Descent:
 def fit_iterative(
     rows: Rows, layer: Layer, options: Options, plan: Plan, n_outputs: int
 ) -> Readout:
+    if layer.dtype == "float32":  # whose gradients are no finer than this
+        options = replace(options, tol=max(options.tol, 1e-5))
     final = _Descent(rows, layer, options, plan, np.array([NO_FOLD]))
     if options.validation is None:
         choice = Choice.given(options.alpha, options.l1_ratio)
@@ -127,8 +129,6 @@ def fit_iterative(
         choice, start, pull = _cross_validate(rows, layer, options, plan, n_outputs)
         (point,) = final.evaluate([start], measure=True)
     penalty = _penalty(point, choice.alpha, np.array([choice.l1_ratio]))
-    if layer.dtype == "float32":
-        pull = max(pull, 1e-5 * pull / max(options.tol, 1e-300))  # its gradients are no finer
     point = final.solve(point, penalty, tolerance(pull, options))
     check_convergence(point.violation(penalty), pull, options)
     coef, intercept = point.coef[0, :, :-1], point.coef[0, :, -1]

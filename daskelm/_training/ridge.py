@@ -13,7 +13,7 @@ from daskelm._math.spectrum import RowSpectrum, Spectrum, decompose, leading_col
 from daskelm._math.summaries import RowSummary, Summary
 from daskelm._training.model import Choice, Readout
 from daskelm._training.options import Options
-from daskelm._training.plan import Plan, Size
+from daskelm._training.plan import LARGEST_SVD, Plan, Size
 from daskelm._training.summarise import summarise
 
 
@@ -105,4 +105,4 @@ def _affordable(plan: Plan, size: Size) -> bool:
         plan.require_memory(size)
     except TooLargeError:
         return False
-    return size.n_rows is None or size.width < max(size.n_rows, 5000)
+    return not size.few_rows or size.width < LARGEST_SVD

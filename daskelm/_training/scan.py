@@ -81,6 +81,6 @@ def _scan_block(block: Block, wanted: Wanted) -> Scan:
 
 
 def _bounded(n_rows: int, n_columns: int) -> int:
-    """Shorten a sample of wide rows: to 32 MiB, or to 128 MiB if it is a long one."""
-    n_bytes = 2**25 if n_rows <= SAMPLE_ROWS else 2**27
+    """Shorten a sample of wide rows: to 8 MiB, or to 128 MiB if it is a long one."""
+    n_bytes = 2**23 if n_rows <= SAMPLE_ROWS else 2**27
     return int(np.clip(n_bytes // (8 * n_columns), 512 if n_rows <= SAMPLE_ROWS else 2000, n_rows))

@@ -144,6 +144,14 @@ def test_several_files_are_matched_by_name_and_parsed_once(cli, monkeypatch):
     cli("train", "parts", *TRAIN[2:], fails="part11.csv has no column 'price'")
 
 
+def test_a_column_that_the_model_does_not_use_may_hold_anything(cli):
+    write(CLEAN)
+    cli(*TRAIN)
+    write(TABLE.assign(remark=["1"] * 299 + ["see above"]).to_csv(index=False))
+    cli("predict", "model.elm", "data.csv", "-o", "out.csv")
+    np.testing.assert_allclose(pd.read_csv("out.csv").prediction, EXPECTED, atol=1e-6)
+
+
 def test_a_truncated_archive_is_refused(cli):
     Path("data.csv.gz").write_bytes(gzip.compress(CLEAN.encode())[:-500])
     cli("train", "data.csv.gz", *TRAIN[2:], fails="truncated")

@@ -1,0 +1,44 @@
+"""The examples in the documentation run, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import click
+import pytest
+
+from daskelm._cli.main import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", ["docs/tutorial.md", "docs/api.md", "README.md"])
+def test_examples_run(page, cli):
+    """Blocks marked ``python`` or ``bash`` are run; ``sh`` ones need the reader's own files."""
+    blocks = re.findall(r"```(python|bash)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    names = {}
+    for language, code in blocks:
+        if language == "python":
+            exec(code, names)
+            continue
+        for program, *arguments in map(shlex.split, code.splitlines()):
+            assert program == "daskelm"
+            cli(*arguments)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_flag_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    options = [p for c in main.commands.values() for p in c.params if isinstance(p, click.Option)]
+    assert not [option.opts for option in options if not any(flag in text for flag in option.opts)]
