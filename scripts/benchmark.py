@@ -60,8 +60,9 @@ def run_tables(scratch: Path) -> None:
     "--set", "names", multiple=True, type=click.Choice(accuracy.SETS), help="[default: all]"
 )
 @click.option("--splits", default=5, show_default=True)
-def run_accuracy(data: Path, names: tuple[str, ...], splits: int) -> None:
-    accuracy.run(data, names or accuracy.SETS, splits)
+@click.option("--only", multiple=True, help="Run only the models of these columns.")
+def run_accuracy(data: Path, names: tuple[str, ...], splits: int, only: tuple[str, ...]) -> None:
+    accuracy.run(data, names or accuracy.SETS, splits, only)
 
 
 if __name__ == "__main__":

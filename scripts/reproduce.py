@@ -17,6 +17,8 @@ PARTS = {
     "1-figure-4": binary_ternary.figure_4,
     "1-figure-5": binary_ternary.figure_5,
     "2-table-3": elastic_net.table_3,
+    "2-table-3-gaussian": elastic_net.table_3_gaussian,
+    "2-dorothea": elastic_net.dorothea,
     "2-figure-wide": elastic_net.figure_wide,
 }
 

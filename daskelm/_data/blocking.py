@@ -7,13 +7,14 @@ import numpy as np
 from daskelm._data.runtime import n_threads, setting
 from daskelm._math.arrays import Ints, spans
 
-# Below this a block's work is mostly the adding of its summary; above that, progress is coarse.
-_FEWEST_ROWS, _MOST_ROWS = 2000, 2**18
+_FEWEST_ROWS = 2000  # below this, a block's work is mostly the adding of its summary
 
 
 def block_rows(n_rows: int, row_bytes: float) -> int:
     """How many rows a block should have: few, large tasks, but enough to occupy every thread."""
-    most = int(np.clip(setting("block-bytes") // max(row_bytes, 1), 1, _MOST_ROWS))
+    # Narrow rows make a task worth its overhead with less, which keeps the peak of memory flat.
+    ample = np.clip(12 * 2**20 // row_bytes, 2**14, 2**18)
+    most = int(np.clip(setting("block-bytes") // row_bytes, 1, ample))
     if n_rows < 2 * _FEWEST_ROWS:
         return min(n_rows, most)
     # A checkpoint counts blocks, so they must not depend on the workers of the day.

@@ -33,7 +33,7 @@ class Operand:
     def row_bytes(self) -> float:
         if sp.issparse(self.data):
             return 12 * self.data.nnz / max(self.data.shape[0], 1) + 8
-        return 8 * np.prod(self.data.shape[1:])
+        return 8 * max(np.prod(self.data.shape[1:]), 1)
 
     def piece(self, start: int, stop: int) -> Any:
         """The rows, or a task that gives them."""
@@ -81,7 +81,7 @@ class Chunked(Operand):
     def row_bytes(self) -> float:
         meta = getattr(self.data, "_meta", None)
         # How full sparse blocks are is unknown; their maker will have sized them.
-        return 1024 if sp.issparse(meta) else 8 * np.prod(self.data.shape[1:])
+        return 1024 if sp.issparse(meta) else 8 * max(np.prod(self.data.shape[1:]), 1)
 
     def chunk(self, index: int) -> Task:
         return Task(None, _side_by_side, List(*map(TaskRef, self.keys[index])))

@@ -15,7 +15,7 @@ from threadpoolctl import ThreadpoolController
 DEFAULTS = {
     "block-bytes": "32 MiB",
     "batch-bytes": "4 MiB",
-    "fan-in": 4,
+    "fan-in": 2,
     "checkpoint": None,
     "checkpoint-blocks": 4,
 }

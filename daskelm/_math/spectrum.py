@@ -39,7 +39,8 @@ class Spectrum:
         """The ridge solutions, of shape (n_columns, n_alphas, n_outputs)."""
         gains = np.sqrt(self.values)[:, None] * self.filters(alphas)
         rotated = gains[:, :, None] * self.targets[:, None, :]
-        return self._expand(rotated.reshape(len(gains), -1)).reshape(-1, *rotated.shape[1:])
+        flat = rotated.reshape(len(gains), len(alphas) * self.targets.shape[1])
+        return self._expand(flat).reshape(-1, *rotated.shape[1:])
 
     def readout(self, alpha: float) -> tuple[Floats, Floats]:
         """The weights, a row per output, and the intercepts."""

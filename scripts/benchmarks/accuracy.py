@@ -33,7 +33,7 @@ GENERATED = {  # function, inputs, training rows
 SETS = (*REGRESSION, *CLASSIFICATION, *GENERATED, "fashion")
 
 
-def run(folder: Path, names: Sequence[str], n_splits: int) -> None:
+def run(folder: Path, names: Sequence[str], n_splits: int, only: Sequence[str]) -> None:
     warnings.simplefilter("ignore")
     columns = *_models("abalone", 0), "adaptive / boosting", "adaptive: validation / test"
     heading("Mean test error (seconds to fit)", "", *columns)
@@ -41,7 +41,7 @@ def run(folder: Path, names: Sequence[str], n_splits: int) -> None:
     for name in names:
         is_table = name in REGRESSION + CLASSIFICATION
         results = np.mean(
-            [_split(folder, name, s) for s in range(n_splits if is_table else 1)], axis=0
+            [_split(folder, name, s, only) for s in range(n_splits if is_table else 1)], axis=0
         )
         errors, seconds, validation = results.T
         cells = [f"{error:.4f} ({time:.1f})" for error, time in zip(errors, seconds, strict=True)]
@@ -74,7 +74,9 @@ def _models(name: str, seed: int) -> dict[str, Any]:
     }
 
 
-def _split(folder: Path, name: str, seed: int) -> list[tuple[float, float, float]]:
+def _split(
+    folder: Path, name: str, seed: int, only: Sequence[str]
+) -> list[tuple[float, float, float]]:
     classify = name in (*CLASSIFICATION, "fashion")
     if name == "fashion":
         (X, y), (X_test, y_test) = data.fashion("train"), data.fashion("t10k")
@@ -88,7 +90,10 @@ def _split(folder: Path, name: str, seed: int) -> list[tuple[float, float, float
         y = y if classify else (y - y.mean()) / y.std()
         X, X_test, y, y_test = train_test_split(X, y, train_size=n_train, random_state=seed)
     results = []
-    for model in _models(name, seed).values():
+    for label, model in _models(name, seed).items():
+        if only and label not in only:
+            results.append((np.nan,) * 3)
+            continue
         _, seconds = timed(model.fit, X, y)
         predicted = model.predict(X_test)
         error = (

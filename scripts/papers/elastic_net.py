@@ -29,7 +29,7 @@ TABLE_3 = {  # test accuracy of ELM, sparse ELM, ELM-EN, SVM and MLP
     "segment": (96.1, 95.77, 96.12, 91.43, 78.17),
     "satimage": (90.95, 90.08, 90.35, 90.55, 63.84),
 }
-RATIOS = {"ELM": 0.0, "sparse ELM": 1.0, "ELM-EN": [0.01, 0.2]}
+RATIOS = {"ELM": 0.0, "sparse ELM": 1.0, "ELM-EN": 0.2}
 
 
 def _score(model: Any, X: Any, y: np.ndarray, n_train: int, n_splits: int) -> tuple[float, float]:
@@ -45,31 +45,32 @@ def _score(model: Any, X: Any, y: np.ndarray, n_train: int, n_splits: int) -> tu
 
 
 def table_3(folder: Path, n_splits: int) -> None:
+    models = {name: ELMClassifier(l1_ratio=ratio) for name, ratio in RATIOS.items()}
+    peers = {"SVM": SVC(C=10), "MLP": MLPClassifier(random_state=0)}
+    models |= {name: make_pipeline(StandardScaler(), peer) for name, peer in peers.items()}
+    _table("the default layer", models, folder, n_splits)
+
+
+def table_3_gaussian(folder: Path, n_splits: int) -> None:
+    layer = HiddenLayer(activation="rbf", include_linear=False)
+    models = {name: ELMClassifier(layer, l1_ratio=ratio) for name, ratio in RATIOS.items()}
+    _table("1000 Gaussian neurons", models, folder, n_splits)
+
+
+def _table(title: str, models: dict[str, Any], folder: Path, n_splits: int) -> None:
     warnings.simplefilter("ignore")
-    peers = SVC(C=10), MLPClassifier(max_iter=500, early_stopping=False, random_state=0)
-    gaussian = HiddenLayer(activation="rbf", include_linear=False)
-    for title, layer in (("the default layer", 1000), ("1000 Gaussian neurons", gaussian)):
-        models = {name: ELMClassifier(layer, l1_ratio=ratio) for name, ratio in RATIOS.items()}
-        if layer == 1000:
-            models |= {
-                n: make_pipeline(StandardScaler(), p)
-                for n, p in zip(("SVM", "MLP"), peers, strict=True)
-            }
-        heading(f"Paper 2, Table 3, with {title}: accuracy (the paper's), seconds", "", *models)
-        for name, published in TABLE_3.items():
-            X, y = data.real(folder, name)
-            n_train = 4435 if name == "satimage" else len(y) // 2
-            scores = (_score(model, X, y, n_train, n_splits) for model in models.values())
-            cells = zip(scores, published, strict=False)
-            row(
-                [
-                    name,
-                    *(
-                        f"{ours:.1f} ({theirs or '-'}), {time:.1f}"
-                        for (ours, time), theirs in cells
-                    ),
-                ]
-            )
+    heading(f"Paper 2, Table 3, with {title}: accuracy (the paper's), seconds", "", *models)
+    for name, published in TABLE_3.items():
+        X, y = data.real(folder, name)
+        n_train = 4435 if name == "satimage" else len(y) // 2
+        scores = (_score(model, X, y, n_train, n_splits) for model in models.values())
+        cells = zip(scores, published, strict=False)
+        row(
+            [name, *(f"{ours:.1f} ({theirs or '-'}), {time:.1f}" for (ours, time), theirs in cells)]
+        )
+
+
+def dorothea(folder: Path, _: int) -> None:
     heading(
         "Dorothea, 800 training and 350 validation rows",
         "",

@@ -44,6 +44,15 @@ def test_class_sets_are_reconciled(solver):
     np.testing.assert_allclose(shards[0].decision_function(X), expected, atol=1e-8)
 
 
+def test_one_row_at_a_time():
+    X, y = regression(20)
+    model = ELMRegressor(frozen(X, 5), alpha=0.1)
+    expected = clone(model).fit(X, y).coef_
+    for row in range(20):
+        model.partial_fit(X[row : row + 1], y[row : row + 1])
+    np.testing.assert_allclose(model.coef_, expected, atol=1e-10)
+
+
 def test_alpha_is_chosen_again_by_gcv():
     X, y = regression()
     model = ELMRegressor(frozen(X)).partial_fit(X[:200], y[:200])
