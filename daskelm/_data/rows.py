@@ -17,7 +17,7 @@ from daskelm._data import progress
 from daskelm._data.blocking import block_edges, block_rows
 from daskelm._data.journal import Journal
 from daskelm._data.operands import Chunked, Operand, Stored, as_operands
-from daskelm._data.runtime import n_threads, setting, shared_cores
+from daskelm._data.runtime import n_threads, release_memory, setting, shared_cores
 from daskelm._math.arrays import Matrix, stack_rows
 from daskelm._math.block import Block, total
 from daskelm._version import __version__
@@ -264,6 +264,7 @@ def _visit(job: _Job, block: Block, index: int, start: int | None) -> Any:
 
 
 def _partial(job: _Job, block: Block, index: int, start: int | None) -> _Partial:
+    release_memory()
     return _Partial(job(block, index, start))
 
 

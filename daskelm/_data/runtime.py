@@ -1,7 +1,9 @@
 """How a job runs: its settings, and the threads and memory of whichever scheduler is active."""
 
+import ctypes
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -71,6 +73,22 @@ def require_memory(per_task: float, at_client: float, what: str, remedy: str) ->
                 f"{what} needs about {format_bytes(int(needed))} of memory, and {where} has "
                 f"{format_bytes(limit)}. {remedy}"
             )
+
+
+_last_release = 0.0
+
+
+def release_memory() -> None:
+    """Hand freed memory back to the system, a few times a second at most.
+
+    glibc keeps a heap per thread, and zarr decodes in a pool of them. Left alone, each heap in
+    turn swells to the size of a block, so that a long pass peaks higher than a short one.
+    """
+    global _last_release
+    if sys.platform == "linux" and time.monotonic() - _last_release > 0.25:
+        _last_release = time.monotonic()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
 
 @cache

@@ -1,5 +1,6 @@
 """Many rows on small workers, with the shipped worker settings but without TLS."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,7 @@ def _graph() -> tuple[float, int]:
             return built.args[0]
         raise AssertionError
 
+    warnings.filterwarnings("ignore", ".* lacks .* chunks")  # these arrays are never read
     X = zarr.create_array({}, shape=(10**10, 16), chunks=(50_000, 16), dtype=float)
     y = zarr.create_array({}, shape=(10**10,), chunks=(50_000,), dtype=float)
     with dask.config.set(scheduler=scheduler):
