@@ -62,8 +62,9 @@ def test_chunks_order_and_scheduler_change_nothing(model, client):
 def test_classification(loss):
     inputs, labels = classification(3000, 30)
     labels = np.array(["low", "middle", "high"])[labels]
+    options = {"loss": loss, "alpha": [1e-4, 1e-3, 1e-2], "random_state": 0}
     adaptive, plain = (
-        ELMClassifier(layer, loss=loss, random_state=0).fit(inputs[:2000], labels[:2000])
+        ELMClassifier(layer, **options).fit(inputs[:2000], labels[:2000])
         for layer in (ADAPTIVE, 150)
     )
     assert adaptive.score(inputs[2000:], labels[2000:]) > 0.1 + plain.score(
