@@ -37,10 +37,18 @@ def floor(X: Any, y: Any, n_neurons: int) -> Fit:
 
 
 def daskelm(
-    X: Any, y: Any, n_neurons: int, dtype: str = "float64", cluster: bool = False, **options: Any
+    X: Any,
+    y: Any,
+    n_neurons: int,
+    dtype: str = "float64",
+    cluster: bool = False,
+    in_memory: bool = False,
+    **options: Any,
 ) -> Fit:
     from daskelm import ELMRegressor, HiddenLayer
 
+    if in_memory:
+        X, y = X[:], y[:]
     if cluster:
         from distributed import Client
 

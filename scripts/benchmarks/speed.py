@@ -21,6 +21,7 @@ CONTENDERS = {
     FIXED: partial(contenders.daskelm, alpha=ALPHA),
     LOO: partial(contenders.daskelm, alpha=ALPHAS),
     f"{LOO}, float32": partial(contenders.daskelm, alpha=ALPHAS, dtype="float32"),
+    f"{FIXED}, from memory": partial(contenders.daskelm, alpha=ALPHA, in_memory=True),
     f"{FIXED}, qr": partial(contenders.daskelm, alpha=ALPHA, solver="qr"),
     f"{FIXED}, cluster": partial(contenders.daskelm, alpha=ALPHA, cluster=True),
     f"{LOO}, cluster": partial(contenders.daskelm, alpha=ALPHAS, cluster=True),
@@ -33,6 +34,7 @@ CONTENDERS = {
 PEERS = (
     "floor",
     FIXED,
+    f"{FIXED}, from memory",
     LOO,
     "scikit-elm, fixed alpha",
     "hpelm, fixed alpha",
@@ -121,7 +123,9 @@ def _draw(medians: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     names = [
-        n for n in medians if n in CONTENDERS and not any(x in n for x in ("qr", "cluster", "only"))
+        n
+        for n in medians
+        if n in CONTENDERS and not any(x in n for x in ("qr", "cluster", "memory", "only"))
     ]
     names.sort(key=lambda name: -medians[name][0])
     figure = Figure(figsize=(7.5, 3), layout="constrained")

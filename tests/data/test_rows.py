@@ -9,6 +9,7 @@ import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.base import clone
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from daskelm import ELMClassifier, ELMRegressor
 from daskelm._data.blocking import block_edges
@@ -151,15 +152,13 @@ def test_blocks_cover_the_rows_and_stay_small(chunks, wanted):
 
 
 def blas_threads(_):
-    from threadpoolctl import threadpool_info
-
     return tuple(pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas")
 
 
 def test_blas_is_limited_during_a_pass_only(small_blocks):
-    before = blas_threads(None)
-    assert set(Rows.of(X).reduce("probe", blas_threads)) == {1}
-    assert blas_threads(None) == before
+    with threadpool_limits(2):
+        assert set(Rows.of(X).reduce("probe", blas_threads)) == {1}
+        assert set(blas_threads(None)) == {2}
 
 
 @pytest.mark.parametrize("on_cluster", [False, True])
