@@ -63,7 +63,7 @@ def _models(name: str, seed: int) -> dict[str, Any]:
     elm, kind = (ELMClassifier, "Classifier") if classify else (ELMRegressor, "Regressor")
     stopping = {"early_stopping": True, "random_state": seed}
     mlp = getattr(neural_network, f"MLP{kind}")(
-        (256,), max_iter=10 if "2M" in name else 200, **stopping
+        hidden_layer_sizes=(256,), max_iter=10 if "2M" in name else 200, **stopping
     )
     return {
         "paper's": elm(HiddenLayer(n_neurons, weights="ternary"), random_state=seed),
