@@ -107,7 +107,7 @@ class Tally:
         if numbers and times and not self.words:
             raise ValueError(f"Column {self.name!r} mixes numbers and dates. Keep to one of them.")
         for pattern, plain, problem in (
-            (OTHER_DATE, times, "dates in a form that can be read in several ways, such as {!r}. "
+            (OTHER_DATE, times, "dates that are not written as YYYY-MM-DD, such as {!r}. "
              "Give the form (--date-format %d/%m/%Y, or pandas.to_datetime)"),
             (DRESSED_NUMBER, numbers, "numbers with commas, spaces or signs, such as {!r}. For a "
              "decimal comma pass --decimal ','; otherwise write them plainly"),
