@@ -7,6 +7,7 @@ import dask.array as da
 import numpy as np
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import ElasticNetCV, LogisticRegression
+from threadpoolctl import threadpool_limits
 
 from benchmarks import data
 from benchmarks.harness import heading, isolated, row, timed
@@ -61,11 +62,12 @@ def _path() -> None:
 def _log_loss() -> None:
     from dask_ml.linear_model import LogisticRegression as DaskLogistic
 
-    (X, y), alpha, ratio = data.generated(50_000, 16, seed=1), 1e-4, 0.5
+    # A pure L1 term, because dask-ml's elastic-net proximal step returns its input unchanged.
+    (X, y), alpha, ratio = data.generated(50_000, 16, seed=1), 1e-4, 1.0
     y = y > np.median(y)
     layer = FrozenEstimator(HiddenLayer(300, random_state=0).fit(X))
     H, C = np.ascontiguousarray(layer.transform(X)), 1 / (alpha * len(y))
-    chunked = da.from_array(H, (12_500, -1)), da.from_array(y.astype(float), 12_500)
+    chunked = da.from_array(H, (25_000, -1)), da.from_array(y.astype(float), 25_000)
     fits: dict[str, tuple[Any, Any]] = {
         f"daskelm, {s}": (
             ELMClassifier(layer, loss="log_loss", alpha=alpha, l1_ratio=ratio, solver=s),
@@ -77,16 +79,18 @@ def _log_loss() -> None:
         LogisticRegression(C=C, l1_ratio=ratio, solver="saga", max_iter=200),
         (H, y),
     )
-    for solver in ("admm", "proximal_grad"):  # those that take an L1 term; its default ratio is 0.5
+    unscaled = {"normalize": False}  # or the penalty would be on other weights
+    for solver, iterations in {"admm": 15, "proximal_grad": 300}.items():
         fits[f"dask-ml, {solver}"] = (
-            DaskLogistic("elastic_net", C=C, solver=solver, max_iter=100),
+            DaskLogistic("l1", C=C, solver=solver, max_iter=iterations, solver_kwargs=unscaled),
             chunked,
         )
-    title = "Log loss, alpha 1e-4, l1_ratio 0.5: 50,000 x 16, 300 neurons"
+    title = "Log loss, alpha 1e-4, l1_ratio 1: 50,000 x 16, 300 neurons"
     heading(title, "", "seconds", "passes", "objective above the first")
     least = None
     for name, (model, arguments) in fits.items():
-        _, seconds = timed(model.fit, *arguments)
+        with threadpool_limits(1 if "dask-ml" in name else None):  # its tasks fill the cores
+            _, seconds = timed(model.fit, *arguments)
         margins = (2 * y - 1) * (H @ np.ravel(model.coef_) + model.intercept_)
         objective = np.logaddexp(0, -margins).mean() + _penalty(model.coef_, alpha, ratio)
         least = least or objective
