@@ -31,6 +31,8 @@ class Request:
     rows        one factor per class, with a row for each row of data
     sketch      each class's matrix times ``rank`` random vectors, so never a square one
     ==========  ===========================================================================
+
+    Each row counts as having at least ``floor`` times the mean curvature, except in "full".
     """
 
     loss: str
@@ -38,6 +40,7 @@ class Request:
     folds: Ints
     form: str | None = None
     rank: int = 0
+    floor: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ def evaluate(block: Block, layer: Layer, request: Request) -> Each:
             projected = H @ probes
             for model in range(n_models):
                 chances = slopes[:, model] + (batch.y > 0) if request.loss == "log_loss" else None
-                curvatures.append(_bend(request.form, H, projected, inside[:, model], chances))
+                curvatures.append(_bend(request, H, projected, inside[:, model], chances))
         sums = total(sums, Each((totals, gradient.reshape(request.coef.shape), *curvatures)))
     return sums
 
@@ -84,12 +87,16 @@ def _probes(size: int, rank: int) -> Floats:
     return np.random.default_rng(0).standard_normal((size, rank))
 
 
-def _bend(form: str, H: Stacked, projected: Floats, weights: Floats, p: Floats | None) -> Each:
+def _bend(
+    request: Request, H: Stacked, projected: Floats, weights: Floats, p: Floats | None
+) -> Each:
     """One model's curvature on a batch. ``p`` holds the probabilities, for log loss."""
+    form = request.form
     if form == "full" and p is not None and p.shape[1] > 1:
         return Each((_hessian(H, weights, p),))
     parts: list[Floats | Tall] = []
-    for bend in [weights] if p is None else (weights[:, None] * (p * (1 - p)).clip(0)).T:
+    variances = np.ones((len(weights), 1)) if p is None else (p * (1 - p)).clip(0)
+    for bend in weights * variances.clip(request.floor * variances.mean()).T:
         if form == "sketch":
             parts.append(H.transposed_dot(bend[:, None] * projected))
             continue
@@ -156,16 +163,18 @@ class CurvatureMetric:
         coef, distance = point.coef.copy(), 0.0
         # A step need only be much better than the point that it starts from.
         tolerance = 1e-3 * point.violation(penalty) / stiffness
+        slopes = point.gradient + penalty.l2 * point.coef
         for model, solvers in enumerate(self._solvers):
             size = len(solvers[0].curvature.diagonal())
-            pieces = (point.coef, point.gradient / stiffness, penalty.l1, penalty.l2)
+            pieces = (point.coef, slopes / stiffness, penalty.l1 / stiffness, penalty.l2)
             old, slope, l1, l2 = (piece[model].reshape(-1, size) for piece in pieces)
             for index, new in enumerate(coef[model].reshape(-1, size)):
                 solver = solvers[index % len(solvers)]  # squared loss has one for all outputs
-                linear = solver.curvature @ old[index] - slope[index]
-                softer = Penalty(l1[index] / stiffness, l2[index] / stiffness)
+                linear = solver.curvature @ old[index] + l2[index] * old[index] - slope[index]
+                softer = Penalty(l1[index], l2[index])
                 new[:], _ = solver.solve(linear, softer, old[index], tolerance, max_iter=50)
                 distance += (new - old[index]) @ (solver.curvature @ (new - old[index]))
+        distance += float(np.sum(penalty.l2 * (coef - point.coef) ** 2))
         return (_level(coef, penalty) if self._softmax else coef), distance
 
 

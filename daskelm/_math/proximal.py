@@ -22,10 +22,6 @@ class Penalty:
     def __getitem__(self, index: Ints | int) -> "Penalty":
         return Penalty(self.l1[index], self.l2[index])
 
-    def shrink(self, values: Floats, step: Floats) -> Floats:
-        """The proximal map: soft thresholding, then ridge shrinkage."""
-        return _soft_threshold(values, step * self.l1) / (1 + step * self.l2)
-
     def violation(self, coef: Floats, gradient: Floats) -> Floats:
         """The objective's smallest subgradient, given the loss's gradient; zero at the optimum."""
         moving = gradient + self.l2 * coef + self.l1 * np.sign(coef)
@@ -58,9 +54,10 @@ class Metric(Protocol):
     """A stand-in for the loss's curvature: the preconditioner."""
 
     def step(self, point: Point, penalty: Penalty, stiffness: float) -> tuple[Floats, float]:
-        """Minimise the linearised loss, the penalty and ``stiffness / 2`` squared distances.
+        """Minimise linearised smooth terms, the L1 term and ``stiffness / 2`` squared distances.
 
-        Returns the minimiser and its squared distance from ``point``.
+        Returns the minimiser and its squared distance from ``point``. The ridge term counts as
+        smooth and adds to the metric, so stiffness also shortens steps where the loss seemed flat.
         """
 
 
@@ -71,9 +68,10 @@ class Diagonal:
     curvature: Floats
 
     def step(self, point: Point, penalty: Penalty, stiffness: float) -> tuple[Floats, float]:
-        size = 1 / (stiffness * self.curvature)
-        coef = penalty.shrink(point.coef - size * point.gradient, size)
-        return coef, float(np.sum(self.curvature * (coef - point.coef) ** 2))
+        curvature = self.curvature + penalty.l2
+        size, slope = 1 / (stiffness * curvature), point.gradient + penalty.l2 * point.coef
+        coef = _soft_threshold(point.coef - size * slope, size * penalty.l1)
+        return coef, float(np.sum(curvature * (coef - point.coef) ** 2))
 
 
 def apg(
@@ -102,10 +100,10 @@ def apg(
         coef, distance = metric.step(ahead, penalty, stiffness)
         momentum = 0.3 if restarted else 1.0
         new, beyond = evaluate([coef, coef + momentum * (coef - best.coef)])
-        # Half the loss's curvature along the step, from gradients: differences of the loss
+        # Half the smooth terms' curvature along the step, from gradients: differences of the loss
         # itself drown in rounding long before the tolerance is met.
         move = coef - ahead.coef
-        bend = np.vdot(new.gradient - ahead.gradient, move) / 2
+        bend = np.vdot(new.gradient - ahead.gradient + penalty.l2 * move, move) / 2
         if bend > 0.65 * stiffness * distance:
             stiffness *= 2
             continue

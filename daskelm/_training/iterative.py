@@ -10,6 +10,7 @@ from daskelm._math.arrays import Floats, Ints
 from daskelm._math.descent import NO_FOLD, CurvatureMetric, Request, as_curvature, evaluate
 from daskelm._math.layer import Layer
 from daskelm._math.proximal import Penalty, Point, apg
+from daskelm._math.quasi_newton import lbfgs
 from daskelm._training.model import Choice, Readout
 from daskelm._training.options import Options
 from daskelm._training.path import check_convergence, tolerance, walk
@@ -20,6 +21,10 @@ _PER_DECADE = 2
 # A candidate is solved until this share of its starting violation is left, which is enough to
 # rank it. Only the winner is solved to the tolerance.
 _ROUGH = 0.03
+# A confidently classified row has no curvature until a step upsets it. Where such rows alone hold
+# an input (a rarely lit pixel), the metric misses that, and APG's steps must be tiny. A floor
+# under each row's curvature cures this but slows easy problems, so it waits for a long round.
+_FLOOR, _PATIENCE = 0.15, 36
 
 
 @dataclass(frozen=True)
@@ -38,11 +43,14 @@ class _Descent:
         self._metric: CurvatureMetric | None = None
         self.n_iter = 0
 
-    def evaluate(self, coefs: Sequence[Floats], measure: bool = False) -> list[_Judged]:
+    def evaluate(
+        self, coefs: Sequence[Floats], measure: bool = False, floor: float = 0.0
+    ) -> list[_Judged]:
         """One pass: the loss and gradient at each point, and the curvature if ``measure``."""
         n_models, plan, loss = len(self._folds), self._plan, self._options.loss
         form, rank = (plan.form, plan.rank) if measure else (None, 0)
-        request = Request(loss, np.concatenate(coefs), np.tile(self._folds, len(coefs)), form, rank)
+        folds = np.tile(self._folds, len(coefs))
+        request = Request(loss, np.concatenate(coefs), folds, form, rank, floor)
         if measure:
             self._metric = None  # frees its matrices
         sums = self._rows.reduce(
@@ -82,6 +90,7 @@ class _Descent:
         exact = self._plan.form == "full" or (
             self._plan.form == "rows" and point.coef.shape[1] == 1
         )
+        method = apg if self._plan.solver == "apg" or penalty.l1.any() else lbfgs
         period = 4 if curved else last
         while point.violation(penalty) > tolerance and self.n_iter < last:
             assert self._metric is not None
@@ -89,7 +98,7 @@ class _Descent:
                 point = self._newton_step(point, penalty, last)
                 continue
             steps = min(period, last - self.n_iter)
-            point = apg(
+            point = method(
                 self.evaluate, self._metric, penalty, point, tolerance=tolerance, max_iter=steps
             )
             if (
@@ -98,7 +107,8 @@ class _Descent:
                 and (period == 4 or point.violation(penalty) > tolerance)
             ):
                 # The curvature changes most at first, and measuring it costs the momentum.
-                self.evaluate([point.coef], measure=True)
+                floor = _FLOOR if method is apg and period >= _PATIENCE else 0.0
+                self.evaluate([point.coef], measure=True, floor=floor)
             period *= 3
         return point
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import ElasticNet, LogisticRegression
 from sklearn.metrics import log_loss
@@ -55,6 +56,18 @@ def test_log_loss_matches_logistic_regression(form, classes, ratio, monkeypatch)
     assert objective(model, *problem) <= objective(expected, *problem) * (1 + 1e-7)
     np.testing.assert_array_equal(model.coef_ == 0, expected.coef_ == 0)
     np.testing.assert_allclose(model.predict_proba(X), expected.predict_proba(H), atol=1e-3)
+
+
+@pytest.mark.parametrize(("ratio", "passes"), [(0, 150), (0.5, 400), (1, 400)])
+def test_rarely_lit_pixels_do_not_stall_log_loss(ratio, passes, monkeypatch):
+    X, y = load_digits(return_X_y=True)
+    options = {"loss": "log_loss", "alpha": 1e-6, "l1_ratio": ratio, "random_state": 0}
+    exact = ELMClassifier(20, **options).fit(X, y)
+    monkeypatch.setattr(plan, "_LARGEST_HESSIAN", 0)
+    model = ELMClassifier(20, **options).fit(X, y)
+    problem = model.hidden_.transform(X), y, 1e-6, ratio, None
+    assert objective(model, *problem) == pytest.approx(objective(exact, *problem), rel=1e-3)
+    assert model.n_passes_ < passes
 
 
 def test_apg_on_a_layer_wider_than_its_sketch():
