@@ -32,7 +32,8 @@ class Request:
     sketch      each class's matrix times ``rank`` random vectors, so never a square one
     ==========  ===========================================================================
 
-    Each row counts as having at least ``floor`` times the mean curvature, except in "full".
+    Each row counts as having at least ``floor`` times its batch's mean curvature, except in the
+    exact Hessian of several classes.
     """
 
     loss: str
@@ -171,8 +172,8 @@ class CurvatureMetric:
             for index, new in enumerate(coef[model].reshape(-1, size)):
                 solver = solvers[index % len(solvers)]  # squared loss has one for all outputs
                 linear = solver.curvature @ old[index] + l2[index] * old[index] - slope[index]
-                softer = Penalty(l1[index], l2[index])
-                new[:], _ = solver.solve(linear, softer, old[index], tolerance, max_iter=50)
+                own = Penalty(l1[index], l2[index])
+                new[:], _ = solver.solve(linear, own, old[index], tolerance, max_iter=50)
                 distance += (new - old[index]) @ (solver.curvature @ (new - old[index]))
         distance += float(np.sum(penalty.l2 * (coef - point.coef) ** 2))
         return (_level(coef, penalty) if self._softmax else coef), distance

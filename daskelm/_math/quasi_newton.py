@@ -25,6 +25,7 @@ def lbfgs(
 
     Where the metric is wrong in a few directions, APG must shorten its steps in all of them. This
     learns those directions from past steps. Each call of ``evaluate`` tries three step lengths.
+    SciPy's L-BFGS takes no preconditioner, and would spend a pass on each length.
     """
 
     def slope(point: Point) -> Floats:
