@@ -8,6 +8,8 @@ import numpy as np
 
 from daskelm._math.arrays import Floats, Ints
 
+_OVERSHOOT = 1e-3  # a relative rise of the objective that no rounding explains
+
 
 @dataclass(frozen=True)
 class Penalty:
@@ -104,7 +106,10 @@ def apg(
         # itself drown in rounding long before the tolerance is met.
         move = coef - ahead.coef
         bend = np.vdot(new.gradient - ahead.gradient + penalty.l2 * move, move) / 2
-        if bend > 0.65 * stiffness * distance:
+        # A step far into the straight part of log loss bends little, however high it lands.
+        before = ahead.objective(penalty)
+        overshot = new.objective(penalty) > before + _OVERSHOOT * abs(before)
+        if overshot or bend > 0.65 * stiffness * distance:
             stiffness *= 2
             continue
         if bend < 0.02 * stiffness * distance and restarted:

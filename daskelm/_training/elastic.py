@@ -44,7 +44,7 @@ class _Problem:
         width = self.summary.width
         penalty = Penalty(np.full(width, alpha * ratio), np.full(width, alpha * (1 - ratio)))
         starts = self.last.get(ratio, np.zeros_like(self._linear))
-        limits = tolerance(self.pull, self._options), self._options.max_iter
+        limits = tolerance(self.pull, self._options, alpha * ratio), self._options.max_iter
         solved = [
             self.solver.solve(linear, penalty, start, *limits)
             for linear, start in zip(self._linear, starts, strict=True)
@@ -116,7 +116,8 @@ def _finish(
 ) -> Readout:
     problem.solver.n_iter = 0
     coef, intercept = problem.solve(choice.alpha, choice.l1_ratio)
-    check_convergence(problem.violation, problem.pull, options)
+    limit = tolerance(problem.pull, options, choice.alpha * choice.l1_ratio)
+    check_convergence(problem.violation, limit, problem.pull, options)
     n_iter = max(problem.solver.n_iter, 1)
     return Readout(coef, intercept, choice, solver, summary.width, n_iter, summary)
 

@@ -24,7 +24,8 @@ _ROUGH = 0.03
 # A confidently classified row has no curvature until a step upsets it. Where such rows alone hold
 # an input (a rarely lit pixel), the metric misses that, and APG's steps must be tiny. A floor
 # under each row's curvature cures this but slows easy problems, so it waits for a long round.
-_FLOOR, _PATIENCE = 0.15, 36
+_FLOOR = 0.15
+_LONGEST_ROUND = 36  # iterations on one curvature; longer rounds crawl on a stale one
 
 
 @dataclass(frozen=True)
@@ -107,9 +108,9 @@ class _Descent:
                 and (period == 4 or point.violation(penalty) > tolerance)
             ):
                 # The curvature changes most at first, and measuring it costs the momentum.
-                floor = _FLOOR if method is apg and period >= _PATIENCE else 0.0
+                floor = _FLOOR if method is apg and period >= _LONGEST_ROUND else 0.0
                 self.evaluate([point.coef], measure=True, floor=floor)
-            period *= 3
+            period = min(3 * period, _LONGEST_ROUND) if curved else period
         return point
 
     def _newton_step(self, point: _Judged, penalty: Penalty, last: int) -> _Judged:
@@ -139,8 +140,10 @@ def fit_iterative(
         choice, start, pull = _cross_validate(rows, layer, options, plan, n_outputs)
         (point,) = final.evaluate([start], measure=True)
     penalty = _penalty(point, choice.alpha, np.array([choice.l1_ratio]))
-    point = final.solve(point, penalty, tolerance(pull, options))
-    check_convergence(point.violation(penalty), pull, options)
+    l1 = choice.alpha * choice.l1_ratio if layer.dtype == "float64" else 0.0
+    limit = tolerance(pull, options, l1)
+    point = final.solve(point, penalty, limit)
+    check_convergence(point.violation(penalty), limit, pull, options)
     coef, intercept = point.coef[0, :, :-1], point.coef[0, :, -1]
     return Readout(coef.copy(), intercept.copy(), choice, plan.solver, layer.width, final.n_iter)
 

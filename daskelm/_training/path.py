@@ -13,6 +13,9 @@ from daskelm._training.options import Options
 
 State = TypeVar("State")
 
+_L1_RESOLUTION = 5e4  # at the default tol, a violation of 5% of the L1 term is allowed
+_MOST_TIGHTENING = 1e3  # beyond this, rounding would keep a solver from ever stopping
+
 
 def descending_alphas(pull: float, ratios: Floats, per_decade: int) -> Floats:
     """Penalties from one that leaves next to nothing, down by seven powers of ten or more.
@@ -61,17 +64,25 @@ def _finished(losses: Floats, per_decade: int) -> bool:
     return gain < 1e-3 * losses.min() + 1e-7 * losses[0]
 
 
-def check_convergence(violation: float, pull: float, options: Options) -> None:
-    if violation > tolerance(pull, options):
+def check_convergence(violation: float, limit: float, pull: float, options: Options) -> None:
+    if violation > limit:
         warnings.warn(
             f"The solver stopped at max_iter={options.max_iter} with an optimality violation of "
-            f"{violation / (pull or 1):.2g}, above tol={options.tol:.2g} (both relative to the "
-            "largest gradient at zero). Raise max_iter, alpha or tol.",
+            f"{violation / (pull or 1):.2g}, above tol={limit / (pull or 1):.2g} (both relative to "
+            "the largest gradient at zero). Raise max_iter, alpha or tol.",
             ConvergenceWarning,
             stacklevel=2,
         )
 
 
-def tolerance(pull: float, options: Options) -> float:
+def tolerance(pull: float, options: Options, l1: float = 0.0) -> float:
+    """The optimality violation at which to stop, under an L1 term of strength ``l1``.
+
+    The objective's relative excess is about ``violation / l1``, so a weak L1 term needs a tighter
+    limit than its share of the largest gradient at zero.
+    """
     # A constant target has a gradient of pure rounding, which no solver could improve on.
-    return options.tol * pull if pull > 1e-14 else 1e-14
+    if pull <= 1e-14:
+        return 1e-14
+    scale = np.clip(_L1_RESOLUTION * l1, pull / _MOST_TIGHTENING, pull) if l1 else pull
+    return options.tol * float(scale)
