@@ -4,16 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from daskelm import _archive
-from daskelm._data.columns import Columns
-from daskelm._data.targets import Classes
-from daskelm._math.arrays import Stacked
-from daskelm._math.encoder import Category, Encoder
-from daskelm._math.layer import Layer, Neurons
-from daskelm._math.summaries import Gram, RowSummary, Triangle
-from daskelm._math.warp import Warp
-from daskelm._training.features import Features
-from daskelm._training.model import Choice, Model, Readout
-from daskelm._training.seen import Seen
+from daskelm._arrays import Stacked
+from daskelm._columns.columns import Columns
+from daskelm._columns.encoder import Category, Encoder
+from daskelm._columns.targets import Classes
+from daskelm._layer.features import Features
+from daskelm._layer.layer import Layer, Neurons
+from daskelm._layer.warp import Warp
+from daskelm._model.model import Choice, Model, Readout
+from daskelm._readout.summaries import Gram, RowSummary, Triangle
+from daskelm._validation.seen import Seen
 
 FORMAT = 1
 _RECORDS = (

@@ -11,10 +11,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from daskelm._arrays import Floats
 from daskelm._cli.failures import printable
 from daskelm._cli.summary import CRITERIA
 from daskelm._estimators.base import ELM
-from daskelm._math.arrays import Floats
 
 _BLUE, _RED = "#2b6cb0", "#c53030"
 _STYLE = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 10}

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from daskelm._data.rows import Rows
-from daskelm._data.runtime import active_client, n_threads, one_core
 from daskelm._estimators.base import ELM
-from daskelm._training.fit import expected_size
-from daskelm._training.plan import Plan
+from daskelm._model.fit import expected_size
+from daskelm._readout.plan import Plan
+from daskelm._rows.rows import Rows
+from daskelm._rows.runtime import active_client, n_threads, one_core
 
 # A pass's matrix products, in units of one H.T @ H.
 _PRODUCTS = {"gram": 1, "qr": 4, "rows": 0, "full": 1, "blocks": 1, "sketch": 0, "press": 1.2}

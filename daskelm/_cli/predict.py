@@ -13,10 +13,10 @@ from daskelm._cli.reading import opened
 from daskelm._estimators.loading import load
 from daskelm._files.outputs import ZarrWriter, check_output, write_tables
 from daskelm._files.sources import Source
-from daskelm._math.block import Block
-from daskelm._math.layer import Predictor
-from daskelm._training.inference import Output
-from daskelm._training.model import Model
+from daskelm._layer.layer import Predictor
+from daskelm._model.inference import Output
+from daskelm._model.model import Model
+from daskelm._rows.block import Block
 
 Result = tuple[pa.Table | None, dict[str, np.ndarray]]
 

@@ -6,12 +6,12 @@ from dataclasses import fields, replace
 from typing import Any
 
 from daskelm._cli.failures import say
-from daskelm._data.rows import Rows
 from daskelm._files.datasets import Dataset, Selection, Table
 from daskelm._files.delimited import Dialect, Verbatim
 from daskelm._files.sources import Source
 from daskelm._files.task import Style, read_targets, style_of
-from daskelm._training.model import Model
+from daskelm._model.model import Model
+from daskelm._rows.rows import Rows
 
 _USUAL_TARGETS = ("target", "y")
 

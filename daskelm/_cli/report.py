@@ -9,20 +9,20 @@ import jinja2
 import numpy as np
 
 from daskelm._archive import staged
+from daskelm._arrays import Floats
 from daskelm._cli import summary
 from daskelm._cli.cluster import running
 from daskelm._cli.failures import printable
 from daskelm._cli.reading import opened, scoring_rows
-from daskelm._data.rows import Rows
-from daskelm._data.targets import Classes, labels, real_targets
+from daskelm._columns.targets import Classes, labels, real_targets
 from daskelm._estimators.base import ELM
 from daskelm._estimators.loading import load
 from daskelm._files.outputs import check_output
 from daskelm._files.sources import Source
-from daskelm._math.arrays import Floats
-from daskelm._math.block import Block
-from daskelm._math.layer import Predictor
-from daskelm._math.losses import best_class
+from daskelm._layer.layer import Predictor
+from daskelm._readout.losses import best_class
+from daskelm._rows.block import Block
+from daskelm._rows.rows import Rows
 from daskelm._version import __version__
 
 _POINTS = 3000

@@ -10,7 +10,7 @@ from dask.utils import format_bytes
 
 from daskelm._cli.failures import printable
 from daskelm._estimators.base import ELM
-from daskelm._training.features import Features
+from daskelm._layer.features import Features
 
 CRITERIA = {
     "loo": "leave-one-out",

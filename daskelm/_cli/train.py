@@ -12,7 +12,6 @@ from daskelm._cli.cluster import running
 from daskelm._cli.estimate import estimate
 from daskelm._cli.failures import say
 from daskelm._cli.reading import labelled_rows, opened
-from daskelm._data.runtime import setting
 from daskelm._estimators.base import ELM
 from daskelm._estimators.classifier import ELMClassifier
 from daskelm._estimators.hidden_layer import HiddenLayer
@@ -22,6 +21,7 @@ from daskelm._files.datasets import Dataset, Selection, Table
 from daskelm._files.outputs import check_output
 from daskelm._files.sources import Source
 from daskelm._files.task import Task, infer_task, style_of
+from daskelm._rows.runtime import setting
 
 _LAYER = {"neurons": "n_neurons"} | {k: k for k in ("weights", "activation", "missing", "dtype")}
 _READOUT = ("alpha", "l1_ratio", "solver", "criterion", "max_iter", "tol")

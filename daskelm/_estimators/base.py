@@ -14,15 +14,16 @@ from sklearn.utils.validation import check_is_fitted
 
 from daskelm import _model_file
 from daskelm._archive import arrays_in
-from daskelm._data import targets
-from daskelm._data.rows import Rows
+from daskelm._columns import targets
 from daskelm._estimators.common import check_inputs, draw_seed, note_inputs
 from daskelm._estimators.hidden_layer import HiddenLayer
-from daskelm._training import checkpoint, inference
-from daskelm._training.fit import Labelling, fit
-from daskelm._training.merge import check_mergeable, merge, update
-from daskelm._training.model import Model
-from daskelm._training.options import Options
+from daskelm._format import checkpoint
+from daskelm._model import inference
+from daskelm._model.fit import Labelling, fit
+from daskelm._model.merge import check_mergeable, merge, update
+from daskelm._model.model import Model
+from daskelm._readout.options import Options
+from daskelm._rows.rows import Rows
 
 
 class ELM(BaseEstimator):

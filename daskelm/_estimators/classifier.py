@@ -11,10 +11,10 @@ from sklearn.base import ClassifierMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.metaestimators import available_if
 
-from daskelm._data.rows import Rows
 from daskelm._estimators.base import ELM
-from daskelm._training.fit import Labelling
-from daskelm._training.options import Options
+from daskelm._model.fit import Labelling
+from daskelm._readout.options import Options
+from daskelm._rows.rows import Rows
 
 
 class ELMClassifier(ClassifierMixin, ELM):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_random_state
 
-from daskelm._data.columns import Columns
-from daskelm._data.rows import Rows
+from daskelm._columns.columns import Columns
+from daskelm._rows.rows import Rows
 
 
 def draw_seed(random_state: Any) -> int:

@@ -8,13 +8,13 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from daskelm._data.rows import Rows
-from daskelm._data.runtime import require_memory
 from daskelm._estimators.common import check_inputs, draw_seed, note_inputs
-from daskelm._training import inference
-from daskelm._training.features import Features
-from daskelm._training.fit import Labelling, prepare
-from daskelm._training.options import LayerOptions
+from daskelm._layer.features import Features
+from daskelm._model import inference
+from daskelm._model.fit import Labelling, prepare
+from daskelm._readout.options import LayerOptions
+from daskelm._rows.rows import Rows
+from daskelm._rows.runtime import require_memory
 
 
 class HiddenLayer(TransformerMixin, BaseEstimator):

@@ -11,16 +11,16 @@ import pandas as pd
 import pyarrow as pa
 import zarr
 
-from daskelm._data import stores
-from daskelm._data.blocking import block_edges, block_rows
-from daskelm._data.columns import Columns, survey, to_numbers
-from daskelm._data.rows import Rows
-from daskelm._data.targets import check_weights
+from daskelm._arrays import Floats, dense
+from daskelm._columns.columns import Columns, survey, to_numbers
+from daskelm._columns.targets import check_weights
 from daskelm._files.datasets import Arrays, Dataset, Selection, Table
 from daskelm._files.outputs import STORE_FORMAT, ZarrWriter
 from daskelm._files.task import Style, restyle
-from daskelm._math.arrays import Floats, dense
-from daskelm._math.block import Block, Each
+from daskelm._rows import stores
+from daskelm._rows.block import Block, Each
+from daskelm._rows.blocking import block_edges, block_rows
+from daskelm._rows.rows import Rows
 
 
 def open_store(path: str) -> Dataset:

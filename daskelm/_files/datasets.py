@@ -10,10 +10,10 @@ import pyarrow as pa
 from dask.base import tokenize
 from dask.task_spec import Task
 
-from daskelm._data.columns import find
-from daskelm._data.rows import Rows
-from daskelm._math.arrays import spans
-from daskelm._math.block import Block
+from daskelm._arrays import spans
+from daskelm._columns.columns import find
+from daskelm._rows.block import Block
+from daskelm._rows.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class Arrays:
         return rows.apply(_attach, kept) if kept else rows
 
     def column(self, name: str) -> Iterator[Any]:
-        from daskelm._data.stores import read_rows
+        from daskelm._rows.stores import read_rows
 
         array = self.arrays[name]
         if isinstance(array, np.ndarray):

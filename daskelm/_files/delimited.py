@@ -17,9 +17,9 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from fsspec import AbstractFileSystem
 
-from daskelm._data.columns import find
-from daskelm._data.tally import AS_CATEGORY
-from daskelm._data.text import MISSING, NUMBER, is_in, matches
+from daskelm._columns.columns import find
+from daskelm._columns.tally import AS_CATEGORY
+from daskelm._columns.text import MISSING, NUMBER, is_in, matches
 
 _BATCH_BYTES = 2**23
 _TITLE = "If there is a title above the header, pass --skip-rows."

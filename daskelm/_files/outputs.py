@@ -15,8 +15,8 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from daskelm._archive import staged
-from daskelm._data.stores import MARK
-from daskelm._data.text import NUMBER, matches
+from daskelm._columns.text import NUMBER, matches
+from daskelm._rows.stores import MARK
 
 STORE_FORMAT = 1
 _CHUNK_BYTES = 2**23

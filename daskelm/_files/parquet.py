@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from fsspec import AbstractFileSystem
 
-from daskelm._data.blocking import block_rows
-from daskelm._data.columns import find
+from daskelm._arrays import spans
+from daskelm._columns.columns import find
 from daskelm._files.datasets import Table
-from daskelm._math.arrays import spans
+from daskelm._rows.blocking import block_rows
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,14 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from daskelm._archive import staged
-from daskelm._data.blocking import block_rows
-from daskelm._data.journal import claim
-from daskelm._data.runtime import setting
+from daskelm._arrays import spans
 from daskelm._files.converted import open_store
 from daskelm._files.datasets import Arrays, Dataset, Table
 from daskelm._files.delimited import Dialect, Verbatim, spool
 from daskelm._files.parquet import open_parquet
-from daskelm._math.arrays import spans
+from daskelm._rows.blocking import block_rows
+from daskelm._rows.journal import claim
+from daskelm._rows.runtime import setting
 
 _FORMATS = {
     "parquet": r"\.(parquet|parq|pq)$",

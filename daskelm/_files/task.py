@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from daskelm._data.text import DRESSED_NUMBER, NO_LABEL, Cells, Meaning, is_in, matches
-from daskelm._math.block import Block
+from daskelm._columns.text import DRESSED_NUMBER, NO_LABEL, Cells, Meaning, is_in, matches
+from daskelm._rows.block import Block
 
 Style = Literal["quantity", "integer", "boolean", "text"]
 FEW = 20  # distinct whole numbers that are taken for classes

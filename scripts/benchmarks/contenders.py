@@ -56,7 +56,7 @@ def daskelm(
         client = cleanup.enter_context(Client(n_workers=CPU_COUNT, threads_per_worker=1, **local))
         # As for the others, imports are not timed.
         for run in (client.run, client.run_on_scheduler):
-            run(exec, "import daskelm._estimators.regressor, daskelm._data.stores")
+            run(exec, "import daskelm._estimators.regressor, daskelm._rows.stores")
     model = ELMRegressor(HiddenLayer(n_neurons, dtype=dtype), random_state=0, **options)
     return lambda: model.fit(X, y).predict
 

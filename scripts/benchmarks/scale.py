@@ -38,7 +38,7 @@ def _fit(path: Path, n_workers: int) -> tuple[Any, ...]:
     group = zarr.open_group(path, mode="r")
     with Client(n_workers=n_workers, memory_limit="1GB", **local) as client:
         for run in (client.run, client.run_on_scheduler):
-            run(exec, "import daskelm._estimators.regressor, daskelm._data.stores")
+            run(exec, "import daskelm._estimators.regressor, daskelm._rows.stores")
         workers = set(client.nthreads())
         model, seconds = timed(ELMRegressor(256, random_state=0).fit, group["X"], group["y"])
         peak = max(client.run(peak_memory).values())

@@ -8,8 +8,8 @@ from sklearn.metrics import log_loss
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
 from daskelm._estimators.common import draw_seed
-from daskelm._math.hashing import assign_folds
-from daskelm._training import plan
+from daskelm._readout import plan
+from daskelm._rows.hashing import assign_folds
 from tests.helpers import classification, frozen, objective, regression, weights
 
 

@@ -96,7 +96,7 @@ def test_store_format_1_still_opens(cli):
 
 
 def test_checkpoint_format_1_still_resumes(tmp_path):
-    from daskelm._data.progress import observed_by
+    from daskelm._rows.progress import observed_by
 
     folder, started = shutil.copytree(FORMATS / "1-checkpoint", tmp_path / "checkpoint"), []
     data = np.arange(120.0).reshape(40, 3) % 7, np.arange(40) % 3

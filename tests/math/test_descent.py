@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import ElasticNet
 
-from daskelm._math.arrays import Stacked
-from daskelm._math.block import Block
-from daskelm._math.descent import NO_FOLD, Request, _level, evaluate
-from daskelm._math.proximal import Diagonal, Penalty, Point, apg
-from daskelm._math.quadratic import Dense, Factored, QuadraticSolver
+from daskelm._arrays import Stacked
+from daskelm._optimise.proximal import Diagonal, Penalty, Point, apg
+from daskelm._optimise.quadratic import Dense, Factored, QuadraticSolver
+from daskelm._readout.descent import NO_FOLD, Request, _level, evaluate
+from daskelm._rows.block import Block
 from tests.helpers import classification, frozen, weights
 
 

@@ -10,11 +10,11 @@ import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daskelm._math.block import Block
-from daskelm._math.hashing import assign_folds, hash_rows
-from daskelm._math.moments import Moments
-from daskelm._math.sample import Sample
-from daskelm._math.summaries import Gram, RowSummary, Triangle
+from daskelm._columns.moments import Moments
+from daskelm._readout.summaries import Gram, RowSummary, Triangle
+from daskelm._rows.block import Block
+from daskelm._rows.hashing import assign_folds, hash_rows
+from daskelm._rows.sample import Sample
 from tests.helpers import frozen, regression, weights
 
 N = 120

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, logit
 
-from daskelm._math.arrays import dense
-from daskelm._math.plasticity import plasticity
-from daskelm._math.weights import SCHEMES, draw_weights
+from daskelm._arrays import dense
+from daskelm._layer.plasticity import plasticity
+from daskelm._layer.weights import SCHEMES, draw_weights
 
 
 def draw(scheme, n_neurons, n_inputs):

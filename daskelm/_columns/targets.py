@@ -1,0 +1,119 @@
+"""Targets and weights as the kernels want them: a float matrix and a float vector."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from daskelm._arrays import Floats, Ints
+from daskelm._rows.block import Block
+
+MOST_CLASSES = 1000
+
+
+def check_weights(block: Block) -> Block:
+    if block.weight is None:
+        return block
+    weight = _floats(block.weight, "sample_weight")
+    if len(bad := np.flatnonzero(~(np.isfinite(weight) & (weight >= 0)))):
+        raise ValueError(
+            f"sample_weight is {weight[bad[0]]} in {block.place(bad[0])}. Weights must be finite, "
+            "and not negative."
+        )
+    return replace(block, weight=weight)
+
+
+def real_targets(block: Block) -> Block:
+    Y = _floats(block.y, "y").reshape(len(block), -1)
+    if not (np.abs(Y) < 1e150).all():
+        row, column = np.argwhere(~(np.abs(Y) < 1e150))[0]
+        problem = "NaN" if np.isnan(Y[row, column]) else "infinity, or a value beyond 1e150,"
+        where = f"column {column}, " if Y.shape[1] > 1 else ""
+        raise ValueError(f"The target y has {problem} in {where}{block.place(row)}.")
+    return replace(block, y=Y)
+
+
+def labels(block: Block) -> Block:
+    """Check that the targets are class labels, and put them in a flat array."""
+    y = np.asarray(block.y).ravel()
+    if len(missing := np.flatnonzero(pd.isna(y))):
+        raise ValueError(f"The target y has NaN, or no label, in {block.place(missing[0])}.")
+    if y.dtype.kind in "OT":
+        kind = pd.api.types.infer_dtype(y.astype(object, copy=False))
+        if kind.startswith("mixed") and kind != "mixed-integer-float":
+            raise ValueError("Unknown label type: y mixes text with other values. Use one type.")
+        y = y.astype(object, copy=False) if kind == "string" else np.array(y.tolist())
+    if y.dtype.kind == "f" and len(bad := np.flatnonzero(~np.isfinite(y) | (y != np.floor(y)))):
+        raise ValueError(
+            f"Unknown label type: continuous. y has {y[bad[0]]} in {block.place(bad[0])}; classes "
+            "are whole numbers or text, without infinity. Other targets need regression."
+        )
+    return replace(block, y=y)
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Sorted labels, with the weight that each carries in the data or is given."""
+
+    labels: np.ndarray
+    weights: Floats
+
+    @classmethod
+    def of(cls, y: np.ndarray, weights: Floats) -> "Classes":
+        index, distinct = pd.factorize(y, sort=True)
+        if len(distinct) > MOST_CLASSES:
+            raise ValueError(
+                f"The target has more than {MOST_CLASSES} classes, which is the limit. If it is a "
+                "quantity, use regression (--task regression)."
+            )
+        return cls(np.asarray(distinct, y.dtype), np.bincount(index, weights))
+
+    def __add__(self, other: "Classes") -> "Classes":
+        if (self.labels.dtype.kind in "OUS") != (other.labels.dtype.kind in "OUS"):
+            raise ValueError("Some class labels are text and others are not. Use one type.")
+        return Classes.of(np.r_[self.labels, other.labels], np.r_[self.weights, other.weights])
+
+    def index(self, y: np.ndarray) -> Ints:
+        """Each label's position, or -1 for a label that is not a class."""
+        rows, distinct = pd.factorize(y)
+        position = {label: index for index, label in enumerate(self.labels.tolist())}
+        return np.array([position.get(label, -1) for label in distinct.tolist()], int)[rows]
+
+    def codes(self, index: Ints) -> Floats:
+        """-1 and +1, in a column per class; two classes share one column."""
+        columns = np.arange(len(self.labels)) if len(self.labels) > 2 else np.ones(1)
+        return np.where(index[:, None] == columns, 1.0, -1.0)
+
+    def recoding(self, wider: "Classes") -> tuple[Floats, Floats]:
+        """The matrix and offset that turn these codes into those of a superset of classes."""
+        new = wider.codes(wider.index(self.labels))
+        if len(self.labels) == 2:
+            return (new[1:] - new[:1]) / 2, new.mean(axis=0)
+        return (new + 1) / 2, (new + 1).sum(axis=0) / 2 - 1
+
+
+def class_codes(block: Block, classes: Classes) -> Block:
+    """Code the labels, and multiply each row's weight by that of its class."""
+    index = classes.index(block.y)
+    if len(unknown := np.flatnonzero((index < 0) & (block.weights > 0))):
+        label = block.y[unknown[:1]].tolist()[0]
+        raise ValueError(
+            f"y has {label!r}, which is not a known class, in {block.place(unknown[0])}."
+        )
+    weight = (
+        block.weight if (classes.weights == 1).all() else block.weights * classes.weights[index]
+    )
+    return replace(block, y=classes.codes(index), weight=weight)
+
+
+def _floats(values: Any, name: str) -> Floats:
+    try:
+        values = np.asanyarray(values)
+        if values.dtype.kind in "cMm":
+            raise ValueError(f"Complex data not supported, nor times: {values.dtype}")
+        if values.dtype.kind == "O":
+            values = np.where(pd.isna(values), np.nan, values)
+        return np.ma.filled(values.astype(float, copy=False), np.nan)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold real numbers ({error}).") from error

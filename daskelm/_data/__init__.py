@@ -1,1 +1,0 @@
-"""Where rows come from and go to, and the Dask graphs that visit them."""

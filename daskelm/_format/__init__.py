@@ -1,0 +1,1 @@
+"""The file formats, apart from the classes that they are read into."""

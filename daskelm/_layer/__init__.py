@@ -1,0 +1,1 @@
+"""The hidden layer: its neurons, and the ways to build one."""

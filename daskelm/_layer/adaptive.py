@@ -1,0 +1,190 @@
+"""A hidden layer shaped to the target, from the scan's sample alone.
+
+There are three kinds of neuron. A small network gives trained ReLU neurons, and shows which inputs
+and directions matter; random ReLU neurons are then drawn along those directions; and boosted trees
+give box neurons for local effects. A few mixes of them compete with the random layer.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from daskelm._arrays import Floats, Ints, Matrix, dense
+from daskelm._columns.scan import SAMPLE_ROWS, Scan
+from daskelm._columns.targets import Classes, class_codes
+from daskelm._layer.boxes import Box, box_neurons, grow_boxes
+from daskelm._layer.features import Features
+from daskelm._layer.layer import Layer, Neurons
+from daskelm._layer.network import Network, train_network
+from daskelm._layer.neurons import scale_neurons
+from daskelm._layer.warp import Warp
+from daskelm._readout.spectrum import decompose
+from daskelm._readout.summaries import Gram
+from daskelm._rows.block import Block
+from daskelm._rows.runtime import one_core
+from daskelm._rows.sample import Sample
+from daskelm._validation.seen import Seen
+
+ADAPTIVE_ROWS = 50_000
+_FEWEST_ROWS = 200  # with fewer, a trial could not tell the mixes apart
+_MOST_INPUTS, _MOST_TREE_INPUTS = 1024, 40
+_TRIAL_NEURONS = 1000
+_SPREAD = 0.3  # of a ReLU neuron's output: about a box's, so that one penalty suits both
+
+
+class _Mix(NamedTuple):
+    """The share of boxes among the neurons that are not trained, and how steep their faces are."""
+
+    boxes: float
+    steepness: float = 5.0
+
+
+# The first is the all-rounder. Another must beat it clearly.
+_MIXES = (_Mix(0.6), _Mix(0.0), _Mix(1.0), _Mix(0.6, steepness=100.0))
+
+
+def adapt(drawn: Features, found: Scan, classes: Classes | None, seed: int) -> Features:
+    """Return the best layer of the same size as ``drawn``, which may be that one."""
+    assert found.examples is not None
+    sample = _without_a_fifth(found.examples)
+    block = _as_block(sample, classes)
+    n_train = len(block) - min(len(block) // 6, 4000)
+    varies = drawn.layer.encoder.gain.any() and block.y.any()
+    if len(block) < _FEWEST_ROWS or not varies or not block.weights[n_train:].any():
+        return drawn
+    rng, n_neurons = np.random.default_rng(seed), drawn.layer.n_neurons
+    # Training amplifies the rounding in which BLAS threads differ.
+    with one_core():
+        stock = _Stock.of(drawn.layer, block, n_train, classes is not None, rng)
+        size = min(n_neurons, _TRIAL_NEURONS)
+        boxes = stock.boxes(block[:n_train], size, rng)
+        trials = [drawn.layer.keeping(np.arange(n_neurons) < size)]
+        trials += [stock.layer(mix, boxes, size, rng)[0] for mix in _MIXES]
+        errors = [_held_out_errors(layer, block, n_train) for layer in trials]
+        if not (winner := _winner(np.array(errors))):
+            return drawn
+        mix = _MIXES[winner - 1]
+        boxes = stock.boxes(block, min(round(mix.boxes * n_neurons), _TRIAL_NEURONS), rng)
+        layer, recipe = stock.layer(mix, boxes, n_neurons, rng)
+    return replace(drawn, layer=layer, recipe=recipe, seen=Seen(sample.keys, seed))
+
+
+def _without_a_fifth(sample: Sample) -> Sample:
+    """Leave rows unseen to choose alpha on, spread evenly over the target so as to be typical."""
+    order = np.argsort(sample.y if sample.y.ndim == 1 else sample.y[:, 0], kind="stable")
+    kept = np.ones(len(sample), bool)
+    kept[order[2::5]] = False
+    return sample[kept]
+
+
+def _as_block(sample: Sample, classes: Classes | None) -> Block:
+    block = Block(sample.X, sample.y, sample.weight)
+    if classes is not None:
+        block = class_codes(block, classes)
+    elif len(block):
+        deviation = block.y.std(axis=0)
+        block = replace(
+            block, y=(block.y - block.y.mean(axis=0)) / np.where(deviation, deviation, 1)
+        )
+    weight = (block.weights / (block.weights.max(initial=0) or 1)).astype(np.float32)
+    return replace(block, y=block.y.astype(np.float32), weight=weight.astype(float)).weighted()
+
+
+@dataclass(frozen=True)
+class _Stock:
+    """What the network has taught, from which layers of any mix and size are made."""
+
+    template: Layer
+    warp: Warp  # of the relevant inputs, the most relevant first
+    trained: Neurons
+    directions: Floats
+    U: Floats  # some warped rows
+
+    @classmethod
+    def of(
+        cls, layer: Layer, block: Block, n_train: int, classes: bool, rng: np.random.Generator
+    ) -> "_Stock":
+        Z = layer.encoder(block.X)
+        warp = Warp.fit(Z[:SAMPLE_ROWS], _screened(Z, block.y, layer.encoder.gain))
+        U = warp(Z).astype(np.float32)
+        width = int(np.clip(layer.n_neurons // 4, 64, 512))
+        network = train_network(U, block.y, block.weights, n_train, width, classes, rng)
+        U = U[:SAMPLE_ROWS]
+        products = network.gradient_products(U)
+        relevance = np.sqrt(np.diag(products).clip(0))
+        kept = np.argsort(-relevance, kind="stable")
+        # Boxes may find a use for inputs that the network ignores, so a few dozen always stay.
+        kept = kept[: max(int(np.sum(relevance > 0.02 * relevance.max())), _MOST_TREE_INPUTS)]
+        strong = relevance[kept] >= 0.02 * relevance.max()
+        values, axes = np.linalg.eigh(products[np.ix_(kept, kept)] * np.outer(strong, strong))
+        directions = np.sqrt(values.clip(0) + 1e-12 * values[-1] + 1e-30)[:, None] * axes.T
+        network = replace(network, first=network.first[kept] * strong[:, None])
+        return cls(
+            layer, warp[kept], _trained(network, U[:, kept]), directions, U[:, kept].astype(float)
+        )
+
+    def boxes(self, block: Block, count: int, rng: np.random.Generator) -> list[Box]:
+        U = self.warp[self._tree_inputs](self.template.encoder(block.X)).astype(np.float32)
+        return grow_boxes(U, block.y, block.weights, count, rng)
+
+    def layer(
+        self, mix: _Mix, boxes: list[Box], size: int, rng: np.random.Generator
+    ) -> tuple[Layer, str]:
+        """A layer of ``size`` neurons, and its description."""
+        trained = self.trained[np.arange(len(self.trained)) < size // 3]
+        boxes = boxes[: round(mix.boxes * (size - len(trained)))]
+        groups = [trained, *box_neurons(boxes, self._tree_inputs, self.U.shape[1], mix.steepness)]
+        if n_random := size - len(trained) - len(boxes):
+            weights = rng.standard_normal((n_random, len(self.directions))) @ self.directions
+            weights /= np.linalg.norm(weights, axis=1, keepdims=True)
+            drawn = scale_neurons(self.U, weights, "relu", "auto", rng)
+            groups.append(Neurons("relu", drawn.weights / 2, drawn.bias / 2))
+        kind = "sharp box" if mix.steepness > 10 else "soft box"
+        counts = {"trained relu": len(trained), kind: len(boxes), "gradient relu": n_random}
+        recipe = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
+        return replace(
+            self.template, groups=tuple(filter(len, groups)), warp=self.warp
+        ), f"adaptive ({recipe})"
+
+    @property
+    def _tree_inputs(self) -> Ints:
+        return np.arange(min(self.U.shape[1], _MOST_TREE_INPUTS))
+
+
+def _screened(Z: Matrix, Y: Floats, gain: Floats) -> Ints:
+    """The inputs that vary; if there are very many, those most correlated with the target."""
+    inputs = np.flatnonzero(gain)
+    if len(inputs) > _MOST_INPUTS:
+        strength = np.linalg.norm(dense(Z.T @ (Y - Y.mean(axis=0, dtype=float)))[inputs], axis=1)
+        inputs = np.sort(
+            inputs[np.argsort(-strength.astype(np.float32), kind="stable")[:_MOST_INPUTS]]
+        )
+    return inputs
+
+
+def _trained(network: Network, U: Floats) -> Neurons:
+    """The network's live neurons, strongest first."""
+    spread = network.hidden(U).std(axis=0).astype(float)
+    strength = spread * np.linalg.norm(network.second, axis=1)
+    order = np.argsort(-strength, kind="stable")[: np.sum(strength > 0.01 * strength.max())]
+    scale = _SPREAD / spread[order]
+    return Neurons("relu", scale[:, None] * network.first.T[order], scale * network.bias[order])
+
+
+def _held_out_errors(layer: Layer, block: Block, n_train: int) -> Floats:
+    """Each held-out row's weighted squared error, under the ridge read-out that suits them best."""
+    layer = replace(layer, dtype="float32", linear=layer.linear and layer.n_linear <= _MOST_INPUTS)
+    spectrum = decompose(Gram.of(block[: min(n_train, 20_000)], layer))
+    held, coef = block[n_train:], spectrum.coef(np.logspace(-7, 1, 25))
+    predicted = np.tensordot(layer(held.X) - spectrum.mean, coef, axes=1) + spectrum.target_mean
+    errors = held.weights[:, None] * np.sum((predicted - held.y[:, None]) ** 2, axis=2)
+    return errors[:, errors.sum(axis=0).argmin()]
+
+
+def _winner(errors: Floats) -> int:
+    """Pick among the random layer (row 0) and the mixes, by their errors on the same rows."""
+    gains = errors[1] - errors[1:]
+    assured = gains.mean(axis=1) - gains.std(axis=1) / np.sqrt(errors.shape[1])
+    best = 1 + int(assured.argmax())
+    return best if errors[best].sum() < errors[0].sum() else 0

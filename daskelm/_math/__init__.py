@@ -1,1 +1,0 @@
-"""Arrays in, arrays out: no Dask, pandas or scikit-learn."""

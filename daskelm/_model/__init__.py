@@ -1,0 +1,1 @@
+"""A whole model: fitting, merging and using it."""

@@ -1,0 +1,127 @@
+"""Joining squared-loss models through their summaries, without the rows behind them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from operator import add
+
+import numpy as np
+
+from daskelm._archive import arrays_in
+from daskelm._columns.targets import Classes
+from daskelm._layer.features import Features
+from daskelm._model.fit import Labelling, finish, prepare
+from daskelm._model.model import Model, Readout
+from daskelm._readout.elastic import solve_summary
+from daskelm._readout.options import Options
+from daskelm._readout.plan import Plan
+from daskelm._readout.ridge import choose_without_rows
+from daskelm._readout.spectrum import decompose
+from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
+from daskelm._readout.summarise import summarise
+from daskelm._rows.block import total
+from daskelm._rows.rows import Rows
+
+_SOLVERS = {Gram: "gram", Triangle: "qr", RowSummary: "rows"}
+
+
+def check_mergeable(options: Options, labelling: Labelling | None) -> None:
+    if options.iterative:
+        raise ValueError(
+            "Only squared loss with solver='auto', 'gram' or 'qr' keeps the summary that updating "
+            "and merging need. Fit on all rows instead."
+        )
+    if options.neuron_step is not None:
+        raise ValueError("neuron_step needs all rows at once, so it cannot update or merge.")
+    if labelling and isinstance(labelling.class_weight, str):
+        raise ValueError(
+            "class_weight='balanced' needs all rows at once. To update or merge, give the weights "
+            "as a dict."
+        )
+
+
+def update(
+    model: Model, rows: Rows, options: Options, labelling: Labelling | None, seed: int
+) -> Model:
+    """The model of its own rows and these."""
+    if labelling and model.classes:
+        known = model.classes.labels
+        labelling = replace(
+            labelling, known=known if labelling.known is None else np.r_[known, labelling.known]
+        )
+    elif np.prod(rows.target_shape or ()) != len(model.readout.coef):
+        raise ValueError(
+            f"The model has {len(model.readout.coef)} output(s), and y another number."
+        )
+    prepared = prepare(rows, model.features, labelling, seed)
+    old = _summary(model, prepared.classes)
+    form = _SOLVERS[type(old)]
+    if form == "rows" and old.n_rows + (prepared.size.n_rows or old.width) >= old.width:
+        form = "gram"
+        Plan.of(replace(options, solver=form), prepared.size).require_memory(prepared.size)
+    summary = old + summarise(prepared.rows, model.features.layer, form)
+    new = finish(prepared, _solve(summary, options), options, summary.n_rows, rows.journal.n_passes)
+    share = old.weight / summary.weight
+    sharpness = model.sharpness**share * new.sharpness ** (1 - share)
+    return replace(
+        new, target_shape=model.target_shape, sharpness=sharpness, target_names=model.target_names
+    )
+
+
+def merge(models: Sequence[Model], options: Options, labelling: Labelling | None) -> Model:
+    """The model of all the models' rows."""
+    first = models[0]
+    if not all(_same(first.features, model.features) for model in models):
+        raise ValueError(
+            "The models have different hidden layers. Train every shard on one frozen layer: "
+            "FrozenEstimator(model.hidden_), or --layer-from MODEL."
+        )
+    if any(model.target_shape != first.target_shape for model in models):
+        raise ValueError("The models have targets of different shapes.")
+    classes = None
+    if labelling:
+        classes = labelling.classes(reduce(add, (m.classes for m in models if m.classes)))
+        for own in (model.classes for model in models if model.classes):
+            if not np.array_equal(own.weights, classes.weights[classes.index(own.labels)]):
+                raise ValueError("The models have different class weights.")
+    summaries = [_summary(model, classes) for model in models]
+    summary = total(*summaries)
+    if isinstance(summary, RowSummary) and summary.n_rows >= summary.width:
+        summary = summary.gram()
+    logs = np.log([model.sharpness for model in models])
+    sharpness = float(np.exp(np.average(logs, weights=[part.weight for part in summaries])))
+    readout = _solve(summary, options)
+    return replace(
+        first,
+        readout=readout,
+        classes=classes,
+        sharpness=sharpness,
+        n_rows=summary.n_rows,
+        n_passes=0,
+    )
+
+
+def _summary(model: Model, classes: Classes | None) -> Summary:
+    summary = model.readout.summary
+    if summary is None:
+        raise ValueError(f"A model fitted by {model.readout.solver!r} keeps no summary to add to.")
+    if classes and model.classes and len(classes.labels) > len(model.classes.labels):
+        return summary.recode(*model.classes.recoding(classes))
+    return summary
+
+
+def _solve(summary: Summary, options: Options) -> Readout:
+    solver = _SOLVERS[type(summary)]
+    if options.ratios.any():
+        return solve_summary(summary, options, solver)
+    spectrum = decompose(summary)
+    choice = choose_without_rows(spectrum, options)
+    return Readout(*spectrum.readout(choice.alpha), choice, solver, summary.width, summary=summary)
+
+
+def _same(first: Features, second: Features) -> bool:
+    ours, theirs = list(arrays_in(first)), list(arrays_in(second))
+    return (
+        (first.columns, first.recipe, first.layer.width, len(ours))
+        == (second.columns, second.recipe, second.layer.width, len(theirs))
+    ) and all(map(np.array_equal, ours, theirs))

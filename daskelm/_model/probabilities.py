@@ -1,0 +1,53 @@
+"""Calibrating a squared-loss classifier on the scan's sample, with no further pass."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from daskelm._arrays import Floats
+from daskelm._columns.targets import class_codes
+from daskelm._model.calibration import sharpness
+from daskelm._model.model import Model
+from daskelm._readout.spectrum import decompose
+from daskelm._readout.summaries import RowSummary, Summary
+from daskelm._rows.block import Block
+from daskelm._rows.sample import Sample
+
+
+def calibrate(model: Model, examples: Sample) -> Model:
+    """Fit the softmax's sharpness to the leave-one-out scores of sampled training rows."""
+    assert model.classes is not None
+    if seen := model.features.seen:
+        unseen = ~seen.holds(examples.X, examples.y)
+        examples = examples[unseen] if unseen.any() else examples
+    examples = examples[:2000]
+    block = Block(examples.X, examples.y, examples.weight / examples.repeats)
+    block = class_codes(block, model.classes)
+    slack = 1 - _leverage(model, block)
+    usable = slack > 1e-8
+    if not block.weights[usable].any():
+        return model
+    errors = (block.y - model.predictor(block.X)) / np.where(usable, slack, 1)[:, None]
+    weights = block.weights * examples.repeats * usable
+    choice, spread = model.readout.choice, np.average(np.mean(errors**2, axis=1), weights=weights)
+    if choice.l1_ratio and choice.criterion and spread:
+        # Leverage misses what a row did to the choice of columns; the folds saw that too.
+        errors *= np.sqrt(max(choice.losses.min() / spread, 1))
+    return replace(model, sharpness=sharpness(block.y - errors, block.y, weights))
+
+
+def _leverage(model: Model, block: Block) -> Floats:
+    """Exact for ridge; with an L1 term, exact as long as no weight would enter or leave."""
+    readout, layer = model.readout, model.features.layer
+    H, choice = layer.stacked(block.X), readout.choice
+    if readout.summary is not None and not choice.l1_ratio:
+        return model.spectrum.leverage(H, block.weights, choice.alpha)
+    used = np.flatnonzero(readout.coef.any(axis=0))
+    if not len(used):
+        return np.zeros(len(block))
+    # Without a summary of all rows, the sample's own stands in for it.
+    summary: Summary = (readout.summary or RowSummary.of(block.weighted(), layer)).columns(used)
+    share = min(summary.n_rows / model.n_rows, 1)
+    spectrum = decompose(summary.gram() if summary.n_rows > len(used) else summary)
+    ridge = choice.alpha * (1 - choice.l1_ratio)
+    return share * spectrum.leverage(H.columns(used), block.weights, ridge)

@@ -1,0 +1,1 @@
+"""Minimisers of penalised losses, in memory."""

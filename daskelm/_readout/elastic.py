@@ -1,0 +1,126 @@
+"""Squared-loss elastic nets: one pass makes the summaries, and the whole path is solved on them."""
+
+import numpy as np
+
+from daskelm._arrays import Floats
+from daskelm._layer.layer import Layer
+from daskelm._model.model import Choice, Readout
+from daskelm._optimise.proximal import Penalty
+from daskelm._optimise.quadratic import Curvature, Dense, Factored, QuadraticSolver
+from daskelm._readout.options import Options
+from daskelm._readout.path import check_convergence, descending_alphas, tolerance, walk
+from daskelm._readout.plan import Plan
+from daskelm._readout.spectrum import decompose, inflate
+from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
+from daskelm._readout.summarise import summarise, summarise_folds
+from daskelm._rows.block import total
+from daskelm._rows.rows import Rows
+from daskelm._rows.runtime import one_core
+
+_PER_DECADE = 5
+
+
+class _Problem:
+    """The elastic net on one summary, solved from the last solution for the same ratio."""
+
+    def __init__(self, summary: Summary, options: Options) -> None:
+        self.summary, self._options = _products(summary), options
+        curvature: Curvature
+        if isinstance(self.summary, RowSummary):
+            H, Y = self.summary.centred()
+            curvature, self._linear = Factored(H), H.transposed_dot(Y).T
+        else:
+            products, width = self.summary.products / summary.weight, summary.width
+            curvature, self._linear = (
+                Dense(products[:width, :width].copy()),
+                products[width:, :width].copy(),
+            )
+        self.solver = QuadraticSolver(curvature)
+        self.pull = float(np.abs(self._linear).max())
+        self.last: dict[float, Floats] = {}
+        self.violation = 0.0
+
+    def solve(self, alpha: float, ratio: float) -> tuple[Floats, Floats]:
+        width = self.summary.width
+        penalty = Penalty(np.full(width, alpha * ratio), np.full(width, alpha * (1 - ratio)))
+        starts = self.last.get(ratio, np.zeros_like(self._linear))
+        limits = tolerance(self.pull, self._options, alpha * ratio), self._options.max_iter
+        solved = [
+            self.solver.solve(linear, penalty, start, *limits)
+            for linear, start in zip(self._linear, starts, strict=True)
+        ]
+        coef = self.last[ratio] = np.array([coef for coef, _ in solved])
+        self.violation = max(violation for _, violation in solved)
+        return coef, self.summary.mean[width:] - coef @ self.summary.mean[:width]
+
+
+def fit_elastic(rows: Rows, layer: Layer, options: Options, plan: Plan) -> Readout:
+    if options.validation is None:
+        return solve_summary(summarise(rows, layer, plan.form), options, plan.solver)
+    always, *folds = summarise_folds(rows, layer, plan.form)
+    whole = _Problem(summary := total(always, *folds), options)
+    always, *held = (_products(part) if part else None for part in (always, *folds))
+    held_out = [fold for fold in held if fold is not None]
+    if len(held_out) < 2:
+        raise ValueError(f"Cross-validation needs more than {summary.n_rows} sample(s). Fix alpha.")
+    problems = [
+        _Problem(total(always, *(other for other in held_out if other is not fold)), options)
+        for fold in held_out
+    ]
+
+    def validate(alpha: float) -> tuple[Floats, dict[float, Floats]]:
+        errors = [
+            [fold.squared_error(*problem.solve(alpha, ratio)) for ratio in options.ratios]
+            for fold, problem in zip(held_out, problems, strict=True)
+        ]
+        return np.sum(errors, axis=0) / sum(f.weight for f in held_out), dict(problems[0].last)
+
+    with one_core():
+        choice, whole.last = walk(validate, options, whole.pull, _PER_DECADE, "kfold")
+    return _finish(whole, summary, choice, options, plan.solver)
+
+
+def solve_summary(summary: Summary, options: Options, solver: str) -> Readout:
+    """Fit from a summary alone, choosing among penalties by GCV."""
+    problem = _Problem(summary, options)
+    if options.fixed:
+        choice = Choice.given(options.alpha, options.l1_ratio)
+        alphas = descending_alphas(problem.pull, options.ratios, per_decade=2)
+        for alpha in alphas[alphas > choice.alpha]:
+            problem.solve(alpha, choice.l1_ratio)
+        return _finish(problem, summary, choice, options, solver)
+
+    def estimate(alpha: float) -> tuple[Floats, dict[float, Floats]]:
+        return np.array([_gcv(problem, alpha, r) for r in options.ratios]), dict(problem.last)
+
+    choice, problem.last = walk(estimate, options, problem.pull, _PER_DECADE, "gcv")
+    return _finish(problem, summary, choice, options, solver)
+
+
+def _gcv(problem: _Problem, alpha: float, ratio: float) -> float:
+    """GCV with the degrees of freedom of ridge regression on each output's non-zero weights."""
+    coef, intercept = problem.solve(alpha, ratio)
+    summary, freedom = problem.summary, np.ones(len(coef))
+    for output, weights in enumerate(coef):
+        if weights.any():
+            spectrum = decompose(summary.columns(np.flatnonzero(weights)))
+            freedom[output] += (
+                spectrum.values @ spectrum.filters(np.array([alpha * (1 - ratio)]))[:, 0]
+            )
+    error = summary.squared_error(coef, intercept) / summary.weight
+    return float(inflate(np.array(error), freedom.mean(), summary.n_rows))
+
+
+def _finish(
+    problem: _Problem, summary: Summary, choice: Choice, options: Options, solver: str
+) -> Readout:
+    problem.solver.n_iter = 0
+    coef, intercept = problem.solve(choice.alpha, choice.l1_ratio)
+    limit = tolerance(problem.pull, options, choice.alpha * choice.l1_ratio)
+    check_convergence(problem.violation, limit, problem.pull, options)
+    n_iter = max(problem.solver.n_iter, 1)
+    return Readout(coef, intercept, choice, solver, summary.width, n_iter, summary)
+
+
+def _products(summary: Summary) -> Gram | RowSummary:
+    return summary.gram() if isinstance(summary, Triangle) else summary

@@ -1,0 +1,88 @@
+"""Walking down a path of penalties, each solved from the one before."""
+
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from daskelm._arrays import Floats
+from daskelm._model.model import Choice
+from daskelm._readout.options import Options
+
+State = TypeVar("State")
+
+_L1_RESOLUTION = 5e4  # at the default tol, a violation of 5% of the L1 term is allowed
+_MOST_TIGHTENING = 1e3  # beyond this, rounding would keep a solver from ever stopping
+
+
+def descending_alphas(pull: float, ratios: Floats, per_decade: int) -> Floats:
+    """Penalties from one that leaves next to nothing, down by seven powers of ten or more.
+
+    ``pull`` is the largest gradient at zero, which an L1 term of that size just cancels.
+    """
+    pull = pull or 1.0
+    top = max(pull / max(ratio, 1e-3) if ratio else 30.0 for ratio in ratios)
+    decades = np.log10(top / (1e-7 * min(pull, 1)))
+    return top * 10 ** (-np.arange(np.ceil(per_decade * decades) + 1) / per_decade)
+
+
+def walk(
+    solve: Callable[[float], tuple[Floats, State]],
+    options: Options,
+    pull: float,
+    per_decade: int,
+    criterion: str,
+) -> tuple[Choice, State]:
+    """Choose a penalty, and return with it the state that ``solve`` had there.
+
+    ``solve(alpha)`` gives the held-out loss for each ratio. Given alphas are all tried; an
+    automatic path ends once the loss has clearly risen, or stopped falling.
+    """
+    alphas, ratios = options.alphas, options.ratios
+    if alphas is None:
+        alphas = descending_alphas(pull, ratios, per_decade)
+    losses, least = np.empty((len(ratios), len(alphas))), np.inf
+    for step, index in enumerate(np.argsort(-alphas, kind="stable")):
+        losses[:, index], state = solve(alphas[index])
+        if not step or losses[:, index].min() < least:
+            least, best = losses[:, index].min(), state
+        if options.alphas is None and all(_finished(x[: step + 1], per_decade) for x in losses):
+            alphas, losses = alphas[: step + 1], losses[:, : step + 1]
+            break
+    return Choice.best(alphas, ratios, losses, criterion), best
+
+
+def _finished(losses: Floats, per_decade: int) -> bool:
+    if losses[-1] > 1.05 * losses.min():
+        return True
+    # The top of a path is flat too, so a plateau counts only after a real fall.
+    if len(losses) <= per_decade or losses.min() > 0.98 * losses[0]:
+        return False
+    gain = losses[:-per_decade].min() - losses[-per_decade:].min()
+    return gain < 1e-3 * losses.min() + 1e-7 * losses[0]
+
+
+def check_convergence(violation: float, limit: float, pull: float, options: Options) -> None:
+    if violation > limit:
+        warnings.warn(
+            f"The solver stopped at max_iter={options.max_iter} with an optimality violation of "
+            f"{violation / (pull or 1):.2g}, above tol={limit / (pull or 1):.2g} (both relative to "
+            "the largest gradient at zero). Raise max_iter, alpha or tol.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+
+
+def tolerance(pull: float, options: Options, l1: float = 0.0) -> float:
+    """The optimality violation at which to stop, under an L1 term of strength ``l1``.
+
+    The objective's relative excess is about ``violation / l1``, so a weak L1 term needs a tighter
+    limit than its share of the largest gradient at zero.
+    """
+    # A constant target has a gradient of pure rounding, which no solver could improve on.
+    if pull <= 1e-14:
+        return 1e-14
+    scale = np.clip(_L1_RESOLUTION * l1, pull / _MOST_TIGHTENING, pull) if l1 else pull
+    return options.tol * float(scale)

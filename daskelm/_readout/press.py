@@ -1,0 +1,131 @@
+"""Exact leave-one-out error (PRESS) of many ridge models in one pass over the rows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.linalg
+
+from daskelm._arrays import Floats, Ints, spans
+from daskelm._layer.layer import Layer
+from daskelm._readout.spectrum import Spectrum
+from daskelm._rows.block import Block
+
+_SINGLE = float(np.finfo(np.float32).eps)
+# Closer to 1 than this, a leverage says only that the fit passes through the row.
+INTERPOLATES = 1e-10
+
+
+def alpha_grid(spectrum: Spectrum) -> Floats:
+    """Penalties that span the spectrum, closest together where the best one is to be expected.
+
+    Beyond both ends the fit no longer changes, or is lost in rounding. Leave-one-out prefers
+    about GCV's penalty, or a larger one where some rows have high leverage.
+    """
+    present = spectrum.values[spectrum.values > 0]
+    if not len(present):
+        return np.ones(1)
+    low, high = max(present.min() / 1e3, 30 * spectrum.noise), present.max() * 1e3
+    steps = np.arange(np.floor(8 * np.log10(low)), np.ceil(8 * np.log10(high)) + 1)
+    distance = steps - steps[spectrum.gcv(10 ** (steps / 8)).argmin()]
+    kept = (steps % 3 == 0) | ((distance >= -10) & (distance <= 20))
+    kept[[0, -1]] = True
+    return 10 ** (steps[kept] / 8)
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Ridge models that share a basis in which their hat matrices are diagonal.
+
+    For centred H, candidate ``c`` predicts ``H @ coef[:, c]``, and its leverages are
+    ``weight / total_weight * (1 + (H @ basis)**2 @ filters[:, c])``.
+    """
+
+    total_weight: float
+    mean: Floats
+    target_mean: Floats
+    coef: Floats
+    basis: Floats
+    filters: Floats
+    single_precision: bool
+
+    @classmethod
+    def of_alphas(cls, spectrum: Spectrum, alphas: Floats) -> "Candidates":
+        filters = spectrum.filters(alphas)
+        # Most of the pass is ``H @ basis``, which float32 does in half the time. Its rounding
+        # adds about this much to the mean leverage; the residuals stay in float64 regardless.
+        bias = _SINGLE**2 * spectrum.values.sum() * filters.sum(axis=0).max() / spectrum.n_rows
+        single = bool(bias < 1e-7 and spectrum.n_rows > 20 * len(filters))
+        return cls(*_centre(spectrum), spectrum.coef(alphas), spectrum.basis, filters, single)
+
+    @classmethod
+    def of_prefixes(cls, spectrum: Spectrum, alpha: float, counts: Ints) -> "Candidates":
+        """The models that use only the first ``counts`` columns.
+
+        The leading part of a triangular factor is the factor of the leading columns, so the
+        columns of ``H @ inv(R)`` are one orthogonal basis for all of them.
+        """
+        # The floor keeps a column that repeats earlier ones from bringing a direction of noise.
+        roots = np.sqrt(spectrum.values + max(alpha, 1e3 * spectrum.noise))
+        Q, R = np.linalg.qr(roots[:, None] * spectrum.basis.T)
+        targets = Q.T @ (spectrum.targets * (np.sqrt(spectrum.values) / roots)[:, None])
+        basis = scipy.linalg.solve_triangular(R, np.eye(len(R)))
+        filters = (np.arange(len(R))[:, None] < counts).astype(float)
+        coef = np.tensordot(basis, filters[:, :, None] * targets[:, None, :], axes=1)
+        return cls(*_centre(spectrum), coef, basis, filters, single_precision=False)
+
+    def distances(self, H: Floats, scratch: Floats) -> Floats:
+        """``(H @ basis)**2 @ filters``, a row per candidate, in the precision of ``scratch``."""
+        basis, filters = self._single if scratch.dtype == np.float32 else (self.basis, self.filters)
+        rows, U = scratch[: 2 * H.size].reshape(2, *H.T.shape)
+        if H.dtype == scratch.dtype:
+            rows = H.T
+        else:
+            rows[:] = H.T
+        np.matmul(basis.T, rows, out=U)
+        return filters.T @ np.square(U, out=U)
+
+    @cached_property
+    def _single(self) -> tuple[Floats, Floats]:
+        return self.basis.astype(np.float32), self.filters.clip(max=1e30).astype(np.float32)
+
+
+def _centre(spectrum: Spectrum) -> tuple[float, Floats, Floats]:
+    return spectrum.weight, spectrum.mean, spectrum.target_mean
+
+
+def press(block: Block, layer: Layer, candidates: Candidates) -> Floats:
+    """Each candidate's weighted sum of squared leave-one-out errors, then the sum of weights."""
+    block = block.weighted()
+    if block.fold is not None:
+        block = block[block.fold >= 0]
+    width, n_candidates, n_outputs = candidates.coef.shape
+    coef = candidates.coef.reshape(width, -1).T.astype(layer.dtype)
+    weights = block.weights
+    sums = np.zeros(n_candidates)
+    most = max(block.batch_bytes // (8 * (width + len(coef))), 1024)
+    buffer = np.empty(min(most, len(block)) * width, layer.dtype)
+    scratch = np.empty(2 * len(buffer), np.float32 if candidates.single_precision else layer.dtype)
+    for span in spans(len(block), most):
+        H = buffer[: (span.stop - span.start) * width].reshape(width, -1).T
+        layer.fill(block.X[span], H, candidates.mean)
+        slack = _slack(H, weights[span] / candidates.total_weight, candidates, scratch)
+        errors = (coef @ H.T).reshape(n_candidates, n_outputs, -1).astype(float, copy=False)
+        errors -= (block.y[span] - candidates.target_mean).T
+        errors /= np.maximum(slack, INTERPOLATES)[:, None, :]
+        sums += np.square(errors, out=errors).sum(axis=1) @ weights[span] / n_outputs
+        sums[slack.min(axis=1) < INTERPOLATES] = np.inf
+    return np.append(sums, weights.sum())
+
+
+def _slack(H: Floats, shares: Floats, candidates: Candidates, scratch: Floats) -> Floats:
+    """``1 - leverage``, a row per candidate."""
+    slack = candidates.distances(H, scratch) * -shares
+    slack += 1 - shares
+    if scratch.dtype == np.float32:
+        # Dividing by a small slack would magnify float32's error, so those rows are redone.
+        exposed = slack.min(axis=0) < 0.8
+        if exposed.any():
+            exact = candidates.distances(H[exposed], np.empty(2 * H[exposed].size))
+            slack[:, exposed] = 1 - shares[exposed] * (1 + exact)
+    return slack

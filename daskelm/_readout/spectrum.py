@@ -1,0 +1,186 @@
+"""One decomposition of a summary, which then serves ridge regression at every penalty."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy.linalg
+
+from daskelm._arrays import Floats, Stacked
+from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
+
+_EPS = float(np.finfo(float).eps)
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The eigenvalues of the covariance of H, and the targets in its principal axes.
+
+    With ``U diag(sqrt(values)) V.T`` the SVD of the centred H (rows scaled by the root of their
+    share of the weight), ``basis`` is V, ``targets`` is ``U.T @ Y`` and ``unexplained`` is the
+    mean square of Y outside U. Eigenvalues below ``noise`` are rounding, and are set to zero.
+    """
+
+    n_rows: int
+    weight: float
+    mean: Floats
+    target_mean: Floats
+    values: Floats
+    basis: Floats
+    targets: Floats
+    unexplained: float
+    noise: float
+
+    def filters(self, alphas: Floats) -> Floats:
+        """``1 / (values + alphas)``; with no penalty, null directions get the minimum norm."""
+        sums = self.values[:, None] + alphas
+        return np.divide(1, sums, out=np.zeros_like(sums), where=sums > self.noise)
+
+    def coef(self, alphas: Floats) -> Floats:
+        """The ridge solutions, of shape (n_columns, n_alphas, n_outputs)."""
+        gains = np.sqrt(self.values)[:, None] * self.filters(alphas)
+        rotated = gains[:, :, None] * self.targets[:, None, :]
+        flat = rotated.reshape(len(gains), len(alphas) * self.targets.shape[1])
+        return self._expand(flat).reshape(-1, *rotated.shape[1:])
+
+    def readout(self, alpha: float) -> tuple[Floats, Floats]:
+        """The weights, a row per output, and the intercepts."""
+        coef = self.coef(np.array([alpha]))[:, 0].T
+        return coef, self.target_mean - coef @ self.mean
+
+    def gcv(self, alphas: Floats) -> Floats:
+        """Generalised cross-validation: leave-one-out error if all leverages were equal."""
+        fitted = self.values[:, None] * self.filters(alphas)
+        error = self.unexplained + np.mean(self.targets**2, axis=1) @ (1 - fitted) ** 2
+        return inflate(error, 1 + fitted.sum(axis=0), self.n_rows)
+
+    def leverage(self, H: Stacked, weights: Floats, alpha: float) -> Floats:
+        """The diagonal of the hat matrix at these rows."""
+        return weights / self.weight * (1 + self._distance(H.centred(self.mean), alpha))
+
+    def _expand(self, rotated: Floats) -> Floats:
+        return self.basis @ rotated
+
+    def _distance(self, H: Stacked, alpha: float) -> Floats:
+        return (H @ self.basis) ** 2 @ self.filters(np.array([alpha]))[:, 0]
+
+
+@dataclass(frozen=True)
+class RowSpectrum(Spectrum):
+    """The spectrum found from the rows' inner products. ``basis`` is U, and V is never formed."""
+
+    rows: Stacked
+    shares: Floats
+
+    def errors(self, alphas: Floats) -> Floats:
+        """Exact leave-one-out residuals, of shape (n_rows, n_alphas, n_outputs).
+
+        Here the residual and ``1 - leverage`` both carry a factor alpha, which cancels on paper,
+        so the result stays accurate as the fit comes to interpolate.
+        """
+        filters = 1 / (self.values[:, None] + np.maximum(alphas, self.noise))
+        scaled = (filters[:, :, None] * self.targets[:, None, :]).reshape(len(filters), -1)
+        residuals = (self.basis @ scaled).reshape(self.n_rows, len(alphas), -1)
+        return residuals / (np.sqrt(self.shares)[:, None] * (self.basis**2 @ filters))[:, :, None]
+
+    @property
+    def _inverse_roots(self) -> Floats:
+        return np.sqrt(self.filters(np.zeros(1)))
+
+    def _expand(self, rotated: Floats) -> Floats:
+        return self.rows.transposed_dot(self.basis @ (self._inverse_roots * rotated))
+
+    def _distance(self, H: Stacked, alpha: float) -> Floats:
+        squares = (H.inner(self.rows) @ self.basis * self._inverse_roots.T) ** 2
+        inside = squares @ self.filters(np.array([alpha]))[:, 0]
+        norms = H.squared_norms()
+        outside = norms - squares.sum(axis=1)
+        # A training row lies in the span, and what it seems to have outside is rounding.
+        return inside + (outside > 1e-10 * norms) * outside / alpha if alpha else inside
+
+
+def inflate(error: Floats, degrees_of_freedom: Floats, n_rows: int) -> Floats:
+    """Turn training error into GCV's estimate; infinite for a fit that interpolates."""
+    rest = 1 - degrees_of_freedom / n_rows
+    return np.divide(error, rest**2, out=np.full(np.shape(error), np.inf), where=rest > 1e-9)
+
+
+def decompose(summary: Summary) -> Spectrum:
+    match summary:
+        case Gram():
+            return _from_gram(summary)
+        case Triangle():
+            return _from_triangle(summary)
+        case RowSummary():
+            return _from_rows(summary)
+
+
+def solve_once(summary: Summary, alpha: float, dtype: str) -> tuple[Floats, Floats] | None:
+    """Solve for one penalty by Cholesky, at a tenth of the cost, if it is well above rounding."""
+    if not isinstance(summary, Gram):
+        return None
+    width, ridge = summary.width, alpha * summary.weight
+    matrix = summary.products[:width, :width].copy()
+    if ridge <= max(1e-11, 10 * np.finfo(dtype).eps) * np.trace(matrix):
+        return None
+    matrix.flat[:: width + 1] += ridge
+    factor = scipy.linalg.cho_factor(matrix.T, lower=True, overwrite_a=True, check_finite=False)
+    coef = scipy.linalg.cho_solve(factor, summary.products[:width, width:], check_finite=False).T
+    return coef, summary.mean[width:] - coef @ summary.mean[:width]
+
+
+def leading_columns(summary: Summary, count: int) -> Spectrum:
+    """The spectrum of the first ``count`` columns, as a function of all of them."""
+    if count == summary.width:
+        return decompose(summary)
+    spectrum = decompose(summary.columns(np.arange(count)))
+    basis = np.pad(spectrum.basis, ((0, summary.width - count), (0, 0)))
+    return replace(spectrum, basis=basis, mean=summary.mean[: summary.width])
+
+
+def _from_gram(summary: Gram) -> Spectrum:
+    width = summary.width
+    covariance = summary.products / summary.weight
+    values, basis = np.linalg.eigh(covariance[:width, :width])
+    # A negative eigenvalue shows how large the rounding is, in float32 above all.
+    noise = _positive(max(-2 * values[0], 4 * _EPS * values[-1]))
+    values[values < noise] = 0
+    roots = np.sqrt(np.where(values > 0, values, np.inf))
+    targets = basis.T @ covariance[:width, width:] / roots[:, None]
+    unexplained = np.mean(np.diag(covariance)[width:] - np.sum(targets**2, axis=0))
+    return Spectrum(*_totals(summary), values, basis, targets, max(unexplained, 0.0), noise)
+
+
+def _from_triangle(summary: Triangle) -> Spectrum:
+    width = summary.width
+    R = summary.factor / np.sqrt(summary.weight)
+    R = np.pad(R, ((0, max(width - len(R), 0)), (0, 0)))
+    left, roots, right = np.linalg.svd(R[:width, :width])
+    noise = _positive((max(width, 100) * _EPS * roots[0]) ** 2)
+    values = np.where(roots**2 < noise, 0, roots**2)
+    unexplained = np.mean(np.sum(R[width:, width:] ** 2, axis=0))
+    targets = left.T @ R[:width, width:]
+    return Spectrum(*_totals(summary), values, right.T, targets, unexplained, noise)
+
+
+def _from_rows(summary: RowSummary) -> RowSpectrum:
+    H, Y = summary.centred()
+    kernel = H.inner(H)
+    # Centring leaves a null vector that belongs to the intercept. Lifting it to the top of the
+    # spectrum tells it apart from those of repeated rows.
+    shares = summary.weights / summary.weight
+    top = np.trace(kernel) or 1.0
+    kernel += 2 * top * np.outer(np.sqrt(shares), np.sqrt(shares))
+    values, basis = np.linalg.eigh(kernel)
+    values, basis = values[:-1], basis[:, :-1]
+    noise = 16 * _EPS * top
+    values[values < noise] = 0
+    return RowSpectrum(*_totals(summary), values, basis, basis.T @ Y, 0.0, noise, H, shares)
+
+
+def _totals(summary: Summary) -> tuple[int, float, Floats, Floats]:
+    mean, target_mean = np.split(summary.mean, [summary.width])
+    return summary.n_rows, summary.weight, mean, target_mean
+
+
+def _positive(noise: float) -> float:
+    return max(float(noise), 1e-200)

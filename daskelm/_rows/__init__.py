@@ -1,0 +1,1 @@
+"""Blocks of rows from any container, and passes over them on Dask."""

@@ -1,0 +1,49 @@
+"""Seeded hashes of rows and positions: randomness that no chunking can change."""
+
+import numpy as np
+import scipy.sparse as sp
+
+from daskelm._arrays import Floats, Ints, Matrix, spans
+
+N_FOLDS = 5
+
+
+def mix(keys: Ints, seed: int) -> Ints:
+    """Scramble 64-bit keys with the SplitMix64 finaliser."""
+    keys = keys + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
+    return keys ^ (keys >> 31)
+
+
+def hash_rows(X: Matrix, seed: int) -> Ints:
+    """Hash each row's values, alike for dense and sparse storage."""
+    factors = mix(np.arange(X.shape[1], dtype=np.uint64), seed) | np.uint64(1)
+    if sp.issparse(X):
+        sums = sp.csr_array((_bits(X.data), X.indices, X.indptr), shape=X.shape) @ factors
+    else:
+        sums = np.empty(len(X), np.uint64)
+        for span in spans(len(X), 2**16 // X.shape[1]):
+            sums[span] = _bits(X[span]) @ factors
+    return mix(sums, seed)
+
+
+def _bits(values: Floats) -> Ints:
+    # Adding zero turns -0.0 into 0.0, and fmin gives every NaN one pattern.
+    bits = np.fmin(np.add(values, 0.0, dtype=np.float64), np.inf).view(np.uint64)
+    # Keep eleven digits: CSV parsers disagree about the last ones.
+    bits += np.uint64(1 << 15)
+    bits >>= np.uint64(16)
+    bits ^= bits >> np.uint64(32)
+    return bits
+
+
+def assign_folds(start: int, n_rows: int, seed: int) -> Ints:
+    """Give the rows from position ``start`` a fold each.
+
+    Each run of five rows covers all five folds, so the folds are equal in size, and stratified
+    when the rows are sorted by class. A random offset per run breaks up periodic data.
+    """
+    positions = np.arange(start, start + n_rows, dtype=np.uint64)
+    offsets = mix(positions // N_FOLDS, seed) % N_FOLDS
+    return ((positions + offsets) % N_FOLDS).astype(np.int8)

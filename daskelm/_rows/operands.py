@@ -1,0 +1,197 @@
+"""X, y and the weights, each as something from which a task can get a run of rows."""
+
+import sys
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from dask.base import tokenize
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+from sklearn.utils import check_array
+
+from daskelm._arrays import Ints, stack_rows
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Rows in memory. ``edges`` are where its chunks start and end, or ``None`` if unknown."""
+
+    data: Any
+    edges: Ints | None
+    graph: dict = field(default_factory=dict)
+    lazy = False
+
+    @property
+    def row_bytes(self) -> float:
+        if sp.issparse(self.data):
+            return 12 * self.data.nnz / max(self.data.shape[0], 1) + 8
+        return 8 * max(np.prod(self.data.shape[1:]), 1)
+
+    def piece(self, start: int, stop: int) -> Any:
+        """The rows, or a task that gives them."""
+        return _cut(self.data, start, stop)
+
+    def identity(self) -> str:
+        """A text that changes when the data does."""
+        return tokenize(self.data)
+
+
+@dataclass(frozen=True)
+class Stored(Operand):
+    """A zarr array. Tasks read their own rows, which keeps the graph and the memory small."""
+
+    lazy = True
+
+    def piece(self, start: int, stop: int) -> Task:
+        from daskelm._rows import stores
+
+        return Task(None, stores.read_rows, self.data, start, stop)
+
+    def identity(self) -> str:
+        from daskelm._rows import stores
+
+        return stores.identity(self.data)
+
+    def shared(self) -> "Chunked":
+        """Read each chunk in a task of its own: for chunks that several blocks must share."""
+        assert self.edges is not None
+        name = f"elm-read-{uuid.uuid4().hex}"
+        pieces = (self.piece(start, stop) for start, stop in pairwise(self.edges.tolist()))
+        graph = {(name, i): Task((name, i), p.func, *p.args) for i, p in enumerate(pieces)}
+        return Chunked(self.data, self.edges, graph, [[key] for key in graph], self)
+
+
+@dataclass(frozen=True)
+class Chunked(Operand):
+    """Chunks in a Dask graph. ``keys`` has a list per run of rows, as columns may be split."""
+
+    keys: Sequence[Sequence[Any]] = ()
+    origin: Operand | None = None
+    lazy = True
+
+    @property
+    def row_bytes(self) -> float:
+        meta = getattr(self.data, "_meta", None)
+        # How full sparse blocks are is unknown; their maker will have sized them.
+        return 1024 if sp.issparse(meta) else 8 * max(np.prod(self.data.shape[1:]), 1)
+
+    def chunk(self, index: int) -> Task:
+        return Task(None, _side_by_side, List(*map(TaskRef, self.keys[index])))
+
+    def piece(self, start: int, stop: int) -> Task:
+        assert self.edges is not None
+        first, last = np.searchsorted(self.edges, [start + 1, stop]).tolist()
+        chunks = range(first - 1, last)
+        offset = int(self.edges[chunks[0]])
+        return Task(None, _join, List(*map(self.chunk, chunks)), start - offset, stop - offset)
+
+    def counted(self) -> "Chunked":
+        """Find the sizes of the chunks, by computing them."""
+        name = f"elm-count-{uuid.uuid4().hex}"
+        counts = {
+            (name, i): Task((name, i), _length, TaskRef(keys[0]))
+            for i, keys in enumerate(self.keys)
+        }
+        graph = {**self.graph, **counts, name: Task(name, list, List(*map(TaskRef, counts)))}
+        return replace(self, edges=np.cumsum([0, *Delayed(name, graph).compute()]))
+
+    def identity(self) -> str:
+        if self.origin is not None:
+            return self.origin.identity()
+        # Dask names a file by its path alone, so look at some of the content as well.
+        first = Delayed(self.keys[0][0], self.graph).compute()
+        return tokenize(self.keys, first)
+
+
+def as_operands(values: dict[str, Any]) -> dict[str, Operand]:
+    """Wrap named inputs of any supported kind."""
+    operands = {name: _as_operand(value, name) for name, value in values.items()}
+    arrays = {name: value for name, value in values.items() if _is(value, "dask.array", "Array")}
+    if arrays:
+        # Optimised as one graph, arrays from one source still read it once.
+        joint = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays.values()))
+        keys = [array.__dask_keys__() for array in arrays.values()]
+        graph = dict(next(iter(arrays.values())).__dask_optimize__(joint, keys))
+        operands |= {name: replace(operands[name], graph=graph) for name in arrays}
+    return operands
+
+
+def _as_operand(value: Any, name: str) -> Operand:
+    if _is(value, "zarr", "Array"):
+        from daskelm._rows import stores
+
+        array = stores.checked(value)
+        _check_dimensions(array, name)
+        return Stored(array, np.r_[0 : array.shape[0] : array.chunks[0], array.shape[0]])
+    if _is(value, "dask.array", "Array"):
+        _check_dimensions(value, name)
+        if np.isnan(value.shape[1:]).any():
+            raise ValueError(f"{name} has an unknown number of columns: call compute_chunk_sizes.")
+        keys = [row if isinstance(row, list) else [row] for row in value.__dask_keys__()]
+        edges = np.cumsum([0, *value.chunks[0]])
+        known = None if np.isnan(edges[-1]) else edges
+        return Chunked(value, known, keys=keys)
+    if dask.is_dask_collection(value) and hasattr(value, "npartitions"):
+        _check_dimensions(value, name)
+        # Optimising X and y apart would partition them differently.
+        parts = value.to_delayed(optimize_graph=False)
+        return Chunked(value._meta, None, dict(parts[0].dask), [[p.key] for p in parts])
+    value = in_memory(value, name)
+    return Operand(value, np.array([0, value.shape[0]]))
+
+
+def in_memory(value: Any, name: str) -> Any:
+    """Check an in-memory input, and bring it to a form that can be sliced."""
+    if isinstance(value, pd.DataFrame | pd.Series):
+        pass
+    elif name == "X":
+        value = check_array(value, accept_sparse="csr", ensure_all_finite=False, input_name="X")
+    elif sp.issparse(value):
+        raise ValueError(f"{name} is sparse. Pass a dense array: {name}.toarray().")
+    else:
+        value = np.asarray(value)
+    _check_dimensions(value, name)
+    return value
+
+
+def _check_dimensions(value: Any, name: str) -> None:
+    allowed = {"X": (2,), "y": (1, 2), "sample_weight": (1,)}[name]
+    if value.ndim not in allowed:
+        wanted = " or ".join(f"{n}-D" for n in allowed)
+        raise ValueError(f"{name} must be {wanted}, but is {value.ndim}-D. Reshape your data.")
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    """``isinstance`` without importing a library that the caller does not use."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _length(chunk: Any) -> int:
+    return chunk.shape[0]
+
+
+def _cut(data: Any, start: int, stop: int) -> Any:
+    if stop - start == data.shape[0]:
+        return data
+    return data.iloc[start:stop] if isinstance(data, pd.DataFrame | pd.Series) else data[start:stop]
+
+
+def _side_by_side(chunks: list[Any]) -> Any:
+    if any(map(sp.issparse, chunks)):
+        return sp.hstack([sp.csr_array(chunk) for chunk in chunks], format="csr")
+    return chunks[0] if len(chunks) == 1 else np.hstack(chunks)
+
+
+def _join(chunks: list[Any], start: int, stop: int) -> Any:
+    if len(chunks) > 1:
+        is_frame = isinstance(chunks[0], pd.DataFrame | pd.Series)
+        chunks = [pd.concat(chunks) if is_frame else stack_rows(chunks)]
+    return _cut(chunks[0], start, stop)

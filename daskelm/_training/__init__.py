@@ -1,1 +1,0 @@
-"""Which passes a fit makes, and what is chosen from them."""

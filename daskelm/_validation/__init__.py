@@ -1,0 +1,1 @@
+"""Which rows judge a model, and by what."""

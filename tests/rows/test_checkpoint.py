@@ -1,0 +1,135 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import dask
+import numpy as np
+import pytest
+import zarr
+from sklearn.base import clone
+
+from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
+from daskelm._rows import journal
+from tests.helpers import CountingStore, classification, sales, write_group
+
+X, y = classification(1600)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    settings = {"daskelm.checkpoint": tmp_path / "progress", "daskelm.checkpoint-blocks": 2}
+    with dask.config.set({**settings, "daskelm.block-bytes": 4000, "num_workers": 2}):
+        yield tmp_path / "progress"
+
+
+@pytest.mark.parametrize("saves", [1, 4, 6, 7, 11])
+@pytest.mark.parametrize(
+    "model",
+    [
+        ELMClassifier(20, random_state=0),
+        ELMRegressor(HiddenLayer(20, weights="adaptive"), solver="qr", random_state=0),
+        ELMClassifier(10, loss="log_loss", alpha=0.1, l1_ratio=0.5, random_state=0),
+    ],
+)
+def test_resuming_rereads_only_what_followed_the_last_save(model, saves, folder, monkeypatch):
+    store, record, saved = CountingStore(), journal.Checkpoint.record, []
+    group = write_group(store, 100, X=X, y=y + 1)  # 16 blocks, and 4 saves per pass
+
+    def record_then_die(*arguments):
+        saved.append(record(*arguments))
+        if len(saved) == saves:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(journal.Checkpoint, "record", record_then_die)
+    monkeypatch.setattr("daskelm._rows.stores.identity", lambda _: "")  # would count as reads
+    with pytest.raises(KeyboardInterrupt):
+        clone(model).fit(group["X"], group["y"])
+    resumed = clone(model).fit(group["X"], group["y"])
+    assert set(store.reads.values()) == {resumed.n_passes_}
+    with dask.config.set({"daskelm.checkpoint": None}):
+        np.testing.assert_allclose(resumed.coef_, clone(model).fit(X, y + 1).coef_, atol=1e-8)
+
+
+def test_an_unseeded_fit_resumes_with_its_first_seed(folder):
+    table = sales()
+    first, second = (
+        ELMRegressor(10, l1_ratio=0.5).fit(table.iloc[:, :-1], table.price) for _ in range(2)
+    )
+    np.testing.assert_array_equal(first.coef_, second.coef_)
+
+
+def test_other_data_or_settings_are_refused(folder, tmp_path):
+    group = write_group(tmp_path / "data.zarr", X=X, y=y + 1)
+    ELMRegressor(10).fit(group["X"], group["y"])
+    for model, what in ((ELMRegressor(11), "n_neurons"), (ELMRegressor(10, alpha=1), "alpha")):
+        with pytest.raises(ValueError, match=f"other data or settings .*{what}"):
+            model.fit(group["X"], group["y"])
+    zarr.open_array(tmp_path / "data.zarr/X")[777, 0] = 1
+    with pytest.raises(ValueError, match=r"other data or settings \(data\)"):
+        ELMRegressor(10).fit(group["X"], group["y"])
+
+
+def test_damage_is_named_and_a_foreign_folder_is_left_alone(folder, tmp_path):
+    ELMRegressor(10).fit(X, y)
+    os.truncate(folder / "pass-00002-summarise.npz", 500)
+    with pytest.raises(ValueError, match=r"pass-00002-summarise.npz is damaged.*Delete it"):
+        ELMRegressor(10).fit(X, y)
+    with (
+        dask.config.set({"daskelm.checkpoint": tmp_path}),
+        pytest.raises(ValueError, match="neither empty"),
+    ):
+        ELMRegressor(10).fit(X, y)
+
+
+def test_a_csv_is_not_parsed_again(cli, monkeypatch):
+    sales().to_csv("data.csv", index=False)
+    command = (
+        "train",
+        "data.csv",
+        "--target",
+        "price",
+        "--neurons",
+        5,
+        "-o",
+        "m",
+        "--checkpoint",
+        "c",
+    )
+    cli(*command)
+    monkeypatch.delattr("daskelm._files.sources.spool")
+    assert "Pass" not in cli(*command).stderr
+
+
+@pytest.mark.parametrize("turn", range(int(os.environ.get("DASKELM_KILLS", "1"))))
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_a_killed_client_resumes(stop, turn, cli):
+    if turn and stop != signal.SIGKILL:
+        pytest.skip("only SIGKILL is repeated")
+    inputs, targets = classification(20_000)
+    write_group("data.zarr", 200, X=inputs, y=targets + 1)
+    arguments = ["train", "data.zarr", "--neurons", "100", "-o", "m", "--checkpoint", "c"]
+    settings = {"daskelm.block-bytes": 8000, "daskelm.checkpoint-blocks": 1}
+    environment = os.environ | {
+        "DASK_DASKELM__BLOCK_BYTES": "8000",
+        "DASK_DASKELM__CHECKPOINT_BLOCKS": "1",
+    }
+    rng = np.random.default_rng([turn, stop])
+    with subprocess.Popen(
+        [sys.executable, "-m", "daskelm", *arguments], env=environment
+    ) as process:
+        awaited = f"pass-0000{rng.integers(1, 3 if stop != signal.SIGKILL else 4)}*"
+        while not any(Path("c").glob(awaited)) and process.poll() is None:
+            time.sleep(0.005)
+        time.sleep(rng.uniform(0, 0.15))
+        process.send_signal(stop)
+    if stop != signal.SIGKILL:
+        assert process.returncode == 128 + stop
+        assert not Path("m").exists()
+    with dask.config.set(settings):
+        cli(*arguments)
+    np.testing.assert_allclose(
+        load("m").coef_, ELMClassifier(100, random_state=0).fit(inputs, targets).coef_, atol=1e-6
+    )
