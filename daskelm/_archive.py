@@ -2,12 +2,9 @@
 
 import json
 import os
-import shutil
-import uuid
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -15,25 +12,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-
-@contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yield a temporary name for a file or folder, which becomes ``path`` if all goes well."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist.")
-    draft, old = (path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp") for _ in range(2))
-    try:
-        yield draft
-        if draft.is_dir() and path.is_dir():
-            path.rename(old)
-        draft.replace(path)
-    finally:
-        if old.exists() and not path.exists():
-            old.rename(path)
-        for leftover in (draft, old):
-            if leftover.is_dir():
-                shutil.rmtree(leftover)
-            leftover.unlink(missing_ok=True)
+from daskelm._errors import UserError
+from daskelm._staging import staged
 
 
 def write(path: Path, kind: str, version: int, content: Any) -> None:
@@ -57,8 +37,8 @@ def read(path: Path, kind: str, version: int, records: Iterable[type]) -> Any:
             if header["version"] <= version:
                 return _unpack(header["content"], arrays, {r.__name__: r for r in records})
         except _DAMAGE as error:
-            raise ValueError(f"{path} is damaged, or is not a daskelm {kind}.") from error
-    raise ValueError(
+            raise UserError(f"{path} is damaged, or is not a daskelm {kind}.") from error
+    raise UserError(
         f"{path} is in {kind} format {header['version']}, and this daskelm reads formats up to "
         f"{version}. Upgrade daskelm."
     )
@@ -104,7 +84,7 @@ def _pack(value: Any, arrays: dict[str, Any]) -> Any:
         return value.item()
     if value is None or isinstance(value, str | int | float):
         return value
-    raise ValueError(f"Cannot save {value!r}: only text, numbers and booleans can be stored.")
+    raise UserError(f"Cannot save {value!r}: only text, numbers and booleans can be stored.")
 
 
 def _unpack(value: Any, arrays: Any, records: dict[str, type]) -> Any:

@@ -15,6 +15,7 @@ from dask.utils import parse_timedelta
 
 from daskelm._cli.display import progress
 from daskelm._cli.failures import say
+from daskelm._errors import UserError
 from daskelm._version import __version__
 
 _WORKER_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
@@ -33,7 +34,7 @@ def _place(options: dict[str, Any]) -> dict[str, Any]:
     source = click.get_current_context().get_parameter_source
     given = {k: v for k, v in given.items() if source(k) is ParameterSource.COMMANDLINE} or given
     if len(given) > 1:
-        raise ValueError("Give only one of --workers, --scheduler and --scheduler-file.")
+        raise UserError("Give only one of --workers, --scheduler and --scheduler-file.")
     # By itself, DASK_SCHEDULER_ADDRESS would silently leave the work on local threads.
     address = dask.config.get("scheduler-address", None)
     return given or ({"scheduler": address} if address else {})
@@ -78,14 +79,14 @@ def _client(place: dict[str, Any]) -> Any:
     if file and not _until(
         lambda: file.is_file() and file.read_text().strip().endswith("}"), timeout
     ):
-        raise ValueError(f"No scheduler wrote {file} within {timeout:g} seconds.")
+        raise UserError(f"No scheduler wrote {file} within {timeout:g} seconds.")
     try:
         with dask.config.set({"scheduler-address": None}):
             return Client(
                 place.get("scheduler"), scheduler_file=file and str(file), timeout=timeout
             )
     except (OSError, RuntimeError, TypeError) as error:
-        raise ValueError(
+        raise UserError(
             f"Cannot connect to the scheduler at {file or place['scheduler']} (the limit is "
             f"{timeout:g} seconds). Check the address and, with TLS, the certificates in Dask's "
             f"configuration: {error}"
@@ -96,7 +97,7 @@ def _require_workers(client: Any, wait: float) -> None:
     if not client.nthreads():
         say(f"Waiting up to {wait:g} seconds for a worker")
         if not _until(client.nthreads, wait):
-            raise ValueError(
+            raise UserError(
                 f"No worker joined within {wait:g} seconds. Start one, or raise --wait."
             )
 
@@ -111,7 +112,7 @@ def _require_workers(client: Any, wait: float) -> None:
     for who, theirs in (found | {"The scheduler": client.run_on_scheduler(version)}).items():
         if theirs != __version__:
             has = f"daskelm {theirs}" if theirs else "no daskelm"
-            raise ValueError(f"{who} has {has}. Install version {__version__} there.")
+            raise UserError(f"{who} has {has}. Install version {__version__} there.")
 
 
 def _until(condition: Any, seconds: float) -> bool:

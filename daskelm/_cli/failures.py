@@ -1,4 +1,4 @@
-"""How a command ends when something goes wrong: one line, and no traceback."""
+"""How a command ends when something goes wrong: one line for a mistake, a traceback for a bug."""
 
 import os
 import signal
@@ -9,6 +9,10 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 import click
+
+from daskelm._errors import UserError
+
+_FLAGS = {"n_neurons": "neurons", "random_state": "seed"}  # not named after their parameters
 
 
 def printable(text: object) -> str:
@@ -49,10 +53,15 @@ class Commands(click.Group):
             sys.stdout.flush()
             # Everything has been cleaned up, and an ordinary exit would wait for running tasks.
             os._exit(143 if isinstance(stop, _Terminated) else 130)
+        except (click.exceptions.Exit, click.Abort):
+            raise
         except click.UsageError as error:
             raise _Misuse(printable(" ".join(error.format_message().split()))) from error
         except Exception as error:
-            if os.environ.get("DASKELM_TRACEBACK") or not (message := _explain(error)):
+            if os.environ.get("DASKELM_TRACEBACK"):
+                raise
+            if not (message := _explain(error)):
+                error.add_note("This is a fault in daskelm, not in your data. Please report it.")
                 raise
             raise click.ClickException(printable(" ".join(message.split()))) from error
 
@@ -60,6 +69,8 @@ class Commands(click.Group):
 def _explain(error: Exception) -> str | None:
     """The message for a failure that the user can mend; ``None`` for a fault of ours."""
     name = type(error).__name__  # naming distributed's classes would import it
+    if isinstance(error, UserError):
+        return error.for_command(_flag)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     if name == "KilledWorker":
@@ -72,6 +83,11 @@ def _explain(error: Exception) -> str | None:
         return "The connection to the scheduler was lost."
     if isinstance(error, ImportError):
         return f"{error}. Install it here, and on the scheduler and workers if there are any."
-    if isinstance(error, ValueError | OSError | MemoryError):
+    if isinstance(error, OSError | MemoryError):
         return str(error) or "Out of memory. Use fewer neurons or threads."
     return None
+
+
+def _flag(parameter: str, value: str) -> str:
+    name = _FLAGS.get(parameter, parameter.replace("_", "-"))
+    return f"--{name} {value.strip(chr(39))}".strip()

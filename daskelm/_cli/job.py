@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from daskelm._errors import UserError
+
 _SECTIONS = {
     "data": "path target weight-column task features drop categorical encoding delimiter decimal "
     "skip-rows date-format",
@@ -24,7 +26,7 @@ def read_job(context: click.Context, _: click.Parameter, path: Path | None) -> N
     try:
         job = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from error
+        raise UserError(f"{path} is not valid YAML: {error}") from error
     context.default_map = {}
     for section, entries in _mapping(job, list(_SECTIONS), str(path)).items():
         if section in ("data", "output") and isinstance(entries, str | list):
@@ -39,10 +41,10 @@ def read_job(context: click.Context, _: click.Parameter, path: Path | None) -> N
 
 def _mapping(content: Any, allowed: list[str], where: str) -> dict[str, Any]:
     if not isinstance(content, dict):
-        raise ValueError(f"{where} must hold keys: {', '.join(allowed)}.")
+        raise UserError(f"{where} must hold keys: {', '.join(allowed)}.")
     content = {str(key).replace("_", "-"): value for key, value in content.items()}
     if unknown := [key for key in content if key not in allowed]:
-        raise ValueError(
+        raise UserError(
             f"{where} has the unknown key {unknown[0]!r}. It takes {', '.join(allowed)}."
         )
     return {key: value for key, value in content.items() if value is not None}

@@ -10,6 +10,7 @@ import pyarrow as pa
 from daskelm._cli.cluster import running
 from daskelm._cli.failures import printable
 from daskelm._cli.reading import opened
+from daskelm._errors import UserError
 from daskelm._estimators.loading import load
 from daskelm._files.outputs import ZarrWriter, check_output, write_tables
 from daskelm._files.sources import Source
@@ -25,23 +26,23 @@ def run(options: dict[str, Any]) -> None:
     path, source, estimator = options["output"], Source.of(options["data"]), load(options["model"])
     model, suffix = estimator._model, path.suffix.lower()
     if suffix not in (".zarr", ".parquet", ".csv"):
-        raise ValueError(f"-o must end in .zarr, .parquet or .csv, which {path} does not.")
+        raise UserError(f"-o must end in .zarr, .parquet or .csv, which {path} does not.")
     check_output(
         path, [options["model"], *source.local_paths], "predictions" if suffix == ".zarr" else None
     )
     outputs = {"prediction": Output.of(model, "labels")}
     if options["probabilities"]:
         if model.classes is None:
-            raise ValueError("--probabilities needs a classifier, and this model is a regressor.")
+            raise UserError("--probabilities needs a classifier, and this model is a regressor.")
         outputs["probability"] = Output.of(model, "probabilities")
     with running(options), opened(source, options, model, target=False) as (dataset, selection):
         for name in selection.keep:
             if name.split("_")[0] in outputs:
-                raise ValueError(
+                raise UserError(
                     f"--keep {name} would clash with a column of the output. Rename it."
                 )
             if suffix == ".zarr" and ("/" in name or name.startswith((".", "__", "zarr.json"))):
-                raise ValueError(f"{name!r} cannot name a zarr array. Write .parquet or .csv.")
+                raise UserError(f"{name!r} cannot name a zarr array. Write .parquet or .csv.")
         rows = estimator._read(dataset.rows(selection))
         results = rows.stream("predict", _predict, model.predictor, outputs)
         if suffix == ".zarr":
@@ -91,7 +92,7 @@ def _write_store(path: Any, results: Iterable[Result], model: Model) -> int:
 
 def _as_array(name: str, column: pa.ChunkedArray) -> np.ndarray:
     if pa.types.is_integer(column.type) and column.null_count:
-        raise ValueError(
+        raise UserError(
             f"zarr cannot hold the gaps in the whole numbers of {name!r}. Write .parquet or .csv."
         )
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):

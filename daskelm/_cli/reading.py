@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from daskelm._cli.failures import say
+from daskelm._errors import UserError
 from daskelm._files.datasets import Dataset, Selection, Table
 from daskelm._files.delimited import Dialect, Verbatim
 from daskelm._files.sources import Source
@@ -32,7 +33,7 @@ def opened(
     if delimiter := given.get("delimiter"):
         given["delimiter"] = "\t" if delimiter == r"\t" else delimiter
         if len(given["delimiter"]) != 1:
-            raise ValueError("--delimiter must be one character.")
+            raise UserError("--delimiter must be one character.")
     typed = {
         name: [options[name]]
         if isinstance(options.get(name), str)
@@ -94,4 +95,4 @@ def _default_target(dataset: Dataset, required: bool) -> tuple[str, ...]:
     if len(usual) == 1 or not required:
         return usual if len(usual) == 1 else ()
     shown = ", ".join(map(repr, dataset.columns[:12])) + ", ..." * (len(dataset.columns) > 12)
-    raise ValueError(f"Name the column to predict with --target. {dataset.name} has {shown}.")
+    raise UserError(f"Name the column to predict with --target. {dataset.name} has {shown}.")

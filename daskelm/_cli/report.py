@@ -8,13 +8,13 @@ import click
 import jinja2
 import numpy as np
 
-from daskelm._archive import staged
 from daskelm._arrays import Floats
 from daskelm._cli import summary
 from daskelm._cli.cluster import running
 from daskelm._cli.failures import printable
 from daskelm._cli.reading import opened, scoring_rows
 from daskelm._columns.targets import Classes, labels, real_targets
+from daskelm._errors import UserError
 from daskelm._estimators.base import ELM
 from daskelm._estimators.loading import load
 from daskelm._files.outputs import check_output
@@ -23,6 +23,7 @@ from daskelm._layer.layer import Predictor
 from daskelm._readout.losses import best_class
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
+from daskelm._staging import staged
 from daskelm._version import __version__
 
 _POINTS = 3000
@@ -30,7 +31,7 @@ _POINTS = 3000
 
 def run(options: dict[str, Any]) -> None:
     if find_spec("matplotlib") is None:
-        raise ValueError("The report needs matplotlib. Install it: pip install matplotlib")
+        raise UserError("The report needs matplotlib. Install it: pip install matplotlib")
     from daskelm._cli import charts
 
     estimator, path = load(options["model"]), options["output"]

@@ -8,6 +8,7 @@ from daskelm._cli import summary
 from daskelm._cli.cluster import running
 from daskelm._cli.failures import printable, say
 from daskelm._cli.reading import opened, scoring_rows
+from daskelm._errors import UserError
 from daskelm._estimators.loading import load
 from daskelm._files import converted
 from daskelm._files.outputs import check_output
@@ -42,7 +43,7 @@ def merge(options: dict[str, Any]) -> None:
     paths = options["models"]
     check_output(options["output"], paths)
     if len({path.resolve() for path in paths}) < len(paths):
-        raise ValueError("A model is named twice, which would count its rows twice.")
+        raise UserError("A model is named twice, which would count its rows twice.")
     first, *others = map(load, paths)
     merged = first.merge(*others)
     merged.save(options["output"])

@@ -12,6 +12,7 @@ from daskelm._cli.cluster import running
 from daskelm._cli.estimate import estimate
 from daskelm._cli.failures import say
 from daskelm._cli.reading import labelled_rows, opened
+from daskelm._errors import UserError
 from daskelm._estimators.base import ELM
 from daskelm._estimators.classifier import ELMClassifier
 from daskelm._estimators.hidden_layer import HiddenLayer
@@ -32,7 +33,7 @@ def run(options: dict[str, Any]) -> None:
     source = Source.of(options["data"])
     check_output(options["output"], source.local_paths)
     if options["update"] and options["layer_from"]:
-        raise ValueError("Give only one of --update and --layer-from.")
+        raise UserError("Give only one of --update and --layer-from.")
     basis = load(path) if (path := options["update"] or options["layer_from"]) else None
     _estimator(options, basis, classify=None)._options()  # bad options fail before any reading
     folder = None if options["dry_run"] else options["checkpoint"] or setting("checkpoint")
@@ -71,12 +72,12 @@ def _task(
         if asked in (None, inherited.name):
             return inherited
         if options["update"]:
-            raise ValueError(f"--update cannot change the task, which is {inherited.name}.")
+            raise UserError(f"--update cannot change the task, which is {inherited.name}.")
     if options["loss"] == "log_loss" or options["class_weight"]:
         asked = asked or "classification"
     if len(selection.targets) > 1:
         if asked == "classification":
-            raise ValueError("Classification takes one --target column.")
+            raise UserError("Classification takes one --target column.")
         return Task("quantity", "there are several targets")
     return infer_task(dataset.column(selection.targets[0]), selection.targets[0], asked)
 
@@ -91,15 +92,15 @@ def _estimator(options: dict[str, Any], basis: ELM | None, classify: bool | None
     if readout.get("loss") == "squared_error":
         del readout["loss"]
     if classify is False and readout.keys() & set(_CLASSIFIER):
-        raise ValueError("--loss log_loss and --class-weight are for classification only.")
+        raise UserError("--loss log_loss and --class-weight are for classification only.")
     if basis is not None and layer:
         flag = next(name for name in _LAYER if name in given)
-        raise ValueError(f"--{flag} cannot change the hidden layer of a saved model.")
+        raise UserError(f"--{flag} cannot change the hidden layer of a saved model.")
     if basis is not None and options["update"]:
         if readout.keys() & set(_CLASSIFIER):
-            raise ValueError("--update cannot change the loss or the class weights.")
+            raise UserError("--update cannot change the loss or the class weights.")
         if getattr(basis, "loss", None) == "log_loss":
-            raise ValueError("A log-loss model cannot be updated. Train it again on all rows.")
+            raise UserError("A log-loss model cannot be updated. Train it again on all rows.")
         return basis.set_params(**readout)
     hidden = FrozenEstimator(basis.hidden_) if basis else HiddenLayer(**layer)
     hidden._options()
@@ -112,9 +113,9 @@ def _numbers(name: str, text: str) -> str | float | list[float]:
         return "auto"
     flag, parts = "--" + name.replace("_", "-"), [part.strip() for part in text.split(",")]
     if len(parts) == 2 and parts[0] == "0" and parts[1].isdigit():  # perhaps a decimal comma
-        raise ValueError(f"{flag} {text} is ambiguous. Write 0.{parts[1]}, or 0.0,{parts[1]}.")
+        raise UserError(f"{flag} {text} is ambiguous. Write 0.{parts[1]}, or 0.0,{parts[1]}.")
     try:
         numbers = [float(part) for part in parts]
     except ValueError:
-        raise ValueError(f"{flag} takes numbers separated by commas, not {text!r}.") from None
+        raise UserError(f"{flag} takes numbers separated by commas, not {text!r}.") from None
     return numbers[0] if len(numbers) == 1 else numbers

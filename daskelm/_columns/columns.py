@@ -10,8 +10,9 @@ import pandas as pd
 import scipy.sparse as sp
 
 from daskelm._arrays import Floats, Matrix
-from daskelm._columns.tally import Tally
+from daskelm._columns.tally import LEAVE_OUT, Tally
 from daskelm._columns.text import Cells, Meaning, seconds
+from daskelm._errors import Remedy, UserError
 from daskelm._rows.block import Block
 
 
@@ -36,7 +37,7 @@ def find(wanted: Sequence[str], present: Sequence[str], where: str) -> list[int]
     """The position of each wanted name. Letter case and outer spaces count only in a tie."""
     exact = {name: index for index, name in enumerate(present)}
     if len(exact) < len(present):
-        raise ValueError(
+        raise UserError(
             f"{where} has several columns named {Counter(present).most_common()[0][0]!r}."
         )
     if all(name in exact for name in wanted):
@@ -46,7 +47,7 @@ def find(wanted: Sequence[str], present: Sequence[str], where: str) -> list[int]
         spare.setdefault(name.strip().casefold(), []).append(exact[name])
     found = {n: [exact[n]] if n in exact else spare.pop(n.strip().casefold(), []) for n in wanted}
     if absent := [name for name in wanted if len(found[name]) != 1]:
-        raise ValueError(f"{where} has no column {_listed(absent)}. It has {_listed(present)}.")
+        raise UserError(f"{where} has no column {_listed(absent)}. It has {_listed(present)}.")
     return [found[name][0] for name in wanted]
 
 
@@ -63,17 +64,20 @@ def to_numbers(block: Block, columns: Columns) -> Block:
     """Read a block for a fitted layer, which has decided what each column is."""
     if not isinstance(block.X, pd.DataFrame):
         if columns.levels:
-            raise ValueError("The model has text columns, so X must be a data frame.")
+            raise UserError("The model has text columns, so X must be a data frame.")
         return replace(block, X=_checked(block.X, block, columns))
     X = np.empty(block.X.shape, order="F")
     for index, (_, column) in enumerate(block.X.items()):
         X[:, index], cells = _read(column)
         stray = None if cells is None or index in columns.levels else cells.first(Meaning.WORD)
         if stray:
-            raise ValueError(
+            raise UserError(
                 f"Column {columns.name(index)!r} held {columns.kinds.get(index, 'number')}s in "
-                f"training, but has {stray[1]!r} in {block.place(stray[0])}. Correct the cell, or "
-                "say how to read it (--decimal, --date-format)."
+                f"training, but has {stray[1]!r} in {block.place(stray[0])}.",
+                Remedy(
+                    "Correct the cell.",
+                    "Correct the cell, or say how to read it (--decimal, --date-format).",
+                ),
             )
     return replace(block, X=_checked(X, block, columns))
 
@@ -103,13 +107,11 @@ def _read(column: pd.Series) -> tuple[Floats, Cells | None]:
     if column.dtype.kind in "Mm":
         return seconds(column), None
     if column.dtype.kind == "c":
-        raise ValueError(f"Complex data not supported: column {column.name!r}.")
+        raise UserError(f"Complex data not supported: column {column.name!r}.")
     try:
         cells = Cells.of(column)
     except (TypeError, NotImplementedError) as error:
-        raise ValueError(
-            f"Column {column.name!r} holds lists or records. Leave it out (--drop)."
-        ) from error
+        raise UserError(f"Column {column.name!r} holds lists or records.", LEAVE_OUT) from error
     return cells.numbers, cells
 
 
@@ -125,9 +127,9 @@ def _checked(X: Any, block: Block, columns: Columns) -> Matrix:
     elif X.dtype.kind == "O":
         X = pd.DataFrame(X).astype("Float64").to_numpy(float, na_value=np.nan)
     if X.dtype.kind not in "biuf":
-        raise ValueError(f"X holds {X.dtype} values. Pass real numbers, or a data frame.")
+        raise UserError(f"X holds {X.dtype} values. Pass real numbers, or a data frame.")
     if X.shape[1] != columns.count:
-        raise ValueError(f"Block {block.index} of X has {X.shape[1]} columns, not {columns.count}.")
+        raise UserError(f"Block {block.index} of X has {X.shape[1]} columns, not {columns.count}.")
     values = X.data if sp.issparse(X) else X
     # Beyond this, squares overflow. NaN fails both comparisons.
     if (
@@ -149,4 +151,4 @@ def _checked(X: Any, block: Block, columns: Columns) -> Matrix:
     else:
         row, column = np.argwhere(bad)[0]
     name = column if columns.names is None else repr(columns.names[column])
-    raise ValueError(f"X has {problem} in column {name}, {block.place(row)}.")
+    raise UserError(f"X has {problem} in column {name}, {block.place(row)}.")

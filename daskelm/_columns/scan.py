@@ -7,6 +7,7 @@ import numpy as np
 from daskelm._columns.columns import Columns, survey, to_numbers
 from daskelm._columns.moments import Moments
 from daskelm._columns.targets import Classes
+from daskelm._errors import UserError
 from daskelm._rows.block import Block, Each, total
 from daskelm._rows.hashing import hash_rows
 from daskelm._rows.rows import Rows, count
@@ -54,9 +55,9 @@ def scan(rows: Rows, wanted: Wanted) -> Scan:
 
 def require_rows(any_rows: bool, any_weight: bool) -> None:
     if not any_rows:
-        raise ValueError("There are no rows to fit.")
+        raise UserError("There are no rows to fit.")
     if not any_weight:
-        raise ValueError("There are no rows to fit: every sample weight is zero.")
+        raise UserError("There are no rows to fit: every sample weight is zero.")
 
 
 def _scan_block(block: Block, wanted: Wanted) -> Scan:

@@ -10,10 +10,25 @@ import pyarrow as pa
 
 from daskelm._arrays import Ints
 from daskelm._columns.text import DRESSED_NUMBER, OTHER_DATE, Cells, Meaning, interpret
+from daskelm._errors import Remedy, UserError
 
 MOST_LEVELS = 100_000
 _MOST_NUMERALS = 1000
-AS_CATEGORY = "if it is a category, say so (--categorical, or the pandas dtype 'category')"
+LEAVE_OUT = Remedy("Leave it out of X.", "Leave it out (--drop).")
+
+
+def or_declare(python: str, command: str | None = None) -> Remedy:
+    """Advice for a column that may be a category after all."""
+    return Remedy(
+        f"{python}; if it is a category, give it the pandas dtype 'category'.",
+        f"{command or python}; if it is a category, say so (--categorical).",
+    )
+
+
+_OTHER_DATES = or_declare("Use pandas.to_datetime", "Give the form, as in --date-format %d/%m/%Y")
+_DRESSED_NUMBERS = or_declare(
+    "Use pandas.to_numeric", "For a decimal comma pass --decimal ','; otherwise write them plainly"
+)
 
 
 class Level(NamedTuple):
@@ -96,28 +111,29 @@ class Tally:
                 return Meaning(int(self.meanings[1:].argmax()) + 1).name.lower()
         n_levels = len(self.words)
         if n_levels > MOST_LEVELS or (not self.declared and n_levels > max(0.9 * n_present, 19)):
-            raise ValueError(
+            raise UserError(
                 f"Column {self.name!r} looks like an identifier or free text: {n_levels} different "
-                f"values in {n_present:.0f} rows. Leave it out (--drop)."
+                f"values in {n_present:.0f} rows.",
+                LEAVE_OUT,
             )
         return "category"
 
     def _refuse_near_numbers(self, n_present: float) -> None:
         numbers, times = self.meanings[[Meaning.NUMBER, Meaning.TIMESTAMP]]
         if numbers and times and not self.words:
-            raise ValueError(f"Column {self.name!r} mixes numbers and dates. Keep to one of them.")
-        for pattern, plain, problem in (
-            (OTHER_DATE, times, "dates that are not written as YYYY-MM-DD, such as {!r}. "
-             "Give the form (--date-format %d/%m/%Y, or pandas.to_datetime)"),
-            (DRESSED_NUMBER, numbers, "numbers with commas, spaces or signs, such as {!r}. For a "
-             "decimal comma pass --decimal ','; otherwise write them plainly"),
-        ):  # fmt: skip
+            raise UserError(f"Column {self.name!r} mixes numbers and dates. Keep to one of them.")
+        for pattern, plain, problem, remedy in (
+            (OTHER_DATE, times, "dates that are not written as YYYY-MM-DD", _OTHER_DATES),
+            (DRESSED_NUMBER, numbers, "numbers with commas, spaces or signs", _DRESSED_NUMBERS),
+        ):
             alike = {word: n for word, n in self.words.items() if re.match(pattern, word)}
             if alike and plain + sum(alike.values()) > n_present / 2:
-                problem = problem.format(min(alike))
-                raise ValueError(f"Column {self.name!r} has {problem}; {AS_CATEGORY}.")
+                raise UserError(
+                    f"Column {self.name!r} has {problem}, such as {min(alike)!r}.", remedy
+                )
         if self.words and numbers + times >= n_present / 2:
-            raise ValueError(
+            raise UserError(
                 f"Column {self.name!r} is mostly {'dates' if times > numbers else 'numbers'} but "
-                f"also holds {min(self.words)!r}. Correct or empty such cells; {AS_CATEGORY}."
+                f"also holds {min(self.words)!r}.",
+                or_declare("Correct or empty such cells"),
             )

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from daskelm._arrays import Floats, Ints
+from daskelm._errors import Remedy, UserError
 from daskelm._rows.block import Block
 
 MOST_CLASSES = 1000
@@ -17,7 +18,7 @@ def check_weights(block: Block) -> Block:
         return block
     weight = _floats(block.weight, "sample_weight")
     if len(bad := np.flatnonzero(~(np.isfinite(weight) & (weight >= 0)))):
-        raise ValueError(
+        raise UserError(
             f"sample_weight is {weight[bad[0]]} in {block.place(bad[0])}. Weights must be finite, "
             "and not negative."
         )
@@ -30,7 +31,7 @@ def real_targets(block: Block) -> Block:
         row, column = np.argwhere(~(np.abs(Y) < 1e150))[0]
         problem = "NaN" if np.isnan(Y[row, column]) else "infinity, or a value beyond 1e150,"
         where = f"column {column}, " if Y.shape[1] > 1 else ""
-        raise ValueError(f"The target y has {problem} in {where}{block.place(row)}.")
+        raise UserError(f"The target y has {problem} in {where}{block.place(row)}.")
     return replace(block, y=Y)
 
 
@@ -38,14 +39,14 @@ def labels(block: Block) -> Block:
     """Check that the targets are class labels, and put them in a flat array."""
     y = np.asarray(block.y).ravel()
     if len(missing := np.flatnonzero(pd.isna(y))):
-        raise ValueError(f"The target y has NaN, or no label, in {block.place(missing[0])}.")
+        raise UserError(f"The target y has NaN, or no label, in {block.place(missing[0])}.")
     if y.dtype.kind in "OT":
         kind = pd.api.types.infer_dtype(y.astype(object, copy=False))
         if kind.startswith("mixed") and kind != "mixed-integer-float":
-            raise ValueError("Unknown label type: y mixes text with other values. Use one type.")
+            raise UserError("Unknown label type: y mixes text with other values. Use one type.")
         y = y.astype(object, copy=False) if kind == "string" else np.array(y.tolist())
     if y.dtype.kind == "f" and len(bad := np.flatnonzero(~np.isfinite(y) | (y != np.floor(y)))):
-        raise ValueError(
+        raise UserError(
             f"Unknown label type: continuous. y has {y[bad[0]]} in {block.place(bad[0])}; classes "
             "are whole numbers or text, without infinity. Other targets need regression."
         )
@@ -63,15 +64,17 @@ class Classes:
     def of(cls, y: np.ndarray, weights: Floats) -> "Classes":
         index, distinct = pd.factorize(y, sort=True)
         if len(distinct) > MOST_CLASSES:
-            raise ValueError(
-                f"The target has more than {MOST_CLASSES} classes, which is the limit. If it is a "
-                "quantity, use regression (--task regression)."
+            raise UserError(
+                f"The target has more than {MOST_CLASSES} classes, which is the limit.",
+                Remedy(
+                    "For a quantity, use ELMRegressor.", "For a quantity, pass --task regression."
+                ),
             )
         return cls(np.asarray(distinct, y.dtype), np.bincount(index, weights))
 
     def __add__(self, other: "Classes") -> "Classes":
         if (self.labels.dtype.kind in "OUS") != (other.labels.dtype.kind in "OUS"):
-            raise ValueError("Some class labels are text and others are not. Use one type.")
+            raise UserError("Some class labels are text and others are not. Use one type.")
         return Classes.of(np.r_[self.labels, other.labels], np.r_[self.weights, other.weights])
 
     def index(self, y: np.ndarray) -> Ints:
@@ -98,7 +101,7 @@ def class_codes(block: Block, classes: Classes) -> Block:
     index = classes.index(block.y)
     if len(unknown := np.flatnonzero((index < 0) & (block.weights > 0))):
         label = block.y[unknown[:1]].tolist()[0]
-        raise ValueError(
+        raise UserError(
             f"y has {label!r}, which is not a known class, in {block.place(unknown[0])}."
         )
     weight = (
@@ -111,9 +114,9 @@ def _floats(values: Any, name: str) -> Floats:
     try:
         values = np.asanyarray(values)
         if values.dtype.kind in "cMm":
-            raise ValueError(f"Complex data not supported, nor times: {values.dtype}")
+            raise UserError(f"Complex data not supported, nor times: {values.dtype}")
         if values.dtype.kind == "O":
             values = np.where(pd.isna(values), np.nan, values)
         return np.ma.filled(values.astype(float, copy=False), np.nan)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must hold real numbers ({error}).") from error
+        raise UserError(f"{name} must hold real numbers ({error}).") from error

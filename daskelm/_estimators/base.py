@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from daskelm import _model_file
 from daskelm._archive import arrays_in
 from daskelm._columns import targets
+from daskelm._errors import UserError
 from daskelm._estimators.common import check_inputs, draw_seed, note_inputs
 from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._format import checkpoint
@@ -169,7 +170,7 @@ class ELM(BaseEstimator):
         """
         for model in (self, *others):
             if type(model) is not type(self):
-                raise ValueError(f"Cannot merge {type(self).__name__} with {type(model).__name__}.")
+                raise UserError(f"Cannot merge {type(self).__name__} with {type(model).__name__}.")
             check_is_fitted(model)
             check_mergeable(model._options(), model._labelling())
         merged = merge([m._model for m in (self, *others)], self._options(), self._labelling())
@@ -214,7 +215,7 @@ class ELM(BaseEstimator):
             return HiddenLayer(int(layer)), False
         layer = layer.estimator if frozen else layer
         if not isinstance(layer, HiddenLayer):
-            raise ValueError(
+            raise UserError(
                 "hidden must be a number of neurons, a HiddenLayer, or a FrozenEstimator of a "
                 f"fitted one, not {layer!r}."
             )
@@ -224,7 +225,7 @@ class ELM(BaseEstimator):
 
     def _rows(self, X: Any, y: Any, sample_weight: Any) -> Rows:
         if y is None and not isinstance(X, Rows):
-            raise ValueError(
+            raise UserError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         return Rows.of(X, y, sample_weight)

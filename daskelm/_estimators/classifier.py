@@ -11,6 +11,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.metaestimators import available_if
 
+from daskelm._errors import UserError
 from daskelm._estimators.base import ELM
 from daskelm._model.fit import Labelling
 from daskelm._readout.options import Options
@@ -201,7 +202,7 @@ class ELMClassifier(ClassifierMixin, ELM):
         else:
             valid = weights is None or (isinstance(weights, str) and weights == "balanced")
         if not valid:
-            raise ValueError(
+            raise UserError(
                 "class_weight must be None, 'balanced' or a dict of weights that are not negative, "
                 f"not {weights!r}."
             )
@@ -216,7 +217,7 @@ class ELMClassifier(ClassifierMixin, ELM):
                 stacklevel=4,
             )
         elif rows.target_shape:
-            raise ValueError(
+            raise UserError(
                 f"y should be a 1d array of labels, but has {rows.target_shape[0]} columns."
             )
         return rows

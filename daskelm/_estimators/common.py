@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.utils import check_random_state
 
 from daskelm._columns.columns import Columns
+from daskelm._errors import UserError
 from daskelm._rows.rows import Rows
 
 
@@ -28,7 +29,7 @@ def check_inputs(estimator: Any, columns: Columns, rows: Rows) -> Rows:
         return rows
     name = type(estimator).__name__
     if rows.n_columns != columns.count:
-        raise ValueError(
+        raise UserError(
             f"X has {rows.n_columns} features, but {name} is expecting {columns.count} features "
             "as input."
         )

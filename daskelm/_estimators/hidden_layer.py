@@ -8,6 +8,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from daskelm._errors import UserError
 from daskelm._estimators.common import check_inputs, draw_seed, note_inputs
 from daskelm._layer.features import Features
 from daskelm._model import inference
@@ -104,9 +105,7 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         options = self._options()
         adaptive = self.weights == "adaptive"
         if adaptive and y is None:
-            raise ValueError(
-                "weights='adaptive' requires y to be passed, but the target y is None."
-            )
+            raise UserError("weights='adaptive' requires y to be passed, but the target y is None.")
         rows = Rows.of(X, y if adaptive else None)
         labelling = Labelling() if adaptive and not _is_numeric(y) else None
         needed = 8.0 * options.n_neurons * (min(rows.n_columns, 1024) + 16)
@@ -158,9 +157,9 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         inputs = [columns.name(index) for index in range(columns.count)]
         if input_features is not None:
             if columns.names is not None and list(input_features) != inputs:
-                raise ValueError("input_features is not equal to feature_names_in_.")
+                raise UserError("input_features is not equal to feature_names_in_.")
             if len(input_features) != len(inputs):
-                raise ValueError(f"input_features should have length equal to {len(inputs)}.")
+                raise UserError(f"input_features should have length equal to {len(inputs)}.")
             inputs = list(input_features)
         names = [
             f"{inputs[i]}{suffix}" for i, suffix in self._features.input_names[: layer.n_linear]

@@ -14,6 +14,7 @@ import zarr
 from daskelm._arrays import Floats, dense
 from daskelm._columns.columns import Columns, survey, to_numbers
 from daskelm._columns.targets import check_weights
+from daskelm._errors import UserError
 from daskelm._files.datasets import Arrays, Dataset, Selection, Table
 from daskelm._files.outputs import STORE_FORMAT, ZarrWriter
 from daskelm._files.task import Style, restyle
@@ -30,14 +31,12 @@ def open_store(path: str) -> Dataset:
     about: Any = group.attrs.get(stores.MARK)
     if about is None:
         if any(stores.MARK in array.attrs for array in arrays.values()):
-            raise ValueError(f"{path} was not written to the end. Convert it again.")
+            raise UserError(f"{path} was not written to the end. Convert it again.")
         return Arrays(path, arrays)
     if about["format"] > STORE_FORMAT:
-        raise ValueError(
-            f"{path} is in store format {about['format']}. Upgrade daskelm to read it."
-        )
+        raise UserError(f"{path} is in store format {about['format']}. Upgrade daskelm to read it.")
     if lost := set(about["arrays"]) - arrays.keys():
-        raise ValueError(f"{path} has lost its array {lost.pop()!r}. Copy or convert it again.")
+        raise UserError(f"{path} has lost its array {lost.pop()!r}. Copy or convert it again.")
     if about.get("columns") is None:
         return Arrays(path, arrays)
     arrays = {name: stores.checked(arrays[name]) for name in about["arrays"]}

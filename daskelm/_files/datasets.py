@@ -12,6 +12,7 @@ from dask.task_spec import Task
 
 from daskelm._arrays import spans
 from daskelm._columns.columns import find
+from daskelm._errors import UserError
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
 
@@ -59,14 +60,14 @@ class Table:
         features = spelled(selection.features) or self.columns
         features = tuple(name for name in features if name not in taken)
         if not features:
-            raise ValueError(f"{self.name} has no column left to serve as an input.")
+            raise UserError(f"{self.name} has no column left to serve as an input.")
         categorical, keep = spelled(selection.categorical), spelled(selection.keep)
         return Selection(targets, weights[0] if weights else None, features, (), categorical, keep)
 
     def rows(self, selection: Selection) -> Rows:
         chosen = self.resolve(selection)
         if not self.blocks:
-            raise ValueError(f"{self.name} has no rows.")
+            raise UserError(f"{self.name} has no rows.")
         return Rows(
             parts=[Task(None, _read_block, tuple(pieces), chosen) for pieces in self.blocks],
             sizes=[sum(piece.n_rows for piece in pieces) for pieces in self.blocks],
@@ -89,7 +90,7 @@ def _read_block(pieces: Sequence[Piece], chosen: Selection) -> Block:
     try:
         table = pa.concat_tables(tables, promote_options="permissive")
     except (pa.ArrowTypeError, pa.ArrowInvalid) as error:
-        raise ValueError(f"The files give a column different types: {error}") from error
+        raise UserError(f"The files give a column different types: {error}") from error
 
     def frame(names: Sequence[str]) -> pd.DataFrame:
         return table.select(names).to_pandas(
@@ -123,13 +124,13 @@ class Arrays:
 
     def resolve(self, selection: Selection) -> Selection:
         if selection.drop or selection.categorical:
-            raise ValueError(f"{self.name} has no column names for --drop or --categorical.")
+            raise UserError(f"{self.name} has no column names for --drop or --categorical.")
         if len(selection.features) > 1 or len(selection.targets) > 1:
-            raise ValueError(f"For {self.name}, --features and --target name one array each.")
+            raise UserError(f"For {self.name}, --features and --target name one array each.")
         chosen = replace(selection, features=selection.features or ("X",))
         for name in filter(None, (*chosen.features, *chosen.targets, chosen.weight, *chosen.keep)):
             if name not in self.arrays:
-                raise ValueError(
+                raise UserError(
                     f"{self.name} has no array {name!r}; it has {list(self.columns)}. "
                     "Name the arrays with --features and --target."
                 )
@@ -141,7 +142,7 @@ class Arrays:
         rows = Rows.of(*(self.arrays[name] if name else None for name in names))
         kept = {name: self.arrays[name] for name in chosen.keep}
         if wrong := [name for name, array in kept.items() if array.shape != (rows.n_rows,)]:
-            raise ValueError(f"--keep needs one value per row, which {wrong[0]!r} does not have.")
+            raise UserError(f"--keep needs one value per row, which {wrong[0]!r} does not have.")
         return rows.apply(_attach, kept) if kept else rows
 
     def column(self, name: str) -> Iterator[Any]:

@@ -18,8 +18,9 @@ import pyarrow.parquet as pq
 from fsspec import AbstractFileSystem
 
 from daskelm._columns.columns import find
-from daskelm._columns.tally import AS_CATEGORY
+from daskelm._columns.tally import or_declare
 from daskelm._columns.text import MISSING, NUMBER, is_in, matches
+from daskelm._errors import UserError
 
 _BATCH_BYTES = 2**23
 _TITLE = "If there is a title above the header, pass --skip-rows."
@@ -79,7 +80,7 @@ def spool(
                 pa.table(content), pieces[-1], use_dictionary=False, write_statistics=False
             )
     if not pieces:
-        raise ValueError(f"{paths[0]} has a header but no rows.")
+        raise UserError(f"{paths[0]} has a header but no rows.")
     return pieces
 
 
@@ -120,7 +121,7 @@ def _batches(system: AbstractFileSystem, path: str, dialect: Dialect) -> Iterato
         except pa.ArrowInvalid as error:
             if not ragged:
                 raise
-            raise ValueError(
+            raise UserError(
                 f"{path} has {len(names)} columns in its header but {ragged[0].actual_columns} in "
                 f"the row {ragged[0].text[:60]!r}. Correct that row. {_TITLE}"
             ) from error
@@ -132,15 +133,15 @@ def _explained(path: str, dialect: Dialect) -> Iterator[None]:
         yield
     except (UnicodeError, pa.ArrowInvalid) as error:
         if isinstance(error, UnicodeError) or "UTF8" in str(error):
-            raise ValueError(
+            raise UserError(
                 f"{path} is not {dialect.encoding} text. Name its encoding, as in --encoding "
                 "cp1252 or --encoding utf-16."
             ) from error
-        raise ValueError(f"{path} cannot be read as CSV: {error}") from error
+        raise UserError(f"{path} cannot be read as CSV: {error}") from error
     except LookupError as error:
-        raise ValueError(f"--encoding: {error}.") from error
+        raise UserError(f"--encoding: {error}.") from error
     except (EOFError, zlib.error, csv.Error, OSError) as error:
-        raise ValueError(f"{path} is truncated or unreadable: {error}") from error
+        raise UserError(f"{path} is truncated or unreadable: {error}") from error
 
 
 def _header(system: AbstractFileSystem, path: str, dialect: Dialect) -> tuple[list[str], str, int]:
@@ -157,7 +158,7 @@ def _header(system: AbstractFileSystem, path: str, dialect: Dialect) -> tuple[li
     # Blank rows, and the "sep=;" that Excel understands, may come first.
     first = next((i for i, x in enumerate(lines) if not re.fullmatch(r"[\s,;]*|sep=.\s*", x)), None)
     if first is None:
-        raise ValueError(f"{path} is empty.")
+        raise UserError(f"{path} is empty.")
 
     def parse(delimiter: str) -> tuple[tuple[bool, int], list[str], str, int]:
         reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
@@ -168,7 +169,7 @@ def _header(system: AbstractFileSystem, path: str, dialect: Dialect) -> tuple[li
     _, names, delimiter, n_lines = max(map(parse, dialect.delimiter or ",;\t|"), key=lambda x: x[0])
     named = list(filter(None, names))
     if repeated := [name for name in named if named.count(name) > 1]:
-        raise ValueError(f"{path} has several columns named {repeated[0]!r}. Rename them. {_TITLE}")
+        raise UserError(f"{path} has several columns named {repeated[0]!r}. Rename them. {_TITLE}")
     return names, delimiter, dialect.skip_rows + first + n_lines
 
 
@@ -178,7 +179,7 @@ def _tidy(batch: pa.RecordBatch, names: list[str], path: str) -> pa.RecordBatch:
     for index, name in enumerate(names):
         # An unnamed first column is the row index that pandas and R write.
         if not name and (index or len(names) < 3) and pc.any(filled[index]).as_py():
-            raise ValueError(f"Column {index + 1} of {path} has no name in the header. {_TITLE}")
+            raise UserError(f"Column {index + 1} of {path} has no name in the header. {_TITLE}")
     named = {name: texts for name, texts in zip(names, cells, strict=True) if name}
     for name, texts in named.items():
         # The parser takes a quote that follows a space for part of the text.
@@ -196,7 +197,7 @@ def _standard(texts: pa.Array, name: str, dialect: Dialect) -> pa.Array:
         grouped = matches(texts, r"^[+-]?[1-9]\d{0,2}([. \x{a0}\x{202f}]\d{3})+(,\d+)?$")
         texts = pc.if_else(grouped, pc.replace_substring_regex(texts, r"[^\d,+-]", ""), texts)
         if (pointed := matches(texts, r"^[+-]?\d*\.\d+$")).any():
-            raise ValueError(
+            raise UserError(
                 f"Column {name!r} has {texts[int(pointed.argmax())].as_py()!r}, although --decimal "
                 "says that the decimal mark is a comma."
             )
@@ -226,9 +227,9 @@ def _typed(texts: pa.Array, name: str, path: str, numeric: dict[str, bool]) -> p
     if not numeric.setdefault(name, not stray.any()):
         return texts
     if stray.any():
-        raise ValueError(
+        raise UserError(
             f"Column {name!r} holds numbers, but {path} also has "
-            f"{texts[int(stray.argmax())].as_py()!r} in it. Correct or empty such cells, or leave "
-            f"it out (--drop); {AS_CATEGORY}."
+            f"{texts[int(stray.argmax())].as_py()!r} in it.",
+            or_declare("Correct or empty such cells, or leave it out (--drop)"),
         )
     return pc.if_else(missing, None, signed).cast(pa.float64())

@@ -14,9 +14,10 @@ import pyarrow.parquet as pq
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
-from daskelm._archive import staged
 from daskelm._columns.text import NUMBER, matches
+from daskelm._errors import UserError
 from daskelm._rows.stores import MARK
+from daskelm._staging import staged
 
 STORE_FORMAT = 1
 _CHUNK_BYTES = 2**23
@@ -30,15 +31,15 @@ def check_output(path: Path, inputs: Sequence[str | Path], store: str | None = N
     target = path.resolve()
     for source in (Path(source).resolve() for source in inputs):
         if target.is_relative_to(source) or source.is_relative_to(target):
-            raise ValueError(
+            raise UserError(
                 f"Writing {path} would overwrite the input {source}. Choose another -o."
             )
     if not target.parent.is_dir():
-        raise ValueError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+        raise UserError(f"Cannot write {path}: the folder {path.parent} does not exist.")
     if path.is_dir() and not (store and (_kind_of_store(path) == store or not any(path.iterdir()))):
-        raise ValueError(f"{path} is a folder that this command did not write. Choose another -o.")
+        raise UserError(f"{path} is a folder that this command did not write. Choose another -o.")
     if store and path.is_file():
-        raise ValueError(f"{path} is a file, and a zarr store is a folder. Choose another -o.")
+        raise UserError(f"{path} is a file, and a zarr store is a folder. Choose another -o.")
 
 
 def _kind_of_store(path: Path) -> str | None:

@@ -12,6 +12,7 @@ from fsspec import AbstractFileSystem
 
 from daskelm._arrays import spans
 from daskelm._columns.columns import find
+from daskelm._errors import UserError
 from daskelm._files.datasets import Table
 from daskelm._rows.blocking import block_rows
 
@@ -36,7 +37,7 @@ class _File:
                 "temporary-directory) where every worker can reach it by the same path."
             ) from error
         except (pa.ArrowInvalid, OSError) as error:
-            raise ValueError(f"{self.path} is damaged, or is not Parquet: {error}") from error
+            raise UserError(f"{self.path} is damaged, or is not Parquet: {error}") from error
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from dask.base import tokenize
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from daskelm._archive import staged
 from daskelm._arrays import spans
+from daskelm._errors import UserError
 from daskelm._files.converted import open_store
 from daskelm._files.datasets import Arrays, Dataset, Table
 from daskelm._files.delimited import Dialect, Verbatim, spool
@@ -26,6 +26,7 @@ from daskelm._files.parquet import open_parquet
 from daskelm._rows.blocking import block_rows
 from daskelm._rows.journal import claim
 from daskelm._rows.runtime import setting
+from daskelm._staging import staged
 
 _FORMATS = {
     "parquet": r"\.(parquet|parq|pq)$",
@@ -53,7 +54,7 @@ class Source:
         if len(found) == 1:
             return first
         if formats not in ({"csv"}, {"parquet"}) or any(s.system != first.system for s in found):
-            raise ValueError("Several inputs must be all CSV or all Parquet, in one file system.")
+            raise UserError("Several inputs must be all CSV or all Parquet, in one file system.")
         paths = [path for source in found for path in source.paths]
         return replace(
             first,
@@ -86,7 +87,7 @@ class Source:
                     lambda: tokenize(self.identity(), repr(dialect)),
                 )
         elif dialect != Dialect():
-            raise ValueError(
+            raise UserError(
                 f"{self.name} is not CSV, so the options for reading text do not apply."
             )
         elif self.format == "parquet":
@@ -94,7 +95,7 @@ class Source:
         elif self.format == "zarr":
             yield open_store(self.paths[0] if self.local_paths else self.name)
         elif not self.local_paths or len(self.paths) > 1:
-            raise ValueError(f"{self.format} data must be a single local file.")
+            raise UserError(f"{self.format} data must be a single local file.")
         elif self.format == "svmlight":
             from sklearn.datasets import load_svmlight_file
 
@@ -144,11 +145,11 @@ def _locate(location: str) -> Source:
             raise FileNotFoundError(f"{location} does not exist.")
     formats = {_format(p) for p in paths}
     if len(formats) > 1:
-        raise ValueError(
+        raise UserError(
             f"{location} holds files of several formats. Pick one, as in '{root}/*.parquet'."
         )
     if not paths or not (kind := formats.pop()):
-        raise ValueError(
+        raise UserError(
             f"{location} is no zarr group, nor .parquet, .csv, .tsv, .svmlight or .npy data."
         )
     # By number, so that part.10 follows part.9.
@@ -176,7 +177,7 @@ class _NpyRows:
 def _open_npy(source: Source) -> Table:
     matrix = np.load(source.paths[0], mmap_mode="r")
     if matrix.ndim != 2:
-        raise ValueError(f"{source.name} must hold a 2-D array, but has the shape {matrix.shape}.")
+        raise UserError(f"{source.name} must hold a 2-D array, but has the shape {matrix.shape}.")
     n_rows, n_columns = matrix.shape
     runs = spans(n_rows, block_rows(n_rows, 8 * n_columns))
     blocks = [[_NpyRows(source.paths[0], run.start, run.stop - run.start)] for run in runs]

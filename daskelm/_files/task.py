@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from daskelm._columns.text import DRESSED_NUMBER, NO_LABEL, Cells, Meaning, is_in, matches
+from daskelm._errors import UserError
 from daskelm._rows.block import Block
 
 Style = Literal["quantity", "integer", "boolean", "text"]
@@ -40,7 +41,7 @@ def infer_task(pieces: Iterable[Any], name: str, asked: str | None) -> Task:
             return Task("quantity", "the target has several columns")
         column = pd.Series(piece.ravel() if piece.ndim > 1 else piece)
         if column.dtype.kind in "Mm":
-            raise ValueError(f"The target {name!r} holds times. Turn them into numbers first.")
+            raise UserError(f"The target {name!r} holds times. Turn them into numbers first.")
         if pd.api.types.infer_dtype(np.asarray(column.dropna())) == "boolean":
             return Task("boolean", "the target is true or false")
         if column.dtype.kind in "iuf":
@@ -58,13 +59,13 @@ def infer_task(pieces: Iterable[Any], name: str, asked: str | None) -> Task:
         if n_numbers + n_words > _ROWS_TO_JUDGE:
             break
     if not n_numbers + n_words:
-        raise ValueError(f"The target {name!r} is empty in every row.")
+        raise UserError(f"The target {name!r} is empty in every row.")
     # A label is text wherever a number would not give it back as it was typed.
     labels: Style = "text" if n_words or fractions or padded else "integer"
     if asked:
         return Task(labels, "as asked")
     if stray and (n_numbers >= n_words or _looks_numeric(stray[1])):
-        raise ValueError(
+        raise UserError(
             f"The target {name!r} looks numeric but holds {stray[1]!r}. Correct such cells; for a "
             "decimal comma pass --decimal ','; if these are classes, pass --task classification."
         )
@@ -129,7 +130,7 @@ def _restyle(column: pd.Series, style: Style, block: Block) -> Any:
     else:
         cells = Cells.of(column)
         if stray := cells.first(Meaning.WORD) or cells.first(Meaning.TIMESTAMP):
-            raise ValueError(
+            raise UserError(
                 f"The target should be numeric, but has {stray[1]!r} in {block.place(stray[0])}. "
                 "Correct the cell; for a decimal comma pass --decimal ','."
             )

@@ -10,6 +10,7 @@ from daskelm._columns.columns import Columns
 from daskelm._columns.encoder import WIDE
 from daskelm._columns.scan import SAMPLE_ROWS, Scan, Wanted, scan
 from daskelm._columns.targets import Classes
+from daskelm._errors import UserError
 from daskelm._layer.adaptive import ADAPTIVE_ROWS, adapt
 from daskelm._layer.features import Features, random_features, unfitted_columns
 from daskelm._model.model import Model, Readout
@@ -37,12 +38,12 @@ class Labelling:
             found = found + Classes.of(self.known, np.zeros(len(self.known)))
         labels = found.labels.tolist()
         if len(labels) < 2:
-            raise ValueError(f"y has only one class, {labels[0]!r}; classification needs two.")
+            raise UserError(f"y has only one class, {labels[0]!r}; classification needs two.")
         if isinstance(self.class_weight, str):
             return replace(found, weights=found.weights.mean() / found.weights)
         given = self.class_weight or {}
         if (strangers := given.keys() - set(labels)) and set(labels) - given.keys():
-            raise ValueError(
+            raise UserError(
                 f"class_weight names {strangers.pop()!r}, but the classes are {labels}."
             )
         return replace(found, weights=np.array([given.get(label, 1.0) for label in labels], float))
@@ -79,7 +80,7 @@ def fit(
     """Train a model. ``seeds`` are those of the layer and of the folds."""
     adaptive = hidden.seen if isinstance(hidden, Features) else hidden.weights == "adaptive"
     if adaptive and options.criterion == "gcv":
-        raise ValueError(
+        raise UserError(
             "criterion='gcv' cannot leave out the rows that an adaptive layer has seen. "
             "Use criterion='loo'."
         )

@@ -7,6 +7,7 @@ import scipy.sparse as sp
 
 from daskelm._arrays import Floats, Matrix
 from daskelm._columns.targets import Classes, check_weights, labels, real_targets
+from daskelm._errors import UserError
 from daskelm._layer.layer import Layer, Predictor
 from daskelm._model.model import Model
 from daskelm._readout.losses import best_class, log_probabilities
@@ -65,7 +66,7 @@ def loo_predict(
 ) -> np.ndarray:
     slack = 1 - leverage(block, layer, spectrum, alpha)
     if len(bad := np.flatnonzero(slack < INTERPOLATES)):
-        raise ValueError(
+        raise UserError(
             f"The leverage of {block.place(bad[0])} is 1 or more: either the model was not fitted "
             "on this row with this weight, or it interpolates the row and needs a larger alpha."
         )
@@ -96,13 +97,13 @@ def evaluate(model: Model, rows: Rows) -> dict[str, float]:
 
 def _some(blocks: tuple | None) -> tuple:
     if not blocks:
-        raise ValueError("There are no rows with a weight above zero to score.")
+        raise UserError("There are no rows with a weight above zero to score.")
     return blocks
 
 
 def _errors(block: Block, predictor: Predictor) -> tuple[Floats, ...]:
     if block.y.shape[1] != len(predictor.intercept):
-        raise ValueError(
+        raise UserError(
             f"The model has {len(predictor.intercept)} output(s), and y {block.y.shape[1]}."
         )
     if not len(block := block.weighted()):
@@ -119,7 +120,7 @@ def _hits(
     if not len(block := block.weighted()):
         return ()
     if (block.y.dtype.kind in "OUS") != (classes.labels.dtype.kind in "OUS"):
-        raise ValueError(
+        raise UserError(
             f"y has labels such as {block.y[0]!r}, but the classes are {classes.labels}."
         )
     weights, scores, truth = block.weights, predictor(block.X), classes.index(block.y)

@@ -9,6 +9,7 @@ import numpy as np
 
 from daskelm._archive import arrays_in
 from daskelm._columns.targets import Classes
+from daskelm._errors import Remedy, UserError
 from daskelm._layer.features import Features
 from daskelm._model.fit import Labelling, finish, prepare
 from daskelm._model.model import Model, Readout
@@ -27,14 +28,14 @@ _SOLVERS = {Gram: "gram", Triangle: "qr", RowSummary: "rows"}
 
 def check_mergeable(options: Options, labelling: Labelling | None) -> None:
     if options.iterative:
-        raise ValueError(
+        raise UserError(
             "Only squared loss with solver='auto', 'gram' or 'qr' keeps the summary that updating "
             "and merging need. Fit on all rows instead."
         )
     if options.neuron_step is not None:
-        raise ValueError("neuron_step needs all rows at once, so it cannot update or merge.")
+        raise UserError("neuron_step needs all rows at once, so it cannot update or merge.")
     if labelling and isinstance(labelling.class_weight, str):
-        raise ValueError(
+        raise UserError(
             "class_weight='balanced' needs all rows at once. To update or merge, give the weights "
             "as a dict."
         )
@@ -50,9 +51,7 @@ def update(
             labelling, known=known if labelling.known is None else np.r_[known, labelling.known]
         )
     elif np.prod(rows.target_shape or ()) != len(model.readout.coef):
-        raise ValueError(
-            f"The model has {len(model.readout.coef)} output(s), and y another number."
-        )
+        raise UserError(f"The model has {len(model.readout.coef)} output(s), and y another number.")
     prepared = prepare(rows, model.features, labelling, seed)
     old = _summary(model, prepared.classes)
     form = _SOLVERS[type(old)]
@@ -72,18 +71,21 @@ def merge(models: Sequence[Model], options: Options, labelling: Labelling | None
     """The model of all the models' rows."""
     first = models[0]
     if not all(_same(first.features, model.features) for model in models):
-        raise ValueError(
-            "The models have different hidden layers. Train every shard on one frozen layer: "
-            "FrozenEstimator(model.hidden_), or --layer-from MODEL."
+        raise UserError(
+            "The models have different hidden layers.",
+            Remedy(
+                "Fit every shard with hidden=FrozenEstimator(model.hidden_).",
+                "Train every shard with --layer-from MODEL.",
+            ),
         )
     if any(model.target_shape != first.target_shape for model in models):
-        raise ValueError("The models have targets of different shapes.")
+        raise UserError("The models have targets of different shapes.")
     classes = None
     if labelling:
         classes = labelling.classes(reduce(add, (m.classes for m in models if m.classes)))
         for own in (model.classes for model in models if model.classes):
             if not np.array_equal(own.weights, classes.weights[classes.index(own.labels)]):
-                raise ValueError("The models have different class weights.")
+                raise UserError("The models have different class weights.")
     summaries = [_summary(model, classes) for model in models]
     summary = total(*summaries)
     if isinstance(summary, RowSummary) and summary.n_rows >= summary.width:
@@ -104,7 +106,7 @@ def merge(models: Sequence[Model], options: Options, labelling: Labelling | None
 def _summary(model: Model, classes: Classes | None) -> Summary:
     summary = model.readout.summary
     if summary is None:
-        raise ValueError(f"A model fitted by {model.readout.solver!r} keeps no summary to add to.")
+        raise UserError(f"A model fitted by {model.readout.solver!r} keeps no summary to add to.")
     if classes and model.classes and len(classes.labels) > len(model.classes.labels):
         return summary.recode(*model.classes.recoding(classes))
     return summary

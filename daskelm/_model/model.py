@@ -7,6 +7,7 @@ import numpy as np
 
 from daskelm._arrays import Floats
 from daskelm._columns.targets import Classes
+from daskelm._errors import UserError
 from daskelm._layer.features import Features
 from daskelm._layer.layer import Predictor
 from daskelm._readout.spectrum import Spectrum, leading_columns
@@ -69,7 +70,7 @@ class Model:
     @cached_property
     def spectrum(self) -> Spectrum:
         if self.readout.summary is None or self.readout.choice.l1_ratio:
-            raise ValueError(
+            raise UserError(
                 "Leverages are exact only for squared loss with l1_ratio=0, fitted by a solver "
                 "that keeps a summary of the rows: 'auto', 'gram' or 'qr'."
             )

@@ -3,6 +3,7 @@
 import numpy as np
 
 from daskelm._arrays import Floats
+from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
 from daskelm._model.model import Choice, Readout
 from daskelm._optimise.proximal import Penalty
@@ -62,7 +63,7 @@ def fit_elastic(rows: Rows, layer: Layer, options: Options, plan: Plan) -> Reado
     always, *held = (_products(part) if part else None for part in (always, *folds))
     held_out = [fold for fold in held if fold is not None]
     if len(held_out) < 2:
-        raise ValueError(f"Cross-validation needs more than {summary.n_rows} sample(s). Fix alpha.")
+        raise UserError(f"Cross-validation needs more than {summary.n_rows} sample(s). Fix alpha.")
     problems = [
         _Problem(total(always, *(other for other in held_out if other is not fold)), options)
         for fold in held_out

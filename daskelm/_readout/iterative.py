@@ -7,6 +7,7 @@ import numpy as np
 
 from daskelm._arrays import Floats, Ints
 from daskelm._columns.scan import require_rows
+from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
 from daskelm._model.model import Choice, Readout
 from daskelm._optimise.proximal import Penalty, Point, apg
@@ -61,7 +62,7 @@ class _Descent:
         self.n_iter += 1
         totals, gradients, *parts = sums.items
         if not totals[1].all():
-            raise ValueError("Cross-validation needs more than 1 sample with weight. Fix alpha.")
+            raise UserError("Cross-validation needs more than 1 sample with weight. Fix alpha.")
         if measure:
             curvatures = [
                 [as_curvature(part, weight, request) for part in model.items]
@@ -157,7 +158,7 @@ def _cross_validate(
     point = descent.null_model(n_outputs)
     pull = _pull(point)
     if not point.held_out[1].any():
-        raise ValueError("Cross-validation found no row to hold out. Fix alpha.")
+        raise UserError("Cross-validation found no row to hold out. Fix alpha.")
 
     def validate(alpha: float) -> tuple[Floats, Floats]:
         nonlocal point

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from daskelm._arrays import Floats
+from daskelm._errors import OptionError
 from daskelm._layer.layer import ACTIVATIONS
 from daskelm._layer.neurons import INVERTIBLE
 from daskelm._layer.weights import SCHEMES
@@ -30,16 +31,20 @@ class LayerOptions:
         _choice("missing", self.missing, ("impute", "error"))
         _choice("dtype", self.precision, ("float64", "float32"))
         if not isinstance(self.include_linear, bool | np.bool_):
-            raise ValueError(f"include_linear must be True or False, not {self.include_linear!r}.")
+            raise OptionError(
+                f"`include_linear` must be True or False, not {self.include_linear!r}."
+            )
         if self.scale not in ("auto", "bip") and not (_is_real(self.scale) and self.scale > 0):
-            raise ValueError(f"scale must be 'auto', 'bip' or above 0, not {self.scale!r}.")
+            raise OptionError(f"`scale` must be 'auto', 'bip' or above 0, not {self.scale!r}.")
         if self.scale == "bip" and self.activation not in INVERTIBLE:
-            raise ValueError(
-                f"scale='bip' needs an invertible activation, which {self.activation} is not. "
-                "Use scale='auto' or a number."
+            raise OptionError(
+                f"`scale='bip'` needs an invertible activation, which {self.activation} is not. "
+                "Use `scale='auto'` or a number."
             )
         if self.weights == "adaptive" and (self.activation, self.scale) != ("sigmoid", "auto"):
-            raise ValueError("weights='adaptive' picks its own activation and scale: leave them.")
+            raise OptionError(
+                "`weights='adaptive'` picks its own activation and scale: leave them."
+            )
 
     @property
     def precision(self) -> Any:
@@ -63,26 +68,29 @@ class Options:
         _choice("loss", self.loss, tuple(LOSSES))
         _whole("max_iter", self.max_iter)
         if not (_is_real(self.tol) and self.tol >= 0):
-            raise ValueError(f"tol must be a number that is not negative, not {self.tol!r}.")
+            raise OptionError(f"`tol` must be a number that is not negative, not {self.tol!r}.")
         _ = self.alphas, self.ratios
         if self.loss == "log_loss" and self.solver in ("gram", "qr"):
-            raise ValueError(
-                f"solver={self.solver!r} serves squared loss only. Use solver='newton' or 'apg'."
+            raise OptionError(
+                f"`solver={self.solver!r}` serves squared loss only. "
+                "Use `solver='newton'` or `solver='apg'`."
             )
         inexact = (
             "log loss" if self.loss == "log_loss" else "an L1 term" if self.ratios.any() else None
         )
-        inexact = inexact or (f"solver={self.solver!r}" if self.iterative else None)
+        inexact = inexact or (f"`solver={self.solver!r}`" if self.iterative else None)
         if inexact and self.criterion in ("loo", "gcv"):
-            raise ValueError(
-                f"criterion={self.criterion!r} does not work with {inexact}. Use criterion='kfold'."
+            raise OptionError(
+                f"`criterion={self.criterion!r}` does not work with {inexact}. "
+                "Use `criterion='kfold'`."
             )
         if self.neuron_step is not None:
             _whole("neuron_step", self.neuron_step)
             if inexact or not self.fixed or self.criterion in ("gcv", "kfold"):
-                raise ValueError(
+                raise OptionError(
                     "neuron_step picks a size by leave-one-out error, so it needs one fixed alpha "
-                    "(alpha=0 is the paper's), squared loss, l1_ratio=0 and solver='gram' or 'qr'."
+                    "(`alpha=0` is the paper's), squared loss, `l1_ratio=0` and "
+                    "`solver='gram'` or `solver='qr'`."
                 )
 
     @property
@@ -121,16 +129,18 @@ def _is_real(value: Any) -> bool:
 
 def _whole(name: str, value: Any) -> None:
     if not (_is_real(value) and isinstance(value, Integral) and int(value) >= 1):
-        raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}.")
+        raise OptionError(f"`{name}` must be a whole number from 1 up, not {value!r}.")
 
 
 def _choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if not (isinstance(value, str) and value in choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        raise OptionError(
+            f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}."
+        )
 
 
 def _numbers(name: str, value: Any, most: float, wanted: str) -> Floats:
     items = list(value) if np.iterable(value) else [value]
     if not items or not all(_is_real(item) and 0 <= item <= most for item in items):
-        raise ValueError(f"{name} must be {wanted}, not {value!r}.")
+        raise OptionError(f"`{name}` must be {wanted}, not {value!r}.")
     return np.array(items, float)

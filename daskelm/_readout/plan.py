@@ -61,7 +61,7 @@ class Plan:
     def require_memory(self, size: Size) -> None:
         what = f"A layer of {size.width:,} columns with solver {self.solver!r}"
         remedy = "Use fewer neurons or threads" + (
-            "." if self.solver == "apg" else ", or solver='apg', which holds no square matrix."
+            "." if self.solver == "apg" else ", or `solver='apg'`, which holds no square matrix."
         )
         require_memory(self.task_bytes, self.client_bytes, what, remedy)
 

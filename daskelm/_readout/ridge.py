@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from daskelm._arrays import Floats
+from daskelm._errors import TooLargeError, UserError
 from daskelm._layer.layer import Layer
 from daskelm._model.model import Choice, Readout
 from daskelm._readout.options import Options
@@ -14,7 +15,6 @@ from daskelm._readout.spectrum import RowSpectrum, Spectrum, decompose, leading_
 from daskelm._readout.summaries import RowSummary, Summary
 from daskelm._readout.summarise import summarise
 from daskelm._rows.rows import Rows
-from daskelm._rows.runtime import TooLargeError
 
 
 def fit_ridge(rows: Rows, layer: Layer, options: Options, plan: Plan, size: Size) -> Readout:
@@ -56,7 +56,7 @@ def _leave_one_out(
     rows: Rows, layer: Layer, summary: Summary, spectrum: Spectrum, alphas: Floats
 ) -> Floats:
     if spectrum.n_rows < 2:
-        raise ValueError("Leaving a row out needs two rows, and there is 1 sample. Fix alpha.")
+        raise UserError("Leaving a row out needs two rows, and there is 1 sample. Fix alpha.")
     if isinstance(summary, RowSummary) and isinstance(spectrum, RowSpectrum):
         weights = summary.validation_weights
         sums = weights @ np.mean(spectrum.errors(alphas) ** 2, axis=2)
@@ -66,7 +66,7 @@ def _leave_one_out(
 
 def _mean(sums: Floats) -> Floats:
     if not sums[-1]:
-        raise ValueError(
+        raise UserError(
             "No row is left to validate on. Fix alpha, or use a layer that is not adaptive."
         )
     return sums[:-1] / sums[-1]

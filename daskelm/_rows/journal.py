@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from daskelm import _archive
+from daskelm._errors import UserError
 from daskelm._rows.runtime import n_threads, setting
 
 FORMAT = 1
@@ -39,7 +40,7 @@ def claim(folder: Path) -> None:
     """Make a checkpoint's folder, unless there is one that holds something else."""
     foreign = folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir())
     if foreign and not (folder / "job.npz").exists():
-        raise ValueError(f"{folder} is neither empty nor a checkpoint: choose another.")
+        raise UserError(f"{folder} is neither empty nor a checkpoint: choose another.")
     folder.mkdir(parents=True, exist_ok=True)
 
 
@@ -56,7 +57,7 @@ class Checkpoint(Journal):
             _archive.write(manifest, "checkpoint", FORMAT, {"job": job, "seed": seed})
         saved = self._read(manifest)
         if changed := [name for name in job if saved["job"].get(name) != job[name]]:
-            raise ValueError(
+            raise UserError(
                 f"The checkpoint in {folder} was made with other data or settings "
                 f"({', '.join(changed)}). Delete it, or choose another folder."
             )
@@ -92,4 +93,4 @@ class Checkpoint(Journal):
             remedy = (
                 "the folder to start over" if path.name == "job.npz" else "it to redo that pass"
             )
-            raise ValueError(f"{error} Delete {remedy}.") from error
+            raise UserError(f"{error} Delete {remedy}.") from error

@@ -18,6 +18,7 @@ from dask.task_spec import List, Task, TaskRef
 from sklearn.utils import check_array
 
 from daskelm._arrays import Ints, stack_rows
+from daskelm._errors import UserError
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ def _as_operand(value: Any, name: str) -> Operand:
     if _is(value, "dask.array", "Array"):
         _check_dimensions(value, name)
         if np.isnan(value.shape[1:]).any():
-            raise ValueError(f"{name} has an unknown number of columns: call compute_chunk_sizes.")
+            raise UserError(f"{name} has an unknown number of columns: call compute_chunk_sizes.")
         keys = [row if isinstance(row, list) else [row] for row in value.__dask_keys__()]
         edges = np.cumsum([0, *value.chunks[0]])
         known = None if np.isnan(edges[-1]) else edges
@@ -155,7 +156,7 @@ def in_memory(value: Any, name: str) -> Any:
     elif name == "X":
         value = check_array(value, accept_sparse="csr", ensure_all_finite=False, input_name="X")
     elif sp.issparse(value):
-        raise ValueError(f"{name} is sparse. Pass a dense array: {name}.toarray().")
+        raise UserError(f"{name} is sparse. Pass a dense array: {name}.toarray().")
     else:
         value = np.asarray(value)
     _check_dimensions(value, name)
@@ -166,7 +167,7 @@ def _check_dimensions(value: Any, name: str) -> None:
     allowed = {"X": (2,), "y": (1, 2), "sample_weight": (1,)}[name]
     if value.ndim not in allowed:
         wanted = " or ".join(f"{n}-D" for n in allowed)
-        raise ValueError(f"{name} must be {wanted}, but is {value.ndim}-D. Reshape your data.")
+        raise UserError(f"{name} must be {wanted}, but is {value.ndim}-D. Reshape your data.")
 
 
 def _is(value: Any, module: str, name: str) -> bool:

@@ -14,6 +14,7 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 
 from daskelm._archive import arrays_in
 from daskelm._arrays import Matrix, stack_rows
+from daskelm._errors import UserError
 from daskelm._rows import progress
 from daskelm._rows.block import Block, total
 from daskelm._rows.blocking import block_edges, block_rows
@@ -62,7 +63,7 @@ class Rows:
         ]
         data = operands["X"].data
         if not data.shape[1]:
-            raise ValueError("X has no columns.")
+            raise UserError("X has no columns.")
         labels = tuple(getattr(data, "columns", ()))
         return cls(
             parts,
@@ -189,9 +190,9 @@ def _align(operands: dict[str, Operand]) -> tuple[list[dict[str, Any]], list[int
     n_rows = int(chunks["X"][-1])
     for name, edges in chunks.items():
         if edges[-1] != n_rows:
-            raise ValueError(f"X has {n_rows} rows but {name} has {edges[-1]}.")
+            raise UserError(f"X has {n_rows} rows but {name} has {edges[-1]}.")
     if not n_rows:
-        raise ValueError("X has no rows.")
+        raise UserError("X has no rows.")
     edges = block_edges(chunks["X"], block_rows(n_rows, operands["X"].row_bytes))
     sizes = np.diff(edges)
     for name, operand in operands.items():
@@ -230,13 +231,13 @@ class _Job:
 
     def __call__(self, block: Block, index: int, start: int | None) -> Any:
         if self.version != __version__:
-            raise ValueError(
+            raise UserError(
                 f"A worker has daskelm {__version__} and the client {self.version}. "
                 "Install the same version on both."
             )
         for name, other in (("y", block.y), ("sample_weight", block.weight)):
             if other is not None and len(other) != len(block):
-                raise ValueError(
+                raise UserError(
                     f"X has {len(block)} rows but {name} has {len(other)} in block {index}. If "
                     "only their chunks differ, make the sizes known with compute_chunk_sizes."
                 )

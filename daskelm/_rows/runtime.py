@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -13,6 +13,8 @@ import dask
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes, parse_bytes
 from threadpoolctl import ThreadpoolController
+
+from daskelm._errors import TooLargeError, UserError
 
 DEFAULTS = {
     "block-bytes": "32 MiB",
@@ -28,10 +30,11 @@ def setting(name: str) -> Any:
     value = dask.config.get(f"daskelm.{name}", DEFAULTS[name])
     if name == "checkpoint":
         return value
-    value = parse_bytes(value)
-    if value < (least := 2 if name == "fan-in" else 1):
-        raise ValueError(f"The Dask setting daskelm.{name} must be at least {least}.")
-    return value
+    least = 2 if name == "fan-in" else 1
+    with suppress(ValueError):
+        if (number := parse_bytes(value)) >= least:
+            return number
+    raise UserError(f"The Dask setting daskelm.{name} must be at least {least}, not {value!r}.")
 
 
 def active_client() -> Any:
@@ -51,10 +54,6 @@ def n_threads() -> int:
     return dask.config.get("num_workers", None) or CPU_COUNT
 
 
-class TooLargeError(MemoryError, ValueError):
-    """A job that cannot fit in memory, refused before it starts."""
-
-
 def require_memory(per_task: float, at_client: float, what: str, remedy: str) -> None:
     """Refuse a job whose tasks, or whose local solve, would not fit."""
     if max(per_task, at_client) < 2**27:
@@ -71,7 +70,8 @@ def require_memory(per_task: float, at_client: float, what: str, remedy: str) ->
         if limit and needed > limit:
             raise TooLargeError(
                 f"{what} needs about {format_bytes(int(needed))} of memory, and {where} has "
-                f"{format_bytes(limit)}. {remedy}"
+                f"{format_bytes(limit)}.",
+                remedy,
             )
 
 

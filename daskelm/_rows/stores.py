@@ -13,6 +13,8 @@ import zarr
 from dask.base import tokenize
 from zarr.storage import LocalStore
 
+from daskelm._errors import UserError
+
 # The attribute of every array that we write. All of its chunks exist, whatever they hold.
 MARK = "daskelm"
 _NAN_FILLS = ("NaN", "nan", "AAAAAAAA+H8=")  # the last is how xarray writes it
@@ -22,7 +24,7 @@ def open_group(path: str) -> zarr.Group:
     try:
         return zarr.open_group(path, mode="r")
     except (FileNotFoundError, ValueError) as error:
-        raise ValueError(f"{path} is not a zarr group, or its metadata is damaged.") from error
+        raise UserError(f"{path} is not a zarr group, or its metadata is damaged.") from error
 
 
 def checked(array: zarr.Array) -> zarr.Array:
@@ -31,14 +33,14 @@ def checked(array: zarr.Array) -> zarr.Array:
     if str(attributes.get("_FillValue", "NaN")) in _NAN_FILLS:
         attributes.pop("_FillValue", None)
     if packed := attributes.keys() & {"scale_factor", "add_offset", "missing_value", "_FillValue"}:
-        raise ValueError(
+        raise UserError(
             f"{_name(array)} is encoded with {', '.join(sorted(packed))}, which zarr does not "
             "decode. Open it with xarray, and pass the variable's .data."
         )
     if array.size and (missing := array.nchunks - array.nchunks_initialized) > 0:
         message = f"{_name(array)} lacks {missing} of its {array.nchunks} chunks"
         if MARK in attributes:
-            raise ValueError(f"{message}. Copy or convert it again.")
+            raise UserError(f"{message}. Copy or convert it again.")
         warnings.warn(
             f"{message}, which read as {array.fill_value}. That is right only if they held nothing "
             "else; otherwise the store is incomplete.",
@@ -63,7 +65,7 @@ def read_rows(array: zarr.Array, start: int, stop: int) -> np.ndarray:
     except (MemoryError, OSError):
         raise
     except Exception as error:  # each codec has its own
-        raise ValueError(
+        raise UserError(
             f"{_name(array)} has a truncated or corrupt chunk in rows {start} to {stop - 1}: "
             f"{error}"
         ) from error

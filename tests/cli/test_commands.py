@@ -131,7 +131,8 @@ def test_report_of_a_regressor(flags, cli):
         ((*TRAIN, "--target", "z"), "no array 'z'"),
         ((*TRAIN, "--weights", "best"), "'best' is not one of"),
         ((*TRAIN, "--alpha", "0,5"), "ambiguous"),
-        ((*TRAIN, "--l1-ratio", 0.5, "--criterion", "loo"), "criterion='kfold'"),
+        ((*TRAIN, "--l1-ratio", 0.5, "--criterion", "loo"), "Use --criterion kfold"),
+        ((*TRAIN, "--neurons", 0), "--neurons must be"),
         ((*TRAIN, "--task", "regression", "--loss", "log_loss"), "classification only"),
         ((*TRAIN, "--workers", 2, "--scheduler", "tcp://127.0.0.1:1"), "only one of"),
         ((*TRAIN, "--neurons", 10**9), "of memory"),
@@ -224,3 +225,9 @@ def test_demo(cli, monkeypatch):
     )
     assert float(lines["Test accuracy"]) > 0.95
     assert float(lines["Test r2"]) > 0.9
+
+
+def test_a_bug_of_ours_is_not_shown_as_a_mistake(cli, monkeypatch):
+    monkeypatch.setattr("numpy.linalg.eigh", lambda _: np.ones(2) + np.ones(3))
+    with pytest.raises(ValueError, match="fault in daskelm"):
+        cli(*TRAIN)

@@ -94,9 +94,9 @@ def test_short_codes_keep_their_case_and_declared_numbers_are_levels():
     ("column", "message"),
     [
         (["12"] * 599 + ["twelve"], "'extra' is mostly numbers but also holds 'twelve'"),
-        ([f"{i},5" for i in range(600)], "'extra' has numbers with commas.*--decimal"),
-        (["01/02/2024", "13/02/2024"] * 300, "'extra' has dates.*--date-format"),
-        ([f"user{i}" for i in range(600)], "'extra' looks like an identifier.*--drop"),
+        ([f"{i},5" for i in range(600)], "'extra' has numbers with commas.*pandas.to_numeric"),
+        (["01/02/2024", "13/02/2024"] * 300, "'extra' has dates.*pandas.to_datetime"),
+        ([f"user{i}" for i in range(600)], "'extra' looks like an identifier.*out of X"),
         ([[1, 2]] * 600, "'extra' holds lists"),
         ([1.0] * 599 + [np.inf], "infinity.* column 'extra', row 599"),
     ],

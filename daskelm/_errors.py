@@ -1,0 +1,50 @@
+"""Mistakes that a user can mend, as opposed to faults of ours."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+_PARAMETER = re.compile(r"`(\w+)(?:=([^`]*))?`")
+
+
+class Remedy(NamedTuple):
+    """Advice that takes other steps in Python than on the command line."""
+
+    python: str
+    command: str
+
+
+class UserError(ValueError):
+    """A problem with the user's data or settings, and what to do about it.
+
+    The remedy names parameters in backticks, as in "Use `solver='apg'`", so that the commands can
+    word them as flags. The problem may quote the user's text, and is never reworded.
+    """
+
+    def __init__(self, problem: str, remedy: str | Remedy = "") -> None:
+        super().__init__(problem, remedy)
+        self.problem = problem
+        self.remedy = Remedy(remedy, remedy) if isinstance(remedy, str) else remedy
+
+    def __str__(self) -> str:
+        return self._join(self.remedy.python, lambda name, value: f"{name}={value}".rstrip("="))
+
+    def for_command(self, flag: Callable[[str, str], str]) -> str:
+        """The message, with ``flag(parameter, value)`` in place of each parameter."""
+        return self._join(self.remedy.command, flag)
+
+    def _join(self, remedy: str, word: Callable[[str, str], str]) -> str:
+        remedy = _PARAMETER.sub(lambda found: word(found[1], found[2] or ""), remedy)
+        return f"{self.problem} {remedy}".strip()
+
+
+class OptionError(UserError):
+    """Parameters that are wrong whatever the data, which the whole message may name."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("", message)
+        self.args = (message,)
+
+
+class TooLargeError(UserError, MemoryError):
+    """A job that cannot fit in memory, refused before it starts."""
