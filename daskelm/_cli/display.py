@@ -1,5 +1,6 @@
 """Progress on standard error: a bar on a terminal, and plain lines in a log."""
 
+import logging
 import sys
 import threading
 import time
@@ -17,11 +18,20 @@ _SECONDS_BETWEEN_LINES = 10
 @contextmanager
 def progress() -> Iterator[None]:
     display = _Bar() if sys.stderr.isatty() else _Log()
+    log, handler = logging.getLogger("daskelm"), _Notes()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
     try:
         with observed_by(display.start):
             yield
     finally:
+        log.removeHandler(handler)
         display.close()
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
 
 
 class _Log:

@@ -12,13 +12,12 @@ from daskelm._arrays import Floats
 from daskelm._cli import summary
 from daskelm._cli.cluster import running
 from daskelm._cli.failures import printable
-from daskelm._cli.reading import opened, scoring_rows
+from daskelm._cli.reading import data_spec, known_columns, scoring_rows
 from daskelm._columns.targets import Classes, labels, real_targets
 from daskelm._errors import UserError
 from daskelm._estimators.base import ELM
 from daskelm._estimators.loading import load
 from daskelm._files.outputs import check_output
-from daskelm._files.sources import Source
 from daskelm._layer.layer import Predictor
 from daskelm._readout.losses import best_class
 from daskelm._rows.block import Block
@@ -35,8 +34,8 @@ def run(options: dict[str, Any]) -> None:
     from daskelm._cli import charts
 
     estimator, path = load(options["model"]), options["output"]
-    source = Source.of(options["data"]) if options["data"] else None
-    check_output(path, [options["model"], *(source.local_paths if source else ())])
+    source = data_spec(options) if options["data"] else None
+    check_output(path, [options["model"], *(source.source.local_paths if source else ())])
     facts = summary.describe(estimator)
     figures = [
         charts.validation(estimator),
@@ -45,9 +44,9 @@ def run(options: dict[str, Any]) -> None:
     ]
     tables = {"Model": summary.lines(facts)}
     if source:
-        with running(options), opened(source, options, estimator._model) as (dataset, selection):
+        with running(options), source.open(known_columns(estimator._model)) as (dataset, selection):
             rows = scoring_rows(dataset, selection, estimator._model)
-            tables[f"On {source.name}"] = summary.lines(estimator._evaluate(rows))
+            tables[f"On {source.source.name}"] = summary.lines(estimator._evaluate(rows))
             figures.insert(1, _comparison(estimator, estimator._read(rows), charts))
     template = files("daskelm._cli").joinpath("report.html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True).render(

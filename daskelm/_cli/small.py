@@ -7,18 +7,17 @@ import click
 from daskelm._cli import summary
 from daskelm._cli.cluster import running
 from daskelm._cli.failures import printable, say
-from daskelm._cli.reading import opened, scoring_rows
+from daskelm._cli.reading import data_spec, known_columns, scoring_rows
 from daskelm._errors import UserError
 from daskelm._estimators.loading import load
 from daskelm._files import converted
 from daskelm._files.outputs import check_output
-from daskelm._files.sources import Source
 from daskelm._files.task import infer_task
 
 
 def evaluate(options: dict[str, Any]) -> None:
-    model, source = load(options["model"]), Source.of(options["data"])
-    with running(options), opened(source, options, model._model) as (dataset, selection):
+    model, source = load(options["model"]), data_spec(options)
+    with running(options), source.open(known_columns(model._model)) as (dataset, selection):
         rows = scoring_rows(dataset, selection, model._model)
         metrics = model._evaluate(rows)
     if dropped := (rows.n_rows or 0) - metrics["rows"]:
@@ -27,9 +26,9 @@ def evaluate(options: dict[str, Any]) -> None:
 
 
 def convert(options: dict[str, Any]) -> None:
-    source, path = Source.of(options["data"]), options["output"]
-    check_output(path, source.local_paths, "data")
-    with running(options), opened(source, options, target=None) as (dataset, selection):
+    source, path = data_spec(options), options["output"]
+    check_output(path, source.source.local_paths, "data")
+    with running(options), source.open(target=None) as (dataset, selection):
         style = None
         if len(selection.targets) == 1:
             (name,) = selection.targets

@@ -11,7 +11,7 @@ from daskelm._cli import summary
 from daskelm._cli.cluster import running
 from daskelm._cli.estimate import estimate
 from daskelm._cli.failures import say
-from daskelm._cli.reading import labelled_rows, opened
+from daskelm._cli.reading import data_spec, known_columns
 from daskelm._errors import UserError
 from daskelm._estimators.base import ELM
 from daskelm._estimators.classifier import ELMClassifier
@@ -20,7 +20,7 @@ from daskelm._estimators.loading import load
 from daskelm._estimators.regressor import ELMRegressor
 from daskelm._files.datasets import Dataset, Selection, Table
 from daskelm._files.outputs import check_output
-from daskelm._files.sources import Source
+from daskelm._files.reading import labelled_rows
 from daskelm._files.task import Task, infer_task, style_of
 from daskelm._rows.runtime import setting
 
@@ -30,8 +30,8 @@ _CLASSIFIER = ("loss", "class_weight")
 
 
 def run(options: dict[str, Any]) -> None:
-    source = Source.of(options["data"])
-    check_output(options["output"], source.local_paths)
+    source = data_spec(options)
+    check_output(options["output"], source.source.local_paths)
     if options["update"] and options["layer_from"]:
         raise UserError("Give only one of --update and --layer-from.")
     basis = load(path) if (path := options["update"] or options["layer_from"]) else None
@@ -41,7 +41,7 @@ def run(options: dict[str, Any]) -> None:
     with (
         dask.config.set({"daskelm.checkpoint": folder and str(folder)}),
         running(options),
-        opened(source, options, basis._model if basis else None) as (dataset, selection),
+        source.open(known_columns(basis._model) if basis else None) as (dataset, selection),
     ):
         task = _task(dataset, selection, options, basis)
         say(f"Task: {task.name} ({task.reason})")

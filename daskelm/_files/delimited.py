@@ -36,6 +36,10 @@ class Dialect:
     date_format: str | None = None
     delimiter: str | None = None
 
+    def __post_init__(self) -> None:
+        if self.delimiter is not None and len(self.delimiter) != 1:
+            raise UserError("--delimiter must be one character.")
+
 
 @dataclass(frozen=True)
 class Verbatim:

@@ -1,5 +1,6 @@
 """Telling an observer when each block of a pass is done, on threads and on a cluster."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -59,3 +60,8 @@ def report(name: str, index: int) -> None:
 def _deliver(name: str, index: int) -> None:
     if listener := _listeners.get(name):
         listener(index)
+
+
+def note(message: str) -> None:
+    """Tell what a job is doing. The commands show this log; the library leaves it to its caller."""
+    logging.getLogger("daskelm").info(message)

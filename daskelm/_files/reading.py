@@ -1,0 +1,101 @@
+"""From what the user said about a data set to the rows that a job works on."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from daskelm._errors import UserError
+from daskelm._files.datasets import Dataset, Selection, Table
+from daskelm._files.delimited import Dialect, Verbatim
+from daskelm._files.sources import Source
+from daskelm._files.task import Style, read_targets
+from daskelm._rows.progress import note
+from daskelm._rows.rows import Rows
+
+_USUAL_TARGETS = ("target", "y")
+
+
+@dataclass(frozen=True)
+class KnownColumns:
+    """What a saved model expects of a data set. ``names`` is empty if it goes by position."""
+
+    count: int
+    names: tuple[str, ...]
+    categories: tuple[str, ...]
+    times: tuple[str, ...]
+    targets: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """Where the data is and which columns play which part, as typed: a name may be a list."""
+
+    locations: tuple[str, ...]
+    target: tuple[str, ...] = ()
+    weight: str | None = None
+    features: tuple[str, ...] = ()
+    drop: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    dialect: Dialect = field(default_factory=Dialect)
+
+    @cached_property
+    def source(self) -> Source:
+        return Source.of(self.locations)
+
+    @contextmanager
+    def open(
+        self, known: KnownColumns | None = None, *, target: bool | None = True
+    ) -> Iterator[tuple[Dataset, Selection]]:
+        """Open the data and choose its columns: the ``known`` ones, if there is a model.
+
+        A ``target`` is required if true, and taken only where it is named or evident if ``None``.
+        """
+        targets = self.target or (known.targets if known else ())
+        as_text = [*targets, *self.drop, *self.categorical, *self.keep]
+        as_text += [*_split(as_text, ()), *(() if targets else _USUAL_TARGETS)]
+        used = [*self.features, *_split(self.features, ())]
+        if known and known.names:
+            used, as_text = list(known.names), [*as_text, *known.categories]
+        if self.source.format == "csv":
+            note(f"Parsing {self.source.name}")
+        width = known.count if known else None
+        with self.source.open(self.dialect, Verbatim(as_text, used), width) as dataset:
+            targets, features, drop, categorical, keep = (
+                _split(names, dataset.columns)
+                for names in (targets, self.features, self.drop, self.categorical, self.keep)
+            )
+            is_table = isinstance(dataset, Table)
+            if not self.target and not (is_table and targets):
+                targets = _default_target(dataset, required=bool(target))
+            if is_table and known and known.names:
+                features = known.names
+            elif is_table and known and not target:  # by position, so these must not count
+                drop += tuple(set(targets + keep) & set(dataset.columns))
+            targets = () if target is False else targets
+            selection = Selection(targets, self.weight, features, drop, categorical, keep)
+            yield dataset, dataset.resolve(selection)
+
+
+def labelled_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:
+    """The rows that have a target."""
+    rows = dataset.rows(selection).apply(read_targets, style)
+    identity = rows.identity
+    return replace(rows, identity=lambda: identity() + style)
+
+
+def _split(values: Sequence[str], columns: Sequence[str]) -> tuple[str, ...]:
+    """Split lists at commas, unless the comma is part of a column's name."""
+    lists = ([value] if value in columns else map(str.strip, value.split(",")) for value in values)
+    return tuple(dict.fromkeys(name for names in lists for name in names if name))
+
+
+def _default_target(dataset: Dataset, required: bool) -> tuple[str, ...]:
+    if dataset.defaults.targets and (required or dataset.defaults.targets[0] in dataset.columns):
+        return dataset.defaults.targets
+    usual = tuple(name for name in dataset.columns if name.casefold() in _USUAL_TARGETS)
+    if len(usual) == 1 or not required:
+        return usual if len(usual) == 1 else ()
+    shown = ", ".join(map(repr, dataset.columns[:12])) + ", ..." * (len(dataset.columns) > 12)
+    raise UserError(f"Name the column to predict with --target. {dataset.name} has {shown}.")
