@@ -1,7 +1,7 @@
 """Array types, and the matrix that lets sparse inputs stay sparse inside H."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -128,3 +128,16 @@ class Stacked:
         if not self._split:
             return self.right
         return np.hstack([self.left.toarray() - np.outer(self.scale, self.shift), self.right])
+
+
+def arrays_in(content: Any) -> Iterator[np.ndarray]:
+    """Every array inside nested records."""
+    if isinstance(content, np.ndarray):
+        yield content
+    elif sp.issparse(content):
+        yield from (content.data, content.indices)
+    elif is_dataclass(content):
+        yield from arrays_in([getattr(content, field.name) for field in fields(content)])
+    elif isinstance(content, tuple | list):
+        for item in content:
+            yield from arrays_in(item)

@@ -96,6 +96,30 @@ class Classes:
         return (new + 1) / 2, (new + 1).sum(axis=0) / 2 - 1
 
 
+@dataclass(frozen=True)
+class Labelling:
+    """What makes a fit a classification: class weights, and classes that are known to exist."""
+
+    class_weight: Any = None
+    known: np.ndarray | None = None
+
+    def classes(self, found: Classes) -> Classes:
+        """All classes, with the factor on the weight of their rows."""
+        if self.known is not None:
+            found = found + Classes.of(self.known, np.zeros(len(self.known)))
+        labels = found.labels.tolist()
+        if len(labels) < 2:
+            raise UserError(f"y has only one class, {labels[0]!r}; classification needs two.")
+        if isinstance(self.class_weight, str):
+            return replace(found, weights=found.weights.mean() / found.weights)
+        given = self.class_weight or {}
+        if (strangers := given.keys() - set(labels)) and set(labels) - given.keys():
+            raise UserError(
+                f"class_weight names {strangers.pop()!r}, but the classes are {labels}."
+            )
+        return replace(found, weights=np.array([given.get(label, 1.0) for label in labels], float))
+
+
 def class_codes(block: Block, classes: Classes) -> Block:
     """Code the labels, and multiply each row's weight by that of its class."""
     index = classes.index(block.y)

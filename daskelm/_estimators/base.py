@@ -12,18 +12,19 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from daskelm import _model_file
-from daskelm._archive import arrays_in
+from daskelm._arrays import arrays_in
 from daskelm._columns import targets
+from daskelm._columns.targets import Labelling
 from daskelm._errors import UserError
 from daskelm._estimators.common import check_inputs, draw_seed, note_inputs
 from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._format import checkpoint
+from daskelm._format import model as _model_file
 from daskelm._model import inference
-from daskelm._model.fit import Labelling, fit
+from daskelm._model.fit import fit
 from daskelm._model.merge import check_mergeable, merge, update
 from daskelm._model.model import Model
-from daskelm._readout.options import Options
+from daskelm._readout.options import ReadoutOptions
 from daskelm._rows.rows import Rows
 
 
@@ -201,9 +202,9 @@ class ELM(BaseEstimator):
         }
         _model_file.write(Path(path), content)
 
-    def _options(self) -> Options:
+    def _options(self) -> ReadoutOptions:
         names = "alpha", "l1_ratio", "criterion", "neuron_step", "solver", "max_iter", "tol"
-        return Options(*(getattr(self, name) for name in names))
+        return ReadoutOptions(*(getattr(self, name) for name in names))
 
     def _labelling(self) -> Labelling | None:
         return None

@@ -11,10 +11,10 @@ from sklearn.base import ClassifierMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.metaestimators import available_if
 
+from daskelm._columns.targets import Labelling
 from daskelm._errors import UserError
 from daskelm._estimators.base import ELM
-from daskelm._model.fit import Labelling
-from daskelm._readout.options import Options
+from daskelm._readout.options import ReadoutOptions
 from daskelm._rows.rows import Rows
 
 
@@ -192,7 +192,7 @@ class ELMClassifier(ClassifierMixin, ELM):
         known = None if classes is None else np.asarray(classes)
         return self._partial_fit(X, y, sample_weight, replace(self._labelling(), known=known))
 
-    def _options(self) -> Options:
+    def _options(self) -> ReadoutOptions:
         return replace(super()._options(), loss=self.loss)
 
     def _labelling(self) -> Labelling:

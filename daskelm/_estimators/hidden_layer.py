@@ -8,12 +8,13 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from daskelm._columns.targets import Labelling
 from daskelm._errors import UserError
 from daskelm._estimators.common import check_inputs, draw_seed, note_inputs
 from daskelm._layer.features import Features
+from daskelm._layer.options import LayerOptions
 from daskelm._model import inference
-from daskelm._model.fit import Labelling, prepare
-from daskelm._readout.options import LayerOptions
+from daskelm._model.fit import prepare
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import require_memory
 

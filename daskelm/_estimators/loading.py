@@ -5,10 +5,10 @@ from pathlib import Path
 
 from sklearn.frozen import FrozenEstimator
 
-from daskelm import _model_file
 from daskelm._estimators.classifier import ELMClassifier
 from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._estimators.regressor import ELMRegressor
+from daskelm._format import model as _model_file
 
 
 def load(path: str | os.PathLike[str]) -> ELMRegressor | ELMClassifier:

@@ -12,8 +12,8 @@ from daskelm._columns.scan import Scan
 from daskelm._columns.tally import Tally
 from daskelm._layer.layer import Layer
 from daskelm._layer.neurons import draw_neurons
+from daskelm._layer.options import LayerOptions
 from daskelm._layer.warp import Warp, heavy_tailed
-from daskelm._readout.options import LayerOptions
 from daskelm._rows.rows import Rows
 from daskelm._validation.seen import Seen
 

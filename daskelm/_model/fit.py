@@ -1,7 +1,6 @@
 """A whole fit: the scan, the layer, the read-out."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -9,44 +8,22 @@ from daskelm._columns import targets
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoder import WIDE
 from daskelm._columns.scan import SAMPLE_ROWS, Scan, Wanted, scan
-from daskelm._columns.targets import Classes
+from daskelm._columns.targets import Classes, Labelling
 from daskelm._errors import UserError
 from daskelm._layer.adaptive import ADAPTIVE_ROWS, adapt
 from daskelm._layer.features import Features, random_features, unfitted_columns
-from daskelm._model.model import Model, Readout
+from daskelm._layer.options import LayerOptions
+from daskelm._model.model import Model
 from daskelm._model.probabilities import calibrate
 from daskelm._readout.elastic import fit_elastic
 from daskelm._readout.iterative import fit_iterative
-from daskelm._readout.options import LayerOptions, Options
+from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.plan import LARGEST_SVD, Plan, Size
+from daskelm._readout.readout import Readout
 from daskelm._readout.ridge import fit_ridge
 from daskelm._rows.block import Block
 from daskelm._rows.hashing import assign_folds
 from daskelm._rows.rows import Rows
-
-
-@dataclass(frozen=True)
-class Labelling:
-    """What makes a fit a classification: class weights, and classes that are known to exist."""
-
-    class_weight: Any = None
-    known: np.ndarray | None = None
-
-    def classes(self, found: Classes) -> Classes:
-        """All classes, with the factor on the weight of their rows."""
-        if self.known is not None:
-            found = found + Classes.of(self.known, np.zeros(len(self.known)))
-        labels = found.labels.tolist()
-        if len(labels) < 2:
-            raise UserError(f"y has only one class, {labels[0]!r}; classification needs two.")
-        if isinstance(self.class_weight, str):
-            return replace(found, weights=found.weights.mean() / found.weights)
-        given = self.class_weight or {}
-        if (strangers := given.keys() - set(labels)) and set(labels) - given.keys():
-            raise UserError(
-                f"class_weight names {strangers.pop()!r}, but the classes are {labels}."
-            )
-        return replace(found, weights=np.array([given.get(label, 1.0) for label in labels], float))
 
 
 @dataclass(frozen=True)
@@ -73,7 +50,7 @@ class Prepared:
 def fit(
     rows: Rows,
     hidden: LayerOptions | Features,
-    options: Options,
+    options: ReadoutOptions,
     labelling: Labelling | None,
     seeds: tuple[int, int],
 ) -> Model:
@@ -144,7 +121,7 @@ def prepare(
 
 
 def finish(
-    prepared: Prepared, readout: Readout, options: Options, n_rows: int, n_passes: int
+    prepared: Prepared, readout: Readout, options: ReadoutOptions, n_rows: int, n_passes: int
 ) -> Model:
     shape = () if prepared.classes else prepared.rows.target_shape or ()
     model = Model(prepared.features, readout, prepared.classes, shape, 1.0, n_rows, n_passes)
@@ -154,7 +131,7 @@ def finish(
     return model
 
 
-def _fit_readout(rows: Rows, features: Features, options: Options, size: Size) -> Readout:
+def _fit_readout(rows: Rows, features: Features, options: ReadoutOptions, size: Size) -> Readout:
     plan = Plan.of(options, size)
     plan.require_memory(size)
     if options.iterative:

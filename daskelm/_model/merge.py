@@ -7,15 +7,16 @@ from operator import add
 
 import numpy as np
 
-from daskelm._archive import arrays_in
-from daskelm._columns.targets import Classes
+from daskelm._arrays import arrays_in
+from daskelm._columns.targets import Classes, Labelling
 from daskelm._errors import Remedy, UserError
 from daskelm._layer.features import Features
-from daskelm._model.fit import Labelling, finish, prepare
-from daskelm._model.model import Model, Readout
+from daskelm._model.fit import finish, prepare
+from daskelm._model.model import Model
 from daskelm._readout.elastic import solve_summary
-from daskelm._readout.options import Options
+from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.plan import Plan
+from daskelm._readout.readout import Readout
 from daskelm._readout.ridge import choose_without_rows
 from daskelm._readout.spectrum import decompose
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
@@ -26,7 +27,7 @@ from daskelm._rows.rows import Rows
 _SOLVERS = {Gram: "gram", Triangle: "qr", RowSummary: "rows"}
 
 
-def check_mergeable(options: Options, labelling: Labelling | None) -> None:
+def check_mergeable(options: ReadoutOptions, labelling: Labelling | None) -> None:
     if options.iterative:
         raise UserError(
             "Only squared loss with solver='auto', 'gram' or 'qr' keeps the summary that updating "
@@ -42,7 +43,7 @@ def check_mergeable(options: Options, labelling: Labelling | None) -> None:
 
 
 def update(
-    model: Model, rows: Rows, options: Options, labelling: Labelling | None, seed: int
+    model: Model, rows: Rows, options: ReadoutOptions, labelling: Labelling | None, seed: int
 ) -> Model:
     """The model of its own rows and these."""
     if labelling and model.classes:
@@ -67,7 +68,7 @@ def update(
     )
 
 
-def merge(models: Sequence[Model], options: Options, labelling: Labelling | None) -> Model:
+def merge(models: Sequence[Model], options: ReadoutOptions, labelling: Labelling | None) -> Model:
     """The model of all the models' rows."""
     first = models[0]
     if not all(_same(first.features, model.features) for model in models):
@@ -112,7 +113,7 @@ def _summary(model: Model, classes: Classes | None) -> Summary:
     return summary
 
 
-def _solve(summary: Summary, options: Options) -> Readout:
+def _solve(summary: Summary, options: ReadoutOptions) -> Readout:
     solver = _SOLVERS[type(summary)]
     if options.ratios.any():
         return solve_summary(summary, options, solver)

@@ -5,12 +5,12 @@ import numpy as np
 from daskelm._arrays import Floats
 from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
-from daskelm._model.model import Choice, Readout
 from daskelm._optimise.proximal import Penalty
 from daskelm._optimise.quadratic import Curvature, Dense, Factored, QuadraticSolver
-from daskelm._readout.options import Options
+from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.path import check_convergence, descending_alphas, tolerance, walk
 from daskelm._readout.plan import Plan
+from daskelm._readout.readout import Choice, Readout
 from daskelm._readout.spectrum import decompose, inflate
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
 from daskelm._readout.summarise import summarise, summarise_folds
@@ -24,7 +24,7 @@ _PER_DECADE = 5
 class _Problem:
     """The elastic net on one summary, solved from the last solution for the same ratio."""
 
-    def __init__(self, summary: Summary, options: Options) -> None:
+    def __init__(self, summary: Summary, options: ReadoutOptions) -> None:
         self.summary, self._options = _products(summary), options
         curvature: Curvature
         if isinstance(self.summary, RowSummary):
@@ -55,7 +55,7 @@ class _Problem:
         return coef, self.summary.mean[width:] - coef @ self.summary.mean[:width]
 
 
-def fit_elastic(rows: Rows, layer: Layer, options: Options, plan: Plan) -> Readout:
+def fit_elastic(rows: Rows, layer: Layer, options: ReadoutOptions, plan: Plan) -> Readout:
     if options.validation is None:
         return solve_summary(summarise(rows, layer, plan.form), options, plan.solver)
     always, *folds = summarise_folds(rows, layer, plan.form)
@@ -81,7 +81,7 @@ def fit_elastic(rows: Rows, layer: Layer, options: Options, plan: Plan) -> Reado
     return _finish(whole, summary, choice, options, plan.solver)
 
 
-def solve_summary(summary: Summary, options: Options, solver: str) -> Readout:
+def solve_summary(summary: Summary, options: ReadoutOptions, solver: str) -> Readout:
     """Fit from a summary alone, choosing among penalties by GCV."""
     problem = _Problem(summary, options)
     if options.fixed:
@@ -113,7 +113,7 @@ def _gcv(problem: _Problem, alpha: float, ratio: float) -> float:
 
 
 def _finish(
-    problem: _Problem, summary: Summary, choice: Choice, options: Options, solver: str
+    problem: _Problem, summary: Summary, choice: Choice, options: ReadoutOptions, solver: str
 ) -> Readout:
     problem.solver.n_iter = 0
     coef, intercept = problem.solve(choice.alpha, choice.l1_ratio)

@@ -9,13 +9,13 @@ from daskelm._arrays import Floats, Ints
 from daskelm._columns.scan import require_rows
 from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
-from daskelm._model.model import Choice, Readout
 from daskelm._optimise.proximal import Penalty, Point, apg
 from daskelm._optimise.quasi_newton import lbfgs
 from daskelm._readout.descent import NO_FOLD, CurvatureMetric, Request, as_curvature, evaluate
-from daskelm._readout.options import Options
+from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.path import check_convergence, tolerance, walk
 from daskelm._readout.plan import Plan
+from daskelm._readout.readout import Choice, Readout
 from daskelm._rows.rows import Rows
 
 _PER_DECADE = 2
@@ -39,7 +39,9 @@ class _Judged(Point):
 class _Descent:
     """Models that are trained in the same passes, each without the rows of its fold."""
 
-    def __init__(self, rows: Rows, layer: Layer, options: Options, plan: Plan, folds: Ints) -> None:
+    def __init__(
+        self, rows: Rows, layer: Layer, options: ReadoutOptions, plan: Plan, folds: Ints
+    ) -> None:
         self._rows, self._layer, self._options, self._plan = rows, layer, options, plan
         self._folds = folds
         self._metric: CurvatureMetric | None = None
@@ -128,7 +130,7 @@ class _Descent:
 
 
 def fit_iterative(
-    rows: Rows, layer: Layer, options: Options, plan: Plan, n_outputs: int
+    rows: Rows, layer: Layer, options: ReadoutOptions, plan: Plan, n_outputs: int
 ) -> Readout:
     if layer.dtype == "float32":  # whose gradients are no finer than this
         options = replace(options, tol=max(options.tol, 1e-5))
@@ -150,7 +152,7 @@ def fit_iterative(
 
 
 def _cross_validate(
-    rows: Rows, layer: Layer, options: Options, plan: Plan, n_outputs: int
+    rows: Rows, layer: Layer, options: ReadoutOptions, plan: Plan, n_outputs: int
 ) -> tuple[Choice, Floats, float]:
     """Walk down the alphas with all ratios and folds at once. Also returns a warm start."""
     n_ratios, n_folds = len(options.ratios), plan.n_folds

@@ -8,8 +8,8 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from daskelm._arrays import Floats
-from daskelm._model.model import Choice
-from daskelm._readout.options import Options
+from daskelm._readout.options import ReadoutOptions
+from daskelm._readout.readout import Choice
 
 State = TypeVar("State")
 
@@ -30,7 +30,7 @@ def descending_alphas(pull: float, ratios: Floats, per_decade: int) -> Floats:
 
 def walk(
     solve: Callable[[float], tuple[Floats, State]],
-    options: Options,
+    options: ReadoutOptions,
     pull: float,
     per_decade: int,
     criterion: str,
@@ -64,7 +64,7 @@ def _finished(losses: Floats, per_decade: int) -> bool:
     return gain < 1e-3 * losses.min() + 1e-7 * losses[0]
 
 
-def check_convergence(violation: float, limit: float, pull: float, options: Options) -> None:
+def check_convergence(violation: float, limit: float, pull: float, options: ReadoutOptions) -> None:
     if violation > limit:
         warnings.warn(
             f"The solver stopped at max_iter={options.max_iter} with an optimality violation of "
@@ -75,7 +75,7 @@ def check_convergence(violation: float, limit: float, pull: float, options: Opti
         )
 
 
-def tolerance(pull: float, options: Options, l1: float = 0.0) -> float:
+def tolerance(pull: float, options: ReadoutOptions, l1: float = 0.0) -> float:
     """The optimality violation at which to stop, under an L1 term of strength ``l1``.
 
     The objective's relative excess is about ``violation / l1``, so a weak L1 term needs a tighter

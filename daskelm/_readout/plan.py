@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from daskelm._readout.options import Options
+from daskelm._readout.options import ReadoutOptions
 from daskelm._rows.hashing import N_FOLDS
 from daskelm._rows.runtime import require_memory, setting
 
@@ -49,7 +49,7 @@ class Plan:
     client_bytes: float
 
     @classmethod
-    def of(cls, options: Options, size: Size) -> "Plan":
+    def of(cls, options: ReadoutOptions, size: Size) -> "Plan":
         choose = _iterative if options.iterative else _summarising
         solver, form, n_folds, rank, summary = choose(options, size)
         # A task holds its block and a summary in the making; one that adds holds several per fold.
@@ -66,7 +66,7 @@ class Plan:
         require_memory(self.task_bytes, self.client_bytes, what, remedy)
 
 
-def _summarising(options: Options, size: Size) -> tuple[str, str, int, int, int]:
+def _summarising(options: ReadoutOptions, size: Size) -> tuple[str, str, int, int, int]:
     """The solver, the form, the folds, the rank, and the bytes of one fold's summary."""
     solver = options.solver
     if solver == "auto":
@@ -79,7 +79,7 @@ def _summarising(options: Options, size: Size) -> tuple[str, str, int, int, int]
     return solver, solver, N_FOLDS if options.validation == "kfold" else 1, 0, n_bytes
 
 
-def _iterative(options: Options, size: Size) -> tuple[str, str, int, int, int]:
+def _iterative(options: ReadoutOptions, size: Size) -> tuple[str, str, int, int, int]:
     width, rank = size.width + 1, 0
     n_folds = N_FOLDS if options.validation == "kfold" else 1
     n_blocks = size.n_outputs if options.loss == "log_loss" else 1

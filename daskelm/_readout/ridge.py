@@ -7,17 +7,17 @@ import numpy as np
 from daskelm._arrays import Floats
 from daskelm._errors import TooLargeError, UserError
 from daskelm._layer.layer import Layer
-from daskelm._model.model import Choice, Readout
-from daskelm._readout.options import Options
+from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.plan import LARGEST_SVD, Plan, Size
 from daskelm._readout.press import Candidates, alpha_grid, press
+from daskelm._readout.readout import Choice, Readout
 from daskelm._readout.spectrum import RowSpectrum, Spectrum, decompose, leading_columns, solve_once
 from daskelm._readout.summaries import RowSummary, Summary
 from daskelm._readout.summarise import summarise
 from daskelm._rows.rows import Rows
 
 
-def fit_ridge(rows: Rows, layer: Layer, options: Options, plan: Plan, size: Size) -> Readout:
+def fit_ridge(rows: Rows, layer: Layer, options: ReadoutOptions, plan: Plan, size: Size) -> Readout:
     summary = summarise(rows, layer, plan.form)
     if options.validation is None and (solved := solve_once(summary, options.alpha, layer.dtype)):
         choice = Choice.given(options.alpha, options.l1_ratio)
@@ -40,12 +40,12 @@ def fit_ridge(rows: Rows, layer: Layer, options: Options, plan: Plan, size: Size
     return Readout(coef, intercept, choice, plan.solver, layer.width, summary=summary)
 
 
-def candidates(spectrum: Spectrum, options: Options) -> Floats:
+def candidates(spectrum: Spectrum, options: ReadoutOptions) -> Floats:
     alphas = options.alphas
     return alpha_grid(spectrum) if alphas is None else alphas
 
 
-def choose_without_rows(spectrum: Spectrum, options: Options) -> Choice:
+def choose_without_rows(spectrum: Spectrum, options: ReadoutOptions) -> Choice:
     if options.validation is None:
         return Choice.given(options.alpha, options.l1_ratio)
     alphas = candidates(spectrum, options)
@@ -73,7 +73,12 @@ def _mean(sums: Floats) -> Floats:
 
 
 def _choose_size(
-    rows: Rows, layer: Layer, summary: Summary, spectrum: Spectrum, options: Options, solver: str
+    rows: Rows,
+    layer: Layer,
+    summary: Summary,
+    spectrum: Spectrum,
+    options: ReadoutOptions,
+    solver: str,
 ) -> Readout:
     """Keep the number of neurons, in steps, that has the least leave-one-out error."""
     step = options.neuron_step

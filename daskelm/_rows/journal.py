@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from daskelm import _archive
+from daskelm._arrays import arrays_in
 from daskelm._errors import UserError
+from daskelm._format import archive as _archive
 from daskelm._rows.runtime import n_threads, setting
 
 FORMAT = 1
@@ -70,7 +71,7 @@ class Checkpoint(Journal):
         self._path = self._folder / f"pass-{self.n_passes:05d}-{label}.npz"
         # What a pass is asked depends on local arithmetic. Should another machine round its way
         # to a different question, the saved answer is not used.
-        arrays = [array for array in _archive.arrays_in(shared) if array.dtype.kind == "f"]
+        arrays = [array for array in arrays_in(shared) if array.dtype.kind == "f"]
         self._question = np.array([np.abs(array).sum() for array in arrays])
         if self._path.exists():
             saved = self._read(self._path)

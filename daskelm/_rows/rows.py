@@ -12,8 +12,7 @@ from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from daskelm._archive import arrays_in
-from daskelm._arrays import Matrix, stack_rows
+from daskelm._arrays import Matrix, arrays_in, stack_rows
 from daskelm._errors import UserError
 from daskelm._rows import progress
 from daskelm._rows.block import Block, total

@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 
-from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, _archive, load
+from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
+from daskelm._format import archive as _archive
 from tests.helpers import classification, frozen
 
 X, y = classification(300)

@@ -4,7 +4,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -47,19 +47,6 @@ def read(path: Path, kind: str, version: int, records: Iterable[type]) -> Any:
 _DAMAGE = (
     zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, TypeError, ValueError, RuntimeError
 )  # fmt: skip
-
-
-def arrays_in(content: Any) -> Iterator[np.ndarray]:
-    """Every array inside nested records."""
-    if isinstance(content, np.ndarray):
-        yield content
-    elif sp.issparse(content):
-        yield from (content.data, content.indices)
-    elif is_dataclass(content):
-        yield from arrays_in([getattr(content, field.name) for field in fields(content)])
-    elif isinstance(content, tuple | list):
-        for item in content:
-            yield from arrays_in(item)
 
 
 def _pack(value: Any, arrays: dict[str, Any]) -> Any:

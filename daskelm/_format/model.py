@@ -3,15 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from daskelm import _archive
 from daskelm._arrays import Stacked
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoder import Category, Encoder
 from daskelm._columns.targets import Classes
+from daskelm._format import archive as _archive
 from daskelm._layer.features import Features
 from daskelm._layer.layer import Layer, Neurons
 from daskelm._layer.warp import Warp
-from daskelm._model.model import Choice, Model, Readout
+from daskelm._model.model import Model
+from daskelm._readout.readout import Choice, Readout
 from daskelm._readout.summaries import Gram, RowSummary, Triangle
 from daskelm._validation.seen import Seen
 

@@ -1,0 +1,46 @@
+"""What a solver returns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from daskelm._arrays import Floats
+from daskelm._readout.summaries import Summary
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The penalty, and the held-out losses, of shape (n_ratios, n_alphas), that it won among."""
+
+    alpha: float
+    l1_ratio: float
+    alphas: Floats
+    losses: Floats
+    criterion: str | None
+
+    @classmethod
+    def best(cls, alphas: Floats, ratios: Floats, losses: Floats, criterion: str) -> "Choice":
+        losses = np.broadcast_to(losses, (len(ratios), len(alphas))).copy()
+        # Ties go to the stronger penalty.
+        order = np.argsort(-alphas, kind="stable")
+        step, ratio = np.unravel_index(losses[:, order].T.argmin(), losses.T.shape)
+        return cls(float(alphas[order[step]]), float(ratios[ratio]), alphas, losses, criterion)
+
+    @classmethod
+    def given(cls, alpha: float, l1_ratio: float) -> "Choice":
+        return cls(
+            float(alpha), float(l1_ratio), np.array([alpha], float), np.full((1, 1), np.nan), None
+        )
+
+
+@dataclass(frozen=True)
+class Readout:
+    """The linear map from H. ``width`` is how many of H's leading columns it may use."""
+
+    coef: Floats
+    intercept: Floats
+    choice: Choice
+    solver: str
+    width: int
+    n_iter: int = 1
+    summary: Summary | None = None
