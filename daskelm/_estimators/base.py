@@ -1,30 +1,31 @@
 """What the regressor and the classifier share."""
 
 import os
+from dataclasses import fields
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from dask.base import tokenize
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from daskelm._arrays import arrays_in
 from daskelm._columns import targets
 from daskelm._columns.targets import Labelling
 from daskelm._errors import UserError
-from daskelm._estimators.common import check_inputs, draw_seed, note_inputs
+from daskelm._estimators.common import check_inputs, note_inputs
 from daskelm._estimators.hidden_layer import HiddenLayer
-from daskelm._format import checkpoint
-from daskelm._format import model as _model_file
+from daskelm._format.checkpoint import checkpointed
+from daskelm._format.model import write_model
 from daskelm._model import inference
 from daskelm._model.fit import fit
 from daskelm._model.merge import check_mergeable, merge, update
 from daskelm._model.model import Model
+from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
+from daskelm._rows.hashing import draw_seed
 from daskelm._rows.rows import Rows
 
 
@@ -186,28 +187,29 @@ class ELM(BaseEstimator):
             The file. It is replaced only once the new one is complete.
         """
         check_is_fitted(self)
-        parameters = _storable(self)
-        hidden = parameters.pop("hidden")
-        frozen = isinstance(hidden, FrozenEstimator)
-        content = {
-            "classifier": self._model.classes is not None,
-            "parameters": parameters,
-            "hidden": "frozen"
+        write_model(Path(path), self._model, self._settings())
+
+    def _settings(self) -> Settings:
+        parameters, (layer, frozen) = self.get_params(deep=False), self._layer()
+        names = parameters.keys() & {field.name for field in fields(ReadoutOptions)}
+        return Settings(
+            classify=is_classifier(self),
+            hidden="frozen"
             if frozen
-            else "layer"
-            if isinstance(hidden, HiddenLayer)
-            else hidden,
-            "layer": _storable(hidden if isinstance(hidden, HiddenLayer) else self.hidden_),
-            "model": self._model,
-        }
-        _model_file.write(Path(path), content)
+            else "count"
+            if isinstance(self.hidden, Integral)
+            else "layer",
+            layer=layer._options(),
+            readout=ReadoutOptions(**{name: parameters[name] for name in names}),
+            class_weight=parameters.get("class_weight"),
+            random_state=self.random_state,
+        )
 
     def _options(self) -> ReadoutOptions:
-        names = "alpha", "l1_ratio", "criterion", "neuron_step", "solver", "max_iter", "tol"
-        return ReadoutOptions(*(getattr(self, name) for name in names))
+        return self._settings().readout
 
     def _labelling(self) -> Labelling | None:
-        return None
+        return self._settings().labelling
 
     def _layer(self) -> tuple[HiddenLayer, bool]:
         """The hidden layer to fit, or to use as it is if frozen."""
@@ -237,28 +239,18 @@ class ELM(BaseEstimator):
         rows = self._rows(X, y, sample_weight)
         if frozen:
             check_inputs(self, layer._features.columns, rows)
-        rows, seed = self._resume(rows, layer, layer._features if frozen else None)
-        layer_seed = seed if layer.random_state is None else draw_seed(layer.random_state)
-        return self._adopt(fit(rows, hidden, options, labelling, (layer_seed, seed)), layer)
+        with checkpointed(rows, self._settings(), layer._features if frozen else None) as seed:
+            layer_seed = seed if layer.random_state is None else draw_seed(layer.random_state)
+            return self._adopt(fit(rows, hidden, options, labelling, (layer_seed, seed)), layer)
 
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, labelling: Labelling | None) -> Self:
         check_mergeable(self._options(), labelling)
         if not hasattr(self, "_model"):
             return self._fit(X, y, sample_weight, labelling)
         rows = check_inputs(self, self._model.features.columns, self._rows(X, y, sample_weight))
-        rows, seed = self._resume(rows, self.hidden_, self._model)
-        return self._adopt(
-            update(self._model, rows, self._options(), labelling, seed), self.hidden_
-        )
-
-    def _resume(self, rows: Rows, layer: HiddenLayer, basis: Any) -> tuple[Rows, int]:
-        """Attach a checkpoint, if one is configured, for a fit that builds on ``basis``."""
-        seed = draw_seed(self.random_state)
-        if not checkpoint.wanted():
-            return rows, seed
-        settings = _storable(self) | {f"hidden {k}": v for k, v in _storable(layer).items()}
-        settings |= {"task": type(self).__name__, "hidden": tokenize(list(arrays_in(basis)))}
-        return checkpoint.resume(rows, settings, seed)
+        with checkpointed(rows, self._settings(), self._model) as seed:
+            model = update(self._model, rows, self._options(), labelling, seed)
+        return self._adopt(model, self.hidden_)
 
     def _adopt(self, model: Model, layer: HiddenLayer) -> Self:
         self._model = model
@@ -308,13 +300,3 @@ class ELM(BaseEstimator):
         tags.input_tags.sparse = True
         tags.input_tags.allow_nan = getattr(self.hidden, "missing", "impute") == "impute"
         return tags
-
-
-def _storable(estimator: BaseEstimator) -> dict[str, Any]:
-    """The parameters, without the kinds of object that a file cannot hold."""
-    parameters = estimator.get_params(deep=False)
-    if not isinstance(parameters["random_state"], Integral):
-        parameters["random_state"] = None
-    if isinstance(estimator, HiddenLayer):
-        parameters["dtype"] = estimator._options().precision
-    return parameters

@@ -1,9 +1,7 @@
 """Classification."""
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -11,10 +9,8 @@ from sklearn.base import ClassifierMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.metaestimators import available_if
 
-from daskelm._columns.targets import Labelling
 from daskelm._errors import UserError
 from daskelm._estimators.base import ELM
-from daskelm._readout.options import ReadoutOptions
 from daskelm._rows.rows import Rows
 
 
@@ -191,22 +187,6 @@ class ELMClassifier(ClassifierMixin, ELM):
         """
         known = None if classes is None else np.asarray(classes)
         return self._partial_fit(X, y, sample_weight, replace(self._labelling(), known=known))
-
-    def _options(self) -> ReadoutOptions:
-        return replace(super()._options(), loss=self.loss)
-
-    def _labelling(self) -> Labelling:
-        weights = self.class_weight
-        if isinstance(weights, Mapping):
-            valid = all(isinstance(w, Real) and 0 <= float(w) < np.inf for w in weights.values())
-        else:
-            valid = weights is None or (isinstance(weights, str) and weights == "balanced")
-        if not valid:
-            raise UserError(
-                "class_weight must be None, 'balanced' or a dict of weights that are not negative, "
-                f"not {weights!r}."
-            )
-        return Labelling(weights)
 
     def _rows(self, X: Any, y: Any, sample_weight: Any) -> Rows:
         rows = super()._rows(X, y, sample_weight)

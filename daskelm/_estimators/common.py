@@ -4,15 +4,10 @@ import warnings
 from typing import Any
 
 import numpy as np
-from sklearn.utils import check_random_state
 
 from daskelm._columns.columns import Columns
 from daskelm._errors import UserError
 from daskelm._rows.rows import Rows
-
-
-def draw_seed(random_state: Any) -> int:
-    return int(check_random_state(random_state).randint(2**31))
 
 
 def note_inputs(estimator: Any, columns: Columns) -> None:

@@ -10,11 +10,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from daskelm._columns.targets import Labelling
 from daskelm._errors import UserError
-from daskelm._estimators.common import check_inputs, draw_seed, note_inputs
+from daskelm._estimators.common import check_inputs, note_inputs
 from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
 from daskelm._model import inference
 from daskelm._model.fit import prepare
+from daskelm._rows.hashing import draw_seed
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import require_memory
 
@@ -168,9 +169,7 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         return np.array(names + [f"neuron{index}" for index in range(layer.n_neurons)], object)
 
     def _options(self) -> LayerOptions:
-        parameters = self.get_params()
-        del parameters["random_state"]
-        return LayerOptions(**parameters)
+        return LayerOptions(**self.get_params())
 
     def _adopt(self, features: Features) -> Self:
         self._features = features

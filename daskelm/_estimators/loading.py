@@ -8,7 +8,7 @@ from sklearn.frozen import FrozenEstimator
 from daskelm._estimators.classifier import ELMClassifier
 from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._estimators.regressor import ELMRegressor
-from daskelm._format import model as _model_file
+from daskelm._format.model import read_model
 
 
 def load(path: str | os.PathLike[str]) -> ELMRegressor | ELMClassifier:
@@ -29,11 +29,13 @@ def load(path: str | os.PathLike[str]) -> ELMRegressor | ELMClassifier:
     ValueError
         If the file is damaged, is no model, or has a newer format.
     """
-    content = _model_file.read(Path(path))
-    model, layer, hidden = content["model"], HiddenLayer(**content["layer"]), content["hidden"]
-    if hidden == "frozen":
+    model, settings = read_model(Path(path))
+    hidden = layer = HiddenLayer(**vars(settings.layer))
+    if settings.hidden == "frozen":
         hidden = FrozenEstimator(layer._adopt(model.features))
-    elif hidden == "layer":
-        hidden = layer
-    estimator = ELMClassifier if content["classifier"] else ELMRegressor
-    return estimator(hidden, **content["parameters"])._adopt(model, layer)
+    elif settings.hidden == "count":
+        hidden = settings.layer.n_neurons
+    estimator = ELMClassifier(hidden) if settings.classify else ELMRegressor(hidden)
+    stored = vars(settings) | vars(settings.readout)
+    names = estimator.get_params(deep=False).keys() - {"hidden"}
+    return estimator.set_params(**{name: stored[name] for name in names})._adopt(model, layer)

@@ -1,24 +1,31 @@
-"""Nested records of arrays in one npz file: written whole or not at all, read without pickle."""
+"""A document in one npz file: written whole or not at all, and read without pickle.
 
+A document is what JSON can hold, with NumPy arrays among its leaves.
+"""
+
+import errno
 import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable
-from dataclasses import fields, is_dataclass
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-import scipy.sparse as sp
 
 from daskelm._errors import UserError
 from daskelm._staging import staged
 
+Document: TypeAlias = Any
+_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError, RuntimeError
 
-def write(path: Path, kind: str, version: int, content: Any) -> None:
+
+def write(path: Path, kind: str, version: int, document: Document) -> None:
     arrays: dict[str, Any] = {}
-    header = {"format": f"daskelm {kind}", "version": version, "content": _pack(content, arrays)}
+    content = _detach(document, arrays, "content")
+    header = {"format": f"daskelm {kind}", "version": version, "content": content}
     arrays["metadata"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
     with staged(path) as draft, draft.open("wb") as file:
         np.savez(file, **arrays)
@@ -26,74 +33,50 @@ def write(path: Path, kind: str, version: int, content: Any) -> None:
         os.fsync(file.fileno())
 
 
-def read(path: Path, kind: str, version: int, records: Iterable[type]) -> Any:
-    """Read what `write` wrote, building no class but the ``records``."""
-    with path.open("rb") as file:
-        try:
-            arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            header = json.loads(arrays["metadata"].tobytes())
-            if header["format"] != f"daskelm {kind}":
-                raise KeyError(header["format"])
-            if header["version"] <= version:
-                return _unpack(header["content"], arrays, {r.__name__: r for r in records})
-        except _DAMAGE as error:
-            raise UserError(f"{path} is damaged, or is not a daskelm {kind}.") from error
+def read(path: Path, kind: str, newest: int, skip: Collection[str] = ()) -> tuple[int, Document]:
+    """The file's version and document, in which the keys in ``skip`` are left unread, as None."""
+    with path.open("rb") as file, damage_named(path, kind):
+        arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
+        header = json.loads(arrays["metadata"].tobytes())
+        if header["format"] != f"daskelm {kind}":
+            raise KeyError(header["format"])
+        if header["version"] <= newest:
+            return header["version"], _attach(header["content"], arrays, skip)
     raise UserError(
         f"{path} is in {kind} format {header['version']}, and this daskelm reads formats up to "
-        f"{version}. Upgrade daskelm."
+        f"{newest}. Upgrade daskelm."
     )
 
 
-_DAMAGE = (
-    zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, TypeError, ValueError, RuntimeError
-)  # fmt: skip
+@contextmanager
+def damage_named(path: Path, kind: str) -> Iterator[None]:
+    """Blame the file for content that makes no sense, but not for a disk that fails."""
+    try:
+        yield
+    except (*_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # a seek to a bad offset
+            raise
+        raise UserError(f"{path} is damaged, or is not a daskelm {kind}.") from error
 
 
-def _pack(value: Any, arrays: dict[str, Any]) -> Any:
-    if isinstance(value, np.ndarray):
-        if value.dtype.kind in "OT":
-            return {"objects": _pack(value.tolist(), arrays)}
-        arrays[name := str(len(arrays))] = value
+def _detach(node: Document, arrays: dict[str, Any], name: str) -> Any:
+    """Move each array to ``arrays``, under the name of its place in the document."""
+    if isinstance(node, np.ndarray):
+        arrays[name] = node
         return {"array": name}
-    if sp.issparse(value):
-        value = value.tocsr()
-        return {"csr": _pack((value.data, value.indices, value.indptr, value.shape), arrays)}
-    if is_dataclass(value):
-        content = {field.name: _pack(getattr(value, field.name), arrays) for field in fields(value)}
-        return {"record": type(value).__name__, "fields": content}
-    if isinstance(value, dict):
-        return {"pairs": _pack(list(value.items()), arrays)}
-    if isinstance(value, tuple):
-        return {"tuple": _pack(list(value), arrays)}
-    if isinstance(value, list | range):
-        return [_pack(item, arrays) for item in value]
-    if isinstance(value, np.generic):
-        return value.item()
-    if value is None or isinstance(value, str | int | float):
-        return value
-    raise UserError(f"Cannot save {value!r}: only text, numbers and booleans can be stored.")
+    if isinstance(node, dict):
+        return {key: _detach(item, arrays, f"{name}.{key}") for key, item in node.items()}
+    if isinstance(node, list):
+        return [_detach(item, arrays, f"{name}.{index}") for index, item in enumerate(node)]
+    return node
 
 
-def _unpack(value: Any, arrays: Any, records: dict[str, type]) -> Any:
-    def unpack(item: Any) -> Any:
-        return _unpack(item, arrays, records)
-
-    match value:
+def _attach(node: Any, arrays: Mapping[str, np.ndarray], skip: Collection[str]) -> Document:
+    match node:
         case {"array": name}:
             return arrays[name]
-        case {"objects": items}:
-            return np.array(unpack(items), dtype=object)
-        case {"csr": parts}:
-            *content, shape = unpack(parts)
-            matrix = sp.csr_array(tuple(content), shape=shape)
-            matrix.check_format(full_check=True)
-            return matrix
-        case {"record": name, "fields": content}:
-            return records[name](**{key: unpack(item) for key, item in content.items()})
-        case {"pairs": pairs}:
-            return dict(unpack(pairs))
-        case {"tuple": items}:
-            return tuple(unpack(items))
+        case dict():
+            return {k: None if k in skip else _attach(v, arrays, skip) for k, v in node.items()}
         case list():
-            return [unpack(item) for item in value]
-    return value
+            return [_attach(item, arrays, skip) for item in node]
+    return node

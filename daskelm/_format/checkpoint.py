@@ -1,40 +1,143 @@
-"""Giving a fit a checkpoint, if the settings ask for one."""
+"""Checkpoints: a journal that keeps each pass's running sum in a folder."""
 
-from dataclasses import replace
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from dask.base import tokenize
 
-from daskelm._arrays import Stacked
+from daskelm._arrays import arrays_in
 from daskelm._columns.moments import Moments
 from daskelm._columns.scan import Scan
 from daskelm._columns.tally import Tally
-from daskelm._columns.targets import Classes
+from daskelm._errors import UserError
+from daskelm._format import archive, version1
+from daskelm._format.archive import Document
+from daskelm._format.documents import Schema, record
+from daskelm._format.model import CLASSES, SCHEMA, SUMMARIES
+from daskelm._model.settings import Settings
 from daskelm._readout.descent import Tall
-from daskelm._readout.summaries import Gram, RowSummary, Triangle
 from daskelm._rows.block import Each
-from daskelm._rows.journal import Checkpoint
+from daskelm._rows.hashing import draw_seed
+from daskelm._rows.journal import MANIFEST, Journal, claim, recorded_in
 from daskelm._rows.rows import Rows
-from daskelm._rows.runtime import setting
+from daskelm._rows.runtime import n_threads, setting
 from daskelm._rows.sample import Sample
 
+VERSION = 2
+_FINGERPRINTS = ("data", "blocks", "hidden")
+_SAME_QUESTION = 1e-7  # relative; other machines round differently
+
 # Everything that a pass can return.
-_RECORDS = (Classes, Each, Gram, Moments, RowSummary, Sample, Scan, Stacked, Tall, Tally, Triangle)
+# fmt: off
+_RESULTS = Schema(
+    record("scan", Scan, "sizes", "n_rows", "moments", "tallies", "inputs", "examples", "classes"),
+    record("moments", Moments, "count", "mean", "squares", "low", "high"),
+    record("tally", Tally, "name", "declared", "meanings", "words", "numerals"),
+    record("sample", Sample, "size", "keys", "X", "y", "repeats", weights="weight"),
+    record("parts", Each, "items"),
+    record("row factor", Tall, "factor"),
+    CLASSES,
+    *SUMMARIES,
+)
+# fmt: on
 
 
-def wanted() -> bool:
-    return bool(setting("checkpoint"))
+@contextmanager
+def checkpointed(rows: Rows, settings: Settings, basis: Any = None) -> Iterator[int]:
+    """Give one fit its journal, on disk if so configured, and yield the fit's seed.
+
+    ``basis`` is the fitted layer or model that the fit builds on.
+    """
+    seed, journal = draw_seed(settings.random_state), Journal()
+    if folder := setting("checkpoint"):
+        job = {
+            "data": rows.identity(),
+            "blocks": tokenize(rows.sizes or len(rows.parts)),
+            "hidden": tokenize(list(arrays_in(basis))),
+        }
+        journal = Checkpoint(Path(folder).expanduser(), job | _described(settings), seed)
+        seed = journal.seed
+    with recorded_in(journal):
+        yield seed
 
 
-def resume(rows: Rows, settings: dict[str, Any], seed: int) -> tuple[Rows, int]:
-    """Attach the configured checkpoint. Returns the rows, and the seed to go on with."""
-    job = {"data": rows.identity(), "blocks": tokenize(rows.sizes or len(rows.parts))}
-    job |= {name: _canonical(value) for name, value in settings.items()}
-    checkpoint = Checkpoint(Path(setting("checkpoint")).expanduser(), job, seed, _RECORDS)
-    return replace(rows, journal=checkpoint), checkpoint.seed
+class Checkpoint(Journal):
+    """The passes of one job. ``seed`` yields to that of an earlier run."""
+
+    def __init__(self, folder: Path, job: dict[str, str], seed: int) -> None:
+        super().__init__()
+        self._folder, self.seed = folder, seed
+        manifest = folder / MANIFEST
+        if not (manifest.exists() and self._resume(manifest, job)):
+            claim(folder)
+            archive.write(manifest, "checkpoint", VERSION, {"job": job, "seed": self.seed})
+
+    def _resume(self, manifest: Path, job: dict[str, str]) -> bool:
+        """Take up the earlier run's seed. Returns whether its passes serve too."""
+        version, saved = _read(manifest, "the folder to start over")
+        if version == 1:
+            saved = version1.entries(version1.retag(saved))
+            saved["job"] = version1.entries(saved["job"])
+            names = [name for name in job if name in saved["job"] and name not in _FINGERPRINTS]
+        else:
+            names = list(job)
+        if changed := [name for name in names if saved["job"].get(name) != job[name]]:
+            raise UserError(
+                f"The checkpoint in {self._folder} was made with other data or settings "
+                f"({', '.join(changed)}). Delete it, or choose another folder."
+            )
+        self.seed = saved["seed"]
+        if version == 1:
+            warnings.warn(
+                f"The checkpoint in {self._folder} has format 1, whose fingerprint cannot prove "
+                "that it belongs to this data. Its seed is kept, and its passes are redone.",
+                stacklevel=2,
+            )
+            for path in self._folder.glob("pass-*.npz"):
+                path.unlink()
+        return version == VERSION
+
+    def begin(self, label: str, shared: tuple) -> tuple[int, Any]:
+        super().begin(label, shared)
+        self._path = self._folder / f"pass-{self.n_passes:05d}-{label}.npz"
+        # What a pass is asked depends on local arithmetic. Should another machine round its way
+        # to a different question, the saved answer is not used.
+        arrays = [array for array in arrays_in(shared) if array.dtype.kind == "f"]
+        self._question = np.array([np.abs(array).sum() for array in arrays])
+        if self._path.exists():
+            _, saved = _read(self._path, "it to redo that pass")
+            if len(saved["question"]) == len(arrays) and np.allclose(
+                saved["question"], self._question, _SAME_QUESTION, 0, equal_nan=True
+            ):
+                return saved["done"], _RESULTS.from_document(saved["result"])
+        return 0, None
+
+    def wave(self, n_blocks: int) -> int:
+        return setting("checkpoint-blocks") * n_threads()
+
+    def record(self, done: int, result: Any) -> None:
+        content = {"question": self._question, "done": done, "result": _RESULTS.to_document(result)}
+        archive.write(self._path, "checkpoint", VERSION, content)
 
 
-def _canonical(value: Any) -> str:
-    return repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
+def _read(path: Path, expendable: str) -> tuple[int, Document]:
+    try:
+        return archive.read(path, "checkpoint", VERSION)
+    except UserError as error:
+        raise UserError(f"{error} Delete {expendable}.") from error
+
+
+def _described(settings: Settings) -> dict[str, str]:
+    """Each parameter as text, by the name that users know."""
+    document = SCHEMA.to_document(settings.storable())
+    values = {f"hidden {name}": value for name, value in document.pop("layer").items()}
+    values |= document.pop("readout") | document
+    values["task"] = "ELMClassifier" if values.pop("classify") else "ELMRegressor"
+    for name in ("hidden", "type", "hidden type"):
+        del values[name]
+    parameters = {name: SCHEMA.from_document(value) for name, value in values.items()}
+    return {k: repr(v.tolist() if isinstance(v, np.ndarray) else v) for k, v in parameters.items()}

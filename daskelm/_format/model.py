@@ -1,33 +1,73 @@
-"""The model file. Renaming a record or one of its fields changes the format."""
+"""The model file: its schema, and the migrations that lead to it."""
 
 from pathlib import Path
-from typing import Any
 
 from daskelm._arrays import Stacked
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoder import Category, Encoder
 from daskelm._columns.targets import Classes
-from daskelm._format import archive as _archive
+from daskelm._format import archive, version1
+from daskelm._format.documents import Schema, record
 from daskelm._layer.features import Features
 from daskelm._layer.layer import Layer, Neurons
+from daskelm._layer.options import LayerOptions
 from daskelm._layer.warp import Warp
 from daskelm._model.model import Model
+from daskelm._model.settings import Settings
+from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Choice, Readout
 from daskelm._readout.summaries import Gram, RowSummary, Triangle
 from daskelm._validation.seen import Seen
 
-FORMAT = 1
-_RECORDS = (
-    *(Model, Features, Columns, Layer, Encoder, Category, Neurons, Warp, Seen, Classes),
-    *(Readout, Choice, Gram, Triangle, RowSummary, Stacked),
+VERSION = 2
+_MIGRATIONS = {1: version1.migrate}  # each gives a document of the next version
+
+# fmt: off
+SUMMARIES = (
+    record("gram", Gram, "n_rows", "mean", "width", "products", total_weight="weight"),
+    record("triangle", Triangle, "n_rows", "mean", "width", "factor", total_weight="weight"),
+    record("rows", RowSummary, "H", "Y", "weights", "validation_weights"),
+    record("stacked", Stacked, "left", "right", "scale", "shift"),
 )
+CLASSES = record("classes", Classes, "labels", "weights")
+SCHEMA = Schema(
+    record("settings", Settings, "classify", "hidden", "layer", "readout", "class_weight",
+           "random_state"),
+    record("layer options", LayerOptions, "n_neurons", "weights", "activation", "scale",
+           "include_linear", "missing", "dtype", "random_state"),
+    record("readout options", ReadoutOptions, "alpha", "l1_ratio", "criterion", "neuron_step",
+           "solver", "max_iter", "tol", "loss"),
+    record("model", Model, "features", "readout", "classes", "target_shape", "target_names",
+           "n_rows", "n_passes", inverse_temperature="sharpness"),
+    record("features", Features, "columns", "layer", "recipe", shaping_rows="seen"),
+    record("columns", Columns, "names", "count", "kinds", "levels", "allow_missing"),
+    record("inputs", Encoder, "numeric", "gaps", "categories", "centre", "gain", "mean", "limits",
+           "keeps_sparse"),
+    record("category", Category, "column", "codes", "shares"),
+    record("layer", Layer, "groups", "linear", "dtype", "warp", inputs="encoder"),
+    record("neurons", Neurons, "activation", "weights", "bias", "decay", "faces"),
+    record("warp", Warp, "inputs", "median", "gain", "mean", "deviation"),
+    record("shaping rows", Seen, "keys", "seed"),
+    record("readout", Readout, "coef", "intercept", "choice", "solver", "width", "n_iter",
+           "summary"),
+    record("choice", Choice, "alpha", "l1_ratio", "alphas", "losses", "criterion"),
+    CLASSES,
+    *SUMMARIES,
+)
+# fmt: on
 
 
-def write(path: Path, content: dict[str, Any]) -> None:
+def write_model(path: Path, model: Model, settings: Settings) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; a model is saved as one file.")
-    _archive.write(path, "model", FORMAT, content)
+    parts = {"model": model, "settings": settings.storable()}
+    archive.write(path, "model", VERSION, {k: SCHEMA.to_document(v) for k, v in parts.items()})
 
 
-def read(path: Path) -> dict[str, Any]:
-    return _archive.read(path, "model", FORMAT, _RECORDS)
+def read_model(path: Path, *, summary: bool = True) -> tuple[Model, Settings]:
+    """Read a file of any version. The ``summary`` is most of it, and prediction needs none."""
+    version, document = archive.read(path, "model", VERSION, () if summary else ("summary",))
+    with archive.damage_named(path, "model"):
+        for old in range(version, VERSION):
+            document = _MIGRATIONS[old](document)
+        return SCHEMA.from_document(document["model"]), SCHEMA.from_document(document["settings"])

@@ -14,13 +14,14 @@ from daskelm._layer.weights import SCHEMES
 
 @dataclass(frozen=True)
 class LayerOptions:
-    n_neurons: int
-    weights: str
-    activation: str
-    scale: Any
-    include_linear: bool
-    missing: str
-    dtype: Any
+    n_neurons: int = 1000
+    weights: str = "auto"
+    activation: str = "sigmoid"
+    scale: Any = "auto"
+    include_linear: bool = True
+    missing: str = "impute"
+    dtype: Any = "float64"
+    random_state: Any = None
 
     def __post_init__(self) -> None:
         check_whole("n_neurons", self.n_neurons)

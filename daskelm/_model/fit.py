@@ -23,6 +23,7 @@ from daskelm._readout.readout import Readout
 from daskelm._readout.ridge import fit_ridge
 from daskelm._rows.block import Block
 from daskelm._rows.hashing import assign_folds
+from daskelm._rows.journal import current_journal
 from daskelm._rows.rows import Rows
 
 
@@ -72,7 +73,7 @@ def fit(
         rows = rows.apply(_assign_folds, seeds[1])
     readout = _fit_readout(rows, prepared.features, options, size)
     n_rows = readout.summary.n_rows if readout.summary else size.n_rows or 0
-    return finish(prepared, readout, options, n_rows, rows.journal.n_passes)
+    return finish(prepared, readout, options, n_rows, current_journal().n_passes)
 
 
 def expected_size(rows: Rows, hidden: LayerOptions | Features) -> Size:

@@ -22,6 +22,7 @@ from daskelm._readout.spectrum import decompose
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
 from daskelm._readout.summarise import summarise
 from daskelm._rows.block import total
+from daskelm._rows.journal import current_journal
 from daskelm._rows.rows import Rows
 
 _SOLVERS = {Gram: "gram", Triangle: "qr", RowSummary: "rows"}
@@ -60,7 +61,9 @@ def update(
         form = "gram"
         Plan.of(replace(options, solver=form), prepared.size).require_memory(prepared.size)
     summary = old + summarise(prepared.rows, model.features.layer, form)
-    new = finish(prepared, _solve(summary, options), options, summary.n_rows, rows.journal.n_passes)
+    new = finish(
+        prepared, _solve(summary, options), options, summary.n_rows, current_journal().n_passes
+    )
     share = old.weight / summary.weight
     sharpness = model.sharpness**share * new.sharpness ** (1 - share)
     return replace(

@@ -13,13 +13,13 @@ from daskelm._readout.losses import LOSSES
 
 @dataclass(frozen=True)
 class ReadoutOptions:
-    alpha: Any
-    l1_ratio: Any
-    criterion: str
-    neuron_step: int | None
-    solver: str
-    max_iter: int
-    tol: float
+    alpha: Any = "auto"
+    l1_ratio: Any = 0.0
+    criterion: str = "auto"
+    neuron_step: int | None = None
+    solver: str = "auto"
+    max_iter: int = 1000
+    tol: float = 1e-6
     loss: str = "squared_error"
 
     def __post_init__(self) -> None:

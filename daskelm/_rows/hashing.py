@@ -1,11 +1,18 @@
 """Seeded hashes of rows and positions: randomness that no chunking can change."""
 
+from typing import Any
+
 import numpy as np
 import scipy.sparse as sp
+from sklearn.utils import check_random_state
 
 from daskelm._arrays import Floats, Ints, Matrix, spans
 
 N_FOLDS = 5
+
+
+def draw_seed(random_state: Any) -> int:
+    return int(check_random_state(random_state).randint(2**31))
 
 
 def mix(keys: Ints, seed: int) -> Ints:

@@ -17,7 +17,7 @@ from daskelm._errors import UserError
 from daskelm._rows import progress
 from daskelm._rows.block import Block, total
 from daskelm._rows.blocking import block_edges, block_rows
-from daskelm._rows.journal import Journal
+from daskelm._rows.journal import current_journal
 from daskelm._rows.operands import Chunked, Operand, Stored, as_operands
 from daskelm._rows.runtime import n_threads, release_memory, setting, shared_cores
 from daskelm._version import __version__
@@ -42,12 +42,11 @@ class Rows:
     lazy: bool = True
     graph: dict = field(default_factory=dict)
     steps: tuple[Call, ...] = ()
-    journal: Journal = field(default_factory=Journal)
 
     @classmethod
     def of(cls, X: Any, y: Any = None, sample_weight: Any = None) -> "Rows":
         if isinstance(X, Rows):
-            return replace(X, journal=Journal())
+            return X
         if np.isscalar(sample_weight):
             weight, rows = sample_weight, cls.of(X, y)
             return rows.apply(_weigh_alike, weight)
@@ -94,15 +93,16 @@ class Rows:
     def reduce(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Any:
         """Add up ``kernel(block, *shared)`` over the non-empty blocks, in a fixed tree."""
         n_parts, name = len(self.parts), f"elm-{label}-{uuid.uuid4().hex}"
-        done, result = self.journal.begin(label, shared)
+        journal = current_journal()
+        done, result = journal.begin(label, shared)
         if done == n_parts:
             return result
         with progress.watching(name, label, n_parts, done) as watched:
             job = self._job(kernel, shared, name if watched else None)
             while done < n_parts:
-                wave = range(done, min(done + self.journal.wave(n_parts), n_parts))
+                wave = range(done, min(done + journal.wave(n_parts), n_parts))
                 result, done = total(result, self._sum(label, job, wave)), wave.stop
-                self.journal.record(done, result)
+                journal.record(done, result)
         return result
 
     def stream(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Iterator[Any]:

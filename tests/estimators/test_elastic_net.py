@@ -7,9 +7,8 @@ from sklearn.linear_model import ElasticNet, LogisticRegression
 from sklearn.metrics import log_loss
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
-from daskelm._estimators.common import draw_seed
 from daskelm._readout import plan
-from daskelm._rows.hashing import assign_folds
+from daskelm._rows.hashing import assign_folds, draw_seed
 from tests.helpers import classification, frozen, objective, regression, weights
 
 

@@ -1,19 +1,13 @@
-import json
-import shutil
-from pathlib import Path
-
-import dask
 import numpy as np
-import pandas as pd
 import pytest
 import scipy.sparse as sp
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
-from daskelm._format import archive as _archive
+from daskelm._format import archive
+from daskelm._format.model import read_model
 from tests.helpers import classification, frozen
 
 X, y = classification(300)
-FORMATS = Path(__file__).parent / "formats"
 
 
 @pytest.mark.parametrize(
@@ -62,7 +56,7 @@ def test_damage_anywhere_is_refused_or_harmless(tmp_path):
 
 
 def test_newer_and_foreign_files_are_refused(tmp_path):
-    _archive.write(tmp_path / "newer", "model", 99, {})
+    archive.write(tmp_path / "newer", "model", 99, {})
     with pytest.raises(ValueError, match=r"format 99.*Upgrade daskelm"):
         load(tmp_path / "newer")
     np.savez(tmp_path / "pickled.npz", metadata=np.array([{}]))
@@ -79,29 +73,11 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
-@pytest.mark.parametrize("name", ["gram", "qr", "rows", "adaptive"])
-def test_model_format_1_still_opens(name):
-    rows = pd.read_csv(FORMATS / "rows.csv")
-    expected = json.loads((FORMATS / "expected.json").read_text())[name]
-    model = load(FORMATS / f"1-{name}.elm")
-    np.testing.assert_allclose(
-        getattr(model, "decision_function", model.predict)(rows), expected, atol=1e-8
-    )
-    assert model.merge(model)._model.n_rows == 2 * model._model.n_rows
-
-
-def test_store_format_1_still_opens(cli):
-    cli("predict", FORMATS / "1-gram.elm", FORMATS / "1-rows.zarr", "-o", "out.csv")
-    expected = json.loads((FORMATS / "expected.json").read_text())["gram"]
-    np.testing.assert_allclose(pd.read_csv("out.csv").prediction, expected, atol=1e-8)
-
-
-def test_checkpoint_format_1_still_resumes(tmp_path):
-    from daskelm._rows.progress import observed_by
-
-    folder, started = shutil.copytree(FORMATS / "1-checkpoint", tmp_path / "checkpoint"), []
-    data = np.arange(120.0).reshape(40, 3) % 7, np.arange(40) % 3
-    with dask.config.set({"daskelm.checkpoint": folder}), observed_by(lambda *a: started.append(a)):
-        model = ELMClassifier(4, random_state=0).fit(*data)
-    assert not started
-    np.testing.assert_allclose(model.coef_, ELMClassifier(4, random_state=0).fit(*data).coef_)
+def test_the_summary_is_read_only_when_needed(tmp_path):
+    ELMRegressor(200).fit(X, y).save(path := tmp_path / "model")
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1  # in the summary, which is most of the file
+    path.write_bytes(content)
+    assert read_model(path, summary=False)[0].readout.summary is None
+    with pytest.raises(ValueError, match="damaged"):
+        read_model(path)

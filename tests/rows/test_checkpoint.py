@@ -12,7 +12,7 @@ import zarr
 from sklearn.base import clone
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
-from daskelm._rows import journal
+from daskelm._format.checkpoint import Checkpoint
 from tests.helpers import CountingStore, classification, sales, write_group
 
 X, y = classification(1600)
@@ -35,7 +35,7 @@ def folder(tmp_path):
     ],
 )
 def test_resuming_rereads_only_what_followed_the_last_save(model, saves, folder, monkeypatch):
-    store, record, saved = CountingStore(), journal.Checkpoint.record, []
+    store, record, saved = CountingStore(), Checkpoint.record, []
     group = write_group(store, 100, X=X, y=y + 1)  # 16 blocks, and 4 saves per pass
 
     def record_then_die(*arguments):
@@ -43,7 +43,7 @@ def test_resuming_rereads_only_what_followed_the_last_save(model, saves, folder,
         if len(saved) == saves:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(journal.Checkpoint, "record", record_then_die)
+    monkeypatch.setattr(Checkpoint, "record", record_then_die)
     monkeypatch.setattr("daskelm._rows.stores.identity", lambda _: "")  # would count as reads
     with pytest.raises(KeyboardInterrupt):
         clone(model).fit(group["X"], group["y"])

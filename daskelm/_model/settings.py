@@ -1,0 +1,50 @@
+"""Everything that a user asked of a fit, whether through an estimator or a command."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any, Literal
+
+from daskelm._checks import is_real
+from daskelm._columns.targets import Labelling
+from daskelm._errors import OptionError
+from daskelm._layer.options import LayerOptions
+from daskelm._readout.options import ReadoutOptions
+
+
+@dataclass(frozen=True)
+class Settings:
+    """``hidden`` says how the layer was given: by its size, its options, or already fitted."""
+
+    classify: bool
+    hidden: Literal["count", "layer", "frozen"] = "layer"
+    layer: LayerOptions = field(default_factory=LayerOptions)
+    readout: ReadoutOptions = field(default_factory=ReadoutOptions)
+    class_weight: Any = None
+    random_state: Any = None
+
+    def __post_init__(self) -> None:
+        weights = self.class_weight
+        if isinstance(weights, Mapping):
+            valid = all(is_real(weight) and weight >= 0 for weight in weights.values())
+        else:
+            valid = weights is None or (isinstance(weights, str) and weights == "balanced")
+        if not valid:
+            raise OptionError(
+                "`class_weight` must be None, 'balanced' or a dict of weights that are not "
+                f"negative, not {weights!r}."
+            )
+
+    @property
+    def labelling(self) -> Labelling | None:
+        return Labelling(self.class_weight) if self.classify else None
+
+    def storable(self) -> "Settings":
+        """Without the kinds of object that a file cannot hold."""
+        seed = _whole_seed(self.layer.random_state)
+        layer = replace(self.layer, dtype=self.layer.precision, random_state=seed)
+        return replace(self, layer=layer, random_state=_whole_seed(self.random_state))
+
+
+def _whole_seed(random_state: Any) -> int | None:
+    return int(random_state) if isinstance(random_state, Integral) else None
