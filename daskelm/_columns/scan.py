@@ -8,11 +8,11 @@ from daskelm._columns.columns import Columns, survey, to_numbers
 from daskelm._columns.moments import Moments
 from daskelm._columns.targets import Classes
 from daskelm._errors import UserError
-from daskelm._rows.block import Block, Each, total
+from daskelm._rows.block import Block, Parts, total
 from daskelm._rows.hashing import hash_rows
 from daskelm._rows.rows import Rows, count
 from daskelm._rows.sample import Sample
-from daskelm._validation.seen import example_keys
+from daskelm._validation.shaping_rows import example_keys
 
 SAMPLE_ROWS = 4000
 
@@ -24,7 +24,7 @@ class Scan:
     sizes: tuple[tuple[int, int], ...]
     n_rows: int = 0
     moments: Moments | None = None
-    tallies: Each | None = None
+    tallies: Parts | None = None
     inputs: Sample | None = None  # distinct in X
     examples: Sample | None = None  # distinct in X and y
     classes: Classes | None = None
@@ -36,7 +36,7 @@ class Scan:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ScanRequest:
     """What a scan is to find."""
 
     columns: Columns
@@ -46,8 +46,8 @@ class Wanted:
     n_examples: int
 
 
-def scan(rows: Rows, wanted: Wanted) -> Scan:
-    found: Scan | None = rows.reduce("scan", _scan_block, wanted)
+def scan(rows: Rows, request: ScanRequest) -> Scan:
+    found: Scan | None = rows.reduce("scan", _scan_block, request)
     require_rows(found is not None, found is not None and found.n_rows > 0)
     assert found is not None
     return found
@@ -60,25 +60,27 @@ def require_rows(any_rows: bool, any_weight: bool) -> None:
         raise UserError("There are no rows to fit: every sample weight is zero.")
 
 
-def _scan_block(block: Block, wanted: Wanted) -> Scan:
+def _scan_block(block: Block, request: ScanRequest) -> Scan:
     sizes = count(block)
     block, tallies = (
-        survey(block, wanted.columns) if wanted.layer else (to_numbers(block, wanted.columns), ())
+        survey(block, request.columns)
+        if request.layer
+        else (to_numbers(block, request.columns), ())
     )
     block = block.weighted()
     if not len(block):
         return Scan(sizes)
     X, weights = block.X, block.weights
-    keys = hash_rows(X, wanted.seed)
+    keys = hash_rows(X, request.seed)
     moments = inputs = examples = None
-    if wanted.layer:
+    if request.layer:
         moments = Moments.of(X)
         inputs = Sample.of(_bounded(SAMPLE_ROWS, X.shape[1]), keys, X, weights, weights)
-    if wanted.n_examples:
-        size = _bounded(wanted.n_examples, X.shape[1])
-        examples = Sample.of(size, example_keys(keys, block.y, wanted.seed), X, block.y, weights)
-    classes = Classes.of(block.y, weights) if wanted.classes else None
-    return Scan(sizes, len(block), moments, Each(tallies), inputs, examples, classes)
+    if request.n_examples:
+        size = _bounded(request.n_examples, X.shape[1])
+        examples = Sample.of(size, example_keys(keys, block.y, request.seed), X, block.y, weights)
+    classes = Classes.of(block.y, weights) if request.classes else None
+    return Scan(sizes, len(block), moments, Parts(tallies), inputs, examples, classes)
 
 
 def _bounded(n_rows: int, n_columns: int) -> int:

@@ -14,15 +14,15 @@ MOST_CLASSES = 1000
 
 
 def check_weights(block: Block) -> Block:
-    if block.weight is None:
+    if block.sample_weight is None:
         return block
-    weight = _floats(block.weight, "sample_weight")
+    weight = _floats(block.sample_weight, "sample_weight")
     if len(bad := np.flatnonzero(~(np.isfinite(weight) & (weight >= 0)))):
         raise UserError(
             f"sample_weight is {weight[bad[0]]} in {block.place(bad[0])}. Weights must be finite, "
             "and not negative."
         )
-    return replace(block, weight=weight)
+    return replace(block, sample_weight=weight)
 
 
 def real_targets(block: Block) -> Block:
@@ -129,9 +129,11 @@ def class_codes(block: Block, classes: Classes) -> Block:
             f"y has {label!r}, which is not a known class, in {block.place(unknown[0])}."
         )
     weight = (
-        block.weight if (classes.weights == 1).all() else block.weights * classes.weights[index]
+        block.sample_weight
+        if (classes.weights == 1).all()
+        else block.weights * classes.weights[index]
     )
-    return replace(block, y=classes.codes(index), weight=weight)
+    return replace(block, y=classes.codes(index), sample_weight=weight)
 
 
 def _floats(values: Any, name: str) -> Floats:

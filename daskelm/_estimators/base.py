@@ -152,7 +152,9 @@ class ELM(BaseEstimator):
             rows = rows.apply(targets.real_targets)
         output = inference.Output.of(model, "labels")
         shared = *self._hat(), model.predictor, output
-        return rows.map("loo-predict", inference.loo_predict, *shared, like=self._nothing(output))
+        return rows.map(
+            "loo-predict", inference.loo_predict, *shared, like=self._empty_result(output)
+        )
 
     def merge(self, *others: Self) -> Self:
         """Make the model of all the rows that this one and the others were fitted on.
@@ -264,7 +266,9 @@ class ELM(BaseEstimator):
         self.criterion_, self.solver_ = choice.criterion, readout.solver
         self.n_neurons_ = readout.width - features.layer.n_linear
         self.n_iter_, self.n_passes_ = readout.n_iter, model.n_passes
-        relevance = features.layer.relevance(readout.coef, unit_length=features.seen is not None)
+        relevance = features.layer.relevance(
+            readout.coef, unit_length=features.shaping_rows is not None
+        )
         self.feature_importances_ = relevance / (relevance.sum() or 1)
         if model.classes is not None:
             self.classes_ = model.classes.labels
@@ -281,7 +285,7 @@ class ELM(BaseEstimator):
         output = inference.Output.of(self._model, kind)
         shared = self._model.predictor, output
         return self._read(Rows.of(X)).map(
-            "predict", inference.predict, *shared, like=self._nothing(output)
+            "predict", inference.predict, *shared, like=self._empty_result(output)
         )
 
     def _evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
@@ -292,7 +296,7 @@ class ELM(BaseEstimator):
     def _hat(self) -> tuple[Any, ...]:
         return self._model.features.layer, self._model.spectrum, self.alpha_
 
-    def _nothing(self, output: inference.Output) -> np.ndarray:
+    def _empty_result(self, output: inference.Output) -> np.ndarray:
         return output(np.empty((0, len(self._model.readout.coef))))
 
     def __sklearn_tags__(self) -> Tags:

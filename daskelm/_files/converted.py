@@ -19,7 +19,7 @@ from daskelm._files.datasets import Arrays, Dataset, Selection, Table
 from daskelm._files.outputs import STORE_FORMAT, ZarrWriter
 from daskelm._files.task import Style, restyle
 from daskelm._rows import stores
-from daskelm._rows.block import Block, Each
+from daskelm._rows.block import Block, Parts
 from daskelm._rows.blocking import block_edges, block_rows
 from daskelm._rows.rows import Rows
 
@@ -100,7 +100,7 @@ def convert(rows: Rows, chosen: Selection, style: Style | None, path: Path) -> i
                     for i, x in enumerate(sorted(set(y.dropna()) - labels.keys()))
                 }
                 y = y.map(labels).to_numpy(float, na_value=np.nan)
-            writer.append({"X": block.X, "y": y, "weight": block.weight})
+            writer.append({"X": block.X, "y": y, "weight": block.sample_weight})
         if rows.names is not None:
             names = {
                 "X": rows.names,
@@ -112,8 +112,8 @@ def convert(rows: Rows, chosen: Selection, style: Style | None, path: Path) -> i
         return writer.n_rows
 
 
-def _tally(block: Block, columns: Columns) -> Each:
-    return Each(survey(replace(block, weight=None), columns)[1])
+def _tally(block: Block, columns: Columns) -> Parts:
+    return Parts(survey(replace(block, sample_weight=None), columns)[1])
 
 
 def _encode(block: Block, columns: Columns, codes: dict[int, Floats], style: Style | None) -> Block:

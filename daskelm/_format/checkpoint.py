@@ -19,8 +19,8 @@ from daskelm._format.archive import Document
 from daskelm._format.documents import Schema, record
 from daskelm._format.model import CLASSES, SCHEMA, SUMMARIES
 from daskelm._model.settings import Settings
-from daskelm._readout.descent import Tall
-from daskelm._rows.block import Each
+from daskelm._readout.descent import RowFactor
+from daskelm._rows.block import Parts
 from daskelm._rows.hashing import draw_seed
 from daskelm._rows.journal import MANIFEST, Journal, claim, recorded_in
 from daskelm._rows.rows import Rows
@@ -37,9 +37,9 @@ _RESULTS = Schema(
     record("scan", Scan, "sizes", "n_rows", "moments", "tallies", "inputs", "examples", "classes"),
     record("moments", Moments, "count", "mean", "squares", "low", "high"),
     record("tally", Tally, "name", "declared", "meanings", "words", "numerals"),
-    record("sample", Sample, "size", "keys", "X", "y", "repeats", weights="weight"),
-    record("parts", Each, "items"),
-    record("row factor", Tall, "factor"),
+    record("sample", Sample, "size", "keys", "X", "y", "repeats", "weights"),
+    record("parts", Parts, "items"),
+    record("row factor", RowFactor, "factor"),
     CLASSES,
     *SUMMARIES,
 )

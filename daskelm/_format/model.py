@@ -17,15 +17,15 @@ from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Choice, Readout
 from daskelm._readout.summaries import Gram, RowSummary, Triangle
-from daskelm._validation.seen import Seen
+from daskelm._validation.shaping_rows import ShapingRows
 
 VERSION = 2
 _MIGRATIONS = {1: version1.migrate}  # each gives a document of the next version
 
 # fmt: off
 SUMMARIES = (
-    record("gram", Gram, "n_rows", "mean", "width", "products", total_weight="weight"),
-    record("triangle", Triangle, "n_rows", "mean", "width", "factor", total_weight="weight"),
+    record("gram", Gram, "n_rows", "mean", "width", "products", "total_weight"),
+    record("triangle", Triangle, "n_rows", "mean", "width", "factor", "total_weight"),
     record("rows", RowSummary, "H", "Y", "weights", "validation_weights"),
     record("stacked", Stacked, "left", "right", "scale", "shift"),
 )
@@ -38,8 +38,8 @@ SCHEMA = Schema(
     record("readout options", ReadoutOptions, "alpha", "l1_ratio", "criterion", "neuron_step",
            "solver", "max_iter", "tol", "loss"),
     record("model", Model, "features", "readout", "classes", "target_shape", "target_names",
-           "n_rows", "n_passes", inverse_temperature="sharpness"),
-    record("features", Features, "columns", "layer", "recipe", shaping_rows="seen"),
+           "n_rows", "n_passes", "inverse_temperature"),
+    record("features", Features, "columns", "layer", "recipe", "shaping_rows"),
     record("columns", Columns, "names", "count", "kinds", "levels", "allow_missing"),
     record("inputs", Encoder, "numeric", "gaps", "categories", "centre", "gain", "mean", "limits",
            "keeps_sparse"),
@@ -47,7 +47,7 @@ SCHEMA = Schema(
     record("layer", Layer, "groups", "linear", "dtype", "warp", inputs="encoder"),
     record("neurons", Neurons, "activation", "weights", "bias", "decay", "faces"),
     record("warp", Warp, "inputs", "median", "gain", "mean", "deviation"),
-    record("shaping rows", Seen, "keys", "seed"),
+    record("shaping rows", ShapingRows, "keys", "seed"),
     record("readout", Readout, "coef", "intercept", "choice", "solver", "width", "n_iter",
            "summary"),
     record("choice", Choice, "alpha", "l1_ratio", "alphas", "losses", "criterion"),

@@ -24,7 +24,7 @@ from daskelm._readout.summaries import Gram
 from daskelm._rows.block import Block
 from daskelm._rows.runtime import one_core
 from daskelm._rows.sample import Sample
-from daskelm._validation.seen import Seen
+from daskelm._validation.shaping_rows import ShapingRows
 
 ADAPTIVE_ROWS = 50_000
 _FEWEST_ROWS = 200  # with fewer, a trial could not tell the mixes apart
@@ -56,18 +56,18 @@ def adapt(drawn: Features, found: Scan, classes: Classes | None, seed: int) -> F
     rng, n_neurons = np.random.default_rng(seed), drawn.layer.n_neurons
     # Training amplifies the rounding in which BLAS threads differ.
     with one_core():
-        stock = _Stock.of(drawn.layer, block, n_train, classes is not None, rng)
+        pool = _NeuronPool.of(drawn.layer, block, n_train, classes is not None, rng)
         size = min(n_neurons, _TRIAL_NEURONS)
-        boxes = stock.boxes(block[:n_train], size, rng)
+        boxes = pool.boxes(block[:n_train], size, rng)
         trials = [drawn.layer.keeping(np.arange(n_neurons) < size)]
-        trials += [stock.layer(mix, boxes, size, rng)[0] for mix in _MIXES]
+        trials += [pool.layer(mix, boxes, size, rng)[0] for mix in _MIXES]
         errors = [_held_out_errors(layer, block, n_train) for layer in trials]
         if not (winner := _winner(np.array(errors))):
             return drawn
         mix = _MIXES[winner - 1]
-        boxes = stock.boxes(block, min(round(mix.boxes * n_neurons), _TRIAL_NEURONS), rng)
-        layer, recipe = stock.layer(mix, boxes, n_neurons, rng)
-    return replace(drawn, layer=layer, recipe=recipe, seen=Seen(sample.keys, seed))
+        boxes = pool.boxes(block, min(round(mix.boxes * n_neurons), _TRIAL_NEURONS), rng)
+        layer, recipe = pool.layer(mix, boxes, n_neurons, rng)
+    return replace(drawn, layer=layer, recipe=recipe, shaping_rows=ShapingRows(sample.keys, seed))
 
 
 def _without_a_fifth(sample: Sample) -> Sample:
@@ -79,7 +79,7 @@ def _without_a_fifth(sample: Sample) -> Sample:
 
 
 def _as_block(sample: Sample, classes: Classes | None) -> Block:
-    block = Block(sample.X, sample.y, sample.weight)
+    block = Block(sample.X, sample.y, sample.weights)
     if classes is not None:
         block = class_codes(block, classes)
     elif len(block):
@@ -88,11 +88,13 @@ def _as_block(sample: Sample, classes: Classes | None) -> Block:
             block, y=(block.y - block.y.mean(axis=0)) / np.where(deviation, deviation, 1)
         )
     weight = (block.weights / (block.weights.max(initial=0) or 1)).astype(np.float32)
-    return replace(block, y=block.y.astype(np.float32), weight=weight.astype(float)).weighted()
+    return replace(
+        block, y=block.y.astype(np.float32), sample_weight=weight.astype(float)
+    ).weighted()
 
 
 @dataclass(frozen=True)
-class _Stock:
+class _NeuronPool:
     """What the network has taught, from which layers of any mix and size are made."""
 
     template: Layer
@@ -104,7 +106,7 @@ class _Stock:
     @classmethod
     def of(
         cls, layer: Layer, block: Block, n_train: int, classes: bool, rng: np.random.Generator
-    ) -> "_Stock":
+    ) -> "_NeuronPool":
         Z = layer.encoder(block.X)
         warp = Warp.fit(Z[:SAMPLE_ROWS], _screened(Z, block.y, layer.encoder.gain))
         U = warp(Z).astype(np.float32)

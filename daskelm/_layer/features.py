@@ -15,7 +15,7 @@ from daskelm._layer.neurons import draw_neurons
 from daskelm._layer.options import LayerOptions
 from daskelm._layer.warp import Warp, heavy_tailed
 from daskelm._rows.rows import Rows
-from daskelm._validation.seen import Seen
+from daskelm._validation.shaping_rows import ShapingRows
 
 MOST_INDICATORS = 100
 _MOST_WARPED = 250  # inputs; on wider tables warping cost time and gained nothing
@@ -29,7 +29,7 @@ class Features:
     columns: Columns
     layer: Layer
     recipe: str
-    seen: Seen | None = None  # the rows whose targets shaped it
+    shaping_rows: ShapingRows | None = None  # the rows whose targets shaped it
 
     def read(self, rows: Rows) -> Rows:
         """Have ``rows`` yield numeric matrices with this layer's columns."""
@@ -60,7 +60,7 @@ def unfitted_columns(rows: Rows, options: LayerOptions) -> Columns:
     return Columns(rows.names, rows.n_columns, {}, {}, options.missing == "impute")
 
 
-def prepare(found: Scan, columns: Columns, options: LayerOptions) -> tuple[Columns, Encoder]:
+def _fit_columns(found: Scan, columns: Columns, options: LayerOptions) -> tuple[Columns, Encoder]:
     """Decide what each column is, and how it becomes standardised inputs."""
     assert found.moments is not None and found.inputs is not None and found.tallies is not None
     kinds, levels, categories = {}, {}, []
@@ -83,7 +83,7 @@ def prepare(found: Scan, columns: Columns, options: LayerOptions) -> tuple[Colum
 
 def random_features(found: Scan, columns: Columns, options: LayerOptions, seed: int) -> Features:
     assert found.inputs is not None
-    columns, encoder = prepare(found, columns, options)
+    columns, encoder = _fit_columns(found, columns, options)
     Z, varies = encoder(found.inputs.X), encoder.gain > 0
     scheme, warp = options.weights, None
     if scheme in ("auto", "adaptive"):

@@ -7,7 +7,7 @@ from daskelm._arrays import Floats
 from daskelm._readout.losses import log_probabilities
 
 
-def sharpness(scores: Floats, Y: Floats, weights: Floats) -> float:
+def fit_inverse_temperature(scores: Floats, Y: Floats, weights: Floats) -> float:
     """The factor on held-out scores whose softmax has the least cross-entropy.
 
     One positive factor for all classes never changes which class is the likeliest. The targets

@@ -7,7 +7,7 @@ import numpy as np
 from daskelm._columns import targets
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoder import WIDE
-from daskelm._columns.scan import SAMPLE_ROWS, Scan, Wanted, scan
+from daskelm._columns.scan import SAMPLE_ROWS, Scan, ScanRequest, scan
 from daskelm._columns.targets import Classes, Labelling
 from daskelm._errors import UserError
 from daskelm._layer.adaptive import ADAPTIVE_ROWS, adapt
@@ -44,7 +44,7 @@ class Prepared:
             n_outputs = self.classes.codes(np.zeros(0)).shape[1]
         dense_width = layer.n_neurons if layer.encoder.keeps_sparse else layer.width
         n_rows = self.found.n_rows if self.found else self.rows.n_rows
-        n_seen = len(self.features.seen.keys) if self.features.seen else 0
+        n_seen = len(self.features.shaping_rows.keys) if self.features.shaping_rows else 0
         return Size(n_rows, layer.encoder.width, layer.width, dense_width, n_outputs, n_seen)
 
 
@@ -56,7 +56,7 @@ def fit(
     seeds: tuple[int, int],
 ) -> Model:
     """Train a model. ``seeds`` are those of the layer and of the folds."""
-    adaptive = hidden.seen if isinstance(hidden, Features) else hidden.weights == "adaptive"
+    adaptive = hidden.shaping_rows if isinstance(hidden, Features) else hidden.weights == "adaptive"
     if adaptive and options.criterion == "gcv":
         raise UserError(
             "criterion='gcv' cannot leave out the rows that an adaptive layer has seen. "
@@ -104,18 +104,18 @@ def prepare(
     if labelling or isinstance(hidden, LayerOptions):
         adaptive = isinstance(hidden, LayerOptions) and hidden.weights == "adaptive"
         n_examples = ADAPTIVE_ROWS if adaptive else SAMPLE_ROWS // 2 if labelling else 0
-        wanted = Wanted(
+        request = ScanRequest(
             columns, seed, isinstance(hidden, LayerOptions), bool(labelling), n_examples
         )
-        found = scan(rows, wanted)
+        found = scan(rows, request)
         rows = rows.with_sizes(found.sizes)
         classes = labelling.classes(found.classes) if labelling and found.classes else None
         if isinstance(hidden, LayerOptions):
             drawn = random_features(found, columns, hidden, seed)
             hidden = adapt(drawn, found, classes, seed) if adaptive else drawn
     rows = hidden.read(rows)
-    if hidden.seen is not None and rows.target_shape is not None:
-        rows = rows.apply(hidden.seen.mark)
+    if hidden.shaping_rows is not None and rows.target_shape is not None:
+        rows = rows.apply(hidden.shaping_rows.mark)
     if classes is not None:
         rows = rows.apply(targets.class_codes, classes)
     return Prepared(rows, hidden, classes, found)

@@ -24,16 +24,18 @@ class Output:
     kind: str
     flat: bool
     labels: np.ndarray | None
-    sharpness: float
+    inverse_temperature: float
 
     @classmethod
     def of(cls, model: Model, kind: str) -> "Output":
         flat = len(model.readout.coef) == 1 and not model.target_shape
-        return cls(kind, flat, model.classes.labels if model.classes else None, model.sharpness)
+        return cls(
+            kind, flat, model.classes.labels if model.classes else None, model.inverse_temperature
+        )
 
     def __call__(self, scores: Floats) -> np.ndarray:
         if self.kind == "probabilities":
-            return np.exp(log_probabilities(self.sharpness * scores))
+            return np.exp(log_probabilities(self.inverse_temperature * scores))
         if self.kind == "labels" and self.labels is not None:
             return self.labels[best_class(scores)]
         return scores[:, 0] if self.flat else scores
@@ -77,7 +79,7 @@ def evaluate(model: Model, rows: Rows) -> dict[str, float]:
     """Test metrics, from one pass."""
     rows = model.features.read(rows).apply(check_weights)
     if model.classes is not None:
-        shared = model.predictor, model.classes, model.sharpness
+        shared = model.predictor, model.classes, model.inverse_temperature
         sums = _some(rows.apply(labels).reduce("score", _hits, *shared))
         n_rows, weight, hits, loss = np.sum(sums, axis=0).tolist()
         return {"rows": int(n_rows), "accuracy": hits / weight, "log_loss": loss / weight}
@@ -115,7 +117,7 @@ def _errors(block: Block, predictor: Predictor) -> tuple[Floats, ...]:
 
 
 def _hits(
-    block: Block, predictor: Predictor, classes: Classes, sharpness: float
+    block: Block, predictor: Predictor, classes: Classes, inverse_temperature: float
 ) -> tuple[Floats, ...]:
     if not len(block := block.weighted()):
         return ()
@@ -124,7 +126,7 @@ def _hits(
             f"y has labels such as {block.y[0]!r}, but the classes are {classes.labels}."
         )
     weights, scores, truth = block.weights, predictor(block.X), classes.index(block.y)
-    logs = log_probabilities(sharpness * scores)[np.arange(len(block)), truth]
+    logs = log_probabilities(inverse_temperature * scores)[np.arange(len(block)), truth]
     # A class that the model has never seen is a miss, with the least probability of all.
     floor = np.log(np.finfo(float).eps)
     logs = np.where(truth < 0, floor, logs.clip(floor))

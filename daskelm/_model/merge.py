@@ -64,10 +64,13 @@ def update(
     new = finish(
         prepared, _solve(summary, options), options, summary.n_rows, current_journal().n_passes
     )
-    share = old.weight / summary.weight
-    sharpness = model.sharpness**share * new.sharpness ** (1 - share)
+    share = old.total_weight / summary.total_weight
+    inverse_temperature = model.inverse_temperature**share * new.inverse_temperature ** (1 - share)
     return replace(
-        new, target_shape=model.target_shape, sharpness=sharpness, target_names=model.target_names
+        new,
+        target_shape=model.target_shape,
+        inverse_temperature=inverse_temperature,
+        target_names=model.target_names,
     )
 
 
@@ -94,14 +97,16 @@ def merge(models: Sequence[Model], options: ReadoutOptions, labelling: Labelling
     summary = total(*summaries)
     if isinstance(summary, RowSummary) and summary.n_rows >= summary.width:
         summary = summary.gram()
-    logs = np.log([model.sharpness for model in models])
-    sharpness = float(np.exp(np.average(logs, weights=[part.weight for part in summaries])))
+    logs = np.log([model.inverse_temperature for model in models])
+    inverse_temperature = float(
+        np.exp(np.average(logs, weights=[part.total_weight for part in summaries]))
+    )
     readout = _solve(summary, options)
     return replace(
         first,
         readout=readout,
         classes=classes,
-        sharpness=sharpness,
+        inverse_temperature=inverse_temperature,
         n_rows=summary.n_rows,
         n_passes=0,
     )

@@ -17,7 +17,7 @@ class Model:
     readout: Readout
     classes: Classes | None
     target_shape: tuple[int, ...]
-    sharpness: float  # multiplies a classifier's scores before the softmax
+    inverse_temperature: float  # multiplies a classifier's scores before the softmax
     n_rows: int
     n_passes: int
     target_names: tuple[str, ...] = ()  # known to the command line only

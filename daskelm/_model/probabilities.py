@@ -6,7 +6,7 @@ import numpy as np
 
 from daskelm._arrays import Floats
 from daskelm._columns.targets import class_codes
-from daskelm._model.calibration import sharpness
+from daskelm._model.calibration import fit_inverse_temperature
 from daskelm._model.model import Model
 from daskelm._readout.spectrum import decompose
 from daskelm._readout.summaries import RowSummary, Summary
@@ -15,13 +15,13 @@ from daskelm._rows.sample import Sample
 
 
 def calibrate(model: Model, examples: Sample) -> Model:
-    """Fit the softmax's sharpness to the leave-one-out scores of sampled training rows."""
+    """Fit the softmax's inverse temperature to the leave-one-out scores of sampled training rows."""
     assert model.classes is not None
-    if seen := model.features.seen:
+    if seen := model.features.shaping_rows:
         unseen = ~seen.holds(examples.X, examples.y)
         examples = examples[unseen] if unseen.any() else examples
     examples = examples[:2000]
-    block = Block(examples.X, examples.y, examples.weight / examples.repeats)
+    block = Block(examples.X, examples.y, examples.weights / examples.repeats)
     block = class_codes(block, model.classes)
     slack = 1 - _leverage(model, block)
     usable = slack > 1e-8
@@ -33,7 +33,9 @@ def calibrate(model: Model, examples: Sample) -> Model:
     if choice.l1_ratio and choice.criterion and spread:
         # Leverage misses what a row did to the choice of columns; the folds saw that too.
         errors *= np.sqrt(max(choice.losses.min() / spread, 1))
-    return replace(model, sharpness=sharpness(block.y - errors, block.y, weights))
+    return replace(
+        model, inverse_temperature=fit_inverse_temperature(block.y - errors, block.y, weights)
+    )
 
 
 def _leverage(model: Model, block: Block) -> Floats:

@@ -55,11 +55,11 @@ P = TypeVar("P", bound=Point)
 class Metric(Protocol):
     """A stand-in for the loss's curvature: the preconditioner."""
 
-    def step(self, point: Point, penalty: Penalty, stiffness: float) -> tuple[Floats, float]:
-        """Minimise linearised smooth terms, the L1 term and ``stiffness / 2`` squared distances.
+    def step(self, point: Point, penalty: Penalty, lipschitz: float) -> tuple[Floats, float]:
+        """Minimise linearised smooth terms, the L1 term and ``lipschitz / 2`` squared distances.
 
         Returns the minimiser and its squared distance from ``point``. The ridge term counts as
-        smooth and adds to the metric, so stiffness also shortens steps where the loss seemed flat.
+        smooth and adds to the metric, so ``lipschitz`` also shortens steps where the loss seemed flat.
         """
 
 
@@ -69,9 +69,9 @@ class Diagonal:
 
     curvature: Floats
 
-    def step(self, point: Point, penalty: Penalty, stiffness: float) -> tuple[Floats, float]:
+    def step(self, point: Point, penalty: Penalty, lipschitz: float) -> tuple[Floats, float]:
         curvature = self.curvature + penalty.l2
-        size, slope = 1 / (stiffness * curvature), point.gradient + penalty.l2 * point.coef
+        size, slope = 1 / (lipschitz * curvature), point.gradient + penalty.l2 * point.coef
         coef = _soft_threshold(point.coef - size * slope, size * penalty.l1)
         return coef, float(np.sum(curvature * (coef - point.coef) ** 2))
 
@@ -95,27 +95,27 @@ def apg(
     a third of the passes of Nesterov's schedule with plain backtracking.
     """
     best = ahead = start
-    stiffness, restarted = 1.0, True
+    lipschitz, restarted = 1.0, True
     for _ in range(max_iter):
         if best.violation(penalty) <= tolerance:
             break
-        coef, distance = metric.step(ahead, penalty, stiffness)
+        coef, distance = metric.step(ahead, penalty, lipschitz)
         momentum = 0.3 if restarted else 1.0
         new, beyond = evaluate([coef, coef + momentum * (coef - best.coef)])
         # Half the smooth terms' curvature along the step, from gradients: differences of the loss
         # itself drown in rounding long before the tolerance is met.
         move = coef - ahead.coef
-        bend = np.vdot(new.gradient - ahead.gradient + penalty.l2 * move, move) / 2
+        curvature = np.vdot(new.gradient - ahead.gradient + penalty.l2 * move, move) / 2
         # A step far into the straight part of log loss bends little, however high it lands.
         before = ahead.objective(penalty)
         overshot = new.objective(penalty) > before + _OVERSHOOT * abs(before)
-        if overshot or bend > 0.65 * stiffness * distance:
-            stiffness *= 2
+        if overshot or curvature > 0.65 * lipschitz * distance:
+            lipschitz *= 2
             continue
-        if bend < 0.02 * stiffness * distance and restarted:
-            stiffness /= 4
-        elif bend < 0.25 * stiffness * distance:
-            stiffness *= 0.9
+        if curvature < 0.02 * lipschitz * distance and restarted:
+            lipschitz /= 4
+        elif curvature < 0.25 * lipschitz * distance:
+            lipschitz *= 0.9
         restarted = bool(np.vdot(penalty.violation(coef, new.gradient), coef - best.coef) > 0)
         best, ahead = new, new if restarted else beyond
     return best

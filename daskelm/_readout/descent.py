@@ -16,14 +16,14 @@ from daskelm._layer.layer import Layer
 from daskelm._optimise.proximal import Penalty, Point
 from daskelm._optimise.quadratic import Curvature, Dense, Factored, QuadraticSolver
 from daskelm._readout.losses import LOSSES
-from daskelm._rows.block import Block, Each, total
+from daskelm._rows.block import Block, Parts, total
 
 NO_FOLD = -2  # a model that trains on every row
 
 
 @dataclass(frozen=True)
 class Request:
-    """Where to evaluate which loss, and in what form to measure its curvature, if at all.
+    """Where to loss_sums which loss, and in what form to measure its curvature, if at all.
 
     ==========  ===========================================================================
     full        the exact Hessian, coupling all classes
@@ -45,16 +45,16 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Tall:
+class RowFactor:
     """Factors that add by stacking their rows."""
 
     factor: Stacked
 
-    def __add__(self, other: "Tall") -> "Tall":
-        return Tall(Stacked.concatenate([self.factor, other.factor]))
+    def __add__(self, other: "RowFactor") -> "RowFactor":
+        return RowFactor(Stacked.concatenate([self.factor, other.factor]))
 
 
-def evaluate(block: Block, layer: Layer, request: Request) -> Each:
+def loss_sums(block: Block, layer: Layer, request: Request) -> Parts:
     """Sum over rows: losses and weights, in and out of training; gradients; curvatures."""
     n_models, n_outputs, size = request.coef.shape
     flat = request.coef.reshape(-1, size)
@@ -70,8 +70,8 @@ def evaluate(block: Block, layer: Layer, request: Request) -> Each:
         held = np.zeros_like(losses) if batch.fold is None else batch.fold[:, None] == request.folds
         outside = batch.weights[:, None] * held
         inside = batch.weights[:, None] - outside
-        pulls = (slopes * inside[:, :, None]).reshape(len(batch), -1)
-        gradient = np.vstack([H.transposed_dot(pulls), pulls.sum(axis=0)]).T
+        weighted_slopes = (slopes * inside[:, :, None]).reshape(len(batch), -1)
+        gradient = np.vstack([H.transposed_dot(weighted_slopes), weighted_slopes.sum(axis=0)]).T
         totals = np.array([inside * losses, inside, outside * losses, outside]).sum(axis=1)
         curvatures = []
         if request.form:
@@ -79,8 +79,10 @@ def evaluate(block: Block, layer: Layer, request: Request) -> Each:
             projected = H @ probes
             for model in range(n_models):
                 chances = slopes[:, model] + (batch.y > 0) if request.loss == "log_loss" else None
-                curvatures.append(_bend(request, H, projected, inside[:, model], chances))
-        sums = total(sums, Each((totals, gradient.reshape(request.coef.shape), *curvatures)))
+                curvatures.append(
+                    _batch_curvature(request, H, projected, inside[:, model], chances)
+                )
+        sums = total(sums, Parts((totals, gradient.reshape(request.coef.shape), *curvatures)))
     return sums
 
 
@@ -88,22 +90,22 @@ def _probes(size: int, rank: int) -> Floats:
     return np.random.default_rng(0).standard_normal((size, rank))
 
 
-def _bend(
+def _batch_curvature(
     request: Request, H: Stacked, projected: Floats, weights: Floats, p: Floats | None
-) -> Each:
+) -> Parts:
     """One model's curvature on a batch. ``p`` holds the probabilities, for log loss."""
     form = request.form
     if form == "full" and p is not None and p.shape[1] > 1:
-        return Each((_hessian(H, weights, p),))
-    parts: list[Floats | Tall] = []
+        return Parts((_hessian(H, weights, p),))
+    parts: list[Floats | RowFactor] = []
     variances = np.ones((len(weights), 1)) if p is None else (p * (1 - p)).clip(0)
-    for bend in weights * variances.clip(request.floor * variances.mean()).T:
+    for curvature in weights * variances.clip(request.floor * variances.mean()).T:
         if form == "sketch":
-            parts.append(H.transposed_dot(bend[:, None] * projected))
+            parts.append(H.transposed_dot(curvature[:, None] * projected))
             continue
-        factor = _weighted_rows(H, bend, 1e-3 if form == "blocks" else 1e-6)
-        parts.append(Tall(factor) if form == "rows" else _products(factor))
-    return Each(tuple(parts))
+        factor = _weighted_rows(H, curvature, 1e-3 if form == "blocks" else 1e-6)
+        parts.append(RowFactor(factor) if form == "rows" else _products(factor))
+    return Parts(tuple(parts))
 
 
 def _hessian(H: Stacked, weights: Floats, p: Floats) -> Floats:
@@ -122,10 +124,10 @@ def _hessian(H: Stacked, weights: Floats, p: Floats) -> Floats:
     return hessian.reshape(n_classes * size, -1)
 
 
-def _weighted_rows(H: Stacked, bend: Floats, negligible: float) -> Stacked:
-    """``sqrt(bend) * H``, less rows that together hold under ``negligible`` of the curvature."""
-    near = bend > negligible * bend.mean()
-    return H.rows(near).scale_rows(np.sqrt(bend[near]))
+def _weighted_rows(H: Stacked, curvature: Floats, negligible: float) -> Stacked:
+    """``sqrt(curvature) * H``, less rows that together hold under ``negligible`` of the curvature."""
+    near = curvature > negligible * curvature.mean()
+    return H.rows(near).scale_rows(np.sqrt(curvature[near]))
 
 
 def _products(factor: Stacked) -> Floats:
@@ -133,9 +135,9 @@ def _products(factor: Stacked) -> Floats:
     return columns.T @ columns
 
 
-def as_curvature(part: Floats | Tall, weight: float, request: Request) -> Curvature:
+def as_curvature(part: Floats | RowFactor, weight: float, request: Request) -> Curvature:
     """Turn what a pass summed into the curvature of the mean loss."""
-    if isinstance(part, Tall):
+    if isinstance(part, RowFactor):
         return Factored(part.factor.scale_rows(np.full(part.factor.shape[0], weight**-0.5)))
     if request.form != "sketch":
         part /= weight
@@ -160,14 +162,14 @@ class CurvatureMetric:
         self._solvers = [[QuadraticSolver(part) for part in parts] for parts in curvatures]
         self._softmax = softmax
 
-    def step(self, point: Point, penalty: Penalty, stiffness: float) -> tuple[Floats, float]:
+    def step(self, point: Point, penalty: Penalty, lipschitz: float) -> tuple[Floats, float]:
         coef, distance = point.coef.copy(), 0.0
         # A step need only be much better than the point that it starts from.
-        tolerance = 1e-3 * point.violation(penalty) / stiffness
+        tolerance = 1e-3 * point.violation(penalty) / lipschitz
         slopes = point.gradient + penalty.l2 * point.coef
         for model, solvers in enumerate(self._solvers):
             size = len(solvers[0].curvature.diagonal())
-            pieces = (point.coef, slopes / stiffness, penalty.l1 / stiffness, penalty.l2)
+            pieces = (point.coef, slopes / lipschitz, penalty.l1 / lipschitz, penalty.l2)
             old, slope, l1, l2 = (piece[model].reshape(-1, size) for piece in pieces)
             for index, new in enumerate(coef[model].reshape(-1, size)):
                 solver = solvers[index % len(solvers)]  # squared loss has one for all outputs

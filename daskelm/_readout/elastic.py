@@ -31,13 +31,13 @@ class _Problem:
             H, Y = self.summary.centred()
             curvature, self._linear = Factored(H), H.transposed_dot(Y).T
         else:
-            products, width = self.summary.products / summary.weight, summary.width
+            products, width = self.summary.products / summary.total_weight, summary.width
             curvature, self._linear = (
                 Dense(products[:width, :width].copy()),
                 products[width:, :width].copy(),
             )
         self.solver = QuadraticSolver(curvature)
-        self.pull = float(np.abs(self._linear).max())
+        self.alpha_max = float(np.abs(self._linear).max())
         self.last: dict[float, Floats] = {}
         self.violation = 0.0
 
@@ -45,7 +45,7 @@ class _Problem:
         width = self.summary.width
         penalty = Penalty(np.full(width, alpha * ratio), np.full(width, alpha * (1 - ratio)))
         starts = self.last.get(ratio, np.zeros_like(self._linear))
-        limits = tolerance(self.pull, self._options, alpha * ratio), self._options.max_iter
+        limits = tolerance(self.alpha_max, self._options, alpha * ratio), self._options.max_iter
         solved = [
             self.solver.solve(linear, penalty, start, *limits)
             for linear, start in zip(self._linear, starts, strict=True)
@@ -74,10 +74,12 @@ def fit_elastic(rows: Rows, layer: Layer, options: ReadoutOptions, plan: Plan) -
             [fold.squared_error(*problem.solve(alpha, ratio)) for ratio in options.ratios]
             for fold, problem in zip(held_out, problems, strict=True)
         ]
-        return np.sum(errors, axis=0) / sum(f.weight for f in held_out), dict(problems[0].last)
+        return np.sum(errors, axis=0) / sum(f.total_weight for f in held_out), dict(
+            problems[0].last
+        )
 
     with one_core():
-        choice, whole.last = walk(validate, options, whole.pull, _PER_DECADE, "kfold")
+        choice, whole.last = walk(validate, options, whole.alpha_max, _PER_DECADE, "kfold")
     return _finish(whole, summary, choice, options, plan.solver)
 
 
@@ -86,7 +88,7 @@ def solve_summary(summary: Summary, options: ReadoutOptions, solver: str) -> Rea
     problem = _Problem(summary, options)
     if options.fixed:
         choice = Choice.given(options.alpha, options.l1_ratio)
-        alphas = descending_alphas(problem.pull, options.ratios, per_decade=2)
+        alphas = descending_alphas(problem.alpha_max, options.ratios, per_decade=2)
         for alpha in alphas[alphas > choice.alpha]:
             problem.solve(alpha, choice.l1_ratio)
         return _finish(problem, summary, choice, options, solver)
@@ -94,7 +96,7 @@ def solve_summary(summary: Summary, options: ReadoutOptions, solver: str) -> Rea
     def estimate(alpha: float) -> tuple[Floats, dict[float, Floats]]:
         return np.array([_gcv(problem, alpha, r) for r in options.ratios]), dict(problem.last)
 
-    choice, problem.last = walk(estimate, options, problem.pull, _PER_DECADE, "gcv")
+    choice, problem.last = walk(estimate, options, problem.alpha_max, _PER_DECADE, "gcv")
     return _finish(problem, summary, choice, options, solver)
 
 
@@ -108,7 +110,7 @@ def _gcv(problem: _Problem, alpha: float, ratio: float) -> float:
             freedom[output] += (
                 spectrum.values @ spectrum.filters(np.array([alpha * (1 - ratio)]))[:, 0]
             )
-    error = summary.squared_error(coef, intercept) / summary.weight
+    error = summary.squared_error(coef, intercept) / summary.total_weight
     return float(inflate(np.array(error), freedom.mean(), summary.n_rows))
 
 
@@ -117,8 +119,8 @@ def _finish(
 ) -> Readout:
     problem.solver.n_iter = 0
     coef, intercept = problem.solve(choice.alpha, choice.l1_ratio)
-    limit = tolerance(problem.pull, options, choice.alpha * choice.l1_ratio)
-    check_convergence(problem.violation, limit, problem.pull, options)
+    limit = tolerance(problem.alpha_max, options, choice.alpha * choice.l1_ratio)
+    check_convergence(problem.violation, limit, problem.alpha_max, options)
     n_iter = max(problem.solver.n_iter, 1)
     return Readout(coef, intercept, choice, solver, summary.width, n_iter, summary)
 

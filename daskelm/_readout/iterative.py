@@ -11,7 +11,7 @@ from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
 from daskelm._optimise.proximal import Penalty, Point, apg
 from daskelm._optimise.quasi_newton import lbfgs
-from daskelm._readout.descent import NO_FOLD, CurvatureMetric, Request, as_curvature, evaluate
+from daskelm._readout.descent import NO_FOLD, CurvatureMetric, Request, as_curvature, loss_sums
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.path import check_convergence, tolerance, walk
 from daskelm._readout.plan import Plan
@@ -58,7 +58,7 @@ class _Descent:
         if measure:
             self._metric = None  # frees its matrices
         sums = self._rows.reduce(
-            "curvature" if measure else "gradient", evaluate, self._layer, request
+            "curvature" if measure else "gradient", loss_sums, self._layer, request
         )
         require_rows(sums is not None, sums is not None and sums.items[0][[1, 3]].any())
         self.n_iter += 1
@@ -119,7 +119,7 @@ class _Descent:
     def _newton_step(self, point: _Judged, penalty: Penalty, last: int) -> _Judged:
         """The pass that judges a step also measures the curvature for the next one."""
         assert self._metric is not None
-        coef, _ = self._metric.step(point, penalty, stiffness=1)
+        coef, _ = self._metric.step(point, penalty, lipschitz=1)
         slack = 1 + 100 * np.finfo(self._layer.dtype).eps
         while self.n_iter < last:
             (new,) = self.evaluate([coef], measure=True)
@@ -138,15 +138,15 @@ def fit_iterative(
     if options.validation is None:
         choice = Choice.given(options.alpha, options.l1_ratio)
         point = final.null_model(n_outputs)
-        pull = _pull(point)
+        alpha_max = _alpha_max(point)
     else:
-        choice, start, pull = _cross_validate(rows, layer, options, plan, n_outputs)
+        choice, start, alpha_max = _cross_validate(rows, layer, options, plan, n_outputs)
         (point,) = final.evaluate([start], measure=True)
     penalty = _penalty(point, choice.alpha, np.array([choice.l1_ratio]))
     l1 = choice.alpha * choice.l1_ratio if layer.dtype == "float64" else 0.0
-    limit = tolerance(pull, options, l1)
+    limit = tolerance(alpha_max, options, l1)
     point = final.solve(point, penalty, limit)
-    check_convergence(point.violation(penalty), limit, pull, options)
+    check_convergence(point.violation(penalty), limit, alpha_max, options)
     coef, intercept = point.coef[0, :, :-1], point.coef[0, :, -1]
     return Readout(coef.copy(), intercept.copy(), choice, plan.solver, layer.width, final.n_iter)
 
@@ -158,25 +158,31 @@ def _cross_validate(
     n_ratios, n_folds = len(options.ratios), plan.n_folds
     descent = _Descent(rows, layer, options, plan, np.tile(np.arange(n_folds), n_ratios))
     point = descent.null_model(n_outputs)
-    pull = _pull(point)
+    alpha_max = _alpha_max(point)
     if not point.held_out[1].any():
         raise UserError("Cross-validation found no row to hold out. Fix alpha.")
 
     def validate(alpha: float) -> tuple[Floats, Floats]:
         nonlocal point
         penalty = _penalty(point, alpha, np.repeat(options.ratios, n_folds))
-        rough = _ROUGH * point.violation(penalty) if options.alphas is None else 1e-2 * alpha * pull
-        point = descent.solve(point, penalty, max(rough, tolerance(pull, options)))
+        rough = (
+            _ROUGH * point.violation(penalty)
+            if options.alphas is None
+            else 1e-2 * alpha * alpha_max
+        )
+        point = descent.solve(point, penalty, max(rough, tolerance(alpha_max, options)))
         loss, weight = point.held_out.reshape(2, n_ratios, n_folds).sum(axis=2)
         # Squared loss is reported as the mean squared error.
         return loss / weight * (1 if options.loss == "log_loss" else 2 / n_outputs), point.coef
 
-    choice, coef = walk(validate, options, pull, _PER_DECADE, "kfold" if n_folds > 1 else "holdout")
+    choice, coef = walk(
+        validate, options, alpha_max, _PER_DECADE, "kfold" if n_folds > 1 else "holdout"
+    )
     first = n_folds * options.ratios.tolist().index(choice.l1_ratio)
-    return choice, coef[first : first + 1], pull
+    return choice, coef[first : first + 1], alpha_max
 
 
-def _pull(null_model: Point) -> float:
+def _alpha_max(null_model: Point) -> float:
     return float(np.abs(null_model.gradient[..., :-1]).max())
 
 

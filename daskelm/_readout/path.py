@@ -17,21 +17,21 @@ _L1_RESOLUTION = 5e4  # at the default tol, a violation of 5% of the L1 term is 
 _MOST_TIGHTENING = 1e3  # beyond this, rounding would keep a solver from ever stopping
 
 
-def descending_alphas(pull: float, ratios: Floats, per_decade: int) -> Floats:
+def descending_alphas(alpha_max: float, ratios: Floats, per_decade: int) -> Floats:
     """Penalties from one that leaves next to nothing, down by seven powers of ten or more.
 
-    ``pull`` is the largest gradient at zero, which an L1 term of that size just cancels.
+    ``alpha_max`` is the largest gradient at zero, which an L1 term of that size just cancels.
     """
-    pull = pull or 1.0
-    top = max(pull / max(ratio, 1e-3) if ratio else 30.0 for ratio in ratios)
-    decades = np.log10(top / (1e-7 * min(pull, 1)))
+    alpha_max = alpha_max or 1.0
+    top = max(alpha_max / max(ratio, 1e-3) if ratio else 30.0 for ratio in ratios)
+    decades = np.log10(top / (1e-7 * min(alpha_max, 1)))
     return top * 10 ** (-np.arange(np.ceil(per_decade * decades) + 1) / per_decade)
 
 
 def walk(
     solve: Callable[[float], tuple[Floats, State]],
     options: ReadoutOptions,
-    pull: float,
+    alpha_max: float,
     per_decade: int,
     criterion: str,
 ) -> tuple[Choice, State]:
@@ -42,7 +42,7 @@ def walk(
     """
     alphas, ratios = options.alphas, options.ratios
     if alphas is None:
-        alphas = descending_alphas(pull, ratios, per_decade)
+        alphas = descending_alphas(alpha_max, ratios, per_decade)
     losses, least = np.empty((len(ratios), len(alphas))), np.inf
     for step, index in enumerate(np.argsort(-alphas, kind="stable")):
         losses[:, index], state = solve(alphas[index])
@@ -64,25 +64,29 @@ def _finished(losses: Floats, per_decade: int) -> bool:
     return gain < 1e-3 * losses.min() + 1e-7 * losses[0]
 
 
-def check_convergence(violation: float, limit: float, pull: float, options: ReadoutOptions) -> None:
+def check_convergence(
+    violation: float, limit: float, alpha_max: float, options: ReadoutOptions
+) -> None:
     if violation > limit:
         warnings.warn(
             f"The solver stopped at max_iter={options.max_iter} with an optimality violation of "
-            f"{violation / (pull or 1):.2g}, above tol={limit / (pull or 1):.2g} (both relative to "
+            f"{violation / (alpha_max or 1):.2g}, above tol={limit / (alpha_max or 1):.2g} (both relative to "
             "the largest gradient at zero). Raise max_iter, alpha or tol.",
             ConvergenceWarning,
             stacklevel=2,
         )
 
 
-def tolerance(pull: float, options: ReadoutOptions, l1: float = 0.0) -> float:
+def tolerance(alpha_max: float, options: ReadoutOptions, l1: float = 0.0) -> float:
     """The optimality violation at which to stop, under an L1 term of strength ``l1``.
 
     The objective's relative excess is about ``violation / l1``, so a weak L1 term needs a tighter
     limit than its share of the largest gradient at zero.
     """
     # A constant target has a gradient of pure rounding, which no solver could improve on.
-    if pull <= 1e-14:
+    if alpha_max <= 1e-14:
         return 1e-14
-    scale = np.clip(_L1_RESOLUTION * l1, pull / _MOST_TIGHTENING, pull) if l1 else pull
+    scale = (
+        np.clip(_L1_RESOLUTION * l1, alpha_max / _MOST_TIGHTENING, alpha_max) if l1 else alpha_max
+    )
     return options.tol * float(scale)

@@ -91,7 +91,7 @@ class Candidates:
 
 
 def _centre(spectrum: Spectrum) -> tuple[float, Floats, Floats]:
-    return spectrum.weight, spectrum.mean, spectrum.target_mean
+    return spectrum.total_weight, spectrum.mean, spectrum.target_mean
 
 
 def press(block: Block, layer: Layer, candidates: Candidates) -> Floats:

@@ -21,7 +21,7 @@ class Spectrum:
     """
 
     n_rows: int
-    weight: float
+    total_weight: float
     mean: Floats
     target_mean: Floats
     values: Floats
@@ -55,7 +55,7 @@ class Spectrum:
 
     def leverage(self, H: Stacked, weights: Floats, alpha: float) -> Floats:
         """The diagonal of the hat matrix at these rows."""
-        return weights / self.weight * (1 + self._distance(H.centred(self.mean), alpha))
+        return weights / self.total_weight * (1 + self._distance(H.centred(self.mean), alpha))
 
     def _expand(self, rotated: Floats) -> Floats:
         return self.basis @ rotated
@@ -118,7 +118,7 @@ def solve_once(summary: Summary, alpha: float, dtype: str) -> tuple[Floats, Floa
     """Solve for one penalty by Cholesky, at a tenth of the cost, if it is well above rounding."""
     if not isinstance(summary, Gram):
         return None
-    width, ridge = summary.width, alpha * summary.weight
+    width, ridge = summary.width, alpha * summary.total_weight
     matrix = summary.products[:width, :width].copy()
     if ridge <= max(1e-11, 10 * np.finfo(dtype).eps) * np.trace(matrix):
         return None
@@ -139,7 +139,7 @@ def leading_columns(summary: Summary, count: int) -> Spectrum:
 
 def _from_gram(summary: Gram) -> Spectrum:
     width = summary.width
-    covariance = summary.products / summary.weight
+    covariance = summary.products / summary.total_weight
     values, basis = np.linalg.eigh(covariance[:width, :width])
     # A negative eigenvalue shows how large the rounding is, in float32 above all.
     noise = _positive(max(-2 * values[0], 4 * _EPS * values[-1]))
@@ -152,7 +152,7 @@ def _from_gram(summary: Gram) -> Spectrum:
 
 def _from_triangle(summary: Triangle) -> Spectrum:
     width = summary.width
-    R = summary.factor / np.sqrt(summary.weight)
+    R = summary.factor / np.sqrt(summary.total_weight)
     R = np.pad(R, ((0, max(width - len(R), 0)), (0, 0)))
     left, roots, right = np.linalg.svd(R[:width, :width])
     noise = _positive((max(width, 100) * _EPS * roots[0]) ** 2)
@@ -167,7 +167,7 @@ def _from_rows(summary: RowSummary) -> RowSpectrum:
     kernel = H.inner(H)
     # Centring leaves a null vector that belongs to the intercept. Lifting it to the top of the
     # spectrum tells it apart from those of repeated rows.
-    shares = summary.weights / summary.weight
+    shares = summary.weights / summary.total_weight
     top = np.trace(kernel) or 1.0
     kernel += 2 * top * np.outer(np.sqrt(shares), np.sqrt(shares))
     values, basis = np.linalg.eigh(kernel)
@@ -179,7 +179,7 @@ def _from_rows(summary: RowSummary) -> RowSpectrum:
 
 def _totals(summary: Summary) -> tuple[int, float, Floats, Floats]:
     mean, target_mean = np.split(summary.mean, [summary.width])
-    return summary.n_rows, summary.weight, mean, target_mean
+    return summary.n_rows, summary.total_weight, mean, target_mean
 
 
 def _positive(noise: float) -> float:

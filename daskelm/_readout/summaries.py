@@ -22,7 +22,7 @@ class Gram:
     """Weighted, centred cross-products of ``[H Y]``; the first ``width`` columns are H."""
 
     n_rows: int
-    weight: float
+    total_weight: float
     mean: Floats
     width: int
     products: Floats
@@ -67,7 +67,7 @@ class Gram:
         combination = np.hstack([coef, -np.eye(len(coef))])
         bias = combination @ self.mean + intercept
         spread = np.vecdot(combination @ self.products, combination).clip(0)
-        return float(np.mean(spread + self.weight * bias**2))
+        return float(np.mean(spread + self.total_weight * bias**2))
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Triangle:
     """The R factor of the weighted, centred ``[H Y]``: a node of a tall-skinny QR tree."""
 
     n_rows: int
-    weight: float
+    total_weight: float
     mean: Floats
     width: int
     factor: Floats
@@ -98,7 +98,9 @@ class Triangle:
         return Triangle(self.n_rows + other.n_rows, weight, mean, self.width, factor)
 
     def gram(self) -> Gram:
-        return Gram(self.n_rows, self.weight, self.mean, self.width, self.factor.T @ self.factor)
+        return Gram(
+            self.n_rows, self.total_weight, self.mean, self.width, self.factor.T @ self.factor
+        )
 
     def recode(self, matrix: Floats, offset: Floats) -> "Triangle":
         mean = _recode(self.mean, self.width, matrix, offset)
@@ -134,16 +136,16 @@ class RowSummary:
         return self.H.shape[1]
 
     @property
-    def weight(self) -> float:
+    def total_weight(self) -> float:
         return float(self.weights.sum())
 
     @cached_property
     def mean(self) -> Floats:
-        return np.r_[self.H.transposed_dot(self.weights), self.weights @ self.Y] / self.weight
+        return np.r_[self.H.transposed_dot(self.weights), self.weights @ self.Y] / self.total_weight
 
     def centred(self) -> tuple[Stacked, Floats]:
         """H and Y, centred and scaled so that their cross-products are weighted means."""
-        root = np.sqrt(self.weights / self.weight)
+        root = np.sqrt(self.weights / self.total_weight)
         H = self.H.centred(self.mean[: self.width]).scale_rows(root)
         return H, root[:, None] * (self.Y - self.mean[self.width :])
 
@@ -160,7 +162,13 @@ class RowSummary:
     def gram(self) -> Gram:
         H, Y = self.centred()
         both = np.hstack([H.toarray(), Y])
-        return Gram(self.n_rows, self.weight, self.mean, self.width, self.weight * (both.T @ both))
+        return Gram(
+            self.n_rows,
+            self.total_weight,
+            self.mean,
+            self.width,
+            self.total_weight * (both.T @ both),
+        )
 
     def recode(self, matrix: Floats, offset: Floats) -> "RowSummary":
         return replace(self, Y=self.Y @ matrix + offset)
@@ -197,16 +205,16 @@ def _batches(block: Block, layer: Layer, shift: Floats, least: int) -> Iterator[
         batch[:, 0] = 1
         layer.fill(block.X[span], batch[:, 1 : width + 1], shift[:width])
         batch[:, width + 1 :] = block.y[span] - shift[width:]
-        if block.weight is not None:
-            batch *= np.sqrt(block.weight[span]).astype(layer.dtype)[:, None]
+        if block.sample_weight is not None:
+            batch *= np.sqrt(block.sample_weight[span]).astype(layer.dtype)[:, None]
         yield batch
 
 
 def _pool(first: Gram | Triangle, second: Gram | Triangle) -> tuple[float, Floats, Floats]:
     """The joint weight and mean, and the row that accounts for the distance between the means."""
-    weight = first.weight + second.weight
-    step, share = second.mean - first.mean, second.weight / weight
-    return weight, first.mean + share * step, np.sqrt(first.weight * share) * step
+    weight = first.total_weight + second.total_weight
+    step, share = second.mean - first.mean, second.total_weight / weight
+    return weight, first.mean + share * step, np.sqrt(first.total_weight * share) * step
 
 
 def _triangle(*parts: Floats) -> Floats:

@@ -5,7 +5,7 @@ import numpy as np
 from daskelm._columns.scan import require_rows
 from daskelm._layer.layer import Layer
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
-from daskelm._rows.block import Block, Each
+from daskelm._rows.block import Block, Parts
 from daskelm._rows.hashing import N_FOLDS
 from daskelm._rows.rows import Rows
 
@@ -30,8 +30,8 @@ def _summarise(block: Block, layer: Layer, form: str) -> Summary | None:
     return _FORMS[form].of(block, layer) if len(block) else None
 
 
-def _summarise_folds(block: Block, layer: Layer, form: str) -> Each:
+def _summarise_folds(block: Block, layer: Layer, form: str) -> Parts:
     assert block.fold is not None
-    return Each(
+    return Parts(
         tuple(_summarise(block[np.equal(block.fold, f)], layer, form) for f in range(-1, N_FOLDS))
     )

@@ -18,7 +18,7 @@ class Block:
 
     X: Any
     y: Any = None
-    weight: Floats | None = None
+    sample_weight: Floats | None = None
     index: int = 0  # among the blocks
     start: int | None = None  # position of the first row, if known
     batch_bytes: int = 2**22  # how much of H a kernel should hold at once
@@ -28,12 +28,14 @@ class Block:
         return self.X.shape[0]
 
     def __getitem__(self, rows: Bools | slice) -> "Block":
-        y, weight, fold = (a if a is None else a[rows] for a in (self.y, self.weight, self.fold))
-        return replace(self, X=self.X[rows], y=y, weight=weight, fold=fold)
+        y, weight, fold = (
+            a if a is None else a[rows] for a in (self.y, self.sample_weight, self.fold)
+        )
+        return replace(self, X=self.X[rows], y=y, sample_weight=weight, fold=fold)
 
     @property
     def weights(self) -> Floats:
-        return np.ones(len(self)) if self.weight is None else self.weight
+        return np.ones(len(self)) if self.sample_weight is None else self.sample_weight
 
     @property
     def validation_weights(self) -> Floats:
@@ -42,7 +44,11 @@ class Block:
 
     def weighted(self) -> "Block":
         """Drop the rows that have no weight."""
-        return self if self.weight is None or self.weight.all() else self[self.weight > 0]
+        return (
+            self
+            if self.sample_weight is None or self.sample_weight.all()
+            else self[self.sample_weight > 0]
+        )
 
     def place(self, row: int) -> str:
         """Say where a row is, for an error message."""
@@ -52,13 +58,13 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Each:
+class Parts:
     """Several results that add one by one; ``None`` stands for nothing."""
 
     items: tuple[Any, ...]
 
-    def __add__(self, other: "Each") -> "Each":
-        return Each(tuple(total(*pair) for pair in zip(self.items, other.items, strict=True)))
+    def __add__(self, other: "Parts") -> "Parts":
+        return Parts(tuple(total(*pair) for pair in zip(self.items, other.items, strict=True)))
 
 
 def total(*items: Any) -> Any:

@@ -209,7 +209,7 @@ def _joint_graph(operands: dict[str, Operand]) -> dict:
 
 
 def _weigh_alike(block: Block, weight: float) -> Block:
-    return replace(block, weight=np.full(len(block), weight))
+    return replace(block, sample_weight=np.full(len(block), weight))
 
 
 def _compute(key: Any, graph: dict, n_leaves: int) -> Any:
@@ -234,7 +234,7 @@ class _Job:
                 f"A worker has daskelm {__version__} and the client {self.version}. "
                 "Install the same version on both."
             )
-        for name, other in (("y", block.y), ("sample_weight", block.weight)):
+        for name, other in (("y", block.y), ("sample_weight", block.sample_weight)):
             if other is not None and len(other) != len(block):
                 raise UserError(
                     f"X has {len(block)} rows but {name} has {len(other)} in block {index}. If "

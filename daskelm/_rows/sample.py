@@ -12,14 +12,14 @@ class Sample:
     """The distinct rows with the smallest hashes, in the order of their hashes.
 
     Neither chunking nor row order changes it, and one repeated row cannot fill it.
-    ``repeats`` counts each row's copies, and ``weight`` sums their weights.
+    ``repeats`` counts each row's copies, and ``weights`` sums their weights.
     """
 
     size: int
     keys: Ints
     X: Matrix
     y: Floats
-    weight: Floats
+    weights: Floats
     repeats: Floats
 
     @classmethod
@@ -37,7 +37,7 @@ class Sample:
         distinct, first, group = np.unique(keys[candidates], return_index=True, return_inverse=True)
         kept = candidates[first[:size]]
         totals = (
-            np.bincount(group, part[candidates])[:size] for part in (self.weight, self.repeats)
+            np.bincount(group, part[candidates])[:size] for part in (self.weights, self.repeats)
         )
         return Sample(size, distinct[:size], self.X[kept], self.y[kept], *totals)
 
@@ -47,7 +47,7 @@ class Sample:
             np.concatenate([self.keys, other.keys]),
             stack_rows([self.X, other.X]),
             np.concatenate([self.y, other.y]),
-            np.concatenate([self.weight, other.weight]),
+            np.concatenate([self.weights, other.weights]),
             np.concatenate([self.repeats, other.repeats]),
         )._trimmed()
 
@@ -55,5 +55,5 @@ class Sample:
         return len(self.keys)
 
     def __getitem__(self, rows: slice | Bools) -> "Sample":
-        parts = (self.keys, self.X, self.y, self.weight, self.repeats)
+        parts = (self.keys, self.X, self.y, self.weights, self.repeats)
         return Sample(self.size, *(part[rows] for part in parts))

@@ -34,7 +34,7 @@ def test_it_finds_the_few_inputs_that_matter(model):
 
 
 def test_validation_is_exact_on_the_unseen_rows_alone(model):
-    unseen = ~model._model.features.seen.holds(X[:3000], y[:3000, None])
+    unseen = ~model._model.features.shaping_rows.holds(X[:3000], y[:3000, None])
     assert unseen.sum() == 600
     reference = RidgeCV([3000 * model.alpha_], store_cv_results=True)
     reference.fit(model.hidden_.transform(X[:3000]), y[:3000])

@@ -8,7 +8,7 @@ from sklearn.linear_model import ElasticNet
 from daskelm._arrays import Stacked
 from daskelm._optimise.proximal import Diagonal, Penalty, Point, apg
 from daskelm._optimise.quadratic import Dense, Factored, QuadraticSolver
-from daskelm._readout.descent import NO_FOLD, Request, _level, evaluate
+from daskelm._readout.descent import NO_FOLD, Request, _level, loss_sums
 from daskelm._rows.block import Block
 from tests.helpers import classification, frozen, weights
 
@@ -21,13 +21,15 @@ def test_gradient_and_curvature_match_differences(loss, k):
     coef, step = 0.3 * np.random.default_rng(0).normal(size=(2, 1, k, layer.width + 1))
 
     def at(point, form=None):
-        return evaluate(block, layer, Request(loss, point, np.array([NO_FOLD]), form)).items
+        return loss_sums(block, layer, Request(loss, point, np.array([NO_FOLD]), form)).items
 
     _, gradient, curvature = at(coef, "full")
     above, below = at(coef + 1e-6 * step), at(coef - 1e-6 * step)
     assert (above[0][0, 0] - below[0][0, 0]) / 2e-6 == pytest.approx(np.vdot(gradient, step), 1e-6)
-    bend = (above[1] - below[1]).ravel() / 2e-6
-    np.testing.assert_allclose(curvature.items[0] @ step.ravel(), bend, atol=1e-3 * abs(bend).max())
+    change = (above[1] - below[1]).ravel() / 2e-6
+    np.testing.assert_allclose(
+        curvature.items[0] @ step.ravel(), change, atol=1e-3 * abs(change).max()
+    )
 
 
 def least_squares(seed, n, d):

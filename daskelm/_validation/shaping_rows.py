@@ -20,7 +20,7 @@ def example_keys(X_keys: Ints, y: np.ndarray, seed: int) -> Ints:
 
 
 @dataclass(frozen=True)
-class Seen:
+class ShapingRows:
     """The sorted `example_keys` of those rows."""
 
     keys: Ints
