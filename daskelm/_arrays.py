@@ -18,6 +18,11 @@ def dense(matrix: Matrix) -> Floats:
     return matrix.toarray() if sp.issparse(matrix) else matrix
 
 
+def take_rows(rows: Any, index: Bools | Ints | slice) -> Any:
+    """Rows by position, of an array, a frame or ``None``."""
+    return None if rows is None else getattr(rows, "iloc", rows)[index]
+
+
 def stack_rows(matrices: Sequence[Matrix]) -> Matrix:
     if any(map(sp.issparse, matrices)):
         return sp.vstack([sp.csr_array(matrix) for matrix in matrices], format="csr")

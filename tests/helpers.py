@@ -7,6 +7,8 @@ from sklearn.frozen import FrozenEstimator
 from zarr.storage import MemoryStore, WrapperStore
 
 from daskelm import HiddenLayer
+from daskelm._rows.block import Block
+from daskelm._validation.splitters import KFold, segments
 
 
 def regression(n=400, d=5, outputs=None, seed=0):
@@ -29,6 +31,10 @@ def weights(n, seed=0):
 
 def frozen(X, n_neurons=30, **options):
     return FrozenEstimator(HiddenLayer(n_neurons, random_state=0, **options).fit(X))
+
+
+def assign_folds(start, n_rows, seed):
+    return segments(KFold(seed=seed).assign(Block(np.empty((n_rows, 0)), start=start)))
 
 
 def sales(n=300, seed=0):

@@ -8,12 +8,9 @@ import numpy as np
 
 from daskelm._estimators.base import ELM
 from daskelm._model.fit import expected_size
-from daskelm._readout.plan import Plan
+from daskelm._readout.choose import choose_solver
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import active_client, n_threads, one_core
-
-# A pass's matrix products, in units of one H.T @ H.
-_PRODUCTS = {"gram": 1, "qr": 4, "rows": 0, "full": 1, "blocks": 1, "sketch": 0, "press": 1.2}
 
 
 def estimate(model: ELM, rows: Rows) -> dict[str, Any]:
@@ -25,30 +22,24 @@ def estimate(model: ELM, rows: Rows) -> dict[str, Any]:
             replace(options, criterion="auto", alpha=1.0, l1_ratio=0.0),
         )
     size = expected_size(rows, layer._features if frozen else layer._options())
-    plan = Plan.of(options, size)
-    plan.require_memory(size)
-    passes = [plan.form]
-    if options.iterative:  # typical counts; the data decides
-        passes *= (10 if options.fixed else 45) * (4 if plan.solver == "apg" else 1)
-    elif options.validation == "loo" and plan.form != "rows":
-        passes.append("press")
+    solver = choose_solver(options, size)
+    cost = solver.cost
     product, activation = _speeds(np.dtype(layer.dtype))
     width, n_rows = size.dense_width, size.n_rows or 0
-    per_row = 3 * activation * size.n_inputs + sum(
-        (_PRODUCTS[kind] * width + 2 * min(size.n_inputs, 1024)) * width * product
-        + activation * (width + 3 * size.n_inputs)
-        for kind in passes
+    making_h = 2 * min(size.n_inputs, 1024) * width * product + activation * (
+        width + 3 * size.n_inputs
     )
+    per_row = 3 * activation * size.n_inputs + cost.products * product + cost.passes * making_h
     client = active_client()
     per_worker = max(client.nthreads().values()) if client else n_threads()
     return {
         "rows": n_rows,
         "blocks": len(rows.parts),
-        "solver": plan.solver,
-        "passes": len(passes) + (not frozen or model._labelling() is not None),
+        "solver": solver.name,
+        "passes": cost.passes + (not frozen or model._labelling() is not None),
         "threads": n_threads(),
-        "bytes_per_worker": int(2**28 + per_worker * plan.task_bytes),
-        "bytes_at_client": int(2**28 + plan.client_bytes),
+        "bytes_per_worker": int(2**28 + per_worker * cost.task_bytes),
+        "bytes_at_client": int(2**28 + cost.client_bytes),
         "estimated_seconds": round(
             n_rows * per_row / min(n_threads(), len(rows.parts))
             + 10 * product * min(width, n_rows) ** 3,

@@ -19,7 +19,7 @@ from daskelm._estimators.base import ELM
 from daskelm._estimators.loading import load
 from daskelm._files.outputs import check_output
 from daskelm._layer.layer import Predictor
-from daskelm._readout.losses import best_class
+from daskelm._losses.logistic import best_class
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
 from daskelm._staging import staged

@@ -8,7 +8,7 @@ from daskelm._columns.columns import Columns, survey, to_numbers
 from daskelm._columns.moments import Moments
 from daskelm._columns.targets import Classes
 from daskelm._errors import UserError
-from daskelm._rows.block import Block, Parts, total
+from daskelm._rows.block import Block, Parts, Sums
 from daskelm._rows.hashing import hash_rows
 from daskelm._rows.rows import Rows, count
 from daskelm._rows.sample import Sample
@@ -18,7 +18,7 @@ SAMPLE_ROWS = 4000
 
 
 @dataclass(frozen=True)
-class Scan:
+class Scan(Sums):
     """What the scan found among the rows that have weight; ``sizes`` counts the others too."""
 
     sizes: tuple[tuple[int, int], ...]
@@ -28,11 +28,6 @@ class Scan:
     inputs: Sample | None = None  # distinct in X
     examples: Sample | None = None  # distinct in X and y
     classes: Classes | None = None
-
-    def __add__(self, other: "Scan") -> "Scan":
-        return Scan(
-            *(total(*pair) for pair in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
 
 
 @dataclass(frozen=True)

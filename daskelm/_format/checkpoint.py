@@ -19,7 +19,7 @@ from daskelm._format.archive import Document
 from daskelm._format.documents import Schema, record
 from daskelm._format.model import CLASSES, SCHEMA, SUMMARIES
 from daskelm._model.settings import Settings
-from daskelm._readout.descent import RowFactor
+from daskelm._readout.descent import LossSums, RowFactor
 from daskelm._rows.block import Parts
 from daskelm._rows.hashing import draw_seed
 from daskelm._rows.journal import MANIFEST, Journal, claim, recorded_in
@@ -39,6 +39,8 @@ _RESULTS = Schema(
     record("tally", Tally, "name", "declared", "meanings", "words", "numerals"),
     record("sample", Sample, "size", "keys", "X", "y", "repeats", "weights"),
     record("parts", Parts, "items"),
+    record("loss sums", LossSums, "train_loss", "train_weight", "test_loss", "test_weight",
+           "gradient", "curvatures"),
     record("row factor", RowFactor, "factor"),
     CLASSES,
     *SUMMARIES,

@@ -1,5 +1,6 @@
 """Between objects and documents, by a schema that names everything that is stored."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ class Record:
     tag: str
     kind: type
     keys: dict[str, str]
+    build: Callable[..., Any] | None = None  # for a base class, from the stored attributes
 
 
 class Schema:
@@ -36,7 +38,7 @@ class Schema:
             value = value.item()
         if value is None or isinstance(value, str | int | float):
             return value
-        if record := self._by_class.get(type(value)):
+        if record := next(filter(None, map(self._by_class.get, type(value).__mro__)), None):
             content = {key: convert(getattr(value, name)) for key, name in record.keys.items()}
             return {"type": record.tag, **content}
         if isinstance(value, np.ndarray):
@@ -73,7 +75,8 @@ class Schema:
                 return matrix
             case {"type": tag}:
                 record = self._by_tag[tag]
-                return record.kind(**{name: convert(node[k]) for k, name in record.keys.items()})
+                build = record.build or record.kind
+                return build(**{name: convert(node[k]) for k, name in record.keys.items()})
         return node
 
 

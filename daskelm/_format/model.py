@@ -7,11 +7,14 @@ from daskelm._columns.columns import Columns
 from daskelm._columns.encoder import Category, Encoder
 from daskelm._columns.targets import Classes
 from daskelm._format import archive, version1
-from daskelm._format.documents import Schema, record
+from daskelm._format.documents import Record, Schema, record
 from daskelm._layer.features import Features
-from daskelm._layer.layer import Layer, Neurons
+from daskelm._layer.groups import Neurons
+from daskelm._layer.layer import Layer
 from daskelm._layer.options import LayerOptions
 from daskelm._layer.warp import Warp
+from daskelm._losses import make_loss
+from daskelm._losses.base import Loss
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
@@ -37,14 +40,15 @@ SCHEMA = Schema(
            "include_linear", "missing", "dtype", "random_state"),
     record("readout options", ReadoutOptions, "alpha", "l1_ratio", "criterion", "neuron_step",
            "solver", "max_iter", "tol", "loss"),
-    record("model", Model, "features", "readout", "classes", "target_shape", "target_names",
-           "n_rows", "n_passes", "inverse_temperature"),
+    record("model", Model, "features", "readout", "loss", "classes", "target_shape",
+           "target_names", "n_rows", "n_passes", "inverse_temperature"),
+    Record("loss", Loss, {"name": "name"}, make_loss),
     record("features", Features, "columns", "layer", "recipe", "shaping_rows"),
     record("columns", Columns, "names", "count", "kinds", "levels", "allow_missing"),
     record("inputs", Encoder, "numeric", "gaps", "categories", "centre", "gain", "mean", "limits",
            "keeps_sparse"),
     record("category", Category, "column", "codes", "shares"),
-    record("layer", Layer, "groups", "linear", "dtype", "warp", inputs="encoder"),
+    record("layer", Layer, "neurons", "linear", "dtype", "warp", inputs="encoder"),
     record("neurons", Neurons, "activation", "weights", "bias", "decay", "faces"),
     record("warp", Warp, "inputs", "median", "gain", "mean", "deviation"),
     record("shaping rows", ShapingRows, "keys", "seed"),

@@ -11,7 +11,7 @@ _RECORDS: dict[str, tuple[str, dict[str, str]]] = {
     "Columns": ("columns", {}),
     "Encoder": ("inputs", {}),
     "Category": ("category", {}),
-    "Layer": ("layer", {"encoder": "inputs"}),
+    "Layer": ("layer", {"encoder": "inputs", "groups": "neurons"}),
     "Neurons": ("neurons", {}),
     "Warp": ("warp", {}),
     "Seen": ("shaping rows", {}),
@@ -28,7 +28,9 @@ _RECORDS: dict[str, tuple[str, dict[str, str]]] = {
 def migrate(document: Document) -> Document:
     """A model file's document."""
     content = entries(retag(document))
-    return {"model": content["model"], "settings": _settings(content)}
+    model, settings = content["model"], _settings(content)
+    loss = {"type": "loss", "name": settings["readout"]["loss"]}
+    return {"model": model | {"loss": loss}, "settings": settings}
 
 
 def retag(node: Any) -> Document:

@@ -15,7 +15,8 @@ from daskelm._columns.scan import SAMPLE_ROWS, Scan
 from daskelm._columns.targets import Classes, class_codes
 from daskelm._layer.boxes import Box, box_neurons, grow_boxes
 from daskelm._layer.features import Features
-from daskelm._layer.layer import Layer, Neurons
+from daskelm._layer.groups import Neurons
+from daskelm._layer.layer import Layer
 from daskelm._layer.network import Network, train_network
 from daskelm._layer.neurons import scale_neurons
 from daskelm._layer.warp import Warp
@@ -146,7 +147,7 @@ class _NeuronPool:
         counts = {"trained relu": len(trained), kind: len(boxes), "gradient relu": n_random}
         recipe = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
         return replace(
-            self.template, groups=tuple(filter(len, groups)), warp=self.warp
+            self.template, neurons=tuple(filter(len, groups)), warp=self.warp
         ), f"adaptive ({recipe})"
 
     @property
@@ -179,7 +180,9 @@ def _held_out_errors(layer: Layer, block: Block, n_train: int) -> Floats:
     layer = replace(layer, dtype="float32", linear=layer.linear and layer.n_linear <= _MOST_INPUTS)
     spectrum = decompose(Gram.of(block[: min(n_train, 20_000)], layer))
     held, coef = block[n_train:], spectrum.coef(np.logspace(-7, 1, 25))
-    predicted = np.tensordot(layer(held.X) - spectrum.mean, coef, axes=1) + spectrum.target_mean
+    predicted = (
+        np.tensordot(layer(held.X).toarray() - spectrum.mean, coef, axes=1) + spectrum.target_mean
+    )
     errors = held.weights[:, None] * np.sum((predicted - held.y[:, None]) ** 2, axis=2)
     return errors[:, errors.sum(axis=0).argmin()]
 

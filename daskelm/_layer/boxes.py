@@ -13,7 +13,7 @@ import scipy.sparse as sp
 from sklearn.tree import DecisionTreeRegressor
 
 from daskelm._arrays import Floats, Ints
-from daskelm._layer.layer import Neurons
+from daskelm._layer.groups import Neurons
 
 _TREE = {"max_leaf_nodes": 16, "max_depth": 6, "min_samples_leaf": 10, "max_features": 0.5}
 _LEARNING_RATE = 0.3

@@ -1,6 +1,6 @@
 """The fitted hidden layer: rows in, H out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -8,88 +8,20 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._arrays import Bools, Floats, Matrix, Stacked, dense, spans, squared_norms
+from daskelm._arrays import Bools, Floats, Matrix, Stacked, spans, squared_norms
 from daskelm._columns.encoder import Encoder
+from daskelm._layer.groups import ColumnGroup, Linear, Neurons
 from daskelm._layer.warp import Warp
 
-
-class _Activation(NamedTuple):
-    """``gain * function(slope * z) + offset``, where ``function`` takes ``out``."""
-
-    function: Callable[..., Floats]
-    slope: float = 1.0
-    gain: float = 1.0
-    offset: float = 0.0
+_PREDICTION_BYTES = 2**21  # no product there is large enough to gain from leaving the cache
 
 
-def _relu(z: Floats, out: Floats) -> Floats:
-    return np.maximum(z, 0, out=out)
+class Batch(NamedTuple):
+    """H for a run of rows. Its dense columns lie within ``padded``, between the spare ones."""
 
-
-def _bump(z: Floats, out: Floats) -> Floats:
-    # Below this, products of two outputs are denormal in float32, which stalls the processor.
-    return np.exp(np.maximum(z, -40, out=out), out=out)
-
-
-ACTIVATIONS = {
-    # NumPy's tanh is vectorised, and several times as fast as SciPy's expit.
-    "sigmoid": _Activation(np.tanh, slope=0.5, gain=0.5, offset=0.5),
-    "tanh": _Activation(np.tanh),
-    "relu": _Activation(_relu),
-    "fourier": _Activation(np.cos),
-    "rbf": _Activation(_bump),
-}
-
-
-@dataclass(frozen=True)
-class Neurons:
-    """Neurons ``activation(weights @ z + bias - decay * |z|**2)``; only rbf ones have a decay.
-
-    With several ``faces`` a neuron has that many rows of weights, ``len(self)`` apart, and takes
-    the least of their values: a sigmoid then fires inside a box.
-    """
-
-    activation: str
-    weights: Matrix
-    bias: Floats
-    decay: float = 0.0
-    faces: int = 1
-
-    def __len__(self) -> int:
-        return len(self.bias) // self.faces
-
-    def __getitem__(self, kept: Bools) -> "Neurons":
-        kept = np.tile(kept, self.faces)
-        return replace(self, weights=self.weights[kept], bias=self.bias[kept])
-
-    def compiled(self, dtype: str) -> list[Matrix]:
-        """Per face, the weights with the bias as a last column; sparse if a gather beats BLAS."""
-        weights, bias = self.weights, self.bias[:, None]
-        if sp.issparse(weights) and 60 * weights.nnz < np.prod(weights.shape):
-            joined = sp.hstack([weights, sp.csr_array(bias)], format="csr")
-        else:
-            joined = np.hstack([dense(weights), bias])
-        joined = (ACTIVATIONS[self.activation].slope * joined).astype(dtype)
-        return [joined[face] for face in spans(len(bias), len(self))]
-
-    def fire(self, faces: list[Matrix], inputs: Matrix, out: Floats, centre: Floats | None) -> None:
-        """Write the outputs less ``centre``. Inputs, ending in ones, and outputs are a row each."""
-        if sp.issparse(inputs) or sp.issparse(faces[0]):
-            out[:] = dense(faces[0] @ inputs)
-        else:
-            np.matmul(faces[0], inputs, out=out)
-        for face in faces[1:]:
-            np.minimum(out, dense(face @ inputs), out=out)
-        if self.decay:
-            out -= self.decay * squared_norms(inputs[:-1].T)
-        activation = ACTIVATIONS[self.activation]
-        activation.function(out, out=out)
-        if activation.gain != 1:
-            out *= activation.gain
-        if centre is not None:
-            out -= (centre - activation.offset).astype(out.dtype)[:, None]
-        elif activation.offset:
-            out += activation.offset
+    rows: slice
+    H: Stacked
+    padded: Floats
 
 
 @dataclass(frozen=True)
@@ -100,7 +32,7 @@ class Layer:
     """
 
     encoder: Encoder
-    groups: tuple[Neurons, ...]
+    neurons: tuple[Neurons, ...]
     linear: bool
     dtype: str
     warp: Warp | None = None
@@ -111,45 +43,58 @@ class Layer:
 
     @property
     def n_neurons(self) -> int:
-        return sum(map(len, self.groups))
+        return sum(map(len, self.neurons))
 
     @property
     def width(self) -> int:
         return self.n_linear + self.n_neurons
 
-    def __call__(self, X: Matrix) -> Floats:
-        H = np.empty((X.shape[0], self.width), self.dtype, order="F")
-        self.fill(X, H)
-        return H
+    @property
+    def dense_width(self) -> int:
+        """The columns of H, less those that can stay sparse."""
+        return self.n_neurons if self.encoder.keeps_sparse else self.width
 
-    def fill(self, X: Matrix, out: Floats, centre: Floats | None = None) -> None:
-        """Write ``H - centre`` into ``out``, which is in Fortran order."""
-        Z = self.encoder(X)
-        split = self.n_linear
-        if self.linear:
-            np.subtract(dense(Z), 0 if centre is None else centre[:split], out=out[:, :split])
-        self._fire(Z, out[:, split:].T, None if centre is None else centre[split:])
+    def batches(
+        self,
+        X: Matrix,
+        most_rows: int,
+        *,
+        sparse: bool = False,
+        centre: Floats | None = None,
+        spare: tuple[int, int] = (0, 0),
+    ) -> Iterator[Batch]:
+        """Yield ``H - centre`` for runs of rows. Each batch overwrites the one before.
 
-    def stacked(self, X: Matrix) -> Stacked:
-        """H, with the linear columns of wide sparse input left sparse."""
-        if not (self.linear and self.encoder.keeps_sparse):
-            return Stacked.of(self(X))
-        Z = self.encoder(X)
-        outputs = np.empty((self.n_neurons, X.shape[0]), self.dtype)
-        self._fire(Z, outputs, None)
-        return Stacked.of(outputs.T, sp.csr_array(Z))
+        With ``sparse``, the linear columns of wide sparse input are left so, and not centred.
+        ``spare`` is how many columns the caller wants for its own use, before and after H.
+        """
+        sparse = sparse and self.linear and self.encoder.keeps_sparse
+        groups, width = (self._groups[1:], self.n_neurons) if sparse else (self._groups, self.width)
+        n_columns = width + sum(spare)
+        buffer = np.empty(min(most_rows, X.shape[0]) * n_columns, self.dtype)
+        for rows in spans(X.shape[0], most_rows):
+            n_rows = rows.stop - rows.start
+            padded = buffer[: n_rows * n_columns].reshape(n_columns, n_rows)
+            columns, Z = padded[spare[0] : spare[0] + width], self.encoder(X[rows])
+            U, start = self._neuron_inputs(Z), 0
+            for group in groups:
+                own = slice(start, start := start + len(group))
+                group.fill(Z, U, columns[own], None if centre is None else centre[own])
+            yield Batch(rows, Stacked.of(columns.T, sp.csr_array(Z) if sparse else None), padded.T)
 
-    def batches(self, X: Matrix, n_bytes: int) -> Iterator[tuple[slice, Stacked]]:
-        """Yield H in runs of rows that take about ``n_bytes``."""
-        width = self.n_neurons + 1
-        if not (self.encoder.keeps_sparse and sp.issparse(X)):
-            width += self.encoder.width
-        for span in spans(X.shape[0], max(n_bytes // (8 * width), 16)):
-            yield span, self.stacked(X[span])
+    def batch_rows(self, X: Matrix, n_bytes: int) -> int:
+        """How many rows of a sparse batch, with their inputs, take ``n_bytes``."""
+        stays_sparse = self.encoder.keeps_sparse and sp.issparse(X)
+        width = self.n_neurons + 1 + (0 if stays_sparse else self.encoder.width)
+        return max(n_bytes // (8 * width), 16)
+
+    def __call__(self, X: Matrix, *, sparse: bool = False) -> Stacked:
+        """H as one batch."""
+        return next(self.batches(X, X.shape[0], sparse=sparse)).H
 
     def keeping(self, neurons: Bools) -> "Layer":
-        groups = (group[neurons[own]] for group, own, _ in self._parts if neurons[own].any())
-        return replace(self, groups=tuple(groups))
+        parts = zip(self.neurons, self._by_group(neurons), strict=True)
+        return replace(self, neurons=tuple(group[kept] for group, kept in parts if kept.any()))
 
     def relevance(self, coef: Floats, unit_length: bool) -> Floats:
         """Sum ``|output weight * input weight|`` over the neurons, per table column.
@@ -158,31 +103,29 @@ class Layer:
         """
         linear, strength = np.split(np.abs(coef).sum(axis=0), [self.n_linear])
         per_input = linear if self.linear else np.zeros(self.encoder.width)
-        for group, own, _ in self._parts:
-            sizes, shares = abs(group.weights), np.tile(strength[own], group.faces)
+        for group, own in zip(self.neurons, self._by_group(strength), strict=True):
+            sizes, shares = abs(group.weights), np.tile(own, group.faces)
             if unit_length:
                 shares /= np.sqrt(squared_norms(sizes)).clip(1e-100) * group.faces
             per_input[self.warp.inputs if self.warp else slice(None)] += sizes.T @ shares
         return np.bincount(self.encoder.sources, per_input * (self.encoder.gain > 0))
 
-    def _fire(self, Z: Matrix, out: Floats, centre: Floats | None) -> None:
+    def _neuron_inputs(self, Z: Matrix) -> Matrix:
         Z = Z if self.warp is None else self.warp(Z)
         if sp.issparse(Z):
-            inputs = sp.vstack([Z.T.tocsr(), sp.csr_array(np.ones((1, Z.shape[0])))], format="csr")
-        else:
-            inputs = np.empty((Z.shape[1] + 1, len(Z)), self.dtype)
-            inputs[:-1], inputs[-1] = Z.T, 1
-        for group, own, faces in self._parts:
-            group.fire(faces, inputs, out[own], None if centre is None else centre[own])
+            return sp.vstack([Z.T.tocsr(), sp.csr_array(np.ones((1, Z.shape[0])))], format="csr")
+        U = np.empty((Z.shape[1] + 1, len(Z)), self.dtype)
+        U[:-1], U[-1] = Z.T, 1
+        return U
+
+    def _by_group(self, values: np.ndarray) -> list[np.ndarray]:
+        """Cut one value per neuron into those of each group."""
+        return np.split(values, np.cumsum([len(group) for group in self.neurons], dtype=int))[:-1]
 
     @cached_property
-    def _parts(self) -> list[tuple[Neurons, slice, list[Matrix]]]:
-        """Each group, its place among the neurons, and its compiled weights."""
-        ends = np.cumsum([len(group) for group in self.groups], dtype=int).tolist()
-        return [
-            (group, slice(end - len(group), end), group.compiled(self.dtype))
-            for group, end in zip(self.groups, ends, strict=True)
-        ]
+    def _groups(self) -> list[ColumnGroup]:
+        linear: list[ColumnGroup] = [Linear(self.n_linear)] if self.linear else []
+        return [*linear, *(group.compiled(self.dtype) for group in self.neurons)]
 
 
 @dataclass(frozen=True)
@@ -203,7 +146,7 @@ class Predictor:
 
     def __call__(self, X: Matrix) -> Floats:
         scores = np.empty((X.shape[0], len(self.intercept)))
-        # No product here is large enough to gain from batches that leave the cache.
-        for span, H in self.layer.batches(X, 2**21):
-            scores[span] = H @ self.coef
+        most_rows = self.layer.batch_rows(X, _PREDICTION_BYTES)
+        for rows, H, _ in self.layer.batches(X, most_rows, sparse=True):
+            scores[rows] = H @ self.coef
         return scores + self.intercept

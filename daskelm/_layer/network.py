@@ -8,7 +8,12 @@ from daskelm._arrays import Floats
 
 _BATCH = 256
 _SPARSITY = 2e-3  # a group lasso on each input's weights, which silences irrelevant inputs
-_DECAY = 6e-4
+_DECAY = 6e-4  # a ridge on the output weights, lest they grow to escape that lasso
+_STEPS = 400, 4000  # a step per four rows, which is 64 epochs, within these bounds
+_PEAK_RATE, _WARM_UP = 0.01, 50  # the rate climbs for this many steps, and then falls linearly
+_NARROW = 30  # with more inputs, the rate shrinks so that a neuron's input moves no faster
+_MEAN_RATE, _SQUARE_RATE = 0.1, 0.01  # Adam's averages; the second is short because the run is
+_CHECK_EVERY = 50  # steps
 
 
 @dataclass(frozen=True)
@@ -58,16 +63,17 @@ def train_network(
     ]
     network = best = Network(*parts)
     means, squares = ([np.zeros_like(part) for part in parts] for _ in range(2))
-    n_steps, least = int(np.clip(n_train // 4, 400, 4000)), np.inf
+    n_steps, least = int(np.clip(n_train // 4, *_STEPS)), np.inf
     chances = weights[:n_train] / weights[:n_train].sum()
     for step, rows in enumerate(rng.choice(n_train, (n_steps, _BATCH), p=chances), start=1):
-        rate = 0.01 * min(step / 50, 1) * (1.01 - step / n_steps) * min((30 / n_inputs) ** 0.5, 1)
+        rate = _PEAK_RATE * min(step / _WARM_UP, 1) * (1.01 - step / n_steps)
+        rate *= min((_NARROW / n_inputs) ** 0.5, 1)
         slopes = _gradients(network, U[rows], Y[rows], classes)
         for part, slope, mean, square in zip(parts, slopes, means, squares, strict=True):
-            mean += 0.1 * (slope - mean)
-            square += 0.01 * (slope**2 - square)
-            part -= rate * mean / (np.sqrt(square / (1 - 0.99**step)) + 1e-6)
-        if step % 50 == 0:
+            mean += _MEAN_RATE * (slope - mean)
+            square += _SQUARE_RATE * (slope**2 - square)
+            part -= rate * mean / (np.sqrt(square / (1 - (1 - _SQUARE_RATE) ** step)) + 1e-6)
+        if step % _CHECK_EVERY == 0:
             for array in (*parts, *means, *squares):
                 array[np.abs(array) < 1e-15] = 0  # on the way to denormals, which are slow
             errors = network.outputs(network.hidden(U[n_train:]), classes) - Y[n_train:]

@@ -4,7 +4,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from daskelm._arrays import Bools, Floats, Matrix, dense, spans, squared_norms
-from daskelm._layer.layer import Neurons
+from daskelm._layer.groups import Neurons
 from daskelm._layer.plasticity import plasticity
 from daskelm._layer.weights import draw_weights
 

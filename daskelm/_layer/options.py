@@ -7,7 +7,7 @@ import numpy as np
 
 from daskelm._checks import check_choice, check_whole, is_real
 from daskelm._errors import OptionError
-from daskelm._layer.layer import ACTIVATIONS
+from daskelm._layer.activations import ACTIVATIONS
 from daskelm._layer.neurons import INVERTIBLE
 from daskelm._layer.weights import SCHEMES
 

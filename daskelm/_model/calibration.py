@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from daskelm._arrays import Floats
-from daskelm._readout.losses import log_probabilities
+from daskelm._losses.logistic import log_probabilities
 
 
 def fit_inverse_temperature(scores: Floats, Y: Floats, weights: Floats) -> float:

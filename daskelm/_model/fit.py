@@ -15,14 +15,11 @@ from daskelm._layer.features import Features, random_features, unfitted_columns
 from daskelm._layer.options import LayerOptions
 from daskelm._model.model import Model
 from daskelm._model.probabilities import calibrate
-from daskelm._readout.elastic import fit_elastic
-from daskelm._readout.iterative import fit_iterative
+from daskelm._readout.choose import choose_solver
 from daskelm._readout.options import ReadoutOptions
-from daskelm._readout.plan import LARGEST_SVD, Plan, Size
 from daskelm._readout.readout import Readout
-from daskelm._readout.ridge import fit_ridge
-from daskelm._rows.block import Block
-from daskelm._rows.hashing import assign_folds
+from daskelm._readout.solver import Size
+from daskelm._readout.summarise import LARGEST_SVD
 from daskelm._rows.journal import current_journal
 from daskelm._rows.rows import Rows
 
@@ -62,16 +59,13 @@ def fit(
             "criterion='gcv' cannot leave out the rows that an adaptive layer has seen. "
             "Use criterion='loo'."
         )
-    size = expected_size(rows, hidden)
-    Plan.of(options, size).require_memory(size)
+    choose_solver(options, expected_size(rows, hidden))
     prepared = prepare(rows, hidden, labelling, seeds[0])
     rows, size = prepared.rows, prepared.size
     if options.validation == "kfold" or (size.n_rows is None and size.width > LARGEST_SVD):
         rows = rows.counted()
         size = replace(size, n_rows=size.n_rows or rows.n_rows)
-    if options.validation == "kfold":
-        rows = rows.apply(_assign_folds, seeds[1])
-    readout = _fit_readout(rows, prepared.features, options, size)
+    readout = choose_solver(options, size, seeds[1]).fit(rows, prepared.features.layer)
     n_rows = readout.summary.n_rows if readout.summary else size.n_rows or 0
     return finish(prepared, readout, options, n_rows, current_journal().n_passes)
 
@@ -125,24 +119,17 @@ def finish(
     prepared: Prepared, readout: Readout, options: ReadoutOptions, n_rows: int, n_passes: int
 ) -> Model:
     shape = () if prepared.classes else prepared.rows.target_shape or ()
-    model = Model(prepared.features, readout, prepared.classes, shape, 1.0, n_rows, n_passes)
-    if prepared.classes and options.loss == "squared_error":
+    model = Model(
+        prepared.features,
+        readout,
+        options.objective,
+        prepared.classes,
+        shape,
+        1.0,
+        n_rows,
+        n_passes,
+    )
+    if prepared.classes and model.loss.quadratic:
         assert prepared.found is not None and prepared.found.examples is not None
         return calibrate(model, prepared.found.examples)
     return model
-
-
-def _fit_readout(rows: Rows, features: Features, options: ReadoutOptions, size: Size) -> Readout:
-    plan = Plan.of(options, size)
-    plan.require_memory(size)
-    if options.iterative:
-        return fit_iterative(rows, features.layer, options, plan, size.n_outputs)
-    if options.ratios.any() or options.validation == "kfold":
-        return fit_elastic(rows, features.layer, options, plan)
-    return fit_ridge(rows, features.layer, options, plan, size)
-
-
-def _assign_folds(block: Block, seed: int) -> Block:
-    assert block.start is not None
-    fold = assign_folds(block.start, len(block), seed)
-    return replace(block, fold=fold if block.fold is None else np.where(block.fold < 0, -1, fold))

@@ -9,8 +9,8 @@ from daskelm._arrays import Floats, Matrix
 from daskelm._columns.targets import Classes, check_weights, labels, real_targets
 from daskelm._errors import UserError
 from daskelm._layer.layer import Layer, Predictor
+from daskelm._losses.logistic import best_class, log_probabilities
 from daskelm._model.model import Model
-from daskelm._readout.losses import best_class, log_probabilities
 from daskelm._readout.press import INTERPOLATES
 from daskelm._readout.spectrum import Spectrum
 from daskelm._rows.block import Block
@@ -43,8 +43,8 @@ class Output:
 
 def transform(block: Block, layer: Layer, sparse: bool) -> Matrix:
     if not sparse:
-        return layer(block.X)
-    H = layer.stacked(block.X)
+        return layer(block.X).toarray()
+    H = layer(block.X, sparse=True)
     return sp.hstack([H.left, sp.csr_array(H.right)], format="csr", dtype=layer.dtype)
 
 
@@ -54,8 +54,8 @@ def predict(block: Block, predictor: Predictor, output: Output) -> np.ndarray:
 
 def leverage(block: Block, layer: Layer, spectrum: Spectrum, alpha: float) -> Floats:
     weights = block.weights
-    batches = layer.batches(block.X, block.batch_bytes)
-    return np.concatenate([spectrum.leverage(H, weights[span], alpha) for span, H in batches])
+    batches = layer.batches(block.X, layer.batch_rows(block.X, block.batch_bytes), sparse=True)
+    return np.concatenate([spectrum.leverage(H, weights[span], alpha) for span, H, _ in batches])
 
 
 def loo_predict(

@@ -13,19 +13,17 @@ from daskelm._errors import Remedy, UserError
 from daskelm._layer.features import Features
 from daskelm._model.fit import finish, prepare
 from daskelm._model.model import Model
-from daskelm._readout.elastic import solve_summary
+from daskelm._readout.choose import choose_solver
+from daskelm._readout.elastic import ElasticNet
 from daskelm._readout.options import ReadoutOptions
-from daskelm._readout.plan import Plan
 from daskelm._readout.readout import Readout
-from daskelm._readout.ridge import choose_without_rows
-from daskelm._readout.spectrum import decompose
-from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
-from daskelm._readout.summarise import summarise
+from daskelm._readout.ridge import Ridge
+from daskelm._readout.solver import Size
+from daskelm._readout.summaries import RowSummary, Summary
+from daskelm._readout.summarise import form_of, summarise
 from daskelm._rows.block import total
 from daskelm._rows.journal import current_journal
 from daskelm._rows.rows import Rows
-
-_SOLVERS = {Gram: "gram", Triangle: "qr", RowSummary: "rows"}
 
 
 def check_mergeable(options: ReadoutOptions, labelling: Labelling | None) -> None:
@@ -56,10 +54,10 @@ def update(
         raise UserError(f"The model has {len(model.readout.coef)} output(s), and y another number.")
     prepared = prepare(rows, model.features, labelling, seed)
     old = _summary(model, prepared.classes)
-    form = _SOLVERS[type(old)]
+    form = form_of(old)
     if form == "rows" and old.n_rows + (prepared.size.n_rows or old.width) >= old.width:
         form = "gram"
-        Plan.of(replace(options, solver=form), prepared.size).require_memory(prepared.size)
+        choose_solver(replace(options, solver=form), prepared.size)
     summary = old + summarise(prepared.rows, model.features.layer, form)
     new = finish(
         prepared, _solve(summary, options), options, summary.n_rows, current_journal().n_passes
@@ -122,12 +120,8 @@ def _summary(model: Model, classes: Classes | None) -> Summary:
 
 
 def _solve(summary: Summary, options: ReadoutOptions) -> Readout:
-    solver = _SOLVERS[type(summary)]
-    if options.ratios.any():
-        return solve_summary(summary, options, solver)
-    spectrum = decompose(summary)
-    choice = choose_without_rows(spectrum, options)
-    return Readout(*spectrum.readout(choice.alpha), choice, solver, summary.width, summary=summary)
+    size = Size(summary.n_rows, 0, summary.width, summary.width, len(summary.mean) - summary.width)
+    return (ElasticNet if options.ratios.any() else Ridge)(options, size, None).solve(summary)
 
 
 def _same(first: Features, second: Features) -> bool:

@@ -7,6 +7,7 @@ from daskelm._columns.targets import Classes
 from daskelm._errors import UserError
 from daskelm._layer.features import Features
 from daskelm._layer.layer import Predictor
+from daskelm._losses.base import Loss
 from daskelm._readout.readout import Readout
 from daskelm._readout.spectrum import Spectrum, leading_columns
 
@@ -15,6 +16,7 @@ from daskelm._readout.spectrum import Spectrum, leading_columns
 class Model:
     features: Features
     readout: Readout
+    loss: Loss
     classes: Classes | None
     target_shape: tuple[int, ...]
     inverse_temperature: float  # multiplies a classifier's scores before the softmax

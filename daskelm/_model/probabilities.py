@@ -15,7 +15,7 @@ from daskelm._rows.sample import Sample
 
 
 def calibrate(model: Model, examples: Sample) -> Model:
-    """Fit the softmax's inverse temperature to the leave-one-out scores of sampled training rows."""
+    """Fit the softmax's inverse temperature to the leave-one-out scores of sampled rows."""
     assert model.classes is not None
     if seen := model.features.shaping_rows:
         unseen = ~seen.holds(examples.X, examples.y)
@@ -41,7 +41,7 @@ def calibrate(model: Model, examples: Sample) -> Model:
 def _leverage(model: Model, block: Block) -> Floats:
     """Exact for ridge; with an L1 term, exact as long as no weight would enter or leave."""
     readout, layer = model.readout, model.features.layer
-    H, choice = layer.stacked(block.X), readout.choice
+    H, choice = layer(block.X, sparse=True), readout.choice
     if readout.summary is not None and not choice.l1_ratio:
         return model.spectrum.leverage(H, block.weights, choice.alpha)
     used = np.flatnonzero(readout.coef.any(axis=0))

@@ -24,6 +24,8 @@ class Settings:
     random_state: Any = None
 
     def __post_init__(self) -> None:
+        if self.task not in (loss := self.readout.objective).tasks:
+            raise OptionError(f"`loss={loss.name!r}` is for {loss.tasks[0]} only.")
         weights = self.class_weight
         if isinstance(weights, Mapping):
             valid = all(is_real(weight) and weight >= 0 for weight in weights.values())
@@ -34,6 +36,10 @@ class Settings:
                 "`class_weight` must be None, 'balanced' or a dict of weights that are not "
                 f"negative, not {weights!r}."
             )
+
+    @property
+    def task(self) -> str:
+        return "classification" if self.classify else "regression"
 
     @property
     def labelling(self) -> Labelling | None:

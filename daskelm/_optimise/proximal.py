@@ -9,6 +9,10 @@ import numpy as np
 from daskelm._arrays import Floats, Ints
 
 _OVERSHOOT = 1e-3  # a relative rise of the objective that no rounding explains
+_FIRST_MOMENTUM = 0.3  # about Nesterov's, for the step after a restart
+# The curvature along a step over the metric's, of which 1 is ideal and 2 diverges. Above the first
+# the step is redone shorter; below the second later ones lengthen, and below the third at once.
+_TOO_LONG, _SHORT, _FAR_TOO_SHORT = 1.3, 0.5, 0.04
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Metric(Protocol):
         """Minimise linearised smooth terms, the L1 term and ``lipschitz / 2`` squared distances.
 
         Returns the minimiser and its squared distance from ``point``. The ridge term counts as
-        smooth and adds to the metric, so ``lipschitz`` also shortens steps where the loss seemed flat.
+        smooth and adds to the metric, so steps shorten even where the loss seemed flat.
         """
 
 
@@ -100,21 +104,21 @@ def apg(
         if best.violation(penalty) <= tolerance:
             break
         coef, distance = metric.step(ahead, penalty, lipschitz)
-        momentum = 0.3 if restarted else 1.0
+        momentum = _FIRST_MOMENTUM if restarted else 1.0
         new, beyond = evaluate([coef, coef + momentum * (coef - best.coef)])
-        # Half the smooth terms' curvature along the step, from gradients: differences of the loss
+        # The smooth terms' curvature along the step, from gradients: differences of the loss
         # itself drown in rounding long before the tolerance is met.
         move = coef - ahead.coef
-        curvature = np.vdot(new.gradient - ahead.gradient + penalty.l2 * move, move) / 2
+        curvature = np.vdot(new.gradient - ahead.gradient + penalty.l2 * move, move)
         # A step far into the straight part of log loss bends little, however high it lands.
         before = ahead.objective(penalty)
         overshot = new.objective(penalty) > before + _OVERSHOOT * abs(before)
-        if overshot or curvature > 0.65 * lipschitz * distance:
+        if overshot or curvature > _TOO_LONG * lipschitz * distance:
             lipschitz *= 2
             continue
-        if curvature < 0.02 * lipschitz * distance and restarted:
+        if curvature < _FAR_TOO_SHORT * lipschitz * distance and restarted:
             lipschitz /= 4
-        elif curvature < 0.25 * lipschitz * distance:
+        elif curvature < _SHORT * lipschitz * distance:
             lipschitz *= 0.9
         restarted = bool(np.vdot(penalty.violation(coef, new.gradient), coef - best.coef) > 0)
         best, ahead = new, new if restarted else beyond

@@ -1,6 +1,6 @@
 """What one pass of an iterative solver computes, and the steps that are taken from it.
 
-Several models descend together, each with its own held-out fold, and share every batch of H.
+Several models descend together, each with its own split of the rows, and share every batch of H.
 Their coefficients have the shape (n_models, n_outputs, n_columns + 1), the intercepts last.
 """
 
@@ -11,14 +11,18 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from daskelm._arrays import Floats, Ints, Stacked
+from daskelm._arrays import Floats, Stacked
 from daskelm._layer.layer import Layer
+from daskelm._losses.base import Loss
 from daskelm._optimise.proximal import Penalty, Point
 from daskelm._optimise.quadratic import Curvature, Dense, Factored, QuadraticSolver
-from daskelm._readout.losses import LOSSES
-from daskelm._rows.block import Block, Parts, total
+from daskelm._rows.block import Block, Parts, Sums, total
+from daskelm._validation.splitters import Split, segments
 
-NO_FOLD = -2  # a model that trains on every row
+# Rows that together hold under this share of a batch's curvature are left out of it. A metric may
+# be rough; a Newton step converges only as fast as its Hessian is exact.
+_NEGLIGIBLE_IN_METRIC, _NEGLIGIBLE_IN_HESSIAN = 1e-3, 1e-6
+_STEP_ACCURACY = 1e-3  # a step need only be much better than the point that it starts from
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,9 @@ class Request:
     exact Hessian of several classes.
     """
 
-    loss: str
+    loss: Loss
     coef: Floats
-    folds: Ints
+    split: Split  # with a column per model
     form: str | None = None
     rank: int = 0
     floor: float = 0.0
@@ -54,35 +58,46 @@ class RowFactor:
         return RowFactor(Stacked.concatenate([self.factor, other.factor]))
 
 
-def loss_sums(block: Block, layer: Layer, request: Request) -> Parts:
-    """Sum over rows: losses and weights, in and out of training; gradients; curvatures."""
+@dataclass(frozen=True)
+class LossSums(Sums):
+    """Weighted sums over rows, each with one entry per model."""
+
+    train_loss: Floats
+    train_weight: Floats
+    test_loss: Floats
+    test_weight: Floats
+    gradient: Floats
+    curvatures: Parts | None  # within a model, one per block of coefficients
+
+
+def loss_sums(block: Block, layer: Layer, request: Request) -> LossSums:
     n_models, n_outputs, size = request.coef.shape
     flat = request.coef.reshape(-1, size)
     probes = _probes(size, request.rank)
     # Adding up each batch's matrices must stay the lesser cost.
     height = size if request.form in ("full", "blocks") else max(request.rank, len(flat))
-    n_bytes = max(block.batch_bytes, 16 * size * height)
+    most_rows = layer.batch_rows(block.X, max(block.batch_bytes, 16 * size * height))
+    most_rows = min(most_rows, max(block.batch_bytes // (8 * len(flat)), 2 * height))
     sums: Any = None
-    for span, H in layer.batches(block.X, n_bytes):
-        batch = block[span]
+    for rows, H, _ in layer.batches(block.X, most_rows, sparse=True):
+        batch = block[rows]
         scores = (H @ flat[:, :-1].T + flat[:, -1]).reshape(len(batch), n_models, n_outputs)
-        losses, slopes = LOSSES[request.loss](scores, batch.y[:, None, :])
-        held = np.zeros_like(losses) if batch.fold is None else batch.fold[:, None] == request.folds
-        outside = batch.weights[:, None] * held
-        inside = batch.weights[:, None] - outside
-        weighted_slopes = (slopes * inside[:, :, None]).reshape(len(batch), -1)
-        gradient = np.vstack([H.transposed_dot(weighted_slopes), weighted_slopes.sum(axis=0)]).T
-        totals = np.array([inside * losses, inside, outside * losses, outside]).sum(axis=1)
-        curvatures = []
+        losses, slopes = request.loss(scores, batch.y[:, None, :])
+        train, test = (batch.weights[:, None] * part[segments(batch)] for part in request.split)
+        slopes = (slopes * train[:, :, None]).reshape(len(batch), -1)
+        gradient = np.vstack([H.transposed_dot(slopes), slopes.sum(axis=0)]).T
+        curvatures = None
         if request.form:
             H = H.with_ones()
             projected = H @ probes
-            for model in range(n_models):
-                chances = slopes[:, model] + (batch.y > 0) if request.loss == "log_loss" else None
-                curvatures.append(
-                    _batch_curvature(request, H, projected, inside[:, model], chances)
+            curvatures = Parts(
+                tuple(
+                    _batch_curvature(request, H, projected, scores[:, m], batch.y, train[:, m])
+                    for m in range(n_models)
                 )
-        sums = total(sums, Parts((totals, gradient.reshape(request.coef.shape), *curvatures)))
+            )
+        totals = (part.sum(axis=0) for part in (train * losses, train, test * losses, test))
+        sums = total(sums, LossSums(*totals, gradient.reshape(request.coef.shape), curvatures))
     return sums
 
 
@@ -91,19 +106,20 @@ def _probes(size: int, rank: int) -> Floats:
 
 
 def _batch_curvature(
-    request: Request, H: Stacked, projected: Floats, weights: Floats, p: Floats | None
+    request: Request, H: Stacked, projected: Floats, scores: Floats, Y: Floats, weights: Floats
 ) -> Parts:
-    """One model's curvature on a batch. ``p`` holds the probabilities, for log loss."""
-    form = request.form
-    if form == "full" and p is not None and p.shape[1] > 1:
-        return Parts((_hessian(H, weights, p),))
+    """One model's curvature on a batch."""
+    form, loss = request.form, request.loss
+    if form == "full" and loss.is_softmax(scores.shape[1]):
+        return Parts((_hessian(H, weights, loss.inverse_link(scores)),))
     parts: list[Floats | RowFactor] = []
-    variances = np.ones((len(weights), 1)) if p is None else (p * (1 - p)).clip(0)
-    for curvature in weights * variances.clip(request.floor * variances.mean()).T:
+    second = loss.curvature(scores, Y)
+    negligible = _NEGLIGIBLE_IN_METRIC if form == "blocks" else _NEGLIGIBLE_IN_HESSIAN
+    for curvature in weights * second.clip(request.floor * second.mean()).T:
         if form == "sketch":
             parts.append(H.transposed_dot(curvature[:, None] * projected))
             continue
-        factor = _weighted_rows(H, curvature, 1e-3 if form == "blocks" else 1e-6)
+        factor = _weighted_rows(H, curvature, negligible)
         parts.append(RowFactor(factor) if form == "rows" else _products(factor))
     return Parts(tuple(parts))
 
@@ -117,7 +133,7 @@ def _hessian(H: Stacked, weights: Floats, p: Floats) -> Floats:
     size, n_classes = H.shape[1], p.shape[1]
     hessian = np.zeros((n_classes, size, n_classes, size))
     for a, b in combinations(range(n_classes), 2):
-        products = _products(_weighted_rows(H, weights * (p[:, a] * p[:, b]).clip(0), 1e-3))
+        products = _products(_weighted_rows(H, weights * p[:, a] * p[:, b], _NEGLIGIBLE_IN_METRIC))
         hessian[a, :, a] += products
         hessian[b, :, b] += products
         hessian[a, :, b] = hessian[b, :, a] = -products
@@ -125,7 +141,7 @@ def _hessian(H: Stacked, weights: Floats, p: Floats) -> Floats:
 
 
 def _weighted_rows(H: Stacked, curvature: Floats, negligible: float) -> Stacked:
-    """``sqrt(curvature) * H``, less rows that together hold under ``negligible`` of the curvature."""
+    """``sqrt(curvature) * H``, less rows that together hold under ``negligible`` of it."""
     near = curvature > negligible * curvature.mean()
     return H.rows(near).scale_rows(np.sqrt(curvature[near]))
 
@@ -164,8 +180,7 @@ class CurvatureMetric:
 
     def step(self, point: Point, penalty: Penalty, lipschitz: float) -> tuple[Floats, float]:
         coef, distance = point.coef.copy(), 0.0
-        # A step need only be much better than the point that it starts from.
-        tolerance = 1e-3 * point.violation(penalty) / lipschitz
+        tolerance = _STEP_ACCURACY * point.violation(penalty) / lipschitz
         slopes = point.gradient + penalty.l2 * point.coef
         for model, solvers in enumerate(self._solvers):
             size = len(solvers[0].curvature.diagonal())

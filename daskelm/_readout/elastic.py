@@ -1,5 +1,7 @@
 """Squared-loss elastic nets: one pass makes the summaries, and the whole path is solved on them."""
 
+from itertools import compress
+
 import numpy as np
 
 from daskelm._arrays import Floats
@@ -9,16 +11,15 @@ from daskelm._optimise.proximal import Penalty
 from daskelm._optimise.quadratic import Curvature, Dense, Factored, QuadraticSolver
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.path import check_convergence, descending_alphas, tolerance, walk
-from daskelm._readout.plan import Plan
 from daskelm._readout.readout import Choice, Readout
 from daskelm._readout.spectrum import decompose, inflate
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
-from daskelm._readout.summarise import summarise, summarise_folds
+from daskelm._readout.summarise import SummarySolver, form_of, summarise, summarise_segments
 from daskelm._rows.block import total
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import one_core
 
-_PER_DECADE = 5
+_PER_DECADE = 5  # candidates cost no pass, so the path can be fine
 
 
 class _Problem:
@@ -55,49 +56,61 @@ class _Problem:
         return coef, self.summary.mean[width:] - coef @ self.summary.mean[:width]
 
 
-def fit_elastic(rows: Rows, layer: Layer, options: ReadoutOptions, plan: Plan) -> Readout:
-    if options.validation is None:
-        return solve_summary(summarise(rows, layer, plan.form), options, plan.solver)
-    always, *folds = summarise_folds(rows, layer, plan.form)
-    whole = _Problem(summary := total(always, *folds), options)
-    always, *held = (_products(part) if part else None for part in (always, *folds))
-    held_out = [fold for fold in held if fold is not None]
-    if len(held_out) < 2:
-        raise UserError(f"Cross-validation needs more than {summary.n_rows} sample(s). Fix alpha.")
-    problems = [
-        _Problem(total(always, *(other for other in held_out if other is not fold)), options)
-        for fold in held_out
-    ]
+class ElasticNet(SummarySolver):
+    @staticmethod
+    def supports(options: ReadoutOptions) -> bool:
+        return not options.iterative
 
-    def validate(alpha: float) -> tuple[Floats, dict[float, Floats]]:
-        errors = [
-            [fold.squared_error(*problem.solve(alpha, ratio)) for ratio in options.ratios]
-            for fold, problem in zip(held_out, problems, strict=True)
-        ]
-        return np.sum(errors, axis=0) / sum(f.total_weight for f in held_out), dict(
-            problems[0].last
-        )
+    def fit(self, rows: Rows, layer: Layer) -> Readout:
+        options, splitter = self.options, self.splitter
+        if splitter is None:
+            return self.solve(summarise(rows, layer, self.name))
+        segments = summarise_segments(rows, layer, self.name, splitter)
+        whole = _Problem(summary := total(*compress(segments, splitter.whole.train)), options)
+        products = [part and _products(part) for part in segments]
+        pairs = ([total(*compress(products, part)) for part in split] for split in splitter.splits)
+        folds = [(_Problem(train, options), test) for train, test in pairs if train and test]
+        if not folds:
+            raise UserError(
+                f"Cross-validation needs more than {summary.n_rows} sample(s).", "Fix `alpha`."
+            )
 
-    with one_core():
-        choice, whole.last = walk(validate, options, whole.alpha_max, _PER_DECADE, "kfold")
-    return _finish(whole, summary, choice, options, plan.solver)
+        def validate(alpha: float) -> tuple[Floats, dict[float, Floats]]:
+            errors = [
+                [test.squared_error(*problem.solve(alpha, ratio)) for ratio in options.ratios]
+                for problem, test in folds
+            ]
+            weight = sum(test.total_weight for _, test in folds)
+            return np.sum(errors, axis=0) / weight, dict(folds[0][0].last)
 
+        with one_core():
+            choice, whole.last = walk(
+                validate, options, whole.alpha_max, _PER_DECADE, splitter.criterion
+            )
+        return self._finish(whole, summary, choice)
 
-def solve_summary(summary: Summary, options: ReadoutOptions, solver: str) -> Readout:
-    """Fit from a summary alone, choosing among penalties by GCV."""
-    problem = _Problem(summary, options)
-    if options.fixed:
-        choice = Choice.given(options.alpha, options.l1_ratio)
-        alphas = descending_alphas(problem.alpha_max, options.ratios, per_decade=2)
-        for alpha in alphas[alphas > choice.alpha]:
-            problem.solve(alpha, choice.l1_ratio)
-        return _finish(problem, summary, choice, options, solver)
+    def solve(self, summary: Summary) -> Readout:
+        options, problem = self.options, _Problem(summary, self.options)
+        if options.fixed:
+            choice = Choice.given(options.alpha, options.l1_ratio)
+            alphas = descending_alphas(problem.alpha_max, options.ratios, per_decade=2)
+            for alpha in alphas[alphas > choice.alpha]:
+                problem.solve(alpha, choice.l1_ratio)
+            return self._finish(problem, summary, choice)
 
-    def estimate(alpha: float) -> tuple[Floats, dict[float, Floats]]:
-        return np.array([_gcv(problem, alpha, r) for r in options.ratios]), dict(problem.last)
+        def estimate(alpha: float) -> tuple[Floats, dict[float, Floats]]:
+            return np.array([_gcv(problem, alpha, r) for r in options.ratios]), dict(problem.last)
 
-    choice, problem.last = walk(estimate, options, problem.alpha_max, _PER_DECADE, "gcv")
-    return _finish(problem, summary, choice, options, solver)
+        choice, problem.last = walk(estimate, options, problem.alpha_max, _PER_DECADE, "gcv")
+        return self._finish(problem, summary, choice)
+
+    def _finish(self, problem: _Problem, summary: Summary, choice: Choice) -> Readout:
+        problem.solver.n_iter = 0
+        coef, intercept = problem.solve(choice.alpha, choice.l1_ratio)
+        limit = tolerance(problem.alpha_max, self.options, choice.alpha * choice.l1_ratio)
+        check_convergence(problem.violation, limit, problem.alpha_max, self.options)
+        n_iter = max(problem.solver.n_iter, 1)
+        return Readout(coef, intercept, choice, form_of(summary), summary.width, n_iter, summary)
 
 
 def _gcv(problem: _Problem, alpha: float, ratio: float) -> float:
@@ -112,17 +125,6 @@ def _gcv(problem: _Problem, alpha: float, ratio: float) -> float:
             )
     error = summary.squared_error(coef, intercept) / summary.total_weight
     return float(inflate(np.array(error), freedom.mean(), summary.n_rows))
-
-
-def _finish(
-    problem: _Problem, summary: Summary, choice: Choice, options: ReadoutOptions, solver: str
-) -> Readout:
-    problem.solver.n_iter = 0
-    coef, intercept = problem.solve(choice.alpha, choice.l1_ratio)
-    limit = tolerance(problem.alpha_max, options, choice.alpha * choice.l1_ratio)
-    check_convergence(problem.violation, limit, problem.alpha_max, options)
-    n_iter = max(problem.solver.n_iter, 1)
-    return Readout(coef, intercept, choice, solver, summary.width, n_iter, summary)
 
 
 def _products(summary: Summary) -> Gram | RowSummary:

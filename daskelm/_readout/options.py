@@ -8,7 +8,8 @@ import numpy as np
 from daskelm._arrays import Floats
 from daskelm._checks import check_choice, check_numbers, check_whole, is_real
 from daskelm._errors import OptionError
-from daskelm._readout.losses import LOSSES
+from daskelm._losses import LOSSES, make_loss
+from daskelm._losses.base import Loss
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,13 @@ class ReadoutOptions:
         if not (is_real(self.tol) and self.tol >= 0):
             raise OptionError(f"`tol` must be a number that is not negative, not {self.tol!r}.")
         _ = self.alphas, self.ratios
-        if self.loss == "log_loss" and self.solver in ("gram", "qr"):
+        if not self.objective.quadratic and self.solver in ("gram", "qr"):
             raise OptionError(
                 f"`solver={self.solver!r}` serves squared loss only. "
                 "Use `solver='newton'` or `solver='apg'`."
             )
-        inexact = (
-            "log loss" if self.loss == "log_loss" else "an L1 term" if self.ratios.any() else None
-        )
+        inexact = "an L1 term" if self.ratios.any() else None
+        inexact = inexact if self.objective.quadratic else self.objective.words
         inexact = inexact or (f"`solver={self.solver!r}`" if self.iterative else None)
         if inexact and self.criterion in ("loo", "gcv"):
             raise OptionError(
@@ -52,6 +52,10 @@ class ReadoutOptions:
                     "(`alpha=0` is the paper's), squared loss, `l1_ratio=0` and "
                     "`solver='gram'` or `solver='qr'`."
                 )
+
+    @property
+    def objective(self) -> Loss:
+        return make_loss(self.loss)
 
     @property
     def alphas(self) -> Floats | None:
@@ -73,7 +77,7 @@ class ReadoutOptions:
 
     @property
     def iterative(self) -> bool:
-        return self.loss == "log_loss" or self.solver in ("apg", "newton")
+        return not self.objective.quadratic or self.solver in ("apg", "newton")
 
     @property
     def validation(self) -> str | None:

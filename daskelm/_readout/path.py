@@ -15,6 +15,11 @@ State = TypeVar("State")
 
 _L1_RESOLUTION = 5e4  # at the default tol, a violation of 5% of the L1 term is allowed
 _MOST_TIGHTENING = 1e3  # beyond this, rounding would keep a solver from ever stopping
+_RIDGE_TOP = 30.0  # on standardised columns, a ridge penalty that leaves next to nothing
+_DEPTH = 1e-7  # the bottom of a path, as a share of alpha_max
+_CLEAR_RISE = 1.05  # of the held-out loss over its least: beyond the noise of rough solutions
+_REAL_FALL = 0.98  # of the held-out loss from the top of the path
+_PLATEAU = 1e-3  # a relative gain over a decade that is not worth another
 
 
 def descending_alphas(alpha_max: float, ratios: Floats, per_decade: int) -> Floats:
@@ -23,8 +28,8 @@ def descending_alphas(alpha_max: float, ratios: Floats, per_decade: int) -> Floa
     ``alpha_max`` is the largest gradient at zero, which an L1 term of that size just cancels.
     """
     alpha_max = alpha_max or 1.0
-    top = max(alpha_max / max(ratio, 1e-3) if ratio else 30.0 for ratio in ratios)
-    decades = np.log10(top / (1e-7 * min(alpha_max, 1)))
+    top = max(alpha_max / max(ratio, 1e-3) if ratio else _RIDGE_TOP for ratio in ratios)
+    decades = np.log10(top / (_DEPTH * min(alpha_max, 1)))
     return top * 10 ** (-np.arange(np.ceil(per_decade * decades) + 1) / per_decade)
 
 
@@ -55,23 +60,24 @@ def walk(
 
 
 def _finished(losses: Floats, per_decade: int) -> bool:
-    if losses[-1] > 1.05 * losses.min():
+    if losses[-1] > _CLEAR_RISE * losses.min():
         return True
     # The top of a path is flat too, so a plateau counts only after a real fall.
-    if len(losses) <= per_decade or losses.min() > 0.98 * losses[0]:
+    if len(losses) <= per_decade or losses.min() > _REAL_FALL * losses[0]:
         return False
     gain = losses[:-per_decade].min() - losses[-per_decade:].min()
-    return gain < 1e-3 * losses.min() + 1e-7 * losses[0]
+    return gain < _PLATEAU * losses.min() + _DEPTH * losses[0]
 
 
 def check_convergence(
     violation: float, limit: float, alpha_max: float, options: ReadoutOptions
 ) -> None:
     if violation > limit:
+        unit = alpha_max or 1
         warnings.warn(
             f"The solver stopped at max_iter={options.max_iter} with an optimality violation of "
-            f"{violation / (alpha_max or 1):.2g}, above tol={limit / (alpha_max or 1):.2g} (both relative to "
-            "the largest gradient at zero). Raise max_iter, alpha or tol.",
+            f"{violation / unit:.2g}, above tol={limit / unit:.2g} (both relative to the largest "
+            "gradient at zero). Raise max_iter, alpha or tol.",
             ConvergenceWarning,
             stacklevel=2,
         )

@@ -6,10 +6,11 @@ from functools import cached_property
 import numpy as np
 import scipy.linalg
 
-from daskelm._arrays import Floats, Ints, spans
+from daskelm._arrays import Floats, Ints
 from daskelm._layer.layer import Layer
 from daskelm._readout.spectrum import Spectrum
 from daskelm._rows.block import Block
+from daskelm._validation.shaping_rows import may_judge
 
 _SINGLE = float(np.finfo(np.float32).eps)
 # Closer to 1 than this, a leverage says only that the fit passes through the row.
@@ -97,18 +98,16 @@ def _centre(spectrum: Spectrum) -> tuple[float, Floats, Floats]:
 def press(block: Block, layer: Layer, candidates: Candidates) -> Floats:
     """Each candidate's weighted sum of squared leave-one-out errors, then the sum of weights."""
     block = block.weighted()
-    if block.fold is not None:
-        block = block[block.fold >= 0]
+    if not (judges := may_judge(block)).all():
+        block = block[judges]
     width, n_candidates, n_outputs = candidates.coef.shape
     coef = candidates.coef.reshape(width, -1).T.astype(layer.dtype)
     weights = block.weights
     sums = np.zeros(n_candidates)
     most = max(block.batch_bytes // (8 * (width + len(coef))), 1024)
-    buffer = np.empty(min(most, len(block)) * width, layer.dtype)
-    scratch = np.empty(2 * len(buffer), np.float32 if candidates.single_precision else layer.dtype)
-    for span in spans(len(block), most):
-        H = buffer[: (span.stop - span.start) * width].reshape(width, -1).T
-        layer.fill(block.X[span], H, candidates.mean)
+    precision = np.float32 if candidates.single_precision else layer.dtype
+    scratch = np.empty(2 * min(most, len(block)) * width, precision)
+    for span, _, H in layer.batches(block.X, most, centre=candidates.mean):
         slack = _slack(H, weights[span] / candidates.total_weight, candidates, scratch)
         errors = (coef @ H.T).reshape(n_candidates, n_outputs, -1).astype(float, copy=False)
         errors -= (block.y[span] - candidates.target_mean).T

@@ -8,48 +8,95 @@ from daskelm._arrays import Floats
 from daskelm._errors import TooLargeError, UserError
 from daskelm._layer.layer import Layer
 from daskelm._readout.options import ReadoutOptions
-from daskelm._readout.plan import LARGEST_SVD, Plan, Size
 from daskelm._readout.press import Candidates, alpha_grid, press
 from daskelm._readout.readout import Choice, Readout
+from daskelm._readout.solver import Cost
 from daskelm._readout.spectrum import RowSpectrum, Spectrum, decompose, leading_columns, solve_once
 from daskelm._readout.summaries import RowSummary, Summary
-from daskelm._readout.summarise import summarise
+from daskelm._readout.summarise import LARGEST_SVD, SummarySolver, form_of, summarise
 from daskelm._rows.rows import Rows
 
+_PRESS_WORK = 1.2  # in units of H.T @ H: twice its operations, in float32, and the residuals
+_USUAL_ALPHAS = 60  # in the automatic grid
+_SAFE_ALPHA = 1e4  # times a Gram matrix's rounding; from here up, it has four good digits
+_WORTH_QR = 1.01  # the ratio of held-out losses for which two more passes are a fair price
 
-def fit_ridge(rows: Rows, layer: Layer, options: ReadoutOptions, plan: Plan, size: Size) -> Readout:
-    summary = summarise(rows, layer, plan.form)
-    if options.validation is None and (solved := solve_once(summary, options.alpha, layer.dtype)):
-        choice = Choice.given(options.alpha, options.l1_ratio)
-        return Readout(*solved, choice, plan.solver, layer.width, summary=summary)
-    spectrum = decompose(summary)
-    if options.neuron_step is not None:
-        return _choose_size(rows, layer, summary, spectrum, options, plan.solver)
-    if options.validation == "loo":
-        alphas = candidates(spectrum, options)
-        losses = _leave_one_out(rows, layer, summary, spectrum, alphas)
-        choice = Choice.best(alphas, options.ratios, losses, "loo")
-    else:
-        choice = choose_without_rows(spectrum, options)
-    if options.solver == "auto" and plan.form != "qr" and _needs_qr(spectrum, choice, layer):
-        options = replace(options, solver="qr")
-        exact = Plan.of(options, size)
-        if _affordable(exact, size):
-            return fit_ridge(rows, layer, options, exact, size)
+
+class Ridge(SummarySolver):
+    @staticmethod
+    def supports(options: ReadoutOptions) -> bool:
+        return not (options.iterative or options.ratios.any() or options.validation == "kfold")
+
+    @property
+    def cost(self) -> Cost:
+        cost, width = super().cost, self.size.dense_width
+        if self.options.validation != "loo" or self.name == "rows":
+            return cost
+        press = width * (_PRESS_WORK * width + 2 * _USUAL_ALPHAS * self.size.n_outputs)
+        return replace(cost, passes=2, products=cost.products + press)
+
+    def fit(self, rows: Rows, layer: Layer) -> Readout:
+        options, summary = self.options, summarise(rows, layer, self.name)
+        if options.validation is None and (
+            solved := solve_once(summary, options.alpha, layer.dtype)
+        ):
+            choice = Choice.given(options.alpha, options.l1_ratio)
+            return Readout(*solved, choice, self.name, layer.width, summary=summary)
+        spectrum = decompose(summary)
+        if options.neuron_step is not None:
+            return self._choose_size(rows, layer, summary, spectrum, options.neuron_step)
+        if options.validation == "loo":
+            alphas = self._candidates(spectrum)
+            losses = _leave_one_out(rows, layer, summary, spectrum, alphas)
+            choice = Choice.best(alphas, options.ratios, losses, "loo")
+        else:
+            choice = self._choose_by_gcv(spectrum)
+        if _needs_qr(spectrum, choice, layer) and (exact := self._with_qr()):
+            return exact.fit(rows, layer)
+        return _readout(summary, spectrum, choice)
+
+    def solve(self, summary: Summary) -> Readout:
+        spectrum = decompose(summary)
+        return _readout(summary, spectrum, self._choose_by_gcv(spectrum))
+
+    def _candidates(self, spectrum: Spectrum) -> Floats:
+        alphas = self.options.alphas
+        return alpha_grid(spectrum) if alphas is None else alphas
+
+    def _choose_by_gcv(self, spectrum: Spectrum) -> Choice:
+        if self.options.validation is None:
+            return Choice.given(self.options.alpha, self.options.l1_ratio)
+        alphas = self._candidates(spectrum)
+        return Choice.best(alphas, self.options.ratios, spectrum.gcv(alphas), "gcv")
+
+    def _choose_size(
+        self, rows: Rows, layer: Layer, summary: Summary, spectrum: Spectrum, step: int
+    ) -> Readout:
+        """Keep the number of neurons, in steps, that has the least leave-one-out error."""
+        alpha = self.options.alpha
+        widths = np.r_[layer.n_linear + step : layer.width : step, layer.width]
+        prefixes = Candidates.of_prefixes(spectrum, alpha, widths)
+        losses = _mean(rows.reduce("press", press, layer, prefixes))
+        width = int(widths[losses.argmin()])
+        choice = replace(Choice.given(alpha, 0), losses=losses[None], criterion="loo")
+        return replace(_readout(summary, leading_columns(summary, width), choice), width=width)
+
+    def _with_qr(self) -> "Ridge | None":
+        """The same on a QR factor, if the solver is free to change and can afford to."""
+        too_wide = self.size.few_rows and self.size.width >= LARGEST_SVD
+        if self.options.solver != "auto" or self.name == "qr" or too_wide:
+            return None
+        exact = replace(self, options=replace(self.options, solver="qr"))
+        try:
+            exact.require_memory()
+        except TooLargeError:
+            return None
+        return exact
+
+
+def _readout(summary: Summary, spectrum: Spectrum, choice: Choice) -> Readout:
     coef, intercept = spectrum.readout(choice.alpha)
-    return Readout(coef, intercept, choice, plan.solver, layer.width, summary=summary)
-
-
-def candidates(spectrum: Spectrum, options: ReadoutOptions) -> Floats:
-    alphas = options.alphas
-    return alpha_grid(spectrum) if alphas is None else alphas
-
-
-def choose_without_rows(spectrum: Spectrum, options: ReadoutOptions) -> Choice:
-    if options.validation is None:
-        return Choice.given(options.alpha, options.l1_ratio)
-    alphas = candidates(spectrum, options)
-    return Choice.best(alphas, options.ratios, spectrum.gcv(alphas), "gcv")
+    return Readout(coef, intercept, choice, form_of(summary), summary.width, summary=summary)
 
 
 def _leave_one_out(
@@ -72,42 +119,15 @@ def _mean(sums: Floats) -> Floats:
     return sums[:-1] / sums[-1]
 
 
-def _choose_size(
-    rows: Rows,
-    layer: Layer,
-    summary: Summary,
-    spectrum: Spectrum,
-    options: ReadoutOptions,
-    solver: str,
-) -> Readout:
-    """Keep the number of neurons, in steps, that has the least leave-one-out error."""
-    step = options.neuron_step
-    widths = np.r_[layer.n_linear + step : layer.width : step, layer.width]  # type: ignore[operator]
-    prefixes = Candidates.of_prefixes(spectrum, options.alpha, widths)
-    losses = _mean(rows.reduce("press", press, layer, prefixes))
-    width = int(widths[losses.argmin()])
-    choice = replace(Choice.given(options.alpha, 0), losses=losses[None], criterion="loo")
-    coef, intercept = leading_columns(summary, width).readout(options.alpha)
-    return Readout(coef, intercept, choice, solver, width, summary=summary)
-
-
 def _needs_qr(spectrum: Spectrum, choice: Choice, layer: Layer) -> bool:
     """Whether the penalty is so small that squaring the condition number has done harm."""
     if layer.dtype == "float32" or not len(spectrum.values):
         return False
-    if choice.alpha + spectrum.values.min() > 1e4 * spectrum.noise:
+    if choice.alpha + spectrum.values.min() > _SAFE_ALPHA * spectrum.noise:
         return False
     if choice.criterion is None:
         return True
     # With many rows the curve is flat down there, and the choice makes no difference.
-    safe = choice.losses[0, choice.alphas > 1e4 * spectrum.noise]
+    safe = choice.losses[0, choice.alphas > _SAFE_ALPHA * spectrum.noise]
     variance = spectrum.unexplained + np.mean(np.sum(spectrum.targets**2, axis=0))
-    return not len(safe) or safe.min() > 1.01 * choice.losses.min() + 1e-14 * variance
-
-
-def _affordable(plan: Plan, size: Size) -> bool:
-    try:
-        plan.require_memory(size)
-    except TooLargeError:
-        return False
-    return not size.few_rows or size.width < LARGEST_SVD
+    return not len(safe) or safe.min() > _WORTH_QR * choice.losses.min() + 1e-14 * variance

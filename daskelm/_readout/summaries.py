@@ -12,9 +12,10 @@ from typing import TypeAlias
 import numpy as np
 import scipy.linalg
 
-from daskelm._arrays import Floats, Ints, Stacked, spans
+from daskelm._arrays import Floats, Ints, Stacked
 from daskelm._layer.layer import Layer
 from daskelm._rows.block import Block
+from daskelm._validation.shaping_rows import may_judge
 
 
 @dataclass(frozen=True)
@@ -123,9 +124,9 @@ class RowSummary:
 
     @classmethod
     def of(cls, block: Block, layer: Layer) -> "RowSummary":
-        H = layer.stacked(block.X)
+        H = layer(block.X, sparse=True)
         H = replace(H, right=H.right.astype(float, copy=False))
-        return cls(H, block.y, block.weights, block.validation_weights)
+        return cls(H, block.y, block.weights, block.weights * may_judge(block))
 
     @property
     def n_rows(self) -> int:
@@ -187,7 +188,7 @@ def _rough_mean(block: Block, layer: Layer) -> Floats:
     """A point near the mean of ``[H Y]``: products about it lose no digits to an offset."""
     probe = block[:: max(len(block) // 64, 1)]
     # Rounded to the block's precision, so that what is subtracted is what is added back.
-    mean = layer(probe.X).mean(axis=0, dtype=float).astype(layer.dtype)
+    mean = layer(probe.X).toarray().mean(axis=0, dtype=float).astype(layer.dtype)
     return np.r_[mean, probe.y.mean(axis=0)]
 
 
@@ -197,13 +198,12 @@ def _batches(block: Block, layer: Layer, shift: Floats, least: int) -> Iterator[
     Each batch also costs work in proportion to the summary's size, so it gets ``least`` rows
     even if those take more than the configured bytes.
     """
-    n_columns, width = len(shift) + 1, layer.width
-    most = min(max(block.batch_bytes // (8 * n_columns), least), len(block))
-    buffer = np.empty(most * n_columns, layer.dtype)
-    for span in spans(len(block), most):
-        batch = buffer[: (span.stop - span.start) * n_columns].reshape(n_columns, -1).T
+    width, n_outputs = layer.width, block.y.shape[1]
+    most_rows = max(block.batch_bytes // (8 * (len(shift) + 1)), least)
+    for span, _, batch in layer.batches(
+        block.X, most_rows, centre=shift[:width], spare=(1, n_outputs)
+    ):
         batch[:, 0] = 1
-        layer.fill(block.X[span], batch[:, 1 : width + 1], shift[:width])
         batch[:, width + 1 :] = block.y[span] - shift[width:]
         if block.sample_weight is not None:
             batch *= np.sqrt(block.sample_weight[span]).astype(layer.dtype)[:, None]

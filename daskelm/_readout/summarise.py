@@ -1,15 +1,64 @@
-"""The second pass: one summary of all rows, or one per fold."""
+"""What the squared-loss solvers share: a pass that summarises the rows, or each segment."""
 
-import numpy as np
+from abc import abstractmethod
 
 from daskelm._columns.scan import require_rows
 from daskelm._layer.layer import Layer
+from daskelm._readout.readout import Readout
+from daskelm._readout.solver import Cost, Solver, streaming_bytes
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
 from daskelm._rows.block import Block, Parts
-from daskelm._rows.hashing import N_FOLDS
 from daskelm._rows.rows import Rows
+from daskelm._rows.runtime import setting
+from daskelm._validation.splitters import Splitter, segments
 
-_FORMS: dict[str, type[Summary]] = {"gram": Gram, "qr": Triangle, "rows": RowSummary}
+FORMS: dict[str, type[Summary]] = {"gram": Gram, "qr": Triangle, "rows": RowSummary}
+# Beyond this width, a square matrix is too dear to make where row space might do.
+LARGEST_SVD = 5000
+# Per form: a summary in the making, with its batch, in summaries; and its work, in those of "gram".
+_WORKSPACE = {"gram": 5, "qr": 19}
+_WORK = {"gram": 1, "qr": 4, "rows": 0}
+_SOLVE_COPIES = 7  # of a summary: scaled, decomposed, LAPACK's workspace, and the candidates
+
+
+class SummarySolver(Solver):
+    """Named for the form of its summary."""
+
+    @property
+    def name(self) -> str:
+        options, size = self.options, self.size
+        if options.solver != "auto":
+            return options.solver
+        if (
+            options.fixed
+            and options.alpha == 0
+            and not options.l1_ratio
+            and size.width < LARGEST_SVD
+        ):
+            return "qr"
+        return "rows" if size.few_rows and not options.neuron_step else "gram"
+
+    @property
+    def cost(self) -> Cost:
+        size, form = self.size, self.name
+        n_parts = self.splitter.n_segments if self.splitter else 1
+        if form == "rows":
+            summary = task = size.row_bytes
+        else:
+            summary = 8 * (size.width + 1 + size.n_outputs) ** 2
+            # A task that adds holds its operands and their sum.
+            task = summary * (_WORKSPACE[form] + (setting("fan-in") + 1) * n_parts - 1)
+        client = size.weight_bytes + (_SOLVE_COPIES + 3 * (n_parts - 1)) * summary
+        products = _WORK[form] * (size.dense_width + size.n_outputs) ** 2
+        return Cost(1, products, streaming_bytes() + task, client)
+
+    @abstractmethod
+    def solve(self, summary: Summary) -> Readout:
+        """Fit from a summary alone, choosing among penalties by GCV."""
+
+
+def form_of(summary: Summary) -> str:
+    return next(name for name, kind in FORMS.items() if isinstance(summary, kind))
 
 
 def summarise(rows: Rows, layer: Layer, form: str) -> Summary:
@@ -18,20 +67,20 @@ def summarise(rows: Rows, layer: Layer, form: str) -> Summary:
     return summary
 
 
-def summarise_folds(rows: Rows, layer: Layer, form: str) -> list[Summary | None]:
-    """A summary per fold, after one of the rows that are never held out."""
-    folds = rows.reduce("summarise", _summarise_folds, layer, form)
-    require_rows(folds is not None, folds is not None and any(folds.items))
-    return list(folds.items)
+def summarise_segments(
+    rows: Rows, layer: Layer, form: str, splitter: Splitter
+) -> tuple[Summary | None, ...]:
+    rows = rows.apply(splitter.assign)
+    parts = rows.reduce("summarise", _summarise_segments, layer, form, splitter.n_segments)
+    require_rows(parts is not None, parts is not None and any(parts.items))
+    return parts.items
 
 
 def _summarise(block: Block, layer: Layer, form: str) -> Summary | None:
     block = block.weighted()
-    return _FORMS[form].of(block, layer) if len(block) else None
+    return FORMS[form].of(block, layer) if len(block) else None
 
 
-def _summarise_folds(block: Block, layer: Layer, form: str) -> Parts:
-    assert block.fold is not None
-    return Parts(
-        tuple(_summarise(block[np.equal(block.fold, f)], layer, form) for f in range(-1, N_FOLDS))
-    )
+def _summarise_segments(block: Block, layer: Layer, form: str, n_segments: int) -> Parts:
+    parts = (block[segments(block) == segment] for segment in range(n_segments))
+    return Parts(tuple(_summarise(part, layer, form) for part in parts))

@@ -1,11 +1,12 @@
 """The unit of work: some aligned rows."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 import numpy as np
 
-from daskelm._arrays import Bools, Floats, Ints
+from daskelm._arrays import Bools, Floats, take_rows
 
 
 @dataclass(frozen=True)
@@ -22,25 +23,22 @@ class Block:
     index: int = 0  # among the blocks
     start: int | None = None  # position of the first row, if known
     batch_bytes: int = 2**22  # how much of H a kernel should hold at once
-    fold: Ints | None = None  # in which fold a row is held out; -1 if it must never be
+    extra: Mapping[str, np.ndarray] = field(default_factory=dict)  # more columns, by name
 
     def __len__(self) -> int:
         return self.X.shape[0]
 
     def __getitem__(self, rows: Bools | slice) -> "Block":
-        y, weight, fold = (
-            a if a is None else a[rows] for a in (self.y, self.sample_weight, self.fold)
-        )
-        return replace(self, X=self.X[rows], y=y, sample_weight=weight, fold=fold)
+        X, y, weights = (take_rows(part, rows) for part in (self.X, self.y, self.sample_weight))
+        extra = {name: values[rows] for name, values in self.extra.items()}
+        return replace(self, X=X, y=y, sample_weight=weights, extra=extra)
+
+    def with_extra(self, name: str, values: np.ndarray) -> "Block":
+        return replace(self, extra={**self.extra, name: values})
 
     @property
     def weights(self) -> Floats:
         return np.ones(len(self)) if self.sample_weight is None else self.sample_weight
-
-    @property
-    def validation_weights(self) -> Floats:
-        """The weights, but zero for rows that must not be used to judge a model."""
-        return self.weights if self.fold is None else self.weights * (self.fold >= 0)
 
     def weighted(self) -> "Block":
         """Drop the rows that have no weight."""
@@ -58,8 +56,17 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Sums:
+    """A base for results whose fields add one by one; ``None`` stands for nothing."""
+
+    def __add__(self, other: Self) -> Self:
+        names = (field.name for field in fields(self))
+        return type(self)(*(total(getattr(self, name), getattr(other, name)) for name in names))
+
+
+@dataclass(frozen=True)
 class Parts:
-    """Several results that add one by one; ``None`` stands for nothing."""
+    """Results of one kind, such as one per column, that add one by one."""
 
     items: tuple[Any, ...]
 

@@ -8,8 +8,6 @@ from sklearn.utils import check_random_state
 
 from daskelm._arrays import Floats, Ints, Matrix, spans
 
-N_FOLDS = 5
-
 
 def draw_seed(random_state: Any) -> int:
     return int(check_random_state(random_state).randint(2**31))
@@ -43,14 +41,3 @@ def _bits(values: Floats) -> Ints:
     bits >>= np.uint64(16)
     bits ^= bits >> np.uint64(32)
     return bits
-
-
-def assign_folds(start: int, n_rows: int, seed: int) -> Ints:
-    """Give the rows from position ``start`` a fold each.
-
-    Each run of five rows covers all five folds, so the folds are equal in size, and stratified
-    when the rows are sorted by class. A random offset per run breaks up periodic data.
-    """
-    positions = np.arange(start, start + n_rows, dtype=np.uint64)
-    offsets = mix(positions // N_FOLDS, seed) % N_FOLDS
-    return ((positions + offsets) % N_FOLDS).astype(np.int8)

@@ -1,6 +1,6 @@
 """Recognising the rows whose targets shaped a layer, which cannot then judge a model on it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -31,4 +31,9 @@ class ShapingRows:
         return self.keys.take(np.searchsorted(self.keys, keys), mode="clip") == keys
 
     def mark(self, block: Block) -> Block:
-        return replace(block, fold=-self.holds(block.X, block.y).astype(np.int8))
+        return block.with_extra("may judge", ~self.holds(block.X, block.y))
+
+
+def may_judge(block: Block) -> Bools:
+    """Which rows have shaped no layer."""
+    return block.extra.get("may judge", np.ones(len(block), bool))

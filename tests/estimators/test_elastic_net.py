@@ -7,9 +7,9 @@ from sklearn.linear_model import ElasticNet, LogisticRegression
 from sklearn.metrics import log_loss
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
-from daskelm._readout import plan
-from daskelm._rows.hashing import assign_folds, draw_seed
-from tests.helpers import classification, frozen, objective, regression, weights
+from daskelm._readout import iterative
+from daskelm._rows.hashing import draw_seed
+from tests.helpers import assign_folds, classification, frozen, objective, regression, weights
 
 
 def logistic(H, y, alpha, ratio, w=None):
@@ -47,7 +47,7 @@ def test_log_loss_matches_logistic_regression(form, classes, ratio, monkeypatch)
     n = 30 if form == "rows" else 200
     (X, y), w = classification(n, classes=classes), weights(n)
     if form == "blocks":
-        monkeypatch.setattr(plan, "_LARGEST_HESSIAN", 0)
+        monkeypatch.setattr(iterative, "_LARGEST_HESSIAN", 0)
     options = {"loss": "log_loss", "solver": "apg" if form == "sketch" else "auto"}
     model = ELMClassifier(frozen(X), alpha=0.005, l1_ratio=ratio, **options).fit(X, y, w)
     H = model.hidden_.transform(X)
@@ -62,7 +62,7 @@ def test_rarely_lit_pixels_do_not_stall_log_loss(ratio, passes, monkeypatch):
     X, y = load_digits(return_X_y=True)
     options = {"loss": "log_loss", "alpha": 1e-6, "l1_ratio": ratio, "random_state": 0}
     exact = ELMClassifier(20, **options).fit(X, y)
-    monkeypatch.setattr(plan, "_LARGEST_HESSIAN", 0)
+    monkeypatch.setattr(iterative, "_LARGEST_HESSIAN", 0)
     model = ELMClassifier(20, **options).fit(X, y)
     problem = model.hidden_.transform(X), y, 1e-6, ratio, None
     assert objective(model, *problem) == pytest.approx(objective(exact, *problem), rel=1e-3)

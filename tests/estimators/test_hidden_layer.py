@@ -6,7 +6,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from daskelm import ELMRegressor, HiddenLayer
 from daskelm._arrays import dense
-from daskelm._layer.layer import ACTIVATIONS
+from daskelm._layer.activations import ACTIVATIONS
 from tests.helpers import regression
 
 X, y = regression(600)
@@ -17,7 +17,7 @@ FUNCTIONS = {"sigmoid": expit, "tanh": np.tanh, "relu": lambda z: z.clip(0), "fo
 @pytest.mark.parametrize("activation", FUNCTIONS)
 def test_output_is_the_definition(activation):
     layer = HiddenLayer(20, activation=activation, scale=1.5, random_state=0).fit(X)
-    neurons = layer._features.layer.groups[0]
+    neurons = layer._features.layer.neurons[0]
     np.testing.assert_allclose(np.linalg.norm(dense(neurons.weights), axis=1), 1.5)
     expected = FUNCTIONS[activation](Z @ neurons.weights.T + neurons.bias)
     np.testing.assert_allclose(layer.transform(X), np.hstack([Z, expected]), atol=1e-12)
@@ -82,7 +82,7 @@ def test_heavy_tails_are_tamed_by_default():
 
 def test_wide_tables_get_neurons_that_join_inputs():
     layer = HiddenLayer(100).fit(np.tile(X, 120))._features.layer
-    assert set(np.count_nonzero(dense(layer.groups[0].weights), axis=1)) == {3}
+    assert set(np.count_nonzero(dense(layer.neurons[0].weights), axis=1)) == {3}
 
 
 def test_names_of_the_columns():

@@ -6,10 +6,12 @@ from hypothesis import strategies as st
 from sklearn.linear_model import ElasticNet
 
 from daskelm._arrays import Stacked
+from daskelm._losses import make_loss
 from daskelm._optimise.proximal import Diagonal, Penalty, Point, apg
 from daskelm._optimise.quadratic import Dense, Factored, QuadraticSolver
-from daskelm._readout.descent import NO_FOLD, Request, _level, loss_sums
+from daskelm._readout.descent import Request, _level, loss_sums
 from daskelm._rows.block import Block
+from daskelm._validation.splitters import Split
 from tests.helpers import classification, frozen, weights
 
 
@@ -21,12 +23,13 @@ def test_gradient_and_curvature_match_differences(loss, k):
     coef, step = 0.3 * np.random.default_rng(0).normal(size=(2, 1, k, layer.width + 1))
 
     def at(point, form=None):
-        return loss_sums(block, layer, Request(loss, point, np.array([NO_FOLD]), form)).items
+        split = Split(np.ones((1, 1), bool), np.zeros((1, 1), bool))
+        return loss_sums(block, layer, Request(make_loss(loss), point, split, form))
 
-    _, gradient, curvature = at(coef, "full")
-    above, below = at(coef + 1e-6 * step), at(coef - 1e-6 * step)
-    assert (above[0][0, 0] - below[0][0, 0]) / 2e-6 == pytest.approx(np.vdot(gradient, step), 1e-6)
-    change = (above[1] - below[1]).ravel() / 2e-6
+    here, above, below = at(coef, "full"), at(coef + 1e-6 * step), at(coef - 1e-6 * step)
+    slope = (above.train_loss[0] - below.train_loss[0]) / 2e-6
+    assert slope == pytest.approx(np.vdot(here.gradient, step), 1e-6)
+    change, (curvature,) = (above.gradient - below.gradient).ravel() / 2e-6, here.curvatures.items
     np.testing.assert_allclose(
         curvature.items[0] @ step.ravel(), change, atol=1e-3 * abs(change).max()
     )

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from daskelm._columns.moments import Moments
 from daskelm._readout.summaries import Gram, RowSummary, Triangle
 from daskelm._rows.block import Block
-from daskelm._rows.hashing import assign_folds, hash_rows
+from daskelm._rows.hashing import hash_rows
 from daskelm._rows.sample import Sample
-from tests.helpers import frozen, regression, weights
+from tests.helpers import assign_folds, frozen, regression, weights
 
 N = 120
 cuts = st.sets(st.integers(1, N - 1), max_size=6).map(
@@ -30,7 +30,7 @@ def test_summaries_with_a_large_offset(spans, form):
     w = weights(N)
     block = Block(X, Y + 1e8, w, batch_bytes=1000)
     summary = reduce(add, (form.of(block[span], LAYER) for span in spans)).gram()
-    both = np.hstack([LAYER(X), Y])
+    both = np.hstack([LAYER(X).toarray(), Y])
     np.testing.assert_allclose(
         summary.products / w.sum(), np.cov(both.T, aweights=w, ddof=0), atol=1e-6
     )

@@ -1,0 +1,18 @@
+"""The losses. This module imports none of them, so that ``--help`` can list their names quickly."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from daskelm._losses.base import Loss
+
+# Each loss's module in this package, and its class.
+LOSSES = {
+    "squared_error": ("squared", "SquaredError"),
+    "log_loss": ("logistic", "LogLoss"),
+}
+
+
+def make_loss(name: str) -> "Loss":
+    module, kind = LOSSES[name]
+    return getattr(import_module(f"{__name__}.{module}"), kind)(name)

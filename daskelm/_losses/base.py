@@ -1,0 +1,51 @@
+"""What the solvers and a model need to know of a loss."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from daskelm._arrays import Floats
+
+
+@dataclass(frozen=True)
+class Loss(ABC):
+    """A convex function of a row's scores, which have one column per output on their last axis.
+
+    Targets are real values, or class codes of -1 and +1. Two classes take a single column.
+    """
+
+    name: str
+    tasks: ClassVar[tuple[str, ...]] = ("regression",)
+    quadratic: ClassVar[bool] = False  # so that one summary of the rows is all that it needs
+
+    @abstractmethod
+    def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
+        """Each row's loss, and its gradient in the scores."""
+
+    @abstractmethod
+    def curvature(self, scores: Floats, Y: Floats) -> Floats:
+        """The second derivative in each score."""
+
+    def is_softmax(self, n_outputs: int) -> bool:
+        """Whether the outputs compete, so that the curvature couples them."""
+        return False
+
+    def null_intercept(self, gradient: Floats) -> Floats:
+        """The best constant scores, or some near them, from the mean gradient at zero."""
+        return -gradient
+
+    def inverse_link(self, scores: Floats) -> Floats:
+        """The expected target, or for classes the probability that belongs to each score."""
+        return scores
+
+    def validation_loss(self, mean: Floats, n_outputs: int) -> Floats:
+        """The mean loss, as ``loss_path_`` reports it."""
+        return mean / n_outputs
+
+    def metric(self, validation_loss: Floats) -> tuple[str, Floats]:
+        """The figure that people know this loss by, and its name."""
+        return self.words, validation_loss
+
+    @property
+    def words(self) -> str:
+        return self.name.replace("_", " ")

@@ -1,0 +1,92 @@
+"""What every solver offers: whether it applies, what it will cost, and the fit itself."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from daskelm._layer.layer import Layer
+from daskelm._readout.options import ReadoutOptions
+from daskelm._readout.readout import Readout
+from daskelm._rows.rows import Rows
+from daskelm._rows.runtime import require_memory, setting
+from daskelm._validation.splitters import Splitter
+
+_BLOCK_COPIES = 3  # as stored, as read, and as numbers
+_BATCH_COPIES = 6  # of H, its inputs, and the products and errors that are made from it
+_DENSE_INPUTS = 1024  # with more inputs than this, weights are sparse or are drawn over a few
+
+
+@dataclass(frozen=True)
+class Size:
+    """The size of a problem. ``dense_width`` leaves out the columns of H that stay sparse."""
+
+    n_rows: int | None
+    n_inputs: int
+    width: int
+    dense_width: int
+    n_outputs: int
+    n_shaping: int = 0  # rows that cannot be held out
+
+    @property
+    def few_rows(self) -> bool:
+        return self.n_rows is not None and self.n_rows < self.width
+
+    @property
+    def row_bytes(self) -> int:
+        """Of H and the rows' inner products."""
+        n_rows = self.n_rows or 0
+        return 8 * n_rows * (self.dense_width + n_rows + self.n_outputs)
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of the layer's own weights, and of drawing them."""
+        return 8 * self.dense_width * (min(self.n_inputs, _DENSE_INPUTS) + 16)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Bounds on memory, and the usual amount of work.
+
+    ``products`` is the multiply-adds per row over all passes, beyond those that make H.
+    """
+
+    passes: int
+    products: float
+    task_bytes: float
+    client_bytes: float
+
+
+@dataclass(frozen=True)
+class Solver(ABC):
+    """A way to fit the read-out. ``splitter`` is how it validates, unless by a closed form."""
+
+    options: ReadoutOptions
+    size: Size
+    splitter: Splitter | None
+    leaner: ClassVar[str] = (
+        "Use fewer neurons or threads, or `solver='apg'`, which holds no square matrix."
+    )
+
+    @staticmethod
+    @abstractmethod
+    def supports(options: ReadoutOptions) -> bool: ...
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def cost(self) -> Cost: ...
+
+    @abstractmethod
+    def fit(self, rows: Rows, layer: Layer) -> Readout: ...
+
+    def require_memory(self) -> None:
+        what = f"A layer of {self.size.width:,} columns with solver {self.name!r}"
+        require_memory(self.cost.task_bytes, self.cost.client_bytes, what, self.leaner)
+
+
+def streaming_bytes() -> int:
+    """What any task holds, besides its result."""
+    return _BLOCK_COPIES * setting("block-bytes") + _BATCH_COPIES * setting("batch-bytes")

@@ -1,0 +1,97 @@
+"""Dividing rows into segments, of which some train a model and others judge it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from daskelm._arrays import Bools, Ints
+from daskelm._rows.block import Block
+from daskelm._rows.hashing import mix
+from daskelm._validation.shaping_rows import may_judge
+
+
+class Split(NamedTuple):
+    """For each segment, whether it trains one model, and whether it judges that model."""
+
+    train: Bools
+    test: Bools
+
+    @classmethod
+    def stack(cls, splits: Sequence["Split"]) -> "Split":
+        """Several models' splits as one, with a column per model."""
+        return cls(*(np.column_stack(part) for part in zip(*splits, strict=True)))
+
+
+@dataclass(frozen=True)
+class Splitter(ABC):
+    """A way to validate. With ``single``, only one of its splits is used.
+
+    A last segment, which always trains, takes the rows that may not judge.
+    """
+
+    single: bool = False
+
+    @property
+    @abstractmethod
+    def criterion(self) -> str: ...
+
+    @abstractmethod
+    def _segments(self, block: Block) -> Ints: ...
+
+    @abstractmethod
+    def _splits(self) -> list[Split]:
+        """Over the segments that `_segments` gives, the most telling split first."""
+
+    @property
+    def splits(self) -> list[Split]:
+        splits = self._splits()[: 1 if self.single else None]
+        return [Split(np.append(train, True), np.append(test, False)) for train, test in splits]
+
+    @property
+    def n_segments(self) -> int:
+        return len(self.splits[0].train)
+
+    @property
+    def whole(self) -> Split:
+        """The final model's split."""
+        return Split(np.ones(self.n_segments, bool), np.zeros(self.n_segments, bool))
+
+    def once(self) -> "Splitter":
+        return replace(self, single=True)
+
+    def assign(self, block: Block) -> Block:
+        segment = np.where(may_judge(block), self._segments(block), self.n_segments - 1)
+        return block.with_extra("segment", segment.astype(np.int8))
+
+
+def segments(block: Block) -> Ints:
+    """What `Splitter.assign` gave the rows; without it, they are all in the first segment."""
+    return block.extra.get("segment", np.zeros(len(block), np.int8))
+
+
+@dataclass(frozen=True)
+class KFold(Splitter):
+    """Folds by the rows' positions.
+
+    Each run of ``n_folds`` rows covers all folds, so they are equal in size, and stratified when
+    the rows are sorted by class. A random offset per run breaks up periodic data.
+    """
+
+    seed: int = 0
+    n_folds: int = 5
+
+    @property
+    def criterion(self) -> str:
+        return "holdout" if self.single else "kfold"
+
+    def _segments(self, block: Block) -> Ints:
+        assert block.start is not None
+        positions = np.arange(block.start, block.start + len(block), dtype=np.uint64)
+        offsets = mix(positions // self.n_folds, self.seed) % self.n_folds
+        return ((positions + offsets) % self.n_folds).astype(np.int8)
+
+    def _splits(self) -> list[Split]:
+        return [Split(~held, held) for held in np.eye(self.n_folds, dtype=bool)]
