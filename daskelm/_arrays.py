@@ -143,6 +143,8 @@ def arrays_in(content: Any) -> Iterator[np.ndarray]:
         yield from (content.data, content.indices)
     elif is_dataclass(content):
         yield from arrays_in([getattr(content, field.name) for field in fields(content)])
+    elif isinstance(content, dict):
+        yield from arrays_in(list(content.values()))
     elif isinstance(content, tuple | list):
         for item in content:
             yield from arrays_in(item)

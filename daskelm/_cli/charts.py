@@ -11,10 +11,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from daskelm._arrays import Floats
 from daskelm._cli.failures import printable
 from daskelm._cli.summary import CRITERIA
-from daskelm._estimators.base import ELM
+from daskelm._jobs import Curve, Facts
 
 _BLUE, _RED = "#2b6cb0", "#c53030"
 _STYLE = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 10}
@@ -43,36 +42,32 @@ def _label(text: object) -> str:
     return (text if len(text) <= 28 else text[:27] + "…").replace("$", r"\$")
 
 
-def validation(estimator: ELM) -> Chart:
-    choice = estimator._model.readout.choice
-    if choice.criterion is None:
-        return Chart("Validation curve", f"None: alpha was fixed at {choice.alpha:.3g}.")
+def validation(curve: Curve | None, facts: Facts) -> Chart:
+    if curve is None:
+        return Chart("Validation curve", f"None: alpha was fixed at {facts['alpha']:.3g}.")
     chart = Chart(
-        "Validation curve", f"Judged by {CRITERIA[choice.criterion]}. The dot is the choice."
+        "Validation curve", f"Judged by {CRITERIA[facts['criterion']]}. The dot is the choice."
     )
-    is_log_loss = getattr(estimator, "loss", None) == "log_loss"
-    losses = choice.losses if is_log_loss else np.sqrt(choice.losses)
+    x, chosen, losses = curve.candidates, curve.chosen, curve.values
     with _drawing(chart) as axes:
-        if step := estimator.neuron_step:
-            x, chosen = step * np.arange(1, losses.shape[1] + 1), float(estimator.n_neurons_)
+        if curve.by_size:
             axes.set_xlabel("neurons")
         else:
-            x, chosen = choice.alphas, choice.alpha
             least = x[x > 0].min(initial=1)
             axes.set_xscale("log") if x.all() else axes.set_xscale("symlog", linthresh=least)
             axes.set_xlabel(f"alpha (chosen: {chosen:.3g})")
         order = np.argsort(x)
-        for ratio, curve in zip(np.atleast_1d(estimator.l1_ratio), losses, strict=False):
+        for ratio, values in zip(curve.ratios, losses, strict=False):
             axes.plot(
                 x[order],
-                curve[order],
+                values[order],
                 label=f"l1_ratio {ratio:g}",
                 color=_BLUE if len(losses) == 1 else None,
             )
         axes.plot(chosen, losses.min(), "o", color=_RED)
         if 0 < losses.min() < np.nanmax(losses) / 3:
             axes.set_ylim(0.9 * losses.min(), 3 * losses.min())
-        axes.set_ylabel("log loss" if is_log_loss else "RMSE")
+        axes.set_ylabel(curve.metric)
         if len(losses) > 1:
             axes.legend(frameon=False)
     return chart
@@ -88,8 +83,8 @@ def relevance(shares: dict[str, float]) -> Chart:
     return chart
 
 
-def sparsity(estimator: ELM) -> Chart:
-    sizes = np.sort(np.abs(estimator.coef_).ravel())[::-1]
+def sparsity(coef: np.ndarray) -> Chart:
+    sizes = np.sort(np.abs(coef).ravel())[::-1]
     n_used = int(np.count_nonzero(sizes))
     chart = Chart(
         "Read-out sparsity", f"{len(sizes) - n_used:,} of {len(sizes):,} weights are exactly zero."
@@ -103,7 +98,7 @@ def sparsity(estimator: ELM) -> Chart:
     return chart
 
 
-def scatter(pairs: Floats) -> Chart:
+def scatter(pairs: np.ndarray) -> Chart:
     chart = Chart("Predicted against actual", f"{len(pairs):,} evenly spaced rows.")
     with _drawing(chart) as axes:
         axes.scatter(pairs[:, 0], pairs[:, 1], s=7, alpha=0.35, color=_BLUE, linewidths=0)
@@ -113,13 +108,13 @@ def scatter(pairs: Floats) -> Chart:
     return chart
 
 
-def confusion(counts: Floats, labels: np.ndarray) -> Chart:
+def confusion(counts: np.ndarray, labels: list) -> Chart:
     chart = Chart("Confusion matrix", "Rows of the data, by actual and predicted class.")
     shown = np.sort(np.argsort(-counts[:-1].sum(axis=1), kind="stable")[:_MOST_CLASSES])
     chart.caption += f" The {_MOST_CLASSES} commonest classes." * (len(labels) > _MOST_CLASSES)
     if unknown := counts[-1].sum():
         chart.caption += f" {unknown:,} more have a class that the model has not seen."
-    counts, names = counts[np.ix_(shown, shown)], [_label(label) for label in labels[shown]]
+    counts, names = counts[np.ix_(shown, shown)], [_label(labels[index]) for index in shown]
     with _drawing(chart) as axes:
         axes.pcolormesh(*2 * [np.arange(len(shown))], counts, cmap="Blues", vmin=0)
         axes.set_xticks(range(len(shown)), names, rotation=45, ha="right")

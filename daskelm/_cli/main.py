@@ -11,7 +11,8 @@ from typing import Any
 import click
 
 from daskelm._cli.failures import Commands
-from daskelm._cli.job import read_job
+from daskelm._cli.job_file import read_job
+from daskelm._losses import LOSSES
 from daskelm._version import __version__
 
 _PATH = click.Path(path_type=Path)
@@ -40,6 +41,9 @@ _json = click.option("--json", "json", is_flag=True, help="Print the result as J
 _target = _options(
     click.option("--target", metavar="NAME", help="The column or array to predict."),
     click.option("--weight-column", metavar="NAME", help="The column or array of row weights."),
+)
+_task = click.option(
+    "--task", type=_choice("regression", "classification"), help="[default: by the target]"
 )
 _inputs = _options(
     click.option(
@@ -114,9 +118,7 @@ def demo(**options: Any) -> None:
     help="A YAML job file. Flags override it.",
 )
 @_target
-@click.option(
-    "--task", type=_choice("regression", "classification"), help="[default: by the target]"
-)
+@_task
 @_inputs
 @_categorical
 @click.option("--neurons", type=int, metavar="N", help="[default: 1000]")
@@ -132,7 +134,7 @@ def demo(**options: Any) -> None:
 )
 @click.option("--alpha", metavar="A,...", help="The penalty, or candidates.  [default: auto]")
 @click.option("--l1-ratio", metavar="R,...", help="Its L1 share, or candidates.  [default: 0]")
-@click.option("--loss", type=_choice("squared_error", "log_loss"))
+@click.option("--loss", type=_choice(*LOSSES))
 @click.option("--class-weight", type=_choice("balanced"))
 @click.option("--solver", type=_choice("auto", "gram", "qr", "apg", "newton"))
 @click.option("--criterion", type=_choice("auto", "loo", "gcv", "kfold"))
@@ -150,9 +152,9 @@ def demo(**options: Any) -> None:
 @_json
 def train(**options: Any) -> None:
     """Fit a model to DATA."""
-    from daskelm._cli.train import run
+    from daskelm._cli import actions
 
-    run(options)
+    actions.train(options)
 
 
 @main.command()
@@ -166,9 +168,9 @@ def train(**options: Any) -> None:
 @_where
 def predict(**options: Any) -> None:
     """Predict each row of DATA, in order."""
-    from daskelm._cli.predict import run
+    from daskelm._cli import actions
 
-    run(options)
+    actions.predict(options)
 
 
 @main.command()
@@ -181,24 +183,25 @@ def predict(**options: Any) -> None:
 @_json
 def evaluate(**options: Any) -> None:
     """Score MODEL on DATA."""
-    from daskelm._cli.small import evaluate
+    from daskelm._cli import actions
 
-    evaluate(options)
+    actions.evaluate(options)
 
 
 @main.command()
 @_data
 @_output("the zarr store")
 @_target
+@_task
 @_inputs
 @_categorical
 @_text
 @_where
 def convert(**options: Any) -> None:
     """Copy DATA to a zarr store, with checksums."""
-    from daskelm._cli.small import convert
+    from daskelm._cli import actions
 
-    convert(options)
+    actions.convert(options)
 
 
 @main.command()
@@ -207,9 +210,9 @@ def convert(**options: Any) -> None:
 @_json
 def merge(**options: Any) -> None:
     """Join models of different rows that share a hidden layer."""
-    from daskelm._cli.small import merge
+    from daskelm._cli import actions
 
-    merge(options)
+    actions.merge(options)
 
 
 @main.command()
@@ -217,9 +220,9 @@ def merge(**options: Any) -> None:
 @_json
 def info(**options: Any) -> None:
     """Describe MODEL."""
-    from daskelm._cli.small import info
+    from daskelm._cli import actions
 
-    info(options)
+    actions.info(options)
 
 
 @main.command()
@@ -234,6 +237,6 @@ def info(**options: Any) -> None:
 @_where
 def report(**options: Any) -> None:
     """Draw MODEL on one self-contained HTML page."""
-    from daskelm._cli.report import run
+    from daskelm._cli import actions
 
-    run(options)
+    actions.report(options)

@@ -1,121 +1,137 @@
-"""A table's columns: turning them into a matrix of floats, and finding them again by name."""
+"""What a model knows of a table's columns, and reading a block of them as a matrix of floats."""
 
-from collections import Counter
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from daskelm._arrays import Floats, Matrix
-from daskelm._columns.tally import LEAVE_OUT, Tally
-from daskelm._columns.text import Cells, Meaning, seconds
+from daskelm._arrays import Matrix
+from daskelm._columns.encoders import Category, CellError, Encoder, Numeric
+from daskelm._columns.names import find
 from daskelm._errors import Remedy, UserError
 from daskelm._rows.block import Block
+from daskelm._rows.rows import Rows
+
+LARGEST = 1e150  # beyond this, squares overflow
+LEAVE_OUT = Remedy("Leave it out of X.", "Leave it out (--drop).")
+_CORRECT = Remedy(
+    "Correct the cell, or convert the column.",
+    "Correct the cell, or say how to read it (--decimal, --date-format).",
+)
 
 
 @dataclass(frozen=True)
 class Columns:
-    """What a model knows of its input columns.
+    """The input columns. Those that are not among the ``encoders`` are plain numbers.
 
-    ``levels`` has, for each category, the texts that get an indicator; "" is the missing value.
+    ``labels`` are a frame's column labels, as text; ``names`` is the same if they all were text.
     """
 
-    names: tuple[str, ...] | None
+    labels: tuple[str, ...] | None
+    text_labels: bool
     count: int
-    kinds: dict[int, str]  # of the columns that are not plain numbers
-    levels: dict[int, tuple[str, ...]]
     allow_missing: bool
+    encoders: dict[int, Encoder]
+    lenient: bool = False  # as in `Numeric`, for the plain numbers
+
+    @classmethod
+    def of(cls, rows: Rows, allow_missing: bool) -> "Columns":
+        """The columns before anything is known of their content."""
+        if rows.names is not None:
+            find((), rows.names, "X")  # refuses repeated names
+        return cls(rows.names, rows.text_names, rows.n_columns, allow_missing, {})
+
+    def __getitem__(self, column: int) -> Encoder:
+        return self.encoders.get(column) or Numeric(lenient=self.lenient)
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        return self.labels if self.text_labels else None
 
     def name(self, column: int) -> str:
         return f"x{column}" if self.names is None else self.names[column]
 
+    @cached_property
+    def width(self) -> int:
+        """The number of inputs that come of them."""
+        return self.count + sum(encoder.width - 1 for encoder in self.encoders.values())
 
-def find(wanted: Sequence[str], present: Sequence[str], where: str) -> list[int]:
-    """The position of each wanted name. Letter case and outer spaces count only in a tie."""
-    exact = {name: index for index, name in enumerate(present)}
-    if len(exact) < len(present):
-        raise UserError(
-            f"{where} has several columns named {Counter(present).most_common()[0][0]!r}."
-        )
-    if all(name in exact for name in wanted):
-        return [exact[name] for name in wanted]
-    spare: dict[str, list[int]] = {}
-    for name in exact.keys() - set(wanted):
-        spare.setdefault(name.strip().casefold(), []).append(exact[name])
-    found = {n: [exact[n]] if n in exact else spare.pop(n.strip().casefold(), []) for n in wanted}
-    if absent := [name for name in wanted if len(found[name]) != 1]:
-        raise UserError(f"{where} has no column {_listed(absent)}. It has {_listed(present)}.")
-    return [found[name][0] for name in wanted]
+    @cached_property
+    def categories(self) -> dict[int, Category]:
+        return {i: encoder for i, encoder in self.encoders.items() if isinstance(encoder, Category)}
+
+    def finds_by_name(self, rows: Rows) -> bool:
+        """Labels that are not text may be mere positions, and count only if some are shared."""
+        if self.labels is None or rows.names is None:
+            return False
+        return (self.text_labels and rows.text_names) or not set(self.labels).isdisjoint(rows.names)
+
+    def check(self, rows: Rows, owner: str = "the model") -> Rows:
+        """Check rows that cannot be matched by name."""
+        if self.finds_by_name(rows):
+            return rows
+        if rows.n_columns != self.count:
+            raise UserError(
+                f"X has {rows.n_columns} features, but {owner} is expecting {self.count} features "
+                "as input."
+            )
+        if self.names is not None:
+            warnings.warn(
+                f"X does not have valid feature names, but {owner} was fitted with feature names. "
+                "Its columns are taken in the order of feature_names_in_.",
+                stacklevel=4,
+            )
+        return rows
+
+    def matched(self, rows: Rows) -> Rows:
+        """Have ``rows`` yield these columns, in this order."""
+        if self.labels and rows.names and rows.names != self.labels and self.finds_by_name(rows):
+            rows = rows.apply(_select, find(self.labels, rows.names, "X"))
+            return replace(rows, names=self.labels, n_columns=self.count)
+        return rows
+
+    def read(self, block: Block) -> Block:
+        """Turn a block's cells into numbers, seconds and the codes of levels."""
+        if not isinstance(block.X, pd.DataFrame):
+            if self.categories:
+                raise UserError("The model has text columns, so X must be a data frame.")
+            return replace(block, X=checked(block.X, block, self))
+        X = np.empty(block.X.shape, order="F")
+        for index, (_, column) in enumerate(block.X.items()):
+            try:
+                with flat_cells(column):
+                    X[:, index] = self[index].read(column)
+            except CellError as cell:
+                raise UserError(
+                    f"Column {self.name(index)!r} held {self[index].kind}s in training, but has "
+                    f"{cell.text!r} in {block.place(cell.row)}.",
+                    _CORRECT,
+                ) from None
+        return replace(block, X=checked(X, block, self))
 
 
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
-    return ", ".join(map(repr, names[:12])) + more
-
-
-def select(block: Block, positions: list[int]) -> Block:
+def _select(block: Block, positions: list[int]) -> Block:
     return replace(block, X=block.X.iloc[:, positions])
 
 
-def to_numbers(block: Block, columns: Columns) -> Block:
-    """Read a block for a fitted layer, which has decided what each column is."""
-    if not isinstance(block.X, pd.DataFrame):
-        if columns.levels:
-            raise UserError("The model has text columns, so X must be a data frame.")
-        return replace(block, X=_checked(block.X, block, columns))
-    X = np.empty(block.X.shape, order="F")
-    for index, (_, column) in enumerate(block.X.items()):
-        X[:, index], cells = _read(column)
-        stray = None if cells is None or index in columns.levels else cells.first(Meaning.WORD)
-        if stray:
-            raise UserError(
-                f"Column {columns.name(index)!r} held {columns.kinds.get(index, 'number')}s in "
-                f"training, but has {stray[1]!r} in {block.place(stray[0])}.",
-                Remedy(
-                    "Correct the cell.",
-                    "Correct the cell, or say how to read it (--decimal, --date-format).",
-                ),
-            )
-    return replace(block, X=_checked(X, block, columns))
-
-
-def survey(block: Block, columns: Columns) -> tuple[Block, tuple[Tally, ...]]:
-    """Read a block for the scan, which counts what each column of a frame holds."""
-    if not isinstance(block.X, pd.DataFrame):
-        return to_numbers(block, columns), ()
-    X, tallies = np.empty(block.X.shape, order="F"), []
-    counted = block.weights > 0
-    for index, (_, column) in enumerate(block.X.items()):
-        X[:, index], cells = _read(column)
-        name = columns.name(index)
-        if cells is None:
-            meaning = {"b": Meaning.BOOLEAN, "M": Meaning.TIMESTAMP}.get(column.dtype.kind)
-            n_present = int(np.sum(counted & ~np.isnan(X[:, index])))
-            tallies.append(Tally.of_numbers(name, meaning or Meaning.NUMBER, n_present))
-        else:
-            declared = isinstance(column.dtype, pd.CategoricalDtype)
-            tallies.append(Tally.of_text(name, declared, replace(cells, rows=cells.rows[counted])))
-    return replace(block, X=_checked(X, block, columns)), tuple(tallies)
-
-
-def _read(column: pd.Series) -> tuple[Floats, Cells | None]:
-    if column.dtype.kind in "biuf":
-        return column.to_numpy(float, na_value=np.nan), None
-    if column.dtype.kind in "Mm":
-        return seconds(column), None
+@contextmanager
+def flat_cells(column: pd.Series) -> Iterator[None]:
+    """Name a column whose cells are no single real values."""
     if column.dtype.kind == "c":
         raise UserError(f"Complex data not supported: column {column.name!r}.")
     try:
-        cells = Cells.of(column)
-    except (TypeError, NotImplementedError) as error:
+        yield
+    except (TypeError, NotImplementedError) as error:  # from hashing the cells
         raise UserError(f"Column {column.name!r} holds lists or records.", LEAVE_OUT) from error
-    return cells.numbers, cells
 
 
-def _checked(X: Any, block: Block, columns: Columns) -> Matrix:
+def checked(X: Any, block: Block, columns: Columns) -> Matrix:
     """A real matrix without infinities, and without gaps unless they are allowed."""
     if sp.issparse(X):
         X = sp.csr_array(X)
@@ -125,20 +141,21 @@ def _checked(X: Any, block: Block, columns: Columns) -> Matrix:
     elif np.ma.isMaskedArray(X):
         X = np.ma.filled(X.astype(float), np.nan)
     elif X.dtype.kind == "O":
-        X = pd.DataFrame(X).astype("Float64").to_numpy(float, na_value=np.nan)
+        with suppress(TypeError, ValueError):  # refused below
+            X = pd.DataFrame(X).astype("Float64").to_numpy(float, na_value=np.nan)
     if X.dtype.kind not in "biuf":
         raise UserError(f"X holds {X.dtype} values. Pass real numbers, or a data frame.")
     if X.shape[1] != columns.count:
         raise UserError(f"Block {block.index} of X has {X.shape[1]} columns, not {columns.count}.")
     values = X.data if sp.issparse(X) else X
-    # Beyond this, squares overflow. NaN fails both comparisons.
+    # NaN fails both comparisons.
     if (
         X.dtype.kind != "f"
         or not values.size
-        or -1e150 < float(values.min()) <= float(values.max()) < 1e150
+        or -LARGEST < float(values.min()) <= float(values.max()) < LARGEST
     ):
         return X
-    bad = np.abs(values, dtype=float) >= 1e150
+    bad = np.abs(values, dtype=float) >= LARGEST
     problem = "infinity, or a value beyond 1e150,"
     if not bad.any() and (sp.issparse(X) or not columns.allow_missing):
         bad = np.isnan(values)

@@ -12,9 +12,10 @@ from daskelm._arrays import Floats, Matrix, spans
 
 @dataclass(frozen=True)
 class Moments:
-    """Per column: how many values are present, their mean, centred sum of squares and range."""
+    """Per column: the weight of its values and gaps, their mean, centred squares and range."""
 
     count: Floats
+    gaps: Floats
     mean: Floats
     squares: Floats
     low: Floats
@@ -40,7 +41,7 @@ class Moments:
         columns -= mean[:, None]
         if incomplete:
             columns[missing] = 0
-        return cls(count, mean, np.vecdot(columns, columns), low, high)
+        return cls(count, columns.shape[1] - count, mean, np.vecdot(columns, columns), low, high)
 
     @classmethod
     def _of_sparse(cls, X: Matrix) -> "Moments":
@@ -49,7 +50,14 @@ class Moments:
         zeros = n_rows - np.bincount(X.indices, minlength=n_columns)
         stored = np.bincount(X.indices, (X.data - mean[X.indices]) ** 2, n_columns)
         low, high = (edge.toarray().ravel().astype(float) for edge in (X.min(0), X.max(0)))
-        return cls(np.full(n_columns, float(n_rows)), mean, stored + zeros * mean**2, low, high)
+        return cls(
+            np.full(n_columns, float(n_rows)),
+            np.zeros(n_columns),
+            mean,
+            stored + zeros * mean**2,
+            low,
+            high,
+        )
 
     def __add__(self, other: "Moments") -> "Moments":
         count = self.count + other.count
@@ -57,6 +65,7 @@ class Moments:
         step = other.mean - self.mean
         return Moments(
             count,
+            self.gaps + other.gaps,
             self.mean + share * step,
             self.squares + other.squares + self.count * share * step**2,
             np.fmin(self.low, other.low),

@@ -1,20 +1,38 @@
-"""The first pass: column statistics, classes and bounded samples of rows."""
+"""The first pass: what the columns hold, the classes, and bounded samples of the rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from daskelm._columns.columns import Columns, survey, to_numbers
+from daskelm._arrays import Floats, Matrix
+from daskelm._columns.columns import Columns, checked, flat_cells
+from daskelm._columns.encoders import Numeric, typed_meaning, typed_values
+from daskelm._columns.fingerprints import cell_fingerprints, example_keys
+from daskelm._columns.kinds import fit_encoder
 from daskelm._columns.moments import Moments
+from daskelm._columns.sample import Sample
+from daskelm._columns.tally import Tally
 from daskelm._columns.targets import Classes
+from daskelm._columns.text import Cells
 from daskelm._errors import UserError
 from daskelm._rows.block import Block, Parts, Sums
 from daskelm._rows.hashing import hash_rows
 from daskelm._rows.rows import Rows, count
-from daskelm._rows.sample import Sample
-from daskelm._validation.shaping_rows import example_keys
 
 SAMPLE_ROWS = 4000
+
+
+@dataclass(frozen=True)
+class ScanRequest:
+    """What a scan is to find. Without ``layer``, the ``columns`` are those of a fitted one."""
+
+    columns: Columns
+    seed: int
+    layer: bool
+    classes: bool
+    n_examples: int
 
 
 @dataclass(frozen=True)
@@ -29,16 +47,19 @@ class Scan(Sums):
     examples: Sample | None = None  # distinct in X and y
     classes: Classes | None = None
 
-
-@dataclass(frozen=True)
-class ScanRequest:
-    """What a scan is to find."""
-
-    columns: Columns
-    seed: int
-    layer: bool  # the makings of a layer; otherwise ``columns`` are a fitted layer's
-    classes: bool
-    n_examples: int
+    def fit_columns(self, columns: Columns) -> Columns:
+        """Give each column the encoder of what it holds."""
+        assert self.moments is not None
+        moments = self.moments
+        gaps = (moments.gaps / (moments.gaps + moments.count)).tolist()
+        if self.tallies is None:
+            encoders = {i: Numeric(gaps[i]) for i in np.flatnonzero(gaps).tolist()}
+            return replace(columns, encoders=dict(encoders))
+        fitted = {
+            i: fit_encoder(tally, gaps[i], moments.mean[i], 1.0)
+            for i, tally in enumerate(self.tallies.items)
+        }
+        return replace(columns, encoders={i: e for i, e in fitted.items() if e != Numeric()})
 
 
 def scan(rows: Rows, request: ScanRequest) -> Scan:
@@ -56,26 +77,59 @@ def require_rows(any_rows: bool, any_weight: bool) -> None:
 
 
 def _scan_block(block: Block, request: ScanRequest) -> Scan:
-    sizes = count(block)
-    block, tallies = (
-        survey(block, request.columns)
-        if request.layer
-        else (to_numbers(block, request.columns), ())
-    )
-    block = block.weighted()
-    if not len(block):
+    sizes, raw = count(block), block.weighted()
+    if request.layer:
+        X, tallies = survey(block, request.columns)
+    else:
+        X, tallies = request.columns.read(block).X, None
+    if not len(raw):
         return Scan(sizes)
-    X, weights = block.X, block.weights
+    X, weights = X if len(raw) == len(block) else X[block.weights > 0], raw.weights
+    cells: Any = raw.X if isinstance(raw.X, pd.DataFrame) else X
     keys = hash_rows(X, request.seed)
     moments = inputs = examples = None
     if request.layer:
         moments = Moments.of(X)
-        inputs = Sample.of(_bounded(SAMPLE_ROWS, X.shape[1]), keys, X, weights, weights)
+        inputs = Sample.of(_bounded(SAMPLE_ROWS, X.shape[1]), keys, cells, weights, weights)
     if request.n_examples:
         size = _bounded(request.n_examples, X.shape[1])
-        examples = Sample.of(size, example_keys(keys, block.y, request.seed), X, block.y, weights)
-    classes = Classes.of(block.y, weights) if request.classes else None
-    return Scan(sizes, len(block), moments, Parts(tallies), inputs, examples, classes)
+        examples = Sample.of(size, example_keys(keys, raw.y, request.seed), cells, raw.y, weights)
+    classes = Classes.of(raw.y, weights) if request.classes else None
+    return Scan(sizes, len(raw), moments, tallies, inputs, examples, classes)
+
+
+def survey(block: Block, columns: Columns) -> tuple[Matrix, Parts | None]:
+    """A block's fingerprints and, for a frame, a tally of each column's rows that have weight."""
+    if not isinstance(block.X, pd.DataFrame):
+        return checked(block.X, block, columns), None
+    X, tallies = np.empty(block.X.shape, order="F"), []
+    counted = block.weights > 0
+    weights, placeholders = block.weights[counted], []
+    for index, (_, column) in enumerate(block.X.items()):
+        with flat_cells(column):
+            X[:, index], tally, spelled = _survey(column, columns.name(index), counted, weights)
+        tallies.append(tally)
+        placeholders += [(spelled, index)] * (spelled is not None)
+    # Whether a cell such as "NA" is a gap depends on the whole column, so it is not refused yet.
+    for spelled, index in placeholders:
+        X[spelled, index] = 0
+    checked(X, block, columns)
+    for spelled, index in placeholders:
+        X[spelled, index] = np.nan
+    return X, Parts(tuple(tallies))
+
+
+def _survey(
+    column: pd.Series, name: str, counted: Any, weights: Floats
+) -> tuple[Floats, Tally, Any]:
+    """A column's fingerprints, its tally, and the rows whose text spells a gap."""
+    if meaning := typed_meaning(column):
+        values = typed_values(column)
+        return values, Tally.of_typed(name, meaning, np.isnan(values)[counted], weights), None
+    cells, declared = Cells.of(column), isinstance(column.dtype, pd.CategoricalDtype)
+    values = cell_fingerprints(cells)
+    tally = Tally.of_cells(name, declared, cells.take(counted), weights)
+    return values, tally, np.flatnonzero(np.isnan(values) & ~cells.empty[cells.rows])
 
 
 def _bounded(n_rows: int, n_columns: int) -> int:

@@ -1,20 +1,16 @@
-"""Counting what a table's columns hold, and deciding from that what each one is."""
+"""Counting what a column's cells hold, in a form that adds across blocks."""
 
-import re
-from collections import Counter
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
+import pandas as pd
 
-from daskelm._arrays import Ints
-from daskelm._columns.text import DRESSED_NUMBER, OTHER_DATE, Cells, Meaning, interpret
+from daskelm._arrays import Bools, Floats
+from daskelm._columns.columns import LEAVE_OUT
+from daskelm._columns.text import Cells, Meaning
 from daskelm._errors import Remedy, UserError
 
 MOST_LEVELS = 100_000
-_MOST_NUMERALS = 1000
-LEAVE_OUT = Remedy("Leave it out of X.", "Leave it out (--drop).")
 
 
 def or_declare(python: str, command: str | None = None) -> Remedy:
@@ -25,115 +21,79 @@ def or_declare(python: str, command: str | None = None) -> Remedy:
     )
 
 
-_OTHER_DATES = or_declare("Use pandas.to_datetime", "Give the form, as in --date-format %d/%m/%Y")
-_DRESSED_NUMBERS = or_declare(
-    "Use pandas.to_numeric", "For a decimal comma pass --decimal ','; otherwise write them plainly"
-)
-
-
-class Level(NamedTuple):
-    code: float  # infinity for the missing value, whose text is empty
-    text: str
-    rows: int
-
-
 @dataclass(frozen=True)
 class Tally:
-    """How many of a column's cells have each `Meaning`, and how often each text occurs.
+    """How many cells have each `Meaning`, and each distinct text's rows and weight.
 
-    ``numerals`` counts the texts that are not words, and is ``None`` once there are too many for
-    them to be levels.
+    ``complete`` is false once some cells are not among the ``texts``: they came as typed numbers,
+    or were numerals too many to be levels. ``verbatim`` marks a declared category of text.
     """
 
     name: str
-    declared: bool  # as a category
-    meanings: Ints
-    words: dict[str, int]
-    numerals: dict[str, int] | None
+    declared: bool
+    verbatim: bool
+    complete: bool
+    meanings: Floats
+    texts: np.ndarray
+    is_word: Bools
+    rows: Floats
+    weights: Floats
 
     @classmethod
-    def of_numbers(cls, name: str, meaning: Meaning, n_present: int) -> "Tally":
-        return cls(name, False, np.bincount([meaning], [n_present], len(Meaning)), {}, {})
+    def of_typed(cls, name: str, meaning: Meaning, gaps: Bools, weights: Floats) -> "Tally":
+        n_gaps = np.count_nonzero(gaps)
+        meanings = np.bincount(
+            [Meaning.MISSING, meaning], [n_gaps, len(gaps) - n_gaps], len(Meaning)
+        )
+        gap = (
+            np.array([""], object),
+            np.zeros(1, bool),
+            meanings[:1],
+            np.array([weights[gaps].sum()]),
+        )
+        return cls(name, False, False, n_gaps == len(gaps), meanings, *gap)
 
     @classmethod
-    def of_text(cls, name: str, declared: bool, cells: Cells) -> "Tally":
-        counts = np.bincount(cells.rows, minlength=len(cells.meanings))
-
-        def count(kept: np.ndarray) -> dict[str, int]:
-            counter: Counter[str] = Counter()
-            for text, n in zip(cells.spellings.filter(kept).to_pylist(), counts[kept], strict=True):
-                counter[text] += int(n)
-            return dict(counter)
-
-        present = (counts > 0) & (cells.meanings != Meaning.MISSING)
-        words = present & (declared | (cells.meanings == Meaning.WORD))
-        rest = present & ~words
-        numerals = count(rest) if rest.sum() <= _MOST_NUMERALS else None
-        meanings = np.bincount(cells.meanings, counts, len(Meaning))
-        tally = cls(name, declared, meanings, count(words), numerals)
-        if len(tally.words) > max(0.99 * len(cells.rows), 1000) or len(tally.words) > MOST_LEVELS:
-            tally.kind()  # refuses now, rather than after the whole scan
-        return tally
+    def of_cells(cls, name: str, declared: bool, cells: Cells, weights: Floats) -> "Tally":
+        rows, weight = (np.bincount(cells.rows, w, len(cells.typed)) for w in (None, weights))
+        verbatim = declared and bool((~cells.typed & ~cells.empty)[rows > 0].any())
+        meanings = np.bincount(cells.meanings, rows, len(Meaning))
+        texts = np.asarray(cells.spellings), cells.meanings == Meaning.WORD, rows, weight
+        return cls(name, declared, verbatim, True, meanings, *texts).merged()
 
     def __add__(self, other: "Tally") -> "Tally":
-        numerals = None
-        if self.numerals is not None and other.numerals is not None:
-            numerals = dict(Counter(self.numerals) + Counter(other.numerals))
-        tally = Tally(
+        return Tally(
             self.name,
             self.declared or other.declared,
+            self.verbatim or other.verbatim,
+            self.complete and other.complete,
             self.meanings + other.meanings,
-            dict(Counter(self.words) + Counter(other.words)),
-            numerals if numerals is not None and len(numerals) <= _MOST_NUMERALS else None,
-        )
-        if len(tally.words) > MOST_LEVELS:
-            tally.kind()
-        return tally
+            *(np.concatenate(pair) for pair in zip(self._counts, other._counts, strict=True)),
+        ).merged()
 
-    def levels(self, n_rows: int) -> list[Level]:
-        """The distinct values, commonest first, each in its commonest spelling."""
-        spelled = self.words | (self.numerals or {})
-        spelled[""] = n_rows - sum(spelled.values())
-        texts = sorted((text for text in spelled if spelled[text]), key=lambda t: (-spelled[t], t))
-        codes = np.fmin(interpret(pa.array(texts, pa.string()))[1], np.inf).tolist()
-        levels: dict[float, Level] = {}
-        for code, text in zip(codes, texts, strict=True):
-            level = levels.get(code, Level(code, text, 0))
-            levels[code] = Level(code, level.text, level.rows + spelled[text])
-        return sorted(levels.values(), key=lambda level: (-level.rows, level.code))
+    @property
+    def words(self) -> dict[str, float]:
+        """The rows of each text that is no number, time, truth value or gap."""
+        return dict(zip(self.texts[self.is_word], self.rows[self.is_word], strict=True))
 
-    def kind(self) -> str:
-        """Say "number", "boolean", "timestamp" or "category", or refuse the column."""
-        n_present = self.meanings[Meaning.NUMBER :].sum()
-        if not self.declared:
-            self._refuse_near_numbers(n_present)
-            if not self.words:
-                return Meaning(int(self.meanings[1:].argmax()) + 1).name.lower()
-        n_levels = len(self.words)
-        if n_levels > MOST_LEVELS or (not self.declared and n_levels > max(0.9 * n_present, 19)):
-            raise UserError(
-                f"Column {self.name!r} looks like an identifier or free text: {n_levels} different "
-                f"values in {n_present:.0f} rows.",
-                LEAVE_OUT,
-            )
-        return "category"
+    @property
+    def _counts(self) -> tuple[np.ndarray, ...]:
+        return self.texts, self.is_word, self.rows, self.weights
 
-    def _refuse_near_numbers(self, n_present: float) -> None:
-        numbers, times = self.meanings[[Meaning.NUMBER, Meaning.TIMESTAMP]]
-        if numbers and times and not self.words:
-            raise UserError(f"Column {self.name!r} mixes numbers and dates. Keep to one of them.")
-        for pattern, plain, problem, remedy in (
-            (OTHER_DATE, times, "dates that are not written as YYYY-MM-DD", _OTHER_DATES),
-            (DRESSED_NUMBER, numbers, "numbers with commas, spaces or signs", _DRESSED_NUMBERS),
-        ):
-            alike = {word: n for word, n in self.words.items() if re.match(pattern, word)}
-            if alike and plain + sum(alike.values()) > n_present / 2:
+    def merged(self) -> "Tally":
+        """Join equal texts, and keep their number bounded."""
+        index, texts = pd.factorize(self.texts)
+        words, rows, weights = (np.bincount(index, part) for part in self._counts[1:])
+        kept, complete = rows > 0, self.complete
+        if np.sum(kept & (texts != "")) > MOST_LEVELS:
+            if self.declared or np.sum(kept & (words > 0)) > MOST_LEVELS:
                 raise UserError(
-                    f"Column {self.name!r} has {problem}, such as {min(alike)!r}.", remedy
+                    f"Column {self.name!r} looks like an identifier or free text: it has more "
+                    f"than {MOST_LEVELS:,} different values, which is the limit.",
+                    LEAVE_OUT,
                 )
-        if self.words and numbers + times >= n_present / 2:
-            raise UserError(
-                f"Column {self.name!r} is mostly {'dates' if times > numbers else 'numbers'} but "
-                f"also holds {min(self.words)!r}.",
-                or_declare("Correct or empty such cells"),
-            )
+            complete = False
+        if not complete:
+            kept &= words > 0
+        counts = {"is_word": words[kept] > 0, "rows": rows[kept], "weights": weights[kept]}
+        return replace(self, complete=complete, texts=texts[kept], **counts)

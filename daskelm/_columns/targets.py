@@ -77,6 +77,10 @@ class Classes:
             raise UserError("Some class labels are text and others are not. Use one type.")
         return Classes.of(np.r_[self.labels, other.labels], np.r_[self.weights, other.weights])
 
+    @property
+    def n_outputs(self) -> int:
+        return len(self.labels) if len(self.labels) > 2 else 1
+
     def index(self, y: np.ndarray) -> Ints:
         """Each label's position, or -1 for a label that is not a class."""
         rows, distinct = pd.factorize(y)

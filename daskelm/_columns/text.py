@@ -1,11 +1,11 @@
-"""What a cell of text means: nothing, a number, a truth value, a time, or a word.
+"""What a cell of text means: nothing, a number, a truth value, a time, or a word."""
 
-Every cell becomes a float, so that tables and arrays share all that follows. A word becomes a
-hash of itself, far outside the range of any real number in a table.
-"""
-
-from dataclasses import dataclass
+import unicodedata
+from dataclasses import dataclass, replace
+from datetime import date
 from enum import IntEnum
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,6 +26,7 @@ OTHER_DATE = (
     rf"|([a-z]+, )?{_MONTH}\.? \d\d?[a-z]*,? \d{{4}})([T ,].*)?$"
 )
 DRESSED_NUMBER = r"^[(+-]?[$€£¥]?\s?[+-]?\d[\d.,'’\s\xa0\u202f]*([eE][+-]?\d+)?[%$€£¥)-]?$"  # noqa: RUF001
+_LONGEST_TYPED_FLOAT = 11  # characters; a float32 with more would spell itself with fewer
 
 
 class Meaning(IntEnum):
@@ -38,29 +39,85 @@ class Meaning(IntEnum):
 
 @dataclass(frozen=True)
 class Cells:
-    """A column of text, as its distinct spellings and which of them each row has."""
+    """A column as its distinct spellings, and which of them each row has.
+
+    The last spelling is empty, and stands for null. ``typed`` says which ones were not text.
+    """
 
     spellings: pa.Array
-    meanings: Ints
-    values: Floats
+    typed: Bools
     rows: Ints
 
     @classmethod
-    def of(cls, column: pd.Series | np.ndarray) -> "Cells":
+    def of(cls, column: pd.Series | np.ndarray, *, compose: bool = True) -> "Cells":
+        """``compose`` brings the text to Unicode's form NFC."""
         rows, distinct = pd.factorize(pd.Series(column, copy=False))
-        # factorize gives a missing value the index -1, which finds the empty text at the end.
-        texts = pa.array(pd.Series(distinct).astype(str), pa.string())
-        spellings = pc.utf8_trim_whitespace(pa.chunked_array([texts, [""]]).combine_chunks())
-        return cls(spellings, *interpret(spellings), rows % len(spellings))
+        if isinstance(distinct.dtype, pd.CategoricalDtype):
+            distinct = distinct.astype(distinct.categories.dtype)
+        texts, typed = _spelled(distinct)
+        texts = pc.utf8_trim_whitespace(pa.chunked_array([texts, [""]]).combine_chunks())
+        if compose and not pc.all(pc.string_is_ascii(texts)).as_py():
+            texts = pa.array([unicodedata.normalize("NFC", text) for text in texts.to_pylist()])
+        return cls(texts, np.append(typed, False), rows % len(texts))
+
+    @cached_property
+    def _interpreted(self) -> tuple[Ints, Floats]:
+        return interpret(self.spellings)
+
+    @property
+    def meanings(self) -> Ints:
+        """Of each spelling."""
+        return self._interpreted[0]
+
+    @property
+    def values(self) -> Floats:
+        """The number or the seconds that each spelling stands for, or NaN."""
+        return self._interpreted[1]
+
+    @property
+    def empty(self) -> Bools:
+        """Which spellings are no text at all."""
+        return is_in(self.spellings, ("",))
 
     @property
     def numbers(self) -> Floats:
         return self.values[self.rows]
 
+    def take(self, rows: Bools) -> "Cells":
+        return self if rows.all() else replace(self, rows=self.rows[rows])
+
     def first(self, meaning: Meaning) -> tuple[int, str] | None:
         """The first row that has this meaning, and its text."""
         found = np.flatnonzero((self.meanings == meaning)[self.rows])
         return (int(found[0]), self.spellings[self.rows[found[0]]].as_py()) if len(found) else None
+
+
+def _spelled(values: pd.Index) -> tuple[pa.Array, Bools]:
+    """Each value as text, and whether it was something else."""
+    if pd.api.types.infer_dtype(values) in ("string", "empty"):
+        return pa.array(values.to_numpy(object), pa.string()), np.zeros(len(values), bool)
+    typed = np.array([not isinstance(value, str) for value in values], bool)
+    return pa.array(map(_spell, values), pa.string(), size=len(values)), typed
+
+
+def _spell(value: Any) -> str:
+    """One spelling for a value, whichever type holds it."""
+    if isinstance(value, float | np.floating):
+        if float(value).is_integer() and abs(float(value)) < 2**64:
+            return str(int(value))
+        # A float32 shows its rounding once it has been widened, as 0.10000000149011612.
+        text = repr(float(value))
+        narrow = len(text) > _LONGEST_TYPED_FLOAT and abs(float(value)) < 1e38
+        return str(np.float32(value)) if narrow and float(np.float32(value)) == value else text
+    if isinstance(value, date | np.datetime64):
+        time = pd.Timestamp(value)
+        return str(time.tz_convert(None) if time.tz else time).removesuffix(" 00:00:00")
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def fold_case(texts: pa.Array) -> pa.Array:
+    """Letter case is typing, except in short codes such as "Aa" and "AA"."""
+    return pc.if_else(pc.greater(pc.utf8_length(texts), 2), pc.utf8_lower(texts), texts)
 
 
 def interpret(texts: pa.Array) -> tuple[Ints, Floats]:
@@ -80,12 +137,6 @@ def interpret(texts: pa.Array) -> tuple[Ints, Floats]:
         times = texts.filter(found).to_pandas().str.removesuffix(" UTC")
         values[found] = seconds(pd.to_datetime(times, format="ISO8601", utc=True, errors="coerce"))
         meanings[found & ~np.isnan(values)] = Meaning.TIMESTAMP
-
-    if (found := meanings == Meaning.WORD).any():
-        # Letter case is typing, except in short codes such as "Aa" and "AA".
-        words = pc.if_else(pc.greater(pc.utf8_length(texts), 2), lower, texts).filter(found)
-        hashes = pd.util.hash_array(words.to_numpy(zero_copy_only=False), categorize=False)
-        values[found] = np.ldexp((hashes >> 12) + 2.0**52, 200)
     return meanings, values
 
 

@@ -13,19 +13,18 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from daskelm._columns import targets
-from daskelm._columns.targets import Labelling
 from daskelm._errors import UserError
-from daskelm._estimators.common import check_inputs, note_inputs
+from daskelm._estimators.common import note_inputs
 from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._format.checkpoint import checkpointed
 from daskelm._format.model import write_model
 from daskelm._model import inference
 from daskelm._model.fit import fit
 from daskelm._model.merge import check_mergeable, merge, update
+from daskelm._model.metrics import score
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
-from daskelm._rows.hashing import draw_seed
 from daskelm._rows.rows import Rows
 
 
@@ -72,7 +71,7 @@ class ELM(BaseEstimator):
         self : object
             The fitted model.
         """
-        return self._fit(X, y, sample_weight, self._labelling())
+        return self._fit(self._rows(X, y, sample_weight), self._settings())
 
     def predict(self, X: Any) -> Any:
         """Predict targets or class labels.
@@ -176,8 +175,8 @@ class ELM(BaseEstimator):
             if type(model) is not type(self):
                 raise UserError(f"Cannot merge {type(self).__name__} with {type(model).__name__}.")
             check_is_fitted(model)
-            check_mergeable(model._options(), model._labelling())
-        merged = merge([m._model for m in (self, *others)], self._options(), self._labelling())
+            check_mergeable(model._settings())
+        merged = merge([m._model for m in (self, *others)], self._settings())
         return clone(self)._adopt(merged, self.hidden_)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -207,12 +206,6 @@ class ELM(BaseEstimator):
             random_state=self.random_state,
         )
 
-    def _options(self) -> ReadoutOptions:
-        return self._settings().readout
-
-    def _labelling(self) -> Labelling | None:
-        return self._settings().labelling
-
     def _layer(self) -> tuple[HiddenLayer, bool]:
         """The hidden layer to fit, or to use as it is if frozen."""
         layer, frozen = self.hidden, isinstance(self.hidden, FrozenEstimator)
@@ -229,30 +222,27 @@ class ELM(BaseEstimator):
         return layer, frozen
 
     def _rows(self, X: Any, y: Any, sample_weight: Any) -> Rows:
-        if y is None and not isinstance(X, Rows):
+        if y is None:
             raise UserError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         return Rows.of(X, y, sample_weight)
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, labelling: Labelling | None) -> Self:
-        options, (layer, frozen) = self._options(), self._layer()
-        hidden = layer._features if frozen else layer._options()
-        rows = self._rows(X, y, sample_weight)
+    def _fit(self, rows: Rows, settings: Settings) -> Self:
+        layer, is_frozen = self._layer()
+        frozen = layer._features if is_frozen else None
         if frozen:
-            check_inputs(self, layer._features.columns, rows)
-        with checkpointed(rows, self._settings(), layer._features if frozen else None) as seed:
-            layer_seed = seed if layer.random_state is None else draw_seed(layer.random_state)
-            return self._adopt(fit(rows, hidden, options, labelling, (layer_seed, seed)), layer)
+            frozen.columns.check(rows, type(self).__name__)
+        with checkpointed(rows, settings, frozen) as seed:
+            return self._adopt(fit(rows, settings, seed, frozen), layer)
 
-    def _partial_fit(self, X: Any, y: Any, sample_weight: Any, labelling: Labelling | None) -> Self:
-        check_mergeable(self._options(), labelling)
+    def _partial_fit(self, rows: Rows, settings: Settings) -> Self:
+        check_mergeable(settings)
         if not hasattr(self, "_model"):
-            return self._fit(X, y, sample_weight, labelling)
-        rows = check_inputs(self, self._model.features.columns, self._rows(X, y, sample_weight))
-        with checkpointed(rows, self._settings(), self._model) as seed:
-            model = update(self._model, rows, self._options(), labelling, seed)
-        return self._adopt(model, self.hidden_)
+            return self._fit(rows, settings)
+        self._model.features.columns.check(rows, type(self).__name__)
+        with checkpointed(rows, settings, self._model) as seed:
+            return self._adopt(update(self._model, rows, settings, seed), self.hidden_)
 
     def _adopt(self, model: Model, layer: HiddenLayer) -> Self:
         self._model = model
@@ -264,12 +254,8 @@ class ELM(BaseEstimator):
         self.alpha_, self.l1_ratio_, self.alphas_ = choice.alpha, choice.l1_ratio, choice.alphas
         self.loss_path_ = choice.losses[0] if np.isscalar(self.l1_ratio) else choice.losses
         self.criterion_, self.solver_ = choice.criterion, readout.solver
-        self.n_neurons_ = readout.width - features.layer.n_linear
+        self.n_neurons_, self.feature_importances_ = model.n_neurons, model.relevance
         self.n_iter_, self.n_passes_ = readout.n_iter, model.n_passes
-        relevance = features.layer.relevance(
-            readout.coef, unit_length=features.shaping_rows is not None
-        )
-        self.feature_importances_ = relevance / (relevance.sum() or 1)
         if model.classes is not None:
             self.classes_ = model.classes.labels
         note_inputs(self, features.columns)
@@ -278,7 +264,7 @@ class ELM(BaseEstimator):
     def _read(self, rows: Rows) -> Rows:
         check_is_fitted(self)
         features = self._model.features
-        return features.read(check_inputs(self, features.columns, rows))
+        return features.read(features.columns.check(rows, type(self).__name__))
 
     def _predict(self, X: Any, kind: str) -> Any:
         check_is_fitted(self)
@@ -288,10 +274,12 @@ class ELM(BaseEstimator):
             "predict", inference.predict, *shared, like=self._empty_result(output)
         )
 
-    def _evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
+    def _evaluate(self, X: Any, y: Any, sample_weight: Any) -> dict[str, float]:
         check_is_fitted(self)
-        rows = check_inputs(self, self._model.features.columns, self._rows(X, y, sample_weight))
-        return inference.evaluate(self._model, rows)
+        rows = self._model.features.columns.check(
+            self._rows(X, y, sample_weight), type(self).__name__
+        )
+        return score(self._model, rows)
 
     def _hat(self) -> tuple[Any, ...]:
         return self._model.features.layer, self._model.spectrum, self.alpha_

@@ -186,7 +186,8 @@ class ELMClassifier(ClassifierMixin, ELM):
             The updated model.
         """
         known = None if classes is None else np.asarray(classes)
-        return self._partial_fit(X, y, sample_weight, replace(self._labelling(), known=known))
+        settings = replace(self._settings(), known_classes=known)
+        return self._partial_fit(self._rows(X, y, sample_weight), settings)
 
     def _rows(self, X: Any, y: Any, sample_weight: Any) -> Rows:
         rows = super()._rows(X, y, sample_weight)

@@ -10,12 +10,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from daskelm._columns.targets import Labelling
 from daskelm._errors import UserError
-from daskelm._estimators.common import check_inputs, note_inputs
+from daskelm._estimators.common import note_inputs
 from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
 from daskelm._model import inference
-from daskelm._model.fit import prepare
-from daskelm._rows.hashing import draw_seed
+from daskelm._model.fit import fit_layer
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import require_memory
 
@@ -112,7 +111,7 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         labelling = Labelling() if adaptive and not _is_numeric(y) else None
         needed = 8.0 * options.n_neurons * (min(rows.n_columns, 1024) + 16)
         require_memory(0, needed, f"A layer of {options.n_neurons:,} neurons", "Use fewer.")
-        return self._adopt(prepare(rows, options, labelling, draw_seed(self.random_state)).features)
+        return self._adopt(fit_layer(rows, options, labelling))
 
     def transform(self, X: Any) -> Any:
         """Compute the layer's output H.
@@ -130,8 +129,8 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         """
         check_is_fitted(self)
         features, layer = self._features, self._features.layer
-        rows = features.read(check_inputs(self, features.columns, Rows.of(X)))
-        sparse = layer.linear and layer.encoder.keeps_sparse and sp.issparse(getattr(X, "_meta", X))
+        rows = features.read(features.columns.check(Rows.of(X), type(self).__name__))
+        sparse = layer.linear and layer.inputs.keeps_sparse and sp.issparse(getattr(X, "_meta", X))
         like = np.empty((0, layer.width), layer.dtype)
         return rows.map(
             "transform",
@@ -163,9 +162,7 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
             if len(input_features) != len(inputs):
                 raise UserError(f"input_features should have length equal to {len(inputs)}.")
             inputs = list(input_features)
-        names = [
-            f"{inputs[i]}{suffix}" for i, suffix in self._features.input_names[: layer.n_linear]
-        ]
+        names = layer.inputs.names(inputs)[: layer.n_linear]
         return np.array(names + [f"neuron{index}" for index in range(layer.n_neurons)], object)
 
     def _options(self) -> LayerOptions:

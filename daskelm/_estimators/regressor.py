@@ -109,7 +109,7 @@ class ELMRegressor(RegressorMixin, ELM):
         self : ELMRegressor
             The updated model.
         """
-        return self._partial_fit(X, y, sample_weight, None)
+        return self._partial_fit(self._rows(X, y, sample_weight), self._settings())
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -11,8 +11,12 @@ import pandas as pd
 import pyarrow as pa
 import zarr
 
-from daskelm._arrays import Floats, dense
-from daskelm._columns.columns import Columns, survey, to_numbers
+from daskelm._arrays import dense
+from daskelm._columns.columns import Columns
+from daskelm._columns.encoders import Category
+from daskelm._columns.kinds import fit_encoder
+from daskelm._columns.kinds import levels as find_levels
+from daskelm._columns.scan import survey
 from daskelm._columns.targets import check_weights
 from daskelm._errors import UserError
 from daskelm._files.datasets import Arrays, Dataset, Selection, Table
@@ -81,18 +85,17 @@ class _Span:
 
 def convert(rows: Rows, chosen: Selection, style: Style | None, path: Path) -> int:
     """Write the rows as a store, and return their number."""
-    columns = Columns(rows.names, rows.n_columns, {}, {}, allow_missing=True)
-    codes, levels = {}, {}
+    columns, levels = Columns.of(rows, allow_missing=True), {}
     if rows.names is not None:
         for index, tally in enumerate(rows.reduce("scan", _tally, columns).items):
-            if tally.kind() == "category":
-                found = sorted(x for x in tally.levels(rows.n_rows or 0) if x.text)
-                codes[index] = np.array([level.code for level in found])
-                levels[tally.name] = [level.text for level in found]
-    columns = replace(columns, levels=dict.fromkeys(codes, ()))
+            encoder = fit_encoder(tally, 0.0, 0.0, 1.0)
+            if isinstance(encoder, Category):
+                levels[tally.name] = [level.text for level in find_levels(tally) if level.text]
+                encoder = replace(encoder, levels=(*levels[tally.name], ""))
+            columns.encoders[index] = encoder
     labels: dict[Any, int] = {}
     with ZarrWriter(path, "data") as writer:
-        for block in rows.apply(check_weights).stream("convert", _encode, columns, codes, style):
+        for block in rows.apply(check_weights).stream("convert", _encode, columns, style):
             y = block.y
             if isinstance(y, pd.Series):  # labels, numbered as they turn up
                 labels |= {
@@ -112,14 +115,14 @@ def convert(rows: Rows, chosen: Selection, style: Style | None, path: Path) -> i
         return writer.n_rows
 
 
-def _tally(block: Block, columns: Columns) -> Parts:
-    return Parts(survey(replace(block, sample_weight=None), columns)[1])
+def _tally(block: Block, columns: Columns) -> Parts | None:
+    return survey(replace(block, sample_weight=None), columns)[1]
 
 
-def _encode(block: Block, columns: Columns, codes: dict[int, Floats], style: Style | None) -> Block:
-    X = dense(to_numbers(block, columns).X)
-    for index, known in codes.items():
-        X[:, index] = np.where(np.isnan(X[:, index]), np.nan, np.searchsorted(known, X[:, index]))
+def _encode(block: Block, columns: Columns, style: Style | None) -> Block:
+    X = dense(columns.read(block).X)
+    for index, category in columns.categories.items():
+        X[X[:, index] == len(category.levels) - 1, index] = np.nan
     y = block.y
     if style is not None and isinstance(y, pd.DataFrame):
         labelled = style in ("text", "boolean")

@@ -11,7 +11,7 @@ from dask.base import tokenize
 from dask.task_spec import Task
 
 from daskelm._arrays import spans
-from daskelm._columns.columns import find
+from daskelm._columns.names import find
 from daskelm._errors import UserError
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows

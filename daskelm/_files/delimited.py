@@ -17,7 +17,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from fsspec import AbstractFileSystem
 
-from daskelm._columns.columns import find
+from daskelm._columns.names import find
 from daskelm._columns.tally import or_declare
 from daskelm._columns.text import MISSING, NUMBER, is_in, matches
 from daskelm._errors import UserError

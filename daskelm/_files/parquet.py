@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from fsspec import AbstractFileSystem
 
 from daskelm._arrays import spans
-from daskelm._columns.columns import find
+from daskelm._columns.names import find
 from daskelm._errors import UserError
 from daskelm._files.datasets import Table
 from daskelm._rows.blocking import block_rows

@@ -11,6 +11,7 @@ from dask.base import tokenize
 
 from daskelm._arrays import arrays_in
 from daskelm._columns.moments import Moments
+from daskelm._columns.sample import Sample
 from daskelm._columns.scan import Scan
 from daskelm._columns.tally import Tally
 from daskelm._errors import UserError
@@ -25,7 +26,6 @@ from daskelm._rows.hashing import draw_seed
 from daskelm._rows.journal import MANIFEST, Journal, claim, recorded_in
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import n_threads, setting
-from daskelm._rows.sample import Sample
 
 VERSION = 2
 _FINGERPRINTS = ("data", "blocks", "hidden")
@@ -35,8 +35,9 @@ _SAME_QUESTION = 1e-7  # relative; other machines round differently
 # fmt: off
 _RESULTS = Schema(
     record("scan", Scan, "sizes", "n_rows", "moments", "tallies", "inputs", "examples", "classes"),
-    record("moments", Moments, "count", "mean", "squares", "low", "high"),
-    record("tally", Tally, "name", "declared", "meanings", "words", "numerals"),
+    record("moments", Moments, "count", "gaps", "mean", "squares", "low", "high"),
+    record("tally", Tally, "name", "declared", "verbatim", "complete", "meanings", "texts",
+           "is_word", "rows", "weights"),
     record("sample", Sample, "size", "keys", "X", "y", "repeats", "weights"),
     record("parts", Parts, "items"),
     record("loss sums", LossSums, "train_loss", "train_weight", "test_loss", "test_weight",

@@ -1,10 +1,12 @@
 """Between objects and documents, by a schema that names everything that is stored."""
 
+import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 
 from daskelm._errors import UserError
@@ -45,6 +47,9 @@ class Schema:
             if value.dtype.kind in "OT":
                 return {"type": "objects", "items": [convert(item) for item in value.tolist()]}
             return value
+        if isinstance(value, pd.DataFrame):
+            value.to_feather(buffer := io.BytesIO())
+            return {"type": "frame", "feather": np.frombuffer(buffer.getvalue(), np.uint8)}
         if sp.issparse(value):
             rows = value.tocsr()
             parts = {"data": rows.data, "indices": rows.indices, "indptr": rows.indptr}
@@ -68,6 +73,8 @@ class Schema:
                 return dict(convert(items))
             case {"type": "objects", "items": items}:
                 return np.array(convert(items), dtype=object)
+            case {"type": "frame", "feather": content}:
+                return pd.read_feather(io.BytesIO(content.tobytes()))
             case {"type": "csr"}:
                 parts = node["data"], node["indices"], node["indptr"]
                 matrix = sp.csr_array(parts, shape=tuple(node["shape"]))

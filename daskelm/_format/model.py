@@ -4,7 +4,8 @@ from pathlib import Path
 
 from daskelm._arrays import Stacked
 from daskelm._columns.columns import Columns
-from daskelm._columns.encoder import Category, Encoder
+from daskelm._columns.encoders import Boolean, Category, Numeric, Time
+from daskelm._columns.inputs import Inputs
 from daskelm._columns.targets import Classes
 from daskelm._format import archive, version1
 from daskelm._format.documents import Record, Schema, record
@@ -43,12 +44,15 @@ SCHEMA = Schema(
     record("model", Model, "features", "readout", "loss", "classes", "target_shape",
            "target_names", "n_rows", "n_passes", "inverse_temperature"),
     Record("loss", Loss, {"name": "name"}, make_loss),
-    record("features", Features, "columns", "layer", "recipe", "shaping_rows"),
-    record("columns", Columns, "names", "count", "kinds", "levels", "allow_missing"),
-    record("inputs", Encoder, "numeric", "gaps", "categories", "centre", "gain", "mean", "limits",
-           "keeps_sparse"),
-    record("category", Category, "column", "codes", "shares"),
-    record("layer", Layer, "neurons", "linear", "dtype", "warp", inputs="encoder"),
+    record("features", Features, "layer", "recipe", "shaping_rows"),
+    record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
+           "lenient"),
+    record("number", Numeric, "gap_share", "lenient"),
+    record("boolean", Boolean, "gap_share", "lenient"),
+    record("time", Time, "gap_share", "lenient"),
+    record("category", Category, "levels", "n_common", "means", "matching"),
+    record("inputs", Inputs, "columns", "centre", "gain", "mean", "limits", "keeps_sparse"),
+    record("layer", Layer, "inputs", "neurons", "linear", "dtype", "warp"),
     record("neurons", Neurons, "activation", "weights", "bias", "decay", "faces"),
     record("warp", Warp, "inputs", "median", "gain", "mean", "deviation"),
     record("shaping rows", ShapingRows, "keys", "seed"),

@@ -23,12 +23,16 @@ _RECORDS: dict[str, tuple[str, dict[str, str]]] = {
     "RowSummary": ("rows", {}),
     "Stacked": ("stacked", {}),
 }
+_RAREST_GAP = 1e-12
 
 
 def migrate(document: Document) -> Document:
     """A model file's document."""
     content = entries(retag(document))
     model, settings = content["model"], _settings(content)
+    features = model["features"]
+    inputs = features["layer"]["inputs"]
+    inputs["columns"] = _columns(features.pop("columns"), inputs)
     loss = {"type": "loss", "name": settings["readout"]["loss"]}
     return {"model": model | {"loss": loss}, "settings": settings}
 
@@ -55,6 +59,37 @@ def retag(node: Any) -> Document:
 
 def entries(mapping: Document) -> dict[Any, Document]:
     return dict(mapping["items"])
+
+
+def _columns(columns: Document, inputs: Document) -> Document:
+    """An encoder per column. Levels were stored as text too, so their hashes are not needed."""
+    kinds, levels = entries(columns["kinds"]), entries(columns["levels"])
+    gap_shares = inputs["centre"][len(inputs["numeric"]) :].tolist()
+    gaps = dict(zip(inputs["gaps"].tolist(), gap_shares, strict=False))
+    encoders = {}
+    for column in sorted(kinds.keys() - levels.keys() | gaps.keys()):
+        tag = {"timestamp": "time", "boolean": "boolean"}.get(kinds.get(column), "number")
+        # An adaptive layer's centres were rounded, which must not make a rare gap vanish.
+        share = max(gaps[column], _RAREST_GAP) if column in gaps else 0.0
+        encoders[column] = {"type": tag, "gap_share": share, "lenient": True}
+    for category in inputs["categories"]:
+        texts = levels[category["column"]]
+        encoders[category["column"]] = {
+            "type": "category",
+            "levels": texts,
+            "n_common": len(texts),
+            "means": category["shares"],
+            "matching": "float",
+        }
+    return {
+        "type": "columns",
+        "labels": columns["names"],
+        "text_labels": columns["names"] is not None,
+        "count": columns["count"],
+        "allow_missing": columns["allow_missing"],
+        "encoders": {"type": "mapping", "items": [list(pair) for pair in sorted(encoders.items())]},
+        "lenient": True,
+    }
 
 
 def _settings(content: dict[str, Document]) -> Document:

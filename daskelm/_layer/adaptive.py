@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from daskelm._arrays import Floats, Ints, Matrix, dense
-from daskelm._columns.scan import SAMPLE_ROWS, Scan
+from daskelm._columns.sample import Sample
+from daskelm._columns.scan import SAMPLE_ROWS
 from daskelm._columns.targets import Classes, class_codes
 from daskelm._layer.boxes import Box, box_neurons, grow_boxes
 from daskelm._layer.features import Features
@@ -24,7 +25,6 @@ from daskelm._readout.spectrum import decompose
 from daskelm._readout.summaries import Gram
 from daskelm._rows.block import Block
 from daskelm._rows.runtime import one_core
-from daskelm._rows.sample import Sample
 from daskelm._validation.shaping_rows import ShapingRows
 
 ADAPTIVE_ROWS = 50_000
@@ -45,13 +45,12 @@ class _Mix(NamedTuple):
 _MIXES = (_Mix(0.6), _Mix(0.0), _Mix(1.0), _Mix(0.6, steepness=100.0))
 
 
-def adapt(drawn: Features, found: Scan, classes: Classes | None, seed: int) -> Features:
+def adapt(drawn: Features, examples: Sample, classes: Classes | None, seed: int) -> Features:
     """Return the best layer of the same size as ``drawn``, which may be that one."""
-    assert found.examples is not None
-    sample = _without_a_fifth(found.examples)
-    block = _as_block(sample, classes)
+    sample = _without_a_fifth(examples)
+    block = drawn.columns.read(_as_block(sample, classes))
     n_train = len(block) - min(len(block) // 6, 4000)
-    varies = drawn.layer.encoder.gain.any() and block.y.any()
+    varies = drawn.layer.inputs.gain.any() and block.y.any()
     if len(block) < _FEWEST_ROWS or not varies or not block.weights[n_train:].any():
         return drawn
     rng, n_neurons = np.random.default_rng(seed), drawn.layer.n_neurons
@@ -108,8 +107,8 @@ class _NeuronPool:
     def of(
         cls, layer: Layer, block: Block, n_train: int, classes: bool, rng: np.random.Generator
     ) -> "_NeuronPool":
-        Z = layer.encoder(block.X)
-        warp = Warp.fit(Z[:SAMPLE_ROWS], _screened(Z, block.y, layer.encoder.gain))
+        Z = layer.inputs(block.X)
+        warp = Warp.fit(Z[:SAMPLE_ROWS], _screened(Z, block.y, layer.inputs.gain))
         U = warp(Z).astype(np.float32)
         width = int(np.clip(layer.n_neurons // 4, 64, 512))
         network = train_network(U, block.y, block.weights, n_train, width, classes, rng)
@@ -128,7 +127,7 @@ class _NeuronPool:
         )
 
     def boxes(self, block: Block, count: int, rng: np.random.Generator) -> list[Box]:
-        U = self.warp[self._tree_inputs](self.template.encoder(block.X)).astype(np.float32)
+        U = self.warp[self._tree_inputs](self.template.inputs(block.X)).astype(np.float32)
         return grow_boxes(U, block.y, block.weights, count, rng)
 
     def layer(

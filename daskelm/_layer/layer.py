@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from daskelm._arrays import Bools, Floats, Matrix, Stacked, spans, squared_norms
-from daskelm._columns.encoder import Encoder
+from daskelm._columns.inputs import Inputs
 from daskelm._layer.groups import ColumnGroup, Linear, Neurons
 from daskelm._layer.warp import Warp
 
@@ -31,7 +31,7 @@ class Layer:
     The neurons read the standardised inputs too, or what ``warp`` makes of them.
     """
 
-    encoder: Encoder
+    inputs: Inputs
     neurons: tuple[Neurons, ...]
     linear: bool
     dtype: str
@@ -39,7 +39,7 @@ class Layer:
 
     @property
     def n_linear(self) -> int:
-        return self.encoder.width if self.linear else 0
+        return self.inputs.width if self.linear else 0
 
     @property
     def n_neurons(self) -> int:
@@ -52,7 +52,7 @@ class Layer:
     @property
     def dense_width(self) -> int:
         """The columns of H, less those that can stay sparse."""
-        return self.n_neurons if self.encoder.keeps_sparse else self.width
+        return self.n_neurons if self.inputs.keeps_sparse else self.width
 
     def batches(
         self,
@@ -68,14 +68,14 @@ class Layer:
         With ``sparse``, the linear columns of wide sparse input are left so, and not centred.
         ``spare`` is how many columns the caller wants for its own use, before and after H.
         """
-        sparse = sparse and self.linear and self.encoder.keeps_sparse
+        sparse = sparse and self.linear and self.inputs.keeps_sparse
         groups, width = (self._groups[1:], self.n_neurons) if sparse else (self._groups, self.width)
         n_columns = width + sum(spare)
         buffer = np.empty(min(most_rows, X.shape[0]) * n_columns, self.dtype)
         for rows in spans(X.shape[0], most_rows):
             n_rows = rows.stop - rows.start
             padded = buffer[: n_rows * n_columns].reshape(n_columns, n_rows)
-            columns, Z = padded[spare[0] : spare[0] + width], self.encoder(X[rows])
+            columns, Z = padded[spare[0] : spare[0] + width], self.inputs(X[rows])
             U, start = self._neuron_inputs(Z), 0
             for group in groups:
                 own = slice(start, start := start + len(group))
@@ -84,8 +84,8 @@ class Layer:
 
     def batch_rows(self, X: Matrix, n_bytes: int) -> int:
         """How many rows of a sparse batch, with their inputs, take ``n_bytes``."""
-        stays_sparse = self.encoder.keeps_sparse and sp.issparse(X)
-        width = self.n_neurons + 1 + (0 if stays_sparse else self.encoder.width)
+        stays_sparse = self.inputs.keeps_sparse and sp.issparse(X)
+        width = self.n_neurons + 1 + (0 if stays_sparse else self.inputs.width)
         return max(n_bytes // (8 * width), 16)
 
     def __call__(self, X: Matrix, *, sparse: bool = False) -> Stacked:
@@ -102,13 +102,13 @@ class Layer:
         ``unit_length`` suits neurons that differ far more in steepness than in effect.
         """
         linear, strength = np.split(np.abs(coef).sum(axis=0), [self.n_linear])
-        per_input = linear if self.linear else np.zeros(self.encoder.width)
+        per_input = linear if self.linear else np.zeros(self.inputs.width)
         for group, own in zip(self.neurons, self._by_group(strength), strict=True):
             sizes, shares = abs(group.weights), np.tile(own, group.faces)
             if unit_length:
                 shares /= np.sqrt(squared_norms(sizes)).clip(1e-100) * group.faces
             per_input[self.warp.inputs if self.warp else slice(None)] += sizes.T @ shares
-        return np.bincount(self.encoder.sources, per_input * (self.encoder.gain > 0))
+        return np.bincount(self.inputs.layout.sources, per_input * (self.inputs.gain > 0))
 
     def _neuron_inputs(self, Z: Matrix) -> Matrix:
         Z = Z if self.warp is None else self.warp(Z)

@@ -1,135 +1,84 @@
-"""A whole fit: the scan, the layer, the read-out."""
+"""A whole fit, pass by pass."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import numpy as np
-
-from daskelm._columns import targets
-from daskelm._columns.columns import Columns
-from daskelm._columns.encoder import WIDE
-from daskelm._columns.scan import SAMPLE_ROWS, Scan, ScanRequest, scan
-from daskelm._columns.targets import Classes, Labelling
-from daskelm._errors import UserError
-from daskelm._layer.adaptive import ADAPTIVE_ROWS, adapt
-from daskelm._layer.features import Features, random_features, unfitted_columns
+from daskelm._columns.targets import Labelling
+from daskelm._errors import OptionError
+from daskelm._layer.builders import layer_builder
+from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
+from daskelm._model.calibration import calibrate
 from daskelm._model.model import Model
-from daskelm._model.probabilities import calibrate
+from daskelm._model.settings import Settings
+from daskelm._model.table import TrainingTable
 from daskelm._readout.choose import choose_solver
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Readout
-from daskelm._readout.solver import Size
 from daskelm._readout.summarise import LARGEST_SVD
+from daskelm._rows.hashing import draw_seed
 from daskelm._rows.journal import current_journal
 from daskelm._rows.rows import Rows
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """Rows that are ready for the read-out's passes, and what the scan found on the way."""
+def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = None) -> Model:
+    """Train a model, on a ``frozen`` layer if one is given."""
+    options, own_seed = settings.readout, settings.layer.random_state
+    layer_seed = seed if own_seed is None else draw_seed(own_seed)
+    builder = layer_builder(settings.layer, layer_seed, frozen)
+    table = TrainingTable.of(rows, settings.layer, settings.labelling, frozen)
+    refuse_early(table, settings, frozen)
 
-    rows: Rows
-    features: Features
-    classes: Classes | None
-    found: Scan | None
+    # One pass: the kinds of column, the classes, and a sample of the rows.
+    table = table.scanned(builder, layer_seed)
+    refuse_early(table, settings, frozen)
 
-    @property
-    def size(self) -> Size:
-        layer, shape = self.features.layer, self.rows.target_shape
-        n_outputs = shape[0] if shape else 1
-        if self.classes is not None:
-            n_outputs = self.classes.codes(np.zeros(0)).shape[1]
-        dense_width = layer.n_neurons if layer.encoder.keeps_sparse else layer.width
-        n_rows = self.found.n_rows if self.found else self.rows.n_rows
-        n_seen = len(self.features.shaping_rows.keys) if self.features.shaping_rows else 0
-        return Size(n_rows, layer.encoder.width, layer.width, dense_width, n_outputs, n_seen)
+    # No pass: the layer comes from that sample.
+    features = builder.build(table.found, table.columns, table.classes)
+
+    # One pass, and only if nothing has counted the rows and the solver must know them.
+    if options.validation == "kfold" or features.layer.width > LARGEST_SVD:
+        table = replace(table, rows=table.rows.counted())
+
+    # The solver's passes: for ridge, the summary and then the leave-one-out errors.
+    solver = choose_solver(options, table.size(features), seed)
+    readout = solver.fit(table.encoded(features), features.layer)
+    return assemble(table, features, readout, options)
 
 
-def fit(
-    rows: Rows,
-    hidden: LayerOptions | Features,
-    options: ReadoutOptions,
-    labelling: Labelling | None,
-    seeds: tuple[int, int],
-) -> Model:
-    """Train a model. ``seeds`` are those of the layer and of the folds."""
-    adaptive = hidden.shaping_rows if isinstance(hidden, Features) else hidden.weights == "adaptive"
-    if adaptive and options.criterion == "gcv":
-        raise UserError(
-            "criterion='gcv' cannot leave out the rows that an adaptive layer has seen. "
-            "Use criterion='loo'."
+def fit_layer(rows: Rows, options: LayerOptions, labelling: Labelling | None) -> Features:
+    """Fit a layer alone, in one pass."""
+    seed = draw_seed(options.random_state)
+    builder = layer_builder(options, seed, None)
+    table = TrainingTable.of(rows, options, labelling, None).scanned(builder, seed)
+    return builder.build(table.found, table.columns, table.classes)
+
+
+def refuse_early(table: TrainingTable, settings: Settings, frozen: Features | None) -> None:
+    """Refuse what can already be seen to fail, before more time or memory goes into it."""
+    adaptive = frozen.shaping_rows if frozen else settings.layer.weights == "adaptive"
+    if adaptive and settings.readout.criterion == "gcv":
+        raise OptionError(
+            "`criterion='gcv'` cannot leave out the rows that an adaptive layer has seen. "
+            "Use `criterion='loo'`."
         )
-    choose_solver(options, expected_size(rows, hidden))
-    prepared = prepare(rows, hidden, labelling, seeds[0])
-    rows, size = prepared.rows, prepared.size
-    if options.validation == "kfold" or (size.n_rows is None and size.width > LARGEST_SVD):
-        rows = rows.counted()
-        size = replace(size, n_rows=size.n_rows or rows.n_rows)
-    readout = choose_solver(options, size, seeds[1]).fit(rows, prepared.features.layer)
-    n_rows = readout.summary.n_rows if readout.summary else size.n_rows or 0
-    return finish(prepared, readout, options, n_rows, current_journal().n_passes)
+    choose_solver(settings.readout, table.least_size(settings.layer))
 
 
-def expected_size(rows: Rows, hidden: LayerOptions | Features) -> Size:
-    """The least that the problem can measure, judged before any pass."""
-    if isinstance(hidden, Features):
-        n_neurons, n_linear = hidden.layer.n_neurons, hidden.layer.n_linear
-    else:
-        n_neurons, n_linear = hidden.n_neurons, rows.n_columns * hidden.include_linear
-    dense_width = n_neurons + n_linear * (n_linear <= WIDE)
-    # Rows of unknown number may yet be few, and then wide inputs are no obstacle.
-    width = dense_width if rows.n_rows is None else n_neurons + n_linear
-    return Size(rows.n_rows, rows.n_columns, width, dense_width, 1)
-
-
-def prepare(
-    rows: Rows, hidden: LayerOptions | Features, labelling: Labelling | None, seed: int
-) -> Prepared:
-    """Scan the rows, unless the layer is frozen and there are no classes to find."""
-    rows = rows.apply(targets.check_weights)
-    if rows.target_shape is not None:
-        rows = rows.apply(targets.labels if labelling else targets.real_targets)
-    columns: Columns
-    if isinstance(hidden, Features):
-        rows, columns = hidden.matched(rows), hidden.columns
-    else:
-        columns = unfitted_columns(rows, hidden)
-    found = classes = None
-    if labelling or isinstance(hidden, LayerOptions):
-        adaptive = isinstance(hidden, LayerOptions) and hidden.weights == "adaptive"
-        n_examples = ADAPTIVE_ROWS if adaptive else SAMPLE_ROWS // 2 if labelling else 0
-        request = ScanRequest(
-            columns, seed, isinstance(hidden, LayerOptions), bool(labelling), n_examples
-        )
-        found = scan(rows, request)
-        rows = rows.with_sizes(found.sizes)
-        classes = labelling.classes(found.classes) if labelling and found.classes else None
-        if isinstance(hidden, LayerOptions):
-            drawn = random_features(found, columns, hidden, seed)
-            hidden = adapt(drawn, found, classes, seed) if adaptive else drawn
-    rows = hidden.read(rows)
-    if hidden.shaping_rows is not None and rows.target_shape is not None:
-        rows = rows.apply(hidden.shaping_rows.mark)
-    if classes is not None:
-        rows = rows.apply(targets.class_codes, classes)
-    return Prepared(rows, hidden, classes, found)
-
-
-def finish(
-    prepared: Prepared, readout: Readout, options: ReadoutOptions, n_rows: int, n_passes: int
+def assemble(
+    table: TrainingTable, features: Features, readout: Readout, options: ReadoutOptions
 ) -> Model:
-    shape = () if prepared.classes else prepared.rows.target_shape or ()
+    """The model of a read-out. Squared-loss classes get their probabilities from the sample."""
     model = Model(
-        prepared.features,
+        features,
         readout,
         options.objective,
-        prepared.classes,
-        shape,
-        1.0,
-        n_rows,
-        n_passes,
+        table.classes,
+        target_shape=() if table.classes else table.rows.target_shape or (),
+        target_names=table.rows.target_names,
+        n_rows=readout.summary.n_rows if readout.summary else table.n_rows or 0,
+        n_passes=current_journal().n_passes,
     )
-    if prepared.classes and model.loss.quadratic:
-        assert prepared.found is not None and prepared.found.examples is not None
-        return calibrate(model, prepared.found.examples)
+    if table.classes and model.loss.quadratic:
+        assert table.found is not None and table.found.examples is not None
+        return calibrate(model, table.found.examples)
     return model

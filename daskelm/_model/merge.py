@@ -1,18 +1,21 @@
 """Joining squared-loss models through their summaries, without the rows behind them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from functools import reduce
 from operator import add
+from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
-from daskelm._arrays import arrays_in
-from daskelm._columns.targets import Classes, Labelling
+from daskelm._columns.targets import Classes
 from daskelm._errors import Remedy, UserError
-from daskelm._layer.features import Features
-from daskelm._model.fit import finish, prepare
+from daskelm._layer.builders import Frozen
+from daskelm._model.fit import assemble
 from daskelm._model.model import Model
+from daskelm._model.settings import Settings
+from daskelm._model.table import TrainingTable
 from daskelm._readout.choose import choose_solver
 from daskelm._readout.elastic import ElasticNet
 from daskelm._readout.options import ReadoutOptions
@@ -22,11 +25,11 @@ from daskelm._readout.solver import Size
 from daskelm._readout.summaries import RowSummary, Summary
 from daskelm._readout.summarise import form_of, summarise
 from daskelm._rows.block import total
-from daskelm._rows.journal import current_journal
 from daskelm._rows.rows import Rows
 
 
-def check_mergeable(options: ReadoutOptions, labelling: Labelling | None) -> None:
+def check_mergeable(settings: Settings) -> None:
+    options, labelling = settings.readout, settings.labelling
     if options.iterative:
         raise UserError(
             "Only squared loss with solver='auto', 'gram' or 'qr' keeps the summary that updating "
@@ -41,10 +44,9 @@ def check_mergeable(options: ReadoutOptions, labelling: Labelling | None) -> Non
         )
 
 
-def update(
-    model: Model, rows: Rows, options: ReadoutOptions, labelling: Labelling | None, seed: int
-) -> Model:
+def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
     """The model of its own rows and these."""
+    options, labelling, features = settings.readout, settings.labelling, model.features
     if labelling and model.classes:
         known = model.classes.labels
         labelling = replace(
@@ -52,16 +54,15 @@ def update(
         )
     elif np.prod(rows.target_shape or ()) != len(model.readout.coef):
         raise UserError(f"The model has {len(model.readout.coef)} output(s), and y another number.")
-    prepared = prepare(rows, model.features, labelling, seed)
-    old = _summary(model, prepared.classes)
+    table = TrainingTable.of(rows, settings.layer, labelling, features)
+    table = table.scanned(Frozen(features), seed)
+    old = _summary(model, table.classes)
     form = form_of(old)
-    if form == "rows" and old.n_rows + (prepared.size.n_rows or old.width) >= old.width:
+    if form == "rows" and old.n_rows + (table.n_rows or old.width) >= old.width:
         form = "gram"
-        choose_solver(replace(options, solver=form), prepared.size)
-    summary = old + summarise(prepared.rows, model.features.layer, form)
-    new = finish(
-        prepared, _solve(summary, options), options, summary.n_rows, current_journal().n_passes
-    )
+        choose_solver(replace(options, solver=form), table.size(features))
+    summary = old + summarise(table.encoded(features), features.layer, form)
+    new = assemble(table, features, _solve(summary, options), options)
     share = old.total_weight / summary.total_weight
     inverse_temperature = model.inverse_temperature**share * new.inverse_temperature ** (1 - share)
     return replace(
@@ -72,9 +73,11 @@ def update(
     )
 
 
-def merge(models: Sequence[Model], options: ReadoutOptions, labelling: Labelling | None) -> Model:
+def merge(models: Sequence[Model], settings: Settings) -> Model:
     """The model of all the models' rows."""
-    first = models[0]
+    first, options, labelling = models[0], settings.readout, settings.labelling
+    if any((model.classes is None) != (first.classes is None) for model in models):
+        raise UserError("Cannot merge a regressor with a classifier.")
     if not all(_same(first.features, model.features) for model in models):
         raise UserError(
             "The models have different hidden layers.",
@@ -124,9 +127,16 @@ def _solve(summary: Summary, options: ReadoutOptions) -> Readout:
     return (ElasticNet if options.ratios.any() else Ridge)(options, size, None).solve(summary)
 
 
-def _same(first: Features, second: Features) -> bool:
-    ours, theirs = list(arrays_in(first)), list(arrays_in(second))
-    return (
-        (first.columns, first.recipe, first.layer.width, len(ours))
-        == (second.columns, second.recipe, second.layer.width, len(theirs))
-    ) and all(map(np.array_equal, ours, theirs))
+def _same(first: Any, second: Any) -> bool:
+    """Whether nested records hold equal values."""
+    if is_dataclass(first):
+        return type(first) is type(second) and all(
+            _same(getattr(first, f.name), getattr(second, f.name)) for f in fields(first)
+        )
+    if isinstance(first, dict) and isinstance(second, dict):
+        return _same(tuple(first.items()), tuple(second.items()))
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    if sp.issparse(first) and sp.issparse(second):
+        return first.shape == second.shape and not (first != second).nnz
+    return np.array_equal(first, second)

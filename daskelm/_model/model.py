@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from daskelm._arrays import Floats
 from daskelm._columns.targets import Classes
 from daskelm._errors import UserError
 from daskelm._layer.features import Features
@@ -19,10 +20,21 @@ class Model:
     loss: Loss
     classes: Classes | None
     target_shape: tuple[int, ...]
-    inverse_temperature: float  # multiplies a classifier's scores before the softmax
+    target_names: tuple[str, ...]
     n_rows: int
     n_passes: int
-    target_names: tuple[str, ...] = ()  # known to the command line only
+    inverse_temperature: float = 1.0  # multiplies a classifier's scores before the softmax
+
+    @property
+    def n_neurons(self) -> int:
+        return self.readout.width - self.features.layer.n_linear
+
+    @property
+    def relevance(self) -> Floats:
+        """Each column's share of the first paper's measure."""
+        adaptive = self.features.shaping_rows is not None
+        relevance = self.features.layer.relevance(self.readout.coef, unit_length=adaptive)
+        return relevance / (relevance.sum() or 1)
 
     @cached_property
     def predictor(self) -> Predictor:

@@ -22,6 +22,7 @@ class Settings:
     readout: ReadoutOptions = field(default_factory=ReadoutOptions)
     class_weight: Any = None
     random_state: Any = None
+    known_classes: Any = None  # labels that exist although the rows may lack them; not stored
 
     def __post_init__(self) -> None:
         if self.task not in (loss := self.readout.objective).tasks:
@@ -43,7 +44,7 @@ class Settings:
 
     @property
     def labelling(self) -> Labelling | None:
-        return Labelling(self.class_weight) if self.classify else None
+        return Labelling(self.class_weight, self.known_classes) if self.classify else None
 
     def storable(self) -> "Settings":
         """Without the kinds of object that a file cannot hold."""

@@ -144,7 +144,8 @@ def _as_operand(value: Any, name: str) -> Operand:
         _check_dimensions(value, name)
         # Optimising X and y apart would partition them differently.
         parts = value.to_delayed(optimize_graph=False)
-        return Chunked(value._meta, None, dict(parts[0].dask), [[p.key] for p in parts])
+        meta = value._meta  # noqa: SLF001  (part of Dask's documented collection protocol)
+        return Chunked(meta, None, dict(parts[0].dask), [[p.key] for p in parts])
     value = in_memory(value, name)
     return Operand(value, np.array([0, value.shape[0]]))
 

@@ -40,13 +40,13 @@ class Rows:
     target_shape: tuple[int, ...] | None  # of one row's target
     identity: Callable[[], str]
     lazy: bool = True
+    target_names: tuple[str, ...] = ()
+    text_names: bool = True  # whether the names were text, and not spelled out by us
     graph: dict = field(default_factory=dict)
     steps: tuple[Call, ...] = ()
 
     @classmethod
     def of(cls, X: Any, y: Any = None, sample_weight: Any = None) -> "Rows":
-        if isinstance(X, Rows):
-            return X
         if np.isscalar(sample_weight):
             weight, rows = sample_weight, cls.of(X, y)
             return rows.apply(_weigh_alike, weight)
@@ -63,11 +63,13 @@ class Rows:
         if not data.shape[1]:
             raise UserError("X has no columns.")
         labels = tuple(getattr(data, "columns", ()))
+        names, text_names = tuple(map(str, labels)), all(isinstance(c, str) for c in labels)
         return cls(
             parts,
             sizes,
             n_columns=data.shape[1],
-            names=labels if labels and all(isinstance(c, str) for c in labels) else None,
+            names=names if names and (text_names or len(set(names)) == len(names)) else None,
+            text_names=bool(names) and text_names,
             target_shape=None if y is None else tuple(operands["y"].data.shape[1:]),
             identity=lambda: tokenize({name: o.identity() for name, o in operands.items()}),
             lazy=any(operand.lazy for operand in operands.values()),
@@ -81,6 +83,11 @@ class Rows:
     def apply(self, step: Callable[..., Block], *shared: Any) -> "Rows":
         """Pass each block through ``step(block, *shared)`` from now on."""
         return replace(self, steps=(*self.steps, (step, shared)))
+
+    def some_blocks(self, most: int) -> "Rows":
+        """Evenly spaced blocks, for a look at the data that costs no whole pass."""
+        kept = np.unique(np.linspace(0, len(self.parts) - 1, most).round().astype(int))
+        return replace(self, parts=[self.parts[index] for index in kept], sizes=None)
 
     def counted(self) -> "Rows":
         """The same rows with known sizes, at the price of a pass if they were unknown."""

@@ -55,3 +55,10 @@ def test_a_format_1_checkpoint_gives_the_right_model_and_says_what_it_redoes(tmp
         for _ in range(2):
             np.testing.assert_allclose(ELMClassifier(4, random_state=0).fit(*data).coef_, expected)
     assert ["passes are redone" in str(warning.message) for warning in recwarn] == [True]
+
+
+@pytest.mark.parametrize("name", ["frame", "labels"])
+def test_no_stored_meaning_depends_on_the_hash_of_pandas(name, monkeypatch):
+    original = pd.util.hash_array
+    monkeypatch.setattr(pd.util, "hash_array", lambda *a, **k: original(*a, **k) * np.uint64(3))
+    assert_behaves(name, {"as saved", "refitted", "merged", "updated"})

@@ -1,28 +1,36 @@
-"""``daskelm train --dry-run``: what a fit would cost, from its size and this machine's speed."""
+"""What a fit would cost, from its size and this machine's speed."""
 
 import timeit
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from daskelm._estimators.base import ELM
-from daskelm._model.fit import expected_size
+from daskelm._errors import UserError
+from daskelm._jobs.facts import Facts
+from daskelm._layer.builders import Random
+from daskelm._layer.features import Features
+from daskelm._model.fit import refuse_early
+from daskelm._model.settings import Settings
+from daskelm._model.table import TrainingTable
 from daskelm._readout.choose import choose_solver
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import active_client, n_threads, one_core
 
+_BLOCKS_TO_SCAN = 16  # enough to meet most classes and levels, in a second or two
+_PROCESS_BYTES = 2**28 + 2**26  # Python, the libraries, and their allocators' slack
 
-def estimate(model: ELM, rows: Rows) -> dict[str, Any]:
-    options, (layer, frozen) = model._options(), model._layer()
-    if hasattr(model, "hidden_"):  # an update
-        layer, frozen, options = (
-            model.hidden_,
-            True,
-            replace(options, criterion="auto", alpha=1.0, l1_ratio=0.0),
-        )
-    size = expected_size(rows, layer._features if frozen else layer._options())
-    solver = choose_solver(options, size)
+
+def estimate(rows: Rows, settings: Settings, frozen: Features | None) -> Facts:
+    layer, labelling = settings.layer, settings.labelling
+    table = TrainingTable.of(rows, layer, labelling, frozen)
+    refuse_early(table, settings, frozen)
+    # Some blocks may look wrong where all would not, with a single class for instance.
+    with suppress(*[UserError] * (len(rows.parts) > _BLOCKS_TO_SCAN)):
+        some = replace(table, rows=table.rows.some_blocks(_BLOCKS_TO_SCAN))
+        table = some.scanned(Random(layer, 0), seed=0)
+    size = replace(table.least_size(layer), n_rows=rows.n_rows)
+    solver = choose_solver(settings.readout, size)
     cost = solver.cost
     product, activation = _speeds(np.dtype(layer.dtype))
     width, n_rows = size.dense_width, size.n_rows or 0
@@ -36,10 +44,10 @@ def estimate(model: ELM, rows: Rows) -> dict[str, Any]:
         "rows": n_rows,
         "blocks": len(rows.parts),
         "solver": solver.name,
-        "passes": cost.passes + (not frozen or model._labelling() is not None),
+        "passes": cost.passes + (not frozen or settings.classify),
         "threads": n_threads(),
-        "bytes_per_worker": int(2**28 + per_worker * cost.task_bytes),
-        "bytes_at_client": int(2**28 + cost.client_bytes),
+        "bytes_per_worker": int(_PROCESS_BYTES + per_worker * cost.task_bytes),
+        "bytes_at_client": int(_PROCESS_BYTES + cost.client_bytes),
         "estimated_seconds": round(
             n_rows * per_row / min(n_threads(), len(rows.parts))
             + 10 * product * min(width, n_rows) ** 3,

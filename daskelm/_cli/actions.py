@@ -1,0 +1,64 @@
+"""What each command does: make its job, run it where the user said, and show the result."""
+
+from contextlib import nullcontext
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+from daskelm import _jobs as jobs
+from daskelm._cli.cluster import running
+from daskelm._cli.failures import printable
+from daskelm._cli.specs import data_spec, train_job
+from daskelm._cli.summary import show
+from daskelm._errors import UserError
+
+
+def train(options: dict[str, Any]) -> None:
+    job = train_job(options)
+    with running(options):
+        facts = job.estimate() if options["dry_run"] else job.run()
+    show(facts, options["json"])
+
+
+def predict(options: dict[str, Any]) -> None:
+    path = options["output"]
+    job = jobs.PredictJob(options["model"], data_spec(options), path, options["probabilities"])
+    with running(options):
+        n_rows = job.run()
+    click.echo(printable(f"Wrote {n_rows:,} predictions to {path}"))
+
+
+def evaluate(options: dict[str, Any]) -> None:
+    job = jobs.EvaluateJob(options["model"], data_spec(options))
+    with running(options):
+        metrics = job.run()
+    show(metrics, options["json"])
+
+
+def convert(options: dict[str, Any]) -> None:
+    job = jobs.ConvertJob(data_spec(options), options["output"], options["task"])
+    with running(options):
+        n_rows, n_inputs = job.run()
+    click.echo(printable(f"Wrote {n_rows:,} rows of {n_inputs:,} inputs to {job.output}"))
+
+
+def merge(options: dict[str, Any]) -> None:
+    show(jobs.merge_files(options["models"], options["output"]), options["json"])
+
+
+def info(options: dict[str, Any]) -> None:
+    show(jobs.describe_file(options["model"]), options["json"])
+
+
+def report(options: dict[str, Any]) -> None:
+    if find_spec("matplotlib") is None:
+        raise UserError("The report needs matplotlib. Install it: pip install matplotlib")
+    from daskelm._cli.report import page
+
+    data = data_spec(options) if options["data"] else None
+    job = jobs.ReportJob(options["model"], data, options["output"])
+    with running(options) if data else nullcontext():
+        findings = job.gather()
+    job.write(page(job.model.name, findings))
+    click.echo(printable(f"Wrote {job.output}"))

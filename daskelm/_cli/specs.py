@@ -1,0 +1,49 @@
+"""From a command's options to the jobs that the library runs."""
+
+from dataclasses import fields
+from typing import Any
+
+from daskelm._errors import UserError
+from daskelm._jobs import DataSpec, Dialect, TrainJob
+
+_LAYER = {"neurons": "n_neurons"} | {k: k for k in ("weights", "activation", "missing", "dtype")}
+_READOUT = ("alpha", "l1_ratio", "loss", "solver", "criterion", "max_iter", "tol")
+_JOB = ("task", "class_weight", "seed", "layer_from", "update", "checkpoint")
+
+
+def data_spec(options: dict[str, Any]) -> DataSpec:
+    def names(option: str) -> tuple[str, ...]:
+        value = options.get(option) or ()
+        return (value,) if isinstance(value, str) else tuple(value)
+
+    given = {f.name: options[f.name] for f in fields(Dialect) if options.get(f.name) is not None}
+    if given.get("delimiter") == r"\t":
+        given["delimiter"] = "\t"
+    roles = {key: names(key) for key in ("target", "features", "drop", "categorical", "keep")}
+    weight = options.get("weight_column")
+    return DataSpec(names("data"), weight=weight, dialect=Dialect(**given), **roles)
+
+
+def train_job(options: dict[str, Any]) -> TrainJob:
+    given = {name: value for name, value in options.items() if value is not None}
+    given |= {name: _numbers(name, given[name]) for name in ("alpha", "l1_ratio") if name in given}
+    return TrainJob(
+        data_spec(options),
+        options["output"],
+        layer={parameter: given[name] for name, parameter in _LAYER.items() if name in given},
+        readout={name: given[name] for name in _READOUT if name in given},
+        **{name: given[name] for name in _JOB if name in given},
+    )
+
+
+def _numbers(name: str, text: str) -> str | float | list[float]:
+    if text.lower() == "auto":
+        return "auto"
+    flag, parts = "--" + name.replace("_", "-"), [part.strip() for part in text.split(",")]
+    if len(parts) == 2 and parts[0] == "0" and parts[1].isdigit():  # perhaps a decimal comma
+        raise UserError(f"{flag} {text} is ambiguous. Write 0.{parts[1]}, or 0.0,{parts[1]}.")
+    try:
+        numbers = [float(part) for part in parts]
+    except ValueError:
+        raise UserError(f"{flag} takes numbers separated by commas, not {text!r}.") from None
+    return numbers[0] if len(numbers) == 1 else numbers

@@ -1,0 +1,124 @@
+"""From the columns' numbers to standardised inputs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+
+from daskelm._arrays import Floats, Ints, Matrix, dense
+from daskelm._columns.columns import Columns
+from daskelm._columns.moments import Moments
+
+# Sparse input narrower than this is no wider than a batch of H, and is centred like dense input.
+WIDE = 1024
+_DERIVED_SPREAD = 0.5  # standardising a rare indicator would make it huge, so all take steps of two
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The order of the inputs: the numbers, what is derived from them, and then the categories."""
+
+    numbers: Ints
+    derived: dict[int, slice]  # for each column that has any, the place of its derived inputs
+
+    @classmethod
+    def of(cls, columns: Columns) -> "Layout":
+        numbers = np.setdiff1d(np.arange(columns.count), list(columns.categories))
+        start, derived = len(numbers), {}
+        for column in sorted(columns.encoders, key=lambda i: (not columns[i].is_input, i)):
+            if count := len(columns[column].means):
+                derived[column] = slice(start, start := start + count)
+        return cls(numbers, derived)
+
+    @property
+    def sources(self) -> Ints:
+        """The column behind each input."""
+        repeats = (np.full(own.stop - own.start, column) for column, own in self.derived.items())
+        return np.concatenate([self.numbers, *repeats])
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Maps rows to inputs: ``(value - centre) * gain``, held within ``limits`` if there are any.
+
+    A constant input has no gain. Wide sparse data is left uncentred, so that it stays sparse;
+    ``mean`` is what then remains of each input's mean.
+    """
+
+    columns: Columns
+    centre: Floats
+    gain: Floats
+    mean: Floats
+    limits: Floats | None
+    keeps_sparse: bool
+
+    @classmethod
+    def fit(
+        cls,
+        columns: Columns,
+        moments: Moments,
+        *,
+        sparse: bool = False,
+        margin: float | None = None,
+        coarse: bool = False,
+    ) -> "Inputs":
+        """Learn the map; ``margin`` limits inputs to that many ranges beyond their range.
+
+        ``coarse`` rounds away the last digits of the moments, which depend on the chunking.
+        """
+        layout = Layout.of(columns)
+        numbers = layout.numbers
+        shares = np.concatenate([[], *(columns[column].means for column in layout.derived)])
+        mean = np.concatenate([moments.mean[numbers], shares])
+        varies = (shares > 0) & (shares < 1)
+        spread = np.concatenate([moments.deviation[numbers], _DERIVED_SPREAD * varies])
+        gain = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
+        if coarse:
+            gain = np.ldexp(np.frexp(gain)[0].round(7), np.frexp(gain)[1])
+            mean = np.divide((mean * gain).round(6), gain, out=mean, where=gain > 0)
+        keeps_sparse = sparse and len(numbers) > WIDE
+        centre = np.zeros_like(mean) if keeps_sparse else mean
+        limits = None
+        if margin is not None:
+            low = np.concatenate([np.nan_to_num(moments.low[numbers]), np.zeros_like(shares)])
+            high = np.concatenate([np.nan_to_num(moments.high[numbers]), np.ones_like(shares)])
+            room = margin * (high - low)
+            limits = (np.array([low - room, high + room]) - centre) * gain
+        rest = (mean - centre) * gain
+        return cls(columns, centre, gain, rest, limits, keeps_sparse)
+
+    @property
+    def width(self) -> int:
+        return len(self.gain)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.of(self.columns)
+
+    def names(self, column_names: list[str]) -> list[str]:
+        names = [column_names[column] for column in self.layout.numbers]
+        for column in self.layout.derived:
+            names += [f"{column_names[column]}{suffix}" for suffix in self.columns[column].names]
+        return names
+
+    def __call__(self, X: Matrix) -> Matrix:
+        if self.keeps_sparse and sp.issparse(X):
+            data = X.data * self.gain[X.indices]
+            if self.limits is not None:
+                data = data.clip(*self.limits[:, X.indices])
+            return sp.csr_array((data, X.indices, X.indptr), shape=X.shape)
+        X, layout = dense(X), self.layout
+        # In the order of H, and with long runs for NumPy's loops even if the inputs are few.
+        if layout.derived:
+            Z = np.zeros((len(X), self.width), order="F")
+            Z[:, : len(layout.numbers)] = X[:, layout.numbers]
+            for column, own in layout.derived.items():
+                self.columns[column].derive(X[:, column], Z[:, own])
+            Z -= self.centre
+        else:
+            Z = np.subtract(X, self.centre, order="F")
+        Z *= self.gain
+        if (missing := np.isnan(Z)).any():
+            np.copyto(Z, self.mean, where=missing)
+        return Z if self.limits is None else Z.clip(*self.limits, out=Z)

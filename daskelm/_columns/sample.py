@@ -1,0 +1,88 @@
+"""A bounded random sample of rows that adds across blocks."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from daskelm._arrays import Bools, Floats, Ints, Matrix, stack_rows, take_rows
+from daskelm._columns.encoders import typed_meaning, typed_values
+from daskelm._columns.text import Cells, Meaning
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The distinct rows with the smallest hashes, in the order of their hashes.
+
+    Neither chunking nor row order changes it, and one repeated row cannot fill it.
+    ``repeats`` counts each row's copies, and ``weights`` sums their weights. ``X`` holds the
+    cells as they came, since what a column is cannot be known before all rows are seen.
+    """
+
+    size: int
+    keys: Ints
+    X: Matrix
+    y: Floats
+    weights: Floats
+    repeats: Floats
+
+    @classmethod
+    def of(cls, size: int, keys: Ints, X: Matrix, y: Floats, weight: Floats) -> "Sample":
+        sample = cls(size, keys, X, y, weight, np.ones(len(keys))).trimmed()
+        return replace(sample, X=_plain(sample.X))
+
+    def trimmed(self) -> "Sample":
+        keys, size = self.keys, self.size
+        candidates = np.arange(len(keys))
+        if len(keys) > 4 * size:
+            # Sorting is the cost here, and the smallest keys nearly always hold enough rows.
+            likely = np.flatnonzero(keys <= np.partition(keys, 2 * size)[2 * size])
+            if len(np.unique(keys[likely])) >= size:
+                candidates = likely
+        distinct, first, group = np.unique(keys[candidates], return_index=True, return_inverse=True)
+        kept = candidates[first[:size]]
+        totals = (
+            np.bincount(group, part[candidates])[:size] for part in (self.weights, self.repeats)
+        )
+        return Sample(size, distinct[:size], take_rows(self.X, kept), self.y[kept], *totals)
+
+    def __add__(self, other: "Sample") -> "Sample":
+        return Sample(
+            self.size,
+            np.concatenate([self.keys, other.keys]),
+            _stack(self.X, other.X),
+            np.concatenate([self.y, other.y]),
+            np.concatenate([self.weights, other.weights]),
+            np.concatenate([self.repeats, other.repeats]),
+        ).trimmed()
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: slice | Bools) -> "Sample":
+        parts = (self.keys, self.X, self.y, self.weights, self.repeats)
+        return Sample(self.size, *(take_rows(part, rows) for part in parts))
+
+
+def _stack(first: Matrix, second: Matrix) -> Matrix:
+    if not isinstance(first, pd.DataFrame):
+        return stack_rows([first, second])
+    both = pd.concat([first, second], ignore_index=True)
+    return both if first.dtypes.equals(second.dtypes) else _plain(both)
+
+
+def _plain(X: Matrix) -> Matrix:
+    """A frame with floats, times and text alone, which can be joined to any other and stored."""
+    if not isinstance(X, pd.DataFrame):
+        return X
+    return pd.DataFrame({str(i): _plain_column(column) for i, (_, column) in enumerate(X.items())})
+
+
+def _plain_column(column: pd.Series) -> Matrix:
+    meaning = typed_meaning(column)
+    if meaning is None:
+        cells = Cells.of(column, compose=False)
+        return pd.array(cells.spellings.take(cells.rows), "string[pyarrow]")
+    if meaning == Meaning.TIMESTAMP:
+        return pd.to_datetime(column, utc=True).to_numpy("M8[us]")
+    return typed_values(column)

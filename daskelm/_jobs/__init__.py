@@ -1,0 +1,30 @@
+"""Whole jobs on files: all that the library offers the commands."""
+
+from daskelm._files.delimited import Dialect
+from daskelm._files.outputs import ZarrWriter
+from daskelm._files.reading import DataSpec
+from daskelm._jobs.convert import ConvertJob
+from daskelm._jobs.facts import Facts
+from daskelm._jobs.models import EvaluateJob, describe_file, merge_files
+from daskelm._jobs.predict import PredictJob
+from daskelm._jobs.report import Comparison, Curve, Findings, ReportJob
+from daskelm._jobs.train import TrainJob
+from daskelm._rows.progress import observed_by
+
+__all__ = [
+    "Comparison",
+    "ConvertJob",
+    "Curve",
+    "DataSpec",
+    "Dialect",
+    "EvaluateJob",
+    "Facts",
+    "Findings",
+    "PredictJob",
+    "ReportJob",
+    "TrainJob",
+    "ZarrWriter",
+    "describe_file",
+    "merge_files",
+    "observed_by",
+]

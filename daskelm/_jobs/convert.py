@@ -1,0 +1,29 @@
+"""Copying a data set to a checked store."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from daskelm._files import converted
+from daskelm._files.outputs import check_output
+from daskelm._files.reading import DataSpec
+from daskelm._files.task import Style, infer_task
+
+
+@dataclass(frozen=True)
+class ConvertJob:
+    data: DataSpec
+    output: Path
+    task: str | None = None
+
+    def __post_init__(self) -> None:
+        check_output(self.output, self.data.source.local_paths, "data")
+
+    def run(self) -> tuple[int, int]:
+        """Returns the numbers of rows and of inputs."""
+        with self.data.open(target=None) as (dataset, selection):
+            style: Style = "quantity"
+            if len(selection.targets) == 1:
+                (name,) = selection.targets
+                style = infer_task(dataset.column(name), name, self.task).style
+            rows = dataset.rows(selection)
+            return converted.convert(rows, selection, style, self.output), rows.n_columns

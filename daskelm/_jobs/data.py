@@ -1,0 +1,39 @@
+"""Opening a data set for a fitted model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from daskelm._files.datasets import Dataset, Selection, Table
+from daskelm._files.reading import DataSpec, KnownColumns, labelled_rows
+from daskelm._files.task import Style, style_of
+from daskelm._model.model import Model
+from daskelm._rows.rows import Rows
+
+
+def known_columns(model: Model) -> KnownColumns:
+    columns = model.features.columns
+    names = columns.names or ()
+
+    def of_kind(kind: str) -> tuple[str, ...]:
+        return tuple(name for i, name in enumerate(names) if columns[i].kind == kind)
+
+    return KnownColumns(
+        columns.count, names, of_kind("category"), of_kind("timestamp"), model.target_names
+    )
+
+
+def target_style(model: Model) -> Style:
+    return style_of(model.classes.labels if model.classes else None)
+
+
+def target_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:
+    """The rows that have a target, which a table's columns name."""
+    names = selection.targets if isinstance(dataset, Table) else ()
+    return replace(labelled_rows(dataset, selection, style), target_names=names)
+
+
+@contextmanager
+def scoring_rows(data: DataSpec, model: Model) -> Iterator[Rows]:
+    with data.open(known_columns(model)) as (dataset, selection):
+        yield model.features.columns.check(target_rows(dataset, selection, target_style(model)))

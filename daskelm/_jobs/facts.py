@@ -1,0 +1,48 @@
+"""A model as facts that JSON can hold."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from daskelm._layer.features import Features
+from daskelm._model.model import Model
+
+Facts: TypeAlias = dict[str, Any]
+_MOST_RELEVANT = 20
+
+
+def describe(model: Model) -> Facts:
+    relevance = model.relevance
+    features, choice, coef = model.features, model.readout.choice, model.readout.coef
+    order = np.argsort(-relevance, kind="stable")[:_MOST_RELEVANT]
+    loss = float(choice.losses.min())
+    return {
+        "task": "classification" if model.classes else "regression",
+        "target": list(model.target_names),
+        "classes": model.classes.labels.tolist() if model.classes else None,
+        "rows": model.n_rows,
+        "inputs": features.columns.count,
+        "columns": _treatments(features),
+        "neurons": model.n_neurons,
+        "layer": f"{features.recipe}, {features.layer.dtype}",
+        "loss": model.loss.name,
+        "solver": model.readout.solver,
+        "passes": model.n_passes,
+        "alpha": choice.alpha,
+        "l1_ratio": choice.l1_ratio,
+        "criterion": choice.criterion,
+        "candidates": choice.losses.size,
+        "validation_loss": loss if np.isfinite(loss) else None,
+        "weights": coef.size,
+        "nonzero_weights": int(np.count_nonzero(coef)),
+        "relevance": {features.columns.name(i): float(relevance[i]) for i in order},
+    }
+
+
+def _treatments(features: Features) -> dict[str, str]:
+    """What was done to each column that needed more than standardising."""
+    columns, inputs = features.columns, features.layer.inputs
+    done = {index: encoder.describe() for index, encoder in columns.encoders.items()}
+    for index in np.flatnonzero(np.bincount(inputs.layout.sources, inputs.gain) == 0).tolist():
+        done[index] = ["constant, so unused"]
+    return {columns.name(index): ", ".join(done[index]) for index in sorted(done) if done[index]}

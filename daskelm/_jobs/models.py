@@ -1,0 +1,45 @@
+"""Describing, scoring and merging saved models."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+
+from daskelm._errors import UserError
+from daskelm._files.outputs import check_output
+from daskelm._files.reading import DataSpec
+from daskelm._format.model import read_model, write_model
+from daskelm._jobs.data import scoring_rows
+from daskelm._jobs.facts import Facts, describe
+from daskelm._model.merge import check_mergeable, merge
+from daskelm._model.metrics import score
+from daskelm._rows.progress import note
+
+
+@dataclass(frozen=True)
+class EvaluateJob:
+    model: Path
+    data: DataSpec
+
+    def run(self) -> Facts:
+        model, _ = read_model(self.model, summary=False)
+        with scoring_rows(self.data, model) as rows:
+            metrics = score(model, rows)
+        if dropped := (rows.n_rows or 0) - metrics["rows"]:
+            note(f"Rows dropped for lack of a target or a weight above 0: {dropped:,}")
+        return metrics
+
+
+def describe_file(path: Path) -> Facts:
+    return describe(read_model(path, summary=False)[0])
+
+
+def merge_files(paths: Sequence[Path], output: Path) -> Facts:
+    check_output(output, paths)
+    if any(first.samefile(second) for first, second in combinations(paths, 2)):
+        raise UserError("A model is named twice, which would count its rows twice.")
+    models, settings = zip(*map(read_model, paths), strict=True)
+    for own in settings:
+        check_mergeable(own)
+    write_model(output, merged := merge(models, settings[0]), settings[0])
+    return describe(merged) | {"model": str(output)}

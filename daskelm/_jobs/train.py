@@ -1,0 +1,144 @@
+"""Training a model on files."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import dask
+
+from daskelm._errors import OptionError
+from daskelm._files.datasets import Dataset, Selection
+from daskelm._files.outputs import check_output
+from daskelm._files.reading import DataSpec
+from daskelm._files.task import Task, infer_task
+from daskelm._format.checkpoint import checkpointed
+from daskelm._format.model import read_model, write_model
+from daskelm._jobs.data import known_columns, target_rows, target_style
+from daskelm._jobs.estimate import estimate
+from daskelm._jobs.facts import Facts, describe
+from daskelm._layer.options import LayerOptions
+from daskelm._model.fit import fit
+from daskelm._model.merge import check_mergeable, update
+from daskelm._model.model import Model
+from daskelm._model.settings import Settings
+from daskelm._readout.options import ReadoutOptions
+from daskelm._rows.progress import note
+from daskelm._rows.rows import Rows
+from daskelm._rows.runtime import setting
+
+
+@dataclass(frozen=True)
+class TrainJob:
+    """``layer`` and ``readout`` hold those fields of their options that the user gave."""
+
+    data: DataSpec
+    output: Path
+    task: str | None = None
+    layer: Mapping[str, Any] = field(default_factory=dict)
+    readout: Mapping[str, Any] = field(default_factory=dict)
+    class_weight: str | None = None
+    seed: int = 0
+    layer_from: Path | None = None
+    update: Path | None = None
+    checkpoint: Path | None = None
+
+    def __post_init__(self) -> None:
+        check_output(self.output, self.data.source.local_paths)
+        if self.update and self.layer_from:
+            raise OptionError("Give only one of `update` and `layer_from`.")
+        if (self.update or self.layer_from) and self.layer:
+            name = next(iter(self.layer))
+            raise OptionError(f"`{name}` cannot change the hidden layer of a saved model.")
+        self._settings(classify=self._asked_task == "classification")  # fails before any reading
+
+    def run(self) -> Facts:
+        started, basis = time.monotonic(), self._basis[0] if self._basis else None
+        with self._opened(self.checkpoint or setting("checkpoint")) as (rows, settings):
+            if basis and self.update:
+                with checkpointed(rows, settings, basis) as seed:
+                    model = update(basis, rows, settings, seed)
+            else:
+                frozen = basis.features if basis else None
+                with checkpointed(rows, settings, frozen) as seed:
+                    model = fit(rows, settings, seed, frozen)
+        write_model(self.output, model, settings)
+        n_before = basis.n_rows if basis and self.update else 0
+        return describe(model) | {
+            "rows_dropped": (rows.n_rows or 0) - (model.n_rows - n_before),
+            "seconds": round(time.monotonic() - started, 2),
+            "model": str(self.output),
+        }
+
+    def estimate(self) -> Facts:
+        """What `run` would cost."""
+        with self._opened(checkpoint=None) as (rows, settings):
+            if self.update:  # one summary, whatever chooses the penalty afterwards
+                readout = replace(settings.readout, criterion="auto", alpha=1.0, l1_ratio=0.0)
+                settings = replace(settings, readout=readout)
+            return estimate(rows, settings, self._basis[0].features if self._basis else None)
+
+    @cached_property
+    def _basis(self) -> tuple[Model, Settings] | None:
+        path = self.update or self.layer_from
+        return read_model(path, summary=bool(self.update)) if path else None
+
+    @contextmanager
+    def _opened(self, checkpoint: Path | None) -> Iterator[tuple[Rows, Settings]]:
+        basis = self._basis[0] if self._basis else None
+        with (
+            dask.config.set({"daskelm.checkpoint": checkpoint and str(checkpoint)}),
+            self.data.open(known_columns(basis) if basis else None) as (dataset, selection),
+        ):
+            task = self._task(dataset, selection)
+            note(f"Task: {task.name} ({task.reason})")
+            rows = target_rows(dataset, selection, task.style)
+            if basis:
+                basis.features.columns.check(rows)
+            yield rows, self._settings(classify=task.name == "classification")
+
+    @property
+    def _asked_task(self) -> str | None:
+        """The task that the options name or imply."""
+        tasks = ReadoutOptions(loss=self.readout.get("loss", "squared_error")).objective.tasks
+        implied = "classification" if self.class_weight else tasks[0] if len(tasks) == 1 else None
+        return self.task or implied
+
+    def _task(self, dataset: Dataset, selection: Selection) -> Task:
+        if self._basis:
+            inherited = Task(target_style(self._basis[0]), "as in the saved model")
+            if self.task in (None, inherited.name):
+                return inherited
+            if self.update:
+                raise OptionError(f"`update` cannot change the task, which is {inherited.name}.")
+        if len(selection.targets) > 1:
+            if self._asked_task == "classification":
+                raise OptionError("Classification takes one `target` column.")
+            return Task("quantity", "there are several targets")
+        (name,) = selection.targets
+        return infer_task(dataset.column(name), name, self._asked_task)
+
+    def _settings(self, classify: bool) -> Settings:
+        if self._basis and self.update:
+            saved = self._basis[1]
+            check_mergeable(saved)
+            if (
+                self.class_weight
+                or self.readout.get("loss", saved.readout.loss) != saved.readout.loss
+            ):
+                raise OptionError("`update` cannot change the loss or the class weights.")
+            check_mergeable(saved := replace(saved, readout=replace(saved.readout, **self.readout)))
+            return saved
+        if self.class_weight and not classify:
+            raise OptionError("`class_weight` is for classification only.")
+        return Settings(
+            classify,
+            hidden="frozen" if self._basis else "layer",
+            layer=self._basis[1].layer if self._basis else LayerOptions(**self.layer),
+            readout=ReadoutOptions(**self.readout),
+            class_weight=self.class_weight,
+            random_state=self.seed,
+        )

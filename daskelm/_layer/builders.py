@@ -1,0 +1,89 @@
+"""The ways to come by a layer: take a fitted one, draw one, or shape one to the target."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+import numpy as np
+import scipy.sparse as sp
+
+from daskelm._columns.columns import Columns
+from daskelm._columns.inputs import Inputs
+from daskelm._columns.scan import Scan
+from daskelm._columns.targets import Classes
+from daskelm._layer.adaptive import ADAPTIVE_ROWS, adapt
+from daskelm._layer.features import Features
+from daskelm._layer.layer import Layer
+from daskelm._layer.neurons import draw_neurons
+from daskelm._layer.options import LayerOptions
+from daskelm._layer.warp import Warp, heavy_tailed
+from daskelm._rows.block import Block
+
+_NARROW = 250  # inputs; on wider tables warping gained nothing, and single inputs waste neurons
+_MARGIN = 0.5  # how far an input may go beyond its training range, as a share of that
+
+
+class LayerBuilder(Protocol):
+    @property
+    def n_examples(self) -> int:
+        """How many sampled rows with their targets it needs from the scan."""
+
+    def build(self, found: Scan | None, columns: Columns, classes: Classes | None) -> Features: ...
+
+
+@dataclass(frozen=True)
+class Frozen:
+    features: Features
+    n_examples: ClassVar[int] = 0
+
+    def build(self, found: Scan | None, columns: Columns, classes: Classes | None) -> Features:
+        return self.features
+
+
+@dataclass(frozen=True)
+class Random:
+    options: LayerOptions
+    seed: int
+    n_examples: ClassVar[int] = 0
+
+    def build(self, found: Scan | None, columns: Columns, classes: Classes | None) -> Features:
+        assert found and found.moments and found.inputs
+        options, X = self.options, columns.read(Block(found.inputs.X)).X
+        # Explicit settings keep the papers' meaning, with no taming of tails or far-out inputs.
+        automatic = options.weights in ("auto", "adaptive")
+        guarded = automatic and options.scale == "auto"
+        inputs = Inputs.fit(
+            columns,
+            found.moments,
+            sparse=sp.issparse(X),
+            margin=_MARGIN if guarded else None,
+            coarse=options.weights == "adaptive",
+        )
+        Z, varies = inputs(X), inputs.gain > 0
+        scheme, warp = options.weights, None
+        if automatic:
+            scheme = "triples" if varies.sum() > max(_NARROW, options.n_neurons / 4) else "ternary"
+        if guarded and inputs.width <= _NARROW:
+            bent = heavy_tailed(Z) & (np.arange(inputs.width) < len(inputs.layout.numbers))
+            warp = Warp.fit(Z, np.arange(inputs.width), bent) if bent.any() else None
+        rng, kind = np.random.default_rng(self.seed), options.activation
+        neurons = draw_neurons(
+            warp(Z) if warp else Z, varies, options.n_neurons, scheme, kind, options.scale, rng
+        )
+        weights = scheme.replace("triples", "three-input ternary")
+        recipe = "rbf" if kind == "rbf" else f"{weights} {kind}"
+        layer = Layer(inputs, (neurons,), bool(options.include_linear), options.precision, warp)
+        return Features(layer, recipe + " on inputs with tamed tails" * bool(warp))
+
+
+class Adaptive(Random):
+    n_examples = ADAPTIVE_ROWS
+
+    def build(self, found: Scan | None, columns: Columns, classes: Classes | None) -> Features:
+        assert found and found.examples is not None
+        return adapt(super().build(found, columns, classes), found.examples, classes, self.seed)
+
+
+def layer_builder(options: LayerOptions, seed: int, frozen: Features | None) -> LayerBuilder:
+    if frozen:
+        return Frozen(frozen)
+    return (Adaptive if options.weights == "adaptive" else Random)(options, seed)

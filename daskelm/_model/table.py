@@ -1,0 +1,89 @@
+"""From rows as they come to rows that a solver can read: the scan, and the layer."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+
+from daskelm._columns import targets
+from daskelm._columns.columns import Columns
+from daskelm._columns.inputs import WIDE
+from daskelm._columns.scan import Scan, ScanRequest, scan
+from daskelm._columns.targets import Classes, Labelling
+from daskelm._layer.builders import LayerBuilder
+from daskelm._layer.features import Features
+from daskelm._layer.options import LayerOptions
+from daskelm._model.calibration import CALIBRATION_ROWS
+from daskelm._readout.solver import Size
+from daskelm._rows.rows import Rows
+
+
+@dataclass(frozen=True)
+class TrainingTable:
+    """Rows with checked targets and weights, and what is known of them so far."""
+
+    rows: Rows
+    columns: Columns
+    fitted_columns: bool
+    labelling: Labelling | None
+    classes: Classes | None = None
+    found: Scan | None = None
+
+    @classmethod
+    def of(
+        cls, rows: Rows, options: LayerOptions, labelling: Labelling | None, frozen: Features | None
+    ) -> "TrainingTable":
+        rows = rows.apply(targets.check_weights)
+        if rows.target_shape is not None:
+            rows = rows.apply(targets.labels if labelling else targets.real_targets)
+        if frozen:
+            return cls(frozen.columns.matched(rows), frozen.columns, True, labelling)
+        return cls(rows, Columns.of(rows, options.missing == "impute"), False, labelling)
+
+    def scanned(self, builder: LayerBuilder, seed: int) -> "TrainingTable":
+        """After one pass, unless the columns are fitted and there are no classes to find."""
+        labelling, fitted = self.labelling, self.fitted_columns
+        if fitted and not labelling:
+            return self
+        n_examples = builder.n_examples or (CALIBRATION_ROWS if labelling else 0)
+        request = ScanRequest(self.columns, seed, not fitted, bool(labelling), n_examples)
+        found = scan(self.rows, request)
+        columns = self.columns if fitted else found.fit_columns(self.columns)
+        classes = labelling.classes(found.classes) if labelling and found.classes else None
+        return TrainingTable(
+            self.rows.with_sizes(found.sizes), columns, True, labelling, classes, found
+        )
+
+    def encoded(self, features: Features) -> Rows:
+        """The rows as matrices of numbers and of targets, for the read-out's passes."""
+        rows = self.rows
+        if features.shaping_rows is not None:
+            rows = rows.apply(features.shaping_rows.mark)
+        rows = features.read(rows)
+        return rows.apply(targets.class_codes, self.classes) if self.classes else rows
+
+    @property
+    def n_rows(self) -> int | None:
+        return self.found.n_rows if self.found else self.rows.n_rows
+
+    @property
+    def n_outputs(self) -> int:
+        if self.classes:
+            return self.classes.n_outputs
+        return 1 if self.labelling else int(np.prod(self.rows.target_shape or ()))
+
+    def size(self, features: Features) -> Size:
+        layer, shaping = features.layer, features.shaping_rows
+        widths = layer.inputs.width, layer.width, layer.dense_width
+        return Size(self.n_rows, *widths, self.n_outputs, len(shaping.keys) if shaping else 0)
+
+    def least_size(self, options: LayerOptions) -> Size:
+        """The least that the problem can measure, before its layer is built."""
+        n_inputs = self.columns.width
+        width = options.n_neurons + n_inputs * options.include_linear
+        inputs = self.found and self.found.inputs
+        may_be_sparse = n_inputs > WIDE and (not inputs or sp.issparse(inputs.X))
+        dense_width = options.n_neurons if may_be_sparse else width
+        # Rows of unknown number may yet be few, and then wide inputs are no obstacle.
+        width = dense_width if self.n_rows is None else width
+        return Size(self.n_rows, n_inputs, width, dense_width, self.n_outputs)
