@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from daskelm._builders.builders import Random
 from daskelm._errors import UserError
 from daskelm._jobs.facts import Facts
-from daskelm._layer.builders import Random
 from daskelm._layer.features import Features
 from daskelm._model.fit import refuse_early
 from daskelm._model.settings import Settings

@@ -1,1 +1,1 @@
-"""The hidden layer: its neurons, and the ways to build one."""
+"""A fitted hidden layer: rows in, H out."""

@@ -34,3 +34,4 @@ ACTIVATIONS = {
     "fourier": _Activation(np.cos),
     "rbf": _Activation(_bump),
 }
+INVERTIBLE = ("sigmoid", "tanh")

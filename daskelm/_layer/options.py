@@ -7,9 +7,9 @@ import numpy as np
 
 from daskelm._checks import check_choice, check_whole, is_real
 from daskelm._errors import OptionError
-from daskelm._layer.activations import ACTIVATIONS
-from daskelm._layer.neurons import INVERTIBLE
-from daskelm._layer.weights import SCHEMES
+from daskelm._layer.activations import ACTIVATIONS, INVERTIBLE
+
+SCHEMES = ("ternary", "binary", "gaussian", "uniform")
 
 
 @dataclass(frozen=True)

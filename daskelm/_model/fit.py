@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from daskelm._builders.builders import layer_builder
 from daskelm._columns.targets import Labelling
 from daskelm._errors import OptionError
-from daskelm._layer.builders import layer_builder
 from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
 from daskelm._model.calibration import calibrate

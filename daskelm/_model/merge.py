@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from daskelm._builders.builders import Frozen
 from daskelm._columns.targets import Classes
 from daskelm._errors import Remedy, UserError
-from daskelm._layer.builders import Frozen
 from daskelm._model.fit import assemble
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
+from daskelm._builders.builders import LayerBuilder
 from daskelm._columns import targets
 from daskelm._columns.columns import Columns
 from daskelm._columns.inputs import WIDE
 from daskelm._columns.scan import Scan, ScanRequest, scan
 from daskelm._columns.targets import Classes, Labelling
-from daskelm._layer.builders import LayerBuilder
 from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
 from daskelm._model.calibration import CALIBRATION_ROWS

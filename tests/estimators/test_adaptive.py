@@ -10,8 +10,8 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import RidgeCV
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
-from daskelm._layer.boxes import Box, box_neurons
-from daskelm._layer.network import _DECAY, _SPARSITY, Network, _gradients
+from daskelm._builders.boxes import Box, box_neurons
+from daskelm._builders.network import _DECAY, _SPARSITY, Network, _gradients
 from tests.helpers import classification, regression
 
 ADAPTIVE = HiddenLayer(150, weights="adaptive")

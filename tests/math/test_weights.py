@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from scipy.special import expit, logit
 
 from daskelm._arrays import dense
-from daskelm._layer.plasticity import plasticity
-from daskelm._layer.weights import SCHEMES, draw_weights
+from daskelm._builders.plasticity import plasticity
+from daskelm._builders.weights import draw_weights
+from daskelm._layer.options import SCHEMES
 
 
 def draw(scheme, n_neurons, n_inputs):

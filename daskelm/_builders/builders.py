@@ -6,14 +6,14 @@ from typing import ClassVar, Protocol
 import numpy as np
 import scipy.sparse as sp
 
+from daskelm._builders.adaptive import ADAPTIVE_ROWS, adapt
+from daskelm._builders.random_neurons import draw_neurons
 from daskelm._columns.columns import Columns
 from daskelm._columns.inputs import Inputs
 from daskelm._columns.scan import Scan
 from daskelm._columns.targets import Classes
-from daskelm._layer.adaptive import ADAPTIVE_ROWS, adapt
 from daskelm._layer.features import Features
 from daskelm._layer.layer import Layer
-from daskelm._layer.neurons import draw_neurons
 from daskelm._layer.options import LayerOptions
 from daskelm._layer.warp import Warp, heavy_tailed
 from daskelm._rows.block import Block

@@ -11,15 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from daskelm._arrays import Floats, Ints, Matrix, dense
+from daskelm._builders.boxes import Box, box_neurons, grow_boxes
+from daskelm._builders.network import Network, train_network
+from daskelm._builders.random_neurons import scale_neurons
 from daskelm._columns.sample import Sample
 from daskelm._columns.scan import SAMPLE_ROWS
 from daskelm._columns.targets import Classes, class_codes
-from daskelm._layer.boxes import Box, box_neurons, grow_boxes
 from daskelm._layer.features import Features
 from daskelm._layer.groups import Neurons
 from daskelm._layer.layer import Layer
-from daskelm._layer.network import Network, train_network
-from daskelm._layer.neurons import scale_neurons
 from daskelm._layer.warp import Warp
 from daskelm._readout.spectrum import decompose
 from daskelm._readout.summaries import Gram

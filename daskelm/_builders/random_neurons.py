@@ -4,11 +4,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from daskelm._arrays import Bools, Floats, Matrix, dense, spans, squared_norms
+from daskelm._builders.plasticity import plasticity
+from daskelm._builders.weights import draw_weights
+from daskelm._layer.activations import INVERTIBLE
 from daskelm._layer.groups import Neurons
-from daskelm._layer.plasticity import plasticity
-from daskelm._layer.weights import draw_weights
-
-INVERTIBLE = ("sigmoid", "tanh")
 
 
 def draw_neurons(

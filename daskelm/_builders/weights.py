@@ -9,7 +9,6 @@ import scipy.sparse as sp
 from daskelm._arrays import Floats, Matrix
 
 _SIGNS = {"binary": (1.0,), "ternary": (1.0, -1.0)}
-SCHEMES = ("ternary", "binary", "gaussian", "uniform")
 
 
 def draw_weights(scheme: str, n_neurons: int, n_inputs: int, rng: np.random.Generator) -> Matrix:
