@@ -189,17 +189,18 @@ def test_squared_loss_probabilities_are_calibrated(n, classes, options):
 @pytest.mark.parametrize(
     "options", [{}, {"l1_ratio": 0.5}, {"loss": "log_loss"}, {"solver": "apg"}]
 )
-def test_wide_sparse_rows_are_never_made_dense(options):
+def test_wide_sparse_rows_are_never_made_dense(options, monkeypatch):
     import tracemalloc
 
-    X = sp.random_array((300, 200_000), density=1e-3, format="csr", rng=0)
-    y = np.arange(300) % 2
+    monkeypatch.setattr(iterative, "_CURVATURE_BYTES", 2**25)  # the sketch takes what it is given
+    X = sp.random_array((400, 200_000), density=1e-3, format="csr", rng=0)
+    y = np.arange(400) % 2
     tracemalloc.start()
     model = ELMClassifier(50, alpha=0.02, tol=1e-3, random_state=0, **options).fit(X, y)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert model.score(X, y) > 0.95
-    assert peak < 8 * np.prod(X.shape) * (1 if "solver" in options else 0.25)
+    assert peak < 0.25 * 8 * np.prod(X.shape)
 
 
 def test_single_precision_log_loss_converges():
