@@ -178,11 +178,13 @@ def _held_out_errors(layer: Layer, block: Block, n_train: int) -> Floats:
     """Each held-out row's weighted squared error, under the ridge read-out that suits them best."""
     layer = replace(layer, dtype="float32", linear=layer.linear and layer.n_linear <= _MOST_INPUTS)
     spectrum = decompose(Gram.of(block[: min(n_train, 20_000)], layer))
-    held, coef = block[n_train:], spectrum.coef(np.logspace(-7, 1, 25))
-    predicted = (
-        np.tensordot(layer(held.X).toarray() - spectrum.mean, coef, axes=1) + spectrum.target_mean
+    held = block[n_train:]
+    H, Y = layer(held.X).toarray() - spectrum.mean, held.y - spectrum.target_mean
+    residuals = (
+        np.tensordot(H, spectrum.coef(alphas), axes=1) - Y[:, None]
+        for alphas in spectrum.in_groups(np.logspace(-7, 1, 25))
     )
-    errors = held.weights[:, None] * np.sum((predicted - held.y[:, None]) ** 2, axis=2)
+    errors = held.weights[:, None] * np.hstack([np.vecdot(part, part) for part in residuals])
     return errors[:, errors.sum(axis=0).argmin()]
 
 

@@ -263,8 +263,7 @@ class ELM(BaseEstimator):
 
     def _read(self, rows: Rows) -> Rows:
         check_is_fitted(self)
-        features = self._model.features
-        return features.read(features.columns.check(rows, type(self).__name__))
+        return self._model.read(self._model.features.columns.check(rows, type(self).__name__))
 
     def _predict(self, X: Any, kind: str) -> Any:
         check_is_fitted(self)
@@ -285,7 +284,7 @@ class ELM(BaseEstimator):
         return self._model.features.layer, self._model.spectrum, self.alpha_
 
     def _empty_result(self, output: inference.Output) -> np.ndarray:
-        return output(np.empty((0, len(self._model.readout.coef))))
+        return output(np.empty((0, self._model.n_outputs)))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

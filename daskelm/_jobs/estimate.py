@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from daskelm._builders.builders import Random
 from daskelm._errors import UserError
 from daskelm._jobs.facts import Facts
 from daskelm._layer.features import Features
@@ -28,7 +27,7 @@ def estimate(rows: Rows, settings: Settings, frozen: Features | None) -> Facts:
     # Some blocks may look wrong where all would not, with a single class for instance.
     with suppress(*[UserError] * (len(rows.parts) > _BLOCKS_TO_SCAN)):
         some = replace(table, rows=table.rows.some_blocks(_BLOCKS_TO_SCAN))
-        table = some.scanned(Random(layer, 0), seed=0)
+        table = some.scanned(n_examples=0, seed=0)
     size = replace(table.least_size(layer), n_rows=rows.n_rows)
     solver = choose_solver(settings.readout, size)
     cost = solver.cost

@@ -52,7 +52,7 @@ class PredictJob:
     def _file(self) -> PredictionFile:
         model = self._model
         classes = model.classes.labels if model.classes else None
-        targets = model.target_names or range(len(model.readout.coef))
+        targets = model.target_names or range(model.n_outputs)
         labels = targets if classes is None else list(classes)
         return PredictionFile(self.output, list(self._outputs), labels, classes)
 

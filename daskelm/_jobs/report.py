@@ -90,7 +90,7 @@ def _curve(model: Model, options: ReadoutOptions) -> Curve | None:
 
 
 def _compare(model: Model, rows: Rows) -> Floats:
-    rows = model.features.read(rows)
+    rows = model.read(rows)
     if model.classes is not None:
         return rows.apply(labels).reduce("compare", _confusion, model.predictor, model.classes)
     step = max((rows.n_rows or 0) // _POINTS, 1)

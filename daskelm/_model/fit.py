@@ -29,7 +29,7 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     refuse_early(table, settings, frozen)
 
     # One pass: the kinds of column, the classes, and a sample of the rows.
-    table = table.scanned(builder, layer_seed)
+    table = table.scanned(builder.n_examples, layer_seed)
     refuse_early(table, settings, frozen)
 
     # No pass: the layer comes from that sample.
@@ -49,7 +49,7 @@ def fit_layer(rows: Rows, options: LayerOptions, labelling: Labelling | None) ->
     """Fit a layer alone, in one pass."""
     seed = draw_seed(options.random_state)
     builder = layer_builder(options, seed, None)
-    table = TrainingTable.of(rows, options, labelling, None).scanned(builder, seed)
+    table = TrainingTable.of(rows, options, labelling, None).scanned(builder.n_examples, seed)
     return builder.build(table.found, table.columns, table.classes)
 
 

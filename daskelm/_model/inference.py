@@ -26,7 +26,7 @@ class Output:
 
     @classmethod
     def of(cls, model: Model, kind: str) -> "Output":
-        flat = len(model.readout.coef) == 1 and not model.target_shape
+        flat = model.n_outputs == 1 and not model.target_shape
         return cls(
             kind, flat, model.classes.labels if model.classes else None, model.inverse_temperature
         )

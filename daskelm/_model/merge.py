@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._builders.builders import Frozen
 from daskelm._columns.targets import Classes
 from daskelm._errors import Remedy, UserError
 from daskelm._model.fit import assemble
@@ -52,10 +51,10 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
         labelling = replace(
             labelling, known=known if labelling.known is None else np.r_[known, labelling.known]
         )
-    elif np.prod(rows.target_shape or ()) != len(model.readout.coef):
-        raise UserError(f"The model has {len(model.readout.coef)} output(s), and y another number.")
+    elif np.prod(rows.target_shape or ()) != model.n_outputs:
+        raise UserError(f"The model has {model.n_outputs} output(s), and y another number.")
     table = TrainingTable.of(rows, settings.layer, labelling, features)
-    table = table.scanned(Frozen(features), seed)
+    table = table.scanned(n_examples=0, seed=seed)
     old = _summary(model, table.classes)
     form = form_of(old)
     if form == "rows" and old.n_rows + (table.n_rows or old.width) >= old.width:

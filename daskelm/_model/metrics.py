@@ -14,7 +14,7 @@ from daskelm._rows.rows import Rows
 
 def score(model: Model, rows: Rows) -> dict[str, float]:
     """Test metrics, from one pass."""
-    rows = model.features.read(rows).apply(check_weights)
+    rows = model.read(rows).apply(check_weights)
     if model.classes is not None:
         shared = model.predictor, model.classes, model.inverse_temperature
         sums = _some(rows.apply(labels).reduce("score", _hits, *shared))

@@ -11,6 +11,7 @@ from daskelm._layer.layer import Predictor
 from daskelm._losses.base import Loss
 from daskelm._readout.readout import Readout
 from daskelm._readout.spectrum import Spectrum, leading_columns
+from daskelm._rows.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,14 @@ class Model:
     n_rows: int
     n_passes: int
     inverse_temperature: float = 1.0  # multiplies a classifier's scores before the softmax
+
+    def read(self, rows: Rows) -> Rows:
+        """Have ``rows`` yield matrices to predict from, short enough for their scores to fit."""
+        return self.features.read(rows).with_outputs(self.n_outputs)
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.readout.coef)
 
     @property
     def n_neurons(self) -> int:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._builders.builders import LayerBuilder
 from daskelm._columns import targets
 from daskelm._columns.columns import Columns
 from daskelm._columns.inputs import WIDE
@@ -40,12 +39,12 @@ class TrainingTable:
             return cls(frozen.columns.matched(rows), frozen.columns, True, labelling)
         return cls(rows, Columns.of(rows, options.missing == "impute"), False, labelling)
 
-    def scanned(self, builder: LayerBuilder, seed: int) -> "TrainingTable":
+    def scanned(self, n_examples: int, seed: int) -> "TrainingTable":
         """After one pass, unless the columns are fitted and there are no classes to find."""
         labelling, fitted = self.labelling, self.fitted_columns
         if fitted and not labelling:
             return self
-        n_examples = builder.n_examples or (CALIBRATION_ROWS if labelling else 0)
+        n_examples = n_examples or (CALIBRATION_ROWS if labelling else 0)
         request = ScanRequest(self.columns, seed, not fitted, bool(labelling), n_examples)
         found = scan(self.rows, request)
         columns = self.columns if fitted else found.fit_columns(self.columns)
@@ -59,7 +58,7 @@ class TrainingTable:
         rows = self.rows
         if features.shaping_rows is not None:
             rows = rows.apply(features.shaping_rows.mark)
-        rows = features.read(rows)
+        rows = features.read(rows).with_outputs(self.n_outputs)
         return rows.apply(targets.class_codes, self.classes) if self.classes else rows
 
     @property

@@ -8,13 +8,14 @@ import scipy.linalg
 
 from daskelm._arrays import Floats, Ints
 from daskelm._layer.layer import Layer
-from daskelm._readout.spectrum import Spectrum
+from daskelm._readout.spectrum import MOST_SOLUTIONS, Spectrum
 from daskelm._rows.block import Block
 from daskelm._validation.shaping_rows import may_judge
 
 _SINGLE = float(np.finfo(np.float32).eps)
 # Closer to 1 than this, a leverage says only that the fit passes through the row.
 INTERPOLATES = 1e-10
+_FEWEST_BATCH_ROWS = 1024  # with fewer, fetching the basis from memory outweighs using it
 
 
 def alpha_grid(spectrum: Spectrum) -> Floats:
@@ -38,15 +39,16 @@ def alpha_grid(spectrum: Spectrum) -> Floats:
 class Candidates:
     """Ridge models that share a basis in which their hat matrices are diagonal.
 
-    For centred H, candidate ``c`` predicts ``H @ coef[:, c]``, and its leverages are
-    ``weight / total_weight * (1 + (H @ basis)**2 @ filters[:, c])``.
+    For centred H, candidate ``c`` predicts ``(H @ basis * gains[:, c]) @ targets``, and its
+    leverages are ``weight / total_weight * (1 + (H @ basis)**2 @ filters[:, c])``.
     """
 
     total_weight: float
     mean: Floats
     target_mean: Floats
-    coef: Floats
     basis: Floats
+    gains: Floats
+    targets: Floats
     filters: Floats
     single_precision: bool
 
@@ -57,7 +59,8 @@ class Candidates:
         # adds about this much to the mean leverage; the residuals stay in float64 regardless.
         bias = _SINGLE**2 * spectrum.values.sum() * filters.sum(axis=0).max() / spectrum.n_rows
         single = bool(bias < 1e-7 and spectrum.n_rows > 20 * len(filters))
-        return cls(*_centre(spectrum), spectrum.coef(alphas), spectrum.basis, filters, single)
+        gains = spectrum.gains(alphas)
+        return cls(*_centre(spectrum), spectrum.basis, gains, spectrum.targets, filters, single)
 
     @classmethod
     def of_prefixes(cls, spectrum: Spectrum, alpha: float, counts: Ints) -> "Candidates":
@@ -72,8 +75,32 @@ class Candidates:
         targets = Q.T @ (spectrum.targets * (np.sqrt(spectrum.values) / roots)[:, None])
         basis = scipy.linalg.solve_triangular(R, np.eye(len(R)))
         filters = (np.arange(len(R))[:, None] < counts).astype(float)
-        coef = np.tensordot(basis, filters[:, :, None] * targets[:, None, :], axes=1)
-        return cls(*_centre(spectrum), coef, basis, filters, single_precision=False)
+        return cls(*_centre(spectrum), basis, filters, targets, filters, single_precision=False)
+
+    def squared_residuals(self, H: Floats, Y: Floats) -> Floats:
+        """Summed over the outputs, a row per candidate; H and Y are centred."""
+        n_candidates, n_outputs = self.gains.shape[1], Y.shape[1]
+        if n_candidates * n_outputs <= MOST_SOLUTIONS:
+            residuals = (self._coef.astype(H.dtype, copy=False) @ H.T).astype(float, copy=False)
+            residuals = residuals.reshape(n_candidates, n_outputs, -1)
+            residuals -= Y.T
+            return np.square(residuals, out=residuals).sum(axis=1)
+        # One candidate at a time, and only in the part of Y's space that any of them can reach.
+        axes, targets = self._reachable
+        U, inside = H @ self.basis, Y @ axes
+        residuals = ((U * gains) @ targets - inside for gains in self.gains.T)
+        outside = (np.vecdot(Y, Y) - np.vecdot(inside, inside)).clip(0) * (len(axes.T) < n_outputs)
+        return np.array([np.vecdot(part, part) for part in residuals]) + outside
+
+    @cached_property
+    def _coef(self) -> Floats:
+        rotated = self.gains[:, :, None] * self.targets[:, None, :]
+        return rotated.reshape(len(rotated), -1).T @ self.basis.T
+
+    @cached_property
+    def _reachable(self) -> tuple[Floats, Floats]:
+        axes, triangle = np.linalg.qr(self.targets.T)
+        return axes, triangle.T
 
     def distances(self, H: Floats, scratch: Floats) -> Floats:
         """``(H @ basis)**2 @ filters``, a row per candidate, in the precision of ``scratch``."""
@@ -100,19 +127,17 @@ def press(block: Block, layer: Layer, candidates: Candidates) -> Floats:
     block = block.weighted()
     if not (judges := may_judge(block)).all():
         block = block[judges]
-    width, n_candidates, n_outputs = candidates.coef.shape
-    coef = candidates.coef.reshape(width, -1).T.astype(layer.dtype)
-    weights = block.weights
-    sums = np.zeros(n_candidates)
-    most = max(block.batch_bytes // (8 * (width + len(coef))), 1024)
+    (width, n_candidates), n_outputs = candidates.gains.shape, block.y.shape[1]
+    weights, sums = block.weights, np.zeros(n_candidates)
+    n_residuals = min(n_candidates * n_outputs, MOST_SOLUTIONS)
+    most = max(block.batch_bytes // (8 * (width + n_residuals)), _FEWEST_BATCH_ROWS)
     precision = np.float32 if candidates.single_precision else layer.dtype
     scratch = np.empty(2 * min(most, len(block)) * width, precision)
     for span, _, H in layer.batches(block.X, most, centre=candidates.mean):
         slack = _slack(H, weights[span] / candidates.total_weight, candidates, scratch)
-        errors = (coef @ H.T).reshape(n_candidates, n_outputs, -1).astype(float, copy=False)
-        errors -= (block.y[span] - candidates.target_mean).T
-        errors /= np.maximum(slack, INTERPOLATES)[:, None, :]
-        sums += np.square(errors, out=errors).sum(axis=1) @ weights[span] / n_outputs
+        errors = candidates.squared_residuals(H, block.y[span] - candidates.target_mean)
+        errors /= np.maximum(slack, INTERPOLATES) ** 2
+        sums += errors @ weights[span] / n_outputs
         sums[slack.min(axis=1) < INTERPOLATES] = np.inf
     return np.append(sums, weights.sum())
 

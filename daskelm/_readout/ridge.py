@@ -32,7 +32,7 @@ class Ridge(SummarySolver):
         cost, width = super().cost, self.size.dense_width
         if self.options.validation != "loo" or self.name == "rows":
             return cost
-        press = width * (_PRESS_WORK * width + 2 * _USUAL_ALPHAS * self.size.n_outputs)
+        press = width * (_PRESS_WORK * width + 2 * _USUAL_ALPHAS * min(self.size.n_outputs, width))
         return replace(cost, passes=2, products=cost.products + press)
 
     def fit(self, rows: Rows, layer: Layer) -> Readout:
@@ -106,8 +106,8 @@ def _leave_one_out(
         raise UserError("Leaving a row out needs two rows, and there is 1 sample. Fix alpha.")
     if isinstance(summary, RowSummary) and isinstance(spectrum, RowSpectrum):
         weights = summary.validation_weights
-        sums = weights @ np.mean(spectrum.errors(alphas) ** 2, axis=2)
-        return _mean(np.append(sums, weights.sum()))
+        errors = (spectrum.errors(run) for run in spectrum.in_groups(alphas))
+        return _mean(np.hstack([*(weights @ np.mean(e**2, axis=2) for e in errors), weights.sum()]))
     return _mean(rows.reduce("press", press, layer, Candidates.of_alphas(spectrum, alphas)))
 
 

@@ -1,14 +1,16 @@
 """One decomposition of a summary, which then serves ridge regression at every penalty."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.linalg
 
-from daskelm._arrays import Floats, Stacked
+from daskelm._arrays import Floats, Stacked, spans
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
 
 _EPS = float(np.finfo(float).eps)
+MOST_SOLUTIONS = 1024  # alphas times outputs; as columns beside H, they take about as much room
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,19 @@ class Spectrum:
         sums = self.values[:, None] + alphas
         return np.divide(1, sums, out=np.zeros_like(sums), where=sums > self.noise)
 
+    def gains(self, alphas: Floats) -> Floats:
+        """What ridge multiplies ``targets`` by on each axis, a column per alpha."""
+        return np.sqrt(self.values)[:, None] * self.filters(alphas)
+
     def coef(self, alphas: Floats) -> Floats:
         """The ridge solutions, of shape (n_columns, n_alphas, n_outputs)."""
-        gains = np.sqrt(self.values)[:, None] * self.filters(alphas)
-        rotated = gains[:, :, None] * self.targets[:, None, :]
-        flat = rotated.reshape(len(gains), len(alphas) * self.targets.shape[1])
+        rotated = self.gains(alphas)[:, :, None] * self.targets[:, None, :]
+        flat = rotated.reshape(len(rotated), len(alphas) * self.targets.shape[1])
         return self._expand(flat).reshape(-1, *rotated.shape[1:])
+
+    def in_groups(self, alphas: Floats) -> Iterator[Floats]:
+        """Runs of alphas whose solutions are small enough to hold at once."""
+        return (alphas[run] for run in spans(len(alphas), MOST_SOLUTIONS // self.targets.shape[1]))
 
     def readout(self, alpha: float) -> tuple[Floats, Floats]:
         """The weights, a row per output, and the intercepts."""

@@ -33,7 +33,7 @@ class Gram:
         shift = _rough_mean(block, layer)
         sums = np.zeros((len(shift) + 1,) * 2)
         product = np.empty(sums.shape, layer.dtype)
-        for batch in _batches(block, layer, shift, least=2 * layer.width):
+        for batch in _batches(block, layer, shift, least=2 * len(shift)):
             # NumPy calls syrk for this and, unlike SciPy, releases the GIL.
             sums += np.matmul(batch.T, batch, out=product)
         weight, first = sums[0, 0], sums[0, 1:]
@@ -85,7 +85,7 @@ class Triangle:
     def of(cls, block: Block, layer: Layer) -> "Triangle":
         shift = _rough_mean(block, layer)
         R = np.empty((0, len(shift) + 1), layer.dtype)
-        for batch in _batches(block, layer, shift, least=8 * layer.width):
+        for batch in _batches(block, layer, shift, least=8 * len(shift)):
             R = _triangle(R, batch)
         # Eliminating the column of ones centred the others.
         R = R.astype(float)
@@ -223,7 +223,10 @@ def _triangle(*parts: Floats) -> Floats:
     stack = np.concatenate(parts, out=np.empty(shape, parts[0].dtype, order="F"))
     if not stack.size:
         return stack
-    return scipy.linalg.qr(stack, mode="raw", overwrite_a=True, check_finite=False)[1]
+    # Not scipy.linalg.qr, which holds the GIL from SciPy 1.18 on.
+    geqrf, workspace = scipy.linalg.get_lapack_funcs(("geqrf", "geqrf_lwork"), (stack,))
+    factored = geqrf(stack, lwork=int(workspace(*shape)[0]), overwrite_a=True)[0]
+    return np.triu(factored[: shape[1]])
 
 
 def _recode(values: Floats, width: int, matrix: Floats, offset: Floats | float) -> Floats:

@@ -33,6 +33,10 @@ class Block:
         extra = {name: values[rows] for name, values in self.extra.items()}
         return replace(self, X=X, y=y, sample_weight=weights, extra=extra)
 
+    def run(self, rows: slice) -> "Block":
+        """Consecutive rows, which know their position."""
+        return replace(self[rows], start=None if self.start is None else self.start + rows.start)
+
     def with_extra(self, name: str, values: np.ndarray) -> "Block":
         return replace(self, extra={**self.extra, name: values})
 

@@ -179,3 +179,12 @@ def test_importances_are_the_papers_relevance():
     relevance = np.abs(model.coef_[:, None] * all_weights).sum(axis=0)
     np.testing.assert_allclose(model.feature_importances_, relevance / relevance.sum())
     assert {1, 2} == set(np.argsort(-relevance)[:2])
+
+
+@pytest.mark.parametrize(("n", "n_neurons"), [(400, 10), (400, 200), (30, 40)])
+def test_many_outputs_match_ridge_cv(n, n_neurons):
+    X, y = regression(n)
+    Y = np.sin(y[:, None] + np.arange(150)) + np.random.default_rng(0).normal(size=(n, 150))
+    model = ELMRegressor(n_neurons, alpha=ALPHAS, random_state=0).fit(X, Y)
+    expected = RidgeCV(ALPHAS * n, store_cv_results=True).fit(model.hidden_.transform(X), Y)
+    np.testing.assert_allclose(model.loss_path_, expected.cv_results_.mean(axis=(0, 1)), rtol=1e-6)

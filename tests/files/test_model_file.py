@@ -1,9 +1,12 @@
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from daskelm._format import archive
+from daskelm._format.documents import Schema, record
 from daskelm._format.model import read_model
 from tests.helpers import classification, frozen
 
@@ -81,3 +84,17 @@ def test_the_summary_is_read_only_when_needed(tmp_path):
     assert read_model(path, summary=False)[0].readout.summary is None
     with pytest.raises(ValueError, match="damaged"):
         read_model(path)
+
+
+def test_a_file_names_no_class_and_no_attribute():
+    @dataclass
+    class Before:
+        count: int
+
+    @dataclass
+    class After:
+        total: int
+
+    document = Schema(record("tag", Before, "count")).to_document((Before(3),))
+    assert document == [{"type": "tag", "count": 3}]
+    assert Schema(record("tag", After, count="total")).from_document(document) == (After(3),)

@@ -1,0 +1,105 @@
+"""What a fit allocates, as tracemalloc sees it: NumPy's arrays, but not LAPACK's workspace."""
+
+import tracemalloc
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+
+from daskelm import ELMClassifier, ELMRegressor
+from daskelm._model.table import TrainingTable
+from daskelm._readout.choose import choose_solver
+from daskelm._readout.options import ReadoutOptions
+from daskelm._readout.solver import Size
+from daskelm._rows.rows import Rows
+from tests.helpers import classification, frozen
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    settings = {"daskelm.block-bytes": "256 KiB", "daskelm.batch-bytes": "128 KiB"}
+    with dask.config.set({"scheduler": "synchronous", **settings}):
+        yield
+
+
+def peak(function, *arguments):
+    tracemalloc.start()
+    try:
+        function(*arguments)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"l1_ratio": 0.5}, {"solver": "newton", "alpha": 1.0}], ids=str
+)
+def test_memory_is_flat_in_the_rows(options):
+    def fit(n_chunks):
+        X = da.random.default_rng(0).normal(size=(20_000 * n_chunks, 10), chunks=(20_000, 10))
+        ELMRegressor(10, random_state=0, **options).fit(X, X[:, 0] ** 2)
+
+    with dask.config.set({"daskelm.block-bytes": "2 MiB"}):
+        fit(1)  # imports and caches
+        few, many = peak(fit, 16), peak(fit, 64)
+    assert many - few < 0.1 * 8 * 10 * 20_000 * (64 - 16)  # a tenth of the added rows
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("options", "n_rows", "n_classes"),
+    [
+        ({}, 3000, 2),
+        ({}, 3000, 300),
+        ({}, 350, 3),
+        ({"solver": "qr"}, 8000, 2),
+        ({"l1_ratio": 0.5, "alpha": [0.1, 0.01]}, 3000, 2),
+        ({"loss": "log_loss", "alpha": [0.1, 0.01]}, 3000, 2),
+        ({"loss": "log_loss", "alpha": 0.1}, 3000, 3),
+        ({"loss": "log_loss", "alpha": 0.1}, 3000, 8),
+        ({"loss": "log_loss", "alpha": 0.1}, 350, 3),
+        ({"loss": "log_loss", "alpha": [0.1, 0.01], "solver": "apg"}, 3000, 2),
+    ],
+    ids=str,
+)
+def test_a_solver_allocates_no_more_than_it_says(options, n_rows, n_classes):
+    X, y = classification(n_rows, classes=n_classes)
+    model = ELMClassifier(frozen(X, 400), max_iter=3, **options)
+    settings, features = model._settings(), model.hidden.estimator._features
+    table = TrainingTable.of(Rows.of(X, y), settings.layer, settings.labelling, features)
+    table = table.scanned(n_examples=0, seed=0)
+    solver = choose_solver(settings.readout, table.size(features))
+    allocated = peak(solver.fit, table.encoded(features), features.layer)
+    stated = solver.cost.task_bytes + solver.cost.client_bytes
+    assert stated / 8 < allocated < stated
+
+
+def test_a_sketch_is_as_large_as_the_splits_in_use_allow():
+    def rank(n_rows, alpha):
+        solver = choose_solver(ReadoutOptions(alpha, solver="apg"), Size(n_rows, 9, 50_000, 50, 1))
+        return solver._rank(solver._n_splits)
+
+    assert rank(10_000, "auto") == rank(10_000, 1.0) > 4 * rank(1000, "auto")
+
+
+def test_many_classes_are_scored_in_slices():
+    X, y = classification(20_000, classes=300)
+    model = ELMClassifier(10, alpha=0.1).fit(X, y)
+    all_scores = 8 * 20_000 * 300
+    assert max(peak(model.predict, X), peak(model.score, X, y)) < all_scores / 8
+    np.testing.assert_array_equal(model.predict(X), model.decision_function(X).argmax(axis=1))
+
+
+def test_too_many_indicators_are_refused_before_they_are_made(monkeypatch):
+    import pandas as pd
+
+    monkeypatch.setattr("distributed.system.MEMORY_LIMIT", 2**28)
+    codes = np.random.default_rng(0).integers(100, size=(6000, 40))
+    frame = pd.DataFrame(codes).astype("category")
+
+    def refused():
+        with pytest.raises(MemoryError, match="4,010 columns"):
+            ELMRegressor(10).fit(frame, codes[:, 0])
+
+    assert peak(refused) < 8 * 4000 * 4000 / 2  # the sample's indicators
