@@ -20,48 +20,46 @@ class Moments:
     squares: Floats
     low: Floats
     high: Floats
+    lightest: float  # the least weight of a row
 
     @classmethod
-    def of(cls, X: Matrix) -> "Moments":
+    def of(cls, X: Matrix, weights: Floats) -> "Moments":
         if sp.issparse(X):
-            return cls._of_sparse(X)
+            return cls._of_sparse(X, weights)
         runs = spans(len(X), max(2**17 // X.shape[1], 256))
         # A column per row of memory: NumPy reduces along short rows slowly.
-        return reduce(add, (cls._of_columns(np.array(X[s].T, float, order="C")) for s in runs))
+        parts = (cls._of_columns(np.array(X[s].T, float, order="C"), weights[s]) for s in runs)
+        return reduce(add, parts)
 
     @classmethod
-    def _of_columns(cls, columns: Floats) -> "Moments":
+    def _of_columns(cls, columns: Floats, weights: Floats) -> "Moments":
         low, high = np.fmin.reduce(columns, axis=1), np.fmax.reduce(columns, axis=1)
         missing = np.isnan(columns)
-        count = np.full(len(columns), float(columns.shape[1]))
+        count, gaps = np.full(len(columns), weights.sum()), np.zeros(len(columns))
         if incomplete := missing.any():
             columns[missing] = 0
-            count -= missing.sum(axis=1)
-        mean = columns.sum(axis=1) / np.maximum(count, 1)
+            count, gaps = ~missing @ weights, missing @ weights
+        mean = _ratio(columns @ weights, count)
         columns -= mean[:, None]
         if incomplete:
             columns[missing] = 0
-        return cls(count, columns.shape[1] - count, mean, np.vecdot(columns, columns), low, high)
+        squares = np.square(columns, out=columns) @ weights
+        return cls(count, gaps, mean, squares, low, high, float(weights.min()))
 
     @classmethod
-    def _of_sparse(cls, X: Matrix) -> "Moments":
-        n_rows, n_columns = X.shape
-        mean = np.bincount(X.indices, X.data, n_columns) / n_rows
-        zeros = n_rows - np.bincount(X.indices, minlength=n_columns)
-        stored = np.bincount(X.indices, (X.data - mean[X.indices]) ** 2, n_columns)
+    def _of_sparse(cls, X: Matrix, weights: Floats) -> "Moments":
+        n_columns, total = X.shape[1], weights.sum()
+        own = np.repeat(weights, np.diff(X.indptr))
+        mean = np.bincount(X.indices, own * X.data, n_columns) / total
+        zeros = (total - np.bincount(X.indices, own, n_columns)).clip(0)
+        squares = np.bincount(X.indices, own * (X.data - mean[X.indices]) ** 2, n_columns)
         low, high = (edge.toarray().ravel().astype(float) for edge in (X.min(0), X.max(0)))
-        return cls(
-            np.full(n_columns, float(n_rows)),
-            np.zeros(n_columns),
-            mean,
-            stored + zeros * mean**2,
-            low,
-            high,
-        )
+        count, gaps = np.full(n_columns, total), np.zeros(n_columns)
+        return cls(count, gaps, mean, squares + zeros * mean**2, low, high, float(weights.min()))
 
     def __add__(self, other: "Moments") -> "Moments":
         count = self.count + other.count
-        share = other.count / np.maximum(count, 1)
+        share = _ratio(other.count, count)
         step = other.mean - self.mean
         return Moments(
             count,
@@ -70,10 +68,15 @@ class Moments:
             self.squares + other.squares + self.count * share * step**2,
             np.fmin(self.low, other.low),
             np.fmax(self.high, other.high),
+            min(self.lightest, other.lightest),
         )
 
     @property
     def deviation(self) -> Floats:
         """The standard deviation, exactly zero where a column varies by rounding at most."""
         varies = self.high - self.low > 4 * np.spacing(np.abs(self.mean))
-        return np.where(varies, np.sqrt(self.squares / np.maximum(self.count, 1)), 0.0)
+        return np.where(varies, np.sqrt(_ratio(self.squares, self.count)), 0.0)
+
+
+def _ratio(sums: Floats, weights: Floats) -> Floats:
+    return np.divide(sums, weights, out=np.zeros_like(sums), where=weights > 0)

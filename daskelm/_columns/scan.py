@@ -56,7 +56,7 @@ class Scan(Sums):
             encoders = {i: Numeric(gaps[i]) for i in np.flatnonzero(gaps).tolist()}
             return replace(columns, encoders=dict(encoders))
         fitted = {
-            i: fit_encoder(tally, gaps[i], moments.mean[i], 1.0)
+            i: fit_encoder(tally, gaps[i], moments.mean[i], moments.lightest)
             for i, tally in enumerate(self.tallies.items)
         }
         return replace(columns, encoders={i: e for i, e in fitted.items() if e != Numeric()})
@@ -89,7 +89,7 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
     keys = hash_rows(X, request.seed)
     moments = inputs = examples = None
     if request.layer:
-        moments = Moments.of(X)
+        moments = Moments.of(X, weights)
         inputs = Sample.of(_bounded(SAMPLE_ROWS, X.shape[1]), keys, cells, weights, weights)
     if request.n_examples:
         size = _bounded(request.n_examples, X.shape[1])

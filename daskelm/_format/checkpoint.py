@@ -35,7 +35,7 @@ _SAME_QUESTION = 1e-7  # relative; other machines round differently
 # fmt: off
 _RESULTS = Schema(
     record("scan", Scan, "sizes", "n_rows", "moments", "tallies", "inputs", "examples", "classes"),
-    record("moments", Moments, "count", "gaps", "mean", "squares", "low", "high"),
+    record("moments", Moments, "count", "gaps", "mean", "squares", "low", "high", "lightest"),
     record("tally", Tally, "name", "declared", "verbatim", "complete", "meanings", "texts",
            "is_word", "rows", "weights"),
     record("sample", Sample, "size", "keys", "X", "y", "repeats", "weights"),

@@ -116,3 +116,15 @@ def test_text_in_a_numeric_column_is_refused_at_prediction():
 def test_gaps_can_be_refused():
     with pytest.raises(ValueError, match=r"missing value.* column 'town', row 3"):
         fit(X, missing="error")
+
+
+@pytest.mark.parametrize("unit", [1, 1e-3])
+def test_whole_weights_equal_repeated_rows_in_the_layer_too(unit):
+    frame = X.assign(town=["Chur", "Sion", *X.town[2:]])
+    counts = np.where(X.area > 150, 7, 1)
+    counts[0] = 9  # which makes Chur common
+    model = ELMRegressor(40, alpha=1e-3, random_state=0)
+    expected = model.fit(frame.loc[frame.index.repeat(counts)], y.repeat(counts)).predict(frame)
+    np.testing.assert_allclose(
+        model.fit(frame, y, unit * counts).predict(frame), expected, atol=1e-6
+    )

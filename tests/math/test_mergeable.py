@@ -40,15 +40,17 @@ def test_summaries_with_a_large_offset(spans, form):
 @given(cuts)
 def test_moments_with_gaps(spans):
     data = np.where(X > 1, np.nan, X + 1e9)
-    moments = reduce(add, (Moments.of(data[span]) for span in spans))
+    counts = 1 + np.arange(N) % 3
+    moments = reduce(add, (Moments.of(data[span], counts[span] / 1000) for span in spans))
+    data = data.repeat(counts, axis=0)
     np.testing.assert_allclose(moments.mean, np.nanmean(data, axis=0), rtol=1e-14)
-    np.testing.assert_allclose(moments.deviation, np.nanstd(data, axis=0), rtol=1e-6)
+    np.testing.assert_allclose(moments.deviation, np.nanstd(data, axis=0), rtol=1e-5)
     np.testing.assert_array_equal(moments.high, np.nanmax(data, axis=0))
 
 
 def test_sparse_equals_dense():
     data = X * (X > 0.5)
-    ours, expected = Moments.of(sp.csr_array(data)), Moments.of(data)
+    ours, expected = Moments.of(sp.csr_array(data), weights(N)), Moments.of(data, weights(N))
     for name, value in vars(expected).items():
         np.testing.assert_allclose(getattr(ours, name), value)
     np.testing.assert_array_equal(hash_rows(sp.csr_array(data), 3), hash_rows(data, 3))
