@@ -138,8 +138,6 @@ def checked(X: Any, block: Block, columns: Columns) -> Matrix:
         if not X.has_canonical_format:
             X = X.copy()
             X.sum_duplicates()
-    elif np.ma.isMaskedArray(X):
-        X = np.ma.filled(X.astype(float), np.nan)
     elif X.dtype.kind == "O":
         with suppress(TypeError, ValueError):  # refused below
             X = pd.DataFrame(X).astype("Float64").to_numpy(float, na_value=np.nan)

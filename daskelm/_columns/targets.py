@@ -1,5 +1,6 @@
 """Targets and weights as the kernels want them: a float matrix and a float vector."""
 
+import unicodedata
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -63,6 +64,9 @@ class Classes:
     @classmethod
     def of(cls, y: np.ndarray, weights: Floats) -> "Classes":
         index, distinct = pd.factorize(y, sort=True)
+        if y.dtype.kind in "OUT":  # spellings that differ in Unicode's form alone are one class
+            joined, _ = pd.factorize(np.array(list(map(_composed, distinct)), object))
+            index, distinct = joined[index], distinct[np.unique(joined, return_index=True)[1]]
         if len(distinct) > MOST_CLASSES:
             raise UserError(
                 f"The target has more than {MOST_CLASSES} classes, which is the limit.",
@@ -75,7 +79,9 @@ class Classes:
     def __add__(self, other: "Classes") -> "Classes":
         if (self.labels.dtype.kind in "OUS") != (other.labels.dtype.kind in "OUS"):
             raise UserError("Some class labels are text and others are not. Use one type.")
-        return Classes.of(np.r_[self.labels, other.labels], np.r_[self.weights, other.weights])
+        return Classes.of(
+            join_labels(self.labels, other.labels), np.r_[self.weights, other.weights]
+        )
 
     @property
     def n_outputs(self) -> int:
@@ -84,8 +90,10 @@ class Classes:
     def index(self, y: np.ndarray) -> Ints:
         """Each label's position, or -1 for a label that is not a class."""
         rows, distinct = pd.factorize(y)
-        position = {label: index for index, label in enumerate(self.labels.tolist())}
-        return np.array([position.get(label, -1) for label in distinct.tolist()], int)[rows]
+        own = list(enumerate(self.labels.tolist()))
+        position = {_composed(label): i for i, label in own} | {label: i for i, label in own}
+        found = [position.get(x, position.get(_composed(x), -1)) for x in distinct.tolist()]
+        return np.array(found, int)[rows]
 
     def codes(self, index: Ints) -> Floats:
         """-1 and +1, in a column per class; two classes share one column."""
@@ -98,6 +106,18 @@ class Classes:
         if len(self.labels) == 2:
             return (new[1:] - new[:1]) / 2, new.mean(axis=0)
         return (new + 1) / 2, (new + 1).sum(axis=0) / 2 - 1
+
+
+def join_labels(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    both = np.concatenate([first, second])
+    if {first.dtype.kind, second.dtype.kind} == {"i", "u"} and both.dtype.kind == "f":
+        whole = [*first.tolist(), *second.tolist()]  # NumPy would round them
+        return np.array(whole, np.int64 if max(whole) < 2**63 else np.uint64)
+    return both
+
+
+def _composed(label: Any) -> Any:
+    return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
 
 
 @dataclass(frozen=True)
@@ -142,11 +162,11 @@ def class_codes(block: Block, classes: Classes) -> Block:
 
 def _floats(values: Any, name: str) -> Floats:
     try:
-        values = np.asanyarray(values)
+        values = np.asarray(values)
         if values.dtype.kind in "cMm":
             raise UserError(f"Complex data not supported, nor times: {values.dtype}")
         if values.dtype.kind == "O":
             values = np.where(pd.isna(values), np.nan, values)
-        return np.ma.filled(values.astype(float, copy=False), np.nan)
+        return values.astype(float, copy=False)
     except (TypeError, ValueError) as error:
         raise UserError(f"{name} must hold real numbers ({error}).") from error

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._columns.targets import Classes
+from daskelm._columns.targets import Classes, join_labels
 from daskelm._errors import Remedy, UserError
 from daskelm._model.fit import assemble
 from daskelm._model.model import Model
@@ -49,7 +49,8 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
     if labelling and model.classes:
         known = model.classes.labels
         labelling = replace(
-            labelling, known=known if labelling.known is None else np.r_[known, labelling.known]
+            labelling,
+            known=known if labelling.known is None else join_labels(known, labelling.known),
         )
     elif np.prod(rows.target_shape or ()) != model.n_outputs:
         raise UserError(f"The model has {model.n_outputs} output(s), and y another number.")

@@ -15,10 +15,10 @@ from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
-from sklearn.utils import check_array
 
 from daskelm._arrays import Ints, stack_rows
 from daskelm._errors import UserError
+from daskelm._rows.containers import in_memory, unmasked
 
 
 @dataclass(frozen=True)
@@ -147,21 +147,8 @@ def _as_operand(value: Any, name: str) -> Operand:
         meta = value._meta  # noqa: SLF001  (part of Dask's documented collection protocol)
         return Chunked(meta, None, dict(parts[0].dask), [[p.key] for p in parts])
     value = in_memory(value, name)
-    return Operand(value, np.array([0, value.shape[0]]))
-
-
-def in_memory(value: Any, name: str) -> Any:
-    """Check an in-memory input, and bring it to a form that can be sliced."""
-    if isinstance(value, pd.DataFrame | pd.Series):
-        pass
-    elif name == "X":
-        value = check_array(value, accept_sparse="csr", ensure_all_finite=False, input_name="X")
-    elif sp.issparse(value):
-        raise UserError(f"{name} is sparse. Pass a dense array: {name}.toarray().")
-    else:
-        value = np.asarray(value)
     _check_dimensions(value, name)
-    return value
+    return Operand(value, np.array([0, value.shape[0]]))
 
 
 def _check_dimensions(value: Any, name: str) -> None:
@@ -189,11 +176,20 @@ def _cut(data: Any, start: int, stop: int) -> Any:
 def _side_by_side(chunks: list[Any]) -> Any:
     if any(map(sp.issparse, chunks)):
         return sp.hstack([sp.csr_array(chunk) for chunk in chunks], format="csr")
-    return chunks[0] if len(chunks) == 1 else np.hstack(chunks)
+    return unmasked(chunks[0]) if len(chunks) == 1 else np.hstack(list(map(unmasked, chunks)))
 
 
 def _join(chunks: list[Any], start: int, stop: int) -> Any:
     if len(chunks) > 1:
         is_frame = isinstance(chunks[0], pd.DataFrame | pd.Series)
-        chunks = [pd.concat(chunks) if is_frame else stack_rows(chunks)]
+        chunks = [_concat(chunks) if is_frame else stack_rows(chunks)]
     return _cut(chunks[0], start, stop)
+
+
+def _concat(parts: list[Any]) -> Any:
+    """Join partitions. A category stays declared, though each has its own levels."""
+    joined = pd.concat(parts)
+    if isinstance(joined, pd.Series):
+        return joined
+    kinds = parts[0].dtypes.items()
+    return joined.astype({k: "category" for k, v in kinds if isinstance(v, pd.CategoricalDtype)})

@@ -1,0 +1,71 @@
+"""Bringing data in memory to NumPy, SciPy or pandas, without losing names, masks or digits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import scipy.sparse as sp
+from sklearn.utils import check_array
+
+from daskelm._errors import UserError
+
+
+def in_memory(value: Any, name: str) -> Any:
+    """An array, a sparse matrix, a frame or a series, which can be sliced."""
+    if not isinstance(value, np.ndarray | pd.DataFrame | pd.Series):
+        value = _from_other_library(value, name)
+    if isinstance(value, pd.DataFrame | pd.Series):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.names:
+        return pd.DataFrame({field: unmasked(value[field]) for field in value.dtype.names})
+    value = unmasked(value)
+    if name == "X":
+        return check_array(value, accept_sparse="csr", ensure_all_finite=False, input_name="X")
+    if sp.issparse(value):
+        raise UserError(f"{name} is sparse. Pass a dense array: {name}.toarray().")
+    return np.asarray(value)
+
+
+def unmasked(values: Any) -> Any:
+    """With gaps where a masked array has its mask, which NumPy's functions silently drop."""
+    if not np.ma.isMaskedArray(values):
+        return values
+    if not np.ma.is_masked(values):
+        return values.data
+    if values.dtype.kind in "biuf":
+        return values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
+    return np.where(values.mask, None, values.data.astype(object))
+
+
+def _from_other_library(value: Any, name: str) -> Any:
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+        # As objects, or a gap would turn a column of long whole numbers into floats.
+        return pd.DataFrame(list(value), dtype=object)
+    if isinstance(value, pa.RecordBatch):
+        value = pa.Table.from_batches([value])
+    elif isinstance(value, pa.Array):
+        value = pa.chunked_array([value])
+    wrapped = nw.from_native(value, pass_through=True, allow_series=True)
+    if isinstance(wrapped, nw.DataFrame):
+        table = wrapped.to_arrow()
+        return pd.concat(map(_series, table.columns, table.column_names), axis=1)
+    if isinstance(wrapped, nw.Series):
+        return _series(wrapped.to_arrow(), wrapped.name or None)
+    if isinstance(wrapped, nw.LazyFrame) or hasattr(value, "__arrow_c_stream__"):
+        raise UserError(
+            f"{name} is a {type(value).__name__}, which could only be read by computing it whole.",
+            "Collect it if it fits in memory; otherwise write Parquet, and read that with Dask.",
+        )
+    return value
+
+
+def _series(column: pa.Array | pa.ChunkedArray, name: str | None) -> pd.Series:
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        return _series(column.cast(kind.value_type), name).astype("category")
+    if pa.types.is_string_view(kind):
+        column = column.cast(pa.large_string())
+    return pd.Series(pd.arrays.ArrowExtensionArray(column), name=name)

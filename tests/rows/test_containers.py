@@ -1,0 +1,92 @@
+"""Names, masks and types mean the same in every container."""
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+from daskelm import ELMClassifier, ELMRegressor
+from tests.helpers import regression, sales
+
+TABLE = sales()
+FRAME = TABLE.drop(columns="price").assign(shop=pd.Categorical(2**60 + np.arange(300) % 3))
+PRICE = TABLE.price + 50 * (np.arange(300) % 3)
+X, y = regression()
+CONTAINERS = {
+    "arrow": lambda frame: pa.Table.from_pandas(frame),
+    "batch": lambda frame: pa.RecordBatch.from_pandas(frame),
+    "polars": lambda frame: pl.from_pandas(
+        frame.astype({"shop": str}).astype({"shop": "category"})
+    ),
+}
+
+
+def model():
+    return ELMRegressor(20, random_state=0)
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_other_libraries_give_the_model_of_pandas(name):
+    convert, expected = CONTAINERS[name], model().fit(FRAME, PRICE).predict(FRAME)
+    fitted = model().fit(
+        convert(FRAME), pl.from_pandas(PRICE) if name == "polars" else pa.array(PRICE)
+    )
+    shuffled = FRAME[FRAME.columns[::-1]].assign(unused=[[1, 2]] * 300)
+    np.testing.assert_allclose(fitted.predict(convert(shuffled)), expected, atol=1e-6)
+    assert list(fitted.feature_names_in_) == list(FRAME)
+
+
+def test_records_are_rows():
+    fitted = model().fit(FRAME, PRICE)
+    records = FRAME[:30].to_dict("records")
+    del records[3]["town"]  # a gap
+    np.testing.assert_allclose(fitted.predict(records), fitted.predict(FRAME[:30]))
+
+
+def test_fields_of_a_structured_array_are_names():
+    frame = pd.DataFrame(X, columns=list("abcde"))
+    fitted = model().fit(frame.to_records(index=False), y)
+    np.testing.assert_allclose(fitted.predict(frame[list("edcba")]), model().fit(X, y).predict(X))
+
+
+@pytest.mark.parametrize("lazy", [pl.LazyFrame({"a": [1.0]}), pa.table({"a": [1.0]}).to_reader()])
+def test_a_lazy_container_is_not_computed_whole(lazy):
+    with pytest.raises(ValueError, match="computing it whole"):
+        model().fit(lazy, [1.0])
+
+
+@pytest.mark.parametrize("labels", [range(5), [2020, "b", 3.5, ("d", 1), None]], ids=str)
+def test_labels_that_are_not_text_are_names_too(labels):
+    frame = pd.DataFrame(X, columns=list(labels))
+    fitted = model().fit(frame, y)
+    np.testing.assert_array_equal(fitted.predict(frame.iloc[:, ::-1]), fitted.predict(X))
+    assert not hasattr(fitted, "feature_names_in_")
+    with pytest.raises(ValueError, match="has no column"):
+        fitted.predict(frame.rename(columns={frame.columns[1]: 77}))
+
+
+@pytest.mark.parametrize("wrap", [lambda a: a, lambda a: da.from_array(a, (70, 2))])
+@pytest.mark.parametrize("dtype", [float, int])
+def test_masked_inputs_are_gaps(dtype, wrap):
+    values, mask = (10 * X).astype(dtype), X > 1.5
+    gaps = np.where(mask, np.nan, values)
+    fitted = model().fit(wrap(np.ma.masked_array(np.where(mask, -999, values), mask)), y)
+    np.testing.assert_allclose(fitted.predict(gaps), model().fit(gaps, y).predict(gaps), atol=1e-8)
+
+
+@pytest.mark.parametrize("targets", [y, y > 0, np.where(y > 0, "a", "b")])
+def test_a_masked_target_is_refused(targets):
+    kind = ELMRegressor if targets is y else ELMClassifier
+    with pytest.raises(ValueError, match=r"NaN.* row 7"):
+        kind(5).fit(X, np.ma.masked_array(targets, np.arange(400) == 7))
+
+
+def test_labels_keep_their_digits_and_their_accents():
+    signed, unsigned = np.where(y > 0, 2**62 + 1, 2**62 + 2), np.full(400, 2**63 + 1, np.uint64)
+    fitted = ELMClassifier(5).fit(X, signed).partial_fit(X, unsigned)
+    assert fitted.classes_.tolist() == [2**62 + 1, 2**62 + 2, 2**63 + 1]
+    labels = np.where(X[:, 0] > 0, "eau", np.where(y > 0, "caf\u00e9", "cafe\u0301"))
+    assert ELMClassifier(20).fit(X, labels).score(X, labels) > 0.9
+    assert len(ELMClassifier(5).fit(X, labels).classes_) == 2
