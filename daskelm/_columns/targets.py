@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 
 from daskelm._arrays import Floats, Ints
+from daskelm._columns.names import find
 from daskelm._errors import Remedy, UserError
 from daskelm._rows.block import Block
+from daskelm._rows.rows import Rows
 
 MOST_CLASSES = 1000
 
@@ -34,6 +36,18 @@ def real_targets(block: Block) -> Block:
         where = f"column {column}, " if Y.shape[1] > 1 else ""
         raise UserError(f"The target y has {problem} in {where}{block.place(row)}.")
     return replace(block, y=Y)
+
+
+def matched_targets(rows: Rows, names: tuple[str, ...]) -> Rows:
+    """Have the rows' targets come in a model's order, where both have names."""
+    if not names or not rows.target_names or rows.target_names == names:
+        return rows
+    positions = find(names, rows.target_names, "The target")
+    return replace(rows.apply(_select_targets, positions), target_names=names)
+
+
+def _select_targets(block: Block, positions: list[int]) -> Block:
+    return block if np.ndim(block.y) == 1 else replace(block, y=np.asarray(block.y)[:, positions])
 
 
 def labels(block: Block) -> Block:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._columns.targets import Classes, join_labels
+from daskelm._columns.names import find
+from daskelm._columns.targets import Classes, join_labels, matched_targets
 from daskelm._errors import Remedy, UserError
 from daskelm._model.fit import assemble
 from daskelm._model.model import Model
@@ -54,6 +55,7 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
         )
     elif np.prod(rows.target_shape or ()) != model.n_outputs:
         raise UserError(f"The model has {model.n_outputs} output(s), and y another number.")
+    rows = matched_targets(rows, model.target_names)
     table = TrainingTable.of(rows, settings.layer, labelling, features)
     table = table.scanned(n_examples=0, seed=seed)
     old = _summary(model, table.classes)
@@ -94,7 +96,8 @@ def merge(models: Sequence[Model], settings: Settings) -> Model:
         for own in (model.classes for model in models if model.classes):
             if not np.array_equal(own.weights, classes.weights[classes.index(own.labels)]):
                 raise UserError("The models have different class weights.")
-    summaries = [_summary(model, classes) for model in models]
+    names = next((model.target_names for model in models if model.target_names), ())
+    summaries = [_by_name(_summary(model, classes), model.target_names, names) for model in models]
     summary = total(*summaries)
     if isinstance(summary, RowSummary) and summary.n_rows >= summary.width:
         summary = summary.gram()
@@ -107,6 +110,7 @@ def merge(models: Sequence[Model], settings: Settings) -> Model:
         first,
         readout=readout,
         classes=classes,
+        target_names=names,
         inverse_temperature=inverse_temperature,
         n_rows=summary.n_rows,
         n_passes=0,
@@ -120,6 +124,16 @@ def _summary(model: Model, classes: Classes | None) -> Summary:
     if classes and model.classes and len(classes.labels) > len(model.classes.labels):
         return summary.recode(*model.classes.recoding(classes))
     return summary
+
+
+def _by_name(summary: Summary, own: tuple[str, ...], names: tuple[str, ...]) -> Summary:
+    """The summary with its targets in the order of ``names``."""
+    if not own or own == names:
+        return summary
+    order = find(names, own, "The target of a model")
+    return (
+        summary if len(own) == 1 else summary.recode(np.eye(len(own))[:, order], np.zeros(len(own)))
+    )
 
 
 def _solve(summary: Summary, options: ReadoutOptions) -> Readout:

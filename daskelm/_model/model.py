@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from daskelm._arrays import Floats
-from daskelm._columns.targets import Classes
+from daskelm._columns.targets import Classes, matched_targets
 from daskelm._errors import UserError
 from daskelm._layer.features import Features
 from daskelm._layer.layer import Predictor
@@ -28,6 +28,8 @@ class Model:
 
     def read(self, rows: Rows) -> Rows:
         """Have ``rows`` yield matrices to predict from, short enough for their scores to fit."""
+        if self.n_outputs > 1 and not self.classes:  # one target may be scored under any name
+            rows = matched_targets(rows, self.target_names)
         return self.features.read(rows).with_outputs(self.n_outputs)
 
     @property

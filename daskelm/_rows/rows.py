@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.task_spec import DataNode, List, Task, TaskRef
@@ -71,6 +72,7 @@ class Rows:
             names=names if names and (text_names or len(set(names)) == len(names)) else None,
             text_names=bool(names) and text_names,
             target_shape=None if y is None else tuple(operands["y"].data.shape[1:]),
+            target_names=() if y is None else _target_names(operands["y"].data),
             identity=lambda: tokenize({name: o.identity() for name, o in operands.items()}),
             lazy=any(operand.lazy for operand in operands.values()),
             graph=graph,
@@ -190,6 +192,12 @@ class Rows:
 def count(block: Block) -> tuple[tuple[int, int]]:
     """A kernel whose sum `Rows.with_sizes` takes."""
     return ((block.index, len(block)),)
+
+
+def _target_names(y: Any) -> tuple[str, ...]:
+    if hasattr(y, "columns"):
+        return () if list(y.columns) == list(range(len(y.columns))) else tuple(map(str, y.columns))
+    return (y.name,) if isinstance(y, pd.Series) and isinstance(y.name, str) else ()
 
 
 def _stack(results: Iterable[Matrix]) -> Matrix:

@@ -1,6 +1,7 @@
 from itertools import permutations
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.base import clone
 
@@ -84,3 +85,25 @@ def test_refusals():
         first.merge(ELMClassifier(10, random_state=0, loss="log_loss", alpha=1).fit(X, y))
     with pytest.raises(ValueError, match="balanced"):
         ELMClassifier(class_weight="balanced").partial_fit(X, y)
+
+
+def test_targets_are_matched_by_name():
+    X, Y = regression(outputs=2)
+    targets = pd.DataFrame(Y, columns=["price", "tax"])
+    template, swapped = ELMRegressor(frozen(X), alpha=0.01), targets[["tax", "price"]]
+    model, other = clone(template).fit(X, targets), clone(template).fit(X, swapped)
+    expected = model.predict(X)
+    assert model.score(X, swapped) == pytest.approx(model.score(X, Y))
+    np.testing.assert_allclose(model.loo_predict(X, swapped), model.loo_predict(X, Y))
+    np.testing.assert_allclose(model.merge(other).predict(X), expected, atol=1e-8)
+    np.testing.assert_allclose(model.partial_fit(X, swapped).predict(X), expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("kind", [ELMRegressor, ELMClassifier])
+def test_another_target_is_not_added(kind):
+    X, y = classification()
+    price, tax = (kind(frozen(X)).fit(X, pd.Series(y, name=name)) for name in ("price", "tax"))
+    with pytest.raises(ValueError, match=r"no column 'price'. It has 'tax'"):
+        price.merge(tax)
+    with pytest.raises(ValueError, match=r"no column 'price'. It has 'tax'"):
+        price.partial_fit(X, pd.Series(y, name="tax"))
