@@ -1,5 +1,7 @@
 """Cutting X, y and the weights at the same rows."""
 
+import re
+import warnings
 from itertools import pairwise
 from typing import Any
 
@@ -9,11 +11,14 @@ from daskelm._errors import UserError
 from daskelm._rows.blocking import block_edges, block_rows
 from daskelm._rows.operands import Chunked, Operand, Stored
 
+_SHUFFLE = re.compile(r"(disk|task|simple|p2p)-?shuffle|shuffle-(barrier|transfer)|hash-?join")
+
 
 def align(operands: dict[str, Operand]) -> tuple[list[dict[str, Any]], list[int] | None, dict]:
     """Cut all operands at the same rows. Returns the pieces, their sizes and their graph."""
     unknown = {k: o for k, o in operands.items() if isinstance(o, Chunked) and o.edges is None}
-    if len(unknown) == len(operands) and len({len(o.keys) for o in unknown.values()}) == 1:
+    _warn_of_shuffles(operands)
+    if len(unknown) == len(operands) and _partitioned_alike(list(unknown.values())):
         indices = range(len(unknown["X"].keys))
         pieces = [{name: o.chunk(index) for name, o in unknown.items()} for index in indices]
         return pieces, None, _joint_graph(operands)
@@ -35,6 +40,31 @@ def align(operands: dict[str, Operand]) -> tuple[list[dict[str, Any]], list[int]
         for start, stop in pairwise(edges.tolist())
     ]
     return pieces, sizes.tolist(), _joint_graph(operands)
+
+
+def _partitioned_alike(operands: list[Chunked]) -> bool:
+    """Whether chunks of unknown size come from one source, so that they may be paired unseen."""
+    first = operands[0]
+    return all(
+        len(other.keys) == len(first.keys) and not first.lineage.isdisjoint(other.lineage)
+        for other in operands[1:]
+    )
+
+
+def _warn_of_shuffles(operands: dict[str, Operand]) -> None:
+    """A shuffle gives its rows in another order each time, so only a shared one keeps them paired."""
+    shuffles = {
+        name: {task for task in getattr(operand, "lineage", ()) if _SHUFFLE.search(task)}
+        for name, operand in operands.items()
+    }
+    for name, own in shuffles.items():
+        if (own or shuffles["X"]) and name != "X" and own.isdisjoint(shuffles["X"]):
+            warnings.warn(
+                f"X and {name} do not share the join or shuffle that one of them comes from, so "
+                "their rows may not be in the same order. Pass columns of one Dask frame, not "
+                "their .values, or persist the frame first.",
+                stacklevel=5,
+            )
 
 
 def _joint_graph(operands: dict[str, Operand]) -> dict:

@@ -2,7 +2,7 @@
 
 import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -76,6 +76,7 @@ class Chunked(Operand):
 
     keys: Sequence[Sequence[Any]] = ()
     origin: Operand | None = None
+    lineage: frozenset[str] = frozenset()  # the names of the tasks that it comes from
     lazy = True
 
     @property
@@ -139,16 +140,21 @@ def _as_operand(value: Any, name: str) -> Operand:
         keys = [row if isinstance(row, list) else [row] for row in value.__dask_keys__()]
         edges = np.cumsum([0, *value.chunks[0]])
         known = None if np.isnan(edges[-1]) else edges
-        return Chunked(value, known, keys=keys)
+        return Chunked(value, known, keys=keys, lineage=_lineage(value.__dask_graph__()))
     if dask.is_dask_collection(value) and hasattr(value, "npartitions"):
         _check_dimensions(value, name)
         # Optimising X and y apart would partition them differently.
         parts = value.to_delayed(optimize_graph=False)
         meta = value._meta  # noqa: SLF001  (part of Dask's documented collection protocol)
-        return Chunked(meta, None, dict(parts[0].dask), [[p.key] for p in parts])
+        graph = dict(parts[0].dask)
+        return Chunked(meta, None, graph, [[p.key] for p in parts], lineage=_lineage(graph))
     value = in_memory(value, name)
     _check_dimensions(value, name)
     return Operand(value, np.array([0, value.shape[0]]))
+
+
+def _lineage(graph: Mapping) -> frozenset[str]:
+    return frozenset(str(key[0] if isinstance(key, tuple) else key) for key in graph)
 
 
 def _check_dimensions(value: Any, name: str) -> None:

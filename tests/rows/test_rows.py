@@ -2,7 +2,9 @@
 
 import dask
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 import zarr
@@ -181,3 +183,22 @@ def test_fitting_inside_a_worker(client):
     data = regression()
     score = client.submit(lambda: ELMRegressor(50, random_state=0).fit(*data).score(*data))
     assert score.result(timeout=60) > 0.8
+
+
+def test_partitions_from_different_sources_are_counted_before_they_are_paired(expected):
+    def parts(data, cut):
+        return dd.from_map(lambda rows: data.iloc[rows], [slice(cut), slice(cut, None)])
+
+    model = clone(MODELS["gram"]).fit(parts(pd.DataFrame(X), 2500), parts(pd.Series(y), 2510))
+    np.testing.assert_allclose(model.predict(X), expected["gram"], atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["disk", "tasks"])
+def test_rows_that_were_shuffled_apart_get_a_warning(method, recwarn):
+    frame = pd.DataFrame({"x": X[:, 0], "y": 3 * X[:, 0], "key": np.arange(N) % 50})
+    shuffled = dd.from_pandas(frame, 4).shuffle("key", shuffle_method=method)
+    assert ELMRegressor(5).fit(shuffled[["x"]], shuffled.y).score(frame, frame.y) > 0.999
+    assert not recwarn
+    for targets in (shuffled.y.values, frame.y):
+        with pytest.warns(UserWarning, match="same order"):
+            Rows.of(shuffled[["x"]].values, targets)
