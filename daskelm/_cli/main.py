@@ -143,9 +143,7 @@ def demo(**options: Any) -> None:
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="S", help="[default: 0]")
 @click.option("--layer-from", type=_PATH, metavar="MODEL", help="Use this model's hidden layer.")
 @click.option("--update", type=_PATH, metavar="MODEL", help="Add DATA to what this model has seen.")
-@click.option(
-    "--checkpoint", type=_PATH, metavar="DIR", help="Save progress here, and resume from it."
-)
+@click.option("--checkpoint", metavar="DIR", help="Save progress here, and resume from it.")
 @click.option("--dry-run", is_flag=True, help="Estimate passes, memory and time, and stop.")
 @_text
 @_where

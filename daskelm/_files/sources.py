@@ -24,7 +24,6 @@ from daskelm._files.datasets import Arrays, Dataset, Table
 from daskelm._files.delimited import Dialect, Verbatim, spool
 from daskelm._files.parquet import open_parquet
 from daskelm._rows.blocking import block_rows
-from daskelm._rows.journal import claim
 from daskelm._rows.runtime import setting
 from daskelm._staging import staged
 
@@ -116,7 +115,6 @@ class Source:
         home = Path(checkpoint).expanduser().absolute()
         kept = home / f".rows-{tokenize(self.identity(), repr(dialect), repr(as_text))}"
         if not kept.exists():
-            claim(home)
             for unfinished in home.glob("..rows-*.tmp"):
                 shutil.rmtree(unfinished)
             with staged(kept) as draft:

@@ -19,11 +19,13 @@ from daskelm._format import archive, version1
 from daskelm._format.archive import Document
 from daskelm._format.documents import Schema, record
 from daskelm._format.model import CLASSES, SCHEMA, SUMMARIES
+from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._readout.descent import LossSums, RowFactor
 from daskelm._rows.block import Parts
+from daskelm._rows.checkpoint_folder import MANIFEST, UPDATE, checkpoint_folder
 from daskelm._rows.hashing import draw_seed
-from daskelm._rows.journal import MANIFEST, Journal, claim, recorded_in
+from daskelm._rows.journal import Journal, recorded_in
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import n_threads, setting
 
@@ -56,16 +58,19 @@ def checkpointed(rows: Rows, settings: Settings, basis: Any = None) -> Iterator[
     ``basis`` is the fitted layer or model that the fit builds on.
     """
     seed, journal = draw_seed(settings.random_state), Journal()
-    if folder := setting("checkpoint"):
-        job = {
-            "data": rows.identity(),
-            "blocks": tokenize(rows.sizes or len(rows.parts)),
-            "hidden": tokenize(list(arrays_in(basis))),
-        }
-        journal = Checkpoint(Path(folder).expanduser(), job | _described(settings), seed)
-        seed = journal.seed
-    with recorded_in(journal):
-        yield seed
+    with checkpoint_folder() as folder:
+        if folder:
+            job = {
+                "data": rows.fingerprint(),
+                "blocks": tokenize(rows.sizes or len(rows.parts)),
+                "hidden": tokenize(list(arrays_in(basis))),
+            }
+            if isinstance(basis, Model):  # several updates may follow each other
+                folder /= UPDATE + job["hidden"][:16]
+            journal = Checkpoint(folder, job | _described(settings), seed)
+            seed = journal.seed
+        with recorded_in(journal):
+            yield seed
 
 
 class Checkpoint(Journal):
@@ -76,7 +81,7 @@ class Checkpoint(Journal):
         self._folder, self.seed = folder, seed
         manifest = folder / MANIFEST
         if not (manifest.exists() and self._resume(manifest, job)):
-            claim(folder)
+            folder.mkdir(exist_ok=True)
             archive.write(manifest, "checkpoint", VERSION, {"job": job, "seed": self.seed})
 
     def _resume(self, manifest: Path, job: dict[str, str]) -> bool:

@@ -26,6 +26,7 @@ from daskelm._model.merge import check_mergeable, update
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
+from daskelm._rows.checkpoint_folder import checkpoint_folder
 from daskelm._rows.progress import note
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import setting
@@ -44,7 +45,7 @@ class TrainJob:
     seed: int = 0
     layer_from: Path | None = None
     update: Path | None = None
-    checkpoint: Path | None = None
+    checkpoint: str | None = None
 
     def __post_init__(self) -> None:
         check_output(self.output, self.data.source.local_paths)
@@ -87,10 +88,11 @@ class TrainJob:
         return read_model(path, summary=bool(self.update)) if path else None
 
     @contextmanager
-    def _opened(self, checkpoint: Path | None) -> Iterator[tuple[Rows, Settings]]:
+    def _opened(self, checkpoint: str | Path | None) -> Iterator[tuple[Rows, Settings]]:
         basis = self._basis[0] if self._basis else None
         with (
             dask.config.set({"daskelm.checkpoint": checkpoint and str(checkpoint)}),
+            checkpoint_folder(),  # held from here on, since a parsed CSV is kept in it
             self.data.open(known_columns(basis) if basis else None) as (dataset, selection),
         ):
             task = self._task(dataset, selection)

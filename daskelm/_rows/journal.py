@@ -7,19 +7,28 @@ again, and takes each reduction's result, whole or partial, from the record.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
+from daskelm._arrays import Floats
 from daskelm._errors import UserError
-
-MANIFEST = "job.npz"
+from daskelm._rows.checksums import agree
 
 
 class Journal:
-    """Counts passes, and keeps nothing."""
+    """Counts passes, and keeps none of their results."""
 
     def __init__(self) -> None:
         self.n_passes = 0
+        self._checksums: dict[tuple[int, int], Floats] = {}
+
+    def compare(self, source: int, checksums: dict[int, Floats]) -> None:
+        """Hold blocks against what an earlier pass over the same source found."""
+        for index, found in checksums.items():
+            if not agree(self._checksums.setdefault((source, index), found), found):
+                raise UserError(
+                    f"The data changed between two passes, in block {index}. Keep it as it is "
+                    "while a fit runs, and persist a collection that is random or unordered."
+                )
 
     def begin(self, label: str, shared: tuple) -> tuple[int, Any]:
         """Start a pass. Returns how many of its blocks are done already, and their sum."""
@@ -49,11 +58,3 @@ def recorded_in(journal: Journal) -> Iterator[Journal]:
 
 def current_journal() -> Journal:
     return _current.get(Journal())
-
-
-def claim(folder: Path) -> None:
-    """Make a checkpoint's folder, unless there is one that holds something else."""
-    foreign = folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir())
-    if foreign and not (folder / MANIFEST).exists():
-        raise UserError(f"{folder} is neither empty nor a checkpoint: choose another.")
-    folder.mkdir(parents=True, exist_ok=True)

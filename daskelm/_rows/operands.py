@@ -36,6 +36,11 @@ class Operand:
             return 12 * self.data.nnz / max(self.data.shape[0], 1) + 8
         return 8 * max(np.prod(self.data.shape[1:]), 1)
 
+    @property
+    def opaque(self) -> bool:
+        """Whether only reading it can tell what it holds: Dask names a file by its path alone."""
+        return False
+
     def piece(self, start: int, stop: int) -> Any:
         """The rows, or a task that gives them."""
         return _cut(self.data, start, stop)
@@ -105,12 +110,12 @@ class Chunked(Operand):
         graph = {**self.graph, **counts, name: Task(name, list, List(*map(TaskRef, counts)))}
         return replace(self, edges=np.cumsum([0, *Delayed(name, graph).compute()]))
 
+    @property
+    def opaque(self) -> bool:
+        return self.origin is None
+
     def identity(self) -> str:
-        if self.origin is not None:
-            return self.origin.identity()
-        # Dask names a file by its path alone, so look at some of the content as well.
-        first = Delayed(self.keys[0][0], self.graph).compute()
-        return tokenize(self.keys, first)
+        return self.origin.identity() if self.origin else ""
 
 
 def as_operands(values: dict[str, Any]) -> dict[str, Operand]:

@@ -20,7 +20,7 @@ from daskelm._rows.block import Block, total
 from daskelm._rows.journal import current_journal
 from daskelm._rows.operands import as_operands
 from daskelm._rows.runtime import n_threads, setting, shared_cores
-from daskelm._rows.tasks import Job, Step, add_partials, partial_result, visit
+from daskelm._rows.tasks import Job, Partial, Step, add_partials, partial_result, visit
 from daskelm._version import __version__
 
 _FEWEST_SLICE_ROWS = 256  # below this, a slice's work is mostly overhead
@@ -41,6 +41,7 @@ class Rows:
     target_shape: tuple[int, ...] | None  # of one row's target
     identity: Callable[[], str]
     lazy: bool = True
+    opaque: bool = False  # whether the content may change unseen by ``identity``
     target_names: tuple[str, ...] = ()
     text_names: bool = True  # whether the names were text, and not spelled out by us
     graph: dict = field(default_factory=dict)
@@ -75,12 +76,18 @@ class Rows:
             target_names=() if y is None else _target_names(operands["y"].data),
             identity=lambda: tokenize({name: o.identity() for name, o in operands.items()}),
             lazy=any(operand.lazy for operand in operands.values()),
+            opaque=any(operand.opaque for operand in operands.values()),
             graph=graph,
         )
 
     @property
     def n_rows(self) -> int | None:
         return None if self.sizes is None else sum(self.sizes)
+
+    def fingerprint(self) -> str:
+        """A text that changes when the rows do. For opaque ones it costs a pass."""
+        content = replace(self, steps=()).reduce("verify", _digest) if self.opaque else None
+        return tokenize(self.identity(), content)
 
     def apply(self, step: Callable[..., Block], *shared: Any) -> "Rows":
         """Pass each block through ``step(block, *shared)`` from now on."""
@@ -112,10 +119,12 @@ class Rows:
         if done == n_parts:
             return result
         with progress.watching(name, label, n_parts, done) as watched:
-            job = self._job(kernel, shared, name if watched else None)
+            job = replace(self._job(kernel, shared, name if watched else None), witness=self.opaque)
             while done < n_parts:
                 wave = range(done, min(done + journal.wave(n_parts), n_parts))
-                result, done = total(result, self._sum(label, job, wave)), wave.stop
+                added = self._sum(label, job, wave)
+                journal.compare(id(self.parts), added.checksums)
+                result, done = total(result, added.value), wave.stop
                 journal.record(done, result)
         return result
 
@@ -178,7 +187,7 @@ class Rows:
             graph[key] = Task(key, run, *arguments)
         return graph, keys
 
-    def _sum(self, label: str, job: Job, indices: range) -> Any:
+    def _sum(self, label: str, job: Job, indices: range) -> Partial:
         graph, keys = self._leaves(label, job, indices)
         name, fan_in, level = f"elm-add-{uuid.uuid4().hex}", setting("fan-in"), 0
         while len(keys) > 1:
@@ -186,7 +195,7 @@ class Rows:
             keys, level = [(name, level, index) for index in range(len(groups))], level + 1
             for key, group in zip(keys, groups, strict=True):
                 graph[key] = Task(key, add_partials, *map(TaskRef, group))
-        return _compute(keys[0], graph, len(indices)).value
+        return _compute(keys[0], graph, len(indices))
 
 
 def count(block: Block) -> tuple[tuple[int, int]]:
@@ -198,6 +207,10 @@ def _target_names(y: Any) -> tuple[str, ...]:
     if hasattr(y, "columns"):
         return () if list(y.columns) == list(range(len(y.columns))) else tuple(map(str, y.columns))
     return (y.name,) if isinstance(y, pd.Series) and isinstance(y.name, str) else ()
+
+
+def _digest(block: Block) -> tuple[str]:
+    return (tokenize(block.X, block.y, block.sample_weight),)
 
 
 def _stack(results: Iterable[Matrix]) -> Matrix:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
-from daskelm._arrays import arrays_in, spans
+from daskelm._arrays import Floats, arrays_in, spans
 from daskelm._errors import UserError
 from daskelm._rows import progress
 from daskelm._rows.block import Block, total
+from daskelm._rows.checksums import checksum
 from daskelm._rows.runtime import release_memory
 from daskelm._version import __version__
 
@@ -30,6 +31,7 @@ class Job:
     report_as: str | None
     version: str
     empty: Any = None
+    witness: bool = False  # whether to return each block's checksum too
     join: Callable[[Iterable[Any]], Any] = add_up
 
     def __call__(self, block: Block, index: int, start: int | None) -> Any:
@@ -65,6 +67,7 @@ class Partial:
     """A partial result that knows its size, so that workers can weigh and spill it."""
 
     value: Any
+    checksums: dict[int, Floats]
 
     def __sizeof__(self) -> int:
         return sum(array.nbytes for array in arrays_in(self.value))
@@ -76,8 +79,9 @@ def visit(job: Job, block: Block, index: int, start: int | None) -> Any:
 
 def partial_result(job: Job, block: Block, index: int, start: int | None) -> Partial:
     release_memory()
-    return Partial(job(block, index, start))
+    return Partial(job(block, index, start), {index: checksum(block)} if job.witness else {})
 
 
 def add_partials(*partials: Partial) -> Partial:
-    return Partial(total(*(partial.value for partial in partials)))
+    checksums = {index: own for partial in partials for index, own in partial.checksums.items()}
+    return Partial(total(*(partial.value for partial in partials)), checksums)

@@ -3,9 +3,11 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 import zarr
@@ -13,6 +15,8 @@ from sklearn.base import clone
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from daskelm._format.checkpoint import Checkpoint
+from daskelm._rows.checkpoint_folder import checkpoint_folder
+from daskelm._rows.progress import observed_by
 from tests.helpers import CountingStore, classification, sales, write_group
 
 X, y = classification(1600)
@@ -133,3 +137,58 @@ def test_a_killed_client_resumes(stop, turn, cli):
     np.testing.assert_allclose(
         load("m").coef_, ELMClassifier(100, random_state=0).fit(inputs, targets).coef_, atol=1e-6
     )
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_a_dask_collection_is_known_by_all_of_its_content(as_frame, folder, tmp_path):
+    group = write_group(tmp_path / "data.zarr", X=X, y=y + 1.0)
+
+    def fit():
+        inputs = da.from_zarr(group["X"])
+        return ELMRegressor(10).fit(inputs.to_dask_dataframe() if as_frame else inputs, y)
+
+    np.testing.assert_array_equal(fit().coef_, fit().coef_)
+    group["X"][-1, 0] = 7
+    with pytest.raises(ValueError, match=r"other data or settings \(data\)"):
+        fit()
+
+
+def test_a_dask_collection_that_changes_between_passes_is_refused():
+    reads = []
+
+    def drifting(block):
+        reads.append(1)
+        return block + (len(reads) > 4)
+
+    targets = da.from_array(y, 400).map_blocks(drifting, meta=y[:0])
+    with pytest.raises(ValueError, match="changed between two passes"):
+        ELMRegressor(5).fit(X, targets)
+
+
+def test_updates_each_have_their_own_checkpoint(folder):
+    def updated():
+        model = ELMRegressor(10, random_state=0)
+        for rows in (slice(500), slice(500, 1000), slice(1000, None)):
+            model.partial_fit(X[rows], y[rows])
+        return model.coef_
+
+    first, started = updated(), []
+    with observed_by(lambda *arguments: started.append(arguments)):
+        np.testing.assert_array_equal(updated(), first)
+    assert not started
+    with dask.config.set({"daskelm.checkpoint": None}):
+        np.testing.assert_allclose(updated(), first, atol=1e-9)
+
+
+def test_two_jobs_cannot_share_a_folder(folder):
+    with checkpoint_folder(), ThreadPoolExecutor(1) as other:
+        with pytest.raises(ValueError, match="Another job is using"):
+            other.submit(ELMRegressor(5).fit, X, y).result()
+        ELMRegressor(5).fit(X, y)
+
+
+def test_a_url_is_no_folder(cli):
+    sales().to_csv("data.csv", index=False)
+    command = "train", "data.csv", "--target", "price", "-o", "m", "--checkpoint", "memory://a/b"
+    cli(*command, fails="memory://a/b")
+    assert list(Path().iterdir()) == [Path("data.csv")]
