@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from daskelm._builders.adaptive import ADAPTIVE_ROWS, adapt
 from daskelm._builders.random_neurons import draw_neurons
 from daskelm._columns.columns import Columns
-from daskelm._columns.inputs import Inputs
+from daskelm._columns.inputs import MARGIN, Inputs
 from daskelm._columns.scan import Scan
 from daskelm._columns.targets import Classes
 from daskelm._layer.features import Features
@@ -19,7 +19,6 @@ from daskelm._layer.warp import Warp, heavy_tailed
 from daskelm._rows.block import Block
 
 _NARROW = 250  # inputs; on wider tables warping gained nothing, and single inputs waste neurons
-_MARGIN = 0.5  # how far an input may go beyond its training range, as a share of that
 
 
 class LayerBuilder(Protocol):
@@ -55,7 +54,7 @@ class Random:
             columns,
             found.moments,
             sparse=sp.issparse(X),
-            margin=_MARGIN if guarded else None,
+            margin=MARGIN if guarded else None,
             coarse=options.weights == "adaptive",
         )
         Z, varies = inputs(X), inputs.gain > 0

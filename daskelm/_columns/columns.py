@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from daskelm._arrays import Matrix
+from daskelm._arrays import Floats, Matrix
 from daskelm._columns.encoders import Category, CellError, Encoder, Numeric
 from daskelm._columns.names import find
 from daskelm._errors import Remedy, UserError
@@ -38,6 +38,7 @@ class Columns:
     count: int
     allow_missing: bool
     encoders: dict[int, Encoder]
+    ranges: Floats  # each column's least and greatest value in training, or NaN
     lenient: bool = False  # as in `Numeric`, for the plain numbers
 
     @classmethod
@@ -45,7 +46,8 @@ class Columns:
         """The columns before anything is known of their content."""
         if rows.names is not None:
             find((), rows.names, "X")  # refuses repeated names
-        return cls(rows.names, rows.text_names, rows.n_columns, allow_missing, {})
+        ranges = np.full((2, rows.n_columns), np.nan)
+        return cls(rows.names, rows.text_names, rows.n_columns, allow_missing, {}, ranges)
 
     def __getitem__(self, column: int) -> Encoder:
         return self.encoders.get(column) or Numeric(lenient=self.lenient)

@@ -30,6 +30,7 @@ class Numeric:
     lenient: bool = False
     kind: ClassVar[str] = "number"
     is_input: ClassVar[bool] = True
+    forgotten_share: ClassVar[float] = 0.0
     _foreign: ClassVar[tuple[Meaning, ...]] = (Meaning.TIMESTAMP,)
 
     @property
@@ -46,6 +47,10 @@ class Numeric:
     def names(self) -> list[str]:
         """What each derived input adds to the column's name."""
         return [" missing"] * (self.gap_share > 0)
+
+    @property
+    def had_gaps(self) -> bool:
+        return self.gap_share > 0
 
     def describe(self) -> list[str]:
         """What is done to the column, beyond standardising."""
@@ -111,8 +116,14 @@ class Category:
         return len(self.means)
 
     @property
-    def pooled_share(self) -> float:
-        return float(self.means[self.n_common :].sum())
+    def forgotten_share(self) -> float:
+        """The training weight of the levels that are not kept."""
+        return float(self.means[len(self.levels) :].sum())
+
+    @property
+    def had_gaps(self) -> bool:
+        """As far as is known: a rare gap is forgotten like any rare level."""
+        return "" in self.levels or self.forgotten_share > 0
 
     @property
     def names(self) -> list[str]:

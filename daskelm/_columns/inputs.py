@@ -12,6 +12,7 @@ from daskelm._columns.moments import Moments
 
 # Sparse input narrower than this is no wider than a batch of H, and is centred like dense input.
 WIDE = 1024
+MARGIN = 0.5  # how far an input may go beyond its training range, as a share of that
 _DERIVED_SPREAD = 0.5  # standardising a rare indicator would make it huge, so all take steps of two
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from daskelm._arrays import Floats, Matrix
 from daskelm._columns.columns import Columns, checked, flat_cells
-from daskelm._columns.encoders import Numeric, typed_meaning, typed_values
+from daskelm._columns.encoders import Encoder, Numeric, typed_meaning, typed_values
 from daskelm._columns.fingerprints import cell_fingerprints, example_keys
 from daskelm._columns.kinds import fit_encoder
 from daskelm._columns.moments import Moments
@@ -52,14 +52,13 @@ class Scan(Sums):
         assert self.moments is not None
         moments = self.moments
         gaps = (moments.gaps / (moments.gaps + moments.count)).tolist()
-        if self.tallies is None:
-            encoders = {i: Numeric(gaps[i]) for i in np.flatnonzero(gaps).tolist()}
-            return replace(columns, encoders=dict(encoders))
-        fitted = {
-            i: fit_encoder(tally, gaps[i], moments.mean[i], moments.lightest)
-            for i, tally in enumerate(self.tallies.items)
-        }
-        return replace(columns, encoders={i: e for i, e in fitted.items() if e != Numeric()})
+        encoders: dict[int, Encoder] = {i: Numeric(gaps[i]) for i in np.flatnonzero(gaps).tolist()}
+        ranges = np.array([moments.low, moments.high])
+        for i, tally in enumerate(self.tallies.items if self.tallies else ()):
+            encoders[i] = fit_encoder(tally, gaps[i], moments.mean[i], moments.lightest)
+            ranges[:, i] = ranges[:, i] if encoders[i].is_input else np.nan
+        special = {i: encoders[i] for i in sorted(encoders) if encoders[i] != Numeric()}
+        return replace(columns, encoders=special, ranges=ranges)
 
 
 def scan(rows: Rows, request: ScanRequest) -> Scan:

@@ -10,6 +10,7 @@ import numpy as np
 from dask.base import tokenize
 
 from daskelm._arrays import arrays_in
+from daskelm._columns.drift import Drift
 from daskelm._columns.moments import Moments
 from daskelm._columns.sample import Sample
 from daskelm._columns.scan import Scan
@@ -41,6 +42,7 @@ _RESULTS = Schema(
     record("tally", Tally, "name", "declared", "verbatim", "complete", "meanings", "texts",
            "is_word", "rows", "weights"),
     record("sample", Sample, "size", "keys", "X", "y", "repeats", "weights"),
+    record("drift", Drift, "n_rows", "outside", "unseen", "gaps"),
     record("parts", Parts, "items"),
     record("loss sums", LossSums, "train_loss", "train_weight", "test_loss", "test_weight",
            "gradient", "curvatures"),

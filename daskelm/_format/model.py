@@ -46,7 +46,7 @@ SCHEMA = Schema(
     Record("loss", Loss, {"name": "name"}, make_loss),
     record("features", Features, "layer", "recipe", "shaping_rows"),
     record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
-           "lenient"),
+           "ranges", "lenient"),
     record("number", Numeric, "gap_share", "lenient"),
     record("boolean", Boolean, "gap_share", "lenient"),
     record("time", Time, "gap_share", "lenient"),

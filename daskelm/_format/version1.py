@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from daskelm._format.archive import Document
 
 # Each class's tag in format 2, and the keys that changed.
@@ -88,8 +90,21 @@ def _columns(columns: Document, inputs: Document) -> Document:
         "count": columns["count"],
         "allow_missing": columns["allow_missing"],
         "encoders": {"type": "mapping", "items": [list(pair) for pair in sorted(encoders.items())]},
+        "ranges": _ranges(columns["count"], inputs),
         "lenient": True,
     }
+
+
+def _ranges(count: int, inputs: Document) -> np.ndarray:
+    """Known where inputs had limits, which lay half a range beyond it, or were constant."""
+    numeric, ranges = inputs["numeric"], np.full((2, count), np.nan)
+    centre, gain = (inputs[key][: len(numeric)] for key in ("centre", "gain"))
+    if inputs["limits"] is not None:
+        low, high = inputs["limits"][:, : len(numeric)] / np.where(gain, gain, np.nan) + centre
+        ranges[:, numeric] = low + (high - low) / 4, high - (high - low) / 4
+    if not inputs["keeps_sparse"]:
+        ranges[:, numeric[gain == 0]] = centre[gain == 0]
+    return ranges
 
 
 def _settings(content: dict[str, Document]) -> Document:

@@ -1,5 +1,6 @@
 """Joining squared-loss models through their summaries, without the rows behind them."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
 from functools import reduce
@@ -9,9 +10,13 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from daskelm._columns.drift import Drift
+from daskelm._columns.inputs import MARGIN
 from daskelm._columns.names import find
+from daskelm._columns.scan import require_rows
 from daskelm._columns.targets import Classes, join_labels, matched_targets
 from daskelm._errors import Remedy, UserError
+from daskelm._layer.layer import Layer
 from daskelm._model.fit import assemble
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
@@ -23,8 +28,8 @@ from daskelm._readout.readout import Readout
 from daskelm._readout.ridge import Ridge
 from daskelm._readout.solver import Size
 from daskelm._readout.summaries import RowSummary, Summary
-from daskelm._readout.summarise import form_of, summarise
-from daskelm._rows.block import total
+from daskelm._readout.summarise import form_of, summarise_block
+from daskelm._rows.block import Block, Parts, total
 from daskelm._rows.rows import Rows
 
 
@@ -63,7 +68,15 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
     if form == "rows" and old.n_rows + (table.n_rows or old.width) >= old.width:
         form = "gram"
         choose_solver(replace(options, solver=form), table.size(features))
-    summary = old + summarise(table.encoded(features), features.layer, form)
+    found = table.encoded(features).reduce("summarise", _summary_and_drift, features.layer, form)
+    require_rows(found is not None, found and found.items[0] is not None)
+    summary, drift = old + found.items[0], found.items[1]
+    if lines := drift.lines(features.columns):
+        warnings.warn(
+            "An update keeps the layer, which cannot learn what lies beyond its range. "
+            f"{'. '.join(lines)}. If that matters, fit on all rows.",
+            stacklevel=4,
+        )
     new = assemble(table, features, _solve(summary, options), options)
     share = old.total_weight / summary.total_weight
     inverse_temperature = model.inverse_temperature**share * new.inverse_temperature ** (1 - share)
@@ -73,6 +86,11 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
         inverse_temperature=inverse_temperature,
         target_names=model.target_names,
     )
+
+
+def _summary_and_drift(block: Block, layer: Layer, form: str) -> Parts:
+    drift = Drift.of(block.weighted().X, layer.inputs.columns, MARGIN)
+    return Parts((summarise_block(block, layer, form), drift))
 
 
 def merge(models: Sequence[Model], settings: Settings) -> Model:
@@ -153,4 +171,4 @@ def _same(first: Any, second: Any) -> bool:
         return len(first) == len(second) and all(map(_same, first, second))
     if sp.issparse(first) and sp.issparse(second):
         return first.shape == second.shape and not (first != second).nnz
-    return np.array_equal(first, second)
+    return np.array_equal(first, second, equal_nan=np.asarray(first).dtype.kind == "f")

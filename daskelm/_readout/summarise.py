@@ -62,7 +62,7 @@ def form_of(summary: Summary) -> str:
 
 
 def summarise(rows: Rows, layer: Layer, form: str) -> Summary:
-    summary = rows.reduce("summarise", _summarise, layer, form)
+    summary = rows.reduce("summarise", summarise_block, layer, form)
     require_rows(summary is not None or bool(rows.n_rows), summary is not None)
     return summary
 
@@ -76,11 +76,11 @@ def summarise_segments(
     return parts.items
 
 
-def _summarise(block: Block, layer: Layer, form: str) -> Summary | None:
+def summarise_block(block: Block, layer: Layer, form: str) -> Summary | None:
     block = block.weighted()
     return FORMS[form].of(block, layer) if len(block) else None
 
 
 def _summarise_segments(block: Block, layer: Layer, form: str, n_segments: int) -> Parts:
     parts = (block[segments(block) == segment] for segment in range(n_segments))
-    return Parts(tuple(_summarise(part, layer, form) for part in parts))
+    return Parts(tuple(summarise_block(part, layer, form) for part in parts))

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 from sklearn.base import clone
 
-from daskelm import ELMClassifier, ELMRegressor, load
-from tests.helpers import classification, frozen, regression, weights
+from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
+from tests.helpers import classification, frozen, regression, sales, weights
 
 PIECES = [slice(0, 10), slice(10, 25), slice(25, 200), slice(200, 400)]
 
@@ -107,3 +107,24 @@ def test_another_target_is_not_added(kind):
         price.merge(tax)
     with pytest.raises(ValueError, match=r"no column 'price'. It has 'tax'"):
         price.partial_fit(X, pd.Series(y, name="tax"))
+
+
+@pytest.mark.parametrize("weights", ["auto", "gaussian"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"area": 900.0}, "'area': of the rows, 100% lie outside the training range"),
+        ({"floor": np.arange(300) == 7}, "'floor': of the rows, under 1% differ from its constant"),
+        ({"town": "Chur"}, "'town': of the rows, 100% have a level that was unseen"),
+        ({"rooms": np.nan}, "'rooms': of the rows, 100% have a gap"),
+    ],
+)
+def test_an_update_says_what_its_layer_cannot_learn(change, message, weights, recwarn):
+    first, second = (sales(seed=seed).assign(floor=0) for seed in (0, 1))
+    model = ELMRegressor(HiddenLayer(5, weights=weights)).fit(
+        first.drop(columns="price"), first.price
+    )
+    model.partial_fit(second, second.price)
+    assert not recwarn
+    with pytest.warns(UserWarning, match=message):
+        model.partial_fit(second.assign(**change), second.price)
