@@ -14,6 +14,7 @@ from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
 
 MOST_CLASSES = 1000
+_SINGLE_RANGE = 1e-18, 1e17  # whose squares, summed over a batch, float32 holds
 
 
 def check_weights(block: Block) -> Block:
@@ -36,6 +37,23 @@ def real_targets(block: Block) -> Block:
         where = f"column {column}, " if Y.shape[1] > 1 else ""
         raise UserError(f"The target y has {problem} in {where}{block.place(row)}.")
     return replace(block, y=Y)
+
+
+def check_single_precision(block: Block) -> Block:
+    """Refuse targets and weights whose products float32 would turn into infinity or zero."""
+    root = np.sqrt(block.weights)
+    for name, values in (
+        ("targets", block.y),
+        ("weights", root),
+        ("weights", root[:, None] * block.y),
+    ):
+        sizes = np.abs(values).max(axis=0)
+        if ((sizes > _SINGLE_RANGE[1]) | ((sizes > 0) & (sizes < _SINGLE_RANGE[0]))).any():
+            raise UserError(
+                f"The {name} in block {block.index} are too large or too small for float32.",
+                "Rescale them, or use `dtype='float64'`.",
+            )
+    return block
 
 
 def matched_targets(rows: Rows, names: tuple[str, ...]) -> Rows:

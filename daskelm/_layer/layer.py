@@ -10,6 +10,7 @@ import scipy.sparse as sp
 
 from daskelm._arrays import Bools, Floats, Matrix, Stacked, spans, squared_norms
 from daskelm._columns.inputs import Inputs
+from daskelm._errors import UserError
 from daskelm._layer.groups import ColumnGroup, Linear, Neurons
 from daskelm._layer.warp import Warp
 
@@ -149,4 +150,8 @@ class Predictor:
         most_rows = self.layer.batch_rows(X, _PREDICTION_BYTES)
         for rows, H, _ in self.layer.batches(X, most_rows, sparse=True):
             scores[rows] = H @ self.coef
+        if not np.isfinite(scores.sum()):
+            raise UserError(
+                "A row lies so far outside the training range that its score overflows."
+            )
         return scores + self.intercept

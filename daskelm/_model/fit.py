@@ -70,7 +70,7 @@ def assemble(
     """The model of a read-out. Squared-loss classes get their probabilities from the sample."""
     model = Model(
         features,
-        readout,
+        readout.require_finite(),
         options.objective,
         table.classes,
         target_shape=() if table.classes else table.rows.target_shape or (),

@@ -59,7 +59,9 @@ class TrainingTable:
         if features.shaping_rows is not None:
             rows = rows.apply(features.shaping_rows.mark)
         rows = features.read(rows).with_outputs(self.n_outputs)
-        return rows.apply(targets.class_codes, self.classes) if self.classes else rows
+        rows = rows.apply(targets.class_codes, self.classes) if self.classes else rows
+        single = features.layer.dtype == "float32"
+        return rows.apply(targets.check_single_precision) if single else rows
 
     @property
     def n_rows(self) -> int | None:

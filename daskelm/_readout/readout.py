@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskelm._arrays import Floats
+from daskelm._errors import UserError
 from daskelm._readout.summaries import Summary
 
 
@@ -44,3 +45,12 @@ class Readout:
     width: int
     n_iter: int = 1
     summary: Summary | None = None
+
+    def require_finite(self) -> "Readout":
+        if not (np.isfinite(self.coef).all() and np.isfinite(self.intercept).all()):
+            raise overflow()
+        return self
+
+
+def overflow() -> UserError:
+    return UserError("The fit overflowed. Rescale the targets or the weights.")

@@ -2,9 +2,12 @@
 
 from abc import abstractmethod
 
+import numpy as np
+
+from daskelm._arrays import arrays_in
 from daskelm._columns.scan import require_rows
 from daskelm._layer.layer import Layer
-from daskelm._readout.readout import Readout
+from daskelm._readout.readout import Readout, overflow
 from daskelm._readout.solver import Cost, Solver, streaming_bytes
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
 from daskelm._rows.block import Block, Parts
@@ -78,7 +81,13 @@ def summarise_segments(
 
 def summarise_block(block: Block, layer: Layer, form: str) -> Summary | None:
     block = block.weighted()
-    return FORMS[form].of(block, layer) if len(block) else None
+    if not len(block):
+        return None
+    with np.errstate(over="ignore", invalid="ignore"):
+        summary = FORMS[form].of(block, layer)
+    if not all(np.isfinite(array.sum()) for array in arrays_in(summary)):
+        raise overflow()
+    return summary
 
 
 def _summarise_segments(block: Block, layer: Layer, form: str, n_segments: int) -> Parts:

@@ -104,3 +104,20 @@ def test_a_failed_fit_leaves_the_model_as_it_was():
 def test_leverage_needs_ridge():
     with pytest.raises(ValueError, match="l1_ratio=0"):
         ELMRegressor(5, alpha=0.1, l1_ratio=1).fit(X, y).leverage(X)
+
+
+@pytest.mark.parametrize("options", [{}, {"solver": "qr"}, {"solver": "newton", "alpha": 0.1}])
+@pytest.mark.parametrize(("unit", "weight"), [(1e40, 1), (1e-40, 1), (1, 1e60), (1, 1e-60)])
+def test_what_float32_cannot_hold_is_refused(unit, weight, options):
+    model = ELMRegressor(HiddenLayer(20, dtype="float32"), **options)
+    with pytest.raises(ValueError, match="float32"):
+        model.fit(X, unit * y, np.full(300, weight))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_overflow_is_never_returned():
+    with pytest.raises(ValueError, match="overflowed"):
+        ELMRegressor(5).fit(X, 1e140 * y, np.full(300, 1e140))
+    model = ELMRegressor(HiddenLayer(5, weights="gaussian", dtype="float32")).fit(X, y)
+    with pytest.raises(ValueError, match="overflows"):
+        model.predict(1e60 * X)
