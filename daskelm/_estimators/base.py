@@ -1,7 +1,7 @@
 """What the regressor and the classifier share."""
 
 import os
-from dataclasses import fields
+from dataclasses import fields, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -190,6 +190,16 @@ class ELM(BaseEstimator):
         check_is_fitted(self)
         write_model(Path(path), self._model, self._settings())
 
+    @property
+    def _model(self) -> Model:
+        """The fitted model, with whatever the user has since done to its weights."""
+        old = self._fitted.readout
+        coef, intercept = np.reshape(self.coef_, old.coef.shape), np.ravel(self.intercept_)
+        if not (np.array_equal(coef, old.coef) and np.array_equal(intercept, old.intercept)):
+            edited = replace(old, coef=coef.astype(float), intercept=intercept.astype(float))
+            self._fitted = replace(self._fitted, readout=edited)
+        return self._fitted
+
     def _settings(self) -> Settings:
         parameters, (layer, frozen) = self.get_params(deep=False), self._layer()
         names = parameters.keys() & {field.name for field in fields(ReadoutOptions)}
@@ -238,19 +248,19 @@ class ELM(BaseEstimator):
 
     def _partial_fit(self, rows: Rows, settings: Settings) -> Self:
         check_mergeable(settings)
-        if not hasattr(self, "_model"):
+        if not hasattr(self, "_fitted"):
             return self._fit(rows, settings)
         self._model.features.columns.check(rows, type(self).__name__)
         with checkpointed(rows, settings, self._model) as seed:
             return self._adopt(update(self._model, rows, settings, seed), self.hidden_)
 
     def _adopt(self, model: Model, layer: HiddenLayer) -> Self:
-        self._model = model
+        self._fitted = model
         readout, choice, features = model.readout, model.readout.choice, model.features
         self.hidden_ = clone(layer)._adopt(features)
         flat = model.classes is None and not model.target_shape
-        self.coef_ = readout.coef[0] if flat else readout.coef
-        self.intercept_ = readout.intercept[0] if flat else readout.intercept
+        self.coef_ = (readout.coef[0] if flat else readout.coef).copy()
+        self.intercept_ = readout.intercept[0] if flat else readout.intercept.copy()
         self.alpha_, self.l1_ratio_, self.alphas_ = choice.alpha, choice.l1_ratio, choice.alphas
         self.loss_path_ = choice.losses[0] if np.isscalar(self.l1_ratio) else choice.losses
         self.criterion_, self.solver_ = choice.criterion, readout.solver

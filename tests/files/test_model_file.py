@@ -98,3 +98,14 @@ def test_a_file_names_no_class_and_no_attribute():
     document = Schema(record("tag", Before, "count")).to_document((Before(3),))
     assert document == [{"type": "tag", "count": 3}]
     assert Schema(record("tag", After, count="total")).from_document(document) == (After(3),)
+
+
+def test_edited_weights_are_the_ones_that_predict_and_are_saved(tmp_path):
+    model = ELMRegressor(5).fit(X, y)
+    model.predict(X)
+    model.coef_[1:] = 0
+    model.intercept_ = 7.0
+    expected = model.hidden_.transform(X)[:, 0] * model.coef_[0] + 7
+    model.save(tmp_path / "model")
+    for own in (model, load(tmp_path / "model")):
+        np.testing.assert_allclose(own.predict(X), expected)
