@@ -1,6 +1,6 @@
 """Counting what a column's cells hold, in a form that adds across blocks."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -95,5 +95,5 @@ class Tally:
             complete = False
         if not complete:
             kept &= words > 0
-        counts = {"is_word": words[kept] > 0, "rows": rows[kept], "weights": weights[kept]}
-        return replace(self, complete=complete, texts=texts[kept], **counts)
+        counts = texts[kept], words[kept] > 0, rows[kept], weights[kept]
+        return Tally(self.name, self.declared, self.verbatim, complete, self.meanings, *counts)

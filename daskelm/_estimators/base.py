@@ -31,6 +31,10 @@ from daskelm._rows.rows import Rows
 class ELM(BaseEstimator):
     """A hidden layer with a penalised linear read-out."""
 
+    _fitted: Model
+    coef_: Any
+    intercept_: Any
+
     def __init__(
         self,
         hidden: Any = 1000,

@@ -30,7 +30,8 @@ def load(path: str | os.PathLike[str]) -> ELMRegressor | ELMClassifier:
         If the file is damaged, is no model, or has a newer format.
     """
     model, settings = read_model(Path(path))
-    hidden = layer = HiddenLayer(**vars(settings.layer))
+    layer = HiddenLayer(**vars(settings.layer))
+    hidden: HiddenLayer | FrozenEstimator | int = layer
     if settings.hidden == "frozen":
         hidden = FrozenEstimator(layer._adopt(model.features))
     elif settings.hidden == "count":

@@ -70,7 +70,7 @@ def _columns(columns: Document, inputs: Document) -> Document:
     gaps = dict(zip(inputs["gaps"].tolist(), gap_shares, strict=False))
     encoders = {}
     for column in sorted(kinds.keys() - levels.keys() | gaps.keys()):
-        tag = {"timestamp": "time", "boolean": "boolean"}.get(kinds.get(column), "number")
+        tag = {"timestamp": "time", "boolean": "boolean"}.get(kinds.get(column, ""), "number")
         # An adaptive layer's centres were rounded, which must not make a rare gap vanish.
         share = max(gaps[column], _RAREST_GAP) if column in gaps else 0.0
         encoders[column] = {"type": tag, "gap_share": share, "lenient": True}

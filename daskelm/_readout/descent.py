@@ -96,8 +96,15 @@ def loss_sums(block: Block, layer: Layer, request: Request) -> LossSums:
                     for m in range(n_models)
                 )
             )
-        totals = (part.sum(axis=0) for part in (train * losses, train, test * losses, test))
-        sums = total(sums, LossSums(*totals, gradient.reshape(request.coef.shape), curvatures))
+        own = LossSums(
+            np.vecdot(train, losses, axis=0),
+            train.sum(axis=0),
+            np.vecdot(test, losses, axis=0),
+            test.sum(axis=0),
+            gradient.reshape(request.coef.shape),
+            curvatures,
+        )
+        sums = total(sums, own)
     return sums
 
 

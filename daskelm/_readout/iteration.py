@@ -59,7 +59,7 @@ class Descent:
             self._metric = None  # frees its matrices
         label = "curvature" if measure else "gradient"
         sums: LossSums = self.rows.reduce(label, loss_sums, self.layer, request)
-        require_rows(sums is not None, sums and (sums.train_weight + sums.test_weight).any())
+        require_rows(sums is not None, bool(sums and (sums.train_weight + sums.test_weight).any()))
         self.n_iter += 1
         if not sums.train_weight.all():
             raise UserError(

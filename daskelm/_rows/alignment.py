@@ -52,7 +52,7 @@ def _partitioned_alike(operands: list[Chunked]) -> bool:
 
 
 def _warn_of_shuffles(operands: dict[str, Operand]) -> None:
-    """A shuffle gives its rows in another order each time, so only a shared one keeps them paired."""
+    """A shuffle orders its rows anew each time, so only a shared one keeps them paired."""
     shuffles = {
         name: {task for task in getattr(operand, "lineage", ()) if _SHUFFLE.search(task)}
         for name, operand in operands.items()

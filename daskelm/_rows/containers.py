@@ -31,13 +31,13 @@ def in_memory(value: Any, name: str) -> Any:
 
 def unmasked(values: Any) -> Any:
     """With gaps where a masked array has its mask, which NumPy's functions silently drop."""
-    if not np.ma.isMaskedArray(values):
+    if not isinstance(values, np.ma.MaskedArray):
         return values
     if not np.ma.is_masked(values):
         return values.data
     if values.dtype.kind in "biuf":
-        return values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
-    return np.where(values.mask, None, values.data.astype(object))
+        return np.where(values.mask, np.nan, values.data)
+    return np.where(values.mask, np.array(None), values.data.astype(object))
 
 
 def _from_other_library(value: Any, name: str) -> Any:
