@@ -4,84 +4,151 @@ zarr reads a chunk that is not there as fill values, so a half-written store, or
 cannot see, looks like a whole one full of zeros.
 """
 
+import hashlib
 import warnings
-from pathlib import Path
-from typing import Any
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from gzip import BadGzipFile
+from itertools import compress
 
 import numpy as np
 import zarr
 from dask.base import tokenize
-from zarr.storage import LocalStore
+from zarr.storage import LocalStore, StorePath
 
+from daskelm._arrays import Ints
 from daskelm._errors import UserError
+from daskelm._rows import chunks
+from daskelm._rows.packing import Packing
+from daskelm._rows.stamps import changed, out_of_sight
 
 # The attribute of every array that we write. All of its chunks exist, whatever they hold.
 MARK = "daskelm"
-_NAN_FILLS = ("NaN", "nan", "AAAAAAAA+H8=")  # the last is how xarray writes it
+_MOST_BANDS = 4096  # each costs four bytes in every task that reads the array
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """How an array's files stood: the metadata's stamp, and a checksum of each band's stamps."""
+
+    metadata: str
+    band_rows: int
+    bands: Ints
+
+
+class Checked(zarr.Array):
+    """An array that `checked` has vetted."""
+
+    packing: Packing | None
+    snapshot: _Snapshot
 
 
 def open_group(path: str) -> zarr.Group:
+    # Consolidated metadata may be stale, so it serves only where a folder cannot be listed.
+    consolidated = None if path.startswith(("http://", "https://")) else False
     try:
-        return zarr.open_group(path, mode="r")
-    except (FileNotFoundError, ValueError) as error:
+        return zarr.open_group(path, mode="r", use_consolidated=consolidated)
+    except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is not a zarr group, or its metadata is damaged.") from error
 
 
-def checked(array: zarr.Array) -> zarr.Array:
-    """Vet an array, and return it by a path that holds in any working directory."""
-    attributes = dict(array.attrs)
-    if str(attributes.get("_FillValue", "NaN")) in _NAN_FILLS:
-        attributes.pop("_FillValue", None)
-    if packed := attributes.keys() & {"scale_factor", "add_offset", "missing_value", "_FillValue"}:
-        raise UserError(
-            f"{_name(array)} is encoded with {', '.join(sorted(packed))}, which zarr does not "
-            "decode. Open it with xarray, and pass the variable's .data."
-        )
-    if array.size and (missing := array.nchunks - array.nchunks_initialized) > 0:
+def checked(array: zarr.Array) -> Checked:
+    """Vet an array, note how its files stand, and give it a path that holds in any directory."""
+    if isinstance(array, Checked):
+        return array
+    store = array.store
+    if type(store) is LocalStore:
+        store = LocalStore(store.root.absolute(), read_only=True)
+    place = StorePath(store, array.path)
+    try:  # anew, since the array may come from a group's stale copy of its metadata
+        metadata = zarr.open_array(place, mode="r", zarr_format=array.metadata.zarr_format).metadata
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{_name(array)} no longer exists.") from error
+    result = Checked(zarr.AsyncArray(metadata, place))  # type: ignore[call-overload]
+    result.packing = Packing.of(result, _name(result))
+    if result.ndim and result.size:
+        result.snapshot = _survey(result)
+    return result
+
+
+def _survey(array: zarr.Array) -> _Snapshot:
+    n_rows, height = array.shape[0], chunks.file_shape(array)[0]
+    band_rows = height * -(-n_rows // (height * _MOST_BANDS))
+    files = list(chunks.places(array, 0, n_rows))
+    metadata, *stamps = _stamps(array, files)
+    if missing := array.nchunks - chunks.count_written(array, list(compress(files, stamps))):
         message = f"{_name(array)} lacks {missing} of its {array.nchunks} chunks"
-        if MARK in attributes:
+        if MARK in array.attrs:
             raise UserError(f"{message}. Copy or convert it again.")
         warnings.warn(
             f"{message}, which read as {array.fill_value}. That is right only if they held nothing "
             "else; otherwise the store is incomplete.",
-            stacklevel=2,
+            stacklevel=3,
         )
-    if type(array.store) is LocalStore:
-        store = LocalStore(array.store.root.absolute(), read_only=True)
-        return zarr.open_array(store, path=array.path, mode="r")
-    return array
+    return _Snapshot(metadata, band_rows, _checksums(files, stamps, band_rows // height))
+
+
+def _stamps(array: zarr.Array, files: Sequence[chunks.Place]) -> list[str]:
+    return chunks.stamps(array, [chunks.metadata_key(array), *chunks.keys(array, files)])
+
+
+def _checksums(files: Sequence[chunks.Place], stamps: Sequence[str], files_down: int) -> Ints:
+    sums: dict[int, int] = {}
+    for place, stamp in zip(files, stamps, strict=True):
+        band = place[0] // files_down
+        sums[band] = zlib.crc32(f"{stamp};".encode(), sums.get(band, 0))
+    return np.array(list(sums.values()), np.uint32)
 
 
 def read_rows(array: zarr.Array, start: int, stop: int) -> np.ndarray:
+    """The rows' values, provided that their files are as they were when the array was vetted."""
+    array = checked(array)
     try:
-        zarr.open_array(array.store_path, mode="r", zarr_format=array.metadata.zarr_format)
-    except FileNotFoundError as error:
-        raise FileNotFoundError(
-            f"A worker cannot see {_name(array)}. Put the data where every worker can reach it by "
-            "the same path."
-        ) from error
-    try:
-        return np.asarray(array[start:stop])
-    except (MemoryError, OSError):
+        values = np.asarray(array[start:stop])
+    except MemoryError:
         raise
     except Exception as error:  # each codec has its own
+        _require_unchanged(array, start, stop)
+        if isinstance(error, OSError) and not isinstance(error, BadGzipFile):
+            raise
         raise UserError(
             f"{_name(array)} has a truncated or corrupt chunk in rows {start} to {stop - 1}: "
             f"{error}"
         ) from error
+    _require_unchanged(array, start, stop)  # afterwards, so that a change during the read counts
+    return array.packing.unpack(values) if array.packing else values
+
+
+def _require_unchanged(array: Checked, start: int, stop: int) -> None:
+    if not array.size:
+        return
+    then = array.snapshot
+    first, last = start // then.band_rows, -(-stop // then.band_rows)
+    files = list(chunks.places(array, first * then.band_rows, last * then.band_rows))
+    metadata, *stamps = _stamps(array, files)
+    if then.metadata and not metadata:
+        raise out_of_sight(f"the zarr array {_path(array)}")
+    now = _checksums(files, stamps, then.band_rows // chunks.file_shape(array)[0])
+    if metadata != then.metadata or not np.array_equal(now, then.bands[first:last]):
+        raise changed(_name(array))
 
 
 def identity(array: zarr.Array) -> str:
     """A text that changes when the array does."""
-    stamps: Any
-    if isinstance(array.store, LocalStore):
-        root = Path(array.store.root, array.path)
-        files = sorted(path for path in root.rglob("*") if path.is_file())
-        stamps = [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)]
-    else:
-        stamps = array.nbytes_stored(), array[:1], array[-1:]
-    return tokenize(array.shape, array.chunks, stamps)
+    array = checked(array)
+    layout = array.shape, array.chunks, str(array.dtype), repr(array.packing)
+    if chunks.has_versions(array) and array.size:
+        return tokenize(layout, _path(array), array.snapshot.metadata, array.snapshot.bands)
+    content, height = hashlib.sha256(), array.chunks[0]
+    for start in range(0, array.shape[0], height):
+        content.update(tokenize(array[start : start + height]).encode())
+    return tokenize(layout, content.hexdigest())
+
+
+def _path(array: zarr.Array) -> str:
+    return str(array.store_path).removeprefix("file://")
 
 
 def _name(array: zarr.Array) -> str:
-    return f"The zarr array {str(array.store_path).removeprefix('file://')}"
+    return f"The zarr array {_path(array)}"

@@ -1,4 +1,7 @@
+import base64
 import os
+import struct
+import warnings
 
 import dask
 import numpy as np
@@ -29,11 +32,89 @@ def test_a_truncated_chunk_is_named(group, tmp_path):
         ELMRegressor(5).fit(group["X"], group["y"])
 
 
-@pytest.mark.parametrize("attribute", ["scale_factor", "_FillValue"])
-def test_packed_values_are_refused(group, attribute):
-    group["X"].attrs[attribute] = -999
-    with pytest.raises(ValueError, match=f"{attribute}.*xarray"):
+@pytest.mark.parametrize("location", ["start", "end"])
+def test_holes_inside_shards_are_counted(location, tmp_path):
+    shards = {"shape": (300, 6), "index_location": location}
+    array = zarr.create_array(tmp_path, shape=X.shape, chunks=(50, 3), shards=shards, dtype="f8")
+    array[:100] = X[:100]
+    with pytest.warns(UserWarning, match="lacks 12 of its 16 chunks"):
+        stores.checked(array)
+    array[:] = X
+    with warnings.catch_warnings(action="error"):
+        np.testing.assert_array_equal(stores.read_rows(array, 0, 400), X)
+
+
+def as_xarray_writes(path, zarr_format, stored, fill, **attributes):
+    if zarr_format == 2:
+        attributes["_ARRAY_DIMENSIONS"] = ["row"]
+    else:
+        text = base64.b64encode(struct.pack("<d", fill)).decode()
+        attributes["_FillValue"] = text if stored.dtype.kind == "f" else fill
+    options = {"fill_value": fill} if zarr_format == 2 else {}
+    return zarr.create_array(
+        path, data=stored, zarr_format=zarr_format, attributes=attributes, **options
+    )
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    ("stored", "fill", "attributes", "expected"),
+    [
+        (np.float32([1.5, -999.9]), -999.9, {}, [1.5, np.nan]),
+        (np.float32([1.5, np.nan, 0]), np.nan, {}, [1.5, np.nan, 0]),
+        (np.int16([4, -1]), -1, {"scale_factor": 0.5, "add_offset": 10}, [12, np.nan]),
+        (np.float64([1, 2, 3]), np.nan, {"missing_value": [2, 3]}, [1, np.nan, np.nan]),
+        (np.int64([2**60 + 1, -1]), -1, {}, [2**60 + 1, None]),
+        (np.int8([-2, -1]), -1, {"_Unsigned": "true"}, [254, None]),
+    ],
+)
+def test_packed_values_are_decoded(zarr_format, stored, fill, attributes, expected, tmp_path):
+    array = as_xarray_writes(tmp_path, zarr_format, stored, fill, **attributes)
+    np.testing.assert_equal(stores.read_rows(array, 0, len(stored)).tolist(), expected)
+
+
+def test_a_fill_value_of_plain_zarr_is_a_value(tmp_path):
+    array = zarr.create_array(tmp_path, data=np.arange(3), zarr_format=2, fill_value=0)
+    assert stores.read_rows(array, 0, 3).tolist() == [0, 1, 2]
+
+
+def test_coded_times_are_refused(group):
+    group["y"].attrs["units"] = "days since 2000-01-01"
+    with pytest.raises(ValueError, match="only xarray decodes"):
         ELMRegressor(5).fit(group["X"], group["y"])
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_stale_consolidated_metadata_hides_nothing(group, tmp_path):
+    stale = zarr.consolidate_metadata(tmp_path / "data.zarr")
+    group["y"].append(y)
+    group.create_array("late", data=y)
+    assert stores.checked(stale["y"]).shape == (800,)
+    assert "late" in dict(stores.open_group(str(tmp_path / "data.zarr")).arrays())
+
+
+@pytest.mark.parametrize("place", ["{}/data.zarr", "memory://{}/data.zarr"])
+@pytest.mark.parametrize("change", ["rewritten", "deleted"])
+def test_a_change_to_a_chunk_is_noticed(place, change, tmp_path, monkeypatch):
+    monkeypatch.setattr(stores, "_MOST_BANDS", 2)
+    array = write_group(place.format(tmp_path), y=y)["y"]
+    for file in tmp_path.rglob("*"):  # or the change might fall in the same tick of the clock
+        os.utime(file, (0, 0))
+    vetted = stores.checked(array)
+    assert stores.identity(array) == stores.identity(vetted)
+    array[200:300] = y[:100] if change == "rewritten" else 0  # zarr deletes a chunk of zeros
+    np.testing.assert_array_equal(stores.read_rows(vetted, 50, 150), y[50:150])
+    with pytest.raises(ValueError, match="changed while it was being read"):
+        stores.read_rows(vetted, 150, 250)
+    with warnings.catch_warnings(action="ignore"):
+        assert stores.identity(array) != stores.identity(vetted)
+
+
+def test_a_store_without_versions_is_known_by_its_content():
+    first, second = (zarr.create_array({}, data=y, chunks=(100,)) for _ in range(2))
+    assert stores.identity(first) == stores.identity(second)
+    second[250] += 1
+    assert stores.identity(first) != stores.identity(second)
 
 
 def test_a_relative_path_works_on_a_cluster(group, client, tmp_path, monkeypatch):
