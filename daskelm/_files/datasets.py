@@ -1,113 +1,27 @@
 """The two shapes that data takes on disk: named columns, and a group of arrays."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
+import dask
 import numpy as np
-import pandas as pd
 import pyarrow as pa
-from dask.base import tokenize
-from dask.task_spec import Task
+import scipy.sparse as sp
+import zarr
 
 from daskelm._arrays import spans
-from daskelm._columns.names import find
 from daskelm._errors import UserError
+from daskelm._files.casting import converting
+from daskelm._files.selection import Selection
+from daskelm._files.tables import Piece, Table
+from daskelm._rows import stores
 from daskelm._rows.block import Block
+from daskelm._rows.blocking import block_rows, spread
 from daskelm._rows.rows import Rows
+from daskelm._rows.runtime import setting
 
-
-@dataclass(frozen=True)
-class Selection:
-    """Which columns or arrays play which part. By default the inputs are all the rest."""
-
-    targets: tuple[str, ...] = ()
-    weight: str | None = None
-    features: tuple[str, ...] = ()
-    drop: tuple[str, ...] = ()
-    categorical: tuple[str, ...] = ()
-    keep: tuple[str, ...] = ()  # carried in a block's ``y``, as an Arrow table
-
-
-class Piece(Protocol):
-    """Some consecutive rows of a table, which a task can read."""
-
-    @property
-    def n_rows(self) -> int: ...
-
-    def read(self, columns: Sequence[str]) -> pa.Table: ...
-
-
-@dataclass(frozen=True)
-class Table:
-    """Named columns. ``blocks`` groups the pieces that one task reads."""
-
-    name: str
-    columns: tuple[str, ...]
-    blocks: Sequence[Sequence[Piece]]
-    identity: Callable[[], str]
-    defaults: Selection = field(default_factory=Selection)
-
-    def resolve(self, selection: Selection) -> Selection:
-        """Spell each name as the table does, and list the inputs."""
-
-        def spelled(names: Sequence[str]) -> tuple[str, ...]:
-            return tuple(self.columns[index] for index in find(names, self.columns, self.name))
-
-        weight = selection.weight or self.defaults.weight
-        targets, weights = spelled(selection.targets), spelled([weight] if weight else [])
-        taken = {*targets, *weights, *spelled(selection.drop), *self.defaults.targets}
-        features = spelled(selection.features) or self.columns
-        features = tuple(name for name in features if name not in taken)
-        if not features:
-            raise UserError(f"{self.name} has no column left to serve as an input.")
-        categorical, keep = spelled(selection.categorical), spelled(selection.keep)
-        return Selection(targets, weights[0] if weights else None, features, (), categorical, keep)
-
-    def rows(self, selection: Selection) -> Rows:
-        chosen = self.resolve(selection)
-        if not self.blocks:
-            raise UserError(f"{self.name} has no rows.")
-        return Rows(
-            parts=[Task(None, _read_block, tuple(pieces), chosen) for pieces in self.blocks],
-            sizes=[sum(piece.n_rows for piece in pieces) for pieces in self.blocks],
-            n_columns=len(chosen.features),
-            names=chosen.features,
-            target_shape={0: None, 1: ()}.get(len(chosen.targets), (len(chosen.targets),)),
-            identity=lambda: tokenize(self.identity(), repr(chosen)),
-        )
-
-    def column(self, name: str) -> Iterator[Any]:
-        """One column, a piece at a time."""
-        for pieces in self.blocks:
-            yield from (piece.read([name]).column(0).to_pandas() for piece in pieces)
-
-
-def _read_block(pieces: Sequence[Piece], chosen: Selection) -> Block:
-    weights = [chosen.weight] if chosen.weight else []
-    columns = list(dict.fromkeys([*chosen.features, *chosen.targets, *weights, *chosen.keep]))
-    tables = [piece.read(columns) for piece in pieces]
-    try:
-        table = pa.concat_tables(tables, promote_options="permissive")
-    except (pa.ArrowTypeError, pa.ArrowInvalid) as error:
-        raise UserError(f"The files give a column different types: {error}") from error
-
-    def frame(names: Sequence[str]) -> pd.DataFrame:
-        return table.select(names).to_pandas(
-            split_blocks=True, use_threads=False, date_as_object=False
-        )
-
-    X = frame(chosen.features)
-    for name in set(chosen.categorical) & set(chosen.features):
-        X[name] = X[name].astype("category")
-    y = (
-        table.select(chosen.keep)
-        if chosen.keep
-        else frame(chosen.targets)
-        if chosen.targets
-        else None
-    )
-    return Block(X, y, frame(weights).iloc[:, 0] if weights else None)
+__all__ = ["Arrays", "Dataset", "Piece", "Selection", "Table"]
 
 
 @dataclass(frozen=True)
@@ -116,6 +30,7 @@ class Arrays:
 
     name: str
     arrays: Mapping[str, Any]
+    _vetted: dict[str, Any] = field(default_factory=dict, init=False)
     defaults = Selection(targets=("y",))
 
     @property
@@ -128,7 +43,7 @@ class Arrays:
         if len(selection.features) > 1 or len(selection.targets) > 1:
             raise UserError(f"For {self.name}, --features and --target name one array each.")
         chosen = replace(selection, features=selection.features or ("X",))
-        for name in filter(None, (*chosen.features, *chosen.targets, chosen.weight, *chosen.keep)):
+        for name, _ in chosen.uses:
             if name not in self.arrays:
                 raise UserError(
                     f"{self.name} has no array {name!r}; it has {list(self.columns)}. "
@@ -136,30 +51,65 @@ class Arrays:
                 )
         return chosen
 
-    def rows(self, selection: Selection) -> Rows:
+    def rows(self, selection: Selection, output_bytes: int = 0) -> Rows:
+        """``output_bytes`` is what the job makes of each row, which a block must leave room for."""
         chosen = self.resolve(selection)
         names = chosen.features[0], chosen.targets[0] if chosen.targets else None, chosen.weight
-        rows = Rows.of(*(self.arrays[name] if name else None for name in names))
-        kept = {name: self.arrays[name] for name in chosen.keep}
+        X, y, weight = (self._array(name) if name else None for name in names)
+        share = (inputs := _row_bytes(X)) / (inputs + output_bytes)
+        with dask.config.set({"daskelm.block-bytes": max(int(share * setting("block-bytes")), 1)}):
+            rows = Rows.of(X, y, weight)
+        kept = {name: self._array(name) for name in chosen.keep}
         if wrong := [name for name, array in kept.items() if array.shape != (rows.n_rows,)]:
             raise UserError(f"--keep needs one value per row, which {wrong[0]!r} does not have.")
         return rows.apply(_attach, kept) if kept else rows
 
-    def column(self, name: str) -> Iterator[Any]:
-        from daskelm._rows.stores import read_rows
+    def column(self, name: str) -> Iterator[np.ndarray]:
+        """A target to judge, a block at a time; of a long one, blocks from all over it."""
+        array = self._array(name)
+        if array.ndim not in (1, 2) or sp.issparse(array):
+            raise UserError(
+                f"The target {name!r} has the shape {array.shape}, and so is no column."
+            )
+        n_rows = array.shape[0]
+        least = array.chunks[0] if isinstance(array, zarr.Array) else 1
+        runs = list(spans(n_rows, max(least, block_rows(n_rows, _row_bytes(array)))))
+        for index in spread([run.stop - run.start for run in runs]):
+            yield _read(array, runs[index].start, runs[index].stop)
 
-        array = self.arrays[name]
-        if isinstance(array, np.ndarray):
-            yield array
-        else:
-            for span in spans(array.shape[0], max(array.chunks[0], 2**18)):
-                yield read_rows(array, span.start, span.stop)
+    def _array(self, name: str) -> Any:
+        if name not in self._vetted:
+            array = self.arrays[name]
+            self._vetted[name] = stores.checked(array) if isinstance(array, zarr.Array) else array
+        return self._vetted[name]
+
+
+def _row_bytes(array: Any) -> float:
+    if sp.issparse(array):
+        return 12 * array.nnz / max(array.shape[0], 1) + 8
+    return 8 * max(int(np.prod(array.shape[1:])), 1)
+
+
+def _read(array: Any, start: int, stop: int) -> np.ndarray:
+    is_stored = isinstance(array, zarr.Array)
+    return stores.read_rows(array, start, stop) if is_stored else array[start:stop]
 
 
 def _attach(block: Block, arrays: dict[str, Any]) -> Block:
     assert block.start is not None
-    rows = slice(block.start, block.start + len(block))
-    return replace(block, y=pa.table({name: pd.Series(a[rows]) for name, a in arrays.items()}))
+    columns = {}
+    for name, array in arrays.items():
+        values = _read(array, block.start, block.start + len(block))
+        packing = array.packing if isinstance(array, stores.Checked) else None
+        dtype = packing.unpacked_dtype if packing else values.dtype
+        with converting(name, "kept"):
+            if dtype.kind in "OTU":
+                columns[name] = pa.array(values.astype(object), pa.string())
+            else:  # by the array's type, which a block with gaps does not show
+                native = dtype.newbyteorder("=")
+                values = values if values.dtype.kind == "O" else values.astype(native)
+                columns[name] = pa.array(values, pa.from_numpy_dtype(native), from_pandas=True)
+    return replace(block, y=pa.table(columns))
 
 
 Dataset = Table | Arrays

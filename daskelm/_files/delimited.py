@@ -1,28 +1,30 @@
-"""CSV and TSV files, parsed once into Parquet pieces that every pass then reads."""
+"""The cells of CSV and TSV files, as text."""
 
 import csv
+import io
+import lzma
 import re
+import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import pyarrow.parquet as pq
-from fsspec import AbstractFileSystem
 
-from daskelm._columns.names import find
-from daskelm._columns.tally import or_declare
-from daskelm._columns.text import MISSING, NUMBER, is_in, matches
 from daskelm._errors import UserError
+from daskelm._files.file import File
+from daskelm._files.quotes import check_quotes
 
-_BATCH_BYTES = 2**23
+_LONGEST_ROW = 2**23  # bytes
+_BATCH_BYTES = _LONGEST_ROW  # a row must fit in a batch
+_HEAD_LINES = 100  # in which to find the header and the first row
 _TITLE = "If there is a title above the header, pass --skip-rows."
 
 
@@ -37,203 +39,165 @@ class Dialect:
     delimiter: str | None = None
 
     def __post_init__(self) -> None:
-        if self.delimiter is not None and len(self.delimiter) != 1:
-            raise UserError("--delimiter must be one character.")
+        if (mark := self.delimiter) is not None and (
+            len(mark) != 1 or not mark.isascii() or mark in '"\r\n\0'
+        ):
+            raise UserError("--delimiter must be one character, in ASCII, and not a quote.")
+        try:
+            "".encode(self.encoding)
+        except LookupError as error:
+            raise UserError(f"--encoding: {error}.") from error
 
 
 @dataclass(frozen=True)
-class Verbatim:
-    """The columns to leave as typed: those ``named``, and any outside ``used`` if that is given."""
+class TextFile:
+    """A file and its header. ``names`` are empty where the header leaves a column unnamed."""
 
-    named: Sequence[str]
-    used: Sequence[str] = ()
+    file: File
+    dialect: Dialect
+    names: list[str]
+    delimiter: str
+    header_lines: range
 
-    def __contains__(self, name: str) -> bool:
-        named, used = self._folded
-        return name.casefold() in named or bool(used and name.casefold() not in used)
-
-    @cached_property
-    def _folded(self) -> list[set[str]]:
-        return [{name.strip().casefold() for name in names} for names in (self.named, self.used)]
-
-
-def spool(
-    system: AbstractFileSystem,
-    paths: Sequence[str],
-    dialect: Dialect,
-    as_text: Verbatim,
-    folder: Path,
-) -> list[str]:
-    """Write the files' rows to ``folder``. Returns the pieces' paths."""
-    columns: list[str] = []
-    numeric: dict[str, bool] = {}
-    pieces: list[str] = []
-    for path in paths:
-        for batch in _batches(system, path, dialect):
-            columns = columns or batch.column_names
-            if batch.num_columns > len(columns):
-                find(batch.column_names, columns, paths[0])  # names the column that it lacks
-            cells = batch.select(find(columns, batch.column_names, path)).columns
-            content = {}
-            for name, texts in zip(columns, cells, strict=True):
-                texts = _standard(texts, name, dialect)
-                keep = name in as_text or not numeric.get(name, True)
-                content[name] = texts if keep else _typed(texts, name, path, numeric)
-            pieces.append(str(folder / f"{len(pieces):06d}.parquet"))
-            pq.write_table(
-                pa.table(content), pieces[-1], use_dictionary=False, write_statistics=False
+    @classmethod
+    def of(cls, file: File, dialect: Dialect) -> "TextFile":
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_ROW))
+        with _lines(file, dialect, dialect.skip_rows) as stream:
+            lines = list(islice(stream, _HEAD_LINES))
+            if any("\0" in line for line in lines):
+                raise UnicodeError
+            # Blank rows, and the "sep=;" that Excel understands, may come first.
+            filled = (i for i, x in enumerate(lines) if not re.fullmatch(r"[\s,;]*|sep=.\s*", x))
+            if (first := next(filled, None)) is None:
+                raise UserError(f"{file.path} is empty.")
+            guesses = (_header(lines[first:], mark) for mark in dialect.delimiter or ",;\t|")
+            _, names, delimiter, n_lines = max(guesses, key=lambda guess: guess[0])
+        first += dialect.skip_rows
+        text = cls(file, dialect, names, delimiter, range(first, first + n_lines))
+        if n_lines > 1:
+            text._check_quotes()
+        if repeated := [name for name, n in Counter(text.columns).items() if n > 1]:
+            raise UserError(
+                f"{file.path} has several columns named {repeated[0]!r}. Rename them. {_TITLE}"
             )
-    if not pieces:
-        raise UserError(f"{paths[0]} has a header but no rows.")
-    return pieces
+        return text
 
+    @property
+    def columns(self) -> list[str]:
+        return list(filter(None, self.names))
 
-def _batches(system: AbstractFileSystem, path: str, dialect: Dialect) -> Iterator[pa.RecordBatch]:
-    """The rows as trimmed text, without blank rows and unnamed padding columns."""
-    with _explained(path, dialect):
-        names, delimiter, n_lines = _header(system, path, dialect)
-        slots = [str(index) for index in range(len(names))]
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """The rows as trimmed text, without empty rows and unnamed padding columns."""
+        n_empty, is_checked = 0, False
+        for batch in self._parsed():
+            if not is_checked and any(map(_has_line_break, batch.columns)):
+                is_checked = True
+                self._check_quotes()
+            batch, n_dropped = self._tidy(batch)
+            n_empty += n_dropped
+            if len(batch):
+                yield batch
+        if n_empty:
+            rows = "1 empty row" if n_empty == 1 else f"{n_empty:,} empty rows"
+            warnings.warn(f"Left out {rows} of {self.file.path}.", stacklevel=1)
+
+    def _parsed(self) -> Iterator[pa.RecordBatch]:
+        slots = [str(index) for index in range(len(self.names))]
         ragged = []
 
         def on_ragged(row: Any) -> str:
-            if not row.text.replace(delimiter, "").strip():
+            if not row.text.replace(self.delimiter, "").strip():
                 return "skip"
             ragged.append(row)
             return "error"
 
-        options = {
-            "read_options": pa.csv.ReadOptions(
-                column_names=slots,
-                skip_rows=n_lines,
-                encoding=dialect.encoding,
-                block_size=_BATCH_BYTES,
-                use_threads=False,
-            ),
-            "parse_options": pa.csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_ragged
-            ),
-            "convert_options": pa.csv.ConvertOptions(
-                column_types=dict.fromkeys(slots, pa.string())
-            ),
-        }
-        try:
-            with (
-                system.open(path, "rb", compression="infer") as file,
-                pa.csv.open_csv(file, **options) as reader,
-            ):
-                yield from filter(len, (_tidy(batch, names, path) for batch in reader))
-        except pa.ArrowInvalid as error:
-            if not ragged:
-                raise
-            raise UserError(
-                f"{path} has {len(names)} columns in its header but {ragged[0].actual_columns} in "
-                f"the row {ragged[0].text[:60]!r}. Correct that row. {_TITLE}"
-            ) from error
+        reading = pa.csv.ReadOptions(
+            column_names=slots,
+            skip_rows=self.header_lines.stop,
+            encoding=self.dialect.encoding,
+            block_size=_BATCH_BYTES,
+            use_threads=False,
+        )
+        parsing = pa.csv.ParseOptions(
+            delimiter=self.delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=len(slots) > 1,  # in a single column, they are empty rows
+            invalid_row_handler=on_ragged,
+        )
+        converting = pa.csv.ConvertOptions(column_types=dict.fromkeys(slots, pa.string()))
+        with _opened(self.file, self.dialect) as stream:
+            try:
+                with pa.csv.open_csv(stream, reading, parsing, converting) as reader:
+                    yield from reader
+            except pa.ArrowInvalid as error:
+                self._check_quotes()  # a stray one shows as a row of any length
+                if not ragged:
+                    raise
+                raise UserError(
+                    f"{self.file.path} has {len(slots)} columns in its header but "
+                    f"{ragged[0].actual_columns} in the row {ragged[0].text[:60]!r}. Correct that "
+                    f"row. {_TITLE}"
+                ) from error
+
+    def _check_quotes(self) -> None:
+        with _lines(self.file, self.dialect, self.header_lines.start) as lines:
+            check_quotes(lines, self.delimiter, self.file.path, self.header_lines.start + 1)
+
+    def _tidy(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
+        """Also returns the number of empty rows."""
+        cells = [pc.utf8_trim_whitespace(texts) for texts in batch.columns]
+        filled = [pc.not_equal(texts, "") for texts in cells]
+        for index, name in enumerate(self.names):
+            # An unnamed first column is the row index that pandas and R write.
+            if not name and (index or len(self.names) < 3) and pc.any(filled[index]).as_py():
+                raise UserError(
+                    f"Column {index + 1} of {self.file.path} has no name in the header. {_TITLE}"
+                )
+        named = {name: texts for name, texts in zip(self.names, cells, strict=True) if name}
+        for name, texts, raw in zip(self.names, cells, batch.columns, strict=True):
+            # The parser takes a quote that follows a space for part of the text.
+            if name and pc.any(opens := pc.starts_with(texts, '"')).as_py():
+                bare = pc.replace_substring_regex(texts, r'^"([^"]*)"$', r"\1")
+                named[name] = pc.if_else(pc.and_not(opens, pc.starts_with(raw, '"')), bare, texts)
+        repeats_header = reduce(pc.and_, (pc.equal(texts, name) for name, texts in named.items()))
+        has_cells = reduce(pc.or_, filled)
+        kept, batch = pc.and_not(has_cells, repeats_header), pa.record_batch(named)
+        return batch if kept.false_count == 0 else batch.filter(kept), has_cells.false_count
+
+
+def _header(lines: list[str], delimiter: str) -> tuple[tuple[bool, int], list[str], str, int]:
+    """How well a delimiter fits, the names that it gives, itself, and the header's lines."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ")
+    names, n_lines = next(reader), reader.line_num
+    fits = len(names) > 1 and len(next(filter(None, reader), names)) == len(names)
+    return (fits, len(names)), [name.strip() for name in names], delimiter, n_lines
+
+
+def _has_line_break(texts: pa.StringArray) -> bool:
+    content = texts.buffers()[2].to_pybytes()  # far quicker than searching cell by cell
+    return b"\n" in content or b"\r" in content
 
 
 @contextmanager
-def _explained(path: str, dialect: Dialect) -> Iterator[None]:
-    try:
-        yield
-    except (UnicodeError, pa.ArrowInvalid) as error:
-        if isinstance(error, UnicodeError) or "UTF8" in str(error):
-            raise UserError(
-                f"{path} is not {dialect.encoding} text. Name its encoding, as in --encoding "
-                "cp1252 or --encoding utf-16."
-            ) from error
-        raise UserError(f"{path} cannot be read as CSV: {error}") from error
-    except LookupError as error:
-        raise UserError(f"--encoding: {error}.") from error
-    except (EOFError, zlib.error, csv.Error, OSError) as error:
-        raise UserError(f"{path} is truncated or unreadable: {error}") from error
+def _lines(file: File, dialect: Dialect, skip: int) -> Iterator[Iterator[str]]:
+    with _opened(file, dialect) as stream:
+        text = io.TextIOWrapper(stream, dialect.encoding, newline="")
+        yield (line.lstrip("\ufeff") for line in islice(text, skip, None))
 
 
-def _header(system: AbstractFileSystem, path: str, dialect: Dialect) -> tuple[list[str], str, int]:
-    """The column names, the delimiter, and how many lines there are above the first row."""
-    with system.open(
-        path, "rt", compression="infer", encoding=dialect.encoding, newline=""
-    ) as file:
-        lines = [
-            line.lstrip("\ufeff")
-            for line in islice(file, dialect.skip_rows, dialect.skip_rows + 100)
-        ]
-    if any("\0" in line for line in lines):
-        raise UnicodeError
-    # Blank rows, and the "sep=;" that Excel understands, may come first.
-    first = next((i for i, x in enumerate(lines) if not re.fullmatch(r"[\s,;]*|sep=.\s*", x)), None)
-    if first is None:
-        raise UserError(f"{path} is empty.")
-
-    def parse(delimiter: str) -> tuple[tuple[bool, int], list[str], str, int]:
-        reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
-        names, n_lines = next(reader), reader.line_num
-        fits = len(names) > 1 and len(next(filter(None, reader), names)) == len(names)
-        return (fits, len(names)), [name.strip() for name in names], delimiter, n_lines
-
-    _, names, delimiter, n_lines = max(map(parse, dialect.delimiter or ",;\t|"), key=lambda x: x[0])
-    named = list(filter(None, names))
-    if repeated := [name for name in named if named.count(name) > 1]:
-        raise UserError(f"{path} has several columns named {repeated[0]!r}. Rename them. {_TITLE}")
-    return names, delimiter, dialect.skip_rows + first + n_lines
-
-
-def _tidy(batch: pa.RecordBatch, names: list[str], path: str) -> pa.RecordBatch:
-    cells = [pc.utf8_trim_whitespace(texts) for texts in batch.columns]
-    filled = [pc.not_equal(texts, "") for texts in cells]
-    for index, name in enumerate(names):
-        # An unnamed first column is the row index that pandas and R write.
-        if not name and (index or len(names) < 3) and pc.any(filled[index]).as_py():
-            raise UserError(f"Column {index + 1} of {path} has no name in the header. {_TITLE}")
-    named = {name: texts for name, texts in zip(names, cells, strict=True) if name}
-    for name, texts in named.items():
-        # The parser takes a quote that follows a space for part of the text.
-        if pc.any(pc.starts_with(texts, '"')).as_py():
-            named[name] = pc.replace_substring_regex(texts, r'^"([^"]*)"$', r"\1")
-    repeats_header = reduce(pc.and_, (pc.equal(texts, name) for name, texts in named.items()))
-    kept = pc.and_not(reduce(pc.or_, filled), repeats_header)
-    batch = pa.record_batch(named)
-    return batch if kept.false_count == 0 else batch.filter(kept)
-
-
-def _standard(texts: pa.Array, name: str, dialect: Dialect) -> pa.Array:
-    """Rewrite numbers and dates that the dialect describes in their standard form."""
-    if dialect.decimal == ",":
-        grouped = matches(texts, r"^[+-]?[1-9]\d{0,2}([. \x{a0}\x{202f}]\d{3})+(,\d+)?$")
-        texts = pc.if_else(grouped, pc.replace_substring_regex(texts, r"[^\d,+-]", ""), texts)
-        if (pointed := matches(texts, r"^[+-]?\d*\.\d+$")).any():
-            raise UserError(
-                f"Column {name!r} has {texts[int(pointed.argmax())].as_py()!r}, although --decimal "
-                "says that the decimal mark is a comma."
-            )
-        texts = pc.replace_substring_regex(texts, r"^([+-]?\d*),(\d+([eE][+-]?\d+)?)$", r"\1.\2")
-    if dialect.date_format:
-        import pandas as pd
-
-        times = pd.to_datetime(
-            texts.to_pandas(), format=dialect.date_format, errors="coerce", utc=True
-        )
-        texts = pc.coalesce(pc.strftime(pa.array(times), "%Y-%m-%d %H:%M:%S"), texts)
-    return texts
-
-
-def _typed(texts: pa.Array, name: str, path: str, numeric: dict[str, bool]) -> pa.Array:
-    """Floats, if the column's first values were all numbers; ``numeric`` remembers that."""
-    if numeric.get(name):
+@contextmanager
+def _opened(file: File, dialect: Dialect) -> Iterator[IO[bytes]]:
+    with file.open_decompressed() as stream:
         try:
-            return texts.cast(pa.float64())
-        except pa.ArrowInvalid:
-            pass
-    missing = is_in(pc.utf8_lower(texts), MISSING)
-    if missing.all():
-        return pa.nulls(len(texts))
-    signed = pc.replace_substring(texts, "\u2212", "-")
-    stray = ~(missing | matches(signed, NUMBER))
-    if not numeric.setdefault(name, not stray.any()):
-        return texts
-    if stray.any():
-        raise UserError(
-            f"Column {name!r} holds numbers, but {path} also has "
-            f"{texts[int(stray.argmax())].as_py()!r} in it.",
-            or_declare("Correct or empty such cells, or leave it out (--drop)"),
-        )
-    return pc.if_else(missing, None, signed).cast(pa.float64())
+            yield stream
+        except (UnicodeError, pa.ArrowInvalid, csv.Error) as error:
+            if isinstance(error, UnicodeError) or "UTF8" in str(error):
+                raise UserError(
+                    f"{file.path} is not {dialect.encoding} text. Name its encoding, as in "
+                    "--encoding cp1252 or --encoding utf-16."
+                ) from error
+            if "straddl" in str(error) or "field limit" in str(error):
+                raise UserError(f"{file.path} has a row of more than 8 MiB.") from error
+            raise UserError(f"{file.path} cannot be read as CSV: {error}") from error
+        except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+            raise UserError(f"{file.path} is truncated or damaged: {error}") from error

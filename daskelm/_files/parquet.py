@@ -1,124 +1,243 @@
 """Parquet files as a table."""
 
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
-from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from fsspec import AbstractFileSystem
 
-from daskelm._arrays import spans
 from daskelm._columns.names import find
 from daskelm._errors import UserError
-from daskelm._files.datasets import Table
-from daskelm._rows.blocking import block_rows
+from daskelm._files.file import File, identity
+from daskelm._files.pages import Spliced, cut_before
+from daskelm._files.schema import Role, Stored, join_names, settle
+from daskelm._files.tables import Table
+
+_UNNAMED_INDEX = ("__index_level_", "__null_dask_")
+_BUFFER_BYTES = 2**20  # about a page; without a buffer Arrow loads a column's whole row group
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[tuple[pq.ParquetFile, Spliced]]:
+    with file.open() as reader:
+        view = Spliced(reader)
+        options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False}
+        try:
+            # As nanoseconds, Spark's INT96 times would wrap around after the year 2262.
+            yield (
+                pq.ParquetFile(
+                    view,
+                    page_checksum_verification=True,
+                    coerce_int96_timestamp_unit="us",
+                    **options,
+                ),
+                view,
+            )
+        except MemoryError:
+            raise
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise UserError(f"{file.path} is damaged, or is not Parquet: {error}") from error
 
 
 @dataclass(frozen=True)
-class _File:
-    system: AbstractFileSystem
-    path: str
-    spelling: dict[str, str]  # this file's name for each of the table's columns
-    constants: dict[str, str | None]  # columns that are folder names, such as year=2024
+class _Layout:
+    """Where one file keeps the table's columns."""
 
-    @contextmanager
-    def open(self) -> Iterator[pq.ParquetFile]:
-        try:
-            with self.system.open(self.path, "rb") as file:
-                yield pq.ParquetFile(
-                    file, page_checksum_verification=True, buffer_size=2**20, pre_buffer=False
-                )
-        except FileNotFoundError as error:
-            raise FileNotFoundError(
-                f"A worker cannot see {self.path}. Put the data (for CSV, also Dask's "
-                "temporary-directory) where every worker can reach it by the same path."
-            ) from error
-        except (pa.ArrowInvalid, OSError) as error:
-            raise UserError(f"{self.path} is damaged, or is not Parquet: {error}") from error
+    file: File
+    spelling: Mapping[str, str]  # its own name for each of those that it has
+    constants: Mapping[str, str | None]  # columns that are folder names
+    ranges: Mapping[str, range]  # a named index that pandas only describes
 
 
 @dataclass(frozen=True)
 class _RowGroup:
-    """Rows ``start`` to ``start + n_rows`` of one row group."""
+    """Rows ``start`` to ``start + n_rows`` of the row group that begins at the row ``first``."""
 
-    file: _File
+    layout: _Layout
     group: int
+    first: int
     start: int
     n_rows: int
 
+    def __str__(self) -> str:
+        return self.layout.file.path
+
     def read(self, columns: Sequence[str]) -> pa.Table:
-        constants = self.file.constants
-        stored = [name for name in columns if name not in constants]
-        names = [self.file.spelling[name] for name in stored]
-        batches, skip, left = [], self.start, self.n_rows
-        with self.file.open() as file:
-            # In batches, so that a huge row group never is in memory whole.
-            for batch in file.iter_batches(self.n_rows, [self.group], names, use_threads=False):
-                if skip < len(batch):
-                    batches.append(batch.select(names).slice(skip, left))
-                    left -= len(batches[-1])
-                skip = max(skip - len(batch), 0)
-                if not left:
-                    break
-        content = dict(zip(stored, pa.Table.from_batches(batches).columns, strict=True))
-        content |= {
-            name: pa.repeat(pa.scalar(value, pa.string()), self.n_rows)
-            for name, value in constants.items()
+        names = [self.layout.spelling[name] for name in columns]
+        content = {}
+        for name in self.layout.constants.keys() & names:
+            value = pa.scalar(self.layout.constants[name], pa.string())
+            content[name] = pa.repeat(value, self.n_rows)
+        for name in self.layout.ranges.keys() & names:
+            run = self.layout.ranges[name][self.first + self.start :][: self.n_rows]
+            content[name] = np.arange(run.start, run.stop, run.step)
+        if stored := [name for name in names if name not in content]:
+            with _opened(self.layout.file) as (parquet, view):
+                content |= self._decode(parquet, view, stored)
+        return pa.table([content[name] for name in names], list(columns))
+
+    def _decode(
+        self, parquet: pq.ParquetFile, view: Spliced, names: list[str]
+    ) -> dict[str, pa.ChunkedArray]:
+        if not self.start:
+            return dict(zip(names, self._batches(parquet, names, 0).columns, strict=True))
+        content, leaves = {}, _flat_columns(parquet)
+        group = parquet.metadata.row_group(self.group)
+        for name in names:  # one by one, as each has its pages at other rows
+            view.cut = None
+            if name in leaves:
+                view.cut = cut_before(self.layout.file, group.column(leaves[name]), self.start)
+            skip = self.start - (view.cut.n_rows if view.cut else 0)
+            content[name] = self._batches(parquet, [name], skip).column(0)
+        return content
+
+    def _batches(self, parquet: pq.ParquetFile, names: list[str], skip: int) -> pa.Table:
+        """Decode in batches, so that a huge row group never is in memory whole."""
+        batches, left = [], self.n_rows
+        size = self.n_rows + (skip if skip < self.n_rows else 0)
+        for batch in parquet.iter_batches(size, [self.group], names, use_threads=False):
+            if skip < len(batch):
+                batches.append(batch.select(names).slice(skip, left))
+                left -= len(batches[-1])
+            skip = max(skip - len(batch), 0)
+            if not left:
+                return pa.Table.from_batches(batches)
+        raise pa.ArrowInvalid("It has fewer rows than its footer says.")
+
+
+def _flat_columns(parquet: pq.ParquetFile) -> dict[str, int]:
+    """The position in the footer of each column that is no list or record."""
+    leaves = map(parquet.schema.column, range(parquet.metadata.num_columns))
+    return {
+        leaf.name: index
+        for index, leaf in enumerate(leaves)
+        if leaf.name == leaf.path and not leaf.max_repetition_level
+    }
+
+
+@dataclass(frozen=True)
+class _Footer:
+    """What a file says of itself. ``types`` has every column that can be read from it."""
+
+    layout: _Layout
+    types: dict[str, pa.DataType]
+    index: list[str]
+    repeated: set[str]
+    sizes: list[int]
+
+    @classmethod
+    def of(cls, file: File) -> "_Footer":
+        with _opened(file) as (parquet, _):
+            schema, metadata = parquet.schema_arrow, parquet.metadata
+            sizes = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
+        index, ranges, categories = _pandas_notes(schema, sum(sizes))
+        types = {f.name: f.type for f in schema if not f.name.startswith(_UNNAMED_INDEX)}
+        for name in categories & types.keys():  # Parquet itself remembers only those of text
+            if not pa.types.is_dictionary(types[name]):
+                types[name] = pa.dictionary(pa.int32(), types[name])
+        ranges = {name: run for name, run in ranges.items() if name not in types}
+        types |= dict.fromkeys(ranges, pa.int64())
+        constants = {name: text for name, text in file.partitions.items() if name not in types}
+        types |= {name: pa.string() if text else pa.null() for name, text in constants.items()}
+        repeated = {name for name in types if len(schema.get_all_field_indices(name)) > 1}
+        return cls(_Layout(file, {}, constants, ranges), types, [*index, *ranges], repeated, sizes)
+
+    def type_of(self, column: str) -> pa.DataType:
+        return self.types[self.layout.spelling[column]]
+
+
+def _pandas_notes(schema: pa.Schema, n_rows: int) -> tuple[list[str], dict[str, range], set[str]]:
+    """The columns that were a frame's index, its named ranges, and its categories."""
+    try:
+        notes: Any = json.loads(schema.metadata[b"pandas"])
+        index = [level for level in notes["index_columns"] if isinstance(level, str)]
+        ranges = {
+            str(level["name"]): range(level["start"], level["stop"], level["step"])
+            for level in notes["index_columns"]
+            if not isinstance(level, str) and level["name"] is not None
         }
-        return pa.table(content).select(columns)
+        categories = {
+            str(column.get("field_name", column["name"]))
+            for column in notes["columns"]
+            if column["pandas_type"] == "categorical"
+        }
+    except (KeyError, TypeError, ValueError):  # most writers leave no such notes
+        return [], {}, set()
+    # Arrow copies the notes to files that hold only some of the frame's rows.
+    return index, {name: run for name, run in ranges.items() if len(run) == n_rows}, categories
 
 
-def open_parquet(
-    name: str,
-    system: AbstractFileSystem,
-    paths: Sequence[str],
-    identity: Callable[[], str],
-    root: str | None = None,
-) -> Table:
-    """Describe the files by their footers. Folders like ``year=2024`` in ``root`` are columns."""
-    columns: list[str] = []
-    groups: list[tuple[_File, int, int]] = []
-    for path in paths:
-        with _File(system, path, {}, {}).open() as file:
-            metadata, own = file.metadata, _columns(file.schema_arrow)
-        constants = {k: v for k, v in _partitions(path, root).items() if k not in own}
-        own += constants
-        columns = columns or own
-        if len(own) > len(columns):
-            find(own, columns, paths[0])  # names the column that the first file lacks
-        spelling = dict(zip(columns, (own[i] for i in find(columns, own, path)), strict=True))
-        source = _File(system, path, spelling, constants)
-        groups += [
-            (source, i, metadata.row_group(i).num_rows) for i in range(metadata.num_row_groups)
-        ]
-    wanted = block_rows(sum(n for *_, n in groups), 8 * len(columns))
-    blocks: list[list[_RowGroup]] = []
-    room = 0
-    for source, group, n_rows in groups:
-        # Reaching part of a row group means decoding all before it, so only large ones are split.
-        for span in spans(
-            n_rows, max(wanted, 2**26 // (8 * len(columns))) if len(groups) > 1 else wanted
-        ):
-            size = span.stop - span.start
-            if size > room:
-                blocks.append([])
-                room = wanted
-            blocks[-1].append(_RowGroup(source, group, span.start, size))
-            room -= size
-    return Table(name, tuple(columns), blocks, identity)
-
-
-def _columns(schema: pa.Schema) -> list[str]:
-    """The columns, less the unnamed index that pandas adds."""
-    return [
-        name for name in schema.names if not name.startswith(("__index_level_", "__null_dask_"))
+def open_parquet(name: str, files: Sequence[File]) -> Table:
+    """Describe the files by their footers."""
+    footers = [_Footer.of(file) for file in files]
+    footers = [footer for footer in footers if any(footer.sizes)] or footers
+    columns, spellings = join_names([list(footer.types) for footer in footers])
+    footers = [
+        replace(footer, layout=replace(footer.layout, spelling=spelling))
+        for footer, spelling in zip(footers, spellings, strict=True)
     ]
+    pieces = [
+        _RowGroup(footer.layout, group, int(end - n_rows), 0, n_rows)
+        for footer in footers
+        for group, (n_rows, end) in enumerate(
+            zip(footer.sizes, np.cumsum(footer.sizes), strict=True)
+        )
+    ]
+    index = {own for footer in footers for own in footer.index}
+    constants = {own for footer in footers for own in footer.layout.constants}
+    return Table(
+        name,
+        columns,
+        [pieces],
+        partial(identity, files),
+        settle=partial(_settle, footers),
+        index=frozenset(index),
+        untyped=frozenset(constants),
+    )
 
 
-def _partitions(path: str, root: str | None) -> dict[str, Any]:
-    folders = path.removeprefix(root).split("/")[:-1] if root else []
-    pairs = (unquote(folder).split("=", 1) for folder in folders if "=" in folder)
-    return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
+def _settle(footers: Sequence[_Footer], uses: Sequence[tuple[str, Role]]) -> list[pa.DataType]:
+    names = list(dict.fromkeys(name for name, _ in uses))
+    for footer in footers:
+        spelling, path = footer.layout.spelling, footer.layout.file.path
+        find([name for name in names if name not in spelling], list(footer.types), path)
+        if repeated := footer.repeated.intersection(spelling[name] for name in names):
+            raise UserError(f"{path} has several columns named {min(repeated)!r}.")
+    stored = {
+        name: [Stored(footers[0].layout.file.path, footers[0].type_of(name))] for name in names
+    }
+    if drifting := [name for name in names if len({f.type_of(name) for f in footers}) > 1]:
+        profiles = [_profile(footer, drifting) for footer in footers]
+        stored |= {name: [found[name] for found in profiles if name in found] for name in drifting}
+    return [settle(name, role, stored[name]) for name, role in uses]
+
+
+def _profile(footer: _Footer, columns: Sequence[str]) -> dict[str, Stored]:
+    """How the file holds the columns, less those that are empty: their type is an accident."""
+    found, layout = {}, footer.layout
+    with _opened(layout.file) as (parquet, _):
+        leaves = _flat_columns(parquet)
+        groups = [parquet.metadata.row_group(i) for i, size in enumerate(footer.sizes) if size]
+        for name in columns:
+            kind, leaf = footer.type_of(name), leaves.get(layout.spelling[name])
+            notes = [None] if leaf is None else [group.column(leaf).statistics for group in groups]
+            notes = [n for n in notes if n is None or not n.has_null_count or n.num_values]
+            if notes and not pa.types.is_null(kind):
+                found[name] = Stored(layout.file.path, kind, *_bounds(kind, notes))
+    return found
+
+
+def _bounds(kind: pa.DataType, notes: Sequence[pq.Statistics | None]) -> tuple[int, int]:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    if not pa.types.is_integer(kind):
+        return 0, 0
+    known = [note for note in notes if note is not None and note.has_min_max]
+    if len(known) < len(notes):
+        limits = np.iinfo(kind.to_pandas_dtype())
+        return limits.min, limits.max
+    return min(note.min for note in known), max(note.max for note in known)

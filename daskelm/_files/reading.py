@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from daskelm._errors import UserError
 from daskelm._files.datasets import Dataset, Selection, Table
-from daskelm._files.delimited import Dialect, Verbatim
+from daskelm._files.delimited import Dialect
 from daskelm._files.sources import Source
 from daskelm._files.task import Style, read_targets
-from daskelm._rows.progress import note
 from daskelm._rows.rows import Rows
 
 _USUAL_TARGETS = ("target", "y")
@@ -52,30 +51,30 @@ class DataSpec:
 
         A ``target`` is required if true, and taken only where it is named or evident if ``None``.
         """
+        choose = partial(self._select, known=known, target=target)
+        with self.source.open(self.dialect, choose, known.count if known else None) as opened:
+            yield opened
+
+    def _select(
+        self, dataset: Dataset, known: KnownColumns | None, target: bool | None
+    ) -> Selection:
         targets = self.target or (known.targets if known else ())
-        as_text = [*targets, *self.drop, *self.categorical, *self.keep]
-        as_text += [*_split(as_text, ()), *(() if targets else _USUAL_TARGETS)]
-        used = [*self.features, *_split(self.features, ())]
-        if known and known.names:
-            used, as_text = list(known.names), [*as_text, *known.categories]
-        if self.source.format == "csv":
-            note(f"Parsing {self.source.name}")
-        width = known.count if known else None
-        with self.source.open(self.dialect, Verbatim(as_text, used), width) as dataset:
-            targets, features, drop, categorical, keep = (
-                _split(names, dataset.columns)
-                for names in (targets, self.features, self.drop, self.categorical, self.keep)
-            )
-            is_table = isinstance(dataset, Table)
-            if not self.target and not (is_table and targets):
-                targets = _default_target(dataset, required=bool(target))
-            if is_table and known and known.names:
-                features = known.names
-            elif is_table and known and not target:  # by position, so these must not count
-                drop += tuple(set(targets + keep) & set(dataset.columns))
-            targets = () if target is False else targets
-            selection = Selection(targets, self.weight, features, drop, categorical, keep)
-            yield dataset, dataset.resolve(selection)
+        targets, features, drop, categorical, keep = (
+            _split(names, dataset.columns)
+            for names in (targets, self.features, self.drop, self.categorical, self.keep)
+        )
+        is_table = isinstance(dataset, Table)
+        if not self.target and not (is_table and targets):
+            targets = _default_target(dataset, required=bool(target))
+        categories: tuple[str, ...] = ()
+        if is_table and known and known.names:
+            features, categories = known.names, known.categories
+        elif is_table and known and not target:  # by position, so these must not count
+            drop += tuple(set(targets + keep) & set(dataset.columns))
+        targets = () if target is False else targets
+        return dataset.resolve(
+            Selection(targets, self.weight, features, drop, categorical, keep, categories)
+        )
 
 
 def labelled_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:

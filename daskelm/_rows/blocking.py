@@ -1,5 +1,6 @@
 """Where to cut the rows into blocks, whatever chunks they are stored in."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -8,6 +9,7 @@ from daskelm._arrays import Ints, spans
 from daskelm._rows.runtime import n_threads, setting
 
 _FEWEST_ROWS = 2000  # below this, a block's work is mostly the adding of its summary
+_ROWS_TO_JUDGE = 20_000_000  # of one column, which the client reads in a few seconds
 
 
 def block_rows(n_rows: int, row_bytes: float) -> int:
@@ -36,3 +38,9 @@ def block_edges(chunk_edges: Ints, wanted: int) -> Ints:
         most = wanted if stop - start > 2 * wanted else stop - start
         edges += [start + span.stop for span in spans(stop - start, most)]
     return np.array(edges)
+
+
+def spread(sizes: Sequence[int]) -> list[int]:
+    """Which blocks to judge a column by: all, or if they are too long, some from first to last."""
+    count = max(len(sizes) * _ROWS_TO_JUDGE // max(sum(sizes), 1), 2)
+    return np.linspace(0, len(sizes) - 1, min(count, len(sizes))).round().astype(int).tolist()

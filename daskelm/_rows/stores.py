@@ -65,7 +65,7 @@ def checked(array: zarr.Array) -> Checked:
         metadata = zarr.open_array(place, mode="r", zarr_format=array.metadata.zarr_format).metadata
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{_name(array)} no longer exists.") from error
-    result = Checked(zarr.AsyncArray(metadata, place))  # type: ignore[call-overload]
+    result = Checked(zarr.AsyncArray(metadata, place))
     result.packing = Packing.of(result, _name(result))
     if result.ndim and result.size:
         result.snapshot = _survey(result)

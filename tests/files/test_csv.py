@@ -9,6 +9,8 @@ import pytest
 
 from daskelm import ELMRegressor, load
 from daskelm._files import delimited
+from daskelm._files.reading import KnownColumns
+from tests.files.tools import read
 from tests.helpers import sales
 
 TABLE = sales()
@@ -134,8 +136,8 @@ def test_several_files_are_matched_by_name_and_parsed_once(cli, monkeypatch):
     Path("parts").mkdir()
     TABLE[:100].to_csv("parts/part2.csv.gz", index=False)
     TABLE[100:][TABLE.columns[::-1]].to_csv("parts/part10.tsv", index=False, sep="\t")
-    parsed, original = [], delimited._batches
-    monkeypatch.setattr(delimited, "_batches", lambda *a: parsed.append(a[1]) or original(*a))
+    parsed, original = [], delimited.TextFile.batches
+    monkeypatch.setattr(delimited.TextFile, "batches", lambda f: parsed.append(f) or original(f))
     cli("train", "parts", *TRAIN[2:])
     assert len(parsed) == 2
     cli("predict", "model.elm", "parts/*", "-o", "out.parquet")
@@ -155,3 +157,70 @@ def test_a_column_that_the_model_does_not_use_may_hold_anything(cli):
 def test_a_truncated_archive_is_refused(cli):
     Path("data.csv.gz").write_bytes(gzip.compress(CLEAN.encode())[:-500])
     cli("train", "data.csv.gz", *TRAIN[2:], fails="truncated")
+
+
+def with_notes(notes):
+    """The clean file and a last column, in which ``notes`` gives some rows' raw text."""
+    return lines(f"{HEADER},note", *(f"{row},{notes.get(i, 'ok')}" for i, row in enumerate(LINES)))
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        (with_notes({290: '"cut off'}), 292),
+        (with_notes({5: '"cut off'}), 7),
+        (with_notes({5: '"cut off', 8: '"and again'}), 7),
+        (with_notes({5: '"cut off', 8: '"whole"'}), 7),
+        (with_notes({}).replace("note", '"note'), 1),
+        (lines(HEADER, '"' + LINES[0], *LINES[1:9]), 2),
+    ],
+    ids=range(6),
+)
+def test_an_unclosed_quote_is_refused(content, line, cli):
+    write(content)
+    cli(*TRAIN, fails=f"A quote in line {line} of")
+
+
+def test_quotes_that_join_rows_get_a_warning_and_other_quotes_none(cli):
+    write(with_notes({5: '"', 6: '"'}))
+    assert "Quotes join lines 7 to 8" in cli(*TRAIN, "--drop", "note").stderr
+    write(with_notes({5: '"two,\nlines"', 6: '12" wide', 7: '"padded" '}))
+    assert "Warning" not in cli(*TRAIN, "--drop", "note").stderr
+    np.testing.assert_allclose(load("model.elm").predict(X), EXPECTED, atol=1e-6)
+
+
+@pytest.mark.parametrize("content", ["a,b\n1,2\nNA,NA\n,\n\n3,4\n", "a\n1\nNA\n\n3\n"])
+def test_an_empty_row_is_counted_and_a_row_of_gaps_is_read(content, cli):
+    write(content)
+    with pytest.warns(UserWarning, match="Left out 1 empty row of"):
+        np.testing.assert_array_equal(read("data.csv").X["a"], [1, np.nan, 3])
+
+
+def test_numerals_before_words_stay_as_typed(cli):
+    codes = ["007", "1.50", "NA", str(2**60 + 1)] * 200
+    Path("a.csv").write_text(lines("code", *codes))
+    Path("b.csv").write_text(lines("code", "word"))
+    expected = [code.replace("NA", "gap") for code in codes]
+    assert read("a.csv", "b.csv").X["code"].fillna("gap").tolist() == [*expected, "word"]
+
+
+def test_in_a_category_only_the_empty_cell_is_a_gap(cli):
+    write("a,b\n1,NA\n1,\n1,1.50\n")
+    known = KnownColumns(2, ("a", "b"), ("b",), (), ())
+    for block in (read("data.csv", categorical=("b",)), read("data.csv", known=known)):
+        assert block.X["b"].astype(object).fillna("gap").tolist() == ["NA", "gap", "1.50"]
+
+
+def test_a_long_cell_in_the_first_row(cli, monkeypatch):
+    write(with_notes({0: "x" * 200_000}))
+    cli(*TRAIN, "--drop", "note", fails="has a row of more than")
+    monkeypatch.setattr(delimited, "_BATCH_BYTES", 2**20)
+    assert len(read("data.csv").X["note"][0]) == 200_000
+
+
+@pytest.mark.parametrize(
+    "flags", [("--encoding", "hex"), ("--date-format", "%Q"), ("--delimiter", "\u00a7")]
+)
+def test_a_senseless_flag_is_named(flags, cli):
+    write(CLEAN)
+    cli(*TRAIN, *flags, fails=flags[0])

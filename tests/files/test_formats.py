@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 from pathlib import Path
@@ -126,3 +127,31 @@ def test_a_damaged_store_of_ours_is_refused(damage, message, cli):
 def test_damaged_parquet_is_refused(cli):
     Path("data.parquet").write_bytes(TABLE.to_parquet()[:-100])
     cli("train", "data.parquet", "--target", "price", *SMALL, fails="data.parquet is damaged")
+
+
+def npy(array):
+    np.save(stream := io.BytesIO(), array)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.npy", b"", "t.npy is damaged"),
+        ("t.npy", npy(np.ones((9, 2)))[:-8], "t.npy is damaged"),
+        ("t.npy", npy(np.array([[None]])), "no .npy of numbers"),
+        ("t.npy", npy(np.ones((9, 2), complex)), "holds complex128"),
+        ("t.npy", npy(np.ones((0, 2))), "has no rows"),
+        ("t.svm", b"1 a:b", "cannot be read as svmlight"),
+        ("t.svm.gz", b"1 0:1", "cannot be read as svmlight"),
+        ("t.svm", b"", "empty"),
+        ("t.csv.xz", b"x0,x1", "truncated or damaged"),
+        ("t.csv.bz2", b"x0,x1", "truncated or damaged"),
+        ("t.parquet", b"", "t.parquet is damaged"),
+        ("t.parquet", pd.DataFrame({"x0": [1], "x1": [[1]]}).to_parquet(), "holds lists"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_gets_one_line(name, content, message, cli):
+    Path(name).write_bytes(content)
+    cli("train", name, "--target", "y" if "svm" in name else "x1", *SMALL, fails=message)

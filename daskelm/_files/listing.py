@@ -1,0 +1,186 @@
+"""From the paths, folders and globs that a user typed to the files to read, each of them once."""
+
+import glob
+import posixpath
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import unquote
+
+import fsspec
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
+
+from daskelm._errors import UserError
+from daskelm._files.file import File, reaching
+
+_FORMATS = {
+    "parquet": r"\.(parquet|parq|pq)$",
+    "csv": r"\.(csv|tsv|tab|txt)(\.(gz|bz2|xz))?$",
+    "svmlight": r"\.(svmlight|libsvm|svm)(\.(gz|bz2))?$",
+    "npy": r"\.npy$",
+}
+_ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
+# Writers keep notes and unfinished files under such names. "_day=1" is a partition, as in Spark.
+_HIDDEN = re.compile(r"/(\.|_(?![^/]*=))")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Folders below ``root`` may name partitions. A zarr store's one path is its folder."""
+
+    system: AbstractFileSystem
+    paths: list[str]
+    format: str
+    root: str
+
+    @classmethod
+    def of(cls, locations: Sequence[str]) -> "Listing":
+        found = [_locate(location) for location in locations]
+        listing, formats = found[0], {each.format for each in found}
+        if len(found) > 1:
+            if formats not in ({"csv"}, {"parquet"}) or len({each.system for each in found}) > 1:
+                raise UserError(
+                    "Several inputs must be all CSV or all Parquet, in one file system."
+                )
+            paths = [path for each in found for path in each.paths]
+            root = posixpath.commonpath([f"{each.root}/" for each in found])
+            listing = replace(listing, paths=paths, root=root)
+            if listing.format == "parquet":  # as from a shell's glob
+                _refuse_table_formats(listing.system, paths)
+        return replace(listing, paths=_once_each(listing.system, listing.paths))
+
+    def files(self) -> list[File]:
+        return [
+            replace(File.at(self.system, path), partitions=self._partitions(path))
+            for path in self.paths
+        ]
+
+    def _partitions(self, path: str) -> dict[str, str | None]:
+        folders = path.removeprefix(self.root).split("/")[:-1]
+        pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder[1:])
+        return {
+            key.strip(): None if value == "__HIVE_DEFAULT_PARTITION__" else value.strip() or None
+            for key, value in pairs
+        }
+
+
+def _locate(location: str) -> Listing:
+    try:
+        system, path = fsspec.core.url_to_fs(location)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{location} is no path or URL that can be read: {error}") from error
+    with reaching(location):
+        if is_file := system.isfile(path):
+            paths, root = [path], posixpath.dirname(path)
+        elif any(system.isfile(f"{path}/{name}") for name in _ZARR_METADATA):
+            return Listing(system, [path], "zarr", path)
+        else:
+            paths, root = _expand(system, path)
+    # The pattern's own "/_" or "/." asks for such names.
+    shown = [p for p in paths if not _HIDDEN.search(p.removeprefix(root))]
+    shown = paths if _HIDDEN.search(path.removeprefix(root)) else shown
+    formats = {p: kind for p in shown if (kind := _format(system, p))}
+    if not is_file:
+        _refuse_table_formats(system, list(formats))
+    kinds = set(formats.values())
+    if len(kinds) > 1:
+        raise UserError(
+            f"{location} holds files of several formats. Pick one, as in '{root}/*.parquet'."
+        )
+    if not kinds:
+        raise UserError(
+            f"{location} is no zarr group, nor .parquet, .csv, .tsv, .svmlight or .npy data."
+        )
+    (kind,) = kinds
+    unfinished = [p for p in paths if re.search(_FORMATS[kind], p) and "/." not in p[len(root) :]]
+    if skipped := sorted({*shown, *unfinished} - formats.keys()):
+        warnings.warn(
+            f"Left out of {location}, as hidden or of another format: {_some(skipped, root)}.",
+            stacklevel=1,
+        )
+    return Listing(system, sorted(formats, key=_natural), kind, root)
+
+
+def _expand(system: AbstractFileSystem, path: str) -> tuple[list[str], str]:
+    """The files of a folder or a glob, and the folder that the glob starts from."""
+    if system.isdir(path):
+        return list(_walk(system, path)), path
+    # fsspec's glob does not follow links to folders.
+    is_local = isinstance(system, LocalFileSystem)
+    matched = glob.glob(path, recursive=True) if is_local else system.glob(path)  # noqa: PTH207
+    if not matched:
+        raise FileNotFoundError
+    found = (_walk(system, p.rstrip("/")) if system.isdir(p) else [p] for p in matched)
+    root = re.split(r"[*?\[]", path)[0].rpartition("/")[0]
+    return list({file for files in found for file in files}), root
+
+
+def _walk(system: AbstractFileSystem, folder: str, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    if not isinstance(system, LocalFileSystem):
+        yield from (path for path in system.find(folder) if not path.endswith("/"))
+    elif (real := Path(folder).resolve()) not in above:  # else a link leads back up
+        for entry in Path(folder).iterdir():
+            if not entry.is_dir():
+                yield entry.as_posix()
+            elif not entry.name.startswith("."):
+                yield from _walk(system, entry.as_posix(), (*above, real))
+
+
+def _format(system: AbstractFileSystem, path: str) -> str | None:
+    for name, suffix in _FORMATS.items():
+        if re.search(suffix, path.lower()):
+            return name
+    if "." in posixpath.basename(path):
+        return None
+    with reaching(path):  # Hive and Athena give their Parquet files no suffix
+        return "parquet" if system.size(path) and system.cat_file(path, 0, 4) == b"PAR1" else None
+
+
+def _refuse_table_formats(system: AbstractFileSystem, paths: Sequence[str]) -> None:
+    """Such a folder keeps the files of deleted rows, and only its log says which those are."""
+    folders = {
+        path[: slash.start()] for path in paths for slash in re.finditer(r"(?<=[^/:])/", path)
+    }
+    for folder in sorted(f for f in folders if "=" not in posixpath.basename(f)):
+        if system.isdir(f"{folder}/_delta_log"):
+            kind = "a Delta Lake"
+        elif system.isdir(f"{folder}/.hoodie"):
+            kind = "a Hudi"
+        elif system.isdir(notes := f"{folder}/metadata") and any(
+            ".metadata.json" in name for name in system.ls(notes, detail=False)
+        ):
+            kind = "an Iceberg"
+        else:
+            continue
+        raise UserError(
+            f"{folder} is {kind} table, whose files may hold deleted rows. Export its current "
+            "rows to plain Parquet."
+        )
+
+
+def _once_each(system: AbstractFileSystem, paths: list[str]) -> list[str]:
+    is_local = isinstance(system, LocalFileSystem)
+    chosen: dict[object, str] = {}
+    # A file's own path goes before a link's, since its folders may name partitions.
+    for path in sorted(paths, key=lambda p: is_local and str(Path(p).resolve()) != p):
+        status = Path(path).stat() if is_local else None
+        chosen.setdefault((status.st_dev, status.st_ino) if status else path, path)
+    wanted = set(chosen.values())
+    kept = [path for path in dict.fromkeys(paths) if path in wanted]
+    if repeated := list(Counter(paths) - Counter(kept)):
+        warnings.warn(f"Named or linked twice, and read once: {_some(repeated)}.", stacklevel=1)
+    return kept
+
+
+def _natural(path: str) -> tuple[str, str]:
+    """By number, so that part.10 follows part.9."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path), path
+
+
+def _some(paths: Sequence[str], root: str = "") -> str:
+    names = ", ".join(path.removeprefix(f"{root}/") if root else path for path in paths[:3])
+    return names + f" and {len(paths) - 3:,} more" * (len(paths) > 3)

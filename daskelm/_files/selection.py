@@ -1,0 +1,30 @@
+"""Which columns of a data set a job uses, and for what."""
+
+from dataclasses import dataclass
+
+from daskelm._files.schema import Role
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which columns or arrays play which part. By default the inputs are all the rest."""
+
+    targets: tuple[str, ...] = ()
+    weight: str | None = None
+    features: tuple[str, ...] = ()
+    drop: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()  # carried in a block's ``y``, as an Arrow table
+    known_categories: tuple[str, ...] = ()  # of a saved model
+
+    @property
+    def uses(self) -> list[tuple[str, Role]]:
+        """The inputs, the weights, the targets and the kept columns, in that order."""
+        categories = {*self.categorical, *self.known_categories}
+        inputs = [*self.features, *filter(None, [self.weight])]
+        uses: list[tuple[str, Role]] = [
+            (name, "category" if name in categories else "input") for name in inputs
+        ]
+        uses += [(name, "target") for name in self.targets]
+        uses += [(name, "kept") for name in self.keep]
+        return uses

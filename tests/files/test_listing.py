@@ -1,0 +1,95 @@
+"""Every file is read once, or the user is told."""
+
+from pathlib import Path
+
+import fsspec
+import pandas as pd
+import pytest
+
+from daskelm._errors import UserError
+from daskelm._files.reading import DataSpec
+from daskelm._files.sources import Source
+from tests.files.tools import read
+
+pytestmark = [pytest.mark.usefixtures("cli"), pytest.mark.filterwarnings("error::UserWarning")]
+ROWS = pd.DataFrame({"a": [1.5, 2.5], "y": [0.5, 1.5]})
+
+
+def make(*names):
+    for path in map(Path, names):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(ROWS.to_csv().encode() if path.suffix == ".csv" else ROWS.to_parquet())
+
+
+def listed(*locations):
+    return [str(Path(path).relative_to(Path.cwd())) for path in Source.of(locations).local_paths]
+
+
+@pytest.mark.parametrize("location", ["d", "d/", "d/*", "d/**", "d/*=*/*"])
+def test_links_are_followed_and_parquet_needs_no_suffix(location):
+    make("d/day=9/000000_0", "d/_day=3/p.parquet", "elsewhere/p.parquet")
+    Path("d/day=10").symlink_to("../elsewhere")
+    Path("d/_SUCCESS").touch()
+    assert listed(location) == ["d/_day=3/p.parquet", "d/day=9/000000_0", "d/day=10/p.parquet"]
+    assert Source.of([location]).n_files == 3
+
+
+@pytest.mark.parametrize("location", ["d", "d/**/*.parquet*"])
+def test_what_is_left_out_is_named(location):
+    make("d/p.parquet", "d/_temporary/p.parquet", "d/q.parquet.part", "d/.cache/p.parquet")
+    with pytest.warns(UserWarning, match=r"format: _temporary/p.parquet, q.parquet.part\.$"):
+        assert listed(location) == ["d/p.parquet"]
+    assert listed("d/_temporary/*") == listed("*/_temporary/*") == ["d/_temporary/p.parquet"]
+
+
+def test_a_file_that_is_reached_twice_is_read_once():
+    make("d/day=1/p.parquet")
+    Path("d/day=1/loop").symlink_to("..")
+    assert listed("d") == ["d/day=1/p.parquet"]
+    with pytest.warns(UserWarning, match="twice"):
+        assert listed("d", "./d/day=1/p.parquet") == ["d/day=1/p.parquet"]
+    Path("d/current").symlink_to("day=1")
+    with pytest.warns(UserWarning, match="twice.*current"):
+        assert listed("d") == ["d/day=1/p.parquet"]
+
+
+def test_a_dangling_link_is_an_error():
+    make("d/day=1/p.parquet")
+    Path("d/day=2").symlink_to("unmounted")
+    with pytest.raises(FileNotFoundError, match="day=2"):
+        listed("d")
+
+
+@pytest.mark.parametrize(
+    ("log", "name"),
+    [
+        ("_delta_log/0.json", "Delta"),
+        (".hoodie/hoodie.properties", "Hudi"),
+        ("metadata/v1.metadata.json", "Iceberg"),
+    ],
+)
+def test_tables_with_a_log_are_refused_by_name(log, name):
+    files = "d/data/day=1/a.parquet", "d/data/day=1/b.parquet"
+    make(*files, f"d/{log}")
+    for locations in (["d"], ["d/data"], ["d/data/day=1/*.parquet"], ["*/**/*.parquet"], files):
+        with pytest.raises(UserError, match=name):
+            Source.of(locations)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("locations", [["d"], ["d/k=*"], ["d/k=01", "d/k=NA", "d/k=a%2Fb"]])
+def test_folder_names_are_read_like_cells(suffix, locations):
+    make(*(f"d/k={value}/p.{suffix}" for value in ("01", "NA", "a%2Fb")))
+    assert read(*locations).X["k"].fillna("gap").tolist()[::2] == ["01", "gap", "a/b"]
+    assert read(*locations, categorical=("k",)).X["k"].tolist()[::2] == ["01", "NA", "a/b"]
+
+
+def test_a_remote_folder_is_listed_like_a_local_one(tmp_path):
+    make("d/k=1/000000_0", "d/k=2/p.parquet", "d/_SUCCESS")
+    fsspec.filesystem("memory").put("d", f"{tmp_path}/d", recursive=True)
+    pd.testing.assert_frame_equal(read(f"memory://{tmp_path}/d").X, read("d").X)
+
+
+def test_an_unknown_protocol_is_a_mistake():
+    with pytest.raises(UserError, match="nosuch"):
+        DataSpec(("nosuch://bucket/t.csv",)).source  # noqa: B018

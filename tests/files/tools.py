@@ -1,0 +1,26 @@
+"""Reading files as the commands do, without fitting anything."""
+
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from daskelm._files.reading import DataSpec
+from daskelm._rows.block import Block
+
+
+def read(*locations, known=None, **roles):
+    """All rows as one block."""
+    spec = DataSpec(locations, **roles)
+    with spec.open(known, target=False if spec.keep else None) as (dataset, selection):
+        blocks = [part() for part in dataset.rows(selection).parts]
+    X = pd.concat([block.X for block in blocks], ignore_index=True)
+    return Block(X, pa.concat_tables(block.y for block in blocks) if spec.keep else None)
+
+
+def write_parts(*parts, **options):
+    """Write each dictionary of columns as a file of the folder ``d``."""
+    Path("d").mkdir()
+    for index, columns in enumerate(parts):
+        pq.write_table(pa.table(columns), f"d/{index}.parquet", **options)
