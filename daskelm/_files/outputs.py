@@ -1,7 +1,7 @@
 """Writing results a block at a time. An output appears whole or not at all."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,8 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 
 from daskelm._columns.text import NUMBER, matches
 from daskelm._errors import UserError
+from daskelm._files.casting import converting, unwrapped
+from daskelm._files.schema import is_text
 from daskelm._rows.stores import MARK
 from daskelm._staging import staged
 
@@ -30,7 +32,7 @@ def check_output(path: Path, inputs: Sequence[str | Path], store: str | None = N
     """
     target = path.resolve()
     for source in (Path(source).resolve() for source in inputs):
-        if target.is_relative_to(source) or source.is_relative_to(target):
+        if _is_within(target, source) or _is_within(source, target):
             raise UserError(
                 f"Writing {path} would overwrite the input {source}. Choose another -o."
             )
@@ -42,10 +44,15 @@ def check_output(path: Path, inputs: Sequence[str | Path], store: str | None = N
         raise UserError(f"{path} is a file, and a zarr store is a folder. Choose another -o.")
 
 
+def _is_within(path: Path, other: Path) -> bool:
+    """By the files themselves: names differ through mounts, and in case on some file systems."""
+    return other.exists() and any(p.exists() and p.samefile(other) for p in (path, *path.parents))
+
+
 def _kind_of_store(path: Path) -> str | None:
     try:
         about = json.loads((path / "zarr.json").read_text())["attributes"][MARK]
-    except (OSError, ValueError, KeyError):
+    except (OSError, KeyError, TypeError, ValueError):
         return None
     untouched = {entry.name for entry in path.iterdir()} <= {"zarr.json", *about["arrays"]}
     return about["kind"] if untouched else None
@@ -64,7 +71,7 @@ class ZarrWriter:
         self._group = zarr.open_group(self._exit.enter_context(staged(self._path)), mode="w-")
         return self
 
-    def append(self, content: dict[str, np.ndarray | None]) -> None:
+    def append(self, content: Mapping[str, np.ndarray | None]) -> None:
         present = {name: values for name, values in content.items() if values is not None}
         widest = max(8 * np.prod(values.shape[1:], dtype=int) for values in present.values())
         for name, values in present.items():
@@ -91,33 +98,30 @@ class ZarrWriter:
 
 def write_tables(path: Path, tables: Iterable[pa.Table]) -> int:
     """Write Parquet or CSV, by the suffix, and return the number of rows."""
-    n_rows, writer = 0, None
+    n_rows, writer, is_csv = 0, None, path.suffix.lower() == ".csv"
     with staged(path) as draft, ExitStack() as opened:
-        for table in tables:
-            table = _inert(table) if path.suffix.lower() == ".csv" else table
+        for table in map(_for_spreadsheets, tables) if is_csv else tables:
             if writer is None:
-                # A column that has been empty so far has no type yet.
-                schema = pa.schema(
-                    f.with_type(pa.string()) if f.type == pa.null() else f for f in table.schema
-                )
-                kind = pa.csv.CSVWriter if path.suffix.lower() == ".csv" else pq.ParquetWriter
-                writer = opened.enter_context(kind(str(draft), schema))
-            writer.write_table(table.cast(schema))
+                kind = pa.csv.CSVWriter if is_csv else pq.ParquetWriter
+                writer = opened.enter_context(kind(str(draft), table.schema))
+            writer.write_table(table)
             n_rows += len(table)
     return n_rows
 
 
-def _inert(table: pa.Table) -> pa.Table:
+def _for_spreadsheets(table: pa.Table) -> pa.Table:
+    columns = []
+    for name, column in zip(table.column_names, map(unwrapped, table.columns), strict=True):
+        if column.type == pa.bool_():
+            column = pc.if_else(column, "True", "False")  # as pandas spells them
+        elif is_text(column.type) or pa.types.is_nested(column.type):
+            with converting(name, "written as text; write .parquet"):
+                column = _inert(column.cast(pa.string()))
+        columns.append(column)
+    return pa.table(columns, _inert(pa.array(table.column_names)).to_pylist())
+
+
+def _inert(texts: pa.Array) -> pa.Array:
     """Put an apostrophe before any text that a spreadsheet would run as a formula."""
-
-    def quote(texts: Any) -> Any:
-        kind = texts.type.value_type if pa.types.is_dictionary(texts.type) else texts.type
-        if kind not in (pa.string(), pa.large_string(), pa.string_view()):
-            return texts
-        texts = texts.cast(pa.string())
-        active = matches(texts, r"^(\s*[=@]|\s*[+-].|[\t\r])") & ~matches(texts, NUMBER)
-        return pc.if_else(active, pc.binary_join_element_wise("'", texts, ""), texts)
-
-    return pa.table(
-        [quote(c) for c in table.columns], quote(pa.array(table.column_names)).to_pylist()
-    )
+    active = matches(texts, r"^(\s*[=@]|\s*[+-].|[\t\r])") & ~matches(texts, NUMBER)
+    return pc.if_else(active, pc.binary_join_element_wise("'", texts, ""), texts)

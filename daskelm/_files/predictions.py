@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from daskelm._errors import UserError
+from daskelm._files.casting import converting, unwrapped
 from daskelm._files.outputs import ZarrWriter, check_output, write_tables
 
 # One block's kept columns, and its outputs by name.
@@ -20,7 +21,7 @@ class PredictionFile:
 
     path: Path
     outputs: Sequence[str]
-    labels: Sequence[object]
+    labels: Sequence[object] | np.ndarray
     classes: np.ndarray | None
 
     @property
@@ -50,13 +51,13 @@ class PredictionFile:
                 plain = classes if classes.dtype.kind in "biuf" else classes.astype(str)
                 writer.about["classes"] = plain.tolist()
             for kept, arrays in results:
-                names = kept.column_names if kept else ()
-                writer.append({name: _as_array(name, kept[name]) for name in names} | arrays)
+                copies = {name: _as_array(name, column) for name, column in _columns(kept).items()}
+                writer.append(copies | arrays)
         return writer.n_rows
 
     def _table(self, result: Result) -> pa.Table:
         kept, arrays = result
-        content = {name: kept[name] for name in kept.column_names} if kept else {}
+        content = _columns(kept)
         for name, values in arrays.items():
             if values.ndim == 1 or values.shape[1] == 1:
                 content[name] = values.ravel()
@@ -66,11 +67,17 @@ class PredictionFile:
         return pa.table(content)
 
 
+def _columns(kept: pa.Table | None) -> dict[str, pa.ChunkedArray]:
+    return {} if kept is None else dict(zip(kept.column_names, kept.columns, strict=True))
+
+
 def _as_array(name: str, column: pa.ChunkedArray) -> np.ndarray:
+    column = unwrapped(column)
     if pa.types.is_integer(column.type) and column.null_count:
         raise UserError(
             f"zarr cannot hold the gaps in the whole numbers of {name!r}. Write .parquet or .csv."
         )
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
         return column.to_numpy()
-    return column.cast(pa.string()).fill_null("").to_numpy()
+    with converting(name, "written as text; write .parquet"):
+        return column.cast(pa.string()).fill_null("").to_numpy()
