@@ -1,21 +1,31 @@
 """What a target column is: a quantity or class labels, and of which type."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 
-from daskelm._columns.text import DRESSED_NUMBER, NO_LABEL, Cells, Meaning, is_in, matches
+from daskelm._columns.text import DRESSED_NUMBER, Cells, Meaning, matches
 from daskelm._errors import UserError
 from daskelm._rows.block import Block
 
-Style = Literal["quantity", "integer", "boolean", "text"]
+Style = Literal["quantity", "integer", "unsigned", "boolean", "text"]
+_DTYPES: dict[Style, Any] = {
+    "quantity": float,
+    "integer": np.int64,
+    "unsigned": np.uint64,
+    "boolean": bool,
+    "text": object,
+}
 FEW = 20  # distinct whole numbers that are taken for classes
-_ROWS_TO_JUDGE = 1_000_000
+_MANY = 100  # distinct whole numbers that nobody would expect to be classes
+_MOST_COUNTED = 2000  # well above the limit on classes
+_ENOUGH_ROWS = 1_000_000  # to tell a stray word among numbers from a numeral among words
 
 
 @dataclass(frozen=True)
@@ -28,103 +38,142 @@ class Task:
         return "regression" if self.style == "quantity" else "classification"
 
 
-def infer_task(pieces: Iterable[Any], name: str, asked: str | None) -> Task:
-    """Judge a target by its first rows. ``asked`` is the value of ``--task``."""
-    if asked == "regression":
-        return Task("quantity", "as asked")
-    whole: set[float] = set()
-    fractions = padded = False
-    n_numbers = n_words = 0
-    stray = None
-    for piece in pieces:
-        if piece.ndim > 1 and piece.shape[1] > 1:
-            return Task("quantity", "the target has several columns")
-        column = pd.Series(piece.ravel() if piece.ndim > 1 else piece)
-        if column.dtype.kind in "Mm":
-            raise UserError(f"The target {name!r} holds times. Turn them into numbers first.")
-        if pd.api.types.infer_dtype(np.asarray(column.dropna())) == "boolean":
-            return Task("boolean", "the target is true or false")
-        if column.dtype.kind in "iuf":
-            numbers = column.dropna().to_numpy(float)
+@dataclass
+class _Evidence:
+    """What a target has held so far."""
+
+    n_numbers: int = 0
+    n_words: int = 0
+    n_truths: int = 0
+    whole: set[int] = field(default_factory=set)
+    fractions: bool = False
+    padded: bool = False
+    declared: bool = False
+    stray: str | None = None
+
+    def add(self, column: pd.Series) -> None:
+        declared = isinstance(column.dtype, pd.CategoricalDtype)
+        self.declared |= declared
+        column = _decoded(column).dropna()
+        if pd.api.types.infer_dtype(column) == "boolean":
+            self.n_truths += len(column)
+        elif column.dtype.kind in "iuf":
+            self.n_numbers += len(column)
+            self._add_numbers(column.to_numpy(float), column.unique()[:_MOST_COUNTED].tolist())
+        elif declared:
+            self.n_words += len(column)
         else:
             cells = Cells.of(column)
-            meanings = cells.meanings[cells.rows]
-            numbers = cells.numbers[meanings == Meaning.NUMBER]
-            n_words += int(np.sum(meanings > Meaning.NUMBER))
-            stray = stray or cells.first(Meaning.WORD)
-            padded |= bool(matches(cells.spellings, r"^(0|\+)\d").any())
-        n_numbers += len(numbers)
-        fractions |= bool((numbers != np.floor(numbers)).any())
-        whole.update(np.unique(numbers)[: 10 * FEW].tolist())
-        if n_numbers + n_words > _ROWS_TO_JUDGE:
+            is_number, meanings = cells.meanings == Meaning.NUMBER, cells.meanings[cells.rows]
+            self.n_numbers += int(np.sum(meanings == Meaning.NUMBER))
+            self.n_words += int(np.sum(meanings > Meaning.NUMBER))
+            if self.stray is None and (word := cells.first(Meaning.WORD)):
+                self.stray = word[1]
+            self.padded |= bool(matches(cells.spellings, r"^(0|\+)\d").any())
+            numerals = cells.spellings.filter(is_number)[:_MOST_COUNTED].to_pylist()
+            self._add_numbers(cells.numbers[meanings == Meaning.NUMBER], numerals)
+
+    def _add_numbers(self, numbers: np.ndarray, distinct: list[Any]) -> None:
+        self.fractions |= not (np.isfinite(numbers) & (numbers == np.floor(numbers))).all()
+        if not self.fractions and len(self.whole) < _MOST_COUNTED:
+            self.whole.update(int(_exact(value)) for value in distinct)
+
+    @property
+    def n_rows(self) -> int:
+        return self.n_numbers + self.n_words + self.n_truths
+
+    @property
+    def labels(self) -> Style:
+        """A label is text wherever a number would not give it back as it was typed."""
+        if self.n_words or self.n_truths or self.fractions or self.padded:
+            return "text"
+        if min(self.whole) >= -(2**63) and max(self.whole) < 2**63:
+            return "integer"
+        return "unsigned" if min(self.whole) >= 0 and max(self.whole) < 2**64 else "text"
+
+
+def infer_task(pieces: Iterable[Any], name: str, asked: str | None) -> Task:
+    """Judge a target, reading on while the verdict may change. ``asked`` is that of ``--task``."""
+    if asked == "regression":
+        return Task("quantity", "as asked")
+    seen = _Evidence()
+    for piece in pieces:
+        if piece.ndim > 1 and piece.shape[1] > 1:
+            if asked:
+                raise UserError(f"Classification takes one column, and {name!r} has several.")
+            return Task("quantity", "the target has several columns")
+        column = _series(piece.ravel() if piece.ndim > 1 else piece)
+        if column.dtype.kind in "Mm":
+            raise UserError(f"The target {name!r} holds times. Turn them into numbers first.")
+        seen.add(_scalars(column, name))
+        many = len(seen.whole) > (_MOST_COUNTED - 1 if asked or seen.declared else _MANY)
+        if seen.n_rows > _ENOUGH_ROWS and (seen.n_words or seen.fractions or many):
             break
-    if not n_numbers + n_words:
+    if not seen.n_rows:
         raise UserError(f"The target {name!r} is empty in every row.")
-    # A label is text wherever a number would not give it back as it was typed.
-    labels: Style = "text" if n_words or fractions or padded else "integer"
+    return _verdict(seen, name, asked)
+
+
+def _verdict(seen: _Evidence, name: str, asked: str | None) -> Task:
+    if seen.n_truths == seen.n_rows:
+        return Task("boolean", "the target is true or false")
     if asked:
-        return Task(labels, "as asked")
-    if stray and (n_numbers >= n_words or _looks_numeric(stray[1])):
+        return Task(seen.labels, "as asked")
+    if seen.declared:
+        return Task(seen.labels, "the target is a category")
+    if seen.stray and (seen.n_numbers >= seen.n_words or re.match(DRESSED_NUMBER, seen.stray)):
         raise UserError(
-            f"The target {name!r} looks numeric but holds {stray[1]!r}. Correct such cells; for a "
-            "decimal comma pass --decimal ','; if these are classes, pass --task classification."
+            f"The target {name!r} looks numeric but holds {seen.stray!r}. Correct such cells; for "
+            "a decimal comma pass --decimal ','; if these are classes, pass --task classification."
         )
-    if n_words:
+    if seen.n_words or seen.n_truths:
         return Task("text", "the target is text")
-    if fractions or len(whole) > 5 * FEW:
+    if seen.fractions or len(seen.whole) > _MANY:
         return Task("quantity", "the target is numeric")
-    count = f"the target has {len(whole)} different whole numbers"
-    if len(whole) > FEW or len(whole) == n_numbers:
+    count = f"the target has {len(seen.whole)} different whole numbers"
+    if len(seen.whole) > FEW or len(seen.whole) == seen.n_numbers:
         return Task("quantity", f"{count}; if they are classes, pass --task classification")
-    return Task(labels, f"{count}; if they are quantities, pass --task regression")
-
-
-def _looks_numeric(text: str) -> bool:
-
-    return re.match(DRESSED_NUMBER, text) is not None
+    return Task(seen.labels, f"{count}; if they are quantities, pass --task regression")
 
 
 def style_of(classes: np.ndarray | None) -> Style:
     """How to read targets so that they compare with a model's."""
     if classes is None:
         return "quantity"
-    return (
-        "boolean"
-        if classes.dtype.kind == "b"
-        else "integer"
-        if classes.dtype.kind in "iuf"
-        else "text"
-    )
+    if classes.dtype.kind in "iuf":
+        return "unsigned" if classes.dtype == np.uint64 else "integer"
+    return "boolean" if classes.dtype.kind == "b" else "text"
 
 
 def read_targets(block: Block, style: Style) -> Block:
     """Give the targets their style, and drop the rows that have none."""
     frame = restyle(block, style)
     present = frame.notna().all(axis=1).to_numpy()
-    y = frame[present].to_numpy(
-        {"quantity": float, "boolean": bool, "text": object}.get(style, float)
-    )
-    if style == "integer" and np.array_equal(y, np.clip(np.floor(y), -(2**53), 2**53)):
-        y = y.astype(np.int64)
+    y = frame[present].to_numpy(_DTYPES[style])
     if not present.all():
         block = replace(block, y=None)[present]
     return replace(block, y=y)
 
 
 def restyle(block: Block, style: Style) -> pd.DataFrame:
-    y = (
-        block.y
-        if isinstance(block.y, pd.DataFrame)
-        else pd.DataFrame(block.y.reshape(len(block), -1))
+    """The targets in their style, with nulls for gaps. No label passes through a float."""
+    if isinstance(block.y, pd.DataFrame):
+        columns = dict(block.y.items())
+    else:
+        columns = dict(enumerate(map(_series, block.y.reshape(len(block), -1).T)))
+    return pd.DataFrame(
+        {
+            name: _restyle(_decoded(_scalars(column, name)), style, block)
+            for name, column in columns.items()
+        }
     )
-    return pd.DataFrame({name: _restyle(column, style, block) for name, column in y.items()})
 
 
 def _restyle(column: pd.Series, style: Style, block: Block) -> Any:
     if style == "text":
         cells = Cells.of(column)
-        absent = is_in(pc.utf8_lower(cells.spellings), NO_LABEL)
-        return np.where(absent, None, cells.spellings.to_numpy(zero_copy_only=False))[cells.rows]
+        texts = [unicodedata.normalize("NFC", text) or None for text in cells.spellings.to_pylist()]
+        return np.array(texts, object)[cells.rows]
     if column.dtype.kind in "biuf":
         numbers = column.to_numpy(float, na_value=np.nan)
     else:
@@ -135,4 +184,59 @@ def _restyle(column: pd.Series, style: Style, block: Block) -> Any:
                 "Correct the cell; for a decimal comma pass --decimal ','."
             )
         numbers = cells.numbers
-    return pd.array(numbers, "Float64").astype("boolean") if style == "boolean" else numbers
+    if style == "quantity":
+        return numbers
+    # The floats only say where the gaps are.
+    rows, distinct = pd.factorize(column.where(~np.isnan(numbers)) if _has_text(column) else column)
+    labels = [_label(value, style) for value in distinct.tolist()]
+    if None in labels:
+        row = int(np.argmax(rows == labels.index(None)))
+        expected = "true or false" if style == "boolean" else "whole numbers, like its classes"
+        raise UserError(
+            f"The target should be {expected}, but has {column.iloc[row]} in {block.place(row)}."
+        )
+    return pd.array(np.array(labels, _DTYPES[style])).take(rows, allow_fill=True)
+
+
+def _label(value: Any, style: Style) -> int | None:
+    """The whole number that a value is or spells, if the style can hold it."""
+    number = _exact(value)
+    limits = (0, 1) if style == "boolean" else (-(2**63), 2**63 - 1)
+    low, high = (0, 2**64 - 1) if style == "unsigned" else limits
+    return int(number) if low <= number <= high and number == int(number) else None
+
+
+def _exact(value: Any) -> Decimal:
+    if not isinstance(value, str):
+        return Decimal(value)
+    text = value.strip().lower()
+    return Decimal({"true": "1", "false": "0"}.get(text, text.replace("\u2212", "-")))
+
+
+def _has_text(column: pd.Series) -> bool:
+    return column.dtype.kind not in "biuf"
+
+
+def _series(values: Any) -> pd.Series:
+    if isinstance(values, pd.Series):
+        return values
+    if values.dtype.kind in "ST":
+        values = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
+        return pd.Series(values.astype(object))
+    native = np.float32 if values.dtype == np.float16 else values.dtype.newbyteorder("=")
+    return pd.Series(values.astype(native, copy=False))
+
+
+def _scalars(column: pd.Series, name: object) -> pd.Series:
+    sample = column.dropna().iloc[:1] if column.dtype == object else ()
+    if column.dtype.kind == "c" or not all(map(pd.api.types.is_scalar, sample)):
+        raise UserError(f"The target {name!r} holds lists, records or complex numbers.")
+    return column
+
+
+def _decoded(column: pd.Series) -> pd.Series:
+    """A category's values in their own type."""
+    if not isinstance(column.dtype, pd.CategoricalDtype):
+        return column
+    levels = pd.array(column.cat.categories.to_numpy())
+    return pd.Series(levels.take(column.cat.codes.to_numpy(), allow_fill=True))
