@@ -3,7 +3,8 @@
 FROM python:3.12-slim
 COPY pyproject.toml README.md LICENSE /src/
 COPY daskelm /src/daskelm
-RUN pip install --no-cache-dir /src && useradd --uid 1000 --create-home daskelm
+# Dask's dashboard needs bokeh.
+RUN pip install --no-cache-dir /src "bokeh>=3.1" && useradd --uid 1000 --create-home daskelm
 COPY deploy/dask.yaml /etc/dask/dask.yaml
 USER 1000
 WORKDIR /tmp

@@ -1,10 +1,11 @@
 # In this folder, with the data in ./data and the job in ./job.yaml:
 #   ./make-certificates tls
-#   OWNER=$(id -u):$(id -g) docker compose run --build train
+#   docker compose build
+#   OWNER=$(id -u):$(id -g) docker compose run train
 #   docker compose down
 x-member: &member
   image: daskelm
-  build: { context: .., dockerfile: deploy/Dockerfile }
+  pull_policy: never # it is built here, and a registry's image of that name is someone else's
   user: ${OWNER:-1000:1000} # who can read the key and write to ./data
   networks: [private]
   volumes:
@@ -17,6 +18,7 @@ x-member: &member
 services:
   scheduler:
     <<: *member
+    build: { context: .., dockerfile: deploy/Dockerfile } # once, as builds of one tag would race
     command: dask scheduler --protocol tls --port 8786 --dashboard-address 127.0.0.1:8787
   worker:
     <<: *member

@@ -10,7 +10,9 @@ metadata:
 spec:
   job:
     spec:
-      restartPolicy: OnFailure # and resume from the checkpoint
+      # OnFailure would repeat a mistake for ever, and the operator would keep the cluster up for it.
+      # To resume from the checkpoint, delete the job and apply it again.
+      restartPolicy: Never
       securityContext: &owner { runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000 }
       containers:
         - name: job

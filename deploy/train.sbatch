@@ -20,8 +20,13 @@ common=(--scheduler-file "$address" --protocol tls --interface "${INTERFACE:?Nam
 common+=(--dashboard-address 127.0.0.1:0)
 trap 'kill $(jobs -p); rm -f "$address"' EXIT
 
+# Slurm states the memory per CPU, or per node (--mem), or not at all. Then each worker guesses.
+cpus=${SLURM_CPUS_PER_TASK:-1}
+per_cpu=${SLURM_MEM_PER_CPU:-$((${SLURM_MEM_PER_NODE:-0} / ${SLURM_CPUS_ON_NODE:-1}))}
+memory=auto
+if ((per_cpu > 0)); then memory=$((per_cpu * cpus))MiB; fi
+
 dask scheduler "${common[@]}" --port 0 &
-srun --cpus-per-task "$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 \
-  dask worker "${common[@]}" --nthreads "$SLURM_CPUS_PER_TASK" \
-  --memory-limit "$((SLURM_MEM_PER_CPU * SLURM_CPUS_PER_TASK))MiB" &
+srun --cpus-per-task "$cpus" --kill-on-bad-exit=0 \
+  dask worker "${common[@]}" --nthreads "$cpus" --memory-limit "$memory" &
 daskelm train --config "${1:?Name the job file}" --scheduler-file "$address"

@@ -50,6 +50,7 @@ def _connected(place: dict[str, Any], wait: float) -> Iterator[None]:
     # A task's failure comes back to us, and would be told twice.
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     if n_workers := place.get("workers"):
+        _require_certificates()
         # As in deploy/dask.yaml: by default a worker gives back every buffer, to fault it in again.
         malloc = {"MALLOC_TRIM_THRESHOLD_": 2**27, "MALLOC_MMAP_THRESHOLD_": 2**25}
         with (
@@ -70,6 +71,22 @@ def _connected(place: dict[str, Any], wait: float) -> Iterator[None]:
         yield
 
 
+def _require_certificates() -> None:
+    """Local workers follow Dask's configuration too, which may ask for TLS."""
+    from distributed import Security
+
+    try:
+        if (security := Security()).require_encryption:
+            for role in ("scheduler", "worker", "client"):
+                if security.get_listen_args(role)["ssl_context"] is None:
+                    raise FileNotFoundError(f"none is set for the {role}")
+    except OSError as error:
+        raise UserError(
+            f"Dask's configuration requires TLS, but its certificates cannot be loaded: {error}. "
+            "Provide them, or use --workers without distributed.comm.require-encryption."
+        ) from error
+
+
 def _client(place: dict[str, Any]) -> Any:
     from distributed import Client
 
@@ -85,7 +102,7 @@ def _client(place: dict[str, Any]) -> Any:
             return Client(
                 place.get("scheduler"), scheduler_file=file and str(file), timeout=timeout
             )
-    except (OSError, RuntimeError, TypeError) as error:
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
         raise UserError(
             f"Cannot connect to the scheduler at {file or place['scheduler']} (the limit is "
             f"{timeout:g} seconds). Check the address and, with TLS, the certificates in Dask's "

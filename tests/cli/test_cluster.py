@@ -165,6 +165,46 @@ def test_local_workers():
     assert_threaded_result()
 
 
+@pytest.mark.parametrize("file", [None, "absent.pem"])
+def test_local_workers_without_the_required_certificates(file, cli):
+    tls = {f"distributed.comm.tls.{key}": file for key in ("ca-file", "scheduler.cert")}
+    with dask.config.set(tls | {"distributed.comm.require-encryption": True}):
+        cli(*TRAIN[2:], "--workers", 1, fails="requires TLS, but its certificates")
+
+
+def test_a_malformed_address_is_a_mistake(cli):
+    cli(*TRAIN[2:], "--scheduler", "tcp://127.0.0.1:port", fails="Cannot connect")
+
+
+@pytest.mark.parametrize(
+    ("granted", "limit"),
+    [
+        ({"SLURM_MEM_PER_CPU": "100"}, "400MiB"),
+        ({"SLURM_MEM_PER_NODE": "1600", "SLURM_CPUS_ON_NODE": "8"}, "800MiB"),
+        ({}, "auto"),
+    ],
+)
+def test_the_slurm_script_starts_workers_however_memory_is_granted(granted, limit, tmp_path):
+    stand_ins = {
+        "dask": "exec sleep 60",
+        "srun": 'echo "$@" >draft; mv draft started; exec sleep 60',
+        "daskelm": "until [ -e started ]; do sleep 0.01; done",
+    }
+    for name, body in stand_ins.items():
+        Path(name).write_text(f"#!/bin/sh\n{body}\n")
+        Path(name).chmod(0o755)
+    environment = granted | {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "DASK_CONFIG": str(ROOT / "deploy/dask.yaml"),
+        "INTERFACE": "lo",
+        "SLURM_JOB_ID": "1",
+        "SLURM_CPUS_PER_TASK": "4",
+    }
+    command = "bash", ROOT / "deploy/train.sbatch", "job.yaml"
+    subprocess.run(command, env=environment, check=True, timeout=30)
+    assert Path("started").read_text().endswith(f"--nthreads 4 --memory-limit {limit}\n")
+
+
 @pytest.mark.parametrize("kind", ["summarise", "press", "curvature", "gradient", "predict"])
 def test_a_worker_that_dies_mid_pass_changes_nothing(kind, client, tmp_path):
     class DiesOnce(WorkerPlugin):
