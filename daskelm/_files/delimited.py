@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from daskelm._errors import UserError
-from daskelm._files.file import File
+from daskelm._files.file import NOT_DAMAGE, File
 from daskelm._files.quotes import check_quotes
 
 _LONGEST_ROW = 2**23  # bytes
@@ -75,7 +75,7 @@ class TextFile:
         first += dialect.skip_rows
         text = cls(file, dialect, names, delimiter, range(first, first + n_lines))
         if n_lines > 1:
-            text._check_quotes()
+            text.check_quotes()
         if repeated := [name for name, n in Counter(text.columns).items() if n > 1]:
             raise UserError(
                 f"{file.path} has several columns named {repeated[0]!r}. Rename them. {_TITLE}"
@@ -92,7 +92,7 @@ class TextFile:
         for batch in self._parsed():
             if not is_checked and any(map(_has_line_break, batch.columns)):
                 is_checked = True
-                self._check_quotes()
+                self.check_quotes()
             batch, n_dropped = self._tidy(batch)
             n_empty += n_dropped
             if len(batch):
@@ -130,7 +130,7 @@ class TextFile:
                 with pa.csv.open_csv(stream, reading, parsing, converting) as reader:
                     yield from reader
             except pa.ArrowInvalid as error:
-                self._check_quotes()  # a stray one shows as a row of any length
+                self.check_quotes()  # a stray one shows as a row of any length
                 if not ragged:
                     raise
                 raise UserError(
@@ -139,7 +139,7 @@ class TextFile:
                     f"row. {_TITLE}"
                 ) from error
 
-    def _check_quotes(self) -> None:
+    def check_quotes(self) -> None:
         with _lines(self.file, self.dialect, self.header_lines.start) as lines:
             check_quotes(lines, self.delimiter, self.file.path, self.header_lines.start + 1)
 
@@ -190,6 +190,8 @@ def _opened(file: File, dialect: Dialect) -> Iterator[IO[bytes]]:
     with file.open_decompressed() as stream:
         try:
             yield stream
+        except NOT_DAMAGE:
+            raise
         except (UnicodeError, pa.ArrowInvalid, csv.Error) as error:
             if isinstance(error, UnicodeError) or "UTF8" in str(error):
                 raise UserError(

@@ -18,6 +18,14 @@ from daskelm._rows.stamps import changed, out_of_sight, stamp
 _SAMPLE_BYTES = 2**16  # at either end: holds a header, or a Parquet footer with its statistics
 
 
+class UnreadableError(OSError):
+    """A failure of the store, such as an expired token, which says nothing about the file."""
+
+
+# Decoders raise `OSError` for damage too, so these must be let through first.
+NOT_DAMAGE = UnreadableError, FileNotFoundError, MemoryError
+
+
 @dataclass(frozen=True)
 class File:
     """``partitions`` are the columns that its folders name, as in ``year=2024``."""
@@ -111,14 +119,14 @@ def reaching(path: str) -> Iterator[None]:
     """Name the path in a file system's errors, which each storage client has its own types for."""
     try:
         yield
-    except (ImportError, MemoryError):
+    except (ImportError, MemoryError, UnreadableError):
         raise
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{path} does not exist.") from error
     except Exception as error:
-        if isinstance(error, OSError) and error.filename:
-            raise
-        raise OSError(f"Cannot read {path}: {str(error) or type(error).__name__}") from error
+        where = getattr(error, "filename", None) or path
+        why = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise UnreadableError(f"Cannot read {where}: {why}") from error
 
 
 def identity(files: Sequence[File]) -> str:
