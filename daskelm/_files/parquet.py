@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from daskelm._columns.names import find
 from daskelm._errors import UserError
-from daskelm._files.file import File, identity
+from daskelm._files.file import NOT_DAMAGE, File, identity
 from daskelm._files.pages import Spliced, cut_before
 from daskelm._files.schema import Role, Stored, join_names, settle
 from daskelm._files.tables import Table
@@ -26,19 +26,16 @@ _BUFFER_BYTES = 2**20  # about a page; without a buffer Arrow loads a column's w
 def _opened(file: File) -> Iterator[tuple[pq.ParquetFile, Spliced]]:
     with file.open() as reader:
         view = Spliced(reader)
-        options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False}
         try:
-            # As nanoseconds, Spark's INT96 times would wrap around after the year 2262.
-            yield (
-                pq.ParquetFile(
-                    view,
-                    page_checksum_verification=True,
-                    coerce_int96_timestamp_unit="us",
-                    **options,
-                ),
+            parquet = pq.ParquetFile(
                 view,
+                buffer_size=_BUFFER_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",  # nanoseconds would wrap after the year 2262
             )
-        except MemoryError:
+            yield parquet, view
+        except NOT_DAMAGE:
             raise
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise UserError(f"{file.path} is damaged, or is not Parquet: {error}") from error
@@ -78,35 +75,32 @@ class _RowGroup:
             content[name] = np.arange(run.start, run.stop, run.step)
         if stored := [name for name in names if name not in content]:
             with _opened(self.layout.file) as (parquet, view):
-                content |= self._decode(parquet, view, stored)
+                leaves = _flat_columns(parquet) if self.start else {}
+                # One by one: each has its pages at other rows, and its decoder takes megabytes.
+                for name in stored:
+                    content[name] = self._decode(parquet, view, name, leaves.get(name))
         return pa.table([content[name] for name in names], list(columns))
 
     def _decode(
-        self, parquet: pq.ParquetFile, view: Spliced, names: list[str]
-    ) -> dict[str, pa.ChunkedArray]:
-        if not self.start:
-            return dict(zip(names, self._batches(parquet, names, 0).columns, strict=True))
-        content, leaves = {}, _flat_columns(parquet)
-        group = parquet.metadata.row_group(self.group)
-        for name in names:  # one by one, as each has its pages at other rows
-            view.cut = None
-            if name in leaves:
-                view.cut = cut_before(self.layout.file, group.column(leaves[name]), self.start)
-            skip = self.start - (view.cut.n_rows if view.cut else 0)
-            content[name] = self._batches(parquet, [name], skip).column(0)
-        return content
-
-    def _batches(self, parquet: pq.ParquetFile, names: list[str], skip: int) -> pa.Table:
-        """Decode in batches, so that a huge row group never is in memory whole."""
-        batches, left = [], self.n_rows
+        self, parquet: pq.ParquetFile, view: Spliced, name: str, leaf: int | None
+    ) -> pa.ChunkedArray:
+        """Read a column in batches, from the nearest page if ``leaf`` gives its position."""
+        view.cut, skip = None, self.start
+        if leaf is not None:
+            chunk = parquet.metadata.row_group(self.group).column(leaf)
+            view.cut = cut_before(self.layout.file, chunk, self.start)
+            skip -= view.cut.n_rows
+        parts, left = [], self.n_rows
         size = self.n_rows + (skip if skip < self.n_rows else 0)
-        for batch in parquet.iter_batches(size, [self.group], names, use_threads=False):
+        for batch in parquet.iter_batches(size, [self.group], [name], use_threads=False):
             if skip < len(batch):
-                batches.append(batch.select(names).slice(skip, left))
-                left -= len(batches[-1])
+                part = batch[name].slice(skip, left)
+                # A slice would keep its whole batch in memory.
+                parts.append(part if len(part) == len(batch) else pa.concat_arrays([part]))
+                left -= len(part)
             skip = max(skip - len(batch), 0)
             if not left:
-                return pa.Table.from_batches(batches)
+                return pa.chunked_array(parts)
         raise pa.ArrowInvalid("It has fewer rows than its footer says.")
 
 

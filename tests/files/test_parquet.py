@@ -1,5 +1,4 @@
 import datetime as dt
-import os
 import uuid
 from decimal import Decimal
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 
 from daskelm._errors import UserError
 from daskelm._files import file
+from daskelm._files.datasets import Arrays, Selection
 from daskelm._files.reading import DataSpec, KnownColumns
 from tests.files.tools import read, write_parts
 
@@ -165,6 +165,7 @@ def test_blocks_count_the_columns_that_are_read_and_the_output():
 
     with dask.config.set({"daskelm.block-bytes": 16_000}):
         assert (largest(()), largest(("c0", "c1")), largest(("c0",), 792)) == (100, 1000, 20)
+        assert max(Arrays("", {"X": np.zeros((3000, 1))}).rows(Selection(), 792).sizes) == 20
 
 
 def test_a_failing_store_is_not_called_damage(monkeypatch, cli):
@@ -175,5 +176,5 @@ def test_a_failing_store_is_not_called_damage(monkeypatch, cli):
     Path("t.csv").write_text("a,y\n1,2\n")
     monkeypatch.setattr("fsspec.implementations.local.LocalFileOpener.read", expired)
     for name in ("d/0.parquet", "t.csv"):
-        message = f"Cannot read {os.path.abspath(name)}: The token has expired"  # noqa: PTH100
+        message = f"Cannot read {Path(name).absolute()}: The token has expired"
         assert "damaged" not in cli("train", name, "-o", "m.elm", fails=message).stderr
