@@ -59,7 +59,8 @@ def stamps(array: zarr.Array, names: Sequence[str]) -> list[str]:
         if not isinstance(store, FsspecStore):
             return "exists" * await store.exists(name)
         try:
-            return stamp(await store.fs._info(f"{store.path.rstrip('/')}/{name}"))
+            path = f"{store.path.rstrip('/')}/{name}"
+            return stamp(await store.fs._info(path))  # noqa: SLF001  (fsspec's name for async)
         except FileNotFoundError:
             return ""
 

@@ -48,7 +48,9 @@ def open_group(path: str) -> zarr.Group:
     # Consolidated metadata may be stale, so it serves only where a folder cannot be listed.
     consolidated = None if path.startswith(("http://", "https://")) else False
     try:
-        return zarr.open_group(path, mode="r", use_consolidated=consolidated)
+        group = zarr.open_group(path, mode="r", use_consolidated=consolidated)
+        group.nmembers()  # reads the arrays' metadata too
+        return group
     except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is not a zarr group, or its metadata is damaged.") from error
 

@@ -114,6 +114,7 @@ def attributes(path, change):
             "Upgrade",
         ),
         (lambda store: (store / "zarr.json").write_text("{"), "damaged"),
+        (lambda store: (store / "X/zarr.json").write_text("{"), "damaged"),
         (shutil.rmtree, "does not exist"),
     ],
 )
