@@ -7,6 +7,7 @@ from typing import Literal
 import pyarrow as pa
 from pyarrow import types
 
+from daskelm._columns.names import loosely
 from daskelm._errors import UserError
 
 # What a column is read for. Only a plain input may be rounded on the way.
@@ -24,9 +25,9 @@ def join_names(names: Sequence[Sequence[str]]) -> tuple[tuple[str, ...], list[di
     spellings: dict[tuple[str, ...], dict[str, str]] = {}
     for own in dict.fromkeys(map(tuple, names)):
         present, spelling = set(own), {}
-        spare = {name.strip().casefold(): name for name in columns if name not in present}
+        spare = {loosely(name): name for name in columns if name not in present}
         for name in own:
-            alike = name if name in columns else spare.pop(name.strip().casefold(), name)
+            alike = name if name in columns else spare.pop(loosely(name), name)
             spelling[alike] = name
         columns |= dict.fromkeys(spelling)
         spellings[own] = spelling

@@ -1,7 +1,6 @@
 """What a target column is: a quantity or class labels, and of which type."""
 
 import re
-import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -21,6 +20,11 @@ _DTYPES: dict[Style, Any] = {
     "unsigned": np.uint64,
     "boolean": bool,
     "text": object,
+}
+_LIMITS: dict[Style, tuple[int, int]] = {
+    "integer": (-(2**63), 2**63 - 1),
+    "unsigned": (0, 2**64 - 1),
+    "boolean": (0, 1),
 }
 FEW = 20  # distinct whole numbers that are taken for classes
 _MANY = 100  # distinct whole numbers that nobody would expect to be classes
@@ -87,9 +91,11 @@ class _Evidence:
         """A label is text wherever a number would not give it back as it was typed."""
         if self.n_words or self.n_truths or self.fractions or self.padded:
             return "text"
-        if min(self.whole) >= -(2**63) and max(self.whole) < 2**63:
-            return "integer"
-        return "unsigned" if min(self.whole) >= 0 and max(self.whole) < 2**64 else "text"
+        for style in ("integer", "unsigned"):
+            low, high = _LIMITS[style]
+            if low <= min(self.whole) and max(self.whole) <= high:
+                return style
+        return "text"
 
 
 def infer_task(pieces: Iterable[Any], name: str, asked: str | None) -> Task:
@@ -171,9 +177,9 @@ def restyle(block: Block, style: Style) -> pd.DataFrame:
 
 def _restyle(column: pd.Series, style: Style, block: Block) -> Any:
     if style == "text":
-        cells = Cells.of(column)
-        texts = [unicodedata.normalize("NFC", text) or None for text in cells.spellings.to_pylist()]
-        return np.array(texts, object)[cells.rows]
+        # The label 2.0 keeps its point, as it does in CSV.
+        cells = Cells.of(column.astype("string") if column.dtype.kind == "f" else column)
+        return np.array([text or None for text in cells.spellings.to_pylist()], object)[cells.rows]
     if column.dtype.kind in "biuf":
         numbers = column.to_numpy(float, na_value=np.nan)
     else:
@@ -186,8 +192,9 @@ def _restyle(column: pd.Series, style: Style, block: Block) -> Any:
         numbers = cells.numbers
     if style == "quantity":
         return numbers
-    # The floats only say where the gaps are.
-    rows, distinct = pd.factorize(column.where(~np.isnan(numbers)) if _has_text(column) else column)
+    if column.dtype.kind not in "biuf":
+        column = column.where(~np.isnan(numbers))  # the floats only say where the gaps are
+    rows, distinct = pd.factorize(column)
     labels = [_label(value, style) for value in distinct.tolist()]
     if None in labels:
         row = int(np.argmax(rows == labels.index(None)))
@@ -201,8 +208,7 @@ def _restyle(column: pd.Series, style: Style, block: Block) -> Any:
 def _label(value: Any, style: Style) -> int | None:
     """The whole number that a value is or spells, if the style can hold it."""
     number = _exact(value)
-    limits = (0, 1) if style == "boolean" else (-(2**63), 2**63 - 1)
-    low, high = (0, 2**64 - 1) if style == "unsigned" else limits
+    low, high = _LIMITS[style]
     return int(number) if low <= number <= high and number == int(number) else None
 
 
@@ -213,16 +219,13 @@ def _exact(value: Any) -> Decimal:
     return Decimal({"true": "1", "false": "0"}.get(text, text.replace("\u2212", "-")))
 
 
-def _has_text(column: pd.Series) -> bool:
-    return column.dtype.kind not in "biuf"
-
-
 def _series(values: Any) -> pd.Series:
     if isinstance(values, pd.Series):
         return values
-    if values.dtype.kind in "ST":
-        values = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
-        return pd.Series(values.astype(object))
+    if values.dtype.kind == "S":
+        values = np.char.decode(values, errors="replace")
+    if values.dtype.kind in "TV":
+        return pd.Series(values.tolist(), dtype=object)
     native = np.float32 if values.dtype == np.float16 else values.dtype.newbyteorder("=")
     return pd.Series(values.astype(native, copy=False))
 

@@ -67,6 +67,15 @@ def test_only_csv_spells_gaps_and_booleans(values, from_parquet, from_csv, cli):
         assert repr(load("m.elm").classes_.tolist()) == repr(classes)
 
 
+def test_fractions_as_labels_are_spelled_alike_in_both_formats(cli):
+    table = pd.DataFrame({"x": x, "y": np.array([1.5, 2, np.nan])[k]})
+    table.to_parquet("t.parquet")
+    table.to_csv("t.csv", index=False)
+    for data in ("t.parquet", "t.csv"):
+        cli("train", data, "--task", "classification", *SMALL)
+        assert load("m.elm").classes_.tolist() == ["1.5", "2.0"]
+
+
 @pytest.mark.parametrize(
     ("late", "said"), [(2, "3 different whole"), (0.5, "regression"), ("x", "holds 'x'")]
 )
