@@ -69,11 +69,8 @@ class Listing:
 
 
 def _locate(location: str) -> Listing:
-    try:
-        system, path = fsspec.core.url_to_fs(location)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{location} is no path or URL that can be read: {error}") from error
     with reaching(location):
+        system, path = fsspec.core.url_to_fs(location)
         if is_file := system.isfile(path):
             paths, root = [path], posixpath.dirname(path)
         elif any(system.isfile(f"{path}/{name}") for name in _ZARR_METADATA):

@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 from daskelm._errors import UserError
-from daskelm._files.reading import DataSpec
 from daskelm._files.sources import Source
 from tests.files.tools import read
 
@@ -90,6 +89,7 @@ def test_a_remote_folder_is_listed_like_a_local_one(tmp_path):
     pd.testing.assert_frame_equal(read(f"memory://{tmp_path}/d").X, read("d").X)
 
 
-def test_an_unknown_protocol_is_a_mistake():
-    with pytest.raises(UserError, match="nosuch"):
-        DataSpec(("nosuch://bucket/t.csv",)).source  # noqa: B018
+@pytest.mark.parametrize("location", ["nosuch://bucket/t.csv", "zip://t.csv::t.csv"])
+def test_a_url_that_cannot_be_opened_is_a_mistake(location, cli):
+    make("t.csv")
+    cli("train", location, "-o", "m.elm", fails=f"Cannot read {location}")
