@@ -58,6 +58,7 @@ class TextFile:
     names: list[str]
     delimiter: str
     header_lines: range
+    has_rows: bool
 
     @classmethod
     def of(cls, file: File, dialect: Dialect) -> "TextFile":
@@ -72,8 +73,9 @@ class TextFile:
                 raise UserError(f"{file.path} is empty.")
             guesses = (_header(lines[first:], mark) for mark in dialect.delimiter or ",;\t|")
             _, names, delimiter, n_lines = max(guesses, key=lambda guess: guess[0])
+        has_rows = len(lines) > first + n_lines or len(lines) == _HEAD_LINES
         first += dialect.skip_rows
-        text = cls(file, dialect, names, delimiter, range(first, first + n_lines))
+        text = cls(file, dialect, names, delimiter, range(first, first + n_lines), has_rows)
         if n_lines > 1:
             text.check_quotes()
         if repeated := [name for name, n in Counter(text.columns).items() if n > 1]:
@@ -89,7 +91,7 @@ class TextFile:
     def batches(self) -> Iterator[pa.RecordBatch]:
         """The rows as trimmed text, without empty rows and unnamed padding columns."""
         n_empty, is_checked = 0, False
-        for batch in self._parsed():
+        for batch in self._parsed() if self.has_rows else ():
             if not is_checked and any(map(_has_line_break, batch.columns)):
                 is_checked = True
                 self.check_quotes()

@@ -109,6 +109,7 @@ def test_ambiguous_forms_name_their_flag(content, flags, cli):
         (lines(HEADER, "12 m2" + LINES[5], *LINES), "'12 m2'"),
         (lines(HEADER, *LINES, LINES[0] + "x"), "looks numeric but holds"),
         (lines(HEADER), "no rows"),
+        (HEADER, "no rows"),
         ("", "is empty"),
         (lines(*LINES), "no column 'price'"),
     ],
