@@ -16,8 +16,8 @@ from daskelm._files.listing import Listing
 from daskelm._files.matrices import open_npy, open_svmlight
 from daskelm._files.parquet import open_parquet
 from daskelm._files.spool import TextTable, spool
+from daskelm._rows.checkpoint_folder import held_folder
 from daskelm._rows.progress import note
-from daskelm._rows.runtime import setting
 from daskelm._staging import scratch_folder, staged
 
 
@@ -81,9 +81,8 @@ def _spooled(text: TextTable, selection: Selection) -> Iterator[Path]:
         folder.mkdir(exist_ok=True)
         spool(text, selection, folder)
 
-    if checkpoint := setting("checkpoint"):
+    if home := held_folder():
         # Kept with the checkpoint, so that resuming does not parse the text again.
-        home = Path(checkpoint).expanduser()
         kept = home / f".rows-{tokenize(text.outline.identity(), selection.uses)}"
         if not any(home.glob(".rows-*")):
             with staged(kept) as draft:

@@ -45,3 +45,8 @@ def checkpoint_folder() -> Iterator[Path | None]:
     finally:
         _held.reset(token)
         lock.release()
+
+
+def held_folder() -> Path | None:
+    """The folder of the enclosing `checkpoint_folder`, if there is one."""
+    return _held.get()

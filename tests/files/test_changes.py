@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import dask
 import numpy as np
 import pandas as pd
 import pytest
@@ -83,6 +84,9 @@ def test_a_parsed_csv_in_a_checkpoint_belongs_to_its_file(cli):
     cli("train", "a.csv", *flags)
     cli("train", "b.csv", *flags, fails="other data")
     np.testing.assert_allclose(load("m.elm").predict(pd.DataFrame({"x0": x})), 2 * x, atol=0.05)
+    with dask.config.set({"daskelm.checkpoint": "unused"}):
+        cli("predict", "m.elm", "b.csv", "-o", "out.csv")
+    assert not Path("unused").exists()
     (kept,) = Path("progress").glob(".rows-*")
     (kept / "000000.parquet").unlink()
     cli("train", "a.csv", *flags, fails="000000.parquet does not exist")
