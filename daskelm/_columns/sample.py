@@ -8,6 +8,7 @@ import pandas as pd
 from daskelm._arrays import Bools, Floats, Ints, Matrix, stack_rows, take_rows
 from daskelm._columns.encoders import typed_meaning, typed_values
 from daskelm._columns.text import Cells, Meaning
+from daskelm._rows.block import Block
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,18 @@ class Sample:
     y: Floats
     weights: Floats
     repeats: Floats
+    extra: dict[str, np.ndarray]  # of each row's first copy
 
     @classmethod
-    def of(cls, size: int, keys: Ints, X: Matrix, y: Floats, weight: Floats) -> "Sample":
-        sample = cls(size, keys, X, y, weight, np.ones(len(keys))).trimmed()
+    def of(cls, size: int, keys: Ints, block: Block) -> "Sample":
+        y = block.weights if block.y is None else block.y
+        parts = keys, block.X, y, block.weights, np.ones(len(keys)), dict(block.extra)
+        sample = cls(size, *parts).trimmed()
         return replace(sample, X=_plain(sample.X))
+
+    @property
+    def block(self) -> Block:
+        return Block(self.X, self.y, self.weights, extra=self.extra)
 
     def trimmed(self) -> "Sample":
         keys, size = self.keys, self.size
@@ -39,12 +47,12 @@ class Sample:
             likely = np.flatnonzero(keys <= np.partition(keys, 2 * size)[2 * size])
             if len(np.unique(keys[likely])) >= size:
                 candidates = likely
-        distinct, first, group = np.unique(keys[candidates], return_index=True, return_inverse=True)
+        _, first, group = np.unique(keys[candidates], return_index=True, return_inverse=True)
         kept = candidates[first[:size]]
-        totals = (
+        weights, repeats = (
             np.bincount(group, part[candidates])[:size] for part in (self.weights, self.repeats)
         )
-        return Sample(size, distinct[:size], take_rows(self.X, kept), self.y[kept], *totals)
+        return replace(self[kept], weights=weights, repeats=repeats)
 
     def __add__(self, other: "Sample") -> "Sample":
         return Sample(
@@ -54,14 +62,22 @@ class Sample:
             np.concatenate([self.y, other.y]),
             np.concatenate([self.weights, other.weights]),
             np.concatenate([self.repeats, other.repeats]),
+            {name: np.concatenate([own, other.extra[name]]) for name, own in self.extra.items()},
         ).trimmed()
 
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __getitem__(self, rows: slice | Bools) -> "Sample":
-        parts = (self.keys, self.X, self.y, self.weights, self.repeats)
-        return Sample(self.size, *(take_rows(part, rows) for part in parts))
+    def __getitem__(self, rows: slice | Bools | Ints) -> "Sample":
+        return Sample(
+            self.size,
+            self.keys[rows],
+            take_rows(self.X, rows),
+            self.y[rows],
+            self.weights[rows],
+            self.repeats[rows],
+            {name: values[rows] for name, values in self.extra.items()},
+        )
 
 
 def _stack(first: Matrix, second: Matrix) -> Matrix:

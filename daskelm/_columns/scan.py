@@ -22,6 +22,8 @@ from daskelm._rows.hashing import hash_rows
 from daskelm._rows.rows import Rows, count
 
 SAMPLE_ROWS = 4000
+_LONG_SAMPLE = 10_000  # rows; a longer one is for shaping a layer, and worth more memory
+_PLACE_BITS = 40
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,11 @@ def scan(rows: Rows, request: ScanRequest) -> Scan:
     found: Scan | None = rows.reduce("scan", _scan_block, request)
     require_rows(found is not None, found is not None and found.n_rows > 0)
     assert found is not None
+    if found.examples is not None:
+        extra, sizes = found.examples.extra, rows.with_sizes(found.sizes).sizes or ()
+        starts = np.cumsum([0, *sizes])
+        blocks, offsets = np.divmod(extra.pop("place"), 1 << _PLACE_BITS)
+        extra.setdefault("position", starts[blocks] + offsets)
     return found
 
 
@@ -76,7 +83,9 @@ def require_rows(any_rows: bool, any_weight: bool) -> None:
 
 
 def _scan_block(block: Block, request: ScanRequest) -> Scan:
-    sizes, raw = count(block), block.weighted()
+    # A row's position can be told only once all blocks are counted.
+    place = (block.index << _PLACE_BITS) + np.arange(len(block))
+    sizes, raw = count(block), block.with_extra("place", place).weighted()
     if request.layer:
         X, tallies = survey(block, request.columns)
     else:
@@ -84,15 +93,15 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
     if not len(raw):
         return Scan(sizes)
     X, weights = X if len(raw) == len(block) else X[block.weights > 0], raw.weights
-    cells: Any = raw.X if isinstance(raw.X, pd.DataFrame) else X
+    raw = raw if isinstance(raw.X, pd.DataFrame) else replace(raw, X=X)
     keys = hash_rows(X, request.seed)
     moments = inputs = examples = None
     if request.layer:
         moments = Moments.of(X, weights)
-        inputs = Sample.of(_bounded(SAMPLE_ROWS, X.shape[1]), keys, cells, weights, weights)
+        inputs = Sample.of(_bounded(SAMPLE_ROWS, X.shape[1]), keys, Block(raw.X, None, weights))
     if request.n_examples:
         size = _bounded(request.n_examples, X.shape[1])
-        examples = Sample.of(size, example_keys(keys, raw.y, request.seed), cells, raw.y, weights)
+        examples = Sample.of(size, example_keys(keys, raw.y, request.seed), raw)
     classes = Classes.of(raw.y, weights) if request.classes else None
     return Scan(sizes, len(raw), moments, tallies, inputs, examples, classes)
 
@@ -133,5 +142,5 @@ def _survey(
 
 def _bounded(n_rows: int, n_columns: int) -> int:
     """Shorten a sample of wide rows: to 8 MiB, or to 128 MiB if it is a long one."""
-    n_bytes = 2**23 if n_rows <= SAMPLE_ROWS else 2**27
-    return int(np.clip(n_bytes // (8 * n_columns), 512 if n_rows <= SAMPLE_ROWS else 2000, n_rows))
+    n_bytes, fewest = (2**23, 512) if n_rows <= _LONG_SAMPLE else (2**27, 2000)
+    return int(np.clip(n_bytes // (8 * n_columns), fewest, n_rows))

@@ -47,6 +47,7 @@ class ELM(BaseEstimator):
         max_iter: int = 1000,
         tol: float = 1e-6,
         random_state: Any = None,
+        loss: str = "squared_error",
     ) -> None:
         self.hidden = hidden
         self.alpha = alpha
@@ -57,6 +58,7 @@ class ELM(BaseEstimator):
         self.max_iter = max_iter
         self.tol = tol
         self.random_state = random_state
+        self.loss = loss
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the layer and the read-out, on whichever Dask scheduler is active.
@@ -270,6 +272,7 @@ class ELM(BaseEstimator):
         self.criterion_, self.solver_ = choice.criterion, readout.solver
         self.n_neurons_, self.feature_importances_ = model.n_neurons, model.relevance
         self.n_iter_, self.n_passes_ = readout.n_iter, model.n_passes
+        self.validation_ = dict(model.validation)
         if model.classes is not None:
             self.classes_ = model.classes.labels
         note_inputs(self, features.columns)

@@ -123,8 +123,8 @@ class ELMClassifier(ClassifierMixin, ELM):
             max_iter=max_iter,
             tol=tol,
             random_state=random_state,
+            loss=loss,
         )
-        self.loss = loss
         self.class_weight = class_weight
 
     score = ELM.score  # the mixin's would compute lazy input several times

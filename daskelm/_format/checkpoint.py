@@ -41,7 +41,7 @@ _RESULTS = Schema(
     record("moments", Moments, "count", "gaps", "mean", "squares", "low", "high", "lightest"),
     record("tally", Tally, "name", "declared", "verbatim", "complete", "meanings", "texts",
            "is_word", "rows", "weights"),
-    record("sample", Sample, "size", "keys", "X", "y", "repeats", "weights"),
+    record("sample", Sample, "size", "keys", "X", "y", "repeats", "weights", "extra"),
     record("drift", Drift, "n_rows", "outside", "unseen", "gaps"),
     record("parts", Parts, "items"),
     record("loss sums", LossSums, "train_loss", "train_weight", "test_loss", "test_weight",

@@ -42,7 +42,7 @@ SCHEMA = Schema(
     record("readout options", ReadoutOptions, "alpha", "l1_ratio", "criterion", "neuron_step",
            "solver", "max_iter", "tol", "loss"),
     record("model", Model, "features", "readout", "loss", "classes", "target_shape",
-           "target_names", "n_rows", "n_passes", "inverse_temperature"),
+           "target_names", "n_rows", "n_passes", "inverse_temperature", "validation"),
     Record("loss", Loss, {"name": "name"}, make_loss),
     record("features", Features, "layer", "recipe", "shaping_rows"),
     record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",

@@ -26,6 +26,7 @@ _RECORDS: dict[str, tuple[str, dict[str, str]]] = {
     "Stacked": ("stacked", {}),
 }
 _RAREST_GAP = 1e-12
+_NOTHING = {"type": "mapping", "items": []}
 
 
 def migrate(document: Document) -> Document:
@@ -36,7 +37,7 @@ def migrate(document: Document) -> Document:
     inputs = features["layer"]["inputs"]
     inputs["columns"] = _columns(features.pop("columns"), inputs)
     loss = {"type": "loss", "name": settings["readout"]["loss"]}
-    return {"model": model | {"loss": loss}, "settings": settings}
+    return {"model": model | {"loss": loss, "validation": _NOTHING}, "settings": settings}
 
 
 def retag(node: Any) -> Document:

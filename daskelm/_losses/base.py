@@ -38,6 +38,10 @@ class Loss(ABC):
         """The expected target, or for classes the probability that belongs to each score."""
         return scores
 
+    def ridge_targets(self, Y: Floats, mean: Floats) -> Floats:
+        """Targets whose ridge fit is, but for a factor and a shift, a fair start for the scores."""
+        return Y
+
     def validation_loss(self, mean: Floats, n_outputs: int) -> Floats:
         """The mean loss, as ``loss_path_`` reports it."""
         return mean / n_outputs

@@ -7,7 +7,8 @@ from daskelm._columns.targets import Labelling
 from daskelm._errors import OptionError
 from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
-from daskelm._model.calibration import calibrate
+from daskelm._model.assess import assess
+from daskelm._model.held_out import held_out
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
@@ -67,7 +68,7 @@ def refuse_early(table: TrainingTable, settings: Settings, frozen: Features | No
 def assemble(
     table: TrainingTable, features: Features, readout: Readout, options: ReadoutOptions
 ) -> Model:
-    """The model of a read-out. Squared-loss classes get their probabilities from the sample."""
+    """The model of a read-out. The scan's sample tells how good it is."""
     model = Model(
         features,
         readout.require_finite(),
@@ -78,7 +79,6 @@ def assemble(
         n_rows=readout.summary.n_rows if readout.summary else table.n_rows or 0,
         n_passes=current_journal().n_passes,
     )
-    if table.classes and model.loss.quadratic:
-        assert table.found is not None and table.found.examples is not None
-        return calibrate(model, table.found.examples)
-    return model
+    examples = table.found.examples if table.found else None
+    model = model if examples is None else assess(model, held_out(model, examples))
+    return replace(model, readout=replace(readout, folds=None))

@@ -8,6 +8,7 @@ import scipy.sparse as sp
 from daskelm._arrays import Floats, Matrix
 from daskelm._errors import UserError
 from daskelm._layer.layer import Layer, Predictor
+from daskelm._losses.base import Loss
 from daskelm._losses.logistic import best_class, log_probabilities
 from daskelm._model.model import Model
 from daskelm._readout.press import INTERPOLATES
@@ -23,12 +24,17 @@ class Output:
     flat: bool
     labels: np.ndarray | None
     inverse_temperature: float
+    loss: Loss
 
     @classmethod
     def of(cls, model: Model, kind: str) -> "Output":
         flat = model.n_outputs == 1 and not model.target_shape
         return cls(
-            kind, flat, model.classes.labels if model.classes else None, model.inverse_temperature
+            kind,
+            flat,
+            model.classes.labels if model.classes else None,
+            model.inverse_temperature,
+            model.loss,
         )
 
     def __call__(self, scores: Floats) -> np.ndarray:
@@ -36,7 +42,8 @@ class Output:
             return np.exp(log_probabilities(self.inverse_temperature * scores))
         if self.kind == "labels" and self.labels is not None:
             return self.labels[best_class(scores)]
-        return scores[:, 0] if self.flat else scores
+        values = self.loss.inverse_link(scores) if self.kind == "labels" else scores
+        return values[:, 0] if self.flat else values
 
 
 def transform(block: Block, layer: Layer, sparse: bool) -> Matrix:

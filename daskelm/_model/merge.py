@@ -132,6 +132,7 @@ def merge(models: Sequence[Model], settings: Settings) -> Model:
         inverse_temperature=inverse_temperature,
         n_rows=summary.n_rows,
         n_passes=0,
+        validation={},
     )
 
 

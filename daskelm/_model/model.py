@@ -1,6 +1,6 @@
 """What training produces."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from daskelm._arrays import Floats
@@ -25,6 +25,11 @@ class Model:
     n_rows: int
     n_passes: int
     inverse_temperature: float = 1.0  # multiplies a classifier's scores before the softmax
+    validation: dict[str, float] = field(default_factory=dict)  # held-out metrics
+
+    def for_prediction(self) -> "Model":
+        """Without its summary, which is too large to send to workers for nothing."""
+        return replace(self, readout=replace(self.readout, summary=None))
 
     def read(self, rows: Rows) -> Rows:
         """Have ``rows`` yield matrices to predict from, short enough for their scores to fit."""

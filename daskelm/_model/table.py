@@ -12,7 +12,7 @@ from daskelm._columns.scan import Scan, ScanRequest, scan
 from daskelm._columns.targets import Classes, Labelling
 from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
-from daskelm._model.calibration import CALIBRATION_ROWS
+from daskelm._model.held_out import HELD_OUT_ROWS
 from daskelm._readout.solver import Size
 from daskelm._rows.rows import Rows
 
@@ -44,7 +44,7 @@ class TrainingTable:
         labelling, fitted = self.labelling, self.fitted_columns
         if fitted and not labelling:
             return self
-        n_examples = n_examples or (CALIBRATION_ROWS if labelling else 0)
+        n_examples = n_examples or (0 if self.rows.target_shape is None else HELD_OUT_ROWS)
         request = ScanRequest(self.columns, seed, not fitted, bool(labelling), n_examples)
         found = scan(self.rows, request)
         columns = self.columns if fitted else found.fit_columns(self.columns)

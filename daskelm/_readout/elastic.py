@@ -1,5 +1,6 @@
 """Squared-loss elastic nets: one pass makes the summaries, and the whole path is solved on them."""
 
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
@@ -11,7 +12,7 @@ from daskelm._optimise.proximal import Penalty
 from daskelm._optimise.quadratic import Curvature, Dense, Factored, QuadraticSolver
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.path import check_convergence, descending_alphas, tolerance, walk
-from daskelm._readout.readout import Choice, Readout
+from daskelm._readout.readout import Choice, Folds, Readout
 from daskelm._readout.spectrum import decompose, inflate
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
 from daskelm._readout.summarise import SummarySolver, form_of, summarise, summarise_segments
@@ -68,26 +69,32 @@ class ElasticNet(SummarySolver):
         segments = summarise_segments(rows, layer, self.name, splitter)
         whole = _Problem(summary := total(*compress(segments, splitter.whole.train)), options)
         products = [part and _products(part) for part in segments]
-        pairs = ([total(*compress(products, part)) for part in split] for split in splitter.splits)
-        folds = [(_Problem(train, options), test) for train, test in pairs if train and test]
+        folds = []
+        for split in splitter.splits:
+            train, test = (total(*compress(products, part)) for part in split)
+            folds += [(split, _Problem(train, options), test)] if train and test else []
         if not folds:
             raise UserError(
                 f"Cross-validation needs more than {summary.n_rows} sample(s).", "Fix `alpha`."
             )
 
-        def validate(alpha: float) -> tuple[Floats, dict[float, Floats]]:
+        splits, problems, tests = zip(*folds, strict=True)
+
+        def validate(alpha: float) -> tuple[Floats, list[list[tuple[Floats, Floats]]]]:
+            fits = [[problem.solve(alpha, r) for problem in problems] for r in options.ratios]
             errors = [
-                [test.squared_error(*problem.solve(alpha, ratio)) for ratio in options.ratios]
-                for problem, test in folds
+                sum(t.squared_error(*fit) for t, fit in zip(tests, own, strict=True))
+                for own in fits
             ]
-            weight = sum(test.total_weight for _, test in folds)
-            return np.sum(errors, axis=0) / weight, dict(folds[0][0].last)
+            return np.array(errors) / sum(test.total_weight for test in tests), fits
 
         with one_core():
-            choice, whole.last = walk(
-                validate, options, whole.alpha_max, _PER_DECADE, splitter.criterion
-            )
-        return self._finish(whole, summary, choice)
+            choice, fits = walk(validate, options, whole.alpha_max, _PER_DECADE, splitter.criterion)
+        chosen = fits[options.ratios.tolist().index(choice.l1_ratio)]
+        coef, intercept = map(np.array, zip(*chosen, strict=True))
+        whole.last[choice.l1_ratio] = coef[0]
+        readout = self._finish(whole, summary, choice)
+        return replace(readout, folds=Folds(splitter, splits, coef, intercept))
 
     def solve(self, summary: Summary) -> Readout:
         options, problem = self.options, _Problem(summary, self.options)

@@ -14,7 +14,7 @@ from daskelm._optimise.proximal import Penalty, Point
 from daskelm._readout.iteration import Descent
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.path import check_convergence, tolerance, walk
-from daskelm._readout.readout import Choice, Readout
+from daskelm._readout.readout import Choice, Folds, Readout
 from daskelm._readout.solver import Cost, Solver, streaming_bytes
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import setting
@@ -90,9 +90,11 @@ class _Iterative(Solver):
         if single:
             options = replace(options, tol=max(options.tol, _FLOAT32_TOL))
         final = Descent(rows, layer, options, [_EVERY_ROW], self._form, self._rank(self._n_splits))
+        folds = None
         if splitter := self._affordable_splitter:
-            choice, start, alpha_max = self._cross_validate(final, splitter)
-            (point,) = final.evaluate([start], measure=True)
+            choice, fits, alpha_max = self._cross_validate(final, splitter)
+            folds = Folds(splitter, splitter.splits, fits[..., :-1], fits[..., -1])
+            (point,) = final.evaluate([fits[:1]], measure=True)
         else:
             choice = Choice.given(options.alpha, options.l1_ratio)
             point = final.null_model(self.size.n_outputs)
@@ -102,10 +104,11 @@ class _Iterative(Solver):
         point = final.solve(point, penalty, limit)
         check_convergence(point.violation(penalty), limit, alpha_max, options)
         coef, intercept = point.coef[0, :, :-1], point.coef[0, :, -1]
-        return Readout(coef.copy(), intercept.copy(), choice, self.name, layer.width, final.n_iter)
+        fitted = coef.copy(), intercept.copy(), choice, self.name, layer.width, final.n_iter
+        return Readout(*fitted, folds=folds)
 
     def _cross_validate(self, like: Descent, splitter: Splitter) -> tuple[Choice, Floats, float]:
-        """Walk down the alphas with all ratios and splits at once. Also returns a warm start."""
+        """Walk down the alphas with all ratios and splits at once. Also returns the winners."""
         options, n_outputs = like.options, self.size.n_outputs
         n_ratios, n_splits = len(options.ratios), len(splitter.splits)
         rows = like.rows.apply(splitter.assign)
@@ -130,7 +133,7 @@ class _Iterative(Solver):
 
         choice, coef = walk(validate, options, alpha_max, _PER_DECADE, splitter.criterion)
         first = n_splits * options.ratios.tolist().index(choice.l1_ratio)
-        return choice, coef[first : first + 1], alpha_max
+        return choice, coef[first : first + n_splits], alpha_max
 
 
 class Newton(_Iterative):

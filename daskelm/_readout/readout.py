@@ -1,5 +1,6 @@
 """What a solver returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from daskelm._arrays import Floats
 from daskelm._errors import UserError
 from daskelm._readout.summaries import Summary
+from daskelm._validation.splitters import Split, Splitter
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,16 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Folds:
+    """The read-outs, one per split, by which the chosen penalty was judged."""
+
+    splitter: Splitter
+    splits: Sequence[Split]
+    coef: Floats
+    intercept: Floats
+
+
+@dataclass(frozen=True)
 class Readout:
     """The linear map from H. ``width`` is how many of H's leading columns it may use."""
 
@@ -45,6 +57,7 @@ class Readout:
     width: int
     n_iter: int = 1
     summary: Summary | None = None
+    folds: Folds | None = None  # for the rest of the fit; not stored
 
     def require_finite(self) -> "Readout":
         if not (np.isfinite(self.coef).all() and np.isfinite(self.intercept).all()):

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from daskelm._arrays import Bools, Floats, take_rows
+from daskelm._arrays import Bools, Floats, Ints, take_rows
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,14 @@ class Block:
     @property
     def weights(self) -> Floats:
         return np.ones(len(self)) if self.sample_weight is None else self.sample_weight
+
+    @property
+    def positions(self) -> Ints:
+        """Of the rows among all; a sample or a filter must have recorded them."""
+        if "position" in self.extra:
+            return self.extra["position"]
+        assert self.start is not None
+        return np.arange(self.start, self.start + len(self))
 
     def weighted(self) -> "Block":
         """Drop the rows that have no weight."""

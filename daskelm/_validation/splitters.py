@@ -88,8 +88,7 @@ class KFold(Splitter):
         return "holdout" if self.single else "kfold"
 
     def _segments(self, block: Block) -> Ints:
-        assert block.start is not None
-        positions = np.arange(block.start, block.start + len(block), dtype=np.uint64)
+        positions = block.positions.astype(np.uint64)
         offsets = mix(positions // self.n_folds, self.seed) % self.n_folds
         return ((positions + offsets) % self.n_folds).astype(np.int8)
 

@@ -62,7 +62,7 @@ def test_sample_ignores_chunks_order_and_repeats(spans, seed):
     shuffled = np.random.default_rng(seed).permutation(data)
 
     def sample(rows):
-        return Sample.of(10, hash_rows(rows, seed), rows, rows[:, 0], np.ones(len(rows)))
+        return Sample.of(10, hash_rows(rows, seed), Block(rows))
 
     ours = reduce(add, (sample(shuffled[span]) for span in spans))
     np.testing.assert_array_equal(ours.X, X[:40][np.argsort(hash_rows(X[:40], seed))[:10]])

@@ -1,0 +1,88 @@
+"""Scores for sampled rows from models that were not trained on them, with no further pass."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from daskelm._arrays import Floats
+from daskelm._columns.sample import Sample
+from daskelm._columns.targets import class_codes
+from daskelm._layer.layer import Predictor
+from daskelm._model.model import Model
+from daskelm._readout.readout import Folds
+from daskelm._readout.spectrum import decompose
+from daskelm._readout.summaries import RowSummary, Summary
+from daskelm._rows.block import Block
+from daskelm._validation.shaping_rows import may_judge
+from daskelm._validation.splitters import segments
+
+HELD_OUT_ROWS = 10_000  # which measure an error to a per cent or two
+# With this many rows per column of H, leverages are about a per cent, and their mean serves.
+AMPLE_ROWS = 100
+_LEAST_SLACK = 1e-8  # of 1 - leverage; below it the fit passes through the row
+_BATCH_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Rows as a solver reads them, but without class weights, and their scores.
+
+    Unless ``honest``, nothing was held out, and the scores are those of the model itself.
+    """
+
+    rows: Block
+    scores: Floats
+    honest: bool = True
+
+
+def held_out(model: Model, examples: Sample) -> HeldOut | None:
+    """By the solver's own folds if it had any, and otherwise by leaving each row out."""
+    if shaping := model.features.shaping_rows:
+        examples = examples[may_judge(shaping.mark(examples.block))]
+    if not len(examples := examples[:HELD_OUT_ROWS]):
+        return None
+    rows = model.features.columns.read(examples.block)
+    coded = class_codes(rows, model.classes) if model.classes else rows
+    rows = replace(rows, y=coded.y)
+    if folds := model.readout.folds:
+        return _by_folds(model, rows, folds)
+    scores = model.predictor(rows.X)
+    if not model.loss.quadratic:
+        return HeldOut(rows, scores, honest=False)
+    # One copy of a repeated row leaves at a time.
+    slack = 1 - _leverage(model, replace(coded, sample_weight=coded.weights / examples.repeats))
+    usable = slack > _LEAST_SLACK
+    errors = (rows.y - scores)[usable] / slack[usable, None]
+    return HeldOut(rows[usable], rows.y[usable] - errors) if usable.any() else None
+
+
+def _by_folds(model: Model, rows: Block, folds: Folds) -> HeldOut | None:
+    segment = segments(folds.splitter.assign(rows))
+    scores = np.full(rows.y.shape, np.nan)
+    for split, coef, intercept in zip(folds.splits, folds.coef, folds.intercept, strict=True):
+        own = split.test[segment]
+        scores[own] = Predictor.of(model.features.layer, coef, intercept)(rows.X[own])
+    judged = ~np.isnan(scores[:, 0])
+    return HeldOut(rows[judged], scores[judged]) if judged.any() else None
+
+
+def _leverage(model: Model, block: Block) -> Floats:
+    """Exact for ridge; with an L1 term, exact as long as no weight would enter or leave."""
+    readout, layer = model.readout, model.features.layer
+    used, choice = np.flatnonzero(readout.coef.any(axis=0)), readout.choice
+    if model.n_rows >= AMPLE_ROWS * len(used):
+        return np.full(len(block), (1 + len(used)) / model.n_rows)
+    if readout.summary is not None and not choice.l1_ratio:
+        spectrum, share, used = model.spectrum, 1.0, np.arange(layer.width)
+    else:
+        # Without a summary of all rows, that of some sampled ones stands in for it.
+        some = block.weighted()[: 2 * _BATCH_ROWS]
+        summary: Summary = (readout.summary or RowSummary.of(some, layer)).columns(used)
+        share = min(summary.n_rows / model.n_rows, 1)
+        spectrum = decompose(summary.gram() if summary.n_rows > len(used) else summary)
+    ridge, weights = choice.alpha * (1 - choice.l1_ratio), block.weights
+    leverages = [
+        spectrum.leverage(H.columns(used), weights[rows], ridge)
+        for rows, H, _ in layer.batches(block.X, _BATCH_ROWS, sparse=True)
+    ]
+    return share * np.concatenate(leverages)
