@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from daskelm._arrays import Floats
+from daskelm._columns.calendar import phases
 from daskelm._columns.levels import LevelIndex, Matching
 from daskelm._columns.text import Cells, Meaning, seconds
 
@@ -88,12 +89,33 @@ class Boolean(Numeric):
         return values
 
 
+@dataclass(frozen=True)
 class Time(Numeric):
+    """Seconds since 1970, and a sine and a cosine, each from 0 to 1, for each of ``cycles``."""
+
+    cycles: tuple[str, ...] = ()
     kind = "timestamp"
     _foreign = (Meaning.NUMBER, Meaning.BOOLEAN)
 
+    @property
+    def means(self) -> Floats:
+        return np.append(super().means, np.full(2 * len(self.cycles), 0.5))
+
+    @property
+    def names(self) -> list[str]:
+        return super().names + [f" {name} {f}" for name in self.cycles for f in ("sin", "cos")]
+
     def describe(self) -> list[str]:
-        return ["times, as seconds", *super().describe()]
+        return [", ".join(["times, as seconds", *self.cycles]), *super().describe()]
+
+    def derive(self, values: Floats, out: Floats) -> None:
+        super().derive(values, out)
+        waves = out[:, int(self.had_gaps) :]
+        for index, cycle in enumerate(self.cycles):
+            angles = phases(values, cycle)
+            waves[:, 2 * index], waves[:, 2 * index + 1] = np.sin(angles), np.cos(angles)
+        waves += 1
+        waves /= 2
 
 
 @dataclass(frozen=True)

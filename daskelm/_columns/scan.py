@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from daskelm._arrays import Floats, Matrix
+from daskelm._columns.calendar import supported_cycles
 from daskelm._columns.columns import Columns, checked, flat_cells
-from daskelm._columns.encoders import Encoder, Numeric, typed_meaning, typed_values
+from daskelm._columns.encoders import Encoder, Numeric, Time, typed_meaning, typed_values
 from daskelm._columns.fingerprints import cell_fingerprints, example_keys
 from daskelm._columns.kinds import fit_encoder
 from daskelm._columns.moments import Moments
@@ -58,6 +59,10 @@ class Scan(Sums):
         ranges = np.array([moments.low, moments.high])
         for i, tally in enumerate(self.tallies.items if self.tallies else ()):
             encoders[i] = fit_encoder(tally, gaps[i], moments.mean[i], moments.lightest)
+            if isinstance(time := encoders[i], Time) and self.inputs:
+                encoders[i] = replace(
+                    time, cycles=supported_cycles(time.read(self.inputs.X.iloc[:, i]))
+                )
             ranges[:, i] = ranges[:, i] if encoders[i].is_input else np.nan
         special = {i: encoders[i] for i in sorted(encoders) if encoders[i] != Numeric()}
         return replace(columns, encoders=special, ranges=ranges)

@@ -49,7 +49,7 @@ SCHEMA = Schema(
            "ranges", "lenient"),
     record("number", Numeric, "gap_share", "lenient"),
     record("boolean", Boolean, "gap_share", "lenient"),
-    record("time", Time, "gap_share", "lenient"),
+    record("time", Time, "gap_share", "lenient", "cycles"),
     record("category", Category, "levels", "n_common", "means", "matching"),
     record("inputs", Inputs, "columns", "centre", "gain", "mean", "limits", "keeps_sparse"),
     record("layer", Layer, "inputs", "neurons", "linear", "dtype", "warp"),

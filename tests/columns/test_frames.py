@@ -22,8 +22,9 @@ def linear_part(frame):
 def test_preparation_is_the_definition():
     Z = linear_part(X)
     assert set(Z) == {*X.columns.drop("town"), "area missing", "town missing"} | {
-        f"town={town}" for town in ("Zürich", "Bern", "Basel")
-    }
+        "sold weekday sin",
+        "sold weekday cos",
+    } | {f"town={town}" for town in ("Zürich", "Bern", "Basel")}
     np.testing.assert_allclose(
         Z["area"], ((X.area - X.area.mean()) / X.area.std(ddof=0)).fillna(0), atol=1e-12
     )
