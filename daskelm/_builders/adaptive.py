@@ -5,6 +5,7 @@ and directions matter; random ReLU neurons are then drawn along those directions
 give box neurons for local effects. A few mixes of them compete with the random layer.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,13 +25,17 @@ from daskelm._layer.warp import Warp
 from daskelm._readout.spectrum import decompose
 from daskelm._readout.summaries import Gram
 from daskelm._rows.block import Block
-from daskelm._rows.runtime import one_core
+from daskelm._rows.runtime import local_threads, one_core
 from daskelm._validation.shaping_rows import ShapingRows
 
 ADAPTIVE_ROWS = 50_000
 _FEWEST_ROWS = 200  # with fewer, a trial could not tell the mixes apart
 _MOST_INPUTS, _MOST_TREE_INPUTS = 1024, 40
 _TRIAL_NEURONS = 1000
+# Each size costs a pass several times as much as the last. It is taken if the first one's squared
+# error is more than this ratio to the second's: a layer that gains little from 60 to 250 neurons
+# gains less from there on.
+_SIZES, _WORTH_GROWING = (60, 250, 1000), (1.01, 1.03)
 _SPREAD = 0.3  # of a ReLU neuron's output: about a box's, so that one penalty suits both
 
 
@@ -45,9 +50,13 @@ class _Mix(NamedTuple):
 _MIXES = (_Mix(0.6), _Mix(0.0), _Mix(1.0), _Mix(0.6, steepness=100.0))
 
 
-def adapt(drawn: Features, examples: Sample, classes: Classes | None, seed: int) -> Features:
-    """Return the best layer of the same size as ``drawn``, which may be that one."""
-    sample = _without_a_fifth(examples)
+def adapt(
+    drawn: Features, sample: Sample, classes: Classes | None, seed: int, sizing: bool
+) -> Features:
+    """Return the best layer of the same size as ``drawn``, which may be that one.
+
+    With ``sizing`` it is smaller, where the further neurons would not pay for their time.
+    """
     block = drawn.columns.read(_as_block(sample, classes))
     n_train = len(block) - min(len(block) // 6, 4000)
     varies = drawn.layer.inputs.gain.any() and block.y.any()
@@ -55,27 +64,31 @@ def adapt(drawn: Features, examples: Sample, classes: Classes | None, seed: int)
         return drawn
     rng, n_neurons = np.random.default_rng(seed), drawn.layer.n_neurons
     # Training amplifies the rounding in which BLAS threads differ.
-    with one_core():
+    with one_core(), ThreadPoolExecutor(local_threads()) as threads:
+
+        def errors(layers: list[Layer]) -> Floats:
+            return np.array(
+                list(threads.map(lambda x: _held_out_errors(x, block, n_train), layers))
+            )
+
         pool = _NeuronPool.of(drawn.layer, block, n_train, classes is not None, rng)
-        size = min(n_neurons, _TRIAL_NEURONS)
+        size = min(n_neurons, _SIZES[1] if sizing else _TRIAL_NEURONS)
         boxes = pool.boxes(block[:n_train], size, rng)
         trials = [drawn.layer.keeping(np.arange(n_neurons) < size)]
         trials += [pool.layer(mix, boxes, size, rng)[0] for mix in _MIXES]
-        errors = [_held_out_errors(layer, block, n_train) for layer in trials]
-        if not (winner := _winner(np.array(errors))):
-            return drawn
-        mix = _MIXES[winner - 1]
+        found = errors(trials)
+        winner = _winner(found)
+        mix = _MIXES[max(winner - 1, 0)]
+        if sizing:
+            smaller = errors([pool.layer(mix, boxes, _SIZES[0], rng)[0]]).sum()
+            n_neurons = _SIZES[np.searchsorted(_WORTH_GROWING, smaller / found[winner].sum())]
+        if not winner:
+            return replace(
+                drawn, layer=drawn.layer.keeping(np.arange(drawn.layer.n_neurons) < n_neurons)
+            )
         boxes = pool.boxes(block, min(round(mix.boxes * n_neurons), _TRIAL_NEURONS), rng)
         layer, recipe = pool.layer(mix, boxes, n_neurons, rng)
-    return replace(drawn, layer=layer, recipe=recipe, shaping_rows=ShapingRows(sample.keys, seed))
-
-
-def _without_a_fifth(sample: Sample) -> Sample:
-    """Leave rows unseen to choose alpha on, spread evenly over the target so as to be typical."""
-    order = np.argsort(sample.y if sample.y.ndim == 1 else sample.y[:, 0], kind="stable")
-    kept = np.ones(len(sample), bool)
-    kept[order[2::5]] = False
-    return sample[kept]
+    return Features(layer, recipe, ShapingRows.of(sample.block, seed))
 
 
 def _as_block(sample: Sample, classes: Classes | None) -> Block:

@@ -19,6 +19,7 @@ from daskelm._layer.warp import Warp, heavy_tailed
 from daskelm._rows.block import Block
 
 _NARROW = 250  # inputs; on wider tables warping gained nothing, and single inputs waste neurons
+_FEW_ROWS = 100_000  # up to here, the passes of a full layer cost less than shaping it
 
 
 class LayerBuilder(Protocol):
@@ -79,10 +80,26 @@ class Adaptive(Random):
 
     def build(self, found: Scan | None, columns: Columns, classes: Classes | None) -> Features:
         assert found and found.examples is not None
-        return adapt(super().build(found, columns, classes), found.examples, classes, self.seed)
+        drawn = super().build(found, columns, classes)
+        return adapt(drawn, found.examples, classes, self.seed, self.sizing(found))
+
+    def sizing(self, found: Scan) -> bool:
+        """Whether the layer may be smaller than its options say."""
+        return False
 
 
-def layer_builder(options: LayerOptions, seed: int, frozen: Features | None) -> LayerBuilder:
+class Automatic(Adaptive):
+    """An adaptive layer with only as many neurons as pay for their time."""
+
+    def sizing(self, found: Scan) -> bool:
+        return found.n_rows > _FEW_ROWS
+
+
+def layer_builder(
+    options: LayerOptions, seed: int, frozen: Features | None = None, auto: bool = False
+) -> LayerBuilder:
     if frozen:
         return Frozen(frozen)
-    return (Adaptive if options.weights == "adaptive" else Random)(options, seed)
+    return (Automatic if auto else Adaptive if options.weights == "adaptive" else Random)(
+        options, seed
+    )

@@ -19,6 +19,7 @@ MOST_INDICATORS = 100
 _FEWEST_ROWS = 5  # for a level to get an indicator of its own
 _FEWEST_IDENTIFIERS = 20  # a table shorter than this may well have no repeats
 _MOSTLY_DIFFERENT = 0.9  # the share of different values from which a column is an identifier
+_ALL_DIFFERENT = 0.99  # the same for tiles, which can use an identifier as soon as it repeats
 # Bare numbers that average between 1973 and 2096 may be seconds, as a format 1 store holds times.
 _SECONDS = 1e8, 4e9
 _OTHER_DATES = or_declare("Use pandas.to_datetime", "Give the form, as in --date-format %d/%m/%Y")
@@ -32,7 +33,7 @@ class Level(NamedTuple):
     weight: float
 
 
-def infer_kind(tally: Tally) -> type[Encoder]:
+def infer_kind(tally: Tally, all_levels: bool = False) -> type[Encoder]:
     """The one rule for what a column holds. A column that is none of the kinds is refused."""
     _, numbers, truths, times, words = tally.meanings
     n_present = numbers + truths + times + words
@@ -47,7 +48,8 @@ def infer_kind(tally: Tally) -> type[Encoder]:
             "Give it one type, or leave it out.",
         )
     n_words = int(tally.is_word.sum())
-    if not tally.declared and n_words > max(_MOSTLY_DIFFERENT * n_present, _FEWEST_IDENTIFIERS - 1):
+    different = _ALL_DIFFERENT if all_levels else _MOSTLY_DIFFERENT
+    if not tally.declared and n_words > max(different * n_present, _FEWEST_IDENTIFIERS - 1):
         raise UserError(
             f"Column {tally.name!r} looks like an identifier or free text: {n_words} different "
             f"values in {n_present:.0f} rows.",
@@ -56,9 +58,11 @@ def infer_kind(tally: Tally) -> type[Encoder]:
     return Category
 
 
-def fit_encoder(tally: Tally, gap_share: float, mean: float, row_weight: float) -> Encoder:
-    """``row_weight`` is the weight that counts as one row."""
-    kind = infer_kind(tally)
+def fit_encoder(
+    tally: Tally, gap_share: float, mean: float, row_weight: float, all_levels: bool = False
+) -> Encoder:
+    """``row_weight`` counts as one row. Rare levels are forgotten unless ``all_levels``."""
+    kind = infer_kind(tally, all_levels)
     if issubclass(kind, Numeric):
         huge = tally.texts[np.abs(as_cells(tally.texts).values) >= LARGEST]
         if len(huge):
@@ -69,7 +73,7 @@ def fit_encoder(tally: Tally, gap_share: float, mean: float, row_weight: float) 
     least = np.clip(counts.sum() // 20, 1, _FEWEST_ROWS)
     n_common = min(int(np.sum(counts >= least)), MOST_INDICATORS)
     means = np.add.reduceat(weights, np.arange(min(n_common + 1, len(texts)))) / sum(weights)
-    return Category(texts[:n_common], n_common, means, _matching(tally))
+    return Category(texts if all_levels else texts[:n_common], n_common, means, _matching(tally))
 
 
 def levels(tally: Tally) -> list[Level]:

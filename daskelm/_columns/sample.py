@@ -65,6 +65,13 @@ class Sample:
             {name: np.concatenate([own, other.extra[name]]) for name, own in self.extra.items()},
         ).trimmed()
 
+    def without_a_fifth(self) -> "Sample":
+        """The fifth is spread evenly over the target, so as to be typical."""
+        order = np.argsort(self.y if self.y.ndim == 1 else self.y[:, 0], kind="stable")
+        kept = np.ones(len(self), bool)
+        kept[order[2::5]] = False
+        return self[kept]
+
     def __len__(self) -> int:
         return len(self.keys)
 

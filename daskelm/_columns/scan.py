@@ -19,7 +19,7 @@ from daskelm._columns.targets import Classes
 from daskelm._columns.text import Cells
 from daskelm._errors import UserError
 from daskelm._rows.block import Block, Parts, Sums
-from daskelm._rows.hashing import hash_rows
+from daskelm._rows.hashing import hash_rows, mix
 from daskelm._rows.rows import Rows, count
 
 SAMPLE_ROWS = 4000
@@ -36,6 +36,7 @@ class ScanRequest:
     layer: bool
     classes: bool
     n_examples: int
+    distinct: bool = True  # whether examples are distinct rows, or any rows by their positions
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Scan(Sums):
     examples: Sample | None = None  # distinct in X and y
     classes: Classes | None = None
 
-    def fit_columns(self, columns: Columns) -> Columns:
+    def fit_columns(self, columns: Columns, all_levels: bool) -> Columns:
         """Give each column the encoder of what it holds."""
         assert self.moments is not None
         moments = self.moments
@@ -58,7 +59,7 @@ class Scan(Sums):
         encoders: dict[int, Encoder] = {i: Numeric(gaps[i]) for i in np.flatnonzero(gaps).tolist()}
         ranges = np.array([moments.low, moments.high])
         for i, tally in enumerate(self.tallies.items if self.tallies else ()):
-            encoders[i] = fit_encoder(tally, gaps[i], moments.mean[i], moments.lightest)
+            encoders[i] = fit_encoder(tally, gaps[i], moments.mean[i], moments.lightest, all_levels)
             if isinstance(time := encoders[i], Time) and self.inputs:
                 encoders[i] = replace(
                     time, cycles=supported_cycles(time.read(self.inputs.X.iloc[:, i]))
@@ -106,7 +107,10 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
         inputs = Sample.of(_bounded(SAMPLE_ROWS, X.shape[1]), keys, Block(raw.X, None, weights))
     if request.n_examples:
         size = _bounded(request.n_examples, X.shape[1])
-        examples = Sample.of(size, example_keys(keys, raw.y, request.seed), raw)
+        if request.distinct:
+            examples = Sample.of(size, example_keys(keys, raw.y, request.seed), raw)
+        else:
+            examples = Sample.of(size, mix(raw.positions.astype(np.uint64), request.seed + 2), raw)
     classes = Classes.of(raw.y, weights) if request.classes else None
     return Scan(sizes, len(raw), moments, tallies, inputs, examples, classes)
 

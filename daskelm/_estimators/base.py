@@ -48,6 +48,7 @@ class ELM(BaseEstimator):
         tol: float = 1e-6,
         random_state: Any = None,
         loss: str = "squared_error",
+        tilings: int | str = 0,
     ) -> None:
         self.hidden = hidden
         self.alpha = alpha
@@ -59,6 +60,7 @@ class ELM(BaseEstimator):
         self.tol = tol
         self.random_state = random_state
         self.loss = loss
+        self.tilings = tilings
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the layer and the read-out, on whichever Dask scheduler is active.
@@ -209,17 +211,15 @@ class ELM(BaseEstimator):
     def _settings(self) -> Settings:
         parameters, (layer, frozen) = self.get_params(deep=False), self._layer()
         names = parameters.keys() & {field.name for field in fields(ReadoutOptions)}
+        how: Any = "layer" if layer is self.hidden else "auto" if self.hidden == "auto" else "count"
         return Settings(
             classify=is_classifier(self),
-            hidden="frozen"
-            if frozen
-            else "count"
-            if isinstance(self.hidden, Integral)
-            else "layer",
+            hidden="frozen" if frozen else how,
             layer=layer._options(),
             readout=ReadoutOptions(**{name: parameters[name] for name in names}),
             class_weight=parameters.get("class_weight"),
             random_state=self.random_state,
+            tilings=self.tilings,
         )
 
     def _layer(self) -> tuple[HiddenLayer, bool]:
@@ -227,11 +227,13 @@ class ELM(BaseEstimator):
         layer, frozen = self.hidden, isinstance(self.hidden, FrozenEstimator)
         if isinstance(layer, Integral):
             return HiddenLayer(int(layer)), False
+        if isinstance(layer, str) and layer == "auto":
+            return HiddenLayer(weights="adaptive"), False
         layer = layer.estimator if frozen else layer
         if not isinstance(layer, HiddenLayer):
             raise UserError(
-                "hidden must be a number of neurons, a HiddenLayer, or a FrozenEstimator of a "
-                f"fitted one, not {layer!r}."
+                "hidden must be a number of neurons, 'auto', a HiddenLayer, or a FrozenEstimator "
+                f"of a fitted one, not {layer!r}."
             )
         if frozen:
             check_is_fitted(layer)
@@ -264,6 +266,8 @@ class ELM(BaseEstimator):
         self._fitted = model
         readout, choice, features = model.readout, model.readout.choice, model.features
         self.hidden_ = clone(layer)._adopt(features)
+        if self.hidden == "auto":
+            self.hidden_.set_params(**features.layer.parameters)
         flat = model.classes is None and not model.target_shape
         self.coef_ = (readout.coef[0] if flat else readout.coef).copy()
         self.intercept_ = readout.intercept[0] if flat else readout.intercept.copy()
@@ -272,6 +276,7 @@ class ELM(BaseEstimator):
         self.criterion_, self.solver_ = choice.criterion, readout.solver
         self.n_neurons_, self.feature_importances_ = model.n_neurons, model.relevance
         self.n_iter_, self.n_passes_ = readout.n_iter, model.n_passes
+        self.n_tilings_ = len(model.tiles.tilings) if model.tiles else 0
         self.validation_ = dict(model.validation)
         if model.classes is not None:
             self.classes_ = model.classes.labels

@@ -112,6 +112,7 @@ class ELMClassifier(ClassifierMixin, ELM):
         random_state: Any = None,
         loss: str = "squared_error",
         class_weight: Any = None,
+        tilings: int | str = 0,
     ) -> None:
         super().__init__(
             hidden,
@@ -124,6 +125,7 @@ class ELMClassifier(ClassifierMixin, ELM):
             tol=tol,
             random_state=random_state,
             loss=loss,
+            tilings=tilings,
         )
         self.class_weight = class_weight
 

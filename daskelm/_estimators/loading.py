@@ -31,11 +31,11 @@ def load(path: str | os.PathLike[str]) -> ELMRegressor | ELMClassifier:
     """
     model, settings = read_model(Path(path))
     layer = HiddenLayer(**vars(settings.layer))
-    hidden: HiddenLayer | FrozenEstimator | int = layer
+    hidden: HiddenLayer | FrozenEstimator | int | str = layer
     if settings.hidden == "frozen":
         hidden = FrozenEstimator(layer._adopt(model.features))
-    elif settings.hidden == "count":
-        hidden = settings.layer.n_neurons
+    elif settings.hidden != "layer":
+        hidden = "auto" if settings.hidden == "auto" else settings.layer.n_neurons
     estimator = ELMClassifier(hidden) if settings.classify else ELMRegressor(hidden)
     stored = vars(settings) | vars(settings.readout)
     names = estimator.get_params(deep=False).keys() - {"hidden"}

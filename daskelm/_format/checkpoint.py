@@ -26,9 +26,10 @@ from daskelm._readout.descent import LossSums, RowFactor
 from daskelm._rows.block import Parts
 from daskelm._rows.checkpoint_folder import MANIFEST, UPDATE, checkpoint_folder
 from daskelm._rows.hashing import draw_seed
-from daskelm._rows.journal import Journal, recorded_in
+from daskelm._rows.journal import Journal, Saving, recorded_in
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import n_threads, setting
+from daskelm._tiles.sums import TileSums
 
 VERSION = 2
 _FINGERPRINTS = ("data", "blocks", "hidden")
@@ -43,6 +44,7 @@ _RESULTS = Schema(
            "is_word", "rows", "weights"),
     record("sample", Sample, "size", "keys", "X", "y", "repeats", "weights", "extra"),
     record("drift", Drift, "n_rows", "outside", "unseen", "gaps"),
+    record("tile sums", TileSums, "loss", "gradient", "curvature"),
     record("parts", Parts, "items"),
     record("loss sums", LossSums, "train_loss", "train_weight", "test_loss", "test_weight",
            "gradient", "curvatures"),
@@ -111,8 +113,9 @@ class Checkpoint(Journal):
                 path.unlink()
         return version == VERSION
 
-    def begin(self, label: str, shared: tuple) -> tuple[int, Any]:
-        super().begin(label, shared)
+    def begin(self, label: str, shared: tuple, n_blocks: int, saving: Saving) -> tuple[int, Any]:
+        super().begin(label, shared, n_blocks, saving)
+        self._saving = saving
         self._path = self._folder / f"pass-{self.n_passes:05d}-{label}.npz"
         # What a pass is asked depends on local arithmetic. Should another machine round its way
         # to a different question, the saved answer is not used.
@@ -123,13 +126,17 @@ class Checkpoint(Journal):
             if len(saved["question"]) == len(arrays) and np.allclose(
                 saved["question"], self._question, _SAME_QUESTION, 0, equal_nan=True
             ):
-                return saved["done"], _RESULTS.from_document(saved["result"])
+                done = n_blocks if saving == "whole" else saved["done"]
+                return done, _RESULTS.from_document(saved["result"])
         return 0, None
 
-    def wave(self, n_blocks: int) -> int:
-        return setting("checkpoint-blocks") * n_threads()
+    def wave(self) -> int:
+        in_waves = self._saving == "waves"
+        return setting("checkpoint-blocks") * n_threads() if in_waves else super().wave()
 
     def record(self, done: int, result: Any) -> None:
+        if self._saving == "never":
+            return
         content = {"question": self._question, "done": done, "result": _RESULTS.to_document(result)}
         archive.write(self._path, "checkpoint", VERSION, content)
 

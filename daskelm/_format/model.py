@@ -21,6 +21,8 @@ from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Choice, Readout
 from daskelm._readout.summaries import Gram, RowSummary, Triangle
+from daskelm._tiles.axes import Axis
+from daskelm._tiles.tilings import Tiles, Tilings
 from daskelm._validation.shaping_rows import ShapingRows
 
 VERSION = 2
@@ -36,13 +38,13 @@ SUMMARIES = (
 CLASSES = record("classes", Classes, "labels", "weights")
 SCHEMA = Schema(
     record("settings", Settings, "classify", "hidden", "layer", "readout", "class_weight",
-           "random_state"),
+           "random_state", "tilings"),
     record("layer options", LayerOptions, "n_neurons", "weights", "activation", "scale",
            "include_linear", "missing", "dtype", "random_state"),
     record("readout options", ReadoutOptions, "alpha", "l1_ratio", "criterion", "neuron_step",
            "solver", "max_iter", "tol", "loss"),
     record("model", Model, "features", "readout", "loss", "classes", "target_shape",
-           "target_names", "n_rows", "n_passes", "inverse_temperature", "validation"),
+           "target_names", "n_rows", "n_passes", "inverse_temperature", "validation", "tiles"),
     Record("loss", Loss, {"name": "name"}, make_loss),
     record("features", Features, "layer", "recipe", "shaping_rows"),
     record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
@@ -55,6 +57,9 @@ SCHEMA = Schema(
     record("layer", Layer, "inputs", "neurons", "linear", "dtype", "warp"),
     record("neurons", Neurons, "activation", "weights", "bias", "decay", "faces"),
     record("warp", Warp, "inputs", "median", "gain", "mean", "deviation"),
+    record("tiles", Tiles, "axes", "tilings", "weights", "unit"),
+    record("axis", Axis, "column", "part", "n_codes", "gap", "edges"),
+    record("tilings", Tilings, "cuts", "masks", "starts"),
     record("shaping rows", ShapingRows, "keys", "seed"),
     record("readout", Readout, "coef", "intercept", "choice", "solver", "width", "n_iter",
            "summary"),

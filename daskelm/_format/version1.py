@@ -37,7 +37,10 @@ def migrate(document: Document) -> Document:
     inputs = features["layer"]["inputs"]
     inputs["columns"] = _columns(features.pop("columns"), inputs)
     loss = {"type": "loss", "name": settings["readout"]["loss"]}
-    return {"model": model | {"loss": loss, "validation": _NOTHING}, "settings": settings}
+    return {
+        "model": model | {"loss": loss, "validation": _NOTHING, "tiles": None},
+        "settings": settings,
+    }
 
 
 def retag(node: Any) -> Document:
@@ -118,4 +121,5 @@ def _settings(content: dict[str, Document]) -> Document:
         "class_weight": readout.pop("class_weight", None),
         "random_state": readout.pop("random_state"),
         "readout": readout,
+        "tilings": 0,
     }

@@ -1,6 +1,6 @@
 """The fitted hidden layer: rows in, H out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -49,6 +49,11 @@ class Layer:
     @property
     def width(self) -> int:
         return self.n_linear + self.n_neurons
+
+    @property
+    def parameters(self) -> dict[str, int | str]:
+        """Those of its options that an automatic layer settles itself."""
+        return {"n_neurons": self.n_neurons, "dtype": self.dtype}
 
     @property
     def dense_width(self) -> int:
@@ -136,6 +141,7 @@ class Predictor:
     layer: Layer
     coef: Floats
     intercept: Floats
+    tiles: Callable[[Matrix], Floats] | None = None  # their part of the scores
 
     @classmethod
     def of(cls, layer: Layer, coef: Floats, intercept: Floats) -> "Predictor":
@@ -154,4 +160,6 @@ class Predictor:
             raise UserError(
                 "A row lies so far outside the training range that its score overflows."
             )
+        if self.tiles is not None:
+            scores += self.tiles(X)
         return scores + self.intercept

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from daskelm._builders.adaptive import ADAPTIVE_ROWS
 from daskelm._builders.builders import layer_builder
 from daskelm._columns.targets import Labelling
 from daskelm._errors import OptionError
@@ -12,6 +13,7 @@ from daskelm._model.held_out import held_out
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
+from daskelm._model.tiled import fit_tiles, uses_tiles
 from daskelm._readout.choose import choose_solver
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Readout
@@ -19,39 +21,61 @@ from daskelm._readout.summarise import LARGEST_SVD
 from daskelm._rows.hashing import draw_seed
 from daskelm._rows.journal import current_journal
 from daskelm._rows.rows import Rows
+from daskelm._tiles.plan import MOST_HELD_OUT, require_tile_memory
+from daskelm._validation.splitters import Holdout, KFold, Splitter
 
 
 def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = None) -> Model:
     """Train a model, on a ``frozen`` layer if one is given."""
     options, own_seed = settings.readout, settings.layer.random_state
     layer_seed = seed if own_seed is None else draw_seed(own_seed)
-    builder = layer_builder(settings.layer, layer_seed, frozen)
+    builder = layer_builder(settings.layer, layer_seed, frozen, auto=settings.hidden == "auto")
+    # Tiles draw rows by position, which takes a pass only if nothing has counted them.
+    rows = rows.numbered() if settings.tilings else rows
     table = TrainingTable.of(rows, settings.layer, settings.labelling, frozen)
     refuse_early(table, settings, frozen)
 
     # One pass: the kinds of column, the classes, and a sample of the rows.
-    table = table.scanned(builder.n_examples, layer_seed)
+    tiled = uses_tiles(settings, table)
+    table = table.scanned(ADAPTIVE_ROWS if tiled else builder.n_examples, layer_seed, tiled)
     refuse_early(table, settings, frozen)
+    splitter = choose_splitter(table, settings, seed)
 
     # No pass: the layer comes from that sample.
-    features = builder.build(table.found, table.columns, table.classes)
+    features = builder.build(
+        table.shaping(splitter if uses_tiles(settings, table) else None),
+        table.columns,
+        table.classes,
+    )
+
+    if uses_tiles(settings, table):
+        # Two passes for the dense part and the codes, and then one for each step of the tiles.
+        assert splitter is not None
+        readout, tiles, held = fit_tiles(table, features, settings, splitter, seed)
+        return assess(replace(assemble(table, features, readout, options), tiles=tiles), held)
 
     # One pass, and only if nothing has counted the rows and the solver must know them.
-    if options.validation == "kfold" or features.layer.width > LARGEST_SVD:
+    if splitter or features.layer.width > LARGEST_SVD:
         table = replace(table, rows=table.rows.counted())
 
     # The solver's passes: for ridge, the summary and then the leave-one-out errors.
-    solver = choose_solver(options, table.size(features), seed)
+    solver = choose_solver(options, table.size(features), splitter)
     readout = solver.fit(table.encoded(features), features.layer)
-    return assemble(table, features, readout, options)
+    return assessed(assemble(table, features, readout, options), table)
+
+
+def choose_splitter(table: TrainingTable, settings: Settings, seed: int) -> Splitter | None:
+    if uses_tiles(settings, table):
+        return Holdout(seed=seed, period=max((table.n_rows or 0) // MOST_HELD_OUT, 5))
+    return KFold(seed=seed) if settings.readout.validation == "kfold" else None
 
 
 def fit_layer(rows: Rows, options: LayerOptions, labelling: Labelling | None) -> Features:
     """Fit a layer alone, in one pass."""
     seed = draw_seed(options.random_state)
-    builder = layer_builder(options, seed, None)
+    builder = layer_builder(options, seed)
     table = TrainingTable.of(rows, options, labelling, None).scanned(builder.n_examples, seed)
-    return builder.build(table.found, table.columns, table.classes)
+    return builder.build(table.shaping(None), table.columns, table.classes)
 
 
 def refuse_early(table: TrainingTable, settings: Settings, frozen: Features | None) -> None:
@@ -62,14 +86,17 @@ def refuse_early(table: TrainingTable, settings: Settings, frozen: Features | No
             "`criterion='gcv'` cannot leave out the rows that an adaptive layer has seen. "
             "Use `criterion='loo'`."
         )
-    choose_solver(settings.readout, table.least_size(settings.layer))
+    size = table.least_size(settings.layer)
+    if uses_tiles(settings, table):
+        require_tile_memory(size, table.columns, settings.tilings)
+    else:
+        choose_solver(settings.readout, size)
 
 
 def assemble(
     table: TrainingTable, features: Features, readout: Readout, options: ReadoutOptions
 ) -> Model:
-    """The model of a read-out. The scan's sample tells how good it is."""
-    model = Model(
+    return Model(
         features,
         readout.require_finite(),
         options.objective,
@@ -79,6 +106,10 @@ def assemble(
         n_rows=readout.summary.n_rows if readout.summary else table.n_rows or 0,
         n_passes=current_journal().n_passes,
     )
-    examples = table.found.examples if table.found else None
-    model = model if examples is None else assess(model, held_out(model, examples))
-    return replace(model, readout=replace(readout, folds=None))
+
+
+def assessed(model: Model, table: TrainingTable) -> Model:
+    """With what the scan's sample tells of how good it is."""
+    if table.found and table.found.examples is not None:
+        model = assess(model, held_out(model, table.found.examples))
+    return replace(model, readout=replace(model.readout, folds=None))

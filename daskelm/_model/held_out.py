@@ -10,15 +10,13 @@ from daskelm._columns.targets import class_codes
 from daskelm._layer.layer import Predictor
 from daskelm._model.model import Model
 from daskelm._readout.readout import Folds
-from daskelm._readout.spectrum import decompose
+from daskelm._readout.spectrum import AMPLE_ROWS, decompose
 from daskelm._readout.summaries import RowSummary, Summary
 from daskelm._rows.block import Block
 from daskelm._validation.shaping_rows import may_judge
 from daskelm._validation.splitters import segments
 
 HELD_OUT_ROWS = 10_000  # which measure an error to a per cent or two
-# With this many rows per column of H, leverages are about a per cent, and their mean serves.
-AMPLE_ROWS = 100
 _LEAST_SLACK = 1e-8  # of 1 - leverage; below it the fit passes through the row
 _BATCH_ROWS = 1024
 

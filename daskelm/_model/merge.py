@@ -17,7 +17,7 @@ from daskelm._columns.scan import require_rows
 from daskelm._columns.targets import Classes, join_labels, matched_targets
 from daskelm._errors import Remedy, UserError
 from daskelm._layer.layer import Layer
-from daskelm._model.fit import assemble
+from daskelm._model.fit import assemble, assessed
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
@@ -35,6 +35,12 @@ from daskelm._rows.rows import Rows
 
 def check_mergeable(settings: Settings) -> None:
     options, labelling = settings.readout, settings.labelling
+    if settings.tilings:
+        raise UserError(
+            "A model with tiles cannot update or merge: no summary of its rows is smaller than "
+            "they are.",
+            "Fit on all rows, or use `tilings=0`.",
+        )
     if options.iterative:
         raise UserError(
             "Only squared loss with solver='auto', 'gram' or 'qr' keeps the summary that updating "
@@ -77,7 +83,7 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
             f"{'. '.join(lines)}. If that matters, fit on all rows.",
             stacklevel=4,
         )
-    new = assemble(table, features, _solve(summary, options), options)
+    new = assessed(assemble(table, features, _solve(summary, options), options), table)
     share = old.total_weight / summary.total_weight
     inverse_temperature = model.inverse_temperature**share * new.inverse_temperature ** (1 - share)
     return replace(

@@ -12,6 +12,7 @@ from daskelm._losses.base import Loss
 from daskelm._readout.readout import Readout
 from daskelm._readout.spectrum import Spectrum, leading_columns
 from daskelm._rows.rows import Rows
+from daskelm._tiles.tilings import Tiles
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Model:
     n_passes: int
     inverse_temperature: float = 1.0  # multiplies a classifier's scores before the softmax
     validation: dict[str, float] = field(default_factory=dict)  # held-out metrics
+    tiles: Tiles | None = None
 
     def for_prediction(self) -> "Model":
         """Without its summary, which is too large to send to workers for nothing."""
@@ -54,13 +56,14 @@ class Model:
 
     @cached_property
     def predictor(self) -> Predictor:
-        return Predictor.of(self.features.layer, self.readout.coef, self.readout.intercept)
+        dense = Predictor.of(self.features.layer, self.readout.coef, self.readout.intercept)
+        return replace(dense, tiles=self.tiles)
 
     @cached_property
     def spectrum(self) -> Spectrum:
         if self.readout.summary is None or self.readout.choice.l1_ratio:
             raise UserError(
                 "Leverages are exact only for squared loss with l1_ratio=0, fitted by a solver "
-                "that keeps a summary of the rows: 'auto', 'gram' or 'qr'."
+                "that keeps a summary of the rows ('auto', 'gram' or 'qr'), and without tiles."
             )
         return leading_columns(self.readout.summary, self.readout.width)

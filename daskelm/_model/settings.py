@@ -11,17 +11,20 @@ from daskelm._errors import OptionError
 from daskelm._layer.options import LayerOptions
 from daskelm._readout.options import ReadoutOptions
 
+MOST_TILINGS = 4096
+
 
 @dataclass(frozen=True)
 class Settings:
-    """``hidden`` says how the layer was given: by its size, its options, or already fitted."""
+    """``hidden`` says how the layer was given: by its size, its options, fitted, or not at all."""
 
     classify: bool
-    hidden: Literal["count", "layer", "frozen"] = "layer"
+    hidden: Literal["count", "layer", "frozen", "auto"] = "layer"
     layer: LayerOptions = field(default_factory=LayerOptions)
     readout: ReadoutOptions = field(default_factory=ReadoutOptions)
     class_weight: Any = None
     random_state: Any = None
+    tilings: Any = 0
     known_classes: Any = None  # labels that exist although the rows may lack them; not stored
 
     def __post_init__(self) -> None:
@@ -37,6 +40,28 @@ class Settings:
                 "`class_weight` must be None, 'balanced' or a dict of weights that are not "
                 f"negative, not {weights!r}."
             )
+
+        self._check_tilings()
+
+    def _check_tilings(self) -> None:
+        tilings, options = self.tilings, self.readout
+        whole = (
+            is_real(tilings) and isinstance(tilings, Integral) and 0 <= int(tilings) <= MOST_TILINGS
+        )
+        if not (whole or (isinstance(tilings, str) and tilings == "auto")):
+            raise OptionError(
+                f"`tilings` must be 'auto' or a whole number from 0 to {MOST_TILINGS}, "
+                f"not {tilings!r}."
+            )
+        refused = {
+            "l1_ratio": options.ratios.any() and "conjugate gradients take no L1 term",
+            "neuron_step": options.neuron_step and "no exact leave-one-out error exists",
+            "criterion": options.criterion != "auto" and "they are tuned on held-out rows",
+            "solver": options.solver != "auto" and "they have a solver of their own",
+        }
+        for name, reason in refused.items():
+            if tilings and reason:
+                raise OptionError(f"`{name}` does not work with tiles: {reason}. Use `tilings=0`.")
 
     @property
     def task(self) -> str:

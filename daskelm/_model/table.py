@@ -1,6 +1,6 @@
 """From rows as they come to rows that a solver can read: the scan, and the layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse as sp
@@ -15,6 +15,7 @@ from daskelm._layer.options import LayerOptions
 from daskelm._model.held_out import HELD_OUT_ROWS
 from daskelm._readout.solver import Size
 from daskelm._rows.rows import Rows
+from daskelm._validation.splitters import Splitter, segments
 
 
 @dataclass(frozen=True)
@@ -39,24 +40,43 @@ class TrainingTable:
             return cls(frozen.columns.matched(rows), frozen.columns, True, labelling)
         return cls(rows, Columns.of(rows, options.missing == "impute"), False, labelling)
 
-    def scanned(self, n_examples: int, seed: int) -> "TrainingTable":
-        """After one pass, unless the columns are fitted and there are no classes to find."""
+    def scanned(self, n_examples: int, seed: int, tiles: bool = False) -> "TrainingTable":
+        """After one pass, unless the columns are fitted and nothing else is wanted."""
         labelling, fitted = self.labelling, self.fitted_columns
-        if fitted and not labelling:
+        if fitted and not (labelling or n_examples):
             return self
         n_examples = n_examples or (0 if self.rows.target_shape is None else HELD_OUT_ROWS)
-        request = ScanRequest(self.columns, seed, not fitted, bool(labelling), n_examples)
+        request = ScanRequest(
+            self.columns, seed, not fitted, bool(labelling), n_examples, not tiles
+        )
         found = scan(self.rows, request)
-        columns = self.columns if fitted else found.fit_columns(self.columns)
+        columns = self.columns if fitted else found.fit_columns(self.columns, all_levels=tiles)
         classes = labelling.classes(found.classes) if labelling and found.classes else None
         return TrainingTable(
             self.rows.with_sizes(found.sizes), columns, True, labelling, classes, found
         )
 
-    def encoded(self, features: Features) -> Rows:
-        """The rows as matrices of numbers and of targets, for the read-out's passes."""
+    def shaping(self, splitter: Splitter | None) -> Scan | None:
+        """The scan with only those examples that may shape a layer, the ones to tune it on last.
+
+        Without a splitter, a fifth of them is left unseen instead, to choose the penalty on.
+        """
+        found = self.found
+        if found is None or (examples := found.examples) is None:
+            return found
+        if splitter is None:
+            return replace(found, examples=examples.without_a_fifth())
+        segment = segments(splitter.assign(examples.block))
+        order = np.argsort(segment, kind="stable")
+        return replace(found, examples=examples[order[splitter.splits[0].train[segment[order]]]])
+
+    def encoded(self, features: Features, mark: bool = True) -> Rows:
+        """The rows as matrices of numbers and of targets, for the read-out's passes.
+
+        With ``mark``, rows that shaped the layer are marked, so that they judge nothing.
+        """
         rows = self.rows
-        if features.shaping_rows is not None:
+        if features.shaping_rows is not None and mark:
             rows = rows.apply(features.shaping_rows.mark)
         rows = features.read(rows).with_outputs(self.n_outputs)
         rows = rows.apply(targets.class_codes, self.classes) if self.classes else rows

@@ -5,14 +5,14 @@ from daskelm._readout.iterative import Apg, Newton
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.ridge import Ridge
 from daskelm._readout.solver import Size, Solver
-from daskelm._validation.splitters import KFold
+from daskelm._validation.splitters import KFold, Splitter
 
 _SOLVERS: tuple[type[Solver], ...] = (Ridge, ElasticNet, Apg, Newton)  # the quickest first
 
 
-def choose_solver(options: ReadoutOptions, size: Size, seed: int = 0) -> Solver:
-    """The solver for a problem, which must fit in memory. ``seed`` is that of the folds."""
-    splitter = KFold(seed=seed) if options.validation == "kfold" else None
+def choose_solver(options: ReadoutOptions, size: Size, splitter: Splitter | None = None) -> Solver:
+    """The solver for a problem, which must fit in memory. Five folds are the default splitter."""
+    splitter = (splitter or KFold()) if options.validation == "kfold" else None
     solver = next(kind for kind in _SOLVERS if kind.supports(options))(options, size, splitter)
     solver.require_memory()
     return solver

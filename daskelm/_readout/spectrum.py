@@ -10,6 +10,8 @@ from daskelm._arrays import Floats, Stacked, spans
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
 
 _EPS = float(np.finfo(float).eps)
+# With this many rows per column of H, leverages are about a per cent, and their mean serves.
+AMPLE_ROWS = 100
 MOST_SOLUTIONS = 1024  # alphas times outputs; as columns beside H, they take about as much room
 
 
@@ -55,6 +57,11 @@ class Spectrum:
         """The weights, a row per output, and the intercepts."""
         coef = self.coef(np.array([alpha]))[:, 0].T
         return coef, self.target_mean - coef @ self.mean
+
+    def squared_errors(self, test: Summary, alphas: Floats) -> Floats:
+        """Each alpha's weighted sum of squared errors on other rows, averaged over the outputs."""
+        test = test.gram() if isinstance(test, Triangle) else test
+        return np.array([test.squared_error(*self.readout(alpha)) for alpha in alphas])
 
     def gcv(self, alphas: Floats) -> Floats:
         """Generalised cross-validation: leave-one-out error if all leverages were equal."""

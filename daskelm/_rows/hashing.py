@@ -21,6 +21,11 @@ def mix(keys: Ints, seed: int) -> Ints:
     return keys ^ (keys >> 31)
 
 
+def uniform(positions: Ints, seed: int) -> Floats:
+    """A number from 0 to 1 for each position."""
+    return mix(positions.astype(np.uint64), seed) / 2.0**64
+
+
 def hash_rows(X: Matrix, seed: int) -> Ints:
     """Hash each row's values, alike for dense and sparse storage."""
     factors = mix(np.arange(X.shape[1], dtype=np.uint64), seed) | np.uint64(1)

@@ -7,11 +7,14 @@ again, and takes each reduction's result, whole or partial, from the record.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
 from daskelm._arrays import Floats
 from daskelm._errors import UserError
 from daskelm._rows.checksums import agree
+
+# When a checkpoint saves a pass: every few blocks, at its end, or not at all.
+Saving = Literal["waves", "whole", "never"]
 
 
 class Journal:
@@ -30,14 +33,15 @@ class Journal:
                     "while a fit runs, and persist a collection that is random or unordered."
                 )
 
-    def begin(self, label: str, shared: tuple) -> tuple[int, Any]:
+    def begin(self, label: str, shared: tuple, n_blocks: int, saving: Saving) -> tuple[int, Any]:
         """Start a pass. Returns how many of its blocks are done already, and their sum."""
         self.n_passes += 1
+        self._n_blocks = n_blocks
         return 0, None
 
-    def wave(self, n_blocks: int) -> int:
+    def wave(self) -> int:
         """How many blocks to do before the next `record`."""
-        return n_blocks
+        return self._n_blocks
 
     def record(self, done: int, result: Any) -> None:
         """Note the sum of the first ``done`` blocks."""

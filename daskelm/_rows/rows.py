@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +18,7 @@ from daskelm._errors import UserError
 from daskelm._rows import progress
 from daskelm._rows.alignment import align
 from daskelm._rows.block import Block, total
-from daskelm._rows.journal import current_journal
+from daskelm._rows.journal import Saving, current_journal
 from daskelm._rows.operands import as_operands
 from daskelm._rows.runtime import n_threads, setting, shared_cores
 from daskelm._rows.tasks import Job, Partial, Step, add_partials, partial_result, visit
@@ -44,6 +45,7 @@ class Rows:
     opaque: bool = False  # whether the content may change unseen by ``identity``
     target_names: tuple[str, ...] = ()
     text_names: bool = True  # whether the names were text, and not spelled out by us
+    saving: Saving = "waves"
     graph: dict = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
 
@@ -107,6 +109,11 @@ class Rows:
         """The same rows with known sizes, at the price of a pass if they were unknown."""
         return self if self.sizes is not None else self.with_sizes(self.reduce("count", count))
 
+    def numbered(self) -> "Rows":
+        """Have each row carry its position as it comes, whatever later steps drop."""
+        rows = replace(self, steps=()).counted()
+        return replace(rows, steps=((_number, (np.cumsum([0, *(rows.sizes or ())]),)), *self.steps))
+
     def with_sizes(self, counts: Sequence[tuple[int, int]] | None) -> "Rows":
         sizes = dict(counts or ())
         return replace(self, sizes=[sizes.get(index, 0) for index in range(len(self.parts))])
@@ -115,18 +122,29 @@ class Rows:
         """Add up ``kernel(block, *shared)`` over the non-empty blocks, in a fixed tree."""
         n_parts, name = len(self.parts), f"elm-{label}-{uuid.uuid4().hex}"
         journal = current_journal()
-        done, result = journal.begin(label, shared)
+        done, result = journal.begin(label, shared, n_parts, self.saving)
         if done == n_parts:
             return result
         with progress.watching(name, label, n_parts, done) as watched:
             job = replace(self._job(kernel, shared, name if watched else None), witness=self.opaque)
             while done < n_parts:
-                wave = range(done, min(done + journal.wave(n_parts), n_parts))
+                wave = range(done, min(done + journal.wave(), n_parts))
                 added = self._sum(label, job, wave)
                 journal.compare(id(self.parts), added.checksums)
                 result, done = total(result, added.value), wave.stop
                 journal.record(done, result)
         return result
+
+    @contextmanager
+    def leaves(
+        self, label: str, kernel: Callable[..., Any], *shared: Any
+    ) -> Iterator[tuple[dict, list[tuple]]]:
+        """A pass's graph and the key of each block's `Partial`, to compute within this context."""
+        n_parts, name = len(self.parts), f"elm-{label}-{uuid.uuid4().hex}"
+        current_journal().begin(label, shared, n_parts, "never")
+        with progress.watching(name, label, n_parts, 0) as watched:
+            job = self._job(kernel, shared, name if watched else None)
+            yield self._leaves(label, job, range(n_parts))
 
     def stream(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Iterator[Any]:
         """Yield ``kernel(block, *shared)`` for the non-empty blocks in order, a few at a time."""
@@ -211,6 +229,10 @@ def _target_names(y: Any) -> tuple[str, ...]:
 
 def _digest(block: Block) -> tuple[str]:
     return (tokenize(block.X, block.y, block.sample_weight),)
+
+
+def _number(block: Block, starts: np.ndarray) -> Block:
+    return block.with_extra("position", starts[block.index] + np.arange(len(block)))
 
 
 def _stack(results: Iterable[Matrix]) -> Matrix:

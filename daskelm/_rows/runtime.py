@@ -49,6 +49,11 @@ def n_threads() -> int:
     """How many tasks run at once."""
     if (client := active_client()) is not None:
         return max(sum(client.nthreads().values()), 1)
+    return local_threads()
+
+
+def local_threads() -> int:
+    """How many threads this process may use for work of its own."""
     if dask.base.get_scheduler() is dask.local.get_sync:
         return 1
     return dask.config.get("num_workers", None) or CPU_COUNT

@@ -18,13 +18,20 @@ class ShapingRows:
     keys: Ints
     seed: int
 
+    @classmethod
+    def of(cls, rows: Block, seed: int) -> "ShapingRows":
+        return cls(np.unique(_keys(rows.X, rows.y, seed)), seed)
+
     def holds(self, X: Any, y: np.ndarray) -> Bools:
-        X_keys = hash_rows(fingerprints(X), self.seed)
-        keys = example_keys(X_keys, y, self.seed)
+        keys = _keys(X, y, self.seed)
         return self.keys.take(np.searchsorted(self.keys, keys), mode="clip") == keys
 
     def mark(self, block: Block) -> Block:
         return block.with_extra("may judge", ~self.holds(block.X, block.y))
+
+
+def _keys(X: Any, y: np.ndarray, seed: int) -> Ints:
+    return example_keys(hash_rows(fingerprints(X), seed), y, seed)
 
 
 def may_judge(block: Block) -> Bools:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class Splitter(ABC):
     """
 
     single: bool = False
+    dependent: ClassVar[bool] = False  # whether the rows of a segment tell about each other
 
     @property
     @abstractmethod
@@ -88,9 +89,28 @@ class KFold(Splitter):
         return "holdout" if self.single else "kfold"
 
     def _segments(self, block: Block) -> Ints:
-        positions = block.positions.astype(np.uint64)
-        offsets = mix(positions // self.n_folds, self.seed) % self.n_folds
-        return ((positions + offsets) % self.n_folds).astype(np.int8)
+        return _folds(block, self.n_folds, self.seed)
 
     def _splits(self) -> list[Split]:
         return [Split(~held, held) for held in np.eye(self.n_folds, dtype=bool)]
+
+
+@dataclass(frozen=True)
+class Holdout(Splitter):
+    """One row in each run of ``period`` is held out."""
+
+    seed: int = 0
+    period: int = 5
+    criterion = "holdout"
+
+    def _segments(self, block: Block) -> Ints:
+        return (_folds(block, self.period, self.seed) == 0).astype(np.int8)
+
+    def _splits(self) -> list[Split]:
+        return [Split(np.array([True, False]), np.array([False, True]))]
+
+
+def _folds(block: Block, n_folds: int, seed: int) -> Ints:
+    positions = block.positions.astype(np.uint64)
+    offsets = mix(positions // n_folds, seed) % n_folds
+    return ((positions + offsets) % n_folds).astype(np.int64)

@@ -9,7 +9,7 @@ from daskelm._columns.calendar import PARTS
 @pytest.mark.parametrize("weekly", ["wave", "weekend"])
 def test_daily_and_weekly_cycles_are_learned(weekly):
     times = pd.date_range("2024-01-01", periods=4000, freq="h")
-    week = np.sin(np.arange(4000) * 2 * np.pi / 168) if weekly == "wave" else times.dayofweek >= 5
+    week = np.sin(np.arange(4000) * 2 * np.pi / 168) if weekly == "wave" else times.day_of_week >= 5
     y = np.sin(times.hour.to_numpy() * 2 * np.pi / 24) + week
     frame, test = pd.DataFrame({"when": times}), np.random.default_rng(0).random(4000) < 0.2
     model = ELMRegressor(300, random_state=0).fit(frame[~test], y[~test])
@@ -38,7 +38,7 @@ def test_only_cycles_that_the_times_can_show_are_inputs(step, count, cycles):
 def test_parts_are_those_of_the_calendar():
     seconds = np.random.default_rng(0).integers(-(10**9), 4 * 10**9, 500).astype(float)
     times = pd.to_datetime(seconds, unit="s")
-    np.testing.assert_array_equal(PARTS["weekday"](seconds), times.dayofweek)
+    np.testing.assert_array_equal(PARTS["weekday"](seconds), times.day_of_week)
     np.testing.assert_array_equal(
         PARTS["time of year"](seconds), 31 * (times.month - 1) + times.day - 1
     )

@@ -1,0 +1,106 @@
+"""From a table's numbers to the compact codes that tilings cut."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from daskelm._arrays import Floats, Ints, Matrix, dense
+from daskelm._columns.calendar import PARTS
+from daskelm._columns.columns import Columns
+from daskelm._columns.encoders import Category, Encoder, Time
+
+_MOST_RANKS = 2**14
+MOST_COLUMNS = 64  # tiles gain nothing from many weak columns, which the dense layer carries
+_MOST_BINS = 4096  # whole numbers with more values than a tiling has bins may be identifiers
+_IDENTIFIER_CODES = 2**17 - 1  # a prime, and the most that a tiling's 32-bit arithmetic takes
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One way to read a column, as codes below ``n_codes``, and ``gap`` for a gap.
+
+    ==========  ===================================================================================
+    value       the rank among sampled values: how many ``edges`` lie below it
+    level       a category's level plus one, so that an unseen level is zero
+    identifier  a whole number as a level: its remainder by ``n_codes - 1``, plus one
+    ==========  ===================================================================================
+
+    Any other ``part`` is one of the calendar, and is ranked like a value.
+    """
+
+    column: int
+    part: str
+    n_codes: int
+    gap: int = 0
+    edges: Floats | None = None
+
+    @classmethod
+    def ranked(cls, column: int, part: str, sample: Floats) -> "Axis":
+        present = np.sort(sample[~np.isnan(sample)])
+        values = np.unique(present[:: -(-len(present) // _MOST_RANKS) or 1])
+        edges = values[:-1] + np.diff(values) / 2
+        # Known gaps lie far from every value. A gap that the sample never had counts as the median.
+        if len(present) == len(sample):
+            gap = int(np.searchsorted(edges, present[len(present) // 2]))
+        else:
+            gap = 2 * len(values)
+        return cls(column, part, len(values), gap, edges)
+
+    @property
+    def top(self) -> int:
+        return max(self.n_codes - 1, self.gap)
+
+    def encode(self, values: Floats, out: Ints) -> None:
+        from daskelm._tiles.kernels import rank
+
+        if self.edges is not None:
+            values = PARTS[self.part](values) if self.part in PARTS else values
+            rank(np.ascontiguousarray(values, float), self.edges, self.gap, out)
+        else:
+            places = values % (self.n_codes - 1) if self.part == "identifier" else values
+            out[:] = np.nan_to_num(places + 1)
+        np.minimum(out, self.top, out=out)  # the kernels rely on it
+
+
+def encode(axes: Sequence[Axis], X: Matrix) -> Ints:
+    """The codes, a row per axis."""
+    codes = np.empty((len(axes), X.shape[0]), np.uint32)
+    for axis, out in zip(axes, codes, strict=True):
+        axis.encode(_column(X, axis.column), out)
+    return codes
+
+
+def fit_axes(
+    columns: Columns, X: Matrix, relevance: Floats, passing: Collection[int] = ()
+) -> tuple[Axis, ...]:
+    """The axes that vary in a sample of rows.
+
+    Of a wide table, the categories and times come first, and then the most relevant columns. The
+    values of ``passing`` columns will not recur, so only their cycles are of use.
+    """
+    rich = [i for i, encoder in columns.encoders.items() if isinstance(encoder, Category | Time)]
+    priority = relevance.astype(np.float32) + np.isin(np.arange(columns.count), rich)
+    chosen = np.sort(np.argsort(-priority, kind="stable")[:MOST_COLUMNS]).tolist()
+    axes = (a for i in chosen for a in _axes(i, columns[i], _column(X, i), i in passing))
+    return tuple(axis for axis in axes if axis.top > (axis.edges is None))
+
+
+def _axes(column: int, encoder: Encoder, sample: Floats, passing: bool) -> Iterator[Axis]:
+    if isinstance(encoder, Category):
+        yield Axis(column, "level", len(encoder.levels) + 1)
+        return
+    if not passing:
+        yield (value := Axis.ranked(column, "value", sample))
+    if isinstance(encoder, Time):
+        for part in encoder.cycles if passing else PARTS:
+            yield Axis.ranked(column, part, PARTS[part](sample))
+    elif not passing and value.n_codes > _MOST_BINS and not np.nansum(sample % 1):
+        span = np.nanmax(sample) - np.nanmin(sample)
+        yield Axis(column, "identifier", 1 + int(min(2 * span, _IDENTIFIER_CODES)))
+
+
+def _column(X: Matrix, index: int) -> Floats:
+    return np.asarray(
+        X[:, index] if isinstance(X, np.ndarray) else dense(X[:, [index]])[:, 0], float
+    )

@@ -1,0 +1,117 @@
+"""How many rows each stage of a fit with tiles takes, and what the whole will cost."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from daskelm._columns.calendar import PARTS
+from daskelm._columns.columns import Columns
+from daskelm._columns.encoders import Time
+from daskelm._readout.options import ReadoutOptions
+from daskelm._readout.ridge import Ridge
+from daskelm._readout.solver import Cost, Size, streaming_bytes
+from daskelm._rows.runtime import require_memory
+from daskelm._tiles.axes import MOST_COLUMNS
+from daskelm._validation.splitters import Holdout
+
+MOST_OUTPUTS = 100  # beyond this, a tiling's share of the weights is a few dozen tiles
+FEWEST_ROWS = 250  # for "auto": with fewer, held-out rows cannot tell whether tiles help
+MOST_HELD_OUT = 50_000
+# Rows on which tilings are chosen. A million with 16 candidates were no better than half with 32.
+_SAMPLE_ROWS = 250_000
+_SAMPLE_BYTES = 2**27
+_HELD_OUT_BYTES = 2**25
+_FEWEST_SAMPLED = 2000
+_ROWS_PER_COLUMN = 250  # of H; the dense error is then within 0.2% of that from all rows
+_MOST_TILES = 2**16  # in a tiling, so that its weights stay in the second-level cache
+_FEWEST_TILES = 64
+MOST_WEIGHTS = 12_000_000  # which make a file of 48 MB
+# 128 tilings are what millions of rows can afford, and small tables gain 1.5% from 512. Between
+# them, tilings times rows is constant.
+_ROUNDS, _ROW_ROUNDS = (128, 512), 3e7
+_SOLVER_VECTORS, _TASK_VECTORS = 7, 2  # the size of the model, in float64
+# Passes over all rows: without the held-out ones, from the sample's weights, and then with them.
+TUNING_PASSES, FINAL_PASSES = 12, 6
+# Rows in memory cost no pass, and get as many steps as take this many look-ups, a second or two.
+_LOOK_UPS_IN_MEMORY = 1e9
+
+
+@dataclass(frozen=True)
+class Shares:
+    """The chance of a row to be summarised for the dense part, to be sampled, and to judge."""
+
+    summarised: float
+    sampled: float
+    judging: float
+
+    @classmethod
+    def of(cls, size: Size, n_columns: int, n_axes: int, test_share: float) -> "Shares":
+        n_rows, per_row = size.n_rows or 1, row_bytes(n_axes, size.n_outputs)
+        n_sampled = np.clip(_SAMPLE_BYTES // per_row, _FEWEST_SAMPLED, _SAMPLE_ROWS)
+        n_judges = np.clip(
+            _HELD_OUT_BYTES // (8 * n_columns + per_row), _FEWEST_SAMPLED, MOST_HELD_OUT
+        )
+        counts = max(_ROWS_PER_COLUMN * size.width, MOST_HELD_OUT), n_sampled, n_judges
+        pools = n_rows, n_rows * (1 - test_share), n_rows * test_share
+        shares = (count / max(pool, 1) for count, pool in zip(counts, pools, strict=True))
+        # The pools are estimates, and a few rows too many are better than a pass for them.
+        return cls(*(1.0 if share > 0.8 else float(share) for share in shares))
+
+    @property
+    def in_memory(self) -> bool:
+        return self.sampled == self.judging == 1
+
+
+def n_axes(columns: Columns) -> int:
+    """About how many axes a table will have."""
+    n_times = sum(isinstance(encoder, Time) for encoder in columns.encoders.values())
+    return min(columns.count, MOST_COLUMNS) + len(PARTS) * min(n_times, MOST_COLUMNS)
+
+
+def row_bytes(n_axes: int, n_outputs: int) -> int:
+    """Of a row as it is kept between passes."""
+    return 4 * n_axes + 3 * 8 * n_outputs + 9
+
+
+def steps_in_memory(n_rows: int, n_outputs: int, n_tilings: int) -> int:
+    return max(int(_LOOK_UPS_IN_MEMORY / (2 * n_rows * n_outputs * n_tilings)), FINAL_PASSES)
+
+
+def budget(n_rows: int, n_outputs: int, count: int | None = None) -> tuple[int, int]:
+    """The number of rounds, and the most tiles in a tiling that has no category of more levels."""
+    rounds = count or int(np.clip(_ROW_ROUNDS / (n_rows * n_outputs), *_ROUNDS))
+    tiles = min(_MOST_TILES, n_rows / 2, MOST_WEIGHTS / (rounds * n_outputs))
+    return rounds, power_of_two(max(tiles, _FEWEST_TILES))
+
+
+def power_of_two(most: float) -> int:
+    return 1 << int(most).bit_length() - 1
+
+
+def tile_cost(size: Size, columns: Columns, tilings: int | str) -> tuple[Cost, int, int]:
+    """The cost, the bytes kept between passes, and the look-ups per row in all passes."""
+    n_rows, per_row = size.n_rows or 1, row_bytes(n_axes(columns), size.n_outputs)
+    shares = Shares.of(size, columns.count, n_axes(columns), min(0.2, MOST_HELD_OUT / n_rows))
+    rounds, most_tiles = budget(n_rows, size.n_outputs, None if tilings == "auto" else int(tilings))
+    levels = max((len(category.levels) for category in columns.categories.values()), default=0)
+    n_weights = min(rounds * max(most_tiles, 2 * levels) * size.n_outputs, 1.25 * MOST_WEIGHTS)
+    dense = Ridge(ReadoutOptions(alpha=1.0), size, Holdout()).cost
+    sample = 3 * per_row * min(n_rows, shares.sampled * n_rows + MOST_HELD_OUT)
+    n_steps = 0 if shares.in_memory else TUNING_PASSES + FINAL_PASSES
+    cost = Cost(
+        passes=2 + n_steps,
+        products=shares.summarised * dense.products,
+        task_bytes=max(dense.task_bytes, streaming_bytes() + 8 * _TASK_VECTORS * n_weights),
+        client_bytes=dense.client_bytes + sample + 8 * _SOLVER_VECTORS * n_weights,
+    )
+    return cost, 0 if shares.in_memory else n_rows * per_row, 2 * n_steps * rounds * size.n_outputs
+
+
+def require_tile_memory(size: Size, columns: Columns, tilings: int | str) -> None:
+    cost, what = (
+        tile_cost(size, columns, tilings)[0],
+        f"A layer of {size.width:,} columns with tiles",
+    )
+    require_memory(
+        cost.task_bytes, cost.client_bytes, what, "Use fewer neurons, threads or `tilings`."
+    )

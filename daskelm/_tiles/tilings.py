@@ -1,0 +1,74 @@
+"""Fitted tile neurons."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from daskelm._arrays import Floats, Ints, Matrix
+from daskelm._tiles.axes import Axis, encode
+
+SHIFT = 15  # the fractional bits of a bin's width; codes take the other 17 of 32
+
+
+@dataclass(frozen=True)
+class Tilings:
+    """In the form that `kernels` describes. ``starts`` ends with the number of tiles."""
+
+    cuts: Ints
+    masks: Ints
+    starts: Ints
+
+    def __len__(self) -> int:
+        return len(self.cuts)
+
+    @property
+    def n_tiles(self) -> int:
+        return int(self.starts[-1])
+
+    def look_up(
+        self, codes: Ints, weights: Floats, scores: Floats, rows: slice | None = None
+    ) -> None:
+        """Add the weights of their tiles to the scores of some or all rows."""
+        from daskelm._tiles.kernels import look_up
+
+        first, stop, _ = (rows or slice(None)).indices(codes.shape[1])
+        look_up(codes, self.cuts, self.masks, self.starts, weights, scores, first, stop)
+
+    def scatter(self, codes: Ints, values: Floats, sums: Floats, own: slice = slice(None)) -> None:
+        """Add the rows' values to the sums of their tiles, in some or all tilings."""
+        from daskelm._tiles.kernels import scatter
+
+        scatter(codes, self.cuts[own], self.masks[own], self.starts[own], values, sums)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Tilings with their read-out, whose weights are in float32 and in units of ``unit``."""
+
+    axes: tuple[Axis, ...]
+    tilings: Tilings
+    weights: Floats
+    unit: float
+
+    def __post_init__(self) -> None:
+        """The kernels check no index, so a file's numbers must not lead outside the arrays."""
+        axis, scale, offset, stride = np.moveaxis(self.tilings.cuts.astype(np.int64), -1, 0)
+        tops, starts = np.array([own.top for own in self.axes])[axis], self.tilings.starts
+        last = np.minimum(
+            (((tops * scale + offset) >> SHIFT) * stride).sum(axis=1), self.tilings.masks
+        )
+        if starts[0] or starts[-1] != self.weights.shape[1] or (last >= np.diff(starts)).any():
+            raise ValueError("The tilings do not fit their weights.")
+
+    @classmethod
+    def of(cls, axes: tuple[Axis, ...], tilings: Tilings, weights: Floats) -> "Tiles":
+        unit = float(max(weights.max(), -weights.min())) or 1.0
+        return cls(
+            axes, tilings, np.divide(weights, unit, out=np.empty(weights.shape, np.float32)), unit
+        )
+
+    def __call__(self, X: Matrix) -> Floats:
+        """Their part of the scores."""
+        scores = np.zeros((len(self.weights), X.shape[0]))
+        self.tilings.look_up(encode(self.axes, X), self.weights, scores)
+        return self.unit * scores.T
