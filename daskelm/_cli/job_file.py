@@ -10,8 +10,8 @@ from daskelm._errors import UserError
 _SECTIONS = {
     "data": "path target weight-column task features drop categorical encoding delimiter decimal "
     "skip-rows date-format",
-    "model": "neurons weights activation missing dtype alpha l1-ratio loss class-weight solver "
-    "criterion max-iter tol seed layer-from update",
+    "model": "best tilings neurons weights activation missing dtype alpha l1-ratio loss "
+    "class-weight solver criterion max-iter tol seed layer-from update",
     "cluster": "workers scheduler scheduler-file wait",
     "output": "path checkpoint json",
 }

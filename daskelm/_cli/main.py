@@ -121,6 +121,8 @@ def demo(**options: Any) -> None:
 @_task
 @_inputs
 @_categorical
+@click.option("--best", is_flag=True, help="The most accurate model: an adaptive layer and tiles.")
+@click.option("--tilings", metavar="N|auto", help="How many tilings of tile neurons.  [default: 0]")
 @click.option("--neurons", type=int, metavar="N", help="[default: 1000]")
 @click.option(
     "--weights",

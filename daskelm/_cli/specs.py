@@ -8,7 +8,7 @@ from daskelm._jobs import DataSpec, Dialect, TrainJob
 
 _LAYER = {"neurons": "n_neurons"} | {k: k for k in ("weights", "activation", "missing", "dtype")}
 _READOUT = ("alpha", "l1_ratio", "loss", "solver", "criterion", "max_iter", "tol")
-_JOB = ("task", "class_weight", "seed", "layer_from", "update", "checkpoint")
+_JOB = ("task", "best", "tilings", "class_weight", "seed", "layer_from", "update", "checkpoint")
 
 
 def data_spec(options: dict[str, Any]) -> DataSpec:
@@ -27,6 +27,8 @@ def data_spec(options: dict[str, Any]) -> DataSpec:
 def train_job(options: dict[str, Any]) -> TrainJob:
     given = {name: value for name, value in options.items() if value is not None}
     given |= {name: _numbers(name, given[name]) for name in ("alpha", "l1_ratio") if name in given}
+    if tilings := given.get("tilings"):
+        given["tilings"] = int(tilings) if tilings.isdecimal() else tilings.lower()
     return TrainJob(
         data_spec(options),
         options["output"],

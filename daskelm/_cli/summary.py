@@ -14,7 +14,9 @@ CRITERIA = {
     "loo": "leave-one-out",
     "gcv": "generalised cross-validation",
     "kfold": "5-fold cross-validation",
-    "holdout": "a held-out fifth",
+    "holdout": "held-out rows",
+    "groups": "held-out groups",
+    "forward": "later times",
 }
 
 
@@ -37,6 +39,8 @@ def lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
             )
         )
     for key, value in rest.items():
+        if value is None:
+            continue
         if "bytes" in key:
             value = format_bytes(value)
         elif "seconds" in key:
@@ -64,6 +68,8 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     notes[30:] = [f"and {len(notes) - 30:,} more (see --json)"] * (len(notes) > 30)
     shown += [("" if index else "Columns", note) for index, note in enumerate(notes)]
     shown.append(("Hidden layer", f"{take('neurons'):,} neurons: {take('layer')}"))
+    tilings, tiles = take("tilings"), take("tiles")
+    shown += [("Tile neurons", f"{tiles:,} in {tilings:,} tilings")] * bool(tilings)
     loss, criterion, error = take("loss"), take("criterion"), take("validation_loss")
     shown.append(("Solver", f"{take('solver')}, {loss.replace('_', ' ')}, {take('passes')} passes"))
     n_candidates = take("candidates")

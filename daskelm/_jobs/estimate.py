@@ -12,12 +12,17 @@ from daskelm._layer.features import Features
 from daskelm._model.fit import refuse_early
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
+from daskelm._model.tiled import uses_tiles
 from daskelm._readout.choose import choose_solver
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import active_client, n_threads, one_core
+from daskelm._tiles.plan import tile_cost
 
 _BLOCKS_TO_SCAN = 16  # enough to meet most classes and levels, in a second or two
 _PROCESS_BYTES = 2**28 + 2**26  # Python, the libraries, and their allocators' slack
+# Measured, in the time of one entry of H: a tile's look-up, and the work on full samples.
+_LOOK_UP, _SHAPING, _TUNING = 0.4, 2e9, 4e9
+_FULL_SAMPLE = 100_000
 
 
 def estimate(rows: Rows, settings: Settings, frozen: Features | None) -> Facts:
@@ -27,29 +32,35 @@ def estimate(rows: Rows, settings: Settings, frozen: Features | None) -> Facts:
     # Some blocks may look wrong where all would not, with a single class for instance.
     with suppress(*[UserError] * (len(rows.parts) > _BLOCKS_TO_SCAN)):
         some = replace(table, rows=table.rows.some_blocks(_BLOCKS_TO_SCAN))
-        table = some.scanned(n_examples=0, seed=0)
+        table = some.scanned(n_examples=0, seed=0, tiles=bool(settings.tilings))
     size = replace(table.least_size(layer), n_rows=rows.n_rows)
-    solver = choose_solver(settings.readout, size)
-    cost = solver.cost
+    if tiled := uses_tiles(settings, replace(table, rows=rows, found=None)):
+        name, (cost, temporary, look_ups) = "cg", tile_cost(size, table.columns, settings.tilings)
+    else:
+        solver = choose_solver(settings.readout, size)
+        name, cost, temporary, look_ups = solver.name, solver.cost, 0, 0
     product, activation = _speeds(np.dtype(layer.dtype))
     width, n_rows = size.dense_width, size.n_rows or 0
-    making_h = 2 * min(size.n_inputs, 1024) * width * product + activation * (
-        width + 3 * size.n_inputs
-    )
-    per_row = 3 * activation * size.n_inputs + cost.products * product + cost.passes * making_h
+    making_h = 2 * min(size.n_inputs, 1024) * width * product
+    making_h += activation * (width + 3 * size.n_inputs)
+    per_row = 3 * activation * size.n_inputs + cost.products * product
+    per_row += (2 if tiled else cost.passes) * making_h + look_ups * _LOOK_UP * activation
+    on_samples = _SHAPING * (not frozen and layer.weights == "adaptive") + _TUNING * tiled
     client = active_client()
     per_worker = max(client.nthreads().values()) if client else n_threads()
     return {
         "rows": n_rows,
         "blocks": len(rows.parts),
-        "solver": solver.name,
-        "passes": cost.passes + (not frozen or settings.classify),
+        "solver": name,
+        "passes": cost.passes + (not frozen or settings.classify or tiled),
         "threads": n_threads(),
         "bytes_per_worker": int(_PROCESS_BYTES + per_worker * cost.task_bytes),
         "bytes_at_client": int(_PROCESS_BYTES + cost.client_bytes),
+        "temporary_bytes": temporary or None,
         "estimated_seconds": round(
             n_rows * per_row / min(n_threads(), len(rows.parts))
-            + 10 * product * min(width, n_rows) ** 3,
+            + 10 * product * min(width, n_rows) ** 3
+            + on_samples * activation * min(n_rows / _FULL_SAMPLE, 1) ** 0.5,
             1,
         ),
     }

@@ -6,9 +6,12 @@ import numpy as np
 
 from daskelm._layer.features import Features
 from daskelm._model.model import Model
+from daskelm._model.settings import Settings
 
 Facts: TypeAlias = dict[str, Any]
 _MOST_RELEVANT = 20
+_MUCH_POOLED = 0.05  # of the rows
+_ROWS_PER_NEURON, _MANY_ROWS = 100, 100_000  # beyond which a dense layer has learned all it can
 
 
 def describe(model: Model) -> Facts:
@@ -25,6 +28,8 @@ def describe(model: Model) -> Facts:
         "columns": _treatments(features),
         "neurons": model.n_neurons,
         "layer": f"{features.recipe}, {features.layer.dtype}",
+        "tilings": len(model.tiles.tilings) if model.tiles else 0,
+        "tiles": model.tiles.tilings.n_tiles if model.tiles else 0,
         "loss": model.loss.name,
         "solver": model.readout.solver,
         "passes": model.n_passes,
@@ -37,6 +42,21 @@ def describe(model: Model) -> Facts:
         "nonzero_weights": int(np.count_nonzero(coef)),
         "relevance": {features.columns.name(i): float(relevance[i]) for i in order},
     }
+
+
+def hint(model: Model, settings: Settings) -> str | None:
+    """Why tiles would probably do better than this model, if it has not tried them."""
+    if settings.tilings:
+        return None
+    columns, reasons = model.features.columns, []
+    pooled = {index: category.forgotten_share for index, category in columns.categories.items()}
+    if pooled and pooled[worst := max(pooled, key=pooled.__getitem__)] > _MUCH_POOLED:
+        reasons.append(
+            f"{pooled[worst]:.0%} of the rows have a pooled level of {columns.name(worst)!r}"
+        )
+    if model.n_rows > max(_ROWS_PER_NEURON * model.n_neurons, _MANY_ROWS):
+        reasons.append(f"{model.n_neurons:,} neurons cannot use {model.n_rows:,} rows")
+    return f"Try --best: {', and '.join(reasons)}" if reasons else None
 
 
 def _treatments(features: Features) -> dict[str, str]:

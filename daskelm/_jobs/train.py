@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,7 @@ from daskelm._format.checkpoint import checkpointed
 from daskelm._format.model import read_model, write_model
 from daskelm._jobs.data import known_columns, target_rows, target_style
 from daskelm._jobs.estimate import estimate
-from daskelm._jobs.facts import Facts, describe
+from daskelm._jobs.facts import Facts, describe, hint
 from daskelm._layer.options import LayerOptions
 from daskelm._model.fit import fit
 from daskelm._model.merge import check_mergeable, update
@@ -41,6 +41,8 @@ class TrainJob:
     task: str | None = None
     layer: Mapping[str, Any] = field(default_factory=dict)
     readout: Mapping[str, Any] = field(default_factory=dict)
+    best: bool = False
+    tilings: int | str | None = None
     class_weight: str | None = None
     seed: int = 0
     layer_from: Path | None = None
@@ -72,6 +74,7 @@ class TrainJob:
             "rows_dropped": (rows.n_rows or 0) - (model.n_rows - n_before),
             "seconds": round(time.monotonic() - started, 2),
             "model": str(self.output),
+            "hint": hint(model, settings),
         }
 
     def estimate(self) -> Facts:
@@ -126,7 +129,7 @@ class TrainJob:
     def _settings(self, classify: bool) -> Settings:
         if self._basis and self.update:
             saved = self._basis[1]
-            check_mergeable(saved)
+            check_mergeable(replace(saved, tilings=saved.tilings or self.tilings or int(self.best)))
             if (
                 self.class_weight
                 or self.readout.get("loss", saved.readout.loss) != saved.readout.loss
@@ -136,11 +139,27 @@ class TrainJob:
             return saved
         if self.class_weight and not classify:
             raise OptionError("`class_weight` is for classification only.")
-        return Settings(
+        settings = Settings(
             classify,
             hidden="frozen" if self._basis else "layer",
             layer=self._basis[1].layer if self._basis else LayerOptions(**self.layer),
             readout=ReadoutOptions(**self.readout),
             class_weight=self.class_weight,
             random_state=self.seed,
+            tilings=self.tilings or 0,
         )
+        return self._best(settings) if self.best else settings
+
+    def _best(self, settings: Settings) -> Settings:
+        """Add each part of the best model that the other options leave room for."""
+        if not self._basis and "activation" not in self.layer:
+            layer = LayerOptions(**{"weights": "adaptive", **self.layer})
+            sized = self.layer.keys() <= {"missing"}
+            settings = replace(settings, layer=layer, hidden="auto" if sized else "layer")
+        if settings.classify and "loss" not in self.readout:
+            with suppress(OptionError):
+                settings = replace(settings, readout=replace(settings.readout, loss="log_loss"))
+        if self.tilings is None:
+            with suppress(OptionError):
+                settings = replace(settings, tilings="auto")
+        return settings

@@ -104,7 +104,7 @@ class TileSolver:
             offset.factor * coef,
             offset.factor * intercept + offset.shift,
             choice,
-            form,
+            "cg" if tiles else form,
             layer.width,
         )
         return TileFit(readout, tiles, Block(X, held.Y.T, held.weights), scores.T)
