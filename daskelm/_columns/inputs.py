@@ -103,22 +103,24 @@ class Inputs:
             names += [f"{column_names[column]}{suffix}" for suffix in self.columns[column].names]
         return names
 
-    def __call__(self, X: Matrix) -> Matrix:
+    def __call__(self, X: Matrix, values: Floats | None = None) -> Matrix:
+        """``values`` stand in for the numbers of X, but not for what is derived from them."""
         if self.keeps_sparse and sp.issparse(X):
             data = X.data * self.gain[X.indices]
             if self.limits is not None:
                 data = data.clip(*self.limits[:, X.indices])
             return sp.csr_array((data, X.indices, X.indptr), shape=X.shape)
         X, layout = dense(X), self.layout
+        values = X if values is None else values
         # In the order of H, and with long runs for NumPy's loops even if the inputs are few.
         if layout.derived:
             Z = np.zeros((len(X), self.width), order="F")
-            Z[:, : len(layout.numbers)] = X[:, layout.numbers]
+            Z[:, : len(layout.numbers)] = values[:, layout.numbers]
             for column, own in layout.derived.items():
                 self.columns[column].derive(X[:, column], Z[:, own])
             Z -= self.centre
         else:
-            Z = np.subtract(X, self.centre, order="F")
+            Z = np.subtract(values, self.centre, order="F")
         Z *= self.gain
         if (missing := np.isnan(Z)).any():
             np.copyto(Z, self.mean, where=missing)

@@ -50,6 +50,7 @@ class Scan(Sums):
     inputs: Sample | None = None  # distinct in X
     examples: Sample | None = None  # distinct in X and y
     classes: Classes | None = None
+    targets: Moments | None = None  # of real ones
 
     def fit_columns(self, columns: Columns, all_levels: bool) -> Columns:
         """Give each column the encoder of what it holds."""
@@ -112,7 +113,8 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
         else:
             examples = Sample.of(size, mix(raw.positions.astype(np.uint64), request.seed + 2), raw)
     classes = Classes.of(raw.y, weights) if request.classes else None
-    return Scan(sizes, len(raw), moments, tallies, inputs, examples, classes)
+    targets = None if request.classes or raw.y is None else Moments.of(raw.y, weights)
+    return Scan(sizes, len(raw), moments, tallies, inputs, examples, classes, targets)
 
 
 def survey(block: Block, columns: Columns) -> tuple[Matrix, Parts | None]:

@@ -19,7 +19,7 @@ from daskelm._errors import UserError
 from daskelm._format import archive, version1
 from daskelm._format.archive import Document
 from daskelm._format.documents import Schema, record
-from daskelm._format.model import CLASSES, SCHEMA, SUMMARIES
+from daskelm._format.model import IN_PASSES, SCHEMA
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._readout.descent import LossSums, RowFactor
@@ -38,7 +38,8 @@ _SAME_QUESTION = 1e-7  # relative; other machines round differently
 # Everything that a pass can return.
 # fmt: off
 _RESULTS = Schema(
-    record("scan", Scan, "sizes", "n_rows", "moments", "tallies", "inputs", "examples", "classes"),
+    record("scan", Scan, "sizes", "n_rows", "moments", "tallies", "inputs", "examples", "classes",
+           "targets"),
     record("moments", Moments, "count", "gaps", "mean", "squares", "low", "high", "lightest"),
     record("tally", Tally, "name", "declared", "verbatim", "complete", "meanings", "texts",
            "is_word", "rows", "weights"),
@@ -49,8 +50,7 @@ _RESULTS = Schema(
     record("loss sums", LossSums, "train_loss", "train_weight", "test_loss", "test_weight",
            "gradient", "curvatures"),
     record("row factor", RowFactor, "factor"),
-    CLASSES,
-    *SUMMARIES,
+    *IN_PASSES,
 )
 # fmt: on
 

@@ -13,6 +13,7 @@ from daskelm._layer.features import Features
 from daskelm._layer.groups import Neurons
 from daskelm._layer.layer import Layer
 from daskelm._layer.options import LayerOptions
+from daskelm._layer.support import Support
 from daskelm._layer.warp import Warp
 from daskelm._losses import make_loss
 from daskelm._losses.base import Loss
@@ -29,13 +30,14 @@ VERSION = 2
 _MIGRATIONS = {1: version1.migrate}  # each gives a document of the next version
 
 # fmt: off
-SUMMARIES = (
+IN_PASSES = (  # which a checkpoint holds too
     record("gram", Gram, "n_rows", "mean", "width", "products", "total_weight"),
     record("triangle", Triangle, "n_rows", "mean", "width", "factor", "total_weight"),
     record("rows", RowSummary, "H", "Y", "weights", "validation_weights"),
     record("stacked", Stacked, "left", "right", "scale", "shift"),
+    record("classes", Classes, "labels", "weights"),
+    record("support", Support, "times", "time_ranges", "target_ranges"),
 )
-CLASSES = record("classes", Classes, "labels", "weights")
 SCHEMA = Schema(
     record("settings", Settings, "classify", "hidden", "layer", "readout", "class_weight",
            "random_state", "tilings"),
@@ -44,7 +46,8 @@ SCHEMA = Schema(
     record("readout options", ReadoutOptions, "alpha", "l1_ratio", "criterion", "neuron_step",
            "solver", "max_iter", "tol", "loss"),
     record("model", Model, "features", "readout", "loss", "classes", "target_shape",
-           "target_names", "n_rows", "n_passes", "inverse_temperature", "validation", "tiles"),
+           "target_names", "n_rows", "n_passes", "inverse_temperature", "validation", "tiles",
+           "support"),
     Record("loss", Loss, {"name": "name"}, make_loss),
     record("features", Features, "layer", "recipe", "shaping_rows"),
     record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
@@ -64,8 +67,7 @@ SCHEMA = Schema(
     record("readout", Readout, "coef", "intercept", "choice", "solver", "width", "n_iter",
            "summary"),
     record("choice", Choice, "alpha", "l1_ratio", "alphas", "losses", "criterion"),
-    CLASSES,
-    *SUMMARIES,
+    *IN_PASSES,
 )
 # fmt: on
 

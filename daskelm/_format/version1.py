@@ -38,7 +38,7 @@ def migrate(document: Document) -> Document:
     inputs["columns"] = _columns(features.pop("columns"), inputs)
     loss = {"type": "loss", "name": settings["readout"]["loss"]}
     return {
-        "model": model | {"loss": loss, "validation": _NOTHING, "tiles": None},
+        "model": model | {"loss": loss, "validation": _NOTHING, "tiles": None, "support": None},
         "settings": settings,
     }
 

@@ -9,7 +9,7 @@ from daskelm._files.predictions import PredictionFile, Result
 from daskelm._files.reading import DataSpec
 from daskelm._format.model import read_model
 from daskelm._jobs.data import known_columns
-from daskelm._layer.layer import Predictor
+from daskelm._layer.predictor import Predictor
 from daskelm._model.inference import Output
 from daskelm._model.model import Model
 from daskelm._rows.block import Block

@@ -12,7 +12,7 @@ from daskelm._files.reading import DataSpec
 from daskelm._format.model import read_model
 from daskelm._jobs.data import scoring_rows
 from daskelm._jobs.facts import Facts, describe
-from daskelm._layer.layer import Predictor
+from daskelm._layer.predictor import Predictor
 from daskelm._losses.logistic import best_class
 from daskelm._model.metrics import score
 from daskelm._model.model import Model

@@ -1,6 +1,6 @@
 """The fitted hidden layer: rows in, H out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -8,13 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._arrays import Bools, Floats, Matrix, Stacked, spans, squared_norms
+from daskelm._arrays import Bools, Floats, Matrix, Stacked, spans, squared_norms, take_rows
 from daskelm._columns.inputs import Inputs
-from daskelm._errors import UserError
 from daskelm._layer.groups import ColumnGroup, Linear, Neurons
 from daskelm._layer.warp import Warp
-
-_PREDICTION_BYTES = 2**21  # no product there is large enough to gain from leaving the cache
 
 
 class Batch(NamedTuple):
@@ -68,11 +65,13 @@ class Layer:
         sparse: bool = False,
         centre: Floats | None = None,
         spare: tuple[int, int] = (0, 0),
+        values: Floats | None = None,
     ) -> Iterator[Batch]:
         """Yield ``H - centre`` for runs of rows. Each batch overwrites the one before.
 
         With ``sparse``, the linear columns of wide sparse input are left so, and not centred.
         ``spare`` is how many columns the caller wants for its own use, before and after H.
+        ``values`` stand in for X as in `Inputs`.
         """
         sparse = sparse and self.linear and self.inputs.keeps_sparse
         groups, width = (self._groups[1:], self.n_neurons) if sparse else (self._groups, self.width)
@@ -81,7 +80,8 @@ class Layer:
         for rows in spans(X.shape[0], most_rows):
             n_rows = rows.stop - rows.start
             padded = buffer[: n_rows * n_columns].reshape(n_columns, n_rows)
-            columns, Z = padded[spare[0] : spare[0] + width], self.inputs(X[rows])
+            columns = padded[spare[0] : spare[0] + width]
+            Z = self.inputs(X[rows], take_rows(values, rows))
             U, start = self._neuron_inputs(Z), 0
             for group in groups:
                 own = slice(start, start := start + len(group))
@@ -132,34 +132,3 @@ class Layer:
     def _groups(self) -> list[ColumnGroup]:
         linear: list[ColumnGroup] = [Linear(self.n_linear)] if self.linear else []
         return [*linear, *(group.compiled(self.dtype) for group in self.neurons)]
-
-
-@dataclass(frozen=True)
-class Predictor:
-    """A layer and its read-out, without the neurons that no output uses."""
-
-    layer: Layer
-    coef: Floats
-    intercept: Floats
-    tiles: Callable[[Matrix], Floats] | None = None  # their part of the scores
-
-    @classmethod
-    def of(cls, layer: Layer, coef: Floats, intercept: Floats) -> "Predictor":
-        used = np.count_nonzero(coef, axis=0) > 0
-        used[: layer.n_linear] = True
-        if not used.all():
-            layer = layer.keeping(used[layer.n_linear :])
-        return cls(layer, np.ascontiguousarray(coef[:, used].T), intercept)
-
-    def __call__(self, X: Matrix) -> Floats:
-        scores = np.empty((X.shape[0], len(self.intercept)))
-        most_rows = self.layer.batch_rows(X, _PREDICTION_BYTES)
-        for rows, H, _ in self.layer.batches(X, most_rows, sparse=True):
-            scores[rows] = H @ self.coef
-        if not np.isfinite(scores.sum()):
-            raise UserError(
-                "A row lies so far outside the training range that its score overflows."
-            )
-        if self.tiles is not None:
-            scores += self.tiles(X)
-        return scores + self.intercept

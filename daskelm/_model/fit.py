@@ -105,6 +105,7 @@ def assemble(
         target_names=table.rows.target_names,
         n_rows=readout.summary.n_rows if readout.summary else table.n_rows or 0,
         n_passes=current_journal().n_passes,
+        support=table.support(features, options.objective),
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from daskelm._arrays import Floats
 from daskelm._columns.sample import Sample
 from daskelm._columns.targets import class_codes
-from daskelm._layer.layer import Predictor
+from daskelm._layer.predictor import Predictor
 from daskelm._model.model import Model
 from daskelm._readout.readout import Folds
 from daskelm._readout.spectrum import AMPLE_ROWS, decompose

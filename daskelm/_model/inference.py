@@ -7,7 +7,8 @@ import scipy.sparse as sp
 
 from daskelm._arrays import Floats, Matrix
 from daskelm._errors import UserError
-from daskelm._layer.layer import Layer, Predictor
+from daskelm._layer.layer import Layer
+from daskelm._layer.predictor import Predictor
 from daskelm._losses.base import Loss
 from daskelm._losses.logistic import best_class, log_probabilities
 from daskelm._model.model import Model

@@ -17,6 +17,7 @@ from daskelm._columns.scan import require_rows
 from daskelm._columns.targets import Classes, join_labels, matched_targets
 from daskelm._errors import Remedy, UserError
 from daskelm._layer.layer import Layer
+from daskelm._layer.support import Support
 from daskelm._model.fit import assemble, assessed
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
@@ -74,8 +75,10 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
     if form == "rows" and old.n_rows + (table.n_rows or old.width) >= old.width:
         form = "gram"
         choose_solver(replace(options, solver=form), table.size(features))
-    found = table.encoded(features).reduce("summarise", _summary_and_drift, features.layer, form)
-    require_rows(found is not None, found and found.items[0] is not None)
+    found = table.encoded(features).reduce(
+        "summarise", _new_rows, features.layer, form, model.support
+    )
+    require_rows(found is not None or bool(rows.n_rows), found is not None)
     summary, drift = old + found.items[0], found.items[1]
     if lines := drift.lines(features.columns):
         warnings.warn(
@@ -89,14 +92,20 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
     return replace(
         new,
         target_shape=model.target_shape,
+        support=total(model.support, found.items[2]),
         inverse_temperature=inverse_temperature,
         target_names=model.target_names,
     )
 
 
-def _summary_and_drift(block: Block, layer: Layer, form: str) -> Parts:
-    drift = Drift.of(block.weighted().X, layer.inputs.columns, MARGIN)
-    return Parts((summarise_block(block, layer, form), drift))
+def _new_rows(block: Block, layer: Layer, form: str, support: Support | None) -> Parts | None:
+    """Their summary, drift and support."""
+    if not len(block := block.weighted()):
+        return None
+    drift = Drift.of(block.X, layer.inputs.columns, MARGIN)
+    return Parts(
+        (summarise_block(block, layer, form), drift, support and support.of(block.X, block.y))
+    )
 
 
 def merge(models: Sequence[Model], settings: Settings) -> Model:
@@ -139,6 +148,7 @@ def merge(models: Sequence[Model], settings: Settings) -> Model:
         n_rows=summary.n_rows,
         n_passes=0,
         validation={},
+        support=_joint_support(models, names),
     )
 
 
@@ -149,6 +159,12 @@ def _summary(model: Model, classes: Classes | None) -> Summary:
     if classes and model.classes and len(classes.labels) > len(model.classes.labels):
         return summary.recode(*model.classes.recoding(classes))
     return summary
+
+
+def _joint_support(models: Sequence[Model], names: tuple[str, ...]) -> Support | None:
+    """Known only if every model knows its own, with its targets in the same order."""
+    known = all(model.support and model.target_names in ((), names) for model in models)
+    return total(*(model.support for model in models)) if known else None
 
 
 def _by_name(summary: Summary, own: tuple[str, ...], names: tuple[str, ...]) -> Summary:

@@ -7,7 +7,8 @@ from daskelm._arrays import Floats
 from daskelm._columns.targets import Classes, matched_targets
 from daskelm._errors import UserError
 from daskelm._layer.features import Features
-from daskelm._layer.layer import Predictor
+from daskelm._layer.predictor import Predictor
+from daskelm._layer.support import Support
 from daskelm._losses.base import Loss
 from daskelm._readout.readout import Readout
 from daskelm._readout.spectrum import Spectrum, leading_columns
@@ -28,6 +29,7 @@ class Model:
     inverse_temperature: float = 1.0  # multiplies a classifier's scores before the softmax
     validation: dict[str, float] = field(default_factory=dict)  # held-out metrics
     tiles: Tiles | None = None
+    support: Support | None = None
 
     def for_prediction(self) -> "Model":
         """Without its summary, which is too large to send to workers for nothing."""
@@ -57,7 +59,7 @@ class Model:
     @cached_property
     def predictor(self) -> Predictor:
         dense = Predictor.of(self.features.layer, self.readout.coef, self.readout.intercept)
-        return replace(dense, tiles=self.tiles)
+        return replace(dense, tiles=self.tiles, support=self.support)
 
     @cached_property
     def spectrum(self) -> Spectrum:

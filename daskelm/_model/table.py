@@ -7,11 +7,14 @@ import scipy.sparse as sp
 
 from daskelm._columns import targets
 from daskelm._columns.columns import Columns
+from daskelm._columns.encoders import Time
 from daskelm._columns.inputs import WIDE
 from daskelm._columns.scan import Scan, ScanRequest, scan
 from daskelm._columns.targets import Classes, Labelling
 from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
+from daskelm._layer.support import Support
+from daskelm._losses.base import Loss
 from daskelm._model.held_out import HELD_OUT_ROWS
 from daskelm._readout.solver import Size
 from daskelm._rows.rows import Rows
@@ -92,6 +95,16 @@ class TrainingTable:
         if self.classes:
             return self.classes.n_outputs
         return 1 if self.labelling else int(np.prod(self.rows.target_shape or ()))
+
+    def support(self, features: Features, loss: Loss) -> Support | None:
+        """What to hold predictions to. The papers' explicit settings have none."""
+        found, columns = self.found, self.columns
+        if not (found and found.moments) or features.layer.inputs.limits is None:
+            return None
+        times = [i for i, encoder in columns.encoders.items() if isinstance(encoder, Time)]
+        targets = found.targets if loss.quadratic else None
+        ranges = None if targets is None else np.array([targets.low, targets.high])
+        return Support(tuple(times), columns.ranges[:, times], ranges)
 
     def size(self, features: Features) -> Size:
         layer, shaping = features.layer, features.shaping_rows

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskelm._arrays import Floats, Ints, Matrix, dense
-from daskelm._columns.calendar import PARTS
+from daskelm._columns.calendar import DAY, PARTS, PERIODS
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Category, Encoder, Time
 
@@ -14,6 +14,7 @@ _MOST_RANKS = 2**14
 MOST_COLUMNS = 64  # tiles gain nothing from many weak columns, which the dense layer carries
 _MOST_BINS = 4096  # whole numbers with more values than a tiling has bins may be identifiers
 _IDENTIFIER_CODES = 2**17 - 1  # a prime, and the most that a tiling's 32-bit arithmetic takes
+_PARTS = {"value": lambda values: values, "date": lambda seconds: seconds // DAY, **PARTS}
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Axis:
 
     ==========  ===================================================================================
     value       the rank among sampled values: how many ``edges`` lie below it
+    date        the same for the day of a time
     level       a category's level plus one, so that an unseen level is zero
     identifier  a whole number as a level: its remainder by ``n_codes - 1``, plus one
     ==========  ===================================================================================
@@ -55,7 +57,7 @@ class Axis:
         from daskelm._tiles.kernels import rank
 
         if self.edges is not None:
-            values = PARTS[self.part](values) if self.part in PARTS else values
+            values = _PARTS[self.part](values)
             rank(np.ascontiguousarray(values, float), self.edges, self.gap, out)
         else:
             places = values % (self.n_codes - 1) if self.part == "identifier" else values
@@ -63,11 +65,13 @@ class Axis:
         np.minimum(out, self.top, out=out)  # the kernels rely on it
 
 
-def encode(axes: Sequence[Axis], X: Matrix) -> Ints:
-    """The codes, a row per axis."""
+def encode(axes: Sequence[Axis], X: Matrix, values: Floats | None = None) -> Ints:
+    """The codes, a row per axis. ``values`` stand in for X, except in the calendar's cycles."""
     codes = np.empty((len(axes), X.shape[0]), np.uint32)
     for axis, out in zip(axes, codes, strict=True):
-        axis.encode(_column(X, axis.column), out)
+        axis.encode(
+            _column(X if values is None or axis.part in PARTS else values, axis.column), out
+        )
     return codes
 
 
@@ -93,8 +97,11 @@ def _axes(column: int, encoder: Encoder, sample: Floats, passing: bool) -> Itera
     if not passing:
         yield (value := Axis.ranked(column, "value", sample))
     if isinstance(encoder, Time):
-        for part in encoder.cycles if passing else PARTS:
-            yield Axis.ranked(column, part, PARTS[part](sample))
+        # Within a single year, the time of year is only the date.
+        span = np.nanmax(sample, initial=-np.inf) - np.nanmin(sample, initial=np.inf)
+        third = "time of year" if span > PERIODS["time of year"] else "date"
+        for part in encoder.cycles if passing else ("time of day", "weekday", third):
+            yield Axis.ranked(column, part, _PARTS[part](sample))
     elif not passing and value.n_codes > _MOST_BINS and not np.nansum(sample % 1):
         span = np.nanmax(sample) - np.nanmin(sample)
         yield Axis(column, "identifier", 1 + int(min(2 * span, _IDENTIFIER_CODES)))

@@ -67,8 +67,8 @@ class Tiles:
             axes, tilings, np.divide(weights, unit, out=np.empty(weights.shape, np.float32)), unit
         )
 
-    def __call__(self, X: Matrix) -> Floats:
+    def __call__(self, X: Matrix, values: Floats | None = None) -> Floats:
         """Their part of the scores."""
         scores = np.zeros((len(self.weights), X.shape[0]))
-        self.tilings.look_up(encode(self.axes, X), self.weights, scores)
+        self.tilings.look_up(encode(self.axes, X, values), self.weights, scores)
         return self.unit * scores.T

@@ -1,0 +1,62 @@
+"""No wild predictions outside the training rows."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from daskelm import ELMRegressor, HiddenLayer
+
+
+def weather(n_days, trend=0.0):
+    """Rows whose level changes by chance from day to day."""
+    rng = np.random.default_rng(0)
+    hours = rng.uniform(0, 24 * n_days, 150 * n_days)
+    frame = pd.DataFrame({"when": pd.Timestamp("2024-01-01") + pd.to_timedelta(hours, "h")})
+    frame["x"], days = rng.normal(size=len(hours)), (hours // 24).astype(int)
+    y = frame["x"] + rng.normal(size=n_days)[days] + trend * days + 0.3 * rng.normal(size=len(days))
+    return frame, y, days
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        ELMRegressor(300),
+        ELMRegressor(HiddenLayer(60, weights="adaptive")),
+        ELMRegressor(20, tilings=32),
+    ],
+    ids=["default", "adaptive", "tiles"],
+)
+def test_a_forecast_does_not_follow_the_last_days_weather(model):
+    X, y, days = weather(60)
+    model.set_params(random_state=0).fit(X[days < 30], y[days < 30])
+    later = days >= 30
+    errors = model.predict(X[later]) - y[later]
+    assert np.sqrt(np.mean(errors**2)) < 1.3 * (y - X["x"])[later].std()
+
+
+def test_a_near_forecast_keeps_the_recent_level():
+    X, y, days = weather(103, trend=0.5)
+    model = ELMRegressor(100, random_state=0).fit(X[days < 100], y[days < 100])
+    assert model.predict(X[days >= 100]).mean() > 42  # it ends at 50, and averages 25
+
+
+def test_predictions_stay_near_the_targets_range_unless_the_settings_are_explicit():
+    X = np.random.default_rng(0).uniform(size=(500, 1)) + np.zeros(2)
+    X[:, 1] += np.random.default_rng(1).uniform(0, 0.01, 500)
+    y, far = 100 * (X[:, 1] - X[:, 0]), np.array([[0.0, 1.0], [1.0, 0.0]])  # within both ranges
+    np.testing.assert_allclose(
+        ELMRegressor(5, random_state=0).fit(X, y).predict(far), [1.25, -0.25], atol=0.02
+    )
+    assert (
+        ELMRegressor(HiddenLayer(5, weights="ternary"), random_state=0).fit(X, y).predict(far)[0]
+        > 50
+    )
+
+
+@pytest.mark.filterwarnings("ignore:An update keeps")
+def test_an_update_widens_the_support():
+    X, y, days = weather(40)
+    model = ELMRegressor(100, random_state=0).fit(X[days < 30], y[days < 30])
+    model.partial_fit(X[days >= 30], y[days >= 30] + 50)
+    expected = model.hidden_.transform(X) @ model.coef_ + model.intercept_
+    np.testing.assert_allclose(model.predict(X), expected, atol=1e-6)
