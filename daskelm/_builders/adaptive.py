@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskelm._arrays import Floats, Ints, Matrix, dense
+from daskelm._arrays import Bools, Floats, Ints, Matrix, dense
 from daskelm._builders.boxes import Box, box_neurons, grow_boxes
 from daskelm._builders.network import Network, train_network
 from daskelm._builders.random_neurons import scale_neurons
@@ -32,6 +32,7 @@ ADAPTIVE_ROWS = 50_000
 _FEWEST_ROWS = 200  # with fewer, a trial could not tell the mixes apart
 _MOST_INPUTS, _MOST_TREE_INPUTS = 1024, 40
 _TRIAL_NEURONS = 1000
+_MOST_TUNING_ROWS = 4000
 # Each size costs a pass several times as much as the last. It is taken if the first one's squared
 # error is more than this ratio to the second's: a layer that gains little from 60 to 250 neurons
 # gains less from there on.
@@ -57,9 +58,9 @@ def adapt(
 
     With ``sizing`` it is smaller, where the further neurons would not pay for their time.
     """
-    block = drawn.columns.read(_as_block(sample, classes))
-    n_train = len(block) - min(len(block) // 6, 4000)
-    varies = drawn.layer.inputs.gain.any() and block.y.any()
+    block = drawn.columns.read(standardised_targets(sample.block, classes).weighted())
+    n_train = len(block) - n_tuning(len(block))
+    varies = drawn.layer.inputs.for_neurons.any() and block.y.any()
     if len(block) < _FEWEST_ROWS or not varies or not block.weights[n_train:].any():
         return drawn
     rng, n_neurons = np.random.default_rng(seed), drawn.layer.n_neurons
@@ -67,9 +68,7 @@ def adapt(
     with one_core(), ThreadPoolExecutor(local_threads()) as threads:
 
         def errors(layers: list[Layer]) -> Floats:
-            return np.array(
-                list(threads.map(lambda x: _held_out_errors(x, block, n_train), layers))
-            )
+            return np.array(list(threads.map(lambda x: held_out_errors(x, block, n_train), layers)))
 
         pool = _NeuronPool.of(drawn.layer, block, n_train, classes is not None, rng)
         size = min(n_neurons, _SIZES[1] if sizing else _TRIAL_NEURONS)
@@ -91,8 +90,13 @@ def adapt(
     return Features(layer, recipe, ShapingRows.of(sample.block, seed))
 
 
-def _as_block(sample: Sample, classes: Classes | None) -> Block:
-    block = Block(sample.X, sample.y, sample.weights)
+def n_tuning(n_rows: int) -> int:
+    """How many rows at the end of a sample judge what the others teach."""
+    return min(n_rows // 6, _MOST_TUNING_ROWS)
+
+
+def standardised_targets(block: Block, classes: Classes | None) -> Block:
+    """With targets and weights of ordinary size, rounded so that no chunking changes them."""
     if classes is not None:
         block = class_codes(block, classes)
     elif len(block):
@@ -101,9 +105,7 @@ def _as_block(sample: Sample, classes: Classes | None) -> Block:
             block, y=(block.y - block.y.mean(axis=0)) / np.where(deviation, deviation, 1)
         )
     weight = (block.weights / (block.weights.max(initial=0) or 1)).astype(np.float32)
-    return replace(
-        block, y=block.y.astype(np.float32), sample_weight=weight.astype(float)
-    ).weighted()
+    return replace(block, y=block.y.astype(np.float32), sample_weight=weight.astype(float))
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class _NeuronPool:
         cls, layer: Layer, block: Block, n_train: int, classes: bool, rng: np.random.Generator
     ) -> "_NeuronPool":
         Z = layer.inputs(block.X)
-        warp = Warp.fit(Z[:SAMPLE_ROWS], _screened(Z, block.y, layer.inputs.gain))
+        warp = Warp.fit(Z[:SAMPLE_ROWS], _screened(Z, block.y, layer.inputs.for_neurons))
         U = warp(Z).astype(np.float32)
         width = int(np.clip(layer.n_neurons // 4, 64, 512))
         network = train_network(U, block.y, block.weights, n_train, width, classes, rng)
@@ -167,9 +169,9 @@ class _NeuronPool:
         return np.arange(min(self.U.shape[1], _MOST_TREE_INPUTS))
 
 
-def _screened(Z: Matrix, Y: Floats, gain: Floats) -> Ints:
-    """The inputs that vary; if there are very many, those most correlated with the target."""
-    inputs = np.flatnonzero(gain)
+def _screened(Z: Matrix, Y: Floats, usable: Bools) -> Ints:
+    """The usable inputs; if there are very many, those most correlated with the target."""
+    inputs = np.flatnonzero(usable)
     if len(inputs) > _MOST_INPUTS:
         strength = np.linalg.norm(dense(Z.T @ (Y - Y.mean(axis=0, dtype=float)))[inputs], axis=1)
         inputs = np.sort(
@@ -187,7 +189,7 @@ def _trained(network: Network, U: Floats) -> Neurons:
     return Neurons("relu", scale[:, None] * network.first.T[order], scale * network.bias[order])
 
 
-def _held_out_errors(layer: Layer, block: Block, n_train: int) -> Floats:
+def held_out_errors(layer: Layer, block: Block, n_train: int) -> Floats:
     """Each held-out row's weighted squared error, under the ridge read-out that suits them best."""
     layer = replace(layer, dtype="float32", linear=layer.linear and layer.n_linear <= _MOST_INPUTS)
     spectrum = decompose(Gram.of(block[: min(n_train, 20_000)], layer))

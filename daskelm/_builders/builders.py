@@ -58,7 +58,7 @@ class Random:
             margin=MARGIN if guarded else None,
             coarse=options.weights == "adaptive",
         )
-        Z, varies = inputs(X), inputs.gain > 0
+        Z, varies = inputs(X), inputs.for_neurons
         scheme, warp = options.weights, None
         if automatic:
             scheme = "triples" if varies.sum() > max(_NARROW, options.n_neurons / 4) else "ternary"

@@ -12,7 +12,13 @@ import click
 
 from daskelm._errors import UserError
 
-_FLAGS = {"n_neurons": "neurons", "random_state": "seed"}  # not named after their parameters
+# The flags that are not named after their parameters.
+_FLAGS = {
+    "n_neurons": "neurons",
+    "groups": "group-column",
+    "time": "time-column",
+    "eval_set": "validate",
+}
 
 
 def printable(text: object) -> str:

@@ -121,6 +121,9 @@ def demo(**options: Any) -> None:
 @_task
 @_inputs
 @_categorical
+@click.option("--group-column", metavar="NAME", help="Validate on whole groups; it is no input.")
+@click.option("--time-column", metavar="NAME", help="Validate forward in this time.")
+@click.option("--validate", multiple=True, metavar="DATA", help="Validate on these rows.")
 @click.option("--best", is_flag=True, help="The most accurate model: an adaptive layer and tiles.")
 @click.option("--tilings", metavar="N|auto", help="How many tilings of tile neurons.  [default: 0]")
 @click.option("--neurons", type=int, metavar="N", help="[default: 1000]")

@@ -20,8 +20,9 @@ def data_spec(options: dict[str, Any]) -> DataSpec:
     if given.get("delimiter") == r"\t":
         given["delimiter"] = "\t"
     roles = {key: names(key) for key in ("target", "features", "drop", "categorical", "keep")}
-    weight = options.get("weight_column")
-    return DataSpec(names("data"), weight=weight, dialect=Dialect(**given), **roles)
+    single = {key: options.get(f"{key}_column") for key in ("weight", "group", "time")}
+    parts: dict[str, Any] = roles | single
+    return DataSpec(names("data"), dialect=Dialect(**given), **parts)
 
 
 def train_job(options: dict[str, Any]) -> TrainJob:
@@ -32,6 +33,7 @@ def train_job(options: dict[str, Any]) -> TrainJob:
     return TrainJob(
         data_spec(options),
         options["output"],
+        validate=tuple(options["validate"]),
         layer={parameter: given[name] for name, parameter in _LAYER.items() if name in given},
         readout={name: given[name] for name in _READOUT if name in given},
         **{name: given[name] for name in _JOB if name in given},

@@ -79,6 +79,8 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
         value = "{} {:.4g}".format(*make_loss(loss).metric(error))
         value += " on class codes of -1 and +1" * bool(classes and make_loss(loss).quadratic)
         shown.append(("Validation", f"{value}, by {CRITERIA[criterion]}"))
+    if caveat := take("caveat"):
+        shown.append(("", caveat))
     shown.append(
         ("Read-out", f"{take('nonzero_weights'):,} of {take('weights'):,} weights are not zero")
     )

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -40,6 +40,8 @@ class Columns:
     encoders: dict[int, Encoder]
     ranges: Floats  # each column's least and greatest value in training, or NaN
     lenient: bool = False  # as in `Numeric`, for the plain numbers
+    # The columns whose values will not recur, each with whether it serves as a linear trend.
+    passing: dict[int, bool] = field(default_factory=dict)
 
     @classmethod
     def of(cls, rows: Rows, allow_missing: bool) -> "Columns":

@@ -17,7 +17,7 @@ from daskelm._rows.hashing import hash_rows, mix
 _KEY = b"0123456789123456"
 
 
-def _hash_words(words: list[str]) -> Ints:
+def hash_words(words: list[str]) -> Ints:
     digests = b"".join(siphash24(word.encode(), key=_KEY).digest() for word in words)
     return mix(np.frombuffer(digests, "<u8"), seed=-1)
 
@@ -25,7 +25,7 @@ def _hash_words(words: list[str]) -> Ints:
 def cell_fingerprints(cells: Cells) -> Floats:
     values = cells.values.copy()
     words = (cells.meanings == Meaning.WORD) | (np.abs(values) >= LARGEST)
-    hashes = _hash_words(fold_case(cells.spellings.filter(words)).to_pylist())
+    hashes = hash_words(fold_case(cells.spellings.filter(words)).to_pylist())
     values[words] = np.ldexp((hashes >> 12) + 2.0**52, 200)
     return values[cells.rows]
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._arrays import Floats, Ints, Matrix, dense
+from daskelm._arrays import Bools, Floats, Ints, Matrix, dense
 from daskelm._columns.columns import Columns
 from daskelm._columns.moments import Moments
 
@@ -74,6 +74,7 @@ class Inputs:
         mean = np.concatenate([moments.mean[numbers], shares])
         varies = (shares > 0) & (shares < 1)
         spread = np.concatenate([moments.deviation[numbers], _DERIVED_SPREAD * varies])
+        spread[: len(numbers)] *= [columns.passing.get(i, True) for i in numbers.tolist()]
         gain = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
         if coarse:
             gain = np.ldexp(np.frexp(gain)[0].round(7), np.frexp(gain)[1])
@@ -92,6 +93,13 @@ class Inputs:
     @property
     def width(self) -> int:
         return len(self.gain)
+
+    @property
+    def for_neurons(self) -> Bools:
+        """The inputs that vary, less trends: a neuron would bend them at random beyond the data."""
+        usable = self.gain > 0
+        usable[np.flatnonzero(np.isin(self.layout.numbers, list(self.columns.passing)))] = False
+        return usable
 
     @cached_property
     def layout(self) -> Layout:

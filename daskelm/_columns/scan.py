@@ -113,7 +113,11 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
         else:
             examples = Sample.of(size, mix(raw.positions.astype(np.uint64), request.seed + 2), raw)
     classes = Classes.of(raw.y, weights) if request.classes else None
-    targets = None if request.classes or raw.y is None else Moments.of(raw.y, weights)
+    targets = (
+        None
+        if request.classes or not request.layer or raw.y is None
+        else Moments.of(raw.y, weights)
+    )
     return Scan(sizes, len(raw), moments, tallies, inputs, examples, classes, targets)
 
 

@@ -62,7 +62,16 @@ class ELM(BaseEstimator):
         self.loss = loss
         self.tilings = tilings
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        time: Any = None,
+        eval_set: Any = None,
+    ) -> Self:
         """Fit the layer and the read-out, on whichever Dask scheduler is active.
 
         Parameters
@@ -73,13 +82,26 @@ class ELM(BaseEstimator):
             The targets, paired with the rows by position.
         sample_weight : array of shape (n_samples,), default=None
             Each row's weight in the loss. Validation leaves a row out whole, with its weight.
+        groups : array of shape (n_samples,), default=None
+            Each row's subject, site or other group. Validation then leaves out whole groups.
+        time : array of shape (n_samples,), default=None
+            Each row's time, or a number that orders the rows. Validation then forecasts.
+        eval_set : tuple (X, y) or (X, y, sample_weight), default=None
+            Rows to validate on, which are not trained on. Give at most one of these three.
 
         Returns
         -------
         self : object
             The fitted model.
         """
-        return self._fit(self._rows(X, y, sample_weight), self._settings())
+        rows = self._rows(X, y, sample_weight, groups=groups, time=time)
+        if eval_set is not None:
+            if isinstance(eval_set, list) and len(eval_set) == 1:  # as boosting libraries take it
+                (eval_set,) = eval_set
+            if not (isinstance(eval_set, tuple | list) and len(eval_set) in (2, 3)):
+                raise UserError("eval_set must be a pair (X, y), or (X, y, sample_weight).")
+            rows = replace(rows, held_out=self._rows(*eval_set))
+        return self._fit(rows, self._settings())
 
     def predict(self, X: Any) -> Any:
         """Predict targets or class labels.
@@ -239,12 +261,12 @@ class ELM(BaseEstimator):
             check_is_fitted(layer)
         return layer, frozen
 
-    def _rows(self, X: Any, y: Any, sample_weight: Any) -> Rows:
+    def _rows(self, X: Any, y: Any, sample_weight: Any = None, **extra: Any) -> Rows:
         if y is None:
             raise UserError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        return Rows.of(X, y, sample_weight)
+        return Rows.of(X, y, sample_weight, **extra)
 
     def _fit(self, rows: Rows, settings: Settings) -> Self:
         layer, is_frozen = self._layer()

@@ -191,8 +191,8 @@ class ELMClassifier(ClassifierMixin, ELM):
         settings = replace(self._settings(), known_classes=known)
         return self._partial_fit(self._rows(X, y, sample_weight), settings)
 
-    def _rows(self, X: Any, y: Any, sample_weight: Any) -> Rows:
-        rows = super()._rows(X, y, sample_weight)
+    def _rows(self, X: Any, y: Any, sample_weight: Any = None, **extra: Any) -> Rows:
+        rows = super()._rows(X, y, sample_weight, **extra)
         if rows.target_shape == (1,):
             warnings.warn(
                 "A column-vector y was passed when a 1d array was expected. It is flattened.",

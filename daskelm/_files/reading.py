@@ -37,6 +37,8 @@ class DataSpec:
     drop: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
+    group: str | None = None
+    time: str | None = None
     dialect: Dialect = field(default_factory=Dialect)
 
     @cached_property
@@ -45,14 +47,19 @@ class DataSpec:
 
     @contextmanager
     def open(
-        self, known: KnownColumns | None = None, *, target: bool | None = True
+        self,
+        known: KnownColumns | None = None,
+        *,
+        target: bool | None = True,
+        width: int | None = None,
     ) -> Iterator[tuple[Dataset, Selection]]:
         """Open the data and choose its columns: the ``known`` ones, if there is a model.
 
         A ``target`` is required if true, and taken only where it is named or evident if ``None``.
+        ``width`` is the number of inputs, for formats that do not say.
         """
         choose = partial(self._select, known=known, target=target)
-        with self.source.open(self.dialect, choose, known.count if known else None) as opened:
+        with self.source.open(self.dialect, choose, known.count if known else width) as opened:
             yield opened
 
     def _select(
@@ -72,9 +79,8 @@ class DataSpec:
         elif is_table and known and not target:  # by position, so these must not count
             drop += tuple(set(targets + keep) & set(dataset.columns))
         targets = () if target is False else targets
-        return dataset.resolve(
-            Selection(targets, self.weight, features, drop, categorical, keep, categories)
-        )
+        roles = targets, self.weight, features, drop, categorical, keep, categories
+        return dataset.resolve(Selection(*roles, self.group, self.time))
 
 
 def labelled_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:

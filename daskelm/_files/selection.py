@@ -16,15 +16,25 @@ class Selection:
     categorical: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()  # carried in a block's ``y``, as an Arrow table
     known_categories: tuple[str, ...] = ()  # of a saved model
+    group: str | None = None  # which is no input
+    time: str | None = None
+
+    @property
+    def extra(self) -> dict[str, str]:
+        """The columns that blocks carry beside their inputs, by the name that they have there."""
+        return {key: name for key, name in (("groups", self.group), ("time", self.time)) if name}
 
     @property
     def uses(self) -> list[tuple[str, Role]]:
-        """The inputs, the weights, the targets and the kept columns, in that order."""
+        """The inputs, the weights, the targets, the extra and the kept columns, in that order."""
         categories = {*self.categorical, *self.known_categories}
         inputs = [*self.features, *filter(None, [self.weight])]
         uses: list[tuple[str, Role]] = [
             (name, "category" if name in categories else "input") for name in inputs
         ]
         uses += [(name, "target") for name in self.targets]
+        uses += [
+            (name, "input" if key == "time" else "category") for key, name in self.extra.items()
+        ]
         uses += [(name, "kept") for name in self.keep]
         return uses

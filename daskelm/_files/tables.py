@@ -64,8 +64,9 @@ class Table:
         weight = selection.weight or self.defaults.weight
         targets, weights = spelled(selection.targets), spelled([weight] if weight else [])
         categorical = spelled(selection.categorical)
-        taken = {*targets, *weights, *spelled(selection.drop), *self.defaults.targets}
-        taken |= set() if selection.features else self.index - set(categorical)
+        group, time = (name and spelled([name])[0] for name in (selection.group, selection.time))
+        taken = {*targets, *weights, group, *spelled(selection.drop), *self.defaults.targets}
+        taken |= set() if selection.features else self.index - {*categorical, time}
         features = spelled(selection.features) or self.columns
         features = tuple(name for name in features if name not in taken)
         if not features:
@@ -77,6 +78,8 @@ class Table:
             categorical=categorical,
             keep=spelled(selection.keep),
             known_categories=spelled(selection.known_categories),
+            group=group,
+            time=time,
         )
 
     def rows(self, selection: Selection, output_bytes: int = 0) -> Rows:
@@ -91,6 +94,7 @@ class Table:
             names=chosen.features,
             target_shape={0: None, 1: ()}.get(len(chosen.targets), (len(chosen.targets),)),
             identity=lambda: tokenize(self.identity(), repr(chosen)),
+            extra=tuple(chosen.extra),
         )
 
     def column(self, name: str) -> Iterator[pd.Series]:
@@ -170,6 +174,7 @@ def _read_block(pieces: Sequence[Piece], wanted: _Wanted, chosen: Selection) -> 
     assert X is not None
     for name in set(chosen.categorical) & set(chosen.features):
         X[name] = X[name].astype("category")
+    extra = {key: to_frame([key], [next(columns)])[key] for key in chosen.extra}
     if chosen.keep:
         y = pa.table(list(columns), list(chosen.keep))
-    return Block(X, y, None if weight is None else weight.iloc[:, 0])
+    return Block(X, y, None if weight is None else weight.iloc[:, 0], extra)

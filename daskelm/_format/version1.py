@@ -27,6 +27,13 @@ _RECORDS: dict[str, tuple[str, dict[str, str]]] = {
 }
 _RAREST_GAP = 1e-12
 _NOTHING = {"type": "mapping", "items": []}
+_NEW_IN_MODEL = {
+    "validation": _NOTHING,
+    "tiles": None,
+    "support": None,
+    "dependence_given": False,
+    "repeated_share": 0.0,
+}
 
 
 def migrate(document: Document) -> Document:
@@ -37,10 +44,7 @@ def migrate(document: Document) -> Document:
     inputs = features["layer"]["inputs"]
     inputs["columns"] = _columns(features.pop("columns"), inputs)
     loss = {"type": "loss", "name": settings["readout"]["loss"]}
-    return {
-        "model": model | {"loss": loss, "validation": _NOTHING, "tiles": None, "support": None},
-        "settings": settings,
-    }
+    return {"model": model | {"loss": loss} | _NEW_IN_MODEL, "settings": settings}
 
 
 def retag(node: Any) -> Document:
@@ -96,6 +100,7 @@ def _columns(columns: Document, inputs: Document) -> Document:
         "encoders": {"type": "mapping", "items": [list(pair) for pair in sorted(encoders.items())]},
         "ranges": _ranges(columns["count"], inputs),
         "lenient": True,
+        "passing": _NOTHING,
     }
 
 

@@ -13,10 +13,12 @@ from daskelm._model.fit import refuse_early
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
 from daskelm._model.tiled import uses_tiles
+from daskelm._model.validation import asked_validation
 from daskelm._readout.choose import choose_solver
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import active_client, n_threads, one_core
 from daskelm._tiles.plan import tile_cost
+from daskelm._validation.dependence import Forward, Given
 
 _BLOCKS_TO_SCAN = 16  # enough to meet most classes and levels, in a second or two
 _PROCESS_BYTES = 2**28 + 2**26  # Python, the libraries, and their allocators' slack
@@ -37,7 +39,13 @@ def estimate(rows: Rows, settings: Settings, frozen: Features | None) -> Facts:
     if tiled := uses_tiles(settings, replace(table, rows=rows, found=None)):
         name, (cost, temporary, look_ups) = "cg", tile_cost(size, table.columns, settings.tilings)
     else:
-        solver = choose_solver(settings.readout, size)
+        options, splitter = settings.readout, None
+        if asked_validation(rows, settings):
+            options, splitter = (
+                replace(options, criterion="kfold"),
+                Given() if rows.held_out else Forward(starts=np.arange(4.0)),
+            )
+        solver = choose_solver(options, size, splitter)
         name, cost, temporary, look_ups = solver.name, solver.cost, 0, 0
     product, activation = _speeds(np.dtype(layer.dtype))
     width, n_rows = size.dense_width, size.n_rows or 0

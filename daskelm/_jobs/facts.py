@@ -10,6 +10,7 @@ from daskelm._model.settings import Settings
 
 Facts: TypeAlias = dict[str, Any]
 _MOST_RELEVANT = 20
+_MANY_REPEATS = 0.2  # of the rows
 _MUCH_POOLED = 0.05  # of the rows
 _ROWS_PER_NEURON, _MANY_ROWS = 100, 100_000  # beyond which a dense layer has learned all it can
 
@@ -36,6 +37,7 @@ def describe(model: Model) -> Facts:
         "alpha": choice.alpha,
         "l1_ratio": choice.l1_ratio,
         "criterion": choice.criterion,
+        "caveat": caveat(model),
         "candidates": choice.losses.size,
         "validation_loss": loss if np.isfinite(loss) else None,
         "weights": coef.size,
@@ -59,10 +61,30 @@ def hint(model: Model, settings: Settings) -> str | None:
     return f"Try --best: {', and '.join(reasons)}" if reasons else None
 
 
+def caveat(model: Model) -> str | None:
+    """Why the validation may be too kind, if the rows look dependent and nothing said how."""
+    columns = model.features.columns
+    if not model.validation or model.dependence_given:
+        return None
+    times = [i for i, encoder in columns.encoders.items() if encoder.kind == "timestamp"]
+    if times:
+        return (
+            f"It assumes independent rows. To forecast, pass --time-column {columns.name(times[0])}"
+        )
+    if model.repeated_share > _MANY_REPEATS:
+        return (
+            f"It assumes independent rows, but {model.repeated_share:.0%} repeat another's inputs. "
+            "For new subjects, pass --group-column"
+        )
+    return None
+
+
 def _treatments(features: Features) -> dict[str, str]:
     """What was done to each column that needed more than standardising."""
     columns, inputs = features.columns, features.layer.inputs
     done = {index: encoder.describe() for index, encoder in columns.encoders.items()}
     for index in np.flatnonzero(np.bincount(inputs.layout.sources, inputs.gain) == 0).tolist():
-        done[index] = ["constant, so unused"]
+        done[index] = ["constant, so unused"] * (index not in columns.passing)
+    for index, trend in columns.passing.items():
+        done[index] = [*done.get(index, ()), "a linear trend" if trend else "no trend"]
     return {columns.name(index): ", ".join(done[index]) for index in sorted(done) if done[index]}

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +41,7 @@ class TrainJob:
     task: str | None = None
     layer: Mapping[str, Any] = field(default_factory=dict)
     readout: Mapping[str, Any] = field(default_factory=dict)
+    validate: tuple[str, ...] = ()  # where the rows to validate on are
     best: bool = False
     tilings: int | str | None = None
     class_weight: str | None = None
@@ -50,7 +51,12 @@ class TrainJob:
     checkpoint: str | None = None
 
     def __post_init__(self) -> None:
-        check_output(self.output, self.data.source.local_paths)
+        for data in filter(None, (self.data, self._validation)):
+            check_output(self.output, data.source.local_paths)
+        if self.update and (self.validate or self.data.group or self.data.time):
+            raise OptionError(
+                "`update` has no earlier rows left for `groups`, `time` or `eval_set`."
+            )
         if self.update and self.layer_from:
             raise OptionError("Give only one of `update` and `layer_from`.")
         if (self.update or self.layer_from) and self.layer:
@@ -90,6 +96,10 @@ class TrainJob:
         path = self.update or self.layer_from
         return read_model(path, summary=bool(self.update)) if path else None
 
+    @cached_property
+    def _validation(self) -> DataSpec | None:
+        return replace(self.data, locations=self.validate) if self.validate else None
+
     @contextmanager
     def _opened(self, checkpoint: str | Path | None) -> Iterator[tuple[Rows, Settings]]:
         basis = self._basis[0] if self._basis else None
@@ -97,12 +107,19 @@ class TrainJob:
             dask.config.set({"daskelm.checkpoint": checkpoint and str(checkpoint)}),
             checkpoint_folder(),  # held from here on, since a parsed CSV is kept in it
             self.data.open(known_columns(basis) if basis else None) as (dataset, selection),
+            ExitStack() as stack,
         ):
             task = self._task(dataset, selection)
             note(f"Task: {task.name} ({task.reason})")
             rows = target_rows(dataset, selection, task.style)
             if basis:
                 basis.features.columns.check(rows)
+            if other := self._validation:
+                other = replace(
+                    other, features=selection.features, target=selection.targets, drop=()
+                )
+                given = stack.enter_context(other.open(width=rows.n_columns))
+                rows = replace(rows, held_out=target_rows(*given, task.style))
             yield rows, self._settings(classify=task.name == "classification")
 
     @property

@@ -14,6 +14,7 @@ from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
 from daskelm._model.tiled import fit_tiles, uses_tiles
+from daskelm._model.validation import asked_validation, choose_splitter, with_trends
 from daskelm._readout.choose import choose_solver
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Readout
@@ -21,8 +22,7 @@ from daskelm._readout.summarise import LARGEST_SVD
 from daskelm._rows.hashing import draw_seed
 from daskelm._rows.journal import current_journal
 from daskelm._rows.rows import Rows
-from daskelm._tiles.plan import MOST_HELD_OUT, require_tile_memory
-from daskelm._validation.splitters import Holdout, KFold, Splitter
+from daskelm._tiles.plan import require_tile_memory
 
 
 def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = None) -> Model:
@@ -30,6 +30,7 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     options, own_seed = settings.readout, settings.layer.random_state
     layer_seed = seed if own_seed is None else draw_seed(own_seed)
     builder = layer_builder(settings.layer, layer_seed, frozen, auto=settings.hidden == "auto")
+    options = replace(options, criterion="kfold") if asked_validation(rows, settings) else options
     # Tiles draw rows by position, which takes a pass only if nothing has counted them.
     rows = rows.numbered() if settings.tilings else rows
     table = TrainingTable.of(rows, settings.layer, settings.labelling, frozen)
@@ -39,14 +40,12 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     tiled = uses_tiles(settings, table)
     table = table.scanned(ADAPTIVE_ROWS if tiled else builder.n_examples, layer_seed, tiled)
     refuse_early(table, settings, frozen)
+    table = table.with_held_out()
     splitter = choose_splitter(table, settings, seed)
+    table = replace(table, columns=with_trends(table, splitter, layer_seed))
 
     # No pass: the layer comes from that sample.
-    features = builder.build(
-        table.shaping(splitter if uses_tiles(settings, table) else None),
-        table.columns,
-        table.classes,
-    )
+    features = builder.build(table.shaping(splitter), table.columns, table.classes)
 
     if uses_tiles(settings, table):
         # Two passes for the dense part and the codes, and then one for each step of the tiles.
@@ -62,12 +61,6 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     solver = choose_solver(options, table.size(features), splitter)
     readout = solver.fit(table.encoded(features), features.layer)
     return assessed(assemble(table, features, readout, options), table)
-
-
-def choose_splitter(table: TrainingTable, settings: Settings, seed: int) -> Splitter | None:
-    if uses_tiles(settings, table):
-        return Holdout(seed=seed, period=max((table.n_rows or 0) // MOST_HELD_OUT, 5))
-    return KFold(seed=seed) if settings.readout.validation == "kfold" else None
 
 
 def fit_layer(rows: Rows, options: LayerOptions, labelling: Labelling | None) -> Features:
@@ -106,11 +99,13 @@ def assemble(
         n_rows=readout.summary.n_rows if readout.summary else table.n_rows or 0,
         n_passes=current_journal().n_passes,
         support=table.support(features, options.objective),
+        dependence_given=bool(table.rows.extra or table.held_out),
+        repeated_share=table.repeated_share,
     )
 
 
 def assessed(model: Model, table: TrainingTable) -> Model:
     """With what the scan's sample tells of how good it is."""
-    if table.found and table.found.examples is not None:
-        model = assess(model, held_out(model, table.found.examples))
+    if table.held_out or (table.found and table.found.examples is not None):
+        model = assess(model, held_out(model, (table.held_out or table).examples))
     return replace(model, readout=replace(model.readout, folds=None))

@@ -30,6 +30,8 @@ class Model:
     validation: dict[str, float] = field(default_factory=dict)  # held-out metrics
     tiles: Tiles | None = None
     support: Support | None = None
+    dependence_given: bool = False  # whether groups, a time or given rows drove the validation
+    repeated_share: float = 0.0  # of the rows, whose inputs are those of an earlier one
 
     def for_prediction(self) -> "Model":
         """Without its summary, which is too large to send to workers for nothing."""

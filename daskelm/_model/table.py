@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.sparse as sp
 
+from daskelm._builders.adaptive import n_tuning
 from daskelm._columns import targets
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Time
 from daskelm._columns.inputs import WIDE
+from daskelm._columns.sample import Sample
 from daskelm._columns.scan import Scan, ScanRequest, scan
 from daskelm._columns.targets import Classes, Labelling
+from daskelm._errors import UserError
 from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
 from daskelm._layer.support import Support
@@ -18,6 +21,7 @@ from daskelm._losses.base import Loss
 from daskelm._model.held_out import HELD_OUT_ROWS
 from daskelm._readout.solver import Size
 from daskelm._rows.rows import Rows
+from daskelm._validation.dependence import Given, read_dependence
 from daskelm._validation.splitters import Splitter, segments
 
 
@@ -31,12 +35,14 @@ class TrainingTable:
     labelling: Labelling | None
     classes: Classes | None = None
     found: Scan | None = None
+    held_out: "TrainingTable | None" = None  # rows that were given to validate on
 
     @classmethod
     def of(
         cls, rows: Rows, options: LayerOptions, labelling: Labelling | None, frozen: Features | None
     ) -> "TrainingTable":
         rows = rows.apply(targets.check_weights)
+        rows = rows.apply(read_dependence) if rows.extra else rows
         if rows.target_shape is not None:
             rows = rows.apply(targets.labels if labelling else targets.real_targets)
         if frozen:
@@ -46,7 +52,7 @@ class TrainingTable:
     def scanned(self, n_examples: int, seed: int, tiles: bool = False) -> "TrainingTable":
         """After one pass, unless the columns are fitted and nothing else is wanted."""
         labelling, fitted = self.labelling, self.fitted_columns
-        if fitted and not (labelling or n_examples):
+        if fitted and not (labelling or n_examples or self.rows.extra):
             return self
         n_examples = n_examples or (0 if self.rows.target_shape is None else HELD_OUT_ROWS)
         request = ScanRequest(
@@ -59,19 +65,44 @@ class TrainingTable:
             self.rows.with_sizes(found.sizes), columns, True, labelling, classes, found
         )
 
+    def with_held_out(self) -> "TrainingTable":
+        """After a pass over the rows that were given to validate on, if there are any."""
+        if (given := self.rows.held_out) is None:
+            return self
+        given = (
+            targets.matched_targets(given, self.rows.target_names) if self.n_outputs > 1 else given
+        )
+        if not self.classes and np.prod(given.target_shape or ()) != self.n_outputs:
+            raise UserError("The rows to validate on have another number of targets.")
+        rows = self.columns.matched(self.columns.check(given)).numbered().apply(Given.mark)
+        rows = rows.apply(targets.check_weights)
+        rows = rows.apply(targets.labels if self.labelling else targets.real_targets)
+        found = scan(
+            rows, ScanRequest(self.columns, 0, False, False, HELD_OUT_ROWS, distinct=False)
+        )
+        other = replace(self, rows=rows.with_sizes(found.sizes), found=found)
+        return replace(self, held_out=other)
+
+    @property
+    def examples(self) -> Sample:
+        assert self.found and self.found.examples is not None
+        return self.found.examples
+
     def shaping(self, splitter: Splitter | None) -> Scan | None:
         """The scan with only those examples that may shape a layer, the ones to tune it on last.
 
-        Without a splitter, a fifth of them is left unseen instead, to choose the penalty on.
+        Unless the splitter holds out one set of rows, a fifth of the examples is left unseen.
         """
-        found = self.found
-        if found is None or (examples := found.examples) is None:
-            return found
-        if splitter is None:
-            return replace(found, examples=examples.without_a_fifth())
-        segment = segments(splitter.assign(examples.block))
-        order = np.argsort(segment, kind="stable")
-        return replace(found, examples=examples[order[splitter.splits[0].train[segment[order]]]])
+        if self.found is None or (examples := self.found.examples) is None:
+            return self.found
+        if splitter is None or len(splitter.splits) > 1:
+            return replace(self.found, examples=examples.without_a_fifth())
+        examples = examples[splitter.splits[0].train[segments(splitter.assign(examples.block))]]
+        order = np.argsort(splitter.order(examples.block), kind="stable")
+        n_train = len(order) - n_tuning(len(order))
+        return replace(
+            self.found, examples=examples[np.r_[np.sort(order[:n_train]), order[n_train:]]]
+        )
 
     def encoded(self, features: Features, mark: bool = True) -> Rows:
         """The rows as matrices of numbers and of targets, for the read-out's passes.
@@ -84,11 +115,17 @@ class TrainingTable:
         rows = features.read(rows).with_outputs(self.n_outputs)
         rows = rows.apply(targets.class_codes, self.classes) if self.classes else rows
         single = features.layer.dtype == "float32"
-        return rows.apply(targets.check_single_precision) if single else rows
+        rows = rows.apply(targets.check_single_precision) if single else rows
+        return rows.followed_by(self.held_out.encoded(features, mark)) if self.held_out else rows
 
     @property
     def n_rows(self) -> int | None:
         return self.found.n_rows if self.found else self.rows.n_rows
+
+    @property
+    def repeated_share(self) -> float:
+        inputs = self.found.inputs if self.found else None
+        return 0.0 if inputs is None else float(1 - 1 / inputs.repeats.mean())
 
     @property
     def n_outputs(self) -> int:
@@ -102,7 +139,8 @@ class TrainingTable:
         if not (found and found.moments) or features.layer.inputs.limits is None:
             return None
         times = [i for i, encoder in columns.encoders.items() if isinstance(encoder, Time)]
-        targets = found.targets if loss.quadratic else None
+        times = [i for i in times if i not in columns.passing]
+        targets = found.targets if loss.quadratic and not any(columns.passing.values()) else None
         ranges = None if targets is None else np.array([targets.low, targets.high])
         return Support(tuple(times), columns.ranges[:, times], ranges)
 

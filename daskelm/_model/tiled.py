@@ -42,6 +42,7 @@ def fit_tiles(
         class_codes(examples, classes) if classes else examples,
         count=None if settings.tilings == "auto" else int(settings.tilings),
         seed=seed,
+        n_given=table.held_out.n_rows if table.held_out else None,
     )
     # A layer that this fit has shaped never saw the held-out rows.
     fitted = solver.fit(table.encoded(features, mark=settings.hidden == "frozen"), features.layer)

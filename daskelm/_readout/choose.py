@@ -13,6 +13,8 @@ _SOLVERS: tuple[type[Solver], ...] = (Ridge, ElasticNet, Apg, Newton)  # the qui
 def choose_solver(options: ReadoutOptions, size: Size, splitter: Splitter | None = None) -> Solver:
     """The solver for a problem, which must fit in memory. Five folds are the default splitter."""
     splitter = (splitter or KFold()) if options.validation == "kfold" else None
-    solver = next(kind for kind in _SOLVERS if kind.supports(options))(options, size, splitter)
+    solver = next(kind for kind in _SOLVERS if kind.supports(options, splitter))(
+        options, size, splitter
+    )
     solver.require_memory()
     return solver

@@ -1,12 +1,10 @@
 """Squared-loss elastic nets: one pass makes the summaries, and the whole path is solved on them."""
 
 from dataclasses import replace
-from itertools import compress
 
 import numpy as np
 
 from daskelm._arrays import Floats
-from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
 from daskelm._optimise.proximal import Penalty
 from daskelm._optimise.quadratic import Curvature, Dense, Factored, QuadraticSolver
@@ -15,10 +13,10 @@ from daskelm._readout.path import check_convergence, descending_alphas, toleranc
 from daskelm._readout.readout import Choice, Folds, Readout
 from daskelm._readout.spectrum import decompose, inflate
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
-from daskelm._readout.summarise import SummarySolver, form_of, summarise, summarise_segments
-from daskelm._rows.block import total
+from daskelm._readout.summarise import SummarySolver, form_of, summarise
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import one_core
+from daskelm._validation.splitters import Splitter
 
 _PER_DECADE = 5  # candidates cost no pass, so the path can be fine
 
@@ -59,26 +57,18 @@ class _Problem:
 
 class ElasticNet(SummarySolver):
     @staticmethod
-    def supports(options: ReadoutOptions) -> bool:
+    def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
         return not options.iterative
 
     def fit(self, rows: Rows, layer: Layer) -> Readout:
         options, splitter = self.options, self.splitter
         if splitter is None:
             return self.solve(summarise(rows, layer, self.name))
-        segments = summarise_segments(rows, layer, self.name, splitter)
-        whole = _Problem(summary := total(*compress(segments, splitter.whole.train)), options)
-        products = [part and _products(part) for part in segments]
-        folds = []
-        for split in splitter.splits:
-            train, test = (total(*compress(products, part)) for part in split)
-            folds += [(split, _Problem(train, options), test)] if train and test else []
-        if not folds:
-            raise UserError(
-                f"Cross-validation needs more than {summary.n_rows} sample(s).", "Fix `alpha`."
-            )
-
-        splits, problems, tests = zip(*folds, strict=True)
+        summary, folds = self.summarise_splits(rows, layer, splitter)
+        splits, trains, tests = zip(*folds, strict=True)
+        whole, problems = _Problem(summary, options), [_Problem(train, options) for train in trains]
+        tests = tuple(map(_products, tests))
+        del folds, trains
 
         def validate(alpha: float) -> tuple[Floats, list[list[tuple[Floats, Floats]]]]:
             fits = [[problem.solve(alpha, r) for problem in problems] for r in options.ratios]

@@ -89,9 +89,13 @@ class _Iterative(Solver):
         options, single = self.options, layer.dtype == "float32"
         if single:
             options = replace(options, tol=max(options.tol, _FLOAT32_TOL))
-        final = Descent(rows, layer, options, [_EVERY_ROW], self._form, self._rank(self._n_splits))
+        splitter = self._affordable_splitter
+        rows, whole = (
+            (rows.apply(splitter.assign), splitter.whole) if splitter else (rows, _EVERY_ROW)
+        )
+        final = Descent(rows, layer, options, [whole], self._form, self._rank(self._n_splits))
         folds = None
-        if splitter := self._affordable_splitter:
+        if splitter:
             choice, fits, alpha_max = self._cross_validate(final, splitter)
             folds = Folds(splitter, splitter.splits, fits[..., :-1], fits[..., -1])
             (point,) = final.evaluate([fits[:1]], measure=True)
@@ -111,8 +115,7 @@ class _Iterative(Solver):
         """Walk down the alphas with all ratios and splits at once. Also returns the winners."""
         options, n_outputs = like.options, self.size.n_outputs
         n_ratios, n_splits = len(options.ratios), len(splitter.splits)
-        rows = like.rows.apply(splitter.assign)
-        descent = replace(like, rows=rows, splits=splitter.splits * n_ratios)
+        descent = replace(like, splits=splitter.splits * n_ratios)
         point = descent.null_model(n_outputs)
         alpha_max = _alpha_max(point)
         if not point.test_weight.any():
@@ -143,7 +146,7 @@ class Newton(_Iterative):
     usual_passes = 10, 45
 
     @staticmethod
-    def supports(options: ReadoutOptions) -> bool:
+    def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
         return True
 
     @property
@@ -175,7 +178,7 @@ class Apg(_Iterative):
     _form = "sketch"
 
     @staticmethod
-    def supports(options: ReadoutOptions) -> bool:
+    def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
         return options.solver == "apg"
 
     def _rank(self, n_splits: int) -> int:

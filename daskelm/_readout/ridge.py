@@ -9,12 +9,13 @@ from daskelm._errors import TooLargeError, UserError
 from daskelm._layer.layer import Layer
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.press import Candidates, alpha_grid, press
-from daskelm._readout.readout import Choice, Readout
+from daskelm._readout.readout import Choice, Folds, Readout
 from daskelm._readout.solver import Cost
 from daskelm._readout.spectrum import RowSpectrum, Spectrum, decompose, leading_columns, solve_once
 from daskelm._readout.summaries import RowSummary, Summary
 from daskelm._readout.summarise import LARGEST_SVD, SummarySolver, form_of, summarise
 from daskelm._rows.rows import Rows
+from daskelm._validation.splitters import KFold, Splitter
 
 _PRESS_WORK = 1.2  # in units of H.T @ H: twice its operations, in float32, and the residuals
 _USUAL_ALPHAS = 60  # in the automatic grid
@@ -24,8 +25,8 @@ _WORTH_QR = 1.01  # the ratio of held-out losses for which two more passes are a
 
 class Ridge(SummarySolver):
     @staticmethod
-    def supports(options: ReadoutOptions) -> bool:
-        return not (options.iterative or options.ratios.any() or options.validation == "kfold")
+    def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
+        return not (options.iterative or options.ratios.any() or isinstance(splitter, KFold))
 
     @property
     def cost(self) -> Cost:
@@ -36,6 +37,8 @@ class Ridge(SummarySolver):
         return replace(cost, passes=2, products=cost.products + press)
 
     def fit(self, rows: Rows, layer: Layer) -> Readout:
+        if self.splitter:
+            return self._cross_validate(rows, layer, self.splitter)
         options, summary = self.options, summarise(rows, layer, self.name)
         if options.validation is None and (
             solved := solve_once(summary, options.alpha, layer.dtype)
@@ -58,6 +61,24 @@ class Ridge(SummarySolver):
     def solve(self, summary: Summary) -> Readout:
         spectrum = decompose(summary)
         return _readout(summary, spectrum, self._choose_by_gcv(spectrum))
+
+    def _cross_validate(self, rows: Rows, layer: Layer, splitter: Splitter) -> Readout:
+        """One decomposition per split serves all alphas."""
+        summary, folds = self.summarise_splits(rows, layer, splitter)
+        splits, trains, tests = zip(*folds, strict=True)
+        spectrum = decompose(summary)
+        alphas, errors, fits = self._candidates(spectrum), 0.0, []
+        for train, test in zip(trains, tests, strict=True):
+            fits.append(spectrum if train is summary else decompose(train))
+            errors = errors + fits[-1].squared_errors(test, alphas)
+        losses = np.asarray(errors) / sum(test.total_weight for test in tests)
+        choice = Choice.best(alphas, self.options.ratios, losses, splitter.criterion)
+        coef, intercept = map(
+            np.array, zip(*(fit.readout(choice.alpha) for fit in fits), strict=True)
+        )
+        return replace(
+            _readout(summary, spectrum, choice), folds=Folds(splitter, splits, coef, intercept)
+        )
 
     def _candidates(self, spectrum: Spectrum) -> Floats:
         alphas = self.options.alphas

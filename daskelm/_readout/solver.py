@@ -69,7 +69,7 @@ class Solver(ABC):
 
     @staticmethod
     @abstractmethod
-    def supports(options: ReadoutOptions) -> bool: ...
+    def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool: ...
 
     @property
     @abstractmethod

@@ -1,19 +1,21 @@
 """What the squared-loss solvers share: a pass that summarises the rows, or each segment."""
 
 from abc import abstractmethod
+from itertools import compress
 
 import numpy as np
 
 from daskelm._arrays import arrays_in
 from daskelm._columns.scan import require_rows
+from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
 from daskelm._readout.readout import Readout, overflow
 from daskelm._readout.solver import Cost, Solver, streaming_bytes
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
-from daskelm._rows.block import Block, Parts
+from daskelm._rows.block import Block, Parts, total
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import setting
-from daskelm._validation.splitters import Splitter, segments
+from daskelm._validation.splitters import Split, Splitter, segments
 
 FORMS: dict[str, type[Summary]] = {"gram": Gram, "qr": Triangle, "rows": RowSummary}
 # Beyond this width, a square matrix is too dear to make where row space might do.
@@ -54,6 +56,18 @@ class SummarySolver(Solver):
         client = size.weight_bytes + (_SOLVE_COPIES + 3 * (n_parts - 1)) * summary
         products = _WORK[form] * (size.dense_width + size.n_outputs) ** 2
         return Cost(1, products, streaming_bytes() + task, client)
+
+    def summarise_splits(
+        self, rows: Rows, layer: Layer, splitter: Splitter
+    ) -> tuple[Summary, list[tuple[Split, Summary, Summary]]]:
+        """One pass: the final model's summary, and those that train and judge in each split."""
+        parts = summarise_segments(rows, layer, self.name, splitter)
+        whole = total(*compress(parts, splitter.whole.train))
+        sums = ((split, *(total(*compress(parts, p)) for p in split)) for split in splitter.splits)
+        if not (folds := [(split, train, test) for split, train, test in sums if train and test]):
+            n_rows = whole.n_rows if whole else 0
+            raise UserError(f"Cross-validation needs more than {n_rows} sample(s).", "Fix `alpha`.")
+        return whole, folds
 
     @abstractmethod
     def solve(self, summary: Summary) -> Readout:

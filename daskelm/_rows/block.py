@@ -1,12 +1,12 @@
 """The unit of work: some aligned rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import numpy as np
 
-from daskelm._arrays import Bools, Floats, Ints, take_rows
+from daskelm._arrays import Bools, Floats, Ints, stack_rows, take_rows
 
 
 @dataclass(frozen=True)
@@ -20,18 +20,25 @@ class Block:
     X: Any
     y: Any = None
     sample_weight: Floats | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)  # more columns, by name
     index: int = 0  # among the blocks
     start: int | None = None  # position of the first row, if known
     batch_bytes: int = 2**22  # how much of H a kernel should hold at once
-    extra: Mapping[str, np.ndarray] = field(default_factory=dict)  # more columns, by name
 
     def __len__(self) -> int:
         return self.X.shape[0]
 
     def __getitem__(self, rows: Bools | slice) -> "Block":
         X, y, weights = (take_rows(part, rows) for part in (self.X, self.y, self.sample_weight))
-        extra = {name: values[rows] for name, values in self.extra.items()}
+        extra = {name: take_rows(values, rows) for name, values in self.extra.items()}
         return replace(self, X=X, y=y, sample_weight=weights, extra=extra)
+
+    @classmethod
+    def concatenate(cls, blocks: Sequence["Block"]) -> "Block":
+        """Of matrices with targets, without their further columns."""
+        parts = zip(*((block.X, block.y, block.weights) for block in blocks), strict=True)
+        X, y, weights = map(stack_rows, parts)
+        return cls(X, y, weights)
 
     def run(self, rows: slice) -> "Block":
         """Consecutive rows, which know their position."""

@@ -163,7 +163,7 @@ def _lineage(graph: Mapping) -> frozenset[str]:
 
 
 def _check_dimensions(value: Any, name: str) -> None:
-    allowed = {"X": (2,), "y": (1, 2), "sample_weight": (1,)}[name]
+    allowed = {"X": (2,), "y": (1, 2)}.get(name, (1,))
     if value.ndim not in allowed:
         wanted = " or ".join(f"{n}-D" for n in allowed)
         raise UserError(f"{name} must be {wanted}, but is {value.ndim}-D. Reshape your data.")

@@ -21,7 +21,7 @@ from daskelm._rows.block import Block, total
 from daskelm._rows.journal import Saving, current_journal
 from daskelm._rows.operands import as_operands
 from daskelm._rows.runtime import n_threads, setting, shared_cores
-from daskelm._rows.tasks import Job, Partial, Step, add_partials, partial_result, visit
+from daskelm._rows.tasks import Branch, Job, Partial, Step, add_partials, partial_result, visit
 from daskelm._version import __version__
 
 _FEWEST_SLICE_ROWS = 256  # below this, a slice's work is mostly overhead
@@ -41,6 +41,8 @@ class Rows:
     names: tuple[str, ...] | None
     target_shape: tuple[int, ...] | None  # of one row's target
     identity: Callable[[], str]
+    extra: tuple[str, ...] = ()
+    held_out: "Rows | None" = None  # other rows, given to validate on
     lazy: bool = True
     opaque: bool = False  # whether the content may change unseen by ``identity``
     target_names: tuple[str, ...] = ()
@@ -50,19 +52,18 @@ class Rows:
     steps: tuple[Step, ...] = ()
 
     @classmethod
-    def of(cls, X: Any, y: Any = None, sample_weight: Any = None) -> "Rows":
+    def of(cls, X: Any, y: Any = None, sample_weight: Any = None, **extra: Any) -> "Rows":
+        """``extra`` are further columns, or ``None``, which blocks carry by name."""
+        extra = {name: value for name, value in extra.items() if value is not None}
         if np.isscalar(sample_weight):
-            weight, rows = sample_weight, cls.of(X, y)
+            weight, rows = sample_weight, cls.of(X, y, **extra)
             return rows.apply(_weigh_alike, weight)
         given = {"X": X} | {
             k: v for k, v in (("y", y), ("sample_weight", sample_weight)) if v is not None
         }
-        operands = as_operands(given)
+        operands = as_operands(given | extra)
         pieces, sizes, graph = align(operands)
-        parts = [
-            Task(None, Block, piece["X"], piece.get("y"), piece.get("sample_weight"))
-            for piece in pieces
-        ]
+        parts = [Task(None, _block, tuple(piece), *piece.values()) for piece in pieces]
         data = operands["X"].data
         if not data.shape[1]:
             raise UserError("X has no columns.")
@@ -79,6 +80,7 @@ class Rows:
             identity=lambda: tokenize({name: o.identity() for name, o in operands.items()}),
             lazy=any(operand.lazy for operand in operands.values()),
             opaque=any(operand.opaque for operand in operands.values()),
+            extra=tuple(extra),
             graph=graph,
         )
 
@@ -89,11 +91,23 @@ class Rows:
     def fingerprint(self) -> str:
         """A text that changes when the rows do. For opaque ones it costs a pass."""
         content = replace(self, steps=()).reduce("verify", _digest) if self.opaque else None
-        return tokenize(self.identity(), content)
+        return tokenize(self.identity(), content, self.held_out and self.held_out.fingerprint())
 
     def apply(self, step: Callable[..., Block], *shared: Any) -> "Rows":
         """Pass each block through ``step(block, *shared)`` from now on."""
         return replace(self, steps=(*self.steps, (step, shared)))
+
+    def followed_by(self, other: "Rows") -> "Rows":
+        """Both, each through its own steps."""
+        first, second = self.counted(), other.counted()
+        return replace(
+            first,
+            parts=[*first.parts, *second.parts],
+            sizes=[*(first.sizes or ()), *(second.sizes or ())],
+            opaque=first.opaque or second.opaque,
+            graph=first.graph | second.graph,
+            steps=(Branch(len(first.parts), first.steps, second.steps),),
+        )
 
     def with_outputs(self, n_outputs: int) -> "Rows":
         """Work in slices from here on, if so many scores a row would outweigh a block."""
@@ -221,6 +235,11 @@ def count(block: Block) -> tuple[tuple[int, int]]:
     return ((block.index, len(block)),)
 
 
+def _block(names: tuple[str, ...], *values: Any) -> Block:
+    parts = dict(zip(names, values, strict=True))
+    return Block(parts.pop("X"), parts.pop("y", None), parts.pop("sample_weight", None), parts)
+
+
 def _target_names(y: Any) -> tuple[str, ...]:
     if hasattr(y, "columns"):
         return () if list(y.columns) == list(range(len(y.columns))) else tuple(map(str, y.columns))
@@ -228,7 +247,7 @@ def _target_names(y: Any) -> tuple[str, ...]:
 
 
 def _digest(block: Block) -> tuple[str]:
-    return (tokenize(block.X, block.y, block.sample_weight),)
+    return (tokenize(block.X, block.y, block.sample_weight, dict(block.extra)),)
 
 
 def _number(block: Block, starts: np.ndarray) -> Block:

@@ -14,7 +14,18 @@ from daskelm._rows.runtime import release_memory
 from daskelm._version import __version__
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
-Step = Call | int  # a number of rows, in slices of which the later steps take a block
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Other steps for the blocks that follow the first ``n_blocks``."""
+
+    n_blocks: int
+    first: tuple["Step", ...]
+    second: tuple["Step", ...]
+
+
+Step = Call | Branch | int  # a number of rows, in slices of which the later steps take a block
 
 
 def add_up(results: Iterable[Any]) -> Any:
@@ -40,7 +51,11 @@ class Job:
                 f"A worker has daskelm {__version__} and the client {self.version}. "
                 "Install the same version on both."
             )
-        for name, other in (("y", block.y), ("sample_weight", block.sample_weight)):
+        for name, other in {
+            "y": block.y,
+            "sample_weight": block.sample_weight,
+            **block.extra,
+        }.items():
             if other is not None and len(other) != len(block):
                 raise UserError(
                     f"X has {len(block)} rows but {name} has {len(other)} in block {index}. If "
@@ -54,8 +69,14 @@ class Job:
 
     def _run(self, block: Block, steps: Sequence[Step]) -> Any:
         for position, step in enumerate(steps):
+            rest = steps[position + 1 :]
+            if isinstance(step, Branch):
+                if block.index < step.n_blocks:
+                    return self._run(block, (*step.first, *rest))
+                return self._run(
+                    replace(block, index=block.index - step.n_blocks), (*step.second, *rest)
+                )
             if isinstance(step, int) and len(block) > step:
-                rest = steps[position + 1 :]
                 return self.join(self._run(block.run(s), rest) for s in spans(len(block), step))
             if not isinstance(step, int) and len(block):
                 block = step[0](block, *step[1])

@@ -1,6 +1,6 @@
 """From a table's numbers to the compact codes that tilings cut."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,18 +75,16 @@ def encode(axes: Sequence[Axis], X: Matrix, values: Floats | None = None) -> Int
     return codes
 
 
-def fit_axes(
-    columns: Columns, X: Matrix, relevance: Floats, passing: Collection[int] = ()
-) -> tuple[Axis, ...]:
+def fit_axes(columns: Columns, X: Matrix, relevance: Floats) -> tuple[Axis, ...]:
     """The axes that vary in a sample of rows.
 
     Of a wide table, the categories and times come first, and then the most relevant columns. The
-    values of ``passing`` columns will not recur, so only their cycles are of use.
+    values of passing columns will not recur, so only their cycles are of use.
     """
     rich = [i for i, encoder in columns.encoders.items() if isinstance(encoder, Category | Time)]
     priority = relevance.astype(np.float32) + np.isin(np.arange(columns.count), rich)
     chosen = np.sort(np.argsort(-priority, kind="stable")[:MOST_COLUMNS]).tolist()
-    axes = (a for i in chosen for a in _axes(i, columns[i], _column(X, i), i in passing))
+    axes = (a for i in chosen for a in _axes(i, columns[i], _column(X, i), i in columns.passing))
     return tuple(axis for axis in axes if axis.top > (axis.edges is None))
 
 

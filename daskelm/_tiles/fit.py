@@ -1,6 +1,6 @@
 """Fitting a dense read-out and tiles on top of it, pass by pass."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -52,13 +52,14 @@ class TileSolver:
     examples: Block
     count: int | None
     seed: int
-    passing: Collection[int] = ()
+    n_given: int | None = None  # rows that were given to validate on
 
     def fit(self, rows: Rows, layer: Layer) -> TileFit:
         loss, split = self.options.objective, self.splitter.splits[0]
         columns, examples = layer.inputs.columns, self.examples
-        test_share = split.test[segments(self.splitter.assign(examples))].mean()
-        shares = plan.Shares.of(self.size, columns.count, plan.n_axes(columns), test_share)
+        n_rows = self.size.n_rows or 1
+        n_test = n_rows * split.test[segments(self.splitter.assign(examples))].mean()
+        shares = plan.Shares.of(self.size, columns, n_rows - n_test, self.n_given or n_test)
         mean = np.average(examples.y, 0, examples.weights) if examples.weights.any() else 0.0
         lots = Lots(self.splitter, shares, self.seed)
 
@@ -68,7 +69,7 @@ class TileSolver:
         parts = summarise_segments(some, layer, form, self.splitter)
         choice, stages = fit_stages(list(parts), self.splitter, self.options.alphas)
         relevance = layer.relevance(stages[0].coef[-1], unit_length=True)
-        axes = fit_axes(columns, examples.X, relevance / (relevance.sum() or 1), self.passing)
+        axes = fit_axes(columns, examples.X, relevance / (relevance.sum() or 1))
 
         # One pass: codes and dense scores, kept for the passes below; and the rows to tune on.
         with (

@@ -45,14 +45,14 @@ class Shares:
     judging: float
 
     @classmethod
-    def of(cls, size: Size, n_columns: int, n_axes: int, test_share: float) -> "Shares":
-        n_rows, per_row = size.n_rows or 1, row_bytes(n_axes, size.n_outputs)
+    def of(cls, size: Size, columns: Columns, n_train: float, n_test: float) -> "Shares":
+        n_rows, per_row = size.n_rows or 1, row_bytes(n_axes(columns), size.n_outputs)
         n_sampled = np.clip(_SAMPLE_BYTES // per_row, _FEWEST_SAMPLED, _SAMPLE_ROWS)
         n_judges = np.clip(
-            _HELD_OUT_BYTES // (8 * n_columns + per_row), _FEWEST_SAMPLED, MOST_HELD_OUT
+            _HELD_OUT_BYTES // (8 * columns.count + per_row), _FEWEST_SAMPLED, MOST_HELD_OUT
         )
         counts = max(_ROWS_PER_COLUMN * size.width, MOST_HELD_OUT), n_sampled, n_judges
-        pools = n_rows, n_rows * (1 - test_share), n_rows * test_share
+        pools = n_rows, n_train, n_test
         shares = (count / max(pool, 1) for count, pool in zip(counts, pools, strict=True))
         # The pools are estimates, and a few rows too many are better than a pass for them.
         return cls(*(1.0 if share > 0.8 else float(share) for share in shares))
@@ -91,7 +91,8 @@ def power_of_two(most: float) -> int:
 def tile_cost(size: Size, columns: Columns, tilings: int | str) -> tuple[Cost, int, int]:
     """The cost, the bytes kept between passes, and the look-ups per row in all passes."""
     n_rows, per_row = size.n_rows or 1, row_bytes(n_axes(columns), size.n_outputs)
-    shares = Shares.of(size, columns.count, n_axes(columns), min(0.2, MOST_HELD_OUT / n_rows))
+    n_test = min(n_rows / 5, MOST_HELD_OUT)
+    shares = Shares.of(size, columns, n_rows - n_test, n_test)
     rounds, most_tiles = budget(n_rows, size.n_outputs, None if tilings == "auto" else int(tilings))
     levels = max((len(category.levels) for category in columns.categories.values()), default=0)
     n_weights = min(rounds * max(most_tiles, 2 * levels) * size.n_outputs, 1.25 * MOST_WEIGHTS)

@@ -60,6 +60,10 @@ class Splitter(ABC):
         """The final model's split."""
         return Split(np.ones(self.n_segments, bool), np.zeros(self.n_segments, bool))
 
+    def order(self, block: Block) -> np.ndarray:
+        """Keys that sort rows so that the last ones can judge a model of the others."""
+        return np.arange(len(block))
+
     def once(self) -> "Splitter":
         return replace(self, single=True)
 

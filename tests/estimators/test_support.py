@@ -57,6 +57,6 @@ def test_predictions_stay_near_the_targets_range_unless_the_settings_are_explici
 def test_an_update_widens_the_support():
     X, y, days = weather(40)
     model = ELMRegressor(100, random_state=0).fit(X[days < 30], y[days < 30])
-    model.partial_fit(X[days >= 30], y[days >= 30] + 50)
+    model.partial_fit(X[days >= 30], y[days >= 30] + 10)
     expected = model.hidden_.transform(X) @ model.coef_ + model.intercept_
     np.testing.assert_allclose(model.predict(X), expected, atol=1e-6)

@@ -1,0 +1,98 @@
+"""How a fit validates, and what follows from that for its layer."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.stats import rankdata
+
+from daskelm._builders.adaptive import held_out_errors, standardised_targets
+from daskelm._builders.builders import Random
+from daskelm._columns.columns import Columns
+from daskelm._columns.encoders import Time
+from daskelm._errors import OptionError
+from daskelm._layer.options import LayerOptions
+from daskelm._model.settings import Settings
+from daskelm._model.table import TrainingTable
+from daskelm._model.tiled import uses_tiles
+from daskelm._rows.block import Block
+from daskelm._rows.rows import Rows
+from daskelm._rows.runtime import one_core
+from daskelm._tiles.plan import MOST_HELD_OUT
+from daskelm._validation.dependence import Forward, Given, Groups
+from daskelm._validation.splitters import Holdout, KFold, Splitter, segments
+
+_PASSING = 0.95  # the rank correlation with the time from which a column's values will not recur
+_TRIAL_LAYER = LayerOptions(200)
+_TRIAL_ROWS = 10_000
+
+
+def asked_validation(rows: Rows, settings: Settings) -> bool:
+    """Whether the user said how rows depend on each other. Some settings cannot follow that."""
+    n_ways = len(rows.extra) + bool(rows.held_out)
+    if n_ways > 1:
+        raise OptionError("Give only one of `groups`, `time` and `eval_set`.")
+    options = settings.readout
+    if n_ways and (options.criterion in ("loo", "gcv") or options.neuron_step):
+        name = "neuron_step" if options.neuron_step else f"criterion={options.criterion!r}"
+        raise OptionError(
+            f"`{name}` leaves out single rows, and so cannot follow `groups`, `time` or `eval_set`."
+        )
+    return bool(n_ways)
+
+
+def choose_splitter(table: TrainingTable, settings: Settings, seed: int) -> Splitter | None:
+    rows, tiled = table.rows, uses_tiles(settings, table)
+    if rows.held_out:
+        return Given()
+    if rows.extra:
+        sample = table.examples.block
+        splitter = Groups.of(sample, seed) if "groups" in rows.extra else Forward.of(sample)
+        # A layer or tilings are shaped on one split's training rows, which spoils the other splits.
+        shaped = tiled or (settings.layer.weights == "adaptive" and settings.hidden != "frozen")
+        return splitter.once() if shaped else splitter
+    if tiled:
+        return Holdout(seed=seed, period=max((table.n_rows or 0) // MOST_HELD_OUT, 5))
+    return KFold(seed=seed) if settings.readout.validation == "kfold" else None
+
+
+def with_trends(table: TrainingTable, splitter: Splitter | None, seed: int) -> Columns:
+    """The columns, with those that the judging rows lie beyond kept from the neurons.
+
+    Each is left a linear trend if that forecasts the sample better than none.
+    """
+    columns, found = table.columns, table.found
+    if not (isinstance(splitter, Forward | Given) and found and found.moments):
+        return columns
+    sample, judges = table.examples[:_TRIAL_ROWS].block, None
+    if table.held_out:
+        judges = columns.read(table.held_out.examples[:_TRIAL_ROWS].block)
+    sample = columns.read(sample)
+    if judges is None:
+        passing = _tied_to_time(sample, columns)
+        last = splitter.splits[0].test[segments(splitter.assign(sample))]
+        sample, judges = sample[~last], sample[last]
+    else:
+        passing = _later_times(judges, columns)
+    if not passing or not (len(sample) and len(judges)):
+        return columns
+    both = standardised_targets(Block.concatenate([sample, judges]), table.classes)
+    choices = [replace(columns, passing=dict.fromkeys(passing, trend)) for trend in (False, True)]
+    layers = (Random(_TRIAL_LAYER, seed).build(found, own, None).layer for own in choices)
+    with one_core():
+        errors = [held_out_errors(layer, both, len(sample)).sum() for layer in layers]
+    return choices[int(errors[1] < errors[0])]
+
+
+def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
+    if sample.X.shape[0] < 3 or not isinstance(sample.X, np.ndarray):
+        return []
+    time = rankdata(sample.extra["time"])
+    ranks = rankdata(np.nan_to_num(sample.X, nan=np.inf), axis=0)
+    time, ranks = time - time.mean(), ranks - ranks.mean(axis=0)
+    tied = np.abs(time @ ranks) > _PASSING * np.linalg.norm(time) * np.linalg.norm(ranks, axis=0)
+    return [index for index in np.flatnonzero(tied).tolist() if columns[index].is_input]
+
+
+def _later_times(judges: Block, columns: Columns) -> list[int]:
+    times = [index for index, encoder in columns.encoders.items() if isinstance(encoder, Time)]
+    return [i for i in times if np.mean(judges.X[:, i] > columns.ranges[1, i]) > 0.5]
