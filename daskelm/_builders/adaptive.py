@@ -37,6 +37,7 @@ _MOST_TUNING_ROWS = 4000
 # error is more than this ratio to the second's: a layer that gains little from 60 to 250 neurons
 # gains less from there on.
 _SIZES, _WORTH_GROWING = (60, 250, 1000), (1.01, 1.03)
+_NOISY = 0.01  # an unexplained share of the variance beside which float32's rounding is nothing
 _SPREAD = 0.3  # of a ReLU neuron's output: about a box's, so that one penalty suits both
 
 
@@ -47,17 +48,21 @@ class _Mix(NamedTuple):
     steepness: float = 5.0
 
 
+class Economy(NamedTuple):
+    """What a layer may give up for speed, where the sample shows no loss by it."""
+
+    fewer_neurons: bool = False
+    float32: bool = False
+
+
 # The first is the all-rounder. Another must beat it clearly.
 _MIXES = (_Mix(0.6), _Mix(0.0), _Mix(1.0), _Mix(0.6, steepness=100.0))
 
 
 def adapt(
-    drawn: Features, sample: Sample, classes: Classes | None, seed: int, sizing: bool
+    drawn: Features, sample: Sample, classes: Classes | None, seed: int, economy: Economy
 ) -> Features:
-    """Return the best layer of the same size as ``drawn``, which may be that one.
-
-    With ``sizing`` it is smaller, where the further neurons would not pay for their time.
-    """
+    """Return the best layer, which may be the one ``drawn``, and is no larger."""
     block = drawn.columns.read(standardised_targets(sample.block, classes).weighted())
     n_train = len(block) - n_tuning(len(block))
     varies = drawn.layer.inputs.for_neurons.any() and block.y.any()
@@ -71,23 +76,25 @@ def adapt(
             return np.array(list(threads.map(lambda x: held_out_errors(x, block, n_train), layers)))
 
         pool = _NeuronPool.of(drawn.layer, block, n_train, classes is not None, rng)
-        size = min(n_neurons, _SIZES[1] if sizing else _TRIAL_NEURONS)
+        size = min(n_neurons, _SIZES[1] if economy.fewer_neurons else _TRIAL_NEURONS)
         boxes = pool.boxes(block[:n_train], size, rng)
         trials = [drawn.layer.keeping(np.arange(n_neurons) < size)]
         trials += [pool.layer(mix, boxes, size, rng)[0] for mix in _MIXES]
         found = errors(trials)
         winner = _winner(found)
         mix = _MIXES[max(winner - 1, 0)]
-        if sizing:
+        if economy.fewer_neurons:
             smaller = errors([pool.layer(mix, boxes, _SIZES[0], rng)[0]]).sum()
             n_neurons = _SIZES[np.searchsorted(_WORTH_GROWING, smaller / found[winner].sum())]
+        variance = block.weights[n_train:] @ np.vecdot(block.y[n_train:], block.y[n_train:])
+        noisy = found[winner].sum() > _NOISY * variance
+        dtype = "float32" if economy.float32 and noisy else drawn.layer.dtype
         if not winner:
-            return replace(
-                drawn, layer=drawn.layer.keeping(np.arange(drawn.layer.n_neurons) < n_neurons)
-            )
+            layer = drawn.layer.keeping(np.arange(drawn.layer.n_neurons) < n_neurons)
+            return replace(drawn, layer=replace(layer, dtype=dtype))
         boxes = pool.boxes(block, min(round(mix.boxes * n_neurons), _TRIAL_NEURONS), rng)
         layer, recipe = pool.layer(mix, boxes, n_neurons, rng)
-    return Features(layer, recipe, ShapingRows.of(sample.block, seed))
+    return Features(replace(layer, dtype=dtype), recipe, ShapingRows.of(sample.block, seed))
 
 
 def n_tuning(n_rows: int) -> int:

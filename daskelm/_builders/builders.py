@@ -6,7 +6,7 @@ from typing import ClassVar, Protocol
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._builders.adaptive import ADAPTIVE_ROWS, adapt
+from daskelm._builders.adaptive import ADAPTIVE_ROWS, Economy, adapt
 from daskelm._builders.random_neurons import draw_neurons
 from daskelm._columns.columns import Columns
 from daskelm._columns.inputs import MARGIN, Inputs
@@ -19,6 +19,7 @@ from daskelm._layer.warp import Warp, heavy_tailed
 from daskelm._rows.block import Block
 
 _NARROW = 250  # inputs; on wider tables warping gained nothing, and single inputs waste neurons
+_ORDINARY_DIGITS = 9  # before or after the point, of targets and weights that float32 surely holds
 _FEW_ROWS = 100_000  # up to here, the passes of a full layer cost less than shaping it
 
 
@@ -81,25 +82,24 @@ class Adaptive(Random):
     def build(self, found: Scan | None, columns: Columns, classes: Classes | None) -> Features:
         assert found and found.examples is not None
         drawn = super().build(found, columns, classes)
-        return adapt(drawn, found.examples, classes, self.seed, self.sizing(found))
-
-    def sizing(self, found: Scan) -> bool:
-        """Whether the layer may be smaller than its options say."""
-        return False
+        return adapt(drawn, found.examples, classes, self.seed, Economy())
 
 
-class Automatic(Adaptive):
-    """An adaptive layer with only as many neurons as pay for their time."""
+@dataclass(frozen=True)
+class Automatic(Random):
+    """An adaptive layer that saves time where there are many rows and it costs no accuracy."""
 
-    def sizing(self, found: Scan) -> bool:
-        return found.n_rows > _FEW_ROWS
+    float32: bool = False
+    n_examples = ADAPTIVE_ROWS
+
+    def build(self, found: Scan | None, columns: Columns, classes: Classes | None) -> Features:
+        assert found and found.examples is not None
+        sample, many = found.examples, found.n_rows > _FEW_ROWS
+        sizes = np.r_[sample.weights.max(), [] if classes else np.abs(sample.y).max(axis=0)]
+        ordinary = bool((np.abs(np.log10(sizes.clip(1e-99))) < _ORDINARY_DIGITS).all())
+        economy = Economy(many, many and ordinary and self.float32)
+        return adapt(super().build(found, columns, classes), sample, classes, self.seed, economy)
 
 
-def layer_builder(
-    options: LayerOptions, seed: int, frozen: Features | None = None, auto: bool = False
-) -> LayerBuilder:
-    if frozen:
-        return Frozen(frozen)
-    return (Automatic if auto else Adaptive if options.weights == "adaptive" else Random)(
-        options, seed
-    )
+def layer_builder(options: LayerOptions, seed: int) -> LayerBuilder:
+    return (Adaptive if options.weights == "adaptive" else Random)(options, seed)

@@ -289,7 +289,7 @@ class ELM(BaseEstimator):
         readout, choice, features = model.readout, model.readout.choice, model.features
         self.hidden_ = clone(layer)._adopt(features)
         if self.hidden == "auto":
-            self.hidden_.set_params(**features.layer.parameters)
+            self.hidden_.set_params(n_neurons=features.layer.n_neurons, dtype=features.layer.dtype)
         flat = model.classes is None and not model.target_shape
         self.coef_ = (readout.coef[0] if flat else readout.coef).copy()
         self.intercept_ = readout.intercept[0] if flat else readout.intercept.copy()

@@ -23,9 +23,10 @@ class ELMClassifier(ClassifierMixin, ELM):
 
     Parameters
     ----------
-    hidden : int, HiddenLayer or FrozenEstimator, default=1000
-        The number of neurons of a default layer; a layer to clone and fit; or a fitted layer
-        wrapped in `sklearn.frozen.FrozenEstimator`, which is used as it is.
+    hidden : int, "auto", HiddenLayer or FrozenEstimator, default=1000
+        The number of neurons of a default layer; "auto" for an adaptive layer with as many as pay
+        for their time; a layer to clone and fit; or a fitted layer wrapped in
+        `sklearn.frozen.FrozenEstimator`, which is used as it is.
     alpha : "auto", float or sequence of float, default="auto"
         The strength of the penalty. A float fixes it, and 0 gives the minimum-norm solution.
         Otherwise `criterion` chooses among the given candidates, or ones that suit the data.
@@ -54,6 +55,10 @@ class ELMClassifier(ClassifierMixin, ELM):
         cross-entropy, which takes tens.
     class_weight : dict, "balanced" or None, default=None
         A factor on the weight of each class's rows. "balanced" gives all classes the same total.
+    tilings : int or "auto", default=0
+        How many tilings of tile neurons to add to the layer. "auto" chooses on held-out rows, and
+        may choose none. With ``hidden="auto"`` this is the most accurate model. It cannot be
+        updated or merged, and takes no L1 term.
 
     Attributes
     ----------
@@ -62,7 +67,7 @@ class ELMClassifier(ClassifierMixin, ELM):
     classes_ : ndarray of shape (n_classes,)
         The labels, sorted.
     coef_ : ndarray of shape (n_classes, n_columns), or (1, n_columns) for two classes
-        The weights on the columns of ``hidden_.transform(X)``.
+        The weights on the columns of ``hidden_.transform(X)``. Tiles add to their scores.
     intercept_ : ndarray of shape (n_classes,) or (1,)
         The intercepts, which are not penalised.
     alpha_, l1_ratio_ : float
@@ -72,11 +77,15 @@ class ELMClassifier(ClassifierMixin, ELM):
     loss_path_ : ndarray of shape (n_alphas,) or (n_l1_ratios, n_alphas)
         Each candidate's held-out mean squared error or log loss. It is NaN if nothing was
         validated, and has one entry per size with `neuron_step`.
-    criterion_ : {"loo", "gcv", "kfold", "holdout"} or None
-        How that loss was found. "holdout" is one of the five folds, which is all that "apg" and
-        "newton" use on large problems.
-    solver_ : {"gram", "qr", "rows", "apg", "newton"}
-        The solver that was used; "rows" is row space.
+    criterion_ : {"loo", "gcv", "kfold", "holdout", "groups", "forward"} or None
+        How that loss was found. "holdout" is one set of rows: an ``eval_set``, or up to a fifth,
+        which is all that tiles use, and "apg" and "newton" on large problems.
+    validation_ : dict
+        The whole model's metrics on held-out rows. It is empty if none were held out.
+    solver_ : {"gram", "qr", "rows", "apg", "newton", "cg"}
+        The solver that was used; "rows" is row space, and "cg" that of tiles.
+    n_tilings_ : int
+        The number of tilings.
     n_neurons_ : int
         The number of neurons, or those that `neuron_step` kept.
     n_iter_, n_passes_ : int

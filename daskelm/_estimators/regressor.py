@@ -18,9 +18,10 @@ class ELMRegressor(RegressorMixin, ELM):
 
     Parameters
     ----------
-    hidden : int, HiddenLayer or FrozenEstimator, default=1000
-        The number of neurons of a default layer; a layer to clone and fit; or a fitted layer
-        wrapped in `sklearn.frozen.FrozenEstimator`, which is used as it is.
+    hidden : int, "auto", HiddenLayer or FrozenEstimator, default=1000
+        The number of neurons of a default layer; "auto" for an adaptive layer with as many as pay
+        for their time; a layer to clone and fit; or a fitted layer wrapped in
+        `sklearn.frozen.FrozenEstimator`, which is used as it is.
     alpha : "auto", float or sequence of float, default="auto"
         The strength of the penalty. A float fixes it, and 0 gives the minimum-norm solution.
         Otherwise `criterion` chooses among the given candidates, or ones that suit the data.
@@ -44,13 +45,17 @@ class ELMRegressor(RegressorMixin, ELM):
         at zero.
     random_state : int, RandomState instance or None, default=None
         Seeds the folds, and a layer that has no seed of its own.
+    tilings : int or "auto", default=0
+        How many tilings of tile neurons to add to the layer. "auto" chooses on held-out rows, and
+        may choose none. With ``hidden="auto"`` this is the most accurate model. It cannot be
+        updated or merged, and takes no L1 term.
 
     Attributes
     ----------
     hidden_ : HiddenLayer
         The fitted layer.
     coef_ : ndarray of shape (n_columns,) or (n_outputs, n_columns)
-        The weights on the columns of ``hidden_.transform(X)``.
+        The weights on the columns of ``hidden_.transform(X)``. Tiles add to their scores.
     intercept_ : float or ndarray of shape (n_outputs,)
         The intercept, which is not penalised.
     alpha_, l1_ratio_ : float
@@ -60,11 +65,15 @@ class ELMRegressor(RegressorMixin, ELM):
     loss_path_ : ndarray of shape (n_alphas,) or (n_l1_ratios, n_alphas)
         Each candidate's held-out mean squared error. It is NaN if nothing was validated,
         and has one entry per size with `neuron_step`.
-    criterion_ : {"loo", "gcv", "kfold", "holdout"} or None
-        How that loss was found. "holdout" is one of the five folds, which is all that "apg" and
-        "newton" use on large problems.
-    solver_ : {"gram", "qr", "rows", "apg", "newton"}
-        The solver that was used; "rows" is row space.
+    criterion_ : {"loo", "gcv", "kfold", "holdout", "groups", "forward"} or None
+        How that loss was found. "holdout" is one set of rows: an ``eval_set``, or up to a fifth,
+        which is all that tiles use, and "apg" and "newton" on large problems.
+    validation_ : dict
+        The whole model's metrics on held-out rows. It is empty if none were held out.
+    solver_ : {"gram", "qr", "rows", "apg", "newton", "cg"}
+        The solver that was used; "rows" is row space, and "cg" that of tiles.
+    n_tilings_ : int
+        The number of tilings.
     n_neurons_ : int
         The number of neurons, or those that `neuron_step` kept.
     n_iter_, n_passes_ : int

@@ -159,7 +159,7 @@ class TrainJob:
         settings = Settings(
             classify,
             hidden="frozen" if self._basis else "layer",
-            layer=self._basis[1].layer if self._basis else LayerOptions(**self.layer),
+            layer=LayerOptions(**self.layer) if self._basis is None else _as_built(*self._basis),
             readout=ReadoutOptions(**self.readout),
             class_weight=self.class_weight,
             random_state=self.seed,
@@ -180,3 +180,8 @@ class TrainJob:
             with suppress(OptionError):
                 settings = replace(settings, tilings="auto")
         return settings
+
+
+def _as_built(model: Model, settings: Settings) -> LayerOptions:
+    layer = model.features.layer
+    return replace(settings.layer, n_neurons=layer.n_neurons, dtype=layer.dtype)

@@ -48,11 +48,6 @@ class Layer:
         return self.n_linear + self.n_neurons
 
     @property
-    def parameters(self) -> dict[str, int | str]:
-        """Those of its options that an automatic layer settles itself."""
-        return {"n_neurons": self.n_neurons, "dtype": self.dtype}
-
-    @property
     def dense_width(self) -> int:
         """The columns of H, less those that can stay sparse."""
         return self.n_neurons if self.inputs.keeps_sparse else self.width

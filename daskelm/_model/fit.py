@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from daskelm._builders.adaptive import ADAPTIVE_ROWS
-from daskelm._builders.builders import layer_builder
+from daskelm._builders.builders import Automatic, Frozen, LayerBuilder, layer_builder
 from daskelm._columns.targets import Labelling
 from daskelm._errors import OptionError
 from daskelm._layer.features import Features
@@ -29,7 +29,7 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     """Train a model, on a ``frozen`` layer if one is given."""
     options, own_seed = settings.readout, settings.layer.random_state
     layer_seed = seed if own_seed is None else draw_seed(own_seed)
-    builder = layer_builder(settings.layer, layer_seed, frozen, auto=settings.hidden == "auto")
+    builder = _builder(settings, layer_seed, frozen)
     options = replace(options, criterion="kfold") if asked_validation(rows, settings) else options
     # Tiles draw rows by position, which takes a pass only if nothing has counted them.
     rows = rows.numbered() if settings.tilings else rows
@@ -61,6 +61,15 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     solver = choose_solver(options, table.size(features), splitter)
     readout = solver.fit(table.encoded(features), features.layer)
     return assessed(assemble(table, features, readout, options), table)
+
+
+def _builder(settings: Settings, seed: int, frozen: Features | None) -> LayerBuilder:
+    if frozen:
+        return Frozen(frozen)
+    if settings.hidden == "auto":
+        # The rounding of float32 depends on the chunks, and would lead to other tilings.
+        return Automatic(settings.layer, seed, float32=not settings.tilings)
+    return layer_builder(settings.layer, seed)
 
 
 def fit_layer(rows: Rows, options: LayerOptions, labelling: Labelling | None) -> Features:
