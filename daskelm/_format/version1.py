@@ -76,7 +76,7 @@ def _columns(columns: Document, inputs: Document) -> Document:
     kinds, levels = entries(columns["kinds"]), entries(columns["levels"])
     gap_shares = inputs["centre"][len(inputs["numeric"]) :].tolist()
     gaps = dict(zip(inputs["gaps"].tolist(), gap_shares, strict=False))
-    encoders = {}
+    encoders: dict[int, Document] = {}
     for column in sorted(kinds.keys() - levels.keys() | gaps.keys()):
         tag = {"timestamp": "time", "boolean": "boolean"}.get(kinds.get(column, ""), "number")
         # An adaptive layer's centres were rounded, which must not make a rare gap vanish.

@@ -97,9 +97,9 @@ def loss_sums(block: Block, layer: Layer, request: Request) -> LossSums:
                 )
             )
         own = LossSums(
-            np.vecdot(train, losses, axis=0),
+            np.vecdot(train.T, losses.T),
             train.sum(axis=0),
-            np.vecdot(test, losses, axis=0),
+            np.vecdot(test.T, losses.T),
             test.sum(axis=0),
             gradient.reshape(request.coef.shape),
             curvatures,

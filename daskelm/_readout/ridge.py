@@ -67,11 +67,9 @@ class Ridge(SummarySolver):
         summary, folds = self.summarise_splits(rows, layer, splitter)
         splits, trains, tests = zip(*folds, strict=True)
         spectrum = decompose(summary)
-        alphas, errors, fits = self._candidates(spectrum), 0.0, []
-        for train, test in zip(trains, tests, strict=True):
-            fits.append(spectrum if train is summary else decompose(train))
-            errors = errors + fits[-1].squared_errors(test, alphas)
-        losses = np.asarray(errors) / sum(test.total_weight for test in tests)
+        alphas, fits = self._candidates(spectrum), list(map(decompose, trains))
+        errors = [fit.squared_errors(test, alphas) for fit, test in zip(fits, tests, strict=True)]
+        losses = np.sum(errors, axis=0) / sum(test.total_weight for test in tests)
         choice = Choice.best(alphas, self.options.ratios, losses, splitter.criterion)
         coef, intercept = map(
             np.array, zip(*(fit.readout(choice.alpha) for fit in fits), strict=True)

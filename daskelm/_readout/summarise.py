@@ -63,8 +63,11 @@ class SummarySolver(Solver):
         """One pass: the final model's summary, and those that train and judge in each split."""
         parts = summarise_segments(rows, layer, self.name, splitter)
         whole = total(*compress(parts, splitter.whole.train))
-        sums = ((split, *(total(*compress(parts, p)) for p in split)) for split in splitter.splits)
-        if not (folds := [(split, train, test) for split, train, test in sums if train and test]):
+        folds = []
+        for split in splitter.splits:
+            train, test = (total(*compress(parts, own)) for own in split)
+            folds += [(split, train, test)] if train and test else []
+        if not folds:
             n_rows = whole.n_rows if whole else 0
             raise UserError(f"Cross-validation needs more than {n_rows} sample(s).", "Fix `alpha`.")
         return whole, folds

@@ -65,8 +65,8 @@ class Coder:
                 spool, drawn = None, replace(rows, saving="never").reduce("encode", _drawn, self)
             else:
                 spool, drawn = stack.enter_context(spooled(rows, "encode", _coded, self))
-            sample, held, X = zip(*drawn, strict=True)
-            sample, held, X = Coded.concatenate(sample), Coded.concatenate(held), stack_rows(X)
+            sample, held = (Coded.concatenate([own[part] for own in drawn]) for part in (0, 1))
+            X = stack_rows([own[2] for own in drawn])
             del drawn
             if not (len(sample) and len(held)):
                 raise UserError("Tiles need rows to train on and rows to hold out.")

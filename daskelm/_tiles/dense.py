@@ -75,7 +75,7 @@ def left_out_scores(
             for index in np.unique(own) if not ridges.trained.any() else ():
                 mine = own == index
                 fitted[mine] = H.rows(mine) @ ridges.coef[index].T + ridges.intercept[index]
-            leverage = ridges.leverage
+            leverage: Floats | float = ridges.leverage
             if ridges.spectrum is not None:
                 leverage = ridges.spectrum.leverage(H, batch.weights, ridges.alpha)
             slack = (1 - leverage * (ridges.trained[own] & summarised[rows])).clip(_LEAST_SLACK)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -60,7 +61,7 @@ class TileSolver:
         n_rows = self.size.n_rows or 1
         n_test = n_rows * split.test[segments(self.splitter.assign(examples))].mean()
         shares = plan.Shares.of(self.size, columns, n_rows - n_test, self.n_given or n_test)
-        mean = np.average(examples.y, 0, examples.weights) if examples.weights.any() else 0.0
+        mean = examples.weights @ examples.y / (examples.weights.sum() or 1)
         lots = Lots(self.splitter, shares, self.seed)
 
         # One pass: the dense read-out, from as many rows as it can use.
@@ -144,7 +145,7 @@ class TileSolver:
         n_steps = plan.steps_in_memory(sum(map(len, pieces)), len(weights), len(problem.tilings))
         with one_core():
             self._descend(
-                lambda *at: problem.sums(pieces, *at, pool), problem, ridge, weights, n_steps
+                partial(problem.sums, pieces, pool=pool), problem, ridge, weights, n_steps
             )
 
     def _descend(

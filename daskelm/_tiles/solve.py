@@ -86,7 +86,7 @@ def solve(
 
     def objective(point: Floats, curvature: bool = False) -> tuple[float, Floats, Floats | None]:
         sums = measure(point, curvature)
-        gradient = np.require(sums.gradient, requirements="WC")
+        gradient = np.require(sums.gradient, requirements=["W", "C"])
         value = sums.loss + kernels.penalise(gradient, point, ridge, tilings.starts)
         return value, gradient.ravel(), sums.curvature
 

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -87,11 +88,6 @@ class Tuner:
     def _fit(self, setting: Setting, weights: Floats, n_steps: int) -> Floats:
         """Improve the weights on the sample, and score the held-out rows."""
         problem = self.problem(setting)
-        solve(
-            lambda point, curvature: problem.sums([self.sample], point, curvature, self.pool),
-            self.tilings,
-            setting.penalty * self.penalties,
-            weights,
-            n_steps,
-        )
+        measure = partial(problem.sums, [self.sample], pool=self.pool)
+        solve(measure, self.tilings, setting.penalty * self.penalties, weights, n_steps)
         return problem.scores(self.judge.held, weights)
