@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -67,6 +68,12 @@ def as_text(column: Column) -> Column:
     whole = pc.if_else(is_whole, wide, None).cast(pa.int64())
     rest = pc.if_else(pc.is_nan(column), None, column)
     return pc.coalesce(whole.cast(pa.string()), rest.cast(pa.string()))
+
+
+def as_times(seconds: np.ndarray) -> pa.Array:
+    gaps = np.isnan(seconds)
+    microseconds = np.round(1e6 * np.where(gaps, 0, seconds)).astype(np.int64)
+    return pa.array(microseconds, pa.timestamp("us"), mask=gaps)
 
 
 def to_frame(names: Sequence[str], columns: Sequence[Column]) -> pd.DataFrame:

@@ -21,7 +21,7 @@ from daskelm._files.schema import is_text
 from daskelm._rows.stores import MARK
 from daskelm._staging import staged
 
-STORE_FORMAT = 1
+STORE_FORMAT = 2
 _CHUNK_BYTES = 2**23
 
 

@@ -80,7 +80,8 @@ class DataSpec:
             drop += tuple(set(targets + keep) & set(dataset.columns))
         targets = () if target is False else targets
         roles = targets, self.weight, features, drop, categorical, keep, categories
-        return dataset.resolve(Selection(*roles, self.group, self.time))
+        times = known.times if is_table and known else ()
+        return dataset.resolve(Selection(*roles, self.group, self.time, times))
 
 
 def labelled_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:

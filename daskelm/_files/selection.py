@@ -18,6 +18,7 @@ class Selection:
     known_categories: tuple[str, ...] = ()  # of a saved model
     group: str | None = None  # which is no input
     time: str | None = None
+    known_times: tuple[str, ...] = ()  # of a saved model
 
     @property
     def extra(self) -> dict[str, str]:

@@ -14,7 +14,7 @@ from daskelm._arrays import spans
 from daskelm._columns.names import find
 from daskelm._columns.text import MISSING, NO_LABEL, is_in
 from daskelm._errors import UserError
-from daskelm._files.casting import Column, conform, converting, to_frame
+from daskelm._files.casting import Column, as_times, conform, converting, to_frame
 from daskelm._files.schema import Role
 from daskelm._files.selection import Selection
 from daskelm._rows.block import Block
@@ -54,6 +54,7 @@ class Table:
     index: frozenset[str] = frozenset()  # columns that are inputs only if they are named
     untyped: frozenset[str] = frozenset()  # columns whose text is cells, as in CSV
     as_typed: Mapping[str, str] = field(default_factory=dict)  # where to find a column to keep
+    bare_times: bool = False  # whether times are held as plain seconds
 
     def resolve(self, selection: Selection) -> Selection:
         """Spell each name as the table does, and list the inputs."""
@@ -80,6 +81,7 @@ class Table:
             known_categories=spelled(selection.known_categories),
             group=group,
             time=time,
+            known_times=spelled(selection.known_times) if self.bare_times else (),
         )
 
     def rows(self, selection: Selection, output_bytes: int = 0) -> Rows:
@@ -172,6 +174,8 @@ def _read_block(pieces: Sequence[Piece], wanted: _Wanted, chosen: Selection) -> 
         for names in (chosen.features, weights, chosen.targets)
     )
     assert X is not None
+    for name in set(chosen.known_times) & set(chosen.features):
+        X[name] = as_times(X[name].to_numpy()).to_pandas() if X[name].dtype == float else X[name]
     for name in set(chosen.categorical) & set(chosen.features):
         X[name] = X[name].astype("category")
     extra = {key: to_frame([key], [next(columns)])[key] for key in chosen.extra}

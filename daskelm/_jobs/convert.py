@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from daskelm._files import converted
+from daskelm._files.converting import convert
 from daskelm._files.outputs import check_output
 from daskelm._files.reading import DataSpec
 from daskelm._files.task import Style, infer_task
@@ -26,4 +26,4 @@ class ConvertJob:
                 (name,) = selection.targets
                 style = infer_task(dataset.column(name), name, self.task).style
             rows = dataset.rows(selection)
-            return converted.convert(rows, selection, style, self.output), rows.n_columns
+            return convert(rows, selection, style, self.output), rows.n_columns

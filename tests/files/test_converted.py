@@ -1,0 +1,50 @@
+"""A converted store gives back the table that went in."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from daskelm import ELMRegressor, load
+from tests.files.formats.examples import FOLDER
+from tests.helpers import sales
+
+ROW = np.arange(3000)
+TABLE = sales(3000).assign(
+    long=pd.Series(2**60 + ROW % 7, dtype="Int64").mask(ROW % 11 == 0),
+    unsigned=np.uint64(2**63) + (ROW % 3).astype(np.uint64),
+    mixed=np.where(ROW % 10 < 6, np.array(["blue", "RED", "red", "NA"])[ROW % 4], ROW),
+    code=pd.Categorical(np.array(["1.5", "1.50", "007"])[ROW % 3]),
+    nothing=np.nan,
+)
+TABLE["sold"] += pd.Timedelta("1us") * ROW
+SMALL = "--neurons", 10, "-o", "m.elm"
+
+
+def test_every_column_comes_back_exactly_and_gives_the_same_model(cli, small_blocks):
+    TABLE.to_parquet("t.parquet")
+    cli("convert", "t.parquet", "--target", "price", "-o", "t.zarr")
+    cli("train", "t.zarr", *SMALL)
+    cli("predict", "m.elm", "t.zarr", "--keep", ",".join(TABLE), "-o", "p.parquet")
+    found = pd.read_parquet("p.parquet", dtype_backend="numpy_nullable")
+    for name, column in TABLE.items():
+        assert found[name].dropna().tolist() == column.dropna().tolist(), name
+    X = TABLE.drop(columns="price")
+    expected = ELMRegressor(10, random_state=0).fit(X, TABLE.price).predict(X)
+    np.testing.assert_allclose(found.prediction, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("targeted", [True, False])
+@pytest.mark.parametrize("name", ["long", "unsigned", "garden", "rooms", "code"])
+def test_labels_come_back_exactly(name, targeted, cli):
+    TABLE[["area", name]].to_parquet("t.parquet")
+    cli("convert", "t.parquet", *["--target", name] * targeted, "-o", "t.zarr")
+    cli("train", "t.zarr", "--target", name, *SMALL)
+    assert load("m.elm").classes_.tolist() == sorted(set(TABLE[name].dropna().tolist()))
+
+
+def test_the_bare_times_of_format_1_serve_new_models(cli):
+    rows = pd.read_csv(FOLDER / "rows.csv")
+    for trained, given in (("rows.csv", "1-rows.zarr"), ("1-rows.zarr", "rows.csv")):
+        cli("train", FOLDER / trained, "--target", "price", "--task", "regression", *SMALL)
+        cli("predict", "m.elm", FOLDER / given, "-o", "p.csv")
+        np.testing.assert_allclose(pd.read_csv("p.csv").prediction, load("m.elm").predict(rows))
