@@ -33,10 +33,10 @@ _FEWEST_ROWS = 200  # with fewer, a trial could not tell the mixes apart
 _MOST_INPUTS, _MOST_TREE_INPUTS = 1024, 40
 _TRIAL_NEURONS = 1000
 _MOST_TUNING_ROWS = 4000
-# Each size costs a pass several times as much as the last. It is taken if the first one's squared
-# error is more than this ratio to the second's: a layer that gains little from 60 to 250 neurons
-# gains less from there on.
-_SIZES, _WORTH_GROWING = (60, 250, 1000), (1.01, 1.03)
+# Each size costs several times as much as the last. The second or the third is taken if the first
+# one's squared error is more than these ratios to the second's: a layer that gains little from 60
+# to 250 neurons gains less from there on.
+_SIZES, _WORTH_GROWING = (60, 250, 1000), (1.01, 1.08)
 _NOISY = 0.01  # an unexplained share of the variance beside which float32's rounding is nothing
 _SPREAD = 0.3  # of a ReLU neuron's output: about a box's, so that one penalty suits both
 
@@ -75,8 +75,9 @@ def adapt(
         def errors(layers: list[Layer]) -> Floats:
             return np.array(list(threads.map(lambda x: held_out_errors(x, block, n_train), layers)))
 
-        pool = _NeuronPool.of(drawn.layer, block, n_train, classes is not None, rng)
         size = min(n_neurons, _SIZES[1] if economy.fewer_neurons else _TRIAL_NEURONS)
+        most = size if economy.fewer_neurons else n_neurons
+        pool = _NeuronPool.of(drawn.layer, most, block, n_train, classes is not None, rng)
         boxes = pool.boxes(block[:n_train], size, rng)
         trials = [drawn.layer.keeping(np.arange(n_neurons) < size)]
         trials += [pool.layer(mix, boxes, size, rng)[0] for mix in _MIXES]
@@ -86,6 +87,8 @@ def adapt(
         if economy.fewer_neurons:
             smaller = errors([pool.layer(mix, boxes, _SIZES[0], rng)[0]]).sum()
             n_neurons = _SIZES[np.searchsorted(_WORTH_GROWING, smaller / found[winner].sum())]
+            if n_neurons > most:
+                return adapt(drawn, sample, classes, seed, economy._replace(fewer_neurons=False))
         variance = block.weights[n_train:] @ np.vecdot(block.y[n_train:], block.y[n_train:])
         noisy = found[winner].sum() > _NOISY * variance
         dtype = "float32" if economy.float32 and noisy else drawn.layer.dtype
@@ -127,12 +130,18 @@ class _NeuronPool:
 
     @classmethod
     def of(
-        cls, layer: Layer, block: Block, n_train: int, classes: bool, rng: np.random.Generator
+        cls,
+        layer: Layer,
+        n_neurons: int,
+        block: Block,
+        n_train: int,
+        classes: bool,
+        rng: np.random.Generator,
     ) -> "_NeuronPool":
         Z = layer.inputs(block.X)
         warp = Warp.fit(Z[:SAMPLE_ROWS], _screened(Z, block.y, layer.inputs.for_neurons))
         U = warp(Z).astype(np.float32)
-        width = int(np.clip(layer.n_neurons // 4, 64, 512))
+        width = int(np.clip(n_neurons // 4, 64, 512))
         network = train_network(U, block.y, block.weights, n_train, width, classes, rng)
         U = U[:SAMPLE_ROWS]
         products = network.gradient_products(U)

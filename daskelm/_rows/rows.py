@@ -117,7 +117,8 @@ class Rows:
     def some_blocks(self, most: int) -> "Rows":
         """Evenly spaced blocks, for a look at the data that costs no whole pass."""
         kept = np.unique(np.linspace(0, len(self.parts) - 1, most).round().astype(int))
-        return replace(self, parts=[self.parts[index] for index in kept], sizes=None)
+        sizes = self.sizes and [self.sizes[index] for index in kept]
+        return replace(self, parts=[self.parts[index] for index in kept], sizes=sizes)
 
     def counted(self) -> "Rows":
         """The same rows with known sizes, at the price of a pass if they were unknown."""

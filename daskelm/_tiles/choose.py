@@ -78,7 +78,8 @@ def choose_tilings(
         if gains[best, shrinkage] <= 0 and not count:
             continue
         sums = others(candidates[best])
-        scores -= rate * units[0] / units[1] * (sums[:, 0] / (sums[:, 1] + shrinkages[shrinkage]))
+        steps = sums[:, 0] / (sums[:, 1] + shrinkages[shrinkage])
+        scores -= rate * units[0] / units[1] * steps.astype(float)
         slopes, _ = _slopes(loss, scores, sample, units)
         draw.reward(shapes[best])
         kept.append(candidates[best])

@@ -90,7 +90,8 @@ def fit_stages(
     split: Split = splitter.splits[0]
     train, test = (total(*compress(parts, part)) for part in split)
     if not (train and test):
-        raise UserError("Tiles need rows to train on and rows to hold out, and there are too few.")
+        n_rows = total(train, test).n_rows
+        raise UserError(f"Tiles need rows to hold out, and there are only {n_rows} sample(s).")
     spectrum = decompose(train)
     alphas = alpha_grid(spectrum) if alphas is None else alphas
     errors = spectrum.squared_errors(test, alphas) / test.total_weight

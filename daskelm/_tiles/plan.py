@@ -32,8 +32,8 @@ _ROUNDS, _ROW_ROUNDS = (128, 512), 3e7
 _SOLVER_VECTORS, _TASK_VECTORS = 7, 2  # the size of the model, in float64
 # Passes over all rows: without the held-out ones, from the sample's weights, and then with them.
 TUNING_PASSES, FINAL_PASSES = 12, 6
-# Rows in memory cost no pass, and get as many steps as take this many look-ups, a second or two.
-_LOOK_UPS_IN_MEMORY = 1e9
+# Rows in memory cost no pass, and get as many steps as take this many look-ups, about a second.
+_LOOK_UPS_IN_MEMORY = 4e8
 
 
 @dataclass(frozen=True)
