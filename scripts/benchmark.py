@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import gettempdir
 
 import click
-from benchmarks import accuracy, elastic, scale, speed, tables
+from benchmarks import accuracy, elastic, flights, layers, scale, speed, tables
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 scratch = click.option(
@@ -54,15 +54,37 @@ def run_tables(scratch: Path) -> None:
     tables.run(scratch)
 
 
-@main.command("accuracy", help="Test error, beside gradient boosting and an MLP.")
+@main.command("layers", help="Test error of the dense layers, beside boosting and an MLP.")
 @click.option("--data", type=FOLDER, required=True, help="The papers' data sets.")
 @click.option(
-    "--set", "names", multiple=True, type=click.Choice(accuracy.SETS), help="[default: all]"
+    "--set", "names", multiple=True, type=click.Choice(layers.SETS), help="[default: all]"
 )
 @click.option("--splits", default=5, show_default=True)
 @click.option("--only", multiple=True, help="Run only the models of these columns.")
+def run_layers(data: Path, names: tuple[str, ...], splits: int, only: tuple[str, ...]) -> None:
+    layers.run(data, names or layers.SETS, splits, only)
+
+
+@main.command("accuracy", help="Test error of the best model, beside LightGBM.")
+@click.option("--data", type=FOLDER, required=True, help="The data sets, with tables/ inside.")
+@click.option(
+    "--set", "names", multiple=True, type=click.Choice(accuracy.SETS), help="[default: all]"
+)
+@click.option("--splits", default=3, show_default=True)
+@click.option("--only", multiple=True, help="Run only the models of these columns.")
 def run_accuracy(data: Path, names: tuple[str, ...], splits: int, only: tuple[str, ...]) -> None:
     accuracy.run(data, names or accuracy.SETS, splits, only)
+
+
+@main.command("flights", help="Error against time and rows, beside LightGBM and XGBoost.")
+@click.option("--data", type=FOLDER, required=True, help="The data sets, with tables/ inside.")
+@click.option(
+    "--part", "parts", multiple=True, type=click.Choice(flights.PARTS), help="[default: all]"
+)
+@click.option("--chart", type=Path, help="Draw the first two parts to this file.")
+@scratch
+def run_flights(data: Path, parts: tuple[str, ...], chart: Path | None, scratch: Path) -> None:
+    flights.run(data, parts or flights.PARTS, chart, scratch)
 
 
 if __name__ == "__main__":

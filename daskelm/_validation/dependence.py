@@ -118,6 +118,10 @@ class Given(Splitter):
     def mark(block: Block) -> Block:
         return block.with_extra("given", np.ones(len(block), bool))
 
+    def assign(self, block: Block) -> Block:
+        """Even a given row that repeats one which shaped the layer is not trained on."""
+        return block.with_extra("segment", self._segments(block).astype(np.int8))
+
     @property
     def whole(self) -> Split:
         return Split(self.splits[0].train, super().whole.test)

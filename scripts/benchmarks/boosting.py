@@ -1,0 +1,89 @@
+"""The boosting peers, with native categories, calendar parts, early stopping and all cores."""
+
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+
+Predict = Callable[[pd.DataFrame], np.ndarray]
+_PATIENCE = 50
+_MOST_HELD_OUT = 50_000
+
+
+def prepared(X: pd.DataFrame, levels: dict[str, Any]) -> pd.DataFrame:
+    """Text as categories of the given levels, and each time as the parts that tiles get."""
+    X = X.astype({name: pd.CategoricalDtype(own) for name, own in levels.items()})
+    for name in X.select_dtypes("datetime"):
+        time = X[name].dt
+        X[f"{name}_weekday"], X[f"{name}_day"] = time.day_of_week, time.day_of_year
+        X[f"{name}_minute"] = 60 * time.hour + time.minute
+        X[name] = (X[name] - pd.Timestamp(0)).dt.total_seconds()
+    return X
+
+
+def _levels(X: pd.DataFrame) -> dict[str, Any]:
+    return {name: X[name].dropna().unique() for name in X if X[name].dtype.kind not in "biufM"}
+
+
+def _held_out(n_rows: int) -> np.ndarray:
+    return np.random.default_rng(0).random(n_rows) < min(0.1, _MOST_HELD_OUT / n_rows)
+
+
+def lightgbm(
+    X: pd.DataFrame, y: np.ndarray, classify: bool, trees: int = 1000, **options: Any
+) -> Predict:
+    """For classes, which are numbered from zero, it predicts their probabilities."""
+    import lightgbm as lgb
+
+    large, n_classes = len(y) > 100_000, int(y.max()) + 1
+    settings = {"num_leaves": 127 if large else 31, "learning_rate": 0.1 if large else 0.05}
+    if classify and n_classes > 2:
+        settings |= {"objective": "multiclass", "num_class": n_classes}
+    elif classify:
+        settings |= {"objective": "binary"}
+    levels, held = _levels(X), _held_out(len(y))
+    X = prepared(X, levels)
+    train = lgb.Dataset(X[~held], y[~held])
+    model = lgb.train(
+        settings | options | {"verbose": -1},
+        train,
+        trees,
+        [lgb.Dataset(X[held], y[held], reference=train)],
+        callbacks=[lgb.early_stopping(_PATIENCE, verbose=False)],
+    )
+    return lambda rows: model.predict(prepared(rows, levels))
+
+
+def xgboost(path: Path, trees: int, leaves: int, bins: int) -> Predict:
+    """Regression of ``target`` in external memory, streaming a Parquet file's row groups."""
+    import xgboost as xgb
+
+    file = pq.ParquetFile(path)
+    text = [field.name for field in file.schema_arrow if "string" in str(field.type)]
+    levels = _levels(pd.read_parquet(path, columns=text))
+
+    class Groups(xgb.DataIter):
+        index = 0
+
+        def reset(self) -> None:
+            self.index = 0
+
+        def next(self, feed: Callable[..., None]) -> bool:
+            if self.index == file.num_row_groups:
+                return False
+            rows = file.read_row_group(self.index).to_pandas()
+            feed(label=rows.pop("target"), data=prepared(rows, levels))
+            self.index += 1
+            return True
+
+    settings = {"max_leaves": leaves, "max_depth": 0, "grow_policy": "lossguide", "eta": 0.1}
+    with TemporaryDirectory() as folder:
+        groups = Groups(cache_prefix=f"{folder}/cache")
+        train = xgb.ExtMemQuantileDMatrix(groups, max_bin=bins, enable_categorical=True)
+        model = xgb.train(settings | {"max_bin": bins}, train, trees)
+        del train
+    return lambda rows: model.inplace_predict(prepared(rows, levels))
