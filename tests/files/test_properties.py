@@ -63,14 +63,17 @@ def losslessly(column, kind):
 
 
 @few
-@given(st.data(), formats)
-def test_files_give_the_frames_model(cli, tmp_path_factory, data, suffix):
+@given(st.data(), formats, st.booleans())
+def test_files_give_the_frames_model(cli, tmp_path_factory, data, suffix, converted):
     inputs = FRAME.astype({"shop": "category"})
     expected = ELMRegressor(15, random_state=0).fit(inputs, TARGET).predict(inputs)
     with chdir(tmp_path_factory.mktemp("case")):
         write_split(data, pa.table(FRAME.assign(y=TARGET)), suffix, DRIFT)
-        cli("train", "d", "--categorical", "shop", "--neurons", 15, "-o", "m.elm")
-        cli("predict", "m.elm", "d", "-o", "out.parquet")
+        source = "d.zarr" if converted else "d"
+        if converted:
+            cli("convert", "d", "-o", source)
+        cli("train", source, "--categorical", "shop", "--neurons", 15, "-o", "m.elm")
+        cli("predict", "m.elm", source, "-o", "out.parquet")
         np.testing.assert_allclose(load("m.elm").predict(inputs), expected, atol=1e-6)
         np.testing.assert_allclose(pd.read_parquet("out.parquet").prediction, expected, atol=1e-6)
 
@@ -89,16 +92,20 @@ LABELS = st.one_of(
 
 
 @few
-@given(st.data(), formats, LABELS)
-def test_labels_and_kept_values_come_back(cli, tmp_path_factory, data, suffix, drawn):
+@given(st.data(), formats, LABELS, st.booleans())
+def test_labels_and_kept_values_come_back(cli, tmp_path_factory, data, suffix, drawn, converted):
     classes, kinds = drawn
     index = np.arange(42) * len(classes) // 42
     labels = [classes[i] for i in index]
     table = pa.table({"x": index + np.arange(42) / 1000, "y": pa.array(labels, kinds[0])})
     with chdir(tmp_path_factory.mktemp("case")):
         write_split(data, table, suffix, {"y": kinds})
-        cli("train", "d", "--neurons", 10, "-o", "m.elm")
-        cli("predict", "m.elm", "d", "--keep", "y", "-o", "out.parquet")
+        source = "d.zarr" if converted else "d"
+        if converted:
+            cli("convert", "d", "-o", source)
+        cli("train", source, "--neurons", 10, "-o", "m.elm")
+        cli("predict", "m.elm", source, "--keep", "y", "-o", "out.parquet")
         out = pq.read_table("out.parquet").to_pydict()
     assert repr(out["prediction"]) == repr(labels)
-    assert out["y"] == (table["y"].cast("string").to_pylist() if suffix == "csv" else labels)
+    as_typed = suffix == "csv" and not converted
+    assert out["y"] == (table["y"].cast("string").to_pylist() if as_typed else labels)
