@@ -13,7 +13,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["docs/tutorial.md", "docs/api.md", "docs/validation.md", "README.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/tutorial.md", "docs/api.md", "docs/validation.md", "README.md"]
+)
 def test_examples_run(page, cli):
     """Blocks marked ``python`` or ``bash`` are run; ``sh`` ones need the reader's own files."""
     blocks = re.findall(r"```(python|bash)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -36,7 +36,7 @@ IN_PASSES = (  # which a checkpoint holds too
     record("rows", RowSummary, "H", "Y", "weights", "validation_weights"),
     record("stacked", Stacked, "left", "right", "scale", "shift"),
     record("classes", Classes, "labels", "weights"),
-    record("support", Support, "times", "time_ranges", "target_ranges"),
+    record("support", Support, "times", "time_ranges", "target_ranges", "holes"),
 )
 SCHEMA = Schema(
     record("settings", Settings, "classify", "hidden", "layer", "readout", "class_weight",

@@ -41,8 +41,11 @@ class Predictor:
             return scores
         if len(beyond := self.support.beyond(X)):
             rows = dense(X[beyond])
-            parts = [self._scores(rows, values) for values in self.support.stand_ins(rows)]
-            scores[beyond] = np.mean(parts, axis=0)
+            parts = (
+                w[:, None] * self._scores(rows, values)
+                for values, w in self.support.stand_ins(rows)
+            )
+            scores[beyond] = sum(parts)
         return self.support.clip(scores)
 
     def _scores(self, X: Matrix, values: Floats | None = None) -> Floats:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.sparse as sp
 
+from daskelm._arrays import dense
 from daskelm._builders.adaptive import n_tuning
 from daskelm._columns import targets
 from daskelm._columns.columns import Columns
@@ -16,13 +17,16 @@ from daskelm._columns.targets import Classes, Labelling
 from daskelm._errors import UserError
 from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
-from daskelm._layer.support import Support
+from daskelm._layer.support import Support, find_holes
 from daskelm._losses.base import Loss
 from daskelm._model.held_out import HELD_OUT_ROWS
 from daskelm._readout.solver import Size
+from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
 from daskelm._validation.dependence import Given, read_dependence
 from daskelm._validation.splitters import Splitter, segments
+
+_MOST_SEARCHED = 250  # columns, for holes; among more, no one of them sways a neuron much
 
 
 @dataclass(frozen=True)
@@ -142,7 +146,15 @@ class TrainingTable:
         times = [i for i in times if i not in columns.passing]
         targets = found.targets if loss.quadratic and not any(columns.passing.values()) else None
         ranges = None if targets is None else np.array([targets.low, targets.high])
-        return Support(tuple(times), columns.ranges[:, times], ranges)
+        return Support(tuple(times), columns.ranges[:, times], ranges, self._holes(features))
+
+    def _holes(self, features: Features) -> tuple[tuple[int, float, float], ...]:
+        assert self.found and self.found.inputs
+        if self.columns.count > _MOST_SEARCHED:
+            return ()
+        X = dense(self.columns.read(Block(self.found.inputs.X)).X).astype(float)
+        numbers = set(features.layer.inputs.layout.numbers.tolist()) - self.columns.passing.keys()
+        return tuple((i, *ends) for i in sorted(numbers) for ends in find_holes(X[:, i]))
 
     def size(self, features: Features) -> Size:
         layer, shaping = features.layer, features.shaping_rows

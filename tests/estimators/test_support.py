@@ -60,3 +60,20 @@ def test_an_update_widens_the_support():
     model.partial_fit(X[days >= 30], y[days >= 30] + 10)
     expected = model.hidden_.transform(X) @ model.coef_ + model.intercept_
     np.testing.assert_allclose(model.predict(X), expected, atol=1e-6)
+
+
+def test_a_hole_in_time_is_not_filled_with_wild_values():
+    X, y, days = weather(60)
+    hole = (days >= 20) & (days < 40)
+    model = ELMRegressor(500, random_state=0).fit(X[~hole], y[~hole])
+    errors = model.predict(X[hole]) - y[hole]
+    assert np.sqrt(np.mean(errors**2)) < 1.3 * (y - X["x"])[hole].std()
+
+
+def test_a_hole_is_bridged_by_a_straight_line_until_an_update_fills_it():
+    X = np.random.default_rng(0).uniform(-3, 3, (3000, 1))
+    y, outside = np.sin(3 * X[:, 0]), np.abs(X[:, 0]) > 1
+    model = ELMRegressor(100, random_state=0).fit(X[outside], y[outside])
+    np.testing.assert_allclose(model.predict(X[~outside]), np.sin(3) * X[~outside, 0], atol=0.03)
+    model.partial_fit(X[~outside], y[~outside])
+    assert model.score(X, y) > 0.95
