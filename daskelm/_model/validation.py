@@ -22,6 +22,7 @@ from daskelm._validation.dependence import Forward, Given, Groups
 from daskelm._validation.splitters import Holdout, KFold, Splitter, segments
 
 _PASSING = 0.95  # the rank correlation with the time from which a column's values will not recur
+_WORTH_A_TREND = 0.98  # of the squared error; one stretch of time may favour a trend by chance
 _TRIAL_LAYER = LayerOptions(200)
 _TRIAL_ROWS = 10_000
 
@@ -58,7 +59,7 @@ def choose_splitter(table: TrainingTable, settings: Settings, seed: int) -> Spli
 def with_trends(table: TrainingTable, splitter: Splitter | None, seed: int) -> Columns:
     """The columns, with those that the judging rows lie beyond kept from the neurons.
 
-    Each is left a linear trend if that forecasts the sample better than none.
+    Each is left a linear trend if that forecasts the sample clearly better than none.
     """
     columns, found = table.columns, table.found
     if not (isinstance(splitter, Forward | Given) and found and found.moments):
@@ -80,7 +81,7 @@ def with_trends(table: TrainingTable, splitter: Splitter | None, seed: int) -> C
     layers = (Random(_TRIAL_LAYER, seed).build(found, own, None).layer for own in choices)
     with one_core():
         errors = [held_out_errors(layer, both, len(sample)).sum() for layer in layers]
-    return choices[int(errors[1] < errors[0])]
+    return choices[int(errors[1] < _WORTH_A_TREND * errors[0])]
 
 
 def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
