@@ -58,7 +58,7 @@ def _warn_of_shuffles(operands: dict[str, Operand]) -> None:
         for name, operand in operands.items()
     }
     for name, own in shuffles.items():
-        if (own or shuffles["X"]) and name != "X" and own.isdisjoint(shuffles["X"]):
+        if own != shuffles["X"]:
             warnings.warn(
                 f"X and {name} do not share the join or shuffle that one of them comes from, so "
                 "their rows may not be in the same order. Pass columns of one Dask frame, not "

@@ -202,3 +202,10 @@ def test_rows_that_were_shuffled_apart_get_a_warning(method, recwarn):
     for targets in (shuffled.y.values, frame.y):
         with pytest.warns(UserWarning, match="same order"):
             Rows.of(shuffled[["x"]].values, targets)
+
+
+def test_arrays_of_a_join_get_that_warning_though_they_share_one_side():
+    left = dd.from_pandas(pd.DataFrame({"x": X[:, 0], "y": y, "key": np.arange(N) % 50}), 4)
+    joined = left.merge(dd.from_pandas(pd.DataFrame({"key": range(50)}), 3), on="key")
+    with pytest.warns(UserWarning, match="same order"):
+        Rows.of(joined[["x"]].values, joined["y"].values)
