@@ -1,12 +1,11 @@
 """The first pass: what the columns hold, the classes, and bounded samples of the rows."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from daskelm._arrays import Floats, Matrix
+from daskelm._arrays import Matrix
 from daskelm._columns.calendar import supported_cycles
 from daskelm._columns.columns import Columns, checked, flat_cells
 from daskelm._columns.encoders import Encoder, Numeric, Time, typed_meaning, typed_values
@@ -16,7 +15,7 @@ from daskelm._columns.moments import Moments
 from daskelm._columns.sample import Sample
 from daskelm._columns.tally import Tally
 from daskelm._columns.targets import Classes
-from daskelm._columns.text import Cells
+from daskelm._columns.text import Cells, Meaning
 from daskelm._errors import UserError
 from daskelm._rows.block import Block, Parts, Sums
 from daskelm._rows.hashing import hash_rows, mix
@@ -113,11 +112,8 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
         else:
             examples = Sample.of(size, mix(raw.positions.astype(np.uint64), request.seed + 2), raw)
     classes = Classes.of(raw.y, weights) if request.classes else None
-    targets = (
-        None
-        if request.classes or not request.layer or raw.y is None
-        else Moments.of(raw.y, weights)
-    )
+    real = request.layer and raw.y is not None and not request.classes
+    targets = Moments.of(raw.y, weights) if real else None
     return Scan(sizes, len(raw), moments, tallies, inputs, examples, classes, targets)
 
 
@@ -127,32 +123,21 @@ def survey(block: Block, columns: Columns) -> tuple[Matrix, Parts | None]:
         return checked(block.X, block, columns), None
     X, tallies = np.empty(block.X.shape, order="F"), []
     counted = block.weights > 0
-    weights, placeholders = block.weights[counted], []
+    weights, doubtful = block.weights[counted], np.zeros(X.shape, bool, order="F")
     for index, (_, column) in enumerate(block.X.items()):
+        name = columns.name(index)
         with flat_cells(column):
-            X[:, index], tally, spelled = _survey(column, columns.name(index), counted, weights)
-        tallies.append(tally)
-        placeholders += [(spelled, index)] * (spelled is not None)
+            if meaning := typed_meaning(column):
+                X[:, index] = typed_values(column)
+                tallies.append(Tally.of_typed(name, meaning, np.isnan(X[counted, index]), weights))
+                continue
+            cells, declared = Cells.of(column), isinstance(column.dtype, pd.CategoricalDtype)
+        X[:, index] = cell_fingerprints(cells)
+        tallies.append(Tally.of_cells(name, declared, cells.take(counted), weights))
+        doubtful[:, index] = ((cells.meanings == Meaning.MISSING) & ~cells.empty)[cells.rows]
     # Whether a cell such as "NA" is a gap depends on the whole column, so it is not refused yet.
-    for spelled, index in placeholders:
-        X[spelled, index] = 0
-    checked(X, block, columns)
-    for spelled, index in placeholders:
-        X[spelled, index] = np.nan
+    checked(np.where(doubtful, 0, X) if doubtful.any() else X, block, columns)
     return X, Parts(tuple(tallies))
-
-
-def _survey(
-    column: pd.Series, name: str, counted: Any, weights: Floats
-) -> tuple[Floats, Tally, Any]:
-    """A column's fingerprints, its tally, and the rows whose text spells a gap."""
-    if meaning := typed_meaning(column):
-        values = typed_values(column)
-        return values, Tally.of_typed(name, meaning, np.isnan(values)[counted], weights), None
-    cells, declared = Cells.of(column), isinstance(column.dtype, pd.CategoricalDtype)
-    values = cell_fingerprints(cells)
-    tally = Tally.of_cells(name, declared, cells.take(counted), weights)
-    return values, tally, np.flatnonzero(np.isnan(values) & ~cells.empty[cells.rows])
 
 
 def _bounded(n_rows: int, n_columns: int) -> int:

@@ -25,6 +25,7 @@ _PROCESS_BYTES = 2**28 + 2**26  # Python, the libraries, and their allocators' s
 # Measured, in the time of one entry of H: a tile's look-up, and the work on full samples.
 _LOOK_UP, _SHAPING, _TUNING = 0.4, 2e9, 4e9
 _FULL_SAMPLE = 100_000
+_FIVE_SEGMENTS = Forward(starts=np.arange(4.0))  # which cost as much as five folds of groups
 
 
 def estimate(rows: Rows, settings: Settings, frozen: Features | None) -> Facts:
@@ -41,10 +42,8 @@ def estimate(rows: Rows, settings: Settings, frozen: Features | None) -> Facts:
     else:
         options, splitter = settings.readout, None
         if asked_validation(rows, settings):
-            options, splitter = (
-                replace(options, criterion="kfold"),
-                Given() if rows.held_out else Forward(starts=np.arange(4.0)),
-            )
+            options = replace(options, criterion="kfold")
+            splitter = Given() if rows.held_out else _FIVE_SEGMENTS
         solver = choose_solver(options, size, splitter)
         name, cost, temporary, look_ups = solver.name, solver.cost, 0, 0
     product, activation = _speeds(np.dtype(layer.dtype))

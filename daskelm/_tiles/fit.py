@@ -21,12 +21,12 @@ from daskelm._rows.spool import Spool
 from daskelm._tiles import plan
 from daskelm._tiles.axes import Axis, fit_axes
 from daskelm._tiles.choose import choose_tilings
-from daskelm._tiles.coded import Coded
+from daskelm._tiles.coded import Coded, Offset
 from daskelm._tiles.coder import Coder, Lots
 from daskelm._tiles.dense import Link, fit_stages, ridge_targets
 from daskelm._tiles.solve import Problem, solve
 from daskelm._tiles.sums import TileSums
-from daskelm._tiles.tilings import Tiles
+from daskelm._tiles.tilings import Tiles, Tilings
 from daskelm._tiles.tune import Judge, Tuner
 from daskelm._validation.splitters import Splitter, segments
 
@@ -56,71 +56,88 @@ class TileSolver:
     n_given: int | None = None  # rows that were given to validate on
 
     def fit(self, rows: Rows, layer: Layer) -> TileFit:
-        loss, split = self.options.objective, self.splitter.splits[0]
-        columns, examples = layer.inputs.columns, self.examples
-        n_rows = self.size.n_rows or 1
-        n_test = n_rows * split.test[segments(self.splitter.assign(examples))].mean()
-        shares = plan.Shares.of(self.size, columns, n_rows - n_test, self.n_given or n_test)
+        loss, examples, lots = self.options.objective, self.examples, self._lots(layer)
         mean = examples.weights @ examples.y / (examples.weights.sum() or 1)
-        lots = Lots(self.splitter, shares, self.seed)
 
         # One pass: the dense read-out, from as many rows as it can use.
         some = rows.apply(lots.summarised_rows).apply(ridge_targets, loss, mean)
         form = "rows" if self.size.few_rows else "gram"
         parts = summarise_segments(some, layer, form, self.splitter)
         choice, stages = fit_stages(list(parts), self.splitter, self.options.alphas)
+        coef, intercept = stages[1].coef[-1], stages[1].intercept[-1]
         relevance = layer.relevance(stages[0].coef[-1], unit_length=True)
-        axes = fit_axes(columns, examples.X, relevance / (relevance.sum() or 1))
+        axes = fit_axes(layer.inputs.columns, examples.X, relevance / (relevance.sum() or 1))
 
-        # One pass: codes and dense scores, kept for the passes below; and the rows to tune on.
+        # One pass: codes and dense scores, kept for the tiles' passes; and the rows to tune on.
         with (
             Coder(layer, axes, stages, lots, loss, mean).read(rows) as (spool, sample, held, X),
             ThreadPoolExecutor(local_threads()) as pool,
+            one_core(),
         ):
-            with one_core():
-                link, judge = Link.fit(sample, held, loss), Judge(held, loss)
-                tuner = self._tuner(sample, judge, link, axes, pool)
-            offset, tiles = link.offset(blend=1.0), None
-            scores = offset(held)
-            if tuner is not None:
-                # No pass: the penalty, on the sample.
-                with one_core():
-                    setting, weights = tuner.search()
-                problem, ridge = tuner.problem(setting), setting.penalty * tuner.penalties
-
-                # Passes without the held-out rows, which then judge the whole model.
-                if spool is not None:
-                    self._descend(
-                        _passes(spool, problem), problem, ridge, weights, plan.TUNING_PASSES
-                    )
-                tiled = problem.scores(held, weights)
-
-                # Passes with them.
-                if self.count or judge.may_gain(tiled, scores):
-                    offset, scores = problem.offset._replace(final=True), tiled
-                    problem = replace(problem, offset=offset, train=self.splitter.whole.train)
-                    self._finish(spool, [sample, held], problem, ridge, weights, pool)
-                    tiles = Tiles.of(axes, problem.tilings, weights)
-        coef, intercept = stages[1].coef[-1], stages[1].intercept[-1]
-        readout = Readout(
-            offset.factor * coef,
-            offset.factor * intercept + offset.shift,
-            choice,
-            "cg" if tiles else form,
-            layer.width,
-        )
+            tiles, offset, scores = self._fit_tiles(axes, spool, sample, held, pool)
+        folded = offset.factor * coef, offset.factor * intercept + offset.shift
+        readout = Readout(*folded, choice, "cg" if tiles else form, layer.width)
         return TileFit(readout, tiles, Block(X, held.Y.T, held.weights), scores.T)
 
-    def _tuner(
-        self, sample: Coded, judge: Judge, link: Link, axes: tuple[Axis, ...], pool: Executor
-    ) -> Tuner | None:
-        if not axes:
-            return None
+    def _fit_tiles(
+        self,
+        axes: tuple[Axis, ...],
+        spool: Spool | None,
+        sample: Coded,
+        held: Coded,
+        pool: Executor,
+    ) -> tuple[Tiles | None, Offset, Floats]:
+        """The tiles if they help, what they add to, and the held-out rows' scores."""
+        loss = self.options.objective
+        link, judge = Link.fit(sample, held, loss), Judge(held, loss)
+        dense = link.offset(blend=1.0)
+
+        # No pass: the tilings and their penalty, on the sample.
+        if not (chosen := axes and self._choose(axes, sample, link, pool)):
+            return None, dense, dense(held)
+        tuner = Tuner(sample, judge, *chosen, link, self.splitter.splits[0].train, pool)
+        setting, weights = tuner.search()
+        problem, ridge = tuner.problem(setting), setting.penalty * tuner.penalties
+
+        def descend(problem: Problem, n_passes: int) -> None:
+            measure: Callable[[Floats, bool], TileSums]
+            if spool is None:
+                measure = partial(problem.sums, [sample, held], pool=pool)
+            else:
+                measure = partial(spool.reduce, "tiles", _sums, problem)
+            n_passes = min(n_passes, self.options.max_iter + 1)
+            solve(measure, problem.tilings, ridge, weights, n_passes, self.options.tol)
+
+        # Passes without the held-out rows, which then judge the whole model.
+        if spool is not None:
+            descend(problem, plan.TUNING_PASSES)
+        scores = problem.scores(held, weights)
+        if not (self.count or judge.may_gain(scores, dense(held))):
+            return None, dense, dense(held)
+
+        # Passes with them.
+        final = problem.offset._replace(final=True)
+        in_memory = plan.steps_in_memory(len(sample) + len(held), len(weights), len(ridge))
+        everything = replace(problem, offset=final, train=self.splitter.whole.train)
+        descend(everything, plan.FINAL_PASSES if spool else in_memory)
+        return Tiles.of(axes, problem.tilings, weights), final, scores
+
+    def _lots(self, layer: Layer) -> Lots:
+        n_rows, test = self.size.n_rows or 1, self.splitter.splits[0].test
+        n_test = n_rows * test[segments(self.splitter.assign(self.examples))].mean()
+        shares = plan.Shares.of(
+            self.size, layer.inputs.columns, n_rows - n_test, self.n_given or n_test
+        )
+        return Lots(self.splitter, shares, self.seed)
+
+    def _choose(
+        self, axes: tuple[Axis, ...], sample: Coded, link: Link, pool: Executor
+    ) -> tuple[Tilings, Floats] | None:
         note(f"Choosing tilings on {len(sample):,} rows")
-        chosen = choose_tilings(
+        return choose_tilings(
             sample,
             link.offset(_CHOOSING_BLEND)(sample),
-            judge.loss,
+            self.options.objective,
             axes,
             n_rows=self.size.n_rows or len(sample),
             count=self.count,
@@ -128,40 +145,6 @@ class TileSolver:
             rng=np.random.default_rng(self.seed),
             pool=pool,
         )
-        return chosen and Tuner(sample, judge, *chosen, link, self.splitter.splits[0].train, pool)
-
-    def _finish(
-        self,
-        spool: Spool | None,
-        pieces: list[Coded],
-        problem: Problem,
-        ridge: Floats,
-        weights: Floats,
-        pool: Executor,
-    ) -> None:
-        if spool is not None:
-            self._descend(_passes(spool, problem), problem, ridge, weights, plan.FINAL_PASSES)
-            return
-        n_steps = plan.steps_in_memory(sum(map(len, pieces)), len(weights), len(problem.tilings))
-        with one_core():
-            self._descend(
-                partial(problem.sums, pieces, pool=pool), problem, ridge, weights, n_steps
-            )
-
-    def _descend(
-        self,
-        measure: Callable[..., TileSums],
-        problem: Problem,
-        ridge: Floats,
-        weights: Floats,
-        n_steps: int,
-    ) -> None:
-        n_steps = min(n_steps, self.options.max_iter + 1)
-        solve(measure, problem.tilings, ridge, weights, n_steps, self.options.tol)
-
-
-def _passes(spool: Spool, problem: Problem) -> Callable[[Floats, bool], TileSums]:
-    return lambda weights, curvature: spool.reduce("tiles", _sums, problem, weights, curvature)
 
 
 def _sums(pieces: Iterable[Coded], problem: Problem, weights: Floats, curvature: bool) -> TileSums:
