@@ -10,9 +10,12 @@ if TYPE_CHECKING:
 LOSSES = {
     "squared_error": ("squared", "SquaredError"),
     "log_loss": ("logistic", "LogLoss"),
+    "poisson": ("tweedie", "Poisson"),
+    "gamma": ("tweedie", "Gamma"),
+    "tweedie": ("tweedie", "Tweedie"),
 }
 
 
-def make_loss(name: str) -> "Loss":
+def make_loss(name: str, power: float = 1.5) -> "Loss":
     module, kind = LOSSES[name]
-    return getattr(import_module(f"{__name__}.{module}"), kind)(name)
+    return getattr(import_module(f"{__name__}.{module}"), kind)(name, power)

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from daskelm._arrays import Floats
+import numpy as np
+
+from daskelm._arrays import Bools, Floats
 
 
 @dataclass(frozen=True)
@@ -15,8 +17,10 @@ class Loss(ABC):
     """
 
     name: str
+    power: float = 1.5  # read by the Tweedie loss alone
     tasks: ClassVar[tuple[str, ...]] = ("regression",)
     quadratic: ClassVar[bool] = False  # so that one summary of the rows is all that it needs
+    log_link: ClassVar[bool] = False
 
     @abstractmethod
     def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
@@ -41,6 +45,14 @@ class Loss(ABC):
     def ridge_targets(self, Y: Floats, mean: Floats) -> Floats:
         """Targets whose ridge fit is, but for a factor and a shift, a fair start for the scores."""
         return Y
+
+    def refuses(self, Y: Floats) -> tuple[Bools, str]:
+        """Which real targets this loss cannot take, and in words which it can."""
+        return np.zeros(Y.shape, bool), "of any value"
+
+    def deviance(self, means: Floats, Y: Floats) -> Floats:
+        """Of each real target from its predicted mean."""
+        return (means - Y) ** 2
 
     def validation_loss(self, mean: Floats, n_outputs: int) -> Floats:
         """The mean loss, as ``loss_path_`` reports it."""
