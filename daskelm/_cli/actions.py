@@ -23,7 +23,8 @@ def train(options: dict[str, Any]) -> None:
 
 def predict(options: dict[str, Any]) -> None:
     path = options["output"]
-    job = jobs.PredictJob(options["model"], data_spec(options), path, options["probabilities"])
+    wanted = {name: options[name] for name in ("probabilities", "interval", "threshold")}
+    job = jobs.PredictJob(options["model"], data_spec(options), path, **wanted)
     with running(options):
         n_rows = job.run()
     click.echo(printable(f"Wrote {n_rows:,} predictions to {path}"))

@@ -9,9 +9,9 @@ from daskelm._errors import UserError
 
 _SECTIONS = {
     "data": "path target weight-column task features drop categorical encoding delimiter decimal "
-    "skip-rows date-format group-column time-column validate",
+    "skip-rows date-format exposure-column group-column time-column validate",
     "model": "best tilings neurons weights activation missing dtype alpha l1-ratio loss "
-    "class-weight solver criterion max-iter tol seed layer-from update",
+    "class-weight solver criterion max-iter tol seed layer-from update power",
     "cluster": "workers scheduler scheduler-file wait",
     "output": "path checkpoint json",
 }

@@ -42,6 +42,11 @@ _target = _options(
     click.option("--target", metavar="NAME", help="The column or array to predict."),
     click.option("--weight-column", metavar="NAME", help="The column or array of row weights."),
 )
+_exposure = click.option(
+    "--exposure-column",
+    metavar="NAME",
+    help="The time or size that each count arose over. A model remembers it.",
+)
 _task = click.option(
     "--task", type=_choice("regression", "classification"), help="[default: by the target]"
 )
@@ -118,6 +123,7 @@ def demo(**options: Any) -> None:
     help="A YAML job file. Flags override it.",
 )
 @_target
+@_exposure
 @_task
 @_inputs
 @_categorical
@@ -140,6 +146,7 @@ def demo(**options: Any) -> None:
 @click.option("--alpha", metavar="A,...", help="The penalty, or candidates.  [default: auto]")
 @click.option("--l1-ratio", metavar="R,...", help="Its L1 share, or candidates.  [default: 0]")
 @click.option("--loss", type=_choice(*LOSSES))
+@click.option("--power", type=float, metavar="P", help="Of tweedie, from 1 to 2.  [default: 1.5]")
 @click.option("--class-weight", type=_choice("balanced"))
 @click.option("--solver", type=_choice("auto", "gram", "qr", "apg", "newton"))
 @click.option("--criterion", type=_choice("auto", "loo", "gcv", "kfold"))
@@ -165,6 +172,19 @@ def train(**options: Any) -> None:
 @_data
 @_output("the predictions: .zarr, .parquet or .csv")
 @click.option("--probabilities", "--proba", is_flag=True, help="Add each class's probability.")
+@click.option(
+    "--threshold",
+    type=float,
+    metavar="P",
+    help="Predict the second of two classes from this probability up.",
+)
+@click.option(
+    "--interval",
+    type=float,
+    metavar="SHARE",
+    help="Add bounds that hold this share of targets, as in 0.9.",
+)
+@_exposure
 @click.option("--keep", metavar="COL,...", multiple=True, help="Columns to copy to the output.")
 @_inputs
 @_text
@@ -180,6 +200,7 @@ def predict(**options: Any) -> None:
 @_model
 @_data
 @_target
+@_exposure
 @_inputs
 @_text
 @_where
@@ -235,6 +256,7 @@ def info(**options: Any) -> None:
     "--data", multiple=True, metavar="DATA", help="Test rows to compare predictions with."
 )
 @_target
+@_exposure
 @_inputs
 @_text
 @_where

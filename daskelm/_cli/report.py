@@ -1,29 +1,67 @@
-"""The report: a model on one HTML page."""
+"""The report: a model on one HTML page, with what a colleague would ask first at the top."""
 
 from importlib.resources import files
 
 import jinja2
 
-from daskelm._cli import charts, summary
+from daskelm._cli import charts, error_charts, summary
+from daskelm._cli.drawing import Chart, label
 from daskelm._jobs import Findings
 from daskelm._version import __version__
 
 
 def page(title: str, findings: Findings) -> str:
-    facts = findings.facts
-    tables = {"Model": summary.lines(facts)}
-    figures = [
-        charts.validation(findings.curve, facts),
-        charts.relevance(facts["relevance"]),
-        charts.sparsity(findings.coef),
-    ]
-    if test := findings.comparison:
-        tables[f"On {test.source}"] = summary.lines(test.metrics)
-        classes = facts["classes"]
-        figures.insert(
-            1, charts.confusion(test.table, classes) if classes else charts.scatter(test.table)
-        )
+    facts, test = findings.facts, findings.comparison
+    scores = {f"On {test.source}": test.metrics} if test else {}
+    scores |= {"Held out in training": facts["validation"]} if facts["validation"] else {}
+    rows = "the test rows" if test else "held-out training rows"
+    sections = {
+        f"Predictions against outcomes, on {rows}": _outcomes(findings),
+        "What the predictions depend on": _columns(findings, rows),
+        "The fit": [charts.validation(findings.curve, facts), charts.sparsity(findings.coef)],
+    }
     template = files("daskelm._cli").joinpath("report.html").read_text(encoding="utf-8")
     return jinja2.Template(template, autoescape=True).render(
-        title=title, tables=tables, figures=figures, version=__version__
+        title=title,
+        scores={name: (own["rows"], summary.metric_rows(own)) for name, own in scores.items()},
+        drift=test.drift if test else [],
+        sections={heading: figures for heading, figures in sections.items() if figures},
+        model=summary.lines(facts),
+        version=__version__,
     )
+
+
+def _outcomes(findings: Findings) -> list[Chart]:
+    curves, test, classes = findings.curves, findings.comparison, findings.facts["classes"]
+    figures = []
+    if "roc" in curves:
+        event = f"the class {classes[1]}" if len(classes) == 2 else "a right prediction"
+        figures += [
+            error_charts.roc(curves["roc"], event),
+            error_charts.precision(curves["precision"], event),
+            error_charts.reliability(curves["reliability"], event),
+        ]
+    if test and classes:
+        figures.append(error_charts.confusion(test.table, classes))
+    elif test:
+        figures.append(error_charts.scatter(test.table))
+    if test and test.coverage:
+        figures.append(error_charts.coverage(test.coverage))
+    if findings.time_column and "time" in curves and curves["time"].size:
+        figures.append(error_charts.over_time(curves["time"], findings.time_column))
+    if "lift" in curves:
+        figures.append(error_charts.lift(curves["lift"]))
+    return figures
+
+
+def _columns(findings: Findings, rows: str) -> list[Chart]:
+    facts = findings.facts
+    if not findings.importance:
+        return [charts.relevance(facts["relevance"])]
+    if facts["classes"]:
+        quantity = f"probability of {label(facts['classes'][-1])}"
+    else:
+        quantity = label(facts["target"][0] if facts["target"] else "prediction")
+        quantity += " per unit of exposure" * bool(facts["exposure"])
+    effects = (charts.effect(found, quantity) for found in findings.effects)
+    return [charts.importance(findings.importance, rows), *effects]

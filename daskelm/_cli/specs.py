@@ -7,7 +7,7 @@ from daskelm._errors import UserError
 from daskelm._jobs import DataSpec, Dialect, TrainJob
 
 _LAYER = {"neurons": "n_neurons"} | {k: k for k in ("weights", "activation", "missing", "dtype")}
-_READOUT = ("alpha", "l1_ratio", "loss", "solver", "criterion", "max_iter", "tol")
+_READOUT = ("alpha", "l1_ratio", "loss", "power", "solver", "criterion", "max_iter", "tol")
 _JOB = ("task", "best", "tilings", "class_weight", "seed", "layer_from", "update", "checkpoint")
 
 
@@ -20,7 +20,7 @@ def data_spec(options: dict[str, Any]) -> DataSpec:
     if given.get("delimiter") == r"\t":
         given["delimiter"] = "\t"
     roles = {key: names(key) for key in ("target", "features", "drop", "categorical", "keep")}
-    single = {key: options.get(f"{key}_column") for key in ("weight", "group", "time")}
+    single = {key: options.get(f"{key}_column") for key in ("weight", "exposure", "group", "time")}
     parts: dict[str, Any] = roles | single
     return DataSpec(names("data"), dialect=Dialect(**given), **parts)
 

@@ -18,6 +18,19 @@ CRITERIA = {
     "groups": "held-out groups",
     "forward": "later times",
 }
+_METRICS = {
+    "deviance": "deviance",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R2",
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "log_loss": "log loss",
+    "brier": "Brier score",
+    "auc": "AUC",
+    "average_precision": "average precision",
+}
+_MOST_SOURCES = 5
 
 
 def show(facts: dict[str, Any], as_json: bool) -> None:
@@ -28,7 +41,25 @@ def show(facts: dict[str, Any], as_json: bool) -> None:
         click.echo(f"{label:<17} {printable(text)}")
 
 
+def metric_rows(metrics: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """Each metric's name, with the model's figure and the constant's."""
+    return [
+        (name[0].upper() + name[1:], _figure(metrics[key]), _figure(metrics["baseline"][key]))
+        for key, name in _METRICS.items()
+        if key in metrics
+    ]
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "undefined"
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
 def lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    if "baseline" in facts:
+        rows = [(name, f"{own:<10} (constant {other})") for name, own, other in metric_rows(facts)]
+        return [("Rows", f"{facts['rows']:,}"), *rows]
     rest = dict(facts)
     shown = _model_lines(rest) if "layer" in rest else []
     if dropped := rest.pop("rows_dropped", 0):
@@ -46,8 +77,9 @@ def lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
         elif "seconds" in key:
             value = f"{value:.1f} s" if value < 60 else timedelta(seconds=round(value))
         label = key.replace("_", " ").replace("bytes", "memory").replace("seconds", "time")
-        label = label.upper() if key in ("rmse", "mae", "r2") else label.capitalize()
-        shown.append((label, format(value, {int: ",", float: ".6g"}.get(type(value), ""))))
+        shown.append(
+            (label.capitalize(), format(value, {int: ",", float: ".6g"}.get(type(value), "")))
+        )
     return shown
 
 
@@ -55,7 +87,8 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     """Take the facts that `describe` gives, and word them."""
     take = facts.pop
     task, classes, target = take("task"), take("classes"), ", ".join(take("target"))
-    shown = [("Task", task + (f" of {target}" if target else ""))]
+    task += f" of {target}" if target else ""
+    shown = [("Task", task + (f", per unit of {name}" if (name := take("exposure")) else ""))]
     if classes:
         shown.append(
             (
@@ -64,26 +97,64 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
             )
         )
     shown.append(("Data", f"{take('rows'):,} rows, {take('inputs'):,} inputs"))
+    shown += _titled("Trained on", _history(facts))
     notes = [f"{name}: {text}" for name, text in take("columns").items()]
     notes[30:] = [f"and {len(notes) - 30:,} more (see --json)"] * (len(notes) > 30)
-    shown += [("" if index else "Columns", note) for index, note in enumerate(notes)]
+    shown += _titled("Columns", notes)
     shown.append(("Hidden layer", f"{take('neurons'):,} neurons: {take('layer')}"))
     tilings, tiles = take("tilings"), take("tiles")
     shown += [("Tile neurons", f"{tiles:,} in {tilings:,} tilings")] * bool(tilings)
-    loss, criterion, error = take("loss"), take("criterion"), take("validation_loss")
-    shown.append(("Solver", f"{take('solver')}, {loss.replace('_', ' ')}, {take('passes')} passes"))
+    loss = make_loss(take("loss"), take("power") or 0)
+    shown.append(("Solver", f"{take('solver')}, {loss.words}, {take('passes')} passes"))
     n_candidates = take("candidates")
     penalty = f"alpha {take('alpha'):.3g}, l1_ratio {take('l1_ratio'):g}"
     shown.append(("Penalty", penalty + f" (best of {n_candidates})" * (n_candidates > 1)))
-    if error is not None:
-        value = "{} {:.4g}".format(*make_loss(loss).metric(error))
-        value += " on class codes of -1 and +1" * bool(classes and make_loss(loss).quadratic)
-        shown.append(("Validation", f"{value}, by {CRITERIA[criterion]}"))
-    if caveat := take("caveat"):
-        shown.append(("", caveat))
+    error, criterion = take("validation_loss"), take("criterion")
+    exact = None if error is None or classes else "{} {:.4g}".format(*loss.metric(error))
+    said = [*_validation(exact, criterion, take("validation")), *filter(None, [take("caveat")])]
+    shown += _titled("Validation", said)
     shown.append(
         ("Read-out", f"{take('nonzero_weights'):,} of {take('weights'):,} weights are not zero")
     )
-    top = list(take("relevance").items())[:5]
-    shown.append(("Most relevant", ", ".join(f"{name} {share:.0%}" for name, share in top)))
+    relevance, importance = take("relevance"), take("importance")
+    top = ", ".join(
+        f"{name} {share:.0%}" for name, share in [*(importance or relevance).items()][:5]
+    )
+    shown.append(("Importance" if importance else "Most relevant", top))
     return shown
+
+
+def _validation(exact: str | None, criterion: str | None, sampled: dict[str, Any]) -> list[str]:
+    """``exact`` is the loss over all held-out rows, where the other figures are of a sample."""
+    said = [f"{exact}, by {CRITERIA[criterion]}"] if exact and criterion else []
+    if not sampled:
+        return said
+    how = CRITERIA["loo" if criterion in (None, "gcv") else str(criterion)]
+    said.append(f"on {sampled['rows']:,} sampled rows" + (":" if exact else f", by {how}:"))
+    return said + [
+        f"{name} {_figure(sampled[key])} (constant {_figure(sampled['baseline'][key])})"
+        for key, name in _METRICS.items()
+        if key in sampled
+    ]
+
+
+def _history(facts: dict[str, Any]) -> list[str]:
+    """Take the facts of a model's provenance, and word them."""
+    facts.pop("files", None)  # the last source has them
+    sources, version = facts.pop("sources"), facts.pop("version")
+    said = [f"{len(sources) - _MOST_SOURCES:,} earlier sources (see --json)"]
+    said = said * (len(sources) > _MOST_SOURCES) + [
+        f"{source['name']}: {_count(source['rows'], 'row')} in {_count(source['files'], 'file')}"
+        for source in sources[-_MOST_SOURCES:]
+    ]
+    changes = [_count(n, what) for what in ("update", "merge") if (n := facts.pop(f"{what}s"))]
+    last = ", ".join([f"daskelm {version}", *changes]) if version else "not recorded"
+    return [*said, last]
+
+
+def _count(number: int, what: str) -> str:
+    return f"{number:,} {what}{'s' * (number != 1)}"
+
+
+def _titled(label: str, texts: list[str]) -> list[tuple[str, str]]:
+    return [("" if index else label, text) for index, text in enumerate(texts)]

@@ -1,6 +1,7 @@
 """What the regressor and the classifier share."""
 
 import os
+from copy import deepcopy
 from dataclasses import fields, replace
 from numbers import Integral
 from pathlib import Path
@@ -299,7 +300,7 @@ class ELM(BaseEstimator):
         self.n_neurons_, self.feature_importances_ = model.n_neurons, model.relevance
         self.n_iter_, self.n_passes_ = readout.n_iter, model.n_passes
         self.n_tilings_ = len(model.tiles.tilings) if model.tiles else 0
-        self.validation_ = dict(model.validation)
+        self.validation_ = deepcopy(model.validation)
         if model.classes is not None:
             self.classes_ = model.classes.labels
         note_inputs(self, features.columns)
@@ -317,12 +318,12 @@ class ELM(BaseEstimator):
             "predict", inference.predict, *shared, like=self._empty_result(output)
         )
 
-    def _evaluate(self, X: Any, y: Any, sample_weight: Any) -> dict[str, float]:
+    def _evaluate(self, X: Any, y: Any, sample_weight: Any) -> dict[str, Any]:
         check_is_fitted(self)
         rows = self._model.features.columns.check(
             self._rows(X, y, sample_weight), type(self).__name__
         )
-        return score(self._model, rows)
+        return score(self._model, rows)[0]
 
     def _hat(self) -> tuple[Any, ...]:
         return self._model.features.layer, self._model.spectrum, self.alpha_

@@ -158,8 +158,9 @@ class ELMClassifier(ClassifierMixin, ELM):
     def predict_proba(self, X: Any) -> Any:
         """Estimate each class's probability. The likeliest is the one that `predict` gives.
 
-        Squared-loss scores are first multiplied by a factor that was fitted to the leave-one-out
-        scores of a sample of the training rows.
+        Squared-loss scores go through a rising curve that was fitted to the held-out scores of a
+        sample of the training rows. With `class_weight`, the probabilities are those among rows
+        so weighted.
 
         Parameters
         ----------

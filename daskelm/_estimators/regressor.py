@@ -2,10 +2,14 @@
 
 from typing import Any, Self
 
+import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
+from sklearn.utils.metaestimators import available_if
 
 from daskelm._estimators.base import ELM
+from daskelm._model import inference
+from daskelm._rows.rows import Rows
 
 
 class ELMRegressor(RegressorMixin, ELM):
@@ -49,6 +53,12 @@ class ELMRegressor(RegressorMixin, ELM):
         How many tilings of tile neurons to add to the layer. "auto" chooses on held-out rows, and
         may choose none. With ``hidden="auto"`` this is the most accurate model. It cannot be
         updated or merged, and takes no L1 term.
+    loss : {"squared_error", "poisson", "gamma", "tweedie"}, default="squared_error"
+        The last three put half their deviance in place of half the squared error, and predict the
+        exponential of the score. They suit counts, positive amounts, and amounts that are often
+        zero. For a rate, pass ``y = count / exposure`` and ``sample_weight=exposure``.
+    power : float, default=1.5
+        For "tweedie", the power of the mean that the variance grows with: from 1 to 2.
 
     Attributes
     ----------
@@ -63,8 +73,8 @@ class ELMRegressor(RegressorMixin, ELM):
     alphas_ : ndarray of shape (n_alphas,)
         The candidates that were tried.
     loss_path_ : ndarray of shape (n_alphas,) or (n_l1_ratios, n_alphas)
-        Each candidate's held-out mean squared error. It is NaN if nothing was validated,
-        and has one entry per size with `neuron_step`.
+        Each candidate's held-out mean squared error or deviance. It is NaN if nothing was
+        validated, and has one entry per size with `neuron_step`.
     criterion_ : {"loo", "gcv", "kfold", "holdout", "groups", "forward"} or None
         How that loss was found. "holdout" is one set of rows: an ``eval_set``, or up to a fifth,
         which is all that tiles use, and "apg" and "newton" on large problems.
@@ -96,8 +106,68 @@ class ELMRegressor(RegressorMixin, ELM):
     True
     """
 
+    def __init__(
+        self,
+        hidden: Any = 1000,
+        *,
+        alpha: Any = "auto",
+        l1_ratio: Any = 0.0,
+        criterion: str = "auto",
+        neuron_step: int | None = None,
+        solver: str = "auto",
+        max_iter: int = 1000,
+        tol: float = 1e-6,
+        random_state: Any = None,
+        loss: str = "squared_error",
+        tilings: int | str = 0,
+        power: float = 1.5,
+    ) -> None:
+        super().__init__(
+            hidden,
+            alpha=alpha,
+            l1_ratio=l1_ratio,
+            criterion=criterion,
+            neuron_step=neuron_step,
+            solver=solver,
+            max_iter=max_iter,
+            tol=tol,
+            random_state=random_state,
+            loss=loss,
+            tilings=tilings,
+        )
+        self.power = power
+
     score = ELM.score  # the mixin's would compute lazy input several times
 
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> Any:
+        """Give each row bounds that hold its target with the given probability.
+
+        The bounds are conformal: quantiles of the residuals of held-out training rows. They are
+        wider where errors were larger, and lean to the side that errors leaned to.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            The rows, which must be like those that validation held out.
+        coverage : float, default=0.9
+            The share of targets to hold, between 0 and 1. The rest fall equally on both sides.
+
+        Returns
+        -------
+        bounds : array of shape (n_samples, 2) or (n_samples, n_outputs, 2)
+            The lower and the upper bounds. Lazy if ``X`` is.
+
+        Raises
+        ------
+        ValueError
+            If the model has no held-out residuals, or too few for that coverage.
+        """
+        rows, model = self._read(Rows.of(X)), self._model
+        shared = model.predictor, model.loss, inference.Interval.of(model, coverage)
+        like = np.empty((0, *model.target_shape, 2))
+        return rows.map("interval", inference.predict_interval, *shared, like=like)
+
+    @available_if(lambda self: self.loss == "squared_error")
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add rows to those that the model was fitted on.
 
@@ -123,4 +193,5 @@ class ELMRegressor(RegressorMixin, ELM):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
+        tags.target_tags.positive_only = self.loss in ("poisson", "gamma", "tweedie")
         return tags

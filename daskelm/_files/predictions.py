@@ -35,7 +35,9 @@ class PredictionFile:
 
     def check_kept(self, names: Sequence[str]) -> None:
         for name in names:
-            if name.split("_")[0] in self.outputs:
+            if name in self.outputs or (
+                len(self.labels) > 1 and name.split("_")[0] in self.outputs
+            ):
                 raise UserError(
                     f"--keep {name} would clash with a column of the output. Rename it."
                 )

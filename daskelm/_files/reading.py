@@ -33,6 +33,7 @@ class DataSpec:
     locations: tuple[str, ...]
     target: tuple[str, ...] = ()
     weight: str | None = None
+    exposure: str | None = None  # read as the weight
     features: tuple[str, ...] = ()
     drop: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
@@ -40,6 +41,12 @@ class DataSpec:
     group: str | None = None
     time: str | None = None
     dialect: Dialect = field(default_factory=Dialect)
+
+    def __post_init__(self) -> None:
+        if self.weight and self.exposure:
+            raise UserError(
+                f"The exposure {self.exposure!r} weighs the rows, so they take no --weight-column."
+            )
 
     @cached_property
     def source(self) -> Source:
@@ -71,6 +78,11 @@ class DataSpec:
             for names in (targets, self.features, self.drop, self.categorical, self.keep)
         )
         is_table = isinstance(dataset, Table)
+        # A model from Python remembers the name of a Series, which a file need not share.
+        lacking = len(targets) == 1 and targets[0] not in dataset.columns
+        if target and not self.target and is_table and lacking:
+            usual = _default_target(dataset, required=False)
+            targets = targets if not usual or (known and usual[0] in known.names) else usual
         if not self.target and not (is_table and targets):
             targets = _default_target(dataset, required=bool(target))
         categories: tuple[str, ...] = ()
@@ -79,7 +91,7 @@ class DataSpec:
         elif is_table and known and not target:  # by position, so these must not count
             drop += tuple(set(targets + keep) & set(dataset.columns))
         targets = () if target is False else targets
-        roles = targets, self.weight, features, drop, categorical, keep, categories
+        roles = targets, self.weight or self.exposure, features, drop, categorical, keep, categories
         times = known.times if is_table and known else ()
         return dataset.resolve(Selection(*roles, self.group, self.time, times))
 

@@ -18,12 +18,16 @@ from daskelm._layer.warp import Warp
 from daskelm._losses import make_loss
 from daskelm._losses.base import Loss
 from daskelm._model.model import Model
+from daskelm._model.provenance import Origin, Provenance
 from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Choice, Readout
 from daskelm._readout.summaries import Gram, RowSummary, Triangle
 from daskelm._tiles.axes import Axis
 from daskelm._tiles.tilings import Tiles, Tilings
+from daskelm._validation.calibration import Calibration
+from daskelm._validation.explanation import Effect, Explanation
+from daskelm._validation.intervals import ErrorSize, Residuals
 from daskelm._validation.shaping_rows import ShapingRows
 
 VERSION = 2
@@ -44,11 +48,19 @@ SCHEMA = Schema(
     record("layer options", LayerOptions, "n_neurons", "weights", "activation", "scale",
            "include_linear", "missing", "dtype", "random_state"),
     record("readout options", ReadoutOptions, "alpha", "l1_ratio", "criterion", "neuron_step",
-           "solver", "max_iter", "tol", "loss"),
+           "solver", "max_iter", "tol", "loss", "power"),
     record("model", Model, "features", "readout", "loss", "classes", "target_shape",
-           "target_names", "n_rows", "n_passes", "inverse_temperature", "validation", "tiles",
+           "target_names", "n_rows", "n_passes", "calibration", "validation", "residuals",
+           "explanation", "exposure", "provenance", "tiles",
            "support", "dependence_given", "repeated_share"),
-    Record("loss", Loss, {"name": "name"}, make_loss),
+    Record("loss", Loss, {"name": "name", "power": "power"}, make_loss),
+    record("calibration", Calibration, "knots", "logits"),
+    record("residuals", Residuals, "predictions", "scaled", "size", "relative"),
+    record("error size", ErrorSize, "features", "mean", "coef"),
+    record("explanation", Explanation, "importance", "effects", "curves"),
+    record("effect", Effect, "column", "values", "means"),
+    record("provenance", Provenance, "version", "n_updates", "n_merges", "origins"),
+    record("origin", Origin, "name", "n_rows", "marks"),
     record("features", Features, "layer", "recipe", "shaping_rows"),
     record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
            "ranges", "lenient", "passing"),

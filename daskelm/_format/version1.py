@@ -8,7 +8,7 @@ from daskelm._format.archive import Document
 
 # Each class's tag in format 2, and the keys that changed.
 _RECORDS: dict[str, tuple[str, dict[str, str]]] = {
-    "Model": ("model", {"sharpness": "inverse_temperature"}),
+    "Model": ("model", {}),
     "Features": ("features", {"seen": "shaping_rows"}),
     "Columns": ("columns", {}),
     "Encoder": ("inputs", {}),
@@ -26,9 +26,20 @@ _RECORDS: dict[str, tuple[str, dict[str, str]]] = {
     "Stacked": ("stacked", {}),
 }
 _RAREST_GAP = 1e-12
+_POWER = 1.5
 _NOTHING = {"type": "mapping", "items": []}
 _NEW_IN_MODEL = {
     "validation": _NOTHING,
+    "residuals": None,
+    "explanation": None,
+    "exposure": None,
+    "provenance": {
+        "type": "provenance",
+        "version": None,
+        "n_updates": 0,
+        "n_merges": 0,
+        "origins": [],
+    },
     "tiles": None,
     "support": None,
     "dependence_given": False,
@@ -43,8 +54,11 @@ def migrate(document: Document) -> Document:
     features = model["features"]
     inputs = features["layer"]["inputs"]
     inputs["columns"] = _columns(features.pop("columns"), inputs)
-    loss = {"type": "loss", "name": settings["readout"]["loss"]}
-    return {"model": model | {"loss": loss} | _NEW_IN_MODEL, "settings": settings}
+    loss = {"type": "loss", "name": settings["readout"]["loss"], "power": _POWER}
+    knots = np.array([0.0, 1.0])  # probabilities came from the scores times one factor
+    calibration = {"type": "calibration", "knots": knots, "logits": model.pop("sharpness") * knots}
+    model |= _NEW_IN_MODEL | {"loss": loss, "calibration": calibration}
+    return {"model": model, "settings": settings}
 
 
 def retag(node: Any) -> Document:
@@ -117,7 +131,8 @@ def _ranges(count: int, inputs: Document) -> np.ndarray:
 
 
 def _settings(content: dict[str, Document]) -> Document:
-    readout = {"type": "readout options", "loss": "squared_error"} | entries(content["parameters"])
+    readout = {"type": "readout options", "loss": "squared_error", "power": _POWER}
+    readout |= entries(content["parameters"])
     return {
         "type": "settings",
         "classify": content["classifier"],

@@ -7,15 +7,15 @@ from daskelm._jobs.convert import ConvertJob
 from daskelm._jobs.facts import Facts
 from daskelm._jobs.models import EvaluateJob, describe_file, merge_files
 from daskelm._jobs.predict import PredictJob
-from daskelm._jobs.report import Comparison, Curve, Findings, ReportJob
+from daskelm._jobs.report import Curve, Dependence, Findings, ReportJob
 from daskelm._jobs.train import TrainJob
 from daskelm._rows.progress import observed_by
 
 __all__ = [
-    "Comparison",
     "ConvertJob",
     "Curve",
     "DataSpec",
+    "Dependence",
     "Dialect",
     "EvaluateJob",
     "Facts",

@@ -7,6 +7,7 @@ from dataclasses import replace
 from daskelm._files.datasets import Dataset, Selection, Table
 from daskelm._files.reading import DataSpec, KnownColumns, labelled_rows
 from daskelm._files.task import Style, style_of
+from daskelm._jobs.exposure import as_rates, with_exposure
 from daskelm._model.model import Model
 from daskelm._rows.rows import Rows
 
@@ -35,5 +36,7 @@ def target_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:
 
 @contextmanager
 def scoring_rows(data: DataSpec, model: Model) -> Iterator[Rows]:
+    data = with_exposure(data, model)
     with data.open(known_columns(model)) as (dataset, selection):
-        yield model.features.columns.check(target_rows(dataset, selection, target_style(model)))
+        rows = as_rates(target_rows(dataset, selection, target_style(model)), data.exposure)
+        yield model.features.columns.check(rows)

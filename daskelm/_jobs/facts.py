@@ -43,7 +43,25 @@ def describe(model: Model) -> Facts:
         "weights": coef.size,
         "nonzero_weights": int(np.count_nonzero(coef)),
         "relevance": {features.columns.name(i): float(relevance[i]) for i in order},
+        "importance": _importance(model),
+        "validation": model.validation,
+        "power": model.loss.power if model.loss.name == "tweedie" else None,
+        "exposure": model.exposure,
+        "version": model.provenance.version,
+        "updates": model.provenance.n_updates,
+        "merges": model.provenance.n_merges,
+        "sources": [
+            {"name": origin.name, "files": len(origin.marks), "rows": origin.n_rows}
+            for origin in model.provenance.origins
+        ],
     }
+
+
+def _importance(model: Model) -> dict[str, float] | None:
+    if model.explanation is None:
+        return None
+    name = model.features.columns.name
+    return {name(column): share for column, share in model.explanation.importance.items()}
 
 
 def hint(model: Model, settings: Settings) -> str | None:

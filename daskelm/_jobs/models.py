@@ -1,5 +1,6 @@
 """Describing, scoring and merging saved models."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -24,7 +25,9 @@ class EvaluateJob:
     def run(self) -> Facts:
         model, _ = read_model(self.model, summary=False)
         with scoring_rows(self.data, model) as rows:
-            metrics = score(model, rows)
+            metrics, drift = score(model, rows)
+        for line in drift:
+            warnings.warn(f"{line}.", stacklevel=2)
         if dropped := (rows.n_rows or 0) - metrics["rows"]:
             note(f"Rows dropped for lack of a target or a weight above 0: {dropped:,}")
         return metrics

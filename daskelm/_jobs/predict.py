@@ -1,18 +1,26 @@
 """Predicting from files to a file."""
 
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
+from daskelm._columns.drift import Drift
 from daskelm._errors import OptionError
 from daskelm._files.predictions import PredictionFile, Result
 from daskelm._files.reading import DataSpec
 from daskelm._format.model import read_model
 from daskelm._jobs.data import known_columns
-from daskelm._layer.predictor import Predictor
-from daskelm._model.inference import Output
+from daskelm._jobs.exposure import check_exposure, with_exposure
+from daskelm._model.inference import Interval, Output
 from daskelm._model.model import Model
-from daskelm._rows.block import Block
+from daskelm._rows.block import Block, total
+from daskelm._rows.rows import Rows
+
+_SCORE_BYTES = 32  # a score, its logit, and the probability or bounds that come of it
 
 
 @dataclass(frozen=True)
@@ -21,32 +29,53 @@ class PredictJob:
     data: DataSpec
     output: Path
     probabilities: bool = False
+    interval: float | None = None
+    threshold: float | None = None
 
     def __post_init__(self) -> None:
-        if self.probabilities and self._model.classes is None:
+        classes = self._model.classes
+        if self.probabilities and classes is None:
             raise OptionError("`probabilities` needs a classifier, and this model is a regressor.")
+        if self.threshold is not None and (classes is None or classes.n_outputs > 1):
+            raise OptionError("`threshold` needs a classifier of two classes.")
+        if self.threshold is not None and not 0 <= self.threshold <= 1:
+            raise OptionError(f"`threshold` must be from 0 to 1, not {self.threshold:g}.")
         self._file.check_path([self.model, *self.data.source.local_paths])
 
     def run(self) -> int:
         """Returns the number of rows."""
-        model = self._model
-        with self.data.open(known_columns(model), target=False) as (dataset, selection):
+        model, data = self._model, with_exposure(self.data, self._model)
+        with data.open(known_columns(model), target=False) as (dataset, selection):
             self._file.check_kept(selection.keep)
-            rows = model.features.read(model.features.columns.check(dataset.rows(selection)))
-            return self._file.write(
-                rows.stream("predict", _predict, model.predictor, self._outputs)
-            )
+            rows = dataset.rows(selection, _SCORE_BYTES * model.n_outputs)
+            rows = model.features.read(model.features.columns.check(rows))
+            if data.exposure:
+                rows = rows.apply(check_exposure, data.exposure)
+            return self._file.write(self._results(rows, exposed=bool(data.exposure)))
+
+    def _results(self, rows: Rows, exposed: bool) -> Iterator[Result]:
+        model, drift = self._model.for_prediction(), None
+        shared = model, self._outputs, self._interval, exposed
+        for result, own in rows.stream("predict", _predict, *shared):
+            drift = total(drift, own)
+            yield result
+        for line in drift.lines(model.features.columns) if drift else ():
+            warnings.warn(f"{line}.", stacklevel=2)
 
     @cached_property
     def _model(self) -> Model:
         return read_model(self.model, summary=False)[0]
 
+    @cached_property
+    def _interval(self) -> Interval | None:
+        return None if self.interval is None else Interval.of(self._model, self.interval)
+
     @property
     def _outputs(self) -> dict[str, Output]:
-        kinds = {"prediction": "labels"} | (
-            {"probability": "probabilities"} if self.probabilities else {}
-        )
-        return {name: Output.of(self._model, kind) for name, kind in kinds.items()}
+        outputs = {"prediction": Output.of(self._model, "labels", self.threshold)}
+        if self.probabilities:
+            outputs["probability"] = Output.of(self._model, "probabilities")
+        return outputs
 
     @property
     def _file(self) -> PredictionFile:
@@ -54,9 +83,18 @@ class PredictJob:
         classes = model.classes.labels if model.classes else None
         targets = model.target_names or range(model.n_outputs)
         labels = targets if classes is None else list(classes)
-        return PredictionFile(self.output, list(self._outputs), labels, classes)
+        names = [*self._outputs, *(("lower", "upper") if self._interval else ())]
+        return PredictionFile(self.output, names, labels, classes)
 
 
-def _predict(block: Block, predictor: Predictor, outputs: dict[str, Output]) -> Result:
-    scores = predictor(block.X)
-    return block.y, {name: output(scores) for name, output in outputs.items()}
+def _predict(
+    block: Block, model: Model, outputs: dict[str, Output], interval: Interval | None, exposed: bool
+) -> tuple[Result, Drift]:
+    scores = model.predictor(block.X)
+    arrays = {name: output(scores) for name, output in outputs.items()}
+    if exposed:
+        arrays["prediction"] = (arrays["prediction"].T * block.weights).T
+    if interval:
+        bounds = interval(block.X, arrays["prediction"].reshape(len(block), -1))
+        arrays["lower"], arrays["upper"] = np.moveaxis(bounds, -1, 0)
+    return (block.y, arrays), Drift.of(block.X, model.features.columns)

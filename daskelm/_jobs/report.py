@@ -1,27 +1,22 @@
 """Gathering what a report shows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from daskelm._arrays import Floats
-from daskelm._columns.targets import Classes, labels, real_targets
 from daskelm._files.outputs import check_output
 from daskelm._files.reading import DataSpec
 from daskelm._format.model import read_model
+from daskelm._jobs.comparison import Comparison, compare
 from daskelm._jobs.data import scoring_rows
 from daskelm._jobs.facts import Facts, describe
-from daskelm._layer.predictor import Predictor
-from daskelm._losses.logistic import best_class
-from daskelm._model.metrics import score
+from daskelm._model.explain import time_column
 from daskelm._model.model import Model
 from daskelm._readout.options import ReadoutOptions
-from daskelm._rows.block import Block
-from daskelm._rows.rows import Rows
 from daskelm._staging import staged
-
-_POINTS = 3000  # in a scatter plot
+from daskelm._validation.explanation import Effect
 
 
 @dataclass(frozen=True)
@@ -37,20 +32,26 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """A model on test rows: a confusion matrix for classes, else actual and predicted values."""
+class Dependence:
+    """A column's effect, at values as its table has them: numbers, times or levels."""
 
-    source: str
-    metrics: Facts
-    table: Floats
+    name: str
+    values: np.ndarray
+    means: Floats
 
 
 @dataclass(frozen=True)
 class Findings:
+    """The explanation's parts come from the test rows if there are any, and else from training."""
+
     facts: Facts
     coef: Floats
     curve: Curve | None
     comparison: Comparison | None
+    importance: dict[str, float]
+    effects: list[Dependence]
+    curves: dict[str, Floats]
+    time_column: str | None
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,21 @@ class ReportJob:
 
     def gather(self) -> Findings:
         (model, settings), comparison = read_model(self.model, summary=False), None
+        facts, name, time = describe(model), model.features.columns.name, time_column(model)
         if self.data:
             with scoring_rows(self.data, model) as rows:
-                comparison = Comparison(
-                    self.data.source.name, score(model, rows), _compare(model, rows)
-                )
+                comparison = compare(model, rows, self.data.source.name)
+            model = replace(model, explanation=comparison.explanation)
+        found = model.explanation
         return Findings(
-            describe(model), model.readout.coef, _curve(model, settings.readout), comparison
+            facts,
+            model.readout.coef,
+            _curve(model, settings.readout),
+            comparison,
+            {name(column): share for column, share in found.importance.items()} if found else {},
+            [_dependence(model, effect) for effect in found.effects] if found else [],
+            found.curves if found else {},
+            None if time is None else name(time),
         )
 
     def write(self, page: str) -> None:
@@ -89,21 +98,10 @@ def _curve(model: Model, options: ReadoutOptions) -> Curve | None:
     return Curve(bool(step), candidates, chosen, options.ratios, *model.loss.metric(choice.losses))
 
 
-def _compare(model: Model, rows: Rows) -> Floats:
-    rows = model.read(rows)
-    if model.classes is not None:
-        return rows.apply(labels).reduce("compare", _confusion, model.predictor, model.classes)
-    step = max((rows.n_rows or 0) // _POINTS, 1)
-    return np.concatenate(rows.apply(real_targets).reduce("compare", _pairs, model.predictor, step))
-
-
-def _confusion(block: Block, predictor: Predictor, classes: Classes) -> Floats:
-    """Rows by true class and predicted class. The last row is for classes unknown to the model."""
-    counts = np.zeros((len(classes.labels) + 1, len(classes.labels)), int)
-    np.add.at(counts, (classes.index(block.y), best_class(predictor(block.X))), 1)
-    return counts
-
-
-def _pairs(block: Block, predictor: Predictor, step: int) -> tuple[Floats]:
-    block = block[::step]
-    return (np.column_stack([block.y.ravel(), predictor(block.X).ravel()]),)
+def _dependence(model: Model, effect: Effect) -> Dependence:
+    columns, values = model.features.columns, effect.values
+    if category := columns.categories.get(effect.column):
+        values = np.array([category.levels[int(code)] or "(gap)" for code in values], object)
+    elif columns[effect.column].kind == "timestamp":
+        values = values.astype("M8[s]")
+    return Dependence(columns.name(effect.column), values, effect.means)

@@ -19,7 +19,9 @@ from daskelm._format.checkpoint import checkpointed
 from daskelm._format.model import read_model, write_model
 from daskelm._jobs.data import known_columns, target_rows, target_style
 from daskelm._jobs.estimate import estimate
+from daskelm._jobs.exposure import as_rates, with_exposure
 from daskelm._jobs.facts import Facts, describe, hint
+from daskelm._jobs.origins import origin_of, warn_if_seen
 from daskelm._layer.options import LayerOptions
 from daskelm._model.fit import fit
 from daskelm._model.merge import check_mergeable, update
@@ -62,22 +64,28 @@ class TrainJob:
         if (self.update or self.layer_from) and self.layer:
             name = next(iter(self.layer))
             raise OptionError(f"`{name}` cannot change the hidden layer of a saved model.")
+        if "power" in self.readout and self.readout.get("loss") != "tweedie":
+            raise OptionError("`power` needs `loss='tweedie'`.")
         self._settings(classify=self._asked_task == "classification")  # fails before any reading
 
     def run(self) -> Facts:
         started, basis = time.monotonic(), self._basis[0] if self._basis else None
         with self._opened(self.checkpoint or setting("checkpoint")) as (rows, settings):
+            origin = origin_of(self.data.source, rows)
             if basis and self.update:
+                warn_if_seen(basis.provenance, self.data.source, origin.marks)
                 with checkpointed(rows, settings, basis) as seed:
                     model = update(basis, rows, settings, seed)
             else:
                 frozen = basis.features if basis else None
                 with checkpointed(rows, settings, frozen) as seed:
                     model = fit(rows, settings, seed, frozen)
+        n_rows = model.n_rows - (basis.n_rows if basis and self.update else 0)
+        model = replace(model, provenance=model.provenance.reading(replace(origin, n_rows=n_rows)))
         write_model(self.output, model, settings)
-        n_before = basis.n_rows if basis and self.update else 0
         return describe(model) | {
-            "rows_dropped": (rows.n_rows or 0) - (model.n_rows - n_before),
+            "rows_dropped": (rows.n_rows or 0) - n_rows,
+            "files": self.data.source.n_files,
             "seconds": round(time.monotonic() - started, 2),
             "model": str(self.output),
             "hint": hint(model, settings),
@@ -100,18 +108,23 @@ class TrainJob:
     def _validation(self) -> DataSpec | None:
         return replace(self.data, locations=self.validate) if self.validate else None
 
+    @cached_property
+    def _data(self) -> DataSpec:
+        basis = self._basis if self.update else None
+        return with_exposure(self.data, basis[0]) if basis else self.data
+
     @contextmanager
     def _opened(self, checkpoint: str | Path | None) -> Iterator[tuple[Rows, Settings]]:
         basis = self._basis[0] if self._basis else None
         with (
             dask.config.set({"daskelm.checkpoint": checkpoint and str(checkpoint)}),
             checkpoint_folder(),  # held from here on, since a parsed CSV is kept in it
-            self.data.open(known_columns(basis) if basis else None) as (dataset, selection),
+            self._data.open(known_columns(basis) if basis else None) as (dataset, selection),
             ExitStack() as stack,
         ):
             task = self._task(dataset, selection)
             note(f"Task: {task.name} ({task.reason})")
-            rows = target_rows(dataset, selection, task.style)
+            rows = as_rates(target_rows(dataset, selection, task.style), self._data.exposure)
             if basis:
                 basis.features.columns.check(rows)
             if other := self._validation:
@@ -119,7 +132,9 @@ class TrainJob:
                     other, features=selection.features, target=selection.targets, drop=()
                 )
                 given = stack.enter_context(other.open(width=rows.n_columns))
-                rows = replace(rows, held_out=target_rows(*given, task.style))
+                rows = replace(
+                    rows, held_out=as_rates(target_rows(*given, task.style), other.exposure)
+                )
             yield rows, self._settings(classify=task.name == "classification")
 
     @property
@@ -127,7 +142,7 @@ class TrainJob:
         """The task that the options name or imply."""
         tasks = ReadoutOptions(loss=self.readout.get("loss", "squared_error")).objective.tasks
         implied = "classification" if self.class_weight else tasks[0] if len(tasks) == 1 else None
-        return self.task or implied
+        return self.task or implied or ("regression" if self.data.exposure else None)
 
     def _task(self, dataset: Dataset, selection: Selection) -> Task:
         if self._basis:
@@ -154,6 +169,8 @@ class TrainJob:
                 raise OptionError("`update` cannot change the loss or the class weights.")
             check_mergeable(saved := replace(saved, readout=replace(saved.readout, **self.readout)))
             return saved
+        if self.data.exposure and classify:
+            raise OptionError("`exposure_column` is for regression only.")
         if self.class_weight and not classify:
             raise OptionError("`class_weight` is for classification only.")
         settings = Settings(
@@ -163,6 +180,8 @@ class TrainJob:
             readout=ReadoutOptions(**self.readout),
             class_weight=self.class_weight,
             random_state=self.seed,
+            exposure=self.data.exposure,
+            explained=True,
             tilings=self.tilings or 0,
         )
         return self._best(settings) if self.best else settings

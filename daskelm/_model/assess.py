@@ -2,21 +2,60 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from daskelm._losses.logistic import best_class
+from daskelm._model.explain import explain
 from daskelm._model.held_out import HeldOut
+from daskelm._model.inference import on_count_scale
 from daskelm._model.metrics import figures
 from daskelm._model.model import Model
-from daskelm._validation.calibration import inverse_temperature
+from daskelm._validation.calibration import Calibration
+from daskelm._validation.intervals import Residuals, rows_to_keep
+
+_MOST_SCORES, _FEWEST_ROWS = 1_000_000, 1000  # to measure, which matters with many outputs
+_WIDEST_INPUTS = 300  # beyond this, intervals go by the prediction alone, at no cost in memory
+# With this many rows per weight, training residuals are within a few per cent of held-out ones.
+_AMPLE_ROWS = 20
 
 
-def assess(model: Model, held: HeldOut | None) -> Model:
-    """Calibrate the probabilities of squared loss, and measure the errors."""
+def assess(model: Model, held: HeldOut | None, explained: bool = False) -> Model:
+    """Calibrate probabilities or intervals, and measure the errors.
+
+    An explanation costs a prediction of some rows per column, so it is made only on request.
+    """
+    held = held and _shuffled(held, max(_MOST_SCORES // model.n_outputs, _FEWEST_ROWS))
+    if model.classes and model.loss.quadratic:
+        model = replace(model, calibration=_calibration(model, held))
     if held is None:
         return model
-    rows = held.rows
-    if model.classes and model.loss.quadratic:
-        weights = rows.weights * model.classes.weights[best_class(rows.y)]
-        model = replace(
-            model, inverse_temperature=inverse_temperature(held.scores, rows.y, weights)
-        )
-    return replace(model, validation=figures(model, rows, held.scores)) if held.honest else model
+    if held.honest:
+        model = replace(model, validation=figures(model, held.rows, held.scores))
+    elif model.n_rows < _AMPLE_ROWS * model.readout.width:
+        return model
+    if not model.classes:
+        model = replace(model, residuals=_residuals(model, held))
+    return (
+        replace(model, explanation=explain(model, held.rows, held.scores)) if explained else model
+    )
+
+
+def _shuffled(held: HeldOut, most: int) -> HeldOut | None:
+    """Rows that have weight, in an order of which any beginning is a fair sample."""
+    kept = np.random.default_rng(0).permutation(np.flatnonzero(held.rows.weights > 0))[:most]
+    return replace(held, rows=held.rows[kept], scores=held.scores[kept]) if len(kept) else None
+
+
+def _calibration(model: Model, held: HeldOut | None) -> Calibration:
+    if held is None or model.classes is None:
+        return Calibration.nominal(model.n_outputs)
+    weights = held.rows.weights * model.classes.weights[best_class(held.rows.y)]
+    return Calibration.fit(held.scores, held.rows.y, weights, model.n_rows)
+
+
+def _residuals(model: Model, held: HeldOut) -> Residuals:
+    kept, inputs = slice(rows_to_keep(model.n_outputs)), model.features.layer.inputs
+    rows, means = on_count_scale(model, held.rows[kept], held.scores[kept])
+    relative = model.loss.log_link
+    Z = None if relative or inputs.width > _WIDEST_INPUTS else inputs(rows.X)
+    return Residuals.of(means, rows.y, rows.weights, Z, relative)

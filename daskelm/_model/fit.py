@@ -16,7 +16,6 @@ from daskelm._model.table import TrainingTable
 from daskelm._model.tiled import fit_tiles, uses_tiles
 from daskelm._model.validation import asked_validation, choose_splitter, with_trends
 from daskelm._readout.choose import choose_solver
-from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Readout
 from daskelm._readout.summarise import LARGEST_SVD
 from daskelm._rows.hashing import draw_seed
@@ -33,7 +32,7 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     options = replace(options, criterion="kfold") if asked_validation(rows, settings) else options
     # Tiles draw rows by position, which takes a pass only if nothing has counted them.
     rows = rows.numbered() if settings.tilings else rows
-    table = TrainingTable.of(rows, settings.layer, settings.labelling, frozen)
+    table = TrainingTable.of(rows, settings.layer, settings.labelling, frozen, options.objective)
     refuse_early(table, settings, frozen)
 
     # One pass: the kinds of column, the classes, and a sample of the rows.
@@ -51,7 +50,8 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
         # Two passes for the dense part and the codes, and then one for each step of the tiles.
         assert splitter is not None
         readout, tiles, held = fit_tiles(table, features, settings, splitter, seed)
-        return assess(replace(assemble(table, features, readout, options), tiles=tiles), held)
+        model = replace(assemble(table, features, readout, settings), tiles=tiles)
+        return assess(model, held, settings.explained)
 
     # One pass, and only if nothing has counted the rows and the solver must know them.
     if splitter or features.layer.width > LARGEST_SVD:
@@ -60,7 +60,7 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     # The solver's passes: for ridge, the summary and then the leave-one-out errors.
     solver = choose_solver(options, table.size(features), splitter)
     readout = solver.fit(table.encoded(features), features.layer)
-    return assessed(assemble(table, features, readout, options), table)
+    return assessed(assemble(table, features, readout, settings), table, settings.explained)
 
 
 def _builder(settings: Settings, seed: int, frozen: Features | None) -> LayerBuilder:
@@ -96,25 +96,26 @@ def refuse_early(table: TrainingTable, settings: Settings, frozen: Features | No
 
 
 def assemble(
-    table: TrainingTable, features: Features, readout: Readout, options: ReadoutOptions
+    table: TrainingTable, features: Features, readout: Readout, settings: Settings
 ) -> Model:
     return Model(
         features,
         readout.require_finite(),
-        options.objective,
+        settings.readout.objective,
         table.classes,
         target_shape=() if table.classes else table.rows.target_shape or (),
         target_names=table.rows.target_names,
         n_rows=readout.summary.n_rows if readout.summary else table.n_rows or 0,
         n_passes=current_journal().n_passes,
-        support=table.support(features, options.objective),
+        exposure=settings.exposure,
+        support=table.support(features, settings.readout.objective),
         dependence_given=bool(table.rows.extra or table.held_out),
         repeated_share=table.repeated_share,
     )
 
 
-def assessed(model: Model, table: TrainingTable) -> Model:
+def assessed(model: Model, table: TrainingTable, explained: bool = False) -> Model:
     """With what the scan's sample tells of how good it is."""
     if table.held_out or (table.found and table.found.examples is not None):
-        model = assess(model, held_out(model, (table.held_out or table).examples))
+        model = assess(model, held_out(model, (table.held_out or table).examples), explained)
     return replace(model, readout=replace(model.readout, folds=None))

@@ -1,50 +1,99 @@
 """What a fitted model computes on a block of rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._arrays import Floats, Matrix
+from daskelm._arrays import Floats, Matrix, spans
+from daskelm._columns.inputs import Inputs
 from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
 from daskelm._layer.predictor import Predictor
 from daskelm._losses.base import Loss
-from daskelm._losses.logistic import best_class, log_probabilities
+from daskelm._losses.logistic import best_class
 from daskelm._model.model import Model
 from daskelm._readout.press import INTERPOLATES
 from daskelm._readout.spectrum import Spectrum
 from daskelm._rows.block import Block
+from daskelm._validation.calibration import Calibration
+from daskelm._validation.intervals import Band
+
+_INPUT_ROWS = 2048  # whose inputs are held at once
 
 
 @dataclass(frozen=True)
 class Output:
-    """How scores become what the caller asked for: "scores", "labels" or "probabilities"."""
+    """How scores become what the caller asked for: "scores", "labels" or "probabilities".
+
+    With a ``threshold``, the label is the second of two wherever its probability reaches that.
+    """
 
     kind: str
     flat: bool
     labels: np.ndarray | None
-    inverse_temperature: float
+    calibration: Calibration
     loss: Loss
+    threshold: float | None = None
 
     @classmethod
-    def of(cls, model: Model, kind: str) -> "Output":
-        flat = model.n_outputs == 1 and not model.target_shape
-        return cls(
-            kind,
-            flat,
-            model.classes.labels if model.classes else None,
-            model.inverse_temperature,
-            model.loss,
-        )
+    def of(cls, model: Model, kind: str, threshold: float | None = None) -> "Output":
+        labels = model.classes.labels if model.classes else None
+        return cls(kind, _is_flat(model), labels, model.calibration, model.loss, threshold)
 
     def __call__(self, scores: Floats) -> np.ndarray:
         if self.kind == "probabilities":
-            return np.exp(log_probabilities(self.inverse_temperature * scores))
+            return self._probabilities(scores)
         if self.kind == "labels" and self.labels is not None:
-            return self.labels[best_class(scores)]
+            if self.threshold is None:
+                return self.labels[best_class(scores)]
+            return self.labels[(self._probabilities(scores)[:, 1] >= self.threshold).astype(int)]
         values = self.loss.inverse_link(scores) if self.kind == "labels" else scores
         return values[:, 0] if self.flat else values
+
+    def _probabilities(self, scores: Floats) -> Floats:
+        return np.exp(self.calibration.log_probabilities(scores))
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Lower and upper bounds for the targets of rows, on a last axis."""
+
+    band: Band
+    inputs: Inputs | None  # where the band reads them
+    flat: bool
+
+    @classmethod
+    def of(cls, model: Model, coverage: float) -> "Interval":
+        if model.classes:
+            raise UserError("Intervals need a regressor, and this model is a classifier.")
+        if model.residuals is None:
+            raise UserError(
+                "This model has no held-out residuals, so it gives no intervals: it comes from an "
+                "earlier release, or its fit sampled or held out no rows.",
+                "Train it again, with `alpha='auto'` and a layer of its own.",
+            )
+        band = model.residuals.band(coverage)
+        return cls(band, model.features.layer.inputs if band.size else None, _is_flat(model))
+
+    def __call__(self, X: Matrix, means: Floats) -> Floats:
+        bounds = np.empty((*means.shape, 2))
+        for run in spans(len(means), _INPUT_ROWS):
+            bounds[run] = self.band(means[run], self.inputs(X[run]) if self.inputs else None)
+        return bounds[:, 0] if self.flat else bounds
+
+
+def _is_flat(model: Model) -> bool:
+    return model.n_outputs == 1 and not model.target_shape
+
+
+def on_count_scale(model: Model, rows: Block, scores: Floats) -> tuple[Block, Floats]:
+    """Rows and predictions; counts in place of rates, if the rows' weights are exposures."""
+    means = model.loss.inverse_link(scores)
+    if model.exposure is None:
+        return rows, means
+    exposure = rows.weights[:, None]
+    return replace(rows, y=rows.y * exposure, sample_weight=None), means * exposure
 
 
 def transform(block: Block, layer: Layer, sparse: bool) -> Matrix:
@@ -56,6 +105,10 @@ def transform(block: Block, layer: Layer, sparse: bool) -> Matrix:
 
 def predict(block: Block, predictor: Predictor, output: Output) -> np.ndarray:
     return output(predictor(block.X))
+
+
+def predict_interval(block: Block, predictor: Predictor, loss: Loss, interval: Interval) -> Floats:
+    return interval(block.X, loss.inverse_link(predictor(block.X)))
 
 
 def leverage(block: Block, layer: Layer, spectrum: Spectrum, alpha: float) -> Floats:

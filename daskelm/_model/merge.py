@@ -20,6 +20,7 @@ from daskelm._layer.layer import Layer
 from daskelm._layer.support import Support
 from daskelm._model.fit import assemble, assessed
 from daskelm._model.model import Model
+from daskelm._model.provenance import Provenance
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
 from daskelm._readout.choose import choose_solver
@@ -32,6 +33,7 @@ from daskelm._readout.summaries import RowSummary, Summary
 from daskelm._readout.summarise import form_of, summarise_block
 from daskelm._rows.block import Block, Parts, total
 from daskelm._rows.rows import Rows
+from daskelm._validation.calibration import Calibration
 
 
 def check_mergeable(settings: Settings) -> None:
@@ -86,16 +88,15 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
             f"{'. '.join(lines)}. If that matters, fit on all rows.",
             stacklevel=4,
         )
-    new = assessed(assemble(table, features, _solve(summary, options), options), table)
-    share = old.total_weight / summary.total_weight
-    inverse_temperature = model.inverse_temperature**share * new.inverse_temperature ** (1 - share)
-    return replace(
-        new,
+    new = replace(
+        assessed(assemble(table, features, _solve(summary, options), settings), table),
         target_shape=model.target_shape,
-        support=total(model.support, found.items[2]),
-        inverse_temperature=inverse_temperature,
         target_names=model.target_names,
+        support=total(model.support, found.items[2]),
+        exposure=model.exposure,
+        provenance=model.provenance.updated(),
     )
+    return _inheriting(new, [model, new], [old.total_weight, found.items[0].total_weight])
 
 
 def _new_rows(block: Block, layer: Layer, form: str, support: Support | None) -> Parts | None:
@@ -123,6 +124,8 @@ def merge(models: Sequence[Model], settings: Settings) -> Model:
         )
     if any(model.target_shape != first.target_shape for model in models):
         raise UserError("The models have targets of different shapes.")
+    if any(model.exposure != first.exposure for model in models):
+        raise UserError("The models have different exposure columns.")
     classes = None
     if labelling:
         classes = labelling.classes(reduce(add, (m.classes for m in models if m.classes)))
@@ -134,22 +137,35 @@ def merge(models: Sequence[Model], settings: Settings) -> Model:
     summary = total(*summaries)
     if isinstance(summary, RowSummary) and summary.n_rows >= summary.width:
         summary = summary.gram()
-    logs = np.log([model.inverse_temperature for model in models])
-    inverse_temperature = float(
-        np.exp(np.average(logs, weights=[part.total_weight for part in summaries]))
-    )
-    readout = _solve(summary, options)
-    return replace(
+    merged = replace(
         first,
-        readout=readout,
+        readout=_solve(summary, options),
         classes=classes,
         target_names=names,
-        inverse_temperature=inverse_temperature,
         n_rows=summary.n_rows,
         n_passes=0,
         validation={},
-        support=_joint_support(models, names),
+        explanation=None,
+        provenance=Provenance.merged([model.provenance for model in models]),
     )
+    return _inheriting(merged, models, [part.total_weight for part in summaries])
+
+
+def _inheriting(whole: Model, parts: Sequence[Model], weights: Sequence[float]) -> Model:
+    """With the probabilities or the intervals of its parts, whose held-out rows are gone."""
+    if whole.classes is None:
+        # More rows seldom make errors larger, so a part's intervals are on the safe side.
+        names = (), whole.target_names  # in another order, its outputs would be mixed up
+        usable = [part for part in parts if part.residuals and part.target_names in names]
+        largest = max(usable, key=lambda part: part.n_rows, default=None)
+        return replace(whole, residuals=largest and largest.residuals)
+    # The scores of a part that lacked a class meant something else.
+    n_classes, nominal = len(whole.classes.labels), Calibration.nominal(whole.n_outputs)
+    maps = [
+        part.calibration if part.classes and len(part.classes.labels) == n_classes else nominal
+        for part in parts
+    ]
+    return replace(whole, calibration=Calibration.blend(maps, weights))
 
 
 def _summary(model: Model, classes: Classes | None) -> Summary:

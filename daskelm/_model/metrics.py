@@ -1,77 +1,75 @@
 """How well a model predicts some rows."""
 
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
 import numpy as np
 
-from daskelm._arrays import Floats, Ints
-from daskelm._columns.targets import check_weights, labels, real_targets
+from daskelm._arrays import Floats, Ints, spans
+from daskelm._columns.drift import Drift
+from daskelm._columns.targets import Classes, check_weights, labels, real_targets
 from daskelm._errors import UserError
-from daskelm._losses.logistic import best_class, log_probabilities
+from daskelm._losses.logistic import best_class
 from daskelm._model.model import Model
-from daskelm._rows.block import Block
+from daskelm._model.table import suited_targets
+from daskelm._rows.block import Block, Sums
 from daskelm._rows.rows import Rows
+from daskelm._validation.figures import ClassSums, ErrorSums, Figures
+
+_MOST_SCORES = 2**19  # at once, since each is copied several times
 
 
-def score(model: Model, rows: Rows) -> dict[str, float]:
-    """Test metrics, from one pass."""
-    rows = model.read(rows).apply(check_weights).apply(labels if model.classes else real_targets)
-    if not (sums := rows.reduce("score", _block_sums, model.for_prediction())):
+@dataclass(frozen=True)
+class _Scored(Sums):
+    sums: ClassSums | ErrorSums
+    drift: Drift
+
+
+def score(model: Model, rows: Rows) -> tuple[Figures, list[str]]:
+    """Test metrics, and a line for each column that has drifted, from one pass."""
+    found = checked_rows(model, rows).reduce("score", _score_block, model.for_prediction())
+    if found is None:
         raise UserError("There are no rows with a weight above zero to score.")
-    return _class_figures(sums) if model.classes else _regression_figures(sums)
+    return found.sums.figures(model.loss), found.drift.lines(model.features.columns)
 
 
-def figures(model: Model, rows: Block, scores: Floats) -> dict[str, float]:
-    """The same metrics for given scores, of rows whose classes are coded."""
+def checked_rows(model: Model, rows: Rows) -> Rows:
+    """The rows as matrices, with targets of the model's kind."""
+    rows = model.read(rows).apply(check_weights)
     if model.classes:
-        return _class_figures(_hits(model, best_class(rows.y), scores, rows.weights))
-    return _regression_figures(_errors(rows.y, model.loss.inverse_link(scores), rows.weights))
+        return rows.apply(labels)
+    return suited_targets(rows.apply(real_targets), model.loss)
 
 
-def _block_sums(block: Block, model: Model) -> tuple[Floats, ...]:
+def figures(model: Model, rows: Block, scores: Floats) -> Figures:
+    """The same metrics for given scores, of rows whose classes are coded."""
+    truth = best_class(rows.y) if model.classes else rows.y
+    return _sums(model, scores, truth, rows.weights).figures(model.loss)
+
+
+def class_index(classes: Classes, y: np.ndarray) -> Ints:
+    """Each label's position, or -1 for one that the model has never seen."""
+    if (y.dtype.kind in "OUS") != (classes.labels.dtype.kind in "OUS"):
+        raise UserError(f"y has labels such as {y[0]!r}, but the classes are {classes.labels}.")
+    return classes.index(y)
+
+
+def _score_block(block: Block, model: Model) -> _Scored | None:
     if not len(block := block.weighted()):
-        return ()
-    scores, classes = model.predictor(block.X), model.classes
-    if classes is None:
-        if block.y.shape[1] != model.n_outputs:
-            raise UserError(f"The model has {model.n_outputs} output(s), and y {block.y.shape[1]}.")
-        return _errors(block.y, model.loss.inverse_link(scores), block.weights)
-    if (block.y.dtype.kind in "OUS") != (classes.labels.dtype.kind in "OUS"):
-        raise UserError(
-            f"y has labels such as {block.y[0]!r}, but the classes are {classes.labels}."
-        )
-    return _hits(model, classes.index(block.y), scores, block.weights)
+        return None
+    if model.classes is None and block.y.shape[1] != model.n_outputs:
+        raise UserError(f"The model has {model.n_outputs} output(s), and y {block.y.shape[1]}.")
+    truth = class_index(model.classes, block.y) if model.classes else block.y
+    sums = _sums(model, model.predictor(block.X), truth, block.weights)
+    return _Scored(sums, Drift.of(block.X, model.features.columns))
 
 
-def _errors(Y: Floats, predictions: Floats, weights: Floats) -> tuple[Floats, ...]:
-    errors = predictions - Y
-    mean = Y[0] + weights @ (Y - Y[0]) / weights.sum()
-    sums = weights @ (Y - mean) ** 2, weights @ errors**2, weights @ np.abs(errors)
-    return (np.array(np.broadcast_arrays(len(Y), weights.sum(), mean, *sums)),)
+def _sums(model: Model, scores: Floats, truth: Floats, weights: Floats) -> ClassSums | ErrorSums:
+    def of(run: slice) -> ClassSums | ErrorSums:
+        if model.classes:
+            return ClassSums.of(model.calibration(scores[run]), truth[run], weights[run])
+        means = model.loss.inverse_link(scores[run])
+        return ErrorSums.of(model.loss, means, truth[run], weights[run])
 
-
-def _regression_figures(sums: tuple[Floats, ...]) -> dict[str, float]:
-    blocks = np.array(sums)
-    n_rows, weight, _, spread, squared, absolute = blocks.sum(axis=0)
-    weights, means = blocks[:, 1], blocks[:, 2]
-    spread += np.sum(weights * (means - np.sum(weights * means, axis=0) / weight) ** 2, axis=0)
-    # As in scikit-learn, a constant target scores 1 if it is met exactly, and 0 otherwise.
-    unexplained = np.divide(squared, spread, out=np.sign(squared), where=spread > 0)
-    return {
-        "rows": int(n_rows[0]),
-        "rmse": float(np.sqrt(np.mean(squared / weight))),
-        "mae": float(np.mean(absolute / weight)),
-        "r2": float(np.mean(1 - unexplained)),
-    }
-
-
-def _hits(model: Model, truth: Ints, scores: Floats, weights: Floats) -> tuple[Floats, ...]:
-    logs = log_probabilities(model.inverse_temperature * scores)[np.arange(len(truth)), truth]
-    # A class that the model has never seen is a miss, with the least probability of all.
-    floor = np.log(np.finfo(float).eps)
-    logs = np.where(truth < 0, floor, logs.clip(floor))
-    hits = weights @ (best_class(scores) == truth)
-    return (np.array([len(truth), weights.sum(), hits, -weights @ logs]),)
-
-
-def _class_figures(sums: tuple[Floats, ...]) -> dict[str, float]:
-    n_rows, weight, hits, loss = np.sum(sums, axis=0).tolist()
-    return {"rows": int(n_rows), "accuracy": hits / weight, "log_loss": loss / weight}
+    return reduce(add, map(of, spans(len(scores), _MOST_SCORES // model.n_outputs)))

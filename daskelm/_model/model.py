@@ -10,10 +10,15 @@ from daskelm._layer.features import Features
 from daskelm._layer.predictor import Predictor
 from daskelm._layer.support import Support
 from daskelm._losses.base import Loss
+from daskelm._model.provenance import Provenance
 from daskelm._readout.readout import Readout
 from daskelm._readout.spectrum import Spectrum, leading_columns
 from daskelm._rows.rows import Rows
 from daskelm._tiles.tilings import Tiles
+from daskelm._validation.calibration import Calibration
+from daskelm._validation.explanation import Explanation
+from daskelm._validation.figures import Figures
+from daskelm._validation.intervals import Residuals
 
 
 @dataclass(frozen=True)
@@ -26,8 +31,12 @@ class Model:
     target_names: tuple[str, ...]
     n_rows: int
     n_passes: int
-    inverse_temperature: float = 1.0  # multiplies a classifier's scores before the softmax
-    validation: dict[str, float] = field(default_factory=dict)  # held-out metrics
+    calibration: Calibration = field(default_factory=Calibration.linear)  # of a classifier
+    validation: Figures = field(default_factory=dict)  # held-out metrics
+    residuals: Residuals | None = None  # of a regressor, for intervals
+    explanation: Explanation | None = None
+    exposure: str | None = None  # the column that turns its rates into counts
+    provenance: Provenance = field(default_factory=Provenance)
     tiles: Tiles | None = None
     support: Support | None = None
     dependence_given: bool = False  # whether groups, a time or given rows drove the validation

@@ -25,7 +25,10 @@ class Settings:
     class_weight: Any = None
     random_state: Any = None
     tilings: Any = 0
-    known_classes: Any = None  # labels that exist although the rows may lack them; not stored
+    # These are not stored.
+    known_classes: Any = None  # labels that exist although the rows may lack them
+    exposure: str | None = None  # the column that the weights came from, if they are exposures
+    explained: bool = False  # whether to pay for permutation importance and effects
 
     def __post_init__(self) -> None:
         if self.task not in (loss := self.readout.objective).tasks:

@@ -43,12 +43,19 @@ class TrainingTable:
 
     @classmethod
     def of(
-        cls, rows: Rows, options: LayerOptions, labelling: Labelling | None, frozen: Features | None
+        cls,
+        rows: Rows,
+        options: LayerOptions,
+        labelling: Labelling | None,
+        frozen: Features | None,
+        loss: Loss | None = None,
     ) -> "TrainingTable":
         rows = rows.apply(targets.check_weights)
         rows = rows.apply(read_dependence) if rows.extra else rows
         if rows.target_shape is not None:
             rows = rows.apply(targets.labels if labelling else targets.real_targets)
+        if loss and not labelling:
+            rows = suited_targets(rows, loss)
         if frozen:
             return cls(frozen.columns.matched(rows), frozen.columns, True, labelling)
         return cls(rows, Columns.of(rows, options.missing == "impute"), False, labelling)
@@ -171,3 +178,20 @@ class TrainingTable:
         # Rows of unknown number may yet be few, and then wide inputs are no obstacle.
         width = dense_width if self.n_rows is None else width
         return Size(self.n_rows, n_inputs, width, dense_width, self.n_outputs)
+
+
+def suited_targets(rows: Rows, loss: Loss) -> Rows:
+    """Have the rows refuse real targets that the loss cannot take."""
+    return rows.apply(_check_targets, loss, rows.target_names)
+
+
+def _check_targets(block: Block, loss: Loss, names: tuple[str, ...]) -> Block:
+    refused, wanted = loss.refuses(block.y)
+    if refused.any():
+        row, column = np.argwhere(refused)[0]
+        name = repr(names[column]) if names else "y"
+        raise UserError(
+            f"The target {name} has {block.y[row, column]:g} in {block.place(row)}, but "
+            f"{loss.words} needs targets {wanted}."
+        )
+    return block

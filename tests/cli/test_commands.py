@@ -29,7 +29,9 @@ def test_train_predict_evaluate_info(cli):
     out = zarr.open_group("out.zarr", mode="r")
     np.testing.assert_allclose(out["prediction"][:], predicted := expected.predict(X))
     np.testing.assert_array_equal(out["id"][:], np.arange(400))
-    assert json.loads(cli("evaluate", "model.elm", "data.zarr", "--json").stdout) == pytest.approx(
+    scores = json.loads(cli("evaluate", "model.elm", "data.zarr", "--json").stdout)
+    assert scores.pop("baseline")["rmse"] == pytest.approx(y.std())
+    assert scores == pytest.approx(
         {
             "rows": 400,
             "rmse": metrics.root_mean_squared_error(y, predicted),
@@ -110,7 +112,7 @@ def test_users_text_stays_text(cli):
     cli("report", "model.elm", "--data", "data.parquet", "-o", "report.html")
     page = Path("report.html").read_text()
     assert "&lt;script&gt;" in page and "<script" not in page and "<b>" not in page
-    assert page.count('src="data:image/svg') == page.count("src=") == 4
+    assert page.count('src="data:image/svg') == page.count("src=") > 4
 
 
 @pytest.mark.parametrize(
@@ -121,7 +123,7 @@ def test_report_of_a_regressor(flags, cli):
     cli("report", "model.elm", "--data", "data.zarr", "-o", "report.html")
     page = Path("report.html").read_text()
     assert "Predicted against actual" in page
-    assert page.count("<img") == 4 - (flags == ("--alpha", 0.1))
+    assert ('alt="Validation curve"' in page) == (flags != ("--alpha", 0.1))
 
 
 @pytest.mark.parametrize(

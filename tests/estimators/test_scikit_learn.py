@@ -25,6 +25,7 @@ def expected_failures(_):
         ELMRegressor(30),
         ELMClassifier(30),
         ELMRegressor(20, l1_ratio=0.5),
+        ELMRegressor(10, loss="poisson", alpha=0.01),
         ELMClassifier(10, loss="log_loss"),
     ],
     expected_failed_checks=expected_failures,

@@ -1,0 +1,91 @@
+"""A model against test rows, for the report."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from daskelm._arrays import Floats, Ints, stack_rows
+from daskelm._jobs.facts import Facts
+from daskelm._jobs.origins import without_secrets
+from daskelm._losses.logistic import best_class
+from daskelm._model.explain import explain
+from daskelm._model.inference import Interval, on_count_scale
+from daskelm._model.metrics import checked_rows, class_index, score
+from daskelm._model.model import Model
+from daskelm._rows.block import Block, Sums
+from daskelm._rows.rows import Rows
+from daskelm._validation.curves import means_along
+from daskelm._validation.explanation import Explanation
+
+_MOST_ROWS, _MOST_CELLS = 50_000, 4_000_000  # of the sample that the charts are drawn from
+_POINTS = 3000  # in a scatter plot
+_COVERAGES, _FEWEST_RESIDUALS = (0.5, 0.9), 20  # which the greater of those needs
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """``table`` is a confusion matrix for classes, and else actual and predicted values.
+
+    ``coverage`` has, for each nominal one, rows of predictions and of the share covered there.
+    """
+
+    source: str
+    metrics: Facts
+    drift: list[str]
+    table: Floats
+    coverage: dict[float, Floats]
+    explanation: Explanation | None
+
+
+@dataclass(frozen=True)
+class _Drawn(Sums):
+    blocks: tuple[Block, ...]
+    confusion: Ints | None
+
+
+def compare(model: Model, rows: Rows, source: str) -> Comparison:
+    metrics, drift = score(model, rows)
+    inputs = model.features.layer.inputs
+    cells = model.n_outputs + (0 if inputs.keeps_sparse else inputs.columns.count)
+    share = min(_MOST_ROWS, max(_MOST_CELLS // cells, 100)) / metrics["rows"]
+    drawn = checked_rows(model, rows).reduce("compare", _draw, model.for_prediction(), share)
+    found = Comparison(without_secrets(source), metrics, drift, drawn.confusion, {}, None)
+    if not drawn.blocks:  # every label is new to the model
+        return found
+    X, y, weights = (
+        stack_rows([getattr(block, part) for block in drawn.blocks])
+        for part in ("X", "y", "weights")
+    )
+    sample = Block(X, y, weights)[np.random.default_rng(0).permutation(len(y))]
+    scores = model.predictor(sample.X)
+    found = replace(found, explanation=explain(model, sample, scores))
+    if model.classes:
+        return found
+    sample, means = on_count_scale(model, sample, scores)
+    pairs = np.column_stack([sample.y[:, 0], means[:, 0]])[:_POINTS]
+    return replace(found, table=pairs, coverage=_coverage(model, sample, means))
+
+
+def _draw(block: Block, model: Model, share: float) -> _Drawn | None:
+    """That share of the rows, and all of them by true and predicted class: unknown ones last."""
+    if not len(block := block.weighted()):
+        return None
+    kept = np.random.default_rng([block.index, block.start or 0]).random(len(block)) < share
+    if (classes := model.classes) is None:
+        return _Drawn((block[kept],), None)
+    truth = class_index(classes, block.y)
+    counts = np.zeros((len(classes.labels) + 1, len(classes.labels)), int)
+    np.add.at(counts, (truth, best_class(model.predictor(block.X))), 1)
+    kept &= truth >= 0
+    return _Drawn((replace(block[kept], y=classes.codes(truth[kept])),) * bool(kept.any()), counts)
+
+
+def _coverage(model: Model, rows: Block, means: Floats) -> dict[float, Floats]:
+    if model.residuals is None or len(model.residuals.scaled) < _FEWEST_RESIDUALS:
+        return {}
+    found = {}
+    for coverage in _COVERAGES:
+        lower, upper = Interval.of(model, coverage)(rows.X, means).reshape(len(rows), -1, 2)[:, 0].T
+        covered = (lower <= rows.y[:, 0]) & (rows.y[:, 0] <= upper)
+        found[coverage] = means_along(means[:, 0], rows.weights, covered, n_groups=10)
+    return found

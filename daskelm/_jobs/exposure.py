@@ -1,0 +1,46 @@
+"""Counts over an exposure, which a model sees as rates with the exposure as their weight."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from daskelm._errors import OptionError, UserError
+from daskelm._files.reading import DataSpec
+from daskelm._model.model import Model
+from daskelm._rows.block import Block
+from daskelm._rows.rows import Rows
+
+
+def with_exposure(data: DataSpec, model: Model) -> DataSpec:
+    """Read the model's exposure column, unless another is named."""
+    if data.exposure and model.classes:
+        raise OptionError("`exposure_column` is for regression only.")
+    return replace(data, exposure=model.exposure) if model.exposure and not data.exposure else data
+
+
+def as_rates(rows: Rows, exposure: str | None) -> Rows:
+    """Divide the targets by the weights, if those are the column ``exposure``."""
+    if exposure is None:
+        return rows
+    identity = rows.identity
+    rows = rows.apply(check_exposure, exposure).apply(_rates, exposure)
+    return replace(rows, identity=lambda: f"{identity()} as rates")
+
+
+def check_exposure(block: Block, name: str) -> Block:
+    cells = np.asarray(block.sample_weight).ravel()
+    exposure = np.asarray(pd.to_numeric(cells, errors="coerce"), float)
+    if len(bad := np.flatnonzero(~(np.isfinite(exposure) & (exposure >= 0)))):
+        raise UserError(
+            f"The exposure {name!r} is {cells[bad[0]]} in {block.place(bad[0])}. It must be a "
+            "finite number, and not negative."
+        )
+    return replace(block, sample_weight=exposure)
+
+
+def _rates(block: Block, name: str) -> Block:
+    exposure = block.weights[:, None]
+    if len(bad := np.flatnonzero(((exposure == 0) & (block.y != 0)).any(axis=1))):
+        raise UserError(f"There is a count but no exposure ({name!r}) in {block.place(bad[0])}.")
+    return replace(block, y=block.y / np.where(exposure > 0, exposure, 1))

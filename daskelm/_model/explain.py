@@ -1,0 +1,85 @@
+"""A model's explanation, from sampled rows and scores that it did not learn from them."""
+
+import numpy as np
+import scipy.sparse as sp
+
+from daskelm._arrays import Floats, Matrix
+from daskelm._columns.encoders import Time
+from daskelm._losses.logistic import best_class
+from daskelm._model.model import Model
+from daskelm._rows.block import Block
+from daskelm._validation.curves import means_along, ranking_curves
+from daskelm._validation.explanation import Effect, Explanation, effect, shuffled
+
+_MOST_COLUMNS = 50  # to shuffle; of a wider table, those that the first paper's measure prefers
+_SHUFFLED_ROWS, _FEWEST_ROWS = 60_000, 1000  # over all columns, and for each
+_MOST_CELLS = 4_000_000  # of the rows that are shuffled, and of their scores
+_EFFECTS, _EFFECT_ROWS = 4, 200
+
+
+def explain(model: Model, rows: Block, scores: Floats) -> Explanation:
+    """``rows`` are in random order, with their classes coded."""
+    importance = _importance(model, rows, scores)
+    top = [column for column, share in importance.items() if share > 0][:_EFFECTS]
+    effects = tuple(_effect(model, rows.X, column) for column in top)
+    return Explanation(importance, effects, _curves(model, rows, scores))
+
+
+def _importance(model: Model, rows: Block, scores: Floats) -> dict[int, float]:
+    columns = model.features.columns
+    chosen = np.sort(np.argsort(-model.relevance, kind="stable")[:_MOST_COLUMNS])
+    cells = model.n_outputs + (0 if sp.issparse(rows.X) else columns.count)
+    n_rows = min(max(_SHUFFLED_ROWS // len(chosen), _FEWEST_ROWS), max(_MOST_CELLS // cells, 50))
+    rows, scores = rows[:n_rows], scores[:n_rows]
+    # A training row has pulled the model towards itself. Shuffling a column undoes that column's
+    # part of the pull, taken to be its share of the inputs; the rest is undone here.
+    pull = model.predictor(rows.X) - scores
+    rises = []
+    for column, X in zip(chosen.tolist(), shuffled(rows.X, chosen), strict=True):
+        rest = 1 - columns[column].width / columns.width
+        rises.append(_loss(model, rows, model.predictor(X) - rest * pull))
+    shares = (np.array(rises) - _loss(model, rows, scores)).clip(0)
+    shares /= shares.sum() or 1
+    return {int(chosen[i]): float(shares[i]) for i in np.argsort(-shares, kind="stable")}
+
+
+def _loss(model: Model, rows: Block, scores: Floats) -> float:
+    if model.classes:
+        logs = model.calibration.log_probabilities(scores)
+        return float(-rows.weights @ logs[np.arange(len(rows)), best_class(rows.y)])
+    return float(rows.weights @ model.loss(scores, rows.y)[0])
+
+
+def _effect(model: Model, X: Matrix, column: int) -> Effect:
+    def predict(X: Matrix) -> Floats:
+        return _shown(model, model.predictor(X))
+
+    return effect(predict, X, _EFFECT_ROWS, column, column in model.features.columns.categories)
+
+
+def _shown(model: Model, scores: Floats) -> Floats:
+    """One number a row: the first target's prediction, or the last class's probability."""
+    if model.classes:
+        return np.exp(model.calibration.log_probabilities(scores)[:, -1])
+    return model.loss.inverse_link(scores)[:, 0]
+
+
+def _curves(model: Model, rows: Block, scores: Floats) -> dict[str, Floats]:
+    predicted, weights = _shown(model, scores), rows.weights
+    actual = (rows.y[:, -1] > 0) * 1.0 if model.classes else rows.y[:, 0]
+    if not model.classes:
+        curves = {"lift": means_along(predicted, weights, actual, n_groups=20)}
+    elif model.n_outputs == 1:
+        curves = ranking_curves(predicted, actual, weights)
+    else:  # the event is that the prediction is right
+        confidence = np.exp(model.calibration.log_probabilities(scores).max(axis=1))
+        actual = (best_class(scores) == best_class(rows.y)) * 1.0
+        curves, predicted = ranking_curves(confidence, actual, weights), confidence
+    if (column := time_column(model)) is not None:
+        curves["time"] = means_along(rows.X[:, column], weights, actual - predicted)
+    return curves
+
+
+def time_column(model: Model) -> int | None:
+    encoders = model.features.columns.encoders
+    return min((i for i, encoder in encoders.items() if isinstance(encoder, Time)), default=None)
