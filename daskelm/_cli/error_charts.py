@@ -77,7 +77,7 @@ def scatter(pairs: np.ndarray) -> Chart:
     caption = f"{len(pairs):,} sampled rows" + f", {n_outside:,} off the chart" * bool(n_outside)
     chart = Chart("Predicted against actual", f"{caption}.")
     with drawing(chart) as axes:
-        axes.scatter(*pairs.T, s=6, alpha=0.3, color=BLUE, linewidths=0)
+        axes.scatter(pairs[:, 0], pairs[:, 1], s=6, alpha=0.3, color=BLUE, linewidths=0)
         axes.plot(limits[0], limits[0], **_GUIDE)
         axes.set(xlabel="actual", ylabel="predicted", xlim=limits[0], ylim=limits[1])
     return chart

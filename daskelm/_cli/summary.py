@@ -105,12 +105,16 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     tilings, tiles = take("tilings"), take("tiles")
     shown += [("Tile neurons", f"{tiles:,} in {tilings:,} tilings")] * bool(tilings)
     loss = make_loss(take("loss"), take("power") or 0)
-    shown.append(("Solver", f"{take('solver')}, {loss.words}, {take('passes')} passes"))
+    solver = take("solver")
+    shown.append(("Solver", f"{solver}, {loss.words}, {take('passes')} passes"))
     n_candidates = take("candidates")
     penalty = f"alpha {take('alpha'):.3g}, l1_ratio {take('l1_ratio'):g}"
     shown.append(("Penalty", penalty + f" (best of {n_candidates})" * (n_candidates > 1)))
     error, criterion = take("validation_loss"), take("criterion")
-    exact = None if error is None or classes else "{} {:.4g}".format(*loss.metric(error))
+    # A fit that tries tiles chooses its penalty on the dense layer alone, by squared error.
+    whole = not tilings and (loss.quadratic or solver in ("newton", "apg"))
+    known = whole and error is not None and not classes
+    exact = "{} {:.4g}".format(*loss.metric(error)) if known else None
     said = [*_validation(exact, criterion, take("validation")), *filter(None, [take("caveat")])]
     shown += _titled("Validation", said)
     shown.append(

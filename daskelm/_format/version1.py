@@ -28,7 +28,7 @@ _RECORDS: dict[str, tuple[str, dict[str, str]]] = {
 _RAREST_GAP = 1e-12
 _POWER = 1.5
 _NOTHING = {"type": "mapping", "items": []}
-_NEW_IN_MODEL = {
+_NEW_IN_MODEL: Document = {
     "validation": _NOTHING,
     "residuals": None,
     "explanation": None,

@@ -56,7 +56,8 @@ def compare(model: Model, rows: Rows, source: str) -> Comparison:
         stack_rows([getattr(block, part) for block in drawn.blocks])
         for part in ("X", "y", "weights")
     )
-    sample = Block(X, y, weights)[np.random.default_rng(0).permutation(len(y))]
+    order = np.random.default_rng(0).permutation(len(y))
+    sample = Block(X[order], y[order], weights[order])
     scores = model.predictor(sample.X)
     found = replace(found, explanation=explain(model, sample, scores))
     if model.classes:

@@ -12,6 +12,7 @@ from daskelm._format.model import read_model
 from daskelm._jobs.comparison import Comparison, compare
 from daskelm._jobs.data import scoring_rows
 from daskelm._jobs.facts import Facts, describe
+from daskelm._losses import make_loss
 from daskelm._model.explain import time_column
 from daskelm._model.model import Model
 from daskelm._readout.options import ReadoutOptions
@@ -95,7 +96,9 @@ def _curve(model: Model, options: ReadoutOptions) -> Curve | None:
         return None
     candidates = step * np.arange(1, choice.losses.shape[1] + 1) if step else choice.alphas
     chosen = model.n_neurons if step else choice.alpha
-    return Curve(bool(step), candidates, chosen, options.ratios, *model.loss.metric(choice.losses))
+    # A fit that tries tiles chooses its penalty by squared error, whatever its loss.
+    loss = model.loss if model.readout.solver in ("newton", "apg") else make_loss("squared_error")
+    return Curve(bool(step), candidates, chosen, options.ratios, *loss.metric(choice.losses))
 
 
 def _dependence(model: Model, effect: Effect) -> Dependence:

@@ -14,7 +14,7 @@ from daskelm._validation.explanation import Effect, Explanation, effect, shuffle
 _MOST_COLUMNS = 50  # to shuffle; of a wider table, those that the first paper's measure prefers
 _SHUFFLED_ROWS, _FEWEST_ROWS = 60_000, 1000  # over all columns, and for each
 _MOST_CELLS = 4_000_000  # of the rows that are shuffled, and of their scores
-_EFFECTS, _EFFECT_ROWS = 4, 200
+_EFFECTS, _EFFECT_ROWS = 5, 200
 
 
 def explain(model: Model, rows: Block, scores: Floats) -> Explanation:

@@ -158,7 +158,7 @@ def _inheriting(whole: Model, parts: Sequence[Model], weights: Sequence[float]) 
         names = (), whole.target_names  # in another order, its outputs would be mixed up
         usable = [part for part in parts if part.residuals and part.target_names in names]
         largest = max(usable, key=lambda part: part.n_rows, default=None)
-        return replace(whole, residuals=largest and largest.residuals)
+        return replace(whole, residuals=largest.residuals if largest else None)
     # The scores of a part that lacked a class meant something else.
     n_classes, nominal = len(whole.classes.labels), Calibration.nominal(whole.n_outputs)
     maps = [
