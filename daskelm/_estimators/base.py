@@ -228,7 +228,9 @@ class ELM(BaseEstimator):
         coef, intercept = np.reshape(self.coef_, old.coef.shape), np.ravel(self.intercept_)
         if not (np.array_equal(coef, old.coef) and np.array_equal(intercept, old.intercept)):
             edited = replace(old, coef=coef.astype(float), intercept=intercept.astype(float))
-            self._fitted = replace(self._fitted, readout=edited)
+            # The user may mean to leave the targets' range.
+            support = self._fitted.support and replace(self._fitted.support, target_ranges=None)
+            self._fitted = replace(self._fitted, readout=edited, support=support)
         return self._fitted
 
     def _settings(self) -> Settings:
