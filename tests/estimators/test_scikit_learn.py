@@ -12,7 +12,9 @@ from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
 from tests.helpers import classification, regression
 
 
-def expected_failures(_):
+def expected_failures(estimator):
+    if getattr(estimator, "loss", None) == "poisson":
+        return {"check_regressor_multioutput": "it ignores the tag that targets must be positive"}
     reason = "validation leaves a row out whole, so a weight is not the same as repeats"
     return {
         f"check_sample_weight_equivalence_on_{kind}_data": reason for kind in ("dense", "sparse")

@@ -7,7 +7,7 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from daskelm import __version__
+from daskelm import ELMRegressor, __version__
 from daskelm._jobs.origins import without_secrets
 from tests.files.formats.examples import FOLDER
 from tests.helpers import regression, sales, write_group
@@ -64,3 +64,10 @@ def test_no_secret_of_a_url_is_kept(location, expected):
 def test_an_old_model_claims_nothing(cli):
     facts = json.loads(cli("info", FOLDER / "1-gram.elm", "--json").stdout)
     assert (facts["version"], facts["sources"], facts["importance"]) == (None, [], None)
+
+
+def test_a_target_named_in_python_yields_to_the_usual_name(cli):
+    table = sales()
+    ELMRegressor(5).fit(table.drop(columns="price"), table.price).save("m.elm")
+    table.rename(columns={"price": "target"}).to_parquet("t.parquet")
+    assert json.loads(cli("evaluate", "m.elm", "t.parquet", "--json").stdout)["rows"] == 300
