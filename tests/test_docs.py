@@ -14,7 +14,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", ["docs/tutorial.md", "docs/api.md", "docs/validation.md", "README.md"]
+    "page",
+    ["docs/tutorial.md", "docs/api.md", "docs/validation.md", "docs/results.md", "README.md"],
 )
 def test_examples_run(page, cli):
     """Blocks marked ``python`` or ``bash`` are run; ``sh`` ones need the reader's own files."""
