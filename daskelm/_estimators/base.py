@@ -22,7 +22,7 @@ from daskelm._format.model import write_model
 from daskelm._model import inference
 from daskelm._model.fit import fit
 from daskelm._model.merge import check_mergeable, merge, update
-from daskelm._model.metrics import score
+from daskelm._model.metrics import accuracy_or_r2
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
@@ -136,8 +136,10 @@ class ELM(BaseEstimator):
         score : float
             For several outputs, the mean of their R².
         """
-        metrics = self._evaluate(X, y, sample_weight)
-        return float(metrics["accuracy" if self._model.classes else "r2"])
+        check_is_fitted(self)
+        rows = self._rows(X, y, sample_weight)
+        rows = self._model.features.columns.check(rows, type(self).__name__)
+        return accuracy_or_r2(self._model, rows)
 
     def leverage(self, X: Any, sample_weight: Any = None) -> Any:
         """Compute the diagonal of a ridge model's hat matrix.
@@ -319,13 +321,6 @@ class ELM(BaseEstimator):
         return self._read(Rows.of(X)).map(
             "predict", inference.predict, *shared, like=self._empty_result(output)
         )
-
-    def _evaluate(self, X: Any, y: Any, sample_weight: Any) -> dict[str, Any]:
-        check_is_fitted(self)
-        rows = self._model.features.columns.check(
-            self._rows(X, y, sample_weight), type(self).__name__
-        )
-        return score(self._model, rows)[0]
 
     def _hat(self) -> tuple[Any, ...]:
         return self._model.features.layer, self._model.spectrum, self.alpha_

@@ -1,8 +1,10 @@
 """How well a model predicts some rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +15,9 @@ from daskelm._errors import UserError
 from daskelm._losses.logistic import best_class
 from daskelm._model.model import Model
 from daskelm._model.table import suited_targets
-from daskelm._rows.block import Block, Sums
+from daskelm._rows.block import Block, Parts, Sums
 from daskelm._rows.rows import Rows
-from daskelm._validation.figures import ClassSums, ErrorSums, Figures
+from daskelm._validation.figures import ClassSums, ErrorSums, Figures, Spread
 
 _MOST_SCORES = 2**19  # at once, since each is copied several times
 
@@ -28,10 +30,21 @@ class _Scored(Sums):
 
 def score(model: Model, rows: Rows) -> tuple[Figures, list[str]]:
     """Test metrics, and a line for each column that has drifted, from one pass."""
-    found = checked_rows(model, rows).reduce("score", _score_block, model.for_prediction())
+    found = _added(model, rows, _score_block)
+    return found.sums.figures(model.loss), found.drift.lines(model.features.columns)
+
+
+def accuracy_or_r2(model: Model, rows: Rows) -> float:
+    """What scikit-learn calls the score. It sorts nothing, and so costs no more than predicting."""
+    total, own = _added(model, rows, _plain_sums).items
+    return float(own / total) if model.classes else total.r2(own)
+
+
+def _added(model: Model, rows: Rows, kernel: Callable[..., Any]) -> Any:
+    found = checked_rows(model, rows).reduce("score", _judge, model.for_prediction(), kernel)
     if found is None:
         raise UserError("There are no rows with a weight above zero to score.")
-    return found.sums.figures(model.loss), found.drift.lines(model.features.columns)
+    return found
 
 
 def checked_rows(model: Model, rows: Rows) -> Rows:
@@ -55,13 +68,25 @@ def class_index(classes: Classes, y: np.ndarray) -> Ints:
     return classes.index(y)
 
 
-def _score_block(block: Block, model: Model) -> _Scored | None:
+def _judge(block: Block, model: Model, kernel: Callable[..., Any]) -> Any:
     if not len(block := block.weighted()):
         return None
     if model.classes is None and block.y.shape[1] != model.n_outputs:
         raise UserError(f"The model has {model.n_outputs} output(s), and y {block.y.shape[1]}.")
     truth = class_index(model.classes, block.y) if model.classes else block.y
-    sums = _sums(model, model.predictor(block.X), truth, block.weights)
+    return kernel(model, block, model.predictor(block.X), truth)
+
+
+def _plain_sums(model: Model, block: Block, scores: Floats, truth: Floats) -> Parts:
+    weights = block.weights
+    if model.classes:
+        return Parts((weights.sum(), weights @ (best_class(scores) == truth)))
+    errors = model.loss.inverse_link(scores) - truth
+    return Parts((Spread.of(truth, weights), weights @ errors**2))
+
+
+def _score_block(model: Model, block: Block, scores: Floats, truth: Floats) -> _Scored:
+    sums = _sums(model, scores, truth, block.weights)
     return _Scored(sums, Drift.of(block.X, model.features.columns))
 
 

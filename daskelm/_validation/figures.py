@@ -35,6 +35,11 @@ class Spread:
         squares = self.squares + other.squares + self.weight * share * gap**2
         return Spread(weight, self.mean + share * gap, squares)
 
+    def r2(self, squared: Floats) -> float:
+        # As in scikit-learn, a constant target scores 1 if it is met exactly, and 0 otherwise.
+        unexplained = np.divide(squared, self.squares, out=np.sign(squared), where=self.squares > 0)
+        return float(np.mean(1 - unexplained))
+
 
 @dataclass(frozen=True)
 class ErrorSums(Sums):
@@ -65,13 +70,11 @@ class ErrorSums(Sums):
         return {"rows": self.n_rows, **own, "baseline": constant}
 
     def _figures(self, loss: Loss, squared: Floats, absolute: Floats, deviance: Floats) -> Figures:
-        weight, squares = self.spread.weight, self.spread.squares
-        # As in scikit-learn, a constant target scores 1 if it is met exactly, and 0 otherwise.
-        unexplained = np.divide(squared, squares, out=np.sign(squared), where=squares > 0)
+        weight = self.spread.weight
         return ({"deviance": float(np.mean(deviance / weight))} if loss.log_link else {}) | {
             "rmse": float(np.sqrt(np.mean(squared / weight))),
             "mae": float(np.mean(absolute / weight)),
-            "r2": float(np.mean(1 - unexplained)),
+            "r2": self.spread.r2(squared),
         }
 
 

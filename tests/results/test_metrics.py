@@ -13,6 +13,8 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from daskelm import ELMClassifier, ELMRegressor
 from daskelm._losses import make_loss
+from daskelm._model.metrics import score
+from daskelm._rows.rows import Rows
 from daskelm._validation.figures import ClassSums, ErrorSums
 from daskelm._validation.histogram import Histogram
 from tests.helpers import classification, regression, sales, weights
@@ -56,7 +58,8 @@ def real_metrics(model, X, y, w):
 def test_the_model_and_the_constant(kind, constant, expected, data, small_blocks):
     (X, y), w = data, weights(400)
     model = kind(20, random_state=0).fit(X[:200], y[:200])
-    found = model._evaluate(X, y, w)
+    found, _ = score(model._model, Rows.of(X, y, w))
+    assert model.score(X, y, w) == pytest.approx(found.get("r2", found.get("accuracy")))
     assert found.keys() == model.validation_.keys()
     baseline = found.pop("baseline")
     assert found == pytest.approx({"rows": 400} | expected(model, X, y, w))
