@@ -57,7 +57,8 @@ class _Plan:
 
     @classmethod
     def of(cls, rows: Rows) -> "_Plan":
-        columns, kinds = Columns.of(rows, allow_missing=True), {}
+        columns = Columns.of(rows, allow_missing=True)
+        kinds: dict[int, str] = {}
         if rows.names is None:
             return cls(columns, kinds)
         tallies, integers = rows.reduce("scan", _survey, columns).items

@@ -66,7 +66,7 @@ class Support:
             upper, depth = index % 2, (index // 2 + 0.5) / (_N_STAND_INS // 2)
             for column, low, high in self.holes:
                 own = _inside(X, (column, low, high))
-                values, reach = X[own, column], 0.0
+                values, reach = X[own, column], np.zeros(own.sum())
                 if column in self.times:
                     ends = self.time_ranges[:, self.times.index(column)]
                     room = min(low - ends[0], ends[1] - high)
