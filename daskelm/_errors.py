@@ -48,3 +48,7 @@ class OptionError(UserError):
 
 class TooLargeError(UserError, MemoryError):
     """A job that cannot fit in memory, refused before it starts."""
+
+
+class UnavailableError(UserError, AttributeError):
+    """A method that an estimator's parameters rule out, so that ``hasattr`` denies it."""

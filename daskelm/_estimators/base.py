@@ -14,7 +14,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from daskelm._columns import targets
-from daskelm._errors import UserError
+from daskelm._errors import UnavailableError, UserError
 from daskelm._estimators.common import note_inputs
 from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._format.checkpoint import checkpointed
@@ -327,6 +327,15 @@ class ELM(BaseEstimator):
 
     def _empty_result(self, output: inference.Output) -> np.ndarray:
         return output(np.empty((0, self._model.n_outputs)))
+
+    def __getattr__(self, name: str) -> Any:
+        """Say why ``partial_fit`` is absent, which scikit-learn's way of hiding it does not."""
+        if name == "partial_fit":
+            try:
+                check_mergeable(self._settings())
+            except UserError as error:
+                raise UnavailableError(error.problem, error.remedy) from None
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

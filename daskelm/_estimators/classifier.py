@@ -174,7 +174,7 @@ class ELMClassifier(ClassifierMixin, ELM):
         """
         return self._predict(X, "probabilities")
 
-    @available_if(lambda self: self.loss != "log_loss")
+    @available_if(lambda self: self.loss == "squared_error" and not self.tilings)
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Add rows to those that the model was fitted on.
 

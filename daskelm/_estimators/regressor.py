@@ -167,7 +167,7 @@ class ELMRegressor(RegressorMixin, ELM):
         like = np.empty((0, *model.target_shape, 2))
         return rows.map("interval", inference.predict_interval, *shared, like=like)
 
-    @available_if(lambda self: self.loss == "squared_error")
+    @available_if(lambda self: self.loss == "squared_error" and not self.tilings)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add rows to those that the model was fitted on.
 

@@ -29,6 +29,7 @@ def expected_failures(estimator):
         ELMRegressor(20, l1_ratio=0.5),
         ELMRegressor(10, loss="poisson", alpha=0.01),
         ELMClassifier(10, loss="log_loss"),
+        ELMRegressor(20, tilings=2),
     ],
     expected_failed_checks=expected_failures,
 )
