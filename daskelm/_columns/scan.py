@@ -22,7 +22,7 @@ from daskelm._rows.hashing import hash_rows, mix
 from daskelm._rows.rows import Rows, count
 
 SAMPLE_ROWS = 4000
-_LONG_SAMPLE = 10_000  # rows; a longer one is for shaping a layer, and worth more memory
+_LONG_SAMPLE = 40_000  # rows; a longer one is for shaping a layer, and worth more memory
 _PLACE_BITS = 40
 
 

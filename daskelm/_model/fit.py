@@ -9,13 +9,14 @@ from daskelm._errors import OptionError
 from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
 from daskelm._model.assess import assess
-from daskelm._model.held_out import held_out
+from daskelm._model.held_out import HELD_OUT_ROWS, held_out
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
 from daskelm._model.tiled import fit_tiles, uses_tiles
 from daskelm._model.validation import asked_validation, choose_splitter, with_trends
 from daskelm._readout.choose import choose_solver
+from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Readout
 from daskelm._readout.summarise import LARGEST_SVD
 from daskelm._rows.hashing import draw_seed
@@ -37,7 +38,7 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
 
     # One pass: the kinds of column, the classes, and a sample of the rows.
     tiled = uses_tiles(settings, table)
-    table = table.scanned(ADAPTIVE_ROWS if tiled else builder.n_examples, layer_seed, tiled)
+    table = table.scanned(_n_examples(rows, options, builder, tiled), layer_seed, tiled)
     refuse_early(table, settings, frozen)
     table = table.with_held_out()
     splitter = choose_splitter(table, settings, seed)
@@ -61,6 +62,12 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     solver = choose_solver(options, table.size(features), splitter)
     readout = solver.fit(table.encoded(features), features.layer)
     return assessed(assemble(table, features, readout, settings), table, settings.explained)
+
+
+def _n_examples(rows: Rows, options: ReadoutOptions, builder: LayerBuilder, tiled: bool) -> int:
+    """How many sampled rows with their targets a fit needs beyond the usual, or else zero."""
+    few_judge = rows.extra or (options.iterative and options.validation)
+    return ADAPTIVE_ROWS if tiled else builder.n_examples or (4 * HELD_OUT_ROWS if few_judge else 0)
 
 
 def _builder(settings: Settings, seed: int, frozen: Features | None) -> LayerBuilder:

@@ -37,12 +37,15 @@ def held_out(model: Model, examples: Sample) -> HeldOut | None:
     """By the solver's own folds if it had any, and otherwise by leaving each row out."""
     if shaping := model.features.shaping_rows:
         examples = examples[may_judge(shaping.mark(examples.block))]
+    if folds := model.readout.folds:
+        judging = np.any([split.test for split in folds.splits], axis=0)
+        examples = examples[judging[segments(folds.splitter.assign(examples.block))]]
     if not len(examples := examples[:HELD_OUT_ROWS]):
         return None
     rows = model.features.columns.read(examples.block)
     coded = class_codes(rows, model.classes) if model.classes else rows
     rows = replace(rows, y=coded.y)
-    if folds := model.readout.folds:
+    if folds:
         return _by_folds(model, rows, folds)
     scores = model.predictor(rows.X)
     if not model.loss.quadratic:
@@ -54,14 +57,13 @@ def held_out(model: Model, examples: Sample) -> HeldOut | None:
     return HeldOut(rows[usable], rows.y[usable] - errors) if usable.any() else None
 
 
-def _by_folds(model: Model, rows: Block, folds: Folds) -> HeldOut | None:
+def _by_folds(model: Model, rows: Block, folds: Folds) -> HeldOut:
     segment = segments(folds.splitter.assign(rows))
-    scores = np.full(rows.y.shape, np.nan)
+    scores = np.empty(rows.y.shape)
     for split, coef, intercept in zip(folds.splits, folds.coef, folds.intercept, strict=True):
         own = split.test[segment]
         scores[own] = Predictor.of(model.features.layer, coef, intercept)(rows.X[own])
-    judged = ~np.isnan(scores[:, 0])
-    return HeldOut(rows[judged], scores[judged]) if judged.any() else None
+    return HeldOut(rows, scores)
 
 
 def _leverage(model: Model, block: Block) -> Floats:

@@ -63,7 +63,7 @@ class TrainingTable:
     def scanned(self, n_examples: int, seed: int, tiles: bool = False) -> "TrainingTable":
         """After one pass, unless the columns are fitted and nothing else is wanted."""
         labelling, fitted = self.labelling, self.fitted_columns
-        if fitted and not (labelling or n_examples or self.rows.extra):
+        if fitted and not (labelling or n_examples):
             return self
         n_examples = n_examples or (0 if self.rows.target_shape is None else HELD_OUT_ROWS)
         request = ScanRequest(
