@@ -1,6 +1,7 @@
 """What the solvers and a model need to know of a loss."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -42,9 +43,9 @@ class Loss(ABC):
         """The expected target, or for classes the probability that belongs to each score."""
         return scores
 
-    def ridge_targets(self, Y: Floats, mean: Floats) -> Floats:
-        """Targets whose ridge fit is, but for a factor and a shift, a fair start for the scores."""
-        return Y
+    def ridge_transform(self, Y: Floats, weights: Floats) -> Callable[[Floats], Floats]:
+        """A map of targets like these, whose ridge fit is a fair start for the scores."""
+        return np.asarray
 
     def refuses(self, Y: Floats) -> tuple[Bools, str]:
         """Which real targets this loss cannot take, and in words which it can."""

@@ -1,5 +1,8 @@
 """Half the Tweedie deviance with a log link, from Poisson's at power 1 to the gamma's at 2."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 from scipy.special import exprel
 
@@ -37,8 +40,11 @@ class Tweedie(Loss):
     def inverse_link(self, scores: Floats) -> Floats:
         return np.exp(scores.clip(-_LARGEST_SCORE, _LARGEST_SCORE))
 
-    def ridge_targets(self, Y: Floats, mean: Floats) -> Floats:
-        return _log(Y + mean / 2)
+    def ridge_transform(self, Y: Floats, weights: Floats) -> Callable[[Floats], Floats]:
+        # Among many zeros a logarithm would only tell zero from the rest, so there the shift grows
+        # until it is nearly a straight line.
+        mean, positive = (weights @ part / (weights.sum() or 1) for part in (Y, Y > 0))
+        return partial(_shifted_log, shift=mean / 2 / positive.clip(1e-3) ** 3)
 
     def refuses(self, Y: Floats) -> tuple[Bools, str]:
         if self.exponent == 2:
@@ -84,3 +90,7 @@ class Gamma(Tweedie):
 
 def _log(values: Floats) -> Floats:
     return np.log(np.maximum(values, _TINY))
+
+
+def _shifted_log(Y: Floats, shift: Floats) -> Floats:
+    return np.log1p(Y / np.maximum(shift, _TINY))

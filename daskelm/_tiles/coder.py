@@ -1,6 +1,6 @@
 """The pass that turns rows into codes and dense scores, and draws the rows to tune on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,6 @@ import numpy as np
 from daskelm._arrays import Bools, Floats, Matrix, stack_rows
 from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
-from daskelm._losses.base import Loss
 from daskelm._rows.block import Block
 from daskelm._rows.hashing import uniform
 from daskelm._rows.rows import Rows
@@ -54,8 +53,7 @@ class Coder:
     axes: tuple[Axis, ...]
     stages: tuple[Ridges, ...]
     lots: Lots
-    loss: Loss
-    mean: Floats
+    transform: Callable[[Floats], Floats]  # of the targets, for the dense part
 
     @contextmanager
     def read(self, rows: Rows) -> Iterator[tuple[Spool | None, Coded, Coded, Matrix]]:
@@ -76,7 +74,7 @@ class Coder:
 def _coded(block: Block, coder: Coder) -> tuple[Coded, Drawn]:
     block = coder.lots.splitter.assign(block).weighted()
     summarised, sampled, judges = coder.lots.draw(block)
-    targets = ridge_targets(block, coder.loss, coder.mean)
+    targets = ridge_targets(block, coder.transform)
     dense = left_out_scores(targets, coder.layer, coder.stages, summarised)
     Y, weights = np.ascontiguousarray(block.y.T), np.asarray(block.weights, float)
     rows = Coded(encode(coder.axes, block.X), dense, Y, weights, segments(block))

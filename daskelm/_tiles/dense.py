@@ -1,5 +1,6 @@
 """The dense part of a model with tiles: ridge, whose out-of-sample scores the tiles build on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import compress
 
@@ -134,5 +135,5 @@ class Link:
         return Offset(blend * self.factor, self.constant + blend * self.shift)
 
 
-def ridge_targets(block: Block, loss: Loss, mean: Floats) -> Block:
-    return replace(block, y=loss.ridge_targets(block.y, mean))
+def ridge_targets(block: Block, transform: Callable[[Floats], Floats]) -> Block:
+    return replace(block, y=transform(block.y))

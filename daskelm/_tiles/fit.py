@@ -56,11 +56,11 @@ class TileSolver:
     n_given: int | None = None  # rows that were given to validate on
 
     def fit(self, rows: Rows, layer: Layer) -> TileFit:
-        loss, examples, lots = self.options.objective, self.examples, self._lots(layer)
-        mean = examples.weights @ examples.y / (examples.weights.sum() or 1)
+        examples, lots = self.examples, self._lots(layer)
+        transform = self.options.objective.ridge_transform(examples.y, examples.weights)
 
         # One pass: the dense read-out, from as many rows as it can use.
-        some = rows.apply(lots.summarised_rows).apply(ridge_targets, loss, mean)
+        some = rows.apply(lots.summarised_rows).apply(ridge_targets, transform)
         form = "rows" if self.size.few_rows else "gram"
         parts = summarise_segments(some, layer, form, self.splitter)
         choice, stages = fit_stages(list(parts), self.splitter, self.options.alphas)
@@ -70,7 +70,7 @@ class TileSolver:
 
         # One pass: codes and dense scores, kept for the tiles' passes; and the rows to tune on.
         with (
-            Coder(layer, axes, stages, lots, loss, mean).read(rows) as (spool, sample, held, X),
+            Coder(layer, axes, stages, lots, transform).read(rows) as (spool, sample, held, X),
             ThreadPoolExecutor(local_threads()) as pool,
             one_core(),
         ):

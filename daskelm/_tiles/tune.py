@@ -28,6 +28,7 @@ _START = Setting(2.0, 0.75)
 _MOVES = (1, -0.25), (4, 0), (1 / 4, 0), (1, 0.25), (1 / 4, 0)
 _PENALTIES = 1 / 64, 64
 _STEPS = 10  # per setting, from the last one's weights: enough to rank it
+_SURE = 1.5  # standard errors; two dropped tiles that gained 0.6% on insurance claims
 _WORTH_KEEPING = 0.005  # a relative fall of the held-out loss
 
 
@@ -46,10 +47,12 @@ class Judge:
     def may_gain(self, new: Floats, old: Floats) -> bool:
         """Whether the loss surely falls, or, as far as few rows can tell, may well fall by much."""
         fall, error = self._fall(new, old)
-        return fall > 2 * error or fall + error > _WORTH_KEEPING * abs(self._losses(old).mean())
+        return fall > _SURE * error or fall + error > _WORTH_KEEPING
 
     def _fall(self, new: Floats, old: Floats) -> tuple[float, float]:
-        falls = self._losses(old) - self._losses(new)
+        """The loss's relative fall, and its standard error."""
+        before = self._losses(old)
+        falls = (before - self._losses(new)) / (np.abs(before).mean() or 1)
         return falls.mean(), falls.std() / np.sqrt(len(falls))
 
     def _losses(self, scores: Floats) -> Floats:
