@@ -23,7 +23,7 @@ from daskelm._tiles.axes import Axis, fit_axes
 from daskelm._tiles.choose import choose_tilings
 from daskelm._tiles.coded import Coded, Offset
 from daskelm._tiles.coder import Coder, Lots
-from daskelm._tiles.dense import Link, fit_stages, ridge_targets
+from daskelm._tiles.dense import Link, fit_stages, link_factor, ridge_targets
 from daskelm._tiles.solve import Problem, solve
 from daskelm._tiles.sums import TileSums
 from daskelm._tiles.tilings import Tiles, Tilings
@@ -74,7 +74,8 @@ class TileSolver:
             ThreadPoolExecutor(local_threads()) as pool,
             one_core(),
         ):
-            tiles, offset, scores = self._fit_tiles(axes, spool, sample, held, pool)
+            links = self._links(sample, held, lots.shares, transform)
+            tiles, offset, scores = self._fit_tiles(axes, spool, sample, held, links, pool)
         folded = offset.factor * coef, offset.factor * intercept + offset.shift
         readout = Readout(*folded, choice, "cg" if tiles else form, layer.width)
         return TileFit(readout, tiles, Block(X, held.Y.T, held.weights), scores.T)
@@ -85,16 +86,16 @@ class TileSolver:
         spool: Spool | None,
         sample: Coded,
         held: Coded,
+        links: tuple[Link, Link],
         pool: Executor,
     ) -> tuple[Tiles | None, Offset, Floats]:
         """The tiles if they help, what they add to, and the held-out rows' scores."""
-        loss = self.options.objective
-        link, judge = Link.fit(sample, held, loss), Judge(held, loss)
-        dense = link.offset(blend=1.0)
+        (link, final), judge = links, Judge(held, self.options.objective)
+        dense = link.offset(blend=1.0)(held)
 
         # No pass: the tilings and their penalty, on the sample.
         if not (chosen := axes and self._choose(axes, sample, link, pool)):
-            return None, dense, dense(held)
+            return None, final.offset(blend=1.0), dense
         tuner = Tuner(sample, judge, *chosen, link, self.splitter.splits[0].train, pool)
         setting, weights = tuner.search()
         problem, ridge = tuner.problem(setting), setting.penalty * tuner.penalties
@@ -112,15 +113,25 @@ class TileSolver:
         if spool is not None:
             descend(problem, plan.TUNING_PASSES)
         scores = problem.scores(held, weights)
-        if not (self.count or judge.may_gain(scores, dense(held))):
-            return None, dense, dense(held)
+        if not (self.count or judge.may_gain(scores, dense)):
+            return None, final.offset(blend=1.0), dense
 
         # Passes with them.
-        final = problem.offset._replace(final=True)
+        offset = final.offset(setting.blend)
         in_memory = plan.steps_in_memory(len(sample) + len(held), len(weights), len(ridge))
-        everything = replace(problem, offset=final, train=self.splitter.whole.train)
+        everything = replace(problem, offset=offset, train=self.splitter.whole.train)
         descend(everything, plan.FINAL_PASSES if spool else in_memory)
-        return Tiles.of(axes, problem.tilings, weights), final, scores
+        return Tiles.of(axes, problem.tilings, weights), offset, scores
+
+    def _links(
+        self, sample: Coded, held: Coded, shares: plan.Shares, transform: Callable[[Floats], Floats]
+    ) -> tuple[Link, Link]:
+        """Those of the dense read-outs without and with the held-out rows."""
+        loss, trains = self.options.objective, self.splitter.whole.train[held.segments]
+        factor = link_factor(held, loss, transform)
+        rest = replace(held, weights=held.weights * trains * shares.sampled / shares.judging)
+        everything = Coded.concatenate([sample, rest])
+        return Link.fit(sample, loss, factor, False), Link.fit(everything, loss, factor, True)
 
     def _lots(self, layer: Layer) -> Lots:
         n_rows, test = self.size.n_rows or 1, self.splitter.splits[0].test

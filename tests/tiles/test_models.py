@@ -84,8 +84,8 @@ def test_several_outputs_and_weights():
     predicted = model.predict(X[TEST])
     np.testing.assert_allclose(predicted[:, 1], 1e3 - 2 * predicted[:, 0], atol=1e-4)
     assert np.std(predicted[:, 0] - y[TEST]) < 0.65
-    model.fit(X[TRAIN], 1e40 * spoiled, 1e-9 * w)
-    np.testing.assert_allclose(model.predict(X[TEST]) / 1e40, predicted, atol=1e-3)
+    model.fit(X[TRAIN], 1e100 * spoiled, 1e-9 * w)
+    np.testing.assert_allclose(model.predict(X[TEST]) / 1e100, predicted, atol=1e-3)
 
 
 def test_whole_numbers_that_repeat_can_be_identifiers():
@@ -276,3 +276,16 @@ def test_best_on_the_command_line(cli, monkeypatch, out_of_core):
         "squared_error",
     ]
     cli("train", "t.parquet", "--update", "m", "-o", "n", fails="tiles cannot update")
+
+
+@pytest.mark.parametrize("way", ["none", "groups", "time", "eval_set"])
+def test_the_held_out_rows_do_not_set_the_final_rate(way, monkeypatch):
+    monkeypatch.setattr(plan, "_ROUNDS", (8, 8))
+    rng, part = np.random.default_rng(0), np.arange(1000) // 200
+    inputs = rng.normal(size=(1000, 3))
+    for seed in range(5):
+        labels = rng.random(1000) < np.where(part == seed, 0.9, 0.1)
+        given = {"groups": part, "time": part, "eval_set": (inputs, rng.random(1000) < 0.95)}
+        model = ELMClassifier(10, loss="log_loss", tilings="auto", random_state=seed)
+        model.fit(inputs, labels, **({} if way == "none" else {way: given[way]}))
+        assert model.predict_proba(inputs)[:, 1].mean() == pytest.approx(labels.mean(), abs=0.05)
