@@ -108,7 +108,11 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
     if request.n_examples:
         size = _bounded(request.n_examples, X.shape[1])
         if request.distinct:
-            examples = Sample.of(size, example_keys(keys, raw.y, request.seed), raw)
+            keys = example_keys(keys, raw.y, request.seed)
+            # Equal rows of another group or time are other examples.
+            for name in raw.extra.keys() & {"groups", "time"}:
+                keys = mix(keys ^ raw.extra[name].view(np.uint64), request.seed)
+            examples = Sample.of(size, keys, raw)
         else:
             examples = Sample.of(size, mix(raw.positions.astype(np.uint64), request.seed + 2), raw)
     classes = Classes.of(raw.y, weights) if request.classes else None

@@ -46,6 +46,7 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
 
     # No pass: the layer comes from that sample.
     features = builder.build(table.shaping(splitter), table.columns, table.classes)
+    table = replace(table, unseen=not frozen and bool(splitter and len(splitter.splits) == 1))
 
     if uses_tiles(settings, table):
         # Two passes for the dense part and the codes, and then one for each step of the tiles.
@@ -124,5 +125,6 @@ def assemble(
 def assessed(model: Model, table: TrainingTable, explained: bool = False) -> Model:
     """With what the scan's sample tells of how good it is."""
     if table.held_out or (table.found and table.found.examples is not None):
-        model = assess(model, held_out(model, (table.held_out or table).examples), explained)
+        judges = table.held_out or table
+        model = assess(model, held_out(model, judges.examples, judges.unseen), explained)
     return replace(model, readout=replace(model.readout, folds=None))

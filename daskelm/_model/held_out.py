@@ -33,9 +33,9 @@ class HeldOut:
     honest: bool = True
 
 
-def held_out(model: Model, examples: Sample) -> HeldOut | None:
+def held_out(model: Model, examples: Sample, unseen: bool) -> HeldOut | None:
     """By the solver's own folds if it had any, and otherwise by leaving each row out."""
-    if shaping := model.features.shaping_rows:
+    if (shaping := model.features.shaping_rows) and not unseen:
         examples = examples[may_judge(shaping.mark(examples.block))]
     if folds := model.readout.folds:
         judging = np.any([split.test for split in folds.splits], axis=0)

@@ -40,6 +40,7 @@ class TrainingTable:
     classes: Classes | None = None
     found: Scan | None = None
     held_out: "TrainingTable | None" = None  # rows that were given to validate on
+    unseen: bool = False  # whether the layer is sure not to have seen the rows that judge
 
     @classmethod
     def of(
@@ -80,19 +81,28 @@ class TrainingTable:
         """After a pass over the rows that were given to validate on, if there are any."""
         if (given := self.rows.held_out) is None:
             return self
-        given = (
-            targets.matched_targets(given, self.rows.target_names) if self.n_outputs > 1 else given
-        )
+        try:
+            return replace(self, held_out=self._given(given))
+        except UserError as error:
+            raise UserError(f"In the rows to validate on: {error.problem}", error.remedy) from error
+
+    def _given(self, given: Rows) -> "TrainingTable":
+        if self.n_outputs > 1:
+            given = targets.matched_targets(given, self.rows.target_names)
         if not self.classes and np.prod(given.target_shape or ()) != self.n_outputs:
-            raise UserError("The rows to validate on have another number of targets.")
+            raise UserError("There is another number of targets.")
         rows = self.columns.matched(self.columns.check(given)).numbered().apply(Given.mark)
         rows = rows.apply(targets.check_weights)
         rows = rows.apply(targets.labels if self.labelling else targets.real_targets)
-        found = scan(
-            rows, ScanRequest(self.columns, 0, False, False, HELD_OUT_ROWS, distinct=False)
+        request = ScanRequest(
+            self.columns, 0, False, bool(self.classes), HELD_OUT_ROWS, distinct=False
         )
-        other = replace(self, rows=rows.with_sizes(found.sizes), found=found)
-        return replace(self, held_out=other)
+        found = scan(rows, request)
+        if self.classes and found.classes:
+            new = found.classes.labels[self.classes.index(found.classes.labels) < 0].tolist()
+            if new:
+                raise UserError(f"The class {new[0]!r} is not among the training rows.")
+        return replace(self, rows=rows.with_sizes(found.sizes), found=found, unseen=True)
 
     @property
     def examples(self) -> Sample:
@@ -115,19 +125,16 @@ class TrainingTable:
             self.found, examples=examples[np.r_[np.sort(order[:n_train]), order[n_train:]]]
         )
 
-    def encoded(self, features: Features, mark: bool = True) -> Rows:
-        """The rows as matrices of numbers and of targets, for the read-out's passes.
-
-        With ``mark``, rows that shaped the layer are marked, so that they judge nothing.
-        """
+    def encoded(self, features: Features) -> Rows:
+        """The rows as matrices of numbers and of targets, for the read-out's passes."""
         rows = self.rows
-        if features.shaping_rows is not None and mark:
+        if features.shaping_rows is not None and not self.unseen:
             rows = rows.apply(features.shaping_rows.mark)
         rows = features.read(rows).with_outputs(self.n_outputs)
         rows = rows.apply(targets.class_codes, self.classes) if self.classes else rows
         single = features.layer.dtype == "float32"
         rows = rows.apply(targets.check_single_precision) if single else rows
-        return rows.followed_by(self.held_out.encoded(features, mark)) if self.held_out else rows
+        return rows.followed_by(self.held_out.encoded(features)) if self.held_out else rows
 
     @property
     def n_rows(self) -> int | None:

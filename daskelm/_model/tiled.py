@@ -44,8 +44,7 @@ def fit_tiles(
         seed=seed,
         n_given=table.held_out.n_rows if table.held_out else None,
     )
-    # A layer that this fit has shaped never saw the held-out rows.
-    fitted = solver.fit(table.encoded(features, mark=settings.hidden == "frozen"), features.layer)
+    fitted = solver.fit(table.encoded(features), features.layer)
     held = fitted.held
     if classes:
         held = replace(held, sample_weight=held.weights / classes.weights[best_class(held.y)])

@@ -36,7 +36,7 @@ def read_dependence(block: Block) -> Block:
             ) from None
         if len(gaps := np.flatnonzero(~np.isfinite(times))):
             raise UserError(f"The time is missing in {block.place(gaps[0])}. Every row needs one.")
-        block = block.with_extra("time", times)
+        block = block.with_extra("time", times + 0.0)  # a copy, and without -0.0
     return block
 
 
@@ -117,10 +117,6 @@ class Given(Splitter):
     @staticmethod
     def mark(block: Block) -> Block:
         return block.with_extra("given", np.ones(len(block), bool))
-
-    def assign(self, block: Block) -> Block:
-        """Even a given row that repeats one which shaped the layer is not trained on."""
-        return block.with_extra("segment", self._segments(block).astype(np.int8))
 
     @property
     def whole(self) -> Split:

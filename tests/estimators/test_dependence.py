@@ -162,3 +162,21 @@ def test_the_commands(cli):
         "who",
         fails="--time-column",
     )
+
+
+@pytest.mark.parametrize("layer", ["auto", "adaptive"])
+@pytest.mark.parametrize("way", ["groups", "time"])
+def test_few_patterns_that_recur_in_every_group(way, layer):
+    rng = np.random.default_rng(0)
+    X = rng.integers(2, size=(3000, 2))
+    y = X.sum(axis=1) + rng.choice([-1.0, 1.0], 3000)
+    model = ELMRegressor(HiddenLayer(10, weights=layer), random_state=0)
+    model.fit(X, y, **{way: np.arange(3000) // 30})
+    assert model.validation_["rmse"] == pytest.approx(model.loss_path_.min() ** 0.5, rel=1e-3)
+    assert model.validation_["rmse"] == pytest.approx(1, rel=0.05)
+
+
+def test_a_fault_in_the_given_rows_is_said_to_be_there():
+    X, y = regression()
+    with pytest.raises(ValueError, match="In the rows to validate on: The class 7"):
+        ELMClassifier(5).fit(X, (y > 0) * 1, eval_set=(X, np.full(400, 7)))
