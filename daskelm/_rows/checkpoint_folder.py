@@ -28,6 +28,8 @@ def checkpoint_folder() -> Iterator[Path | None]:
     if _held.get() == folder:
         yield folder
         return
+    if folder.is_file():
+        raise UserError(f"{folder} is a file, and a checkpoint is a folder: choose another.")
     names = [path.name for path in folder.iterdir()] if folder.exists() else []
     if MANIFEST not in names and not all(name.startswith((".", UPDATE)) for name in names):
         raise UserError(f"{folder} is neither empty nor a checkpoint: choose another.")

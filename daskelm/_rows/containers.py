@@ -54,7 +54,8 @@ def _from_other_library(value: Any, name: str) -> Any:
         return pd.concat(map(_series, table.columns, table.column_names), axis=1)
     if isinstance(wrapped, nw.Series):
         return _series(wrapped.to_arrow(), wrapped.name or None)
-    if isinstance(wrapped, nw.LazyFrame) or hasattr(value, "__arrow_c_stream__"):
+    streams = hasattr(value, "__arrow_c_stream__") and not hasattr(value, "__array__")
+    if isinstance(wrapped, nw.LazyFrame) or streams:
         raise UserError(
             f"{name} is a {type(value).__name__}, which could only be read by computing it whole.",
             "Collect it if it fits in memory; otherwise write Parquet, and read that with Dask.",

@@ -90,3 +90,14 @@ def test_labels_keep_their_digits_and_their_accents():
     labels = np.where(X[:, 0] > 0, "eau", np.where(y > 0, "caf\u00e9", "cafe\u0301"))
     assert ELMClassifier(20).fit(X, labels).score(X, labels) > 0.9
     assert len(ELMClassifier(5).fit(X, labels).classes_) == 2
+
+
+def test_whatever_numpy_can_read_is_an_array():
+    class Labelled:  # as xarray's DataArray is
+        def __array__(self, dtype=None, copy=None):
+            return X
+
+        def __arrow_c_stream__(self, requested_schema=None):
+            raise NotImplementedError
+
+    np.testing.assert_array_equal(model().fit(Labelled(), y).coef_, model().fit(X, y).coef_)
