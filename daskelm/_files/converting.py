@@ -1,5 +1,6 @@
 """Writing the store that `converted` reads."""
 
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,12 @@ class _Plan:
                 kinds[index] = encoder.kind
             elif kind := _integer_kind(set(whole)):
                 kinds[index] = kind
+            elif "long" in whole:
+                warnings.warn(
+                    f"Column {tally.name!r} has numbers of 16 digits or more, which the store "
+                    "rounds. If they are identifiers, convert it with --categorical.",
+                    stacklevel=1,
+                )
             columns.encoders[index] = encoder
         return cls(columns, kinds)
 
@@ -84,15 +91,16 @@ def _spellings(tally: Tally) -> tuple[Category, str]:
 
 
 def _survey(block: Block, columns: Columns) -> Parts:
-    tallies = survey(replace(block, sample_weight=None), columns)[1]
-    return Parts((tallies, Parts(tuple((_integers(column),) for _, column in block.X.items()))))
+    values, tallies = survey(replace(block, sample_weight=None), columns)
+    found = map(_integers, (column for _, column in block.X.items()), dense(values).T)
+    return Parts((tallies, Parts(tuple((kind,) for kind in found))))
 
 
-def _integers(column: pd.Series) -> str:
+def _integers(column: pd.Series, values: Floats) -> str:
     if column.isna().all():
         return "none"
     if column.dtype.kind not in "iu":
-        return "other"
+        return "long" if np.any((abs(values) >= _EXACT) & (abs(values) < 2.0**64)) else "other"
     low, high = int(column.min()), int(column.max())
     return (
         "integer" if low >= -_EXACT and high <= _EXACT else "uint64" if high >= 2**63 else "int64"
@@ -102,7 +110,7 @@ def _integers(column: pd.Series) -> str:
 def _integer_kind(found: set[str]) -> str | None:
     return (
         None
-        if "other" in found
+        if found & {"other", "long"}
         else next(filter(found.__contains__, ("uint64", "int64", "integer")), None)
     )
 
