@@ -22,6 +22,7 @@ class Loss(ABC):
     tasks: ClassVar[tuple[str, ...]] = ("regression",)
     quadratic: ClassVar[bool] = False  # so that one summary of the rows is all that it needs
     log_link: ClassVar[bool] = False
+    worst_held_out: ClassVar[float] = np.inf  # the most that one row counts in choosing a penalty
 
     @abstractmethod
     def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:

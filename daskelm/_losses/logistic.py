@@ -22,6 +22,8 @@ def best_class(scores: Floats) -> Floats:
 
 class LogLoss(Loss):
     tasks = ("classification",)
+    # The loss of a class that a split never trains on grows with every step, whatever the penalty.
+    worst_held_out = -np.log(_RAREST)
 
     def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
         if scores.shape[-1] == 1:

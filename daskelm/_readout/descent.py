@@ -27,7 +27,7 @@ _STEP_ACCURACY = 1e-3  # a step need only be much better than the point that it 
 
 @dataclass(frozen=True)
 class Request:
-    """Where to loss_sums which loss, and in what form to measure its curvature, if at all.
+    """Where to evaluate which loss, and in what form to measure its curvature, if at all.
 
     ==========  ===========================================================================
     full        the exact Hessian, coupling all classes
@@ -99,7 +99,7 @@ def loss_sums(block: Block, layer: Layer, request: Request) -> LossSums:
         own = LossSums(
             np.vecdot(train.T, losses.T),
             train.sum(axis=0),
-            np.vecdot(test.T, losses.T),
+            np.vecdot(test.T, losses.T.clip(max=request.loss.worst_held_out)),
             test.sum(axis=0),
             gradient.reshape(request.coef.shape),
             curvatures,

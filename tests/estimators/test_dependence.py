@@ -180,3 +180,10 @@ def test_a_fault_in_the_given_rows_is_said_to_be_there():
     X, y = regression()
     with pytest.raises(ValueError, match="In the rows to validate on: The class 7"):
         ELMClassifier(5).fit(X, (y > 0) * 1, eval_set=(X, np.full(400, 7)))
+
+
+def test_a_class_that_only_the_latest_rows_have_does_not_choose_the_penalty():
+    time, X = np.arange(900), np.random.default_rng(0).normal(size=(900, 2))
+    y = np.where(time >= 846, 2, X[:, 0] > 0)
+    model = ELMClassifier(15, loss="log_loss", random_state=0).fit(X, y, time=time)
+    assert model.score(X[:846], y[:846]) > 0.9
