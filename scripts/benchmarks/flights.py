@@ -147,12 +147,13 @@ def _draw(by_time: dict[str, Result], by_rows: dict[int, dict[str, Result]], pat
     figure = Figure(figsize=(9.5, 3.6), layout="constrained")
     left, right = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     for name, result in by_time.items():
-        left.plot(result.seconds, result.error, "o", color=colour(name))
+        left.semilogx(result.seconds, result.error, "o", color=colour(name))
         label = name.replace(", ", "\n", 1)
         options = {"textcoords": "offset points", "va": "center", "size": 8, "color": colour(name)}
         left.annotate(label, (result.seconds, result.error), (6, 0), **options)
     longest = max(result.seconds for result in by_time.values())
-    left.set(xlabel="seconds to fit 2.4 million flights", xlim=(0, 1.45 * longest))
+    left.set(xlabel="seconds to fit 2.4 million flights", xlim=(None, 6 * longest))
+    left.xaxis.set_major_formatter("{x:g}")
     left.set_ylabel("test error (a constant's is 1)")
     for name in (BEST, MEDIUM):
         errors = [results[name].error for results in by_rows.values()]
