@@ -49,7 +49,7 @@ def test_importances_are_per_column_and_no_pass_is_added():
         X.convert_dtypes(dtype_backend="pyarrow"),
         X.astype({"town": "category"}),
         X.astype(object),
-        X.astype(str).fillna("?"),
+        X.astype("string").fillna("?"),
         X.assign(town=X.town.str.upper() + " "),
         X.assign(sold=X.sold.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo").dt.as_unit("ns")),
     ],

@@ -99,7 +99,9 @@ def test_one_binary_input_gives_the_two_means(n_neurons):
 
 
 def test_it_finds_the_one_input_that_matters_among_thousands_of_sparse_ones():
-    inputs = sp.random_array((600, 3000), density=0.01, format="lil", rng=0)
+    inputs = sp.random_array(
+        (600, 3000), density=0.01, format="lil", random_state=np.random.default_rng(0)
+    )
     inputs[:, 7] = X[:600, :1]
     layer, targets = (
         HiddenLayer(30, weights="adaptive", include_linear=False),

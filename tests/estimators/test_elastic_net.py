@@ -22,6 +22,8 @@ def logistic(H, y, alpha, ratio, w=None):
         max_iter=10**6,
         random_state=0,
     )
+    if ratio and model.get_params().get("penalty") == "l2":  # before scikit-learn 1.8
+        model.set_params(penalty="elasticnet")
     return model.fit(H, y, w)
 
 
@@ -193,7 +195,9 @@ def test_wide_sparse_rows_are_never_made_dense(options, monkeypatch):
     import tracemalloc
 
     monkeypatch.setattr(iterative, "_CURVATURE_BYTES", 2**25)  # the sketch takes what it is given
-    X = sp.random_array((400, 200_000), density=1e-3, format="csr", rng=0)
+    X = sp.random_array(
+        (400, 200_000), density=1e-3, format="csr", random_state=np.random.default_rng(0)
+    )
     y = np.arange(400) % 2
     tracemalloc.start()
     model = ELMClassifier(50, alpha=0.02, tol=1e-3, random_state=0, **options).fit(X, y)

@@ -53,7 +53,9 @@ def test_nothing_but_constants_gives_the_mean():
 
 @pytest.mark.parametrize("activation", ["sigmoid", "relu", "rbf"])
 def test_wide_sparse_input_gives_the_dense_model_and_stays_sparse(activation):
-    data = sp.random_array((80, 1500), density=0.05, format="csr", rng=0)
+    data = sp.random_array(
+        (80, 1500), density=0.05, format="csr", random_state=np.random.default_rng(0)
+    )
     model = ELMRegressor(HiddenLayer(40, activation=activation), alpha=0.1, random_state=0)
     expected = model.fit(data.toarray(), y[:80]).predict(data)
     np.testing.assert_allclose(model.fit(data, y[:80]).predict(data), expected, atol=1e-8)

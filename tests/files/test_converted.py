@@ -27,7 +27,7 @@ def test_every_column_comes_back_exactly_and_gives_the_same_model(cli, small_blo
     cli("predict", "m.elm", "t.zarr", "--keep", ",".join(TABLE), "-o", "p.parquet")
     found = pd.read_parquet("p.parquet", dtype_backend="numpy_nullable")
     for name, column in TABLE.items():
-        assert found[name].dropna().tolist() == column.dropna().tolist(), name
+        assert found[name].astype(object).dropna().tolist() == column.dropna().tolist(), name
     X = TABLE.drop(columns="price")
     expected = ELMRegressor(10, random_state=0).fit(X, TABLE.price).predict(X)
     np.testing.assert_allclose(found.prediction, expected, atol=1e-6)

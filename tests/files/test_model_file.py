@@ -35,7 +35,9 @@ def test_round_trip(model, tmp_path):
 
 
 def test_sparse_rows_round_trip(tmp_path):
-    data = sp.random_array((40, 2000), density=0.05, format="csr", rng=0)
+    data = sp.random_array(
+        (40, 2000), density=0.05, format="csr", random_state=np.random.default_rng(0)
+    )
     model = ELMRegressor(10).fit(data, y[:40])
     model.save(tmp_path / "model")
     np.testing.assert_allclose(load(tmp_path / "model").leverage(data), model.leverage(data))

@@ -91,7 +91,7 @@ def test_levelling_finds_the_least_penalty(seed, k, ratio):
 def test_stacked_equals_the_dense_matrix():
     rng = np.random.default_rng(0)
     left, right = (
-        sp.random_array((9, 6), density=0.3, format="csr", rng=rng),
+        sp.random_array((9, 6), density=0.3, format="csr", random_state=rng),
         rng.normal(size=(9, 3)),
     )
     mean, scale = rng.normal(size=9), rng.random(9)

@@ -128,7 +128,9 @@ def test_with_nothing_to_learn_it_gives_the_mean(inputs, targets, tilings):
 
 
 def test_wide_sparse_rows_and_a_frozen_layer():
-    inputs = sp.random_array((600, 2000), density=0.01, format="lil", rng=0)
+    inputs = sp.random_array(
+        (600, 2000), density=0.01, format="lil", random_state=np.random.default_rng(0)
+    )
     inputs[:, 1500] = regression(600)[0][:, :1]
     targets = np.sign(inputs[:, [1500]].toarray()[:, 0])
     model = ELMRegressor(frozen(inputs, 5), tilings=16, random_state=0).fit(
