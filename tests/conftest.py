@@ -25,7 +25,11 @@ def _cluster():
     from distributed import LocalCluster
 
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
+    with (
+        # On a busy machine a killed worker restarts too slowly for the default, and is given up.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "10m"}),
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+    ):
         yield cluster
 
 
