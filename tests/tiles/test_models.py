@@ -268,9 +268,10 @@ def test_best_on_the_command_line(cli, monkeypatch, out_of_core):
 
     assert "have a pooled level of 'shop'" in train()["hint"]
     plan_, facts = train("--best", "--dry-run"), train("--best")
-    assert (facts["loss"], facts["tilings"], facts["hint"]) == ("log_loss", 16, None)
+    assert (facts["loss"], facts["hint"]) == ("log_loss", None)
+    assert 0 < facts["tilings"] <= 16  # a round that gains nothing makes none
     assert facts["passes"] == plan_["passes"] and plan_["temporary_bytes"] > 5000 * 8
-    assert "in 16 tilings" in cli("info", "m").stdout
+    assert f"in {facts['tilings']} tilings" in cli("info", "m").stdout
     assert train("--best", "--l1-ratio", 1, "--alpha", 0.01)["tilings"] == 0
     Path("job.yaml").write_text("model: {best: true, tilings: 3, loss: squared_error}")
     assert [train("--config", "job.yaml")[key] for key in ("tilings", "loss")] == [
