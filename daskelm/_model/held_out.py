@@ -17,6 +17,8 @@ from daskelm._validation.shaping_rows import may_judge
 from daskelm._validation.splitters import segments
 
 HELD_OUT_ROWS = 10_000  # which measure an error to a per cent or two
+_MOST_SCORES = 3_000_000  # hundreds of classes get fewer rows, since scores are copied often
+_FEWEST_ROWS = 1000
 _LEAST_SLACK = 1e-8  # of 1 - leverage; below it the fit passes through the row
 _BATCH_ROWS = 1024
 
@@ -40,7 +42,8 @@ def held_out(model: Model, examples: Sample, unseen: bool) -> HeldOut | None:
     if folds := model.readout.folds:
         judging = np.any([split.test for split in folds.splits], axis=0)
         examples = examples[judging[segments(folds.splitter.assign(examples.block))]]
-    if not len(examples := examples[:HELD_OUT_ROWS]):
+    n_rows = min(max(_MOST_SCORES // len(model.readout.coef), _FEWEST_ROWS), HELD_OUT_ROWS)
+    if not len(examples := examples[:n_rows]):
         return None
     rows = model.features.columns.read(examples.block)
     coded = class_codes(rows, model.classes) if model.classes else rows
