@@ -17,7 +17,8 @@ ALPHAS = np.logspace(-6, 1, 8)
 def refitted(H, y, w, penalty):
     """Leave-one-out predictions by brute force."""
     others = ~np.eye(len(y), dtype=bool)
-    model = Ridge(penalty, solver="svd") if penalty else LinearRegression(tol=1e-12)
+    model = Ridge(penalty, solver="svd") if penalty else LinearRegression()
+    model.tol = 1e-12  # which is no argument of LinearRegression before scikit-learn 1.7
     return np.array([model.fit(H[o], y[o], w[o]).predict(H[~o])[0] for o in others])
 
 
