@@ -144,6 +144,7 @@ def merge(models: Sequence[Model], settings: Settings) -> Model:
         target_names=names,
         n_rows=summary.n_rows,
         n_passes=0,
+        support=_joint_support(models, names),
         validation={},
         explanation=None,
         provenance=Provenance.merged([model.provenance for model in models]),

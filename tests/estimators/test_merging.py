@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from tests.helpers import classification, frozen, regression, sales, weights
@@ -128,3 +129,11 @@ def test_an_update_says_what_its_layer_cannot_learn(change, message, weights, re
     assert not recwarn
     with pytest.warns(UserWarning, match=message):
         model.partial_fit(second.assign(**change), second.price)
+
+
+def test_a_merged_model_is_not_held_to_the_targets_of_its_first_part():
+    inputs = np.random.default_rng(0).normal(size=(400, 2))
+    first = ELMRegressor(10, alpha=0.01, random_state=0).fit(inputs, inputs[:, 0])
+    second = ELMRegressor(FrozenEstimator(first.hidden_), alpha=0.01)
+    second.fit(inputs, inputs[:, 0] + 100)
+    assert first.merge(second).predict(inputs).mean() == pytest.approx(50, abs=1)
