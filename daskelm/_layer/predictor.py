@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from daskelm._arrays import Floats, Matrix, dense
+from daskelm._arrays import Floats, Matrix, dense, spans
 from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
 from daskelm._layer.support import Support
@@ -32,27 +32,34 @@ class Predictor:
         return cls(layer, np.ascontiguousarray(coef[:, used].T), intercept)
 
     def __call__(self, X: Matrix) -> Floats:
-        scores = self._scores(X)
-        if not np.isfinite(scores.sum()):
-            raise UserError(
-                "A row lies so far outside the training range that its score overflows."
-            )
-        if self.support is None:
-            return scores
-        if len(beyond := self.support.beyond(X)):
-            rows = dense(X[beyond])
-            parts = (
-                w[:, None] * self._scores(rows, values)
-                for values, w in self.support.stand_ins(rows)
-            )
-            scores[beyond] = sum(parts)
-        return self.support.clip(scores)
+        support = self.support
+        if support is None:
+            return self._scores(X)
+        beyond = support.beyond(X)
+        scores = self._scores(X) if len(beyond) < X.shape[0] else self._empty(len(beyond))
+        for run in spans(len(beyond), _BATCH_BYTES // (8 * X.shape[1])):
+            scores[beyond[run]] = self._by_stand_ins(dense(X[beyond[run]]), support)
+        if (limits := support.score_limits) is not None:
+            np.minimum(np.maximum(scores, limits[0], out=scores), limits[1], out=scores)
+        return scores
+
+    def _by_stand_ins(self, X: Floats, support: Support) -> Floats:
+        moved, weights = support.stand_ins(X)
+        scores = self._scores(np.tile(X, (len(moved), 1)), moved.reshape(-1, X.shape[1]))
+        return np.einsum("ij,ijk->jk", weights, scores.reshape(*weights.shape, -1))
+
+    def _empty(self, n_rows: int) -> Floats:
+        return np.empty((n_rows, len(self.intercept)))
 
     def _scores(self, X: Matrix, values: Floats | None = None) -> Floats:
-        scores = np.empty((X.shape[0], len(self.intercept)))
+        scores = self._empty(X.shape[0])
         most_rows = self.layer.batch_rows(X, _BATCH_BYTES)
         for rows, H, _ in self.layer.batches(X, most_rows, sparse=True, values=values):
             scores[rows] = H @ self.coef
         if self.tiles is not None:
             scores += self.tiles(X, values)
+        if not np.isfinite(scores.sum()):
+            raise UserError(
+                "A row lies so far outside the training range that its score overflows."
+            )
         return scores + self.intercept

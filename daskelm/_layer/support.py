@@ -1,7 +1,7 @@
 """Keeping predictions near what the training rows support."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -10,7 +10,11 @@ from daskelm._arrays import Bools, Floats, Ints, Matrix, dense
 _TARGET_MARGIN = 0.25  # how far a prediction may go beyond the targets' range, as a share of that
 # A neuron has learned the last days' weather, and what it does beyond them is chance. So a later
 # time is read as several from a stretch before the end, this many times as long as its distance.
-_HISTORY, _N_STAND_INS = 8, 8
+HISTORY, N_STAND_INS = 8, 8
+# For each stand-in: how far into that stretch it lies, and in a hole on which side and how deep.
+_INDEX = np.arange(N_STAND_INS)[:, None]
+STEPS, UPPER = (_INDEX + 0.5) / N_STAND_INS, _INDEX % 2 == 1
+DEPTHS = (_INDEX // 2 + 0.5) / (N_STAND_INS // 2)
 # A hole is wider than this share of a column's range and this many of its usual steps, and has
 # this share and number of the sampled rows on either side. The gaps of a thin tail are no holes.
 _HOLE_WIDTH, _HOLE_STEPS = 0.1, 4
@@ -43,47 +47,61 @@ class Support:
         times = _ranges(np.vstack([self.time_ranges, other.time_ranges]))
         return Support(self.times, times, targets, tuple(h for h in self.holes if h in other.holes))
 
+    @cached_property
+    def unsupported(self) -> tuple[Ints, Floats, Floats]:
+        """The columns, low ends and high ends of all open intervals that had no rows."""
+        found = list(self.holes)
+        for column, (first, last) in zip(self.times, self.time_ranges.T, strict=True):
+            found += [(column, -np.inf, first), (column, last, np.inf)]
+        columns, low, high = np.array(found, float).reshape(-1, 3).T
+        return columns.astype(int), low, high
+
     def beyond(self, X: Matrix) -> Ints:
         """The rows that lie in a hole, or have a time outside the training range."""
-        found = np.zeros(X.shape[0], bool)
-        for column, (low, high) in zip(self.times, self.time_ranges.T, strict=True):
-            found |= _inside(X, (column, -np.inf, low)) | _inside(X, (column, high, np.inf))
-        for hole in self.holes:
-            found |= _inside(X, hole)
-        return np.flatnonzero(found)
+        columns, low, high = self.unsupported
+        if not len(columns):
+            return columns
+        values = dense(X[:, columns])
+        return np.flatnonzero(((values > low) & (values < high)).any(axis=1))
 
-    def stand_ins(self, X: Floats) -> Iterator[tuple[Floats, Floats]]:
-        """Copies of such rows that are moved to where there were some, each with its weight.
+    def stand_ins(self, X: Floats) -> tuple[Floats, Floats]:
+        """Copies of such rows that are moved to where there were some, and their weights.
 
-        In a hole they interpolate between its two sides; in a second one they take the nearer.
+        Both have the copies on their first axis. In a hole they interpolate between its two sides;
+        in a second one they take the nearer.
         """
         columns, (first, last) = list(self.times), self.time_ranges
         nearest = X[:, columns].clip(first, last)
-        stretch = (_HISTORY * (nearest - X[:, columns])).clip(first - last, last - first)
-        for index in range(_N_STAND_INS):
-            moved, weights, free = X.astype(float), np.ones(len(X)), np.ones(len(X), bool)
-            moved[:, columns] = nearest + (index + 0.5) / _N_STAND_INS * stretch
-            upper, depth = index % 2, (index // 2 + 0.5) / (_N_STAND_INS // 2)
-            for column, low, high in self.holes:
-                own = _inside(X, (column, low, high))
-                values, reach = X[own, column], np.zeros(own.sum())
-                if column in self.times:
-                    ends = self.time_ranges[:, self.times.index(column)]
-                    room = min(low - ends[0], ends[1] - high)
-                    reach = (_HISTORY * np.minimum(values - low, high - values)).clip(max=room)
-                share = (values - low + reach / 2) / (high - low + reach)
-                up = np.where(free[own], upper, share > 0.5)
-                moved[own, column] = np.where(up, high + depth * reach, low - depth * reach)
-                weights[own] *= np.where(free[own], 2 * (share if upper else 1 - share), 1)
-                free &= ~own
-            yield moved, weights / _N_STAND_INS
+        stretch = (HISTORY * (nearest - X[:, columns])).clip(first - last, last - first)
+        moved = np.repeat(X[None].astype(float), N_STAND_INS, axis=0)
+        moved[:, :, columns] = nearest + STEPS[..., None] * stretch
+        weights, free = np.full(moved.shape[:2], 1 / N_STAND_INS), np.ones(len(X), bool)
+        for column, low, high in self.holes:
+            if not (own := _inside(X, (column, low, high))).any():
+                continue
+            values = X[own, column].astype(float)
+            reach = HISTORY * np.minimum(values - low, high - values)
+            reach = reach.clip(max=self.room(column, low, high))
+            share = (values - low + reach / 2) / (high - low + reach)
+            up = np.where(free[own], UPPER, share > 0.5)
+            moved[:, own, column] = np.where(up, high + DEPTHS * reach, low - DEPTHS * reach)
+            weights[:, own] *= np.where(free[own], 2 * np.where(UPPER, share, 1 - share), 1)
+            free &= ~own
+        return moved, weights
 
-    def clip(self, scores: Floats) -> Floats:
+    def room(self, column: int, low: float, high: float) -> float:
+        """How far from a hole its stand-ins may lie. Only those of a time leave its edges."""
+        if column not in self.times:
+            return 0.0
+        first, last = self.time_ranges[:, self.times.index(column)]
+        return min(low - first, last - high)
+
+    @cached_property
+    def score_limits(self) -> Floats | None:
         if self.target_ranges is None:
-            return scores
+            return None
         low, high = self.target_ranges
-        room = _TARGET_MARGIN * (high - low)
-        return scores.clip(low - room, high + room, out=scores)
+        return self.target_ranges + np.outer([-_TARGET_MARGIN, _TARGET_MARGIN], high - low)
 
 
 def find_holes(values: Floats) -> list[tuple[float, float]]:
