@@ -46,7 +46,8 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
     missing : {"impute", "error"}, default="impute"
         Whether a missing input is replaced by its column's mean, with an indicator, or refused.
     dtype : {"float64", "float32"}, default="float64"
-        The precision of the arithmetic within a batch. Sums over batches are always float64.
+        The precision of H, and of the arithmetic within a batch in training. Sums over batches,
+        and predictions, are always float64.
     random_state : int, RandomState instance or None, default=None
         Seeds the weights and the sample.
 

@@ -1,7 +1,7 @@
 """From rows to scores."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +29,8 @@ class Predictor:
         used[: layer.n_linear] = True
         if not used.all():
             layer = layer.keeping(used[layer.n_linear :])
+        # Large weights that cancel would magnify float32's rounding, which varies with the batch.
+        layer = replace(layer, dtype="float64")
         return cls(layer, np.ascontiguousarray(coef[:, used].T), intercept)
 
     def __call__(self, X: Matrix) -> Floats:

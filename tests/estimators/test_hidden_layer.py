@@ -96,3 +96,10 @@ def test_names_of_the_columns():
         "neuron0",
         "neuron1",
     ]
+
+
+def test_a_float32_model_predicts_a_row_alike_in_any_batch():
+    X, y = regression(2000)
+    model = ELMRegressor(HiddenLayer(200, dtype="float32"), alpha=1e-7, random_state=0).fit(X, y)
+    singly = [model.predict(row[None])[0] for row in X[:20]]
+    np.testing.assert_allclose(singly, model.predict(X)[:20], atol=1e-9)
