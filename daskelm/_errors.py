@@ -52,3 +52,7 @@ class TooLargeError(UserError, MemoryError):
 
 class UnavailableError(UserError, AttributeError):
     """A method that an estimator's parameters rule out, so that ``hasattr`` denies it."""
+
+
+class MissingExtraError(UserError, ImportError):
+    """An optional package that is not installed."""

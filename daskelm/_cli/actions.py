@@ -1,7 +1,6 @@
 """What each command does: make its job, run it where the user said, and show the result."""
 
 from contextlib import nullcontext
-from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -11,7 +10,7 @@ from daskelm._cli.cluster import running
 from daskelm._cli.failures import printable
 from daskelm._cli.specs import data_spec, train_job
 from daskelm._cli.summary import show
-from daskelm._errors import UserError
+from daskelm._extras import require
 
 
 def train(options: dict[str, Any]) -> None:
@@ -52,9 +51,13 @@ def info(options: dict[str, Any]) -> None:
     show(jobs.describe_file(options["model"]), options["json"])
 
 
+def export(options: dict[str, Any]) -> None:
+    jobs.export_file(options["model"], options["output"])
+    click.echo(printable(f"Wrote {options['output']}"))
+
+
 def report(options: dict[str, Any]) -> None:
-    if find_spec("matplotlib") is None:
-        raise UserError("The report needs matplotlib. Install it: pip install matplotlib")
+    require("matplotlib", "The report")
     from daskelm._cli.report import page
 
     data = data_spec(options) if options["data"] else None

@@ -251,6 +251,16 @@ def info(**options: Any) -> None:
 
 @main.command()
 @_model
+@_output("the ONNX file")
+def export(**options: Any) -> None:
+    """Write MODEL as ONNX, to predict without daskelm."""
+    from daskelm._cli import actions
+
+    actions.export(options)
+
+
+@main.command()
+@_model
 @_output("the HTML page")
 @click.option(
     "--data", multiple=True, metavar="DATA", help="Test rows to compare predictions with."

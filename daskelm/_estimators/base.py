@@ -17,6 +17,7 @@ from daskelm._columns import targets
 from daskelm._errors import UnavailableError, UserError
 from daskelm._estimators.common import note_inputs
 from daskelm._estimators.hidden_layer import HiddenLayer
+from daskelm._extras import require
 from daskelm._format.checkpoint import checkpointed
 from daskelm._format.model import write_model
 from daskelm._model import inference
@@ -222,6 +223,25 @@ class ELM(BaseEstimator):
         """
         check_is_fitted(self)
         write_model(Path(path), self._model, self._settings())
+
+    def to_onnx(self) -> Any:
+        """Express the whole model, from raw columns on, in standard ONNX operators.
+
+        The graph has an input of shape ``[None, 1]`` for each column, named like it: double for
+        numbers and for times, as seconds since 1970, and string for categories. A model of a plain
+        matrix has the one input ``X``. The outputs are ``prediction`` and, for classes,
+        ``probabilities``. This needs the extra ``onnx``.
+
+        Returns
+        -------
+        graph : onnx.ModelProto
+            The model, for ``onnx.save``.
+        """
+        check_is_fitted(self)
+        require("onnx", "Exporting")
+        from daskelm._onnx.export import to_onnx
+
+        return to_onnx(self._model)
 
     @property
     def _model(self) -> Model:

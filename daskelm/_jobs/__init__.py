@@ -5,7 +5,7 @@ from daskelm._files.outputs import ZarrWriter
 from daskelm._files.reading import DataSpec
 from daskelm._jobs.convert import ConvertJob
 from daskelm._jobs.facts import Facts
-from daskelm._jobs.models import EvaluateJob, describe_file, merge_files
+from daskelm._jobs.models import EvaluateJob, describe_file, export_file, merge_files
 from daskelm._jobs.predict import PredictJob
 from daskelm._jobs.report import Curve, Dependence, Findings, ReportJob
 from daskelm._jobs.train import TrainJob
@@ -25,6 +25,7 @@ __all__ = [
     "TrainJob",
     "ZarrWriter",
     "describe_file",
+    "export_file",
     "merge_files",
     "observed_by",
 ]

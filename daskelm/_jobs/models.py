@@ -7,6 +7,7 @@ from itertools import combinations
 from pathlib import Path
 
 from daskelm._errors import UserError
+from daskelm._extras import require
 from daskelm._files.outputs import check_output
 from daskelm._files.reading import DataSpec
 from daskelm._format.model import read_model, write_model
@@ -15,6 +16,7 @@ from daskelm._jobs.facts import Facts, describe
 from daskelm._model.merge import check_mergeable, merge
 from daskelm._model.metrics import score
 from daskelm._rows.progress import note
+from daskelm._staging import staged
 
 
 @dataclass(frozen=True)
@@ -46,3 +48,13 @@ def merge_files(paths: Sequence[Path], output: Path) -> Facts:
         check_mergeable(own)
     write_model(output, merged := merge(models, settings[0]), settings[0])
     return describe(merged) | {"model": str(output)}
+
+
+def export_file(path: Path, output: Path) -> None:
+    require("onnx", "Exporting")
+    from daskelm._onnx.export import to_onnx
+
+    check_output(output, [path])
+    graph = to_onnx(read_model(path, summary=False)[0])
+    with staged(output) as draft:
+        draft.write_bytes(graph.SerializeToString())
