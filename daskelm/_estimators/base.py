@@ -213,16 +213,20 @@ class ELM(BaseEstimator):
         merged = merge([m._model for m in (self, *others)], self._settings())
         return clone(self)._adopt(merged, self.hidden_)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, summary: bool = True) -> None:
         """Write the fitted model to one file, which `daskelm.load` reads.
 
         Parameters
         ----------
         path : str or path
             The file. It is replaced only once the new one is complete.
+        summary : bool, default=True
+            Whether to keep the summary of the rows, which is most of a dense model's file. Only
+            `partial_fit`, `merge`, `leverage` and `loo_predict` need it.
         """
         check_is_fitted(self)
-        write_model(Path(path), self._model, self._settings())
+        model = self._model if summary else self._model.for_prediction()
+        write_model(Path(path), model, self._settings())
 
     def to_onnx(self) -> Any:
         """Express the whole model, from raw columns on, in standard ONNX operators.

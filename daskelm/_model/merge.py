@@ -172,7 +172,10 @@ def _inheriting(whole: Model, parts: Sequence[Model], weights: Sequence[float]) 
 def _summary(model: Model, classes: Classes | None) -> Summary:
     summary = model.readout.summary
     if summary is None:
-        raise UserError(f"A model fitted by {model.readout.solver!r} keeps no summary to add to.")
+        raise UserError(
+            f"The model has no summary of its rows to add to: it was saved without one, or its "
+            f"solver, {model.readout.solver!r}, keeps none."
+        )
     if classes and model.classes and len(classes.labels) > len(model.classes.labels):
         return summary.recode(*model.classes.recoding(classes))
     return summary

@@ -77,6 +77,7 @@ class Model:
         if self.readout.summary is None or self.readout.choice.l1_ratio:
             raise UserError(
                 "Leverages are exact only for squared loss with l1_ratio=0, fitted by a solver "
-                "that keeps a summary of the rows ('auto', 'gram' or 'qr'), and without tiles."
+                "that keeps a summary of the rows ('auto', 'gram' or 'qr'), and without tiles. "
+                "The model must have been saved with that summary."
             )
         return leading_columns(self.readout.summary, self.readout.width)

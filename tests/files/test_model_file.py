@@ -8,7 +8,7 @@ from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from daskelm._format import archive
 from daskelm._format.documents import Schema, record
 from daskelm._format.model import read_model
-from tests.helpers import classification, frozen
+from tests.helpers import classification, frozen, regression
 
 X, y = classification(300)
 
@@ -111,3 +111,15 @@ def test_edited_weights_are_the_ones_that_predict_and_are_saved(tmp_path):
     model.save(tmp_path / "model")
     for own in (model, load(tmp_path / "model")):
         np.testing.assert_allclose(own.predict(X), expected)
+
+
+def test_a_model_without_its_summary_is_small_and_predicts_the_same(tmp_path):
+    X, y = regression(1500)
+    model = ELMRegressor(600, random_state=0).fit(X, y)
+    model.save(whole := tmp_path / "whole")
+    model.save(small := tmp_path / "small", summary=False)
+    assert small.stat().st_size < whole.stat().st_size / 10
+    np.testing.assert_array_equal(load(small).predict(X), model.predict(X))
+    for method in (lambda m: m.partial_fit(X, y), lambda m: m.leverage(X), model.merge):
+        with pytest.raises(ValueError, match="summary"):
+            method(load(small))
