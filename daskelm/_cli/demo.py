@@ -1,22 +1,23 @@
-"""``daskelm demo``: the main job on real data, and then on more than would fit in memory."""
+"""``daskelm demo``: the main job on real data, on a raw table, and on more than memory holds."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
 import numpy as np
+import pandas as pd
 import psutil
+import zarr
 from dask.utils import format_bytes
 from sklearn.datasets import load_digits, make_friedman1
 
 from daskelm._cli import summary
 from daskelm._cli.cluster import running
-from daskelm._jobs import DataSpec, EvaluateJob, TrainJob, ZarrWriter
+from daskelm._jobs import DataSpec, EvaluateJob, TrainJob
 
 _ROWS, _PIECE, _INPUTS, _NEURONS = 1_500_000, 50_000, 10, 500
-Piece = tuple[np.ndarray, np.ndarray]
+_SALES, _SHOPS = 60_000, 300
 
 
 def run(options: dict[str, Any]) -> None:
@@ -24,37 +25,67 @@ def run(options: dict[str, Any]) -> None:
         folder = Path(name)
         click.secho("1. Handwritten digits (UCI; E. Alpaydin and C. Kaynak), from zarr", bold=True)
         X, y = load_digits(return_X_y=True)
-        _show(folder / "digits", [(X[::2], y[::2])], (X[1::2], y[1::2]), {}, options)
+        for part, rows in ("train", slice(0, None, 2)), ("test", slice(1, None, 2)):
+            zarr.save_group(folder / f"digits.{part}", X=X[rows], y=y[rows])
+        _show(folder / "digits", options)
 
         click.secho(
             f"\n2. Friedman's function with noise of 1.0, {_ROWS:,} rows in zarr", bold=True
         )
-        seeds = range(_ROWS // _PIECE + 1)
-        pieces = (make_friedman1(_PIECE, _INPUTS, noise=1.0, random_state=seed) for seed in seeds)
-        test = next(pieces)
-        _show(folder / "friedman", pieces, test, {"n_neurons": _NEURONS}, options)
+        _write_friedman(folder / "friedman.train", _ROWS, first_seed=1)
+        _write_friedman(folder / "friedman.test", _PIECE, first_seed=0)
+        _show(folder / "friedman", options, layer={"n_neurons": _NEURONS})
         whole = format_bytes(8 * _ROWS * (_NEURONS + _INPUTS))
         click.echo(
             f"{'Memory':<17} {format_bytes(_peak_memory())} at most; H alone would take {whole}"
         )
 
+        click.secho(
+            f"\n3. Generated sales with noise of 2.0: dates, {_SHOPS} shops and gaps, with --best",
+            bold=True,
+        )
+        table = _sales(_SALES + _SALES // 5)
+        for part, own in ("train", table[:_SALES]), ("test", table[_SALES:]):
+            (folder / f"sales.{part}").mkdir()
+            own.to_parquet(folder / f"sales.{part}" / "rows.parquet")
+        _show(folder / "sales", options, best=True)
 
-def _store(path: Path, pieces: Iterable[Piece]) -> DataSpec:
-    with ZarrWriter(path, "data") as writer:
-        for X, y in pieces:
-            writer.append({"X": X, "y": y})
-    return DataSpec((str(path),))
+
+def _write_friedman(path: Path, n_rows: int, first_seed: int) -> None:
+    group = zarr.open_group(path, mode="w-")
+    X = group.create_array("X", shape=(n_rows, _INPUTS), chunks=(_PIECE, _INPUTS), dtype=float)
+    y = group.create_array("y", shape=(n_rows,), chunks=(_PIECE,), dtype=float)
+    for seed, start in enumerate(range(0, n_rows, _PIECE), first_seed):
+        rows = slice(start, start + _PIECE)
+        X[rows], y[rows] = make_friedman1(_PIECE, _INPUTS, noise=1.0, random_state=seed)
 
 
-def _show(
-    stem: Path, pieces: Iterable[Piece], test: Piece, layer: dict[str, Any], options: dict[str, Any]
-) -> None:
-    data, model = _store(stem.with_suffix(".zarr"), pieces), stem.with_suffix(".elm")
+def _sales(n_rows: int) -> pd.DataFrame:
+    """Each shop has its own size and its own weekend, and the seasons come and go."""
+    rng = np.random.default_rng(0)
+    shop, price = rng.integers(_SHOPS, size=n_rows), rng.uniform(2, 6, n_rows).round(2)
+    day = pd.Timestamp("2022-01-01") + pd.to_timedelta(rng.integers(3 * 365, size=n_rows), "D")
+    size, weekend = rng.normal([[40], [5]], [[8], [5]], (2, _SHOPS))
+    season = 6 * np.sin(2 * np.pi * day.day_of_year / 365)
+    sold = size[shop] + weekend[shop] * (day.day_of_week > 4) + season - 3 * price
+    return pd.DataFrame(
+        {
+            "day": day,
+            "shop": [f"shop {index}" for index in shop],
+            "price": np.where(rng.random(n_rows) < 0.02, np.nan, price),
+            "target": sold + rng.normal(0, 2, n_rows),
+        }
+    )
+
+
+def _show(stem: Path, options: dict[str, Any], **settings: Any) -> None:
+    train, test = (DataSpec((f"{stem}.{part}",)) for part in ("train", "test"))
     with running(options):
-        facts = TrainJob(data, model, layer=layer).run()
-        metrics = EvaluateJob(model, _store(stem.with_suffix(".test.zarr"), [test])).run()
-    del facts["model"]
-    summary.show(facts | {f"test_{name}": value for name, value in metrics.items()}, as_json=False)
+        facts = TrainJob(train, model := stem.with_suffix(".elm"), **settings).run()
+        metrics = EvaluateJob(model, test).run()
+    summary.show(facts | {"model": None, "hint": None}, as_json=False)
+    for name, own, constant in summary.metric_rows(metrics)[:3]:
+        click.echo(f"{'Test':<17} {name} {own} (constant {constant})")
 
 
 def _peak_memory() -> int:

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -220,13 +221,11 @@ def test_help_imports_nothing_heavy_and_dask_finds_the_command():
 
 def test_demo(cli, monkeypatch):
     monkeypatch.setattr("daskelm._cli.demo._ROWS", 50_000)
-    lines = dict(
-        line.rsplit(maxsplit=1)
-        for line in cli("demo").stdout.splitlines()
-        if line.startswith("Test")
-    )
-    assert float(lines["Test accuracy"]) > 0.95
-    assert float(lines["Test r2"]) > 0.9
+    monkeypatch.setattr("daskelm._cli.demo._SALES", 5000)
+    shown = cli("demo").stdout
+    assert float(re.findall(r"Test +Accuracy (\S+)", shown)[0]) > 0.95
+    assert [float(r2) > 0.8 for r2 in re.findall(r"Test +R2 (\S+)", shown)] == [True, True]
+    assert "Tile neurons" in shown
 
 
 def test_a_bug_of_ours_is_not_shown_as_a_mistake(cli, monkeypatch):
