@@ -9,15 +9,53 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import dask
 import locket
+
+from daskelm._locations import Location, locate
+from daskelm._uploads import WITNESS, uploaded_file, uploaded_folder
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # which only a write can meet
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def staged_file(place: Location) -> Iterator[IO[bytes]]:
+    """Yield a file to write, which appears at ``place`` if all goes well."""
+    if not isinstance(place, Path):
+        with uploaded_file(place) as file:
+            yield file
+        return
+    with _staged(place) as draft, draft.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def staged_folder(place: Location) -> Iterator[Location]:
+    """Yield an empty folder, which becomes ``place`` if all goes well."""
+    if not isinstance(place, Path):
+        with uploaded_folder(place) as remote:
+            yield remote
+        return
+    with _staged(place) as draft:
+        draft.mkdir()
+        (draft.parent / WITNESS).touch()
+        yield draft
+
+
+def is_in_sight(draft: Location) -> bool:
+    """Whether this process can write to the very folder that `staged_folder` gave."""
+    try:
+        return (locate(draft.parent) / WITNESS).exists()
+    except Exception:  # no credentials, or no package for the protocol
+        return False
+
+
+@contextmanager
+def _staged(path: Path) -> Iterator[Path]:
     """Yield a temporary name for a file or folder, which becomes ``path`` if all goes well."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist.")

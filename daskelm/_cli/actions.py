@@ -1,5 +1,7 @@
 """What each command does: make its job, run it where the user said, and show the result."""
 
+import os
+import posixpath
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,6 +13,7 @@ from daskelm._cli.failures import printable
 from daskelm._cli.specs import data_spec, train_job
 from daskelm._cli.summary import show
 from daskelm._extras import require
+from daskelm._locations import locate, without_query
 
 
 def train(options: dict[str, Any]) -> None:
@@ -21,38 +24,42 @@ def train(options: dict[str, Any]) -> None:
 
 
 def predict(options: dict[str, Any]) -> None:
-    path = options["output"]
+    path = locate(options["output"])
     wanted = {name: options[name] for name in ("probabilities", "interval", "threshold")}
-    job = jobs.PredictJob(options["model"], data_spec(options), path, **wanted)
+    wanted["as_folder"] = options["output"].endswith(("/", os.sep))
+    job = jobs.PredictJob(locate(options["model"]), data_spec(options), path, **wanted)
     with running(options):
         n_rows = job.run()
     click.echo(printable(f"Wrote {n_rows:,} predictions to {path}"))
 
 
 def evaluate(options: dict[str, Any]) -> None:
-    job = jobs.EvaluateJob(options["model"], data_spec(options))
+    job = jobs.EvaluateJob(locate(options["model"]), data_spec(options))
     with running(options):
         metrics = job.run()
     show(metrics, options["json"])
 
 
 def convert(options: dict[str, Any]) -> None:
-    job = jobs.ConvertJob(data_spec(options), options["output"], options["task"])
+    job = jobs.ConvertJob(data_spec(options), locate(options["output"]), options["task"])
     with running(options):
         n_rows, n_inputs = job.run()
     click.echo(printable(f"Wrote {n_rows:,} rows of {n_inputs:,} inputs to {job.output}"))
 
 
 def merge(options: dict[str, Any]) -> None:
-    show(jobs.merge_files(options["models"], options["output"]), options["json"])
+    show(
+        jobs.merge_files(list(map(locate, options["models"])), locate(options["output"])),
+        options["json"],
+    )
 
 
 def info(options: dict[str, Any]) -> None:
-    show(jobs.describe_file(options["model"]), options["json"])
+    show(jobs.describe_file(locate(options["model"])), options["json"])
 
 
 def export(options: dict[str, Any]) -> None:
-    jobs.export_file(options["model"], options["output"])
+    jobs.export_file(locate(options["model"]), locate(options["output"]))
     click.echo(printable(f"Wrote {options['output']}"))
 
 
@@ -61,8 +68,8 @@ def report(options: dict[str, Any]) -> None:
     from daskelm._cli.report import page
 
     data = data_spec(options) if options["data"] else None
-    job = jobs.ReportJob(options["model"], data, options["output"])
+    job = jobs.ReportJob(locate(options["model"]), data, locate(options["output"]))
     with running(options) if data else nullcontext():
         findings = job.gather()
-    job.write(page(job.model.name, findings))
+    job.write(page(posixpath.basename(without_query(str(job.model))), findings))
     click.echo(printable(f"Wrote {job.output}"))

@@ -16,6 +16,7 @@ from daskelm._losses import LOSSES
 from daskelm._version import __version__
 
 _PATH = click.Path(path_type=Path)
+_PLACE = click.Path()  # or a URL, which a `Path` would spoil
 
 
 def _options(*decorators: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,10 +33,12 @@ def _choice(*values: str) -> click.Choice:
 
 
 def _output(what: str) -> Callable[..., Any]:
-    return click.option("-o", "--output", type=_PATH, required=True, help=f"Where to write {what}.")
+    return click.option(
+        "-o", "--output", type=_PLACE, required=True, help=f"Where to write {what}."
+    )
 
 
-_model = click.argument("model", type=_PATH)
+_model = click.argument("model", type=_PLACE)
 _data = click.argument("data", nargs=-1, required=True)
 _json = click.option("--json", "json", is_flag=True, help="Print the result as JSON.")
 _target = _options(
@@ -99,13 +102,14 @@ def main() -> None:
     """Train and use Extreme Learning Machines on tables larger than memory.
 
     DATA is a zarr group, or Parquet or CSV: files, a folder, a quoted glob or a URL.
+    Models, outputs and checkpoints may be URLs too.
     """
 
 
 @main.command()
 @_where
 def demo(**options: Any) -> None:
-    """Train, save, reload and score two models, offline."""
+    """Train, save, reload and score three models, offline."""
     from daskelm._cli.demo import run
 
     run(options)
@@ -153,8 +157,10 @@ def demo(**options: Any) -> None:
 @click.option("--max-iter", type=int, metavar="N", help="[default: 1000]")
 @click.option("--tol", type=float, help="[default: 1e-6]")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="S", help="[default: 0]")
-@click.option("--layer-from", type=_PATH, metavar="MODEL", help="Use this model's hidden layer.")
-@click.option("--update", type=_PATH, metavar="MODEL", help="Add DATA to what this model has seen.")
+@click.option("--layer-from", type=_PLACE, metavar="MODEL", help="Use this model's hidden layer.")
+@click.option(
+    "--update", type=_PLACE, metavar="MODEL", help="Add DATA to what this model has seen."
+)
 @click.option("--checkpoint", metavar="DIR", help="Save progress here, and resume from it.")
 @click.option("--dry-run", is_flag=True, help="Estimate passes, memory and time, and stop.")
 @_text
@@ -170,7 +176,7 @@ def train(**options: Any) -> None:
 @main.command()
 @_model
 @_data
-@_output("the predictions: .zarr, .parquet or .csv")
+@_output("the predictions: .zarr, .parquet, .csv, or FOLDER/ of Parquet files")
 @click.option("--probabilities", "--proba", is_flag=True, help="Add each class's probability.")
 @click.option(
     "--threshold",
@@ -229,7 +235,7 @@ def convert(**options: Any) -> None:
 
 
 @main.command()
-@click.argument("models", nargs=-1, required=True, type=_PATH)
+@click.argument("models", nargs=-1, required=True, type=_PLACE)
 @_output("the merged model")
 @_json
 def merge(**options: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from daskelm._errors import UserError
 from daskelm._jobs import DataSpec, Dialect, TrainJob
+from daskelm._locations import locate
 
 _LAYER = {"neurons": "n_neurons"} | {k: k for k in ("weights", "activation", "missing", "dtype")}
 _READOUT = ("alpha", "l1_ratio", "loss", "power", "solver", "criterion", "max_iter", "tol")
@@ -28,11 +29,12 @@ def data_spec(options: dict[str, Any]) -> DataSpec:
 def train_job(options: dict[str, Any]) -> TrainJob:
     given = {name: value for name, value in options.items() if value is not None}
     given |= {name: _numbers(name, given[name]) for name in ("alpha", "l1_ratio") if name in given}
+    given |= {name: locate(given[name]) for name in ("layer_from", "update") if name in given}
     if tilings := given.get("tilings"):
         given["tilings"] = int(tilings) if tilings.isdecimal() else tilings.lower()
     return TrainJob(
         data_spec(options),
-        options["output"],
+        locate(options["output"]),
         validate=tuple(options["validate"]),
         layer={parameter: given[name] for name, parameter in _LAYER.items() if name in given},
         readout={name: given[name] for name in _READOUT if name in given},

@@ -4,7 +4,6 @@ import os
 from copy import deepcopy
 from dataclasses import fields, replace
 from numbers import Integral
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +19,7 @@ from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._extras import require
 from daskelm._format.checkpoint import checkpointed
 from daskelm._format.model import write_model
+from daskelm._locations import locate
 from daskelm._model import inference
 from daskelm._model.fit import fit
 from daskelm._model.merge import check_mergeable, merge, update
@@ -219,14 +219,14 @@ class ELM(BaseEstimator):
         Parameters
         ----------
         path : str or path
-            The file. It is replaced only once the new one is complete.
+            The file, or an fsspec URL. It is replaced only once the new one is complete.
         summary : bool, default=True
             Whether to keep the summary of the rows, which is most of a dense model's file. Only
             `partial_fit`, `merge`, `leverage` and `loo_predict` need it.
         """
         check_is_fitted(self)
         model = self._model if summary else self._model.for_prediction()
-        write_model(Path(path), model, self._settings())
+        write_model(locate(path), model, self._settings())
 
     def to_onnx(self) -> Any:
         """Express the whole model, from raw columns on, in standard ONNX operators.

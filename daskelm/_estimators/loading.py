@@ -1,7 +1,6 @@
 """Reading a saved model."""
 
 import os
-from pathlib import Path
 
 from sklearn.frozen import FrozenEstimator
 
@@ -9,6 +8,7 @@ from daskelm._estimators.classifier import ELMClassifier
 from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._estimators.regressor import ELMRegressor
 from daskelm._format.model import read_model
+from daskelm._locations import locate
 
 
 def load(path: str | os.PathLike[str]) -> ELMRegressor | ELMClassifier:
@@ -17,7 +17,7 @@ def load(path: str | os.PathLike[str]) -> ELMRegressor | ELMClassifier:
     Parameters
     ----------
     path : str or path
-        The model file.
+        The model file, or an fsspec URL.
 
     Returns
     -------
@@ -29,7 +29,7 @@ def load(path: str | os.PathLike[str]) -> ELMRegressor | ELMClassifier:
     ValueError
         If the file is damaged, is no model, or has a newer format.
     """
-    model, settings = read_model(Path(path))
+    model, settings = read_model(locate(path))
     layer = HiddenLayer(**vars(settings.layer))
     hidden: HiddenLayer | FrozenEstimator | int | str = layer
     if settings.hidden == "frozen":

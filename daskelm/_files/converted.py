@@ -13,7 +13,7 @@ from daskelm._arrays import Floats
 from daskelm._errors import UserError
 from daskelm._files.casting import as_times
 from daskelm._files.datasets import Arrays, Dataset, Selection, Table
-from daskelm._files.outputs import STORE_FORMAT
+from daskelm._files.zarr_output import STORE_FORMAT
 from daskelm._rows import stores
 
 

@@ -1,8 +1,7 @@
 """Writing the store that `converted` reads."""
 
 import warnings
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,35 +17,32 @@ from daskelm._columns.tally import Tally
 from daskelm._columns.targets import check_weights
 from daskelm._columns.text import Meaning
 from daskelm._files.converted import exact_array
-from daskelm._files.outputs import ZarrWriter
 from daskelm._files.selection import Selection
 from daskelm._files.task import Style, restyle
+from daskelm._files.zarr_output import new_store
+from daskelm._locations import Location
 from daskelm._rows.block import Block, Parts
 from daskelm._rows.rows import Rows
 
 _EXACT = 2**53  # up to here a float holds every whole number
 
 
-def convert(rows: Rows, chosen: Selection, style: Style, path: Path) -> int:
-    """Write the rows as a store, and return their number."""
-    plan, labels = _Plan.of(rows), _Labels()
-    with ZarrWriter(path, "data") as writer:
-        for block in rows.apply(check_weights).stream("convert", _encode, plan, style):
-            y = labels.positions(block.y) if isinstance(block.y, pd.Series) else block.y
-            writer.append({"X": block.X, "y": y, "weight": block.sample_weight, **block.extra})
-        if rows.names is not None:
-            names = {
-                "X": rows.names,
-                "y": chosen.targets,
-                "weight": [chosen.weight] * bool(chosen.weight),
-            }
-            kinds = {rows.names[index]: kind for index, kind in plan.kinds.items()}
-            levels = {rows.names[i]: own.levels[:-1] for i, own in plan.columns.categories.items()}
-            if labels.seen:
-                kinds[chosen.targets[0]], levels[chosen.targets[0]] = "category", tuple(labels.seen)
-            columns = {key: own for key, own in names.items() if own}
-            writer.about |= {"columns": columns, "kinds": kinds, "levels": levels}
-        return writer.n_rows
+def convert(rows: Rows, chosen: Selection, style: Style, place: Location) -> None:
+    plan, about = _Plan.of(rows, style), {}
+    if rows.names is not None:
+        names = {
+            "X": rows.names,
+            "y": chosen.targets,
+            "weight": [chosen.weight] * bool(chosen.weight),
+        }
+        kinds = {rows.names[index]: kind for index, kind in plan.kinds.items()}
+        levels = {rows.names[i]: own.levels[:-1] for i, own in plan.columns.categories.items()}
+        if plan.labels:
+            kinds[chosen.targets[0]], levels[chosen.targets[0]] = "category", tuple(plan.labels)
+        columns = {key: own for key, own in names.items() if own}
+        about = {"columns": columns, "kinds": kinds, "levels": levels}
+    with new_store(place, "data", about) as store:
+        store.write_rows(rows.apply(check_weights), "convert", _encode, plan, style)
 
 
 @dataclass(frozen=True)
@@ -55,14 +51,15 @@ class _Plan:
 
     columns: Columns
     kinds: dict[int, str]
+    labels: dict[Any, int] = field(default_factory=dict)  # the number of each class
 
     @classmethod
-    def of(cls, rows: Rows) -> "_Plan":
+    def of(cls, rows: Rows, style: Style) -> "_Plan":
         columns = Columns.of(rows, allow_missing=True)
         kinds: dict[int, str] = {}
         if rows.names is None:
             return cls(columns, kinds)
-        tallies, integers = rows.reduce("scan", _survey, columns).items
+        tallies, integers, labels = rows.reduce("scan", _survey, columns, style).items
         for index, (tally, whole) in enumerate(zip(tallies.items, integers.items, strict=True)):
             encoder = fit_encoder(tally, 0.0, 0.0, 1.0, all_levels=True)
             if isinstance(encoder, Category):
@@ -78,7 +75,7 @@ class _Plan:
                     stacklevel=1,
                 )
             columns.encoders[index] = encoder
-        return cls(columns, kinds)
+        return cls(columns, kinds, {label: i for i, label in enumerate(sorted(labels.found))})
 
 
 def _spellings(tally: Tally) -> tuple[Category, str]:
@@ -90,10 +87,11 @@ def _spellings(tally: Tally) -> tuple[Category, str]:
     return Category((*texts, ""), 0, np.zeros(0), "text"), kind
 
 
-def _survey(block: Block, columns: Columns) -> Parts:
+def _survey(block: Block, columns: Columns, style: Style) -> Parts:
     values, tallies = survey(replace(block, sample_weight=None), columns)
     found = map(_integers, (column for _, column in block.X.items()), dense(values).T)
-    return Parts((tallies, Parts(tuple((kind,) for kind in found))))
+    labels = [] if style == "quantity" else restyle(block, style).iloc[:, 0].dropna().tolist()
+    return Parts((tallies, Parts(tuple((kind,) for kind in found)), _Labels(frozenset(labels))))
 
 
 def _integers(column: pd.Series, values: Floats) -> str:
@@ -115,19 +113,15 @@ def _integer_kind(found: set[str]) -> str | None:
     )
 
 
+@dataclass(frozen=True)
 class _Labels:
-    """Numbers the labels as they turn up."""
+    found: frozenset
 
-    def __init__(self) -> None:
-        self.seen: dict[Any, int] = {}
-
-    def positions(self, labels: pd.Series) -> Floats:
-        rows, distinct = pd.factorize(labels, sort=True)
-        own = [self.seen.setdefault(label, len(self.seen)) for label in distinct.tolist()]
-        return np.array([*own, np.nan])[rows]
+    def __add__(self, other: "_Labels") -> "_Labels":
+        return _Labels(self.found | other.found)
 
 
-def _encode(block: Block, plan: _Plan, style: Style) -> Block:
+def _encode(block: Block, plan: _Plan, style: Style) -> tuple[dict[str, np.ndarray], None]:
     X = dense(plan.columns.read(block).X)
     for index, category in plan.columns.categories.items():
         X[X[:, index] == len(category.levels) - 1, index] = np.nan
@@ -142,5 +136,7 @@ def _encode(block: Block, plan: _Plan, style: Style) -> Block:
         if style == "quantity":
             y = y.to_numpy()[:, 0 if y.shape[1] == 1 else slice(None)]
         else:
-            y = y.iloc[:, 0]
-    return replace(block, X=X, y=y, extra=exact)
+            rows, distinct = pd.factorize(y.iloc[:, 0])
+            y = np.array([*(plan.labels[label] for label in distinct.tolist()), np.nan])[rows]
+    content = {"X": X, "y": y, "weight": block.sample_weight, **exact}
+    return {name: values for name, values in content.items() if values is not None}, None

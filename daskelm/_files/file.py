@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, Any
 
 from dask.base import tokenize
@@ -13,17 +14,14 @@ from fsspec.compression import compr
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
+from daskelm._locations import Location, StorageError, reaching
 from daskelm._rows.stamps import changed, out_of_sight, stamp
 
 _SAMPLE_BYTES = 2**16  # at either end: holds a header, or a Parquet footer with its statistics
 
 
-class UnreadableError(OSError):
-    """A failure of the store, such as an expired token, which says nothing about the file."""
-
-
 # Decoders raise `OSError` for damage too, so these must be let through first.
-NOT_DAMAGE = UnreadableError, FileNotFoundError, MemoryError
+NOT_DAMAGE = StorageError, FileNotFoundError, MemoryError
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,12 @@ class File:
     def at(cls, system: AbstractFileSystem, path: str) -> "File":
         with reaching(path):
             return cls(system, path, stamp(system.info(path)))
+
+    @classmethod
+    def of(cls, place: Location) -> "File":
+        if isinstance(place, Path):
+            return cls.at(LocalFileSystem(), place.absolute().as_posix())
+        return cls.at(place.fs, place.path)
 
     @property
     def is_local(self) -> bool:
@@ -112,21 +116,6 @@ class Reader(io.BufferedIOBase):
 
     def seekable(self) -> bool:
         return True
-
-
-@contextmanager
-def reaching(path: str) -> Iterator[None]:
-    """Name the path in a file system's errors, which each storage client has its own types for."""
-    try:
-        yield
-    except (ImportError, MemoryError, UnreadableError):
-        raise
-    except FileNotFoundError as error:
-        raise FileNotFoundError(f"{path} does not exist.") from error
-    except Exception as error:
-        where = getattr(error, "filename", None) or path
-        why = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        raise UnreadableError(f"Cannot read {where}: {why}") from error
 
 
 def identity(files: Sequence[File]) -> str:

@@ -15,7 +15,9 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from daskelm._errors import UserError
-from daskelm._files.file import File, reaching
+from daskelm._files.file import File
+from daskelm._locations import reaching, url_options
+from daskelm._uploads import INCOMPLETE
 
 _FORMATS = {
     "parquet": r"\.(parquet|parq|pq)$",
@@ -70,13 +72,18 @@ class Listing:
 
 def _locate(location: str) -> Listing:
     with reaching(location):
-        system, path = fsspec.core.url_to_fs(location)
+        system, path = fsspec.core.url_to_fs(location, **url_options(location))
+        system.invalidate_cache()
         if is_file := system.isfile(path):
             paths, root = [path], posixpath.dirname(path)
         elif any(system.isfile(f"{path}/{name}") for name in _ZARR_METADATA):
             return Listing(system, [path], "zarr", path)
         else:
             paths, root = _expand(system, path)
+    if marks := [p for p in paths if posixpath.basename(p) == INCOMPLETE]:
+        raise UserError(
+            f"{posixpath.dirname(marks[0])} was not written to the end. Write it again."
+        )
     # The pattern's own "/_" or "/." asks for such names.
     shown = [p for p in paths if not _HIDDEN.search(p.removeprefix(root))]
     shown = paths if _HIDDEN.search(path.removeprefix(root)) else shown

@@ -1,37 +1,52 @@
 """Writing predictions, with the columns that were kept beside them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from daskelm._errors import UserError
 from daskelm._files.casting import converting, unwrapped
-from daskelm._files.outputs import ZarrWriter, check_output, write_tables
-
-# One block's kept columns, and its outputs by name.
-Result = tuple[pa.Table | None, dict[str, np.ndarray]]
+from daskelm._files.outputs import PARTS, check_output
+from daskelm._files.table_output import write_file, write_parts
+from daskelm._files.writing import Make
+from daskelm._files.zarr_output import new_store
+from daskelm._locations import Location
+from daskelm._rows.block import Block
+from daskelm._rows.rows import Rows
 
 
 @dataclass(frozen=True)
 class PredictionFile:
-    """``labels`` name the columns of an output that has several: the classes, or the targets."""
+    """``labels`` name the columns of an output that has several: the classes, or the targets.
 
-    path: Path
+    ``as_folder`` asks for a Parquet file per block, unless the suffix says otherwise.
+    """
+
+    place: Location
     outputs: Sequence[str]
     labels: Sequence[object] | np.ndarray
     classes: np.ndarray | None
+    as_folder: bool
 
     @property
     def _is_store(self) -> bool:
-        return self.path.suffix.lower() == ".zarr"
+        return self.place.suffix.lower() == ".zarr"
 
-    def check_path(self, inputs: Sequence[str | Path]) -> None:
-        if self.path.suffix.lower() not in (".zarr", ".parquet", ".csv"):
-            raise UserError(f"-o must end in .zarr, .parquet or .csv, which {self.path} does not.")
-        check_output(self.path, inputs, "predictions" if self._is_store else None)
+    @property
+    def _is_parts(self) -> bool:
+        return self.as_folder and self.place.suffix.lower() not in (".zarr", ".csv")
+
+    def check_path(self, inputs: Sequence[str | Location]) -> None:
+        if not self._is_parts and self.place.suffix.lower() not in (".zarr", ".parquet", ".csv"):
+            raise UserError(
+                f"-o must end in .zarr, .parquet or .csv, which {self.place} does not. For a "
+                "folder of Parquet files, end it in a slash."
+            )
+        kind = PARTS if self._is_parts else "predictions" if self._is_store else None
+        check_output(self.place, inputs, kind)
 
     def check_kept(self, names: Sequence[str]) -> None:
         for name in names:
@@ -44,29 +59,36 @@ class PredictionFile:
             if self._is_store and ("/" in name or name.startswith((".", "__", "zarr.json"))):
                 raise UserError(f"{name!r} cannot name a zarr array. Write .parquet or .csv.")
 
-    def write(self, results: Iterable[Result]) -> int:
-        """Write the blocks in order, and return the number of rows."""
-        if not self._is_store:
-            return write_tables(self.path, map(self._table, results))
-        with ZarrWriter(self.path, "predictions") as writer:
-            if (classes := self.classes) is not None:
-                plain = classes if classes.dtype.kind in "biuf" else classes.astype(str)
-                writer.about["classes"] = plain.tolist()
-            for kept, arrays in results:
-                copies = {name: _as_array(name, column) for name, column in _columns(kept).items()}
-                writer.append(copies | arrays)
-        return writer.n_rows
+    def write(self, rows: Rows, predict: Make, *shared: Any) -> Any:
+        """One pass. ``predict`` gives a block's outputs by name, and a result, which is added up.
 
-    def _table(self, result: Result) -> pa.Table:
-        kept, arrays = result
-        content = _columns(kept)
+        A block's ``y`` holds the columns to keep.
+        """
+        if not self._is_store:
+            write = write_parts if self._is_parts else write_file
+            return write(self.place, rows, "predict", self._table, predict, *shared)
+        about = {}
+        if (classes := self.classes) is not None:
+            plain = classes if classes.dtype.kind in "biuf" else classes.astype(str)
+            about["classes"] = plain.tolist()
+        with new_store(self.place, "predictions", about) as store:
+            return store.write_rows(rows, "predict", _arrays, predict, *shared)
+
+    def _table(self, block: Block, predict: Make, *shared: Any) -> tuple[pa.Table, Any]:
+        arrays, result = predict(block, *shared)
+        content = _columns(block.y)
         for name, values in arrays.items():
             if values.ndim == 1 or values.shape[1] == 1:
                 content[name] = values.ravel()
             else:
                 names = (f"{name}_{label}" for label in self.labels)
                 content |= dict(zip(names, values.T, strict=True))
-        return pa.table(content)
+        return pa.table(content), result
+
+
+def _arrays(block: Block, predict: Make, *shared: Any) -> tuple[dict[str, np.ndarray], Any]:
+    arrays, result = predict(block, *shared)
+    return {name: _as_array(name, own) for name, own in _columns(block.y).items()} | arrays, result
 
 
 def _columns(kept: pa.Table | None) -> dict[str, pa.ChunkedArray]:

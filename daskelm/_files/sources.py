@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from dask.base import tokenize
 from fsspec.implementations.local import LocalFileSystem
@@ -16,9 +15,11 @@ from daskelm._files.listing import Listing
 from daskelm._files.matrices import open_npy, open_svmlight
 from daskelm._files.parquet import open_parquet
 from daskelm._files.spool import TextTable, spool
+from daskelm._locations import Location
 from daskelm._rows.checkpoint_folder import held_folder
 from daskelm._rows.progress import note
-from daskelm._staging import scratch_folder, staged
+from daskelm._staging import scratch_folder, staged_folder
+from daskelm._uploads import INCOMPLETE
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,13 @@ class Source:
     """The files behind what the user typed."""
 
     name: str
+    locations: tuple[str, ...]
     listing: Listing
 
     @classmethod
     def of(cls, locations: Sequence[str]) -> "Source":
         more = f" and {len(locations) - 1} more" * (len(locations) > 1)
-        return cls(locations[0] + more, Listing.of(locations))
+        return cls(locations[0] + more, tuple(locations), Listing.of(locations))
 
     @property
     def n_files(self) -> int:
@@ -41,6 +43,14 @@ class Source:
     @property
     def local_paths(self) -> list[str]:
         return self.listing.paths if isinstance(self.listing.system, LocalFileSystem) else []
+
+    @property
+    def places(self) -> list[str]:
+        """The paths or URLs that no output may replace."""
+        system = self.listing.system
+        urls = self.local_paths or map(system.unstrip_protocol, self.listing.paths)
+        # In a chain such as zip://a.csv::b.zip, the last link is the file that is stored.
+        return [*urls, *(own.rpartition("::")[2] for own in self.locations if "::" in own)]
 
     @contextmanager
     def open(
@@ -75,17 +85,16 @@ class Source:
 
 
 @contextmanager
-def _spooled(text: TextTable, selection: Selection) -> Iterator[Path]:
-    def parse(folder: Path) -> None:
+def _spooled(text: TextTable, selection: Selection) -> Iterator[Location]:
+    def parse(folder: Location) -> None:
         note(f"Parsing {text.outline.name}")
-        folder.mkdir(exist_ok=True)
         spool(text, selection, folder)
 
     if home := held_folder():
         # Kept with the checkpoint, so that resuming does not parse the text again.
         kept = home / f".rows-{tokenize(text.outline.identity(), selection.uses)}"
-        if not any(home.glob(".rows-*")):
-            with staged(kept) as draft:
+        if not any(home.glob(".rows-*")) or (kept / INCOMPLETE).exists():
+            with staged_folder(kept) as draft:
                 parse(draft)
         if kept.exists():  # else the checkpoint is another job's, and nothing is added to it
             yield kept

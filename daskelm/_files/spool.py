@@ -4,14 +4,12 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from dask.base import tokenize
-from fsspec.implementations.local import LocalFileSystem
 
 from daskelm._columns.names import find
 from daskelm._columns.text import MISSING, NUMBER, is_in, matches
@@ -22,6 +20,7 @@ from daskelm._files.parquet import open_parquet
 from daskelm._files.schema import Role, join_names
 from daskelm._files.selection import Selection
 from daskelm._files.tables import Table
+from daskelm._locations import Location
 
 _LIST = "pieces.txt"
 
@@ -50,10 +49,9 @@ class TextTable:
             next(self.files[0].batches(), None)  # which may show that the header is a title
             raise
 
-    def parsed(self, selection: Selection, folder: Path) -> Table:
+    def parsed(self, selection: Selection, folder: Location) -> Table:
         """The table of the pieces that `spool` wrote to ``folder``."""
-        paths = [folder.absolute() / name for name in (folder / _LIST).read_text().split()]
-        pieces = [File.at(LocalFileSystem(), path.as_posix()) for path in paths]
+        pieces = [File.of(folder / name) for name in (folder / _LIST).read_text().split()]
         return replace(
             open_parquet(self.outline.name, pieces),
             columns=self.outline.columns,
@@ -63,7 +61,7 @@ class TextTable:
         )
 
 
-def spool(table: TextTable, selection: Selection, folder: Path) -> None:
+def spool(table: TextTable, selection: Selection, folder: Location) -> None:
     """Write the chosen columns to ``folder``: inputs that are all numbers as floats, else text."""
     for text, spelling in zip(table.files, table.spellings, strict=True):
         absent = [name for name, _ in selection.uses if name not in spelling]
@@ -75,7 +73,7 @@ def spool(table: TextTable, selection: Selection, folder: Path) -> None:
 
 
 def _write_pieces(
-    table: TextTable, selection: Selection, worded: set[str], folder: Path
+    table: TextTable, selection: Selection, worded: set[str], folder: Location
 ) -> set[str]:
     """Add the inputs that have words to ``worded``. Returns those written as floats anywhere."""
     numeric: set[str] = set()
@@ -96,9 +94,8 @@ def _write_pieces(
                 texts = pc.if_else(pc.equal(texts, ""), None, texts)
             content[_stored_name(name, role)] = texts
         pieces.append(f"{len(pieces):06d}.parquet")
-        pq.write_table(
-            pa.table(content), folder / pieces[-1], use_dictionary=False, write_statistics=False
-        )
+        with (folder / pieces[-1]).open("wb") as file:
+            pq.write_table(pa.table(content), file, use_dictionary=False, write_statistics=False)
     if not pieces:
         raise UserError(f"{table.outline.name} has a header but no rows.")
     (folder / _LIST).write_text("\n".join(pieces))  # so that a lost piece is missed

@@ -4,38 +4,39 @@ A document is what JSON can hold, with NumPy arrays among its leaves.
 """
 
 import errno
+import io
 import json
-import os
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
 from daskelm._errors import UserError
-from daskelm._staging import staged
+from daskelm._locations import Location, reaching
+from daskelm._staging import staged_file
 
 Document: TypeAlias = Any
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError, RuntimeError
 
 
-def write(path: Path, kind: str, version: int, document: Document) -> None:
+def write(path: Location, kind: str, version: int, document: Document) -> None:
     arrays: dict[str, Any] = {}
     content = _detach(document, arrays, "content")
     header = {"format": f"daskelm {kind}", "version": version, "content": content}
     arrays["metadata"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-    with staged(path) as draft, draft.open("wb") as file:
+    with staged_file(path) as file:
         np.savez(file, **arrays)
-        file.flush()
-        os.fsync(file.fileno())
 
 
-def read(path: Path, kind: str, newest: int, skip: Collection[str] = ()) -> tuple[int, Document]:
+def read(
+    path: Location, kind: str, newest: int, skip: Collection[str] = ()
+) -> tuple[int, Document]:
     """The file's version and document, in which the keys in ``skip`` are left unread, as None."""
-    with path.open("rb") as file, damage_named(path, kind):
+    with _opened(path) as file, damage_named(path, kind):
         arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
         header = json.loads(arrays["metadata"].tobytes())
         if header["format"] != f"daskelm {kind}":
@@ -48,8 +49,15 @@ def read(path: Path, kind: str, newest: int, skip: Collection[str] = ()) -> tupl
     )
 
 
+def _opened(path: Location) -> IO[bytes]:
+    if isinstance(path, Path):
+        return path.open("rb")
+    with reaching(path):  # in one request, so that a failing store is not taken for damage
+        return io.BytesIO(path.fs.cat_file(path.path))
+
+
 @contextmanager
-def damage_named(path: Path, kind: str) -> Iterator[None]:
+def damage_named(path: Location, kind: str) -> Iterator[None]:
     """Blame the file for content that makes no sense, but not for a disk that fails."""
     try:
         yield

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,11 +19,12 @@ from daskelm._format import archive, version1
 from daskelm._format.archive import Document
 from daskelm._format.documents import Schema, record
 from daskelm._format.model import IN_PASSES, SCHEMA
+from daskelm._locations import Location
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._readout.descent import LossSums, RowFactor
 from daskelm._rows.block import Parts
-from daskelm._rows.checkpoint_folder import MANIFEST, UPDATE, checkpoint_folder
+from daskelm._rows.checkpoint_folder import MANIFEST, UPDATE, checkpoint_folder, make_folder
 from daskelm._rows.hashing import draw_seed
 from daskelm._rows.journal import Journal, Saving, recorded_in
 from daskelm._rows.rows import Rows
@@ -80,15 +80,15 @@ def checkpointed(rows: Rows, settings: Settings, basis: Any = None) -> Iterator[
 class Checkpoint(Journal):
     """The passes of one job. ``seed`` yields to that of an earlier run."""
 
-    def __init__(self, folder: Path, job: dict[str, str], seed: int) -> None:
+    def __init__(self, folder: Location, job: dict[str, str], seed: int) -> None:
         super().__init__()
         self._folder, self.seed = folder, seed
         manifest = folder / MANIFEST
         if not (manifest.exists() and self._resume(manifest, job)):
-            folder.mkdir(exist_ok=True)
+            make_folder(folder)
             archive.write(manifest, "checkpoint", VERSION, {"job": job, "seed": self.seed})
 
-    def _resume(self, manifest: Path, job: dict[str, str]) -> bool:
+    def _resume(self, manifest: Location, job: dict[str, str]) -> bool:
         """Take up the earlier run's seed. Returns whether its passes serve too."""
         version, saved = _read(manifest, "the folder to start over")
         if version == 1:
@@ -141,7 +141,7 @@ class Checkpoint(Journal):
         archive.write(self._path, "checkpoint", VERSION, content)
 
 
-def _read(path: Path, expendable: str) -> tuple[int, Document]:
+def _read(path: Location, expendable: str) -> tuple[int, Document]:
     try:
         return archive.read(path, "checkpoint", VERSION)
     except UserError as error:

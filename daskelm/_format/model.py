@@ -1,7 +1,5 @@
 """The model file: its schema, and the migrations that lead to it."""
 
-from pathlib import Path
-
 from daskelm._arrays import Stacked
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Boolean, Category, Numeric, Time
@@ -15,6 +13,7 @@ from daskelm._layer.layer import Layer
 from daskelm._layer.options import LayerOptions
 from daskelm._layer.support import Support
 from daskelm._layer.warp import Warp
+from daskelm._locations import Location
 from daskelm._losses import make_loss
 from daskelm._losses.base import Loss
 from daskelm._model.model import Model
@@ -84,14 +83,14 @@ SCHEMA = Schema(
 # fmt: on
 
 
-def write_model(path: Path, model: Model, settings: Settings) -> None:
+def write_model(path: Location, model: Model, settings: Settings) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; a model is saved as one file.")
     parts = {"model": model, "settings": settings.storable()}
     archive.write(path, "model", VERSION, {k: SCHEMA.to_document(v) for k, v in parts.items()})
 
 
-def read_model(path: Path, *, summary: bool = True) -> tuple[Model, Settings]:
+def read_model(path: Location, *, summary: bool = True) -> tuple[Model, Settings]:
     """Read a file of any version. The ``summary`` is most of it, and prediction needs none."""
     version, document = archive.read(path, "model", VERSION, () if summary else ("summary",))
     with archive.damage_named(path, "model"):

@@ -1,7 +1,6 @@
 """Whole jobs on files: all that the library offers the commands."""
 
 from daskelm._files.delimited import Dialect
-from daskelm._files.outputs import ZarrWriter
 from daskelm._files.reading import DataSpec
 from daskelm._jobs.convert import ConvertJob
 from daskelm._jobs.facts import Facts
@@ -23,7 +22,6 @@ __all__ = [
     "PredictJob",
     "ReportJob",
     "TrainJob",
-    "ZarrWriter",
     "describe_file",
     "export_file",
     "merge_files",

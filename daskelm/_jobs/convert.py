@@ -1,22 +1,22 @@
 """Copying a data set to a checked store."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from daskelm._files.converting import convert
 from daskelm._files.outputs import check_output
 from daskelm._files.reading import DataSpec
 from daskelm._files.task import Style, infer_task
+from daskelm._locations import Location
 
 
 @dataclass(frozen=True)
 class ConvertJob:
     data: DataSpec
-    output: Path
+    output: Location
     task: str | None = None
 
     def __post_init__(self) -> None:
-        check_output(self.output, self.data.source.local_paths, "data")
+        check_output(self.output, self.data.source.places, "data")
 
     def run(self) -> tuple[int, int]:
         """Returns the numbers of rows and of inputs."""
@@ -26,4 +26,5 @@ class ConvertJob:
                 (name,) = selection.targets
                 style = infer_task(dataset.column(name), name, self.task).style
             rows = dataset.rows(selection)
-            return convert(rows, selection, style, self.output), rows.n_columns
+            convert(rows, selection, style, self.output)
+            return rows.n_rows or 0, rows.n_columns

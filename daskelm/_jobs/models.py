@@ -4,24 +4,24 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from pathlib import Path
 
 from daskelm._errors import UserError
 from daskelm._extras import require
-from daskelm._files.outputs import check_output
+from daskelm._files.outputs import check_output, overlap
 from daskelm._files.reading import DataSpec
 from daskelm._format.model import read_model, write_model
 from daskelm._jobs.data import scoring_rows
 from daskelm._jobs.facts import Facts, describe
+from daskelm._locations import Location
 from daskelm._model.merge import check_mergeable, merge
 from daskelm._model.metrics import score
 from daskelm._rows.progress import note
-from daskelm._staging import staged
+from daskelm._staging import staged_file
 
 
 @dataclass(frozen=True)
 class EvaluateJob:
-    model: Path
+    model: Location
     data: DataSpec
 
     def run(self) -> Facts:
@@ -35,13 +35,13 @@ class EvaluateJob:
         return metrics
 
 
-def describe_file(path: Path) -> Facts:
+def describe_file(path: Location) -> Facts:
     return describe(read_model(path, summary=False)[0])
 
 
-def merge_files(paths: Sequence[Path], output: Path) -> Facts:
+def merge_files(paths: Sequence[Location], output: Location) -> Facts:
     check_output(output, paths)
-    if any(first.samefile(second) for first, second in combinations(paths, 2)):
+    if any(overlap(first, second) for first, second in combinations(paths, 2)):
         raise UserError("A model is named twice, which would count its rows twice.")
     models, settings = zip(*map(read_model, paths), strict=True)
     for own in settings:
@@ -50,11 +50,11 @@ def merge_files(paths: Sequence[Path], output: Path) -> Facts:
     return describe(merged) | {"model": str(output)}
 
 
-def export_file(path: Path, output: Path) -> None:
+def export_file(path: Location, output: Location) -> None:
     require("onnx", "Exporting")
     from daskelm._onnx.export import to_onnx
 
     check_output(output, [path])
     graph = to_onnx(read_model(path, summary=False)[0])
-    with staged(output) as draft:
-        draft.write_bytes(graph.SerializeToString())
+    with staged_file(output) as file:
+        file.write(graph.SerializeToString())

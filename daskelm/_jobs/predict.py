@@ -1,36 +1,35 @@
 """Predicting from files to a file."""
 
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
 from daskelm._columns.drift import Drift
 from daskelm._errors import OptionError
-from daskelm._files.predictions import PredictionFile, Result
+from daskelm._files.predictions import PredictionFile
 from daskelm._files.reading import DataSpec
 from daskelm._format.model import read_model
 from daskelm._jobs.data import known_columns
 from daskelm._jobs.exposure import check_exposure, with_exposure
+from daskelm._locations import Location
 from daskelm._model.inference import Interval, Output
 from daskelm._model.model import Model
-from daskelm._rows.block import Block, total
-from daskelm._rows.rows import Rows
+from daskelm._rows.block import Block
 
 _SCORE_BYTES = 32  # a score, its logit, and the probability or bounds that come of it
 
 
 @dataclass(frozen=True)
 class PredictJob:
-    model: Path
+    model: Location
     data: DataSpec
-    output: Path
+    output: Location
     probabilities: bool = False
     interval: float | None = None
     threshold: float | None = None
+    as_folder: bool = False
 
     def __post_init__(self) -> None:
         classes = self._model.classes
@@ -40,7 +39,7 @@ class PredictJob:
             raise OptionError("`threshold` needs a classifier of two classes.")
         if self.threshold is not None and not 0 <= self.threshold <= 1:
             raise OptionError(f"`threshold` must be from 0 to 1, not {self.threshold:g}.")
-        self._file.check_path([self.model, *self.data.source.local_paths])
+        self._file.check_path([self.model, *self.data.source.places])
 
     def run(self) -> int:
         """Returns the number of rows."""
@@ -51,16 +50,11 @@ class PredictJob:
             rows = model.features.read(model.features.columns.check(rows))
             if data.exposure:
                 rows = rows.apply(check_exposure, data.exposure)
-            return self._file.write(self._results(rows, exposed=bool(data.exposure)))
-
-    def _results(self, rows: Rows, exposed: bool) -> Iterator[Result]:
-        model, drift = self._model.for_prediction(), None
-        shared = model, self._outputs, self._interval, exposed
-        for result, own in rows.stream("predict", _predict, *shared):
-            drift = total(drift, own)
-            yield result
-        for line in drift.lines(model.features.columns) if drift else ():
+            shared = model, self._outputs, self._interval, bool(data.exposure)
+            drift = self._file.write(rows, _predict, *shared)
+        for line in drift.lines(model.features.columns):
             warnings.warn(f"{line}.", stacklevel=2)
+        return drift.n_rows
 
     @cached_property
     def _model(self) -> Model:
@@ -84,12 +78,12 @@ class PredictJob:
         targets = model.target_names or range(model.n_outputs)
         labels = targets if classes is None else list(classes)
         names = [*self._outputs, *(("lower", "upper") if self._interval else ())]
-        return PredictionFile(self.output, names, labels, classes)
+        return PredictionFile(self.output, names, labels, classes, self.as_folder)
 
 
 def _predict(
     block: Block, model: Model, outputs: dict[str, Output], interval: Interval | None, exposed: bool
-) -> tuple[Result, Drift]:
+) -> tuple[dict[str, np.ndarray], Drift]:
     scores = model.predictor(block.X)
     arrays = {name: output(scores) for name, output in outputs.items()}
     if exposed:
@@ -97,4 +91,4 @@ def _predict(
     if interval:
         bounds = interval(block.X, arrays["prediction"].reshape(len(block), -1))
         arrays["lower"], arrays["upper"] = np.moveaxis(bounds, -1, 0)
-    return (block.y, arrays), Drift.of(block.X, model.features.columns)
+    return arrays, Drift.of(block.X, model.features.columns)

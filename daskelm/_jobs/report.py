@@ -1,7 +1,6 @@
 """Gathering what a report shows."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -12,11 +11,12 @@ from daskelm._format.model import read_model
 from daskelm._jobs.comparison import Comparison, compare
 from daskelm._jobs.data import scoring_rows
 from daskelm._jobs.facts import Facts, describe
+from daskelm._locations import Location
 from daskelm._losses import make_loss
 from daskelm._model.explain import time_column
 from daskelm._model.model import Model
 from daskelm._readout.options import ReadoutOptions
-from daskelm._staging import staged
+from daskelm._staging import staged_file
 from daskelm._validation.explanation import Effect
 
 
@@ -57,14 +57,12 @@ class Findings:
 
 @dataclass(frozen=True)
 class ReportJob:
-    model: Path
+    model: Location
     data: DataSpec | None
-    output: Path
+    output: Location
 
     def __post_init__(self) -> None:
-        check_output(
-            self.output, [self.model, *(self.data.source.local_paths if self.data else ())]
-        )
+        check_output(self.output, [self.model, *(self.data.source.places if self.data else ())])
 
     def gather(self) -> Findings:
         (model, settings), comparison = read_model(self.model, summary=False), None
@@ -86,8 +84,8 @@ class ReportJob:
         )
 
     def write(self, page: str) -> None:
-        with staged(self.output) as draft:
-            draft.write_text(page, encoding="utf-8")
+        with staged_file(self.output) as file:
+            file.write(page.encode())
 
 
 def _curve(model: Model, options: ReadoutOptions) -> Curve | None:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import dask
@@ -23,6 +22,7 @@ from daskelm._jobs.exposure import as_rates, with_exposure
 from daskelm._jobs.facts import Facts, describe, hint
 from daskelm._jobs.origins import origin_of, warn_if_seen
 from daskelm._layer.options import LayerOptions
+from daskelm._locations import Location
 from daskelm._model.fit import fit
 from daskelm._model.merge import check_mergeable, update
 from daskelm._model.model import Model
@@ -39,7 +39,7 @@ class TrainJob:
     """``layer`` and ``readout`` hold those fields of their options that the user gave."""
 
     data: DataSpec
-    output: Path
+    output: Location
     task: str | None = None
     layer: Mapping[str, Any] = field(default_factory=dict)
     readout: Mapping[str, Any] = field(default_factory=dict)
@@ -48,13 +48,13 @@ class TrainJob:
     tilings: int | str | None = None
     class_weight: str | None = None
     seed: int = 0
-    layer_from: Path | None = None
-    update: Path | None = None
+    layer_from: Location | None = None
+    update: Location | None = None
     checkpoint: str | None = None
 
     def __post_init__(self) -> None:
         for data in filter(None, (self.data, self._validation)):
-            check_output(self.output, data.source.local_paths)
+            check_output(self.output, data.source.places)
         if self.update and (self.validate or self.data.group or self.data.time):
             raise OptionError(
                 "`update` has no earlier rows left for `groups`, `time` or `eval_set`."
@@ -114,7 +114,7 @@ class TrainJob:
         return with_exposure(self.data, basis[0]) if basis else self.data
 
     @contextmanager
-    def _opened(self, checkpoint: str | Path | None) -> Iterator[tuple[Rows, Settings]]:
+    def _opened(self, checkpoint: str | Location | None) -> Iterator[tuple[Rows, Settings]]:
         basis = self._basis[0] if self._basis else None
         with (
             dask.config.set({"daskelm.checkpoint": checkpoint and str(checkpoint)}),

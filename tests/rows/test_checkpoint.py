@@ -185,10 +185,3 @@ def test_two_jobs_cannot_share_a_folder(folder):
         with pytest.raises(ValueError, match="Another job is using"):
             other.submit(ELMRegressor(5).fit, X, y).result()
         ELMRegressor(5).fit(X, y)
-
-
-def test_a_url_is_no_folder(cli):
-    sales().to_csv("data.csv", index=False)
-    command = "train", "data.csv", "--target", "price", "-o", "m", "--checkpoint", "memory://a/b"
-    cli(*command, fails="memory://a/b")
-    assert list(Path().iterdir()) == [Path("data.csv")]

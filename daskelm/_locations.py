@@ -1,0 +1,65 @@
+"""Places on a disk or behind an fsspec URL, and the failures of reaching them."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+from daskelm._errors import UserError
+from daskelm._extras import require
+
+if TYPE_CHECKING:
+    from upath import UPath
+
+Location: TypeAlias = Union[Path, "UPath"]  # a `Path` whenever it is local
+
+
+class StorageError(OSError):
+    """A failure of the store, such as an expired token, which says nothing about the file."""
+
+
+def locate(place: "str | os.PathLike[str] | Location") -> Location:
+    if "://" not in str(place):
+        return Path(place)  # type: ignore[arg-type]
+    from upath import UPath
+
+    with reaching(str(place), "reach"):
+        location = UPath(place, **url_options(str(place)))
+        if location.protocol in ("file", "local"):
+            return Path(location.path)
+        location.fs.invalidate_cache()  # a listing from earlier in this process may be stale
+    return location
+
+
+def url_options(url: str) -> dict[str, Any]:
+    """What fsspec must be told to open it."""
+    if re.search(r"(^|::)s3a?://", url):
+        require("s3fs", "S3")
+    # Quoting a signed query anew could spoil its signature.
+    return {"encoded": True} if without_query(url) != url and " " not in url else {}
+
+
+def without_query(path: str) -> str:
+    """The part that names a file. In other protocols a question mark is a wildcard."""
+    return path.partition("?")[0] if path.startswith(("http://", "https://")) else path
+
+
+@contextmanager
+def reaching(path: object, verb: str = "read") -> Iterator[None]:
+    """Name the path in a file system's errors, which each storage client has its own types for."""
+    try:
+        yield
+    except (ImportError, MemoryError, StorageError, UserError):
+        raise
+    except FileNotFoundError as error:
+        if verb == "write":
+            raise FileNotFoundError(f"Cannot write {path}: {error}") from error
+        plain = without_query(str(path))
+        expired = ", or its signature is wrong or has expired" * (plain != str(path))
+        raise FileNotFoundError(f"{plain} does not exist{expired}.") from error
+    except Exception as error:
+        where = getattr(error, "filename", None) or without_query(str(path))
+        why = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise StorageError(f"Cannot {verb} {where}: {why}") from error

@@ -1,0 +1,71 @@
+"""An S3 mock on this machine, with dummy credentials and no look-up of others."""
+
+import logging
+import threading
+import uuid
+from dataclasses import dataclass, field
+
+import fsspec
+import pytest
+import s3fs
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
+
+
+@dataclass
+class Server:
+    environment: dict = field(default_factory=dict)
+    requests: list = field(default_factory=list)  # the method, path and bytes sent of each
+    before: object = None  # called with each request's method and path
+
+    def wrap(self, application):
+        def counted(request, start):
+            method, path = request["REQUEST_METHOD"], request["PATH_INFO"]
+            if self.before and self.before(method, path):
+                start("403 Forbidden", [("Content-Length", "0")])
+                return []
+            body = b"".join(application(request, start))
+            self.requests.append((method, path, len(body)))
+            return [body]
+
+        return counted
+
+
+@pytest.fixture(scope="session")
+def _server():
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = Server()
+    application = server.wrap(DomainDispatcherApplication(create_backend_app))
+    http = make_server("127.0.0.1", 0, application, threaded=True)
+    server.environment = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{http.server_port}",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": "127.0.0.1",
+    }
+    threading.Thread(target=http.serve_forever, daemon=True).start()
+    yield server
+    http.shutdown()
+
+
+@pytest.fixture
+def server(_server, monkeypatch):
+    for name, value in _server.environment.items():
+        monkeypatch.setenv(name, value)
+    s3fs.S3FileSystem.clear_instance_cache()
+    _server.requests.clear()
+    _server.before = None
+    return _server
+
+
+@pytest.fixture
+def s3(server):
+    return fsspec.filesystem("s3", use_listings_cache=False)
+
+
+@pytest.fixture
+def bucket(s3):
+    s3.mkdir(url := f"s3://test-{uuid.uuid4().hex}")
+    return url

@@ -1,0 +1,183 @@
+"""Whole jobs with nothing but ``s3://`` paths."""
+
+import io
+import os
+import subprocess
+import sys
+import threading
+
+import dask
+import numpy as np
+import pandas as pd
+import pytest
+import zarr
+
+from daskelm import ELMRegressor, load
+from tests.helpers import regression, sales
+
+TABLE = sales(6000)
+MODEL = "--target", "price", "--neurons", 20
+SMALL = {"daskelm.block-bytes": 20_000, "daskelm.checkpoint-blocks": 1}
+
+
+@pytest.fixture
+def data(s3, bucket):
+    s3.pipe(url := f"{bucket}/sales.parquet", TABLE.to_parquet(row_group_size=1000))
+    return url
+
+
+@pytest.fixture
+def model(data, bucket, cli):
+    cli("train", data, *MODEL, "-o", url := f"{bucket}/model.elm")
+    return url
+
+
+def names(s3, folder):
+    return sorted(path.rpartition("/")[2] for path in s3.ls(folder))
+
+
+@pytest.mark.parametrize("where", [(), ("--workers", "2")], ids=["threads", "workers"])
+def test_convert_train_kill_resume_predict_and_report(where, data, server, s3, bucket, cli):
+    store, model, progress = (f"{bucket}/{name}" for name in ("s.zarr", "m.elm", "progress"))
+    train = "train", store, "--neurons", "20", "-o", model, "--checkpoint", progress, *where
+    with dask.config.set(SMALL):
+        cli("convert", data, "--target", "price", "-o", store, *where)
+        reached, killed = threading.Event(), threading.Event()
+
+        def stall_in_the_last_pass(method, path):
+            if method != "GET" and "press" in path and ("PUT", path, 0) in server.requests:
+                reached.set()
+                return killed.wait(60)
+
+        server.before = stall_in_the_last_pass
+        settings = {f"DASK_{k.upper().replace('.', '__')}": str(v) for k, v in SMALL.items()}
+        command = [sys.executable, "-m", "daskelm", *train]
+        with subprocess.Popen(command, env=os.environ | settings) as process:
+            reached.wait(120)
+            process.kill()
+        killed.set()
+        server.before = None
+        assert reached.is_set() and not s3.exists(model)
+        server.requests.clear()
+        cli(*train)
+        written = {path for method, path, _ in server.requests if method == "PUT"}
+        assert {path.rpartition("-")[2] for path in written if "pass-" in path} == {"press.npz"}
+        cli("predict", model, store, "-o", f"{bucket}/out.zarr", *where)
+    cli("report", model, "--data", store, "-o", f"{bucket}/report.html")
+    inputs = TABLE.drop(columns="price")
+    expected = ELMRegressor(20, random_state=0).fit(inputs, TABLE.price).predict(inputs)
+    predicted = zarr.open_array(f"{bucket}/out.zarr/prediction", mode="r")[:]
+    np.testing.assert_allclose(predicted, expected, atol=1e-6)
+    assert b"<html" in s3.cat(f"{bucket}/report.html")
+    assert names(s3, bucket) == sorted(
+        ["sales.parquet", "s.zarr", "m.elm", "progress", "out.zarr", "report.html"]
+    )
+    assert not os.listdir()  # noqa: PTH208
+
+
+def test_the_other_commands_and_the_library(model, data, s3, bucket, cli):
+    cli("train", data, "--layer-from", model, "-o", f"{bucket}/second.elm")
+    cli("merge", model, f"{bucket}/second.elm", "-o", f"{bucket}/both.elm")
+    cli("train", data, "--update", model, "-o", model)
+    cli("export", model, "-o", f"{bucket}/model.onnx")
+    assert "12,000 rows" in cli("info", f"{bucket}/both.elm").stdout
+    load(model).save(f"{bucket}/copy.elm")
+    for name, read in {"out.csv": pd.read_csv, "out.parquet": pd.read_parquet}.items():
+        cli("predict", f"{bucket}/copy.elm", data, "-o", f"{bucket}/{name}")
+        written = read(io.BytesIO(s3.cat(f"{bucket}/{name}")))
+        np.testing.assert_allclose(written.prediction, load(model).predict(TABLE))
+
+
+def test_a_checkpoint_keeps_a_parsed_csv_and_the_updates(server, s3, bucket, cli):
+    s3.pipe(data := f"{bucket}/sales.csv", TABLE.to_csv(index=False).encode())
+    train = "train", data, *MODEL, "-o", "m.elm", "--checkpoint", f"{bucket}/progress"
+    assert ["Parsing" in cli(*train).stderr for _ in range(2)] == [True, False]
+    cli(*train, "--seed", 1, fails="other data or settings")
+    with dask.config.set({"daskelm.checkpoint": f"{bucket}/other"}):
+        ELMRegressor(5).fit(*regression()).partial_fit(*regression(seed=1))
+    assert any(name.startswith("update-") for name in names(s3, f"{bucket}/other"))
+
+
+@pytest.mark.parametrize("name", ["out.zarr", "out.parquet", "out.csv", "out/"])
+def test_a_late_failure_keeps_the_earlier_output(name, model, data, s3, bucket, cli):
+    cli("predict", model, data, "-o", f"{bucket}/{name}")
+    bad = TABLE.assign(area=np.where(TABLE.index < 5990, TABLE.area, np.inf))
+    s3.pipe(f"{bucket}/bad.parquet", bad.to_parquet(row_group_size=1000))
+    before = s3.cat(s3.find(bucket))
+    cli("predict", model, f"{bucket}/bad.parquet", "-o", f"{bucket}/{name}", fails="infinity")
+    assert s3.cat(s3.find(bucket)) == before
+    assert not s3.list_multipart_uploads(bucket.removeprefix("s3://"))
+
+
+@pytest.mark.parametrize("name", ["out.zarr", "out/"])
+def test_a_folder_that_was_cut_short_is_marked_and_replaced(
+    name, model, data, server, s3, bucket, cli
+):
+    predict, output = ("predict", model, data, "--keep", "price", "-o"), f"{bucket}/{name}"
+    cli(*predict, output)
+    server.before = lambda method, path: (
+        method == "PUT" and f"/{name}" in path and path.endswith(("prediction/c/0", "-1.parquet"))
+    )
+    cli(*predict, output, fails="Cannot write")
+    server.before = None
+    cli("convert", output, "-o", "copy.zarr", fails="not written to the end")
+    with pytest.raises((FileNotFoundError, ValueError, OSError)):
+        zarr.open_group(output, mode="r") if "zarr" in name else pd.read_parquet(output)
+    cli(*predict, output)
+    assert "DASKELM-INCOMPLETE" not in names(s3, output)
+
+
+def test_a_killed_commands_draft_is_cleared_by_the_next(model, data, s3, bucket, cli):
+    code = (
+        "import os, sys; from daskelm._locations import locate;"
+        "from daskelm._staging import staged_folder as s\n"
+        "with s(locate(sys.argv[1])) as draft: (draft / 'half').write_text('.'); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", code, f"{bucket}/out.zarr"], check=True)
+    assert len(names(s3, bucket)) == 3 and not s3.exists(f"{bucket}/out.zarr")
+    cli("predict", model, data, "-o", f"{bucket}/out.zarr")
+    assert names(s3, bucket) == ["model.elm", "out.zarr", "sales.parquet"]
+
+
+def test_mistakes_change_nothing(model, data, s3, bucket, cli):
+    s3.pipe(f"{bucket}/theirs.zarr/notes.txt", b"precious")
+    cli("convert", data, "-o", store := f"{bucket}/store.zarr")
+    before = s3.cat(s3.find(bucket))
+    for arguments, message in {
+        ("predict", model, data, "-o", data): "overwrite the input",
+        ("predict", model, data, "-o", data.replace("s3:", "s3a:")): "overwrite the input",
+        ("predict", model, f"simplecache::{data}", "-o", data): "overwrite the input",
+        ("predict", model, data, "-o", f"{bucket}/"): "overwrite the input",
+        ("predict", model, store, "-o", f"{store}/inner.csv"): "overwrite the input",
+        ("predict", model, data, "-o", store): "did not write",
+        ("convert", data, "-o", f"{bucket}/theirs.zarr"): "did not write",
+        ("convert", data, "-o", f"{bucket}-typo/x.zarr"): "does not exist",
+        ("report", model, "-o", model): "overwrite the input",
+        ("merge", model, model, "-o", "m"): "named twice",
+        ("info", f"{bucket}/absent.elm"): "does not exist",
+        ("info", data): "not a daskelm model",
+        (
+            "train",
+            data,
+            *MODEL,
+            "-o",
+            "m",
+            "--checkpoint",
+            f"{bucket}/theirs.zarr",
+        ): "neither empty",
+        ("train", data, *MODEL, "-o", "m", "--checkpoint", f"{bucket}-typo/c"): "Cannot write",
+    }.items():
+        cli(*arguments, fails=message)
+    assert s3.cat(s3.find(bucket)) == before
+    assert not s3.exists(f"{bucket}-typo")
+
+
+def test_a_refusing_store_is_not_called_damage(model, server, cli):
+    server.before = lambda method, path: True
+    cli("info", model, fails="Cannot read")
+
+
+def test_the_missing_extra_is_named(monkeypatch, server, cli):
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    cli("info", "s3://bucket/model.elm", fails="daskelm[s3]")
+    cli("train", "s3://bucket/data.csv", "-o", "m", fails="daskelm[s3]")
