@@ -2,9 +2,12 @@
 
 import io
 import os
+import re
+import zipfile
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,9 +17,11 @@ from fsspec.compression import compr
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
-from daskelm._locations import Location, StorageError, reaching
+from daskelm._errors import UserError
+from daskelm._locations import Location, StorageError, reaching, without_query
 from daskelm._rows.stamps import changed, out_of_sight, stamp
 
+_READ_AHEAD = 2**23  # hides a request's latency, and is no great loss if only a header is wanted
 _SAMPLE_BYTES = 2**16  # at either end: holds a header, or a Parquet footer with its statistics
 
 
@@ -26,12 +31,16 @@ NOT_DAMAGE = StorageError, FileNotFoundError, MemoryError
 
 @dataclass(frozen=True)
 class File:
-    """``partitions`` are the columns that its folders name, as in ``year=2024``."""
+    """``partitions`` are the columns that its folders name, as in ``year=2024``.
+
+    ``fetched`` holds parts of the content by their offsets. If there are any, only they are read.
+    """
 
     system: AbstractFileSystem
     path: str
     stamp: str
     partitions: Mapping[str, str | None] = field(default_factory=dict, hash=False)
+    fetched: Mapping[int, bytes] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def at(cls, system: AbstractFileSystem, path: str) -> "File":
@@ -58,12 +67,30 @@ class File:
             raise
         self._verify()
 
+    def fetch(self, ranges: Sequence[range]) -> "File":
+        """Download these bytes and no others, all at once."""
+        starts, stops = [own.start for own in ranges], [own.stop for own in ranges]
+        with self.unchanged(), reaching(self.path):
+            parts = self.system.cat_ranges([self.path] * len(ranges), starts, stops)
+            for failure in (part for part in parts if isinstance(part, Exception)):
+                raise failure
+            if any(len(part) > len(own) for part, own in zip(parts, ranges, strict=True)):
+                raise OSError("its server cannot send a part of a file. Download it.")
+        return replace(self, fetched=dict(zip(starts, parts, strict=True)))
+
     @contextmanager
-    def open(self) -> Iterator["Reader"]:
-        """A failure of the store leaves as an `OSError`, whatever a decoder made of it."""
+    def open(self, in_order: bool = False) -> Iterator["Reader"]:
+        """A failure of the store leaves as an `OSError`, whatever a decoder made of it.
+
+        A remote file is read ahead only if it is to be read ``in_order``.
+        """
+        if self.fetched is not None:
+            yield Reader(_Fetched(self.fetched))
+            return
+        options = {"block_size": _READ_AHEAD} if in_order else {"cache_type": "none"}
         with self.unchanged():
             with reaching(self.path):
-                raw = self.system.open(self.path, "rb")
+                raw = self.system.open(self.path, "rb", **({} if self.is_local else options))
             with raw:
                 reader = Reader(raw)
                 try:
@@ -75,8 +102,12 @@ class File:
 
     @contextmanager
     def open_decompressed(self) -> Iterator[IO[bytes]]:
-        with self.open() as reader:
-            yield compr[infer_compression(self.path)](reader, mode="rb")
+        compression = infer_compression(without_query(self.path))
+        with self.open(in_order=True) as reader:
+            if compression == "zip":  # fsspec would take the first member, whatever the rest are
+                yield _only_member(reader, without_query(self.path))
+            else:
+                yield compr[compression](reader, mode="rb")
 
     def _verify(self) -> None:
         self.system.invalidate_cache(self.path)
@@ -118,9 +149,52 @@ class Reader(io.BufferedIOBase):
         return True
 
 
+class _Fetched:
+    """Parts of a file, each of which ends as the file would."""
+
+    def __init__(self, parts: Mapping[int, bytes]) -> None:
+        self._parts, self._starts, self._position = parts, sorted(parts), 0
+
+    def read(self, size: int) -> bytes:
+        start = self._starts[max(bisect_right(self._starts, self._position) - 1, 0)]
+        offset = self._position - start
+        content = self._parts[start][offset : offset + size] if offset >= 0 else b""
+        self._position += len(content)
+        return content
+
+    def seek(self, offset: int, whence: int) -> int:
+        end = self._starts[-1] + len(self._parts[self._starts[-1]])
+        self._position = offset + (0, self._position, end)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+
+def _only_member(reader: Reader, path: str) -> IO[bytes]:
+    """The one table in a zip archive, beside any notes and what macOS adds."""
+    try:
+        archive = zipfile.ZipFile(reader)
+        names = [name for name in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX/)", name)]
+        for suffix in r"\.(csv|tsv|tab)$", r"\.txt$":
+            if tables := [name for name in names if re.search(suffix, name.lower())]:
+                break
+        if len(tables) == 1:
+            return archive.open(tables[0])
+    except (zipfile.BadZipFile, RuntimeError) as error:  # the second is for a password
+        raise UserError(f"{path} cannot be read as a zip archive: {error}") from error
+    advice = f" To read several, pass 'zip://**/*.csv::{path}'." * bool(tables)
+    raise UserError(f"{path} holds {len(tables)} CSV files, where one is expected.{advice}")
+
+
 def identity(files: Sequence[File]) -> str:
     """A text that changes when the files do."""
-    return tokenize([(f.path, f.stamp, dict(f.partitions), _sample(f)) for f in files])
+    return tokenize([(_lasting_path(f), f.stamp, dict(f.partitions), _sample(f)) for f in files])
+
+
+def _lasting_path(file: File) -> str:
+    """A signature is made anew for each run. Without a version, though, a query may be the name."""
+    return file.path if file.stamp.endswith(" None") else without_query(file.path)
 
 
 def _sample(file: File) -> str:

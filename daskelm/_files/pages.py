@@ -35,11 +35,17 @@ class Cut:
     n_rows: int
 
 
-def cut_before(file: File, chunk: pq.ColumnChunkMetaData, row: int) -> Cut:
-    """The pages before the one that holds ``row``. The column must have one value a row."""
+def byte_range(chunk: pq.ColumnChunkMetaData) -> range:
     # Some writers give an absent dictionary the offset 0.
     start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)))
-    offsets, first_rows = _data_pages(file, start, chunk.num_values)
+    return range(start, start + chunk.total_compressed_size)
+
+
+def cut_before(file: File, chunk: pq.ColumnChunkMetaData, row: int) -> Cut:
+    """The pages before the one that holds ``row``. The column must have one value a row."""
+    # The cache would keep fetched bytes alive, and has nothing to save on them.
+    find = _data_pages if file.fetched is None else _data_pages.__wrapped__
+    offsets, first_rows = find(file, byte_range(chunk).start, chunk.num_values)
     page = np.searchsorted(first_rows, row, "right") - 1
     return Cut(int(offsets[0]), int(offsets[page]), int(offsets[-1]), int(first_rows[page]))
 

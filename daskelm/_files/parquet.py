@@ -1,10 +1,11 @@
 """Parquet files as a table."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,26 @@ import pyarrow.parquet as pq
 from daskelm._columns.names import find
 from daskelm._errors import UserError
 from daskelm._files.file import NOT_DAMAGE, File, identity
-from daskelm._files.pages import Spliced, cut_before
+from daskelm._files.pages import Spliced, byte_range, cut_before
 from daskelm._files.schema import Role, Stored, join_names, settle
-from daskelm._files.tables import Table
+from daskelm._files.tables import Download, Table
 
 _UNNAMED_INDEX = ("__index_level_", "__null_dask_")
+# Of a remote row group's columns, to fetch in one go. A larger one is read page by page.
+_MOST_FETCHED = 2**28
 _BUFFER_BYTES = 2**20  # about a page; without a buffer Arrow loads a column's whole row group
+
+
+@lru_cache(maxsize=8)  # files that a process is working through
+def _metadata(file: File) -> pq.FileMetaData:
+    """From the footer's own bytes. Arrow would read 64 KiB, for every block."""
+    with file.open() as reader:
+        size = reader.seek(0, os.SEEK_END)
+        reader.seek(max(size - 8, 0))
+        length = int.from_bytes((tail := reader.read(8))[:4], "little")
+        reader.seek(max(size - 8 - length, 0))
+        footer = reader.read(length) if tail.endswith(b"PAR1") else b""
+    return pq.read_metadata(pa.BufferReader(footer + tail))
 
 
 @contextmanager
@@ -29,6 +44,7 @@ def _opened(file: File) -> Iterator[tuple[pq.ParquetFile, Spliced]]:
         try:
             parquet = pq.ParquetFile(
                 view,
+                metadata=None if file.is_local else _metadata(replace(file, fetched=None)),
                 buffer_size=_BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
@@ -102,6 +118,24 @@ class _RowGroup:
             if not left:
                 return pa.chunked_array(parts)
         raise pa.ArrowInvalid("It has fewer rows than its footer says.")
+
+
+def _download(piece: Any, columns: Sequence[str]) -> Download:
+    """What all parts of a remote row group need."""
+    names = [piece.layout.spelling[name] for name in columns]
+    key = piece.layout.file.path, piece.group
+    return Download(key, partial(_fetch, piece.layout.file, piece.group, names), _served_from)
+
+
+def _fetch(file: File, group: int, names: Sequence[str]) -> File:
+    notes, inner = _metadata(file).row_group(group), tuple(f"{name}." for name in names)
+    chunks = map(notes.column, range(notes.num_columns))
+    ranges = [byte_range(c) for c in chunks if f"{c.path_in_schema}.".startswith(inner)]
+    return file.fetch(ranges) if 0 < sum(map(len, ranges)) <= _MOST_FETCHED else file
+
+
+def _served_from(file: File, piece: _RowGroup) -> _RowGroup:
+    return replace(piece, layout=replace(piece.layout, file=file))
 
 
 def _flat_columns(parquet: pq.ParquetFile) -> dict[str, int]:
@@ -190,6 +224,7 @@ def open_parquet(name: str, files: Sequence[File]) -> Table:
         [pieces],
         partial(identity, files),
         settle=partial(_settle, footers),
+        download=None if files[0].is_local else _download,
         index=frozenset(index),
         untyped=frozenset(constants),
     )

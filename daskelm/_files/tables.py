@@ -1,14 +1,15 @@
 """Data with named columns, and how it is cut into blocks."""
 
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import Field, dataclass, field, replace
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from dask.base import tokenize
-from dask.task_spec import Task
+from dask.task_spec import List, Task, TaskRef
 
 from daskelm._arrays import spans
 from daskelm._columns.names import find
@@ -40,6 +41,14 @@ class Piece(Protocol):
     def read(self, columns: Sequence[str]) -> pa.Table: ...
 
 
+class Download(NamedTuple):
+    """Bytes that the parts of a piece share, so that a pass fetches them once."""
+
+    key: tuple[str, int]
+    fetch: Callable[[], Any]
+    attach: Callable[[Any, Any], Piece]  # what was fetched, to a part
+
+
 @dataclass(frozen=True)
 class Table:
     """Named columns. ``blocks`` has the pieces in order; `rows` groups them anew for its job."""
@@ -51,6 +60,7 @@ class Table:
     defaults: Selection = field(default_factory=Selection)
     # Where pieces may differ, gives the one type to read each column as.
     settle: Callable[[Sequence[tuple[str, Role]]], Sequence[pa.DataType]] | None = None
+    download: Callable[[Piece, Sequence[str]], Download] | None = None  # of remote columns
     index: frozenset[str] = frozenset()  # columns that are inputs only if they are named
     untyped: frozenset[str] = frozenset()  # columns whose text is cells, as in CSV
     as_typed: Mapping[str, str] = field(default_factory=dict)  # where to find a column to keep
@@ -89,8 +99,13 @@ class Table:
         chosen = self.resolve(selection)
         wanted = self._wanted(chosen.uses)
         blocks = self._blocks(8 * len(wanted), output_bytes)
+        graph: dict = {}
+        name = f"elm-download-{uuid.uuid4().hex}"
+        ready = [self._downloaded(pieces, wanted, name, graph) for pieces in blocks]
         return Rows(
-            parts=[Task(None, _read_block, pieces, wanted, chosen) for pieces in blocks],
+            parts=[Task(None, _read_block, pieces, wanted, chosen) for pieces in ready],
+            graph=graph,
+            tied=frozenset(i for i, own in enumerate(blocks) if graph and own[0].start),
             sizes=[sum(piece.n_rows for piece in pieces) for pieces in blocks],
             n_columns=len(chosen.features),
             names=chosen.features,
@@ -108,6 +123,20 @@ class Table:
                 truths = is_in(pc.utf8_lower(column.drop_null()), ("true", "false"))
                 column = column.cast(pa.bool_()) if truths.all() else column
             yield to_frame([name], [column])[name]
+
+    def _downloaded(
+        self, pieces: Sequence[Piece], wanted: "_Wanted", name: str, graph: dict
+    ) -> Any:
+        """The pieces, or a task that gives them with their bytes. Fetching joins ``graph``."""
+        if self.download is None:
+            return pieces
+        tasks = []
+        for piece in pieces:
+            shared, fetch, attach = self.download(piece, wanted.names)
+            key = (name, *shared)
+            graph[key] = Task(key, fetch)
+            tasks.append(Task(None, attach, TaskRef(key), piece))
+        return List(*tasks)
 
     def _wanted(self, uses: Sequence[tuple[str, Role]]) -> "_Wanted":
         uses = [(self.as_typed.get(n, n) if role == "kept" else n, role) for n, role in uses]

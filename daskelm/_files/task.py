@@ -112,6 +112,8 @@ def infer_task(pieces: Iterable[Any], name: str, asked: str | None) -> Task:
         if column.dtype.kind in "Mm":
             raise UserError(f"The target {name!r} holds times. Turn them into numbers first.")
         seen.add(_scalars(column, name))
+        if seen.fractions and column.dtype.kind == "f" and not asked:
+            break  # a column has one type, so no word can follow
         many = len(seen.whole) > (_MOST_COUNTED - 1 if asked or seen.declared else _MANY)
         if seen.n_rows > _ENOUGH_ROWS and (seen.n_words or seen.fractions or many):
             break

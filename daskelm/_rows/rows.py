@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from dask.base import tokenize
 from dask.delayed import Delayed
+from dask.optimization import cull
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from daskelm._arrays import Matrix, stack_rows
@@ -48,6 +49,7 @@ class Rows:
     target_names: tuple[str, ...] = ()
     text_names: bool = True  # whether the names were text, and not spelled out by us
     saving: Saving = "waves"
+    tied: frozenset[int] = frozenset()  # blocks that share a costly read with the one before
     graph: dict = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
 
@@ -105,6 +107,7 @@ class Rows:
             parts=[*first.parts, *second.parts],
             sizes=[*(first.sizes or ()), *(second.sizes or ())],
             opaque=first.opaque or second.opaque,
+            tied=first.tied | {len(first.parts) + index for index in second.tied},
             graph=first.graph | second.graph,
             steps=(Branch(len(first.parts), first.steps, second.steps),),
         )
@@ -118,7 +121,9 @@ class Rows:
         """Evenly spaced blocks, for a look at the data that costs no whole pass."""
         kept = np.unique(np.linspace(0, len(self.parts) - 1, most).round().astype(int))
         sizes = self.sizes and [self.sizes[index] for index in kept]
-        return replace(self, parts=[self.parts[index] for index in kept], sizes=sizes)
+        return replace(
+            self, parts=[self.parts[index] for index in kept], sizes=sizes, tied=frozenset()
+        )
 
     def counted(self) -> "Rows":
         """The same rows with known sizes, at the price of a pass if they were unknown."""
@@ -143,7 +148,7 @@ class Rows:
         with progress.watching(name, label, n_parts, done) as watched:
             job = replace(self._job(kernel, shared, name if watched else None), witness=self.opaque)
             while done < n_parts:
-                wave = range(done, min(done + journal.wave(), n_parts))
+                wave = self._wave(done, journal.wave())
                 added = self._sum(label, job, wave)
                 journal.compare(id(self.parts), added.checksums)
                 result, done = total(result, added.value), wave.stop
@@ -169,9 +174,9 @@ class Rows:
         n_parts, name = len(self.parts), f"elm-{label}-{uuid.uuid4().hex}"
         with progress.watching(name, label, n_parts, 0) as watched:
             job = replace(job, report_as=name if watched else None)
-            size = min(2 * n_threads(), 256)
-            for start in range(0, n_parts, size):
-                graph, keys = self._leaves(label, job, range(start, min(start + size, n_parts)))
+            size, wave = min(2 * n_threads(), 256), range(0)
+            while wave := self._wave(wave.stop, size):
+                graph, keys = self._leaves(label, job, wave)
                 root = f"elm-gather-{uuid.uuid4().hex}"
                 graph[root] = Task(root, list, List(*map(TaskRef, keys)))
                 results = _compute(root, graph, len(keys))
@@ -190,6 +195,13 @@ class Rows:
         graph, keys = self._leaves(label, job, range(len(self.parts)), visit, rest)
         sizes = (np.nan,) * len(keys) if self.sizes is None else tuple(self.sizes)
         return dask.array.Array(graph, keys[0][0], (sizes, *zip(like.shape[1:])), meta=like)
+
+    def _wave(self, start: int, size: int) -> range:
+        """The next blocks to compute together."""
+        stop = min(start + size, len(self.parts))
+        while stop in self.tied:
+            stop += 1
+        return range(start, stop)
 
     def _job(self, kernel: Callable[..., Any], shared: tuple, name: str | None) -> Job:
         return Job(self.steps, (kernel, shared), setting("batch-bytes"), name, __version__)
@@ -213,7 +225,9 @@ class Rows:
         # shared nodes would switch off the queuing that bounds memory, and scattered data would
         # die with its worker.
         shared = f"elm-parameters-{token}"
-        graph: dict = {**self.graph, shared: DataNode(shared, job)}
+        # Only what these blocks need, or each of many waves would go through the whole graph.
+        needed = [key for index in indices for key in self.parts[index].dependencies]
+        graph: dict = {**cull(self.graph, needed)[0], shared: DataNode(shared, job)}
         keys = [(f"elm-{label}-{token}", index, *rest) for index in indices]
         for key, index in zip(keys, indices, strict=True):
             arguments = TaskRef(shared), self.parts[index], index, self._starts[index]

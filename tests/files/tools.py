@@ -14,7 +14,7 @@ def read(*locations, known=None, **roles):
     """All rows as one block."""
     spec = DataSpec(locations, **roles)
     with spec.open(known, target=False if spec.keep else None) as (dataset, selection):
-        blocks = [part() for part in dataset.rows(selection).parts]
+        blocks = list(dataset.rows(selection).stream("read", lambda block: block))
     X = pd.concat([block.X for block in blocks], ignore_index=True)
     return Block(X, pa.concat_tables(block.y for block in blocks) if spec.keep else None)
 
