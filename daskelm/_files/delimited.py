@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import islice
 from typing import IO, Any
+from zipfile import BadZipFile
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -203,5 +204,5 @@ def _opened(file: File, dialect: Dialect) -> Iterator[IO[bytes]]:
             if "straddl" in str(error) or "field limit" in str(error):
                 raise UserError(f"{file.path} has a row of more than 8 MiB.") from error
             raise UserError(f"{file.path} cannot be read as CSV: {error}") from error
-        except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+        except (EOFError, OSError, lzma.LZMAError, zlib.error, BadZipFile) as error:
             raise UserError(f"{file.path} is truncated or damaged: {error}") from error

@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from daskelm._errors import UserError
 from daskelm._files.file import File
-from daskelm._locations import reaching, url_options
+from daskelm._locations import reaching, url_options, without_query
 from daskelm._uploads import INCOMPLETE
 
 _FORMATS = {
@@ -62,7 +62,7 @@ class Listing:
         ]
 
     def _partitions(self, path: str) -> dict[str, str | None]:
-        folders = path.removeprefix(self.root).split("/")[:-1]
+        folders = without_query(path).removeprefix(self.root).split("/")[:-1]
         pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder[1:])
         return {
             key.strip(): None if value == "__HIVE_DEFAULT_PARTITION__" else value.strip() or None
@@ -74,8 +74,8 @@ def _locate(location: str) -> Listing:
     with reaching(location):
         system, path = fsspec.core.url_to_fs(location, **url_options(location))
         system.invalidate_cache()
-        if is_file := system.isfile(path):
-            paths, root = [path], posixpath.dirname(path)
+        if is_file := without_query(path) != path or system.isfile(path):
+            paths, root = [path], posixpath.dirname(without_query(path))
         elif any(system.isfile(f"{path}/{name}") for name in _ZARR_METADATA):
             return Listing(system, [path], "zarr", path)
         else:
@@ -88,6 +88,8 @@ def _locate(location: str) -> Listing:
     shown = [p for p in paths if not _HIDDEN.search(p.removeprefix(root))]
     shown = paths if _HIDDEN.search(path.removeprefix(root)) else shown
     formats = {p: kind for p in shown if (kind := _format(system, p))}
+    # Beside other data, an archive is more likely a copy of it than more of it.
+    formats = formats or {p: "csv" for p in shown if without_query(p).lower().endswith(".zip")}
     if not is_file:
         _refuse_table_formats(system, list(formats))
     kinds = set(formats.values())
@@ -100,7 +102,11 @@ def _locate(location: str) -> Listing:
             f"{location} is no zarr group, nor .parquet, .csv, .tsv, .svmlight or .npy data."
         )
     (kind,) = kinds
-    unfinished = [p for p in paths if re.search(_FORMATS[kind], p) and "/." not in p[len(root) :]]
+    unfinished = [
+        p
+        for p in paths
+        if re.search(_FORMATS[kind], without_query(p)) and "/." not in p[len(root) :]
+    ]
     if skipped := sorted({*shown, *unfinished} - formats.keys()):
         warnings.warn(
             f"Left out of {location}, as hidden or of another format: {_some(skipped, root)}.",
@@ -136,9 +142,9 @@ def _walk(system: AbstractFileSystem, folder: str, above: tuple[Path, ...] = ())
 
 def _format(system: AbstractFileSystem, path: str) -> str | None:
     for name, suffix in _FORMATS.items():
-        if re.search(suffix, path.lower()):
+        if re.search(suffix, without_query(path).lower()):
             return name
-    if "." in posixpath.basename(path):
+    if "." in posixpath.basename(without_query(path)):
         return None
     with reaching(path):  # Hive and Athena give their Parquet files no suffix
         return "parquet" if system.size(path) and system.cat_file(path, 0, 4) == b"PAR1" else None
@@ -147,7 +153,10 @@ def _format(system: AbstractFileSystem, path: str) -> str | None:
 def _refuse_table_formats(system: AbstractFileSystem, paths: Sequence[str]) -> None:
     """Such a folder keeps the files of deleted rows, and only its log says which those are."""
     folders = {
-        path[: slash.start()] for path in paths for slash in re.finditer(r"(?<=[^/:])/", path)
+        path[: slash.start()]
+        for path in paths
+        if without_query(path) == path
+        for slash in re.finditer(r"(?<=[^/:])/", path)
     }
     for folder in sorted(f for f in folders if "=" not in posixpath.basename(f)):
         if system.isdir(f"{folder}/_delta_log"):

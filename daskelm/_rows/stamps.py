@@ -9,6 +9,7 @@ from daskelm._errors import UserError
 _VERSIONS = (
     "ETag",
     "etag",
+    "CRC",
     "mtime",
     "LastModified",
     "Last-Modified",
