@@ -13,8 +13,10 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from daskelm._columns import targets
+from daskelm._columns.columns import Columns
 from daskelm._errors import UnavailableError, UserError
 from daskelm._estimators.common import note_inputs
+from daskelm._estimators.grids import on_grid, rows_of
 from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._extras import require
 from daskelm._format.checkpoint import checkpointed
@@ -28,6 +30,8 @@ from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
 from daskelm._rows.rows import Rows
+
+_RESULTS = {"labels": "prediction", "scores": "score", "probabilities": "probability"}
 
 
 class ELM(BaseEstimator):
@@ -79,7 +83,9 @@ class ELM(BaseEstimator):
         Parameters
         ----------
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
-            In memory, or a Dask collection or zarr array with any chunks.
+            In memory, or a Dask collection or zarr array with any chunks. An xarray Dataset has a
+            column per data variable and a row per point; the other arguments are then DataArrays,
+            and points without a target are left out.
         y : array of shape (n_samples,), or (n_samples, n_outputs) for regression
             The targets, paired with the rows by position.
         sample_weight : array of shape (n_samples,), default=None
@@ -96,7 +102,9 @@ class ELM(BaseEstimator):
         self : object
             The fitted model.
         """
-        rows = self._rows(X, y, sample_weight, groups=groups, time=time)
+        rows = self._rows(
+            X, y, sample_weight, columns=self._frozen_columns(), groups=groups, time=time
+        )
         if eval_set is not None:
             if isinstance(eval_set, list) and len(eval_set) == 1:  # as boosting libraries take it
                 (eval_set,) = eval_set
@@ -116,7 +124,8 @@ class ELM(BaseEstimator):
         Returns
         -------
         predictions : array of shape (n_samples,) or (n_samples, n_outputs)
-            A Dask array, not yet computed, if ``X`` is lazy.
+            A Dask array, not yet computed, if ``X`` is lazy. For a Dataset, a DataArray on its
+            grid.
         """
         return self._predict(X, "labels")
 
@@ -138,7 +147,7 @@ class ELM(BaseEstimator):
             For several outputs, the mean of their R².
         """
         check_is_fitted(self)
-        rows = self._rows(X, y, sample_weight)
+        rows = self._rows(X, y, sample_weight, columns=self._columns())
         rows = self._model.features.columns.check(rows, type(self).__name__)
         return accuracy_or_r2(self._model, rows)
 
@@ -157,8 +166,10 @@ class ELM(BaseEstimator):
         leverage : array of shape (n_samples,)
             A Dask array if the input is lazy.
         """
-        rows = self._read(Rows.of(X, None, sample_weight)).apply(targets.check_weights)
-        return rows.map("leverage", inference.leverage, *self._hat(), like=np.empty(0))
+        rows = self._read(rows_of(X, None, sample_weight, columns=self._columns()))
+        rows = rows.apply(targets.check_weights)
+        values = rows.map("leverage", inference.leverage, *self._hat(), like=np.empty(0))
+        return on_grid(rows, values, "leverage")
 
     def loo_predict(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """Predict each training row as a ridge model fitted without that row would.
@@ -177,7 +188,10 @@ class ELM(BaseEstimator):
         predictions : array
             Like those of `predict`.
         """
-        rows = self._read(self._rows(X, y, sample_weight)).apply(targets.check_weights)
+        rows = self._read(self._rows(X, y, sample_weight, columns=self._columns()))
+        if rows.grid:
+            raise UserError("loo_predict takes no Dataset. Pass its to_dataframe().dropna().")
+        rows = rows.apply(targets.check_weights)
         model = self._model
         if model.classes:
             rows = rows.apply(targets.labels).apply(targets.class_codes, model.classes)
@@ -295,7 +309,7 @@ class ELM(BaseEstimator):
             raise UserError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        return Rows.of(X, y, sample_weight, **extra)
+        return rows_of(X, y, sample_weight, **extra)
 
     def _fit(self, rows: Rows, settings: Settings) -> Self:
         layer, is_frozen = self._layer()
@@ -305,10 +319,13 @@ class ELM(BaseEstimator):
         with checkpointed(rows, settings, frozen) as seed:
             return self._adopt(fit(rows, settings, seed, frozen), layer)
 
-    def _partial_fit(self, rows: Rows, settings: Settings) -> Self:
+    def _partial_fit(self, X: Any, y: Any, sample_weight: Any, settings: Settings) -> Self:
         check_mergeable(settings)
         if not hasattr(self, "_fitted"):
-            return self._fit(rows, settings)
+            return self._fit(
+                self._rows(X, y, sample_weight, columns=self._frozen_columns()), settings
+            )
+        rows = self._rows(X, y, sample_weight, columns=self._columns())
         self._model.features.columns.check(rows, type(self).__name__)
         with checkpointed(rows, settings, self._model) as seed:
             return self._adopt(update(self._model, rows, settings, seed), self.hidden_)
@@ -327,6 +344,7 @@ class ELM(BaseEstimator):
         self.criterion_, self.solver_ = choice.criterion, readout.solver
         self.n_neurons_, self.feature_importances_ = model.n_neurons, model.relevance
         self.n_iter_, self.n_passes_ = readout.n_iter, model.n_passes
+        self.n_samples_seen_ = model.n_rows
         self.n_tilings_ = len(model.tiles.tilings) if model.tiles else 0
         self.validation_ = deepcopy(model.validation)
         if model.classes is not None:
@@ -342,9 +360,23 @@ class ELM(BaseEstimator):
         check_is_fitted(self)
         output = inference.Output.of(self._model, kind)
         shared = self._model.predictor, output
-        return self._read(Rows.of(X)).map(
-            "predict", inference.predict, *shared, like=self._empty_result(output)
-        )
+        rows = self._read(rows_of(X, columns=self._columns()))
+        values = rows.map("predict", inference.predict, *shared, like=self._empty_result(output))
+        return on_grid(rows, values, _RESULTS[kind], self._output_axis())
+
+    def _frozen_columns(self) -> Columns | None:
+        layer, frozen = self._layer()
+        return layer._features.columns if frozen else None
+
+    def _columns(self) -> Columns:
+        check_is_fitted(self)
+        return self._fitted.features.columns
+
+    def _output_axis(self) -> tuple[str, Any]:
+        model = self._fitted
+        if model.classes:
+            return "class", model.classes.labels
+        return "target", list(model.target_names or range(model.n_outputs))
 
     def _hat(self) -> tuple[Any, ...]:
         return self._model.features.layer, self._model.spectrum, self.alpha_

@@ -92,6 +92,8 @@ class ELMClassifier(ClassifierMixin, ELM):
         The iterations for the final penalty, and how often the whole fit read the rows.
     feature_importances_ : ndarray of shape (n_features_in_,)
         Per input column, the sum over neurons of ``|output weight * input weight|``, as shares.
+    n_samples_seen_ : int
+        The rows that were fitted: not those without weight, nor a grid's points without a target.
     n_features_in_ : int
         The number of input columns.
     feature_names_in_ : ndarray of shape (n_features_in_,)
@@ -199,7 +201,7 @@ class ELMClassifier(ClassifierMixin, ELM):
         """
         known = None if classes is None else np.asarray(classes)
         settings = replace(self._settings(), known_classes=known)
-        return self._partial_fit(self._rows(X, y, sample_weight), settings)
+        return self._partial_fit(X, y, sample_weight, settings)
 
     def _rows(self, X: Any, y: Any, sample_weight: Any = None, **extra: Any) -> Rows:
         rows = super()._rows(X, y, sample_weight, **extra)

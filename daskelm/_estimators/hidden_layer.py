@@ -11,11 +11,11 @@ from sklearn.utils.validation import check_is_fitted
 from daskelm._columns.targets import Labelling
 from daskelm._errors import UserError
 from daskelm._estimators.common import note_inputs
+from daskelm._estimators.grids import on_grid, rows_of
 from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
 from daskelm._model import inference
 from daskelm._model.fit import fit_layer
-from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import require_memory
 
 
@@ -108,7 +108,7 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         adaptive = self.weights == "adaptive"
         if adaptive and y is None:
             raise UserError("weights='adaptive' requires y to be passed, but the target y is None.")
-        rows = Rows.of(X, y if adaptive else None)
+        rows = rows_of(X, y if adaptive else None)
         labelling = Labelling() if adaptive and not _is_numeric(y) else None
         needed = 8.0 * options.n_neurons * (min(rows.n_columns, 1024) + 16)
         require_memory(0, needed, f"A layer of {options.n_neurons:,} neurons", "Use fewer.")
@@ -130,16 +130,13 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         """
         check_is_fitted(self)
         features, layer = self._features, self._features.layer
-        rows = features.read(features.columns.check(Rows.of(X), type(self).__name__))
+        rows = rows_of(X, columns=features.columns)
+        rows = features.read(features.columns.check(rows, type(self).__name__))
         sparse = layer.linear and layer.inputs.keeps_sparse and sp.issparse(getattr(X, "_meta", X))
         like = np.empty((0, layer.width), layer.dtype)
-        return rows.map(
-            "transform",
-            inference.transform,
-            layer,
-            sparse,
-            like=sp.csr_array(like) if sparse else like,
-        )
+        like = sp.csr_array(like) if sparse else like
+        H = rows.map("transform", inference.transform, layer, sparse, like=like)
+        return on_grid(rows, H, "H", ("feature", self.get_feature_names_out())) if rows.grid else H
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """Name the columns of H.

@@ -8,8 +8,8 @@ from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
 from daskelm._estimators.base import ELM
+from daskelm._estimators.grids import on_grid, rows_of
 from daskelm._model import inference
-from daskelm._rows.rows import Rows
 
 
 class ELMRegressor(RegressorMixin, ELM):
@@ -90,6 +90,8 @@ class ELMRegressor(RegressorMixin, ELM):
         The iterations for the final penalty, and how often the whole fit read the rows.
     feature_importances_ : ndarray of shape (n_features_in_,)
         Per input column, the sum over neurons of ``|output weight * input weight|``, as shares.
+    n_samples_seen_ : int
+        The rows that were fitted: not those without weight, nor a grid's points without a target.
     n_features_in_ : int
         The number of input columns.
     feature_names_in_ : ndarray of shape (n_features_in_,)
@@ -162,10 +164,12 @@ class ELMRegressor(RegressorMixin, ELM):
         ValueError
             If the model has no held-out residuals, or too few for that coverage.
         """
-        rows, model = self._read(Rows.of(X)), self._model
+        rows, model = self._read(rows_of(X, columns=self._columns())), self._model
         shared = model.predictor, model.loss, inference.Interval.of(model, coverage)
         like = np.empty((0, *model.target_shape, 2))
-        return rows.map("interval", inference.predict_interval, *shared, like=like)
+        bounds = rows.map("interval", inference.predict_interval, *shared, like=like)
+        axes = [self._output_axis()] * len(model.target_shape)
+        return on_grid(rows, bounds, "interval", *axes, ("bound", ["lower", "upper"]))
 
     @available_if(lambda self: self.loss == "squared_error" and not self.tilings)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -188,7 +192,7 @@ class ELMRegressor(RegressorMixin, ELM):
         self : ELMRegressor
             The updated model.
         """
-        return self._partial_fit(self._rows(X, y, sample_weight), self._settings())
+        return self._partial_fit(X, y, sample_weight, self._settings())
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -13,19 +13,25 @@ from daskelm._arrays import Floats
 from daskelm._errors import UserError
 from daskelm._files.casting import as_times
 from daskelm._files.datasets import Arrays, Dataset, Selection, Table
+from daskelm._files.gridded import GridTable, is_grid
 from daskelm._files.zarr_output import STORE_FORMAT
 from daskelm._rows import stores
 
 
-def open_store(path: str) -> Dataset:
-    """Any zarr group; one of ours that has column names is a table."""
+def open_store(path: str, matrix: str | None, target: str | None) -> Dataset:
+    """Any zarr group. A grid is a table, and so is a store of ours that has column names.
+
+    ``matrix`` and ``target`` name the arrays that would be used if it were neither.
+    """
     group = stores.open_group(path)
     arrays = dict(group.arrays())
     about: Any = group.attrs.get(stores.MARK)
     if about is None:
         if any(stores.MARK in array.attrs for array in arrays.values()):
             raise UserError(f"{path} was not written to the end. Convert it again.")
-        return Arrays(path, arrays)
+        return (
+            GridTable.of(path, arrays) if is_grid(arrays, matrix, target) else Arrays(path, arrays)
+        )
     if about["format"] > STORE_FORMAT:
         raise UserError(f"{path} is in store format {about['format']}. Upgrade daskelm to read it.")
     if lost := set(about["arrays"]) - arrays.keys():

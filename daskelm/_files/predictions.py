@@ -1,6 +1,6 @@
 """Writing predictions, with the columns that were kept beside them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from daskelm._errors import UserError
 from daskelm._files.casting import converting, unwrapped
+from daskelm._files.grid_output import write_grid
 from daskelm._files.outputs import PARTS, check_output
 from daskelm._files.table_output import write_file, write_parts
 from daskelm._files.writing import Make
@@ -32,7 +33,7 @@ class PredictionFile:
     as_folder: bool
 
     @property
-    def _is_store(self) -> bool:
+    def is_store(self) -> bool:
         return self.place.suffix.lower() == ".zarr"
 
     @property
@@ -45,7 +46,7 @@ class PredictionFile:
                 f"-o must end in .zarr, .parquet or .csv, which {self.place} does not. For a "
                 "folder of Parquet files, end it in a slash."
             )
-        kind = PARTS if self._is_parts else "predictions" if self._is_store else None
+        kind = PARTS if self._is_parts else "predictions" if self.is_store else None
         check_output(self.place, inputs, kind)
 
     def check_kept(self, names: Sequence[str]) -> None:
@@ -56,7 +57,7 @@ class PredictionFile:
                 raise UserError(
                     f"--keep {name} would clash with a column of the output. Rename it."
                 )
-            if self._is_store and ("/" in name or name.startswith((".", "__", "zarr.json"))):
+            if self.is_store and ("/" in name or name.startswith((".", "__", "zarr.json"))):
                 raise UserError(f"{name!r} cannot name a zarr array. Write .parquet or .csv.")
 
     def write(self, rows: Rows, predict: Make, *shared: Any) -> Any:
@@ -64,15 +65,25 @@ class PredictionFile:
 
         A block's ``y`` holds the columns to keep.
         """
-        if not self._is_store:
+        if not self.is_store:
             write = write_parts if self._is_parts else write_file
             return write(self.place, rows, "predict", self._table, predict, *shared)
-        about = {}
-        if (classes := self.classes) is not None:
-            plain = classes if classes.dtype.kind in "biuf" else classes.astype(str)
-            about["classes"] = plain.tolist()
-        with new_store(self.place, "predictions", about) as store:
+        with new_store(self.place, "predictions", self._about) as store:
             return store.write_rows(rows, "predict", _arrays, predict, *shared)
+
+    def write_grid(self, rows: Rows, kept: Mapping[str, Any], predict: Make, *shared: Any) -> Any:
+        """The same, as a store on the rows' grid. Variables are ``kept`` as they are."""
+        axis = ("class", self._about["classes"]) if self._about else ("target", self.labels)
+        with new_store(self.place, "predictions", self._about) as store:
+            return write_grid(store, rows, kept, axis, predict, *shared)
+
+    @property
+    def _about(self) -> dict[str, Any]:
+        if (classes := self.classes) is None:
+            return {}
+        return {
+            "classes": (classes if classes.dtype.kind in "biuf" else classes.astype(str)).tolist()
+        }
 
     def _table(self, block: Block, predict: Make, *shared: Any) -> tuple[pa.Table, Any]:
         arrays, result = predict(block, *shared)

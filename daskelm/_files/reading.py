@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from daskelm._errors import UserError
 from daskelm._files.datasets import Dataset, Selection, Table
 from daskelm._files.delimited import Dialect
-from daskelm._files.sources import Source
+from daskelm._files.sources import Hints, Source
 from daskelm._files.task import Style, read_targets
 from daskelm._rows.rows import Rows
 
@@ -66,7 +66,10 @@ class DataSpec:
         ``width`` is the number of inputs, for formats that do not say.
         """
         choose = partial(self._select, known=known, target=target)
-        with self.source.open(self.dialect, choose, known.count if known else width) as opened:
+        matrix: str | None = ",".join(self.features) or "X"
+        matrix = None if known and matrix in known.names else matrix
+        hints = Hints(known.count if known else width, matrix, ",".join(self.target) or "y")
+        with self.source.open(self.dialect, choose, hints) as opened:
             yield opened
 
     def _select(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dask.base import tokenize
 from fsspec.implementations.local import LocalFileSystem
@@ -20,6 +21,14 @@ from daskelm._rows.checkpoint_folder import held_folder
 from daskelm._rows.progress import note
 from daskelm._staging import scratch_folder, staged_folder
 from daskelm._uploads import INCOMPLETE
+
+
+class Hints(NamedTuple):
+    """What some formats cannot tell by themselves."""
+
+    n_columns: int | None  # of svmlight
+    matrix: str | None  # the zarr array that may hold all inputs
+    target: str | None
 
 
 @dataclass(frozen=True)
@@ -54,9 +63,9 @@ class Source:
 
     @contextmanager
     def open(
-        self, dialect: Dialect, choose: Callable[[Dataset], Selection], n_columns: int | None
+        self, dialect: Dialect, choose: Callable[[Dataset], Selection], hints: Hints
     ) -> Iterator[tuple[Dataset, Selection]]:
-        """Yield the data and the columns that ``choose`` picks; ``n_columns`` is svmlight's."""
+        """Yield the data and the columns that ``choose`` picks."""
         if self.listing.format == "csv":
             text = TextTable.of(self.name, self.listing.files(), dialect)
             selection = text.select(choose)
@@ -67,21 +76,22 @@ class Source:
                 f"{self.name} is not CSV, so the options for reading text do not apply."
             )
         else:
-            dataset = self._typed(n_columns)
+            dataset = self._typed(hints)
             yield dataset, choose(dataset)
 
-    def _typed(self, n_columns: int | None) -> Dataset:
+    def _typed(self, hints: Hints) -> Dataset:
         kind = self.listing.format
         if kind == "parquet":
             return open_parquet(self.name, self.listing.files())
         if kind == "zarr":
-            return open_store(self.local_paths[0] if self.local_paths else self.name)
+            path = self.local_paths[0] if self.local_paths else self.name
+            return open_store(path, hints.matrix, hints.target)
         if len(self.local_paths) != 1:
             raise UserError(f"{kind} data must be a single local file.")
         (file,) = self.listing.files()
         if kind == "npy":
             return open_npy(self.name, file)
-        return open_svmlight(self.name, file, n_columns)
+        return open_svmlight(self.name, file, hints.n_columns)
 
 
 @contextmanager

@@ -69,6 +69,7 @@ def new_store(place: Location, kind: str, about: dict[str, Any]) -> Iterator[New
             store = FsspecStore.from_url(str(draft), dict(draft.storage_options))
             group = zarr.create_group(store)
         yield NewStore(draft, group)
+        group = zarr.open_group(group.store, mode="r+")  # with what others have added
         arrays = sorted(group.array_keys())
         group.attrs[MARK] = {"format": STORE_FORMAT, "kind": kind, **about, "arrays": arrays}
 

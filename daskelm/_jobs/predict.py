@@ -1,13 +1,14 @@
 """Predicting from files to a file."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from daskelm._columns.drift import Drift
 from daskelm._errors import OptionError
+from daskelm._files.gridded import GridTable
 from daskelm._files.predictions import PredictionFile
 from daskelm._files.reading import DataSpec
 from daskelm._format.model import read_model
@@ -45,13 +46,24 @@ class PredictJob:
         """Returns the number of rows."""
         model, data = self._model, with_exposure(self.data, self._model)
         with data.open(known_columns(model), target=False) as (dataset, selection):
-            self._file.check_kept(selection.keep)
+            file, kept = self._file, None
+            file.check_kept(selection.keep)
+            if isinstance(dataset, GridTable):
+                # In a store, kept variables stay on their own dimensions. In a table, rows come a
+                # block at a time, and must say where they lie.
+                keep = tuple(dict.fromkeys(dataset.dims(selection) + selection.keep))
+                file.check_kept(keep)
+                kept = {name: dataset.dataset[name] for name in selection.keep}
+                selection = replace(selection, keep=() if file.is_store else keep)
             rows = dataset.rows(selection, _SCORE_BYTES * model.n_outputs)
             rows = model.features.read(model.features.columns.check(rows))
             if data.exposure:
                 rows = rows.apply(check_exposure, data.exposure)
-            shared = model, self._outputs, self._interval, bool(data.exposure)
-            drift = self._file.write(rows, _predict, *shared)
+            task = _predict, model, self._outputs, self._interval, bool(data.exposure)
+            if kept is not None and file.is_store:
+                drift = file.write_grid(rows, kept, *task)
+            else:
+                drift = file.write(rows, *task)
         for line in drift.lines(model.features.columns):
             warnings.warn(f"{line}.", stacklevel=2)
         return drift.n_rows

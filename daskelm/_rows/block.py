@@ -69,6 +69,8 @@ class Block:
 
     def place(self, row: int) -> str:
         """Say where a row is, for an error message."""
+        if "position" in self.extra:
+            return f"row {self.positions[row]} (block {self.index})"
         if self.start is None:
             return f"row {row} of block {self.index}"
         return f"row {self.start + row} (block {self.index})"

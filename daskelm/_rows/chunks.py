@@ -27,9 +27,20 @@ def file_shape(array: zarr.Array) -> tuple[int, ...]:
 
 def places(array: zarr.Array, start: int, stop: int) -> Iterator[Place]:
     """The files that hold these rows."""
-    height, *widths = file_shape(array)
-    across = (range(-(-size // width)) for size, width in zip(array.shape[1:], widths, strict=True))
-    return product(range(start // height, -(-min(stop, array.shape[0]) // height)), *across)
+    rows = slice(start, min(stop, array.shape[0]))
+    return places_in(array, [rows, *(slice(0, size) for size in array.shape[1:])])
+
+
+def places_in(array: zarr.Array, region: Sequence[slice]) -> Iterator[Place]:
+    sides = zip(region, file_shape(array), strict=True)
+    return product(*(range(own.start // size, -(-own.stop // size)) for own, size in sides))
+
+
+def dimensions(array: zarr.Array) -> tuple[Any, ...] | None:
+    """Their names, as xarray writes them in either format."""
+    names: Any = getattr(array.metadata, "dimension_names", None)
+    names = names or array.attrs.get("_ARRAY_DIMENSIONS")
+    return tuple(names) if names and all(names) else None
 
 
 def keys(array: zarr.Array, files: Iterable[Place]) -> list[str]:

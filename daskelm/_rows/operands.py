@@ -120,25 +120,45 @@ class Chunked(Operand):
 
 def as_operands(values: dict[str, Any]) -> dict[str, Operand]:
     """Wrap named inputs of any supported kind."""
+    values = {name: _without_labels(value, name) for name, value in values.items()}
     operands = {name: _as_operand(value, name) for name, value in values.items()}
-    arrays = {name: value for name, value in values.items() if _is(value, "dask.array", "Array")}
+    arrays = {name: value for name, value in values.items() if is_a(value, "dask.array", "Array")}
     if arrays:
-        # Optimised as one graph, arrays from one source still read it once.
-        joint = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays.values()))
-        keys = [array.__dask_keys__() for array in arrays.values()]
-        graph = dict(next(iter(arrays.values())).__dask_optimize__(joint, keys))
+        graph = optimised(list(arrays.values()))
         operands |= {name: replace(operands[name], graph=graph) for name in arrays}
     return operands
 
 
+def _without_labels(value: Any, name: str) -> Any:
+    """A `DataArray` as a matrix or a column, which stays lazy if it is."""
+    if is_a(value, "xarray", "Dataset"):
+        raise UserError(f"{name} is a Dataset, which needs X to be one too.")
+    if not is_a(value, "xarray", "DataArray"):
+        return value
+    if name == "X" and value.ndim > 2:
+        raise UserError("X is a DataArray on a grid. Make it a Dataset, with a variable per input.")
+    return value.data if value.chunks is not None or is_loaded(value) else value.chunk("auto").data
+
+
+def is_loaded(variable: Any) -> bool:
+    """Xarray has no public way to tell an array from a file that it has yet to read."""
+    return variable.variable._in_memory  # noqa: SLF001
+
+
+def optimised(arrays: Sequence[Any]) -> dict:
+    """As one graph, Dask arrays from one source still read it once."""
+    joint = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays))
+    return dict(arrays[0].__dask_optimize__(joint, [array.__dask_keys__() for array in arrays]))
+
+
 def _as_operand(value: Any, name: str) -> Operand:
-    if _is(value, "zarr", "Array"):
+    if is_a(value, "zarr", "Array"):
         from daskelm._rows import stores
 
         array = stores.checked(value)
         _check_dimensions(array, name)
         return Stored(array, np.r_[0 : array.shape[0] : array.chunks[0], array.shape[0]])
-    if _is(value, "dask.array", "Array"):
+    if is_a(value, "dask.array", "Array"):
         _check_dimensions(value, name)
         if np.isnan(value.shape[1:]).any():
             raise UserError(f"{name} has an unknown number of columns: call compute_chunk_sizes.")
@@ -169,9 +189,9 @@ def _check_dimensions(value: Any, name: str) -> None:
         raise UserError(f"{name} must be {wanted}, but is {value.ndim}-D. Reshape your data.")
 
 
-def _is(value: Any, module: str, name: str) -> bool:
+def is_a(value: Any, module: str, name: str) -> bool:
     """``isinstance`` without importing a library that the caller does not use."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _length(chunk: Any) -> int:

@@ -19,6 +19,7 @@ from daskelm._errors import UserError
 from daskelm._rows import progress
 from daskelm._rows.alignment import align
 from daskelm._rows.block import Block, total
+from daskelm._rows.grid import Grid
 from daskelm._rows.journal import Saving, current_journal
 from daskelm._rows.operands import as_operands
 from daskelm._rows.runtime import n_threads, setting, shared_cores
@@ -52,6 +53,7 @@ class Rows:
     tied: frozenset[int] = frozenset()  # blocks that share a costly read with the one before
     graph: dict = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
+    grid: Grid | None = None  # whose points the rows are
 
     @classmethod
     def of(cls, X: Any, y: Any = None, sample_weight: Any = None, **extra: Any) -> "Rows":
@@ -266,6 +268,8 @@ def _digest(block: Block) -> tuple[str]:
 
 
 def _number(block: Block, starts: np.ndarray) -> Block:
+    if "position" in block.extra:
+        return block
     return block.with_extra("position", starts[block.index] + np.arange(len(block)))
 
 

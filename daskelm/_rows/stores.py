@@ -7,10 +7,13 @@ cannot see, looks like a whole one full of zeros.
 import hashlib
 import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from gzip import BadGzipFile
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import zarr
@@ -79,6 +82,13 @@ def _survey(array: zarr.Array) -> _Snapshot:
     band_rows = height * -(-n_rows // (height * _MOST_BANDS))
     files = list(chunks.places(array, 0, n_rows))
     metadata, *stamps = _stamps(array, files)
+    _check_complete(array, files, stamps)
+    return _Snapshot(metadata, band_rows, _checksums(files, stamps, band_rows // height))
+
+
+def _check_complete(
+    array: zarr.Array, files: Sequence[chunks.Place], stamps: Sequence[str]
+) -> None:
     if missing := array.nchunks - chunks.count_written(array, list(compress(files, stamps))):
         message = f"{_name(array)} lacks {missing} of its {array.nchunks} chunks"
         if MARK in array.attrs:
@@ -86,9 +96,40 @@ def _survey(array: zarr.Array) -> _Snapshot:
         warnings.warn(
             f"{message}, which read as {array.fill_value}. That is right only if they held nothing "
             "else; otherwise the store is incomplete.",
-            stacklevel=3,
+            stacklevel=4,
         )
-    return _Snapshot(metadata, band_rows, _checksums(files, stamps, band_rows // height))
+
+
+@dataclass(frozen=True)
+class Stamped:
+    """How some files of an array stood, for reading it by regions and not by rows."""
+
+    array: zarr.Array
+    metadata: str
+    files: Mapping[chunks.Place, str]
+
+    @classmethod
+    def of(cls, array: zarr.Array) -> "Stamped":
+        files = list(chunks.places_in(array, [slice(0, size) for size in array.shape]))
+        metadata, *stamps = _stamps(array, files)
+        _check_complete(array, files, stamps)
+        return cls(array, metadata, dict(zip(files, stamps, strict=True)))
+
+    def within(self, region: Sequence[slice]) -> "Stamped":
+        own = {place: self.files[place] for place in chunks.places_in(self.array, region)}
+        return Stamped(self.array, self.metadata, own)
+
+    def read(self, read: Callable[..., np.ndarray], *arguments: Any) -> np.ndarray:
+        """Call a reader of these files, and refuse its result if they have changed."""
+        with _reading(self.array, f"at {next(iter(self.files))} or near it", self._verify):
+            return read(*arguments)
+
+    def _verify(self) -> None:
+        metadata, *stamps = _stamps(self.array, list(self.files))
+        if self.metadata and not metadata:
+            raise out_of_sight(f"the zarr array {_path(self.array)}")
+        if (metadata, stamps) != (self.metadata, list(self.files.values())):
+            raise changed(_name(self.array))
 
 
 def _stamps(array: zarr.Array, files: Sequence[chunks.Place]) -> list[str]:
@@ -106,20 +147,26 @@ def _checksums(files: Sequence[chunks.Place], stamps: Sequence[str], files_down:
 def read_rows(array: zarr.Array, start: int, stop: int) -> np.ndarray:
     """The rows' values, provided that their files are as they were when the array was vetted."""
     array = checked(array)
-    try:
+    verify = partial(_require_unchanged, array, start, stop)
+    with _reading(array, f"in rows {start} to {stop - 1}", verify):
         values = np.asarray(array[start:stop])
+    return array.packing.unpack(values) if array.packing else values
+
+
+@contextmanager
+def _reading(array: zarr.Array, where: str, verify: Callable[[], None]) -> Iterator[None]:
+    try:
+        yield
     except MemoryError:
         raise
     except Exception as error:  # each codec has its own
-        _require_unchanged(array, start, stop)
+        verify()
         if isinstance(error, OSError) and not isinstance(error, BadGzipFile):
             raise
         raise UserError(
-            f"{_name(array)} has a truncated or corrupt chunk in rows {start} to {stop - 1}: "
-            f"{error}"
+            f"{_name(array)} has a truncated or corrupt chunk {where}: {error}"
         ) from error
-    _require_unchanged(array, start, stop)  # afterwards, so that a change during the read counts
-    return array.packing.unpack(values) if array.packing else values
+    verify()  # afterwards, so that a change during the read counts
 
 
 def _require_unchanged(array: Checked, start: int, stop: int) -> None:

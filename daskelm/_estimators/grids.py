@@ -1,0 +1,84 @@
+"""An xarray `Dataset` as X, and results on its grid."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from daskelm._columns.columns import Columns
+from daskelm._columns.names import find
+from daskelm._errors import UserError
+from daskelm._rows.block import Block
+from daskelm._rows.operands import is_a
+from daskelm._rows.rows import Rows
+from daskelm._rows.variables import as_frame, grid_rows, require_all_dims
+
+
+def rows_of(
+    X: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    columns: Columns | None = None,
+    **extra: Any,
+) -> Rows:
+    """As `Rows.of`. Of a `Dataset`, only the ``columns`` of a fitted layer are read."""
+    if not is_a(X, "xarray", "Dataset"):
+        return Rows.of(X, y, sample_weight, **extra)
+    if columns is None or columns.labels is None:
+        inputs = list(X.data_vars.values())
+    else:  # coordinates count, since the commands can train on them
+        keys = list(X.variables)
+        inputs = [X[keys[index]] for index in find(columns.labels, list(map(str, keys)), "X")]
+    if not inputs:
+        raise UserError("X has no data variables.")
+    several = is_a(y, "xarray", "Dataset")
+    targets = list(y.data_vars.values()) if several else [] if y is None else [y]
+    if np.isscalar(sample_weight):
+        sample_weight = type(inputs[0])(sample_weight)
+    others = {k: v for k, v in {"sample_weight": sample_weight, **extra}.items() if v is not None}
+    for name, value in [*(("y", target) for target in targets), *others.items()]:
+        if not is_a(value, "xarray", "DataArray"):
+            raise UserError(f"X is a Dataset, so {name} must be a DataArray on its grid.")
+    for target in targets:
+        require_all_dims(target, [*inputs, *targets])
+    names = [str(variable.name) for variable in inputs]
+    roles = _Roles(names, len(targets), several, list(others))
+    variables = [*inputs, *targets, *others.values()]
+    rows = grid_rows(variables, roles, names, n_spanning=len(inputs) + len(targets))
+    if not targets:
+        return rows
+    return replace(
+        rows.apply(_with_targets),
+        target_shape=(len(targets),) if several else (),
+        target_names=tuple(str(own.name) for own in targets if own.name is not None),
+        extra=tuple(others.keys() - {"sample_weight"}),
+    )
+
+
+def on_grid(rows: Rows, values: Any, name: str, *axes: tuple[str, Any]) -> Any:
+    """``axes`` name and label the further axes that the values may have, from the first on."""
+    return values if rows.grid is None else rows.grid.fold(values, name, *axes[: values.ndim - 1])
+
+
+@dataclass(frozen=True)
+class _Roles:
+    names: list[str]
+    n_targets: int
+    several: bool
+    others: list[str]
+
+    def __call__(self, columns: list[np.ndarray]) -> Block:
+        start, stop = len(self.names), len(self.names) + self.n_targets
+        extra, y = dict(zip(self.others, columns[stop:], strict=True)), None
+        if self.n_targets:
+            y = np.column_stack(columns[start:stop]) if self.several else columns[start]
+        weights = extra.pop("sample_weight", None)
+        return Block(as_frame(self.names, columns[:start]), y, weights, extra)
+
+
+def _with_targets(block: Block) -> Block:
+    """Leave out the points that a mask hides."""
+    missing = pd.isna(block.y).reshape(len(block), -1).any(axis=1)
+    return block[~missing] if missing.any() else block
