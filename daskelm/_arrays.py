@@ -12,6 +12,7 @@ Floats: TypeAlias = NDArray[Any]
 Ints: TypeAlias = NDArray[Any]
 Bools: TypeAlias = NDArray[np.bool_]
 Matrix: TypeAlias = Any  # a NumPy array or a SciPy sparse array
+_LINE = 64  # bytes
 
 
 def dense(matrix: Matrix) -> Floats:
@@ -20,6 +21,12 @@ def dense(matrix: Matrix) -> Floats:
 
 def take_rows(rows: Any, index: Bools | Ints | slice) -> Any:
     """Rows by position, of an array, a frame or ``None``."""
+    if (
+        type(rows) is np.ndarray
+        and rows.flags.c_contiguous
+        and getattr(index, "dtype", 0) == np.intp
+    ):
+        return rows.take(np.asarray(index), axis=0)  # several times as fast for short rows
     return None if rows is None else getattr(rows, "iloc", rows)[index]
 
 
@@ -43,6 +50,13 @@ def spans(n_rows: int, most: int) -> Iterator[slice]:
         yield slice(index * n_rows // count, (index + 1) * n_rows // count)
 
 
+def aligned(size: int, dtype: Any) -> np.ndarray:
+    """An empty array that starts on a cache line, so that no vector load straddles two."""
+    raw = np.empty(size * np.dtype(dtype).itemsize + _LINE, np.uint8)
+    start = -raw.__array_interface__["data"][0] % _LINE
+    return raw[start : start + len(raw) - _LINE].view(dtype)
+
+
 @dataclass(frozen=True)
 class Stacked:
     """The matrix ``[left right] - outer(scale, shift)``, never formed.
@@ -59,7 +73,7 @@ class Stacked:
     @classmethod
     def of(cls, right: Floats, left: Matrix | None = None) -> "Stacked":
         n_rows = len(right)
-        left = sp.csr_array((n_rows, 0)) if left is None else left
+        left = np.empty((n_rows, 0)) if left is None else left
         return cls(left, right, np.ones(n_rows), np.zeros(left.shape[1]))
 
     @classmethod

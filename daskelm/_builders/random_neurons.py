@@ -6,8 +6,8 @@ import scipy.sparse as sp
 from daskelm._arrays import Bools, Floats, Matrix, dense, spans, squared_norms
 from daskelm._builders.plasticity import plasticity
 from daskelm._builders.weights import draw_weights
-from daskelm._layer.activations import INVERTIBLE
 from daskelm._layer.groups import Neurons
+from daskelm._layer.options import INVERTIBLE
 
 
 def draw_neurons(

@@ -9,6 +9,7 @@ import scipy.sparse as sp
 from daskelm._arrays import Bools, Floats, Ints, Matrix, dense
 from daskelm._columns.columns import Columns
 from daskelm._columns.moments import Moments
+from daskelm._kernels.columns import as_reals, standardise
 
 # Sparse input narrower than this is no wider than a batch of H, and is centred like dense input.
 WIDE = 1024
@@ -120,16 +121,18 @@ class Inputs:
             return sp.csr_array((data, X.indices, X.indptr), shape=X.shape)
         X, layout = dense(X), self.layout
         values = X if values is None else values
-        # In the order of H, and with long runs for NumPy's loops even if the inputs are few.
+        # Column by column, as H is.
+        Z = np.empty((len(X), self.width), order="F")
         if layout.derived:
-            Z = np.zeros((len(X), self.width), order="F")
-            Z[:, : len(layout.numbers)] = values[:, layout.numbers]
+            Z[:, : len(layout.numbers)], Z[:, len(layout.numbers) :] = values[:, layout.numbers], 0
             for column, own in layout.derived.items():
                 self.columns[column].derive(X[:, column], Z[:, own])
-            Z -= self.centre
-        else:
-            Z = np.subtract(values, self.centre, order="F")
-        Z *= self.gain
-        if (missing := np.isnan(Z)).any():
-            np.copyto(Z, self.mean, where=missing)
-        return Z if self.limits is None else Z.clip(*self.limits, out=Z)
+        standardise(Z if layout.derived else as_reals(values), self._table, Z.T)
+        return Z
+
+    @cached_property
+    def _table(self) -> Floats:
+        limits = (
+            np.outer([-np.inf, np.inf], np.ones(self.width)) if self.limits is None else self.limits
+        )
+        return np.column_stack([self.centre, self.gain, self.mean, *limits])

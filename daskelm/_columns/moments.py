@@ -1,13 +1,12 @@
 """Column statistics that add across blocks."""
 
 from dataclasses import dataclass
-from functools import reduce
-from operator import add
 
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._arrays import Floats, Matrix, spans
+from daskelm._arrays import Floats, Matrix
+from daskelm._kernels.columns import as_reals, moments
 
 
 @dataclass(frozen=True)
@@ -26,24 +25,8 @@ class Moments:
     def of(cls, X: Matrix, weights: Floats) -> "Moments":
         if sp.issparse(X):
             return cls._of_sparse(X, weights)
-        runs = spans(len(X), max(2**17 // X.shape[1], 256))
-        # A column per row of memory: NumPy reduces along short rows slowly.
-        parts = (cls._of_columns(np.array(X[s].T, float, order="C"), weights[s]) for s in runs)
-        return reduce(add, parts)
-
-    @classmethod
-    def _of_columns(cls, columns: Floats, weights: Floats) -> "Moments":
-        low, high = np.fmin.reduce(columns, axis=1), np.fmax.reduce(columns, axis=1)
-        missing = np.isnan(columns)
-        count, gaps = np.full(len(columns), weights.sum()), np.zeros(len(columns))
-        if incomplete := missing.any():
-            columns[missing] = 0
-            count, gaps = ~missing @ weights, missing @ weights
-        mean = _ratio(columns @ weights, count)
-        columns -= mean[:, None]
-        if incomplete:
-            columns[missing] = 0
-        squares = np.square(columns, out=columns) @ weights
+        found = moments(as_reals(X), np.ascontiguousarray(weights, float))
+        count, gaps, mean, squares, low, high = found
         return cls(count, gaps, mean, squares, low, high, float(weights.min()))
 
     @classmethod

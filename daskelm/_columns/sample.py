@@ -41,16 +41,17 @@ class Sample:
 
     def trimmed(self) -> "Sample":
         keys, size = self.keys, self.size
-        candidates = np.arange(len(keys))
-        if len(keys) > 4 * size:
-            # Sorting is the cost here, and the smallest keys nearly always hold enough rows.
-            likely = np.flatnonzero(keys <= np.partition(keys, 2 * size)[2 * size])
-            if len(np.unique(keys[likely])) >= size:
-                candidates = likely
-        _, first, group = np.unique(keys[candidates], return_index=True, return_inverse=True)
-        kept = candidates[first[:size]]
+        # Sorting is the cost here, and the smallest keys nearly always hold enough rows.
+        for count in size + size // 8, len(keys):
+            bound = np.partition(keys, count)[count] if count < len(keys) else keys.max()
+            likely = np.flatnonzero(keys <= bound)
+            likely = likely[np.argsort(keys[likely])]
+            starts = np.flatnonzero(np.r_[True, keys[likely[1:]] != keys[likely[:-1]]])
+            if len(starts) >= size or len(likely) == len(keys):
+                break
+        kept = np.minimum.reduceat(likely, starts)[:size]
         weights, repeats = (
-            np.bincount(group, part[candidates])[:size] for part in (self.weights, self.repeats)
+            np.add.reduceat(part[likely], starts)[:size] for part in (self.weights, self.repeats)
         )
         return replace(self[kept], weights=weights, repeats=repeats)
 

@@ -6,10 +6,10 @@ from typing import Protocol
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._arrays import Bools, Floats, Matrix, dense, spans, squared_norms
-from daskelm._layer.activations import ACTIVATIONS
+from daskelm._arrays import Bools, Floats, Ints, Matrix, dense, spans, squared_norms
+from daskelm._kernels.neurons import ACTIVATIONS, activate, fire
 
-_GATHER_COST = 60  # a sparse product's time per weight, in those of a dense one
+_GATHER_COST = 6  # the kernel's time per weight, in those of a dense product
 
 
 class ColumnGroup(Protocol):
@@ -19,7 +19,7 @@ class ColumnGroup(Protocol):
         """Write these columns of H less ``centre``, as the rows of ``out``.
 
         ``Z`` has a row of standardised inputs per row of data. ``U`` is what the neurons read,
-        transposed, above a row of ones.
+        transposed.
         """
 
 
@@ -33,7 +33,7 @@ class Linear:
         return self.width
 
     def fill(self, Z: Matrix, U: Matrix, out: Floats, centre: Floats | None) -> None:
-        np.subtract(dense(Z), 0 if centre is None else centre, out=out.T)
+        np.subtract(dense(Z).T, 0.0 if centre is None else centre[:, None], out=out)
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,11 @@ class Neurons:
     decay: float = 0.0
     faces: int = 1
 
+    def __post_init__(self) -> None:
+        """The kernel checks no index, so a file's numbers must not lead outside the arrays."""
+        if self.bias.shape != self.weights.shape[:1] or len(self.bias) % self.faces:
+            raise ValueError("The biases do not fit their weights.")
+
     def __len__(self) -> int:
         return len(self.bias) // self.faces
 
@@ -58,42 +63,53 @@ class Neurons:
         return replace(self, weights=self.weights[kept], bias=self.bias[kept])
 
     def compiled(self, dtype: str) -> "CompiledNeurons":
-        weights, bias = self.weights, self.bias[:, None]
-        if sp.issparse(weights) and _GATHER_COST * weights.nnz < np.prod(weights.shape):
-            joined = sp.hstack([weights, sp.csr_array(bias)], format="csr")
-        else:
-            joined = np.hstack([dense(weights), bias])
-        joined = (ACTIVATIONS[self.activation].slope * joined).astype(dtype)
-        faces = [joined[face] for face in spans(len(bias), len(self))]
-        return CompiledNeurons(self.activation, faces, self.decay)
+        rows = sp.csr_array(self.weights)
+        few = _GATHER_COST * rows.nnz < np.prod(rows.shape) or rows.nnz <= 4 * rows.shape[0]
+        weights = rows.astype(dtype) if few else np.asarray(dense(self.weights), dtype)
+        return CompiledNeurons(
+            ACTIVATIONS.index(self.activation),
+            [weights[face] for face in spans(len(self.bias), len(self))],
+            _in_pairs(weights) if few and not self.decay else None,
+            self.bias.astype(dtype),
+            self.decay,
+        )
 
 
 @dataclass(frozen=True)
 class CompiledNeurons:
-    """Per face, the weights with the bias as a last column; sparse if a gather beats BLAS."""
+    """Each face's weights; and all of them as the kernel gathers them, if that beats a product."""
 
-    activation: str
+    activation: int
     faces: list[Matrix]
+    gathered: tuple[Ints, Ints, Floats] | None
+    bias: Floats
     decay: float
 
     def __len__(self) -> int:
         return self.faces[0].shape[0]
 
     def fill(self, Z: Matrix, U: Matrix, out: Floats, centre: Floats | None) -> None:
-        faces = self.faces
-        if sp.issparse(U) or sp.issparse(faces[0]):
-            out[:] = dense(faces[0] @ U)
+        centre = np.zeros(len(out), out.dtype) if centre is None else centre.astype(out.dtype)
+        if self.gathered and isinstance(U, np.ndarray):
+            fire(U, *self.gathered, self.bias, self.activation, centre, out)
+            return
+        (first, *others), biases = self.faces, self.bias.reshape(len(self.faces), -1)
+        if sp.issparse(U) or sp.issparse(first):
+            out[:] = dense(first @ U)
         else:
-            np.matmul(faces[0], U, out=out)
-        for face in faces[1:]:
-            np.minimum(out, dense(face @ U), out=out)
+            np.matmul(first, U, out=out)
+        for face, bias in zip(others, biases[1:] - biases[0], strict=True):
+            np.minimum(out, dense(face @ U) + bias[:, None], out=out)
         if self.decay:
-            out -= self.decay * squared_norms(U[:-1].T)
-        activation = ACTIVATIONS[self.activation]
-        activation.function(out, out=out)
-        if activation.gain != 1:
-            out *= activation.gain
-        if centre is not None:
-            out -= (centre - activation.offset).astype(out.dtype)[:, None]
-        elif activation.offset:
-            out += activation.offset
+            out -= self.decay * squared_norms(U.T)
+        activate(biases[0], self.activation, centre, out)
+
+
+def _in_pairs(weights: sp.csr_array) -> tuple[Ints, Ints, Floats]:
+    """CSR's three arrays, with zeros added to rows of under two weights."""
+    counts = np.diff(weights.indptr)
+    starts = np.r_[0, np.cumsum(counts.clip(2))]
+    inputs, values = np.zeros(starts[-1], np.uint32), np.zeros(starts[-1], weights.dtype)
+    places = np.arange(weights.nnz) + np.repeat(starts[:-1] - weights.indptr[:-1], counts)
+    inputs[places], values[places] = weights.indices, weights.data
+    return starts.astype(np.uint32), inputs, values

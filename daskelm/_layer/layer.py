@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._arrays import Bools, Floats, Matrix, Stacked, spans, squared_norms, take_rows
+from daskelm._arrays import Bools, Floats, Matrix, Stacked, aligned, squared_norms, take_rows
 from daskelm._columns.inputs import Inputs
 from daskelm._layer.groups import ColumnGroup, Linear, Neurons
 from daskelm._layer.warp import Warp
@@ -34,6 +34,11 @@ class Layer:
     linear: bool
     dtype: str
     warp: Warp | None = None
+
+    def __post_init__(self) -> None:
+        n_inputs = len(self.warp.inputs) if self.warp else self.inputs.width
+        if any(group.weights.shape[1] != n_inputs for group in self.neurons):
+            raise ValueError("The neurons do not fit their inputs.")
 
     @property
     def n_linear(self) -> int:
@@ -71,8 +76,8 @@ class Layer:
         sparse = sparse and self.linear and self.inputs.keeps_sparse
         groups, width = (self._groups[1:], self.n_neurons) if sparse else (self._groups, self.width)
         n_columns = width + sum(spare)
-        buffer = np.empty(min(most_rows, X.shape[0]) * n_columns, self.dtype)
-        for rows in spans(X.shape[0], most_rows):
+        buffer = aligned(min(most_rows, X.shape[0]) * n_columns, self.dtype)
+        for rows in _runs(X.shape[0], most_rows):
             n_rows = rows.stop - rows.start
             padded = buffer[: n_rows * n_columns].reshape(n_columns, n_rows)
             columns = padded[spare[0] : spare[0] + width]
@@ -113,11 +118,7 @@ class Layer:
 
     def _neuron_inputs(self, Z: Matrix) -> Matrix:
         Z = Z if self.warp is None else self.warp(Z)
-        if sp.issparse(Z):
-            return sp.vstack([Z.T.tocsr(), sp.csr_array(np.ones((1, Z.shape[0])))], format="csr")
-        U = np.empty((Z.shape[1] + 1, len(Z)), self.dtype)
-        U[:-1], U[-1] = Z.T, 1
-        return U
+        return Z.T.tocsr() if sp.issparse(Z) else np.ascontiguousarray(Z.T, self.dtype)
 
     def _by_group(self, values: np.ndarray) -> list[np.ndarray]:
         """Cut one value per neuron into those of each group."""
@@ -127,3 +128,9 @@ class Layer:
     def _groups(self) -> list[ColumnGroup]:
         linear: list[ColumnGroup] = [Linear(self.n_linear)] if self.linear else []
         return [*linear, *(group.compiled(self.dtype) for group in self.neurons)]
+
+
+def _runs(n_rows: int, most: int) -> Iterator[slice]:
+    """Long runs are an odd multiple of 16 rows: columns then align, and spread over the cache."""
+    size = most - (most - 16) % 32 if n_rows > most > 128 else most
+    return (slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size))

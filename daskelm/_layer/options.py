@@ -7,9 +7,10 @@ import numpy as np
 
 from daskelm._checks import check_choice, check_whole, is_real
 from daskelm._errors import OptionError
-from daskelm._layer.activations import ACTIVATIONS, INVERTIBLE
+from daskelm._kernels.neurons import ACTIVATIONS
 
 SCHEMES = ("ternary", "binary", "gaussian", "uniform")
+INVERTIBLE = ("sigmoid", "tanh")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class LayerOptions:
     def __post_init__(self) -> None:
         check_whole("n_neurons", self.n_neurons)
         check_choice("weights", self.weights, ("auto", *SCHEMES, "adaptive"))
-        check_choice("activation", self.activation, tuple(ACTIVATIONS))
+        check_choice("activation", self.activation, ACTIVATIONS)
         check_choice("missing", self.missing, ("impute", "error"))
         check_choice("dtype", self.precision, ("float64", "float32"))
         if not isinstance(self.include_linear, bool | np.bool_):

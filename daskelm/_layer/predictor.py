@@ -57,10 +57,11 @@ class Predictor:
         scores = self._empty(X.shape[0])
         most_rows = self.layer.batch_rows(X, _BATCH_BYTES)
         for rows, H, _ in self.layer.batches(X, most_rows, sparse=True, values=values):
-            scores[rows] = H @ self.coef
+            with np.errstate(over="ignore", invalid="ignore"):  # refused below
+                scores[rows] = H @ self.coef
         if self.tiles is not None:
             scores += self.tiles(X, values)
-        if not np.isfinite(scores.sum()):
+        if not np.isfinite(scores).all():
             raise UserError(
                 "A row lies so far outside the training range that its score overflows."
             )

@@ -6,7 +6,10 @@ from functools import cached_property
 import numpy as np
 import scipy.linalg
 
-from daskelm._arrays import Floats, Ints
+from daskelm._arrays import Floats, Ints, aligned
+from daskelm._kernels import integers
+from daskelm._kernels.compiling import HAS_WIDE_VECTORS
+from daskelm._kernels.errors import left_out_squares
 from daskelm._layer.layer import Layer
 from daskelm._readout.spectrum import MOST_SOLUTIONS, Spectrum
 from daskelm._rows.block import Block
@@ -15,7 +18,13 @@ from daskelm._validation.shaping_rows import may_judge
 _SINGLE = float(np.finfo(np.float32).eps)
 # Closer to 1 than this, a leverage says only that the fit passes through the row.
 INTERPOLATES = 1e-10
-_FEWEST_BATCH_ROWS = 1024  # with fewer, fetching the basis from memory outweighs using it
+# Limits on the harm of 16-bit integers: their bias in the mean leverage, before it is taken off
+# again; the error in a typical row's, which averages out; and the noise along any one direction.
+_MOST_BIAS, _MOST_ROW_ERROR, _MOST_NOISE = 5e-7, 5e-6, 0.01
+_WORTH_ROUNDING = 256  # columns
+# Rows are redone in float64 from this leverage on; and after integers, from this share of the loss.
+_EXPOSED, _EXPOSED_IN_INTEGERS, _WEIGHTY = 0.2, 0.05, 1e-3
+_FEWEST_BATCH_ROWS = 720  # with fewer, fetching the basis from memory outweighs using it
 
 
 def alpha_grid(spectrum: Spectrum) -> Floats:
@@ -51,6 +60,8 @@ class Candidates:
     targets: Floats
     filters: Floats
     single_precision: bool
+    n_rounded: int = 0  # how many of the last directions need no more than 16-bit integers
+    errors: Floats | None = None  # with those, each candidate's mean squared error, roughly
 
     @classmethod
     def of_alphas(cls, spectrum: Spectrum, alphas: Floats) -> "Candidates":
@@ -59,8 +70,12 @@ class Candidates:
         # adds about this much to the mean leverage; the residuals stay in float64 regardless.
         bias = _SINGLE**2 * spectrum.values.sum() * filters.sum(axis=0).max() / spectrum.n_rows
         single = bool(bias < 1e-7 and spectrum.n_rows > 20 * len(filters))
-        gains = spectrum.gains(alphas)
-        return cls(*_centre(spectrum), spectrum.basis, gains, spectrum.targets, filters, single)
+        order = np.argsort(spectrum.values, kind="stable")
+        filters, gains = filters[order], spectrum.gains(alphas)[order]
+        basis, targets = spectrum.basis[:, order], spectrum.targets[order]
+        n_rounded = _n_rounded(spectrum, filters) if single else 0
+        errors = spectrum.gcv(alphas) if n_rounded else None
+        return cls(*_centre(spectrum), basis, gains, targets, filters, single, n_rounded, errors)
 
     @classmethod
     def of_prefixes(cls, spectrum: Spectrum, alpha: float, counts: Ints) -> "Candidates":
@@ -77,25 +92,27 @@ class Candidates:
         filters = (np.arange(len(R))[:, None] < counts).astype(float)
         return cls(*_centre(spectrum), basis, filters, targets, filters, single_precision=False)
 
-    def squared_residuals(self, H: Floats, Y: Floats) -> Floats:
-        """Summed over the outputs, a row per candidate; H and Y are centred."""
-        n_candidates, n_outputs = self.gains.shape[1], Y.shape[1]
+    def residuals(self, both: Floats) -> Floats:
+        """Of the centred ``[H Y]``, with axes of candidates, outputs and rows.
+
+        If the outputs are many, the length of each row's residuals stands for them.
+        """
+        n_candidates, n_outputs = self.gains.shape[1], self.targets.shape[1]
         if n_candidates * n_outputs <= MOST_SOLUTIONS:
-            residuals = (self._coef.astype(H.dtype, copy=False) @ H.T).astype(float, copy=False)
-            residuals = residuals.reshape(n_candidates, n_outputs, -1)
-            residuals -= Y.T
-            return np.square(residuals, out=residuals).sum(axis=1)
+            residuals = self._combinations.astype(both.dtype, copy=False) @ both.T
+            return residuals.reshape(n_candidates, n_outputs, -1)
         # One candidate at a time, and only in the part of Y's space that any of them can reach.
-        axes, targets = self._reachable
+        (axes, targets), (H, Y) = self._reachable, np.hsplit(both.astype(float), [len(self.basis)])
         U, inside = H @ self.basis, Y @ axes
-        residuals = ((U * gains) @ targets - inside for gains in self.gains.T)
+        parts = ((U * gains) @ targets - inside for gains in self.gains.T)
         outside = (np.vecdot(Y, Y) - np.vecdot(inside, inside)).clip(0) * (len(axes.T) < n_outputs)
-        return np.array([np.vecdot(part, part) for part in residuals]) + outside
+        return np.sqrt(np.array([np.vecdot(part, part) for part in parts]) + outside)[:, None]
 
     @cached_property
-    def _coef(self) -> Floats:
+    def _combinations(self) -> Floats:
         rotated = self.gains[:, :, None] * self.targets[:, None, :]
-        return rotated.reshape(len(rotated), -1).T @ self.basis.T
+        less_targets = np.tile(-np.eye(rotated.shape[2]), (rotated.shape[1], 1))
+        return np.hstack([rotated.reshape(len(rotated), -1).T @ self.basis.T, less_targets])
 
     @cached_property
     def _reachable(self) -> tuple[Floats, Floats]:
@@ -104,18 +121,34 @@ class Candidates:
 
     def distances(self, H: Floats, scratch: Floats) -> Floats:
         """``(H @ basis)**2 @ filters``, a row per candidate, in the precision of ``scratch``."""
-        basis, filters = self._single if scratch.dtype == np.float32 else (self.basis, self.filters)
-        rows, U = scratch[: 2 * H.size].reshape(2, *H.T.shape)
-        if H.dtype == scratch.dtype:
-            rows = H.T
-        else:
-            rows[:] = H.T
-        np.matmul(basis.T, rows, out=U)
-        return filters.T @ np.square(U, out=U)
+        squares = scratch[: H.size].reshape(H.T.shape)
+        if scratch.dtype == np.float64:
+            np.matmul(self.basis.T, H.T, out=squares)
+            return self.filters.T @ np.square(squares, out=squares)
+        fine, rounded, filters = self._single
+        if len(fine):
+            np.matmul(fine, H.T.astype(np.float32, copy=False), out=(own := squares[: len(fine)]))
+            np.square(own, out=own)
+        if self.n_rounded:
+            integers.squared_projections(rounded, H.T, squares[len(fine) :])
+        return filters.T @ squares
 
     @cached_property
-    def _single(self) -> tuple[Floats, Floats]:
-        return self.basis.astype(np.float32), self.filters.clip(max=1e30).astype(np.float32)
+    def _single(self) -> tuple[Floats, Ints, Floats]:
+        fine, rest = np.split(self.basis.T, [len(self.basis.T) - self.n_rounded])
+        filters = self.filters.clip(max=1e30).astype(np.float32)
+        return fine.astype(np.float32), integers.packed(rest), filters
+
+
+def _n_rounded(spectrum: Spectrum, filters: Floats) -> int:
+    """Rounding matters less along a direction that has more variance, and so a smaller filter."""
+    if not HAS_WIDE_VECTORS or len(filters) < _WORTH_ROUNDING:
+        return 0
+    # A filter that was cut to zero stays with its neighbours, in float32.
+    largest, n_rows = np.maximum.accumulate(filters.max(axis=1)[::-1]), spectrum.n_rows
+    noise = integers.NOISE * spectrum.values.sum() * largest
+    budget = min(_MOST_BIAS * n_rows, (_MOST_ROW_ERROR * n_rows / 2) ** 2)
+    return int(np.sum((np.cumsum(noise) < budget) & (noise < _MOST_NOISE)))
 
 
 def _centre(spectrum: Spectrum) -> tuple[float, Floats, Floats]:
@@ -128,28 +161,34 @@ def press(block: Block, layer: Layer, candidates: Candidates) -> Floats:
     if not (judges := may_judge(block)).all():
         block = block[judges]
     (width, n_candidates), n_outputs = candidates.gains.shape, block.y.shape[1]
-    weights, sums = block.weights, np.zeros(n_candidates)
+    weights, sums = np.ascontiguousarray(block.weights), np.zeros(n_candidates)
     n_residuals = min(n_candidates * n_outputs, MOST_SOLUTIONS)
-    most = max(block.batch_bytes // (8 * (width + n_residuals)), _FEWEST_BATCH_ROWS)
+    most = max(block.batch_bytes // (8 * (2 * width + n_residuals)), _FEWEST_BATCH_ROWS)
     precision = np.float32 if candidates.single_precision else layer.dtype
-    scratch = np.empty(2 * min(most, len(block)) * width, precision)
-    for span, _, H in layer.batches(block.X, most, centre=candidates.mean):
-        slack = _slack(H, weights[span] / candidates.total_weight, candidates, scratch)
-        errors = candidates.squared_residuals(H, block.y[span] - candidates.target_mean)
-        errors /= np.maximum(slack, INTERPOLATES) ** 2
-        sums += errors @ weights[span] / n_outputs
-        sums[slack.min(axis=1) < INTERPOLATES] = np.inf
-    return np.append(sums, weights.sum())
+    scratch = aligned(min(most, len(block)) * width, precision)
+    for span, _, both in layer.batches(block.X, most, centre=candidates.mean, spare=(0, n_outputs)):
+        both[:, width:] = block.y[span] - candidates.target_mean
+        shares = weights[span] / candidates.total_weight
+        residuals = candidates.residuals(both)
+        distances = _distances(both[:, :width], residuals, shares, candidates, scratch)
+        sums += left_out_squares(residuals, distances, shares, weights[span], INTERPOLATES)
+    return np.append(sums / n_outputs, weights.sum())
 
 
-def _slack(H: Floats, shares: Floats, candidates: Candidates, scratch: Floats) -> Floats:
-    """``1 - leverage``, a row per candidate."""
-    slack = candidates.distances(H, scratch) * -shares
-    slack += 1 - shares
-    if scratch.dtype == np.float32:
-        # Dividing by a small slack would magnify float32's error, so those rows are redone.
-        exposed = slack.min(axis=0) < 0.8
-        if exposed.any():
-            exact = candidates.distances(H[exposed], np.empty(2 * H[exposed].size))
-            slack[:, exposed] = 1 - shares[exposed] * (1 + exact)
-    return slack
+def _distances(
+    H: Floats, residuals: Floats, shares: Floats, candidates: Candidates, scratch: Floats
+) -> Floats:
+    """In low precision, except for the rows in which its error would show."""
+    distances = candidates.distances(H, scratch)
+    if scratch.dtype == np.float64:
+        return distances
+    leverages = shares * (1 + distances.max(axis=0))
+    exposed = leverages > _EXPOSED
+    if candidates.errors is not None:
+        errors = np.einsum("cor,cor->cr", residuals, residuals) / candidates.targets.shape[1]
+        weighty = (shares * errors > _WEIGHTY * candidates.errors[:, None]).any(axis=0)
+        exposed = weighty | (leverages > _EXPOSED_IN_INTEGERS)
+    if exposed.any():
+        distances = distances.astype(float)
+        distances[:, exposed] = candidates.distances(H[exposed], np.empty(H[exposed].size))
+    return distances

@@ -13,6 +13,7 @@ import numpy as np
 import scipy.linalg
 
 from daskelm._arrays import Floats, Ints, Stacked
+from daskelm._kernels.products import Products, plus_outer
 from daskelm._layer.layer import Layer
 from daskelm._rows.block import Block
 from daskelm._validation.shaping_rows import may_judge
@@ -31,21 +32,19 @@ class Gram:
     @classmethod
     def of(cls, block: Block, layer: Layer) -> "Gram":
         shift = _rough_mean(block, layer)
-        sums = np.zeros((len(shift) + 1,) * 2)
-        product = np.empty(sums.shape, layer.dtype)
-        for batch in _batches(block, layer, shift, least=2 * len(shift)):
-            # NumPy calls syrk for this and, unlike SciPy, releases the GIL.
-            sums += np.matmul(batch.T, batch, out=product)
+        running = Products(len(shift) + 1, layer.dtype)
+        most_rows = running.batch_rows(block.batch_bytes)
+        for batch in _batches(block, layer, shift, most_rows):
+            running.add(batch.T)
+        sums = running.symmetric()
         weight, first = sums[0, 0], sums[0, 1:]
-        products = np.outer(first, first / -weight)
-        products += sums[1:, 1:]
+        products = plus_outer(sums[1:, 1:], first / np.sqrt(weight), -1.0)
         return cls(len(block), weight, shift + first / weight, layer.width, products)
 
     def __add__(self, other: "Summary") -> "Gram":
         other = other.gram()
         weight, mean, gap = _pool(self, other)
-        products = np.outer(gap, gap)
-        products += self.products
+        products = plus_outer(self.products, gap, 1.0)
         products += other.products
         return Gram(self.n_rows + other.n_rows, weight, mean, self.width, products)
 
@@ -85,7 +84,9 @@ class Triangle:
     def of(cls, block: Block, layer: Layer) -> "Triangle":
         shift = _rough_mean(block, layer)
         R = np.empty((0, len(shift) + 1), layer.dtype)
-        for batch in _batches(block, layer, shift, least=8 * len(shift)):
+        # Each batch factors R again, so it gets its rows even beyond the configured bytes.
+        most_rows = max(block.batch_bytes // (8 * R.shape[1]), 8 * len(shift))
+        for batch in _batches(block, layer, shift, most_rows):
             R = _triangle(R, batch)
         # Eliminating the column of ones centred the others.
         R = R.astype(float)
@@ -192,14 +193,9 @@ def _rough_mean(block: Block, layer: Layer) -> Floats:
     return np.r_[mean, probe.y.mean(axis=0)]
 
 
-def _batches(block: Block, layer: Layer, shift: Floats, least: int) -> Iterator[Floats]:
-    """Yield ``sqrt(weight) * [1, [H Y] - shift]`` for runs of rows, all in one buffer.
-
-    Each batch also costs work in proportion to the summary's size, so it gets ``least`` rows
-    even if those take more than the configured bytes.
-    """
+def _batches(block: Block, layer: Layer, shift: Floats, most_rows: int) -> Iterator[Floats]:
+    """Yield ``sqrt(weight) * [1, [H Y] - shift]`` for runs of rows, all in one buffer."""
     width, n_outputs = layer.width, block.y.shape[1]
-    most_rows = max(block.batch_bytes // (8 * (len(shift) + 1)), least)
     for span, _, batch in layer.batches(
         block.X, most_rows, centre=shift[:width], spare=(1, n_outputs)
     ):

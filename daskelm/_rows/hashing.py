@@ -6,7 +6,8 @@ import numpy as np
 import scipy.sparse as sp
 from sklearn.utils import check_random_state
 
-from daskelm._arrays import Floats, Ints, Matrix, spans
+from daskelm._arrays import Floats, Ints, Matrix
+from daskelm._kernels.columns import as_reals, weighted_bits
 
 
 def draw_seed(random_state: Any) -> int:
@@ -30,19 +31,6 @@ def hash_rows(X: Matrix, seed: int) -> Ints:
     """Hash each row's values, alike for dense and sparse storage."""
     factors = mix(np.arange(X.shape[1], dtype=np.uint64), seed) | np.uint64(1)
     if sp.issparse(X):
-        sums = sp.csr_array((_bits(X.data), X.indices, X.indptr), shape=X.shape) @ factors
-    else:
-        sums = np.empty(len(X), np.uint64)
-        for span in spans(len(X), 2**16 // X.shape[1]):
-            sums[span] = _bits(X[span]) @ factors
-    return mix(sums, seed)
-
-
-def _bits(values: Floats) -> Ints:
-    # Adding zero turns -0.0 into 0.0, and fmin gives every NaN one pattern.
-    bits = np.fmin(np.add(values, 0.0, dtype=np.float64), np.inf).view(np.uint64)
-    # Keep eleven digits: CSV parsers disagree about the last ones.
-    bits += np.uint64(1 << 15)
-    bits >>= np.uint64(16)
-    bits ^= bits >> np.uint64(32)
-    return bits
+        bits = weighted_bits(as_reals(X.data)[:, None], np.ones(1, np.uint64))
+        return mix(sp.csr_array((bits, X.indices, X.indptr), shape=X.shape) @ factors, seed)
+    return mix(weighted_bits(as_reals(X), factors), seed)

@@ -18,12 +18,13 @@ from daskelm._errors import TooLargeError, UserError
 
 DEFAULTS = {
     "block-bytes": "32 MiB",
-    "batch-bytes": "4 MiB",
+    "batch-bytes": "2 MiB",
     "fan-in": 2,
     "checkpoint": None,
     "checkpoint-blocks": 4,
 }
 dask.config.update_defaults({"daskelm": DEFAULTS})
+_ANY_MACHINE = 2**29  # bytes that are there wherever the libraries themselves fit
 
 
 def setting(name: str) -> Any:
@@ -61,7 +62,7 @@ def local_threads() -> int:
 
 def require_memory(per_task: float, at_client: float, what: str, remedy: str) -> None:
     """Refuse a job whose tasks, or whose local solve, would not fit."""
-    if max(per_task, at_client) < 2**27:
+    if active_client() is None and max(per_task * n_threads(), at_client) < _ANY_MACHINE:
         return
     from distributed.system import MEMORY_LIMIT  # aware of containers, but slow to import
 

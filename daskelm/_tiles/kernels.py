@@ -1,4 +1,4 @@
-"""The compiled loops. They release the GIL, and are cached on disk once compiled.
+"""The compiled loops of tiles.
 
 Arrays have a row per axis or output. A tiling is a table of ``cuts``, which holds (axis, scale,
 offset, stride) for each axis that it uses, and a ``mask``::
@@ -8,37 +8,26 @@ offset, stride) for each axis that it uses, and a ``mask``::
 Tiling ``t`` owns the weights from ``starts[t]`` on.
 """
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
-import numba
 import numpy as np
 from numba import types
 
 from daskelm._arrays import Floats, Ints
+from daskelm._kernels.compiling import given, kernel
 from daskelm._tiles.tilings import SHIFT
 
 _RUN = 2048  # rows whose tile numbers stay in the first-level cache
 u32, f32 = np.uint32, np.float32
 
 
-def _in(dtype: Any, ndim: int = 1) -> Any:
-    """Declared read-only, so that mapped and deserialised arrays need no second compilation."""
-    return types.Array(dtype, ndim, "C", readonly=True)
-
-
-def _kernel(*signatures: tuple) -> Callable[[Callable], Callable]:
-    # No fast-math flag that assumes finite values, so that NaN is still seen.
-    flags = {"reassoc", "contract", "arcp", "nsz"}
-    return numba.njit(list(signatures), nogil=True, cache=True, fastmath=flags, error_model="numpy")
-
-
+_kernel = partial(kernel, reorder=True)
 _U, _F, _D, _N = types.uint32, types.float32, types.float64, types.int64
-_TILINGS = _in(_U, 2), _in(_U, 3), _in(_U), _in(_N)  # codes, cuts, masks and starts
+_TILINGS = given(_U, 2), given(_U, 3), given(_U), given(_N)  # codes, cuts, masks and starts
 _WEIGHTS = _D[:, ::1]
 
 
-@_kernel((_in(_D), _in(_D), _N, _U[::1]))
+@_kernel((given(_D), given(_D), _N, _U[::1]))
 def rank(values: Floats, edges: Floats, gap: int, codes: Ints) -> None:
     """Count the edges below each value. The search has no branch to mispredict."""
     for i, value in enumerate(values):
@@ -50,7 +39,7 @@ def rank(values: Floats, edges: Floats, gap: int, codes: Ints) -> None:
         codes[i] = gap if np.isnan(value) else low + (size > 0 and edges[low] < value)
 
 
-@_kernel((_in(_U, 2), _in(_U, 2), _U, _N, _U[::1]))
+@_kernel((given(_U, 2), given(_U, 2), _U, _N, _U[::1]))
 def locate(codes: Ints, cuts: Ints, mask: int, first: int, tiles: Ints) -> None:
     """One tiling's tile for each row from ``first`` on."""
     tiles[:] = 0
@@ -63,7 +52,7 @@ def locate(codes: Ints, cuts: Ints, mask: int, first: int, tiles: Ints) -> None:
                 tiles[i] = u32(tiles[i] + part) & mask
 
 
-@_kernel(*((*_TILINGS, _in(dtype, 2), _D[:, ::1], _N, _N) for dtype in (_F, _D)))
+@_kernel(*((*_TILINGS, given(dtype, 2), _D[:, ::1], _N, _N) for dtype in (_F, _D)))
 def look_up(
     codes: Ints,
     cuts: Ints,
@@ -86,7 +75,7 @@ def look_up(
                     own[i] += table[tiles[i]]
 
 
-@_kernel((*_TILINGS, _in(_D, 2), _WEIGHTS))
+@_kernel((*_TILINGS, given(_D, 2), _WEIGHTS))
 def scatter(
     codes: Ints, cuts: Ints, masks: Ints, starts: Ints, values: Floats, sums: Floats
 ) -> None:
@@ -102,7 +91,7 @@ def scatter(
                     table[tiles[i]] += own[i]
 
 
-@_kernel((_in(_U, 2), _in(_U, 2), _U, _N, _in(_F, 3), _in(types.int8), _N, _F[:, :, ::1]))
+@_kernel((given(_U, 2), given(_U, 2), _U, _N, given(_F, 3), given(types.int8), _N, _F[:, :, ::1]))
 def sum_others(
     codes: Ints,
     cuts: Ints,
@@ -140,7 +129,7 @@ def sum_others(
             H[i] = max(sums[tiles[i], 1] - own[tiles[i], segments[i], 1], f32(0))
 
 
-@_kernel((_in(_F, 3), _in(_F, 3), _in(_F)))
+@_kernel((given(_F, 3), given(_F, 3), given(_F)))
 def gains(slopes: Floats, others: Floats, shrinkages: Floats) -> Floats:
     """The fall in loss, to second order, if each row took the shrunk step of the others."""
     result = np.zeros(len(shrinkages))
@@ -160,7 +149,7 @@ def gains(slopes: Floats, others: Floats, shrinkages: Floats) -> Floats:
 # The solver's arithmetic on vectors the size of the model, each in one sweep and in place.
 
 
-@_kernel((_WEIGHTS, _WEIGHTS, _in(_D), _in(_N)))
+@_kernel((_WEIGHTS, _WEIGHTS, given(_D), given(_N)))
 def penalise(gradient: Floats, weights: Floats, ridge: Floats, starts: Ints) -> float:
     """Add the penalty's gradient, and return its value."""
     value = 0.0

@@ -116,7 +116,7 @@ def test_a_box_neuron_is_its_definition():
     box = Box({(0, 1): -1.0, (0, -1): 1.0, (1, 1): 0.5}, spread=np.array([0.49, 0.99]))
     (group,) = box_neurons([box, box], np.array([2, 0]), 3, steepness=5)
     U, out = X[:50, :3], np.empty((2, 50))
-    group.compiled("float64").fill(U, np.vstack([U.T, np.ones(50)]), out, None)
+    group.compiled("float64").fill(U, U.T.copy(), out, None)
     faces = 10 * (U[:, 2] + 1), 10 * (1 - U[:, 2]), 5 * (U[:, 0] - 0.5)
     np.testing.assert_allclose(out[1], expit(np.min(faces, axis=0)), atol=1e-12)
 

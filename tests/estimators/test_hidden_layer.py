@@ -6,7 +6,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from daskelm import ELMRegressor, HiddenLayer
 from daskelm._arrays import dense
-from daskelm._layer.activations import ACTIVATIONS
+from daskelm._kernels.neurons import ACTIVATIONS
 from tests.helpers import regression
 
 X, y = regression(600)

@@ -118,6 +118,6 @@ def test_what_float32_cannot_hold_is_refused(unit, weight, options):
 def test_an_overflow_is_never_returned():
     with pytest.raises(ValueError, match="overflowed"):
         ELMRegressor(5).fit(X, 1e140 * y, np.full(300, 1e140))
-    model = ELMRegressor(HiddenLayer(5, weights="gaussian", dtype="float32")).fit(X, y)
+    model = ELMRegressor(HiddenLayer(5, weights="gaussian")).fit(1e-140 * X, 1e100 * y)
     with pytest.raises(ValueError, match="overflows"):
-        model.predict(1e60 * X)
+        model.predict(1e140 * X)

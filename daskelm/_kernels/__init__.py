@@ -1,0 +1,6 @@
+"""The compiled loops of the dense path: arrays in, arrays out."""
+
+from daskelm._kernels.compiling import reported
+
+with reported("its kernels"):
+    from daskelm._kernels import columns, errors, integers, neurons, products  # noqa: F401

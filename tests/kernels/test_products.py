@@ -1,0 +1,64 @@
+"""Our own matrix products against NumPy's, on any processor."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import RidgeCV
+
+from daskelm import ELMRegressor
+from daskelm._kernels import integers, products
+from daskelm._readout import press
+from tests.helpers import frozen, regression
+
+
+@pytest.mark.parametrize("own", [True, False], ids=["tiles", "BLAS"])
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("shape", [(1, 1), (4, 17), (11, 801), (153, 30), (310, 401)])
+def test_products(shape, dtype, own, monkeypatch):
+    monkeypatch.setattr(products, "HAS_WIDE_VECTORS", own)
+    batches = np.random.default_rng(0).normal(size=(2, *shape)).astype(dtype)
+    running = products.Products(shape[0], dtype)
+    for H in batches:
+        running.add(H)
+    H = np.hstack(batches).astype(float)
+    room = 50 * np.finfo(dtype).eps * H.shape[1]
+    np.testing.assert_allclose(running.symmetric(), H @ H.T, 0, room)
+
+
+@given(st.integers(0, 999), st.integers(1, 70), st.integers(1, 14), st.sampled_from([1, 64, 150]))
+def test_integer_projections_never_overflow(seed, width, n_directions, n_rows):
+    rng = np.random.default_rng(seed)
+    directions = rng.normal(size=(n_directions, width)) ** 5
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    H = rng.normal(size=(width, n_rows)) * 10.0 ** rng.integers(-6, 6, n_rows)
+    H[:, 0], H[:, -1] = 0, -7 * directions[0]  # the least and the largest sum
+    out = np.empty((n_directions, n_rows), np.float32)
+    integers.squared_projections(integers.packed(directions), H, out)
+    room = 4 * np.sqrt(width) / integers.LENGTH * np.sum(H**2, axis=0) + 1e-30
+    assert (abs(out - (directions @ H) ** 2) <= room).all()
+
+
+def test_rounding_adds_nothing_on_average():
+    rng = np.random.default_rng(0)
+    basis = np.linalg.qr(rng.normal(size=(100, 100)))[0]
+    H, out = basis[:50].T @ rng.normal(size=(50, 2000)), np.empty((50, 2000), np.float32)
+    integers.squared_projections(integers.packed(basis[50:]), H, out)
+    assert abs(out.mean()) < 0.1 * 50 * integers.NOISE
+
+
+@pytest.mark.parametrize("case", ["plain", "heavy weights", "outliers"])
+def test_leave_one_out_in_integers_agrees_with_ridge_cv(case, monkeypatch):
+    (X, y), rng = regression(12_000, 12), np.random.default_rng(0)
+    weights = rng.exponential(size=len(y)) ** 3 if case == "heavy weights" else np.ones(len(y))
+    if case == "outliers":
+        X[0], y[:3] = 8, 1000
+    counts, count = [], press._n_rounded
+    monkeypatch.setattr(press, "HAS_WIDE_VECTORS", True)
+    monkeypatch.setattr(press, "_n_rounded", lambda *a: counts.append(count(*a)) or counts[-1])
+    layer, alphas = frozen(X, 300), np.logspace(-7, 0, 8)
+    model = ELMRegressor(layer, alpha=alphas).fit(X, y, weights)
+    peer = RidgeCV(alphas * weights.sum(), store_cv_results=True)
+    errors = peer.fit(layer.transform(X), y, weights).cv_results_
+    assert counts[0] > 200
+    np.testing.assert_allclose(model.loss_path_, errors.sum(axis=0) / weights.sum(), rtol=1e-6)
