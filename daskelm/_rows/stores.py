@@ -23,6 +23,7 @@ from zarr.storage import LocalStore, StorePath
 from daskelm._arrays import Ints
 from daskelm._errors import UserError
 from daskelm._rows import chunks
+from daskelm._rows.decoding import read_directly
 from daskelm._rows.packing import Packing
 from daskelm._rows.stamps import changed, out_of_sight
 
@@ -149,7 +150,8 @@ def read_rows(array: zarr.Array, start: int, stop: int) -> np.ndarray:
     array = checked(array)
     verify = partial(_require_unchanged, array, start, stop)
     with _reading(array, f"in rows {start} to {stop - 1}", verify):
-        values = np.asarray(array[start:stop])
+        if (values := read_directly(array, start, stop)) is None:
+            values = np.asarray(array[start:stop])
     return array.packing.unpack(values) if array.packing else values
 
 
