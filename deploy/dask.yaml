@@ -32,7 +32,18 @@ distributed:
     # Fail a job that has had no worker at all for this long, in place of waiting for ever.
     no-workers-timeout: 10m
 
+  admin:
+    # Each of these wakes Python many times a second in every process, and takes the GIL from a task.
+    tick:
+      interval: 500ms
+    system-monitor:
+      gil:
+        enabled: false
+
   worker:
+    # So does the sampling profiler. Turn it on to fill the dashboard's Profile page.
+    profile:
+      enabled: false
     # Shares of --memory-limit. Most of a task's memory is BLAS buffers, which Dask can neither see
     # nor spill, so spilling starts early and pausing, which would stall them, late.
     memory:

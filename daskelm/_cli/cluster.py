@@ -19,6 +19,13 @@ from daskelm._errors import UserError
 from daskelm._version import __version__
 
 _WORKER_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
+# As in deploy/dask.yaml. Nobody sees these workers' dashboard, and watching them takes their cores.
+_QUIET = {
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.scheduler.worker-saturation": 1.0,
+    "distributed.worker.profile.enabled": False,
+}
 _PLACES = ("workers", "scheduler", "scheduler_file")
 
 
@@ -54,6 +61,7 @@ def _connected(place: dict[str, Any], wait: float) -> Iterator[None]:
         # As in deploy/dask.yaml: by default a worker gives back every buffer, to fault it in again.
         malloc = {"MALLOC_TRIM_THRESHOLD_": 2**27, "MALLOC_MMAP_THRESHOLD_": 2**25}
         with (
+            dask.config.set(_QUIET),
             dask.config.set({_WORKER_ENVIRONMENT: dask.config.get(_WORKER_ENVIRONMENT) | malloc}),
             LocalCluster(
                 n_workers=n_workers,

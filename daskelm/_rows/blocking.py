@@ -31,6 +31,9 @@ def block_edges(chunk_edges: Ints, wanted: int) -> Ints:
     """Gather small chunks and split large ones, into blocks of about ``wanted`` rows."""
     chunk_edges = np.unique(chunk_edges)
     n_rows = chunk_edges[-1]
+    # Blocks of two chunks beside blocks of one would leave a thread idle at the end of a pass.
+    if (usual := int(np.median(np.diff(chunk_edges)))) < wanted:
+        wanted = usual * round(wanted / usual)
     ideal = np.linspace(0, n_rows, -(-n_rows // wanted) + 1)
     nearest = np.interp(ideal, chunk_edges, np.arange(len(chunk_edges))).round().astype(int)
     edges = [0]

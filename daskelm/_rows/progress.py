@@ -46,20 +46,21 @@ def watching(name: str, label: str, n_blocks: int, done: int) -> Iterator[bool]:
         del _listeners[name]
 
 
-def report(name: str, index: int) -> None:
-    """Say, from inside a task, that a block is done."""
+def report(name: str, *indices: int) -> None:
+    """Say, from inside a task, that blocks are done."""
     if name in _listeners:
-        _deliver(name, index)
+        _deliver(name, *indices)
     else:
         from distributed import get_worker
 
         with suppress(ValueError):  # not on a worker
-            get_worker().log_event(_TOPIC, (name, index))
+            get_worker().log_event(_TOPIC, (name, *indices))
 
 
-def _deliver(name: str, index: int) -> None:
+def _deliver(name: str, *indices: int) -> None:
     if listener := _listeners.get(name):
-        listener(index)
+        for index in indices:
+            listener(index)
 
 
 def note(message: str) -> None:

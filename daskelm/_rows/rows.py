@@ -22,7 +22,8 @@ from daskelm._rows.block import Block, total
 from daskelm._rows.grid import Grid
 from daskelm._rows.journal import Saving, current_journal
 from daskelm._rows.operands import as_operands
-from daskelm._rows.runtime import n_threads, setting, shared_cores
+from daskelm._rows.runs import in_runs
+from daskelm._rows.runtime import active_client, n_threads, setting, shared_cores
 from daskelm._rows.tasks import Branch, Job, Partial, Step, add_partials, partial_result, visit
 from daskelm._version import __version__
 
@@ -237,7 +238,11 @@ class Rows:
         return graph, keys
 
     def _sum(self, label: str, job: Job, indices: range) -> Partial:
-        graph, keys = self._leaves(label, job, indices)
+        if self.graph or active_client() is None:
+            graph, keys = self._leaves(label, job, indices)
+        else:
+            graph = in_runs(label, job, [(self.parts[i], i, self._starts[i]) for i in indices])
+            keys = [key for key in graph if isinstance(key, tuple)]
         name, fan_in, level = f"elm-add-{uuid.uuid4().hex}", setting("fan-in"), 0
         while len(keys) > 1:
             groups = [keys[start : start + fan_in] for start in range(0, len(keys), fan_in)]

@@ -12,6 +12,8 @@ import numpy as np
 from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_limits
 
+from benchmarks.harness import two_workers
+
 Fit = Callable[[], Callable[[np.ndarray], np.ndarray] | None]
 ALPHA, ALPHAS = 1e-6, np.logspace(-8, 0, 40)
 RIDGE_CV_ROWS = 25_000
@@ -41,7 +43,7 @@ def daskelm(
     y: Any,
     n_neurons: int,
     dtype: str = "float64",
-    cluster: bool = False,
+    cluster: str | None = None,
     in_memory: bool = False,
     **options: Any,
 ) -> Fit:
@@ -50,13 +52,7 @@ def daskelm(
     if in_memory:
         X, y = X[:], y[:]
     if cluster:
-        from distributed import Client
-
-        local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-        client = cleanup.enter_context(Client(n_workers=CPU_COUNT, threads_per_worker=1, **local))
-        # As for the others, imports are not timed.
-        for run in (client.run, client.run_on_scheduler):
-            run(exec, "import daskelm._estimators.regressor, daskelm._rows.stores")
+        cleanup.enter_context(two_workers(shipped=cluster == "shipped"))
     model = ELMRegressor(HiddenLayer(n_neurons, dtype=dtype), random_state=0, **options)
     return lambda: model.fit(X, y).predict
 

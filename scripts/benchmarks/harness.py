@@ -2,8 +2,9 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -43,3 +44,26 @@ def _cell(value: Any) -> str:
     if isinstance(value, float):
         return "" if value != value else f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
     return str(value)
+
+
+@contextmanager
+def two_workers(shipped: bool = True, **options: Any) -> Iterator[Any]:
+    """A local cluster, with the settings of deploy/dask.yaml but for TLS, or with Dask's own."""
+    import dask
+    import yaml
+    from distributed import Client
+
+    settings = yaml.safe_load((Path(__file__).parents[2] / "deploy/dask.yaml").read_text())
+    del settings["distributed"]["comm"]
+    merged = dask.config.merge({"distributed": dask.config.get("distributed")}, settings)
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with (
+        dask.config.set(merged if shipped else {}),
+        Client(n_workers=2, **local, **options) as client,
+    ):
+        for run in (
+            client.run,
+            client.run_on_scheduler,
+        ):  # as for the others, imports are not timed
+            run(exec, "import daskelm._estimators.regressor, daskelm._rows.stores")
+        yield client

@@ -209,7 +209,7 @@ def test_the_slurm_script_starts_workers_however_memory_is_granted(granted, limi
 def test_a_worker_that_dies_mid_pass_changes_nothing(kind, client, tmp_path):
     class DiesOnce(WorkerPlugin):
         def transition(self, key, start, finish, **_):
-            if finish == "memory" and key[0].startswith(f"elm-{kind}") and key[1] >= 4:
+            if finish == "memory" and key[0].startswith(f"elm-{kind}") and key[1] >= 1:
                 try:
                     (tmp_path / "died").touch(exist_ok=False)
                 except FileExistsError:

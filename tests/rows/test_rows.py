@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 import zarr
+from distributed import get_worker
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.base import clone
@@ -209,3 +210,15 @@ def test_arrays_of_a_join_get_that_warning_though_they_share_one_side():
     joined = left.merge(dd.from_pandas(pd.DataFrame({"key": range(50)}), 3), on="key")
     with pytest.warns(UserWarning, match="same order"):
         Rows.of(joined[["x"]].values, joined["y"].values)
+
+
+@pytest.mark.parametrize(("n_blocks", "most_tasks"), [(8, 2), (400, 48)])
+def test_a_cluster_gets_few_tasks_and_each_worker_its_share(n_blocks, most_tasks, client):
+    with dask.config.set({"scheduler": client, "daskelm.block-bytes": 80}):
+        rows = Rows.of(np.ones((10 * n_blocks, 1)))
+        found = rows.reduce(
+            "where", lambda b: ((b.start, get_worker().name, get_worker().get_current_task()),)
+        )
+    starts, workers, tasks = zip(*found, strict=True)
+    assert starts == tuple(range(0, 10 * n_blocks, 10))
+    assert len(set(tasks)) <= most_tasks and len(set(workers)) == 2
