@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import gettempdir
 
 import click
-from benchmarks import accuracy, elastic, flights, layers, scale, speed, tables
+from benchmarks import accuracy, elastic, flights, layers, scale, serving, speed, tables
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 scratch = click.option(
@@ -52,6 +52,12 @@ def run_scale(scratch: Path) -> None:
 @scratch
 def run_tables(scratch: Path) -> None:
     tables.run(scratch)
+
+
+@main.command("serving", help="The time for one row, in Python and through onnxruntime.")
+@click.option("--data", type=FOLDER, help="The data sets, with tables/ inside.")
+def run_serving(data: Path | None) -> None:
+    serving.run(data)
 
 
 @main.command("layers", help="Test error of the dense layers, beside boosting and an MLP.")

@@ -161,6 +161,12 @@ class Category:
     def read(self, column: pd.Series) -> Floats:
         return self._index.codes(Cells.of(column, compose=self.matching != "float"))
 
+    def code_of(self, cell: object) -> float:
+        """What `read` gives for one cell; at once if it is spelled as a level is."""
+        if type(cell) in (str, int) and (code := self._index.exact.get(str(cell))) is not None:
+            return float(code)
+        return float(self.read(pd.Series([cell], dtype=object))[0])
+
     def derive(self, values: Floats, out: Floats) -> None:
         places = np.where((values >= 0) & (values < self.n_common), values, self.n_common)
         rows = np.flatnonzero(places < self.width)

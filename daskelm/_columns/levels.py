@@ -48,13 +48,13 @@ class LevelIndex:
 
     def __init__(self, levels: Sequence[str], matching: Matching) -> None:
         self._matching, self._levels = matching, as_cells(levels)
-        self._exact = {text: code for code, text in enumerate(levels)}
+        self.exact = {text: code for code, text in enumerate(levels)}
         self._indexes: dict[Matching, dict[str, int]] = {}
 
     def codes(self, cells: Cells) -> Floats:
         """A code per row: `UNSEEN` for a new level, and NaN for a gap where there was none."""
         texts = cells.spellings.to_pylist()
-        codes = np.array([self._exact.get(text, UNSEEN) for text in texts], float)
+        codes = np.array([self.exact.get(text, UNSEEN) for text in texts], float)
         used = np.bincount(cells.rows, minlength=len(codes)) > 0
         if len(rest := np.flatnonzero(used & (codes == UNSEEN))):
             codes[rest] = self._respelled(
@@ -69,7 +69,7 @@ class LevelIndex:
             # A typed number has lost its spelling, and 7.0 is how a float column writes 7.
             for index, text in enumerate(cells.spellings.to_pylist()):
                 if codes[index] == UNSEEN and (whole := _PLAIN_WHOLE.fullmatch(text)):
-                    codes[index] = self._exact.get(whole[1] if whole[2] else f"{text}.0", UNSEEN)
+                    codes[index] = self.exact.get(whole[1] if whole[2] else f"{text}.0", UNSEEN)
             if (lost := cells.typed & (codes == UNSEEN)).any():
                 codes[lost] = self._look_up(cells, "meaning")[lost]
         if (gaps := (codes == UNSEEN) & (cells.meanings == Meaning.MISSING)).any():
@@ -87,4 +87,4 @@ class LevelIndex:
         """The gap's own level, or else a placeholder such as "?" that training had for it."""
         texts = self._levels.spellings.filter(self._levels.meanings == Meaning.MISSING).to_pylist()
         placeholders = sorted((t for t in texts if t.lower() not in _REAL_NAMES), key=bool)
-        return self._exact[placeholders[0]] if placeholders else np.nan
+        return self.exact[placeholders[0]] if placeholders else np.nan

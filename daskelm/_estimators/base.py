@@ -357,9 +357,13 @@ class ELM(BaseEstimator):
         return self._model.read(self._model.features.columns.check(rows, type(self).__name__))
 
     def _predict(self, X: Any, kind: str) -> Any:
-        check_is_fitted(self)
-        output = inference.Output.of(self._model, kind)
-        shared = self._model.predictor, output
+        if not hasattr(self, "_fitted"):  # scikit-learn's check takes a fifth of a row's time
+            check_is_fitted(self)
+        model = self._model
+        output = inference.Output.of(model, kind)
+        if (cells := model.few_rows(X)) is not None:
+            return output(model.predictor(cells))
+        shared = model.predictor, output
         rows = self._read(rows_of(X, columns=self._columns()))
         values = rows.map("predict", inference.predict, *shared, like=self._empty_result(output))
         return on_grid(rows, values, _RESULTS[kind], self._output_axis())

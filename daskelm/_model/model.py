@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from daskelm._arrays import Floats
+from daskelm._columns.few_rows import FewRows
 from daskelm._columns.targets import Classes, matched_targets
 from daskelm._errors import UserError
 from daskelm._layer.features import Features
@@ -71,6 +72,10 @@ class Model:
     def predictor(self) -> Predictor:
         dense = Predictor.of(self.features.layer, self.readout.coef, self.readout.intercept)
         return replace(dense, tiles=self.tiles, support=self.support)
+
+    @cached_property
+    def few_rows(self) -> FewRows:
+        return FewRows(self.features.columns)
 
     @cached_property
     def spectrum(self) -> Spectrum:

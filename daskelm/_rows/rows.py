@@ -23,7 +23,7 @@ from daskelm._rows.grid import Grid
 from daskelm._rows.journal import Saving, current_journal
 from daskelm._rows.operands import as_operands
 from daskelm._rows.runs import in_runs
-from daskelm._rows.runtime import active_client, n_threads, setting, shared_cores
+from daskelm._rows.runtime import active_client, n_threads, scheduler, setting, shared_cores
 from daskelm._rows.tasks import Branch, Job, Partial, Step, add_partials, partial_result, visit
 from daskelm._version import __version__
 
@@ -288,4 +288,4 @@ def _weigh_alike(block: Block, weight: float) -> Block:
 
 def _compute(key: Any, graph: dict, n_leaves: int) -> Any:
     with shared_cores(n_leaves):
-        return Delayed(key, graph).compute()
+        return Delayed(key, graph).compute(scheduler=scheduler())

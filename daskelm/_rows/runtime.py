@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 import dask
+import dask.threaded
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes, parse_bytes
 from threadpoolctl import ThreadpoolController
@@ -38,6 +39,13 @@ def setting(name: str) -> Any:
     raise UserError(f"The Dask setting daskelm.{name} must be at least {least}, not {value!r}.")
 
 
+def scheduler() -> Any:
+    """What ``compute`` would use. Dask itself imports `distributed` to find that out."""
+    if "distributed" in sys.modules or dask.config.get("scheduler", None):
+        return dask.base.get_scheduler()
+    return dask.threaded.get
+
+
 def active_client() -> Any:
     """The `distributed.Client` that ``compute`` would use, or ``None``."""
     if "distributed" not in sys.modules:
@@ -55,7 +63,7 @@ def n_threads() -> int:
 
 def local_threads() -> int:
     """How many threads this process may use for work of its own."""
-    if dask.base.get_scheduler() is dask.local.get_sync:
+    if scheduler() is dask.local.get_sync:
         return 1
     return dask.config.get("num_workers", None) or CPU_COUNT
 
