@@ -19,6 +19,14 @@ def add_products(H: Floats, sums: Floats) -> None:
     _call("blas", name, b"U", b"T", width, n_rows, one, H, n_rows, one, sums, width)
 
 
+def factor(matrix: Floats, size: int) -> bool:
+    """Turn the upper triangle of a C-ordered matrix's corner into its Cholesky factor."""
+    assert matrix.flags.c_contiguous and size <= len(matrix)
+    failed, name = np.zeros(1, np.intc), "dpotrf" if matrix.dtype == np.float64 else "spotrf"
+    _call("lapack", name, b"L", size, matrix, len(matrix), failed)
+    return not failed[0]
+
+
 def _call(library: str, name: str, *arguments: Any) -> None:
     _routine(library, name, len(arguments))(*map(_pointer, arguments))
 

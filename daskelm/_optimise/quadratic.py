@@ -1,8 +1,8 @@
 """Elastic nets with a quadratic loss, solved in memory.
 
-APG finds which coefficients are non-zero, on a working set. It would need thousands of steps to
-find their values, since neighbouring neurons are nearly collinear; but once the signs are known
-the problem is a linear system, so that part is solved directly.
+Neighbouring neurons are so nearly collinear that a first-order method needs thousands of steps.
+But once the signs are known the problem is a linear system. With a square curvature, an active-set
+method finds the signs. With a wide factor, a few steps of APG on a working set do.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,10 +13,13 @@ import numpy as np
 import scipy.linalg
 
 from daskelm._arrays import Floats, Ints, Stacked
+from daskelm._kernels import lapack
+from daskelm._kernels.active_set import descend
 from daskelm._optimise.proximal import Diagonal, Penalty, Point, apg
 
 Solve: TypeAlias = Callable[[Floats], Floats]
 _APG_STEPS = 4
+_DAMPING = 1e-14  # of the trace
 
 
 @dataclass(frozen=True)
@@ -79,19 +82,22 @@ Curvature: TypeAlias = Dense | Factored
 
 
 def _cholesky(matrix: Floats, ridge: Floats) -> Solve:
-    """Invert ``matrix + diag(ridge)``, damped just enough if it is singular."""
-    damping = 1e-14 * np.trace(matrix) + 1e-100
-    while np.isfinite(damping):
-        shifted = matrix.copy()
-        shifted.flat[:: len(matrix) + 1] += ridge + damping
-        factor, failed = scipy.linalg.lapack.dpotrf(shifted.T, True, clean=False, overwrite_a=True)
-        if not failed:
-            break
-        damping *= 100
-    else:
-        raise FloatingPointError("The curvature overflowed: rescale the targets or the weights.")
+    """Invert ``matrix + diag(ridge)``."""
+    _factor(matrix, ridge, R := np.empty(matrix.shape))
     trsv = scipy.linalg.blas.dtrsv
-    return lambda values: trsv(factor, trsv(factor, values, lower=True), lower=True, trans=1)
+    return lambda values: trsv(R.T, trsv(R.T, values, lower=True), lower=True, trans=1)
+
+
+def _factor(matrix: Floats, ridge: Floats, R: Floats) -> None:
+    """Factor that into the corner of ``R``, damped just enough if it is singular."""
+    damping, size = _DAMPING * np.trace(matrix) + 1e-100, len(matrix)
+    while np.isfinite(damping):
+        R[:size, :size] = matrix
+        R[np.diag_indices(size)] += ridge + damping
+        if lapack.factor(R, size):
+            return
+        damping *= 100
+    raise FloatingPointError("The curvature overflowed: rescale the targets or the weights.")
 
 
 @dataclass
@@ -110,6 +116,10 @@ class QuadraticSolver:
     ) -> tuple[Floats, float]:
         """Return the minimiser and the optimality violation that remains."""
         coef = start.copy()
+        if isinstance(self.curvature, Dense) and penalty.l1.any():
+            return coef, self._by_updates(
+                self.curvature, linear, penalty, coef, tolerance, max_iter
+            )
         for remaining in range(max_iter, -1, -1):
             gradient = self.curvature @ coef - linear
             violation = np.abs(penalty.violation(coef, gradient))
@@ -125,6 +135,22 @@ class QuadraticSolver:
                 coef[working] = self._explore(working, linear[working], penalty[working], coef)
             coef = self._settle(linear, penalty, coef)
         return coef, float(violation.max())
+
+    def _by_updates(
+        self, whole: Dense, linear: Floats, penalty: Penalty, coef: Floats, *limits: float
+    ) -> float:
+        free = penalty.l1 == 0
+        support = np.r_[np.flatnonzero(free), np.flatnonzero((coef != 0) & ~free)]
+        active, R = np.zeros(len(coef), np.int64), np.empty(whole.matrix.shape)
+        active[: len(support)] = support
+        _factor(whole.matrix.take(support, axis=0).take(support, axis=1), penalty.l2[support], R)
+        arrays = (
+            np.ascontiguousarray(a, float) for a in (whole.matrix, linear, penalty.l1, penalty.l2)
+        )
+        damping = _DAMPING * np.trace(whole.matrix) + 1e-100
+        n_iter, violation = descend(*arrays, coef, R, active, len(support), damping, *limits)
+        self.n_iter += n_iter
+        return violation
 
     def _explore(self, working: Ints, linear: Floats, penalty: Penalty, coef: Floats) -> Floats:
         """Take a few APG steps, which give the coefficients that should enter their signs."""

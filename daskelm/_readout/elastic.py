@@ -1,6 +1,8 @@
 """Squared-loss elastic nets: one pass makes the summaries, and the whole path is solved on them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from operator import methodcaller
 
 import numpy as np
 
@@ -15,10 +17,11 @@ from daskelm._readout.spectrum import decompose, inflate
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
 from daskelm._readout.summarise import SummarySolver, form_of, summarise
 from daskelm._rows.rows import Rows
-from daskelm._rows.runtime import one_core
+from daskelm._rows.runtime import local_threads, one_core
 from daskelm._validation.splitters import Splitter
 
 _PER_DECADE = 5  # candidates cost no pass, so the path can be fine
+_WORTH_A_SQUARE = 1500  # columns; even for few rows, its quicker solver then pays for its memory
 
 
 class _Problem:
@@ -30,6 +33,8 @@ class _Problem:
         if isinstance(self.summary, RowSummary):
             H, Y = self.summary.centred()
             curvature, self._linear = Factored(H), H.transposed_dot(Y).T
+            if summary.width <= _WORTH_A_SQUARE and options.ratios.any():
+                curvature = Dense((columns := H.toarray()).T @ columns)
         else:
             products, width = self.summary.products / summary.total_weight, summary.width
             curvature, self._linear = (
@@ -71,14 +76,16 @@ class ElasticNet(SummarySolver):
         del folds, trains
 
         def validate(alpha: float) -> tuple[Floats, list[list[tuple[Floats, Floats]]]]:
-            fits = [[problem.solve(alpha, r) for problem in problems] for r in options.ratios]
+            fits = [
+                list(pool.map(methodcaller("solve", alpha, r), problems)) for r in options.ratios
+            ]
             errors = [
                 sum(t.squared_error(*fit) for t, fit in zip(tests, own, strict=True))
                 for own in fits
             ]
             return np.array(errors) / sum(test.total_weight for test in tests), fits
 
-        with one_core():
+        with one_core(), ThreadPoolExecutor(local_threads()) as pool:
             choice, fits = walk(validate, options, whole.alpha_max, _PER_DECADE, splitter.criterion)
         chosen = fits[options.ratios.tolist().index(choice.l1_ratio)]
         coef, intercept = map(np.array, zip(*chosen, strict=True))

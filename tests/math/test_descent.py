@@ -63,6 +63,16 @@ def test_plain_apg_finds_the_optimum_faster_than_gradient_descent():
     assert len(calls) < 400  # without momentum it takes over 1000
 
 
+@given(st.integers(0, 999), st.integers(2, 60), st.sampled_from([0.0, 0.01]))
+def test_the_active_set_copes_with_twins_free_coefficients_and_any_start(seed, n, l2):
+    (A, y), rng = least_squares(seed, n, 25), np.random.default_rng(seed)
+    A = np.column_stack([A, A[:, :3], np.zeros(n), np.ones(n)])
+    penalty = Penalty(*np.outer([0.02, l2], np.arange(30) < 29))
+    start, curvature = rng.normal(size=30) * (rng.random(30) < 0.5), A.T @ A / n
+    coef, _ = QuadraticSolver(Dense(curvature)).solve(A.T @ y / n, penalty, start, 1e-10, 200)
+    assert abs(penalty.violation(coef, A.T @ (A @ coef - y) / n)).max() < 1e-9
+
+
 @given(
     st.integers(0, 999),
     st.sampled_from([0.2, 1.0]),
