@@ -7,6 +7,7 @@ give box neurons for local effects. A few mixes of them compete with the random 
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from daskelm._layer.features import Features
 from daskelm._layer.groups import Neurons
 from daskelm._layer.layer import Layer
 from daskelm._layer.warp import Warp
-from daskelm._readout.spectrum import decompose
+from daskelm._readout.spectrum import by_cholesky
 from daskelm._readout.summaries import Gram
 from daskelm._rows.block import Block
 from daskelm._rows.runtime import local_threads, one_core
@@ -37,6 +38,7 @@ _MOST_TUNING_ROWS = 4000
 # one's squared error is more than these ratios to the second's: a layer that gains little from 60
 # to 250 neurons gains less from there on.
 _SIZES, _WORTH_GROWING = (60, 250, 1000), (1.01, 1.08)
+_ALPHAS, _FIRST_ALPHA = np.logspace(-7, 1, 25), 12
 _NOISY = 0.01  # an unexplained share of the variance beside which float32's rounding is nothing
 _SPREAD = 0.3  # of a ReLU neuron's output: about a box's, so that one penalty suits both
 
@@ -77,11 +79,15 @@ def adapt(
 
         size = min(n_neurons, _SIZES[1] if economy.fewer_neurons else _TRIAL_NEURONS)
         most = size if economy.fewer_neurons else n_neurons
+        # Whatever runs beside something else has its own stream of random numbers.
+        streams, plain = rng.spawn(2), drawn.layer.keeping(np.arange(n_neurons) < size)
+        first = threads.submit(held_out_errors, plain, block, n_train)
         pool = _NeuronPool.of(drawn.layer, most, block, n_train, classes is not None, rng)
-        boxes = pool.boxes(block[:n_train], size, rng)
-        trials = [drawn.layer.keeping(np.arange(n_neurons) < size)]
-        trials += [pool.layer(mix, boxes, size, rng)[0] for mix in _MIXES]
-        found = errors(trials)
+        final = threads.submit(pool.boxes, block, min(most, _TRIAL_NEURONS), streams[0])
+        boxes = pool.boxes(block[:n_train], size, streams[1])
+        found = np.vstack(
+            [first.result(), errors([pool.layer(mix, boxes, size, rng)[0] for mix in _MIXES])]
+        )
         winner = _winner(found)
         mix = _MIXES[max(winner - 1, 0)]
         if economy.fewer_neurons:
@@ -95,8 +101,7 @@ def adapt(
         if not winner:
             layer = drawn.layer.keeping(np.arange(drawn.layer.n_neurons) < n_neurons)
             return replace(drawn, layer=replace(layer, dtype=dtype))
-        boxes = pool.boxes(block, min(round(mix.boxes * n_neurons), _TRIAL_NEURONS), rng)
-        layer, recipe = pool.layer(mix, boxes, n_neurons, rng)
+        layer, recipe = pool.layer(mix, final.result(), n_neurons, rng)
     return Features(replace(layer, dtype=dtype), recipe, ShapingRows.of(sample.block, seed))
 
 
@@ -208,15 +213,25 @@ def _trained(network: Network, U: Floats) -> Neurons:
 def held_out_errors(layer: Layer, block: Block, n_train: int) -> Floats:
     """Each held-out row's weighted squared error, under the ridge read-out that suits them best."""
     layer = replace(layer, dtype="float32", linear=layer.linear and layer.n_linear <= _MOST_INPUTS)
-    spectrum = decompose(Gram.of(block[: min(n_train, 20_000)], layer))
-    held = block[n_train:]
-    H, Y = layer(held.X).toarray() - spectrum.mean, held.y - spectrum.target_mean
-    residuals = (
-        np.tensordot(H, spectrum.coef(alphas), axes=1) - Y[:, None]
-        for alphas in spectrum.in_groups(np.logspace(-7, 1, 25))
-    )
-    errors = held.weights[:, None] * np.hstack([np.vecdot(part, part) for part in residuals])
-    return errors[:, errors.sum(axis=0).argmin()]
+    gram, held = Gram.of(block[: min(n_train, 20_000)], layer), block[n_train:]
+    H = layer(held.X).toarray()
+
+    @cache
+    def errors(index: int) -> Floats:
+        solved = by_cholesky(gram, _ALPHAS[index])
+        if solved is None:
+            return np.full(len(held), np.inf)
+        residuals = H @ solved[0].T.astype(H.dtype) + solved[1] - held.y
+        return held.weights * np.vecdot(residuals, residuals)
+
+    # Downhill in long steps and then short ones: a few Cholesky factors cost less than a spectrum.
+    best = _FIRST_ALPHA
+    for step in 3, -3, 1, -1:
+        while (
+            0 <= best + step < len(_ALPHAS) and not errors(best + step).sum() > errors(best).sum()
+        ):
+            best += step
+    return errors(best)
 
 
 def _winner(errors: Floats) -> int:

@@ -10,14 +10,15 @@ from itertools import groupby, islice
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.tree import DecisionTreeRegressor
 
 from daskelm._arrays import Floats, Ints
+from daskelm._kernels import shaping
+from daskelm._kernels.shaping import INPUT, LEFT, N_BINS, N_NODES, START, STOP
 from daskelm._layer.groups import Neurons
 
-_TREE = {"max_leaf_nodes": 16, "max_depth": 6, "min_samples_leaf": 10, "max_features": 0.5}
 _LEARNING_RATE = 0.3
 _MOST_ROWS = 12_000  # per tree
+_SPREAD_ROWS = 256
 
 # A face is an input and a side, with the threshold that the input must pass on that side.
 Faces = dict[tuple[int, int], float]
@@ -37,26 +38,46 @@ def grow_boxes(
 
 
 def _boosted(U: Floats, Y: Floats, weights: Floats, rng: np.random.Generator) -> Iterator[Box]:
-    residuals = Y.astype(float)
+    U, residuals = np.ascontiguousarray(U, np.float32), np.array(Y, float, order="C")
+    bins, inputs = np.array(list(map(_bins, U.T))), np.tile(np.arange(U.shape[1]), (N_NODES, 1))
     while True:
-        rows = rng.permutation(len(U))[: min(2 * len(U) // 3, _MOST_ROWS)]
-        tree = DecisionTreeRegressor(**_TREE, random_state=int(rng.integers(2**31)))
-        tree.fit(U[rows], residuals[rows], weights[rows])
-        if tree.get_n_leaves() == 1:
+        rows = np.sort(rng.choice(len(U), min(2 * len(U) // 3, _MOST_ROWS), replace=False))
+        tried = rng.permuted(inputs, axis=1)[:, : max(U.shape[1] // 2, 1)].copy()
+        nodes = shaping.grow(bins, rows, weights, residuals, tried)
+        if len(nodes) == 1:
             return
-        residuals -= _LEARNING_RATE * tree.predict(U).reshape(Y.shape)
-        yield from _boxes_of(tree, U[rows])
+        members = [rows[start:stop] for start, stop in nodes[:, [START, STOP]]]
+        thresholds, values = np.zeros(len(nodes)), np.zeros((len(nodes), Y.shape[1]))
+        for index, (node, own) in enumerate(zip(nodes, members, strict=True)):
+            if left := node[LEFT]:
+                below, above = (U[members[child], node[INPUT]] for child in (left, left + 1))
+                thresholds[index] = (float(below.max()) + float(above.min())) / 2
+            else:
+                values[index] = weights[own] @ residuals[own] / weights[own].sum()
+        shaping.subtract(U, nodes, thresholds, _LEARNING_RATE * values, residuals)
+        yield from _boxes_of(nodes, thresholds, members, U)
 
 
-def _boxes_of(tree: DecisionTreeRegressor, U: Floats) -> Iterator[Box]:
-    nodes, members = tree.tree_, tree.decision_path(U).T.tocsr()
+def _bins(values: Floats) -> Ints:
+    """By quantiles; or each value by itself, if they are few."""
+    order = np.argsort(values)
+    new = np.r_[False, np.diff(values[order]) > 0]
+    if (ranks := np.cumsum(new))[-1] >= N_BINS:
+        ranks = np.maximum.accumulate(np.arange(len(new)) * new) * N_BINS // len(new)
+    bins = np.empty(len(values), np.uint16)
+    bins[order] = ranks
+    return bins
+
+
+def _boxes_of(nodes: Ints, thresholds: Floats, members: list[Ints], U: Floats) -> Iterator[Box]:
     paths: dict[int, Faces] = {0: {}}
-    for node in np.flatnonzero(nodes.children_left >= 0).tolist():
-        children = nodes.children_left[node], nodes.children_right[node]
+    for node in np.flatnonzero(nodes[:, LEFT]).tolist():
+        children = nodes[node, LEFT], nodes[node, LEFT] + 1
         for child, side in zip(children, (-1, 1), strict=True):
-            paths[child] = paths[node] | {(nodes.feature[node], side): nodes.threshold[node]}
-        smaller = min(children, key=lambda child: nodes.n_node_samples[child])
-        yield Box(paths[smaller], U[members[[smaller]].indices[:256]].std(axis=0))
+            paths[child] = paths[node] | {(nodes[node, INPUT], side): thresholds[node]}
+        smaller = min(children, key=lambda child: len(members[child]))
+        own = members[smaller]
+        yield Box(paths[smaller], U[own[:: -(-len(own) // _SPREAD_ROWS)]].std(axis=0))
 
 
 def box_neurons(boxes: list[Box], inputs: Ints, n_inputs: int, steepness: float) -> list[Neurons]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskelm._arrays import Floats
+from daskelm._kernels.shaping import adam
 
 _BATCH = 256
 _SPARSITY = 2e-3  # a group lasso on each input's weights, which silences irrelevant inputs
@@ -26,7 +27,9 @@ class Network:
     intercept: Floats
 
     def hidden(self, U: Floats) -> Floats:
-        return np.maximum(U @ self.first + self.bias, 0)
+        sums = U @ self.first
+        sums += self.bias
+        return np.maximum(sums, 0, out=sums)
 
     def outputs(self, hidden: Floats, classes: bool) -> Floats:
         """Expected targets: for classes, the mean of their -1 and +1 codes."""
@@ -55,6 +58,7 @@ def train_network(
     rng: np.random.Generator,
 ) -> Network:
     """Run Adam on the first ``n_train`` rows, and return the state that does best on the rest."""
+    U, Y = (np.ascontiguousarray(own, np.float32) for own in (U, Y))
     n_inputs, n_outputs = U.shape[1], Y.shape[1]
     first, bias = rng.normal(0, n_inputs**-0.5, (n_inputs, width)), rng.normal(0, 0.5, width)
     parts = [
@@ -68,11 +72,10 @@ def train_network(
     for step, rows in enumerate(rng.choice(n_train, (n_steps, _BATCH), p=chances), start=1):
         rate = _PEAK_RATE * min(step / _WARM_UP, 1) * (1.01 - step / n_steps)
         rate *= min((_NARROW / n_inputs) ** 0.5, 1)
-        slopes = _gradients(network, U[rows], Y[rows], classes)
-        for part, slope, mean, square in zip(parts, slopes, means, squares, strict=True):
-            mean += _MEAN_RATE * (slope - mean)
-            square += _SQUARE_RATE * (slope**2 - square)
-            part -= rate * mean / (np.sqrt(square / (1 - (1 - _SQUARE_RATE) ** step)) + 1e-6)
+        slopes = _gradients(network, U.take(rows, axis=0), Y.take(rows, axis=0), classes)
+        rates = rate, _MEAN_RATE, _SQUARE_RATE, 1 / (1 - (1 - _SQUARE_RATE) ** step)
+        for arrays in zip(parts, slopes, means, squares, strict=True):
+            adam(*(array.reshape(-1) for array in arrays), *rates)
         if step % _CHECK_EVERY == 0:
             for array in (*parts, *means, *squares):
                 array[np.abs(array) < 1e-15] = 0  # on the way to denormals, which are slow
@@ -86,11 +89,12 @@ def _gradients(network: Network, U: Floats, Y: Floats, classes: bool) -> list[Fl
     hidden = network.hidden(U)
     errors = (network.outputs(hidden, classes) - Y) / len(U)
     # dot, because matmul takes a slow path when there is a single output.
-    inner = np.dot(errors, network.second.T) * (hidden > 0)
+    inner = np.dot(errors, network.second.T)
+    inner *= hidden > 0
     lengths = np.sqrt(np.vecdot(network.first, network.first))[:, None]
     return [
         U.T @ inner + network.first * (_SPARSITY / (lengths + 1e-6)),
-        inner.sum(axis=0),
+        np.ones(len(U), U.dtype) @ inner,
         hidden.T @ errors + _DECAY * network.second,
         errors.sum(axis=0),
     ]

@@ -128,7 +128,7 @@ def descend(
         # From a minimum over the active ones, at least one entrant is sure to stay.
         if n_rounds or inside <= tolerance:
             for _ in range(max(int(_ENTRANTS_PER_ACTIVE * size), _FEWEST_ENTRANTS)):
-                j = np.argmax(waiting)
+                j = int(np.argmax(waiting))
                 if waiting[j] <= tolerance:
                     break
                 column = np.empty(size)

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.linalg
 
 from daskelm._arrays import Floats, Stacked, spans
+from daskelm._kernels import lapack
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
 
 _EPS = float(np.finfo(float).eps)
@@ -134,13 +135,22 @@ def solve_once(summary: Summary, alpha: float, dtype: str) -> tuple[Floats, Floa
     """Solve for one penalty by Cholesky, at a tenth of the cost, if it is well above rounding."""
     if not isinstance(summary, Gram):
         return None
-    width, ridge = summary.width, alpha * summary.total_weight
+    noise = (
+        max(1e-11, 10 * np.finfo(dtype).eps) * summary.products.diagonal()[: summary.width].sum()
+    )
+    return by_cholesky(summary, alpha) if alpha * summary.total_weight > noise else None
+
+
+def by_cholesky(summary: Gram, alpha: float) -> tuple[Floats, Floats] | None:
+    """The weights and the intercepts, unless rounding has left the matrix indefinite."""
+    width = summary.width
     matrix = summary.products[:width, :width].copy()
-    if ridge <= max(1e-11, 10 * np.finfo(dtype).eps) * np.trace(matrix):
+    matrix.flat[:: width + 1] += alpha * summary.total_weight
+    if not lapack.factor(matrix, width):
         return None
-    matrix.flat[:: width + 1] += ridge
-    factor = scipy.linalg.cho_factor(matrix.T, lower=True, overwrite_a=True, check_finite=False)
-    coef = scipy.linalg.cho_solve(factor, summary.products[:width, width:], check_finite=False).T
+    coef = scipy.linalg.cho_solve(
+        (matrix.T, True), summary.products[:width, width:], check_finite=False
+    ).T
     return coef, summary.mean[width:] - coef @ summary.mean[:width]
 
 

@@ -8,10 +8,12 @@ from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import RidgeCV
+from sklearn.tree import DecisionTreeRegressor
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
-from daskelm._builders.boxes import Box, box_neurons
+from daskelm._builders.boxes import Box, _bins, box_neurons
 from daskelm._builders.network import _DECAY, _SPARSITY, Network, _gradients
+from daskelm._kernels import shaping
 from tests.helpers import classification, regression
 
 ADAPTIVE = HiddenLayer(150, weights="adaptive")
@@ -142,3 +144,26 @@ def test_refusals():
         clone(ADAPTIVE).fit(X)
     with pytest.raises(ValueError, match="gcv"):
         ELMRegressor(ADAPTIVE, criterion="gcv").fit(X, y)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_tree_is_the_one_that_scikit_learn_grows(seed):
+    rng = np.random.default_rng(seed)
+    U, Y = regression(900, 4, outputs=2, seed=seed)
+    U, own, rows = U.astype(np.float32), rng.uniform(0.5, 2, 900), np.arange(900)
+    bins, inputs = np.array(list(map(_bins, U.T))), np.tile(np.arange(4), (shaping.N_NODES, 1))
+    nodes = shaping.grow(bins, rows, own, Y.copy(), inputs)
+    leaves = [rows[start:stop] for start, stop, left, *_ in nodes if not left]
+    peer = DecisionTreeRegressor(max_leaf_nodes=16, max_depth=6, min_samples_leaf=10).fit(U, Y, own)
+    expected = [np.flatnonzero(peer.apply(U) == leaf) for leaf in np.unique(peer.apply(U))]
+    assert set(map(frozenset, leaves)) == set(map(frozenset, expected))
+
+
+def test_the_layer_is_the_same_on_any_number_of_threads():
+    layers = []
+    for threads in 1, 2, 7:
+        with dask.config.set(num_workers=threads):
+            layer = HiddenLayer(80, weights="adaptive", random_state=0).fit(*regression(1500))
+        layers.append(layer.transform(regression(50)[0]))
+    np.testing.assert_array_equal(layers[0], layers[1])
+    np.testing.assert_array_equal(layers[0], layers[2])
