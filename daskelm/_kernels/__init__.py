@@ -3,4 +3,4 @@
 from daskelm._kernels.compiling import reported
 
 with reported("its kernels"):
-    from daskelm._kernels import active_set, columns, errors, integers, neurons, products, shaping  # noqa: F401
+    from daskelm._kernels import columns, errors, neurons, products  # noqa: F401

@@ -10,7 +10,7 @@ import numpy as np
 from numba import types
 
 from daskelm._arrays import Floats, Ints
-from daskelm._kernels.compiling import given, inlined, kernel
+from daskelm._kernels.compiling import given, inlined, on_demand
 
 _FEWEST_ENTRANTS, _ENTRANTS_PER_ACTIVE = 8, 0.15  # per round; most of a larger crowd leaves again
 _D, _N = types.float64, types.int64
@@ -88,7 +88,7 @@ def _settle(R: Floats, active: Ints, size: int, signs: Floats, slope: Floats, co
     return size
 
 
-@kernel(
+@on_demand(
     (given(_D, 2), *[given(_D)] * 3, _D[::1], _D[:, ::1], _N[::1], _N, _D, _D, _N), reorder=True
 )
 def descend(

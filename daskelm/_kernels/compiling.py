@@ -1,9 +1,10 @@
-"""How a loop is compiled: without the GIL, at import, and once per machine."""
+"""How a loop is compiled: without the GIL, and once per machine."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, wraps
 from typing import Any
 
 import numba
@@ -25,7 +26,7 @@ def given(dtype: Any, ndim: int = 1, layout: Any = "C") -> Any:
 
 
 def kernel(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Callable]:
-    """With ``reorder``, sums may be taken in any order, and so in vectors."""
+    """Compile at import. With ``reorder``, sums may be taken in any order, and so in vectors."""
     options: Any = {
         "nogil": True,
         "fastmath": _REORDERED if reorder else _EXACT,
@@ -41,21 +42,31 @@ def kernel(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Ca
     return compiled
 
 
+def on_demand(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Callable]:
+    """A `kernel` that many jobs never call, and that no other kernel does."""
+
+    def deferred(function: Callable) -> Callable:
+        @cache
+        def compiled() -> Callable:
+            with reported(f"the kernel {function.__name__!r}", logging.INFO):
+                return kernel(*signatures, reorder=reorder)(function)
+
+        return wraps(function)(lambda *arguments: compiled()(*arguments))
+
+    return deferred
+
+
 def inlined(function: Callable, reorder: bool = False) -> Callable:
     """A part of the kernels in the same file. Their cache would not notice a change in another."""
     return numba.njit(**INLINED | {"fastmath": _REORDERED if reorder else _EXACT})(function)
 
 
 @contextmanager
-def reported(what: str) -> Iterator[None]:
+def reported(what: str, level: int = logging.WARNING) -> Iterator[None]:
     """Say how long compiling took, if anything had to be compiled."""
     started = time.perf_counter()
     with event.install_recorder("numba:run_pass") as passes:
         yield
     if passes.buffer:
-        logging.getLogger("daskelm").warning(
-            "daskelm compiled %s for this machine in %.0f s. Later runs skip that, if its own "
-            "folder, the user's cache or NUMBA_CACHE_DIR can be written to.",
-            what,
-            time.perf_counter() - started,
-        )
+        message = "daskelm compiled %s in %.0f s, which it does once per machine"
+        logging.getLogger("daskelm").log(level, message, what, time.perf_counter() - started)

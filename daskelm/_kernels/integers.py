@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from daskelm._arrays import Floats, Ints
-from daskelm._kernels.compiling import REALS, given, kernel
+from daskelm._kernels.compiling import REALS, given, on_demand
 
 LENGTH = 2**15 - 1
 NOISE = 1 / (6 * LENGTH**2)  # the variance from rounding both, for a row of unit length
@@ -76,7 +76,7 @@ def _tile(_: Any, directions: Any, rows: Any, out: Any) -> Any:
     return types.void(directions, rows, out), generate
 
 
-@kernel(*((given(types.int32, 3), given(T, 2), types.float32[:, ::1]) for T in REALS))
+@on_demand(*((given(types.int32, 3), given(T, 2), types.float32[:, ::1]) for T in REALS))
 def squared_projections(directions: Ints, H: Floats, out: Floats) -> None:
     """``out = (directions @ H) ** 2``, less what rounding adds to that on average."""
     width, n_rows = H.shape

@@ -4,7 +4,7 @@ import numpy as np
 from numba import types
 
 from daskelm._arrays import Floats, Ints
-from daskelm._kernels.compiling import given, inlined, kernel
+from daskelm._kernels.compiling import given, inlined, on_demand
 
 N_BINS = 1024  # per input; a box's face is no sharper than that
 N_LEAVES, _MOST_DEPTH, _FEWEST_ROWS = 16, 6, 10
@@ -53,7 +53,7 @@ def _best_split(
     return best
 
 
-@kernel((given(types.uint16, 2), _N[::1], given(_D), given(_D, 2), given(_N, 2)))
+@on_demand((given(types.uint16, 2), _N[::1], given(_D), given(_D, 2), given(_N, 2)))
 def grow(bins: Ints, rows: Ints, weights: Floats, residuals: Floats, inputs: Ints) -> Ints:
     """A tree's table, splitting the best leaf first. Each node tries its row of ``inputs``."""
     nodes, falls = np.zeros((N_NODES, 6), np.int64), np.zeros(N_NODES)
@@ -81,7 +81,7 @@ def grow(bins: Ints, rows: Ints, weights: Floats, residuals: Floats, inputs: Int
     return nodes[:n_nodes]
 
 
-@kernel((given(_F, 2), given(_N, 2), given(_D), given(_D, 2), _D[:, ::1]))
+@on_demand((given(_F, 2), given(_N, 2), given(_D), given(_D, 2), _D[:, ::1]))
 def subtract(U: Floats, nodes: Ints, thresholds: Floats, values: Floats, residuals: Floats) -> None:
     """Take its leaf's value from each row's residuals."""
     for row in range(len(U)):
@@ -92,7 +92,7 @@ def subtract(U: Floats, nodes: Ints, thresholds: Floats, values: Floats, residua
             residuals[row, k] -= values[index, k]
 
 
-@kernel((_F[::1], given(_F), _F[::1], _F[::1], _F, _F, _F, _F))
+@on_demand((_F[::1], given(_F), _F[::1], _F[::1], _F, _F, _F, _F))
 def adam(
     values: Floats,
     slopes: Floats,

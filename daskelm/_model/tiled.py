@@ -11,6 +11,7 @@ from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
 from daskelm._readout.readout import Readout
 from daskelm._tiles import plan
+from daskelm._tiles.fit import TileSolver
 from daskelm._tiles.tilings import Tiles
 from daskelm._validation.splitters import Splitter
 
@@ -31,8 +32,6 @@ def uses_tiles(settings: Settings, table: TrainingTable) -> bool:
 def fit_tiles(
     table: TrainingTable, features: Features, settings: Settings, splitter: Splitter, seed: int
 ) -> tuple[Readout, Tiles | None, HeldOut]:
-    from daskelm._tiles.fit import TileSolver
-
     assert table.found and table.found.examples is not None
     examples, classes = table.columns.read(table.found.examples.block), table.classes
     solver = TileSolver(

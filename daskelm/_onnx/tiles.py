@@ -7,7 +7,8 @@ import numpy as np
 from daskelm._columns.calendar import DAY, PARTS
 from daskelm._onnx.graph import Value, concatenate
 from daskelm._tiles.axes import Axis
-from daskelm._tiles.tilings import SHIFT, Tiles
+from daskelm._tiles.kernels import SHIFT
+from daskelm._tiles.tilings import Tiles
 
 _CALENDAR_DAYS = 146_097  # 400 years, after which dates repeat
 

@@ -1,4 +1,1 @@
-"""Tile neurons: millions of sparse ones, of which a row lights one per tiling.
-
-`kernels` is imported only where it is used, because numba takes a while to load.
-"""
+"""Tile neurons: millions of sparse ones, of which a row lights one per tiling."""

@@ -9,6 +9,7 @@ from daskelm._arrays import Floats, Ints, Matrix, dense
 from daskelm._columns.calendar import DAY, PARTS, PERIODS
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Category, Encoder, Time
+from daskelm._tiles.kernels import rank
 
 _MOST_RANKS = 2**14
 MOST_COLUMNS = 64  # tiles gain nothing from many weak columns, which the dense layer carries
@@ -54,8 +55,6 @@ class Axis:
         return max(self.n_codes - 1, self.gap)
 
     def encode(self, values: Floats, out: Ints) -> None:
-        from daskelm._tiles.kernels import rank
-
         if self.edges is not None:
             values = _PARTS[self.part](values)
             rank(np.ascontiguousarray(values, float), self.edges, self.gap, out)

@@ -16,8 +16,9 @@ from daskelm._losses.base import Loss
 from daskelm._tiles import kernels
 from daskelm._tiles.axes import Axis
 from daskelm._tiles.coded import Coded
+from daskelm._tiles.kernels import SHIFT
 from daskelm._tiles.plan import MOST_WEIGHTS, budget, power_of_two
-from daskelm._tiles.tilings import SHIFT, Tilings
+from daskelm._tiles.tilings import Tilings
 
 _CANDIDATES = 24  # per round; on flights, 32 were 2% better than 8
 _MOST_AXES = 6

@@ -14,14 +14,14 @@ import numpy as np
 from numba import types
 
 from daskelm._arrays import Floats, Ints
-from daskelm._kernels.compiling import given, kernel
-from daskelm._tiles.tilings import SHIFT
+from daskelm._kernels.compiling import given, inlined, on_demand
 
+SHIFT = 15  # the fractional bits of a bin's width; codes take the other 17 of 32
 _RUN = 2048  # rows whose tile numbers stay in the first-level cache
 u32, f32 = np.uint32, np.float32
 
 
-_kernel = partial(kernel, reorder=True)
+_kernel = partial(on_demand, reorder=True)
 _U, _F, _D, _N = types.uint32, types.float32, types.float64, types.int64
 _TILINGS = given(_U, 2), given(_U, 3), given(_U), given(_N)  # codes, cuts, masks and starts
 _WEIGHTS = _D[:, ::1]
@@ -39,7 +39,7 @@ def rank(values: Floats, edges: Floats, gap: int, codes: Ints) -> None:
         codes[i] = gap if np.isnan(value) else low + (size > 0 and edges[low] < value)
 
 
-@_kernel((given(_U, 2), given(_U, 2), _U, _N, _U[::1]))
+@partial(inlined, reorder=True)
 def locate(codes: Ints, cuts: Ints, mask: int, first: int, tiles: Ints) -> None:
     """One tiling's tile for each row from ``first`` on."""
     tiles[:] = 0

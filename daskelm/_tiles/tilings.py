@@ -6,8 +6,7 @@ import numpy as np
 
 from daskelm._arrays import Floats, Ints, Matrix
 from daskelm._tiles.axes import Axis, encode
-
-SHIFT = 15  # the fractional bits of a bin's width; codes take the other 17 of 32
+from daskelm._tiles.kernels import SHIFT, look_up, scatter
 
 
 @dataclass(frozen=True)
@@ -29,15 +28,11 @@ class Tilings:
         self, codes: Ints, weights: Floats, scores: Floats, rows: slice | None = None
     ) -> None:
         """Add the weights of their tiles to the scores of some or all rows."""
-        from daskelm._tiles.kernels import look_up
-
         first, stop, _ = (rows or slice(None)).indices(codes.shape[1])
         look_up(codes, self.cuts, self.masks, self.starts, weights, scores, first, stop)
 
     def scatter(self, codes: Ints, values: Floats, sums: Floats, own: slice = slice(None)) -> None:
         """Add the rows' values to the sums of their tiles, in some or all tilings."""
-        from daskelm._tiles.kernels import scatter
-
         scatter(codes, self.cuts[own], self.masks[own], self.starts[own], values, sums)
 
 

@@ -16,8 +16,9 @@ from daskelm._tiles import kernels
 from daskelm._tiles.axes import Axis
 from daskelm._tiles.choose import _Draw
 from daskelm._tiles.coded import Coded, Offset
+from daskelm._tiles.kernels import SHIFT
 from daskelm._tiles.solve import Problem, solve
-from daskelm._tiles.tilings import SHIFT, Tiles, Tilings
+from daskelm._tiles.tilings import Tiles, Tilings
 
 AXES = Axis(0, "value", 300, 600, np.arange(299.0)), Axis(1, "level", 7), Axis(2, "level", 100_001)
 
