@@ -23,6 +23,7 @@ from daskelm._locations import Location
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._readout.descent import LossSums, RowFactor
+from daskelm._readout.row_sample import RowSample
 from daskelm._rows.block import Parts
 from daskelm._rows.checkpoint_folder import MANIFEST, UPDATE, checkpoint_folder, make_folder
 from daskelm._rows.hashing import draw_seed
@@ -48,7 +49,8 @@ _RESULTS = Schema(
     record("tile sums", TileSums, "loss", "gradient", "curvature"),
     record("parts", Parts, "items"),
     record("loss sums", LossSums, "train_loss", "train_weight", "test_loss", "test_weight",
-           "gradient", "curvatures"),
+           "gradient", "curvatures", "sample"),
+    record("row sample", RowSample, "H", "weights", "importance", "priority", "limit", "threshold"),
     record("row factor", RowFactor, "factor"),
     *IN_PASSES,
 )

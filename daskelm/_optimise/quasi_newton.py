@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from daskelm._arrays import Floats
-from daskelm._optimise.proximal import Metric, P, Penalty, Point
+from daskelm._optimise.proximal import P, Penalty, Point
 
 _MEMORY = 30
 _LENGTHS = np.array([1, 1 / 3, 1 / 9])
@@ -14,16 +15,17 @@ _LENGTHS = np.array([1, 1 / 3, 1 / 9])
 
 def lbfgs(
     evaluate: Callable[[Sequence[Floats]], Sequence[P]],
-    metric: Metric,
+    precondition: Callable[[Floats, Floats], Floats],
     penalty: Penalty,
     start: P,
     *,
     tolerance: float,
     max_iter: int,
+    memory: int = _MEMORY,
 ) -> P:
-    """Minimise loss plus ridge penalty, with the interface of ``apg``.
+    """Minimise loss plus ridge penalty. ``precondition(coef, gradient)`` gives a Newton-like step.
 
-    Where the metric is wrong in a few directions, APG must shorten its steps in all of them. This
+    Where a metric is wrong in a few directions, APG must shorten its steps in all of them. This
     learns those directions from past steps. Each call of ``evaluate`` tries three step lengths.
     SciPy's L-BFGS takes no preconditioner, and would spend a pass on each length.
     """
@@ -31,15 +33,12 @@ def lbfgs(
     def slope(point: Point) -> Floats:
         return point.gradient + penalty.l2 * point.coef
 
-    def precondition(gradient: Floats) -> Floats:
-        return metric.step(Point(np.zeros_like(gradient), 0.0, gradient), penalty, 1.0)[0]
-
-    history: deque[tuple[Floats, Floats]] = deque(maxlen=_MEMORY)
+    history: deque[tuple[Floats, Floats]] = deque(maxlen=memory)
     best, lengths = start, _LENGTHS
     for _ in range(max_iter):
         if best.violation(penalty) <= tolerance:
             break
-        direction = _direction(slope(best), history, precondition)
+        direction = _direction(slope(best), history, partial(precondition, best.coef))
         # By convexity a point that still slopes down is lower, even where rounding hides that.
         lower = [
             point

@@ -16,7 +16,9 @@ from daskelm._layer.layer import Layer
 from daskelm._losses.base import Loss
 from daskelm._optimise.proximal import Penalty, Point
 from daskelm._optimise.quadratic import Curvature, Dense, Factored, QuadraticSolver
+from daskelm._readout.row_sample import RowSample, sample_rows
 from daskelm._rows.block import Block, Parts, Sums, total
+from daskelm._rows.hashing import uniform
 from daskelm._validation.splitters import Split, segments
 
 # Rows that together hold under this share of a batch's curvature are left out of it. A metric may
@@ -32,6 +34,7 @@ class Request:
     ==========  ===========================================================================
     full        the exact Hessian, coupling all classes
     blocks      one matrix per class
+    sample      up to ``rank`` rows of H, chosen by their errors times each class's ``emphasis``
     rows        one factor per class, with a row for each row of data
     sketch      each class's matrix times ``rank`` random vectors, so never a square one
     ==========  ===========================================================================
@@ -46,6 +49,7 @@ class Request:
     form: str | None = None
     rank: int = 0
     floor: float = 0.0
+    emphasis: Floats | float = 1.0
 
 
 @dataclass(frozen=True)
@@ -68,26 +72,31 @@ class LossSums(Sums):
     test_weight: Floats
     gradient: Floats
     curvatures: Parts | None  # within a model, one per block of coefficients
+    sample: RowSample | None = None  # in their place, for all models
 
 
 def loss_sums(block: Block, layer: Layer, request: Request) -> LossSums:
     n_models, n_outputs, size = request.coef.shape
     flat = request.coef.reshape(-1, size)
-    probes = _probes(size, request.rank)
+    probes = _probes(size, request.rank if request.form == "sketch" else 0)
     # Adding up each batch's matrices must stay the lesser cost.
-    height = size if request.form in ("full", "blocks") else max(request.rank, len(flat))
+    height = size if request.form in ("full", "blocks", "sample") else max(request.rank, len(flat))
     most_rows = layer.batch_rows(block.X, max(block.batch_bytes, 16 * size * height))
     most_rows = min(most_rows, max(block.batch_bytes // (8 * len(flat)), 2 * height))
     sums: Any = None
     for rows, H, _ in layer.batches(block.X, most_rows, sparse=True):
         batch = block[rows]
         scores = (H @ flat[:, :-1].T + flat[:, -1]).reshape(len(batch), n_models, n_outputs)
-        losses, slopes = request.loss(scores, batch.y[:, None, :])
+        losses, errors = request.loss(scores, batch.y[:, None, :])
         train, test = (batch.weights[:, None] * part[segments(batch)] for part in request.split)
-        slopes = (slopes * train[:, :, None]).reshape(len(batch), -1)
+        slopes = (errors * train[:, :, None]).reshape(len(batch), -1)
         gradient = np.vstack([H.transposed_dot(slopes), slopes.sum(axis=0)]).T
-        curvatures = None
-        if request.form:
+        curvatures = sample = None
+        if request.form == "sample":
+            # A row that is confidently wrong has no curvature yet, but will have.
+            sizes, columns = (abs(errors) * request.emphasis).sum(axis=2), H.with_ones().toarray()
+            sample = sample_rows(columns, train, sizes, _lots(block)[rows], request.rank)
+        elif request.form:
             H = H.with_ones()
             projected = H @ probes
             curvatures = Parts(
@@ -103,9 +112,17 @@ def loss_sums(block: Block, layer: Layer, request: Request) -> LossSums:
             test.sum(axis=0),
             gradient.reshape(request.coef.shape),
             curvatures,
+            sample,
         )
         sums = total(sums, own)
     return sums
+
+
+def _lots(block: Block) -> Floats:
+    """A uniform number per row, which follows its position if that is known."""
+    if block.start is None and "position" not in block.extra:
+        return uniform(np.arange(len(block)), block.index)
+    return uniform(block.positions, 0)
 
 
 def _probes(size: int, rank: int) -> Floats:

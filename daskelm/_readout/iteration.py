@@ -1,7 +1,9 @@
 """Descending to the optimum of one penalty, a pass at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from daskelm._optimise.proximal import Penalty, Point, apg
 from daskelm._optimise.quasi_newton import lbfgs
 from daskelm._readout.descent import CurvatureMetric, LossSums, Request, as_curvature, loss_sums
 from daskelm._readout.options import ReadoutOptions
+from daskelm._readout.sampled_hessian import SampledHessian
 from daskelm._rows.rows import Rows
 from daskelm._validation.splitters import Split
 
@@ -22,6 +25,8 @@ from daskelm._validation.splitters import Split
 _FLOOR = 0.15
 _LONGEST_ROUND = 36  # iterations on one curvature; longer rounds crawl on a stale one
 _FIRST_ROUND = 4  # the curvature changes most at first, and measuring it costs the momentum
+_FIRST_SAMPLE_LIFE, _SAMPLE_LIFE = 3, 6  # iterations; the first is drawn when all rows look alike
+_FLAT = 1e-9  # a class's curvature, below which it is all but absent
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class Descent:
     rank: int
     n_iter: int = 0
     _metric: CurvatureMetric | None = None
+    _hessian: SampledHessian | None = None  # in the metric's place, for the form "sample"
+    _measured_at: int = 0  # the value of n_iter
 
     def evaluate(
         self, coefs: Sequence[Floats], measure: bool = False, floor: float = 0.0
@@ -56,7 +63,11 @@ class Descent:
         form, rank = (self.form, self.rank) if measure else (None, 0)
         request = Request(loss, np.concatenate(coefs), split, form, rank, floor)
         if measure:
-            self._metric = None  # frees its matrices
+            if self._hessian:  # so that a rare class gets its share of the rows
+                emphasis = 1 / self._hessian.class_curvatures(request.coef).clip(_FLAT)
+                request = replace(request, emphasis=emphasis / emphasis.max())
+            self._metric = self._hessian = None  # frees their matrices
+            self._measured_at = self.n_iter + 1
         label = "curvature" if measure else "gradient"
         sums: LossSums = self.rows.reduce(label, loss_sums, self.layer, request)
         require_rows(sums is not None, bool(sums and (sums.train_weight + sums.test_weight).any()))
@@ -65,6 +76,8 @@ class Descent:
             raise UserError(
                 "Cross-validation needs more than 1 sample with weight.", "Fix `alpha`."
             )
+        if sums.sample:
+            self._hessian = SampledHessian(sums.sample, sums.train_weight)
         if sums.curvatures:
             curvatures = [
                 [as_curvature(part, weight, request) for part in model.items]
@@ -89,27 +102,61 @@ class Descent:
 
     def solve(self, point: Judged, penalty: Penalty, tolerance: float) -> Judged:
         loss, last = self.options.objective, self.n_iter + self.options.max_iter
+        if self.form == "sample":
+            return self._solve_by_samples(point, penalty, tolerance, last)
         exact = self.form == "full" or (
             self.form == "rows" and not loss.is_softmax(point.coef.shape[1])
         )
-        method = apg if self.form == "sketch" or penalty.l1.any() else lbfgs
+        proximal = self.form == "sketch" or penalty.l1.any()
         period = last if loss.quadratic else _FIRST_ROUND
         while point.violation(penalty) > tolerance and self.n_iter < last:
             assert self._metric is not None
             if exact and not loss.quadratic:
                 point = self._newton_step(point, penalty, last)
                 continue
-            steps = min(period, last - self.n_iter)
-            point = method(
-                self.evaluate, self._metric, penalty, point, tolerance=tolerance, max_iter=steps
-            )
+            limits: Any = {"tolerance": tolerance, "max_iter": min(period, last - self.n_iter)}
+            if proximal:
+                point = apg(self.evaluate, self._metric, penalty, point, **limits)
+            else:
+                step = partial(self._metric_step, penalty)
+                point = lbfgs(self.evaluate, step, penalty, point, **limits)
             if loss.quadratic or self.n_iter >= last:
                 continue
             if period == _FIRST_ROUND or point.violation(penalty) > tolerance:
-                floor = _FLOOR if method is apg and period >= _LONGEST_ROUND else 0.0
+                floor = _FLOOR if proximal and period >= _LONGEST_ROUND else 0.0
                 self.evaluate([point.coef], measure=True, floor=floor)
             period = min(3 * period, _LONGEST_ROUND)
         return point
+
+    def _solve_by_samples(
+        self, point: Judged, penalty: Penalty, tolerance: float, last: int
+    ) -> Judged:
+        """A sample serves any point and penalty, until other rows have come to matter."""
+        while point.violation(penalty) > tolerance and self.n_iter < last:
+            life = _SAMPLE_LIFE if self._measured_at > _FIRST_SAMPLE_LIFE else _FIRST_SAMPLE_LIFE
+            if (steps := min(self._measured_at + life, last) - self.n_iter) > 0:
+                point = self._steps_on_sample(point, penalty, tolerance, steps)
+            elif self._hessian and self._hessian.has_all_rows:
+                self._hessian.forget_blocks()
+                self._measured_at = self.n_iter
+            else:
+                self.evaluate([point.coef], measure=True)
+        return point
+
+    def _steps_on_sample(
+        self, point: Judged, penalty: Penalty, tolerance: float, steps: int
+    ) -> Judged:
+        assert self._hessian is not None
+        # L-BFGS learns where a sample errs. One of all rows does not, and the past would mislead.
+        memory = 0 if self._hessian.has_all_rows else steps
+        step = partial(self._hessian.step, penalty.l2)
+        return lbfgs(
+            self.evaluate, step, penalty, point, tolerance=tolerance, max_iter=steps, memory=memory
+        )
+
+    def _metric_step(self, penalty: Penalty, _: Floats, gradient: Floats) -> Floats:
+        assert self._metric is not None
+        return self._metric.step(Point(np.zeros_like(gradient), 0.0, gradient), penalty, 1.0)[0]
 
     def _newton_step(self, point: Judged, penalty: Penalty, last: int) -> Judged:
         """The pass that judges a step also measures the curvature for the next one."""

@@ -1,5 +1,6 @@
 """The solvers that read the rows once per iteration: Newton's method and distributed APG."""
 
+import sys
 from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from daskelm._readout.iteration import Descent
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.path import check_convergence, tolerance, walk
 from daskelm._readout.readout import Choice, Folds, Readout
+from daskelm._readout.sampled_hessian import sample_size
 from daskelm._readout.solver import Cost, Solver, streaming_bytes
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import setting
@@ -140,7 +142,7 @@ class _Iterative(Solver):
 
 
 class Newton(_Iterative):
-    """Steps by the whole curvature, or by one matrix per class where that is too large."""
+    """Steps by the whole curvature; if that is too large, by sampled rows or a matrix per class."""
 
     name = "newton"
     usual_passes = 10, 45
@@ -154,7 +156,15 @@ class Newton(_Iterative):
         if self.size.few_rows:
             return "rows"
         too_large = self._n_blocks * (self.size.width + 1) > _LARGEST_HESSIAN
-        return "blocks" if self._coupled and too_large else "full"
+        if not (self._coupled and too_large):
+            return "full"
+        # With more classes than columns, a sample's probabilities would outgrow its rows.
+        by_blocks = self.options.ratios.any() or self._n_blocks > self.size.width
+        return "blocks" if by_blocks else "sample"
+
+    def _rank(self, n_splits: int) -> int:
+        n_coefficients = self._n_blocks * (self.size.width + 1)
+        return sample_size(n_coefficients) if self._form == "sample" else 0
 
     @property
     def _coupled(self) -> bool:
@@ -166,6 +176,10 @@ class Newton(_Iterative):
             return self.size.row_bytes * n_matrices
         if self._form == "full" and self._coupled:
             n_matrices *= self._n_blocks
+        if self._form == "sample":  # the splits share the rows, and each has its blocks
+            n_rows = min(self._rank(n_splits), self.size.n_rows or sys.maxsize)
+            width = self.size.width + 1
+            return 4 * width * max(n_rows // n_splits, 2 * width * n_matrices)
         return 8 * (self.size.width + 1) ** 2 * n_matrices
 
 

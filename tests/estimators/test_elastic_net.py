@@ -1,3 +1,4 @@
+import dask
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -44,11 +45,11 @@ def test_squared_loss_matches_elastic_net(solver, n, ratio, small_blocks):
 
 @pytest.mark.parametrize("ratio", [0, 0.5, 1])
 @pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("form", ["full", "blocks", "rows", "sketch"])
+@pytest.mark.parametrize("form", ["full", "too large", "rows", "sketch"])
 def test_log_loss_matches_logistic_regression(form, classes, ratio, monkeypatch):
     n = 30 if form == "rows" else 200
     (X, y), w = classification(n, classes=classes), weights(n)
-    if form == "blocks":
+    if form == "too large":
         monkeypatch.setattr(iterative, "_LARGEST_HESSIAN", 0)
     options = {"loss": "log_loss", "solver": "apg" if form == "sketch" else "auto"}
     model = ELMClassifier(frozen(X), alpha=0.005, l1_ratio=ratio, **options).fit(X, y, w)
@@ -59,7 +60,7 @@ def test_log_loss_matches_logistic_regression(form, classes, ratio, monkeypatch)
     np.testing.assert_allclose(model.predict_proba(X), expected.predict_proba(H), atol=1e-3)
 
 
-@pytest.mark.parametrize(("ratio", "passes"), [(0, 150), (0.5, 400), (1, 400)])
+@pytest.mark.parametrize(("ratio", "passes"), [(0, 40), (0.5, 400), (1, 400)])
 def test_rarely_lit_pixels_do_not_stall_log_loss(ratio, passes, monkeypatch):
     X, y = load_digits(return_X_y=True)
     options = {"loss": "log_loss", "alpha": 1e-6, "l1_ratio": ratio, "random_state": 0}
@@ -69,6 +70,30 @@ def test_rarely_lit_pixels_do_not_stall_log_loss(ratio, passes, monkeypatch):
     problem = model.hidden_.transform(X), y, 1e-6, ratio, None
     assert objective(model, *problem) == pytest.approx(objective(exact, *problem), rel=1e-3)
     assert model.n_passes_ < passes
+
+
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_a_sample_of_the_rows_leads_to_the_optimum_of_all(on_cluster, client, monkeypatch):
+    (X, y), w = classification(6000, classes=5), weights(6000)
+    options = {"hidden": frozen(X, 40), "loss": "log_loss", "alpha": 1e-4, "tol": 1e-9}
+    exact = ELMClassifier(**options).fit(X, y, w)
+    monkeypatch.setattr(iterative, "_LARGEST_HESSIAN", 0)
+    monkeypatch.setattr(iterative, "sample_size", lambda _: 1500)
+    settings = {"scheduler": client if on_cluster else "threads", "daskelm.block-bytes": 50_000}
+    with dask.config.set(settings):
+        model = ELMClassifier(**options).fit(X, y, w)
+    np.testing.assert_allclose(model.predict_proba(X), exact.predict_proba(X), atol=1e-5)
+    assert model.n_passes_ < 60
+
+
+def test_a_sample_chooses_the_exact_hessians_alpha(monkeypatch):
+    X, y = classification(600, classes=4)
+    options = {"loss": "log_loss", "alpha": [1e-6, 1e-3, 1.0], "random_state": 0}
+    exact = ELMClassifier(30, **options).fit(X, y)
+    monkeypatch.setattr(iterative, "_LARGEST_HESSIAN", 0)
+    model = ELMClassifier(30, **options).fit(X, y)
+    assert model.alpha_ == exact.alpha_
+    np.testing.assert_allclose(model.loss_path_, exact.loss_path_, rtol=0.02)
 
 
 def test_apg_on_a_layer_wider_than_its_sketch():

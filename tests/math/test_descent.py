@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import ElasticNet
 
-from daskelm._arrays import Stacked
+from daskelm._arrays import Stacked, spans
 from daskelm._losses import make_loss
 from daskelm._optimise.proximal import Diagonal, Penalty, Point, apg
 from daskelm._optimise.quadratic import Dense, Factored, QuadraticSolver
 from daskelm._readout.descent import Request, _level, loss_sums
+from daskelm._readout.row_sample import sample_rows
 from daskelm._rows.block import Block
 from daskelm._validation.splitters import Split
 from tests.helpers import classification, frozen, weights
@@ -33,6 +34,21 @@ def test_gradient_and_curvature_match_differences(loss, k):
     np.testing.assert_allclose(
         curvature.items[0] @ step.ravel(), change, atol=1e-3 * abs(change).max()
     )
+
+
+def test_sampled_rows_are_unbiased_however_they_are_joined():
+    rng = np.random.default_rng(0)
+    H, w, errors = rng.normal(size=(60, 3)), 1 + rng.random((60, 2)), rng.random((60, 2))
+    estimates = []
+    for lots in rng.random((1000, 60)):
+        a, b, c = (sample_rows(H[own], w[own], errors[own], lots[own], 20) for own in spans(60, 20))
+        sample, other = (a + b) + c, a + (b + c)
+        assert len(sample.H) == 20 and sample.threshold == other.threshold
+        np.testing.assert_array_equal(sample.H, other.H)
+        estimates.append(sample.unbiased_weights.T @ sample.H**2)
+    error = np.std(estimates, axis=0) / np.sqrt(len(estimates))
+    assert (abs(np.mean(estimates, axis=0) - w.T @ H**2) < 5 * error).all()
+    assert (error < 0.04 * w.T @ H**2).all()
 
 
 def least_squares(seed, n, d):

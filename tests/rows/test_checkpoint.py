@@ -57,6 +57,15 @@ def test_resuming_rereads_only_what_followed_the_last_save(model, saves, folder,
         np.testing.assert_allclose(resumed.coef_, clone(model).fit(X, y + 1).coef_, atol=1e-8)
 
 
+def test_sampled_rows_are_saved_and_resumed(folder, monkeypatch):
+    monkeypatch.setattr("daskelm._readout.iterative._LARGEST_HESSIAN", 0)
+    monkeypatch.setattr("daskelm._readout.iterative.sample_size", lambda _: 500)
+    model, labels = ELMClassifier(10, loss="log_loss", alpha=0.01), classification(1600, classes=4)
+    first = clone(model).fit(*labels)
+    monkeypatch.setattr("daskelm._readout.descent.sample_rows", None)
+    np.testing.assert_array_equal(model.fit(*labels).coef_, first.coef_)
+
+
 def test_an_unseeded_fit_resumes_with_its_first_seed(folder):
     table = sales()
     first, second = (
