@@ -12,8 +12,10 @@ from llvmlite import binding
 from numba import types
 from numba.core import event
 
-# 32 registers of 512 bits, which the tiles of our own matrix products need to beat BLAS.
-HAS_WIDE_VECTORS = bool(binding.get_host_cpu_features().get("avx512bw"))
+_FEATURES = binding.get_host_cpu_features()
+# 32 registers of 512 bits, which the tiles of our own products of floats need to beat BLAS.
+HAS_WIDE_VECTORS = bool(_FEATURES.get("avx512bw"))
+HAS_FAST_INTEGERS = bool(_FEATURES.get("avx2"))
 REALS = types.float64, types.float32
 # No flag that assumes finite values, so that NaN is still seen.
 _EXACT, _REORDERED = {"contract"}, {"contract", "reassoc", "arcp", "nsz"}

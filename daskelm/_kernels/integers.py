@@ -15,12 +15,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from daskelm._arrays import Floats, Ints
-from daskelm._kernels.compiling import REALS, given, on_demand
+from daskelm._kernels.compiling import HAS_WIDE_VECTORS, REALS, given, on_demand
 
 LENGTH = 2**15 - 1
 NOISE = 1 / (6 * LENGTH**2)  # the variance from rounding both, for a row of unit length
-# A tile's sums fill 24 of the 32 registers: so many directions, by so many vectors of rows.
-_DIRECTIONS, _VECTORS, _LANES = 6, 4, 16
+# A tile's sums fill most of the registers: so many directions, by so many vectors of rows.
+_DIRECTIONS, _VECTORS, _LANES = (6, 4, 16) if HAS_WIDE_VECTORS else (5, 2, 8)
 _ROWS = _VECTORS * _LANES
 
 

@@ -8,7 +8,7 @@ import scipy.linalg
 
 from daskelm._arrays import Floats, Ints, aligned
 from daskelm._kernels import integers
-from daskelm._kernels.compiling import HAS_WIDE_VECTORS
+from daskelm._kernels.compiling import HAS_FAST_INTEGERS
 from daskelm._kernels.errors import left_out_squares
 from daskelm._layer.layer import Layer
 from daskelm._readout.spectrum import MOST_SOLUTIONS, Spectrum
@@ -142,7 +142,7 @@ class Candidates:
 
 def _n_rounded(spectrum: Spectrum, filters: Floats) -> int:
     """Rounding matters less along a direction that has more variance, and so a smaller filter."""
-    if not HAS_WIDE_VECTORS or len(filters) < _WORTH_ROUNDING:
+    if not HAS_FAST_INTEGERS or len(filters) < _WORTH_ROUNDING:
         return 0
     # A filter that was cut to zero stays with its neighbours, in float32.
     largest, n_rows = np.maximum.accumulate(filters.max(axis=1)[::-1]), spectrum.n_rows

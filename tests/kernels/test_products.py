@@ -54,7 +54,7 @@ def test_leave_one_out_in_integers_agrees_with_ridge_cv(case, monkeypatch):
     if case == "outliers":
         X[0], y[:3] = 8, 1000
     counts, count = [], press._n_rounded
-    monkeypatch.setattr(press, "HAS_WIDE_VECTORS", True)
+    monkeypatch.setattr(press, "HAS_FAST_INTEGERS", True)
     monkeypatch.setattr(press, "_n_rounded", lambda *a: counts.append(count(*a)) or counts[-1])
     layer, alphas = frozen(X, 300), np.logspace(-7, 0, 8)
     model = ELMRegressor(layer, alpha=alphas).fit(X, y, weights)
