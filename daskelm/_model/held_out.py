@@ -1,6 +1,7 @@
 """Scores for sampled rows from models that were not trained on them, with no further pass."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from daskelm._columns.targets import class_codes
 from daskelm._layer.predictor import Predictor
 from daskelm._model.model import Model
 from daskelm._readout.readout import Folds
-from daskelm._readout.spectrum import AMPLE_ROWS, decompose
+from daskelm._readout.spectrum import AMPLE_ROWS, decompose, leverage_once
 from daskelm._readout.summaries import RowSummary, Summary
 from daskelm._rows.block import Block
 from daskelm._validation.shaping_rows import may_judge
@@ -75,17 +76,19 @@ def _leverage(model: Model, block: Block) -> Floats:
     used, choice = np.flatnonzero(readout.coef.any(axis=0)), readout.choice
     if model.n_rows >= AMPLE_ROWS * len(used):
         return np.full(len(block), (1 + len(used)) / model.n_rows)
+    ridge = choice.alpha * (1 - choice.l1_ratio)
     if readout.summary is not None and not choice.l1_ratio:
-        spectrum, share, used = model.spectrum, 1.0, np.arange(layer.width)
+        share, used = 1.0, np.arange(layer.width)
+        quick = leverage_once(readout.summary, ridge, layer.dtype)
+        leverage = quick or partial(model.spectrum.leverage, alpha=ridge)
     else:
         # Without a summary of all rows, that of some sampled ones stands in for it.
         some = block.weighted()[: 2 * _BATCH_ROWS]
         summary: Summary = (readout.summary or RowSummary.of(some, layer)).columns(used)
         share = min(summary.n_rows / model.n_rows, 1)
         spectrum = decompose(summary.gram() if summary.n_rows > len(used) else summary)
-    ridge, weights = choice.alpha * (1 - choice.l1_ratio), block.weights
-    leverages = [
-        spectrum.leverage(H.columns(used), weights[rows], ridge)
-        for rows, H, _ in layer.batches(block.X, _BATCH_ROWS, sparse=True)
-    ]
-    return share * np.concatenate(leverages)
+        leverage = partial(spectrum.leverage, alpha=ridge)
+    batches, weights = layer.batches(block.X, _BATCH_ROWS, sparse=True), block.weights
+    return share * np.concatenate(
+        [leverage(H.columns(used), weights[own]) for own, H, _ in batches]
+    )

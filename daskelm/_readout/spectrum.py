@@ -1,12 +1,12 @@
 """One decomposition of a summary, which then serves ridge regression at every penalty."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.linalg
 
-from daskelm._arrays import Floats, Stacked, spans
+from daskelm._arrays import Floats, Stacked, spans, squared_norms
 from daskelm._kernels import lapack
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
 
@@ -133,25 +133,46 @@ def decompose(summary: Summary) -> Spectrum:
 
 def solve_once(summary: Summary, alpha: float, dtype: str) -> tuple[Floats, Floats] | None:
     """Solve for one penalty by Cholesky, at a tenth of the cost, if it is well above rounding."""
-    if not isinstance(summary, Gram):
-        return None
-    noise = (
-        max(1e-11, 10 * np.finfo(dtype).eps) * summary.products.diagonal()[: summary.width].sum()
-    )
-    return by_cholesky(summary, alpha) if alpha * summary.total_weight > noise else None
+    if isinstance(summary, Gram) and _is_above_rounding(summary, alpha, dtype):
+        return by_cholesky(summary, alpha)
+    return None
 
 
 def by_cholesky(summary: Gram, alpha: float) -> tuple[Floats, Floats] | None:
     """The weights and the intercepts, unless rounding has left the matrix indefinite."""
+    if (lower := _cholesky(summary, alpha)) is None:
+        return None
+    width = summary.width
+    right = summary.products[:width, width:]
+    coef = scipy.linalg.cho_solve((lower, True), right, check_finite=False).T
+    return coef, summary.mean[width:] - coef @ summary.mean[:width]
+
+
+def leverage_once(summary: Summary, alpha: float, dtype: str) -> Callable | None:
+    """`Spectrum.leverage` for one penalty, on the terms of `solve_once`."""
+    if not (isinstance(summary, Gram) and _is_above_rounding(summary, alpha, dtype)):
+        return None
+    if (lower := _cholesky(summary, alpha)) is None:
+        return None
+
+    def leverage(H: Stacked, weights: Floats) -> Floats:
+        centred = (H.toarray() - summary.mean[: summary.width]).T
+        whitened = scipy.linalg.solve_triangular(lower, centred, lower=True, check_finite=False)
+        return weights * (1 / summary.total_weight + squared_norms(whitened.T))
+
+    return leverage
+
+
+def _is_above_rounding(summary: Gram, alpha: float, dtype: str) -> bool:
+    trace = summary.products.diagonal()[: summary.width].sum()
+    return bool(alpha * summary.total_weight > max(1e-11, 10 * np.finfo(dtype).eps) * trace)
+
+
+def _cholesky(summary: Gram, alpha: float) -> Floats | None:
     width = summary.width
     matrix = summary.products[:width, :width].copy()
     matrix.flat[:: width + 1] += alpha * summary.total_weight
-    if not lapack.factor(matrix, width):
-        return None
-    coef = scipy.linalg.cho_solve(
-        (matrix.T, True), summary.products[:width, width:], check_finite=False
-    ).T
-    return coef, summary.mean[width:] - coef @ summary.mean[:width]
+    return matrix.T if lapack.factor(matrix, width) else None
 
 
 def leading_columns(summary: Summary, count: int) -> Spectrum:
