@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
-from dask.base import tokenize
 from fsspec import AbstractFileSystem
 from fsspec.compression import compr
 from fsspec.implementations.local import LocalFileSystem
@@ -19,6 +18,7 @@ from fsspec.utils import infer_compression
 
 from daskelm._errors import UserError
 from daskelm._locations import Location, StorageError, reaching, without_query
+from daskelm._rows.digests import digest
 from daskelm._rows.stamps import changed, out_of_sight, stamp
 
 _READ_AHEAD = 2**23  # hides a request's latency, and is no great loss if only a header is wanted
@@ -189,7 +189,7 @@ def _only_member(reader: Reader, path: str) -> IO[bytes]:
 
 def identity(files: Sequence[File]) -> str:
     """A text that changes when the files do."""
-    return tokenize([(_lasting_path(f), f.stamp, dict(f.partitions), _sample(f)) for f in files])
+    return digest([(_lasting_path(f), f.stamp, dict(f.partitions), _sample(f)) for f in files])
 
 
 def _lasting_path(file: File) -> str:
@@ -204,4 +204,4 @@ def _sample(file: File) -> str:
     with file.open() as reader:
         head = reader.read(_SAMPLE_BYTES)
         reader.seek(max(reader.seek(0, os.SEEK_END) - _SAMPLE_BYTES, 0))
-        return tokenize(head, reader.read())
+        return digest(head, reader.read())

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import zarr
-from dask.base import tokenize
 from dask.task_spec import Task
 
 from daskelm._errors import UserError
@@ -21,6 +20,7 @@ from daskelm._files.tables import Table
 from daskelm._rows.block import Block
 from daskelm._rows.blocking import spread
 from daskelm._rows.chunks import dimensions
+from daskelm._rows.digests import digest
 from daskelm._rows.grid import Region
 from daskelm._rows.rows import Rows
 from daskelm._rows.stores import Stamped
@@ -98,7 +98,7 @@ class GridTable(Table):
         return replace(
             rows,
             target_shape={0: None, 1: ()}.get(len(chosen.targets), (len(chosen.targets),)),
-            identity=lambda: tokenize(
+            identity=lambda: digest(
                 self.name, loaded(), repr(chosen), [(s.metadata, *s.files.values()) for s in stamps]
             ),
             extra=tuple(chosen.extra),

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dask.base import tokenize
 from fsspec.implementations.local import LocalFileSystem
 
 from daskelm._errors import UserError
@@ -18,6 +17,7 @@ from daskelm._files.parquet import open_parquet
 from daskelm._files.spool import TextTable, spool
 from daskelm._locations import Location
 from daskelm._rows.checkpoint_folder import held_folder
+from daskelm._rows.digests import digest
 from daskelm._rows.progress import note
 from daskelm._staging import scratch_folder, staged_folder
 from daskelm._uploads import INCOMPLETE
@@ -102,7 +102,7 @@ def _spooled(text: TextTable, selection: Selection) -> Iterator[Location]:
 
     if home := held_folder():
         # Kept with the checkpoint, so that resuming does not parse the text again.
-        kept = home / f".rows-{tokenize(text.outline.identity(), selection.uses)}"
+        kept = home / f".rows-{digest(text.outline.identity(), selection.uses)}"
         if not any(home.glob(".rows-*")) or (kept / INCOMPLETE).exists():
             with staged_folder(kept) as draft:
                 parse(draft)

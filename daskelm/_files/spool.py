@@ -9,7 +9,6 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from dask.base import tokenize
 
 from daskelm._columns.names import find
 from daskelm._columns.text import MISSING, NUMBER, is_in, matches
@@ -21,6 +20,7 @@ from daskelm._files.schema import Role, join_names
 from daskelm._files.selection import Selection
 from daskelm._files.tables import Table
 from daskelm._locations import Location
+from daskelm._rows.digests import digest
 
 _LIST = "pieces.txt"
 
@@ -39,7 +39,7 @@ class TextTable:
         columns, spellings = join_names(
             [list(dict.fromkeys([*text.columns, *text.file.partitions])) for text in texts]
         )
-        outline = Table(name, columns, [], lambda: tokenize(identity(files), repr(dialect)))
+        outline = Table(name, columns, [], lambda: digest(identity(files), repr(dialect)))
         return cls(outline, texts, spellings)
 
     def select(self, choose: Callable[[Table], Selection]) -> Selection:

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from dask.base import tokenize
 from dask.task_spec import List, Task, TaskRef
 
 from daskelm._arrays import spans
@@ -20,6 +19,7 @@ from daskelm._files.schema import Role
 from daskelm._files.selection import Selection
 from daskelm._rows.block import Block
 from daskelm._rows.blocking import block_rows, spread
+from daskelm._rows.digests import digest
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import setting
 
@@ -110,7 +110,7 @@ class Table:
             n_columns=len(chosen.features),
             names=chosen.features,
             target_shape={0: None, 1: ()}.get(len(chosen.targets), (len(chosen.targets),)),
-            identity=lambda: tokenize(self.identity(), repr(chosen)),
+            identity=lambda: digest(self.identity(), repr(chosen)),
             extra=tuple(chosen.extra),
         )
 

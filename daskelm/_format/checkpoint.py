@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from dask.base import tokenize
 
 from daskelm._arrays import arrays_in
 from daskelm._columns.drift import Drift
@@ -26,6 +25,7 @@ from daskelm._readout.descent import LossSums, RowFactor
 from daskelm._readout.row_sample import RowSample
 from daskelm._rows.block import Parts
 from daskelm._rows.checkpoint_folder import MANIFEST, UPDATE, checkpoint_folder, make_folder
+from daskelm._rows.digests import digest
 from daskelm._rows.hashing import draw_seed
 from daskelm._rows.journal import Journal, Saving, recorded_in
 from daskelm._rows.rows import Rows
@@ -68,8 +68,8 @@ def checkpointed(rows: Rows, settings: Settings, basis: Any = None) -> Iterator[
         if folder:
             job = {
                 "data": rows.fingerprint(),
-                "blocks": tokenize(rows.sizes or len(rows.parts)),
-                "hidden": tokenize(list(arrays_in(basis))),
+                "blocks": digest(rows.sizes or len(rows.parts)),
+                "hidden": digest(list(arrays_in(basis))),
             }
             if isinstance(basis, Model):  # several updates may follow each other
                 folder /= UPDATE + job["hidden"][:16]

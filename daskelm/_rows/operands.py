@@ -11,7 +11,6 @@ import dask
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
-from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
@@ -19,6 +18,7 @@ from dask.task_spec import List, Task, TaskRef
 from daskelm._arrays import Ints, stack_rows
 from daskelm._errors import UserError
 from daskelm._rows.containers import in_memory, unmasked
+from daskelm._rows.digests import digest
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Operand:
 
     def identity(self) -> str:
         """A text that changes when the data does."""
-        return tokenize(self.data)
+        return digest(self.data)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.optimization import cull
 from dask.task_spec import DataNode, List, Task, TaskRef
@@ -19,6 +18,7 @@ from daskelm._errors import UserError
 from daskelm._rows import progress
 from daskelm._rows.alignment import align
 from daskelm._rows.block import Block, total
+from daskelm._rows.digests import digest
 from daskelm._rows.grid import Grid
 from daskelm._rows.journal import Saving, current_journal
 from daskelm._rows.operands import as_operands
@@ -82,7 +82,7 @@ class Rows:
             text_names=bool(names) and text_names,
             target_shape=None if y is None else tuple(operands["y"].data.shape[1:]),
             target_names=() if y is None else _target_names(operands["y"].data),
-            identity=lambda: tokenize({name: o.identity() for name, o in operands.items()}),
+            identity=lambda: digest({name: o.identity() for name, o in operands.items()}),
             lazy=any(operand.lazy for operand in operands.values()),
             opaque=any(operand.opaque for operand in operands.values()),
             extra=tuple(extra),
@@ -96,7 +96,7 @@ class Rows:
     def fingerprint(self) -> str:
         """A text that changes when the rows do. For opaque ones it costs a pass."""
         content = replace(self, steps=()).reduce("verify", _digest) if self.opaque else None
-        return tokenize(self.identity(), content, self.held_out and self.held_out.fingerprint())
+        return digest(self.identity(), content, self.held_out and self.held_out.fingerprint())
 
     def apply(self, step: Callable[..., Block], *shared: Any) -> "Rows":
         """Pass each block through ``step(block, *shared)`` from now on."""
@@ -269,7 +269,7 @@ def _target_names(y: Any) -> tuple[str, ...]:
 
 
 def _digest(block: Block) -> tuple[str]:
-    return (tokenize(block.X, block.y, block.sample_weight, dict(block.extra)),)
+    return (digest(block.X, block.y, block.sample_weight, dict(block.extra)),)
 
 
 def _number(block: Block, starts: np.ndarray) -> Block:

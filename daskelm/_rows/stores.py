@@ -4,7 +4,6 @@ zarr reads a chunk that is not there as fill values, so a half-written store, or
 cannot see, looks like a whole one full of zeros.
 """
 
-import hashlib
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,13 +16,13 @@ from typing import Any
 
 import numpy as np
 import zarr
-from dask.base import tokenize
 from zarr.storage import LocalStore, StorePath
 
-from daskelm._arrays import Ints
+from daskelm._arrays import Ints, spans
 from daskelm._errors import UserError
 from daskelm._rows import chunks
 from daskelm._rows.decoding import read_directly
+from daskelm._rows.digests import digest
 from daskelm._rows.packing import Packing
 from daskelm._rows.stamps import changed, out_of_sight
 
@@ -190,11 +189,9 @@ def identity(array: zarr.Array) -> str:
     array = checked(array)
     layout = array.shape, array.chunks, str(array.dtype), repr(array.packing)
     if chunks.has_versions(array) and array.size:
-        return tokenize(layout, _path(array), array.snapshot.metadata, array.snapshot.bands)
-    content, height = hashlib.sha256(), array.chunks[0]
-    for start in range(0, array.shape[0], height):
-        content.update(tokenize(array[start : start + height]).encode())
-    return tokenize(layout, content.hexdigest())
+        return digest(layout, _path(array), array.snapshot.metadata, array.snapshot.bands)
+    bands = spans(array.shape[0], array.chunks[0])
+    return digest(layout, [digest(array[rows]) for rows in bands])
 
 
 def _path(array: zarr.Array) -> str:

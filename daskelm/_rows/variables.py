@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from dask.base import tokenize
 from dask.task_spec import List, Task, TaskRef
 
 from daskelm._errors import UserError
 from daskelm._rows.block import Block
 from daskelm._rows.blocking import block_rows
+from daskelm._rows.digests import digest
 from daskelm._rows.grid import Grid, Region, extent, place, positions
 from daskelm._rows.operands import is_loaded, optimised
 from daskelm._rows.rows import Rows
@@ -59,7 +59,7 @@ def grid_rows(
         n_columns=len(names),
         names=tuple(names),
         target_shape=None,
-        identity=lambda: tokenize(grid.dims, [v.values for v in variables if is_loaded(v)]),
+        identity=lambda: digest(grid.dims, [v.values for v in variables if is_loaded(v)]),
         lazy=lazy,
         opaque=lazy and reader is None,
         tied=frozenset(tied),
