@@ -17,8 +17,8 @@ from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
 
 FOLDER = Path(__file__).parent
 ROW = np.arange(300)
-# Closed forms, since a random generator's stream may change with NumPy.
-X = np.sin(np.outer(ROW + 1, [0.7, 1.3, 2.9]) ** 1.5)
+# Stored, since a layer knows its shaping rows by eleven digits, and CPUs round powers differently.
+X = np.load(FOLDER / "inputs.npy")
 Y = X[:, 0] * X[:, 1] + np.abs(X[:, 2]) + 0.1 * np.cos(ROW**2)
 CLASS = np.digitize(Y, [0.4, 0.9])
 WIDE = sp.csr_array(
