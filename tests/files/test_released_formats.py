@@ -3,29 +3,28 @@
 import json
 import shutil
 
-import dask
 import numpy as np
 import pandas as pd
 import pytest
 
-from daskelm import ELMClassifier, load
-from tests.files.formats.examples import FOLDER, behaviour, examples
+from daskelm import load
+from tests.files.formats.examples import FOLDER, behaviour, examples, fit_checkpointed
 
-EXPECTED = json.loads((FOLDER / "1-expected.json").read_text())
+EXPECTED = {n: json.loads((FOLDER / f"{n}-expected.json").read_text()) for n in (1, 2)}
 
 
-def assert_behaves(name, stages):
-    _, inputs, targets = examples()[name]
-    found = behaviour(load(FOLDER / f"1-{name}.elm"), inputs, targets)
+def assert_behaves(version, name):
+    _, inputs, targets = examples(version)[name]
+    found = behaviour(load(FOLDER / f"{version}-{name}.elm"), inputs, targets, version)
     tolerance = 1e-3 if name == "rbf" else 1e-6  # float32
-    for stage in stages & EXPECTED[name].keys():
-        for method, values in EXPECTED[name][stage].items():
+    for stage, outputs in EXPECTED[version][name].items():
+        for method, values in outputs.items():
             np.testing.assert_allclose(found[stage][method], values, atol=tolerance, err_msg=stage)
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_a_format_1_model_predicts_merges_and_updates_as_it_did(name):
-    assert_behaves(name, {"as saved", "refitted", "merged", "updated"})
+@pytest.mark.parametrize(("version", "name"), [(n, name) for n in EXPECTED for name in EXPECTED[n]])
+def test_a_model_predicts_merges_and_updates_as_it_did(version, name):
+    assert_behaves(version, name)
 
 
 @pytest.mark.parametrize("name", ["gram", "qr", "rows", "adaptive"])
@@ -39,26 +38,34 @@ def test_model_format_1_still_opens(name):
     assert model.merge(model)._model.n_rows == 2 * model._model.n_rows
 
 
-def test_store_format_1_still_opens(cli):
-    cli("predict", FOLDER / "1-gram.elm", FOLDER / "1-rows.zarr", "-o", "out.csv")
+@pytest.mark.parametrize("version", EXPECTED)
+def test_a_store_still_opens(version, cli):
+    cli("predict", FOLDER / "1-gram.elm", FOLDER / f"{version}-rows.zarr", "-o", "out.csv")
     expected = json.loads((FOLDER / "expected.json").read_text())["gram"]
     np.testing.assert_allclose(pd.read_csv("out.csv").prediction, expected, atol=1e-8)
 
 
 def test_a_format_1_checkpoint_gives_the_right_model_and_says_what_it_redoes(tmp_path, recwarn):
     folder = shutil.copytree(FOLDER / "1-checkpoint", tmp_path / "checkpoint")
-    data = np.arange(120.0).reshape(40, 3) % 7, np.arange(40) % 3
-    expected = ELMClassifier(4, random_state=0).fit(*data).coef_
-    with dask.config.set({"daskelm.checkpoint": folder}):
-        with pytest.raises(ValueError, match=r"other data or settings \(hidden n_neurons\)"):
-            ELMClassifier(5, random_state=0).fit(*data)
-        for _ in range(2):
-            np.testing.assert_allclose(ELMClassifier(4, random_state=0).fit(*data).coef_, expected)
+    with pytest.raises(ValueError, match=r"other data or settings \(hidden n_neurons\)"):
+        fit_checkpointed(folder, n_neurons=5)
+    for _ in range(2):
+        np.testing.assert_allclose(fit_checkpointed(folder).coef_, fit_checkpointed(None).coef_)
     assert ["passes are redone" in str(warning.message) for warning in recwarn] == [True]
+
+
+def test_a_format_2_checkpoint_is_resumed(tmp_path):
+    folder = shutil.copytree(FOLDER / "2-checkpoint", tmp_path / "checkpoint")
+    # Another CPU may round its way to another leave-one-out pass, but not to another summary.
+    summary = folder / "pass-00002-summarise.npz"
+    written = summary.stat().st_mtime_ns
+    found, expected = fit_checkpointed(folder).coef_, fit_checkpointed(None).coef_
+    np.testing.assert_allclose(found, expected, atol=1e-8)
+    assert summary.stat().st_mtime_ns == written
 
 
 @pytest.mark.parametrize("name", ["frame", "labels"])
 def test_no_stored_meaning_depends_on_the_hash_of_pandas(name, monkeypatch):
     original = pd.util.hash_array
     monkeypatch.setattr(pd.util, "hash_array", lambda *a, **k: original(*a, **k) * np.uint64(3))
-    assert_behaves(name, {"as saved", "refitted", "merged", "updated"})
+    assert_behaves(1, name)

@@ -81,9 +81,9 @@ def test_each_loss_and_shape_of_target(model, targets):
     assert_same(model.set_params(random_state=0).fit(X, targets), NEW)
 
 
-@pytest.mark.parametrize("name", examples())
+@pytest.mark.parametrize("name", examples(1))
 def test_models_of_format_1(name):
-    assert_same(load(FOLDER / f"1-{name}.elm"), examples()[name][1])
+    assert_same(load(FOLDER / f"1-{name}.elm"), examples(1)[name][1])
 
 
 @pytest.mark.parametrize("tilings", [0, 150])

@@ -1,13 +1,15 @@
-"""The data and the fits behind the example files ``VERSION-NAME.elm`` in this folder.
+"""The data and the fits behind the example files ``VERSION-*`` in this folder.
 
 To record a format, run ``python -m tests.files.formats.examples VERSION`` with the release that
 introduces it. A released format's files never change.
 """
 
 import json
+import subprocess
 import sys
 from pathlib import Path
 
+import dask
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
@@ -21,6 +23,7 @@ ROW = np.arange(300)
 X = np.load(FOLDER / "inputs.npy")
 Y = X[:, 0] * X[:, 1] + np.abs(X[:, 2]) + 0.1 * np.cos(ROW**2)
 CLASS = np.digitize(Y, [0.4, 0.9])
+STEP = 1.0 * (X[:, 0] > 0.5) * (X[:, 1] < 0)
 WIDE = sp.csr_array(
     (1.0 + np.arange(200) % 3, np.arange(200) ** 2 % 1100, 5 * np.arange(41)), shape=(40, 1100)
 )
@@ -39,10 +42,10 @@ PRICE = Y + ROW % 6 + FRAME["open"].to_numpy()
 LABEL = np.array(["low", "mid", "high"])[np.digitize(PRICE, [2.5, 5])]
 
 
-def examples():
+def examples(version):
     """Each example's estimator, inputs and targets."""
     seeded = {"random_state": 0}
-    return {
+    first = {
         "log-loss": (ELMClassifier(8, loss="log_loss", alpha=1e-3, **seeded), X, CLASS),
         "binary": (ELMClassifier(8, class_weight={True: 2}, **seeded), X, CLASS > 0),
         "elastic-net": (ELMRegressor(12, l1_ratio=[0.5, 1], **seeded), X, Y),
@@ -54,6 +57,16 @@ def examples():
         "frame": (ELMRegressor(10, **seeded), FRAME, PRICE),
         "labels": (ELMClassifier(HiddenLayer(12, weights="adaptive"), **seeded), FRAME, LABEL),
     }
+    if version == 1:
+        return first
+    counts = np.floor(PRICE + 1)
+    return first | {
+        "tiles": (ELMRegressor(8, tilings=6, **seeded), FRAME, PRICE),
+        "tile-labels": (ELMClassifier(8, tilings=6, loss="log_loss", **seeded), FRAME, LABEL),
+        "boxes": (ELMRegressor(HiddenLayer(40, weights="adaptive"), **seeded), X, STEP),
+        "poisson": (ELMRegressor(8, loss="poisson", **seeded), FRAME, counts),
+        "tweedie": (ELMRegressor(8, loss="tweedie", power=1.3, **seeded), X, Y**2),
+    }
 
 
 def outputs(model, inputs):
@@ -62,9 +75,18 @@ def outputs(model, inputs):
     return {name: getattr(model, name)(inputs[:13]).tolist() for name in methods}
 
 
-def behaviour(model, inputs, targets):
+def assessment(model, inputs):
+    found = {name: value for name, value in model.validation_.items() if isinstance(value, float)}
+    if not (hasattr(model, "classes_") or isinstance(model.hidden, FrozenEstimator)):
+        found["intervals"] = model.predict_interval(inputs[:13]).tolist()
+    return found | {"importances": model.feature_importances_.tolist()}
+
+
+def behaviour(model, inputs, targets, version):
     """Its outputs as it is, and once merged, updated, or fitted again on its layer."""
     found = {"as saved": outputs(model, inputs)}
+    if version > 1:
+        found["assessed"] = assessment(model, inputs)
     if model.solver_ in ("gram", "qr", "rows") and not model.neuron_step:
         layer = FrozenEstimator(model.hidden_)
         again = type(model)(layer, alpha=[1e-3, 0.1], random_state=0).fit(inputs, targets)
@@ -77,9 +99,18 @@ def behaviour(model, inputs, targets):
     return found
 
 
+def fit_checkpointed(folder, n_neurons=4):
+    with dask.config.set({"daskelm.checkpoint": folder}):
+        data = np.arange(120.0).reshape(40, 3) % 7, np.arange(40) % 3
+        return ELMClassifier(n_neurons, random_state=0).fit(*data)
+
+
 if __name__ == "__main__":
-    version, expected = sys.argv[1], {}
-    for name, (model, inputs, targets) in examples().items():
+    version, expected = int(sys.argv[1]), {}
+    for name, (model, inputs, targets) in examples(version).items():
         model.fit(inputs, targets).save(FOLDER / f"{version}-{name}.elm")
-        expected[name] = behaviour(model, inputs, targets)
+        expected[name] = behaviour(model, inputs, targets, version)
     (FOLDER / f"{version}-expected.json").write_text(json.dumps(expected) + "\n")
+    fit_checkpointed(FOLDER / f"{version}-checkpoint")
+    convert = "convert", "rows.csv", "--target", "price", "-o", f"{version}-rows.zarr"
+    subprocess.run([sys.executable, "-m", "daskelm", *convert], cwd=FOLDER, check=True)
