@@ -1,7 +1,8 @@
 # A job for the Dask Kubernetes operator. It needs the image from the Dockerfile in a registry that
-# the cluster can pull from, a ReadWriteMany claim named daskelm-data, and:
+# the cluster can pull from, a bucket in place of my-bucket below, and:
 #   ./make-certificates tls
 #   kubectl create secret generic daskelm-tls --from-file=tls
+#   kubectl create secret generic daskelm-s3 --from-env-file=s3.env   # its AWS_* variables
 #   kubectl create configmap daskelm-job --from-file=job.yaml
 apiVersion: kubernetes.dask.org/v1
 kind: DaskJob
@@ -17,18 +18,23 @@ spec:
       containers:
         - name: job
           image: &image daskelm:0.1.0
-          args: [daskelm, train, --config, /etc/daskelm/job/job.yaml]
+          args:
+            - daskelm
+            - train
+            - s3://my-bucket/sales.zarr
+            - --config=/etc/daskelm/job/job.yaml
+            - --checkpoint=s3://my-bucket/sales.checkpoint
+            - --output=s3://my-bucket/sales.elm
+          envFrom: &credentials [{ secretRef: { name: daskelm-s3 } }]
           # The operator would set a tcp:// address.
           env: &address [{ name: DASK_SCHEDULER_ADDRESS, value: "tls://daskelm-scheduler:8786" }]
           resources: { requests: { cpu: "1", memory: 2Gi } }
           volumeMounts: &mounts
             - { name: tls, mountPath: /etc/daskelm/tls, readOnly: true }
             - { name: job, mountPath: /etc/daskelm/job, readOnly: true }
-            - { name: data, mountPath: /data }
       volumes: &volumes
         - { name: tls, secret: { secretName: daskelm-tls, defaultMode: 288 } } # mode 0440
         - { name: job, configMap: { name: daskelm-job } }
-        - { name: data, persistentVolumeClaim: { claimName: daskelm-data } }
   cluster:
     spec:
       worker:
@@ -46,6 +52,7 @@ spec:
                 - --memory-limit=3.5GiB
                 - --dashboard-address=127.0.0.1:0
               env: *address
+              envFrom: *credentials
               resources:
                 requests: { cpu: "4", memory: 4Gi }
                 limits: { memory: 4Gi }
