@@ -11,11 +11,12 @@ from daskelm._cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WORKED = "tutorial", "api", "validation", "results", "grids", "serving"
 
 
 @pytest.mark.parametrize(
     "page",
-    ["docs/tutorial.md", "docs/api.md", "docs/validation.md", "docs/results.md", "README.md"],
+    ["README.md", *(f"docs/{name}.md" for name in WORKED)],
 )
 def test_examples_run(page, cli):
     """Blocks marked ``python`` or ``bash`` are run; ``sh`` ones need the reader's own files."""
