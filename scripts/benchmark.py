@@ -28,7 +28,7 @@ def main(context: click.Context) -> None:
 @main.command("speed", help="Fits and predictions, beside the peers and the floor.")
 @click.option("--shape", type=click.Choice(["all", *speed.SHAPES]), multiple=True, default=["tall"])
 @click.option("--only", multiple=True, help="Run only contenders whose name contains this.")
-@click.option("--repeats", default=3, show_default=True)
+@click.option("--repeats", default=5, show_default=True)
 @click.option("--chart", type=Path, help="Draw the tall shape to this file.")
 @scratch
 def run_speed(
@@ -38,20 +38,33 @@ def run_speed(
 
 
 @main.command("elastic", help="Elastic nets, beside scikit-learn and dask-ml.")
-def run_elastic() -> None:
-    elastic.run()
+@click.option("--data", type=FOLDER, help="The papers' data sets.")
+def run_elastic(data: Path | None) -> None:
+    elastic.run(data)
 
 
-@main.command("scale", help="100 million rows on two small workers, and a graph for 10 billion.")
+@main.command("memory", help="Peak memory from 3 to 30 million rows.")
 @scratch
-def run_scale(scratch: Path) -> None:
-    scale.run(scratch)
+def run_memory(scratch: Path) -> None:
+    scale.run_memory(scratch)
+
+
+@main.command("scale", help="A billion rows on two small workers, and a graph for 10 billion.")
+@click.option("--rows", default=10**9, show_default=True)
+def run_scale(rows: int) -> None:
+    scale.run(rows)
 
 
 @main.command("tables", help="Time and memory of the commands on large Parquet and CSV files.")
 @scratch
 def run_tables(scratch: Path) -> None:
     tables.run(scratch)
+
+
+@main.command("grid", help="The same on a 3 GB xarray store, and on its points as a table.")
+@scratch
+def run_grid(scratch: Path) -> None:
+    tables.run_grid(scratch)
 
 
 @main.command("serving", help="The time for one row, in Python and through onnxruntime.")

@@ -64,3 +64,10 @@ def store(folder: Path, n_rows: int, n_inputs: int, chunks: tuple[int, int] | No
             X[rows], y[rows] = generated(rows.stop - start, n_inputs, seed=start + 1)
         draft.rename(path)
     return path
+
+
+def cached(path: Path) -> Path:
+    """Read a store once, so that no contender waits for the disk."""
+    for file in filter(Path.is_file, path.rglob("*")):
+        file.read_bytes()
+    return path

@@ -1,6 +1,7 @@
 """Elastic nets on the same H. The peers are given H in memory, and its making is not timed."""
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 import dask.array as da
@@ -10,14 +11,16 @@ from sklearn.linear_model import ElasticNetCV, LogisticRegression
 from threadpoolctl import threadpool_limits
 
 from benchmarks import data
-from benchmarks.harness import heading, isolated, row, timed
+from benchmarks.harness import heading, isolated, row, spread, timed
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
 
 
-def run() -> None:
+def run(folder: Path | None) -> None:
     warnings.simplefilter("ignore")  # the table shows who has converged
     _path()
     _log_loss()
+    if folder:
+        _class_paths(folder)
     if data.FASHION.exists():
         heading(
             "Fashion-MNIST, 1000 neurons, log loss",
@@ -57,6 +60,16 @@ def _path() -> None:
         for m in (peer, same)
     )
     row(["ElasticNetCV", seconds, *penalty, f"{theirs / least - 1:.1e}"])
+
+
+def _class_paths(folder: Path) -> None:
+    heading("5-fold paths, 1000 neurons, five turns", "", "rows", "l1_ratio", "seconds", "range")
+    for name in ("segment", "satimage"):
+        X, y = data.real(folder, name)
+        for ratio in (1.0, 0.2):
+            models = (ELMClassifier(l1_ratio=ratio, random_state=seed) for seed in range(5))
+            times = [timed(model.fit, X, y)[1] for model in models]
+            row([name, len(y), ratio, np.median(times), spread(times)])
 
 
 def _log_loss() -> None:

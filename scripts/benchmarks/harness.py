@@ -40,6 +40,10 @@ def row(cells: Sequence[Any]) -> None:
     print("|", " | ".join(map(_cell, cells)), "|", flush=True)
 
 
+def spread(values: Sequence[float]) -> str:
+    return f"{_cell(float(min(values)))}-{_cell(float(max(values)))}"
+
+
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return "" if value != value else f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
