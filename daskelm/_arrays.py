@@ -43,6 +43,11 @@ def squared_norms(matrix: Matrix) -> Floats:
     return np.einsum("ij,ij->i", matrix, matrix)
 
 
+def same_values(first: Any, second: Any) -> bool:
+    """Bit for bit, whatever their shapes. For short arrays, far quicker than ``array_equal``."""
+    return np.asarray(first, float).tobytes() == np.asarray(second, float).tobytes()
+
+
 def spans(n_rows: int, most: int) -> Iterator[slice]:
     """Cut ``n_rows`` into nearly equal runs of at most ``most`` rows."""
     count = -(-n_rows // max(most, 1))

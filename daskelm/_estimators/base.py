@@ -12,6 +12,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from daskelm._arrays import same_values
 from daskelm._columns import targets
 from daskelm._columns.columns import Columns
 from daskelm._errors import UnavailableError, UserError
@@ -265,8 +266,8 @@ class ELM(BaseEstimator):
     def _model(self) -> Model:
         """The fitted model, with whatever the user has since done to its weights."""
         old = self._fitted.readout
-        coef, intercept = np.reshape(self.coef_, old.coef.shape), np.ravel(self.intercept_)
-        if not (np.array_equal(coef, old.coef) and np.array_equal(intercept, old.intercept)):
+        if not (same_values(self.coef_, old.coef) and same_values(self.intercept_, old.intercept)):
+            coef, intercept = np.reshape(self.coef_, old.coef.shape), np.ravel(self.intercept_)
             edited = replace(old, coef=coef.astype(float), intercept=intercept.astype(float))
             # The user may mean to leave the targets' range.
             support = self._fitted.support and replace(self._fitted.support, target_ranges=None)

@@ -97,6 +97,18 @@ def _activate(z: Floats, activation: int, centre: float, out: Floats) -> None:
             out[i] = above / below - centre
 
 
+@kernel(*((given(T), types.int64, given(T), T[:, ::1]) for T in REALS))
+def activate(bias: Floats, activation: int, centre: Floats, out: Floats) -> None:
+    """Add the bias to sums that are already made, then activate and centre them in place."""
+    z = np.empty(_RUN, out.dtype)
+    for neuron in range(len(out)):
+        for first in range(0, out.shape[1], _RUN):
+            own, offset = out[neuron, first : first + _RUN], bias[neuron]
+            for i in range(len(own)):
+                z[i] = own[i] + offset
+            _activate(z, activation, centre[neuron], own)
+
+
 _INDEX = given(types.uint32)
 
 
@@ -121,6 +133,17 @@ def fire(
     If there are more rows of weights than neurons, a neuron takes the least of its faces' sums.
     """
     n_neurons, n_rows = out.shape
+    if n_rows == 1:  # the vectors then run along the neurons
+        for row in range(len(bias)):
+            total, neuron = bias[row], row if row < n_neurons else row % n_neurons
+            for k in range(starts[row], starts[row + 1]):
+                total += weights[k] * U[inputs[k], 0]
+            out[neuron, 0] = total if row == neuron else min(out[neuron, 0], total)
+        zero = np.zeros(1, out.dtype)
+        activate(zero, activation, zero, out.reshape(1, n_neurons))
+        for neuron in range(n_neurons):
+            out[neuron, 0] -= centre[neuron]
+        return
     z, face = np.empty(_RUN, out.dtype), np.empty(_RUN, out.dtype)
     for first in range(0, n_rows, _RUN):
         count = min(_RUN, n_rows - first)
@@ -139,15 +162,3 @@ def fire(
                     for i in range(count):
                         z[i] = min(z[i], face[i])
             _activate(z, activation, centre[neuron], out[neuron, first : first + count])
-
-
-@kernel(*((given(T), types.int64, given(T), T[:, ::1]) for T in REALS))
-def activate(bias: Floats, activation: int, centre: Floats, out: Floats) -> None:
-    """The same in place, for sums that a matrix product has made."""
-    z = np.empty(_RUN, out.dtype)
-    for neuron in range(len(out)):
-        for first in range(0, out.shape[1], _RUN):
-            own, offset = out[neuron, first : first + _RUN], bias[neuron]
-            for i in range(len(own)):
-                z[i] = own[i] + offset
-            _activate(z, activation, centre[neuron], own)

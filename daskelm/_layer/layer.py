@@ -44,11 +44,11 @@ class Layer:
     def n_linear(self) -> int:
         return self.inputs.width if self.linear else 0
 
-    @property
+    @cached_property
     def n_neurons(self) -> int:
         return sum(map(len, self.neurons))
 
-    @property
+    @cached_property
     def width(self) -> int:
         return self.n_linear + self.n_neurons
 
@@ -76,7 +76,8 @@ class Layer:
         sparse = sparse and self.linear and self.inputs.keeps_sparse
         groups, width = (self._groups[1:], self.n_neurons) if sparse else (self._groups, self.width)
         n_columns = width + sum(spare)
-        buffer = aligned(min(most_rows, X.shape[0]) * n_columns, self.dtype)
+        allocate = aligned if X.shape[0] > 1 else np.empty  # aligning takes a lone row's time
+        buffer = allocate(min(most_rows, X.shape[0]) * n_columns, self.dtype)
         for rows in _runs(X.shape[0], most_rows):
             n_rows = rows.stop - rows.start
             padded = buffer[: n_rows * n_columns].reshape(n_columns, n_rows)
