@@ -189,7 +189,7 @@ def _from_gram(summary: Gram) -> Spectrum:
     covariance = summary.products / summary.total_weight
     values, basis = np.linalg.eigh(covariance[:width, :width])
     # A negative eigenvalue shows how large the rounding is, in float32 above all.
-    noise = _positive(max(-2 * values[0], 4 * _EPS * values[-1]))
+    noise = max(-2 * values[0], 4 * _EPS * values[-1], _least_noise(summary))
     values[values < noise] = 0
     roots = np.sqrt(np.where(values > 0, values, np.inf))
     targets = basis.T @ covariance[:width, width:] / roots[:, None]
@@ -202,7 +202,7 @@ def _from_triangle(summary: Triangle) -> Spectrum:
     R = summary.factor / np.sqrt(summary.total_weight)
     R = np.pad(R, ((0, max(width - len(R), 0)), (0, 0)))
     left, roots, right = np.linalg.svd(R[:width, :width])
-    noise = _positive((max(width, 100) * _EPS * roots[0]) ** 2)
+    noise = max((max(width, 100) * _EPS * roots[0]) ** 2, _least_noise(summary))
     values = np.where(roots**2 < noise, 0, roots**2)
     unexplained = np.mean(np.sum(R[width:, width:] ** 2, axis=0))
     targets = left.T @ R[:width, width:]
@@ -219,7 +219,7 @@ def _from_rows(summary: RowSummary) -> RowSpectrum:
     kernel += 2 * top * np.outer(np.sqrt(shares), np.sqrt(shares))
     values, basis = np.linalg.eigh(kernel)
     values, basis = values[:-1], basis[:, :-1]
-    noise = 16 * _EPS * top
+    noise = max(16 * _EPS * top, _least_noise(summary))
     values[values < noise] = 0
     return RowSpectrum(*_totals(summary), values, basis, basis.T @ Y, 0.0, noise, H, shares)
 
@@ -229,5 +229,7 @@ def _totals(summary: Summary) -> tuple[int, float, Floats, Floats]:
     return summary.n_rows, summary.total_weight, mean, target_mean
 
 
-def _positive(noise: float) -> float:
-    return max(float(noise), 1e-200)
+def _least_noise(summary: Summary) -> float:
+    """What centring leaves of an H that is constant, where no eigenvalue can set the scale."""
+    mean = summary.mean[: summary.width]
+    return max(float((100 * _EPS) ** 2 * mean @ mean), 1e-200)

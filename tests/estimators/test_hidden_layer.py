@@ -46,9 +46,16 @@ def test_units_and_constant_columns_change_nothing():
     assert model.feature_importances_[-1] == 0
 
 
-def test_nothing_but_constants_gives_the_mean():
-    model = ELMRegressor(10).fit(np.ones((50, 3)), y[:50])
-    np.testing.assert_allclose(model.predict(np.zeros((2, 3))), y[:50].mean())
+@pytest.mark.parametrize(
+    "options", [{}, {"solver": "qr"}, {"hidden": 80}, {"alpha": 0}, {"l1_ratio": 0.5}], ids=str
+)
+def test_nothing_but_constants_gives_the_mean(options):
+    """Whether centring leaves any rounding to fit depends on the number of rows."""
+    for n_rows in (49, 50, 61):
+        model = ELMRegressor(**{"hidden": 10} | options, random_state=0)
+        model.fit(np.ones((n_rows, 3)), y[:n_rows])
+        np.testing.assert_allclose(model.predict(np.zeros((2, 3))), y[:n_rows].mean())
+        assert abs(model.coef_).max() < 1e-6
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "relu", "rbf"])
