@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import fsspec
 import pytest
 import s3fs
-from moto.server import DomainDispatcherApplication, create_backend_app
+from moto.server import create_backend_app
 from werkzeug.serving import make_server
 
 
@@ -35,7 +35,7 @@ class Server:
 def _server():
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = Server()
-    application = server.wrap(DomainDispatcherApplication(create_backend_app))
+    application = server.wrap(create_backend_app("s3"))
     http = make_server("127.0.0.1", 0, application, threaded=True)
     server.environment = {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{http.server_port}",

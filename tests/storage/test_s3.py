@@ -17,7 +17,7 @@ from tests.helpers import regression, sales
 
 TABLE = sales(6000)
 MODEL = "--target", "price", "--neurons", 20
-SMALL = {"daskelm.block-bytes": 20_000, "daskelm.checkpoint-blocks": 1}
+SMALL = {"daskelm.block-bytes": 50_000, "daskelm.checkpoint-blocks": 1}
 
 
 @pytest.fixture
