@@ -31,7 +31,7 @@ def _fit(path: Path, n_neurons: int) -> float:
 def run(most_rows: int) -> None:
     title = "Exact LOO, 16 inputs, 64 neurons, two single-thread workers of 1 GB"
     heading(title, "rows", "seconds", "µs per row", "passes", "worker's peak MB", "restarts")
-    for n_rows in (10**7, 10**7, 10**7, most_rows):
+    for n_rows in (10**7, 10**7, most_rows, 10**7, 10**7):  # a machine's speed drifts
         seconds, *rest = _fit_on_workers(n_rows)
         row([f"{n_rows:,}", seconds, 1e6 * seconds / n_rows, *rest])
     (seconds, n_tasks), peak = isolated(_graph)
