@@ -11,11 +11,14 @@ import numba
 from llvmlite import binding
 from numba import types
 from numba.core import event
+from numba.extending import intrinsic
 
 _FEATURES = binding.get_host_cpu_features()
 # 32 registers of 512 bits, which the tiles of our own products of floats need to beat BLAS.
 HAS_WIDE_VECTORS = bool(_FEATURES.get("avx512bw"))
-HAS_FAST_INTEGERS = bool(_FEATURES.get("avx2"))
+# With vectors that wide, integers beat floats only if one instruction multiplies and adds them.
+HAS_FAST_INTEGERS = bool(_FEATURES.get("avx512vnni" if HAS_WIDE_VECTORS else "avx2"))
+IS_AMD = binding.get_host_cpu_name().startswith("znver")
 REALS = types.float64, types.float32
 # No flag that assumes finite values, so that NaN is still seen.
 _EXACT, _REORDERED = {"contract"}, {"contract", "reassoc", "arcp", "nsz"}
@@ -61,6 +64,19 @@ def on_demand(*signatures: tuple, reorder: bool = False) -> Callable[[Callable],
 def inlined(function: Callable, reorder: bool = False) -> Callable:
     """A part of the kernels in the same file. Their cache would not notice a change in another."""
     return numba.njit(**INLINED | {"fastmath": _REORDERED if reorder else _EXACT})(function)
+
+
+@intrinsic
+def _widest_vectors(_: Any) -> Any:
+    def generate(context: Any, builder: Any, *_: Any) -> None:
+        # As a plain set, since llvmlite's own `add` knows no attribute with a value.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+    return types.void(), generate
+
+
+# For Intel's CPUs, LLVM fills only half of each register, unless the loop's function calls this.
+use_widest_vectors: Any = _widest_vectors
 
 
 @contextmanager

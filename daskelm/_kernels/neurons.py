@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import overload
 
 from daskelm._arrays import Floats, Ints
-from daskelm._kernels.compiling import INLINED, REALS, given, inlined, kernel
+from daskelm._kernels.compiling import INLINED, REALS, given, inlined, kernel, use_widest_vectors
 
 ACTIVATIONS = "sigmoid", "tanh", "relu", "fourier", "rbf"
 _SIGMOID, _TANH, _RELU, _FOURIER, _RBF = range(len(ACTIVATIONS))
@@ -77,6 +77,7 @@ def _polynomial(terms: tuple, x: float) -> float:
 
 @inlined
 def _activate(z: Floats, activation: int, centre: float, out: Floats) -> None:
+    use_widest_vectors()
     if activation == _SIGMOID:
         for i in range(len(out)):
             above, below = _exponential(z[i])
@@ -100,6 +101,7 @@ def _activate(z: Floats, activation: int, centre: float, out: Floats) -> None:
 @kernel(*((given(T), types.int64, given(T), T[:, ::1]) for T in REALS))
 def activate(bias: Floats, activation: int, centre: Floats, out: Floats) -> None:
     """Add the bias to sums that are already made, then activate and centre them in place."""
+    use_widest_vectors()
     z = np.empty(_RUN, out.dtype)
     for neuron in range(len(out)):
         for first in range(0, out.shape[1], _RUN):
@@ -132,6 +134,7 @@ def fire(
 
     If there are more rows of weights than neurons, a neuron takes the least of its faces' sums.
     """
+    use_widest_vectors()
     n_neurons, n_rows = out.shape
     if n_rows == 1:  # the vectors then run along the neurons
         for row in range(len(bias)):

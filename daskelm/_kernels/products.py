@@ -7,10 +7,18 @@ from numba import types
 
 from daskelm._arrays import Floats
 from daskelm._kernels import lapack
-from daskelm._kernels.compiling import HAS_WIDE_VECTORS, REALS, given, inlined, kernel
+from daskelm._kernels.compiling import (
+    HAS_WIDE_VECTORS,
+    IS_AMD,
+    REALS,
+    given,
+    inlined,
+    kernel,
+    use_widest_vectors,
+)
 
-# BLAS first copies H into panels, which pays only where it is wider than this.
-_NARROW = 1200
+# BLAS first copies H into panels, which pays only where it is wider than this, as measured.
+_NARROW = 1200 if IS_AMD else 400
 _TILE = 5  # squared, the sums that stay in registers
 # Five runs stay in the first-level cache, and a band of them in the second.
 _RUN_BYTES, _BAND = 3200, 150
@@ -74,6 +82,7 @@ def _put(sums: Floats, values: tuple) -> None:
 @kernel(*((given(T, 2), _D[:, ::1]) for T in REALS), reorder=True)
 def _add_narrow(H: Floats, sums: Floats) -> None:
     """``sums`` has room for whole tiles."""
+    use_widest_vectors()
     (width, n_rows), run, zero = H.shape, _RUN_BYTES // H.itemsize, H.dtype.type(0)
     for start in range(0, n_rows, run):
         for band in range(0, width, _BAND):

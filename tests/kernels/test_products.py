@@ -1,5 +1,6 @@
 """Our own matrix products against NumPy's, on any processor."""
 
+import numba
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import RidgeCV
 
 from daskelm import ELMRegressor
-from daskelm._kernels import integers, products
+from daskelm._kernels import compiling, integers, products
 from daskelm._readout import press
 from tests.helpers import frozen, regression
 
@@ -24,6 +25,17 @@ def test_products(shape, dtype, own, monkeypatch):
     H = np.hstack(batches).astype(float)
     room = 50 * np.finfo(dtype).eps * H.shape[1]
     np.testing.assert_allclose(running.symmetric(), H @ H.T, 0, room)
+
+
+@pytest.mark.skipif(not compiling.HAS_WIDE_VECTORS, reason="needs AVX-512")
+def test_a_loop_can_fill_the_widest_registers():
+    @numba.njit("void(float64[::1])")
+    def square(x):
+        compiling.use_widest_vectors()
+        for i in range(len(x)):
+            x[i] *= x[i]
+
+    assert "zmm" in square.inspect_asm(square.signatures[0])
 
 
 @given(st.integers(0, 999), st.integers(1, 70), st.integers(1, 14), st.sampled_from([1, 64, 150]))
