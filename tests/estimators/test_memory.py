@@ -40,7 +40,7 @@ def test_memory_is_flat_in_the_rows(options):
         X = da.random.default_rng(0).normal(size=(20_000 * n_chunks, 10), chunks=(20_000, 10))
         ELMRegressor(10, random_state=0, **options).fit(X, X[:, 0] ** 2)
 
-    with dask.config.set({"daskelm.block-bytes": "2 MiB"}):
+    with dask.config.set({"daskelm.block-bytes": "2 MiB", "daskelm.batch-bytes": "1 MiB"}):
         fit(1)  # imports and caches
         few, many = peak(fit, 16), peak(fit, 64)
     assert many - few < 0.1 * 8 * 10 * 20_000 * (64 - 16)  # a tenth of the added rows

@@ -1,5 +1,6 @@
 """A converted store gives back the table that went in."""
 
+import dask
 import numpy as np
 import pandas as pd
 import pytest
@@ -20,7 +21,13 @@ TABLE["sold"] += pd.Timedelta("1us") * ROW
 SMALL = "--neurons", 10, "-o", "m.elm"
 
 
-def test_every_column_comes_back_exactly_and_gives_the_same_model(cli, small_blocks):
+@pytest.fixture
+def several_blocks():
+    with dask.config.set({"daskelm.block-bytes": 40_000}):
+        yield
+
+
+def test_every_column_comes_back_exactly_and_gives_the_same_model(cli, several_blocks):
     TABLE.to_parquet("t.parquet")
     cli("convert", "t.parquet", "--target", "price", "-o", "t.zarr")
     cli("train", "t.zarr", *SMALL)
