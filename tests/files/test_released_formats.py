@@ -8,23 +8,28 @@ import pandas as pd
 import pytest
 
 from daskelm import load
-from tests.files.formats.examples import FOLDER, behaviour, examples, fit_checkpointed
+from daskelm._columns.fingerprints import hash_words
+from tests.files.formats.examples import (
+    FOLDER,
+    X,
+    behaviour,
+    examples,
+    fit_checkpointed,
+    fit_checkpointed_tiles,
+    recorded,
+)
 
-EXPECTED = {n: json.loads((FOLDER / f"{n}-expected.json").read_text()) for n in (1, 2)}
+RELEASED = 1, 2
 
 
-def assert_behaves(version, name):
+@pytest.mark.parametrize(("version", "name"), [(n, name) for n in RELEASED for name in examples(n)])
+def test_a_model_predicts_merges_and_updates_as_it_did(version, name):
     _, inputs, targets = examples(version)[name]
     found = behaviour(load(FOLDER / f"{version}-{name}.elm"), inputs, targets, version)
     tolerance = 1e-3 if name == "rbf" else 1e-6  # float32
-    for stage, outputs in EXPECTED[version][name].items():
+    for stage, outputs in recorded(version, name).items():
         for method, values in outputs.items():
             np.testing.assert_allclose(found[stage][method], values, atol=tolerance, err_msg=stage)
-
-
-@pytest.mark.parametrize(("version", "name"), [(n, name) for n in EXPECTED for name in EXPECTED[n]])
-def test_a_model_predicts_merges_and_updates_as_it_did(version, name):
-    assert_behaves(version, name)
 
 
 @pytest.mark.parametrize("name", ["gram", "qr", "rows", "adaptive"])
@@ -38,7 +43,7 @@ def test_model_format_1_still_opens(name):
     assert model.merge(model)._model.n_rows == 2 * model._model.n_rows
 
 
-@pytest.mark.parametrize("version", EXPECTED)
+@pytest.mark.parametrize("version", RELEASED)
 def test_a_store_still_opens(version, cli):
     cli("predict", FOLDER / "1-gram.elm", FOLDER / f"{version}-rows.zarr", "-o", "out.csv")
     expected = json.loads((FOLDER / "expected.json").read_text())["gram"]
@@ -64,8 +69,11 @@ def test_a_format_2_checkpoint_is_resumed(tmp_path):
     assert summary.stat().st_mtime_ns == written
 
 
-@pytest.mark.parametrize("name", ["frame", "labels"])
-def test_no_stored_meaning_depends_on_the_hash_of_pandas(name, monkeypatch):
-    original = pd.util.hash_array
-    monkeypatch.setattr(pd.util, "hash_array", lambda *a, **k: original(*a, **k) * np.uint64(3))
-    assert_behaves(1, name)
+def test_a_format_2_checkpoint_with_tiles_is_resumed(tmp_path):
+    folder = shutil.copytree(FOLDER / "2-tile-checkpoint", tmp_path / "checkpoint")
+    found = fit_checkpointed_tiles(folder).predict(X[:13])
+    np.testing.assert_allclose(found, recorded(2, "tile-checkpoint")["predict"], atol=1e-4)
+
+
+def test_words_have_the_hashes_by_which_released_models_know_their_rows():
+    assert hash_words(["bern", "zürich"]).tolist() == [875840683934125730, 18342499151149537057]

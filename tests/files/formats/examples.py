@@ -1,7 +1,7 @@
 """The data and the fits behind the example files ``VERSION-*`` in this folder.
 
 To record a format, run ``python -m tests.files.formats.examples VERSION`` with the release that
-introduces it. A released format's files never change.
+introduces it. That adds the examples that have no file yet: a released format's files never change.
 """
 
 import json
@@ -40,6 +40,11 @@ FRAME = pd.DataFrame(
 ).astype({"town": object})
 PRICE = Y + ROW % 6 + FRAME["open"].to_numpy()
 LABEL = np.array(["low", "mid", "high"])[np.digitize(PRICE, [2.5, 5])]
+HOURS = pd.date_range("2024-03-20", periods=300, freq="5h")  # across a change to summer time
+RISING = pd.DataFrame({"x": X[:, 0], "when": HOURS})
+ZONED = RISING.assign(when=HOURS.tz_localize("UTC").tz_convert("Europe/Zurich"))
+DAILY = Y + np.cos(HOURS.hour.to_numpy() * np.pi / 12)
+FIT_OPTIONS = {name: {"time": HOURS} for name in ("trend", "tile-trend")}
 
 
 def examples(version):
@@ -66,6 +71,14 @@ def examples(version):
         "boxes": (ELMRegressor(HiddenLayer(40, weights="adaptive"), **seeded), X, STEP),
         "poisson": (ELMRegressor(8, loss="poisson", **seeded), FRAME, counts),
         "tweedie": (ELMRegressor(8, loss="tweedie", power=1.3, **seeded), X, Y**2),
+        "tile-binary": (ELMClassifier(8, tilings=6, **seeded), FRAME, PRICE > 4),
+        "tile-poisson": (ELMRegressor(8, tilings=6, loss="poisson", **seeded), FRAME, counts),
+        "tile-gamma": (ELMRegressor(8, tilings=6, loss="gamma", **seeded), X, 1 + Y**2),
+        "tile-tweedie": (ELMRegressor(8, tilings=6, loss="tweedie", power=1.3, **seeded), X, Y**2),
+        "trend": (ELMRegressor(8, **seeded), RISING, DAILY + ROW / 20),
+        "tile-trend": (ELMRegressor(8, tilings=6, **seeded), RISING, DAILY + ROW / 20),
+        "zoned": (ELMRegressor(8, **seeded), ZONED, DAILY),
+        "tile-zoned": (ELMRegressor(8, tilings=6, **seeded), ZONED, DAILY),
     }
 
 
@@ -87,6 +100,8 @@ def behaviour(model, inputs, targets, version):
     found = {"as saved": outputs(model, inputs)}
     if version > 1:
         found["assessed"] = assessment(model, inputs)
+    if inputs is RISING or inputs is ZONED:
+        found["later"] = outputs(model, inputs.assign(when=inputs.when + pd.Timedelta(days=70)))
     if model.solver_ in ("gram", "qr", "rows") and not model.neuron_step:
         layer = FrozenEstimator(model.hidden_)
         again = type(model)(layer, alpha=[1e-3, 0.1], random_state=0).fit(inputs, targets)
@@ -105,12 +120,33 @@ def fit_checkpointed(folder, n_neurons=4):
         return ELMClassifier(n_neurons, random_state=0).fit(*data)
 
 
-if __name__ == "__main__":
-    version, expected = int(sys.argv[1]), {}
+def fit_checkpointed_tiles(folder):
+    with dask.config.set({"daskelm.checkpoint": folder}):
+        return ELMRegressor(4, tilings=4, random_state=0).fit(X, Y)
+
+
+def record(version):
     for name, (model, inputs, targets) in examples(version).items():
-        model.fit(inputs, targets).save(FOLDER / f"{version}-{name}.elm")
-        expected[name] = behaviour(model, inputs, targets, version)
-    (FOLDER / f"{version}-expected.json").write_text(json.dumps(expected) + "\n")
-    fit_checkpointed(FOLDER / f"{version}-checkpoint")
-    convert = "convert", "rows.csv", "--target", "price", "-o", f"{version}-rows.zarr"
-    subprocess.run([sys.executable, "-m", "daskelm", *convert], cwd=FOLDER, check=True)
+        if not (saved := FOLDER / f"{version}-{name}.elm").exists():
+            model.fit(inputs, targets, **FIT_OPTIONS.get(name, {})).save(saved)
+            found = json.dumps(behaviour(model, inputs, targets, version))
+            saved.with_suffix(".json").write_text(found + "\n")
+    if not (folder := FOLDER / f"{version}-checkpoint").exists():
+        fit_checkpointed(folder)
+    if not (folder := FOLDER / f"{version}-tile-checkpoint").exists():
+        found = json.dumps(outputs(fit_checkpointed_tiles(folder), X))
+        folder.with_suffix(".json").write_text(found + "\n")
+    if not (FOLDER / (store := f"{version}-rows.zarr")).exists():
+        convert = "convert", "rows.csv", "--target", "price", "-o", store
+        subprocess.run([sys.executable, "-m", "daskelm", *convert], cwd=FOLDER, check=True)
+
+
+def recorded(version, name):
+    """An example's behaviour in its own release: in a file of its own, or in the version's."""
+    if (path := FOLDER / f"{version}-{name}.json").exists():
+        return json.loads(path.read_text())
+    return json.loads((FOLDER / f"{version}-expected.json").read_text())[name]
+
+
+if __name__ == "__main__":
+    record(int(sys.argv[1]))
