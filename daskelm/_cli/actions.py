@@ -13,7 +13,7 @@ from daskelm._cli.failures import printable
 from daskelm._cli.specs import data_spec, train_job
 from daskelm._cli.summary import show
 from daskelm._extras import require
-from daskelm._locations import locate, without_query
+from daskelm._storage.locations import locate, without_query
 
 
 def train(options: dict[str, Any]) -> None:

@@ -22,7 +22,6 @@ from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._extras import require
 from daskelm._format.checkpoint import checkpointed
 from daskelm._format.model import write_model
-from daskelm._locations import locate
 from daskelm._model import inference
 from daskelm._model.fit import fit
 from daskelm._model.merge import check_mergeable, merge, update
@@ -31,6 +30,7 @@ from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
 from daskelm._rows.rows import Rows
+from daskelm._storage.locations import locate
 
 _RESULTS = {"labels": "prediction", "scores": "score", "probabilities": "probability"}
 

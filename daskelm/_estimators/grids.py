@@ -10,9 +10,9 @@ from daskelm._columns.columns import Columns
 from daskelm._columns.names import find
 from daskelm._errors import UserError
 from daskelm._rows.block import Block
-from daskelm._rows.operands import is_a
+from daskelm._rows.inputs.operands import is_a
+from daskelm._rows.inputs.variables import as_frame, grid_rows, require_all_dims
 from daskelm._rows.rows import Rows
-from daskelm._rows.variables import as_frame, grid_rows, require_all_dims
 
 
 def rows_of(

@@ -8,7 +8,7 @@ from daskelm._estimators.classifier import ELMClassifier
 from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._estimators.regressor import ELMRegressor
 from daskelm._format.model import read_model
-from daskelm._locations import locate
+from daskelm._storage.locations import locate
 
 
 def load(path: str | os.PathLike[str]) -> ELMRegressor | ELMClassifier:

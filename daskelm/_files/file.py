@@ -17,9 +17,9 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
 from daskelm._errors import UserError
-from daskelm._locations import Location, StorageError, reaching, without_query
 from daskelm._rows.digests import digest
-from daskelm._rows.stamps import changed, out_of_sight, stamp
+from daskelm._storage.locations import Location, StorageError, reaching, without_query
+from daskelm._storage.stamps import changed, out_of_sight, stamp
 
 _READ_AHEAD = 2**23  # hides a request's latency, and is no great loss if only a header is wanted
 _SAMPLE_BYTES = 2**16  # at either end: holds a header, or a Parquet footer with its statistics

@@ -16,8 +16,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from daskelm._errors import UserError
 from daskelm._files.file import File
-from daskelm._locations import reaching, url_options, without_query
-from daskelm._uploads import INCOMPLETE
+from daskelm._storage.locations import reaching, url_options, without_query
+from daskelm._storage.uploads import INCOMPLETE
 
 _FORMATS = {
     "parquet": r"\.(parquet|parq|pq)$",

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from daskelm._errors import UserError
-from daskelm._files.datasets import Arrays, Table
+from daskelm._files.columns.datasets import Arrays, Table
 from daskelm._files.file import File, identity
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from daskelm._errors import UserError
-from daskelm._files.datasets import Dataset, Selection, Table
-from daskelm._files.delimited import Dialect
+from daskelm._files.columns.datasets import Dataset, Selection, Table
+from daskelm._files.csv.delimited import Dialect
 from daskelm._files.sources import Hints, Source
 from daskelm._files.task import Style, read_targets
 from daskelm._rows.rows import Rows

@@ -8,19 +8,19 @@ from typing import NamedTuple
 from fsspec.implementations.local import LocalFileSystem
 
 from daskelm._errors import UserError
-from daskelm._files.converted import open_store
-from daskelm._files.datasets import Dataset, Selection
-from daskelm._files.delimited import Dialect
+from daskelm._files.columns.datasets import Dataset, Selection
+from daskelm._files.csv.delimited import Dialect
+from daskelm._files.csv.spool import TextTable, spool
 from daskelm._files.listing import Listing
 from daskelm._files.matrices import open_npy, open_svmlight
-from daskelm._files.parquet import open_parquet
-from daskelm._files.spool import TextTable, spool
-from daskelm._locations import Location
-from daskelm._rows.checkpoint_folder import held_folder
+from daskelm._files.parquet.reader import open_parquet
+from daskelm._files.zarr.converted import open_store
 from daskelm._rows.digests import digest
-from daskelm._rows.progress import note
-from daskelm._staging import scratch_folder, staged_folder
-from daskelm._uploads import INCOMPLETE
+from daskelm._rows.passes.checkpoint_folder import held_folder
+from daskelm._rows.passes.progress import note
+from daskelm._storage.locations import Location
+from daskelm._storage.staging import scratch_folder, staged_folder
+from daskelm._storage.uploads import INCOMPLETE
 
 
 class Hints(NamedTuple):

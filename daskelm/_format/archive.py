@@ -16,8 +16,8 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from daskelm._errors import UserError
-from daskelm._locations import Location, reaching
-from daskelm._staging import staged_file
+from daskelm._storage.locations import Location, reaching
+from daskelm._storage.staging import staged_file
 
 Document: TypeAlias = Any
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError, RuntimeError

@@ -18,18 +18,18 @@ from daskelm._format import archive, version1
 from daskelm._format.archive import Document
 from daskelm._format.documents import Schema, record
 from daskelm._format.model import IN_PASSES, SCHEMA
-from daskelm._locations import Location
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._readout.descent import LossSums, RowFactor
 from daskelm._readout.row_sample import RowSample
 from daskelm._rows.block import Parts
-from daskelm._rows.checkpoint_folder import MANIFEST, UPDATE, checkpoint_folder, make_folder
 from daskelm._rows.digests import digest
 from daskelm._rows.hashing import draw_seed
-from daskelm._rows.journal import Journal, Saving, recorded_in
+from daskelm._rows.passes.checkpoint_folder import MANIFEST, UPDATE, checkpoint_folder, make_folder
+from daskelm._rows.passes.journal import Journal, Saving, recorded_in
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import n_threads, setting
+from daskelm._storage.locations import Location
 from daskelm._tiles.sums import TileSums
 
 VERSION = 2

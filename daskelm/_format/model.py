@@ -13,7 +13,6 @@ from daskelm._layer.layer import Layer
 from daskelm._layer.options import LayerOptions
 from daskelm._layer.support import Support
 from daskelm._layer.warp import Warp
-from daskelm._locations import Location
 from daskelm._losses import make_loss
 from daskelm._losses.base import Loss
 from daskelm._model.model import Model
@@ -22,6 +21,7 @@ from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Choice, Readout
 from daskelm._readout.summaries import Gram, RowSummary, Triangle
+from daskelm._storage.locations import Location
 from daskelm._tiles.axes import Axis
 from daskelm._tiles.tilings import Tiles, Tilings
 from daskelm._validation.calibration import Calibration

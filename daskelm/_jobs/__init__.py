@@ -1,6 +1,6 @@
 """Whole jobs on files: all that the library offers the commands."""
 
-from daskelm._files.delimited import Dialect
+from daskelm._files.csv.delimited import Dialect
 from daskelm._files.reading import DataSpec
 from daskelm._jobs.convert import ConvertJob
 from daskelm._jobs.facts import Facts
@@ -8,7 +8,7 @@ from daskelm._jobs.models import EvaluateJob, describe_file, export_file, merge_
 from daskelm._jobs.predict import PredictJob
 from daskelm._jobs.report import Curve, Dependence, Findings, ReportJob
 from daskelm._jobs.train import TrainJob
-from daskelm._rows.progress import observed_by
+from daskelm._rows.passes.progress import observed_by
 
 __all__ = [
     "ConvertJob",

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from daskelm._files.converting import convert
-from daskelm._files.outputs import check_output
+from daskelm._files.output.converting import convert
+from daskelm._files.output.safety import check_output
 from daskelm._files.reading import DataSpec
 from daskelm._files.task import Style, infer_task
-from daskelm._locations import Location
+from daskelm._storage.locations import Location
 
 
 @dataclass(frozen=True)

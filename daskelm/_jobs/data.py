@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from daskelm._files.datasets import Dataset, Selection, Table
+from daskelm._files.columns.datasets import Dataset, Selection, Table
 from daskelm._files.reading import DataSpec, KnownColumns, labelled_rows
 from daskelm._files.task import Style, style_of
 from daskelm._jobs.exposure import as_rates, with_exposure

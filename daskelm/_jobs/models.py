@@ -7,16 +7,16 @@ from itertools import combinations
 
 from daskelm._errors import UserError
 from daskelm._extras import require
-from daskelm._files.outputs import check_output, overlap
+from daskelm._files.output.safety import check_output, overlap
 from daskelm._files.reading import DataSpec
 from daskelm._format.model import read_model, write_model
 from daskelm._jobs.data import scoring_rows
 from daskelm._jobs.facts import Facts, describe
-from daskelm._locations import Location
 from daskelm._model.merge import check_mergeable, merge
 from daskelm._model.metrics import score
-from daskelm._rows.progress import note
-from daskelm._staging import staged_file
+from daskelm._rows.passes.progress import note
+from daskelm._storage.locations import Location
+from daskelm._storage.staging import staged_file
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,16 @@ import numpy as np
 
 from daskelm._columns.drift import Drift
 from daskelm._errors import OptionError
-from daskelm._files.gridded import GridTable
-from daskelm._files.predictions import PredictionFile
+from daskelm._files.output.predictions import PredictionFile
 from daskelm._files.reading import DataSpec
+from daskelm._files.zarr.gridded import GridTable
 from daskelm._format.model import read_model
 from daskelm._jobs.data import known_columns
 from daskelm._jobs.exposure import check_exposure, with_exposure
-from daskelm._locations import Location
 from daskelm._model.inference import Interval, Output
 from daskelm._model.model import Model
 from daskelm._rows.block import Block
+from daskelm._storage.locations import Location
 
 _SCORE_BYTES = 32  # a score, its logit, and the probability or bounds that come of it
 

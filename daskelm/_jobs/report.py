@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from daskelm._arrays import Floats
-from daskelm._files.outputs import check_output
+from daskelm._files.output.safety import check_output
 from daskelm._files.reading import DataSpec
 from daskelm._format.model import read_model
 from daskelm._jobs.comparison import Comparison, compare
 from daskelm._jobs.data import scoring_rows
 from daskelm._jobs.facts import Facts, describe
-from daskelm._locations import Location
 from daskelm._losses import make_loss
 from daskelm._model.explain import time_column
 from daskelm._model.model import Model
 from daskelm._readout.options import ReadoutOptions
-from daskelm._staging import staged_file
+from daskelm._storage.locations import Location
+from daskelm._storage.staging import staged_file
 from daskelm._validation.explanation import Effect
 
 

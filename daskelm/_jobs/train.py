@@ -10,8 +10,8 @@ from typing import Any
 import dask
 
 from daskelm._errors import OptionError
-from daskelm._files.datasets import Dataset, Selection
-from daskelm._files.outputs import check_output
+from daskelm._files.columns.datasets import Dataset, Selection
+from daskelm._files.output.safety import check_output
 from daskelm._files.reading import DataSpec
 from daskelm._files.task import Task, infer_task
 from daskelm._format.checkpoint import checkpointed
@@ -22,16 +22,16 @@ from daskelm._jobs.exposure import as_rates, with_exposure
 from daskelm._jobs.facts import Facts, describe, hint
 from daskelm._jobs.origins import origin_of, warn_if_seen
 from daskelm._layer.options import LayerOptions
-from daskelm._locations import Location
 from daskelm._model.fit import fit
 from daskelm._model.merge import check_mergeable, update
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
-from daskelm._rows.checkpoint_folder import checkpoint_folder
-from daskelm._rows.progress import note
+from daskelm._rows.passes.checkpoint_folder import checkpoint_folder
+from daskelm._rows.passes.progress import note
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import setting
+from daskelm._storage.locations import Location
 
 
 @dataclass(frozen=True)

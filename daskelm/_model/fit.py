@@ -20,7 +20,7 @@ from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Readout
 from daskelm._readout.summarise import LARGEST_SVD
 from daskelm._rows.hashing import draw_seed
-from daskelm._rows.journal import current_journal
+from daskelm._rows.passes.journal import current_journal
 from daskelm._rows.rows import Rows
 from daskelm._tiles.plan import require_tile_memory
 

@@ -15,16 +15,24 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 
 from daskelm._arrays import Matrix, stack_rows
 from daskelm._errors import UserError
-from daskelm._rows import progress
-from daskelm._rows.alignment import align
 from daskelm._rows.block import Block, total
 from daskelm._rows.digests import digest
-from daskelm._rows.grid import Grid
-from daskelm._rows.journal import Saving, current_journal
-from daskelm._rows.operands import as_operands
-from daskelm._rows.runs import in_runs
+from daskelm._rows.inputs.alignment import align
+from daskelm._rows.inputs.grid import Grid
+from daskelm._rows.inputs.operands import as_operands
+from daskelm._rows.passes import progress
+from daskelm._rows.passes.journal import Saving, current_journal
+from daskelm._rows.passes.runs import in_runs
+from daskelm._rows.passes.tasks import (
+    Branch,
+    Job,
+    Partial,
+    Step,
+    add_partials,
+    partial_result,
+    visit,
+)
 from daskelm._rows.runtime import active_client, n_threads, scheduler, setting, shared_cores
-from daskelm._rows.tasks import Branch, Job, Partial, Step, add_partials, partial_result, visit
 from daskelm._version import __version__
 
 _FEWEST_SLICE_ROWS = 256  # below this, a slice's work is mostly overhead

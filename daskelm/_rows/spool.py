@@ -18,10 +18,10 @@ from dask.delayed import Delayed
 from dask.task_spec import List, Task, TaskRef
 
 from daskelm._rows.block import Block, Parts, total
+from daskelm._rows.passes.tasks import Partial
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import active_client, n_threads
-from daskelm._rows.tasks import Partial
-from daskelm._staging import scratch_folder
+from daskelm._storage.staging import scratch_folder
 
 # A task reads this much at most. A worker holds all of it at once; a thread, a piece at a time.
 _WORKER_BYTES, _THREAD_BYTES = 2**27, 2**31

@@ -14,7 +14,7 @@ from daskelm._readout.readout import Readout
 from daskelm._readout.solver import Size
 from daskelm._readout.summarise import summarise_segments
 from daskelm._rows.block import Block
-from daskelm._rows.progress import note
+from daskelm._rows.passes.progress import note
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import local_threads, one_core
 from daskelm._rows.spool import Spool

@@ -69,5 +69,5 @@ def two_workers(shipped: bool = True, **options: Any) -> Iterator[Any]:
             client.run,
             client.run_on_scheduler,
         ):  # as for the others, imports are not timed
-            run(exec, "import daskelm._estimators.regressor, daskelm._rows.stores")
+            run(exec, "import daskelm._estimators.regressor, daskelm._rows.zarr.stores")
         yield client

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMRegressor, load
-from daskelm._files import delimited
+from daskelm._files.csv import delimited
 from daskelm._files.reading import KnownColumns
 from tests.files.tools import read
 from tests.helpers import sales

@@ -5,11 +5,11 @@ import sys
 import dask
 import pytest
 
-from daskelm._staging import scratch_folder, staged_file
+from daskelm._storage.staging import scratch_folder, staged_file
 
 HOLD = """
 import pathlib, sys, dask
-from daskelm._staging import scratch_folder, staged_file
+from daskelm._storage.staging import scratch_folder, staged_file
 dask.config.set({"temporary-directory": sys.argv[1]})
 with staged_file(pathlib.Path(sys.argv[1], "out")) as draft, scratch_folder() as folder:
     draft.write(b"half")

@@ -15,8 +15,8 @@ from sklearn.base import clone
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from daskelm._format.checkpoint import Checkpoint
-from daskelm._rows.checkpoint_folder import checkpoint_folder
-from daskelm._rows.progress import observed_by
+from daskelm._rows.passes.checkpoint_folder import checkpoint_folder
+from daskelm._rows.passes.progress import observed_by
 from tests.helpers import CountingStore, classification, sales, write_group
 
 X, y = classification(1600)
@@ -48,7 +48,7 @@ def test_resuming_rereads_only_what_followed_the_last_save(model, saves, folder,
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Checkpoint, "record", record_then_die)
-    monkeypatch.setattr("daskelm._rows.stores.identity", lambda _: "")  # would count as reads
+    monkeypatch.setattr("daskelm._rows.zarr.stores.identity", lambda _: "")  # would count as reads
     with pytest.raises(KeyboardInterrupt):
         clone(model).fit(group["X"], group["y"])
     resumed = clone(model).fit(group["X"], group["y"])

@@ -15,8 +15,8 @@ from sklearn.base import clone
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from daskelm import ELMClassifier, ELMRegressor
-from daskelm._rows.blocking import block_edges
-from daskelm._rows.progress import observed_by
+from daskelm._rows.inputs.blocking import block_edges
+from daskelm._rows.passes.progress import observed_by
 from daskelm._rows.rows import Rows
 from tests.helpers import CountingStore, classification, frozen, regression, write_group
 

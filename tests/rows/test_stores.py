@@ -9,7 +9,7 @@ import pytest
 import zarr
 
 from daskelm import ELMRegressor
-from daskelm._rows import stores
+from daskelm._rows.zarr import stores
 from tests.helpers import regression, write_group
 
 X, y = regression()

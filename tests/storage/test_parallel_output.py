@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daskelm import load
-from daskelm._files import writing, zarr_output
+from daskelm._files.output import stores as zarr_output
+from daskelm._files.output import writing
 from daskelm._rows.block import total
 from tests.helpers import sales
 

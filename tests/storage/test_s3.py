@@ -129,8 +129,8 @@ def test_a_folder_that_was_cut_short_is_marked_and_replaced(
 
 def test_a_killed_commands_draft_is_cleared_by_the_next(model, data, s3, bucket, cli):
     code = (
-        "import os, sys; from daskelm._locations import locate;"
-        "from daskelm._staging import staged_folder as s\n"
+        "import os, sys; from daskelm._storage.locations import locate;"
+        "from daskelm._storage.staging import staged_folder as s\n"
         "with s(locate(sys.argv[1])) as draft: (draft / 'half').write_text('.'); os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", code, f"{bucket}/out.zarr"], check=True)

@@ -14,7 +14,7 @@ from sklearn.metrics import log_loss
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from daskelm._format.checkpoint import Checkpoint
-from daskelm._rows.progress import observed_by
+from daskelm._rows.passes.progress import observed_by
 from daskelm._tiles import plan
 from tests.helpers import CountingStore, frozen, regression, weights, write_group
 

@@ -1,0 +1,158 @@
+"""CSV files as a table: the columns that a job uses are parsed once, into Parquet pieces."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from daskelm._columns.names import find
+from daskelm._columns.text import MISSING, NUMBER, is_in, matches
+from daskelm._errors import UserError
+from daskelm._files.columns.schema import Role, join_names
+from daskelm._files.columns.selection import Selection
+from daskelm._files.columns.tables import Table
+from daskelm._files.csv.delimited import Dialect, TextFile
+from daskelm._files.file import File, identity
+from daskelm._files.parquet.reader import open_parquet
+from daskelm._rows.digests import digest
+from daskelm._storage.locations import Location
+
+_LIST = "pieces.txt"
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """Files whose headers have been read. ``outline`` is their table, as yet without rows."""
+
+    outline: Table
+    files: Sequence[TextFile]
+    spellings: Sequence[Mapping[str, str]]
+
+    @classmethod
+    def of(cls, name: str, files: Sequence[File], dialect: Dialect) -> "TextTable":
+        texts = [TextFile.of(file, dialect) for file in files]
+        columns, spellings = join_names(
+            [list(dict.fromkeys([*text.columns, *text.file.partitions])) for text in texts]
+        )
+        outline = Table(name, columns, [], lambda: digest(identity(files), repr(dialect)))
+        return cls(outline, texts, spellings)
+
+    def select(self, choose: Callable[[Table], Selection]) -> Selection:
+        try:
+            return choose(self.outline)
+        except UserError:
+            next(self.files[0].batches(), None)  # which may show that the header is a title
+            raise
+
+    def parsed(self, selection: Selection, folder: Location) -> Table:
+        """The table of the pieces that `spool` wrote to ``folder``."""
+        pieces = [File.of(folder / name) for name in (folder / _LIST).read_text().split()]
+        return replace(
+            open_parquet(self.outline.name, pieces),
+            columns=self.outline.columns,
+            identity=self.outline.identity,
+            untyped=frozenset(self.outline.columns),
+            as_typed={name: _stored_name(name, "kept") for name in selection.keep},
+        )
+
+
+def spool(table: TextTable, selection: Selection, folder: Location) -> None:
+    """Write the chosen columns to ``folder``: inputs that are all numbers as floats, else text."""
+    for text, spelling in zip(table.files, table.spellings, strict=True):
+        absent = [name for name, _ in selection.uses if name not in spelling]
+        find(absent, list(spelling.values()), text.file.path)
+    worded: set[str] = set()
+    # Words that come late make earlier numerals levels, whose spelling is gone. So parse again.
+    while _write_pieces(table, selection, worded, folder) & worded:
+        pass
+
+
+def _write_pieces(
+    table: TextTable, selection: Selection, worded: set[str], folder: Location
+) -> set[str]:
+    """Add the inputs that have words to ``worded``. Returns those written as floats anywhere."""
+    numeric: set[str] = set()
+    pieces: list[str] = []
+    for cells, text in _cells(table, selection):
+        content = {}
+        for name, role in selection.uses:
+            texts = cells[name]
+            if role != "kept":
+                texts = _standard(texts, name, role, text)
+            if role == "input" and name not in worded:
+                if (numbers := _numbers(texts)) is None:
+                    worded.add(name)
+                else:
+                    texts = numbers
+                    numeric |= {name} if numbers.type == pa.float64() else set()
+            if texts.type == pa.string():
+                texts = pc.if_else(pc.equal(texts, ""), None, texts)
+            content[_stored_name(name, role)] = texts
+        pieces.append(f"{len(pieces):06d}.parquet")
+        with (folder / pieces[-1]).open("wb") as file:
+            pq.write_table(pa.table(content), file, use_dictionary=False, write_statistics=False)
+    if not pieces:
+        raise UserError(f"{table.outline.name} has a header but no rows.")
+    (folder / _LIST).write_text("\n".join(pieces))  # so that a lost piece is missed
+    return numeric
+
+
+def _cells(
+    table: TextTable, selection: Selection
+) -> Iterator[tuple[dict[str, pa.Array], TextFile]]:
+    names = {name for name, _ in selection.uses}
+    for text, spelling in zip(table.files, table.spellings, strict=True):
+        for batch in text.batches():
+            own = {
+                name: pa.repeat(value or "", len(batch))
+                for name, value in text.file.partitions.items()
+            }
+            own |= dict(zip(batch.column_names, batch.columns, strict=True))
+            yield {name: own[spelling[name]] for name in names}, text
+
+
+def _stored_name(name: str, role: Role) -> str:
+    """A kept column may be an input too. No header's name starts with a space."""
+    return f" {name}" if role == "kept" else name
+
+
+def _standard(texts: pa.Array, name: str, role: Role, text: TextFile) -> pa.Array:
+    """Rewrite numbers and dates that the dialect describes in their standard form."""
+    if name in text.file.partitions and name not in text.names:  # a program wrote those
+        return texts
+    if text.dialect.decimal == ",":
+        grouped = matches(texts, r"^[+-]?[1-9]\d{0,2}([. \x{a0}\x{202f}]\d{3})+(,\d+)?$")
+        texts = pc.if_else(grouped, pc.replace_substring_regex(texts, r"[^\d,+-]", ""), texts)
+        if role != "category" and (pointed := matches(texts, r"^[+-]?\d*\.\d+$")).any():
+            raise UserError(
+                f"Column {name!r} of {text.file.path} has {texts[int(pointed.argmax())].as_py()!r}"
+                ", although --decimal says that the decimal mark is a comma."
+            )
+        texts = pc.replace_substring_regex(texts, r"^([+-]?\d*),(\d+([eE][+-]?\d+)?)$", r"\1.\2")
+    if form := text.dialect.date_format:
+        try:
+            times = pd.to_datetime(texts.to_pandas(), format=form, errors="coerce", utc=True)
+        except (ValueError, re.error) as error:
+            raise UserError(f"--date-format {form} is not a format: {error}") from error
+        texts = pc.coalesce(pc.strftime(pa.array(times), "%Y-%m-%d %H:%M:%S"), texts)
+    return texts
+
+
+def _numbers(texts: pa.Array) -> pa.Array | None:
+    """The cells as floats, or ``None`` if one is neither a number nor a gap."""
+    with suppress(pa.ArrowInvalid):
+        numbers = texts.cast(pa.float64())
+        if not pc.any(pc.is_nan(numbers)).as_py():
+            return numbers
+    missing = is_in(pc.utf8_lower(texts), MISSING)
+    if missing.all():
+        return pa.nulls(len(texts))
+    signed = pc.replace_substring(texts, "\u2212", "-")
+    if not (missing | matches(signed, NUMBER)).all():
+        return None
+    return pc.if_else(missing, None, signed).cast(pa.float64())

@@ -1,0 +1,1 @@
+"""Reading zarr stores: those of ``daskelm convert``, and those of xarray."""

@@ -1,0 +1,1 @@
+"""From a user's containers to aligned runs of rows."""

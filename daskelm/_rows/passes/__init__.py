@@ -1,0 +1,1 @@
+"""Running a pass: its tasks, its progress and its record."""

@@ -1,0 +1,57 @@
+"""Giving a cluster few tasks, each a run of blocks, and the same work to every thread.
+
+Its scheduler spends about a millisecond on a task, however many workers there are. It hands a
+worker the next task before the last one is done, so that of a few tasks one worker may get most.
+And it sends tasks that are too few to queue to whichever worker holds their parameters.
+"""
+
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dask.task_spec import DataNode, Task, TaskRef
+
+from daskelm._arrays import arrays_in, spans
+from daskelm._rows.block import Block
+from daskelm._rows.passes import progress
+from daskelm._rows.passes.tasks import Job, Partial, add_partials, partial_result
+from daskelm._rows.runtime import n_threads
+
+_FEW_BLOCKS = 8  # per thread, up to which each thread gets one task
+_MOST_COPIED = 2**26  # bytes of parameters in all such tasks, which pass through the scheduler
+_TASKS_PER_THREAD = 24  # otherwise; with fewer, threads end a pass far apart
+_LONGEST_RUN = 64  # blocks, which are done again if their worker is lost
+_REPORTS = 4  # of progress, per task
+
+Placed = tuple[Callable[[], Block], int, int | None]  # a task without dependencies; index; start
+
+
+def in_runs(label: str, job: Job, blocks: Sequence[Placed]) -> dict:
+    """A graph whose keys that are tuples each give a `Partial`, in the order of the blocks."""
+    token, threads = uuid.uuid4().hex, n_threads()
+    share, n_bytes = -(-len(blocks) // threads), sum(array.nbytes for array in arrays_in(job))
+    graph: dict = {}
+    parameters: Any = job
+    if share > _FEW_BLOCKS or n_bytes * min(threads, len(blocks)) > _MOST_COPIED:
+        share = min(-(-share // _TASKS_PER_THREAD), _LONGEST_RUN)
+        parameters = TaskRef(name := f"elm-parameters-{token}")
+        graph[name] = DataNode(name, job)
+    for index, run in enumerate(spans(len(blocks), share)):
+        key = f"elm-{label}-{token}", index
+        graph[key] = Task(key, _Run(blocks[run]), parameters)
+    return graph
+
+
+@dataclass(frozen=True, eq=False)
+class _Run:
+    blocks: Sequence[Placed]
+
+    def __call__(self, job: Job) -> Partial:
+        silent, result = replace(job, report_as=None), Partial(None, {})
+        for run in spans(len(self.blocks), -(-len(self.blocks) // _REPORTS)):
+            for read, index, start in self.blocks[run]:
+                result = add_partials(result, partial_result(silent, read(), index, start))
+            if job.report_as:
+                progress.report(job.report_as, *(index for _, index, _ in self.blocks[run]))
+        return result
