@@ -50,7 +50,7 @@ class _Mix(NamedTuple):
     steepness: float = 5.0
 
 
-class Economy(NamedTuple):
+class Shortcuts(NamedTuple):
     """What a layer may give up for speed, where the sample shows no loss by it."""
 
     fewer_neurons: bool = False
@@ -62,7 +62,7 @@ _MIXES = (_Mix(0.6), _Mix(0.0), _Mix(1.0), _Mix(0.6, steepness=100.0))
 
 
 def adapt(
-    drawn: Features, sample: Sample, classes: Classes | None, seed: int, economy: Economy
+    drawn: Features, sample: Sample, classes: Classes | None, seed: int, shortcuts: Shortcuts
 ) -> Features:
     """Return the best layer, which may be the one ``drawn``, and is no larger."""
     block = drawn.columns.read(standardised_targets(sample.block, classes).weighted())
@@ -77,8 +77,8 @@ def adapt(
         def errors(layers: list[Layer]) -> Floats:
             return np.array(list(threads.map(lambda x: held_out_errors(x, block, n_train), layers)))
 
-        size = min(n_neurons, _SIZES[1] if economy.fewer_neurons else _TRIAL_NEURONS)
-        most = size if economy.fewer_neurons else n_neurons
+        size = min(n_neurons, _SIZES[1] if shortcuts.fewer_neurons else _TRIAL_NEURONS)
+        most = size if shortcuts.fewer_neurons else n_neurons
         # Whatever runs beside something else has its own stream of random numbers.
         streams, plain = rng.spawn(2), drawn.layer.keeping(np.arange(n_neurons) < size)
         first = threads.submit(held_out_errors, plain, block, n_train)
@@ -90,14 +90,14 @@ def adapt(
         )
         winner = _winner(found)
         mix = _MIXES[max(winner - 1, 0)]
-        if economy.fewer_neurons:
+        if shortcuts.fewer_neurons:
             smaller = errors([pool.layer(mix, boxes, _SIZES[0], rng)[0]]).sum()
             n_neurons = _SIZES[np.searchsorted(_WORTH_GROWING, smaller / found[winner].sum())]
             if n_neurons > most:
-                return adapt(drawn, sample, classes, seed, economy._replace(fewer_neurons=False))
+                return adapt(drawn, sample, classes, seed, shortcuts._replace(fewer_neurons=False))
         variance = block.weights[n_train:] @ np.vecdot(block.y[n_train:], block.y[n_train:])
         noisy = found[winner].sum() > _NOISY * variance
-        dtype = "float32" if economy.float32 and noisy else drawn.layer.dtype
+        dtype = "float32" if shortcuts.float32 and noisy else drawn.layer.dtype
         if not winner:
             layer = drawn.layer.keeping(np.arange(drawn.layer.n_neurons) < n_neurons)
             return replace(drawn, layer=replace(layer, dtype=dtype))

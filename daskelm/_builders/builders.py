@@ -6,7 +6,7 @@ from typing import ClassVar, Protocol
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._builders.adaptive import ADAPTIVE_ROWS, Economy, adapt
+from daskelm._builders.adaptive import ADAPTIVE_ROWS, Shortcuts, adapt
 from daskelm._builders.random_neurons import draw_neurons
 from daskelm._columns.columns import Columns
 from daskelm._columns.inputs import MARGIN, Inputs
@@ -28,7 +28,7 @@ class LayerBuilder(Protocol):
     def n_examples(self) -> int:
         """How many sampled rows with their targets it needs from the scan."""
 
-    def build(self, found: Scan | None, columns: Columns, classes: Classes | None) -> Features: ...
+    def build(self, scan: Scan | None, columns: Columns, classes: Classes | None) -> Features: ...
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Frozen:
     features: Features
     n_examples: ClassVar[int] = 0
 
-    def build(self, found: Scan | None, columns: Columns, classes: Classes | None) -> Features:
+    def build(self, scan: Scan | None, columns: Columns, classes: Classes | None) -> Features:
         return self.features
 
 
@@ -46,15 +46,15 @@ class Random:
     seed: int
     n_examples: ClassVar[int] = 0
 
-    def build(self, found: Scan | None, columns: Columns, classes: Classes | None) -> Features:
-        assert found and found.moments and found.inputs
-        options, X = self.options, columns.read(Block(found.inputs.X)).X
+    def build(self, scan: Scan | None, columns: Columns, classes: Classes | None) -> Features:
+        assert scan and scan.moments and scan.inputs
+        options, X = self.options, columns.read(Block(scan.inputs.X)).X
         # Explicit settings keep the papers' meaning, with no taming of tails or far-out inputs.
         automatic = options.weights in ("auto", "adaptive")
         guarded = automatic and options.scale == "auto"
         inputs = Inputs.fit(
             columns,
-            found.moments,
+            scan.moments,
             sparse=sp.issparse(X),
             margin=MARGIN if guarded else None,
             coarse=options.weights == "adaptive",
@@ -79,10 +79,10 @@ class Random:
 class Adaptive(Random):
     n_examples = ADAPTIVE_ROWS
 
-    def build(self, found: Scan | None, columns: Columns, classes: Classes | None) -> Features:
-        assert found and found.examples is not None
-        drawn = super().build(found, columns, classes)
-        return adapt(drawn, found.examples, classes, self.seed, Economy())
+    def build(self, scan: Scan | None, columns: Columns, classes: Classes | None) -> Features:
+        assert scan and scan.examples is not None
+        drawn = super().build(scan, columns, classes)
+        return adapt(drawn, scan.examples, classes, self.seed, Shortcuts())
 
 
 @dataclass(frozen=True)
@@ -92,13 +92,13 @@ class Automatic(Random):
     float32: bool = False
     n_examples = ADAPTIVE_ROWS
 
-    def build(self, found: Scan | None, columns: Columns, classes: Classes | None) -> Features:
-        assert found and found.examples is not None
-        sample, many = found.examples, found.n_rows > _FEW_ROWS
+    def build(self, scan: Scan | None, columns: Columns, classes: Classes | None) -> Features:
+        assert scan and scan.examples is not None
+        sample, many = scan.examples, scan.n_rows > _FEW_ROWS
         sizes = np.r_[sample.weights.max(), [] if classes else np.abs(sample.y).max(axis=0)]
         ordinary = bool((np.abs(np.log10(sizes.clip(1e-99))) < _ORDINARY_DIGITS).all())
-        economy = Economy(many, many and ordinary and self.float32)
-        return adapt(super().build(found, columns, classes), sample, classes, self.seed, economy)
+        shortcuts = Shortcuts(many, many and ordinary and self.float32)
+        return adapt(super().build(scan, columns, classes), sample, classes, self.seed, shortcuts)
 
 
 def layer_builder(options: LayerOptions, seed: int) -> LayerBuilder:

@@ -41,7 +41,7 @@ class Columns:
     ranges: Floats  # each column's least and greatest value in training, or NaN
     lenient: bool = False  # as in `Numeric`, for the plain numbers
     # The columns whose values will not recur, each with whether it serves as a linear trend.
-    passing: dict[int, bool] = field(default_factory=dict)
+    trends: dict[int, bool] = field(default_factory=dict)
 
     @classmethod
     def of(cls, rows: Rows, allow_missing: bool) -> "Columns":

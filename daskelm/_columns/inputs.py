@@ -75,7 +75,7 @@ class Inputs:
         mean = np.concatenate([moments.mean[numbers], shares])
         varies = (shares > 0) & (shares < 1)
         spread = np.concatenate([moments.deviation[numbers], _DERIVED_SPREAD * varies])
-        spread[: len(numbers)] *= [columns.passing.get(i, True) for i in numbers.tolist()]
+        spread[: len(numbers)] *= [columns.trends.get(i, True) for i in numbers.tolist()]
         gain = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
         if coarse:
             gain = np.ldexp(np.frexp(gain)[0].round(7), np.frexp(gain)[1])
@@ -99,7 +99,7 @@ class Inputs:
     def for_neurons(self) -> Bools:
         """The inputs that vary, less trends: a neuron would bend them at random beyond the data."""
         usable = self.gain > 0
-        usable[np.flatnonzero(np.isin(self.layout.numbers, list(self.columns.passing)))] = False
+        usable[np.flatnonzero(np.isin(self.layout.numbers, list(self.columns.trends)))] = False
         return usable
 
     @cached_property

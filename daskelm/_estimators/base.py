@@ -111,7 +111,7 @@ class ELM(BaseEstimator):
                 (eval_set,) = eval_set
             if not (isinstance(eval_set, tuple | list) and len(eval_set) in (2, 3)):
                 raise UserError("eval_set must be a pair (X, y), or (X, y, sample_weight).")
-            rows = replace(rows, held_out=self._rows(*eval_set))
+            rows = replace(rows, eval_set=self._rows(*eval_set))
         return self._fit(rows, self._settings())
 
     def predict(self, X: Any) -> Any:

@@ -1,6 +1,7 @@
 """The model file: its schema, and the migrations that lead to it."""
 
 from daskelm._arrays import Stacked
+from daskelm._codes.axes import Axis
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Boolean, Category, Numeric, Time
 from daskelm._columns.inputs import Inputs
@@ -22,7 +23,6 @@ from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Choice, Readout
 from daskelm._readout.summaries import Gram, RowSummary, Triangle
 from daskelm._storage.locations import Location
-from daskelm._tiles.axes import Axis
 from daskelm._tiles.tilings import Tiles, Tilings
 from daskelm._validation.calibration import Calibration
 from daskelm._validation.explanation import Effect, Explanation
@@ -62,7 +62,7 @@ SCHEMA = Schema(
     record("origin", Origin, "name", "n_rows", "marks"),
     record("features", Features, "layer", "recipe", "shaping_rows"),
     record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
-           "ranges", "lenient", "passing"),
+           "ranges", "lenient", passing="trends"),
     record("number", Numeric, "gap_share", "lenient"),
     record("boolean", Boolean, "gap_share", "lenient"),
     record("time", Time, "gap_share", "lenient", "cycles"),

@@ -17,7 +17,7 @@ from daskelm._model.validation import asked_validation
 from daskelm._readout.choose import choose_solver
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import active_client, n_threads, one_core
-from daskelm._tiles.plan import tile_cost
+from daskelm._tiles.budget import tile_cost
 from daskelm._validation.dependence import Forward, Given
 
 _BLOCKS_TO_SCAN = 16  # enough to meet most classes and levels, in a second or two
@@ -37,13 +37,13 @@ def estimate(rows: Rows, settings: Settings, frozen: Features | None) -> Facts:
         some = replace(table, rows=table.rows.some_blocks(_BLOCKS_TO_SCAN))
         table = some.scanned(n_examples=0, seed=0, tiles=bool(settings.tilings))
     size = replace(table.least_size(layer), n_rows=rows.n_rows)
-    if tiled := uses_tiles(settings, replace(table, rows=rows, found=None)):
+    if tiled := uses_tiles(settings, replace(table, rows=rows, scan=None)):
         name, (cost, temporary, look_ups) = "cg", tile_cost(size, table.columns, settings.tilings)
     else:
         options, splitter = settings.readout, None
         if asked_validation(rows, settings):
             options = replace(options, criterion="kfold")
-            splitter = Given() if rows.held_out else _FIVE_SEGMENTS
+            splitter = Given() if rows.eval_set else _FIVE_SEGMENTS
         solver = choose_solver(options, size, splitter)
         name, cost, temporary, look_ups = solver.name, solver.cost, 0, 0
     product, activation = _speeds(np.dtype(layer.dtype))

@@ -102,7 +102,7 @@ def _treatments(features: Features) -> dict[str, str]:
     columns, inputs = features.columns, features.layer.inputs
     done = {index: encoder.describe() for index, encoder in columns.encoders.items()}
     for index in np.flatnonzero(np.bincount(inputs.layout.sources, inputs.gain) == 0).tolist():
-        done[index] = ["constant, so unused"] * (index not in columns.passing)
-    for index, trend in columns.passing.items():
+        done[index] = ["constant, so unused"] * (index not in columns.trends)
+    for index, trend in columns.trends.items():
         done[index] = [*done.get(index, ()), "a linear trend" if trend else "no trend"]
     return {columns.name(index): ", ".join(done[index]) for index in sorted(done) if done[index]}

@@ -133,7 +133,7 @@ class TrainJob:
                 )
                 given = stack.enter_context(other.open(width=rows.n_columns))
                 rows = replace(
-                    rows, held_out=as_rates(target_rows(*given, task.style), other.exposure)
+                    rows, eval_set=as_rates(target_rows(*given, task.style), other.exposure)
                 )
             yield rows, self._settings(classify=task.name == "classification")
 

@@ -9,7 +9,7 @@ from daskelm._errors import OptionError
 from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
 from daskelm._model.assess import assess
-from daskelm._model.held_out import HELD_OUT_ROWS, held_out
+from daskelm._model.held_out import HELD_OUT_ROWS, held_out_scores
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
@@ -22,7 +22,7 @@ from daskelm._readout.summarise import LARGEST_SVD
 from daskelm._rows.hashing import draw_seed
 from daskelm._rows.passes.journal import current_journal
 from daskelm._rows.rows import Rows
-from daskelm._tiles.plan import require_tile_memory
+from daskelm._tiles.budget import require_tile_memory
 
 
 def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = None) -> Model:
@@ -40,7 +40,7 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     tiled = uses_tiles(settings, table)
     table = table.scanned(_n_examples(rows, options, builder, tiled), layer_seed, tiled)
     refuse_early(table, settings, frozen)
-    table = table.with_held_out()
+    table = table.with_eval_set()
     splitter = choose_splitter(table, settings, seed)
     table = replace(table, columns=with_trends(table, splitter, layer_seed))
 
@@ -117,14 +117,14 @@ def assemble(
         n_passes=current_journal().n_passes,
         exposure=settings.exposure,
         support=table.support(features, settings.readout.objective),
-        dependence_given=bool(table.rows.extra or table.held_out),
+        dependence_given=bool(table.rows.extra or table.eval_set),
         repeated_share=table.repeated_share,
     )
 
 
 def assessed(model: Model, table: TrainingTable, explained: bool = False) -> Model:
     """With what the scan's sample tells of how good it is."""
-    if table.held_out or (table.found and table.found.examples is not None):
-        judges = table.held_out or table
-        model = assess(model, held_out(model, judges.examples, judges.unseen), explained)
+    if table.eval_set or (table.scan and table.scan.examples is not None):
+        judges = table.eval_set or table
+        model = assess(model, held_out_scores(model, judges.examples, judges.unseen), explained)
     return replace(model, readout=replace(model.readout, folds=None))

@@ -36,7 +36,7 @@ class HeldOut:
     honest: bool = True
 
 
-def held_out(model: Model, examples: Sample, unseen: bool) -> HeldOut | None:
+def held_out_scores(model: Model, examples: Sample, unseen: bool) -> HeldOut | None:
     """By the solver's own folds if it had any, and otherwise by leaving each row out."""
     if (shaping := model.features.shaping_rows) and not unseen:
         examples = examples[may_judge(shaping.mark(examples.block))]

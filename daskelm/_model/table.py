@@ -38,8 +38,8 @@ class TrainingTable:
     fitted_columns: bool
     labelling: Labelling | None
     classes: Classes | None = None
-    found: Scan | None = None
-    held_out: "TrainingTable | None" = None  # rows that were given to validate on
+    scan: Scan | None = None
+    eval_set: "TrainingTable | None" = None  # rows that were given to validate on
     unseen: bool = False  # whether the layer is sure not to have seen the rows that judge
 
     @classmethod
@@ -77,12 +77,12 @@ class TrainingTable:
             self.rows.with_sizes(found.sizes), columns, True, labelling, classes, found
         )
 
-    def with_held_out(self) -> "TrainingTable":
+    def with_eval_set(self) -> "TrainingTable":
         """After a pass over the rows that were given to validate on, if there are any."""
-        if (given := self.rows.held_out) is None:
+        if (given := self.rows.eval_set) is None:
             return self
         try:
-            return replace(self, held_out=self._given(given))
+            return replace(self, eval_set=self._given(given))
         except UserError as error:
             raise UserError(f"In the rows to validate on: {error.problem}", error.remedy) from error
 
@@ -102,27 +102,27 @@ class TrainingTable:
             new = found.classes.labels[self.classes.index(found.classes.labels) < 0].tolist()
             if new:
                 raise UserError(f"The class {new[0]!r} is not among the training rows.")
-        return replace(self, rows=rows.with_sizes(found.sizes), found=found, unseen=True)
+        return replace(self, rows=rows.with_sizes(found.sizes), scan=found, unseen=True)
 
     @property
     def examples(self) -> Sample:
-        assert self.found and self.found.examples is not None
-        return self.found.examples
+        assert self.scan and self.scan.examples is not None
+        return self.scan.examples
 
     def shaping(self, splitter: Splitter | None) -> Scan | None:
         """The scan with only those examples that may shape a layer, the ones to tune it on last.
 
         Unless the splitter holds out one set of rows, a fifth of the examples is left unseen.
         """
-        if self.found is None or (examples := self.found.examples) is None:
-            return self.found
+        if self.scan is None or (examples := self.scan.examples) is None:
+            return self.scan
         if splitter is None or len(splitter.splits) > 1:
-            return replace(self.found, examples=examples.without_a_fifth())
+            return replace(self.scan, examples=examples.without_a_fifth())
         examples = examples[splitter.splits[0].train[segments(splitter.assign(examples.block))]]
         order = np.argsort(splitter.order(examples.block), kind="stable")
         n_train = len(order) - n_tuning(len(order))
         return replace(
-            self.found, examples=examples[np.r_[np.sort(order[:n_train]), order[n_train:]]]
+            self.scan, examples=examples[np.r_[np.sort(order[:n_train]), order[n_train:]]]
         )
 
     def encoded(self, features: Features) -> Rows:
@@ -134,15 +134,15 @@ class TrainingTable:
         rows = rows.apply(targets.class_codes, self.classes) if self.classes else rows
         single = features.layer.dtype == "float32"
         rows = rows.apply(targets.check_single_precision) if single else rows
-        return rows.followed_by(self.held_out.encoded(features)) if self.held_out else rows
+        return rows.followed_by(self.eval_set.encoded(features)) if self.eval_set else rows
 
     @property
     def n_rows(self) -> int | None:
-        return self.found.n_rows if self.found else self.rows.n_rows
+        return self.scan.n_rows if self.scan else self.rows.n_rows
 
     @property
     def repeated_share(self) -> float:
-        inputs = self.found.inputs if self.found else None
+        inputs = self.scan.inputs if self.scan else None
         return 0.0 if inputs is None else float(1 - 1 / inputs.repeats.mean())
 
     @property
@@ -153,21 +153,21 @@ class TrainingTable:
 
     def support(self, features: Features, loss: Loss) -> Support | None:
         """What to hold predictions to. The papers' explicit settings have none."""
-        found, columns = self.found, self.columns
+        found, columns = self.scan, self.columns
         if not (found and found.moments) or features.layer.inputs.limits is None:
             return None
         times = [i for i, encoder in columns.encoders.items() if isinstance(encoder, Time)]
-        times = [i for i in times if i not in columns.passing]
-        targets = found.targets if loss.quadratic and not any(columns.passing.values()) else None
+        times = [i for i in times if i not in columns.trends]
+        targets = found.targets if loss.quadratic and not any(columns.trends.values()) else None
         ranges = None if targets is None else np.array([targets.low, targets.high])
         return Support(tuple(times), columns.ranges[:, times], ranges, self._holes(features))
 
     def _holes(self, features: Features) -> tuple[tuple[int, float, float], ...]:
-        assert self.found and self.found.inputs
+        assert self.scan and self.scan.inputs
         if self.columns.count > _MOST_SEARCHED:
             return ()
-        X = dense(self.columns.read(Block(self.found.inputs.X)).X).astype(float)
-        numbers = set(features.layer.inputs.layout.numbers.tolist()) - self.columns.passing.keys()
+        X = dense(self.columns.read(Block(self.scan.inputs.X)).X).astype(float)
+        numbers = set(features.layer.inputs.layout.numbers.tolist()) - self.columns.trends.keys()
         return tuple((i, *ends) for i in sorted(numbers) for ends in find_holes(X[:, i]))
 
     def size(self, features: Features) -> Size:
@@ -179,7 +179,7 @@ class TrainingTable:
         """The least that the problem can measure, before its layer is built."""
         n_inputs = self.columns.width
         width = options.n_neurons + n_inputs * options.include_linear
-        inputs = self.found and self.found.inputs
+        inputs = self.scan and self.scan.inputs
         may_be_sparse = n_inputs > WIDE and (not inputs or sp.issparse(inputs.X))
         dense_width = options.n_neurons if may_be_sparse else width
         # Rows of unknown number may yet be few, and then wide inputs are no obstacle.

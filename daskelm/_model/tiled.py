@@ -10,7 +10,7 @@ from daskelm._model.held_out import HeldOut
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
 from daskelm._readout.readout import Readout
-from daskelm._tiles import plan
+from daskelm._tiles import budget
 from daskelm._tiles.fit import TileSolver
 from daskelm._tiles.tilings import Tiles
 from daskelm._validation.splitters import Splitter
@@ -19,11 +19,11 @@ from daskelm._validation.splitters import Splitter
 def uses_tiles(settings: Settings, table: TrainingTable) -> bool:
     """Whether to try tiles, as far as the table is known. Some are refused; "auto" goes without."""
     if settings.tilings == "auto":
-        enough = table.n_rows is None or table.n_rows >= plan.FEWEST_ROWS
-        return enough and table.n_outputs <= plan.MOST_OUTPUTS
-    if settings.tilings and table.n_outputs > plan.MOST_OUTPUTS:
+        enough = table.n_rows is None or table.n_rows >= budget.FEWEST_ROWS
+        return enough and table.n_outputs <= budget.MOST_OUTPUTS
+    if settings.tilings and table.n_outputs > budget.MOST_OUTPUTS:
         raise UserError(
-            f"Tiles serve up to {plan.MOST_OUTPUTS} classes or targets, not {table.n_outputs}.",
+            f"Tiles serve up to {budget.MOST_OUTPUTS} classes or targets, not {table.n_outputs}.",
             "Use `tilings=0`.",
         )
     return bool(settings.tilings)
@@ -32,8 +32,8 @@ def uses_tiles(settings: Settings, table: TrainingTable) -> bool:
 def fit_tiles(
     table: TrainingTable, features: Features, settings: Settings, splitter: Splitter, seed: int
 ) -> tuple[Readout, Tiles | None, HeldOut]:
-    assert table.found and table.found.examples is not None
-    examples, classes = table.columns.read(table.found.examples.block), table.classes
+    assert table.scan and table.scan.examples is not None
+    examples, classes = table.columns.read(table.scan.examples.block), table.classes
     solver = TileSolver(
         settings.readout,
         table.size(features),
@@ -41,7 +41,7 @@ def fit_tiles(
         class_codes(examples, classes) if classes else examples,
         count=None if settings.tilings == "auto" else int(settings.tilings),
         seed=seed,
-        n_given=table.held_out.n_rows if table.held_out else None,
+        n_given=table.eval_set.n_rows if table.eval_set else None,
     )
     fitted = solver.fit(table.encoded(features), features.layer)
     held = fitted.held

@@ -17,11 +17,13 @@ from daskelm._model.tiled import uses_tiles
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import one_core
-from daskelm._tiles.plan import MOST_HELD_OUT
+from daskelm._tiles.budget import MOST_HELD_OUT
 from daskelm._validation.dependence import Forward, Given, Groups
 from daskelm._validation.splitters import Holdout, KFold, Splitter, segments
 
-_PASSING = 0.95  # the rank correlation with the time from which a column's values will not recur
+_TIED_TO_TIME = (
+    0.95  # the rank correlation with the time from which a column's values will not recur
+)
 _WORTH_A_TREND = 0.98  # of the squared error; one stretch of time may favour a trend by chance
 _TRIAL_LAYER = LayerOptions(200)
 _TRIAL_ROWS = 10_000
@@ -29,7 +31,7 @@ _TRIAL_ROWS = 10_000
 
 def asked_validation(rows: Rows, settings: Settings) -> bool:
     """Whether the user said how rows depend on each other. Some settings cannot follow that."""
-    n_ways = len(rows.extra) + bool(rows.held_out)
+    n_ways = len(rows.extra) + bool(rows.eval_set)
     if n_ways > 1:
         raise OptionError("Give only one of `groups`, `time` and `eval_set`.")
     options = settings.readout
@@ -43,7 +45,7 @@ def asked_validation(rows: Rows, settings: Settings) -> bool:
 
 def choose_splitter(table: TrainingTable, settings: Settings, seed: int) -> Splitter | None:
     rows, tiled = table.rows, uses_tiles(settings, table)
-    if rows.held_out:
+    if rows.eval_set:
         return Given()
     if rows.extra:
         sample = table.examples.block
@@ -61,23 +63,23 @@ def with_trends(table: TrainingTable, splitter: Splitter | None, seed: int) -> C
 
     Each is left a linear trend if that forecasts the sample clearly better than none.
     """
-    columns, found = table.columns, table.found
+    columns, found = table.columns, table.scan
     if not (isinstance(splitter, Forward | Given) and found and found.moments):
         return columns
     sample, judges = table.examples[:_TRIAL_ROWS].block, None
-    if table.held_out:
-        judges = columns.read(table.held_out.examples[:_TRIAL_ROWS].block)
+    if table.eval_set:
+        judges = columns.read(table.eval_set.examples[:_TRIAL_ROWS].block)
     sample = columns.read(sample)
     if judges is None:
-        passing = _tied_to_time(sample, columns)
+        tied = _tied_to_time(sample, columns)
         last = splitter.splits[0].test[segments(splitter.assign(sample))]
         sample, judges = sample[~last], sample[last]
     else:
-        passing = _later_times(judges, columns)
-    if not passing or not (len(sample) and len(judges)):
+        tied = _later_times(judges, columns)
+    if not tied or not (len(sample) and len(judges)):
         return columns
     both = standardised_targets(Block.concatenate([sample, judges]), table.classes)
-    choices = [replace(columns, passing=dict.fromkeys(passing, trend)) for trend in (False, True)]
+    choices = [replace(columns, trends=dict.fromkeys(tied, trend)) for trend in (False, True)]
     layers = (Random(_TRIAL_LAYER, seed).build(found, own, None).layer for own in choices)
     with one_core():
         errors = [held_out_errors(layer, both, len(sample)).sum() for layer in layers]
@@ -90,7 +92,9 @@ def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
     time = rankdata(sample.extra["time"])
     ranks = rankdata(np.nan_to_num(sample.X, nan=np.inf), axis=0)
     time, ranks = time - time.mean(), ranks - ranks.mean(axis=0)
-    tied = np.abs(time @ ranks) > _PASSING * np.linalg.norm(time) * np.linalg.norm(ranks, axis=0)
+    tied = np.abs(time @ ranks) > _TIED_TO_TIME * np.linalg.norm(time) * np.linalg.norm(
+        ranks, axis=0
+    )
     return [index for index in np.flatnonzero(tied).tolist() if columns[index].is_input]
 
 

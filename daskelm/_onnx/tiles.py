@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from daskelm._codes.axes import Axis
 from daskelm._columns.calendar import DAY, PARTS
 from daskelm._onnx.graph import Value, concatenate
-from daskelm._tiles.axes import Axis
 from daskelm._tiles.kernels import SHIFT
 from daskelm._tiles.tilings import Tiles
 

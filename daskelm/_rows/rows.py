@@ -53,13 +53,15 @@ class Rows:
     target_shape: tuple[int, ...] | None  # of one row's target
     identity: Callable[[], str]
     extra: tuple[str, ...] = ()
-    held_out: "Rows | None" = None  # other rows, given to validate on
+    eval_set: "Rows | None" = None  # other rows, given to validate on
     lazy: bool = True
-    opaque: bool = False  # whether the content may change unseen by ``identity``
+    unstamped: bool = False  # whether the content may change unseen by ``identity``
     target_names: tuple[str, ...] = ()
     text_names: bool = True  # whether the names were text, and not spelled out by us
     saving: Saving = "waves"
-    tied: frozenset[int] = frozenset()  # blocks that share a costly read with the one before
+    shared_reads: frozenset[int] = (
+        frozenset()
+    )  # blocks that share a costly read with the one before
     graph: dict = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
     grid: Grid | None = None  # whose points the rows are
@@ -92,7 +94,7 @@ class Rows:
             target_names=() if y is None else _target_names(operands["y"].data),
             identity=lambda: digest({name: o.identity() for name, o in operands.items()}),
             lazy=any(operand.lazy for operand in operands.values()),
-            opaque=any(operand.opaque for operand in operands.values()),
+            unstamped=any(operand.unstamped for operand in operands.values()),
             extra=tuple(extra),
             graph=graph,
         )
@@ -102,9 +104,9 @@ class Rows:
         return None if self.sizes is None else sum(self.sizes)
 
     def fingerprint(self) -> str:
-        """A text that changes when the rows do. For opaque ones it costs a pass."""
-        content = replace(self, steps=()).reduce("verify", _digest) if self.opaque else None
-        return digest(self.identity(), content, self.held_out and self.held_out.fingerprint())
+        """A text that changes when the rows do. For unstamped ones it costs a pass."""
+        content = replace(self, steps=()).reduce("verify", _digest) if self.unstamped else None
+        return digest(self.identity(), content, self.eval_set and self.eval_set.fingerprint())
 
     def apply(self, step: Callable[..., Block], *shared: Any) -> "Rows":
         """Pass each block through ``step(block, *shared)`` from now on."""
@@ -117,8 +119,9 @@ class Rows:
             first,
             parts=[*first.parts, *second.parts],
             sizes=[*(first.sizes or ()), *(second.sizes or ())],
-            opaque=first.opaque or second.opaque,
-            tied=first.tied | {len(first.parts) + index for index in second.tied},
+            unstamped=first.unstamped or second.unstamped,
+            shared_reads=first.shared_reads
+            | {len(first.parts) + index for index in second.shared_reads},
             graph=first.graph | second.graph,
             steps=(Branch(len(first.parts), first.steps, second.steps),),
         )
@@ -133,7 +136,7 @@ class Rows:
         kept = np.unique(np.linspace(0, len(self.parts) - 1, most).round().astype(int))
         sizes = self.sizes and [self.sizes[index] for index in kept]
         return replace(
-            self, parts=[self.parts[index] for index in kept], sizes=sizes, tied=frozenset()
+            self, parts=[self.parts[index] for index in kept], sizes=sizes, shared_reads=frozenset()
         )
 
     def counted(self) -> "Rows":
@@ -157,7 +160,9 @@ class Rows:
         if done == n_parts:
             return result
         with progress.watching(name, label, n_parts, done) as watched:
-            job = replace(self._job(kernel, shared, name if watched else None), witness=self.opaque)
+            job = replace(
+                self._job(kernel, shared, name if watched else None), witness=self.unstamped
+            )
             while done < n_parts:
                 wave = self._wave(done, journal.wave())
                 added = self._sum(label, job, wave)
@@ -210,7 +215,7 @@ class Rows:
     def _wave(self, start: int, size: int) -> range:
         """The next blocks to compute together."""
         stop = min(start + size, len(self.parts))
-        while stop in self.tied:
+        while stop in self.shared_reads:
             stop += 1
         return range(start, stop)
 

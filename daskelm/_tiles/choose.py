@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from daskelm._arrays import Floats, Ints
+from daskelm._codes.axes import Axis
+from daskelm._codes.coded import Coded
 from daskelm._losses.base import Loss
 from daskelm._tiles import kernels
-from daskelm._tiles.axes import Axis
-from daskelm._tiles.coded import Coded
+from daskelm._tiles.budget import MOST_WEIGHTS, budget, power_of_two
 from daskelm._tiles.kernels import SHIFT
-from daskelm._tiles.plan import MOST_WEIGHTS, budget, power_of_two
 from daskelm._tiles.tilings import Tilings
 
 _CANDIDATES = 24  # per round; on flights, 32 were 2% better than 8

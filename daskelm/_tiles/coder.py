@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from daskelm._arrays import Bools, Floats, Matrix, stack_rows
+from daskelm._codes.axes import Axis, encode
+from daskelm._codes.coded import Coded
 from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
 from daskelm._rows.block import Block
 from daskelm._rows.hashing import uniform
 from daskelm._rows.rows import Rows
 from daskelm._rows.spool import Spool, spooled
-from daskelm._tiles.axes import Axis, encode
-from daskelm._tiles.coded import Coded
+from daskelm._tiles.budget import Shares
 from daskelm._tiles.dense import Ridges, left_out_scores, ridge_targets
-from daskelm._tiles.plan import Shares
 from daskelm._validation.splitters import Splitter, segments
 
 Drawn = tuple[tuple[Coded, Coded, Matrix], ...]  # sampled rows, held-out ones, and their columns

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from daskelm._arrays import Bools, Floats
+from daskelm._codes.coded import Coded, Offset
 from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
 from daskelm._losses.base import Loss
@@ -16,7 +17,6 @@ from daskelm._readout.readout import Choice
 from daskelm._readout.spectrum import AMPLE_ROWS, Spectrum, decompose
 from daskelm._readout.summaries import Summary
 from daskelm._rows.block import Block, total
-from daskelm._tiles.coded import Coded, Offset
 from daskelm._validation.splitters import Split, Splitter, segments
 
 _LEAST_SLACK = 1e-3  # of 1 - leverage, lest one interpolated row get a huge score
@@ -106,7 +106,7 @@ def fit_stages(
 
 
 @dataclass(frozen=True)
-class Link:
+class Rescaling:
     """From ridge scores to those of the loss: the best constant, plus a share of the rest."""
 
     constant: Floats
@@ -115,7 +115,7 @@ class Link:
     final: bool
 
     @classmethod
-    def fit(cls, rows: Coded, loss: Loss, factor: float, final: bool) -> "Link":
+    def fit(cls, rows: Coded, loss: Loss, factor: float, final: bool) -> "Rescaling":
         """Find the constant and the shift on the rows that train this stage."""
         shares = rows.weights / rows.weights.sum()
         constant = loss.null_intercept(shares @ loss(np.zeros(rows.Y.T.shape), rows.Y.T)[1])
@@ -130,13 +130,13 @@ class Link:
         return Offset(blend * self.factor, self.constant + blend * self.shift, self.final)
 
 
-def link_factor(held: Coded, loss: Loss, transform: Callable[[Floats], Floats]) -> float:
+def score_factor(held: Coded, loss: Loss, transform: Callable[[Floats], Floats]) -> float:
     """The factor that suits held-out rows: the scores of rows that shaped a layer are too good."""
     if loss.quadratic:
         return 1.0
     centred = held.dense[0].T - held.dense[0].mean(axis=1)
     spread = max(centred.std(), _LEAST_SPREAD * transform(held.Y.T).std()) or 1.0
-    constant = Link.fit(held, loss, 0.0, final=False).constant
+    constant = Rescaling.fit(held, loss, 0.0, final=False).constant
     return _calibrated(held, loss, constant, centred / spread, bounds=(0, None))[0] / spread
 
 

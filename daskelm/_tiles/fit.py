@@ -8,6 +8,8 @@ from functools import partial
 import numpy as np
 
 from daskelm._arrays import Floats
+from daskelm._codes.axes import Axis, fit_axes
+from daskelm._codes.coded import Coded, Offset
 from daskelm._layer.layer import Layer
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Readout
@@ -18,12 +20,10 @@ from daskelm._rows.passes.progress import note
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import local_threads, one_core
 from daskelm._rows.spool import Spool
-from daskelm._tiles import plan
-from daskelm._tiles.axes import Axis, fit_axes
+from daskelm._tiles import budget
 from daskelm._tiles.choose import choose_tilings
-from daskelm._tiles.coded import Coded, Offset
 from daskelm._tiles.coder import Coder, Lots
-from daskelm._tiles.dense import Link, fit_stages, link_factor, ridge_targets
+from daskelm._tiles.dense import Rescaling, fit_stages, ridge_targets, score_factor
 from daskelm._tiles.solve import Problem, solve
 from daskelm._tiles.sums import TileSums
 from daskelm._tiles.tilings import Tiles, Tilings
@@ -74,8 +74,8 @@ class TileSolver:
             ThreadPoolExecutor(local_threads()) as pool,
             one_core(),
         ):
-            links = self._links(sample, held, lots.shares, transform)
-            tiles, offset, scores = self._fit_tiles(axes, spool, sample, held, links, pool)
+            rescalings = self._rescalings(sample, held, lots.shares, transform)
+            tiles, offset, scores = self._fit_tiles(axes, spool, sample, held, rescalings, pool)
         folded = offset.factor * coef, offset.factor * intercept + offset.shift
         readout = Readout(*folded, choice, "cg" if tiles else form, layer.width)
         return TileFit(readout, tiles, Block(X, held.Y.T, held.weights), scores.T)
@@ -86,17 +86,17 @@ class TileSolver:
         spool: Spool | None,
         sample: Coded,
         held: Coded,
-        links: tuple[Link, Link],
+        rescalings: tuple[Rescaling, Rescaling],
         pool: Executor,
     ) -> tuple[Tiles | None, Offset, Floats]:
         """The tiles if they help, what they add to, and the held-out rows' scores."""
-        (link, final), judge = links, Judge(held, self.options.objective)
-        dense = link.offset(blend=1.0)(held)
+        (rescaling, final), judge = rescalings, Judge(held, self.options.objective)
+        dense = rescaling.offset(blend=1.0)(held)
 
         # No pass: the tilings and their penalty, on the sample.
-        if not (chosen := axes and self._choose(axes, sample, link, pool)):
+        if not (chosen := axes and self._choose(axes, sample, rescaling, pool)):
             return None, final.offset(blend=1.0), dense
-        tuner = Tuner(sample, judge, *chosen, link, self.splitter.splits[0].train, pool)
+        tuner = Tuner(sample, judge, *chosen, rescaling, self.splitter.splits[0].train, pool)
         setting, weights = tuner.search()
         problem, ridge = tuner.problem(setting), setting.penalty * tuner.penalties
 
@@ -111,43 +111,49 @@ class TileSolver:
 
         # Passes without the held-out rows, which then judge the whole model.
         if spool is not None:
-            descend(problem, plan.TUNING_PASSES)
+            descend(problem, budget.TUNING_PASSES)
         scores = problem.scores(held, weights)
         if not (self.count or judge.may_gain(scores, dense)):
             return None, final.offset(blend=1.0), dense
 
         # Passes with them.
         offset = final.offset(setting.blend)
-        in_memory = plan.steps_in_memory(len(sample) + len(held), len(weights), len(ridge))
+        in_memory = budget.steps_in_memory(len(sample) + len(held), len(weights), len(ridge))
         everything = replace(problem, offset=offset, train=self.splitter.whole.train)
-        descend(everything, plan.FINAL_PASSES if spool else in_memory)
+        descend(everything, budget.FINAL_PASSES if spool else in_memory)
         return Tiles.of(axes, problem.tilings, weights), offset, scores
 
-    def _links(
-        self, sample: Coded, held: Coded, shares: plan.Shares, transform: Callable[[Floats], Floats]
-    ) -> tuple[Link, Link]:
+    def _rescalings(
+        self,
+        sample: Coded,
+        held: Coded,
+        shares: budget.Shares,
+        transform: Callable[[Floats], Floats],
+    ) -> tuple[Rescaling, Rescaling]:
         """Those of the dense read-outs without and with the held-out rows."""
         loss, trains = self.options.objective, self.splitter.whole.train[held.segments]
-        factor = link_factor(held, loss, transform)
+        factor = score_factor(held, loss, transform)
         rest = replace(held, weights=held.weights * trains * shares.sampled / shares.judging)
         everything = Coded.concatenate([sample, rest])
-        return Link.fit(sample, loss, factor, False), Link.fit(everything, loss, factor, True)
+        return Rescaling.fit(sample, loss, factor, False), Rescaling.fit(
+            everything, loss, factor, True
+        )
 
     def _lots(self, layer: Layer) -> Lots:
         n_rows, test = self.size.n_rows or 1, self.splitter.splits[0].test
         n_test = n_rows * test[segments(self.splitter.assign(self.examples))].mean()
-        shares = plan.Shares.of(
+        shares = budget.Shares.of(
             self.size, layer.inputs.columns, n_rows - n_test, self.n_given or n_test
         )
         return Lots(self.splitter, shares, self.seed)
 
     def _choose(
-        self, axes: tuple[Axis, ...], sample: Coded, link: Link, pool: Executor
+        self, axes: tuple[Axis, ...], sample: Coded, rescaling: Rescaling, pool: Executor
     ) -> tuple[Tilings, Floats] | None:
         note(f"Choosing tilings on {len(sample):,} rows")
         return choose_tilings(
             sample,
-            link.offset(_CHOOSING_BLEND)(sample),
+            rescaling.offset(_CHOOSING_BLEND)(sample),
             self.options.objective,
             axes,
             n_rows=self.size.n_rows or len(sample),

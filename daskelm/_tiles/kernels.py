@@ -27,18 +27,6 @@ _TILINGS = given(_U, 2), given(_U, 3), given(_U), given(_N)  # codes, cuts, mask
 _WEIGHTS = _D[:, ::1]
 
 
-@_kernel((given(_D), given(_D), _N, _U[::1]))
-def rank(values: Floats, edges: Floats, gap: int, codes: Ints) -> None:
-    """Count the edges below each value. The search has no branch to mispredict."""
-    for i, value in enumerate(values):
-        low, size = 0, len(edges)
-        while size > 1:
-            half = size >> 1
-            low += half * (edges[low + half - 1] < value)
-            size -= half
-        codes[i] = gap if np.isnan(value) else low + (size > 0 and edges[low] < value)
-
-
 @partial(inlined, reorder=True)
 def locate(codes: Ints, cuts: Ints, mask: int, first: int, tiles: Ints) -> None:
     """One tiling's tile for each row from ``first`` on."""
@@ -146,9 +134,6 @@ def gains(slopes: Floats, others: Floats, shrinkages: Floats) -> Floats:
     return result
 
 
-# The solver's arithmetic on vectors the size of the model, each in one sweep and in place.
-
-
 @_kernel((_WEIGHTS, _WEIGHTS, given(_D), given(_N)))
 def penalise(gradient: Floats, weights: Floats, ridge: Floats, starts: Ints) -> float:
     """Add the penalty's gradient, and return its value."""
@@ -160,43 +145,3 @@ def penalise(gradient: Floats, weights: Floats, ridge: Floats, starts: Ints) -> 
                 slope[j] += strength * own[j]
                 value += strength * own[j] * own[j]
     return value / 2
-
-
-@_kernel((_D[::1],) * 5 + (_D,))
-def advance(
-    weights: Floats, gradient: Floats, step: Floats, tried: Floats, diagonal: Floats, length: float
-) -> tuple[float, float, float]:
-    """Go ``length`` steps, given the gradient ``tried`` at one step, as if the loss were quadratic.
-
-    Returns the products of the new, preconditioned gradient with itself and with the change along
-    one step, and the slope along the step.
-    """
-    squares = change = slope = 0.0
-    for j in range(len(weights)):
-        difference = tried[j] - gradient[j]
-        weights[j] += length * step[j]
-        gradient[j] += length * difference
-        scaled = gradient[j] / diagonal[j]
-        squares += scaled * gradient[j]
-        change += scaled * difference
-        slope += gradient[j] * step[j]
-    return squares, change, slope
-
-
-@_kernel((_D[::1],) * 5 + (_D, _D))
-def turn(
-    weights: Floats,
-    gradient: Floats,
-    step: Floats,
-    trial: Floats,
-    diagonal: Floats,
-    keep: float,
-    length: float,
-) -> float:
-    """Make the next step, and the point that it leads to. Returns the slope along it."""
-    slope = 0.0
-    for j in range(len(weights)):
-        step[j] = keep * step[j] - length * gradient[j] / diagonal[j]
-        trial[j] = weights[j] + step[j]
-        slope += gradient[j] * step[j]
-    return slope

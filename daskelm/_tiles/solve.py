@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskelm._arrays import Bools, Floats, spans
+from daskelm._codes.coded import Coded, Offset
+from daskelm._kernels import vectors
 from daskelm._losses.base import Loss
 from daskelm._tiles import kernels
-from daskelm._tiles.coded import Coded, Offset
 from daskelm._tiles.sums import TileSums
 from daskelm._tiles.tilings import Tilings
 
@@ -98,7 +99,7 @@ def solve(
     # If every tiling corrected the whole residual, each row would be corrected that many times.
     keep, length, enough = 0.0, 1 / len(tilings), None
     while (n_passes := n_passes - 1) > 0:
-        if not (descent := -kernels.turn(*state, trial.ravel(), diagonal, keep, length)) > 0:
+        if not (descent := -vectors.turn(*state, trial.ravel(), diagonal, keep, length)) > 0:
             break
         enough = tol**2 * descent / length if enough is None else enough
         tried, ahead, _ = objective(trial)
@@ -112,7 +113,7 @@ def solve(
         else:  # too far: try again with a shorter step
             keep, length = 0.0, length * min(best if np.isfinite(tried) else 0.1, 0.5)
             continue
-        squares, change, slope = kernels.advance(*state, ahead, diagonal, taken)
+        squares, change, slope = vectors.advance(*state, ahead, diagonal, taken)
         del ahead
         if squares <= enough:
             break

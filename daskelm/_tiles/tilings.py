@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskelm._arrays import Floats, Ints, Matrix
-from daskelm._tiles.axes import Axis, encode
+from daskelm._codes.axes import Axis, encode
 from daskelm._tiles.kernels import SHIFT, look_up, scatter
 
 

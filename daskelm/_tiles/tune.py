@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from daskelm._arrays import Bools, Floats
+from daskelm._codes.coded import Coded
 from daskelm._losses.base import Loss
-from daskelm._tiles.coded import Coded
-from daskelm._tiles.dense import Link
+from daskelm._tiles.dense import Rescaling
 from daskelm._tiles.solve import Problem, solve
 from daskelm._tiles.tilings import Tilings
 
@@ -65,12 +65,14 @@ class Tuner:
     judge: Judge
     tilings: Tilings
     penalties: Floats
-    link: Link
+    rescaling: Rescaling
     train: Bools
     pool: Executor
 
     def problem(self, setting: Setting) -> Problem:
-        return Problem(self.tilings, self.judge.loss, self.link.offset(setting.blend), self.train)
+        return Problem(
+            self.tilings, self.judge.loss, self.rescaling.offset(setting.blend), self.train
+        )
 
     def search(self) -> tuple[Setting, Floats]:
         """Walk to the best setting on the sample, and return it with its weights."""

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from scipy.sparse.linalg import spsolve
 from sklearn.linear_model import LogisticRegression
 
+from daskelm._codes.axes import Axis
+from daskelm._codes.coded import Coded, Offset
+from daskelm._kernels.ranks import rank
 from daskelm._losses import make_loss
 from daskelm._tiles import kernels
-from daskelm._tiles.axes import Axis
 from daskelm._tiles.choose import _Draw
-from daskelm._tiles.coded import Coded, Offset
 from daskelm._tiles.kernels import SHIFT
 from daskelm._tiles.solve import Problem, solve
 from daskelm._tiles.tilings import Tiles, Tilings
@@ -57,7 +58,7 @@ def test_looking_up_and_scattering_are_products_with_the_matrix(seed, n_rows, mo
 @given(st.lists(st.integers(-5, 5), max_size=9, unique=True))
 def test_a_rank_counts_the_edges_below(edges):
     edges, values = np.sort(np.array(edges, float)), np.r_[-6:6:0.5, np.nan]
-    kernels.rank(values, edges, 77, codes := np.empty(len(values), np.uint32))
+    rank(values, edges, 77, codes := np.empty(len(values), np.uint32))
     np.testing.assert_array_equal(codes, [*np.searchsorted(edges, values[:-1]), 77])
 
 

@@ -15,7 +15,7 @@ from sklearn.metrics import log_loss
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from daskelm._format.checkpoint import Checkpoint
 from daskelm._rows.passes.progress import observed_by
-from daskelm._tiles import plan
+from daskelm._tiles import budget
 from tests.helpers import CountingStore, frozen, regression, weights, write_group
 
 
@@ -41,7 +41,7 @@ def rmse(model, X, y):
 def out_of_core(monkeypatch, tmp_path):
     """Samples so small that a few thousand rows need passes."""
     for name in ("_SAMPLE_ROWS", "_FEWEST_SAMPLED"):
-        monkeypatch.setattr(plan, name, 2000)
+        monkeypatch.setattr(budget, name, 2000)
     with dask.config.set({"temporary-directory": tmp_path / "scratch"}):
         yield
 
@@ -106,7 +106,7 @@ def test_text_identifiers_are_accepted_if_they_repeat():
 
 @pytest.mark.parametrize("seed", range(2))
 def test_on_noise_there_are_no_tiles_and_no_skill(seed, monkeypatch):
-    monkeypatch.setattr(plan, "_ROUNDS", (64, 64))
+    monkeypatch.setattr(budget, "_ROUNDS", (64, 64))
     noise = np.random.default_rng(seed + 1).choice([-1.0, 1.0], len(y))
     model = ELMRegressor(HiddenLayer(40, weights="adaptive"), tilings="auto", random_state=seed)
     assert model.fit(X, noise).n_tilings_ == 0
@@ -258,7 +258,7 @@ def test_an_automatic_layer_is_as_large_as_pays(target, sizes, monkeypatch):
 
 
 def test_best_on_the_command_line(cli, monkeypatch, out_of_core):
-    monkeypatch.setattr(plan, "_ROUNDS", (16, 16))
+    monkeypatch.setattr(budget, "_ROUNDS", (16, 16))
     X.assign(target=y > 0)[:5000].to_parquet("t.parquet")
 
     def train(*flags):
@@ -283,7 +283,7 @@ def test_best_on_the_command_line(cli, monkeypatch, out_of_core):
 
 @pytest.mark.parametrize("way", ["none", "groups", "time", "eval_set"])
 def test_the_held_out_rows_do_not_set_the_final_rate(way, monkeypatch):
-    monkeypatch.setattr(plan, "_ROUNDS", (8, 8))
+    monkeypatch.setattr(budget, "_ROUNDS", (8, 8))
     rng, part = np.random.default_rng(0), np.arange(1000) // 200
     inputs = rng.normal(size=(1000, 3))
     for seed in range(5):

@@ -105,7 +105,7 @@ class Table:
         return Rows(
             parts=[Task(None, _read_block, pieces, wanted, chosen) for pieces in ready],
             graph=graph,
-            tied=frozenset(i for i, own in enumerate(blocks) if graph and own[0].start),
+            shared_reads=frozenset(i for i, own in enumerate(blocks) if graph and own[0].start),
             sizes=[sum(piece.n_rows for piece in pieces) for pieces in blocks],
             n_columns=len(chosen.features),
             names=chosen.features,

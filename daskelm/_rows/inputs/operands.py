@@ -37,7 +37,7 @@ class Operand:
         return 8 * max(np.prod(self.data.shape[1:]), 1)
 
     @property
-    def opaque(self) -> bool:
+    def unstamped(self) -> bool:
         """Whether only reading it can tell what it holds: Dask names a file by its path alone."""
         return False
 
@@ -111,7 +111,7 @@ class Chunked(Operand):
         return replace(self, edges=np.cumsum([0, *Delayed(name, graph).compute()]))
 
     @property
-    def opaque(self) -> bool:
+    def unstamped(self) -> bool:
         return self.origin is None
 
     def identity(self) -> str:

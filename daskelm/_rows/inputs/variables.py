@@ -40,11 +40,11 @@ def grid_rows(
     sources = [_Source.of(variable, grid, reader or _read) for variable in variables]
     if arrays := [source.array for source in sources if source.array is not None]:
         graph = optimised(arrays)
-    parts, tied = [], set()
+    parts, shared_reads = [], set()
     shared: Any = None
     for index, (cell, region) in enumerate(grid.blocks):
         if index and cell == grid.blocks[index - 1][0]:
-            tied.add(index)
+            shared_reads.add(index)
         elif grid.cell == grid.block:
             shared = List(*(source.task(cell) for source in sources))
         else:
@@ -61,8 +61,8 @@ def grid_rows(
         target_shape=None,
         identity=lambda: digest(grid.dims, [v.values for v in variables if is_loaded(v)]),
         lazy=lazy,
-        opaque=lazy and reader is None,
-        tied=frozenset(tied),
+        unstamped=lazy and reader is None,
+        shared_reads=frozenset(shared_reads),
         graph=graph,
         grid=grid,
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from daskelm._codes.axes import MOST_COLUMNS
 from daskelm._columns.calendar import PARTS
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Time
@@ -11,7 +12,6 @@ from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.ridge import Ridge
 from daskelm._readout.solver import Cost, Size, streaming_bytes
 from daskelm._rows.runtime import require_memory
-from daskelm._tiles.axes import MOST_COLUMNS
 from daskelm._validation.splitters import Holdout
 
 MOST_OUTPUTS = 100  # beyond this, a tiling's share of the weights is a few dozen tiles

@@ -9,7 +9,7 @@ from daskelm._arrays import Floats, Ints, Matrix, dense
 from daskelm._columns.calendar import DAY, PARTS, PERIODS
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Category, Encoder, Time
-from daskelm._tiles.kernels import rank
+from daskelm._kernels.ranks import rank
 
 _MOST_RANKS = 2**14
 MOST_COLUMNS = 64  # tiles gain nothing from many weak columns, which the dense layer carries
@@ -78,28 +78,28 @@ def fit_axes(columns: Columns, X: Matrix, relevance: Floats) -> tuple[Axis, ...]
     """The axes that vary in a sample of rows.
 
     Of a wide table, the categories and times come first, and then the most relevant columns. The
-    values of passing columns will not recur, so only their cycles are of use.
+    values of trends will not recur, so only their cycles are of use.
     """
     rich = [i for i, encoder in columns.encoders.items() if isinstance(encoder, Category | Time)]
     priority = relevance.astype(np.float32) + np.isin(np.arange(columns.count), rich)
     chosen = np.sort(np.argsort(-priority, kind="stable")[:MOST_COLUMNS]).tolist()
-    axes = (a for i in chosen for a in _axes(i, columns[i], _column(X, i), i in columns.passing))
+    axes = (a for i in chosen for a in _axes(i, columns[i], _column(X, i), i in columns.trends))
     return tuple(axis for axis in axes if axis.top > (axis.edges is None))
 
 
-def _axes(column: int, encoder: Encoder, sample: Floats, passing: bool) -> Iterator[Axis]:
+def _axes(column: int, encoder: Encoder, sample: Floats, trend: bool) -> Iterator[Axis]:
     if isinstance(encoder, Category):
         yield Axis(column, "level", len(encoder.levels) + 1)
         return
-    if not passing:
+    if not trend:
         yield (value := Axis.ranked(column, "value", sample))
     if isinstance(encoder, Time):
         # Within a single year, the time of year is only the date.
         span = np.nanmax(sample, initial=-np.inf) - np.nanmin(sample, initial=np.inf)
         third = "time of year" if span > PERIODS["time of year"] else "date"
-        for part in encoder.cycles if passing else ("time of day", "weekday", third):
+        for part in encoder.cycles if trend else ("time of day", "weekday", third):
             yield Axis.ranked(column, part, _PARTS[part](sample))
-    elif not passing and value.n_codes > _MOST_BINS and not np.nansum(sample % 1):
+    elif not trend and value.n_codes > _MOST_BINS and not np.nansum(sample % 1):
         span = np.nanmax(sample) - np.nanmin(sample)
         yield Axis(column, "identifier", 1 + int(min(2 * span, _IDENTIFIER_CODES)))
 

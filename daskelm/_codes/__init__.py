@@ -1,0 +1,1 @@
+"""Rows as compact codes, which every sparse term reads."""
