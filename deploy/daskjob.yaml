@@ -17,7 +17,7 @@ spec:
       securityContext: &owner { runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000 }
       containers:
         - name: job
-          image: &image daskelm:0.1.0
+          image: &image daskelm:0.3.0
           args:
             - daskelm
             - train

@@ -27,13 +27,14 @@ from daskelm._readout.spectrum import by_cholesky
 from daskelm._readout.summaries import Gram
 from daskelm._rows.block import Block
 from daskelm._rows.runtime import local_threads, one_core
+from daskelm._validation.roles import n_tuning
 from daskelm._validation.shaping_rows import ShapingRows
 
 ADAPTIVE_ROWS = 50_000
 _FEWEST_ROWS = 200  # with fewer, a trial could not tell the mixes apart
 _MOST_INPUTS, _MOST_TREE_INPUTS = 1024, 40
 _TRIAL_NEURONS = 1000
-_MOST_TUNING_ROWS = 4000
+
 # Each size costs several times as much as the last. The second or the third is taken if the first
 # one's squared error is more than these ratios to the second's: a layer that gains little from 60
 # to 250 neurons gains less from there on.
@@ -103,11 +104,6 @@ def adapt(
             return replace(drawn, layer=replace(layer, dtype=dtype))
         layer, recipe = pool.layer(mix, final.result(), n_neurons, rng)
     return Features(replace(layer, dtype=dtype), recipe, ShapingRows.of(sample.block, seed))
-
-
-def n_tuning(n_rows: int) -> int:
-    """How many rows at the end of a sample judge what the others teach."""
-    return min(n_rows // 6, _MOST_TUNING_ROWS)
 
 
 def standardised_targets(block: Block, classes: Classes | None) -> Block:

@@ -8,7 +8,6 @@ import click
 from dask.utils import format_bytes
 
 from daskelm._cli.failures import printable
-from daskelm._losses import make_loss
 
 CRITERIA = {
     "loo": "leave-one-out",
@@ -31,6 +30,7 @@ _METRICS = {
     "average_precision": "average precision",
 }
 _MOST_SOURCES = 5
+_IN_OTHER_WORDS = "tilings", "tiles", "loss", "power", "validation_loss"
 
 
 def show(facts: dict[str, Any], as_json: bool) -> None:
@@ -86,6 +86,8 @@ def lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
 def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     """Take the facts that `describe` gives, and word them."""
     take = facts.pop
+    for key in _IN_OTHER_WORDS:
+        take(key)
     task, classes, target = take("task"), take("classes"), ", ".join(take("target"))
     task += f" of {target}" if target else ""
     shown = [("Task", task + (f", per unit of {name}" if (name := take("exposure")) else ""))]
@@ -102,19 +104,15 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     notes[30:] = [f"and {len(notes) - 30:,} more (see --json)"] * (len(notes) > 30)
     shown += _titled("Columns", notes)
     shown.append(("Hidden layer", f"{take('neurons'):,} neurons: {take('layer')}"))
-    tilings, tiles = take("tilings"), take("tiles")
-    shown += [("Tile neurons", f"{tiles:,} in {tilings:,} tilings")] * bool(tilings)
-    loss = make_loss(take("loss"), take("power") or 0)
-    solver = take("solver")
-    shown.append(("Solver", f"{solver}, {loss.words}, {take('passes')} passes"))
+    shown += take("terms").items()
+    steps, status = take("iterations"), take("status")
+    solver = take("solver") + (f" ({_count(steps, 'step')}, {status})" if status else "")
+    shown.append(("Solver", f"{solver}, {take('objective')}, {take('passes')} passes"))
     n_candidates = take("candidates")
     penalty = f"alpha {take('alpha'):.3g}, l1_ratio {take('l1_ratio'):g}"
     shown.append(("Penalty", penalty + f" (best of {n_candidates})" * (n_candidates > 1)))
-    error, criterion = take("validation_loss"), take("criterion")
-    # A fit that tries tiles chooses its penalty on the dense layer alone, by squared error.
-    whole = not tilings and (loss.quadratic or solver in ("newton", "apg"))
-    known = whole and error is not None and not classes
-    exact = "{} {:.4g}".format(*loss.metric(error)) if known else None
+    metric, criterion = take("validation_metric"), take("criterion")
+    exact = "{} {:.4g}".format(*metric) if metric else None
     said = [*_validation(exact, criterion, take("validation")), *filter(None, [take("caveat")])]
     shown += _titled("Validation", said)
     shown.append(

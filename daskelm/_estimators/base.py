@@ -346,7 +346,7 @@ class ELM(BaseEstimator):
         self.n_neurons_, self.feature_importances_ = model.n_neurons, model.relevance
         self.n_iter_, self.n_passes_ = readout.n_iter, model.n_passes
         self.n_samples_seen_ = model.n_rows
-        self.n_tilings_ = len(model.tiles.tilings) if model.tiles else 0
+        self.n_tilings_ = model.n_tilings
         self.validation_ = deepcopy(model.validation)
         if model.classes is not None:
             self.classes_ = model.classes.labels

@@ -9,6 +9,7 @@ from sklearn.utils.metaestimators import available_if
 
 from daskelm._estimators.base import ELM
 from daskelm._estimators.grids import on_grid, rows_of
+from daskelm._losses import LOSSES, make_loss
 from daskelm._model import inference
 
 
@@ -197,5 +198,5 @@ class ELMRegressor(RegressorMixin, ELM):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
-        tags.target_tags.positive_only = self.loss in ("poisson", "gamma", "tweedie")
+        tags.target_tags.positive_only = self.loss in LOSSES and make_loss(self.loss).positive
         return tags

@@ -30,9 +30,9 @@ from daskelm._rows.passes.journal import Journal, Saving, recorded_in
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import n_threads, setting
 from daskelm._storage.locations import Location
-from daskelm._tiles.sums import TileSums
+from daskelm._tiles.solve import TileSums
 
-VERSION = 2
+VERSION = 3
 _FINGERPRINTS = ("data", "blocks", "hidden")
 _SAME_QUESTION = 1e-7  # relative; other machines round differently
 
@@ -113,7 +113,7 @@ class Checkpoint(Journal):
             )
             for path in self._folder.glob("pass-*.npz"):
                 path.unlink()
-        return version == VERSION
+        return version > 1
 
     def begin(self, label: str, shared: tuple, n_blocks: int, saving: Saving) -> tuple[int, Any]:
         super().begin(label, shared, n_blocks, saving)

@@ -6,7 +6,7 @@ from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Boolean, Category, Numeric, Time
 from daskelm._columns.inputs import Inputs
 from daskelm._columns.targets import Classes
-from daskelm._format import archive, version1
+from daskelm._format import archive, version1, version2
 from daskelm._format.documents import Record, Schema, record
 from daskelm._layer.features import Features
 from daskelm._layer.groups import Neurons
@@ -29,8 +29,8 @@ from daskelm._validation.explanation import Effect, Explanation
 from daskelm._validation.intervals import ErrorSize, Residuals
 from daskelm._validation.shaping_rows import ShapingRows
 
-VERSION = 2
-_MIGRATIONS = {1: version1.migrate}  # each gives a document of the next version
+VERSION = 3
+_MIGRATIONS = {1: version1.migrate, 2: version2.migrate}  # each gives the next version's document
 
 # fmt: off
 IN_PASSES = (  # which a checkpoint holds too
@@ -41,6 +41,9 @@ IN_PASSES = (  # which a checkpoint holds too
     record("classes", Classes, "labels", "weights"),
     record("support", Support, "times", "time_ranges", "target_ranges", "holes"),
 )
+_TERMS = (  # beside the dense one, in the order in which they are fitted
+    record("tiles", Tiles, "axes", "tilings", "weights", "unit"),
+)
 SCHEMA = Schema(
     record("settings", Settings, "classify", "hidden", "layer", "readout", "class_weight",
            "random_state", "tilings"),
@@ -50,9 +53,10 @@ SCHEMA = Schema(
            "solver", "max_iter", "tol", "loss", "power"),
     record("model", Model, "features", "readout", "loss", "classes", "target_shape",
            "target_names", "n_rows", "n_passes", "calibration", "validation", "residuals",
-           "explanation", "exposure", "provenance", "tiles",
-           "support", "dependence_given", "repeated_share"),
-    Record("loss", Loss, {"name": "name", "power": "power"}, make_loss),
+           "explanation", "exposure", "provenance", "terms", "support",
+           "dependence_given", "repeated_share"),
+    Record("loss", Loss, {"name": "name", "parameters": "parameters"},
+           lambda name, parameters: make_loss(name, **parameters)),
     record("calibration", Calibration, "knots", "logits"),
     record("residuals", Residuals, "predictions", "scaled", "size", "relative"),
     record("error size", ErrorSize, "features", "mean", "coef"),
@@ -71,13 +75,13 @@ SCHEMA = Schema(
     record("layer", Layer, "inputs", "neurons", "linear", "dtype", "warp"),
     record("neurons", Neurons, "activation", "weights", "bias", "decay", "faces"),
     record("warp", Warp, "inputs", "median", "gain", "mean", "deviation"),
-    record("tiles", Tiles, "axes", "tilings", "weights", "unit"),
     record("axis", Axis, "column", "part", "n_codes", "gap", "edges"),
     record("tilings", Tilings, "cuts", "masks", "starts"),
     record("shaping rows", ShapingRows, "keys", "seed"),
     record("readout", Readout, "coef", "intercept", "choice", "solver", "width", "n_iter",
-           "summary"),
-    record("choice", Choice, "alpha", "l1_ratio", "alphas", "losses", "criterion"),
+           "status", "summary"),
+    record("choice", Choice, "alpha", "l1_ratio", "alphas", "losses", "criterion", "final"),
+    *_TERMS,
     *IN_PASSES,
 )
 # fmt: on
@@ -86,8 +90,10 @@ SCHEMA = Schema(
 def write_model(path: Location, model: Model, settings: Settings) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; a model is saved as one file.")
-    parts = {"model": model, "settings": settings.storable()}
-    archive.write(path, "model", VERSION, {k: SCHEMA.to_document(v) for k, v in parts.items()})
+    stored = SCHEMA.to_document(model)
+    stored |= {term["type"]: term for term in stored.pop("terms")}  # each under its own tag
+    document = {"model": stored, "settings": SCHEMA.to_document(settings.storable())}
+    archive.write(path, "model", VERSION, document)
 
 
 def read_model(path: Location, *, summary: bool = True) -> tuple[Model, Settings]:
@@ -96,4 +102,6 @@ def read_model(path: Location, *, summary: bool = True) -> tuple[Model, Settings
     with archive.damage_named(path, "model"):
         for old in range(version, VERSION):
             document = _MIGRATIONS[old](document)
-        return SCHEMA.from_document(document["model"]), SCHEMA.from_document(document["settings"])
+        stored = document["model"]
+        stored["terms"] = [stored[term.tag] for term in _TERMS if stored.get(term.tag)]
+        return SCHEMA.from_document(stored), SCHEMA.from_document(document["settings"])

@@ -19,7 +19,12 @@ def describe(model: Model) -> Facts:
     relevance = model.relevance
     features, choice, coef = model.features, model.readout.choice, model.readout.coef
     order = np.argsort(-relevance, kind="stable")[:_MOST_RELEVANT]
-    loss = float(choice.losses.min())
+    loss, terms = float(choice.losses.min()), model.term_facts()
+    known = np.isfinite(loss) and choice.final and not model.classes
+
+    def added(key: str) -> int:
+        return sum(term.get(key, 0) for term in terms)
+
     return {
         "task": "classification" if model.classes else "regression",
         "target": list(model.target_names),
@@ -29,10 +34,14 @@ def describe(model: Model) -> Facts:
         "columns": _treatments(features),
         "neurons": model.n_neurons,
         "layer": f"{features.recipe}, {features.layer.dtype}",
-        "tilings": len(model.tiles.tilings) if model.tiles else 0,
-        "tiles": model.tiles.tilings.n_tiles if model.tiles else 0,
+        "terms": {term["name"]: term["text"] for term in terms},
+        "tilings": added("tilings"),
+        "tiles": added("tiles"),
         "loss": model.loss.name,
+        "objective": model.loss.words,
         "solver": model.readout.solver,
+        "iterations": model.readout.n_iter,
+        "status": model.readout.status,
         "passes": model.n_passes,
         "alpha": choice.alpha,
         "l1_ratio": choice.l1_ratio,
@@ -40,12 +49,13 @@ def describe(model: Model) -> Facts:
         "caveat": caveat(model),
         "candidates": choice.losses.size,
         "validation_loss": loss if np.isfinite(loss) else None,
-        "weights": coef.size,
-        "nonzero_weights": int(np.count_nonzero(coef)),
+        "validation_metric": model.loss.metric(choice.losses.min()) if known else None,
+        "weights": coef.size + added("weights"),
+        "nonzero_weights": int(np.count_nonzero(coef)) + added("nonzero_weights"),
         "relevance": {features.columns.name(i): float(relevance[i]) for i in order},
         "importance": _importance(model),
         "validation": model.validation,
-        "power": model.loss.power if model.loss.name == "tweedie" else None,
+        "power": model.loss.parameters.get("power"),
         "exposure": model.exposure,
         "version": model.provenance.version,
         "updates": model.provenance.n_updates,

@@ -11,7 +11,6 @@ from daskelm._format.model import read_model
 from daskelm._jobs.comparison import Comparison, compare
 from daskelm._jobs.data import scoring_rows
 from daskelm._jobs.facts import Facts, describe
-from daskelm._losses import make_loss
 from daskelm._model.explain import time_column
 from daskelm._model.model import Model
 from daskelm._readout.options import ReadoutOptions
@@ -94,9 +93,11 @@ def _curve(model: Model, options: ReadoutOptions) -> Curve | None:
         return None
     candidates = step * np.arange(1, choice.losses.shape[1] + 1) if step else choice.alphas
     chosen = model.n_neurons if step else choice.alpha
-    # A fit that tries tiles chooses its penalty by squared error, whatever its loss.
-    loss = model.loss if model.readout.solver in ("newton", "apg") else make_loss("squared_error")
-    return Curve(bool(step), candidates, chosen, options.ratios, *loss.metric(choice.losses))
+    metric, values = model.loss.metric(choice.losses)
+    if not choice.final:  # the errors of transformed targets have no unit that a reader knows
+        metric, values = "relative error of the dense layer", np.sqrt(choice.losses)
+        values /= values.min() or 1
+    return Curve(bool(step), candidates, chosen, options.ratios, metric, values)
 
 
 def _dependence(model: Model, effect: Effect) -> Dependence:

@@ -97,7 +97,9 @@ class TrainJob:
             if self.update:  # one summary, whatever chooses the penalty afterwards
                 readout = replace(settings.readout, criterion="auto", alpha=1.0, l1_ratio=0.0)
                 settings = replace(settings, readout=readout)
-            return estimate(rows, settings, self._basis[0].features if self._basis else None)
+            return estimate(
+                rows, settings, self.seed, self._basis[0].features if self._basis else None
+            )
 
     @cached_property
     def _basis(self) -> tuple[Model, Settings] | None:

@@ -1,7 +1,8 @@
 """The losses. This module imports none of them, so that ``--help`` can list their names quickly."""
 
+from dataclasses import fields
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from daskelm._losses.base import Loss
@@ -16,6 +17,9 @@ LOSSES = {
 }
 
 
-def make_loss(name: str, power: float = 1.5) -> "Loss":
-    module, kind = LOSSES[name]
-    return getattr(import_module(f"{__name__}.{module}"), kind)(name, power)
+def make_loss(name: str, **offered: Any) -> "Loss":
+    """The loss of that name, with those of the ``offered`` parameters that it has."""
+    module, class_name = LOSSES[name]
+    kind = getattr(import_module(f"{__name__}.{module}"), class_name)
+    own = offered.keys() & {field.name for field in fields(kind)}
+    return kind(name, **{key: offered[key] for key in own})

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,13 +15,13 @@ class Loss(ABC):
     """A convex function of a row's scores, which have one column per output on their last axis.
 
     Targets are real values, or class codes of -1 and +1. Two classes take a single column.
+    A subclass's further fields are its parameters, which a saved model keeps.
     """
 
     name: str
-    power: float = 1.5  # read by the Tweedie loss alone
     tasks: ClassVar[tuple[str, ...]] = ("regression",)
     quadratic: ClassVar[bool] = False  # so that one summary of the rows is all that it needs
-    log_link: ClassVar[bool] = False
+    positive: ClassVar[bool] = False  # whether its means are, so that errors are relative to them
     worst_held_out: ClassVar[float] = np.inf  # the most that one row counts in choosing a penalty
 
     @abstractmethod
@@ -44,6 +44,10 @@ class Loss(ABC):
         """The expected target, or for classes the probability that belongs to each score."""
         return scores
 
+    def exported_inverse_link(self, scores: Any) -> Any:
+        """`inverse_link` of real targets, for a tensor of an ONNX graph."""
+        return scores
+
     def ridge_transform(self, Y: Floats, weights: Floats) -> Callable[[Floats], Floats]:
         """A map of targets like these, whose ridge fit is a fair start for the scores."""
         return np.asarray
@@ -63,6 +67,10 @@ class Loss(ABC):
     def metric(self, validation_loss: Floats) -> tuple[str, Floats]:
         """The figure that people know this loss by, and its name."""
         return self.words, validation_loss
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "name"}
 
     @property
     def words(self) -> str:

@@ -1,12 +1,16 @@
 """Half the Tweedie deviance with a log link, from Poisson's at power 1 to the gamma's at 2."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.special import exprel
 
 from daskelm._arrays import Bools, Floats
+from daskelm._checks import is_real
+from daskelm._errors import OptionError
 from daskelm._losses.base import Loss
 
 # A trial step may land anywhere. Derivatives stop growing where float32 can still sum them, and
@@ -17,14 +21,11 @@ _TINY = 1e-100  # stands for a target of zero under a logarithm
 _LEAST_MEAN = 1e-15  # that the gradient at zero, which is 1 - mean, can tell from none
 
 
-class Tweedie(Loss):
-    """The variance of a target is taken to grow as its mean to the power ``exponent``."""
+class _LogLinked(Loss):
+    """The variance of a target is taken to grow as its mean to the ``power``."""
 
-    log_link = True
-
-    @property
-    def exponent(self) -> float:
-        return self.power
+    power: float
+    positive = True
 
     def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
         fitted, observed = self._terms(scores, Y)
@@ -32,13 +33,16 @@ class Tweedie(Loss):
 
     def curvature(self, scores: Floats, Y: Floats) -> Floats:
         fitted, observed = self._terms(scores, Y)
-        return (2 - self.exponent) * fitted + (self.exponent - 1) * observed
+        return (2 - self.power) * fitted + (self.power - 1) * observed
 
     def null_intercept(self, gradient: Floats) -> Floats:
         return np.log((1 - gradient).clip(_LEAST_MEAN))
 
     def inverse_link(self, scores: Floats) -> Floats:
         return np.exp(scores.clip(-_LARGEST_SCORE, _LARGEST_SCORE))
+
+    def exported_inverse_link(self, scores: Any) -> Any:
+        return scores.clip(-_LARGEST_SCORE, _LARGEST_SCORE).apply("Exp")
 
     def ridge_transform(self, Y: Floats, weights: Floats) -> Callable[[Floats], Floats]:
         # Among many zeros a logarithm would only tell zero from the rest, so there the shift grows
@@ -47,7 +51,7 @@ class Tweedie(Loss):
         return partial(_shifted_log, shift=mean / 2 / positive.clip(1e-3) ** 3)
 
     def refuses(self, Y: Floats) -> tuple[Bools, str]:
-        if self.exponent == 2:
+        if self.power == 2:
             return (Y <= 0) | (Y > _LARGEST_TARGET), "above 0, and up to 1e20"
         return (Y < 0) | (Y > _LARGEST_TARGET), "from 0 to 1e20"
 
@@ -60,31 +64,40 @@ class Tweedie(Loss):
     def metric(self, validation_loss: Floats) -> tuple[str, Floats]:
         return "deviance", validation_loss
 
-    @property
-    def words(self) -> str:
-        return f"Tweedie loss of power {self.power:g}"
-
     def _terms(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
         """``mean ** (2 - p)`` and ``Y * mean ** (1 - p)``, whose difference is the gradient."""
-        p = self.exponent
+        p = self.power
         fitted = np.exp(np.minimum((2 - p) * scores, _LARGEST_EXPONENT))
         return fitted, np.exp(np.minimum(_log(Y) + (1 - p) * scores, _LARGEST_EXPONENT)) * (Y > 0)
 
     def _half_deviance(self, scores: Floats, Y: Floats) -> Floats:
         """In terms of log(mean / Y), which serves every power and keeps large counts' digits."""
-        p, scores = self.exponent, scores.clip(-_LARGEST_SCORE, _LARGEST_SCORE)
+        p, scores = self.power, scores.clip(-_LARGEST_SCORE, _LARGEST_SCORE)
         excess = scores - _log(Y)
         half = Y ** (2 - p) * excess * (exprel((2 - p) * excess) - exprel((1 - p) * excess))
         return half if p == 2 else np.where(Y > 0, half, np.exp((2 - p) * scores) / (2 - p))
 
 
-class Poisson(Tweedie):
-    exponent = 1.0
+@dataclass(frozen=True)
+class Tweedie(_LogLinked):
+    power: float = 1.5
+
+    def __post_init__(self) -> None:
+        if not (is_real(self.power) and 1 <= self.power <= 2):
+            raise OptionError(f"`power` must be a number from 1 to 2, not {self.power!r}.")
+
+    @property
+    def words(self) -> str:
+        return f"Tweedie loss of power {self.power:g}"
+
+
+class Poisson(_LogLinked):
+    power = 1.0
     words = "Poisson loss"
 
 
-class Gamma(Tweedie):
-    exponent = 2.0
+class Gamma(_LogLinked):
+    power = 2.0
     words = "gamma loss"
 
 

@@ -56,6 +56,6 @@ def _calibration(model: Model, held: HeldOut | None) -> Calibration:
 def _residuals(model: Model, held: HeldOut) -> Residuals:
     kept, inputs = slice(rows_to_keep(model.n_outputs)), model.features.layer.inputs
     rows, means = on_count_scale(model, held.rows[kept], held.scores[kept])
-    relative = model.loss.log_link
+    relative = model.loss.positive
     Z = None if relative or inputs.width > _WIDEST_INPUTS else inputs(rows.X)
     return Residuals.of(means, rows.y, rows.weights, Z, relative)

@@ -11,7 +11,7 @@ from daskelm._rows.block import Block
 from daskelm._validation.curves import means_along, ranking_curves
 from daskelm._validation.explanation import Effect, Explanation, effect, shuffled
 
-_MOST_COLUMNS = 50  # to shuffle; of a wider table, those that the first paper's measure prefers
+_MOST_COLUMNS = 50  # to shuffle; of a wider table, those that the terms lean on most
 _SHUFFLED_ROWS, _FEWEST_ROWS = 60_000, 1000  # over all columns, and for each
 _MOST_CELLS = 4_000_000  # of the rows that are shuffled, and of their scores
 _EFFECTS, _EFFECT_ROWS = 5, 200
@@ -27,7 +27,10 @@ def explain(model: Model, rows: Block, scores: Floats) -> Explanation:
 
 def _importance(model: Model, rows: Block, scores: Floats) -> dict[int, float]:
     columns = model.features.columns
-    chosen = np.sort(np.argsort(-model.relevance, kind="stable")[:_MOST_COLUMNS])
+    priority = model.relevance
+    for term in model.terms:
+        priority[list(term.reads)] += list(term.reads.values())
+    chosen = np.sort(np.argsort(-priority, kind="stable")[:_MOST_COLUMNS])
     cells = model.n_outputs + (0 if sp.issparse(rows.X) else columns.count)
     n_rows = min(max(_SHUFFLED_ROWS // len(chosen), _FEWEST_ROWS), max(_MOST_CELLS // cells, 50))
     rows, scores = rows[:n_rows], scores[:n_rows]

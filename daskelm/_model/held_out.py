@@ -6,21 +6,20 @@ from functools import partial
 import numpy as np
 
 from daskelm._arrays import Floats
-from daskelm._columns.sample import Sample
 from daskelm._columns.targets import class_codes
-from daskelm._layer.predictor import Predictor
+from daskelm._layer.terms import Dense
 from daskelm._model.model import Model
+from daskelm._model.table import HELD_OUT_ROWS, TrainingTable
+from daskelm._readout.left_out import INTERPOLATES, left_out
 from daskelm._readout.readout import Folds
 from daskelm._readout.spectrum import AMPLE_ROWS, decompose, leverage_once
 from daskelm._readout.summaries import RowSummary, Summary
 from daskelm._rows.block import Block
-from daskelm._validation.shaping_rows import may_judge
+from daskelm._validation.roles import Roles
 from daskelm._validation.splitters import segments
 
-HELD_OUT_ROWS = 10_000  # which measure an error to a per cent or two
 _MOST_SCORES = 3_000_000  # hundreds of classes get fewer rows, since scores are copied often
 _FEWEST_ROWS = 1000
-_LEAST_SLACK = 1e-8  # of 1 - leverage; below it the fit passes through the row
 _BATCH_ROWS = 1024
 
 
@@ -36,10 +35,14 @@ class HeldOut:
     honest: bool = True
 
 
-def held_out_scores(model: Model, examples: Sample, unseen: bool) -> HeldOut | None:
+def held_out_scores(model: Model, table: TrainingTable, roles: Roles) -> HeldOut | None:
     """By the solver's own folds if it had any, and otherwise by leaving each row out."""
-    if (shaping := model.features.shaping_rows) and not unseen:
-        examples = examples[may_judge(shaping.mark(examples.block))]
+    if table.eval_set:
+        examples = table.eval_set.examples
+    elif table.scan and table.scan.examples is not None:
+        examples = roles.unshaped(table.examples, model.features.shaping_rows)
+    else:
+        return None
     if folds := model.readout.folds:
         judging = np.any([split.test for split in folds.splits], axis=0)
         examples = examples[judging[segments(folds.splitter.assign(examples.block))]]
@@ -55,10 +58,10 @@ def held_out_scores(model: Model, examples: Sample, unseen: bool) -> HeldOut | N
     if not model.loss.quadratic:
         return HeldOut(rows, scores, honest=False)
     # One copy of a repeated row leaves at a time.
-    slack = 1 - _leverage(model, replace(coded, sample_weight=coded.weights / examples.repeats))
-    usable = slack > _LEAST_SLACK
-    errors = (rows.y - scores)[usable] / slack[usable, None]
-    return HeldOut(rows[usable], rows.y[usable] - errors) if usable.any() else None
+    pull = _leverage(model, replace(coded, sample_weight=coded.weights / examples.repeats))
+    if not (usable := 1 - pull > INTERPOLATES).any():
+        return None
+    return HeldOut(rows[usable], left_out(rows.y[usable], scores[usable], pull[usable]))
 
 
 def _by_folds(model: Model, rows: Block, folds: Folds) -> HeldOut:
@@ -66,7 +69,7 @@ def _by_folds(model: Model, rows: Block, folds: Folds) -> HeldOut:
     scores = np.empty(rows.y.shape)
     for split, coef, intercept in zip(folds.splits, folds.coef, folds.intercept, strict=True):
         own = split.test[segment]
-        scores[own] = Predictor.of(model.features.layer, coef, intercept)(rows.X[own])
+        scores[own] = Dense.of(model.features.layer, coef, intercept)(rows.X[own])
     return HeldOut(rows, scores)
 
 

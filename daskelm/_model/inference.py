@@ -13,7 +13,7 @@ from daskelm._layer.predictor import Predictor
 from daskelm._losses.base import Loss
 from daskelm._losses.logistic import best_class
 from daskelm._model.model import Model
-from daskelm._readout.press import INTERPOLATES
+from daskelm._readout.left_out import INTERPOLATES, left_out
 from daskelm._readout.spectrum import Spectrum
 from daskelm._rows.block import Block
 from daskelm._validation.calibration import Calibration
@@ -125,10 +125,10 @@ def loo_predict(
     predictor: Predictor,
     output: Output,
 ) -> np.ndarray:
-    slack = 1 - leverage(block, layer, spectrum, alpha)
-    if len(bad := np.flatnonzero(slack < INTERPOLATES)):
+    pull = leverage(block, layer, spectrum, alpha)
+    if len(bad := np.flatnonzero(1 - pull < INTERPOLATES)):
         raise UserError(
             f"The leverage of {block.place(bad[0])} is 1 or more: either the model was not fitted "
             "on this row with this weight, or it interpolates the row and needs a larger alpha."
         )
-    return output(block.y - (block.y - predictor(block.X)) / slack[:, None])
+    return output(left_out(block.y, predictor(block.X), pull))

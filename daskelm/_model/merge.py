@@ -18,8 +18,11 @@ from daskelm._columns.targets import Classes, join_labels, matched_targets
 from daskelm._errors import Remedy, UserError
 from daskelm._layer.layer import Layer
 from daskelm._layer.support import Support
-from daskelm._model.fit import assemble, assessed
+from daskelm._model.dense_stage import assemble
+from daskelm._model.fit import finished
+from daskelm._model.held_out import held_out_scores
 from daskelm._model.model import Model
+from daskelm._model.plan import Draft
 from daskelm._model.provenance import Provenance
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
@@ -34,6 +37,7 @@ from daskelm._readout.summarise import form_of, summarise_block
 from daskelm._rows.block import Block, Parts, total
 from daskelm._rows.rows import Rows
 from daskelm._validation.calibration import Calibration
+from daskelm._validation.roles import Roles
 
 
 def check_mergeable(settings: Settings) -> None:
@@ -77,7 +81,7 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
     if form == "rows" and old.n_rows + (table.n_rows or old.width) >= old.width:
         form = "gram"
         choose_solver(replace(options, solver=form), table.size(features))
-    found = table.encoded(features).reduce(
+    found = table.encoded(features, Roles()).reduce(
         "summarise", _new_rows, features.layer, form, model.support
     )
     require_rows(found is not None or bool(rows.n_rows), found is not None)
@@ -88,8 +92,9 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
             f"{'. '.join(lines)}. If that matters, fit on all rows.",
             stacklevel=4,
         )
+    new = assemble(table, features, _solve(summary, options), settings)
     new = replace(
-        assessed(assemble(table, features, _solve(summary, options), settings), table),
+        finished(Draft(new, held_out_scores(new, table, Roles()))),
         target_shape=model.target_shape,
         target_names=model.target_names,
         support=total(model.support, found.items[2]),

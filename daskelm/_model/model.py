@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from daskelm._arrays import Floats
 from daskelm._columns.few_rows import FewRows
@@ -10,12 +11,12 @@ from daskelm._errors import UserError
 from daskelm._layer.features import Features
 from daskelm._layer.predictor import Predictor
 from daskelm._layer.support import Support
+from daskelm._layer.terms import Dense, Term
 from daskelm._losses.base import Loss
 from daskelm._model.provenance import Provenance
 from daskelm._readout.readout import Readout
 from daskelm._readout.spectrum import Spectrum, leading_columns
 from daskelm._rows.rows import Rows
-from daskelm._tiles.tilings import Tiles
 from daskelm._validation.calibration import Calibration
 from daskelm._validation.explanation import Explanation
 from daskelm._validation.figures import Figures
@@ -38,7 +39,7 @@ class Model:
     explanation: Explanation | None = None
     exposure: str | None = None  # the column that turns its rates into counts
     provenance: Provenance = field(default_factory=Provenance)
-    tiles: Tiles | None = None
+    terms: tuple[Term, ...] = ()  # that add to the dense one
     support: Support | None = None
     dependence_given: bool = False  # whether groups, a time or given rows drove the validation
     repeated_share: float = 0.0  # of the rows, whose inputs are those of an earlier one
@@ -68,10 +69,17 @@ class Model:
         relevance = self.features.layer.relevance(self.readout.coef, unit_length=adaptive)
         return relevance / (relevance.sum() or 1)
 
+    def term_facts(self) -> list[dict[str, Any]]:
+        return [term.facts(self.features.columns) for term in self.terms]
+
+    @property
+    def n_tilings(self) -> int:
+        return sum(facts.get("tilings", 0) for facts in self.term_facts())
+
     @cached_property
     def predictor(self) -> Predictor:
-        dense = Predictor.of(self.features.layer, self.readout.coef, self.readout.intercept)
-        return replace(dense, tiles=self.tiles, support=self.support)
+        dense = Dense.of(self.features.layer, self.readout.coef, self.readout.intercept)
+        return Predictor(dense, self.terms, self.support)
 
     @cached_property
     def few_rows(self) -> FewRows:

@@ -6,7 +6,6 @@ import numpy as np
 import scipy.sparse as sp
 
 from daskelm._arrays import dense
-from daskelm._builders.adaptive import n_tuning
 from daskelm._columns import targets
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Time
@@ -19,13 +18,13 @@ from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
 from daskelm._layer.support import Support, find_holes
 from daskelm._losses.base import Loss
-from daskelm._model.held_out import HELD_OUT_ROWS
 from daskelm._readout.solver import Size
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
 from daskelm._validation.dependence import Given, read_dependence
-from daskelm._validation.splitters import Splitter, segments
+from daskelm._validation.roles import Roles
 
+HELD_OUT_ROWS = 10_000  # which measure an error to a per cent or two
 _MOST_SEARCHED = 250  # columns, for holes; among more, no one of them sways a neuron much
 
 
@@ -40,7 +39,6 @@ class TrainingTable:
     classes: Classes | None = None
     scan: Scan | None = None
     eval_set: "TrainingTable | None" = None  # rows that were given to validate on
-    unseen: bool = False  # whether the layer is sure not to have seen the rows that judge
 
     @classmethod
     def of(
@@ -61,8 +59,13 @@ class TrainingTable:
             return cls(frozen.columns.matched(rows), frozen.columns, True, labelling)
         return cls(rows, Columns.of(rows, options.missing == "impute"), False, labelling)
 
-    def scanned(self, n_examples: int, seed: int, tiles: bool = False) -> "TrainingTable":
-        """After one pass, unless the columns are fitted and nothing else is wanted."""
+    def scanned(
+        self, n_examples: int, seed: int, tiles: bool = False, most_blocks: int | None = None
+    ) -> "TrainingTable":
+        """After one pass, unless the columns are fitted and nothing else is wanted.
+
+        With ``most_blocks``, so many stand for all, which is enough to say what a fit will cost.
+        """
         labelling, fitted = self.labelling, self.fitted_columns
         if fitted and not (labelling or n_examples):
             return self
@@ -70,12 +73,15 @@ class TrainingTable:
         request = ScanRequest(
             self.columns, seed, not fitted, bool(labelling), n_examples, not tiles
         )
-        found = scan(self.rows, request)
+        if most_blocks and len(self.rows.parts) > most_blocks:
+            found = scan(self.rows.some_blocks(most_blocks), request)
+            rows, found = self.rows, replace(found, n_rows=self.rows.n_rows or found.n_rows)
+        else:
+            found = scan(self.rows, request)
+            rows = self.rows.with_sizes(found.sizes)
         columns = self.columns if fitted else found.fit_columns(self.columns, all_levels=tiles)
         classes = labelling.classes(found.classes) if labelling and found.classes else None
-        return TrainingTable(
-            self.rows.with_sizes(found.sizes), columns, True, labelling, classes, found
-        )
+        return TrainingTable(rows, columns, True, labelling, classes, found)
 
     def with_eval_set(self) -> "TrainingTable":
         """After a pass over the rows that were given to validate on, if there are any."""
@@ -102,43 +108,46 @@ class TrainingTable:
             new = found.classes.labels[self.classes.index(found.classes.labels) < 0].tolist()
             if new:
                 raise UserError(f"The class {new[0]!r} is not among the training rows.")
-        return replace(self, rows=rows.with_sizes(found.sizes), scan=found, unseen=True)
+        return replace(self, rows=rows.with_sizes(found.sizes), scan=found)
 
     @property
     def examples(self) -> Sample:
         assert self.scan and self.scan.examples is not None
         return self.scan.examples
 
-    def shaping(self, splitter: Splitter | None) -> Scan | None:
-        """The scan with only those examples that may shape a layer, the ones to tune it on last.
+    @property
+    def coded_examples(self) -> Block:
+        """The examples as a solver reads rows."""
+        block = self.columns.read(self.examples.block)
+        return targets.class_codes(block, self.classes) if self.classes else block
 
-        Unless the splitter holds out one set of rows, a fifth of the examples is left unseen.
-        """
-        if self.scan is None or (examples := self.scan.examples) is None:
+    def shaping(self, roles: Roles) -> Scan | None:
+        """The scan with only those examples that may shape a layer."""
+        if self.scan is None or self.scan.examples is None:
             return self.scan
-        if splitter is None or len(splitter.splits) > 1:
-            return replace(self.scan, examples=examples.without_a_fifth())
-        examples = examples[splitter.splits[0].train[segments(splitter.assign(examples.block))]]
-        order = np.argsort(splitter.order(examples.block), kind="stable")
-        n_train = len(order) - n_tuning(len(order))
-        return replace(
-            self.scan, examples=examples[np.r_[np.sort(order[:n_train]), order[n_train:]]]
-        )
+        return replace(self.scan, examples=roles.shaping(self.examples))
 
-    def encoded(self, features: Features) -> Rows:
+    def encoded(self, features: Features, roles: Roles) -> Rows:
         """The rows as matrices of numbers and of targets, for the read-out's passes."""
-        rows = self.rows
-        if features.shaping_rows is not None and not self.unseen:
-            rows = rows.apply(features.shaping_rows.mark)
+        rows = self._encoded(roles.marked(self.rows, features.shaping_rows), features)
+        if self.eval_set is None:
+            return rows
+        return rows.followed_by(self._encoded(self.eval_set.rows, features))
+
+    def _encoded(self, rows: Rows, features: Features) -> Rows:
         rows = features.read(rows).with_outputs(self.n_outputs)
         rows = rows.apply(targets.class_codes, self.classes) if self.classes else rows
         single = features.layer.dtype == "float32"
-        rows = rows.apply(targets.check_single_precision) if single else rows
-        return rows.followed_by(self.eval_set.encoded(features)) if self.eval_set else rows
+        return rows.apply(targets.check_single_precision) if single else rows
 
     @property
     def n_rows(self) -> int | None:
         return self.scan.n_rows if self.scan else self.rows.n_rows
+
+    @property
+    def dependence_given(self) -> bool:
+        """Whether the user said how to validate: by groups, a time or given rows."""
+        return bool(self.rows.extra or self.rows.eval_set)
 
     @property
     def repeated_share(self) -> float:

@@ -1,6 +1,7 @@
 """The whole graph: from raw columns to predictions and probabilities."""
 
 import json
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -18,6 +19,9 @@ from daskelm._tiles.tilings import Tiles
 from daskelm._validation.calibration import Calibration
 
 _OUTPUTS = "prediction", "probabilities"
+_TERMS: dict[type, Callable[..., Value]] = {
+    Tiles: tile_scores,
+}
 
 
 def to_onnx(model: Model) -> onnx.ModelProto:
@@ -26,7 +30,7 @@ def to_onnx(model: Model) -> onnx.ModelProto:
         if name in _OUTPUTS or not is_free(name):
             raise UserError(f"{name!r} cannot name an ONNX input. Rename it, and train again.")
     X = columns.read(graph := Graph(), known)
-    score = partial(_scores, predictor=model.predictor, tiles=model.tiles)
+    score = partial(_scores, predictor=model.predictor)
     if model.support is None:
         scores = score(X, X)
     else:
@@ -34,7 +38,7 @@ def to_onnx(model: Model) -> onnx.ModelProto:
     # A graph cannot raise an error.
     refused = columns.refused(X, known)
     if model.classes is None:
-        means = scores.apply("Exp") if model.loss.log_link else scores
+        means = model.loss.exported_inverse_link(scores)
         means = refused.choose(np.nan, means).reshape(-1, *model.target_shape)
         graph.output("prediction", means, float, model.target_shape)
     else:
@@ -49,10 +53,13 @@ def to_onnx(model: Model) -> onnx.ModelProto:
     return graph.model(_notes(model))
 
 
-def _scores(X: Value, values: Value, predictor: Predictor, tiles: Tiles | None) -> Value:
-    Z = columns.standardised(X, values, predictor.layer.inputs)
-    scores = dense_scores(Z, predictor.layer, predictor.coef) + predictor.intercept
-    return scores if tiles is None else scores + tile_scores(X, values, tiles)
+def _scores(X: Value, values: Value, predictor: Predictor) -> Value:
+    dense = predictor.dense
+    Z = columns.standardised(X, values, dense.layer.inputs)
+    scores = dense_scores(Z, dense.layer, dense.coef) + dense.intercept
+    for term in predictor.terms:
+        scores += _TERMS[type(term)](X, values, term)
+    return scores
 
 
 def _calibrated(scores: Value, calibration: Calibration) -> Value:

@@ -114,7 +114,9 @@ class ElasticNet(SummarySolver):
         limit = tolerance(problem.alpha_max, self.options, choice.alpha * choice.l1_ratio)
         check_convergence(problem.violation, limit, problem.alpha_max, self.options)
         n_iter = max(problem.solver.n_iter, 1)
-        return Readout(coef, intercept, choice, form_of(summary), summary.width, n_iter, summary)
+        return Readout(
+            coef, intercept, choice, form_of(summary), summary.width, n_iter, summary=summary
+        )
 
 
 def _gcv(problem: _Problem, alpha: float, ratio: float) -> float:

@@ -28,8 +28,6 @@ class ReadoutOptions:
         check_choice("criterion", self.criterion, ("auto", "loo", "gcv", "kfold"))
         check_choice("solver", self.solver, ("auto", "gram", "qr", "apg", "newton"))
         check_choice("loss", self.loss, tuple(LOSSES))
-        if not (is_real(self.power) and 1 <= self.power <= 2):
-            raise OptionError(f"`power` must be a number from 1 to 2, not {self.power!r}.")
         check_whole("max_iter", self.max_iter)
         if not (is_real(self.tol) and self.tol >= 0):
             raise OptionError(f"`tol` must be a number that is not negative, not {self.tol!r}.")
@@ -58,7 +56,7 @@ class ReadoutOptions:
 
     @property
     def objective(self) -> Loss:
-        return make_loss(self.loss, float(self.power))
+        return make_loss(self.loss, power=self.power)
 
     @property
     def alphas(self) -> Floats | None:

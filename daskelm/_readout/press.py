@@ -11,13 +11,12 @@ from daskelm._kernels import integers
 from daskelm._kernels.compiling import HAS_FAST_INTEGERS
 from daskelm._kernels.errors import left_out_squares
 from daskelm._layer.layer import Layer
+from daskelm._readout.left_out import INTERPOLATES
 from daskelm._readout.spectrum import MOST_SOLUTIONS, Spectrum
 from daskelm._rows.block import Block
 from daskelm._validation.shaping_rows import may_judge
 
 _SINGLE = float(np.finfo(np.float32).eps)
-# Closer to 1 than this, a leverage says only that the fit passes through the row.
-INTERPOLATES = 1e-10
 # Limits on the harm of 16-bit integers: their bias in the mean leverage, before it is taken off
 # again; the error in a typical row's, which averages out; and the noise along any one direction.
 _MOST_BIAS, _MOST_ROW_ERROR, _MOST_NOISE = 5e-7, 5e-6, 0.01

@@ -7,19 +7,24 @@ import numpy as np
 
 from daskelm._arrays import Floats
 from daskelm._errors import UserError
+from daskelm._readout.left_out import Start
 from daskelm._readout.summaries import Summary
 from daskelm._validation.splitters import Split, Splitter
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The penalty, and the held-out losses, of shape (n_ratios, n_alphas), that it won among."""
+    """The penalty, and the held-out losses, of shape (n_ratios, n_alphas), that it won among.
+
+    Unless ``final``, those are the squared errors of a start, to which further terms were added.
+    """
 
     alpha: float
     l1_ratio: float
     alphas: Floats
     losses: Floats
     criterion: str | None
+    final: bool = True
 
     @classmethod
     def best(cls, alphas: Floats, ratios: Floats, losses: Floats, criterion: str) -> "Choice":
@@ -56,8 +61,11 @@ class Readout:
     solver: str
     width: int
     n_iter: int = 1
+    status: str | None = None  # why conjugate gradients stopped
     summary: Summary | None = None
-    folds: Folds | None = None  # for the rest of the fit; not stored
+    # For the rest of the fit; not stored.
+    folds: Folds | None = None
+    start: Start | None = None
 
     def require_finite(self) -> "Readout":
         if not (np.isfinite(self.coef).all() and np.isfinite(self.intercept).all()):

@@ -1,5 +1,6 @@
 """Ridge read-outs: one decomposition, and one more pass to choose by leave-one-out error."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -68,9 +69,7 @@ class Ridge(SummarySolver):
         splits, trains, tests = zip(*folds, strict=True)
         spectrum = decompose(summary)
         alphas, fits = self._candidates(spectrum), list(map(decompose, trains))
-        errors = [fit.squared_errors(test, alphas) for fit, test in zip(fits, tests, strict=True)]
-        losses = np.sum(errors, axis=0) / sum(test.total_weight for test in tests)
-        choice = Choice.best(alphas, self.options.ratios, losses, splitter.criterion)
+        choice = choose_by_splits(fits, tests, alphas, splitter.criterion, self.options.ratios)
         coef, intercept = map(
             np.array, zip(*(fit.readout(choice.alpha) for fit in fits), strict=True)
         )
@@ -111,6 +110,19 @@ class Ridge(SummarySolver):
         except TooLargeError:
             return None
         return exact
+
+
+def choose_by_splits(
+    fits: Sequence[Spectrum],
+    tests: Sequence[Summary],
+    alphas: Floats,
+    criterion: str,
+    ratios: Floats,
+) -> Choice:
+    """The penalty with the least squared error over all the splits' held-out rows."""
+    errors = [fit.squared_errors(test, alphas) for fit, test in zip(fits, tests, strict=True)]
+    losses = np.sum(errors, axis=0) / sum(test.total_weight for test in tests)
+    return Choice.best(alphas, ratios, losses, criterion)
 
 
 def _readout(summary: Summary, spectrum: Spectrum, choice: Choice) -> Readout:

@@ -1,7 +1,7 @@
 """What every solver offers: whether it applies, what it will cost, and the fit itself."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import ClassVar
 
 from daskelm._layer.layer import Layer
@@ -54,6 +54,15 @@ class Cost:
     products: float
     task_bytes: float
     client_bytes: float
+    coded_passes: int = 0  # of the passes, those that read codes and make no H
+    look_ups: float = 0  # of a sparse weight, per row over all passes
+    temporary_bytes: int = 0  # on disk, between passes
+    sample_work: float = 0  # on full samples at the client, in the time of an entry of H
+
+    def __add__(self, later: "Cost") -> "Cost":
+        """The client keeps what each stage made, while a task serves one stage."""
+        sums = {f.name: getattr(self, f.name) + getattr(later, f.name) for f in fields(self)}
+        return replace(Cost(**sums), task_bytes=max(self.task_bytes, later.task_bytes))
 
 
 @dataclass(frozen=True)

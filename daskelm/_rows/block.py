@@ -14,13 +14,22 @@ class Block:
     """Rows of inputs with their targets and weights.
 
     ``X`` and ``y`` start as whatever the source holds, and are numeric matrices by the time a
-    kernel sees them.
+    kernel sees them. ``extra`` may hold, by name:
+
+    ==========  ================================================================================
+    groups      each row's group, as the user gave it and then as a 64-bit key
+    time        its time, as the user gave it and then as a number
+    position    its number among all rows; in a scan, ``place`` stands in until they are counted
+    given       whether it belongs to an ``eval_set``
+    may judge   whether it has shaped no layer
+    segment     the part of the rows that a splitter put it in
+    ==========  ================================================================================
     """
 
     X: Any
     y: Any = None
     sample_weight: Floats | None = None
-    extra: Mapping[str, Any] = field(default_factory=dict)  # more columns, by name
+    extra: Mapping[str, Any] = field(default_factory=dict)
     index: int = 0  # among the blocks
     start: int | None = None  # position of the first row, if known
     batch_bytes: int = 2**22  # how much of H a kernel should hold at once

@@ -1,23 +1,18 @@
 """How many rows each stage of a fit with tiles takes, and what the whole will cost."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from daskelm._codes.axes import MOST_COLUMNS
 from daskelm._columns.calendar import PARTS
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Time
-from daskelm._readout.options import ReadoutOptions
-from daskelm._readout.ridge import Ridge
 from daskelm._readout.solver import Cost, Size, streaming_bytes
-from daskelm._rows.runtime import require_memory
-from daskelm._validation.splitters import Holdout
+from daskelm._validation.roles import Shares
 
 MOST_OUTPUTS = 100  # beyond this, a tiling's share of the weights is a few dozen tiles
 FEWEST_ROWS = 250  # for "auto": with fewer, held-out rows cannot tell whether tiles help
 MOST_HELD_OUT = 50_000
-# Rows on which tilings are chosen. A million with 16 candidates were no better than half with 32.
+# Rows on which tilings are chosen. Beyond these, time is better spent on more candidates.
 _SAMPLE_ROWS = 250_000
 _SAMPLE_BYTES = 2**27
 _HELD_OUT_BYTES = 2**25
@@ -34,32 +29,20 @@ _SOLVER_VECTORS, _TASK_VECTORS = 7, 2  # the size of the model, in float64
 TUNING_PASSES, FINAL_PASSES = 12, 6
 # Rows in memory cost no pass, and get as many steps as take this many look-ups, about a second.
 _LOOK_UPS_IN_MEMORY = 4e8
+_TUNING_WORK = 4e9  # measured: choosing and tuning tilings on a full sample
 
 
-@dataclass(frozen=True)
-class Shares:
-    """The chance of a row to be summarised for the dense part, to be sampled, and to judge."""
-
-    summarised: float
-    sampled: float
-    judging: float
-
-    @classmethod
-    def of(cls, size: Size, columns: Columns, n_train: float, n_test: float) -> "Shares":
-        n_rows, per_row = size.n_rows or 1, row_bytes(n_axes(columns), size.n_outputs)
-        n_sampled = np.clip(_SAMPLE_BYTES // per_row, _FEWEST_SAMPLED, _SAMPLE_ROWS)
-        n_judges = np.clip(
-            _HELD_OUT_BYTES // (8 * columns.count + per_row), _FEWEST_SAMPLED, MOST_HELD_OUT
-        )
-        counts = max(_ROWS_PER_COLUMN * size.width, MOST_HELD_OUT), n_sampled, n_judges
-        pools = n_rows, n_train, n_test
-        shares = (count / max(pool, 1) for count, pool in zip(counts, pools, strict=True))
-        # The pools are estimates, and a few rows too many are better than a pass for them.
-        return cls(*(1.0 if share > 0.8 else float(share) for share in shares))
-
-    @property
-    def in_memory(self) -> bool:
-        return self.sampled == self.judging == 1
+def shares_of(size: Size, columns: Columns, n_train: float, n_test: float) -> Shares:
+    n_rows, per_row = size.n_rows or 1, row_bytes(n_axes(columns), size.n_outputs)
+    n_sampled = np.clip(_SAMPLE_BYTES // per_row, _FEWEST_SAMPLED, _SAMPLE_ROWS)
+    n_judges = np.clip(
+        _HELD_OUT_BYTES // (8 * columns.count + per_row), _FEWEST_SAMPLED, MOST_HELD_OUT
+    )
+    counts = max(_ROWS_PER_COLUMN * size.width, MOST_HELD_OUT), n_sampled, n_judges
+    pools = n_rows, n_train, n_test
+    shares = (count / max(pool, 1) for count, pool in zip(counts, pools, strict=True))
+    # The pools are estimates, and a few rows too many are better than a pass for them.
+    return Shares(*(1.0 if share > 0.8 else float(share) for share in shares))
 
 
 def n_axes(columns: Columns) -> int:
@@ -88,31 +71,21 @@ def power_of_two(most: float) -> int:
     return 1 << int(most).bit_length() - 1
 
 
-def tile_cost(size: Size, columns: Columns, tilings: int | str) -> tuple[Cost, int, int]:
-    """The cost, the bytes kept between passes, and the look-ups per row in all passes."""
+def tile_cost(size: Size, columns: Columns, shares: Shares, count: int | None) -> Cost:
+    """Of the pass that makes the codes, and of the tiles' own."""
     n_rows, per_row = size.n_rows or 1, row_bytes(n_axes(columns), size.n_outputs)
-    n_test = min(n_rows / 5, MOST_HELD_OUT)
-    shares = Shares.of(size, columns, n_rows - n_test, n_test)
-    rounds, most_tiles = budget(n_rows, size.n_outputs, None if tilings == "auto" else int(tilings))
+    rounds, most_tiles = budget(n_rows, size.n_outputs, count)
     levels = max((len(category.levels) for category in columns.categories.values()), default=0)
     n_weights = min(rounds * max(most_tiles, 2 * levels) * size.n_outputs, 1.25 * MOST_WEIGHTS)
-    dense = Ridge(ReadoutOptions(alpha=1.0), size, Holdout()).cost
     sample = 3 * per_row * min(n_rows, shares.sampled * n_rows + MOST_HELD_OUT)
     n_steps = 0 if shares.in_memory else TUNING_PASSES + FINAL_PASSES
-    cost = Cost(
-        passes=2 + n_steps,
-        products=shares.summarised * dense.products,
-        task_bytes=max(dense.task_bytes, streaming_bytes() + 8 * _TASK_VECTORS * n_weights),
-        client_bytes=dense.client_bytes + sample + 8 * _SOLVER_VECTORS * n_weights,
-    )
-    return cost, 0 if shares.in_memory else n_rows * per_row, 2 * n_steps * rounds * size.n_outputs
-
-
-def require_tile_memory(size: Size, columns: Columns, tilings: int | str) -> None:
-    cost, what = (
-        tile_cost(size, columns, tilings)[0],
-        f"A layer of {size.width:,} columns with tiles",
-    )
-    require_memory(
-        cost.task_bytes, cost.client_bytes, what, "Use fewer neurons, threads or `tilings`."
+    return Cost(
+        passes=1 + n_steps,
+        products=0,
+        task_bytes=streaming_bytes() + 8 * _TASK_VECTORS * n_weights,
+        client_bytes=sample + 8 * _SOLVER_VECTORS * n_weights,
+        coded_passes=n_steps,
+        look_ups=2 * n_steps * rounds * size.n_outputs,
+        temporary_bytes=0 if shares.in_memory else n_rows * per_row,
+        sample_work=_TUNING_WORK,
     )

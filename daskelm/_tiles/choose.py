@@ -20,10 +20,10 @@ from daskelm._tiles.budget import MOST_WEIGHTS, budget, power_of_two
 from daskelm._tiles.kernels import SHIFT
 from daskelm._tiles.tilings import Tilings
 
-_CANDIDATES = 24  # per round; on flights, 32 were 2% better than 8
+_CANDIDATES = 24  # per round; gains grow with about its logarithm, and time in proportion
 _MOST_AXES = 6
 _MOST_BINS = 4096  # along an axis, divided by the square of a tiling's axes
-_TOTAL_RATE = 16  # the rounds' learning rates add up to this; 25 and 40 were 1% worse
+_TOTAL_RATE = 16  # the rounds' learning rates add up to this; more fits the sample's noise
 _MUTATION = 0.5  # the share of candidates that vary an earlier winner
 _SHRINKAGES = 4.0 ** np.arange(6)  # in rows of average curvature
 
@@ -84,8 +84,8 @@ def choose_tilings(
         slopes, _ = _slopes(loss, scores, sample, units)
         draw.reward(shapes[best])
         kept.append(candidates[best])
-        # The root suits both ends: on flights, equal penalties lost 3%, and the shrinkage itself
-        # lost 1% on small tables.
+        # Big tables want penalties that follow the shrinkage, and small ones, where that is a
+        # noisy choice, equal penalties. The root suits both.
         penalties.append(4 * units[1] * np.sqrt(_SHRINKAGES[shrinkage]) / rate)
         if (room := room - candidates[best].size) < most_tiles and not count:
             break

@@ -12,18 +12,25 @@ import numpy as np
 
 from daskelm._arrays import Bools, Floats, spans
 from daskelm._codes.coded import Coded, Offset
-from daskelm._kernels import vectors
 from daskelm._losses.base import Loss
+from daskelm._optimise.conjugate import Measured, Outcome, conjugate_gradients
+from daskelm._rows.block import Sums
 from daskelm._tiles import kernels
-from daskelm._tiles.sums import TileSums
 from daskelm._tiles.tilings import Tilings
 
 # The preconditioner is a tile's curvature plus this many ridges: tilings overlap, so a tile's own
 # curvature overstates how freely it can move. One is quicker for 12 steps, and four for 16.
 _DAMPING = 2
-_NEARLY_QUADRATIC = 0.1  # the misfit of a parabola, over the curvature, up to which it is trusted
-_LONGEST_GROWTH = 4
 _SHARES = 8  # into which threads divide the work on rows in memory
+
+
+@dataclass(frozen=True)
+class TileSums(Sums):
+    """The weighted loss, and its first and perhaps second derivative in each tile's weight."""
+
+    loss: float
+    gradient: Floats
+    curvature: Floats | None
 
 
 @dataclass(frozen=True)
@@ -77,47 +84,17 @@ def solve(
     weights: Floats,
     n_passes: int,
     tol: float = 0.0,
-) -> None:
-    """Improve ``weights`` in place, in at most ``n_passes`` calls of ``measure``.
+) -> Outcome:
+    """Improve ``weights`` in place, in at most ``n_passes`` calls of ``measure``."""
 
-    A pass measures the objective and its gradient one step ahead. Where the objective is quadratic,
-    that gives the best length and the gradient there, so squared loss takes exact conjugate steps.
-    It stops early once the preconditioned gradient has shrunk by ``tol``.
-    """
-
-    def objective(point: Floats, curvature: bool = False) -> tuple[float, Floats, Floats | None]:
-        sums = measure(point, curvature)
+    def objective(point: Floats, curvature: bool) -> Measured:
+        sums, diagonal = measure(point, curvature), None
         gradient = np.require(sums.gradient, requirements=["W", "C"])
         value = sums.loss + kernels.penalise(gradient, point, ridge, tilings.starts)
-        return value, gradient.ravel(), sums.curvature
+        if sums.curvature is not None:
+            damping = np.repeat(_DAMPING * ridge, np.diff(tilings.starts))
+            diagonal = (sums.curvature + damping).ravel()
+        return Measured(value, gradient.ravel(), diagonal)
 
-    value, gradient, diagonal = objective(weights, curvature=True)
-    assert diagonal is not None
-    diagonal = (diagonal + np.repeat(_DAMPING * ridge, np.diff(tilings.starts))).ravel()
-    step, trial = np.zeros_like(gradient), np.empty_like(weights)
-    state = weights.ravel(), gradient, step
     # If every tiling corrected the whole residual, each row would be corrected that many times.
-    keep, length, enough = 0.0, 1 / len(tilings), None
-    while (n_passes := n_passes - 1) > 0:
-        if not (descent := -vectors.turn(*state, trial.ravel(), diagonal, keep, length)) > 0:
-            break
-        enough = tol**2 * descent / length if enough is None else enough
-        tried, ahead, _ = objective(trial)
-        curvature = ahead @ step + descent
-        best = descent / curvature if curvature > 0 else 1.0
-        misfit = max(best, 1) * abs(tried - (value - descent + curvature / 2))
-        if misfit <= _NEARLY_QUADRATIC * curvature + 1e-12 * abs(value):
-            taken, value = best, value - best * descent / 2
-        elif tried < value:
-            taken, best, value = 1.0, min(best, _LONGEST_GROWTH), tried
-        else:  # too far: try again with a shorter step
-            keep, length = 0.0, length * min(best if np.isfinite(tried) else 0.1, 0.5)
-            continue
-        squares, change, slope = vectors.advance(*state, ahead, diagonal, taken)
-        del ahead
-        if squares <= enough:
-            break
-        # Hestenes and Stiefel's momentum, unless it would lead uphill.
-        momentum = max(change / curvature, 0) if curvature > 0 else 0.0
-        length *= best
-        keep = length * momentum if momentum * slope < squares else 0.0
+    return conjugate_gradients(objective, weights, 1 / len(tilings), n_passes, tol)

@@ -1,11 +1,14 @@
 """Fitted tile neurons."""
 
+from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from daskelm._arrays import Floats, Ints, Matrix
 from daskelm._codes.axes import Axis, encode
+from daskelm._columns.columns import Columns
 from daskelm._tiles.kernels import SHIFT, look_up, scatter
 
 
@@ -38,7 +41,7 @@ class Tilings:
 
 @dataclass(frozen=True)
 class Tiles:
-    """Tilings with their read-out, whose weights are in float32 and in units of ``unit``."""
+    """Tilings and their read-out as a term. Weights are in float32 and in units of ``unit``."""
 
     axes: tuple[Axis, ...]
     tilings: Tilings
@@ -67,3 +70,20 @@ class Tiles:
         scores = np.zeros((len(self.weights), X.shape[0]))
         self.tilings.look_up(encode(self.axes, X, values), self.weights, scores)
         return self.unit * scores.T
+
+    @property
+    def reads(self) -> dict[int, float]:
+        axis, scale = self.tilings.cuts[..., 0], self.tilings.cuts[..., 1]
+        cuts = Counter(self.axes[index].column for index in axis[scale > 0].tolist())
+        return {column: count / cuts.total() for column, count in cuts.items()}
+
+    def facts(self, columns: Columns) -> dict[str, Any]:
+        n_tilings, n_tiles = len(self.tilings), self.tilings.n_tiles
+        return {
+            "name": "Tile neurons",
+            "text": f"{n_tiles:,} in {n_tilings:,} tilings",
+            "weights": self.weights.size,
+            "nonzero_weights": int(np.count_nonzero(self.weights)),
+            "tilings": n_tilings,
+            "tiles": n_tiles,
+        }

@@ -10,7 +10,7 @@ import numpy as np
 from daskelm._arrays import Bools, Floats
 from daskelm._codes.coded import Coded
 from daskelm._losses.base import Loss
-from daskelm._tiles.dense import Rescaling
+from daskelm._tiles.rescaling import Rescaling
 from daskelm._tiles.solve import Problem, solve
 from daskelm._tiles.tilings import Tilings
 
@@ -28,7 +28,7 @@ _START = Setting(2.0, 0.75)
 _MOVES = (1, -0.25), (4, 0), (1 / 4, 0), (1, 0.25), (1 / 4, 0)
 _PENALTIES = 1 / 64, 64
 _STEPS = 10  # per setting, from the last one's weights: enough to rank it
-_SURE = 1.5  # standard errors; two dropped tiles that gained 0.6% on insurance claims
+_SURE = 1.5  # standard errors; with more, the small but real gains on noisy targets are lost
 _WORTH_KEEPING = 0.005  # a relative fall of the held-out loss
 
 

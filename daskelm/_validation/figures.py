@@ -71,7 +71,7 @@ class ErrorSums(Sums):
 
     def _figures(self, loss: Loss, squared: Floats, absolute: Floats, deviance: Floats) -> Figures:
         weight = self.spread.weight
-        return ({"deviance": float(np.mean(deviance / weight))} if loss.log_link else {}) | {
+        return ({"deviance": float(np.mean(deviance / weight))} if loss.positive else {}) | {
             "rmse": float(np.sqrt(np.mean(squared / weight))),
             "mae": float(np.mean(absolute / weight)),
             "r2": self.spread.r2(squared),

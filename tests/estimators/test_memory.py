@@ -13,6 +13,7 @@ from daskelm._readout.choose import choose_solver
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.solver import Size
 from daskelm._rows.rows import Rows
+from daskelm._validation.roles import Roles
 from tests.helpers import classification, frozen
 
 
@@ -70,7 +71,7 @@ def test_a_solver_allocates_no_more_than_it_says(options, n_rows, n_classes):
     table = TrainingTable.of(Rows.of(X, y), settings.layer, settings.labelling, features)
     table = table.scanned(n_examples=0, seed=0)
     solver = choose_solver(settings.readout, table.size(features))
-    allocated = peak(solver.fit, table.encoded(features), features.layer)
+    allocated = peak(solver.fit, table.encoded(features, Roles()), features.layer)
     stated = solver.cost.task_bytes + solver.cost.client_bytes
     assert stated / 8 < allocated < stated
 

@@ -24,7 +24,7 @@ def targets(loss):
 
 @pytest.mark.parametrize("loss", POWERS)
 def test_derivatives_against_differences(loss):
-    own, Y, scores = make_loss(loss, 1.3), targets(loss)[:, None] * 1.0, X[:, :1]
+    own, Y, scores = make_loss(loss, power=1.3), targets(loss)[:, None] * 1.0, X[:, :1]
     (above, rising), (below, falling) = own(scores + 1e-5, Y), own(scores - 1e-5, Y)
     np.testing.assert_allclose(own(scores, Y)[1][:, 0], (above - below) / 2e-5, atol=1e-6)
     np.testing.assert_allclose(own.curvature(scores, Y), (rising - falling) / 2e-5, atol=1e-6)

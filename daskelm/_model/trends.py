@@ -1,4 +1,4 @@
-"""How a fit validates, and what follows from that for its layer."""
+"""Columns whose values will not recur, such as the time in a forecast."""
 
 from dataclasses import replace
 
@@ -9,17 +9,12 @@ from daskelm._builders.adaptive import held_out_errors, standardised_targets
 from daskelm._builders.builders import Random
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Time
-from daskelm._errors import OptionError
 from daskelm._layer.options import LayerOptions
-from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
-from daskelm._model.tiled import uses_tiles
 from daskelm._rows.block import Block
-from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import one_core
-from daskelm._tiles.budget import MOST_HELD_OUT
-from daskelm._validation.dependence import Forward, Given, Groups
-from daskelm._validation.splitters import Holdout, KFold, Splitter, segments
+from daskelm._validation.dependence import Forward, Given
+from daskelm._validation.splitters import Splitter, segments
 
 _TIED_TO_TIME = (
     0.95  # the rank correlation with the time from which a column's values will not recur
@@ -27,35 +22,6 @@ _TIED_TO_TIME = (
 _WORTH_A_TREND = 0.98  # of the squared error; one stretch of time may favour a trend by chance
 _TRIAL_LAYER = LayerOptions(200)
 _TRIAL_ROWS = 10_000
-
-
-def asked_validation(rows: Rows, settings: Settings) -> bool:
-    """Whether the user said how rows depend on each other. Some settings cannot follow that."""
-    n_ways = len(rows.extra) + bool(rows.eval_set)
-    if n_ways > 1:
-        raise OptionError("Give only one of `groups`, `time` and `eval_set`.")
-    options = settings.readout
-    if n_ways and (options.criterion in ("loo", "gcv") or options.neuron_step):
-        name = "neuron_step" if options.neuron_step else f"criterion={options.criterion!r}"
-        raise OptionError(
-            f"`{name}` leaves out single rows, and so cannot follow `groups`, `time` or `eval_set`."
-        )
-    return bool(n_ways)
-
-
-def choose_splitter(table: TrainingTable, settings: Settings, seed: int) -> Splitter | None:
-    rows, tiled = table.rows, uses_tiles(settings, table)
-    if rows.eval_set:
-        return Given()
-    if rows.extra:
-        sample = table.examples.block
-        splitter = Groups.of(sample, seed) if "groups" in rows.extra else Forward.of(sample)
-        # A layer or tilings are shaped on one split's training rows, which spoils the other splits.
-        shaped = tiled or (settings.layer.weights == "adaptive" and settings.hidden != "frozen")
-        return splitter.once() if shaped else splitter
-    if tiled:
-        return Holdout(seed=seed, period=max((table.n_rows or 0) // MOST_HELD_OUT, 5))
-    return KFold(seed=seed) if settings.readout.validation == "kfold" else None
 
 
 def with_trends(table: TrainingTable, splitter: Splitter | None, seed: int) -> Columns:

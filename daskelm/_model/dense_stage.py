@@ -1,0 +1,63 @@
+"""The first stage of every fit: the hidden layer and its read-out."""
+
+from dataclasses import replace
+
+from daskelm._layer.features import Features
+from daskelm._model.held_out import held_out_scores
+from daskelm._model.model import Model
+from daskelm._model.plan import Draft, Stage
+from daskelm._model.settings import Settings
+from daskelm._model.table import TrainingTable
+from daskelm._readout.choose import choose_solver
+from daskelm._readout.readout import Readout
+from daskelm._readout.solver import Cost, Size, Solver
+from daskelm._readout.start import StartRidge
+
+_SHAPING_WORK = 2e9  # measured: an adaptive layer on a full sample
+
+
+class DenseStage(Stage):
+    wanted = True
+
+    @property
+    def cost(self) -> Cost:
+        cost = self.solver(self.plan.size).cost
+        return replace(cost, sample_work=_SHAPING_WORK * bool(self.plan.builder.n_examples))
+
+    def solver(self, size: Size) -> Solver:
+        """Raises an error if none fits in memory."""
+        plan, splitter = self.plan, self.plan.roles.splitter
+        if not plan.tiled:
+            return choose_solver(
+                plan.options if splitter else plan.settings.readout, size, splitter
+            )
+        examples = plan.table.coded_examples if splitter else None
+        return StartRidge(plan.options, size, splitter, plan.drawing(size), examples)
+
+    def fit(self, draft: Draft | None = None) -> Draft:
+        plan, table, roles = self.plan, self.plan.table, self.plan.roles
+        features = plan.builder.build(table.shaping(roles), table.columns, table.classes)
+        solver = self.solver(table.size(features))
+        readout = solver.fit(table.encoded(features, roles), features.layer)
+        model = assemble(table, features, readout, plan.settings)
+        # A start is judged together with the terms that follow it.
+        return Draft(model, None if readout.start else held_out_scores(model, table, roles))
+
+
+def assemble(
+    table: TrainingTable, features: Features, readout: Readout, settings: Settings
+) -> Model:
+    return Model(
+        features,
+        readout.require_finite(),
+        settings.readout.objective,
+        table.classes,
+        target_shape=() if table.classes else table.rows.target_shape or (),
+        target_names=table.rows.target_names,
+        n_rows=readout.summary.n_rows if readout.summary else table.n_rows or 0,
+        n_passes=0,
+        exposure=settings.exposure,
+        support=table.support(features, settings.readout.objective),
+        dependence_given=table.dependence_given,
+        repeated_share=table.repeated_share,
+    )

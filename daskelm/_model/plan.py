@@ -1,0 +1,192 @@
+"""What a fit will do and cost. The fit, the dry run and the refusals all read this one plan."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from daskelm._builders.adaptive import ADAPTIVE_ROWS
+from daskelm._builders.builders import Automatic, Frozen, LayerBuilder, layer_builder
+from daskelm._errors import OptionError, UserError
+from daskelm._layer.features import Features
+from daskelm._model.held_out import HeldOut
+from daskelm._model.model import Model
+from daskelm._model.settings import Settings
+from daskelm._model.table import HELD_OUT_ROWS, TrainingTable
+from daskelm._model.trends import with_trends
+from daskelm._readout.options import ReadoutOptions
+from daskelm._readout.solver import Cost, Size
+from daskelm._readout.summarise import LARGEST_SVD
+from daskelm._rows.block import total
+from daskelm._rows.hashing import draw_seed
+from daskelm._rows.rows import Rows
+from daskelm._rows.runtime import require_memory
+from daskelm._tiles import budget
+from daskelm._validation.dependence import Forward, Given, Groups
+from daskelm._validation.roles import Roles
+from daskelm._validation.splitters import Holdout, KFold, Splitter
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A model in the making, and held-out rows with the scores that its terms so far give them."""
+
+    model: Model
+    held: HeldOut | None
+
+
+@dataclass(frozen=True)
+class Stage(ABC):
+    """Fits one term to what the earlier ones leave."""
+
+    plan: "Plan"
+
+    @property
+    @abstractmethod
+    def wanted(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def cost(self) -> Cost: ...
+
+    @abstractmethod
+    def fit(self, draft: Draft) -> Draft: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Made from what is known without reading a row, and settled by the scan."""
+
+    table: TrainingTable
+    settings: Settings
+    frozen: Features | None
+    roles: Roles
+    layer_seed: int
+    kinds: Sequence[type[Stage]]
+
+    @classmethod
+    def of(
+        cls,
+        rows: Rows,
+        settings: Settings,
+        seed: int,
+        frozen: Features | None,
+        kinds: Sequence[type[Stage]],
+    ) -> "Plan":
+        _check_options(rows, settings, frozen)
+        # Tiles draw rows by position, which takes a pass only if nothing has counted them.
+        rows = rows.numbered() if settings.tilings else rows
+        loss, own_seed = settings.readout.objective, settings.layer.random_state
+        table = TrainingTable.of(rows, settings.layer, settings.labelling, frozen, loss)
+        layer_seed = seed if own_seed is None else draw_seed(own_seed)
+        roles = Roles(seed=seed, frozen=bool(frozen))
+        return cls(table, settings, frozen, roles, layer_seed, kinds).affordable()
+
+    def settled(self, most_blocks: int | None = None) -> "Plan":
+        """After a pass for the kinds of column, the classes and a sample, and any ``eval_set``."""
+        table = self.table.scanned(self._n_examples, self.layer_seed, self.tiled, most_blocks)
+        plan = replace(self, table=table).affordable()
+        table, splitter = table.with_eval_set(), plan.choose_splitter()
+        table = replace(table, columns=with_trends(table, splitter, self.layer_seed))
+        # A pass, if the layer needed no scan and the solver must know the number of rows.
+        if splitter or (self.frozen and self.frozen.layer.width > LARGEST_SVD):
+            table = replace(table, rows=table.rows.counted())
+        return replace(plan, table=table, roles=replace(plan.roles, splitter=splitter))
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for kind in self.kinds if (stage := kind(self)).wanted]
+
+    @property
+    def cost(self) -> Cost:
+        return total(*(stage.cost for stage in self.stages))
+
+    @property
+    def size(self) -> Size:
+        """The least that the problem can measure, before its layer is built."""
+        return self.table.least_size(self.settings.layer)
+
+    @property
+    def options(self) -> ReadoutOptions:
+        """Of the read-out, which validates by splits if the user said how."""
+        options = self.settings.readout
+        return replace(options, criterion="kfold") if self.table.dependence_given else options
+
+    @property
+    def builder(self) -> LayerBuilder:
+        settings = self.settings
+        if self.frozen:
+            return Frozen(self.frozen)
+        if settings.hidden == "auto":
+            # The rounding of float32 depends on the chunks, and would lead to other tilings.
+            return Automatic(settings.layer, self.layer_seed, float32=not settings.tilings)
+        return layer_builder(settings.layer, self.layer_seed)
+
+    @property
+    def tiled(self) -> bool:
+        """Whether to try tiles. Where they cannot be had, "auto" goes without."""
+        tilings, n_rows, n_outputs = self.settings.tilings, self.table.n_rows, self.table.n_outputs
+        if tilings == "auto":
+            enough = n_rows is None or n_rows >= budget.FEWEST_ROWS
+            return enough and n_outputs <= budget.MOST_OUTPUTS
+        if tilings and n_outputs > budget.MOST_OUTPUTS:
+            raise UserError(
+                f"Tiles serve up to {budget.MOST_OUTPUTS} classes or targets, not {n_outputs}.",
+                "Use `tilings=0`.",
+            )
+        return bool(tilings)
+
+    def drawing(self, size: Size) -> Roles:
+        """The roles, with the shares of the rows that sparse terms and their start draw."""
+        table, n_rows = self.table, size.n_rows or 1
+        roles, n_judges = self.roles, min(n_rows / 5, budget.MOST_HELD_OUT)
+        if roles.splitter:
+            n_judges = n_rows * roles.judges(table.examples.block).mean()
+        n_given = table.eval_set and table.eval_set.n_rows
+        shares = budget.shares_of(size, table.columns, n_rows - n_judges, n_given or n_judges)
+        return replace(roles, shares=shares)
+
+    @property
+    def _n_examples(self) -> int:
+        """How many sampled rows with their targets a fit needs beyond the usual, or else zero."""
+        if self.tiled:
+            return ADAPTIVE_ROWS
+        few_judge = self.table.rows.extra or (self.options.iterative and self.options.validation)
+        return self.builder.n_examples or (4 * HELD_OUT_ROWS if few_judge else 0)
+
+    def choose_splitter(self) -> Splitter | None:
+        table, settings, seed = self.table, self.settings, self.roles.seed
+        if table.rows.eval_set:
+            return Given()
+        if extra := table.rows.extra:
+            sample = table.examples.block
+            splitter = Groups.of(sample, seed) if "groups" in extra else Forward.of(sample)
+            # Shaping a layer or tilings on one split's training rows spoils the other splits.
+            shaped = self.tiled or (settings.layer.weights == "adaptive" and not self.frozen)
+            return splitter.once() if shaped else splitter
+        if self.tiled:
+            return Holdout(seed=seed, period=max((table.n_rows or 0) // budget.MOST_HELD_OUT, 5))
+        return KFold(seed=seed) if settings.readout.validation == "kfold" else None
+
+    def affordable(self) -> "Plan":
+        """Refuse what can already be seen to fail, before more time or memory goes into it."""
+        cost, what = self.cost, f"A layer of {self.size.width:,} columns with tiles"
+        remedy = "Use fewer neurons, threads or `tilings`."
+        require_memory(cost.task_bytes, cost.client_bytes, what, remedy)
+        return self
+
+
+def _check_options(rows: Rows, settings: Settings, frozen: Features | None) -> None:
+    options, n_ways = settings.readout, len(rows.extra) + bool(rows.eval_set)
+    if n_ways > 1:
+        raise OptionError("Give only one of `groups`, `time` and `eval_set`.")
+    if n_ways and (options.criterion in ("loo", "gcv") or options.neuron_step):
+        name = "neuron_step" if options.neuron_step else f"criterion={options.criterion!r}"
+        raise OptionError(
+            f"`{name}` leaves out single rows, and so cannot follow `groups`, `time` or `eval_set`."
+        )
+    adaptive = frozen.shaping_rows if frozen else settings.layer.weights == "adaptive"
+    if adaptive and options.criterion == "gcv":
+        raise OptionError(
+            "`criterion='gcv'` cannot leave out the rows that an adaptive layer has seen. "
+            "Use `criterion='loo'`."
+        )

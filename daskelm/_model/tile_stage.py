@@ -1,0 +1,38 @@
+"""The stage that adds tiles, where they help."""
+
+from dataclasses import replace
+
+from daskelm._losses.logistic import best_class
+from daskelm._model.held_out import HeldOut
+from daskelm._model.plan import Draft, Stage
+from daskelm._readout.solver import Cost
+from daskelm._tiles.budget import tile_cost
+from daskelm._tiles.fit import TileSolver
+
+
+class TileStage(Stage):
+    @property
+    def wanted(self) -> bool:
+        return self.plan.tiled
+
+    @property
+    def cost(self) -> Cost:
+        plan, size = self.plan, self.plan.size
+        return tile_cost(size, plan.table.columns, plan.drawing(size).shares, self._count)
+
+    def fit(self, draft: Draft) -> Draft:
+        plan, table, model = self.plan, self.plan.table, draft.model
+        roles, n_rows = plan.drawing(table.size(model.features)), table.n_rows or 1
+        solver = TileSolver(plan.options, n_rows, roles, table.coded_examples, self._count)
+        rows = table.encoded(model.features, roles)
+        fitted = solver.fit(rows, model.features.layer, model.readout)
+        held, terms = fitted.held, (*model.terms, fitted.tiles) if fitted.tiles else model.terms
+        if classes := table.classes:
+            held = replace(held, sample_weight=held.weights / classes.weights[best_class(held.y)])
+        model = replace(model, readout=fitted.readout.require_finite(), terms=terms)
+        return Draft(model, HeldOut(held, fitted.scores))
+
+    @property
+    def _count(self) -> int | None:
+        tilings = self.plan.settings.tilings
+        return None if tilings == "auto" else int(tilings)

@@ -1,0 +1,69 @@
+"""Preconditioned nonlinear conjugate gradients, at one evaluation a step."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from daskelm._arrays import Floats
+from daskelm._kernels.vectors import advance, turn
+
+_NEARLY_QUADRATIC = 0.1  # the misfit of a parabola, over the curvature, up to which it is trusted
+_LONGEST_GROWTH = 4  # of a step's length, where no parabola says how far to go
+
+
+class Outcome(NamedTuple):
+    n_steps: int
+    status: Literal["converged", "stopped at its budget"]
+
+
+class Measured(NamedTuple):
+    """The objective at a point, with flat arrays that the minimiser may overwrite."""
+
+    value: float
+    gradient: Floats
+    diagonal: Floats | None  # the preconditioner, if it was asked for
+
+
+def conjugate_gradients(
+    objective: Callable[[Floats, bool], Measured],
+    weights: Floats,
+    length: float,
+    most_evaluations: int,
+    tol: float = 0.0,
+) -> Outcome:
+    """Improve ``weights`` in place, from a first step of ``length`` preconditioned gradients.
+
+    An evaluation measures the objective one step ahead. Where that is quadratic, this gives the
+    best length and the gradient there, so squared loss takes exact conjugate steps. It has
+    converged once the preconditioned gradient has shrunk by ``tol``, or no direction descends.
+    """
+    value, gradient, diagonal = objective(weights, True)
+    step, trial = np.zeros_like(gradient), np.empty_like(weights)
+    state = weights.ravel(), gradient, step
+    keep, enough, n_steps = 0.0, None, 0
+    for _evaluation in range(most_evaluations - 1):
+        if not (descent := -turn(*state, trial.ravel(), diagonal, keep, length)) > 0:
+            return Outcome(n_steps, "converged")
+        enough = tol**2 * descent / length if enough is None else enough
+        tried, ahead, _ = objective(trial, False)
+        curvature = ahead @ step + descent
+        best = descent / curvature if curvature > 0 else 1.0
+        misfit = max(best, 1) * abs(tried - (value - descent + curvature / 2))
+        if misfit <= _NEARLY_QUADRATIC * curvature + 1e-12 * abs(value):
+            taken, value = best, value - best * descent / 2
+        elif tried < value:
+            taken, best, value = 1.0, min(best, _LONGEST_GROWTH), tried
+        else:  # too far: try again with a shorter step
+            keep, length = 0.0, length * min(best if np.isfinite(tried) else 0.1, 0.5)
+            continue
+        squares, change, slope = advance(*state, ahead, diagonal, taken)
+        n_steps += 1
+        del ahead
+        if squares <= enough:
+            return Outcome(n_steps, "converged")
+        # Hestenes and Stiefel's momentum, unless it would lead uphill.
+        momentum = max(change / curvature, 0) if curvature > 0 else 0.0
+        length *= best
+        keep = length * momentum if momentum * slope < squares else 0.0
+    return Outcome(n_steps, "stopped at its budget")

@@ -1,0 +1,53 @@
+"""The dense part of a model with sparse terms: ridge, from as many rows as it can use."""
+
+from dataclasses import dataclass, replace
+from itertools import compress
+
+from daskelm._errors import UserError
+from daskelm._layer.layer import Layer
+from daskelm._readout.left_out import Ridges, Start, transformed
+from daskelm._readout.readout import Readout
+from daskelm._readout.ridge import Ridge, choose_by_splits
+from daskelm._readout.solver import Cost
+from daskelm._readout.spectrum import decompose
+from daskelm._readout.summarise import summarise_segments
+from daskelm._rows.block import Block, total
+from daskelm._rows.rows import Rows
+from daskelm._validation.roles import Roles
+
+
+@dataclass(frozen=True)
+class StartRidge(Ridge):
+    """One pass, whatever the loss. ``examples`` are a uniform sample, with classes as codes."""
+
+    roles: Roles
+    examples: Block | None
+
+    @property
+    def name(self) -> str:
+        return "rows" if self.size.few_rows else "gram"
+
+    @property
+    def cost(self) -> Cost:
+        cost = super(Ridge, self).cost
+        return replace(cost, products=self.roles.shares.summarised * cost.products)
+
+    def fit(self, rows: Rows, layer: Layer) -> Readout:
+        assert self.splitter and self.examples
+        splitter, options = self.splitter, self.options
+        transform = options.objective.ridge_transform(self.examples.y, self.examples.weights)
+        rows = rows.apply(self.roles.summarised_rows).apply(transformed, transform)
+        parts = list(summarise_segments(rows, layer, self.name, splitter))
+        train, test = (total(*compress(parts, own)) for own in self.roles.split)
+        if not (train and test):
+            n_rows = total(train, test).n_rows
+            raise UserError(f"Tiles need rows to hold out, and there are only {n_rows} sample(s).")
+        spectrum = decompose(train)
+        alphas = self._candidates(spectrum)
+        choice = choose_by_splits([spectrum], [test], alphas, splitter.criterion, options.ratios)
+        tuning, final = (
+            Ridges.of(parts, own.train, choice.alpha * train.total_weight, splitter.dependent)
+            for own in (self.roles.split, splitter.whole)
+        )
+        fitted = final.coef[-1], final.intercept[-1], replace(choice, final=False)
+        return Readout(*fitted, self.name, layer.width, start=Start(tuning, final, transform))

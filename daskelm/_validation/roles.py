@@ -1,0 +1,107 @@
+"""Which rows shape a layer, tune it, train the model and judge it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from daskelm._arrays import Bools
+from daskelm._columns.sample import Sample
+from daskelm._rows.block import Block
+from daskelm._rows.hashing import uniform
+from daskelm._rows.rows import Rows
+from daskelm._validation.shaping_rows import ShapingRows, may_judge
+from daskelm._validation.splitters import Split, Splitter, segments
+
+_MOST_TUNING_ROWS = 4000  # enough to rank a few trial layers
+
+
+@dataclass(frozen=True)
+class Shares:
+    """The chance of a row to be summarised for the dense part, to be sampled, and to judge."""
+
+    summarised: float = 1.0
+    sampled: float = 1.0
+    judging: float = 1.0
+
+    @property
+    def in_memory(self) -> bool:
+        return self.sampled == self.judging == 1
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The one place that gives rows their roles.
+
+    The ``splitter`` says which rows train and which judge; without one, each is left out in turn.
+    No row judges a layer that it has shaped. Stages that need only some rows `draw` their shares.
+    """
+
+    splitter: Splitter | None = None
+    seed: int = 0
+    frozen: bool = False  # whether another fit shaped the layer
+    shares: Shares = Shares()
+
+    @property
+    def split(self) -> Split:
+        """The most telling one."""
+        assert self.splitter
+        return self.splitter.splits[0]
+
+    @property
+    def final(self) -> Split:
+        """That of the model which is kept."""
+        assert self.splitter
+        return self.splitter.whole
+
+    @property
+    def dependent(self) -> bool:
+        """Whether the rows of a segment tell about each other."""
+        return bool(self.splitter and self.splitter.dependent)
+
+    @property
+    def judges_are_unseen(self) -> bool:
+        """Whether one set of rows judges, and this fit keeps it from the layer."""
+        return not self.frozen and bool(self.splitter and len(self.splitter.splits) == 1)
+
+    def assign(self, block: Block) -> Block:
+        """Tell each row its segment."""
+        assert self.splitter
+        return self.splitter.assign(block)
+
+    def judges(self, block: Block) -> Bools:
+        return self.split.test[segments(self.assign(block))]
+
+    def shaping(self, examples: Sample) -> Sample:
+        """The examples that may shape a layer, with those to tune it on last."""
+        if self.splitter is None or len(self.splitter.splits) > 1:
+            return examples.without_a_fifth()
+        examples = examples[self.split.train[segments(self.assign(examples.block))]]
+        order = np.argsort(self.splitter.order(examples.block), kind="stable")
+        n_train = len(order) - n_tuning(len(order))
+        return examples[np.r_[np.sort(order[:n_train]), order[n_train:]]]
+
+    def marked(self, rows: Rows, shaping: ShapingRows | None) -> Rows:
+        """Have the rows that shaped the layer say so, if they could otherwise judge."""
+        return rows if shaping is None or self.judges_are_unseen else rows.apply(shaping.mark)
+
+    def unshaped(self, examples: Sample, shaping: ShapingRows | None) -> Sample:
+        """`marked` for a sample: without the rows that may not judge."""
+        if shaping is None or self.judges_are_unseen:
+            return examples
+        return examples[may_judge(shaping.mark(examples.block))]
+
+    def draw(self, block: Block) -> tuple[Bools, Bools, Bools]:
+        """Which rows of an assigned block are summarised, which sampled, and which judge."""
+        split, shares = self.split, self.shares
+        lot, segment = uniform(block.positions, self.seed + 1), segments(block)
+        judges = split.test[segment] & (lot <= shares.judging)
+        sampled = split.train[segment] & (lot <= shares.sampled)
+        return judges | (lot <= shares.summarised), sampled, judges
+
+    def summarised_rows(self, block: Block) -> Block:
+        return block if self.shares.summarised == 1 else block[self.draw(self.assign(block))[0]]
+
+
+def n_tuning(n_rows: int) -> int:
+    """How many rows at the end of a sample judge what the others teach."""
+    return min(n_rows // 6, _MOST_TUNING_ROWS)
