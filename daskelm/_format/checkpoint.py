@@ -12,9 +12,8 @@ from daskelm._columns.drift import Drift
 from daskelm._columns.moments import Moments
 from daskelm._columns.sample import Sample
 from daskelm._columns.scan import Scan
-from daskelm._columns.tally import Tally
 from daskelm._errors import UserError
-from daskelm._format import archive, version1
+from daskelm._format import archive, columns, version1
 from daskelm._format.archive import Document
 from daskelm._format.documents import Schema, record
 from daskelm._format.model import IN_PASSES, SCHEMA
@@ -42,8 +41,6 @@ _RESULTS = Schema(
     record("scan", Scan, "sizes", "n_rows", "moments", "tallies", "inputs", "examples", "classes",
            "targets"),
     record("moments", Moments, "count", "gaps", "mean", "squares", "low", "high", "lightest"),
-    record("tally", Tally, "name", "declared", "verbatim", "complete", "meanings", "texts",
-           "is_word", "rows", "weights"),
     record("sample", Sample, "size", "keys", "X", "y", "repeats", "weights", "extra"),
     record("drift", Drift, "n_rows", "outside", "unseen", "gaps"),
     record("tile sums", TileSums, "loss", "gradient", "curvature"),
@@ -52,6 +49,7 @@ _RESULTS = Schema(
            "gradient", "curvatures", "sample"),
     record("row sample", RowSample, "H", "weights", "importance", "priority", "limit", "threshold"),
     record("row factor", RowFactor, "factor"),
+    *columns.IN_SCANS,
     *IN_PASSES,
 )
 # fmt: on

@@ -2,11 +2,8 @@
 
 from daskelm._arrays import Stacked
 from daskelm._codes.axes import Axis
-from daskelm._columns.columns import Columns
-from daskelm._columns.encoders import Boolean, Category, Numeric, Time
-from daskelm._columns.inputs import Inputs
 from daskelm._columns.targets import Classes
-from daskelm._format import archive, version1, version2
+from daskelm._format import archive, columns, version1, version2
 from daskelm._format.documents import Record, Schema, record
 from daskelm._layer.features import Features
 from daskelm._layer.groups import Neurons
@@ -65,13 +62,6 @@ SCHEMA = Schema(
     record("provenance", Provenance, "version", "n_updates", "n_merges", "origins"),
     record("origin", Origin, "name", "n_rows", "marks"),
     record("features", Features, "layer", "recipe", "shaping_rows"),
-    record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
-           "ranges", "lenient", passing="trends"),
-    record("number", Numeric, "gap_share", "lenient"),
-    record("boolean", Boolean, "gap_share", "lenient"),
-    record("time", Time, "gap_share", "lenient", "cycles"),
-    record("category", Category, "levels", "n_common", "means", "matching"),
-    record("inputs", Inputs, "columns", "centre", "gain", "mean", "limits", "keeps_sparse"),
     record("layer", Layer, "inputs", "neurons", "linear", "dtype", "warp"),
     record("neurons", Neurons, "activation", "weights", "bias", "decay", "faces"),
     record("warp", Warp, "inputs", "median", "gain", "mean", "deviation"),
@@ -81,6 +71,7 @@ SCHEMA = Schema(
     record("readout", Readout, "coef", "intercept", "choice", "solver", "width", "n_iter",
            "status", "summary"),
     record("choice", Choice, "alpha", "l1_ratio", "alphas", "losses", "criterion", "final"),
+    *columns.IN_MODELS,
     *_TERMS,
     *IN_PASSES,
 )

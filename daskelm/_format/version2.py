@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from daskelm._format import columns
 from daskelm._format.archive import Document
 
 
@@ -34,5 +35,6 @@ def _model(model: Document) -> Document:
 # By tag: the keys that are new, each with the value that keeps an old model as it was.
 _ADDED: dict[str, Document] = {
     "readout": {"status": None},
+    **columns.SINCE_FORMAT_2,
 }
 _CHANGED: dict[str, Callable[[Document], Document]] = {"loss": _loss, "model": _model}
