@@ -29,7 +29,8 @@ def rmse(X, y, n_train, seed, weights="ternary"):
 )
 def test_ternary_error(name, n_train, published, paper_set):
     X, y = paper_set(name)
-    assert np.mean([rmse(X, y, n_train, seed) for seed in range(10)]) <= 1.015 * published
+    seeds = range(20_000 // n_train)  # large tables vary little between splits
+    assert np.mean([rmse(X, y, n_train, seed) for seed in seeds]) <= 1.015 * published
 
 
 def test_ternary_weights_withstand_noise_inputs(paper_set):

@@ -88,7 +88,9 @@ def test_regressor(options, criterion, solver):
     assert (model.criterion_, model.solver_) == (criterion, solver)
     assert model.alpha_ in model.alphas_ and model.l1_ratio_ in np.atleast_1d(model.l1_ratio)
     assert model.loss_path_.ndim == 1 + np.iterable(model.l1_ratio)
-    assert min(model.n_neurons_, model.n_iter_, model.n_passes_) >= 1
+    assert 1 <= model.n_neurons_ <= model.hidden_.n_neurons and model.n_passes_ >= 1
+    direct = solver in ("gram", "qr", "rows") and not model.l1_ratio_
+    assert model.n_iter_ == 1 if direct else model.n_iter_ < model.max_iter
     assert model.feature_importances_.shape == (model.n_features_in_,)
 
 

@@ -148,3 +148,9 @@ def _bounded(n_rows: int, n_columns: int) -> int:
     """Shorten a sample of wide rows: to 8 MiB, or to 128 MiB if it is a long one."""
     n_bytes, fewest = (2**23, 512) if n_rows <= _LONG_SAMPLE else (2**27, 2000)
     return int(np.clip(n_bytes // (8 * n_columns), fewest, n_rows))
+
+
+def sample_bytes(n_examples: int, n_rows: int | None, n_columns: int) -> int:
+    """Of the examples that a scan keeps."""
+    kept = _bounded(n_examples, n_columns)
+    return 8 * n_columns * min(kept, n_rows or kept)

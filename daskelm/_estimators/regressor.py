@@ -88,7 +88,7 @@ class ELMRegressor(RegressorMixin, ELM):
     n_neurons_ : int
         The number of neurons, or those that `neuron_step` kept.
     n_iter_, n_passes_ : int
-        The iterations for the final penalty, or the tiles' last steps; and the passes over the rows.
+        The iterations for the final penalty, or the tiles' last steps; and the passes made.
     feature_importances_ : ndarray of shape (n_features_in_,)
         Per input column, the sum over neurons of ``|output weight * input weight|``, as shares.
     n_samples_seen_ : int

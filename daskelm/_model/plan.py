@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from daskelm._builders.adaptive import ADAPTIVE_ROWS
 from daskelm._builders.builders import Automatic, Frozen, LayerBuilder, layer_builder
+from daskelm._columns.scan import sample_bytes
 from daskelm._errors import OptionError, UserError
 from daskelm._layer.features import Features
 from daskelm._model.held_out import HeldOut
@@ -14,7 +15,7 @@ from daskelm._model.settings import Settings
 from daskelm._model.table import HELD_OUT_ROWS, TrainingTable
 from daskelm._model.trends import with_trends
 from daskelm._readout.options import ReadoutOptions
-from daskelm._readout.solver import Cost, Size
+from daskelm._readout.solver import Cost, Size, streaming_bytes
 from daskelm._readout.summarise import LARGEST_SVD
 from daskelm._rows.block import total
 from daskelm._rows.hashing import draw_seed
@@ -24,6 +25,8 @@ from daskelm._tiles import budget
 from daskelm._validation.dependence import Forward, Given, Groups
 from daskelm._validation.roles import Roles
 from daskelm._validation.splitters import Holdout, KFold, Splitter
+
+_SAMPLE_COPIES = 4  # two being added, joined and trimmed; or as cells, numbers, inputs and a part
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,10 @@ class Plan:
 
     @property
     def cost(self) -> Cost:
-        return total(*(stage.cost for stage in self.stages))
+        """Of all that follows the scan, and the memory of the scan's sample."""
+        examples = sample_bytes(self._n_examples, self.table.n_rows, self.table.columns.count)
+        scan = Cost(0, 0, streaming_bytes() + _SAMPLE_COPIES * examples, _SAMPLE_COPIES * examples)
+        return total(scan, *(stage.cost for stage in self.stages))
 
     @property
     def size(self) -> Size:
@@ -169,7 +175,7 @@ class Plan:
 
     def affordable(self) -> "Plan":
         """Refuse what can already be seen to fail, before more time or memory goes into it."""
-        cost, what = self.cost, f"A layer of {self.size.width:,} columns with tiles"
+        cost, what = self.cost, f"A fit of {self.size.width:,} columns"
         remedy = "Use fewer neurons, threads or `tilings`."
         require_memory(cost.task_bytes, cost.client_bytes, what, remedy)
         return self

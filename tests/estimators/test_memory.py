@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 
 from daskelm import ELMClassifier, ELMRegressor
+from daskelm._model.fit import STAGES
+from daskelm._model.plan import Plan
 from daskelm._model.table import TrainingTable
 from daskelm._readout.choose import choose_solver
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.solver import Size
 from daskelm._rows.rows import Rows
+from daskelm._tiles import budget
 from daskelm._validation.roles import Roles
 from tests.helpers import classification, frozen
 
@@ -43,8 +46,8 @@ def test_memory_is_flat_in_the_rows(options):
 
     with dask.config.set({"daskelm.block-bytes": "2 MiB", "daskelm.batch-bytes": "1 MiB"}):
         fit(1)  # imports and caches
-        few, many = peak(fit, 16), peak(fit, 64)
-    assert many - few < 0.1 * 8 * 10 * 20_000 * (64 - 16)  # a tenth of the added rows
+        few, many = peak(fit, 12), peak(fit, 36)
+    assert many - few < 0.1 * 8 * 10 * 20_000 * (36 - 12)  # a tenth of the added rows
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -74,6 +77,19 @@ def test_a_solver_allocates_no_more_than_it_says(options, n_rows, n_classes):
     allocated = peak(solver.fit, table.encoded(features, Roles()), features.layer)
     stated = solver.cost.task_bytes + solver.cost.client_bytes
     assert stated / 8 < allocated < stated
+
+
+@pytest.mark.parametrize(("n_columns", "n_classes"), [(5, 2), (5, 4), (80, 2)])
+def test_a_fit_with_tiles_allocates_no_more_than_its_plan_says(n_columns, n_classes, monkeypatch):
+    for name in ("_SAMPLE_ROWS", "_FEWEST_SAMPLED"):
+        monkeypatch.setattr(budget, name, 2000)
+    X, y = classification(6000, n_columns, n_classes)
+    model = ELMClassifier(20, tilings=16, loss="log_loss", random_state=0)
+    model.fit(X[:300], y[:300])  # imports and compiled kernels
+    cost = Plan.of(Rows.of(X, y), model._settings(), 0, None, STAGES).settled().cost
+    allocated, stated = peak(model.fit, X, y), cost.task_bytes + cost.client_bytes
+    assert stated / 8 < allocated < stated
+    assert model.n_passes_ == 1 + cost.passes
 
 
 def test_a_sketch_is_as_large_as_the_splits_in_use_allow():

@@ -1,0 +1,41 @@
+"""The best model's accuracy, and what it says about itself."""
+
+import numpy as np
+import pandas as pd
+from sklearn.ensemble import HistGradientBoostingRegressor
+
+from daskelm import ELMRegressor
+from daskelm._cli.summary import lines
+from daskelm._jobs.facts import describe
+from daskelm._tiles import budget
+from tests.helpers import regression
+
+
+def test_it_beats_boosting_on_a_table_of_steps_curves_and_levels(monkeypatch):
+    monkeypatch.setattr(budget, "_ROUNDS", (128, 128))
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(9000, 4))).add_prefix("x")
+    shop = rng.integers(150, size=len(X))
+    X["shop"] = pd.Categorical(shop)
+    truth = np.sin(2 * X.x0) * X.x1 + 2 * (X.x2 > 0.5) * (X.x3 < 0) + rng.normal(size=150)[shop]
+    y = truth + 0.3 * rng.normal(size=len(X))
+
+    def error(model):
+        predicted = model.fit(X[:4000], y[:4000]).predict(X[4000:])
+        return np.sqrt(np.mean((predicted - truth[4000:]) ** 2))
+
+    best = error(ELMRegressor("auto", tilings="auto", random_state=0))
+    assert best < 0.9 * error(HistGradientBoostingRegressor(max_iter=200, random_state=0))
+
+
+def test_steps_and_weights_are_those_of_the_tiles():
+    X, y = regression(600)
+    short, long = (
+        ELMRegressor(5, tilings=4, max_iter=n, random_state=0).fit(X, y) for n in (3, 999)
+    )
+    assert short.n_iter_ == 3 < long.n_iter_ < 999
+    said, facts = dict(lines(describe(short._model))), describe(long._model)
+    assert "3 steps, stopped at its budget" in said["Solver"]
+    assert facts["status"] == "converged"
+    assert facts["weights"] == long.coef_.size + facts["tiles"]
+    assert facts["nonzero_weights"] > long.coef_.size
