@@ -22,7 +22,6 @@ from daskelm._arrays import Ints, spans
 from daskelm._errors import UserError
 from daskelm._rows.digests import digest
 from daskelm._rows.zarr import chunks
-from daskelm._rows.zarr.decoding import read_directly
 from daskelm._rows.zarr.packing import Packing
 from daskelm._storage.stamps import changed, out_of_sight
 
@@ -149,8 +148,7 @@ def read_rows(array: zarr.Array, start: int, stop: int) -> np.ndarray:
     array = checked(array)
     verify = partial(_require_unchanged, array, start, stop)
     with _reading(array, f"in rows {start} to {stop - 1}", verify):
-        if (values := read_directly(array, start, stop)) is None:
-            values = np.asarray(array[start:stop])
+        values = np.asarray(array[start:stop])
     return array.packing.unpack(values) if array.packing else values
 
 
