@@ -1,6 +1,7 @@
 import base64
 import os
 import struct
+import sys
 import warnings
 
 import dask
@@ -66,11 +67,21 @@ def as_xarray_writes(path, zarr_format, stored, fill, **attributes):
         (np.float64([1, 2, 3]), np.nan, {"missing_value": [2, 3]}, [1, np.nan, np.nan]),
         (np.int64([2**60 + 1, -1]), -1, {}, [2**60 + 1, None]),
         (np.int8([-2, -1]), -1, {"_Unsigned": "true"}, [254, None]),
+        (np.int16([0, 4]), -1, {"missing_value": -1e36, "scale_factor": 0.5}, [0, 2]),
     ],
 )
 def test_packed_values_are_decoded(zarr_format, stored, fill, attributes, expected, tmp_path):
     array = as_xarray_writes(tmp_path, zarr_format, stored, fill, **attributes)
     np.testing.assert_equal(stores.read_rows(array, 0, len(stored)).tolist(), expected)
+
+
+def test_only_packed_values_need_xarray(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xarray", None)
+    array = as_xarray_writes(tmp_path, 3, y, np.nan)
+    np.testing.assert_array_equal(stores.read_rows(array, 0, 400), y)
+    array.attrs["scale_factor"] = 2
+    with pytest.raises(ImportError, match=r"daskelm\[xarray\]"):
+        stores.checked(array)
 
 
 def test_a_fill_value_of_plain_zarr_is_a_value(tmp_path):
@@ -96,7 +107,7 @@ def test_stale_consolidated_metadata_hides_nothing(group, tmp_path):
 @pytest.mark.parametrize("place", ["{}/data.zarr", "memory://{}/data.zarr"])
 @pytest.mark.parametrize("change", ["rewritten", "deleted"])
 def test_a_change_to_a_chunk_is_noticed(place, change, tmp_path, monkeypatch):
-    monkeypatch.setattr(stores, "_MOST_BANDS", 2)
+    monkeypatch.setattr(stores, "_MOST_BOXES", 2)
     array = write_group(place.format(tmp_path), y=y)["y"]
     for file in tmp_path.rglob("*"):  # or the change might fall in the same tick of the clock
         os.utime(file, (0, 0))

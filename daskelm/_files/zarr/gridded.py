@@ -24,7 +24,7 @@ from daskelm._rows.inputs.grid import Region
 from daskelm._rows.inputs.variables import as_frame, grid_rows, require_all_dims, values_in
 from daskelm._rows.rows import Rows
 from daskelm._rows.zarr.chunks import dimensions
-from daskelm._rows.zarr.stores import Stamped
+from daskelm._rows.zarr.stores import Snapshot
 
 
 def is_grid(arrays: dict[str, zarr.Array], matrix: str | None, target: str | None) -> bool:
@@ -42,7 +42,7 @@ class GridTable(Table):
 
     dataset: Any = None
     arrays: dict[str, zarr.Array] = field(default_factory=dict)
-    _stamped: dict[str, Stamped] = field(default_factory=dict)
+    _snapshots: dict[str, Snapshot] = field(default_factory=dict)
 
     @classmethod
     def of(cls, path: str, arrays: dict[str, zarr.Array]) -> "GridTable":
@@ -94,12 +94,12 @@ class GridTable(Table):
             output_bytes=output_bytes,
         )
         loaded = rows.identity
-        stamps = [self._stamped[name] for name in names if name in self._stamped]
+        stamps = [self._snapshots[name] for name in names if name in self._snapshots]
         return replace(
             rows,
             target_shape={0: None, 1: ()}.get(len(chosen.targets), (len(chosen.targets),)),
             identity=lambda: digest(
-                self.name, loaded(), repr(chosen), [(s.metadata, *s.files.values()) for s in stamps]
+                self.name, loaded(), repr(chosen), [(s.metadata, s.checksums) for s in stamps]
             ),
             extra=tuple(chosen.extra),
         )
@@ -113,10 +113,10 @@ class GridTable(Table):
             yield part(cells).X[name]
 
     def _reader(self, variable: Any, region: Region) -> Task:
-        if variable.name not in self._stamped:
-            self._stamped[variable.name] = Stamped.of(self.arrays[variable.name])
-        files = self._stamped[variable.name].within(region)
-        return Task(None, files.read, values_in, variable.variable, region)
+        if variable.name not in self._snapshots:
+            self._snapshots[variable.name] = Snapshot.of(self.arrays[variable.name])
+        read = self._snapshots[variable.name].read
+        return Task(None, read, region, values_in, variable.variable, region)
 
 
 def _assemble(names: Sequence[str], chosen: Selection, columns: list[np.ndarray]) -> Block:

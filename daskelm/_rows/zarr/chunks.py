@@ -2,14 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import product
 from typing import Any
 
 import numpy as np
 import zarr
 from zarr.abc.store import RangeByteRequest, SuffixByteRequest
-from zarr.codecs import Crc32cCodec, ShardingCodec
+from zarr.codecs import Crc32cCodec
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore
 
@@ -25,15 +25,10 @@ def file_shape(array: zarr.Array) -> tuple[int, ...]:
     return array.shards or array.chunks
 
 
-def places(array: zarr.Array, start: int, stop: int) -> Iterator[Place]:
-    """The files that hold these rows."""
-    rows = slice(start, min(stop, array.shape[0]))
-    return places_in(array, [rows, *(slice(0, size) for size in array.shape[1:])])
-
-
-def places_in(array: zarr.Array, region: Sequence[slice]) -> Iterator[Place]:
-    sides = zip(region, file_shape(array), strict=True)
-    return product(*(range(own.start // size, -(-own.stop // size)) for own, size in sides))
+def places(region: Sequence[slice], box: Iterable[int]) -> list[Place]:
+    """The boxes of that shape which hold the region."""
+    sides = zip(region, box, strict=True)
+    return list(product(*(range(own.start // size, -(-own.stop // size)) for own, size in sides)))
 
 
 def dimensions(array: zarr.Array) -> tuple[Any, ...] | None:
@@ -43,41 +38,26 @@ def dimensions(array: zarr.Array) -> tuple[Any, ...] | None:
     return tuple(names) if names and all(names) else None
 
 
-def keys(array: zarr.Array, files: Iterable[Place]) -> list[str]:
-    return [_key(array, array.metadata.encode_chunk_key(place)) for place in files]
-
-
-def metadata_key(array: zarr.Array) -> str:
-    return _key(array, "zarr.json" if array.metadata.zarr_format == 3 else ".zarray")
-
-
-def _key(array: zarr.Array, name: str) -> str:
-    return f"{array.path}/{name}" if array.path else name
-
-
-def has_versions(array: zarr.Array) -> bool:
-    """Whether a stamp says more than that the file exists."""
-    return isinstance(array.store, LocalStore | FsspecStore)
-
-
-def stamps(array: zarr.Array, names: Sequence[str]) -> list[str]:
-    """Each key's stamp, which is empty if there is no such file."""
-    store = array.store
+def stamps(array: zarr.Array, files: Iterable[Place]) -> list[str]:
+    """The stamp of the metadata, and then each file's. It is empty if there is no such file."""
+    store, metadata = array.store, "zarr.json" if array.metadata.zarr_format == 3 else ".zarray"
+    names = [metadata, *map(array.metadata.encode_chunk_key, files)]
+    keys = [f"{array.path}/{name}".lstrip("/") for name in names]
     if isinstance(store, LocalStore):
-        return [_local_stamp(f"{store.root}/{name}") for name in names]
+        return [_local_stamp(f"{store.root}/{key}") for key in keys]
 
-    async def one(name: str) -> str:
+    async def one(key: str) -> str:
         if not isinstance(store, FsspecStore):
-            return "exists" * await store.exists(name)
+            return "exists" * await store.exists(key)
         try:
-            path = f"{store.path.rstrip('/')}/{name}"
+            path = f"{store.path.rstrip('/')}/{key}"
             return stamp(await store.fs._info(path))  # noqa: SLF001  (fsspec's name for async)
         except FileNotFoundError:
             return ""
 
     if isinstance(store, FsspecStore):
         store.fs.invalidate_cache()
-    return _each(one, names)
+    return _each(one, keys)
 
 
 def _local_stamp(path: str) -> str:
@@ -92,17 +72,16 @@ def count_written(array: zarr.Array, files: Sequence[Place]) -> int:
     """How many chunks these files hold: one each, unless they are shards."""
     if array.shards is None:
         return len(files)
-    (codec,) = (c for c in array.metadata.codecs if isinstance(c, ShardingCodec))  # type: ignore[union-attr]
+    codec: Any = array.metadata.codecs[0]  # type: ignore[union-attr]
     grid = np.floor_divide(array.shards, array.chunks)
     size = 16 * int(grid.prod())
     stored = size + 4 * sum(isinstance(c, Crc32cCodec) for c in codec.index_codecs)
-    at_end = codec.to_dict()["configuration"]["index_location"] == "end"  # type: ignore[call-overload, index]
+    at_end = codec.to_dict()["configuration"]["index_location"] == "end"
     request = SuffixByteRequest(stored) if at_end else RangeByteRequest(0, stored)
 
     async def one(place: Place) -> int:
-        content = await (array.store_path / array.metadata.encode_chunk_key(place)).get(
-            byte_range=request
-        )
+        shard = array.store_path / array.metadata.encode_chunk_key(place)
+        content = await shard.get(byte_range=request)
         if content is None or len(content) < stored:
             return 0
         offsets = np.frombuffer(content.to_bytes()[:size], np.uint64)[::2].reshape(grid)
@@ -120,4 +99,4 @@ def _each(ask: Callable[[Any], Awaitable[Any]], items: Sequence[Any]) -> list[An
             answers += await asyncio.gather(*map(ask, items[start : start + _AT_ONCE]))
         return answers
 
-    return sync(ask_all())
+    return sync(ask_all())  # on zarr's own loop, to which a remote store's connections are tied
