@@ -1,6 +1,7 @@
 """An xarray `Dataset` as X, and results on its grid."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,9 +45,9 @@ def rows_of(
     for target in targets:
         require_all_dims(target, [*inputs, *targets])
     names = [str(variable.name) for variable in inputs]
-    roles = _Roles(names, len(targets), several, list(others))
+    assemble = partial(_assemble, names, len(targets), several, list(others))
     variables = [*inputs, *targets, *others.values()]
-    rows = grid_rows(variables, roles, names, n_spanning=len(inputs) + len(targets))
+    rows = grid_rows(variables, assemble, names, n_spanning=len(inputs) + len(targets))
     if not targets:
         return rows
     return replace(
@@ -62,20 +63,15 @@ def on_grid(rows: Rows, values: Any, name: str, *axes: tuple[str, Any]) -> Any:
     return values if rows.grid is None else rows.grid.fold(values, name, *axes[: values.ndim - 1])
 
 
-@dataclass(frozen=True)
-class _Roles:
-    names: list[str]
-    n_targets: int
-    several: bool
-    others: list[str]
-
-    def __call__(self, columns: list[np.ndarray]) -> Block:
-        start, stop = len(self.names), len(self.names) + self.n_targets
-        extra, y = dict(zip(self.others, columns[stop:], strict=True)), None
-        if self.n_targets:
-            y = np.column_stack(columns[start:stop]) if self.several else columns[start]
-        weights = extra.pop("sample_weight", None)
-        return Block(as_frame(self.names, columns[:start]), y, weights, extra)
+def _assemble(
+    names: list[str], n_targets: int, several: bool, others: list[str], columns: list[np.ndarray]
+) -> Block:
+    start, stop = len(names), len(names) + n_targets
+    extra, y = dict(zip(others, columns[stop:], strict=True)), None
+    if n_targets:
+        y = np.column_stack(columns[start:stop]) if several else columns[start]
+    weights = extra.pop("sample_weight", None)
+    return Block(as_frame(names, columns[:start]), y, weights, extra)
 
 
 def _with_targets(block: Block) -> Block:

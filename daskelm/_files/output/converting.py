@@ -1,6 +1,7 @@
 """Writing the store that `converted` reads."""
 
 import warnings
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -75,7 +76,7 @@ class _Plan:
                     stacklevel=1,
                 )
             columns.encoders[index] = encoder
-        return cls(columns, kinds, {label: i for i, label in enumerate(sorted(labels.found))})
+        return cls(columns, kinds, {label: i for i, label in enumerate(sorted(labels))})
 
 
 def _spellings(tally: Tally) -> tuple[Category, str]:
@@ -91,7 +92,7 @@ def _survey(block: Block, columns: Columns, style: Style) -> Parts:
     values, tallies = survey(replace(block, sample_weight=None), columns)
     found = map(_integers, (column for _, column in block.X.items()), dense(values).T)
     labels = [] if style == "quantity" else restyle(block, style).iloc[:, 0].dropna().tolist()
-    return Parts((tallies, Parts(tuple((kind,) for kind in found)), _Labels(frozenset(labels))))
+    return Parts((tallies, Parts(tuple((kind,) for kind in found)), Counter(labels)))
 
 
 def _integers(column: pd.Series, values: Floats) -> str:
@@ -106,19 +107,9 @@ def _integers(column: pd.Series, values: Floats) -> str:
 
 
 def _integer_kind(found: set[str]) -> str | None:
-    return (
-        None
-        if found & {"other", "long"}
-        else next(filter(found.__contains__, ("uint64", "int64", "integer")), None)
-    )
-
-
-@dataclass(frozen=True)
-class _Labels:
-    found: frozenset
-
-    def __add__(self, other: "_Labels") -> "_Labels":
-        return _Labels(self.found | other.found)
+    if found & {"other", "long"}:
+        return None
+    return next((kind for kind in ("uint64", "int64", "integer") if kind in found), None)
 
 
 def _encode(block: Block, plan: _Plan, style: Style) -> tuple[dict[str, np.ndarray], None]:

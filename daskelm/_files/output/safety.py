@@ -42,22 +42,19 @@ def check_output(
 
 
 def overlap(place: Location, source: str | Location) -> bool:
-    if "://" in str(source):
-        return not isinstance(place, Path) and _nested(_url(place), _url(locate(source)))
-    if not isinstance(place, Path):
+    if isinstance(place, Path) == ("://" in str(source)):  # one is local, and one is remote
         return False
+    if not isinstance(place, Path):
+        first_url, last_url = sorted([_url(place), _url(locate(source))])
+        return last_url.startswith(first_url)
     first, second = place.resolve(), Path(str(source)).resolve()
     return _is_within(first, second) or _is_within(second, first)
 
 
 def _url(place: Location) -> str:
-    """One spelling, whichever name of the protocol was typed."""
-    return str(place) if isinstance(place, Path) else place.fs.unstrip_protocol(place.path)
-
-
-def _nested(first: str, second: str) -> bool:
-    first, second = f"{first.rstrip('/')}/", f"{second.rstrip('/')}/"
-    return first.startswith(second) or second.startswith(first)
+    """One spelling, whichever name of the protocol was typed, with one slash at its end."""
+    url = str(place) if isinstance(place, Path) else place.fs.unstrip_protocol(place.path)
+    return f"{url.rstrip('/')}/"
 
 
 def _is_within(path: Path, other: Path) -> bool:

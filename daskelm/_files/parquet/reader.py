@@ -1,11 +1,11 @@
 """Parquet files as a table."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -182,7 +182,7 @@ class _Footer:
 def _pandas_notes(schema: pa.Schema, n_rows: int) -> tuple[list[str], dict[str, range], set[str]]:
     """The columns that were a frame's index, its named ranges, and its categories."""
     try:
-        notes: Any = json.loads(schema.metadata[b"pandas"])
+        notes: Any = schema.pandas_metadata
         index = [level for level in notes["index_columns"] if isinstance(level, str)]
         ranges = {
             str(level["name"]): range(level["start"], level["stop"], level["step"])
@@ -210,11 +210,9 @@ def open_parquet(name: str, files: Sequence[File]) -> Table:
         for footer, spelling in zip(footers, spellings, strict=True)
     ]
     pieces = [
-        _RowGroup(footer.layout, group, int(end - n_rows), 0, n_rows)
+        _RowGroup(footer.layout, group, start, 0, stop - start)
         for footer in footers
-        for group, (n_rows, end) in enumerate(
-            zip(footer.sizes, np.cumsum(footer.sizes), strict=True)
-        )
+        for group, (start, stop) in enumerate(pairwise(accumulate(footer.sizes, initial=0)))
     ]
     index = {own for footer in footers for own in footer.index}
     constants = {own for footer in footers for own in footer.layout.constants}

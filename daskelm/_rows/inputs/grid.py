@@ -95,21 +95,14 @@ def place(region: Region, box: Sequence[int]) -> tuple[int, ...]:
 
 def positions(region: Region, shape: Sequence[int]) -> Ints:
     """Of its points in the flattened grid, which no chunking changes."""
-    strides = np.cumprod([1, *shape[:0:-1]])[::-1]
-    steps = zip(np.ogrid[region], strides, strict=True)
-    return np.ravel(sum(index * stride for index, stride in steps))
+    return np.ravel(np.ravel_multi_index(np.ogrid[region], shape))
 
 
 def _tile(region: Region, box: Sequence[int]) -> Iterator[Region]:
-    return product(
-        *(
-            [
-                slice(start, min(start + size, own.stop))
-                for start in range(own.start, own.stop, size)
-            ]
-            for own, size in zip(region, box, strict=True)
-        )
-    )
+    def pieces(own: slice, size: int) -> list[slice]:
+        return [slice(i, min(i + size, own.stop)) for i in range(own.start, own.stop, size)]
+
+    return product(*map(pieces, region, box))
 
 
 def _split(chunk: Sequence[int], shape: Sequence[int], n_points: int) -> tuple[int, ...]:

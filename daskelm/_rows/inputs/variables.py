@@ -37,7 +37,7 @@ def grid_rows(
     """
     grid = _grid_of(variables, n_spanning, 8 * len(variables) + output_bytes)
     name, graph = f"elm-read-{uuid.uuid4().hex}", {}
-    sources = [_Source.of(variable, grid, reader or _read) for variable in variables]
+    sources = [_Source.of(variable, grid, reader) for variable in variables]
     if arrays := [source.array for source in sources if source.array is not None]:
         graph = optimised(arrays)
     parts, shared_reads = [], set()
@@ -121,10 +121,10 @@ class _Source:
     axes: tuple[int, ...]
     cell: tuple[int, ...]
     array: Any  # its Dask array, if it has one, with a chunk per cell
-    reader: Reader
+    reader: Reader | None
 
     @classmethod
-    def of(cls, variable: Any, grid: Grid, reader: Reader) -> "_Source":
+    def of(cls, variable: Any, grid: Grid, reader: Reader | None) -> "_Source":
         axes = tuple(map(grid.dims.index, variable.dims))
         cell = tuple(grid.cell[axis] for axis in axes)
         array = None if variable.chunks is None else variable.data.rechunk(cell, method="tasks")
@@ -136,15 +136,13 @@ class _Source:
             return TaskRef((self.array.name, *place(own, self.cell)))
         if is_loaded(self.variable):
             return np.asarray(self.variable.values[own])
+        if self.reader is None:
+            return Task(None, values_in, self.variable.variable, own)
         return self.reader(self.variable, own)
 
 
 def values_in(variable: Any, region: Region) -> np.ndarray:
     return np.asarray(variable[region].values)
-
-
-def _read(variable: Any, region: Region) -> Task:
-    return Task(None, values_in, variable.variable, region)
 
 
 def _block(
@@ -160,12 +158,9 @@ def _block(
     for array, own in zip(arrays, axes, strict=True):
         part = np.transpose(np.asarray(array)[tuple(inner[axis] for axis in own)], np.argsort(own))
         part = np.expand_dims(part, [axis for axis in range(len(shape)) if axis not in own])
-        native = (
-            part.astype(part.dtype.newbyteorder("="), copy=False)
-            if part.dtype.kind in "iuf"
-            else part
-        )
-        columns.append(np.broadcast_to(native, extent(region)).flatten())
+        if not part.dtype.isnative:
+            part = part.astype(part.dtype.newbyteorder("="))
+        columns.append(np.broadcast_to(part, extent(region)).flatten())
     return assemble(columns).with_extra("position", positions(region, shape))
 
 
