@@ -1,10 +1,12 @@
 """An S3 mock on this machine, with dummy credentials and no look-up of others."""
 
 import logging
+import os
 import threading
 import uuid
 from dataclasses import dataclass, field
 
+import dask
 import fsspec
 import pytest
 import s3fs
@@ -46,6 +48,7 @@ def _server():
         "NO_PROXY": "127.0.0.1",
     }
     threading.Thread(target=http.serve_forever, daemon=True).start()
+    s3fs.S3FileSystem.clear_instance_cache()  # once, since a new client takes a second
     yield server
     http.shutdown()
 
@@ -54,10 +57,21 @@ def _server():
 def server(_server, monkeypatch):
     for name, value in _server.environment.items():
         monkeypatch.setenv(name, value)
-    s3fs.S3FileSystem.clear_instance_cache()
     _server.requests.clear()
     _server.before = None
     return _server
+
+
+@pytest.fixture(params=["threads", "workers"])
+def anywhere(request, server):
+    """Each place where tasks run. The shared workers are told of the mock."""
+    if request.param == "threads":
+        yield
+        return
+    client = request.getfixturevalue("client")
+    client.run(lambda values: os.environ.update(values), server.environment)
+    with dask.config.set(scheduler=client):
+        yield
 
 
 @pytest.fixture

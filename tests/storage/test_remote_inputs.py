@@ -24,11 +24,17 @@ def assert_trained_on(table):
 
 
 @pytest.mark.parametrize(
-    ("group_rows", "flags"),
-    [(10_000, ()), (200_000, ()), (100_000, ("--checkpoint", "c")), (100_000, ("--workers", 2))],
+    ("group_rows", "flags", "anywhere"),
+    [
+        (10_000, (), "threads"),
+        (200_000, (), "threads"),
+        (100_000, ("--checkpoint", "c"), "threads"),
+        (100_000, (), "workers"),
+    ],
+    indirect=["anywhere"],
 )
 def test_three_passes_download_the_used_columns_three_times(
-    group_rows, flags, server, s3, bucket, cli
+    group_rows, flags, anywhere, server, s3, bucket, cli
 ):
     X, y = regression(200_000, 8)
     table = pd.DataFrame(X, columns=list("abcdefgh")).assign(price=y)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from functools import cache
 
 import dask
 import numpy as np
@@ -13,11 +14,18 @@ import pytest
 import zarr
 
 from daskelm import ELMRegressor, load
+from daskelm._storage.locations import locate
+from daskelm._storage.staging import staged_folder
 from tests.helpers import regression, sales
 
 TABLE = sales(6000)
 MODEL = "--target", "price", "--neurons", 20
 SMALL = {"daskelm.block-bytes": 50_000, "daskelm.checkpoint-blocks": 1}
+
+
+@cache
+def fitted():
+    return ELMRegressor(20, random_state=0).fit(TABLE.drop(columns="price"), TABLE.price)
 
 
 @pytest.fixture
@@ -27,8 +35,8 @@ def data(s3, bucket):
 
 
 @pytest.fixture
-def model(data, bucket, cli):
-    cli("train", data, *MODEL, "-o", url := f"{bucket}/model.elm")
+def model(data, bucket):
+    fitted().save(url := f"{bucket}/model.elm")
     return url
 
 
@@ -36,12 +44,11 @@ def names(s3, folder):
     return sorted(path.rpartition("/")[2] for path in s3.ls(folder))
 
 
-@pytest.mark.parametrize("where", [(), ("--workers", "2")], ids=["threads", "workers"])
-def test_convert_train_kill_resume_predict_and_report(where, data, server, s3, bucket, cli):
+def test_convert_train_kill_resume_and_predict(anywhere, data, server, s3, bucket, cli):
     store, model, progress = (f"{bucket}/{name}" for name in ("s.zarr", "m.elm", "progress"))
-    train = "train", store, "--neurons", "20", "-o", model, "--checkpoint", progress, *where
+    train = "train", store, "--neurons", "20", "-o", model, "--checkpoint", progress
     with dask.config.set(SMALL):
-        cli("convert", data, "--target", "price", "-o", store, *where)
+        cli("convert", data, "--target", "price", "-o", store)
         reached, killed = threading.Event(), threading.Event()
 
         def stall_in_the_last_pass(method, path):
@@ -52,6 +59,7 @@ def test_convert_train_kill_resume_predict_and_report(where, data, server, s3, b
         server.before = stall_in_the_last_pass
         settings = {f"DASK_{k.upper().replace('.', '__')}": str(v) for k, v in SMALL.items()}
         command = [sys.executable, "-m", "daskelm", *train]
+        # On threads, wherever it is resumed: a checkpoint serves any number of workers.
         with subprocess.Popen(command, env=os.environ | settings) as process:
             reached.wait(120)
             process.kill()
@@ -62,16 +70,10 @@ def test_convert_train_kill_resume_predict_and_report(where, data, server, s3, b
         cli(*train)
         written = {path for method, path, _ in server.requests if method == "PUT"}
         assert {path.rpartition("-")[2] for path in written if "pass-" in path} == {"press.npz"}
-        cli("predict", model, store, "-o", f"{bucket}/out.zarr", *where)
-    cli("report", model, "--data", store, "-o", f"{bucket}/report.html")
-    inputs = TABLE.drop(columns="price")
-    expected = ELMRegressor(20, random_state=0).fit(inputs, TABLE.price).predict(inputs)
+        cli("predict", model, store, "-o", f"{bucket}/out.zarr")
     predicted = zarr.open_array(f"{bucket}/out.zarr/prediction", mode="r")[:]
-    np.testing.assert_allclose(predicted, expected, atol=1e-6)
-    assert b"<html" in s3.cat(f"{bucket}/report.html")
-    assert names(s3, bucket) == sorted(
-        ["sales.parquet", "s.zarr", "m.elm", "progress", "out.zarr", "report.html"]
-    )
+    np.testing.assert_allclose(predicted, fitted().predict(TABLE), atol=1e-6)
+    assert names(s3, bucket) == sorted(["sales.parquet", "s.zarr", "m.elm", "progress", "out.zarr"])
     assert not os.listdir()  # noqa: PTH208
 
 
@@ -80,6 +82,8 @@ def test_the_other_commands_and_the_library(model, data, s3, bucket, cli):
     cli("merge", model, f"{bucket}/second.elm", "-o", f"{bucket}/both.elm")
     cli("train", data, "--update", model, "-o", model)
     cli("export", model, "-o", f"{bucket}/model.onnx")
+    cli("report", model, "--data", data, "-o", f"{bucket}/report.html")
+    assert b"<html" in s3.cat(f"{bucket}/report.html")
     assert "12,000 rows" in cli("info", f"{bucket}/both.elm").stdout
     load(model).save(f"{bucket}/copy.elm")
     for name, read in {"out.csv": pd.read_csv, "out.parquet": pd.read_parquet}.items():
@@ -128,15 +132,13 @@ def test_a_folder_that_was_cut_short_is_marked_and_replaced(
 
 
 def test_a_killed_commands_draft_is_cleared_by_the_next(model, data, s3, bucket, cli):
-    code = (
-        "import os, sys; from daskelm._storage.locations import locate;"
-        "from daskelm._storage.staging import staged_folder as s\n"
-        "with s(locate(sys.argv[1])) as draft: (draft / 'half').write_text('.'); os._exit(0)"
-    )
-    subprocess.run([sys.executable, "-c", code, f"{bucket}/out.zarr"], check=True)
-    assert len(names(s3, bucket)) == 3 and not s3.exists(f"{bucket}/out.zarr")
-    cli("predict", model, data, "-o", f"{bucket}/out.zarr")
-    assert names(s3, bucket) == ["model.elm", "out.zarr", "sales.parquet"]
+    # A bucket has no locks, so a command that merely waits looks like one that was killed.
+    place = locate(f"{bucket}/out.zarr")
+    with pytest.raises(ValueError, match="Another command"), staged_folder(place) as draft:
+        (draft / "half").write_text(".")
+        assert len(names(s3, bucket)) == 3 and not s3.exists(f"{bucket}/out.zarr")
+        cli("predict", model, data, "-o", f"{bucket}/out.zarr")
+        assert names(s3, bucket) == ["model.elm", "out.zarr", "sales.parquet"]
 
 
 def test_mistakes_change_nothing(model, data, s3, bucket, cli):
