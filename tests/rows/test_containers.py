@@ -1,11 +1,13 @@
 """Names, masks and types mean the same in every container."""
 
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import xarray as xr
 
 from daskelm import ELMClassifier, ELMRegressor
 from tests.helpers import regression, sales
@@ -43,6 +45,54 @@ def test_records_are_rows():
     records = FRAME[:30].to_dict("records")
     del records[3]["town"]  # a gap
     np.testing.assert_allclose(fitted.predict(records), fitted.predict(FRAME[:30]))
+
+
+def test_a_record_fares_the_same_in_any_batch():
+    fitted, (full, other) = model().fit(FRAME, PRICE), FRAME[:2].to_dict("records")
+    short = {key: cell for key, cell in full.items() if key != "town"}
+    for records in (
+        short,
+        [short],
+        [short, other],
+        {k: [v] for k, v in (full | {"town": None}).items()},
+    ):
+        assert fitted.predict(records)[0] == pytest.approx(
+            fitted.predict([full | {"town": None}])[0]
+        )
+    without_rooms = {key: cell for key, cell in full.items() if key != "rooms"}  # never a gap
+    for record in without_rooms, short | {"towm": "Bern"}:
+        for records in [record], [other, record]:
+            with pytest.raises(ValueError, match=r"Record \d has no column"):
+                fitted.predict(records)
+
+
+@pytest.mark.parametrize("chunks", [None, 150])
+def test_the_labels_of_a_matrix_are_names(chunks):
+    bands = xr.DataArray(X, {"band": list("abcde")}, ("pixel", "band"))
+    bands = bands.chunk(pixel=chunks) if chunks else bands
+    found = model().fit(bands, y).predict(bands.sel(band=list("edcab")))
+    np.testing.assert_allclose(found, model().fit(X, y).predict(X), atol=1e-8)
+
+
+@pytest.mark.parametrize("dtype", [pl.Object, pl.Int128])
+def test_polars_types_that_arrow_lacks_are_read_by_value(dtype):
+    frame, plain = (
+        pl.DataFrame({"rooms": pl.Series(TABLE.rooms.tolist(), dtype=dtype)}),
+        TABLE[["rooms"]],
+    )
+    np.testing.assert_allclose(
+        model().fit(frame, PRICE).predict(plain), model().fit(plain, PRICE).predict(plain)
+    )
+
+
+def test_rows_whose_labels_are_in_another_order_are_refused():
+    lazy = dd.from_pandas(TABLE, 2)
+    for inputs, targets in (FRAME[::-1], PRICE), (lazy[["area"]].sample(frac=1), lazy.price):
+        with pytest.raises(ValueError, match="X and y have the same index in another order"):
+            model().fit(inputs, targets)
+    with pytest.raises(ValueError, match="X and sample_weight"):
+        model().fit(FRAME, PRICE, PRICE.abs().sort_values())
+    model().fit(FRAME[:99:-1], PRICE[:99:-1].reset_index(drop=True))  # other labels say nothing
 
 
 def test_fields_of_a_structured_array_are_names():

@@ -1,6 +1,6 @@
 """Bringing data in memory to NumPy, SciPy or pandas, without losing names, masks or digits."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -40,20 +40,29 @@ def unmasked(values: Any) -> Any:
     return np.where(values.mask, np.array(None), values.data.astype(object))
 
 
+def as_records(value: Any) -> Sequence[Mapping] | None:
+    """A list of records, or one alone; ``None`` for anything else."""
+    if type(value) is dict and value and not all(map(pd.api.types.is_list_like, value.values())):
+        return [value]
+    is_list = isinstance(value, list | tuple) and value and isinstance(value[0], Mapping)
+    return value if is_list else None
+
+
 def _from_other_library(value: Any, name: str) -> Any:
-    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+    if records := as_records(value):
         # As objects, or a gap would turn a column of long whole numbers into floats.
-        return pd.DataFrame(list(value), dtype=object)
+        return pd.DataFrame(list(records), dtype=object)
+    if type(value) is dict:  # of columns
+        return pd.DataFrame(value)
     if isinstance(value, pa.RecordBatch):
         value = pa.Table.from_batches([value])
     elif isinstance(value, pa.Array):
         value = pa.chunked_array([value])
     wrapped = nw.from_native(value, pass_through=True, allow_series=True)
     if isinstance(wrapped, nw.DataFrame):
-        table = wrapped.to_arrow()
-        return pd.concat(map(_series, table.columns, table.column_names), axis=1)
+        return pd.concat([_from_narwhals(wrapped[own]) for own in wrapped.columns], axis=1)
     if isinstance(wrapped, nw.Series):
-        return _series(wrapped.to_arrow(), wrapped.name or None)
+        return _from_narwhals(wrapped).rename(wrapped.name or None)
     streams = hasattr(value, "__arrow_c_stream__") and not hasattr(value, "__array__")
     if isinstance(wrapped, nw.LazyFrame) or streams:
         raise UserError(
@@ -61,6 +70,13 @@ def _from_other_library(value: Any, name: str) -> Any:
             "Collect it if it fits in memory; otherwise write Parquet, and read that with Dask.",
         )
     return value
+
+
+def _from_narwhals(column: nw.Series) -> pd.Series:
+    # Arrow has no such types, and would get the addresses of objects.
+    if column.dtype in (nw.Object, nw.Int128, nw.UInt128):
+        return pd.Series(column.to_list(), dtype=object, name=column.name)
+    return _series(column.to_arrow(), column.name)
 
 
 def _series(column: pa.Array | pa.ChunkedArray, name: str | None) -> pd.Series:

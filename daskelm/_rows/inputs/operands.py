@@ -28,6 +28,9 @@ class Operand:
     data: Any
     edges: Ints | None
     graph: dict = field(default_factory=dict)
+    # Of the columns and, where they are at hand, of the rows.
+    labels: tuple = field(default=(), kw_only=True)
+    index: pd.Index | None = field(default=None, kw_only=True)
     lazy = False
 
     @property
@@ -120,13 +123,23 @@ class Chunked(Operand):
 
 def as_operands(values: dict[str, Any]) -> dict[str, Operand]:
     """Wrap named inputs of any supported kind."""
-    values = {name: _without_labels(value, name) for name, value in values.items()}
-    operands = {name: _as_operand(value, name) for name, value in values.items()}
+    given, values = values, {name: _without_labels(value, name) for name, value in values.items()}
+    operands = {name: _labelled(_as_operand(values[name], name), given[name]) for name in values}
     arrays = {name: value for name, value in values.items() if is_a(value, "dask.array", "Array")}
     if arrays:
         graph = optimised(list(arrays.values()))
         operands |= {name: replace(operands[name], graph=graph) for name in arrays}
     return operands
+
+
+def _labelled(operand: Operand, given: Any) -> Operand:
+    if is_a(given, "xarray", "DataArray"):
+        index, *others = (given.indexes.get(dim) for dim in given.dims)
+        labels = tuple(others[0]) if others and others[0] is not None else ()
+    else:
+        index = given.index if isinstance(given, pd.DataFrame | pd.Series) else None
+        labels = tuple(getattr(operand.data, "columns", ()))
+    return replace(operand, labels=labels, index=index)
 
 
 def _without_labels(value: Any, name: str) -> Any:
