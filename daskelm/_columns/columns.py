@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from daskelm._arrays import Floats, Matrix
-from daskelm._columns.encoders import Category, CellError, Encoder, Numeric
+from daskelm._arrays import Floats, Matrix, dense
+from daskelm._columns.encoders import PLAIN, Category, CellError, Encoder, Numeric, Time
 from daskelm._columns.names import find
+from daskelm._columns.notation import Notation
 from daskelm._errors import Remedy, UserError
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
@@ -42,6 +43,7 @@ class Columns:
     lenient: bool = False  # as in `Numeric`, for the plain numbers
     # The columns whose values will not recur, each with whether it serves as a linear trend.
     trends: dict[int, bool] = field(default_factory=dict)
+    notation: Notation | None = PLAIN  # as in `Numeric`, for the plain numbers
 
     @classmethod
     def of(cls, rows: Rows, allow_missing: bool) -> "Columns":
@@ -52,7 +54,7 @@ class Columns:
         return cls(rows.names, rows.text_names, rows.n_columns, allow_missing, {}, ranges)
 
     def __getitem__(self, column: int) -> Encoder:
-        return self.encoders.get(column) or Numeric(lenient=self.lenient)
+        return self.encoders.get(column) or Numeric(lenient=self.lenient, notation=self.notation)
 
     @property
     def names(self) -> tuple[str, ...] | None:
@@ -69,6 +71,12 @@ class Columns:
     @cached_property
     def categories(self) -> dict[int, Category]:
         return {i: encoder for i, encoder in self.encoders.items() if isinstance(encoder, Category)}
+
+    @cached_property
+    def converted_times(self) -> dict[int, Time]:
+        """The times for which a matrix has other numbers than the seconds on their clock."""
+        times = {i: own for i, own in self.encoders.items() if isinstance(own, Time)}
+        return {i: own for i, own in times.items() if own.is_shifted or own.is_compact}
 
     def finds_by_name(self, rows: Rows) -> bool:
         """Labels that are not text may be mere positions, and count only if some are shared."""
@@ -101,11 +109,15 @@ class Columns:
         return rows
 
     def read(self, block: Block) -> Block:
-        """Turn a block's cells into numbers, seconds and the codes of levels."""
+        """Turn a block's cells into numbers, seconds on the local clock and the codes of levels."""
         if not isinstance(block.X, pd.DataFrame):
             if self.categories:
                 raise UserError("The model has text columns, so X must be a data frame.")
-            return replace(block, X=checked(block.X, block, self))
+            X = checked(block.X, block, self)
+            X = dense(X).astype(float) if self.converted_times else X
+            for index, time in self.converted_times.items():
+                X[:, index] = time.local(X[:, index])
+            return replace(block, X=X)
         X = np.empty(block.X.shape, order="F")
         for index, (_, column) in enumerate(block.X.items()):
             try:
@@ -121,7 +133,7 @@ class Columns:
 
 
 def _select(block: Block, positions: list[int]) -> Block:
-    return replace(block, X=block.X.iloc[:, positions])
+    return replace(block, X=getattr(block.X, "iloc", block.X)[:, positions])
 
 
 @contextmanager

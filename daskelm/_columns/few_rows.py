@@ -16,6 +16,7 @@ import pandas as pd
 from daskelm._arrays import Floats
 from daskelm._columns.columns import Columns, checked
 from daskelm._columns.encoders import Boolean, Category, Numeric, Time
+from daskelm._columns.zones import offsets_at
 from daskelm._rows.block import Block
 
 _MOST_CELLS, _MOST_MATRIX_ROWS = 500, 256
@@ -44,7 +45,10 @@ class FewRows:
             fits = X.ndim == 2 and X.shape[1] == columns.count and 0 < len(X) <= _MOST_MATRIX_ROWS
             if not (fits and X.dtype.kind in "fiu") or columns.names or columns.categories:
                 return None
+            if columns.converted_times:
+                return None
         else:
+            X = [X] if type(X) is dict else X
             try:
                 X = np.array([[self._read(*own) for own in enumerate(r)] for r in self._cells(X)])
             except (_UnusualError, KeyError, OverflowError, TypeError, ValueError):
@@ -86,7 +90,7 @@ def _number(cell: Any, encoder: Numeric) -> float:
     if _is_gap(cell):
         return math.nan
     if isinstance(encoder, Time):
-        return _seconds(cell)
+        return _seconds(cell, encoder)
     if not isinstance(cell, _NUMBERS) or isinstance(cell, np.timedelta64):
         raise _UnusualError
     if isinstance(encoder, Boolean) and cell not in (0, 1):
@@ -94,11 +98,18 @@ def _number(cell: Any, encoder: Numeric) -> float:
     return float(cell)
 
 
-def _seconds(cell: Any) -> float:
+def _seconds(cell: Any, encoder: Time) -> float:
     if type(cell) is date or (isinstance(cell, str) and _PLAIN_TIME.fullmatch(cell)):
         cell = datetime.fromisoformat(str(cell))
     if isinstance(cell, pd.Timestamp):
-        return float(cell.to_datetime64().astype("M8[us]").astype(np.int64) / 1e6)
-    if type(cell) is not datetime:
+        seconds = float(cell.to_datetime64().astype("M8[us]").astype(np.int64) / 1e6)
+    elif type(cell) is datetime:
+        instant = cell if cell.tzinfo else cell.replace(tzinfo=UTC)
+        seconds = (instant - _EPOCH) // _MICROSECOND / 1e6
+    else:
         raise _UnusualError
-    return ((cell if cell.tzinfo else cell.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND / 1e6
+    if (offset := cell.utcoffset()) is None:
+        return seconds
+    if encoder.doubt(offset.total_seconds()):
+        raise _UnusualError
+    return seconds + float(offsets_at(seconds, encoder.zone)) if encoder.is_shifted else seconds

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,33 +10,41 @@ import pandas as pd
 
 from daskelm._arrays import Floats
 from daskelm._columns.columns import LARGEST, LEAVE_OUT
-from daskelm._columns.encoders import Boolean, Category, Encoder, Numeric, Time
-from daskelm._columns.levels import Matching, as_cells, level_keys
-from daskelm._columns.tally import MOST_LEVELS, Tally, or_declare
-from daskelm._columns.text import DRESSED_NUMBER, OTHER_DATE
+from daskelm._columns.dates import is_date
+from daskelm._columns.encoders import (
+    PLAIN,
+    Boolean,
+    Category,
+    CellError,
+    Encoder,
+    Numeric,
+    Time,
+    typed_meaning,
+    typed_values,
+)
+from daskelm._columns.levels import Matching, are_identifiers, as_cells, level_keys
+from daskelm._columns.notation import GIVE_FORMAT, find_notation, or_declare
+from daskelm._columns.tally import MOST_LEVELS, Tally
+from daskelm._columns.text import Cells, Meaning
 from daskelm._errors import UserError
 
 MOST_INDICATORS = 100
+_FEWEST_POOLED = 20  # common levels; fewer would pass their own effects on to every unseen one
 _FEWEST_ROWS = 5  # for a level to get an indicator of its own
 _FEWEST_IDENTIFIERS = 20  # a table shorter than this may well have no repeats
 _MOSTLY_DIFFERENT = 0.9  # the share of different values from which a column is an identifier
 _ALL_DIFFERENT = 0.99  # the same for tiles, which can use an identifier as soon as it repeats
-# Bare numbers that average between 1973 and 2096 may be seconds, as a format 1 store holds times.
-_SECONDS = 1e8, 4e9
-_OTHER_DATES = or_declare("Use pandas.to_datetime", "Give the form, as in --date-format %d/%m/%Y")
-_DRESSED_NUMBERS = or_declare(
-    "Use pandas.to_numeric", "For a decimal comma pass --decimal ','; otherwise write them plainly"
-)
 
 
 class Level(NamedTuple):
     text: str
     weight: float
+    spellings: list[str]
 
 
 def infer_kind(tally: Tally, all_levels: bool = False) -> type[Encoder]:
     """The one rule for what a column holds. A column that is none of the kinds is refused."""
-    _, numbers, truths, times, words = tally.meanings
+    _, numbers, truths, times, words = tally.standard.meanings
     n_present = numbers + truths + times + words
     if not tally.declared:
         _refuse_near_numbers(tally)
@@ -59,26 +68,56 @@ def infer_kind(tally: Tally, all_levels: bool = False) -> type[Encoder]:
 
 
 def fit_encoder(
-    tally: Tally, gap_share: float, mean: float, row_weight: float, all_levels: bool = False
+    tally: Tally, gap_share: float, row_weight: float, all_levels: bool = False
 ) -> Encoder:
     """``row_weight`` counts as one row. Rare levels are forgotten unless ``all_levels``."""
     kind = infer_kind(tally, all_levels)
     if issubclass(kind, Numeric):
-        huge = tally.texts[np.abs(as_cells(tally.texts).values) >= LARGEST]
+        huge = tally.texts[np.abs(as_cells(tally.standard.texts).values) >= LARGEST]
         if len(huge):
             raise UserError(f"X has infinity, or a value beyond 1e150, in column {tally.name!r}.")
-        return kind(gap_share, lenient=kind is Numeric and _SECONDS[0] < mean < _SECONDS[1])
-    texts, weights = zip(*levels(tally), strict=True)
+        if kind is not Time:
+            return kind(gap_share, notation=tally.notation)
+        # A checkpoint from before there were clocks holds its times in UTC.
+        zone = tally.standard.clock.zone if tally.standard.clock else "UTC"
+        return Time(gap_share, notation=replace(tally.notation, reads="dates"), zone=zone)
+    cased = tally.declared or are_identifiers(list(tally.words))
+    texts, weights, spellings = zip(*levels(tally, cased), strict=True)
     counts: Floats = np.round(np.array(weights) / row_weight, 6)
     least = np.clip(counts.sum() // 20, 1, _FEWEST_ROWS)
-    n_common = min(int(np.sum(counts >= least)), MOST_INDICATORS)
+    n_common = int(np.sum(counts >= least))
+    n_common = n_common if n_common < MOST_INDICATORS + _FEWEST_POOLED else MOST_INDICATORS
     means = np.add.reduceat(weights, np.arange(min(n_common + 1, len(texts)))) / sum(weights)
-    return Category(texts if all_levels else texts[:n_common], n_common, means, _matching(tally))
+    texts = texts if all_levels else texts[:n_common]
+    merged = tuple((other, own[0]) for own in spellings[: len(texts)] for other in own[1:])
+    return Category(texts, n_common, means, _matching(tally), cased, merged)
 
 
-def levels(tally: Tally) -> list[Level]:
+def read_alone(cells: Cells, name: str) -> Cells:
+    """Cells that have no encoder, such as a target's, in the notation that they show themselves."""
+    if not cells.first(Meaning.WORD):
+        return cells
+    rows = np.bincount(cells.rows, minlength=len(cells.spellings)).astype(float)
+    return find_notation(name, cells, rows).standard(cells)
+
+
+def read_times(column: pd.Series) -> Floats:
+    """Numbers that put the rows in their order in time; of dates, seconds since 1970 in UTC."""
+    if typed_meaning(column):
+        return typed_values(column)
+    cells = read_alone(Cells.of(column), name := str(column.name or "time"))
+    if stray := cells.first(Meaning.WORD):
+        raise _unclear_date(name, stray[1]) if is_date(stray[1]) else CellError(*stray)
+    return cells.numbers
+
+
+def _unclear_date(name: str, text: str) -> UserError:
+    return UserError(f"Column {name!r} has dates such as {text!r}, of unclear form.", GIVE_FORMAT)
+
+
+def levels(tally: Tally, cased: bool) -> list[Level]:
     """The distinct values, commonest first, each in its commonest spelling."""
-    keys = level_keys(as_cells(tally.texts), _matching(tally))
+    keys = level_keys(as_cells(tally.texts), _matching(tally), cased)
     # Rounded, so that the order in which weights were added breaks no tie.
     ranks = tally.weights.astype(np.float32)
     table = pd.DataFrame({"key": keys, "text": tally.texts, "weight": tally.weights, "rank": ranks})
@@ -92,7 +131,10 @@ def levels(tally: Tally) -> list[Level]:
             "are different levels. If they are one, spell them alike.",
             stacklevel=2,
         )
-    return [Level(*pair) for pair in zip(found["text"], found["weight"], strict=True)]
+    spellings: dict[str, list[str]] = {}
+    for key, text in zip(table["key"].tolist(), table["text"].tolist(), strict=True):
+        spellings.setdefault(key, []).append(text)
+    return [Level(text, weight, spellings[key]) for key, text, weight in found.itertuples()]
 
 
 def _matching(tally: Tally) -> Matching:
@@ -100,20 +142,16 @@ def _matching(tally: Tally) -> Matching:
 
 
 def _refuse_near_numbers(tally: Tally) -> None:
-    _, numbers, truths, times, words = tally.meanings
-    name, half, counts = tally.name, (numbers + truths + times + words) / 2, tally.words
+    _, numbers, truths, times, words = tally.standard.meanings
+    name, half = tally.name, (numbers + truths + times + words) / 2
     if (numbers or truths) and times and not words:
         raise UserError(f"Column {name!r} mixes numbers and dates. Keep to one of them.")
-    for pattern, plain, problem, remedy in (
-        (OTHER_DATE, times, "dates that are not written as YYYY-MM-DD", _OTHER_DATES),
-        (DRESSED_NUMBER, numbers, "numbers with commas, spaces or signs", _DRESSED_NUMBERS),
-    ):
-        alike = list(filter(re.compile(pattern).match, counts))
-        if alike and plain + sum(counts[word] for word in alike) > half:
-            raise UserError(f"Column {name!r} has {problem}, such as {min(alike)!r}.", remedy)
-    if words and numbers + times >= half:
-        raise UserError(
-            f"Column {name!r} is mostly {'dates' if times > numbers else 'numbers'} but also "
-            f"holds {min(counts)!r}.",
-            or_declare("Correct or empty such cells"),
-        )
+    if not words or (numbers + times < half and tally.notation == PLAIN):
+        return
+    stray, of_dates = min(tally.standard.words), times > numbers or tally.notation.reads == "dates"
+    if of_dates and is_date(stray):
+        raise _unclear_date(name, stray)
+    raise UserError(
+        f"Column {name!r} is mostly {'dates' if of_dates else 'numbers'} but also holds {stray!r}.",
+        or_declare("Correct or empty such cells"),
+    )

@@ -22,20 +22,31 @@ _REAL_NAMES = ("na", "nan", "none", "nat")  # spellings of a gap that also name 
 UNSEEN = -1.0
 
 
-def level_keys(cells: Cells, matching: Matching) -> list[str]:
+def level_keys(cells: Cells, matching: Matching, cased: bool = True) -> list[str]:
     """For each spelling, a text that is equal for cells of one level."""
-    keys = fold_case(cells.spellings).to_pylist()
+    keys = (cells.spellings if cased else fold_case(cells.spellings)).to_pylist()
     for index in np.flatnonzero(cells.meanings != Meaning.WORD).tolist():
         meaning, value = cells.meanings[index], float(cells.values[index])
         if matching == "float":
             keys[index] = "" if meaning == Meaning.MISSING else repr(value + 0.0)
         elif meaning == Meaning.TIMESTAMP:
             keys[index] = f" {value!r}"  # no trimmed text can start with a space
+        elif meaning == Meaning.BOOLEAN and matching == "text":
+            keys[index] = keys[index].lower()
         elif matching == "meaning" and np.isfinite(value):
             whole = _WHOLE.fullmatch(keys[index])
             number = int(whole[1] + whole[2]) if whole else value
             keys[index] = repr(int(number) if value.is_integer() else number)
     return keys
+
+
+def are_identifiers(words: Sequence[str]) -> bool:
+    """Whether letter case tells these words apart, as it does "aB3x" from "Ab3X"."""
+    single = [word for word in words if " " not in word]
+    odd = {w for w in single if w not in (w.lower(), w.upper(), w.title(), w.capitalize())}
+    coded = odd.union(filter(re.compile(r"\d").search, single))
+    # A name such as McKay has one such spelling, and people type no second one.
+    return len(coded) > len(words) / 2 or len({word.lower() for word in coded}) < len(coded)
 
 
 def as_cells(texts: Sequence[str] | np.ndarray) -> Cells:
@@ -46,8 +57,8 @@ def as_cells(texts: Sequence[str] | np.ndarray) -> Cells:
 class LevelIndex:
     """Finds each cell's position among some levels, of which "" is the gap."""
 
-    def __init__(self, levels: Sequence[str], matching: Matching) -> None:
-        self._matching, self._levels = matching, as_cells(levels)
+    def __init__(self, levels: Sequence[str], matching: Matching, cased: bool) -> None:
+        self._matching, self._cased, self._levels = matching, cased, as_cells(levels)
         self.exact = {text: code for code, text in enumerate(levels)}
         self._indexes: dict[Matching, dict[str, int]] = {}
 
@@ -78,10 +89,10 @@ class LevelIndex:
 
     def _look_up(self, cells: Cells, matching: Matching) -> Ints:
         if matching not in self._indexes:
-            pairs = list(enumerate(level_keys(self._levels, matching)))
+            pairs = list(enumerate(level_keys(self._levels, matching, self._cased)))
             self._indexes[matching] = {key: code for code, key in reversed(pairs)}
-        index = self._indexes[matching]
-        return np.array([index.get(key, UNSEEN) for key in level_keys(cells, matching)], float)
+        index, keys = self._indexes[matching], level_keys(cells, matching, self._cased)
+        return np.array([index.get(key, UNSEEN) for key in keys], float)
 
     def _gap(self) -> float:
         """The gap's own level, or else a placeholder such as "?" that training had for it."""

@@ -19,13 +19,7 @@ NO_LABEL = ("", "na", "n/a", "nan", "null", "?", "#n/a", "<na>", "\\n")
 MISSING = (*NO_LABEL, "none", "nat", "n.a.", "-nan", "#na", "-", "--", "\u2013", "\u2014", ".")
 NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
 _ISO_DATE = r"^\d{4}[-/]\d\d?[-/]\d\d?([T ]\d.*)?$"
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-OTHER_DATE = (
-    rf"(?i)^(\d\d?[-/.]\d\d?[-/.](\d\d){{1,2}}|\d{{4}}\.\d\d?\.\d\d?"
-    rf"|\d\d?[-. ]+{_MONTH}[-,. ]+\d{{2,4}}"
-    rf"|([a-z]+, )?{_MONTH}\.? \d\d?[a-z]*,? \d{{4}})([T ,].*)?$"
-)
-DRESSED_NUMBER = r"^[(+-]?[$€£¥]?\s?[+-]?\d[\d.,'’\s\xa0\u202f]*([eE][+-]?\d+)?[%$€£¥)-]?$"  # noqa: RUF001
+_OFFSET = r"[T ]\d[\d:.,]*\s*(?P<offset>Z|UTC|[+-][\d:]+)(?: UTC)?$"
 _LONGEST_TYPED_FLOAT = 11  # characters; a float32 with more would spell itself with fewer
 
 
@@ -74,6 +68,16 @@ class Cells:
         """The number or the seconds that each spelling stands for, or NaN."""
         return self._interpreted[1]
 
+    @cached_property
+    def offsets(self) -> Floats:
+        """By how many seconds each spelling says that it is ahead of UTC, or NaN."""
+        offsets, times = np.full(len(self.spellings), np.nan), self.meanings == Meaning.TIMESTAMP
+        (texts,) = pc.extract_regex(self.spellings.filter(times), _OFFSET).flatten()
+        texts = texts.fill_null("").dictionary_encode()
+        found = np.array([_offset(text) for text in texts.dictionary.to_pylist()], float)
+        offsets[times] = found[np.asarray(texts.indices)]
+        return offsets
+
     @property
     def empty(self) -> Bools:
         """Which spellings are no text at all."""
@@ -90,6 +94,10 @@ class Cells:
         """The first row that has this meaning, and its text."""
         found = np.flatnonzero((self.meanings == meaning)[self.rows])
         return (int(found[0]), self.spellings[self.rows[found[0]]].as_py()) if len(found) else None
+
+
+def _offset(text: str) -> float:
+    return -pd.Timestamp(f"1970-01-01 00:00{text}").timestamp() + 0.0 if text else np.nan
 
 
 def _spelled(values: pd.Index) -> tuple[pa.Array, Bools]:
@@ -111,7 +119,9 @@ def _spell(value: Any) -> str:
         return str(np.float32(value)) if narrow and float(np.float32(value)) == value else text
     if isinstance(value, date | np.datetime64):
         time = pd.Timestamp(value)
-        return str(time.tz_convert(None) if time.tz else time).removesuffix(" 00:00:00")
+        if time.tz and time.utcoffset().seconds % 60:  # of old, which ISO cannot write
+            time = time.tz_convert("UTC")
+        return str(time).removesuffix(" 00:00:00")
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
@@ -144,6 +154,8 @@ def seconds(times: pd.Series) -> Floats:
     """Times as seconds since 1970 in UTC, and durations as seconds."""
     if times.dtype.kind == "M":
         times = pd.to_datetime(times, utc=True).dt.tz_localize(None)
+    elif isinstance(times.dtype, pd.ArrowDtype):
+        times = pa.array(times).to_pandas()
     exact = times.dt.as_unit("us").to_numpy(f"{times.dtype.kind}8[us]", na_value=np.array("NaT"))
     return np.where(np.isnat(exact), np.nan, exact.astype(np.int64) / 1e6)
 

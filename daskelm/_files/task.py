@@ -1,6 +1,5 @@
 """What a target column is: a quantity or class labels, and of which type."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -9,7 +8,8 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from daskelm._columns.text import DRESSED_NUMBER, Cells, Meaning, matches
+from daskelm._columns.kinds import read_alone
+from daskelm._columns.text import Cells, Meaning, matches
 from daskelm._errors import UserError
 from daskelm._rows.block import Block
 
@@ -53,9 +53,10 @@ class _Evidence:
     fractions: bool = False
     padded: bool = False
     declared: bool = False
+    written: bool = False  # whether some numbers were such as "$5" or "1,5"
     stray: str | None = None
 
-    def add(self, column: pd.Series) -> None:
+    def add(self, column: pd.Series, name: str, as_labels: bool) -> None:
         declared = isinstance(column.dtype, pd.CategoricalDtype)
         self.declared |= declared
         column = _decoded(column).dropna()
@@ -67,7 +68,11 @@ class _Evidence:
         elif declared:
             self.n_words += len(column)
         else:
-            cells = Cells.of(column)
+            typed = Cells.of(column)
+            cells = typed if as_labels else read_alone(typed, name)
+            self.written |= not cells.spellings.equals(typed.spellings)
+            if not as_labels and cells.first(Meaning.TIMESTAMP) and not cells.first(Meaning.WORD):
+                raise _holds_times(name)
             is_number, meanings = cells.meanings == Meaning.NUMBER, cells.meanings[cells.rows]
             self.n_numbers += int(np.sum(meanings == Meaning.NUMBER))
             self.n_words += int(np.sum(meanings > Meaning.NUMBER))
@@ -110,8 +115,8 @@ def infer_task(pieces: Iterable[Any], name: str, asked: str | None) -> Task:
             return Task("quantity", "the target has several columns")
         column = _series(piece.ravel() if piece.ndim > 1 else piece)
         if column.dtype.kind in "Mm":
-            raise UserError(f"The target {name!r} holds times. Turn them into numbers first.")
-        seen.add(_scalars(column, name))
+            raise _holds_times(name)
+        seen.add(_scalars(column, name), name, bool(asked))
         if seen.fractions and column.dtype.kind == "f" and not asked:
             break  # a column has one type, so no word can follow
         many = len(seen.whole) > (_MOST_COUNTED - 1 if asked or seen.declared else _MANY)
@@ -122,6 +127,13 @@ def infer_task(pieces: Iterable[Any], name: str, asked: str | None) -> Task:
     return _verdict(seen, name, asked)
 
 
+def _holds_times(name: str) -> UserError:
+    return UserError(
+        f"The target {name!r} holds times. Turn them into numbers first; if they are classes, "
+        "write them as text and pass --task classification."
+    )
+
+
 def _verdict(seen: _Evidence, name: str, asked: str | None) -> Task:
     if seen.n_truths == seen.n_rows:
         return Task("boolean", "the target is true or false")
@@ -129,14 +141,14 @@ def _verdict(seen: _Evidence, name: str, asked: str | None) -> Task:
         return Task(seen.labels, "as asked")
     if seen.declared:
         return Task(seen.labels, "the target is a category")
-    if seen.stray and (seen.n_numbers >= seen.n_words or re.match(DRESSED_NUMBER, seen.stray)):
+    if seen.stray and (seen.n_numbers >= seen.n_words or seen.written):
         raise UserError(
-            f"The target {name!r} looks numeric but holds {seen.stray!r}. Correct such cells; for "
-            "a decimal comma pass --decimal ','; if these are classes, pass --task classification."
+            f"The target {name!r} looks numeric but holds {seen.stray!r}. Correct such cells; "
+            "if these are classes, pass --task classification."
         )
     if seen.n_words or seen.n_truths:
         return Task("text", "the target is text")
-    if seen.fractions or len(seen.whole) > _MANY:
+    if seen.fractions or seen.written or len(seen.whole) > _MANY:
         return Task("quantity", "the target is numeric")
     count = f"the target has {len(seen.whole)} different whole numbers"
     if len(seen.whole) > FEW or len(seen.whole) == seen.n_numbers:
@@ -186,6 +198,7 @@ def _restyle(column: pd.Series, style: Style, block: Block) -> Any:
         numbers = column.to_numpy(float, na_value=np.nan)
     else:
         cells = Cells.of(column)
+        cells = read_alone(cells, str(column.name)) if style == "quantity" else cells
         if stray := cells.first(Meaning.WORD) or cells.first(Meaning.TIMESTAMP):
             raise UserError(
                 f"The target should be numeric, but has {stray[1]!r} in {block.place(stray[0])}. "

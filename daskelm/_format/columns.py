@@ -1,8 +1,10 @@
 """How a model's columns are stored, and what a scan has found out about them."""
 
+from daskelm._columns.clocks import Clock
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Boolean, Category, Numeric, Time
 from daskelm._columns.inputs import Inputs
+from daskelm._columns.notation import Notation
 from daskelm._columns.tally import Tally
 from daskelm._format.archive import Document
 from daskelm._format.documents import record
@@ -10,18 +12,27 @@ from daskelm._format.documents import record
 # fmt: off
 IN_MODELS = (
     record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
-           "ranges", "lenient", passing="trends"),
-    record("number", Numeric, "gap_share", "lenient"),
-    record("boolean", Boolean, "gap_share", "lenient"),
-    record("time", Time, "gap_share", "lenient", "cycles"),
-    record("category", Category, "levels", "n_common", "means", "matching"),
+           "ranges", "lenient", "notation", passing="trends"),
+    record("number", Numeric, "gap_share", "lenient", "notation"),
+    record("boolean", Boolean, "gap_share", "lenient", "notation"),
+    record("time", Time, "gap_share", "lenient", "notation", "cycles", "zone"),
+    record("notation", Notation, "reads", "decimal", "unit", "date_format"),
+    record("category", Category, "levels", "n_common", "means", "matching", "cased", "merged"),
     record("inputs", Inputs, "columns", "centre", "gain", "mean", "limits", "keeps_sparse"),
 )
 IN_SCANS = (
     record("tally", Tally, "name", "declared", "verbatim", "complete", "meanings", "texts",
-           "is_word", "rows", "weights"),
+           "is_word", "rows", "weights", "clock", "durations"),
+    record("clock", Clock, "moments", "zones", "stamps"),
 )
 # fmt: on
 
 # By tag: the keys that format 2 lacks, each with the value that reads a column as it did.
-SINCE_FORMAT_2: dict[str, Document] = {}
+SINCE_FORMAT_2: dict[str, Document] = {
+    "columns": {"notation": None},
+    "number": {"notation": None},
+    "boolean": {"notation": None},
+    "time": {"notation": None, "zone": "UTC"},
+    "category": {"cased": False, "merged": []},
+    "tally": {"clock": None, "durations": False},
+}

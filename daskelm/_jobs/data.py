@@ -38,5 +38,5 @@ def target_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:
 def scoring_rows(data: DataSpec, model: Model) -> Iterator[Rows]:
     data = with_exposure(data, model)
     with data.open(known_columns(model)) as (dataset, selection):
-        rows = as_rates(target_rows(dataset, selection, target_style(model)), data.exposure)
-        yield model.features.columns.check(rows)
+        rows = target_rows(dataset, selection, target_style(model))
+        yield model.features.columns.check(as_rates(rows, data.exposure, model))

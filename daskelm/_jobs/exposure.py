@@ -19,17 +19,28 @@ def with_exposure(data: DataSpec, model: Model) -> DataSpec:
     return replace(data, exposure=model.exposure) if model.exposure and not data.exposure else data
 
 
-def as_rates(rows: Rows, exposure: str | None) -> Rows:
+def as_rates(rows: Rows, exposure: str | None, model: Model | None = None) -> Rows:
     """Divide the targets by the weights, if those are the column ``exposure``."""
     if exposure is None:
         return rows
     identity = rows.identity
-    rows = rows.apply(check_exposure, exposure).apply(_rates, exposure)
+    rows = checked_exposure(rows, exposure, model).apply(_rates, exposure)
     return replace(rows, identity=lambda: f"{identity()} as rates")
 
 
-def check_exposure(block: Block, name: str) -> Block:
+def checked_exposure(rows: Rows, name: str, model: Model | None) -> Rows:
+    # A model from before columns had a notation took a duration in whatever unit it was stored.
+    takes_ticks = model is not None and model.features.columns.notation is None
+    return rows.apply(_check_exposure, name, takes_ticks)
+
+
+def _check_exposure(block: Block, name: str, takes_ticks: bool) -> Block:
     cells = np.asarray(block.sample_weight).ravel()
+    if cells.dtype.kind == "M" or (cells.dtype.kind == "m" and not takes_ticks):
+        raise UserError(
+            f"The exposure {name!r} holds times or durations, which do not say what a rate is per. "
+            "Make it a number, such as of days or years."
+        )
     exposure = np.asarray(pd.to_numeric(cells, errors="coerce"), float)
     if len(bad := np.flatnonzero(~(np.isfinite(exposure) & (exposure >= 0)))):
         raise UserError(

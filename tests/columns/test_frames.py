@@ -51,7 +51,7 @@ def test_importances_are_per_column_and_no_pass_is_added():
         X.astype(object),
         X.astype("string").fillna("?"),
         X.assign(town=X.town.str.upper() + " "),
-        X.assign(sold=X.sold.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo").dt.as_unit("ns")),
+        X.assign(sold=X.sold.dt.tz_localize("UTC").dt.as_unit("ns")),
     ],
 )
 def test_the_way_values_are_held_does_not_matter(variant):
@@ -95,8 +95,8 @@ def test_short_codes_keep_their_case_and_declared_numbers_are_levels():
     ("column", "message"),
     [
         (["12"] * 599 + ["twelve"], "'extra' is mostly numbers but also holds 'twelve'"),
-        ([f"{i},5" for i in range(600)], "'extra' has numbers with commas.*pandas.to_numeric"),
-        (["01/02/2024", "13/02/2024"] * 300, "'extra' has dates.*pandas.to_datetime"),
+        (["1,234", "5,678"] * 300, "'extra' has '1,234', whose mark.*read_csv"),
+        (["01/02/2024", "01/03/2024"] * 300, "'extra' has dates.*pandas.to_datetime"),
         ([f"user{i}" for i in range(600)], "'extra' looks like an identifier.*out of X"),
         ([[1, 2]] * 600, "'extra' holds lists"),
         ([1.0] * 599 + [np.inf], "infinity.* column 'extra', row 599"),

@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daskelm import ELMRegressor, HiddenLayer
+from daskelm._rows.block import Block
+from daskelm._validation.dependence import read_dependence
 
 GROUP = np.arange(90) % 3
 DAYS = pd.to_datetime(["2024-01-01", "2024-06-01", "2025-03-04"])
@@ -45,6 +47,11 @@ def declared(values, dtype=None):
         (declared(["0.1", "0.2", "0.3"]), column([0.1, 0.2, 0.3], "float32[pyarrow]")),
         (declared(DAYS), column(["2024-01-01", "2024-06-01T00:00:00Z", "2025/03/04"])),
         (declared([True, False, None], "boolean"), column(["TRUE", "false", ""])),
+        (declared(["north", "North", "NORTH"]), None),
+        (column(["aB3x", "Ab3X", "zzzz"]), None),
+        (column(["sku1", "SKU1", "sku2"]), None),
+        (column(["aBcd", "abCd", "abcd"]), None),
+        (column(["McKay", "Bern", "iPhone 7"]), column(["MCKAY", "bern", "iphone 7"])),
         (column(["NA", "EU", None]), None),
         (column(["None", "Some", "-"]), None),
         (column(["north", "south", None]), column(["North ", "SOUTH", "n/a"])),
@@ -61,6 +68,31 @@ def test_any_whole_numbers_are_the_same_levels_in_any_type(values, data):
     forms = st.sampled_from([(values, "int64"), (values, "Int64"), (list(map(str, values)), "str")])
     predicted = fit(declared(*data.draw(forms))).predict(column(*data.draw(forms)))
     np.testing.assert_allclose(predicted, 10 * GROUP, atol=1e-4)
+
+
+def test_the_summary_names_merged_spellings():
+    model = fit(column(["Bern", "Basel", "Chur"]).assign(g=lambda f: ["BERN", *f.g[1:]]))
+    assert "'BERN' read as 'Bern'" in model._model.features.columns[0].describe()
+
+
+def test_groups_keep_their_case():
+    block = read_dependence(Block(np.zeros((3, 1)), extra={"groups": ["anna", "Anna", " anna"]}))
+    assert pd.factorize(block.extra["groups"])[0].tolist() == [0, 1, 0]
+
+
+def test_one_level_too_many_does_not_stand_for_the_unseen():
+    shop = np.repeat(np.arange(101), [6] * 100 + [5])
+    model = ELMRegressor(5, random_state=0)
+    model.fit(pd.DataFrame({"shop": [f"s{i}" for i in shop]}), 20.0 * (shop == 100))
+    assert abs(model.predict({"shop": "new"})[0]) < 2
+
+
+def test_a_column_that_was_empty_may_hold_anything():
+    model = fit(frame := column([1, 2, 3]).assign(remark=np.nan))
+    for cell in "seen", DAYS[0]:
+        np.testing.assert_array_equal(
+            model.predict(frame.assign(remark=cell)), model.predict(frame)
+        )
 
 
 def test_a_declared_code_is_not_taken_for_a_similar_number():
@@ -89,6 +121,8 @@ def test_among_numerals_a_spelled_gap_is_a_gap():
         (column(DAYS), column(["1", "2", "3"]), "timestamps"),
         (column([1, 2, 3]), column(DAYS), "numbers"),
         (column([1, 2, 3]), column(DAYS.astype(str)), "numbers"),
+        (column([1e9, 2e9, 1.5e9]), column(DAYS), "numbers"),
+        (column([1, 2, 3]), column(DAYS - DAYS[0]), "numbers"),
         (column([True, False, True]), column([1, 0, 7]), "booleans"),
     ],
 )

@@ -14,6 +14,9 @@ from pyarrow import types
 from daskelm._errors import UserError
 
 Column: TypeAlias = pa.ChunkedArray
+PERIOD = "pandas.period"
+# Arrow knows that type only once pandas has used it, and would read periods as bare integers.
+pa.array(pd.array([], "period[D]"))
 
 
 @contextmanager
@@ -44,12 +47,16 @@ def conform(column: Column, kind: pa.DataType) -> Column:
 
 
 def unwrapped(column: Column) -> Column:
-    """The values behind a dictionary or an extension type; a UUID as it is written."""
+    """The values behind a dictionary or an extension type; a UUID or a period as it is written."""
     kind = column.type
     if types.is_dictionary(kind):
         return column.cast(kind.value_type)
     if not isinstance(kind, pa.BaseExtensionType):
         return column
+    if kind.extension_name == PERIOD:
+        periods = pa.table([column], ["periods"]).to_pandas()["periods"]
+        texts = periods.astype(str).to_numpy(object)
+        return pa.chunked_array([pa.array(texts, pa.string(), periods.isna().to_numpy())])
     stored = pa.chunked_array([chunk.storage for chunk in column.chunks], kind.storage_type)
     if kind.extension_name != "arrow.uuid":
         return stored

@@ -9,6 +9,7 @@ from pyarrow import types
 
 from daskelm._columns.names import loosely
 from daskelm._errors import UserError
+from daskelm._files.columns.casting import PERIOD
 
 # What a column is read for. Only a plain input may be rounded on the way.
 Role = Literal["input", "category", "target", "kept"]
@@ -80,7 +81,7 @@ def _plain(kind: pa.DataType, role: Role) -> pa.DataType:
     if types.is_dictionary(kind):
         return _plain(kind.value_type, role)
     if isinstance(kind, pa.BaseExtensionType):
-        return _plain(kind.storage_type, role)
+        return pa.string() if kind.extension_name == PERIOD else _plain(kind.storage_type, role)
     if is_text(kind):
         return pa.string()
     if types.is_float16(kind):
@@ -123,7 +124,13 @@ def _common_number(role: Role, kinds: list[pa.DataType], files: Sequence[Stored]
 
 def _common_time(role: Role, kinds: list[pa.DataType]) -> pa.DataType:
     stamps = [kind for kind in kinds if types.is_timestamp(kind)]
-    zones = {kind.tz for kind in stamps} or {None}
+    zones = [getattr(kind, "tz", None) for kind in kinds]
+    if role == "input" and None in zones and any(zones):
+        return pa.string()  # in which each time says for itself whether it has a zone
+    # Programs often store in UTC, so any other zone is the one that tells the local clock.
+    local = [zone for zone in zones if zone not in (None, "UTC") and role == "input"]
+    distinct = {kind.tz for kind in stamps} or {None}
+    zone = local[0] if local else distinct.pop() if len(distinct) == 1 else "UTC"
     # Nanoseconds end in the year 2262, so they are used only where they must come back.
     is_fine = role == "kept" and any(kind.unit == "ns" for kind in stamps)
-    return pa.timestamp("ns" if is_fine else "us", zones.pop() if len(zones) == 1 else "UTC")
+    return pa.timestamp("ns" if is_fine else "us", zone)

@@ -11,8 +11,10 @@ import pyarrow.compute as pc
 from dask.task_spec import List, Task, TaskRef
 
 from daskelm._arrays import spans
+from daskelm._columns.encoders import typed_meaning
+from daskelm._columns.kinds import read_alone
 from daskelm._columns.names import find
-from daskelm._columns.text import MISSING, NO_LABEL, is_in
+from daskelm._columns.text import MISSING, NO_LABEL, Cells, Meaning, is_in, matches
 from daskelm._errors import UserError
 from daskelm._files.columns.casting import Column, as_times, conform, converting, to_frame
 from daskelm._files.columns.schema import Role
@@ -204,10 +206,21 @@ def _read_block(pieces: Sequence[Piece], wanted: _Wanted, chosen: Selection) -> 
     )
     assert X is not None
     for name in set(chosen.known_times) & set(chosen.features):
-        X[name] = as_times(X[name].to_numpy()).to_pandas() if X[name].dtype == float else X[name]
+        if X[name].dtype == float:
+            X[name] = as_times(X[name].to_numpy()).to_pandas().dt.tz_localize("UTC")
     for name in set(chosen.categorical) & set(chosen.features):
         X[name] = X[name].astype("category")
     extra = {key: to_frame([key], [next(columns)])[key] for key in chosen.extra}
     if chosen.keep:
         y = pa.table(list(columns), list(chosen.keep))
-    return Block(X, y, None if weight is None else weight.iloc[:, 0], extra)
+    return Block(X, y, None if weight is None else _weights(weight.iloc[:, 0]), extra)
+
+
+def _weights(column: pd.Series) -> pd.Series:
+    """As numbers, if they are amounts such as "1,5". Other text is left to be refused."""
+    # A duration would not say what an exposure's rates are per.
+    if typed_meaning(column) or matches((cells := Cells.of(column)).spellings, r"\pL|:").any():
+        return column
+    cells = read_alone(cells, str(column.name))
+    is_amounts = (cells.meanings <= Meaning.NUMBER).all()
+    return pd.Series(cells.numbers) if is_amounts else column

@@ -1,0 +1,140 @@
+"""Text that spells an amount, a date or a duration is read as that, or refused."""
+
+from datetime import time, timedelta
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+from daskelm import ELMRegressor, HiddenLayer, load
+from daskelm._columns import tally
+from daskelm._rows.rows import Rows
+
+N = 137.0 * np.arange(1, 61)
+TIMES = pd.Timestamp("2024-01-05 15:00") + pd.to_timedelta(np.arange(60) * 77, "h")
+
+
+def frame(cells):
+    return cells if isinstance(cells, pl.DataFrame) else pd.DataFrame({"c": cells})
+
+
+def read(cells, given=None):
+    columns = HiddenLayer(1).fit(frame(cells))._features.columns
+    rows = Rows.of(frame(cells if given is None else given)).apply(columns.read)
+    values = rows.map("read", lambda block: block.X[:, 0], like=np.empty(0))
+    if given is None and columns[0].is_input:
+        np.testing.assert_array_equal(columns.ranges[:, 0], [np.nanmin(values), np.nanmax(values)])
+    return values
+
+
+def seconds(times):
+    return (times - pd.Timestamp(0)).total_seconds()
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        *(
+            (list(map(form.format, N)), N)
+            for form in ("{:,.0f}", "$  {:,.2f}", "USD {}", "{} kg", "Rs. {:,}", "CHF {:.0f}.-")
+        ),
+        (["1.234,50 \u20ac", "-1.200 \u20ac", "NA"], [1234.5, -1200, np.nan]),
+        (["($5.00)", "-$6", "$-7", "$8-", "$ -", "$1,200"], [-5, -6, -7, -8, 0, 1200]),
+        (["1,23,456", "1'234.5"], [123_456, 1234.5]),
+        (["1 200", "3"], [1200, 3]),
+        (["0,125", "1,250"], [0.125, 1.25]),
+        (["12.5%", "7 %", "0"], [0.125, 0.07, 0]),
+        (["08:30", "3:05 PM"], [30_600, 54_300]),
+        (["1 day, 2:00:00", "PT5M", "2h 30m"], [93_600, 300, 9000]),
+        ([time(1, 2), None, time(3)], [3720, np.nan, 10_800]),
+        (pd.Series([timedelta(minutes=-1), timedelta(2)], dtype=object), [-60, 172_800]),
+        (pl.DataFrame({"c": [time(1, 2), None]}), [3720, np.nan]),
+        (pl.DataFrame({"c": [timedelta(1), None]}), [86_400, np.nan]),
+        *(
+            (TIMES.strftime(form), seconds(TIMES))
+            for form in ("%Y-%m-%d %I:%M %p", "%m/%d/%Y %H:%M", "%d.%m.%Y %H:%M", "%c")
+        ),
+        (TIMES.strftime("%Y%m%d").astype(int), seconds(TIMES.normalize())),
+        *((TIMES.to_period(f), seconds(TIMES.to_period(f).start_time)) for f in "WMQ"),
+    ],
+)
+def test_one_meaning_is_read(cells, values):
+    np.testing.assert_array_equal(read(cells), values)
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["980", "1.230"], "decimals or thousands"),
+        (["1,5", "2.5"], "two decimal marks"),
+        (["$5", "\u00a36"], "different units"),
+        (["5%", "6%", "0.1"], "different units"),
+        ([f"{i}{'KM'[i % 2]}" for i in range(30)], "different units"),
+        (["free"] * 99 + [f"${i}.99" for i in range(30)], "mostly numbers but also holds 'free'"),
+        (["13/02/2024", "14/02/2024", "02/15/2024"], "'02/15/2024', of unclear form"),
+        *(
+            (TIMES.strftime(f), "unclear form")
+            for f in ("%d/%m/%y", "%b-%y", "%Y_%m_%d", "%F %R EST")
+        ),
+    ],
+)
+def test_two_meanings_are_refused(cells, message):
+    with pytest.raises(ValueError, match=message):
+        read(cells)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["2.4.10", "1.2.13"],
+        ["10.0.0.1", "192.168.1.1"],
+        ["<=50K", ">50K"],
+        ["$10-$20", "$20-$30"],
+        ["08:00-10:00", "10:00-12:00"],
+        ["2019-20", "2020-21"],
+        ["2024-001", "2024-002"],
+        *([form.format(i) for i in range(30)] for form in ("s{}", "{}A", "TOP{}", "shop {}")),
+    ],
+    ids=lambda cells: cells[1],
+)
+def test_codes_stay_levels(cells):
+    assert HiddenLayer(1).fit(frame(cells * 5))._features.columns[0].kind == "category"
+
+
+def test_later_cells_are_read_as_training_wrote_them():
+    assert read(["1,5", "2"], ["1.230"]) == 1230
+    assert read(TIMES.strftime("%d/%m/%Y"), ["01/02/1970"]) == 31 * 86_400
+    assert read(TIMES, ["2 Jan 1970"]) == 86_400
+    for trained, given in (["$5", "$6"], "\u00a35"), (N, "5%"), (N, "1,234"), (TIMES, "01/02/2024"):
+        with pytest.raises(ValueError, match="in training, but has"):
+            read(trained, [given])
+
+
+def test_written_amounts_give_the_model_of_plain_ones(tmp_path, small_blocks):
+    plain, written = frame(N), frame([f"${n:,.2f}" for n in N])
+    ELMRegressor(5, random_state=0).fit(written, np.sqrt(N)).save(tmp_path / "m")
+    expected = ELMRegressor(5, random_state=0).fit(plain, np.sqrt(N)).predict(plain)
+    np.testing.assert_allclose(load(tmp_path / "m").predict(written), expected)
+
+
+def test_too_many_written_amounts_are_not_called_identifiers(monkeypatch):
+    monkeypatch.setattr(tally, "MOST_LEVELS", 30)
+    with pytest.raises(ValueError, match="30 different amounts as text"):
+        read([f"${n}" for n in N])
+
+
+def test_months_and_periods_in_files_are_times(cli):
+    months = pd.period_range("2015-01", periods=60, freq="M")
+    table = pd.DataFrame({"month": months, "y": N})
+    table.to_csv("t.csv", index=False)
+    table.to_parquet("t.parquet")
+    for name in "t.csv", "t.parquet":
+        cli("train", name, "--time-column", "month", "--neurons", 3, "-o", "m.elm")
+        found = load("m.elm")._model.features.columns.ranges[:, 0]
+        np.testing.assert_array_equal(found, seconds(months.start_time[[0, -1]]))
+
+
+def test_a_duration_is_no_exposure(cli):
+    pd.DataFrame({"x": N, "cover": TIMES - TIMES[0], "y": N}).to_parquet("t.parquet")
+    cli("train", "t.parquet", "--exposure-column", "cover", "-o", "m.elm", fails="'cover' holds")
