@@ -68,7 +68,9 @@ _categorical = click.option(
 _text = _options(
     click.option("--encoding", help="CSV: the text encoding.  [default: utf-8]"),
     click.option("--delimiter", help="CSV: the separator, if not , ; | or a tab."),
-    click.option("--decimal", type=click.Choice([".", ","]), help="CSV: the decimal mark."),
+    click.option(
+        "--decimal", type=click.Choice([".", ","]), help="CSV: the decimal mark, if in doubt."
+    ),
     click.option(
         "--skip-rows", type=click.IntRange(0), metavar="N", help="CSV: lines above the header."
     ),

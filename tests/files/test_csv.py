@@ -9,6 +9,7 @@ import pytest
 
 from daskelm import ELMRegressor, load
 from daskelm._files.csv import delimited
+from daskelm._files.csv.delimited import Dialect
 from daskelm._files.reading import KnownColumns
 from tests.files.tools import read
 from tests.helpers import sales
@@ -58,6 +59,10 @@ SAME = {
     "target in capitals": CLEAN.replace("price", "PRICE"),
     "slashed dates": text(date_format="%Y/%m/%d"),
     "dates with times": text(date_format="%Y-%m-%dT%H:%M:%SZ"),
+    "decimal commas": text(sep=";", decimal=","),
+    "day first": text(date_format="%d/%m/%Y"),
+    "named months": text(date_format="%d %b %Y"),
+    "money": TABLE.assign(price=TABLE.price.map(" ${:,.2f} ".format)).to_csv(index=False),
     **{
         f"missing as {x}": text(na_rep=x)
         for x in ("NA", "N/A", "null", "NaN", "?", "-", "#N/A", "None")
@@ -76,14 +81,11 @@ def test_forms_that_need_no_flag(name, cli):
 @pytest.mark.parametrize(
     ("content", "flags"),
     [
-        (text(sep=";", decimal=","), ("--decimal", ",")),
-        (text(decimal=","), ("--decimal", ",")),
         (lines("House sales", "", CLEAN), ("--skip-rows", 1)),
         (lines("House sales,,,,,", CLEAN), ("--skip-rows", 1)),
         (CLEAN.encode("cp1252"), ("--encoding", "cp1252")),
         (CLEAN.encode("utf-16"), ("--encoding", "utf-16")),
-        (text(date_format="%d/%m/%Y"), ("--date-format", "%d/%m/%Y")),
-        (text(date_format="%d %b %Y"), ("--date-format", "%d %b %Y")),
+        (text(date_format="%d/%m/%y"), ("--date-format", "%d/%m/%y")),
         (
             TABLE.assign(note=[f"row\n{i}" for i in range(300)]).to_csv(index=False),
             ("--drop", "note"),
@@ -118,6 +120,33 @@ def test_ambiguous_forms_name_their_flag(content, flags, cli):
 def test_broken_files_are_refused(content, message, cli):
     write(content)
     cli(*TRAIN, fails=message)
+
+
+@pytest.mark.parametrize(
+    ("cells", "mark", "values"),
+    [
+        (["980", "1.230"], ",", [980, 1230]),
+        (["1.234", "5.678"], ".", [1.234, 5.678]),
+        (["1,234", "5,678"], ".", [1234, 5678]),
+        ([f"{i},125 kg" for i in range(1, 21)], ",", [1.125, 2.125]),
+        (["1.234 \u20ac", "(5.678 \u20ac)"], ",", [1234, -5678]),
+    ],
+)
+def test_a_mark_with_two_readings_needs_the_flag(cells, mark, values, cli):
+    write(lines("a;price", *(f"{cell};{i}" for i, cell in enumerate(cells))))
+    cli(*TRAIN, fails="--decimal")
+    assert read("data.csv", dialect=Dialect(decimal=mark)).X["a"][:2].tolist() == values
+
+
+def test_weights_may_have_decimal_commas(cli):
+    write("a;price;w\n" + "".join(f"{i};{i},5;{i % 2},0\n" for i in range(20)))
+    cli(*TRAIN, "--weight-column", "w")
+    assert load("model.elm").n_samples_seen_ == 10
+
+
+def test_the_flag_does_not_join_currencies(cli):
+    write("a;price\n$5;1\n\u00a36;2\n")
+    cli(*TRAIN, "--decimal", ".", fails="different units")
 
 
 def test_a_late_float_and_a_late_first_value(cli):
@@ -182,9 +211,11 @@ def test_an_unclosed_quote_is_refused(content, line, cli):
     cli(*TRAIN, fails=f"A quote in line {line} of")
 
 
-def test_quotes_that_join_rows_get_a_warning_and_other_quotes_none(cli):
+def test_quotes_that_join_rows_are_refused_and_other_quotes_are_read(cli):
+    write('id,address\n1,"12 Main St\nSpringfield, IL"\n')
+    assert len(read("data.csv").X) == 1
     write(with_notes({5: '"', 6: '"'}))
-    assert "Quotes join lines 7 to 8" in cli(*TRAIN, "--drop", "note").stderr
+    cli(*TRAIN, "--drop", "note", fails="Quotes join lines 7 to 8")
     write(with_notes({5: '"two,\nlines"', 6: '12" wide', 7: '"padded" '}))
     assert "Warning" not in cli(*TRAIN, "--drop", "note").stderr
     np.testing.assert_allclose(load("model.elm").predict(X), EXPECTED, atol=1e-6)

@@ -35,7 +35,7 @@ class Dialect:
 
     encoding: str = "utf-8"
     skip_rows: int = 0
-    decimal: str = "."
+    decimal: str | None = None
     date_format: str | None = None
     delimiter: str | None = None
 

@@ -1,22 +1,19 @@
 """CSV files as a table: the columns that a job uses are parsed once, into Parquet pieces."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from daskelm._columns.names import find
-from daskelm._columns.text import MISSING, NUMBER, is_in, matches
 from daskelm._errors import UserError
 from daskelm._files.columns.schema import Role, join_names
 from daskelm._files.columns.selection import Selection
 from daskelm._files.columns.tables import Table
 from daskelm._files.csv.delimited import Dialect, TextFile
+from daskelm._files.csv.standard import Standardiser, as_numbers
 from daskelm._files.file import File, identity
 from daskelm._files.parquet.reader import open_parquet
 from daskelm._rows.digests import digest
@@ -39,7 +36,11 @@ class TextTable:
         columns, spellings = join_names(
             [list(dict.fromkeys([*text.columns, *text.file.partitions])) for text in texts]
         )
-        outline = Table(name, columns, [], lambda: digest(identity(files), repr(dialect)))
+        # Released checkpoints know a dialect without a decimal mark as one with a point.
+        said = repr(replace(dialect, decimal=dialect.decimal or ".")) + "." * (
+            dialect.decimal == "."
+        )
+        outline = Table(name, columns, [], lambda: digest(identity(files), said))
         return cls(outline, texts, spellings)
 
     def select(self, choose: Callable[[Table], Selection]) -> Selection:
@@ -78,14 +79,15 @@ def _write_pieces(
     """Add the inputs that have words to ``worded``. Returns those written as floats anywhere."""
     numeric: set[str] = set()
     pieces: list[str] = []
+    standard = Standardiser()
     for cells, text in _cells(table, selection):
         content = {}
         for name, role in selection.uses:
             texts = cells[name]
-            if role != "kept":
-                texts = _standard(texts, name, role, text)
+            if role != "kept" and not _is_folder(name, text):
+                texts = standard(texts, name, role, text, name in worded)
             if role == "input" and name not in worded:
-                if (numbers := _numbers(texts)) is None:
+                if (numbers := as_numbers(texts)) is None:
                     worded.add(name)
                 else:
                     texts = numbers
@@ -96,6 +98,7 @@ def _write_pieces(
         pieces.append(f"{len(pieces):06d}.parquet")
         with (folder / pieces[-1]).open("wb") as file:
             pq.write_table(pa.table(content), file, use_dictionary=False, write_statistics=False)
+    standard.finish()
     if not pieces:
         raise UserError(f"{table.outline.name} has a header but no rows.")
     (folder / _LIST).write_text("\n".join(pieces))  # so that a lost piece is missed
@@ -116,43 +119,11 @@ def _cells(
             yield {name: own[spelling[name]] for name in names}, text
 
 
+def _is_folder(name: str, text: TextFile) -> bool:
+    """A program wrote those values, in no dialect."""
+    return name in text.file.partitions and name not in text.names
+
+
 def _stored_name(name: str, role: Role) -> str:
     """A kept column may be an input too. No header's name starts with a space."""
     return f" {name}" if role == "kept" else name
-
-
-def _standard(texts: pa.Array, name: str, role: Role, text: TextFile) -> pa.Array:
-    """Rewrite numbers and dates that the dialect describes in their standard form."""
-    if name in text.file.partitions and name not in text.names:  # a program wrote those
-        return texts
-    if text.dialect.decimal == ",":
-        grouped = matches(texts, r"^[+-]?[1-9]\d{0,2}([. \x{a0}\x{202f}]\d{3})+(,\d+)?$")
-        texts = pc.if_else(grouped, pc.replace_substring_regex(texts, r"[^\d,+-]", ""), texts)
-        if role != "category" and (pointed := matches(texts, r"^[+-]?\d*\.\d+$")).any():
-            raise UserError(
-                f"Column {name!r} of {text.file.path} has {texts[int(pointed.argmax())].as_py()!r}"
-                ", although --decimal says that the decimal mark is a comma."
-            )
-        texts = pc.replace_substring_regex(texts, r"^([+-]?\d*),(\d+([eE][+-]?\d+)?)$", r"\1.\2")
-    if form := text.dialect.date_format:
-        try:
-            times = pd.to_datetime(texts.to_pandas(), format=form, errors="coerce", utc=True)
-        except (ValueError, re.error) as error:
-            raise UserError(f"--date-format {form} is not a format: {error}") from error
-        texts = pc.coalesce(pc.strftime(pa.array(times), "%Y-%m-%d %H:%M:%S"), texts)
-    return texts
-
-
-def _numbers(texts: pa.Array) -> pa.Array | None:
-    """The cells as floats, or ``None`` if one is neither a number nor a gap."""
-    with suppress(pa.ArrowInvalid):
-        numbers = texts.cast(pa.float64())
-        if not pc.any(pc.is_nan(numbers)).as_py():
-            return numbers
-    missing = is_in(pc.utf8_lower(texts), MISSING)
-    if missing.all():
-        return pa.nulls(len(texts))
-    signed = pc.replace_substring(texts, "\u2212", "-")
-    if not (missing | matches(signed, NUMBER)).all():
-        return None
-    return pc.if_else(missing, None, signed).cast(pa.float64())
