@@ -8,6 +8,7 @@ import pandas as pd
 from daskelm._arrays import Bools, Floats, Ints, Matrix, stack_rows, take_rows
 from daskelm._columns.encoders import typed_meaning, typed_values
 from daskelm._columns.text import Cells, Meaning
+from daskelm._columns.zones import zone_of
 from daskelm._rows.block import Block
 
 
@@ -108,5 +109,6 @@ def _plain_column(column: pd.Series) -> Matrix:
         cells = Cells.of(column, compose=False)
         return pd.array(cells.spellings.take(cells.rows), "string[pyarrow]")
     if meaning == Meaning.TIMESTAMP:
-        return pd.to_datetime(column, utc=True).to_numpy("M8[us]")
+        times = pd.array(pd.to_datetime(column, utc=True).to_numpy("M8[us]"))
+        return times.tz_localize("UTC") if zone_of(column) else times
     return typed_values(column)

@@ -13,7 +13,7 @@ from daskelm._columns.fingerprints import cell_fingerprints, example_keys
 from daskelm._columns.kinds import fit_encoder
 from daskelm._columns.moments import Moments
 from daskelm._columns.sample import Sample
-from daskelm._columns.tally import Tally
+from daskelm._columns.tally import Tally, as_read
 from daskelm._columns.targets import Classes
 from daskelm._columns.text import Cells, Meaning
 from daskelm._errors import UserError
@@ -59,7 +59,7 @@ class Scan(Sums):
         encoders: dict[int, Encoder] = {i: Numeric(gaps[i]) for i in np.flatnonzero(gaps).tolist()}
         ranges = np.array([moments.low, moments.high])
         for i, tally in enumerate(self.tallies.items if self.tallies else ()):
-            encoders[i] = fit_encoder(tally, gaps[i], moments.mean[i], moments.lightest, all_levels)
+            encoders[i] = fit_encoder(tally, gaps[i], moments.lightest, all_levels)
             if isinstance(time := encoders[i], Time) and self.inputs:
                 encoders[i] = replace(
                     time, cycles=supported_cycles(time.read(self.inputs.X.iloc[:, i]))
@@ -73,6 +73,8 @@ def scan(rows: Rows, request: ScanRequest) -> Scan:
     found: Scan | None = rows.reduce("scan", _scan_block, request)
     require_rows(found is not None, found is not None and found.n_rows > 0)
     assert found is not None
+    if found.moments and found.tallies:
+        found = replace(found, moments=as_read(found.moments, found.tallies.items))
     if found.examples is not None:
         extra, sizes = found.examples.extra, rows.with_sizes(found.sizes).sizes or ()
         starts = np.cumsum([0, *sizes])
@@ -131,9 +133,9 @@ def survey(block: Block, columns: Columns) -> tuple[Matrix, Parts | None]:
     for index, (_, column) in enumerate(block.X.items()):
         name = columns.name(index)
         with flat_cells(column):
-            if meaning := typed_meaning(column):
+            if typed_meaning(column):
                 X[:, index] = typed_values(column)
-                tallies.append(Tally.of_typed(name, meaning, np.isnan(X[counted, index]), weights))
+                tallies.append(Tally.of_typed(name, column, X[counted, index], weights))
                 continue
             cells, declared = Cells.of(column), isinstance(column.dtype, pd.CategoricalDtype)
         X[:, index] = cell_fingerprints(cells)

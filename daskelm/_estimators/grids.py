@@ -8,6 +8,7 @@ import pandas as pd
 
 from daskelm._columns.columns import Columns
 from daskelm._columns.names import find
+from daskelm._columns.records import completed
 from daskelm._errors import UserError
 from daskelm._rows.block import Block
 from daskelm._rows.inputs.operands import is_a
@@ -25,7 +26,7 @@ def rows_of(
 ) -> Rows:
     """As `Rows.of`. Of a `Dataset`, only the ``columns`` of a fitted layer are read."""
     if not is_a(X, "xarray", "Dataset"):
-        return Rows.of(X, y, sample_weight, **extra)
+        return Rows.of(completed(X, columns), y, sample_weight, **extra)
     if columns is None or columns.labels is None:
         inputs = list(X.data_vars.values())
     else:  # coordinates count, since the commands can train on them

@@ -13,7 +13,7 @@ from daskelm._files.reading import DataSpec
 from daskelm._files.zarr.gridded import GridTable
 from daskelm._format.model import read_model
 from daskelm._jobs.data import known_columns
-from daskelm._jobs.exposure import check_exposure, with_exposure
+from daskelm._jobs.exposure import checked_exposure, with_exposure
 from daskelm._model.inference import Interval, Output
 from daskelm._model.model import Model
 from daskelm._rows.block import Block
@@ -58,7 +58,7 @@ class PredictJob:
             rows = dataset.rows(selection, _SCORE_BYTES * model.n_outputs)
             rows = model.features.read(model.features.columns.check(rows))
             if data.exposure:
-                rows = rows.apply(check_exposure, data.exposure)
+                rows = checked_exposure(rows, data.exposure, model)
             task = _predict, model, self._outputs, self._interval, bool(data.exposure)
             if kept is not None and file.is_store:
                 drift = file.write_grid(rows, kept, *task)

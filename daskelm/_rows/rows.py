@@ -17,7 +17,7 @@ from daskelm._arrays import Matrix, stack_rows
 from daskelm._errors import UserError
 from daskelm._rows.block import Block, total
 from daskelm._rows.digests import digest
-from daskelm._rows.inputs.alignment import align
+from daskelm._rows.inputs.alignment import align, check_order
 from daskelm._rows.inputs.grid import Grid
 from daskelm._rows.inputs.operands import as_operands
 from daskelm._rows.passes import progress
@@ -82,7 +82,7 @@ class Rows:
         data = operands["X"].data
         if not data.shape[1]:
             raise UserError("X has no columns.")
-        labels = tuple(getattr(data, "columns", ()))
+        labels = operands["X"].labels
         names, text_names = tuple(map(str, labels)), all(isinstance(c, str) for c in labels)
         return cls(
             parts,
@@ -91,7 +91,9 @@ class Rows:
             names=names if names and (text_names or len(set(names)) == len(names)) else None,
             text_names=bool(names) and text_names,
             target_shape=None if y is None else tuple(operands["y"].data.shape[1:]),
-            target_names=() if y is None else _target_names(operands["y"].data),
+            target_names=()
+            if y is None
+            else _target_names(operands["y"].data, operands["y"].labels),
             identity=lambda: digest({name: o.identity() for name, o in operands.items()}),
             lazy=any(operand.lazy for operand in operands.values()),
             unstamped=any(operand.unstamped for operand in operands.values()),
@@ -272,12 +274,13 @@ def count(block: Block) -> tuple[tuple[int, int]]:
 
 def _block(names: tuple[str, ...], *values: Any) -> Block:
     parts = dict(zip(names, values, strict=True))
+    check_order({name: getattr(part, "index", None) for name, part in parts.items()})
     return Block(parts.pop("X"), parts.pop("y", None), parts.pop("sample_weight", None), parts)
 
 
-def _target_names(y: Any) -> tuple[str, ...]:
-    if hasattr(y, "columns"):
-        return () if list(y.columns) == list(range(len(y.columns))) else tuple(map(str, y.columns))
+def _target_names(y: Any, labels: tuple) -> tuple[str, ...]:
+    if labels:
+        return () if labels == tuple(range(len(labels))) else tuple(map(str, labels))
     return (y.name,) if isinstance(y, pd.Series) and isinstance(y.name, str) else ()
 
 

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from daskelm._arrays import Floats, Ints
-from daskelm._columns.encoders import CellError, Numeric
+from daskelm._columns.encoders import CellError
 from daskelm._columns.fingerprints import hash_words
+from daskelm._columns.kinds import read_times
 from daskelm._columns.levels import level_keys
 from daskelm._columns.text import Cells
 from daskelm._errors import UserError
@@ -28,7 +29,7 @@ def read_dependence(block: Block) -> Block:
         block = block.with_extra("groups", hash_words(level_keys(cells, "meaning"))[cells.rows])
     if "time" in block.extra:
         try:
-            times = Numeric(lenient=True).read(pd.Series(block.extra["time"]))
+            times = read_times(pd.Series(block.extra["time"]))
         except CellError as cell:
             raise UserError(
                 f"The time has {cell.text!r} in {block.place(cell.row)}, which is neither a "

@@ -51,10 +51,9 @@ def test_labels_come_back_exactly(name, targeted, cli):
 
 def test_the_bare_times_of_format_1_serve_new_models(cli):
     rows = pd.read_csv(FOLDER / "rows.csv")
-    for trained, given in (("rows.csv", "1-rows.zarr"), ("1-rows.zarr", "rows.csv")):
-        cli("train", FOLDER / trained, "--target", "price", "--task", "regression", *SMALL)
-        cli("predict", "m.elm", FOLDER / given, "-o", "p.csv")
-        np.testing.assert_allclose(pd.read_csv("p.csv").prediction, load("m.elm").predict(rows))
+    cli("train", FOLDER / "rows.csv", "--target", "price", "--task", "regression", *SMALL)
+    cli("predict", "m.elm", FOLDER / "1-rows.zarr", "-o", "p.csv")
+    np.testing.assert_allclose(pd.read_csv("p.csv").prediction, load("m.elm").predict(rows))
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.parquet"])

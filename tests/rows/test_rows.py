@@ -195,20 +195,20 @@ def test_partitions_from_different_sources_are_counted_before_they_are_paired(ex
 
 
 @pytest.mark.parametrize("method", ["disk", "tasks"])
-def test_rows_that_were_shuffled_apart_get_a_warning(method, recwarn):
+def test_rows_that_were_shuffled_apart_are_refused(method, recwarn):
     frame = pd.DataFrame({"x": X[:, 0], "y": 3 * X[:, 0], "key": np.arange(N) % 50})
     shuffled = dd.from_pandas(frame, 4).shuffle("key", shuffle_method=method)
     assert ELMRegressor(5).fit(shuffled[["x"]], shuffled.y).score(frame, frame.y) > 0.999
     assert not recwarn
     for targets in (shuffled.y.values, frame.y):
-        with pytest.warns(UserWarning, match="same order"):
+        with pytest.raises(ValueError, match="same order"):
             Rows.of(shuffled[["x"]].values, targets)
 
 
-def test_arrays_of_a_join_get_that_warning_though_they_share_one_side():
+def test_arrays_of_a_join_are_refused_though_they_share_one_side():
     left = dd.from_pandas(pd.DataFrame({"x": X[:, 0], "y": y, "key": np.arange(N) % 50}), 4)
     joined = left.merge(dd.from_pandas(pd.DataFrame({"key": range(50)}), 3), on="key")
-    with pytest.warns(UserWarning, match="same order"):
+    with pytest.raises(ValueError, match="same order"):
         Rows.of(joined[["x"]].values, joined["y"].values)
 
 

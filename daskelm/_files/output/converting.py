@@ -9,13 +9,11 @@ import pandas as pd
 
 from daskelm._arrays import Floats, dense
 from daskelm._columns.columns import Columns
-from daskelm._columns.encoders import Boolean, Category, Time
+from daskelm._columns.encoders import Boolean, Category, Numeric, Time
 from daskelm._columns.kinds import fit_encoder
-from daskelm._columns.levels import as_cells
 from daskelm._columns.scan import survey
 from daskelm._columns.tally import Tally
 from daskelm._columns.targets import check_weights
-from daskelm._columns.text import Meaning
 from daskelm._files.columns.selection import Selection
 from daskelm._files.output.stores import new_store
 from daskelm._files.task import Style, restyle
@@ -41,6 +39,8 @@ def convert(rows: Rows, chosen: Selection, style: Style, place: Location) -> Non
             kinds[chosen.targets[0]], levels[chosen.targets[0]] = "category", tuple(plan.labels)
         columns = {key: own for key, own in names.items() if own}
         about = {"columns": columns, "kinds": kinds, "levels": levels}
+        times = {i: own for i, own in plan.columns.encoders.items() if isinstance(own, Time)}
+        about["zones"] = {rows.names[i]: own.zone for i, own in times.items()}
     with new_store(place, "data", about) as store:
         store.write_rows(rows.apply(check_weights), "convert", _encode, plan, style)
 
@@ -61,11 +61,13 @@ class _Plan:
             return cls(columns, kinds)
         tallies, integers, labels = rows.reduce("scan", _survey, columns, style).items
         for index, (tally, whole) in enumerate(zip(tallies.items, integers.items, strict=True)):
-            encoder = fit_encoder(tally, 0.0, 0.0, 1.0, all_levels=True)
-            if isinstance(encoder, Category):
+            encoder = fit_encoder(tally, 0.0, 1.0, all_levels=True)
+            if isinstance(encoder, Category) or (tally.words and not tally.durations):
                 encoder, kinds[index] = _spellings(tally)
-            elif isinstance(encoder, Time | Boolean):
-                kinds[index] = encoder.kind
+            elif isinstance(encoder, Time) and encoder.is_compact:
+                encoder, kinds[index] = Numeric(), "integer"
+            elif isinstance(encoder, Time | Boolean) or tally.durations:
+                kinds[index] = "duration" if tally.durations else encoder.kind
             elif kind := _integer_kind(set(whole)):
                 kinds[index] = kind
             elif "long" in whole:
@@ -81,9 +83,7 @@ class _Plan:
 def _spellings(tally: Tally) -> tuple[Category, str]:
     """Every spelling is kept apart, since the column may yet be a target, or be copied."""
     texts = sorted(set(tally.texts) - {""})
-    plain = not (as_cells(texts).meanings == Meaning.NUMBER).any()
-    # Numerals are read differently in a declared category, so undeclared ones go back as text.
-    kind = "category" if tally.declared or plain else "text"
+    kind = "category" if tally.declared else "text"
     return Category((*texts, ""), 0, np.zeros(0), "text"), kind
 
 
@@ -123,6 +123,8 @@ class _Labels:
 
 def _encode(block: Block, plan: _Plan, style: Style) -> tuple[dict[str, np.ndarray], None]:
     X = dense(plan.columns.read(block).X)
+    for index, time in plan.columns.converted_times.items():
+        X[:, index] = time.instants(block.X.iloc[:, index])
     for index, category in plan.columns.categories.items():
         X[X[:, index] == len(category.levels) - 1, index] = np.nan
     exact = {

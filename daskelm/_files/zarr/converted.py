@@ -43,7 +43,10 @@ def open_store(path: str, matrix: str | None, target: str | None) -> Dataset:
     names, levels = about["columns"], about["levels"]
     # Format 1 had no kinds: its times and truth values are bare numbers.
     kinds = about.get("kinds", dict.fromkeys(levels, "category"))
-    layout = _Layout(arrays, names, kinds, {name: _levels(own) for name, own in levels.items()})
+    # Before stores had zones, all their times were in UTC.
+    zones = about.get("zones", dict.fromkeys(kinds, "UTC"))
+    levels = {name: _levels(own) for name, own in levels.items()}
+    layout = _Layout(arrays, names, kinds, levels, zones)
     edges = [*range(0, n_rows, chunk_rows), n_rows]
     return Table(
         path,
@@ -71,6 +74,7 @@ class _Layout:
     columns: dict[str, list[str]]  # the names of each array's columns
     kinds: dict[str, str]
     levels: dict[str, pa.Array]  # for columns that hold positions in these
+    zones: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,9 @@ class _Span:
             case None:
                 return pa.array(values)
             case "timestamp":
-                return as_times(values)
+                return as_times(values).cast(pa.timestamp("us", self.layout.zones[name] or None))
+            case "duration":
+                return as_times(values).cast(pa.int64()).cast(pa.duration("us"))
             case "boolean":
                 return pa.array(values == 1, mask=gaps)
             case "int64" | "uint64":
