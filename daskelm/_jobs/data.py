@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from daskelm._errors import OptionError
 from daskelm._files.columns.datasets import Dataset, Selection, Table
 from daskelm._files.reading import DataSpec, KnownColumns, labelled_rows
 from daskelm._files.task import Style, style_of
-from daskelm._jobs.exposure import as_rates, with_exposure
+from daskelm._model.exposure import as_rates
 from daskelm._model.model import Model
 from daskelm._rows.rows import Rows
 
@@ -40,3 +41,10 @@ def scoring_rows(data: DataSpec, model: Model) -> Iterator[Rows]:
     with data.open(known_columns(model)) as (dataset, selection):
         rows = target_rows(dataset, selection, target_style(model))
         yield model.features.columns.check(as_rates(rows, data.exposure, model))
+
+
+def with_exposure(data: DataSpec, model: Model) -> DataSpec:
+    """Read the model's exposure column, unless another is named."""
+    if data.exposure and model.classes:
+        raise OptionError("`exposure_column` is for regression only.")
+    return replace(data, exposure=model.exposure) if model.exposure and not data.exposure else data

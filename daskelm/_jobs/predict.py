@@ -12,8 +12,8 @@ from daskelm._files.output.predictions import PredictionFile
 from daskelm._files.reading import DataSpec
 from daskelm._files.zarr.gridded import GridTable
 from daskelm._format.model import read_model
-from daskelm._jobs.data import known_columns
-from daskelm._jobs.exposure import checked_exposure, with_exposure
+from daskelm._jobs.data import known_columns, with_exposure
+from daskelm._model.exposure import checked_exposure
 from daskelm._model.inference import Interval, Output
 from daskelm._model.model import Model
 from daskelm._rows.block import Block

@@ -16,12 +16,12 @@ from daskelm._files.reading import DataSpec
 from daskelm._files.task import Task, infer_task
 from daskelm._format.checkpoint import checkpointed
 from daskelm._format.model import read_model, write_model
-from daskelm._jobs.data import known_columns, target_rows, target_style
+from daskelm._jobs.data import known_columns, target_rows, target_style, with_exposure
 from daskelm._jobs.estimate import estimate
-from daskelm._jobs.exposure import as_rates, with_exposure
 from daskelm._jobs.facts import Facts, describe, hint
 from daskelm._jobs.origins import origin_of, warn_if_seen
 from daskelm._layer.options import LayerOptions
+from daskelm._model.exposure import as_rates
 from daskelm._model.fit import fit
 from daskelm._model.merge import check_mergeable, update
 from daskelm._model.model import Model

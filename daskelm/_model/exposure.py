@@ -5,18 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from daskelm._errors import OptionError, UserError
-from daskelm._files.reading import DataSpec
+from daskelm._errors import UserError
 from daskelm._model.model import Model
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
-
-
-def with_exposure(data: DataSpec, model: Model) -> DataSpec:
-    """Read the model's exposure column, unless another is named."""
-    if data.exposure and model.classes:
-        raise OptionError("`exposure_column` is for regression only.")
-    return replace(data, exposure=model.exposure) if model.exposure and not data.exposure else data
 
 
 def as_rates(rows: Rows, exposure: str | None, model: Model | None = None) -> Rows:
