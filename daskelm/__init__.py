@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from daskelm._errors import DependenceWarning, DriftWarning
 from daskelm._version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -11,7 +12,14 @@ if TYPE_CHECKING:
     from daskelm._estimators.loading import load
     from daskelm._estimators.regressor import ELMRegressor
 
-__all__ = ["ELMClassifier", "ELMRegressor", "HiddenLayer", "load"]
+__all__ = [
+    "DependenceWarning",
+    "DriftWarning",
+    "ELMClassifier",
+    "ELMRegressor",
+    "HiddenLayer",
+    "load",
+]
 
 # Imported on first use: every `dask` command loads this package through its plug-in.
 _MODULES = {

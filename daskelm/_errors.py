@@ -56,3 +56,11 @@ class UnavailableError(UserError, AttributeError):
 
 class MissingExtraError(UserError, ImportError):
     """An optional package that is not installed."""
+
+
+class DriftWarning(UserWarning):
+    """Rows to predict or add are unlike the training rows, so the model may not suit them."""
+
+
+class DependenceWarning(UserWarning):
+    """The training rows look dependent, so ``validation_`` may be too kind."""

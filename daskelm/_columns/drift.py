@@ -1,5 +1,6 @@
 """How new rows differ from those that a layer was fitted on."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +9,12 @@ import scipy.sparse as sp
 from daskelm._arrays import Floats, Matrix
 from daskelm._columns.columns import Columns
 from daskelm._columns.levels import UNSEEN
+from daskelm._errors import DriftWarning
 from daskelm._rows.block import Sums
 
-_NOTABLE = 0.01  # of the rows; a few lie beyond any sample's range
+_NOTABLE = 0.02  # of the rows; a few lie beyond any sample's range
+_CHANCE = 3  # times the share of new rows that is to be expected beyond a range
+_FEWEST_ROWS, _MOST_ROWS = 10, 1000  # for a glance
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,9 @@ class Drift(Sums):
     @classmethod
     def of(cls, X: Matrix, columns: Columns, margin: float = 0.0) -> "Drift":
         """``margin`` widens each range by that share of itself on both sides."""
-        low, high = columns.ranges
+        low, high = columns.ranges.copy()
+        # A model that forecasts is made for what lies beyond these.
+        low[list(columns.trends)] = high[list(columns.trends)] = np.nan
         room = margin * (high - low) + 4 * np.spacing(np.abs(low))
         low, high, unseen = low - room, high + room, np.zeros(columns.count)
         if sp.issparse(X):
@@ -35,9 +41,9 @@ class Drift(Sums):
             unseen[index] = np.sum(X[:, index] == UNSEEN)
         return cls(len(X), np.sum((low > X) | (high < X), axis=0), unseen, np.isnan(X).sum(axis=0))
 
-    def lines(self, columns: Columns) -> list[str]:
+    def lines(self, columns: Columns, n_trained: int) -> list[str]:
         """One for each column in which a notable share of the rows is new to the layer."""
-        lines = []
+        lines, least = [], min(_NOTABLE + _CHANCE * 2 / max(n_trained, 1), 1)
         for index in np.flatnonzero(self.outside + self.unseen + self.gaps).tolist():
             encoder, (low, high) = columns[index], columns.ranges[:, index]
             outside, unseen, gaps = (
@@ -46,7 +52,7 @@ class Drift(Sums):
             found = []
             if outside and low == high:
                 found.append(f"{_percent(outside)} differ from its constant value in training")
-            elif outside >= _NOTABLE:
+            elif outside >= least:
                 found.append(f"{_percent(outside)} lie outside the training range")
             # Levels that were too rare to keep read as unseen ones, so their share is no news.
             if unseen >= _NOTABLE + 1.5 * encoder.forgotten_share:
@@ -57,6 +63,23 @@ class Drift(Sums):
                 found
             )
         return lines
+
+
+def warn_of(lines: list[str]) -> None:
+    for line in lines:
+        warnings.warn(f"{line}.", DriftWarning, stacklevel=3)
+
+
+def glance(X: Matrix, columns: Columns, n_trained: int) -> None:
+    """Warn of drift in some of a block's rows, which costs next to nothing beside their scores."""
+    if (n_rows := X.shape[0]) >= _FEWEST_ROWS:
+        some = X[:: -(-n_rows // _MOST_ROWS)]
+        drift = Drift.of(some, columns)
+        # One odd row, or a few among many, is no drift.
+        counts = drift.outside, drift.unseen, drift.gaps
+        fewest = max(_NOTABLE * drift.n_rows, _CHANCE)
+        drift = Drift(drift.n_rows, *(own * (own >= fewest) for own in counts))
+        warn_of(drift.lines(columns, n_trained))
 
 
 def _percent(share: float) -> str:

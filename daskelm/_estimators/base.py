@@ -1,6 +1,8 @@
 """What the regressor and the classifier share."""
 
 import os
+import sys
+import warnings
 from copy import deepcopy
 from dataclasses import fields, replace
 from numbers import Integral
@@ -15,7 +17,9 @@ from sklearn.utils.validation import check_is_fitted
 from daskelm._arrays import same_values
 from daskelm._columns import targets
 from daskelm._columns.columns import Columns
-from daskelm._errors import UnavailableError, UserError
+from daskelm._columns.drift import glance
+from daskelm._errors import DependenceWarning, UnavailableError, UserError
+from daskelm._estimators.arguments import column_or_values, exposure_in, rows_to_validate_on
 from daskelm._estimators.common import note_inputs
 from daskelm._estimators.grids import on_grid, rows_of
 from daskelm._estimators.hidden_layer import HiddenLayer
@@ -23,6 +27,8 @@ from daskelm._extras import require
 from daskelm._format.checkpoint import checkpointed
 from daskelm._format.model import write_model
 from daskelm._model import inference
+from daskelm._model.caveat import caveat
+from daskelm._model.exposure import as_rates, checked_exposure
 from daskelm._model.fit import fit
 from daskelm._model.merge import check_mergeable, merge, update
 from daskelm._model.metrics import accuracy_or_r2
@@ -39,7 +45,6 @@ class ELM(BaseEstimator):
     """A hidden layer with a penalised linear read-out."""
 
     _fitted: Model
-    coef_: Any
     intercept_: Any
 
     def __init__(
@@ -78,6 +83,9 @@ class ELM(BaseEstimator):
         groups: Any = None,
         time: Any = None,
         eval_set: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
     ) -> Self:
         """Fit the layer and the read-out, on whichever Dask scheduler is active.
 
@@ -91,28 +99,30 @@ class ELM(BaseEstimator):
             The targets, paired with the rows by position.
         sample_weight : array of shape (n_samples,), default=None
             Each row's weight in the loss. Validation leaves a row out whole, with its weight.
-        groups : array of shape (n_samples,), default=None
+        groups : array of shape (n_samples,) or the name of a column of X, default=None
             Each row's subject, site or other group. Validation then leaves out whole groups.
-        time : array of shape (n_samples,), default=None
+        time : array of shape (n_samples,) or the name of a column of X, default=None
             Each row's time, or a number that orders the rows. Validation then forecasts.
         eval_set : tuple (X, y) or (X, y, sample_weight), default=None
-            Rows to validate on, which are not trained on. Give at most one of these three.
+            Rows to validate on, which are not trained on; of a list of such tuples, the last.
+            Give at most one of these three.
+        X_val, y_val, sample_weight_val : arrays, default=None
+            The same as ``eval_set``, in the form that a pipeline's ``transform_input`` can serve.
 
         Returns
         -------
         self : object
             The fitted model.
         """
-        rows = self._rows(
-            X, y, sample_weight, columns=self._frozen_columns(), groups=groups, time=time
-        )
-        if eval_set is not None:
-            if isinstance(eval_set, list) and len(eval_set) == 1:  # as boosting libraries take it
-                (eval_set,) = eval_set
-            if not (isinstance(eval_set, tuple | list) and len(eval_set) in (2, 3)):
-                raise UserError("eval_set must be a pair (X, y), or (X, y, sample_weight).")
-            rows = replace(rows, eval_set=self._rows(*eval_set))
-        return self._fit(rows, self._settings())
+        extra = {"groups": column_or_values(X, groups), "time": column_or_values(X, time)}
+        rows = self._rows(X, y, sample_weight, columns=self._frozen_columns(), **extra)
+        if given := rows_to_validate_on(eval_set, X_val, y_val, sample_weight_val):
+            rows = replace(rows, eval_set=self._rows(*given))
+        self._fit(rows, self._settings())
+        if said := caveat(self._fitted):
+            message = f"validation_ may be too kind. {said.python}."
+            warnings.warn(message, DependenceWarning, stacklevel=2)
+        return self
 
     def predict(self, X: Any) -> Any:
         """Predict targets or class labels.
@@ -148,7 +158,11 @@ class ELM(BaseEstimator):
             For several outputs, the mean of their R².
         """
         check_is_fitted(self)
-        rows = self._rows(X, y, sample_weight, columns=self._columns())
+        exposure = exposure_in(X, self._model) if sample_weight is None else None
+        weights = sample_weight if exposure is None else exposure
+        rows = self._rows(X, y, weights, columns=self._columns())
+        if exposure is not None:
+            rows = as_rates(rows.apply(targets.real_targets), self._model.exposure, self._model)
         rows = self._model.features.columns.check(rows, type(self).__name__)
         return accuracy_or_r2(self._model, rows)
 
@@ -263,6 +277,20 @@ class ELM(BaseEstimator):
         return to_onnx(self._model)
 
     @property
+    def coef_(self) -> Any:
+        """The weights on the columns of ``hidden_.transform(X)``."""
+        # SelectFromModel and RFE would take them for weights of the inputs. Where there are none,
+        # they turn to `feature_importances_`.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if "coef_" not in vars(self) or caller.startswith("sklearn.feature_selection"):
+            raise AttributeError
+        return vars(self)["coef_"]
+
+    @coef_.setter
+    def coef_(self, coef: Any) -> None:
+        vars(self)["coef_"] = coef
+
+    @property
     def _model(self) -> Model:
         """The fitted model, with whatever the user has since done to its weights."""
         old = self._fitted.readout
@@ -343,7 +371,8 @@ class ELM(BaseEstimator):
         self.alpha_, self.l1_ratio_, self.alphas_ = choice.alpha, choice.l1_ratio, choice.alphas
         self.loss_path_ = choice.losses[0] if np.isscalar(self.l1_ratio) else choice.losses
         self.criterion_, self.solver_ = choice.criterion, readout.solver
-        self.n_neurons_, self.feature_importances_ = model.n_neurons, model.relevance
+        self.n_neurons_, self.relevance_ = model.n_neurons, model.relevance
+        self.feature_importances_ = model.importance
         self.n_iter_, self.n_passes_ = readout.n_iter, model.n_passes
         self.n_samples_seen_ = model.n_rows
         self.n_tilings_ = model.n_tilings
@@ -357,15 +386,25 @@ class ELM(BaseEstimator):
         check_is_fitted(self)
         return self._model.read(self._model.features.columns.check(rows, type(self).__name__))
 
+    def _to_predict(self, X: Any) -> Rows:
+        """With the exposures as weights, if the model has a column of them and X holds it."""
+        exposure = exposure_in(X, self._model) if hasattr(self, "_fitted") else None
+        rows = self._read(rows_of(X, None, exposure, columns=self._columns()))
+        return (
+            rows
+            if exposure is None
+            else checked_exposure(rows, str(self._model.exposure), self._model)
+        )
+
     def _predict(self, X: Any, kind: str) -> Any:
         if not hasattr(self, "_fitted"):  # scikit-learn's check takes a fifth of a row's time
             check_is_fitted(self)
         model = self._model
         output = inference.Output.of(model, kind)
-        if (cells := model.few_rows(X)) is not None:
+        if model.exposure is None and (cells := model.few_rows(X)) is not None:
+            glance(cells, model.features.columns, model.n_rows)
             return output(model.predictor(cells))
-        shared = model.predictor, output
-        rows = self._read(rows_of(X, columns=self._columns()))
+        rows, shared = self._to_predict(X), (model.predictor, output, model.n_rows)
         values = rows.map("predict", inference.predict, *shared, like=self._empty_result(output))
         return on_grid(rows, values, _RESULTS[kind], self._output_axis())
 

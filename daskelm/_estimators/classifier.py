@@ -91,6 +91,8 @@ class ELMClassifier(ClassifierMixin, ELM):
     n_iter_, n_passes_ : int
         The iterations for the final penalty, and how often the whole fit read the rows.
     feature_importances_ : ndarray of shape (n_features_in_,)
+        Per input column, its share of the loss that shuffling it adds on held-out rows.
+    relevance_ : ndarray of shape (n_features_in_,)
         Per input column, the sum over neurons of ``|output weight * input weight|``, as shares.
     n_samples_seen_ : int
         The rows that were fitted: not those without weight, nor a grid's points without a target.

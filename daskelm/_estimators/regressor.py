@@ -8,7 +8,7 @@ from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
 from daskelm._estimators.base import ELM
-from daskelm._estimators.grids import on_grid, rows_of
+from daskelm._estimators.grids import on_grid
 from daskelm._losses import LOSSES, make_loss
 from daskelm._model import inference
 
@@ -90,6 +90,8 @@ class ELMRegressor(RegressorMixin, ELM):
     n_iter_, n_passes_ : int
         The iterations for the final penalty, or the tiles' last steps; and the passes made.
     feature_importances_ : ndarray of shape (n_features_in_,)
+        Per input column, its share of the loss that shuffling it adds on held-out rows.
+    relevance_ : ndarray of shape (n_features_in_,)
         Per input column, the sum over neurons of ``|output weight * input weight|``, as shares.
     n_samples_seen_ : int
         The rows that were fitted: not those without weight, nor a grid's points without a target.
@@ -165,8 +167,12 @@ class ELMRegressor(RegressorMixin, ELM):
         ValueError
             If the model has no held-out residuals, or too few for that coverage.
         """
-        rows, model = self._read(rows_of(X, columns=self._columns())), self._model
-        shared = model.predictor, model.loss, inference.Interval.of(model, coverage)
+        rows, model = self._to_predict(X), self._model
+        output, interval = (
+            inference.Output.of(model, "labels"),
+            inference.Interval.of(model, coverage),
+        )
+        shared = model.predictor, output, model.n_rows, interval
         like = np.empty((0, *model.target_shape, 2))
         bounds = rows.map("interval", inference.predict_interval, *shared, like=like)
         axes = [self._output_axis()] * len(model.target_shape)

@@ -5,12 +5,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from daskelm._layer.features import Features
+from daskelm._model.caveat import caveat
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 
 Facts: TypeAlias = dict[str, Any]
 _MOST_RELEVANT = 20
-_MANY_REPEATS = 0.2  # of the rows
 _MUCH_POOLED = 0.05  # of the rows
 _ROWS_PER_NEURON, _MANY_ROWS = 100, 100_000  # beyond which a dense layer has learned all it can
 
@@ -46,7 +46,7 @@ def describe(model: Model) -> Facts:
         "alpha": choice.alpha,
         "l1_ratio": choice.l1_ratio,
         "criterion": choice.criterion,
-        "caveat": caveat(model),
+        "caveat": (said := caveat(model)) and said.command,
         "candidates": choice.losses.size,
         "validation_loss": loss if np.isfinite(loss) else None,
         "validation_metric": model.loss.metric(choice.losses.min()) if known else None,
@@ -87,24 +87,6 @@ def hint(model: Model, settings: Settings) -> str | None:
     if model.n_rows > max(_ROWS_PER_NEURON * model.n_neurons, _MANY_ROWS):
         reasons.append(f"{model.n_neurons:,} neurons cannot use {model.n_rows:,} rows")
     return f"Try --best: {', and '.join(reasons)}" if reasons else None
-
-
-def caveat(model: Model) -> str | None:
-    """Why the validation may be too kind, if the rows look dependent and nothing said how."""
-    columns = model.features.columns
-    if not model.validation or model.dependence_given:
-        return None
-    times = [i for i, encoder in columns.encoders.items() if encoder.kind == "timestamp"]
-    if times:
-        return (
-            f"It assumes independent rows. To forecast, pass --time-column {columns.name(times[0])}"
-        )
-    if model.repeated_share > _MANY_REPEATS:
-        return (
-            f"It assumes independent rows, but {model.repeated_share:.0%} repeat another's inputs. "
-            "For new subjects, pass --group-column"
-        )
-    return None
 
 
 def _treatments(features: Features) -> dict[str, str]:

@@ -1,10 +1,10 @@
 """Describing, scoring and merging saved models."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
+from daskelm._columns.drift import warn_of
 from daskelm._errors import UserError
 from daskelm._extras import require
 from daskelm._files.output.safety import check_output, overlap
@@ -28,8 +28,7 @@ class EvaluateJob:
         model, _ = read_model(self.model, summary=False)
         with scoring_rows(self.data, model) as rows:
             metrics, drift = score(model, rows)
-        for line in drift:
-            warnings.warn(f"{line}.", stacklevel=2)
+        warn_of(drift)
         if dropped := (rows.n_rows or 0) - metrics["rows"]:
             note(f"Rows dropped for lack of a target or a weight above 0: {dropped:,}")
         return metrics

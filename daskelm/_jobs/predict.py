@@ -1,12 +1,11 @@
 """Predicting from files to a file."""
 
-import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from daskelm._columns.drift import Drift
+from daskelm._columns.drift import Drift, warn_of
 from daskelm._errors import OptionError
 from daskelm._files.output.predictions import PredictionFile
 from daskelm._files.reading import DataSpec
@@ -64,8 +63,7 @@ class PredictJob:
                 drift = file.write_grid(rows, kept, *task)
             else:
                 drift = file.write(rows, *task)
-        for line in drift.lines(model.features.columns):
-            warnings.warn(f"{line}.", stacklevel=2)
+        warn_of(drift.lines(model.features.columns, model.n_rows))
         return drift.n_rows
 
     @cached_property

@@ -13,26 +13,35 @@ from daskelm._validation.explanation import Effect, Explanation, effect, shuffle
 
 _MOST_COLUMNS = 50  # to shuffle; of a wider table, those that the terms lean on most
 _SHUFFLED_ROWS, _FEWEST_ROWS = 60_000, 1000  # over all columns, and for each
+_TRAINED_PER_SHUFFLED, _LEAST_SHUFFLED, _FEWEST_QUICK_ROWS = 4, 4000, 200  # likewise, in Python
 _MOST_CELLS = 4_000_000  # of the rows that are shuffled, and of their scores
 _EFFECTS, _EFFECT_ROWS = 5, 200
 
 
 def explain(model: Model, rows: Block, scores: Floats) -> Explanation:
     """``rows`` are in random order, with their classes coded."""
-    importance = _importance(model, rows, scores)
+    importance = _importance(model, rows, scores, _SHUFFLED_ROWS, _FEWEST_ROWS)
     top = [column for column, share in importance.items() if share > 0][:_EFFECTS]
     effects = tuple(_effect(model, rows.X, column) for column in top)
     return Explanation(importance, effects, _curves(model, rows, scores))
 
 
-def _importance(model: Model, rows: Block, scores: Floats) -> dict[int, float]:
+def importance_only(model: Model, rows: Block, scores: Floats) -> Explanation:
+    """From fewer rows than were trained on, so that it costs a small part of any fit."""
+    most = min(max(model.n_rows // _TRAINED_PER_SHUFFLED, _LEAST_SHUFFLED), _SHUFFLED_ROWS)
+    return Explanation(_importance(model, rows, scores, most, _FEWEST_QUICK_ROWS), (), {})
+
+
+def _importance(
+    model: Model, rows: Block, scores: Floats, most: int, fewest: int
+) -> dict[int, float]:
     columns = model.features.columns
     priority = model.relevance
     for term in model.terms:
         priority[list(term.reads)] += list(term.reads.values())
     chosen = np.sort(np.argsort(-priority, kind="stable")[:_MOST_COLUMNS])
     cells = model.n_outputs + (0 if sp.issparse(rows.X) else columns.count)
-    n_rows = min(max(_SHUFFLED_ROWS // len(chosen), _FEWEST_ROWS), max(_MOST_CELLS // cells, 50))
+    n_rows = min(max(most // len(chosen), fewest), max(_MOST_CELLS // cells, 50))
     rows, scores = rows[:n_rows], scores[:n_rows]
     # A training row has pulled the model towards itself. Shuffling a column undoes that column's
     # part of the pull, taken to be its share of the inputs; the rest is undone here.

@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from daskelm._arrays import Floats, Matrix, spans
+from daskelm._columns.drift import glance
 from daskelm._columns.inputs import Inputs
 from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
@@ -103,12 +104,17 @@ def transform(block: Block, layer: Layer, sparse: bool) -> Matrix:
     return sp.hstack([H.left, sp.csr_array(H.right)], format="csr", dtype=layer.dtype)
 
 
-def predict(block: Block, predictor: Predictor, output: Output) -> np.ndarray:
-    return output(predictor(block.X))
+def predict(block: Block, predictor: Predictor, output: Output, n_trained: int) -> np.ndarray:
+    """Weights, if the block has any, are exposures."""
+    glance(block.X, predictor.dense.layer.inputs.columns, n_trained)
+    results = output(predictor(block.X))
+    return results if block.sample_weight is None else (results.T * block.weights).T
 
 
-def predict_interval(block: Block, predictor: Predictor, loss: Loss, interval: Interval) -> Floats:
-    return interval(block.X, loss.inverse_link(predictor(block.X)))
+def predict_interval(
+    block: Block, predictor: Predictor, output: Output, n_trained: int, interval: Interval
+) -> Floats:
+    return interval(block.X, predict(block, predictor, output, n_trained).reshape(len(block), -1))
 
 
 def leverage(block: Block, layer: Layer, spectrum: Spectrum, alpha: float) -> Floats:

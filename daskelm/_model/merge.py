@@ -15,7 +15,7 @@ from daskelm._columns.inputs import MARGIN
 from daskelm._columns.names import find
 from daskelm._columns.scan import require_rows
 from daskelm._columns.targets import Classes, join_labels, matched_targets
-from daskelm._errors import Remedy, UserError
+from daskelm._errors import DriftWarning, Remedy, UserError
 from daskelm._layer.layer import Layer
 from daskelm._layer.support import Support
 from daskelm._model.dense_stage import assemble
@@ -86,10 +86,11 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
     )
     require_rows(found is not None or bool(rows.n_rows), found is not None)
     summary, drift = old + found.items[0], found.items[1]
-    if lines := drift.lines(features.columns):
+    if lines := drift.lines(features.columns, model.n_rows):
         warnings.warn(
             "An update keeps the layer, which cannot learn what lies beyond its range. "
             f"{'. '.join(lines)}. If that matters, fit on all rows.",
+            DriftWarning,
             stacklevel=4,
         )
     new = assemble(table, features, _solve(summary, options), settings)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from daskelm._arrays import Floats, Ints, spans
-from daskelm._columns.drift import Drift
+from daskelm._columns.drift import Drift, glance
 from daskelm._columns.targets import Classes, check_weights, labels, real_targets
 from daskelm._errors import UserError
 from daskelm._losses.logistic import best_class
@@ -31,7 +31,7 @@ class _Scored(Sums):
 def score(model: Model, rows: Rows) -> tuple[Figures, list[str]]:
     """Test metrics, and a line for each column that has drifted, from one pass."""
     found = _added(model, rows, _score_block)
-    return found.sums.figures(model.loss), found.drift.lines(model.features.columns)
+    return found.sums.figures(model.loss), found.drift.lines(model.features.columns, model.n_rows)
 
 
 def accuracy_or_r2(model: Model, rows: Rows) -> float:
@@ -79,6 +79,7 @@ def _judge(block: Block, model: Model, kernel: Callable[..., Any]) -> Any:
 
 def _plain_sums(model: Model, block: Block, scores: Floats, truth: Floats) -> Parts:
     weights = block.weights
+    glance(block.X, model.features.columns, model.n_rows)
     if model.classes:
         return Parts((weights.sum(), weights @ (best_class(scores) == truth)))
     errors = model.loss.inverse_link(scores) - truth

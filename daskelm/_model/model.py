@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from daskelm._arrays import Floats
 from daskelm._columns.few_rows import FewRows
 from daskelm._columns.targets import Classes, matched_targets
@@ -68,6 +70,15 @@ class Model:
         adaptive = self.features.shaping_rows is not None
         relevance = self.features.layer.relevance(self.readout.coef, unit_length=adaptive)
         return relevance / (relevance.sum() or 1)
+
+    @property
+    def importance(self) -> Floats:
+        """Each column's permutation importance, as a share; without held-out rows, `relevance`."""
+        if self.explanation is None:
+            return self.relevance
+        shares = np.zeros(self.features.columns.count)
+        shares[list(self.explanation.importance)] = list(self.explanation.importance.values())
+        return shares
 
     def term_facts(self) -> list[dict[str, Any]]:
         return [term.facts(self.features.columns) for term in self.terms]

@@ -149,7 +149,7 @@ def figure_5(folder: Path, n_splits: int) -> Figure:
                 rng = np.random.default_rng(seed)
                 rows = rng.permutation(len(y))[: TRAINING_ROWS[name]]
                 X = np.hstack([rng.normal(size=(len(rows), 5)), foreign[rows, :5], inputs[rows]])
-                shares.append(_model(kind, 1000, seed).fit(X, y[rows]).feature_importances_)
+                shares.append(_model(kind, 1000, seed).fit(X, y[rows]).relevance_)
             axes.bar(labels, np.mean(shares, axis=0), color=["0.7"] * 10 + ["C0"] * inputs.shape[1])
             axes.set(title=f"{name}, {kind}", ylabel="relevance")
     return figure

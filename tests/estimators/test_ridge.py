@@ -178,7 +178,7 @@ def test_importances_are_the_papers_relevance():
     model = ELMRegressor(120, random_state=0).fit(X, y)
     all_weights = np.vstack([np.eye(8), dense(model.hidden_._features.layer.neurons[0].weights)])
     relevance = np.abs(model.coef_[:, None] * all_weights).sum(axis=0)
-    np.testing.assert_allclose(model.feature_importances_, relevance / relevance.sum())
+    np.testing.assert_allclose(model.relevance_, relevance / relevance.sum())
     assert {1, 2} == set(np.argsort(-relevance)[:2])
 
 

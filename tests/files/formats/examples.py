@@ -92,7 +92,7 @@ def assessment(model, inputs):
     found = {name: value for name, value in model.validation_.items() if isinstance(value, float)}
     if not (hasattr(model, "classes_") or isinstance(model.hidden, FrozenEstimator)):
         found["intervals"] = model.predict_interval(inputs[:13]).tolist()
-    return found | {"importances": model.feature_importances_.tolist()}
+    return found | {"importances": model.relevance_.tolist()}
 
 
 def behaviour(model, inputs, targets, version):

@@ -1,0 +1,61 @@
+"""The arguments of an estimator's methods that may come in several forms."""
+
+import warnings
+from typing import Any
+
+from daskelm._errors import UserError
+from daskelm._model.model import Model
+
+
+def column_or_values(X: Any, given: Any) -> Any:
+    """The column of X that ``given`` names, if it is a name."""
+    if not isinstance(given, str):
+        return given
+    if (column := _column(X, given)) is None:
+        raise UserError(f"X has no column {given!r}.")
+    return column
+
+
+def exposure_in(X: Any, model: Model) -> Any:
+    """The column that turns the model's rates into counts."""
+    if model.exposure is None:
+        return None
+    if (column := _column(X, model.exposure)) is None:
+        warnings.warn(
+            f"X has no exposure column {model.exposure!r}, so each row is taken to have one unit.",
+            stacklevel=4,
+        )
+    return column
+
+
+def rows_to_validate_on(eval_set: Any, *apart: Any) -> tuple | None:
+    """X, y and perhaps weights, from an ``eval_set`` or from the three arguments ``apart``."""
+    if any(part is not None for part in apart):
+        if eval_set is not None or apart[0] is None or apart[1] is None:
+            raise UserError("Give X_val together with y_val, and without eval_set.")
+        return apart
+    if eval_set is None:
+        return None
+    # As in boosting libraries, the last of several sets is the one that decides.
+    if isinstance(eval_set, list) and eval_set and all(map(_is_set, eval_set[-1:] + eval_set[:1])):
+        eval_set = eval_set[-1]
+    if not (isinstance(eval_set, tuple | list) and len(eval_set) in (2, 3)):
+        raise UserError("eval_set must be a pair (X, y), or (X, y, sample_weight).")
+    return tuple(eval_set)
+
+
+def _is_set(item: Any) -> bool:
+    """As opposed to the X or y of one set, whose first entry is no table."""
+    is_tuple = isinstance(item, tuple | list) and len(item) in (2, 3)
+    return is_tuple and (isinstance(item, tuple) or len(getattr(item[0], "shape", ())) == 2)
+
+
+def _column(X: Any, name: str) -> Any:
+    if isinstance(X, dict | list):
+        records = [X] if isinstance(X, dict) else X
+        known = all(isinstance(record, dict) and name in record for record in records)
+        return [record[name] for record in records] if known else None
+    try:
+        return X[name]
+    except Exception:  # each kind of table has its own error for a name that it lacks
+        return None
