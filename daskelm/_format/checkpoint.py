@@ -121,10 +121,17 @@ class Checkpoint(Journal):
         # to a different question, the saved answer is not used.
         arrays = [array for array in arrays_in(shared) if array.dtype.kind == "f"]
         self._question = np.array([np.abs(array).sum() for array in arrays])
+        # Rounding may also pick other indices, such as those of a working set.
+        self._indices = digest([array for array in arrays_in(shared) if array.dtype == np.intp])
         if self._path.exists():
             _, saved = _read(self._path, "it to redo that pass")
-            if len(saved["question"]) == len(arrays) and np.allclose(
-                saved["question"], self._question, _SAME_QUESTION, 0, equal_nan=True
+            alike = saved.get("indices") in (None, self._indices)
+            if (
+                alike
+                and len(saved["question"]) == len(arrays)
+                and np.allclose(
+                    saved["question"], self._question, _SAME_QUESTION, 0, equal_nan=True
+                )
             ):
                 done = n_blocks if saving == "whole" else saved["done"]
                 return done, _RESULTS.from_document(saved["result"])
@@ -138,7 +145,7 @@ class Checkpoint(Journal):
         if self._saving == "never":
             return
         content = {"question": self._question, "done": done, "result": _RESULTS.to_document(result)}
-        archive.write(self._path, "checkpoint", VERSION, content)
+        archive.write(self._path, "checkpoint", VERSION, content | {"indices": self._indices})
 
 
 def _read(path: Location, expendable: str) -> tuple[int, Document]:

@@ -4,6 +4,7 @@ Several models descend together, each with its own split of the rows, and share 
 Their coefficients have the shape (n_models, n_outputs, n_columns + 1), the intercepts last.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from daskelm._arrays import Floats, Stacked
+from daskelm._arrays import Floats, Ints, Stacked, spans
 from daskelm._layer.layer import Layer
 from daskelm._losses.base import Loss
 from daskelm._optimise.proximal import Penalty, Point
@@ -33,7 +34,7 @@ class Request:
 
     ==========  ===========================================================================
     full        the exact Hessian, coupling all classes
-    blocks      one matrix per class
+    blocks      one matrix per class; or the exact Hessian of each model's ``working`` set
     sample      up to ``rank`` rows of H, chosen by their errors times each class's ``emphasis``
     rows        one factor per class, with a row for each row of data
     sketch      each class's matrix times ``rank`` random vectors, so never a square one
@@ -50,6 +51,7 @@ class Request:
     rank: int = 0
     floor: float = 0.0
     emphasis: Floats | float = 1.0
+    working: Sequence[Ints] = ()  # sorted places in a model's flattened coefficients
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,12 @@ def loss_sums(block: Block, layer: Layer, request: Request) -> LossSums:
             # A row that is confidently wrong has no curvature yet, but will have.
             sizes, columns = (abs(errors) * request.emphasis).sum(axis=2), H.with_ones().toarray()
             sample = sample_rows(columns, train, sizes, _lots(block)[rows], request.rank)
+        elif request.working:
+            H, p = H.with_ones(), request.loss.inverse_link(scores)
+            models = enumerate(request.working)
+            curvatures = Parts(
+                tuple(Parts((_hessian_of(own, H, train[:, m], p[:, m]),)) for m, own in models)
+            )
         elif request.form:
             H = H.with_ones()
             projected = H @ probes
@@ -164,6 +172,21 @@ def _hessian(H: Stacked, weights: Floats, p: Floats) -> Floats:
     return hessian.reshape(n_classes * size, -1)
 
 
+def _hessian_of(working: Ints, H: Stacked, weights: Floats, p: Floats) -> Floats:
+    """The rows and columns of the softmax Hessian that belong to a working set."""
+    classes, columns = np.divmod(working, H.shape[1])
+    hessian, doubts = np.zeros((len(working), len(working))), weights[:, None] * p * (1 - p)
+    near = np.flatnonzero((doubts > _NEGLIGIBLE_IN_METRIC * doubts.mean(axis=0)).any(axis=1))
+    H, roots = H.rows(near), np.sqrt(weights[near, None]) * p[near]
+    for rows in spans(len(near), len(working)):  # so that no factor outgrows the result
+        factor = H.rows(rows).toarray()[:, columns] * roots[rows, classes]
+        hessian -= factor.T @ factor
+    for k in np.unique(classes):
+        own = slice(*classes.searchsorted([k, k + 1]))
+        hessian[own, own] = _products(H.columns(columns[own]).scale_rows(np.sqrt(doubts[near, k])))
+    return hessian
+
+
 def _weighted_rows(H: Stacked, curvature: Floats, negligible: float) -> Stacked:
     """``sqrt(curvature) * H``, less rows that together hold under ``negligible`` of it."""
     near = curvature > negligible * curvature.mean()
@@ -196,11 +219,16 @@ def as_curvature(part: Floats | RowFactor, weight: float, request: Request) -> C
 
 
 class CurvatureMetric:
-    """Steps that minimise each model's penalised quadratic, one block of curvature at a time."""
+    """Steps that minimise each model's penalised quadratic, one block of curvature at a time.
 
-    def __init__(self, curvatures: list[list[Curvature]], softmax: bool) -> None:
+    Given ``working`` sets, each model has one block, and its other coefficients stay.
+    """
+
+    def __init__(
+        self, curvatures: list[list[Curvature]], softmax: bool, working: Sequence[Ints]
+    ) -> None:
         self._solvers = [[QuadraticSolver(part) for part in parts] for parts in curvatures]
-        self._softmax = softmax
+        self._softmax, self.working = softmax, working
 
     def step(self, point: Point, penalty: Penalty, lipschitz: float) -> tuple[Floats, float]:
         coef, distance = point.coef.copy(), 0.0
@@ -209,13 +237,14 @@ class CurvatureMetric:
         for model, solvers in enumerate(self._solvers):
             size = len(solvers[0].curvature.diagonal())
             pieces = (point.coef, slopes / lipschitz, penalty.l1 / lipschitz, penalty.l2)
-            old, slope, l1, l2 = (piece[model].reshape(-1, size) for piece in pieces)
-            for index, new in enumerate(coef[model].reshape(-1, size)):
+            places = self.working[model] if self.working else np.arange(coef[model].size)
+            for index, place in enumerate(places.reshape(-1, size)):
                 solver = solvers[index % len(solvers)]  # squared loss has one for all outputs
-                linear = solver.curvature @ old[index] + l2[index] * old[index] - slope[index]
-                own = Penalty(l1[index], l2[index])
-                new[:], _ = solver.solve(linear, own, old[index], tolerance, max_iter=50)
-                distance += (new - old[index]) @ (solver.curvature @ (new - old[index]))
+                old, slope, l1, l2 = (piece[model].take(place) for piece in pieces)
+                linear = solver.curvature @ old + l2 * old - slope
+                new, _ = solver.solve(linear, Penalty(l1, l2), old, tolerance, max_iter=50)
+                coef[model].put(place, new)
+                distance += (new - old) @ (solver.curvature @ (new - old))
         distance += float(np.sum(penalty.l2 * (coef - point.coef) ** 2))
         return (_level(coef, penalty) if self._softmax else coef), distance
 

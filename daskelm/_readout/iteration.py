@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from daskelm._arrays import Floats
+from daskelm._arrays import Floats, Ints
 from daskelm._columns.scan import require_rows
 from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
@@ -26,6 +26,8 @@ _FLOOR = 0.15
 _LONGEST_ROUND = 36  # iterations on one curvature; longer rounds crawl on a stale one
 _FIRST_ROUND = 4  # the curvature changes most at first, and measuring it costs the momentum
 _FIRST_SAMPLE_LIFE, _SAMPLE_LIFE = 3, 6  # iterations; the first is drawn when all rows look alike
+# A working set has this many times the coefficients that are not zero, so that others can enter.
+_LEAST_ROOM, _MOST_ROOM = 1.1, 1.5
 _FLAT = 1e-9  # a class's curvature, below which it is all but absent
 
 
@@ -41,7 +43,8 @@ class Judged(Point):
 class Descent:
     """Models that are trained in the same passes, each on its own split of the rows.
 
-    ``form`` and ``rank`` say how the curvature is measured, as in a `Request`.
+    ``form`` and ``rank`` say how the curvature is measured, as in a `Request`. For blocks,
+    the models' working sets may together take the room of one with ``rank`` coefficients.
     """
 
     rows: Rows
@@ -56,19 +59,23 @@ class Descent:
     _measured_at: int = 0  # the value of n_iter
 
     def evaluate(
-        self, coefs: Sequence[Floats], measure: bool = False, floor: float = 0.0
+        self,
+        coefs: Sequence[Floats],
+        measure: bool = False,
+        floor: float = 0.0,
+        working: Sequence[Ints] = (),
     ) -> list[Judged]:
         """One pass: the loss and gradient at each point, and the curvature if ``measure``."""
         loss, split = self.options.objective, Split.stack([*self.splits] * len(coefs))
         form, rank = (self.form, self.rank) if measure else (None, 0)
-        request = Request(loss, np.concatenate(coefs), split, form, rank, floor)
+        request = Request(loss, np.concatenate(coefs), split, form, rank, floor, working=working)
         if measure:
             if self._hessian:  # so that a rare class gets its share of the rows
                 emphasis = 1 / self._hessian.class_curvatures(request.coef).clip(_FLAT)
                 request = replace(request, emphasis=emphasis / emphasis.max())
             self._metric = self._hessian = None  # frees their matrices
             self._measured_at = self.n_iter + 1
-        label = "curvature" if measure else "gradient"
+        label = "hessian" if working else "curvature" if measure else "gradient"
         sums: LossSums = self.rows.reduce(label, loss_sums, self.layer, request)
         require_rows(sums is not None, bool(sums and (sums.train_weight + sums.test_weight).any()))
         self.n_iter += 1
@@ -83,7 +90,7 @@ class Descent:
                 [as_curvature(part, weight, request) for part in model.items]
                 for model, weight in zip(sums.curvatures.items, sums.train_weight, strict=True)
             ]
-            self._metric = CurvatureMetric(curvatures, loss.is_softmax(coefs[0].shape[1]))
+            self._metric = CurvatureMetric(curvatures, loss.is_softmax(coefs[0].shape[1]), working)
         losses = sums.train_loss / sums.train_weight
         gradients = sums.gradient / sums.train_weight[:, None, None]
         return [
@@ -111,7 +118,7 @@ class Descent:
         period = last if loss.quadratic else _FIRST_ROUND
         while point.violation(penalty) > tolerance and self.n_iter < last:
             assert self._metric is not None
-            if exact and not loss.quadratic:
+            if self._metric.working or (exact and not loss.quadratic):
                 point = self._newton_step(point, penalty, last)
                 continue
             limits: Any = {"tolerance": tolerance, "max_iter": min(period, last - self.n_iter)}
@@ -124,9 +131,27 @@ class Descent:
                 continue
             if period == _FIRST_ROUND or point.violation(penalty) > tolerance:
                 floor = _FLOOR if proximal and period >= _LONGEST_ROUND else 0.0
-                self.evaluate([point.coef], measure=True, floor=floor)
+                # The exact curvature costs more per pass, so easy problems get the chance to end.
+                working = self._working(point.coef, point.gradient) if period > _FIRST_ROUND else []
+                self.evaluate([point.coef], measure=True, floor=floor, working=working)
             period = min(3 * period, _LONGEST_ROUND)
         return point
+
+    def _working(self, coef: Floats, gradient: Floats) -> list[Ints]:
+        """Each model's coefficients in use and those nearest to entering, if all have room.
+
+        Blocks misjudge every direction in which similar classes move together, and under a weak
+        L1 term steps crawl along those. But that term also leaves few coefficients to couple.
+        """
+        used, limit = coef != 0, int(self.rank / np.sqrt(len(coef)))
+        used[..., -1] = True
+        counts = used.sum(axis=(1, 2))
+        if self.form != "blocks" or min(_LEAST_ROOM * counts.max(), used[0].size) > limit:
+            return []
+        ranks = np.where(used, -np.inf, -abs(gradient)).reshape(len(coef), -1)
+        sizes = np.minimum(_MOST_ROOM * counts, limit).astype(int)
+        orders = ranks.argsort(kind="stable")  # ties must fall alike on every processor
+        return [np.sort(order[:size]) for order, size in zip(orders, sizes, strict=True)]
 
     def _solve_by_samples(
         self, point: Judged, penalty: Penalty, tolerance: float, last: int
@@ -164,7 +189,9 @@ class Descent:
         coef, _ = self._metric.step(point, penalty, lipschitz=1)
         slack = 1 + 100 * np.finfo(self.layer.dtype).eps
         while self.n_iter < last:
-            (new,) = self.evaluate([coef], measure=True)
+            (new,) = self.evaluate(
+                [coef], measure=True, working=self._working(coef, point.gradient)
+            )
             if new.objective(penalty) <= slack * point.objective(penalty):
                 return new
             coef = point.coef + (coef - point.coef) / 3

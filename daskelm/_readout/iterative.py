@@ -1,5 +1,6 @@
 """The solvers that read the rows once per iteration: Newton's method and distributed APG."""
 
+import math
 import sys
 from abc import abstractmethod
 from dataclasses import replace
@@ -26,12 +27,15 @@ _PER_DECADE = 2  # each candidate costs passes
 # A candidate is solved until this share of its starting violation is left, which is enough to
 # rank it. Only the winner is solved to the tolerance.
 _ROUGH = 0.03
+_L1_STRIDE = 10  # between the L1 terms that lead to a weak one; each costs a few passes
 _FLOAT32_TOL = 1e-5  # its gradients are no finer
 # Beyond this many coefficients, the exact multiclass Hessian costs more than the passes it saves.
 _LARGEST_HESSIAN = 2600
 # A model is trained per split. With this many rows, one split judges well enough.
 _ROWS_FOR_HOLDOUT = 5000
 _CURVATURE_BYTES = 2**28
+_BY_BLOCKS = 4  # times the usual passes, when an L1 term meets a Hessian that is too large
+_WORKING_BYTES = 2**26  # for all working sets, if blocks take less: about the largest Hessian
 _RANKS = 8, 256  # of a sketch; a higher one costs more per pass than it saves in passes
 _SKETCH_COPIES = 4  # the probes, the sketch, and two to decompose it
 _POINT_COPIES = 80  # of the coefficients: L-BFGS's history, and the points of one pass
@@ -81,6 +85,8 @@ class _Iterative(Solver):
         # A task holds a batch, its curvature and the sum so far; one that adds, its operands too.
         copies = 1 if self._form == "rows" else 4 + setting("fan-in")
         passes = self.usual_passes[not self.options.fixed]
+        if self._form == "blocks" and self.options.ratios.any():
+            passes *= _BY_BLOCKS
         products = size.dense_width * (
             4 * n_scores + size.dense_width * (self._form in ("full", "blocks"))
         )
@@ -107,6 +113,11 @@ class _Iterative(Solver):
             alpha_max = _alpha_max(point)
         penalty = _penalty(point, choice.alpha, np.array([choice.l1_ratio]))
         limit = tolerance(alpha_max, options, 0.0 if single else choice.alpha * choice.l1_ratio)
+        if self._form == "blocks" and penalty.l1.any() and not splitter:
+            # Straight from zero nearly every coefficient would enter, too many for a working set.
+            l1 = alpha_max / _L1_STRIDE
+            while (l1 := l1 / _L1_STRIDE) > max(penalty.l1.max(), limit):
+                point = final.solve(point, replace(penalty, l1=l1 * (penalty.l1 > 0)), l1)
         point = final.solve(point, penalty, limit)
         check_convergence(point.violation(penalty), limit, alpha_max, options)
         coef, intercept = point.coef[0, :, :-1], point.coef[0, :, -1]
@@ -163,6 +174,8 @@ class Newton(_Iterative):
         return "blocks" if by_blocks else "sample"
 
     def _rank(self, n_splits: int) -> int:
+        if self._form == "blocks" and self.options.ratios.any():
+            return math.isqrt(n_splits * self._curvature_bytes(n_splits) // 8)
         n_coefficients = self._n_blocks * (self.size.width + 1)
         return sample_size(n_coefficients) if self._form == "sample" else 0
 
@@ -180,7 +193,10 @@ class Newton(_Iterative):
             n_rows = min(self._rank(n_splits), self.size.n_rows or sys.maxsize)
             width = self.size.width + 1
             return 4 * width * max(n_rows // n_splits, 2 * width * n_matrices)
-        return 8 * (self.size.width + 1) ** 2 * n_matrices
+        n_bytes = 8 * (self.size.width + 1) ** 2 * n_matrices
+        if self._form == "blocks" and self.options.ratios.any():
+            return max(n_bytes, min(n_bytes * self._n_blocks, _WORKING_BYTES // n_splits))
+        return n_bytes
 
 
 class Apg(_Iterative):

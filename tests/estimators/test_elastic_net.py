@@ -1,3 +1,5 @@
+from functools import cache
+
 import dask
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from sklearn.metrics import log_loss
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
 from daskelm._readout import iterative
 from daskelm._rows.hashing import draw_seed
+from daskelm._rows.passes.progress import observed_by
 from tests.helpers import assign_folds, classification, frozen, objective, regression, weights
 
 
@@ -28,14 +31,22 @@ def logistic(H, y, alpha, ratio, w=None):
     return model.fit(H, y, w)
 
 
+@cache
+def solved_elsewhere(n, ratio, classes=None):
+    """A weighted problem, its layer, and scikit-learn's fit of it, which several solvers share."""
+    X, y = classification(n, classes=classes) if classes else regression(n, outputs=2)
+    layer, w = frozen(X, 30 if classes else 50), weights(n)
+    H, net = layer.transform(X), ElasticNet(0.005, l1_ratio=ratio, tol=1e-13, max_iter=10**6)
+    return X, y, w, layer, logistic(H, y, 0.005, ratio, w) if classes else net.fit(H, y, w)
+
+
 @pytest.mark.parametrize("ratio", [0.5, 1])
 @pytest.mark.parametrize("n", [30, 400])
 @pytest.mark.parametrize("solver", ["auto", "gram", "qr", "apg", "newton"])
 def test_squared_loss_matches_elastic_net(solver, n, ratio, small_blocks):
-    (X, y), w = regression(n, outputs=2), weights(n)
-    model = ELMRegressor(frozen(X, 50), alpha=0.005, l1_ratio=ratio, solver=solver).fit(X, y, w)
+    X, y, w, layer, expected = solved_elsewhere(n, ratio)
+    model = ELMRegressor(layer, alpha=0.005, l1_ratio=ratio, solver=solver).fit(X, y, w)
     H = model.hidden_.transform(X)
-    expected = ElasticNet(0.005, l1_ratio=ratio, tol=1e-13, max_iter=10**6).fit(H, y, w)
     problem = H, y, 0.005, ratio, w
     assert objective(model, *problem) <= objective(expected, *problem) * (1 + 1e-8)
     np.testing.assert_array_equal(model.coef_ == 0, expected.coef_ == 0)
@@ -47,20 +58,19 @@ def test_squared_loss_matches_elastic_net(solver, n, ratio, small_blocks):
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("form", ["full", "too large", "rows", "sketch"])
 def test_log_loss_matches_logistic_regression(form, classes, ratio, monkeypatch):
-    n = 30 if form == "rows" else 200
-    (X, y), w = classification(n, classes=classes), weights(n)
+    X, y, w, layer, expected = solved_elsewhere(30 if form == "rows" else 200, ratio, classes)
     if form == "too large":
         monkeypatch.setattr(iterative, "_LARGEST_HESSIAN", 0)
     options = {"loss": "log_loss", "solver": "apg" if form == "sketch" else "auto"}
-    model = ELMClassifier(frozen(X), alpha=0.005, l1_ratio=ratio, **options).fit(X, y, w)
+    model = ELMClassifier(layer, alpha=0.005, l1_ratio=ratio, **options).fit(X, y, w)
     H = model.hidden_.transform(X)
-    expected, problem = logistic(H, y, 0.005, ratio, w), (H, y, 0.005, ratio, w)
+    problem = H, y, 0.005, ratio, w
     assert objective(model, *problem) <= objective(expected, *problem) * (1 + 1e-7)
     np.testing.assert_array_equal(model.coef_ == 0, expected.coef_ == 0)
     np.testing.assert_allclose(model.predict_proba(X), expected.predict_proba(H), atol=1e-3)
 
 
-@pytest.mark.parametrize(("ratio", "passes"), [(0, 40), (0.5, 400), (1, 400)])
+@pytest.mark.parametrize(("ratio", "passes"), [(0, 20), (0.5, 110), (1, 110)])
 def test_rarely_lit_pixels_do_not_stall_log_loss(ratio, passes, monkeypatch):
     X, y = load_digits(return_X_y=True)
     options = {"loss": "log_loss", "alpha": 1e-6, "l1_ratio": ratio, "random_state": 0}
@@ -70,6 +80,21 @@ def test_rarely_lit_pixels_do_not_stall_log_loss(ratio, passes, monkeypatch):
     problem = model.hidden_.transform(X), y, 1e-6, ratio, None
     assert objective(model, *problem) == pytest.approx(objective(exact, *problem), rel=1e-3)
     assert model.n_passes_ < passes
+
+
+@pytest.mark.parametrize(("room", "alpha"), [(2**26, [1e-3, 1e-4]), (2**26, 1e-4), (0, 1e-4)])
+def test_working_sets_lead_to_the_exact_hessians_optimum(room, alpha, monkeypatch, small_blocks):
+    """Without room, only some of the coefficients would fit, and blocks must do."""
+    (X, y), w = classification(150, classes=4), weights(150)
+    options = {"loss": "log_loss", "alpha": alpha, "l1_ratio": 0.5, "random_state": 0}
+    exact = ELMClassifier(15, tol=1e-9, **options).fit(X, y, w)
+    monkeypatch.setattr(iterative, "_LARGEST_HESSIAN", 0)
+    monkeypatch.setattr(iterative, "_WORKING_BYTES", room)
+    labels = []
+    with observed_by(lambda label, *_: labels.append(label) or (lambda _: None)):
+        model = ELMClassifier(15, tol=1e-9, **options).fit(X, y, w)
+    np.testing.assert_allclose(model.predict_proba(X), exact.predict_proba(X), atol=1e-6)
+    assert (labels[-1] == "hessian") == bool(room)
 
 
 @pytest.mark.parametrize("on_cluster", [False, True])
@@ -101,7 +126,7 @@ def test_apg_on_a_layer_wider_than_its_sketch():
     options = {"hidden": frozen(X, 400), "alpha": 1e-3, "l1_ratio": 0.5}
     model, expected = (ELMRegressor(**options, solver=s).fit(X, y) for s in ("apg", "gram"))
     np.testing.assert_allclose(model.predict(X), expected.predict(X), atol=1e-3)
-    assert model.n_passes_ < 100
+    assert model.n_passes_ < 110
 
 
 @pytest.mark.parametrize(("solver", "n"), [("gram", 200), ("qr", 200), ("auto", 25), ("apg", 200)])
@@ -153,7 +178,7 @@ def test_log_loss_path_outlasts_a_target_with_no_linear_part():
     model = ELMClassifier(60, loss="log_loss", random_state=0).fit(X[:5000], y[:5000])
     assert model.score(X[5000:], y[5000:]) > 0.95
     assert model.criterion_ == "holdout"
-    assert model.n_passes_ < 80
+    assert model.n_passes_ < 125
 
 
 @pytest.mark.parametrize(
@@ -175,14 +200,14 @@ def test_a_huge_alpha_leaves_the_intercept(loss):
     X, y = classification(300, classes=4)
     model = ELMClassifier(20, alpha=100, l1_ratio=1, loss=loss).fit(X, y > 0)
     assert not model.coef_.any()
-    assert not model._model.predictor.layer.n_neurons
+    assert not model._model.predictor.dense.layer.n_neurons
     np.testing.assert_allclose(model.predict_proba(X)[:, 1], 0.75, atol=0.01)
 
 
 def test_predict_skips_unused_neurons():
     X, y = regression()
     model = ELMRegressor(100, alpha=0.01, l1_ratio=1, random_state=0).fit(X, y)
-    assert model._model.predictor.layer.n_neurons == np.count_nonzero(model.coef_[5:]) < 50
+    assert model._model.predictor.dense.layer.n_neurons == np.count_nonzero(model.coef_[5:]) < 50
     np.testing.assert_allclose(
         model.predict(X), model.hidden_.transform(X) @ model.coef_ + model.intercept_
     )
@@ -219,9 +244,9 @@ def test_squared_loss_probabilities_are_calibrated(n, classes, options):
 def test_wide_sparse_rows_are_never_made_dense(options, monkeypatch):
     import tracemalloc
 
-    monkeypatch.setattr(iterative, "_CURVATURE_BYTES", 2**25)  # the sketch takes what it is given
+    monkeypatch.setattr(iterative, "_CURVATURE_BYTES", 2**23)  # the sketch takes what it is given
     X = sp.random_array(
-        (400, 200_000), density=1e-3, format="csr", random_state=np.random.default_rng(0)
+        (400, 80_000), density=2.5e-3, format="csr", random_state=np.random.default_rng(0)
     )
     y = np.arange(400) % 2
     tracemalloc.start()

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import dask
@@ -16,7 +17,9 @@ from sklearn.base import clone
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from daskelm._format.checkpoint import Checkpoint
 from daskelm._rows.passes.checkpoint_folder import checkpoint_folder
+from daskelm._rows.passes.journal import recorded_in
 from daskelm._rows.passes.progress import observed_by
+from daskelm._rows.rows import Rows
 from tests.helpers import CountingStore, classification, sales, write_group
 
 X, y = classification(1600)
@@ -27,6 +30,12 @@ def folder(tmp_path):
     settings = {"daskelm.checkpoint": tmp_path / "progress", "daskelm.checkpoint-blocks": 2}
     with dask.config.set({**settings, "daskelm.block-bytes": 4000, "num_workers": 2}):
         yield tmp_path / "progress"
+
+
+@cache
+def uninterrupted(model):
+    with dask.config.set({"daskelm.checkpoint": None}):
+        return clone(model).fit(X, y + 1).coef_
 
 
 @pytest.mark.parametrize("saves", [1, 4, 6, 7, 11])
@@ -51,10 +60,10 @@ def test_resuming_rereads_only_what_followed_the_last_save(model, saves, folder,
     monkeypatch.setattr("daskelm._rows.zarr.stores.identity", lambda _: "")  # would count as reads
     with pytest.raises(KeyboardInterrupt):
         clone(model).fit(group["X"], group["y"])
-    resumed = clone(model).fit(group["X"], group["y"])
+    with dask.config.set({"daskelm.checkpoint-blocks": 8}):  # its own saves go unused
+        resumed = clone(model).fit(group["X"], group["y"])
     assert set(store.reads.values()) == {resumed.n_passes_}
-    with dask.config.set({"daskelm.checkpoint": None}):
-        np.testing.assert_allclose(resumed.coef_, clone(model).fit(X, y + 1).coef_, atol=1e-8)
+    np.testing.assert_allclose(resumed.coef_, uninterrupted(model), atol=1e-8)
 
 
 def test_sampled_rows_are_saved_and_resumed(folder, monkeypatch):
@@ -64,6 +73,15 @@ def test_sampled_rows_are_saved_and_resumed(folder, monkeypatch):
     first = clone(model).fit(*labels)
     monkeypatch.setattr("daskelm._readout.descent.sample_rows", None)
     np.testing.assert_array_equal(model.fit(*labels).coef_, first.coef_)
+
+
+def test_a_sum_over_other_indices_is_not_resumed(folder):
+    def summed(indices):
+        with checkpoint_folder() as place, recorded_in(Checkpoint(place, {}, seed=0)):
+            return Rows.of(X).reduce("sum", lambda b, own: b.X[:, own].sum(axis=0), indices)
+
+    for indices in ([0, 3], [1, 2]):
+        np.testing.assert_allclose(summed(np.array(indices)), X[:, indices].sum(axis=0))
 
 
 def test_an_unseeded_fit_resumes_with_its_first_seed(folder):
@@ -124,7 +142,7 @@ def test_a_killed_client_resumes(stop, turn, cli):
     inputs, targets = classification(20_000)
     write_group("data.zarr", 200, X=inputs, y=targets + 1)
     arguments = ["train", "data.zarr", "--neurons", "100", "-o", "m", "--checkpoint", "c"]
-    settings = {"daskelm.block-bytes": 8000, "daskelm.checkpoint-blocks": 1}
+    settings = {"daskelm.block-bytes": 8000, "daskelm.checkpoint-blocks": 100}
     environment = os.environ | {
         "DASK_DASKELM__BLOCK_BYTES": "8000",
         "DASK_DASKELM__CHECKPOINT_BLOCKS": "1",
