@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import socket
 import ssl
@@ -14,6 +15,7 @@ from pathlib import Path
 import dask
 import numpy as np
 import pytest
+import yaml
 import zarr
 from distributed import WorkerPlugin
 from sklearn.base import clone
@@ -73,6 +75,16 @@ def scheduler(tmp_path_factory):
         yield json.loads(file.read_text())["address"], file, environment
 
 
+@pytest.fixture
+def certificates(scheduler):
+    """Gives commands in this process the cluster's keys."""
+    comm = yaml.safe_load(Path(scheduler[2]["DASK_CONFIG"]).read_text())["distributed"]["comm"]
+    with dask.config.set(
+        {"distributed.comm": dask.config.merge(dask.config.get("distributed.comm"), comm)}
+    ):
+        yield
+
+
 def worker(address, environment, *flags):
     return started(
         "-m", "dask", "worker", address, *LOCAL, "--nthreads", 1, *flags, env=environment, cwd="/"
@@ -89,7 +101,7 @@ def assert_threaded_result(path="model.elm"):
     np.testing.assert_allclose(load(path).predict(X), expected, atol=1e-6)
 
 
-def test_training_over_tls_with_workers_that_come_late(scheduler):
+def test_training_over_tls_with_workers_that_come_late(scheduler, certificates, monkeypatch):
     address, file, environment = scheduler
     with ExitStack() as stack:
         client = stack.enter_context(
@@ -98,17 +110,18 @@ def test_training_over_tls_with_workers_that_come_late(scheduler):
             )
         )
         assert "Waiting" in client.stderr.readline()
-        for _ in range(2):
-            stack.enter_context(worker(address, environment))
+        for flag in ("--nanny", "--no-nanny"):
+            stack.enter_context(worker(address, environment, flag))
         assert client.wait(120) == 0
         assert_threaded_result()
         script = ROOT / "scripts/batch_train.py", "data.zarr", "batch.elm", "--neurons", 30
-        assert run(*script, "--scheduler", address, env=environment).returncode == 0
+        monkeypatch.setattr(sys, "argv", [*map(str, script), "--scheduler", address])
+        runpy.run_path(sys.argv[0], run_name="__main__")
         assert_threaded_result("batch.elm")
 
 
 def test_a_client_without_a_certificate_is_refused(scheduler):
-    address, _, environment = scheduler
+    address = scheduler[0]
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     with (
@@ -122,31 +135,36 @@ def test_a_client_without_a_certificate_is_refused(scheduler):
         *TRAIN,
         "--scheduler",
         address,
-        env=os.environ | {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "2s"},
+        env=os.environ | {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "0.5s"},
     )
     assert (
         result.stderr.startswith("Error: Cannot connect") and len(result.stderr.splitlines()) == 1
     )
-    # With one it gets in, here through the environment, and finds nobody to work.
-    result = run(*TRAIN, "--wait", 0.5, env=environment | {"DASK_SCHEDULER_ADDRESS": address})
-    assert "No worker joined within 0.5 seconds" in result.stderr
+
+
+def test_the_configured_scheduler_is_used_and_may_have_no_workers(scheduler, certificates, cli):
+    with dask.config.set(dask.config.collect_env({"DASK_SCHEDULER_ADDRESS": scheduler[0]})):
+        cli(*TRAIN[2:], "--wait", 0.2, fails="No worker joined within 0.2 seconds")
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [("raise ImportError", "has no daskelm"), ("__version__ = '0.0.1'", "has daskelm 0.0.1")],
 )
-def test_a_worker_with_another_installation_is_named(content, message, scheduler):
+def test_a_worker_with_another_installation_is_named(
+    content, message, scheduler, certificates, cli
+):
     address, _, environment = scheduler
     Path("shadow").mkdir()
     Path("shadow/daskelm.py").write_text(content)
-    with worker(address, environment | {"PYTHONPATH": str(Path("shadow").absolute())}):
-        result = run(*TRAIN, "--scheduler", address, env=environment)
-    assert result.returncode == 1 and message in result.stderr.splitlines()[-1]
+    with worker(
+        address, environment | {"PYTHONPATH": str(Path("shadow").absolute())}, "--no-nanny"
+    ):
+        assert cli(*TRAIN[2:], "--scheduler", address, fails=message).exit_code == 1
 
 
 def test_an_absent_scheduler_is_an_error(cli):
-    with socket.socket() as unused, dask.config.set({"distributed.comm.timeouts.connect": "1s"}):
+    with socket.socket() as unused, dask.config.set({"distributed.comm.timeouts.connect": "0.1s"}):
         unused.bind(("127.0.0.1", 0))
         cli(
             *TRAIN[2:],

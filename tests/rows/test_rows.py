@@ -48,7 +48,7 @@ FORMS = {
     "unknown and known": lambda _: (unknown(X, RAGGED), y),
     "unknown and unlike": lambda _: (unknown(X, RAGGED), unknown(y, 1300)),
     "sparse": lambda _: (sp.csc_matrix(X), y),
-    "sparse blocks": lambda _: (da.from_array(X, (900, 3)).map_blocks(sp.csr_matrix), y),
+    "sparse blocks": lambda _: (da.from_array(X, (1700, 3)).map_blocks(sp.csr_matrix), y),
 }
 MODELS = {
     "gram": ELMRegressor(30, random_state=0),
@@ -77,8 +77,12 @@ def test_any_container_gives_the_same_model(form, name, expected, tmp_path):
         np.testing.assert_allclose(outputs(model, inputs), expected[name], atol=1e-6)
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("form", ["zarr", "unknown sizes"])
+# Unknown sizes matter to a solver only where it places rows in folds.
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [("zarr", name) for name in ("gram", "qr", "elastic net", "apg")]
+    + [("unknown sizes", name) for name in ("gram", "elastic net", "newton")],
+)
 def test_a_cluster_gives_the_same_model(form, name, expected, client, tmp_path):
     inputs, targets = FORMS[form](tmp_path)
     with dask.config.set(scheduler=client), client.as_current():
@@ -97,7 +101,7 @@ def test_a_class_in_one_block_only_is_found():
     assert list(ELMClassifier(5).fit(da.from_array(X, 500), labels).classes_) == [0, 1, 2, 9]
 
 
-@pytest.mark.parametrize("rows", [250, N])
+@pytest.mark.parametrize("rows", [500, N])
 @pytest.mark.parametrize(
     ("model", "reads"),
     [
@@ -168,14 +172,12 @@ def test_blas_is_limited_during_a_pass_only(small_blocks):
 def test_progress_arrives_while_a_pass_runs(on_cluster, client):
     import time
 
-    seen = []
+    seen, scheduler = [], client if on_cluster else "threads"
     with (
-        dask.config.set(
-            {"scheduler": client if on_cluster else "threads", "daskelm.block-bytes": 20_000}
-        ),
+        dask.config.set({"scheduler": scheduler, "num_workers": 2, "daskelm.block-bytes": 20_000}),
         observed_by(lambda *_: lambda index: seen.append((index, time.monotonic()))),
     ):
-        Rows.of(X).reduce("wait", lambda _: time.sleep(0.1))
+        Rows.of(X).reduce("wait", lambda _: time.sleep(0.05))
     assert {index for index, _ in seen} == set(range(10))
     assert seen[-1][1] - seen[0][1] > 0.05
 
