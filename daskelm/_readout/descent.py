@@ -176,9 +176,9 @@ def _hessian_of(working: Ints, H: Stacked, weights: Floats, p: Floats) -> Floats
     """The rows and columns of the softmax Hessian that belong to a working set."""
     classes, columns = np.divmod(working, H.shape[1])
     hessian, doubts = np.zeros((len(working), len(working))), weights[:, None] * p * (1 - p)
-    near = np.flatnonzero((doubts > _NEGLIGIBLE_IN_METRIC * doubts.mean(axis=0)).any(axis=1))
+    near = (doubts > _NEGLIGIBLE_IN_METRIC * doubts.mean(axis=0)).any(axis=1)
     H, roots = H.rows(near), np.sqrt(weights[near, None]) * p[near]
-    for rows in spans(len(near), len(working)):  # so that no factor outgrows the result
+    for rows in spans(len(roots), len(working)):  # so that no factor outgrows the result
         factor = H.rows(rows).toarray()[:, columns] * roots[rows, classes]
         hessian -= factor.T @ factor
     for k in np.unique(classes):
