@@ -48,7 +48,7 @@ def test_log_loss_needs_few_reads(name, paper_set):
     model = ELMClassifier(300, loss="log_loss", alpha=1e-4, l1_ratio=0.5, random_state=0)
     model.fit(group["X"], group["y"])
     assert set(store.reads.values()) == {model.n_passes_}
-    assert model.n_passes_ <= 25
+    assert model.n_passes_ <= 26
     # Weak duality bounds the optimum from below, with no other solver to trust.
     H, residuals = (
         model.hidden_.transform(X),

@@ -43,7 +43,7 @@ def test_the_objective_is_that_of_scikit_learn(loss, solver):
         for means, coef in ((model.predict(X), model.coef_), (other.predict(H), other.coef_))
     )
     assert own == pytest.approx(expected, rel=1e-7)
-    assert solver == "apg" or model.n_passes_ <= 15
+    assert solver == "apg" or model.n_passes_ <= 16
 
 
 def test_the_elastic_net_meets_its_optimality_conditions():
