@@ -22,6 +22,7 @@ from daskelm._errors import UserError
 from daskelm._rows.digests import digest
 from daskelm._rows.zarr import chunks
 from daskelm._rows.zarr.conventions import coding, decoded
+from daskelm._rows.zarr.decoding import read_directly
 from daskelm._storage.stamps import changed, out_of_sight
 
 # The attribute of every array that we write. All of its chunks exist, whatever they hold.
@@ -151,7 +152,12 @@ def read_rows(array: zarr.Array, start: int, stop: int) -> np.ndarray:
     """The rows' values, provided that their files are as they were when the array was vetted."""
     array = checked(array)
     region = slice(start, stop), *(slice(0, size) for size in array.shape[1:])
-    return decoded(array.snapshot.read(region, array.get_basic_selection, region), array.coding)
+    return decoded(array.snapshot.read(region, _values, array, start, stop), array.coding)
+
+
+def _values(array: zarr.Array, start: int, stop: int) -> np.ndarray:
+    values = read_directly(array, start, stop)
+    return np.asarray(array[start:stop]) if values is None else values
 
 
 def identity(array: zarr.Array) -> str:
