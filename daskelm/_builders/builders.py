@@ -1,6 +1,6 @@
 """The ways to come by a layer: take a fitted one, draw one, or shape one to the target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ from daskelm._builders.adaptive import ADAPTIVE_ROWS, Shortcuts, adapt
 from daskelm._builders.random_neurons import draw_neurons
 from daskelm._columns.columns import Columns
 from daskelm._columns.inputs import MARGIN, Inputs
+from daskelm._columns.rounding import widened
 from daskelm._columns.scan import Scan
 from daskelm._columns.targets import Classes
 from daskelm._layer.features import Features
@@ -52,9 +53,10 @@ class Random:
         # Explicit settings keep the papers' meaning, with no taming of tails or far-out inputs.
         automatic = options.weights in ("auto", "adaptive")
         guarded = automatic and options.scale == "auto"
+        low, high = widened(np.array([scan.moments.low, scan.moments.high]))
         inputs = Inputs.fit(
             columns,
-            scan.moments,
+            replace(scan.moments, low=low, high=high),
             sparse=sp.issparse(X),
             margin=MARGIN if guarded else None,
             coarse=options.weights == "adaptive",

@@ -9,6 +9,7 @@ from daskelm._arrays import Floats, Ints, Matrix, dense
 from daskelm._columns.calendar import DAY, PARTS, PERIODS
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Category, Encoder, Time
+from daskelm._columns.rounding import between
 from daskelm._kernels.ranks import rank
 
 _MOST_RANKS = 2**14
@@ -42,7 +43,7 @@ class Axis:
     def ranked(cls, column: int, part: str, sample: Floats) -> "Axis":
         present = np.sort(sample[~np.isnan(sample)])
         values = np.unique(present[:: -(-len(present) // _MOST_RANKS) or 1])
-        edges = values[:-1] + np.diff(values) / 2
+        edges = between(values)
         # Known gaps lie far from every value. A gap that the sample never had counts as the median.
         if len(present) == len(sample):
             gap = int(np.searchsorted(edges, present[len(present) // 2]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from daskelm._arrays import Matrix, stack_rows
+from daskelm._arrays import Ints, Matrix, stack_rows
 from daskelm._codes.axes import Axis, encode
 from daskelm._codes.coded import Coded
 from daskelm._errors import UserError
@@ -18,7 +18,8 @@ from daskelm._rows.spool import Spool, spooled
 from daskelm._validation.roles import Roles
 from daskelm._validation.splitters import segments
 
-Drawn = tuple[tuple[Coded, Coded, Matrix], ...]  # sampled rows, held-out ones, and their columns
+# Sampled rows, held-out ones, and the columns of those with their groups or lots.
+Drawn = tuple[tuple[Coded, Coded, Matrix, Ints | None], ...]
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Coder:
     roles: Roles
 
     @contextmanager
-    def read(self, rows: Rows) -> Iterator[tuple[Spool | None, Coded, Coded, Matrix]]:
+    def read(self, rows: Rows) -> Iterator[tuple[Spool | None, Coded, Coded, Block]]:
         """The spool, unless all rows were drawn; the sample; the held-out rows; their columns."""
         with ExitStack() as stack:
             if self.roles.shares.in_memory:
@@ -38,10 +39,12 @@ class Coder:
                 spool, drawn = stack.enter_context(spooled(rows, "encode", _coded, self))
             sample, held = (Coded.concatenate([own[part] for own in drawn]) for part in (0, 1))
             X = stack_rows([own[2] for own in drawn])
+            units = [own[3] for own in drawn if own[3] is not None]
+            judges = Block(X, extra={"unit": np.concatenate(units)} if units else {})
             del drawn
             if not (len(sample) and len(held)):
                 raise UserError("Tiles need rows to train on and rows to hold out.")
-            yield spool, sample, held, X
+            yield spool, sample, held, judges
 
 
 def _coded(block: Block, coder: Coder) -> tuple[Coded, Drawn]:
@@ -50,7 +53,9 @@ def _coded(block: Block, coder: Coder) -> tuple[Coded, Drawn]:
     dense = coder.start.scores(block, coder.layer, summarised)
     Y, weights = np.ascontiguousarray(block.y.T), np.asarray(block.weights, float)
     rows = Coded(encode(coder.axes, block.X), dense, Y, weights, segments(block))
-    return rows, ((rows[sampled], rows[judges], block.X[judges]),)
+    units = block.extra.get("groups", block.extra.get("lot") if coder.roles.dependent else None)
+    units = None if units is None else units[judges]
+    return rows, ((rows[sampled], rows[judges], block.X[judges], units),)
 
 
 def _drawn(block: Block, coder: Coder) -> Drawn:

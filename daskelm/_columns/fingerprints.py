@@ -41,7 +41,12 @@ def fingerprints(X: Matrix | pd.DataFrame) -> Matrix:
 
 
 def example_keys(X_keys: Ints, y: np.ndarray, seed: int) -> Ints:
-    """Hash rows with their targets. A label counts by its text, whatever type it has."""
+    """Hash rows with their targets."""
+    return mix(X_keys + target_keys(y, seed), seed)
+
+
+def target_keys(y: np.ndarray, seed: int) -> Ints:
+    """A label counts by its text, whatever type it has."""
     if y.ndim == 1:
         y = cell_fingerprints(Cells.of(y))[:, None]
-    return mix(X_keys + hash_rows(y, seed + 1), seed)
+    return hash_rows(y, seed + 1)

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from daskelm._arrays import Matrix
+from daskelm._arrays import Ints, Matrix
 from daskelm._columns.calendar import supported_cycles
 from daskelm._columns.columns import Columns, checked, flat_cells
 from daskelm._columns.encoders import Encoder, Numeric, Time, typed_meaning, typed_values
-from daskelm._columns.fingerprints import cell_fingerprints, example_keys
+from daskelm._columns.fingerprints import cell_fingerprints, target_keys
 from daskelm._columns.kinds import fit_encoder
 from daskelm._columns.moments import Moments
+from daskelm._columns.rounding import widened
 from daskelm._columns.sample import Sample
 from daskelm._columns.tally import Tally
 from daskelm._columns.targets import Classes
@@ -24,6 +25,7 @@ from daskelm._rows.rows import Rows, count
 SAMPLE_ROWS = 4000
 _LONG_SAMPLE = 40_000  # rows; a longer one is for shaping a layer, and worth more memory
 _PLACE_BITS = 40
+TARGET_BITS = 28  # of a pair's key; the leading ones are those of its inputs
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Scan(Sums):
     examples: Sample | None = None  # distinct in X and y
     classes: Classes | None = None
     targets: Moments | None = None  # of real ones
+    pairs: Sample | None = None  # of some inputs, the key of every target that they come with
 
     def fit_columns(self, columns: Columns, all_levels: bool) -> Columns:
         """Give each column the encoder of what it holds."""
@@ -57,10 +60,11 @@ class Scan(Sums):
         moments = self.moments
         gaps = (moments.gaps / (moments.gaps + moments.count)).tolist()
         encoders: dict[int, Encoder] = {i: Numeric(gaps[i]) for i in np.flatnonzero(gaps).tolist()}
-        ranges = np.array([moments.low, moments.high])
+        ranges = widened(exact := np.array([moments.low, moments.high]))
         for i, tally in enumerate(self.tallies.items if self.tallies else ()):
             encoders[i] = fit_encoder(tally, gaps[i], moments.mean[i], moments.lightest, all_levels)
             if isinstance(time := encoders[i], Time) and self.inputs:
+                ranges[:, i] = exact[:, i]  # a forecast starts from the last time
                 encoders[i] = replace(
                     time, cycles=supported_cycles(time.read(self.inputs.X.iloc[:, i]))
                 )
@@ -101,14 +105,17 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
     X, weights = X if len(raw) == len(block) else X[block.weights > 0], raw.weights
     raw = raw if isinstance(raw.X, pd.DataFrame) else replace(raw, X=X)
     keys = hash_rows(X, request.seed)
-    moments = inputs = examples = None
+    moments = inputs = examples = pairs = None
     if request.layer:
         moments = Moments.of(X, weights)
+    if request.layer or request.n_examples:
         inputs = Sample.of(_bounded(SAMPLE_ROWS, X.shape[1]), keys, Block(raw.X, None, weights))
     if request.n_examples:
+        targets_keys = target_keys(raw.y, request.seed)
+        pairs = _pairs(keys, targets_keys)
         size = _bounded(request.n_examples, X.shape[1])
         if request.distinct:
-            keys = example_keys(keys, raw.y, request.seed)
+            keys = mix(keys + targets_keys, request.seed)
             # Equal rows of another group or time are other examples.
             for name in raw.extra.keys() & {"groups", "time"}:
                 keys = mix(keys ^ raw.extra[name].view(np.uint64), request.seed)
@@ -118,7 +125,12 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
     classes = Classes.of(raw.y, weights) if request.classes else None
     real = request.layer and raw.y is not None and not request.classes
     targets = Moments.of(raw.y, weights) if real else None
-    return Scan(sizes, len(raw), moments, tallies, inputs, examples, classes, targets)
+    return Scan(sizes, len(raw), moments, tallies, inputs, examples, classes, targets, pairs)
+
+
+def _pairs(inputs: Ints, targets: Ints) -> Sample:
+    keys = inputs >> TARGET_BITS << TARGET_BITS | targets >> 64 - TARGET_BITS
+    return Sample.of(SAMPLE_ROWS, keys, Block(np.empty((len(keys), 0))))
 
 
 def survey(block: Block, columns: Columns) -> tuple[Matrix, Parts | None]:

@@ -36,7 +36,8 @@ IN_PASSES = (  # which a checkpoint holds too
     record("rows", RowSummary, "H", "Y", "weights", "validation_weights"),
     record("stacked", Stacked, "left", "right", "scale", "shift"),
     record("classes", Classes, "labels", "weights"),
-    record("support", Support, "times", "time_ranges", "target_ranges", "holes"),
+    record("support", Support, "times", "time_ranges", "target_ranges", "holes", "piled",
+           "log_link"),
 )
 _TERMS = (  # beside the dense one, in the order in which they are fitted
     record("tiles", Tiles, "axes", "tilings", "weights", "unit"),
@@ -54,8 +55,9 @@ SCHEMA = Schema(
            "dependence_given", "repeated_share"),
     Record("loss", Loss, {"name": "name", "parameters": "parameters"},
            lambda name, parameters: make_loss(name, **parameters)),
-    record("calibration", Calibration, "knots", "logits"),
-    record("residuals", Residuals, "predictions", "scaled", "size", "relative"),
+    record("calibration", Calibration, "knots", "logits", "drops"),
+    record("residuals", Residuals, "predictions", "scaled", "size", "relative", "knee", "whole",
+           "worth"),
     record("error size", ErrorSize, "features", "mean", "coef"),
     record("explanation", Explanation, "importance", "effects", "curves"),
     record("effect", Effect, "column", "values", "means"),

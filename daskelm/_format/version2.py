@@ -35,6 +35,10 @@ def _model(model: Document) -> Document:
 # By tag: the keys that are new, each with the value that keeps an old model as it was.
 _ADDED: dict[str, Document] = {
     "readout": {"status": None},
+    "support": {"piled": None, "log_link": False},
+    "calibration": {"drops": None},
+    "residuals": {"knee": 0.0, "whole": None, "worth": 1.0},
+    "scan": {"pairs": None},  # in checkpoints; the rows' roles then follow from their positions
     **columns.SINCE_FORMAT_2,
 }
 _CHANGED: dict[str, Callable[[Document], Document]] = {"loss": _loss, "model": _model}

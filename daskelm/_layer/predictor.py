@@ -26,7 +26,11 @@ class Predictor:
         scores = self._scores(X) if len(beyond) < X.shape[0] else self._empty(len(beyond))
         for run in spans(len(beyond), BATCH_BYTES // (8 * X.shape[1])):
             scores[beyond[run]] = self._by_stand_ins(dense(X[beyond[run]]), support)
-        if (limits := support.score_limits) is not None:
+        return self.limited(scores)
+
+    def limited(self, scores: Floats) -> Floats:
+        """Hold scores near the targets, in place."""
+        if self.support and (limits := self.support.score_limits) is not None:
             np.minimum(np.maximum(scores, limits[0], out=scores), limits[1], out=scores)
         return scores
 

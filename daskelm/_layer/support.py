@@ -1,13 +1,14 @@
 """Keeping predictions near what the training rows support."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from daskelm._arrays import Bools, Floats, Ints, Matrix, dense
+from daskelm._columns.rounding import narrowed
+from daskelm._layer import ends
 
-_TARGET_MARGIN = 0.25  # how far a prediction may go beyond the targets' range, as a share of that
 # A neuron has learned the last days' weather, and what it does beyond them is chance. So a later
 # time is read as several from a stretch before the end, this many times as long as its distance.
 HISTORY, N_STAND_INS = 8, 8
@@ -26,26 +27,38 @@ class Support:
     """The training ranges, lows above highs, of the ``times`` columns and of real targets.
 
     ``holes`` has a column, a low end and a high end for each wide stretch that had no rows.
+    ``piled`` says at which ends the targets pile up; a model from before format 3 does not know.
     """
 
     times: tuple[int, ...]
     time_ranges: Floats
     target_ranges: Floats | None
     holes: tuple[tuple[int, float, float], ...] = ()
+    piled: Bools | None = None
+    log_link: bool = False
 
     def of(self, X: Matrix, Y: Floats) -> "Support":
         """The same kind of support, of other rows."""
         times = X[:, list(self.times)] if self.times else np.empty((1, 0))
         targets = None if self.target_ranges is None else _ranges(Y)
+        piled = self.piled
+        if targets is not None and self.target_ranges is not None and piled is not None:
+            joint = _ranges(np.vstack([self.target_ranges, targets]))
+            piled = piled & (joint == self.target_ranges)
+            targets = ends.rounded(joint, joint == self.target_ranges)
         holes = tuple(hole for hole in self.holes if not _inside(X, hole).any())
-        return Support(self.times, _ranges(dense(times)), targets, holes)
+        return Support(self.times, _ranges(dense(times)), targets, holes, piled, self.log_link)
 
     def __add__(self, other: "Support") -> "Support":
-        targets = None
+        targets = piled = None
         if self.target_ranges is not None and other.target_ranges is not None:
             targets = _ranges(np.vstack([self.target_ranges, other.target_ranges]))
+            if self.piled is not None and other.piled is not None:
+                piled = self.piled & (self.target_ranges == targets)
+                piled |= other.piled & (other.target_ranges == targets)
         times = _ranges(np.vstack([self.time_ranges, other.time_ranges]))
-        return Support(self.times, times, targets, tuple(h for h in self.holes if h in other.holes))
+        holes = tuple(hole for hole in self.holes if hole in other.holes)
+        return replace(self, time_ranges=times, target_ranges=targets, holes=holes, piled=piled)
 
     @cached_property
     def unsupported(self) -> tuple[Ints, Floats, Floats]:
@@ -100,8 +113,14 @@ class Support:
     def score_limits(self) -> Floats | None:
         if self.target_ranges is None:
             return None
-        low, high = self.target_ranges
-        return self.target_ranges + np.outer([-_TARGET_MARGIN, _TARGET_MARGIN], high - low)
+        return ends.score_limits(self.target_ranges, self.piled, self.log_link)
+
+    @property
+    def firm_ends(self) -> Floats | None:
+        """Of the targets, and so of the bounds of intervals."""
+        if self.target_ranges is None or self.piled is None:
+            return None
+        return ends.firm_ends(self.target_ranges, self.piled)
 
 
 def find_holes(values: Floats) -> list[tuple[float, float]]:
@@ -112,7 +131,7 @@ def find_holes(values: Floats) -> list[tuple[float, float]]:
     if not (steps := np.diff(inner)).any():
         return []
     least = max(_HOLE_WIDTH * (inner[-1] - inner[0]), _HOLE_STEPS * np.median(steps[steps > 0]))
-    return [(float(inner[i]), float(inner[i + 1])) for i in np.flatnonzero(steps > least)]
+    return [narrowed(inner[i], inner[i + 1]) for i in np.flatnonzero(steps > least)]
 
 
 def _inside(X: Matrix, hole: tuple[int, float, float]) -> Bools:

@@ -25,12 +25,13 @@ def assess(model: Model, held: HeldOut | None, explained: bool = False) -> Model
     An explanation costs a prediction of some rows per column, so it is made only on request.
     """
     held = held and _shuffled(held, max(_MOST_SCORES // model.n_outputs, _FEWEST_ROWS))
+    held = held and replace(held, scores=model.predictor.limited(held.scores))
     if model.classes and model.loss.quadratic:
         model = replace(model, calibration=_calibration(model, held))
     if held is None:
         return model
     if held.honest:
-        model = replace(model, validation=figures(model, held.rows, held.scores))
+        model = replace(model, validation=figures(model, held.rows, held.scores, held.strangers))
     elif model.n_rows < _AMPLE_ROWS * model.readout.width:
         return model
     if not model.classes:
@@ -43,19 +44,22 @@ def assess(model: Model, held: HeldOut | None, explained: bool = False) -> Model
 def _shuffled(held: HeldOut, most: int) -> HeldOut | None:
     """Rows that have weight, in an order of which any beginning is a fair sample."""
     kept = np.random.default_rng(0).permutation(np.flatnonzero(held.rows.weights > 0))[:most]
-    return replace(held, rows=held.rows[kept], scores=held.scores[kept]) if len(kept) else None
+    return held[kept] if len(kept) else None
 
 
 def _calibration(model: Model, held: HeldOut | None) -> Calibration:
     if held is None or model.classes is None:
         return Calibration.nominal(model.n_outputs)
     weights = held.rows.weights * model.classes.weights[best_class(held.rows.y)]
-    return Calibration.fit(held.scores, held.rows.y, weights, model.n_rows)
+    curve = Calibration.fit(held.scores, held.rows.y, weights, model.n_rows)
+    if held.shares is None:
+        return curve
+    return curve.within(held.shares, held.scores, best_class(held.rows.y), weights)
 
 
 def _residuals(model: Model, held: HeldOut) -> Residuals:
-    kept, inputs = slice(rows_to_keep(model.n_outputs)), model.features.layer.inputs
-    rows, means = on_count_scale(model, held.rows[kept], held.scores[kept])
+    held, inputs = held[: rows_to_keep(model.n_outputs)], model.features.layer.inputs
+    rows, means = on_count_scale(model, held.rows, held.scores)
     relative = model.loss.positive
     Z = None if relative or inputs.width > _WIDEST_INPUTS else inputs(rows.X)
-    return Residuals.of(means, rows.y, rows.weights, Z, relative)
+    return Residuals.of(means, rows.y, rows.weights, Z, relative, held.units)

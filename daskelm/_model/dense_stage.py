@@ -8,6 +8,7 @@ from daskelm._model.model import Model
 from daskelm._model.plan import Draft, Stage
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
+from daskelm._model.units import Units
 from daskelm._readout.choose import choose_solver
 from daskelm._readout.readout import Readout
 from daskelm._readout.solver import Cost, Size, Solver
@@ -38,7 +39,8 @@ class DenseStage(Stage):
         plan, table, roles = self.plan, self.plan.table, self.plan.roles
         features = plan.builder.build(table.shaping(roles), table.columns, table.classes)
         solver = self.solver(table.size(features))
-        readout = solver.fit(table.encoded(features, roles), features.layer)
+        units, rows = Units.of(table, plan.options), table.encoded(features, roles)
+        readout = units.restore(solver.fit(units.divide(rows), features.layer))
         model = assemble(table, features, readout, plan.settings)
         # A start is judged together with the terms that follow it.
         return Draft(model, None if readout.start else held_out_scores(model, table, roles))

@@ -13,6 +13,7 @@ from daskelm._model.plan import Draft, Plan, Stage
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
 from daskelm._model.tile_stage import TileStage
+from daskelm._model.totals import balanced, levelled
 from daskelm._rows.hashing import draw_seed
 from daskelm._rows.passes.journal import current_journal
 from daskelm._rows.rows import Rows
@@ -30,7 +31,7 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     draft = DenseStage(plan).fit()
     for stage in plan.stages[1:]:
         draft = stage.fit(draft)
-    return finished(draft, settings.explained)
+    return finished(levelled(balanced(draft, plan), plan), settings.explained)
 
 
 def finished(draft: Draft, explained: bool = False) -> Model:

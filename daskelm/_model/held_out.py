@@ -5,7 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from daskelm._arrays import Floats
+from daskelm._arrays import Floats, Ints
+from daskelm._columns.sample import Sample
 from daskelm._columns.targets import class_codes
 from daskelm._layer.terms import Dense
 from daskelm._model.model import Model
@@ -13,7 +14,7 @@ from daskelm._model.table import HELD_OUT_ROWS, TrainingTable
 from daskelm._readout.left_out import INTERPOLATES, left_out
 from daskelm._readout.readout import Folds
 from daskelm._readout.spectrum import AMPLE_ROWS, decompose, leverage_once
-from daskelm._readout.summaries import RowSummary, Summary
+from daskelm._readout.summaries import Gram, RowSummary, Summary
 from daskelm._rows.block import Block
 from daskelm._validation.roles import Roles
 from daskelm._validation.splitters import segments
@@ -21,6 +22,7 @@ from daskelm._validation.splitters import segments
 _MOST_SCORES = 3_000_000  # hundreds of classes get fewer rows, since scores are copied often
 _FEWEST_ROWS = 1000
 _BATCH_ROWS = 1024
+_SPREAD_REPEATS = 10  # so many equal rows lie in every fold, and one more or less changes little
 
 
 @dataclass(frozen=True)
@@ -28,25 +30,58 @@ class HeldOut:
     """Rows as a solver reads them, but without class weights, and their scores.
 
     Unless ``honest``, nothing was held out, and the scores are those of the model itself.
+    Rows with the same one of the ``units`` tell about each other. ``shares`` are those of the
+    classes in all training rows, and ``strangers`` are given rows of other classes, with weights
+    that add up to their ratio to the rest.
     """
 
     rows: Block
     scores: Floats
     honest: bool = True
+    units: Ints | None = None
+    shares: Floats | None = None
+    strangers: Block | None = None
+
+    def __getitem__(self, kept: Ints | slice) -> "HeldOut":
+        units = None if self.units is None else self.units[kept]
+        return replace(self, rows=self.rows[kept], scores=self.scores[kept], units=units)
+
+    def with_classes(self, table: TrainingTable) -> "HeldOut":
+        """With what the scans know of the classes, and these rows may not show."""
+        if not (table.classes and table.scan and (found := table.scan.classes)):
+            return self
+        classes, strangers = table.classes, None
+        shares = np.bincount(classes.index(found.labels), found.weights, len(classes.labels))
+        shares *= classes.weights
+        if table.eval_set:
+            given = table.eval_set.examples.block
+            if (new := classes.index(given.y) < 0).any() and not new.all():
+                weights = given.weights / given.weights[~new].sum()
+                strangers = table.columns.read(replace(given, sample_weight=weights)[new])
+        return replace(self, shares=shares / shares.sum(), strangers=strangers)
 
 
 def held_out_scores(model: Model, table: TrainingTable, roles: Roles) -> HeldOut | None:
     """By the solver's own folds if it had any, and otherwise by leaving each row out."""
+    held = _held_out(model, table, roles)
+    return held and held.with_classes(table)
+
+
+def _held_out(model: Model, table: TrainingTable, roles: Roles) -> HeldOut | None:
+    n_rows = min(max(_MOST_SCORES // len(model.readout.coef), _FEWEST_ROWS), HELD_OUT_ROWS)
     if table.eval_set:
         examples = table.eval_set.examples
+        examples = examples[model.classes.index(examples.y) >= 0] if model.classes else examples
     elif table.scan and table.scan.examples is not None:
         examples = roles.unshaped(table.examples, model.features.shaping_rows)
+        # Copies leave together, as one row with all their weight.
+        if _count_singly(model, roles) and (examples.repeats > 1).any():
+            examples = _singly(examples, n_rows)
     else:
         return None
     if folds := model.readout.folds:
         judging = np.any([split.test for split in folds.splits], axis=0)
         examples = examples[judging[segments(folds.splitter.assign(examples.block))]]
-    n_rows = min(max(_MOST_SCORES // len(model.readout.coef), _FEWEST_ROWS), HELD_OUT_ROWS)
     if not len(examples := examples[:n_rows]):
         return None
     rows = model.features.columns.read(examples.block)
@@ -57,11 +92,26 @@ def held_out_scores(model: Model, table: TrainingTable, roles: Roles) -> HeldOut
     scores = model.predictor(rows.X)
     if not model.loss.quadratic:
         return HeldOut(rows, scores, honest=False)
-    # One copy of a repeated row leaves at a time.
-    pull = _leverage(model, replace(coded, sample_weight=coded.weights / examples.repeats))
+    pull = _leverage(model, coded, coded.weights.sum() / examples.repeats.sum())
     if not (usable := 1 - pull > INTERPOLATES).any():
         return None
     return HeldOut(rows[usable], left_out(rows.y[usable], scores[usable], pull[usable]))
+
+
+def _count_singly(model: Model, roles: Roles) -> bool:
+    """Whether equal rows are each an observation. An exposure is not a weight, to be added up."""
+    return roles.repeats.coincide or bool(model.exposure)
+
+
+def _singly(examples: Sample, n_rows: int) -> Sample:
+    """Up to ``n_rows`` of the rows that the distinct examples stand for, in random order."""
+    total = int(examples.repeats.sum())
+    drawn = np.random.default_rng(0).choice(total, min(total, n_rows), replace=False)
+    rows = examples[np.searchsorted(examples.repeats.cumsum(), drawn, "right")]
+    # Only the first one's position is known, whose fold surely did not train on one of them.
+    positions = np.where(rows.repeats < _SPREAD_REPEATS, rows.extra["position"], drawn)
+    extra, weights = rows.extra | {"position": positions}, rows.weights / rows.repeats
+    return replace(rows, weights=weights, repeats=np.ones(len(rows)), extra=extra)
 
 
 def _by_folds(model: Model, rows: Block, folds: Folds) -> HeldOut:
@@ -70,16 +120,25 @@ def _by_folds(model: Model, rows: Block, folds: Folds) -> HeldOut:
     for split, coef, intercept in zip(folds.splits, folds.coef, folds.intercept, strict=True):
         own = split.test[segment]
         scores[own] = Dense.of(model.features.layer, coef, intercept)(rows.X[own])
-    return HeldOut(rows, scores)
+    return HeldOut(rows, scores, units=rows.extra.get("groups"))
 
 
-def _leverage(model: Model, block: Block) -> Floats:
+def _freedom(summary: Summary | None, n_used: int, ridge: float) -> float:
+    """A bound on the degrees of freedom that is tight for a weak penalty and for a strong one."""
+    if not (isinstance(summary, Gram) and ridge):
+        return n_used
+    variance = summary.products.diagonal()[: summary.width].mean() / summary.total_weight
+    return n_used * variance / (variance + ridge)
+
+
+def _leverage(model: Model, block: Block, mean_weight: float) -> Floats:
     """Exact for ridge; with an L1 term, exact as long as no weight would enter or leave."""
     readout, layer = model.readout, model.features.layer
     used, choice = np.flatnonzero(readout.coef.any(axis=0)), readout.choice
-    if model.n_rows >= AMPLE_ROWS * len(used):
-        return np.full(len(block), (1 + len(used)) / model.n_rows)
-    ridge = choice.alpha * (1 - choice.l1_ratio)
+    relative, ridge = block.weights / mean_weight, choice.alpha * (1 - choice.l1_ratio)
+    # Where weights are uneven, the heavy rows are not ample, and they are the ones that count.
+    if model.n_rows >= AMPLE_ROWS * len(used) * (relative @ relative / relative.sum()):
+        return relative * (1 + _freedom(readout.summary, len(used), ridge)) / model.n_rows
     if readout.summary is not None and not choice.l1_ratio:
         share, used = 1.0, np.arange(layer.width)
         quick = leverage_once(readout.summary, ridge, layer.dtype)

@@ -62,6 +62,7 @@ class Interval:
     band: Band
     inputs: Inputs | None  # where the band reads them
     flat: bool
+    ends: Floats | None  # that no target goes beyond
 
     @classmethod
     def of(cls, model: Model, coverage: float) -> "Interval":
@@ -74,12 +75,16 @@ class Interval:
                 "Train it again, with `alpha='auto'` and a layer of its own.",
             )
         band = model.residuals.band(coverage)
-        return cls(band, model.features.layer.inputs if band.size else None, _is_flat(model))
+        # With an exposure, those are the ends of rates, and bounds are for counts.
+        ends = model.support.firm_ends if model.support and not model.exposure else None
+        return cls(band, model.features.layer.inputs if band.size else None, _is_flat(model), ends)
 
     def __call__(self, X: Matrix, means: Floats) -> Floats:
         bounds = np.empty((*means.shape, 2))
         for run in spans(len(means), _INPUT_ROWS):
             bounds[run] = self.band(means[run], self.inputs(X[run]) if self.inputs else None)
+        if self.ends is not None:
+            bounds = bounds.clip(*self.ends[..., None])
         return bounds[:, 0] if self.flat else bounds
 
 
@@ -131,4 +136,4 @@ def loo_predict(
             f"The leverage of {block.place(bad[0])} is 1 or more: either the model was not fitted "
             "on this row with this weight, or it interpolates the row and needs a larger alpha."
         )
-    return output(left_out(block.y, predictor(block.X), pull))
+    return output(predictor.limited(left_out(block.y, predictor(block.X), pull)))

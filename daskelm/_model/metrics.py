@@ -55,10 +55,17 @@ def checked_rows(model: Model, rows: Rows) -> Rows:
     return suited_targets(rows.apply(real_targets), model.loss)
 
 
-def figures(model: Model, rows: Block, scores: Floats) -> Figures:
-    """The same metrics for given scores, of rows whose classes are coded."""
-    truth = best_class(rows.y) if model.classes else rows.y
-    return _sums(model, scores, truth, rows.weights).figures(model.loss)
+def figures(model: Model, rows: Block, scores: Floats, strangers: Block | None = None) -> Figures:
+    """The same metrics for given scores, of rows whose classes are coded.
+
+    ``strangers`` have classes that the model lacks, and weights relative to all of ``rows``.
+    """
+    truth, weights = best_class(rows.y) if model.classes else rows.y, rows.weights
+    if strangers is not None:
+        scores = np.vstack([scores, model.predictor(strangers.X)])
+        truth = np.r_[truth, np.full(len(strangers), -1)]
+        weights = np.r_[weights, strangers.weights * weights.sum()]
+    return _sums(model, scores, truth, weights).figures(model.loss)
 
 
 def class_index(classes: Classes, y: np.ndarray) -> Ints:

@@ -8,6 +8,7 @@ from daskelm._builders.adaptive import ADAPTIVE_ROWS
 from daskelm._builders.builders import Automatic, Frozen, LayerBuilder, layer_builder
 from daskelm._errors import OptionError, UserError
 from daskelm._layer.features import Features
+from daskelm._model.casting import cast
 from daskelm._model.held_out import HeldOut
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
@@ -23,7 +24,7 @@ from daskelm._rows.runtime import require_memory
 from daskelm._tiles import budget
 from daskelm._validation.dependence import Forward, Given, Groups
 from daskelm._validation.roles import Roles
-from daskelm._validation.splitters import Holdout, KFold, Splitter
+from daskelm._validation.splitters import Copies, Holdout, KFold, Splitter
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Plan:
         kinds: Sequence[type[Stage]],
     ) -> "Plan":
         _check_options(rows, settings, frozen)
-        # Tiles draw rows by position, which takes a pass only if nothing has counted them.
+        # Tiles sample rows by position, which takes a pass only if nothing has counted them.
         rows = rows.numbered() if settings.tilings else rows
         loss, own_seed = settings.readout.objective, settings.layer.random_state
         table = TrainingTable.of(rows, settings.layer, settings.labelling, frozen, loss)
@@ -85,12 +86,13 @@ class Plan:
         """After a pass for the kinds of column, the classes and a sample, and any ``eval_set``."""
         table = self.table.scanned(self._n_examples, self.layer_seed, self.tiled, most_blocks)
         plan = replace(self, table=table).affordable()
-        table, splitter = table.with_eval_set(), plan.choose_splitter()
+        table, splitter = table.with_eval_set(self.options.objective), plan.choose_splitter()
         table = replace(table, columns=with_trends(table, splitter, self.layer_seed))
+        table, roles = cast(table, replace(plan.roles, splitter=splitter), plan.options, plan.tiled)
         # A pass, if the layer needed no scan and the solver must know the number of rows.
         if splitter or (self.frozen and self.frozen.layer.width > LARGEST_SVD):
             table = replace(table, rows=table.rows.counted())
-        return replace(plan, table=table, roles=replace(plan.roles, splitter=splitter))
+        return replace(plan, table=table, roles=roles)
 
     @property
     def stages(self) -> list[Stage]:
@@ -107,9 +109,10 @@ class Plan:
 
     @property
     def options(self) -> ReadoutOptions:
-        """Of the read-out, which validates by splits if the user said how."""
+        """Of the read-out, which validates by splits if the user said how or rows are copied."""
         options = self.settings.readout
-        return replace(options, criterion="kfold") if self.table.dependence_given else options
+        by_splits = self.table.dependence_given or isinstance(self.roles.splitter, Copies)
+        return replace(options, criterion="kfold") if by_splits else options
 
     @property
     def builder(self) -> LayerBuilder:
@@ -127,7 +130,7 @@ class Plan:
         tilings, n_rows, n_outputs = self.settings.tilings, self.table.n_rows, self.table.n_outputs
         if tilings == "auto":
             enough = n_rows is None or n_rows >= budget.FEWEST_ROWS
-            return enough and n_outputs <= budget.MOST_OUTPUTS
+            return enough and n_outputs <= budget.MOST_OUTPUTS and not self.table.few_events
         if tilings and n_outputs > budget.MOST_OUTPUTS:
             raise UserError(
                 f"Tiles serve up to {budget.MOST_OUTPUTS} classes or targets, not {n_outputs}.",

@@ -1,8 +1,10 @@
 """From rows as they come to rows that a solver can read: the scan, and the layer."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 
 from daskelm._arrays import dense
@@ -14,6 +16,7 @@ from daskelm._columns.sample import Sample
 from daskelm._columns.scan import Scan, ScanRequest, scan
 from daskelm._columns.targets import Classes, Labelling
 from daskelm._errors import UserError
+from daskelm._layer import ends
 from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
 from daskelm._layer.support import Support, find_holes
@@ -22,9 +25,12 @@ from daskelm._readout.solver import Size
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
 from daskelm._validation.dependence import Given, read_dependence
+from daskelm._validation.repeats import Repeats
 from daskelm._validation.roles import Roles
 
 HELD_OUT_ROWS = 10_000  # which measure an error to a per cent or two
+# A fifth of so few events, which are so rare, cannot tune tiles or tell whether they help.
+_FEW_EVENTS, _RARE = 200, 0.1
 _MOST_SEARCHED = 250  # columns, for holes; among more, no one of them sways a neuron much
 
 
@@ -83,31 +89,37 @@ class TrainingTable:
         classes = labelling.classes(found.classes) if labelling and found.classes else None
         return TrainingTable(rows, columns, True, labelling, classes, found)
 
-    def with_eval_set(self) -> "TrainingTable":
+    def with_eval_set(self, loss: Loss) -> "TrainingTable":
         """After a pass over the rows that were given to validate on, if there are any."""
         if (given := self.rows.eval_set) is None:
             return self
         try:
-            return replace(self, eval_set=self._given(given))
+            return replace(self, eval_set=self._given(given, loss))
         except UserError as error:
             raise UserError(f"In the rows to validate on: {error.problem}", error.remedy) from error
 
-    def _given(self, given: Rows) -> "TrainingTable":
+    def _given(self, given: Rows, loss: Loss) -> "TrainingTable":
         if self.n_outputs > 1:
             given = targets.matched_targets(given, self.rows.target_names)
         if not self.classes and np.prod(given.target_shape or ()) != self.n_outputs:
             raise UserError("There is another number of targets.")
         rows = self.columns.matched(self.columns.check(given)).numbered().apply(Given.mark)
         rows = rows.apply(targets.check_weights)
-        rows = rows.apply(targets.labels if self.labelling else targets.real_targets)
+        if self.labelling:
+            rows = rows.apply(targets.labels)
+        else:
+            rows = suited_targets(rows.apply(targets.real_targets), loss)
         request = ScanRequest(
             self.columns, 0, False, bool(self.classes), HELD_OUT_ROWS, distinct=False
         )
         found = scan(rows, request)
         if self.classes and found.classes:
-            new = found.classes.labels[self.classes.index(found.classes.labels) < 0].tolist()
-            if new:
-                raise UserError(f"The class {new[0]!r} is not among the training rows.")
+            if (self.classes.index(found.classes.labels) < 0).all():
+                label = found.classes.labels.tolist()[0]
+                raise UserError(
+                    f"The class {label!r} is not among the training rows, nor any other."
+                )
+            rows = rows.apply(_only_known, self.classes)
         return replace(self, rows=rows.with_sizes(found.sizes), scan=found)
 
     @property
@@ -130,6 +142,7 @@ class TrainingTable:
     def encoded(self, features: Features, roles: Roles) -> Rows:
         """The rows as matrices of numbers and of targets, for the read-out's passes."""
         rows = self._encoded(roles.marked(self.rows, features.shaping_rows), features)
+        rows = rows.apply(roles.mark) if roles.marks else rows
         if self.eval_set is None:
             return rows
         return rows.followed_by(self._encoded(self.eval_set.rows, features))
@@ -154,6 +167,19 @@ class TrainingTable:
         inputs = self.scan.inputs if self.scan else None
         return 0.0 if inputs is None else float(1 - 1 / inputs.repeats.mean())
 
+    @cached_property
+    def few_events(self) -> bool:
+        """Whether all but a few rows have one class, or one target."""
+        if (
+            self.scan is None
+            or self.scan.examples is None
+            or (self.n_outputs > 1 and not self.classes)
+        ):
+            return False
+        index = pd.factorize(self.examples.y.ravel())[0]
+        share = 1 - np.bincount(index).max() / len(index)
+        return bool(share < _RARE and share * self.scan.n_rows < _FEW_EVENTS)
+
     @property
     def n_outputs(self) -> int:
         if self.classes:
@@ -167,9 +193,14 @@ class TrainingTable:
             return None
         times = [i for i, encoder in columns.encoders.items() if isinstance(encoder, Time)]
         times = [i for i in times if i not in columns.trends]
-        targets = found.targets if loss.quadratic and not any(columns.trends.values()) else None
-        ranges = None if targets is None else np.array([targets.low, targets.high])
-        return Support(tuple(times), columns.ranges[:, times], ranges, self._holes(features))
+        support = Support(tuple(times), columns.ranges[:, times], None, self._holes(features))
+        if found.targets is None or any(columns.trends.values()):
+            return support
+        ranges, sample = np.array([found.targets.low, found.targets.high]), self.examples
+        singly = Repeats.of(found, columns).coincide
+        piled = ends.piles(ranges, sample.y, sample.repeats if singly else np.ones(len(sample)))
+        ranges = ends.rounded(ranges, piled)
+        return replace(support, target_ranges=ranges, piled=piled, log_link=loss.positive)
 
     def _holes(self, features: Features) -> tuple[tuple[int, float, float], ...]:
         assert self.scan and self.scan.inputs
@@ -194,6 +225,11 @@ class TrainingTable:
         # Rows of unknown number may yet be few, and then wide inputs are no obstacle.
         width = dense_width if self.n_rows is None else width
         return Size(self.n_rows, n_inputs, width, dense_width, self.n_outputs)
+
+
+def _only_known(block: Block, classes: Classes) -> Block:
+    """A row of a class that no model can predict has no say in choosing one."""
+    return replace(block, sample_weight=block.weights * (classes.index(block.y) >= 0))
 
 
 def suited_targets(rows: Rows, loss: Loss) -> Rows:

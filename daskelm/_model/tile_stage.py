@@ -5,6 +5,7 @@ from dataclasses import replace
 from daskelm._losses.logistic import best_class
 from daskelm._model.held_out import HeldOut
 from daskelm._model.plan import Draft, Stage
+from daskelm._model.units import Units
 from daskelm._readout.solver import Cost
 from daskelm._tiles.budget import tile_cost
 from daskelm._tiles.fit import TileSolver
@@ -24,13 +25,16 @@ class TileStage(Stage):
         plan, table, model = self.plan, self.plan.table, draft.model
         roles, n_rows = plan.drawing(table.size(model.features)), table.n_rows or 1
         solver = TileSolver(plan.options, n_rows, roles, table.coded_examples, self._count)
-        rows = table.encoded(model.features, roles)
-        fitted = solver.fit(rows, model.features.layer, model.readout)
+        units = Units.of(table, plan.options)
+        rows = units.divide(table.encoded(model.features, roles))
+        fitted = solver.fit(rows, model.features.layer, units.inverse.restore(model.readout))
+        fitted = units.restore_tiles(fitted)
         held, terms = fitted.held, (*model.terms, fitted.tiles) if fitted.tiles else model.terms
         if classes := table.classes:
             held = replace(held, sample_weight=held.weights / classes.weights[best_class(held.y)])
         model = replace(model, readout=fitted.readout.require_finite(), terms=terms)
-        return Draft(model, HeldOut(held, fitted.scores))
+        judges = HeldOut(held, fitted.scores, units=held.extra.get("unit"))
+        return Draft(model, judges.with_classes(table))
 
     @property
     def _count(self) -> int | None:

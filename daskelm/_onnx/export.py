@@ -44,6 +44,8 @@ def to_onnx(model: Model) -> onnx.ModelProto:
     else:
         labels = _as_tensor(model.classes.labels)
         logits = _calibrated(scores, model.calibration)
+        if (drops := model.calibration.drops) is not None:
+            logits = logits - _falls(scores, drops)
         if model.n_outputs == 1:
             scores, logits = (concatenate([own * 0.0, own]) for own in (scores, logits))
         best = scores.apply("ArgMax", axis=1, keepdims=0)
@@ -69,6 +71,12 @@ def _calibrated(scores: Value, calibration: Calibration) -> Value:
         return (scores - knots[0]) * slopes[0] + logits[0]
     piece = (scores.expand(2) > knots[1:-1]).astype(np.int64).sum(2)
     return (scores - piece.pick(knots)) * piece.pick(slopes) + piece.pick(logits)
+
+
+def _falls(scores: Value, drops: np.ndarray) -> Value:
+    if len(drops) == 2:
+        return (scores * -drops[1]).apply("Max", 0.0) - (scores * drops[0]).apply("Max", 0.0)
+    return (scores.sum(1, keep=True) / float(len(drops)) - scores).apply("Max", 0.0) * drops
 
 
 def _as_tensor(labels: np.ndarray) -> np.ndarray:

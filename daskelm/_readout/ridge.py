@@ -27,7 +27,7 @@ _WORTH_QR = 1.01  # the ratio of held-out losses for which two more passes are a
 class Ridge(SummarySolver):
     @staticmethod
     def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
-        return not (options.iterative or options.ratios.any() or isinstance(splitter, KFold))
+        return not (options.iterative or options.ratios.any() or type(splitter) is KFold)
 
     @property
     def cost(self) -> Cost:

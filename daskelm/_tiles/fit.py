@@ -60,7 +60,7 @@ class TileSolver:
 
         # One pass: codes and dense scores, kept for the tiles' passes; and the rows to tune on.
         with (
-            Coder(layer, axes, start, self.roles).read(rows) as (spool, sample, held, X),
+            Coder(layer, axes, start, self.roles).read(rows) as (spool, sample, held, judges),
             ThreadPoolExecutor(local_threads()) as pool,
             one_core(),
         ):
@@ -72,7 +72,8 @@ class TileSolver:
         if fitted:
             tiles, outcome = fitted
             readout = replace(readout, solver="cg", n_iter=outcome.n_steps, status=outcome.status)
-        return TileFit(readout, tiles, Block(X, held.Y.T, held.weights), scores.T)
+        judges = replace(judges, y=held.Y.T, sample_weight=held.weights)
+        return TileFit(readout, tiles, judges, scores.T)
 
     def _fit_tiles(
         self,

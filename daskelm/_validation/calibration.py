@@ -1,11 +1,13 @@
 """Probabilities from squared-loss scores."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.optimize import brentq
+from scipy.special import expit
 
-from daskelm._arrays import Floats
+from daskelm._arrays import Floats, Ints
 from daskelm._losses.logistic import best_class, log_probabilities
 
 _ROWS_PER_PIECE = 10  # of the rarer outcome; longer pieces miss the bend where a rare class begins
@@ -16,6 +18,8 @@ _MOST_KNOTS = 32  # of a blend, so that updates do not grow a model
 # A gamma prior on each piece's rise in log odds. It keeps the rise above zero, and finite where
 # the classes are separable.
 _PRIOR_STRENGTH, _PRIOR_RISE = 0.5, 3.0
+_RARE = 0.02  # a share below which the noise of squared-loss scores outweighs a class's own
+_STEEPEST_DROP = 1e4
 _MOST_STEPS, _CONVERGED = 100, 1e-10  # Newton's method takes about ten
 
 
@@ -24,11 +28,13 @@ class Calibration:
     """A rising, piecewise linear map from scores to logits. Its outer pieces go on for ever.
 
     All classes share it, and for two classes it takes 0 to 0. So the class with the best score
-    is always the likeliest.
+    is always the likeliest. A rare class's logit falls further, by its one of the ``drops`` for
+    each unit that its score lies below the mean of all classes' scores, where it is never the best.
     """
 
     knots: Floats
     logits: Floats
+    drops: Floats | None = None
 
     @classmethod
     def linear(cls, slope: float = 1.0) -> "Calibration":
@@ -63,15 +69,52 @@ class Calibration:
         knots = np.unique(np.concatenate([own.knots for own in maps]))
         knots = knots[np.linspace(0, len(knots) - 1, _MOST_KNOTS).round().astype(int)]
         knots = np.union1d(knots, [0.0])
-        return cls(knots, np.average([own(knots) for own in maps], axis=0, weights=weights))
+        shares = np.divide(weights, sum(weights))
+        pairs = zip(maps, shares, strict=True)
+        drops = [share * own.drops for own, share in pairs if own.drops is not None]
+        logits = shares @ np.array([own.curve(knots) for own in maps])
+        return cls(knots, logits, np.sum(drops, axis=0) if drops else None)
+
+    def within(self, shares: Floats, scores: Floats, truth: Ints, weights: Floats) -> "Calibration":
+        """With drops such that no rare class gets more than its share from the others' rows.
+
+        True probabilities never do, and that can be checked on a sample which lacks the class.
+        """
+        logs, below = self.log_probabilities(scores), _below_mean(scores)
+        drops, weights = np.zeros(len(shares)), weights / weights.sum()
+        for index in np.flatnonzero((shares < _RARE) & (shares > 0)):
+            odds = logs[:, index] - np.log1p(-np.exp(logs[:, index]).clip(max=1 - 1e-12))
+            # Where the class may be the best, no drop applies.
+            others = weights * (truth != index) * (below[:, index] > 0)
+            known = odds, below[:, index], others, shares[index]
+            if _excess(0, *known) > 0 > _excess(_STEEPEST_DROP, *known):
+                drops[index] = brentq(_excess, 0, _STEEPEST_DROP, known)
+        return replace(self, drops=drops) if drops.any() else self
 
     def __call__(self, scores: Floats) -> Floats:
+        if self.drops is None:
+            return self.curve(scores)
+        falls = self.drops * _below_mean(scores)
+        return self.curve(scores) - (np.diff(falls) if scores.shape[1] == 1 else falls)
+
+    def curve(self, scores: Floats) -> Floats:
         slopes = np.diff(self.logits) / np.diff(self.knots)
         piece = np.searchsorted(self.knots[1:-1], scores)
         return self.logits[piece] + slopes[piece] * (scores - self.knots[piece])
 
     def log_probabilities(self, scores: Floats) -> Floats:
         return log_probabilities(self(scores))
+
+
+def _below_mean(scores: Floats) -> Floats:
+    """A column per class."""
+    if scores.shape[1] == 1:
+        return np.hstack([scores, -scores]).clip(0)
+    return (scores.mean(axis=1, keepdims=True) - scores).clip(0)
+
+
+def _excess(drop: float, odds: Floats, below: Floats, weights: Floats, share: float) -> float:
+    return float(weights @ expit(odds - drop * below) - share)
 
 
 def _knots(scores: Floats, truth: np.ndarray) -> Floats:

@@ -25,6 +25,11 @@ def read_dependence(block: Block) -> Block:
     """Turn groups into 64-bit keys and times into numbers."""
     if "groups" in block.extra:
         cells = Cells.of(block.extra["groups"])
+        if len(gaps := np.flatnonzero(cells.empty[cells.rows] & (block.weights > 0))):
+            raise UserError(
+                f"The group is missing in {block.place(gaps[0])}. Every row needs one, or it "
+                "could judge a model that has trained on the rest of its group."
+            )
         block = block.with_extra("groups", hash_words(level_keys(cells, "meaning"))[cells.rows])
     if "time" in block.extra:
         try:

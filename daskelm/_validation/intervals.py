@@ -7,8 +7,9 @@ then quantiles of those whose predictions were near its own, so they follow skew
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.stats import rankdata
 
-from daskelm._arrays import Floats, Ints
+from daskelm._arrays import Bools, Floats, Ints
 from daskelm._checks import is_real
 from daskelm._errors import OptionError, UserError
 
@@ -21,6 +22,11 @@ _DITHER = 0.1
 _MOST_FEATURES, _ROWS_PER_FEATURE = 32, 50  # of the model of the errors' size
 _LEAST_ERROR = 0.02  # of the mean one, so that residuals near zero do not rule the logarithms
 _REACH = 3.0  # in standard deviations; no input foretells more beyond it
+# A bound moves inwards to a whole number, which loses no target, unless one lies just outside.
+_JUST_OUTSIDE = 0.25
+_KNEES = np.r_[0, 10 ** np.arange(-1, 4.1, 0.5)]  # from a gamma's spread to Poisson's
+_RUNS, _RUN_ROWS = 200, 10  # that share one kept prediction: ten or more to a group
+_LEAST_TAIL = 0.1  # of the tail that was asked for, however few the independent rows
 _PENALTIES = np.array([np.inf, 1.0, 0.1, 0.001])  # of that model, per row
 
 
@@ -33,14 +39,15 @@ class ErrorSize:
     coef: Floats
 
     @classmethod
-    def fit(cls, Z: Floats, logs: Floats) -> tuple["ErrorSize", Floats]:
+    def fit(cls, Z: Floats, logs: Floats, worth: float = 1.0) -> tuple["ErrorSize", Floats]:
         """Also returns each row's size from the model without that row."""
         n_rows, F = len(Z), _features(Z, np.arange(2 * Z.shape[1]))
         F -= (mean := F.mean(axis=0))
         spread = np.sqrt(np.einsum("ij,ij->j", F, F) / n_rows).clip(1e-6)
         # Rounded, so that features which are one another's copies keep their order.
         merit = (np.linalg.norm(F.T @ logs, axis=1) / spread / n_rows).round(6)
-        kept = np.argsort(-merit, kind="stable")[: min(_MOST_FEATURES, n_rows // _ROWS_PER_FEATURE)]
+        most = min(_MOST_FEATURES, int(worth * n_rows) // _ROWS_PER_FEATURE)
+        kept = np.argsort(-merit, kind="stable")[:most]
         F = F[:, kept] / spread[kept]
         values, vectors = np.linalg.eigh(F.T @ F)
         F = F @ vectors
@@ -68,34 +75,52 @@ class Residuals:
     """Held-out predictions in rising order with their scaled residuals, a column per output.
 
     With a ``relative`` scale, residuals are shares of the prediction, so no bound is negative.
+    Counts below the ``knee`` spread more, as its root. The targets are ``whole`` numbers or not,
+    and the rows tell as much as independent ones would whose number is ``worth`` times theirs.
     """
 
     predictions: Floats
     scaled: Floats
     size: ErrorSize | None
     relative: bool
+    knee: Floats | float = 0.0
+    whole: Bools | None = None  # unknown before format 3
+    worth: float = 1.0
 
     @classmethod
     def of(
-        cls, predictions: Floats, Y: Floats, weights: Floats, Z: Floats | None, relative: bool
+        cls,
+        predictions: Floats,
+        Y: Floats,
+        weights: Floats,
+        Z: Floats | None,
+        relative: bool,
+        units: Ints | None = None,
     ) -> "Residuals":
-        """From rows in random order. ``Z`` holds their standardised inputs, if those may help."""
-        residuals, size = Y - predictions, None
+        """From rows in random order. ``Z`` holds their standardised inputs, if those may help.
+
+        Rows with the same one of the ``units`` may have like errors.
+        """
+        residuals, size, knee = Y - predictions, None, np.zeros(Y.shape[1])
+        # Rates times exposures are whole but for rounding.
+        whole = (np.abs(Y - Y.round()) <= 1e-12 * np.abs(Y)).all(axis=0) & (
+            np.abs(Y).max(axis=0) < 1e9
+        )
+        worth = _worth(residuals, weights, units)
+        n_worth = int(worth * len(Y))
         typical = np.abs(residuals).mean(axis=0).clip(1e-300)
         dither = _DITHER * np.random.default_rng(0).uniform(-1, 1, (len(Y), 1))
         if relative:
-            scaled, keys = residuals / predictions, predictions * (1 + dither)
+            knee = whole * _best_knees(predictions, residuals, weights)
+            scaled, keys = residuals / _spread(predictions, knee), predictions * (1 + dither)
         else:
             scaled, keys = residuals, predictions + dither * np.median(np.abs(residuals), axis=0)
-        if Z is not None and not relative and len(Y) >= _ROWS_PER_FEATURE:
+        if Z is not None and not relative and n_worth >= _ROWS_PER_FEATURE:
             logs = _within_groups(np.log(np.abs(residuals) / typical + _LEAST_ERROR), keys)
-            size, sizes = ErrorSize.fit(Z, logs)
+            size, sizes = ErrorSize.fit(Z, logs, worth)
             scaled = residuals / sizes
         drawn = _drawn(weights)
-        keys, scaled = keys[drawn], scaled[drawn]
-        order = keys.argsort(axis=0, kind="stable")
-        keys, scaled = (np.take_along_axis(part, order, axis=0) for part in (keys, scaled))
-        return cls(keys, scaled, size, relative)
+        return cls(*_in_runs(keys[drawn], scaled[drawn]), size, relative, knee, whole, worth)
 
     def band(self, coverage: float) -> "Band":
         if not (is_real(coverage) and 0 < coverage < 1):
@@ -106,13 +131,18 @@ class Residuals:
                 f"The model keeps {n_rows:,} held-out residuals, which are too few for a coverage "
                 f"of {coverage:g}. Ask for less."
             )
-        groups = _groups(n_rows, int(n_rows * tail / _TAIL_ROWS))
+        groups = _groups(n_rows, int(self.worth * n_rows * tail / _TAIL_ROWS))
+        # What the conformal correction lacks, if it counts more rows than they are worth.
+        lacking = (0.5 - tail) * len(groups) * (1 / self.worth - 1) / n_rows
+        tail = max(tail - lacking, _LEAST_TAIL * tail)
         # Weibull's positions, k / (n + 1), are the conformal ones.
         bounds = [
             np.quantile(self.scaled[g], [tail, 1 - tail], 0, method="weibull") for g in groups
         ]
         centres = [self.predictions[(g.start + g.stop) // 2] for g in groups]
-        return Band(np.array(centres), np.array(bounds), self.size, self.relative)
+        return Band(
+            np.array(centres), np.array(bounds), self.size, self.relative, self.knee, self.whole
+        )
 
 
 @dataclass(frozen=True)
@@ -123,6 +153,8 @@ class Band:
     bounds: Floats
     size: ErrorSize | None
     relative: bool
+    knee: Floats | float
+    whole: Bools | None
 
     def __call__(self, predictions: Floats, Z: Floats | None) -> Floats:
         """Lower and upper bounds, on a new last axis."""
@@ -131,14 +163,65 @@ class Band:
             known = self.centres[:, output], self.bounds[:, side, output]
             offsets[:, output, side] = np.interp(predictions[:, output], *known)
         if self.relative:
-            offsets *= predictions[..., None]
+            offsets *= _spread(predictions, self.knee)[..., None]
         elif self.size is not None and Z is not None:
             offsets *= self.size(Z)[..., None]
-        return predictions[..., None] + offsets
+        bounds = predictions[..., None] + offsets
+        bounds = bounds.clip(0) if self.relative else bounds
+        if self.whole is None:
+            return bounds
+        for output in np.flatnonzero(self.relative & (np.asarray(self.knee) == 0)):
+            # Next to a group whose lower bound is zero, any other would lose all the zeros.
+            zero = self.centres[:, output], self.bounds[:, 0, output] <= -1
+            bounds[np.interp(predictions[:, output], *zero) > 0, output, 0] = 0
+        low, high = (
+            np.ceil(bounds[..., 0] - _JUST_OUTSIDE),
+            np.floor(bounds[..., 1] + _JUST_OUTSIDE),
+        )
+        # With no whole number between them, they cross, and become the two that lie around.
+        counts = np.sort(np.stack([low, high], axis=-1)) + 0.0
+        return np.where(self.whole[:, None], counts, bounds)
 
 
 def rows_to_keep(n_outputs: int) -> int:
     return int(np.clip(_MOST_RESIDUALS // n_outputs, _FEWEST_ROWS, _MOST_ROWS))
+
+
+def _spread(means: Floats, knee: Floats | float) -> Floats:
+    """In proportion to the deviation of a negative binomial."""
+    return np.sqrt(means) * np.sqrt(means + knee)
+
+
+def _best_knees(means: Floats, residuals: Floats, weights: Floats) -> Floats:
+    """By normal likelihood, which needs only the variance to be right."""
+    shares, misfits = weights / weights.sum(), []
+    for knee in _KNEES:
+        spread = _spread(means, knee)
+        variance = shares @ (residuals / spread) ** 2
+        misfits.append(2 * shares @ np.log(spread) + np.log(variance + 1e-300))
+    return _KNEES[np.argmin(misfits, axis=0)]
+
+
+def _worth(residuals: Floats, weights: Floats, units: Ints | None) -> float:
+    """The variance that the mean rank would have among independent rows, over that which it has."""
+    if units is None:
+        return float(weights.mean() ** 2 / np.mean(weights**2)) if np.ptp(weights) else 1.0
+    ranks = rankdata(residuals[:, 0])
+    ranks -= np.average(ranks, weights=weights)
+    sums = np.bincount(np.unique(units, return_inverse=True)[1], weights / weights.mean() * ranks)
+    return float(np.clip((ranks @ ranks + 1) / (sums @ sums + 1), 1 / len(ranks), 1))
+
+
+def _in_runs(keys: Floats, scaled: Floats) -> tuple[Floats, Floats]:
+    """Sorted into runs that share their mean key, so that no residual adds up to a row's target."""
+    n_runs = int(np.clip(len(keys) // _RUN_ROWS, 1, _RUNS))
+    runs = keys.argsort(axis=0, kind="stable").argsort(axis=0) * n_runs // len(keys)
+    order = runs.argsort(axis=0, kind="stable")
+    means = [
+        (np.bincount(run, own) / np.bincount(run))[np.sort(run)]
+        for run, own in zip(runs.T, keys.T, strict=True)
+    ]
+    return np.array(means).T, np.take_along_axis(scaled, order, axis=0)
 
 
 def _groups(n_rows: int, wanted: int) -> list[slice]:

@@ -1,6 +1,6 @@
 """Which rows shape a layer, tune it, train the model and judge it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,8 +9,11 @@ from daskelm._columns.sample import Sample
 from daskelm._rows.block import Block
 from daskelm._rows.hashing import uniform
 from daskelm._rows.rows import Rows
+from daskelm._validation.lots import Lots
+from daskelm._validation.repeats import Repeats
 from daskelm._validation.shaping_rows import ShapingRows, may_judge
 from daskelm._validation.splitters import Split, Splitter, segments
+from daskelm._validation.strays import Strays
 
 _MOST_TUNING_ROWS = 4000  # enough to rank a few trial layers
 
@@ -40,6 +43,8 @@ class Roles:
     seed: int = 0
     frozen: bool = False  # whether another fit shaped the layer
     shares: Shares = Shares()
+    repeats: Repeats = field(default_factory=Repeats)
+    marks: tuple[Lots | Strays, ...] = ()  # without lots, a row's role follows from its position
 
     @property
     def split(self) -> Split:
@@ -62,6 +67,12 @@ class Roles:
     def judges_are_unseen(self) -> bool:
         """Whether one set of rows judges, and this fit keeps it from the layer."""
         return not self.frozen and bool(self.splitter and len(self.splitter.splits) == 1)
+
+    def mark(self, block: Block) -> Block:
+        """Tell rows, as a solver reads them, what their content means for their roles."""
+        for own in self.marks:
+            block = own.mark(block)
+        return block
 
     def assign(self, block: Block) -> Block:
         """Tell each row its segment."""
@@ -93,7 +104,8 @@ class Roles:
     def draw(self, block: Block) -> tuple[Bools, Bools, Bools]:
         """Which rows of an assigned block are summarised, which sampled, and which judge."""
         split, shares = self.split, self.shares
-        lot, segment = uniform(block.positions, self.seed + 1), segments(block)
+        keys, segment = block.extra.get("lot"), segments(block)
+        lot = uniform(block.positions if keys is None else keys, self.seed + 1)
         judges = split.test[segment] & (lot <= shares.judging)
         sampled = split.train[segment] & (lot <= shares.sampled)
         return judges | (lot <= shares.summarised), sampled, judges

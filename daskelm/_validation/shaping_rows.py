@@ -27,7 +27,7 @@ class ShapingRows:
         return self.keys.take(np.searchsorted(self.keys, keys), mode="clip") == keys
 
     def mark(self, block: Block) -> Block:
-        return block.with_extra("may judge", ~self.holds(block.X, block.y))
+        return block.with_extra("may judge", may_judge(block) & ~self.holds(block.X, block.y))
 
 
 def _keys(X: Any, y: np.ndarray, seed: int) -> Ints:

@@ -79,10 +79,10 @@ def segments(block: Block) -> Ints:
 
 @dataclass(frozen=True)
 class KFold(Splitter):
-    """Folds by the rows' positions.
+    """Folds by the rows' lots, or if they have none by their positions.
 
-    Each run of ``n_folds`` rows covers all folds, so they are equal in size, and stratified when
-    the rows are sorted by class. A random offset per run breaks up periodic data.
+    Each run of ``n_folds`` positions covers all folds, so they are equal in size, and stratified
+    when the rows are sorted by class. A random offset per run breaks up periodic data.
     """
 
     seed: int = 0
@@ -100,8 +100,18 @@ class KFold(Splitter):
 
 
 @dataclass(frozen=True)
+class Copies(KFold):
+    """Folds of a table with many copies. Leaving out one row is no use there, but a fold is."""
+
+    dependent = True
+
+    def order(self, block: Block) -> Ints:
+        return mix(block.extra["lot"], self.seed)
+
+
+@dataclass(frozen=True)
 class Holdout(Splitter):
-    """One row in each run of ``period`` is held out."""
+    """One row in ``period`` is held out."""
 
     seed: int = 0
     period: int = 5
@@ -115,6 +125,8 @@ class Holdout(Splitter):
 
 
 def _folds(block: Block, n_folds: int, seed: int) -> Ints:
+    if "lot" in block.extra:
+        return (block.extra["lot"] % np.uint64(n_folds)).astype(np.int64)
     positions = block.positions.astype(np.uint64)
     offsets = mix(positions // n_folds, seed) % n_folds
     return ((positions + offsets) % n_folds).astype(np.int64)

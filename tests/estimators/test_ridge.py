@@ -186,6 +186,7 @@ def test_importances_are_the_papers_relevance():
 def test_many_outputs_match_ridge_cv(n, n_neurons):
     X, y = regression(n)
     Y = np.sin(y[:, None] + np.arange(150)) + np.random.default_rng(0).normal(size=(n, 150))
+    Y /= Y.std(axis=0)  # targets of unlike sizes would count by their own variances
     model = ELMRegressor(n_neurons, alpha=ALPHAS, random_state=0).fit(X, Y)
     expected = RidgeCV(ALPHAS * n, store_cv_results=True).fit(model.hidden_.transform(X), Y)
     np.testing.assert_allclose(model.loss_path_, expected.cv_results_.mean(axis=(0, 1)), rtol=1e-6)

@@ -45,7 +45,7 @@ def test_predictions_stay_near_the_targets_range_unless_the_settings_are_explici
     X[:, 1] += np.random.default_rng(1).uniform(0, 0.01, 500)
     y, far = 100 * (X[:, 1] - X[:, 0]), np.array([[0.0, 1.0], [1.0, 0.0]])  # within both ranges
     np.testing.assert_allclose(
-        ELMRegressor(5, random_state=0).fit(X, y).predict(far), [1.25, -0.25], atol=0.02
+        ELMRegressor(5, random_state=0).fit(X, y).predict(far), [1.25, 0], atol=0.02
     )
     assert (
         ELMRegressor(HiddenLayer(5, weights="ternary"), random_state=0).fit(X, y).predict(far)[0]

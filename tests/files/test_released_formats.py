@@ -69,10 +69,10 @@ def test_a_format_2_checkpoint_is_resumed(tmp_path):
     assert summary.stat().st_mtime_ns == written
 
 
-def test_a_format_2_checkpoint_with_tiles_is_resumed(tmp_path):
+def test_a_format_2_checkpoint_with_tiles_has_its_passes_redone(tmp_path):
     folder = shutil.copytree(FOLDER / "2-tile-checkpoint", tmp_path / "checkpoint")
     found = fit_checkpointed_tiles(folder).predict(X[:13])
-    np.testing.assert_allclose(found, recorded(2, "tile-checkpoint")["predict"], atol=1e-4)
+    np.testing.assert_allclose(found, fit_checkpointed_tiles(None).predict(X[:13]), atol=1e-8)
 
 
 def test_words_have_the_hashes_by_which_released_models_know_their_rows():

@@ -1,0 +1,42 @@
+"""The ends of the targets' range: which of them are firm, and how far beyond the others to go."""
+
+import numpy as np
+
+from daskelm._arrays import Bools, Floats
+from daskelm._columns.rounding import widened
+
+MARGIN = 0.25  # how far a prediction may go beyond the targets' range, as a share of that
+_PILE_SHARE, _PILE_ROWS = 0.02, 5  # more than the tail of a rounded measurement has at its end
+_LOG_ROUNDING = 1e-12  # lest the exponential of a limit lie just beyond it
+
+
+def piles(ranges: Floats, Y: Floats, counts: Floats) -> Bools:
+    """At which ends a sample's targets pile up. Each of its rows stands for ``counts``."""
+    found = np.array([counts @ (end == Y) for end in ranges])
+    return found >= max(_PILE_SHARE * counts.sum(), _PILE_ROWS)
+
+
+def rounded(ranges: Floats, piled: Bools) -> Floats:
+    """An end that is not piled up is one row's target."""
+    return np.where(piled, ranges, widened(ranges))
+
+
+def firm_ends(ranges: Floats, piled: Bools) -> Floats:
+    """What no target goes beyond: a pile, or zero if none was negative."""
+    floor = np.where(ranges[0] >= 0, 0, -np.inf)
+    return np.where(piled, ranges, [floor, np.full(len(floor), np.inf)])
+
+
+def score_limits(ranges: Floats, piled: Bools | None, log_link: bool) -> Floats:
+    limits = ranges + np.outer([-MARGIN, MARGIN], ranges[1] - ranges[0])
+    if piled is None:
+        return limits
+    if log_link:  # whose errors are relative, so that zero is infinitely far below
+        limits[0] = np.maximum(limits[0], ranges[0] / 2)
+    limits = limits.clip(*firm_ends(ranges, piled))
+    if not log_link:
+        return limits
+    logs = np.log(limits, out=np.full(limits.shape, -np.inf), where=limits > 0)
+    # Targets that are all zero leave nothing to hold a mean to.
+    logs[1, limits[1] <= 0] = np.inf
+    return logs + np.array([[_LOG_ROUNDING], [-_LOG_ROUNDING]])

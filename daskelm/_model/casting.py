@@ -1,0 +1,42 @@
+"""Settling the rows' roles by what the scan has found in them."""
+
+from dataclasses import replace
+
+from daskelm._losses.logistic import best_class
+from daskelm._model.table import TrainingTable
+from daskelm._readout.options import ReadoutOptions
+from daskelm._validation.dependence import Groups
+from daskelm._validation.lots import Lots
+from daskelm._validation.repeats import Repeats
+from daskelm._validation.roles import Roles
+from daskelm._validation.splitters import Copies, Holdout, KFold
+from daskelm._validation.strays import Strays
+
+
+def cast(
+    table: TrainingTable, roles: Roles, options: ReadoutOptions, tiled: bool
+) -> tuple[TrainingTable, Roles]:
+    """Roles that follow from the rows' content where they can, and examples that know theirs."""
+    scan, splitter = table.scan, roles.splitter
+    if scan is None or scan.examples is None or scan.pairs is None:
+        return table, roles
+    repeats = Repeats.of(scan, table.columns)
+    roles = replace(roles, repeats=repeats)
+    # Leaving a row out would leave its copies in.
+    free = options.validation == "loo" and options.criterion == "auto" and not options.neuron_step
+    wants_folds = splitter is None and free and repeats.many_copies
+    if not (wants_folds or isinstance(splitter, KFold | Holdout | Groups)):
+        return table, roles
+
+    sample, examples = table.coded_examples, scan.examples
+    lots, strata = None, best_class(sample.y) if table.classes else sample.y[:, 0]
+    if not repeats.coincide:
+        lots = Lots.of(sample, examples.repeats, strata, roles.seed, repeats.several_targets)
+    if lots and repeats.many_copies and not isinstance(splitter, Groups):
+        splitter = Copies(seed=roles.seed, single=tiled)
+    strays = None
+    if scan.targets and (tiled or options.iterative):  # which may have but one split
+        strays = Strays.of(scan.targets, scan.n_rows, sample.y, tiled)
+    roles = replace(roles, splitter=splitter, marks=tuple(filter(None, (lots, strays))))
+    examples = replace(examples, extra=dict(roles.mark(sample).extra))
+    return replace(table, scan=replace(scan, examples=examples)), roles

@@ -1,0 +1,52 @@
+"""The level of a regressor's predictions, and of the held-out ones that stand for them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from daskelm._model.plan import Draft, Plan
+from daskelm._model.table import HELD_OUT_ROWS
+from daskelm._validation.shaping_rows import may_judge
+
+_CLOSE = 0.01  # a relative gap for which the loss's own optimum is not given up
+_LEVEL_ROWS = 500  # which tell a difference of levels to a twentieth of the errors
+_NOTABLE = 0.25  # of the errors' spread; less costs an interval under a point of coverage
+
+
+def balanced(draft: Draft, plan: Plan) -> Draft:
+    """Move the intercepts as far as the sample is sure that the total is off.
+
+    Only Poisson's loss keeps the total by itself. The others fall short as they fit more closely.
+    """
+    model, held, table = draft.model, draft.held, plan.table
+    # A penalty that was given asks for the optimum of the loss. Forecasts have their own level.
+    exact = plan.options.fixed and not plan.tiled
+    if not model.loss.positive or exact or held is None or "time" in table.rows.extra:
+        return draft
+    sample = table.examples[:HELD_OUT_ROWS]
+    rows = table.columns.read(sample.block)
+    means = model.loss.inverse_link(model.predictor(rows.X))
+    fitted = rows.weights @ means
+    # Whether stray targets belong to the total is unknown, so either answer will do.
+    least, most = ((rows.weights * own) @ rows.y for own in (may_judge(rows), True))
+    ratio = np.where(least > 0, fitted.clip(least, most) / fitted, 1)
+    unseen = max(1 - sample.repeats.sum() / model.n_rows, 0)
+    error = np.sqrt(unseen * rows.weights**2 @ (rows.y / ratio - means) ** 2) / fitted
+    gap = np.log(ratio)
+    shift = np.sign(gap) * (np.abs(gap) - _CLOSE - 2 * error).clip(0)
+    readout = replace(model.readout, intercept=model.readout.intercept + shift)
+    return Draft(replace(model, readout=readout), replace(held, scores=held.scores + shift))
+
+
+def levelled(draft: Draft, plan: Plan) -> Draft:
+    """Move held-out scores to the level of the final model, if outliers have set the two apart."""
+    model, held, table = draft.model, draft.held, plan.table
+    if held is None or model.classes or not model.loss.quadratic or not plan.roles.splitter:
+        return draft
+    if table.eval_set or "time" in table.rows.extra:
+        return draft
+    some = held[:: max(len(held.rows) // _LEVEL_ROWS, 1)]
+    shift = np.median(model.predictor(some.rows.X) - model.predictor.limited(some.scores.copy()), 0)
+    spread = np.subtract(*np.quantile(some.rows.y - some.scores, [0.75, 0.25], axis=0))
+    shift *= np.abs(shift) > _NOTABLE * spread
+    return Draft(model, replace(held, scores=held.scores + shift))

@@ -1,0 +1,114 @@
+"""Predictions, bounds and probabilities that are possible, and add up."""
+
+import numpy as np
+import pytest
+
+from daskelm import ELMClassifier, ELMRegressor, load
+from daskelm._validation.intervals import Residuals
+from tests.helpers import regression
+
+
+def exported(model, X):
+    runtime = pytest.importorskip("onnxruntime")
+    return runtime.InferenceSession(model.to_onnx().SerializeToString()).run(None, {"X": X})[-1]
+
+
+def coverage(model, X, y):
+    lower, upper = model.predict_interval(X).T
+    return np.mean((lower <= y) & (y <= upper))
+
+
+@pytest.mark.parametrize("options", [{}, {"tilings": 4}, {"loss": "poisson"}])
+def test_nothing_goes_beyond_a_pile(options, tmp_path):
+    X, y = regression(1500)
+    ELMRegressor(30, random_state=0, **options).fit(X, (3 + 2 * X[:, 0] + y).clip(1, 5)).save(
+        tmp_path / "model"
+    )
+    model = load(tmp_path / "model")
+    for values in model.predict(2 * X), model.predict_interval(2 * X), exported(model, 2 * X):
+        assert 1 <= values.min() < 1.001 and 4.999 < values.max() <= 5
+
+
+def test_a_pile_lasts_until_an_update_goes_beyond_it():
+    X = regression(600)[0]
+    y = X[:, 0].clip(-0.3, 0.3)
+    model = ELMRegressor(5, random_state=0).fit(X, y).partial_fit(X, y)
+    assert np.abs(model.predict(X)).max() == 0.3
+    predicted = model.partial_fit(X, X[:, 0].clip(-0.3)).predict(X)
+    assert predicted.min() == -0.3 and predicted.max() > 0.6
+
+
+def test_a_log_link_stays_near_its_targets():
+    X = np.floor(np.random.default_rng(2).lognormal(size=(1000, 2)))
+    model = ELMRegressor(20, loss="poisson", alpha=1e-6, random_state=0).fit(X, X.max(axis=1))
+    far = np.random.default_rng(0).uniform(0, 1.5 * X.max(), (500, 2))
+    assert model.predict(far).max() < 1.26 * X.max()
+    np.testing.assert_allclose(exported(model, far), model.predict(far), rtol=1e-5)
+
+
+def test_tweedie_tiles_keep_the_total():
+    rng, (X, y) = np.random.default_rng(0), regression(2000)
+    y = rng.gamma(2 * rng.poisson(np.exp(np.sin(y) - 2)), 5)
+    model = ELMRegressor(10, loss="tweedie", tilings=32, random_state=0).fit(X, y)
+    assert model.predict(X).sum() == pytest.approx(y.sum(), rel=0.02)
+
+
+@pytest.mark.parametrize("tilings", [0, 8])
+def test_a_targets_unit_does_not_change_anothers_fit(tilings):
+    X, Y = regression(1000, outputs=2)
+    first, second = (
+        ELMRegressor(60, tilings=tilings, random_state=0).fit(X, Y * units).predict(X) / units
+        for units in ([1, 2.0**-12], [1, 2.0**12])
+    )
+    np.testing.assert_allclose(first, second, atol=0.02)
+
+
+@pytest.mark.parametrize(("n_outliers", "tilings"), [(1, 8), (40, 0), (40, "auto")])
+def test_intervals_survive_outliers(n_outliers, tilings):
+    X, y = regression(6000, 3)
+    y[:n_outliers] = 99_999
+    model = ELMRegressor(5, alpha=1e3, tilings=tilings, random_state=0).fit(X[:2000], y[:2000])
+    assert coverage(model, X[2000:], y[2000:]) > 0.8
+
+
+@pytest.mark.parametrize("n_common", [1, 3])
+def test_a_class_that_the_sample_may_lack_gets_its_share(n_common):
+    X, y = regression(60_000, 3)
+    y = np.searchsorted(np.linspace(-1, 1, n_common - 1), y)
+    y[:4] = n_common
+    model = ELMClassifier(5, random_state=0).fit(X, y)
+    chances = model.predict_proba(X)
+    assert 1 < chances[:, -1].sum() < 12
+    np.testing.assert_array_equal(chances.argmax(axis=1), model.predict(X))
+    np.testing.assert_allclose(exported(model, X[:99]), chances[:99], rtol=1e-4, atol=1e-12)
+
+
+def test_few_events_get_no_tiles():
+    X, y = regression(2000)
+    tiled, dense = (
+        ELMClassifier(10, tilings=tilings, loss="log_loss", random_state=0).fit(X, y > 4)
+        for tilings in ("auto", 0)
+    )
+    np.testing.assert_allclose(tiled.predict_proba(X), dense.predict_proba(X), atol=1e-4)
+
+
+def test_counts_of_any_size_get_whole_bounds_as_wide_as_they_spread():
+    rng = np.random.default_rng(0)
+    means = np.exp(rng.uniform(0, 9, (2000, 1)))
+    band = Residuals.of(means, 1.0 * rng.poisson(means), np.ones(2000), None, True).band(0.9)
+    bounds = band(sizes := np.array([[30.0], [300], [8000]]), None)[:, 0]
+    assert not (bounds % 1).any()
+    np.testing.assert_allclose(np.diff(bounds), 3.29 * sizes**0.5, rtol=0.25)
+
+
+def test_rows_of_few_groups_are_worth_few():
+    rng, found = np.random.default_rng(0), []
+    groups = np.repeat(np.arange(25), 40)
+    for _ in range(60):
+        effects, new = rng.normal(size=(25, 1))[groups], rng.normal(size=1000)
+        residuals = Residuals.of(
+            effects[::-1], effects[::-1] + effects, np.ones(1000), None, False, groups
+        )
+        lower, upper = residuals.band(0.8)(np.zeros((1, 1)), None)[0, 0]
+        found.append(np.mean((lower <= new) & (new <= upper)))
+    assert np.mean(found) == pytest.approx(0.8, abs=0.06)
