@@ -83,7 +83,10 @@ class Schema:
             case {"type": tag}:
                 record = self._by_tag[tag]
                 build = record.build or record.kind
-                return build(**{name: convert(node[k]) for k, name in record.keys.items()})
+                try:
+                    return build(**{name: convert(node[k]) for k, name in record.keys.items()})
+                except (AttributeError, ArithmeticError) as error:
+                    raise ValueError(f"The parts of {tag!r} do not fit together.") from error
         return node
 
 

@@ -1,9 +1,12 @@
 """The model file: its schema, and the migrations that lead to it."""
 
+from dataclasses import replace
+
 from daskelm._arrays import Stacked
 from daskelm._codes.axes import Axis
 from daskelm._columns.targets import Classes
 from daskelm._format import archive, columns, version1, version2
+from daskelm._format.consistency import checked
 from daskelm._format.documents import Record, Schema, record
 from daskelm._layer.features import Features
 from daskelm._layer.groups import Neurons
@@ -16,6 +19,7 @@ from daskelm._losses.base import Loss
 from daskelm._model.model import Model
 from daskelm._model.provenance import Origin, Provenance
 from daskelm._model.settings import Settings
+from daskelm._readout.mixing import without_rows
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Choice, Readout
 from daskelm._readout.summaries import Gram, RowSummary, Triangle
@@ -83,7 +87,8 @@ SCHEMA = Schema(
 def write_model(path: Location, model: Model, settings: Settings) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; a model is saved as one file.")
-    stored = SCHEMA.to_document(model)
+    summary = without_rows(model.readout.summary)
+    stored = SCHEMA.to_document(replace(model, readout=replace(model.readout, summary=summary)))
     stored |= {term["type"]: term for term in stored.pop("terms")}  # each under its own tag
     document = {"model": stored, "settings": SCHEMA.to_document(settings.storable())}
     archive.write(path, "model", VERSION, document)
@@ -97,4 +102,4 @@ def read_model(path: Location, *, summary: bool = True) -> tuple[Model, Settings
             document = _MIGRATIONS[old](document)
         stored = document["model"]
         stored["terms"] = [stored[term.tag] for term in _TERMS if stored.get(term.tag)]
-        return SCHEMA.from_document(stored), SCHEMA.from_document(document["settings"])
+        return checked(SCHEMA.from_document(stored)), SCHEMA.from_document(document["settings"])

@@ -50,10 +50,12 @@ class Tiles:
 
     def __post_init__(self) -> None:
         """The kernels check no index, so a file's numbers must not lead outside the arrays."""
-        axis, scale, offset, stride = np.moveaxis(self.tilings.cuts.astype(np.int64), -1, 0)
-        tops, starts = np.array([own.top for own in self.axes])[axis], self.tilings.starts
+        axis, scale, offset, stride = np.moveaxis(self.tilings.cuts.astype(float), -1, 0)
+        tops = np.array([own.top for own in self.axes], float)[axis.astype(int)]
+        starts = self.tilings.starts
+        # In floats, which no product overflows.
         last = np.minimum(
-            (((tops * scale + offset) >> SHIFT) * stride).sum(axis=1), self.tilings.masks
+            ((tops * scale + offset) // 2**SHIFT * stride).sum(axis=1), self.tilings.masks
         )
         if starts[0] or starts[-1] != self.weights.shape[1] or (last >= np.diff(starts)).any():
             raise ValueError("The tilings do not fit their weights.")

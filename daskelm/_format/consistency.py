@@ -1,0 +1,141 @@
+"""Whether the parts of a model that was read fit together.
+
+Kernels check no index, and NumPy stretches a short array, so a misfit could crash or mislead.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from daskelm._arrays import arrays_in
+from daskelm._kernels.neurons import ACTIVATIONS
+from daskelm._layer.layer import Layer
+from daskelm._layer.support import Support
+from daskelm._model.model import Model
+from daskelm._readout.summaries import Gram, RowSummary, Summary
+from daskelm._tiles.tilings import Tiles
+from daskelm._validation.calibration import Calibration
+from daskelm._validation.intervals import Residuals
+
+
+def checked(model: Model) -> Model:
+    """Raises a ValueError unless they do."""
+    try:
+        _check(model)
+    except AttributeError as error:
+        raise ValueError("A part is of the wrong kind.") from error
+    return model
+
+
+def _check(model: Model) -> None:
+    layer, readout = model.features.layer, model.readout
+    n_outputs = model.classes.n_outputs if model.classes else int(np.prod(model.target_shape))
+    _layer(layer)
+    _numbers(readout.coef, n_outputs, layer.width)
+    _numbers(readout.intercept, n_outputs)
+    _calibration(model.calibration, max(n_outputs, 2))
+    if model.classes:
+        _require(len(set(model.classes.labels.tolist())) == len(model.classes.weights) > 1)
+    if readout.summary is not None:
+        _summary(readout.summary, layer.width, n_outputs)
+    if model.support:
+        _support(model.support, layer.inputs.columns.count, n_outputs)
+    if model.residuals:
+        _residuals(model.residuals, layer.inputs.width, n_outputs)
+    for term in model.terms:
+        if isinstance(term, Tiles):
+            _tiles(term, layer.inputs.columns.count, n_outputs)
+
+
+def _layer(layer: Layer) -> None:
+    inputs, columns = layer.inputs, layer.inputs.columns
+    _indices(list(columns.encoders), columns.count)
+    _require(columns.ranges.shape == (2, columns.count))
+    _require(columns.labels is None or len(columns.labels) == columns.count)
+    width = len(inputs.layout.sources)
+    for part in inputs.centre, inputs.gain, inputs.mean:
+        _numbers(part, width)
+    if inputs.limits is not None:
+        _ranges(inputs.limits, width)
+    if warp := layer.warp:
+        _indices(warp.inputs, width)
+        _require(all(part.shape == (len(warp.inputs),) for part in vars(warp).values()))
+        _require(not any(np.isnan(part).any() for part in vars(warp).values()))
+    _require(layer.dtype in ("float32", "float64"))
+    for group in layer.neurons:
+        _require(group.activation in ACTIVATIONS and group.faces > 0 and group.weights.ndim == 2)
+        _require(all(np.isfinite(part).all() for part in arrays_in(group)))
+
+
+def _tiles(tiles: Tiles, n_columns: int, n_outputs: int) -> None:
+    cuts, masks, starts = tiles.tilings.cuts, tiles.tilings.masks, tiles.tilings.starts
+    _require(cuts.dtype == masks.dtype == np.uint32 and starts.dtype == np.int64)
+    _require(cuts.ndim == 3 and masks.shape == (len(cuts),) and starts.shape == (len(cuts) + 1,))
+    _require(starts.min() >= 0)
+    _numbers(tiles.weights, n_outputs, tiles.tilings.n_tiles)
+    _indices([axis.column for axis in tiles.axes], n_columns)
+    for axis in tiles.axes:
+        _indices([axis.gap, axis.n_codes], 2**32)
+        if axis.edges is None:
+            _require(axis.part in ("level", "identifier") and axis.n_codes > 1)
+        else:
+            _numbers(axis.edges, max(axis.n_codes - 1, 0))
+            _require((np.diff(axis.edges) >= 0).all())
+
+
+def _summary(summary: Summary, width: int, n_outputs: int) -> None:
+    size = width + n_outputs
+    _require(summary.width == width)
+    if isinstance(summary, RowSummary):
+        _numbers(summary.Y, summary.H.shape[0], n_outputs)
+        _numbers(summary.weights, summary.n_rows)
+        _require(summary.H.left.shape[0] == summary.n_rows)
+    elif isinstance(summary, Gram):
+        _numbers(summary.products, size, size)
+    else:
+        _numbers(summary.factor, len(summary.factor), size)
+    _numbers(summary.mean, size)
+
+
+def _support(support: Support, n_columns: int, n_outputs: int) -> None:
+    _indices([*support.times, *(hole[0] for hole in support.holes)], n_columns)
+    _require(support.time_ranges.shape == (2, len(support.times)))
+    if support.target_ranges is not None:
+        _ranges(support.target_ranges, n_outputs)
+    _require(support.piled is None or support.piled.shape == (2, n_outputs))
+
+
+def _calibration(calibration: Calibration, n_classes: int) -> None:
+    _numbers(calibration.logits, len(calibration.knots))
+    _require(len(calibration.knots) > 1 and (np.diff(calibration.knots) > 0).all())
+    if calibration.drops is not None:
+        _numbers(calibration.drops, n_classes)
+
+
+def _residuals(residuals: Residuals, width: int, n_outputs: int) -> None:
+    _require(residuals.predictions.shape == residuals.scaled.shape)
+    _require(residuals.scaled.shape[1:] == (n_outputs,) and 0 < residuals.worth <= 1)
+    if residuals.whole is not None:
+        _require(residuals.whole.shape == np.shape(residuals.knee) == (n_outputs,))
+    if size := residuals.size:
+        _indices(size.features, 2 * width)
+        _require(size.mean.shape == size.features.shape)
+        _require(size.coef.shape == (len(size.features), n_outputs))
+
+
+def _ranges(ranges: np.ndarray, count: int) -> None:
+    _require(ranges.shape == (2, count) and (ranges[0] <= ranges[1]).all())
+
+
+def _numbers(values: np.ndarray, *shape: int) -> None:
+    _require(values.shape == shape and values.dtype.kind == "f" and np.isfinite(values).all())
+
+
+def _indices(values: Any, count: int) -> None:
+    if len(values := np.asarray(values)):
+        _require(values.dtype.kind in "iu" and values.min() >= 0 and values.max() < count)
+
+
+def _require(holds: Any) -> None:
+    if not holds:
+        raise ValueError("The parts of the model do not fit together.")
