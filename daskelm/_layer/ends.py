@@ -6,14 +6,17 @@ from daskelm._arrays import Bools, Floats
 from daskelm._columns.rounding import widened
 
 MARGIN = 0.25  # how far a prediction may go beyond the targets' range, as a share of that
-_PILE_SHARE, _PILE_ROWS = 0.02, 5  # more than the tail of a rounded measurement has at its end
+# A pile is more than the tail of a rounded measurement has at its end: this share of the weight,
+# and five distinct rows, or fewer if there are few in all.
+_PILE_SHARE, _PILE_ROWS, _ROWS_PER_PILED = 0.005, (2, 5), 20
 _LOG_ROUNDING = 1e-12  # lest the exponential of a limit lie just beyond it
 
 
-def piles(ranges: Floats, Y: Floats, counts: Floats) -> Bools:
-    """At which ends a sample's targets pile up. Each of its rows stands for ``counts``."""
-    found = np.array([counts @ (end == Y) for end in ranges])
-    return found >= max(_PILE_SHARE * counts.sum(), _PILE_ROWS)
+def piles(ranges: Floats, Y: Floats, weights: Floats) -> Bools:
+    """At which ends the targets of a sample of distinct rows pile up."""
+    at_end = ranges[:, None] == Y
+    enough = at_end.sum(axis=1) >= np.clip(len(Y) // _ROWS_PER_PILED, *_PILE_ROWS)
+    return enough & (weights @ at_end >= _PILE_SHARE * weights.sum())
 
 
 def rounded(ranges: Floats, piled: Bools) -> Floats:

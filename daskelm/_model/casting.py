@@ -7,10 +7,12 @@ from daskelm._model.table import TrainingTable
 from daskelm._readout.options import ReadoutOptions
 from daskelm._validation.dependence import Groups
 from daskelm._validation.lots import Lots
-from daskelm._validation.repeats import Repeats
 from daskelm._validation.roles import Roles
 from daskelm._validation.splitters import Copies, Holdout, KFold
 from daskelm._validation.strays import Strays
+
+# Choosing tilings by whole folds is less precise, and pays only with this share of copies.
+_MANY_FOR_TILES = 0.2
 
 
 def cast(
@@ -20,8 +22,7 @@ def cast(
     scan, splitter = table.scan, roles.splitter
     if scan is None or scan.examples is None or scan.pairs is None:
         return table, roles
-    repeats = Repeats.of(scan, table.columns)
-    roles = replace(roles, repeats=repeats)
+    repeats = table.repeats
     # Leaving a row out would leave its copies in.
     free = options.validation == "loo" and options.criterion == "auto" and not options.neuron_step
     wants_folds = splitter is None and free and repeats.many_copies
@@ -32,7 +33,8 @@ def cast(
     lots, strata = None, best_class(sample.y) if table.classes else sample.y[:, 0]
     if not repeats.coincide:
         lots = Lots.of(sample, examples.repeats, strata, roles.seed, repeats.several_targets)
-    if lots and repeats.many_copies and not isinstance(splitter, Groups):
+    many = repeats.share >= _MANY_FOR_TILES if tiled else repeats.many_copies
+    if lots and many and not isinstance(splitter, Groups):
         splitter = Copies(seed=roles.seed, single=tiled)
     strays = None
     if scan.targets and (tiled or options.iterative):  # which may have but one split

@@ -32,7 +32,8 @@ class DenseStage(Stage):
             return choose_solver(
                 plan.options if splitter else plan.settings.readout, size, splitter
             )
-        examples = plan.table.coded_examples if splitter else None
+        units = Units.of(plan.table, plan.options)
+        examples = units.divided(plan.table.coded_examples) if splitter else None
         return StartRidge(plan.options, size, splitter, plan.drawing(size), examples)
 
     def fit(self, draft: Draft | None = None) -> Draft:

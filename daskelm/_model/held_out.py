@@ -74,8 +74,8 @@ def _held_out(model: Model, table: TrainingTable, roles: Roles) -> HeldOut | Non
         examples = examples[model.classes.index(examples.y) >= 0] if model.classes else examples
     elif table.scan and table.scan.examples is not None:
         examples = roles.unshaped(table.examples, model.features.shaping_rows)
-        # Copies leave together, as one row with all their weight.
-        if _count_singly(model, roles) and (examples.repeats > 1).any():
+        # Copies leave together, as one row with all their weight. Exposures do not add so.
+        if (table.repeats.coincide or model.exposure) and (examples.repeats > 1).any():
             examples = _singly(examples, n_rows)
     else:
         return None
@@ -96,11 +96,6 @@ def _held_out(model: Model, table: TrainingTable, roles: Roles) -> HeldOut | Non
     if not (usable := 1 - pull > INTERPOLATES).any():
         return None
     return HeldOut(rows[usable], left_out(rows.y[usable], scores[usable], pull[usable]))
-
-
-def _count_singly(model: Model, roles: Roles) -> bool:
-    """Whether equal rows are each an observation. An exposure is not a weight, to be added up."""
-    return roles.repeats.coincide or bool(model.exposure)
 
 
 def _singly(examples: Sample, n_rows: int) -> Sample:

@@ -30,7 +30,7 @@ from daskelm._validation.roles import Roles
 
 HELD_OUT_ROWS = 10_000  # which measure an error to a per cent or two
 # A fifth of so few events, which are so rare, cannot tune tiles or tell whether they help.
-_FEW_EVENTS, _RARE = 200, 0.1
+_FEW_EVENTS, _RARE = 100, 0.1
 _MOST_SEARCHED = 250  # columns, for holes; among more, no one of them sways a neuron much
 
 
@@ -168,6 +168,10 @@ class TrainingTable:
         return 0.0 if inputs is None else float(1 - 1 / inputs.repeats.mean())
 
     @cached_property
+    def repeats(self) -> Repeats:
+        return Repeats.of(self.scan, self.columns)
+
+    @cached_property
     def few_events(self) -> bool:
         """Whether all but a few rows have one class, or one target."""
         if (
@@ -197,8 +201,7 @@ class TrainingTable:
         if found.targets is None or any(columns.trends.values()):
             return support
         ranges, sample = np.array([found.targets.low, found.targets.high]), self.examples
-        singly = Repeats.of(found, columns).coincide
-        piled = ends.piles(ranges, sample.y, sample.repeats if singly else np.ones(len(sample)))
+        piled = ends.piles(ranges, sample.y, sample.weights)
         ranges = ends.rounded(ranges, piled)
         return replace(support, target_ranges=ranges, piled=piled, log_link=loss.positive)
 

@@ -24,7 +24,8 @@ class TileStage(Stage):
     def fit(self, draft: Draft) -> Draft:
         plan, table, model = self.plan, self.plan.table, draft.model
         roles, n_rows = plan.drawing(table.size(model.features)), table.n_rows or 1
-        solver = TileSolver(plan.options, n_rows, roles, table.coded_examples, self._count)
+        known = table.coded_examples, self._count, table.few_events
+        solver = TileSolver(plan.options, n_rows, roles, *known)
         units = Units.of(table, plan.options)
         rows = units.divide(table.encoded(model.features, roles))
         fitted = solver.fit(rows, model.features.layer, units.inverse.restore(model.readout))

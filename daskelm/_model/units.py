@@ -13,60 +13,72 @@ from daskelm._rows.rows import Rows
 from daskelm._tiles.fit import TileFit
 from daskelm._tiles.tilings import Tiles
 
-_ALIKE = 2  # a ratio of deviations within which every target has its say as it is
+_ALIKE = 2  # a ratio of sizes within which every target has its say as it is
 
 
 @dataclass(frozen=True)
 class Units:
-    """What each target is divided by while it is fitted, if anything.
+    """What each target is divided by while it is fitted, if anything."""
 
-    At a given penalty that changes no ridge model, so it bears only on what is chosen.
-    """
-
-    sizes: Floats | None
+    sizes: Floats | None = None
+    log_link: bool = False
 
     @classmethod
     def of(cls, table: TrainingTable, options: ReadoutOptions) -> "Units":
-        targets = table.scan.targets if table.scan else None
-        if targets is None or not options.objective.quadratic or options.ratios.any():
-            return cls(None)
-        varying = (deviation := targets.deviation)[deviation > 0]
-        if not len(varying) or varying.max() <= _ALIKE * varying.min():
-            return cls(None)
-        # Their mean variance stays as it was, and so does the size of the reported losses.
-        return cls(np.where(deviation > 0, deviation / np.sqrt(np.mean(varying**2)), 1))
+        if not (table.scan and (targets := table.scan.targets)):
+            return cls()
+        sizes = targets.mean if options.objective.positive else targets.deviation
+        # A given penalty keeps its meaning, which is the same in any unit only for ridge.
+        ridge = options.objective.quadratic and not options.ratios.any()
+        known = sizes[sizes > 0]
+        if (
+            not (ridge or options.alphas is None)
+            or (known <= _ALIKE * known.min(initial=np.inf)).all()
+        ):
+            return cls()
+        # Their mean square stays as it was, and so does the size of the reported losses.
+        sizes = np.where(sizes > 0, sizes / np.sqrt(np.mean(known**2)), 1)
+        return cls(sizes, options.objective.positive)
 
     @property
     def inverse(self) -> "Units":
-        return self if self.sizes is None else Units(1 / self.sizes)
+        return self if self.sizes is None else replace(self, sizes=1 / self.sizes)
+
+    def divided(self, block: Block) -> Block:
+        return block if self.sizes is None else replace(block, y=block.y / self.sizes)
 
     def divide(self, rows: Rows) -> Rows:
-        return rows if self.sizes is None else rows.apply(_divided, self.sizes)
+        return rows if self.sizes is None else rows.apply(self.divided)
 
     def restore(self, readout: Readout) -> Readout:
-        if (sizes := self.sizes) is None:
+        if self.sizes is None:
             return readout
         summary, folds = readout.summary, readout.folds
         if folds:
             folds = replace(
-                folds, coef=folds.coef * sizes[:, None], intercept=folds.intercept * sizes
+                folds, coef=self._weights(folds.coef), intercept=self._scores(folds.intercept)
             )
         return replace(
             readout,
-            coef=readout.coef * sizes[:, None],
-            intercept=readout.intercept * sizes,
-            summary=summary and summary.recode(np.diag(sizes), np.zeros(len(sizes))),
+            coef=self._weights(readout.coef),
+            intercept=self._scores(readout.intercept),
+            summary=summary and summary.recode(np.diag(self.sizes), 0 * self.sizes),
             folds=folds,
         )
 
     def restore_tiles(self, fitted: TileFit) -> TileFit:
-        if (sizes := self.sizes) is None:
+        if self.sizes is None:
             return fitted
         if tiles := fitted.tiles:
-            tiles = Tiles.of(tiles.axes, tiles.tilings, tiles.weights * tiles.unit * sizes[:, None])
-        held = replace(fitted.held, y=fitted.held.y * sizes)
-        return TileFit(self.restore(fitted.readout), tiles, held, fitted.scores * sizes)
+            weights = self._weights(tiles.unit * tiles.weights.astype(float))
+            tiles = Tiles.of(tiles.axes, tiles.tilings, weights)
+        held = self.inverse.divided(fitted.held)
+        return TileFit(self.restore(fitted.readout), tiles, held, self._scores(fitted.scores))
 
+    def _weights(self, coef: Floats) -> Floats:
+        assert self.sizes is not None
+        return coef if self.log_link else coef * self.sizes[:, None]
 
-def _divided(block: Block, sizes: Floats) -> Block:
-    return replace(block, y=block.y / sizes)
+    def _scores(self, scores: Floats) -> Floats:
+        assert self.sizes is not None
+        return scores + np.log(self.sizes) if self.log_link else scores * self.sizes

@@ -30,6 +30,8 @@ from daskelm._tiles.tune import Judge, Tuner
 from daskelm._validation.roles import Roles
 
 _CHOOSING_BLEND = 0.8  # leaves some of the dense part's signal for tilings to be chosen on
+# On the penalties. They follow the mean curvature, beside which one rare event's gradient is huge.
+_CAUTION = 64
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class TileSolver:
     roles: Roles
     examples: Block
     count: int | None
+    few_events: bool = False  # so that held-out rows cannot tell what helps
 
     def fit(self, rows: Rows, layer: Layer, readout: Readout) -> TileFit:
         start = readout.start
@@ -91,6 +94,8 @@ class TileSolver:
         # No pass: the tilings and their penalty, on the sample.
         if not (chosen := axes and self._choose(axes, sample, rescaling, pool)):
             return None, final.offset(blend=1.0), dense
+        if self.few_events and not self.options.objective.quadratic:
+            chosen = chosen[0], _CAUTION * chosen[1]
         tuner = Tuner(sample, judge, *chosen, rescaling, self.roles.split.train, pool)
         setting, weights = tuner.search()
         problem, ridge = tuner.problem(setting), setting.penalty * tuner.penalties
@@ -122,7 +127,8 @@ class TileSolver:
         """Those of the dense read-outs without and with the held-out rows."""
         loss, shares = self.options.objective, self.roles.shares
         trains, transform = self.roles.final.train[held.segments], start.transform
-        factor = score_factor(held, loss, transform)
+        judges = Coded.concatenate([sample, held]) if self.few_events else held
+        factor = score_factor(judges, loss, transform)
         rest = replace(held, weights=held.weights * trains * shares.sampled / shares.judging)
         everything = Coded.concatenate([sample, rest])
         return Rescaling.fit(sample, loss, factor, False), Rescaling.fit(

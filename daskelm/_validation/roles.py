@@ -1,6 +1,6 @@
 """Which rows shape a layer, tune it, train the model and judge it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from daskelm._rows.block import Block
 from daskelm._rows.hashing import uniform
 from daskelm._rows.rows import Rows
 from daskelm._validation.lots import Lots
-from daskelm._validation.repeats import Repeats
 from daskelm._validation.shaping_rows import ShapingRows, may_judge
 from daskelm._validation.splitters import Split, Splitter, segments
 from daskelm._validation.strays import Strays
@@ -43,7 +42,6 @@ class Roles:
     seed: int = 0
     frozen: bool = False  # whether another fit shaped the layer
     shares: Shares = Shares()
-    repeats: Repeats = field(default_factory=Repeats)
     marks: tuple[Lots | Strays, ...] = ()  # without lots, a row's role follows from its position
 
     @property

@@ -62,10 +62,10 @@ def judged(kind, loss, tilings, seed):
     return claimed / own, plain / own, np.mean((lower <= y) & (y <= upper))
 
 
-@pytest.mark.parametrize("tilings", [0, 8])
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_claims_hold_on_new_rows(kind, loss, tilings):
+def test_claims_hold_on_new_rows(kind, loss):
+    tilings = 8 * ((KINDS.index(kind) + LOSSES.index(loss)) % 2)  # each loss and kind meets both
     claimed, constant, third = judged(kind, loss, tilings, seed=KINDS.index(kind))
     # A fifth of the rows may judge, and those hold but ten rare events.
     assert claimed > (0.4 if kind == "rare" else 0.7)

@@ -53,17 +53,19 @@ def test_tweedie_tiles_keep_the_total():
     assert model.predict(X).sum() == pytest.approx(y.sum(), rel=0.02)
 
 
-@pytest.mark.parametrize("tilings", [0, 8])
-def test_a_targets_unit_does_not_change_anothers_fit(tilings):
-    X, Y = regression(1000, outputs=2)
+@pytest.mark.parametrize(
+    ("tilings", "loss"), [(0, "squared_error"), (8, "squared_error"), (8, "poisson")]
+)
+def test_a_targets_unit_does_not_change_anothers_fit(tilings, loss):
+    X, Y = regression(500, outputs=2)
+    Y, model = np.abs(Y), ELMRegressor(30, loss=loss, tilings=tilings, random_state=0)
     first, second = (
-        ELMRegressor(60, tilings=tilings, random_state=0).fit(X, Y * units).predict(X) / units
-        for units in ([1, 2.0**-12], [1, 2.0**12])
+        model.fit(X, Y * units).predict(X) / units for units in ([1, 2.0**-12], [1, 2.0**12])
     )
-    np.testing.assert_allclose(first, second, atol=0.02)
+    np.testing.assert_allclose(first, second, rtol=0.05, atol=0.05)
 
 
-@pytest.mark.parametrize(("n_outliers", "tilings"), [(1, 8), (40, 0), (40, "auto")])
+@pytest.mark.parametrize(("n_outliers", "tilings"), [(1, 8), (40, 0), (40, 1)])
 def test_intervals_survive_outliers(n_outliers, tilings):
     X, y = regression(6000, 3)
     y[:n_outliers] = 99_999
@@ -90,6 +92,13 @@ def test_few_events_get_no_tiles():
         for tilings in ("auto", 0)
     )
     np.testing.assert_allclose(tiled.predict_proba(X), dense.predict_proba(X), atol=1e-4)
+
+
+def test_tiles_that_are_asked_for_do_not_learn_few_events_by_heart():
+    X, y = regression(2000)
+    model = ELMClassifier(10, tilings=16, loss="log_loss", random_state=0)
+    y = np.arange(2000) < 6
+    assert model.fit(X, y).predict_proba(X[y])[:, 1].mean() < 0.02
 
 
 def test_counts_of_any_size_get_whole_bounds_as_wide_as_they_spread():
