@@ -9,8 +9,9 @@ from daskelm._model.table import HELD_OUT_ROWS
 from daskelm._validation.shaping_rows import may_judge
 
 _CLOSE = 0.01  # a relative gap for which the loss's own optimum is not given up
+_WITH_STRAYS = 1.15  # times the total without; a long tail's last row seldom adds more
 _LEVEL_ROWS = 500  # which tell a difference of levels to a twentieth of the errors
-_NOTABLE = 0.25  # of the errors' spread; less costs an interval under a point of coverage
+_SWAYED = 3  # times the spread of most targets; only outliers make the deviation so large
 
 
 def balanced(draft: Draft, plan: Plan) -> Draft:
@@ -27,8 +28,9 @@ def balanced(draft: Draft, plan: Plan) -> Draft:
     rows = table.columns.read(sample.block)
     means = model.loss.inverse_link(model.predictor(rows.X))
     fitted = rows.weights @ means
-    # Whether stray targets belong to the total is unknown, so either answer will do.
     least, most = ((rows.weights * own) @ rows.y for own in (may_judge(rows), True))
+    # Strays that make up much of the total may be mistakes, so it is right with or without them.
+    least = np.where(most > _WITH_STRAYS * least, least, most)
     ratio = np.where(least > 0, fitted.clip(least, most) / fitted, 1)
     unseen = max(1 - sample.repeats.sum() / model.n_rows, 0)
     error = np.sqrt(unseen * rows.weights**2 @ (rows.y / ratio - means) ** 2) / fitted
@@ -41,12 +43,13 @@ def balanced(draft: Draft, plan: Plan) -> Draft:
 def levelled(draft: Draft, plan: Plan) -> Draft:
     """Move held-out scores to the level of the final model, if outliers have set the two apart."""
     model, held, table = draft.model, draft.held, plan.table
-    if held is None or model.classes or not model.loss.quadratic or not plan.roles.splitter:
+    targets, splitter = table.scan and table.scan.targets, plan.roles.splitter
+    if not (held and targets and splitter and model.loss.quadratic):
         return draft
-    if table.eval_set or "time" in table.rows.extra:
+    spread = np.subtract(*np.quantile(held.rows.y, [0.95, 0.05], axis=0))
+    swayed = (spread > 0) & (targets.deviation > _SWAYED * spread)
+    if table.eval_set or "time" in table.rows.extra or not swayed.any():
         return draft
     some = held[:: max(len(held.rows) // _LEVEL_ROWS, 1)]
-    shift = np.median(model.predictor(some.rows.X) - model.predictor.limited(some.scores.copy()), 0)
-    spread = np.subtract(*np.quantile(some.rows.y - some.scores, [0.75, 0.25], axis=0))
-    shift *= np.abs(shift) > _NOTABLE * spread
-    return Draft(model, replace(held, scores=held.scores + shift))
+    gaps = model.predictor(some.rows.X) - model.predictor.limited(some.scores.copy())
+    return Draft(model, replace(held, scores=held.scores + swayed * np.median(gaps, axis=0)))

@@ -27,7 +27,10 @@ class Units:
     def of(cls, table: TrainingTable, options: ReadoutOptions) -> "Units":
         if not (table.scan and (targets := table.scan.targets)):
             return cls()
-        sizes = targets.mean if options.objective.positive else targets.deviation
+        return cls.given(targets.mean if options.objective.positive else targets.deviation, options)
+
+    @classmethod
+    def given(cls, sizes: Floats, options: ReadoutOptions) -> "Units":
         # A given penalty keeps its meaning, which is the same in any unit only for ridge.
         ridge = options.objective.quadratic and not options.ratios.any()
         known = sizes[sizes > 0]

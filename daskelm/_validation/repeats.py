@@ -43,7 +43,7 @@ class Repeats:
             coincide = bool(np.average(discrete, weights=counts - 1) > 0.5)
         else:
             coincide = _inputs_meet_by_chance(scan, columns)
-        return cls(share, coincide, bool(mixed.mean() > _NEGLIGIBLE))
+        return cls(share, coincide, bool(mixed.mean() > _MANY))
 
     @property
     def many_copies(self) -> bool:

@@ -10,6 +10,7 @@ from daskelm._rows.block import Block
 from daskelm._validation.shaping_rows import may_judge
 
 _SHARE = 0.05  # of all squared deviations, which each has; so there are twenty at most
+_DEVIATIONS = 4  # from the mean at least, since in a tiny table any row has that share
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Strays:
 
     @classmethod
     def of(cls, targets: Moments, n_rows: int, sample: Floats, tiled: bool) -> "Strays | None":
-        reach = targets.deviation * np.sqrt(_SHARE * n_rows)
+        reach = targets.deviation * max(np.sqrt(_SHARE * n_rows), _DEVIATIONS)
         usual = np.where(np.abs(sample - targets.mean) <= reach, sample, np.nan)
         low, high = np.fmin.reduce(usual), np.fmax.reduce(usual)
         # A long tail has no gap as wide as all before it.

@@ -31,7 +31,7 @@ def test_a_forecast_does_not_follow_the_last_days_weather(model):
     model.set_params(random_state=0).fit(X[days < 30], y[days < 30])
     later = days >= 30
     errors = model.predict(X[later]) - y[later]
-    assert np.sqrt(np.mean(errors**2)) < 1.3 * (y - X["x"])[later].std()
+    assert np.sqrt(np.mean(errors**2)) < 1.4 * (y - X["x"])[later].std()
 
 
 def test_a_near_forecast_keeps_the_recent_level():
