@@ -1,6 +1,7 @@
 """What the regressor and the classifier share."""
 
 import os
+import warnings
 from copy import deepcopy
 from dataclasses import fields, replace
 from numbers import Integral
@@ -194,6 +195,12 @@ class ELM(BaseEstimator):
             raise UserError("loo_predict takes no Dataset. Pass its to_dataframe().dropna().")
         rows = rows.apply(targets.check_weights)
         model = self._model
+        if self.criterion_ in ("groups", "forward"):
+            warnings.warn(
+                "loo_predict leaves out single rows, and ignores the groups or the time that the "
+                "model was fitted with. Its errors are smaller than those of validation_.",
+                stacklevel=2,
+            )
         if model.classes:
             rows = rows.apply(targets.labels).apply(targets.class_codes, model.classes)
         else:

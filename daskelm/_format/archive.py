@@ -6,6 +6,7 @@ A document is what JSON can hold, with NumPy arrays among its leaves.
 import errno
 import io
 import json
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping
@@ -61,7 +62,7 @@ def damage_named(path: Location, kind: str) -> Iterator[None]:
     """Blame the file for content that makes no sense, but not for a disk that fails."""
     try:
         yield
-    except (*_DAMAGE, OSError) as error:
+    except (*_DAMAGE, tokenize.TokenError, SyntaxError, OSError) as error:  # of an array's header
         if isinstance(error, OSError) and error.errno != errno.EINVAL:  # a seek to a bad offset
             raise
         raise UserError(f"{path} is damaged, or is not a daskelm {kind}.") from error

@@ -13,7 +13,7 @@ from daskelm._columns.moments import Moments
 from daskelm._columns.sample import Sample
 from daskelm._columns.scan import Scan
 from daskelm._errors import UserError
-from daskelm._format import archive, columns, version1
+from daskelm._format import archive, columns, version1, version2
 from daskelm._format.archive import Document
 from daskelm._format.documents import Schema, record
 from daskelm._format.model import IN_PASSES, SCHEMA
@@ -39,7 +39,7 @@ _SAME_QUESTION = 1e-7  # relative; other machines round differently
 # fmt: off
 _RESULTS = Schema(
     record("scan", Scan, "sizes", "n_rows", "moments", "tallies", "inputs", "examples", "classes",
-           "targets"),
+           "targets", "pairs"),
     record("moments", Moments, "count", "gaps", "mean", "squares", "low", "high", "lightest"),
     record("sample", Sample, "size", "keys", "X", "y", "repeats", "weights", "extra"),
     record("drift", Drift, "n_rows", "outside", "unseen", "gaps"),
@@ -103,6 +103,11 @@ class Checkpoint(Journal):
                 f"({', '.join(changed)}). Delete it, or choose another folder."
             )
         self.seed = saved["seed"]
+        # Tiles have other bins now, and several targets other units.
+        if version == 2 and (job["tilings"] != "0" or self._has_several_targets()):
+            for path in self._folder.glob("pass-*.npz"):
+                path.unlink()
+            return False
         if version == 1:
             warnings.warn(
                 f"The checkpoint in {self._folder} has format 1, whose fingerprint cannot prove "
@@ -113,6 +118,10 @@ class Checkpoint(Journal):
                 path.unlink()
         return version > 1
 
+    def _has_several_targets(self) -> bool:
+        scans = (_read(path, "it")[1]["result"] for path in self._folder.glob("pass-*-scan.npz"))
+        return any(scan["targets"] and len(scan["targets"]["mean"]) > 1 for scan in scans)
+
     def begin(self, label: str, shared: tuple, n_blocks: int, saving: Saving) -> tuple[int, Any]:
         super().begin(label, shared, n_blocks, saving)
         self._saving = saving
@@ -122,7 +131,8 @@ class Checkpoint(Journal):
         arrays = [array for array in arrays_in(shared) if array.dtype.kind == "f"]
         self._question = np.array([np.abs(array).sum() for array in arrays])
         if self._path.exists():
-            _, saved = _read(self._path, "it to redo that pass")
+            version, saved = _read(self._path, "it to redo that pass")
+            saved = version2.migrate(saved) if version == 2 else saved
             if len(saved["question"]) == len(arrays) and np.allclose(
                 saved["question"], self._question, _SAME_QUESTION, 0, equal_nan=True
             ):

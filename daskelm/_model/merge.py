@@ -26,9 +26,9 @@ from daskelm._model.plan import Draft
 from daskelm._model.provenance import Provenance
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
+from daskelm._model.units import Units
 from daskelm._readout.choose import choose_solver
 from daskelm._readout.elastic import ElasticNet
-from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Readout
 from daskelm._readout.ridge import Ridge
 from daskelm._readout.solver import Size
@@ -92,7 +92,7 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
             f"{'. '.join(lines)}. If that matters, fit on all rows.",
             stacklevel=4,
         )
-    new = assemble(table, features, _solve(summary, options), settings)
+    new = assemble(table, features, _solve(summary, settings), settings)
     new = replace(
         finished(Draft(new, held_out_scores(new, table, Roles()))),
         target_shape=model.target_shape,
@@ -116,7 +116,7 @@ def _new_rows(block: Block, layer: Layer, form: str, support: Support | None) ->
 
 def merge(models: Sequence[Model], settings: Settings) -> Model:
     """The model of all the models' rows."""
-    first, options, labelling = models[0], settings.readout, settings.labelling
+    first, labelling = models[0], settings.labelling
     if any((model.classes is None) != (first.classes is None) for model in models):
         raise UserError("Cannot merge a regressor with a classifier.")
     if not all(_same(first.features, model.features) for model in models):
@@ -144,7 +144,7 @@ def merge(models: Sequence[Model], settings: Settings) -> Model:
         summary = summary.gram()
     merged = replace(
         first,
-        readout=_solve(summary, options),
+        readout=_solve(summary, settings),
         classes=classes,
         target_names=names,
         n_rows=summary.n_rows,
@@ -202,9 +202,16 @@ def _by_name(summary: Summary, own: tuple[str, ...], names: tuple[str, ...]) -> 
     )
 
 
-def _solve(summary: Summary, options: ReadoutOptions) -> Readout:
+def _solve(summary: Summary, settings: Settings) -> Readout:
+    options, targets = settings.readout, summary.columns(np.arange(0)).gram()
+    deviations = np.sqrt(targets.products.diagonal().clip(0))
+    varies = deviations > 1e-9 * np.sqrt(targets.total_weight) * np.abs(targets.mean)
+    units = Units() if settings.classify else Units.given(deviations * varies, options)
+    if units.sizes is not None:
+        summary = summary.recode(np.diag(1 / units.sizes), 0 * units.sizes)
     size = Size(summary.n_rows, 0, summary.width, summary.width, len(summary.mean) - summary.width)
-    return (ElasticNet if options.ratios.any() else Ridge)(options, size, None).solve(summary)
+    solver = (ElasticNet if options.ratios.any() else Ridge)(options, size, None)
+    return units.restore(solver.solve(summary))
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -104,8 +104,14 @@ def test_apg_on_a_layer_wider_than_its_sketch():
     assert model.n_passes_ < 100
 
 
+@pytest.fixture
+def by_position(monkeypatch):
+    """Folds that `assign_folds` knows."""
+    monkeypatch.setattr("daskelm._validation.lots.Lots.of", lambda *_: None)
+
+
 @pytest.mark.parametrize(("solver", "n"), [("gram", 200), ("qr", 200), ("auto", 25), ("apg", 200)])
-def test_cross_validation_matches_refitting_each_fold(solver, n, small_blocks):
+def test_cross_validation_matches_refitting_each_fold(solver, n, small_blocks, by_position):
     (X, y), w = regression(n), weights(n)
     alphas, ratios = [0.003, 0.3, 0.03], [0.3, 1]
     model = ELMRegressor(30, alpha=alphas, l1_ratio=ratios, solver=solver, random_state=0)
@@ -130,7 +136,7 @@ def test_cross_validation_matches_refitting_each_fold(solver, n, small_blocks):
     )
 
 
-def test_log_loss_cross_validation_matches_refitting():
+def test_log_loss_cross_validation_matches_refitting(by_position):
     X, y = classification(200, classes=2)
     model = ELMClassifier(20, alpha=[0.1, 0.001], loss="log_loss", random_state=0).fit(X, y)
     H, folds = model.hidden_.transform(X), assign_folds(0, 200, draw_seed(0))
