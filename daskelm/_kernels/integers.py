@@ -22,20 +22,19 @@ NOISE = 1 / (6 * LENGTH**2)  # the variance from rounding both, for a row of uni
 # A tile's sums fill most of the registers: so many directions, by so many vectors of rows.
 _DIRECTIONS, _VECTORS, _LANES = (6, 4, 16) if HAS_WIDE_VECTORS else (5, 2, 8)
 _ROWS = _VECTORS * _LANES
+_WHOLE_TILES = 30  # directions, on either kind of processor
 
 
 def packed(directions: Floats) -> Ints:
-    """Unit vectors, one a row, in the order in which tiles read them: two entries to a word."""
-    padded = np.pad(directions, [(0, -len(directions) % _DIRECTIONS), (0, directions.shape[1] % 2)])
-    pairs = np.ascontiguousarray(np.rint(LENGTH * padded), np.int16).view(np.int32)
-    return np.ascontiguousarray(
-        pairs.reshape(len(pairs) // _DIRECTIONS, _DIRECTIONS, pairs.shape[1]).transpose(0, 2, 1)
-    )
+    """Unit vectors, one a row, with two entries to a word. Every processor reads the same."""
+    count, width = directions.shape
+    padded = np.pad(directions, [(0, -count % _WHOLE_TILES), (0, width % 2)])
+    return np.ascontiguousarray(np.rint(LENGTH * padded), np.int16).view(np.int32)
 
 
 @intrinsic
 def _tile(_: Any, directions: Any, rows: Any, out: Any) -> Any:
-    """``out[d, r] = sum(directions[k, d] . rows[k, r])``, where each word is a pair of numbers."""
+    """``out[d, r] = sum(directions[d, k] . rows[k, r])``, where each word is a pair of numbers."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         word = ir.IntType(32)
@@ -57,13 +56,14 @@ def _tile(_: Any, directions: Any, rows: Any, out: Any) -> Any:
 
         places = list(product(range(_DIRECTIONS), range(_VECTORS)))
         sums = {place: cgutils.alloca_once_value(builder, words(None)) for place in places}
-        with cgutils.for_range(builder, builder.extract_value(left.shape, 0)) as loop:
+        with cgutils.for_range(builder, n_words := builder.extract_value(left.shape, 1)) as loop:
             vectors = [
                 widened(builder.load(address(right, loop.index, _ROWS, v * _LANES, words), align=4))
                 for v in range(_VECTORS)
             ]
             for d in range(_DIRECTIONS):
-                pair = builder.load(address(left, loop.index, _DIRECTIONS, d, word))
+                direction = builder.gep(left.data, [builder.mul(n_words, n_words.type(d))])
+                pair = builder.load(builder.gep(direction, [loop.index]))
                 repeated = lanes(builder.insert_element(words(None), pair, word(0)), [0] * _LANES)
                 for v, vector in enumerate(vectors):
                     terms = builder.mul(widened(repeated), vector)
@@ -76,7 +76,7 @@ def _tile(_: Any, directions: Any, rows: Any, out: Any) -> Any:
     return types.void(directions, rows, out), generate
 
 
-@on_demand(*((given(types.int32, 3), given(T, 2), types.float32[:, ::1]) for T in REALS))
+@on_demand(*((given(types.int32, 2), given(T, 2), types.float32[:, ::1]) for T in REALS))
 def squared_projections(directions: Ints, H: Floats, out: Floats) -> None:
     """``out = (directions @ H) ** 2``, less what rounding adds to that on average."""
     width, n_rows = H.shape
@@ -102,9 +102,9 @@ def squared_projections(directions: Ints, H: Floats, out: Floats) -> None:
             for i in range(count):
                 low, high = np.int32(np.rint(a[i] * scale[i])), np.int32(np.rint(b[i] * scale[i]))
                 own[i] = low & 0xFFFF | high << 16
-        for tile in range(len(directions)):
-            _tile(directions[tile], rows, sums)  # type: ignore[call-arg]
-            for d in range(min(_DIRECTIONS, len(out) - tile * _DIRECTIONS)):
-                squares = out[tile * _DIRECTIONS + d, first:]
+        for top in range(0, len(out), _DIRECTIONS):
+            _tile(directions[top:], rows, sums)  # type: ignore[call-arg]
+            for d in range(min(_DIRECTIONS, len(out) - top)):
+                squares = out[top + d, first:]
                 for i in range(count):
                     squares[i] = (np.float32(sums[d, i]) * unit[i]) ** 2 - noise[i]

@@ -1,5 +1,7 @@
 """Our own matrix products against NumPy's, on any processor."""
 
+import runpy
+
 import numba
 import numpy as np
 import pytest
@@ -74,3 +76,15 @@ def test_leave_one_out_in_integers_agrees_with_ridge_cv(case, monkeypatch):
     errors = peer.fit(layer.transform(X), y, weights).cv_results_
     assert counts[0] > 200
     np.testing.assert_allclose(model.loss_path_, errors.sum(axis=0) / weights.sum(), rtol=1e-6)
+
+
+def test_directions_packed_on_one_processor_serve_the_other_kind(monkeypatch):
+    monkeypatch.setattr(compiling, "HAS_WIDE_VECTORS", not compiling.HAS_WIDE_VECTORS)
+    other = runpy.run_path(integers.__file__)
+    assert other["_DIRECTIONS"] != integers._DIRECTIONS
+    rng = np.random.default_rng(0)
+    directions, H = np.linalg.qr(rng.normal(size=(41, 31)))[0].T, rng.normal(size=(41, 70))
+    packed, out = other["packed"](directions), np.empty((31, 70), np.float32)
+    assert not len(packed) % other["_DIRECTIONS"] and not len(packed) % integers._DIRECTIONS
+    integers.squared_projections(packed, H, out)
+    np.testing.assert_allclose(out, (directions @ H) ** 2, atol=0.01)
