@@ -8,17 +8,23 @@ from functools import cache, wraps
 from typing import Any
 
 import numba
-from llvmlite import binding
 from numba import types
 from numba.core import event
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-_FEATURES = binding.get_host_cpu_features()
+from daskelm._kernels.caching import KernelCache
+
+# What numba compiles for and keys its cache by, which NUMBA_CPU_NAME may set apart from the host.
+# These choose among ways to compute. No array that leaves a kernel may have its layout from them,
+# since it may travel to a worker of another kind.
+_, _CPU, _FLAGS = cpu_target.target_context.codegen().magic_tuple()
+_FEATURES = _FLAGS.split(",")
 # 32 registers of 512 bits, which the tiles of our own products of floats need to beat BLAS.
-HAS_WIDE_VECTORS = bool(_FEATURES.get("avx512bw"))
+HAS_WIDE_VECTORS = "+avx512bw" in _FEATURES
 # With vectors that wide, integers beat floats only if one instruction multiplies and adds them.
-HAS_FAST_INTEGERS = bool(_FEATURES.get("avx512vnni" if HAS_WIDE_VECTORS else "avx2"))
-IS_AMD = binding.get_host_cpu_name().startswith("znver")
+HAS_FAST_INTEGERS = ("+avx512vnni" if HAS_WIDE_VECTORS else "+avx2") in _FEATURES
+IS_AMD = _CPU.startswith("znver")
 REALS = types.float64, types.float32
 # No flag that assumes finite values, so that NaN is still seen.
 _EXACT, _REORDERED = {"contract"}, {"contract", "reassoc", "arcp", "nsz"}
@@ -39,10 +45,12 @@ def kernel(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Ca
     }
 
     def compiled(function: Callable) -> Callable:
-        try:
-            return numba.njit(list(signatures), cache=True, **options)(function)
-        except (OSError, RuntimeError):  # no folder to keep it in, as in a read-only image
-            return numba.njit(list(signatures), **options)(function)
+        dispatcher: Any = numba.njit(**options)(function)
+        dispatcher._cache = KernelCache(function)  # noqa: SLF001
+        for signature in signatures:
+            dispatcher.compile(signature)
+        dispatcher.disable_compile()
+        return dispatcher
 
     return compiled
 
