@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ _QUIET = {
     "distributed.scheduler.worker-saturation": 1.0,
     "distributed.worker.profile.enabled": False,
 }
+_TIME_TO_CONNECT = 3  # seconds that a running scheduler gets, however short --wait is
 _PLACES = ("workers", "scheduler", "scheduler_file")
 
 
@@ -74,9 +76,13 @@ def _connected(place: dict[str, Any], wait: float) -> Iterator[None]:
         ):
             yield
         return
-    with _client(place) as client:
-        _require_workers(client, wait)
+    deadline = time.monotonic() + wait
+    with _client(place, wait, deadline) as client:
+        # An adaptive cluster starts a worker only for a task, and keeps one that holds a result.
+        demand = client.submit(int, pure=False)
+        _require_workers(client, wait, deadline)
         yield
+        demand.release()
 
 
 def _require_certificates() -> None:
@@ -95,33 +101,47 @@ def _require_certificates() -> None:
         ) from error
 
 
-def _client(place: dict[str, Any]) -> Any:
+def _client(place: dict[str, Any], wait: float, deadline: float) -> Any:
+    """Wait for a scheduler that is not up yet, but not for one that turns us away."""
     from distributed import Client
 
     timeout = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+    timeout = min(timeout, max(wait, _TIME_TO_CONNECT))
     file: Path | None = place.get("scheduler_file")
-    # Dask would wait for this file for ever.
-    if file and not _until(
-        lambda: file.is_file() and file.read_text().strip().endswith("}"), timeout
-    ):
-        raise UserError(f"No scheduler wrote {file} within {timeout:g} seconds.")
+    waiting = cache(lambda: say(f"Waiting up to {wait:g} seconds for the scheduler"))
+    while True:
+        # Dask would wait for this file for ever. It is read anew, as it may be an earlier one's.
+        if file and not _is_written(file):
+            waiting()
+            if not _until(partial(_is_written, file), deadline):
+                raise UserError(f"No scheduler wrote {file} within {wait:g} seconds (--wait).")
+        try:
+            with dask.config.set({"scheduler-address": None}):
+                return Client(
+                    place.get("scheduler"), scheduler_file=file and str(file), timeout=timeout
+                )
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
+            absent = "Timed out trying to connect" in str(error)  # it has no class of its own
+            if not absent or time.monotonic() > deadline:
+                remedy = "whether it runs, or raise --wait" if absent else "any TLS certificates"
+                raise UserError(
+                    f"Cannot connect to the scheduler at {file or place['scheduler']}. Check the "
+                    f"address and {remedy}: {error}"
+                ) from error
+        waiting()
+
+
+def _is_written(file: Path) -> bool:
     try:
-        with dask.config.set({"scheduler-address": None}):
-            return Client(
-                place.get("scheduler"), scheduler_file=file and str(file), timeout=timeout
-            )
-    except (OSError, RuntimeError, TypeError, ValueError) as error:
-        raise UserError(
-            f"Cannot connect to the scheduler at {file or place['scheduler']} (the limit is "
-            f"{timeout:g} seconds). Check the address and, with TLS, the certificates in Dask's "
-            f"configuration: {error}"
-        ) from error
+        return file.read_text().strip().endswith("}")
+    except FileNotFoundError:
+        return False
 
 
-def _require_workers(client: Any, wait: float) -> None:
+def _require_workers(client: Any, wait: float, deadline: float) -> None:
     if not client.nthreads():
         say(f"Waiting up to {wait:g} seconds for a worker")
-        if not _until(client.nthreads, wait):
+        if not _until(client.nthreads, deadline):
             raise UserError(
                 f"No worker joined within {wait:g} seconds. Start one, or raise --wait."
             )
@@ -140,8 +160,7 @@ def _require_workers(client: Any, wait: float) -> None:
             raise UserError(f"{who} has {has}. Install version {__version__} there.")
 
 
-def _until(condition: Any, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
+def _until(condition: Any, deadline: float) -> bool:
     while not condition():
         if time.monotonic() > deadline:
             return False

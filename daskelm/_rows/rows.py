@@ -20,6 +20,7 @@ from daskelm._rows.digests import digest
 from daskelm._rows.inputs.alignment import align
 from daskelm._rows.inputs.grid import Grid
 from daskelm._rows.inputs.operands import as_operands
+from daskelm._rows.lazy import lazy_array, plans_queries
 from daskelm._rows.passes import progress
 from daskelm._rows.passes.journal import Saving, current_journal
 from daskelm._rows.passes.runs import in_runs
@@ -205,12 +206,13 @@ class Rows:
             if len(self.parts) > 1:
                 return _stack(self._stream(label, job))
             return job(self.parts[0](), 0, 0)  # no scheduler: quicker
-        import dask.array
-
+        if self.sizes is None and plans_queries():  # such arrays cannot be computed without sizes
+            counted = replace(replace(self, steps=()).counted(), steps=self.steps)
+            return counted.map(label, kernel, *shared, like=like)
         rest = (0,) * (like.ndim - 1)
         graph, keys = self._leaves(label, job, range(len(self.parts)), visit, rest)
         sizes = (np.nan,) * len(keys) if self.sizes is None else tuple(self.sizes)
-        return dask.array.Array(graph, keys[0][0], (sizes, *zip(like.shape[1:])), meta=like)
+        return lazy_array(graph, keys, (sizes, *zip(like.shape[1:])), like)
 
     def _wave(self, start: int, size: int) -> range:
         """The next blocks to compute together."""

@@ -1,6 +1,7 @@
 """How a job runs: its settings, and the threads and memory of whichever scheduler is active."""
 
 import ctypes
+import os
 import sys
 import threading
 import time
@@ -113,6 +114,18 @@ def _blas() -> ThreadpoolController:
 
 
 _limiting = threading.Lock()
+
+
+def _forget_threads() -> None:
+    """A forked child inherits pools and locks, but not the threads that would serve them."""
+    global _limiting
+    _limiting, dask.threaded.pools_lock = threading.Lock(), threading.Lock()
+    dask.threaded.default_pool = None
+    dask.threaded.pools.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)
 
 
 def one_core() -> AbstractContextManager:

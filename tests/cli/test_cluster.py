@@ -170,9 +170,10 @@ def test_an_absent_scheduler_is_an_error(cli):
             *TRAIN[2:],
             "--scheduler",
             f"tcp://127.0.0.1:{unused.getsockname()[1]}",
+            "--wait=0",
             fails="Cannot connect",
         )
-        cli(*TRAIN[2:], "--scheduler-file", "never.json", fails="No scheduler wrote")
+        cli(*TRAIN[2:], "--scheduler-file", "never.json", "--wait=0.1", fails="No scheduler wrote")
 
 
 def test_local_workers():

@@ -214,7 +214,7 @@ def test_arrays_of_a_join_get_that_warning_though_they_share_one_side():
         Rows.of(joined[["x"]].values, joined["y"].values)
 
 
-@pytest.mark.parametrize(("n_blocks", "most_tasks"), [(8, 2), (400, 48)])
+@pytest.mark.parametrize(("n_blocks", "most_tasks"), [(8, 4), (400, 48)])
 def test_a_cluster_gets_few_tasks_and_each_worker_its_share(n_blocks, most_tasks, client):
     with dask.config.set({"scheduler": client, "daskelm.block-bytes": 80}):
         rows = Rows.of(np.ones((10 * n_blocks, 1)))

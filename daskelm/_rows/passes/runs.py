@@ -3,6 +3,7 @@
 Its scheduler spends about a millisecond on a task, however many workers there are. It hands a
 worker the next task before the last one is done, so that of a few tasks one worker may get most.
 And it sends tasks that are too few to queue to whichever worker holds their parameters.
+An adaptive cluster, in turn, grows only while it has more tasks than threads.
 """
 
 import uuid
@@ -18,7 +19,8 @@ from daskelm._rows.passes import progress
 from daskelm._rows.passes.tasks import Job, Partial, add_partials, partial_result
 from daskelm._rows.runtime import n_threads
 
-_FEW_BLOCKS = 8  # per thread, up to which each thread gets one task
+_FEW_BLOCKS = 8  # per thread, up to which tasks are dealt out at once
+_DEALT = 2  # to each thread: more would be queued, and with one no adaptive cluster would grow
 _MOST_COPIED = 2**26  # bytes of parameters in all such tasks, which pass through the scheduler
 _TASKS_PER_THREAD = 24  # otherwise; with fewer, threads end a pass far apart
 _LONGEST_RUN = 64  # blocks, which are done again if their worker is lost
@@ -31,13 +33,15 @@ def in_runs(label: str, job: Job, blocks: Sequence[Placed]) -> dict:
     """A graph whose keys that are tuples each give a `Partial`, in the order of the blocks."""
     token, threads = uuid.uuid4().hex, n_threads()
     share, n_bytes = -(-len(blocks) // threads), sum(array.nbytes for array in arrays_in(job))
+    n_tasks = min(_DEALT * threads, len(blocks))
     graph: dict = {}
     parameters: Any = job
-    if share > _FEW_BLOCKS or n_bytes * min(threads, len(blocks)) > _MOST_COPIED:
-        share = min(-(-share // _TASKS_PER_THREAD), _LONGEST_RUN)
+    if share > _FEW_BLOCKS or n_bytes * n_tasks > _MOST_COPIED:
+        n_tasks = -(-len(blocks) // min(-(-share // _TASKS_PER_THREAD), _LONGEST_RUN))
         parameters = TaskRef(name := f"elm-parameters-{token}")
         graph[name] = DataNode(name, job)
-    for index, run in enumerate(spans(len(blocks), share)):
+    for index in range(n_tasks):
+        run = slice(index * len(blocks) // n_tasks, (index + 1) * len(blocks) // n_tasks)
         key = f"elm-{label}-{token}", index
         graph[key] = Task(key, _Run(blocks[run]), parameters)
     return graph
