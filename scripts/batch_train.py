@@ -27,7 +27,7 @@ def main() -> None:
     checkpoint = {"daskelm.checkpoint": f"{arguments.model}.checkpoint"}
     # The certificates come from Dask's configuration.
     with Client(arguments.scheduler) as client, dask.config.set(checkpoint):
-        client.wait_for_workers(1, timeout=600)
+        client.submit(int).result(timeout=600)  # waits for a worker, and wakes an adaptive cluster
         model.fit(group["X"], group["y"])
     model.save(arguments.model)
     print(f"alpha {model.alpha_:.3g}, leave-one-out RMSE {model.loss_path_.min() ** 0.5:.4g}")

@@ -91,7 +91,7 @@ _where = _options(
         default=600,
         metavar="SECONDS",
         show_default=True,
-        help="How long to wait for a first worker.",
+        help="How long to wait for the scheduler and a first worker.",
     ),
 )
 

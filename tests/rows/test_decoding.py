@@ -48,3 +48,12 @@ def test_a_damaged_chunk_is_never_taken_for_rows(name, damage, tmp_path):
     chunk, other = first_chunk(50), first_chunk(49 if "few" in damage else 51).read_bytes()
     chunk.write_bytes({"empty": b"", "cut": chunk.read_bytes()[:-9]}.get(damage, other))
     assert read_directly(zarr.open_array(tmp_path / "50"), 0, 100) is None
+
+
+def test_our_checksum_is_verified_without_that_of_numcodecs(tmp_path, monkeypatch):
+    monkeypatch.delattr(numcodecs, "CRC32C", raising=False)
+    array = zarr.create_array(tmp_path, data=X, chunks=(50, 3), **DIRECT["ours"])
+    np.testing.assert_array_equal(read_directly(array, 0, 50), X[:50])
+    content = (chunk := tmp_path / "c/0/0").read_bytes()
+    chunk.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    assert read_directly(array, 0, 50) is None

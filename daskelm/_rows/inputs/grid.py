@@ -12,6 +12,7 @@ import numpy as np
 from dask.task_spec import Task, TaskRef
 
 from daskelm._arrays import Ints
+from daskelm._rows.lazy import lazy_array
 
 Region = tuple[slice, ...]
 
@@ -76,12 +77,12 @@ class Grid:
 
         name, rest = f"elm-fold-{uuid.uuid4().hex}", values.shape[1:]
         graph, zeros = dict(values.dask), (0,) * len(rest)
-        for index, region in enumerate(regions):
-            key = (name, *place(region, self.block), *zeros)
+        keys = [(name, *place(region, self.block), *zeros) for region in regions]
+        for index, (key, region) in enumerate(zip(keys, regions, strict=True)):
             own = TaskRef((values.name, index, *zeros))
             graph[key] = Task(key, np.reshape, own, extent(region) + rest)
         chunks = dask.array.core.normalize_chunks(self.block + rest, self.shape + rest)
-        return dask.array.Array(graph, name, chunks, values.dtype)
+        return lazy_array(graph, keys, chunks, np.empty((0,) * len(chunks), values.dtype))
 
 
 def extent(region: Region) -> tuple[int, ...]:

@@ -4,10 +4,12 @@ import math
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from dask.core import flatten
 from dask.task_spec import List, Task, TaskRef
 
 from daskelm._errors import UserError
@@ -130,10 +132,15 @@ class _Source:
         array = None if variable.chunks is None else variable.data.rechunk(cell, method="tasks")
         return cls(variable, axes, cell, array, reader)
 
+    @cached_property
+    def _name(self) -> str:
+        """Of the array's tasks, which under query planning is not the array's own."""
+        return next(flatten(self.array.__dask_keys__()))[0]
+
     def task(self, cell: Region) -> Any:
         own = tuple(cell[axis] for axis in self.axes)
         if self.array is not None:
-            return TaskRef((self.array.name, *place(own, self.cell)))
+            return TaskRef((self._name, *place(own, self.cell)))
         if is_loaded(self.variable):
             return np.asarray(self.variable.values[own])
         return self.reader(self.variable, own)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import google_crc32c
 import numcodecs
 import numpy as np
 import zarr
@@ -72,4 +73,8 @@ def _blosc(content: np.ndarray, chunk: np.ndarray) -> None:
 
 
 def _checked(content: np.ndarray) -> np.ndarray:
-    return np.frombuffer(numcodecs.CRC32C(location="end").decode(content), np.uint8)
+    """With the library that zarr uses: not every release of numcodecs has this checksum."""
+    body, checksum = content[:-4], int.from_bytes(content[-4:].tobytes(), "little")
+    if google_crc32c.value(body) != checksum:
+        raise ValueError
+    return body
