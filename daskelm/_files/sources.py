@@ -18,6 +18,7 @@ from daskelm._files.zarr.converted import open_store
 from daskelm._rows.digests import digest
 from daskelm._rows.passes.checkpoint_folder import held_folder
 from daskelm._rows.passes.progress import note
+from daskelm._storage.folders import names_in
 from daskelm._storage.locations import Location
 from daskelm._storage.staging import scratch_folder, staged_folder
 from daskelm._storage.uploads import INCOMPLETE
@@ -103,7 +104,8 @@ def _spooled(text: TextTable, selection: Selection) -> Iterator[Location]:
     if home := held_folder():
         # Kept with the checkpoint, so that resuming does not parse the text again.
         kept = home / f".rows-{digest(text.outline.identity(), selection.uses)}"
-        if not any(home.glob(".rows-*")) or (kept / INCOMPLETE).exists():
+        is_first = not any(name.startswith(".rows-") for name in names_in(home))
+        if is_first or (kept / INCOMPLETE).exists():
             with staged_folder(kept) as draft:
                 parse(draft)
         if kept.exists():  # else the checkpoint is another job's, and nothing is added to it

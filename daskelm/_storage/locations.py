@@ -1,6 +1,7 @@
 """Places on a disk or behind an fsspec URL, and the failures of reaching them."""
 
 import os
+import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +32,21 @@ def locate(place: "str | os.PathLike[str] | Location") -> Location:
             return Path(location.path)
         location.fs.invalidate_cache()  # a listing from earlier in this process may be stale
     return location
+
+
+def parent_of(place: "UPath") -> "UPath":
+    """A `UPath` cannot itself split the paths of all file systems, such as Arrow's."""
+    return place.with_segments(posixpath.dirname(place.path.rstrip("/")))
+
+
+def suffix_of(place: Location) -> str:
+    return posixpath.splitext(str(place).rstrip("/"))[1].lower()
+
+
+def file_key(path: Path) -> object:
+    """What all names of one file share. Some network drives give every file the number 0."""
+    status = path.stat()
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.normcase(path.resolve())
 
 
 def url_options(url: str) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from typing import IO
 import dask
 import locket
 
-from daskelm._storage.locations import Location, locate
+from daskelm._errors import UserError
+from daskelm._storage.locations import Location, locate, parent_of
 from daskelm._storage.uploads import WITNESS, uploaded_file, uploaded_folder
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # which only a write can meet
@@ -27,10 +28,22 @@ def staged_file(place: Location) -> Iterator[IO[bytes]]:
         with uploaded_file(place) as file:
             yield file
         return
+    if _is_stream(place):
+        with place.open("wb") as file:
+            yield file
+        return
+    if place.is_block_device() or place.is_socket():
+        raise UserError(f"Cannot write {place}: it is a disk or a socket.")
     with _staged(place) as draft, draft.open("wb") as file:
         yield file
         file.flush()
         os.fsync(file.fileno())
+
+
+def _is_stream(path: Path) -> bool:
+    """Renaming a draft would replace it for everyone. /dev/stdout may be a link to a plain file."""
+    is_descriptor = path.is_symlink() and path.absolute().parts[1] in ("dev", "proc")
+    return path.is_fifo() or path.is_char_device() or (is_descriptor and path.is_file())
 
 
 @contextmanager
@@ -49,7 +62,8 @@ def staged_folder(place: Location) -> Iterator[Location]:
 def is_in_sight(draft: Location) -> bool:
     """Whether this process can write to the very folder that `staged_folder` gave."""
     try:
-        return (locate(draft.parent) / WITNESS).exists()
+        home = draft.parent if isinstance(draft, Path) else parent_of(draft)
+        return (locate(home) / WITNESS).exists()
     except Exception:  # no credentials, or no package for the protocol
         return False
 
@@ -63,6 +77,8 @@ def _staged(path: Path) -> Iterator[Path]:
         draft, old = folder / "draft", folder / "old"
         try:
             yield draft
+            with suppress(OSError):  # a private output stays so, where there is one and it can
+                shutil.copymode(path, draft)
             if draft.is_dir() and path.is_dir():
                 path.rename(old)
             draft.replace(path)

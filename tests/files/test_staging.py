@@ -1,10 +1,12 @@
 import errno
+import os
 import subprocess
 import sys
 
 import dask
 import pytest
 
+from daskelm._rows.passes.checkpoint_folder import checkpoint_folder
 from daskelm._storage.staging import scratch_folder, staged_file
 
 HOLD = """
@@ -45,3 +47,27 @@ def test_a_failed_write_names_the_output_and_a_failed_read_does_not(code, named,
         raise OSError(code, "Failed")
     assert caught.value.filename == (str(tmp_path / "out") if named else None)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        with staged_file(pipe) as file:
+            file.write(b"whole")
+        assert reader.read() == b"whole" and pipe.is_fifo()
+
+
+def test_a_private_output_stays_private(tmp_path):
+    (path := tmp_path / "out").touch(0o600)
+    with staged_file(path) as file:
+        file.write(b"new")
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_checkpoint_needs_no_locks(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with dask.config.set({"daskelm.checkpoint": str(tmp_path)}), checkpoint_folder() as folder:
+        assert folder == tmp_path

@@ -60,7 +60,9 @@ def _copy(kept: Mapping[str, Any], coords: Mapping[Any, Any], group: zarr.Group)
     dataset = xarray.Dataset(data, coords)
     # Here, since the workers may not see the folder. zarr warns of the types that text has.
     with dask.config.set(scheduler="threads"), warnings.catch_warnings(action="ignore"):
-        dataset.to_zarr(group.store, mode="a", zarr_format=3, consolidated=False)
+        dataset.to_zarr(
+            group.store, mode="a", zarr_format=3, consolidated=False, write_empty_chunks=True
+        )
 
 
 def _to_copy(variable: Any) -> Any:

@@ -16,7 +16,7 @@ from daskelm._files.output.tables import write_file, write_parts
 from daskelm._files.output.writing import Make
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
-from daskelm._storage.locations import Location
+from daskelm._storage.locations import Location, suffix_of
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ class PredictionFile:
 
     @property
     def is_store(self) -> bool:
-        return self.place.suffix.lower() == ".zarr"
+        return suffix_of(self.place) == ".zarr"
 
     @property
     def _is_parts(self) -> bool:
-        return self.as_folder and self.place.suffix.lower() not in (".zarr", ".csv")
+        return self.as_folder and suffix_of(self.place) not in (".zarr", ".csv")
 
     def check_path(self, inputs: Sequence[str | Location]) -> None:
-        if not self._is_parts and self.place.suffix.lower() not in (".zarr", ".parquet", ".csv"):
+        if not self._is_parts and suffix_of(self.place) not in (".zarr", ".parquet", ".csv"):
             raise UserError(
                 f"-o must end in .zarr, .parquet or .csv, which {self.place} does not. For a "
                 "folder of Parquet files, end it in a slash."

@@ -1,13 +1,19 @@
 """Deciding, before any work, whether an output is safe to write."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from daskelm._errors import UserError
 from daskelm._rows.zarr.stores import MARK
-from daskelm._storage.locations import Location, locate, reaching
-from daskelm._storage.uploads import INCOMPLETE
+from daskelm._storage.folders import names_in
+from daskelm._storage.locations import Location, file_key, locate, reaching
+from daskelm._storage.uploads import DRAFT, INCOMPLETE
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 PARTS = "parts"  # the kind of output that a folder of Parquet files is
 PARTS_MARK = "_daskelm"  # lists those files
@@ -35,10 +41,26 @@ def check_output(
             raise UserError(
                 f"{place} is a folder that this command did not write. Choose another -o."
             )
-        if kind and place.is_file():
+        if kind and _is_no_folder(place):
             raise UserError(f"{place} is a file, and this output is a folder. Choose another -o.")
-        if not (isinstance(place, Path) or place.parents[-1].exists()):
-            raise UserError(f"Cannot write {place}: {place.parents[-1]} does not exist.")
+        if not isinstance(place, Path):
+            _require_bucket(place)
+
+
+def _is_no_folder(place: Location) -> bool:
+    return place.exists() and not place.is_dir() if isinstance(place, Path) else place.is_file()
+
+
+def _require_bucket(place: "UPath") -> None:
+    """To credentials for one prefix, s3fs says that the bucket does not exist. A listing tells."""
+    bucket = re.sub(r"(?<=[^/])/.*", "", place.path)
+    try:
+        if bucket != place.path and not place.fs.exists(bucket):
+            place.fs.ls(bucket)
+    except FileNotFoundError:
+        raise UserError(f"Cannot write {place}: {bucket} does not exist.") from None
+    except OSError:
+        pass  # the write itself will show whether it is allowed
 
 
 def overlap(place: Location, source: str | Location) -> bool:
@@ -59,12 +81,13 @@ def _url(place: Location) -> str:
 
 def _is_within(path: Path, other: Path) -> bool:
     """By the files themselves: names differ through mounts, and in case on some file systems."""
-    return other.exists() and any(p.exists() and p.samefile(other) for p in (path, *path.parents))
+    keys = (file_key(own) for own in (path, *path.parents) if own.exists())
+    return other.exists() and file_key(other) in keys
 
 
 def _is_expendable(folder: Location, kind: str) -> bool:
     """Whether it holds nothing but what a command of this kind wrote."""
-    names = {entry.name for entry in folder.iterdir()}
+    names = {name for name in names_in(folder) if not name.startswith(DRAFT)}
     if not names or INCOMPLETE in names:
         return True
     try:

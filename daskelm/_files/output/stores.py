@@ -1,5 +1,6 @@
 """Writing zarr stores in which a missing or damaged chunk is noticed."""
 
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -59,6 +60,15 @@ class NewStore:
         return result
 
 
+class _StoreWithFolders(FsspecStore):
+    """On a file system that has real folders, which zarr would not make."""
+
+    async def set(self, key: str, value: Any, *arguments: Any) -> None:
+        folder = posixpath.dirname(f"{self.path}/{key}")
+        await self.fs._makedirs(folder, exist_ok=True)  # noqa: SLF001  (fsspec's name for async)
+        await super().set(key, value, *arguments)
+
+
 @contextmanager
 def new_store(place: Location, kind: str, about: dict[str, Any]) -> Iterator[NewStore]:
     """``about`` is written last, and marks the store as whole."""
@@ -66,7 +76,8 @@ def new_store(place: Location, kind: str, about: dict[str, Any]) -> Iterator[New
         if isinstance(draft, Path):
             group = zarr.open_group(draft, mode="w")
         else:
-            store = FsspecStore.from_url(str(draft), dict(draft.storage_options))
+            kind_of_store = FsspecStore if draft.fs.async_impl else _StoreWithFolders
+            store = kind_of_store.from_url(str(draft), dict(draft.storage_options))
             group = zarr.create_group(store)
         yield NewStore(draft, group)
         group = zarr.open_group(group.store, mode="r+")  # with what others have added

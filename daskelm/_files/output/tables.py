@@ -16,13 +16,13 @@ from daskelm._files.output.safety import PARTS_MARK
 from daskelm._files.output.writing import Make, write_blocks
 from daskelm._rows.block import total
 from daskelm._rows.rows import Rows
-from daskelm._storage.locations import Location
+from daskelm._storage.locations import Location, suffix_of
 from daskelm._storage.staging import staged_file, staged_folder
 
 
 def write_file(place: Location, rows: Rows, label: str, make: Make, *shared: Any) -> Any:
     """Write the tables that ``make`` gives, by the suffix. Returns the sum of its results."""
-    sums, writer, is_csv = None, None, place.suffix.lower() == ".csv"
+    sums, writer, is_csv = None, None, suffix_of(place) == ".csv"
     with staged_file(place) as file, ExitStack() as opened:
         for table, result in rows.stream(label, make, *shared):
             table = _for_spreadsheets(table) if is_csv else table

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import locket
 
 from daskelm._errors import UserError
 from daskelm._rows.runtime import setting
+from daskelm._storage.folders import make_folder, names_in
 from daskelm._storage.locations import Location, locate, reaching
 
 MANIFEST = "job.npz"
@@ -33,7 +34,7 @@ def checkpoint_folder() -> Iterator[Location | None]:
     with reaching(folder):
         if folder.is_file():
             raise UserError(f"{folder} is a file, and a checkpoint is a folder: choose another.")
-        names = [path.name for path in folder.iterdir()] if folder.exists() else []
+        names = names_in(folder)
     if MANIFEST not in names and not all(name.startswith((".", UPDATE)) for name in names):
         raise UserError(f"{folder} is neither empty nor a checkpoint: choose another.")
     make_folder(folder)
@@ -46,24 +47,17 @@ def checkpoint_folder() -> Iterator[Location | None]:
             _held.reset(token)
 
 
-def make_folder(folder: Location) -> None:
-    if isinstance(folder, Path):  # elsewhere this would make a mistyped bucket
-        folder.mkdir(parents=True, exist_ok=True)
-
-
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    lock = locket.lock_file(str(folder / ".lock"), timeout=0)
-    try:
-        lock.acquire()
-    except locket.LockError:
-        raise UserError(
-            f"Another job is using the checkpoint in {folder}. Give each its own."
-        ) from None
-    try:
+    with ExitStack() as stack:
+        try:
+            with suppress(OSError):  # a file system without locks, which is like object storage
+                stack.enter_context(locket.lock_file(str(folder / ".lock"), timeout=0))
+        except locket.LockError:
+            raise UserError(
+                f"Another job is using the checkpoint in {folder}. Give each its own."
+            ) from None
         yield
-    finally:
-        lock.release()
 
 
 def held_folder() -> Location | None:
