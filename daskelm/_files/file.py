@@ -53,6 +53,10 @@ class File:
             return cls.at(LocalFileSystem(), place.absolute().as_posix())
         return cls.at(place.fs, place.path)
 
+    def __sizeof__(self) -> int:
+        """Dask asks this, to weigh what a worker holds and to spill it."""
+        return object.__sizeof__(self) + sum(map(len, (self.fetched or {}).values()))
+
     @property
     def is_local(self) -> bool:
         return isinstance(self.system, LocalFileSystem)

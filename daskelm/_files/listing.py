@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -16,7 +17,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 from daskelm._errors import UserError
 from daskelm._files.file import File
-from daskelm._storage.locations import reaching, url_options, without_query
+from daskelm._files.logs import uncommitted
+from daskelm._storage.folders import concurrently
+from daskelm._storage.locations import file_key, reaching, url_options, without_query
 from daskelm._storage.uploads import INCOMPLETE
 
 _FORMATS = {
@@ -50,16 +53,15 @@ class Listing:
                 )
             paths = [path for each in found for path in each.paths]
             root = posixpath.commonpath([f"{each.root}/" for each in found])
+            paths = _committed(listing.system, paths, [], root)  # as from a shell's glob
             listing = replace(listing, paths=paths, root=root)
-            if listing.format == "parquet":  # as from a shell's glob
-                _refuse_table_formats(listing.system, paths)
         return replace(listing, paths=_once_each(listing.system, listing.paths))
 
     def files(self) -> list[File]:
-        return [
-            replace(File.at(self.system, path), partitions=self._partitions(path))
-            for path in self.paths
-        ]
+        def describe(path: str) -> File:
+            return replace(File.at(self.system, path), partitions=self._partitions(path))
+
+        return concurrently(describe, self.paths)
 
     def _partitions(self, path: str) -> dict[str, str | None]:
         folders = without_query(path).removeprefix(self.root).split("/")[:-1]
@@ -87,11 +89,13 @@ def _locate(location: str) -> Listing:
     # The pattern's own "/_" or "/." asks for such names.
     shown = [p for p in paths if not _HIDDEN.search(p.removeprefix(root))]
     shown = paths if _HIDDEN.search(path.removeprefix(root)) else shown
-    formats = {p: kind for p in shown if (kind := _format(system, p))}
+    told = concurrently(partial(_format, system), shown)
+    formats = {p: kind for p, kind in zip(shown, told, strict=True) if kind}
     # Beside other data, an archive is more likely a copy of it than more of it.
     formats = formats or {p: "csv" for p in shown if without_query(p).lower().endswith(".zip")}
-    if not is_file:
-        _refuse_table_formats(system, list(formats))
+    chosen = sorted(formats, key=_natural)
+    if chosen and not is_file:
+        chosen = _committed(system, chosen, [path], root)
     kinds = set(formats.values())
     if len(kinds) > 1:
         raise UserError(
@@ -112,21 +116,35 @@ def _locate(location: str) -> Listing:
             f"Left out of {location}, as hidden or of another format: {_some(skipped, root)}.",
             stacklevel=1,
         )
-    return Listing(system, sorted(formats, key=_natural), kind, root)
+    return Listing(system, chosen, kind, root)
 
 
 def _expand(system: AbstractFileSystem, path: str) -> tuple[list[str], str]:
     """The files of a folder or a glob, and the folder that the glob starts from."""
     if system.isdir(path):
         return list(_walk(system, path)), path
+    root = _literal_start(system, path)
+    pattern = glob.escape(root) + path.removeprefix(root)
     # fsspec's glob does not follow links to folders.
-    is_local = isinstance(system, LocalFileSystem)
-    matched = glob.glob(path, recursive=True) if is_local else system.glob(path)  # noqa: PTH207
+    if isinstance(system, LocalFileSystem):
+        matched = glob.glob(pattern, recursive=True)  # noqa: PTH207
+        folders = set(filter(system.isdir, matched))
+    else:
+        matched = system.glob(pattern, detail=True)
+        folders = {own for own, info in matched.items() if info["type"] == "directory"}
     if not matched:
         raise FileNotFoundError
-    found = (_walk(system, p.rstrip("/")) if system.isdir(p) else [p] for p in matched)
-    root = re.split(r"[*?\[]", path)[0].rpartition("/")[0]
+    found = (_walk(system, p.rstrip("/")) if p in folders else [p] for p in matched)
     return list({file for files in found for file in files}), root
+
+
+def _literal_start(system: AbstractFileSystem, pattern: str) -> str:
+    """The folders before the first wildcard. One that exists, such as ``run[1]``, is none."""
+    names = pattern.split("/")[:-1]
+    for count, name in enumerate(names):
+        if re.search(r"[*?\[]", name) and not system.isdir("/".join(names[: count + 1])):
+            return "/".join(names[:count])
+    return "/".join(names)
 
 
 def _walk(system: AbstractFileSystem, folder: str, above: tuple[Path, ...] = ()) -> Iterator[str]:
@@ -150,29 +168,18 @@ def _format(system: AbstractFileSystem, path: str) -> str | None:
         return "parquet" if system.size(path) and system.cat_file(path, 0, 4) == b"PAR1" else None
 
 
-def _refuse_table_formats(system: AbstractFileSystem, paths: Sequence[str]) -> None:
-    """Such a folder keeps the files of deleted rows, and only its log says which those are."""
-    folders = {
-        path[: slash.start()]
-        for path in paths
-        if without_query(path) == path
-        for slash in re.finditer(r"(?<=[^/:])/", path)
-    }
-    for folder in sorted(f for f in folders if "=" not in posixpath.basename(f)):
-        if system.isdir(f"{folder}/_delta_log"):
-            kind = "a Delta Lake"
-        elif system.isdir(f"{folder}/.hoodie"):
-            kind = "a Hudi"
-        elif system.isdir(notes := f"{folder}/metadata") and any(
-            ".metadata.json" in name for name in system.ls(notes, detail=False)
-        ):
-            kind = "an Iceberg"
-        else:
-            continue
-        raise UserError(
-            f"{folder} is {kind} table, whose files may hold deleted rows. Export its current "
-            "rows to plain Parquet."
+def _committed(
+    system: AbstractFileSystem, paths: list[str], named: Sequence[str], root: str
+) -> list[str]:
+    disowned = uncommitted(system, paths, named)
+    if not (kept := [path for path in paths if path not in disowned]):
+        raise UserError(f"The log of {root} lists none of these files as written to the end.")
+    if left_out := [path for path in paths if path in disowned]:
+        warnings.warn(
+            f"Left out, as failed or replaced by their folder's log: {_some(left_out, root)}.",
+            stacklevel=1,
         )
+    return kept
 
 
 def _once_each(system: AbstractFileSystem, paths: list[str]) -> list[str]:
@@ -180,8 +187,7 @@ def _once_each(system: AbstractFileSystem, paths: list[str]) -> list[str]:
     chosen: dict[object, str] = {}
     # A file's own path goes before a link's, since its folders may name partitions.
     for path in sorted(paths, key=lambda p: is_local and str(Path(p).resolve()) != p):
-        status = Path(path).stat() if is_local else None
-        chosen.setdefault((status.st_dev, status.st_ino) if status else path, path)
+        chosen.setdefault(file_key(Path(path)) if is_local else path, path)
     wanted = set(chosen.values())
     kept = [path for path in dict.fromkeys(paths) if path in wanted]
     if repeated := list(Counter(paths) - Counter(kept)):

@@ -1,5 +1,7 @@
 """Every file is read once, or the user is told."""
 
+import json
+import os
 from pathlib import Path
 
 import fsspec
@@ -65,6 +67,7 @@ def test_a_dangling_link_is_an_error():
         ("_delta_log/0.json", "Delta"),
         (".hoodie/hoodie.properties", "Hudi"),
         ("metadata/v1.metadata.json", "Iceberg"),
+        ("snapshot/snapshot-1", "Paimon"),
     ],
 )
 def test_tables_with_a_log_are_refused_by_name(log, name):
@@ -73,6 +76,59 @@ def test_tables_with_a_log_are_refused_by_name(log, name):
     for locations in (["d"], ["d/data"], ["d/data/day=1/*.parquet"], ["*/**/*.parquet"], files):
         with pytest.raises(UserError, match=name):
             Source.of(locations)
+
+
+def test_a_transactional_hive_table_is_refused():
+    make("d/base_0000002/000000_0", "d/delta_0000001_0000001_0000/000000_0")
+    with pytest.raises(UserError, match="Hive"):
+        listed("d")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_stream_has_the_files_that_its_log_lists(suffix):
+    first, second, failed = (f"{name}.{suffix}" for name in ("k=1/a", "k=2/b c", "k=2/a"))
+    make(f"d/{first}", f"d/{second}", f"d/{failed}")
+    Path("d/_spark_metadata").mkdir()
+    for batch, name in {"8": failed, "9.compact": first, "10": second}.items():
+        entry = {"path": f"hdfs://old/place/{name}".replace(" ", "%20"), "action": "add"}
+        Path("d/_spark_metadata", batch).write_text(f"v1\n{json.dumps(entry)}")
+    for locations in ["d"], ["d/*=*/*"], [f"d/{name}" for name in (first, second, failed)]:
+        with pytest.warns(UserWarning, match=f"log: {failed}"):
+            assert listed(*locations) == [f"d/{first}", f"d/{second}"]
+    Path("d", first).unlink()
+    with pytest.raises(UserError, match=f"lacks {first}"):
+        listed("d")
+
+
+def test_writes_that_databricks_did_not_commit_or_has_replaced():
+    make(*(f"d/part-0-tid-{write}-x.parquet" for write in (1, 2, 3)))
+    Path("d/_committed_2").write_text(json.dumps({"removed": ["part-0-tid-1-x.parquet"]}))
+    for write in 2, 3:
+        Path(f"d/_started_{write}").touch()
+    with pytest.warns(UserWarning, match="tid-1.*tid-3"):
+        assert listed("d") == ["d/part-0-tid-2-x.parquet"]
+
+
+def test_a_folder_that_exists_is_no_pattern(tmp_path):
+    make("run[1]/a.parquet", "run1/b.parquet")
+    assert listed("run[1]/*.parquet") == listed("run[1]") == ["run[1]/a.parquet"]
+    assert listed("run[0-9]/*.parquet") == ["run1/b.parquet"]
+    for name in "run[1]/a.parquet", "run1/b.parquet":
+        fsspec.filesystem("memory").pipe_file(f"{tmp_path}/{name}", b"")
+    found = Source.of([f"memory://{tmp_path}/run[1]/*.parquet"]).listing.paths
+    assert found == [f"{tmp_path}/run[1]/a.parquet"]
+
+
+def test_files_without_inode_numbers_differ(monkeypatch, cli):
+    def stat(path, real=os.stat, **options):
+        fields, named = real(path, **options).__reduce__()[1]
+        return os.stat_result((fields[0], 0, *fields[2:]), named)
+
+    make("d/a.parquet", "d/b.parquet")
+    monkeypatch.setattr(os, "stat", stat)
+    assert listed("d") == ["d/a.parquet", "d/b.parquet"]
+    cli("convert", "d", "-o", "t.zarr")
+    cli("convert", "d", "-o", "d/a.parquet", fails="overwrite the input")
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])

@@ -5,6 +5,7 @@ import os
 import threading
 import uuid
 from dataclasses import dataclass, field
+from urllib.parse import parse_qs
 
 import dask
 import fsspec
@@ -18,12 +19,14 @@ from werkzeug.serving import make_server
 class Server:
     environment: dict = field(default_factory=dict)
     requests: list = field(default_factory=list)  # the method, path and bytes sent of each
+    prefix: str = ""  # the only one that the credentials are for
     before: object = None  # called with each request's method and path
 
     def wrap(self, application):
         def counted(request, start):
             method, path = request["REQUEST_METHOD"], request["PATH_INFO"]
-            if self.before and self.before(method, path):
+            wanted = path + "/" + parse_qs(request["QUERY_STRING"]).get("prefix", [""])[0]
+            if self.prefix not in wanted or (self.before and self.before(method, path)):
                 start("403 Forbidden", [("Content-Length", "0")])
                 return []
             body = b"".join(application(request, start))
@@ -58,7 +61,7 @@ def server(_server, monkeypatch):
     for name, value in _server.environment.items():
         monkeypatch.setenv(name, value)
     _server.requests.clear()
-    _server.before = None
+    _server.before, _server.prefix = None, ""
     return _server
 
 

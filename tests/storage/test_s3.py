@@ -183,3 +183,23 @@ def test_the_missing_extra_is_named(monkeypatch, server, cli):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     cli("info", "s3://bucket/model.elm", fails="daskelm[s3]")
     cli("train", "s3://bucket/data.csv", "-o", "m", fails="daskelm[s3]")
+
+
+def test_credentials_for_one_prefix_suffice(server, s3, bucket, cli):
+    s3.pipe(f"{bucket}/team/t/0.parquet", TABLE[:300].to_parquet())
+    server.prefix, model = "/team/", f"{bucket}/team/m.elm"
+    cli("train", f"{bucket}/team/t", *MODEL, "-o", model, "--checkpoint", f"{bucket}/team/c")
+    cli("predict", model, f"{bucket}/team/t/*.parquet", "-o", f"{bucket}/team/out/")
+    assert names(s3, f"{bucket}/team/out") == ["_daskelm", "part-0.parquet"]
+    server.prefix = "/own/"
+    with staged_folder(locate(f"{bucket}/own/")) as draft:
+        (draft / "a").write_text(".")
+    assert s3.find(f"{bucket}/own/") == [f"{bucket}/own/a".removeprefix("s3://")]
+
+
+def test_without_the_right_to_delete_an_output_stays_whole(server, s3, bucket):
+    s3.pipe(f"{bucket}/out/a", b"old")
+    server.before = lambda method, path: method in ("DELETE", "POST")
+    with pytest.raises(OSError, match="Cannot delete"), staged_folder(locate(f"{bucket}/out")):
+        pass
+    assert names(s3, f"{bucket}/out") == ["a"]

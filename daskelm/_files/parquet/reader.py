@@ -18,6 +18,7 @@ from daskelm._files.columns.schema import Role, Stored, join_names, settle
 from daskelm._files.columns.tables import Download, Table
 from daskelm._files.file import NOT_DAMAGE, File, identity
 from daskelm._files.parquet.pages import Spliced, byte_range, cut_before
+from daskelm._storage.folders import concurrently
 
 _UNNAMED_INDEX = ("__index_level_", "__null_dask_")
 # Of a remote row group's columns, to fetch in one go. A larger one is read page by page.
@@ -25,7 +26,7 @@ _MOST_FETCHED = 2**28
 _BUFFER_BYTES = 2**20  # about a page; without a buffer Arrow loads a column's whole row group
 
 
-@lru_cache(maxsize=8)  # files that a process is working through
+@lru_cache(maxsize=128)  # files; a block gathers many small ones, and a footer costs requests
 def _metadata(file: File) -> pq.FileMetaData:
     """From the footer's own bytes. Arrow would read 64 KiB, for every block."""
     with file.open() as reader:
@@ -202,7 +203,7 @@ def _pandas_notes(schema: pa.Schema, n_rows: int) -> tuple[list[str], dict[str, 
 
 def open_parquet(name: str, files: Sequence[File]) -> Table:
     """Describe the files by their footers."""
-    footers = [_Footer.of(file) for file in files]
+    footers = concurrently(_Footer.of, files)
     footers = [footer for footer in footers if any(footer.sizes)] or footers
     columns, spellings = join_names([list(footer.types) for footer in footers])
     footers = [
@@ -239,7 +240,7 @@ def _settle(footers: Sequence[_Footer], uses: Sequence[tuple[str, Role]]) -> lis
         name: [Stored(footers[0].layout.file.path, footers[0].type_of(name))] for name in names
     }
     if drifting := [name for name in names if len({f.type_of(name) for f in footers}) > 1]:
-        profiles = [_profile(footer, drifting) for footer in footers]
+        profiles = concurrently(lambda footer: _profile(footer, drifting), footers)
         stored |= {name: [found[name] for found in profiles if name in found] for name in drifting}
     return [settle(name, role, stored[name]) for name, role in uses]
 
