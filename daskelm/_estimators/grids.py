@@ -11,8 +11,9 @@ from daskelm._columns.columns import Columns
 from daskelm._columns.names import find
 from daskelm._errors import UserError
 from daskelm._rows.block import Block
+from daskelm._rows.inputs.calendars import with_real_time
 from daskelm._rows.inputs.operands import is_a
-from daskelm._rows.inputs.variables import as_frame, grid_rows, require_all_dims
+from daskelm._rows.inputs.variables import as_frame, grid_rows, require_all_dims, unpacked
 from daskelm._rows.rows import Rows
 
 
@@ -26,7 +27,8 @@ def rows_of(
 ) -> Rows:
     """As `Rows.of`. Of a `Dataset`, only the ``columns`` of a fitted layer are read."""
     if not is_a(X, "xarray", "Dataset"):
-        return Rows.of(X, y, sample_weight, **extra)
+        extra = with_real_time({key: unpacked(own) for key, own in extra.items()})
+        return Rows.of(unpacked(X), unpacked(y), unpacked(sample_weight), **extra)
     if columns is None or columns.labels is None:
         inputs = list(X.data_vars.values())
     else:  # coordinates count, since the commands can train on them
@@ -46,7 +48,7 @@ def rows_of(
         require_all_dims(target, [*inputs, *targets])
     names = [str(variable.name) for variable in inputs]
     assemble = partial(_assemble, names, len(targets), several, list(others))
-    variables = [*inputs, *targets, *others.values()]
+    variables = [unpacked(own) for own in (*inputs, *targets, *others.values())]
     rows = grid_rows(variables, assemble, names, n_spanning=len(inputs) + len(targets))
     if not targets:
         return rows
@@ -71,7 +73,7 @@ def _assemble(
     if n_targets:
         y = np.column_stack(columns[start:stop]) if several else columns[start]
     weights = extra.pop("sample_weight", None)
-    return Block(as_frame(names, columns[:start]), y, weights, extra)
+    return Block(as_frame(names, columns[:start]), y, weights, with_real_time(extra))
 
 
 def _with_targets(block: Block) -> Block:

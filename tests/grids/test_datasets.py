@@ -118,6 +118,39 @@ def test_further_axes_are_named(lazy, ocean):
         np.testing.assert_allclose(result.values.reshape(expected.shape), expected, atol=1e-9)
 
 
+@pytest.mark.parametrize("chunks", [{}, None])
+def test_a_dataset_that_is_still_packed_is_decoded(chunks, ocean):
+    packed = {"dtype": "int16", "scale_factor": 0.01, "_FillValue": -9999}
+    encoding = {"air": packed, "sst": packed}
+    ocean[["air", "sst"]].to_zarr(store := MemoryStore(), consolidated=False, encoding=encoding)
+    grid = xr.open_zarr(store, consolidated=False).load()
+    raw = xr.open_zarr(store, consolidated=False, mask_and_scale=False, chunks=chunks)
+    expected = model().fit(grid[["air"]], grid.sst).predict(grid)
+    fitted = model().fit(raw[["air"]], raw.sst)
+    assert fitted.predict(raw).chunks and not fitted.predict(raw.compute()).chunks
+    xr.testing.assert_allclose(fitted.predict(raw).compute(), expected, atol=1e-6)
+    column = fitted.predict(grid.isel(lat=0, lon=0)).values
+    with pytest.warns(match="names"):
+        found = fitted.predict(raw.air.isel(lat=0, lon=[0]).load())
+    np.testing.assert_allclose(found, column, atol=1e-6)
+
+
+def test_a_360_day_calendar_is_a_time_and_an_input():
+    time = xr.date_range("2001-01-01", periods=48, freq="ME", calendar="360_day", use_cftime=True)
+    grid = xr.Dataset({"air": (("time", "lat"), regression(48, 20)[0])}, {"time": time})
+    grid["day"], season = grid.time, np.cos(grid.time.dt.month * np.pi / 6)
+    fitted = model().fit(grid, grid.air + 3 * season, time=grid.time)
+    assert fitted.criterion_ == "forward" and fitted.validation_["r2"] > 0.9
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_one_point_is_predicted_as_within_its_grid(lazy, ocean):
+    fitted, point = model().fit(ocean[INPUTS], ocean.sst), dict.fromkeys(DIMS, 3)
+    grid = ocean.chunk() if lazy else ocean
+    for method in fitted.predict, fitted.predict_interval:
+        xr.testing.assert_allclose(method(grid[point]).compute(), method(ocean)[point])
+
+
 def test_what_is_not_on_the_grid_is_refused(ocean):
     X = ocean[INPUTS]
     for arguments, message in [

@@ -106,7 +106,14 @@ def test_chunks_that_are_missing_damaged_or_rewritten(ocean, cli):
             rows.reduce("count", len)
     cli("train", "in.zarr", *TRAIN, fails="truncated or corrupt")
     chunk.unlink()
-    assert "lacks 1 of its 12 chunks" in cli("train", "in.zarr", *TRAIN).stderr
+    cli("train", "in.zarr", *TRAIN, fails="lacks 1 of its 12 chunks")
+
+
+def test_a_mask_may_empty_whole_chunks(ocean, cli):
+    ocean["sst"] = ocean.sst.where(ocean.lat < 20)
+    ocean[["air", "sst"]].chunk(lat=4).to_zarr("in.zarr")
+    assert "lacks 1 of its 3 chunks" in cli("train", "in.zarr", *TRAIN).stderr
+    assert load("m.elm").n_samples_seen_ == ocean.sst.count()
 
 
 def test_a_checkpoint_knows_its_store(ocean, cli):

@@ -3,10 +3,12 @@ import os
 import struct
 import sys
 import warnings
+from pathlib import Path
 
 import dask
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 
 from daskelm import ELMRegressor
@@ -14,6 +16,7 @@ from daskelm._rows.zarr import stores
 from tests.helpers import regression, write_group
 
 X, y = regression()
+ROW = np.arange(400)
 
 
 @pytest.fixture
@@ -21,10 +24,43 @@ def group(tmp_path):
     return write_group(tmp_path / "data.zarr", X=X, y=y)
 
 
-def test_a_missing_chunk_in_a_foreign_store_warns(group, tmp_path):
-    (tmp_path / "data.zarr/X/c/2/0").unlink()
-    with pytest.warns(UserWarning, match="lacks 1 of its 4 chunks"):
-        ELMRegressor(5).fit(group["X"], group["y"])
+@pytest.mark.parametrize("chunk", ["X/c/2/0", "y/c/2", "weight/c/0"])
+def test_a_lost_chunk_gives_no_model(chunk, tmp_path):
+    group = write_group(tmp_path / "s", X=X, y=y, weight=np.ones(400))
+    (tmp_path / "s" / chunk).unlink()
+    with pytest.raises(ValueError, match="lacks 1 of its 4 chunks"):
+        ELMRegressor(5).fit(group["X"], group["y"], group["weight"])
+
+
+@pytest.mark.parametrize(
+    ("values", "chunks", "fill", "is_lost"),
+    [
+        (ROW % 3, (100,), 0, False),
+        (ROW // 100, (100,), 0, False),  # sorted labels
+        (ROW % 3 + 1, (100,), 0, True),
+        (ROW // 100 + 2020, (100,), 0, True),
+        (y, (100,), np.nan, False),  # a mask
+        (y, (100,), -1, True),
+        (X, (100, 5), np.nan, True),
+        (X * (X > 1), (100, 5), 0, False),
+        (np.c_[X > 0, y], (100, 6), 0, True),  # one column rules it out
+        (np.c_[X > 0, y], (100, 5), 0, False),  # and is in other chunks
+    ],
+)
+def test_an_absent_chunk_is_judged_by_the_values_beside_it(values, chunks, fill, is_lost):
+    array = zarr.create_array({}, data=values, chunks=chunks, fill_value=fill)
+    array.blocks[(0,) * len(chunks)] = fill  # which zarr leaves out
+    with pytest.raises(ValueError, match="lacks 1") if is_lost else pytest.warns(match="lacks 1"):
+        stores.checked(array)
+
+
+def test_a_store_of_references_is_whole(tmp_path):
+    zarr.create_group(tmp_path, zarr_format=2).create_array("X", data=X, chunks=(100, 5))
+    files = filter(Path.is_file, tmp_path.rglob("*"))
+    options = {"fo": {path.relative_to(tmp_path).as_posix(): [str(path)] for path in files}}
+    group = zarr.open_group("reference://", mode="r", zarr_format=2, storage_options=options)
+    with warnings.catch_warnings(action="error"):
+        np.testing.assert_array_equal(stores.read_rows(group["X"], 0, 400), X)
 
 
 def test_a_truncated_chunk_is_named(group, tmp_path):
@@ -38,7 +74,7 @@ def test_holes_inside_shards_are_counted(location, tmp_path):
     shards = {"shape": (300, 6), "index_location": location}
     array = zarr.create_array(tmp_path, shape=X.shape, chunks=(50, 3), shards=shards, dtype="f8")
     array[:100] = X[:100]
-    with pytest.warns(UserWarning, match="lacks 12 of its 16 chunks"):
+    with pytest.raises(ValueError, match="lacks 12 of its 16 chunks"):
         stores.checked(array)
     array[:] = X
     with warnings.catch_warnings(action="error"):
@@ -73,6 +109,14 @@ def as_xarray_writes(path, zarr_format, stored, fill, **attributes):
 def test_packed_values_are_decoded(zarr_format, stored, fill, attributes, expected, tmp_path):
     array = as_xarray_writes(tmp_path, zarr_format, stored, fill, **attributes)
     np.testing.assert_equal(stores.read_rows(array, 0, len(stored)).tolist(), expected)
+
+
+@pytest.mark.parametrize(("unit", "seconds"), [("h", 3600), ("m", 60)])
+def test_durations_are_seconds_and_keep_their_gaps(unit, seconds, tmp_path):
+    waits = np.array([1, "NaT", 3], f"timedelta64[{unit}]").astype("timedelta64[ns]")
+    xr.Dataset({"wait": ("row", waits)}).to_zarr(tmp_path, mode="w", consolidated=False)
+    found = stores.read_rows(zarr.open_array(tmp_path / "wait"), 0, 3)
+    np.testing.assert_array_equal(found, [seconds, np.nan, 3 * seconds])
 
 
 def test_only_packed_values_need_xarray(tmp_path, monkeypatch):
@@ -117,7 +161,7 @@ def test_a_change_to_a_chunk_is_noticed(place, change, tmp_path, monkeypatch):
     np.testing.assert_array_equal(stores.read_rows(vetted, 50, 150), y[50:150])
     with pytest.raises(ValueError, match="changed while it was being read"):
         stores.read_rows(vetted, 150, 250)
-    with warnings.catch_warnings(action="ignore"):
+    if change == "rewritten":
         assert stores.identity(array) != stores.identity(vetted)
 
 

@@ -20,6 +20,7 @@ from daskelm._files.columns.tables import Table
 from daskelm._rows.block import Block
 from daskelm._rows.digests import digest
 from daskelm._rows.inputs.blocking import spread
+from daskelm._rows.inputs.calendars import with_real_time
 from daskelm._rows.inputs.grid import Region
 from daskelm._rows.inputs.variables import as_frame, grid_rows, require_all_dims, values_in
 from daskelm._rows.rows import Rows
@@ -85,6 +86,8 @@ class GridTable(Table):
             require_all_dims(self.dataset[target], [self.dataset[name] for name in names])
         n_spanning = len(names)
         names += [*filter(None, [chosen.weight]), *chosen.extra.values(), *chosen.keep]
+        for name in (set(names) & self.arrays.keys()) - self._snapshots.keys():
+            self._snapshots[name] = Snapshot.of(self.arrays[name])
         rows = grid_rows(
             [self.dataset[name] for name in names],
             partial(_assemble, names, chosen),
@@ -113,8 +116,6 @@ class GridTable(Table):
             yield part(cells).X[name]
 
     def _reader(self, variable: Any, region: Region) -> Task:
-        if variable.name not in self._snapshots:
-            self._snapshots[variable.name] = Snapshot.of(self.arrays[variable.name])
         read = self._snapshots[variable.name].read
         return Task(None, read, region, values_in, variable.variable, region)
 
@@ -123,7 +124,7 @@ def _assemble(names: Sequence[str], chosen: Selection, columns: list[np.ndarray]
     values = dict(zip(names, columns, strict=True))
     X, y = (as_frame(own, [values[n] for n in own]) for own in (chosen.features, chosen.targets))
     X = X.astype(dict.fromkeys(set(chosen.categorical) & set(chosen.features), "category"))
-    extra = {key: values[name] for key, name in chosen.extra.items()}
+    extra = with_real_time({key: values[name] for key, name in chosen.extra.items()})
     weights = values[chosen.weight] if chosen.weight else None
     if chosen.keep:
         kept = pa.table({name: _as_arrow(name, values[name]) for name in chosen.keep})

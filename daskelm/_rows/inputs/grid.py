@@ -95,6 +95,8 @@ def place(region: Region, box: Sequence[int]) -> tuple[int, ...]:
 
 def positions(region: Region, shape: Sequence[int]) -> Ints:
     """Of its points in the flattened grid, which no chunking changes."""
+    if not region:  # a single point
+        return np.zeros(1, np.int64)
     return np.ravel(np.ravel_multi_index(np.ogrid[region], shape))
 
 

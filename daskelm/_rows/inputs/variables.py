@@ -14,10 +14,12 @@ from daskelm._errors import UserError
 from daskelm._rows.block import Block
 from daskelm._rows.digests import digest
 from daskelm._rows.inputs.blocking import block_rows
+from daskelm._rows.inputs.calendars import real_dates
 from daskelm._rows.inputs.grid import Grid, Region, extent, place, positions
-from daskelm._rows.inputs.operands import is_loaded, optimised
+from daskelm._rows.inputs.operands import is_a, is_loaded, optimised
 from daskelm._rows.rows import Rows
 
+_PACKING = {"scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"}
 # Gives the task that reads a region of a variable, which is on its own axes.
 Reader = Callable[[Any, Region], Task]
 
@@ -68,6 +70,18 @@ def grid_rows(
     )
 
 
+def unpacked(value: Any) -> Any:
+    """Decode a `DataArray` that still has its packing or its marks for gaps, as lazily as it is."""
+    if not (is_a(value, "xarray", "DataArray") and value.attrs.keys() & _PACKING):
+        return value
+    import xarray
+
+    dataset = xarray.Dataset({"stored": value.variable.to_base_variable()})
+    decoded = xarray.decode_cf(dataset, decode_times=False, decode_timedelta=False)["stored"]
+    decoded = decoded.load() if is_loaded(value) else decoded
+    return decoded.assign_coords(value.coords).rename(value.name)
+
+
 def require_all_dims(target: Any, others: Sequence[Any]) -> None:
     """Repeating a target along a dimension would count each of its values many times."""
     for other in others:
@@ -93,7 +107,7 @@ def _grid_of(variables: Sequence[Any], n_spanning: int, row_bytes: int) -> Grid:
             f"The variables are not on one grid ({error}). Bring them there, as with reindex_like."
         ) from error
     sizes = {dim: next(v.sizes[dim] for v in spanning if dim in v.dims) for dim in dims}
-    if not (dims and (n_points := math.prod(sizes.values()))):
+    if not (n_points := math.prod(sizes.values())):
         raise UserError("X has no rows.")
     stored = [own for variable in variables if (own := _chunks(variable))]
     lead = max(stored, key=lambda own: (len(own), math.prod(own.values())), default={})
@@ -156,7 +170,8 @@ def _block(
     inner = [slice(r.start - c.start, r.stop - c.start) for r, c in zip(region, cell, strict=True)]
     columns = []
     for array, own in zip(arrays, axes, strict=True):
-        part = np.transpose(np.asarray(array)[tuple(inner[axis] for axis in own)], np.argsort(own))
+        index: Any = *(inner[axis] for axis in own), ...  # an array, even without axes
+        part = np.asarray(array)[index].transpose(np.argsort(own))
         part = np.expand_dims(part, [axis for axis in range(len(shape)) if axis not in own])
         if not part.dtype.isnative:
             part = part.astype(part.dtype.newbyteorder("="))
@@ -165,5 +180,5 @@ def _block(
 
 
 def as_frame(names: Sequence[str], columns: Sequence[np.ndarray]) -> pd.DataFrame:
-    plain = (own.astype(object) if own.dtype.kind in "TS" else own for own in columns)
+    plain = (own.astype(object) if own.dtype.kind in "TS" else real_dates(own) for own in columns)
     return pd.DataFrame(dict(zip(names, plain, strict=True)), copy=False)

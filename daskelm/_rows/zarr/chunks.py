@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import posixpath
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import product
 from typing import Any
@@ -13,6 +14,7 @@ from zarr.codecs import Crc32cCodec
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore
 
+from daskelm._arrays import Bools
 from daskelm._storage.stamps import stamp
 
 _AT_ONCE = 64  # requests in flight: hides a remote store's latency without exhausting its sockets
@@ -50,7 +52,7 @@ def stamps(array: zarr.Array, files: Iterable[Place]) -> list[str]:
         if not isinstance(store, FsspecStore):
             return "exists" * await store.exists(key)
         try:
-            path = f"{store.path.rstrip('/')}/{key}"
+            path = posixpath.join(store.path, key)  # the root of a store of references is ""
             return stamp(await store.fs._info(path))  # noqa: SLF001  (fsspec's name for async)
         except FileNotFoundError:
             return ""
@@ -68,10 +70,13 @@ def _local_stamp(path: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
-def count_written(array: zarr.Array, files: Sequence[Place]) -> int:
-    """How many chunks these files hold: one each, unless they are shards."""
+def written(array: zarr.Array, files: Sequence[Place]) -> Bools:
+    """For each chunk, whether these files hold it. Each holds one, unless they are shards."""
+    found = np.zeros(-(-np.array(array.shape, int) // np.array(array.chunks, int)), bool)
     if array.shards is None:
-        return len(files)
+        for place in files:
+            found[place] = True
+        return found
     codec: Any = array.metadata.codecs[0]  # type: ignore[union-attr]
     grid = np.floor_divide(array.shards, array.chunks)
     size = 16 * int(grid.prod())
@@ -79,17 +84,18 @@ def count_written(array: zarr.Array, files: Sequence[Place]) -> int:
     at_end = codec.to_dict()["configuration"]["index_location"] == "end"
     request = SuffixByteRequest(stored) if at_end else RangeByteRequest(0, stored)
 
-    async def one(place: Place) -> int:
+    async def one(place: Place) -> None:
         shard = array.store_path / array.metadata.encode_chunk_key(place)
         content = await shard.get(byte_range=request)
         if content is None or len(content) < stored:
-            return 0
+            return
         offsets = np.frombuffer(content.to_bytes()[:size], np.uint64)[::2].reshape(grid)
+        own = found[tuple(map(slice, place * grid, place * grid + grid))]
         # A shard at the edge has slots beyond the array.
-        inside = -(-np.array(array.shape) // array.chunks) - place * grid
-        return int(np.sum(offsets[tuple(map(slice, inside))] != _NOT_WRITTEN))
+        own[...] = offsets[tuple(map(slice, own.shape))] != _NOT_WRITTEN
 
-    return sum(_each(one, files))
+    _each(one, files)
+    return found
 
 
 def _each(ask: Callable[[Any], Awaitable[Any]], items: Sequence[Any]) -> list[Any]:

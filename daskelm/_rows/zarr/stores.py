@@ -5,7 +5,6 @@ cannot see, looks like a whole one full of zeros.
 """
 
 import math
-import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from daskelm._arrays import Ints, spans
 from daskelm._errors import UserError
 from daskelm._rows.digests import digest
 from daskelm._rows.zarr import chunks
+from daskelm._rows.zarr.absent import check_absent
 from daskelm._rows.zarr.conventions import coding, decoded
 from daskelm._storage.stamps import changed, out_of_sight
 
@@ -42,11 +42,11 @@ class Snapshot:
     checksums: Ints
 
     @classmethod
-    def of(cls, array: zarr.Array) -> "Snapshot":
+    def of(cls, array: zarr.Array, *, is_matrix: bool = False) -> "Snapshot":
         whole, box = [slice(0, size) for size in array.shape], list(chunks.file_shape(array))
         files = chunks.places(whole, box)
         metadata, *stamps = chunks.stamps(array, files)
-        _check_complete(array, list(compress(files, stamps)))
+        _check_complete(array, list(compress(files, stamps)), is_matrix)
         while math.prod(counts := -(-np.array(array.shape, int) // box)) > _MOST_BOXES:
             box[counts.argmax()] *= 2
         return cls(array, metadata, tuple(box), _checksums(array, box, files, stamps))
@@ -131,20 +131,20 @@ def checked(array: zarr.Array) -> Checked:
         raise FileNotFoundError(f"{_name(array)} no longer exists.") from error
     inner = zarr.AsyncArray(metadata, place)
     result = Checked(inner)
-    result.coding, result.snapshot = coding(result, _name(result)), Snapshot.of(zarr.Array(inner))
+    result.coding = coding(result, _name(result))
+    result.snapshot = Snapshot.of(zarr.Array(inner), is_matrix=result.ndim == 2)
     return result
 
 
-def _check_complete(array: zarr.Array, files: Sequence[chunks.Place]) -> None:
-    if missing := array.nchunks - chunks.count_written(array, files):
-        message = f"{_name(array)} lacks {missing} of its {array.nchunks} chunks"
-        if MARK in array.attrs:
-            raise UserError(f"{message}. Copy or convert it again.")
-        warnings.warn(
-            f"{message}, which read as {array.fill_value}. That is right only if they held nothing "
-            "else; otherwise the store is incomplete.",
-            stacklevel=4,
+def _check_complete(array: zarr.Array, files: Sequence[chunks.Place], is_matrix: bool) -> None:
+    if (written := chunks.written(array, files)).all():
+        return
+    if MARK in array.attrs:
+        raise UserError(
+            f"{_name(array)} lacks {np.sum(~written)} of its {written.size} chunks. Copy or "
+            "convert it again."
         )
+    check_absent(array, written, _name(array), is_matrix=is_matrix)
 
 
 def read_rows(array: zarr.Array, start: int, stop: int) -> np.ndarray:
