@@ -24,10 +24,11 @@ from daskelm._readout.row_sample import RowSample
 from daskelm._rows.block import Parts
 from daskelm._rows.digests import digest
 from daskelm._rows.hashing import draw_seed
-from daskelm._rows.passes.checkpoint_folder import MANIFEST, UPDATE, checkpoint_folder, make_folder
+from daskelm._rows.passes.checkpoint_folder import MANIFEST, UPDATE, checkpoint_folder
 from daskelm._rows.passes.journal import Journal, Saving, recorded_in
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import n_threads, setting
+from daskelm._storage.folders import delete, make_folder, names_in
 from daskelm._storage.locations import Location
 from daskelm._tiles.solve import TileSums
 
@@ -109,8 +110,7 @@ class Checkpoint(Journal):
                 "that it belongs to this data. Its seed is kept, and its passes are redone.",
                 stacklevel=2,
             )
-            for path in self._folder.glob("pass-*.npz"):
-                path.unlink()
+            delete(self._folder, [n for n in names_in(self._folder) if n.startswith("pass-")])
         return version > 1
 
     def begin(self, label: str, shared: tuple, n_blocks: int, saving: Saving) -> tuple[int, Any]:

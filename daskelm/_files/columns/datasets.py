@@ -100,8 +100,7 @@ def _attach(block: Block, arrays: dict[str, Any]) -> Block:
     columns = {}
     for name, array in arrays.items():
         values = _read(array, block.start, block.start + len(block))
-        packing = array.packing if isinstance(array, stores.Checked) else None
-        dtype = packing.unpacked_dtype if packing else values.dtype
+        dtype = array.decoded_dtype if isinstance(array, stores.Checked) else values.dtype
         with converting(name, "kept"):
             if dtype.kind in "OTU":
                 columns[name] = pa.array(values.astype(object), pa.string())

@@ -22,6 +22,7 @@ from daskelm._rows.digests import digest
 from daskelm._rows.inputs.blocking import block_rows, spread
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import setting
+from daskelm._storage.folders import concurrently
 
 # What spells a gap in text that has no nulls of its own, beside the empty cell.
 _GAPS: dict[Role, tuple[str, ...]] = {"input": MISSING, "target": NO_LABEL}
@@ -118,7 +119,7 @@ class Table:
         """A target to judge, a block at a time; of a long one, blocks from all over it."""
         wanted, blocks = self._wanted([(name, "target")]), self._blocks(8, 0)
         for index in spread([sum(piece.n_rows for piece in pieces) for pieces in blocks]):
-            (column,) = wanted.read(blocks[index])
+            (column,) = wanted.read(blocks[index], concurrently if self.download else map)
             if name in self.untyped and column.type == pa.string():
                 truths = is_in(pc.utf8_lower(column.drop_null()), ("true", "false"))
                 column = column.cast(pa.bool_()) if truths.all() else column
@@ -177,8 +178,8 @@ class _Wanted:
     def __len__(self) -> int:
         return len(self.names)
 
-    def read(self, pieces: Sequence[Piece]) -> list[Column]:
-        tables = [self._conformed(piece) for piece in pieces]
+    def read(self, pieces: Sequence[Piece], each: Callable = map) -> list[Column]:
+        tables = list(each(self._conformed, pieces))
         return pa.concat_tables(tables, promote_options="permissive").columns
 
     def _conformed(self, piece: Piece) -> pa.Table:
