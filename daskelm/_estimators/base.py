@@ -244,7 +244,7 @@ class ELM(BaseEstimator):
             if type(model) is not type(self):
                 raise UserError(f"Cannot merge {type(self).__name__} with {type(model).__name__}.")
             check_is_fitted(model)
-            check_mergeable(model._settings())
+            check_mergeable(model._settings(), model._fitted)
         merged = merge([m._model for m in (self, *others)], self._settings())
         return clone(self)._adopt(merged, self.hidden_)
 
@@ -354,8 +354,12 @@ class ELM(BaseEstimator):
         with checkpointed(rows, settings, frozen) as seed:
             return self._adopt(fit(rows, settings, seed, frozen), layer)
 
+    def _can_update(self) -> bool:
+        fitted = vars(self).get("_fitted")
+        return self.loss == "squared_error" and not (fitted.terms if fitted else self.tilings)
+
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, settings: Settings) -> Self:
-        check_mergeable(settings)
+        check_mergeable(settings, vars(self).get("_fitted"))
         if not hasattr(self, "_fitted"):
             return self._fit(
                 self._rows(X, y, sample_weight, columns=self._frozen_columns()), settings
@@ -438,7 +442,7 @@ class ELM(BaseEstimator):
         """Say why ``partial_fit`` is absent, which scikit-learn's way of hiding it does not."""
         if name == "partial_fit":
             try:
-                check_mergeable(self._settings())
+                check_mergeable(self._settings(), vars(self).get("_fitted"))
             except UserError as error:
                 raise UnavailableError(error.problem, error.remedy) from None
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")

@@ -178,7 +178,7 @@ class ELMClassifier(ClassifierMixin, ELM):
         """
         return self._predict(X, "probabilities")
 
-    @available_if(lambda self: self.loss == "squared_error" and not self.tilings)
+    @available_if(ELM._can_update)
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Add rows to those that the model was fitted on.
 

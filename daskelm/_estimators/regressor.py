@@ -178,7 +178,7 @@ class ELMRegressor(RegressorMixin, ELM):
         axes = [self._output_axis()] * len(model.target_shape)
         return on_grid(rows, bounds, "interval", *axes, ("bound", ["lower", "upper"]))
 
-    @available_if(lambda self: self.loss == "squared_error" and not self.tilings)
+    @available_if(ELM._can_update)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add rows to those that the model was fitted on.
 

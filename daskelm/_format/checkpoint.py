@@ -97,30 +97,33 @@ class Checkpoint(Journal):
             saved["job"] = version1.entries(saved["job"])
             names = [name for name in job if name in saved["job"] and name not in _FINGERPRINTS]
         else:
-            names = list(job)
+            names = [name for name in job if name in saved["job"] or job[name] != "None"]
         if changed := [name for name in names if saved["job"].get(name) != job[name]]:
             raise UserError(
                 f"The checkpoint in {self._folder} was made with other data or settings "
                 f"({', '.join(changed)}). Delete it, or choose another folder."
             )
         self.seed = saved["seed"]
-        # Tiles have other bins now, and several targets other units.
-        if version == 2 and (job["tilings"] != "0" or self._has_several_targets()):
-            for path in self._folder.glob("pass-*.npz"):
-                path.unlink()
-            return False
+        # Tiles have other bins now, frames are read otherwise, and several targets have units.
+        stale = version == 1 or (version == 2 and (job["tilings"] != "0" or self._reads_anew()))
         if version == 1:
             warnings.warn(
                 f"The checkpoint in {self._folder} has format 1, whose fingerprint cannot prove "
                 "that it belongs to this data. Its seed is kept, and its passes are redone.",
                 stacklevel=2,
             )
+        if stale:
             delete(self._folder, [n for n in names_in(self._folder) if n.startswith("pass-")])
-        return version > 1
+        return not stale
 
-    def _has_several_targets(self) -> bool:
-        scans = (_read(path, "it")[1]["result"] for path in self._folder.glob("pass-*-scan.npz"))
-        return any(scan["targets"] and len(scan["targets"]["mean"]) > 1 for scan in scans)
+    def _reads_anew(self) -> bool:
+        """Whether the rows of a format 2 checkpoint have times, text or several targets."""
+        names = (name for name in names_in(self._folder) if name.endswith("-scan.npz"))
+        for scan in (_read(self._folder / name, "it")[1]["result"] for name in names):
+            several = scan["targets"] and len(scan["targets"]["mean"]) > 1
+            if several or scan["tallies"] or "'time'" in repr(scan["examples"]):
+                return True
+        return False
 
     def begin(self, label: str, shared: tuple, n_blocks: int, saving: Saving) -> tuple[int, Any]:
         super().begin(label, shared, n_blocks, saving)

@@ -43,8 +43,8 @@ def merge_files(paths: Sequence[Location], output: Location) -> Facts:
     if any(overlap(first, second) for first, second in combinations(paths, 2)):
         raise UserError("A model is named twice, which would count its rows twice.")
     models, settings = zip(*map(read_model, paths), strict=True)
-    for own in settings:
-        check_mergeable(own)
+    for own, model in zip(settings, models, strict=True):
+        check_mergeable(own, model)
     write_model(output, merged := merge(models, settings[0]), settings[0])
     return describe(merged) | {"model": str(output)}
 

@@ -163,7 +163,9 @@ class TrainJob:
     def _settings(self, classify: bool) -> Settings:
         if self._basis and self.update:
             saved = self._basis[1]
-            check_mergeable(replace(saved, tilings=saved.tilings or self.tilings or int(self.best)))
+            check_mergeable(saved, self._basis[0])
+            saved = replace(saved, tilings=0)
+            check_mergeable(replace(saved, tilings=self.tilings or int(self.best)))
             if (
                 self.class_weight
                 or self.readout.get("loss", saved.readout.loss) != saved.readout.loss

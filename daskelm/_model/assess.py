@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from daskelm._losses.logistic import best_class
-from daskelm._model.explain import explain
+from daskelm._model.explain import explain, importance_only
 from daskelm._model.held_out import HeldOut
 from daskelm._model.inference import on_count_scale
 from daskelm._model.metrics import figures
@@ -22,7 +22,7 @@ _AMPLE_ROWS = 20
 def assess(model: Model, held: HeldOut | None, explained: bool = False) -> Model:
     """Calibrate probabilities or intervals, and measure the errors.
 
-    An explanation costs a prediction of some rows per column, so it is made only on request.
+    Unless ``explained``, the explanation has only a quick measure of the columns' importance.
     """
     held = held and _shuffled(held, max(_MOST_SCORES // model.n_outputs, _FEWEST_ROWS))
     held = held and replace(held, scores=model.predictor.limited(held.scores))
@@ -32,13 +32,10 @@ def assess(model: Model, held: HeldOut | None, explained: bool = False) -> Model
         return model
     if held.honest:
         model = replace(model, validation=figures(model, held.rows, held.scores, held.strangers))
-    elif model.n_rows < _AMPLE_ROWS * model.readout.width:
-        return model
-    if not model.classes:
+    if not model.classes and (held.honest or model.n_rows >= _AMPLE_ROWS * model.readout.width):
         model = replace(model, residuals=_residuals(model, held))
-    return (
-        replace(model, explanation=explain(model, held.rows, held.scores)) if explained else model
-    )
+    explanation = (explain if explained else importance_only)(model, held.rows, held.scores)
+    return replace(model, explanation=explanation)
 
 
 def _shuffled(held: HeldOut, most: int) -> HeldOut | None:

@@ -40,12 +40,13 @@ from daskelm._validation.calibration import Calibration
 from daskelm._validation.roles import Roles
 
 
-def check_mergeable(settings: Settings) -> None:
+def check_mergeable(settings: Settings, model: Model | None = None) -> None:
     options, labelling = settings.readout, settings.labelling
-    if settings.tilings:
+    # Where "auto" made no tiles, the model is a dense one like any other.
+    if model.terms if model else settings.tilings:
         raise UserError(
-            "A model with tiles cannot update or merge: no summary of its rows is smaller than "
-            "they are.",
+            "A model with tiles or levels cannot update or merge: no summary of its rows is "
+            "smaller than they are.",
             "Fit on all rows, or use `tilings=0`.",
         )
     if options.iterative:
@@ -96,6 +97,7 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
     new = assemble(table, features, _solve(summary, settings), settings)
     new = replace(
         finished(Draft(new, held_out_scores(new, table, Roles()))),
+        explanation=model.explanation,  # the new rows may be too few for one
         target_shape=model.target_shape,
         target_names=model.target_names,
         support=total(model.support, found.items[2]),

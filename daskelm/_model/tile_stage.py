@@ -1,12 +1,19 @@
 """The stage that adds tiles, where they help."""
 
 from dataclasses import replace
+from itertools import compress
 
 from daskelm._losses.logistic import best_class
 from daskelm._model.held_out import HeldOut
+from daskelm._model.model import Model
 from daskelm._model.plan import Draft, Stage
 from daskelm._model.units import Units
+from daskelm._readout.readout import Readout
 from daskelm._readout.solver import Cost
+from daskelm._readout.spectrum import decompose
+from daskelm._readout.summarise import summarise_segments
+from daskelm._rows.block import total
+from daskelm._rows.rows import Rows
 from daskelm._tiles.budget import tile_cost
 from daskelm._tiles.fit import TileSolver
 
@@ -34,8 +41,19 @@ class TileStage(Stage):
         if classes := table.classes:
             held = replace(held, sample_weight=held.weights / classes.weights[best_class(held.y)])
         model = replace(model, readout=fitted.readout.require_finite(), terms=terms)
+        if not terms and model.loss.quadratic:
+            model = replace(model, readout=self._with_summary(model, rows, units))
         judges = HeldOut(held, fitted.scores, units=held.extra.get("unit"))
         return Draft(model, judges.with_classes(table))
+
+    def _with_summary(self, model: Model, rows: Rows, units: Units) -> Readout:
+        """Where no tiles were kept: ridge on all rows, which can be updated and merged."""
+        readout, roles = model.readout, self.plan.roles
+        assert roles.splitter
+        parts = summarise_segments(rows, model.features.layer, readout.solver, roles.splitter)
+        summary = total(*compress(parts, roles.final.train))
+        coef, intercept = decompose(summary).readout(readout.choice.alpha)
+        return units.restore(replace(readout, coef=coef, intercept=intercept, summary=summary))
 
     @property
     def _count(self) -> int | None:

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import sklearn
 from sklearn.feature_selection import RFE, SelectFromModel
+from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -87,3 +88,11 @@ def test_the_forms_of_an_eval_set_agree():
         pipeline = Pipeline(steps, transform_input=["X_val"])
         pipeline.fit(50 * train[0] + 9, train[1], X_val=50 * given[0] + 9, y_val=given[1])
     assert model.validation_["rmse"] == pytest.approx(expected, rel=0.2)
+
+
+def test_a_model_for_which_auto_made_no_tiles_can_be_updated():
+    linear = X[:, 0] + np.random.default_rng(1).normal(size=len(X))
+    model = ELMRegressor(10, tilings="auto", alpha=0.1, random_state=0).fit(X[:900], linear[:900])
+    assert not model.n_tilings_
+    whole = ELMRegressor(FrozenEstimator(model.hidden_), alpha=0.1).fit(X, linear)
+    np.testing.assert_allclose(model.partial_fit(X[900:], linear[900:]).coef_, whole.coef_)
