@@ -24,7 +24,8 @@ def read_directly(array: zarr.Array, start: int, stop: int) -> np.ndarray | None
     """``None`` unless the array is of the common kind, and all of these chunks are sound."""
     if (decode := _decoder(array)) is None:
         return None
-    height, files = array.chunks[0], list(chunks.places(array, start, stop))
+    region = slice(start, stop), *(slice(0, size) for size in array.shape[1:])
+    height, files = array.chunks[0], list(chunks.places(array, region))
     rows = np.empty((len(files), *array.chunks), array.dtype)
     try:
         for key, chunk in zip(chunks.keys(array, files), rows, strict=True):
