@@ -46,8 +46,8 @@ def test_memory_is_flat_in_the_rows(options):
 
     with dask.config.set({"daskelm.block-bytes": "2 MiB", "daskelm.batch-bytes": "1 MiB"}):
         fit(1)  # imports and caches
-        few, many = peak(fit, 12), peak(fit, 36)
-    assert many - few < 0.1 * 8 * 10 * 20_000 * (36 - 12)  # a tenth of the added rows
+        few, many = peak(fit, 16), peak(fit, 64)
+    assert many - few < 0.1 * 8 * 10 * 20_000 * (64 - 16)  # a tenth of the added rows
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

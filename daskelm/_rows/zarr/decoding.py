@@ -25,10 +25,11 @@ def read_directly(array: zarr.Array, start: int, stop: int) -> np.ndarray | None
     if (decode := _decoder(array)) is None:
         return None
     region = slice(start, stop), *(slice(0, size) for size in array.shape[1:])
-    height, files = array.chunks[0], list(chunks.places(array, region))
+    height, files = array.chunks[0], chunks.places(region, array.chunks)
     rows = np.empty((len(files), *array.chunks), array.dtype)
     try:
-        for key, chunk in zip(chunks.keys(array, files), rows, strict=True):
+        for place, chunk in zip(files, rows, strict=True):
+            key = f"{array.path}/{array.metadata.encode_chunk_key(place)}".lstrip("/")
             decode(np.fromfile(array.store.root / key, np.uint8), chunk)  # type: ignore[attr-defined]
     except (OSError, RuntimeError, ValueError):  # zarr knows what to fill in, or what to say
         return None
