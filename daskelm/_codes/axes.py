@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskelm._arrays import Floats, Ints, Matrix, dense
-from daskelm._columns.calendar import DAY, PARTS, PERIODS
+from daskelm._columns.calendar import DAY, PARTS, PERIODS, parts_of
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Category, Encoder, Time
 from daskelm._columns.rounding import between
@@ -98,7 +98,7 @@ def _axes(column: int, encoder: Encoder, sample: Floats, trend: bool) -> Iterato
         # Within a single year, the time of year is only the date.
         span = np.nanmax(sample, initial=-np.inf) - np.nanmin(sample, initial=np.inf)
         third = "time of year" if span > PERIODS["time of year"] else "date"
-        for part in encoder.cycles if trend else ("time of day", "weekday", third):
+        for part in parts_of(encoder.cycles) if trend else ("time of day", "weekday", third):
             yield Axis.ranked(column, part, _PARTS[part](sample))
     elif not trend and value.n_codes > _MOST_BINS and not np.nansum(sample % 1):
         span = np.nanmax(sample) - np.nanmin(sample)

@@ -1,13 +1,22 @@
-"""The cycles and parts of a time, which is given in seconds since 1970 in UTC."""
+"""The cycles and parts of a time, which is given in seconds since 1970 on the local clock."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from daskelm._arrays import Floats
 
-DAY = 86_400.0
-PERIODS = {"time of day": DAY, "weekday": 7 * DAY, "time of year": 365.2425 * DAY}
+HOUR, DAY = 3600.0, 86_400.0
+WEEK, YEAR = 7 * DAY, 365.2425 * DAY
+MONTH = YEAR / 12
+_CYCLES = {"time of day": DAY, "weekday": WEEK, "time of year": YEAR}
+# For forecasts. One wave cannot draw a day with two peaks, or a weekend.
+_HARMONICS = {"time of day": (2, 3, 4), "weekday": (2, 3), "time of year": (2,)}
+PERIODS = {**_CYCLES, "time of month": MONTH} | {
+    f"{name} x{n}": _CYCLES[name] / n for name, own in _HARMONICS.items() for n in own
+}
+_FEWEST_MONTHS, _FEWEST_YEARS = 6, 1.5  # where the trend is fitted apart from the seasons
 _FEWEST_TURNS = 2  # with fewer, a cycle cannot be told from a trend
 _NEARLY = 0.99  # a sample misses the very ends, and two calendar years may lack their leap day
 
@@ -20,11 +29,25 @@ def _time_of_year(seconds: Floats) -> Floats:
     return np.where(np.isnan(seconds), np.nan, places)
 
 
+def _day_of_month(seconds: Floats, backwards: bool = False) -> Floats:
+    days = np.nan_to_num(seconds // DAY).astype("M8[D]")
+    places = days - (days.astype("M8[M]") + int(backwards))
+    return np.where(np.isnan(seconds), np.nan, places.astype(np.int64))
+
+
 PARTS: dict[str, Callable[[Floats], Floats]] = {
     "time of day": lambda seconds: seconds % DAY,
     "weekday": lambda seconds: (seconds // DAY + 3) % 7,  # from Monday
     "time of year": _time_of_year,
+    "day of month": _day_of_month,
+    "day from month's end": partial(_day_of_month, backwards=True),
 }
+
+
+def parts_of(cycles: tuple[str, ...]) -> list[str]:
+    """Those that tiles read in place of these waves."""
+    monthly = ["day of month", "day from month's end"] * ("time of month" in cycles)
+    return [name for name in cycles if name in PARTS] + monthly
 
 
 def supported_cycles(seconds: Floats) -> tuple[str, ...]:
@@ -35,11 +58,20 @@ def supported_cycles(seconds: Floats) -> tuple[str, ...]:
     span, step = np.ptp(times), np.diff(times).min()
     return tuple(
         name
-        for name, period in PERIODS.items()
+        for name, period in _CYCLES.items()
         if span + step >= _FEWEST_TURNS * period * _NEARLY
         and step <= period / 2
         and np.ptp(PARTS[name](times)) > 0
     )
+
+
+def forecast_cycles(cycles: tuple[str, ...], span: float, step: float) -> tuple[str, ...]:
+    """With the month, and the harmonics that times of that step can show."""
+    if span >= _FEWEST_YEARS * YEAR and step <= YEAR / 2 and "time of year" not in cycles:
+        cycles = (*cycles, "time of year")
+    finer = [f"{name} x{n}" for name in cycles for n in _HARMONICS[name]]
+    monthly = ["time of month"] * (span >= _FEWEST_MONTHS * MONTH and step <= WEEK)
+    return (*cycles, *monthly, *(name for name in finer if PERIODS[name] > 2 * step))
 
 
 def phases(seconds: Floats, cycle: str) -> Floats:

@@ -139,7 +139,8 @@ class Time(Numeric):
 
     def describe(self) -> list[str]:
         clock = f" on the clock of {self.zone}" if self.is_shifted else ""
-        return [", ".join([f"times{clock}, as seconds", *self.cycles]), *super().describe()]
+        cycles = [cycle for cycle in self.cycles if " x" not in cycle]  # without their harmonics
+        return [", ".join([f"times{clock}, as seconds", *cycles]), *super().describe()]
 
     @property
     def is_shifted(self) -> bool:

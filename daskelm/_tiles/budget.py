@@ -3,7 +3,7 @@
 import numpy as np
 
 from daskelm._codes.axes import MOST_COLUMNS
-from daskelm._columns.calendar import PARTS
+from daskelm._columns.calendar import parts_of
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Time
 from daskelm._readout.solver import Cost, Size, streaming_bytes
@@ -47,8 +47,9 @@ def shares_of(size: Size, columns: Columns, n_train: float, n_test: float) -> Sh
 
 def n_axes(columns: Columns) -> int:
     """About how many axes a table will have."""
-    n_times = sum(isinstance(encoder, Time) for encoder in columns.encoders.values())
-    return min(columns.count, MOST_COLUMNS) + len(PARTS) * min(n_times, MOST_COLUMNS)
+    times = [own for own in columns.encoders.values() if isinstance(own, Time)][:MOST_COLUMNS]
+    n_parts = sum(max(len(parts_of(own.cycles)), 3) for own in times)
+    return min(columns.count, MOST_COLUMNS) + n_parts
 
 
 def row_bytes(n_axes: int, n_outputs: int) -> int:

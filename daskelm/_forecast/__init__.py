@@ -1,0 +1,1 @@
+"""What a model needs to predict later times: series, their levels, and backtests."""
