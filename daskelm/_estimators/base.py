@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags
@@ -30,6 +31,7 @@ from daskelm._model import inference
 from daskelm._model.caveat import caveat
 from daskelm._model.exposure import as_rates, checked_exposure
 from daskelm._model.fit import fit
+from daskelm._model.future import Future
 from daskelm._model.merge import check_mergeable, merge, update
 from daskelm._model.metrics import accuracy_or_r2
 from daskelm._model.model import Model
@@ -61,6 +63,8 @@ class ELM(BaseEstimator):
         random_state: Any = None,
         loss: str = "squared_error",
         tilings: int | str = 0,
+        horizon: Any = None,
+        series: Any = None,
     ) -> None:
         self.hidden = hidden
         self.alpha = alpha
@@ -73,6 +77,8 @@ class ELM(BaseEstimator):
         self.random_state = random_state
         self.loss = loss
         self.tilings = tilings
+        self.horizon = horizon
+        self.series = series
 
     def fit(
         self,
@@ -139,6 +145,28 @@ class ELM(BaseEstimator):
             grid.
         """
         return self._predict(X, "labels")
+
+    def forecast(self, horizon: Any = None, *, interval: float | None = None) -> pd.DataFrame:
+        """Predict the next time steps of every series that has not ended, from the model alone.
+
+        The model must have been fitted with a ``time``, and have no input that varies within a
+        series but that. Otherwise give the future rows to `predict`.
+
+        Parameters
+        ----------
+        horizon : int, str or timedelta, default=None
+            A number of time steps, or a duration such as "28D". The default is the model's own.
+        interval : float, default=None
+            For a regressor, the share of the targets that ``lower`` and ``upper`` are to hold.
+
+        Returns
+        -------
+        forecast : DataFrame
+            A row per series and step: the columns that name the series, the time, ``prediction``,
+            and any bounds. Several targets have their names after an underscore.
+        """
+        check_is_fitted(self)
+        return pd.concat(Future.of(self._model, horizon, interval).frames(), ignore_index=True)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Compute a regressor's R², or a classifier's accuracy, in one pass.
@@ -294,7 +322,7 @@ class ELM(BaseEstimator):
 
     @coef_.setter
     def coef_(self, coef: Any) -> None:
-        vars(self)["coef_"] = coef
+        self.__dict__["coef_"] = coef
 
     @property
     def _model(self) -> Model:
@@ -320,6 +348,8 @@ class ELM(BaseEstimator):
             class_weight=parameters.get("class_weight"),
             random_state=self.random_state,
             tilings=self.tilings,
+            horizon=self.horizon,
+            series=self.series,
         )
 
     def _layer(self) -> tuple[HiddenLayer, bool]:

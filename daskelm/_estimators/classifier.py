@@ -59,6 +59,12 @@ class ELMClassifier(ClassifierMixin, ELM):
         How many tilings of tile neurons to add to the layer. "auto" chooses on held-out rows, and
         may choose none. With ``hidden="auto"`` this is the most accurate model. It cannot be
         updated or merged, and takes no L1 term.
+    horizon : int, str or timedelta, default=None
+        With a ``time``, how far ahead the model will predict: a number of time steps, or a duration
+        such as "28D". The default is the time that the last 15% of the rows span.
+    series : str or list of str, default=None
+        With a ``time``, the columns that name a series. By default they are found. Each series gets
+        a level, slope and seasons if this, `horizon` or `tilings` is given.
 
     Attributes
     ----------
@@ -126,6 +132,8 @@ class ELMClassifier(ClassifierMixin, ELM):
         loss: str = "squared_error",
         class_weight: Any = None,
         tilings: int | str = 0,
+        horizon: Any = None,
+        series: Any = None,
     ) -> None:
         super().__init__(
             hidden,
@@ -139,6 +147,8 @@ class ELMClassifier(ClassifierMixin, ELM):
             random_state=random_state,
             loss=loss,
             tilings=tilings,
+            horizon=horizon,
+            series=series,
         )
         self.class_weight = class_weight
 

@@ -60,6 +60,12 @@ class ELMRegressor(RegressorMixin, ELM):
         zero. For a rate, pass ``y = count / exposure`` and ``sample_weight=exposure``.
     power : float, default=1.5
         For "tweedie", the power of the mean that the variance grows with: from 1 to 2.
+    horizon : int, str or timedelta, default=None
+        With a ``time``, how far ahead the model will predict: a number of time steps, or a duration
+        such as "28D". The default is the time that the last 15% of the rows span.
+    series : str or list of str, default=None
+        With a ``time``, the columns that name a series. By default they are found. Each series gets
+        a level, slope and seasons if this, `horizon` or `tilings` is given.
 
     Attributes
     ----------
@@ -126,6 +132,8 @@ class ELMRegressor(RegressorMixin, ELM):
         loss: str = "squared_error",
         tilings: int | str = 0,
         power: float = 1.5,
+        horizon: Any = None,
+        series: Any = None,
     ) -> None:
         super().__init__(
             hidden,
@@ -139,6 +147,8 @@ class ELMRegressor(RegressorMixin, ELM):
             random_state=random_state,
             loss=loss,
             tilings=tilings,
+            horizon=horizon,
+            series=series,
         )
         self.power = power
 

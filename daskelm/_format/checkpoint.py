@@ -13,6 +13,7 @@ from daskelm._columns.moments import Moments
 from daskelm._columns.sample import Sample
 from daskelm._columns.scan import Scan
 from daskelm._errors import UserError
+from daskelm._forecast.series import Catalogue, SeriesSums
 from daskelm._format import archive, columns, version1, version2
 from daskelm._format.archive import Document
 from daskelm._format.documents import Schema, record
@@ -45,6 +46,8 @@ _RESULTS = Schema(
     record("sample", Sample, "size", "keys", "X", "y", "repeats", "weights", "extra"),
     record("drift", Drift, "n_rows", "outside", "unseen", "gaps"),
     record("tile sums", TileSums, "loss", "gradient", "curvature"),
+    record("catalogue", Catalogue, "keys", "values", "first", "last", "counts", "varies"),
+    record("series sums", SeriesSums, "series", "sums"),
     record("parts", Parts, "items"),
     record("loss sums", LossSums, "train_loss", "train_weight", "test_loss", "test_weight",
            "gradient", "curvatures", "sample"),

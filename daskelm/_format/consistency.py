@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from daskelm._arrays import arrays_in
+from daskelm._forecast.levels import Levels
 from daskelm._kernels.neurons import ACTIVATIONS
 from daskelm._layer.layer import Layer
 from daskelm._layer.support import Support
@@ -45,6 +46,19 @@ def _check(model: Model) -> None:
     for term in model.terms:
         if isinstance(term, Tiles):
             _tiles(term, layer.inputs.columns.count, n_outputs)
+        elif isinstance(term, Levels):
+            _levels(term, layer.inputs.columns.count, n_outputs)
+
+
+def _levels(levels: Levels, n_columns: int, n_outputs: int) -> None:
+    _indices(list(levels.reads), n_columns)
+    n_series = len(levels.index) + 1
+    curves = [(levels.common, 1, n_outputs), (levels.own, n_series, n_outputs)]
+    for own, count, width in curves + [(profiles.fade, 1, 1) for profiles in levels.seasons]:
+        _numbers(own.heights, count, len(own.knots), width)
+        _require(len(own.knots) > 1 and (np.diff(own.knots) > 0).all())
+    for profiles in levels.seasons:
+        _numbers(profiles.heights, n_series, profiles.season.n_slots, n_outputs)
 
 
 def _layer(layer: Layer) -> None:

@@ -5,6 +5,10 @@ from dataclasses import replace
 from daskelm._arrays import Stacked
 from daskelm._codes.axes import Axis
 from daskelm._columns.targets import Classes
+from daskelm._forecast.levels import Curves, Levels, Profiles
+from daskelm._forecast.outlook import Outlook
+from daskelm._forecast.series import SeriesIndex
+from daskelm._forecast.timeline import Season, Timeline
 from daskelm._format import archive, columns, version1, version2
 from daskelm._format.consistency import checked
 from daskelm._format.documents import Record, Schema, record
@@ -16,6 +20,7 @@ from daskelm._layer.support import Support
 from daskelm._layer.warp import Warp
 from daskelm._losses import make_loss
 from daskelm._losses.base import Loss
+from daskelm._losses.log_scale import LogScale
 from daskelm._model.model import Model
 from daskelm._model.provenance import Origin, Provenance
 from daskelm._model.settings import Settings
@@ -41,14 +46,15 @@ IN_PASSES = (  # which a checkpoint holds too
     record("stacked", Stacked, "left", "right", "scale", "shift"),
     record("classes", Classes, "labels", "weights"),
     record("support", Support, "times", "time_ranges", "target_ranges", "holes", "piled",
-           "log_link"),
+           "log_link", "shift"),
 )
 _TERMS = (  # beside the dense one, in the order in which they are fitted
     record("tiles", Tiles, "axes", "tilings", "weights", "unit"),
+    record("levels", Levels, "column", "usual", "index", "common", "own", "seasons"),
 )
 SCHEMA = Schema(
     record("settings", Settings, "classify", "hidden", "layer", "readout", "class_weight",
-           "random_state", "tilings"),
+           "random_state", "tilings", "horizon", "series"),
     record("layer options", LayerOptions, "n_neurons", "weights", "activation", "scale",
            "include_linear", "missing", "dtype", "random_state"),
     record("readout options", ReadoutOptions, "alpha", "l1_ratio", "criterion", "neuron_step",
@@ -56,9 +62,18 @@ SCHEMA = Schema(
     record("model", Model, "features", "readout", "loss", "classes", "target_shape",
            "target_names", "n_rows", "n_passes", "calibration", "validation", "residuals",
            "explanation", "exposure", "provenance", "terms", "support",
-           "dependence_given", "repeated_share"),
+           "outlook", "dependence_given", "repeated_share"),
     Record("loss", Loss, {"name": "name", "parameters": "parameters"},
            lambda name, parameters: make_loss(name, **parameters)),
+    record("log scale", LogScale, "name", "shift"),
+    record("series index", SeriesIndex, "columns", "values", "codes"),
+    record("curves", Curves, "knots", "heights"),
+    record("profiles", Profiles, "season", "heights", "fade"),
+    record("season", Season, "name", "start", "width", "n_slots"),
+    record("timeline", Timeline, "column", "dated", "first", "last", "step", "rule", "closed",
+           "horizon"),
+    record("outlook", Outlook, "timeline", "series", "varying", "live", "half_life", "growth",
+           "curves"),
     record("calibration", Calibration, "knots", "logits", "drops"),
     record("residuals", Residuals, "predictions", "scaled", "size", "relative", "knee", "whole",
            "worth"),

@@ -34,8 +34,10 @@ def _model(model: Document) -> Document:
 
 # By tag: the keys that are new, each with the value that keeps an old model as it was.
 _ADDED: dict[str, Document] = {
+    "settings": {"horizon": None, "series": None},
+    "model": {"outlook": None},
     "readout": {"status": None},
-    "support": {"piled": None, "log_link": False},
+    "support": {"piled": None, "log_link": False, "shift": None},
     "calibration": {"drops": None},
     "residuals": {"knee": 0.0, "whole": None, "worth": 1.0},
     "scan": {"pairs": None},  # in checkpoints; the rows' roles then follow from their positions

@@ -24,6 +24,12 @@ def rounded(ranges: Floats, piled: Bools) -> Floats:
     return np.where(piled, ranges, widened(ranges))
 
 
+def with_room(ranges: Floats, piled: Bools) -> Floats:
+    """For a trend, which may go on as far again, though not through a firm end."""
+    room = np.outer([-1, 1], ranges[1] - ranges[0])
+    return (ranges + room).clip(*firm_ends(ranges, piled))
+
+
 def firm_ends(ranges: Floats, piled: Bools) -> Floats:
     """What no target goes beyond: a pile, or zero if none was negative."""
     floor = np.where(ranges[0] >= 0, 0, -np.inf)

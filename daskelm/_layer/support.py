@@ -36,6 +36,7 @@ class Support:
     holes: tuple[tuple[int, float, float], ...] = ()
     piled: Bools | None = None
     log_link: bool = False
+    shift: float | None = None  # if scores are the logarithms of targets plus this
 
     def of(self, X: Matrix, Y: Floats) -> "Support":
         """The same kind of support, of other rows."""
@@ -113,7 +114,8 @@ class Support:
     def score_limits(self) -> Floats | None:
         if self.target_ranges is None:
             return None
-        return ends.score_limits(self.target_ranges, self.piled, self.log_link)
+        limits = ends.score_limits(self.target_ranges, self.piled, self.log_link)
+        return limits if self.shift is None else np.log(limits + self.shift)
 
     @property
     def firm_ends(self) -> Floats | None:

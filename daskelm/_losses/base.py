@@ -9,6 +9,8 @@ import numpy as np
 
 from daskelm._arrays import Bools, Floats
 
+_LEAST_CURVATURE = 1e-12
+
 
 @dataclass(frozen=True)
 class Loss(ABC):
@@ -51,6 +53,15 @@ class Loss(ABC):
     def ridge_transform(self, Y: Floats, weights: Floats) -> Callable[[Floats], Floats]:
         """A map of targets like these, whose ridge fit is a fair start for the scores."""
         return np.asarray
+
+    def without(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
+        """Real targets, and factors on their weights, for which scores fit what these leave."""
+        return Y - scores, 1.0
+
+    def remainder(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
+        """Each row's Newton step and its weight, whose weighted mean is the step for all rows."""
+        curvature = np.broadcast_to(self.curvature(scores, Y), scores.shape).clip(_LEAST_CURVATURE)
+        return -self(scores, Y)[1] / curvature, curvature
 
     def refuses(self, Y: Floats) -> tuple[Bools, str]:
         """Which real targets this loss cannot take, and in words which it can."""

@@ -50,6 +50,13 @@ class _LogLinked(Loss):
         mean, positive = (weights @ part / (weights.sum() or 1) for part in (Y, Y > 0))
         return partial(_shifted_log, shift=mean / 2 / positive.clip(1e-3) ** 3)
 
+    def without(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
+        return Y * np.exp(-scores), np.exp((2 - self.power) * scores.mean(axis=1))
+
+    def remainder(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
+        means = self.inverse_link(scores)  # by the expected curvature, which no target makes zero
+        return Y / means - 1, means ** (2 - self.power)
+
     def refuses(self, Y: Floats) -> tuple[Bools, str]:
         if self.power == 2:
             return (Y <= 0) | (Y > _LARGEST_TARGET), "above 0, and up to 1e20"

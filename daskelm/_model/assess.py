@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from daskelm._losses.logistic import best_class
+from daskelm._model.backtests import with_backtests
 from daskelm._model.explain import explain, importance_only
 from daskelm._model.held_out import HeldOut
 from daskelm._model.inference import on_count_scale
@@ -32,6 +33,8 @@ def assess(model: Model, held: HeldOut | None, explained: bool = False) -> Model
         return model
     if held.honest:
         model = replace(model, validation=figures(model, held.rows, held.scores, held.strangers))
+    if model.outlook and "naive" in held.rows.extra:
+        model = with_backtests(model, held)
     if not model.classes and (held.honest or model.n_rows >= _AMPLE_ROWS * model.readout.width):
         model = replace(model, residuals=_residuals(model, held))
     explanation = (explain if explained else importance_only)(model, held.rows, held.scores)
@@ -58,5 +61,7 @@ def _residuals(model: Model, held: HeldOut) -> Residuals:
     held, inputs = held[: rows_to_keep(model.n_outputs)], model.features.layer.inputs
     rows, means = on_count_scale(model, held.rows, held.scores)
     relative = model.loss.positive
-    Z = None if relative or inputs.width > _WIDEST_INPUTS else inputs(rows.X)
-    return Residuals.of(means, rows.y, rows.weights, Z, relative, held.units)
+    # Later inputs drift, and a model of the errors' size would follow them to narrow intervals.
+    Z = None if relative or model.outlook or inputs.width > _WIDEST_INPUTS else inputs(rows.X)
+    widening = rows.extra.get("widening")
+    return Residuals.of(means, rows.y, rows.weights, Z, relative, held.units, widening)

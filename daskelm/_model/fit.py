@@ -8,6 +8,7 @@ from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
 from daskelm._model.assess import assess
 from daskelm._model.dense_stage import DenseStage
+from daskelm._model.forecast_stage import ForecastStage
 from daskelm._model.model import Model
 from daskelm._model.plan import Draft, Plan, Stage
 from daskelm._model.settings import Settings
@@ -22,12 +23,13 @@ from daskelm._validation.roles import Roles
 STAGES: tuple[type[Stage], ...] = (
     DenseStage,
     TileStage,
+    ForecastStage,
 )
 
 
 def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = None) -> Model:
     """Fit each term to what the earlier ones leave, and judge the whole on held-out rows."""
-    plan = Plan.of(rows, settings, seed, frozen, STAGES).settled()
+    plan = Plan.of(rows, settings, seed, frozen, STAGES).settled().with_past()
     draft = DenseStage(plan).fit()
     for stage in plan.stages[1:]:
         draft = stage.fit(draft)

@@ -9,6 +9,7 @@ from daskelm._arrays import Floats, Matrix, spans
 from daskelm._columns.drift import glance
 from daskelm._columns.inputs import Inputs
 from daskelm._errors import UserError
+from daskelm._forecast.outlook import Outlook
 from daskelm._layer.layer import Layer
 from daskelm._layer.predictor import Predictor
 from daskelm._losses.base import Loss
@@ -64,6 +65,7 @@ class Interval:
     inputs: Inputs | None  # where the band reads them
     flat: bool
     ends: Floats | None  # that no target goes beyond
+    outlook: Outlook | None
 
     @classmethod
     def of(cls, model: Model, coverage: float) -> "Interval":
@@ -78,12 +80,17 @@ class Interval:
         band = model.residuals.band(coverage)
         # With an exposure, those are the ends of rates, and bounds are for counts.
         ends = model.support.firm_ends if model.support and not model.exposure else None
-        return cls(band, model.features.layer.inputs if band.size else None, _is_flat(model), ends)
+        inputs = model.features.layer.inputs if band.size else None
+        return cls(
+            band, inputs, _is_flat(model), ends, model.outlook and replace(model.outlook, live=None)
+        )
 
     def __call__(self, X: Matrix, means: Floats) -> Floats:
         bounds = np.empty((*means.shape, 2))
         for run in spans(len(means), _INPUT_ROWS):
-            bounds[run] = self.band(means[run], self.inputs(X[run]) if self.inputs else None)
+            Z = self.inputs(X[run]) if self.inputs else None
+            widening = self.outlook.widening(X[run]) if self.outlook else None
+            bounds[run] = self.band(means[run], Z, widening)
         if self.ends is not None:
             bounds = bounds.clip(*self.ends[..., None])
         return bounds[:, 0] if self.flat else bounds

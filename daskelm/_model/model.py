@@ -10,6 +10,7 @@ from daskelm._arrays import Floats
 from daskelm._columns.few_rows import FewRows
 from daskelm._columns.targets import Classes, matched_targets
 from daskelm._errors import UserError
+from daskelm._forecast.outlook import Outlook
 from daskelm._layer.features import Features
 from daskelm._layer.predictor import Predictor
 from daskelm._layer.support import Support
@@ -43,6 +44,7 @@ class Model:
     provenance: Provenance = field(default_factory=Provenance)
     terms: tuple[Term, ...] = ()  # that add to the dense one
     support: Support | None = None
+    outlook: Outlook | None = None  # if it was fitted with a time
     dependence_given: bool = False  # whether groups, a time or given rows drove the validation
     repeated_share: float = 0.0  # of the rows, whose inputs are those of an earlier one
 

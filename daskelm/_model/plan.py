@@ -1,9 +1,10 @@
 """What a fit will do and cost. The fit, the dry run and the refusals all read this one plan."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from daskelm._arrays import Floats
 from daskelm._builders.adaptive import ADAPTIVE_ROWS
 from daskelm._builders.builders import Automatic, Frozen, LayerBuilder, layer_builder
 from daskelm._columns.scan import sample_bytes
@@ -12,18 +13,20 @@ from daskelm._layer.features import Features
 from daskelm._model.casting import cast
 from daskelm._model.held_out import HeldOut
 from daskelm._model.model import Model
+from daskelm._model.past import Past, look_back
 from daskelm._model.settings import Settings
 from daskelm._model.table import HELD_OUT_ROWS, TrainingTable
+from daskelm._model.timing import Timing, timed
 from daskelm._model.trends import with_trends
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.solver import Cost, Size, streaming_bytes
 from daskelm._readout.summarise import LARGEST_SVD
-from daskelm._rows.block import total
+from daskelm._rows.block import Block, total
 from daskelm._rows.hashing import draw_seed
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import require_memory
 from daskelm._tiles import budget
-from daskelm._validation.dependence import Forward, Given, Groups
+from daskelm._validation.dependence import Forward, Given, Groups, Stretches
 from daskelm._validation.roles import Roles
 from daskelm._validation.splitters import Copies, Holdout, KFold, Splitter
 
@@ -36,6 +39,8 @@ class Draft:
 
     model: Model
     held: HeldOut | None
+    # With tiles: some rows' scores, from those of them that came before each of some times.
+    replay: Callable[[Block, Floats], list[Floats]] | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,8 @@ class Plan:
     roles: Roles
     layer_seed: int
     kinds: Sequence[type[Stage]]
+    timing: Timing | None = None
+    past: Past | None = None
 
     @classmethod
     def of(
@@ -89,13 +96,25 @@ class Plan:
         """After a pass for the kinds of column, the classes and a sample, and any ``eval_set``."""
         table = self.table.scanned(self._n_examples, self.layer_seed, self.tiled, most_blocks)
         plan = replace(self, table=table).affordable()
-        table, splitter = table.with_eval_set(self.options.objective), plan.choose_splitter()
-        table = replace(table, columns=with_trends(table, splitter, self.layer_seed))
+        table, timing = table.with_eval_set(self.options.objective), None
+        if "time" in table.rows.extra:
+            table, timing = timed(table, self.settings, self.layer_seed)
+        elif table.eval_set:
+            table = replace(table, columns=with_trends(table, Given(), self.layer_seed, False))
+        plan = replace(plan, table=table, timing=timing)
+        splitter = plan.choose_splitter()
         table, roles = cast(table, replace(plan.roles, splitter=splitter), plan.options, plan.tiled)
         # A pass, if the layer needed no scan and the solver must know the number of rows.
         if splitter or (self.frozen and self.frozen.layer.width > LARGEST_SVD):
             table = replace(table, rows=table.rows.counted())
         return replace(plan, table=table, roles=roles)
+
+    def with_past(self) -> "Plan":
+        """With a time, after the passes that find the series and take out their history."""
+        if self.timing is None:
+            return self
+        table, past = look_back(self.table, self.timing, self.settings, self.layer_seed)
+        return replace(self, table=table, past=past)
 
     @property
     def stages(self) -> list[Stage]:
@@ -168,6 +187,8 @@ class Plan:
             return Given()
         if extra := table.rows.extra:
             sample = table.examples.block
+            if self.timing and self.tiled:
+                return Stretches.of(sample)
             splitter = Groups.of(sample, seed) if "groups" in extra else Forward.of(sample)
             # Shaping a layer or tilings on one split's training rows spoils the other splits.
             shaped = self.tiled or (settings.layer.weights == "adaptive" and not self.frozen)
@@ -186,6 +207,9 @@ class Plan:
 
 def _check_options(rows: Rows, settings: Settings, frozen: Features | None) -> None:
     options, n_ways = settings.readout, len(rows.extra) + bool(rows.eval_set)
+    for name in ("horizon", "series"):
+        if getattr(settings, name) is not None and "time" not in rows.extra:
+            raise OptionError(f"`{name}` needs `time`.")
     if n_ways > 1:
         raise OptionError("Give only one of `groups`, `time` and `eval_set`.")
     if n_ways and (options.criterion in ("loo", "gcv") or options.neuron_step):

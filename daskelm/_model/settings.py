@@ -1,13 +1,16 @@
 """Everything that a user asked of a fit, whether through an estimator or a command."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Literal
 
+import numpy as np
+
 from daskelm._checks import is_real
 from daskelm._columns.targets import Labelling
 from daskelm._errors import OptionError
+from daskelm._forecast.timeline import parsed_horizon
 from daskelm._layer.options import LayerOptions
 from daskelm._readout.options import ReadoutOptions
 
@@ -25,6 +28,8 @@ class Settings:
     class_weight: Any = None
     random_state: Any = None
     tilings: Any = 0
+    horizon: Any = None
+    series: Any = None
     # These are not stored.
     known_classes: Any = None  # labels that exist although the rows may lack them
     exposure: str | None = None  # the column that the weights came from, if they are exposures
@@ -45,6 +50,22 @@ class Settings:
             )
 
         self._check_tilings()
+        if self.horizon is not None:
+            parsed_horizon(self.horizon)
+        if not all(isinstance(name, str | Integral) for name in self.series_names or ()):
+            raise OptionError(f"`series` must name one or more columns, not {self.series!r}.")
+
+    @property
+    def series_names(self) -> tuple[Any, ...] | None:
+        if self.series is None:
+            return None
+        several = isinstance(self.series, Iterable) and not isinstance(self.series, str)
+        return tuple(self.series) if several else (self.series,)
+
+    @property
+    def wants_levels(self) -> bool:
+        """With a time. Otherwise the model stays the papers', which can be merged and updated."""
+        return bool(self.tilings) or self.horizon is not None or self.series is not None
 
     def _check_tilings(self) -> None:
         tilings, options = self.tilings, self.readout
@@ -78,7 +99,14 @@ class Settings:
         """Without the kinds of object that a file cannot hold."""
         seed = _whole_seed(self.layer.random_state)
         layer = replace(self.layer, dtype=self.layer.precision, random_state=seed)
-        return replace(self, layer=layer, random_state=_whole_seed(self.random_state))
+        horizon = self.horizon
+        if horizon is not None and not isinstance(horizon, str | Integral):
+            horizon = f"{parsed_horizon(horizon)}s"
+        series = (
+            self.series if self.series is None or np.isscalar(self.series) else list(self.series)
+        )
+        seed = _whole_seed(self.random_state)
+        return replace(self, layer=layer, random_state=seed, horizon=horizon, series=series)
 
 
 def _whole_seed(random_state: Any) -> int | None:

@@ -16,6 +16,7 @@ from daskelm._columns.sample import Sample
 from daskelm._columns.scan import Scan, ScanRequest, scan
 from daskelm._columns.targets import Classes, Labelling
 from daskelm._errors import UserError
+from daskelm._forecast.history import Restatement
 from daskelm._layer import ends
 from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
@@ -45,6 +46,7 @@ class TrainingTable:
     classes: Classes | None = None
     scan: Scan | None = None
     eval_set: "TrainingTable | None" = None  # rows that were given to validate on
+    restatement: Restatement | None = None  # with a time
 
     @classmethod
     def of(
@@ -85,7 +87,8 @@ class TrainingTable:
         else:
             found = scan(self.rows, request)
             rows = self.rows.with_sizes(found.sizes)
-        columns = self.columns if fitted else found.fit_columns(self.columns, all_levels=tiles)
+        all_levels = tiles or "time" in rows.extra  # so that every series keeps its name
+        columns = self.columns if fitted else found.fit_columns(self.columns, all_levels)
         classes = labelling.classes(found.classes) if labelling and found.classes else None
         return TrainingTable(rows, columns, True, labelling, classes, found)
 
@@ -133,6 +136,13 @@ class TrainingTable:
         block = self.columns.read(self.examples.block)
         return targets.class_codes(block, self.classes) if self.classes else block
 
+    def restated(self, restatement: Restatement) -> "TrainingTable":
+        assert self.scan
+        block = restatement(self.columns.read(self.examples.block))
+        parts = {"y": block.y, "weights": block.weights, "extra": dict(block.extra)}
+        scan = replace(self.scan, examples=replace(self.examples, **parts))
+        return replace(self, scan=scan, restatement=restatement)
+
     def shaping(self, roles: Roles) -> Scan | None:
         """The scan with only those examples that may shape a layer."""
         if self.scan is None or self.scan.examples is None:
@@ -150,6 +160,7 @@ class TrainingTable:
     def _encoded(self, rows: Rows, features: Features) -> Rows:
         rows = features.read(rows).with_outputs(self.n_outputs)
         rows = rows.apply(targets.class_codes, self.classes) if self.classes else rows
+        rows = rows.apply(self.restatement) if self.restatement else rows
         single = features.layer.dtype == "float32"
         return rows.apply(targets.check_single_precision) if single else rows
 
@@ -190,7 +201,7 @@ class TrainingTable:
             return self.classes.n_outputs
         return 1 if self.labelling else int(np.prod(self.rows.target_shape or ()))
 
-    def support(self, features: Features, loss: Loss) -> Support | None:
+    def support(self, features: Features, loss: Loss, levels: bool = False) -> Support | None:
         """What to hold predictions to. The papers' explicit settings have none."""
         found, columns = self.scan, self.columns
         if not (found and found.moments) or features.layer.inputs.limits is None:
@@ -198,11 +209,13 @@ class TrainingTable:
         times = [i for i, encoder in columns.encoders.items() if isinstance(encoder, Time)]
         times = [i for i in times if i not in columns.trends]
         support = Support(tuple(times), columns.ranges[:, times], None, self._holes(features))
-        if found.targets is None or any(columns.trends.values()):
+        if found.targets is None:
             return support
         ranges, sample = np.array([found.targets.low, found.targets.high]), self.examples
         piled = ends.piles(ranges, sample.y, sample.weights)
         ranges = ends.rounded(ranges, piled)
+        if levels or any(columns.trends.values()):
+            ranges = ends.with_room(ranges, piled)
         return replace(support, target_ranges=ranges, piled=piled, log_link=loss.positive)
 
     def _holes(self, features: Features) -> tuple[tuple[int, float, float], ...]:

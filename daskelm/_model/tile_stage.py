@@ -1,6 +1,7 @@
 """The stage that adds tiles, where they help."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 
 from daskelm._losses.logistic import best_class
@@ -41,10 +42,10 @@ class TileStage(Stage):
         if classes := table.classes:
             held = replace(held, sample_weight=held.weights / classes.weights[best_class(held.y)])
         model = replace(model, readout=fitted.readout.require_finite(), terms=terms)
-        if not terms and model.loss.quadratic:
+        if not terms and model.loss.quadratic and not plan.timing:
             model = replace(model, readout=self._with_summary(model, rows, units))
         judges = HeldOut(held, fitted.scores, units=held.extra.get("unit"))
-        return Draft(model, judges.with_classes(table))
+        return Draft(model, judges.with_classes(table), partial(units.replay, fitted.recipe))
 
     def _with_summary(self, model: Model, rows: Rows, units: Units) -> Readout:
         """Where no tiles were kept: ridge on all rows, which can be updated and merged."""

@@ -7,6 +7,7 @@ from scipy.stats import rankdata
 
 from daskelm._builders.adaptive import held_out_errors, standardised_targets
 from daskelm._builders.builders import Random
+from daskelm._columns.calendar import DAY
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Time
 from daskelm._layer.options import LayerOptions
@@ -20,14 +21,17 @@ _TIED_TO_TIME = (
     0.95  # the rank correlation with the time from which a column's values will not recur
 )
 _WORTH_A_TREND = 0.98  # of the squared error; one stretch of time may favour a trend by chance
-_TRIAL_LAYER = LayerOptions(200)
+TRIAL_LAYER = LayerOptions(200)
 _TRIAL_ROWS = 10_000
 
 
-def with_trends(table: TrainingTable, splitter: Splitter | None, seed: int) -> Columns:
+def with_trends(
+    table: TrainingTable, splitter: Splitter | None, seed: int, levels: bool
+) -> Columns:
     """The columns, with those that the judging rows lie beyond kept from the neurons.
 
-    Each is left a linear trend if that forecasts the sample clearly better than none.
+    Each is left a linear trend if that forecasts the sample clearly better than none, unless
+    ``levels`` will carry the trend.
     """
     columns, found = table.columns, table.scan
     if not (isinstance(splitter, Forward | Given) and found and found.moments):
@@ -42,11 +46,13 @@ def with_trends(table: TrainingTable, splitter: Splitter | None, seed: int) -> C
         sample, judges = sample[~last], sample[last]
     else:
         tied = _later_times(judges, columns)
+    if levels and not table.classes:
+        return replace(columns, trends=dict.fromkeys(tied, False))
     if not tied or not (len(sample) and len(judges)):
         return columns
     both = standardised_targets(Block.concatenate([sample, judges]), table.classes)
     choices = [replace(columns, trends=dict.fromkeys(tied, trend)) for trend in (False, True)]
-    layers = (Random(_TRIAL_LAYER, seed).build(found, own, None).layer for own in choices)
+    layers = (Random(TRIAL_LAYER, seed).build(found, own, None).layer for own in choices)
     with one_core():
         errors = [held_out_errors(layer, both, len(sample)).sum() for layer in layers]
     return choices[int(errors[1] < _WORTH_A_TREND * errors[0])]
@@ -62,6 +68,20 @@ def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
         ranks, axis=0
     )
     return [index for index in np.flatnonzero(tied).tolist() if columns[index].is_input]
+
+
+def time_column(sample: Block, columns: Columns) -> int | None:
+    """The input that is the rows' time, as far as a change of the clocks lets them agree."""
+    times = sample.extra["time"]
+    for index in _tied_to_time(sample, columns):
+        values, encoder = sample.X[:, index], columns[index]
+        if isinstance(encoder, Time):
+            same = np.abs(values - (encoder.local(times) if encoder.is_compact else times)) < DAY
+        else:
+            same = values == times
+        if same.all():
+            return index
+    return None
 
 
 def _later_times(judges: Block, columns: Columns) -> list[int]:

@@ -11,6 +11,7 @@ from daskelm._readout.readout import Readout
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
 from daskelm._tiles.fit import TileFit
+from daskelm._tiles.replay import Recipe
 from daskelm._tiles.tilings import Tiles
 
 _ALIKE = 2  # a ratio of sizes within which every target has its say as it is
@@ -76,7 +77,12 @@ class Units:
             weights = self._weights(tiles.unit * tiles.weights.astype(float))
             tiles = Tiles.of(tiles.axes, tiles.tilings, weights)
         held = self.inverse.divided(fitted.held)
-        return TileFit(self.restore(fitted.readout), tiles, held, self._scores(fitted.scores))
+        readout, scores = self.restore(fitted.readout), self._scores(fitted.scores)
+        return TileFit(readout, tiles, held, scores, fitted.recipe)
+
+    def replay(self, recipe: Recipe, rows: Block, starts: Floats) -> list[Floats]:
+        scores = recipe.replay(self.divided(rows), starts)
+        return scores if self.sizes is None else list(map(self._scores, scores))
 
     def _weights(self, coef: Floats) -> Floats:
         assert self.sizes is not None

@@ -46,16 +46,16 @@ def _local(numbers: Value, time: Time) -> Value:
         months = np.arange(str(first), str(last + 1), dtype="M8[M]")
         count = months.astype(np.int64)
         starts = 1e4 * (1970 + count // 12) + 100 * (count % 12 + 1) + 1
-        place = _count_up_to(numbers, starts[1:])
+        place = count_up_to(numbers, starts[1:])
         days = (numbers - place.pick(starts)) * DAY + place.pick(
             months.astype("M8[s]").astype(float)
         )
         return ((numbers > 1e4 * first) & (numbers < 1e4 * (last + 1))).choose(days, numbers)
     starts, offsets = changes(time.zone)
-    return numbers + _count_up_to(numbers, starts).pick(offsets)
+    return numbers + count_up_to(numbers, starts).pick(offsets)
 
 
-def _count_up_to(values: Value, edges: np.ndarray) -> Value:
+def count_up_to(values: Value, edges: np.ndarray) -> Value:
     """How many of the sorted edges lie at or below each value, by bisection."""
     n_steps = max(len(edges).bit_length(), 1)
     padded = np.r_[np.nan, edges, np.full(2**n_steps, np.nan)]  # NaN lies below nothing

@@ -37,7 +37,7 @@ class Block:
     def __len__(self) -> int:
         return self.X.shape[0]
 
-    def __getitem__(self, rows: Bools | slice) -> "Block":
+    def __getitem__(self, rows: Bools | Ints | slice) -> "Block":
         X, y, weights = (take_rows(part, rows) for part in (self.X, self.y, self.sample_weight))
         extra = {name: take_rows(values, rows) for name, values in self.extra.items()}
         return replace(self, X=X, y=y, sample_weight=weights, extra=extra)

@@ -23,6 +23,7 @@ from daskelm._rows.runtime import local_threads, one_core
 from daskelm._rows.spool import Spool
 from daskelm._tiles import budget
 from daskelm._tiles.choose import choose_tilings
+from daskelm._tiles.replay import Recipe
 from daskelm._tiles.rescaling import Rescaling, score_factor
 from daskelm._tiles.solve import Problem, TileSums, solve
 from daskelm._tiles.tilings import Tiles, Tilings
@@ -42,6 +43,7 @@ class TileFit:
     tiles: Tiles | None
     held: Block
     scores: Floats
+    recipe: Recipe
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,17 @@ class TileSolver:
         ):
             rescalings = self._rescalings(sample, held, start)
             fitted, offset, scores = self._fit_tiles(axes, spool, sample, held, rescalings, pool)
+        loss, alpha = self.options.objective, readout.choice.alpha
+        recipe = Recipe(layer, loss, start.transform, alpha, offset._replace(final=False))
         intercept = offset.factor * readout.intercept + offset.shift
         readout = replace(readout, coef=offset.factor * readout.coef, intercept=intercept)
         tiles = None
         if fitted:
-            tiles, outcome = fitted
+            tiles, ridge, outcome = fitted
+            recipe = replace(recipe, axes=axes, tilings=tiles.tilings, ridge=ridge)
             readout = replace(readout, solver="cg", n_iter=outcome.n_steps, status=outcome.status)
         judges = replace(judges, y=held.Y.T, sample_weight=held.weights)
-        return TileFit(readout, tiles, judges, scores.T)
+        return TileFit(readout, tiles, judges, scores.T, recipe)
 
     def _fit_tiles(
         self,
@@ -86,8 +91,8 @@ class TileSolver:
         held: Coded,
         rescalings: tuple[Rescaling, Rescaling],
         pool: Executor,
-    ) -> tuple[tuple[Tiles, Outcome] | None, Offset, Floats]:
-        """The tiles if they help, what they add to, and the held-out rows' scores."""
+    ) -> tuple[tuple[Tiles, Floats, Outcome] | None, Offset, Floats]:
+        """Any tiles that help, with their penalties; what they add to; and the judges' scores."""
         (rescaling, final), judge = rescalings, Judge(held, self.options.objective)
         dense = rescaling.offset(blend=1.0)(held)
 
@@ -121,7 +126,7 @@ class TileSolver:
         in_memory = budget.steps_in_memory(len(sample) + len(held), len(weights), len(ridge))
         everything = replace(problem, offset=offset, train=self.roles.final.train)
         outcome = descend(everything, budget.FINAL_PASSES if spool else in_memory)
-        return (Tiles.of(axes, problem.tilings, weights), outcome), offset, scores
+        return (Tiles.of(axes, problem.tilings, weights), ridge, outcome), offset, scores
 
     def _rescalings(self, sample: Coded, held: Coded, start: Start) -> tuple[Rescaling, Rescaling]:
         """Those of the dense read-outs without and with the held-out rows."""

@@ -19,6 +19,7 @@ from daskelm._validation.splitters import Split, Splitter
 N_FOLDS = 5
 # Where the segments of time start, as shares of the rows: each split forecasts the next 15%.
 _FORWARD_STARTS = 0.4, 0.55, 0.7, 0.85
+_STRETCHES = 40  # long enough to outlast the weather, and many enough to meet every season
 _MOST_BALANCED = 1000  # groups; with more, a hash alone makes the folds about equal
 
 
@@ -112,6 +113,39 @@ class Forward(Splitter):
     def _splits(self) -> list[Split]:
         index = np.arange(len(self.starts) + 1)
         return [Split(index < test, index == test) for test in index[:0:-1]]
+
+
+@dataclass(frozen=True)
+class Stretches(Splitter):
+    """Short stretches of time from ``starts`` on, dealt to five folds, of which one judges.
+
+    Tiles are shaped and tuned so, since one last stretch is a poor judge, and would keep from them
+    whatever first appears in it. The whole model is then backtested forward in time.
+    """
+
+    starts: Floats = field(default_factory=lambda: np.zeros(1))
+    criterion = "forward"
+    dependent = True
+
+    @classmethod
+    def of(cls, sample: Block) -> "Stretches":
+        times = sample.extra["time"]
+        starts = np.quantile(times, np.arange(1, _STRETCHES) / _STRETCHES, method="higher")
+        return cls(starts=np.unique(np.maximum(starts, times[times > times.min()].min())))
+
+    def order(self, block: Block) -> Ints:
+        return mix(self._stretches(block).astype(np.uint64), 0)
+
+    def _stretches(self, block: Block) -> Ints:
+        """Counted back from the last."""
+        return len(self.starts) - np.searchsorted(self.starts, block.extra["time"], "right")
+
+    def _segments(self, block: Block) -> Ints:
+        return self._stretches(block) % N_FOLDS
+
+    def _splits(self) -> list[Split]:
+        held = np.arange(N_FOLDS) == min(2, len(self.starts))
+        return [Split(~held, held)]
 
 
 @dataclass(frozen=True)

@@ -98,12 +98,15 @@ class Residuals:
         Z: Floats | None,
         relative: bool,
         units: Ints | None = None,
+        widening: Floats | None = None,
     ) -> "Residuals":
         """From rows in random order. ``Z`` holds their standardised inputs, if those may help.
 
-        Rows with the same one of the ``units`` may have like errors.
+        Rows with the same one of the ``units`` may have like errors. A forecast's errors have grown
+        by their ``widening``.
         """
         residuals, size, knee = Y - predictions, None, np.zeros(Y.shape[1])
+        residuals = residuals if widening is None else residuals / widening[:, None]
         # Rates times exposures are whole but for rounding.
         whole = (np.abs(Y - Y.round()) <= 1e-12 * np.abs(Y)).all(axis=0) & (
             np.abs(Y).max(axis=0) < 1e9
@@ -159,7 +162,9 @@ class Band:
     knee: Floats | float
     whole: Bools | None
 
-    def __call__(self, predictions: Floats, Z: Floats | None) -> Floats:
+    def __call__(
+        self, predictions: Floats, Z: Floats | None, widening: Floats | None = None
+    ) -> Floats:
         """Lower and upper bounds, on a new last axis."""
         offsets = np.empty((*predictions.shape, 2))
         for output, side in np.ndindex(offsets.shape[1:]):
@@ -169,6 +174,8 @@ class Band:
             offsets *= _spread(predictions, self.knee)[..., None]
         elif self.size is not None and Z is not None:
             offsets *= self.size(Z)[..., None]
+        if widening is not None:
+            offsets *= widening[:, None, None]
         bounds = predictions[..., None] + offsets
         bounds = bounds.clip(0) if self.relative else bounds
         if self.whole is None:

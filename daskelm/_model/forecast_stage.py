@@ -1,0 +1,195 @@
+"""The last stage of a fit with a time: the series' levels, and backtests of the whole model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from daskelm._arrays import Floats
+from daskelm._forecast import backtest
+from daskelm._forecast.backtest import Run
+from daskelm._forecast.blending import Blend, Record, best_record
+from daskelm._forecast.levels import Levels
+from daskelm._forecast.outlook import Outlook, live_rows
+from daskelm._forecast.series import SeriesIndex, SeriesSums
+from daskelm._forecast.smoothing import Remainders, running_sums
+from daskelm._layer.predictor import Predictor
+from daskelm._layer.terms import Dense
+from daskelm._losses.base import Loss
+from daskelm._losses.log_scale import LogScale
+from daskelm._losses.logistic import best_class
+from daskelm._model.held_out import HeldOut
+from daskelm._model.model import Model
+from daskelm._model.past import Past, panel_rows, tries_history
+from daskelm._model.plan import Draft, Stage
+from daskelm._model.timing import Timing
+from daskelm._readout.solver import Cost, streaming_bytes
+from daskelm._rows.block import Block
+from daskelm._rows.passes.progress import note
+from daskelm._rows.runtime import one_core
+
+_PANEL_COPIES = 6  # two being added, joined and trimmed; or with their scores and remainders
+_SUM_BYTES = 2**27  # of the levels' sums in a task that adds them
+
+
+class ForecastStage(Stage):
+    @property
+    def wanted(self) -> bool:
+        return self.plan.timing is not None
+
+    @property
+    def cost(self) -> Cost:
+        """With that of the passes before the layer."""
+        table, timing = self.plan.table, self.plan.timing
+        assert timing
+        history = tries_history(table, timing) and bool(timing.series) and not table.classes
+        n_rows = min(panel_rows(table), table.n_rows or 0)
+        held = _PANEL_COPIES * 8 * n_rows * (table.columns.count + 4 * table.n_outputs)
+        held += min(_SUM_BYTES, 2**11 * timing.n_series * table.n_outputs)
+        passes = 1 + history + timing.levels
+        return Cost(passes, 0, streaming_bytes() + held, held, coded_passes=1 + history)
+
+    def fit(self, draft: Draft) -> Draft:
+        timing, past = self.plan.timing, self.plan.past
+        assert timing and past
+        model, record = self._in_own_terms(draft.model, past, timing), None
+        if timing.levels:
+            levels, record = _fit_levels(model, past, timing)
+            model = replace(model, terms=(*model.terms, levels))
+        note("Backtesting")
+        with one_core():
+            runs = list(self._backtest(draft, model, record, past, timing))
+        return _judged(replace(model, outlook=self._outlook(past, timing)), past, runs)
+
+    def _in_own_terms(self, model: Model, past: Past, timing: Timing) -> Model:
+        """The other terms were fitted to restated targets."""
+        support = past.table.support(model.features, model.loss, timing.levels)
+        restatement, readout = self.plan.table.restatement, model.readout
+        if restatement and restatement.shift is not None:
+            model = replace(model, loss=LogScale(model.loss.name, restatement.shift))
+            support = support and replace(support, shift=restatement.shift)
+        if timing.levels:
+            readout = replace(readout, summary=None, choice=replace(readout.choice, final=False))
+        return replace(model, support=support, readout=readout)
+
+    def _outlook(self, past: Past, timing: Timing) -> Outlook:
+        line, varying, live = timing.timeline, timing.varying, None
+        if not varying and line.column is not None:
+            varying = tuple({*np.flatnonzero(past.catalogue.varies).tolist()} - {line.column})
+            live = None if varying else live_rows(past.catalogue, timing.series, line)
+        restatement = self.plan.table.restatement
+        half_life = restatement.half_life if restatement else np.inf
+        return Outlook(
+            line, timing.series, varying, live, half_life if half_life < np.inf else None
+        )
+
+    def _earlier_scores(self, draft: Draft, past: Past, timing: Timing) -> dict[int, Floats]:
+        """By stretch, the panel's scores from the dense layer and tiles of the rows before it."""
+        model, panel, restatement = draft.model, past.panel, self.plan.table.restatement
+        times = panel.extra["time"]
+        usable = np.flatnonzero((timing.starts > times.min()) & (timing.starts <= times.max()))
+        if draft.replay and restatement and len(usable):
+            scores = draft.replay(restatement(panel), timing.starts[usable])
+            return dict(zip(usable.tolist(), scores, strict=True))
+        if (folds := model.readout.folds) is None:
+            return {}
+        fits = zip(folds.splits, folds.coef, folds.intercept, strict=True)
+        by_stretch = {int(split.test.argmax()) - 1: fit for split, *fit in fits}
+        layer = model.features.layer
+        stretches = by_stretch.keys() & set(usable.tolist())
+        return {i: Dense.of(layer, *by_stretch[i])(panel.X) for i in sorted(stretches)}
+
+    def _backtest(
+        self, draft: Draft, model: Model, record: Record | None, past: Past, timing: Timing
+    ) -> Iterator[Run]:
+        line, panel, stops = timing.timeline, past.panel, np.r_[timing.starts[1:], np.inf]
+        times, history = panel.extra["time"], _of_panel(past)
+        series = history.index(panel.X)
+        for stretch, scores in self._earlier_scores(draft, past, timing).items():
+            origins = backtest.origins_in(times, timing.starts[stretch], stops[stretch], line)
+            if record:
+                blend = record.without(origins[0], origins[-1] + line.horizon)
+                rest = _remainders(panel, scores, model.loss, history)
+                sums = running_sums(rest, len(history.index) + 1, blend.windows, origins, line)
+            for origin in origins.tolist():
+                ahead = (times > origin) & (times <= origin + line.horizon + line.step / 4)
+                rows, own = np.flatnonzero(ahead), scores[ahead]
+                if record:
+                    levels = blend.levels(next(sums), origin, history, model.loss.quadratic)
+                    own = own + levels(panel.X[rows])
+                naive = backtest.naive(panel, series, origin, rows, line)
+                yield Run(origins[0], origin, rows, own, naive)
+
+
+def _of_panel(past: Past) -> Levels:
+    """The history of only those series that the panel has."""
+    history = past.history
+    kept = np.r_[np.unique(history.index(past.panel.X)), len(history.index)]
+    index = SeriesIndex(history.index.columns, history.index.values, history.index.codes[kept[:-1]])
+    return replace(
+        history, index=index, own=replace(history.own, heights=history.own.heights[kept])
+    )
+
+
+def _remainders(rows: Block, scores: Floats, loss: Loss, history: Levels) -> Remainders:
+    """A Newton step from the history, which is nearly right."""
+    times = rows.extra["time"]
+    steps, weights = loss.remainder(scores + (past := history.at(rows.X, times)), rows.y)
+    return Remainders(history.index(rows.X), times, past + steps, weights * rows.weights[:, None])
+
+
+def _fit_levels(model: Model, past: Past, timing: Timing) -> tuple[Levels, Record]:
+    line, panel, loss, n_series = timing.timeline, past.panel, model.loss, len(past.history.index)
+    # The targets' limits are for the whole score.
+    support = model.support and replace(model.support, target_ranges=None)
+    others = replace(model.predictor, support=support)
+    with one_core():
+        scores, history = others(panel.X), _of_panel(past)
+        costs = loss.curvature(scores + history.at(panel.X, panel.extra["time"]), panel.y)
+        rest = _remainders(panel, scores, loss, history)
+        costs = rest.weights if loss.positive else costs * panel.weights[:, None]
+        record = best_record(rest, np.broadcast_to(costs, scores.shape), line, n_series)
+    blend = record.fitted()
+
+    # One pass: the windows' sums for every series.
+    rows = past.rows.with_outputs(model.n_outputs)
+    sums = rows.reduce("levels", _sums, others, loss, past.history, blend).of_all(n_series + 1)
+    parts = np.split(sums, np.cumsum([window.width for window in blend.windows])[:-1], axis=1)
+    return blend.levels(parts, line.last, past.history, loss.quadratic), record
+
+
+def _sums(
+    block: Block, others: Predictor, loss: Loss, history: Levels, blend: Blend
+) -> SeriesSums | None:
+    if not len(block := block.weighted()):
+        return None
+    rest, line = _remainders(block, others(block.X), loss, history), blend.timeline
+    series, local = np.unique(rest.series, return_inverse=True)
+    rest = replace(rest, series=local)
+    sums = [window.sums(rest, len(series), line.last, line) for window in blend.windows]
+    return SeriesSums(series, np.hstack(sums))
+
+
+def _judged(model: Model, past: Past, runs: list[Run]) -> Draft:
+    """With the backtests' rows as the held-out ones."""
+    assert model.outlook
+    if not any(len(run.rows) for run in runs):
+        return Draft(model, None)
+    sizes, outlook = [len(run.rows) for run in runs], model.outlook
+    rows = past.panel[np.concatenate([run.rows for run in runs])]
+    scores = model.predictor.limited(np.vstack([run.scores for run in runs]))
+    distances = rows.extra["time"] - np.repeat([run.origin for run in runs], sizes)
+    if classes := model.classes:
+        rows = replace(rows, sample_weight=rows.weights / classes.weights[best_class(rows.y)])
+    elif outlook.timeline.column is not None:
+        means = model.loss.inverse_link(scores)[:, 0]
+        growth = backtest.growth(distances, means, rows.y[:, 0] - means, outlook.timeline.horizon)
+        outlook = replace(outlook, growth=growth)
+    extra = {
+        "distance": distances,
+        "widening": outlook.widening_at(distances),
+        "origin": np.repeat([run.first for run in runs], sizes),
+        "naive": np.vstack([run.naive for run in runs]),
+    }
+    held = HeldOut(replace(rows, extra=extra), scores).with_classes(past.table)
+    return Draft(replace(model, outlook=outlook), held)

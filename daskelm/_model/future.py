@@ -1,0 +1,89 @@
+"""The next steps of every live series, from the model alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from daskelm._arrays import Floats, spans
+from daskelm._columns.encoders import Category, Encoder, Time
+from daskelm._errors import Remedy, UserError
+from daskelm._model.inference import Interval, Output
+from daskelm._model.model import Model
+
+_ROWS_AT_ONCE = 2**17
+_USE_PREDICT = Remedy(
+    "Give the future rows to predict.", "Give the future rows to daskelm predict."
+)
+
+
+@dataclass(frozen=True)
+class Future:
+    model: Model
+    live: Floats
+    times: Floats
+    interval: Interval | None
+
+    @classmethod
+    def of(cls, model: Model, horizon: Any = None, coverage: float | None = None) -> "Future":
+        if (outlook := model.outlook) is None:
+            raise UserError("This model was not fitted to forecast.", "Train it with `time`.")
+        line, name = outlook.timeline, model.features.columns.name
+        if line.column is None:
+            raise UserError("The time is not among the model's inputs.", _USE_PREDICT)
+        if outlook.live is None or model.exposure:
+            names = [model.exposure] if model.exposure else list(map(name, outlook.varying))
+            raise UserError(
+                f"The model needs {', '.join(map(repr, names[:5]))}{', ...' * (len(names) > 5)}, "
+                "whose values vary within a series, and so are unknown for later times.",
+                _USE_PREDICT,
+            )
+        if not line.rule:
+            raise UserError("The training rows came at irregular times.", _USE_PREDICT)
+        interval = None if coverage is None else Interval.of(model, coverage)
+        return cls(model, outlook.live, line.ahead(line.steps_in(horizon)), interval)
+
+    def __len__(self) -> int:
+        return len(self.live) * len(self.times)
+
+    def frames(self) -> Iterator[pd.DataFrame]:
+        """Series after series, in pieces of bounded size."""
+        for run in spans(len(self.live), max(_ROWS_AT_ONCE // len(self.times), 1)):
+            yield self.frame(self.live[run])
+
+    def frame(self, series: Floats) -> pd.DataFrame:
+        model, outlook, columns = self.model, self.model.outlook, self.model.features.columns
+        assert outlook and outlook.timeline.column is not None
+        X = np.repeat(series, len(self.times), axis=0)
+        X[:, outlook.timeline.column] = np.tile(self.times, len(series))
+        shown = *outlook.series, outlook.timeline.column
+        table = {columns.name(i): as_given(X[:, i], columns[i]) for i in shown}
+        results = {"prediction": Output.of(model, "labels")(model.predictor(X))}
+        if self.interval:
+            bounds = self.interval(X, results["prediction"].reshape(len(X), -1))
+            results["lower"], results["upper"] = np.moveaxis(bounds, -1, 0)
+        for name, values in results.items():
+            if values.ndim == 1 or values.shape[1] == 1:
+                table[name] = values.ravel()
+            else:
+                targets = model.target_names or range(model.n_outputs)
+                table |= {f"{name}_{t}": own for t, own in zip(targets, values.T, strict=True)}
+        return pd.DataFrame(table)
+
+
+def as_given(values: Floats, encoder: Encoder) -> Any:
+    """From a column's numbers back to what the table had: levels, times or numbers."""
+    if isinstance(encoder, Category):
+        levels = pd.Series([text or None for text in encoder.levels], dtype="string")
+        if levels.str.fullmatch(r"0|-?[1-9]\d{0,17}").all():
+            levels = levels.astype("Int64" if levels.hasnans else "int64")
+        return levels.reindex(np.nan_to_num(values, nan=-1).astype(int)).array
+    if isinstance(encoder, Time):
+        times = pd.to_datetime((values * 1e6).round(), unit="us")
+        if encoder.is_compact:
+            return times.year * 10_000 + times.month * 100 + times.day
+        summer = np.ones(len(times), bool)
+        return times.tz_localize(encoder.zone or None, summer, "shift_forward")
+    return values if (values % 1).any() else values.astype(np.int64)
