@@ -31,10 +31,10 @@ class Run:
 
 
 def origins_in(times: Floats, start: float, stop: float, line: Timeline) -> Floats:
-    """The last time before a stretch, and later ones while a whole horizon fits in it."""
-    known = np.unique(times)
+    """The last time before a stretch, and later ones a horizon apart, or some of those."""
+    known = np.unique(times[times < stop])
     first = known[known < start][-1]
-    fitting = max(int((min(stop, line.last) - first) / line.horizon), 1)
+    fitting = max(round((known[-1] - first) / line.horizon), 1)
     rows_per_run = len(times) * line.horizon / line.span
     count = min(fitting, int(np.clip(_ENOUGH_ROWS / rows_per_run, *_RUNS)))
     wanted = first + line.horizon * np.linspace(0, fitting - 1, count).round()

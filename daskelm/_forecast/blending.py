@@ -31,6 +31,8 @@ _ORIGINS, _ORIGIN_ROWS = (16, 64), 500_000  # the more origins, the smaller the 
 _MOST_JUDGES = 4000  # rows per origin, times outputs
 _PRIOR_ROWS = 1, 8, 64
 _N_FOLDS = 4  # runs of origins, each of which judges the weights from the others
+# Than the series' means. The other terms have seen the origins' futures, which flatters the means.
+_CLEARLY_WORSE = 1.05
 _DAMPED = 1.5  # horizons; a line gets so far by twice the horizon, and then stays flat
 _MOST_SUMS, _FEWEST_SUMS = 2**22, 24  # of all series, and of each: what a task may return
 
@@ -136,7 +138,7 @@ def best_record(rows: Remainders, importance: Floats, line: Timeline, n_all: int
     errors = np.array([record.errors() for record in records])
     best = int(errors[:, 0].astype(np.float32).argmin())
     record = records[best]
-    if errors[best, 0] >= errors[best, 1]:
+    if errors[best, 0] >= _CLEARLY_WORSE * errors[best, 1]:
         return replace(record, products=0 * record.products).keeping([0])
     # Windows that count for least go, until a task can hold the sums of the rest.
     room = max(_MOST_SUMS // (n_all * rows.values.shape[1]), _FEWEST_SUMS)

@@ -40,7 +40,9 @@ def find_series(sample: Block, columns: Columns, n_rows: int) -> tuple[int, ...]
     codes = {i: _codes(sample.X[:, i]) for i in _candidates(sample.X, columns)}
     times = _codes(sample.extra["time"])
     same_time = _pairs(times)
-    for size in range(1, _MOST_NAMING + 1) if same_time else ():
+    if same_time < _FEW_PAIRS * len(times):  # but for slips, and the hour that autumn repeats
+        return ()
+    for size in range(1, _MOST_NAMING + 1):
         found = []
         for chosen in combinations(codes, size):
             series = _codes(keys_of(sample.X, chosen))

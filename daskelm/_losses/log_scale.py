@@ -9,6 +9,7 @@ from daskelm._arrays import Floats
 from daskelm._losses.base import Loss
 
 _LARGEST_SCORE = 300.0  # whose exponential can still be squared
+_LARGEST_RATIO = 100.0  # of a target to its mean; beyond it, one row would set a level
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class LogScale(Loss):
 
     def remainder(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
         # Of the ratios and not of their logarithms, so that predictions are means.
-        return (Y + self.shift) / self._shifted(scores) - 1, np.ones_like(scores)
+        ratios = (Y + self.shift) / self._shifted(scores)
+        return ratios.clip(max=_LARGEST_RATIO) - 1, np.ones_like(scores)
 
     def inverse_link(self, scores: Floats) -> Floats:
         return np.maximum(self._shifted(scores) - self.shift, 0)

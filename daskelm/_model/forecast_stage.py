@@ -22,6 +22,7 @@ from daskelm._model.held_out import HeldOut
 from daskelm._model.model import Model
 from daskelm._model.past import Past, panel_rows, tries_history
 from daskelm._model.plan import Draft, Stage
+from daskelm._model.table import HELD_OUT_ROWS
 from daskelm._model.timing import Timing
 from daskelm._readout.solver import Cost, streaming_bytes
 from daskelm._rows.block import Block
@@ -54,6 +55,7 @@ class ForecastStage(Stage):
         assert timing and past
         model, record = self._in_own_terms(draft.model, past, timing), None
         if timing.levels:
+            past = _keeping_the_total(model, past)
             levels, record = _fit_levels(model, past, timing)
             model = replace(model, terms=(*model.terms, levels))
         note("Backtesting")
@@ -138,11 +140,26 @@ def _remainders(rows: Block, scores: Floats, loss: Loss, history: Levels) -> Rem
     return Remainders(history.index(rows.X), times, past + steps, weights * rows.weights[:, None])
 
 
+def _unlimited(model: Model) -> Predictor:
+    """The targets' limits are for the whole score."""
+    support = model.support and replace(model.support, target_ranges=None)
+    return replace(model.predictor, support=support)
+
+
+def _keeping_the_total(model: Model, past: Past) -> Past:
+    """The exponential of a mean logarithm falls short of the mean, so the history is raised."""
+    if not isinstance(model.loss, LogScale):
+        return past
+    rows, history = past.panel[:HELD_OUT_ROWS], past.history
+    scores = _unlimited(model)(rows.X) + history.at(rows.X, rows.extra["time"])
+    rise = np.log1p(np.average(model.loss.remainder(scores, rows.y)[0], 0, rows.weights))
+    common = replace(history.common, heights=history.common.heights + rise)
+    return replace(past, history=replace(history, common=common))
+
+
 def _fit_levels(model: Model, past: Past, timing: Timing) -> tuple[Levels, Record]:
     line, panel, loss, n_series = timing.timeline, past.panel, model.loss, len(past.history.index)
-    # The targets' limits are for the whole score.
-    support = model.support and replace(model.support, target_ranges=None)
-    others = replace(model.predictor, support=support)
+    others = _unlimited(model)
     with one_core():
         scores, history = others(panel.X), _of_panel(past)
         costs = loss.curvature(scores + history.at(panel.X, panel.extra["time"]), panel.y)

@@ -44,8 +44,8 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
     column = time_column(sample, columns)
     times = sample.extra["time"] if column is None else sample.X[:, column].astype(float)
     ends = np.array([times.min(), times.max()])
-    if column is not None and settings.hidden != "frozen":
-        ends = columns.ranges[:, column]
+    if column is not None and table.scan and (moments := table.scan.moments):
+        ends = np.array([moments.low[column], moments.high[column]])
     dated = column is not None and isinstance(columns[column], Time)
     line = Timeline.of(times, ends, column, dated)
     forward = Forward.of(line.mark(sample))

@@ -13,6 +13,7 @@ from daskelm._readout.spectrum import decompose
 from daskelm._readout.summarise import summarise_segments
 from daskelm._rows.block import Block, total
 from daskelm._rows.rows import Rows
+from daskelm._validation.dependence import Stretches
 from daskelm._validation.roles import Roles
 
 
@@ -45,8 +46,11 @@ class StartRidge(Ridge):
         spectrum = decompose(train)
         alphas = self._candidates(spectrum)
         choice = choose_by_splits([spectrum], [test], alphas, splitter.criterion, options.ratios)
+        # Without its stretch, an input that only one has would get wild scores, which the tiles
+        # would learn to undo. Unlike a group, a stretch is nothing that neurons can recognise.
+        by_segment = splitter.dependent and not isinstance(splitter, Stretches)
         tuning, final = (
-            Ridges.of(parts, own.train, choice.alpha * train.total_weight, splitter.dependent)
+            Ridges.of(parts, own.train, choice.alpha * train.total_weight, by_segment)
             for own in (self.roles.split, splitter.whole)
         )
         fitted = final.coef[-1], final.intercept[-1], replace(choice, final=False)

@@ -24,7 +24,8 @@ def read(cells, given=None):
     rows = Rows.of(frame(cells if given is None else given)).apply(columns.read)
     values = rows.map("read", lambda block: block.X[:, 0], like=np.empty(0))
     if given is None and columns[0].is_input:
-        np.testing.assert_array_equal(columns.ranges[:, 0], [np.nanmin(values), np.nanmax(values)])
+        ends = np.array([np.nanmin(values), np.nanmax(values)])
+        np.testing.assert_allclose(columns.ranges[:, 0], ends, atol=0.01 * np.ptp(ends))  # rounded
     return values
 
 

@@ -12,6 +12,8 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
 from daskelm import DependenceWarning, DriftWarning, ELMClassifier, ELMRegressor, load
+from daskelm._tiles import budget
+from daskelm._tiles.tune import Judge
 from tests.helpers import regression, sales
 
 X, y = regression(1000)
@@ -90,9 +92,10 @@ def test_the_forms_of_an_eval_set_agree():
     assert model.validation_["rmse"] == pytest.approx(expected, rel=0.2)
 
 
-def test_a_model_for_which_auto_made_no_tiles_can_be_updated():
-    linear = X[:, 0] + np.random.default_rng(1).normal(size=len(X))
-    model = ELMRegressor(10, tilings="auto", alpha=0.1, random_state=0).fit(X[:900], linear[:900])
+def test_a_model_for_which_auto_made_no_tiles_can_be_updated(monkeypatch):
+    monkeypatch.setattr(Judge, "may_gain", lambda *_: False)
+    monkeypatch.setattr(budget, "_ROUNDS", (8, 8))
+    model = ELMRegressor(10, tilings="auto", alpha=0.1, random_state=0).fit(X[:900], y[:900])
     assert not model.n_tilings_
-    whole = ELMRegressor(FrozenEstimator(model.hidden_), alpha=0.1).fit(X, linear)
-    np.testing.assert_allclose(model.partial_fit(X[900:], linear[900:]).coef_, whole.coef_)
+    whole = ELMRegressor(FrozenEstimator(model.hidden_), alpha=0.1).fit(X, y)
+    np.testing.assert_allclose(model.partial_fit(X[900:], y[900:]).coef_, whole.coef_)

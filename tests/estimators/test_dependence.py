@@ -73,7 +73,7 @@ def test_losses_equal_a_loop_over_the_same_splits(way, solver, rtol, small_block
     np.testing.assert_allclose(model.predict(X), final.predict(H), atol=1e-3)
     assert model.criterion_ == {"time": "forward", "eval_set": "holdout"}.get(way, way)
     assert model.validation_["rmse"] == pytest.approx(model.loss_path_.min() ** 0.5, rel=1e-3)
-    assert solver == "newton" or model.n_passes_ == 2 + (way == "eval_set")
+    assert solver == "newton" or model.n_passes_ == 2 + (way != "groups")
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -125,6 +125,7 @@ def test_an_update_says_what_its_layer_cannot_learn(change, message, weights, re
     model = ELMRegressor(HiddenLayer(5, weights=weights)).fit(
         first.drop(columns="price"), first.price
     )
+    recwarn.clear()  # of the time among the inputs
     model.partial_fit(second, second.price)
     assert not recwarn
     with pytest.warns(UserWarning, match=message):

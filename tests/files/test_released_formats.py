@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from daskelm import load
+from daskelm import DependenceWarning, load
 from daskelm._columns.fingerprints import hash_words
 from tests.files.formats.examples import (
     FOLDER,
@@ -56,7 +56,8 @@ def test_a_format_1_checkpoint_gives_the_right_model_and_says_what_it_redoes(tmp
         fit_checkpointed(folder, n_neurons=5)
     for _ in range(2):
         np.testing.assert_allclose(fit_checkpointed(folder).coef_, fit_checkpointed(None).coef_)
-    assert ["passes are redone" in str(warning.message) for warning in recwarn] == [True]
+    said = [str(own.message) for own in recwarn if own.category is not DependenceWarning]
+    assert ["passes are redone" in message for message in said] == [True]
 
 
 def test_a_format_2_checkpoint_is_resumed(tmp_path):

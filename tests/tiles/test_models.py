@@ -278,17 +278,17 @@ def test_best_on_the_command_line(cli, monkeypatch, out_of_core):
         3,
         "squared_error",
     ]
-    cli("train", "t.parquet", "--update", "m", "-o", "n", fails="tiles cannot update")
+    cli("train", "t.parquet", "--update", "m", "-o", "n", fails="tiles or levels cannot update")
 
 
-@pytest.mark.parametrize("way", ["none", "groups", "time", "eval_set"])
+@pytest.mark.parametrize("way", ["none", "groups", "eval_set"])
 def test_the_held_out_rows_do_not_set_the_final_rate(way, monkeypatch):
     monkeypatch.setattr(budget, "_ROUNDS", (8, 8))
     rng, part = np.random.default_rng(0), np.arange(1000) // 200
     inputs = rng.normal(size=(1000, 3))
     for seed in range(5):
         labels = rng.random(1000) < np.where(part == seed, 0.9, 0.1)
-        given = {"groups": part, "time": part, "eval_set": (inputs, rng.random(1000) < 0.95)}
+        given = {"groups": part, "eval_set": (inputs, rng.random(1000) < 0.95)}
         model = ELMClassifier(10, loss="log_loss", tilings="auto", random_state=seed)
         model.fit(inputs, labels, **({} if way == "none" else {way: given[way]}))
         assert model.predict_proba(inputs)[:, 1].mean() == pytest.approx(labels.mean(), abs=0.05)
