@@ -1,7 +1,7 @@
 """How far to trust each simple forecast, at each distance ahead, by their record from many origins.
 
-The weights are least squares that cannot be negative, and those of levels and lines add up to one
-at most. So a forecast that has not paid gets none, and slopes come out damped.
+The weights are least squares that cannot be negative, and those of levels and lines add up to about
+one at most. So a forecast that has not paid gets none, and slopes come out damped.
 """
 
 from collections.abc import Sequence
@@ -25,11 +25,13 @@ from daskelm._forecast.timeline import Timeline
 
 _DISTANCES = np.array([1 / 16, 1 / 4, 1])  # as shares of the horizon; each has its own weights
 _NEIGHBOURS = 0.02  # the weight that all distances have for one, which may lack rows of its own
-_RIDGE = 0.01  # of each forecast's variance; it shares the weight among those that tie
+_RIDGE = 0.01  # of the errors' variance; it shares the weight among forecasts that tie
+_MOST_WEIGHT = 1.02  # of all levels and lines together, which their priors have shrunk a little
+_RECENCY = 2  # an origin counts as this power of its share of the rows, being more like the present
 _FIRST_ORIGIN = 0.35  # as a share of the rows
 _ORIGINS, _ORIGIN_ROWS = (16, 64), 500_000  # the more origins, the smaller the panel
 _MOST_JUDGES = 4000  # rows per origin, times outputs
-_PRIOR_ROWS = 1, 8, 64
+_PRIOR_ROWS = 0.01, 1, 8, 64  # from series that wander far beyond their noise, to sparse ones
 _N_FOLDS = 4  # runs of origins, each of which judges the weights from the others
 # Than the series' means. The other terms have seen the origins' futures, which flatters the means.
 _CLEARLY_WORSE = 1.05
@@ -179,6 +181,7 @@ def _records(rows: Remainders, importance: Floats, line: Timeline) -> list[Recor
         chosen = np.flatnonzero(ahead)[: max(_MOST_JUDGES // n_outputs, 500)]
         judges = rows[chosen]
         shares = _hats(distances, judges.times - origin).T + _NEIGHBOURS
+        shares *= np.mean(rows.times <= origin) ** _RECENCY
         shares = (shares[..., None] * importance[chosen]).reshape(len(distances), -1)
         for blend, own in zip(blends, products, strict=True):
             mean, forecasts = simple_forecasts(windows, sums, blend.priors, line)
@@ -208,11 +211,17 @@ def _hats(knots: Floats, values: Floats) -> Floats:
 
 
 def _weights(products: Floats, is_level: Bools) -> Floats:
-    sizes, weights = np.sqrt(np.diag(products)[:-1]), np.zeros(len(products) - 1)
-    if not (used := sizes > 1e-6 * np.sqrt(products[-1, -1])).any() or not products[-1, -1]:
+    squares, right, total = np.diag(products)[:-1], products[:-1, -1], products[-1, -1]
+    weights = np.zeros(len(squares))
+    if not total or not (used := squares > 1e-12 * total).any():
         return weights
-    scaled = products[:-1, :-1][np.ix_(used, used)] / np.outer(sizes[used], sizes[used])
-    lower = np.linalg.cholesky(scaled + _RIDGE * np.eye(used.sum()))
-    right = np.linalg.solve(lower, products[:-1, -1][used] / sizes[used])
-    weights[used] = nnls(lower.T, right, maxiter=100 * len(right))[0] / sizes[used]
-    return np.where(is_level, weights / max(weights[is_level].sum(), 1.0), weights.clip(max=1))
+    # Where series wander far, forecasts vary much more than they err, and are told apart finely.
+    least_error = total - np.max(right[used].clip(0) ** 2 / squares[used])
+    ridge = _RIDGE * np.minimum(squares[used], least_error) + 1e-9 * squares[used]
+    sizes = np.sqrt(squares[used])
+    normal = (products[:-1, :-1][np.ix_(used, used)] + np.diag(ridge)) / np.outer(sizes, sizes)
+    lower = np.linalg.cholesky(normal)
+    target = np.linalg.solve(lower, right[used] / sizes)
+    weights[used] = nnls(lower.T, target, maxiter=100 * len(target))[0] / sizes
+    excess = max(weights[is_level].sum() / _MOST_WEIGHT, 1.0)
+    return np.where(is_level, weights / excess, weights.clip(max=1))

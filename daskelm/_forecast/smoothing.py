@@ -13,8 +13,8 @@ from daskelm._arrays import Bools, Floats, Ints
 from daskelm._forecast.series import added_by
 from daskelm._forecast.timeline import Season, Timeline
 
-_RATIO = 3.0  # between half-lives; a blend of two neighbours stands for any between them
-_SHORTEST, _LONGEST = 1 / 81, 0.5  # as shares of the horizon, and of the span
+_RATIO = 2.5  # between half-lives; a blend of two neighbours stands for any between them
+_SHORTEST, _LONGEST = 1 / 81, 0.3  # as shares of the horizon, and of the span
 _SHORTEST_LINE = 0.1  # of the horizon; the slope of less says nothing about so far ahead
 _SEASON_TURNS = 2, 8  # half-lives, in cycles
 _TINY = 1e-300
@@ -22,11 +22,15 @@ _TINY = 1e-300
 
 @dataclass(frozen=True)
 class Remainders:
-    """Per row and output, the score that the levels should add, and the weight of that."""
+    """Per row and output, the score that the levels should add, and the weight of that.
+
+    ``steps`` is the same less the history, so that a trend is not taken for a season.
+    """
 
     series: Ints
     times: Floats
     values: Floats
+    steps: Floats
     weights: Floats
 
     def __getitem__(self, rows: Bools | Ints) -> "Remainders":
@@ -47,7 +51,7 @@ class Window:
     def sums(self, rows: Remainders, n_series: int, origin: float, line: Timeline) -> Floats:
         """With axes of series, sums and outputs."""
         weights = rows.weights * np.exp2((rows.times - origin) / self.half_life)[:, None]
-        terms = [weights, weights * rows.values]
+        terms = [weights, weights * (rows.steps if self.season else rows.values)]
         if season := self.season:
             cells = rows.series * season.n_slots + season.slots(rows.times)
             sums = [added_by(cells, n_series * season.n_slots, term) for term in terms]

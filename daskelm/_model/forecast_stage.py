@@ -11,7 +11,7 @@ from daskelm._forecast.backtest import Run
 from daskelm._forecast.blending import Blend, Record, best_record
 from daskelm._forecast.levels import Levels
 from daskelm._forecast.outlook import Outlook, live_rows
-from daskelm._forecast.series import SeriesIndex, SeriesSums
+from daskelm._forecast.series import SeriesIndex, SeriesSums, added_by
 from daskelm._forecast.smoothing import Remainders, running_sums
 from daskelm._layer.predictor import Predictor
 from daskelm._layer.terms import Dense
@@ -106,7 +106,7 @@ class ForecastStage(Stage):
     ) -> Iterator[Run]:
         line, panel, stops = timing.timeline, past.panel, np.r_[timing.starts[1:], np.inf]
         times, history = panel.extra["time"], _of_panel(past)
-        series = history.index(panel.X)
+        series, known = history.index(panel.X), np.mean(times < timing.starts[-1])
         for stretch, scores in self._earlier_scores(draft, past, timing).items():
             origins = backtest.origins_in(times, timing.starts[stretch], stops[stretch], line)
             if record:
@@ -115,7 +115,10 @@ class ForecastStage(Stage):
                 sums = running_sums(rest, len(history.index) + 1, blend.windows, origins, line)
             for origin in origins.tolist():
                 ahead = (times > origin) & (times <= origin + line.horizon + line.step / 4)
-                rows, own = np.flatnonzero(ahead), scores[ahead]
+                rows = np.flatnonzero(ahead)
+                if record:  # early origins, with few seasons behind them, say less about the last
+                    rows = rows[: int(np.ceil(len(rows) * (np.mean(times <= origin) / known) ** 2))]
+                own = scores[rows]
                 if record:
                     levels = blend.levels(next(sums), origin, history, model.loss.quadratic)
                     own = own + levels(panel.X[rows])
@@ -137,7 +140,8 @@ def _remainders(rows: Block, scores: Floats, loss: Loss, history: Levels) -> Rem
     """A Newton step from the history, which is nearly right."""
     times = rows.extra["time"]
     steps, weights = loss.remainder(scores + (past := history.at(rows.X, times)), rows.y)
-    return Remainders(history.index(rows.X), times, past + steps, weights * rows.weights[:, None])
+    weights = weights * rows.weights[:, None]
+    return Remainders(history.index(rows.X), times, past + steps, steps, weights)
 
 
 def _unlimited(model: Model) -> Predictor:
@@ -192,6 +196,7 @@ def _judged(model: Model, past: Past, runs: list[Run]) -> Draft:
     assert model.outlook
     if not any(len(run.rows) for run in runs):
         return Draft(model, None)
+    runs = [run for run in runs if len(run.rows)]
     sizes, outlook = [len(run.rows) for run in runs], model.outlook
     rows = past.panel[np.concatenate([run.rows for run in runs])]
     scores = model.predictor.limited(np.vstack([run.scores for run in runs]))
@@ -206,7 +211,17 @@ def _judged(model: Model, past: Past, runs: list[Run]) -> Draft:
         "distance": distances,
         "widening": outlook.widening_at(distances),
         "origin": np.repeat([run.first for run in runs], sizes),
+        "bias": _biases(model.loss, rows, scores, sizes),
         "naive": np.vstack([run.naive for run in runs]),
     }
     held = HeldOut(replace(rows, extra=extra), scores).with_classes(past.table)
     return Draft(replace(model, outlook=outlook), held)
+
+
+def _biases(loss: Loss, rows: Block, scores: Floats, sizes: list[int]) -> Floats:
+    """For each row, what the scores of its whole run lacked."""
+    run = np.repeat(np.arange(len(sizes)), sizes)
+    steps, weights = loss.remainder(scores, rows.y)
+    weights = weights * rows.weights[:, None]
+    means = added_by(run, len(sizes), weights * steps) / added_by(run, len(sizes), weights)
+    return (means if loss.quadratic else np.log1p(means.clip(-0.9)))[run]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from daskelm._builders.builders import Random
+from daskelm._columns.columns import Columns
 from daskelm._columns.fingerprints import example_keys
 from daskelm._columns.sample import Sample
 from daskelm._columns.targets import class_codes
@@ -88,6 +89,8 @@ def look_back(
 def _trial(past: Past, timing: Timing, settings: Settings, seed: int) -> Trial:
     table, loss = past.table, settings.readout.objective
     columns = replace(table.columns, trends=dict.fromkeys(table.columns.trends, False))
+    if len(timing.series) == 1:
+        columns = _without(columns, *timing.series)
     layer = Random(TRIAL_LAYER, seed).build(table.scan, columns, None).layer
     logarithm: tuple[bool, ...] = (loss.positive,)
     if loss.quadratic and table.scan and (targets := table.scan.targets):
@@ -97,6 +100,14 @@ def _trial(past: Past, timing: Timing, settings: Settings, seed: int) -> Trial:
         return run_trial(
             past.panel, layer, timing.series, timing.timeline, timing.starts, logarithm
         )
+
+
+def _without(columns: Columns, name: int) -> Columns:
+    """Leave the series' means to their curves: neurons would need a weak penalty to draw them."""
+    if category := columns.categories.get(name):
+        unused = replace(category, means=0 * category.means)
+        return replace(columns, encoders=columns.encoders | {name: unused})
+    return replace(columns, trends=columns.trends | {name: False})
 
 
 def _series(
