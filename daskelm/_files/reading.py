@@ -77,7 +77,7 @@ class DataSpec:
     ) -> Selection:
         targets = self.target or (known.targets if known else ())
         targets, features, drop, categorical, keep = (
-            _split(names, dataset.columns)
+            split_names(names, dataset.columns)
             for names in (targets, self.features, self.drop, self.categorical, self.keep)
         )
         is_table = isinstance(dataset, Table)
@@ -106,7 +106,7 @@ def labelled_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:
     return replace(rows, identity=lambda: identity() + style)
 
 
-def _split(values: Sequence[str], columns: Sequence[str]) -> tuple[str, ...]:
+def split_names(values: Sequence[str], columns: Sequence[str]) -> tuple[str, ...]:
     """Split lists at commas, unless the comma is part of a column's name."""
     lists = ([value] if value in columns else map(str.strip, value.split(",")) for value in values)
     return tuple(dict.fromkeys(name for names in lists for name in names if name))
