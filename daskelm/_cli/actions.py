@@ -33,6 +33,13 @@ def predict(options: dict[str, Any]) -> None:
     click.echo(printable(f"Wrote {n_rows:,} predictions to {path}"))
 
 
+def forecast(options: dict[str, Any]) -> None:
+    model, path = locate(options.pop("model")), locate(options.pop("output"))
+    n_series, n_steps = jobs.ForecastJob(model, path, **options).run()
+    steps = f"{n_steps:,} step{'s' * (n_steps > 1)}"
+    click.echo(printable(f"Wrote {steps} of {n_series:,} series to {path}"))
+
+
 def evaluate(options: dict[str, Any]) -> None:
     job = jobs.EvaluateJob(locate(options["model"]), data_spec(options))
     with running(options):

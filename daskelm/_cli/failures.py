@@ -17,6 +17,7 @@ _FLAGS = {
     "n_neurons": "neurons",
     "groups": "group-column",
     "time": "time-column",
+    "series": "series-column",
     "eval_set": "validate",
 }
 

@@ -53,6 +53,15 @@ _exposure = click.option(
 _task = click.option(
     "--task", type=_choice("regression", "classification"), help="[default: by the target]"
 )
+_horizon = click.option(
+    "--horizon", metavar="N|28D", help="How far ahead to predict: time steps, or a duration."
+)
+_interval = click.option(
+    "--interval",
+    type=float,
+    metavar="SHARE",
+    help="Add bounds that hold this share of targets, as in 0.9.",
+)
 _inputs = _options(
     click.option(
         "--features", metavar="NAME,...", help="The input columns, or the zarr array of inputs."
@@ -135,6 +144,13 @@ def demo(**options: Any) -> None:
 @_categorical
 @click.option("--group-column", metavar="NAME", help="Validate on whole groups; it is no input.")
 @click.option("--time-column", metavar="NAME", help="Validate forward in this time.")
+@click.option(
+    "--series-column",
+    metavar="COL,...",
+    multiple=True,
+    help="The inputs that name a series.  [default: found]",
+)
+@_horizon
 @click.option("--validate", multiple=True, metavar="DATA", help="Validate on these rows.")
 @click.option("--best", is_flag=True, help="The most accurate model: an adaptive layer and tiles.")
 @click.option("--tilings", metavar="N|auto", help="How many tilings of tile neurons.  [default: 0]")
@@ -186,12 +202,7 @@ def train(**options: Any) -> None:
     metavar="P",
     help="Predict the second of two classes from this probability up.",
 )
-@click.option(
-    "--interval",
-    type=float,
-    metavar="SHARE",
-    help="Add bounds that hold this share of targets, as in 0.9.",
-)
+@_interval
 @_exposure
 @click.option("--keep", metavar="COL,...", multiple=True, help="Columns to copy to the output.")
 @_inputs
@@ -202,6 +213,18 @@ def predict(**options: Any) -> None:
     from daskelm._cli import actions
 
     actions.predict(options)
+
+
+@main.command()
+@_model
+@_output("the forecast: .parquet or .csv")
+@_horizon
+@_interval
+def forecast(**options: Any) -> None:
+    """Predict the next steps of every series, from MODEL alone."""
+    from daskelm._cli import actions
+
+    actions.forecast(options)
 
 
 @main.command()

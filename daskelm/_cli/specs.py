@@ -36,6 +36,8 @@ def train_job(options: dict[str, Any]) -> TrainJob:
         data_spec(options),
         locate(options["output"]),
         validate=tuple(options["validate"]),
+        horizon=options["horizon"],
+        series=tuple(options["series_column"]),
         layer={parameter: given[name] for name, parameter in _LAYER.items() if name in given},
         readout={name: given[name] for name in _READOUT if name in given},
         **{name: given[name] for name in _JOB if name in given},

@@ -7,12 +7,14 @@ import numpy as np
 from daskelm._arrays import Floats
 from daskelm._files.output.safety import check_output
 from daskelm._files.reading import DataSpec
+from daskelm._forecast.outlook import Outlook
 from daskelm._format.model import read_model
 from daskelm._jobs.comparison import Comparison, compare
 from daskelm._jobs.data import scoring_rows
 from daskelm._jobs.facts import Facts, describe
 from daskelm._model.explain import time_column
 from daskelm._model.model import Model
+from daskelm._model.sketches import Sketch, sketches
 from daskelm._readout.options import ReadoutOptions
 from daskelm._storage.locations import Location
 from daskelm._storage.staging import staged_file
@@ -52,6 +54,8 @@ class Findings:
     effects: list[Dependence]
     curves: dict[str, Floats]
     time_column: str | None
+    outlook: Outlook | None
+    sketches: list[Sketch]
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,8 @@ class ReportJob:
             [_dependence(model, effect) for effect in found.effects] if found else [],
             found.curves if found else {},
             None if time is None else name(time),
+            model.outlook,
+            sketches(model),
         )
 
     def write(self, page: str) -> None:

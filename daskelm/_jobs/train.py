@@ -9,10 +9,11 @@ from typing import Any
 
 import dask
 
+from daskelm._columns.names import find
 from daskelm._errors import OptionError
 from daskelm._files.columns.datasets import Dataset, Selection
 from daskelm._files.output.safety import check_output
-from daskelm._files.reading import DataSpec
+from daskelm._files.reading import DataSpec, split_names
 from daskelm._files.task import Task, infer_task
 from daskelm._format.checkpoint import checkpointed
 from daskelm._format.model import read_model, write_model
@@ -44,6 +45,8 @@ class TrainJob:
     layer: Mapping[str, Any] = field(default_factory=dict)
     readout: Mapping[str, Any] = field(default_factory=dict)
     validate: tuple[str, ...] = ()  # where the rows to validate on are
+    horizon: str | None = None
+    series: tuple[str, ...] = ()  # as typed: a name may be a list
     best: bool = False
     tilings: int | str | None = None
     class_weight: str | None = None
@@ -59,6 +62,9 @@ class TrainJob:
             raise OptionError(
                 "`update` has no earlier rows left for `groups`, `time` or `eval_set`."
             )
+        for name in ("horizon", "series"):
+            if getattr(self, name) and not self.data.time:
+                raise OptionError(f"`{name}` needs `time`.")
         if self.update and self.layer_from:
             raise OptionError("Give only one of `update` and `layer_from`.")
         if (self.update or self.layer_from) and self.layer:
@@ -137,7 +143,11 @@ class TrainJob:
                 rows = replace(
                     rows, eval_set=as_rates(target_rows(*given, task.style), other.exposure)
                 )
-            yield rows, self._settings(classify=task.name == "classification")
+            settings = self._settings(classify=task.name == "classification")
+            if series := split_names(self.series, dataset.columns):
+                find(series, selection.features, "For --series-column, the list of inputs")
+                settings = replace(settings, series=series[0] if len(series) == 1 else series)
+            yield rows, settings
 
     @property
     def _asked_task(self) -> str | None:
@@ -187,6 +197,7 @@ class TrainJob:
             exposure=self.data.exposure,
             explained=True,
             tilings=self.tilings or 0,
+            horizon=int(steps) if (steps := self.horizon) and steps.isdecimal() else self.horizon,
         )
         return self._best(settings) if self.best else settings
 

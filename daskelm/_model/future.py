@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from daskelm._arrays import Floats, spans
-from daskelm._columns.encoders import Category, Encoder, Time
+from daskelm._columns.encoders import Boolean, Category, Encoder, Time
 from daskelm._errors import Remedy, UserError
 from daskelm._model.inference import Interval, Output
 from daskelm._model.model import Model
@@ -28,38 +28,39 @@ class Future:
 
     @classmethod
     def of(cls, model: Model, horizon: Any = None, coverage: float | None = None) -> "Future":
-        if (outlook := model.outlook) is None:
-            raise UserError("This model was not fitted to forecast.", "Train it with `time`.")
-        line, name = outlook.timeline, model.features.columns.name
-        if line.column is None:
-            raise UserError("The time is not among the model's inputs.", _USE_PREDICT)
-        if outlook.live is None or model.exposure:
-            names = [model.exposure] if model.exposure else list(map(name, outlook.varying))
-            raise UserError(
-                f"The model needs {', '.join(map(repr, names[:5]))}{', ...' * (len(names) > 5)}, "
-                "whose values vary within a series, and so are unknown for later times.",
-                _USE_PREDICT,
-            )
-        if not line.rule:
-            raise UserError("The training rows came at irregular times.", _USE_PREDICT)
+        if error := obstacle(model):
+            raise error
+        assert model.outlook and model.outlook.live is not None
+        line = model.outlook.timeline
         interval = None if coverage is None else Interval.of(model, coverage)
-        return cls(model, outlook.live, line.ahead(line.steps_in(horizon)), interval)
+        return cls(model, model.outlook.live, line.ahead(line.steps_in(horizon)), interval)
 
     def __len__(self) -> int:
         return len(self.live) * len(self.times)
 
     def frames(self) -> Iterator[pd.DataFrame]:
         """Series after series, in pieces of bounded size."""
-        for run in spans(len(self.live), max(_ROWS_AT_ONCE // len(self.times), 1)):
-            yield self.frame(self.live[run])
-
-    def frame(self, series: Floats) -> pd.DataFrame:
-        model, outlook, columns = self.model, self.model.outlook, self.model.features.columns
+        outlook, columns = self.model.outlook, self.model.features.columns
         assert outlook and outlook.timeline.column is not None
+        time = outlook.timeline.column
+        # Once for all pieces, which must agree in their types.
+        names = {columns.name(i): as_given(self.live[:, i], columns[i]) for i in outlook.series}
+        times, n_steps = as_given(self.times, columns[time]), len(self.times)
+        for run in spans(len(self.live), max(_ROWS_AT_ONCE // n_steps, 1)):
+            series, steps = np.divmod(np.arange(len(self.live[run]) * n_steps), n_steps)
+            table = {name: values[run][series] for name, values in names.items()}
+            table[columns.name(time)] = times[steps]
+            results = self.results(self.live[run])
+            if clash := table.keys() & results.keys():
+                raise UserError(f"The column {min(clash)!r} would clash with a result. Rename it.")
+            yield pd.DataFrame(table | results)
+
+    def results(self, series: Floats) -> dict[str, np.ndarray]:
+        """By the name of their column, for each step of each of these rows of `live`."""
+        model, table = self.model, {}
+        assert model.outlook
         X = np.repeat(series, len(self.times), axis=0)
-        X[:, outlook.timeline.column] = np.tile(self.times, len(series))
-        shown = *outlook.series, outlook.timeline.column
-        table = {columns.name(i): as_given(X[:, i], columns[i]) for i in shown}
+        X[:, model.outlook.timeline.column] = np.tile(self.times, len(series))
         results = {"prediction": Output.of(model, "labels")(model.predictor(X))}
         if self.interval:
             bounds = self.interval(X, results["prediction"].reshape(len(X), -1))
@@ -70,7 +71,26 @@ class Future:
             else:
                 targets = model.target_names or range(model.n_outputs)
                 table |= {f"{name}_{t}": own for t, own in zip(targets, values.T, strict=True)}
-        return pd.DataFrame(table)
+        return table
+
+
+def obstacle(model: Model) -> UserError | None:
+    """Why the model cannot make its own future rows, if it cannot."""
+    if (outlook := model.outlook) is None:
+        return UserError("This model was not fitted to forecast.", "Train it with `time`.")
+    line, name = outlook.timeline, model.features.columns.name
+    if line.column is None:
+        return UserError("The time is not among the model's inputs.", _USE_PREDICT)
+    if outlook.live is None or model.exposure:
+        names = [model.exposure] if model.exposure else list(map(name, outlook.varying))
+        return UserError(
+            f"The model needs {', '.join(map(repr, names[:5]))}{', ...' * (len(names) > 5)}, "
+            "whose values vary within a series, and so are unknown for later times.",
+            _USE_PREDICT,
+        )
+    if not line.rule:
+        return UserError("The training rows came at irregular times.", _USE_PREDICT)
+    return None
 
 
 def as_given(values: Floats, encoder: Encoder) -> Any:
@@ -86,4 +106,6 @@ def as_given(values: Floats, encoder: Encoder) -> Any:
             return times.year * 10_000 + times.month * 100 + times.day
         summer = np.ones(len(times), bool)
         return times.tz_localize(encoder.zone or None, summer, "shift_forward")
+    if isinstance(encoder, Boolean) and not (values % 1).any():
+        return values.astype(bool)
     return values if (values % 1).any() else values.astype(np.int64)

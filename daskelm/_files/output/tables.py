@@ -1,5 +1,6 @@
 """Writing tables: one CSV or Parquet file, or a folder with a Parquet file per block."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -22,9 +23,14 @@ from daskelm._storage.staging import staged_file, staged_folder
 
 def write_file(place: Location, rows: Rows, label: str, make: Make, *shared: Any) -> Any:
     """Write the tables that ``make`` gives, by the suffix. Returns the sum of its results."""
+    return write_tables(place, rows.stream(label, make, *shared))
+
+
+def write_tables(place: Location, made: Iterable[tuple[pa.Table, Any]]) -> Any:
+    """The same, of tables that come with their results one at a time."""
     sums, writer, is_csv = None, None, suffix_of(place) == ".csv"
     with staged_file(place) as file, ExitStack() as opened:
-        for table, result in rows.stream(label, make, *shared):
+        for table, result in made:
             table = _for_spreadsheets(table) if is_csv else table
             if writer is None:
                 kind = pa.csv.CSVWriter if is_csv else pq.ParquetWriter
