@@ -4,9 +4,9 @@ from importlib.resources import files
 
 import jinja2
 
-from daskelm._cli import charts, error_charts, summary
+from daskelm._cli import charts, error_charts, summary, time_charts
 from daskelm._cli.drawing import Chart, label
-from daskelm._jobs import Findings
+from daskelm._jobs import Facts, Findings
 from daskelm._version import __version__
 
 
@@ -16,6 +16,7 @@ def page(title: str, findings: Findings) -> str:
     scores |= {"Held out in training": facts["validation"]} if facts["validation"] else {}
     rows = "the test rows" if test else "held-out training rows"
     sections = {
+        "Forecasts": _forecasts(findings),
         f"Predictions against outcomes, on {rows}": _outcomes(findings),
         "What the predictions depend on": _columns(findings, rows),
         "The fit": [charts.validation(findings.curve, facts), charts.sparsity(findings.coef)],
@@ -23,12 +24,29 @@ def page(title: str, findings: Findings) -> str:
     template = files("daskelm._cli").joinpath("report.html").read_text(encoding="utf-8")
     return jinja2.Template(template, autoescape=True).render(
         title=title,
-        scores={name: (own["rows"], summary.metric_rows(own)) for name, own in scores.items()},
+        scores={
+            name: (own["rows"], summary.rivals(own), summary.metric_rows(own))
+            for name, own in scores.items()
+        },
         drift=test.drift if test else [],
         sections={heading: figures for heading, figures in sections.items() if figures},
         model=summary.lines(facts),
         version=__version__,
     )
+
+
+def _forecasts(findings: Findings) -> list[Chart]:
+    if (outlook := findings.outlook) is None or "distance" not in outlook.curves:
+        return []
+    facts, line = findings.facts, outlook.timeline
+    figures = [time_charts.series(own, line.dated, _target(facts)) for own in findings.sketches]
+    points = outlook.curves["distance"] / [[line.step], [1], [1]]
+    metric = "Accuracy" if facts["classes"] else "RMSE"
+    return [*figures, time_charts.by_distance(points, facts["forecast"]["step"], metric)]
+
+
+def _target(facts: Facts) -> str:
+    return label(facts["target"][0] if facts["target"] else "prediction")
 
 
 def _outcomes(findings: Findings) -> list[Chart]:
@@ -61,7 +79,7 @@ def _columns(findings: Findings, rows: str) -> list[Chart]:
     if facts["classes"]:
         quantity = f"probability of {label(facts['classes'][-1])}"
     else:
-        quantity = label(facts["target"][0] if facts["target"] else "prediction")
-        quantity += " per unit of exposure" * bool(facts["exposure"])
+        quantity = _target(facts) + " per unit of exposure" * bool(facts["exposure"])
     effects = (charts.effect(found, quantity) for found in findings.effects)
-    return [charts.importance(findings.importance, rows), *effects]
+    profiles = time_charts.profiles(findings.curves, str(findings.time_column), quantity)
+    return [charts.importance(findings.importance, rows), *profiles, *effects]

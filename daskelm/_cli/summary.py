@@ -29,6 +29,7 @@ _METRICS = {
     "auc": "AUC",
     "average_precision": "average precision",
 }
+_RIVALS = {"naive": "seasonal naive", "baseline": "constant"}
 _MOST_SOURCES = 5
 _IN_OTHER_WORDS = "tilings", "tiles", "loss", "power", "validation_loss"
 
@@ -41,13 +42,23 @@ def show(facts: dict[str, Any], as_json: bool) -> None:
         click.echo(f"{label:<17} {printable(text)}")
 
 
-def metric_rows(metrics: dict[str, Any]) -> list[tuple[str, str, str]]:
-    """Each metric's name, with the model's figure and the constant's."""
+def rivals(metrics: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """By name, the figures of whatever the model is compared with."""
+    return {name: metrics[key] for key, name in _RIVALS.items() if key in metrics}
+
+
+def metric_rows(metrics: dict[str, Any]) -> list[tuple[str, ...]]:
+    """Each metric's name, with the model's figure and those of its `rivals`."""
+    sides = metrics, *rivals(metrics).values()
     return [
-        (name[0].upper() + name[1:], _figure(metrics[key]), _figure(metrics["baseline"][key]))
+        (name[0].upper() + name[1:], *(_figure(side[key]) for side in sides))
         for key, name in _METRICS.items()
         if key in metrics
     ]
+
+
+def _beside(metrics: dict[str, Any], key: str) -> str:
+    return ", ".join(f"{name} {_figure(own[key])}" for name, own in rivals(metrics).items())
 
 
 def _figure(value: float | None) -> str:
@@ -103,6 +114,7 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     notes = [f"{name}: {text}" for name, text in take("columns").items()]
     notes[30:] = [f"and {len(notes) - 30:,} more (see --json)"] * (len(notes) > 30)
     shown += _titled("Columns", notes)
+    shown += _titled("Forecast", _forecast(take("forecast")))
     shown.append(("Hidden layer", f"{take('neurons'):,} neurons: {take('layer')}"))
     shown += take("terms").items()
     steps, status = take("iterations"), take("status")
@@ -113,8 +125,10 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     shown.append(("Penalty", penalty + f" (best of {n_candidates})" * (n_candidates > 1)))
     metric, criterion = take("validation_metric"), take("criterion")
     exact = "{} {:.4g}".format(*metric) if metric else None
-    said = [*_validation(exact, criterion, take("validation")), *filter(None, [take("caveat")])]
+    sampled = take("validation")
+    said = [*_validation(exact, criterion, sampled), *filter(None, [take("caveat")])]
     shown += _titled("Validation", said)
+    shown += _titled("Backtests", list(map(_backtest, sampled.get("origins", ()))))
     shown.append(
         ("Read-out", f"{take('nonzero_weights'):,} of {take('weights'):,} weights are not zero")
     )
@@ -134,10 +148,27 @@ def _validation(exact: str | None, criterion: str | None, sampled: dict[str, Any
     how = CRITERIA["loo" if criterion in (None, "gcv") else str(criterion)]
     said.append(f"on {sampled['rows']:,} sampled rows" + (":" if exact else f", by {how}:"))
     return said + [
-        f"{name} {_figure(sampled[key])} (constant {_figure(sampled['baseline'][key])})"
+        f"{name} {_figure(sampled[key])} ({_beside(sampled, key)})"
         for key, name in _METRICS.items()
         if key in sampled
     ]
+
+
+def _forecast(facts: dict[str, Any] | None) -> list[str]:
+    if facts is None:
+        return []
+    steps = f"{_count(facts['horizon'], 'step')} of {'about ' * (not facts['regular'])}"
+    said = [f"{facts['horizon_length']} ahead, in {steps}{facts['step']}"]
+    if half_life := facts["half_life"]:
+        said.append(f"recent rows count more, with a half-life of {half_life}")
+    return said
+
+
+def _backtest(found: dict[str, Any]) -> str:
+    key, origin = "rmse" if "rmse" in found else "accuracy", found["origin"]
+    origin = origin.removesuffix(" 00:00:00") if isinstance(origin, str) else f"{origin:.12g}"
+    figures = f"{_figure(found[key])} (seasonal naive {_figure(found['naive'])})"
+    return f"after {origin}: {_METRICS[key]} {figures}, on {_count(found['rows'], 'row')}"
 
 
 def _history(facts: dict[str, Any]) -> list[str]:

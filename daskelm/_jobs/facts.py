@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from daskelm._forecast.levels import Levels
 from daskelm._layer.features import Features
 from daskelm._model.caveat import caveat
 from daskelm._model.model import Model
@@ -31,7 +32,7 @@ def describe(model: Model) -> Facts:
         "classes": model.classes.labels.tolist() if model.classes else None,
         "rows": model.n_rows,
         "inputs": features.columns.count,
-        "columns": _treatments(features),
+        "columns": _treatments(features, _has_levels(model)),
         "neurons": model.n_neurons,
         "layer": f"{features.recipe}, {features.layer.dtype}",
         "terms": {term["name"]: term["text"] for term in terms},
@@ -55,6 +56,7 @@ def describe(model: Model) -> Facts:
         "relevance": {features.columns.name(i): float(relevance[i]) for i in order},
         "importance": _importance(model),
         "validation": model.validation,
+        "forecast": _forecast(model),
         "power": model.loss.parameters.get("power"),
         "exposure": model.exposure,
         "version": model.provenance.version,
@@ -65,6 +67,24 @@ def describe(model: Model) -> Facts:
             for origin in model.provenance.origins
         ],
     }
+
+
+def _forecast(model: Model) -> Facts | None:
+    if (outlook := model.outlook) is None:
+        return None
+    line = outlook.timeline
+    return {
+        "horizon": line.steps_in(None),
+        "horizon_length": line.words(line.horizon),
+        "step": line.words(line.step),
+        "regular": bool(line.rule),
+        "half_life": outlook.half_life and line.words(outlook.half_life),
+        "series": list(map(model.features.columns.name, outlook.series)),
+    }
+
+
+def _has_levels(model: Model) -> bool:
+    return any(isinstance(term, Levels) for term in model.terms)
 
 
 def _importance(model: Model) -> dict[str, float] | None:
@@ -86,15 +106,19 @@ def hint(model: Model, settings: Settings) -> str | None:
         )
     if model.n_rows > max(_ROWS_PER_NEURON * model.n_neurons, _MANY_ROWS):
         reasons.append(f"{model.n_neurons:,} neurons cannot use {model.n_rows:,} rows")
+    if model.outlook:
+        gains = "tiles" if _has_levels(model) else "each series' level and seasons"
+        reasons.append(f"forecasts gain from {gains}")
     return f"Try --best: {', and '.join(reasons)}" if reasons else None
 
 
-def _treatments(features: Features) -> dict[str, str]:
+def _treatments(features: Features, levels: bool) -> dict[str, str]:
     """What was done to each column that needed more than standardising."""
     columns, inputs = features.columns, features.layer.inputs
     done = {index: encoder.describe() for index, encoder in columns.encoders.items()}
     for index in np.flatnonzero(np.bincount(inputs.layout.sources, inputs.gain) == 0).tolist():
         done[index] = ["constant, so unused"] * (index not in columns.trends)
+    otherwise = "its trend is in the levels" if levels else "no trend"
     for index, trend in columns.trends.items():
-        done[index] = [*done.get(index, ()), "a linear trend" if trend else "no trend"]
+        done[index] = [*done.get(index, ()), "a linear trend" if trend else otherwise]
     return {columns.name(index): ", ".join(done[index]) for index in sorted(done) if done[index]}

@@ -1,5 +1,7 @@
 """A model's explanation, from sampled rows and scores that it did not learn from them."""
 
+from functools import partial
+
 import numpy as np
 import scipy.sparse as sp
 
@@ -7,6 +9,7 @@ from daskelm._arrays import Floats, Matrix
 from daskelm._columns.encoders import Time
 from daskelm._losses.logistic import best_class
 from daskelm._model.model import Model
+from daskelm._model.profiles import profiles
 from daskelm._rows.block import Block
 from daskelm._validation.curves import means_along, ranking_curves
 from daskelm._validation.explanation import Effect, Explanation, effect, shuffled
@@ -15,15 +18,17 @@ _MOST_COLUMNS = 50  # to shuffle; of a wider table, those that the terms lean on
 _SHUFFLED_ROWS, _FEWEST_ROWS = 60_000, 1000  # over all columns, and for each
 _TRAINED_PER_SHUFFLED, _LEAST_SHUFFLED, _FEWEST_QUICK_ROWS = 4, 4000, 200  # likewise, in Python
 _MOST_CELLS = 4_000_000  # of the rows that are shuffled, and of their scores
-_EFFECTS, _EFFECT_ROWS = 5, 200
+_EFFECTS, _EFFECT_ROWS, _PROFILE_ROWS = 5, 200, 10_000
 
 
 def explain(model: Model, rows: Block, scores: Floats) -> Explanation:
     """``rows`` are in random order, with their classes coded."""
     importance = _importance(model, rows, scores, _SHUFFLED_ROWS, _FEWEST_ROWS)
     top = [column for column, share in importance.items() if share > 0][:_EFFECTS]
-    effects = tuple(_effect(model, rows.X, column) for column in top)
-    return Explanation(importance, effects, _curves(model, rows, scores))
+    # At a few scattered times, the effect of a time with cycles would be a zigzag.
+    time, cycles = time_column(model), _profiles(model, rows)
+    effects = tuple(_effect(model, rows.X, i) for i in top if not (cycles and i == time))
+    return Explanation(importance, effects, _curves(model, rows, scores) | cycles)
 
 
 def importance_only(model: Model, rows: Block, scores: Floats) -> Explanation:
@@ -63,10 +68,19 @@ def _loss(model: Model, rows: Block, scores: Floats) -> float:
 
 
 def _effect(model: Model, X: Matrix, column: int) -> Effect:
-    def predict(X: Matrix) -> Floats:
-        return _shown(model, model.predictor(X))
+    is_category = column in model.features.columns.categories
+    return effect(partial(_predicted, model), X, _EFFECT_ROWS, column, is_category)
 
-    return effect(predict, X, _EFFECT_ROWS, column, column in model.features.columns.categories)
+
+def _profiles(model: Model, rows: Block) -> dict[str, Floats]:
+    column = time_column(model)
+    if column is None or not isinstance(time := model.features.columns[column], Time):
+        return {}
+    return profiles(partial(_predicted, model), rows[:_PROFILE_ROWS], column, time.cycles)
+
+
+def _predicted(model: Model, X: Matrix) -> Floats:
+    return _shown(model, model.predictor(X))
 
 
 def _shown(model: Model, scores: Floats) -> Floats:
@@ -93,5 +107,7 @@ def _curves(model: Model, rows: Block, scores: Floats) -> dict[str, Floats]:
 
 
 def time_column(model: Model) -> int | None:
-    encoders = model.features.columns.encoders
-    return min((i for i, encoder in encoders.items() if isinstance(encoder, Time)), default=None)
+    """The column of dates that the model forecasts by, or else its first."""
+    times = [i for i, own in model.features.columns.encoders.items() if isinstance(own, Time)]
+    own = model.outlook.timeline.column if model.outlook else None
+    return own if own in times else min(times, default=None)
