@@ -39,7 +39,7 @@ def with_backtests(model: Model, held: HeldOut) -> Model:
         for own in range(band.max() + 1)
     ]
     added = {"naive": _naive_figures(model, held), "origins": origins}
-    outlook = replace(model.outlook, curves={"distance": np.array(curve).T})
+    outlook = replace(model.outlook, curves=model.outlook.curves | {"distance": np.array(curve).T})
     return replace(model, validation=model.validation | added, outlook=outlook)
 
 

@@ -22,6 +22,7 @@ from daskelm._model.held_out import HeldOut
 from daskelm._model.model import Model
 from daskelm._model.past import Past, panel_rows, tries_history
 from daskelm._model.plan import Draft, Stage
+from daskelm._model.sketches import with_sketches
 from daskelm._model.timing import Timing
 from daskelm._readout.solver import Cost, streaming_bytes
 from daskelm._rows.block import Block
@@ -59,7 +60,9 @@ class ForecastStage(Stage):
         note("Backtesting")
         with one_core():
             runs = list(self._backtest(draft, model, record, past, timing))
-        return _judged(replace(model, outlook=self._outlook(past, timing)), past, runs)
+        model = replace(model, outlook=self._outlook(past, timing))
+        model = with_sketches(model, past.panel, runs) if self.plan.settings.explained else model
+        return _judged(model, past, runs)
 
     def _in_own_terms(self, model: Model, past: Past, timing: Timing) -> Model:
         """The other terms were fitted to restated targets."""
