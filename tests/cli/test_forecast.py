@@ -1,0 +1,122 @@
+"""Forecasts as the commands give, word and draw them."""
+
+import json
+import re
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from daskelm import ELMRegressor, load
+from daskelm._model.profiles import profiles
+from daskelm._model.sketches import sketches
+from daskelm._rows.block import Block
+
+TRAIN = "train", "t.csv", "--time-column", "day", "--neurons", 10, "-o", "m.elm"
+SHOPS = ["007", "=A1", "<b>"]
+
+
+@pytest.fixture(autouse=True)
+def table(cli):
+    days = pd.date_range("2024-01-01", periods=120)
+    table = pd.MultiIndex.from_product([SHOPS, days], names=["shop", "day"]).to_frame(index=False)
+    noise = np.random.default_rng(0).normal(size=len(table))
+    table["target"] = np.repeat([20, 40, 60], 120) + 9 * (table.day.dt.day_of_week > 4) + noise
+    table.to_csv("t.csv", index=False)
+    return table
+
+
+def titles(cli):
+    with patch("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(b"slow")):
+        cli("report", "m.elm", "-o", "page.html")
+    return set(re.findall('<img alt="(.*?)"', Path("page.html").read_text()))
+
+
+def test_the_commands_forecast_as_python_does(table, cli, monkeypatch):
+    job = "data: {series-column: [shop]}\nmodel: {horizon: 14D}"
+    Path("job.yaml").write_text(job)
+    cli(*TRAIN, "--config", "job.yaml")
+    model = ELMRegressor(10, horizon="14D", series="shop", random_state=0)
+    expected = model.fit(table[["shop", "day"]], table.target, time="day").forecast(5, interval=0.8)
+    monkeypatch.setattr("daskelm._model.future._ROWS_AT_ONCE", 10)
+    for name in "out.csv", "out.parquet":
+        shown = cli("forecast", "m.elm", "-o", name, "--horizon", 5, "--interval", 0.8).stdout
+        assert "5 steps of 3 series" in shown
+    pd.testing.assert_frame_equal(pd.read_parquet("out.parquet"), expected, check_dtype=False)
+    text = pd.read_csv("out.csv", dtype=str)
+    assert set(text.shop) == {"007", "'=A1", "<b>"} and text.day[0] == "2024-04-30"
+
+
+def test_the_summary_states_the_horizon_and_the_backtests(cli):
+    shown = cli(*TRAIN, "--horizon", "2W").stdout
+    assert "14 days ahead, in 14 steps of 1 day" in shown and "no trend" not in shown
+    facts = json.loads(cli("info", "m.elm", "--json").stdout)
+    assert (facts["forecast"]["horizon"], facts["forecast"]["series"]) == (14, ["shop"])
+    last = facts["validation"]["origins"][-1]
+    assert f"RMSE {last['rmse']:.4g} (seasonal naive {last['naive']:.4g})" in shown
+    assert "Try --best: forecasts gain from each series' level" in cli(*TRAIN).stdout
+
+
+@pytest.mark.parametrize("varying", [False, True])
+def test_the_report_draws_forecasts_or_else_backtests(varying, table, cli):
+    (table.assign(price=np.arange(360) % 11) if varying else table).to_csv("t.csv", index=False)
+    cli(*TRAIN, "--horizon", 7, "--series-column", "shop")
+    kind, found = "Last backtest" if varying else "Forecast", titles(cli)
+    assert found >= {f"{kind} for shop = &lt;b&gt;", "RMSE by distance ahead"}
+    assert "Weekly profile of day" in found and "Effect of day" not in found
+    largest = sketches(load("m.elm")._model)[0]
+    times, predicted, lower, upper = largest.ahead
+    truth = 60 + 9 * (pd.to_datetime(times, unit="s").day_of_week > 4)
+    np.testing.assert_allclose(predicted, truth, atol=2)
+    assert ((lower < predicted) & (predicted < upper)).all()
+    if varying:
+        cli("forecast", "m.elm", "-o", "out.csv", fails="Give the future rows to daskelm predict")
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_the_history_that_is_kept_gives_no_target_back(counts, table, cli):
+    if counts:
+        table["target"] = np.random.default_rng(0).poisson(np.repeat([1, 2, 4], 120))
+        table.to_csv("t.csv", index=False)
+    cli(*TRAIN, "--horizon", 7, "--series-column", "shop", "--task", "regression")
+    (times, kept), actual = sketches(load("m.elm")._model)[0].past, table.target[-60:]
+    assert len(times) == (15 if counts else 60) and not np.isin(kept, table.target).any()
+    assert kept.mean() == pytest.approx(actual.mean(), abs=0.3)
+    model = ELMRegressor(10, horizon=7).fit(table[["shop", "day"]], table.target, time="day")
+    assert not sketches(model._model)
+
+
+def test_classes_are_forecast_and_drawn(table, cli):
+    table.assign(target=np.where(table.target > 45, "busy", "calm")).to_csv("t.csv", index=False)
+    assert re.search(r"Backtests +after \S+ accuracy", cli(*TRAIN, "--horizon", 7).stdout)
+    cli("forecast", "m.elm", "-o", "out.csv")
+    assert set(pd.read_csv("out.csv").query("shop == '<b>'").prediction) == {"busy"}
+    assert "Accuracy by distance ahead" in titles(cli)
+
+
+def test_a_yearly_profile_has_all_quarters_and_no_trend():
+    def predict(X):
+        return X[:, 0] / 1e6 + 5 * (pd.to_datetime(X[:, 0], unit="s").month == 7)
+
+    times = np.array([[pd.Timestamp(day).timestamp()] for day in ("2024-01-01", "2024-04-01")])
+    months, means = profiles(predict, Block(times), 0, ("time of year",))["yearly"]
+    assert list(months) == [0, 3, 6, 9]
+    np.testing.assert_allclose(means - means[0], [0, 0, 5, 0], atol=0.2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("train", "t.csv", "-o", "m.elm", "--horizon", 3), "--horizon needs --time-column"),
+        ((*TRAIN, "--horizon", "soon"), "--horizon must be"),
+        ((*TRAIN, "--series-column", "shop", "--drop", "shop"), "inputs has no column 'shop'"),
+        (("forecast", "m.elm", "-o", "out.zarr"), "must end in .parquet or .csv"),
+        (("forecast", "m.elm", "-o", "out.csv"), "Train it with --time-column"),
+    ],
+)
+def test_mistakes(arguments, message, cli):
+    ELMRegressor(2).fit(np.eye(9), np.arange(9.0)).save("m.elm")
+    cli(*arguments, fails=message)
+    assert not list(Path().glob("out*"))
