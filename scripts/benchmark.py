@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import gettempdir
 
 import click
-from benchmarks import accuracy, elastic, flights, layers, scale, serving, speed, tables
+from benchmarks import accuracy, elastic, flights, forecasts, layers, scale, serving, speed, tables
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 scratch = click.option(
@@ -93,6 +93,18 @@ def run_layers(data: Path, names: tuple[str, ...], splits: int, only: tuple[str,
 @click.option("--only", multiple=True, help="Run only the models of these columns.")
 def run_accuracy(data: Path, names: tuple[str, ...], splits: int, only: tuple[str, ...]) -> None:
     accuracy.run(data, names or accuracy.SETS, splits, only)
+
+
+@main.command("forecasts", help="Error on later rows, beside LightGBM and seasonal naive.")
+@click.option("--data", type=FOLDER, required=True, help="The data sets, with forecasts/ inside.")
+@click.option(
+    "--set", "names", multiple=True, type=click.Choice(forecasts.TABLES), help="[default: all]"
+)
+@click.option(
+    "--only", multiple=True, type=click.Choice(forecasts.CONTENDERS), help="[default: all]"
+)
+def run_forecasts(data: Path, names: tuple[str, ...], only: tuple[str, ...]) -> None:
+    forecasts.run(data, list(names or forecasts.TABLES), only)
 
 
 @main.command("flights", help="Error against time and rows, beside LightGBM and XGBoost.")
