@@ -1,5 +1,6 @@
 """What each command does: make its job, run it where the user said, and show the result."""
 
+import json
 import os
 import posixpath
 from contextlib import nullcontext
@@ -9,10 +10,10 @@ import click
 
 from daskelm import _jobs as jobs
 from daskelm._cli.cluster import running
-from daskelm._cli.failures import printable
 from daskelm._cli.specs import data_spec, train_job
-from daskelm._cli.summary import show
 from daskelm._extras import require
+from daskelm._report.text import printable
+from daskelm._report.wording import as_text
 from daskelm._storage.locations import locate, without_query
 
 
@@ -72,7 +73,7 @@ def export(options: dict[str, Any]) -> None:
 
 def report(options: dict[str, Any]) -> None:
     require("matplotlib", "The report")
-    from daskelm._cli.report import page
+    from daskelm._report.page import page
 
     data = data_spec(options) if options["data"] else None
     job = jobs.ReportJob(locate(options["model"]), data, locate(options["output"]))
@@ -80,3 +81,7 @@ def report(options: dict[str, Any]) -> None:
         findings = job.gather()
     job.write(page(posixpath.basename(without_query(str(job.model))), findings))
     click.echo(printable(f"Wrote {job.output}"))
+
+
+def show(facts: jobs.Facts, as_json: bool) -> None:
+    click.echo(json.dumps(facts, default=str, allow_nan=False) if as_json else as_text(facts))

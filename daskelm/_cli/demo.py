@@ -12,9 +12,9 @@ import zarr
 from dask.utils import format_bytes
 from sklearn.datasets import load_digits, make_friedman1
 
-from daskelm._cli import summary
 from daskelm._cli.cluster import running
 from daskelm._jobs import DataSpec, EvaluateJob, TrainJob
+from daskelm._report.wording import as_text, metric_rows
 
 _ROWS, _PIECE, _INPUTS, _NEURONS = 1_500_000, 50_000, 10, 500
 _SALES, _SHOPS = 60_000, 300
@@ -83,8 +83,8 @@ def _show(stem: Path, options: dict[str, Any], **settings: Any) -> None:
     with running(options):
         facts = TrainJob(train, model := stem.with_suffix(".elm"), **settings).run()
         metrics = EvaluateJob(model, test).run()
-    summary.show(facts | {"model": None, "hint": None}, as_json=False)
-    for name, own, constant in summary.metric_rows(metrics)[:3]:
+    click.echo(as_text(facts | {"model": None, "hint": None}))
+    for name, own, constant in metric_rows(metrics)[:3]:
         click.echo(f"{'Test':<17} {name} {own} (constant {constant})")
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from daskelm._errors import UserError
+from daskelm._report.text import printable
 
 # The flags that are not named after their parameters.
 _FLAGS = {
@@ -20,11 +21,6 @@ _FLAGS = {
     "series": "series-column",
     "eval_set": "validate",
 }
-
-
-def printable(text: object) -> str:
-    """Users' text with its control characters spelled out, so that a terminal cannot obey them."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def say(message: str) -> None:

@@ -6,13 +6,13 @@ from contextlib import suppress
 import numpy as np
 
 from daskelm._errors import UserError
-from daskelm._jobs.facts import Facts
 from daskelm._layer.features import Features
 from daskelm._model.dense_stage import DenseStage
 from daskelm._model.fit import STAGES
 from daskelm._model.plan import Plan
 from daskelm._model.settings import Settings
 from daskelm._readout.solver import Cost, Size
+from daskelm._report.facts import Facts
 from daskelm._rows.passes.journal import Journal, recorded_in
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import active_client, n_threads, one_core

@@ -11,9 +11,9 @@ from daskelm._files.output.safety import check_output, overlap
 from daskelm._files.reading import DataSpec
 from daskelm._format.model import read_model, write_model
 from daskelm._jobs.data import scoring_rows
-from daskelm._jobs.facts import Facts, describe
 from daskelm._model.merge import check_mergeable, merge
 from daskelm._model.metrics import score
+from daskelm._report.facts import Facts, describe
 from daskelm._rows.passes.progress import note
 from daskelm._storage.locations import Location
 from daskelm._storage.staging import staged_file

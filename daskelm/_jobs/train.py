@@ -19,7 +19,6 @@ from daskelm._format.checkpoint import checkpointed
 from daskelm._format.model import read_model, write_model
 from daskelm._jobs.data import known_columns, target_rows, target_style, with_exposure
 from daskelm._jobs.estimate import estimate
-from daskelm._jobs.facts import Facts, describe, hint
 from daskelm._jobs.origins import origin_of, warn_if_seen
 from daskelm._layer.options import LayerOptions
 from daskelm._model.exposure import as_rates
@@ -28,6 +27,7 @@ from daskelm._model.merge import check_mergeable, update
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
+from daskelm._report.facts import Facts, describe, hint
 from daskelm._rows.passes.checkpoint_folder import checkpoint_folder
 from daskelm._rows.passes.progress import note
 from daskelm._rows.rows import Rows

@@ -11,8 +11,8 @@ import scipy.sparse as sp
 from sklearn.inspection import partial_dependence, permutation_importance
 
 from daskelm import ELMRegressor
-from daskelm._cli.drawing import bulk
 from daskelm._model.explain import explain
+from daskelm._report.drawing import bulk
 from daskelm._rows.block import Block
 from tests.helpers import regression, sales
 

@@ -5,8 +5,8 @@ import pandas as pd
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 from daskelm import ELMRegressor
-from daskelm._cli.summary import lines
-from daskelm._jobs.facts import describe
+from daskelm._report.facts import describe
+from daskelm._report.wording import lines
 from daskelm._tiles import budget
 from tests.helpers import regression
 

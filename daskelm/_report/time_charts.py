@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from daskelm._cli.drawing import BLUE, GREY, RED, Chart, drawing
-from daskelm._jobs import Sketch
+from daskelm._model.sketches import Sketch
+from daskelm._report.drawing import BLUE, GREY, RED, Chart, drawing
 
 _SLOTS = {
     "daily": [f"{hour}:00" for hour in range(24)],

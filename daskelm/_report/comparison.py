@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from daskelm._arrays import Floats, Ints, stack_rows
-from daskelm._jobs.facts import Facts
-from daskelm._jobs.origins import without_secrets
 from daskelm._losses.logistic import best_class
 from daskelm._model.explain import explain
 from daskelm._model.inference import Interval, on_count_scale
 from daskelm._model.metrics import checked_rows, class_index, score
 from daskelm._model.model import Model
+from daskelm._report.facts import Facts
 from daskelm._rows.block import Block, Sums
 from daskelm._rows.rows import Rows
 from daskelm._validation.curves import means_along
@@ -49,7 +48,7 @@ def compare(model: Model, rows: Rows, source: str) -> Comparison:
     cells = model.n_outputs + (0 if inputs.keeps_sparse else inputs.columns.count)
     share = min(_MOST_ROWS, max(_MOST_CELLS // cells, 100)) / metrics["rows"]
     drawn = checked_rows(model, rows).reduce("compare", _draw, model.for_prediction(), share)
-    found = Comparison(without_secrets(source), metrics, drift, drawn.confusion, {}, None)
+    found = Comparison(source, metrics, drift, drawn.confusion, {}, None)
     if not drawn.blocks:  # every label is new to the model
         return found
     X, y, weights = (

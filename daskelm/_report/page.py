@@ -4,9 +4,10 @@ from importlib.resources import files
 
 import jinja2
 
-from daskelm._cli import charts, error_charts, summary, time_charts
-from daskelm._cli.drawing import Chart, label
-from daskelm._jobs import Facts, Findings
+from daskelm._report import charts, error_charts, time_charts, wording
+from daskelm._report.drawing import Chart, label
+from daskelm._report.facts import Facts
+from daskelm._report.findings import Findings
 from daskelm._version import __version__
 
 
@@ -21,16 +22,16 @@ def page(title: str, findings: Findings) -> str:
         "What the predictions depend on": _columns(findings, rows),
         "The fit": [charts.validation(findings.curve, facts), charts.sparsity(findings.coef)],
     }
-    template = files("daskelm._cli").joinpath("report.html").read_text(encoding="utf-8")
+    template = files("daskelm._report").joinpath("page.html").read_text(encoding="utf-8")
     return jinja2.Template(template, autoescape=True).render(
         title=title,
         scores={
-            name: (own["rows"], summary.rivals(own), summary.metric_rows(own))
+            name: (own["rows"], wording.rivals(own), wording.metric_rows(own))
             for name, own in scores.items()
         },
         drift=test.drift if test else [],
         sections={heading: figures for heading, figures in sections.items() if figures},
-        model=summary.lines(facts),
+        model=wording.lines(facts),
         version=__version__,
     )
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from daskelm._cli.drawing import BLUE, GREY, RED, Chart, bulk, drawing, label
+from daskelm._report.drawing import BLUE, GREY, RED, Chart, bulk, drawing, label
 
 _MOST_CLASSES = 25
 _GUIDE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from daskelm._cli.drawing import BLUE, RED, Chart, drawing, label
-from daskelm._cli.summary import CRITERIA
-from daskelm._jobs import Curve, Dependence, Facts
+from daskelm._report.drawing import BLUE, RED, Chart, drawing, label
+from daskelm._report.facts import Facts
+from daskelm._report.findings import Curve, Dependence
+from daskelm._report.wording import CRITERIA
 
 _MOST_BARS = 12
 

@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from daskelm._cli.failures import printable
+from daskelm._report.text import printable
 
 BLUE, RED, GREY = "#2b6cb0", "#c53030", "#718096"
 _STYLE = {

@@ -1,13 +1,11 @@
-"""A model, or a command's result, as facts: JSON for programs and aligned lines for people."""
+"""The facts of a model, or of a command's result, as labelled lines for people."""
 
-import json
 from datetime import timedelta
 from typing import Any
 
-import click
 from dask.utils import format_bytes
 
-from daskelm._cli.failures import printable
+from daskelm._report.text import printable
 
 CRITERIA = {
     "loo": "leave-one-out",
@@ -34,12 +32,8 @@ _MOST_SOURCES = 5
 _IN_OTHER_WORDS = "tilings", "tiles", "loss", "power", "validation_loss"
 
 
-def show(facts: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        click.echo(json.dumps(facts, default=str, allow_nan=False))
-        return
-    for label, text in lines(facts):
-        click.echo(f"{label:<17} {printable(text)}")
+def as_text(facts: dict[str, Any]) -> str:
+    return "\n".join(f"{label:<17} {printable(text)}" for label, text in lines(facts))
 
 
 def rivals(metrics: dict[str, Any]) -> dict[str, dict[str, Any]]:
