@@ -40,6 +40,7 @@ class DataSpec:
     keep: tuple[str, ...] = ()
     group: str | None = None
     time: str | None = None
+    against: str | None = None
     dialect: Dialect = field(default_factory=Dialect)
 
     def __post_init__(self) -> None:
@@ -96,7 +97,7 @@ class DataSpec:
         targets = () if target is False else targets
         roles = targets, self.weight or self.exposure, features, drop, categorical, keep, categories
         times = known.times if is_table and known else ()
-        return dataset.resolve(Selection(*roles, self.group, self.time, times))
+        return dataset.resolve(Selection(*roles, self.group, self.time, times, self.against))
 
 
 def labelled_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:

@@ -1,6 +1,6 @@
 """Which columns of a data set a job uses, and for what."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from daskelm._files.columns.schema import Role
 
@@ -19,11 +19,14 @@ class Selection:
     group: str | None = None  # which is no input
     time: str | None = None
     known_times: tuple[str, ...] = ()  # of a saved model
+    # Predictions to compare with. Checkpoints know their rows by the repr, and never have these.
+    against: str | None = field(default=None, repr=False)
 
     @property
     def extra(self) -> dict[str, str]:
         """The columns that blocks carry beside their inputs, by the name that they have there."""
-        return {key: name for key, name in (("groups", self.group), ("time", self.time)) if name}
+        named = {"groups": self.group, "time": self.time, "against": self.against}
+        return {key: name for key, name in named.items() if name}
 
     @property
     def uses(self) -> list[tuple[str, Role]]:
@@ -35,7 +38,7 @@ class Selection:
         ]
         uses += [(name, "target") for name in self.targets]
         uses += [
-            (name, "input" if key == "time" else "category") for key, name in self.extra.items()
+            (name, "category" if key == "groups" else "input") for key, name in self.extra.items()
         ]
         uses += [(name, "kept") for name in self.keep]
         return uses

@@ -79,7 +79,9 @@ class Table:
         targets, weights = spelled(selection.targets), spelled([weight] if weight else [])
         categorical = spelled(selection.categorical)
         group, time = (name and spelled([name])[0] for name in (selection.group, selection.time))
+        against = selection.against and spelled([selection.against])[0]
         taken = {*targets, *weights, group, *spelled(selection.drop), *self.defaults.targets}
+        taken |= set() if selection.features else {against}
         taken |= set() if selection.features else self.index - {*categorical, time}
         features = spelled(selection.features) or self.columns
         features = tuple(name for name in features if name not in taken)
@@ -95,6 +97,7 @@ class Table:
             group=group,
             time=time,
             known_times=spelled(selection.known_times) if self.bare_times else (),
+            against=against,
         )
 
     def rows(self, selection: Selection, output_bytes: int = 0) -> Rows:
