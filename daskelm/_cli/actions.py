@@ -10,7 +10,8 @@ import click
 
 from daskelm import _jobs as jobs
 from daskelm._cli.cluster import running
-from daskelm._cli.specs import data_spec, train_job
+from daskelm._cli.specs import data_spec, quantiles, train_job
+from daskelm._errors import OptionError
 from daskelm._extras import require
 from daskelm._report.text import printable
 from daskelm._report.wording import as_text
@@ -27,6 +28,7 @@ def train(options: dict[str, Any]) -> None:
 def predict(options: dict[str, Any]) -> None:
     path = locate(options["output"])
     wanted = {name: options[name] for name in ("probabilities", "interval", "threshold")}
+    wanted["quantiles"] = quantiles(options)
     wanted["as_folder"] = options["output"].endswith(("/", os.sep))
     job = jobs.PredictJob(locate(options["model"]), data_spec(options), path, **wanted)
     with running(options):
@@ -36,13 +38,14 @@ def predict(options: dict[str, Any]) -> None:
 
 def forecast(options: dict[str, Any]) -> None:
     model, path = locate(options.pop("model")), locate(options.pop("output"))
+    options["quantiles"] = quantiles(options)
     n_series, n_steps = jobs.ForecastJob(model, path, **options).run()
     steps = f"{n_steps:,} step{'s' * (n_steps > 1)}"
     click.echo(printable(f"Wrote {steps} of {n_series:,} series to {path}"))
 
 
 def evaluate(options: dict[str, Any]) -> None:
-    job = jobs.EvaluateJob(locate(options["model"]), data_spec(options))
+    job = jobs.EvaluateJob(locate(options["model"]), data_spec(options), quantiles(options))
     with running(options):
         metrics = job.run()
     show(metrics, options["json"])
@@ -75,6 +78,8 @@ def report(options: dict[str, Any]) -> None:
     require("matplotlib", "The report")
     from daskelm._report.page import page
 
+    if options["against"] and not options["data"]:
+        raise OptionError("`against` needs `data`.")
     data = data_spec(options) if options["data"] else None
     job = jobs.ReportJob(locate(options["model"]), data, locate(options["output"]))
     with running(options) if data else nullcontext():

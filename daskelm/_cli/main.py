@@ -62,6 +62,12 @@ _interval = click.option(
     metavar="SHARE",
     help="Add bounds that hold this share of targets, as in 0.9.",
 )
+_quantiles = click.option(
+    "--quantiles", metavar="Q,...", help="Add the quantiles of these levels, as in 0.1,0.5,0.9."
+)
+_against = click.option(
+    "--against", metavar="COLUMN", help="Compare with the predictions that this column holds."
+)
 _inputs = _options(
     click.option(
         "--features", metavar="NAME,...", help="The input columns, or the zarr array of inputs."
@@ -203,6 +209,7 @@ def train(**options: Any) -> None:
     help="Predict the second of two classes from this probability up.",
 )
 @_interval
+@_quantiles
 @_exposure
 @click.option("--keep", metavar="COL,...", multiple=True, help="Columns to copy to the output.")
 @_inputs
@@ -220,6 +227,7 @@ def predict(**options: Any) -> None:
 @_output("the forecast: .parquet or .csv")
 @_horizon
 @_interval
+@_quantiles
 def forecast(**options: Any) -> None:
     """Predict the next steps of every series, from MODEL alone."""
     from daskelm._cli import actions
@@ -231,6 +239,8 @@ def forecast(**options: Any) -> None:
 @_model
 @_data
 @_target
+@_against
+@_quantiles
 @_exposure
 @_inputs
 @_text
@@ -297,6 +307,7 @@ def export(**options: Any) -> None:
     "--data", multiple=True, metavar="DATA", help="Test rows to compare predictions with."
 )
 @_target
+@_against
 @_exposure
 @_inputs
 @_text

@@ -22,7 +22,7 @@ def data_spec(options: dict[str, Any]) -> DataSpec:
         given["delimiter"] = "\t"
     roles = {key: names(key) for key in ("target", "features", "drop", "categorical", "keep")}
     single = {key: options.get(f"{key}_column") for key in ("weight", "exposure", "group", "time")}
-    parts: dict[str, Any] = roles | single
+    parts: dict[str, Any] = roles | single | {"against": options.get("against")}
     return DataSpec(names("data"), dialect=Dialect(**given), **parts)
 
 
@@ -42,6 +42,13 @@ def train_job(options: dict[str, Any]) -> TrainJob:
         readout={name: given[name] for name in _READOUT if name in given},
         **{name: given[name] for name in _JOB if name in given},
     )
+
+
+def quantiles(options: dict[str, Any]) -> list[Any] | None:
+    if options["quantiles"] is None:
+        return None
+    levels = _numbers("quantiles", options["quantiles"])
+    return levels if isinstance(levels, list) else [levels]
 
 
 def _numbers(name: str, text: str) -> str | float | list[float]:

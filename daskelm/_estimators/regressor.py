@@ -2,18 +2,17 @@
 
 from typing import Any, Self
 
-import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
 from daskelm._estimators.base import ELM
-from daskelm._estimators.grids import on_grid
+from daskelm._estimators.results import QuantileMixin
 from daskelm._losses import LOSSES, make_loss
 from daskelm._model import inference
 
 
-class ELMRegressor(RegressorMixin, ELM):
+class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
     """Extreme Learning Machine regression, trained out of core.
 
     With H the output of the hidden layer, the read-out minimises::
@@ -177,16 +176,8 @@ class ELMRegressor(RegressorMixin, ELM):
         ValueError
             If the model has no held-out residuals, or too few for that coverage.
         """
-        rows, model = self._to_predict(X), self._model
-        output, interval = (
-            inference.Output.of(model, "labels"),
-            inference.Interval.of(model, coverage),
-        )
-        shared = model.predictor, output, model.n_rows, interval
-        like = np.empty((0, *model.target_shape, 2))
-        bounds = rows.map("interval", inference.predict_interval, *shared, like=like)
-        axes = [self._output_axis()] * len(model.target_shape)
-        return on_grid(rows, bounds, "interval", *axes, ("bound", ["lower", "upper"]))
+        rows, bounds = self._to_predict(X), inference.Interval.of(self._model, coverage)
+        return self._bounds(rows, bounds, "interval", ("bound", list(bounds.names)))
 
     @available_if(ELM._can_update)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

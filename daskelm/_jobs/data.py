@@ -9,6 +9,7 @@ from daskelm._files.columns.datasets import Dataset, Selection, Table
 from daskelm._files.reading import DataSpec, KnownColumns, labelled_rows
 from daskelm._files.task import Style, style_of
 from daskelm._model.exposure import as_rates
+from daskelm._model.incumbent import with_incumbent
 from daskelm._model.model import Model
 from daskelm._rows.rows import Rows
 
@@ -40,7 +41,8 @@ def scoring_rows(data: DataSpec, model: Model) -> Iterator[Rows]:
     data = with_exposure(data, model)
     with data.open(known_columns(model)) as (dataset, selection):
         rows = target_rows(dataset, selection, target_style(model))
-        yield model.features.columns.check(as_rates(rows, data.exposure, model))
+        rows = with_incumbent(as_rates(rows, data.exposure, model), model, bool(data.exposure))
+        yield model.features.columns.check(rows)
 
 
 def with_exposure(data: DataSpec, model: Model) -> DataSpec:

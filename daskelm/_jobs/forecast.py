@@ -19,6 +19,7 @@ class ForecastJob:
     output: Location
     horizon: str | None = None
     interval: float | None = None
+    quantiles: list[float] | None = None
 
     def __post_init__(self) -> None:
         if suffix_of(self.output) not in (".parquet", ".csv"):
@@ -27,7 +28,8 @@ class ForecastJob:
 
     def run(self) -> tuple[int, int]:
         """Returns the numbers of series and of steps."""
-        future = Future.of(read_model(self.model, summary=False)[0], self.horizon, self.interval)
+        model, _ = read_model(self.model, summary=False)
+        future = Future.of(model, self.horizon, self.interval, self.quantiles)
         write_tables(self.output, ((self._table(frame), None) for frame in future.frames()))
         return len(future.live), len(future.times)
 

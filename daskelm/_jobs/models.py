@@ -11,6 +11,7 @@ from daskelm._files.output.safety import check_output, overlap
 from daskelm._files.reading import DataSpec
 from daskelm._format.model import read_model, write_model
 from daskelm._jobs.data import scoring_rows
+from daskelm._model.inference import Interval
 from daskelm._model.merge import check_mergeable, merge
 from daskelm._model.metrics import score
 from daskelm._report.facts import Facts, describe
@@ -23,11 +24,13 @@ from daskelm._storage.staging import staged_file
 class EvaluateJob:
     model: Location
     data: DataSpec
+    quantiles: list[float] | None = None
 
     def run(self) -> Facts:
         model, _ = read_model(self.model, summary=False)
+        quantiles = None if self.quantiles is None else Interval.at(model, self.quantiles)
         with scoring_rows(self.data, model) as rows:
-            metrics, drift = score(model, rows)
+            metrics, drift = score(model, rows, quantiles)
         warn_of(drift)
         if dropped := (rows.n_rows or 0) - metrics["rows"]:
             note(f"Rows dropped for lack of a target or a weight above 0: {dropped:,}")

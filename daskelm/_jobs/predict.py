@@ -19,6 +19,7 @@ from daskelm._rows.block import Block
 from daskelm._storage.locations import Location
 
 _SCORE_BYTES = 32  # a score, its logit, and the probability or bounds that come of it
+_QUANTILE_BYTES = 16  # a value, and its copy in a table
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class PredictJob:
     interval: float | None = None
     threshold: float | None = None
     as_folder: bool = False
+    quantiles: list[float] | None = None
 
     def __post_init__(self) -> None:
         classes = self._model.classes
@@ -54,11 +56,12 @@ class PredictJob:
                 file.check_kept(keep)
                 kept = {name: dataset.dataset[name] for name in selection.keep}
                 selection = replace(selection, keep=() if file.is_store else keep)
-            rows = dataset.rows(selection, _SCORE_BYTES * model.n_outputs)
+            n_bytes = _SCORE_BYTES + _QUANTILE_BYTES * len(self.quantiles or ())
+            rows = dataset.rows(selection, n_bytes * model.n_outputs)
             rows = model.features.read(model.features.columns.check(rows))
             if data.exposure:
                 rows = checked_exposure(rows, data.exposure, model)
-            task = _predict, model, self._outputs, self._interval, bool(data.exposure)
+            task = _predict, model, self._outputs, self._intervals, bool(data.exposure)
             if kept is not None and file.is_store:
                 drift = file.write_grid(rows, kept, *task)
             else:
@@ -71,8 +74,8 @@ class PredictJob:
         return read_model(self.model, summary=False)[0]
 
     @cached_property
-    def _interval(self) -> Interval | None:
-        return None if self.interval is None else Interval.of(self._model, self.interval)
+    def _intervals(self) -> list[Interval]:
+        return Interval.asked(self._model, self.interval, self.quantiles)
 
     @property
     def _outputs(self) -> dict[str, Output]:
@@ -87,18 +90,17 @@ class PredictJob:
         classes = model.classes.labels if model.classes else None
         targets = model.target_names or range(model.n_outputs)
         labels = targets if classes is None else list(classes)
-        names = [*self._outputs, *(("lower", "upper") if self._interval else ())]
+        names = [*self._outputs, *(name for own in self._intervals for name in own.names)]
         return PredictionFile(self.output, names, labels, classes, self.as_folder)
 
 
 def _predict(
-    block: Block, model: Model, outputs: dict[str, Output], interval: Interval | None, exposed: bool
+    block: Block, model: Model, outputs: dict[str, Output], intervals: list[Interval], exposed: bool
 ) -> tuple[dict[str, np.ndarray], Drift]:
     scores = model.predictor(block.X)
     arrays = {name: output(scores) for name, output in outputs.items()}
     if exposed:
         arrays["prediction"] = (arrays["prediction"].T * block.weights).T
-    if interval:
-        bounds = interval(block.X, arrays["prediction"].reshape(len(block), -1))
-        arrays["lower"], arrays["upper"] = np.moveaxis(bounds, -1, 0)
+    for interval in intervals:
+        arrays |= interval.by_name(block.X, arrays["prediction"])
     return arrays, Drift.of(block.X, model.features.columns)

@@ -80,10 +80,10 @@ def _profiles(model: Model, rows: Block) -> dict[str, Floats]:
 
 
 def _predicted(model: Model, X: Matrix) -> Floats:
-    return _shown(model, model.predictor(X))
+    return shown(model, model.predictor(X))
 
 
-def _shown(model: Model, scores: Floats) -> Floats:
+def shown(model: Model, scores: Floats) -> Floats:
     """One number a row: the first target's prediction, or the last class's probability."""
     if model.classes:
         return np.exp(model.calibration.log_probabilities(scores)[:, -1])
@@ -91,7 +91,7 @@ def _shown(model: Model, scores: Floats) -> Floats:
 
 
 def _curves(model: Model, rows: Block, scores: Floats) -> dict[str, Floats]:
-    predicted, weights = _shown(model, scores), rows.weights
+    predicted, weights = shown(model, scores), rows.weights
     actual = (rows.y[:, -1] > 0) * 1.0 if model.classes else rows.y[:, 0]
     if not model.classes:
         curves = {"lift": means_along(predicted, weights, actual, n_groups=20)}

@@ -24,16 +24,18 @@ class Future:
     model: Model
     live: Floats
     times: Floats
-    interval: Interval | None
+    intervals: list[Interval]
 
     @classmethod
-    def of(cls, model: Model, horizon: Any = None, coverage: float | None = None) -> "Future":
+    def of(
+        cls, model: Model, horizon: Any = None, coverage: float | None = None, quantiles: Any = None
+    ) -> "Future":
         if error := obstacle(model):
             raise error
         assert model.outlook and model.outlook.live is not None
         line = model.outlook.timeline
-        interval = None if coverage is None else Interval.of(model, coverage)
-        return cls(model, model.outlook.live, line.ahead(line.steps_in(horizon)), interval)
+        intervals = Interval.asked(model, coverage, quantiles)
+        return cls(model, model.outlook.live, line.ahead(line.steps_in(horizon)), intervals)
 
     def __len__(self) -> int:
         return len(self.live) * len(self.times)
@@ -62,9 +64,8 @@ class Future:
         X = np.repeat(series, len(self.times), axis=0)
         X[:, model.outlook.timeline.column] = np.tile(self.times, len(series))
         results = {"prediction": Output.of(model, "labels")(model.predictor(X))}
-        if self.interval:
-            bounds = self.interval(X, results["prediction"].reshape(len(X), -1))
-            results["lower"], results["upper"] = np.moveaxis(bounds, -1, 0)
+        for interval in self.intervals:
+            results |= interval.by_name(X, results["prediction"])
         for name, values in results.items():
             if values.ndim == 1 or values.shape[1] == 1:
                 table[name] = values.ravel()

@@ -1,6 +1,7 @@
 """What a fitted model computes on a block of rows."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -19,7 +20,8 @@ from daskelm._readout.left_out import INTERPOLATES, left_out
 from daskelm._readout.spectrum import Spectrum
 from daskelm._rows.block import Block
 from daskelm._validation.calibration import Calibration
-from daskelm._validation.intervals import Band
+from daskelm._validation.intervals import Band, Residuals
+from daskelm._validation.quantiles import checked_levels, quantile_band
 
 _INPUT_ROWS = 2048  # whose inputs are held at once
 
@@ -59,25 +61,33 @@ class Output:
 
 @dataclass(frozen=True)
 class Interval:
-    """Lower and upper bounds for the targets of rows, on a last axis."""
+    """Bounds for the targets of rows, on a last axis: lower and upper, or at quantiles' levels."""
 
     band: Band
     inputs: Inputs | None  # where the band reads them
     flat: bool
     ends: Floats | None  # that no target goes beyond
     outlook: Outlook | None
+    levels: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, model: Model, coverage: float) -> "Interval":
-        if model.classes:
-            raise UserError("Intervals need a regressor, and this model is a classifier.")
-        if model.residuals is None:
-            raise UserError(
-                "This model has no held-out residuals, so it gives no intervals: it comes from an "
-                "earlier release, or its fit sampled or held out no rows.",
-                "Train it again, with `alpha='auto'` and a layer of its own.",
-            )
-        band = model.residuals.band(coverage)
+        return cls._with(model, _residuals(model, "intervals").band(coverage))
+
+    @classmethod
+    def at(cls, model: Model, quantiles: Any) -> "Interval":
+        levels = checked_levels(quantiles)
+        band = quantile_band(_residuals(model, "quantiles"), levels)
+        return replace(cls._with(model, band), levels=levels)
+
+    @classmethod
+    def asked(cls, model: Model, coverage: float | None, quantiles: Any) -> list["Interval"]:
+        """Those of the two that are wanted."""
+        found = [] if coverage is None else [cls.of(model, coverage)]
+        return found if quantiles is None else [*found, cls.at(model, quantiles)]
+
+    @classmethod
+    def _with(cls, model: Model, band: Band) -> "Interval":
         # With an exposure, those are the ends of rates, and bounds are for counts.
         ends = model.support.firm_ends if model.support and not model.exposure else None
         inputs = model.features.layer.inputs if band.size else None
@@ -85,8 +95,16 @@ class Interval:
             band, inputs, _is_flat(model), ends, model.outlook and replace(model.outlook, live=None)
         )
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(f"q{level}" for level in self.levels) or ("lower", "upper")
+
+    def by_name(self, X: Matrix, predictions: Floats) -> dict[str, Floats]:
+        bounds = self(X, predictions.reshape(len(predictions), -1))
+        return dict(zip(self.names, np.moveaxis(bounds, -1, 0), strict=True))
+
     def __call__(self, X: Matrix, means: Floats) -> Floats:
-        bounds = np.empty((*means.shape, 2))
+        bounds = np.empty((*means.shape, len(self.names)))
         for run in spans(len(means), _INPUT_ROWS):
             Z = self.inputs(X[run]) if self.inputs else None
             widening = self.outlook.widening(X[run]) if self.outlook else None
@@ -94,6 +112,18 @@ class Interval:
         if self.ends is not None:
             bounds = bounds.clip(*self.ends[..., None])
         return bounds[:, 0] if self.flat else bounds
+
+
+def _residuals(model: Model, what: str) -> Residuals:
+    if model.classes:
+        raise UserError(f"{what.capitalize()} need a regressor, and this model is a classifier.")
+    if model.residuals is None:
+        raise UserError(
+            f"This model has no held-out residuals, so it gives no {what}: it comes from an "
+            "earlier release, or its fit sampled or held out no rows.",
+            "Train it again, with `alpha='auto'` and a layer of its own.",
+        )
+    return model.residuals
 
 
 def _is_flat(model: Model) -> bool:

@@ -2,36 +2,48 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
 import numpy as np
+from scipy.special import logit
 
 from daskelm._arrays import Floats, Ints, spans
 from daskelm._columns.drift import Drift, glance
 from daskelm._columns.targets import Classes, check_weights, labels, real_targets
 from daskelm._errors import UserError
 from daskelm._losses.logistic import best_class
+from daskelm._model.inference import Interval, on_count_scale
 from daskelm._model.model import Model
 from daskelm._model.table import suited_targets
 from daskelm._rows.block import Block, Parts, Sums
 from daskelm._rows.rows import Rows
 from daskelm._validation.figures import ClassSums, ErrorSums, Figures, Spread
+from daskelm._validation.quantiles import QuantileSums
 
 _MOST_SCORES = 2**19  # at once, since each is copied several times
+_SURE = np.finfo(float).eps  # how near a probability may be to 0 or 1, as in scikit-learn
 
 
 @dataclass(frozen=True)
 class _Scored(Sums):
     sums: ClassSums | ErrorSums
     drift: Drift
+    against: ClassSums | ErrorSums | None
+    quantiles: QuantileSums | None
 
 
-def score(model: Model, rows: Rows) -> tuple[Figures, list[str]]:
+def score(model: Model, rows: Rows, quantiles: Interval | None = None) -> tuple[Figures, list[str]]:
     """Test metrics, and a line for each column that has drifted, from one pass."""
-    found = _added(model, rows, _score_block)
-    return found.sums.figures(model.loss), found.drift.lines(model.features.columns, model.n_rows)
+    found = _added(model, rows, partial(_score_block, quantiles=quantiles))
+    metrics = found.sums.figures(model.loss)
+    if found.against:
+        theirs = found.against.figures(model.loss)
+        metrics["against"] = {key: theirs[key] for key in metrics["baseline"]}
+    if quantiles:
+        metrics["quantiles"] = found.quantiles.figures(quantiles.levels)
+    return metrics, found.drift.lines(model.features.columns, model.n_rows)
 
 
 def accuracy_or_r2(model: Model, rows: Rows) -> float:
@@ -93,9 +105,26 @@ def _plain_sums(model: Model, block: Block, scores: Floats, truth: Floats) -> Pa
     return Parts((Spread.of(truth, weights), weights @ errors**2))
 
 
-def _score_block(model: Model, block: Block, scores: Floats, truth: Floats) -> _Scored:
-    sums = _sums(model, scores, truth, block.weights)
-    return _Scored(sums, Drift.of(block.X, model.features.columns))
+def _score_block(
+    model: Model, block: Block, scores: Floats, truth: Floats, quantiles: Interval | None
+) -> _Scored:
+    sums, drift = (
+        _sums(model, scores, truth, block.weights),
+        Drift.of(block.X, model.features.columns),
+    )
+    against = _against(model, block, truth) if "against" in block.extra else None
+    if quantiles is None:
+        return _Scored(sums, drift, against, None)
+    rows, means = on_count_scale(model, block, scores)
+    pinball = QuantileSums.of(quantiles.levels, quantiles(rows.X, means), rows.y, rows.weights)
+    return _Scored(sums, drift, against, pinball)
+
+
+def _against(model: Model, block: Block, truth: Floats) -> ClassSums | ErrorSums:
+    values = block.extra["against"][:, None]
+    if model.classes:
+        return ClassSums.of(logit(values.clip(_SURE, 1 - _SURE)), truth, block.weights)
+    return ErrorSums.of(model.loss, values, truth, block.weights)
 
 
 def _sums(model: Model, scores: Floats, truth: Floats, weights: Floats) -> ClassSums | ErrorSums:

@@ -98,7 +98,9 @@ def sketches(model: Model) -> list[Sketch]:
 def _forecast(model: Model, names: Floats, interval: Interval | None) -> Floats:
     assert model.outlook
     future = Future.of(model)
-    future = replace(future, times=future.times[:_MOST_STEPS], interval=interval)
+    future = replace(
+        future, times=future.times[:_MOST_STEPS], intervals=[interval] if interval else []
+    )
     own = future.live[(names_of(future.live, model.outlook.series) == names).all(axis=1)]
     if not len(own):  # it ended during the last backtest
         return np.empty((2, 0))

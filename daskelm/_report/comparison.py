@@ -6,7 +6,7 @@ import numpy as np
 
 from daskelm._arrays import Floats, Ints, stack_rows
 from daskelm._losses.logistic import best_class
-from daskelm._model.explain import explain
+from daskelm._model.explain import explain, shown
 from daskelm._model.inference import Interval, on_count_scale
 from daskelm._model.metrics import checked_rows, class_index, score
 from daskelm._model.model import Model
@@ -26,6 +26,8 @@ class Comparison:
     """``table`` is a confusion matrix for classes, and else actual and predicted values.
 
     ``coverage`` has, for each nominal one, rows of predictions and of the share covered there.
+    ``lift`` has rows of how the model's predictions differ from an incumbent's, and of the means
+    there of the targets, of the model and of the incumbent.
     """
 
     source: str
@@ -34,6 +36,7 @@ class Comparison:
     table: Floats
     coverage: dict[float, Floats]
     explanation: Explanation | None
+    lift: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,22 @@ def compare(model: Model, rows: Rows, source: str) -> Comparison:
     sample = Block(X[order], y[order], weights[order])
     scores = model.predictor(sample.X)
     found = replace(found, explanation=explain(model, sample, scores))
+    if "against" in rows.extra:
+        theirs = np.concatenate([block.extra["against"] for block in drawn.blocks])[order]
+        found = replace(found, lift=_double_lift(model, sample, scores, theirs))
     if model.classes:
         return found
     sample, means = on_count_scale(model, sample, scores)
     pairs = np.column_stack([sample.y[:, 0], means[:, 0]])[:_POINTS]
     return replace(found, table=pairs, coverage=_coverage(model, sample, means))
+
+
+def _double_lift(model: Model, rows: Block, scores: Floats, theirs: Floats) -> Floats:
+    ours, actual = shown(model, scores), rows.y[:, 0] > 0 if model.classes else rows.y[:, 0]
+    gaps = ours - theirs
+    if model.loss.positive:  # where ratios count; this rises with them, and is never infinite
+        gaps = gaps / (ours + theirs).clip(1e-300)
+    return means_along(gaps, rows.weights, actual, ours, theirs, n_groups=10)
 
 
 def _draw(block: Block, model: Model, share: float) -> _Drawn | None:

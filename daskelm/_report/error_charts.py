@@ -41,6 +41,18 @@ def lift(points: np.ndarray) -> Chart:
     return _against_diagonal(chart, points[:, near], "mean prediction", "mean actual")
 
 
+def double_lift(points: np.ndarray) -> Chart:
+    caption = "The better of the two stays nearer to what happened where they disagree."
+    chart, places = Chart("Lift over the incumbent", caption), np.arange(1, points.shape[1] + 1)
+    lines = zip(points[1:], ("actual", "model", "incumbent"), (GREY, BLUE, RED), strict=True)
+    with drawing(chart) as axes:
+        for means, name, colour in lines:
+            axes.plot(places, means, "o-" if name == "actual" else "-", color=colour, label=name)
+        axes.set(xlabel="equal groups, by model over incumbent", ylabel="mean", xticks=places)
+        axes.legend(frameon=False)
+    return chart
+
+
 def _against_diagonal(chart: Chart, points: np.ndarray, x: str, y: str) -> Chart:
     with drawing(chart) as axes:
         axes.plot(*2 * [[points[0].min(), points[0].max()]], **_GUIDE)

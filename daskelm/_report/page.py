@@ -52,7 +52,7 @@ def _target(facts: Facts) -> str:
 
 def _outcomes(findings: Findings) -> list[Chart]:
     curves, test, classes = findings.curves, findings.comparison, findings.facts["classes"]
-    figures = []
+    figures = [error_charts.double_lift(test.lift)] if test and test.lift is not None else []
     if "roc" in curves:
         event = f"the class {classes[1]}" if len(classes) == 2 else "a right prediction"
         figures += [

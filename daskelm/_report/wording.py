@@ -1,6 +1,7 @@
 """The facts of a model, or of a command's result, as labelled lines for people."""
 
 from datetime import timedelta
+from html import escape
 from typing import Any
 
 from dask.utils import format_bytes
@@ -27,9 +28,31 @@ _METRICS = {
     "auc": "AUC",
     "average_precision": "average precision",
 }
-_RIVALS = {"naive": "seasonal naive", "baseline": "constant"}
+_RIVALS = {"against": "incumbent", "naive": "seasonal naive", "baseline": "constant"}
 _MOST_SOURCES = 5
 _IN_OTHER_WORDS = "tilings", "tiles", "loss", "power", "validation_loss"
+
+
+class Summary(str):
+    """Text that a prompt shows without quotes, and a notebook as a table."""
+
+    html = ""
+
+    @classmethod
+    def of(cls, facts: dict[str, Any]) -> "Summary":
+        summary, style = cls(as_text(facts)), 'style="text-align: left"'
+        rows = (
+            f"<tr><th {style}>{escape(label)}</th><td {style}>{escape(printable(text))}</td></tr>"
+            for label, text in lines(facts)
+        )
+        summary.html = f"<table>{''.join(rows)}</table>"
+        return summary
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self.html
 
 
 def as_text(facts: dict[str, Any]) -> str:
@@ -45,7 +68,7 @@ def metric_rows(metrics: dict[str, Any]) -> list[tuple[str, ...]]:
     """Each metric's name, with the model's figure and those of its `rivals`."""
     sides = metrics, *rivals(metrics).values()
     return [
-        (name[0].upper() + name[1:], *(_figure(side[key]) for side in sides))
+        (_capital(name), *(_figure(side[key]) for side in sides))
         for key, name in _METRICS.items()
         if key in metrics
     ]
@@ -63,8 +86,7 @@ def _figure(value: float | None) -> str:
 
 def lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     if "baseline" in facts:
-        rows = [(name, f"{own:<10} (constant {other})") for name, own, other in metric_rows(facts)]
-        return [("Rows", f"{facts['rows']:,}"), *rows]
+        return _test_lines(facts)
     rest = dict(facts)
     shown = _model_lines(rest) if "layer" in rest else []
     if dropped := rest.pop("rows_dropped", 0):
@@ -86,6 +108,21 @@ def lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
             (label.capitalize(), format(value, {int: ",", float: ".6g"}.get(type(value), "")))
         )
     return shown
+
+
+def _test_lines(metrics: dict[str, Any]) -> list[tuple[str, str]]:
+    shown = [("Rows", f"{metrics['rows']:,}")]
+    for key in filter(metrics.__contains__, _METRICS):
+        text = f"{_figure(metrics[key]):<10} ({_beside(metrics, key)})"
+        shown.append((_capital(_METRICS[key]), text))
+    for own in metrics.get("quantiles", ()):
+        text = f"pinball loss {_figure(own['pinball'])}, with {own['coverage']:.1%} at or below it"
+        shown.append((f"Quantile {own['quantile']:g}", text))
+    return shown
+
+
+def _capital(name: str) -> str:
+    return name[0].upper() + name[1:]
 
 
 def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:

@@ -137,18 +137,23 @@ class Residuals:
                 f"The model keeps {n_rows:,} held-out residuals, which are too few for a coverage "
                 f"of {coverage:g}. Ask for less."
             )
-        groups = _groups(n_rows, int(self.worth * n_rows * tail / _TAIL_ROWS))
+        groups = self.groups(tail)
         # What the conformal correction lacks, if it counts more rows than they are worth.
         lacking = (0.5 - tail) * len(groups) * (1 / self.worth - 1) / n_rows
         tail = max(tail - lacking, _LEAST_TAIL * tail)
+        bounds = self.bounds(groups, np.array([tail, 1 - tail]))
+        return Band(self.centres(groups), bounds, self.size, self.relative, self.knee, self.whole)
+
+    def groups(self, tail: float) -> list[slice]:
+        """Of like predictions, as many as can each tell a tail of that share."""
+        return _groups(len(self.scaled), int(self.worth * len(self.scaled) * tail / _TAIL_ROWS))
+
+    def centres(self, groups: list[slice]) -> Floats:
+        return self.predictions[[(group.start + group.stop) // 2 for group in groups]]
+
+    def bounds(self, groups: list[slice], levels: Floats) -> Floats:
         # Weibull's positions, k / (n + 1), are the conformal ones.
-        bounds = [
-            np.quantile(self.scaled[g], [tail, 1 - tail], 0, method="weibull") for g in groups
-        ]
-        centres = [self.predictions[(g.start + g.stop) // 2] for g in groups]
-        return Band(
-            np.array(centres), np.array(bounds), self.size, self.relative, self.knee, self.whole
-        )
+        return np.array([np.quantile(self.scaled[g], levels, 0, method="weibull") for g in groups])
 
 
 @dataclass(frozen=True)
@@ -165,8 +170,8 @@ class Band:
     def __call__(
         self, predictions: Floats, Z: Floats | None, widening: Floats | None = None
     ) -> Floats:
-        """Lower and upper bounds, on a new last axis."""
-        offsets = np.empty((*predictions.shape, 2))
+        """The bounds, on a new last axis."""
+        offsets = np.empty((*predictions.shape, self.bounds.shape[1]))
         for output, side in np.ndindex(offsets.shape[1:]):
             known = self.centres[:, output], self.bounds[:, side, output]
             offsets[:, output, side] = np.interp(predictions[:, output], *known)
@@ -178,8 +183,9 @@ class Band:
             offsets *= widening[:, None, None]
         bounds = predictions[..., None] + offsets
         bounds = bounds.clip(0) if self.relative else bounds
-        if self.whole is None:
-            return bounds
+        return bounds if self.whole is None else self.rounded(bounds, predictions, self.whole)
+
+    def rounded(self, bounds: Floats, predictions: Floats, whole: Bools) -> Floats:
         for output in np.flatnonzero(self.relative & (np.asarray(self.knee) == 0)):
             # Next to a group whose lower bound is zero, any other would lose all the zeros.
             zero = self.centres[:, output], self.bounds[:, 0, output] <= -1
@@ -190,7 +196,7 @@ class Band:
         )
         # With no whole number between them, they cross, and become the two that lie around.
         counts = np.sort(np.stack([low, high], axis=-1)) + 0.0
-        return np.where(self.whole[:, None], counts, bounds)
+        return np.where(whole[:, None], counts, bounds)
 
 
 def rows_to_keep(n_outputs: int) -> int:
