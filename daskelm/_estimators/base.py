@@ -24,6 +24,7 @@ from daskelm._estimators.arguments import column_or_values, exposure_in, rows_to
 from daskelm._estimators.common import note_inputs
 from daskelm._estimators.grids import on_grid, rows_of
 from daskelm._estimators.hidden_layer import HiddenLayer
+from daskelm._estimators.results import ReportMixin
 from daskelm._extras import require
 from daskelm._format.checkpoint import checkpointed
 from daskelm._format.model import write_model
@@ -32,6 +33,7 @@ from daskelm._model.caveat import caveat
 from daskelm._model.exposure import as_rates, checked_exposure
 from daskelm._model.fit import fit
 from daskelm._model.future import Future
+from daskelm._model.incumbent import with_incumbent
 from daskelm._model.merge import check_mergeable, merge, update
 from daskelm._model.metrics import accuracy_or_r2
 from daskelm._model.model import Model
@@ -43,7 +45,7 @@ from daskelm._storage.locations import locate
 _RESULTS = {"labels": "prediction", "scores": "score", "probabilities": "probability"}
 
 
-class ELM(BaseEstimator):
+class ELM(ReportMixin, BaseEstimator):
     """A hidden layer with a penalised linear read-out."""
 
     _fitted: Model
@@ -146,7 +148,9 @@ class ELM(BaseEstimator):
         """
         return self._predict(X, "labels")
 
-    def forecast(self, horizon: Any = None, *, interval: float | None = None) -> pd.DataFrame:
+    def forecast(
+        self, horizon: Any = None, *, interval: float | None = None, quantiles: Any = None
+    ) -> pd.DataFrame:
         """Predict the next time steps of every series that has not ended, from the model alone.
 
         The model must have been fitted with a ``time``, and have no input that varies within a
@@ -158,6 +162,8 @@ class ELM(BaseEstimator):
             A number of time steps, or a duration such as "28D". The default is the model's own.
         interval : float, default=None
             For a regressor, the share of the targets that ``lower`` and ``upper`` are to hold.
+        quantiles : sequence of float, default=None
+            For a regressor, levels between 0 and 1 to add as columns, such as ``q0.9``.
 
         Returns
         -------
@@ -166,7 +172,8 @@ class ELM(BaseEstimator):
             and any bounds. Several targets have their names after an underscore.
         """
         check_is_fitted(self)
-        return pd.concat(Future.of(self._model, horizon, interval).frames(), ignore_index=True)
+        future = Future.of(self._model, horizon, interval, quantiles)
+        return pd.concat(future.frames(), ignore_index=True)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Compute a regressor's R², or a classifier's accuracy, in one pass.
@@ -185,14 +192,18 @@ class ELM(BaseEstimator):
         score : float
             For several outputs, the mean of their R².
         """
+        rows = self._to_score(X, y, sample_weight)
+        return accuracy_or_r2(self._model, rows)
+
+    def _to_score(self, X: Any, y: Any, sample_weight: Any, against: Any = None) -> Rows:
         check_is_fitted(self)
         exposure = exposure_in(X, self._model) if sample_weight is None else None
         weights = sample_weight if exposure is None else exposure
-        rows = self._rows(X, y, weights, columns=self._columns())
+        rows = self._rows(X, y, weights, columns=self._columns(), against=against)
         if exposure is not None:
             rows = as_rates(rows.apply(targets.real_targets), self._model.exposure, self._model)
-        rows = self._model.features.columns.check(rows, type(self).__name__)
-        return accuracy_or_r2(self._model, rows)
+        rows = with_incumbent(rows, self._model, exposed=exposure is not None)
+        return self._model.features.columns.check(rows, type(self).__name__)
 
     def leverage(self, X: Any, sample_weight: Any = None) -> Any:
         """Compute the diagonal of a ridge model's hat matrix.
