@@ -9,7 +9,18 @@ from pathlib import Path
 from tempfile import gettempdir
 
 import click
-from benchmarks import accuracy, elastic, flights, forecasts, layers, scale, serving, speed, tables
+from benchmarks import (
+    accuracy,
+    elastic,
+    flights,
+    forecasts,
+    layers,
+    quantiles,
+    scale,
+    serving,
+    speed,
+    tables,
+)
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 scratch = click.option(
@@ -105,6 +116,15 @@ def run_accuracy(data: Path, names: tuple[str, ...], splits: int, only: tuple[st
 )
 def run_forecasts(data: Path, names: tuple[str, ...], only: tuple[str, ...]) -> None:
     forecasts.run(data, list(names or forecasts.TABLES), only)
+
+
+@main.command("quantiles", help="Pinball loss, beside LightGBM's quantile models.")
+@click.option("--data", type=FOLDER, required=True, help="The data sets, with tables/ inside.")
+@click.option(
+    "--set", "names", multiple=True, type=click.Choice(quantiles.SETS), help="[default: all]"
+)
+def run_quantiles(data: Path, names: tuple[str, ...]) -> None:
+    quantiles.run(data, names or quantiles.SETS)
 
 
 @main.command("flights", help="Error against time and rows, beside LightGBM and XGBoost.")
