@@ -1,5 +1,6 @@
 """What each command does: make its job, run it where the user said, and show the result."""
 
+import json
 import os
 import posixpath
 from contextlib import nullcontext
@@ -9,10 +10,11 @@ import click
 
 from daskelm import _jobs as jobs
 from daskelm._cli.cluster import running
-from daskelm._cli.failures import printable
-from daskelm._cli.specs import data_spec, train_job
-from daskelm._cli.summary import show
+from daskelm._cli.specs import data_spec, quantiles, train_job
+from daskelm._errors import OptionError
 from daskelm._extras import require
+from daskelm._report.text import printable
+from daskelm._report.wording import as_text
 from daskelm._storage.locations import locate, without_query
 
 
@@ -26,6 +28,7 @@ def train(options: dict[str, Any]) -> None:
 def predict(options: dict[str, Any]) -> None:
     path = locate(options["output"])
     wanted = {name: options[name] for name in ("probabilities", "interval", "threshold")}
+    wanted["quantiles"] = quantiles(options)
     wanted["as_folder"] = options["output"].endswith(("/", os.sep))
     job = jobs.PredictJob(locate(options["model"]), data_spec(options), path, **wanted)
     with running(options):
@@ -33,8 +36,16 @@ def predict(options: dict[str, Any]) -> None:
     click.echo(printable(f"Wrote {n_rows:,} predictions to {path}"))
 
 
+def forecast(options: dict[str, Any]) -> None:
+    model, path = locate(options.pop("model")), locate(options.pop("output"))
+    options["quantiles"] = quantiles(options)
+    n_series, n_steps = jobs.ForecastJob(model, path, **options).run()
+    steps = f"{n_steps:,} step{'s' * (n_steps > 1)}"
+    click.echo(printable(f"Wrote {steps} of {n_series:,} series to {path}"))
+
+
 def evaluate(options: dict[str, Any]) -> None:
-    job = jobs.EvaluateJob(locate(options["model"]), data_spec(options))
+    job = jobs.EvaluateJob(locate(options["model"]), data_spec(options), quantiles(options))
     with running(options):
         metrics = job.run()
     show(metrics, options["json"])
@@ -65,11 +76,17 @@ def export(options: dict[str, Any]) -> None:
 
 def report(options: dict[str, Any]) -> None:
     require("matplotlib", "The report")
-    from daskelm._cli.report import page
+    from daskelm._report.page import page
 
+    if options["against"] and not options["data"]:
+        raise OptionError("`against` needs `data`.")
     data = data_spec(options) if options["data"] else None
     job = jobs.ReportJob(locate(options["model"]), data, locate(options["output"]))
     with running(options) if data else nullcontext():
         findings = job.gather()
     job.write(page(posixpath.basename(without_query(str(job.model))), findings))
     click.echo(printable(f"Wrote {job.output}"))
+
+
+def show(facts: jobs.Facts, as_json: bool) -> None:
+    click.echo(json.dumps(facts, default=str, allow_nan=False) if as_json else as_text(facts))

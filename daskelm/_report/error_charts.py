@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from daskelm._cli.drawing import BLUE, GREY, RED, Chart, bulk, drawing, label
+from daskelm._report.drawing import BLUE, GREY, RED, Chart, bulk, drawing, label
 
 _MOST_CLASSES = 25
 _GUIDE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}
@@ -39,6 +39,18 @@ def lift(points: np.ndarray) -> Chart:
     near = ((low <= points) & (points <= high)).all(axis=0)
     chart.caption += f" {np.sum(~near)} off the chart." * (not near.all())
     return _against_diagonal(chart, points[:, near], "mean prediction", "mean actual")
+
+
+def double_lift(points: np.ndarray) -> Chart:
+    caption = "The better of the two stays nearer to what happened where they disagree."
+    chart, places = Chart("Lift over the incumbent", caption), np.arange(1, points.shape[1] + 1)
+    lines = zip(points[1:], ("actual", "model", "incumbent"), (GREY, BLUE, RED), strict=True)
+    with drawing(chart) as axes:
+        for means, name, colour in lines:
+            axes.plot(places, means, "o-" if name == "actual" else "-", color=colour, label=name)
+        axes.set(xlabel="equal groups, by model over incumbent", ylabel="mean", xticks=places)
+        axes.legend(frameon=False)
+    return chart
 
 
 def _against_diagonal(chart: Chart, points: np.ndarray, x: str, y: str) -> Chart:
