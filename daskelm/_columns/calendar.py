@@ -16,7 +16,9 @@ _HARMONICS = {"time of day": (2, 3, 4), "weekday": (2, 3), "time of year": (2,)}
 PERIODS = {**_CYCLES, "time of month": MONTH} | {
     f"{name} x{n}": _CYCLES[name] / n for name, own in _HARMONICS.items() for n in own
 }
-_FEWEST_MONTHS, _FEWEST_YEARS = 6, 1.5  # where the trend is fitted apart from the seasons
+_FEWEST_YEARS = 1.5  # where the trend is fitted apart from the seasons
+_FEWEST_MONTHS = 11  # among fewer, the weekday of a day of the month tells which month it is
+_LAST_DAYS = 4  # of a month; counting back any further would tell the month's length
 _FEWEST_TURNS = 2  # with fewer, a cycle cannot be told from a trend
 _NEARLY = 0.99  # a sample misses the very ends, and two calendar years may lack their leap day
 
@@ -32,7 +34,7 @@ def _time_of_year(seconds: Floats) -> Floats:
 def _day_of_month(seconds: Floats, backwards: bool = False) -> Floats:
     days = np.nan_to_num(seconds // DAY).astype("M8[D]")
     places = days - (days.astype("M8[M]") + int(backwards))
-    return np.where(np.isnan(seconds), np.nan, places.astype(np.int64))
+    return np.where(np.isnan(seconds), np.nan, places.astype(np.int64).clip(-_LAST_DAYS))
 
 
 PARTS: dict[str, Callable[[Floats], Floats]] = {
@@ -65,12 +67,16 @@ def supported_cycles(seconds: Floats) -> tuple[str, ...]:
     )
 
 
+def has_month(span: float, step: float) -> bool:
+    return span >= _FEWEST_MONTHS * MONTH and step <= WEEK
+
+
 def forecast_cycles(cycles: tuple[str, ...], span: float, step: float) -> tuple[str, ...]:
     """With the month, and the harmonics that times of that step can show."""
     if span >= _FEWEST_YEARS * YEAR and step <= YEAR / 2 and "time of year" not in cycles:
         cycles = (*cycles, "time of year")
     finer = [f"{name} x{n}" for name in cycles for n in _HARMONICS[name]]
-    monthly = ["time of month"] * (span >= _FEWEST_MONTHS * MONTH and step <= WEEK)
+    monthly = ["time of month"] * has_month(span, step)
     return (*cycles, *monthly, *(name for name in finer if PERIODS[name] > 2 * step))
 
 

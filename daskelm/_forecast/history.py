@@ -29,8 +29,9 @@ _MOST_OWN_KNOTS, _ROWS_PER_KNOT = 9, 12
 _OWN_WALK = _OWN_RIDGE = 1.0  # in rows
 _MOST_TRIAL_ROWS, _MOST_TRIAL_CELLS = 50_000, 2**23
 _LOG_SHIFT = 0.1  # of the mean target; below it, a logarithm would only magnify noise
+_WORTH_A_LOGARITHM = 0.98  # of the squared error; in a tie, it would bend straight trends
 _HALF_LIVES = np.inf, 0.15, 0.04  # of the rows' weights, as shares of the span
-_LEAST_WEIGHT = 0.02  # old rows still teach the seasons
+_LEAST_WEIGHT = 0.002  # old rows still teach the seasons
 _WORTH_FORGETTING = 0.9  # of the squared error, at every origin; it costs rows, and so precision
 
 
@@ -120,30 +121,41 @@ def run_trial(
     Y = np.hstack([_scaled(panel.y, own) for own in shifts])
     origins = [start for start in starts[-3:] if times.min() < start <= times.max()]
 
+    variance = panel.y.var(axis=0) + 1e-12 * (panel.y**2).max(axis=0) + 1e-300
     errors = np.ones((len(origins) or 1, len(_HALF_LIVES), len(shifts)))
     for (i, start), (j, half_life) in product(enumerate(origins), enumerate(_HALF_LIVES)):
         before = times < start
         judges = ~before & (times < start + timeline.horizon)
-        weights = panel.weights * _recency(start - times, half_life * timeline.span)
-        scores = np.hsplit(design.fit(Y, weights, before)[1], len(shifts))
+        recency = _recency(start - times, half_life * timeline.span)
+        scores = np.hsplit(design.fit(Y, recency, before)[1][judges], len(shifts))
         for k, own in enumerate(shifts):
-            means = scores[k] if own is None else _means(scores[k], own, panel.y, weights * before)
-            squares = (means - panel.y)[judges] ** 2 / panel.y.var(axis=0).clip(1e-300)
-            errors[i, j, k] = np.sum(shares[judges] @ squares) + 1e-12
-    scale = int(errors[:, 0].sum(axis=0).round(10).argmin())
+            errors[i, j, k] = _error(panel[judges], design.series[judges], scores[k], own, variance)
+    ratios = errors[:, 0, -1] / errors[:, 0, 0]
+    scale = len(shifts) - 1 if max(ratios.mean(), np.median(ratios)) < _WORTH_A_LOGARITHM else 0
     gains = (errors[:, :, scale] / errors[:, :1, scale]).max(axis=0)
     half_life = _HALF_LIVES[gains.argmin()] if gains.min() < _WORTH_FORGETTING else np.inf
     half_life *= timeline.span
 
-    weights = panel.weights * _recency(timeline.last - times, half_life)
-    coef = design.fit(np.hsplit(Y, len(shifts))[scale], weights, np.ones(len(panel), bool))[0]
+    recency = _recency(timeline.last - times, half_life)
+    coef = design.fit(np.hsplit(Y, len(shifts))[scale], recency, np.ones(len(panel), bool))[0]
     return Trial(*design.parts(coef, layer), design.own_knots, shifts[scale], half_life)
 
 
-def _means(scores: Floats, shift: Floats, Y: Floats, weights: Floats) -> Floats:
-    """From logarithms, so that the total is kept."""
-    means = np.exp(np.minimum(scores, np.log(2 * Y.max(axis=0) + shift)))
-    return means * (weights @ (Y + shift)) / (weights @ means) - shift
+def _error(
+    rows: Block, series: Ints, scores: Floats, shift: Floats | None, variance: Floats
+) -> float:
+    """The squared error once each series has its right mean, which is the levels' business."""
+    weights, count = rows.weights[:, None], series.max(initial=0) + 1
+
+    def totals(values: Floats) -> Floats:
+        return added_by(series, count, weights * values)[series]
+
+    if shift is None:
+        means = scores + totals(rows.y - scores) / totals(np.ones_like(scores))
+    else:
+        means = np.exp((scores - scores.max(initial=0)).clip(-100))
+        means = means * totals(rows.y + shift) / totals(means) - shift
+    return float(np.sum(weights * (means - rows.y) ** 2 / variance)) + 1e-9 * weights.sum() + 1e-300
 
 
 @dataclass(frozen=True)
@@ -153,6 +165,7 @@ class _Design:
     Z: Floats
     penalty: Floats
     times: Floats
+    weights: Floats
     knots: Floats
     series: Ints
     own_knots: Floats
@@ -167,15 +180,16 @@ class _Design:
         penalty[-len(knots) :, -len(knots) :] += _WALK * _differences(len(knots))
         own = SeriesIndex.of(panel.X, series)(panel.X)
         own_knots = np.linspace(line.first, line.last, n_own_knots(len(panel) / (own.max() + 1)))
-        return cls(Z, penalty, times, knots, own, own_knots)
+        return cls(Z, penalty, times, panel.weights, knots, own, own_knots)
 
-    def fit(self, Y: Floats, weights: Floats, train: Bools) -> tuple[Floats, Floats]:
+    def fit(self, Y: Floats, recency: Floats, train: Bools) -> tuple[Floats, Floats]:
         """The coefficients from the ``train`` rows, and all rows' scores."""
-        root = np.sqrt(weights[train] / weights[train].sum())[:, None]
+        weights = (self.weights * recency)[train]
+        root = np.sqrt(weights / weights.sum())[:, None]
         Z, n_series = self.Z[train] * root, self.series.max() + 1
         # Few rows need a firmer penalty: at least that of one row.
         normal = Z.T @ Z + self.penalty + np.diag(np.diag(self.penalty) == _RIDGE) / len(Z)
-        own, rows = np.zeros_like(Y), weights * train / weights[train].mean()
+        own, rows = np.zeros_like(Y), self.weights * train / self.weights.mean()
         for _ in range(2 if n_series > 1 else 1):  # backfitting
             coef = np.linalg.solve(normal, Z.T @ ((Y - own)[train] * root))
             if n_series > 1:

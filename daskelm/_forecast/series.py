@@ -15,7 +15,7 @@ from daskelm._rows.hashing import hash_rows
 _MOST_CANDIDATES, _MOST_NAMING = 8, 3  # columns that are tried, and that name a series together
 # Rows of one series and time never meet. That shows if by chance this many pairs would have.
 _TELLING_PAIRS, _FEW_PAIRS = 5, 0.05
-_FEWEST_ROWS = 3  # per series, on average
+_FEWEST_ROWS = 2  # per series, on average
 _STRETCHES = 6  # of time, between which a level of a category may differ
 _WANDERS = 6  # standard deviations of such differences above chance; many columns are tried
 GAP = -1e300  # stands for a gap in a series' name, since NaN equals nothing

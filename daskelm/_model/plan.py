@@ -188,7 +188,7 @@ class Plan:
         if extra := table.rows.extra:
             sample = table.examples.block
             if self.timing and self.tiled:
-                return Stretches.of(sample)
+                return Stretches.of(sample, self.timing.shortest_stretch)
             splitter = Groups.of(sample, seed) if "groups" in extra else Forward.of(sample)
             # Shaping a layer or tilings on one split's training rows spoils the other splits.
             shaped = self.tiled or (settings.layer.weights == "adaptive" and not self.frozen)

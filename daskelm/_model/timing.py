@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from daskelm._arrays import Floats
-from daskelm._columns.calendar import forecast_cycles
+from daskelm._columns.calendar import MONTH, forecast_cycles, has_month
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Time
 from daskelm._columns.names import find
@@ -35,6 +35,12 @@ class Timing:
     starts: Floats
     n_series: int  # in the sample
     levels: bool  # whether the series get any
+
+    @property
+    def shortest_stretch(self) -> float:
+        """Tiles can recognise a month by its days, so they must be judged on other months."""
+        line = self.timeline
+        return 1.5 * MONTH if line.dated and has_month(line.span, line.step) else 0.0
 
 
 def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[TrainingTable, Timing]:

@@ -43,7 +43,7 @@ class Recipe:
         segments = np.searchsorted(starts, rows.extra["time"], "right").astype(np.int8)
         codes, Y = encode(self.axes, rows.X), np.ascontiguousarray(rows.y.T)
         dense = self._dense(rows, segments, len(starts))
-        everything = [Coded(codes, own.T[None], Y, rows.weights, segments) for own in dense]
+        everything = [Coded(codes, own.T[None].copy(), Y, rows.weights, segments) for own in dense]
         if self.tilings is None or self.ridge is None:
             return [self.offset(coded).T for coded in everything]
         weights, scores = np.zeros((len(Y), self.tilings.n_tiles)), []

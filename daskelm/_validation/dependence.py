@@ -19,7 +19,7 @@ from daskelm._validation.splitters import Split, Splitter
 N_FOLDS = 5
 # Where the segments of time start, as shares of the rows: each split forecasts the next 15%.
 _FORWARD_STARTS = 0.4, 0.55, 0.7, 0.85
-_STRETCHES = 40  # long enough to outlast the weather, and many enough to meet every season
+_STRETCHES = 10, 40  # long enough to outlast the weather, and many enough to meet every season
 _MOST_BALANCED = 1000  # groups; with more, a hash alone makes the folds about equal
 
 
@@ -128,9 +128,10 @@ class Stretches(Splitter):
     dependent = True
 
     @classmethod
-    def of(cls, sample: Block) -> "Stretches":
+    def of(cls, sample: Block, shortest: float) -> "Stretches":
         times = sample.extra["time"]
-        starts = np.quantile(times, np.arange(1, _STRETCHES) / _STRETCHES, method="higher")
+        count = int(np.clip(np.ptp(times) / shortest, *_STRETCHES)) if shortest else _STRETCHES[1]
+        starts = np.quantile(times, np.arange(1, count) / count, method="higher")
         return cls(starts=np.unique(np.maximum(starts, times[times > times.min()].min())))
 
     def order(self, block: Block) -> Ints:

@@ -1,0 +1,186 @@
+"""Whole fits with a time, judged on the rows that come later."""
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from sklearn.base import clone
+from sklearn.metrics import log_loss
+
+from daskelm import ELMClassifier, ELMRegressor, load
+
+
+def panel(n_series, n_steps, step="D"):
+    """The table, and each row's series and step."""
+    series, steps = np.divmod(np.arange(n_series * n_steps), n_steps)
+    when = pd.date_range("2021-01-04", periods=n_steps, freq=step)[steps]
+    return pd.DataFrame({"id": [f"s{i}" for i in series], "when": when}), series, steps
+
+
+def fitted(X, y, kind=ELMRegressor, **options):
+    return kind(20, **{"tilings": 8, "random_state": 0} | options).fit(X, y, time="when")
+
+
+def rmse(found, expected):
+    return np.sqrt(np.mean((np.asarray(found) - expected) ** 2))
+
+
+def kalman(Y, n_ahead):
+    """The best forecast of a level and slope that wander as in the test below."""
+    F, state, P = np.array([[1.0, 1], [0, 1]]), np.array([Y[:, 0], 0 * Y[:, 0]]), np.diag([4, 0.1])
+    for y in Y.T[1:]:
+        state, P = F @ state, F @ P @ F.T + np.diag([1, 0.01])
+        gain = P[:, :1] / (P[0, 0] + 4)
+        state, P = state + gain * (y - state[0]), P - gain * P[0]
+    return state[0][:, None] + state[1][:, None] * np.arange(1, n_ahead + 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"tilings": 0, "series": "id"}], ids=str)
+def test_wandering_series_are_forecast_nearly_as_well_as_can_be(options):
+    (X, _, steps), rng = panel(100, 92, "MS"), np.random.default_rng(0)
+    slopes = rng.normal(0, 0.1, (100, 92)).cumsum(axis=1)
+    Y = (
+        200
+        + (slopes + rng.normal(size=slopes.shape)).cumsum(axis=1)
+        + rng.normal(0, 2, slopes.shape)
+    )
+    y, past = Y.ravel(), steps < 80
+    model = fitted(X[past], y[past], horizon=12, **options)
+    error = rmse(model.predict(X[~past]), y[~past])
+    assert error < 1.08 * rmse(kalman(Y[:, :80], 12), Y[:, 80:])
+    assert model.validation_["rmse"] == pytest.approx(error, rel=0.2)
+    assert (
+        model.validation_["naive"]["rmse"] > 1.2 * error and len(model.validation_["origins"]) == 4
+    )
+    lower, upper = model.predict_interval(X[~past], 0.9).T
+    assert 0.82 < np.mean((lower <= y[~past]) & (y[~past] <= upper)) < 0.97
+    widths = (upper - lower).reshape(100, 12).mean(axis=0)
+    assert (np.diff(widths) > 0).all() and widths[-1] > 1.5 * widths[0]
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson", "gamma", "tweedie"])
+def test_seasons_grow_with_the_level_and_predictions_are_means(loss):
+    (X, series, steps), rng = panel(12, 300), np.random.default_rng(0)
+    means = (5 + 3 * series) * np.exp(steps / 200) * np.where(steps % 7 > 4, 2, 1)
+    y, past = means * rng.gamma(9, 1 / 9, len(X)), steps < 280
+    predicted = fitted(X[past], y[past], loss=loss).predict(X[~past])
+    assert rmse(predicted / means[~past], 1) < 0.15
+    assert predicted.sum() == pytest.approx(means[~past].sum(), rel=0.08)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "log_loss"])
+def test_the_rates_of_classes_are_those_of_the_present(loss):
+    (X, series, steps), rng = panel(12, 420), np.random.default_rng(0)
+    chances = 0.5 + 0.4 * np.where(series % 2, 1, -1) * np.tanh((steps - 250) / 30)
+    y, past = np.where(rng.random(len(X)) < chances, "yes", "no"), steps < 400
+    model = fitted(X[past], y[past], ELMClassifier, loss=loss)
+    assert log_loss(y[~past], model.predict_proba(X[~past])) < 0.45  # the best is 0.33
+    assert set(model.forecast(3).query("id == 's1'").prediction) == {"yes"}
+
+
+def test_what_first_appears_late_is_learned():
+    (X, series, steps), rng = panel(30, 214), np.random.default_rng(0)
+    truth = rng.normal(0, 5, 30)[series] + 2 * (steps % 7 > 4)
+    y, past = truth + rng.normal(size=len(X)), (steps < 200) & ((series < 20) | (steps >= 180))
+    late = (steps >= 200) & (series >= 20)
+    assert rmse(fitted(X[past], y[past]).predict(X[late]), truth[late]) < 0.6
+
+
+def test_a_falling_series_stops_at_zero_and_a_month_has_its_first_days():
+    (X, _, steps), rng = panel(4, 640), np.random.default_rng(0)
+    truth = 5.0 * (X.when.dt.day <= 3) + (10 - steps / 57).clip(0)
+    y, past = (truth + rng.normal(0, 0.5, len(X))).clip(0), steps < 550
+    model = fitted(X[past], y[past], tilings=16)
+    assert model.predict_interval(X[~past]).min() >= 0
+    assert rmse(model.predict(X[~past]), truth[~past]) < 0.6 * truth[~past].std()
+
+
+def test_recent_rows_count_more_only_where_the_inputs_effect_has_changed():
+    (X, _, steps), rng = panel(5, 400), np.random.default_rng(0)
+    X["price"], noise = rng.normal(size=len(X)), rng.normal(0, 0.3, len(X))
+    assert fitted(X, X.price + noise)._model.outlook.half_life is None
+    changing = fitted(X, X.price * (steps / 100 - 2) + noise)
+    last = X[steps == 399]
+    assert rmse(changing.predict(last), 2 * last.price) < 0.5 * rmse(0, 2 * last.price)
+
+
+@pytest.fixture(scope="module")
+def shops():
+    (X, series, steps), rng = panel(12, 120, "B"), np.random.default_rng(0)
+    X = X.assign(when=X.when.dt.tz_localize("Europe/Zurich"), size=series % 3 + 0.5)
+    walk = rng.normal(0, 0.03, (12, 120)).cumsum(axis=1).ravel()
+    y = np.exp(3 + walk + series / 6 + rng.normal(0, 0.5, (12, 5))[series, steps % 5])
+    kept = (steps < 110) & ((series != 4) | (steps < 60))  # one shop has closed
+    return fitted(X[kept], y[kept], horizon=10), X[kept], y[kept], X[(steps >= 110) & (series != 4)]
+
+
+def test_forecast_gives_the_next_rows_of_the_live_series(shops, tmp_path):
+    model, *_, later = shops
+    model.save(tmp_path / "m.elm")
+    found = load(tmp_path / "m.elm").forecast(interval=0.8)
+    assert list(found) == ["id", "when", "prediction", "lower", "upper"]
+    found = later.merge(found.astype({"id": later.id.dtype}), how="outer", on=["id", "when"])
+    assert len(found) == len(later)
+    np.testing.assert_allclose(found.prediction, model.predict(found))
+    np.testing.assert_allclose(found[["lower", "upper"]], model.predict_interval(found, 0.8))
+
+
+@pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")
+def test_onnx_agrees_in_the_past_far_ahead_and_for_new_series(shops):
+    model, X, _, later = shops
+    far = later.assign(when=later.when + pd.Timedelta(days=500))
+    rows = pd.concat(
+        [X[::9], later, far, later.assign(id="new"), later[:3].assign(when=later.when[:0])]
+    )
+    inputs = {
+        "id": rows.id.to_numpy(object),
+        "when": (rows.when - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(),
+        "size": rows["size"].to_numpy(),
+    }
+    session = onnxruntime.InferenceSession(model.to_onnx().SerializeToString())
+    (found,) = session.run(None, {name: own[:, None] for name, own in inputs.items()})
+    assert model._model.terms[-1].seasons
+    np.testing.assert_allclose(found, model.predict(rows), rtol=1e-6)
+
+
+def test_a_cluster_other_chunks_and_a_checkpoint_give_the_same_model(shops, client, tmp_path):
+    model, X, y, later = shops
+    table = dd.from_pandas(X.assign(y=y), 5)
+    for _ in range(2):
+        with dask.config.set({"scheduler": client, "daskelm.checkpoint": tmp_path}):
+            other = clone(model).fit(table[list(X)], table.y, time="when")
+        np.testing.assert_allclose(other.predict(later), model.predict(later), rtol=1e-4)
+
+
+def test_several_targets_with_weights_and_a_time_that_is_no_input():
+    (X, series, steps), rng = panel(10, 150), np.random.default_rng(0)
+    levels = np.where(steps > 100, series, -series)
+    Y = np.c_[levels, -1000 * levels] + rng.normal(0, [0.3, 300], (len(X), 2))
+    model = ELMRegressor(20, tilings=4, horizon=5, random_state=0)
+    model.fit(X[["id"]], Y, rng.uniform(0.5, 2, len(X)), time=steps)
+    assert rmse(model.predict(X[["id"]][::150]) / [1, -1000], np.arange(10)[:, None]) < 1
+    with pytest.raises(ValueError, match="time is not among"):
+        model.forecast()
+
+
+def test_refusals():
+    X, _, steps = panel(3, 50)
+    with pytest.raises(ValueError, match=r"needs 'price'.*future rows to predict"):
+        fitted(X.assign(price=steps % 4), steps).forecast()
+    with pytest.raises(ValueError, match="no column 'shop'"):
+        fitted(X, steps, series="shop")
+    with pytest.raises(ValueError, match="horizon needs time"):
+        ELMRegressor(horizon=3).fit(X, steps)
+    with pytest.raises(ValueError, match="levels cannot update"):
+        fitted(X, steps, tilings=0, horizon=3).partial_fit(X, steps)
+
+
+@pytest.mark.parametrize(("n_series", "n_steps"), [(1, 3), (1, 8), (30, 2), (30, 4)])
+@pytest.mark.parametrize(
+    "options", [{"tilings": 0}, {"tilings": 2}, {"tilings": 0, "horizon": 50}], ids=str
+)
+def test_tiny_and_constant_tables(n_series, n_steps, options):
+    X = panel(n_series, n_steps)[0]
+    np.testing.assert_allclose(fitted(X, np.full(len(X), 7.0), **options).forecast(2).prediction, 7)
