@@ -29,7 +29,7 @@ _MOVES = (1, -0.25), (4, 0), (1 / 4, 0), (1, 0.25), (1 / 4, 0)
 _PENALTIES = 1 / 64, 64
 _STEPS = 10  # per setting, from the last one's weights: enough to rank it
 _SURE = 1.5  # standard errors; with more, the small but real gains on noisy targets are lost
-_WORTH_KEEPING = 0.005  # a relative fall of the held-out loss
+_WORTH_KEEPING = 0.01  # a relative fall of the held-out loss; a model without tiles can be updated
 
 
 @dataclass(frozen=True)

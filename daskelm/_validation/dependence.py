@@ -101,7 +101,12 @@ class Forward(Splitter):
             raise UserError(
                 "Validation forward in time needs at least two times, and there is one."
             )
-        starts = np.quantile(times, _FORWARD_STARTS, method="higher")
+        # Before its first event a target is constant, and a model of those rows tells nothing.
+        y = sample.y.reshape(len(times), -1)
+        events = times[(y != y[times.argmin()]).any(axis=1)]
+        late = len(events) and np.mean(times < events.min()) > _FORWARD_STARTS[0] / 2
+        telling = times[times >= events.min()] if late else times
+        starts = np.quantile(telling, _FORWARD_STARTS, method="higher")
         return cls(starts=np.unique(np.maximum(starts, times[times > times.min()].min())))
 
     def order(self, block: Block) -> Floats:

@@ -184,3 +184,13 @@ def test_refusals():
 def test_tiny_and_constant_tables(n_series, n_steps, options):
     X = panel(n_series, n_steps)[0]
     np.testing.assert_allclose(fitted(X, np.full(len(X), 7.0), **options).forecast(2).prediction, 7)
+
+
+@pytest.mark.parametrize("tilings", [0, 8])
+def test_counts_that_start_after_a_run_of_zeros(tilings):
+    rng, day = np.random.default_rng(0), np.arange(2000)
+    X = pd.DataFrame({"x": rng.normal(size=2000), "listed": day >= 1750})
+    model = ELMRegressor(10, tilings=tilings, loss="poisson", random_state=0)
+    model.fit(X, rng.poisson(3 * X.listed * np.exp(0.3 * X.x)), time=day)
+    assert model.predict(X[X.listed]).mean() == pytest.approx(3.1, rel=0.2)
+    assert model.predict_interval(X[X.listed]).max() < 30
