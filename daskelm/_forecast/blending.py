@@ -32,6 +32,7 @@ _FIRST_ORIGIN = 0.35  # as a share of the rows
 _ORIGINS, _ORIGIN_ROWS = (16, 64), 500_000  # the more origins, the smaller the panel
 _MOST_JUDGES = 4000  # rows per origin, times outputs
 _PRIOR_ROWS = 0.01, 1, 8, 64  # from series that wander far beyond their noise, to sparse ones
+_OVERLAPPING = 0.1  # the say of origins that saw a backtest's rows; a long horizon leaves no others
 _N_FOLDS = 4  # runs of origins, each of which judges the weights from the others
 # Than the series' means. The other terms have seen the origins' futures, which flatters the means.
 _CLEARLY_WORSE = 1.05
@@ -104,16 +105,17 @@ class Record:
     products: Floats
     owners: np.ndarray  # each forecast's window
 
-    def fitted(self, used: Bools | None = None) -> Blend:
-        """With the weights from some or all origins."""
-        products = self.products[slice(None) if used is None else used].sum(axis=0)
+    def fitted(self, shares: Bools | Floats | None = None) -> Blend:
+        """With the weights from all origins, or each counting by its share."""
+        shares = np.ones(len(self.origins)) if shares is None else shares
+        products = np.tensordot(shares.astype(float), self.products, 1)
         is_level = np.array([not self.blend.windows[own].season for own in self.owners])
         return replace(self.blend, weights=np.array([_weights(own, is_level) for own in products]))
 
     def without(self, start: float, stop: float) -> Blend:
-        """With the weights from those origins whose rows lie outside a stretch of time."""
-        horizon = self.blend.timeline.horizon
-        return self.fitted((self.origins + horizon < start) | (self.origins >= stop))
+        """With the weights that the origins outside a stretch of time give, as far as they can."""
+        apart = (self.origins + self.blend.timeline.horizon < start) | (self.origins >= stop)
+        return self.fitted(np.where(apart, 1, _OVERLAPPING))
 
     def errors(self) -> tuple[float, float]:
         """The squared error with weights from other origins, and that of the series' means."""
