@@ -1,7 +1,7 @@
 """From a table's numbers to the compact codes that tilings cut."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -38,6 +38,7 @@ class Axis:
     n_codes: int
     gap: int = 0
     edges: Floats | None = None
+    direction: int = 0  # in which weights must go along it; known only during a fit
 
     @classmethod
     def ranked(cls, column: int, part: str, sample: Floats) -> "Axis":
@@ -84,8 +85,13 @@ def fit_axes(columns: Columns, X: Matrix, relevance: Floats) -> tuple[Axis, ...]
     rich = [i for i, encoder in columns.encoders.items() if isinstance(encoder, Category | Time)]
     priority = relevance.astype(np.float32) + np.isin(np.arange(columns.count), rich)
     chosen = np.sort(np.argsort(-priority, kind="stable")[:MOST_COLUMNS]).tolist()
+    chosen = [i for i in chosen if i not in columns.monotone]
     axes = (a for i in chosen for a in _axes(i, columns[i], _column(X, i), i in columns.trends))
-    return tuple(axis for axis in axes if axis.top > (axis.edges is None))
+    ordered = (
+        replace(Axis.ranked(i, "value", _column(X, i)), direction=direction)
+        for i, direction in columns.monotone.items()
+    )
+    return tuple(axis for axis in (*axes, *ordered) if axis.top > (axis.edges is None))
 
 
 def _axes(column: int, encoder: Encoder, sample: Floats, trend: bool) -> Iterator[Axis]:

@@ -44,6 +44,8 @@ class Columns:
     # The columns whose values will not recur, each with whether it serves as a linear trend.
     trends: dict[int, bool] = field(default_factory=dict)
     notation: Notation | None = PLAIN  # as in `Numeric`, for the plain numbers
+    # The columns in which scores may only rise (1) or fall (-1). No term but tiles may read them.
+    monotone: dict[int, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, rows: Rows, allow_missing: bool) -> "Columns":

@@ -76,6 +76,7 @@ class Inputs:
         varies = (shares > 0) & (shares < 1)
         spread = np.concatenate([moments.deviation[numbers], _DERIVED_SPREAD * varies])
         spread[: len(numbers)] *= [columns.trends.get(i, True) for i in numbers.tolist()]
+        spread[np.flatnonzero(np.isin(numbers, list(columns.monotone)))] = 0
         gain = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
         if coarse:
             gain = np.ldexp(np.frexp(gain)[0].round(7), np.frexp(gain)[1])

@@ -12,7 +12,7 @@ from daskelm._format.documents import record
 # fmt: off
 IN_MODELS = (
     record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
-           "ranges", "lenient", "notation", passing="trends"),
+           "ranges", "lenient", "notation", "monotone", passing="trends"),
     record("number", Numeric, "gap_share", "lenient", "notation"),
     record("boolean", Boolean, "gap_share", "lenient", "notation"),
     record("time", Time, "gap_share", "lenient", "notation", "cycles", "zone"),
@@ -29,7 +29,7 @@ IN_SCANS = (
 
 # By tag: the keys that format 2 lacks, each with the value that reads a column as it did.
 SINCE_FORMAT_2: dict[str, Document] = {
-    "columns": {"notation": None},
+    "columns": {"notation": None, "monotone": {"type": "mapping", "items": []}},
     "number": {"notation": None},
     "boolean": {"notation": None},
     "time": {"notation": None, "zone": "UTC"},

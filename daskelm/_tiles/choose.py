@@ -18,6 +18,7 @@ from daskelm._losses.base import Loss
 from daskelm._tiles import kernels
 from daskelm._tiles.budget import MOST_WEIGHTS, budget, power_of_two
 from daskelm._tiles.kernels import SHIFT
+from daskelm._tiles.order import Order, laid_out
 from daskelm._tiles.tilings import Tilings
 
 _CANDIDATES = 24  # per round; gains grow with about its logarithm, and time in proportion
@@ -92,9 +93,9 @@ def choose_tilings(
     if not kept:
         return None
     cuts, masks, sizes = zip(*kept, strict=True)
-    return Tilings(np.array(cuts), np.array(masks, np.uint32), np.cumsum([0, *sizes])), np.array(
-        penalties
-    )
+    table, starts = np.array(cuts), np.cumsum([0, *sizes])
+    order = Order.of(table, starts, axes, {axis.column: axis.direction for axis in axes})
+    return Tilings(table, np.array(masks, np.uint32), starts, order), np.array(penalties)
 
 
 def _slopes(
@@ -154,4 +155,4 @@ class _Draw:
             size *= ((axis.top * scale + offset) >> SHIFT) + 1
         if size > most_tiles:
             cuts[:, 3] = 2 * self.rng.integers(most_tiles // 2, size=_MOST_AXES) + 1
-        return _Tiling(cuts, most_tiles - 1, min(size, most_tiles))
+        return _Tiling(*laid_out(cuts, most_tiles - 1, min(size, most_tiles), self.axes, self.rng))

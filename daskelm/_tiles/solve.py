@@ -14,8 +14,10 @@ from daskelm._arrays import Bools, Floats, spans
 from daskelm._codes.coded import Coded, Offset
 from daskelm._losses.base import Loss
 from daskelm._optimise.conjugate import Measured, Outcome, conjugate_gradients
+from daskelm._optimise.projected import projected_gradients
 from daskelm._rows.block import Sums
 from daskelm._tiles import kernels
+from daskelm._tiles.order import SLOWER
 from daskelm._tiles.tilings import Tilings
 
 # The preconditioner is a tile's curvature plus this many ridges: tilings overlap, so a tile's own
@@ -93,8 +95,13 @@ def solve(
         value = sums.loss + kernels.penalise(gradient, point, ridge, tilings.starts)
         if sums.curvature is not None:
             damping = np.repeat(_DAMPING * ridge, np.diff(tilings.starts))
-            diagonal = (sums.curvature + damping).ravel()
+            overlap = len(tilings) if tilings.order else 1  # projected steps need a bound
+            diagonal = (overlap * sums.curvature + damping).ravel()
         return Measured(value, gradient.ravel(), diagonal)
 
+    if tilings.order:
+        return projected_gradients(
+            objective, tilings.order.project, weights, SLOWER * n_passes, tol
+        )
     # If every tiling corrected the whole residual, each row would be corrected that many times.
     return conjugate_gradients(objective, weights, 1 / len(tilings), n_passes, tol)

@@ -10,6 +10,7 @@ from daskelm._arrays import Floats, Ints, Matrix
 from daskelm._codes.axes import Axis, encode
 from daskelm._columns.columns import Columns
 from daskelm._tiles.kernels import SHIFT, look_up, scatter
+from daskelm._tiles.order import Order
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Tilings:
     cuts: Ints
     masks: Ints
     starts: Ints
+    order: Order | None = None  # that a fit must keep the weights in; not stored
 
     def __len__(self) -> int:
         return len(self.cuts)
