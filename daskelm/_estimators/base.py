@@ -65,6 +65,7 @@ class ELM(BaseEstimator):
         tilings: int | str = 0,
         horizon: Any = None,
         series: Any = None,
+        monotonic_cst: Any = None,
     ) -> None:
         self.hidden = hidden
         self.alpha = alpha
@@ -79,6 +80,7 @@ class ELM(BaseEstimator):
         self.tilings = tilings
         self.horizon = horizon
         self.series = series
+        self.monotonic_cst = monotonic_cst
 
     def fit(
         self,
@@ -350,6 +352,7 @@ class ELM(BaseEstimator):
             tilings=self.tilings,
             horizon=self.horizon,
             series=self.series,
+            monotonic_cst=self.monotonic_cst,
         )
 
     def _layer(self) -> tuple[HiddenLayer, bool]:
@@ -386,7 +389,8 @@ class ELM(BaseEstimator):
 
     def _can_update(self) -> bool:
         fitted = vars(self).get("_fitted")
-        return self.loss == "squared_error" and not (fitted.terms if fitted else self.tilings)
+        plain = self.loss == "squared_error" and self.monotonic_cst is None
+        return plain and not (fitted.terms if fitted else self.tilings)
 
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, settings: Settings) -> Self:
         check_mergeable(settings, vars(self).get("_fitted"))

@@ -65,6 +65,11 @@ class ELMClassifier(ClassifierMixin, ELM):
     series : str or list of str, default=None
         With a ``time``, the columns that name a series. By default they are found. Each series gets
         a level, slope and seasons if this, `horizon` or `tilings` is given.
+    monotonic_cst : dict or sequence of int, default=None
+        1 for a numeric column in which predictions may never fall, and -1 for one in which they may
+        never rise: by name, or one of -1, 0 and 1 per column. It holds for every possible row.
+        Tiles carry it, so ``tilings=0`` then means "auto".
+        It needs two classes, of which the second counts.
 
     Attributes
     ----------
@@ -134,6 +139,7 @@ class ELMClassifier(ClassifierMixin, ELM):
         tilings: int | str = 0,
         horizon: Any = None,
         series: Any = None,
+        monotonic_cst: Any = None,
     ) -> None:
         super().__init__(
             hidden,
@@ -149,6 +155,7 @@ class ELMClassifier(ClassifierMixin, ELM):
             tilings=tilings,
             horizon=horizon,
             series=series,
+            monotonic_cst=monotonic_cst,
         )
         self.class_weight = class_weight
 

@@ -13,6 +13,7 @@ from daskelm._kernels.neurons import ACTIVATIONS
 from daskelm._layer.layer import Layer
 from daskelm._layer.support import Support
 from daskelm._model.model import Model
+from daskelm._model.monotone import keeps_order
 from daskelm._readout.summaries import Gram, RowSummary, Summary
 from daskelm._tiles.tilings import Tiles
 from daskelm._validation.calibration import Calibration
@@ -48,6 +49,7 @@ def _check(model: Model) -> None:
             _tiles(term, layer.inputs.columns.count, n_outputs)
         elif isinstance(term, Levels):
             _levels(term, layer.inputs.columns.count, n_outputs)
+    _require(keeps_order(model))
 
 
 def _levels(levels: Levels, n_columns: int, n_outputs: int) -> None:
@@ -64,6 +66,8 @@ def _levels(levels: Levels, n_columns: int, n_outputs: int) -> None:
 def _layer(layer: Layer) -> None:
     inputs, columns = layer.inputs, layer.inputs.columns
     _indices(list(columns.encoders), columns.count)
+    _indices(list(columns.monotone), columns.count)
+    _require(set(columns.monotone.values()) <= {-1, 1})
     _require(columns.ranges.shape == (2, columns.count))
     _require(columns.labels is None or len(columns.labels) == columns.count)
     width = len(inputs.layout.sources)

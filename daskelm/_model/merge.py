@@ -42,6 +42,10 @@ from daskelm._validation.roles import Roles
 
 def check_mergeable(settings: Settings, model: Model | None = None) -> None:
     options, labelling = settings.readout, settings.labelling
+    if settings.constrained:
+        raise UserError(
+            "A model with monotone constraints cannot update or merge. Fit on all rows."
+        )
     # Where "auto" made no tiles, the model is a dense one like any other.
     if model.terms if model else settings.tilings:
         raise UserError(

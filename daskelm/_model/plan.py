@@ -13,6 +13,7 @@ from daskelm._layer.features import Features
 from daskelm._model.casting import cast
 from daskelm._model.held_out import HeldOut
 from daskelm._model.model import Model
+from daskelm._model.monotone import check_timing, constrained, directions
 from daskelm._model.past import Past, look_back
 from daskelm._model.settings import Settings
 from daskelm._model.table import HELD_OUT_ROWS, TrainingTable
@@ -85,9 +86,10 @@ class Plan:
     ) -> "Plan":
         _check_options(rows, settings, frozen)
         # Tiles sample rows by position, which takes a pass only if nothing has counted them.
-        rows = rows.numbered() if settings.tilings else rows
+        rows = rows.numbered() if settings.tilings or settings.constrained else rows
         loss, own_seed = settings.readout.objective, settings.layer.random_state
         table = TrainingTable.of(rows, settings.layer, settings.labelling, frozen, loss)
+        directions(settings.monotonic_cst, table.columns)  # refuses unknown columns before a pass
         layer_seed = seed if own_seed is None else draw_seed(own_seed)
         roles = Roles(seed=seed, frozen=bool(frozen))
         return cls(table, settings, frozen, roles, layer_seed, kinds).affordable()
@@ -95,10 +97,12 @@ class Plan:
     def settled(self, most_blocks: int | None = None) -> "Plan":
         """After a pass for the kinds of column, the classes and a sample, and any ``eval_set``."""
         table = self.table.scanned(self._n_examples, self.layer_seed, self.tiled, most_blocks)
+        table = constrained(table, self.settings)
         plan = replace(self, table=table).affordable()
         table, timing = table.with_eval_set(self.options.objective), None
         if "time" in table.rows.extra:
             table, timing = timed(table, self.settings, self.layer_seed)
+            check_timing(timing, table.columns)
         elif table.eval_set:
             table = replace(table, columns=with_trends(table, Given(), self.layer_seed, False))
         plan = replace(plan, table=table, timing=timing)
@@ -146,13 +150,16 @@ class Plan:
             return Frozen(self.frozen)
         if settings.hidden == "auto":
             # The rounding of float32 depends on the chunks, and would lead to other tilings.
-            return Automatic(settings.layer, self.layer_seed, float32=not settings.tilings)
+            float32 = not (settings.tilings or settings.constrained)
+            return Automatic(settings.layer, self.layer_seed, float32)
         return layer_builder(settings.layer, self.layer_seed)
 
     @property
     def tiled(self) -> bool:
         """Whether to try tiles. Where they cannot be had, "auto" goes without."""
         tilings, n_rows, n_outputs = self.settings.tilings, self.table.n_rows, self.table.n_outputs
+        if self.settings.constrained:  # nothing else may read those columns
+            return True
         if tilings == "auto":
             enough = n_rows is None or n_rows >= budget.FEWEST_ROWS
             return enough and n_outputs <= budget.MOST_OUTPUTS and not self.table.few_events

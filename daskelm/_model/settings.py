@@ -30,6 +30,7 @@ class Settings:
     tilings: Any = 0
     horizon: Any = None
     series: Any = None
+    monotonic_cst: Any = None
     # These are not stored.
     known_classes: Any = None  # labels that exist although the rows may lack them
     exposure: str | None = None  # the column that the weights came from, if they are exposures
@@ -49,6 +50,7 @@ class Settings:
                 f"negative, not {weights!r}."
             )
 
+        self._check_directions()
         self._check_tilings()
         if self.horizon is not None:
             parsed_horizon(self.horizon)
@@ -67,6 +69,24 @@ class Settings:
         """With a time. Otherwise the model stays the papers', which can be merged and updated."""
         return bool(self.tilings) or self.horizon is not None or self.series is not None
 
+    @property
+    def constrained(self) -> bool:
+        return any(self._directions)
+
+    @property
+    def _directions(self) -> list[Any]:
+        given = self.monotonic_cst
+        if isinstance(given, Mapping):
+            return list(given.values())
+        return [] if given is None else list(given) if np.ndim(given) == 1 else [None]
+
+    def _check_directions(self) -> None:
+        if not all(is_real(own) and own in (-1, 0, 1) for own in self._directions):
+            raise OptionError(
+                "`monotonic_cst` must be a dict from columns to -1, 0 or 1, or one of those for "
+                f"each column, not {self.monotonic_cst!r}."
+            )
+
     def _check_tilings(self) -> None:
         tilings, options = self.tilings, self.readout
         whole = (
@@ -84,6 +104,10 @@ class Settings:
             "solver": options.solver != "auto" and "they have a solver of their own",
         }
         for name, reason in refused.items():
+            if self.constrained and reason:
+                raise OptionError(
+                    f"`{name}` does not work with `monotonic_cst`, which needs tiles: {reason}."
+                )
             if tilings and reason:
                 raise OptionError(f"`{name}` does not work with tiles: {reason}. Use `tilings=0`.")
 
@@ -105,8 +129,10 @@ class Settings:
         series = (
             self.series if self.series is None or np.isscalar(self.series) else list(self.series)
         )
-        seed = _whole_seed(self.random_state)
-        return replace(self, layer=layer, random_state=seed, horizon=horizon, series=series)
+        given = self.monotonic_cst
+        directions = dict(given) if isinstance(given, Mapping) else self._directions or None
+        plain = {"horizon": horizon, "series": series, "monotonic_cst": directions}
+        return replace(self, layer=layer, random_state=_whole_seed(self.random_state), **plain)
 
 
 def _whole_seed(random_state: Any) -> int | None:

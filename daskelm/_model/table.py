@@ -224,6 +224,7 @@ class TrainingTable:
             return ()
         X = dense(self.columns.read(Block(self.scan.inputs.X)).X).astype(float)
         numbers = set(features.layer.inputs.layout.numbers.tolist()) - self.columns.trends.keys()
+        numbers -= self.columns.monotone.keys()
         return tuple((i, *ends) for i in sorted(numbers) for ends in find_holes(X[:, i]))
 
     def size(self, features: Features) -> Size:

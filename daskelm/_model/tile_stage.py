@@ -17,6 +17,7 @@ from daskelm._rows.block import total
 from daskelm._rows.rows import Rows
 from daskelm._tiles.budget import tile_cost
 from daskelm._tiles.fit import TileSolver
+from daskelm._tiles.order import SLOWER
 
 
 class TileStage(Stage):
@@ -27,7 +28,11 @@ class TileStage(Stage):
     @property
     def cost(self) -> Cost:
         plan, size = self.plan, self.plan.size
-        return tile_cost(size, plan.table.columns, plan.drawing(size).shares, self._count)
+        cost = tile_cost(size, plan.table.columns, plan.drawing(size).shares, self._count)
+        if not plan.settings.constrained:
+            return cost
+        more = (SLOWER - 1) * cost.coded_passes
+        return cost + Cost(more, 0, 0, cost.client_bytes, more, (SLOWER - 1) * cost.look_ups)
 
     def fit(self, draft: Draft) -> Draft:
         plan, table, model = self.plan, self.plan.table, draft.model
@@ -59,4 +64,4 @@ class TileStage(Stage):
     @property
     def _count(self) -> int | None:
         tilings = self.plan.settings.tilings
-        return None if tilings == "auto" else int(tilings)
+        return None if tilings in ("auto", 0) else int(tilings)
