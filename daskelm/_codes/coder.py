@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from daskelm._arrays import Ints, Matrix, stack_rows
+from daskelm._arrays import Floats, Ints, Matrix, stack_rows, take_rows
 from daskelm._codes.axes import Axis, encode
 from daskelm._codes.coded import Coded
 from daskelm._errors import UserError
@@ -18,8 +18,8 @@ from daskelm._rows.spool import Spool, spooled
 from daskelm._validation.roles import Roles
 from daskelm._validation.splitters import segments
 
-# Sampled rows, held-out ones, and the columns of those with their groups or lots.
-Drawn = tuple[tuple[Coded, Coded, Matrix, Ints | None], ...]
+# Sampled rows, held-out ones, and the columns of those with their groups or lots, and offsets.
+Drawn = tuple[tuple[Coded, Coded, Matrix, Ints | None, Floats | None], ...]
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Coder:
             X = stack_rows([own[2] for own in drawn])
             units = [own[3] for own in drawn if own[3] is not None]
             judges = Block(X, extra={"unit": np.concatenate(units)} if units else {})
+            if offsets := [own[4] for own in drawn if own[4] is not None]:
+                judges = judges.with_extra("offset", np.concatenate(offsets))
             del drawn
             if not (len(sample) and len(held)):
                 raise UserError("Tiles need rows to train on and rows to hold out.")
@@ -55,7 +57,8 @@ def _coded(block: Block, coder: Coder) -> tuple[Coded, Drawn]:
     rows = Coded(encode(coder.axes, block.X), dense, Y, weights, segments(block))
     units = block.extra.get("groups", block.extra.get("lot") if coder.roles.dependent else None)
     units = None if units is None else units[judges]
-    return rows, ((rows[sampled], rows[judges], block.X[judges], units),)
+    offsets = take_rows(block.extra.get("offset"), judges)
+    return rows, ((rows[sampled], rows[judges], block.X[judges], units, offsets),)
 
 
 def _drawn(block: Block, coder: Coder) -> Drawn:

@@ -118,8 +118,8 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
         size = _bounded(request.n_examples, X.shape[1])
         if request.distinct:
             keys = mix(keys + targets_keys, request.seed)
-            # Equal rows of another group or time are other examples.
-            for name in raw.extra.keys() & {"groups", "time"}:
+            # Equal rows of another group, time or offset are other examples.
+            for name in sorted(raw.extra.keys() & {"groups", "time", "offset"}):
                 keys = mix(keys ^ raw.extra[name].view(np.uint64), request.seed)
             examples = Sample.of(size, keys, raw)
         else:
