@@ -111,10 +111,9 @@ def standardised_targets(block: Block, classes: Classes | None) -> Block:
     if classes is not None:
         block = class_codes(block, classes)
     elif len(block):
-        deviation = block.y.std(axis=0)
-        block = replace(
-            block, y=(block.y - block.y.mean(axis=0)) / np.where(deviation, deviation, 1)
-        )
+        y = block.extra.get("tamed", block.y)
+        deviation = y.std(axis=0)
+        block = replace(block, y=(y - y.mean(axis=0)) / np.where(deviation, deviation, 1))
     weight = (block.weights / (block.weights.max(initial=0) or 1)).astype(np.float32)
     return replace(block, y=block.y.astype(np.float32), sample_weight=weight.astype(float))
 

@@ -38,6 +38,7 @@ def _check(model: Model) -> None:
     _calibration(model.calibration, max(n_outputs, 2))
     if model.classes:
         _require(len(set(model.classes.labels.tolist())) == len(model.classes.weights) > 1)
+    _require(model.offset is None or (isinstance(model.offset, str) and n_outputs == 1))
     if readout.summary is not None:
         _summary(readout.summary, layer.width, n_outputs)
     if model.support:

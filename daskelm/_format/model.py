@@ -61,7 +61,7 @@ SCHEMA = Schema(
            "solver", "max_iter", "tol", "loss", "power"),
     record("model", Model, "features", "readout", "loss", "classes", "target_shape",
            "target_names", "n_rows", "n_passes", "calibration", "validation", "residuals",
-           "explanation", "exposure", "provenance", "terms", "support",
+           "explanation", "exposure", "offset", "provenance", "terms", "support",
            "outlook", "dependence_given", "repeated_share"),
     Record("loss", Loss, {"name": "name", "parameters": "parameters"},
            lambda name, parameters: make_loss(name, **parameters)),

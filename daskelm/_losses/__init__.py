@@ -14,6 +14,7 @@ LOSSES = {
     "poisson": ("tweedie", "Poisson"),
     "gamma": ("tweedie", "Gamma"),
     "tweedie": ("tweedie", "Tweedie"),
+    "huber": ("huber", "Huber"),
 }
 
 

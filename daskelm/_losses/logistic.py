@@ -1,5 +1,7 @@
 """Cross-entropy, and the probabilities that scores stand for."""
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy.special import expit, log_softmax, softmax
 
@@ -49,3 +51,24 @@ class LogLoss(Loss):
 
     def validation_loss(self, mean: Floats, n_outputs: int) -> Floats:
         return mean
+
+
+class OffsetLogLoss(LogLoss):
+    """For two classes. The size of a code is the odds that the row has at a score of zero."""
+
+    def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
+        return super().__call__(scores + np.log(np.abs(Y)), np.sign(Y))
+
+    def curvature(self, scores: Floats, Y: Floats) -> Floats:
+        return super().curvature(scores + np.log(np.abs(Y)), np.sign(Y))
+
+    def without(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
+        return Y * np.exp(scores), 1.0
+
+    def ridge_transform(self, Y: Floats, weights: Floats) -> Callable[[Floats], Floats]:
+        return _surprise
+
+
+def _surprise(Y: Floats) -> Floats:
+    """The class's code, less the one that the odds alone expect."""
+    return np.sign(Y) - (np.abs(Y) - 1) / (np.abs(Y) + 1)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from daskelm._losses import make_loss
 from daskelm._losses.logistic import best_class
 from daskelm._model.backtests import with_backtests
 from daskelm._model.explain import explain, importance_only
@@ -11,6 +12,7 @@ from daskelm._model.held_out import HeldOut
 from daskelm._model.inference import on_count_scale
 from daskelm._model.metrics import figures
 from daskelm._model.model import Model
+from daskelm._model.offsets import restore, with_offsets
 from daskelm._validation.calibration import Calibration
 from daskelm._validation.intervals import Residuals, rows_to_keep
 
@@ -27,6 +29,11 @@ def assess(model: Model, held: HeldOut | None, explained: bool = False) -> Model
     """
     held = held and _shuffled(held, max(_MOST_SCORES // model.n_outputs, _FEWEST_ROWS))
     held = held and replace(held, scores=model.predictor.limited(held.scores))
+    if model.offset is not None:
+        if held:
+            rows = restore(held.rows, model.loss)
+            held = replace(held, rows=rows, scores=with_offsets(held.scores, rows))
+        model = replace(model, loss=make_loss(model.loss.name, **model.loss.parameters))
     if model.classes and model.loss.quadratic:
         model = replace(model, calibration=_calibration(model, held))
     if held is None:

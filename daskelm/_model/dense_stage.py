@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from daskelm._layer.features import Features
 from daskelm._model.held_out import held_out_scores
 from daskelm._model.model import Model
+from daskelm._model.offsets import weight_ratio
 from daskelm._model.plan import Draft, Stage
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
@@ -13,6 +16,7 @@ from daskelm._readout.choose import choose_solver
 from daskelm._readout.readout import Readout
 from daskelm._readout.solver import Cost, Size, Solver
 from daskelm._readout.start import StartRidge
+from daskelm._rows.rows import Rows
 
 _SHAPING_WORK = 2e9  # measured: an adaptive layer on a full sample
 
@@ -23,7 +27,16 @@ class DenseStage(Stage):
     @property
     def cost(self) -> Cost:
         cost = self.solver(self.plan.size).cost
-        return replace(cost, sample_work=_SHAPING_WORK * bool(self.plan.builder.n_examples))
+        work = _SHAPING_WORK * bool(self.plan.builder.n_examples)
+        return replace(cost, passes=cost.passes + self._reweighted, sample_work=work)
+
+    @property
+    def _reweighted(self) -> bool:
+        """Whether offsets have changed the weights, beside which ``alpha`` has its meaning."""
+        plan = self.plan
+        return (
+            plan.settings.offset is not None and plan.options.objective.positive and not plan.tiled
+        )
 
     def solver(self, size: Size) -> Solver:
         """Raises an error if none fits in memory."""
@@ -41,10 +54,31 @@ class DenseStage(Stage):
         features = plan.builder.build(table.shaping(roles), table.columns, table.classes)
         solver = self.solver(table.size(features))
         units, rows = Units.of(table, plan.options), table.encoded(features, roles)
-        readout = units.restore(solver.fit(units.divide(rows), features.layer))
+        if table.pilot and plan.tiled:
+            rows = rows.apply(table.pilot.tame)
+        if self._reweighted:
+            readout = _fit_in_scale(
+                solver, rows, features, weight_ratio(table.rows, solver.options.objective)
+            )
+        else:
+            readout = units.restore(solver.fit(units.divide(rows), features.layer))
         model = assemble(table, features, readout, plan.settings)
         # A start is judged together with the terms that follow it.
         return Draft(model, None if readout.start else held_out_scores(model, table, roles))
+
+
+def _fit_in_scale(solver: Solver, rows: Rows, features: Features, ratio: float) -> Readout:
+    """Fit rows whose mean loss is ``ratio`` times the one that penalties and losses refer to."""
+    options = solver.options
+    if options.alphas is not None:
+        alpha = ratio * (options.alpha if np.isscalar(options.alpha) else options.alphas)
+        solver = replace(solver, options=replace(options, alpha=alpha))
+    readout = solver.fit(rows, features.layer)
+    choice = readout.choice
+    alphas = choice.alphas / ratio if options.alphas is None else options.alphas
+    alpha = float(alphas[choice.alphas.tolist().index(choice.alpha)])
+    choice = replace(choice, alpha=alpha, alphas=alphas, losses=choice.losses / ratio)
+    return replace(readout, choice=choice)
 
 
 def assemble(
@@ -60,6 +94,7 @@ def assemble(
         n_rows=readout.summary.n_rows if readout.summary else table.n_rows or 0,
         n_passes=0,
         exposure=settings.exposure,
+        offset=settings.offset,
         support=table.support(features, settings.readout.objective),
         dependence_given=table.dependence_given,
         repeated_share=table.repeated_share,

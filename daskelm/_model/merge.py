@@ -42,6 +42,8 @@ from daskelm._validation.roles import Roles
 
 def check_mergeable(settings: Settings, model: Model | None = None) -> None:
     options, labelling = settings.readout, settings.labelling
+    if settings.offset is not None or (model and model.offset is not None):
+        raise UserError("A model with an offset cannot update or merge. Fit on all rows.")
     if settings.constrained:
         raise UserError(
             "A model with monotone constraints cannot update or merge. Fit on all rows."

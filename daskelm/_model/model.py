@@ -41,6 +41,7 @@ class Model:
     residuals: Residuals | None = None  # of a regressor, for intervals
     explanation: Explanation | None = None
     exposure: str | None = None  # the column that turns its rates into counts
+    offset: str | None = None  # the column that is added to its scores; "" if that had no name
     provenance: Provenance = field(default_factory=Provenance)
     terms: tuple[Term, ...] = ()  # that add to the dense one
     support: Support | None = None

@@ -6,26 +6,29 @@ from dataclasses import dataclass, replace
 
 from daskelm._arrays import Floats
 from daskelm._builders.adaptive import ADAPTIVE_ROWS
-from daskelm._builders.builders import Automatic, Frozen, LayerBuilder, layer_builder
+from daskelm._builders.builders import Automatic, Frozen, LayerBuilder, Random, layer_builder
 from daskelm._columns.scan import sample_bytes
 from daskelm._errors import OptionError, UserError
 from daskelm._layer.features import Features
+from daskelm._losses.huber import Huber
+from daskelm._losses.logistic import OffsetLogLoss
 from daskelm._model.casting import cast
 from daskelm._model.held_out import HeldOut
 from daskelm._model.model import Model
 from daskelm._model.monotone import check_timing, constrained, directions
 from daskelm._model.past import Past, look_back
+from daskelm._model.pilot import Pilot
 from daskelm._model.settings import Settings
 from daskelm._model.table import HELD_OUT_ROWS, TrainingTable
 from daskelm._model.timing import Timing, timed
-from daskelm._model.trends import with_trends
+from daskelm._model.trends import TRIAL_LAYER, with_trends
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.solver import Cost, Size, streaming_bytes
 from daskelm._readout.summarise import LARGEST_SVD
 from daskelm._rows.block import Block, total
 from daskelm._rows.hashing import draw_seed
 from daskelm._rows.rows import Rows
-from daskelm._rows.runtime import require_memory
+from daskelm._rows.runtime import one_core, require_memory
 from daskelm._tiles import budget
 from daskelm._validation.dependence import Forward, Given, Groups, Stretches
 from daskelm._validation.roles import Roles
@@ -85,6 +88,9 @@ class Plan:
         kinds: Sequence[type[Stage]],
     ) -> "Plan":
         _check_options(rows, settings, frozen)
+        _check_offset(rows, settings)
+        if settings.offset is not None and settings.classify:
+            settings = settings.with_loss(OffsetLogLoss(settings.readout.loss))
         # Tiles sample rows by position, which takes a pass only if nothing has counted them.
         rows = rows.numbered() if settings.tilings or settings.constrained else rows
         loss, own_seed = settings.readout.objective, settings.layer.random_state
@@ -97,7 +103,7 @@ class Plan:
     def settled(self, most_blocks: int | None = None) -> "Plan":
         """After a pass for the kinds of column, the classes and a sample, and any ``eval_set``."""
         table = self.table.scanned(self._n_examples, self.layer_seed, self.tiled, most_blocks)
-        table = constrained(table, self.settings)
+        table = _one_output(constrained(table, self.settings), self.settings)
         plan = replace(self, table=table).affordable()
         table, timing = table.with_eval_set(self.options.objective), None
         if "time" in table.rows.extra:
@@ -119,6 +125,18 @@ class Plan:
             return self
         table, past = look_back(self.table, self.timing, self.settings, self.layer_seed)
         return replace(self, table=table, past=past)
+
+    def with_pilot(self) -> "Plan":
+        """With Huber's loss, after a fit to the sample has found its threshold."""
+        table, loss = self.table, self.options.objective
+        if not isinstance(loss, Huber):
+            return self
+        trial = self.builder if self.frozen else Random(TRIAL_LAYER, self.layer_seed)
+        layer = trial.build(table.scan, replace(table.columns, monotone={}), None).layer
+        with one_core():
+            pilot = Pilot.fit(table.coded_examples, layer)
+        loss = replace(loss, threshold=pilot.threshold, centre=pilot.centre)
+        return replace(self, table=table.tamed(pilot), settings=self.settings.with_loss(loss))
 
     @property
     def stages(self) -> list[Stage]:
@@ -186,6 +204,7 @@ class Plan:
         if self.tiled:
             return ADAPTIVE_ROWS
         few_judge = self.table.rows.extra or (self.options.iterative and self.options.validation)
+        few_judge = few_judge or isinstance(self.options.objective, Huber)
         return self.builder.n_examples or (4 * HELD_OUT_ROWS if few_judge else 0)
 
     def choose_splitter(self) -> Splitter | None:
@@ -212,8 +231,34 @@ class Plan:
         return self
 
 
+def _one_output(table: TrainingTable, settings: Settings) -> TrainingTable:
+    """Refuse several where only one is served, and have classes carry their offsets."""
+    loss, has_offset = settings.readout.objective, settings.offset is not None
+    if table.n_outputs > 1 and has_offset:
+        raise OptionError("`offset` needs one target, or two classes.")
+    if table.n_outputs > 1 and isinstance(loss, Huber):
+        raise OptionError("`loss='huber'` needs one target.")
+    return replace(table, odds=loss) if has_offset and settings.classify else table
+
+
+def _check_offset(rows: Rows, settings: Settings) -> None:
+    has_offset = settings.offset is not None
+    if rows.eval_set and has_offset != ("offset" in rows.eval_set.extra):
+        raise OptionError(
+            "`offset` must be given for the rows to validate on if, and only if, it is for the "
+            "rows to train on."
+        )
+    if has_offset and "time" in rows.extra:
+        raise OptionError(
+            "`offset` does not work with `time`, since a forecast has none. Validate on later "
+            "rows with `eval_set`."
+        )
+    if has_offset and settings.classify and settings.readout.objective.quadratic:
+        raise OptionError("For classes, `offset` is in log odds and needs `loss='log_loss'`.")
+
+
 def _check_options(rows: Rows, settings: Settings, frozen: Features | None) -> None:
-    options, n_ways = settings.readout, len(rows.extra) + bool(rows.eval_set)
+    options, n_ways = settings.readout, len({*rows.extra} - {"offset"}) + bool(rows.eval_set)
     for name in ("horizon", "series"):
         if getattr(settings, name) is not None and "time" not in rows.extra:
             raise OptionError(f"`{name}` needs `time`.")

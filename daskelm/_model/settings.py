@@ -12,6 +12,7 @@ from daskelm._columns.targets import Labelling
 from daskelm._errors import OptionError
 from daskelm._forecast.timeline import parsed_horizon
 from daskelm._layer.options import LayerOptions
+from daskelm._losses.base import Loss
 from daskelm._readout.options import ReadoutOptions
 
 MOST_TILINGS = 4096
@@ -34,6 +35,7 @@ class Settings:
     # These are not stored.
     known_classes: Any = None  # labels that exist although the rows may lack them
     exposure: str | None = None  # the column that the weights came from, if they are exposures
+    offset: str | None = None  # the column that the offsets came from; "" if it had no name
     explained: bool = False  # whether to pay for permutation importance and effects
 
     def __post_init__(self) -> None:
@@ -118,6 +120,9 @@ class Settings:
     @property
     def labelling(self) -> Labelling | None:
         return Labelling(self.class_weight, self.known_classes) if self.classify else None
+
+    def with_loss(self, loss: Loss) -> "Settings":
+        return replace(self, readout=replace(self.readout, settled=loss))
 
     def storable(self) -> "Settings":
         """Without the kinds of object that a file cannot hold."""

@@ -22,6 +22,8 @@ from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
 from daskelm._layer.support import Support, find_holes
 from daskelm._losses.base import Loss
+from daskelm._model import offsets
+from daskelm._model.pilot import Pilot
 from daskelm._readout.solver import Size
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
@@ -47,6 +49,8 @@ class TrainingTable:
     scan: Scan | None = None
     eval_set: "TrainingTable | None" = None  # rows that were given to validate on
     restatement: Restatement | None = None  # with a time
+    odds: Loss | None = None  # with offsets and classes, the loss that reads those from the codes
+    pilot: Pilot | None = None  # with Huber's loss
 
     @classmethod
     def of(
@@ -63,6 +67,7 @@ class TrainingTable:
             rows = rows.apply(targets.labels if labelling else targets.real_targets)
         if loss and not labelling:
             rows = suited_targets(rows, loss)
+        rows = offsets.restated(rows, loss, bool(labelling)) if loss else rows
         if frozen:
             return cls(frozen.columns.matched(rows), frozen.columns, True, labelling)
         return cls(rows, Columns.of(rows, options.missing == "impute"), False, labelling)
@@ -112,6 +117,7 @@ class TrainingTable:
             rows = rows.apply(targets.labels)
         else:
             rows = suited_targets(rows.apply(targets.real_targets), loss)
+        rows = offsets.restated(rows, loss, bool(self.labelling))
         request = ScanRequest(
             self.columns, 0, False, bool(self.classes), HELD_OUT_ROWS, distinct=False
         )
@@ -134,7 +140,13 @@ class TrainingTable:
     def coded_examples(self) -> Block:
         """The examples as a solver reads rows."""
         block = self.columns.read(self.examples.block)
-        return targets.class_codes(block, self.classes) if self.classes else block
+        block = targets.class_codes(block, self.classes) if self.classes else block
+        return offsets.restate(block, self.odds) if self.odds else block
+
+    def tamed(self, pilot: Pilot) -> "TrainingTable":
+        assert self.scan
+        examples = replace(self.examples, extra=dict(pilot.tame(self.coded_examples).extra))
+        return replace(self, scan=replace(self.scan, examples=examples), pilot=pilot)
 
     def restated(self, restatement: Restatement) -> "TrainingTable":
         assert self.scan
@@ -161,6 +173,7 @@ class TrainingTable:
         rows = features.read(rows).with_outputs(self.n_outputs)
         rows = rows.apply(targets.class_codes, self.classes) if self.classes else rows
         rows = rows.apply(self.restatement) if self.restatement else rows
+        rows = rows.apply(offsets.restate, self.odds) if self.odds else rows
         single = features.layer.dtype == "float32"
         return rows.apply(targets.check_single_precision) if single else rows
 

@@ -41,6 +41,7 @@ class TileStage(Stage):
         solver = TileSolver(plan.options, n_rows, roles, *known)
         units = Units.of(table, plan.options)
         rows = units.divide(table.encoded(model.features, roles))
+        rows = rows.apply(table.pilot.tame) if table.pilot else rows
         fitted = solver.fit(rows, model.features.layer, units.inverse.restore(model.readout))
         fitted = units.restore_tiles(fitted)
         held, terms = fitted.held, (*model.terms, fitted.tiles) if fitted.tiles else model.terms

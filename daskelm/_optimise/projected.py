@@ -6,6 +6,7 @@ from daskelm._arrays import Floats
 from daskelm._optimise.conjugate import Measured, Outcome
 
 _METRIC_LIFE = 8  # steps; measuring it adds half to the cost of one
+_SLACK = 1.2  # on the metric's bound; with momentum, steps diverge from 4/3 on
 
 
 def projected_gradients(
@@ -28,7 +29,8 @@ def projected_gradients(
         _, gradient, diagonal = objective(ahead.reshape(weights.shape), not age % _METRIC_LIFE)
         if before is not None:
             move, safe = ahead - before[0], before[2]
-            if not move @ (gradient - before[1]) <= 2 * (move * metric) @ move / length + 1e-300:
+            bound = _SLACK * (move * metric) @ move / length
+            if not move @ (gradient - before[1]) <= bound:  # or is NaN
                 kept[:] = ahead = safe
                 length, age, before = length / 2, 0, None
                 continue

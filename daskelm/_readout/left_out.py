@@ -92,4 +92,4 @@ class Start:
 
 
 def transformed(block: Block, transform: Callable[[Floats], Floats]) -> Block:
-    return replace(block, y=transform(block.y))
+    return replace(block, y=transform(block.extra.get("tamed", block.y)))
