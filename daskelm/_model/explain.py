@@ -7,6 +7,7 @@ from daskelm._arrays import Floats, Matrix
 from daskelm._columns.encoders import Time
 from daskelm._losses.logistic import best_class
 from daskelm._model.model import Model
+from daskelm._model.offsets import with_offsets
 from daskelm._rows.block import Block
 from daskelm._validation.curves import means_along, ranking_curves
 from daskelm._validation.explanation import Effect, Explanation, effect, shuffled
@@ -45,11 +46,11 @@ def _importance(
     rows, scores = rows[:n_rows], scores[:n_rows]
     # A training row has pulled the model towards itself. Shuffling a column undoes that column's
     # part of the pull, taken to be its share of the inputs; the rest is undone here.
-    pull = model.predictor(rows.X) - scores
+    pull = with_offsets(model.predictor(rows.X), rows) - scores
     rises = []
     for column, X in zip(chosen.tolist(), shuffled(rows.X, chosen), strict=True):
         rest = 1 - columns[column].width / columns.width
-        rises.append(_loss(model, rows, model.predictor(X) - rest * pull))
+        rises.append(_loss(model, rows, with_offsets(model.predictor(X), rows) - rest * pull))
     shares = (np.array(rises) - _loss(model, rows, scores)).clip(0)
     shares /= shares.sum() or 1
     return {int(chosen[i]): float(shares[i]) for i in np.argsort(-shares, kind="stable")}

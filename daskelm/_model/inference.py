@@ -15,6 +15,7 @@ from daskelm._layer.predictor import Predictor
 from daskelm._losses.base import Loss
 from daskelm._losses.logistic import best_class
 from daskelm._model.model import Model
+from daskelm._model.offsets import with_offsets
 from daskelm._readout.left_out import INTERPOLATES, left_out
 from daskelm._readout.spectrum import Spectrum
 from daskelm._rows.block import Block
@@ -80,6 +81,7 @@ class Interval:
         band = model.residuals.band(coverage)
         # With an exposure, those are the ends of rates, and bounds are for counts.
         ends = model.support.firm_ends if model.support and not model.exposure else None
+        ends = ends if model.offset is None else None  # those of the corrections
         inputs = model.features.layer.inputs if band.size else None
         return cls(
             band, inputs, _is_flat(model), ends, model.outlook and replace(model.outlook, live=None)
@@ -119,7 +121,7 @@ def transform(block: Block, layer: Layer, sparse: bool) -> Matrix:
 def predict(block: Block, predictor: Predictor, output: Output, n_trained: int) -> np.ndarray:
     """Weights, if the block has any, are exposures."""
     glance(block.X, predictor.dense.layer.inputs.columns, n_trained)
-    results = output(predictor(block.X))
+    results = output(with_offsets(predictor(block.X), block))
     return results if block.sample_weight is None else (results.T * block.weights).T
 
 
@@ -149,4 +151,5 @@ def loo_predict(
             f"The leverage of {block.place(bad[0])} is 1 or more: either the model was not fitted "
             "on this row with this weight, or it interpolates the row and needs a larger alpha."
         )
-    return output(predictor.limited(left_out(block.y, predictor(block.X), pull)))
+    Y = block.y - with_offsets(np.zeros((1, 1)), block)
+    return output(with_offsets(predictor.limited(left_out(Y, predictor(block.X), pull)), block))

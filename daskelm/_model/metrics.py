@@ -14,6 +14,7 @@ from daskelm._columns.targets import Classes, check_weights, labels, real_target
 from daskelm._errors import UserError
 from daskelm._losses.logistic import best_class
 from daskelm._model.model import Model
+from daskelm._model.offsets import checked_offsets, with_offsets
 from daskelm._model.table import suited_targets
 from daskelm._rows.block import Block, Parts, Sums
 from daskelm._rows.rows import Rows
@@ -49,7 +50,7 @@ def _added(model: Model, rows: Rows, kernel: Callable[..., Any]) -> Any:
 
 def checked_rows(model: Model, rows: Rows) -> Rows:
     """The rows as matrices, with targets of the model's kind."""
-    rows = model.read(rows).apply(check_weights)
+    rows = checked_offsets(model.read(rows).apply(check_weights), model.loss)
     if model.classes:
         return rows.apply(labels)
     return suited_targets(rows.apply(real_targets), model.loss)
@@ -62,7 +63,7 @@ def figures(model: Model, rows: Block, scores: Floats, strangers: Block | None =
     """
     truth, weights = best_class(rows.y) if model.classes else rows.y, rows.weights
     if strangers is not None:
-        scores = np.vstack([scores, model.predictor(strangers.X)])
+        scores = np.vstack([scores, with_offsets(model.predictor(strangers.X), strangers)])
         truth = np.r_[truth, np.full(len(strangers), -1)]
         weights = np.r_[weights, strangers.weights * weights.sum()]
     return _sums(model, scores, truth, weights).figures(model.loss)
@@ -81,7 +82,7 @@ def _judge(block: Block, model: Model, kernel: Callable[..., Any]) -> Any:
     if model.classes is None and block.y.shape[1] != model.n_outputs:
         raise UserError(f"The model has {model.n_outputs} output(s), and y {block.y.shape[1]}.")
     truth = class_index(model.classes, block.y) if model.classes else block.y
-    return kernel(model, block, model.predictor(block.X), truth)
+    return kernel(model, block, with_offsets(model.predictor(block.X), block), truth)
 
 
 def _plain_sums(model: Model, block: Block, scores: Floats, truth: Floats) -> Parts:
