@@ -3,6 +3,8 @@
 import warnings
 from typing import Any
 
+import pandas as pd
+
 from daskelm._errors import UserError
 from daskelm._model.model import Model
 
@@ -26,6 +28,32 @@ def exposure_in(X: Any, model: Model) -> Any:
             stacklevel=4,
         )
     return column
+
+
+def offset_in(X: Any, given: Any, model: Model) -> Any:
+    """The offsets of rows to predict: as given, or from the column that training had."""
+    if model.offset is None:
+        if given is not None:
+            raise UserError("The model was fitted without an offset, and so takes none.")
+        return None
+    if given is None and (not model.offset or (given := _column(X, model.offset)) is None):
+        column = f", or a column {model.offset!r} in X" if model.offset else ""
+        raise UserError(
+            f"The model was fitted with an offset, so it needs offset={column}. With offset=0 it "
+            "gives its correction alone."
+        )
+    return column_or_values(X, given)
+
+
+def without_column(X: Any, name: Any) -> Any:
+    """X without the column that holds its offsets, if they were given by name."""
+    if not isinstance(name, str):
+        return X
+    if hasattr(X, "drop_vars"):
+        return X.drop_vars(name)
+    if isinstance(X, dict | list):
+        X = pd.DataFrame([X] if isinstance(X, dict) else X)
+    return X[[own for own in X.columns if own != name]] if hasattr(X, "iloc") else X.drop([name])
 
 
 def rows_to_validate_on(eval_set: Any, *apart: Any) -> tuple | None:

@@ -20,8 +20,15 @@ from daskelm._columns import targets
 from daskelm._columns.columns import Columns
 from daskelm._columns.drift import glance
 from daskelm._errors import DependenceWarning, UnavailableError, UserError
-from daskelm._estimators.arguments import column_or_values, exposure_in, rows_to_validate_on
+from daskelm._estimators.arguments import (
+    column_or_values,
+    exposure_in,
+    offset_in,
+    rows_to_validate_on,
+    without_column,
+)
 from daskelm._estimators.common import note_inputs
+from daskelm._estimators.contributions import ContributionsMixin
 from daskelm._estimators.grids import on_grid, rows_of
 from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._extras import require
@@ -35,6 +42,7 @@ from daskelm._model.future import Future
 from daskelm._model.merge import check_mergeable, merge, update
 from daskelm._model.metrics import accuracy_or_r2
 from daskelm._model.model import Model
+from daskelm._model.offsets import checked_offsets
 from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
 from daskelm._rows.rows import Rows
@@ -43,7 +51,7 @@ from daskelm._storage.locations import locate
 _RESULTS = {"labels": "prediction", "scores": "score", "probabilities": "probability"}
 
 
-class ELM(BaseEstimator):
+class ELM(ContributionsMixin, BaseEstimator):
     """A hidden layer with a penalised linear read-out."""
 
     _fitted: Model
@@ -90,10 +98,12 @@ class ELM(BaseEstimator):
         *,
         groups: Any = None,
         time: Any = None,
+        offset: Any = None,
         eval_set: Any = None,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
+        offset_val: Any = None,
     ) -> Self:
         """Fit the layer and the read-out, on whichever Dask scheduler is active.
 
@@ -116,6 +126,11 @@ class ELM(BaseEstimator):
             Give at most one of these three.
         X_val, y_val, sample_weight_val : arrays, default=None
             The same as ``eval_set``, in the form that a pipeline's ``transform_input`` can serve.
+        offset : array of shape (n_samples,) or the name of a column of X, default=None
+            Added to each row's score, so that the model corrects it: a prediction, the logarithm of
+            one for a loss with a log link, or log odds. A column that is named is no input.
+        offset_val : array, default=None
+            The offsets of the rows to validate on, unless ``offset`` names their column.
 
         Returns
         -------
@@ -123,22 +138,28 @@ class ELM(BaseEstimator):
             The fitted model.
         """
         extra = {"groups": column_or_values(X, groups), "time": column_or_values(X, time)}
+        extra["offset"], X = column_or_values(X, offset), without_column(X, offset)
+        name = offset if isinstance(offset, str) else None if offset is None else ""
         rows = self._rows(X, y, sample_weight, columns=self._frozen_columns(), **extra)
         if given := rows_to_validate_on(eval_set, X_val, y_val, sample_weight_val):
-            rows = replace(rows, eval_set=self._rows(*given))
-        self._fit(rows, self._settings())
+            offsets = column_or_values(given[0], name or None if offset_val is None else offset_val)
+            rows = replace(rows, eval_set=self._rows(*given, offset=offsets))
+        self._fit(rows, replace(self._settings(), offset=name))
         if said := caveat(self._fitted):
             message = f"validation_ may be too kind. {said.python}."
             warnings.warn(message, DependenceWarning, stacklevel=2)
         return self
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Any, *, offset: Any = None) -> Any:
         """Predict targets or class labels.
 
         Parameters
         ----------
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
             The rows. A frame's columns are matched by name, and further ones are ignored.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            The rows' offsets, which a model needs if it was fitted with some. The default is the
+            column that `fit` was told.
 
         Returns
         -------
@@ -146,7 +167,7 @@ class ELM(BaseEstimator):
             A Dask array, not yet computed, if ``X`` is lazy. For a Dataset, a DataArray on its
             grid.
         """
-        return self._predict(X, "labels")
+        return self._predict(X, "labels", offset)
 
     def forecast(self, horizon: Any = None, *, interval: float | None = None) -> pd.DataFrame:
         """Predict the next time steps of every series that has not ended, from the model alone.
@@ -170,7 +191,7 @@ class ELM(BaseEstimator):
         check_is_fitted(self)
         return pd.concat(Future.of(self._model, horizon, interval).frames(), ignore_index=True)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """Compute a regressor's R², or a classifier's accuracy, in one pass.
 
         Parameters
@@ -181,6 +202,8 @@ class ELM(BaseEstimator):
             Their targets.
         sample_weight : array of shape (n_samples,), default=None
             Their weights.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
 
         Returns
         -------
@@ -190,7 +213,8 @@ class ELM(BaseEstimator):
         check_is_fitted(self)
         exposure = exposure_in(X, self._model) if sample_weight is None else None
         weights = sample_weight if exposure is None else exposure
-        rows = self._rows(X, y, weights, columns=self._columns())
+        offset = offset_in(X, offset, self._model)
+        rows = self._rows(X, y, weights, columns=self._columns(), offset=offset)
         if exposure is not None:
             rows = as_rates(rows.apply(targets.real_targets), self._model.exposure, self._model)
         rows = self._model.features.columns.check(rows, type(self).__name__)
@@ -216,7 +240,7 @@ class ELM(BaseEstimator):
         values = rows.map("leverage", inference.leverage, *self._hat(), like=np.empty(0))
         return on_grid(rows, values, "leverage")
 
-    def loo_predict(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
+    def loo_predict(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> Any:
         """Predict each training row as a ridge model fitted without that row would.
 
         Parameters
@@ -227,13 +251,17 @@ class ELM(BaseEstimator):
             Their targets.
         sample_weight : array of shape (n_samples,), default=None
             The sample weights that they had in `fit`.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
 
         Returns
         -------
         predictions : array
             Like those of `predict`.
         """
-        rows = self._read(self._rows(X, y, sample_weight, columns=self._columns()))
+        columns, offset = self._columns(), offset_in(X, offset, self._model)
+        rows = self._read(self._rows(X, y, sample_weight, columns=columns, offset=offset))
+        rows = checked_offsets(rows, self._model.loss)
         if rows.grid:
             raise UserError("loo_predict takes no Dataset. Pass its to_dataframe().dropna().")
         rows = rows.apply(targets.check_weights)
@@ -299,7 +327,7 @@ class ELM(BaseEstimator):
         The graph has an input of shape ``[None, 1]`` for each column, named like it: double for
         numbers and for times, as seconds since 1970, and string for categories. A model of a plain
         matrix has the one input ``X``. The outputs are ``prediction`` and, for classes,
-        ``probabilities``. This needs the extra ``onnx``.
+        ``probabilities``. Any offset is a further input. This needs the extra ``onnx``.
 
         Returns
         -------
@@ -390,7 +418,7 @@ class ELM(BaseEstimator):
     def _can_update(self) -> bool:
         fitted = vars(self).get("_fitted")
         plain = self.loss == "squared_error" and self.monotonic_cst is None
-        return plain and not (fitted.terms if fitted else self.tilings)
+        return plain and not (fitted.terms or fitted.offset is not None if fitted else self.tilings)
 
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, settings: Settings) -> Self:
         check_mergeable(settings, vars(self).get("_fitted"))
@@ -430,25 +458,24 @@ class ELM(BaseEstimator):
         check_is_fitted(self)
         return self._model.read(self._model.features.columns.check(rows, type(self).__name__))
 
-    def _to_predict(self, X: Any) -> Rows:
-        """With the exposures as weights, if the model has a column of them and X holds it."""
-        exposure = exposure_in(X, self._model) if hasattr(self, "_fitted") else None
-        rows = self._read(rows_of(X, None, exposure, columns=self._columns()))
-        return (
-            rows
-            if exposure is None
-            else checked_exposure(rows, str(self._model.exposure), self._model)
-        )
+    def _to_predict(self, X: Any, offset: Any = None, counts: bool = True) -> Rows:
+        """With any offsets; and for ``counts``, with the model's column of exposures as weights."""
+        columns, model = self._columns(), self._model
+        exposure, offset = exposure_in(X, model) if counts else None, offset_in(X, offset, model)
+        rows = self._read(rows_of(X, None, exposure, columns=columns, offset=offset))
+        rows = checked_offsets(rows, model.loss)
+        return rows if exposure is None else checked_exposure(rows, str(model.exposure), model)
 
-    def _predict(self, X: Any, kind: str) -> Any:
+    def _predict(self, X: Any, kind: str, offset: Any) -> Any:
         if not hasattr(self, "_fitted"):  # scikit-learn's check takes a fifth of a row's time
             check_is_fitted(self)
         model = self._model
         output = inference.Output.of(model, kind)
-        if model.exposure is None and (cells := model.few_rows(X)) is not None:
+        plain = model.exposure is None and model.offset is None and offset is None
+        if plain and (cells := model.few_rows(X)) is not None:
             glance(cells, model.features.columns, model.n_rows)
             return output(model.predictor(cells))
-        rows, shared = self._to_predict(X), (model.predictor, output, model.n_rows)
+        rows, shared = self._to_predict(X, offset), (model.predictor, output, model.n_rows)
         values = rows.map("predict", inference.predict, *shared, like=self._empty_result(output))
         return on_grid(rows, values, _RESULTS[kind], self._output_axis())
 

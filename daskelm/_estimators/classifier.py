@@ -161,22 +161,24 @@ class ELMClassifier(ClassifierMixin, ELM):
 
     score = ELM.score  # the mixin's would compute lazy input several times
 
-    def decision_function(self, X: Any) -> Any:
+    def decision_function(self, X: Any, *, offset: Any = None) -> Any:
         """Compute the read-out's scores.
 
         Parameters
         ----------
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
             The rows.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
 
         Returns
         -------
         scores : array of shape (n_samples, n_classes), or (n_samples,) for two classes
             With two classes, a positive score means ``classes_[1]``. Lazy if ``X`` is.
         """
-        return self._predict(X, "scores")
+        return self._predict(X, "scores", offset)
 
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: Any, *, offset: Any = None) -> Any:
         """Estimate each class's probability. The likeliest is the one that `predict` gives.
 
         Squared-loss scores go through a rising curve that was fitted to the held-out scores of a
@@ -187,13 +189,15 @@ class ELMClassifier(ClassifierMixin, ELM):
         ----------
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
             The rows.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
 
         Returns
         -------
         probabilities : array of shape (n_samples, n_classes)
             In the order of `classes_`. Lazy if ``X`` is.
         """
-        return self._predict(X, "probabilities")
+        return self._predict(X, "probabilities", offset)
 
     @available_if(ELM._can_update)
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:

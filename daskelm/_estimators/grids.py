@@ -27,6 +27,11 @@ def rows_of(
     **extra: Any,
 ) -> Rows:
     """As `Rows.of`. Of a `Dataset`, only the ``columns`` of a fitted layer are read."""
+    if np.isscalar(offset := extra.get("offset")):
+        rows = rows_of(X, y, sample_weight, columns=columns, **extra | {"offset": None})
+        identity, names = rows.identity, (*rows.extra, "offset")
+        rows = replace(rows, extra=names, identity=lambda: f"{identity()} offset by {offset}")
+        return rows.apply(_offset_alike, offset)
     if not is_a(X, "xarray", "Dataset"):
         extra = with_real_time({key: unpacked(own) for key, own in extra.items()})
         X = completed(unpacked(X), columns)
@@ -52,13 +57,13 @@ def rows_of(
     assemble = partial(_assemble, names, len(targets), several, list(others))
     variables = [unpacked(own) for own in (*inputs, *targets, *others.values())]
     rows = grid_rows(variables, assemble, names, n_spanning=len(inputs) + len(targets))
+    rows = replace(rows, extra=tuple(others.keys() - {"sample_weight"}))
     if not targets:
         return rows
     return replace(
         rows.apply(_with_targets),
         target_shape=(len(targets),) if several else (),
         target_names=tuple(str(own.name) for own in targets if own.name is not None),
-        extra=tuple(others.keys() - {"sample_weight"}),
     )
 
 
@@ -76,6 +81,10 @@ def _assemble(
         y = np.column_stack(columns[start:stop]) if several else columns[start]
     weights = extra.pop("sample_weight", None)
     return Block(as_frame(names, columns[:start]), y, weights, with_real_time(extra))
+
+
+def _offset_alike(block: Block, offset: float) -> Block:
+    return block.with_extra("offset", np.full(len(block), offset))
 
 
 def _with_targets(block: Block) -> Block:

@@ -11,6 +11,7 @@ from daskelm._errors import UserError
 from daskelm._forecast.levels import Levels
 from daskelm._layer.predictor import Predictor
 from daskelm._model.model import Model
+from daskelm._model.offsets import largest_offset
 from daskelm._onnx import columns
 from daskelm._onnx.graph import Graph, Value, concatenate, is_free
 from daskelm._onnx.layer import dense_scores
@@ -40,6 +41,12 @@ def to_onnx(model: Model) -> onnx.ModelProto:
         scores = supported_scores(X, score, model.support, known.count, model.n_outputs)
     # A graph cannot raise an error.
     refused = columns.refused(X, known)
+    if model.offset is not None:
+        offsets = _offsets(graph, model)
+        scores = scores + offsets
+        refused = (
+            refused | offsets.apply("IsNaN") | (offsets.apply("Abs") > largest_offset(model.loss))
+        )
     if model.classes is None:
         means = model.loss.exported_inverse_link(scores)
         means = refused.choose(np.nan, means).reshape(-1, *model.target_shape)
@@ -56,6 +63,13 @@ def to_onnx(model: Model) -> onnx.ModelProto:
         chances = refused.choose(np.nan, logits.apply("Softmax", axis=1))
         graph.output("probabilities", chances, float, labels.shape)
     return graph.model(_notes(model))
+
+
+def _offsets(graph: Graph, model: Model) -> Value:
+    name, taken = model.offset or "offset", columns.input_names(model.features.columns) or ("X",)
+    if name in (*taken, *_OUTPUTS) or not is_free(name):
+        raise UserError(f"{name!r} cannot name the offset in ONNX. Rename it, and train again.")
+    return graph.input(name, float, 1)
 
 
 def _scores(X: Value, values: Value, predictor: Predictor) -> Value:
@@ -94,6 +108,7 @@ def _notes(model: Model) -> dict[str, str]:
         "classes": model.classes and _as_tensor(model.classes.labels).tolist(),
         "targets": model.target_names,
         "exposure": model.exposure,
+        "offset": model.offset is not None and (model.offset or "offset"),
         "kinds": {name: known[index].kind for index, name in enumerate(names)},
         "levels": {names[index]: own.levels for index, own in known.categories.items()},
     }
