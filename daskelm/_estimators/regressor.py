@@ -54,10 +54,11 @@ class ELMRegressor(RegressorMixin, ELM):
         How many tilings of tile neurons to add to the layer. "auto" chooses on held-out rows, and
         may choose none. With ``hidden="auto"`` this is the most accurate model. It cannot be
         updated or merged, and takes no L1 term.
-    loss : {"squared_error", "poisson", "gamma", "tweedie"}, default="squared_error"
-        The last three put half their deviance in place of half the squared error, and predict the
+    loss : {"squared_error", "poisson", "gamma", "tweedie", "huber"}, default="squared_error"
+        The middle three put half their deviance in place of half the squared error, and predict the
         exponential of the score. They suit counts, positive amounts, and amounts that are often
         zero. For a rate, pass ``y = count / exposure`` and ``sample_weight=exposure``.
+        "huber" resists wild targets: it grows linearly beyond what nine in ten residuals reach.
     power : float, default=1.5
         For "tweedie", the power of the mean that the variance grows with: from 1 to 2.
     horizon : int, str or timedelta, default=None
@@ -161,7 +162,7 @@ class ELMRegressor(RegressorMixin, ELM):
 
     score = ELM.score  # the mixin's would compute lazy input several times
 
-    def predict_interval(self, X: Any, coverage: float = 0.9) -> Any:
+    def predict_interval(self, X: Any, coverage: float = 0.9, *, offset: Any = None) -> Any:
         """Give each row bounds that hold its target with the given probability.
 
         The bounds are conformal: quantiles of the residuals of held-out training rows. They are
@@ -173,6 +174,8 @@ class ELMRegressor(RegressorMixin, ELM):
             The rows, which must be like those that validation held out.
         coverage : float, default=0.9
             The share of targets to hold, between 0 and 1. The rest fall equally on both sides.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
 
         Returns
         -------
@@ -184,7 +187,7 @@ class ELMRegressor(RegressorMixin, ELM):
         ValueError
             If the model has no held-out residuals, or too few for that coverage.
         """
-        rows, model = self._to_predict(X), self._model
+        rows, model = self._to_predict(X, offset), self._model
         output, interval = (
             inference.Output.of(model, "labels"),
             inference.Interval.of(model, coverage),
