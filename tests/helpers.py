@@ -91,3 +91,34 @@ def objective(model, H, y, alpha, ratio, weight=None):
         losses = np.sum((scores - y).reshape(len(y), -1) ** 2, axis=1) / 2
     penalty = ratio * np.abs(coef).sum() + (1 - ratio) / 2 * np.sum(coef**2)
     return np.average(losses, weights=weight) + alpha * penalty
+
+
+def contrary(n=800, seed=0):
+    """A target that mostly rises with "up" and falls with "down", but not everywhere.
+
+    "up" and "split" each have a hole, and "down" has gaps.
+    """
+    rng = np.random.default_rng(seed)
+    up, split = rng.uniform(size=(2, n)) + 2 * rng.integers(2, size=(2, n))
+    down, kind = rng.normal(size=n), rng.integers(6, size=n)
+    y = up * (1 - kind / 4) + np.sin(6 * up) - down + np.sin(4 * down) + split
+    columns = {
+        "up": up,
+        "down": np.where(rng.random(n) < 0.1, np.nan, down),
+        "split": split,
+        "kind": np.array(list("abcdef"))[kind],
+        "when": pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(n) // 6, "D"),
+    }
+    return pd.DataFrame(columns), y + 0.2 * rng.normal(size=n)
+
+
+def worst_move(predict, X, name, direction, n_rows=60):
+    """The largest step against ``direction``, as odd rows are swept over a column and beyond."""
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({key: rng.choice(X[key], n_rows) for key in X})
+    for key in X.columns.drop(name):
+        odd = {"split": 1.7, "kind": "new", "when": pd.Timestamp("2025-03-01")}.get(key, 50.0)
+        rows[key] = rows[key].mask(rng.random(n_rows) < 0.3, odd).mask(rng.random(n_rows) < 0.1)
+    grid = np.r_[-1e100, np.linspace(X[name].min() - 2, X[name].max() + 2, 60), 1e100]
+    swept = rows.loc[rows.index.repeat(len(grid))].assign(**{name: np.tile(grid, n_rows)})
+    return np.max(-direction * np.diff(np.reshape(predict(swept), (n_rows, -1))))

@@ -12,7 +12,7 @@ import scipy.sparse as sp
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from tests.files.formats.examples import FOLDER, examples
-from tests.helpers import classification, regression, sales
+from tests.helpers import classification, contrary, regression, sales, worst_move
 
 X, y = regression(600)
 X[:, 4] = np.exp(2 * X[:, 4])  # a heavy tail
@@ -162,3 +162,27 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match=r"daskelm\[onnx\]"):
         ELMRegressor(5).fit(X, y).to_onnx()
+
+
+@pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")
+@pytest.mark.parametrize("classify", [False, True])
+def test_constraints_and_offsets(classify):
+    X, y = contrary()
+    X["old"] = np.linspace(-1, 1, len(X))
+    options = {"tilings": 16, "monotonic_cst": {"up": 1, "down": -1}, "random_state": 0}
+    if classify:
+        model = ELMClassifier(20, loss="log_loss", **options).fit(X, y > 2, offset="old")
+    else:
+        model = ELMRegressor(20, loss="gamma", **options).fit(X, np.exp(y / 3), offset="old")
+    graph = model.to_onnx()
+
+    def exported(rows):
+        results = run(graph, rows.fillna({"old": 0.0}).assign(old=lambda own: own["old"] % 3))
+        return results[1][:, 1] if classify else results[0]
+
+    rows = X.assign(old=X["old"] % 3)
+    expected = model.predict_proba(rows)[:, 1] if classify else model.predict(rows)
+    np.testing.assert_allclose(exported(X), expected, rtol=1e-6)
+    assert worst_move(exported, X, "up", 1) < 1e-9 < 0.01 < worst_move(exported, X, "up", -1)
+    assert worst_move(exported, X, "down", -1) < 1e-9
+    assert np.isnan(run(graph, X.assign(old=np.nan))[-1]).all()
