@@ -111,7 +111,7 @@ def standardised_targets(block: Block, classes: Classes | None) -> Block:
     if classes is not None:
         block = class_codes(block, classes)
     elif len(block):
-        y = block.extra.get("tamed", block.y)
+        y = block.extra.get("aim", block.y)
         deviation = y.std(axis=0)
         block = replace(block, y=(y - y.mean(axis=0)) / np.where(deviation, deviation, 1))
     weight = (block.weights / (block.weights.max(initial=0) or 1)).astype(np.float32)

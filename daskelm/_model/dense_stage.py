@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-import numpy as np
-
+from daskelm._checks import is_real
 from daskelm._layer.features import Features
 from daskelm._model.held_out import held_out_scores
 from daskelm._model.model import Model
@@ -54,8 +53,7 @@ class DenseStage(Stage):
         features = plan.builder.build(table.shaping(roles), table.columns, table.classes)
         solver = self.solver(table.size(features))
         units, rows = Units.of(table, plan.options), table.encoded(features, roles)
-        if table.pilot and plan.tiled:
-            rows = rows.apply(table.pilot.tame)
+        rows = table.aimed(rows) if plan.tiled else rows
         if self._reweighted:
             readout = _fit_in_scale(
                 solver, rows, features, weight_ratio(table.rows, solver.options.objective)
@@ -71,7 +69,7 @@ def _fit_in_scale(solver: Solver, rows: Rows, features: Features, ratio: float) 
     """Fit rows whose mean loss is ``ratio`` times the one that penalties and losses refer to."""
     options = solver.options
     if options.alphas is not None:
-        alpha = ratio * (options.alpha if np.isscalar(options.alpha) else options.alphas)
+        alpha = ratio * (options.alpha if is_real(options.alpha) else options.alphas)
         solver = replace(solver, options=replace(options, alpha=alpha))
     readout = solver.fit(rows, features.layer)
     choice = readout.choice

@@ -30,7 +30,13 @@ STAGES: tuple[type[Stage], ...] = (
 
 def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = None) -> Model:
     """Fit each term to what the earlier ones leave, and judge the whole on held-out rows."""
-    plan = Plan.of(rows, settings, seed, frozen, STAGES).settled().with_past().with_pilot()
+    plan = (
+        Plan.of(rows, settings, seed, frozen, STAGES)
+        .settled()
+        .with_past()
+        .with_pilot()
+        .with_main_effects()
+    )
     draft = DenseStage(plan).fit()
     for stage in plan.stages[1:]:
         draft = stage.fit(draft)

@@ -7,13 +7,16 @@ from dataclasses import dataclass, replace
 from daskelm._arrays import Floats
 from daskelm._builders.adaptive import ADAPTIVE_ROWS
 from daskelm._builders.builders import Automatic, Frozen, LayerBuilder, Random, layer_builder
+from daskelm._columns.columns import Columns
 from daskelm._columns.scan import sample_bytes
 from daskelm._errors import OptionError, UserError
 from daskelm._layer.features import Features
+from daskelm._layer.layer import Layer
 from daskelm._losses.huber import Huber
 from daskelm._losses.logistic import OffsetLogLoss
 from daskelm._model.casting import cast
 from daskelm._model.held_out import HeldOut
+from daskelm._model.main_effects import MainEffects
 from daskelm._model.model import Model
 from daskelm._model.monotone import check_timing, constrained, directions
 from daskelm._model.past import Past, look_back
@@ -131,12 +134,27 @@ class Plan:
         table, loss = self.table, self.options.objective
         if not isinstance(loss, Huber):
             return self
-        trial = self.builder if self.frozen else Random(TRIAL_LAYER, self.layer_seed)
-        layer = trial.build(table.scan, replace(table.columns, monotone={}), None).layer
+        layer = self._trial_layer(replace(table.columns, monotone={}))
         with one_core():
             pilot = Pilot.fit(table.coded_examples, layer)
         loss = replace(loss, threshold=pilot.threshold, centre=pilot.centre)
-        return replace(self, table=table.tamed(pilot), settings=self.settings.with_loss(loss))
+        return replace(
+            self, table=table.advised(pilot.tame), settings=self.settings.with_loss(loss)
+        )
+
+    def with_main_effects(self) -> "Plan":
+        """With constraints, after a fit to the sample has found what to leave to the tiles."""
+        if not (table := self.table).columns.monotone:
+            return self
+        sample = table.coded_examples
+        transform = self.options.objective.ridge_transform(sample.y, sample.weights)
+        with one_core():
+            effects = MainEffects.fit(sample, self._trial_layer(table.columns), transform)
+        return replace(self, table=table.advised(effects.mark))
+
+    def _trial_layer(self, columns: Columns) -> Layer:
+        builder = self.builder if self.frozen else Random(TRIAL_LAYER, self.layer_seed)
+        return builder.build(self.table.scan, columns, None).layer
 
     @property
     def stages(self) -> list[Stage]:
@@ -204,8 +222,8 @@ class Plan:
         if self.tiled:
             return ADAPTIVE_ROWS
         few_judge = self.table.rows.extra or (self.options.iterative and self.options.validation)
-        few_judge = few_judge or isinstance(self.options.objective, Huber)
-        return self.builder.n_examples or (4 * HELD_OUT_ROWS if few_judge else 0)
+        piloted = isinstance(self.options.objective, Huber)
+        return self.builder.n_examples or (4 * HELD_OUT_ROWS if few_judge or piloted else 0)
 
     def choose_splitter(self) -> Splitter | None:
         table, settings, seed = self.table, self.settings, self.roles.seed

@@ -69,7 +69,8 @@ class Settings:
     @property
     def wants_levels(self) -> bool:
         """With a time. Otherwise the model stays the papers', which can be merged and updated."""
-        return bool(self.tilings) or self.horizon is not None or self.series is not None
+        tiles = bool(self.tilings) or self.constrained
+        return tiles or self.horizon is not None or self.series is not None
 
     @property
     def constrained(self) -> bool:

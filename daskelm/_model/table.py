@@ -1,7 +1,8 @@
 """From rows as they come to rows that a solver can read: the scan, and the layer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import pandas as pd
@@ -23,7 +24,6 @@ from daskelm._layer.options import LayerOptions
 from daskelm._layer.support import Support, find_holes
 from daskelm._losses.base import Loss
 from daskelm._model import offsets
-from daskelm._model.pilot import Pilot
 from daskelm._readout.solver import Size
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
@@ -50,7 +50,8 @@ class TrainingTable:
     eval_set: "TrainingTable | None" = None  # rows that were given to validate on
     restatement: Restatement | None = None  # with a time
     odds: Loss | None = None  # with offsets and classes, the loss that reads those from the codes
-    pilot: Pilot | None = None  # with Huber's loss
+    # Steps that tell rows their aim, where that is not their target.
+    advice: tuple[Callable[[Block], Block], ...] = ()
 
     @classmethod
     def of(
@@ -143,10 +144,16 @@ class TrainingTable:
         block = targets.class_codes(block, self.classes) if self.classes else block
         return offsets.restate(block, self.odds) if self.odds else block
 
-    def tamed(self, pilot: Pilot) -> "TrainingTable":
+    def advised(self, mark: Callable[[Block], Block]) -> "TrainingTable":
         assert self.scan
-        examples = replace(self.examples, extra=dict(pilot.tame(self.coded_examples).extra))
-        return replace(self, scan=replace(self.scan, examples=examples), pilot=pilot)
+        examples = replace(self.examples, extra=dict(mark(self.coded_examples).extra))
+        return replace(
+            self, scan=replace(self.scan, examples=examples), advice=(*self.advice, mark)
+        )
+
+    def aimed(self, rows: Rows) -> Rows:
+        """Encoded rows, for the start of a fit with tiles."""
+        return reduce(Rows.apply, self.advice, rows)
 
     def restated(self, restatement: Restatement) -> "TrainingTable":
         assert self.scan

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import compress
 
+from daskelm._arrays import Floats
 from daskelm._losses.logistic import best_class
 from daskelm._model.held_out import HeldOut
 from daskelm._model.model import Model
@@ -13,11 +14,12 @@ from daskelm._readout.readout import Readout
 from daskelm._readout.solver import Cost
 from daskelm._readout.spectrum import decompose
 from daskelm._readout.summarise import summarise_segments
-from daskelm._rows.block import total
+from daskelm._rows.block import Block, total
 from daskelm._rows.rows import Rows
 from daskelm._tiles.budget import tile_cost
 from daskelm._tiles.fit import TileSolver
 from daskelm._tiles.order import SLOWER
+from daskelm._tiles.replay import Recipe
 
 
 class TileStage(Stage):
@@ -41,7 +43,7 @@ class TileStage(Stage):
         solver = TileSolver(plan.options, n_rows, roles, *known)
         units = Units.of(table, plan.options)
         rows = units.divide(table.encoded(model.features, roles))
-        rows = rows.apply(table.pilot.tame) if table.pilot else rows
+        rows = table.aimed(rows)
         fitted = solver.fit(rows, model.features.layer, units.inverse.restore(model.readout))
         fitted = units.restore_tiles(fitted)
         held, terms = fitted.held, (*model.terms, fitted.tiles) if fitted.tiles else model.terms
@@ -51,7 +53,12 @@ class TileStage(Stage):
         if not terms and model.loss.quadratic and not plan.timing:
             model = replace(model, readout=self._with_summary(model, rows, units))
         judges = HeldOut(held, fitted.scores, units=held.extra.get("unit"))
-        return Draft(model, judges.with_classes(table), partial(units.replay, fitted.recipe))
+        return Draft(model, judges.with_classes(table), partial(self._replay, units, fitted.recipe))
+
+    def _replay(self, units: Units, recipe: Recipe, rows: Block, starts: Floats) -> list[Floats]:
+        for mark in self.plan.table.advice:
+            rows = mark(rows)
+        return units.replay(recipe, rows, starts)
 
     def _with_summary(self, model: Model, rows: Rows, units: Units) -> Readout:
         """Where no tiles were kept: ridge on all rows, which can be updated and merged."""

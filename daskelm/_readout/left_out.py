@@ -92,4 +92,4 @@ class Start:
 
 
 def transformed(block: Block, transform: Callable[[Floats], Floats]) -> Block:
-    return replace(block, y=transform(block.extra.get("tamed", block.y)))
+    return replace(block, y=block.extra["aim"] if "aim" in block.extra else transform(block.y))
