@@ -20,7 +20,7 @@ class Block:
     groups      each row's group, as the user gave it and then as a 64-bit key
     time        its time, as the user gave it and then as a number
     offset      what is added to its score
-    tamed       its target without any wild error, for the steps of a robust fit that square it
+    aim         what shapes a layer and starts the tiles, if not its target
     position    its number among all rows; in a scan, ``place`` stands in until they are counted
     given       whether it belongs to an ``eval_set``
     may judge   whether it has shaped no layer

@@ -17,7 +17,7 @@ from daskelm._optimise.conjugate import Measured, Outcome, conjugate_gradients
 from daskelm._optimise.projected import projected_gradients
 from daskelm._rows.block import Sums
 from daskelm._tiles import kernels
-from daskelm._tiles.order import SLOWER
+from daskelm._tiles.order import MOST_STEPS, SLOWER
 from daskelm._tiles.tilings import Tilings
 
 # The preconditioner is a tile's curvature plus this many ridges: tilings overlap, so a tile's own
@@ -100,8 +100,7 @@ def solve(
         return Measured(value, gradient.ravel(), diagonal)
 
     if tilings.order:
-        return projected_gradients(
-            objective, tilings.order.project, weights, SLOWER * n_passes, tol
-        )
+        n_passes = min(SLOWER * n_passes, MOST_STEPS)
+        return projected_gradients(objective, tilings.order.project, weights, n_passes, tol)
     # If every tiling corrected the whole residual, each row would be corrected that many times.
     return conjugate_gradients(objective, weights, 1 / len(tilings), n_passes, tol)
