@@ -29,8 +29,8 @@ def rows_of(
     """As `Rows.of`. Of a `Dataset`, only the ``columns`` of a fitted layer are read."""
     if np.isscalar(offset := extra.get("offset")):
         rows = rows_of(X, y, sample_weight, columns=columns, **extra | {"offset": None})
-        identity, names = rows.identity, (*rows.extra, "offset")
-        rows = replace(rows, extra=names, identity=lambda: f"{identity()} offset by {offset}")
+        identity, carried = rows.identity, (*rows.extra, "offset")
+        rows = replace(rows, extra=carried, identity=lambda: f"{identity()} offset by {offset!r}")
         return rows.apply(_offset_alike, offset)
     if not is_a(X, "xarray", "Dataset"):
         extra = with_real_time({key: unpacked(own) for key, own in extra.items()})

@@ -21,7 +21,9 @@ BOTH = {"up": 1, "down": -1}
 
 
 def regressor(**options):
-    return ELMRegressor(20, **{"tilings": 24, "random_state": 0, "monotonic_cst": BOTH} | options)
+    return ELMRegressor(
+        20, **{"tilings": 24, "max_iter": 10, "random_state": 0, "monotonic_cst": BOTH} | options
+    )
 
 
 @pytest.mark.parametrize("direction", [1, -1])
@@ -149,3 +151,11 @@ def test_refusals_of_outputs_layers_and_updates():
         ELMRegressor(layer, monotonic_cst=BOTH).fit(X, y)
     with pytest.raises(ValueError, match="monotone constraints cannot update"):
         regressor(tilings=0).partial_fit(X, y)
+
+
+def test_the_layer_does_not_rebuild_a_constrained_column_from_its_proxy():
+    rng = np.random.default_rng(0)
+    size = rng.uniform(size=1500)
+    X = np.c_[size, size + rng.normal(0, 0.05, 1500)]
+    model = regressor(monotonic_cst=[1, 0]).fit(X, 10 * size + rng.normal(0, 0.1, 1500))
+    np.testing.assert_allclose(model.predict([[0.2, 0.8], [0.8, 0.2]]), [2, 8], atol=1.5)
