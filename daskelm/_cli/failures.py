@@ -11,19 +11,16 @@ from typing import Any
 import click
 
 from daskelm._errors import UserError
+from daskelm._report.text import printable
 
 # The flags that are not named after their parameters.
 _FLAGS = {
     "n_neurons": "neurons",
     "groups": "group-column",
     "time": "time-column",
+    "series": "series-column",
     "eval_set": "validate",
 }
-
-
-def printable(text: object) -> str:
-    """Users' text with its control characters spelled out, so that a terminal cannot obey them."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def say(message: str) -> None:

@@ -22,7 +22,7 @@ def data_spec(options: dict[str, Any]) -> DataSpec:
         given["delimiter"] = "\t"
     roles = {key: names(key) for key in ("target", "features", "drop", "categorical", "keep")}
     single = {key: options.get(f"{key}_column") for key in ("weight", "exposure", "group", "time")}
-    parts: dict[str, Any] = roles | single
+    parts: dict[str, Any] = roles | single | {"against": options.get("against")}
     return DataSpec(names("data"), dialect=Dialect(**given), **parts)
 
 
@@ -36,10 +36,19 @@ def train_job(options: dict[str, Any]) -> TrainJob:
         data_spec(options),
         locate(options["output"]),
         validate=tuple(options["validate"]),
+        horizon=options["horizon"],
+        series=tuple(options["series_column"]),
         layer={parameter: given[name] for name, parameter in _LAYER.items() if name in given},
         readout={name: given[name] for name in _READOUT if name in given},
         **{name: given[name] for name in _JOB if name in given},
     )
+
+
+def quantiles(options: dict[str, Any]) -> list[Any] | None:
+    if options["quantiles"] is None:
+        return None
+    levels = _numbers("quantiles", options["quantiles"])
+    return levels if isinstance(levels, list) else [levels]
 
 
 def _numbers(name: str, text: str) -> str | float | list[float]:

@@ -40,6 +40,7 @@ class DataSpec:
     keep: tuple[str, ...] = ()
     group: str | None = None
     time: str | None = None
+    against: str | None = None
     dialect: Dialect = field(default_factory=Dialect)
 
     def __post_init__(self) -> None:
@@ -77,7 +78,7 @@ class DataSpec:
     ) -> Selection:
         targets = self.target or (known.targets if known else ())
         targets, features, drop, categorical, keep = (
-            _split(names, dataset.columns)
+            split_names(names, dataset.columns)
             for names in (targets, self.features, self.drop, self.categorical, self.keep)
         )
         is_table = isinstance(dataset, Table)
@@ -96,7 +97,7 @@ class DataSpec:
         targets = () if target is False else targets
         roles = targets, self.weight or self.exposure, features, drop, categorical, keep, categories
         times = known.times if is_table and known else ()
-        return dataset.resolve(Selection(*roles, self.group, self.time, times))
+        return dataset.resolve(Selection(*roles, self.group, self.time, times, self.against))
 
 
 def labelled_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:
@@ -106,7 +107,7 @@ def labelled_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:
     return replace(rows, identity=lambda: identity() + style)
 
 
-def _split(values: Sequence[str], columns: Sequence[str]) -> tuple[str, ...]:
+def split_names(values: Sequence[str], columns: Sequence[str]) -> tuple[str, ...]:
     """Split lists at commas, unless the comma is part of a column's name."""
     lists = ([value] if value in columns else map(str.strip, value.split(",")) for value in values)
     return tuple(dict.fromkeys(name for names in lists for name in names if name))

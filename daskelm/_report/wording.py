@@ -1,13 +1,12 @@
-"""A model, or a command's result, as facts: JSON for programs and aligned lines for people."""
+"""The facts of a model, or of a command's result, as labelled lines for people."""
 
-import json
 from datetime import timedelta
+from html import escape
 from typing import Any
 
-import click
 from dask.utils import format_bytes
 
-from daskelm._cli.failures import printable
+from daskelm._report.text import printable
 
 CRITERIA = {
     "loo": "leave-one-out",
@@ -29,25 +28,54 @@ _METRICS = {
     "auc": "AUC",
     "average_precision": "average precision",
 }
+_RIVALS = {"against": "incumbent", "naive": "seasonal naive", "baseline": "constant"}
 _MOST_SOURCES = 5
 _IN_OTHER_WORDS = "tilings", "tiles", "loss", "power", "validation_loss"
 
 
-def show(facts: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        click.echo(json.dumps(facts, default=str, allow_nan=False))
-        return
-    for label, text in lines(facts):
-        click.echo(f"{label:<17} {printable(text)}")
+class Summary(str):
+    """Text that a prompt shows without quotes, and a notebook as a table."""
+
+    html = ""
+
+    @classmethod
+    def of(cls, facts: dict[str, Any]) -> "Summary":
+        summary, style = cls(as_text(facts)), 'style="text-align: left"'
+        rows = (
+            f"<tr><th {style}>{escape(label)}</th><td {style}>{escape(printable(text))}</td></tr>"
+            for label, text in lines(facts)
+        )
+        summary.html = f"<table>{''.join(rows)}</table>"
+        return summary
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self.html
 
 
-def metric_rows(metrics: dict[str, Any]) -> list[tuple[str, str, str]]:
-    """Each metric's name, with the model's figure and the constant's."""
+def as_text(facts: dict[str, Any]) -> str:
+    return "\n".join(f"{label:<17} {printable(text)}" for label, text in lines(facts))
+
+
+def rivals(metrics: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """By name, the figures of whatever the model is compared with."""
+    return {name: metrics[key] for key, name in _RIVALS.items() if key in metrics}
+
+
+def metric_rows(metrics: dict[str, Any]) -> list[tuple[str, ...]]:
+    """Each metric's name, with the model's figure and those of its `rivals`."""
+    sides = metrics, *rivals(metrics).values()
     return [
-        (name[0].upper() + name[1:], _figure(metrics[key]), _figure(metrics["baseline"][key]))
+        (_capital(name), *(_figure(side[key]) for side in sides))
         for key, name in _METRICS.items()
         if key in metrics
     ]
+
+
+def _beside(metrics: dict[str, Any], key: str) -> str:
+    return ", ".join(f"{name} {_figure(own[key])}" for name, own in rivals(metrics).items())
 
 
 def _figure(value: float | None) -> str:
@@ -58,8 +86,7 @@ def _figure(value: float | None) -> str:
 
 def lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     if "baseline" in facts:
-        rows = [(name, f"{own:<10} (constant {other})") for name, own, other in metric_rows(facts)]
-        return [("Rows", f"{facts['rows']:,}"), *rows]
+        return _test_lines(facts)
     rest = dict(facts)
     shown = _model_lines(rest) if "layer" in rest else []
     if dropped := rest.pop("rows_dropped", 0):
@@ -83,6 +110,21 @@ def lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     return shown
 
 
+def _test_lines(metrics: dict[str, Any]) -> list[tuple[str, str]]:
+    shown = [("Rows", f"{metrics['rows']:,}")]
+    for key in filter(metrics.__contains__, _METRICS):
+        text = f"{_figure(metrics[key]):<10} ({_beside(metrics, key)})"
+        shown.append((_capital(_METRICS[key]), text))
+    for own in metrics.get("quantiles", ()):
+        text = f"pinball loss {_figure(own['pinball'])}, with {own['coverage']:.1%} at or below it"
+        shown.append((f"Quantile {own['quantile']:g}", text))
+    return shown
+
+
+def _capital(name: str) -> str:
+    return name[0].upper() + name[1:]
+
+
 def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     """Take the facts that `describe` gives, and word them."""
     take = facts.pop
@@ -103,6 +145,7 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     notes = [f"{name}: {text}" for name, text in take("columns").items()]
     notes[30:] = [f"and {len(notes) - 30:,} more (see --json)"] * (len(notes) > 30)
     shown += _titled("Columns", notes)
+    shown += _titled("Forecast", _forecast(take("forecast")))
     shown.append(("Hidden layer", f"{take('neurons'):,} neurons: {take('layer')}"))
     shown += take("terms").items()
     steps, status = take("iterations"), take("status")
@@ -113,8 +156,10 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     shown.append(("Penalty", penalty + f" (best of {n_candidates})" * (n_candidates > 1)))
     metric, criterion = take("validation_metric"), take("criterion")
     exact = "{} {:.4g}".format(*metric) if metric else None
-    said = [*_validation(exact, criterion, take("validation")), *filter(None, [take("caveat")])]
+    sampled = take("validation")
+    said = [*_validation(exact, criterion, sampled), *filter(None, [take("caveat")])]
     shown += _titled("Validation", said)
+    shown += _titled("Backtests", list(map(_backtest, sampled.get("origins", ()))))
     shown.append(
         ("Read-out", f"{take('nonzero_weights'):,} of {take('weights'):,} weights are not zero")
     )
@@ -134,10 +179,27 @@ def _validation(exact: str | None, criterion: str | None, sampled: dict[str, Any
     how = CRITERIA["loo" if criterion in (None, "gcv") else str(criterion)]
     said.append(f"on {sampled['rows']:,} sampled rows" + (":" if exact else f", by {how}:"))
     return said + [
-        f"{name} {_figure(sampled[key])} (constant {_figure(sampled['baseline'][key])})"
+        f"{name} {_figure(sampled[key])} ({_beside(sampled, key)})"
         for key, name in _METRICS.items()
         if key in sampled
     ]
+
+
+def _forecast(facts: dict[str, Any] | None) -> list[str]:
+    if facts is None:
+        return []
+    steps = f"{_count(facts['horizon'], 'step')} of {'about ' * (not facts['regular'])}"
+    said = [f"{facts['horizon_length']} ahead, in {steps}{facts['step']}"]
+    if half_life := facts["half_life"]:
+        said.append(f"recent rows count more, with a half-life of {half_life}")
+    return said
+
+
+def _backtest(found: dict[str, Any]) -> str:
+    key, origin = "rmse" if "rmse" in found else "accuracy", found["origin"]
+    origin = origin.removesuffix(" 00:00:00") if isinstance(origin, str) else f"{origin:.12g}"
+    figures = f"{_figure(found[key])} (seasonal naive {_figure(found['naive'])})"
+    return f"after {origin}: {_METRICS[key]} {figures}, on {_count(found['rows'], 'row')}"
 
 
 def _history(facts: dict[str, Any]) -> list[str]:
