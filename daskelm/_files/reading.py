@@ -41,6 +41,7 @@ class DataSpec:
     group: str | None = None
     time: str | None = None
     against: str | None = None
+    offset: str | None = None
     dialect: Dialect = field(default_factory=Dialect)
 
     def __post_init__(self) -> None:
@@ -97,14 +98,16 @@ class DataSpec:
         targets = () if target is False else targets
         roles = targets, self.weight or self.exposure, features, drop, categorical, keep, categories
         times = known.times if is_table and known else ()
-        return dataset.resolve(Selection(*roles, self.group, self.time, times, self.against))
+        return dataset.resolve(
+            Selection(*roles, self.group, self.time, times, self.against, self.offset)
+        )
 
 
 def labelled_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:
     """The rows that have a target."""
     rows = dataset.rows(selection).apply(read_targets, style)
     identity = rows.identity
-    return replace(rows, identity=lambda: identity() + style)
+    return replace(rows, identity=lambda: identity() + style + (selection.offset or ""))
 
 
 def split_names(values: Sequence[str], columns: Sequence[str]) -> tuple[str, ...]:

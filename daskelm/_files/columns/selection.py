@@ -21,11 +21,17 @@ class Selection:
     known_times: tuple[str, ...] = ()  # of a saved model
     # Predictions to compare with. Checkpoints know their rows by the repr, and never have these.
     against: str | None = field(default=None, repr=False)
+    offset: str | None = field(default=None, repr=False)  # which `labelled_rows` makes known
 
     @property
     def extra(self) -> dict[str, str]:
         """The columns that blocks carry beside their inputs, by the name that they have there."""
-        named = {"groups": self.group, "time": self.time, "against": self.against}
+        named = {
+            "groups": self.group,
+            "time": self.time,
+            "against": self.against,
+            "offset": self.offset,
+        }
         return {key: name for key, name in named.items() if name}
 
     @property

@@ -79,9 +79,9 @@ class Table:
         targets, weights = spelled(selection.targets), spelled([weight] if weight else [])
         categorical = spelled(selection.categorical)
         group, time = (name and spelled([name])[0] for name in (selection.group, selection.time))
-        against = selection.against and spelled([selection.against])[0]
+        against, offset = (n and spelled([n])[0] for n in (selection.against, selection.offset))
         taken = {*targets, *weights, group, *spelled(selection.drop), *self.defaults.targets}
-        taken |= set() if selection.features else {against}
+        taken |= set() if selection.features else {against, offset}
         taken |= set() if selection.features else self.index - {*categorical, time}
         features = spelled(selection.features) or self.columns
         features = tuple(name for name in features if name not in taken)
@@ -98,6 +98,7 @@ class Table:
             time=time,
             known_times=spelled(selection.known_times) if self.bare_times else (),
             against=against,
+            offset=offset,
         )
 
     def rows(self, selection: Selection, output_bytes: int = 0) -> Rows:
@@ -215,6 +216,8 @@ def _read_block(pieces: Sequence[Piece], wanted: _Wanted, chosen: Selection) -> 
     for name in set(chosen.categorical) & set(chosen.features):
         X[name] = X[name].astype("category")
     extra = {key: to_frame([key], [next(columns)])[key] for key in chosen.extra}
+    if chosen.offset:
+        extra["offset"] = _weights(extra["offset"])
     if chosen.keep:
         y = pa.table(list(columns), list(chosen.keep))
     return Block(X, y, None if weight is None else _weights(weight.iloc[:, 0]), extra)
