@@ -27,7 +27,9 @@ def train(options: dict[str, Any]) -> None:
 
 def predict(options: dict[str, Any]) -> None:
     path = locate(options["output"])
-    wanted = {name: options[name] for name in ("probabilities", "interval", "threshold")}
+    wanted = {
+        name: options[name] for name in ("probabilities", "interval", "threshold", "contributions")
+    }
     wanted["quantiles"] = quantiles(options)
     wanted["as_folder"] = options["output"].endswith(("/", os.sep))
     job = jobs.PredictJob(locate(options["model"]), data_spec(options), path, **wanted)

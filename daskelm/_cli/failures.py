@@ -19,6 +19,8 @@ _FLAGS = {
     "groups": "group-column",
     "time": "time-column",
     "series": "series-column",
+    "offset": "offset-column",
+    "monotonic_cst": "monotonic",
     "eval_set": "validate",
 }
 

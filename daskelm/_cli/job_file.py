@@ -9,9 +9,10 @@ from daskelm._errors import UserError
 
 _SECTIONS = {
     "data": "path target weight-column task features drop categorical encoding delimiter decimal "
-    "skip-rows date-format exposure-column group-column time-column series-column validate",
+    "skip-rows date-format exposure-column group-column time-column series-column validate "
+    "offset-column",
     "model": "best tilings neurons weights activation missing dtype alpha l1-ratio loss "
-    "class-weight solver criterion max-iter tol seed layer-from update power horizon",
+    "class-weight solver criterion max-iter tol seed layer-from update power horizon monotonic",
     "cluster": "workers scheduler scheduler-file wait",
     "output": "path checkpoint json",
 }
@@ -35,7 +36,7 @@ def read_job(context: click.Context, _: click.Parameter, path: Path | None) -> N
         for key, value in _mapping(entries, _SECTIONS[section].split(), where).items():
             name = section if key == "path" else key.replace("-", "_")
             items = [str(item) for item in (value if isinstance(value, list) else [value])]
-            many = name in ("data", "drop", "categorical", "series_column", "validate")
+            many = name in ("data", "drop", "categorical", "series_column", "validate", "monotonic")
             context.default_map[name] = items if many else ",".join(items)
 
 

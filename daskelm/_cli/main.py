@@ -50,6 +50,11 @@ _exposure = click.option(
     metavar="NAME",
     help="The time or size that each count arose over. A model remembers it.",
 )
+_offset = click.option(
+    "--offset-column",
+    metavar="NAME",
+    help="What to add to each score, on the link's scale. A model remembers it.",
+)
 _task = click.option(
     "--task", type=_choice("regression", "classification"), help="[default: by the target]"
 )
@@ -145,6 +150,7 @@ def demo(**options: Any) -> None:
 )
 @_target
 @_exposure
+@_offset
 @_task
 @_inputs
 @_categorical
@@ -175,6 +181,12 @@ def demo(**options: Any) -> None:
 @click.option("--l1-ratio", metavar="R,...", help="Its L1 share, or candidates.  [default: 0]")
 @click.option("--loss", type=_choice(*LOSSES))
 @click.option("--power", type=float, metavar="P", help="Of tweedie, from 1 to 2.  [default: 1.5]")
+@click.option(
+    "--monotonic",
+    metavar="COL=+,COL=-",
+    multiple=True,
+    help="Columns in which predictions may only rise, or only fall.",
+)
 @click.option("--class-weight", type=_choice("balanced"))
 @click.option("--solver", type=_choice("auto", "gram", "qr", "apg", "newton"))
 @click.option("--criterion", type=_choice("auto", "loo", "gcv", "kfold"))
@@ -210,7 +222,9 @@ def train(**options: Any) -> None:
 )
 @_interval
 @_quantiles
+@click.option("--contributions", is_flag=True, help="Add each column's part of the score.")
 @_exposure
+@_offset
 @click.option("--keep", metavar="COL,...", multiple=True, help="Columns to copy to the output.")
 @_inputs
 @_text
@@ -242,6 +256,7 @@ def forecast(**options: Any) -> None:
 @_against
 @_quantiles
 @_exposure
+@_offset
 @_inputs
 @_text
 @_where
@@ -309,6 +324,7 @@ def export(**options: Any) -> None:
 @_target
 @_against
 @_exposure
+@_offset
 @_inputs
 @_text
 @_where

@@ -1,5 +1,6 @@
 """From a command's options to the jobs that the library runs."""
 
+import re
 from dataclasses import fields
 from typing import Any
 
@@ -21,7 +22,10 @@ def data_spec(options: dict[str, Any]) -> DataSpec:
     if given.get("delimiter") == r"\t":
         given["delimiter"] = "\t"
     roles = {key: names(key) for key in ("target", "features", "drop", "categorical", "keep")}
-    single = {key: options.get(f"{key}_column") for key in ("weight", "exposure", "group", "time")}
+    single = {
+        key: options.get(f"{key}_column")
+        for key in ("weight", "exposure", "group", "time", "offset")
+    }
     parts: dict[str, Any] = roles | single | {"against": options.get("against")}
     return DataSpec(names("data"), dialect=Dialect(**given), **parts)
 
@@ -36,6 +40,7 @@ def train_job(options: dict[str, Any]) -> TrainJob:
         data_spec(options),
         locate(options["output"]),
         validate=tuple(options["validate"]),
+        monotonic=_directions(options["monotonic"]),
         horizon=options["horizon"],
         series=tuple(options["series_column"]),
         layer={parameter: given[name] for name, parameter in _LAYER.items() if name in given},
@@ -49,6 +54,19 @@ def quantiles(options: dict[str, Any]) -> list[Any] | None:
         return None
     levels = _numbers("quantiles", options["quantiles"])
     return levels if isinstance(levels, list) else [levels]
+
+
+def _directions(lists: tuple[str, ...]) -> dict[str, int] | None:
+    """From "age=+,income=-". A comma ends an entry only after a direction, so names may hold one."""
+    found: dict[str, int] = {}
+    for entry in (own for text in lists for own in re.split(r"(?<==[+-])\s*,", text)):
+        name, _, sign = (part.strip() for part in entry.rpartition("="))
+        if not name or sign not in ("+", "-"):
+            raise UserError(f"--monotonic takes entries such as age=+,income=-, not {entry!r}.")
+        if name in found:
+            raise UserError(f"--monotonic names {name!r} twice.")
+        found[name] = 1 if sign == "+" else -1
+    return found or None
 
 
 def _numbers(name: str, text: str) -> str | float | list[float]:

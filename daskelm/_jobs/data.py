@@ -38,11 +38,20 @@ def target_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:
 
 @contextmanager
 def scoring_rows(data: DataSpec, model: Model) -> Iterator[Rows]:
-    data = with_exposure(data, model)
+    data = with_offset(with_exposure(data, model), model)
     with data.open(known_columns(model)) as (dataset, selection):
         rows = target_rows(dataset, selection, target_style(model))
         rows = with_incumbent(as_rates(rows, data.exposure, model), model, bool(data.exposure))
         yield model.features.columns.check(rows)
+
+
+def with_offset(data: DataSpec, model: Model) -> DataSpec:
+    """Read the model's offset column, unless another is named."""
+    if model.offset is None and data.offset:
+        raise OptionError("The model was fitted without an offset, and so takes no `offset`.")
+    if model.offset == "" and not data.offset:
+        raise OptionError("The model was fitted with an offset. Name its column with `offset`.")
+    return data if data.offset or model.offset is None else replace(data, offset=model.offset)
 
 
 def with_exposure(data: DataSpec, model: Model) -> DataSpec:

@@ -50,6 +50,7 @@ class TrainJob:
     best: bool = False
     tilings: int | str | None = None
     class_weight: str | None = None
+    monotonic: Mapping[str, int] | None = None
     seed: int = 0
     layer_from: Location | None = None
     update: Location | None = None
@@ -65,6 +66,8 @@ class TrainJob:
         for name in ("horizon", "series"):
             if getattr(self, name) and not self.data.time:
                 raise OptionError(f"`{name}` needs `time`.")
+        if self.update and (self.data.offset or self.monotonic):
+            raise OptionError("`update` does not work with `offset` or `monotonic_cst`.")
         if self.update and self.layer_from:
             raise OptionError("Give only one of `update` and `layer_from`.")
         if (self.update or self.layer_from) and self.layer:
@@ -195,6 +198,8 @@ class TrainJob:
             class_weight=self.class_weight,
             random_state=self.seed,
             exposure=self.data.exposure,
+            offset=self.data.offset,
+            monotonic_cst=self.monotonic,
             explained=True,
             tilings=self.tilings or 0,
             horizon=int(steps) if (steps := self.horizon) and steps.isdecimal() else self.horizon,

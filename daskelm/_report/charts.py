@@ -5,6 +5,7 @@ import numpy as np
 from daskelm._report.drawing import BLUE, RED, Chart, drawing, label
 from daskelm._report.facts import Facts
 from daskelm._report.findings import Curve, Dependence
+from daskelm._report.reasons import Reasons
 from daskelm._report.wording import CRITERIA
 
 _MOST_BARS = 12
@@ -58,6 +59,18 @@ def _bars(chart: Chart, shares: dict[str, float]) -> Chart:
         axes.set_yticks(range(len(names)), [label(name) for name in names])
         axes.invert_yaxis()
         axes.xaxis.set_major_formatter("{x:.0%}")
+    return chart
+
+
+def reasons(found: Reasons) -> Chart:
+    base, score = found.base, found.base + sum(found.parts.values())
+    caption = f"What takes {found.scale} from {base:.4g}, {found.start}, to {score:.4g}."
+    with drawing(chart := Chart(found.title, caption)) as axes:
+        places, sizes = range(len(found.parts)), list(found.parts.values())
+        axes.barh(places, sizes, color=[BLUE if size > 0 else RED for size in sizes])
+        axes.set_yticks(places, [label(name) for name in found.parts])
+        axes.axvline(0, color=GREY, linewidth=0.8)
+        axes.invert_yaxis()
     return chart
 
 

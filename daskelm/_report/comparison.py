@@ -12,6 +12,7 @@ from daskelm._model.metrics import checked_rows, class_index, score
 from daskelm._model.model import Model
 from daskelm._model.offsets import with_offsets
 from daskelm._report.facts import Facts
+from daskelm._report.reasons import Reasons, telling
 from daskelm._rows.block import Block, Sums
 from daskelm._rows.rows import Rows
 from daskelm._validation.curves import means_along
@@ -38,6 +39,7 @@ class Comparison:
     coverage: dict[float, Floats]
     explanation: Explanation | None
     lift: Floats | None = None
+    reasons: tuple[Reasons, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,9 @@ def compare(model: Model, rows: Rows, source: str) -> Comparison:
         offsets = np.concatenate([block.extra["offset"] for block in drawn.blocks])
         sample = sample.with_extra("offset", offsets[order])
     scores = with_offsets(model.predictor(sample.X), sample)
-    found = replace(found, explanation=explain(model, sample, scores))
+    found = replace(
+        found, explanation=explain(model, sample, scores), reasons=telling(model, sample, scores)
+    )
     if "against" in rows.extra:
         theirs = np.concatenate([block.extra["against"] for block in drawn.blocks])[order]
         found = replace(found, lift=_double_lift(model, sample, scores, theirs))

@@ -59,6 +59,9 @@ def describe(model: Model) -> Facts:
         "forecast": _forecast(model),
         "power": model.loss.parameters.get("power"),
         "exposure": model.exposure,
+        "offset": model.offset,
+        "monotonic": {features.columns.name(i): d for i, d in features.columns.monotone.items()},
+        "huber_threshold": model.loss.parameters.get("threshold"),
         "version": model.provenance.version,
         "updates": model.provenance.n_updates,
         "merges": model.provenance.n_merges,
@@ -96,7 +99,7 @@ def _importance(model: Model) -> dict[str, float] | None:
 
 def hint(model: Model, settings: Settings) -> str | None:
     """Why tiles would probably do better than this model, if it has not tried them."""
-    if settings.tilings:
+    if settings.tilings or settings.constrained:
         return None
     columns, reasons = model.features.columns, []
     pooled = {index: category.forgotten_share for index, category in columns.categories.items()}
@@ -118,7 +121,10 @@ def _treatments(features: Features, levels: bool) -> dict[str, str]:
     done = {index: encoder.describe() for index, encoder in columns.encoders.items()}
     for index in np.flatnonzero(np.bincount(inputs.layout.sources, inputs.gain) == 0).tolist():
         done[index] = ["constant, so unused"] * (index not in columns.trends)
+    for index in columns.monotone:  # which only the layer does not use
+        done[index] = columns[index].describe()
     otherwise = "its trend is in the levels" if levels else "no trend"
     for index, trend in columns.trends.items():
-        done[index] = [*done.get(index, ()), "a linear trend" if trend else otherwise]
+        if index not in columns.monotone:
+            done[index] = [*done.get(index, ()), "a linear trend" if trend else otherwise]
     return {columns.name(index): ", ".join(done[index]) for index in sorted(done) if done[index]}

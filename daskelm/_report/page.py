@@ -20,6 +20,9 @@ def page(title: str, findings: Findings) -> str:
         "Forecasts": _forecasts(findings),
         f"Predictions against outcomes, on {rows}": _outcomes(findings),
         "What the predictions depend on": _columns(findings, rows),
+        "Reasons for single test rows": [charts.reasons(own) for own in test.reasons]
+        if test
+        else [],
         "The fit": [charts.validation(findings.curve, facts), charts.sparsity(findings.coef)],
     }
     template = files("daskelm._report").joinpath("page.html").read_text(encoding="utf-8")

@@ -145,12 +145,18 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     notes = [f"{name}: {text}" for name, text in take("columns").items()]
     notes[30:] = [f"and {len(notes) - 30:,} more (see --json)"] * (len(notes) > 30)
     shown += _titled("Columns", notes)
+    moves = [f"{'rises' if d > 0 else 'falls'} with {n}" for n, d in take("monotonic").items()]
+    shown += _titled("Monotone", moves)
+    if (offset := take("offset")) is not None:
+        shown.append(("Offset", f"{offset or 'given with the rows'}, added to the score"))
     shown += _titled("Forecast", _forecast(take("forecast")))
     shown.append(("Hidden layer", f"{take('neurons'):,} neurons: {take('layer')}"))
     shown += take("terms").items()
     steps, status = take("iterations"), take("status")
     solver = take("solver") + (f" ({_count(steps, 'step')}, {status})" if status else "")
-    shown.append(("Solver", f"{solver}, {take('objective')}, {take('passes')} passes"))
+    objective, threshold = take("objective"), take("huber_threshold")
+    objective += f" with a threshold of {threshold:.4g}" if threshold else ""
+    shown.append(("Solver", f"{solver}, {objective}, {take('passes')} passes"))
     n_candidates = take("candidates")
     penalty = f"alpha {take('alpha'):.3g}, l1_ratio {take('l1_ratio'):g}"
     shown.append(("Penalty", penalty + f" (best of {n_candidates})" * (n_candidates > 1)))
