@@ -11,7 +11,7 @@ from daskelm._cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-WORKED = "tutorial", "api", "validation", "forecasts", "results", "grids", "serving"
+WORKED = "tutorial", "api", "validation", "forecasts", "results", "pricing", "grids", "serving"
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,19 @@
 """The reasons for each row's score."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from daskelm._columns.drift import glance
 from daskelm._estimators.grids import on_grid
 from daskelm._model.contributions import Contributions
-from daskelm._model.model import Model
 from daskelm._rows.block import Block
-from daskelm._rows.rows import Rows
 
 
 class ContributionsMixin:
-    if TYPE_CHECKING:
+    """For either estimator."""
 
-        @property
-        def _model(self) -> Model: ...
-        def _to_predict(self, X: Any, offset: Any = None, counts: bool = True) -> Rows: ...
-        def _output_axis(self) -> tuple[str, Any]: ...
-
-    def predict_contributions(self, X: Any, *, offset: Any = None) -> Any:
+    def predict_contributions(self: Any, X: Any, *, offset: Any = None) -> Any:
         """Share each row's score out among its columns.
 
         The score is the prediction, its logarithm for a loss with a log link, or a classifier's
