@@ -57,7 +57,7 @@ def quantiles(options: dict[str, Any]) -> list[Any] | None:
 
 
 def _directions(lists: tuple[str, ...]) -> dict[str, int] | None:
-    """From "age=+,income=-". A comma ends an entry only after a direction, so names may hold one."""
+    """From "age=+,income=-". Only a comma after a direction ends an entry."""
     found: dict[str, int] = {}
     for entry in (own for text in lists for own in re.split(r"(?<==[+-])\s*,", text)):
         name, _, sign = (part.strip() for part in entry.rpartition("="))

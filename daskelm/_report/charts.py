@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from daskelm._report.drawing import BLUE, RED, Chart, drawing, label
+from daskelm._report.drawing import BLUE, GREY, RED, Chart, drawing, label
 from daskelm._report.facts import Facts
 from daskelm._report.findings import Curve, Dependence
 from daskelm._report.reasons import Reasons
