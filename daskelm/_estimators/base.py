@@ -9,51 +9,40 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from daskelm._arrays import same_values
-from daskelm._columns import targets
 from daskelm._columns.columns import Columns
-from daskelm._columns.drift import glance
 from daskelm._errors import DependenceWarning, UnavailableError, UserError
 from daskelm._estimators.arguments import (
     column_or_values,
-    exposure_in,
-    offset_in,
     rows_to_validate_on,
     without_column,
 )
 from daskelm._estimators.common import note_inputs
 from daskelm._estimators.contributions import ContributionsMixin
-from daskelm._estimators.grids import on_grid, rows_of
+from daskelm._estimators.grids import rows_of
 from daskelm._estimators.hidden_layer import HiddenLayer
+from daskelm._estimators.leverage import LeverageMixin
+from daskelm._estimators.predicting import PredictMixin
 from daskelm._estimators.results import ReportMixin
 from daskelm._extras import require
 from daskelm._format.checkpoint import checkpointed
 from daskelm._format.model import write_model
-from daskelm._model import inference
 from daskelm._model.caveat import caveat
-from daskelm._model.exposure import as_rates, checked_exposure
 from daskelm._model.fit import fit
-from daskelm._model.future import Future
-from daskelm._model.incumbent import with_incumbent
 from daskelm._model.merge import check_mergeable, merge, update
-from daskelm._model.metrics import accuracy_or_r2
 from daskelm._model.model import Model
-from daskelm._model.offsets import checked_offsets
 from daskelm._model.settings import Settings
 from daskelm._readout.options import ReadoutOptions
 from daskelm._rows.rows import Rows
 from daskelm._storage.locations import locate
 
-_RESULTS = {"labels": "prediction", "scores": "score", "probabilities": "probability"}
 
-
-class ELM(ContributionsMixin, ReportMixin, BaseEstimator):
+class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEstimator):
     """A hidden layer with a penalised linear read-out."""
 
     _fitted: Model
@@ -151,149 +140,6 @@ class ELM(ContributionsMixin, ReportMixin, BaseEstimator):
             message = f"validation_ may be too kind. {said.python}."
             warnings.warn(message, DependenceWarning, stacklevel=2)
         return self
-
-    def predict(self, X: Any, *, offset: Any = None) -> Any:
-        """Predict targets or class labels.
-
-        Parameters
-        ----------
-        X : array, sparse matrix or data frame of shape (n_samples, n_features)
-            The rows. A frame's columns are matched by name, and further ones are ignored.
-        offset : array of shape (n_samples,), float or the name of a column, default=None
-            The rows' offsets, which a model needs if it was fitted with some. The default is the
-            column that `fit` was told.
-
-        Returns
-        -------
-        predictions : array of shape (n_samples,) or (n_samples, n_outputs)
-            A Dask array, not yet computed, if ``X`` is lazy. For a Dataset, a DataArray on its
-            grid.
-        """
-        return self._predict(X, "labels", offset)
-
-    def forecast(
-        self, horizon: Any = None, *, interval: float | None = None, quantiles: Any = None
-    ) -> pd.DataFrame:
-        """Predict the next time steps of every series that has not ended, from the model alone.
-
-        The model must have been fitted with a ``time``, and have no input that varies within a
-        series but that. Otherwise give the future rows to `predict`.
-
-        Parameters
-        ----------
-        horizon : int, str or timedelta, default=None
-            A number of time steps, or a duration such as "28D". The default is the model's own.
-        interval : float, default=None
-            For a regressor, the share of the targets that ``lower`` and ``upper`` are to hold.
-        quantiles : sequence of float, default=None
-            For a regressor, levels between 0 and 1 to add as columns, such as ``q0.9``.
-
-        Returns
-        -------
-        forecast : DataFrame
-            A row per series and step: the columns that name the series, the time, ``prediction``,
-            and any bounds. Several targets have their names after an underscore.
-        """
-        check_is_fitted(self)
-        future = Future.of(self._model, horizon, interval, quantiles)
-        return pd.concat(future.frames(), ignore_index=True)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """Compute a regressor's R², or a classifier's accuracy, in one pass.
-
-        Parameters
-        ----------
-        X : array, sparse matrix or data frame of shape (n_samples, n_features)
-            The test rows.
-        y : array of shape (n_samples,) or (n_samples, n_outputs)
-            Their targets.
-        sample_weight : array of shape (n_samples,), default=None
-            Their weights.
-        offset : array of shape (n_samples,), float or the name of a column, default=None
-            As in `predict`.
-
-        Returns
-        -------
-        score : float
-            For several outputs, the mean of their R².
-        """
-        rows = self._to_score(X, y, sample_weight, offset)
-        return accuracy_or_r2(self._model, rows)
-
-    def _to_score(
-        self, X: Any, y: Any, sample_weight: Any, offset: Any, against: Any = None
-    ) -> Rows:
-        check_is_fitted(self)
-        exposure = exposure_in(X, self._model) if sample_weight is None else None
-        weights = sample_weight if exposure is None else exposure
-        extra = {"offset": offset_in(X, offset, self._model), "against": against}
-        rows = self._rows(X, y, weights, columns=self._columns(), **extra)
-        if exposure is not None:
-            rows = as_rates(rows.apply(targets.real_targets), self._model.exposure, self._model)
-        rows = with_incumbent(rows, self._model, exposed=exposure is not None)
-        return self._model.features.columns.check(rows, type(self).__name__)
-
-    def leverage(self, X: Any, sample_weight: Any = None) -> Any:
-        """Compute the diagonal of a ridge model's hat matrix.
-
-        Parameters
-        ----------
-        X : array, sparse matrix or data frame of shape (n_samples, n_features)
-            Training rows. For other rows the result measures how far from those they lie.
-        sample_weight : array of shape (n_samples,), default=None
-            The weights that the rows had in `fit`, class weights included.
-
-        Returns
-        -------
-        leverage : array of shape (n_samples,)
-            A Dask array if the input is lazy.
-        """
-        rows = self._read(rows_of(X, None, sample_weight, columns=self._columns()))
-        rows = rows.apply(targets.check_weights)
-        values = rows.map("leverage", inference.leverage, *self._hat(), like=np.empty(0))
-        return on_grid(rows, values, "leverage")
-
-    def loo_predict(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> Any:
-        """Predict each training row as a ridge model fitted without that row would.
-
-        Parameters
-        ----------
-        X : array, sparse matrix or data frame of shape (n_samples, n_features)
-            Training rows.
-        y : array of shape (n_samples,) or (n_samples, n_outputs)
-            Their targets.
-        sample_weight : array of shape (n_samples,), default=None
-            The sample weights that they had in `fit`.
-        offset : array of shape (n_samples,), float or the name of a column, default=None
-            As in `predict`.
-
-        Returns
-        -------
-        predictions : array
-            Like those of `predict`.
-        """
-        columns, offset = self._columns(), offset_in(X, offset, self._model)
-        rows = self._read(self._rows(X, y, sample_weight, columns=columns, offset=offset))
-        rows = checked_offsets(rows, self._model.loss)
-        if rows.grid:
-            raise UserError("loo_predict takes no Dataset. Pass its to_dataframe().dropna().")
-        rows = rows.apply(targets.check_weights)
-        model = self._model
-        if self.criterion_ in ("groups", "forward"):
-            warnings.warn(
-                "loo_predict leaves out single rows, and ignores the groups or the time that the "
-                "model was fitted with. Its errors are smaller than those of validation_.",
-                stacklevel=2,
-            )
-        if model.classes:
-            rows = rows.apply(targets.labels).apply(targets.class_codes, model.classes)
-        else:
-            rows = rows.apply(targets.real_targets)
-        output = inference.Output.of(model, "labels")
-        shared = *self._hat(), model.predictor, output
-        return rows.map(
-            "loo-predict", inference.loo_predict, *shared, like=self._empty_result(output)
-        )
 
     def merge(self, *others: Self) -> Self:
         """Make the model of all the rows that this one and the others were fitted on.
@@ -467,31 +313,6 @@ class ELM(ContributionsMixin, ReportMixin, BaseEstimator):
         note_inputs(self, features.columns)
         return self
 
-    def _read(self, rows: Rows) -> Rows:
-        check_is_fitted(self)
-        return self._model.read(self._model.features.columns.check(rows, type(self).__name__))
-
-    def _to_predict(self, X: Any, offset: Any = None, counts: bool = True) -> Rows:
-        """With any offsets; and for ``counts``, with the model's column of exposures as weights."""
-        columns, model = self._columns(), self._model
-        exposure, offset = exposure_in(X, model) if counts else None, offset_in(X, offset, model)
-        rows = self._read(rows_of(X, None, exposure, columns=columns, offset=offset))
-        rows = checked_offsets(rows, model.loss)
-        return rows if exposure is None else checked_exposure(rows, str(model.exposure), model)
-
-    def _predict(self, X: Any, kind: str, offset: Any) -> Any:
-        if not hasattr(self, "_fitted"):  # scikit-learn's check takes a fifth of a row's time
-            check_is_fitted(self)
-        model = self._model
-        output = inference.Output.of(model, kind)
-        plain = model.exposure is None and model.offset is None and offset is None
-        if plain and (cells := model.few_rows(X)) is not None:
-            glance(cells, model.features.columns, model.n_rows)
-            return output(model.predictor(cells))
-        rows, shared = self._to_predict(X, offset), (model.predictor, output, model.n_rows)
-        values = rows.map("predict", inference.predict, *shared, like=self._empty_result(output))
-        return on_grid(rows, values, _RESULTS[kind], self._output_axis())
-
     def _frozen_columns(self) -> Columns | None:
         layer, frozen = self._layer()
         return layer._features.columns if frozen else None
@@ -499,18 +320,6 @@ class ELM(ContributionsMixin, ReportMixin, BaseEstimator):
     def _columns(self) -> Columns:
         check_is_fitted(self)
         return self._fitted.features.columns
-
-    def _output_axis(self) -> tuple[str, Any]:
-        model = self._fitted
-        if model.classes:
-            return "class", model.classes.labels
-        return "target", list(model.target_names or range(model.n_outputs))
-
-    def _hat(self) -> tuple[Any, ...]:
-        return self._model.features.layer, self._model.spectrum, self.alpha_
-
-    def _empty_result(self, output: inference.Output) -> np.ndarray:
-        return output(np.empty((0, self._model.n_outputs)))
 
     def __getattr__(self, name: str) -> Any:
         """Say why ``partial_fit`` is absent, which scikit-learn's way of hiding it does not."""
