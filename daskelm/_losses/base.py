@@ -23,6 +23,8 @@ class Loss(ABC):
     name: str
     tasks: ClassVar[tuple[str, ...]] = ("regression",)
     quadratic: ClassVar[bool] = False  # so that one summary of the rows is all that it needs
+    plain: ClassVar[bool] = False  # whether scores are in the targets' units, as those of ridge are
+    robust: ClassVar[bool] = False  # whether it heeds a large residual no more than a middling one
     positive: ClassVar[bool] = False  # whether its means are, so that errors are relative to them
     worst_held_out: ClassVar[float] = np.inf  # the most that one row counts in choosing a penalty
 

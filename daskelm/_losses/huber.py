@@ -14,6 +14,7 @@ class Huber(Loss):
 
     threshold: float = 1.0
     centre: float = 0.0
+    plain = robust = True
 
     def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
         residuals = scores - Y
@@ -21,8 +22,11 @@ class Huber(Loss):
         return np.vecdot(slopes, residuals - slopes / 2), slopes
 
     def curvature(self, scores: Floats, Y: Floats) -> Floats:
-        # That of the tightest parabola above the loss. Its own is zero wherever a fit is far off.
-        return self.threshold / np.maximum(np.abs(scores - Y), self.threshold)
+        # It fades beyond the threshold. The true zero would leave a far-off fit with no step.
+        return self._pull(scores, Y) ** 2
+
+    def remainder(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
+        return Y - scores, self._pull(scores, Y)
 
     def null_intercept(self, gradient: Floats) -> Floats:
         return np.full(gradient.shape, self.centre)  # a bounded gradient cannot tell how far it is
@@ -33,3 +37,7 @@ class Huber(Loss):
     @property
     def words(self) -> str:
         return "Huber loss"
+
+    def _pull(self, scores: Floats, Y: Floats) -> Floats:
+        """The gradient as a share of that of squared error."""
+        return self.threshold / np.maximum(np.abs(scores - Y), self.threshold)

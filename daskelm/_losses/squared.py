@@ -8,7 +8,7 @@ from daskelm._losses.base import Loss
 
 class SquaredError(Loss):
     tasks = ("regression", "classification")
-    quadratic = True
+    quadratic = plain = True
 
     def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
         residuals = scores - Y

@@ -12,9 +12,9 @@ from daskelm._rows.block import Block
 _MOST_ROWS, _MOST_NEURONS, _MOST_LINEAR = 10_000, 300, 500
 _ROUNDS = 20  # each moves the fit by up to a threshold, and shrinks that as the fit improves
 _ALPHAS = np.logspace(-6, 1, 8)
-# The threshold holds this share of the residuals, which costs 2% of efficiency on normal errors.
-# Where more targets than the rest are wild, this many median residuals bound it.
-_HELD, _MEDIANS = 0.9, 5
+# The threshold holds this share of the residuals, since real errors have long tails that a fit
+# should follow. Where more targets than the rest are wild, this many median residuals bound it.
+_HELD, _MEDIANS = 0.95, 8
 _REACH = 4  # thresholds; the pilot is rough, and a nearer target may well be right
 
 
