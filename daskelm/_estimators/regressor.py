@@ -57,7 +57,7 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
         The middle three put half their deviance in place of half the squared error, and predict the
         exponential of the score. They suit counts, positive amounts, and amounts that are often
         zero. For a rate, pass ``y = count / exposure`` and ``sample_weight=exposure``.
-        "huber" resists wild targets: it grows linearly beyond what nine in ten residuals reach.
+        "huber" resists wild targets: it grows linearly beyond what 95% of the residuals reach.
     power : float, default=1.5
         For "tweedie", the power of the mean that the variance grows with: from 1 to 2.
     horizon : int, str or timedelta, default=None
@@ -214,6 +214,6 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
+        tags.target_tags.multi_output = self.loss != "huber" and self.monotonic_cst is None
         tags.target_tags.positive_only = self.loss in LOSSES and make_loss(self.loss).positive
         return tags

@@ -28,7 +28,7 @@ class Rescaling:
         """Find the constant and the shift on the rows that train this stage."""
         shares = rows.weights / rows.weights.sum()
         constant = loss.null_intercept(shares @ loss(np.zeros(rows.Y.T.shape), rows.Y.T)[1])
-        if loss.quadratic:
+        if loss.plain:
             return cls(constant, 1.0, -constant, final)
         dense = rows.dense[int(final)]
         mean = dense @ shares
@@ -41,7 +41,7 @@ class Rescaling:
 
 def score_factor(held: Coded, loss: Loss, transform: Callable[[Floats], Floats]) -> float:
     """The factor that suits held-out rows: the scores of rows that shaped a layer are too good."""
-    if loss.quadratic:
+    if loss.plain:
         return 1.0
     centred = held.dense[0].T - held.dense[0].mean(axis=1)
     spread = max(centred.std(), _LEAST_SPREAD * transform(held.Y.T).std()) or 1.0

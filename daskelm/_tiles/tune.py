@@ -76,7 +76,9 @@ class Tuner:
 
     def search(self) -> tuple[Setting, Floats]:
         """Walk to the best setting on the sample, and return it with its weights."""
-        best, seen = _START, {_START}
+        # A robust loss would take what a lesser blend leaves of a strong signal for wild targets.
+        best = _START._replace(blend=1.0) if self.judge.loss.robust else _START
+        seen = {best}
         weights = np.zeros((len(self.sample.Y), self.tilings.n_tiles))
         scores = self._fit(best, weights, 2 * _STEPS)
         for factor, shift in _MOVES:
