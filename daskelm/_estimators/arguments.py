@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from daskelm._errors import UserError
@@ -53,6 +54,8 @@ def without_column(X: Any, name: Any) -> Any:
         return X.drop_vars(name)
     if isinstance(X, dict | list):
         X = pd.DataFrame([X] if isinstance(X, dict) else X)
+    if isinstance(X, np.ndarray):
+        return X[[own for own in X.dtype.names or () if own != name]]
     return X[[own for own in X.columns if own != name]] if hasattr(X, "iloc") else X.drop([name])
 
 

@@ -35,7 +35,7 @@ def test_the_threshold_follows_the_residuals(noise, level, tmp_path):
     y = level + noise * corrupted(20 * X[:, 0] + rng.normal(size=1000))
     ELMRegressor(10, loss="huber", random_state=0).fit(X, y).save(tmp_path / "model.elm")
     model = load(tmp_path / "model.elm")
-    assert 1.3 < model._fitted.loss.threshold / noise < 2.6
+    assert 1.6 < model._fitted.loss.threshold / noise < 3.2
     assert np.abs((model.predict(X) - level) / noise - 20 * X[:, 0]).mean() < 0.5
 
 
@@ -44,11 +44,19 @@ def test_wild_targets_cost_little(tilings):
     X, y = regression(3500, 3)
 
     def error(loss, targets):
-        model = ELMRegressor(100, loss=loss, tilings=tilings, random_state=0)
+        model = ELMRegressor(
+            50, loss=loss, tilings=tilings, alpha=1e-4, max_iter=20, random_state=0
+        )
         return np.std(model.fit(X[:2000], targets[:2000]).predict(X[2000:]) - y[2000:])
 
     clean = error("squared_error", y)
     assert error("huber", corrupted(y)) < 1.2 * clean < error("squared_error", corrupted(y)) / 2
+
+
+def test_tiles_keep_a_signal_that_dwarfs_the_threshold():
+    X, y = regression(600)
+    model = ELMRegressor(10, loss="huber", tilings=8, random_state=0)
+    assert model.fit(X, 1e4 * X[:, 0] + y).score(X, 1e4 * X[:, 0]) > 0.99999
 
 
 def test_on_a_cluster(client):

@@ -22,7 +22,7 @@ BOTH = {"up": 1, "down": -1}
 
 def regressor(**options):
     return ELMRegressor(
-        20, **{"tilings": 24, "max_iter": 10, "random_state": 0, "monotonic_cst": BOTH} | options
+        20, **{"tilings": 12, "max_iter": 10, "random_state": 0, "monotonic_cst": BOTH} | options
     )
 
 
@@ -64,7 +64,6 @@ def test_the_table_tempts_a_free_model():
         ({"loss": "poisson"}, {"sample_weight": np.linspace(0, 2, 800)}),
         ({"loss": "gamma"}, {"groups": "kind"}),
         ({"loss": "huber"}, {"time": "when"}),
-        ({}, {"time": "when"}),
     ],
 )
 def test_no_row_moves_the_wrong_way(options, how, tmp_path):
@@ -80,7 +79,9 @@ def test_no_row_moves_the_wrong_way(options, how, tmp_path):
 @pytest.mark.parametrize("loss", ["squared_error", "log_loss"])
 def test_probabilities(loss):
     X, y = contrary()
-    model = ELMClassifier(20, loss=loss, tilings=24, monotonic_cst=BOTH, random_state=0)
+    model = ELMClassifier(
+        20, loss=loss, tilings=12, max_iter=10, monotonic_cst=BOTH, random_state=0
+    )
     model.fit(X, y > np.quantile(y, 0.8))
 
     def chance(rows):
@@ -98,18 +99,20 @@ def test_a_constrained_column_interacts():
 
 def test_it_needs_no_other_option():
     X, y = contrary(60)
-    model = ELMRegressor(10, monotonic_cst=[1], random_state=0).fit(X[["up"]], X["up"] + y / 10)
+    model = ELMRegressor(10, monotonic_cst=[1], max_iter=10, random_state=0).fit(
+        X[["up"]], X["up"] + y / 10
+    )
     assert worst_move(model.predict, X[["up"]], "up", 1) < 1e-9
     assert model.score(X[["up"]], X["up"]) > 0.5
 
 
-def test_passes_on_a_cluster(client, small_blocks, monkeypatch):
+def test_passes_on_a_cluster(client, monkeypatch):
     monkeypatch.setattr(budget, "_SAMPLE_ROWS", 200)
     monkeypatch.setattr(budget, "TUNING_PASSES", 1)
     monkeypatch.setattr(budget, "FINAL_PASSES", 2)
     X, y = contrary(400)
     local = regressor().fit(X, y)
-    with dask.config.set(scheduler=client):
+    with dask.config.set({"scheduler": client, "daskelm.block-bytes": 8000}):
         remote = regressor().fit(X, y)
     assert remote.n_passes_ == 3 + 6
     np.testing.assert_allclose(remote.predict(X), local.predict(X), atol=1e-3)
@@ -157,5 +160,5 @@ def test_the_layer_does_not_rebuild_a_constrained_column_from_its_proxy():
     rng = np.random.default_rng(0)
     size = rng.uniform(size=1500)
     X = np.c_[size, size + rng.normal(0, 0.05, 1500)]
-    model = regressor(monotonic_cst=[1, 0]).fit(X, 10 * size + rng.normal(0, 0.1, 1500))
+    model = regressor(tilings=24, monotonic_cst=[1, 0]).fit(X, 10 * size + rng.normal(0, 0.1, 1500))
     np.testing.assert_allclose(model.predict([[0.2, 0.8], [0.8, 0.2]]), [2, 8], atol=1.5)

@@ -62,7 +62,7 @@ def test_the_optimum_is_that_of_the_loss_with_the_offset(loss):
 def test_validation_and_intervals_are_on_the_targets_scale(loss, tilings, tmp_path):
     X, y, offset = table(loss, 2000)
     groups = np.arange(1000) // 10 if tilings else None
-    model = estimator(loss, tilings=tilings)
+    model = estimator(loss, tilings=tilings, alpha=[0.01, 0.1], max_iter=20)
     model.fit(X[:1000], y[:1000], offset=offset[:1000], groups=groups).save(tmp_path / "m.elm")
     model, X, y, offset = load(tmp_path / "m.elm"), X[1000:], y[1000:], offset[1000:]
     score, claimed = model.score(X, y, offset=offset), model.validation_
