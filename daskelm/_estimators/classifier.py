@@ -65,6 +65,11 @@ class ELMClassifier(ClassifierMixin, ELM):
     series : str or list of str, default=None
         With a ``time``, the columns that name a series. By default they are found. Each series gets
         a level, slope and seasons if this, `horizon` or `tilings` is given.
+    monotonic_cst : dict or sequence of int, default=None
+        1 for a numeric column in which predictions may never fall, and -1 for one in which they may
+        never rise: by name, or one of -1, 0 and 1 per column. It holds for every possible row.
+        Tiles carry it, so ``tilings=0`` then means "auto".
+        It needs two classes, of which the second counts.
 
     Attributes
     ----------
@@ -134,6 +139,7 @@ class ELMClassifier(ClassifierMixin, ELM):
         tilings: int | str = 0,
         horizon: Any = None,
         series: Any = None,
+        monotonic_cst: Any = None,
     ) -> None:
         super().__init__(
             hidden,
@@ -149,27 +155,30 @@ class ELMClassifier(ClassifierMixin, ELM):
             tilings=tilings,
             horizon=horizon,
             series=series,
+            monotonic_cst=monotonic_cst,
         )
         self.class_weight = class_weight
 
     score = ELM.score  # the mixin's would compute lazy input several times
 
-    def decision_function(self, X: Any) -> Any:
+    def decision_function(self, X: Any, *, offset: Any = None) -> Any:
         """Compute the read-out's scores.
 
         Parameters
         ----------
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
             The rows.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
 
         Returns
         -------
         scores : array of shape (n_samples, n_classes), or (n_samples,) for two classes
             With two classes, a positive score means ``classes_[1]``. Lazy if ``X`` is.
         """
-        return self._predict(X, "scores")
+        return self._predict(X, "scores", offset)
 
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: Any, *, offset: Any = None) -> Any:
         """Estimate each class's probability. The likeliest is the one that `predict` gives.
 
         Squared-loss scores go through a rising curve that was fitted to the held-out scores of a
@@ -180,13 +189,15 @@ class ELMClassifier(ClassifierMixin, ELM):
         ----------
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
             The rows.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
 
         Returns
         -------
         probabilities : array of shape (n_samples, n_classes)
             In the order of `classes_`. Lazy if ``X`` is.
         """
-        return self._predict(X, "probabilities")
+        return self._predict(X, "probabilities", offset)
 
     @available_if(ELM._can_update)
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:

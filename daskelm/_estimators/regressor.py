@@ -53,10 +53,11 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
         How many tilings of tile neurons to add to the layer. "auto" chooses on held-out rows, and
         may choose none. With ``hidden="auto"`` this is the most accurate model. It cannot be
         updated or merged, and takes no L1 term.
-    loss : {"squared_error", "poisson", "gamma", "tweedie"}, default="squared_error"
-        The last three put half their deviance in place of half the squared error, and predict the
+    loss : {"squared_error", "poisson", "gamma", "tweedie", "huber"}, default="squared_error"
+        The middle three put half their deviance in place of half the squared error, and predict the
         exponential of the score. They suit counts, positive amounts, and amounts that are often
         zero. For a rate, pass ``y = count / exposure`` and ``sample_weight=exposure``.
+        "huber" resists wild targets: it grows linearly beyond what 95% of the residuals reach.
     power : float, default=1.5
         For "tweedie", the power of the mean that the variance grows with: from 1 to 2.
     horizon : int, str or timedelta, default=None
@@ -65,6 +66,11 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
     series : str or list of str, default=None
         With a ``time``, the columns that name a series. By default they are found. Each series gets
         a level, slope and seasons if this, `horizon` or `tilings` is given.
+    monotonic_cst : dict or sequence of int, default=None
+        1 for a numeric column in which predictions may never fall, and -1 for one in which they may
+        never rise: by name, or one of -1, 0 and 1 per column. It holds for every possible row.
+        Tiles carry it, so ``tilings=0`` then means "auto".
+        It needs one target.
 
     Attributes
     ----------
@@ -133,6 +139,7 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
         power: float = 1.5,
         horizon: Any = None,
         series: Any = None,
+        monotonic_cst: Any = None,
     ) -> None:
         super().__init__(
             hidden,
@@ -148,12 +155,13 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
             tilings=tilings,
             horizon=horizon,
             series=series,
+            monotonic_cst=monotonic_cst,
         )
         self.power = power
 
     score = ELM.score  # the mixin's would compute lazy input several times
 
-    def predict_interval(self, X: Any, coverage: float = 0.9) -> Any:
+    def predict_interval(self, X: Any, coverage: float = 0.9, *, offset: Any = None) -> Any:
         """Give each row bounds that hold its target with the given probability.
 
         The bounds are conformal: quantiles of the residuals of held-out training rows. They are
@@ -165,6 +173,8 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
             The rows, which must be like those that validation held out.
         coverage : float, default=0.9
             The share of targets to hold, between 0 and 1. The rest fall equally on both sides.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
 
         Returns
         -------
@@ -176,7 +186,7 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
         ValueError
             If the model has no held-out residuals, or too few for that coverage.
         """
-        rows, bounds = self._to_predict(X), inference.Interval.of(self._model, coverage)
+        rows, bounds = self._to_predict(X, offset), inference.Interval.of(self._model, coverage)
         return self._bounds(rows, bounds, "interval", ("bound", list(bounds.names)))
 
     @available_if(ELM._can_update)
@@ -204,6 +214,6 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
+        tags.target_tags.multi_output = self.loss != "huber" and self.monotonic_cst is None
         tags.target_tags.positive_only = self.loss in LOSSES and make_loss(self.loss).positive
         return tags

@@ -24,7 +24,7 @@ from daskelm._storage.staging import staged_file
 class QuantileMixin:
     """For a regressor."""
 
-    def predict_quantiles(self: Any, X: Any, quantiles: Any) -> Any:
+    def predict_quantiles(self: Any, X: Any, quantiles: Any, *, offset: Any = None) -> Any:
         """Predict the values that each row's target stays at or below with given probabilities.
 
         Like intervals, they come from the residuals of held-out training rows, and need no fit of
@@ -36,6 +36,8 @@ class QuantileMixin:
             The rows, which must be like those that validation held out.
         quantiles : sequence of float
             The levels, between 0 and 1.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
 
         Returns
         -------
@@ -47,7 +49,7 @@ class QuantileMixin:
         ValueError
             If the model has no held-out residuals, or too few for one of the levels.
         """
-        rows = self._to_predict(X)
+        rows = self._to_predict(X, offset)
         bounds = inference.Interval.at(self._model, quantiles)
         return self._bounds(rows, bounds, "quantiles", ("quantile", list(bounds.levels)))
 
@@ -81,6 +83,7 @@ class ReportMixin:
         sample_weight: Any = None,
         *,
         against: Any = None,
+        offset: Any = None,
     ) -> None:
         """Draw the model on one self-contained HTML page. This needs the extra ``report``.
 
@@ -97,6 +100,8 @@ class ReportMixin:
             Their weights.
         against : array of shape (n_samples,) or the name of a column of X, default=None
             Other predictions to compare with; for two classes, the probabilities of the second.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
         """
         check_is_fitted(self)
         require("matplotlib", "The report")
@@ -104,10 +109,10 @@ class ReportMixin:
 
         comparison = None
         if X is not None:
-            rows = self._to_score(X, y, sample_weight, column_or_values(X, against))
+            rows = self._to_score(X, y, sample_weight, offset, column_or_values(X, against))
             comparison = compare(self._model, rows, "the test rows")
-        elif any(given is not None for given in (y, sample_weight, against)):
-            raise UserError("y, sample_weight and against need the test rows X.")
+        elif any(given is not None for given in (y, sample_weight, against, offset)):
+            raise UserError("y, sample_weight, against and offset need the test rows X.")
         title = posixpath.splitext(posixpath.basename(without_query(str(path))))[0]
         html = page(title, gather(self._model, self._settings().readout, comparison))
         with staged_file(locate(path)) as file:

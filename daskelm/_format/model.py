@@ -54,14 +54,14 @@ _TERMS = (  # beside the dense one, in the order in which they are fitted
 )
 SCHEMA = Schema(
     record("settings", Settings, "classify", "hidden", "layer", "readout", "class_weight",
-           "random_state", "tilings", "horizon", "series"),
+           "random_state", "tilings", "horizon", "series", "monotonic_cst"),
     record("layer options", LayerOptions, "n_neurons", "weights", "activation", "scale",
            "include_linear", "missing", "dtype", "random_state"),
     record("readout options", ReadoutOptions, "alpha", "l1_ratio", "criterion", "neuron_step",
            "solver", "max_iter", "tol", "loss", "power"),
     record("model", Model, "features", "readout", "loss", "classes", "target_shape",
            "target_names", "n_rows", "n_passes", "calibration", "validation", "residuals",
-           "explanation", "exposure", "provenance", "terms", "support",
+           "explanation", "exposure", "offset", "provenance", "terms", "support",
            "outlook", "dependence_given", "repeated_share"),
     Record("loss", Loss, {"name": "name", "parameters": "parameters"},
            lambda name, parameters: make_loss(name, **parameters)),

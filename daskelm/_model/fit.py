@@ -10,6 +10,7 @@ from daskelm._model.assess import assess
 from daskelm._model.dense_stage import DenseStage
 from daskelm._model.forecast_stage import ForecastStage
 from daskelm._model.model import Model
+from daskelm._model.monotone import keeps_order
 from daskelm._model.plan import Draft, Plan, Stage
 from daskelm._model.settings import Settings
 from daskelm._model.table import TrainingTable
@@ -29,10 +30,18 @@ STAGES: tuple[type[Stage], ...] = (
 
 def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = None) -> Model:
     """Fit each term to what the earlier ones leave, and judge the whole on held-out rows."""
-    plan = Plan.of(rows, settings, seed, frozen, STAGES).settled().with_past()
+    plan = (
+        Plan.of(rows, settings, seed, frozen, STAGES)
+        .settled()
+        .with_past()
+        .with_pilot()
+        .with_main_effects()
+    )
     draft = DenseStage(plan).fit()
     for stage in plan.stages[1:]:
         draft = stage.fit(draft)
+    if not keeps_order(draft.model):
+        raise RuntimeError("A term has broken a monotone constraint.")
     return finished(levelled(balanced(draft, plan), plan), settings.explained)
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import compress
 
+from daskelm._arrays import Floats
 from daskelm._losses.logistic import best_class
 from daskelm._model.held_out import HeldOut
 from daskelm._model.model import Model
@@ -13,10 +14,12 @@ from daskelm._readout.readout import Readout
 from daskelm._readout.solver import Cost
 from daskelm._readout.spectrum import decompose
 from daskelm._readout.summarise import summarise_segments
-from daskelm._rows.block import total
+from daskelm._rows.block import Block, total
 from daskelm._rows.rows import Rows
 from daskelm._tiles.budget import tile_cost
 from daskelm._tiles.fit import TileSolver
+from daskelm._tiles.order import SLOWER
+from daskelm._tiles.replay import Recipe
 
 
 class TileStage(Stage):
@@ -27,7 +30,11 @@ class TileStage(Stage):
     @property
     def cost(self) -> Cost:
         plan, size = self.plan, self.plan.size
-        return tile_cost(size, plan.table.columns, plan.drawing(size).shares, self._count)
+        cost = tile_cost(size, plan.table.columns, plan.drawing(size).shares, self._count)
+        if not plan.settings.constrained:
+            return cost
+        more = (SLOWER - 1) * cost.coded_passes
+        return cost + Cost(more, 0, 0, cost.client_bytes, more, (SLOWER - 1) * cost.look_ups)
 
     def fit(self, draft: Draft) -> Draft:
         plan, table, model = self.plan, self.plan.table, draft.model
@@ -36,6 +43,7 @@ class TileStage(Stage):
         solver = TileSolver(plan.options, n_rows, roles, *known)
         units = Units.of(table, plan.options)
         rows = units.divide(table.encoded(model.features, roles))
+        rows = table.aimed(rows)
         fitted = solver.fit(rows, model.features.layer, units.inverse.restore(model.readout))
         fitted = units.restore_tiles(fitted)
         held, terms = fitted.held, (*model.terms, fitted.tiles) if fitted.tiles else model.terms
@@ -45,7 +53,12 @@ class TileStage(Stage):
         if not terms and model.loss.quadratic and not plan.timing:
             model = replace(model, readout=self._with_summary(model, rows, units))
         judges = HeldOut(held, fitted.scores, units=held.extra.get("unit"))
-        return Draft(model, judges.with_classes(table), partial(units.replay, fitted.recipe))
+        return Draft(model, judges.with_classes(table), partial(self._replay, units, fitted.recipe))
+
+    def _replay(self, units: Units, recipe: Recipe, rows: Block, starts: Floats) -> list[Floats]:
+        for mark in self.plan.table.advice:
+            rows = mark(rows)
+        return units.replay(recipe, rows, starts)
 
     def _with_summary(self, model: Model, rows: Rows, units: Units) -> Readout:
         """Where no tiles were kept: ridge on all rows, which can be updated and merged."""
@@ -59,4 +72,4 @@ class TileStage(Stage):
     @property
     def _count(self) -> int | None:
         tilings = self.plan.settings.tilings
-        return None if tilings == "auto" else int(tilings)
+        return None if tilings in ("auto", 0) else int(tilings)

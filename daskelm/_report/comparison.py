@@ -10,7 +10,9 @@ from daskelm._model.explain import explain, shown
 from daskelm._model.inference import Interval, on_count_scale
 from daskelm._model.metrics import checked_rows, class_index, score
 from daskelm._model.model import Model
+from daskelm._model.offsets import with_offsets
 from daskelm._report.facts import Facts
+from daskelm._report.reasons import Reasons, telling
 from daskelm._rows.block import Block, Sums
 from daskelm._rows.rows import Rows
 from daskelm._validation.curves import means_along
@@ -37,6 +39,7 @@ class Comparison:
     coverage: dict[float, Floats]
     explanation: Explanation | None
     lift: Floats | None = None
+    reasons: tuple[Reasons, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,13 @@ def compare(model: Model, rows: Rows, source: str) -> Comparison:
     )
     order = np.random.default_rng(0).permutation(len(y))
     sample = Block(X[order], y[order], weights[order])
-    scores = model.predictor(sample.X)
-    found = replace(found, explanation=explain(model, sample, scores))
+    if "offset" in rows.extra:
+        offsets = np.concatenate([block.extra["offset"] for block in drawn.blocks])
+        sample = sample.with_extra("offset", offsets[order])
+    scores = with_offsets(model.predictor(sample.X), sample)
+    found = replace(
+        found, explanation=explain(model, sample, scores), reasons=telling(model, sample, scores)
+    )
     if "against" in rows.extra:
         theirs = np.concatenate([block.extra["against"] for block in drawn.blocks])[order]
         found = replace(found, lift=_double_lift(model, sample, scores, theirs))
@@ -89,7 +97,7 @@ def _draw(block: Block, model: Model, share: float) -> _Drawn | None:
         return _Drawn((block[kept],), None)
     truth = class_index(classes, block.y)
     counts = np.zeros((len(classes.labels) + 1, len(classes.labels)), int)
-    np.add.at(counts, (truth, best_class(model.predictor(block.X))), 1)
+    np.add.at(counts, (truth, best_class(with_offsets(model.predictor(block.X), block))), 1)
     kept &= truth >= 0
     return _Drawn((replace(block[kept], y=classes.codes(truth[kept])),) * bool(kept.any()), counts)
 
