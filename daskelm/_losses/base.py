@@ -82,6 +82,11 @@ class Loss(ABC):
         return self.words, validation_loss
 
     @property
+    def has_limits(self) -> bool:
+        """Whether scores can be held to the targets' range: they are means, or their logarithms."""
+        return self.positive or type(self).inverse_link is Loss.inverse_link
+
+    @property
     def parameters(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if key != "name"}
 

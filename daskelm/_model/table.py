@@ -229,7 +229,7 @@ class TrainingTable:
         times = [i for i, encoder in columns.encoders.items() if isinstance(encoder, Time)]
         times = [i for i in times if i not in columns.trends]
         support = Support(tuple(times), columns.ranges[:, times], None, self._holes(features))
-        if found.targets is None:
+        if not loss.has_limits or found.targets is None:
             return support
         ranges, sample = np.array([found.targets.low, found.targets.high]), self.examples
         piled = ends.piles(ranges, sample.y, sample.weights)
