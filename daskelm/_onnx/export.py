@@ -95,6 +95,6 @@ def _notes(model: Model) -> dict[str, str]:
         "targets": model.target_names,
         "exposure": model.exposure,
         "kinds": {name: known[index].kind for index, name in enumerate(names)},
-        "levels": {names[index]: own.levels for index, own in known.categories.items()},
+        "levels": {names[index]: list(own.levels) for index, own in known.categories.items()},
     }
     return {key: json.dumps(value) for key, value in notes.items() if value}
