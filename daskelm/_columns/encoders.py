@@ -1,6 +1,7 @@
 """One encoder per column: how its cells are read as floats, and which inputs come of them."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import time, timedelta
 from functools import cached_property
@@ -219,7 +220,7 @@ class Category:
     ``merged`` pairs each other spelling that training had with its level.
     """
 
-    levels: tuple[str, ...]
+    levels: Sequence[str]
     n_common: int
     means: Floats
     matching: Matching
@@ -237,7 +238,7 @@ class Category:
         """The training weight of the levels that are not kept."""
         return float(self.means[len(self.levels) :].sum())
 
-    @property
+    @cached_property
     def had_gaps(self) -> bool:
         """As far as is known: a rare gap is forgotten like any rare level."""
         return "" in self.levels or self.forgotten_share > 0
@@ -260,9 +261,12 @@ class Category:
         return self._index.codes(Cells.of(column, compose=self.matching != "float"))
 
     def code_of(self, cell: object) -> float:
-        """What `read` gives for one cell; at once if it is spelled as a level is."""
-        if type(cell) in (str, int) and (code := self._index.exact.get(str(cell))) is not None:
-            return float(code)
+        """What `read` gives for one cell; at once if it is spelled plainly."""
+        is_plain = isinstance(cell, str | int | np.integer) and not isinstance(
+            cell, bool | np.timedelta64
+        )
+        if is_plain and (code := self._index.quick_code(str(cell))) is not None:
+            return code
         return float(self.read(pd.Series([cell], dtype=object))[0])
 
     def derive(self, values: Floats, out: Floats) -> None:
@@ -284,6 +288,13 @@ def typed_meaning(column: pd.Series) -> Meaning | None:
     if kind in "iuf" or holds_durations(column):
         return Meaning.NUMBER
     return {"b": Meaning.BOOLEAN, "M": Meaning.TIMESTAMP}.get(kind)
+
+
+def holds_long_integers(column: pd.Series) -> bool:
+    """Whether a typed column has any `long_integers`."""
+    if column.dtype.kind not in "iu" or not (present := column.dropna()).size:
+        return False
+    return max(int(present.max()), -int(present.min())) > 2**53 and bool((present % 1000).any())
 
 
 def holds_durations(column: pd.Series) -> bool:

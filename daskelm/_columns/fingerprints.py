@@ -5,27 +5,24 @@ A number or a time is its value. A word is a hash of itself, far beyond any numb
 
 import numpy as np
 import pandas as pd
-from siphash24 import siphash24
+import pyarrow as pa
 
 from daskelm._arrays import Floats, Ints, Matrix
 from daskelm._columns.columns import LARGEST
 from daskelm._columns.encoders import typed_meaning, typed_values
-from daskelm._columns.text import Cells, Meaning, fold_case
+from daskelm._columns.packed import Texts
+from daskelm._columns.text import Cells, Meaning, fold_case, long_integers
 from daskelm._rows.hashing import hash_rows, mix
 
-# With the mixing below, this gives the hashes by which format 1 knew a layer's shaping rows.
-_KEY = b"0123456789123456"
 
-
-def hash_words(words: list[str]) -> Ints:
-    digests = b"".join(siphash24(word.encode(), key=_KEY).digest() for word in words)
-    return mix(np.frombuffer(digests, "<u8"), seed=-1)
+def hash_words(words: list[str] | pa.Array) -> Ints:
+    return mix(Texts.of(words).hashes(), seed=-1)
 
 
 def cell_fingerprints(cells: Cells) -> Floats:
     values = cells.values.copy()
     words = (cells.meanings == Meaning.WORD) | (np.abs(values) >= LARGEST)
-    hashes = hash_words(fold_case(cells.spellings.filter(words)).to_pylist())
+    hashes = hash_words(fold_case(cells.spellings.filter(words)))
     values[words] = np.ldexp((hashes >> 12) + 2.0**52, 200)
     return values[cells.rows]
 
@@ -38,6 +35,16 @@ def fingerprints(X: Matrix | pd.DataFrame) -> Matrix:
         for _, column in X.items()
     ]
     return np.array(columns).T
+
+
+def lost_digits(X: pd.DataFrame, columns: list[int]) -> Ints:
+    """A hash of each row's long identifiers, which fingerprints round; or zero."""
+    keys = np.zeros(len(X), np.uint64)
+    for index in columns:
+        own = Cells.of(X.iloc[:, index])
+        hashes = mix(hash_words(own.spellings), index)
+        keys += (hashes * long_integers(own.spellings))[own.rows]
+    return keys
 
 
 def example_keys(X_keys: Ints, y: np.ndarray, seed: int) -> Ints:

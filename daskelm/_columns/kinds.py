@@ -1,14 +1,15 @@
 """Deciding from its tally what a column is, and making its encoder."""
 
-import re
 import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from daskelm._arrays import Floats
+from daskelm._arrays import Floats, Ints
 from daskelm._columns.columns import LARGEST, LEAVE_OUT
 from daskelm._columns.dates import is_date
 from daskelm._columns.encoders import (
@@ -24,22 +25,31 @@ from daskelm._columns.encoders import (
 )
 from daskelm._columns.levels import Matching, are_identifiers, as_cells, level_keys
 from daskelm._columns.notation import GIVE_FORMAT, find_notation, or_declare
-from daskelm._columns.tally import MOST_LEVELS, Tally
-from daskelm._columns.text import Cells, Meaning
+from daskelm._columns.packed import Texts
+from daskelm._columns.tally import MOST_QUANTITIES, Tally
+from daskelm._columns.text import Cells, Meaning, matches
 from daskelm._errors import UserError
 
 MOST_INDICATORS = 100
 _FEWEST_POOLED = 20  # common levels; fewer would pass their own effects on to every unseen one
 _FEWEST_ROWS = 5  # for a level to get an indicator of its own
+# Indicators that cover less of the weight explain next to nothing, at the square of their number.
+_TELLING_SHARE, _TOKEN_INDICATORS = 0.01, 5
 _FEWEST_IDENTIFIERS = 20  # a table shorter than this may well have no repeats
 _MOSTLY_DIFFERENT = 0.9  # the share of different values from which a column is an identifier
 _ALL_DIFFERENT = 0.99  # the same for tiles, which can use an identifier as soon as it repeats
+_MOST_LISTED = 1000  # levels; more are packed, which saves and loads them at once
+# Of more levels than these, those of a single row are dropped. They then read as unseen ones,
+# and so teach the model what a new level should get.
+_MOST_UNTHINNED = 2**17 - 1
 
 
-class Level(NamedTuple):
-    text: str
-    weight: float
-    spellings: list[str]
+class Levels(NamedTuple):
+    """The distinct values, commonest first, each in its commonest spelling."""
+
+    texts: pa.Array
+    weights: Floats
+    others: list[tuple[int, str]]  # each further spelling, after the position of its level
 
 
 def infer_kind(tally: Tally, all_levels: bool = False) -> type[Encoder]:
@@ -48,12 +58,12 @@ def infer_kind(tally: Tally, all_levels: bool = False) -> type[Encoder]:
     n_present = numbers + truths + times + words
     if not tally.declared:
         _refuse_near_numbers(tally)
-        if not words:
+        if not (words or _has_long_identifiers(tally)):
             return Time if times else Boolean if truths and not numbers else Numeric
     if not tally.complete:
         raise UserError(
-            f"Column {tally.name!r} has text beside more than {MOST_LEVELS:,} different numbers, "
-            "or is text in some partitions and numbers in others.",
+            f"Column {tally.name!r} has text beside more than {MOST_QUANTITIES:,} different "
+            "numbers, or is text in some partitions and numbers in others.",
             "Give it one type, or leave it out.",
         )
     n_words = int(tally.is_word.sum())
@@ -73,24 +83,35 @@ def fit_encoder(
     """``row_weight`` counts as one row. Rare levels are forgotten unless ``all_levels``."""
     kind = infer_kind(tally, all_levels)
     if issubclass(kind, Numeric):
-        huge = tally.texts[np.abs(as_cells(tally.standard.texts).values) >= LARGEST]
-        if len(huge):
+        if (np.abs(as_cells(tally.standard.texts).values) >= LARGEST).any():
             raise UserError(f"X has infinity, or a value beyond 1e150, in column {tally.name!r}.")
         if kind is not Time:
             return kind(gap_share, notation=tally.notation)
         # A checkpoint from before there were clocks holds its times in UTC.
         zone = tally.standard.clock.zone if tally.standard.clock else "UTC"
         return Time(gap_share, notation=replace(tally.notation, reads="dates"), zone=zone)
-    cased = tally.declared or are_identifiers(list(tally.words))
-    texts, weights, spellings = zip(*levels(tally, cased), strict=True)
-    counts: Floats = np.round(np.array(weights) / row_weight, 6)
+    cased = tally.declared or are_identifiers(tally.words)
+    texts, weights, others = levels(tally, cased)
+    counts: Floats = np.round(weights / row_weight, 6)
     least = np.clip(counts.sum() // 20, 1, _FEWEST_ROWS)
     n_common = int(np.sum(counts >= least))
     n_common = n_common if n_common < MOST_INDICATORS + _FEWEST_POOLED else MOST_INDICATORS
-    means = np.add.reduceat(weights, np.arange(min(n_common + 1, len(texts)))) / sum(weights)
-    texts = texts if all_levels else texts[:n_common]
-    merged = tuple((other, own[0]) for own in spellings[: len(texts)] for other in own[1:])
-    return Category(texts, n_common, means, _matching(tally), cased, merged)
+    if weights[:n_common].sum() < _TELLING_SHARE * weights.sum():
+        n_common = min(n_common, _TOKEN_INDICATORS)
+    means = np.add.reduceat(weights, np.arange(min(n_common + 1, len(texts)))) / weights.sum()
+    n_kept = len(texts) if all_levels else n_common
+    if n_kept > _MOST_UNTHINNED:
+        n_kept = max(int(np.sum(counts > 1)), n_common)
+    merged = tuple((text, texts[code].as_py()) for code, text in others if code < n_kept)
+    kept = Texts.of(texts[:n_kept])
+    return Category(
+        kept if n_kept > _MOST_LISTED else tuple(kept),
+        n_common,
+        means,
+        _matching(tally),
+        cased,
+        merged,
+    )
 
 
 def read_alone(cells: Cells, name: str) -> Cells:
@@ -115,26 +136,44 @@ def _unclear_date(name: str, text: str) -> UserError:
     return UserError(f"Column {name!r} has dates such as {text!r}, of unclear form.", GIVE_FORMAT)
 
 
-def levels(tally: Tally, cased: bool) -> list[Level]:
-    """The distinct values, commonest first, each in its commonest spelling."""
+def levels(tally: Tally, cased: bool) -> Levels:
     keys = level_keys(as_cells(tally.texts), _matching(tally), cased)
     # Rounded, so that the order in which weights were added breaks no tie.
-    ranks = tally.weights.astype(np.float32)
-    table = pd.DataFrame({"key": keys, "text": tally.texts, "weight": tally.weights, "rank": ranks})
-    table = table.sort_values(["rank", "text"], ascending=[False, True])
-    found = table.groupby("key").agg({"text": "first", "weight": "sum"})
-    found = found.iloc[np.argsort(-found["weight"].to_numpy(np.float32), kind="stable")]
-    known = set(found["text"])
-    if twins := sorted(t for t in known if re.fullmatch(r"\d+\.0", t) and t[:-2] in known):
+    spellings = _by_weight(tally.weights, tally.texts.array)
+    texts, encoded = tally.texts.array.take(spellings), keys.take(spellings).dictionary_encode()
+    level = np.asarray(encoded.indices)
+    first = np.diff(np.maximum.accumulate(level), prepend=-1) > 0  # Arrow numbers them as they come
+    weights = np.bincount(level, tally.weights[spellings])
+    order = _by_weight(weights, encoded.dictionary)
+    known = texts.filter(first).take(order)
+    pointed = known.filter(matches(known, r"^\d+\.0$"))
+    bare = pc.utf8_slice_codeunits(pointed, 0, -2)
+    if twins := sorted(known.filter(pc.is_in(known, bare)).to_pylist()):
         warnings.warn(
-            f"Column {tally.name!r} is a declared category, so {twins[0][:-2]!r} and {twins[0]!r} "
-            "are different levels. If they are one, spell them alike.",
+            f"Column {tally.name!r} is a declared category, so {twins[0]!r} and "
+            f"{twins[0] + '.0'!r} are different levels. If they are one, spell them alike.",
             stacklevel=2,
         )
-    spellings: dict[str, list[str]] = {}
-    for key, text in zip(table["key"].tolist(), table["text"].tolist(), strict=True):
-        spellings.setdefault(key, []).append(text)
-    return [Level(text, weight, spellings[key]) for key, text, weight in found.itertuples()]
+    codes = np.empty_like(order)
+    codes[order] = np.arange(len(order))
+    others = zip(codes[level[~first]].tolist(), texts.filter(~first).to_pylist(), strict=True)
+    return Levels(known, weights[order], sorted(others, key=lambda other: other[0]))
+
+
+def _by_weight(weights: Floats, texts: pa.Array) -> Ints:
+    table = pa.table({"weight": -weights.astype(np.float32), "text": texts})
+    return np.asarray(pc.sort_indices(table, [("weight", "ascending"), ("text", "ascending")]), int)
+
+
+def _has_long_identifiers(tally: Tally) -> bool:
+    """Whole numbers that floats would round are levels if they repeat, and else a quantity."""
+    if tally.long and not tally.complete:
+        warnings.warn(
+            f"Column {tally.name!r} has whole numbers of 16 digits or more, which are rounded. If "
+            "they are identifiers, declare it a category.",
+            stacklevel=2,
+        )
+    return tally.long and tally.complete and len(tally.texts) < _MOSTLY_DIFFERENT * tally.rows.sum()
 
 
 def _matching(tally: Tally) -> Matching:
@@ -148,7 +187,10 @@ def _refuse_near_numbers(tally: Tally) -> None:
         raise UserError(f"Column {name!r} mixes numbers and dates. Keep to one of them.")
     if not words or (numbers + times < half and tally.notation == PLAIN):
         return
-    stray, of_dates = min(tally.standard.words), times > numbers or tally.notation.reads == "dates"
+    stray, of_dates = (
+        pc.min(tally.standard.words).as_py(),
+        times > numbers or tally.notation.reads == "dates",
+    )
     if of_dates and is_date(stray):
         raise _unclear_date(name, stray)
     raise UserError(

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from daskelm._arrays import Bools, Floats, Ints, Matrix, stack_rows, take_rows
-from daskelm._columns.encoders import typed_meaning, typed_values
+from daskelm._columns.encoders import holds_long_integers, typed_meaning, typed_values
 from daskelm._columns.text import Cells, Meaning
 from daskelm._columns.zones import zone_of
 from daskelm._rows.block import Block
@@ -105,7 +105,7 @@ def _plain(X: Matrix) -> Matrix:
 
 def _plain_column(column: pd.Series) -> Matrix:
     meaning = typed_meaning(column)
-    if meaning is None:
+    if meaning is None or holds_long_integers(column):
         cells = Cells.of(column, compose=False)
         return pd.array(cells.spellings.take(cells.rows), "string[pyarrow]")
     if meaning == Meaning.TIMESTAMP:

@@ -9,7 +9,7 @@ from daskelm._arrays import Ints, Matrix
 from daskelm._columns.calendar import supported_cycles
 from daskelm._columns.columns import Columns, checked, flat_cells
 from daskelm._columns.encoders import Encoder, Numeric, Time, typed_meaning, typed_values
-from daskelm._columns.fingerprints import cell_fingerprints, target_keys
+from daskelm._columns.fingerprints import cell_fingerprints, lost_digits, target_keys
 from daskelm._columns.kinds import fit_encoder
 from daskelm._columns.moments import Moments
 from daskelm._columns.rounding import widened
@@ -107,6 +107,8 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
     X, weights = X if len(raw) == len(block) else X[block.weights > 0], raw.weights
     raw = raw if isinstance(raw.X, pd.DataFrame) else replace(raw, X=X)
     keys = hash_rows(X, request.seed)
+    if tallies and (long := [i for i, tally in enumerate(tallies.items) if tally.long]):
+        keys += lost_digits(raw.X, long)
     moments = inputs = examples = pairs = None
     if request.layer:
         moments = Moments.of(X, weights)
@@ -146,8 +148,11 @@ def survey(block: Block, columns: Columns) -> tuple[Matrix, Parts | None]:
         name = columns.name(index)
         with flat_cells(column):
             if typed_meaning(column):
-                X[:, index] = typed_values(column)
-                tallies.append(Tally.of_typed(name, column, X[counted, index], weights))
+                X[:, index], own = (
+                    typed_values(column),
+                    column if counted.all() else column[counted],
+                )
+                tallies.append(Tally.of_typed(name, own, X[counted, index], weights))
                 continue
             cells, declared = Cells.of(column), isinstance(column.dtype, pd.CategoricalDtype)
         X[:, index] = cell_fingerprints(cells)

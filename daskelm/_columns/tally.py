@@ -1,25 +1,37 @@
 """Counting what a column's cells hold, in a form that adds across blocks."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from daskelm._arrays import Bools, Floats
 from daskelm._columns.clocks import Clock
 from daskelm._columns.columns import LEAVE_OUT
 from daskelm._columns.dates import compact_seconds
-from daskelm._columns.encoders import PLAIN, holds_durations, typed_meaning, typed_offsets
+from daskelm._columns.encoders import (
+    PLAIN,
+    holds_durations,
+    holds_long_integers,
+    typed_meaning,
+    typed_offsets,
+)
 from daskelm._columns.levels import as_cells
 from daskelm._columns.moments import Moments
 from daskelm._columns.notation import GIVE_FORMAT, GIVE_MARK, Notation, find_notation
-from daskelm._columns.text import Cells, Meaning
+from daskelm._columns.packed import Texts
+from daskelm._columns.text import Cells, Meaning, is_in, long_integers
 from daskelm._columns.zones import zone_of
 from daskelm._errors import UserError
 from daskelm._rows.block import total
 
-MOST_LEVELS = 100_000
+MOST_LEVELS = 20_000_000
+MOST_QUANTITIES = 100_000  # spellings of numbers or dates, which would else grow with the rows
+_GLANCE = 5000  # spellings, which tell identifiers from written quantities
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,7 @@ class Tally:
     ``complete`` is false once some cells are not among the ``texts``: they came as typed numbers,
     or were numerals too many to be levels. ``verbatim`` marks a declared category of text.
     ``clock`` is there once a cell is a time, and in a `standard` tally that differs from its own.
+    ``long`` marks whole numbers that floats would round, which are all kept as texts.
     """
 
     name: str
@@ -36,20 +49,23 @@ class Tally:
     verbatim: bool
     complete: bool
     meanings: Floats
-    texts: np.ndarray
+    texts: Texts
     is_word: Bools
     rows: Floats
     weights: Floats
     clock: Clock | None = None
     durations: bool = False  # whether typed numbers were such
+    long: bool = False
 
     @classmethod
     def of_typed(cls, name: str, column: pd.Series, values: Floats, weights: Floats) -> "Tally":
-        """``values`` and ``weights`` are those of the rows of ``column`` that count."""
+        """Of the rows that count."""
         meaning, gaps = typed_meaning(column), np.isnan(values)
         assert meaning is not None
         if column.dtype.kind in "iuf" and _may_be_dates(values):
             return cls.of_cells(name, False, Cells.of(values), weights)
+        if holds_long_integers(column):
+            return cls.of_cells(name, False, Cells.of(column), weights)
         clock = None
         if meaning == Meaning.TIMESTAMP and not gaps.all():
             clock = Clock.of(values, typed_offsets(column, values), weights, zone_of(column))
@@ -58,7 +74,7 @@ class Tally:
             [Meaning.MISSING, meaning], [n_gaps, len(gaps) - n_gaps], len(Meaning)
         )
         gap = (
-            np.array([""], object),
+            Texts.of([""]),
             np.zeros(1, bool),
             meanings[:1],
             np.array([weights[gaps].sum()]),
@@ -72,16 +88,19 @@ class Tally:
         rows, weight = (np.bincount(cells.rows, w, len(cells.typed)) for w in (None, weights))
         verbatim = declared and bool((~cells.typed & ~cells.empty)[rows > 0].any())
         meanings = np.bincount(cells.meanings, rows, len(Meaning))
-        texts = np.asarray(cells.spellings), cells.meanings == Meaning.WORD, rows, weight
+        texts = Texts.of(cells.spellings), cells.meanings == Meaning.WORD, rows, weight
         clock = None
         if meanings[Meaning.TIMESTAMP] and not declared:
             clock = Clock.of(cells.numbers, cells.offsets[cells.rows], weights)
-        return cls(name, declared, verbatim, True, meanings, *texts, clock).merged()
+        huge = cells.spellings.filter((np.abs(cells.values) >= 2**53) & (rows > 0))
+        long = bool(long_integers(huge).any())
+        return cls(name, declared, verbatim, True, meanings, *texts, clock, long=long).merged()
 
     def __add__(self, other: "Tally") -> "Tally":
-        texts, is_word, rows, weights = map(
-            np.concatenate, zip(self._counts, other._counts, strict=True)
-        )
+        if len(self.texts.data) + len(other.texts.data) >= 2**31:
+            raise _too_many(self.name, "2 GB of different values")
+        texts = Texts.of(pa.concat_arrays([self.texts.array, other.texts.array]))
+        is_word, rows, weights = map(np.concatenate, zip(self._counts, other._counts, strict=True))
         return Tally(
             self.name,
             self.declared or other.declared,
@@ -91,15 +110,26 @@ class Tally:
             *(texts, is_word, rows, weights),
             total(self.clock, other.clock),
             self.durations or other.durations,
+            self.long or other.long,
         ).merged()
 
     @cached_property
     def notation(self) -> Notation:
         if self.durations:
             return Notation("durations")
-        if self.declared or not self.complete:
+        if self.declared or not self.complete or self._is_plain_at_a_glance():
             return PLAIN
         return find_notation(self.name, as_cells(self.texts), self.rows)
+
+    def _is_plain_at_a_glance(self) -> bool:
+        """Whether very many words show no notation in a sample that leans to the common ones."""
+        if self.is_word.sum() <= 2 * _GLANCE:
+            return False
+        some = np.argpartition(self.texts.hashes() / self.rows, _GLANCE)[:_GLANCE]
+        with suppress(UserError):  # which all of them may resolve
+            cells = as_cells(self.texts.array.take(np.sort(some)))
+            return find_notation(self.name, cells, self.rows[np.sort(some)]) == PLAIN
+        return False
 
     @cached_property
     def standard(self) -> "Tally":
@@ -110,41 +140,45 @@ class Tally:
         return replace(
             self,
             meanings=np.bincount(cells.meanings, self.rows, len(Meaning)),
-            texts=np.asarray(cells.spellings),
+            texts=Texts.of(cells.spellings),
             is_word=cells.meanings == Meaning.WORD,
             clock=Clock.of(cells.values, cells.offsets, self.weights),
         )
 
     @property
-    def words(self) -> dict[str, float]:
-        """The rows of each text that is no number, time, truth value or gap."""
-        return dict(zip(self.texts[self.is_word], self.rows[self.is_word], strict=True))
+    def words(self) -> pa.Array:
+        """The texts that are no number, time, truth value or gap."""
+        return self.texts.array.filter(self.is_word)
 
     @property
     def _counts(self) -> tuple[np.ndarray, ...]:
-        return self.texts, self.is_word, self.rows, self.weights
+        return self.is_word, self.rows, self.weights
 
     def merged(self) -> "Tally":
         """Join equal texts, and keep their number bounded."""
-        index, texts = pd.factorize(self.texts)
-        words, rows, weights = (np.bincount(index, part) for part in self._counts[1:])
-        kept, complete = rows > 0, self.complete
-        if np.sum(kept & (texts != "")) > MOST_LEVELS:
-            if self.declared or np.sum(kept & (words > 0)) > MOST_LEVELS:
-                if not self.declared:
-                    _refuse_written_quantities(self.name, texts[kept], rows[kept])
-                raise UserError(
-                    f"Column {self.name!r} looks like an identifier or free text: it has more "
-                    f"than {MOST_LEVELS:,} different values, which is the limit.",
-                    LEAVE_OUT,
-                )
-            complete = False
-        if not complete:
+        encoded = pc.dictionary_encode(self.texts.array)
+        index, texts = np.asarray(encoded.indices), encoded.dictionary
+        words, rows, weights = (np.bincount(index, part) for part in self._counts)
+        kept = rows > 0
+        n_words = int(np.sum(kept & (words > 0)))
+        n_others = int(np.sum(kept & ~is_in(texts, ("",)))) - n_words
+        if n_words + n_others * self.declared > MOST_LEVELS:
+            raise _too_many(self.name, f"{MOST_LEVELS:,} different values")
+        # Among identifiers in hexadecimal, some happen to be numerals.
+        most = MOST_LEVELS if self.long or self.declared else max(MOST_QUANTITIES, n_words)
+        if not (complete := self.complete and n_others <= most):
             kept &= words > 0
-        texts, is_word, rows, weights = texts[kept], words[kept] > 0, rows[kept], weights[kept]
-        return replace(
-            self, complete=complete, texts=texts, is_word=is_word, rows=rows, weights=weights
+        merged = replace(
+            self,
+            complete=complete,
+            texts=Texts.of(texts.filter(kept)),
+            is_word=words[kept] > 0,
+            rows=rows[kept],
+            weights=weights[kept],
         )
+        if n_words > MOST_QUANTITIES and not self.declared:
+            _refuse_written_quantities(merged)
+        return merged
 
 
 def as_read(moments: Moments, tallies: tuple[Tally, ...]) -> Moments:
@@ -165,12 +199,19 @@ def _may_be_dates(numbers: Floats) -> bool:
     return np.array_equal(np.isnan(compact_seconds(numbers)), np.isnan(numbers))
 
 
-def _refuse_written_quantities(name: str, texts: np.ndarray, rows: Floats) -> None:
+def _too_many(name: str, limit: str) -> UserError:
+    return UserError(
+        f"Column {name!r} looks like an identifier or free text: it has more than {limit}, which "
+        "is the limit.",
+        LEAVE_OUT,
+    )
+
+
+def _refuse_written_quantities(tally: Tally) -> None:
     """A notation is found from all of a column's spellings, and these are too many to keep."""
-    notation = find_notation(name, as_cells(texts), rows)
-    if notation != PLAIN:
+    if (notation := replace(tally, complete=True).notation) != PLAIN:
         raise UserError(
-            f"Column {name!r} has more than {MOST_LEVELS:,} different {notation.reads} as text, "
-            f"such as {max(texts)!r}.",
+            f"Column {tally.name!r} has more than {MOST_QUANTITIES:,} different {notation.reads} "
+            f"as text, such as {pc.max(tally.texts.array).as_py()!r}.",
             {"dates": GIVE_FORMAT, "amounts": GIVE_MARK}.get(notation.reads, "Make them numbers."),
         )

@@ -1,5 +1,6 @@
 """What a cell of text means: nothing, a number, a truth value, a time, or a word."""
 
+import re
 import unicodedata
 from dataclasses import dataclass, replace
 from datetime import date
@@ -20,6 +21,10 @@ MISSING = (*NO_LABEL, "none", "nat", "n.a.", "-nan", "#na", "-", "--", "\u2013",
 NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
 _ISO_DATE = r"^\d{4}[-/]\d\d?[-/]\d\d?([T ]\d.*)?$"
 _OFFSET = r"[T ]\d[\d:.,]*\s*(?P<offset>Z|UTC|[+-][\d:]+)(?: UTC)?$"
+# By its start, as most names and identifiers are: nothing else begins so.
+_SURELY_A_WORD = r"^([a-eghj-mo-su-zA-EGHJ-MO-SU-Z]|[fintFINT][0-9_-])"
+_SIMPLE = re.compile(r"[!-~]([ -~]*[!-~])?")  # ASCII that needs no trimming
+LONGEST_CASED = 2  # characters
 _LONGEST_TYPED_FLOAT = 11  # characters; a float32 with more would spell itself with fewer
 
 
@@ -102,8 +107,11 @@ def _offset(text: str) -> float:
 
 def _spelled(values: pd.Index) -> tuple[pa.Array, Bools]:
     """Each value as text, and whether it was something else."""
-    if pd.api.types.infer_dtype(values) in ("string", "empty"):
-        return pa.array(values.to_numpy(object), pa.string()), np.zeros(len(values), bool)
+    if values.dtype.kind in "iu" or pd.api.types.infer_dtype(values) in ("string", "empty"):
+        is_text = values.dtype.kind not in "iu"
+        texts = pa.array(values.array if len(values) else [], from_pandas=True).cast(pa.string())
+        texts = texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
+        return texts, np.full(len(values), not is_text)
     typed = np.array([not isinstance(value, str) for value in values], bool)
     return pa.array(map(_spell, values), pa.string(), size=len(values)), typed
 
@@ -127,11 +135,32 @@ def _spell(value: Any) -> str:
 
 def fold_case(texts: pa.Array) -> pa.Array:
     """Letter case is typing, except in short codes such as "Aa" and "AA"."""
-    return pc.if_else(pc.greater(pc.utf8_length(texts), 2), pc.utf8_lower(texts), texts)
+    return pc.if_else(pc.greater(pc.utf8_length(texts), LONGEST_CASED), pc.utf8_lower(texts), texts)
+
+
+def long_integers(texts: pa.Array) -> Bools:
+    """The whole numerals that floats may round, but for whole microseconds, which are times."""
+    numerals = texts.filter(found := np.array(matches(texts, r"^-?\d{16,}$")))
+    huge = np.abs(np.asarray(numerals.cast(pa.float64()))) >= 2**53
+    found[found] = huge & ~matches(numerals, "000$")
+    return found
+
+
+def is_plain_word(text: str) -> bool:
+    """Whether one cell is surely a word, and spelled as `Cells` would have it."""
+    special = text.lower() in (*MISSING, "true", "false") or re.match(NUMBER, text)
+    return bool(_SIMPLE.fullmatch(text)) and not (special or re.match(_ISO_DATE, text))
 
 
 def interpret(texts: pa.Array) -> tuple[Ints, Floats]:
     """The `Meaning` and the value of each trimmed text."""
+    meanings, values = np.full(len(texts), Meaning.WORD), np.full(len(texts), np.nan)
+    if (rest := ~matches(texts, _SURELY_A_WORD)).any():
+        meanings[rest], values[rest] = _interpret(texts.filter(rest))
+    return meanings, values
+
+
+def _interpret(texts: pa.Array) -> tuple[Ints, Floats]:
     lower = pc.utf8_lower(texts)
     meanings, values = np.full(len(texts), Meaning.WORD), np.full(len(texts), np.nan)
     meanings[is_in(lower, MISSING)] = Meaning.MISSING

@@ -5,12 +5,15 @@ from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Boolean, Category, Numeric, Time
 from daskelm._columns.inputs import Inputs
 from daskelm._columns.notation import Notation
+from daskelm._columns.packed import Texts
 from daskelm._columns.tally import Tally
 from daskelm._format.archive import Document
-from daskelm._format.documents import record
+from daskelm._format.documents import Record, record
 
 # fmt: off
+_TEXTS = Record("texts", Texts, {"data": "data", "offsets": "offsets"}, Texts.checked)
 IN_MODELS = (
+    _TEXTS,
     record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
            "ranges", "lenient", "notation", passing="trends"),
     record("number", Numeric, "gap_share", "lenient", "notation"),
@@ -21,8 +24,9 @@ IN_MODELS = (
     record("inputs", Inputs, "columns", "centre", "gain", "mean", "limits", "keeps_sparse"),
 )
 IN_SCANS = (
+    _TEXTS,
     record("tally", Tally, "name", "declared", "verbatim", "complete", "meanings", "texts",
-           "is_word", "rows", "weights", "clock", "durations"),
+           "is_word", "rows", "weights", "clock", "durations", "long"),
     record("clock", Clock, "moments", "zones", "stamps"),
 )
 # fmt: on
@@ -34,5 +38,5 @@ SINCE_FORMAT_2: dict[str, Document] = {
     "boolean": {"notation": None},
     "time": {"notation": None, "zone": "UTC"},
     "category": {"cased": False, "merged": []},
-    "tally": {"clock": None, "durations": False},
+    "tally": {"clock": None, "durations": False, "long": False},
 }

@@ -120,7 +120,7 @@ def test_written_amounts_give_the_model_of_plain_ones(tmp_path, small_blocks):
 
 
 def test_too_many_written_amounts_are_not_called_identifiers(monkeypatch):
-    monkeypatch.setattr(tally, "MOST_LEVELS", 30)
+    monkeypatch.setattr(tally, "MOST_QUANTITIES", 30)
     with pytest.raises(ValueError, match="30 different amounts as text"):
         read([f"${n}" for n in N])
 

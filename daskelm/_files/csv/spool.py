@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from daskelm._columns.names import find
+from daskelm._columns.text import long_integers
 from daskelm._errors import UserError
 from daskelm._files.columns.schema import Role, join_names
 from daskelm._files.columns.selection import Selection
@@ -87,7 +88,7 @@ def _write_pieces(
             if role != "kept" and not _is_folder(name, text):
                 texts = standard(texts, name, role, text, name in worded)
             if role == "input" and name not in worded:
-                if (numbers := as_numbers(texts)) is None:
+                if (numbers := as_numbers(texts)) is None or _rounds(numbers, texts):
                     worded.add(name)
                 else:
                     texts = numbers
@@ -103,6 +104,13 @@ def _write_pieces(
         raise UserError(f"{table.outline.name} has a header but no rows.")
     (folder / _LIST).write_text("\n".join(pieces))  # so that a lost piece is missed
     return numeric
+
+
+def _rounds(numbers: pa.Array, texts: pa.Array) -> bool:
+    """Whether the floats have lost digits of whole numbers, which may be identifiers."""
+    if numbers.type != pa.float64() or (pc.max(pc.abs(numbers)).as_py() or 0) < 2**53:
+        return False
+    return bool(long_integers(texts).any())
 
 
 def _cells(
