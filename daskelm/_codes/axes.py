@@ -1,7 +1,7 @@
 """From a table's numbers to the compact codes that tilings cut."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,8 +14,6 @@ from daskelm._kernels.ranks import rank
 
 _MOST_RANKS = 2**14
 MOST_COLUMNS = 64  # tiles gain nothing from many weak columns, which the dense layer carries
-_MOST_BINS = 4096  # whole numbers with more values than a tiling has bins may be identifiers
-_IDENTIFIER_CODES = 2**17 - 1  # a prime, and the most that a tiling's 32-bit arithmetic takes
 _PARTS = {"value": lambda values: values, "date": lambda seconds: seconds // DAY, **PARTS}
 
 
@@ -26,8 +24,8 @@ class Axis:
     ==========  ===================================================================================
     value       the rank among sampled values: how many ``edges`` lie below it
     date        the same for the day of a time
-    level       a category's level plus one, so that an unseen level is zero
-    identifier  a whole number as a level: its remainder by ``n_codes - 1``, plus one
+    level       a category's level plus one, or zero if it is unseen or beyond the codes
+    identifier  in older models, a whole number's remainder by ``n_codes - 1``, plus one
     ==========  ===================================================================================
 
     Any other ``part`` is one of the calendar, and is ranked like a value.
@@ -61,17 +59,25 @@ class Axis:
             rank(np.ascontiguousarray(values, float), self.edges, self.gap, out)
         else:
             places = values % (self.n_codes - 1) if self.part == "identifier" else values
-            out[:] = np.nan_to_num(places + 1)
+            out[:] = np.where(places < self.top, places + 1, 0)
         np.minimum(out, self.top, out=out)  # the kernels rely on it
+
+    def commonest(self, n_codes: int) -> "Axis":
+        """With only as many levels as have these codes."""
+        return replace(self, n_codes=min(n_codes, self.n_codes)) if self.edges is None else self
+
+    @property
+    def takes_stand_ins(self) -> bool:
+        """A cycle goes on beyond the training rows, and a new level is not like the nearest."""
+        return self.part not in PARTS and self.part != "level"
 
 
 def encode(axes: Sequence[Axis], X: Matrix, values: Floats | None = None) -> Ints:
-    """The codes, a row per axis. ``values`` stand in for X, except in the calendar's cycles."""
+    """The codes, a row per axis. ``values`` stand in for X, where an axis takes them."""
     codes = np.empty((len(axes), X.shape[0]), np.uint32)
     for axis, out in zip(axes, codes, strict=True):
-        axis.encode(
-            _column(X if values is None or axis.part in PARTS else values, axis.column), out
-        )
+        source = values if values is not None and axis.takes_stand_ins else X
+        axis.encode(column_of(source, axis.column), out)
     return codes
 
 
@@ -84,7 +90,7 @@ def fit_axes(columns: Columns, X: Matrix, relevance: Floats) -> tuple[Axis, ...]
     rich = [i for i, encoder in columns.encoders.items() if isinstance(encoder, Category | Time)]
     priority = relevance.astype(np.float32) + np.isin(np.arange(columns.count), rich)
     chosen = np.sort(np.argsort(-priority, kind="stable")[:MOST_COLUMNS]).tolist()
-    axes = (a for i in chosen for a in _axes(i, columns[i], _column(X, i), i in columns.trends))
+    axes = (a for i in chosen for a in _axes(i, columns[i], column_of(X, i), i in columns.trends))
     return tuple(axis for axis in axes if axis.top > (axis.edges is None))
 
 
@@ -100,12 +106,12 @@ def _axes(column: int, encoder: Encoder, sample: Floats, trend: bool) -> Iterato
         third = "time of year" if span > PERIODS["time of year"] else "date"
         for part in parts_of(encoder.cycles) if trend else ("time of day", "weekday", third):
             yield Axis.ranked(column, part, _PARTS[part](sample))
-    elif not trend and value.n_codes > _MOST_BINS and not np.nansum(sample % 1):
+    elif not trend and value.n_codes > 4096 and not np.nansum(sample % 1):
         span = np.nanmax(sample) - np.nanmin(sample)
-        yield Axis(column, "identifier", 1 + int(min(2 * span, _IDENTIFIER_CODES)))
+        yield Axis(column, "identifier", 1 + int(min(2 * span, 2**17 - 1)))
 
 
-def _column(X: Matrix, index: int) -> Floats:
+def column_of(X: Matrix, index: int) -> Floats:
     return np.asarray(
         X[:, index] if isinstance(X, np.ndarray) else dense(X[:, [index]])[:, 0], float
     )

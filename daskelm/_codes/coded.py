@@ -29,6 +29,10 @@ class Coded:
     def __getitem__(self, rows: Bools) -> "Coded":
         return Coded(*(np.compress(rows, getattr(self, f.name), axis=-1) for f in fields(self)))
 
+    def run(self, rows: slice) -> "Coded":
+        """Consecutive rows, without a copy."""
+        return Coded(*(getattr(self, f.name)[..., rows] for f in fields(self)))
+
     @classmethod
     def concatenate(cls, parts: Sequence["Coded"]) -> "Coded":
         return cls(*(np.concatenate([getattr(p, f.name) for p in parts], -1) for f in fields(cls)))

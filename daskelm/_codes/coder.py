@@ -46,6 +46,9 @@ class Coder:
                 raise UserError("Tiles need rows to train on and rows to hold out.")
             yield spool, sample, held, judges
 
+    def code(self, block: Block) -> tuple[Coded, Drawn]:
+        return _coded(block, self)
+
 
 def _coded(block: Block, coder: Coder) -> tuple[Coded, Drawn]:
     block = coder.roles.assign(block).weighted()

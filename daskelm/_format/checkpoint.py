@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from daskelm._arrays import arrays_in
+from daskelm._codes.identifiers import Counts
 from daskelm._columns.drift import Drift
 from daskelm._columns.moments import Moments
 from daskelm._columns.sample import Sample
@@ -46,6 +47,7 @@ _RESULTS = Schema(
     record("sample", Sample, "size", "keys", "X", "y", "repeats", "weights", "extra"),
     record("drift", Drift, "n_rows", "outside", "unseen", "gaps"),
     record("tile sums", TileSums, "loss", "gradient", "curvature"),
+    record("counts", Counts, "values", "rows", "complete"),
     record("catalogue", Catalogue, "keys", "values", "first", "last", "counts", "varies"),
     record("series sums", SeriesSums, "series", "sums"),
     record("parts", Parts, "items"),

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from daskelm._codes.axes import Axis
+from daskelm._codes.identifiers import Identifiers
 from daskelm._columns.calendar import DAY, PARTS
+from daskelm._onnx.columns import count_up_to
 from daskelm._onnx.graph import Value, concatenate
 from daskelm._tiles.kernels import SHIFT
 from daskelm._tiles.tilings import Tiles
@@ -18,7 +20,7 @@ def tile_scores(X: Value, values: Value, tiles: Tiles) -> Value:
     tilings = tiles.tilings
     # The ranked axes come first, and are searched together.
     order = np.argsort([axis.edges is None for axis in tiles.axes], kind="stable")
-    codes = _codes(X, values, [tiles.axes[index] for index in order])
+    codes = axis_codes(X, values, [tiles.axes[index] for index in order])
     axis, scale, offset, stride = tilings.cuts.astype(np.int64).T
     bins = (codes.take(order.argsort()[axis]) * scale + offset) / 2**SHIFT
     places = (bins * stride).sum(1).apply("BitwiseAnd", tilings.masks.astype(np.int64))
@@ -26,18 +28,26 @@ def tile_scores(X: Value, values: Value, tiles: Tiles) -> Value:
     return weights.astype(float).sum(1) * tiles.unit
 
 
-def _codes(X: Value, values: Value, axes: Sequence[Axis]) -> Value:
+def axis_codes(X: Value, values: Value, axes: Sequence[Axis]) -> Value:
+    """A column per axis. The ranked ones must come first."""
     ranked = [axis for axis in axes if axis.edges is not None]
     parts = [_ranks(concatenate([_part(X, values, a) for a in ranked]), ranked)] if ranked else []
     for axis in axes[len(ranked) :]:
-        places = values.take([axis.column])
-        places = places.modulo(axis.n_codes - 1.0) if axis.part == "identifier" else places
-        parts.append(_without_gaps(places + 1.0).astype(np.int64))
+        parts.append(_level((values if axis.takes_stand_ins else X).take([axis.column]), axis))
     return concatenate(parts).apply("Min", [axis.top for axis in axes])
 
 
+def _level(places: Value, axis: Axis) -> Value:
+    if isinstance(axis, Identifiers):
+        index = count_up_to(places, axis.values[1:])
+        known = index.pick(axis.values).apply("Equal", places)
+        return known.choose(index.pick(axis.codes.astype(np.int64)), 0)
+    places = places.modulo(axis.n_codes - 1.0) if axis.part == "identifier" else places
+    return (places < float(axis.top)).choose(places + 1.0, 0.0).astype(np.int64)
+
+
 def _part(X: Value, values: Value, axis: Axis) -> Value:
-    column = (X if axis.part in PARTS else values).take([axis.column])
+    column = (values if axis.takes_stand_ins else X).take([axis.column])
     if axis.part == "value":
         return column
     time_of_day = column.modulo(DAY)

@@ -27,6 +27,7 @@ DEFAULTS = {
 }
 dask.config.update_defaults({"daskelm": DEFAULTS})
 _ANY_MACHINE = 2**29  # bytes that are there wherever the libraries themselves fit
+_PART_OF_MEMORY = 0.4  # for one of a model's two sparse terms, which leaves room for the rows
 
 
 def setting(name: str) -> Any:
@@ -71,8 +72,28 @@ def local_threads() -> int:
 
 def require_memory(per_task: float, at_client: float, what: str, remedy: str) -> None:
     """Refuse a job whose tasks, or whose local solve, would not fit."""
+    for where, needed, limit in _needs(per_task, at_client):
+        if needed > limit:
+            raise TooLargeError(
+                f"{what} needs about {format_bytes(int(needed))} of memory, and {where} has "
+                f"{format_bytes(limit)}.",
+                remedy,
+            )
+
+
+def affordable_share(per_task: float, at_client: float) -> float:
+    """How much of a part that may shrink fits: 1, 1/2, 1/4..., so that like machines agree."""
+    share = 1.0
+    for _, needed, limit in _needs(per_task, at_client):
+        while share * needed > _PART_OF_MEMORY * limit:
+            share /= 2
+    return share
+
+
+def _needs(per_task: float, at_client: float) -> list[tuple[str, float, int]]:
+    """Each place where memory may run out, with what is needed there and its limit."""
     if active_client() is None and max(per_task * n_threads(), at_client) < _ANY_MACHINE:
-        return
+        return []
     from distributed.system import MEMORY_LIMIT  # aware of containers, but slow to import
 
     needs = [("this machine", at_client, MEMORY_LIMIT)]
@@ -81,13 +102,7 @@ def require_memory(per_task: float, at_client: float, what: str, remedy: str) ->
     else:
         for worker in client.scheduler_info(n_workers=-1)["workers"].values():
             needs.append(("a worker", per_task * worker["nthreads"], worker["memory_limit"]))
-    for where, needed, limit in needs:
-        if limit and needed > limit:
-            raise TooLargeError(
-                f"{what} needs about {format_bytes(int(needed))} of memory, and {where} has "
-                f"{format_bytes(limit)}.",
-                remedy,
-            )
+    return [(where, needed, limit) for where, needed, limit in needs if limit]
 
 
 _last_release = 0.0

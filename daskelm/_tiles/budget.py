@@ -7,6 +7,7 @@ from daskelm._columns.calendar import parts_of
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Time
 from daskelm._readout.solver import Cost, Size, streaming_bytes
+from daskelm._rows.runtime import affordable_share
 from daskelm._validation.roles import Shares
 
 MOST_OUTPUTS = 100  # beyond this, a tiling's share of the weights is a few dozen tiles
@@ -20,7 +21,10 @@ _FEWEST_SAMPLED = 2000
 _ROWS_PER_COLUMN = 250  # of H; the dense error is then within 0.2% of that from all rows
 _MOST_TILES = 2**16  # in a tiling, so that its weights stay in the second-level cache
 _FEWEST_TILES = 64
-MOST_WEIGHTS = 12_000_000  # which make a file of 48 MB
+MOST_CODES = 2**17  # along an axis, which is what a tiling's 32-bit arithmetic takes
+USUAL_WEIGHTS = 12_000_000  # which make a file of 48 MB
+# Beyond these rows, weights and tiles grow with their root: both finer and better known.
+_USUAL_ROWS, _MOST_GROWTH = 5_000_000, 16
 # 128 tilings are what millions of rows can afford, and small tables gain 1.5% from 512. Between
 # them, tilings times rows is constant.
 _ROUNDS, _ROW_ROUNDS = (128, 512), 3e7
@@ -61,11 +65,16 @@ def steps_in_memory(n_rows: int, n_outputs: int, n_tilings: int) -> int:
     return max(int(_LOOK_UPS_IN_MEMORY / (2 * n_rows * n_outputs * n_tilings)), FINAL_PASSES)
 
 
-def budget(n_rows: int, n_outputs: int, count: int | None = None) -> tuple[int, int]:
-    """The number of rounds, and the most tiles in a tiling that has no category of more levels."""
+def budget(n_rows: int, n_outputs: int, count: int | None = None) -> tuple[int, int, int]:
+    """The rounds; a tiling's most tiles, unless it has more levels; and the most weights."""
     rounds = count or int(np.clip(_ROW_ROUNDS / (n_rows * n_outputs), *_ROUNDS))
-    tiles = min(_MOST_TILES, n_rows / 2, MOST_WEIGHTS / (rounds * n_outputs))
-    return rounds, power_of_two(max(tiles, _FEWEST_TILES))
+    growth = power_of_two(np.clip(np.sqrt(n_rows / _USUAL_ROWS), 1, _MOST_GROWTH))
+    weights = USUAL_WEIGHTS * growth
+    needed = min(weights, rounds * n_rows * n_outputs)
+    share = affordable_share(8 * _TASK_VECTORS * needed, 8 * _SOLVER_VECTORS * needed)
+    weights = weights if share == 1 else int(share * needed)
+    tiles = min(_MOST_TILES * growth, n_rows / 2, weights / (rounds * n_outputs))
+    return rounds, power_of_two(max(tiles, _FEWEST_TILES)), weights
 
 
 def power_of_two(most: float) -> int:
@@ -75,9 +84,10 @@ def power_of_two(most: float) -> int:
 def tile_cost(size: Size, columns: Columns, shares: Shares, count: int | None) -> Cost:
     """Of the pass that makes the codes, and of the tiles' own."""
     n_rows, per_row = size.n_rows or 1, row_bytes(n_axes(columns), size.n_outputs)
-    rounds, most_tiles = budget(n_rows, size.n_outputs, count)
+    rounds, most_tiles, most_weights = budget(n_rows, size.n_outputs, count)
     levels = max((len(category.levels) for category in columns.categories.values()), default=0)
-    n_weights = min(rounds * max(most_tiles, 2 * levels) * size.n_outputs, 1.25 * MOST_WEIGHTS)
+    largest = max(most_tiles, min(2 * levels, MOST_CODES))
+    n_weights = min(rounds * largest * size.n_outputs, 1.25 * most_weights)
     sample = 3 * per_row * min(n_rows, shares.sampled * n_rows + MOST_HELD_OUT)
     n_steps = 0 if shares.in_memory else TUNING_PASSES + FINAL_PASSES
     return Cost(

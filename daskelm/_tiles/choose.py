@@ -16,7 +16,7 @@ from daskelm._codes.axes import Axis
 from daskelm._codes.coded import Coded
 from daskelm._losses.base import Loss
 from daskelm._tiles import kernels
-from daskelm._tiles.budget import MOST_WEIGHTS, budget, power_of_two
+from daskelm._tiles.budget import budget, power_of_two
 from daskelm._tiles.kernels import SHIFT
 from daskelm._tiles.tilings import Tilings
 
@@ -53,10 +53,10 @@ def choose_tilings(
     Without a ``count``, only those that help are kept. With ``by_segment``, a row is left out
     together with its segment, so that only what carries over between segments counts.
     """
-    rounds, most_tiles = budget(n_rows, len(scores), count)
+    rounds, most_tiles, most_weights = budget(n_rows, len(scores), count)
     rate, scores = min(_TOTAL_RATE / rounds, 0.5), scores.copy()
     n_segments = int(sample.segments.max()) + 1 if by_segment else 0
-    draw, room = _Draw(axes, rng), MOST_WEIGHTS // len(scores)
+    draw, room = _Draw(axes, rng), most_weights // len(scores)
     slopes, units = _slopes(loss, scores, sample)
     shrinkages = _SHRINKAGES.astype(np.float32)
 

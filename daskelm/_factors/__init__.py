@@ -1,0 +1,1 @@
+"""Factor neurons: an effect and a short vector per level, for pairs never seen together."""

@@ -1,0 +1,160 @@
+"""Fitting factors to what the tiles leave, pass by pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from daskelm._arrays import Floats
+from daskelm._codes.axes import Axis, encode
+from daskelm._codes.coded import Coded
+from daskelm._codes.identifiers import is_whole
+from daskelm._columns.columns import Columns
+from daskelm._factors.amnesia import Amnesia
+from daskelm._factors.budget import FINAL_SWEEPS, most_rank
+from daskelm._factors.pairs import Side, candidates, needs_all_rows
+from daskelm._factors.sweeps import Problem, Reduce, State, sweep
+from daskelm._factors.term import Factors
+from daskelm._factors.tune import Tuner
+from daskelm._losses.base import Loss
+from daskelm._rows.block import Block
+from daskelm._rows.rows import Rows
+from daskelm._rows.runtime import one_core
+from daskelm._rows.spool import spooled
+from daskelm._tiles.budget import MOST_CODES
+from daskelm._tiles.leftover import Leftover, Scorer
+from daskelm._validation.roles import Roles
+
+_MOST_UNSURE = 3  # pairs that are tried on all rows, at six light passes each
+
+Pair = tuple[Side, Side]
+
+
+class FactorFit(NamedTuple):
+    """The term; the judges' scores by a model that never saw them; whether tiles are to go."""
+
+    factors: Factors
+    scores: Floats
+    alone: bool
+
+
+@dataclass(frozen=True)
+class FactorSolver:
+    """``judges`` are the held-out rows' columns. Unless ``paired``, levels get only effects."""
+
+    leftover: Leftover
+    columns: Columns
+    judges: Block
+    loss: Loss
+    roles: Roles
+    n_rows: int
+    paired: bool
+
+    def fit(self, rows: Rows) -> FactorFit | None:
+        """``None`` if no factors help."""
+        leftover, share = self.leftover, self.roles.shares.sampled
+        pairs = candidates(self._sides(), len(leftover.sample), share) if self.paired else []
+        # Tiles tell only the commonest levels apart.
+        large = {
+            i: own for i, own in enumerate(leftover.axes) if own.commonest(MOST_CODES).top < own.top
+        }
+        if not (pairs or large):
+            return None
+        held = leftover.scorer.scored(leftover.held)
+        if (problem := self._problem(held)) is None:
+            return None
+
+        # No pass: the pairs that the sample speaks for, and those on which it cannot speak.
+        sample = leftover.scorer.scored(leftover.sample)
+        with one_core():
+            shown = [self._shows_pattern(pair, problem, sample, held) for pair in pairs]
+        unsure = [p for p, yes in zip(pairs, shown, strict=True) if not yes and needs_all_rows(p)]
+        unsure = unsure[: _MOST_UNSURE * (share < 1)]
+        sure = [pair for pair, yes in zip(pairs, shown, strict=True) if yes]
+        found = large | {side.index: side.axis for pair in sure + unsure for side in pair}
+        if not found:
+            return None
+
+        # One pass for the codes of these axes and the scores so far. The others read those.
+        axes, place = tuple(found.values()), list(found).index
+        held = replace(held, codes=encode(axes, self.judges.X))
+        links = [(place(a.index), place(b.index)) for a, b in sure + unsure]
+        amnesia = Amnesia(self.loss, problem.curvature).fitted(sample, held)
+        with (
+            spooled(rows, "recode", _recoded, leftover.scorer, axes, amnesia) as (spool, _),
+            one_core(),
+        ):
+            sizes, reduce = [axis.top + 1 for axis in axes], partial(spool.reduce, "factors")
+            tuner = Tuner(problem, reduce, held, sizes, self.roles.seed)
+            links[len(sure) :] = [
+                link for link in links[len(sure) :] if tuner.only(*link).shows_pattern((0, 1))
+            ]
+            return self._solve(tuner, axes, links, len(large))
+
+    def _solve(
+        self, tuner: Tuner, axes: Sequence[Axis], links: list[tuple[int, int]], n_large: int
+    ) -> FactorFit | None:
+        linked = {axis for link in links for axis in link}
+        rank = most_rank(sum(tuner.sizes[i] for i in linked) * len(tuner.held.Y), self.n_rows)
+        links = links if rank else []
+        # A step leaves its axis best fitted to the others, so the one with most levels goes last.
+        used = sorted(linked.union(range(n_large)), key=lambda axis: (tuner.sizes[axis], axis))
+        if not used:
+            return None
+        tuner = tuner.only(*used)
+        best = tuner.search(tuple((used.index(a), used.index(b)) for a, b in links), rank)
+        if best is None:
+            return None
+        state, problem = best.state, replace(best.problem, train=self.roles.final.train, final=True)
+        for _ in range(FINAL_SWEEPS):
+            state = sweep(state, problem, tuner.reduce, best.noise)
+        axes = tuple(axes[index] for index in used)
+        factors = Factors(axes, _tables(state, best.gain), state.links, problem.unit)
+        return FactorFit(factors, best.scores.T, problem.alone)
+
+    def _sides(self) -> list[Side]:
+        """For each column's number or level, and each part of a time."""
+        axes, codes = self.leftover.axes, self.leftover.sample.codes
+        coded = {axis.column for axis in axes if axis.edges is None}
+        return [
+            Side.of(index, axis, codes[index], is_whole(axis.column, self.columns, self.judges))
+            for index, axis in enumerate(axes)
+            if axis.edges is None or axis.column not in coded
+        ]
+
+    def _problem(self, held: Coded) -> Problem | None:
+        """``None`` if there is no error left."""
+        scores, weights = held.dense[0].T, held.weights[:, None] / held.weights.mean()
+        curvature = (weights * self.loss.curvature(scores, held.Y.T)).mean(axis=0)
+        errors = np.sqrt(((weights * self.loss(scores, held.Y.T)[1]) ** 2).mean(axis=0))
+        if not (errors.any() and curvature.all()):
+            return None
+        unit = np.where(errors > 0, errors, errors.max()) / curvature
+        return Problem(self.loss, unit, curvature * held.weights.mean(), self.roles.split.train)
+
+    def _shows_pattern(self, pair: Pair, problem: Problem, sample: Coded, held: Coded) -> bool:
+        sample, held = (
+            replace(rows, codes=np.array([rows.codes[own.index] // own.step for own in pair]))
+            for rows in (sample, held)
+        )
+
+        def reduce(kernel: Reduce, *shared: object) -> Floats:
+            return kernel([sample], *shared)
+
+        sizes = [side.axis.commonest(MOST_CODES).top + 1 for side in pair]
+        return Tuner(problem, reduce, held, sizes, self.roles.seed).shows_pattern((0, 1))
+
+
+def _recoded(
+    block: Block, scorer: Scorer, axes: tuple[Axis, ...], amnesia: Amnesia
+) -> tuple[Coded, None]:
+    return amnesia(scorer.recoded(block, axes)), None
+
+
+def _tables(state: State, gain: float) -> tuple[Floats, ...]:
+    tables = tuple(table.astype(np.float32) for table in state.tables)
+    for table in tables:
+        table[..., 1:] *= gain**0.5
+    return tables
