@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 
 from daskelm._arrays import arrays_in
+from daskelm._codes.axes import Axis
+from daskelm._codes.identifiers import Identifiers
+from daskelm._factors.term import Factors
 from daskelm._forecast.levels import Levels
 from daskelm._kernels.neurons import ACTIVATIONS
 from daskelm._layer.layer import Layer
@@ -46,6 +49,8 @@ def _check(model: Model) -> None:
     for term in model.terms:
         if isinstance(term, Tiles):
             _tiles(term, layer.inputs.columns.count, n_outputs)
+        elif isinstance(term, Factors):
+            _factors(term, layer.inputs.columns.count, n_outputs)
         elif isinstance(term, Levels):
             _levels(term, layer.inputs.columns.count, n_outputs)
 
@@ -87,9 +92,25 @@ def _tiles(tiles: Tiles, n_columns: int, n_outputs: int) -> None:
     _require(cuts.ndim == 3 and masks.shape == (len(cuts),) and starts.shape == (len(cuts) + 1,))
     _require(starts.min() >= 0)
     _numbers(tiles.weights, n_outputs, tiles.tilings.n_tiles)
-    _indices([axis.column for axis in tiles.axes], n_columns)
-    for axis in tiles.axes:
+    _axes(tiles.axes, n_columns)
+
+
+def _factors(factors: Factors, n_columns: int, n_outputs: int) -> None:
+    _axes(factors.axes, n_columns)
+    _numbers(factors.unit, n_outputs)
+    _indices(linked := [axis for a, b in factors.links for axis in (a, b)], len(factors.axes))
+    for index, (axis, table) in enumerate(zip(factors.axes, factors.tables, strict=True)):
+        _numbers(table, axis.top + 1, n_outputs, 1 + factors.rank * (index in linked))
+
+
+def _axes(axes: tuple[Axis, ...], n_columns: int) -> None:
+    _indices([axis.column for axis in axes], n_columns)
+    for axis in axes:
         _indices([axis.gap, axis.n_codes], 2**32)
+        if isinstance(axis, Identifiers):
+            _numbers(axis.values, axis.n_codes - 1)
+            _require(axis.codes.shape == axis.values.shape and (np.diff(axis.values) > 0).all())
+            _indices(axis.codes, axis.n_codes)
         if axis.edges is None:
             _require(axis.part in ("level", "identifier") and axis.n_codes > 1)
         else:

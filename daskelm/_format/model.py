@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from daskelm._arrays import Stacked
 from daskelm._codes.axes import Axis
+from daskelm._codes.identifiers import Identifiers
 from daskelm._columns.targets import Classes
+from daskelm._factors.term import Factors
 from daskelm._forecast.levels import Curves, Levels, Profiles
 from daskelm._forecast.outlook import Outlook
 from daskelm._forecast.series import SeriesIndex
@@ -50,6 +52,7 @@ IN_PASSES = (  # which a checkpoint holds too
 )
 _TERMS = (  # beside the dense one, in the order in which they are fitted
     record("tiles", Tiles, "axes", "tilings", "weights", "unit"),
+    record("factors", Factors, "axes", "tables", "links", "unit"),
     record("levels", Levels, "column", "usual", "index", "common", "own", "seasons"),
 )
 SCHEMA = Schema(
@@ -87,6 +90,7 @@ SCHEMA = Schema(
     record("neurons", Neurons, "activation", "weights", "bias", "decay", "faces"),
     record("warp", Warp, "inputs", "median", "gain", "mean", "deviation"),
     record("axis", Axis, "column", "part", "n_codes", "gap", "edges"),
+    record("identifiers", Identifiers, "column", "part", "n_codes", "values", "codes"),
     record("tilings", Tilings, "cuts", "masks", "starts"),
     record("shaping rows", ShapingRows, "keys", "seed"),
     record("readout", Readout, "coef", "intercept", "choice", "solver", "width", "n_iter",

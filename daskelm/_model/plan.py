@@ -26,6 +26,7 @@ from daskelm._rows.hashing import draw_seed
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import require_memory
 from daskelm._tiles import budget
+from daskelm._tiles.leftover import Leftover
 from daskelm._validation.dependence import Forward, Given, Groups, Stretches
 from daskelm._validation.roles import Roles
 from daskelm._validation.splitters import Copies, Holdout, KFold, Splitter
@@ -41,6 +42,7 @@ class Draft:
     held: HeldOut | None
     # With tiles: some rows' scores, from those of them that came before each of some times.
     replay: Callable[[Block, Floats], list[Floats]] | None = None
+    leftover: Leftover | None = None  # by tiles, for factors
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,12 @@ import numpy as np
 import onnx
 
 from daskelm._errors import UserError
+from daskelm._factors.term import Factors
 from daskelm._forecast.levels import Levels
 from daskelm._layer.predictor import Predictor
 from daskelm._model.model import Model
 from daskelm._onnx import columns
+from daskelm._onnx.factors import factor_scores
 from daskelm._onnx.graph import Graph, Value, concatenate, is_free
 from daskelm._onnx.layer import dense_scores
 from daskelm._onnx.levels import level_scores
@@ -23,6 +25,7 @@ from daskelm._validation.calibration import Calibration
 _OUTPUTS = "prediction", "probabilities"
 _TERMS: dict[type, Callable[..., Value]] = {
     Tiles: tile_scores,
+    Factors: factor_scores,
     Levels: level_scores,
 }
 
