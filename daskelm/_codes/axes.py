@@ -99,16 +99,13 @@ def _axes(column: int, encoder: Encoder, sample: Floats, trend: bool) -> Iterato
         yield Axis(column, "level", len(encoder.levels) + 1)
         return
     if not trend:
-        yield (value := Axis.ranked(column, "value", sample))
+        yield Axis.ranked(column, "value", sample)
     if isinstance(encoder, Time):
         # Within a single year, the time of year is only the date.
         span = np.nanmax(sample, initial=-np.inf) - np.nanmin(sample, initial=np.inf)
         third = "time of year" if span > PERIODS["time of year"] else "date"
         for part in parts_of(encoder.cycles) if trend else ("time of day", "weekday", third):
             yield Axis.ranked(column, part, _PARTS[part](sample))
-    elif not trend and value.n_codes > 4096 and not np.nansum(sample % 1):
-        span = np.nanmax(sample) - np.nanmin(sample)
-        yield Axis(column, "identifier", 1 + int(min(2 * span, 2**17 - 1)))
 
 
 def column_of(X: Matrix, index: int) -> Floats:

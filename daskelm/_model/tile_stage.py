@@ -37,7 +37,7 @@ class TileStage(Stage):
         units = Units.of(table, plan.options)
         rows = units.divide(table.encoded(model.features, roles))
         fitted = solver.fit(rows, model.features.layer, units.inverse.restore(model.readout))
-        fitted = units.restore_tiles(fitted)
+        leftover, fitted = fitted.leftover, units.restore_tiles(fitted)
         held, terms = fitted.held, (*model.terms, fitted.tiles) if fitted.tiles else model.terms
         if classes := table.classes:
             held = replace(held, sample_weight=held.weights / classes.weights[best_class(held.y)])
@@ -45,7 +45,8 @@ class TileStage(Stage):
         if not terms and model.loss.quadratic and not plan.timing:
             model = replace(model, readout=self._with_summary(model, rows, units))
         judges = HeldOut(held, fitted.scores, units=held.extra.get("unit"))
-        return Draft(model, judges.with_classes(table), partial(units.replay, fitted.recipe))
+        replay = partial(units.replay, fitted.recipe)
+        return Draft(model, judges.with_classes(table), replay, None if plan.timing else leftover)
 
     def _with_summary(self, model: Model, rows: Rows, units: Units) -> Readout:
         """Where no tiles were kept: ridge on all rows, which can be updated and merged."""

@@ -11,6 +11,7 @@ from daskelm._arrays import Floats
 from daskelm._codes.axes import Axis, fit_axes
 from daskelm._codes.coded import Coded, Offset
 from daskelm._codes.coder import Coder
+from daskelm._codes.identifiers import with_identifiers
 from daskelm._layer.layer import Layer
 from daskelm._optimise.conjugate import Outcome
 from daskelm._readout.left_out import Start
@@ -23,6 +24,7 @@ from daskelm._rows.runtime import local_threads, one_core
 from daskelm._rows.spool import Spool
 from daskelm._tiles import budget
 from daskelm._tiles.choose import choose_tilings
+from daskelm._tiles.leftover import Leftover, Scorer
 from daskelm._tiles.replay import Recipe
 from daskelm._tiles.rescaling import Rescaling, score_factor
 from daskelm._tiles.solve import Problem, TileSums, solve
@@ -34,6 +36,9 @@ _CHOOSING_BLEND = 0.8  # leaves some of the dense part's signal for tilings to b
 # On the penalties. They follow the mean curvature, beside which one rare event's gradient is huge.
 _CAUTION = 64
 
+# Tiles, their penalties, how the solver ended, and the model before it saw the held-out rows.
+_Solved = tuple[Tiles, Floats, Outcome, tuple[Offset, Tiles]]
+
 
 @dataclass(frozen=True)
 class TileFit:
@@ -44,6 +49,7 @@ class TileFit:
     held: Block
     scores: Floats
     recipe: Recipe
+    leftover: Leftover | None = None
 
 
 @dataclass(frozen=True)
@@ -61,11 +67,15 @@ class TileSolver:
         start = readout.start
         assert start is not None
         relevance = layer.relevance(start.tuning.coef[-1], unit_length=True)
-        axes = fit_axes(layer.inputs.columns, self.examples.X, relevance / (relevance.sum() or 1))
+        columns = layer.inputs.columns
+        whole = fit_axes(columns, self.examples.X, relevance / (relevance.sum() or 1))
+        whole = with_identifiers(whole, columns, self.examples, rows, self.n_rows)
+        axes = tuple(axis.commonest(budget.MOST_CODES) for axis in whole)
+        coder = Coder(layer, axes, start, self.roles)
 
         # One pass: codes and dense scores, kept for the tiles' passes; and the rows to tune on.
         with (
-            Coder(layer, axes, start, self.roles).read(rows) as (spool, sample, held, judges),
+            coder.read(rows) as (spool, sample, held, judges),
             ThreadPoolExecutor(local_threads()) as pool,
             one_core(),
         ):
@@ -73,15 +83,17 @@ class TileSolver:
             fitted, offset, scores = self._fit_tiles(axes, spool, sample, held, rescalings, pool)
         loss, alpha = self.options.objective, readout.choice.alpha
         recipe = Recipe(layer, loss, start.transform, alpha, offset._replace(final=False))
-        intercept = offset.factor * readout.intercept + offset.shift
-        readout = replace(readout, coef=offset.factor * readout.coef, intercept=intercept)
-        tiles = None
+        alone = tuple(rescaling.offset(blend=1.0) for rescaling in rescalings)
+        readout, bare = _rescaled(readout, offset), _rescaled(readout, alone[1])
+        tiles, scorer = None, Scorer(coder, alone)
         if fitted:
-            tiles, ridge, outcome = fitted
+            tiles, ridge, outcome, (earlier, tuned) = fitted
+            scorer = Scorer(coder, (earlier, offset, *alone), (tuned, tiles))
             recipe = replace(recipe, axes=axes, tilings=tiles.tilings, ridge=ridge)
             readout = replace(readout, solver="cg", n_iter=outcome.n_steps, status=outcome.status)
         judges = replace(judges, y=held.Y.T, sample_weight=held.weights)
-        return TileFit(readout, tiles, judges, scores.T, recipe)
+        leftover = Leftover(scorer, whole, sample, held, bare)
+        return TileFit(readout, tiles, judges, scores.T, recipe, leftover)
 
     def _fit_tiles(
         self,
@@ -91,7 +103,7 @@ class TileSolver:
         held: Coded,
         rescalings: tuple[Rescaling, Rescaling],
         pool: Executor,
-    ) -> tuple[tuple[Tiles, Floats, Outcome] | None, Offset, Floats]:
+    ) -> tuple[_Solved | None, Offset, Floats]:
         """Any tiles that help, with their penalties; what they add to; and the judges' scores."""
         (rescaling, final), judge = rescalings, Judge(held, self.options.objective)
         dense = rescaling.offset(blend=1.0)(held)
@@ -122,11 +134,12 @@ class TileSolver:
             return None, final.offset(blend=1.0), dense
 
         # Passes with them.
+        tuned = problem.offset, Tiles.of(axes, problem.tilings, weights)
         offset = final.offset(setting.blend)
         in_memory = budget.steps_in_memory(len(sample) + len(held), len(weights), len(ridge))
         everything = replace(problem, offset=offset, train=self.roles.final.train)
         outcome = descend(everything, budget.FINAL_PASSES if spool else in_memory)
-        return (Tiles.of(axes, problem.tilings, weights), ridge, outcome), offset, scores
+        return (Tiles.of(axes, problem.tilings, weights), ridge, outcome, tuned), offset, scores
 
     def _rescalings(self, sample: Coded, held: Coded, start: Start) -> tuple[Rescaling, Rescaling]:
         """Those of the dense read-outs without and with the held-out rows."""
@@ -155,6 +168,11 @@ class TileSolver:
             rng=np.random.default_rng(self.roles.seed),
             pool=pool,
         )
+
+
+def _rescaled(readout: Readout, offset: Offset) -> Readout:
+    intercept = offset.factor * readout.intercept + offset.shift
+    return replace(readout, coef=offset.factor * readout.coef, intercept=intercept)
 
 
 def _sums(pieces: Iterable[Coded], problem: Problem, weights: Floats, curvature: bool) -> TileSums:
