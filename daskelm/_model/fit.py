@@ -8,6 +8,7 @@ from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
 from daskelm._model.assess import assess
 from daskelm._model.dense_stage import DenseStage
+from daskelm._model.factor_stage import FactorStage
 from daskelm._model.forecast_stage import ForecastStage
 from daskelm._model.model import Model
 from daskelm._model.plan import Draft, Plan, Stage
@@ -23,6 +24,7 @@ from daskelm._validation.roles import Roles
 STAGES: tuple[type[Stage], ...] = (
     DenseStage,
     TileStage,
+    FactorStage,
     ForecastStage,
 )
 

@@ -1,0 +1,200 @@
+"""Factor neurons, and levels beyond those that tiles tell apart."""
+
+import json
+from dataclasses import replace
+from functools import cache
+
+import dask
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+
+from daskelm import ELMClassifier, ELMRegressor, load
+from daskelm._codes import identifiers
+from daskelm._factors import fit, kernels, sweeps, tune
+from daskelm._factors.term import Factors
+from daskelm._format.checkpoint import Checkpoint
+from daskelm._format.consistency import checked
+from daskelm._onnx.export import to_onnx
+from daskelm._rows.block import Block
+from daskelm._rows.passes.progress import observed_by
+from daskelm._tiles import budget
+
+rng = np.random.default_rng(0)
+USER, ITEM, NOISE = rng.integers(150, size=8000), rng.integers(60, size=8000), rng.normal(size=8000)
+MAIN = rng.normal(size=150)[USER] / 2
+TASTE = np.vecdot(rng.normal(size=(150, 2))[USER], rng.normal(size=(60, 2))[ITEM])
+X = pd.DataFrame({"user": [f"u{i}" for i in USER], "item": 7 * ITEM, "x": rng.normal(size=8000)})
+y = MAIN + TASTE + 0.3 * NOISE
+TRAIN, TEST = slice(6000), slice(6000, None)
+
+
+@pytest.fixture(autouse=True)
+def few_tilings(monkeypatch):
+    monkeypatch.setattr(budget, "_ROUNDS", (8, 8))
+
+
+def regressor(**options):
+    return ELMRegressor(5, **{"tilings": "auto", "random_state": 0} | options)
+
+
+@cache
+def fitted():
+    return regressor().fit(X[TRAIN], y[TRAIN])
+
+
+def factors_of(model):
+    return next((term for term in model._model.terms if isinstance(term, Factors)), None)
+
+
+def exported(model, rows):
+    session = onnxruntime.InferenceSession(to_onnx(model._model).SerializeToString())
+    feed = {n: rows[[n]].to_numpy(object if n == "user" else float) for n in rows}
+    return session.run(None, feed)[0]
+
+
+def test_each_level_gets_its_ridge_regression():
+    codes, inputs, doubts = np.arange(40, dtype=np.uint32) % 3, *rng.random((2, 40, 1, 4))
+    inputs[..., 0], (targets, weights), ridge = 1, rng.random((2, 40, 1)), 1 + rng.random((1, 4))
+    sums, (table, short, variances) = np.zeros((4, 1, kernels.n_sums(4))), np.zeros((3, 4, 1, 4))
+    kernels.accumulate(codes, inputs, doubts, weights * targets, weights, sums)
+    kernels.solve(sums, ridge, np.array([np.inf]), 1.0, table, variances)
+    kernels.solve(sums, ridge, np.array([0.01]), 1.0, short, variances)
+    for level in range(4):  # of which the last has no rows
+        A, d, t, w = (own[codes == level, 0] for own in (inputs, doubts, targets, weights))
+        gram = A.T * w @ A + np.diag(ridge[0])
+        expected = np.linalg.solve(gram + np.diag(w @ d), A.T @ (w * t))
+        np.testing.assert_allclose(table[level, 0], expected)
+        np.testing.assert_allclose(variances[level, 0], np.linalg.inv(gram).diagonal())
+        assert w @ (A @ short[level, 0]) ** 2 == pytest.approx(0.01**2 * w.sum())
+
+
+def test_pairs_that_were_never_seen_are_predicted_and_honestly_judged():
+    model, pairs = fitted(), 60 * USER + ITEM
+    errors = model.predict(X[TEST]) - y[TEST]
+    assert errors[~np.isin(pairs[TEST], pairs[TRAIN])].std() < 0.6 < TASTE.std() / 2
+    assert model.validation_["rmse"] == pytest.approx(errors.std(), rel=0.25)
+    assert factors_of(model).pairs == ((0, 1),)
+
+
+def test_the_held_out_targets_do_not_reach_their_own_scores(monkeypatch):
+    """One sweep that trained on them would fit noise better than it can be known."""
+    seen, judged = [], tune.Tuner._judged
+    monkeypatch.setattr(tune.Tuner, "_judged", lambda *own: seen.append(own[0]) or judged(*own))
+    model = regressor().fit(X[TRAIN], (MAIN + TASTE + NOISE)[TRAIN])
+    assert not any(own.problem.train[own.held.segments].any() or own.problem.final for own in seen)
+    assert seen and model.validation_["rmse"] > 1
+
+
+def test_there_are_none_where_they_cannot_help_or_be_backtested():
+    assert factors_of(regressor().fit(X, MAIN + NOISE)) is None
+    assert factors_of(regressor(tilings=4).fit(X[TRAIN], y[TRAIN])) is None
+    assert factors_of(regressor().fit(X[TRAIN], y[TRAIN], time=np.arange(6000))) is None
+
+
+@pytest.mark.parametrize("loss", ["log_loss", "classes", "poisson", "two targets"])
+def test_other_losses(loss):
+    if loss in ("log_loss", "classes"):
+        labels = np.digitize(y, [0] if loss == "log_loss" else [-0.6, 0.6])
+        model = ELMClassifier(5, tilings="auto", loss="log_loss", random_state=0)
+        model.fit(X[TRAIN], labels[TRAIN])
+        assert model.score(X[TEST], labels[TEST]) > (0.75 if loss == "log_loss" else 0.62)
+    elif loss == "poisson":
+        counts = np.random.default_rng(1).poisson(3 * np.exp(TASTE / 3))
+        scores = np.log(regressor(loss=loss).fit(X[TRAIN], counts[TRAIN]).predict(X[TEST]))
+        assert np.corrcoef(scores, TASTE[TEST])[0, 1] > 0.7
+    else:
+        Y = np.c_[y, 1e6 * (NOISE / 3 - TASTE)]
+        model = regressor().fit(X[TRAIN], Y[TRAIN], np.full(6000, 1e-9))
+        assert model.score(X[TEST], Y[TEST]) > 0.75 and model.validation_["r2"] > 0.7
+
+
+def test_a_number_may_be_one_side():
+    rows, sensitivity = X[["user", "x"]], np.random.default_rng(1).normal(size=150)[USER]
+    target = sensitivity * np.sin(4 * X["x"].to_numpy()) + 0.2 * NOISE
+    model = regressor().fit(rows[TRAIN], target[TRAIN])
+    assert factors_of(model).pairs == ((0, 1),) and model.score(rows[TEST], target[TEST]) > 0.6
+    np.testing.assert_allclose(exported(model, rows[:200]), model.predict(rows[:200]), atol=1e-5)
+
+
+def test_files_records_and_onnx_agree(tmp_path):
+    model, rows = fitted(), X[:12].copy()
+    rows.loc[0, "user"], rows.loc[1, "item"] = "new", 10**6
+    expected = model.predict(rows)
+    model.save(tmp_path / "m")
+    loaded = load(tmp_path / "m")
+    np.testing.assert_allclose([loaded.predict(r)[0] for r in rows.to_dict("records")], expected)
+    np.testing.assert_allclose(exported(model, rows), expected, atol=1e-5)
+    factors = factors_of(model)
+    for damage in {"tables": (factors.tables[0][:-1], factors.tables[1])}, {"links": ((0, 2),)}:
+        with pytest.raises(ValueError, match="do not fit"):
+            checked(replace(model._model, terms=(replace(factors, **damage),)))
+
+
+def test_the_dry_run_and_the_summary_know_of_them(cli):
+    X.assign(y=y)[TRAIN].to_parquet("t.parquet")
+    train = "train", "t.parquet", "-o", "m", "--neurons", 5, "--tilings", "auto"
+    assert json.loads(cli(*train, "--dry-run", "--json").stdout)["passes"] > 20
+    assert " x " in next(line for line in cli(*train).stdout.splitlines() if "Factor" in line)
+
+
+def test_blocks_workers_ranges_and_a_restart_change_nothing(client, monkeypatch, tmp_path):
+    for name in ("_SAMPLE_ROWS", "_FEWEST_SAMPLED"):
+        monkeypatch.setattr(budget, name, 1000)  # too thin to show the pair
+    monkeypatch.setattr(tune, "MOST_SWEEPS", 3)
+    rows, record, started = X.astype({"item": "category"}), Checkpoint.record, []
+
+    def predictions():
+        return regressor().fit(rows[TRAIN], y[TRAIN]).predict(rows[TEST])
+
+    def record_then_die(journal, *arguments):
+        record(journal, *arguments)
+        if journal.n_passes == 32:
+            raise KeyboardInterrupt
+
+    expected = predictions()
+    assert np.std(expected - y[TEST]) < 0.7
+    with dask.config.set({"daskelm.block-bytes": 60_000}), client.as_current():
+        np.testing.assert_allclose(predictions(), expected, atol=1e-4)
+    monkeypatch.setattr(sweeps, "SUMS_BYTES", 100_000)
+    with dask.config.set({"daskelm.checkpoint": tmp_path / "progress"}):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Checkpoint, "record", record_then_die)
+            predictions()
+        with observed_by(lambda label, *_: started.append(label) or bool):
+            model = regressor().fit(rows[TRAIN], y[TRAIN])
+    assert started == ["encode", "recode"] + ["factors"] * (model.n_passes_ - 32)
+    np.testing.assert_allclose(model.predict(rows[TEST]), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["text", "integer"])
+def test_levels_beyond_the_tiles_have_their_own_effects(kind, monkeypatch):
+    for module in budget, fit, sweeps:
+        monkeypatch.setattr(module, "MOST_CODES", 128)
+    monkeypatch.setattr(identifiers, "MOST_RANKED", 100)
+    monkeypatch.setattr("daskelm._model.plan.ADAPTIVE_ROWS", 3000)  # so that a pass counts them
+    rng = np.random.default_rng(0)
+    ids, effects = rng.integers(1000, size=8000), rng.normal(size=1000)
+    names = 10**9 + 2 * np.arange(1000)
+    names = names if kind == "integer" else np.char.add("u", names.astype(str))
+    column, target = "id" if kind == "integer" else "user", effects[ids] + 0.1 * NOISE
+    model = regressor(tilings=4).fit(pd.DataFrame({column: names[ids], "x": X["x"]}), target)
+    rows = pd.DataFrame({column: names, "x": 0.0})
+    assert np.std(model.predict(rows) - effects) < 0.4
+    new = rows.assign(**{column: rows[column] + (1 if kind == "integer" else "x")})
+    assert not factors_of(model)(model._model.features.columns.read(Block(new)).X).std() > 1e-9
+    both = pd.concat([rows[::9], new[::9]])
+    np.testing.assert_allclose(exported(model, both), model.predict(both), atol=1e-5)
+
+
+def test_sizes_follow_the_rows_and_the_memory(monkeypatch):
+    def weights(n_rows, memory):
+        monkeypatch.setattr("distributed.system.MEMORY_LIMIT", memory)
+        with dask.config.set(num_workers=2):
+            rounds, tiles, _ = budget.budget(n_rows, 1, 128)
+        return rounds * tiles
+
+    assert weights(2 * 10**9, 2**40) == 16 * weights(2 * 10**6, 2**40)
+    assert weights(2 * 10**6, 2**29) < weights(2 * 10**6, 2**40) < weights(2 * 10**9, 2**33)
+    assert 8 * 7 * weights(2 * 10**9, 2**33) < 2**32
