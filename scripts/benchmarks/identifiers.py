@@ -1,0 +1,143 @@
+"""Tables of who did what: the best model beside LightGBM and myFM's factorisation machines."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from sklearn.metrics import log_loss, root_mean_squared_error
+from sklearn.preprocessing import OneHotEncoder
+
+from benchmarks import boosting
+from benchmarks.harness import heading, isolated, row
+from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
+
+SETS = "jokes", "names", "clicks", "levels"
+_RANK = 8  # of the click log's tastes, which myFM is told
+_DRAWS, _BURN_IN = 100, 30  # of myFM's Gibbs sampler
+_TEST_ROWS = 200_000
+
+
+def clicks(n_rows: int, n_more: int = 0) -> tuple[pd.DataFrame, np.ndarray]:
+    """A user per 10 rows and an item per 100, both of long-tailed popularity."""
+    rng, n, n_users, n_items = (
+        np.random.default_rng(0),
+        n_rows + n_more,
+        n_rows // 10,
+        n_rows // 100,
+    )
+
+    def drawn(count: int, power: float) -> np.ndarray:
+        chances = (np.arange(count) + 10.0) ** -power
+        return rng.choice(count, n, p=chances / chances.sum())
+
+    user, item = drawn(n_users, 0.8), drawn(n_items, 1.0)
+    tastes, traits = rng.normal(size=(n_users, _RANK)), rng.normal(size=(n_items, _RANK))
+    x, device, hour = rng.normal(size=(n, 3)), rng.integers(4, size=n), rng.integers(24, size=n)
+    odds = -1.5 + 0.5 * rng.normal(size=n_users)[user] + 0.7 * rng.normal(size=n_items)[item]
+    odds += x @ [0.4, -0.3, 0] + rng.normal(0, 0.3, 4)[device] + 0.3 * np.sin(hour * np.pi / 12)
+    odds += 0.5 * sum(tastes[user, k] * traits[item, k] for k in range(_RANK))
+    X = pd.DataFrame(x, columns=["a", "b", "c"]).assign(
+        user="u" + pd.Series(rng.permutation(n_users)[user]).astype(str),
+        item=1013 * rng.permutation(n_items)[item],
+        device=np.array(list("wxyz"))[device],
+        hour=hour,
+    )
+    return X, (rng.random(n) < 1 / (1 + np.exp(-odds))).astype(int)
+
+
+def _daskelm(X: pd.DataFrame, y: np.ndarray, classify: bool) -> boosting.Predict:
+    if not classify:
+        return ELMRegressor("auto", tilings="auto", random_state=0).fit(X, y).predict
+    model = ELMClassifier("auto", tilings="auto", loss="log_loss", random_state=0).fit(X, y)
+    return lambda rows: model.predict_proba(rows)[:, 1]
+
+
+def _lightgbm(X: pd.DataFrame, y: np.ndarray, classify: bool) -> boosting.Predict:
+    ids = {"item": str} if "item" in X else {}
+    predict = boosting.lightgbm(X.astype(ids), y, classify)
+    return lambda rows: predict(rows.astype(ids))
+
+
+def _myfm(X: pd.DataFrame, y: np.ndarray, classify: bool, rank: int) -> boosting.Predict:
+    """Every column but the floats is a field of indicators, with priors of its own."""
+    import myfm
+
+    floats = list(X.select_dtypes(float))
+    encoder = OneHotEncoder(handle_unknown="ignore").fit(X.drop(columns=floats))
+
+    def matrix(rows: pd.DataFrame) -> sp.csr_matrix:
+        parts = encoder.transform(rows.drop(columns=floats)), rows[floats].to_numpy(float)
+        return sp.hstack(parts, format="csr")
+
+    fields = [*map(len, encoder.categories_), *[1] * len(floats)]
+    model = (myfm.MyFMClassifier if classify else myfm.MyFMRegressor)(rank, random_seed=0)
+    model.fit(matrix(X), y, n_iter=_DRAWS, n_kept_samples=_DRAWS - _BURN_IN, group_shapes=fields)
+    return lambda rows: (model.predict_proba if classify else model.predict)(matrix(rows))
+
+
+MODELS: dict[str, Callable[..., boosting.Predict]] = {
+    "daskelm": _daskelm,
+    "main effects": partial(_myfm, rank=0),
+    "myFM": partial(_myfm, rank=_RANK),
+    "LightGBM": _lightgbm,
+}
+
+
+def _measure(model: str, name: str, data: Path, n_rows: int) -> tuple[float, float]:
+    if classify := name == "clicks":
+        X, y = clicks(n_rows, _TEST_ROWS)
+        test = np.arange(len(y)) >= n_rows
+    else:
+        X = pd.read_parquet(data / "tables" / f"{name}.parquet")
+        y, test = X.pop("target").to_numpy(), X.pop("test").to_numpy()
+    started = time.process_time()
+    predict = MODELS[model](X[~test], y[~test], classify)
+    seconds = time.process_time() - started
+    return (log_loss if classify else root_mean_squared_error)(y[test], predict(X[test])), seconds
+
+
+def _users(n_levels: int) -> pd.DataFrame:
+    ids = np.random.default_rng(0).permutation(3 * n_levels) % n_levels
+    return pd.DataFrame({"user": "u" + pd.Series(ids).astype(str)})
+
+
+def _scan(n_levels: int) -> float:
+    HiddenLayer(1).fit(_users(2000))  # loads the kernels
+    X, started = _users(n_levels), time.process_time()
+    HiddenLayer(1).fit(X)
+    return time.process_time() - started
+
+
+def _serve(n_levels: int) -> tuple[float, ...]:
+    """CPU seconds to load and answer once, and milliseconds for a known and for a new user."""
+    X = _users(n_levels)
+    y = np.random.default_rng(0).normal(size=n_levels)[pd.factorize(X["user"])[0]]
+    with TemporaryDirectory() as folder:
+        ELMRegressor(30, tilings=4, random_state=0).fit(X, y).save(path := Path(folder, "m.elm"))
+        times = [time.process_time()]
+        (model := load(path)).predict({"user": "u0"})
+    for prefix in "u", "new":
+        times.append(time.process_time())
+        for index in range(1000):
+            model.predict({"user": f"{prefix}{index + 1}"})
+    return tuple(np.diff([*times, time.process_time()]).tolist())
+
+
+def run(data: Path, names: Sequence[str], only: Sequence[str], n_rows: int) -> None:
+    for name in names:
+        if name == "levels":
+            heading("Levels, of three rows each", "Levels", "Scan, CPU s", "Peak MB")
+            for n_levels in 2000, 200_000, 2_000_000:
+                row([f"{n_levels:,}", *isolated(_scan, n_levels)])
+            heading("2,000,000 levels", "Load, CPU s", "Known user, ms", "New user, ms")
+            row(isolated(_serve, 2_000_000)[0])
+            continue
+        heading(name, "Model", "Log loss" if name == "clicks" else "RMSE", "CPU s", "Peak MB")
+        for model in only or MODELS:
+            (error, seconds), peak = isolated(_measure, model, name, data, n_rows)
+            row([model, f"{error:.4f}", seconds, peak])
