@@ -14,6 +14,7 @@ from benchmarks import (
     elastic,
     flights,
     forecasts,
+    identifiers,
     layers,
     quantiles,
     scale,
@@ -136,6 +137,17 @@ def run_quantiles(data: Path, names: tuple[str, ...]) -> None:
 @scratch
 def run_flights(data: Path, parts: tuple[str, ...], chart: Path | None, scratch: Path) -> None:
     flights.run(data, parts or flights.PARTS, chart, scratch)
+
+
+@main.command("identifiers", help="Tables of users and items, beside LightGBM and myFM.")
+@click.option("--data", type=FOLDER, required=True, help="The data sets, with tables/ inside.")
+@click.option(
+    "--set", "names", multiple=True, type=click.Choice(identifiers.SETS), help="[default: all]"
+)
+@click.option("--only", multiple=True, type=click.Choice(list(identifiers.MODELS)))
+@click.option("--rows", default=20_000_000, show_default=True, help="Of the click log.")
+def run_identifiers(data: Path, names: tuple[str, ...], only: tuple[str, ...], rows: int) -> None:
+    identifiers.run(data, names or identifiers.SETS, only, rows)
 
 
 if __name__ == "__main__":
