@@ -58,11 +58,15 @@ def test_the_bare_times_of_format_1_serve_new_models(cli):
 
 @pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
 def test_long_numerals_are_not_rounded_in_silence(name, cli):
-    table = TABLE[["area", "price"]].assign(id=(2**60 + ROW % 7).astype(str))
+    table = TABLE[["area", "price"]].assign(id=(2**60 + ROW).astype(str))
     table.to_csv("t.csv", index=False)
     table.to_parquet("t.parquet")
     assert "'id' has numbers of 16 digits" in cli("convert", name, "-o", "rounded.zarr").stderr
-    assert "digits" not in cli("convert", name, "--categorical", "id", "-o", "t.zarr").stderr
+    assert "digits" not in cli("convert", name, "--categorical", "id", "-o", "all.zarr").stderr
+    table["id"] = (2**60 + ROW % 7).astype(str)  # which repeat, and so are levels
+    table.to_csv("t.csv", index=False)
+    table.to_parquet("t.parquet")
+    assert "digits" not in cli("convert", name, "-o", "t.zarr").stderr
     cli("train", "t.zarr", "--target", "price", *SMALL)
     cli("predict", "m.elm", "t.zarr", "--keep", "id", "-o", "p.parquet")
     assert pd.read_parquet("p.parquet").id.astype(str).tolist() == table.id.tolist()

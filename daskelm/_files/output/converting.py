@@ -63,6 +63,8 @@ class _Plan:
         tallies, integers, labels = rows.reduce("scan", _survey, columns, style).items
         for index, (tally, whole) in enumerate(zip(tallies.items, integers.items, strict=True)):
             encoder = fit_encoder(tally, 0.0, 1.0, all_levels=True)
+            if tally.long and not tally.declared and _integer_kind(set(whole)):
+                encoder = Numeric()  # whose exact values get an array of their own
             if isinstance(encoder, Category) or (tally.words and not tally.durations):
                 encoder, kinds[index] = _spellings(tally)
             elif isinstance(encoder, Time) and encoder.is_compact:
