@@ -226,6 +226,7 @@ class Category:
     matching: Matching
     cased: bool = True
     merged: tuple[tuple[str, str], ...] = ()
+    dropped_share: float = 0.0  # of the weight, in levels that were too rare even for tiles
     kind: ClassVar[str] = "category"
     is_input: ClassVar[bool] = False
 
@@ -236,7 +237,7 @@ class Category:
     @property
     def forgotten_share(self) -> float:
         """The training weight of the levels that are not kept."""
-        return float(self.means[len(self.levels) :].sum())
+        return float(self.means[len(self.levels) :].sum()) or self.dropped_share
 
     @cached_property
     def had_gaps(self) -> bool:

@@ -103,15 +103,9 @@ def fit_encoder(
     if n_kept > _MOST_UNTHINNED:
         n_kept = max(int(np.sum(counts > 1)), n_common)
     merged = tuple((text, texts[code].as_py()) for code, text in others if code < n_kept)
-    kept = Texts.of(texts[:n_kept])
-    return Category(
-        kept if n_kept > _MOST_LISTED else tuple(kept),
-        n_common,
-        means,
-        _matching(tally),
-        cased,
-        merged,
-    )
+    kept = Texts.of(texts[:n_kept]) if n_kept > _MOST_LISTED else tuple(texts[:n_kept].to_pylist())
+    dropped = float(weights[n_kept:].sum() / weights.sum()) * all_levels
+    return Category(kept, n_common, means, _matching(tally), cased, merged, dropped)
 
 
 def read_alone(cells: Cells, name: str) -> Cells:

@@ -1,5 +1,6 @@
 """The first pass: what the columns hold, the classes, and bounded samples of the rows."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -140,7 +141,14 @@ def _pairs(inputs: Ints, targets: Ints) -> Sample:
 def survey(block: Block, columns: Columns) -> tuple[Matrix, Parts | None]:
     """A block's fingerprints and, for a frame, a tally of each column's rows that have weight."""
     if not isinstance(block.X, pd.DataFrame):
-        return checked(block.X, block, columns), None
+        X = checked(block.X, block, columns)
+        if X.dtype.kind in "iu" and X.size and max(int(X.max()), -int(X.min())) > 2**53:
+            warnings.warn(
+                "X has whole numbers of 16 digits or more, which are rounded. If they are "
+                "identifiers, pass a data frame.",
+                stacklevel=1,
+            )
+        return X, None
     X, tallies = np.empty(block.X.shape, order="F"), []
     counted = block.weights > 0
     weights, doubtful = block.weights[counted], np.zeros(X.shape, bool, order="F")

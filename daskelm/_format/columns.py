@@ -20,7 +20,8 @@ IN_MODELS = (
     record("boolean", Boolean, "gap_share", "lenient", "notation"),
     record("time", Time, "gap_share", "lenient", "notation", "cycles", "zone"),
     record("notation", Notation, "reads", "decimal", "unit", "date_format"),
-    record("category", Category, "levels", "n_common", "means", "matching", "cased", "merged"),
+    record("category", Category, "levels", "n_common", "means", "matching", "cased", "merged",
+           "dropped_share"),
     record("inputs", Inputs, "columns", "centre", "gain", "mean", "limits", "keeps_sparse"),
 )
 IN_SCANS = (
@@ -37,6 +38,6 @@ SINCE_FORMAT_2: dict[str, Document] = {
     "number": {"notation": None},
     "boolean": {"notation": None},
     "time": {"notation": None, "zone": "UTC"},
-    "category": {"cased": False, "merged": []},
+    "category": {"cased": False, "merged": [], "dropped_share": 0.0},
     "tally": {"clock": None, "durations": False, "long": False},
 }

@@ -70,6 +70,7 @@ def test_levels_of_one_row_are_dropped_whatever_the_blocks(monkeypatch, tmp_path
     model.save(tmp_path / "m")
     loaded = load(tmp_path / "m")
     assert list(loaded._model.features.columns[0].levels) == expected
+    assert loaded._model.features.columns[0].forgotten_share == (counts == 1).sum() / 6000
     np.testing.assert_array_equal(loaded.predict(X), model.predict(X))
     assert loaded.predict({"user": counts.index[-1]}) == loaded.predict({"user": "new"})
 
@@ -100,6 +101,11 @@ def test_long_integers_that_repeat_are_levels(form, cli):
         model = ELMRegressor(3, alpha=1e-9, random_state=0).fit(X.astype(form), y[account])
     np.testing.assert_allclose(model.predict(X), y[account], atol=1e-3)
     assert model.predict({"account": 2**60 + 7})[0] == pytest.approx(y[7], abs=1e-3)
+
+
+def test_a_matrix_of_long_integers_is_not_rounded_in_silence():
+    with pytest.warns(UserWarning, match="16 digits"):
+        HiddenLayer(1).fit(2**60 + np.arange(30)[:, None])
 
 
 @pytest.mark.parametrize("steps", [np.arange(100) * 999_999_937, np.arange(100) % 9 * 10**9])
