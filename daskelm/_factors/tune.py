@@ -16,7 +16,8 @@ _TRIAL_RANK = 3  # enough to notice a pattern
 WARM_SWEEPS, MOST_SWEEPS = 3, 20
 _SURE = 3.0  # standard errors, since several pairs are tried
 _SETTLED = 0.005  # a sweep's share of the gain so far, under which it was the last
-_IDLE = 1e-3  # an entry's share of the strongest one's variance, under which it is dropped
+# An entry's share of the strongest one's variance: to be dropped, and to suggest further entries.
+_IDLE, _BUSY = 1e-3, 0.05
 # On the products, which the penalties shrink too much where the rows are few and noisy.
 _GAINS = 2 ** (np.arange(-8, 6) / 4)
 
@@ -53,7 +54,7 @@ class Tuner:
         """Double the rank while all of it is in use and it wins. ``None`` if nothing helps."""
         judge, rank = Judge(self.held, self.problem.loss), min(FIRST_RANK, most_rank) * bool(links)
         best = self.fit_from(self._warmed(links, rank))
-        while best.state.rank == rank and 0 < 2 * rank <= most_rank:
+        while 0 < 2 * rank <= most_rank and np.sum(_strengths(best.state) > _BUSY) == rank:
             wider = self.fit_from(self._warmed(links, rank := 2 * rank))
             if not judge.beats(wider.scores, best.scores):
                 break
@@ -106,11 +107,15 @@ def _of_axes(pieces: list[Coded], axes: tuple[int, ...], kernel: Reduce, *shared
     return kernel((replace(own, codes=own.codes[list(axes)]) for own in pieces), *shared)
 
 
-def _pruned(state: State) -> State:
-    """Without the vectors' entries that no pair has a use for."""
+def _strengths(state: State) -> Floats:
+    """For each of the vectors' entries, the variance of its products beside the largest."""
     if not state.links:
-        return state
+        return np.zeros(0)
     squares = [np.einsum("ijk,ijk->jk", own, own)[:, 1:] / len(own) for own in state.tables]
     strengths = np.max([squares[a] * squares[b] for a, b in state.links], axis=(0, 1))
-    used = strengths > _IDLE * strengths.max()
+    return strengths / (strengths.max() or 1)
+
+
+def _pruned(state: State) -> State:
+    used = _strengths(state) > _IDLE
     return state if used.all() else state.keeping(used)

@@ -24,7 +24,7 @@ _FEWEST_TILES = 64
 MOST_CODES = 2**17  # along an axis, which is what a tiling's 32-bit arithmetic takes
 USUAL_WEIGHTS = 12_000_000  # which make a file of 48 MB
 # Beyond these rows, weights and tiles grow with their root: both finer and better known.
-_USUAL_ROWS, _MOST_GROWTH = 5_000_000, 16
+_USUAL_ROWS, _MOST_GROWTH = 20_000_000, 16
 # 128 tilings are what millions of rows can afford, and small tables gain 1.5% from 512. Between
 # them, tilings times rows is constant.
 _ROUNDS, _ROW_ROUNDS = (128, 512), 3e7

@@ -76,10 +76,21 @@ def test_pairs_that_were_never_seen_are_predicted_and_honestly_judged():
     assert errors[~np.isin(pairs[TEST], pairs[TRAIN])].std() < 0.6 < TASTE.std() / 2
     assert model.validation_["rmse"] == pytest.approx(errors.std(), rel=0.25)
     assert factors_of(model).pairs == ((0, 1),)
+    assert model.n_tilings_ == 0  # they would add only noise
+
+
+def test_tiles_stay_for_what_only_they_can_fit():
+    target = TASTE / 2 + 2 * np.sign(np.sin(5 * X["x"].to_numpy())) + 0.3 * NOISE
+    model = regressor().fit(X[TRAIN], target[TRAIN])
+    assert model.n_tilings_ and factors_of(model) and model.score(X[TEST], target[TEST]) > 0.8
+
+
+def test_the_rank_grows_until_it_is_enough(monkeypatch):
+    monkeypatch.setattr(tune, "FIRST_RANK", 1)
+    assert factors_of(regressor().fit(X[TRAIN], y[TRAIN])).rank >= 2
 
 
 def test_the_held_out_targets_do_not_reach_their_own_scores(monkeypatch):
-    """One sweep that trained on them would fit noise better than it can be known."""
     seen, judged = [], tune.Tuner._judged
     monkeypatch.setattr(tune.Tuner, "_judged", lambda *own: seen.append(own[0]) or judged(*own))
     model = regressor().fit(X[TRAIN], (MAIN + TASTE + NOISE)[TRAIN])
@@ -195,6 +206,6 @@ def test_sizes_follow_the_rows_and_the_memory(monkeypatch):
             rounds, tiles, _ = budget.budget(n_rows, 1, 128)
         return rounds * tiles
 
-    assert weights(2 * 10**9, 2**40) == 16 * weights(2 * 10**6, 2**40)
+    assert weights(2 * 10**9, 2**40) == 8 * weights(2 * 10**6, 2**40)
     assert weights(2 * 10**6, 2**29) < weights(2 * 10**6, 2**40) < weights(2 * 10**9, 2**33)
     assert 8 * 7 * weights(2 * 10**9, 2**33) < 2**32
