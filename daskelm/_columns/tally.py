@@ -31,7 +31,7 @@ from daskelm._rows.block import total
 
 MOST_LEVELS = 20_000_000
 MOST_QUANTITIES = 100_000  # spellings of numbers or dates, which would else grow with the rows
-_GLANCE = 5000  # spellings, which tell identifiers from written quantities
+_GLANCE = 2000  # spellings, which tell identifiers from written quantities
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Tally:
             total(self.clock, other.clock),
             self.durations or other.durations,
             self.long or other.long,
-        ).merged()
+        ).merged(max(self.is_word.sum(), other.is_word.sum()))
 
     @cached_property
     def notation(self) -> Notation:
@@ -154,8 +154,8 @@ class Tally:
     def _counts(self) -> tuple[np.ndarray, ...]:
         return self.is_word, self.rows, self.weights
 
-    def merged(self) -> "Tally":
-        """Join equal texts, and keep their number bounded."""
+    def merged(self, n_before: int = 0) -> "Tally":
+        """Join equal texts, and keep their number bounded. A part had ``n_before`` words."""
         encoded = pc.dictionary_encode(self.texts.array)
         index, texts = np.asarray(encoded.indices), encoded.dictionary
         words, rows, weights = (np.bincount(index, part) for part in self._counts)
@@ -176,7 +176,7 @@ class Tally:
             rows=rows[kept],
             weights=weights[kept],
         )
-        if n_words > MOST_QUANTITIES and not self.declared:
+        if n_before <= MOST_QUANTITIES < n_words and not self.declared:
             _refuse_written_quantities(merged)
         return merged
 
