@@ -14,8 +14,6 @@ from daskelm._kernels.ranks import rank
 
 _MOST_RANKS = 2**14
 MOST_COLUMNS = 64  # tiles gain nothing from many weak columns, which the dense layer carries
-_MOST_BINS = 4096  # whole numbers with more values than a tiling has bins may be identifiers
-_IDENTIFIER_CODES = 2**17 - 1  # a prime, and the most that a tiling's 32-bit arithmetic takes
 _PARTS = {"value": lambda values: values, "date": lambda seconds: seconds // DAY, **PARTS}
 
 
@@ -26,8 +24,8 @@ class Axis:
     ==========  ===================================================================================
     value       the rank among sampled values: how many ``edges`` lie below it
     date        the same for the day of a time
-    level       a category's level plus one, so that an unseen level is zero
-    identifier  a whole number as a level: its remainder by ``n_codes - 1``, plus one
+    level       a category's level plus one, or zero if it is unseen or beyond the codes
+    identifier  in older models, a whole number's remainder by ``n_codes - 1``, plus one
     ==========  ===================================================================================
 
     Any other ``part`` is one of the calendar, and is ranked like a value.
@@ -62,17 +60,25 @@ class Axis:
             rank(np.ascontiguousarray(values, float), self.edges, self.gap, out)
         else:
             places = values % (self.n_codes - 1) if self.part == "identifier" else values
-            out[:] = np.nan_to_num(places + 1)
+            out[:] = np.where(places < self.top, places + 1, 0)
         np.minimum(out, self.top, out=out)  # the kernels rely on it
+
+    def commonest(self, n_codes: int) -> "Axis":
+        """With only as many levels as have these codes."""
+        return replace(self, n_codes=min(n_codes, self.n_codes)) if self.edges is None else self
+
+    @property
+    def takes_stand_ins(self) -> bool:
+        """A cycle goes on beyond the training rows, and a new level is not like the nearest."""
+        return self.part not in PARTS and self.part != "level"
 
 
 def encode(axes: Sequence[Axis], X: Matrix, values: Floats | None = None) -> Ints:
-    """The codes, a row per axis. ``values`` stand in for X, except in the calendar's cycles."""
+    """The codes, a row per axis. ``values`` stand in for X, where an axis takes them."""
     codes = np.empty((len(axes), X.shape[0]), np.uint32)
     for axis, out in zip(axes, codes, strict=True):
-        axis.encode(
-            _column(X if values is None or axis.part in PARTS else values, axis.column), out
-        )
+        source = values if values is not None and axis.takes_stand_ins else X
+        axis.encode(column_of(source, axis.column), out)
     return codes
 
 
@@ -86,9 +92,9 @@ def fit_axes(columns: Columns, X: Matrix, relevance: Floats) -> tuple[Axis, ...]
     priority = relevance.astype(np.float32) + np.isin(np.arange(columns.count), rich)
     chosen = np.sort(np.argsort(-priority, kind="stable")[:MOST_COLUMNS]).tolist()
     chosen = [i for i in chosen if i not in columns.monotone]
-    axes = (a for i in chosen for a in _axes(i, columns[i], _column(X, i), i in columns.trends))
+    axes = (a for i in chosen for a in _axes(i, columns[i], column_of(X, i), i in columns.trends))
     ordered = (
-        replace(Axis.ranked(i, "value", _column(X, i)), direction=direction)
+        replace(Axis.ranked(i, "value", column_of(X, i)), direction=direction)
         for i, direction in columns.monotone.items()
     )
     return tuple(axis for axis in (*axes, *ordered) if axis.top > (axis.edges is None))
@@ -99,19 +105,16 @@ def _axes(column: int, encoder: Encoder, sample: Floats, trend: bool) -> Iterato
         yield Axis(column, "level", len(encoder.levels) + 1)
         return
     if not trend:
-        yield (value := Axis.ranked(column, "value", sample))
+        yield Axis.ranked(column, "value", sample)
     if isinstance(encoder, Time):
         # Within a single year, the time of year is only the date.
         span = np.nanmax(sample, initial=-np.inf) - np.nanmin(sample, initial=np.inf)
         third = "time of year" if span > PERIODS["time of year"] else "date"
         for part in parts_of(encoder.cycles) if trend else ("time of day", "weekday", third):
             yield Axis.ranked(column, part, _PARTS[part](sample))
-    elif not trend and value.n_codes > _MOST_BINS and not np.nansum(sample % 1):
-        span = np.nanmax(sample) - np.nanmin(sample)
-        yield Axis(column, "identifier", 1 + int(min(2 * span, _IDENTIFIER_CODES)))
 
 
-def _column(X: Matrix, index: int) -> Floats:
+def column_of(X: Matrix, index: int) -> Floats:
     return np.asarray(
         X[:, index] if isinstance(X, np.ndarray) else dense(X[:, [index]])[:, 0], float
     )

@@ -5,24 +5,29 @@ from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Boolean, Category, Numeric, Time
 from daskelm._columns.inputs import Inputs
 from daskelm._columns.notation import Notation
+from daskelm._columns.packed import Texts
 from daskelm._columns.tally import Tally
 from daskelm._format.archive import Document
-from daskelm._format.documents import record
+from daskelm._format.documents import Record, record
 
 # fmt: off
+_TEXTS = Record("texts", Texts, {"data": "data", "offsets": "offsets"}, Texts.checked)
 IN_MODELS = (
+    _TEXTS,
     record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
            "ranges", "lenient", "notation", "monotone", passing="trends"),
     record("number", Numeric, "gap_share", "lenient", "notation"),
     record("boolean", Boolean, "gap_share", "lenient", "notation"),
     record("time", Time, "gap_share", "lenient", "notation", "cycles", "zone"),
     record("notation", Notation, "reads", "decimal", "unit", "date_format"),
-    record("category", Category, "levels", "n_common", "means", "matching", "cased", "merged"),
+    record("category", Category, "levels", "n_common", "means", "matching", "cased", "merged",
+           "dropped_share"),
     record("inputs", Inputs, "columns", "centre", "gain", "mean", "limits", "keeps_sparse"),
 )
 IN_SCANS = (
+    _TEXTS,
     record("tally", Tally, "name", "declared", "verbatim", "complete", "meanings", "texts",
-           "is_word", "rows", "weights", "clock", "durations"),
+           "is_word", "rows", "weights", "clock", "durations", "long"),
     record("clock", Clock, "moments", "zones", "stamps"),
 )
 # fmt: on
@@ -33,6 +38,6 @@ SINCE_FORMAT_2: dict[str, Document] = {
     "number": {"notation": None},
     "boolean": {"notation": None},
     "time": {"notation": None, "zone": "UTC"},
-    "category": {"cased": False, "merged": []},
-    "tally": {"clock": None, "durations": False},
+    "category": {"cased": False, "merged": [], "dropped_share": 0.0},
+    "tally": {"clock": None, "durations": False, "long": False},
 }

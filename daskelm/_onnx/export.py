@@ -8,11 +8,13 @@ import numpy as np
 import onnx
 
 from daskelm._errors import UserError
+from daskelm._factors.term import Factors
 from daskelm._forecast.levels import Levels
 from daskelm._layer.predictor import Predictor
 from daskelm._model.model import Model
 from daskelm._model.offsets import largest_offset
 from daskelm._onnx import columns
+from daskelm._onnx.factors import factor_scores
 from daskelm._onnx.graph import Graph, Value, concatenate, is_free
 from daskelm._onnx.layer import dense_scores
 from daskelm._onnx.levels import level_scores
@@ -24,6 +26,7 @@ from daskelm._validation.calibration import Calibration
 _OUTPUTS = "prediction", "probabilities"
 _TERMS: dict[type, Callable[..., Value]] = {
     Tiles: tile_scores,
+    Factors: factor_scores,
     Levels: level_scores,
 }
 
@@ -110,6 +113,6 @@ def _notes(model: Model) -> dict[str, str]:
         "exposure": model.exposure,
         "offset": model.offset is not None and (model.offset or "offset"),
         "kinds": {name: known[index].kind for index, name in enumerate(names)},
-        "levels": {names[index]: own.levels for index, own in known.categories.items()},
+        "levels": {names[index]: list(own.levels) for index, own in known.categories.items()},
     }
     return {key: json.dumps(value) for key, value in notes.items() if value}
