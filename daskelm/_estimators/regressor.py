@@ -1,8 +1,10 @@
 """Regression."""
 
+import warnings
 from typing import Any, Self
 
 from sklearn.base import RegressorMixin
+from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
@@ -10,6 +12,7 @@ from daskelm._estimators.base import ELM
 from daskelm._estimators.results import QuantileMixin
 from daskelm._losses import LOSSES, make_loss
 from daskelm._model import inference
+from daskelm._rows.rows import Rows
 
 
 class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
@@ -211,6 +214,13 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
             The updated model.
         """
         return self._partial_fit(X, y, sample_weight, self._settings())
+
+    def _rows(self, X: Any, y: Any, sample_weight: Any = None, **extra: Any) -> Rows:
+        rows = super()._rows(X, y, sample_weight, **extra)
+        if rows.target_shape == (1,) and self.loss == "huber":  # which takes one target
+            message = "A column-vector y was passed when a 1d array was expected."
+            warnings.warn(message, DataConversionWarning, stacklevel=3)
+        return rows
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -121,7 +121,7 @@ class FactorSolver:
         return [
             Side.of(index, axis, codes[index], is_whole(axis.column, self.columns, self.judges))
             for index, axis in enumerate(axes)
-            if axis.edges is None or axis.column not in coded
+            if (axis.edges is None or axis.column not in coded) and not axis.direction
         ]
 
     def _problem(self, held: Coded) -> Problem | None:

@@ -30,6 +30,7 @@ def expected_failures(estimator):
         ELMRegressor(10, loss="poisson", alpha=0.01),
         ELMClassifier(10, loss="log_loss"),
         ELMRegressor(20, tilings=2),
+        ELMRegressor(10, loss="huber", alpha=0.01),
     ],
     expected_failed_checks=expected_failures,
 )
