@@ -82,6 +82,10 @@ def obstacle(model: Model) -> UserError | None:
     line, name = outlook.timeline, model.features.columns.name
     if line.column is None:
         return UserError("The time is not among the model's inputs.", _USE_PREDICT)
+    if model.provenance.n_updates or model.provenance.n_merges:
+        return UserError(
+            "An updated or merged model does not know which series go on.", _USE_PREDICT
+        )
     if outlook.live is None or model.exposure:
         names = [model.exposure] if model.exposure else list(map(name, outlook.varying))
         return UserError(

@@ -16,6 +16,7 @@ from daskelm._columns.names import find
 from daskelm._columns.scan import require_rows
 from daskelm._columns.targets import Classes, join_labels, matched_targets
 from daskelm._errors import DriftWarning, Remedy, UserError
+from daskelm._forecast.outlook import Outlook
 from daskelm._layer.layer import Layer
 from daskelm._layer.support import Support
 from daskelm._model.dense_stage import assemble
@@ -173,14 +174,34 @@ def _inheriting(whole: Model, parts: Sequence[Model], weights: Sequence[float]) 
         names = (), whole.target_names  # in another order, its outputs would be mixed up
         usable = [part for part in parts if part.residuals and part.target_names in names]
         largest = max(usable, key=lambda part: part.n_rows, default=None)
-        return replace(whole, residuals=largest.residuals if largest else None)
+        return replace(
+            whole,
+            residuals=largest.residuals if largest else None,
+            outlook=_joint_outlook(whole, parts, largest),
+        )
     # The scores of a part that lacked a class meant something else.
     n_classes, nominal = len(whole.classes.labels), Calibration.nominal(whole.n_outputs)
     maps = [
         part.calibration if part.classes and len(part.classes.labels) == n_classes else nominal
         for part in parts
     ]
-    return replace(whole, calibration=Calibration.blend(maps, weights))
+    outlook = _joint_outlook(whole, parts, None)
+    return replace(whole, calibration=Calibration.blend(maps, weights), outlook=outlook)
+
+
+def _joint_outlook(whole: Model, parts: Sequence[Model], judged: Model | None) -> Outlook | None:
+    """The live series are unknown now, but the ``judged`` part's intervals must still widen."""
+    outlooks = [part.outlook for part in parts if part.outlook]
+    if not outlooks:
+        return None
+    own = judged.outlook if judged else None
+    outlook = own or replace(outlooks[0], growth=0.0)
+    line = outlook.timeline
+    ends = [other.timeline.last for other in outlooks if other.timeline.column == line.column]
+    if whole.support and line.column in whole.support.times:
+        ends.append(float(whole.support.time_ranges[1, whole.support.times.index(line.column)]))
+    line = replace(line, last=max(ends))
+    return replace(outlook, timeline=line, varying=(), live=None, curves={})
 
 
 def _summary(model: Model, classes: Classes | None) -> Summary:

@@ -7,6 +7,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import log_loss
 
 from daskelm import ELMClassifier, ELMRegressor, load
@@ -194,3 +195,23 @@ def test_counts_that_start_after_a_run_of_zeros(tilings):
     model.fit(X, rng.poisson(3 * X.listed * np.exp(0.3 * X.x)), time=day)
     assert model.predict(X[X.listed]).mean() == pytest.approx(3.1, rel=0.2)
     assert model.predict_interval(X[X.listed]).max() < 30
+
+
+@pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")
+@pytest.mark.parametrize("merged", [False, True])
+def test_more_rows_leave_no_stale_forecast_and_intervals_that_widen(merged, tmp_path):
+    X, series, steps = panel(4, 130)
+    y = series + np.random.default_rng(0).normal(size=len(X))
+    old, new, last = steps < 70, (steps >= 70) & (steps < 100), steps == 129
+    model = fitted(X[old], y[old], tilings=0)
+    if merged:
+        other = ELMRegressor(FrozenEstimator(model.hidden_)).fit(X[new], y[new], time="when")
+        model = model.merge(other)
+    else:
+        model.partial_fit(X[new], y[new])
+    model.save(tmp_path / "m.elm")
+    model = load(tmp_path / "m.elm")
+    with pytest.raises(ValueError, match="updated or merged"):
+        model.forecast()
+    near, far = (np.diff(model.predict_interval(X[own])).mean() for own in (steps == 100, last))
+    assert far > 1.05 * near
