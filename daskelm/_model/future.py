@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from daskelm._arrays import Floats, spans
+from daskelm._arrays import Floats, Ints, spans
+from daskelm._columns.calendar import HOUR
 from daskelm._columns.encoders import Boolean, Category, Encoder, Time
 from daskelm._errors import Remedy, UserError
 from daskelm._model.inference import Interval, Output
@@ -48,11 +49,15 @@ class Future:
         # Once for all pieces, which must agree in their types.
         names = {columns.name(i): as_given(self.live[:, i], columns[i]) for i in outlook.series}
         times, n_steps = as_given(self.times, columns[time]), len(self.times)
+        shown = np.arange(n_steps)
+        if getattr(times, "tz", None):
+            times, shown = _on_the_clock(times, outlook.timeline.step)
         for run in spans(len(self.live), max(_ROWS_AT_ONCE // n_steps, 1)):
-            series, steps = np.divmod(np.arange(len(self.live[run]) * n_steps), n_steps)
+            series, steps = np.divmod(np.arange(len(self.live[run]) * len(times)), len(times))
             table = {name: values[run][series] for name, values in names.items()}
             table[columns.name(time)] = times[steps]
-            results = self.results(self.live[run])
+            rows = series * n_steps + shown[steps]
+            results = {name: own[rows] for name, own in self.results(self.live[run]).items()}
             if clash := table.keys() & results.keys():
                 raise UserError(f"The column {min(clash)!r} would clash with a result. Rename it.")
             yield pd.DataFrame(table | results)
@@ -73,6 +78,18 @@ class Future:
                 targets = model.target_names or range(model.n_outputs)
                 table |= {f"{name}_{t}": own for t, own in zip(targets, values.T, strict=True)}
         return table
+
+
+def _on_the_clock(times: pd.DatetimeIndex, step: float) -> tuple[pd.DatetimeIndex, Ints]:
+    """Without the hour that spring skips, and with both of autumn's. With each one's step."""
+    steps = np.arange(len(times))
+    if step <= HOUR:
+        winter = times.tz_localize(None).tz_localize(times.tz, np.zeros(len(times), bool))
+        times, steps = times.append(winter), np.tile(steps, 2)
+    # A skipped time has been moved onto a later one, which is the one to keep.
+    kept = ~times.duplicated(keep="last")
+    order = times[kept].argsort()
+    return times[kept][order], steps[kept][order]
 
 
 def obstacle(model: Model) -> UserError | None:

@@ -215,3 +215,14 @@ def test_more_rows_leave_no_stale_forecast_and_intervals_that_widen(merged, tmp_
         model.forecast()
     near, far = (np.diff(model.predict_interval(X[own])).mean() for own in (steps == 100, last))
     assert far > 1.05 * near
+
+
+@pytest.mark.parametrize("day", ["2023-03-26", "2023-10-29"])
+def test_a_forecast_has_each_hour_once_where_the_clocks_change(day):
+    start = pd.Timestamp(day, tz="Europe/Berlin")
+    times = pd.date_range(start - pd.Timedelta(days=4), start + pd.Timedelta(days=2), freq="h")
+    X = pd.DataFrame({"when": times[times < start]})
+    model = fitted(X, np.random.default_rng(0).normal(X.when.dt.hour), tilings=0, horizon="1D")
+    found = model.forecast()
+    assert list(found.when) == list(times[times.day == start.day])
+    np.testing.assert_allclose(found.prediction, model.predict(found[["when"]]))
