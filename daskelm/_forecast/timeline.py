@@ -67,6 +67,8 @@ class Timeline:
         line = cls(column, dated, float(ends[0]), float(ends[1]), step, "")
         if dated and (months := _whole_months(times)):
             return replace(line, step=months * MONTH, rule=_month_rule(times))
+        if not dated and _are_period_codes(times):
+            return line
         steps = (times - line.last) / step
         if np.mean(np.abs(steps - steps.round()) < 0.01) < _ON_GRID:
             return line
@@ -162,6 +164,13 @@ def parsed_horizon(horizon: Any) -> int | float:
             f"or '6 months', not {horizon!r}."
         )
     return value
+
+
+def _are_period_codes(times: Floats) -> bool:
+    """Whether they are years with a month or a week, such as 202412, and so cannot count on."""
+    years, periods = np.divmod(times, 100)
+    plausible = (years >= 1900) & (years <= 2200) & np.isin(periods, np.arange(1, 54))
+    return bool(plausible.all() and years[0] < years[-1])
 
 
 def _whole_months(times: Floats) -> int:

@@ -111,7 +111,8 @@ def obstacle(model: Model) -> UserError | None:
             _USE_PREDICT,
         )
     if not line.rule:
-        return UserError("The training rows came at irregular times.", _USE_PREDICT)
+        codes = "" if line.dated else " Months or weeks such as 202412 must be given as dates."
+        return UserError(f"The training rows came at irregular times.{codes}", _USE_PREDICT)
     return None
 
 

@@ -124,3 +124,10 @@ def test_the_naive_forecast_repeats_each_series_last_week():
     panel, later = Block(y[:, None], y[:, None], extra={"time": times}), np.r_[30:40, 70:80]
     found = naive(panel, series, days[29], later, timeline(days))[:, 0]
     np.testing.assert_array_equal(found, np.r_[23:30, 23:26, 63:70, 63:66])
+
+
+def test_months_written_as_numbers_are_not_counted_on():
+    months = np.add.outer(100 * np.arange(2020, 2024), np.arange(1.0, 13)).ravel()
+    assert not Timeline.of(months, months[[0, -1]], 0, False).rule
+    counter = np.arange(202001.0, 202312)
+    assert Timeline.of(counter, counter[[0, -1]], 0, False).rule == "even"
