@@ -120,7 +120,7 @@ def as_given(values: Floats, encoder: Encoder) -> Any:
     """From a column's numbers back to what the table had: levels, times or numbers."""
     if isinstance(encoder, Category):
         levels = pd.Series([text or None for text in encoder.levels], dtype="string")
-        if levels.str.fullmatch(r"0|-?[1-9]\d{0,17}").all():
+        if _are_integers(levels.dropna()):
             levels = levels.astype("Int64" if levels.hasnans else "int64")
         return levels.reindex(np.nan_to_num(values, nan=-1).astype(int)).array
     if isinstance(encoder, Time):
@@ -132,3 +132,10 @@ def as_given(values: Floats, encoder: Encoder) -> Any:
     if isinstance(encoder, Boolean) and not (values % 1).any():
         return values.astype(bool)
     return values if (values % 1).any() else values.astype(np.int64)
+
+
+def _are_integers(texts: pd.Series) -> bool:
+    """Whether 64 bits hold them all, and would give back their spelling."""
+    if not texts.str.fullmatch(r"0|-?[1-9][0-9]{0,18}").all():
+        return False
+    return all(-(2**63) <= int(text) < 2**63 for text in texts[texts.str.len() > 18])

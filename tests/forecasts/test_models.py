@@ -226,3 +226,10 @@ def test_a_forecast_has_each_hour_once_where_the_clocks_change(day):
     found = model.forecast()
     assert list(found.when) == list(times[times.day == start.day])
     np.testing.assert_allclose(found.prediction, model.predict(found[["when"]]))
+
+
+def test_long_identifiers_and_declared_codes_come_back_as_they_were():
+    X, series, _ = panel(3, 30)
+    for names in series + 2**62, pd.Categorical([f"00{number}" for number in series]):
+        found = fitted(X.assign(id=names), series, tilings=0, series="id").forecast(1)
+        assert sorted(found.id) == sorted(set(names))
