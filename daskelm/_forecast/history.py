@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
+import pandas as pd
 
 from daskelm._arrays import Bools, Floats, Ints, spans
 from daskelm._forecast.levels import Curves, Levels, between_knots
@@ -33,6 +34,10 @@ _WORTH_A_LOGARITHM = 0.98  # of the squared error; in a tie, it would bend strai
 _HALF_LIVES = np.inf, 0.15, 0.04  # of the rows' weights, as shares of the span
 _LEAST_WEIGHT = 0.002  # old rows still teach the seasons
 _WORTH_FORGETTING = 0.9  # of the squared error, at every origin; it costs rows, and so precision
+_USUAL, _WILD = (
+    [0.1, 0.9],
+    3,
+)  # quantiles of a series' targets; and how many ranges beyond all those
 
 
 @dataclass(frozen=True)
@@ -71,17 +76,21 @@ def _scaled(Y: Floats, shift: Floats | float | None) -> Floats:
 
 @dataclass(frozen=True)
 class Trial:
-    """What the trial settled. ``shift`` is that of the logarithm which its scores stand for."""
+    """What the trial settled. ``shift`` is that of the logarithm which its scores stand for.
+
+    Rows whose targets lie beyond the ``ends``, if there are any, do not count.
+    """
 
     dense: Dense
     common: Curves
     knots: Floats  # of the series' own curves
     shift: Floats | None
     half_life: float
+    ends: Floats | None = None
 
     def sums(self, block: Block, index: SeriesIndex) -> SeriesSums | None:
         """A kernel: the normal equations of each series' own curve."""
-        if not len(block := block.weighted()):
+        if not len(block := within(block.weighted(), self.ends)):
             return None
         times = block.extra["time"]
         rest = _scaled(block.y, self.shift) - self.dense(block.X) - self.common(0, times)
@@ -102,6 +111,21 @@ class Trial:
 
 def n_own_knots(rows_per_series: float) -> int:
     return int(np.clip(rows_per_series / _ROWS_PER_KNOT, 2, _MOST_OWN_KNOTS))
+
+
+def usual_ends(panel: Block, series: tuple[int, ...]) -> Floats:
+    """The low and the high targets beyond which they are wild for even the largest series."""
+    by_series = pd.DataFrame(panel.y).groupby(SeriesIndex.of(panel.X, series)(panel.X))
+    low = by_series.quantile(_USUAL[0], interpolation="higher").to_numpy().min(axis=0)
+    high = by_series.quantile(_USUAL[1], interpolation="lower").to_numpy().max(axis=0)
+    room = np.where(high > low, _WILD * (high - low), np.inf)
+    return np.array([low - room, high + room])
+
+
+def within(rows: Block, ends: Floats | None) -> Block:
+    if ends is None:
+        return rows
+    return rows[((rows.y >= ends[0]) & (rows.y <= ends[1])).all(axis=1)]
 
 
 def run_trial(

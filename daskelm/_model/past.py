@@ -9,7 +9,7 @@ from daskelm._columns.columns import Columns
 from daskelm._columns.fingerprints import example_keys
 from daskelm._columns.sample import Sample
 from daskelm._columns.targets import class_codes
-from daskelm._forecast.history import Restatement, Trial, run_trial
+from daskelm._forecast.history import Restatement, Trial, run_trial, usual_ends, within
 from daskelm._forecast.levels import Curves, Levels
 from daskelm._forecast.series import Catalogue, SeriesIndex, keys_of
 from daskelm._model.settings import Settings
@@ -96,10 +96,12 @@ def _trial(past: Past, timing: Timing, settings: Settings, seed: int) -> Trial:
     if loss.quadratic and table.scan and (targets := table.scan.targets):
         may_multiply = table.n_outputs == 1 and targets.low[0] >= 0 and targets.high[0] > 0
         logarithm += (True,) * bool(may_multiply)
+    # The history is a fit of least squares, which a robust loss could not undo.
+    ends = usual_ends(past.panel, timing.series) if loss.robust else None
+    panel = within(past.panel, ends)
     with one_core():
-        return run_trial(
-            past.panel, layer, timing.series, timing.timeline, timing.starts, logarithm
-        )
+        trial = run_trial(panel, layer, timing.series, timing.timeline, timing.starts, logarithm)
+    return replace(trial, ends=ends)
 
 
 def _without(columns: Columns, name: int) -> Columns:

@@ -233,3 +233,11 @@ def test_long_identifiers_and_declared_codes_come_back_as_they_were():
     for names in series + 2**62, pd.Categorical([f"00{number}" for number in series]):
         found = fitted(X.assign(id=names), series, tilings=0, series="id").forecast(1)
         assert sorted(found.id) == sorted(set(names))
+
+
+def test_under_hubers_loss_one_wild_target_does_not_sway_the_forecast():
+    X, series, steps = panel(6, 120)
+    y = np.random.default_rng(0).normal(10 * series)
+    y[(series == 2) & (steps == 114)] = 1e5
+    found = fitted(X, y, tilings=0, series="id", horizon=7, loss="huber").forecast()
+    assert rmse(found.prediction, 10 * found.id.str[1:].astype(int)) < 2
