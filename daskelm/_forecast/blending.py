@@ -36,6 +36,7 @@ _OVERLAPPING = 0.1  # the say of origins that saw a backtest's rows; a long hori
 _N_FOLDS = 4  # runs of origins, each of which judges the weights from the others
 # Than the series' means. The other terms have seen the origins' futures, which flatters the means.
 _CLEARLY_WORSE = 1.05
+_CLEARLY_BETTER = 0.9  # of the squared error at all origins, for one prior to overrule another
 _DAMPED = 1.5  # horizons; a line gets so far by twice the horizon, and then stays flat
 _MOST_SUMS, _FEWEST_SUMS = 2**22, 24  # of all series, and of each: what a task may return
 
@@ -121,9 +122,13 @@ class Record:
         """The squared error with weights from other origins, and that of the series' means."""
         error, folds = 0.0, np.arange(len(self.origins)) * _N_FOLDS // len(self.origins)
         for fold in np.unique(folds):
-            signed = np.c_[self.fitted(folds != fold).weights, -np.ones(self.products.shape[1])]
-            error += np.einsum("di,odij,dj->", signed, self.products[folds == fold], signed)
+            error += self.error(folds != fold, folds == fold)
         return error, self.products[..., -1, -1].sum()
+
+    def error(self, teachers: Bools, judges: Bools) -> float:
+        """The squared error at some origins, with the weights from some."""
+        signed = np.c_[self.fitted(teachers).weights, -np.ones(self.products.shape[1])]
+        return float(np.einsum("di,odij,dj->", signed, self.products[judges], signed))
 
     def keeping(self, kept: Sequence[int]) -> "Record":
         """With some of the windows."""
@@ -140,7 +145,7 @@ def best_record(rows: Remainders, importance: Floats, line: Timeline, n_all: int
     """
     records = _records(rows, importance, line)
     errors = np.array([record.errors() for record in records])
-    best = int(errors[:, 0].astype(np.float32).argmin())
+    best = _best_prior(records, errors[:, 0].astype(np.float32))
     record = records[best]
     if errors[best, 0] >= _CLEARLY_WORSE * errors[best, 1]:
         return replace(record, products=0 * record.products).keeping([0])
@@ -154,6 +159,18 @@ def best_record(rows: Remainders, importance: Floats, line: Timeline, n_all: int
         if number and sum(windows[own].width for own in [*kept, number]) <= room:
             kept.append(number)
     return record.keeping(sorted(kept))
+
+
+def _best_prior(records: list[Record], held_out: Floats) -> int:
+    """By the errors at held-out origins, unless those cannot tell and all origins together can.
+
+    A late shift of the level lies in one fold. The calm folds teach no prior to follow it, so all
+    tie, and the strongest would win by a hair and then hold the forecast to the old level.
+    """
+    best, every = int(held_out.argmin()), np.ones(len(records[0].origins), bool)
+    fitted = np.array([record.error(every, every) for record in records], np.float32)
+    fitted[held_out > _CLEARLY_WORSE * held_out[best]] = np.inf
+    return int(fitted.argmin()) if fitted.min() < _CLEARLY_BETTER * fitted[best] else best
 
 
 def _records(rows: Remainders, importance: Floats, line: Timeline) -> list[Record]:

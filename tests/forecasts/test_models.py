@@ -241,3 +241,12 @@ def test_under_hubers_loss_one_wild_target_does_not_sway_the_forecast():
     y[(series == 2) & (steps == 114)] = 1e5
     found = fitted(X, y, tilings=0, series="id", horizon=7, loss="huber").forecast()
     assert rmse(found.prediction, 10 * found.id.str[1:].astype(int)) < 2
+
+
+@pytest.mark.parametrize("factor", [0.5, 2])
+def test_a_late_shift_of_a_calm_level_is_followed(factor):
+    X, series, steps = panel(8, 186)
+    means = 20 * (series + 1) * np.where(steps > 164, factor, 1)
+    model = fitted(X, np.random.default_rng(0).poisson(means), tilings=0, series="id", horizon=14)
+    followed = (model.forecast().prediction.mean() / 90 - 1) / (factor - 1)
+    assert 0.6 < followed < 1.2
