@@ -77,7 +77,7 @@ def _suspects(
     axes: tuple[Axis, ...], columns: Columns, examples: Block, n_rows: int
 ) -> Iterator[tuple[int, Counts]]:
     for axis in axes:
-        many = axis.part == "value" and axis.n_codes > MOST_RANKED
+        many = axis.part == "value" and axis.n_codes > MOST_RANKED and not axis.direction
         if many and is_whole(axis.column, columns, examples):
             counts, n_examples = Counts.of(column_of(examples.X, axis.column)), len(examples)
             twins = counts.rows @ (counts.rows - 1) / n_examples * n_rows / n_examples

@@ -115,13 +115,13 @@ class FactorSolver:
         return FactorFit(factors, best.scores.T, problem.alone)
 
     def _sides(self) -> list[Side]:
-        """For each column's number or level, and each part of a time."""
+        """For each column's number or level, and each part of a time. Vectors keep no order."""
         axes, codes = self.leftover.axes, self.leftover.sample.codes
         coded = {axis.column for axis in axes if axis.edges is None}
         return [
             Side.of(index, axis, codes[index], is_whole(axis.column, self.columns, self.judges))
             for index, axis in enumerate(axes)
-            if axis.edges is None or axis.column not in coded
+            if axis.edges is None or not (axis.column in coded or axis.direction)
         ]
 
     def _problem(self, held: Coded) -> Problem | None:

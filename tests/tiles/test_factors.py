@@ -121,6 +121,19 @@ def test_other_losses(loss):
         assert model.score(X[TEST], Y[TEST]) > 0.75 and model.validation_["r2"] > 0.7
 
 
+def test_huber_with_an_offset_and_outliers():
+    offset, spoiled = 5 * X["x"].to_numpy() ** 2, np.where(np.arange(8000) % 50, y, 1e4)
+    model = regressor(loss="huber").fit(X[TRAIN], (spoiled + offset)[TRAIN], offset=offset[TRAIN])
+    assert np.std(model.predict(X[TEST], offset=offset[TEST]) - (y + offset)[TEST]) < 0.8
+
+
+def test_a_constrained_column_gets_neither_vectors_nor_codes(monkeypatch):
+    monkeypatch.setattr(identifiers, "MOST_RANKED", 20)
+    model = regressor(monotonic_cst={"item": 1}).fit(X[TRAIN], (y + ITEM / 30)[TRAIN])
+    rows = pd.DataFrame({"user": "u0", "item": np.arange(420), "x": 0.0})
+    assert factors_of(model) is None and np.diff(model.predict(rows)).min() > -1e-9
+
+
 def test_a_number_may_be_one_side():
     rows, sensitivity = X[["user", "x"]], np.random.default_rng(1).normal(size=150)[USER]
     target = sensitivity * np.sin(4 * X["x"].to_numpy()) + 0.2 * NOISE
