@@ -104,7 +104,9 @@ def test_a_table_with_everything_that_training_did_not_have(tilings):
     if tilings:
         (tiles,) = model._model.terms
         used = {tiles.axes[axis].part for axis, scale, *_ in np.vstack(tiles.tilings.cuts) if scale}
-        assert used == {"value", "level", "identifier", "time of day", "weekday", "time of year"}
+        assert used == {"value", "level", "time of day", "weekday", "time of year"}
+        assert tiles.axes[-1].column == list(table).index("customer") in tiles.reads
+        assert tiles.axes[-1].part == "level"
     new = table[:2000].assign(
         sold=pd.to_datetime(np.r_[np.nan, rng.uniform(-2e8, 2e8, 1999).round()], unit="s"),
         town=rng.choice(np.array(["Bern", "BERN", "zürich", "Chur", None, "N/A"], object), 2000),
