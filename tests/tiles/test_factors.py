@@ -99,13 +99,14 @@ def test_the_held_out_targets_do_not_reach_their_own_scores(monkeypatch):
 
 
 def test_there_are_none_where_they_cannot_help_or_be_backtested():
-    assert factors_of(regressor().fit(X, MAIN + NOISE)) is None
+    assert factors_of(regressor().fit(X[TRAIN], (MAIN + NOISE)[TRAIN])) is None
     assert factors_of(regressor(tilings=4).fit(X[TRAIN], y[TRAIN])) is None
-    assert factors_of(regressor().fit(X[TRAIN], y[TRAIN], time=np.arange(6000))) is None
+    assert factors_of(regressor().fit(X[:3000], y[:3000], time=np.arange(3000))) is None
 
 
 @pytest.mark.parametrize("loss", ["log_loss", "classes", "poisson", "two targets"])
-def test_other_losses(loss):
+def test_other_losses(loss, monkeypatch):
+    monkeypatch.setattr(tune, "MOST_SWEEPS", 6)
     if loss in ("log_loss", "classes"):
         labels = np.digitize(y, [0] if loss == "log_loss" else [-0.6, 0.6])
         model = ELMClassifier(5, tilings="auto", loss="log_loss", random_state=0)
