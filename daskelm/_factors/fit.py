@@ -115,7 +115,7 @@ class FactorSolver:
         return FactorFit(factors, best.scores.T, problem.alone)
 
     def _sides(self) -> list[Side]:
-        """For each column's number or level, and each part of a time."""
+        """For each column's number or level, and each part of a time. Vectors keep no order."""
         axes, codes = self.leftover.axes, self.leftover.sample.codes
         coded = {axis.column for axis in axes if axis.edges is None}
         return [

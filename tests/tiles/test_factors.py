@@ -99,13 +99,14 @@ def test_the_held_out_targets_do_not_reach_their_own_scores(monkeypatch):
 
 
 def test_there_are_none_where_they_cannot_help_or_be_backtested():
-    assert factors_of(regressor().fit(X, MAIN + NOISE)) is None
+    assert factors_of(regressor().fit(X[TRAIN], (MAIN + NOISE)[TRAIN])) is None
     assert factors_of(regressor(tilings=4).fit(X[TRAIN], y[TRAIN])) is None
-    assert factors_of(regressor().fit(X[TRAIN], y[TRAIN], time=np.arange(6000))) is None
+    assert factors_of(regressor().fit(X[:3000], y[:3000], time=np.arange(3000))) is None
 
 
 @pytest.mark.parametrize("loss", ["log_loss", "classes", "poisson", "two targets"])
-def test_other_losses(loss):
+def test_other_losses(loss, monkeypatch):
+    monkeypatch.setattr(tune, "MOST_SWEEPS", 6)
     if loss in ("log_loss", "classes"):
         labels = np.digitize(y, [0] if loss == "log_loss" else [-0.6, 0.6])
         model = ELMClassifier(5, tilings="auto", loss="log_loss", random_state=0)
@@ -119,6 +120,19 @@ def test_other_losses(loss):
         Y = np.c_[y, 1e6 * (NOISE / 3 - TASTE)]
         model = regressor().fit(X[TRAIN], Y[TRAIN], np.full(6000, 1e-9))
         assert model.score(X[TEST], Y[TEST]) > 0.75 and model.validation_["r2"] > 0.7
+
+
+def test_huber_with_an_offset_and_outliers():
+    offset, spoiled = 5 * X["x"].to_numpy() ** 2, np.where(np.arange(8000) % 50, y, 1e4)
+    model = regressor(loss="huber").fit(X[TRAIN], (spoiled + offset)[TRAIN], offset=offset[TRAIN])
+    assert np.std(model.predict(X[TEST], offset=offset[TEST]) - (y + offset)[TEST]) < 0.8
+
+
+def test_a_constrained_column_gets_neither_vectors_nor_codes(monkeypatch):
+    monkeypatch.setattr(identifiers, "MOST_RANKED", 20)
+    model = regressor(monotonic_cst={"item": 1}).fit(X[TRAIN], (y + ITEM / 30)[TRAIN])
+    rows = pd.DataFrame({"user": "u0", "item": np.arange(420), "x": 0.0})
+    assert factors_of(model) is None and np.diff(model.predict(rows)).min() > -1e-9
 
 
 def test_a_number_may_be_one_side():
