@@ -13,6 +13,8 @@ from daskelm._rows.block import Block
 _RUNS, _ENOUGH_ROWS = (6, 40), 3000  # of a short horizon in one stretch: more if each has few rows
 _BANDS = 8  # of distances
 _SIZE_GROUPS = 10  # of like predictions, within which errors are compared
+_POWERS = np.linspace(0, 1, 11)  # from errors of one size, through counts, to shares
+_SMALL = 0.1  # the share of predictions below whose size errors are not taken to shrink
 _GROWTH = 0.1, 100  # even a settled level is known less well later on
 
 
@@ -71,13 +73,25 @@ def bands(distances: Floats) -> Ints:
     return np.unique(np.ceil(scaled * _BANDS), return_inverse=True)[1]
 
 
+def power_law(means: Floats, errors: Floats) -> tuple[float, float]:
+    """The power of the predictions that the errors' size follows, and where it stops falling."""
+    sizes = np.abs(means)
+    small = float(max(np.quantile(sizes, _SMALL), _SMALL**3 * sizes.mean())) or 1.0
+    widths = np.maximum(sizes / small, 1) ** _POWERS[:, None]
+    return float(_POWERS[_best_widths(widths, np.abs(errors))]), small
+
+
+def _best_widths(widths: Floats, sizes: Floats) -> int:
+    """The row that suits the errors, by Laplace's likelihood, which outliers sway little."""
+    misfits = np.log(widths).mean(axis=1) + np.log((sizes / widths).mean(axis=1) + 1e-300)
+    return int(misfits.round(9).argmin())
+
+
 def growth(distances: Floats, means: Floats, errors: Floats, horizon: float) -> float:
     """Fit the errors' size with ``sqrt(1 + growth * distance / horizon)``."""
     group = means.argsort(kind="stable").argsort() * _SIZE_GROUPS // len(means)
     usual = np.bincount(group, np.abs(errors)) / np.bincount(group).clip(1)
     sizes = np.abs(errors) / usual[group].clip(1e-300)
     candidates = np.geomspace(*_GROWTH, 31)
-    # By Laplace's likelihood, which outliers sway less than the normal one.
     widths = np.sqrt(1 + np.outer(candidates, distances / horizon))
-    misfits = np.log(widths).mean(axis=1) + np.log((sizes / widths).mean(axis=1) + 1e-300)
-    return float(candidates[misfits.round(9).argmin()])
+    return float(candidates[_best_widths(widths, sizes)])

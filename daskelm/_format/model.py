@@ -76,7 +76,7 @@ SCHEMA = Schema(
     record("timeline", Timeline, "column", "dated", "first", "last", "step", "rule", "closed",
            "horizon"),
     record("outlook", Outlook, "timeline", "series", "varying", "live", "half_life", "growth",
-           "curves"),
+           "power", "small", "curves"),
     record("calibration", Calibration, "knots", "logits", "drops"),
     record("residuals", Residuals, "predictions", "scaled", "size", "relative", "knee", "whole",
            "worth"),

@@ -122,7 +122,11 @@ class TrainJob:
     @cached_property
     def _data(self) -> DataSpec:
         basis = self._basis if self.update else None
-        return with_exposure(self.data, basis[0]) if basis else self.data
+        if basis:
+            return with_exposure(self.data, basis[0])
+        # A series' name is no quantity, and keeps its spelling.
+        names = () if self._basis else self.series
+        return replace(self.data, categorical=(*self.data.categorical, *names))
 
     @contextmanager
     def _opened(self, checkpoint: str | Location | None) -> Iterator[tuple[Rows, Settings]]:

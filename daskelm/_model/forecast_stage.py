@@ -204,21 +204,34 @@ def _judged(model: Model, past: Past, runs: list[Run]) -> Draft:
     rows = past.panel[np.concatenate([run.rows for run in runs])]
     scores = model.predictor.limited(np.vstack([run.scores for run in runs]))
     distances = rows.extra["time"] - np.repeat([run.origin for run in runs], sizes)
+    means = model.loss.inverse_link(scores)
     if classes := model.classes:
         rows = replace(rows, sample_weight=rows.weights / classes.weights[best_class(rows.y)])
-    elif outlook.timeline.column is not None:
-        means = model.loss.inverse_link(scores)[:, 0]
-        growth = backtest.growth(distances, means, rows.y[:, 0] - means, outlook.timeline.horizon)
-        outlook = replace(outlook, growth=growth)
+    else:
+        outlook = _with_widths(outlook, model, distances, means[:, 0], (rows.y - means)[:, 0])
     extra = {
         "distance": distances,
-        "widening": outlook.widening_at(distances),
+        "widening": outlook.widening_at(distances, means),
         "origin": np.repeat([run.first for run in runs], sizes),
         "bias": _biases(model.loss, rows, scores, sizes),
         "naive": np.vstack([run.naive for run in runs]),
     }
     held = HeldOut(replace(rows, extra=extra), scores).with_classes(past.table)
     return Draft(replace(model, outlook=outlook), held)
+
+
+def _with_widths(
+    outlook: Outlook, model: Model, distances: Floats, means: Floats, errors: Floats
+) -> Outlook:
+    # The intervals of a log link follow the prediction already.
+    if model.n_outputs == 1 and not (model.loss.positive or model.exposure):
+        power, small = backtest.power_law(means, errors)
+        outlook = replace(outlook, power=power, small=small)
+    if outlook.timeline.column is None:
+        return outlook
+    errors = errors / outlook.widening_at(0 * distances, means[:, None])
+    growth = backtest.growth(distances, means, errors, outlook.timeline.horizon)
+    return replace(outlook, growth=growth)
 
 
 def _biases(loss: Loss, rows: Block, scores: Floats, sizes: list[int]) -> Floats:

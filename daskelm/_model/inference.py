@@ -109,7 +109,7 @@ class Interval:
         bounds = np.empty((*means.shape, len(self.names)))
         for run in spans(len(means), _INPUT_ROWS):
             Z = self.inputs(X[run]) if self.inputs else None
-            widening = self.outlook.widening(X[run]) if self.outlook else None
+            widening = self.outlook.widening(X[run], means[run]) if self.outlook else None
             bounds[run] = self.band(means[run], Z, widening)
         if self.ends is not None:
             bounds = bounds.clip(*self.ends[..., None])

@@ -111,7 +111,7 @@ def _with_bounds(model: Model, backtest: Floats, interval: Interval | None) -> F
     if interval is None or (outlook := model.outlook) is None:
         return backtest
     means = np.tile(backtest[1:].T, model.n_outputs)
-    widening = outlook.widening_at(backtest[0] - outlook.curves["origin"])
+    widening = outlook.widening_at(backtest[0] - outlook.curves["origin"], means)
     bounds = interval.band(means, None, widening)[:, 0].T
     return np.vstack(
         [backtest, bounds if interval.ends is None else bounds.clip(*interval.ends[:, 0])]

@@ -250,3 +250,26 @@ def test_a_late_shift_of_a_calm_level_is_followed(factor):
     model = fitted(X, np.random.default_rng(0).poisson(means), tilings=0, series="id", horizon=14)
     followed = (model.forecast().prediction.mean() / 90 - 1) / (factor - 1)
     assert 0.6 < followed < 1.2
+
+
+def test_intervals_hold_for_the_largest_and_the_smallest_series():
+    (X, series, steps), rng = panel(40, 200), np.random.default_rng(0)
+    y, past = 1.2**series * rng.gamma(25, 1, len(X)), steps < 160
+    lower, upper = fitted(X[past], y[past], horizon=40).predict_interval(X[~past]).T
+    covered = ((lower <= y[~past]) & (y[~past] <= upper)).reshape(40, -1)
+    assert 0.8 < covered[-3:].mean() < 0.99 and covered[:3].mean() > 0.8
+
+
+def test_a_stray_later_time_is_pointed_out():
+    X, _, steps = panel(12, 40)
+    X.loc[7, "when"] += pd.Timedelta(days=365)
+    with pytest.warns(UserWarning, match="Only 1 of 12 series"):
+        fitted(X, steps % 7, series="id")
+
+
+def test_a_named_series_keeps_its_leading_zeros(cli):
+    X, series, steps = panel(3, 30)
+    X.assign(id=[f"00{own}" for own in series], target=steps % 7).to_csv("t.csv", index=False)
+    cli("train", "t.csv", "--time-column=when", "--series-column=id", "--neurons=5", "-om.elm")
+    cli("forecast", "m.elm", "--horizon=1", "-o", "f.csv")
+    assert set(pd.read_csv("f.csv", dtype=str).id) == {"000", "001", "002"}
