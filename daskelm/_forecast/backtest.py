@@ -15,6 +15,7 @@ _BANDS = 8  # of distances
 _SIZE_GROUPS = 10  # of like predictions, within which errors are compared
 _POWERS = np.linspace(0, 1, 11)  # from errors of one size, through counts, to shares
 _SMALL = 0.1  # the share of predictions below whose size errors are not taken to shrink
+_TELLING = 0.02  # nats a row; a slighter pattern may not last, and would narrow some intervals
 _GROWTH = 0.1, 100  # even a settled level is known less well later on
 
 
@@ -78,13 +79,14 @@ def power_law(means: Floats, errors: Floats) -> tuple[float, float]:
     sizes = np.abs(means)
     small = float(max(np.quantile(sizes, _SMALL), _SMALL**3 * sizes.mean())) or 1.0
     widths = np.maximum(sizes / small, 1) ** _POWERS[:, None]
-    return float(_POWERS[_best_widths(widths, np.abs(errors))]), small
+    misfits = _misfits(widths, np.abs(errors))
+    return float(_POWERS[misfits.argmin()]) * (misfits.min() < misfits[0] - _TELLING), small
 
 
-def _best_widths(widths: Floats, sizes: Floats) -> int:
-    """The row that suits the errors, by Laplace's likelihood, which outliers sway little."""
+def _misfits(widths: Floats, sizes: Floats) -> Floats:
+    """How ill each row suits the errors, by Laplace's likelihood, which outliers sway little."""
     misfits = np.log(widths).mean(axis=1) + np.log((sizes / widths).mean(axis=1) + 1e-300)
-    return int(misfits.round(9).argmin())
+    return misfits.round(9)
 
 
 def growth(distances: Floats, means: Floats, errors: Floats, horizon: float) -> float:
@@ -94,4 +96,4 @@ def growth(distances: Floats, means: Floats, errors: Floats, horizon: float) -> 
     sizes = np.abs(errors) / usual[group].clip(1e-300)
     candidates = np.geomspace(*_GROWTH, 31)
     widths = np.sqrt(1 + np.outer(candidates, distances / horizon))
-    return float(candidates[_best_widths(widths, sizes)])
+    return float(candidates[_misfits(widths, sizes).argmin()])

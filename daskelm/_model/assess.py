@@ -66,9 +66,7 @@ def _calibration(model: Model, held: HeldOut | None) -> Calibration:
 
 def _residuals(model: Model, held: HeldOut) -> Residuals:
     held, inputs = held[: rows_to_keep(model.n_outputs)], model.features.layer.inputs
-    scores = held.scores.copy()
-    if "bias" in held.rows.extra:  # a forecast that was too low could as well have been too high
-        scores[::2] += 2 * held.rows.extra["bias"][::2]
+    scores = held.scores + held.rows.extra.get("either way", 0)
     rows, means = on_count_scale(model, held.rows, scores)
     relative = model.loss.positive
     # Later inputs drift, and a model of the errors' size would follow them to narrow intervals.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
 from daskelm._arrays import Floats
 from daskelm._forecast import backtest
@@ -31,6 +32,7 @@ from daskelm._rows.passes.progress import note
 from daskelm._rows.runtime import one_core
 
 _PANEL_COPIES = 6  # two being added, joined and trimmed; or with their scores and remainders
+_FEWEST_RUNS, _TAIL = 3, 0.05  # that Student's t is asked about, and the usual interval's tail
 _SUM_BYTES = 2**27  # of the levels' sums in a task that adds them
 
 
@@ -123,7 +125,7 @@ class ForecastStage(Stage):
                     rows = rows[: int(np.ceil(len(rows) * (np.mean(times <= origin) / known) ** 2))]
                 own = scores[rows]
                 if record:
-                    levels = blend.levels(next(sums), origin, history, model.loss.quadratic)
+                    levels = blend.levels(next(sums), origin, history, model.loss.plain)
                     own = own + levels(panel.X[rows])
                 naive = backtest.naive(panel, series, origin, rows, line)
                 yield Run(origins[0], origin, rows, own, naive)
@@ -179,7 +181,7 @@ def _fit_levels(model: Model, past: Past, timing: Timing) -> tuple[Levels, Recor
     rows = past.rows.with_outputs(model.n_outputs)
     sums = rows.reduce("levels", _sums, others, loss, past.history, blend).of_all(n_series + 1)
     parts = np.split(sums, np.cumsum([window.width for window in blend.windows])[:-1], axis=1)
-    return blend.levels(parts, line.last, past.history, loss.quadratic), record
+    return blend.levels(parts, line.last, past.history, loss.plain), record
 
 
 def _sums(
@@ -213,7 +215,7 @@ def _judged(model: Model, past: Past, runs: list[Run]) -> Draft:
         "distance": distances,
         "widening": outlook.widening_at(distances, means),
         "origin": np.repeat([run.first for run in runs], sizes),
-        "bias": _biases(model.loss, rows, scores, sizes),
+        "either way": _either_way(model.loss, rows, scores, sizes),
         "naive": np.vstack([run.naive for run in runs]),
     }
     held = HeldOut(replace(rows, extra=extra), scores).with_classes(past.table)
@@ -234,10 +236,16 @@ def _with_widths(
     return replace(outlook, growth=growth)
 
 
-def _biases(loss: Loss, rows: Block, scores: Floats, sizes: list[int]) -> Floats:
-    """For each row, what the scores of its whole run lacked."""
+def _either_way(loss: Loss, rows: Block, scores: Floats, sizes: list[int]) -> Floats:
+    """Shifts of the scores, with which intervals allow for the bias that a run's rows share.
+
+    A forecast that was too low could as well have been too high, so every other row gets the
+    opposite bias. A few runs tell its size only roughly, which Student's t makes up for.
+    """
     run = np.repeat(np.arange(len(sizes)), sizes)
     steps, weights = loss.remainder(scores, rows.y)
     weights = weights * rows.weights[:, None]
     means = added_by(run, len(sizes), weights * steps) / added_by(run, len(sizes), weights)
-    return (means if loss.quadratic else np.log1p(means.clip(-0.9)))[run]
+    biases = (means if loss.plain else np.log1p(means.clip(-0.9)))[run]
+    margin = stdtrit(max(len(sizes), _FEWEST_RUNS), _TAIL) / ndtri(_TAIL)
+    return biases * (1 + margin * np.resize([1, -1], len(rows)))[:, None]

@@ -38,7 +38,9 @@ def kalman(Y, n_ahead):
     return state[0][:, None] + state[1][:, None] * np.arange(1, n_ahead + 1)
 
 
-@pytest.mark.parametrize("options", [{}, {"tilings": 0, "series": "id"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"tilings": 0, "series": "id"}, {"loss": "huber"}], ids=str
+)
 def test_wandering_series_are_forecast_nearly_as_well_as_can_be(options):
     (X, _, steps), rng = panel(100, 92, "MS"), np.random.default_rng(0)
     slopes = rng.normal(0, 0.1, (100, 92)).cumsum(axis=1)
