@@ -19,7 +19,7 @@ from daskelm._rows.zarr.stores import MARK
 from daskelm._storage.locations import Location
 from daskelm._storage.staging import staged_folder
 
-STORE_FORMAT = 2
+STORE_FORMAT = 3
 _CHUNK_BYTES, _CHUNK_ROWS = 2**23, 2**16
 Content = Mapping[str, np.ndarray]  # some rows of each array
 
