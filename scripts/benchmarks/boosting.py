@@ -58,6 +58,20 @@ def lightgbm(
     return lambda rows: model.predict(prepared(rows, levels))
 
 
+def catboost(X: pd.DataFrame, y: np.ndarray, classify: bool) -> Predict:
+    """With its defaults, on all rows."""
+    from catboost import CatBoostClassifier, CatBoostRegressor
+
+    text = list(_levels(X))
+
+    def table(rows: pd.DataFrame) -> pd.DataFrame:
+        return prepared(rows.astype(dict.fromkeys(text, str)), {})
+
+    kind = CatBoostClassifier if classify else CatBoostRegressor
+    model = kind(verbose=False, allow_writing_files=False).fit(table(X), y, cat_features=text)
+    return lambda rows: (model.predict_proba if classify else model.predict)(table(rows))
+
+
 def xgboost(path: Path, trees: int, leaves: int, bins: int) -> Predict:
     """Regression of ``target`` in external memory, streaming a Parquet file's row groups."""
     import xgboost as xgb

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
+from scipy.special import ndtr
 from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.preprocessing import OneHotEncoder
 
@@ -50,20 +52,21 @@ def clicks(n_rows: int, n_more: int = 0) -> tuple[pd.DataFrame, np.ndarray]:
     return X, (rng.random(n) < 1 / (1 + np.exp(-odds))).astype(int)
 
 
-def _daskelm(X: pd.DataFrame, y: np.ndarray, classify: bool) -> boosting.Predict:
+def _daskelm(X: pd.DataFrame, y: np.ndarray, test: pd.DataFrame, classify: bool) -> np.ndarray:
     if not classify:
-        return ELMRegressor("auto", tilings="auto", random_state=0).fit(X, y).predict
+        return ELMRegressor("auto", tilings="auto", random_state=0).fit(X, y).predict(test)
     model = ELMClassifier("auto", tilings="auto", loss="log_loss", random_state=0).fit(X, y)
-    return lambda rows: model.predict_proba(rows)[:, 1]
+    return model.predict_proba(test)[:, 1]
 
 
-def _lightgbm(X: pd.DataFrame, y: np.ndarray, classify: bool) -> boosting.Predict:
+def _lightgbm(X: pd.DataFrame, y: np.ndarray, test: pd.DataFrame, classify: bool) -> np.ndarray:
     ids = {"item": str} if "item" in X else {}
-    predict = boosting.lightgbm(X.astype(ids), y, classify)
-    return lambda rows: predict(rows.astype(ids))
+    return boosting.lightgbm(X.astype(ids), y, classify)(test.astype(ids))
 
 
-def _myfm(X: pd.DataFrame, y: np.ndarray, classify: bool, rank: int) -> boosting.Predict:
+def _myfm(
+    X: pd.DataFrame, y: np.ndarray, test: pd.DataFrame, classify: bool, rank: int
+) -> np.ndarray:
     """Every column but the floats is a field of indicators, with priors of its own."""
     import myfm
 
@@ -74,13 +77,21 @@ def _myfm(X: pd.DataFrame, y: np.ndarray, classify: bool, rank: int) -> boosting
         parts = encoder.transform(rows.drop(columns=floats)), rows[floats].to_numpy(float)
         return sp.hstack(parts, format="csr")
 
+    # Each draw predicts as it comes, since those of millions of users would fill the memory.
+    draws, inputs = [], matrix(test)
+
+    def predict(_step: int, draw: Any, *_: Any) -> tuple[bool, None]:
+        scores = draw.predict_score(inputs, [])
+        draws.append(ndtr(scores) if classify else scores)
+        return False, None
+
     fields = [*map(len, encoder.categories_), *[1] * len(floats)]
     model = (myfm.MyFMClassifier if classify else myfm.MyFMRegressor)(rank, random_seed=0)
-    model.fit(matrix(X), y, n_iter=_DRAWS, n_kept_samples=_DRAWS - _BURN_IN, group_shapes=fields)
-    return lambda rows: (model.predict_proba if classify else model.predict)(matrix(rows))
+    model.fit(matrix(X), y, n_iter=_DRAWS, n_kept_samples=1, group_shapes=fields, callback=predict)
+    return np.mean(draws[_BURN_IN:], axis=0)
 
 
-MODELS: dict[str, Callable[..., boosting.Predict]] = {
+MODELS: dict[str, Callable[..., np.ndarray]] = {
     "daskelm": _daskelm,
     "main effects": partial(_myfm, rank=0),
     "myFM": partial(_myfm, rank=_RANK),
@@ -96,9 +107,9 @@ def _measure(model: str, name: str, data: Path, n_rows: int) -> tuple[float, flo
         X = pd.read_parquet(data / "tables" / f"{name}.parquet")
         y, test = X.pop("target").to_numpy(), X.pop("test").to_numpy()
     started = time.process_time()
-    predict = MODELS[model](X[~test], y[~test], classify)
+    predicted = MODELS[model](X[~test], y[~test], X[test], classify)
     seconds = time.process_time() - started
-    return (log_loss if classify else root_mean_squared_error)(y[test], predict(X[test])), seconds
+    return (log_loss if classify else root_mean_squared_error)(y[test], predicted), seconds
 
 
 def _users(n_levels: int) -> pd.DataFrame:
