@@ -1,7 +1,7 @@
 """Rows as the tiles' training reads them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,10 @@ class Coded:
 
     def __getitem__(self, rows: Bools) -> "Coded":
         return Coded(*(np.compress(rows, getattr(self, f.name), axis=-1) for f in fields(self)))
+
+    def among(self, segments: Bools) -> "Coded":
+        """With no weight on the rows of other segments, which spares a copy of the rest."""
+        return replace(self, weights=self.weights * segments[self.segments])
 
     def run(self, rows: slice) -> "Coded":
         """Consecutive rows, without a copy."""

@@ -1,12 +1,13 @@
 """The pass that turns rows into codes and dense scores, and draws the rows to tune on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from daskelm._arrays import Floats, Ints, Matrix, stack_rows, take_rows
+from daskelm._arrays import Bools, stack_rows
 from daskelm._codes.axes import Axis, encode
 from daskelm._codes.coded import Coded
 from daskelm._errors import UserError
@@ -18,8 +19,25 @@ from daskelm._rows.spool import Spool, spooled
 from daskelm._validation.roles import Roles
 from daskelm._validation.splitters import segments
 
-# Sampled rows, held-out ones, and the columns of those with their groups or lots, and offsets.
-Drawn = tuple[tuple[Coded, Coded, Matrix, Ints | None, Floats | None], ...]
+
+class _Part(NamedTuple):
+    """What a block gives the client. ``judges`` are the held-out rows' columns."""
+
+    kept: Coded
+    sampled: Bools
+    held: Coded
+    judges: Block
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """The rows that the client holds. All are in the ``spool``, unless all are ``kept``."""
+
+    spool: Spool | None
+    kept: Coded
+    sample: Coded
+    held: Coded
+    judges: Block
 
 
 @dataclass(frozen=True)
@@ -30,39 +48,46 @@ class Coder:
     roles: Roles
 
     @contextmanager
-    def read(self, rows: Rows) -> Iterator[tuple[Spool | None, Coded, Coded, Block]]:
-        """The spool, unless all rows were drawn; the sample; the held-out rows; their columns."""
+    def read(self, rows: Rows) -> Iterator[Drawn]:
         with ExitStack() as stack:
-            if self.roles.shares.in_memory:
-                spool, drawn = None, replace(rows, saving="never").reduce("encode", _drawn, self)
+            if self.roles.shares.kept == 1:
+                spool, parts = None, replace(rows, saving="never").reduce("encode", _parts, self)
             else:
-                spool, drawn = stack.enter_context(spooled(rows, "encode", _coded, self))
-            sample, held = (Coded.concatenate([own[part] for own in drawn]) for part in (0, 1))
-            X = stack_rows([own[2] for own in drawn])
-            units = [own[3] for own in drawn if own[3] is not None]
-            judges = Block(X, extra={"unit": np.concatenate(units)} if units else {})
-            if offsets := [own[4] for own in drawn if own[4] is not None]:
-                judges = judges.with_extra("offset", np.concatenate(offsets))
-            del drawn
-            if not (len(sample) and len(held)):
+                spool, parts = stack.enter_context(spooled(rows, "encode", _coded, self))
+            drawn = _joined(spool, parts)
+            del parts
+            if not (len(drawn.sample) and len(drawn.held)):
                 raise UserError("Tiles need rows to train on and rows to hold out.")
-            yield spool, sample, held, judges
+            yield drawn
 
-    def code(self, block: Block) -> tuple[Coded, Drawn]:
-        return _coded(block, self)
+    def code(self, block: Block) -> Coded:
+        block = self.roles.assign(block).weighted()
+        dense = self.start.scores(block, self.layer, self.roles.draw(block).summarised)
+        Y, weights = np.ascontiguousarray(block.y.T), np.asarray(block.weights, float)
+        return Coded(encode(self.axes, block.X), dense, Y, weights, segments(block))
 
 
-def _coded(block: Block, coder: Coder) -> tuple[Coded, Drawn]:
-    block = coder.roles.assign(block).weighted()
-    summarised, sampled, judges = coder.roles.draw(block)
-    dense = coder.start.scores(block, coder.layer, summarised)
-    Y, weights = np.ascontiguousarray(block.y.T), np.asarray(block.weights, float)
-    rows = Coded(encode(coder.axes, block.X), dense, Y, weights, segments(block))
+def _coded(block: Block, coder: Coder) -> tuple[Coded, tuple[_Part]]:
+    rows, block = coder.code(block), coder.roles.assign(block).weighted()
+    _, kept, sampled, judges = coder.roles.draw(block)
     units = block.extra.get("groups", block.extra.get("lot") if coder.roles.dependent else None)
-    units = None if units is None else units[judges]
-    offsets = take_rows(block.extra.get("offset"), judges)
-    return rows, ((rows[sampled], rows[judges], block.X[judges], units, offsets),)
+    extra = {"unit": units, "offset": block.extra.get("offset")}
+    columns = Block(
+        block.X[judges], extra={k: v[judges] for k, v in extra.items() if v is not None}
+    )
+    return rows, (_Part(rows if kept.all() else rows[kept], sampled[kept], rows[judges], columns),)
 
 
-def _drawn(block: Block, coder: Coder) -> Drawn:
+def _parts(block: Block, coder: Coder) -> tuple[_Part]:
     return _coded(block, coder)[1]
+
+
+def _joined(spool: Spool | None, parts: Sequence[_Part]) -> Drawn:
+    kept = Coded.concatenate([part.kept for part in parts])
+    sample = kept[np.concatenate([part.sampled for part in parts])]
+    held, judges = Coded.concatenate([part.held for part in parts]), [p.judges for p in parts]
+    names = {name for own in judges for name in own.extra}
+    extra = {k: np.concatenate([own.extra[k] for own in judges if k in own.extra]) for k in names}
+    return Drawn(
+        spool, kept, sample, held, Block(stack_rows([own.X for own in judges]), extra=extra)
+    )

@@ -36,6 +36,10 @@ class Loss(ABC):
     def curvature(self, scores: Floats, Y: Floats) -> Floats:
         """The second derivative in each score."""
 
+    def derivatives(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
+        """The gradient and the curvature, where the loss itself is not needed."""
+        return self(scores, Y)[1], self.curvature(scores, Y)
+
     def is_softmax(self, n_outputs: int) -> bool:
         """Whether the outputs compete, so that the curvature couples them."""
         return False

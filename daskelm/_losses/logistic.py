@@ -38,6 +38,10 @@ class LogLoss(Loss):
         chances = self.inverse_link(scores)
         return chances * (1 - chances)
 
+    def derivatives(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
+        chances = self.inverse_link(scores)
+        return chances - (Y > 0), chances * (1 - chances)
+
     def is_softmax(self, n_outputs: int) -> bool:
         return n_outputs > 1
 
@@ -61,6 +65,9 @@ class OffsetLogLoss(LogLoss):
 
     def curvature(self, scores: Floats, Y: Floats) -> Floats:
         return super().curvature(scores + np.log(np.abs(Y)), np.sign(Y))
+
+    def derivatives(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
+        return super().derivatives(scores + np.log(np.abs(Y)), Y)
 
     def without(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
         return Y * np.exp(scores), 1.0

@@ -9,6 +9,7 @@ from daskelm._arrays import Floats
 from daskelm._kernels.vectors import advance, turn
 
 _NEARLY_QUADRATIC = 0.1  # the misfit of a parabola, over the curvature, up to which it is trusted
+_PATIENCE = 3  # steps; the first ones only settle what all weights share, and gain little
 _LONGEST_GROWTH = 4  # of a step's length, where no parabola says how far to go
 
 
@@ -31,17 +32,19 @@ def conjugate_gradients(
     length: float,
     most_evaluations: int,
     tol: float = 0.0,
+    least_gain: float = 0.0,
 ) -> Outcome:
     """Improve ``weights`` in place, from a first step of ``length`` preconditioned gradients.
 
     An evaluation measures the objective one step ahead. Where that is quadratic, this gives the
     best length and the gradient there, so squared loss takes exact conjugate steps. It has
-    converged once the preconditioned gradient has shrunk by ``tol``, or no direction descends.
+    converged once the preconditioned gradient has shrunk by ``tol``, no direction descends, or the
+    last few steps have each gained less than ``least_gain`` of the objective on average.
     """
     value, gradient, diagonal = objective(weights, True)
     step, trial = np.zeros_like(gradient), np.empty_like(weights)
     state = weights.ravel(), gradient, step
-    keep, enough, n_steps = 0.0, None, 0
+    keep, enough, n_steps, values = 0.0, None, 0, [value]
     for _evaluation in range(most_evaluations - 1):
         if not (descent := -turn(*state, trial.ravel(), diagonal, keep, length)) > 0:
             return Outcome(n_steps, "converged")
@@ -60,7 +63,9 @@ def conjugate_gradients(
         squares, change, slope = advance(*state, ahead, diagonal, taken)
         n_steps += 1
         del ahead
-        if squares <= enough:
+        values.append(value)
+        recent = values[-1 - _PATIENCE] - value if n_steps >= _PATIENCE else np.inf
+        if squares <= enough or (least_gain and recent < _PATIENCE * least_gain * abs(value)):
             return Outcome(n_steps, "converged")
         # Hestenes and Stiefel's momentum, unless it would lead uphill.
         momentum = max(change / curvature, 0) if curvature > 0 else 0.0

@@ -16,6 +16,7 @@ MOST_HELD_OUT = 50_000
 # Rows on which tilings are chosen. Beyond these, time is better spent on more candidates.
 _SAMPLE_ROWS = 250_000
 _SAMPLE_BYTES = 2**27
+_KEPT_BYTES = 2**28  # of rows on which the client solves: seconds of work, which spare many passes
 _HELD_OUT_BYTES = 2**25
 _FEWEST_SAMPLED = 2000
 _ROWS_PER_COLUMN = 250  # of H; the dense error is then within 0.2% of that from all rows
@@ -29,10 +30,10 @@ _USUAL_ROWS, _MOST_GROWTH = 20_000_000, 16
 # them, tilings times rows is constant.
 _ROUNDS, _ROW_ROUNDS = (128, 512), 3e7
 _SOLVER_VECTORS, _TASK_VECTORS = 7, 2  # the size of the model, in float64
-# Passes over all rows: without the held-out ones, from the sample's weights, and then with them.
+# The most passes, from the kept rows' weights: without the held-out rows, and then with them.
 TUNING_PASSES, FINAL_PASSES = 12, 6
-# Rows in memory cost no pass, and get as many steps as take this many look-ups, about a second.
-_LOOK_UPS_IN_MEMORY = 4e8
+LEAST_GAIN = 2e-4  # a relative fall of the objective that is worth a pass
+_LOOK_UPS_IN_MEMORY = 7e8  # for the sweeps whose weights are averaged; about two seconds
 _TUNING_WORK = 4e9  # measured: choosing and tuning tilings on a full sample
 
 
@@ -42,8 +43,9 @@ def shares_of(size: Size, columns: Columns, n_train: float, n_test: float) -> Sh
     n_judges = np.clip(
         _HELD_OUT_BYTES // (8 * columns.count + per_row), _FEWEST_SAMPLED, MOST_HELD_OUT
     )
-    counts = max(_ROWS_PER_COLUMN * size.width, MOST_HELD_OUT), n_sampled, n_judges
-    pools = n_rows, n_train, n_test
+    n_kept = max(_KEPT_BYTES // per_row, n_sampled * n_rows / max(n_train, 1))
+    counts = max(_ROWS_PER_COLUMN * size.width, MOST_HELD_OUT), n_kept, n_sampled, n_judges
+    pools = n_rows, n_rows, n_train, n_test
     shares = (count / max(pool, 1) for count, pool in zip(counts, pools, strict=True))
     # The pools are estimates, and a few rows too many are better than a pass for them.
     return Shares(*(1.0 if share > 0.8 else float(share) for share in shares))
@@ -61,8 +63,8 @@ def row_bytes(n_axes: int, n_outputs: int) -> int:
     return 4 * n_axes + 3 * 8 * n_outputs + 9
 
 
-def steps_in_memory(n_rows: int, n_outputs: int, n_tilings: int) -> int:
-    return max(int(_LOOK_UPS_IN_MEMORY / (2 * n_rows * n_outputs * n_tilings)), FINAL_PASSES)
+def n_sweeps(n_scores: int, n_tilings: int) -> int:
+    return max(int(_LOOK_UPS_IN_MEMORY / (n_scores * n_tilings)), 1)
 
 
 def budget(n_rows: int, n_outputs: int, count: int | None = None) -> tuple[int, int, int]:
@@ -88,15 +90,15 @@ def tile_cost(size: Size, columns: Columns, shares: Shares, count: int | None) -
     levels = max((len(category.levels) for category in columns.categories.values()), default=0)
     largest = max(most_tiles, min(2 * levels, MOST_CODES))
     n_weights = min(rounds * largest * size.n_outputs, 1.25 * most_weights)
-    sample = 3 * per_row * min(n_rows, shares.sampled * n_rows + MOST_HELD_OUT)
-    n_steps = 0 if shares.in_memory else TUNING_PASSES + FINAL_PASSES
+    drawn = 3 * per_row * min(n_rows, shares.kept * n_rows + MOST_HELD_OUT)
+    n_steps = 0 if shares.kept == 1 else TUNING_PASSES + FINAL_PASSES
     return Cost(
         passes=1 + n_steps,
         products=0,
         task_bytes=streaming_bytes() + 8 * _TASK_VECTORS * n_weights,
-        client_bytes=sample + 8 * _SOLVER_VECTORS * n_weights,
+        client_bytes=drawn + 8 * _SOLVER_VECTORS * n_weights,
         coded_passes=n_steps,
         look_ups=2 * n_steps * rounds * size.n_outputs,
-        temporary_bytes=0 if shares.in_memory else n_rows * per_row,
+        temporary_bytes=n_rows * per_row if n_steps else 0,
         sample_work=_TUNING_WORK,
     )

@@ -1,16 +1,16 @@
 """Fitting tiles on top of a ridge start, pass by pass."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from daskelm._arrays import Floats
+from daskelm._arrays import Bools, Floats
 from daskelm._codes.axes import Axis, fit_axes
 from daskelm._codes.coded import Coded, Offset
-from daskelm._codes.coder import Coder
+from daskelm._codes.coder import Coder, Drawn
 from daskelm._codes.identifiers import with_identifiers
 from daskelm._layer.layer import Layer
 from daskelm._optimise.conjugate import Outcome
@@ -21,7 +21,6 @@ from daskelm._rows.block import Block
 from daskelm._rows.passes.progress import note
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import local_threads, one_core
-from daskelm._rows.spool import Spool
 from daskelm._tiles import budget
 from daskelm._tiles.choose import choose_tilings
 from daskelm._tiles.leftover import Leftover, Scorer
@@ -29,15 +28,16 @@ from daskelm._tiles.replay import Recipe
 from daskelm._tiles.rescaling import Rescaling, score_factor
 from daskelm._tiles.solve import Problem, TileSums, solve
 from daskelm._tiles.tilings import Tiles, Tilings
-from daskelm._tiles.tune import Judge, Tuner
+from daskelm._tiles.tune import Judge, Setting, Tuner
 from daskelm._validation.roles import Roles
 
 _CHOOSING_BLEND = 0.8  # leaves some of the dense part's signal for tilings to be chosen on
 # On the penalties. They follow the mean curvature, beside which one rare event's gradient is huge.
 _CAUTION = 64
+_NEGLIGIBLE = 0.015  # a share of the rows that is not worth more passes
 
-# Tiles, their penalties, how the solver ended, and the model before it saw the held-out rows.
-_Solved = tuple[Tiles, Floats, Outcome, tuple[Offset, Tiles]]
+# Tiles, their penalties, how any passes ended, and the model before it saw the held-out rows.
+_Solved = tuple[Tiles, Floats, Outcome | None, tuple[Offset, Tiles]]
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,13 @@ class TileSolver:
 
         # One pass: codes and dense scores, kept for the tiles' passes; and the rows to tune on.
         with (
-            coder.read(rows) as (spool, sample, held, judges),
+            coder.read(rows) as drawn,
             ThreadPoolExecutor(local_threads()) as pool,
             one_core(),
         ):
+            sample, held = drawn.sample, drawn.held
             rescalings = self._rescalings(sample, held, start)
-            fitted, offset, scores = self._fit_tiles(axes, spool, sample, held, rescalings, pool)
+            fitted, offset, scores = self._fit_tiles(axes, drawn, rescalings, pool)
         loss, alpha = self.options.objective, readout.choice.alpha
         recipe = Recipe(layer, loss, start.transform, alpha, offset._replace(final=False))
         alone = tuple(rescaling.offset(blend=1.0) for rescaling in rescalings)
@@ -90,56 +91,65 @@ class TileSolver:
             tiles, ridge, outcome, (earlier, tuned) = fitted
             scorer = Scorer(coder, (earlier, offset, *alone), (tuned, tiles))
             recipe = replace(recipe, axes=axes, tilings=tiles.tilings, ridge=ridge)
-            readout = replace(readout, solver="cg", n_iter=outcome.n_steps, status=outcome.status)
-        judges = replace(judges, y=held.Y.T, sample_weight=held.weights)
+            readout = replace(readout, solver="backfit")
+            if outcome:
+                readout = replace(
+                    readout, solver="cg", n_iter=outcome.n_steps, status=outcome.status
+                )
+        judges = replace(drawn.judges, y=held.Y.T, sample_weight=held.weights)
         leftover = Leftover(scorer, whole, sample, held, bare)
         return TileFit(readout, tiles, judges, scores.T, recipe, leftover)
 
     def _fit_tiles(
         self,
         axes: tuple[Axis, ...],
-        spool: Spool | None,
-        sample: Coded,
-        held: Coded,
+        drawn: Drawn,
         rescalings: tuple[Rescaling, Rescaling],
         pool: Executor,
     ) -> tuple[_Solved | None, Offset, Floats]:
         """Any tiles that help, with their penalties; what they add to; and the judges' scores."""
-        (rescaling, final), judge = rescalings, Judge(held, self.options.objective)
-        dense = rescaling.offset(blend=1.0)(held)
+        (rescaling, final), loss = rescalings, self.options.objective
+        judge, roles = Judge(drawn.held, loss), self.roles
+        dense = rescaling.offset(blend=1.0)(drawn.held)
 
         # No pass: the tilings and their penalty, on the sample.
-        if not (chosen := axes and self._choose(axes, sample, rescaling, pool)):
+        if not (chosen := axes and self._choose(axes, drawn.sample, rescaling, pool)):
             return None, final.offset(blend=1.0), dense
-        if self.few_events and not self.options.objective.quadratic:
-            chosen = chosen[0], _CAUTION * chosen[1]
-        tuner = Tuner(sample, judge, *chosen, rescaling, self.roles.split.train, pool)
-        setting, weights = tuner.search()
-        problem, ridge = tuner.problem(setting), setting.penalty * tuner.penalties
+        tilings, penalties = chosen
+        penalties *= _CAUTION if self.few_events and not loss.quadratic else 1
+        tuner = Tuner(judge, tilings, penalties, roles.seed, pool)
+        settings = tuner.search(drawn.sample, rescaling)
+        settings = settings[: budget.n_sweeps(drawn.kept.Y.size, len(tilings))]
+        mean = Setting.mean(settings)
+        offsets, ridge = [own.offset(mean.blend) for own in rescalings], mean.penalty * penalties
 
-        def descend(problem: Problem, n_passes: int) -> Outcome:
-            measure: Callable[[Floats, bool], TileSums]
-            if spool is None:
-                measure = partial(problem.sums, [sample, held], pool=pool)
-            else:
-                measure = partial(spool.reduce, "tiles", _sums, problem)
+        def descend(offset: Offset, train: Bools, n_passes: int) -> Outcome:
+            assert drawn.spool
+            problem = Problem(tilings, loss, offset, train)
+            measure = partial(drawn.spool.reduce, "tiles", _sums, problem)
             n_passes = min(n_passes, self.options.max_iter + 1)
-            return solve(measure, problem.tilings, ridge, weights, n_passes, self.options.tol)
+            return solve(
+                measure, tilings, ridge, weights, n_passes, self.options.tol, budget.LEAST_GAIN
+            )
 
-        # Passes without the held-out rows, which then judge the whole model.
-        if spool is not None:
-            descend(problem, budget.TUNING_PASSES)
-        scores = problem.scores(held, weights)
+        # Without the held-out rows, which then judge the whole model.
+        weights = tuner.averaged(drawn.kept.among(roles.split.train), rescaling, settings)
+        late = (roles.final.train & ~roles.split.train)[drawn.kept.segments].mean()
+        once, outcome = bool(drawn.spool) and late < _NEGLIGIBLE, None
+        if drawn.spool:
+            outcome = descend(offsets[once], roles.split.train, budget.TUNING_PASSES)
+        scores = tuner.scores(offsets[0], weights)
         if not (self.count or judge.may_gain(scores, dense)):
             return None, final.offset(blend=1.0), dense
 
-        # Passes with them.
-        tuned = problem.offset, Tiles.of(axes, problem.tilings, weights)
-        offset = final.offset(setting.blend)
-        in_memory = budget.steps_in_memory(len(sample) + len(held), len(weights), len(ridge))
-        everything = replace(problem, offset=offset, train=self.roles.final.train)
-        outcome = descend(everything, budget.FINAL_PASSES if spool else in_memory)
-        return (Tiles.of(axes, problem.tilings, weights), ridge, outcome, tuned), offset, scores
+        # With them.
+        tuned = Tiles.of(axes, tilings, weights)
+        if not drawn.spool:
+            weights = tuner.averaged(drawn.kept.among(roles.final.train), final, settings)
+        elif not once:
+            outcome = descend(offsets[1], roles.final.train, budget.FINAL_PASSES)
+        tiles = tuned if once else Tiles.of(axes, tilings, weights)
+        return (tiles, ridge, outcome, (offsets[0], tuned)), offsets[1], scores
 
     def _rescalings(self, sample: Coded, held: Coded, start: Start) -> tuple[Rescaling, Rescaling]:
         """Those of the dense read-outs without and with the held-out rows."""

@@ -9,9 +9,12 @@ Tiling ``t`` owns the weights from ``starts[t]`` on.
 """
 
 from functools import partial
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.extending import intrinsic
 
 from daskelm._arrays import Floats, Ints
 from daskelm._kernels.compiling import given, inlined, on_demand
@@ -24,7 +27,32 @@ u32, f32 = np.uint32, np.float32
 _kernel = partial(on_demand, reorder=True)
 _U, _F, _D, _N = types.uint32, types.float32, types.float64, types.int64
 _TILINGS = given(_U, 2), given(_U, 3), given(_U), given(_N)  # codes, cuts, masks and starts
+_CANDIDATES = _TILINGS  # with sizes in place of starts
 _WEIGHTS = _D[:, ::1]
+_TINY = f32(1e-30)
+
+
+def _row_adder(width: int) -> Any:
+    """``into[j] += rows[i]`` for rows of float32, as one vector: numba would add them singly."""
+
+    @intrinsic
+    def add(_: Any, into: Any, j: Any, rows: Any, i: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            def row(place: int) -> Any:
+                array = context.make_array(signature.args[place])(context, builder, values[place])
+                index = context.cast(builder, values[place + 1], signature.args[place + 1], _N)
+                vectors = ir.VectorType(ir.FloatType(), width).as_pointer()
+                return builder.gep(builder.bitcast(array.data, vectors), [index])
+
+            added = builder.fadd(builder.load(row(0), align=4), builder.load(row(2), align=4))
+            builder.store(added, row(0), align=4)
+
+        return types.void(into, j, rows, i), generate
+
+    return add
+
+
+_add_pair, _add_four = _row_adder(2), _row_adder(4)
 
 
 @partial(inlined, reorder=True)
@@ -79,59 +107,161 @@ def scatter(
                     table[tiles[i]] += own[i]
 
 
-@_kernel((given(_U, 2), given(_U, 2), _U, _N, given(_F, 3), given(types.int8), _N, _F[:, :, ::1]))
-def sum_others(
+@_kernel((*_TILINGS, given(_N), given(_F), _F, given(_F, 3), _F[:, ::1], _F[:, ::1]))
+def sweep(
+    codes: Ints,
+    cuts: Ints,
+    masks: Ints,
+    starts: Ints,
+    order: Ints,
+    ridge: Floats,
+    damping: float,
+    slopes: Floats,
+    weights: Floats,
+    changes: Floats,
+) -> None:
+    """Give the tilings in ``order`` a Newton step each, against what those before it leave.
+
+    ``slopes`` has each output's and row's gradient and curvature, before its score ``changes``.
+    """
+    n_rows, most = codes.shape[1], np.diff(starts).max()
+    tiles, now = np.empty(n_rows, u32), np.empty((_RUN, 2), f32)
+    sums, steps = np.zeros((most, 2), f32), np.empty(most, f32)
+    pairs, flat = sums.ravel(), now.ravel()
+    for t in order:
+        for k in range(len(slopes)):
+            for row in range(0, n_rows, _RUN):
+                own, moved = tiles[row : row + _RUN], changes[k, row:]
+                first = slopes[k, row:].ravel()
+                if k == 0:
+                    locate(codes, cuts[t], masks[t], row, own)
+                for i in range(len(own)):
+                    flat[2 * i] = first[2 * i] + first[2 * i + 1] * moved[i]
+                    flat[2 * i + 1] = first[2 * i + 1]
+                for i in range(len(own)):
+                    _add_pair(sums, own[i], now, i)
+            table, strength, moved = weights[k, starts[t] : starts[t + 1]], ridge[t], changes[k]
+            for j in range(len(table)):
+                slope = pairs[2 * j] + strength * table[j]
+                steps[j] = -slope / (damping * pairs[2 * j + 1] + strength)
+                table[j] += steps[j]
+            pairs[: 2 * len(table)] = 0
+            for i in range(n_rows):
+                moved[i] += steps[tiles[i]]
+
+
+@_kernel((*_CANDIDATES, given(_F, 3), given(_F)))
+def gains_by_row(
+    codes: Ints, cuts: Ints, masks: Ints, sizes: Ints, moments: Floats, shrinkages: Floats
+) -> Floats:
+    """By tiling and shrinkage, the loss's fall if each row took the step of its tile's others.
+
+    ``moments`` has each output's and row's gradient, curvature and their squares. The fall is to
+    second order, and takes a tile's rows to have one curvature, so that their sums tell it.
+    """
+    n_rows, result = codes.shape[1], np.zeros((len(cuts), len(shrinkages)))
+    tiles, sums = np.empty(n_rows, u32), np.zeros((sizes.max(), 4), f32)
+    flat, parts = sums.ravel(), np.empty((3, _RUN), f32)
+    first, second, others = parts[0], parts[1], parts[2]
+    for t in range(len(cuts)):
+        for k in range(len(moments)):
+            for row in range(0, n_rows, _RUN):
+                own, values = tiles[row : row + _RUN], moments[k, row:]
+                if k == 0:
+                    locate(codes, cuts[t], masks[t], row, own)
+                for i in range(len(own)):
+                    _add_four(sums, own[i], values, i)
+            for tile in range(0, sizes[t], _RUN):
+                run = flat[4 * tile : 4 * min(tile + _RUN, sizes[t])]
+                for j in range(len(run) // 4):
+                    G, H, GG, HH = run[4 * j], run[4 * j + 1], run[4 * j + 2], run[4 * j + 3]
+                    h = HH / max(H, _TINY)
+                    first[j], others[j] = G * G - GG, max(H - h, f32(0))
+                    second[j] = f32(0.5) * max((H - h - h) * G * G + h * GG, f32(0))
+                run[:] = 0
+                for index, shrinkage in enumerate(shrinkages):
+                    total = f32(0)
+                    for j in range(len(run) // 4):
+                        inverse = f32(1) / (others[j] + shrinkage)
+                        total += inverse * (first[j] - inverse * second[j])
+                    result[t, index] += total
+    return result
+
+
+@_kernel((*_CANDIDATES, given(_F, 3), given(_F), given(types.int8)))
+def gains_by_segment(
+    codes: Ints,
+    cuts: Ints,
+    masks: Ints,
+    sizes: Ints,
+    slopes: Floats,
+    shrinkages: Floats,
+    segments: Ints,
+) -> Floats:
+    """As `gains_by_row`, if each row took the step of its tile's rows in other segments."""
+    n_rows, result = codes.shape[1], np.zeros((len(cuts), len(shrinkages)))
+    tiles, n_segments = np.empty(n_rows, u32), segments.max() + 1
+    sums, whole = np.zeros((n_segments * sizes.max(), 2), f32), np.empty(2 * _RUN, f32)
+    flat = sums.ravel()
+    for t, size in enumerate(sizes):
+        for k in range(len(slopes)):
+            for row in range(0, n_rows, _RUN):
+                own, values, segment = tiles[row : row + _RUN], slopes[k, row:], segments[row:]
+                if k == 0:
+                    locate(codes, cuts[t], masks[t], row, own)
+                for i in range(len(own)):
+                    _add_pair(sums, segment[i] * size + own[i], values, i)
+            for tile in range(0, size, _RUN):
+                count = min(_RUN, size - tile)
+                whole[:] = 0
+                for s in range(n_segments):
+                    run = flat[2 * (s * size + tile) :]
+                    for j in range(2 * count):
+                        whole[j] += run[j]
+                for s in range(n_segments):
+                    run = flat[2 * (s * size + tile) :]
+                    for index, shrinkage in enumerate(shrinkages):
+                        total = f32(0)
+                        for j in range(count):
+                            G, H = run[2 * j], run[2 * j + 1]
+                            others = max(whole[2 * j + 1] - H, f32(0))
+                            step = (whole[2 * j] - G) / (others + shrinkage)
+                            total += step * (G - f32(0.5) * H * step)
+                        result[t, index] += total
+                    run[: 2 * count] = 0
+    return result
+
+
+@_kernel((given(_U, 2), given(_U, 2), _U, _N, given(_F, 3), _F, given(types.int8), _N))
+def left_out_steps(
     codes: Ints,
     cuts: Ints,
     mask: int,
     size: int,
     slopes: Floats,
+    shrinkage: float,
     segments: Ints,
     n_segments: int,
-    out: Floats,
-) -> None:
-    """For each row, the slopes of the others in its tile: outside its segment, if there are any.
-
-    ``slopes`` and ``out`` have, for each output, a row of gradients and a row of curvatures.
-    """
+) -> Floats:
+    """For each row, the shrunk step of the others in its tile: outside its segment, if any."""
     n_rows = codes.shape[1]
-    tiles = np.empty(n_rows, u32)
+    tiles, steps = np.empty(n_rows, u32), np.empty((len(slopes), n_rows), f32)
     for row in range(0, n_rows, _RUN):
         locate(codes, cuts, mask, row, tiles[row : row + _RUN])
     for k in range(len(slopes)):
-        g, h, G, H = slopes[k, 0], slopes[k, 1], out[k, 0], out[k, 1]
-        sums = np.zeros((size, 2), f32)
+        own, sums, out = slopes[k], np.zeros((size, 2), f32), steps[k]
         for i in range(n_rows):
-            sums[tiles[i], 0] += g[i]
-            sums[tiles[i], 1] += h[i]
-        if not n_segments:
-            for i in range(n_rows):
-                G[i], H[i] = sums[tiles[i], 0] - g[i], max(sums[tiles[i], 1] - h[i], f32(0))
-            continue
-        own = np.zeros((size, n_segments, 2), f32)
+            _add_pair(sums, tiles[i], own, i)
+        cells = np.zeros((size * n_segments, 2), f32)
+        for i in range(n_rows if n_segments else 0):
+            _add_pair(cells, tiles[i] * n_segments + segments[i], own, i)
+        left = cells if n_segments else own
         for i in range(n_rows):
-            own[tiles[i], segments[i], 0] += g[i]
-            own[tiles[i], segments[i], 1] += h[i]
-        for i in range(n_rows):
-            G[i] = sums[tiles[i], 0] - own[tiles[i], segments[i], 0]
-            H[i] = max(sums[tiles[i], 1] - own[tiles[i], segments[i], 1], f32(0))
-
-
-@_kernel((given(_F, 3), given(_F, 3), given(_F)))
-def gains(slopes: Floats, others: Floats, shrinkages: Floats) -> Floats:
-    """The fall in loss, to second order, if each row took the shrunk step of the others."""
-    result = np.zeros(len(shrinkages))
-    for k in range(len(slopes)):
-        for row in range(0, slopes.shape[2], _RUN):
-            g, h = slopes[k, 0, row : row + _RUN], slopes[k, 1, row:]
-            G, H = others[k, 0, row:], others[k, 1, row:]
-            for j, shrinkage in enumerate(shrinkages):
-                total = f32(0)
-                for i in range(len(g)):
-                    step = G[i] / (H[i] + shrinkage)
-                    total += step * (g[i] - f32(0.5) * h[i] * step)
-                result[j] += total
-    return result
+            tile = tiles[i]
+            place = np.uint64(tile * n_segments + segments[i] if n_segments else i)
+            curvature = max(sums[tile, 1] - left[place, 1], f32(0))
+            out[i] = (sums[tile, 0] - left[place, 0]) / (curvature + shrinkage)
+    return steps
 
 
 @_kernel((_WEIGHTS, _WEIGHTS, given(_D), given(_N)))

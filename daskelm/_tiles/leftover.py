@@ -33,7 +33,7 @@ class Scorer:
 
     def recoded(self, block: Block, axes: tuple[Axis, ...]) -> Coded:
         """`scored` for rows as a solver reads them, with the codes of other axes."""
-        rows = self.scored(self.coder.code(block)[0])
+        rows = self.scored(self.coder.code(block))
         return replace(rows, codes=encode(axes, block.weighted().X))
 
 

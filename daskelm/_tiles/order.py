@@ -63,6 +63,12 @@ class Order:
         ]
         return cls(np.array(lines, np.int64)) if lines else None
 
+    def starting_at(self, start: int) -> "Order | None":
+        """That of one tiling, for its weights alone."""
+        lines = self.lines[self.lines[:, 0] == start]
+        lines[:, :2] -= start
+        return Order(lines) if len(lines) else None
+
     def project(self, weights: Floats, metric: Floats) -> None:
         """To the nearest weights in order; where a tiling has several directions, to near ones."""
         pool(weights, metric, self.lines)

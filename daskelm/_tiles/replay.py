@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -18,11 +17,10 @@ from daskelm._readout.spectrum import decompose
 from daskelm._readout.summarise import summarise_block
 from daskelm._rows.block import Block, total
 from daskelm._rows.runtime import local_threads
-from daskelm._tiles.solve import Problem, solve
+from daskelm._tiles.backfit import backfit
 from daskelm._tiles.tilings import Tilings
 
 _ROWS_PER_COLUMN, _FEWEST_ROWS = 40, 20_000  # of the dense part, which then loses about 1%
-_FIRST_STEPS, _LATER_STEPS = 12, 6  # each origin starts from the weights of the one before
 
 
 @dataclass(frozen=True)
@@ -46,20 +44,17 @@ class Recipe:
         everything = [Coded(codes, own.T[None].copy(), Y, rows.weights, segments) for own in dense]
         if self.tilings is None or self.ridge is None:
             return [self.offset(coded).T for coded in everything]
-        weights, scores = np.zeros((len(Y), self.tilings.n_tiles)), []
-        problem = Problem(self.tilings, self.loss, self.offset, np.ones(len(starts), bool))
+        tilings, ridge = self.tilings, self.ridge
+
+        def scores(index: int) -> Floats:
+            coded, rng = everything[index], np.random.default_rng(index)
+            earlier = coded[segments <= index]
+            weights, unit = backfit(earlier, self.offset(earlier), self.loss, tilings, ridge, rng)
+            tilings.look_up(codes, weights, found := np.zeros(Y.shape))
+            return (self.offset(coded) + unit * found).T
+
         with ThreadPoolExecutor(local_threads()) as pool:
-            for index, coded in enumerate(everything):
-                measure = partial(problem.sums, [coded[segments <= index]], pool=pool)
-                solve(
-                    measure,
-                    self.tilings,
-                    self.ridge,
-                    weights,
-                    _LATER_STEPS if index else _FIRST_STEPS,
-                )
-                scores.append(problem.scores(coded, weights).T)
-        return scores
+            return list(pool.map(scores, range(len(starts))))
 
     def _dense(self, rows: Block, segments: np.ndarray, count: int) -> list[Floats]:
         n_rows = max(_ROWS_PER_COLUMN * self.layer.width, _FEWEST_ROWS)

@@ -86,6 +86,7 @@ def solve(
     weights: Floats,
     n_passes: int,
     tol: float = 0.0,
+    least_gain: float = 0.0,
 ) -> Outcome:
     """Improve ``weights`` in place, in at most ``n_passes`` calls of ``measure``."""
 
@@ -103,4 +104,4 @@ def solve(
         n_passes = min(SLOWER * n_passes, MOST_STEPS)
         return projected_gradients(objective, tilings.order.project, weights, n_passes, tol)
     # If every tiling corrected the whole residual, each row would be corrected that many times.
-    return conjugate_gradients(objective, weights, 1 / len(tilings), n_passes, tol)
+    return conjugate_gradients(objective, weights, 1 / len(tilings), n_passes, tol, least_gain)

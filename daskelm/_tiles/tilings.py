@@ -29,6 +29,12 @@ class Tilings:
     def n_tiles(self) -> int:
         return int(self.starts[-1])
 
+    def only(self, index: int) -> "Tilings":
+        """One tiling, whose weights start at zero."""
+        own, starts = slice(index, index + 1), self.starts[index : index + 2]
+        order = self.order and self.order.starting_at(starts[0])
+        return Tilings(self.cuts[own], self.masks[own], starts - starts[0], order)
+
     def look_up(
         self, codes: Ints, weights: Floats, scores: Floats, rows: slice | None = None
     ) -> None:

@@ -1,17 +1,17 @@
 """Choosing the tiles' penalty, and how much of the dense score to keep, on held-out rows."""
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from daskelm._arrays import Bools, Floats
-from daskelm._codes.coded import Coded
+from daskelm._arrays import Floats
+from daskelm._codes.coded import Coded, Offset
 from daskelm._losses.base import Loss
+from daskelm._tiles.backfit import backfit
 from daskelm._tiles.rescaling import Rescaling
-from daskelm._tiles.solve import Problem, solve
 from daskelm._tiles.tilings import Tilings
 
 
@@ -21,13 +21,25 @@ class Setting(NamedTuple):
     penalty: float
     blend: float
 
+    @classmethod
+    def mean(cls, settings: Sequence["Setting"]) -> "Setting":
+        penalties, blends = np.array(settings).T
+        return cls(float(np.exp(np.log(penalties).mean())), float(blends.mean()))
+
+    @property
+    def neighbours(self) -> list["Setting"]:
+        moved = (Setting(self.penalty * factor, self.blend + shift) for factor, shift in _MOVES)
+        low, high = _PENALTIES
+        return [own for own in moved if low <= own.penalty <= high and 0 <= own.blend <= 1]
+
 
 # Most tables want less than the whole dense score, since tiles explain some of it better; smooth
-# targets need all of it. Each move is repeated while it wins.
-_START = Setting(2.0, 0.75)
-_MOVES = (1, -0.25), (4, 0), (1 / 4, 0), (1, 0.25), (1 / 4, 0)
-_PENALTIES = 1 / 64, 64
-_STEPS = 10  # per setting, from the last one's weights: enough to rank it
+# targets need all of it.
+_START = Setting(1.0, 0.75)
+_MOVES = (1, -0.25), (1, 0.25), (1 / 2, 0), (2, 0)
+_PENALTIES = 1 / 128, 64
+_LEAST_GAIN = 5e-4  # a relative fall of the held-out loss that is worth a further move
+N_AVERAGED = 4  # of the best settings; their mean beats the best, which few rows cannot tell
 _SURE = 1.5  # standard errors; with more, the small but real gains on noisy targets are lost
 _WORTH_KEEPING = 0.01  # a relative fall of the held-out loss; a model without tiles can be updated
 
@@ -39,21 +51,15 @@ class Judge:
     held: Coded
     loss: Loss
 
-    def beats(self, new: Floats, old: Floats) -> bool:
-        """Whether the loss falls by more than its standard error."""
-        fall, error = self._fall(new, old)
-        return fall > error
+    def error(self, scores: Floats) -> float:
+        return float(self._losses(scores).sum())
 
     def may_gain(self, new: Floats, old: Floats) -> bool:
         """Whether the loss surely falls, or, as far as few rows can tell, may well fall by much."""
-        fall, error = self._fall(new, old)
-        return fall > _SURE * error or fall + error > _WORTH_KEEPING
-
-    def _fall(self, new: Floats, old: Floats) -> tuple[float, float]:
-        """The loss's relative fall, and its standard error."""
         before = self._losses(old)
         falls = (before - self._losses(new)) / (np.abs(before).mean() or 1)
-        return falls.mean(), falls.std() / np.sqrt(len(falls))
+        fall, error = falls.mean(), falls.std() / np.sqrt(len(falls))
+        return fall > _SURE * error or fall + error > _WORTH_KEEPING
 
     def _losses(self, scores: Floats) -> Floats:
         return self.held.weights * self.loss(scores.T, self.held.Y.T)[0]
@@ -61,40 +67,46 @@ class Judge:
 
 @dataclass(frozen=True)
 class Tuner:
-    sample: Coded
     judge: Judge
     tilings: Tilings
     penalties: Floats
-    rescaling: Rescaling
-    train: Bools
+    seed: int
     pool: Executor
 
-    def problem(self, setting: Setting) -> Problem:
-        return Problem(
-            self.tilings, self.judge.loss, self.rescaling.offset(setting.blend), self.train
-        )
+    def search(self, sample: Coded, rescaling: Rescaling) -> list[Setting]:
+        """Walk downhill on the sample, and return the best settings that were met, in order."""
 
-    def search(self) -> tuple[Setting, Floats]:
-        """Walk to the best setting on the sample, and return it with its weights."""
+        def error(setting: Setting) -> float:
+            weights, unit = self._fit(sample, rescaling, setting)
+            offset = rescaling.offset(setting.blend)
+            return self.judge.error(self.scores(offset, weights, unit))
+
         # A robust loss would take what a lesser blend leaves of a strong signal for wild targets.
         best = _START._replace(blend=1.0) if self.judge.loss.robust else _START
-        seen = {best}
-        weights = np.zeros((len(self.sample.Y), self.tilings.n_tiles))
-        scores = self._fit(best, weights, 2 * _STEPS)
-        for factor, shift in _MOVES:
-            while (moved := Setting(best.penalty * factor, best.blend + shift)) not in seen:
-                if not (_PENALTIES[0] <= moved.penalty <= _PENALTIES[1] and 0 <= moved.blend <= 1):
-                    break
-                seen.add(moved)
-                tried = self._fit(moved, trial := weights.copy(), _STEPS)
-                if not self.judge.beats(tried, scores):
-                    break
-                best, weights, scores = moved, trial, tried
-        return best, weights
+        errors: dict[Setting, float] = {}
+        while True:
+            new = [own for own in (best, *best.neighbours) if own not in errors]
+            errors |= zip(new, self.pool.map(error, new), strict=True)
+            ranked = sorted(errors, key=errors.__getitem__)
+            if not errors[best] - errors[ranked[0]] > _LEAST_GAIN * abs(errors[best]):
+                return ranked[:N_AVERAGED]
+            best = ranked[0]
 
-    def _fit(self, setting: Setting, weights: Floats, n_steps: int) -> Floats:
-        """Improve the weights on the sample, and score the held-out rows."""
-        problem = self.problem(setting)
-        measure = partial(problem.sums, [self.sample], pool=self.pool)
-        solve(measure, self.tilings, setting.penalty * self.penalties, weights, n_steps)
-        return problem.scores(self.judge.held, weights)
+    def averaged(self, rows: Coded, rescaling: Rescaling, settings: Sequence[Setting]) -> Floats:
+        """The mean of the settings' weights, which adds to the offset of their mean."""
+        mean = np.zeros((len(rows.Y), self.tilings.n_tiles))
+        for weights, unit in self.pool.map(lambda own: self._fit(rows, rescaling, own), settings):
+            mean += np.float64(unit / len(settings)) * weights
+        return mean
+
+    def scores(self, offset: Offset, weights: Floats, unit: float = 1.0) -> Floats:
+        """Of the held-out rows."""
+        held = self.judge.held
+        self.tilings.look_up(held.codes, weights, found := np.zeros(held.Y.shape))
+        return offset(held) + unit * found
+
+    def _fit(self, rows: Coded, rescaling: Rescaling, setting: Setting) -> tuple[Floats, float]:
+        # Each setting has its own order of tilings, whichever thread comes to it first.
+        rng = np.random.default_rng([self.seed, *np.array(setting).view(np.uint64).tolist()])
+        scores, ridge = rescaling.offset(setting.blend)(rows), setting.penalty * self.penalties
+        return backfit(rows, scores, self.judge.loss, self.tilings, ridge, rng)

@@ -1,6 +1,7 @@
 """Which rows shape a layer, tune it, train the model and judge it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,15 +20,21 @@ _MOST_TUNING_ROWS = 4000  # enough to rank a few trial layers
 
 @dataclass(frozen=True)
 class Shares:
-    """The chance of a row to be summarised for the dense part, to be sampled, and to judge."""
+    """The chance of a row to be drawn for each purpose in `Draws`."""
 
     summarised: float = 1.0
+    kept: float = 1.0
     sampled: float = 1.0
     judging: float = 1.0
 
-    @property
-    def in_memory(self) -> bool:
-        return self.sampled == self.judging == 1
+
+class Draws(NamedTuple):
+    """Which rows fit the dense part, stay in the client's memory, tune sparse terms, and judge."""
+
+    summarised: Bools
+    kept: Bools
+    sampled: Bools
+    judges: Bools
 
 
 @dataclass(frozen=True)
@@ -99,17 +106,19 @@ class Roles:
             return examples
         return examples[may_judge(shaping.mark(examples.block))]
 
-    def draw(self, block: Block) -> tuple[Bools, Bools, Bools]:
-        """Which rows of an assigned block are summarised, which sampled, and which judge."""
+    def draw(self, block: Block) -> Draws:
+        """For a block whose rows have been assigned."""
         split, shares = self.split, self.shares
         keys, segment = block.extra.get("lot"), segments(block)
         lot = uniform(block.positions if keys is None else keys, self.seed + 1)
         judges = split.test[segment] & (lot <= shares.judging)
         sampled = split.train[segment] & (lot <= shares.sampled)
-        return judges | (lot <= shares.summarised), sampled, judges
+        return Draws(judges | (lot <= shares.summarised), lot <= shares.kept, sampled, judges)
 
     def summarised_rows(self, block: Block) -> Block:
-        return block if self.shares.summarised == 1 else block[self.draw(self.assign(block))[0]]
+        if self.shares.summarised == 1:
+            return block
+        return block[self.draw(self.assign(block)).summarised]
 
 
 def n_tuning(n_rows: int) -> int:

@@ -1,0 +1,74 @@
+"""The tiles' read-out for rows in memory: one tiling after another, against what the others leave.
+
+Repeated sweeps converge to the ridge solution that `solve` finds. But one sweep in a shuffled order
+predicts as well, at the cost of one of its passes, and a mean of several such sweeps does better.
+"""
+
+import numpy as np
+
+from daskelm._arrays import Floats, Ints
+from daskelm._codes.coded import Coded
+from daskelm._losses.base import Loss
+from daskelm._tiles import kernels
+from daskelm._tiles.slopes import Slopes
+from daskelm._tiles.tilings import Tilings
+
+_DAMPING = 3  # times a tile's curvature, so that the first tilings do not take all of a signal
+_FRESH = 32  # tilings, after which a loss that is not quadratic is approximated anew
+_REACH = 4  # in log odds or logarithms: the furthest that such an approximation draws a row
+_ORDERED_SWEEPS = 3  # a staircase cannot take back what another overdid, so each needs revisiting
+
+
+def backfit(
+    rows: Coded,
+    scores: Floats,
+    loss: Loss,
+    tilings: Tilings,
+    ridge: Floats,
+    rng: np.random.Generator,
+    n_sweeps: int = 1,
+) -> tuple[Floats, float]:
+    """Weights that add to ``scores``, in float32, and their unit."""
+    slopes, scores = Slopes.of(rows, loss, scores), scores.copy()
+    weights = np.zeros((len(scores), tilings.n_tiles), np.float32)
+    ridge = (ridge / slopes.curvature_unit).astype(np.float32)
+    sweep = _sweep_in_order if tilings.order else _sweep
+    n_parts = 1 if loss.quadratic else -(-len(tilings) // _FRESH)
+    for _ in range(n_sweeps * (_ORDERED_SWEEPS if tilings.order else 1)):
+        for some in np.array_split(rng.permutation(len(tilings)), n_parts):
+            pairs, changes = slopes(scores), np.zeros(scores.shape, np.float32)
+            if not loss.plain:
+                least = np.abs(pairs[..., 0]) * (slopes.score_unit / _REACH)
+                np.maximum(pairs[..., 1], least, out=pairs[..., 1])
+            sweep(rows.codes, tilings, some, ridge, pairs, weights, changes)
+            scores += np.float64(slopes.score_unit) * changes
+    return weights, slopes.score_unit
+
+
+def _sweep(codes: Ints, tilings: Tilings, some: Ints, ridge: Floats, *arrays: Floats) -> None:
+    layout = tilings.cuts, tilings.masks, tilings.starts
+    kernels.sweep(codes, *layout, some, ridge, _DAMPING, *arrays)
+
+
+def _sweep_in_order(
+    codes: Ints,
+    tilings: Tilings,
+    some: Ints,
+    ridge: Floats,
+    pairs: Floats,
+    weights: Floats,
+    changes: Floats,
+) -> None:
+    """As `_sweep` for one output, with each step projected to weights that are in order."""
+    values = np.array(pairs[0].T, float, order="C")
+    for index in some:
+        own, table = tilings.only(index), weights[:, slice(*tilings.starts[index : index + 2])]
+        own.scatter(codes, values, sums := np.zeros((2, own.n_tiles)))
+        metric = _DAMPING * sums[1] + ridge[index]
+        moved = table[0] - (sums[0] + ridge[index] * table[0]) / metric
+        if own.order:
+            own.order.project(moved, metric)
+        own.look_up(codes, moved - table, steps := np.zeros(changes.shape))
+        table[:] = moved
+        changes += steps
+        values[0] += values[1] * steps[0]
