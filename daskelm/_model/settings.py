@@ -32,6 +32,7 @@ class Settings:
     horizon: Any = None
     series: Any = None
     monotonic_cst: Any = None
+    unset: tuple[str, ...] = ()  # which of "hidden", "tilings" and "loss" the user left to us
     # These are not stored.
     known_classes: Any = None  # labels that exist although the rows may lack them
     exposure: str | None = None  # the column that the weights came from, if they are exposures
@@ -91,7 +92,7 @@ class Settings:
             )
 
     def _check_tilings(self) -> None:
-        tilings, options = self.tilings, self.readout
+        tilings = self.tilings
         whole = (
             is_real(tilings) and isinstance(tilings, Integral) and 0 <= int(tilings) <= MOST_TILINGS
         )
@@ -100,19 +101,25 @@ class Settings:
                 f"`tilings` must be 'auto' or a whole number from 0 to {MOST_TILINGS}, "
                 f"not {tilings!r}."
             )
-        refused = {
+        for name, reason in self.against_tiles.items():
+            if self.constrained:
+                raise OptionError(
+                    f"`{name}` does not work with `monotonic_cst`, which needs tiles: {reason}."
+                )
+            if tilings:
+                raise OptionError(f"`{name}` does not work with tiles: {reason}. Use `tilings=0`.")
+
+    @property
+    def against_tiles(self) -> dict[str, str]:
+        """The options in use that tiles cannot serve, each with the reason."""
+        options = self.readout
+        reasons = {
             "l1_ratio": options.ratios.any() and "conjugate gradients take no L1 term",
             "neuron_step": options.neuron_step and "no exact leave-one-out error exists",
             "criterion": options.criterion != "auto" and "they are tuned on held-out rows",
             "solver": options.solver != "auto" and "they have a solver of their own",
         }
-        for name, reason in refused.items():
-            if self.constrained and reason:
-                raise OptionError(
-                    f"`{name}` does not work with `monotonic_cst`, which needs tiles: {reason}."
-                )
-            if tilings and reason:
-                raise OptionError(f"`{name}` does not work with tiles: {reason}. Use `tilings=0`.")
+        return {name: str(reason) for name, reason in reasons.items() if reason}
 
     @property
     def task(self) -> str:
