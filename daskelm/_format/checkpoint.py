@@ -83,6 +83,15 @@ def checkpointed(rows: Rows, settings: Settings, basis: Any = None) -> Iterator[
             yield seed
 
 
+def begun_under_old_default() -> bool:
+    """Whether the checkpoint is of a release in which naming no layer gave a random one."""
+    with checkpoint_folder() as folder:
+        if not (folder and (folder / MANIFEST).exists()):
+            return False
+        version, saved = _manifest(folder / MANIFEST)
+    return version < 3 and saved["job"].get("hidden weights") == "'auto'"
+
+
 class Checkpoint(Journal):
     """The passes of one job. ``seed`` yields to that of an earlier run."""
 
@@ -96,10 +105,8 @@ class Checkpoint(Journal):
 
     def _resume(self, manifest: Location, job: dict[str, str]) -> bool:
         """Take up the earlier run's seed. Returns whether its passes serve too."""
-        version, saved = _read(manifest, "the folder to start over")
+        version, saved = _manifest(manifest)
         if version == 1:
-            saved = version1.entries(version1.retag(saved))
-            saved["job"] = version1.entries(saved["job"])
             names = [name for name in job if name in saved["job"] and name not in _FINGERPRINTS]
         else:
             names = [name for name in job if name in saved["job"] or job[name] != "None"]
@@ -166,6 +173,14 @@ class Checkpoint(Journal):
         archive.write(self._path, "checkpoint", VERSION, content | {"indices": self._indices})
 
 
+def _manifest(path: Location) -> tuple[int, Document]:
+    version, saved = _read(path, "the folder to start over")
+    if version == 1:
+        saved = version1.entries(version1.retag(saved))
+        saved["job"] = version1.entries(saved["job"])
+    return version, saved
+
+
 def _read(path: Location, expendable: str) -> tuple[int, Document]:
     try:
         return archive.read(path, "checkpoint", VERSION)
@@ -179,7 +194,7 @@ def _described(settings: Settings) -> dict[str, str]:
     values = {f"hidden {name}": value for name, value in document.pop("layer").items()}
     values |= document.pop("readout") | document
     values["task"] = "ELMClassifier" if values.pop("classify") else "ELMRegressor"
-    for name in ("hidden", "type", "hidden type"):
+    for name in ("hidden", "unset", "type", "hidden type"):
         del values[name]
     parameters = {name: SCHEMA.from_document(value) for name, value in values.items()}
     return {k: repr(v.tolist() if isinstance(v, np.ndarray) else v) for k, v in parameters.items()}

@@ -57,7 +57,7 @@ _TERMS = (  # beside the dense one, in the order in which they are fitted
 )
 SCHEMA = Schema(
     record("settings", Settings, "classify", "hidden", "layer", "readout", "class_weight",
-           "random_state", "tilings", "horizon", "series", "monotonic_cst"),
+           "random_state", "tilings", "horizon", "series", "monotonic_cst", "unset"),
     record("layer options", LayerOptions, "n_neurons", "weights", "activation", "scale",
            "include_linear", "missing", "dtype", "random_state"),
     record("readout options", ReadoutOptions, "alpha", "l1_ratio", "criterion", "neuron_step",

@@ -15,6 +15,7 @@ from daskelm._layer.layer import Layer
 from daskelm._losses.huber import Huber
 from daskelm._losses.logistic import OffsetLogLoss
 from daskelm._model.casting import cast
+from daskelm._model.defaults import without_tiles
 from daskelm._model.held_out import HeldOut
 from daskelm._model.main_effects import MainEffects
 from daskelm._model.model import Model
@@ -109,7 +110,9 @@ class Plan:
         """After a pass for the kinds of column, the classes and a sample, and any ``eval_set``."""
         table = self.table.scanned(self._n_examples, self.layer_seed, self.tiled, most_blocks)
         table = _one_output(constrained(table, self.settings), self.settings)
-        plan = replace(self, table=table).affordable()
+        plan = replace(self, table=table)
+        plan = plan if plan.tiled else replace(plan, settings=without_tiles(plan.settings))
+        plan = plan.affordable()
         table, timing = table.with_eval_set(self.options.objective), None
         if "time" in table.rows.extra:
             table, timing = timed(table, self.settings, self.layer_seed)
