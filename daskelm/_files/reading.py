@@ -68,11 +68,18 @@ class DataSpec:
         ``width`` is the number of inputs, for formats that do not say.
         """
         choose = partial(self._select, known=known, target=target)
+        with self.source.open(self.dialect, choose, self._hints(known, width)) as opened:
+            yield opened
+
+    def require_target(self) -> None:
+        """Raise the error that `open` would if no target is named and none is evident."""
+        if not self.target:
+            _default_target(self.source.outline(self.dialect, self._hints()), required=True)
+
+    def _hints(self, known: KnownColumns | None = None, width: int | None = None) -> Hints:
         matrix: str | None = ",".join(self.features) or "X"
         matrix = None if known and matrix in known.names else matrix
-        hints = Hints(known.count if known else width, matrix, ",".join(self.target) or "y")
-        with self.source.open(self.dialect, choose, hints) as opened:
-            yield opened
+        return Hints(known.count if known else width, matrix, ",".join(self.target) or "y")
 
     def _select(
         self, dataset: Dataset, known: KnownColumns | None, target: bool | None

@@ -80,6 +80,12 @@ class Source:
             dataset = self._typed(hints)
             yield dataset, choose(dataset)
 
+    def outline(self, dialect: Dialect, hints: Hints) -> Dataset:
+        """The data as far as it is known without parsing any text: enough to name its columns."""
+        if self.listing.format == "csv":
+            return TextTable.of(self.name, self.listing.files(), dialect).outline
+        return self._typed(hints)
+
     def _typed(self, hints: Hints) -> Dataset:
         kind = self.listing.format
         if kind == "parquet":
