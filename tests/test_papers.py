@@ -69,5 +69,5 @@ def test_straight_from_the_files(name, metric, least, data_folder, cli):
         train_test_split(table, test_size=0.5, random_state=0), ("a.csv", "b.csv"), strict=True
     ):
         part.to_csv(path, index=False)
-    cli("train", "a.csv", "-o", "model.elm")
+    cli("train", "a.csv", "--neurons", 1000, "-o", "model.elm")
     assert json.loads(cli("evaluate", "model.elm", "b.csv", "--json").stdout)[metric] >= least

@@ -23,14 +23,17 @@ _SALES, _SHOPS = 60_000, 300
 def run(options: dict[str, Any]) -> None:
     with TemporaryDirectory(prefix="daskelm-demo-") as name:
         folder = Path(name)
-        click.secho("1. Handwritten digits (UCI; E. Alpaydin and C. Kaynak), from zarr", bold=True)
+        click.secho(
+            "1. A plain ELM of handwritten digits (UCI; E. Alpaydin and C. Kaynak)", bold=True
+        )
         X, y = load_digits(return_X_y=True)
         for part, rows in ("train", slice(0, None, 2)), ("test", slice(1, None, 2)):
             zarr.save_group(folder / f"digits.{part}", X=X[rows], y=y[rows])
-        _show(folder / "digits", options)
+        _show(folder / "digits", options, layer={"n_neurons": 1000})
 
         click.secho(
-            f"\n2. Friedman's function with noise of 1.0, {_ROWS:,} rows in zarr", bold=True
+            f"\n2. A plain ELM of Friedman's function with noise of 1.0, {_ROWS:,} rows in zarr",
+            bold=True,
         )
         _write_friedman(folder / "friedman.train", _ROWS, first_seed=1)
         _write_friedman(folder / "friedman.test", _PIECE, first_seed=0)
@@ -41,14 +44,14 @@ def run(options: dict[str, Any]) -> None:
         )
 
         click.secho(
-            f"\n3. Generated sales with noise of 2.0: dates, {_SHOPS} shops and gaps, with --best",
+            f"\n3. No options, so the best model: sales with noise of 2.0, in {_SHOPS} shops",
             bold=True,
         )
         table = _sales(_SALES + _SALES // 5)
         for part, own in ("train", table[:_SALES]), ("test", table[_SALES:]):
             (folder / f"sales.{part}").mkdir()
             own.to_parquet(folder / f"sales.{part}" / "rows.parquet")
-        _show(folder / "sales", options, best=True)
+        _show(folder / "sales", options)
 
 
 def _write_friedman(path: Path, n_rows: int, first_seed: int) -> None:

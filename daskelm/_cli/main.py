@@ -164,9 +164,9 @@ def demo(**options: Any) -> None:
 )
 @_horizon
 @click.option("--validate", multiple=True, metavar="DATA", help="Validate on these rows.")
-@click.option("--best", is_flag=True, help="The most accurate model: an adaptive layer and tiles.")
-@click.option("--tilings", metavar="N|auto", help="How many tilings of tile neurons.  [default: 0]")
-@click.option("--neurons", type=int, metavar="N", help="[default: 1000]")
+@click.option("--best", is_flag=True, default=None, help="Add the best model's parts to a layer.")
+@click.option("--tilings", metavar="N|auto", help="How many tilings of tile neurons.")
+@click.option("--neurons", type=int, metavar="N", help="Fit a plain ELM of this size.")
 @click.option(
     "--weights",
     type=_choice("auto", "ternary", "binary", "gaussian", "uniform", "adaptive"),
@@ -203,7 +203,12 @@ def demo(**options: Any) -> None:
 @_where
 @_json
 def train(**options: Any) -> None:
-    """Fit a model to DATA."""
+    """Fit a model to DATA.
+
+    With no layer named, this is the best model. Naming one (--neurons, --weights, --activation or
+    --layer-from) gives a plain ELM, which can be merged. So does an L1 term, a solver or a
+    criterion.
+    """
     from daskelm._cli import actions
 
     actions.train(options)

@@ -4,13 +4,11 @@ import os
 import sys
 import warnings
 from copy import deepcopy
-from dataclasses import fields, replace
-from numbers import Integral
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, clone, is_classifier
-from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -27,17 +25,18 @@ from daskelm._estimators.contributions import ContributionsMixin
 from daskelm._estimators.grids import rows_of
 from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._estimators.leverage import LeverageMixin
+from daskelm._estimators.parameters import layer_named, settings_of
 from daskelm._estimators.predicting import PredictMixin
 from daskelm._estimators.results import ReportMixin
 from daskelm._extras import require
-from daskelm._format.checkpoint import checkpointed
+from daskelm._format.checkpoint import begun_under_old_default, checkpointed
 from daskelm._format.model import write_model
 from daskelm._model.caveat import caveat
+from daskelm._model.defaults import as_fitted, best_of, with_defaults
 from daskelm._model.fit import fit
 from daskelm._model.merge import check_mergeable, merge, update
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
-from daskelm._readout.options import ReadoutOptions
 from daskelm._rows.rows import Rows
 from daskelm._storage.locations import locate
 
@@ -50,7 +49,7 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
 
     def __init__(
         self,
-        hidden: Any = 1000,
+        hidden: Any = None,
         *,
         alpha: Any = "auto",
         l1_ratio: Any = 0.0,
@@ -60,8 +59,8 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         max_iter: int = 1000,
         tol: float = 1e-6,
         random_state: Any = None,
-        loss: str = "squared_error",
-        tilings: int | str = 0,
+        loss: str | None = None,
+        tilings: int | str | None = None,
         horizon: Any = None,
         series: Any = None,
         monotonic_cst: Any = None,
@@ -135,7 +134,8 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         if given := rows_to_validate_on(eval_set, X_val, y_val, sample_weight_val):
             offsets = column_or_values(given[0], name or None if offset_val is None else offset_val)
             rows = replace(rows, eval_set=self._rows(*given, offset=offsets))
-        self._fit(rows, replace(self._settings(), offset=name))
+        settings = replace(self._given(), offset=name)
+        self._fit(rows, settings if begun_under_old_default() else with_defaults(settings))
         if said := caveat(self._fitted):
             message = f"validation_ may be too kind. {said.python}."
             warnings.warn(message, DependenceWarning, stacklevel=2)
@@ -225,39 +225,19 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
             self._fitted = replace(self._fitted, readout=edited, support=support)
         return self._fitted
 
-    def _settings(self) -> Settings:
-        parameters, (layer, frozen) = self.get_params(deep=False), self._layer()
-        names = parameters.keys() & {field.name for field in fields(ReadoutOptions)}
-        how: Any = "layer" if layer is self.hidden else "auto" if self.hidden == "auto" else "count"
-        return Settings(
-            classify=is_classifier(self),
-            hidden="frozen" if frozen else how,
-            layer=layer._options(),
-            readout=ReadoutOptions(**{name: parameters[name] for name in names}),
-            class_weight=parameters.get("class_weight"),
-            random_state=self.random_state,
-            tilings=self.tilings,
-            horizon=self.horizon,
-            series=self.series,
-            monotonic_cst=self.monotonic_cst,
-        )
+    def _given(self) -> Settings:
+        return settings_of(self.get_params(deep=False), is_classifier(self))
 
-    def _layer(self) -> tuple[HiddenLayer, bool]:
-        """The hidden layer to fit, or to use as it is if frozen."""
-        layer, frozen = self.hidden, isinstance(self.hidden, FrozenEstimator)
-        if isinstance(layer, Integral):
-            return HiddenLayer(int(layer)), False
-        if isinstance(layer, str) and layer == "auto":
-            return HiddenLayer(weights="adaptive"), False
-        layer = layer.estimator if frozen else layer
-        if not isinstance(layer, HiddenLayer):
-            raise UserError(
-                "hidden must be a number of neurons, 'auto', a HiddenLayer, or a FrozenEstimator "
-                f"of a fitted one, not {layer!r}."
-            )
-        if frozen:
-            check_is_fitted(layer)
-        return layer, frozen
+    def _settings(self) -> Settings:
+        """Those of the fitted model; before a fit, those that `partial_fit` starts with."""
+        settings = best_of(self._given()) if self._is_best() else self._given()
+        return as_fitted(settings, self._fitted) if "_fitted" in vars(self) else settings
+
+    def _is_best(self) -> bool:
+        """Whether no layer was named, and the fit came to the best model."""
+        return (
+            self.hidden is None and "hidden_" in vars(self) and self.hidden_.weights == "adaptive"
+        )
 
     def _rows(self, X: Any, y: Any, sample_weight: Any = None, **extra: Any) -> Rows:
         if y is None:
@@ -267,16 +247,18 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         return rows_of(X, y, sample_weight, **extra)
 
     def _fit(self, rows: Rows, settings: Settings) -> Self:
-        layer, is_frozen = self._layer()
+        layer, is_frozen = layer_named(self.hidden)
         frozen = layer._features if is_frozen else None
         if frozen:
             frozen.columns.check(rows, type(self).__name__)
         with checkpointed(rows, settings, frozen) as seed:
-            return self._adopt(fit(rows, settings, seed, frozen), layer)
+            model = fit(rows, settings, seed, frozen)
+        return self._adopt(model, clone(layer).set_params(**vars(settings.layer)))
 
     def _can_update(self) -> bool:
         fitted = vars(self).get("_fitted")
-        plain = self.loss == "squared_error" and self.monotonic_cst is None
+        loss = self.loss or (fitted.loss.name if fitted else "squared_error")
+        plain = loss == "squared_error" and self.monotonic_cst is None
         return plain and not (fitted.terms or fitted.offset is not None if fitted else self.tilings)
 
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, settings: Settings) -> Self:
@@ -294,7 +276,7 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         self._fitted = model
         readout, choice, features = model.readout, model.readout.choice, model.features
         self.hidden_ = clone(layer)._adopt(features)
-        if self.hidden == "auto":
+        if self.hidden == "auto" or self._is_best():
             self.hidden_.set_params(n_neurons=features.layer.n_neurons, dtype=features.layer.dtype)
         flat = model.classes is None and not model.target_shape
         self.coef_ = (readout.coef[0] if flat else readout.coef).copy()
@@ -314,7 +296,7 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         return self
 
     def _frozen_columns(self) -> Columns | None:
-        layer, frozen = self._layer()
+        layer, frozen = layer_named(self.hidden)
         return layer._features.columns if frozen else None
 
     def _columns(self) -> Columns:

@@ -17,16 +17,22 @@ from daskelm._rows.rows import Rows
 class ELMClassifier(ClassifierMixin, ELM):
     """Extreme Learning Machine classification, trained out of core.
 
+    With no layer named this is the best model: an adaptive layer, with tiles and factors where they
+    help. Naming one in `hidden` gives the plain ELM of the papers, which has exact leave-one-out
+    errors and can be merged. So do the options that only it can serve: an L1 term, a `criterion`, a
+    `solver`, `neuron_step`, ``tilings=0``, and starting with `partial_fit`.
+
     The read-out minimises the weighted mean loss plus::
 
         alpha * (l1_ratio * sum(|coef|) + (1 - l1_ratio) / 2 * sum(coef**2))
 
     Parameters
     ----------
-    hidden : int, "auto", HiddenLayer or FrozenEstimator, default=1000
-        The number of neurons of a default layer; "auto" for an adaptive layer with as many as pay
+    hidden : int, "auto", HiddenLayer or FrozenEstimator, default=None
+        The number of neurons of a random layer; "auto" for an adaptive layer with as many as pay
         for their time; a layer to clone and fit; or a fitted layer wrapped in
-        `sklearn.frozen.FrozenEstimator`, which is used as it is.
+        `sklearn.frozen.FrozenEstimator`, which is used as it is. None is "auto" in the best model,
+        and 1000 in the plain one.
     alpha : "auto", float or sequence of float, default="auto"
         The strength of the penalty. A float fixes it, and 0 gives the minimum-norm solution.
         Otherwise `criterion` chooses among the given candidates, or ones that suit the data.
@@ -50,21 +56,21 @@ class ELMClassifier(ClassifierMixin, ELM):
         at zero.
     random_state : int, RandomState instance or None, default=None
         Seeds the folds, and a layer that has no seed of its own.
-    loss : {"squared_error", "log_loss"}, default="squared_error"
+    loss : {"squared_error", "log_loss"}, default=None
         Half the squared error to class codes of -1 and +1, which takes three passes; or
-        cross-entropy, which takes tens.
+        cross-entropy, which takes tens. None is "log_loss" in the best model, unless the rows allow
+        no tiles, and otherwise "squared_error".
     class_weight : dict, "balanced" or None, default=None
         A factor on the weight of each class's rows. "balanced" gives all classes the same total.
-    tilings : int or "auto", default=0
+    tilings : int or "auto", default=None
         How many tilings of tile neurons to add to the layer. "auto" chooses on held-out rows, and
-        may choose none. With ``hidden="auto"`` this is the most accurate model. It cannot be
-        updated or merged, and takes no L1 term.
+        may choose none. None is "auto" in the best model, and 0 in the plain one.
     horizon : int, str or timedelta, default=None
         With a ``time``, how far ahead the model will predict: a number of time steps, or a duration
         such as "28D". The default is the time that the last 15% of the rows span.
     series : str or list of str, default=None
         With a ``time``, the columns that name a series. By default they are found. Each series gets
-        a level, slope and seasons if this, `horizon` or `tilings` is given.
+        a level, slope and seasons if this or `horizon` is given, or tiles are tried.
     monotonic_cst : dict or sequence of int, default=None
         1 for a numeric column in which predictions may never fall, and -1 for one in which they may
         never rise: by name, or one of -1, 0 and 1 per column. It holds for every possible row.
@@ -124,7 +130,7 @@ class ELMClassifier(ClassifierMixin, ELM):
 
     def __init__(
         self,
-        hidden: Any = 1000,
+        hidden: Any = None,
         *,
         alpha: Any = "auto",
         l1_ratio: Any = 0.0,
@@ -134,9 +140,9 @@ class ELMClassifier(ClassifierMixin, ELM):
         max_iter: int = 1000,
         tol: float = 1e-6,
         random_state: Any = None,
-        loss: str = "squared_error",
+        loss: str | None = None,
         class_weight: Any = None,
-        tilings: int | str = 0,
+        tilings: int | str | None = None,
         horizon: Any = None,
         series: Any = None,
         monotonic_cst: Any = None,
@@ -203,8 +209,8 @@ class ELMClassifier(ClassifierMixin, ELM):
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Add rows to those that the model was fitted on.
 
-        The first call is a `fit`, and fixes the layer. Later calls add to its summary of the rows
-        and choose a penalty that is not fixed by GCV, since the earlier rows are gone.
+        The first call fits a plain ELM, and fixes the layer. Later calls add to its summary of the
+        rows and choose a penalty that is not fixed by GCV, since the earlier rows are gone.
 
         Parameters
         ----------

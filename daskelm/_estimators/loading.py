@@ -39,4 +39,5 @@ def load(path: str | os.PathLike[str]) -> ELMRegressor | ELMClassifier:
     estimator = ELMClassifier(hidden) if settings.classify else ELMRegressor(hidden)
     stored = vars(settings) | vars(settings.readout)
     names = estimator.get_params(deep=False).keys() - {"hidden"}
-    return estimator.set_params(**{name: stored[name] for name in names})._adopt(model, layer)
+    parameters = {name: stored[name] for name in names} | dict.fromkeys(settings.unset)
+    return estimator.set_params(**parameters)._adopt(model, layer)

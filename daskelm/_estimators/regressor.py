@@ -18,6 +18,11 @@ from daskelm._rows.rows import Rows
 class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
     """Extreme Learning Machine regression, trained out of core.
 
+    With no layer named this is the best model: an adaptive layer, with tiles and factors where they
+    help. Naming one in `hidden` gives the plain ELM of the papers, which has exact leave-one-out
+    errors and can be merged. So do the options that only it can serve: an L1 term, a `criterion`, a
+    `solver`, `neuron_step`, ``tilings=0``, and starting with `partial_fit`.
+
     With H the output of the hidden layer, the read-out minimises::
 
         mean(sample_weight * |y - H @ coef.T - intercept|**2 / 2) / mean(sample_weight)
@@ -25,10 +30,11 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
 
     Parameters
     ----------
-    hidden : int, "auto", HiddenLayer or FrozenEstimator, default=1000
-        The number of neurons of a default layer; "auto" for an adaptive layer with as many as pay
+    hidden : int, "auto", HiddenLayer or FrozenEstimator, default=None
+        The number of neurons of a random layer; "auto" for an adaptive layer with as many as pay
         for their time; a layer to clone and fit; or a fitted layer wrapped in
-        `sklearn.frozen.FrozenEstimator`, which is used as it is.
+        `sklearn.frozen.FrozenEstimator`, which is used as it is. None is "auto" in the best model,
+        and 1000 in the plain one.
     alpha : "auto", float or sequence of float, default="auto"
         The strength of the penalty. A float fixes it, and 0 gives the minimum-norm solution.
         Otherwise `criterion` chooses among the given candidates, or ones that suit the data.
@@ -52,10 +58,9 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
         at zero.
     random_state : int, RandomState instance or None, default=None
         Seeds the folds, and a layer that has no seed of its own.
-    tilings : int or "auto", default=0
+    tilings : int or "auto", default=None
         How many tilings of tile neurons to add to the layer. "auto" chooses on held-out rows, and
-        may choose none. With ``hidden="auto"`` this is the most accurate model. It cannot be
-        updated or merged, and takes no L1 term.
+        may choose none. None is "auto" in the best model, and 0 in the plain one.
     loss : {"squared_error", "poisson", "gamma", "tweedie", "huber"}, default="squared_error"
         The middle three put half their deviance in place of half the squared error, and predict the
         exponential of the score. They suit counts, positive amounts, and amounts that are often
@@ -68,7 +73,7 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
         such as "28D". The default is the time that the last 15% of the rows span.
     series : str or list of str, default=None
         With a ``time``, the columns that name a series. By default they are found. Each series gets
-        a level, slope and seasons if this, `horizon` or `tilings` is given.
+        a level, slope and seasons if this or `horizon` is given, or tiles are tried.
     monotonic_cst : dict or sequence of int, default=None
         1 for a numeric column in which predictions may never fall, and -1 for one in which they may
         never rise: by name, or one of -1, 0 and 1 per column. It holds for every possible row.
@@ -127,7 +132,7 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
 
     def __init__(
         self,
-        hidden: Any = 1000,
+        hidden: Any = None,
         *,
         alpha: Any = "auto",
         l1_ratio: Any = 0.0,
@@ -138,7 +143,7 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
         tol: float = 1e-6,
         random_state: Any = None,
         loss: str = "squared_error",
-        tilings: int | str = 0,
+        tilings: int | str | None = None,
         power: float = 1.5,
         horizon: Any = None,
         series: Any = None,
@@ -196,8 +201,8 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add rows to those that the model was fitted on.
 
-        The first call is a `fit`, and fixes the layer. Later calls add to its summary of the rows
-        and choose a penalty that is not fixed by GCV, since the earlier rows are gone.
+        The first call fits a plain ELM, and fixes the layer. Later calls add to its summary of the
+        rows and choose a penalty that is not fixed by GCV, since the earlier rows are gone.
 
         Parameters
         ----------

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,12 +15,13 @@ from daskelm._files.columns.datasets import Dataset, Selection
 from daskelm._files.output.safety import check_output
 from daskelm._files.reading import DataSpec, split_names
 from daskelm._files.task import Task, infer_task
-from daskelm._format.checkpoint import checkpointed
+from daskelm._format.checkpoint import begun_under_old_default, checkpointed
 from daskelm._format.model import read_model, write_model
 from daskelm._jobs.data import known_columns, target_rows, target_style, with_exposure
 from daskelm._jobs.estimate import estimate
 from daskelm._jobs.origins import origin_of, warn_if_seen
 from daskelm._layer.options import LayerOptions
+from daskelm._model.defaults import as_fitted, best_of, with_defaults
 from daskelm._model.exposure import as_rates
 from daskelm._model.fit import fit
 from daskelm._model.merge import check_mergeable, update
@@ -33,6 +34,8 @@ from daskelm._rows.passes.progress import note
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import setting
 from daskelm._storage.locations import Location
+
+_NAMING_A_LAYER = {"n_neurons", "weights", "activation"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class TrainJob:
     validate: tuple[str, ...] = ()  # where the rows to validate on are
     horizon: str | None = None
     series: tuple[str, ...] = ()  # as typed: a name may be a list
-    best: bool = False
+    best: bool | None = None  # a job file can say no
     tilings: int | str | None = None
     class_weight: str | None = None
     monotonic: Mapping[str, int] | None = None
@@ -91,7 +94,8 @@ class TrainJob:
                     model = fit(rows, settings, seed, frozen)
         n_rows = model.n_rows - (basis.n_rows if basis and self.update else 0)
         model = replace(model, provenance=model.provenance.reading(replace(origin, n_rows=n_rows)))
-        write_model(self.output, model, settings)
+        # Flags leave other things unset than parameters do, so the file names every choice.
+        write_model(self.output, model, replace(as_fitted(settings, model), unset=()))
         return describe(model) | {
             "rows_dropped": (rows.n_rows or 0) - n_rows,
             "files": self.data.source.n_files,
@@ -150,7 +154,7 @@ class TrainJob:
                 rows = replace(
                     rows, eval_set=as_rates(target_rows(*given, task.style), other.exposure)
                 )
-            settings = self._settings(classify=task.name == "classification")
+            settings = self._settings(task.name == "classification", begun_under_old_default())
             if series := split_names(self.series, dataset.columns):
                 find(series, selection.features, "For --series-column, the list of inputs")
                 settings = replace(settings, series=series[0] if len(series) == 1 else series)
@@ -177,12 +181,12 @@ class TrainJob:
         (name,) = selection.targets
         return infer_task(dataset.column(name), name, self._asked_task)
 
-    def _settings(self, classify: bool) -> Settings:
+    def _settings(self, classify: bool, resuming_plain: bool = False) -> Settings:
         if self._basis and self.update:
             saved = self._basis[1]
             check_mergeable(saved, self._basis[0])
             saved = replace(saved, tilings=0)
-            check_mergeable(replace(saved, tilings=self.tilings or int(self.best)))
+            check_mergeable(replace(saved, tilings=self.tilings or int(bool(self.best))))
             if (
                 self.class_weight
                 or self.readout.get("loss", saved.readout.loss) != saved.readout.loss
@@ -205,24 +209,31 @@ class TrainJob:
             offset=self.data.offset,
             monotonic_cst=self.monotonic,
             explained=True,
+            unset=self._unset,
             tilings=self.tilings or 0,
             horizon=int(steps) if (steps := self.horizon) and steps.isdecimal() else self.horizon,
         )
-        return self._best(settings) if self.best else settings
+        if self.best:
+            return best_of(_shaped(settings) if self._shapeable else settings)
+        return settings if self.best is False or resuming_plain else with_defaults(settings)
 
-    def _best(self, settings: Settings) -> Settings:
-        """Add each part of the best model that the other options leave room for."""
-        if not self._basis and "activation" not in self.layer:
-            layer = LayerOptions(**{"weights": "adaptive", **self.layer})
-            sized = self.layer.keys() <= {"missing"}
-            settings = replace(settings, layer=layer, hidden="auto" if sized else "layer")
-        if settings.classify and "loss" not in self.readout:
-            with suppress(OptionError):
-                settings = replace(settings, readout=replace(settings.readout, loss="log_loss"))
-        if self.tilings is None:
-            with suppress(OptionError):
-                settings = replace(settings, tilings="auto")
-        return settings
+    @property
+    def _shapeable(self) -> bool:
+        """Whether the layer is named by its size alone, so that it may still be adaptive."""
+        return self.layer.keys() & _NAMING_A_LAYER == {"n_neurons"}
+
+    @property
+    def _unset(self) -> tuple[str, ...]:
+        given = {
+            "hidden": self._basis or self.layer.keys() & _NAMING_A_LAYER,
+            "tilings": self.tilings is not None,
+            "loss": "loss" in self.readout,
+        }
+        return tuple(name for name, value in given.items() if not value)
+
+
+def _shaped(settings: Settings) -> Settings:
+    return replace(settings, layer=replace(settings.layer, weights="adaptive"))
 
 
 def _as_built(model: Model, settings: Settings) -> LayerOptions:

@@ -24,6 +24,8 @@ def expected_failures(estimator):
 @parametrize_with_checks(
     [
         HiddenLayer(20),
+        ELMRegressor(),
+        ELMClassifier(),
         ELMRegressor(30),
         ELMClassifier(30),
         ELMRegressor(20, l1_ratio=0.5),

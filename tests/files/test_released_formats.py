@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 
 from daskelm import DependenceWarning, load
 from daskelm._columns.fingerprints import hash_words
@@ -41,6 +42,12 @@ def test_model_format_1_still_opens(name):
         getattr(model, "decision_function", model.predict)(rows), expected, atol=1e-8
     )
     assert model.merge(model)._model.n_rows == 2 * model._model.n_rows
+
+
+@pytest.mark.parametrize("version", RELEASED)
+def test_a_model_would_refit_as_the_plain_elm_that_it_is(version):
+    given = clone(load(FOLDER / f"{version}-labels.elm"))._given()
+    assert (given.unset, given.tilings) == ((), 0)
 
 
 @pytest.mark.parametrize("version", RELEASED)
