@@ -10,6 +10,7 @@ import click
 
 from daskelm import _jobs as jobs
 from daskelm._cli.cluster import running
+from daskelm._cli.failures import explain
 from daskelm._cli.specs import data_spec, quantiles, train_job
 from daskelm._errors import OptionError
 from daskelm._extras import require
@@ -19,10 +20,27 @@ from daskelm._storage.locations import locate, without_query
 
 
 def train(options: dict[str, Any]) -> None:
+    if missing := _missing(options):
+        raise click.UsageError(" ".join(missing))
     job = train_job(options)
     with running(options):
         facts = job.estimate() if options["dry_run"] else job.run()
     show(facts, options["json"])
+
+
+def _missing(options: dict[str, Any]) -> list[str]:
+    """All that a training job lacks, if it lacks its data or its output."""
+    missing = [] if options["data"] else ["Name the DATA to train on."]
+    if options["output"] is None:
+        missing.append("Say where to write the model with -o MODEL.")
+        if options["data"] and not (options["update"] or options["layer_from"]):
+            try:
+                data_spec(options).require_target()
+            except Exception as error:
+                if not (message := explain(error)):
+                    raise
+                missing.append(message)
+    return missing
 
 
 def predict(options: dict[str, Any]) -> None:

@@ -65,13 +65,13 @@ class Commands(click.Group):
         except Exception as error:
             if os.environ.get("DASKELM_TRACEBACK"):
                 raise
-            if not (message := _explain(error)):
+            if not (message := explain(error)):
                 error.add_note("This is a fault in daskelm, not in your data. Please report it.")
                 raise
             raise click.ClickException(printable(" ".join(message.split()))) from error
 
 
-def _explain(error: Exception) -> str | None:
+def explain(error: Exception) -> str | None:
     """The message for a failure that the user can mend; ``None`` for a fault of ours."""
     name = type(error).__name__  # naming distributed's classes would import it
     if isinstance(error, UserError):

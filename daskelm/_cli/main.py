@@ -138,8 +138,8 @@ def demo(**options: Any) -> None:
 
 
 @main.command()
-@_data
-@_output("the model")
+@click.argument("data", nargs=-1, metavar="DATA...")  # `train` names all that is missing at once
+@click.option("-o", "--output", type=_PLACE, help="Where to write the model.  [required]")
 @click.option(
     "--config",
     type=_PATH,

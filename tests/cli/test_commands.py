@@ -219,6 +219,16 @@ def test_help_imports_nothing_heavy_and_dask_finds_the_command():
     )
 
 
+def test_all_that_is_missing_is_said_at_once(cli):
+    sales().to_csv("t.csv", index=False)
+    sales().rename(columns={"price": "y"}).to_parquet("t.parquet")
+    assert "-o MODEL" in cli("train", "t.csv", fails="with --target. t.csv has 'area'").stderr
+    assert "-o MODEL" in cli("train", "typo.csv", fails="typo.csv does not exist").stderr
+    assert "-o MODEL" in cli("train", fails="Name the DATA").stderr
+    for known in (["t.parquet"], ["t.csv", "--target", "price"], ["t.csv", "--update", "m"]):
+        assert "--target" not in cli("train", *known, fails="-o MODEL").stderr
+
+
 def test_demo(cli, monkeypatch):
     monkeypatch.setattr("daskelm._cli.demo._ROWS", 50_000)
     monkeypatch.setattr("daskelm._cli.demo._SALES", 5000)
