@@ -72,13 +72,11 @@ def _fit(
 ) -> tuple[Any, float]:
     if label == "LightGBM":
         return boosting.lightgbm(X, y, classify), np.nan
-    options: dict[str, Any] = {"hidden": HiddenLayer(weights="adaptive"), "random_state": seed}
-    if label == "best":
-        options |= {"hidden": "auto", "tilings": "auto"}
+    hidden = None if label == "best" else HiddenLayer(weights="adaptive")
     if not classify:
-        model = ELMRegressor(**options).fit(X, y)
+        model = ELMRegressor(hidden, random_state=seed).fit(X, y)
         return model.predict, model.validation_["rmse"]
     # Without tiles, log loss takes minutes for many classes.
-    loss = "log_loss" if label == "best" or y.max() < 2 else "squared_error"
-    model = ELMClassifier(**options, loss=loss).fit(X, y)
+    loss = "log_loss" if hidden and y.max() < 2 else None
+    model = ELMClassifier(hidden, loss=loss, random_state=seed).fit(X, y)
     return model.predict_proba, model.validation_["log_loss"]

@@ -67,7 +67,7 @@ def _class_paths(folder: Path) -> None:
     for name in ("segment", "satimage"):
         X, y = data.real(folder, name)
         for ratio in (1.0, 0.2):
-            models = (ELMClassifier(l1_ratio=ratio, random_state=seed) for seed in range(5))
+            models = (ELMClassifier(1000, l1_ratio=ratio, random_state=seed) for seed in range(5))
             times = [timed(model.fit, X, y)[1] for model in models]
             row([name, len(y), ratio, np.median(times), spread(times)])
 
@@ -112,7 +112,8 @@ def _log_loss() -> None:
 
 def _fashion(alpha: float | str) -> list[Any]:
     model, seconds = timed(
-        ELMClassifier(loss="log_loss", alpha=alpha, random_state=0).fit, *data.fashion("train")
+        ELMClassifier(1000, loss="log_loss", alpha=alpha, random_state=0).fit,
+        *data.fashion("train"),
     )
     return [
         f"{alpha}: {model.alpha_:.2g}",

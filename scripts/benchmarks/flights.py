@@ -20,7 +20,8 @@ from benchmarks import boosting
 from benchmarks.harness import heading, isolated, peak_memory, row, timed
 
 PARTS = ("time", "rows", "scale")
-BEST, LARGE = "daskelm --best", "LightGBM, 3000 trees of 255 leaves"
+BEST, PLAIN = "daskelm", "daskelm --neurons 1000"
+LARGE = "LightGBM, 3000 trees of 255 leaves"
 MEDIUM = "LightGBM, 1000 trees of 127 leaves"
 PEERS = {
     "LightGBM, 100 trees of 31 leaves": {"trees": 100, "num_leaves": 31},
@@ -59,7 +60,7 @@ def run(folder: Path, parts: Sequence[str], chart: Path | None, scratch: Path) -
     if "time" in parts:
         _heading("All flights")
         path = some(len(train))
-        by_time = {name: _measured(name, path, test) for name in ("daskelm", BEST, *PEERS)}
+        by_time = {name: _measured(name, path, test) for name in (PLAIN, BEST, *PEERS)}
     if "rows" in parts:
         _heading("Fewer flights")
         for n_rows in (50_000, 200_000, 700_000):

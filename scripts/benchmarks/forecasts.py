@@ -63,7 +63,7 @@ def run(folder: Path, names: Sequence[str], only: Sequence[str]) -> None:
 
 
 def _best(past: pd.DataFrame, future: pd.DataFrame, table: Table) -> Result:
-    model = ELMRegressor("auto", tilings="auto", random_state=0)
+    model = ELMRegressor(random_state=0)
     model.fit(past.drop(columns="target"), past.target, time="when")
     return model.predict(future), model.predict_interval(future, 0.9)
 

@@ -54,8 +54,8 @@ def clicks(n_rows: int, n_more: int = 0) -> tuple[pd.DataFrame, np.ndarray]:
 
 def _daskelm(X: pd.DataFrame, y: np.ndarray, test: pd.DataFrame, classify: bool) -> np.ndarray:
     if not classify:
-        return ELMRegressor("auto", tilings="auto", random_state=0).fit(X, y).predict(test)
-    model = ELMClassifier("auto", tilings="auto", loss="log_loss", random_state=0).fit(X, y)
+        return ELMRegressor(random_state=0).fit(X, y).predict(test)
+    model = ELMClassifier(random_state=0).fit(X, y)
     return model.predict_proba(test)[:, 1]
 
 

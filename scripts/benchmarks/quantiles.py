@@ -23,7 +23,7 @@ def run(folder: Path, names: Sequence[str]) -> None:
     for name in names:
         X = pd.read_parquet(folder / "tables" / f"{name}.parquet")
         test, y, cells = X.pop("test").to_numpy(), X.pop("target").to_numpy(float), []
-        model = ELMRegressor("auto", tilings="auto", random_state=0).fit(X[~test], y[~test])
+        model = ELMRegressor(random_state=0).fit(X[~test], y[~test])
         for level, ours in zip(_LEVELS, model.predict_quantiles(X[test], _LEVELS).T, strict=True):
             theirs = boosting.lightgbm(X[~test], y[~test], False, objective="quantile", alpha=level)
             losses = [mean_pinball_loss(y[test], q, alpha=level) for q in (ours, theirs(X[test]))]

@@ -18,7 +18,7 @@ def run(folder: Path | None) -> None:
     columns = "NumPy", "record", "frame", "onnxruntime", "largest difference", "ONNX MB"
     heading("One row, median µs", "", *columns)
     X, y = data.generated(20_000, 32, seed=1)
-    model = ELMRegressor(random_state=0).fit(X, y)
+    model = ELMRegressor(1000, random_state=0).fit(X, y)
     row(["32 numbers, 1000 neurons", _time(model.predict, X[:1]), "", "", *_exported(model, X)])
     for name, label, model, n_rows in _table_models() if folder else ():
         table = pd.read_parquet(folder / "tables" / f"{name}.parquet")
@@ -32,9 +32,9 @@ def run(folder: Path | None) -> None:
 
 def _table_models() -> list[tuple[str, str, ELMRegressor, int | None]]:
     return [
-        ("diamonds", "1000 neurons", ELMRegressor(random_state=0), None),
-        ("flights", "1000 neurons", ELMRegressor(random_state=0), 50_000),
-        ("flights", "best", ELMRegressor("auto", tilings="auto", random_state=0), None),
+        ("diamonds", "1000 neurons", ELMRegressor(1000, random_state=0), None),
+        ("flights", "1000 neurons", ELMRegressor(1000, random_state=0), 50_000),
+        ("flights", "best", ELMRegressor(random_state=0), None),
     ]
 
 

@@ -45,7 +45,7 @@ def _score(model: Any, X: Any, y: np.ndarray, n_train: int, n_splits: int) -> tu
 
 
 def table_3(folder: Path, n_splits: int) -> None:
-    models = {name: ELMClassifier(l1_ratio=ratio) for name, ratio in RATIOS.items()}
+    models = {name: ELMClassifier(1000, l1_ratio=ratio) for name, ratio in RATIOS.items()}
     peers = {"SVM": SVC(C=10), "MLP": MLPClassifier(random_state=0)}
     models |= {name: make_pipeline(StandardScaler(), peer) for name, peer in peers.items()}
     _table("the default layer", models, folder, n_splits)
@@ -89,7 +89,7 @@ def dorothea(folder: Path, _: int) -> None:
 
 def _dorothea(folder: Path, options: dict[str, Any]) -> tuple[float, float]:
     X, y = data.real(folder, "dorothea")
-    model, seconds = timed(ELMClassifier(random_state=0, **options).fit, X[:800], y[:800])
+    model, seconds = timed(ELMClassifier(1000, random_state=0, **options).fit, X[:800], y[:800])
     return balanced_accuracy_score(y[800:], model.predict(X[800:])), seconds
 
 
