@@ -4,7 +4,7 @@ data:
   path: /data/sales.zarr # every worker must see it under this path
   target: price
 model:
-  neurons: 1000
+  neurons: 1000 # a plain ELM; without this key, the best model
   alpha: auto
   seed: 0
 cluster:
