@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from daskelm._errors import DependenceWarning, DriftWarning
+from daskelm._importing import collector_paused
 from daskelm._version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -33,7 +34,9 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"daskelm._estimators.{_MODULES[name]}"), name)
+    with collector_paused():
+        globals()[name] = getattr(import_module(f"daskelm._estimators.{_MODULES[name]}"), name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

@@ -4,14 +4,19 @@ Each command imports what it needs when it runs: ``--help`` must be quick, and e
 command loads this module as a plug-in.
 """
 
+import atexit
+import gc
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import click
 
 from daskelm._cli.failures import Commands
 from daskelm._cli.job_file import read_job
+from daskelm._importing import collector_paused
 from daskelm._losses import LOSSES
 from daskelm._version import __version__
 
@@ -26,6 +31,12 @@ def _options(*decorators: Callable[..., Any]) -> Callable[..., Any]:
         return command
 
     return apply
+
+
+def _actions() -> ModuleType:
+    atexit.register(gc.freeze)  # or Python searches all that was imported for garbage as it exits
+    with collector_paused():
+        return import_module("daskelm._cli.actions")
 
 
 def _choice(*values: str) -> click.Choice:
@@ -209,9 +220,7 @@ def train(**options: Any) -> None:
     --layer-from) gives a plain ELM, which can be merged. So does an L1 term, a solver or a
     criterion.
     """
-    from daskelm._cli import actions
-
-    actions.train(options)
+    _actions().train(options)
 
 
 @main.command()
@@ -236,9 +245,7 @@ def train(**options: Any) -> None:
 @_where
 def predict(**options: Any) -> None:
     """Predict each row of DATA, in order."""
-    from daskelm._cli import actions
-
-    actions.predict(options)
+    _actions().predict(options)
 
 
 @main.command()
@@ -249,9 +256,7 @@ def predict(**options: Any) -> None:
 @_quantiles
 def forecast(**options: Any) -> None:
     """Predict the next steps of every series, from MODEL alone."""
-    from daskelm._cli import actions
-
-    actions.forecast(options)
+    _actions().forecast(options)
 
 
 @main.command()
@@ -268,9 +273,7 @@ def forecast(**options: Any) -> None:
 @_json
 def evaluate(**options: Any) -> None:
     """Score MODEL on DATA."""
-    from daskelm._cli import actions
-
-    actions.evaluate(options)
+    _actions().evaluate(options)
 
 
 @main.command()
@@ -284,9 +287,7 @@ def evaluate(**options: Any) -> None:
 @_where
 def convert(**options: Any) -> None:
     """Copy DATA to a zarr store, with checksums."""
-    from daskelm._cli import actions
-
-    actions.convert(options)
+    _actions().convert(options)
 
 
 @main.command()
@@ -295,9 +296,7 @@ def convert(**options: Any) -> None:
 @_json
 def merge(**options: Any) -> None:
     """Join models of different rows that share a hidden layer."""
-    from daskelm._cli import actions
-
-    actions.merge(options)
+    _actions().merge(options)
 
 
 @main.command()
@@ -305,9 +304,7 @@ def merge(**options: Any) -> None:
 @_json
 def info(**options: Any) -> None:
     """Describe MODEL."""
-    from daskelm._cli import actions
-
-    actions.info(options)
+    _actions().info(options)
 
 
 @main.command()
@@ -315,9 +312,7 @@ def info(**options: Any) -> None:
 @_output("the ONNX file")
 def export(**options: Any) -> None:
     """Write MODEL as ONNX, to predict without daskelm."""
-    from daskelm._cli import actions
-
-    actions.export(options)
+    _actions().export(options)
 
 
 @main.command()
@@ -335,6 +330,4 @@ def export(**options: Any) -> None:
 @_where
 def report(**options: Any) -> None:
     """Draw MODEL on one self-contained HTML page."""
-    from daskelm._cli import actions
-
-    actions.report(options)
+    _actions().report(options)
