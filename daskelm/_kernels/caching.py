@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, NullCache
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 
@@ -69,6 +70,11 @@ class _Checked(FunctionCache):
     def __init__(self, function: Callable) -> None:
         super().__init__(function)
         self._cache_file: Any = _Files(self._cache_file)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        # Numba would first import all that it can compile. Machine code needs only its runtime.
+        rtsys.initialize(target_context)
+        return self._load_overload(sig, target_context)
 
 
 class _Anywhere(CompileResultCacheImpl):
