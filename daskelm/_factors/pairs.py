@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
-from scipy.stats import entropy
+from scipy.special import entr
 
 from daskelm._arrays import Ints
 from daskelm._codes.axes import Axis
@@ -49,7 +49,7 @@ class Side:
 
 
 def spread(counts: Ints) -> float:
-    return float(np.exp(entropy(counts))) if counts.any() else 1.0
+    return float(np.exp(entr(counts / counts.sum()).sum())) if counts.any() else 1.0
 
 
 def is_sparse(first: float, second: float, n_sampled: float) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-from scipy.stats import rankdata
+import pandas as pd
 
 from daskelm._builders.adaptive import held_out_errors, standardised_targets
 from daskelm._builders.builders import Random
@@ -61,8 +61,8 @@ def with_trends(
 def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
     if sample.X.shape[0] < 3 or not isinstance(sample.X, np.ndarray):
         return []
-    time = rankdata(sample.extra["time"])
-    ranks = rankdata(np.nan_to_num(sample.X, nan=np.inf), axis=0)
+    time = pd.Series(sample.extra["time"]).rank().to_numpy()
+    ranks = pd.DataFrame(np.nan_to_num(sample.X, nan=np.inf)).rank().to_numpy()
     time, ranks = time - time.mean(), ranks - ranks.mean(axis=0)
     tied = np.abs(time @ ranks) > _TIED_TO_TIME * np.linalg.norm(time) * np.linalg.norm(
         ranks, axis=0

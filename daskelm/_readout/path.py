@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
 from daskelm._arrays import Floats
 from daskelm._readout.options import ReadoutOptions
@@ -73,6 +72,8 @@ def check_convergence(
     violation: float, limit: float, alpha_max: float, options: ReadoutOptions
 ) -> None:
     if violation > limit:
+        from sklearn.exceptions import ConvergenceWarning  # slow for a command to import
+
         unit = alpha_max or 1
         warnings.warn(
             f"The solver stopped at max_iter={options.max_iter} with an optimality violation of "

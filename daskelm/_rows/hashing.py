@@ -4,13 +4,16 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.utils import check_random_state
 
 from daskelm._arrays import Floats, Ints, Matrix
 from daskelm._kernels.columns import as_reals, weighted_bits
 
 
 def draw_seed(random_state: Any) -> int:
+    if isinstance(random_state, int):  # as in the commands, which need not import scikit-learn
+        return int(np.random.RandomState(random_state).randint(2**31))
+    from sklearn.utils import check_random_state
+
     return int(check_random_state(random_state).randint(2**31))
 
 

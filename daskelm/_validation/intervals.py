@@ -7,7 +7,7 @@ then quantiles of those whose predictions were near its own, so they follow skew
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import rankdata
+import pandas as pd
 
 from daskelm._arrays import Bools, Floats, Ints
 from daskelm._checks import is_real
@@ -222,7 +222,7 @@ def _worth(residuals: Floats, weights: Floats, units: Ints | None) -> float:
     """The variance that the mean rank would have among independent rows, over that which it has."""
     if units is None:
         return float(weights.mean() ** 2 / np.mean(weights**2)) if np.ptp(weights) else 1.0
-    ranks = rankdata(residuals[:, 0])
+    ranks = pd.Series(residuals[:, 0]).rank().to_numpy(copy=True)
     ranks -= np.average(ranks, weights=weights)
     sums = np.bincount(np.unique(units, return_inverse=True)[1], weights / weights.mean() * ranks)
     return float(np.clip((ranks @ ranks + 1) / (sums @ sums + 1), 1 / len(ranks), 1))

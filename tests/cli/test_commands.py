@@ -211,6 +211,17 @@ def test_a_dry_run_foretells_the_passes(flags, cli):
     assert plan["passes"] == json.loads(cli(*TRAIN, *flags, "--json").stdout)["passes"]
 
 
+def test_training_does_not_wait_for_scikit_learn_to_import(cli):
+    sales().to_csv("t.csv", index=False)
+    arguments = ["train", "t.csv", "--target", "price", "--neurons", "5", "-o", "m.elm"]
+    code = (
+        "import sys; from daskelm._cli.main import main\n"
+        f"main({arguments}, standalone_mode=False)\n"
+        "assert not {'sklearn', 'scipy.stats', 'distributed'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_help_imports_nothing_heavy_and_dask_finds_the_command():
     code = "import sys, daskelm._cli.main; print({'numpy', 'dask', 'rich'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import scipy.sparse as sp
-from sklearn.utils import check_array
 
 from daskelm._errors import UserError
 
@@ -23,6 +22,8 @@ def in_memory(value: Any, name: str) -> Any:
         return pd.DataFrame({field: unmasked(value[field]) for field in value.dtype.names})
     value = unmasked(value)
     if name == "X":
+        from sklearn.utils import check_array  # slow to import, and most commands never need it
+
         return check_array(value, accept_sparse="csr", ensure_all_finite=False, input_name="X")
     if sp.issparse(value):
         raise UserError(f"{name} is sparse. Pass a dense array: {name}.toarray().")

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import zarr
-from scipy.ndimage import binary_dilation
 
 from daskelm._arrays import Bools, Ints
 from daskelm._errors import UserError
@@ -49,6 +48,8 @@ def _are_lost(array: zarr.Array, written: Bools, fill: np.generic, is_matrix: bo
 
 def _sample(array: zarr.Array, written: Bools, absent: Bools) -> list[np.ndarray]:
     """Chunks from all over, and neighbours of the absent, where a true run of fills would end."""
+    from scipy.ndimage import binary_dilation  # slow to import, and few stores lack chunks
+
     chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
     count = max(min(_SAMPLE_CHUNKS, _SAMPLE_BYTES // chunk_bytes) // 2, 1)
 
