@@ -15,11 +15,12 @@ from daskelm._readout import press
 from tests.helpers import frozen, regression
 
 
-@pytest.mark.parametrize("own", [True, False], ids=["tiles", "BLAS"])
+@pytest.mark.parametrize("way", ["wide tiles", "small tiles", "BLAS"])
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("shape", [(1, 1), (4, 17), (11, 801), (153, 30), (310, 401)])
-def test_products(shape, dtype, own, monkeypatch):
-    monkeypatch.setattr(products, "HAS_WIDE_VECTORS", own)
+def test_products(shape, dtype, way, monkeypatch):
+    monkeypatch.setattr(products, "HAS_WIDE_VECTORS", way == "wide tiles")
+    monkeypatch.setattr(products, "_SMALL", 1000 * (way == "small tiles"))
     batches = np.random.default_rng(0).normal(size=(2, *shape)).astype(dtype)
     running = products.Products(shape[0], dtype)
     for H in batches:
