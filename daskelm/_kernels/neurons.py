@@ -21,27 +21,40 @@ _RUN = 256  # rows at a time
 _LARGEST_EXPONENT = 40.0
 
 
-def _exponential(x: Any) -> Any:
-    """``exp(x)`` as a numerator and a denominator, so that a sigmoid takes only one division."""
+def _reduced(x: Any) -> Any:
+    """A power of two and a rest within half an octave, with ``exp(x) = power * exp(rest)``."""
 
 
-@overload(_exponential, jit_options=INLINED)
-def _exponential_of(x: Any) -> Any:
+@overload(_reduced, jit_options=INLINED)
+def _reduced_of(x: Any) -> Any:
     real: Any
     real, whole = (np.float64, np.int64) if x == types.float64 else (np.float32, np.int32)
-    digits, order = np.finfo(real).nmant, 6 if real is np.float64 else 3
-    # Padé's approximation on half an octave, whose error is below the type's rounding.
-    terms = [math.comb(order, k) / math.perm(2 * order, k) for k in range(order + 1)]
-    even, odd = (tuple(map(real, terms[start::2][::-1])) for start in (0, 1))
+    digits = np.finfo(real).nmant
     # Adding this rounds to a whole number, and leaves an exponent's bits at the bottom.
     rounder = real(1.5 * 2**digits + np.finfo(real).maxexp - 1)
     limit, octave, octaves = real(_LARGEST_EXPONENT), real(math.log(2)), real(1 / math.log(2))
 
-    def exponential(x: Any) -> Any:
+    def reduced(x: Any) -> Any:
         x = min(max(x, -limit), limit)
         rounded = x * octaves + rounder
-        rest = x - (rounded - rounder) * octave
         power = whole(real(rounded).view(whole) << digits).view(real)
+        return power, x - (rounded - rounder) * octave
+
+    return reduced
+
+
+def _exponential(power: Any, rest: Any) -> Any:
+    """``exp(x)`` as a numerator and a denominator, so that a sigmoid takes only one division."""
+
+
+@overload(_exponential, jit_options=INLINED)
+def _exponential_of(power: Any, rest: Any) -> Any:
+    real, order = (np.float64, 6) if rest == types.float64 else (np.float32, 3)
+    # Padé's approximation on half an octave, whose error is below the type's rounding.
+    terms = [math.comb(order, k) / math.perm(2 * order, k) for k in range(order + 1)]
+    even, odd = (tuple(map(real, terms[start::2][::-1])) for start in (0, 1))
+
+    def exponential(power: Any, rest: Any) -> Any:
         first, second = _polynomial(even, rest * rest), rest * _polynomial(odd, rest * rest)
         return power * (first + second), first - second
 
@@ -77,14 +90,22 @@ def _polynomial(terms: tuple, x: float) -> float:
 
 @inlined
 def _activate(z: Floats, activation: int, centre: float, out: Floats) -> None:
+    """``z`` is overwritten."""
     use_widest_vectors()
+    # In one loop with the rest, the constants would not fit the registers.
+    if activation in (_SIGMOID, _RBF):
+        for i in range(len(out)):
+            out[i], z[i] = _reduced(z[i])
+    elif activation == _TANH:
+        for i in range(len(out)):
+            out[i], z[i] = _reduced(z[i] + z[i])
     if activation == _SIGMOID:
         for i in range(len(out)):
-            above, below = _exponential(z[i])
+            above, below = _exponential(out[i], z[i])
             out[i] = above / (above + below) - centre
     elif activation == _TANH:
         for i in range(len(out)):
-            above, below = _exponential(z[i] + z[i])
+            above, below = _exponential(out[i], z[i])
             out[i] = (above - below) / (above + below) - centre
     elif activation == _RELU:
         for i in range(len(out)):
@@ -94,7 +115,7 @@ def _activate(z: Floats, activation: int, centre: float, out: Floats) -> None:
             out[i] = _cosine(z[i]) - centre
     else:
         for i in range(len(out)):
-            above, below = _exponential(z[i])
+            above, below = _exponential(out[i], z[i])
             out[i] = above / below - centre
 
 
