@@ -16,6 +16,7 @@ from daskelm._columns.encoders import PLAIN, Category, CellError, Encoder, Numer
 from daskelm._columns.names import find
 from daskelm._columns.notation import Notation
 from daskelm._errors import Remedy, UserError
+from daskelm._kernels.columns import all_within, as_reals
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
 
@@ -164,12 +165,7 @@ def checked(X: Any, block: Block, columns: Columns) -> Matrix:
     if X.shape[1] != columns.count:
         raise UserError(f"Block {block.index} of X has {X.shape[1]} columns, not {columns.count}.")
     values = X.data if sp.issparse(X) else X
-    # NaN fails both comparisons.
-    if (
-        X.dtype.kind != "f"
-        or not values.size
-        or -LARGEST < float(values.min()) <= float(values.max()) < LARGEST
-    ):
+    if X.dtype.kind != "f" or all_within(as_reals(np.ravel(values, "K")), LARGEST):
         return X
     bad = np.abs(values, dtype=float) >= LARGEST
     problem = "infinity, or a value beyond 1e150,"

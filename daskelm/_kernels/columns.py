@@ -50,6 +50,15 @@ def moments(X: Floats, weights: Floats) -> Floats:
     return result
 
 
+@kernel(*((given(T), _D) for T in REALS))
+def all_within(values: Floats, limit: float) -> bool:
+    """Whether every size is below the limit, which that of NaN is not."""
+    n_within = 0
+    for i in range(len(values)):
+        n_within += abs(values[i]) < limit
+    return n_within == len(values)
+
+
 @kernel(*((given(T, 2, "A"), given(types.uint64)) for T in REALS))
 def weighted_bits(X: Floats, factors: Ints) -> Ints:
     """Each row's sum of ``factors`` times its values' leading bits, modulo 2**64."""

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.special import expit
 
 from daskelm._columns.moments import Moments
-from daskelm._kernels.columns import standardise
+from daskelm._kernels.columns import all_within, standardise
 from daskelm._kernels.neurons import ACTIVATIONS, activate
 from daskelm._layer.groups import Neurons
 from daskelm._rows.hashing import hash_rows, mix
@@ -104,3 +104,10 @@ def test_compiling_is_reported_once_and_needs_no_writable_folder(tmp_path):
 
     nowhere = "numba.core.caching._CacheLocator.ensure_cache_path = lambda _: open(''); "
     assert [reports(nowhere), reports(), reports()] == [True, True, False]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("odd", [0, -9, 9, np.nan, -np.inf])
+def test_one_value_beyond_a_limit_is_found(odd, dtype):
+    values = np.r_[np.ones(70), odd, -np.ones(9)].astype(dtype)
+    assert all_within(values, 9) == (odd == 0)
