@@ -5,7 +5,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
@@ -121,11 +122,19 @@ def release_memory() -> None:
             trim(0)
 
 
+class _BlasController(ThreadpoolController):
+    """Skips the hundreds of other libraries, whose paths take a small fit's tenth to resolve."""
+
+    def _make_controller_from_path(self, filepath: str) -> None:
+        if any(name in filepath.lower() for name in ("blas", "blis", "lapack", "mkl")):
+            super()._make_controller_from_path(filepath)
+
+
 @cache
 def _blas() -> ThreadpoolController:
     import scipy.linalg  # noqa: F401  (brings a BLAS of its own, which must be seen here)
 
-    return ThreadpoolController().select(user_api="blas")
+    return _BlasController().select(user_api="blas")
 
 
 _limiting = threading.Lock()
@@ -153,6 +162,15 @@ def shared_cores(n_tasks: int) -> AbstractContextManager:
     if active_client() is not None:
         return nullcontext()
     return _limited(max(CPU_COUNT // min(n_tasks, n_threads()), 1))
+
+
+def on_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Map work of this process's own over its threads, which pays if it seldom holds the GIL."""
+    count = min(local_threads(), len(items))
+    if count < 2:
+        return list(map(function, items))
+    with _limited(max(CPU_COUNT // count, 1)), ThreadPoolExecutor(count) as pool:
+        return list(pool.map(function, items))
 
 
 @contextmanager

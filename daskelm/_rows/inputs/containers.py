@@ -21,7 +21,8 @@ def in_memory(value: Any, name: str) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.names:
         return pd.DataFrame({field: unmasked(value[field]) for field in value.dtype.names})
     value = unmasked(value)
-    if name == "X":
+    is_matrix = type(value) is np.ndarray and value.ndim == 2 and value.size
+    if name == "X" and not (is_matrix and value.dtype.kind in "biuf"):
         from sklearn.utils import check_array  # slow to import, and most commands never need it
 
         return check_array(value, accept_sparse="csr", ensure_all_finite=False, input_name="X")
