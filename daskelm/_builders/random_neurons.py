@@ -8,6 +8,7 @@ from daskelm._builders.plasticity import plasticity
 from daskelm._builders.weights import draw_weights
 from daskelm._layer.groups import Neurons
 from daskelm._layer.options import INVERTIBLE
+from daskelm._rows.runtime import on_threads
 
 
 def draw_neurons(
@@ -33,11 +34,14 @@ def scale_neurons(
     Z: Matrix, weights: Matrix, activation: str, scale: str | float, rng: np.random.Generator
 ) -> Neurons:
     """Give directions their slopes and biases."""
-    parts = [
-        _slopes_and_biases(_project(weights[span], Z), activation, scale, rng)
-        for span in spans(weights.shape[0], 128)
-    ]
-    slope, bias = map(np.concatenate, zip(*parts, strict=True))
+    runs, stretch = list(spans(weights.shape[0], 128)), 1
+    if isinstance(scale, str) and activation in INVERTIBLE:
+        means = rng.random(weights.shape[0])
+        parts = on_threads(lambda run: plasticity(_project(weights[run], Z), means[run]), runs)
+        stretch = 2 if activation == "tanh" else 1  # tanh(z / 2) is the sigmoid over (-1, 1)
+    else:
+        parts = [_slopes_and_biases(_project(weights[r], Z), activation, scale, rng) for r in runs]
+    slope, bias = (np.concatenate(own) / stretch for own in zip(*parts, strict=True))
     return Neurons(activation, sp.diags_array(slope) @ weights, bias)
 
 
@@ -53,10 +57,6 @@ def _slopes_and_biases(
     n_neurons, n_rows = inputs.shape
     if not isinstance(scale, str):
         slope = np.full(n_neurons, scale)
-    elif activation in INVERTIBLE:
-        slope, bias = plasticity(inputs, rng)
-        # tanh(z / 2) is the sigmoid stretched over (-1, 1).
-        return (slope / 2, bias / 2) if activation == "tanh" else (slope, bias)
     else:
         spread = inputs.std(axis=1)
         slope = 1 / np.where(spread > 1e-6, spread, 1)

@@ -48,7 +48,7 @@ def test_wide_inputs_stay_sparse(scheme):
 
 def test_plasticity_is_the_papers_regression():
     inputs = np.random.default_rng(1).gamma(3, size=(6, 4000))
-    slope, bias = plasticity(inputs.copy(), np.random.default_rng(2))
+    slope, bias = plasticity(inputs.copy(), np.random.default_rng(2).random(len(inputs)))
     for row, mean, a, b in zip(
         inputs, np.random.default_rng(2).random(6), slope, bias, strict=True
     ):
