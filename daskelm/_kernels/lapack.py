@@ -27,6 +27,15 @@ def factor(matrix: Floats, size: int) -> bool:
     return not failed[0]
 
 
+def whiten(rows: Floats, lower: Floats) -> None:
+    """Multiply the rows by the inverse of ``lower.T``. Both are F-ordered, and of one type."""
+    assert rows.flags.f_contiguous and lower.flags.f_contiguous and rows.dtype == lower.dtype
+    (n_rows, width), one = rows.shape, np.ones(1, rows.dtype)
+    assert lower.shape == (width, width)
+    name = "dtrsm" if rows.dtype == np.float64 else "strsm"
+    _call("blas", name, b"R", b"L", b"T", b"N", n_rows, width, one, lower, width, rows, n_rows)
+
+
 def _call(library: str, name: str, *arguments: Any) -> None:
     _routine(library, name, len(arguments))(*map(_pointer, arguments))
 

@@ -50,7 +50,7 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
 def finished(draft: Draft, explained: bool = False) -> Model:
     """With what held-out rows tell of it, and without what only the fit needed."""
     model = assess(draft.model, draft.held, explained)
-    readout = replace(model.readout, folds=None, start=None)
+    readout = replace(model.readout, folds=None, start=None, factor=None)
     return replace(model, readout=readout, n_passes=current_journal().n_passes)
 
 

@@ -1,11 +1,12 @@
 """Scores for sampled rows from models that were not trained on them, with no further pass."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from daskelm._arrays import Floats, Ints
+from daskelm._arrays import Floats, Ints, spans
 from daskelm._columns.sample import Sample
 from daskelm._columns.targets import class_codes
 from daskelm._layer.terms import Dense
@@ -13,9 +14,10 @@ from daskelm._model.model import Model
 from daskelm._model.table import HELD_OUT_ROWS, TrainingTable
 from daskelm._readout.left_out import INTERPOLATES, left_out
 from daskelm._readout.readout import Folds
-from daskelm._readout.spectrum import AMPLE_ROWS, decompose, leverage_once
+from daskelm._readout.spectrum import AMPLE_ROWS, decompose, factor_once, leverage_by_factor
 from daskelm._readout.summaries import Gram, RowSummary, Summary
 from daskelm._rows.block import Block
+from daskelm._rows.runtime import on_threads
 from daskelm._validation.roles import Roles
 from daskelm._validation.splitters import segments
 
@@ -89,7 +91,8 @@ def _held_out(model: Model, table: TrainingTable, roles: Roles) -> HeldOut | Non
     rows = replace(rows, y=coded.y)
     if folds:
         return _by_folds(model, rows, folds)
-    scores = model.predictor(rows.X)
+    runs = [rows.X[run] for run in spans(len(rows), _BATCH_ROWS)]
+    scores = np.concatenate(on_threads(model.predictor, runs))
     if not model.loss.quadratic:
         return HeldOut(rows, scores, honest=False)
     pull = _leverage(model, coded, coded.weights.sum() / examples.repeats.sum())
@@ -126,6 +129,15 @@ def _freedom(summary: Summary | None, n_used: int, ridge: float) -> float:
     return n_used * variance / (variance + ridge)
 
 
+def _ridge_leverage(model: Model) -> Callable:
+    summary, alpha, lower = model.readout.summary, model.readout.choice.alpha, model.readout.factor
+    if isinstance(summary, Gram):
+        lower = factor_once(summary, alpha, model.features.layer.dtype) if lower is None else lower
+        if lower is not None:
+            return leverage_by_factor(summary, lower, alpha)
+    return partial(model.spectrum.leverage, alpha=alpha)
+
+
 def _leverage(model: Model, block: Block, mean_weight: float) -> Floats:
     """Exact for ridge; with an L1 term, exact as long as no weight would enter or leave."""
     readout, layer = model.readout, model.features.layer
@@ -136,8 +148,7 @@ def _leverage(model: Model, block: Block, mean_weight: float) -> Floats:
         return relative * (1 + _freedom(readout.summary, len(used), ridge)) / model.n_rows
     if readout.summary is not None and not choice.l1_ratio:
         share, used = 1.0, np.arange(layer.width)
-        quick = leverage_once(readout.summary, ridge, layer.dtype)
-        leverage = quick or partial(model.spectrum.leverage, alpha=ridge)
+        leverage = _ridge_leverage(model)
     else:
         # Without a summary of all rows, that of some sampled ones stands in for it.
         some = block.weighted()[: 2 * _BATCH_ROWS]
@@ -145,7 +156,9 @@ def _leverage(model: Model, block: Block, mean_weight: float) -> Floats:
         share = min(summary.n_rows / model.n_rows, 1)
         spectrum = decompose(summary.gram() if summary.n_rows > len(used) else summary)
         leverage = partial(spectrum.leverage, alpha=ridge)
-    batches, weights = layer.batches(block.X, _BATCH_ROWS, sparse=True), block.weights
-    return share * np.concatenate(
-        [leverage(H.columns(used), weights[own]) for own, H, _ in batches]
-    )
+
+    def of_run(run: slice) -> Floats:
+        H = layer(block.X[run], sparse=True)
+        return leverage(H if len(used) == layer.width else H.columns(used), block.weights[run])
+
+    return share * np.concatenate(on_threads(of_run, list(spans(len(block), _BATCH_ROWS))))

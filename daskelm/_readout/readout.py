@@ -66,6 +66,7 @@ class Readout:
     # For the rest of the fit; not stored.
     folds: Folds | None = None
     start: Start | None = None
+    factor: Floats | None = None  # Cholesky's, if one penalty was solved by it
 
     def require_finite(self) -> "Readout":
         if not (np.isfinite(self.coef).all() and np.isfinite(self.intercept).all()):

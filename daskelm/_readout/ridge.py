@@ -12,8 +12,15 @@ from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.press import Candidates, alpha_grid, press
 from daskelm._readout.readout import Choice, Folds, Readout
 from daskelm._readout.solver import Cost
-from daskelm._readout.spectrum import RowSpectrum, Spectrum, decompose, leading_columns, solve_once
-from daskelm._readout.summaries import RowSummary, Summary
+from daskelm._readout.spectrum import (
+    RowSpectrum,
+    Spectrum,
+    by_factor,
+    decompose,
+    factor_once,
+    leading_columns,
+)
+from daskelm._readout.summaries import Gram, RowSummary, Summary
 from daskelm._readout.summarise import LARGEST_SVD, SummarySolver, form_of, summarise
 from daskelm._rows.rows import Rows
 from daskelm._validation.splitters import KFold, Splitter
@@ -41,11 +48,11 @@ class Ridge(SummarySolver):
         if self.splitter:
             return self._cross_validate(rows, layer, self.splitter)
         options, summary = self.options, summarise(rows, layer, self.name)
-        if options.validation is None and (
-            solved := solve_once(summary, options.alpha, layer.dtype)
-        ):
-            choice = Choice.given(options.alpha, options.l1_ratio)
-            return Readout(*solved, choice, self.name, layer.width, summary=summary)
+        if options.validation is None and isinstance(summary, Gram):
+            lower = factor_once(summary, options.alpha, layer.dtype)
+            if lower is not None:
+                solved = *by_factor(summary, lower), Choice.given(options.alpha, options.l1_ratio)
+                return Readout(*solved, self.name, layer.width, summary=summary, factor=lower)
         spectrum = decompose(summary)
         if options.neuron_step is not None:
             return self._choose_size(rows, layer, summary, spectrum, options.neuron_step)

@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.linalg
 
-from daskelm._arrays import Floats, Stacked, spans, squared_norms
+from daskelm._arrays import Floats, Stacked, spans
 from daskelm._kernels import lapack
 from daskelm._readout.summaries import Gram, RowSummary, Summary, Triangle
 
 _EPS = float(np.finfo(float).eps)
 # With this many rows per column of H, leverages are about a per cent, and their mean serves.
 AMPLE_ROWS = 100
+# Leverages of a wide layer take half the time in float32. They keep four digits up to this ratio of
+# H's variance to alpha, which is too few only where one minus the leverage is small.
+_WIDE_FOR_SINGLE, _MOST_FOR_SINGLE, _HIGH_LEVERAGE = 500, 1e6, 0.9
 MOST_SOLUTIONS = 1024  # alphas times outputs; as columns beside H, they take about as much room
 
 
@@ -131,34 +134,41 @@ def decompose(summary: Summary) -> Spectrum:
             return _from_rows(summary)
 
 
-def solve_once(summary: Summary, alpha: float, dtype: str) -> tuple[Floats, Floats] | None:
-    """Solve for one penalty by Cholesky, at a tenth of the cost, if it is well above rounding."""
-    if isinstance(summary, Gram) and _is_above_rounding(summary, alpha, dtype):
-        return by_cholesky(summary, alpha)
-    return None
+def factor_once(summary: Gram, alpha: float, dtype: str) -> Floats | None:
+    """Cholesky's factor, for one penalty well above rounding, at a tenth of a spectrum's cost."""
+    return _cholesky(summary, alpha) if _is_above_rounding(summary, alpha, dtype) else None
 
 
 def by_cholesky(summary: Gram, alpha: float) -> tuple[Floats, Floats] | None:
     """The weights and the intercepts, unless rounding has left the matrix indefinite."""
-    if (lower := _cholesky(summary, alpha)) is None:
-        return None
+    return None if (lower := _cholesky(summary, alpha)) is None else by_factor(summary, lower)
+
+
+def by_factor(summary: Gram, lower: Floats) -> tuple[Floats, Floats]:
     width = summary.width
     right = summary.products[:width, width:]
     coef = scipy.linalg.cho_solve((lower, True), right, check_finite=False).T
     return coef, summary.mean[width:] - coef @ summary.mean[:width]
 
 
-def leverage_once(summary: Summary, alpha: float, dtype: str) -> Callable | None:
-    """`Spectrum.leverage` for one penalty, on the terms of `solve_once`."""
-    if not (isinstance(summary, Gram) and _is_above_rounding(summary, alpha, dtype)):
-        return None
-    if (lower := _cholesky(summary, alpha)) is None:
-        return None
+def leverage_by_factor(summary: Gram, lower: Floats, alpha: float) -> Callable:
+    """`Spectrum.leverage` for the penalty of a factor."""
+    mean, weight = summary.mean[: summary.width], summary.total_weight
+    variance = summary.products.diagonal()[: summary.width].mean() / weight
+    single = summary.width >= _WIDE_FOR_SINGLE and 1 < variance / alpha < _MOST_FOR_SINGLE
+    single = single and 1e-9 < variance * weight < 1e18  # whose squares float32 surely holds
+    quick = lower.astype(np.float32) if single else lower
+
+    def by(factor: Floats, H: Floats, weights: Floats) -> Floats:
+        centred = np.subtract(H, mean, out=np.empty(H.shape, factor.dtype, order="F"))
+        lapack.whiten(centred, factor)
+        return weights * (1 / weight + np.einsum("ij,ij->i", centred, centred))
 
     def leverage(H: Stacked, weights: Floats) -> Floats:
-        centred = (H.toarray() - summary.mean[: summary.width]).T
-        whitened = scipy.linalg.solve_triangular(lower, centred, lower=True, check_finite=False)
-        return weights * (1 / summary.total_weight + squared_norms(whitened.T))
+        found = by(quick, rows := H.toarray(), weights)
+        if single and (high := ~(found < _HIGH_LEVERAGE)).any():
+            found[high] = by(lower, rows[high], weights[high])
+        return found
 
     return leverage
 

@@ -190,3 +190,13 @@ def test_many_outputs_match_ridge_cv(n, n_neurons):
     model = ELMRegressor(n_neurons, alpha=ALPHAS, random_state=0).fit(X, Y)
     expected = RidgeCV(ALPHAS * n, store_cv_results=True).fit(model.hidden_.transform(X), Y)
     np.testing.assert_allclose(model.loss_path_, expected.cv_results_.mean(axis=(0, 1)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("alpha", [1e-7, 1e-3])
+def test_a_wide_layers_validation_is_its_leave_one_out_error(alpha):
+    """Most of its leverages come from float32, in several runs of rows."""
+    X, y = regression(1100, 8)
+    X[:3] *= 8  # for leverages near one
+    model = ELMRegressor(500, alpha=alpha, random_state=0).fit(X, y, w := weights(1100))
+    errors = (y - model._model.predictor.limited(model.loo_predict(X, y, w)[:, None])[:, 0]) ** 2
+    assert model.validation_["rmse"] == pytest.approx(np.average(errors, weights=w) ** 0.5, 1e-5)
