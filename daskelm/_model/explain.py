@@ -12,6 +12,7 @@ from daskelm._model.model import Model
 from daskelm._model.offsets import with_offsets
 from daskelm._model.profiles import profiles
 from daskelm._rows.block import Block
+from daskelm._rows.runtime import on_threads
 from daskelm._validation.curves import means_along, ranking_curves
 from daskelm._validation.explanation import Effect, Explanation, effect, shuffled
 
@@ -52,11 +53,15 @@ def _importance(
     # A training row has pulled the model towards itself. Shuffling a column undoes that column's
     # part of the pull, taken to be its share of the inputs; the rest is undone here.
     pull = with_offsets(model.predictor(rows.X), rows) - scores
-    rises = []
-    for column, X in zip(chosen.tolist(), shuffled(rows.X, chosen), strict=True):
-        rest = 1 - columns[column].width / columns.width
-        rises.append(_loss(model, rows, with_offsets(model.predictor(X), rows) - rest * pull))
-    shares = (np.array(rises) - _loss(model, rows, scores)).clip(0)
+    order = np.random.default_rng(0).permutation(len(rows))
+
+    def shuffled_loss(column: int) -> float:
+        X, rest = shuffled(rows.X, column, order), 1 - columns[column].width / columns.width
+        return _loss(model, rows, with_offsets(model.predictor(X), rows) - rest * pull)
+
+    shares = (
+        np.array(on_threads(shuffled_loss, chosen.tolist())) - _loss(model, rows, scores)
+    ).clip(0)
     shares /= shares.sum() or 1
     return {int(chosen[i]): float(shares[i]) for i in np.argsort(-shares, kind="stable")}
 

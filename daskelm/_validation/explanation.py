@@ -1,6 +1,6 @@
 """Which columns a model leans on, and what each does to its predictions."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,11 +30,9 @@ class Explanation:
     curves: dict[str, Floats]
 
 
-def shuffled(X: Matrix, columns: Ints) -> Iterator[Matrix]:
-    """``X`` with each of these columns shuffled in turn."""
-    order = np.random.default_rng(0).permutation(X.shape[0])
-    for column in columns.tolist():
-        yield _with_column(X, column, _column(X, column)[order])
+def shuffled(X: Matrix, column: int, order: Ints) -> Matrix:
+    """A copy of ``X`` with one column in another order."""
+    return _with_column(X, column, _column(X, column)[order])
 
 
 def effect(
