@@ -158,12 +158,16 @@ def _mirror(matrix: Floats) -> None:
                 matrix[j, k] = matrix[k, j]
 
 
-@kernel((given(_D, 2, "A"), given(_D), _D))
 def plus_outer(matrix: Floats, vector: Floats, sign: float) -> Floats:
     """``matrix + sign * outer(vector, vector)``, in one sweep."""
-    result = np.empty(matrix.shape)
+    # Unlike numba, NumPy asks for huge pages, which take far less time to touch.
+    _plus_outer(matrix, vector, sign, result := np.empty(matrix.shape))
+    return result
+
+
+@kernel((given(_D, 2, "A"), given(_D), _D, _D[:, ::1]))
+def _plus_outer(matrix: Floats, vector: Floats, sign: float, result: Floats) -> None:
     for j in range(len(vector)):
         factor = sign * vector[j]
         for k in range(len(vector)):
             result[j, k] = matrix[j, k] + factor * vector[k]
-    return result
