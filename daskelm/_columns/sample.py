@@ -43,12 +43,13 @@ class Sample:
     def trimmed(self) -> "Sample":
         keys, size = self.keys, self.size
         # Sorting is the cost here, and the smallest keys nearly always hold enough rows.
+        top = int(keys.max())
         for count in size + size // 8, len(keys):
-            bound = np.partition(keys, count)[count] if count < len(keys) else keys.max()
-            likely = np.flatnonzero(keys <= bound)
+            # Hashes are spread evenly, so about this many lie below that share of the greatest.
+            likely = np.flatnonzero(keys <= np.uint64(min(top * count // len(keys), top)))
             likely = likely[np.argsort(keys[likely])]
             starts = np.flatnonzero(np.r_[True, keys[likely[1:]] != keys[likely[:-1]]])
-            if len(starts) >= size or len(likely) == len(keys):
+            if min(len(starts), len(likely)) >= size or len(likely) == len(keys):
                 break
         kept = np.minimum.reduceat(likely, starts)[:size]
         weights, repeats = (

@@ -20,9 +20,12 @@ def draw_seed(random_state: Any) -> int:
 def mix(keys: Ints, seed: int) -> Ints:
     """Scramble 64-bit keys with the SplitMix64 finaliser."""
     keys = keys + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
-    return keys ^ (keys >> 31)
+    keys ^= keys >> 30
+    keys *= np.uint64(0xBF58476D1CE4E5B9)
+    keys ^= keys >> 27
+    keys *= np.uint64(0x94D049BB133111EB)
+    keys ^= keys >> 31
+    return keys
 
 
 def uniform(positions: Ints, seed: int) -> Floats:
