@@ -34,11 +34,15 @@ ADAPTIVE_ROWS = 50_000
 _FEWEST_ROWS = 200  # with fewer, a trial could not tell the mixes apart
 _MOST_INPUTS, _MOST_TREE_INPUTS = 1024, 40
 _TRIAL_NEURONS = 1000
+_FEWEST_STEPS, _MOST_STEPS = 400, 4000  # between them, a step per four rows, which is 64 epochs
+_BRIEF_STEPS, _BRIEF_WIDTH = 1500, 128
 
-# Each size costs several times as much as the last. The second or the third is taken if the first
-# one's squared error is more than these ratios to the second's: a layer that gains little from 60
-# to 250 neurons gains less from there on.
-_SIZES, _WORTH_GROWING = (60, 250, 1000), (1.01, 1.08)
+# Each size costs several times as much as the last. It is taken if the first one's squared error is
+# more than its ratio to the second's: a layer that gains little from 60 to 250 neurons gains less
+# from there on. Tiles make up for most of what a smaller layer misses.
+_SMALL, _MEDIUM = 60, 250
+SIZES_ALONE = (_SMALL, 0.0), (_MEDIUM, 1.01), (1000, 1.08)
+SIZES_WITH_TILES = (_SMALL, 0.0), (_MEDIUM, 1.03), (1000, 1.3)
 _ALPHAS, _FIRST_ALPHA = np.logspace(-7, 1, 25), 12
 _NOISY = 0.01  # an unexplained share of the variance beside which float32's rounding is nothing
 _SPREAD = 0.3  # of a ReLU neuron's output: about a box's, so that one penalty suits both
@@ -54,8 +58,9 @@ class _Mix(NamedTuple):
 class Shortcuts(NamedTuple):
     """What a layer may give up for speed, where the sample shows no loss by it."""
 
-    fewer_neurons: bool = False
+    sizes: tuple[tuple[int, float], ...] = ()  # to choose among, with the ratio that each needs
     float32: bool = False
+    brief: bool = False  # whether the network is wide and briefly trained, which suits a start
 
 
 # The first is the all-rounder. Another must beat it clearly.
@@ -78,12 +83,14 @@ def adapt(
         def errors(layers: list[Layer]) -> Floats:
             return np.array(list(threads.map(lambda x: held_out_errors(x, block, n_train), layers)))
 
-        size = min(n_neurons, _SIZES[1] if shortcuts.fewer_neurons else _TRIAL_NEURONS)
-        most = size if shortcuts.fewer_neurons else n_neurons
+        size = min(n_neurons, _MEDIUM if shortcuts.sizes else _TRIAL_NEURONS)
+        most = size if shortcuts.sizes else n_neurons
         # Whatever runs beside something else has its own stream of random numbers.
         streams, plain = rng.spawn(2), drawn.layer.keeping(np.arange(n_neurons) < size)
         first = threads.submit(held_out_errors, plain, block, n_train)
-        pool = _NeuronPool.of(drawn.layer, most, block, n_train, classes is not None, rng)
+        pool = _NeuronPool.of(
+            drawn.layer, most, block, n_train, classes is not None, shortcuts.brief, rng
+        )
         final = threads.submit(pool.boxes, block, min(most, _TRIAL_NEURONS), streams[0])
         boxes = pool.boxes(block[:n_train], size, streams[1])
         found = np.vstack(
@@ -91,11 +98,12 @@ def adapt(
         )
         winner = _winner(found)
         mix = _MIXES[max(winner - 1, 0)]
-        if shortcuts.fewer_neurons:
-            smaller = errors([pool.layer(mix, boxes, _SIZES[0], rng)[0]]).sum()
-            n_neurons = _SIZES[np.searchsorted(_WORTH_GROWING, smaller / found[winner].sum())]
+        if shortcuts.sizes:
+            smaller = errors([pool.layer(mix, boxes, _SMALL, rng)[0]]).sum()
+            ratio = smaller / found[winner].sum()
+            n_neurons = max(count for count, needed in shortcuts.sizes if not ratio < needed)
             if n_neurons > most:
-                return adapt(drawn, sample, classes, seed, shortcuts._replace(fewer_neurons=False))
+                return adapt(drawn, sample, classes, seed, Shortcuts(float32=shortcuts.float32))
         variance = block.weights[n_train:] @ np.vecdot(block.y[n_train:], block.y[n_train:])
         noisy = found[winner].sum() > _NOISY * variance
         dtype = "float32" if shortcuts.float32 and noisy else drawn.layer.dtype
@@ -136,13 +144,15 @@ class _NeuronPool:
         block: Block,
         n_train: int,
         classes: bool,
+        brief: bool,
         rng: np.random.Generator,
     ) -> "_NeuronPool":
         Z = layer.inputs(block.X)
         warp = Warp.fit(Z[:SAMPLE_ROWS], _screened(Z, block.y, layer.inputs.for_neurons))
         U = warp(Z).astype(np.float32)
-        width = int(np.clip(n_neurons // 4, 64, 512))
-        network = train_network(U, block.y, block.weights, n_train, width, classes, rng)
+        width = int(np.clip(n_neurons // 4, _BRIEF_WIDTH if brief else 64, 512))
+        n_steps = int(np.clip(n_train // 4, _FEWEST_STEPS, _BRIEF_STEPS if brief else _MOST_STEPS))
+        network = train_network(U, block.y, block.weights, n_train, width, n_steps, classes, rng)
         U = U[:SAMPLE_ROWS]
         products = network.gradient_products(U)
         relevance = np.sqrt(np.diag(products).clip(0))

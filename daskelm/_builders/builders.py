@@ -6,7 +6,13 @@ from typing import ClassVar, Protocol
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._builders.adaptive import ADAPTIVE_ROWS, Shortcuts, adapt
+from daskelm._builders.adaptive import (
+    ADAPTIVE_ROWS,
+    SIZES_ALONE,
+    SIZES_WITH_TILES,
+    Shortcuts,
+    adapt,
+)
 from daskelm._builders.random_neurons import draw_neurons
 from daskelm._columns.columns import Columns
 from daskelm._columns.inputs import MARGIN, Inputs
@@ -89,9 +95,9 @@ class Adaptive(Random):
 
 @dataclass(frozen=True)
 class Automatic(Random):
-    """An adaptive layer that saves time where there are many rows and it costs no accuracy."""
+    """An adaptive layer that saves time where that costs the whole model no accuracy."""
 
-    float32: bool = False
+    tiled: bool = False
     n_examples = ADAPTIVE_ROWS
 
     def build(self, scan: Scan | None, columns: Columns, classes: Classes | None) -> Features:
@@ -99,7 +105,11 @@ class Automatic(Random):
         sample, many = scan.examples, scan.n_rows > _FEW_ROWS
         sizes = np.r_[sample.weights.max(), [] if classes else np.abs(sample.y).max(axis=0)]
         ordinary = bool((np.abs(np.log10(sizes.clip(1e-99))) < _ORDINARY_DIGITS).all())
-        shortcuts = Shortcuts(many, many and ordinary and self.float32)
+        # The rounding of float32 depends on the chunks, and would lead to other tilings.
+        alone = Shortcuts(SIZES_ALONE if many else (), float32=many and ordinary)
+        # On a small table, the largest layer would take longer than all the rest.
+        with_tiles = Shortcuts(SIZES_WITH_TILES[: None if many else -1], brief=True)
+        shortcuts = with_tiles if self.tiled else alone
         return adapt(super().build(scan, columns, classes), sample, classes, self.seed, shortcuts)
 
 

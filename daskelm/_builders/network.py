@@ -10,7 +10,6 @@ from daskelm._kernels.shaping import adam
 _BATCH = 256
 _SPARSITY = 2e-3  # a group lasso on each input's weights, which silences irrelevant inputs
 _DECAY = 6e-4  # a ridge on the output weights, lest they grow to escape that lasso
-_STEPS = 400, 4000  # a step per four rows, which is 64 epochs, within these bounds
 _PEAK_RATE, _WARM_UP = 0.01, 50  # the rate climbs for this many steps, and then falls linearly
 _NARROW = 30  # with more inputs, the rate shrinks so that a neuron's input moves no faster
 _MEAN_RATE, _SQUARE_RATE = 0.1, 0.01  # Adam's averages; the second is short because the run is
@@ -54,6 +53,7 @@ def train_network(
     weights: Floats,
     n_train: int,
     width: int,
+    n_steps: int,
     classes: bool,
     rng: np.random.Generator,
 ) -> Network:
@@ -67,7 +67,7 @@ def train_network(
     ]
     network = best = Network(*parts)
     means, squares = ([np.zeros_like(part) for part in parts] for _ in range(2))
-    n_steps, least = int(np.clip(n_train // 4, *_STEPS)), np.inf
+    least = np.inf
     chances = weights[:n_train] / weights[:n_train].sum()
     for step, rows in enumerate(rng.choice(n_train, (n_steps, _BATCH), p=chances), start=1):
         rate = _PEAK_RATE * min(step / _WARM_UP, 1) * (1.01 - step / n_steps)

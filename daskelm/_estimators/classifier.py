@@ -99,8 +99,8 @@ class ELMClassifier(ClassifierMixin, ELM):
         which is all that tiles use, and "apg" and "newton" on large problems.
     validation_ : dict
         The whole model's metrics on held-out rows. It is empty if none were held out.
-    solver_ : {"gram", "qr", "rows", "apg", "newton", "cg"}
-        The solver that was used; "rows" is row space, and "cg" that of tiles.
+    solver_ : {"gram", "qr", "rows", "apg", "newton", "backfit", "cg"}
+        The solver that was used; "rows" is row space, and the last two are those of tiles.
     n_tilings_ : int
         The number of tilings.
     n_neurons_ : int

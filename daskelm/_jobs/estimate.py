@@ -11,6 +11,7 @@ from daskelm._model.dense_stage import DenseStage
 from daskelm._model.fit import STAGES
 from daskelm._model.plan import Plan
 from daskelm._model.settings import Settings
+from daskelm._model.tile_stage import TileStage
 from daskelm._readout.solver import Cost, Size
 from daskelm._report.facts import Facts
 from daskelm._rows.passes.journal import Journal, recorded_in
@@ -35,7 +36,9 @@ def estimate(rows: Rows, settings: Settings, seed: int, frozen: Features | None)
     return {
         "rows": rows.n_rows or 0,
         "blocks": len(rows.parts),
-        "solver": "cg" if plan.tiled else DenseStage(plan).solver(plan.size).name,
+        "solver": (
+            TileStage(plan).solver if plan.tiled else DenseStage(plan).solver(plan.size).name
+        ),
         "passes": journal.n_passes + cost.passes,
         "threads": n_threads(),
         "bytes_per_worker": int(_PROCESS_BYTES + per_worker * cost.task_bytes),

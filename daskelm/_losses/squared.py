@@ -17,6 +17,9 @@ class SquaredError(Loss):
     def curvature(self, scores: Floats, Y: Floats) -> Floats:
         return np.ones_like(scores[..., :1])  # one column serves all outputs
 
+    def derivatives(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
+        return scores - Y, self.curvature(scores, Y)
+
     def validation_loss(self, mean: Floats, n_outputs: int) -> Floats:
         return 2 * mean / n_outputs
 

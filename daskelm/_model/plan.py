@@ -190,9 +190,7 @@ class Plan:
         if self.frozen:
             return Frozen(self.frozen)
         if settings.hidden == "auto":
-            # The rounding of float32 depends on the chunks, and would lead to other tilings.
-            float32 = not (settings.tilings or settings.constrained)
-            return Automatic(settings.layer, self.layer_seed, float32)
+            return Automatic(settings.layer, self.layer_seed, self.tiled)
         return layer_builder(settings.layer, self.layer_seed)
 
     @property

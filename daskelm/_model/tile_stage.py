@@ -36,6 +36,10 @@ class TileStage(Stage):
         more = (SLOWER - 1) * cost.coded_passes
         return cost + Cost(more, 0, 0, cost.client_bytes, more, (SLOWER - 1) * cost.look_ups)
 
+    @property
+    def solver(self) -> str:
+        return "cg" if self.cost.coded_passes else "backfit"
+
     def fit(self, draft: Draft) -> Draft:
         plan, table, model = self.plan, self.plan.table, draft.model
         roles, n_rows = plan.drawing(table.size(model.features)), table.n_rows or 1

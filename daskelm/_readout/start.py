@@ -1,8 +1,10 @@
 """The dense part of a model with sparse terms: ridge, from as many rows as it can use."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import compress
 
+from daskelm._arrays import Floats
 from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
 from daskelm._readout.left_out import Ridges, Start, transformed
@@ -10,9 +12,11 @@ from daskelm._readout.readout import Readout
 from daskelm._readout.ridge import Ridge, choose_by_splits
 from daskelm._readout.solver import Cost
 from daskelm._readout.spectrum import decompose
+from daskelm._readout.summaries import Summary
 from daskelm._readout.summarise import summarise_segments
 from daskelm._rows.block import Block, total
 from daskelm._rows.rows import Rows
+from daskelm._rows.runtime import one_core
 from daskelm._validation.dependence import Stretches
 from daskelm._validation.roles import Roles
 
@@ -35,10 +39,18 @@ class StartRidge(Ridge):
 
     def fit(self, rows: Rows, layer: Layer) -> Readout:
         assert self.splitter and self.examples
-        splitter, options = self.splitter, self.options
-        transform = options.objective.ridge_transform(self.examples.y, self.examples.weights)
+        transform = self.options.objective.ridge_transform(self.examples.y, self.examples.weights)
         rows = rows.apply(self.roles.summarised_rows).apply(transformed, transform)
-        parts = list(summarise_segments(rows, layer, self.name, splitter))
+        parts = list(summarise_segments(rows, layer, self.name, self.splitter))
+        # Threads gain nothing on so small a matrix, and on a busy machine wait for each other.
+        with one_core():
+            return self._solved(parts, layer, transform)
+
+    def _solved(
+        self, parts: list[Summary | None], layer: Layer, transform: Callable[[Floats], Floats]
+    ) -> Readout:
+        assert self.splitter
+        splitter, options = self.splitter, self.options
         train, test = (total(*compress(parts, own)) for own in self.roles.split)
         if not (train and test):
             n_rows = total(train, test).n_rows

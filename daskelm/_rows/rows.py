@@ -13,7 +13,7 @@ from dask.delayed import Delayed
 from dask.optimization import cull
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from daskelm._arrays import Matrix, stack_rows
+from daskelm._arrays import Matrix, arrays_in, stack_rows
 from daskelm._errors import UserError
 from daskelm._rows.block import Block, total
 from daskelm._rows.digests import digest
@@ -33,10 +33,18 @@ from daskelm._rows.passes.tasks import (
     partial_result,
     visit,
 )
-from daskelm._rows.runtime import active_client, n_threads, scheduler, setting, shared_cores
+from daskelm._rows.runtime import (
+    active_client,
+    large_graphs,
+    n_threads,
+    scheduler,
+    setting,
+    shared_cores,
+)
 from daskelm._version import __version__
 
 _FEWEST_SLICE_ROWS = 256  # below this, a slice's work is mostly overhead
+_LARGE_MODEL = 2**23  # bytes; Dask warns of a graph from 10 MB on
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,7 @@ class Rows:
     shared_reads: frozenset[int] = (
         frozenset()
     )  # blocks that share a costly read with the one before
+    teams: Sequence[range] = ()  # of the blocks that lie on one worker, whose results add first
     graph: dict = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
     grid: Grid | None = None  # whose points the rows are
@@ -213,6 +222,7 @@ class Rows:
             return counted.map(label, kernel, *shared, like=like)
         rest = (0,) * (like.ndim - 1)
         graph, keys = self._leaves(label, job, range(len(self.parts)), visit, rest)
+        graph |= _sent_ahead(graph, keys[0])
         sizes = (np.nan,) * len(keys) if self.sizes is None else tuple(self.sizes)
         return lazy_array(graph, keys, (sizes, *zip(like.shape[1:])), like)
 
@@ -260,13 +270,19 @@ class Rows:
         else:
             graph = in_runs(label, job, [(self.parts[i], i, self._starts[i]) for i in indices])
             keys = [key for key in graph if isinstance(key, tuple)]
-        name, fan_in, level = f"elm-add-{uuid.uuid4().hex}", setting("fan-in"), 0
-        while len(keys) > 1:
-            groups = [keys[start : start + fan_in] for start in range(0, len(keys), fan_in)]
-            keys, level = [(name, level, index) for index in range(len(groups))], level + 1
-            for key, group in zip(keys, groups, strict=True):
-                graph[key] = Task(key, add_partials, *map(TaskRef, group))
-        return _compute(keys[0], graph, len(indices))
+        keys = [_added(graph, keys[team.start : team.stop]) for team in self.teams] or keys
+        return _compute(_added(graph, keys), graph, len(indices))
+
+
+def _added(graph: dict, keys: list[tuple]) -> tuple:
+    """Extend the graph by a tree of sums, and return its root."""
+    name, fan_in, level = f"elm-add-{uuid.uuid4().hex}", setting("fan-in"), 0
+    while len(keys) > 1:
+        groups = [keys[start : start + fan_in] for start in range(0, len(keys), fan_in)]
+        keys, level = [(name, level, index) for index in range(len(groups))], level + 1
+        for key, group in zip(keys, groups, strict=True):
+            graph[key] = Task(key, add_partials, *map(TaskRef, group))
+    return keys[0]
 
 
 def count(block: Block) -> tuple[tuple[int, int]]:
@@ -304,6 +320,18 @@ def _weigh_alike(block: Block, weight: float) -> Block:
     return replace(block, sample_weight=np.full(len(block), weight))
 
 
+def _sent_ahead(graph: dict, leaf: tuple) -> dict:
+    """A large model as a cluster's future, which its user's every `compute` need not send again.
+
+    Unlike scattered data, it outlives the worker that holds it.
+    """
+    key = graph[leaf].args[0].key
+    if active_client() is None or sum(a.nbytes for a in arrays_in(graph[key].value)) < _LARGE_MODEL:
+        return {}
+    with large_graphs():
+        return dict(Delayed(key, {key: graph[key]}).persist(optimize_graph=False).dask)
+
+
 def _compute(key: Any, graph: dict, n_leaves: int) -> Any:
-    with shared_cores(n_leaves):
+    with shared_cores(n_leaves), large_graphs():
         return Delayed(key, graph).compute(scheduler=scheduler())

@@ -57,6 +57,13 @@ def active_client() -> Any:
     return owner if isinstance(owner, sys.modules["distributed"].Client) else None
 
 
+def large_graphs() -> AbstractContextManager:
+    """Send a graph without Dask's advice to keep data out of it: a model belongs there."""
+    if active_client() is None:
+        return nullcontext()
+    return dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"})
+
+
 def n_threads() -> int:
     """How many tasks run at once."""
     if (client := active_client()) is not None:

@@ -20,7 +20,7 @@ from dask.task_spec import List, Task, TaskRef
 from daskelm._rows.block import Block, Parts, total
 from daskelm._rows.passes.tasks import Partial
 from daskelm._rows.rows import Rows
-from daskelm._rows.runtime import active_client, n_threads
+from daskelm._rows.runtime import active_client, large_graphs, n_threads
 from daskelm._storage.staging import scratch_folder
 
 # A task reads this much at most. A worker holds all of it at once; a thread, a piece at a time.
@@ -30,10 +30,10 @@ _WORKER_BYTES, _THREAD_BYTES = 2**27, 2**31
 class Spool:
     """Pieces in few, large tasks, for results that are as large as a model."""
 
-    def __init__(self, groups: Sequence[Any], graph: dict) -> None:
+    def __init__(self, groups: Sequence[Any], graph: dict, teams: Sequence[range] = ()) -> None:
         parts = [Task(None, _as_block, group) for group in groups]
         # The groups follow the workers of the day, so a checkpoint cannot count them.
-        self._rows = Rows(parts, None, 0, None, None, str, graph=graph, saving="whole")
+        self._rows = Rows(parts, None, 0, None, None, str, graph=graph, teams=teams, saving="whole")
 
     def reduce(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Any:
         """Add up ``kernel(pieces, *shared)`` over groups of the pieces."""
@@ -67,19 +67,22 @@ def _write(block: Block, folder: Path, make: Callable[..., Any], *shared: Any) -
 def _on_workers(
     rows: Rows, label: str, make: Callable[..., Any], shared: tuple
 ) -> tuple[Spool, Any]:
-    with rows.leaves(label, _keep, make, *shared) as (graph, keys):
+    with rows.leaves(label, _keep, make, *shared) as (graph, keys), large_graphs():
         held = dask.persist(*(Delayed(key, graph) for key in keys), optimize_graph=False)
         reports = dask.compute(*map(dask.delayed(_report), held))
     by_worker: dict[str, list] = {}
     for key, (worker, n_bytes, _) in zip(keys, reports, strict=True):
         by_worker.setdefault(worker, []).append((key, n_bytes))
-    groups, threads = [], active_client().nthreads()
+    groups: list[Sequence[Any]] = []
+    teams, threads = [], active_client().nthreads()
     for worker, own in by_worker.items():
         own_keys, sizes = zip(*own, strict=True)
-        groups += _grouped(own_keys, max(threads.get(worker, 1), -(-sum(sizes) // _WORKER_BYTES)))
+        more = _grouped(own_keys, max(threads.get(worker, 1), -(-sum(sizes) // _WORKER_BYTES)))
+        teams.append(range(len(groups), len(groups) + len(more)))
+        groups += more
     graph = {key: future for part in held for key, future in part.dask.items()}
     tasks = [Task(None, _pieces_of, List(*map(TaskRef, group))) for group in groups]
-    return Spool(tasks, graph), total(*(result for *_, result in reports))
+    return Spool(tasks, graph, teams), total(*(result for *_, result in reports))
 
 
 def _keep(block: Block, make: Callable[..., Any], *shared: Any) -> Parts:

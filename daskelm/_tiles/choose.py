@@ -91,7 +91,9 @@ def _most_gain(pairs: Floats) -> float:
 def _gains(
     drawn: Candidates, sample: Coded, pairs: Floats, by_segment: bool, pool: Executor
 ) -> Floats:
-    moments = pairs if by_segment else np.concatenate([pairs, pairs**2], axis=2)
+    # Side by side as complex numbers, pairs are copied whole, which is several times as quick.
+    both = np.concatenate([own.view(np.complex64) for own in (pairs, pairs**2)], axis=2)
+    moments = pairs if by_segment else both.view(np.float32)
 
     def judge(own: slice) -> Floats:
         given = sample.codes, drawn.cuts[own], drawn.masks[own], drawn.sizes[own], moments

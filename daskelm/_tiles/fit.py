@@ -1,9 +1,7 @@
 """Fitting tiles on top of a ridge start, pass by pass."""
 
-from collections.abc import Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -26,7 +24,7 @@ from daskelm._tiles.choose import choose_tilings
 from daskelm._tiles.leftover import Leftover, Scorer
 from daskelm._tiles.replay import Recipe
 from daskelm._tiles.rescaling import Rescaling, score_factor
-from daskelm._tiles.solve import Problem, TileSums, solve
+from daskelm._tiles.solve import Problem, solve
 from daskelm._tiles.tilings import Tiles, Tilings
 from daskelm._tiles.tune import Judge, Setting, Tuner
 from daskelm._validation.roles import Roles
@@ -34,6 +32,8 @@ from daskelm._validation.roles import Roles
 _CHOOSING_BLEND = 0.8  # leaves some of the dense part's signal for tilings to be chosen on
 # On the penalties. They follow the mean curvature, beside which one rare event's gradient is huge.
 _CAUTION = 64
+# With more rows than the sample has, fine tiles are better known, and want a weaker penalty.
+_PENALTY_POWER = 0.4
 _NEGLIGIBLE = 0.015  # a share of the rows that is not worth more passes
 
 # Tiles, their penalties, how any passes ended, and the model before it saw the held-out rows.
@@ -119,14 +119,15 @@ class TileSolver:
         penalties *= _CAUTION if self.few_events and not loss.quadratic else 1
         tuner = Tuner(judge, tilings, penalties, roles.seed, pool)
         settings = tuner.search(drawn.sample, rescaling)
+        less = (roles.shares.sampled / roles.shares.kept) ** _PENALTY_POWER
         settings = settings[: budget.n_sweeps(drawn.kept.Y.size, len(tilings))]
+        settings = [own._replace(penalty=less * own.penalty) for own in settings]
         mean = Setting.mean(settings)
         offsets, ridge = [own.offset(mean.blend) for own in rescalings], mean.penalty * penalties
 
         def descend(offset: Offset, train: Bools, n_passes: int) -> Outcome:
             assert drawn.spool
-            problem = Problem(tilings, loss, offset, train)
-            measure = partial(drawn.spool.reduce, "tiles", _sums, problem)
+            measure = Problem(tilings, loss, offset, train).over(drawn.spool)
             n_passes = min(n_passes, self.options.max_iter + 1)
             return solve(
                 measure, tilings, ridge, weights, n_passes, self.options.tol, budget.LEAST_GAIN
@@ -135,9 +136,9 @@ class TileSolver:
         # Without the held-out rows, which then judge the whole model.
         weights = tuner.averaged(drawn.kept.among(roles.split.train), rescaling, settings)
         late = (roles.final.train & ~roles.split.train)[drawn.kept.segments].mean()
-        once, outcome = bool(drawn.spool) and late < _NEGLIGIBLE, None
+        once, outcome = bool(drawn.spool and late < _NEGLIGIBLE), None
         if drawn.spool:
-            outcome = descend(offsets[once], roles.split.train, budget.TUNING_PASSES)
+            outcome = descend(offsets[1 if once else 0], roles.split.train, budget.TUNING_PASSES)
         scores = tuner.scores(offsets[0], weights)
         if not (self.count or judge.may_gain(scores, dense)):
             return None, final.offset(blend=1.0), dense
@@ -183,7 +184,3 @@ class TileSolver:
 def _rescaled(readout: Readout, offset: Offset) -> Readout:
     intercept = offset.factor * readout.intercept + offset.shift
     return replace(readout, coef=offset.factor * readout.coef, intercept=intercept)
-
-
-def _sums(pieces: Iterable[Coded], problem: Problem, weights: Floats, curvature: bool) -> TileSums:
-    return problem.sums(pieces, weights, curvature)

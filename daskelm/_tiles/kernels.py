@@ -68,7 +68,7 @@ def locate(codes: Ints, cuts: Ints, mask: int, first: int, tiles: Ints) -> None:
                 tiles[i] = u32(tiles[i] + part) & mask
 
 
-@_kernel(*((*_TILINGS, given(dtype, 2), _D[:, ::1], _N, _N) for dtype in (_F, _D)))
+@_kernel(*((*_TILINGS, given(dtype, 2), _D[:, ::1]) for dtype in (_F, _D)))
 def look_up(
     codes: Ints,
     cuts: Ints,
@@ -76,14 +76,12 @@ def look_up(
     starts: Ints,
     weights: Floats,
     scores: Floats,
-    first: int,
-    stop: int,
 ) -> None:
-    """Add to the scores of a range of rows the weights of their tiles."""
-    buffer = np.empty(_RUN, u32)
+    """Add to the rows' scores the weights of their tiles."""
+    buffer, n_rows = np.empty(_RUN, u32), codes.shape[1]
     for t in range(len(cuts)):
-        for row in range(first, stop, _RUN):
-            tiles = buffer[: min(_RUN, stop - row)]
+        for row in range(0, n_rows, _RUN):
+            tiles = buffer[: min(_RUN, n_rows - row)]
             locate(codes, cuts[t], masks[t], row, tiles)
             for k in range(len(scores)):
                 table, own = weights[k, starts[t] :], scores[k, row:]

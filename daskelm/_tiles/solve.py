@@ -5,17 +5,18 @@ where each tiling has its own ridge.
 """
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import Executor
 from dataclasses import dataclass
 
 import numpy as np
 
-from daskelm._arrays import Bools, Floats, spans
+from daskelm._arrays import Bools, Floats
 from daskelm._codes.coded import Coded, Offset
+from daskelm._kernels.packing import Packed, Travelling
 from daskelm._losses.base import Loss
 from daskelm._optimise.conjugate import Measured, Outcome, conjugate_gradients
 from daskelm._optimise.projected import projected_gradients
 from daskelm._rows.block import Sums
+from daskelm._rows.spool import Spool
 from daskelm._tiles import kernels
 from daskelm._tiles.order import MOST_STEPS, SLOWER
 from daskelm._tiles.tilings import Tilings
@@ -23,7 +24,6 @@ from daskelm._tiles.tilings import Tilings
 # The preconditioner is a tile's curvature plus this many ridges: tilings overlap, so a tile's own
 # curvature overstates how freely it can move. One is quicker for 12 steps, and four for 16.
 _DAMPING = 2
-_SHARES = 8  # into which threads divide the work on rows in memory
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,15 @@ class TileSums(Sums):
     loss: float
     gradient: Floats
     curvature: Floats | None
+
+    def __reduce__(self) -> tuple:
+        # Curvatures differ widely within a run, and their roots less so.
+        roots = None if self.curvature is None else Packed.of(np.sqrt(self.curvature))
+        return _arrived, (self.loss, Packed.of(self.gradient), roots)
+
+
+def _arrived(loss: float, gradient: Packed, roots: Packed | None) -> TileSums:
+    return TileSums(loss, gradient.values, roots.values**2 if roots else None)
 
 
 @dataclass(frozen=True)
@@ -48,35 +57,32 @@ class Problem:
         self.tilings.look_up(rows.codes, weights, scores := self.offset(rows))
         return scores
 
-    def sums(
-        self,
-        pieces: Iterable[Coded],
-        weights: Floats,
-        curvature: bool,
-        pool: Executor | None = None,
-    ) -> TileSums:
-        """Over any number of pieces, in one array. The threads of a ``pool`` change no digit."""
+    def sums(self, pieces: Iterable[Coded], weights: Floats, curvature: bool) -> TileSums:
+        """Over any number of pieces, in one array."""
         gradient, value = np.zeros_like(weights), 0.0
         second = np.zeros_like(weights) if curvature else None
         for rows in pieces:
-            scores, own = self.offset(rows), rows.weights * self.train[rows.segments]
-            _share(pool, len(rows), self.tilings.look_up, rows.codes, weights, scores)
+            scores, own = self.scores(rows, weights), rows.weights * self.train[rows.segments]
             losses, slopes = self.loss(scores.T, rows.Y.T)
             value += own @ losses
-            for sums in (gradient, second) if curvature else (gradient,):
-                per_row = slopes if sums is gradient else self.loss.curvature(scores.T, rows.Y.T)
-                values = np.multiply(per_row.T, own, out=np.empty_like(scores))
-                _share(pool, len(self.tilings), self.tilings.scatter, rows.codes, values, sums)
+            values = np.multiply(slopes.T, own, out=np.empty_like(scores))
+            self.tilings.scatter(rows.codes, values, gradient)
+            if second is not None:
+                np.multiply(self.loss.curvature(scores.T, rows.Y.T).T, own, out=values)
+                self.tilings.scatter(rows.codes, values, second)
         return TileSums(value, gradient, second)
 
+    def over(self, spool: Spool) -> Callable[[Floats, bool], TileSums]:
+        """`sums` as a pass."""
+        return lambda weights, curvature: spool.reduce(
+            "tiles", _sums, self, Travelling(weights), curvature
+        )
 
-def _share(
-    pool: Executor | None, count: int, kernel: Callable[..., None], *arrays: Floats | None
-) -> None:
-    if pool is None:
-        kernel(*arrays, slice(count))
-    else:
-        list(pool.map(lambda own: kernel(*arrays, own), spans(count, -(-count // _SHARES))))
+
+def _sums(
+    pieces: Iterable[Coded], problem: Problem, weights: Travelling | Packed, curvature: bool
+) -> TileSums:
+    return problem.sums(pieces, weights.values, curvature)
 
 
 def solve(

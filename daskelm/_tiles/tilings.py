@@ -35,16 +35,13 @@ class Tilings:
         order = self.order and self.order.starting_at(starts[0])
         return Tilings(self.cuts[own], self.masks[own], starts - starts[0], order)
 
-    def look_up(
-        self, codes: Ints, weights: Floats, scores: Floats, rows: slice | None = None
-    ) -> None:
-        """Add the weights of their tiles to the scores of some or all rows."""
-        first, stop, _ = (rows or slice(None)).indices(codes.shape[1])
-        look_up(codes, self.cuts, self.masks, self.starts, weights, scores, first, stop)
+    def look_up(self, codes: Ints, weights: Floats, scores: Floats) -> None:
+        """Add the weights of their tiles to the rows' scores."""
+        look_up(codes, self.cuts, self.masks, self.starts, weights, scores)
 
-    def scatter(self, codes: Ints, values: Floats, sums: Floats, own: slice = slice(None)) -> None:
-        """Add the rows' values to the sums of their tiles, in some or all tilings."""
-        scatter(codes, self.cuts[own], self.masks[own], self.starts[own], values, sums)
+    def scatter(self, codes: Ints, values: Floats, sums: Floats) -> None:
+        """Add the rows' values to the sums of their tiles."""
+        scatter(codes, self.cuts, self.masks, self.starts, values, sums)
 
 
 @dataclass(frozen=True)

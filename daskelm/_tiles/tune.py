@@ -54,12 +54,21 @@ class Judge:
     def error(self, scores: Floats) -> float:
         return float(self._losses(scores).sum())
 
+    def beats(self, new: Floats, old: Floats) -> bool:
+        """Whether the loss falls by more than its standard error."""
+        fall, error = self._fall(new, old)
+        return fall > error
+
     def may_gain(self, new: Floats, old: Floats) -> bool:
         """Whether the loss surely falls, or, as far as few rows can tell, may well fall by much."""
+        fall, error = self._fall(new, old)
+        return fall > _SURE * error or fall + error > _WORTH_KEEPING
+
+    def _fall(self, new: Floats, old: Floats) -> tuple[float, float]:
+        """The loss's relative fall, and its standard error."""
         before = self._losses(old)
         falls = (before - self._losses(new)) / (np.abs(before).mean() or 1)
-        fall, error = falls.mean(), falls.std() / np.sqrt(len(falls))
-        return fall > _SURE * error or fall + error > _WORTH_KEEPING
+        return falls.mean(), falls.std() / np.sqrt(len(falls))
 
     def _losses(self, scores: Floats) -> Floats:
         return self.held.weights * self.loss(scores.T, self.held.Y.T)[0]

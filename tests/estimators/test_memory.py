@@ -81,6 +81,7 @@ def test_a_solver_allocates_no_more_than_it_says(options, n_rows, n_classes):
 
 @pytest.mark.parametrize(("n_columns", "n_classes"), [(5, 2), (5, 4), (80, 2)])
 def test_a_fit_with_tiles_allocates_no_more_than_its_plan_says(n_columns, n_classes, monkeypatch):
+    monkeypatch.setattr(budget, "_KEPT_BYTES", 0)
     for name in ("_SAMPLE_ROWS", "_FEWEST_SAMPLED"):
         monkeypatch.setattr(budget, name, 2000)
     X, y = classification(6000, n_columns, n_classes)

@@ -107,6 +107,7 @@ def test_it_needs_no_other_option():
 
 
 def test_passes_on_a_cluster(client, monkeypatch):
+    monkeypatch.setattr(budget, "_KEPT_BYTES", 0)
     monkeypatch.setattr(budget, "_SAMPLE_ROWS", 200)
     monkeypatch.setattr(budget, "TUNING_PASSES", 1)
     monkeypatch.setattr(budget, "FINAL_PASSES", 2)

@@ -165,6 +165,7 @@ def test_the_dry_run_and_the_summary_know_of_them(cli):
 
 
 def test_blocks_workers_ranges_and_a_restart_change_nothing(client, monkeypatch, tmp_path):
+    monkeypatch.setattr(budget, "_KEPT_BYTES", 0)
     for name in ("_SAMPLE_ROWS", "_FEWEST_SAMPLED"):
         monkeypatch.setattr(budget, name, 1000)  # too thin to show the pair
     monkeypatch.setattr(tune, "MOST_SWEEPS", 3)

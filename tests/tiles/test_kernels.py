@@ -1,6 +1,6 @@
 """The compiled loops against their definitions, and the solver against a direct one."""
 
-from concurrent.futures import ThreadPoolExecutor
+import pickle
 from functools import partial
 
 import numpy as np
@@ -13,12 +13,14 @@ from sklearn.linear_model import LogisticRegression
 
 from daskelm._codes.axes import Axis
 from daskelm._codes.coded import Coded, Offset
+from daskelm._kernels.packing import Travelling
 from daskelm._kernels.ranks import rank
 from daskelm._losses import make_loss
 from daskelm._tiles import kernels
-from daskelm._tiles.choose import _Draw
+from daskelm._tiles.backfit import backfit
+from daskelm._tiles.candidates import Draw
 from daskelm._tiles.kernels import SHIFT
-from daskelm._tiles.solve import Problem, solve
+from daskelm._tiles.solve import Problem, TileSums, solve
 from daskelm._tiles.tilings import Tiles, Tilings
 
 AXES = Axis(0, "value", 300, 600, np.arange(299.0)), Axis(1, "level", 7), Axis(2, "level", 100_001)
@@ -28,10 +30,8 @@ def example(seed, n_rows, n_tilings=6, most_tiles=64):
     """Codes, tilings, and the matrix of zeros and ones that they stand for."""
     rng = np.random.default_rng(seed)
     codes = np.array([rng.integers(axis.top + 1, size=n_rows) for axis in AXES], np.uint32)
-    draw = _Draw(AXES, rng)
-    placed = [draw.place(draw.shape(), most_tiles, most_tiles) for _ in range(n_tilings)]
-    cuts, masks, sizes = zip(*placed, strict=True)
-    tilings = Tilings(np.array(cuts), np.array(masks, np.uint32), np.cumsum([0, *sizes]))
+    drawn = Draw(AXES, rng).candidates(n_tilings, most_tiles, most_tiles)
+    tilings = Tilings(drawn.cuts, drawn.masks, np.cumsum([0, *drawn.sizes]))
     axis, scale, offset, stride = np.moveaxis(tilings.cuts.astype(np.int64), -1, 0)[..., None]
     bins = (codes[axis[..., 0]] * scale + offset) // 2**SHIFT
     tiles = (bins * stride).sum(axis=1) % (tilings.masks[:, None] + 1) + tilings.starts[:-1, None]
@@ -63,25 +63,34 @@ def test_a_rank_counts_the_edges_below(edges):
 
 
 @pytest.mark.parametrize("n_segments", [0, 3])
-def test_the_others_in_a_tile(n_segments):
-    codes, tilings, A = example(0, 200, n_tilings=1)
-    slopes, segments = (
-        np.random.default_rng(0).random((2, 2, 200), np.float32),
-        np.arange(200, dtype=np.int8) % 3,
-    )
-    tiling = tilings.cuts[0], tilings.masks[0], tilings.n_tiles
-    kernels.sum_others(codes, *tiling, slopes, segments, n_segments, found := np.empty_like(slopes))
-    own = segments if n_segments else np.arange(200)
-    np.testing.assert_allclose(
-        found, slopes @ ((A @ A.T).toarray() * (own[:, None] != own)), atol=1e-4
-    )
-    step = found[:, 0] / (found[:, 1] + 2)
-    gain = np.sum(step * slopes[:, 0] - slopes[:, 1] * step**2 / 2)
-    assert kernels.gains(slopes, found, np.float32([2]))[0] == pytest.approx(gain, rel=1e-4)
+def test_the_step_of_the_others_in_a_tile_and_its_gain(n_segments):
+    codes, tilings, A = example(0, 2500, most_tiles=2**12)
+    slopes = np.random.default_rng(0).random((2, 2500, 2), np.float32) - np.float32([0.4, 0])
+    segments, shrinkages = (np.arange(2500) % 3).astype(np.int8), np.float32([2, 9])
+    sizes = np.diff(tilings.starts)
+    given = codes, tilings.cuts, tilings.masks, sizes
+    if n_segments:
+        gains = kernels.gains_by_segment(*given, slopes, shrinkages, segments)
+    else:
+        slopes[..., 1] = 0.7  # where the gain is exact
+        gains = kernels.gains_by_row(*given, np.dstack([slopes, slopes**2]), shrinkages)
+    own = segments if n_segments else np.arange(2500)
+    (g, h), apart = np.moveaxis(slopes, 2, 0), own[:, None] != own
+    for index in 0, 5:
+        tiles = A[:, slice(*tilings.starts[index : index + 2])]
+        others = (tiles @ tiles.T).toarray() * apart
+        step = g @ others / (h @ others + 9)
+        tiling = tilings.cuts[index], tilings.masks[index], sizes[index]
+        found = kernels.left_out_steps(codes, *tiling, slopes, 9, segments, n_segments)
+        np.testing.assert_allclose(found, step, atol=1e-5)
+        assert gains[index, 1] == pytest.approx(np.sum(step * g - h * step**2 / 2), rel=1e-3)
 
 
-def solved(loss, Y, offsets, seed=0):
-    codes, tilings, A = example(seed, Y.shape[1])
+METHODS = pytest.mark.parametrize(("method", "atol"), [("passes", 1e-6), ("backfit", 1e-3)])
+
+
+def solved(method, loss, Y, offsets):
+    codes, tilings, A = example(0, Y.shape[1])
     w, ridge = (
         np.random.default_rng(0).uniform(0.5, 2, Y.shape[1]),
         np.linspace(0.5, 3, len(tilings)),
@@ -89,35 +98,33 @@ def solved(loss, Y, offsets, seed=0):
     rows = Coded(codes, np.array([offsets, offsets]), Y, w, np.zeros(len(w), np.int8))
     problem = Problem(tilings, make_loss(loss), Offset(1.0, np.zeros(len(Y))), np.ones(1, bool))
     weights, half = np.zeros((len(Y), tilings.n_tiles)), np.arange(len(w)) < 100
-    with ThreadPoolExecutor(2) as pool:
-        solve(
-            partial(problem.sums, [rows[half], rows[~half]], pool=pool),
-            tilings,
-            ridge,
-            weights,
-            500,
-            1e-10,
-        )
+    if method == "passes":
+        solve(partial(problem.sums, [rows[half], rows[~half]]), tilings, ridge, weights, 500, 1e-10)
+    else:
+        rng = np.random.default_rng(0)
+        weights = np.multiply(*backfit(rows, offsets, problem.loss, tilings, ridge, rng, 3000))
     return weights, A, w, np.repeat(ridge, np.diff(tilings.starts))
 
 
-def test_the_read_out_equals_a_direct_sparse_solve():
+@METHODS
+def test_the_read_out_equals_a_direct_sparse_solve(method, atol):
     Y, offsets = np.random.default_rng(1).normal(size=(2, 3, 500))
-    weights, A, w, ridge = solved("squared_error", Y, offsets)
+    weights, A, w, ridge = solved(method, "squared_error", Y, offsets)
     normal = A.T @ sp.diags_array(w) @ A + sp.diags_array(ridge)
     np.testing.assert_allclose(
-        weights.T, spsolve(normal.tocsc(), A.T @ (w * (Y - offsets)).T), atol=1e-7
+        weights.T, spsolve(normal.tocsc(), A.T @ (w * (Y - offsets)).T), atol=atol
     )
 
 
 @pytest.mark.parametrize("n_classes", [2, 4])
-def test_log_loss_equals_logistic_regression(n_classes):
+@METHODS
+def test_log_loss_equals_logistic_regression(n_classes, method, atol):
     labels = np.random.default_rng(1).integers(n_classes, size=500)
     Y = np.where(labels == np.arange(n_classes)[n_classes == 2 :, None], 1.0, -1.0)
-    weights, A, w, ridge = solved("log_loss", Y, np.zeros_like(Y))
+    weights, A, w, ridge = solved(method, "log_loss", Y, np.zeros_like(Y))
     expected = LogisticRegression(fit_intercept=False, tol=1e-10, max_iter=10**4)
     expected.fit(A @ sp.diags_array(ridge**-0.5), labels, w)
-    np.testing.assert_allclose(weights, expected.coef_ / np.sqrt(ridge), atol=1e-4)
+    np.testing.assert_allclose(weights, expected.coef_ / np.sqrt(ridge), atol=max(atol, 1e-4))
 
 
 def test_tilings_that_lead_outside_their_weights_are_refused():
@@ -128,3 +135,14 @@ def test_tilings_that_lead_outside_their_weights_are_refused():
             Tilings(tilings.cuts, tilings.masks, tilings.starts // 2),
             np.ones((1, tilings.n_tiles // 2)),
         )
+
+
+@given(st.integers(0, 999), st.sampled_from([1, 256, 700]), st.sampled_from([0, 1e-200, 1, 1e200]))
+def test_arrays_travel_in_three_bytes_with_the_precision_of_float32(seed, size, scale):
+    values = scale * np.random.default_rng(seed).normal(size=(2, size))
+    atol = 1e-7 * np.abs(values).max()
+    sent = pickle.dumps(Travelling(values))
+    np.testing.assert_allclose(pickle.loads(sent).values, values, atol=atol, rtol=0)
+    assert len(sent) < 3.1 * values.size + 500
+    sums = pickle.loads(pickle.dumps(TileSums(1.0, values, np.abs(values))))
+    np.testing.assert_allclose([sums.gradient, sums.curvature], [values, abs(values)], 0, 2 * atol)

@@ -40,6 +40,7 @@ def rmse(model, X, y):
 @pytest.fixture
 def out_of_core(monkeypatch, tmp_path):
     """Samples so small that a few thousand rows need passes."""
+    monkeypatch.setattr(budget, "_KEPT_BYTES", 0)
     for name in ("_SAMPLE_ROWS", "_FEWEST_SAMPLED"):
         monkeypatch.setattr(budget, name, 2000)
     with dask.config.set({"temporary-directory": tmp_path / "scratch"}):
@@ -53,7 +54,7 @@ def test_every_level_counts_and_the_validation_is_honest(tmp_path):
     assert model.validation_["rmse"] == pytest.approx(rmse(model, X[TEST], y[TEST]), rel=0.1)
     assert (model.n_tilings_, model.solver_, model.criterion_, model.n_passes_) == (
         48,
-        "cg",
+        "backfit",
         "holdout",
         3,
     )
