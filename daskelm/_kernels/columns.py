@@ -1,10 +1,12 @@
 """One sweep over a matrix of any layout: its moments, its rows' hashes, or its standard form."""
 
+import math
+
 import numpy as np
 from numba import types
 
 from daskelm._arrays import Floats, Ints
-from daskelm._kernels.compiling import REALS, given, kernel
+from daskelm._kernels.compiling import REALS, given, kernel, on_demand
 
 _RUN = 128  # rows, whose cache lines serve the next columns too
 _D = types.float64
@@ -91,3 +93,14 @@ def standardise(X: Floats, table: Floats, out: Floats) -> None:
             for i in range(len(own)):
                 value = (own[i] - centre) * gain
                 own[i] = min(max(value if value == value else filling, low), high)
+
+
+@on_demand((given(_D, 2), given(types.int64), given(_D, 2), _D[:, ::1]))
+def warp(Z: Floats, inputs: Ints, table: Floats, out: Floats) -> None:
+    """Arrays have a row per input. ``table`` has each one's median, gain, mean and deviation."""
+    for j, source in enumerate(inputs):
+        median, gain, mean, deviation = table[j]
+        column, own, usual = Z[source], out[j], -mean / deviation
+        for i in range(len(own)):  # an indicator is nearly always at its median
+            value = column[i] - median
+            own[i] = (math.asinh(value * gain) - mean) / deviation if value else usual

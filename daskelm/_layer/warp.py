@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskelm._arrays import Bools, Floats, Ints, Matrix, dense
+from daskelm._kernels.columns import warp
 
 
 def heavy_tailed(Z: Floats) -> Bools:
@@ -45,12 +46,12 @@ class Warp:
         )
 
     def __call__(self, Z: Matrix) -> Floats:
-        U = dense(Z[:, self.inputs]) - self.median
-        U *= self.gain
-        np.arcsinh(U, out=U)
-        U -= self.mean
-        U /= self.deviation
-        return U
+        inputs, U = self.inputs.astype(np.int64), np.empty((len(self.inputs), Z.shape[0]))
+        if not isinstance(Z, np.ndarray):
+            Z, inputs = dense(Z[:, inputs]), np.arange(len(inputs))
+        table = np.array([self.median, self.gain, self.mean, self.deviation], float).T.copy()
+        warp(np.ascontiguousarray(Z.T, float), inputs, table, U)
+        return U.T
 
     def __getitem__(self, kept: Ints) -> "Warp":
         return Warp(*(part[kept] for part in vars(self).values()))

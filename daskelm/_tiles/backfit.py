@@ -13,7 +13,10 @@ from daskelm._tiles import kernels
 from daskelm._tiles.slopes import Slopes
 from daskelm._tiles.tilings import Tilings
 
-_DAMPING = 3  # times a tile's curvature, so that the first tilings do not take all of a signal
+# Times a tile's curvature, at the start and the end of a sweep. The first tilings must leave most
+# of a signal to the others, whose mean tells it better; the last ones must finish the job.
+_DAMPING = 16, 2
+_FEWEST_SHARING = 8  # tilings per unit of damping, since a few could not finish
 _FRESH = 32  # tilings, after which a loss that is not quadratic is approximated anew
 _REACH = 4  # in log odds or logarithms: the furthest that such an approximation draws a row
 _ORDERED_SWEEPS = 3  # a staircase cannot take back what another overdid, so each needs revisiting
@@ -32,22 +35,26 @@ def backfit(
     slopes, scores = Slopes.of(rows, loss, scores), scores.copy()
     weights = np.zeros((len(scores), tilings.n_tiles), np.float32)
     ridge = (ridge / slopes.curvature_unit).astype(np.float32)
+    first, last = np.minimum(_DAMPING, max(len(tilings) / _FEWEST_SHARING, 1))
     sweep = _sweep_in_order if tilings.order else _sweep
     n_parts = 1 if loss.quadratic else -(-len(tilings) // _FRESH)
+    damping = np.empty(len(tilings), np.float32)
     for _ in range(n_sweeps * (_ORDERED_SWEEPS if tilings.order else 1)):
-        for some in np.array_split(rng.permutation(len(tilings)), n_parts):
+        order = rng.permutation(len(tilings))
+        damping[order] = np.geomspace(first, last, len(tilings))
+        for some in np.array_split(order, n_parts):
             pairs, changes = slopes(scores), np.zeros(scores.shape, np.float32)
             if not loss.plain:
                 least = np.abs(pairs[..., 0]) * (slopes.score_unit / _REACH)
                 np.maximum(pairs[..., 1], least, out=pairs[..., 1])
-            sweep(rows.codes, tilings, some, ridge, pairs, weights, changes)
+            sweep(rows.codes, tilings, some, ridge, damping, pairs, weights, changes)
             scores += np.float64(slopes.score_unit) * changes
     return weights, slopes.score_unit
 
 
-def _sweep(codes: Ints, tilings: Tilings, some: Ints, ridge: Floats, *arrays: Floats) -> None:
+def _sweep(codes: Ints, tilings: Tilings, some: Ints, *arrays: Floats) -> None:
     layout = tilings.cuts, tilings.masks, tilings.starts
-    kernels.sweep(codes, *layout, some, ridge, _DAMPING, *arrays)
+    kernels.sweep(codes, *layout, some, *arrays)
 
 
 def _sweep_in_order(
@@ -55,6 +62,7 @@ def _sweep_in_order(
     tilings: Tilings,
     some: Ints,
     ridge: Floats,
+    damping: Floats,
     pairs: Floats,
     weights: Floats,
     changes: Floats,
@@ -64,7 +72,7 @@ def _sweep_in_order(
     for index in some:
         own, table = tilings.only(index), weights[:, slice(*tilings.starts[index : index + 2])]
         own.scatter(codes, values, sums := np.zeros((2, own.n_tiles)))
-        metric = _DAMPING * sums[1] + ridge[index]
+        metric = damping[index] * sums[1] + ridge[index]
         moved = table[0] - (sums[0] + ridge[index] * table[0]) / metric
         if own.order:
             own.order.project(moved, metric)

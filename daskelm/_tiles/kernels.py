@@ -105,7 +105,7 @@ def scatter(
                     table[tiles[i]] += own[i]
 
 
-@_kernel((*_TILINGS, given(_N), given(_F), _F, given(_F, 3), _F[:, ::1], _F[:, ::1]))
+@_kernel((*_TILINGS, given(_N), given(_F), given(_F), given(_F, 3), _F[:, ::1], _F[:, ::1]))
 def sweep(
     codes: Ints,
     cuts: Ints,
@@ -113,7 +113,7 @@ def sweep(
     starts: Ints,
     order: Ints,
     ridge: Floats,
-    damping: float,
+    damping: Floats,
     slopes: Floats,
     weights: Floats,
     changes: Floats,
@@ -139,9 +139,10 @@ def sweep(
                 for i in range(len(own)):
                     _add_pair(sums, own[i], now, i)
             table, strength, moved = weights[k, starts[t] : starts[t + 1]], ridge[t], changes[k]
+            factor = damping[t]
             for j in range(len(table)):
                 slope = pairs[2 * j] + strength * table[j]
-                steps[j] = -slope / (damping * pairs[2 * j + 1] + strength)
+                steps[j] = -slope / (factor * pairs[2 * j + 1] + strength)
                 table[j] += steps[j]
             pairs[: 2 * len(table)] = 0
             for i in range(n_rows):
