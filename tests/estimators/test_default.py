@@ -79,7 +79,7 @@ def test_job_files(entry, expected):
 
 def test_python_and_the_command_fit_one_best_model_which_loads_as_it_was(cli):
     facts = json.loads(cli("train", "t.csv", "--tilings", 4, "-o", "a", "--json").stdout)
-    assert (facts["loss"], facts["solver"], facts["hint"]) == ("log_loss", "cg", None)
+    assert (facts["loss"], facts["criterion"], facts["hint"]) == ("log_loss", "holdout", None)
     model = ELMClassifier(tilings=4, random_state=0).fit(X, LABELS)
     model.save("b")
     assert load("b").get_params() == model.get_params()
