@@ -122,7 +122,7 @@ def _put_three(sums: Floats, values: tuple) -> None:
 
 
 @inlined
-def _row(index: int, width: int) -> int:
+def _row(index: int, width: int) -> np.uint64:
     """Beyond the last row, that again. Unsigned, it needs no test for counting from the end."""
     return np.uint64(min(index, width - 1))
 
