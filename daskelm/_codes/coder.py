@@ -10,6 +10,7 @@ import numpy as np
 from daskelm._arrays import Bools, stack_rows
 from daskelm._codes.axes import Axis, encode
 from daskelm._codes.coded import Coded
+from daskelm._codes.newcomers import with_newcomers
 from daskelm._errors import UserError
 from daskelm._layer.layer import Layer
 from daskelm._readout.left_out import Start
@@ -56,6 +57,9 @@ class Coder:
                 spool, parts = stack.enter_context(spooled(rows, "encode", _coded, self))
             drawn = _joined(spool, parts)
             del parts
+            if not spool:  # or a level that seems alone may be common
+                kept, held = with_newcomers(drawn.kept, drawn.held, self.axes)
+                drawn = replace(drawn, kept=kept, held=held)
             if not (len(drawn.sample) and len(drawn.held)):
                 raise UserError("Tiles need rows to train on and rows to hold out.")
             yield drawn

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from daskelm._codes.identifiers import is_whole
 from daskelm._columns.columns import Columns
 from daskelm._factors.amnesia import Amnesia
 from daskelm._factors.budget import FINAL_SWEEPS, most_rank
-from daskelm._factors.pairs import Side, candidates, needs_all_rows
+from daskelm._factors.pairs import Side, candidates, growth_to_tell
 from daskelm._factors.sweeps import Problem, Reduce, State, sweep
 from daskelm._factors.term import Factors
 from daskelm._factors.tune import Tuner
@@ -27,7 +28,7 @@ from daskelm._tiles.budget import MOST_CODES
 from daskelm._tiles.leftover import Leftover, Scorer
 from daskelm._validation.roles import Roles
 
-_MOST_UNSURE = 3  # pairs that are tried on all rows, at six light passes each
+_MOST_UNSURE = 3  # pairs that are tried on more rows, at six light passes each
 
 Pair = tuple[Side, Side]
 
@@ -66,13 +67,11 @@ class FactorSolver:
         if (problem := self._problem(held)) is None:
             return None
 
-        # No pass: the pairs that the sample speaks for, and those on which it cannot speak.
+        # No pass: the pairs that the rows in memory speak for, and those on which they cannot.
         sample = leftover.scorer.scored(leftover.sample)
+        amnesia = Amnesia(self.loss, problem.curvature)
         with one_core():
-            shown = [self._shows_pattern(pair, problem, sample, held) for pair in pairs]
-        unsure = [p for p, yes in zip(pairs, shown, strict=True) if not yes and needs_all_rows(p)]
-        unsure = unsure[: _MOST_UNSURE * (share < 1)]
-        sure = [pair for pair, yes in zip(pairs, shown, strict=True) if yes]
+            sure, unsure = self._tried(pairs, problem, sample, held, amnesia)
         found = large | {side.index: side.axis for pair in sure + unsure for side in pair}
         if not found:
             return None
@@ -81,7 +80,7 @@ class FactorSolver:
         axes, place = tuple(found.values()), list(found).index
         held = replace(held, codes=encode(axes, self.judges.X))
         links = [(place(a.index), place(b.index)) for a, b in sure + unsure]
-        amnesia = Amnesia(self.loss, problem.curvature).fitted(sample, held)
+        amnesia = amnesia.fitted(sample, held)
         with (
             spooled(rows, "recode", _recoded, leftover.scorer, axes, amnesia) as (spool, _),
             one_core(),
@@ -92,6 +91,22 @@ class FactorSolver:
                 link for link in links[len(sure) :] if tuner.only(*link).shows_pattern((0, 1))
             ]
             return self._solve(tuner, axes, links, len(large))
+
+    def _tried(
+        self, pairs: list[Pair], problem: Problem, sample: Coded, held: Coded, amnesia: Amnesia
+    ) -> tuple[list[Pair], list[Pair]]:
+        """Those that show a pattern, and those that may yet do so among all rows."""
+        shown = [self._shows_pattern(pair, problem, sample, held) for pair in pairs]
+        sure, shares = list(compress(pairs, shown)), self.roles.shares
+        thin = [p for p, yes in zip(pairs, shown, strict=True) if not yes and growth_to_tell(p) > 1]
+        thin, at_hand = thin[: _MOST_UNSURE * (shares.sampled < 1)], shares.kept / shares.sampled
+        unsure = [pair for pair in thin if growth_to_tell(pair) > at_hand]
+        if thin := [pair for pair in thin if growth_to_tell(pair) <= at_hand]:
+            kept, step = self.leftover.kept, int(at_hand / max(map(growth_to_tell, thin)))
+            more = self.leftover.scorer.scored(kept[np.arange(len(kept)) % step == 0])
+            more = amnesia.fitted(sample, held)(more)
+            sure += [pair for pair in thin if self._shows_pattern(pair, problem, more, held)]
+        return sure, unsure
 
     def _solve(
         self, tuner: Tuner, axes: Sequence[Axis], links: list[tuple[int, int]], n_large: int

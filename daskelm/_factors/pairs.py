@@ -73,7 +73,8 @@ def candidates(sides: Sequence[Side], n_sampled: int, share: float) -> list[tupl
     return sorted(pairs, key=promise, reverse=True)[:_MOST_TRIED]
 
 
-def needs_all_rows(pair: tuple[Side, Side]) -> bool:
-    """Whether a pair that shows nothing in the sample may yet do so in the whole table."""
-    thin = min(own.rows for own in pair) < _TELLING_ROWS
-    return thin and all(own.names_things for own in pair)
+def growth_to_tell(pair: tuple[Side, Side]) -> float:
+    """How many times the sample's rows it takes to be sure that a pair shows nothing."""
+    if not all(own.names_things for own in pair):
+        return 1.0
+    return _TELLING_ROWS / min(own.rows for own in pair)

@@ -97,7 +97,7 @@ class TileSolver:
                     readout, solver="cg", n_iter=outcome.n_steps, status=outcome.status
                 )
         judges = replace(drawn.judges, y=held.Y.T, sample_weight=held.weights)
-        leftover = Leftover(scorer, whole, sample, held, bare)
+        leftover = Leftover(scorer, whole, drawn.kept, sample, held, bare)
         return TileFit(readout, tiles, judges, scores.T, recipe, leftover)
 
     def _fit_tiles(

@@ -46,6 +46,7 @@ class Leftover:
 
     scorer: Scorer
     axes: tuple[Axis, ...]
+    kept: Coded
     sample: Coded
     held: Coded
     readout: Readout

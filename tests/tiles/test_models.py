@@ -271,7 +271,7 @@ def test_best_on_the_command_line(cli, monkeypatch, out_of_core):
     plan_, facts = train("--best", "--dry-run"), train("--best")
     assert (facts["loss"], facts["hint"]) == ("log_loss", None)
     assert 0 < facts["tilings"] <= 16  # a round that gains nothing makes none
-    assert facts["passes"] == plan_["passes"] and plan_["temporary_bytes"] > 5000 * 8
+    assert 9 < facts["passes"] <= plan_["passes"] and plan_["temporary_bytes"] > 5000 * 8
     assert f"in {facts['tilings']} tilings" in cli("info", "m").stdout
     assert train("--best", "--l1-ratio", 1, "--alpha", 0.01)["tilings"] == 0
     Path("job.yaml").write_text("model: {best: true, tilings: 3, loss: squared_error}")
@@ -293,3 +293,12 @@ def test_the_held_out_rows_do_not_set_the_final_rate(way, monkeypatch):
         model = ELMClassifier(10, loss="log_loss", tilings="auto", random_state=seed)
         model.fit(inputs, labels, **({} if way == "none" else {way: given[way]}))
         assert model.predict_proba(inputs)[:, 1].mean() == pytest.approx(labels.mean(), abs=0.05)
+
+
+def test_an_unseen_level_is_taken_for_one_of_the_rare():
+    rng = np.random.default_rng(0)
+    ids = np.r_[rng.integers(300, size=6000), 300 + np.arange(600)]
+    targets = np.where(ids < 300, rng.normal(size=900)[ids], -2) + 0.2 * rng.normal(size=len(ids))
+    frame = pd.DataFrame({"name": [f"n{i}" for i in ids], "x": rng.normal(size=len(ids))})
+    model = ELMRegressor(5, tilings=32, random_state=0).fit(frame, targets)
+    assert model.predict(frame[:200].assign(name="new")).mean() == pytest.approx(-2, abs=0.2)
