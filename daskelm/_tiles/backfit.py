@@ -16,7 +16,7 @@ from daskelm._tiles.tilings import Tilings
 # Times a tile's curvature, at the start and the end of a sweep. The first tilings must leave most
 # of a signal to the others, whose mean tells it better; the last ones must finish the job.
 _DAMPING = 16, 2
-_FEWEST_SHARING = 8  # tilings per unit of damping, since a few could not finish
+_FEWEST_STEPS = 80  # that finish it; fewer tilings get several sweeps
 _FRESH = 32  # tilings, after which a loss that is not quadratic is approximated anew
 _REACH = 4  # in log odds or logarithms: the furthest that such an approximation draws a row
 _ORDERED_SWEEPS = 3  # a staircase cannot take back what another overdid, so each needs revisiting
@@ -35,13 +35,13 @@ def backfit(
     slopes, scores = Slopes.of(rows, loss, scores), scores.copy()
     weights = np.zeros((len(scores), tilings.n_tiles), np.float32)
     ridge = (ridge / slopes.curvature_unit).astype(np.float32)
-    first, last = np.minimum(_DAMPING, max(len(tilings) / _FEWEST_SHARING, 1))
     sweep = _sweep_in_order if tilings.order else _sweep
     n_parts = 1 if loss.quadratic else -(-len(tilings) // _FRESH)
     damping = np.empty(len(tilings), np.float32)
-    for _ in range(n_sweeps * (_ORDERED_SWEEPS if tilings.order else 1)):
+    n_sweeps *= -(-_FEWEST_STEPS // len(tilings)) * (_ORDERED_SWEEPS if tilings.order else 1)
+    for schedule in np.geomspace(*_DAMPING, n_sweeps * len(tilings)).reshape(n_sweeps, -1):
         order = rng.permutation(len(tilings))
-        damping[order] = np.geomspace(first, last, len(tilings))
+        damping[order] = schedule
         for some in np.array_split(order, n_parts):
             pairs, changes = slopes(scores), np.zeros(scores.shape, np.float32)
             if not loss.plain:

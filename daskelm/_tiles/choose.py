@@ -21,7 +21,9 @@ from daskelm._tiles.slopes import Slopes
 from daskelm._tiles.tilings import Tilings
 
 _ROUNDS = 128  # each keeps an equal share of the tilings
-_CANDIDATES = 24  # per tiling; gains grow with about its logarithm, and time in proportion
+# Per tiling; gains grow with about their logarithm, and time in proportion. Many outputs get the
+# fewer, to stay within this many look-ups, which take a few seconds.
+_CANDIDATES, _LOOK_UPS = (6, 24), 1e9
 _TOTAL_RATE = 16  # the tilings' learning rates add up to this; more fits the sample's noise
 _SHRINKAGES = 4 ** np.arange(6, dtype=np.float32)  # in rows of average curvature
 _TASK_LOOK_UPS = 400_000  # about a millisecond, which is worth handing to a thread
@@ -51,11 +53,12 @@ def choose_tilings(
     segments = sample.segments, int(sample.segments.max()) + 1 if by_segment else 0
     draw, room = Draw(axes, rng), most_weights // len(scores)
     slopes, scores = Slopes.of(sample, loss, scores), scores.copy()
+    n_candidates = int(np.clip(_LOOK_UPS / (n_tilings * scores.size), *_CANDIDATES))
     kept, shrinkages, shares = [], [], []
     for left in range(n_tilings, 0, -per_round):
         # A category of many levels may take more than a tiling's share, while there is room.
         largest = power_of_two(max(room / 4, room - left * most_tiles, most_tiles))
-        drawn = draw.candidates(_CANDIDATES * per_round, most_tiles, largest)
+        drawn = draw.candidates(n_candidates * per_round, most_tiles, largest)
         pairs = slopes(scores)
         gains = _gains(drawn, sample, pairs, by_segment, pool)
         winners = np.argsort(-gains.max(axis=1), kind="stable")[: min(per_round, left)]

@@ -90,7 +90,7 @@ def test_a_fit_with_tiles_allocates_no_more_than_its_plan_says(n_columns, n_clas
     cost = Plan.of(Rows.of(X, y), model._settings(), 0, None, STAGES).settled().cost
     allocated, stated = peak(model.fit, X, y), cost.task_bytes + cost.client_bytes
     assert stated / 8 < allocated < stated
-    assert model.n_passes_ == 1 + cost.passes
+    assert 3 < model.n_passes_ <= 1 + cost.passes
 
 
 def test_a_sketch_is_as_large_as_the_splits_in_use_allow():

@@ -11,8 +11,7 @@ from daskelm._tiles import budget
 from tests.helpers import regression
 
 
-def test_it_beats_boosting_on_a_table_of_steps_curves_and_levels(monkeypatch):
-    monkeypatch.setattr(budget, "_ROUNDS", (128, 128))
+def test_it_beats_boosting_on_a_table_of_steps_curves_and_levels():
     rng = np.random.default_rng(0)
     X = pd.DataFrame(rng.normal(size=(9000, 4))).add_prefix("x")
     shop = rng.integers(150, size=len(X))

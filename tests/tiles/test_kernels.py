@@ -102,7 +102,7 @@ def solved(method, loss, Y, offsets):
         solve(partial(problem.sums, [rows[half], rows[~half]]), tilings, ridge, weights, 500, 1e-10)
     else:
         rng = np.random.default_rng(0)
-        weights = np.multiply(*backfit(rows, offsets, problem.loss, tilings, ridge, rng, 3000))
+        weights = np.multiply(*backfit(rows, offsets, problem.loss, tilings, ridge, rng, 250))
     return weights, A, w, np.repeat(ridge, np.diff(tilings.starts))
 
 
