@@ -16,7 +16,9 @@ from benchmarks import (
     forecasts,
     identifiers,
     layers,
+    passes,
     quantiles,
+    sales,
     scale,
     serving,
     speed,
@@ -96,7 +98,7 @@ def run_layers(data: Path, names: tuple[str, ...], splits: int, only: tuple[str,
     layers.run(data, names or layers.SETS, splits, only)
 
 
-@main.command("accuracy", help="Test error of the best model, beside LightGBM.")
+@main.command("accuracy", help="Test error of the best model, beside LightGBM and CatBoost.")
 @click.option("--data", type=FOLDER, required=True, help="The data sets, with tables/ inside.")
 @click.option(
     "--set", "names", multiple=True, type=click.Choice(accuracy.SETS), help="[default: all]"
@@ -137,6 +139,15 @@ def run_quantiles(data: Path, names: tuple[str, ...]) -> None:
 @scratch
 def run_flights(data: Path, parts: tuple[str, ...], chart: Path | None, scratch: Path) -> None:
     flights.run(data, parts or flights.PARTS, chart, scratch)
+
+
+@main.command("passes", help="The best model on generated sales, on threads and on workers.")
+@click.option("--rows", default=24_000_000, show_default=True)
+@click.option("--workers", multiple=True, default=[0, 2, 8], help="0 for threads. [default: 0 2 8]")
+@click.option("--memory", default="2GB", show_default=True, help="Of each worker.")
+@scratch
+def run_passes(rows: int, workers: tuple[int, ...], memory: str, scratch: Path) -> None:
+    passes.run(sales.training(scratch, rows), sales.testing(scratch), workers, memory)
 
 
 @main.command("identifiers", help="Tables of users and items, beside LightGBM and myFM.")

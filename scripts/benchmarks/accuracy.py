@@ -1,4 +1,4 @@
-"""The best model's test error beside LightGBM's: RMSE over the target's deviation, or log loss."""
+"""The best model's test error beside boosting's: RMSE over the target's deviation, or log loss."""
 
 import warnings
 from collections.abc import Sequence
@@ -12,29 +12,34 @@ from sklearn.model_selection import train_test_split
 
 from benchmarks import boosting, layers
 from benchmarks.harness import heading, row, timed
-from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
+from daskelm import ELMClassifier, ELMRegressor
 
 SPLIT = ("births", "diamonds", "adult", "hotel_rates")  # which come with a test split
 REAL = (*SPLIT, *layers.REGRESSION, *layers.CLASSIFICATION)
 # Other targets of two of those tables, with 14 and 9 classes among many categories.
 MULTICLASS = {"adult: occupation": "occupation", "hotel_rates: room": "assigned_room_type"}
 SETS = (*REAL, *MULTICLASS)
-MODELS = ("adaptive", "best", "LightGBM")
+MODELS = ("best", "LightGBM", "CatBoost")
 
 
 def run(folder: Path, names: Sequence[str], n_splits: int, only: Sequence[str]) -> None:
     warnings.simplefilter("ignore")
-    ratios = ("best / LightGBM", "best / adaptive", "best: validation / test")
-    heading("Mean test error (seconds to fit)", "", *MODELS, *ratios)
-    over_lightgbm = []
+    _split(folder, "segment", 0, only)  # imports, and loads the kernels
+    ratios = ("best / LightGBM", "best / the better", "best: validation / test")
+    heading("Mean test error (median seconds to fit)", "", *MODELS, *ratios)
+    over_peers = []
     for name in names:
         seeds = range(1 if name.split(":")[0] in SPLIT else n_splits)
-        errors, seconds, validation = np.mean([_split(folder, name, s, only) for s in seeds], 0).T
+        results = np.array([_split(folder, name, seed, only) for seed in seeds])
+        (errors, _, validation), seconds = results.mean(axis=0).T, np.median(results[..., 1], 0)
         cells = [f"{error:.4f} ({time:.1f})" for error, time in zip(errors, seconds, strict=True)]
-        row([name, *cells, errors[1] / errors[2], errors[1] / errors[0], validation[1] / errors[1]])
-        over_lightgbm += [errors[1] / errors[2]] * (name in REAL)
-    if over_lightgbm:
-        print(f"\nGeometric mean of best / LightGBM: {np.exp(np.log(over_lightgbm).mean()):.3f}")
+        over = errors[0] / errors[1], errors[0] / errors[1:].min()
+        row([name, *cells, *over, validation[0] / errors[0]])
+        over_peers += [over] * (name in REAL)
+    if over_peers:
+        means, medians = np.exp(np.log(over_peers).mean(axis=0)), np.median(over_peers, axis=0)
+        for name, figures in {"geometric mean": means, "median": medians}.items():
+            row([name, "", "", "", *(f"{ratio:.3f}" for ratio in figures), ""])
 
 
 def _table(folder: Path, name: str, seed: int) -> tuple[pd.DataFrame, pd.Series, np.ndarray]:
@@ -72,11 +77,9 @@ def _fit(
 ) -> tuple[Any, float]:
     if label == "LightGBM":
         return boosting.lightgbm(X, y, classify), np.nan
-    hidden = None if label == "best" else HiddenLayer(weights="adaptive")
-    if not classify:
-        model = ELMRegressor(hidden, random_state=seed).fit(X, y)
-        return model.predict, model.validation_["rmse"]
-    # Without tiles, log loss takes minutes for many classes.
-    loss = "log_loss" if hidden and y.max() < 2 else None
-    model = ELMClassifier(hidden, loss=loss, random_state=seed).fit(X, y)
-    return model.predict_proba, model.validation_["log_loss"]
+    if label == "CatBoost":
+        return boosting.catboost(X, y, classify), np.nan
+    model = (ELMClassifier if classify else ELMRegressor)(random_state=seed).fit(X, y)
+    if classify:
+        return model.predict_proba, model.validation_["log_loss"]
+    return model.predict, model.validation_["rmse"]

@@ -14,7 +14,7 @@ import scipy.sparse as sp
 from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_limits
 
-from benchmarks.harness import two_workers
+from benchmarks.harness import local_workers
 
 Fit = Callable[[], Callable[[np.ndarray], np.ndarray] | None]
 ALPHA, ALPHAS = 1e-6, np.logspace(-8, 0, 40)
@@ -73,7 +73,7 @@ def daskelm(
     from daskelm import ELMRegressor, HiddenLayer
 
     if cluster:
-        cleanup.enter_context(two_workers(shipped=cluster == "shipped"))
+        cleanup.enter_context(local_workers(shipped=cluster == "shipped"))
     model = ELMRegressor(HiddenLayer(neurons.size, dtype=dtype, random_state=0), **options)
     return lambda: model.fit(X, y).predict
 

@@ -13,10 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from benchmarks import boosting
+from benchmarks import boosting, sales
 from benchmarks.harness import heading, isolated, peak_memory, row, timed
 
 PARTS = ("time", "rows", "scale")
@@ -29,8 +27,6 @@ PEERS = {
     LARGE: {"trees": 3000, "num_leaves": 255, "max_bin": 1023},
     "XGBoost out of core, 300 trees of 255 leaves": {"trees": 300, "leaves": 255, "bins": 1023},
 }
-_GROUP_ROWS = 200_000
-_NOISE = 0.5
 
 
 class Result(NamedTuple):
@@ -52,7 +48,7 @@ def run(folder: Path, parts: Sequence[str], chart: Path | None, scratch: Path) -
     def some(n_rows: int) -> Path:
         path = scratch / f"flights-{n_rows}.parquet"
         rows = train.sample(n_rows, random_state=0).sort_index()
-        rows.to_parquet(path, index=False, row_group_size=_GROUP_ROWS)
+        rows.to_parquet(path, index=False, row_group_size=sales.GROUP_ROWS)
         return path
 
     _measured(BEST, some(2000), test, show=False)  # compiles the kernels, once per machine
@@ -69,14 +65,11 @@ def run(folder: Path, parts: Sequence[str], chart: Path | None, scratch: Path) -
     if chart and by_time and by_rows:
         _draw(by_time, by_rows | {len(train): by_time}, chart)
     if "scale" in parts:
-        test = _sales(scratch / "sales-test.parquet", 400_000, first_seed=10**6)
-        _heading(
-            f"Generated sales, whose floor is {_NOISE / pd.read_parquet(test).target.std():.4f}"
-        )
+        test = sales.testing(scratch)
+        floor = sales.NOISE / pd.read_parquet(test).target.std()
+        _heading(f"Generated sales, whose floor is {floor:.4f}")
         for n_rows in (2_400_000, 24_000_000):
-            _measured(
-                BEST, _sales(scratch / f"sales-{n_rows}.parquet", n_rows), test, f", {n_rows:,}"
-            )
+            _measured(BEST, sales.training(scratch, n_rows), test, f", {n_rows:,}")
 
 
 def _heading(title: str) -> None:
@@ -115,28 +108,6 @@ def _measure(name: str, train: Path, test: Path) -> Result:
     predicted, predicting = timed(predict, X)
     error = np.sqrt(np.mean((predicted - y) ** 2)) / y.std()
     return Result(error, seconds, peak, 1e6 * predicting / len(y), *more)
-
-
-def _sales(path: Path, n_rows: int, first_seed: int = 1) -> Path:
-    """50,000 stores, 200 items, two years, a price and an offer, with noise."""
-    rng = np.random.default_rng(0)
-    stores, items, responses = rng.normal(size=50_000), *rng.normal(size=(2, 200))
-    store_names, item_names = (pa.array([f"{x}{i}" for i in range(50_000)]) for x in "si")
-
-    def rows(seed: int) -> pa.Table:
-        rng = np.random.default_rng(seed)
-        store, item, day = (rng.integers(count, size=_GROUP_ROWS) for count in (50_000, 200, 730))
-        price, offer = rng.lognormal(0, 0.3, _GROUP_ROWS), rng.random(_GROUP_ROWS) < 0.2
-        target = stores[store] + 0.7 * items[item] + offer * (0.5 + 0.3 * responses[item])
-        target += 0.5 * np.sin(day / 58.1) + 0.4 * (day % 7 > 4) - np.log(price)
-        columns = {"store": store_names.take(store), "item": item_names.take(item)}
-        columns |= {"date": np.datetime64("2020-01-01") + day, "price": price, "offer": offer}
-        return pa.table(columns | {"target": target + _NOISE * rng.normal(size=_GROUP_ROWS)})
-
-    with pq.ParquetWriter(path, rows(0).schema) as writer:
-        for seed in range(first_seed, first_seed + n_rows // _GROUP_ROWS):
-            writer.write_table(rows(seed))
-    return path
 
 
 def _draw(by_time: dict[str, Result], by_rows: dict[int, dict[str, Result]], path: Path) -> None:

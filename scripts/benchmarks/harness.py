@@ -51,7 +51,7 @@ def _cell(value: Any) -> str:
 
 
 @contextmanager
-def two_workers(shipped: bool = True, **options: Any) -> Iterator[Any]:
+def local_workers(shipped: bool = True, n_workers: int = 2, **options: Any) -> Iterator[Any]:
     """A local cluster, with the settings of deploy/dask.yaml but for TLS, or with Dask's own."""
     import dask
     import yaml
@@ -63,7 +63,7 @@ def two_workers(shipped: bool = True, **options: Any) -> Iterator[Any]:
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
     with (
         dask.config.set(merged if shipped else {}),
-        Client(n_workers=2, **local, **options) as client,
+        Client(n_workers=n_workers, **local, **options) as client,
     ):
         for run in (
             client.run,

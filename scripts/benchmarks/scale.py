@@ -11,7 +11,7 @@ import zarr
 from distributed import Client
 
 from benchmarks import data
-from benchmarks.harness import heading, isolated, peak_memory, row, timed, two_workers
+from benchmarks.harness import heading, isolated, local_workers, peak_memory, row, timed
 from daskelm import ELMRegressor
 
 _CHUNK = 100_000
@@ -48,7 +48,7 @@ def _generate(block_id: tuple[int, int]) -> np.ndarray:
 def _fit_on_workers(n_rows: int) -> tuple[Any, ...]:
     chunks = (_CHUNK,) * (n_rows // _CHUNK), (17,)
     table = da.map_blocks(_generate, chunks=chunks, meta=np.empty((0, 0)))
-    with two_workers(memory_limit="1GB") as client:
+    with local_workers(memory_limit="1GB") as client:
         workers = set(client.nthreads())
         model, seconds = timed(ELMRegressor(64, random_state=0).fit, table[:, :-1], table[:, -1])
         assert model.criterion_ == "loo"
@@ -76,5 +76,5 @@ def _graph() -> tuple[float, int]:
     warnings.filterwarnings("ignore", ".* lacks .* chunks")  # these arrays are never read
     X = zarr.create_array({}, shape=(10**10, 16), chunks=(50_000, 16), dtype=float)
     y = zarr.create_array({}, shape=(10**10,), chunks=(50_000,), dtype=float)
-    with two_workers(), patch.object(Client, "get", get):
+    with local_workers(), patch.object(Client, "get", get):
         return timed(build)[::-1]
