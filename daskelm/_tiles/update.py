@@ -1,0 +1,60 @@
+"""Moving the tiles' weights towards new rows, as far as the earlier rows allow.
+
+It minimises ``sum(weight * loss) + sum(precision * (w - the old w)**2) / 2`` over the new rows.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from daskelm._arrays import Floats
+from daskelm._codes.coded import Coded, Offset
+from daskelm._losses.base import Loss
+from daskelm._rows.spool import Spool
+from daskelm._tiles.memory import TileMemory
+from daskelm._tiles.order import Order
+from daskelm._tiles.solve import Problem, TileSums, solve
+from daskelm._tiles.tilings import Tiles
+
+TILE_PASSES = 7  # from the old weights, with a prior that conditions the problem well
+
+
+def updated_tiles(
+    tiles: Tiles,
+    memory: TileMemory,
+    spool: Spool,
+    loss: Loss,
+    *,
+    monotone: Mapping[int, int],
+    fading: float,
+    seed: int,
+) -> tuple[Tiles, TileMemory]:
+    """The spool has the rows' codes, and as their dense scores those of all other terms."""
+    tilings = tiles.tilings
+    tilings = replace(tilings, order=Order.of(tilings.cuts, tilings.starts, tiles.axes, monotone))
+    before = np.multiply(tiles.weights, tiles.unit, dtype=float)
+    problem = Problem(tilings, loss, Offset(1.0, np.zeros(len(before))), np.ones(1, bool))
+    prior = memory.prior(tilings, fading)
+    curvatures: list[Floats] = []
+    # `solve` multiplies curvatures by the number of ordered tilings, but priors do not overlap.
+    share = 1 / len(tilings) if tilings.order else 1
+
+    def measure(weights: Floats, curvature: bool) -> TileSums:
+        sums = spool.reduce("tiles", _sums, problem, weights, curvature)
+        move = weights - before
+        pull = prior * move
+        value = sums.loss + np.vdot(pull, move) / 2
+        pull += sums.gradient
+        if sums.curvature is None:
+            return TileSums(value, pull, None)
+        curvatures[:] = [sums.curvature]
+        return TileSums(value, pull, sums.curvature + share * prior)
+
+    solve(measure, tilings, np.zeros(len(tilings)), weights := before.copy(), TILE_PASSES)
+    memory = memory.added(tilings, prior, curvatures[0], seed)
+    return Tiles.of(tiles.axes, tiles.tilings, weights), memory
+
+
+def _sums(pieces: Iterable[Coded], problem: Problem, weights: Floats, curvature: bool) -> TileSums:
+    return problem.sums(pieces, weights, curvature)
