@@ -27,8 +27,8 @@ _DISTANCES = np.array([1 / 16, 1 / 4, 1])  # as shares of the horizon; each has 
 _NEIGHBOURS = 0.02  # the weight that all distances have for one, which may lack rows of its own
 _RIDGE = 0.01  # of the errors' variance; it shares the weight among forecasts that tie
 _MOST_WEIGHT = 1.02  # of all levels and lines together, which their priors have shrunk a little
-_RECENCY = 2  # an origin counts as this power of its share of the rows, being more like the present
-_FIRST_ORIGIN = 0.35  # as a share of the rows
+RECENCY = 2  # an origin counts as this power of its share of the rows, being more like the present
+FIRST_ORIGIN = 0.35  # as a share of the rows
 _ORIGINS, _ORIGIN_ROWS = (16, 64), 500_000  # the more origins, the smaller the panel
 _MOST_JUDGES = 4000  # rows per origin, times outputs
 _PRIOR_ROWS = 0.01, 1, 8, 64  # from series that wander far beyond their noise, to sparse ones
@@ -98,13 +98,15 @@ class Blend:
 class Record:
     """The simple forecasts' cross-products with each other and, last, with what came.
 
-    ``products`` has axes of origins and distances before those two.
+    ``products`` has axes of origins and distances before those two. ``costs`` are what all
+    its rows count for, by output.
     """
 
     blend: Blend
     origins: Floats
     products: Floats
     owners: np.ndarray  # each forecast's window
+    costs: Floats
 
     def fitted(self, shares: Bools | Floats | None = None) -> Blend:
         """With the weights from all origins, or each counting by its share."""
@@ -135,7 +137,8 @@ class Record:
         columns = np.flatnonzero(np.r_[np.isin(self.owners, kept), True])
         blend = replace(self.blend, windows=[self.blend.windows[number] for number in kept])
         owners = np.searchsorted(kept, self.owners[columns[:-1]])
-        return Record(blend, self.origins, self.products[..., columns[:, None], columns], owners)
+        products = self.products[..., columns[:, None], columns]
+        return replace(self, blend=blend, products=products, owners=owners)
 
 
 def best_record(rows: Remainders, importance: Floats, line: Timeline, n_all: int) -> Record:
@@ -148,7 +151,7 @@ def best_record(rows: Remainders, importance: Floats, line: Timeline, n_all: int
     best = _best_prior(records, errors[:, 0].astype(np.float32))
     record = records[best]
     if errors[best, 0] >= _CLEARLY_WORSE * errors[best, 1]:
-        return replace(record, products=0 * record.products).keeping([0])
+        return replace(record, products=0 * record.products, costs=0 * record.costs).keeping([0])
     # Windows that count for least go, until a task can hold the sums of the rest.
     room = max(_MOST_SUMS // (n_all * rows.values.shape[1]), _FEWEST_SUMS)
     windows, weights = record.blend.windows, record.fitted().weights
@@ -181,7 +184,7 @@ def _records(rows: Remainders, importance: Floats, line: Timeline) -> list[Recor
     count = int(np.clip(_ORIGIN_ROWS / rows.values.size, *_ORIGINS))
     earlier = rows.times[rows.times <= line.last - min(line.horizon, line.span) / 3]
     earlier = earlier if len(earlier) else rows.times
-    origins = np.unique(np.quantile(earlier, np.linspace(_FIRST_ORIGIN, 1, count), method="lower"))
+    origins = np.unique(np.quantile(earlier, np.linspace(FIRST_ORIGIN, 1, count), method="lower"))
     distances = np.unique(
         (line.horizon * _DISTANCES[-1 if line.column is None else 0 :]).clip(line.step)
     )
@@ -193,14 +196,16 @@ def _records(rows: Remainders, importance: Floats, line: Timeline) -> list[Recor
     # Outputs count alike, whatever their units.
     importance = importance / (np.sum(importance * rows.values**2, axis=0) + 1e-300)
     products: list[list[Floats]] = [[] for _ in blends]
+    costs = np.zeros(n_outputs)
     for origin, sums in zip(
         origins, running_sums(rows, n_series, windows, origins, line), strict=True
     ):
         ahead = (rows.times > origin) & (rows.times <= origin + line.horizon + line.step / 4)
         chosen = np.flatnonzero(ahead)[: max(_MOST_JUDGES // n_outputs, 500)]
         judges = rows[chosen]
-        shares = _hats(distances, judges.times - origin).T + _NEIGHBOURS
-        shares *= np.mean(rows.times <= origin) ** _RECENCY
+        say = np.mean(rows.times <= origin) ** RECENCY
+        shares = say * distance_shares(distances, judges.times - origin)
+        costs += say * importance[chosen].sum(axis=0)
         shares = (shares[..., None] * importance[chosen]).reshape(len(distances), -1)
         for blend, own in zip(blends, products, strict=True):
             mean, forecasts = simple_forecasts(windows, sums, blend.priors, line)
@@ -208,7 +213,13 @@ def _records(rows: Remainders, importance: Floats, line: Timeline) -> list[Recor
             Z = np.reshape([*columns, judges.values - mean[judges.series]], (len(columns) + 1, -1))
             own.append(np.array([(Z * share) @ Z.T for share in shares]))
     owners = np.array([simple.window for simple in forecasts], int)
-    return [Record(b, origins, np.array(p), owners) for b, p in zip(blends, products, strict=True)]
+    pairs = zip(blends, products, strict=True)
+    return [Record(blend, origins, np.array(own), owners, costs) for blend, own in pairs]
+
+
+def distance_shares(knots: Floats, distances: Floats) -> Floats:
+    """For each of the distances that have weights, the say of rows that lie so far ahead."""
+    return _hats(knots, distances).T + _NEIGHBOURS
 
 
 def _firmness(rows: Remainders, n_series: int) -> Floats:
