@@ -19,6 +19,7 @@ from daskelm._factors.pairs import Side, candidates, growth_to_tell
 from daskelm._factors.sweeps import Problem, Reduce, State, sweep
 from daskelm._factors.term import Factors
 from daskelm._factors.tune import Tuner
+from daskelm._factors.update import FactorMemory
 from daskelm._losses.base import Loss
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
@@ -39,6 +40,7 @@ class FactorFit(NamedTuple):
     factors: Factors
     scores: Floats
     alone: bool
+    memory: FactorMemory
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,8 @@ class FactorSolver:
             state = sweep(state, problem, tuner.reduce, best.noise)
         axes = tuple(axes[index] for index in used)
         factors = Factors(axes, _tables(state, best.gain), state.links, problem.unit)
-        return FactorFit(factors, best.scores.T, problem.alone)
+        memory = FactorMemory.of(state, best.gain, problem.curvature, best.noise)
+        return FactorFit(factors, best.scores.T, problem.alone, memory)
 
     def _sides(self) -> list[Side]:
         """For each column's number or level, and each part of a time. Vectors keep no order."""

@@ -43,7 +43,9 @@ class FactorStage(Stage):
         rows = table.aimed(units.divide(table.encoded(model.features, roles)))
         if not (fitted := FactorSolver(draft.leftover, *known).fit(rows)):
             return replace(draft, leftover=None)
-        factors, scores, alone = fitted
+        factors, scores, alone, memory = fitted
+        curvature = memory.curvature * units.curvatures(model.loss)
+        model = model.remembering(factors=replace(memory, curvature=curvature))
         if units.sizes is not None and units.log_link:
             scores = scores + np.log(units.sizes)
         elif units.sizes is not None:
@@ -52,6 +54,7 @@ class FactorStage(Stage):
         if alone:
             terms = tuple(term for term in model.terms if not isinstance(term, Tiles))
             model = replace(model, readout=units.restore(draft.leftover.readout), terms=terms)
+            model = model.remembering(tiles=None)
         readout = replace(model.readout, summary=None)  # which no longer tells the whole model
         model = replace(model, readout=readout, terms=(*model.terms, factors))
         return replace(draft, model=model, held=replace(held, scores=scores), leftover=None)

@@ -8,6 +8,7 @@ from daskelm._layer.features import Features
 from daskelm._layer.options import LayerOptions
 from daskelm._model.assess import assess
 from daskelm._model.dense_stage import DenseStage
+from daskelm._model.dense_update import remembering
 from daskelm._model.factor_stage import FactorStage
 from daskelm._model.forecast_stage import ForecastStage
 from daskelm._model.model import Model
@@ -44,7 +45,10 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
         draft = stage.fit(draft)
     if not keeps_order(draft.model):
         raise RuntimeError("A term has broken a monotone constraint.")
-    return finished(levelled(balanced(draft, plan), plan), settings.explained)
+    model = finished(levelled(balanced(draft, plan), plan), settings.explained)
+    return (
+        remembering(model, plan.table, plan.options.objective) if settings.wants_levels else model
+    )
 
 
 def finished(draft: Draft, explained: bool = False) -> Model:

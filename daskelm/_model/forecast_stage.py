@@ -14,6 +14,8 @@ from daskelm._forecast.levels import Levels
 from daskelm._forecast.outlook import Outlook, live_rows
 from daskelm._forecast.series import SeriesIndex, SeriesSums, added_by
 from daskelm._forecast.smoothing import Remainders, running_sums
+from daskelm._forecast.standing import Standing
+from daskelm._forecast.update import LevelMemory, level_at
 from daskelm._layer.predictor import Predictor
 from daskelm._layer.terms import Dense
 from daskelm._losses.base import Loss
@@ -59,12 +61,14 @@ class ForecastStage(Stage):
         model, record = self._in_own_terms(draft.model, past, timing), None
         if timing.levels:
             past = _keeping_the_total(model, past)
-            levels, record = _fit_levels(model, past, timing)
-            model = replace(model, terms=(*model.terms, levels))
+            levels, record, memory = _fit_levels(model, past, timing)
+            model = replace(model, terms=(*model.terms, levels)).remembering(levels=memory)
         note("Backtesting")
         with one_core():
             runs = list(self._backtest(draft, model, record, past, timing))
-        model = replace(model, outlook=self._outlook(past, timing))
+        model = replace(model, outlook=(outlook := self._outlook(past, timing)))
+        if timing.levels and outlook.live is None:  # or it would hold a row of each series
+            model = model.remembering(levels=memory.keeping(timing.series))
         model = with_sketches(model, past.panel, runs) if self.plan.settings.explained else model
         return _judged(model, past, runs)
 
@@ -166,7 +170,7 @@ def _keeping_the_total(model: Model, past: Past) -> Past:
     return replace(past, history=replace(history, common=common))
 
 
-def _fit_levels(model: Model, past: Past, timing: Timing) -> tuple[Levels, Record]:
+def _fit_levels(model: Model, past: Past, timing: Timing) -> tuple[Levels, Record, LevelMemory]:
     line, panel, loss, n_series = timing.timeline, past.panel, model.loss, len(past.history.index)
     others = _unlimited(model)
     with one_core():
@@ -180,8 +184,10 @@ def _fit_levels(model: Model, past: Past, timing: Timing) -> tuple[Levels, Recor
     # One pass: the windows' sums for every series.
     rows = past.rows.with_outputs(model.n_outputs)
     sums = rows.reduce("levels", _sums, others, loss, past.history, blend).of_all(n_series + 1)
-    parts = np.split(sums, np.cumsum([window.width for window in blend.windows])[:-1], axis=1)
-    return blend.levels(parts, line.last, past.history, loss.plain), record
+    kept = timing.series if timing.varying else tuple(range(past.table.columns.count))
+    standing = Standing.of(record, rest, np.unique(past.history.index(panel.X)))
+    memory = LevelMemory(standing, sums, level_at(past.history, line.last), past.catalogue, kept)
+    return memory.levels(line.last, past.history, loss.plain), record, memory
 
 
 def _sums(

@@ -2,20 +2,21 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from daskelm._arrays import Floats
 from daskelm._columns.few_rows import FewRows
 from daskelm._columns.targets import Classes, matched_targets
-from daskelm._errors import UserError
+from daskelm._errors import Remedy, UserError
 from daskelm._forecast.outlook import Outlook
 from daskelm._layer.features import Features
 from daskelm._layer.predictor import Predictor
 from daskelm._layer.support import Support
 from daskelm._layer.terms import Dense, Term
 from daskelm._losses.base import Loss
+from daskelm._model.memory import Memory, Upkeep
 from daskelm._model.provenance import Provenance
 from daskelm._readout.readout import Readout
 from daskelm._readout.spectrum import Spectrum, leading_columns
@@ -24,6 +25,12 @@ from daskelm._validation.calibration import Calibration
 from daskelm._validation.explanation import Explanation
 from daskelm._validation.figures import Figures
 from daskelm._validation.intervals import Residuals
+
+NAME_A_LAYER = Remedy(
+    "Name a layer, as in ELMRegressor(1000), and leave out tilings, horizon and series.",
+    "Name a layer, as with --neurons 1000, and leave out --best, --horizon and --series-column.",
+)
+_Term = TypeVar("_Term")
 
 
 @dataclass(frozen=True)
@@ -48,10 +55,23 @@ class Model:
     outlook: Outlook | None = None  # if it was fitted with a time
     dependence_given: bool = False  # whether groups, a time or given rows drove the validation
     repeated_share: float = 0.0  # of the rows, whose inputs are those of an earlier one
+    memory: Memory | None = None  # of a best model, for updates
+    upkeep: Upkeep | None = None  # once it has had one
 
     def for_prediction(self) -> "Model":
         """Without its summary, which is too large to send to workers for nothing."""
-        return replace(self, readout=replace(self.readout, summary=None))
+        return replace(self, readout=replace(self.readout, summary=None), memory=None)
+
+    def term(self, kind: type[_Term]) -> _Term | None:
+        return next((term for term in self.terms if isinstance(term, kind)), None)
+
+    def with_term(self, new: Term) -> "Model":
+        """In place of the one of its kind, or else before all others."""
+        terms = tuple(new if type(term) is type(new) else term for term in self.terms)
+        return replace(self, terms=terms if self.term(type(new)) else (new, *terms))
+
+    def remembering(self, **parts: Any) -> "Model":
+        return replace(self, memory=replace(self.memory or Memory(), **parts))
 
     def read(self, rows: Rows) -> Rows:
         """Have ``rows`` yield matrices to predict from, short enough for their scores to fit."""
@@ -101,6 +121,12 @@ class Model:
 
     @cached_property
     def spectrum(self) -> Spectrum:
+        if self.terms or (self.memory and self.readout.summary is None):
+            raise UserError(
+                "The best model has no leverages or exact leave-one-out predictions: tiles, "
+                "factors and levels leave no decomposition to take a row out of.",
+                NAME_A_LAYER,
+            )
         if self.readout.summary is None or self.readout.choice.l1_ratio:
             raise UserError(
                 "Leverages are exact only for squared loss with l1_ratio=0, fitted by a solver "

@@ -49,6 +49,9 @@ class TileStage(Stage):
         rows = units.divide(table.encoded(model.features, roles))
         rows = table.aimed(rows)
         fitted = solver.fit(rows, model.features.layer, units.inverse.restore(model.readout))
+        if memory := fitted.memory:
+            ridge = memory.ridge * units.curvatures(model.loss)[:, None]
+            model = model.remembering(tiles=replace(memory, ridge=ridge))
         leftover, fitted = fitted.leftover, units.restore_tiles(fitted)
         held, terms = fitted.held, (*model.terms, fitted.tiles) if fitted.tiles else model.terms
         if classes := table.classes:

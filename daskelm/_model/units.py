@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from daskelm._arrays import Floats
+from daskelm._losses.base import Loss
 from daskelm._model.table import TrainingTable
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Readout
@@ -83,6 +84,12 @@ class Units:
     def replay(self, recipe: Recipe, rows: Block, starts: Floats) -> list[Floats]:
         scores = recipe.replay(self.divided(rows), starts)
         return scores if self.sizes is None else list(map(self._scores, scores))
+
+    def curvatures(self, loss: Loss) -> Floats:
+        """For each output, the loss's curvature in the targets' own units over that in these."""
+        if self.sizes is None or not self.log_link:
+            return np.ones(1)
+        return loss.curvature(np.log(self.sizes), self.sizes)
 
     def _weights(self, coef: Floats) -> Floats:
         assert self.sizes is not None

@@ -22,6 +22,7 @@ from daskelm._rows.runtime import local_threads, one_core
 from daskelm._tiles import budget
 from daskelm._tiles.choose import choose_tilings
 from daskelm._tiles.leftover import Leftover, Scorer
+from daskelm._tiles.memory import TileMemory, noting_curvature
 from daskelm._tiles.replay import Recipe
 from daskelm._tiles.rescaling import Rescaling, score_factor
 from daskelm._tiles.solve import Problem, solve
@@ -37,7 +38,7 @@ _PENALTY_POWER = 0.4
 _NEGLIGIBLE = 0.015  # a share of the rows that is not worth more passes
 
 # Tiles, their penalties, how any passes ended, and the model before it saw the held-out rows.
-_Solved = tuple[Tiles, Floats, Outcome | None, tuple[Offset, Tiles]]
+_Solved = tuple[Tiles, Floats, Outcome | None, tuple[Offset, Tiles], TileMemory]
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class TileFit:
     scores: Floats
     recipe: Recipe
     leftover: Leftover | None = None
+    memory: TileMemory | None = None
 
 
 @dataclass(frozen=True)
@@ -86,9 +88,9 @@ class TileSolver:
         recipe = Recipe(layer, loss, start.transform, alpha, offset._replace(final=False))
         alone = tuple(rescaling.offset(blend=1.0) for rescaling in rescalings)
         readout, bare = _rescaled(readout, offset), _rescaled(readout, alone[1])
-        tiles, scorer = None, Scorer(coder, alone)
+        tiles, memory, scorer = None, None, Scorer(coder, alone)
         if fitted:
-            tiles, ridge, outcome, (earlier, tuned) = fitted
+            tiles, ridge, outcome, (earlier, tuned), memory = fitted
             scorer = Scorer(coder, (earlier, offset, *alone), (tuned, tiles))
             recipe = replace(recipe, axes=axes, tilings=tiles.tilings, ridge=ridge)
             readout = replace(readout, solver="backfit")
@@ -98,7 +100,7 @@ class TileSolver:
                 )
         judges = replace(drawn.judges, y=held.Y.T, sample_weight=held.weights)
         leftover = Leftover(scorer, whole, drawn.kept, sample, held, bare)
-        return TileFit(readout, tiles, judges, scores.T, recipe, leftover)
+        return TileFit(readout, tiles, judges, scores.T, recipe, leftover, memory)
 
     def _fit_tiles(
         self,
@@ -124,10 +126,12 @@ class TileSolver:
         settings = [own._replace(penalty=less * own.penalty) for own in settings]
         mean = Setting.mean(settings)
         offsets, ridge = [own.offset(mean.blend) for own in rescalings], mean.penalty * penalties
+        curvatures: list[Floats] = []  # the last that was measured, which updates need
 
         def descend(offset: Offset, train: Bools, n_passes: int) -> Outcome:
             assert drawn.spool
             measure = Problem(tilings, loss, offset, train).over(drawn.spool)
+            measure = noting_curvature(measure, curvatures)
             n_passes = min(n_passes, self.options.max_iter + 1)
             return solve(
                 measure, tilings, ridge, weights, n_passes, self.options.tol, budget.LEAST_GAIN
@@ -147,10 +151,15 @@ class TileSolver:
         tuned = Tiles.of(axes, tilings, weights)
         if not drawn.spool:
             weights = tuner.averaged(drawn.kept.among(roles.final.train), final, settings)
+            everything = Problem(tilings, loss, offsets[1], roles.final.train)
+            curvatures.append(
+                np.asarray(everything.sums([drawn.kept], weights, True, pool).curvature)
+            )
         elif not once:
             outcome = descend(offsets[1], roles.final.train, budget.FINAL_PASSES)
         tiles = tuned if once else Tiles.of(axes, tilings, weights)
-        return (tiles, ridge, outcome, (offsets[0], tuned)), offsets[1], scores
+        memory = TileMemory.of(tilings, len(axes), ridge, curvatures[0])
+        return (tiles, ridge, outcome, (offsets[0], tuned), memory), offsets[1], scores
 
     def _rescalings(self, sample: Coded, held: Coded, start: Start) -> tuple[Rescaling, Rescaling]:
         """Those of the dense read-outs without and with the held-out rows."""
