@@ -14,12 +14,13 @@ from daskelm._columns.moments import Moments
 from daskelm._columns.sample import Sample
 from daskelm._columns.scan import Scan
 from daskelm._errors import UserError
-from daskelm._forecast.series import Catalogue, SeriesSums
+from daskelm._forecast.series import SeriesSums
 from daskelm._format import archive, columns, version1, version2
 from daskelm._format.archive import Document
 from daskelm._format.documents import Schema, record
 from daskelm._format.model import IN_PASSES, SCHEMA
 from daskelm._model.model import Model
+from daskelm._model.new_rows import Ends, Survey
 from daskelm._model.settings import Settings
 from daskelm._readout.descent import LossSums, RowFactor
 from daskelm._readout.row_sample import RowSample
@@ -48,7 +49,8 @@ _RESULTS = Schema(
     record("drift", Drift, "n_rows", "outside", "unseen", "gaps"),
     record("tile sums", TileSums, "loss", "gradient", "curvature"),
     record("counts", Counts, "values", "rows", "complete"),
-    record("catalogue", Catalogue, "keys", "values", "first", "last", "counts", "varies"),
+    record("survey", Survey, "n_rows", "sample", "ends", "counts", "support", "catalogue"),
+    record("ends", Ends, "values"),
     record("series sums", SeriesSums, "series", "sums"),
     record("parts", Parts, "items"),
     record("loss sums", LossSums, "train_loss", "train_weight", "test_loss", "test_weight",

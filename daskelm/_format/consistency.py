@@ -15,6 +15,7 @@ from daskelm._forecast.levels import Levels
 from daskelm._kernels.neurons import ACTIVATIONS
 from daskelm._layer.layer import Layer
 from daskelm._layer.support import Support
+from daskelm._model.memory import Memory
 from daskelm._model.model import Model
 from daskelm._model.monotone import keeps_order
 from daskelm._readout.summaries import Gram, RowSummary, Summary
@@ -56,6 +57,37 @@ def _check(model: Model) -> None:
         elif isinstance(term, Levels):
             _levels(term, layer.inputs.columns.count, n_outputs)
     _require(keeps_order(model))
+    if model.memory:
+        _memory(model.memory, model)
+    if model.upkeep:
+        _indices(model.upkeep.crowded, layer.inputs.columns.count)
+
+
+def _memory(memory: Memory, model: Model) -> None:
+    tiles, factors, levels = model.term(Tiles), model.term(Factors), model.term(Levels)
+    kept = memory.tiles, memory.factors, memory.levels
+    _require([not own for own in kept] == [not own for own in (tiles, factors, levels)])
+    if memory.dense is not None:
+        _numbers(memory.dense, *[model.features.layer.width + 1] * 2)
+    if tiles and (of_tiles := memory.tiles):
+        _numbers(of_tiles.overlap, len(tiles.tilings))
+        _precisions(of_tiles.precision, tiles.weights, of_tiles.ridge, len(tiles.tilings))
+        _indices([of_tiles.n_axes], len(tiles.axes) + 1)
+    if factors and (own := memory.factors):
+        for codes, table, ridge in zip(own.precisions, factors.tables, own.ridges, strict=True):
+            _precisions(codes, table, ridge, table.shape[2])
+        _numbers(np.array([own.curvature, own.noise]), 2, model.n_outputs)
+    if levels and (of_levels := memory.levels):
+        n_series, width = len(levels.index), sum(w.width for w in of_levels.blend.windows)
+        _numbers(of_levels.sums, n_series + 1, width, model.n_outputs)
+        _indices(of_levels.standing.watched, n_series)
+        _numbers(of_levels.anchors, n_series + 1, model.n_outputs)
+        _numbers(of_levels.catalogue.values, n_series, len(of_levels.kept))
+
+
+def _precisions(codes: np.ndarray, weights: np.ndarray, ridge: np.ndarray, count: int) -> None:
+    _require(codes.dtype == np.uint8 and codes.shape == weights.shape)
+    _require(ridge.ndim == 2 and ridge.shape[1] == count and (ridge > 0).all())
 
 
 def _levels(levels: Levels, n_columns: int, n_outputs: int) -> None:

@@ -7,10 +7,16 @@ from daskelm._codes.axes import Axis
 from daskelm._codes.identifiers import Identifiers
 from daskelm._columns.targets import Classes
 from daskelm._factors.term import Factors
+from daskelm._factors.update import FactorMemory
+from daskelm._forecast.blending import Blend
+from daskelm._forecast.blending import Record as TrackRecord
 from daskelm._forecast.levels import Curves, Levels, Profiles
 from daskelm._forecast.outlook import Outlook
-from daskelm._forecast.series import SeriesIndex
+from daskelm._forecast.series import Catalogue, SeriesIndex
+from daskelm._forecast.smoothing import Priors, Window
+from daskelm._forecast.standing import Standing
 from daskelm._forecast.timeline import Season, Timeline
+from daskelm._forecast.update import LevelMemory
 from daskelm._format import archive, columns, version1, version2
 from daskelm._format.consistency import checked
 from daskelm._format.documents import Record, Schema, record
@@ -23,6 +29,7 @@ from daskelm._layer.warp import Warp
 from daskelm._losses import make_loss
 from daskelm._losses.base import Loss
 from daskelm._losses.log_scale import LogScale
+from daskelm._model.memory import Memory, Upkeep
 from daskelm._model.model import Model
 from daskelm._model.provenance import Origin, Provenance
 from daskelm._model.settings import Settings
@@ -31,6 +38,7 @@ from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Choice, Readout
 from daskelm._readout.summaries import Gram, RowSummary, Triangle
 from daskelm._storage.locations import Location
+from daskelm._tiles.memory import TileMemory
 from daskelm._tiles.tilings import Tiles, Tilings
 from daskelm._validation.calibration import Calibration
 from daskelm._validation.explanation import Effect, Explanation
@@ -49,6 +57,7 @@ IN_PASSES = (  # which a checkpoint holds too
     record("classes", Classes, "labels", "weights"),
     record("support", Support, "times", "time_ranges", "target_ranges", "holes", "piled",
            "log_link", "shift"),
+    record("catalogue", Catalogue, "keys", "values", "first", "last", "counts", "varies"),
 )
 _TERMS = (  # beside the dense one, in the order in which they are fitted
     record("tiles", Tiles, "axes", "tilings", "weights", "unit"),
@@ -65,7 +74,17 @@ SCHEMA = Schema(
     record("model", Model, "features", "readout", "loss", "classes", "target_shape",
            "target_names", "n_rows", "n_passes", "calibration", "validation", "residuals",
            "explanation", "exposure", "offset", "provenance", "terms", "support",
-           "outlook", "dependence_given", "repeated_share"),
+           "outlook", "dependence_given", "repeated_share", "memory", "upkeep"),
+    record("memory", Memory, "dense", "tiles", "factors", "levels"),
+    record("tile memory", TileMemory, "ridge", "overlap", "precision", "n_axes", "most_tiles"),
+    record("factor memory", FactorMemory, "ridges", "precisions", "curvature", "noise"),
+    record("level memory", LevelMemory, "standing", "sums", "anchors", "catalogue", "kept"),
+    record("standing", Standing, "record", "watched", "origins", "sums"),
+    record("record", TrackRecord, "blend", "origins", "products", "owners", "costs"),
+    record("blend", Blend, "timeline", "windows", "priors", "distances", "weights"),
+    record("window", Window, "half_life", "line", "season"),
+    record("priors", Priors, "mean", "window"),
+    record("upkeep", Upkeep, "n_fitted", "latest", "missed", "crowded"),
     Record("loss", Loss, {"name": "name", "parameters": "parameters"},
            lambda name, parameters: make_loss(name, **parameters)),
     record("log scale", LogScale, "name", "shift"),
@@ -115,7 +134,8 @@ def write_model(path: Location, model: Model, settings: Settings) -> None:
 
 def read_model(path: Location, *, summary: bool = True) -> tuple[Model, Settings]:
     """Read a file of any version. The ``summary`` is most of it, and prediction needs none."""
-    version, document = archive.read(path, "model", VERSION, () if summary else ("summary",))
+    unread = () if summary else ("summary", "memory")
+    version, document = archive.read(path, "model", VERSION, unread)
     with archive.damage_named(path, "model"):
         for old in range(version, VERSION):
             document = _MIGRATIONS[old](document)

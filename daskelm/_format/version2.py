@@ -35,7 +35,7 @@ def _model(model: Document) -> Document:
 # By tag: the keys that are new, each with the value that keeps an old model as it was.
 _ADDED: dict[str, Document] = {
     "settings": {"horizon": None, "series": None, "monotonic_cst": None, "unset": []},
-    "model": {"outlook": None, "offset": None},
+    "model": {"outlook": None, "offset": None, "memory": None, "upkeep": None},
     "readout": {"status": None},
     "support": {"piled": None, "log_link": False, "shift": None},
     "calibration": {"drops": None},

@@ -99,9 +99,10 @@ def obstacle(model: Model) -> UserError | None:
     line, name = outlook.timeline, model.features.columns.name
     if line.column is None:
         return UserError("The time is not among the model's inputs.", _USE_PREDICT)
-    if model.provenance.n_updates or model.provenance.n_merges:
+    if model.provenance.n_merges or (model.provenance.n_updates and not model.upkeep):
         return UserError(
-            "An updated or merged model does not know which series go on.", _USE_PREDICT
+            "Once updated or merged, a model without levels does not know which series go on.",
+            _USE_PREDICT,
         )
     if outlook.live is None or model.exposure:
         names = [model.exposure] if model.exposure else list(map(name, outlook.varying))

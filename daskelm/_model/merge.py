@@ -22,7 +22,7 @@ from daskelm._layer.support import Support
 from daskelm._model.dense_stage import assemble
 from daskelm._model.fit import finished
 from daskelm._model.held_out import held_out_scores
-from daskelm._model.model import Model
+from daskelm._model.model import NAME_A_LAYER, Model
 from daskelm._model.plan import Draft
 from daskelm._model.provenance import Provenance
 from daskelm._model.settings import Settings
@@ -43,19 +43,21 @@ from daskelm._validation.roles import Roles
 
 def check_mergeable(settings: Settings, model: Model | None = None) -> None:
     options, labelling = settings.readout, settings.labelling
-    if settings.offset is not None or (model and model.offset is not None):
-        raise UserError("A model with an offset cannot update or merge. Fit on all rows.")
-    if settings.constrained:
-        raise UserError(
-            "A model with monotone constraints cannot update or merge. Fit on all rows."
-        )
     # Where "auto" made no tiles, the model is a dense one like any other.
-    if model.terms if model else settings.tilings:
+    best = model and model.memory and model.readout.summary is None
+    if not settings.constrained and (best or (model.terms if model else settings.tilings)):
         raise UserError(
-            "A model with tiles or levels cannot update or merge: no summary of its rows is "
-            "smaller than they are.",
-            "Fit on all rows, or use `tilings=0`.",
+            "The best model cannot merge: tiles, factors and levels keep no summary of their rows "
+            "that adds. It can only take more rows by an update.",
+            NAME_A_LAYER,
         )
+    if settings.offset is not None or (model and model.offset is not None):
+        raise UserError(
+            "A model with an offset cannot merge, nor update unless it is the best model. Fit on "
+            "all rows."
+        )
+    if settings.constrained:
+        raise UserError("A model with monotone constraints cannot merge. Update it, or fit anew.")
     if options.iterative:
         raise UserError(
             "Only squared loss with solver='auto', 'gram' or 'qr' keeps the summary that updating "
@@ -70,7 +72,7 @@ def check_mergeable(settings: Settings, model: Model | None = None) -> None:
         )
 
 
-def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
+def add_to_summary(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
     """The model of its own rows and these."""
     options, labelling, features = settings.readout, settings.labelling, model.features
     if labelling and model.classes:
@@ -99,7 +101,7 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
             "An update keeps the layer, which cannot learn what lies beyond its range. "
             f"{'. '.join(lines)}. If that matters, fit on all rows.",
             DriftWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     new = assemble(table, features, _solve(summary, settings), settings)
     new = replace(

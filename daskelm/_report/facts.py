@@ -14,6 +14,8 @@ Facts: TypeAlias = dict[str, Any]
 _MOST_RELEVANT = 20
 _MUCH_POOLED = 0.05  # of the rows
 _ROWS_PER_NEURON, _MANY_ROWS = 100, 100_000  # beyond which a dense layer has learned all it can
+_MUCH_MISSED = 0.1  # of the squared error, which is 5% of its root
+_OUTGROWN = 4  # times the rows of the fit, which would get finer tiles and a richer layer
 
 
 def describe(model: Model) -> Facts:
@@ -64,12 +66,38 @@ def describe(model: Model) -> Facts:
         "huber_threshold": model.loss.parameters.get("threshold"),
         "version": model.provenance.version,
         "updates": model.provenance.n_updates,
+        "upkeep": _upkeep(model),
+        "refit": _reasons_to_refit(model),
         "merges": model.provenance.n_merges,
         "sources": [
             {"name": origin.name, "files": len(origin.marks), "rows": origin.n_rows}
             for origin in model.provenance.origins
         ],
     }
+
+
+def _upkeep(model: Model) -> Facts | None:
+    if (upkeep := model.upkeep) is None:
+        return None
+    return {"fitted_rows": upkeep.n_fitted, "latest": upkeep.latest, "missed": upkeep.missed}
+
+
+def _reasons_to_refit(model: Model) -> list[str]:
+    """Why a fit on all rows would now do clearly better than the updates have."""
+    if (upkeep := model.upkeep) is None:
+        return []
+    reasons = []
+    if upkeep.missed >= _MUCH_MISSED:
+        reasons.append(
+            f"a fresh layer explains {upkeep.missed:.0%} of the error that is left in the new rows"
+        )
+    if model.n_rows >= _OUTGROWN * upkeep.n_fitted:
+        reasons.append(
+            f"the model's shape was chosen for {upkeep.n_fitted / model.n_rows:.0%} of its rows"
+        )
+    if names := [repr(model.features.columns.name(column)) for column in upkeep.crowded]:
+        reasons.append(f"the tiles have no room for new values of {', '.join(names)}")
+    return reasons
 
 
 def _forecast(model: Model) -> Facts | None:

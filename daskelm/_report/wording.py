@@ -164,8 +164,14 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     exact = "{} {:.4g}".format(*metric) if metric else None
     sampled = take("validation")
     said = [*_validation(exact, criterion, sampled), *filter(None, [take("caveat")])]
+    if (upkeep := take("upkeep")) and sampled:
+        said.insert(
+            0, f"of the fit to the first {upkeep['fitted_rows']:,} rows, as are any intervals"
+        )
     shown += _titled("Validation", said)
     shown += _titled("Backtests", list(map(_backtest, sampled.get("origins", ()))))
+    shown += _titled("Last update", _latest(upkeep["latest"]) if upkeep else [])
+    shown += _titled("Refit", _refit(take("refit"), bool(upkeep)))
     shown.append(
         ("Read-out", f"{take('nonzero_weights'):,} of {take('weights'):,} weights are not zero")
     )
@@ -189,6 +195,20 @@ def _validation(exact: str | None, criterion: str | None, sampled: dict[str, Any
         for key, name in _METRICS.items()
         if key in sampled
     ]
+
+
+def _latest(errors: dict[str, Any]) -> list[str]:
+    key = next(key for key in ("deviance", "rmse", "log_loss") if key in errors)
+    return [
+        f"{_METRICS[key]} {_figure(errors[key])} ({_beside(errors, key)}) on "
+        f"{_count(errors['rows'], 'new row')}, before the model had learned them"
+    ]
+
+
+def _refit(reasons: list[str], updated: bool) -> list[str]:
+    if not reasons:
+        return ["no sign that it would do clearly better"] * updated
+    return ["would now do clearly better:", *reasons]
 
 
 def _forecast(facts: dict[str, Any] | None) -> list[str]:
