@@ -17,6 +17,7 @@ from daskelm._columns.columns import Columns
 from daskelm._errors import DependenceWarning, UnavailableError, UserError
 from daskelm._estimators.arguments import (
     column_or_values,
+    offset_in,
     rows_to_validate_on,
     without_column,
 )
@@ -34,9 +35,10 @@ from daskelm._format.model import write_model
 from daskelm._model.caveat import caveat
 from daskelm._model.defaults import as_fitted, best_of, with_defaults
 from daskelm._model.fit import fit
-from daskelm._model.merge import check_mergeable, merge, update
+from daskelm._model.merge import check_mergeable, merge
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
+from daskelm._model.update import check_updatable, update
 from daskelm._rows.rows import Rows
 from daskelm._storage.locations import locate
 
@@ -257,17 +259,27 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
 
     def _can_update(self) -> bool:
         fitted = vars(self).get("_fitted")
+        parts = self.monotonic_cst, self.horizon, self.series
+        if fitted.memory if fitted else self.tilings or any(own is not None for own in parts):
+            return True
         loss = self.loss or (fitted.loss.name if fitted else "squared_error")
-        plain = loss == "squared_error" and self.monotonic_cst is None
-        return plain and not (fitted.terms or fitted.offset is not None if fitted else self.tilings)
+        plain = not (fitted and (fitted.terms or fitted.offset is not None))
+        return plain and loss == "squared_error"
 
-    def _partial_fit(self, X: Any, y: Any, sample_weight: Any, settings: Settings) -> Self:
-        check_mergeable(settings, vars(self).get("_fitted"))
-        if not hasattr(self, "_fitted"):
-            return self._fit(
-                self._rows(X, y, sample_weight, columns=self._frozen_columns()), settings
-            )
-        rows = self._rows(X, y, sample_weight, columns=self._columns())
+    def _partial_fit(
+        self, X: Any, y: Any, sample_weight: Any, settings: Settings, **given: Any
+    ) -> Self:
+        fitted, offset = vars(self).get("_fitted"), given.pop("offset")
+        extra = {name: column_or_values(X, values) for name, values in given.items()}
+        if fitted is None:
+            name = offset if isinstance(offset, str) else None if offset is None else ""
+            check_updatable(settings := replace(settings, offset=name))
+            extra["offset"], X = column_or_values(X, offset), without_column(X, offset)
+            rows = self._rows(X, y, sample_weight, columns=self._frozen_columns(), **extra)
+            return self._fit(rows, settings)
+        check_updatable(settings, fitted)
+        extra["offset"] = offset_in(X, offset, fitted)
+        rows = self._rows(X, y, sample_weight, columns=self._columns(), **extra)
         self._model.features.columns.check(rows, type(self).__name__)
         with checkpointed(rows, settings, self._model) as seed:
             return self._adopt(update(self._model, rows, settings, seed), self.hidden_)
@@ -307,7 +319,7 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         """Say why ``partial_fit`` is absent, which scikit-learn's way of hiding it does not."""
         if name == "partial_fit":
             try:
-                check_mergeable(self._settings(), vars(self).get("_fitted"))
+                check_updatable(self._settings(), vars(self).get("_fitted"))
             except UserError as error:
                 raise UnavailableError(error.problem, error.remedy) from None
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")

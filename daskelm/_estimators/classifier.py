@@ -206,22 +206,35 @@ class ELMClassifier(ClassifierMixin, ELM):
         return self._predict(X, "probabilities", offset)
 
     @available_if(ELM._can_update)
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any,
+        classes: Any = None,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        time: Any = None,
+        offset: Any = None,
+    ) -> Self:
         """Add rows to those that the model was fitted on.
 
-        The first call fits a plain ELM, and fixes the layer. Later calls add to its summary of the
-        rows and choose a penalty that is not fixed by GCV, since the earlier rows are gone.
+        A first call fixes the layer, and by default fits a plain ELM. That adds later rows to its
+        summary, and chooses a penalty that is not fixed by GCV. A best model from `fit` moves its
+        weights as far as the earlier rows allow, and `summary` says when a refit would do better.
 
         Parameters
         ----------
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
             The new rows.
         y : array of shape (n_samples,)
-            Their labels, which may include new ones.
+            Their labels, which for a plain ELM may include new ones.
         classes : array of shape (n_classes,), default=None
             Labels that exist although these rows may lack them.
         sample_weight : array of shape (n_samples,), default=None
             Their weights.
+        groups, time, offset : arrays of shape (n_samples,) or names of columns, default=None
+            As in `fit`, for the best model. A time that is among the inputs need not be named.
 
         Returns
         -------
@@ -230,7 +243,9 @@ class ELMClassifier(ClassifierMixin, ELM):
         """
         known = None if classes is None else np.asarray(classes)
         settings = replace(self._settings(), known_classes=known)
-        return self._partial_fit(X, y, sample_weight, settings)
+        return self._partial_fit(
+            X, y, sample_weight, settings, groups=groups, time=time, offset=offset
+        )
 
     def _rows(self, X: Any, y: Any, sample_weight: Any = None, **extra: Any) -> Rows:
         rows = super()._rows(X, y, sample_weight, **extra)

@@ -9,9 +9,11 @@ from daskelm._errors import UserError
 from daskelm._layer.features import Features
 from daskelm._model.dense_stage import DenseStage
 from daskelm._model.fit import STAGES
+from daskelm._model.model import Model
 from daskelm._model.plan import Plan
 from daskelm._model.settings import Settings
 from daskelm._model.tile_stage import TileStage
+from daskelm._model.update import update_cost
 from daskelm._readout.solver import Cost, Size
 from daskelm._report.facts import Facts
 from daskelm._rows.passes.journal import Journal, recorded_in
@@ -45,6 +47,22 @@ def estimate(rows: Rows, settings: Settings, seed: int, frozen: Features | None)
         "bytes_at_client": int(_PROCESS_BYTES + cost.client_bytes),
         "temporary_bytes": cost.temporary_bytes or None,
         "estimated_seconds": round(seconds, 1),
+    }
+
+
+def estimate_update(rows: Rows, model: Model) -> Facts:
+    """Of a best model."""
+    cost, layer, rows = update_cost(model), model.features.layer, rows.counted()
+    size = Size(rows.n_rows, layer.inputs.width, layer.width, layer.dense_width, model.n_outputs)
+    per_worker = max(client.nthreads().values()) if (client := active_client()) else n_threads()
+    return {
+        "rows": rows.n_rows or 0,
+        "blocks": len(rows.parts),
+        "passes": cost.passes,
+        "threads": n_threads(),
+        "bytes_per_worker": int(_PROCESS_BYTES + per_worker * cost.task_bytes),
+        "bytes_at_client": int(_PROCESS_BYTES + cost.client_bytes),
+        "estimated_seconds": round(_seconds(cost, size, np.dtype(float), len(rows.parts)), 1),
     }
 
 

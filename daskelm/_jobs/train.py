@@ -17,16 +17,17 @@ from daskelm._files.reading import DataSpec, split_names
 from daskelm._files.task import Task, infer_task
 from daskelm._format.checkpoint import begun_under_old_default, checkpointed
 from daskelm._format.model import read_model, write_model
-from daskelm._jobs.data import known_columns, target_rows, target_style, with_exposure
-from daskelm._jobs.estimate import estimate
+from daskelm._jobs.data import known_columns, target_rows, target_style, with_exposure, with_offset
+from daskelm._jobs.estimate import estimate, estimate_update
 from daskelm._jobs.origins import origin_of, warn_if_seen
 from daskelm._layer.options import LayerOptions
 from daskelm._model.defaults import as_fitted, best_of, with_defaults
 from daskelm._model.exposure import as_rates
 from daskelm._model.fit import fit
-from daskelm._model.merge import check_mergeable, update
+from daskelm._model.merge import check_mergeable
 from daskelm._model.model import Model
 from daskelm._model.settings import Settings
+from daskelm._model.update import check_updatable, update
 from daskelm._readout.options import ReadoutOptions
 from daskelm._report.facts import Facts, describe, hint
 from daskelm._rows.passes.checkpoint_folder import checkpoint_folder
@@ -62,15 +63,13 @@ class TrainJob:
     def __post_init__(self) -> None:
         for data in filter(None, (self.data, self._validation)):
             check_output(self.output, data.source.places)
-        if self.update and (self.validate or self.data.group or self.data.time):
-            raise OptionError(
-                "`update` has no earlier rows left for `groups`, `time` or `eval_set`."
-            )
+        if self.update and self.validate:
+            raise OptionError("`update` has no earlier rows left for `eval_set`.")
+        if self.update and (self.horizon or self.series or self.monotonic):
+            raise OptionError("`update` cannot change `horizon`, `series` or `monotonic_cst`.")
         for name in ("horizon", "series"):
             if getattr(self, name) and not self.data.time:
                 raise OptionError(f"`{name}` needs `time`.")
-        if self.update and (self.data.offset or self.monotonic):
-            raise OptionError("`update` does not work with `offset` or `monotonic_cst`.")
         if self.update and self.layer_from:
             raise OptionError("Give only one of `update` and `layer_from`.")
         if (self.update or self.layer_from) and self.layer:
@@ -107,6 +106,8 @@ class TrainJob:
     def estimate(self) -> Facts:
         """What `run` would cost."""
         with self._opened(checkpoint=None) as (rows, settings):
+            if self.update and self._basis and self._basis[0].memory:
+                return estimate_update(rows, self._basis[0])
             if self.update:  # one summary, whatever chooses the penalty afterwards
                 readout = replace(settings.readout, criterion="auto", alpha=1.0, l1_ratio=0.0)
                 settings = replace(settings, readout=readout)
@@ -127,7 +128,7 @@ class TrainJob:
     def _data(self) -> DataSpec:
         basis = self._basis if self.update else None
         if basis:
-            return with_exposure(self.data, basis[0])
+            return with_offset(with_exposure(self.data, basis[0]), basis[0])
         # A series' name is no quantity, and keeps its spelling.
         names = () if self._basis else self.series
         return replace(self.data, categorical=(*self.data.categorical, *names))
@@ -184,7 +185,9 @@ class TrainJob:
     def _settings(self, classify: bool, resuming_plain: bool = False) -> Settings:
         if self._basis and self.update:
             saved = self._basis[1]
-            check_mergeable(saved, self._basis[0])
+            check_updatable(saved, self._basis[0])
+            if self._basis[0].memory:
+                return self._as_fitted(saved)
             saved = replace(saved, tilings=0)
             check_mergeable(replace(saved, tilings=self.tilings or int(bool(self.best))))
             if (
@@ -216,6 +219,17 @@ class TrainJob:
         if self.best:
             return best_of(_shaped(settings) if self._shapeable else settings)
         return settings if self.best is False or resuming_plain else with_defaults(settings)
+
+    def _as_fitted(self, saved: Settings) -> Settings:
+        """The best model's update searches for nothing, so the options must be those of its fit."""
+        changed = [
+            name for name, own in self.readout.items() if own != getattr(saved.readout, name)
+        ]
+        for name in ("tilings", "class_weight"):
+            changed += [name] * (getattr(self, name) not in (None, getattr(saved, name)))
+        if changed:
+            raise OptionError(f"`update` cannot change `{changed[0]}` of the best model.")
+        return saved
 
     @property
     def _shapeable(self) -> bool:

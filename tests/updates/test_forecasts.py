@@ -1,0 +1,88 @@
+"""Updating a forecast week after week."""
+
+import copy
+
+import dask
+import numpy as np
+import pandas as pd
+import pytest
+
+from daskelm import ELMClassifier, ELMRegressor, load
+from tests.forecasts.test_models import fitted, panel, rmse
+from tests.serving.test_onnx import assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")
+rng = np.random.default_rng(0)
+X, SERIES, STEP = panel(12, 294)
+LEVEL = rng.uniform(50, 400, (12, 1)) * np.exp(rng.normal(0, 0.02, (12, 294)).cumsum(axis=1))
+MEAN = LEVEL.ravel() * (1 + rng.uniform(0, 0.5, 12)[SERIES] * (STEP % 7 > 4))
+y = rng.poisson(MEAN)
+# One series starts after the fit, and one ends.
+THERE = ~((SERIES == 0) & (STEP < 200)) & ~((SERIES == 1) & (STEP >= 200))
+
+
+def between(start, stop):
+    own = THERE & (start <= STEP) & (stop > STEP)
+    return X[own], y[own]
+
+
+@pytest.mark.parametrize("options", [{}, {"loss": "poisson"}, {"tilings": 0}], ids=str)
+def test_twenty_weeks_forecast_as_well_as_a_refit_and_do_not_grow(options, tmp_path):
+    model, sizes = fitted(*between(0, 140), horizon=14, **options), []
+    stale = copy.copy(model)
+    for start in range(140, 280, 7):
+        model.partial_fit(*between(start, start + 7))
+        sizes.append(model._model.terms[-1].own.heights.size)
+    assert sizes[-1] == sizes[-5]
+    model.save(tmp_path / "m")
+    model, (future, actual) = load(tmp_path / "m"), between(280, 294)
+    found = model.forecast(interval=0.9).merge(future.assign(actual=actual), how="outer")
+    assert not found.isna().any(axis=None)
+    refit = fitted(*between(0, 280), horizon=14, **options)
+    error = rmse(found.prediction, found.actual)
+    assert error < 1.2 * rmse(refit.predict(future), actual)
+    assert error < 0.5 * rmse(stale.predict(future), actual)
+    assert found.actual.between(found.lower, found.upper).mean() > 0.75
+    assert "no sign" in model.summary()
+    assert_same(model, future)
+
+
+def test_the_order_and_chunks_of_new_rows_change_nothing(tmp_path):
+    model, (rows, targets) = fitted(*between(0, 140), horizon=14), between(140, 220)
+    expected, order = copy.copy(model).partial_fit(rows, targets), rng.permutation(len(rows))
+    with dask.config.set({"daskelm.block-bytes": 5000, "daskelm.checkpoint": tmp_path}):
+        model.partial_fit(rows.iloc[order], targets[order], time="when")
+    pd.testing.assert_frame_equal(model.forecast(), expected.forecast(), atol=1e-4, rtol=0)
+
+
+def test_business_days_go_on_from_any_weekday():
+    table, series, _ = panel(3, 103, "B")
+    model = fitted(table[old := table.when <= "2021-05-21"], series[old], tilings=0, horizon=5)
+    model.partial_fit(table[~old], series[~old])
+    expected = pd.bdate_range(table.when.max(), periods=6)[1:]
+    assert model.forecast().when.drop_duplicates().tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("kind", [ELMRegressor, ELMClassifier])
+def test_a_time_that_is_no_input_must_be_given(kind):
+    walk = np.where((STEP // 60 + SERIES) % 2, 1.5, -1.5) + rng.normal(size=len(X))
+    targets, names = walk if kind is ELMRegressor else walk > 0, X[["id"]]
+    old, new, later = STEP < 230, (STEP >= 230) & (STEP < 280), STEP >= 280
+    model = kind(10, series="id", horizon=5, random_state=0)
+    before = model.fit(names[old], targets[old], time=STEP[old]).score(names[later], targets[later])
+    with pytest.raises(ValueError, match="needs time"):
+        model.partial_fit(names[new], targets[new])
+    model.partial_fit(names[new], targets[new], time=STEP[new])
+    assert before < 0.3 < 0.5 < model.score(names[later], targets[later])
+
+
+def test_a_weekly_refresh_by_the_commands(cli):
+    for name, (rows, targets) in ("old", between(0, 196)), ("week", between(196, 203)):
+        rows.assign(sales=targets).to_csv(f"{name}.csv", index=False)
+    options = "--time-column", "when", "--horizon", 7, "--neurons", 10, "--tilings", 4
+    cli("train", "old.csv", "--target", "sales", *options, "-o", "m")
+    cli("train", "week.csv", "--update", "m", "--time-column", "when", "-o", "m")
+    cli("forecast", "m", "-o", "next.csv")
+    found = pd.read_csv("next.csv", parse_dates=["when"])
+    assert found.when.min() == X.when[203] and "s0" in set(found.id)
+    cli("report", "m", "-o", "report.html")

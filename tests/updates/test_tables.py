@@ -1,0 +1,261 @@
+"""Updating the best model of a table, judged beside a fit on all rows."""
+
+import copy
+import json
+from dataclasses import replace
+from functools import cache
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+
+from daskelm import ELMClassifier, ELMRegressor, load
+from daskelm._codes import identifiers, precision
+from daskelm._factors.term import Factors
+from daskelm._format.checkpoint import Checkpoint
+from daskelm._format.consistency import checked
+from daskelm._tiles import budget, memory
+from tests.files.formats.examples import FOLDER
+from tests.helpers import contrary, worst_move
+from tests.serving.test_onnx import assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")
+rng = np.random.default_rng(0)
+N = 9000
+SHOP, NOISE = rng.integers(30, size=N), rng.normal(size=N)
+SHOP[:3000] %= 20  # the others open later
+DAY = np.r_[np.arange(6000) // 100, rng.integers(60, size=3000)]
+X = pd.DataFrame(
+    {
+        "shop": [f"s{i}" for i in SHOP],
+        "x": rng.normal(size=N),
+        "when": pd.Timestamp("2024-01-01") + pd.to_timedelta(DAY, "D"),
+    }
+)
+SCORE = rng.normal(size=30)[SHOP] + rng.normal(size=60)[DAY] + np.sin(2 * X.x.to_numpy())
+y = SCORE + 0.3 * NOISE
+OLD, NEW, ALL, TEST = slice(3000), slice(3000, 6000), slice(6000), slice(6000, None)
+
+
+def regressor(**options):
+    return ELMRegressor(20, **{"tilings": 16, "random_state": 0} | options)
+
+
+@cache
+def fitted():
+    return regressor().fit(X[OLD], y[OLD])
+
+
+@cache
+def updated():
+    return copy.copy(fitted()).partial_fit(X[NEW], y[NEW])
+
+
+def rmse(found, expected):
+    return np.sqrt(np.mean((found - expected) ** 2))
+
+
+def test_new_levels_and_dates_are_learned_and_old_ones_kept():
+    before, after = (own.predict(X[TEST]) for own in (fitted(), updated()))
+    refit = regressor().fit(X[ALL], y[ALL]).predict(X[TEST])
+    for own in SHOP[TEST] >= 20, DAY[TEST] >= 30:
+        assert rmse(after[own], y[TEST][own]) < 0.5 * rmse(before[own], y[TEST][own])
+    for own in (SHOP[TEST] < 20) & (DAY[TEST] < 30), slice(None):
+        assert rmse(after[own], y[TEST][own]) < 1.25 * rmse(refit[own], y[TEST][own])
+    assert updated().n_samples_seen_ == 6000 and fitted().n_samples_seen_ == 3000
+
+
+def test_an_updated_model_serves_like_any_other(tmp_path):
+    updated().save(tmp_path / "m")
+    model, rows = load(tmp_path / "m"), X[TEST][:50]
+    np.testing.assert_array_equal(model.predict(rows), expected := updated().predict(rows))
+    singly = [model.predict(row)[0] for row in rows.to_dict("records")]
+    np.testing.assert_allclose(singly, expected, atol=1e-9)
+    np.testing.assert_allclose(model.predict_contributions(rows).sum(axis=1), expected, atol=1e-6)
+    assert_same(model, rows)
+    again = (copy.copy(own).partial_fit(rows, y[TEST][:50]) for own in (model, updated()))
+    np.testing.assert_array_equal(*(own.predict(rows) for own in again))
+    assert "of the fit to the first 3,000 rows" in model.summary()
+    assert model.validation_ == fitted().validation_
+    model.report(tmp_path / "report.html")
+
+
+def test_chunks_workers_and_a_restart_change_nothing(client, monkeypatch, tmp_path):
+    expected, record = updated().predict(X[TEST]), Checkpoint.record
+    lazy = dd.from_pandas(X[NEW].assign(y=y[NEW]), npartitions=5)
+    with client.as_current():
+        model = copy.copy(fitted()).partial_fit(lazy[list(X)], lazy.y)
+    np.testing.assert_allclose(model.predict(X[TEST]), expected, atol=1e-4)
+
+    def record_then_die(journal, *arguments):
+        record(journal, *arguments)
+        if journal.n_passes == 5:
+            raise KeyboardInterrupt
+
+    model = copy.copy(fitted())
+    with dask.config.set({"daskelm.checkpoint": tmp_path, "daskelm.block-bytes": 30_000}):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Checkpoint, "record", record_then_die)
+            model.partial_fit(X[NEW], y[NEW])
+        assert model._fitted is fitted()._fitted
+        model.partial_fit(X[NEW], y[NEW])
+    np.testing.assert_allclose(model.predict(X[TEST]), expected, atol=1e-4)
+
+
+CASES = {
+    "poisson": lambda: (regressor(loss="poisson"), rng.poisson(np.exp(SCORE / 2)), {}),
+    "huber": lambda: (regressor(loss="huber"), y + 500 * (np.arange(N) % 97 == 0), {}),
+    "offset": lambda: (regressor(), y + 9 * NOISE[::-1], {"offset": 9 * NOISE[::-1]}),
+    "weights": lambda: (
+        regressor(),
+        np.where(NOISE[::-1] > 0, y, -y),
+        {"sample_weight": 1e3 * (NOISE[::-1] > 0), "groups": np.arange(N) % 50},
+    ),
+    "sizes": lambda: (
+        regressor(loss="tweedie"),
+        rng.poisson(np.exp(SCORE / 2), (2, N)).T * [1, 1e4],
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_loss_and_further_column_learns(case):
+    model, targets, given = CASES[case]()
+    mean, rows = np.exp(SCORE / 2) if model.loss in ("poisson", "tweedie") else SCORE, X[TEST]
+    errors = []
+    for method, own in (model.fit, OLD), (model.partial_fit, NEW):
+        method(X[own], targets[own], **{name: values[own] for name, values in given.items()})
+        found = model.predict(rows, **{"offset": 0} if case == "offset" else {})
+        errors.append(rmse(found[:, 1] / 1e4 if case == "sizes" else found, mean[TEST]))
+    assert errors[1] < 0.75 * errors[0]
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_classes_are_learned_but_not_added(n_classes):
+    labels = np.searchsorted([0.0, 1.5][: n_classes - 1], y)
+    model = ELMClassifier(20, tilings=16, loss="log_loss", class_weight="balanced", random_state=0)
+    before = model.fit(X[OLD], labels[OLD]).score(X[TEST], labels[TEST])
+    with pytest.raises(ValueError, match="adds no class"):
+        model.partial_fit(X[NEW], labels[NEW] + 1)
+    assert model.partial_fit(X[NEW], labels[NEW]).score(X[TEST], labels[TEST]) > before + 0.08
+
+
+def test_constraints_still_hold():
+    table, targets = contrary(1600)
+    table.loc[800::5, "kind"] = "later"
+    model = regressor(monotonic_cst={"up": 1, "down": -1}).fit(table[:800], targets[:800])
+    before = model.predict(table[800:])
+    model.partial_fit(table[800:], new := targets[800:] - 2 * table.up[800:])
+    assert rmse(model.predict(table[800:]), new) < 0.6 * rmse(before, new)
+    for name, direction in model.monotonic_cst.items():
+        assert worst_move(model.predict, table, name, direction) <= 1e-12
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+def test_without_tiles_the_dense_part_and_new_levels_learn(loss):
+    table = pd.DataFrame(rng.normal(size=(3000, 3))).add_prefix("x")
+    table["kind"] = np.where(np.arange(3000) < 200, "a", rng.choice(["a", "new"], 3000))
+    means = np.exp(1 + table.x0 / 3 + (table.kind == "new") / 2).to_numpy()
+    counts, known = rng.poisson(means), (table.kind == "a").to_numpy()
+    model = regressor(tilings="auto", loss=loss).fit(table[:200], counts[:200])
+    before = model.predict(table)
+    after = model.partial_fit(table[200:], counts[200:]).predict(table)
+    for own in known, ~known:
+        assert rmse(after[own], means[own]) < 0.95 * rmse(before[own], means[own])
+
+
+@pytest.mark.parametrize("kind", ["text", "integer"])
+def test_new_users_get_factors(kind, monkeypatch):
+    monkeypatch.setattr(budget, "_ROUNDS", (8, 8))
+    monkeypatch.setattr(identifiers, "MOST_RANKED", 100)
+    user, item = rng.integers(150, size=12_000), rng.integers(60, size=12_000)
+    user[:6000] %= 120
+    taste = np.vecdot(rng.normal(size=(150, 2))[user], rng.normal(size=(60, 2))[item])
+    names = [f"u{i}" for i in user] if kind == "text" else user * 37 % 151
+    table, ratings = (
+        pd.DataFrame({"user": names, "item": item}),
+        taste + 0.3 * rng.normal(size=12_000),
+    )
+    model = ELMRegressor(5, tilings="auto", random_state=0).fit(table[:6000], ratings[:6000])
+    assert model._model.term(Factors)
+    before = model.predict(test := table[10_000:])
+    after = model.partial_fit(table[6000:10_000], ratings[6000:10_000]).predict(test)
+    taste, new = taste[10_000:], user[10_000:] >= 120
+    assert rmse(after[new], taste[new]) < 0.4 * rmse(before[new], taste[new])
+    assert rmse(after[~new], taste[~new]) < rmse(before[~new], taste[~new])
+    assert_same(model, test[:100])
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_the_summary_says_when_a_refit_would_do_clearly_better(changed):
+    table = pd.DataFrame(rng.normal(size=(7000, 3)))
+    table.iloc[: 2000 if changed else 0, 2] = 0  # so that the fit cannot use it
+    targets = np.sin(2 * table[0]) + np.abs(table[2]) + 0.3 * rng.normal(size=7000)
+    model = regressor().fit(table[:2000], targets[:2000])
+    model.partial_fit(table[2000:5000], targets[2000:5000])
+    refit = clone(model).fit(table[:5000], targets[:5000])
+    ours, theirs = (rmse(own.predict(table[5000:]), targets[5000:]) for own in (model, refit))
+    assert (theirs < 0.85 * ours) == changed == ("a fresh layer explains" in model.summary())
+    assert ("no sign" in model.summary()) != changed
+
+
+def test_growth_ends_and_the_summary_says_so(monkeypatch):
+    monkeypatch.setattr(memory, "_SPARE_TILES", 0)
+    model = regressor().fit(X[:1000], y[:1000])
+    first = model._model.terms[0].tilings.n_tiles
+    for week in range(1, 21):
+        model.partial_fit(X[:700].assign(when=X.when[:700] + pd.Timedelta(days=7 * week)), y[:700])
+    assert first < model._model.terms[0].tilings.n_tiles <= 2 * first
+    assert "no room for new values of 'when'" in model.summary()
+    assert "chosen for 7% of its rows" in model.summary()
+    assert rmse(model.predict(X[:700]), y[:700]) < 0.7
+
+
+def test_small_additions_are_not_rounded_away():
+    codes = precision.packed(np.ones(10_000))
+    for seed in range(100):
+        codes = precision.packed(precision.unpacked(codes) + 0.01, seed)
+    assert precision.unpacked(codes).mean() == pytest.approx(2, rel=0.03)
+    every = np.arange(256, dtype=np.uint8).repeat(100)
+    np.testing.assert_array_equal(precision.packed(precision.unpacked(every)), every)
+
+
+def test_what_cannot_be_updated_says_why(tmp_path):
+    fitted().save(tmp_path / "m", summary=False)
+    for path in tmp_path / "m", FOLDER / "2-tiles.elm":
+        with pytest.raises(ValueError, match="once more on all rows"):
+            load(path).partial_fit(X, y)
+    model = copy.copy(fitted())
+    for given, message in ({"time": "when"}, "without time"), ({"sample_weight": 0}, "no rows"):
+        with pytest.raises(ValueError, match=message):
+            model.partial_fit(X, y, **given)
+    for refused in (
+        model.leverage,
+        lambda X: model.loo_predict(X, y),
+        lambda X: model.merge(model),
+    ):
+        with pytest.raises(ValueError, match=r"Name a layer, as in ELMRegressor\(1000\)"):
+            refused(X)
+    kept = model._model.memory.tiles
+    with pytest.raises(ValueError, match="do not fit"):
+        checked(model._model.remembering(tiles=replace(kept, precision=kept.precision[:, 1:])))
+
+
+def test_the_command_updates(cli):
+    for name, own in ("old", OLD), ("new", NEW):
+        X[own].assign(target=y[own], prior=NOISE[own]).to_csv(f"{name}.csv", index=False)
+    options = "--neurons", 20, "--tilings", 16, "--offset-column", "prior"
+    cli("train", "old.csv", "--target", "target", *options, "-o", "m")
+    update = "train", "new.csv", "--update", "m", "-o", "m"
+    cli(*update, "--tilings", 8, fails="cannot change --tilings")
+    passes = json.loads(cli(*update, "--dry-run", "--json").stdout)["passes"]
+    facts = json.loads(cli(*update, "--json").stdout)
+    assert (facts["rows"], facts["upkeep"]["fitted_rows"], facts["refit"]) == (6000, 3000, [])
+    assert facts["passes"] == passes and facts["upkeep"]["latest"]["rmse"] > 1
+    assert "before the model had learned them" in cli("info", "m").stdout
+    cli("train", "new.csv", "--update", "m", "-o", "n")
+    cli("merge", "m", "n", "-o", "o", fails="--neurons 1000")
