@@ -155,7 +155,7 @@ def run_trial(
         for k, own in enumerate(shifts):
             errors[i, j, k] = _error(panel[judges], design.series[judges], scores[k], own, variance)
     ratios = errors[:, 0, -1] / errors[:, 0, 0]
-    scale = len(shifts) - 1 if max(ratios.mean(), np.median(ratios)) < _WORTH_A_LOGARITHM else 0
+    scale = len(shifts) - 1 if ratios.mean() < _WORTH_A_LOGARITHM else 0
     gains = (errors[:, :, scale] / errors[:, :1, scale]).max(axis=0)
     half_life = _HALF_LIVES[gains.argmin()] if gains.min() < _WORTH_FORGETTING else np.inf
     half_life *= timeline.span
