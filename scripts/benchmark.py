@@ -23,6 +23,7 @@ from benchmarks import (
     serving,
     speed,
     tables,
+    updates,
 )
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -119,6 +120,15 @@ def run_accuracy(data: Path, names: tuple[str, ...], splits: int, only: tuple[st
 )
 def run_forecasts(data: Path, names: tuple[str, ...], only: tuple[str, ...]) -> None:
     forecasts.run(data, list(names or forecasts.TABLES), only)
+
+
+@main.command("updates", help="Error and time of updating the best model, beside a refit.")
+@click.option("--data", type=FOLDER, required=True, help="The data sets, with tables/ inside.")
+@click.option(
+    "--set", "names", multiple=True, type=click.Choice(updates.SETS), help="[default: all]"
+)
+def run_updates(data: Path, names: tuple[str, ...]) -> None:
+    updates.run(data, names or list(updates.SETS))
 
 
 @main.command("quantiles", help="Pinball loss, beside LightGBM's quantile models.")
