@@ -164,6 +164,7 @@ def merge(models: Sequence[Model], settings: Settings) -> Model:
         support=_joint_support(models, names),
         validation={},
         explanation=None,
+        upkeep=None,
         provenance=Provenance.merged([model.provenance for model in models]),
     )
     return _inheriting(merged, models, [part.total_weight for part in summaries])

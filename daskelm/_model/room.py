@@ -48,7 +48,7 @@ def _support(model: Model, new: NewRows) -> Support | None:
     support = total(old, found)
     if not (model.outlook and old and old.target_ranges is not None and old.piled is not None):
         return support
-    # A forecast may go on rising. Only targets that pass an end make more room, or it would grow.
+    # A forecast may go on rising. Its room is measured from the new targets, so it does not add up.
     y = new.sample.y
     roomy = ends.with_room(np.array([y.min(axis=0), y.max(axis=0)]), support.piled)
     both = np.array([support.target_ranges, roomy])

@@ -66,14 +66,30 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
     _check(model, rows, settings)
     columns = with_new_levels(model.features.columns, rows)
     if model.readout.summary is not None:
-        if columns is model.features.columns and model.offset is None and not model.outlook:
-            exact = add_to_summary(model, replace(rows, extra=()), settings, seed)
-            return replace(exact, memory=model.memory, upkeep=model.upkeep)
+        same = columns is model.features.columns and not isinstance(settings.class_weight, str)
+        if same and model.offset is None and not model.outlook:
+            return _exactly(model, rows, settings, seed)
         model = model.remembering(dense=precision_of(model.readout))
     _check_classes(model, settings.known_classes)
     new = NewRows.of(model, matched_targets(rows, model.target_names), settings, columns)
     with one_core():
         return _updated(model, new)
+
+
+def _exactly(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
+    """A best model that is dense ridge alone goes on as a plain ELM, and so can still merge."""
+    model = add_to_summary(old, replace(rows, extra=()).apply(_bare), settings, seed)
+    model = replace(model, memory=old.memory, upkeep=old.upkeep, validation=old.validation)
+    if model.classes and old.classes and len(model.classes.labels) > len(old.classes.labels):
+        return replace(model, validation={})
+    new = NewRows.of(old, matched_targets(rows, old.target_names), settings, old.features.columns)
+    with one_core():
+        upkeep = _upkeep(old, new, new.sample, _Scorer.of(model, None), old.features.columns)
+    return replace(model, upkeep=upkeep, n_passes=current_journal().n_passes)
+
+
+def _bare(block: Block) -> Block:
+    return replace(block, extra={})
 
 
 def update_cost(model: Model) -> Cost:
@@ -173,20 +189,23 @@ def _updated(old: Model, new: NewRows) -> Model:
     if not keeps_order(model):
         raise RuntimeError("An update has broken a monotone constraint.")
 
-    upkeep = old.upkeep or Upkeep(old.n_rows)
-    crowded = tuple(sorted({*crowded, *upkeep.crowded}))
-    upkeep = replace(upkeep, latest=_errors(old, new), crowded=crowded)
-    if len(sample) >= challenger.FEWEST_ROWS:
-        scores = _Scorer.of(model, present)(sample)
-        missed = challenger.missed_share(sample, scores, loss, model.features.columns)
-        upkeep = replace(upkeep, missed=missed)
+    upkeep = _upkeep(old, new, sample, _Scorer.of(model, present), model.features.columns)
     return replace(
         model,
         n_rows=old.n_rows + new.survey.n_rows,
         n_passes=current_journal().n_passes,
         provenance=old.provenance.updated(),
-        upkeep=upkeep,
+        upkeep=replace(upkeep, crowded=tuple(sorted({*crowded, *upkeep.crowded}))),
     )
+
+
+def _upkeep(old: Model, new: NewRows, sample: Block, updated: _Scorer, columns: Columns) -> Upkeep:
+    """Too few rows to try a fresh layer on leave the last verdict standing."""
+    upkeep = replace(old.upkeep or Upkeep(old.n_rows), latest=_errors(old, new))
+    if len(sample) < challenger.FEWEST_ROWS:
+        return upkeep
+    missed = challenger.missed_share(sample, updated(sample), learning_loss(new.loss), columns)
+    return replace(upkeep, missed=missed)
 
 
 def _coded(block: Block, axes: tuple[Axis, ...], scorer: _Scorer) -> tuple[Coded, None]:

@@ -13,8 +13,8 @@ from daskelm._tiles.tilings import Tilings
 Measure = Callable[[Floats, bool], TileSums]
 
 # A row holds a tile in every tiling, and they can all move together. So a tile's curvature counts
-# as often as this share of the tilings: one would bound the truth, but leave small tiles too stiff.
-_OVERLAP = 1 / 16
+# this power of their number: at zero old rows are forgotten, and at one small tiles are too stiff.
+_OVERLAP = 0.5
 _MOST_GROWTH, _SPARE_TILES = 2, 2**21  # a factor on the tiles of the fit; small models get more
 
 
@@ -34,7 +34,7 @@ class TileMemory:
 
     @classmethod
     def of(cls, tilings: Tilings, n_axes: int, ridge: Floats, curvature: Floats) -> "TileMemory":
-        overlap = np.full(len(tilings), max(_OVERLAP * len(tilings), 1.0))
+        overlap = np.full(len(tilings), len(tilings) ** _OVERLAP)
         ratios = 1 + curvature * per_tile(overlap / ridge, tilings)
         most = max(_MOST_GROWTH * tilings.n_tiles, _SPARE_TILES // len(curvature))
         return cls(np.tile(ridge, (len(curvature), 1)), overlap, packed(ratios), n_axes, most)

@@ -26,7 +26,7 @@ def between(start, stop):
     return X[own], y[own]
 
 
-@pytest.mark.parametrize("options", [{}, {"loss": "poisson"}, {"tilings": 0}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"tilings": 0, "loss": "poisson"}], ids=str)
 def test_twenty_weeks_forecast_as_well_as_a_refit_and_do_not_grow(options, tmp_path):
     model, sizes = fitted(*between(0, 140), horizon=14, **options), []
     stale = copy.copy(model)

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 
 from daskelm import ELMClassifier, ELMRegressor, load
 from daskelm._codes import identifiers, precision
@@ -166,6 +167,17 @@ def test_without_tiles_the_dense_part_and_new_levels_learn(loss):
     after = model.partial_fit(table[200:], counts[200:]).predict(table)
     for own in known, ~known:
         assert rmse(after[own], means[own]) < 0.95 * rmse(before[own], means[own])
+    assert_same(model, table[190:220])
+    assert model.predict_contributions(table[190:220]).shape == (30, 5)
+
+
+def test_a_best_model_of_ridge_alone_updates_exactly():
+    table, sites = X[["x"]], X.shop
+    model = regressor(tilings="auto", alpha=1e-3).fit(table[:100], y[:100])
+    model.partial_fit(table[100:900], y[100:900], groups=sites[100:900])
+    whole = ELMRegressor(FrozenEstimator(model.hidden_), alpha=1e-3).fit(table[:900], y[:900])
+    np.testing.assert_allclose(model.coef_, whole.coef_, atol=1e-7)
+    assert "chosen for 11% of its rows" in model.summary()
 
 
 @pytest.mark.parametrize("kind", ["text", "integer"])
