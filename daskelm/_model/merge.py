@@ -53,8 +53,8 @@ def check_mergeable(settings: Settings, model: Model | None = None) -> None:
         )
     if settings.offset is not None or (model and model.offset is not None):
         raise UserError(
-            "A model with an offset cannot merge, nor update unless it is the best model. Fit on "
-            "all rows."
+            "A model with an offset cannot update unless it is the best model, and cannot merge. "
+            "Fit on all rows."
         )
     if settings.constrained:
         raise UserError("A model with monotone constraints cannot merge. Update it, or fit anew.")

@@ -93,7 +93,7 @@ def _bare(block: Block) -> Block:
 
 
 def update_cost(model: Model) -> Cost:
-    """For the best model, if the new rows bring no level that needs a tiling of its own."""
+    """The most for a best model, if the new rows bring no level that needs a tiling of its own."""
     memory, width = model.memory or Memory(), model.features.layer.width
     n_axes = len(factors.axes) if (factors := model.term(Factors)) else 0
     coded = bool(memory.tiles) * TILE_PASSES + SWEEPS * n_axes

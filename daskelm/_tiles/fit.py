@@ -152,9 +152,7 @@ class TileSolver:
         if not drawn.spool:
             weights = tuner.averaged(drawn.kept.among(roles.final.train), final, settings)
             everything = Problem(tilings, loss, offsets[1], roles.final.train)
-            curvatures.append(
-                np.asarray(everything.sums([drawn.kept], weights, True, pool).curvature)
-            )
+            curvatures.append(np.asarray(everything.sums([drawn.kept], weights, True).curvature))
         elif not once:
             outcome = descend(offsets[1], roles.final.train, budget.FINAL_PASSES)
         tiles = tuned if once else Tiles.of(axes, tilings, weights)

@@ -17,7 +17,8 @@ from daskelm._tiles.order import Order
 from daskelm._tiles.solve import Problem, TileSums, solve
 from daskelm._tiles.tilings import Tiles
 
-TILE_PASSES = 7  # from the old weights, with a prior that conditions the problem well
+TILE_PASSES = 30  # at most: rows like the old ones take a few, and new levels and dates take more
+_LEAST_GAIN = 1e-3  # a relative fall of the new rows' objective that is worth a pass
 
 
 def updated_tiles(
@@ -51,7 +52,8 @@ def updated_tiles(
         curvatures[:] = [sums.curvature]
         return TileSums(value, pull, sums.curvature + share * prior)
 
-    solve(measure, tilings, np.zeros(len(tilings)), weights := before.copy(), TILE_PASSES)
+    weights, no_ridge = before.copy(), np.zeros(len(tilings))
+    solve(measure, tilings, no_ridge, weights, TILE_PASSES, least_gain=_LEAST_GAIN)
     memory = memory.added(tilings, prior, curvatures[0], seed)
     return Tiles.of(tiles.axes, tiles.tilings, weights), memory
 
