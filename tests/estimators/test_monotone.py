@@ -153,8 +153,8 @@ def test_refusals_of_outputs_layers_and_updates():
     layer = FrozenEstimator(ELMRegressor(10).fit(X, y).hidden_)
     with pytest.raises(ValueError, match="frozen layer"):
         ELMRegressor(layer, monotonic_cst=BOTH).fit(X, y)
-    with pytest.raises(ValueError, match="monotone constraints cannot update"):
-        regressor(tilings=0).partial_fit(X, y)
+    with pytest.raises(ValueError, match="monotone constraints cannot merge"):
+        (model := regressor(tilings=2).fit(X, y)).merge(model)
 
 
 def test_the_layer_does_not_rebuild_a_constrained_column_from_its_proxy():

@@ -176,8 +176,8 @@ def test_refusals():
         fitted(X, steps, series="shop")
     with pytest.raises(ValueError, match="horizon needs time"):
         ELMRegressor(horizon=3).fit(X, steps)
-    with pytest.raises(ValueError, match="levels cannot update"):
-        fitted(X, steps, tilings=0, horizon=3).partial_fit(X, steps)
+    with pytest.raises(ValueError, match="cannot merge"):
+        (model := fitted(X, steps, tilings=0, horizon=3)).merge(model)
 
 
 @pytest.mark.parametrize(("n_series", "n_steps"), [(1, 3), (1, 8), (30, 2), (30, 4)])

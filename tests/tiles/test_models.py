@@ -235,8 +235,6 @@ def test_what_cannot_be_exact_is_refused():
         lambda: model.leverage(data[0]),
         lambda: model.loo_predict(*data),
         lambda: model.merge(model),
-        lambda: model.partial_fit(*data),
-        lambda: model.set_params(tilings=0).partial_fit(*data),
     ):
         with pytest.raises(ValueError, match=r"tiles|no summary"):
             refused()
@@ -279,7 +277,6 @@ def test_best_on_the_command_line(cli, monkeypatch, out_of_core):
         3,
         "squared_error",
     ]
-    cli("train", "t.parquet", "--update", "m", "-o", "n", fails="tiles or levels cannot update")
 
 
 @pytest.mark.parametrize("way", ["none", "groups", "eval_set"])
