@@ -38,7 +38,7 @@ from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import one_core
 from daskelm._rows.spool import spooled
 from daskelm._tiles.tilings import Tiles
-from daskelm._tiles.update import TILE_PASSES, updated_tiles
+from daskelm._tiles.update import most_passes, updated_tiles
 from daskelm._validation.figures import Figures
 
 _JUDGED_ROWS = 4000  # which measure an error to a few per cent
@@ -96,7 +96,8 @@ def update_cost(model: Model) -> Cost:
     """The most for a best model, if the new rows bring no level that needs a tiling of its own."""
     memory, width = model.memory or Memory(), model.features.layer.width
     n_axes = len(factors.axes) if (factors := model.term(Factors)) else 0
-    coded = bool(memory.tiles) * TILE_PASSES + SWEEPS * n_axes
+    tile_passes = most_passes(tiles) if (tiles := model.term(Tiles)) else 0
+    coded = tile_passes + SWEEPS * n_axes
     dense = 0 if memory.tiles or memory.factors else DENSE_PASSES
     read = 1 + bool(model.features.columns.categories) + dense + 2 * bool(memory.levels)
     read += bool(memory.tiles) + bool(memory.factors)
@@ -107,7 +108,7 @@ def update_cost(model: Model) -> Cost:
         task_bytes=streaming_bytes() + _TASK_COPIES * n_bytes,
         client_bytes=_CLIENT_COPIES * n_bytes,
         coded_passes=coded + bool(model.features.columns.categories) + 1,
-        look_ups=2 * TILE_PASSES * model.n_tilings * model.n_outputs,
+        look_ups=2 * tile_passes * model.n_tilings * model.n_outputs,
     )
 
 

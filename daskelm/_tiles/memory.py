@@ -13,8 +13,8 @@ from daskelm._tiles.tilings import Tilings
 Measure = Callable[[Floats, bool], TileSums]
 
 # A row holds a tile in every tiling, and they can all move together. So a tile's curvature counts
-# this power of their number: at zero old rows are forgotten, and at one small tiles are too stiff.
-_OVERLAP = 0.5
+# this power of their number: at 0.5 sorted updates undo earlier ones, and at 1 tiles are too stiff.
+_OVERLAP = 0.75
 _MOST_GROWTH, _SPARE_TILES = 2, 2**21  # a factor on the tiles of the fit; small models get more
 
 

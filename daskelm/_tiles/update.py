@@ -17,8 +17,14 @@ from daskelm._tiles.order import Order
 from daskelm._tiles.solve import Problem, TileSums, solve
 from daskelm._tiles.tilings import Tiles
 
-TILE_PASSES = 30  # at most: rows like the old ones take a few, and new levels and dates take more
-_LEAST_GAIN = 1e-3  # a relative fall of the new rows' objective that is worth a pass
+# Rows like the old ones take a few passes, and new levels and dates gain from more. A pass costs
+# by the weights, however few the rows, so large models get the fewest.
+_PASSES, _WEIGHT_PASSES = (6, 30), 4e7
+_LEAST_GAIN = 2e-3  # a relative fall of the new rows' objective that is worth a pass
+
+
+def most_passes(tiles: Tiles) -> int:
+    return int(np.clip(_WEIGHT_PASSES / tiles.weights.size, *_PASSES))
 
 
 def updated_tiles(
@@ -53,7 +59,7 @@ def updated_tiles(
         return TileSums(value, pull, sums.curvature + share * prior)
 
     weights, no_ridge = before.copy(), np.zeros(len(tilings))
-    solve(measure, tilings, no_ridge, weights, TILE_PASSES, least_gain=_LEAST_GAIN)
+    solve(measure, tilings, no_ridge, weights, most_passes(tiles), least_gain=_LEAST_GAIN)
     memory = memory.added(tilings, prior, curvatures[0], seed)
     return Tiles.of(tiles.axes, tiles.tilings, weights), memory
 

@@ -19,7 +19,7 @@ SETS = {
     "flights": [("last", 0.1), ("random", 0.1)],
     "diamonds": [("random", 0.1), ("random", 0.8)],
     "adult": [("random", 0.1)],
-    "jokes": [("random", 0.1), ("random", 0.8)],
+    "jokes": [("random", 0.1)],
     "state_births": [("latest", 0.1)],
     "bike": [("latest", 0.1)],
     "tourism": [("latest", 0.1)],
