@@ -11,6 +11,7 @@ import numpy as np
 from daskelm._arrays import Floats
 from daskelm._codes.coded import Coded, Offset
 from daskelm._losses.base import Loss
+from daskelm._rows.block import Parts
 from daskelm._rows.spool import Spool
 from daskelm._tiles.memory import TileMemory
 from daskelm._tiles.order import Order
@@ -48,7 +49,7 @@ def updated_tiles(
     share = 1 / len(tilings) if tilings.order else 1
 
     def measure(weights: Floats, curvature: bool) -> TileSums:
-        sums = spool.reduce("tiles", _sums, problem, weights, curvature)
+        sums = TileSums(*spool.reduce("tiles", _sums, problem, weights, curvature).items)
         move = weights - before
         pull = prior * move
         value = sums.loss + np.vdot(pull, move) / 2
@@ -64,5 +65,7 @@ def updated_tiles(
     return Tiles.of(tiles.axes, tiles.tilings, weights), memory
 
 
-def _sums(pieces: Iterable[Coded], problem: Problem, weights: Floats, curvature: bool) -> TileSums:
-    return problem.sums(pieces, weights, curvature)
+def _sums(pieces: Iterable[Coded], problem: Problem, weights: Floats, curvature: bool) -> Parts:
+    """In full precision: beside so uneven a prior, the steps would magnify a fit's packing."""
+    sums = problem.sums(pieces, weights, curvature)
+    return Parts((sums.loss, sums.gradient, sums.curvature))

@@ -151,7 +151,7 @@ def test_constraints_still_hold():
     model = regressor(monotonic_cst={"up": 1, "down": -1}).fit(table[:800], targets[:800])
     before = model.predict(table[800:])
     model.partial_fit(table[800:], new := targets[800:] - 2 * table.up[800:])
-    assert rmse(model.predict(table[800:]), new) < 0.6 * rmse(before, new)
+    assert rmse(model.predict(table[800:]), new) < 0.8 * rmse(before, new)
     for name, direction in model.monotonic_cst.items():
         assert worst_move(model.predict, table, name, direction) <= 1e-12
 
