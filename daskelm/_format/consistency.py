@@ -71,11 +71,13 @@ def _memory(memory: Memory, model: Model) -> None:
         _numbers(memory.dense, *[model.features.layer.width + 1] * 2)
     if tiles and (of_tiles := memory.tiles):
         _numbers(of_tiles.overlap, len(tiles.tilings))
-        _precisions(of_tiles.precision, tiles.weights, of_tiles.ridge, len(tiles.tilings))
+        _precisions(of_tiles.precision, tiles.weights, of_tiles.ridge)
+        _numbers(of_tiles.ridge, model.n_outputs, len(tiles.tilings))
         _indices([of_tiles.n_axes], len(tiles.axes) + 1)
     if factors and (own := memory.factors):
         for codes, table, ridge in zip(own.precisions, factors.tables, own.ridges, strict=True):
-            _precisions(codes, table, ridge, table.shape[2])
+            _precisions(codes, table, ridge)
+            _numbers(ridge, *table.shape[1:])
         _numbers(np.array([own.curvature, own.noise]), 2, model.n_outputs)
     if levels and (of_levels := memory.levels):
         n_series, width = len(levels.index), sum(w.width for w in of_levels.blend.windows)
@@ -85,9 +87,9 @@ def _memory(memory: Memory, model: Model) -> None:
         _numbers(of_levels.catalogue.values, n_series, len(of_levels.kept))
 
 
-def _precisions(codes: np.ndarray, weights: np.ndarray, ridge: np.ndarray, count: int) -> None:
+def _precisions(codes: np.ndarray, weights: np.ndarray, ridge: np.ndarray) -> None:
     _require(codes.dtype == np.uint8 and codes.shape == weights.shape)
-    _require(ridge.ndim == 2 and ridge.shape[1] == count and (ridge > 0).all())
+    _require((ridge > 0).all())
 
 
 def _levels(levels: Levels, n_columns: int, n_outputs: int) -> None:
