@@ -13,7 +13,8 @@ from daskelm._losses.base import Loss
 from daskelm._model.memory import Memory
 from daskelm._model.model import Model
 from daskelm._model.table import TrainingTable
-from daskelm._optimise.conjugate import Measured, conjugate_gradients
+from daskelm._optimise.conjugate import conjugate_gradients
+from daskelm._optimise.objective import Measured
 from daskelm._readout.readout import Readout
 from daskelm._rows.block import Block, Parts
 from daskelm._rows.rows import Rows

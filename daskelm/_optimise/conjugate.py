@@ -1,33 +1,18 @@
 """Preconditioned nonlinear conjugate gradients, at one evaluation a step."""
 
-from collections.abc import Callable
-from typing import Literal, NamedTuple
-
 import numpy as np
 
 from daskelm._arrays import Floats
 from daskelm._kernels.vectors import advance, turn
+from daskelm._optimise.objective import Objective, Outcome
 
 _NEARLY_QUADRATIC = 0.1  # the misfit of a parabola, over the curvature, up to which it is trusted
 _PATIENCE = 3  # steps; the first ones only settle what all weights share, and gain little
 _LONGEST_GROWTH = 4  # of a step's length, where no parabola says how far to go
 
 
-class Outcome(NamedTuple):
-    n_steps: int
-    status: Literal["converged", "stopped at its budget"]
-
-
-class Measured(NamedTuple):
-    """The objective at a point, with flat arrays that the minimiser may overwrite."""
-
-    value: float
-    gradient: Floats
-    diagonal: Floats | None  # the preconditioner, if it was asked for
-
-
 def conjugate_gradients(
-    objective: Callable[[Floats, bool], Measured],
+    objective: Objective,
     weights: Floats,
     length: float,
     most_evaluations: int,

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 
 from daskelm._arrays import Floats
-from daskelm._optimise.conjugate import Measured, Outcome
+from daskelm._optimise.objective import Objective, Outcome
 
 _METRIC_LIFE = 8  # steps; measuring it adds half to the cost of one
 _SLACK = 1.2  # on the metric's bound; with momentum, steps diverge from 4/3 on
 
 
 def projected_gradients(
-    objective: Callable[[Floats, bool], Measured],
+    objective: Objective,
     project: Callable[[Floats, Floats], None],
     weights: Floats,
     most_evaluations: int,

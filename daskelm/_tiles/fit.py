@@ -11,7 +11,7 @@ from daskelm._codes.coded import Coded, Offset
 from daskelm._codes.coder import Coder, Drawn
 from daskelm._codes.identifiers import with_identifiers
 from daskelm._layer.layer import Layer
-from daskelm._optimise.conjugate import Outcome
+from daskelm._optimise.objective import Outcome
 from daskelm._readout.left_out import Start
 from daskelm._readout.options import ReadoutOptions
 from daskelm._readout.readout import Readout

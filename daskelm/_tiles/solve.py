@@ -13,7 +13,8 @@ from daskelm._arrays import Bools, Floats
 from daskelm._codes.coded import Coded, Offset
 from daskelm._kernels.packing import Packed, Travelling
 from daskelm._losses.base import Loss
-from daskelm._optimise.conjugate import Measured, Outcome, conjugate_gradients
+from daskelm._optimise.conjugate import conjugate_gradients
+from daskelm._optimise.objective import Measured, Outcome
 from daskelm._optimise.projected import projected_gradients
 from daskelm._rows.block import Sums
 from daskelm._rows.spool import Spool

@@ -11,7 +11,7 @@ from sklearn.frozen import FrozenEstimator
 
 from daskelm import ELMClassifier, ELMRegressor, load
 from daskelm._kernels.isotonic import pool
-from daskelm._optimise.conjugate import Measured
+from daskelm._optimise.objective import Measured
 from daskelm._optimise.projected import projected_gradients
 from daskelm._tiles import budget
 from tests.helpers import contrary, worst_move
