@@ -100,7 +100,7 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
         which is all that tiles use, and "apg" and "newton" on large problems.
     validation_ : dict
         The whole model's metrics on held-out rows. It is empty if none were held out.
-    solver_ : {"gram", "qr", "rows", "apg", "newton", "backfit", "cg"}
+    solver_ : {"gram", "qr", "rows", "apg", "newton", "backfit", "chebyshev"}
         The solver that was used; "rows" is row space, and the last two are those of tiles.
     n_tilings_ : int
         The number of tilings.

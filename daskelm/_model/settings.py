@@ -114,7 +114,7 @@ class Settings:
         """The options in use that tiles cannot serve, each with the reason."""
         options = self.readout
         reasons = {
-            "l1_ratio": options.ratios.any() and "conjugate gradients take no L1 term",
+            "l1_ratio": options.ratios.any() and "their solvers take no L1 term",
             "neuron_step": options.neuron_step and "no exact leave-one-out error exists",
             "criterion": options.criterion != "auto" and "they are tuned on held-out rows",
             "solver": options.solver != "auto" and "they have a solver of their own",

@@ -38,7 +38,7 @@ class TileStage(Stage):
 
     @property
     def solver(self) -> str:
-        return "cg" if self.cost.coded_passes else "backfit"
+        return "chebyshev" if self.cost.coded_passes else "backfit"
 
     def fit(self, draft: Draft) -> Draft:
         plan, table, model = self.plan, self.plan.table, draft.model

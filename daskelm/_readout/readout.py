@@ -61,7 +61,7 @@ class Readout:
     solver: str
     width: int
     n_iter: int = 1
-    status: str | None = None  # why conjugate gradients stopped
+    status: str | None = None  # why the tiles' passes stopped
     summary: Summary | None = None
     # For the rest of the fit; not stored.
     folds: Folds | None = None

@@ -10,7 +10,7 @@ from daskelm._arrays import Floats, Ints
 from daskelm._codes.coded import Coded
 from daskelm._losses.base import Loss
 from daskelm._tiles import kernels
-from daskelm._tiles.slopes import Slopes
+from daskelm._tiles.slopes import REACH, Slopes
 from daskelm._tiles.tilings import Tilings
 
 # Times a tile's curvature, at the start and the end of a sweep. The first tilings must leave most
@@ -18,7 +18,6 @@ from daskelm._tiles.tilings import Tilings
 _DAMPING = 16, 2
 _FEWEST_STEPS = 80  # that finish it; fewer tilings get several sweeps
 _FRESH = 32  # tilings, after which a loss that is not quadratic is approximated anew
-_REACH = 4  # in log odds or logarithms: the furthest that such an approximation draws a row
 _ORDERED_SWEEPS = 3  # a staircase cannot take back what another overdid, so each needs revisiting
 
 
@@ -45,7 +44,7 @@ def backfit(
         for some in np.array_split(order, n_parts):
             pairs, changes = slopes(scores), np.zeros(scores.shape, np.float32)
             if not loss.plain:
-                least = np.abs(pairs[..., 0]) * (slopes.score_unit / _REACH)
+                least = np.abs(pairs[..., 0]) * (slopes.score_unit / REACH)
                 np.maximum(pairs[..., 1], least, out=pairs[..., 1])
             sweep(rows.codes, tilings, some, ridge, damping, pairs, weights, changes)
             scores += np.float64(slopes.score_unit) * changes

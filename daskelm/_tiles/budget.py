@@ -31,8 +31,7 @@ _USUAL_ROWS, _MOST_GROWTH = 20_000_000, 16
 _ROUNDS, _ROW_ROUNDS = (128, 512), 3e7
 _SOLVER_VECTORS, _TASK_VECTORS = 7, 2  # the size of the model, in float64
 # The most passes, from the kept rows' weights: without the held-out rows, and then with them.
-TUNING_PASSES, FINAL_PASSES = 12, 6
-LEAST_GAIN = 2e-4  # a relative fall of the objective that is worth a pass
+TUNING_PASSES, FINAL_PASSES = 10, 5
 _LOOK_UPS_IN_MEMORY = 7e8  # for the sweeps whose weights are averaged; about two seconds
 _TUNING_WORK = 4e9  # measured: choosing and tuning tilings on a full sample
 

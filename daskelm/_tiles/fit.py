@@ -2,6 +2,7 @@
 
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -96,7 +97,7 @@ class TileSolver:
             readout = replace(readout, solver="backfit")
             if outcome:
                 readout = replace(
-                    readout, solver="cg", n_iter=outcome.n_steps, status=outcome.status
+                    readout, solver="chebyshev", n_iter=outcome.n_steps, status=outcome.status
                 )
         judges = replace(drawn.judges, y=held.Y.T, sample_weight=held.weights)
         leftover = Leftover(scorer, whole, drawn.kept, sample, held, bare)
@@ -128,21 +129,20 @@ class TileSolver:
         offsets, ridge = [own.offset(mean.blend) for own in rescalings], mean.penalty * penalties
         curvatures: list[Floats] = []  # the last that was measured, which updates need
 
-        def descend(offset: Offset, train: Bools, n_passes: int) -> Outcome:
+        def descend(offset: Offset, train: Bools, n_passes: int, **stop: Any) -> Outcome:
             assert drawn.spool
             measure = Problem(tilings, loss, offset, train).over(drawn.spool)
             measure = noting_curvature(measure, curvatures)
-            n_passes = min(n_passes, self.options.max_iter + 1)
-            return solve(
-                measure, tilings, ridge, weights, n_passes, self.options.tol, budget.LEAST_GAIN
-            )
+            n_passes = min(n_passes, self.options.max_iter)
+            return solve(measure, tilings, loss, ridge, weights, n_passes, self.options.tol, **stop)
 
         # Without the held-out rows, which then judge the whole model.
         weights = tuner.averaged(drawn.kept.among(roles.split.train), rescaling, settings)
         late = (roles.final.train & ~roles.split.train)[drawn.kept.segments].mean()
         once, outcome = bool(drawn.spool and late < _NEGLIGIBLE), None
         if drawn.spool:
-            outcome = descend(offsets[1 if once else 0], roles.split.train, budget.TUNING_PASSES)
+            offset, gains = offsets[1 if once else 0], tuner.watching(offsets[0])
+            outcome = descend(offset, roles.split.train, budget.TUNING_PASSES, gains=gains)
         scores = tuner.scores(offsets[0], weights)
         if not (self.count or judge.may_gain(scores, dense)):
             return None, final.offset(blend=1.0), dense

@@ -14,7 +14,7 @@ from daskelm._codes.axes import Axis
 from daskelm._kernels.isotonic import pool
 from daskelm._tiles.kernels import SHIFT
 
-SLOWER = 2  # times the steps of conjugate gradients that projected ones are given
+SLOWER = 2  # times the usual steps, which projected ones are given
 MOST_STEPS = 150  # later ones predict no better, though a small table could afford thousands
 _MOST_ORDERED = 3  # axes of a tiling
 _MOST_STAIRS = 512  # over those axes together; the tilings' offsets make finer ones in sum

@@ -8,6 +8,8 @@ from daskelm._arrays import Floats
 from daskelm._codes.coded import Coded
 from daskelm._losses.base import Loss
 
+REACH = 4  # in log odds or logarithms: the furthest that a quadratic approximation draws a row
+
 
 @dataclass(frozen=True)
 class Slopes:

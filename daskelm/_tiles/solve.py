@@ -1,4 +1,4 @@
-"""The tiles' read-out, by preconditioned conjugate gradients at one pass a step.
+"""The tiles' read-out, for rows beyond memory, at one pass a step.
 
 It minimises ``sum(weight * loss(offset + the weights of a row's tiles)) + sum(ridge * w**2) / 2``,
 where each tiling has its own ridge.
@@ -6,6 +6,7 @@ where each tiling has its own ridge.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,18 +14,19 @@ from daskelm._arrays import Bools, Floats
 from daskelm._codes.coded import Coded, Offset
 from daskelm._kernels.packing import Packed, Travelling
 from daskelm._losses.base import Loss
-from daskelm._optimise.conjugate import conjugate_gradients
+from daskelm._optimise.chebyshev import chebyshev_steps
 from daskelm._optimise.objective import Measured, Outcome
 from daskelm._optimise.projected import projected_gradients
 from daskelm._rows.block import Sums
 from daskelm._rows.spool import Spool
 from daskelm._tiles import kernels
 from daskelm._tiles.order import MOST_STEPS, SLOWER
+from daskelm._tiles.slopes import REACH
 from daskelm._tiles.tilings import Tilings
 
-# The preconditioner is a tile's curvature plus this many ridges: tilings overlap, so a tile's own
-# curvature overstates how freely it can move. One is quicker for 12 steps, and four for 16.
-_DAMPING = 2
+# Times the ridge, in the bound on the curvature. Rare tiles then move last, and overfit least.
+_DAMPING = 4
+_EVEN_SHARE = 0.1  # of a step, which all tilings divide evenly
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,9 @@ class Problem:
             values = np.multiply(slopes.T, own, out=np.empty_like(scores))
             self.tilings.scatter(rows.codes, values, gradient)
             if second is not None:
-                np.multiply(self.loss.curvature(scores.T, rows.Y.T).T, own, out=values)
+                bends = self.loss.curvature(scores.T, rows.Y.T)
+                bends = bends if self.loss.plain else np.maximum(bends, np.abs(slopes) / REACH)
+                np.multiply(bends.T, own, out=values)
                 self.tilings.scatter(rows.codes, values, second)
         return TileSums(value, gradient, second)
 
@@ -89,26 +93,50 @@ def _sums(
 def solve(
     measure: Callable[[Floats, bool], TileSums],
     tilings: Tilings,
+    loss: Loss,
     ridge: Floats,
     weights: Floats,
     n_passes: int,
     tol: float = 0.0,
-    least_gain: float = 0.0,
+    gains: Callable[[Floats], bool] = lambda _: True,
 ) -> Outcome:
-    """Improve ``weights`` in place, in at most ``n_passes`` calls of ``measure``."""
+    """Improve ``weights`` in place by ``n_passes`` calls of ``measure``, or while a step ``gains``.
+
+    Tilings that keep an order take more calls, and all of them.
+    """
 
     def objective(point: Floats, curvature: bool) -> Measured:
-        sums, diagonal = measure(point, curvature), None
+        sums, bound = measure(point, curvature), None
         gradient = np.require(sums.gradient, requirements=["W", "C"])
         value = sums.loss + kernels.penalise(gradient, point, ridge, tilings.starts)
         if sums.curvature is not None:
-            damping = np.repeat(_DAMPING * ridge, np.diff(tilings.starts))
-            overlap = len(tilings) if tilings.order else 1  # projected steps need a bound
-            diagonal = (overlap * sums.curvature + damping).ravel()
-        return Measured(value, gradient.ravel(), diagonal)
+            bound = _bound(gradient, sums.curvature, tilings, ridge).ravel()
+            # Outputs that compete bend up to twice as much together as each does alone.
+            bound *= 2 if loss.is_softmax(len(point)) else 1
+        return Measured(value, gradient.ravel(), bound)
 
     if tilings.order:
         n_passes = min(SLOWER * n_passes, MOST_STEPS)
         return projected_gradients(objective, tilings.order.project, weights, n_passes, tol)
-    # If every tiling corrected the whole residual, each row would be corrected that many times.
-    return conjugate_gradients(objective, weights, 1 / len(tilings), n_passes, tol, least_gain)
+    return chebyshev_steps(objective, weights, n_passes, tol, gains)
+
+
+def _bound(gradient: Floats, curvature: Floats, tilings: Tilings, ridge: Floats) -> Floats:
+    """A diagonal above the Hessian: each tiling's own curvature, over its share of a step.
+
+    Any shares that add up to one will do. Giving most to those with most to gain spares passes.
+    """
+    owns = [np.s_[:, start:stop] for start, stop in pairwise(tilings.starts)]
+    shares = np.sqrt(
+        [
+            np.sum(gradient[own] ** 2 / (curvature[own] + strength))
+            for own, strength in zip(owns, ridge, strict=True)
+        ]
+    )
+    if tilings.order or not shares.any():  # there a gradient may only press against the order
+        shares[:] = 1
+    shares = (1 - _EVEN_SHARE) * shares / shares.sum() + _EVEN_SHARE / len(shares)
+    bound = np.empty_like(gradient)
+    for own, share, strength in zip(owns, shares, ridge, strict=True):
+        bound[own] = curvature[own] / share + _DAMPING * strength
+    return bound

@@ -1,6 +1,6 @@
 """Choosing the tiles' penalty, and how much of the dense score to keep, on held-out rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -41,7 +41,8 @@ _PENALTIES = 1 / 128, 64
 _LEAST_GAIN = 5e-4  # a relative fall of the held-out loss that is worth a further move
 N_AVERAGED = 4  # of the best settings; their mean beats the best, which few rows cannot tell
 _SURE = 1.5  # standard errors; with more, the small but real gains on noisy targets are lost
-_WORTH_KEEPING = 0.01  # a relative fall of the held-out loss; a model without tiles can be updated
+# Relative falls of the held-out loss. A model without tiles is smaller and quicker.
+_WORTH_KEEPING, _WORTH_A_PASS = 0.01, 0.0015
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ class Judge:
         """Whether the loss surely falls, or, as far as few rows can tell, may well fall by much."""
         fall, error = self._fall(new, old)
         return fall > _SURE * error or fall + error > _WORTH_KEEPING
+
+    def may_go_on(self, new: Floats, old: Floats) -> bool:
+        """Whether a pass has gained enough for another, as far as these rows can tell."""
+        return sum(self._fall(new, old)) > _WORTH_A_PASS
 
     def _fall(self, new: Floats, old: Floats) -> tuple[float, float]:
         """The loss's relative fall, and its standard error."""
@@ -113,6 +118,16 @@ class Tuner:
         held = self.judge.held
         self.tilings.look_up(held.codes, weights, found := np.zeros(held.Y.shape))
         return offset(held) + unit * found
+
+    def watching(self, offset: Offset) -> Callable[[Floats], bool]:
+        """Says after each pass whether to go on. The first is too short a step to tell."""
+        last: list[Floats] = []
+
+        def gains(weights: Floats) -> bool:
+            last[:] = self.scores(offset, weights), *last[:1]
+            return len(last) == 1 or self.judge.may_go_on(*last)
+
+        return gains
 
     def _fit(self, rows: Coded, rescaling: Rescaling, setting: Setting) -> tuple[Floats, float]:
         # Each setting has its own order of tilings, whichever thread comes to it first.

@@ -11,11 +11,14 @@ import numpy as np
 from daskelm._arrays import Floats
 from daskelm._codes.coded import Coded, Offset
 from daskelm._losses.base import Loss
+from daskelm._optimise.conjugate import conjugate_gradients
+from daskelm._optimise.objective import Measured
+from daskelm._optimise.projected import projected_gradients
 from daskelm._rows.block import Parts
 from daskelm._rows.spool import Spool
 from daskelm._tiles.memory import TileMemory
-from daskelm._tiles.order import Order
-from daskelm._tiles.solve import Problem, TileSums, solve
+from daskelm._tiles.order import SLOWER, Order
+from daskelm._tiles.solve import Problem, TileSums
 from daskelm._tiles.tilings import Tiles
 
 # Rows like the old ones take a few passes, and new levels and dates gain from more. A pass costs
@@ -45,22 +48,24 @@ def updated_tiles(
     problem = Problem(tilings, loss, Offset(1.0, np.zeros(len(before))), np.ones(1, bool))
     prior = memory.prior(tilings, fading)
     curvatures: list[Floats] = []
-    # `solve` multiplies curvatures by the number of ordered tilings, but priors do not overlap.
-    share = 1 / len(tilings) if tilings.order else 1
 
-    def measure(weights: Floats, curvature: bool) -> TileSums:
+    def objective(weights: Floats, curvature: bool) -> Measured:
         sums = TileSums(*spool.reduce("tiles", _sums, problem, weights, curvature).items)
         move = weights - before
         pull = prior * move
         value = sums.loss + np.vdot(pull, move) / 2
         pull += sums.gradient
         if sums.curvature is None:
-            return TileSums(value, pull, None)
+            return Measured(value, pull.ravel(), None)
         curvatures[:] = [sums.curvature]
-        return TileSums(value, pull, sums.curvature + share * prior)
+        overlap = len(tilings) if tilings.order else 1  # projected steps need a bound
+        return Measured(value, pull.ravel(), (overlap * sums.curvature + prior).ravel())
 
-    weights, no_ridge = before.copy(), np.zeros(len(tilings))
-    solve(measure, tilings, no_ridge, weights, most_passes(tiles), least_gain=_LEAST_GAIN)
+    weights, n_passes = before.copy(), most_passes(tiles)
+    if tilings.order:
+        projected_gradients(objective, tilings.order.project, weights, SLOWER * n_passes)
+    else:  # the prior leaves the problem so well conditioned that these beat a fit's steps
+        conjugate_gradients(objective, weights, 1 / len(tilings), n_passes, least_gain=_LEAST_GAIN)
     memory = memory.added(tilings, prior, curvatures[0], seed)
     return Tiles.of(tiles.axes, tiles.tilings, weights), memory
 

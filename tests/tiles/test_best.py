@@ -30,10 +30,10 @@ def test_it_beats_boosting_on_a_table_of_steps_curves_and_levels():
 def test_steps_and_weights_are_those_of_the_tiles(monkeypatch):
     monkeypatch.setattr(budget, "_KEPT_BYTES", 0)
     monkeypatch.setattr(budget, "_SAMPLE_ROWS", 200)
-    monkeypatch.setattr(budget, "FINAL_PASSES", 99)
+    monkeypatch.setattr(budget, "FINAL_PASSES", 999)
     X, y = regression(600)
     short, long = (
-        ELMRegressor(5, tilings=4, max_iter=n, random_state=0).fit(X, y) for n in (2, 999)
+        ELMRegressor(5, tilings=4, max_iter=n, tol=0.01, random_state=0).fit(X, y) for n in (2, 999)
     )
     assert short.n_iter_ == 2 < long.n_iter_ < 999
     said, facts = dict(lines(describe(short._model))), describe(long._model)

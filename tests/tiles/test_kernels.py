@@ -99,7 +99,8 @@ def solved(method, loss, Y, offsets):
     problem = Problem(tilings, make_loss(loss), Offset(1.0, np.zeros(len(Y))), np.ones(1, bool))
     weights, half = np.zeros((len(Y), tilings.n_tiles)), np.arange(len(w)) < 100
     if method == "passes":
-        solve(partial(problem.sums, [rows[half], rows[~half]]), tilings, ridge, weights, 500, 1e-10)
+        measure = partial(problem.sums, [rows[half], rows[~half]])
+        solve(measure, tilings, problem.loss, ridge, weights, 2000, 1e-10)
     else:
         rng = np.random.default_rng(0)
         weights = np.multiply(*backfit(rows, offsets, problem.loss, tilings, ridge, rng, 250))

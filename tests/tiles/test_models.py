@@ -181,22 +181,35 @@ def test_chunks_threads_and_a_dying_worker_change_nothing(name, out_of_core, cli
     np.testing.assert_allclose(outputs(fitted), expected, atol=1e-4)
 
 
+def test_passes_come_near_a_fit_in_memory_and_end_with_their_gains(out_of_core, monkeypatch):
+    model = ELMRegressor(20, tilings=48, random_state=0)
+    passes = clone(model).fit(X[TRAIN], y[TRAIN])
+    monkeypatch.setattr(budget, "_KEPT_BYTES", 2**28)
+    assert rmse(passes, X[TEST], y[TEST]) < 1.04 * rmse(
+        model.fit(X[TRAIN], y[TRAIN]), X[TEST], y[TEST]
+    )
+    assert (passes.solver_, model.solver_) == ("chebyshev", "backfit")
+    monkeypatch.setattr(budget, "_KEPT_BYTES", 0)
+    noise = np.random.default_rng(1).normal(size=len(y))
+    assert model.fit(X, noise).n_passes_ == 3 + 2 + budget.FINAL_PASSES < passes.n_passes_
+
+
 def test_the_source_is_read_three_times_and_nothing_is_left(out_of_core, tmp_path):
     store = CountingStore()
     group = write_group(store, 1000, X=NUMBERS, y=y)
     model = ELMRegressor(20, tilings=16, random_state=0).fit(group["X"], group["y"])
     assert set(store.reads.values()) == {3}
-    assert model.n_passes_ == 21
+    assert 3 + 2 + 5 <= model.n_passes_ <= 3 + 10 + 5
     assert not list((tmp_path / "scratch").iterdir())
 
 
 def test_a_checkpoint_resumes_on_other_threads(out_of_core, tmp_path, monkeypatch):
     model, record, started = MODELS["squared"][0], Checkpoint.record, []
-    expected = outputs(clone(model).fit(NUMBERS, y))
+    whole = clone(model).fit(NUMBERS, y)
 
     def record_then_die(journal, *arguments):
         record(journal, *arguments)
-        if journal.n_passes == 10:
+        if journal.n_passes == 6:
             raise KeyboardInterrupt
 
     with dask.config.set({"daskelm.checkpoint": tmp_path / "progress"}):
@@ -209,8 +222,8 @@ def test_a_checkpoint_resumes_on_other_threads(out_of_core, tmp_path, monkeypatc
             observed_by(lambda label, *_: started.append(label) or bool),
         ):
             resumed = clone(model).fit(NUMBERS, y)
-    assert started == ["encode"] + ["tiles"] * 11
-    np.testing.assert_allclose(outputs(resumed), expected, atol=1e-4)
+    assert started == ["encode"] + ["tiles"] * (whole.n_passes_ - 6)
+    np.testing.assert_allclose(outputs(resumed), outputs(whole), atol=1e-4)
 
 
 @pytest.mark.parametrize(
