@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from daskelm._arrays import Floats, Ints, Matrix, dense
-from daskelm._columns.calendar import DAY, PARTS, PERIODS, parts_of
+from daskelm._columns.calendar import PARTS, PERIODS, day_of, parts_of
 from daskelm._columns.columns import Columns
 from daskelm._columns.encoders import Category, Encoder, Time
 from daskelm._columns.rounding import between
@@ -14,7 +14,7 @@ from daskelm._kernels.ranks import rank
 
 _MOST_RANKS = 2**14
 MOST_COLUMNS = 64  # tiles gain nothing from many weak columns, which the dense layer carries
-_PARTS = {"value": lambda values: values, "date": lambda seconds: seconds // DAY, **PARTS}
+_PARTS = {"value": lambda values: values, "date": day_of, **PARTS}
 
 
 @dataclass(frozen=True)

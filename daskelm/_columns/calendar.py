@@ -23,26 +23,41 @@ _FEWEST_TURNS = 2  # with fewer, a cycle cannot be told from a trend
 _NEARLY = 0.99  # a sample misses the very ends, and two calendar years may lack their leap day
 
 
-def _time_of_year(seconds: Floats) -> Floats:
+def day_of(seconds: Floats) -> Floats:
+    return np.floor(seconds / DAY)  # several times as quick as floor division
+
+
+def _remainder(values: Floats, period: float) -> Floats:
+    return values - period * np.floor(values / period)
+
+
+def _by_day(part: Callable[[np.ndarray], np.ndarray], seconds: Floats) -> Floats:
+    """A function of the date, which is worked out once for each if there are few."""
+    days, gaps = day_of(seconds), np.isnan(seconds)
+    first = np.min(days, where=~gaps, initial=np.inf) if not gaps.all() else 0
+    later = np.where(gaps, 0, days - first).astype(np.int64)
+    start, count = np.datetime64(int(first), "D"), later.max(initial=0) + 1
+    found = part(start + np.arange(count))[later] if count < len(days) else part(start + later)
+    return np.where(gaps, np.nan, found)
+
+
+def _time_of_year(days: np.ndarray) -> np.ndarray:
     """Thirty-one places a month, so that a date has the same one in leap years."""
-    days = np.nan_to_num(seconds // DAY).astype("M8[D]")
     months = days.astype("M8[M]")
-    places = 31 * (months.astype(np.int64) % 12) + (days - months).astype(np.int64)
-    return np.where(np.isnan(seconds), np.nan, places)
+    return 31 * (months.astype(np.int64) % 12) + (days - months).astype(np.int64)
 
 
-def _day_of_month(seconds: Floats, backwards: bool = False) -> Floats:
-    days = np.nan_to_num(seconds // DAY).astype("M8[D]")
+def _day_of_month(days: np.ndarray, backwards: bool = False) -> np.ndarray:
     places = days - (days.astype("M8[M]") + int(backwards))
-    return np.where(np.isnan(seconds), np.nan, places.astype(np.int64).clip(-_LAST_DAYS))
+    return places.astype(np.int64).clip(-_LAST_DAYS)
 
 
 PARTS: dict[str, Callable[[Floats], Floats]] = {
-    "time of day": lambda seconds: seconds % DAY,
-    "weekday": lambda seconds: (seconds // DAY + 3) % 7,  # from Monday
-    "time of year": _time_of_year,
-    "day of month": _day_of_month,
-    "day from month's end": partial(_day_of_month, backwards=True),
+    "time of day": lambda seconds: _remainder(seconds, DAY),
+    "weekday": lambda seconds: _remainder(day_of(seconds) + 3, 7),  # from Monday
+    "time of year": partial(_by_day, _time_of_year),
+    "day of month": partial(_by_day, _day_of_month),
+    "day from month's end": partial(_by_day, partial(_day_of_month, backwards=True)),
 }
 
 
@@ -82,4 +97,4 @@ def forecast_cycles(cycles: tuple[str, ...], span: float, step: float) -> tuple[
 
 def phases(seconds: Floats, cycle: str) -> Floats:
     """How far round the cycle each time is, in radians."""
-    return seconds % PERIODS[cycle] * (2 * np.pi / PERIODS[cycle])
+    return _remainder(seconds, PERIODS[cycle]) * (2 * np.pi / PERIODS[cycle])

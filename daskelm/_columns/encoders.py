@@ -18,6 +18,7 @@ from daskelm._columns.levels import LevelIndex, Matching
 from daskelm._columns.notation import Notation
 from daskelm._columns.text import Cells, Meaning, seconds
 from daskelm._columns.zones import offsets_at, zone_of
+from daskelm._kernels.neurons import sines_and_cosines
 
 PLAIN = Notation()
 _HOUR = 3600
@@ -203,12 +204,9 @@ class Time(Numeric):
 
     def derive(self, values: Floats, out: Floats) -> None:
         super().derive(values, out)
-        waves = out[:, int(self.had_gaps) :]
-        for index, cycle in enumerate(self.cycles):
-            angles = phases(values, cycle)
-            waves[:, 2 * index], waves[:, 2 * index + 1] = np.sin(angles), np.cos(angles)
-        waves += 1
-        waves /= 2
+        if self.cycles:
+            angles = np.array([phases(values, cycle) for cycle in self.cycles])
+            out[:, int(self.had_gaps) :] = (sines_and_cosines(angles).T + 1) / 2
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,13 @@ def activate(bias: Floats, activation: int, centre: Floats, out: Floats) -> None
             _activate(z, activation, centre[neuron], own)
 
 
+def sines_and_cosines(angles: Floats) -> Floats:
+    """For each row of angles, a row of sines and one of cosines."""
+    waves, lags = np.repeat(angles, 2, axis=0), np.tile([-np.pi / 2, 0], len(angles))
+    activate(lags, _FOURIER, np.zeros(len(waves)), waves)
+    return waves
+
+
 _INDEX = given(types.uint32)
 
 
