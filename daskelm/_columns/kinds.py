@@ -78,7 +78,11 @@ def infer_kind(tally: Tally, all_levels: bool = False) -> type[Encoder]:
 
 
 def fit_encoder(
-    tally: Tally, gap_share: float, row_weight: float, all_levels: bool = False
+    tally: Tally,
+    gap_share: float,
+    row_weight: float,
+    all_levels: bool = False,
+    most_indicators: int = MOST_INDICATORS,
 ) -> Encoder:
     """``row_weight`` counts as one row. Rare levels are forgotten unless ``all_levels``."""
     kind = infer_kind(tally, all_levels)
@@ -95,7 +99,7 @@ def fit_encoder(
     counts: Floats = np.round(weights / row_weight, 6)
     least = np.clip(counts.sum() // 20, 1, _FEWEST_ROWS)
     n_common = int(np.sum(counts >= least))
-    n_common = n_common if n_common < MOST_INDICATORS + _FEWEST_POOLED else MOST_INDICATORS
+    n_common = n_common if n_common < most_indicators + _FEWEST_POOLED else most_indicators
     if weights[:n_common].sum() < _TELLING_SHARE * weights.sum():
         n_common = min(n_common, _TOKEN_INDICATORS)
     means = np.add.reduceat(weights, np.arange(min(n_common + 1, len(texts)))) / weights.sum()

@@ -11,7 +11,7 @@ from daskelm._columns.calendar import supported_cycles
 from daskelm._columns.columns import Columns, checked, flat_cells
 from daskelm._columns.encoders import Encoder, Numeric, Time, typed_meaning, typed_values
 from daskelm._columns.fingerprints import cell_fingerprints, lost_digits, target_keys
-from daskelm._columns.kinds import fit_encoder
+from daskelm._columns.kinds import MOST_INDICATORS, fit_encoder
 from daskelm._columns.moments import Moments
 from daskelm._columns.rounding import widened
 from daskelm._columns.sample import Sample
@@ -25,6 +25,8 @@ from daskelm._rows.rows import Rows, count
 
 SAMPLE_ROWS = 4000
 _LONG_SAMPLE = 40_000  # rows; a longer one is for shaping a layer, and worth more memory
+# From these rows on, tiles learn the levels as well, and indicators only slow the dense layer.
+_LONG_TABLE, _FEW_INDICATORS = 500_000, 10
 _PLACE_BITS = 40
 TARGET_BITS = 28  # of a pair's key; the leading ones are those of its inputs
 
@@ -55,15 +57,16 @@ class Scan(Sums):
     targets: Moments | None = None  # of real ones
     pairs: Sample | None = None  # of some inputs, the key of every target that they come with
 
-    def fit_columns(self, columns: Columns, all_levels: bool) -> Columns:
+    def fit_columns(self, columns: Columns, all_levels: bool, tiles: bool) -> Columns:
         """Give each column the encoder of what it holds."""
         assert self.moments is not None
+        most = _FEW_INDICATORS if tiles and self.n_rows >= _LONG_TABLE else MOST_INDICATORS
         moments = self.moments
         gaps = (moments.gaps / (moments.gaps + moments.count)).tolist()
         encoders: dict[int, Encoder] = {i: Numeric(gaps[i]) for i in np.flatnonzero(gaps).tolist()}
         ranges = widened(exact := np.array([moments.low, moments.high]))
         for i, tally in enumerate(self.tallies.items if self.tallies else ()):
-            encoders[i] = fit_encoder(tally, gaps[i], moments.lightest, all_levels)
+            encoders[i] = fit_encoder(tally, gaps[i], moments.lightest, all_levels, most)
             if isinstance(time := encoders[i], Time) and self.inputs:
                 ranges[:, i] = exact[:, i]  # a forecast starts from the last time
                 encoders[i] = replace(

@@ -94,7 +94,7 @@ class TrainingTable:
             found = scan(self.rows, request)
             rows = self.rows.with_sizes(found.sizes)
         all_levels = tiles or "time" in rows.extra  # so that every series keeps its name
-        columns = self.columns if fitted else found.fit_columns(self.columns, all_levels)
+        columns = self.columns if fitted else found.fit_columns(self.columns, all_levels, tiles)
         classes = labelling.classes(found.classes) if labelling and found.classes else None
         return TrainingTable(rows, columns, True, labelling, classes, found)
 

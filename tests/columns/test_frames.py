@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMRegressor, HiddenLayer
+from daskelm._columns import scan
 from tests.helpers import sales
 
 TABLE = sales(600)
@@ -129,3 +130,12 @@ def test_whole_weights_equal_repeated_rows_in_the_layer_too(unit):
     np.testing.assert_allclose(
         model.fit(frame, y, unit * counts).predict(frame), expected, atol=1e-6
     )
+
+
+@pytest.mark.parametrize(("long", "tilings", "count"), [(600, 8, 11), (601, 8, 40), (600, 0, 40)])
+def test_a_long_table_leaves_most_levels_to_its_tiles(monkeypatch, long, tilings, count):
+    monkeypatch.setattr(scan, "_LONG_TABLE", long)
+    shops = pd.DataFrame({"shop": [f"s{i % 40}" for i in range(600)]})
+    model = ELMRegressor(5, tilings=tilings, random_state=0).fit(shops, np.arange(600) % 40)
+    assert sum("shop" in name for name in model.hidden_.get_feature_names_out()) == count
+    assert model.score(shops, np.arange(600) % 40) > 0.95
