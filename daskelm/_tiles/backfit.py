@@ -6,11 +6,11 @@ predicts as well, at the cost of one of its passes, and a mean of several such s
 
 import numpy as np
 
-from daskelm._arrays import Floats, Ints
+from daskelm._arrays import Floats, Ints, spans
 from daskelm._codes.coded import Coded
 from daskelm._losses.base import Loss
 from daskelm._tiles import kernels
-from daskelm._tiles.slopes import REACH, Slopes
+from daskelm._tiles.slopes import REACH, RUN_ROWS, Slopes
 from daskelm._tiles.tilings import Tilings
 
 # Times a tile's curvature, at the start and the end of a sweep. The first tilings must leave most
@@ -29,9 +29,14 @@ def backfit(
     ridge: Floats,
     rng: np.random.Generator,
     n_sweeps: int = 1,
+    curvatures: Floats | None = None,
 ) -> tuple[Floats, float]:
-    """Weights that add to ``scores``, in float32, and their unit."""
-    slopes, scores = Slopes.of(rows, loss, scores), scores.copy()
+    """Weights that add to ``scores``, in float32, and their unit. The scores are overwritten.
+
+    ``curvatures`` is a float32 array of the weights' shape, for each tile's in the last sweep.
+    """
+    slopes = Slopes.of(rows, loss, scores)
+    curvatures = np.empty((0, 0), np.float32) if curvatures is None else curvatures
     weights = np.zeros((len(scores), tilings.n_tiles), np.float32)
     ridge = (ridge / slopes.curvature_unit).astype(np.float32)
     sweep = _sweep_in_order if tilings.order else _sweep
@@ -46,8 +51,10 @@ def backfit(
             if not loss.plain:
                 least = np.abs(pairs[..., 0]) * (slopes.score_unit / REACH)
                 np.maximum(pairs[..., 1], least, out=pairs[..., 1])
-            sweep(rows.codes, tilings, some, ridge, damping, pairs, weights, changes)
-            scores += np.float64(slopes.score_unit) * changes
+            sweep(rows.codes, tilings, some, ridge, damping, pairs, weights, changes, curvatures)
+            for run in spans(len(rows), RUN_ROWS):
+                scores[:, run] += np.float64(slopes.score_unit) * changes[:, run]
+    curvatures *= slopes.curvature_unit
     return weights, slopes.score_unit
 
 
@@ -65,12 +72,16 @@ def _sweep_in_order(
     pairs: Floats,
     weights: Floats,
     changes: Floats,
+    curvatures: Floats,
 ) -> None:
     """As `_sweep` for one output, with each step projected to weights that are in order."""
     values = np.array(pairs[0].T, float, order="C")
     for index in some:
-        own, table = tilings.only(index), weights[:, slice(*tilings.starts[index : index + 2])]
+        own, tiles = tilings.only(index), np.s_[:, slice(*tilings.starts[index : index + 2])]
+        table = weights[tiles]
         own.scatter(codes, values, sums := np.zeros((2, own.n_tiles)))
+        if curvatures.size:
+            curvatures[tiles] = sums[1]
         metric = damping[index] * sums[1] + ridge[index]
         moved = table[0] - (sums[0] + ridge[index] * table[0]) / metric
         if own.order:

@@ -150,9 +150,10 @@ class TileSolver:
         # With them.
         tuned = Tiles.of(axes, tilings, weights)
         if not drawn.spool:
-            weights = tuner.averaged(drawn.kept.among(roles.final.train), final, settings)
-            everything = Problem(tilings, loss, offsets[1], roles.final.train)
-            curvatures.append(np.asarray(everything.sums([drawn.kept], weights, True).curvature))
+            curvatures.append(np.empty(weights.shape, np.float32))
+            weights = tuner.averaged(
+                drawn.kept.among(roles.final.train), final, settings, *curvatures
+            )
         elif not once:
             outcome = descend(offsets[1], roles.final.train, budget.FINAL_PASSES)
         tiles = tuned if once else Tiles.of(axes, tilings, weights)

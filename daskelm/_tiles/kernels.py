@@ -105,7 +105,7 @@ def scatter(
                     table[tiles[i]] += own[i]
 
 
-@_kernel((*_TILINGS, given(_N), given(_F), given(_F), given(_F, 3), _F[:, ::1], _F[:, ::1]))
+@_kernel((*_TILINGS, given(_N), given(_F), given(_F), given(_F, 3), *[_F[:, ::1]] * 3))
 def sweep(
     codes: Ints,
     cuts: Ints,
@@ -117,10 +117,12 @@ def sweep(
     slopes: Floats,
     weights: Floats,
     changes: Floats,
+    curvatures: Floats,
 ) -> None:
     """Give the tilings in ``order`` a Newton step each, against what those before it leave.
 
     ``slopes`` has each output's and row's gradient and curvature, before its score ``changes``.
+    ``curvatures`` gets each tile's, unless it is empty.
     """
     n_rows, most = codes.shape[1], np.diff(starts).max()
     tiles, now = np.empty(n_rows, u32), np.empty((_RUN, 2), f32)
@@ -144,6 +146,9 @@ def sweep(
                 slope = pairs[2 * j] + strength * table[j]
                 steps[j] = -slope / (factor * pairs[2 * j + 1] + strength)
                 table[j] += steps[j]
+            if curvatures.size:
+                for j in range(len(table)):
+                    curvatures[k, starts[t] + j] = pairs[2 * j + 1]
             pairs[: 2 * len(table)] = 0
             for i in range(n_rows):
                 moved[i] += steps[tiles[i]]

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskelm._arrays import Floats
+from daskelm._arrays import Floats, spans
 from daskelm._codes.coded import Coded, Offset
 from daskelm._losses.base import Loss
+from daskelm._rows.runtime import release_memory
 from daskelm._tiles.backfit import backfit
 from daskelm._tiles.rescaling import Rescaling
+from daskelm._tiles.slopes import RUN_ROWS
 from daskelm._tiles.tilings import Tilings
 
 
@@ -106,11 +108,27 @@ class Tuner:
                 return ranked[:N_AVERAGED]
             best = ranked[0]
 
-    def averaged(self, rows: Coded, rescaling: Rescaling, settings: Sequence[Setting]) -> Floats:
-        """The mean of the settings' weights, which adds to the offset of their mean."""
+    def averaged(
+        self,
+        rows: Coded,
+        rescaling: Rescaling,
+        settings: Sequence[Setting],
+        curvatures: Floats | None = None,
+    ) -> Floats:
+        """The mean of the settings' weights, which adds to the offset of their mean.
+
+        The first setting fills ``curvatures``, as `backfit` does.
+        """
+
+        def fit(setting: Setting) -> tuple[Floats, float]:
+            wanted = curvatures if setting is settings[0] else None
+            return self._fit(rows, rescaling, setting, wanted)
+
         mean = np.zeros((len(rows.Y), self.tilings.n_tiles))
-        for weights, unit in self.pool.map(lambda own: self._fit(rows, rescaling, own), settings):
-            mean += np.float64(unit / len(settings)) * weights
+        for weights, unit in self.pool.map(fit, settings):
+            for run in spans(self.tilings.n_tiles, RUN_ROWS):
+                mean[:, run] += np.float64(unit / len(settings)) * weights[:, run]
+        release_memory()
         return mean
 
     def scores(self, offset: Offset, weights: Floats, unit: float = 1.0) -> Floats:
@@ -129,8 +147,12 @@ class Tuner:
 
         return gains
 
-    def _fit(self, rows: Coded, rescaling: Rescaling, setting: Setting) -> tuple[Floats, float]:
+    def _fit(
+        self, rows: Coded, rescaling: Rescaling, setting: Setting, curvatures: Floats | None = None
+    ) -> tuple[Floats, float]:
         # Each setting has its own order of tilings, whichever thread comes to it first.
         rng = np.random.default_rng([self.seed, *np.array(setting).view(np.uint64).tolist()])
         scores, ridge = rescaling.offset(setting.blend)(rows), setting.penalty * self.penalties
-        return backfit(rows, scores, self.judge.loss, self.tilings, ridge, rng)
+        return backfit(
+            rows, scores, self.judge.loss, self.tilings, ridge, rng, curvatures=curvatures
+        )

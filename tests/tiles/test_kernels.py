@@ -103,7 +103,9 @@ def solved(method, loss, Y, offsets):
         solve(measure, tilings, problem.loss, ridge, weights, 2000, 1e-10)
     else:
         rng = np.random.default_rng(0)
-        weights = np.multiply(*backfit(rows, offsets, problem.loss, tilings, ridge, rng, 250))
+        weights = np.multiply(
+            *backfit(rows, offsets.copy(), problem.loss, tilings, ridge, rng, 250)
+        )
     return weights, A, w, np.repeat(ridge, np.diff(tilings.starts))
 
 
@@ -147,3 +149,15 @@ def test_arrays_travel_in_three_bytes_with_the_precision_of_float32(seed, size, 
     assert len(sent) < 3.1 * values.size + 500
     sums = pickle.loads(pickle.dumps(TileSums(1.0, values, np.abs(values))))
     np.testing.assert_allclose([sums.gradient, sums.curvature], [values, abs(values)], 0, 2 * atol)
+
+
+def test_a_sweep_gives_each_tiles_curvature():
+    codes, tilings, A = example(0, 300)
+    Y, w = np.random.default_rng(0).uniform(0.5, 2, (2, 1, 300))
+    rows, loss = (
+        Coded(codes, np.zeros((2, 1, 300)), Y, w[0], np.zeros(300, np.int8)),
+        make_loss("squared_error"),
+    )
+    found, rng = np.empty((1, tilings.n_tiles), np.float32), np.random.default_rng(0)
+    backfit(rows, np.zeros((1, 300)), loss, tilings, np.ones(len(tilings)), rng, curvatures=found)
+    np.testing.assert_allclose(found, (w * loss.curvature(Y, Y)) @ A, rtol=1e-4)
