@@ -65,7 +65,7 @@ def catboost(X: pd.DataFrame, y: np.ndarray, classify: bool) -> Predict:
     text = list(_levels(X))
 
     def table(rows: pd.DataFrame) -> pd.DataFrame:
-        return prepared(rows.astype(dict.fromkeys(text, str)), {})
+        return prepared(rows.astype(dict.fromkeys(text, "str")).fillna(dict.fromkeys(text, "")), {})
 
     kind = CatBoostClassifier if classify else CatBoostRegressor
     model = kind(verbose=False, allow_writing_files=False).fit(table(X), y, cat_features=text)

@@ -23,7 +23,7 @@ def test_it_beats_boosting_on_a_table_of_steps_curves_and_levels():
         predicted = model.fit(X[:4000], y[:4000]).predict(X[4000:])
         return np.sqrt(np.mean((predicted - truth[4000:]) ** 2))
 
-    best = error(ELMRegressor(random_state=0))
+    best = np.mean([error(ELMRegressor(random_state=seed)) for seed in range(4)])
     assert best < 0.9 * error(HistGradientBoostingRegressor(max_iter=200, random_state=0))
 
 
