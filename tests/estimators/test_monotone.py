@@ -161,5 +161,7 @@ def test_the_layer_does_not_rebuild_a_constrained_column_from_its_proxy():
     rng = np.random.default_rng(0)
     size = rng.uniform(size=1500)
     X = np.c_[size, size + rng.normal(0, 0.05, 1500)]
-    model = regressor(tilings=24, monotonic_cst=[1, 0]).fit(X, 10 * size + rng.normal(0, 0.1, 1500))
+    model = regressor(tilings="auto", monotonic_cst=[1, 0]).fit(
+        X, 10 * size + rng.normal(0, 0.1, 1500)
+    )
     np.testing.assert_allclose(model.predict([[0.2, 0.8], [0.8, 0.2]]), [2, 8], atol=1.5)
