@@ -35,7 +35,7 @@ _FEWEST_ROWS = 200  # with fewer, a trial could not tell the mixes apart
 _MOST_INPUTS, _MOST_TREE_INPUTS = 1024, 40
 _TRIAL_NEURONS = 1000
 _FEWEST_STEPS, _MOST_STEPS = 400, 4000  # between them, a step per four rows, which is 64 epochs
-_BRIEF_STEPS, _BRIEF_WIDTH = 1500, 128
+_BRIEF_STEPS, _BRIEF_WIDTH = 1000, 128
 
 # Each size costs several times as much as the last. It is taken if the first one's squared error is
 # more than its ratio to the second's: a layer that gains little from 60 to 250 neurons gains less

@@ -31,11 +31,12 @@ from daskelm._tiles.tilings import Tiles, Tilings
 from daskelm._tiles.tune import Judge, Setting, Tuner
 from daskelm._validation.roles import Roles
 
-_CHOOSING_BLEND = 0.8  # leaves some of the dense part's signal for tilings to be chosen on
+# Tilings are chosen for most of the dense part's signal too, and so suit any blend that is tuned.
+_CHOOSING_BLEND = 0.4
 # On the penalties. They follow the mean curvature, beside which one rare event's gradient is huge.
 _CAUTION = 64
 # With more rows than the sample has, fine tiles are better known, and want a weaker penalty.
-_PENALTY_POWER = 0.4
+_PENALTY_POWER = 0.6
 _NEGLIGIBLE = 0.015  # a share of the rows that is not worth more passes
 
 # Tiles, their penalties, how any passes ended, and the model before it saw the held-out rows.
