@@ -101,6 +101,9 @@ def warp(Z: Floats, inputs: Ints, table: Floats, out: Floats) -> None:
     for j, source in enumerate(inputs):
         median, gain, mean, deviation = table[j]
         column, own, usual = Z[source], out[j], -mean / deviation
-        for i in range(len(own)):  # an indicator is nearly always at its median
+        last, bent = 0.0, usual
+        for i in range(len(own)):  # an indicator is at its median, or at its one other value
             value = column[i] - median
-            own[i] = (math.asinh(value * gain) - mean) / deviation if value else usual
+            if value and value != last:
+                last, bent = value, (math.asinh(value * gain) - mean) / deviation
+            own[i] = bent if value else usual
