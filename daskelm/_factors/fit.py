@@ -23,7 +23,7 @@ from daskelm._factors.update import FactorMemory
 from daskelm._losses.base import Loss
 from daskelm._rows.block import Block
 from daskelm._rows.rows import Rows
-from daskelm._rows.runtime import one_core
+from daskelm._rows.runtime import on_threads, one_core
 from daskelm._rows.spool import spooled
 from daskelm._tiles.budget import MOST_CODES
 from daskelm._tiles.leftover import Leftover, Scorer
@@ -98,7 +98,7 @@ class FactorSolver:
         self, pairs: list[Pair], problem: Problem, sample: Coded, held: Coded, amnesia: Amnesia
     ) -> tuple[list[Pair], list[Pair]]:
         """Those that show a pattern, and those that may yet do so among all rows."""
-        shown = [self._shows_pattern(pair, problem, sample, held) for pair in pairs]
+        shown = on_threads(lambda pair: self._shows_pattern(pair, problem, sample, held), pairs)
         sure, shares = list(compress(pairs, shown)), self.roles.shares
         thin = [p for p, yes in zip(pairs, shown, strict=True) if not yes and growth_to_tell(p) > 1]
         thin, at_hand = thin[: _MOST_UNSURE * (shares.sampled < 1)], shares.kept / shares.sampled
@@ -107,7 +107,8 @@ class FactorSolver:
             kept, step = self.leftover.kept, int(at_hand / max(map(growth_to_tell, thin)))
             more = self.leftover.scorer.scored(kept[np.arange(len(kept)) % step == 0])
             more = amnesia.fitted(sample, held)(more)
-            sure += [pair for pair in thin if self._shows_pattern(pair, problem, more, held)]
+            shown = on_threads(lambda pair: self._shows_pattern(pair, problem, more, held), thin)
+            sure += compress(thin, shown)
         return sure, unsure
 
     def _solve(
