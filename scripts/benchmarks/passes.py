@@ -28,7 +28,8 @@ COLUMNS = (
     "tile passes",
     "s a pass",
     "client's CPU s a pass",
-    "bytes a pass and worker / float32 weights",
+    "bytes a worker / float32 weights: the first pass",
+    "later passes",
     "largest difference",
 )
 
@@ -68,25 +69,28 @@ def _measure(train: Path, test: Path, count: int, memory: str) -> tuple[np.ndarr
     model, X = load(path), pd.read_parquet(test).drop(columns="target")
     figures += [*on_workers, len(passes)]
     if passes:
-        # The client's work lies between the passes as well as in them.
-        wall, cpu, n_bytes = np.median(np.diff(passes, axis=0), axis=0)
-        size = model._model.terms[0].weights.nbytes
-        figures += [wall, cpu, n_bytes / size / count if count else np.nan]
-    return model.predict(X), figures + [""] * (9 - len(figures))
+        size = model._model.terms[0].weights.nbytes * (count or np.nan)
+        wall, cpu, n_bytes = np.median(passes[1:], axis=0)
+        figures += [wall, cpu, passes[0][2] / size, n_bytes / size]
+    return model.predict(X), figures + [""] * (10 - len(figures))
 
 
 @contextlib.contextmanager
-def _watched() -> Iterator[list[tuple[float, float, int]]]:
-    """The clocks and the bytes so far, as each tile pass begins."""
+def _watched() -> Iterator[list[np.ndarray]]:
+    """The seconds, CPU seconds and bytes of each tile pass. The first also sums curvatures."""
     from daskelm._rows.spool import Spool
 
     passes, reduce = [], Spool.reduce
 
+    def meters() -> np.ndarray:
+        n_bytes = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+        return np.array([time.perf_counter(), time.process_time(), n_bytes])
+
     def noting(spool: Spool, label: str, *arguments: Any) -> Any:
+        before, result = meters(), reduce(spool, label, *arguments)
         if label == "tiles":
-            n_bytes = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
-            passes.append((time.perf_counter(), time.process_time(), n_bytes))
-        return reduce(spool, label, *arguments)
+            passes.append(meters() - before)
+        return result
 
     with patch.object(Spool, "reduce", noting):
         yield passes
