@@ -47,7 +47,7 @@ distributed:
     # Shares of --memory-limit. Most of a task's memory is BLAS buffers, which Dask can neither see
     # nor spill, so spilling starts early and pausing, which would stall them, late.
     memory:
-      target: 0.5
+      target: 0.35
       spill: 0.7
       pause: 0.85
       terminate: 0.95

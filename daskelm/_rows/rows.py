@@ -24,12 +24,12 @@ from daskelm._rows.lazy import lazy_array, plans_queries
 from daskelm._rows.passes import progress
 from daskelm._rows.passes.journal import Saving, current_journal
 from daskelm._rows.passes.runs import in_runs
+from daskelm._rows.passes.sums import Team, added, added_by
 from daskelm._rows.passes.tasks import (
     Branch,
     Job,
     Partial,
     Step,
-    add_partials,
     partial_result,
     visit,
 )
@@ -71,7 +71,7 @@ class Rows:
     shared_reads: frozenset[int] = (
         frozenset()
     )  # blocks that share a costly read with the one before
-    teams: Sequence[range] = ()  # of the blocks that lie on one worker, whose results add first
+    teams: Sequence[Team] = ()
     graph: dict = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
     grid: Grid | None = None  # whose points the rows are
@@ -270,19 +270,8 @@ class Rows:
         else:
             graph = in_runs(label, job, [(self.parts[i], i, self._starts[i]) for i in indices])
             keys = [key for key in graph if isinstance(key, tuple)]
-        keys = [_added(graph, keys[team.start : team.stop]) for team in self.teams] or keys
-        return _compute(_added(graph, keys), graph, len(indices))
-
-
-def _added(graph: dict, keys: list[tuple]) -> tuple:
-    """Extend the graph by a tree of sums, and return its root."""
-    name, fan_in, level = f"elm-add-{uuid.uuid4().hex}", setting("fan-in"), 0
-    while len(keys) > 1:
-        groups = [keys[start : start + fan_in] for start in range(0, len(keys), fan_in)]
-        keys, level = [(name, level, index) for index in range(len(groups))], level + 1
-        for key, group in zip(keys, groups, strict=True):
-            graph[key] = Task(key, add_partials, *map(TaskRef, group))
-    return keys[0]
+        keys = [added_by(team, graph, keys) for team in self.teams] or keys
+        return _compute(added(graph, keys), graph, len(indices))
 
 
 def count(block: Block) -> tuple[tuple[int, int]]:

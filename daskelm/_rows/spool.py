@@ -18,6 +18,7 @@ from dask.delayed import Delayed
 from dask.task_spec import List, Task, TaskRef
 
 from daskelm._rows.block import Block, Parts, total
+from daskelm._rows.passes.sums import Team
 from daskelm._rows.passes.tasks import Partial
 from daskelm._rows.rows import Rows
 from daskelm._rows.runtime import active_client, large_graphs, n_threads
@@ -30,7 +31,7 @@ _WORKER_BYTES, _THREAD_BYTES = 2**27, 2**31
 class Spool:
     """Pieces in few, large tasks, for results that are as large as a model."""
 
-    def __init__(self, groups: Sequence[Any], graph: dict, teams: Sequence[range] = ()) -> None:
+    def __init__(self, groups: Sequence[Any], graph: dict, teams: Sequence[Team] = ()) -> None:
         parts = [Task(None, _as_block, group) for group in groups]
         # The groups follow the workers of the day, so a checkpoint cannot count them.
         self._rows = Rows(parts, None, 0, None, None, str, graph=graph, teams=teams, saving="whole")
@@ -77,8 +78,9 @@ def _on_workers(
     teams, threads = [], active_client().nthreads()
     for worker, own in by_worker.items():
         own_keys, sizes = zip(*own, strict=True)
-        more = _grouped(own_keys, max(threads.get(worker, 1), -(-sum(sizes) // _WORKER_BYTES)))
-        teams.append(range(len(groups), len(groups) + len(more)))
+        width = threads.get(worker, 1)
+        more = _grouped(own_keys, width * -(-(sum(sizes) or 1) // (width * _WORKER_BYTES)))
+        teams.append(_grouped(range(len(groups), len(groups) + len(more)), width))
         groups += more
     graph = {key: future for part in held for key, future in part.dask.items()}
     tasks = [Task(None, _pieces_of, List(*map(TaskRef, group))) for group in groups]
