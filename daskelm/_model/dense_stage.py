@@ -17,7 +17,7 @@ from daskelm._readout.solver import Cost, Size, Solver
 from daskelm._readout.start import StartRidge
 from daskelm._rows.rows import Rows
 
-_SHAPING_WORK = 2e9  # measured: an adaptive layer on a full sample
+_SHAPING_WORK = 5e8  # measured: an adaptive layer on a full sample
 
 
 class DenseStage(Stage):

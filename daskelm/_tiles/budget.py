@@ -32,8 +32,9 @@ _ROUNDS, _ROW_ROUNDS = (128, 512), 3e7
 _SOLVER_VECTORS, _TASK_VECTORS = 7, 2  # the size of the model, in float64
 # The most passes, from the kept rows' weights: without the held-out rows, and then with them.
 TUNING_PASSES, FINAL_PASSES = 10, 5
+_USUAL_PASSES = 3  # of those, before their gains end
 _LOOK_UPS_IN_MEMORY = 7e8  # for the sweeps whose weights are averaged; about two seconds
-_TUNING_WORK = 4e9  # measured: choosing and tuning tilings on a full sample
+_TUNING_WORK = 1.5e9  # measured: choosing and tuning tilings on a full sample
 
 
 def shares_of(size: Size, columns: Columns, n_train: float, n_test: float) -> Shares:
@@ -97,7 +98,7 @@ def tile_cost(size: Size, columns: Columns, shares: Shares, count: int | None) -
         task_bytes=streaming_bytes() + 8 * _TASK_VECTORS * n_weights,
         client_bytes=drawn + 8 * _SOLVER_VECTORS * n_weights,
         coded_passes=n_steps,
-        look_ups=2 * n_steps * rounds * size.n_outputs,
+        look_ups=2 * _USUAL_PASSES * rounds * size.n_outputs,
         temporary_bytes=n_rows * per_row if n_steps else 0,
         sample_work=_TUNING_WORK,
     )
