@@ -4,6 +4,7 @@ import warnings
 import dask
 import dask.array as da
 import numpy as np
+from distributed import get_worker
 
 from daskelm._rows import spool
 from daskelm._rows.rows import Rows
@@ -11,7 +12,7 @@ from daskelm._rows.rows import Rows
 
 def test_pieces_stay_with_their_workers_and_each_sends_one_sum(client, monkeypatch):
     def total(pieces):
-        time.sleep(0.05)  # so that a queued task would be worth stealing
+        time.sleep(0.25 * (get_worker().address == slow))  # the other idles, and would steal
         return sum(piece.sum() for piece in pieces)
 
     def received(dask_worker):
@@ -19,6 +20,7 @@ def test_pieces_stay_with_their_workers_and_each_sends_one_sum(client, monkeypat
         dask_worker.transfer_incoming_log.clear()
         return [key for key in keys if "elm-parameters" not in str(key)]
 
+    slow = min(client.nthreads())
     monkeypatch.setattr(spool, "_WORKER_BYTES", 1)
     X = da.ones((24_000, 50), chunks=(1000, 50))
     with dask.config.set({"daskelm.block-bytes": 400_000}), client.as_current():
