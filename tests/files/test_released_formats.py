@@ -20,7 +20,7 @@ from tests.files.formats.examples import (
     recorded,
 )
 
-RELEASED = 1, 2
+RELEASED = 1, 2, 3
 
 
 @pytest.mark.parametrize(("version", "name"), [(n, name) for n in RELEASED for name in examples(n)])
@@ -44,7 +44,17 @@ def test_model_format_1_still_opens(name):
     assert model.merge(model)._model.n_rows == 2 * model._model.n_rows
 
 
-@pytest.mark.parametrize("version", RELEASED)
+@pytest.mark.parametrize("name", ["tiles", "factors", "levels", "monotone", "updated"])
+def test_a_format_3_model_with_tiles_can_be_updated(name):
+    inputs = examples(3)[name][1]
+    model = load(FOLDER / f"3-{name}.elm")
+    if name == "levels":
+        inputs = inputs.assign(when=inputs.when + pd.Timedelta(days=100))
+    before = model.predict(inputs)
+    assert (model.partial_fit(inputs, before + 1).predict(inputs) - before).mean() > 0.05
+
+
+@pytest.mark.parametrize("version", RELEASED[:2])
 def test_a_model_would_refit_as_the_plain_elm_that_it_is(version):
     given = clone(load(FOLDER / f"{version}-labels.elm"))._given()
     assert (given.unset, given.tilings) == ((), 0)
@@ -67,8 +77,9 @@ def test_a_format_1_checkpoint_gives_the_right_model_and_says_what_it_redoes(tmp
     assert ["passes are redone" in message for message in said] == [True]
 
 
-def test_a_format_2_checkpoint_is_resumed(tmp_path):
-    folder = shutil.copytree(FOLDER / "2-checkpoint", tmp_path / "checkpoint")
+@pytest.mark.parametrize("version", RELEASED[1:])
+def test_a_later_checkpoint_is_resumed(tmp_path, version):
+    folder = shutil.copytree(FOLDER / f"{version}-checkpoint", tmp_path / "checkpoint")
     # Another CPU may round its way to another leave-one-out pass, but not to another summary.
     summary = folder / "pass-00002-summarise.npz"
     written = summary.stat().st_mtime_ns
@@ -77,8 +88,9 @@ def test_a_format_2_checkpoint_is_resumed(tmp_path):
     assert summary.stat().st_mtime_ns == written
 
 
-def test_a_format_2_checkpoint_with_tiles_has_its_passes_redone(tmp_path):
-    folder = shutil.copytree(FOLDER / "2-tile-checkpoint", tmp_path / "checkpoint")
+@pytest.mark.parametrize("version", RELEASED[1:])
+def test_a_checkpoint_with_tiles_gives_the_right_model(tmp_path, version):
+    folder = shutil.copytree(FOLDER / f"{version}-tile-checkpoint", tmp_path / "checkpoint")
     found = fit_checkpointed_tiles(folder).predict(X[:13])
     np.testing.assert_allclose(found, fit_checkpointed_tiles(None).predict(X[:13]), atol=1e-8)
 

@@ -44,7 +44,17 @@ HOURS = pd.date_range("2024-03-20", periods=300, freq="5h")  # across a change t
 RISING = pd.DataFrame({"x": X[:, 0], "when": HOURS})
 ZONED = RISING.assign(when=HOURS.tz_localize("UTC").tz_convert("Europe/Zurich"))
 DAILY = Y + np.cos(HOURS.hour.to_numpy() * np.pi / 12)
+SHOPS = pd.DataFrame(
+    {"shop": np.array(list("abc"))[ROW % 3], "when": np.datetime64("2024-01-01") + ROW // 3}
+)
+SOLD = (1 + ROW % 3) * (3 + ROW / 100 + (ROW // 3 % 7 > 4)) + 0.1 * np.cos(ROW**2)
+USER, ITEM = np.divmod(np.arange(2400) * 7 % 3001, 50)
+PAIRS = pd.DataFrame({"user": np.char.add("u", USER.astype(str)), "item": ITEM.astype(str)})
+PAIRS["item"] = "i" + PAIRS["item"]
+RATING = np.cos(USER**2) * np.sin(ITEM**2) + 0.1 * np.cos(np.arange(2400) ** 2)
 FIT_OPTIONS = {name: {"time": HOURS} for name in ("trend", "tile-trend")}
+FIT_OPTIONS |= {"levels": {"time": "when"}, "log-levels": {"time": "when"}}
+FIT_OPTIONS |= {"offset": {"offset": "x"}}
 
 
 def examples(version):
@@ -65,7 +75,7 @@ def examples(version):
     if version == 1:
         return first
     counts = np.floor(PRICE + 1)
-    return first | {
+    second = first | {
         "tiles": (ELMRegressor(8, tilings=6, **seeded), FRAME, PRICE),
         "tile-labels": (ELMClassifier(8, tilings=6, loss="log_loss", **seeded), FRAME, LABEL),
         "boxes": (ELMRegressor(HiddenLayer(40, weights="adaptive"), **seeded), X, STEP),
@@ -79,6 +89,28 @@ def examples(version):
         "tile-trend": (ELMRegressor(8, tilings=6, **seeded), RISING, DAILY + ROW / 20),
         "zoned": (ELMRegressor(8, **seeded), ZONED, DAILY),
         "tile-zoned": (ELMRegressor(8, tilings=6, **seeded), ZONED, DAILY),
+    }
+    if version == 2:
+        return second
+    small = {"hidden": 8, "tilings": 6, **seeded}
+    kept = (
+        "frame",
+        "labels",
+        "sparse",
+        "elastic-net",
+        "tile-labels",
+        "tile-tweedie",
+        "tiles",
+        "zoned",
+    )
+    return {name: second[name] for name in kept} | {
+        "levels": (ELMRegressor(**small), SHOPS, SOLD - 10),
+        "log-levels": (ELMRegressor(**small), SHOPS, SOLD),
+        "factors": (ELMRegressor(8, tilings="auto", **seeded), PAIRS, RATING),
+        "monotone": (ELMRegressor(monotonic_cst=[1, 0, 0], **small), X[:, :3], Y),
+        "offset": (ELMRegressor(**small), RISING, DAILY + X[:, 0]),
+        "huber": (ELMRegressor(loss="huber", **small), FRAME, PRICE),
+        "updated": (ELMRegressor(**small), FRAME, PRICE),
     }
 
 
@@ -102,7 +134,7 @@ def behaviour(model, inputs, targets, version):
         found["assessed"] = assessment(model, inputs)
     if inputs is RISING or inputs is ZONED:
         found["later"] = outputs(model, inputs.assign(when=inputs.when + pd.Timedelta(days=70)))
-    if model.solver_ in ("gram", "qr", "rows") and not model.neuron_step:
+    if model.solver_ in ("gram", "qr", "rows") and not model.neuron_step and inputs is not PAIRS:
         layer = FrozenEstimator(model.hidden_)
         again = type(model)(layer, alpha=[1e-3, 0.1], random_state=0).fit(inputs, targets)
         found["refitted"] = {"loss_path_": again.loss_path_.tolist()}
@@ -111,6 +143,8 @@ def behaviour(model, inputs, targets, version):
         found["merged"] = {method: outputs(model.merge(model), inputs)[method]}
         model.partial_fit(inputs[:20], targets[:20])
         found["updated"] = {method: outputs(model, inputs)[method]}
+    if inputs is SHOPS:
+        found["forecast"] = {"prediction": model.forecast(3)["prediction"].tolist()}
     return found
 
 
@@ -128,7 +162,10 @@ def fit_checkpointed_tiles(folder):
 def record(version):
     for name, (model, inputs, targets) in examples(version).items():
         if not (saved := FOLDER / f"{version}-{name}.elm").exists():
-            model.fit(inputs, targets, **FIT_OPTIONS.get(name, {})).save(saved)
+            model.fit(inputs, targets, **FIT_OPTIONS.get(name, {}))
+            if name == "updated":
+                model.partial_fit(inputs[:50].assign(town="Chur"), targets[:50])
+            model.save(saved)
             found = json.dumps(behaviour(model, inputs, targets, version))
             saved.with_suffix(".json").write_text(found + "\n")
     if not (folder := FOLDER / f"{version}-checkpoint").exists():
