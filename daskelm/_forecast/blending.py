@@ -27,6 +27,7 @@ _DISTANCES = np.array([1 / 16, 1 / 4, 1])  # as shares of the horizon; each has 
 _NEIGHBOURS = 0.02  # the weight that all distances have for one, which may lack rows of its own
 _RIDGE = 0.01  # of the errors' variance; it shares the weight among forecasts that tie
 _MOST_WEIGHT = 1.02  # of all levels and lines together, which their priors have shrunk a little
+_FIRM = 1e3  # the weight of that limit as an equation, beside the root of all squared errors
 RECENCY = 2  # an origin counts as this power of its share of the rows, being more like the present
 FIRST_ORIGIN = 0.35  # as a share of the rows
 _ORIGINS, _ORIGIN_ROWS = (16, 64), 500_000  # the more origins, the smaller the panel
@@ -36,7 +37,7 @@ _OVERLAPPING = 0.1  # the say of origins that saw a backtest's rows; a long hori
 _N_FOLDS = 4  # runs of origins, each of which judges the weights from the others
 # Than the series' means. The other terms have seen the origins' futures, which flatters the means.
 _CLEARLY_WORSE = 1.05
-_CLEARLY_BETTER = 0.9  # of the squared error at all origins, for one prior to overrule another
+_CLEARLY_BETTER = 0.9  # of the squared error at all origins, for one choice to overrule another
 _DAMPED = 1.5  # horizons; a line gets so far by twice the horizon, and then stays flat
 _MOST_SUMS, _FEWEST_SUMS = 2**22, 24  # of all series, and of each: what a task may return
 
@@ -253,5 +254,14 @@ def _weights(products: Floats, is_level: Bools) -> Floats:
     lower = np.linalg.cholesky(normal)
     target = np.linalg.solve(lower, right[used] / sizes)
     weights[used] = nnls(lower.T, target, maxiter=100 * len(target))[0] / sizes
-    excess = max(weights[is_level].sum() / _MOST_WEIGHT, 1.0)
-    return np.where(is_level, weights / excess, weights.clip(max=1))
+    if (excess := weights[is_level].sum() / _MOST_WEIGHT) > 1:
+        firmness, solved = _FIRM * np.sqrt(total), weights.copy()
+        rows = np.vstack([lower.T, firmness * is_level[used] / sizes])
+        target = np.r_[target, firmness * _MOST_WEIGHT]
+        solved[used] = nnls(rows, target, maxiter=100 * len(target))[0] / sizes
+        # Scaling down is steadier than solving at the limit. But slow levels may have stood in for
+        # a jump, with huge weights, and scaled down they would answer a rise with a fall.
+        scaled = np.where(is_level, weights / excess, weights)
+        errors = [np.r_[own, -1] @ products @ np.r_[own, -1] for own in (solved, scaled)]
+        weights = solved if errors[0] < _CLEARLY_BETTER * errors[1] else scaled
+    return np.where(is_level, weights, weights.clip(max=1))

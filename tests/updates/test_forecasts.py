@@ -86,3 +86,16 @@ def test_a_weekly_refresh_by_the_commands(cli):
     found = pd.read_csv("next.csv", parse_dates=["when"])
     assert found.when.min() == X.when[203] and "s0" in set(found.id)
     cli("report", "m", "-o", "report.html")
+
+
+@pytest.mark.parametrize("update", [False, True])
+def test_a_jump_in_the_last_week_of_trends_does_not_lower_their_forecasts(update):
+    rows, series, step = panel(3, 100)
+    trends = (1 + series) * (3 + 0.03 * step) - 10 + np.random.default_rng(0).normal(0, 0.07, 300)
+    jumped, late = trends + (step >= 93), step >= 93
+    if update:
+        model = fitted(rows[~late], jumped[~late]).partial_fit(rows[late], jumped[late])
+    else:
+        model = fitted(rows, jumped)
+    rises = model.forecast(1).prediction.to_numpy() - trends[step == 99]
+    assert rises.min() > 0
