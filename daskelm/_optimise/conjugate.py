@@ -7,6 +7,7 @@ from daskelm._kernels.vectors import advance, turn
 from daskelm._optimise.objective import Objective, Outcome
 
 _NEARLY_QUADRATIC = 0.1  # the misfit of a parabola, over the curvature, up to which it is trusted
+_QUADRATIC = 1e-6  # that up to which it is followed beyond its step: an exponential soon leaves it
 _PATIENCE = 3  # steps; the first ones only settle what all weights share, and gain little
 _LONGEST_GROWTH = 4  # of a step's length, where no parabola says how far to go
 
@@ -30,7 +31,12 @@ def conjugate_gradients(
     step, trial = np.zeros_like(gradient), np.empty_like(weights)
     state = weights.ravel(), gradient, step
     keep, enough, n_steps, values = 0.0, None, 0, [value]
+    inferred = doubted = False  # of the value and gradient, which a parabola may have given
     for _evaluation in range(most_evaluations - 1):
+        if doubted:  # against too low a value, every step would look too far
+            value, gradient[:], _ = objective(weights, False)
+            inferred = doubted = False
+            continue
         if not (descent := -turn(*state, trial.ravel(), diagonal, keep, length)) > 0:
             return Outcome(n_steps, "converged")
         enough = tol**2 * descent / length if enough is None else enough
@@ -38,12 +44,14 @@ def conjugate_gradients(
         curvature = ahead @ step + descent
         best = descent / curvature if curvature > 0 else 1.0
         misfit = max(best, 1) * abs(tried - (value - descent + curvature / 2))
-        if misfit <= _NEARLY_QUADRATIC * curvature + 1e-12 * abs(value):
-            taken, value = best, value - best * descent / 2
+        allowed = _NEARLY_QUADRATIC if best <= 1 else _QUADRATIC
+        if misfit <= allowed * curvature + 1e-12 * abs(value):
+            taken, value, inferred = best, value - best * descent / 2, True
         elif tried < value:
-            taken, best, value = 1.0, min(best, _LONGEST_GROWTH), tried
+            taken, best, value, inferred = 1.0, min(best, _LONGEST_GROWTH), tried, False
         else:  # too far: try again with a shorter step
             keep, length = 0.0, length * min(best if np.isfinite(tried) else 0.1, 0.5)
+            doubted = inferred
             continue
         squares, change, slope = advance(*state, ahead, diagonal, taken)
         n_steps += 1
