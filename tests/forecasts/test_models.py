@@ -105,8 +105,9 @@ def test_recent_rows_count_more_only_where_the_inputs_effect_has_changed():
     X["price"], noise = rng.normal(size=len(X)), rng.normal(0, 0.3, len(X))
     assert fitted(X, X.price + noise)._model.outlook.half_life is None
     changing = fitted(X, X.price * (steps / 100 - 2) + noise)
-    last = X[steps == 399]
-    assert rmse(changing.predict(last), 2 * last.price) < 0.5 * rmse(0, 2 * last.price)
+    last = pd.concat(X[steps == 399].assign(price=price) for price in np.linspace(-1.5, 1.5, 9))
+    # Over all rows the effect is nil, so without a half-life this ratio is 1.
+    assert rmse(changing.predict(last), 2 * last.price) < 0.8 * rmse(0, 2 * last.price)
 
 
 @pytest.fixture(scope="module")
