@@ -14,42 +14,12 @@ from scipy.special import ndtr
 from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.preprocessing import OneHotEncoder
 
-from benchmarks import boosting
+from benchmarks import boosting, clicks
 from benchmarks.harness import heading, isolated, row
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 
 SETS = "jokes", "names", "clicks", "levels"
-_RANK = 8  # of the click log's tastes, which myFM is told
 _DRAWS, _BURN_IN = 100, 30  # of myFM's Gibbs sampler
-_TEST_ROWS = 200_000
-
-
-def clicks(n_rows: int, n_more: int = 0) -> tuple[pd.DataFrame, np.ndarray]:
-    """A user per 10 rows and an item per 100, both of long-tailed popularity."""
-    rng, n, n_users, n_items = (
-        np.random.default_rng(0),
-        n_rows + n_more,
-        n_rows // 10,
-        n_rows // 100,
-    )
-
-    def drawn(count: int, power: float) -> np.ndarray:
-        chances = (np.arange(count) + 10.0) ** -power
-        return rng.choice(count, n, p=chances / chances.sum())
-
-    user, item = drawn(n_users, 0.8), drawn(n_items, 1.0)
-    tastes, traits = rng.normal(size=(n_users, _RANK)), rng.normal(size=(n_items, _RANK))
-    x, device, hour = rng.normal(size=(n, 3)), rng.integers(4, size=n), rng.integers(24, size=n)
-    odds = -1.5 + 0.5 * rng.normal(size=n_users)[user] + 0.7 * rng.normal(size=n_items)[item]
-    odds += x @ [0.4, -0.3, 0] + rng.normal(0, 0.3, 4)[device] + 0.3 * np.sin(hour * np.pi / 12)
-    odds += 0.5 * sum(tastes[user, k] * traits[item, k] for k in range(_RANK))
-    X = pd.DataFrame(x, columns=["a", "b", "c"]).assign(
-        user="u" + pd.Series(rng.permutation(n_users)[user]).astype(str),
-        item=1013 * rng.permutation(n_items)[item],
-        device=np.array(list("wxyz"))[device],
-        hour=hour,
-    )
-    return X, (rng.random(n) < 1 / (1 + np.exp(-odds))).astype(int)
 
 
 def _daskelm(X: pd.DataFrame, y: np.ndarray, test: pd.DataFrame, classify: bool) -> np.ndarray:
@@ -94,14 +64,14 @@ def _myfm(
 MODELS: dict[str, Callable[..., np.ndarray]] = {
     "daskelm": _daskelm,
     "main effects": partial(_myfm, rank=0),
-    "myFM": partial(_myfm, rank=_RANK),
+    "myFM": partial(_myfm, rank=clicks.RANK),  # it is told the true one
     "LightGBM": _lightgbm,
 }
 
 
 def _measure(model: str, name: str, data: Path, n_rows: int) -> tuple[float, float]:
     if classify := name == "clicks":
-        X, y = clicks(n_rows, _TEST_ROWS)
+        X, y = clicks.log(n_rows, clicks.TEST_ROWS)
         test = np.arange(len(y)) >= n_rows
     else:
         X = pd.read_parquet(data / "tables" / f"{name}.parquet")
