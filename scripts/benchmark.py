@@ -11,6 +11,7 @@ from tempfile import gettempdir
 import click
 from benchmarks import (
     accuracy,
+    clicks,
     elastic,
     flights,
     forecasts,
@@ -151,13 +152,18 @@ def run_flights(data: Path, parts: tuple[str, ...], chart: Path | None, scratch:
     flights.run(data, parts or flights.PARTS, chart, scratch)
 
 
-@main.command("passes", help="The best model on generated sales, on threads and on workers.")
+@main.command("passes", help="The best model on a generated table, on threads and on workers.")
+@click.option("--table", type=click.Choice(["sales", "clicks"]), default="sales", show_default=True)
 @click.option("--rows", default=24_000_000, show_default=True)
 @click.option("--workers", multiple=True, default=[0, 2, 8], help="0 for threads. [default: 0 2 8]")
 @click.option("--memory", default="2GB", show_default=True, help="Of each worker.")
 @scratch
-def run_passes(rows: int, workers: tuple[int, ...], memory: str, scratch: Path) -> None:
-    passes.run(sales.training(scratch, rows), sales.testing(scratch), workers, memory)
+def run_passes(table: str, rows: int, workers: tuple[int, ...], memory: str, scratch: Path) -> None:
+    if table == "clicks":
+        train, test = clicks.written(scratch, rows)
+    else:
+        train, test = sales.training(scratch, rows), sales.testing(scratch)
+    passes.run(train, test, workers, memory)
 
 
 @main.command("identifiers", help="Tables of users and items, beside LightGBM and myFM.")

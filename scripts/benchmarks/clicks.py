@@ -1,5 +1,7 @@
 """A generated click log: users and items with tastes of low rank, and five other columns."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 
@@ -33,3 +35,15 @@ def log(n_rows: int, n_more: int = 0) -> tuple[pd.DataFrame, np.ndarray]:
         hour=hour,
     )
     return X, (rng.random(n) < 1 / (1 + np.exp(-odds))).astype(int)
+
+
+def written(scratch: Path, n_rows: int) -> tuple[Path, Path]:
+    """The training and the test rows as Parquet files."""
+    train, test = (scratch / f"clicks-{n_rows}{suffix}.parquet" for suffix in ("", "-test"))
+    if not test.exists():
+        X, y = log(n_rows, TEST_ROWS)
+        table = X.assign(target=y.astype(bool))
+        scratch.mkdir(parents=True, exist_ok=True)
+        table[:n_rows].to_parquet(train, index=False, row_group_size=TEST_ROWS)
+        table[n_rows:].to_parquet(test, index=False)
+    return train, test

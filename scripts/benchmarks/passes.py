@@ -14,6 +14,8 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 import psutil
+from sklearn.metrics import log_loss
+from sklearn.metrics import root_mean_squared_error as rmse
 
 from benchmarks.harness import heading, isolated, local_workers, peak_memory, row, timed
 
@@ -41,13 +43,15 @@ def run(train: Path, test: Path, counts: Sequence[int], memory: str) -> None:
     for count in counts:
         (predicted, figures), _ = isolated(_measure, train, test, count, memory)
         first = predicted if first is None else first
-        error, difference = np.sqrt(np.mean((predicted - y) ** 2)), np.abs(predicted - first).max()
-        row([count or "threads", f"{error / y.std():.4f}", *figures, f"{difference / y.std():.0e}"])
+        error = log_loss(y, predicted) if y.dtype == bool else rmse(y, predicted) / y.std()
+        difference = np.abs(predicted - first).max() / y.std()
+        row([count or "threads", f"{error:.4f}", *figures, f"{difference:.0e}"])
 
 
 def _measure(train: Path, test: Path, count: int, memory: str) -> tuple[np.ndarray, list[Any]]:
     from daskelm import load
     from daskelm._cli.main import main
+    from daskelm._tiles.tilings import Tiles
 
     arguments = ["train", str(train), "-o", str(path := train.with_suffix(".elm")), "--json"]
     on_workers: list[Any] = [np.nan, ""]
@@ -68,11 +72,12 @@ def _measure(train: Path, test: Path, count: int, memory: str) -> tuple[np.ndarr
             ]
     model, X = load(path), pd.read_parquet(test).drop(columns="target")
     figures += [*on_workers, len(passes)]
-    if passes:
-        size = model._model.terms[0].weights.nbytes * (count or np.nan)
+    if passes and (tiles := model._model.term(Tiles)):
+        size = tiles.weights.nbytes * (count or np.nan)
         wall, cpu, n_bytes = np.median(passes[1:], axis=0)
         figures += [wall, cpu, passes[0][2] / size, n_bytes / size]
-    return model.predict(X), figures + [""] * (10 - len(figures))
+    predicted = model.predict_proba(X)[:, 1] if hasattr(model, "classes_") else model.predict(X)
+    return predicted, figures + [""] * (10 - len(figures))
 
 
 @contextlib.contextmanager
