@@ -6,13 +6,15 @@ that it meets, as in message passing. So one penalty suits common levels and rar
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import reduce as fold
+from operator import iadd
 
 import numpy as np
 
-from daskelm._arrays import Bools, Floats, Ints, spans
+from daskelm._arrays import Bools, Floats, spans
 from daskelm._codes.coded import Coded
 from daskelm._factors import kernels
-from daskelm._factors.term import BATCH_ROWS, Link, parts
+from daskelm._factors.term import BATCH_ROWS, Link, parts_of, vectors_of
 from daskelm._losses.base import Loss
 from daskelm._tiles.budget import MOST_CODES
 
@@ -165,19 +167,20 @@ def level_sums(
     (first, stop), (_, n_outputs, width) = levels, state.tables[axis].shape
     sums = np.zeros((stop - first, n_outputs, kernels.n_sums(width)))
     partners = [a + b - axis for a, b in state.links if axis in (a, b)]
+    doubted = [] if warming else partners
+    others = [] if warming else [link for link in state.links if axis not in link]
     for piece in pieces:
         codes = piece.codes[axis]
         piece = piece[problem.train[piece.segments] & (codes >= first) & (codes < stop)]
         for rows in (piece.run(own) for own in spans(len(piece), BATCH_ROWS)):
-            inputs = _gathered(state.tables, partners, rows.codes, sums.shape[1], width)
-            doubts = _gathered(
-                state.doubts, [] if warming else partners, rows.codes, n_outputs, width
-            )
+            found = vectors_of(state.tables, rows.codes)
+            effects, products = parts_of(found, others)
+            shape = len(rows), n_outputs, width
+            inputs = _added([found[other] for other in partners], shape)
+            doubts = _added([state.doubts[i].take(rows.codes[i], axis=0) for i in doubted], shape)
             inputs[..., 0], doubts[..., 0] = 1, 0
-            own = state.tables[axis].take(rows.codes[axis], axis=0)
+            own = found[axis]
             mine = own[..., 0] if warming else np.einsum("ijk,ijk->ij", own, inputs)
-            others = () if warming else [link for link in state.links if axis not in link]
-            effects, products = parts(state.tables, others, rows.codes)
             gradient, weights = problem.slopes(rows, effects + products + mine - own[..., 0])
             pulls, weights = map(np.ascontiguousarray, (weights * mine - gradient, weights))
             kernels.accumulate(
@@ -186,11 +189,9 @@ def level_sums(
     return sums
 
 
-def _gathered(tables: tuple[Floats, ...], axes: list[int], codes: Ints, *shape: int) -> Floats:
-    found = np.zeros((codes.shape[1], *shape))
-    for axis in axes:
-        found += tables[axis].take(codes[axis], axis=0)
-    return found
+def _added(arrays: list[Floats], shape: tuple[int, ...]) -> Floats:
+    """In the first one's place."""
+    return fold(iadd, arrays) if arrays else np.zeros(shape)
 
 
 def _whiten(vectors: Floats, weights: Floats) -> None:

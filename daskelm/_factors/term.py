@@ -18,13 +18,21 @@ def parts(tables: Sequence[Floats], links: Sequence[Link], codes: Ints) -> tuple
     """Some rows' summed effects and their summed products, each with a column per output."""
     effects, products = np.zeros((2, codes.shape[1], tables[0].shape[1]))
     for rows in spans(codes.shape[1], BATCH_ROWS):
-        found = [table.take(own[rows], axis=0) for table, own in zip(tables, codes, strict=True)]
-        for own in found:
-            effects[rows] += own[..., 0]
-        for a, b in links:
-            products[rows] += np.einsum(
-                "ijk,ijk->ij", found[a][..., 1:], found[b][..., 1:], dtype=float
-            )
+        effects[rows], products[rows] = parts_of(vectors_of(tables, codes[:, rows]), links)
+    return effects, products
+
+
+def vectors_of(tables: Sequence[Floats], codes: Ints) -> list[Floats]:
+    return [table.take(own, axis=0) for table, own in zip(tables, codes, strict=True)]
+
+
+def parts_of(vectors: Sequence[Floats], links: Sequence[Link]) -> tuple[Floats, Floats]:
+    """As `parts`, from each axis's vectors of the rows."""
+    effects, products = np.zeros((2, *vectors[0].shape[:2]))
+    for own in vectors:
+        effects += own[..., 0]
+    for a, b in links:
+        products += np.einsum("ijk,ijk->ij", vectors[a][..., 1:], vectors[b][..., 1:], dtype=float)
     return effects, products
 
 
