@@ -15,7 +15,7 @@ from daskelm._codes.identifiers import is_whole
 from daskelm._columns.columns import Columns
 from daskelm._factors.amnesia import Amnesia
 from daskelm._factors.budget import FINAL_SWEEPS, most_rank
-from daskelm._factors.pairs import Side, candidates, growth_to_tell
+from daskelm._factors.pairs import Side, candidates, growth_to_tell, thinner
 from daskelm._factors.sweeps import Problem, Reduce, State, sweep
 from daskelm._factors.term import Factors
 from daskelm._factors.tune import Tuner
@@ -103,12 +103,14 @@ class FactorSolver:
         thin = [p for p, yes in zip(pairs, shown, strict=True) if not yes and growth_to_tell(p) > 1]
         thin, at_hand = thin[: _MOST_UNSURE * (shares.sampled < 1)], shares.kept / shares.sampled
         unsure = [pair for pair in thin if growth_to_tell(pair) > at_hand]
-        if thin := [pair for pair in thin if growth_to_tell(pair) <= at_hand]:
-            kept, step = self.leftover.kept, int(at_hand / max(map(growth_to_tell, thin)))
-            more = self.leftover.scorer.scored(kept[np.arange(len(kept)) % step == 0])
-            more = amnesia.fitted(sample, held)(more)
-            shown = on_threads(lambda pair: self._shows_pattern(pair, problem, more, held), thin)
-            sure += compress(thin, shown)
+        thin = [pair for pair in thin if growth_to_tell(pair) <= at_hand]
+        for side in {thinner(pair).index: thinner(pair) for pair in thin}.values():
+            own, kept = [pair for pair in thin if thinner(pair) is side], self.leftover.kept
+            chosen = side.commonest(kept.codes, growth_to_tell(own[0]) / at_hand)
+            more = self.leftover.scorer.scored(kept[chosen[kept.codes[side.index]]])
+            more, judges = amnesia.fitted(sample, held)(more), held[chosen[held.codes[side.index]]]
+            trial = partial(self._shows_pattern, problem=problem, sample=more, held=judges)
+            sure += compress(own, on_threads(trial, own))
         return sure, unsure
 
     def _solve(
@@ -154,6 +156,8 @@ class FactorSolver:
         return Problem(self.loss, unit, curvature * held.weights.mean(), self.roles.split.train)
 
     def _shows_pattern(self, pair: Pair, problem: Problem, sample: Coded, held: Coded) -> bool:
+        if not len(held):
+            return False
         sample, held = (
             replace(rows, codes=np.array([rows.codes[own.index] // own.step for own in pair]))
             for rows in (sample, held)

@@ -7,8 +7,9 @@ from itertools import combinations
 import numpy as np
 from scipy.special import entr
 
-from daskelm._arrays import Ints
+from daskelm._arrays import Bools, Ints
 from daskelm._codes.axes import Axis
+from daskelm._tiles.budget import MOST_CODES
 
 _BINS = 64  # of a number or a time; a vector each follows any smooth curve
 _FEWEST_LEVELS = 10  # with fewer, a tile for each is as cheap as a vector
@@ -47,6 +48,18 @@ class Side:
     def names_things(self) -> bool:
         return self.axis.edges is None or self.levels > _MANY_LEVELS
 
+    def commonest(self, codes: Ints, share: float) -> Bools:
+        """For each code, whether it is among the commonest that make up a share of the rows.
+
+        All rows of few levels show a pattern far sooner than as many rows from all levels.
+        """
+        counts = np.bincount(codes[self.index], minlength=MOST_CODES + 1)
+        if self.axis.edges is None:
+            counts[0] = 0  # the rare levels' shared code
+        order, chosen = np.argsort(-counts, kind="stable"), np.zeros(len(counts), bool)
+        chosen[order] = np.cumsum(counts[order]) - counts[order] < share * codes.shape[1]
+        return chosen & (counts > 0)
+
 
 def spread(counts: Ints) -> float:
     return float(np.exp(entr(counts / counts.sum()).sum())) if counts.any() else 1.0
@@ -77,4 +90,8 @@ def growth_to_tell(pair: tuple[Side, Side]) -> float:
     """How many times the sample's rows it takes to be sure that a pair shows nothing."""
     if not all(own.names_things for own in pair):
         return 1.0
-    return _TELLING_ROWS / min(own.rows for own in pair)
+    return _TELLING_ROWS / thinner(pair).rows
+
+
+def thinner(pair: tuple[Side, Side]) -> Side:
+    return min(pair, key=lambda side: side.rows)

@@ -46,6 +46,9 @@ class Tuner:
     def shows_pattern(self, link: Link) -> bool:
         """Whether a quick fit of one pair's products points the way of the held-out errors."""
         state = self._warmed((link,), _TRIAL_RANK)
+        # What all of a side's vectors share is an effect of the other side, and no pattern.
+        for table, codes in zip(state.tables, self.held.codes, strict=True):
+            table[..., 1:] -= table[codes, :, 1:].mean(axis=0)
         effects, products = parts(state.tables, state.links, self.held.codes)
         falls = -np.vecdot(self.problem.slopes(self.held, effects)[0], products)
         return bool(falls.sum() > _SURE * np.linalg.norm(falls))

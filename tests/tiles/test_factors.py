@@ -12,10 +12,12 @@ import pytest
 
 from daskelm import ELMClassifier, ELMRegressor, load
 from daskelm._codes import identifiers
+from daskelm._codes.coded import Coded
 from daskelm._factors import fit, kernels, sweeps, tune
 from daskelm._factors.term import Factors
 from daskelm._format.checkpoint import Checkpoint
 from daskelm._format.consistency import checked
+from daskelm._losses.squared import SquaredError
 from daskelm._onnx.export import to_onnx
 from daskelm._rows.block import Block
 from daskelm._rows.passes.progress import observed_by
@@ -102,6 +104,43 @@ def test_there_are_none_where_they_cannot_help_or_be_backtested():
     assert factors_of(regressor().fit(X[TRAIN], (MAIN + NOISE)[TRAIN])) is None
     assert factors_of(regressor(tilings=4).fit(X[TRAIN], y[TRAIN])) is None
     assert factors_of(regressor().fit(X[:3000], y[:3000], time=np.arange(3000))) is None
+
+
+def test_effects_that_are_left_over_are_no_pattern():
+    rng, loss = np.random.default_rng(0), SquaredError("squared_error")
+    effects = 2 * rng.normal(size=3000)
+
+    def rows(n):
+        codes = np.array([rng.integers(3000, size=n), rng.integers(30, size=n)], np.uint32)
+        Y = (effects[codes[0]] + rng.normal(size=n))[None]
+        return Coded(codes, np.zeros((2, 1, n)), Y, np.ones(n), np.zeros(n, np.int8))
+
+    sample, problem = rows(15_000), sweeps.Problem(loss, np.ones(1), np.ones(1), np.ones(1, bool))
+
+    def reduce(kernel, *shared):
+        return kernel([sample], *shared)
+
+    assert not tune.Tuner(problem, reduce, rows(5000), [3000, 30], 0).shows_pattern((0, 1))
+
+
+def test_a_pair_with_a_long_tail_is_found_among_its_commonest_levels(monkeypatch):
+    for name in ("_SAMPLE_ROWS", "_FEWEST_SAMPLED"):
+        monkeypatch.setattr(budget, name, 3000)
+    rng, chances = np.random.default_rng(0), (np.arange(600) + 10.0) ** -0.8
+    user, item = rng.choice(600, 20_000, p=chances / chances.sum()), rng.integers(300, size=20_000)
+    taste = np.vecdot(rng.normal(size=(600, 2))[user], rng.normal(size=(300, 2))[item])
+    table = pd.DataFrame({"user": user, "item": item}).astype("category")
+    tried, shows = [], fit.FactorSolver._shows_pattern
+
+    def blind_at_first(*arguments, **named):
+        tried.append(named.get("sample"))
+        return len(tried) > 1 and shows(*arguments, **named)
+
+    monkeypatch.setattr(fit.FactorSolver, "_shows_pattern", blind_at_first)
+    monkeypatch.setattr(tune, "MOST_SWEEPS", 3)
+    assert factors_of(regressor().fit(table, taste + rng.normal(size=20_000)))
+    counts = np.unique(tried[1].codes[0], return_counts=True)[1]
+    assert len(counts) < 300 and counts.min() > 10
 
 
 @pytest.mark.parametrize("loss", ["log_loss", "classes", "poisson", "two targets"])
