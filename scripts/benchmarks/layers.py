@@ -67,7 +67,7 @@ def _models(name: str, seed: int) -> dict[str, Any]:
     )
     return {
         "paper's": elm(HiddenLayer(n_neurons, weights="ternary"), random_state=seed),
-        "default": elm(n_neurons, random_state=seed),
+        "plain": elm(n_neurons, random_state=seed),
         "adaptive": elm(HiddenLayer(n_neurons, weights="adaptive"), random_state=seed),
         "boosting": getattr(ensemble, f"HistGradientBoosting{kind}")(max_iter=1000, **stopping),
         "MLP": make_pipeline(StandardScaler(), mlp),
