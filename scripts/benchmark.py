@@ -128,8 +128,9 @@ def run_forecasts(data: Path, names: tuple[str, ...], only: tuple[str, ...]) -> 
 @click.option(
     "--set", "names", multiple=True, type=click.Choice(updates.SETS), help="[default: all]"
 )
-def run_updates(data: Path, names: tuple[str, ...]) -> None:
-    updates.run(data, names or list(updates.SETS))
+@click.option("--seeds", default=5, show_default=True)
+def run_updates(data: Path, names: tuple[str, ...], seeds: int) -> None:
+    updates.run(data, names or list(updates.SETS), seeds)
 
 
 @main.command("quantiles", help="Pinball loss, beside LightGBM's quantile models.")

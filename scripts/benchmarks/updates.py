@@ -27,28 +27,36 @@ SETS = {
 _PIECES = 20
 
 
-def run(folder: Path, names: Sequence[str]) -> None:
+def run(folder: Path, names: Sequence[str], n_seeds: int) -> None:
+    """Several seeds, since a forecast's error varies more with the seed than by an update."""
     warnings.simplefilter("ignore")
-    columns = "New rows", "Before", "Updated", f"In up to {_PIECES} pieces", "Refit", "Advised"
-    heading("Test RMSE or log loss (CPU seconds)", "", *columns)
+    errors = "Before", "Updated", f"In up to {_PIECES} pieces", "Refit", "Updated / refit"
+    others = "CPU s to update", "to refit", "Refits advised"
+    heading("Test RMSE or log loss: medians over seeds", "", "New rows", *errors, *others)
     for name in names:
         kind = "forecasts" if SETS[name][0][0] == "latest" else "tables"
         table = pd.read_parquet(folder / kind / f"{name}.parquet")
-        is_test = table.pop("test")
-        train, test = table[~is_test], table[is_test]
-        refit, refit_seconds = _cpu(_fitted, name, train)
-        for which, share in SETS[name]:
-            is_new = _new(train, which, share)
-            model, new = _fitted(name, train[~is_new]), train[is_new]
-            updated, seconds = _cpu(_updated, model, [new])
-            cells = [
-                _error(model, test),
-                f"{_error(updated, test)} ({seconds:.1f})",
-                _error(_updated(model, _pieces(new)), test),
-                f"{_error(refit, test)} ({refit_seconds:.1f})",
-                "yes" if "would now do clearly better" in updated.summary() else "no",
-            ]
-            row([name, f"{which} {share:.0%}", *cells])
+        results = np.array([_measure(name, table, seed) for seed in range(n_seeds)])
+        for (which, share), own in zip(SETS[name], results.swapaxes(0, 1), strict=True):
+            medians, ratios = np.median(own, axis=0), own[:, 1] / own[:, 3]
+            cells = [f"{error:.4g}" for error in medians[:4]]
+            cells.append(f"{np.median(ratios):.3f} ({ratios.min():.3f}-{ratios.max():.3f})")
+            row([name, f"{which} {share:.0%}", *cells, *medians[4:6], int(own[:, 6].sum())])
+
+
+def _measure(name: str, table: pd.DataFrame, seed: int) -> list[list[float]]:
+    """For each choice of new rows: four errors, two times, and whether a refit is advised."""
+    train, test = (table[rows].drop(columns="test") for rows in (~table.test, table.test))
+    refit, refit_seconds = _cpu(_fitted, name, train, seed)
+    results = []
+    for which, share in SETS[name]:
+        is_new = _new(train, which, share)
+        model, new = _fitted(name, train[~is_new], seed), train[is_new]
+        updated, seconds = _cpu(_updated, model, [new])
+        models = model, updated, _updated(model, _pieces(new)), refit
+        advised = "would now do clearly better" in updated.summary()
+        results.append([*(_error(own, test) for own in models), seconds, refit_seconds, advised])
+    return results
 
 
 def _new(rows: pd.DataFrame, which: str, share: float) -> np.ndarray:
@@ -63,8 +71,8 @@ def _pieces(rows: pd.DataFrame) -> list[pd.DataFrame]:
     return [own for _, own in rows.groupby(order * _PIECES // (order.max() + 1))]
 
 
-def _fitted(name: str, rows: pd.DataFrame) -> Any:
-    model = (ELMClassifier if name == "adult" else ELMRegressor)(random_state=0)
+def _fitted(name: str, rows: pd.DataFrame, seed: int) -> Any:
+    model = (ELMClassifier if name == "adult" else ELMRegressor)(random_state=seed)
     return model.fit(rows.drop(columns="target"), rows.target, time=rows.get("when"))
 
 
@@ -75,11 +83,11 @@ def _updated(model: Any, pieces: list[pd.DataFrame]) -> Any:
     return model
 
 
-def _error(model: Any, rows: pd.DataFrame) -> str:
+def _error(model: Any, rows: pd.DataFrame) -> float:
     X = rows.drop(columns="target")
     if isinstance(model, ELMClassifier):
-        return f"{log_loss(rows.target, model.predict_proba(X)):.4g}"
-    return f"{np.sqrt(np.mean((model.predict(X) - rows.target) ** 2)):.4g}"
+        return log_loss(rows.target, model.predict_proba(X))
+    return np.sqrt(np.mean((model.predict(X) - rows.target) ** 2))
 
 
 def _cpu(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
