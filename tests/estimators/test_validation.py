@@ -20,7 +20,7 @@ def test_for_ridge_it_is_leave_one_out():
 
 @pytest.mark.parametrize("options", [{"l1_ratio": [0.5, 1]}, {"solver": "newton"}], ids=str)
 def test_with_folds_it_is_their_error(options, small_blocks):
-    model = ELMRegressor(30, random_state=0, **options).fit(*regression(300))
+    model = ELMRegressor(8, alpha=[0.1, 0.01], random_state=0, **options).fit(*regression(300))
     assert model.validation_["rmse"] == pytest.approx(model.loss_path_.min() ** 0.5)
 
 
