@@ -37,7 +37,7 @@ DRIFT = {
     "day": ["timestamp[us]", "timestamp[ns]", "date32"],
     "y": ["float64", "float32"],
 }
-few = settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
+few = settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 formats = st.sampled_from(["csv", "parquet"])
 
 
