@@ -55,6 +55,12 @@ RATING = np.cos(USER**2) * np.sin(ITEM**2) + 0.1 * np.cos(np.arange(2400) ** 2)
 FIT_OPTIONS = {name: {"time": HOURS} for name in ("trend", "tile-trend")}
 FIT_OPTIONS |= {"levels": {"time": "when"}, "log-levels": {"time": "when"}}
 FIT_OPTIONS |= {"offset": {"offset": "x"}}
+FIT_OPTIONS |= {name: {"offset": "x"} for name in ("odds", "rates", "plain-rates")}
+FIT_OPTIONS |= {name: {"time": "when"} for name in ("count-levels", "class-levels", "new-series")}
+FIT_OPTIONS |= {"planned-levels": {"time": "when"}, "groups": {"groups": ROW % 20}}
+PLANNED = SHOPS.assign(price=X[:, 0])
+ACCOUNTS = pd.DataFrame({"account": np.arange(13_000) * 7 % 4500 * 1013})
+BALANCE = np.cos(ACCOUNTS.account.to_numpy() % 1000) + 0.1 * np.cos(np.arange(13_000) ** 2)
 
 
 def examples(version):
@@ -102,6 +108,9 @@ def examples(version):
         "tile-tweedie",
         "tiles",
         "zoned",
+        "trend",
+        "log-loss",
+        "frozen",
     )
     return {name: second[name] for name in kept} | {
         "levels": (ELMRegressor(**small), SHOPS, SOLD - 10),
@@ -111,6 +120,25 @@ def examples(version):
         "offset": (ELMRegressor(**small), RISING, DAILY + X[:, 0]),
         "huber": (ELMRegressor(loss="huber", **small), FRAME, PRICE),
         "updated": (ELMRegressor(**small), FRAME, PRICE),
+        "default": (ELMRegressor(tilings=12, **seeded), FRAME, PRICE),
+        "default-labels": (ELMClassifier(tilings=12, **seeded), FRAME, LABEL),
+        "default-few-rows": (ELMRegressor(8, tilings="auto", **seeded), X[:100], Y[:100]),
+        "default-few-counts": (
+            ELMRegressor(8, tilings="auto", loss="poisson", **seeded),
+            FRAME[:100],
+            counts[:100],
+        ),
+        "rare-class": (ELMClassifier(8, **seeded), X, np.where(ROW % 75, CLASS, 3)),
+        "tile-outputs": (ELMRegressor(**small), X, np.c_[Y, 100 * STEP]),
+        "identifiers": (ELMRegressor(**small), ACCOUNTS, BALANCE),
+        "groups": (ELMRegressor(**small), FRAME, PRICE),
+        "odds": (ELMClassifier(loss="log_loss", **small), RISING, DAILY + X[:, 0] > 1),
+        "rates": (ELMRegressor(loss="poisson", **small), RISING, counts),
+        "plain-rates": (ELMRegressor(8, loss="poisson", **seeded), RISING, counts),
+        "count-levels": (ELMRegressor(loss="poisson", **small), SHOPS, SOLD.round()),
+        "class-levels": (ELMClassifier(**small), SHOPS, SOLD > 8),
+        "planned-levels": (ELMRegressor(series="shop", **small), PLANNED, SOLD - 3 * X[:, 0]),
+        "new-series": (ELMRegressor(**small), SHOPS, SOLD),
     }
 
 
@@ -127,14 +155,26 @@ def assessment(model, inputs):
     return found | {"importances": model.relevance_.tolist()}
 
 
+def explanations(model, inputs):
+    """Its contributions and quantiles, and the bounds of its forecast."""
+    found = {"contributions": model.predict_contributions(inputs[:3]).tolist()}
+    if not (hasattr(model, "classes_") or isinstance(model.hidden, FrozenEstimator)):
+        found["quantiles"] = model.predict_quantiles(inputs[:3], [0.2, 0.5]).tolist()
+        if inputs is SHOPS:
+            found["bounds"] = model.forecast(3, interval=0.8)[["lower", "upper"]].values.tolist()
+    return found
+
+
 def behaviour(model, inputs, targets, version):
     """Its outputs as it is, and once merged, updated, or fitted again on its layer."""
     found = {"as saved": outputs(model, inputs)}
     if version > 1:
         found["assessed"] = assessment(model, inputs)
-    if inputs is RISING or inputs is ZONED:
+    if version > 2:
+        found["explained"] = explanations(model, inputs)
+    if any(inputs is dated for dated in (RISING, ZONED, SHOPS, PLANNED)):
         found["later"] = outputs(model, inputs.assign(when=inputs.when + pd.Timedelta(days=70)))
-    if model.solver_ in ("gram", "qr", "rows") and not model.neuron_step and inputs is not PAIRS:
+    if model.solver_ in ("gram", "qr", "rows") and not (model.neuron_step or model.tilings):
         layer = FrozenEstimator(model.hidden_)
         again = type(model)(layer, alpha=[1e-3, 0.1], random_state=0).fit(inputs, targets)
         found["refitted"] = {"loss_path_": again.loss_path_.tolist()}
@@ -144,7 +184,7 @@ def behaviour(model, inputs, targets, version):
         model.partial_fit(inputs[:20], targets[:20])
         found["updated"] = {method: outputs(model, inputs)[method]}
     if inputs is SHOPS:
-        found["forecast"] = {"prediction": model.forecast(3)["prediction"].tolist()}
+        found["forecast"] = {"prediction": model.forecast(3)["prediction"].astype(float).tolist()}
     return found
 
 
@@ -165,6 +205,9 @@ def record(version):
             model.fit(inputs, targets, **FIT_OPTIONS.get(name, {}))
             if name == "updated":
                 model.partial_fit(inputs[:50].assign(town="Chur"), targets[:50])
+            if name == "new-series":
+                week = inputs[-21:].replace({"shop": {"c": "d"}})
+                model.partial_fit(week.assign(when=week.when + pd.Timedelta(days=7)), targets[-21:])
             model.save(saved)
             found = json.dumps(behaviour(model, inputs, targets, version))
             saved.with_suffix(".json").write_text(found + "\n")
