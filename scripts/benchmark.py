@@ -23,6 +23,7 @@ from benchmarks import (
     scale,
     serving,
     speed,
+    suite,
     tables,
     updates,
 )
@@ -109,6 +110,33 @@ def run_layers(data: Path, names: tuple[str, ...], splits: int, only: tuple[str,
 @click.option("--only", multiple=True, help="Run only the models of these columns.")
 def run_accuracy(data: Path, names: tuple[str, ...], splits: int, only: tuple[str, ...]) -> None:
     accuracy.run(data, names or accuracy.SETS, splits, only)
+
+
+@main.command("suite", help="Test error on every real table, beside a saved run.")
+@click.option("--data", type=FOLDER, required=True, help="The data sets, with suite/ inside.")
+@click.option("--set", "names", multiple=True, help="A table or a group of them. [default: all]")
+@click.option("--reserved", is_flag=True, help="Include the tables that are kept from tuning.")
+@click.option("--seeds", default=1, show_default=True)
+@click.option("--jobs", default=2, show_default=True, help="Fits at once, with a core each.")
+@click.option("--against", type=Path, default=suite.BASELINE, help="[default: that of 0.3.0]")
+@click.option("--save", type=Path, help="Write this run's errors and times to a CSV file.")
+def run_suite(
+    data: Path,
+    names: tuple[str, ...],
+    reserved: bool,
+    seeds: int,
+    jobs: int,
+    against: Path,
+    save: Path | None,
+) -> None:
+    chosen = [
+        table
+        for table in suite.tables_in(data)
+        if (reserved or not table.reserved) and (not names or {table.name, table.group} & {*names})
+    ]
+    results = suite.run(data, chosen, seeds, jobs, against)
+    if save:
+        results.to_csv(save, index=False, float_format="%.6g")
 
 
 @main.command("forecasts", help="Error on later rows, beside LightGBM and seasonal naive.")
