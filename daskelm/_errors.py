@@ -1,7 +1,8 @@
-"""Mistakes that a user can mend, as opposed to faults of ours."""
+"""Mistakes that a user can mend, such as bad input or a missing optional package."""
 
 import re
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import NamedTuple
 
 _PARAMETER = re.compile(r"`(\w+)(?:=([^`]*))?`")
@@ -64,3 +65,14 @@ class DriftWarning(UserWarning):
 
 class DependenceWarning(UserWarning):
     """The training rows look dependent, so ``validation_`` may be too kind."""
+
+
+_EXTRAS = {"matplotlib": "report", "onnx": "onnx", "s3fs": "s3", "xarray": "xarray"}
+
+
+def require(package: str, purpose: str) -> None:
+    if find_spec(package) is None:
+        raise MissingExtraError(
+            f"{purpose} needs {package}, which comes with the extra daskelm[{_EXTRAS[package]}].",
+            f'In a clone: pip install ".[{_EXTRAS[package]}]"',
+        )

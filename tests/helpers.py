@@ -7,8 +7,8 @@ from sklearn.frozen import FrozenEstimator
 from zarr.storage import MemoryStore, WrapperStore
 
 from daskelm import HiddenLayer
-from daskelm._rows.block import Block
-from daskelm._validation.splitters import KFold, segments
+from daskelm._data.rows.block import Block
+from daskelm._data.split.splitters import KFold, segments
 
 
 def regression(n=400, d=5, outputs=None, seed=0):

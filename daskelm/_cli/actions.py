@@ -8,15 +8,14 @@ from typing import Any
 
 import click
 
-from daskelm import _jobs as jobs
+from daskelm._cli import jobs
 from daskelm._cli.cluster import running
 from daskelm._cli.failures import explain
 from daskelm._cli.specs import data_spec, quantiles, train_job
-from daskelm._errors import OptionError
-from daskelm._extras import require
-from daskelm._report.text import printable
-from daskelm._report.wording import as_text
-from daskelm._storage.locations import locate, without_query
+from daskelm._data.storage.locations import locate, without_query
+from daskelm._errors import OptionError, require
+from daskelm._io.report.text import printable
+from daskelm._io.report.wording import as_text
 
 
 def train(options: dict[str, Any]) -> None:
@@ -96,7 +95,7 @@ def export(options: dict[str, Any]) -> None:
 
 def report(options: dict[str, Any]) -> None:
     require("matplotlib", "The report")
-    from daskelm._report.page import page
+    from daskelm._io.report.page import page
 
     if options["against"] and not options["data"]:
         raise OptionError("`against` needs `data`.")

@@ -13,8 +13,8 @@ from dask.utils import format_bytes
 from sklearn.datasets import load_digits, make_friedman1
 
 from daskelm._cli.cluster import running
-from daskelm._jobs import DataSpec, EvaluateJob, TrainJob
-from daskelm._report.wording import as_text, metric_rows
+from daskelm._cli.jobs import DataSpec, EvaluateJob, TrainJob
+from daskelm._io.report.wording import as_text, metric_rows
 
 _ROWS, _PIECE, _INPUTS, _NEURONS = 1_500_000, 50_000, 10, 500
 _SALES, _SHOPS = 60_000, 300

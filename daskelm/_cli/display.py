@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from daskelm._cli.failures import say
-from daskelm._jobs import observed_by
+from daskelm._cli.jobs import observed_by
 
 _LABELS = {"press": "leave-one-out", "encode": "codes for tiles", "recode": "codes for factors"}
 _SECONDS_BETWEEN_LINES = 10

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from daskelm._errors import UserError
-from daskelm._report.text import printable
+from daskelm._io.report.text import printable
 
 # The flags that are not named after their parameters.
 _FLAGS = {

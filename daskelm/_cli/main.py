@@ -17,7 +17,7 @@ import click
 from daskelm._cli.failures import Commands
 from daskelm._cli.job_file import read_job
 from daskelm._importing import collector_paused
-from daskelm._losses import LOSSES
+from daskelm._math.losses import LOSSES
 from daskelm._version import __version__
 
 _PATH = click.Path(path_type=Path)

@@ -4,9 +4,9 @@ import re
 from dataclasses import fields
 from typing import Any
 
+from daskelm._cli.jobs import DataSpec, Dialect, TrainJob
+from daskelm._data.storage.locations import locate
 from daskelm._errors import UserError
-from daskelm._jobs import DataSpec, Dialect, TrainJob
-from daskelm._storage.locations import locate
 
 _LAYER = {"neurons": "n_neurons"} | {k: k for k in ("weights", "activation", "missing", "dtype")}
 _READOUT = ("alpha", "l1_ratio", "loss", "power", "solver", "criterion", "max_iter", "tol")

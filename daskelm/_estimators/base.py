@@ -12,9 +12,10 @@ from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from daskelm._arrays import same_values
-from daskelm._columns.columns import Columns
-from daskelm._errors import DependenceWarning, UnavailableError, UserError
+from daskelm._data.columns.columns import Columns
+from daskelm._data.rows.rows import Rows
+from daskelm._data.storage.locations import locate
+from daskelm._errors import DependenceWarning, UnavailableError, UserError, require
 from daskelm._estimators.arguments import (
     column_or_values,
     offset_in,
@@ -29,18 +30,15 @@ from daskelm._estimators.leverage import LeverageMixin
 from daskelm._estimators.parameters import layer_named, settings_of
 from daskelm._estimators.predicting import PredictMixin
 from daskelm._estimators.results import ReportMixin
-from daskelm._extras import require
-from daskelm._format.checkpoint import begun_under_old_default, checkpointed
-from daskelm._format.model import write_model
-from daskelm._model.caveat import caveat
-from daskelm._model.defaults import as_fitted, best_of, with_defaults
-from daskelm._model.fit import fit
-from daskelm._model.merge import check_mergeable, merge
+from daskelm._fit.assess import caveat
+from daskelm._fit.fit import fit
+from daskelm._fit.merge import check_mergeable, merge
+from daskelm._fit.settings import Settings, as_fitted, best_of, with_defaults
+from daskelm._fit.update import check_updatable, update
+from daskelm._io.format.checkpoint import begun_under_old_default, checkpointed
+from daskelm._io.format.model import write_model
+from daskelm._math.arrays import same_values
 from daskelm._model.model import Model
-from daskelm._model.settings import Settings
-from daskelm._model.update import check_updatable, update
-from daskelm._rows.rows import Rows
-from daskelm._storage.locations import locate
 
 
 class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEstimator):
@@ -197,7 +195,7 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         """
         check_is_fitted(self)
         require("onnx", "Exporting")
-        from daskelm._onnx.export import to_onnx
+        from daskelm._io.onnx import to_onnx
 
         return to_onnx(self._model)
 

@@ -9,9 +9,9 @@ from sklearn.base import ClassifierMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.metaestimators import available_if
 
+from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
 from daskelm._estimators.base import ELM
-from daskelm._rows.rows import Rows
 
 
 class ELMClassifier(ClassifierMixin, ELM):

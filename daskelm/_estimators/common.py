@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from daskelm._columns.columns import Columns
+from daskelm._data.columns.columns import Columns
 
 
 def note_inputs(estimator: Any, columns: Columns) -> None:

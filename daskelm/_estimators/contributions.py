@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from daskelm._columns.drift import glance
+from daskelm._data.columns.drift import glance
+from daskelm._data.rows.block import Block
 from daskelm._estimators.grids import on_grid
 from daskelm._model.contributions import Contributions
-from daskelm._rows.block import Block
 
 
 class ContributionsMixin:

@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from daskelm._columns.columns import Columns
-from daskelm._columns.names import find
-from daskelm._columns.records import completed
+from daskelm._data.columns.columns import Columns, completed, find
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.inputs.operands import is_a
+from daskelm._data.rows.inputs.variables import (
+    as_frame,
+    grid_rows,
+    require_all_dims,
+    unpacked,
+    with_real_time,
+)
+from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
-from daskelm._rows.block import Block
-from daskelm._rows.inputs.calendars import with_real_time
-from daskelm._rows.inputs.operands import is_a
-from daskelm._rows.inputs.variables import as_frame, grid_rows, require_all_dims, unpacked
-from daskelm._rows.rows import Rows
 
 
 def rows_of(

@@ -8,15 +8,15 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from daskelm._columns.targets import Labelling
+from daskelm._data.columns.targets import Labelling
+from daskelm._data.rows.runtime import require_memory
 from daskelm._errors import UserError
 from daskelm._estimators.common import note_inputs
 from daskelm._estimators.grids import on_grid, rows_of
-from daskelm._layer.features import Features
-from daskelm._layer.options import LayerOptions
+from daskelm._fit.fit import fit_layer
 from daskelm._model import inference
-from daskelm._model.fit import fit_layer
-from daskelm._rows.runtime import require_memory
+from daskelm._terms.dense.layer import Features
+from daskelm._terms.dense.options import LayerOptions
 
 
 class HiddenLayer(TransformerMixin, BaseEstimator):

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from daskelm._columns import targets
+from daskelm._data.columns import targets
 from daskelm._errors import UserError
 from daskelm._estimators.arguments import (
     offset_in,
 )
 from daskelm._estimators.grids import on_grid, rows_of
+from daskelm._fit.prepare.offsets import checked_offsets
 from daskelm._model import inference
-from daskelm._model.offsets import checked_offsets
 
 
 class LeverageMixin:

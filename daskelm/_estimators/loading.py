@@ -4,11 +4,11 @@ import os
 
 from sklearn.frozen import FrozenEstimator
 
+from daskelm._data.storage.locations import locate
 from daskelm._estimators.classifier import ELMClassifier
 from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._estimators.regressor import ELMRegressor
-from daskelm._format.model import read_model
-from daskelm._storage.locations import locate
+from daskelm._io.format.model import read_model
 
 
 def load(path: str | os.PathLike[str]) -> ELMRegressor | ELMClassifier:

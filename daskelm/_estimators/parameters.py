@@ -9,8 +9,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from daskelm._errors import UserError
 from daskelm._estimators.hidden_layer import HiddenLayer
-from daskelm._model.settings import Settings
-from daskelm._readout.options import ReadoutOptions
+from daskelm._fit.settings import Settings
+from daskelm._terms.dense.readout.options import ReadoutOptions
 
 
 def settings_of(parameters: dict[str, Any], classify: bool) -> Settings:

@@ -6,20 +6,20 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from daskelm._columns import targets
-from daskelm._columns.drift import glance
+from daskelm._data.columns import targets
+from daskelm._data.columns.drift import glance
+from daskelm._data.rows.rows import Rows
 from daskelm._estimators.arguments import (
     exposure_in,
     offset_in,
 )
 from daskelm._estimators.grids import on_grid, rows_of
+from daskelm._fit.forecast.future import Future
+from daskelm._fit.prepare.offsets import checked_offsets
 from daskelm._model import inference
 from daskelm._model.exposure import as_rates, checked_exposure
-from daskelm._model.future import Future
 from daskelm._model.incumbent import with_incumbent
 from daskelm._model.metrics import accuracy_or_r2
-from daskelm._model.offsets import checked_offsets
-from daskelm._rows.rows import Rows
 
 _RESULTS = {"labels": "prediction", "scores": "score", "probabilities": "probability"}
 

@@ -8,11 +8,11 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
+from daskelm._data.rows.rows import Rows
 from daskelm._estimators.base import ELM
 from daskelm._estimators.results import QuantileMixin
-from daskelm._losses import LOSSES, make_loss
+from daskelm._math.losses import LOSSES, make_loss
 from daskelm._model import inference
-from daskelm._rows.rows import Rows
 
 
 class ELMRegressor(QuantileMixin, RegressorMixin, ELM):

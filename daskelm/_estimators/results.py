@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from daskelm._errors import UserError
+from daskelm._data.storage.locations import locate, without_query
+from daskelm._data.storage.staging import staged_file
+from daskelm._errors import UserError, require
 from daskelm._estimators.arguments import column_or_values
 from daskelm._estimators.grids import on_grid
-from daskelm._extras import require
+from daskelm._io.report.comparison import compare
+from daskelm._io.report.facts import describe
+from daskelm._io.report.findings import gather
+from daskelm._io.report.wording import Summary
 from daskelm._model import inference
-from daskelm._report.comparison import compare
-from daskelm._report.facts import describe
-from daskelm._report.findings import gather
-from daskelm._report.wording import Summary
-from daskelm._storage.locations import locate, without_query
-from daskelm._storage.staging import staged_file
 
 
 class QuantileMixin:
@@ -105,7 +104,7 @@ class ReportMixin:
         """
         check_is_fitted(self)
         require("matplotlib", "The report")
-        from daskelm._report.page import page
+        from daskelm._io.report.page import page
 
         comparison = None
         if X is not None:

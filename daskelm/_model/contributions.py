@@ -6,14 +6,14 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from daskelm._arrays import Bools, Floats, Ints, Matrix, dense, spans
-from daskelm._codes.axes import encode
-from daskelm._columns.encoders import Boolean
-from daskelm._layer.paths import dense_shares
-from daskelm._layer.predictor import Predictor
-from daskelm._layer.shapley import shapley
-from daskelm._layer.terms import Term
-from daskelm._tiles.tilings import Tiles, Tilings
+from daskelm._data.codes.axes import encode
+from daskelm._data.columns.encoders import Boolean
+from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense, spans
+from daskelm._model.predictor import Predictor
+from daskelm._model.shapley import shapley
+from daskelm._terms.base import Term
+from daskelm._terms.dense.contributions import dense_shares
+from daskelm._terms.tiles.term import Tiles, Tilings
 
 _MOST_ROWS, _MOST_CELLS = 256, 2**18  # at once, and of those rows' shares; both stay in the cache
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
 from daskelm._model.model import Model
-from daskelm._rows.block import Block
-from daskelm._rows.rows import Rows
 
 
 def as_rates(rows: Rows, exposure: str | None, model: Model | None = None) -> Rows:

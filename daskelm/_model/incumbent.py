@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.rows import Rows
 from daskelm._errors import OptionError, UserError
 from daskelm._model.model import Model
-from daskelm._rows.block import Block
-from daskelm._rows.rows import Rows
 
 
 def with_incumbent(rows: Rows, model: Model, exposed: bool) -> Rows:

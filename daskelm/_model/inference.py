@@ -6,23 +6,23 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._arrays import Floats, Matrix, spans
-from daskelm._columns.drift import glance
-from daskelm._columns.inputs import Inputs
+from daskelm._data.columns.drift import glance
+from daskelm._data.columns.inputs import Inputs
+from daskelm._data.rows.block import Block
 from daskelm._errors import UserError
-from daskelm._forecast.outlook import Outlook
-from daskelm._layer.layer import Layer
-from daskelm._layer.predictor import Predictor
-from daskelm._losses.base import Loss
-from daskelm._losses.logistic import best_class
+from daskelm._fit.prepare.offsets import with_offsets
+from daskelm._math.arrays import Floats, Matrix, spans
+from daskelm._math.losses.base import Loss
+from daskelm._math.losses.logistic import best_class
 from daskelm._model.model import Model
-from daskelm._model.offsets import with_offsets
-from daskelm._readout.left_out import INTERPOLATES, left_out
-from daskelm._readout.spectrum import Spectrum
-from daskelm._rows.block import Block
-from daskelm._validation.calibration import Calibration
-from daskelm._validation.intervals import Band, Residuals
-from daskelm._validation.quantiles import checked_levels, quantile_band
+from daskelm._model.predictor import Predictor
+from daskelm._model.results.calibration import Calibration
+from daskelm._model.results.intervals import Band, Residuals
+from daskelm._model.results.quantiles import checked_levels, quantile_band
+from daskelm._terms.dense.layer import Layer
+from daskelm._terms.dense.ridge.left_out import INTERPOLATES, left_out
+from daskelm._terms.dense.ridge.spectrum import Spectrum
+from daskelm._terms.levels.outlook import Outlook
 
 _INPUT_ROWS = 2048  # whose inputs are held at once
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from daskelm._arrays import Floats
-from daskelm._factors.update import FactorMemory
-from daskelm._forecast.update import LevelMemory
-from daskelm._tiles.memory import TileMemory
-from daskelm._validation.figures import Figures
+from daskelm._math.arrays import Floats
+from daskelm._model.results.figures import Figures
+from daskelm._terms.factors.update import FactorMemory
+from daskelm._terms.levels.update import LevelMemory
+from daskelm._terms.tiles.update import TileMemory
 
 
 @dataclass(frozen=True)

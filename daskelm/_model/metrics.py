@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 from scipy.special import logit
 
-from daskelm._arrays import Floats, Ints, spans
-from daskelm._columns.drift import Drift, glance
-from daskelm._columns.targets import Classes, check_weights, labels, real_targets
+from daskelm._data.columns.drift import Drift, glance
+from daskelm._data.columns.targets import Classes, check_weights, labels, real_targets
+from daskelm._data.rows.block import Block, Parts, Sums
+from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
-from daskelm._losses.logistic import best_class
+from daskelm._fit.prepare.offsets import checked_offsets, with_offsets
+from daskelm._fit.prepare.table import suited_targets
+from daskelm._math.arrays import Floats, Ints, spans
+from daskelm._math.losses.logistic import best_class
 from daskelm._model.inference import Interval, on_count_scale
 from daskelm._model.model import Model
-from daskelm._model.offsets import checked_offsets, with_offsets
-from daskelm._model.table import suited_targets
-from daskelm._rows.block import Block, Parts, Sums
-from daskelm._rows.rows import Rows
-from daskelm._validation.figures import ClassSums, ErrorSums, Figures, Spread
-from daskelm._validation.quantiles import QuantileSums
+from daskelm._model.results.figures import ClassSums, ErrorSums, Figures, Spread
+from daskelm._model.results.quantiles import QuantileSums
 
 _MOST_SCORES = 2**19  # at once, since each is copied several times
 _SURE = np.finfo(float).eps  # how near a probability may be to 0 or 1, as in scikit-learn

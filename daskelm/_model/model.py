@@ -6,25 +6,25 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from daskelm._arrays import Floats
-from daskelm._columns.few_rows import FewRows
-from daskelm._columns.targets import Classes, matched_targets
+from daskelm._data.columns.few_rows import FewRows
+from daskelm._data.columns.targets import Classes, matched_targets
+from daskelm._data.rows.rows import Rows
 from daskelm._errors import Remedy, UserError
-from daskelm._forecast.outlook import Outlook
-from daskelm._layer.features import Features
-from daskelm._layer.predictor import Predictor
-from daskelm._layer.support import Support
-from daskelm._layer.terms import Dense, Term
-from daskelm._losses.base import Loss
+from daskelm._math.arrays import Floats
+from daskelm._math.losses.base import Loss
 from daskelm._model.memory import Memory, Upkeep
+from daskelm._model.predictor import Predictor
 from daskelm._model.provenance import Provenance
-from daskelm._readout.readout import Readout
-from daskelm._readout.spectrum import Spectrum, leading_columns
-from daskelm._rows.rows import Rows
-from daskelm._validation.calibration import Calibration
-from daskelm._validation.explanation import Explanation
-from daskelm._validation.figures import Figures
-from daskelm._validation.intervals import Residuals
+from daskelm._model.results.calibration import Calibration
+from daskelm._model.results.explanation import Explanation
+from daskelm._model.results.figures import Figures
+from daskelm._model.results.intervals import Residuals
+from daskelm._model.support import Support
+from daskelm._terms.base import Dense, Term
+from daskelm._terms.dense.layer import Features
+from daskelm._terms.dense.readout.solver import Readout
+from daskelm._terms.dense.ridge.spectrum import Spectrum, leading_columns
+from daskelm._terms.levels.outlook import Outlook
 
 NAME_A_LAYER = Remedy(
     "Name a layer, as in ELMRegressor(1000), and leave out tilings, horizon and series.",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from daskelm._arrays import Ints
+from daskelm._math.arrays import Ints
 from daskelm._version import __version__
 
 _MOST_SOURCES = 1000  # the latest are kept, so that years of updates do not grow a model

@@ -51,7 +51,7 @@ def run(train: Path, test: Path, counts: Sequence[int], memory: str) -> None:
 def _measure(train: Path, test: Path, count: int, memory: str) -> tuple[np.ndarray, list[Any]]:
     from daskelm import load
     from daskelm._cli.main import main
-    from daskelm._tiles.tilings import Tiles
+    from daskelm._terms.tiles.term import Tiles
 
     arguments = ["train", str(train), "-o", str(path := train.with_suffix(".elm")), "--json"]
     on_workers: list[Any] = [np.nan, ""]
@@ -83,7 +83,7 @@ def _measure(train: Path, test: Path, count: int, memory: str) -> tuple[np.ndarr
 @contextlib.contextmanager
 def _watched() -> Iterator[list[np.ndarray]]:
     """The seconds, CPU seconds and bytes of each tile pass. The first also sums curvatures."""
-    from daskelm._rows.spool import Spool
+    from daskelm._data.rows.spool import Spool
 
     passes, reduce = [], Spool.reduce
 

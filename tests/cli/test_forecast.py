@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMRegressor, load
-from daskelm._model.profiles import profiles
-from daskelm._model.sketches import sketches
-from daskelm._rows.block import Block
+from daskelm._data.rows.block import Block
+from daskelm._fit.forecast.sketches import sketches
+from daskelm._fit.profiles import profiles
 
 TRAIN = "train", "t.csv", "--time-column", "day", "--neurons", 10, "-o", "m.elm"
 SHOPS = ["007", "=A1", "<b>"]
@@ -40,7 +40,7 @@ def test_the_commands_forecast_as_python_does(table, cli, monkeypatch):
     cli(*TRAIN, "--config", "job.yaml")
     model = ELMRegressor(10, horizon="14D", series="shop", random_state=0)
     expected = model.fit(table[["shop", "day"]], table.target, time="day").forecast(5, interval=0.8)
-    monkeypatch.setattr("daskelm._model.future._ROWS_AT_ONCE", 10)
+    monkeypatch.setattr("daskelm._fit.forecast.future._ROWS_AT_ONCE", 10)
     for name in "out.csv", "out.parquet":
         shown = cli("forecast", "m.elm", "-o", name, "--horizon", 5, "--interval", 0.8).stdout
         assert "5 steps of 3 series" in shown

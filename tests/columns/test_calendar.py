@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMRegressor, HiddenLayer
-from daskelm._columns.calendar import PARTS
+from daskelm._data.columns.calendar import PARTS
 
 
 @pytest.mark.parametrize("weekly", ["wave", "weekend"])

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMRegressor, HiddenLayer
-from daskelm._columns import scan
+from daskelm._data.scan import scan
 from tests.helpers import sales
 
 TABLE = sales(600)

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daskelm import ELMRegressor, HiddenLayer
-from daskelm._rows.block import Block
-from daskelm._validation.dependence import read_dependence
+from daskelm._data.rows.block import Block
+from daskelm._data.split.dependence import read_dependence
 
 GROUP = np.arange(90) % 3
 DAYS = pd.to_datetime(["2024-01-01", "2024-06-01", "2025-03-04"])

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from siphash24 import siphash24
 
 from daskelm import ELMRegressor, HiddenLayer, load
-from daskelm._columns import kinds, tally, text
-from daskelm._columns.encoders import Category
-from daskelm._columns.packed import Texts
+from daskelm._data.columns.encoders import Category
+from daskelm._data.scan import kinds, tally
+from daskelm._data.text import cells as text
+from daskelm._data.text.packed import Texts
 
 WORDS = st.lists(st.text(max_size=20))
 SPELLINGS = st.text("abefintTN019-_.+: é", max_size=5) | st.sampled_from(

@@ -8,8 +8,8 @@ import polars as pl
 import pytest
 
 from daskelm import ELMRegressor, HiddenLayer, load
-from daskelm._columns import tally
-from daskelm._rows.rows import Rows
+from daskelm._data.rows.rows import Rows
+from daskelm._data.scan import tally
 
 N = 137.0 * np.arange(1, 61)
 TIMES = pd.Timestamp("2024-01-05 15:00") + pd.to_timedelta(np.arange(60) * 77, "h")

@@ -11,9 +11,9 @@ from sklearn.linear_model import RidgeCV
 from sklearn.tree import DecisionTreeRegressor
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
-from daskelm._builders.boxes import Box, _bins, box_neurons
-from daskelm._builders.network import _DECAY, _SPARSITY, Network, _gradients
-from daskelm._kernels import shaping
+from daskelm._math.kernels import shaping
+from daskelm._terms.dense.build.boxes import Box, _bins, box_neurons
+from daskelm._terms.dense.build.network import _DECAY, _SPARSITY, Network, _gradients
 from tests.helpers import classification, regression
 
 ADAPTIVE = HiddenLayer(150, weights="adaptive")
@@ -49,7 +49,7 @@ def test_validation_is_exact_on_the_unseen_rows_alone(model):
 @pytest.mark.parametrize("seed", range(3))
 def test_pure_noise_shows_no_skill(seed, ratio, monkeypatch):
     # On noise the random layer often wins the trial, and it cannot overfit.
-    monkeypatch.setattr("daskelm._builders.adaptive._winner", lambda _: 1)
+    monkeypatch.setattr("daskelm._terms.dense.build.adaptive._winner", lambda _: 1)
     noise = np.random.default_rng(seed + 10).choice([-1.0, 1.0], 1000)
     model = ELMRegressor(ADAPTIVE, l1_ratio=ratio, random_state=seed).fit(X[:1000], noise)
     naive = RidgeCV(np.logspace(-1, 4, 11)).fit(model.hidden_.transform(X[:1000]), noise)

@@ -12,8 +12,8 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
 from daskelm import DependenceWarning, DriftWarning, ELMClassifier, ELMRegressor, load
-from daskelm._tiles import budget
-from daskelm._tiles.tune import Judge
+from daskelm._terms.tiles import budget
+from daskelm._terms.tiles.tune import Judge
 from tests.helpers import regression, sales
 
 X, y = regression(1000)

@@ -13,8 +13,8 @@ from sklearn.base import clone
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from daskelm._cli.main import train
 from daskelm._cli.specs import train_job
-from daskelm._format import archive
-from daskelm._model.defaults import with_defaults
+from daskelm._fit.settings import with_defaults
+from daskelm._io.format import archive
 from tests.helpers import classification, regression
 
 X, y = regression(260, 3)

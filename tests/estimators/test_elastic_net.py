@@ -10,9 +10,9 @@ from sklearn.linear_model import ElasticNet, LogisticRegression
 from sklearn.metrics import log_loss
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
-from daskelm._readout import iterative
-from daskelm._rows.hashing import draw_seed
-from daskelm._rows.passes.progress import observed_by
+from daskelm._data.rows.hashing import draw_seed
+from daskelm._data.rows.passes.progress import observed_by
+from daskelm._terms.dense.readout import iterative
 from tests.helpers import assign_folds, classification, frozen, objective, regression, weights
 
 
@@ -132,7 +132,7 @@ def test_apg_on_a_layer_wider_than_its_sketch():
 @pytest.fixture
 def by_position(monkeypatch):
     """Folds that `assign_folds` knows."""
-    monkeypatch.setattr("daskelm._validation.lots.Lots.of", lambda *_: None)
+    monkeypatch.setattr("daskelm._data.split.fold_keys.Lots.of", lambda *_: None)
 
 
 @pytest.mark.parametrize(("solver", "n"), [("gram", 200), ("qr", 200), ("auto", 25), ("apg", 200)])

@@ -5,8 +5,8 @@ from scipy.special import expit
 from sklearn.metrics.pairwise import rbf_kernel
 
 from daskelm import ELMRegressor, HiddenLayer
-from daskelm._arrays import dense
-from daskelm._kernels.neurons import ACTIVATIONS
+from daskelm._math.arrays import dense
+from daskelm._math.kernels.neurons import ACTIVATIONS
 from tests.helpers import regression
 
 X, y = regression(600)

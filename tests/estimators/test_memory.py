@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from daskelm import ELMClassifier, ELMRegressor
-from daskelm._model.fit import STAGES
-from daskelm._model.plan import Plan
-from daskelm._model.table import TrainingTable
-from daskelm._readout.choose import choose_solver
-from daskelm._readout.options import ReadoutOptions
-from daskelm._readout.solver import Size
-from daskelm._rows.rows import Rows
-from daskelm._tiles import budget
-from daskelm._validation.roles import Roles
+from daskelm._data.rows.rows import Rows
+from daskelm._data.split.roles import Roles
+from daskelm._fit.fit import STAGES
+from daskelm._fit.plan import Plan
+from daskelm._fit.prepare.table import TrainingTable
+from daskelm._terms.dense.readout.choose import choose_solver
+from daskelm._terms.dense.readout.options import ReadoutOptions
+from daskelm._terms.dense.readout.solver import Size
+from daskelm._terms.tiles import budget
 from tests.helpers import classification, frozen
 
 

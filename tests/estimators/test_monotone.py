@@ -10,10 +10,9 @@ from scipy.optimize import isotonic_regression, nnls
 from sklearn.frozen import FrozenEstimator
 
 from daskelm import ELMClassifier, ELMRegressor, load
-from daskelm._kernels.isotonic import pool
-from daskelm._optimise.objective import Measured
-from daskelm._optimise.projected import projected_gradients
-from daskelm._tiles import budget
+from daskelm._math.kernels.isotonic import pool
+from daskelm._math.optimise.first_order import Measured, projected_gradients
+from daskelm._terms.tiles import budget
 from tests.helpers import contrary, worst_move
 
 pytestmark = pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")

@@ -7,7 +7,7 @@ from sklearn.linear_model import LinearRegression, Ridge, RidgeClassifierCV, Rid
 from sklearn.metrics import r2_score
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
-from daskelm._arrays import dense
+from daskelm._math.arrays import dense
 from tests.helpers import classification, frozen, regression, weights
 
 pytestmark = pytest.mark.usefixtures("small_blocks")

@@ -11,7 +11,7 @@ import pytest
 
 from daskelm import load
 from daskelm._errors import UserError
-from daskelm._files.reading import DataSpec
+from daskelm._io.files.reading import DataSpec
 from tests.helpers import write_group
 
 pytestmark = pytest.mark.usefixtures("cli")

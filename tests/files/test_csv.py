@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMRegressor, load
-from daskelm._files.csv import delimited
-from daskelm._files.csv.delimited import Dialect
-from daskelm._files.reading import KnownColumns
+from daskelm._io.files.csv import delimited
+from daskelm._io.files.csv.delimited import Dialect
+from daskelm._io.files.reading import KnownColumns
 from tests.files.tools import read
 from tests.helpers import sales
 

@@ -13,7 +13,7 @@ import pytest
 import zarr
 
 from daskelm import ELMRegressor, load
-from daskelm._files import task
+from daskelm._io.files import task
 from tests.files.tools import write_parts
 from tests.helpers import write_group
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from daskelm._errors import UserError
-from daskelm._files.sources import Source
+from daskelm._io.files.sources import Source
 from tests.files.tools import read
 
 pytestmark = [pytest.mark.usefixtures("cli"), pytest.mark.filterwarnings("error::UserWarning")]

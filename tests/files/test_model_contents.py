@@ -5,8 +5,8 @@ import pytest
 import scipy.sparse as sp
 
 from daskelm import ELMRegressor, load
-from daskelm._columns.rounding import between, widened
-from daskelm._readout import mixing
+from daskelm._data.columns.inputs import between, widened
+from daskelm._terms.dense.ridge import anonymise as mixing
 from tests.helpers import regression, weights
 
 

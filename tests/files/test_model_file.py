@@ -5,9 +5,9 @@ import pytest
 import scipy.sparse as sp
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
-from daskelm._format import archive
-from daskelm._format.documents import Schema, record
-from daskelm._format.model import read_model
+from daskelm._io.format import archive
+from daskelm._io.format.documents import Schema, record
+from daskelm._io.format.model import read_model
 from tests.helpers import classification, frozen, regression
 
 X, y = classification(300)

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from daskelm._errors import UserError
-from daskelm._files import file
-from daskelm._files.columns.datasets import Arrays, Selection
-from daskelm._files.reading import DataSpec, KnownColumns
+from daskelm._io.files import file
+from daskelm._io.files.columns.datasets import Arrays, Selection
+from daskelm._io.files.reading import DataSpec, KnownColumns
 from tests.files.tools import read, write_parts
 
 pytestmark = pytest.mark.usefixtures("cli")
@@ -150,7 +150,7 @@ def test_the_parts_of_a_row_group_do_not_read_it_from_its_start(monkeypatch):
         return content
 
     monkeypatch.setattr(file.Reader, "read", counted)
-    monkeypatch.setattr("daskelm._files.parquet.reader._BUFFER_BYTES", 2**14)
+    monkeypatch.setattr("daskelm._io.files.parquet.reader._BUFFER_BYTES", 2**14)
     with dask.config.set({"daskelm.block-bytes": 160_000}):
         np.testing.assert_array_equal(read("d").X["a"], values)
     assert sum(sizes) < 3 * values.nbytes  # against 10 times, for 20 blocks

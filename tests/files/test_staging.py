@@ -6,12 +6,12 @@ import sys
 import dask
 import pytest
 
-from daskelm._rows.passes.checkpoint_folder import checkpoint_folder
-from daskelm._storage.staging import scratch_folder, staged_file
+from daskelm._data.rows.passes.checkpoint_folder import checkpoint_folder
+from daskelm._data.storage.staging import scratch_folder, staged_file
 
 HOLD = """
 import pathlib, sys, dask
-from daskelm._storage.staging import scratch_folder, staged_file
+from daskelm._data.storage.staging import scratch_folder, staged_file
 dask.config.set({"temporary-directory": sys.argv[1]})
 with staged_file(pathlib.Path(sys.argv[1], "out")) as draft, scratch_folder() as folder:
     draft.write(b"half")

@@ -6,8 +6,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from daskelm._files.reading import DataSpec
-from daskelm._rows.block import Block
+from daskelm._data.rows.block import Block
+from daskelm._io.files.reading import DataSpec
 
 
 def read(*locations, known=None, **roles):

@@ -9,11 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daskelm import HiddenLayer
-from daskelm._forecast.backtest import naive
-from daskelm._forecast.series import SeriesIndex, find_series
-from daskelm._forecast.smoothing import Priors, Remainders, Window, running_sums, simple_forecasts
-from daskelm._forecast.timeline import Season, Timeline, parsed_horizon
-from daskelm._rows.block import Block
+from daskelm._data.rows.block import Block
+from daskelm._terms.levels.backtest import naive
+from daskelm._terms.levels.series import SeriesIndex, find_series
+from daskelm._terms.levels.smoothing import (
+    Priors,
+    Remainders,
+    Window,
+    running_sums,
+    simple_forecasts,
+)
+from daskelm._terms.levels.timeline import Season, Timeline, parsed_horizon
 
 
 def seconds(times):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from zarr.storage import MemoryStore
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
-from daskelm._rows.inputs.grid import Grid, extent, positions
+from daskelm._data.rows.inputs.grid import Grid, extent, positions
 from tests.helpers import CountingStore, regression
 
 INPUTS, DIMS = ["air", "basin", "depth", "index"], ["time", "lat", "lon"]

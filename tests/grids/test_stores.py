@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 
 from daskelm import ELMRegressor, load
-from daskelm._files.reading import DataSpec
+from daskelm._io.files.reading import DataSpec
 from tests.helpers import regression
 
 DIMS = ["time", "lat", "lon"]
@@ -73,7 +73,7 @@ def test_classes_tables_and_the_other_commands(ocean, cli, monkeypatch):
     assert (
         json.loads(cli("evaluate", "m.elm", "flat.zarr", "--json").stdout)["accuracy"] == accuracy
     )
-    monkeypatch.setattr("daskelm._report.page.page", lambda *_: "")  # charts know of no grid
+    monkeypatch.setattr("daskelm._io.report.page.page", lambda *_: "")  # charts know of no grid
     cli("report", "m.elm", "--data", "in.zarr", "-o", "report.html")
     cli("train", "in.zarr", *TRAIN, "--time-column", "time", "--tilings", 4)
     assert "time" in load("m.elm").feature_names_in_

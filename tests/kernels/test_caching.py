@@ -12,7 +12,7 @@ def compilations(tmp_path, monkeypatch):
     """Defines a kernel as a new process would, and says how many signatures were not cached."""
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     (source := tmp_path / "own.py").write_text(
-        "from daskelm._kernels.compiling import REALS, kernel\n"
+        "from daskelm._math.kernels.compiling import REALS, kernel\n"
         "@kernel(*((T,) for T in REALS))\n"
         "def third(a): return a / type(a)(3)\n"
     )

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
 
-from daskelm._columns.moments import Moments
-from daskelm._kernels.columns import all_within, standardise
-from daskelm._kernels.neurons import ACTIVATIONS, activate
-from daskelm._layer.groups import Neurons
-from daskelm._rows.hashing import hash_rows, mix
+from daskelm._data.columns.moments import Moments
+from daskelm._data.rows.hashing import hash_rows, mix
+from daskelm._math.kernels.columns import all_within, standardise
+from daskelm._math.kernels.neurons import ACTIVATIONS, activate
+from daskelm._terms.dense.groups import Neurons
 
 FUNCTIONS = {
     "sigmoid": expit,
@@ -90,7 +90,7 @@ def test_sweeps_over_columns_are_their_definitions(seed, n_rows, dtype, layout):
 
 def test_compiling_is_reported_once_and_needs_no_writable_folder(tmp_path):
     (tmp_path / "own.py").write_text(
-        "from daskelm._kernels.compiling import REALS, kernel, reported\n"
+        "from daskelm._math.kernels.compiling import REALS, kernel, reported\n"
         "with reported('a sum'):\n"
         "    @kernel(REALS)\n"
         "    def add(a, b): return a + b\n"
@@ -98,7 +98,11 @@ def test_compiling_is_reported_once_and_needs_no_writable_folder(tmp_path):
     )
 
     def reports(prelude=""):
-        command = [sys.executable, "-c", f"import daskelm._kernels, numba; {prelude}import own"]
+        command = [
+            sys.executable,
+            "-c",
+            f"import daskelm._math.kernels, numba; {prelude}import own",
+        ]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
         return "compiled a sum" in done.stderr
 

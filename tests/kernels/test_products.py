@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from sklearn.linear_model import RidgeCV
 
 from daskelm import ELMRegressor
-from daskelm._kernels import compiling, integers, products
-from daskelm._readout import press
+from daskelm._math.kernels import compiling, integers, products
+from daskelm._terms.dense.ridge import press
 from tests.helpers import frozen, regression
 
 

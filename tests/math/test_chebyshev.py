@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from daskelm._optimise.chebyshev import chebyshev_steps
-from daskelm._optimise.objective import Measured
+from daskelm._math.optimise.first_order import Measured, chebyshev_steps
 
 CURVATURES = np.geomspace(1e-3, 1, 50)
 

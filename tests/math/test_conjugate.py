@@ -3,8 +3,7 @@ import pytest
 from scipy.optimize import minimize
 from scipy.sparse.linalg import cg
 
-from daskelm._optimise.conjugate import conjugate_gradients
-from daskelm._optimise.objective import Measured
+from daskelm._math.optimise.first_order import Measured, conjugate_gradients
 
 
 @pytest.mark.parametrize("n_steps", [1, 3, 6])

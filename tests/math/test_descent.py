@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import ElasticNet
 
-from daskelm._arrays import Stacked, spans
-from daskelm._losses import make_loss
-from daskelm._optimise.proximal import Diagonal, Penalty, Point, apg
-from daskelm._optimise.quadratic import Dense, Factored, QuadraticSolver
-from daskelm._readout.descent import Request, _level, loss_sums
-from daskelm._readout.row_sample import sample_rows
-from daskelm._rows.block import Block
-from daskelm._validation.splitters import Split
+from daskelm._data.rows.block import Block
+from daskelm._data.split.splitters import Split
+from daskelm._math.arrays import Stacked, spans
+from daskelm._math.losses import make_loss
+from daskelm._math.optimise.proximal import Diagonal, Penalty, Point, apg
+from daskelm._math.optimise.quadratic import Dense, Factored, QuadraticSolver
+from daskelm._terms.dense.readout.descent import Request, _level, loss_sums
+from daskelm._terms.dense.readout.row_sample import sample_rows
 from tests.helpers import classification, frozen, weights
 
 

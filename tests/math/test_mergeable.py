@@ -10,11 +10,11 @@ import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daskelm._columns.moments import Moments
-from daskelm._columns.sample import Sample
-from daskelm._readout.summaries import Gram, RowSummary, Triangle
-from daskelm._rows.block import Block
-from daskelm._rows.hashing import hash_rows
+from daskelm._data.columns.moments import Moments
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.hashing import hash_rows
+from daskelm._data.scan.sample import Sample
+from daskelm._terms.dense.ridge.summaries import Gram, RowSummary, Triangle
 from tests.helpers import assign_folds, frozen, regression, weights
 
 N = 120

@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, logit
 
-from daskelm._arrays import dense
-from daskelm._builders.plasticity import plasticity
-from daskelm._builders.weights import draw_weights
-from daskelm._layer.options import SCHEMES
+from daskelm._math.arrays import dense
+from daskelm._terms.dense.build.random_neurons import draw_weights, plasticity
+from daskelm._terms.dense.options import SCHEMES
 
 
 def draw(scheme, n_neurons, n_inputs):

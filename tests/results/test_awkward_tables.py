@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit
 
 from daskelm import ELMClassifier, ELMRegressor
-from daskelm._losses import make_loss
+from daskelm._math.losses import make_loss
 
 N_ROWS, N_NEW = 1500, 6000
 KINDS = "copies", "few values", "weights", "outlier", "rare", "groups"

@@ -9,7 +9,7 @@ from sklearn.linear_model import TweedieRegressor
 from sklearn.metrics import mean_tweedie_deviance
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
-from daskelm._losses import make_loss
+from daskelm._math.losses import make_loss
 from tests.helpers import regression, weights
 
 POWERS = {"poisson": 1, "tweedie": 1.3, "gamma": 2}

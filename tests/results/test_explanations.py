@@ -11,9 +11,9 @@ import scipy.sparse as sp
 from sklearn.inspection import partial_dependence, permutation_importance
 
 from daskelm import ELMRegressor
-from daskelm._model.explain import explain
-from daskelm._report.drawing import bulk
-from daskelm._rows.block import Block
+from daskelm._data.rows.block import Block
+from daskelm._fit.explain import explain
+from daskelm._io.report.drawing import bulk
 from tests.helpers import regression, sales
 
 

@@ -8,7 +8,7 @@ import pytest
 from sklearn.frozen import FrozenEstimator
 
 from daskelm import ELMClassifier, ELMRegressor, load
-from daskelm._validation.intervals import ErrorSize, Residuals
+from daskelm._model.results.intervals import ErrorSize, Residuals
 from tests.files.formats.examples import FOLDER
 from tests.helpers import classification, regression, sales
 

@@ -12,11 +12,10 @@ from sklearn import metrics
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from daskelm import ELMClassifier, ELMRegressor
-from daskelm._losses import make_loss
+from daskelm._data.rows.rows import Rows
+from daskelm._math.losses import make_loss
 from daskelm._model.metrics import score
-from daskelm._rows.rows import Rows
-from daskelm._validation.figures import ClassSums, ErrorSums
-from daskelm._validation.histogram import Histogram
+from daskelm._model.results.figures import ClassSums, ErrorSums, Histogram
 from tests.helpers import classification, regression, sales, weights
 
 

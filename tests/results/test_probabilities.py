@@ -7,7 +7,7 @@ from scipy.special import expit
 from sklearn.metrics import log_loss
 
 from daskelm import ELMClassifier
-from daskelm._validation.calibration import Calibration
+from daskelm._model.results.calibration import Calibration
 from tests.helpers import classification, frozen
 
 

@@ -10,7 +10,7 @@ import sklearn
 from sklearn import metrics
 
 from daskelm import ELMClassifier, ELMRegressor, load
-from daskelm._report.comparison import compare
+from daskelm._io.report.comparison import compare
 from tests.helpers import regression
 
 X, y = regression()

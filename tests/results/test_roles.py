@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMClassifier, ELMRegressor
-from daskelm._columns.columns import Columns
-from daskelm._columns.scan import ScanRequest, scan
-from daskelm._rows.rows import Rows
-from daskelm._validation.repeats import Repeats
+from daskelm._data.columns.columns import Columns
+from daskelm._data.rows.rows import Rows
+from daskelm._data.scan.scan import ScanRequest, scan
+from daskelm._data.split.repeats import Repeats
 from tests.helpers import classification, frozen, regression
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from daskelm import ELMClassifier, ELMRegressor, load
-from daskelm._validation.intervals import Residuals
+from daskelm._model.results.intervals import Residuals
 from tests.helpers import regression
 
 

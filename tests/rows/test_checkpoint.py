@@ -15,11 +15,11 @@ import zarr
 from sklearn.base import clone
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
-from daskelm._format.checkpoint import Checkpoint
-from daskelm._rows.passes.checkpoint_folder import checkpoint_folder
-from daskelm._rows.passes.journal import recorded_in
-from daskelm._rows.passes.progress import observed_by
-from daskelm._rows.rows import Rows
+from daskelm._data.rows.passes.checkpoint_folder import checkpoint_folder
+from daskelm._data.rows.passes.journal import recorded_in
+from daskelm._data.rows.passes.progress import observed_by
+from daskelm._data.rows.rows import Rows
+from daskelm._io.format.checkpoint import Checkpoint
 from tests.helpers import CountingStore, classification, sales, write_group
 
 X, y = classification(1600)
@@ -57,7 +57,9 @@ def test_resuming_rereads_only_what_followed_the_last_save(model, saves, folder,
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Checkpoint, "record", record_then_die)
-    monkeypatch.setattr("daskelm._rows.zarr.stores.identity", lambda _: "")  # would count as reads
+    monkeypatch.setattr(
+        "daskelm._data.rows.zarr.stores.identity", lambda _: ""
+    )  # would count as reads
     with pytest.raises(KeyboardInterrupt):
         clone(model).fit(group["X"], group["y"])
     with dask.config.set({"daskelm.checkpoint-blocks": 8}):  # its own saves go unused
@@ -67,11 +69,11 @@ def test_resuming_rereads_only_what_followed_the_last_save(model, saves, folder,
 
 
 def test_sampled_rows_are_saved_and_resumed(folder, monkeypatch):
-    monkeypatch.setattr("daskelm._readout.iterative._LARGEST_HESSIAN", 0)
-    monkeypatch.setattr("daskelm._readout.iterative.sample_size", lambda _: 500)
+    monkeypatch.setattr("daskelm._terms.dense.readout.iterative._LARGEST_HESSIAN", 0)
+    monkeypatch.setattr("daskelm._terms.dense.readout.iterative.sample_size", lambda _: 500)
     model, labels = ELMClassifier(10, loss="log_loss", alpha=0.01), classification(1600, classes=4)
     first = clone(model).fit(*labels)
-    monkeypatch.setattr("daskelm._readout.descent.sample_rows", None)
+    monkeypatch.setattr("daskelm._terms.dense.readout.descent.sample_rows", None)
     np.testing.assert_array_equal(model.fit(*labels).coef_, first.coef_)
 
 
@@ -130,7 +132,7 @@ def test_a_csv_is_not_parsed_again(cli, monkeypatch):
         "c",
     )
     cli(*command)
-    monkeypatch.delattr("daskelm._files.sources.spool")
+    monkeypatch.delattr("daskelm._io.files.sources.spool")
     assert "Pass" not in cli(*command).stderr
 
 

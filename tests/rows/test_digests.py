@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from daskelm._rows.digests import digest
+from daskelm._data.rows.hashing import digest
 
 TIMES = pd.Series(pd.date_range("2024-01-01", periods=2, tz="UTC", unit="s"))
 MATRIX = np.arange(6.0).reshape(3, 2)

@@ -17,10 +17,10 @@ import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
 
 from daskelm import ELMRegressor, load
-from daskelm._format.checkpoint import Checkpoint
-from daskelm._rows.passes.checkpoint_folder import checkpoint_folder
-from daskelm._rows.passes.journal import Journal, recorded_in
-from daskelm._rows.rows import Rows
+from daskelm._data.rows.passes.checkpoint_folder import checkpoint_folder
+from daskelm._data.rows.passes.journal import Journal, recorded_in
+from daskelm._data.rows.rows import Rows
+from daskelm._io.format.checkpoint import Checkpoint
 from tests.helpers import regression, write_group
 
 X, y = regression()

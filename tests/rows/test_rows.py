@@ -15,9 +15,9 @@ from sklearn.base import clone
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from daskelm import ELMClassifier, ELMRegressor
-from daskelm._rows.inputs.blocking import block_edges
-from daskelm._rows.passes.progress import observed_by
-from daskelm._rows.rows import Rows
+from daskelm._data.rows.inputs.blocking import block_edges
+from daskelm._data.rows.passes.progress import observed_by
+from daskelm._data.rows.rows import Rows
 from tests.helpers import CountingStore, classification, frozen, regression, write_group
 
 N = 5000  # more than the layer's sample

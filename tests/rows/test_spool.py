@@ -6,8 +6,8 @@ import dask.array as da
 import numpy as np
 from distributed import get_worker
 
-from daskelm._rows import spool
-from daskelm._rows.rows import Rows
+from daskelm._data.rows import spool
+from daskelm._data.rows.rows import Rows
 
 
 def test_pieces_stay_with_their_workers_and_each_sends_one_sum(client, monkeypatch):

@@ -12,7 +12,7 @@ import xarray as xr
 import zarr
 
 from daskelm import ELMRegressor
-from daskelm._rows.zarr import stores
+from daskelm._data.rows.zarr import stores
 from tests.helpers import regression, write_group
 
 X, y = regression()

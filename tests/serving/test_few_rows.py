@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daskelm import ELMRegressor
-from daskelm._rows.rows import Rows
+from daskelm._data.rows.rows import Rows
 from tests.helpers import regression, sales
 
 TABLE = sales().assign(shop=pd.Categorical(2**60 + np.arange(300) % 3))

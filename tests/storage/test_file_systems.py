@@ -13,10 +13,10 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.memory import MemoryFileSystem
 
 from daskelm import load
-from daskelm._files.file import File
-from daskelm._files.reading import DataSpec
-from daskelm._storage.locations import locate
-from daskelm._storage.staging import staged_file, staged_folder
+from daskelm._data.storage.locations import locate
+from daskelm._data.storage.staging import staged_file, staged_folder
+from daskelm._io.files.file import File
+from daskelm._io.files.reading import DataSpec
 from tests.helpers import sales
 
 TABLE = sales(60)

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daskelm import load
-from daskelm._files.output import stores as zarr_output
-from daskelm._files.output import writing
-from daskelm._rows.block import total
+from daskelm._data.rows.block import total
+from daskelm._io.files.output import stores as zarr_output
+from daskelm._io.files.output import writing
 from tests.helpers import sales
 
 TABLE = sales(3000)

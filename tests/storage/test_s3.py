@@ -14,8 +14,8 @@ import pytest
 import zarr
 
 from daskelm import ELMRegressor, load
-from daskelm._storage.locations import locate
-from daskelm._storage.staging import staged_folder
+from daskelm._data.storage.locations import locate
+from daskelm._data.storage.staging import staged_folder
 from tests.helpers import regression, sales
 
 TABLE = sales(6000)

@@ -5,9 +5,9 @@ import pandas as pd
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 from daskelm import ELMRegressor
-from daskelm._report.facts import describe
-from daskelm._report.wording import lines
-from daskelm._tiles import budget
+from daskelm._io.report.facts import describe
+from daskelm._io.report.wording import lines
+from daskelm._terms.tiles import budget
 from tests.helpers import regression
 
 

@@ -11,17 +11,17 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMClassifier, ELMRegressor, load
-from daskelm._codes import identifiers
-from daskelm._codes.coded import Coded
-from daskelm._factors import fit, kernels, sweeps, tune
-from daskelm._factors.term import Factors
-from daskelm._format.checkpoint import Checkpoint
-from daskelm._format.consistency import checked
-from daskelm._losses.squared import SquaredError
-from daskelm._onnx.export import to_onnx
-from daskelm._rows.block import Block
-from daskelm._rows.passes.progress import observed_by
-from daskelm._tiles import budget
+from daskelm._data.codes import identifiers
+from daskelm._data.codes.coded import Coded
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.passes.progress import observed_by
+from daskelm._io.format.checkpoint import Checkpoint
+from daskelm._io.format.consistency import checked
+from daskelm._io.onnx import to_onnx
+from daskelm._math.losses.squared import SquaredError
+from daskelm._terms.factors import fit, kernels, sweeps, tune
+from daskelm._terms.factors.term import Factors
+from daskelm._terms.tiles import budget
 
 rng = np.random.default_rng(0)
 USER, ITEM, NOISE = rng.integers(150, size=8000), rng.integers(60, size=8000), rng.normal(size=8000)
@@ -238,7 +238,7 @@ def test_levels_beyond_the_tiles_have_their_own_effects(kind, monkeypatch):
     for module in budget, fit, sweeps:
         monkeypatch.setattr(module, "MOST_CODES", 128)
     monkeypatch.setattr(identifiers, "MOST_RANKED", 100)
-    monkeypatch.setattr("daskelm._model.plan.ADAPTIVE_ROWS", 3000)  # so that a pass counts them
+    monkeypatch.setattr("daskelm._fit.plan.ADAPTIVE_ROWS", 3000)  # so that a pass counts them
     rng = np.random.default_rng(0)
     ids, effects = rng.integers(1000, size=8000), rng.normal(size=1000)
     names = 10**9 + 2 * np.arange(1000)

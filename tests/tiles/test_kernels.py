@@ -11,17 +11,17 @@ from hypothesis import strategies as st
 from scipy.sparse.linalg import spsolve
 from sklearn.linear_model import LogisticRegression
 
-from daskelm._codes.axes import Axis
-from daskelm._codes.coded import Coded, Offset
-from daskelm._kernels.packing import Travelling
-from daskelm._kernels.ranks import rank
-from daskelm._losses import make_loss
-from daskelm._tiles import kernels
-from daskelm._tiles.backfit import backfit
-from daskelm._tiles.candidates import Draw
-from daskelm._tiles.kernels import SHIFT
-from daskelm._tiles.solve import Problem, TileSums, solve
-from daskelm._tiles.tilings import Tiles, Tilings
+from daskelm._data.codes.axes import Axis
+from daskelm._data.codes.coded import Coded, Offset
+from daskelm._math.kernels.packing import Travelling
+from daskelm._math.kernels.search import rank
+from daskelm._math.losses import make_loss
+from daskelm._terms.tiles import kernels
+from daskelm._terms.tiles.backfit import backfit
+from daskelm._terms.tiles.choose import Draw
+from daskelm._terms.tiles.kernels import SHIFT
+from daskelm._terms.tiles.solve import Problem, TileSums, solve
+from daskelm._terms.tiles.term import Tiles, Tilings
 
 AXES = Axis(0, "value", 300, 600, np.arange(299.0)), Axis(1, "level", 7), Axis(2, "level", 100_001)
 

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMRegressor
-from daskelm._factors.term import Factors
-from daskelm._tiles import budget
+from daskelm._terms.factors.term import Factors
+from daskelm._terms.tiles import budget
 
 rng = np.random.default_rng(0)
 user, item = rng.integers(200, size=(2, 14_000))

@@ -13,9 +13,9 @@ from sklearn.base import clone
 from sklearn.metrics import log_loss
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
-from daskelm._format.checkpoint import Checkpoint
-from daskelm._rows.passes.progress import observed_by
-from daskelm._tiles import budget
+from daskelm._data.rows.passes.progress import observed_by
+from daskelm._io.format.checkpoint import Checkpoint
+from daskelm._terms.tiles import budget
 from tests.helpers import CountingStore, frozen, regression, weights, write_group
 
 
@@ -257,7 +257,7 @@ def test_what_cannot_be_exact_is_refused():
 
 @pytest.mark.parametrize(("target", "sizes"), [("linear", (60, 250)), ("curved", (1000,))])
 def test_an_automatic_layer_is_as_large_as_pays(target, sizes, monkeypatch):
-    monkeypatch.setattr("daskelm._builders.builders._FEW_ROWS", 1000)
+    monkeypatch.setattr("daskelm._terms.dense.build.builders._FEW_ROWS", 1000)
     inputs, noise = regression(2400, 4)[0], np.random.default_rng(5).normal(size=2400)
     targets = (
         inputs[:, 0] + noise

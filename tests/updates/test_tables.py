@@ -14,11 +14,12 @@ from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
 from daskelm import ELMClassifier, ELMRegressor, load
-from daskelm._codes import identifiers, precision
-from daskelm._factors.term import Factors
-from daskelm._format.checkpoint import Checkpoint
-from daskelm._format.consistency import checked
-from daskelm._tiles import budget, memory
+from daskelm._data.codes import identifiers, precision
+from daskelm._io.format.checkpoint import Checkpoint
+from daskelm._io.format.consistency import checked
+from daskelm._terms.factors.term import Factors
+from daskelm._terms.tiles import budget
+from daskelm._terms.tiles import update as memory
 from tests.files.formats.examples import FOLDER
 from tests.helpers import contrary, worst_move
 from tests.serving.test_onnx import assert_same

@@ -1,0 +1,115 @@
+"""A bounded random sample of rows that adds across blocks."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from daskelm._data.columns.encoders import holds_long_integers, typed_meaning, typed_values
+from daskelm._data.rows.block import Block
+from daskelm._data.text.cells import Cells, Meaning
+from daskelm._data.text.zones import zone_of
+from daskelm._math.arrays import Bools, Floats, Ints, Matrix, stack_rows, take_rows
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The distinct rows with the smallest hashes, in the order of their hashes.
+
+    Neither chunking nor row order changes it, and one repeated row cannot fill it.
+    ``repeats`` counts each row's copies, and ``weights`` sums their weights. ``X`` holds the
+    cells as they came, since what a column is cannot be known before all rows are seen.
+    """
+
+    size: int
+    keys: Ints
+    X: Matrix
+    y: Floats
+    weights: Floats
+    repeats: Floats
+    extra: dict[str, np.ndarray]  # of each row's first copy
+
+    @classmethod
+    def of(cls, size: int, keys: Ints, block: Block) -> "Sample":
+        y = block.weights if block.y is None else block.y
+        parts = keys, block.X, y, block.weights, np.ones(len(keys)), dict(block.extra)
+        sample = cls(size, *parts).trimmed()
+        return replace(sample, X=_plain(sample.X))
+
+    @property
+    def block(self) -> Block:
+        return Block(self.X, self.y, self.weights, extra=self.extra)
+
+    def trimmed(self) -> "Sample":
+        keys, size = self.keys, self.size
+        # Sorting is the cost here, and the smallest keys nearly always hold enough rows.
+        top = int(keys.max())
+        for count in size + size // 8, len(keys):
+            # Hashes are spread evenly, so about this many lie below that share of the greatest.
+            likely = np.flatnonzero(keys <= np.uint64(min(top * count // len(keys), top)))
+            likely = likely[np.argsort(keys[likely])]
+            starts = np.flatnonzero(np.r_[True, keys[likely[1:]] != keys[likely[:-1]]])
+            if min(len(starts), len(likely)) >= size or len(likely) == len(keys):
+                break
+        kept = np.minimum.reduceat(likely, starts)[:size]
+        weights, repeats = (
+            np.add.reduceat(part[likely], starts)[:size] for part in (self.weights, self.repeats)
+        )
+        return replace(self[kept], weights=weights, repeats=repeats)
+
+    def __add__(self, other: "Sample") -> "Sample":
+        return Sample(
+            self.size,
+            np.concatenate([self.keys, other.keys]),
+            _stack(self.X, other.X),
+            np.concatenate([self.y, other.y]),
+            np.concatenate([self.weights, other.weights]),
+            np.concatenate([self.repeats, other.repeats]),
+            {name: np.concatenate([own, other.extra[name]]) for name, own in self.extra.items()},
+        ).trimmed()
+
+    def without_a_fifth(self) -> "Sample":
+        """The fifth is spread evenly over the target, so as to be typical."""
+        order = np.argsort(self.y if self.y.ndim == 1 else self.y[:, 0], kind="stable")
+        kept = np.ones(len(self), bool)
+        kept[order[2::5]] = False
+        return self[kept]
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: slice | Bools | Ints) -> "Sample":
+        return Sample(
+            self.size,
+            self.keys[rows],
+            take_rows(self.X, rows),
+            self.y[rows],
+            self.weights[rows],
+            self.repeats[rows],
+            {name: values[rows] for name, values in self.extra.items()},
+        )
+
+
+def _stack(first: Matrix, second: Matrix) -> Matrix:
+    if not isinstance(first, pd.DataFrame):
+        return stack_rows([first, second])
+    both = pd.concat([first, second], ignore_index=True)
+    return both if first.dtypes.equals(second.dtypes) else _plain(both)
+
+
+def _plain(X: Matrix) -> Matrix:
+    """A frame with floats, times and text alone, which can be joined to any other and stored."""
+    if not isinstance(X, pd.DataFrame):
+        return X
+    return pd.DataFrame({str(i): _plain_column(column) for i, (_, column) in enumerate(X.items())})
+
+
+def _plain_column(column: pd.Series) -> Matrix:
+    meaning = typed_meaning(column)
+    if meaning is None or holds_long_integers(column):
+        cells = Cells.of(column, compose=False)
+        return pd.array(cells.spellings.take(cells.rows), "string[pyarrow]")
+    if meaning == Meaning.TIMESTAMP:
+        times = pd.array(pd.to_datetime(column, utc=True).to_numpy("M8[us]"))
+        return times.tz_localize("UTC") if zone_of(column) else times
+    return typed_values(column)

@@ -1,0 +1,1 @@
+"""Dividing the rows into training and validation rows."""

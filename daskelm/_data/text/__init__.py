@@ -1,0 +1,1 @@
+"""What cells of text mean: amounts, dates, durations and time zones."""

@@ -1,0 +1,1 @@
+"""Fits with a time: the series, their levels, and backtests."""

@@ -1,0 +1,55 @@
+"""A forecast's errors by origin and by distance, beside those of the seasonal naive forecast."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from daskelm._fit.forecast.future import as_given
+from daskelm._fit.held_out import HeldOut
+from daskelm._math.arrays import Bools
+from daskelm._math.losses.logistic import best_class
+from daskelm._model.metrics import figures
+from daskelm._model.model import Model
+from daskelm._model.results.figures import ClassSums, ErrorSums, Figures
+from daskelm._terms.levels.backtest import bands
+
+_LEAST_CHANCE = 0.01  # that the naive forecast leaves the other classes, or its loss is infinite
+
+
+def with_backtests(model: Model, held: HeldOut) -> Model:
+    """The rows carry their ``naive`` forecast, ``distance`` ahead and ``origin``."""
+    assert model.outlook
+    extra, line = held.rows.extra, model.outlook.timeline
+    key = "accuracy" if model.classes else "rmse"
+
+    def both(own: Bools) -> tuple[Figures, Figures]:
+        some = held[np.flatnonzero(own)]
+        return figures(model, some.rows, some.scores), _naive_figures(model, some)
+
+    origins = []
+    for origin in np.unique(extra["origin"]).tolist():
+        ours, naive = both(extra["origin"] == origin)
+        shown = origin
+        if line.dated and line.column is not None:
+            shown = str(as_given(np.array([origin]), model.features.columns[line.column])[0])
+        origins.append({"origin": shown, "rows": ours["rows"], key: ours[key], "naive": naive[key]})
+    band = bands(extra["distance"])
+    curve = [
+        [extra["distance"][band == own].mean(), *(found[key] for found in both(band == own))]
+        for own in range(band.max() + 1)
+    ]
+    added = {"naive": _naive_figures(model, held), "origins": origins}
+    outlook = replace(model.outlook, curves=model.outlook.curves | {"distance": np.array(curve).T})
+    return replace(model, validation=model.validation | added, outlook=outlook)
+
+
+def _naive_figures(model: Model, held: HeldOut) -> Figures:
+    rows, naive = held.rows, held.rows.extra["naive"]
+    sums: ClassSums | ErrorSums
+    if model.classes:
+        chances = ((naive + 1) / 2).clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
+        logits = np.log(chances / (1 - chances) if model.n_outputs == 1 else chances)
+        sums = ClassSums.of(logits, best_class(rows.y), rows.weights)
+    else:
+        sums = ErrorSums.of(model.loss, naive, rows.y, rows.weights)
+    return {k: v for k, v in sums.figures(model.loss).items() if k not in ("rows", "baseline")}

@@ -1,0 +1,1 @@
+"""What a fit settles about its rows before any term is fitted."""

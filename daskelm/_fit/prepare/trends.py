@@ -1,0 +1,89 @@
+"""Columns whose values will not recur, such as the time in a forecast."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from daskelm._data.columns.calendar import DAY
+from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.encoders import Time
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.runtime import one_core
+from daskelm._data.split.dependence import Forward, Given
+from daskelm._data.split.splitters import Splitter, segments
+from daskelm._fit.prepare.table import TrainingTable
+from daskelm._terms.dense.build.adaptive import held_out_errors, standardised_targets
+from daskelm._terms.dense.build.builders import Random
+from daskelm._terms.dense.options import LayerOptions
+
+_TIED_TO_TIME = (
+    0.95  # the rank correlation with the time from which a column's values will not recur
+)
+_WORTH_A_TREND = 0.98  # of the squared error; one stretch of time may favour a trend by chance
+TRIAL_LAYER = LayerOptions(200)
+_TRIAL_ROWS = 10_000
+
+
+def with_trends(
+    table: TrainingTable, splitter: Splitter | None, seed: int, levels: bool
+) -> Columns:
+    """The columns, with those that the judging rows lie beyond kept from the neurons.
+
+    Each is left a linear trend if that forecasts the sample clearly better than none, unless
+    ``levels`` will carry the trend.
+    """
+    columns, found = table.columns, table.scan
+    if not (isinstance(splitter, Forward | Given) and found and found.moments):
+        return columns
+    sample, judges = table.examples[:_TRIAL_ROWS].block, None
+    if table.eval_set:
+        judges = columns.read(table.eval_set.examples[:_TRIAL_ROWS].block)
+    sample = columns.read(sample)
+    if judges is None:
+        tied = _tied_to_time(sample, columns)
+        last = splitter.splits[0].test[segments(splitter.assign(sample))]
+        sample, judges = sample[~last], sample[last]
+    else:
+        tied = _later_times(judges, columns)
+    if levels and not table.classes:
+        return replace(columns, trends=dict.fromkeys(tied, False))
+    if not tied or not (len(sample) and len(judges)):
+        return columns
+    both = standardised_targets(Block.concatenate([sample, judges]), table.classes)
+    choices = [replace(columns, trends=dict.fromkeys(tied, trend)) for trend in (False, True)]
+    layers = (Random(TRIAL_LAYER, seed).build(found, own, None).layer for own in choices)
+    with one_core():
+        errors = [held_out_errors(layer, both, len(sample)).sum() for layer in layers]
+    return choices[int(errors[1] < _WORTH_A_TREND * errors[0])]
+
+
+def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
+    if sample.X.shape[0] < 3 or not isinstance(sample.X, np.ndarray):
+        return []
+    time = pd.Series(sample.extra["time"]).rank().to_numpy()
+    ranks = pd.DataFrame(np.nan_to_num(sample.X, nan=np.inf)).rank().to_numpy()
+    time, ranks = time - time.mean(), ranks - ranks.mean(axis=0)
+    tied = np.abs(time @ ranks) > _TIED_TO_TIME * np.linalg.norm(time) * np.linalg.norm(
+        ranks, axis=0
+    )
+    return [index for index in np.flatnonzero(tied).tolist() if columns[index].is_input]
+
+
+def time_column(sample: Block, columns: Columns) -> int | None:
+    """The input that is the rows' time, as far as a change of the clocks lets them agree."""
+    times = sample.extra["time"]
+    for index in _tied_to_time(sample, columns):
+        values, encoder = sample.X[:, index], columns[index]
+        if isinstance(encoder, Time):
+            same = np.abs(values - (encoder.local(times) if encoder.is_compact else times)) < DAY
+        else:
+            same = values == times
+        if same.all():
+            return index
+    return None
+
+
+def _later_times(judges: Block, columns: Columns) -> list[int]:
+    times = [index for index, encoder in columns.encoders.items() if isinstance(encoder, Time)]
+    return [i for i in times if np.mean(judges.X[:, i] > columns.ranges[1, i]) > 0.5]

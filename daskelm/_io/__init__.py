@@ -1,0 +1,1 @@
+"""Files: data in, predictions out, saved models, ONNX and reports."""

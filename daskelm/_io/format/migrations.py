@@ -1,0 +1,187 @@
+"""From documents of earlier formats to the current one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from daskelm._io.format import columns
+from daskelm._io.format.archive import Document
+
+# Each class's tag in format 2, and the keys that changed.
+_RECORDS: dict[str, tuple[str, dict[str, str]]] = {
+    "Model": ("model", {}),
+    "Features": ("features", {"seen": "shaping_rows"}),
+    "Columns": ("columns", {}),
+    "Encoder": ("inputs", {}),
+    "Category": ("category", {}),
+    "Layer": ("layer", {"encoder": "inputs", "groups": "neurons"}),
+    "Neurons": ("neurons", {}),
+    "Warp": ("warp", {}),
+    "Seen": ("shaping rows", {}),
+    "Classes": ("classes", {}),
+    "Readout": ("readout", {}),
+    "Choice": ("choice", {}),
+    "Gram": ("gram", {"weight": "total_weight"}),
+    "Triangle": ("triangle", {"weight": "total_weight"}),
+    "RowSummary": ("rows", {}),
+    "Stacked": ("stacked", {}),
+}
+_RAREST_GAP = 1e-12
+_POWER = 1.5
+_NOTHING = {"type": "mapping", "items": []}
+_NEW_IN_MODEL: Document = {
+    "validation": _NOTHING,
+    "residuals": None,
+    "explanation": None,
+    "exposure": None,
+    "provenance": {
+        "type": "provenance",
+        "version": None,
+        "n_updates": 0,
+        "n_merges": 0,
+        "origins": [],
+    },
+    "tiles": None,
+    "support": None,
+    "dependence_given": False,
+    "repeated_share": 0.0,
+}
+
+
+def from_format_1(document: Document) -> Document:
+    """A model file's document."""
+    content = entries(retag(document))
+    model, settings = content["model"], _settings(content)
+    features = model["features"]
+    inputs = features["layer"]["inputs"]
+    inputs["columns"] = _columns(features.pop("columns"), inputs)
+    loss = {"type": "loss", "name": settings["readout"]["loss"], "power": _POWER}
+    knots = np.array([0.0, 1.0])  # probabilities came from the scores times one factor
+    calibration = {"type": "calibration", "knots": knots, "logits": model.pop("sharpness") * knots}
+    model |= _NEW_IN_MODEL | {"loss": loss, "calibration": calibration}
+    return {"model": model, "settings": settings}
+
+
+def retag(node: Any) -> Document:
+    """Spell containers and records as format 2 does."""
+    match node:
+        case {"record": name, "fields": fields}:
+            tag, renamed = _RECORDS[name]
+            return {"type": tag} | {renamed.get(k, k): retag(v) for k, v in fields.items()}
+        case {"csr": parts}:
+            keys = "data", "indices", "indptr", "shape"
+            return {"type": "csr", **dict(zip(keys, retag(parts), strict=True))}
+        case {"objects": items}:
+            return {"type": "objects", "items": items}
+        case {"pairs": pairs}:
+            return {"type": "mapping", "items": [retag(pair) for pair in pairs]}
+        case {"tuple": items}:
+            return [retag(item) for item in items]
+        case list():
+            return {"type": "list", "items": [retag(item) for item in node]}
+    return node
+
+
+def entries(mapping: Document) -> dict[Any, Document]:
+    return dict(mapping["items"])
+
+
+def _columns(columns: Document, inputs: Document) -> Document:
+    """An encoder per column. Levels were stored as text too, so their hashes are not needed."""
+    kinds, levels = entries(columns["kinds"]), entries(columns["levels"])
+    gap_shares = inputs["centre"][len(inputs["numeric"]) :].tolist()
+    gaps = dict(zip(inputs["gaps"].tolist(), gap_shares, strict=False))
+    encoders: dict[int, Document] = {}
+    for column in sorted(kinds.keys() - levels.keys() | gaps.keys()):
+        tag = {"timestamp": "time", "boolean": "boolean"}.get(kinds.get(column, ""), "number")
+        # An adaptive layer's centres were rounded, which must not make a rare gap vanish.
+        share = max(gaps[column], _RAREST_GAP) if column in gaps else 0.0
+        encoders[column] = {"type": tag, "gap_share": share, "lenient": True, "cycles": []}
+    for category in inputs["categories"]:
+        texts = levels[category["column"]]
+        encoders[category["column"]] = {
+            "type": "category",
+            "levels": texts,
+            "n_common": len(texts),
+            "means": category["shares"],
+            "matching": "float",
+        }
+    return {
+        "type": "columns",
+        "labels": columns["names"],
+        "text_labels": columns["names"] is not None,
+        "count": columns["count"],
+        "allow_missing": columns["allow_missing"],
+        "encoders": {"type": "mapping", "items": [list(pair) for pair in sorted(encoders.items())]},
+        "ranges": _ranges(columns["count"], inputs),
+        "lenient": True,
+        "passing": _NOTHING,
+    }
+
+
+def _ranges(count: int, inputs: Document) -> np.ndarray:
+    """Known where inputs had limits, which lay half a range beyond it, or were constant."""
+    numeric, ranges = inputs["numeric"], np.full((2, count), np.nan)
+    centre, gain = (inputs[key][: len(numeric)] for key in ("centre", "gain"))
+    if inputs["limits"] is not None:
+        low, high = inputs["limits"][:, : len(numeric)] / np.where(gain, gain, np.nan) + centre
+        ranges[:, numeric] = low + (high - low) / 4, high - (high - low) / 4
+    if not inputs["keeps_sparse"]:
+        ranges[:, numeric[gain == 0]] = centre[gain == 0]
+    return ranges
+
+
+def _settings(content: dict[str, Document]) -> Document:
+    readout = {"type": "readout options", "loss": "squared_error", "power": _POWER}
+    readout |= entries(content["parameters"])
+    return {
+        "type": "settings",
+        "classify": content["classifier"],
+        "hidden": content["hidden"] if isinstance(content["hidden"], str) else "count",
+        "layer": {"type": "layer options"} | entries(content["layer"]),
+        "class_weight": readout.pop("class_weight", None),
+        "random_state": readout.pop("random_state"),
+        "readout": readout,
+        "tilings": 0,
+    }
+
+
+def from_format_2(node: Document) -> Document:
+    """Bring each record up to date, from the innermost outwards."""
+    if isinstance(node, list):
+        return [from_format_2(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    record = {key: from_format_2(item) for key, item in node.items()}
+    tag = record.get("type", "")
+    record = _ADDED.get(tag, {}) | record
+    return _CHANGED[tag](record) if tag in _CHANGED else record
+
+
+def _loss(loss: Document) -> Document:
+    """Every loss had a power, which only one read."""
+    items = [["power", loss["power"]]] if loss["name"] == "tweedie" else []
+    return loss | {"parameters": {"type": "mapping", "items": items}}
+
+
+def _model(model: Document) -> Document:
+    """Only the solver's name told whether the penalty was chosen for a start that tiles follow."""
+    readout, squared = model["readout"], model["loss"]["name"] == "squared_error"
+    solver = readout["solver"]
+    readout["choice"]["final"] = solver in ("newton", "apg") or (squared and solver != "cg")
+    return model
+
+
+# By tag: the keys that are new, each with the value that keeps an old model as it was.
+_ADDED: dict[str, Document] = {
+    "settings": {"horizon": None, "series": None, "monotonic_cst": None, "unset": []},
+    "model": {"outlook": None, "offset": None, "memory": None, "upkeep": None},
+    "readout": {"status": None},
+    "support": {"piled": None, "log_link": False, "shift": None},
+    "calibration": {"drops": None},
+    "residuals": {"knee": 0.0, "whole": None, "worth": 1.0},
+    "scan": {"pairs": None},  # in checkpoints; the rows' roles then follow from their positions
+    **columns.SINCE_FORMAT_2,
+}
+_CHANGED: dict[str, Callable[[Document], Document]] = {"loss": _loss, "model": _model}

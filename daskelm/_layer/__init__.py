@@ -1,1 +1,0 @@
-"""A fitted hidden layer: rows in, H out."""

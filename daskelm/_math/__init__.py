@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: compiled kernels, losses and minimisers."""

@@ -1,0 +1,1 @@
+"""What validation rows tell of a model: metrics, calibration, intervals and importance."""

@@ -1,0 +1,1 @@
+"""The papers' ELM: a hidden layer and its linear read-out."""

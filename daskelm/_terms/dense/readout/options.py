@@ -1,0 +1,91 @@
+"""The read-out's parameters, checked, and what follows from them before any data is read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskelm._errors import OptionError
+from daskelm._math.arrays import Floats
+from daskelm._math.checks import check_choice, check_numbers, check_whole, is_real
+from daskelm._math.losses import LOSSES, make_loss
+from daskelm._math.losses.base import Loss
+
+
+@dataclass(frozen=True)
+class ReadoutOptions:
+    alpha: Any = "auto"
+    l1_ratio: Any = 0.0
+    criterion: str = "auto"
+    neuron_step: int | None = None
+    solver: str = "auto"
+    max_iter: int = 1000
+    tol: float = 1e-6
+    loss: str = "squared_error"
+    power: float = 1.5
+    settled: Loss | None = None  # the loss as a fit has adapted it to the rows; not stored
+
+    def __post_init__(self) -> None:
+        check_choice("criterion", self.criterion, ("auto", "loo", "gcv", "kfold"))
+        check_choice("solver", self.solver, ("auto", "gram", "qr", "apg", "newton"))
+        check_choice("loss", self.loss, tuple(LOSSES))
+        check_whole("max_iter", self.max_iter)
+        if not (is_real(self.tol) and self.tol >= 0):
+            raise OptionError(f"`tol` must be a number that is not negative, not {self.tol!r}.")
+        _ = self.alphas, self.ratios
+        if not self.objective.quadratic and self.solver in ("gram", "qr"):
+            raise OptionError(
+                f"`solver={self.solver!r}` serves squared loss only. "
+                "Use `solver='newton'` or `solver='apg'`."
+            )
+        inexact = "an L1 term" if self.ratios.any() else None
+        inexact = inexact if self.objective.quadratic else self.objective.words
+        inexact = inexact or (f"`solver={self.solver!r}`" if self.iterative else None)
+        if inexact and self.criterion in ("loo", "gcv"):
+            raise OptionError(
+                f"`criterion={self.criterion!r}` does not work with {inexact}. "
+                "Use `criterion='kfold'`."
+            )
+        if self.neuron_step is not None:
+            check_whole("neuron_step", self.neuron_step)
+            if inexact or not self.fixed or self.criterion in ("gcv", "kfold"):
+                raise OptionError(
+                    "neuron_step picks a size by leave-one-out error, so it needs one fixed alpha "
+                    "(`alpha=0` is the paper's), squared loss, `l1_ratio=0` and "
+                    "`solver='gram'` or `solver='qr'`."
+                )
+
+    @property
+    def objective(self) -> Loss:
+        return self.settled or make_loss(self.loss, power=self.power)
+
+    @property
+    def alphas(self) -> Floats | None:
+        """The candidates, or ``None`` if they are to come from the data."""
+        if isinstance(self.alpha, str) and self.alpha == "auto":
+            return None
+        return check_numbers(
+            "alpha", self.alpha, np.inf, "'auto', or one or more numbers from 0 up"
+        )
+
+    @property
+    def ratios(self) -> Floats:
+        return check_numbers("l1_ratio", self.l1_ratio, 1, "one or more numbers from 0 to 1")
+
+    @property
+    def fixed(self) -> bool:
+        """Whether there is one penalty, and so nothing to choose."""
+        return is_real(self.alpha) and is_real(self.l1_ratio)
+
+    @property
+    def iterative(self) -> bool:
+        return not self.objective.quadratic or self.solver in ("apg", "newton")
+
+    @property
+    def validation(self) -> str | None:
+        """The criterion to use, if any."""
+        if self.criterion != "auto":
+            return self.criterion
+        if self.fixed and self.neuron_step is None:
+            return None
+        return "kfold" if self.iterative or self.ratios.any() else "loo"

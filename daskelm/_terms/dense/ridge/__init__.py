@@ -1,0 +1,1 @@
+"""Ridge read-outs: HᵀH or a tall-skinny QR, one decomposition, and PRESS."""

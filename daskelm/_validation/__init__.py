@@ -1,1 +1,0 @@
-"""Which rows judge a model, and by what."""
