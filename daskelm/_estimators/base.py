@@ -127,10 +127,10 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         self : object
             The fitted model.
         """
-        extra = {"groups": column_or_values(X, groups), "time": column_or_values(X, time)}
-        extra["offset"], X = column_or_values(X, offset), without_column(X, offset)
+        metadata = {"groups": column_or_values(X, groups), "time": column_or_values(X, time)}
+        metadata["offset"], X = column_or_values(X, offset), without_column(X, offset)
         name = offset if isinstance(offset, str) else None if offset is None else ""
-        rows = self._rows(X, y, sample_weight, columns=self._frozen_columns(), **extra)
+        rows = self._rows(X, y, sample_weight, columns=self._frozen_columns(), **metadata)
         if given := rows_to_validate_on(eval_set, X_val, y_val, sample_weight_val):
             offsets = column_or_values(given[0], name or None if offset_val is None else offset_val)
             rows = replace(rows, eval_set=self._rows(*given, offset=offsets))
@@ -239,12 +239,12 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
             self.hidden is None and "hidden_" in vars(self) and self.hidden_.weights == "adaptive"
         )
 
-    def _rows(self, X: Any, y: Any, sample_weight: Any = None, **extra: Any) -> Rows:
+    def _rows(self, X: Any, y: Any, sample_weight: Any = None, **metadata: Any) -> Rows:
         if y is None:
             raise UserError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        return rows_of(X, y, sample_weight, **extra)
+        return rows_of(X, y, sample_weight, **metadata)
 
     def _fit(self, rows: Rows, settings: Settings) -> Self:
         layer, is_frozen = layer_named(self.hidden)
@@ -268,16 +268,16 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         self, X: Any, y: Any, sample_weight: Any, settings: Settings, **given: Any
     ) -> Self:
         fitted, offset = vars(self).get("_fitted"), given.pop("offset")
-        extra = {name: column_or_values(X, values) for name, values in given.items()}
+        metadata = {name: column_or_values(X, values) for name, values in given.items()}
         if fitted is None:
             name = offset if isinstance(offset, str) else None if offset is None else ""
             check_updatable(settings := replace(settings, offset=name))
-            extra["offset"], X = column_or_values(X, offset), without_column(X, offset)
-            rows = self._rows(X, y, sample_weight, columns=self._frozen_columns(), **extra)
+            metadata["offset"], X = column_or_values(X, offset), without_column(X, offset)
+            rows = self._rows(X, y, sample_weight, columns=self._frozen_columns(), **metadata)
             return self._fit(rows, settings)
         check_updatable(settings, fitted)
-        extra["offset"] = offset_in(X, offset, fitted)
-        rows = self._rows(X, y, sample_weight, columns=self._columns(), **extra)
+        metadata["offset"] = offset_in(X, offset, fitted)
+        rows = self._rows(X, y, sample_weight, columns=self._columns(), **metadata)
         self._model.features.columns.check(rows, type(self).__name__)
         with checkpointed(rows, settings, self._model) as seed:
             return self._adopt(update(self._model, rows, settings, seed), self.hidden_)

@@ -247,8 +247,8 @@ class ELMClassifier(ClassifierMixin, ELM):
             X, y, sample_weight, settings, groups=groups, time=time, offset=offset
         )
 
-    def _rows(self, X: Any, y: Any, sample_weight: Any = None, **extra: Any) -> Rows:
-        rows = super()._rows(X, y, sample_weight, **extra)
+    def _rows(self, X: Any, y: Any, sample_weight: Any = None, **metadata: Any) -> Rows:
+        rows = super()._rows(X, y, sample_weight, **metadata)
         if rows.target_shape == (1,):
             warnings.warn(
                 "A column-vector y was passed when a 1d array was expected. It is flattened.",

@@ -50,4 +50,4 @@ def _contributions(
     block: Block, contributions: Contributions, shape: tuple[int, ...], n_trained: int
 ) -> np.ndarray:
     glance(block.X, contributions.predictor.dense.layer.inputs.columns, n_trained)
-    return contributions(block.X, block.extra.get("offset")).reshape(-1, *shape)
+    return contributions(block.X, block.offset).reshape(-1, *shape)

@@ -27,18 +27,20 @@ def rows_of(
     sample_weight: Any = None,
     *,
     columns: Columns | None = None,
-    **extra: Any,
+    **metadata: Any,
 ) -> Rows:
     """As `Rows.of`. Of a `Dataset`, only the ``columns`` of a fitted layer are read."""
-    if np.isscalar(offset := extra.get("offset")):
-        rows = rows_of(X, y, sample_weight, columns=columns, **extra | {"offset": None})
-        identity, carried = rows.identity, (*rows.extra, "offset")
-        rows = replace(rows, extra=carried, identity=lambda: f"{identity()} offset by {offset!r}")
+    if np.isscalar(offset := metadata.get("offset")):
+        rows = rows_of(X, y, sample_weight, columns=columns, **metadata | {"offset": None})
+        identity, carried = rows.identity, (*rows.metadata, "offset")
+        rows = replace(
+            rows, metadata=carried, identity=lambda: f"{identity()} offset by {offset!r}"
+        )
         return rows.apply(_offset_alike, offset)
     if not is_a(X, "xarray", "Dataset"):
-        extra = with_real_time({key: unpacked(own) for key, own in extra.items()})
+        metadata = with_real_time({key: unpacked(own) for key, own in metadata.items()})
         X = completed(unpacked(X), columns)
-        return Rows.of(X, unpacked(y), unpacked(sample_weight), **extra)
+        return Rows.of(X, unpacked(y), unpacked(sample_weight), **metadata)
     if columns is None or columns.labels is None:
         inputs = list(X.data_vars.values())
     else:  # coordinates count, since the commands can train on them
@@ -50,7 +52,9 @@ def rows_of(
     targets = list(y.data_vars.values()) if several else [] if y is None else [y]
     if np.isscalar(sample_weight):
         sample_weight = type(inputs[0])(sample_weight)
-    others = {k: v for k, v in {"sample_weight": sample_weight, **extra}.items() if v is not None}
+    others = {
+        k: v for k, v in {"sample_weight": sample_weight, **metadata}.items() if v is not None
+    }
     for name, value in [*(("y", target) for target in targets), *others.items()]:
         if not is_a(value, "xarray", "DataArray"):
             raise UserError(f"X is a Dataset, so {name} must be a DataArray on its grid.")
@@ -60,7 +64,7 @@ def rows_of(
     assemble = partial(_assemble, names, len(targets), several, list(others))
     variables = [unpacked(own) for own in (*inputs, *targets, *others.values())]
     rows = grid_rows(variables, assemble, names, n_spanning=len(inputs) + len(targets))
-    rows = replace(rows, extra=tuple(others.keys() - {"sample_weight"}))
+    rows = replace(rows, metadata=tuple(others.keys() - {"sample_weight"}))
     if not targets:
         return rows
     return replace(
@@ -79,15 +83,15 @@ def _assemble(
     names: list[str], n_targets: int, several: bool, others: list[str], columns: list[np.ndarray]
 ) -> Block:
     start, stop = len(names), len(names) + n_targets
-    extra, y = dict(zip(others, columns[stop:], strict=True)), None
+    metadata, y = dict(zip(others, columns[stop:], strict=True)), None
     if n_targets:
         y = np.column_stack(columns[start:stop]) if several else columns[start]
-    weights = extra.pop("sample_weight", None)
-    return Block(as_frame(names, columns[:start]), y, weights, with_real_time(extra))
+    weights = metadata.pop("sample_weight", None)
+    return Block(as_frame(names, columns[:start]), y, weights, **with_real_time(metadata))
 
 
 def _offset_alike(block: Block, offset: float) -> Block:
-    return block.with_extra("offset", np.full(len(block), offset))
+    return replace(block, offset=np.full(len(block), offset))
 
 
 def _with_targets(block: Block) -> Block:

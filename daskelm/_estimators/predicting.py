@@ -101,8 +101,8 @@ class PredictMixin:
         check_is_fitted(self)
         exposure = exposure_in(X, self._model) if sample_weight is None else None
         weights = sample_weight if exposure is None else exposure
-        extra = {"offset": offset_in(X, offset, self._model), "against": against}
-        rows = self._rows(X, y, weights, columns=self._columns(), **extra)
+        metadata = {"offset": offset_in(X, offset, self._model), "incumbent": against}
+        rows = self._rows(X, y, weights, columns=self._columns(), **metadata)
         if exposure is not None:
             rows = as_rates(rows.apply(targets.real_targets), self._model.exposure, self._model)
         rows = with_incumbent(rows, self._model, exposed=exposure is not None)

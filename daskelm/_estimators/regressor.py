@@ -234,8 +234,8 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
             X, y, sample_weight, self._settings(), groups=groups, time=time, offset=offset
         )
 
-    def _rows(self, X: Any, y: Any, sample_weight: Any = None, **extra: Any) -> Rows:
-        rows = super()._rows(X, y, sample_weight, **extra)
+    def _rows(self, X: Any, y: Any, sample_weight: Any = None, **metadata: Any) -> Rows:
+        rows = super()._rows(X, y, sample_weight, **metadata)
         if rows.target_shape == (1,) and self.loss == "huber":  # which takes one target
             message = "A column-vector y was passed when a 1d array was expected."
             warnings.warn(message, DataConversionWarning, stacklevel=3)

@@ -41,7 +41,7 @@ def assess(model: Model, held: HeldOut | None, explained: bool = False) -> Model
         return model
     if held.honest:
         model = replace(model, validation=figures(model, held.rows, held.scores, held.strangers))
-    if model.outlook and "naive" in held.rows.extra:
+    if held.backtest:
         model = with_backtests(model, held)
     if not model.classes and (held.honest or model.n_rows >= _AMPLE_ROWS * model.readout.width):
         model = replace(model, residuals=_residuals(model, held))
@@ -67,12 +67,12 @@ def _calibration(model: Model, held: HeldOut | None) -> Calibration:
 
 def _residuals(model: Model, held: HeldOut) -> Residuals:
     held, inputs = held[: rows_to_keep(model.n_outputs)], model.features.layer.inputs
-    scores = held.scores + held.rows.extra.get("either way", 0)
+    scores = held.scores + held.backtest.bias if held.backtest else held.scores
     rows, means = on_count_scale(model, held.rows, scores)
     relative = model.loss.positive
     # Later inputs drift, and a model of the errors' size would follow them to narrow intervals.
     Z = None if relative or model.outlook or inputs.width > _WIDEST_INPUTS else inputs(rows.X)
-    widening = rows.extra.get("widening")
+    widening = held.backtest.widening if held.backtest else None
     return Residuals.of(means, rows.y, rows.weights, Z, relative, held.units, widening)
 
 

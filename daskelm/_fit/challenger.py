@@ -57,16 +57,18 @@ def missed_share(rows: Block, scores: Floats, loss: Loss, columns: Columns) -> f
 
 
 def _judges(rows: Block) -> Bools:
-    if (times := rows.extra.get("time")) is not None:
+    if (times := rows.time) is not None:
         return times > np.quantile(times, 1 - _JUDGING, method="lower")
-    return uniform(rows.extra.get("groups", np.arange(len(rows))), 0) < _JUDGING
+    return uniform(np.arange(len(rows)) if rows.groups is None else rows.groups, 0) < _JUDGING
 
 
 def _units(rows: Block) -> Ints:
     """Numbers that are equal for rows which tell about each other."""
-    if (times := rows.extra.get("time")) is not None:
+    if (times := rows.time) is not None:
         return np.searchsorted(np.sort(times), times) * _FEW_UNITS // len(times)
-    return np.unique(rows.extra.get("groups", np.arange(len(rows))), return_inverse=True)[1]
+    return np.unique(
+        np.arange(len(rows)) if rows.groups is None else rows.groups, return_inverse=True
+    )[1]
 
 
 def _neurons(inputs: Inputs, usable: Ints, rows: Block) -> Floats:

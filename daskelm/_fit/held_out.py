@@ -33,6 +33,20 @@ _SPREAD_REPEATS = 10  # so many equal rows lie in every fold, and one more or le
 
 
 @dataclass(frozen=True)
+class BacktestRows:
+    """What is known of each row of a forecast's backtests, beside its score."""
+
+    origin: Floats  # the time from which the row was forecast
+    distance: Floats  # from that origin
+    naive: Floats  # the seasonal naive forecast, of shape (n_rows, n_outputs)
+    widening: Floats  # by which the row's interval is multiplied
+    bias: Floats  # a shift of the score, for the error that the rows of one origin share
+
+    def __getitem__(self, kept: Ints | slice) -> "BacktestRows":
+        return BacktestRows(**{name: values[kept] for name, values in vars(self).items()})
+
+
+@dataclass(frozen=True)
 class HeldOut:
     """Rows as a solver reads them, but without class weights, and their scores.
 
@@ -48,10 +62,17 @@ class HeldOut:
     units: Ints | None = None
     shares: Floats | None = None
     strangers: Block | None = None
+    backtest: BacktestRows | None = None
 
     def __getitem__(self, kept: Ints | slice) -> "HeldOut":
         units = None if self.units is None else self.units[kept]
-        return replace(self, rows=self.rows[kept], scores=self.scores[kept], units=units)
+        return replace(
+            self,
+            rows=self.rows[kept],
+            scores=self.scores[kept],
+            units=units,
+            backtest=self.backtest and self.backtest[kept],
+        )
 
     def with_classes(self, table: TrainingTable) -> "HeldOut":
         """With what the scans know of the classes, and these rows may not show."""
@@ -112,9 +133,9 @@ def _singly(examples: Sample, n_rows: int) -> Sample:
     drawn = np.random.default_rng(0).choice(total, min(total, n_rows), replace=False)
     rows = examples[np.searchsorted(examples.repeats.cumsum(), drawn, "right")]
     # Only the first one's position is known, whose fold surely did not train on one of them.
-    positions = np.where(rows.repeats < _SPREAD_REPEATS, rows.extra["position"], drawn)
-    extra, weights = rows.extra | {"position": positions}, rows.weights / rows.repeats
-    return replace(rows, weights=weights, repeats=np.ones(len(rows)), extra=extra)
+    positions = np.where(rows.repeats < _SPREAD_REPEATS, rows.block.position, drawn)
+    rows = rows.with_fields(position=positions, sample_weight=rows.weights / rows.repeats)
+    return replace(rows, repeats=np.ones(len(rows)))
 
 
 def _by_folds(model: Model, rows: Block, folds: Folds) -> HeldOut:
@@ -123,7 +144,7 @@ def _by_folds(model: Model, rows: Block, folds: Folds) -> HeldOut:
     for split, coef, intercept in zip(folds.splits, folds.coef, folds.intercept, strict=True):
         own = split.test[segment]
         scores[own] = Dense.of(model.features.layer, coef, intercept)(rows.X[own])
-    return HeldOut(rows, scores, units=rows.extra.get("groups"))
+    return HeldOut(rows, scores, units=rows.groups)
 
 
 def _freedom(summary: Summary | None, n_used: int, ridge: float) -> float:

@@ -164,20 +164,18 @@ def _survey(
 ) -> Survey | None:
     if not len(block := block.weighted()):
         return None
-    X, times = block.X, block.extra.get("time", np.full(len(block), np.nan))
+    X, times = block.X, np.full(len(block), np.nan) if block.time is None else block.time
     keys = example_keys(hash_rows(X, 0), block.y, 0)
-    extra = {
-        name: block.extra[name] for name in ("groups", "time", "offset") if name in block.extra
-    }
-    for values in extra.values():
-        keys = mix(keys ^ np.ascontiguousarray(values).view(np.uint64), 0)
+    for values in block.groups, block.time, block.offset:
+        if values is not None:
+            keys = mix(keys ^ np.ascontiguousarray(values).view(np.uint64), 0)
     if isinstance(X, np.ndarray):
         ends = np.array([np.fmin.reduce(X), np.fmax.reduce(X)], float)
     else:
         ends = np.vstack([dense(own(axis=0)).ravel() for own in (X.min, X.max)])
     return Survey(
         len(block),
-        Sample.of(size, keys, replace(block, extra=extra)),
+        Sample.of(size, keys, replace(block, position=None)),
         Ends(np.column_stack([ends, [times.min(), times.max()]])),
         Parts(tuple(Counts.of(column_of(X, column)) for column in identifiers)),
         support and support.of(X, block.y),

@@ -118,7 +118,7 @@ class Plan:
         plan = plan if plan.tiled else replace(plan, settings=without_tiles(plan.settings))
         plan = plan.affordable()
         table, timing = table.with_eval_set(self.options.objective), None
-        if "time" in table.rows.extra:
+        if "time" in table.rows.metadata:
             table, timing = timed(table, self.settings, self.layer_seed)
             check_timing(timing, table.columns)
         elif table.eval_set:
@@ -228,7 +228,7 @@ class Plan:
         """How many sampled rows with their targets a fit needs beyond the usual, or else zero."""
         if self.tiled:
             return ADAPTIVE_ROWS
-        few_judge = self.table.rows.extra or (self.options.iterative and self.options.validation)
+        few_judge = self.table.rows.metadata or (self.options.iterative and self.options.validation)
         piloted = isinstance(self.options.objective, Huber)
         return self.builder.n_examples or (4 * HELD_OUT_ROWS if few_judge or piloted else 0)
 
@@ -236,11 +236,11 @@ class Plan:
         table, settings, seed = self.table, self.settings, self.roles.seed
         if table.rows.eval_set:
             return Given()
-        if extra := table.rows.extra:
+        if metadata := table.rows.metadata:
             sample = table.examples.block
             if self.timing and self.tiled:
                 return Stretches.of(sample, self.timing.shortest_stretch)
-            splitter = Groups.of(sample, seed) if "groups" in extra else Forward.of(sample)
+            splitter = Groups.of(sample, seed) if "groups" in metadata else Forward.of(sample)
             # Shaping a layer or tilings on one split's training rows spoils the other splits.
             shaped = self.tiled or (settings.layer.weights == "adaptive" and not self.frozen)
             return splitter.once() if shaped else splitter
@@ -268,12 +268,12 @@ def _one_output(table: TrainingTable, settings: Settings) -> TrainingTable:
 
 def _check_offset(rows: Rows, settings: Settings) -> None:
     has_offset = settings.offset is not None
-    if rows.eval_set and has_offset != ("offset" in rows.eval_set.extra):
+    if rows.eval_set and has_offset != ("offset" in rows.eval_set.metadata):
         raise OptionError(
             "`offset` must be given for the rows to validate on if, and only if, it is for the "
             "rows to train on."
         )
-    if has_offset and "time" in rows.extra:
+    if has_offset and "time" in rows.metadata:
         raise OptionError(
             "`offset` does not work with `time`, since a forecast has none. Validate on later "
             "rows with `eval_set`."
@@ -283,9 +283,9 @@ def _check_offset(rows: Rows, settings: Settings) -> None:
 
 
 def _check_options(rows: Rows, settings: Settings, frozen: Features | None) -> None:
-    options, n_ways = settings.readout, len({*rows.extra} - {"offset"}) + bool(rows.eval_set)
+    options, n_ways = settings.readout, len({*rows.metadata} - {"offset"}) + bool(rows.eval_set)
     for name in ("horizon", "series"):
-        if getattr(settings, name) is not None and "time" not in rows.extra:
+        if getattr(settings, name) is not None and "time" not in rows.metadata:
             raise OptionError(f"`{name}` needs `time`.")
     if n_ways > 1:
         raise OptionError("Give only one of `groups`, `time` and `eval_set`.")

@@ -22,7 +22,7 @@ def balanced(draft: Draft, plan: Plan) -> Draft:
     model, held, table = draft.model, draft.held, plan.table
     # A penalty that was given asks for the optimum of the loss. Forecasts have their own level.
     exact = plan.options.fixed and not plan.tiled
-    if not model.loss.positive or exact or held is None or "time" in table.rows.extra:
+    if not model.loss.positive or exact or held is None or "time" in table.rows.metadata:
         return draft
     sample = table.examples[:HELD_OUT_ROWS]
     rows = table.columns.read(sample.block)
@@ -48,7 +48,7 @@ def levelled(draft: Draft, plan: Plan) -> Draft:
         return draft
     spread = np.subtract(*np.quantile(held.rows.y, [0.95, 0.05], axis=0))
     swayed = (spread > 0) & (targets.deviation > _SWAYED * spread)
-    if table.eval_set or "time" in table.rows.extra or not swayed.any():
+    if table.eval_set or "time" in table.rows.metadata or not swayed.any():
         return draft
     some = held[:: max(len(held.rows) // _LEVEL_ROWS, 1)]
     gaps = model.predictor(some.rows.X) - model.predictor.limited(some.scores.copy())

@@ -78,7 +78,7 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
 
 def _exactly(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
     """A best model that is dense ridge alone goes on as a plain ELM, and so can still merge."""
-    model = add_to_summary(old, replace(rows, extra=()).apply(_bare), settings, seed)
+    model = add_to_summary(old, replace(rows, metadata=()).apply(_bare), settings, seed)
     model = replace(model, memory=old.memory, upkeep=old.upkeep, validation=old.validation)
     if model.classes and old.classes and len(model.classes.labels) > len(old.classes.labels):
         return replace(model, validation={})
@@ -89,7 +89,7 @@ def _exactly(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
 
 
 def _bare(block: Block) -> Block:
-    return replace(block, extra={})
+    return replace(block, groups=None, time=None, offset=None)
 
 
 def update_cost(model: Model) -> Cost:
@@ -113,19 +113,19 @@ def update_cost(model: Model) -> Cost:
 
 
 def _check_plain(rows: Rows) -> None:
-    for name in rows.extra:
+    for name in rows.metadata:
         raise OptionError(f"An update of a plain ELM has no earlier rows left for `{name}`.")
 
 
 def _check(model: Model, rows: Rows, settings: Settings) -> None:
     if not model.classes and np.prod(rows.target_shape or ()) != model.n_outputs:
         raise UserError(f"The model has {model.n_outputs} output(s), and y another number.")
-    if model.offset is not None and "offset" not in rows.extra:
+    if model.offset is not None and "offset" not in rows.metadata:
         raise OptionError("The model was fitted with an offset, so its new rows need `offset`.")
     for name, had in ("offset", model.offset is not None), ("time", model.outlook):
-        if name in rows.extra and not had:
+        if name in rows.metadata and not had:
             raise OptionError(f"The model was fitted without `{name}`, so an update takes none.")
-    if model.outlook and model.outlook.timeline.column is None and "time" not in rows.extra:
+    if model.outlook and model.outlook.timeline.column is None and "time" not in rows.metadata:
         raise OptionError("The time is not among the model's inputs, so an update needs `time`.")
 
 
@@ -151,7 +151,7 @@ class _Scorer:
 
     def __call__(self, block: Block) -> Floats:
         scores = sum((term(block.X) for term in self.terms), np.zeros((len(block), self.n_outputs)))
-        return scores + self.levels.at(block.X, block.extra["time"]) if self.levels else scores
+        return scores + self.levels.at(block.X, block.time) if self.levels else scores
 
 
 def _updated(old: Model, new: NewRows) -> Model:

@@ -1,5 +1,7 @@
 """Predictions that the test rows already have, to compare a model with."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -11,7 +13,7 @@ from daskelm._model.model import Model
 
 def with_incumbent(rows: Rows, model: Model, exposed: bool) -> Rows:
     """Check the rows' ``against``, if they have it. If ``exposed``, counts become rates."""
-    if "against" not in rows.extra:
+    if "incumbent" not in rows.metadata:
         return rows
     if model.n_outputs > 1:
         raise OptionError("`against` needs a model of one target, or of two classes.")
@@ -25,7 +27,7 @@ def with_incumbent(rows: Rows, model: Model, exposed: bool) -> Rows:
 
 
 def _checked(block: Block, wanted: str, low: float, high: float, exposed: bool) -> Block:
-    cells = np.asarray(block.extra["against"]).ravel()
+    cells = np.asarray(block.incumbent).ravel()
     if len(cells) != len(block) or cells.dtype.kind in "Mm":
         raise UserError(f"Each row's prediction to compare with must be {wanted}.")
     values = np.asarray(pd.to_numeric(cells, errors="coerce"), float)
@@ -36,4 +38,4 @@ def _checked(block: Block, wanted: str, low: float, high: float, exposed: bool) 
         )
     if exposed:
         values = values / np.where(block.weights > 0, block.weights, 1)
-    return block.with_extra("against", values)
+    return replace(block, incumbent=values)

@@ -113,7 +113,7 @@ def _score_block(
         _sums(model, scores, truth, block.weights),
         Drift.of(block.X, model.features.columns),
     )
-    against = _against(model, block, truth) if "against" in block.extra else None
+    against = _against(model, block, truth) if block.incumbent is not None else None
     if quantiles is None:
         return _Scored(sums, drift, against, None)
     rows, means = on_count_scale(model, block, scores)
@@ -122,7 +122,7 @@ def _score_block(
 
 
 def _against(model: Model, block: Block, truth: Floats) -> ClassSums | ErrorSums:
-    values = block.extra["against"][:, None]
+    values = block.incumbent[:, None]
     if model.classes:
         return ClassSums.of(logit(values.clip(_SURE, 1 - _SURE)), truth, block.weights)
     return ErrorSums.of(model.loss, values, truth, block.weights)

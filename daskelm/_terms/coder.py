@@ -16,7 +16,7 @@ from daskelm._data.rows.spool import Spool, spooled
 from daskelm._data.split.roles import Roles
 from daskelm._data.split.splitters import segments
 from daskelm._errors import UserError
-from daskelm._math.arrays import Bools, stack_rows
+from daskelm._math.arrays import Bools
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.ridge.left_out import Start
 
@@ -74,11 +74,10 @@ class Coder:
 def _coded(block: Block, coder: Coder) -> tuple[Coded, tuple[_Part]]:
     rows, block = coder.code(block), coder.roles.assign(block).weighted()
     _, kept, sampled, judges = coder.roles.draw(block)
-    units = block.extra.get("groups", block.extra.get("lot") if coder.roles.dependent else None)
-    extra = {"unit": units, "offset": block.extra.get("offset")}
-    columns = Block(
-        block.X[judges], extra={k: v[judges] for k, v in extra.items() if v is not None}
-    )
+    units = block.groups
+    if units is None and coder.roles.dependent:
+        units = block.fold_key
+    columns = Block(block.X, groups=units, offset=block.offset)[judges]
     return rows, (_Part(rows if kept.all() else rows[kept], sampled[kept], rows[judges], columns),)
 
 
@@ -90,8 +89,5 @@ def _joined(spool: Spool | None, parts: Sequence[_Part]) -> Drawn:
     kept = Coded.concatenate([part.kept for part in parts])
     sample = kept[np.concatenate([part.sampled for part in parts])]
     held, judges = Coded.concatenate([part.held for part in parts]), [p.judges for p in parts]
-    names = {name for own in judges for name in own.extra}
-    extra = {k: np.concatenate([own.extra[k] for own in judges if k in own.extra]) for k in names}
-    return Drawn(
-        spool, kept, sample, held, Block(stack_rows([own.X for own in judges]), extra=extra)
-    )
+    judges = [block for block in judges if len(block)] or judges
+    return Drawn(spool, kept, sample, held, Block.concatenate(judges))

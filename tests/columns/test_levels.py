@@ -76,8 +76,8 @@ def test_the_summary_names_merged_spellings():
 
 
 def test_groups_keep_their_case():
-    block = read_dependence(Block(np.zeros((3, 1)), extra={"groups": ["anna", "Anna", " anna"]}))
-    assert pd.factorize(block.extra["groups"])[0].tolist() == [0, 1, 0]
+    block = read_dependence(Block(np.zeros((3, 1)), groups=["anna", "Anna", " anna"]))
+    assert pd.factorize(block.groups)[0].tolist() == [0, 1, 0]
 
 
 def test_one_level_too_many_does_not_stand_for_the_unseen():

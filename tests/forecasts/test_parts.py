@@ -80,7 +80,7 @@ def test_rows_share_a_series_if_they_share_its_name(names):
 
 def series_of(table, y):
     columns = HiddenLayer(1).fit(table)._features.columns
-    sample = columns.read(Block(table, y[:, None], extra={"time": table.day.to_numpy(float)}))
+    sample = columns.read(Block(table, y[:, None], time=table.day.to_numpy(float)))
     return [columns.name(own) for own in find_series(sample, columns, len(table))]
 
 
@@ -127,7 +127,7 @@ def test_smoothed_levels_lines_and_seasons_are_weighted_means_and_fits():
 def test_the_naive_forecast_repeats_each_series_last_week():
     days = seconds(pd.date_range("2024-01-01", periods=40))
     times, series, y = np.tile(days, 2), np.repeat([0, 1], 40), np.arange(80.0)
-    panel, later = Block(y[:, None], y[:, None], extra={"time": times}), np.r_[30:40, 70:80]
+    panel, later = Block(y[:, None], y[:, None], time=times), np.r_[30:40, 70:80]
     found = naive(panel, series, days[29], later, timeline(days))[:, 0]
     np.testing.assert_array_equal(found, np.r_[23:30, 23:26, 63:70, 63:66])
 

@@ -126,7 +126,7 @@ def _predict(
         arrays |= interval.by_name(block.X, arrays["prediction"])
     if reasons:
         contributions, names = reasons
-        parts = contributions(block.X, block.extra.get("offset"))
+        parts = contributions(block.X, block.offset)
         parts = parts[:, 0] if model.n_outputs == 1 else parts
         arrays |= dict(zip(names, np.moveaxis(parts, -1, 0), strict=True))
     return arrays, Drift.of(block.X, model.features.columns)

@@ -1,62 +1,99 @@
 """The unit of work: some aligned rows."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
 
 from daskelm._math.arrays import Bools, Floats, Ints, stack_rows, take_rows
 
+_BLOCK_FIELDS = ("index", "start", "batch_bytes")  # which have no entry for each row
+
 
 @dataclass(frozen=True)
 class Block:
-    """Rows of inputs with their targets and weights.
+    """Some rows, with their targets, weights and whatever else is known of each row.
 
-    ``X`` and ``y`` start as whatever the source holds, and are numeric matrices by the time a
-    kernel sees them. ``extra`` may hold, by name:
+    Every field down to ``working_target`` has one entry for each row, or is ``None``. The first
+    seven start as whatever the source holds, and are numeric by the time a kernel sees them.
 
-    ==========  ================================================================================
-    groups      each row's group, as the user gave it and then as a 64-bit key
-    time        its time, as the user gave it and then as a number
-    offset      what is added to its score
-    aim         what shapes a layer and starts the tiles, if not its target
-    position    its number among all rows; in a scan, ``place`` stands in until they are counted
-    given       whether it belongs to an ``eval_set``
-    may judge   whether it has shaped no layer
-    segment     the part of the rows that a splitter put it in
-    ==========  ================================================================================
+    Attributes
+    ----------
+    X : matrix or frame of shape (n_rows, n_columns)
+    y : array of shape (n_rows, n_outputs)
+    sample_weight : array of shape (n_rows,)
+    groups
+        The row's group, as the user gave it and later as a 64-bit key.
+    time
+        The row's time, as the user gave it and later as a number.
+    incumbent
+        Another model's prediction, with which ours is compared.
+    offset
+        The number that the user wants added to the row's score.
+    base : array of shape (n_rows, n_outputs)
+        The score that the row has before the term that is being fitted: its offset plus the
+        scores of the other terms. A term minimises ``loss(base + term(X), y)``.
+    position
+        The row's number among all rows, recorded before any rows are dropped.
+    fold_key
+        A hash of the row's content that decides its fold, so that duplicates share a fold.
+    segment
+        The part of the rows, such as a fold, in which a splitter has put the row.
+    may_validate
+        Whether the row may be used for validation. ``None`` means that all may.
+    in_eval_set
+        Whether the row belongs to the user's ``eval_set``.
+    working_target : array of shape (n_rows, n_outputs)
+        What a hidden layer is shaped to, where that is not ``y``, such as clipped targets.
+    index
+        The block's number among all blocks.
+    start
+        The position of the first row, if it is known.
+    batch_bytes
+        How much of the hidden matrix H a kernel should hold at once.
     """
 
     X: Any
     y: Any = None
     sample_weight: Floats | None = None
-    extra: Mapping[str, Any] = field(default_factory=dict)
-    index: int = 0  # among the blocks
-    start: int | None = None  # position of the first row, if known
-    batch_bytes: int = 2**22  # how much of H a kernel should hold at once
+    _: KW_ONLY
+    groups: Any = None
+    time: Any = None
+    incumbent: Any = None
+    offset: Any = None
+    base: Any = None
+    position: Any = None
+    fold_key: Any = None
+    segment: Any = None
+    may_validate: Any = None
+    in_eval_set: Any = None
+    working_target: Any = None
+    index: int = 0
+    start: int | None = None
+    batch_bytes: int = 2**22
+
+    def per_row(self) -> dict[str, Any]:
+        """Return the fields that are set and have an entry for each row, by name."""
+        return {name: values for name in _ROW_FIELDS if (values := getattr(self, name)) is not None}
 
     def __len__(self) -> int:
         return self.X.shape[0]
 
     def __getitem__(self, rows: Bools | Ints | slice) -> "Block":
-        X, y, weights = (take_rows(part, rows) for part in (self.X, self.y, self.sample_weight))
-        extra = {name: take_rows(values, rows) for name, values in self.extra.items()}
-        return replace(self, X=X, y=y, sample_weight=weights, extra=extra)
+        taken = {name: take_rows(values, rows) for name, values in self.per_row().items()}
+        return replace(self, **taken)
 
     @classmethod
     def concatenate(cls, blocks: Sequence["Block"]) -> "Block":
-        """Of matrices with targets, without their further columns."""
-        parts = zip(*((block.X, block.y, block.weights) for block in blocks), strict=True)
-        X, y, weights = map(stack_rows, parts)
-        return cls(X, y, weights)
+        """Stack blocks of numbers. The result has weights, and the fields that all blocks have."""
+        parts = [block.per_row() | {"sample_weight": block.weights} for block in blocks]
+        names = [name for name in parts[0] if all(name in part for part in parts)]
+        return cls(**{name: stack_rows([part[name] for part in parts]) for name in names})
 
     def run(self, rows: slice) -> "Block":
         """Consecutive rows, which know their position."""
         return replace(self[rows], start=None if self.start is None else self.start + rows.start)
-
-    def with_extra(self, name: str, values: np.ndarray) -> "Block":
-        return replace(self, extra={**self.extra, name: values})
 
     @property
     def weights(self) -> Floats:
@@ -65,8 +102,8 @@ class Block:
     @property
     def positions(self) -> Ints:
         """Of the rows among all; a sample or a filter must have recorded them."""
-        if "position" in self.extra:
-            return self.extra["position"]
+        if self.position is not None:
+            return self.position
         assert self.start is not None
         return np.arange(self.start, self.start + len(self))
 
@@ -80,11 +117,14 @@ class Block:
 
     def place(self, row: int) -> str:
         """Say where a row is, for an error message."""
-        if "position" in self.extra:
+        if self.position is not None:
             return f"row {self.positions[row]} (block {self.index})"
         if self.start is None:
             return f"row {row} of block {self.index}"
         return f"row {self.start + row} (block {self.index})"
+
+
+_ROW_FIELDS = [field.name for field in fields(Block) if field.name not in _BLOCK_FIELDS]
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class Rows:
     names: tuple[str, ...] | None
     target_shape: tuple[int, ...] | None  # of one row's target
     identity: Callable[[], str]
-    extra: tuple[str, ...] = ()
+    metadata: tuple[str, ...] = ()  # the fields that the user gave beside X, y and the weights
     eval_set: "Rows | None" = None  # other rows, given to validate on
     lazy: bool = True
     unstamped: bool = False  # whether the content may change unseen by ``identity``
@@ -79,16 +79,16 @@ class Rows:
     grid: Grid | None = None  # whose points the rows are
 
     @classmethod
-    def of(cls, X: Any, y: Any = None, sample_weight: Any = None, **extra: Any) -> "Rows":
-        """``extra`` are further columns, or ``None``, which blocks carry by name."""
-        extra = {name: value for name, value in extra.items() if value is not None}
+    def of(cls, X: Any, y: Any = None, sample_weight: Any = None, **metadata: Any) -> "Rows":
+        """Cut the data into blocks. ``metadata`` are further fields of `Block`, such as a time."""
+        metadata = {name: value for name, value in metadata.items() if value is not None}
         if np.isscalar(sample_weight):
-            weight, rows = sample_weight, cls.of(X, y, **extra)
+            weight, rows = sample_weight, cls.of(X, y, **metadata)
             return rows.apply(_weigh_alike, weight)
         given = {"X": X} | {
             k: v for k, v in (("y", y), ("sample_weight", sample_weight)) if v is not None
         }
-        operands = as_operands(given | extra)
+        operands = as_operands(given | metadata)
         pieces, sizes, graph = align(operands)
         parts = [Task(None, _block, tuple(piece), *piece.values()) for piece in pieces]
         data = operands["X"].data
@@ -109,7 +109,7 @@ class Rows:
             identity=lambda: digest({name: o.identity() for name, o in operands.items()}),
             lazy=any(operand.lazy for operand in operands.values()),
             unstamped=any(operand.unstamped for operand in operands.values()),
-            extra=tuple(extra),
+            metadata=tuple(metadata),
             graph=graph,
         )
 
@@ -284,7 +284,7 @@ def count(block: Block) -> tuple[tuple[int, int]]:
 def _block(names: tuple[str, ...], *values: Any) -> Block:
     parts = dict(zip(names, values, strict=True))
     check_order({name: getattr(part, "index", None) for name, part in parts.items()})
-    return Block(parts.pop("X"), parts.pop("y", None), parts.pop("sample_weight", None), parts)
+    return Block(**parts)
 
 
 def _target_names(y: Any, labels: tuple) -> tuple[str, ...]:
@@ -294,13 +294,14 @@ def _target_names(y: Any, labels: tuple) -> tuple[str, ...]:
 
 
 def _digest(block: Block) -> tuple[str]:
-    return (digest(block.X, block.y, block.sample_weight, dict(block.extra)),)
+    metadata = replace(block, X=None, y=None, sample_weight=None).per_row()
+    return (digest(block.X, block.y, block.sample_weight, metadata),)
 
 
 def _number(block: Block, starts: np.ndarray) -> Block:
-    if "position" in block.extra:
+    if block.position is not None:
         return block
-    return block.with_extra("position", starts[block.index] + np.arange(len(block)))
+    return replace(block, position=starts[block.index] + np.arange(len(block)))
 
 
 def _stack(results: Iterable[Matrix]) -> Matrix:

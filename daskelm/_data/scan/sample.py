@@ -1,6 +1,7 @@
 """A bounded random sample of rows that adds across blocks."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ from daskelm._data.columns.encoders import holds_long_integers, typed_meaning, t
 from daskelm._data.rows.block import Block
 from daskelm._data.text.cells import Cells, Meaning
 from daskelm._data.text.zones import zone_of
-from daskelm._math.arrays import Bools, Floats, Ints, Matrix, stack_rows, take_rows
+from daskelm._math.arrays import Bools, Floats, Ints, Matrix, stack_rows
 
 
 @dataclass(frozen=True)
@@ -17,28 +18,38 @@ class Sample:
     """The distinct rows with the smallest hashes, in the order of their hashes.
 
     Neither chunking nor row order changes it, and one repeated row cannot fill it.
-    ``repeats`` counts each row's copies, and ``weights`` sums their weights. ``X`` holds the
-    cells as they came, since what a column is cannot be known before all rows are seen.
+    ``repeats`` counts each row's copies, and the weights in ``block`` are the sums over those.
+    Its other fields are those of the first copy. ``X`` holds the cells as they came, since what a
+    column is cannot be known before all rows are seen.
     """
 
     size: int
     keys: Ints
-    X: Matrix
-    y: Floats
-    weights: Floats
+    block: Block
     repeats: Floats
-    extra: dict[str, np.ndarray]  # of each row's first copy
 
     @classmethod
     def of(cls, size: int, keys: Ints, block: Block) -> "Sample":
-        y = block.weights if block.y is None else block.y
-        parts = keys, block.X, y, block.weights, np.ones(len(keys)), dict(block.extra)
-        sample = cls(size, *parts).trimmed()
-        return replace(sample, X=_plain(sample.X))
+        """Keep the at most ``size`` rows of ``block`` that have the smallest distinct ``keys``."""
+        block = replace(block, sample_weight=block.weights)
+        sample = cls(size, keys, Block(**block.per_row()), np.ones(len(keys))).trimmed()
+        return sample.with_fields(X=_plain(sample.X))
 
     @property
-    def block(self) -> Block:
-        return Block(self.X, self.y, self.weights, extra=self.extra)
+    def X(self) -> Matrix:
+        return self.block.X
+
+    @property
+    def y(self) -> Floats:
+        return self.block.y
+
+    @property
+    def weights(self) -> Floats:
+        return self.block.weights
+
+    def with_fields(self, **fields: Any) -> "Sample":
+        """Return the sample with some fields of its block replaced."""
+        return replace(self, block=replace(self.block, **fields))
 
     def trimmed(self) -> "Sample":
         keys, size = self.keys, self.size
@@ -55,18 +66,19 @@ class Sample:
         weights, repeats = (
             np.add.reduceat(part[likely], starts)[:size] for part in (self.weights, self.repeats)
         )
-        return replace(self[kept], weights=weights, repeats=repeats)
+        return replace(self[kept], repeats=repeats).with_fields(sample_weight=weights)
 
     def __add__(self, other: "Sample") -> "Sample":
-        return Sample(
-            self.size,
-            np.concatenate([self.keys, other.keys]),
-            _stack(self.X, other.X),
-            np.concatenate([self.y, other.y]),
-            np.concatenate([self.weights, other.weights]),
-            np.concatenate([self.repeats, other.repeats]),
-            {name: np.concatenate([own, other.extra[name]]) for name, own in self.extra.items()},
-        ).trimmed()
+        first, second = self.block.per_row(), other.block.per_row()
+        X = _stack(first.pop("X"), second.pop("X"))
+        names = first.keys() & second.keys()
+        joined: dict[str, Any] = {
+            name: np.concatenate([first[name], second[name]]) for name in names
+        }
+        block = Block(X, **joined)
+        keys = np.concatenate([self.keys, other.keys])
+        repeats = np.concatenate([self.repeats, other.repeats])
+        return Sample(self.size, keys, block, repeats).trimmed()
 
     def without_a_fifth(self) -> "Sample":
         """The fifth is spread evenly over the target, so as to be typical."""
@@ -79,15 +91,7 @@ class Sample:
         return len(self.keys)
 
     def __getitem__(self, rows: slice | Bools | Ints) -> "Sample":
-        return Sample(
-            self.size,
-            self.keys[rows],
-            take_rows(self.X, rows),
-            self.y[rows],
-            self.weights[rows],
-            self.repeats[rows],
-            {name: values[rows] for name, values in self.extra.items()},
-        )
+        return Sample(self.size, self.keys[rows], self.block[rows], self.repeats[rows])
 
 
 def _stack(first: Matrix, second: Matrix) -> Matrix:

@@ -84,10 +84,11 @@ def scan(rows: Rows, request: ScanRequest) -> Scan:
     if found.moments and found.tallies:
         found = replace(found, moments=as_read(found.moments, found.tallies.items))
     if found.examples is not None:
-        extra, sizes = found.examples.extra, rows.with_sizes(found.sizes).sizes or ()
-        starts = np.cumsum([0, *sizes])
-        blocks, offsets = np.divmod(extra.pop("place"), 1 << _PLACE_BITS)
-        extra.setdefault("position", starts[blocks] + offsets)
+        starts = np.cumsum([0, *(rows.with_sizes(found.sizes).sizes or ())])
+        blocks, within = np.divmod(found.examples.block.position, 1 << _PLACE_BITS)
+        found = replace(
+            found, examples=found.examples.with_fields(position=starts[blocks] + within)
+        )
     return found
 
 
@@ -99,9 +100,12 @@ def require_rows(any_rows: bool, any_weight: bool) -> None:
 
 
 def _scan_block(block: Block, request: ScanRequest) -> Scan:
-    # A row's position can be told only once all blocks are counted.
-    place = (block.index << _PLACE_BITS) + np.arange(len(block))
-    sizes, raw = count(block), block.with_extra("place", place).weighted()
+    sizes, raw = count(block), block
+    if block.position is None:
+        # Positions are known only once all blocks are counted. Until then, the high bits hold the
+        # block's number and the low bits the row's number in it.
+        raw = replace(block, position=(block.index << _PLACE_BITS) + np.arange(len(block)))
+    raw = raw.weighted()
     if request.layer:
         X, tallies = survey(block, request.columns)
     else:
@@ -125,11 +129,13 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
         if request.distinct:
             keys = mix(keys + targets_keys, request.seed)
             # Equal rows of another group, time or offset are other examples.
-            for name in sorted(raw.extra.keys() & {"groups", "time", "offset"}):
-                keys = mix(keys ^ raw.extra[name].view(np.uint64), request.seed)
+            for values in raw.groups, raw.offset, raw.time:
+                if values is not None:
+                    keys = mix(keys ^ values.view(np.uint64), request.seed)
             examples = Sample.of(size, keys, raw)
         else:
-            examples = Sample.of(size, mix(raw.positions.astype(np.uint64), request.seed + 2), raw)
+            positions = block.weighted().positions.astype(np.uint64)
+            examples = Sample.of(size, mix(positions, request.seed + 2), raw)
     classes = Classes.of(raw.y, weights) if request.classes else None
     real = request.layer and raw.y is not None and not request.classes
     targets = Moments.of(raw.y, weights) if real else None

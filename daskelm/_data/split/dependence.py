@@ -1,6 +1,6 @@
 """Validation for rows that are not independent: by groups, forward in time, or on given rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -25,17 +25,17 @@ _MOST_BALANCED = 1000  # groups; with more, a hash alone makes the folds about e
 
 def read_dependence(block: Block) -> Block:
     """Turn groups into 64-bit keys and times into numbers."""
-    if "groups" in block.extra:
-        cells = Cells.of(block.extra["groups"])
+    if block.groups is not None:
+        cells = Cells.of(block.groups)
         if len(gaps := np.flatnonzero(cells.empty[cells.rows] & (block.weights > 0))):
             raise UserError(
                 f"The group is missing in {block.place(gaps[0])}. Every row needs one, or it "
                 "could judge a model that has trained on the rest of its group."
             )
-        block = block.with_extra("groups", hash_words(level_keys(cells, "meaning"))[cells.rows])
-    if "time" in block.extra:
+        block = replace(block, groups=hash_words(level_keys(cells, "meaning"))[cells.rows])
+    if block.time is not None:
         try:
-            times = read_times(pd.Series(block.extra["time"]))
+            times = read_times(pd.Series(block.time))
         except CellError as cell:
             raise UserError(
                 f"The time has {cell.text!r} in {block.place(cell.row)}, which is neither a "
@@ -43,7 +43,7 @@ def read_dependence(block: Block) -> Block:
             ) from None
         if len(gaps := np.flatnonzero(~np.isfinite(times))):
             raise UserError(f"The time is missing in {block.place(gaps[0])}. Every row needs one.")
-        block = block.with_extra("time", times + 0.0)  # a copy, and without -0.0
+        block = replace(block, time=times + 0.0)  # a copy, and without -0.0
     return block
 
 
@@ -60,7 +60,7 @@ class Groups(Splitter):
     @classmethod
     def of(cls, sample: Block, seed: int) -> "Groups":
         """Deal the sample's largest groups, each to the fold that has the fewest rows so far."""
-        keys, counts = np.unique(sample.extra["groups"], return_counts=True)
+        keys, counts = np.unique(sample.groups, return_counts=True)
         if len(keys) < 2:
             raise UserError("Validation by groups needs at least two, and there is one.")
         dealt = np.lexsort([mix(keys, seed), -counts])[:_MOST_BALANCED]
@@ -72,10 +72,10 @@ class Groups(Splitter):
         return cls(seed=seed, keys=keys[dealt], folds=folds[dealt])
 
     def order(self, block: Block) -> Ints:
-        return mix(block.extra["groups"], self.seed)
+        return mix(block.groups, self.seed)
 
     def _segments(self, block: Block) -> Ints:
-        groups = block.extra["groups"]
+        groups = block.groups
         place = np.searchsorted(self.keys, groups).clip(max=len(self.keys) - 1)
         hashed = (mix(groups, self.seed + 1) % N_FOLDS).astype(int)
         return np.where(self.keys[place] == groups, self.folds[place], hashed)
@@ -96,7 +96,7 @@ class Forward(Splitter):
 
     @classmethod
     def of(cls, sample: Block) -> "Forward":
-        times = sample.extra["time"]
+        times = sample.time
         if times.min() == times.max():
             raise UserError(
                 "Validation forward in time needs at least two times, and there is one."
@@ -110,10 +110,10 @@ class Forward(Splitter):
         return cls(starts=np.unique(np.maximum(starts, times[times > times.min()].min())))
 
     def order(self, block: Block) -> Floats:
-        return block.extra["time"]
+        return block.time
 
     def _segments(self, block: Block) -> Ints:
-        return np.searchsorted(self.starts, block.extra["time"], "right")
+        return np.searchsorted(self.starts, block.time, "right")
 
     def _splits(self) -> list[Split]:
         index = np.arange(len(self.starts) + 1)
@@ -134,7 +134,7 @@ class Stretches(Splitter):
 
     @classmethod
     def of(cls, sample: Block, shortest: float) -> "Stretches":
-        times = sample.extra["time"]
+        times = sample.time
         count = int(np.clip(np.ptp(times) / shortest, *_STRETCHES)) if shortest else _STRETCHES[1]
         starts = np.quantile(times, np.arange(1, count) / count, method="higher")
         return cls(starts=np.unique(np.maximum(starts, times[times > times.min()].min())))
@@ -144,7 +144,7 @@ class Stretches(Splitter):
 
     def _stretches(self, block: Block) -> Ints:
         """Counted back from the last."""
-        return len(self.starts) - np.searchsorted(self.starts, block.extra["time"], "right")
+        return len(self.starts) - np.searchsorted(self.starts, block.time, "right")
 
     def _segments(self, block: Block) -> Ints:
         return self._stretches(block) % N_FOLDS
@@ -162,14 +162,18 @@ class Given(Splitter):
 
     @staticmethod
     def mark(block: Block) -> Block:
-        return block.with_extra("given", np.ones(len(block), bool))
+        return replace(block, in_eval_set=np.ones(len(block), bool))
 
     @property
     def whole(self) -> Split:
         return Split(self.splits[0].train, super().whole.test)
 
     def _segments(self, block: Block) -> Ints:
-        return block.extra.get("given", np.zeros(len(block), bool)).astype(int)
+        return (
+            np.zeros(len(block), int)
+            if block.in_eval_set is None
+            else block.in_eval_set.astype(int)
+        )
 
     def _splits(self) -> list[Split]:
         return [Split(np.array([True, False]), np.array([False, True]))]

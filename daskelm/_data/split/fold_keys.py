@@ -1,6 +1,6 @@
 """Keys that follow from a row's content: for its fold, and to know the rows that shaped a layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ class Lots:
     def mark(self, block: Block) -> Block:
         keys = _keys(block, self.seed, self.with_targets)
         place = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        return block.with_extra("lot", np.where(self.keys[place] == keys, self.places[place], keys))
+        return replace(block, fold_key=np.where(self.keys[place] == keys, self.places[place], keys))
 
 
 def _keys(block: Block, seed: int, with_targets: bool) -> Ints:
@@ -69,7 +69,7 @@ class ShapingRows:
         return self.keys.take(np.searchsorted(self.keys, keys), mode="clip") == keys
 
     def mark(self, block: Block) -> Block:
-        return block.with_extra("may judge", may_judge(block) & ~self.holds(block.X, block.y))
+        return replace(block, may_validate=may_judge(block) & ~self.holds(block.X, block.y))
 
 
 def _cell_keys(X: Any, y: np.ndarray, seed: int) -> Ints:
@@ -78,4 +78,4 @@ def _cell_keys(X: Any, y: np.ndarray, seed: int) -> Ints:
 
 def may_judge(block: Block) -> Bools:
     """Which rows have shaped no layer."""
-    return block.extra.get("may judge", np.ones(len(block), bool))
+    return np.ones(len(block), bool) if block.may_validate is None else block.may_validate

@@ -42,4 +42,4 @@ class Strays:
         stray = (block.y < self.limits[0]) | (block.y > self.limits[1])
         if self.edges is not None:
             block = replace(block, y=np.where(stray, block.y.clip(*self.edges), block.y))
-        return block.with_extra("may judge", may_judge(block) & ~stray.any(axis=1))
+        return replace(block, may_validate=may_judge(block) & ~stray.any(axis=1))

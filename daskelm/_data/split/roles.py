@@ -108,7 +108,7 @@ class Roles:
     def draw(self, block: Block) -> Draws:
         """For a block whose rows have been assigned."""
         split, shares = self.split, self.shares
-        keys, segment = block.extra.get("lot"), segments(block)
+        keys, segment = block.fold_key, segments(block)
         lot = uniform(block.positions if keys is None else keys, self.seed + 1)
         judges = split.test[segment] & (lot <= shares.judging)
         sampled = split.train[segment] & (lot <= shares.sampled)

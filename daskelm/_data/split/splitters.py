@@ -69,12 +69,12 @@ class Splitter(ABC):
 
     def assign(self, block: Block) -> Block:
         segment = np.where(may_judge(block), self._segments(block), self.n_segments - 1)
-        return block.with_extra("segment", segment.astype(np.int8))
+        return replace(block, segment=segment.astype(np.int8))
 
 
 def segments(block: Block) -> Ints:
     """What `Splitter.assign` gave the rows; without it, they are all in the first segment."""
-    return block.extra.get("segment", np.zeros(len(block), np.int8))
+    return np.zeros(len(block), np.int8) if block.segment is None else block.segment
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Copies(KFold):
     dependent = True
 
     def order(self, block: Block) -> Ints:
-        return mix(block.extra["lot"], self.seed)
+        return mix(block.fold_key, self.seed)
 
 
 @dataclass(frozen=True)
@@ -125,8 +125,8 @@ class Holdout(Splitter):
 
 
 def _folds(block: Block, n_folds: int, seed: int) -> Ints:
-    if "lot" in block.extra:
-        return (block.extra["lot"] % np.uint64(n_folds)).astype(np.int64)
+    if block.fold_key is not None:
+        return (block.fold_key % np.uint64(n_folds)).astype(np.int64)
     positions = block.positions.astype(np.uint64)
     offsets = mix(positions // n_folds, seed) % n_folds
     return ((positions + offsets) % n_folds).astype(np.int64)

@@ -18,8 +18,8 @@ _LEAST_CHANCE = 0.01  # that the naive forecast leaves the other classes, or its
 
 def with_backtests(model: Model, held: HeldOut) -> Model:
     """The rows carry their ``naive`` forecast, ``distance`` ahead and ``origin``."""
-    assert model.outlook
-    extra, line = held.rows.extra, model.outlook.timeline
+    assert model.outlook and held.backtest
+    backtest, line = held.backtest, model.outlook.timeline
     key = "accuracy" if model.classes else "rmse"
 
     def both(own: Bools) -> tuple[Figures, Figures]:
@@ -27,15 +27,15 @@ def with_backtests(model: Model, held: HeldOut) -> Model:
         return figures(model, some.rows, some.scores), _naive_figures(model, some)
 
     origins = []
-    for origin in np.unique(extra["origin"]).tolist():
-        ours, naive = both(extra["origin"] == origin)
+    for origin in np.unique(backtest.origin).tolist():
+        ours, naive = both(backtest.origin == origin)
         shown = origin
         if line.dated and line.column is not None:
             shown = str(as_given(np.array([origin]), model.features.columns[line.column])[0])
         origins.append({"origin": shown, "rows": ours["rows"], key: ours[key], "naive": naive[key]})
-    band = bands(extra["distance"])
+    band = bands(backtest.distance)
     curve = [
-        [extra["distance"][band == own].mean(), *(found[key] for found in both(band == own))]
+        [backtest.distance[band == own].mean(), *(found[key] for found in both(band == own))]
         for own in range(band.max() + 1)
     ]
     added = {"naive": _naive_figures(model, held), "origins": origins}
@@ -44,7 +44,8 @@ def with_backtests(model: Model, held: HeldOut) -> Model:
 
 
 def _naive_figures(model: Model, held: HeldOut) -> Figures:
-    rows, naive = held.rows, held.rows.extra["naive"]
+    assert held.backtest
+    rows, naive = held.rows, held.backtest.naive
     sums: ClassSums | ErrorSums
     if model.classes:
         chances = ((naive + 1) / 2).clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)

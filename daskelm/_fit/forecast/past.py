@@ -117,12 +117,11 @@ def _series(
 ) -> Parts | None:
     if not len(block := block.weighted()):
         return None
-    times = block.extra["time"]
-    block = replace(block, extra={"time": times})
+    block = Block(block.X, block.y, block.sample_weight, time=block.time)
     catalogue, sample = Catalogue.of(block, series, kept), None
     if len(block := block[uniform(keys_of(block.X, series), seed) <= share]):
         keys = example_keys(hash_rows(block.X, seed), block.y, seed)
-        sample = Sample.of(size, mix(keys ^ block.extra["time"].view(np.uint64), seed), block)
+        sample = Sample.of(size, mix(keys ^ block.time.view(np.uint64), seed), block)
     return Parts((catalogue, sample))
 
 

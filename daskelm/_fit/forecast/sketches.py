@@ -39,7 +39,7 @@ def with_sketches(model: Model, panel: Block, runs: list[Run]) -> Model:
     scores = np.zeros_like(panel.y)
     scores[run.rows] = model.predictor.limited(run.scores.copy())
     panel, means = on_count_scale(model, panel, scores)
-    times = panel.extra["time"]
+    times = panel.time
     # Series that take turns, such as kinds of weather, are parts of one line.
     one_line = obstacle(model) and len(np.unique(times)) == model.n_rows
     keys = keys_of(panel.X, naming := () if one_line else outlook.series)

@@ -12,7 +12,7 @@ from daskelm._data.rows.runtime import one_core
 from daskelm._fit.forecast.past import Past, panel_rows, tries_history
 from daskelm._fit.forecast.sketches import with_sketches
 from daskelm._fit.forecast.timing import Timing
-from daskelm._fit.held_out import HeldOut
+from daskelm._fit.held_out import BacktestRows, HeldOut
 from daskelm._fit.plan import Draft, Stage
 from daskelm._fit.prepare.table import HELD_OUT_ROWS
 from daskelm._math.arrays import Floats
@@ -97,7 +97,7 @@ class ForecastStage(Stage):
     def _earlier_scores(self, draft: Draft, past: Past, timing: Timing) -> dict[int, Floats]:
         """By stretch, the panel's scores from the dense layer and tiles of the rows before it."""
         model, panel, restatement = draft.model, past.panel, self.plan.table.restatement
-        times = panel.extra["time"]
+        times = panel.time
         usable = np.flatnonzero((timing.starts > times.min()) & (timing.starts <= times.max()))
         if draft.replay and restatement and len(usable):
             scores = draft.replay(restatement(panel), timing.starts[usable])
@@ -114,7 +114,7 @@ class ForecastStage(Stage):
         self, draft: Draft, model: Model, record: Record | None, past: Past, timing: Timing
     ) -> Iterator[Run]:
         line, panel, stops = timing.timeline, past.panel, np.r_[timing.starts[1:], np.inf]
-        times, history = panel.extra["time"], _of_panel(past)
+        times, history = panel.time, _of_panel(past)
         series, known = history.index(panel.X), np.mean(times < timing.starts[-1])
         for stretch, scores in self._earlier_scores(draft, past, timing).items():
             origins = backtest.origins_in(times, timing.starts[stretch], stops[stretch], line)
@@ -147,7 +147,7 @@ def _of_panel(past: Past) -> Levels:
 
 def _remainders(rows: Block, scores: Floats, loss: Loss, history: Levels) -> Remainders:
     """A Newton step from the history, which is nearly right."""
-    times = rows.extra["time"]
+    times = rows.time
     steps, weights = loss.remainder(scores + (past := history.at(rows.X, times)), rows.y)
     weights = weights * rows.weights[:, None]
     return Remainders(history.index(rows.X), times, past + steps, steps, weights)
@@ -164,7 +164,7 @@ def _keeping_the_total(model: Model, past: Past) -> Past:
     if not isinstance(model.loss, LogScale):
         return past
     rows, history = past.panel[:HELD_OUT_ROWS], past.history
-    scores = _unlimited(model)(rows.X) + history.at(rows.X, rows.extra["time"])
+    scores = _unlimited(model)(rows.X) + history.at(rows.X, rows.time)
     rise = np.log1p(np.average(model.loss.remainder(scores, rows.y)[0], 0, rows.weights))
     common = replace(history.common, heights=history.common.heights + rise)
     return replace(past, history=replace(history, common=common))
@@ -175,7 +175,7 @@ def _fit_levels(model: Model, past: Past, timing: Timing) -> tuple[Levels, Recor
     others = _unlimited(model)
     with one_core():
         scores, history = others(panel.X), _of_panel(past)
-        costs = loss.curvature(scores + history.at(panel.X, panel.extra["time"]), panel.y)
+        costs = loss.curvature(scores + history.at(panel.X, panel.time), panel.y)
         rest = _remainders(panel, scores, loss, history)
         costs = rest.weights if loss.positive else costs * panel.weights[:, None]
         record = best_record(rest, np.broadcast_to(costs, scores.shape), line, n_series)
@@ -211,20 +211,20 @@ def _judged(model: Model, past: Past, runs: list[Run]) -> Draft:
     sizes, outlook = [len(run.rows) for run in runs], model.outlook
     rows = past.panel[np.concatenate([run.rows for run in runs])]
     scores = model.predictor.limited(np.vstack([run.scores for run in runs]))
-    distances = rows.extra["time"] - np.repeat([run.origin for run in runs], sizes)
+    distances = rows.time - np.repeat([run.origin for run in runs], sizes)
     means = model.loss.inverse_link(scores)
     if classes := model.classes:
         rows = replace(rows, sample_weight=rows.weights / classes.weights[best_class(rows.y)])
     else:
         outlook = _with_widths(outlook, model, distances, means[:, 0], (rows.y - means)[:, 0])
-    extra = {
-        "distance": distances,
-        "widening": outlook.widening_at(distances, means),
-        "origin": np.repeat([run.first for run in runs], sizes),
-        "either way": _either_way(model.loss, rows, scores, sizes),
-        "naive": np.vstack([run.naive for run in runs]),
-    }
-    held = HeldOut(replace(rows, extra=extra), scores).with_classes(past.table)
+    columns = BacktestRows(
+        origin=np.repeat([run.first for run in runs], sizes),
+        distance=distances,
+        naive=np.vstack([run.naive for run in runs]),
+        widening=outlook.widening_at(distances, means),
+        bias=_either_way(model.loss, rows, scores, sizes),
+    )
+    held = HeldOut(rows, scores, backtest=columns).with_classes(past.table)
     return Draft(replace(model, outlook=outlook), held)
 
 

@@ -47,7 +47,7 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
     columns, sample = table.columns, table.columns.read(table.examples.block)
     Forward.of(sample)  # which needs two times
     column = time_column(sample, columns)
-    times = sample.extra["time"] if column is None else sample.X[:, column].astype(float)
+    times = sample.time if column is None else sample.X[:, column].astype(float)
     ends = np.array([times.min(), times.max()])
     if column is not None and table.scan and (moments := table.scan.moments):
         ends = np.array([moments.low[column], moments.high[column]])

@@ -109,7 +109,7 @@ def _residuals(block: Block, others: Predictor, loss: Loss, levels: Levels) -> S
     """For each series: its rows, their weight, and their weighted Newton steps."""
     if not len(block := block.weighted()):
         return None
-    scores = others(block.X) + levels.at(block.X, block.extra["time"])
+    scores = others(block.X) + levels.at(block.X, block.time)
     steps, weights = loss.remainder(scores, block.y)
     weights = weights * block.weights[:, None]
     series, local = np.unique(levels.index(block.X), return_inverse=True)
@@ -139,7 +139,7 @@ def _sums(
     """The windows' sums, and what the rows say of the standing forecasts."""
     if not len(block := block.weighted()):
         return None
-    times, each = block.extra["time"], during.index(block.X)
+    times, each = block.time, during.index(block.X)
     scores = others(block.X) + (past := during.at(block.X, times))
     steps, weights = loss.remainder(scores, block.y)
     costs = weights if loss.positive else loss.curvature(scores, block.y) + 0 * scores

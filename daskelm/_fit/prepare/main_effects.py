@@ -53,7 +53,7 @@ class MainEffects:
     def mark(self, block: Block) -> Block:
         """Aim the layer at what is left. Tiles then learn the effects anew, and in order."""
         effects = _ramps(block.X, self.knots) @ self.rises
-        return block.with_extra("aim", transformed(block, self.transform).y - effects)
+        return replace(block, working_target=transformed(block, self.transform).y - effects)
 
 
 def _ramps(X: Matrix, knots: dict[int, Floats]) -> Floats:

@@ -24,11 +24,11 @@ def largest_offset(loss: Loss) -> float:
 
 
 def checked_offsets(rows: Rows, loss: Loss) -> Rows:
-    return rows.apply(_check, loss) if "offset" in rows.extra else rows
+    return rows.apply(_check, loss) if "offset" in rows.metadata else rows
 
 
 def _check(block: Block, loss: Loss) -> Block:
-    cells = np.asarray(block.extra["offset"])
+    cells = np.asarray(block.offset)
     offsets = np.asarray(pd.to_numeric(cells, errors="coerce"), float)
     usable = np.abs(offsets) <= (largest := largest_offset(loss))
     if len(bad := np.flatnonzero(~usable | (cells.dtype.kind in "mM"))):
@@ -37,24 +37,24 @@ def _check(block: Block, loss: Loss) -> Block:
             f"The offset is {cells[bad[0]]} in {block.place(bad[0])}. It is added to the score, "
             f"so for {loss.words} it must be {scale}."
         )
-    return block.with_extra("offset", offsets + 0.0)  # a copy, and without -0.0
+    return replace(block, offset=offsets + 0.0)  # a copy, and without -0.0
 
 
 def with_offsets(scores: Floats, block: Block) -> Floats:
-    return scores + block.extra["offset"][:, None] if "offset" in block.extra else scores
+    return scores + block.offset[:, None] if block.offset is not None else scores
 
 
 def restated(rows: Rows, loss: Loss, classify: bool) -> Rows:
     """For training. Labels must first be coded, after which `restate` serves them too."""
-    if "offset" not in rows.extra:
+    if "offset" not in rows.metadata:
         return rows
     rows = checked_offsets(rows, loss)
-    rows = replace(rows, extra=tuple(name for name in rows.extra if name != "offset"))
+    rows = replace(rows, metadata=tuple(name for name in rows.metadata if name != "offset"))
     return rows if classify else rows.apply(restate, loss)
 
 
 def restate(block: Block, loss: Loss, sign: int = 1) -> Block:
-    y, factors = loss.without(sign * block.extra["offset"][:, None], block.y)
+    y, factors = loss.without(sign * block.offset[:, None], block.y)
     return replace(block, y=y, sample_weight=block.weights * factors)
 
 

@@ -51,7 +51,7 @@ class Pilot:
     def tame(self, block: Block) -> Block:
         """Add targets for the steps that go by squared error: shaping a layer, and a start."""
         scores, reach = self.scores(block.X), _REACH * self.threshold
-        return block.with_extra("aim", block.y.clip(scores - reach, scores + reach))
+        return replace(block, working_target=block.y.clip(scores - reach, scores + reach))
 
 
 def _threshold(sizes: Floats, shares: Floats) -> float:

@@ -40,5 +40,6 @@ def cast(
     if scan.targets and (tiled or options.iterative):  # which may have but one split
         strays = Strays.of(scan.targets, scan.n_rows, sample.y, tiled)
     roles = replace(roles, splitter=splitter, marks=tuple(filter(None, (lots, strays))))
-    examples = replace(examples, extra=dict(roles.mark(sample).extra))
+    marked = roles.mark(sample)
+    examples = examples.with_fields(fold_key=marked.fold_key, may_validate=marked.may_validate)
     return replace(table, scan=replace(scan, examples=examples)), roles

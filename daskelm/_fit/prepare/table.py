@@ -63,7 +63,7 @@ class TrainingTable:
         loss: Loss | None = None,
     ) -> "TrainingTable":
         rows = rows.apply(targets.check_weights)
-        rows = rows.apply(read_dependence) if rows.extra else rows
+        rows = rows.apply(read_dependence) if rows.metadata else rows
         if rows.target_shape is not None:
             rows = rows.apply(targets.labels if labelling else targets.real_targets)
         if loss and not labelling:
@@ -93,7 +93,7 @@ class TrainingTable:
         else:
             found = scan(self.rows, request)
             rows = self.rows.with_sizes(found.sizes)
-        all_levels = tiles or "time" in rows.extra  # so that every series keeps its name
+        all_levels = tiles or "time" in rows.metadata  # so that every series keeps its name
         columns = self.columns if fitted else found.fit_columns(self.columns, all_levels, tiles)
         classes = labelling.classes(found.classes) if labelling and found.classes else None
         return TrainingTable(rows, columns, True, labelling, classes, found)
@@ -146,7 +146,9 @@ class TrainingTable:
 
     def advised(self, mark: Callable[[Block], Block]) -> "TrainingTable":
         assert self.scan
-        examples = replace(self.examples, extra=dict(mark(self.coded_examples).extra))
+        examples = self.examples.with_fields(
+            working_target=mark(self.coded_examples).working_target
+        )
         return replace(
             self, scan=replace(self.scan, examples=examples), advice=(*self.advice, mark)
         )
@@ -158,8 +160,10 @@ class TrainingTable:
     def restated(self, restatement: Restatement) -> "TrainingTable":
         assert self.scan
         block = restatement(self.columns.read(self.examples.block))
-        parts = {"y": block.y, "weights": block.weights, "extra": dict(block.extra)}
-        scan = replace(self.scan, examples=replace(self.examples, **parts))
+        examples = self.examples.with_fields(
+            y=block.y, sample_weight=block.weights, time=block.time
+        )
+        scan = replace(self.scan, examples=examples)
         return replace(self, scan=scan, restatement=restatement)
 
     def shaping(self, roles: Roles) -> Scan | None:
@@ -191,7 +195,7 @@ class TrainingTable:
     @property
     def dependence_given(self) -> bool:
         """Whether the user said how to validate: by groups, a time or given rows."""
-        return bool(self.rows.extra or self.rows.eval_set)
+        return bool(self.rows.metadata or self.rows.eval_set)
 
     @property
     def repeated_share(self) -> float:

@@ -61,7 +61,7 @@ def with_trends(
 def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
     if sample.X.shape[0] < 3 or not isinstance(sample.X, np.ndarray):
         return []
-    time = pd.Series(sample.extra["time"]).rank().to_numpy()
+    time = pd.Series(sample.time).rank().to_numpy()
     ranks = pd.DataFrame(np.nan_to_num(sample.X, nan=np.inf)).rank().to_numpy()
     time, ranks = time - time.mean(), ranks - ranks.mean(axis=0)
     tied = np.abs(time @ ranks) > _TIED_TO_TIME * np.linalg.norm(time) * np.linalg.norm(
@@ -72,7 +72,7 @@ def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
 
 def time_column(sample: Block, columns: Columns) -> int | None:
     """The input that is the rows' time, as far as a change of the clocks lets them agree."""
-    times = sample.extra["time"]
+    times = sample.time
     for index in _tied_to_time(sample, columns):
         values, encoder = sample.X[:, index], columns[index]
         if isinstance(encoder, Time):

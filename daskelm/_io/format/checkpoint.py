@@ -10,7 +10,7 @@ import numpy as np
 from daskelm._data.codes.identifiers import Counts
 from daskelm._data.columns.drift import Drift
 from daskelm._data.columns.moments import Moments
-from daskelm._data.rows.block import Parts
+from daskelm._data.rows.block import Block, Parts
 from daskelm._data.rows.hashing import digest, draw_seed
 from daskelm._data.rows.passes.checkpoint_folder import MANIFEST, UPDATE, checkpoint_folder
 from daskelm._data.rows.passes.journal import Journal, Saving, recorded_in
@@ -34,7 +34,7 @@ from daskelm._terms.dense.readout.row_sample import RowSample
 from daskelm._terms.levels.series import SeriesSums
 from daskelm._terms.tiles.solve import TileSums
 
-VERSION = 3
+VERSION = 4
 _FINGERPRINTS = ("data", "blocks", "hidden")
 _SAME_QUESTION = 1e-7  # relative; other machines round differently
 
@@ -44,7 +44,9 @@ _RESULTS = Schema(
     record("scan", Scan, "sizes", "n_rows", "moments", "tallies", "inputs", "examples", "classes",
            "targets", "pairs"),
     record("moments", Moments, "count", "gaps", "mean", "squares", "low", "high", "lightest"),
-    record("sample", Sample, "size", "keys", "X", "y", "repeats", "weights", "extra"),
+    record("sample", Sample, "size", "keys", "block", "repeats"),
+    record("block", Block, "X", "y", "sample_weight", "groups", "time", "offset", "base",
+           "position", "in_eval_set"),
     record("drift", Drift, "n_rows", "outside", "unseen", "gaps"),
     record("tile sums", TileSums, "loss", "gradient", "curvature"),
     record("counts", Counts, "values", "rows", "complete"),
@@ -151,6 +153,7 @@ class Checkpoint(Journal):
         if self._path.exists():
             version, saved = _read(self._path, "it to redo that pass")
             saved = migrations.from_format_2(saved) if version == 2 else saved
+            saved = migrations.from_format_3(saved) if version <= 3 else saved
             alike = saved.get("indices") in (None, self._indices)
             if (
                 alike

@@ -185,3 +185,28 @@ _ADDED: dict[str, Document] = {
     **columns.SINCE_FORMAT_2,
 }
 _CHANGED: dict[str, Callable[[Document], Document]] = {"loss": _loss, "model": _model}
+
+
+def from_format_3(node: Document) -> Document:
+    """Bring each record up to date, from the innermost outwards."""
+    if isinstance(node, list):
+        return [from_format_3(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    record = {key: from_format_3(item) for key, item in node.items()}
+    tag = record.get("type", "")
+    return _CHANGED_IN_4[tag](record) if tag in _CHANGED_IN_4 else record
+
+
+def _sample(sample: Document) -> Document:
+    """A sample in a checkpoint held its rows' other fields in a mapping."""
+    fields = dict(sample["extra"]["items"])
+    block = {name: fields.get(name) for name in ("groups", "time", "offset", "base")}
+    block |= {"type": "block", "X": sample["X"], "y": sample["y"]}
+    block["sample_weight"] = sample["weights"]
+    block["position"] = fields.get("position", fields.get("place"))
+    block["in_eval_set"] = fields.get("given")
+    return sample | {"block": block}
+
+
+_CHANGED_IN_4: dict[str, Callable[[Document], Document]] = {"sample": _sample}

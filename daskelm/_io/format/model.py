@@ -43,8 +43,12 @@ from daskelm._terms.levels.update import LevelMemory
 from daskelm._terms.tiles.term import Tiles, Tilings
 from daskelm._terms.tiles.update import TileMemory
 
-VERSION = 3
-_MIGRATIONS = {1: migrations.from_format_1, 2: migrations.from_format_2}
+VERSION = 4
+_MIGRATIONS = {
+    1: migrations.from_format_1,
+    2: migrations.from_format_2,
+    3: migrations.from_format_3,
+}
 
 # fmt: off
 IN_PASSES = (  # which a checkpoint holds too

@@ -62,15 +62,15 @@ def compare(model: Model, rows: Rows, source: str) -> Comparison:
     )
     order = np.random.default_rng(0).permutation(len(y))
     sample = Block(X[order], y[order], weights[order])
-    if "offset" in rows.extra:
-        offsets = np.concatenate([block.extra["offset"] for block in drawn.blocks])
-        sample = sample.with_extra("offset", offsets[order])
+    if "offset" in rows.metadata:
+        offsets = np.concatenate([block.offset for block in drawn.blocks])
+        sample = replace(sample, offset=offsets[order])
     scores = with_offsets(model.predictor(sample.X), sample)
     found = replace(
         found, explanation=explain(model, sample, scores), reasons=telling(model, sample, scores)
     )
-    if "against" in rows.extra:
-        theirs = np.concatenate([block.extra["against"] for block in drawn.blocks])[order]
+    if "incumbent" in rows.metadata:
+        theirs = np.concatenate([block.incumbent for block in drawn.blocks])[order]
         found = replace(found, lift=_double_lift(model, sample, scores, theirs))
     if model.classes:
         return found

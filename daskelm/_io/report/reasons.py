@@ -30,7 +30,7 @@ def telling(model: Model, rows: Block, scores: Floats) -> tuple[Reasons, ...]:
     """Of the first target or the last class, as the report's other charts are."""
     output, columns = -1 if model.classes else 0, model.features.columns
     rows = rows[np.argsort(scores[:, output], kind="stable")[[0, len(rows) // 2, -1]]]
-    shares = Contributions(model.predictor)(rows.X, rows.extra.get("offset"))[:, output]
+    shares = Contributions(model.predictor)(rows.X, rows.offset)[:, output]
     logarithm = model.loss.positive or isinstance(model.loss, LogScale)
     scale = "the score, a logarithm," if logarithm else "the prediction"
     scale = f"the score of {model.classes.labels[-1]}" if model.classes else scale

@@ -22,7 +22,7 @@ class FactorStage(Stage):
     @property
     def wanted(self) -> bool:
         # A backtest solves the model again from earlier rows, which it cannot do with factors.
-        return self.plan.tiled and "time" not in self.plan.table.rows.extra
+        return self.plan.tiled and "time" not in self.plan.table.rows.metadata
 
     @property
     def cost(self) -> Cost:

@@ -46,7 +46,7 @@ def origins_in(times: Floats, start: float, stop: float, line: Timeline) -> Floa
 
 def naive(panel: Block, series: Ints, origin: float, rows: Ints, line: Timeline) -> Floats:
     """Each series' last value at that place in its shortest season, or else its last of all."""
-    times = panel.extra["time"]
+    times = panel.time
     past = times <= origin
     forecast = np.tile(np.average(panel.y[past], 0, panel.weights[past]), (len(rows), 1))
     for cells in _cells(series, times, line):

@@ -55,7 +55,7 @@ class Restatement:
 
     def __call__(self, block: Block) -> Block:
         block = self.timeline.mark(block)
-        times, y, weights = block.extra["time"], block.y, block.sample_weight
+        times, y, weights = block.time, block.y, block.sample_weight
         if self.half_life < np.inf:
             weights = block.weights * _recency(self.timeline.last - times, self.half_life)
         block = replace(block, y=_scaled(y, self.shift), sample_weight=weights)
@@ -92,7 +92,7 @@ class Trial:
         """A kernel: the normal equations of each series' own curve."""
         if not len(block := within(block.weighted(), self.ends)):
             return None
-        times = block.extra["time"]
+        times = block.time
         rest = _scaled(block.y, self.shift) - self.dense(block.X) - self.common(0, times)
         series, local = np.unique(index(block.X), return_inverse=True)
         return SeriesSums(
@@ -139,7 +139,7 @@ def run_trial(
     """``panel`` is in random order. ``logarithm`` has the scales that may be chosen."""
     panel = panel[: min(_MOST_TRIAL_ROWS, _MOST_TRIAL_CELLS // layer.width)]
     design = _Design.of(panel, layer, series, timeline)
-    times, shares = panel.extra["time"], panel.weights / panel.weights.sum()
+    times, shares = panel.time, panel.weights / panel.weights.sum()
     shift = _LOG_SHIFT * (shares @ panel.y).clip(1e-300)
     shifts = [shift if own else None for own in logarithm]
     Y = np.hstack([_scaled(panel.y, own) for own in shifts])
@@ -196,7 +196,7 @@ class _Design:
 
     @classmethod
     def of(cls, panel: Block, layer: Layer, series: tuple[int, ...], line: Timeline) -> "_Design":
-        times, knots = panel.extra["time"], np.linspace(line.first, line.last, _COMMON_KNOTS)
+        times, knots = panel.time, np.linspace(line.first, line.last, _COMMON_KNOTS)
         hats = np.maximum(1 - np.abs(times[:, None] - knots) / (knots[1] - knots[0]), 0)
         trend = (times - knots.mean()) / line.span
         Z = np.column_stack([layer(panel.X).toarray(), np.ones(len(panel)), trend, hats])

@@ -38,7 +38,7 @@ def find_series(sample: Block, columns: Columns, n_rows: int) -> tuple[int, ...]
     if sp.issparse(sample.X):
         return ()
     codes = {i: _codes(sample.X[:, i]) for i in _candidates(sample.X, columns)}
-    times = _codes(sample.extra["time"])
+    times = _codes(sample.time)
     same_time = _pairs(times)
     if same_time < _FEW_PAIRS * len(times):  # but for slips, and the hour that autumn repeats
         return ()
@@ -158,7 +158,7 @@ class Catalogue:
 
     @classmethod
     def of(cls, block: Block, series: tuple[int, ...], kept: tuple[int, ...]) -> "Catalogue":
-        times, values = block.extra["time"], names_of(block.X, kept)
+        times, values = block.time, names_of(block.X, kept)
         rows = keys_of(block.X, series), values, times, times, np.ones(len(block))
         return cls(*rows, np.zeros(len(kept), bool)).joined()
 

@@ -99,7 +99,7 @@ class Timeline:
         """Have rows that were read go by the input, which is what a prediction will have."""
         if self.column is None:
             return block
-        return block.with_extra("time", np.asarray(block.X[:, self.column], float))
+        return replace(block, time=np.asarray(block.X[:, self.column], float))
 
     def ahead(self, n_steps: int) -> Floats:
         """The next times."""

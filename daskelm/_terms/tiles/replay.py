@@ -38,7 +38,7 @@ class Recipe:
 
     def replay(self, rows: Block, starts: Floats) -> list[Floats]:
         """For each rising start, the scores of shuffled rows from those that came before it."""
-        segments = np.searchsorted(starts, rows.extra["time"], "right").astype(np.int8)
+        segments = np.searchsorted(starts, rows.time, "right").astype(np.int8)
         codes, Y = encode(self.axes, rows.X), np.ascontiguousarray(rows.y.T)
         dense = self._dense(rows, segments, len(starts))
         everything = [Coded(codes, own.T[None].copy(), Y, rows.weights, segments) for own in dense]

@@ -58,7 +58,7 @@ class TileStage(Stage):
         model = replace(model, readout=fitted.readout.require_finite(), terms=terms)
         if not terms and model.loss.quadratic and not plan.timing:
             model = replace(model, readout=self._with_summary(model, rows, units))
-        judges = HeldOut(held, fitted.scores, units=held.extra.get("unit"))
+        judges = HeldOut(held, fitted.scores, units=held.groups)
         replay = partial(self._replay, units, fitted.recipe)
         return Draft(model, judges.with_classes(table), replay, None if plan.timing else leftover)
 

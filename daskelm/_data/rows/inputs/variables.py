@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -34,9 +34,9 @@ def real_dates(values: Any) -> Any:
     return np.array([*map(_real_date, dates), "NaT"], "datetime64[us]")[rows]
 
 
-def with_real_time(extra: dict[str, Any]) -> dict[str, Any]:
+def with_real_time(metadata: dict[str, Any]) -> dict[str, Any]:
     """Groups stay as they are, since each of their days is another group."""
-    return {key: real_dates(own) if key == "time" else own for key, own in extra.items()}
+    return {key: real_dates(own) if key == "time" else own for key, own in metadata.items()}
 
 
 def _real_date(date: Any) -> np.datetime64:
@@ -208,7 +208,7 @@ def _block(
         if not part.dtype.isnative:
             part = part.astype(part.dtype.newbyteorder("="))
         columns.append(np.broadcast_to(part, extent(region)).flatten())
-    return assemble(columns).with_extra("position", positions(region, shape))
+    return replace(assemble(columns), position=positions(region, shape))
 
 
 def as_frame(names: Sequence[str], columns: Sequence[np.ndarray]) -> pd.DataFrame:

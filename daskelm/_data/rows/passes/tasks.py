@@ -117,12 +117,8 @@ class Job:
                 f"A worker has daskelm {__version__} and the client {self.version}. "
                 "Install the same version on both."
             )
-        for name, other in {
-            "y": block.y,
-            "sample_weight": block.sample_weight,
-            **block.extra,
-        }.items():
-            if other is not None and len(other) != len(block):
+        for name, other in block.per_row().items():
+            if name != "X" and len(other) != len(block):
                 raise UserError(
                     f"X has {len(block)} rows but {name} has {len(other)} in block {index}. If "
                     "only their chunks differ, make the sizes known with compute_chunk_sizes."

@@ -58,7 +58,7 @@ class Arrays:
         X, y, weight = (self._array(name) if name else None for name in names)
         share = (inputs := _row_bytes(X)) / (inputs + output_bytes)
         with dask.config.set({"daskelm.block-bytes": max(int(share * setting("block-bytes")), 1)}):
-            rows = Rows.of(X, y, weight, **{k: self._array(v) for k, v in chosen.extra.items()})
+            rows = Rows.of(X, y, weight, **{k: self._array(v) for k, v in chosen.metadata.items()})
         kept = {name: self._array(name) for name in chosen.keep}
         if wrong := [name for name, array in kept.items() if array.shape != (rows.n_rows,)]:
             raise UserError(f"--keep needs one value per row, which {wrong[0]!r} does not have.")

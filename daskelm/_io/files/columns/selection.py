@@ -24,19 +24,19 @@ class Selection:
     offset: str | None = field(default=None, repr=False)  # which `labelled_rows` makes known
 
     @property
-    def extra(self) -> dict[str, str]:
+    def metadata(self) -> dict[str, str]:
         """The columns that blocks carry beside their inputs, by the name that they have there."""
         named = {
             "groups": self.group,
             "time": self.time,
-            "against": self.against,
+            "incumbent": self.against,
             "offset": self.offset,
         }
         return {key: name for key, name in named.items() if name}
 
     @property
     def uses(self) -> list[tuple[str, Role]]:
-        """The inputs, the weights, the targets, the extra and the kept columns, in that order."""
+        """The inputs, the weights, the targets, the metadata and the kept columns, in order."""
         categories = {*self.categorical, *self.known_categories}
         inputs = [*self.features, *filter(None, [self.weight])]
         uses: list[tuple[str, Role]] = [
@@ -44,7 +44,8 @@ class Selection:
         ]
         uses += [(name, "target") for name in self.targets]
         uses += [
-            (name, "category" if key == "groups" else "input") for key, name in self.extra.items()
+            (name, "category" if key == "groups" else "input")
+            for key, name in self.metadata.items()
         ]
         uses += [(name, "kept") for name in self.keep]
         return uses

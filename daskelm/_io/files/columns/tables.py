@@ -118,7 +118,7 @@ class Table:
             names=chosen.features,
             target_shape={0: None, 1: ()}.get(len(chosen.targets), (len(chosen.targets),)),
             identity=lambda: digest(self.identity(), repr(chosen)),
-            extra=tuple(chosen.extra),
+            metadata=tuple(chosen.metadata),
         )
 
     def column(self, name: str) -> Iterator[pd.Series]:
@@ -215,12 +215,12 @@ def _read_block(pieces: Sequence[Piece], wanted: _Wanted, chosen: Selection) -> 
             X[name] = as_times(X[name].to_numpy()).to_pandas().dt.tz_localize("UTC")
     for name in set(chosen.categorical) & set(chosen.features):
         X[name] = X[name].astype("category")
-    extra = {key: to_frame([key], [next(columns)])[key] for key in chosen.extra}
+    metadata = {key: to_frame([key], [next(columns)])[key] for key in chosen.metadata}
     if chosen.offset:
-        extra["offset"] = _weights(extra["offset"])
+        metadata["offset"] = _weights(metadata["offset"])
     if chosen.keep:
         y = pa.table(list(columns), list(chosen.keep))
-    return Block(X, y, None if weight is None else _weights(weight.iloc[:, 0]), extra)
+    return Block(X, y, None if weight is None else _weights(weight.iloc[:, 0]), **metadata)
 
 
 def _weights(column: pd.Series) -> pd.Series:

@@ -89,7 +89,7 @@ class GridTable(Table):
         for target in chosen.targets:
             require_all_dims(self.dataset[target], [self.dataset[name] for name in names])
         n_spanning = len(names)
-        names += [*filter(None, [chosen.weight]), *chosen.extra.values(), *chosen.keep]
+        names += [*filter(None, [chosen.weight]), *chosen.metadata.values(), *chosen.keep]
         for name in (set(names) & self.arrays.keys()) - self._snapshots.keys():
             self._snapshots[name] = Snapshot.of(self.arrays[name])
         rows = grid_rows(
@@ -108,7 +108,7 @@ class GridTable(Table):
             identity=lambda: digest(
                 self.name, loaded(), repr(chosen), [(s.metadata, s.checksums) for s in stamps]
             ),
-            extra=tuple(chosen.extra),
+            metadata=tuple(chosen.metadata),
         )
 
     def column(self, name: str) -> Iterator[pd.Series]:
@@ -128,12 +128,12 @@ def _assemble(names: Sequence[str], chosen: Selection, columns: list[np.ndarray]
     values = dict(zip(names, columns, strict=True))
     X, y = (as_frame(own, [values[n] for n in own]) for own in (chosen.features, chosen.targets))
     X = X.astype(dict.fromkeys(set(chosen.categorical) & set(chosen.features), "category"))
-    extra = with_real_time({key: values[name] for key, name in chosen.extra.items()})
+    metadata = with_real_time({key: values[name] for key, name in chosen.metadata.items()})
     weights = values[chosen.weight] if chosen.weight else None
     if chosen.keep:
         kept = pa.table({name: _as_arrow(name, values[name]) for name in chosen.keep})
-        return Block(X, kept, weights, extra)
-    return Block(X, y if chosen.targets else None, weights, extra)
+        return Block(X, kept, weights, **metadata)
+    return Block(X, y if chosen.targets else None, weights, **metadata)
 
 
 def _as_arrow(name: str, values: np.ndarray) -> pa.Array:

@@ -128,7 +128,7 @@ def loss_sums(block: Block, layer: Layer, request: Request) -> LossSums:
 
 def _lots(block: Block) -> Floats:
     """A uniform number per row, which follows its position if that is known."""
-    if block.start is None and "position" not in block.extra:
+    if block.start is None and block.position is None:
         return uniform(np.arange(len(block)), block.index)
     return uniform(block.positions, 0)
 

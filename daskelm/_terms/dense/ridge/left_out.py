@@ -92,4 +92,6 @@ class Start:
 
 
 def transformed(block: Block, transform: Callable[[Floats], Floats]) -> Block:
-    return replace(block, y=block.extra["aim"] if "aim" in block.extra else transform(block.y))
+    return replace(
+        block, y=block.working_target if block.working_target is not None else transform(block.y)
+    )
