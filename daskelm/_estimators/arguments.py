@@ -33,12 +33,14 @@ def exposure_in(X: Any, model: Model) -> Any:
 
 def offset_in(X: Any, given: Any, model: Model) -> Any:
     """The offsets of rows to predict: as given, or from the column that training had."""
-    if model.offset is None:
+    if not model.has_offset:
         if given is not None:
             raise UserError("The model was fitted without an offset, and so takes none.")
         return None
-    if given is None and (not model.offset or (given := _column(X, model.offset)) is None):
-        column = f", or a column {model.offset!r} in X" if model.offset else ""
+    if given is None and (
+        not model.offset_column or (given := _column(X, model.offset_column)) is None
+    ):
+        column = f", or a column {model.offset_column!r} in X" if model.offset_column else ""
         raise UserError(
             f"The model was fitted with an offset, so it needs offset={column}. With offset=0 it "
             "gives its correction alone."

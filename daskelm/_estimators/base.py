@@ -1,7 +1,6 @@
 """What the regressor and the classifier share."""
 
 import os
-import sys
 import warnings
 from copy import deepcopy
 from dataclasses import replace
@@ -35,7 +34,7 @@ from daskelm._fit.fit import fit
 from daskelm._fit.merge import check_mergeable, merge
 from daskelm._fit.settings import Settings, as_fitted, best_of, with_defaults
 from daskelm._fit.update import check_updatable, update
-from daskelm._io.format.checkpoint import begun_under_old_default, checkpointed
+from daskelm._io.format.checkpoint import checkpointed
 from daskelm._io.format.model import write_model
 from daskelm._math.arrays import same_values
 from daskelm._model.model import Model
@@ -45,6 +44,8 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
     """A hidden layer with a penalised linear read-out."""
 
     _fitted: Model
+    _took_defaults = False  # whether the fit chose the layer, and so the other unset parameters
+    coef_: Any
     intercept_: Any
 
     def __init__(
@@ -129,13 +130,13 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         """
         metadata = {"groups": column_or_values(X, groups), "time": column_or_values(X, time)}
         metadata["offset"], X = column_or_values(X, offset), without_column(X, offset)
-        name = offset if isinstance(offset, str) else None if offset is None else ""
+        name = offset if isinstance(offset, str) else None
         rows = self._rows(X, y, sample_weight, columns=self._frozen_columns(), **metadata)
         if given := rows_to_validate_on(eval_set, X_val, y_val, sample_weight_val):
-            offsets = column_or_values(given[0], name or None if offset_val is None else offset_val)
+            offsets = column_or_values(given[0], name if offset_val is None else offset_val)
             rows = replace(rows, eval_set=self._rows(*given, offset=offsets))
-        settings = replace(self._given(), offset=name)
-        self._fit(rows, settings if begun_under_old_default() else with_defaults(settings))
+        settings = replace(self._given(), has_offset=offset is not None, offset_column=name)
+        self._fit(rows, with_defaults(settings))
         if said := caveat(self._fitted):
             message = f"validation_ may be too kind. {said.python}."
             warnings.warn(message, DependenceWarning, stacklevel=2)
@@ -163,7 +164,7 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
             check_is_fitted(model)
             check_mergeable(model._settings(), model._fitted)
         merged = merge([m._model for m in (self, *others)], self._settings())
-        return clone(self)._adopt(merged, self.hidden_)
+        return clone(self)._adopt(merged, self.hidden_, self._settings())
 
     def save(self, path: str | os.PathLike[str], *, summary: bool = True) -> None:
         """Write the fitted model to one file, which `daskelm.load` reads.
@@ -200,44 +201,29 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         return to_onnx(self._model)
 
     @property
-    def coef_(self) -> Any:
-        """The weights on the columns of ``hidden_.transform(X)``."""
-        # SelectFromModel and RFE would take them for weights of the inputs. Where there are none,
-        # they turn to `feature_importances_`.
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if "coef_" not in vars(self) or caller.startswith("sklearn.feature_selection"):
-            raise AttributeError
-        return vars(self)["coef_"]
-
-    @coef_.setter
-    def coef_(self, coef: Any) -> None:
-        self.__dict__["coef_"] = coef
-
-    @property
     def _model(self) -> Model:
-        """The fitted model, with whatever the user has since done to its weights."""
-        old = self._fitted.readout
-        if not (same_values(self.coef_, old.coef) and same_values(self.intercept_, old.intercept)):
-            coef, intercept = np.reshape(self.coef_, old.coef.shape), np.ravel(self.intercept_)
-            edited = replace(old, coef=coef.astype(float), intercept=intercept.astype(float))
-            # The user may mean to leave the targets' range.
-            support = self._fitted.support and replace(self._fitted.support, target_ranges=None)
-            self._fitted = replace(self._fitted, readout=edited, support=support)
-        return self._fitted
+        """The fitted model, with any weights that the user has put in `coef_` or `intercept_`."""
+        model, readout = self._fitted, self._fitted.readout
+        if "coef_" not in vars(self) or (
+            same_values(self.coef_, readout.coef)
+            and same_values(self.intercept_, readout.intercept)
+        ):
+            return model
+        coef = np.reshape(self.coef_, readout.coef.shape).astype(float)
+        intercept = np.ravel(self.intercept_).astype(float)
+        model = model.with_readout(replace(readout, coef=coef, intercept=intercept))
+        if model.support is None:
+            return model
+        # The user's weights may be meant to leave the targets' range.
+        return replace(model, support=replace(model.support, target_ranges=None))
 
     def _given(self) -> Settings:
         return settings_of(self.get_params(deep=False), is_classifier(self))
 
     def _settings(self) -> Settings:
         """Those of the fitted model; before a fit, those that `partial_fit` starts with."""
-        settings = best_of(self._given()) if self._is_best() else self._given()
+        settings = best_of(self._given()) if self._took_defaults else self._given()
         return as_fitted(settings, self._fitted) if "_fitted" in vars(self) else settings
-
-    def _is_best(self) -> bool:
-        """Whether no layer was named, and the fit came to the best model."""
-        return (
-            self.hidden is None and "hidden_" in vars(self) and self.hidden_.weights == "adaptive"
-        )
 
     def _rows(self, X: Any, y: Any, sample_weight: Any = None, **metadata: Any) -> Rows:
         if y is None:
@@ -253,15 +239,15 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
             frozen.columns.check(rows, type(self).__name__)
         with checkpointed(rows, settings, frozen) as seed:
             model = fit(rows, settings, seed, frozen)
-        return self._adopt(model, clone(layer).set_params(**vars(settings.layer)))
+        return self._adopt(model, clone(layer).set_params(**vars(settings.layer)), settings)
 
     def _can_update(self) -> bool:
         fitted = vars(self).get("_fitted")
         parts = self.monotonic_cst, self.horizon, self.series
-        if fitted.memory if fitted else self.tilings or any(own is not None for own in parts):
+        if fitted.is_updatable if fitted else self.tilings or any(own is not None for own in parts):
             return True
         loss = self.loss or (fitted.loss.name if fitted else "squared_error")
-        plain = not (fitted and (fitted.terms or fitted.offset is not None))
+        plain = not (fitted and (len(fitted.terms) > 1 or fitted.has_offset))
         return plain and loss == "squared_error"
 
     def _partial_fit(
@@ -270,8 +256,9 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         fitted, offset = vars(self).get("_fitted"), given.pop("offset")
         metadata = {name: column_or_values(X, values) for name, values in given.items()}
         if fitted is None:
-            name = offset if isinstance(offset, str) else None if offset is None else ""
-            check_updatable(settings := replace(settings, offset=name))
+            name = offset if isinstance(offset, str) else None
+            settings = replace(settings, has_offset=offset is not None, offset_column=name)
+            check_updatable(settings)
             metadata["offset"], X = column_or_values(X, offset), without_column(X, offset)
             rows = self._rows(X, y, sample_weight, columns=self._frozen_columns(), **metadata)
             return self._fit(rows, settings)
@@ -280,25 +267,31 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         rows = self._rows(X, y, sample_weight, columns=self._columns(), **metadata)
         self._model.features.columns.check(rows, type(self).__name__)
         with checkpointed(rows, settings, self._model) as seed:
-            return self._adopt(update(self._model, rows, settings, seed), self.hidden_)
+            return self._adopt(update(self._model, rows, settings, seed), self.hidden_, settings)
 
-    def _adopt(self, model: Model, layer: HiddenLayer) -> Self:
+    def _adopt(self, model: Model, layer: HiddenLayer, settings: Settings) -> Self:
+        """Set the fitted attributes from a model that was made with these settings."""
         self._fitted = model
+        self._took_defaults = self.hidden is None and settings.layer.weights == "adaptive"
         readout, choice, features = model.readout, model.readout.choice, model.features
         self.hidden_ = clone(layer)._adopt(features)
-        if self.hidden == "auto" or self._is_best():
+        if self.hidden == "auto" or self._took_defaults:
             self.hidden_.set_params(n_neurons=features.layer.n_neurons, dtype=features.layer.dtype)
-        flat = model.classes is None and not model.target_shape
-        self.coef_ = (readout.coef[0] if flat else readout.coef).copy()
-        self.intercept_ = readout.intercept[0] if flat else readout.intercept.copy()
+        if settings.hidden == "auto" and settings.tilings:  # Its dense term means nothing alone.
+            self.__dict__.pop("coef_", None)
+            self.__dict__.pop("intercept_", None)
+        elif model.classes is None and not model.target_shape:
+            self.coef_, self.intercept_ = readout.coef[0].copy(), readout.intercept[0]
+        else:
+            self.coef_, self.intercept_ = readout.coef.copy(), readout.intercept.copy()
         self.alpha_, self.l1_ratio_, self.alphas_ = choice.alpha, choice.l1_ratio, choice.alphas
         self.loss_path_ = choice.losses[0] if np.isscalar(self.l1_ratio) else choice.losses
-        self.criterion_, self.solver_ = choice.criterion, readout.solver
+        self.criterion_, self.solver_ = choice.criterion, model.solver.name
         self.n_neurons_, self.relevance_ = model.n_neurons, model.relevance
         self.feature_importances_ = model.importance
-        self.n_iter_, self.n_passes_ = readout.n_iter, model.n_passes
+        self.n_iter_, self.n_passes_ = model.solver.n_iter, model.n_passes
         self.n_samples_seen_ = model.n_rows
-        self.n_tilings_ = model.n_tilings
+        self.n_tilings_ = model.count("tilings")
         self.validation_ = deepcopy(model.validation)
         if model.classes is not None:
             self.classes_ = model.classes.labels

@@ -49,5 +49,5 @@ class ContributionsMixin:
 def _contributions(
     block: Block, contributions: Contributions, shape: tuple[int, ...], n_trained: int
 ) -> np.ndarray:
-    glance(block.X, contributions.predictor.dense.layer.inputs.columns, n_trained)
+    glance(block.X, contributions.predictor.inputs.columns, n_trained)
     return contributions(block.X, block.offset).reshape(-1, *shape)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from daskelm._data.columns import targets
+from daskelm._data.offsets import checked_offsets
 from daskelm._errors import UserError
 from daskelm._estimators.arguments import (
     offset_in,
 )
 from daskelm._estimators.grids import on_grid, rows_of
-from daskelm._fit.prepare.offsets import checked_offsets
 from daskelm._model import inference
 
 

@@ -40,4 +40,4 @@ def load(path: str | os.PathLike[str]) -> ELMRegressor | ELMClassifier:
     stored = vars(settings) | vars(settings.readout)
     names = estimator.get_params(deep=False).keys() - {"hidden"}
     parameters = {name: stored[name] for name in names} | dict.fromkeys(settings.unset)
-    return estimator.set_params(**parameters)._adopt(model, layer)
+    return estimator.set_params(**parameters)._adopt(model, layer, settings)

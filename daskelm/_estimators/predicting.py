@@ -8,6 +8,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from daskelm._data.columns import targets
 from daskelm._data.columns.drift import glance
+from daskelm._data.offsets import checked_offsets
 from daskelm._data.rows.rows import Rows
 from daskelm._estimators.arguments import (
     exposure_in,
@@ -15,7 +16,6 @@ from daskelm._estimators.arguments import (
 )
 from daskelm._estimators.grids import on_grid, rows_of
 from daskelm._fit.forecast.future import Future
-from daskelm._fit.prepare.offsets import checked_offsets
 from daskelm._model import inference
 from daskelm._model.exposure import as_rates, checked_exposure
 from daskelm._model.incumbent import with_incumbent
@@ -104,7 +104,7 @@ class PredictMixin:
         metadata = {"offset": offset_in(X, offset, self._model), "incumbent": against}
         rows = self._rows(X, y, weights, columns=self._columns(), **metadata)
         if exposure is not None:
-            rows = as_rates(rows.apply(targets.real_targets), self._model.exposure, self._model)
+            rows = as_rates(rows.apply(targets.real_targets), self._model.exposure)
         rows = with_incumbent(rows, self._model, exposed=exposure is not None)
         return self._model.features.columns.check(rows, type(self).__name__)
 
@@ -118,14 +118,14 @@ class PredictMixin:
         exposure, offset = exposure_in(X, model) if counts else None, offset_in(X, offset, model)
         rows = self._read(rows_of(X, None, exposure, columns=columns, offset=offset))
         rows = checked_offsets(rows, model.loss)
-        return rows if exposure is None else checked_exposure(rows, str(model.exposure), model)
+        return rows if exposure is None else checked_exposure(rows, str(model.exposure))
 
     def _predict(self: Any, X: Any, kind: str, offset: Any) -> Any:
         if not hasattr(self, "_fitted"):  # scikit-learn's check takes a fifth of a row's time
             check_is_fitted(self)
         model = self._model
         output = inference.Output.of(model, kind)
-        plain = model.exposure is None and model.offset is None and offset is None
+        plain = model.exposure is None and not model.has_offset and offset is None
         if plain and (cells := model.few_rows(X)) is not None:
             glance(cells, model.features.columns, model.n_rows)
             return output(model.predictor(cells))

@@ -1,96 +1,159 @@
-"""What a model learns about itself from validation rows, and when that may be too kind."""
+"""From fitted terms to a whole model, and what it learns about itself from its validation rows."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from daskelm._data.offsets import with_offsets
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.passes.journal import current_journal
+from daskelm._data.split.validation import Validation
+from daskelm._data.table import TrainingTable
 from daskelm._errors import Remedy
 from daskelm._fit.explain import explain, importance_only
 from daskelm._fit.forecast.backtests import with_backtests
-from daskelm._fit.held_out import HeldOut
-from daskelm._fit.prepare.offsets import restore, with_offsets
-from daskelm._math.losses import make_loss
+from daskelm._fit.settings import Settings
+from daskelm._math.arrays import Floats
+from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.inference import on_count_scale
 from daskelm._model.metrics import figures
 from daskelm._model.model import Model
 from daskelm._model.results.calibration import Calibration
 from daskelm._model.results.intervals import Residuals, rows_to_keep
+from daskelm._model.support import support_of
+from daskelm._terms.base import Term
 
-_MOST_SCORES, _FEWEST_ROWS = 1_000_000, 1000  # to measure, which matters with many outputs
-_WIDEST_INPUTS = 300  # beyond this, intervals go by the prediction alone, at no cost in memory
+# With many outputs, fewer validation rows are used.
+_MAX_SCORES = 1_000_000
+_MIN_ROWS = 1000
+_MAX_INTERVAL_INPUTS = 300  # With more, intervals go by the prediction alone, which saves memory.
 # With this many rows per weight, training residuals are within a few per cent of held-out ones.
-_AMPLE_ROWS = 20
+_AMPLE_ROWS_PER_WEIGHT = 20
+_MANY_REPEATS = 0.2  # a share of the rows
 
 
-def assess(model: Model, held: HeldOut | None, explained: bool = False) -> Model:
-    """Calibrate probabilities or intervals, and measure the errors.
+def assemble(terms: Sequence[Term], loss: Loss, table: TrainingTable, settings: Settings) -> Model:
+    """Return the model of these terms, before anything is known of its errors."""
+    model = Model(
+        terms=tuple(terms),
+        loss=loss,
+        classes=table.classes,
+        target_shape=() if table.classes else table.rows.target_shape or (),
+        target_names=table.rows.target_names,
+        n_rows=table.n_rows or 0,
+        exposure=settings.exposure,
+        has_offset=settings.has_offset,
+        offset_column=settings.offset_column,
+        dependence_given=table.dependence_given,
+        repeated_share=table.repeated_share,
+    )
+    summary = model.readout.summary  # It has counted the rows, even if nothing else has.
+    n_rows = summary.n_rows if summary else model.n_rows
+    return replace(model, n_rows=n_rows, support=support_of(table, model.features.layer, loss))
 
-    Unless ``explained``, the explanation has only a quick measure of the columns' importance.
+
+def assess(
+    model: Model, validation: Validation | None, table: TrainingTable, explained: bool = False
+) -> Model:
+    """Return the finished model: with calibrated probabilities or intervals, and with its errors.
+
+    Unless ``explained``, its explanation has only a quick measure of the columns' importance.
     """
-    held = held and _shuffled(held, max(_MOST_SCORES // model.n_outputs, _FEWEST_ROWS))
-    held = held and replace(held, scores=model.predictor.limited(held.scores))
-    if model.offset is not None:
-        if held:
-            rows = restore(held.rows, model.loss)
-            held = replace(held, rows=rows, scores=with_offsets(held.scores, rows))
-        model = replace(model, loss=make_loss(model.loss.name, **model.loss.parameters))
+    terms = tuple(term.without_fit_state() for term in model.terms)
+    model = replace(model, terms=terms, n_passes=current_journal().n_passes)
+    if validation:
+        validation = _shuffled(validation, max(_MAX_SCORES // model.n_outputs, _MIN_ROWS))
+    if validation:
+        scores = with_offsets(model.predictor.limited(validation.scores), validation.rows)
+        validation = replace(validation, scores=scores)
     if model.classes and model.loss.quadratic:
-        model = replace(model, calibration=_calibration(model, held))
-    if held is None:
+        model = replace(model, calibration=_calibration(model, validation, table))
+    if validation is None:
         return model
-    if held.honest:
-        model = replace(model, validation=figures(model, held.rows, held.scores, held.strangers))
-    if held.backtest:
-        model = with_backtests(model, held)
-    if not model.classes and (held.honest or model.n_rows >= _AMPLE_ROWS * model.readout.width):
-        model = replace(model, residuals=_residuals(model, held))
-    explanation = (explain if explained else importance_only)(model, held.rows, held.scores)
-    return replace(model, explanation=explanation)
+
+    if validation.out_of_sample:
+        unknown = _rows_of_unknown_classes(table)
+        metrics = figures(model, validation.rows, validation.scores, unknown)
+        model = replace(model, validation=metrics)
+    if validation.backtest:
+        model = with_backtests(model, validation)
+    has_ample_rows = model.n_rows >= _AMPLE_ROWS_PER_WEIGHT * model.readout.width
+    if not model.classes and (validation.out_of_sample or has_ample_rows):
+        model = replace(model, residuals=_residuals(model, validation))
+    explainer = explain if explained else importance_only
+    return replace(model, explanation=explainer(model, validation.rows, validation.scores))
 
 
-def _shuffled(held: HeldOut, most: int) -> HeldOut | None:
-    """Rows that have weight, in an order of which any beginning is a fair sample."""
-    kept = np.random.default_rng(0).permutation(np.flatnonzero(held.rows.weights > 0))[:most]
-    return held[kept] if len(kept) else None
+def _shuffled(validation: Validation, max_rows: int) -> Validation | None:
+    """Return rows that have weight, in an order of which any beginning is a fair sample."""
+    weighted = np.flatnonzero(validation.rows.weights > 0)
+    kept = np.random.default_rng(0).permutation(weighted)[:max_rows]
+    return validation[kept] if len(kept) else None
 
 
-def _calibration(model: Model, held: HeldOut | None) -> Calibration:
-    if held is None or model.classes is None:
+def _calibration(model: Model, validation: Validation | None, table: TrainingTable) -> Calibration:
+    """Return the map from the scores of squared loss to probabilities."""
+    if validation is None or model.classes is None:
         return Calibration.nominal(model.n_outputs)
-    weights = held.rows.weights * model.classes.weights[best_class(held.rows.y)]
-    curve = Calibration.fit(held.scores, held.rows.y, weights, model.n_rows)
-    if held.shares is None:
-        return curve
-    return curve.within(held.shares, held.scores, best_class(held.rows.y), weights)
+    rows = validation.rows
+    weights = rows.weights * model.classes.weights[best_class(rows.y)]
+    calibration = Calibration.fit(validation.scores, rows.y, weights, model.n_rows)
+    shares = _class_shares(table)
+    if shares is None:
+        return calibration
+    return calibration.within(shares, validation.scores, best_class(rows.y), weights)
 
 
-def _residuals(model: Model, held: HeldOut) -> Residuals:
-    held, inputs = held[: rows_to_keep(model.n_outputs)], model.features.layer.inputs
-    scores = held.scores + held.backtest.bias if held.backtest else held.scores
-    rows, means = on_count_scale(model, held.rows, scores)
-    relative = model.loss.positive
-    # Later inputs drift, and a model of the errors' size would follow them to narrow intervals.
-    Z = None if relative or model.outlook or inputs.width > _WIDEST_INPUTS else inputs(rows.X)
-    widening = held.backtest.widening if held.backtest else None
-    return Residuals.of(means, rows.y, rows.weights, Z, relative, held.units, widening)
+def _class_shares(table: TrainingTable) -> Floats | None:
+    """Return each class's share of all training rows, which the validation rows may not show."""
+    if not (table.classes and table.scan and table.scan.classes):
+        return None
+    classes, counted = table.classes, table.scan.classes
+    totals = np.bincount(classes.index(counted.labels), counted.weights, len(classes.labels))
+    totals *= classes.weights
+    return totals / totals.sum()
 
 
-_MANY_REPEATS = 0.2  # of the rows
+def _rows_of_unknown_classes(table: TrainingTable) -> Block | None:
+    """Return an ``eval_set``'s rows of classes that training lacks, weighted by their share."""
+    if not (table.classes and table.eval_set):
+        return None
+    rows = table.eval_set.examples.block
+    is_unknown = table.classes.index(rows.y) < 0
+    if is_unknown.all() or not is_unknown.any():
+        return None
+    rows = replace(rows, sample_weight=rows.weights / rows.weights[~is_unknown].sum())
+    return table.columns.read(rows[is_unknown])
+
+
+def _residuals(model: Model, validation: Validation) -> Residuals:
+    """Return the residuals from which intervals and quantiles are made."""
+    validation = validation[: rows_to_keep(model.n_outputs)]
+    scores, widening = validation.scores, None
+    if validation.backtest:
+        scores, widening = scores + validation.backtest.bias, validation.backtest.widening
+    rows, means = on_count_scale(model, validation.rows, scores)
+    inputs, is_relative = model.features.layer.inputs, model.loss.positive
+    # A forecast's inputs drift, and a model of the errors' size would follow them too far.
+    goes_by_inputs = not (is_relative or model.outlook or inputs.width > _MAX_INTERVAL_INPUTS)
+    Z = inputs(rows.X) if goes_by_inputs else None
+    return Residuals.of(means, rows.y, rows.weights, Z, is_relative, validation.clusters, widening)
 
 
 def caveat(model: Model) -> Remedy | None:
-    """Why, and what to do, if the rows look dependent and nothing said how."""
-    columns = model.features.columns
+    """Return why validation may be too kind, and what to do, if the rows look dependent."""
+    columns = model.columns
     if not model.validation or model.dependence_given:
         return None
     if times := [i for i, encoder in columns.encoders.items() if encoder.kind == "timestamp"]:
-        said, name = "It assumes independent rows. To forecast, pass", columns.name(times[0])
-        return Remedy(f"{said} time={name!r}", f"{said} --time-column {name}")
+        advice, name = "It assumes independent rows. To forecast, pass", columns.name(times[0])
+        return Remedy(f"{advice} time={name!r}", f"{advice} --time-column {name}")
     if model.repeated_share > _MANY_REPEATS:
-        said = (
+        advice = (
             f"It assumes independent rows, but {model.repeated_share:.0%} repeat another's inputs. "
             "For new subjects, pass"
         )
-        return Remedy(f"{said} groups", f"{said} --group-column")
+        return Remedy(f"{advice} groups", f"{advice} --group-column")
     return None

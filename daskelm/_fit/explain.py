@@ -6,10 +6,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from daskelm._data.columns.encoders import Time
+from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import on_threads
-from daskelm._fit.prepare.offsets import with_offsets
-from daskelm._fit.profiles import profiles
 from daskelm._math.arrays import Floats, Matrix
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.model import Model
@@ -26,7 +25,7 @@ _MOST_COLUMNS = 50  # to shuffle; of a wider table, those that the terms lean on
 _SHUFFLED_ROWS, _FEWEST_ROWS = 60_000, 1000  # over all columns, and for each
 _TRAINED_PER_SHUFFLED, _LEAST_SHUFFLED, _FEWEST_QUICK_ROWS = 4, 4000, 200  # likewise, in Python
 _MOST_CELLS = 4_000_000  # of the rows that are shuffled, and of their scores
-_EFFECTS, _EFFECT_ROWS, _PROFILE_ROWS = 5, 200, 10_000
+_EFFECTS, _EFFECT_ROWS = 5, 200
 
 
 def explain(model: Model, rows: Block, scores: Floats) -> Explanation:
@@ -34,9 +33,10 @@ def explain(model: Model, rows: Block, scores: Floats) -> Explanation:
     importance = _importance(model, rows, scores, _SHUFFLED_ROWS, _FEWEST_ROWS)
     top = [column for column, share in importance.items() if share > 0][:_EFFECTS]
     # At a few scattered times, the effect of a time with cycles would be a zigzag.
-    time, cycles = time_column(model), _profiles(model, rows)
-    effects = tuple(_effect(model, rows.X, i) for i in top if not (cycles and i == time))
-    return Explanation(importance, effects, _curves(model, rows, scores) | cycles)
+    encoders = model.columns.encoders
+    cyclic = [i for i, kind in encoders.items() if isinstance(kind, Time) and kind.cycles]
+    effects = tuple(_effect(model, rows.X, i) for i in top if i not in cyclic)
+    return Explanation(importance, effects, _curves(model, rows, scores))
 
 
 def importance_only(model: Model, rows: Block, scores: Floats) -> Explanation:
@@ -49,9 +49,10 @@ def _importance(
     model: Model, rows: Block, scores: Floats, most: int, fewest: int
 ) -> dict[int, float]:
     columns = model.features.columns
-    priority = model.relevance
+    priority = np.zeros(columns.count)
     for term in model.terms:
-        priority[list(term.reads)] += list(term.reads.values())
+        shares = term.column_shares
+        priority[list(shares)] += list(shares.values())
     chosen = np.sort(np.argsort(-priority, kind="stable")[:_MOST_COLUMNS])
     cells = model.n_outputs + (0 if sp.issparse(rows.X) else columns.count)
     n_rows = min(max(most // len(chosen), fewest), max(_MOST_CELLS // cells, 50))
@@ -65,11 +66,11 @@ def _importance(
         X, rest = shuffled(rows.X, column, order), 1 - columns[column].width / columns.width
         return _loss(model, rows, with_offsets(model.predictor(X), rows) - rest * pull)
 
-    shares = (
+    rises = (
         np.array(on_threads(shuffled_loss, chosen.tolist())) - _loss(model, rows, scores)
     ).clip(0)
-    shares /= shares.sum() or 1
-    return {int(chosen[i]): float(shares[i]) for i in np.argsort(-shares, kind="stable")}
+    rises /= rises.sum() or 1
+    return {int(chosen[i]): float(rises[i]) for i in np.argsort(-rises, kind="stable")}
 
 
 def _loss(model: Model, rows: Block, scores: Floats) -> float:
@@ -82,13 +83,6 @@ def _loss(model: Model, rows: Block, scores: Floats) -> float:
 def _effect(model: Model, X: Matrix, column: int) -> Effect:
     is_category = column in model.features.columns.categories
     return effect(partial(_predicted, model), X, _EFFECT_ROWS, column, is_category)
-
-
-def _profiles(model: Model, rows: Block) -> dict[str, Floats]:
-    column = time_column(model)
-    if column is None or not isinstance(time := model.features.columns[column], Time):
-        return {}
-    return profiles(partial(_predicted, model), rows[:_PROFILE_ROWS], column, time.cycles)
 
 
 def _predicted(model: Model, X: Matrix) -> Floats:

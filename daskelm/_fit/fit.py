@@ -1,66 +1,84 @@
-"""A whole fit: make the plan, and follow it."""
+"""A whole fit: scan the table, make a plan, fit the terms, and measure the errors."""
 
 from dataclasses import replace
 
+import numpy as np
+
 from daskelm._data.columns.targets import Labelling
+from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.hashing import draw_seed
-from daskelm._data.rows.passes.journal import current_journal
 from daskelm._data.rows.rows import Rows
 from daskelm._data.split.roles import Roles
-from daskelm._fit.assess import assess
-from daskelm._fit.forecast.stage import ForecastStage
-from daskelm._fit.plan import Draft, Plan, Stage
-from daskelm._fit.prepare.monotone import keeps_order
-from daskelm._fit.prepare.table import TrainingTable
+from daskelm._data.split.validation import Validation
+from daskelm._data.table import VALIDATION_ROWS, TrainingTable
+from daskelm._fit.assess import assemble, assess
+from daskelm._fit.forecast.past import look_back
+from daskelm._fit.forecast.stage import with_forecast
+from daskelm._fit.prepare import final_plan, first_plan
 from daskelm._fit.settings import Settings
-from daskelm._fit.totals import balanced, levelled
+from daskelm._fit.terms import fit_terms
 from daskelm._model.model import Model
 from daskelm._terms.dense.build.builders import layer_builder
 from daskelm._terms.dense.layer import Features
 from daskelm._terms.dense.options import LayerOptions
-from daskelm._terms.dense.stage import DenseStage
-from daskelm._terms.dense.update import remembering
-from daskelm._terms.factors.stage import FactorStage
-from daskelm._terms.tiles.stage import TileStage
+from daskelm._terms.dense.term import shifted
 
-STAGES: tuple[type[Stage], ...] = (
-    DenseStage,
-    TileStage,
-    FactorStage,
-    ForecastStage,
-)
+_CLOSE_TOTAL = 0.01  # a relative gap for which the loss's own optimum is not given up
 
 
 def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = None) -> Model:
-    """Fit each term to what the earlier ones leave, and judge the whole on held-out rows."""
-    plan = (
-        Plan.of(rows, settings, seed, frozen, STAGES)
-        .settled()
-        .with_past()
-        .with_pilot()
-        .with_main_effects()
+    """Fit each term to what the earlier ones leave, and validate the whole model.
+
+    ``frozen`` is a hidden layer from another fit, which this one uses as it is.
+    """
+    table, plan = final_plan(*first_plan(rows, settings, seed, frozen), frozen)
+    if plan.timing:
+        table, past = look_back(table, plan.timing, plan.settings, plan.dense.seed)
+    fitted = fit_terms(table, plan)
+    model = replace(
+        assemble(fitted.terms, fitted.loss, table, plan.settings),
+        target_scales=fitted.scales.sizes,
+        skipped=plan.skipped | fitted.skipped,
+        is_updatable=settings.is_best_model,
     )
-    draft = DenseStage(plan).fit()
-    for stage in plan.stages[1:]:
-        draft = stage.fit(draft)
-    if not keeps_order(draft.model):
-        raise RuntimeError("A term has broken a monotone constraint.")
-    model = finished(levelled(balanced(draft, plan), plan), settings.explained)
-    return (
-        remembering(model, plan.table, plan.options.objective) if settings.wants_levels else model
-    )
+    validation = fitted.validation
+    if plan.timing:
+        model, validation = with_forecast(model, fitted, table, plan, past)
+    elif model.loss.positive and validation and (plan.stages or not plan.dense.options.fixed):
+        # A penalty that the user gave asks for the optimum of the loss, whatever its total.
+        model, validation = _matching_the_total(model, validation, table)
+    model.require_monotone()
+    return assess(model, validation, table, settings.explained)
 
 
-def finished(draft: Draft, explained: bool = False) -> Model:
-    """With what held-out rows tell of it, and without what only the fit needed."""
-    model = assess(draft.model, draft.held, explained)
-    readout = replace(model.readout, folds=None, start=None, factor=None)
-    return replace(model, readout=readout, n_passes=current_journal().n_passes)
+def _matching_the_total(
+    model: Model, validation: Validation, table: TrainingTable
+) -> tuple[Model, Validation]:
+    """Move the intercepts of a log link as far as the sample is sure that the total is off.
+
+    Only the Poisson loss keeps the total by itself. The others fall short as they fit more closely.
+    """
+    sample = table.examples[:VALIDATION_ROWS]
+    rows = table.columns.read(sample.block)
+    means = model.loss.inverse_link(with_offsets(model.predictor(rows.X), rows))
+    predicted_total, total = rows.weights @ means, rows.weights @ rows.y
+    ratio = np.where(total > 0, total / predicted_total, 1)
+    unsampled_share = max(1 - sample.repeats.sum() / model.n_rows, 0)
+    variance = unsampled_share * rows.weights**2 @ (rows.y / ratio - means) ** 2
+    standard_error = np.sqrt(variance) / predicted_total
+    gap = np.log(ratio)
+    shift = np.sign(gap) * (np.abs(gap) - _CLOSE_TOTAL - 2 * standard_error).clip(0)
+    model = replace(model, terms=shifted(model.terms, shift))
+    return model, replace(validation, scores=validation.scores + shift)
 
 
 def fit_layer(rows: Rows, options: LayerOptions, labelling: Labelling | None) -> Features:
-    """Fit a layer alone, in one pass."""
+    """Fit a hidden layer alone, in one pass."""
     seed = draw_seed(options.random_state)
     builder = layer_builder(options, seed)
-    table = TrainingTable.of(rows, options, labelling, None).scanned(builder.n_examples, seed)
-    return builder.build(table.shaping(Roles()), table.columns, table.classes)
+    table = TrainingTable.of(rows, labelling, None, allow_missing=options.missing == "impute")
+    table = table.scanned(builder.n_examples, seed)
+    scan = table.scan
+    if scan and builder.n_examples:
+        scan = replace(scan, examples=Roles().shaping(table.examples))
+    return builder.build(scan, table.columns, table.classes)

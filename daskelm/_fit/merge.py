@@ -18,13 +18,11 @@ from daskelm._data.rows.block import Block, Parts, total
 from daskelm._data.rows.rows import Rows
 from daskelm._data.scan.scan import require_rows
 from daskelm._data.split.roles import Roles
+from daskelm._data.table import TrainingTable
 from daskelm._errors import DriftWarning, Remedy, UserError
-from daskelm._fit.fit import finished
-from daskelm._fit.held_out import held_out_scores
-from daskelm._fit.plan import Draft
-from daskelm._fit.prepare.table import TrainingTable
-from daskelm._fit.prepare.units import Units
+from daskelm._fit.assess import assemble, assess
 from daskelm._fit.settings import Settings
+from daskelm._fit.target_scales import TargetScales
 from daskelm._model.model import NAME_A_LAYER, Model
 from daskelm._model.provenance import Provenance
 from daskelm._model.results.calibration import Calibration
@@ -36,21 +34,23 @@ from daskelm._terms.dense.readout.solver import Readout, Size
 from daskelm._terms.dense.ridge.ridge import Ridge
 from daskelm._terms.dense.ridge.summaries import RowSummary, Summary
 from daskelm._terms.dense.ridge.summarise import form_of, summarise_block
-from daskelm._terms.dense.stage import assemble
+from daskelm._terms.dense.stage import size_of
+from daskelm._terms.dense.term import Dense
+from daskelm._terms.dense.validation import validate_plain_elm
 from daskelm._terms.levels.outlook import Outlook
 
 
 def check_mergeable(settings: Settings, model: Model | None = None) -> None:
     options, labelling = settings.readout, settings.labelling
     # Where "auto" made no tiles, the model is a dense one like any other.
-    best = model and model.memory and model.readout.summary is None
-    if not settings.constrained and (best or (model.terms if model else settings.tilings)):
+    best = model and model.is_updatable and model.readout.summary is None
+    if not settings.constrained and (best or (len(model.terms) > 1 if model else settings.tilings)):
         raise UserError(
             "The best model cannot merge: tiles, factors and levels keep no summary of their rows "
             "that adds. It can only take more rows by an update.",
             NAME_A_LAYER,
         )
-    if settings.offset is not None or (model and model.offset is not None):
+    if settings.has_offset or (model and model.has_offset):
         raise UserError(
             "A model with an offset cannot update unless it is the best model, and cannot merge. "
             "Fit on all rows."
@@ -83,14 +83,14 @@ def add_to_summary(model: Model, rows: Rows, settings: Settings, seed: int) -> M
     elif np.prod(rows.target_shape or ()) != model.n_outputs:
         raise UserError(f"The model has {model.n_outputs} output(s), and y another number.")
     rows = matched_targets(rows, model.target_names)
-    table = TrainingTable.of(rows, settings.layer, labelling, features)
+    table = TrainingTable.of(rows, labelling, None, features.columns)
     table = table.scanned(n_examples=0, seed=seed)
     old = _summary(model, table.classes)
     form = form_of(old)
     if form == "rows" and old.n_rows + (table.n_rows or old.width) >= old.width:
         form = "gram"
-        choose_solver(replace(options, solver=form), table.size(features))
-    found = table.encoded(features, Roles()).reduce(
+        choose_solver(replace(options, solver=form), size_of(table, features))
+    found = table.numeric_rows(Roles(), features.shaping_rows, features.layer.dtype).reduce(
         "summarise", _new_rows, features.layer, form, model.support
     )
     require_rows(found is not None or bool(rows.n_rows), found is not None)
@@ -100,11 +100,13 @@ def add_to_summary(model: Model, rows: Rows, settings: Settings, seed: int) -> M
             "An update keeps the layer, which cannot learn what lies beyond its range. "
             f"{'. '.join(lines)}. If that matters, fit on all rows.",
             DriftWarning,
-            stacklevel=5,
+            stacklevel=2,
         )
-    new = assemble(table, features, _solve(summary, settings), settings)
+    readout = _solve(summary, settings).require_finite()
+    new = assemble([Dense(features, readout)], model.loss, table, settings)
+    validation = validate_plain_elm(features, readout, new.loss, table, Roles(), bool(new.exposure))
     new = replace(
-        finished(Draft(new, held_out_scores(new, table, Roles()))),
+        assess(new, validation, table),
         explanation=model.explanation,  # the new rows may be too few for one
         target_shape=model.target_shape,
         target_names=model.target_names,
@@ -154,8 +156,7 @@ def merge(models: Sequence[Model], settings: Settings) -> Model:
     if isinstance(summary, RowSummary) and summary.n_rows >= summary.width:
         summary = summary.gram()
     merged = replace(
-        first,
-        readout=_solve(summary, settings),
+        first.with_readout(_solve(summary, settings)),
         classes=classes,
         target_names=names,
         n_rows=summary.n_rows,
@@ -163,7 +164,7 @@ def merge(models: Sequence[Model], settings: Settings) -> Model:
         support=_joint_support(models, names),
         validation={},
         explanation=None,
-        upkeep=None,
+        update_status=None,
         provenance=Provenance.merged([model.provenance for model in models]),
     )
     return _inheriting(merged, models, [part.total_weight for part in summaries])
@@ -238,12 +239,15 @@ def _solve(summary: Summary, settings: Settings) -> Readout:
     options, targets = settings.readout, summary.columns(np.arange(0)).gram()
     deviations = np.sqrt(targets.products.diagonal().clip(0))
     varies = deviations > 1e-9 * np.sqrt(targets.total_weight) * np.abs(targets.mean)
-    units = Units() if settings.classify else Units.given(deviations * varies, options)
-    if units.sizes is not None:
-        summary = summary.recode(np.diag(1 / units.sizes), 0 * units.sizes)
+    sizes = (
+        None if settings.classify else TargetScales.for_sizes(deviations * varies, options).sizes
+    )
+    if sizes is not None:
+        summary = summary.recode(np.diag(1 / sizes), 0 * sizes)
     size = Size(summary.n_rows, 0, summary.width, summary.width, len(summary.mean) - summary.width)
     solver = (ElasticNet if options.ratios.any() else Ridge)(options, size, None)
-    return units.restore(solver.solve(summary))
+    readout = solver.solve(summary)
+    return readout if sizes is None else readout.scaled(sizes)
 
 
 def _same(first: Any, second: Any) -> bool:

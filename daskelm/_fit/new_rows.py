@@ -1,41 +1,41 @@
 """The first passes of an update: the new levels, and then a sample and the ranges of the rows."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from daskelm._data.codes.axes import Axis, column_of
+from daskelm._data.codes.axes import Identifiers, column_of
 from daskelm._data.codes.growth import Growth
-from daskelm._data.codes.identifiers import Counts, Identifiers
+from daskelm._data.codes.identifiers import Counts
 from daskelm._data.columns import targets
 from daskelm._data.columns.columns import Columns, flat_cells
 from daskelm._data.columns.encoders import Category
 from daskelm._data.columns.fingerprints import example_keys
+from daskelm._data.columns.inputs import widened
 from daskelm._data.columns.levels import UNSEEN
-from daskelm._data.rows.block import Block, Parts, Sums
+from daskelm._data.offsets import with_base, without_base
+from daskelm._data.rows.block import Block, Parts, Sums, total
 from daskelm._data.rows.hashing import hash_rows, mix
 from daskelm._data.rows.rows import Rows
 from daskelm._data.scan.kinds import levels
 from daskelm._data.scan.sample import Sample
 from daskelm._data.scan.scan import require_rows
 from daskelm._data.scan.tally import MOST_LEVELS, Tally
+from daskelm._data.table import TrainingTable
 from daskelm._data.text.cells import Cells
 from daskelm._data.text.packed import Texts, as_arrow
 from daskelm._errors import UserError
-from daskelm._fit.prepare import offsets
-from daskelm._fit.prepare.table import TrainingTable
 from daskelm._fit.settings import Settings
 from daskelm._math.arrays import Floats, dense
 from daskelm._math.losses.base import Loss
-from daskelm._math.losses.logistic import OffsetLogLoss
+from daskelm._model import target_bounds
 from daskelm._model.model import Model
 from daskelm._model.support import Support
-from daskelm._terms.dense.layer import Features
-from daskelm._terms.factors.term import Factors
 from daskelm._terms.levels.series import Catalogue
-from daskelm._terms.tiles.term import Tiles
+from daskelm._terms.levels.term import Levels
 
 _SAMPLE_ROWS, _SAMPLE_BYTES, _FEWEST_SAMPLED = 10_000, 2**24, 500
 
@@ -65,53 +65,60 @@ class Survey(Sums):
 
 @dataclass(frozen=True)
 class NewRows:
-    """``rows`` are as a solver reads them, for ``loss``. ``features`` know their levels."""
+    """The ``rows`` of an update as solvers read them, and what a pass has found in them."""
 
     rows: Rows
-    loss: Loss
-    features: Features
     survey: Survey
     growth: Growth
 
     @classmethod
     def of(cls, model: Model, rows: Rows, settings: Settings, columns: Columns) -> "NewRows":
-        """After a pass. ``columns`` are those that `with_new_levels` gives."""
-        features, loss = with_columns(model.features, columns), model.loss
-        if model.classes and model.offset is not None:
-            loss = OffsetLogLoss(loss.name)
-        table = TrainingTable.of(rows, settings.layer, settings.labelling, features, loss)
-        rows = features.read(table.rows).with_outputs(model.n_outputs)
+        """Check and survey the rows, in one pass. ``columns`` come from `with_new_levels`."""
+        rows = TrainingTable.of(rows, settings.labelling, model.loss, columns).rows
+        rows = rows.apply(columns.read).with_outputs(model.n_outputs).apply(with_base)
         if model.classes:
             rows = rows.apply(_known_classes, model.classes)
-            rows = rows if model.offset is None else rows.apply(offsets.restate, loss)
         rows = rows.apply(model.outlook.timeline.mark) if model.outlook else rows
 
-        named = tuple(sorted({a.column for a in axes_of(model) if isinstance(a, Identifiers)}))
+        named = tuple(sorted({a.column for a in model.coded_axes if isinstance(a, Identifiers)}))
         size = int(np.clip(_SAMPLE_BYTES // (8 * columns.count), _FEWEST_SAMPLED, _SAMPLE_ROWS))
         series = None
-        if model.outlook and model.memory and model.memory.levels:
-            series = model.outlook.series, model.memory.levels.kept
-        found = rows.reduce("survey", _survey, size, named, model.support, series)
+        if model.outlook and model.series_state:
+            series = model.outlook.series, cast(Levels, model.series_state).memory.kept
+        found = rows.reduce("survey", _survey, size, named, model.support, model.loss, series)
         require_rows(found is not None or bool(rows.n_rows), found is not None)
         repeats = found.sample.repeats
         shares = repeats / repeats.sum() * found.n_rows / model.n_rows
         counts = dict(zip(named, found.counts.items, strict=True))
         growth = Growth(columns, found.sample.X, shares, found.ends.values[1], counts)
-        return cls(rows, loss, features, found, growth)
+        return cls(rows, found, growth)
 
     @property
     def sample(self) -> Block:
         """In random order. Equal rows are one, with their weight."""
         return self.survey.sample.block
 
+    def columns_with_ranges(self, model: Model) -> Columns:
+        """Return the columns with the new levels, and with the ranges that have moved on."""
+        columns = self.growth.columns
+        ranges, highs = columns.ranges.copy(), self.survey.ends.values[1]
+        ranked = {axis.column for axis in model.coded_axes if axis.edges is not None}
+        for column in filter(self.growth.has_moved_on, ranked):
+            exact = np.array([[ranges[0, column]], [highs[column]]])
+            is_time = columns[column].kind == "timestamp"  # A time's end is exact, as in a fit.
+            ranges[1, column] = highs[column] if is_time else widened(exact)[1, 0]
+        return replace(columns, ranges=ranges)
 
-def axes_of(model: Model) -> list[Axis]:
-    return [axis for term in model.terms if isinstance(term, Tiles | Factors) for axis in term.axes]
-
-
-def with_columns(features: Features, columns: Columns) -> Features:
-    layer = features.layer
-    return replace(features, layer=replace(layer, inputs=replace(layer.inputs, columns=columns)))
+    def support(self, model: Model) -> Support | None:
+        """Return the support of the model's rows and these."""
+        support = total(model.support, self.survey.support)
+        if not (model.outlook and support and support.piled is not None):
+            return support
+        # A forecast may go on rising. Its room is measured from the new targets alone.
+        y = self.sample.y
+        with_room = target_bounds.with_room(np.array([y.min(axis=0), y.max(axis=0)]), support.piled)
+        lows, highs = np.stack([support.target_ranges, with_room], axis=1)
+        return replace(support, target_ranges=np.array([lows.min(axis=0), highs.max(axis=0)]))
 
 
 def with_new_levels(columns: Columns, rows: Rows) -> Columns:
@@ -160,6 +167,7 @@ def _survey(
     size: int,
     identifiers: tuple[int, ...],
     support: Support | None,
+    loss: Loss,
     series: tuple[tuple[int, ...], tuple[int, ...]] | None,
 ) -> Survey | None:
     if not len(block := block.weighted()):
@@ -178,6 +186,6 @@ def _survey(
         Sample.of(size, keys, replace(block, position=None)),
         Ends(np.column_stack([ends, [times.min(), times.max()]])),
         Parts(tuple(Counts.of(column_of(X, column)) for column in identifiers)),
-        support and support.of(X, block.y),
+        support and support.of(X, without_base(block, loss).y),
         series and Catalogue.of(block, *series),
     )

@@ -1,302 +1,248 @@
-"""What a fit will do and cost. The fit, the dry run and the refusals all read this one plan."""
+"""What a fit will do, what it leaves out and why, and what it will cost.
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+A plan is plain data, and making one reads no rows. It is made once from what is known before the
+scan, to refuse what cannot work, and again from the scan's findings. The fit and the dry run follow
+the same plan.
+"""
+
 from dataclasses import dataclass, replace
 
-from daskelm._data.columns.columns import Columns
-from daskelm._data.rows.block import Block, total
-from daskelm._data.rows.hashing import draw_seed
-from daskelm._data.rows.rows import Rows
-from daskelm._data.rows.runtime import one_core, require_memory
+import numpy as np
+
+from daskelm._data.rows.block import total
+from daskelm._data.rows.runtime import require_memory
 from daskelm._data.scan.scan import sample_bytes
 from daskelm._data.split.dependence import Forward, Given, Groups, Stretches
+from daskelm._data.split.fold_keys import Lots
 from daskelm._data.split.roles import Roles
 from daskelm._data.split.splitters import Copies, Holdout, KFold, Splitter
-from daskelm._errors import OptionError, UserError
-from daskelm._fit.forecast.past import Past, look_back
-from daskelm._fit.forecast.timing import Timing, timed
-from daskelm._fit.held_out import HeldOut
-from daskelm._fit.prepare.main_effects import MainEffects
-from daskelm._fit.prepare.monotone import check_timing, constrained, directions
-from daskelm._fit.prepare.pilot import Pilot
-from daskelm._fit.prepare.roles import cast
-from daskelm._fit.prepare.table import HELD_OUT_ROWS, TrainingTable
-from daskelm._fit.prepare.trends import TRIAL_LAYER, with_trends
+from daskelm._data.table import VALIDATION_ROWS, TrainingTable
+from daskelm._errors import UserError
+from daskelm._fit.forecast.timing import Timing
 from daskelm._fit.settings import Settings, without_tiles
-from daskelm._math.arrays import Floats
 from daskelm._math.losses.huber import Huber
-from daskelm._math.losses.logistic import OffsetLogLoss
-from daskelm._model.model import Model
+from daskelm._math.losses.logistic import best_class
+from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.dense.build.adaptive import ADAPTIVE_ROWS
-from daskelm._terms.dense.build.builders import (
-    Automatic,
-    Frozen,
-    LayerBuilder,
-    Random,
-    layer_builder,
-)
-from daskelm._terms.dense.layer import Features, Layer
-from daskelm._terms.dense.readout.options import ReadoutOptions
-from daskelm._terms.dense.readout.solver import Cost, Size, streaming_bytes
-from daskelm._terms.dense.ridge.summarise import LARGEST_SVD
-from daskelm._terms.tiles import budget
-from daskelm._terms.tiles.fit import Leftover
+from daskelm._terms.dense.build.builders import Automatic, Frozen, LayerBuilder, layer_builder
+from daskelm._terms.dense.layer import Features
+from daskelm._terms.dense.readout.choose import choose_solver
+from daskelm._terms.dense.readout.solver import Size
+from daskelm._terms.dense.stage import DenseStage, least_size
+from daskelm._terms.registry import STAGES
+from daskelm._terms.rows import MAX_VALIDATION_ROWS, SampleShares, values_per_row
+from daskelm._terms.stage import Stage, TableFacts
 
-_SAMPLE_COPIES = 4  # two being added, joined and trimmed; or as cells, numbers, inputs and a part
-
-
-@dataclass(frozen=True)
-class Draft:
-    """A model in the making, and held-out rows with the scores that its terms so far give them."""
-
-    model: Model
-    held: HeldOut | None
-    # With tiles: some rows' scores, from those of them that came before each of some times.
-    replay: Callable[[Block, Floats], list[Floats]] | None = None
-    leftover: Leftover | None = None  # by tiles, for factors
-
-
-@dataclass(frozen=True)
-class Stage(ABC):
-    """Fits one term to what the earlier ones leave."""
-
-    plan: "Plan"
-
-    @property
-    @abstractmethod
-    def wanted(self) -> bool: ...
-
-    @property
-    @abstractmethod
-    def cost(self) -> Cost: ...
-
-    @abstractmethod
-    def fit(self, draft: Draft) -> Draft: ...
+MAX_OUTPUTS = 100  # for sparse terms; beyond it, a tiling's share of the weights is a few dozen
+MIN_ROWS = 250  # With fewer, the validation rows cannot tell whether a sparse term helps.
+_N_FOLDS = 5
+# Choosing tilings by whole folds is less precise, and pays only with this share of duplicate rows.
+_MANY_DUPLICATES = 0.2
+_NEGLIGIBLE_SHARE = 0.015  # So few validation rows are not worth solving the terms again.
+# A sample is held several times: two being added, joined and trimmed, or as cells and as numbers.
+_SAMPLE_COPIES = 4
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Made from what is known without reading a row, and settled by the scan."""
+    """The steps of one fit.
 
-    table: TrainingTable
+    Attributes
+    ----------
+    settings
+        What the user asked for, with the loss that the fit has settled on.
+    dense, stages
+        How the dense term is made, and the stages of the sparse terms that may follow it.
+    skipped
+        By name, the terms that were left to our choice and will not be tried, each with the reason.
+    roles
+        Which rows train and which validate.
+    table, size
+        What the stages know of the table, and the least size of the dense problem.
+    n_examples
+        How many rows the scan samples, or zero for the usual number.
+    timing
+        For a fit with a time, its time axis and its series.
+    """
+
     settings: Settings
-    frozen: Features | None
+    dense: DenseStage
+    stages: tuple[Stage, ...]
+    skipped: dict[str, str]
     roles: Roles
-    layer_seed: int
-    kinds: Sequence[type[Stage]]
-    timing: Timing | None = None
-    past: Past | None = None
-
-    @classmethod
-    def of(
-        cls,
-        rows: Rows,
-        settings: Settings,
-        seed: int,
-        frozen: Features | None,
-        kinds: Sequence[type[Stage]],
-    ) -> "Plan":
-        _check_options(rows, settings, frozen)
-        _check_offset(rows, settings)
-        if settings.offset is not None and settings.classify:
-            settings = settings.with_loss(OffsetLogLoss(settings.readout.loss))
-        # Tiles sample rows by position, which takes a pass only if nothing has counted them.
-        rows = rows.numbered() if settings.tilings or settings.constrained else rows
-        loss, own_seed = settings.readout.objective, settings.layer.random_state
-        table = TrainingTable.of(rows, settings.layer, settings.labelling, frozen, loss)
-        directions(settings.monotonic_cst, table.columns)  # refuses unknown columns before a pass
-        layer_seed = seed if own_seed is None else draw_seed(own_seed)
-        roles = Roles(seed=seed, frozen=bool(frozen))
-        return cls(table, settings, frozen, roles, layer_seed, kinds).affordable()
-
-    def settled(self, most_blocks: int | None = None) -> "Plan":
-        """After a pass for the kinds of column, the classes and a sample, and any ``eval_set``."""
-        table = self.table.scanned(self._n_examples, self.layer_seed, self.tiled, most_blocks)
-        table = _one_output(constrained(table, self.settings), self.settings)
-        plan = replace(self, table=table)
-        plan = plan if plan.tiled else replace(plan, settings=without_tiles(plan.settings))
-        plan = plan.affordable()
-        table, timing = table.with_eval_set(self.options.objective), None
-        if "time" in table.rows.metadata:
-            table, timing = timed(table, self.settings, self.layer_seed)
-            check_timing(timing, table.columns)
-        elif table.eval_set:
-            table = replace(table, columns=with_trends(table, Given(), self.layer_seed, False))
-        plan = replace(plan, table=table, timing=timing)
-        splitter = plan.choose_splitter()
-        table, roles = cast(table, replace(plan.roles, splitter=splitter), plan.options, plan.tiled)
-        # A pass, if the layer needed no scan and the solver must know the number of rows.
-        if splitter or (self.frozen and self.frozen.layer.width > LARGEST_SVD):
-            table = replace(table, rows=table.rows.counted())
-        return replace(plan, table=table, roles=roles)
-
-    def with_past(self) -> "Plan":
-        """With a time, after the passes that find the series and take out their history."""
-        if self.timing is None:
-            return self
-        table, past = look_back(self.table, self.timing, self.settings, self.layer_seed)
-        return replace(self, table=table, past=past)
-
-    def with_pilot(self) -> "Plan":
-        """With Huber's loss, after a fit to the sample has found its threshold."""
-        table, loss = self.table, self.options.objective
-        if not isinstance(loss, Huber):
-            return self
-        layer = self._trial_layer(replace(table.columns, monotone={}))
-        with one_core():
-            pilot = Pilot.fit(table.coded_examples, layer)
-        loss = replace(loss, threshold=pilot.threshold, centre=pilot.centre)
-        return replace(
-            self, table=table.advised(pilot.tame), settings=self.settings.with_loss(loss)
-        )
-
-    def with_main_effects(self) -> "Plan":
-        """With constraints, after a fit to the sample has found what to leave to the tiles."""
-        if not (table := self.table).columns.monotone:
-            return self
-        sample = table.coded_examples
-        transform = self.options.objective.ridge_transform(sample.y, sample.weights)
-        with one_core():
-            effects = MainEffects.fit(sample, self._trial_layer(table.columns), transform)
-        return replace(self, table=table.advised(effects.mark))
-
-    def _trial_layer(self, columns: Columns) -> Layer:
-        builder = self.builder if self.frozen else Random(TRIAL_LAYER, self.layer_seed)
-        return builder.build(self.table.scan, columns, None).layer
-
-    @property
-    def stages(self) -> list[Stage]:
-        return [stage for kind in self.kinds if (stage := kind(self)).wanted]
+    table: TableFacts
+    size: Size
+    n_examples: int
+    timing: Timing | None
 
     @property
     def cost(self) -> Cost:
-        """Of all that follows the scan, and the memory of the scan's sample."""
-        examples = sample_bytes(self._n_examples, self.table.n_rows, self.table.columns.count)
-        scan = Cost(0, 0, streaming_bytes() + _SAMPLE_COPIES * examples, _SAMPLE_COPIES * examples)
-        return total(scan, *(stage.cost for stage in self.stages))
+        """The cost of all that follows the scan, and the memory of the scan's sample."""
+        table, splitter = self.table, self.roles.splitter
+        sample = _SAMPLE_COPIES * sample_bytes(
+            self.n_examples, self.size.n_rows, table.columns.count
+        )
+        costs = [Cost(task_bytes=streaming_bytes() + sample, client_bytes=sample)]
+        if self.stages:
+            costs.append(Cost(passes=1, client_bytes=_SAMPLE_COPIES * table.shares.n_bytes))
+            costs.append(self.dense.start_cost(self.size, splitter, table))
+            costs += [stage.cost(table) for stage in self.stages]
+        else:
+            costs.append(self.dense.plain_cost(self.size, splitter))
+        if self.timing:
+            costs.append(self.timing.cost)
+        return total(*costs)
 
     @property
-    def size(self) -> Size:
-        """The least that the problem can measure, before its layer is built."""
-        return self.table.least_size(self.settings.layer)
+    def solver(self) -> str:
+        """The name of the solver that will do most of the work."""
+        names = (stage.solver(self.table) for stage in self.stages)
+        if name := next(filter(None, names), None):
+            return name
+        return choose_solver(self.dense.options, self.size, self.roles.splitter).name
 
-    @property
-    def options(self) -> ReadoutOptions:
-        """Of the read-out, which validates by splits if the user said how or rows are copied."""
-        options = self.settings.readout
-        by_splits = self.table.dependence_given or isinstance(self.roles.splitter, Copies)
-        return replace(options, criterion="kfold") if by_splits else options
 
-    @property
-    def builder(self) -> LayerBuilder:
-        settings = self.settings
-        if self.frozen:
-            return Frozen(self.frozen)
-        if settings.hidden == "auto":
-            return Automatic(settings.layer, self.layer_seed, self.tiled)
-        return layer_builder(settings.layer, self.layer_seed)
+def make_plan(
+    table: TrainingTable,
+    settings: Settings,
+    seed: int,
+    layer_seed: int,
+    frozen: Features | None,
+    timing: Timing | None = None,
+) -> Plan:
+    """Return the plan for what is known of the table. Raises an error if it exceeds the memory."""
+    obstacle = _obstacle_to_sparse_terms(table, settings)
+    is_sparse = bool(settings.tilings or settings.constrained) and obstacle is None
+    if not is_sparse and table.columns_are_fitted:
+        settings = without_tiles(settings)
+    roles = Roles(seed=seed, frozen=bool(frozen))
+    if table.columns_are_fitted and (table.has_examples or not (is_sparse or table.rows.metadata)):
+        splitter = _splitter(table, settings, is_sparse, timing, seed)
+        roles = _with_fold_keys(replace(roles, splitter=splitter), table, settings, is_sparse)
 
-    @property
-    def tiled(self) -> bool:
-        """Whether to try tiles. Where they cannot be had, "auto" goes without."""
-        tilings, n_rows, n_outputs = self.settings.tilings, self.table.n_rows, self.table.n_outputs
-        if self.settings.constrained:  # nothing else may read those columns
-            return True
-        if tilings == "auto":
-            enough = n_rows is None or n_rows >= budget.FEWEST_ROWS
-            return enough and n_outputs <= budget.MOST_OUTPUTS and not self.table.few_events
-        if tilings and n_outputs > budget.MOST_OUTPUTS:
+    options = settings.readout
+    if roles.splitter and (table.dependence_given or isinstance(roles.splitter, Copies)):
+        options = replace(options, criterion="kfold")
+    builder = _builder(settings, layer_seed, frozen, is_sparse)
+    plan = Plan(
+        settings,
+        dense=DenseStage(builder, options, layer_seed),
+        stages=STAGES if is_sparse else (),
+        skipped={stage.name: obstacle for stage in STAGES} if obstacle else {},
+        roles=roles,
+        table=_facts(table, settings, roles, is_sparse),
+        size=least_size(table, settings.layer),
+        n_examples=_n_examples(table, settings, builder, is_sparse),
+        timing=timing,
+    )
+    cost = plan.cost
+    what = f"A fit of {plan.size.width:,} columns"
+    remedy = "Use fewer neurons, threads or `tilings`."
+    require_memory(cost.task_bytes, cost.client_bytes, what, remedy)
+    return plan
+
+
+def _obstacle_to_sparse_terms(table: TrainingTable, settings: Settings) -> str | None:
+    """Return why sparse terms, if they were left to our choice, are not tried."""
+    if settings.constrained:  # Only tiles may read those columns.
+        return None
+    if settings.tilings != "auto":
+        if settings.tilings and table.n_outputs > MAX_OUTPUTS:
             raise UserError(
-                f"Tiles serve up to {budget.MOST_OUTPUTS} classes or targets, not {n_outputs}.",
+                f"Tiles serve up to {MAX_OUTPUTS} classes or targets, not {table.n_outputs}.",
                 "Use `tilings=0`.",
             )
-        return bool(tilings)
-
-    def drawing(self, size: Size) -> Roles:
-        """The roles, with the shares of the rows that sparse terms and their start draw."""
-        table, n_rows = self.table, size.n_rows or 1
-        roles, n_judges = self.roles, min(n_rows / 5, budget.MOST_HELD_OUT)
-        if roles.splitter:
-            n_judges = n_rows * roles.judges(table.examples.block).mean()
-        n_given = table.eval_set and table.eval_set.n_rows
-        shares = budget.shares_of(size, table.columns, n_rows - n_judges, n_given or n_judges)
-        return replace(roles, shares=shares)
-
-    @property
-    def _n_examples(self) -> int:
-        """How many sampled rows with their targets a fit needs beyond the usual, or else zero."""
-        if self.tiled:
-            return ADAPTIVE_ROWS
-        few_judge = self.table.rows.metadata or (self.options.iterative and self.options.validation)
-        piloted = isinstance(self.options.objective, Huber)
-        return self.builder.n_examples or (4 * HELD_OUT_ROWS if few_judge or piloted else 0)
-
-    def choose_splitter(self) -> Splitter | None:
-        table, settings, seed = self.table, self.settings, self.roles.seed
-        if table.rows.eval_set:
-            return Given()
-        if metadata := table.rows.metadata:
-            sample = table.examples.block
-            if self.timing and self.tiled:
-                return Stretches.of(sample, self.timing.shortest_stretch)
-            splitter = Groups.of(sample, seed) if "groups" in metadata else Forward.of(sample)
-            # Shaping a layer or tilings on one split's training rows spoils the other splits.
-            shaped = self.tiled or (settings.layer.weights == "adaptive" and not self.frozen)
-            return splitter.once() if shaped else splitter
-        if self.tiled:
-            return Holdout(seed=seed, period=max((table.n_rows or 0) // budget.MOST_HELD_OUT, 5))
-        return KFold(seed=seed) if settings.readout.validation == "kfold" else None
-
-    def affordable(self) -> "Plan":
-        """Refuse what can already be seen to fail, before more time or memory goes into it."""
-        cost, what = self.cost, f"A fit of {self.size.width:,} columns"
-        remedy = "Use fewer neurons, threads or `tilings`."
-        require_memory(cost.task_bytes, cost.client_bytes, what, remedy)
-        return self
+        return None
+    if table.n_outputs > MAX_OUTPUTS:
+        return f"there are over {MAX_OUTPUTS} classes or targets"
+    if table.n_rows is not None and table.n_rows < MIN_ROWS:
+        return f"there are fewer than {MIN_ROWS} rows"
+    if table.has_few_events:
+        return "too few rows differ from the commonest target"
+    return None
 
 
-def _one_output(table: TrainingTable, settings: Settings) -> TrainingTable:
-    """Refuse several where only one is served, and have classes carry their offsets."""
-    loss, has_offset = settings.readout.objective, settings.offset is not None
-    if table.n_outputs > 1 and has_offset:
-        raise OptionError("`offset` needs one target, or two classes.")
-    if table.n_outputs > 1 and isinstance(loss, Huber):
-        raise OptionError("`loss='huber'` needs one target.")
-    return replace(table, odds=loss) if has_offset and settings.classify else table
+def _builder(settings: Settings, seed: int, frozen: Features | None, sparse: bool) -> LayerBuilder:
+    if frozen:
+        return Frozen(frozen)
+    if settings.hidden == "auto":
+        return Automatic(settings.layer, seed, sparse)
+    return layer_builder(settings.layer, seed)
 
 
-def _check_offset(rows: Rows, settings: Settings) -> None:
-    has_offset = settings.offset is not None
-    if rows.eval_set and has_offset != ("offset" in rows.eval_set.metadata):
-        raise OptionError(
-            "`offset` must be given for the rows to validate on if, and only if, it is for the "
-            "rows to train on."
-        )
-    if has_offset and "time" in rows.metadata:
-        raise OptionError(
-            "`offset` does not work with `time`, since a forecast has none. Validate on later "
-            "rows with `eval_set`."
-        )
-    if has_offset and settings.classify and settings.readout.objective.quadratic:
-        raise OptionError("For classes, `offset` is in log odds and needs `loss='log_loss'`.")
+def _n_examples(
+    table: TrainingTable, settings: Settings, builder: LayerBuilder, sparse: bool
+) -> int:
+    if sparse:
+        return ADAPTIVE_ROWS
+    options = settings.readout
+    # In these fits only part of the sample validates, or the sample has further uses.
+    has_one_split = options.iterative and options.validation
+    needs_more = table.rows.metadata or has_one_split or isinstance(options.objective, Huber)
+    return builder.n_examples or (4 * VALIDATION_ROWS if needs_more else 0)
 
 
-def _check_options(rows: Rows, settings: Settings, frozen: Features | None) -> None:
-    options, n_ways = settings.readout, len({*rows.metadata} - {"offset"}) + bool(rows.eval_set)
-    for name in ("horizon", "series"):
-        if getattr(settings, name) is not None and "time" not in rows.metadata:
-            raise OptionError(f"`{name}` needs `time`.")
-    if n_ways > 1:
-        raise OptionError("Give only one of `groups`, `time` and `eval_set`.")
-    if n_ways and (options.criterion in ("loo", "gcv") or options.neuron_step):
-        name = "neuron_step" if options.neuron_step else f"criterion={options.criterion!r}"
-        raise OptionError(
-            f"`{name}` leaves out single rows, and so cannot follow `groups`, `time` or `eval_set`."
-        )
-    adaptive = frozen.shaping_rows if frozen else settings.layer.weights == "adaptive"
-    if adaptive and options.criterion == "gcv":
-        raise OptionError(
-            "`criterion='gcv'` cannot leave out the rows that an adaptive layer has seen. "
-            "Use `criterion='loo'`."
-        )
+def _splitter(
+    table: TrainingTable, settings: Settings, is_sparse: bool, timing: Timing | None, seed: int
+) -> Splitter | None:
+    """Return how rows are divided for validation, or ``None`` to leave out each row in turn."""
+    if table.rows.eval_set:
+        return Given()
+    if table.dependence_given:
+        sample = table.examples.block
+        if timing and is_sparse:
+            return Stretches.of(sample, timing.shortest_stretch)
+        splitter = Forward.of(sample) if sample.groups is None else Groups.of(sample, seed)
+        # Shaping a layer or tilings on one split's training rows spoils the other splits.
+        is_shaped = settings.layer.weights == "adaptive" and settings.hidden != "frozen"
+        return splitter.once() if is_sparse or is_shaped else splitter
+    if is_sparse:
+        return Holdout(seed=seed, period=max((table.n_rows or 0) // MAX_VALIDATION_ROWS, _N_FOLDS))
+    return KFold(seed=seed) if settings.readout.validation == "kfold" else None
+
+
+def _with_fold_keys(roles: Roles, table: TrainingTable, settings: Settings, sparse: bool) -> Roles:
+    """Have folds follow from a hash of the rows' content, so that duplicates share a fold."""
+    if not (table.has_examples and table.scan and table.scan.pairs is not None):
+        return roles
+    repeats, splitter, options = table.repeats, roles.splitter, settings.readout
+    # Leaving one row out would leave its duplicates in.
+    may_change = options.validation == "loo" and options.criterion == "auto"
+    needs_folds = not splitter and may_change and not options.neuron_step and repeats.many_copies
+    if repeats.coincide or not (needs_folds or isinstance(splitter, KFold | Holdout | Groups)):
+        return roles
+    sample = table.numeric_examples
+    strata = best_class(sample.y) if table.classes else sample.y[:, 0]
+    keys = Lots.of(sample, table.examples.repeats, strata, roles.seed, repeats.several_targets)
+    has_many = repeats.share >= _MANY_DUPLICATES if sparse else repeats.many_copies
+    if keys and has_many and not isinstance(splitter, Groups):
+        splitter = Copies(seed=roles.seed, single=sparse)
+    return replace(roles, splitter=splitter, fold_keys=keys)
+
+
+def _facts(table: TrainingTable, settings: Settings, roles: Roles, is_sparse: bool) -> TableFacts:
+    """Return what the stages may know, with the rows of each role estimated from the sample."""
+    n_rows = table.n_rows or 1
+    examples = table.numeric_examples if is_sparse and table.has_examples else None
+    n_held_out = min(n_rows / _N_FOLDS, MAX_VALIDATION_ROWS)
+    if examples is not None and roles.splitter:
+        n_held_out = n_rows * float(np.mean(roles.judges(roles.mark(examples))))
+    n_given = table.eval_set.n_rows if table.eval_set else None
+    shares = SampleShares.of(
+        n_training=n_rows - n_held_out,
+        n_validation=n_given or n_held_out,
+        n_values=table.columns.count if examples is None else values_per_row(examples),
+        n_outputs=table.n_outputs,
+    )
+    return TableFacts(
+        table.columns,
+        n_rows,
+        table.n_outputs,
+        examples,
+        shares,
+        n_tilings=None if settings.tilings in ("auto", 0) else int(settings.tilings),
+        is_automatic=settings.tilings == "auto",
+        has_few_events=is_sparse and table.has_few_events,
+        rows_are_dependent=roles.dependent,
+        is_solved_again=n_held_out >= _NEGLIGIBLE_SHARE * n_rows,
+    )

@@ -11,7 +11,6 @@ import numpy as np
 from daskelm._data.columns.targets import Labelling
 from daskelm._errors import OptionError
 from daskelm._math.checks import is_real
-from daskelm._math.losses.base import Loss
 from daskelm._model.model import Model
 from daskelm._terms.dense.options import LayerOptions
 from daskelm._terms.dense.readout.options import ReadoutOptions
@@ -38,7 +37,8 @@ class Settings:
     # These are not stored.
     known_classes: Any = None  # labels that exist although the rows may lack them
     exposure: str | None = None  # the column that the weights came from, if they are exposures
-    offset: str | None = None  # the column that the offsets came from; "" if it had no name
+    has_offset: bool = False
+    offset_column: str | None = None  # that the offsets came from, if it had a name
     explained: bool = False  # whether to pay for permutation importance and effects
 
     def __post_init__(self) -> None:
@@ -70,8 +70,8 @@ class Settings:
         return tuple(self.series) if several else (self.series,)
 
     @property
-    def wants_levels(self) -> bool:
-        """With a time. Otherwise the model stays the papers', which can be merged and updated."""
+    def is_best_model(self) -> bool:
+        """Whether terms may follow the dense one. Otherwise the model is the papers' ELM."""
         tiles = bool(self.tilings) or self.constrained
         return tiles or self.horizon is not None or self.series is not None
 
@@ -131,9 +131,6 @@ class Settings:
     def labelling(self) -> Labelling | None:
         return Labelling(self.class_weight, self.known_classes) if self.classify else None
 
-    def with_loss(self, loss: Loss) -> "Settings":
-        return replace(self, readout=replace(self.readout, settled=loss))
-
     def storable(self) -> "Settings":
         """Without the kinds of object that a file cannot hold."""
         seed = _whole_seed(self.layer.random_state)
@@ -184,7 +181,7 @@ def without_tiles(settings: Settings) -> Settings:
 
     A dense layer alone takes tens of times as long under log loss, for about the same error.
     """
-    optional = settings.classify and "loss" in settings.unset and settings.offset is None
+    optional = settings.classify and "loss" in settings.unset and not settings.has_offset
     replaced = optional and settings.tilings == "auto"
     return _with_loss(settings, "squared_error") if replaced else settings
 

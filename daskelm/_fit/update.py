@@ -1,55 +1,49 @@
-"""Adding rows to a fitted model. A best model keeps all that its fit settled but the weights."""
+"""Adding rows to a fitted model without reading the old ones.
+
+A plain ELM adds the new rows to its summary, which gives exactly the model of all rows. The best
+model keeps the structure that its fit chose: its terms grow for new levels and values, and each is
+then solved on the new rows with its old weights as the prior.
+"""
 
 import warnings
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from daskelm._data.codes.axes import Axis, encode
-from daskelm._data.codes.coded import Coded
-from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.drift import Drift
 from daskelm._data.columns.inputs import MARGIN
 from daskelm._data.columns.targets import matched_targets
-from daskelm._data.rows.block import Block
+from daskelm._data.offsets import with_offsets
+from daskelm._data.rows.block import Block, total
 from daskelm._data.rows.passes.journal import current_journal
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import one_core
-from daskelm._data.rows.spool import spooled
 from daskelm._errors import DriftWarning, OptionError, UserError
-from daskelm._fit import challenger
 from daskelm._fit.forecast.update import Present, learning_loss
 from daskelm._fit.merge import add_to_summary, check_mergeable
 from daskelm._fit.new_rows import NewRows, with_new_levels
-from daskelm._fit.prepare.monotone import keeps_order
-from daskelm._fit.prepare.offsets import restore, with_offsets
-from daskelm._fit.room import with_more_factors, with_more_tiles, with_ranges
 from daskelm._fit.settings import Settings
-from daskelm._math.arrays import Floats
+from daskelm._fit.target_scales import TargetScales
 from daskelm._math.losses.logistic import best_class
-from daskelm._model.memory import Memory, Upkeep
 from daskelm._model.metrics import figures
-from daskelm._model.model import Model
-from daskelm._model.results.figures import Figures
-from daskelm._terms.base import Dense, Term
-from daskelm._terms.dense.readout.solver import Cost, streaming_bytes
-from daskelm._terms.dense.update import DENSE_PASSES, precision_of, updated_readout
-from daskelm._terms.factors.term import Factors
-from daskelm._terms.factors.update import SWEEPS, updated_factors
-from daskelm._terms.levels.term import Levels
-from daskelm._terms.tiles.term import Tiles
-from daskelm._terms.tiles.update import most_passes, updated_tiles
+from daskelm._model.model import Model, UpdateStatus
+from daskelm._terms.base import NewValues, Prior, Term, total_scores
+from daskelm._terms.cost import Cost, streaming_bytes
+from daskelm._terms.registry import grown_terms
+from daskelm._terms.rows import RowsInMemory, TrainingRows, plus_scores
 
-_JUDGED_ROWS = 4000  # which measure an error to a few per cent
-_TASK_COPIES, _CLIENT_COPIES = 3, 12  # of the weights, in float64
+_SCORED_ROWS = 4000  # which measure an error to a few per cent
+# How many arrays of the size of the weights a task holds, and how many the client holds.
+_TASK_COPIES = 3
+_CLIENT_COPIES = 12
 
 
 def check_updatable(settings: Settings, model: Model | None = None) -> None:
-    """Before a first fit, or of a fitted ``model``."""
-    if model.memory if model else settings.wants_levels:
+    """Raise an error unless the fitted ``model``, or else a fit with these settings, can update."""
+    if model.is_updatable if model else settings.is_best_model:
         return
-    if model and (model.terms or (settings.tilings and model.readout.summary is None)):
+    if model and (len(model.terms) > 1 or (settings.tilings and model.readout.summary is None)):
         raise UserError(
             "This model cannot update: it was saved without its summary, or in format 2, and so "
             "does not know how firmly its rows hold its weights.",
@@ -59,178 +53,149 @@ def check_updatable(settings: Settings, model: Model | None = None) -> None:
 
 
 def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
-    """The model of its own rows and these."""
-    if model.memory is None:
-        _check_plain(rows)
+    """Return the model of its earlier rows and these."""
+    if not model.is_updatable:
+        if rows.metadata:
+            name = rows.metadata[0]
+            raise OptionError(f"An update of a plain ELM has no earlier rows left for `{name}`.")
         return add_to_summary(model, rows, settings, seed)
-    _check(model, rows, settings)
-    columns = with_new_levels(model.features.columns, rows)
-    if model.readout.summary is not None:
-        same = columns is model.features.columns and not isinstance(settings.class_weight, str)
-        if same and model.offset is None and not model.outlook:
-            return _exactly(model, rows, settings, seed)
-        model = model.remembering(dense=precision_of(model.readout))
+    _check_rows(model, rows)
+    columns = with_new_levels(model.columns, rows)
+    is_exact = (
+        model.readout.summary is not None
+        and columns is model.columns
+        and not (isinstance(settings.class_weight, str) or model.has_offset or model.outlook)
+    )
+    if is_exact:
+        return _update_by_summary(model, rows, settings, seed)
     _check_classes(model, settings.known_classes)
     new = NewRows.of(model, matched_targets(rows, model.target_names), settings, columns)
     with one_core():
-        return _updated(model, new)
+        return _update_by_priors(model, new, settings)
 
 
-def _exactly(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
-    """A best model that is dense ridge alone goes on as a plain ELM, and so can still merge."""
-    model = add_to_summary(old, replace(rows, metadata=()).apply(_bare), settings, seed)
-    model = replace(model, memory=old.memory, upkeep=old.upkeep, validation=old.validation)
+def _update_by_summary(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
+    """Update a best model that is dense ridge alone as a plain ELM, so that it can still merge."""
+    ungrouped = replace(rows, metadata=()).apply(_without_groups)
+    model = replace(
+        add_to_summary(old, ungrouped, settings, seed),
+        validation=old.validation,
+        skipped=old.skipped,
+        target_scales=old.target_scales,
+        is_updatable=True,
+        update_status=old.update_status,
+    )
     if model.classes and old.classes and len(model.classes.labels) > len(old.classes.labels):
         return replace(model, validation={})
-    new = NewRows.of(old, matched_targets(rows, old.target_names), settings, old.features.columns)
-    with one_core():
-        upkeep = _upkeep(old, new, new.sample, _Scorer.of(model, None), old.features.columns)
-    return replace(model, upkeep=upkeep, n_passes=current_journal().n_passes)
+    new = NewRows.of(old, matched_targets(rows, old.target_names), settings, old.columns)
+    return replace(model, update_status=_status(old, new), n_passes=current_journal().n_passes)
 
 
-def _bare(block: Block) -> Block:
-    return replace(block, groups=None, time=None, offset=None)
+def _without_groups(block: Block) -> Block:
+    return replace(block, groups=None)
 
 
-def update_cost(model: Model) -> Cost:
-    """The most for a best model, if the new rows bring no level that needs a tiling of its own."""
-    memory, width = model.memory or Memory(), model.features.layer.width
-    n_axes = len(factors.axes) if (factors := model.term(Factors)) else 0
-    tile_passes = most_passes(tiles) if (tiles := model.term(Tiles)) else 0
-    coded = tile_passes + SWEEPS * n_axes
-    dense = 0 if memory.tiles or memory.factors else DENSE_PASSES
-    read = 1 + bool(model.features.columns.categories) + dense + 2 * bool(memory.levels)
-    read += bool(memory.tiles) + bool(memory.factors)
-    n_bytes = 8 * (sum(own["weights"] for own in model.term_facts()) + bool(dense) * width**2)
-    return Cost(
-        passes=read + coded,
-        products=bool(dense) * width**2,
-        task_bytes=streaming_bytes() + _TASK_COPIES * n_bytes,
-        client_bytes=_CLIENT_COPIES * n_bytes,
-        coded_passes=coded + bool(model.features.columns.categories) + 1,
-        look_ups=2 * tile_passes * model.n_tilings * model.n_outputs,
+def _update_by_priors(old: Model, new: NewRows, settings: Settings) -> Model:
+    """Let the terms grow, and solve each on the new rows with its old weights as the prior."""
+    columns = new.columns_with_ranges(old)
+    if lines := Drift.of(new.sample.X, columns, MARGIN).lines(columns, old.n_rows):
+        message = f"An update keeps the layer and the tilings. {'. '.join(lines)}."
+        warnings.warn(f"{message} If that matters, fit on all rows.", DriftWarning, stacklevel=2)
+    rows = TrainingRows(
+        blocks=new.rows.apply(Block.weighted),
+        n_rows=new.survey.n_rows,
+        sample_blocks=RowsInMemory.of(new.sample),
+        sample_share=len(new.sample) / new.survey.n_rows,
+        columns=columns,
+        loss=learning_loss(old.loss),
+        seed=old.provenance.n_updates + 1,
+        max_iter=settings.readout.max_iter,
+        tol=settings.readout.tol,
+    )
+    prior = Prior(keeps_weights=True)
+    present = Present.of(old, new) if old.series_state else None
+    if present:
+        rows, prior = rows.apply(present.restated, old.loss), replace(prior, decay=present.fading)
+
+    scales = TargetScales(old.target_scales, old.loss.positive)
+    rows, terms = rows.apply(scales.divided), scales.inverse.multiplied(old.static_terms)
+    new_values = NewValues(
+        old_columns=old.columns,
+        columns=columns,
+        growth=new.growth,
+        axes=old.coded_axes,
+        series=old.outlook.series if old.outlook else (),
+        sample=_plus_terms(rows.sample, terms),
+        loss=rows.loss,
+    )
+    terms = _solve_in_turn(grown_terms(terms, new_values), rows, prior)
+
+    model = replace(old, terms=scales.multiplied(terms), support=new.support(old))
+    if present:
+        model = present.carried_on(model, new)
+    model.require_monotone()
+    return replace(
+        model,
+        n_rows=old.n_rows + new.survey.n_rows,
+        n_passes=current_journal().n_passes,
+        provenance=old.provenance.updated(),
+        update_status=_status(old, new),
     )
 
 
-def _check_plain(rows: Rows) -> None:
-    for name in rows.metadata:
-        raise OptionError(f"An update of a plain ELM has no earlier rows left for `{name}`.")
+def _solve_in_turn(terms: Sequence[Term], rows: TrainingRows, prior: Prior) -> tuple[Term, ...]:
+    """Solve each term on top of all the others.
+
+    The dense term goes last, so that what is particular to a new level goes to that level.
+    """
+    solved = list(terms)
+    for index in [*range(1, len(solved)), 0]:
+        others = [term.for_prediction() for place, term in enumerate(solved) if place != index]
+        solved[index] = solved[index].solve(rows.apply(_plus_terms, others), prior)
+    return tuple(solved)
 
 
-def _check(model: Model, rows: Rows, settings: Settings) -> None:
+def _plus_terms(block: Block, terms: Sequence[Term]) -> Block:
+    return plus_scores(block, total_scores(terms, block.X)) if terms else block
+
+
+def _status(old: Model, new: NewRows) -> UpdateStatus:
+    """Return the status with the old model's errors on the new rows, which it has not seen."""
+    rows = new.sample[:_SCORED_ROWS]
+    if old.classes:
+        class_weights = old.classes.weights[best_class(rows.y)]
+        rows = replace(rows, sample_weight=rows.weights / class_weights)
+    errors = figures(old, rows, with_offsets(old.predictor(rows.X), rows))
+    return UpdateStatus(old.update_status.n_fitted if old.update_status else old.n_rows, errors)
+
+
+def update_cost(model: Model) -> Cost:
+    """Return the most that an update of a best model costs, if it adds no term."""
+    cost = total(*(term.update_cost(model.n_outputs) for term in model.terms))
+    survey_passes = 2 if model.columns.categories else 1
+    return replace(
+        cost,
+        passes=cost.passes + survey_passes,
+        coded_passes=cost.coded_passes + survey_passes,
+        task_bytes=streaming_bytes() + _TASK_COPIES * cost.client_bytes,
+        client_bytes=_CLIENT_COPIES * cost.client_bytes,
+    )
+
+
+def _check_rows(model: Model, rows: Rows) -> None:
+    """Refuse new rows that lack something which the fit had, or have something that it lacked."""
     if not model.classes and np.prod(rows.target_shape or ()) != model.n_outputs:
         raise UserError(f"The model has {model.n_outputs} output(s), and y another number.")
-    if model.offset is not None and "offset" not in rows.metadata:
+    if model.has_offset and "offset" not in rows.metadata:
         raise OptionError("The model was fitted with an offset, so its new rows need `offset`.")
-    for name, had in ("offset", model.offset is not None), ("time", model.outlook):
-        if name in rows.metadata and not had:
+    for name, was_given in ("offset", model.has_offset), ("time", model.outlook):
+        if name in rows.metadata and not was_given:
             raise OptionError(f"The model was fitted without `{name}`, so an update takes none.")
     if model.outlook and model.outlook.timeline.column is None and "time" not in rows.metadata:
         raise OptionError("The time is not among the model's inputs, so an update needs `time`.")
 
 
 def _check_classes(model: Model, named: np.ndarray | None) -> None:
-    if model.classes and named is not None and (new := model.classes.index(named) < 0).any():
-        label = named[new].tolist()[0]
+    if model.classes and named is not None and (is_new := model.classes.index(named) < 0).any():
+        label = named[is_new].tolist()[0]
         raise UserError(f"An update cannot add the class {label!r}.", "Fit on all rows.")
-
-
-@dataclass(frozen=True)
-class _Scorer:
-    """Some terms' scores for a block, with ``levels`` at the rows' own times."""
-
-    n_outputs: int
-    terms: tuple[Dense | Term, ...]
-    levels: Levels | None
-
-    @classmethod
-    def of(cls, model: Model, present: Present | None, without: type = Levels) -> "_Scorer":
-        terms: tuple[Dense | Term, ...] = (model.predictor.dense, *model.terms)
-        kept = tuple(term for term in terms if not isinstance(term, (without, Levels)))
-        return cls(model.n_outputs, kept, present.during if present else None)
-
-    def __call__(self, block: Block) -> Floats:
-        scores = sum((term(block.X) for term in self.terms), np.zeros((len(block), self.n_outputs)))
-        return scores + self.levels.at(block.X, block.time) if self.levels else scores
-
-
-def _updated(old: Model, new: NewRows) -> Model:
-    """Each term in turn learns what the others leave."""
-    model, loss, rows, sample = with_ranges(old, new), learning_loss(new.loss), new.rows, new.sample
-    _warn_of_drift(model.features.columns, sample, old.n_rows)
-    seed, present, fading = old.provenance.n_updates + 1, None, 1.0
-    if levels := model.term(Levels):
-        present = Present.of(model, levels, new)
-        rows, sample = rows.apply(present.restated, old.loss), present.restated(sample, old.loss)
-        fading = present.fading
-
-    scores = _Scorer.of(model, present)(sample)
-    model, crowded = with_more_tiles(with_more_factors(model, new), old, new, sample, scores, loss)
-    memory = model.memory or Memory()
-    if (tiles := model.term(Tiles)) and memory.tiles:
-        scorer, monotone = _Scorer.of(model, present, Tiles), model.features.columns.monotone
-        with spooled(rows, "encode", _coded, tiles.axes, scorer) as (spool, _):
-            tiles, kept = updated_tiles(
-                tiles, memory.tiles, spool, loss, monotone=monotone, fading=fading, seed=seed
-            )
-        model = model.with_term(tiles).remembering(tiles=kept)
-    if (factors := model.term(Factors)) and memory.factors:
-        scorer = _Scorer.of(model, present, Factors)
-        with spooled(rows, "recode", _coded, factors.axes, scorer) as (spool, _):
-            reduce = partial(spool.reduce, "factors")
-            factors, held = updated_factors(factors, memory.factors, reduce, loss, seed)
-        model = model.with_term(factors).remembering(factors=held)
-    if memory.dense is not None:
-        scorer = _Scorer.of(model, present, Dense)
-        readout, dense = updated_readout(model, fading * memory.dense, rows, sample, loss, scorer)
-        model = replace(model, readout=readout).remembering(dense=dense)
-    if present:
-        levels, sums, outlook = present.carried_on(model, new)
-        model = replace(model.with_term(levels), outlook=outlook).remembering(levels=sums)
-    if not keeps_order(model):
-        raise RuntimeError("An update has broken a monotone constraint.")
-
-    upkeep = _upkeep(old, new, sample, _Scorer.of(model, present), model.features.columns)
-    return replace(
-        model,
-        n_rows=old.n_rows + new.survey.n_rows,
-        n_passes=current_journal().n_passes,
-        provenance=old.provenance.updated(),
-        upkeep=replace(upkeep, crowded=tuple(sorted({*crowded, *upkeep.crowded}))),
-    )
-
-
-def _upkeep(old: Model, new: NewRows, sample: Block, updated: _Scorer, columns: Columns) -> Upkeep:
-    """Too few rows to try a fresh layer on leave the last verdict standing."""
-    upkeep = replace(old.upkeep or Upkeep(old.n_rows), latest=_errors(old, new))
-    if len(sample) < challenger.FEWEST_ROWS:
-        return upkeep
-    missed = challenger.missed_share(sample, updated(sample), learning_loss(new.loss), columns)
-    return replace(upkeep, missed=missed)
-
-
-def _coded(block: Block, axes: tuple[Axis, ...], scorer: _Scorer) -> tuple[Coded, None]:
-    block = block.weighted()
-    scores, Y = (np.ascontiguousarray(own.T) for own in (scorer(block), block.y))
-    weights, segments = np.asarray(block.weights, float), np.zeros(len(block), np.int8)
-    return Coded(encode(axes, block.X), scores[None], Y, weights, segments), None
-
-
-def _errors(old: Model, new: NewRows) -> Figures:
-    """Of the model on rows that it has not seen yet."""
-    sample = new.survey.sample[:_JUDGED_ROWS]
-    rows = sample.block if old.offset is None else restore(sample.block, new.loss)
-    if old.classes:
-        weights = old.classes.weights[best_class(rows.y)]
-        rows = replace(rows, sample_weight=rows.weights / weights)
-    return figures(old, rows, with_offsets(old.predictor(rows.X), rows))
-
-
-def _warn_of_drift(columns: Columns, sample: Block, n_trained: int) -> None:
-    if lines := Drift.of(sample.X, columns, MARGIN).lines(columns, n_trained):
-        warnings.warn(
-            f"An update keeps the layer and the tilings. {'. '.join(lines)}. If that matters, fit "
-            "on all rows.",
-            DriftWarning,
-            stacklevel=6,
-        )

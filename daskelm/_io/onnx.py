@@ -1,36 +1,27 @@
 """The whole ONNX graph: from raw columns to predictions and probabilities."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import onnx
 import pandas as pd
 
-from daskelm._data.columns.calendar import DAY, PERIODS
+from daskelm._data.columns.calendar import DAY
 from daskelm._data.columns.columns import LARGEST, Columns
-from daskelm._data.columns.encoders import Category, Encoder, Time
-from daskelm._data.columns.inputs import Inputs
+from daskelm._data.columns.encoders import Category, Time
 from daskelm._data.columns.levels import UNSEEN, as_cells
+from daskelm._data.offsets import largest_offset
 from daskelm._data.text.cells import MISSING
 from daskelm._data.text.dates import COMPACT_YEARS
 from daskelm._data.text.zones import changes
 from daskelm._errors import UserError
-from daskelm._fit.prepare.offsets import largest_offset
-from daskelm._io import onnx as columns
 from daskelm._math.onnx_graph import Graph, Value, concatenate, count_up_to, is_free
 from daskelm._model.model import Model
 from daskelm._model.predictor import Predictor
 from daskelm._model.results.calibration import Calibration
 from daskelm._model.support import DEPTHS, HISTORY, N_STAND_INS, STEPS, UPPER, Support
-from daskelm._terms.dense.onnx import dense_scores
-from daskelm._terms.factors.onnx import factor_scores
-from daskelm._terms.factors.term import Factors
-from daskelm._terms.levels.onnx import level_scores
-from daskelm._terms.levels.term import Levels
-from daskelm._terms.tiles.onnx import tile_scores
-from daskelm._terms.tiles.term import Tiles
 
 
 def input_names(columns: Columns) -> tuple[str, ...] | None:
@@ -72,7 +63,7 @@ def _local(numbers: Value, time: Time) -> Value:
     return numbers + count_up_to(numbers, starts).pick(offsets)
 
 
-def refused(X: Value, columns: Columns) -> Value:
+def _refused(X: Value, columns: Columns) -> Value:
     """The rows for which ``predict`` would raise an error, as a column."""
     bad = X.apply("Abs") > np.nextafter(LARGEST, 0)
     return (bad if columns.allow_missing else bad | X.apply("IsNaN")).any()
@@ -98,38 +89,13 @@ def _codes(texts: Value, category: Category) -> Value:
     ).astype(float)
 
 
-def standardised(X: Value, values: Value, inputs: Inputs) -> Value:
-    """As `Inputs` does it."""
-    layout = inputs.layout
-    if layout.derived:
-        parts = [values.take(layout.numbers)] if len(layout.numbers) else []
-        for column in layout.derived:
-            parts += _derived(X.take([column]), inputs.columns[column])
-        values = concatenate(parts)
-    Z = (values - inputs.centre) * inputs.gain
-    Z = Z.apply("IsNaN").choose(inputs.mean, Z)
-    return Z if inputs.limits is None else Z.clip(*inputs.limits)
-
-
-def _derived(column: Value, encoder: Encoder) -> Iterator[Value]:
-    if isinstance(encoder, Category):
-        rest = float(encoder.n_common)
-        places = ((column > UNSEEN) & (column < rest)).choose(column, rest).astype(np.int64)
-        yield places.apply("Equal", np.arange(encoder.width)).astype(float)
-        return
-    if encoder.had_gaps:
-        yield column.apply("IsNaN").astype(float)
-    if isinstance(encoder, Time) and encoder.cycles:
-        periods = np.repeat([PERIODS[cycle] for cycle in encoder.cycles], 2)
-        angles = column.modulo(periods) * (2 * np.pi / periods)
-        yield (angles + np.resize([0, np.pi / 2], len(periods))).apply("Sin") * 0.5 + 0.5
-
-
-Scorer = Callable[[Value, Value], Value]  # of the rows, and of the values that stand in for them
+ScoreGraph = Callable[
+    [Value, Value], Value
+]  # of the rows, and of the values that stand in for them
 
 
 def supported_scores(
-    X: Value, score: Scorer, support: Support, n_columns: int, n_outputs: int
+    X: Value, score: ScoreGraph, support: Support, n_columns: int, n_outputs: int
 ) -> Value:
     columns, low, high = support.unsupported
     if len(columns):
@@ -187,27 +153,22 @@ def _stand_ins(X: Value, support: Support, n_columns: int) -> tuple[Value, Value
 
 
 _OUTPUTS = "prediction", "probabilities"
-_TERMS: dict[type, Callable[..., Value]] = {
-    Tiles: tile_scores,
-    Factors: factor_scores,
-    Levels: level_scores,
-}
 
 
 def to_onnx(model: Model) -> onnx.ModelProto:
     known = model.features.columns
-    for name in columns.input_names(known) or ():
+    for name in input_names(known) or ():
         if name in _OUTPUTS or not is_free(name):
             raise UserError(f"{name!r} cannot name an ONNX input. Rename it, and train again.")
-    X = columns.read(graph := Graph(), known)
+    X = read(graph := Graph(), known)
     score = partial(_scores, predictor=model.predictor)
     if model.support is None:
         scores = score(X, X)
     else:
         scores = supported_scores(X, score, model.support, known.count, model.n_outputs)
     # A graph cannot raise an error.
-    refused = columns.refused(X, known)
-    if model.offset is not None:
+    refused = _refused(X, known)
+    if model.has_offset:
         offsets = _offsets(graph, model)
         scores = scores + offsets
         refused = (
@@ -232,19 +193,15 @@ def to_onnx(model: Model) -> onnx.ModelProto:
 
 
 def _offsets(graph: Graph, model: Model) -> Value:
-    name, taken = model.offset or "offset", columns.input_names(model.features.columns) or ("X",)
+    name, taken = model.offset_column or "offset", input_names(model.features.columns) or ("X",)
     if name in (*taken, *_OUTPUTS) or not is_free(name):
         raise UserError(f"{name!r} cannot name the offset in ONNX. Rename it, and train again.")
     return graph.input(name, float, 1)
 
 
 def _scores(X: Value, values: Value, predictor: Predictor) -> Value:
-    dense = predictor.dense
-    Z = columns.standardised(X, values, dense.layer.inputs)
-    scores = dense_scores(Z, dense.layer, dense.coef) + dense.intercept
-    for term in predictor.terms:
-        scores += _TERMS[type(term)](X, values, term)
-    return scores
+    first, *others = (term.to_onnx(X, values) for term in predictor.terms)
+    return sum(others, first)
 
 
 def _calibrated(scores: Value, calibration: Calibration) -> Value:
@@ -269,12 +226,12 @@ def _as_tensor(labels: np.ndarray) -> np.ndarray:
 def _notes(model: Model) -> dict[str, str]:
     """What a caller needs to know beside the graph, each as JSON."""
     known = model.features.columns
-    names = columns.input_names(known) or ()
+    names = input_names(known) or ()
     notes = {
         "classes": model.classes and _as_tensor(model.classes.labels).tolist(),
         "targets": model.target_names,
         "exposure": model.exposure,
-        "offset": model.offset is not None and (model.offset or "offset"),
+        "offset": model.has_offset and (model.offset_column or "offset"),
         "kinds": {name: known[index].kind for index, name in enumerate(names)},
         "levels": {names[index]: list(own.levels) for index, own in known.categories.items()},
     }

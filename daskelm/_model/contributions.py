@@ -1,19 +1,14 @@
 """Each column's part in the gap between a row's score and that of a reference row."""
 
-from collections import defaultdict
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from daskelm._data.codes.axes import encode
 from daskelm._data.columns.encoders import Boolean
-from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense, spans
+from daskelm._data.rows.block import total
+from daskelm._math.arrays import Floats, Matrix, dense, spans
 from daskelm._model.predictor import Predictor
-from daskelm._model.shapley import shapley
-from daskelm._terms.base import Term
-from daskelm._terms.dense.contributions import dense_shares
-from daskelm._terms.tiles.term import Tiles, Tilings
 
 _MOST_ROWS, _MOST_CELLS = 256, 2**18  # at once, and of those rows' shares; both stay in the cache
 
@@ -24,7 +19,7 @@ class Contributions:
 
     def __call__(self, X: Matrix, offsets: Floats | None = None) -> Floats:
         """With axes of rows, outputs and columns. A last column has the base, with any offset."""
-        n_outputs, width = len(self._base), self.predictor.dense.layer.inputs.width
+        n_outputs, width = len(self._base), self.predictor.inputs.width
         result = np.empty((X.shape[0], n_outputs, X.shape[1] + 1))
         result[..., -1] = self._base if offsets is None else self._base + offsets[:, None]
         for run in spans(
@@ -39,7 +34,7 @@ class Contributions:
     @cached_property
     def reference(self) -> Floats:
         """The mean of each number and time, and the commonest level of anything else."""
-        inputs, support = self.predictor.dense.layer.inputs, self.predictor.support
+        inputs, support = self.predictor.inputs, self.predictor.support
         row, numbers = np.zeros(inputs.columns.count), inputs.layout.numbers
         means = inputs.centre + inputs.mean / np.where(inputs.gain > 0, inputs.gain, 1)
         row[numbers] = np.nan_to_num(means[: len(numbers)])
@@ -63,68 +58,9 @@ class Contributions:
             shares[beyond] = np.einsum("ij,ijkl->jkl", weights, parts)
         return shares
 
-    def _shares(self, X: Floats, values: Floats) -> Floats:
-        shares = dense_shares(self.predictor.dense, X, values, self.reference)
-        for term in self.predictor.terms:
-            if isinstance(term, Tiles):
-                codes, usual = encode(term.axes, X, values), encode(term.axes, self.reference[None])
-                parts = [(own.columns, partial(own, codes, usual)) for own in self._groups]
-            else:
-                columns = sorted(term.reads)
-                parts = [(columns, partial(_blended, term, columns, X, values, self.reference))]
-            for columns, score in parts:
-                if columns:
-                    shares[:, :, columns] += np.moveaxis(shapley(score, len(columns)), 0, -1)
-        return shares
-
-    @cached_property
-    def _groups(self) -> "list[_Group]":
-        tiles = next(term for term in self.predictor.terms if isinstance(term, Tiles))
-        tilings, by_columns = tiles.tilings, defaultdict(list)
-        for index, cuts in enumerate(tilings.cuts.tolist()):
-            by_columns[frozenset(tiles.axes[cut[0]].column for cut in cuts if cut[1])].append(index)
-        return [_Group.of(tiles, sorted(columns), own) for columns, own in by_columns.items()]
-
-
-@dataclass(frozen=True)
-class _Group:
-    """The tilings that read the same few columns, renumbered to take only those ``axes``."""
-
-    tiles: Tiles
-    tilings: Tilings
-    columns: list[int]
-    axes: Ints
-    places: Ints  # of each axis's column among the columns
-
-    @classmethod
-    def of(cls, tiles: Tiles, columns: list[int], kept: list[int]) -> "_Group":
-        whole = tiles.tilings
-        cuts, used = whole.cuts[kept], whole.cuts[kept, :, 1] > 0
-        axes = np.unique(cuts[used, 0])
-        cuts[..., 0] = used * np.searchsorted(axes, cuts[..., 0])
-        own = replace(whole, cuts=cuts, masks=whole.masks[kept], starts=whole.starts[[*kept, -1]])
-        places = np.searchsorted(columns, [tiles.axes[index].column for index in axes])
-        return cls(tiles, own, columns, axes, places)
-
-    def __call__(self, codes: Ints, usual: Ints, blends: Bools) -> Floats:
-        own = blends.T[self.places, :, None]
-        mixed = np.where(own, codes[self.axes, None], usual[self.axes, None])
-        mixed = np.ascontiguousarray(mixed.reshape(len(self.axes), -1))
-        self.tilings.look_up(
-            mixed, self.tiles.weights, scores := np.zeros((len(self.tiles.weights), mixed.shape[1]))
-        )
-        return self.tiles.unit * scores.T.reshape(len(blends), codes.shape[1], -1)
-
-
-def _blended(
-    term: Term, columns: list[int], X: Floats, values: Floats, reference: Floats, blends: Bools
-) -> Floats:
-    """Any term's scores, with some of the columns that it reads set to the reference."""
-    own = np.ones((len(blends), len(reference)), bool)
-    own[:, columns] = blends
-    return np.array(
-        [term(*(np.where(kept, part, reference) for part in (X, values))) for kept in own]
-    )
+    def _shares(self, X: Floats, X_in_range: Floats) -> Floats:
+        terms = self.predictor.terms
+        return total(*(term.contributions(X, X_in_range, self.reference) for term in terms))
 
 
 def _adding_up(shares: Floats, gaps: Floats) -> Floats:

@@ -8,27 +8,24 @@ import pandas as pd
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
-from daskelm._model.model import Model
 
 
-def as_rates(rows: Rows, exposure: str | None, model: Model | None = None) -> Rows:
+def as_rates(rows: Rows, exposure: str | None) -> Rows:
     """Divide the targets by the weights, if those are the column ``exposure``."""
     if exposure is None:
         return rows
     identity = rows.identity
-    rows = checked_exposure(rows, exposure, model).apply(_rates, exposure)
+    rows = checked_exposure(rows, exposure).apply(_rates, exposure)
     return replace(rows, identity=lambda: f"{identity()} as rates")
 
 
-def checked_exposure(rows: Rows, name: str, model: Model | None) -> Rows:
-    # A model from before columns had a notation took a duration in whatever unit it was stored.
-    takes_ticks = model is not None and model.features.columns.notation is None
-    return rows.apply(_check_exposure, name, takes_ticks)
+def checked_exposure(rows: Rows, name: str) -> Rows:
+    return rows.apply(_check_exposure, name)
 
 
-def _check_exposure(block: Block, name: str, takes_ticks: bool) -> Block:
+def _check_exposure(block: Block, name: str) -> Block:
     cells = np.asarray(block.sample_weight).ravel()
-    if cells.dtype.kind == "M" or (cells.dtype.kind == "m" and not takes_ticks):
+    if cells.dtype.kind in "Mm":
         raise UserError(
             f"The exposure {name!r} holds times or durations, which do not say what a rate is per. "
             "Make it a number, such as of days or years."

@@ -8,9 +8,9 @@ import scipy.sparse as sp
 
 from daskelm._data.columns.drift import glance
 from daskelm._data.columns.inputs import Inputs
+from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._errors import UserError
-from daskelm._fit.prepare.offsets import with_offsets
 from daskelm._math.arrays import Floats, Matrix, spans
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
@@ -20,8 +20,8 @@ from daskelm._model.results.calibration import Calibration
 from daskelm._model.results.intervals import Band, Residuals
 from daskelm._model.results.quantiles import checked_levels, quantile_band
 from daskelm._terms.dense.layer import Layer
-from daskelm._terms.dense.ridge.left_out import INTERPOLATES, left_out
 from daskelm._terms.dense.ridge.spectrum import Spectrum
+from daskelm._terms.dense.validation import INTERPOLATES, left_out
 from daskelm._terms.levels.outlook import Outlook
 
 _INPUT_ROWS = 2048  # whose inputs are held at once
@@ -91,7 +91,7 @@ class Interval:
     def _with(cls, model: Model, band: Band) -> "Interval":
         # With an exposure, those are the ends of rates, and bounds are for counts.
         ends = model.support.firm_ends if model.support and not model.exposure else None
-        ends = ends if model.offset is None else None  # those of the corrections
+        ends = None if model.has_offset else ends  # those of the corrections
         inputs = model.features.layer.inputs if band.size else None
         return cls(
             band, inputs, _is_flat(model), ends, model.outlook and replace(model.outlook, live=None)
@@ -150,7 +150,7 @@ def transform(block: Block, layer: Layer, sparse: bool) -> Matrix:
 
 def predict(block: Block, predictor: Predictor, output: Output, n_trained: int) -> np.ndarray:
     """Weights, if the block has any, are exposures."""
-    glance(block.X, predictor.dense.layer.inputs.columns, n_trained)
+    glance(block.X, predictor.inputs.columns, n_trained)
     results = output(with_offsets(predictor(block.X), block))
     return results if block.sample_weight is None else (results.T * block.weights).T
 

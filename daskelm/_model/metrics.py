@@ -11,11 +11,11 @@ from scipy.special import logit
 
 from daskelm._data.columns.drift import Drift, glance
 from daskelm._data.columns.targets import Classes, check_weights, labels, real_targets
+from daskelm._data.offsets import checked_offsets, with_offsets
 from daskelm._data.rows.block import Block, Parts, Sums
 from daskelm._data.rows.rows import Rows
+from daskelm._data.table import suited_targets
 from daskelm._errors import UserError
-from daskelm._fit.prepare.offsets import checked_offsets, with_offsets
-from daskelm._fit.prepare.table import suited_targets
 from daskelm._math.arrays import Floats, Ints, spans
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.inference import Interval, on_count_scale

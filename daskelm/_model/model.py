@@ -1,18 +1,18 @@
-"""What training produces."""
+"""A fitted model: its terms, its loss, and what it knows of its own rows and errors."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
 
 import numpy as np
 
+from daskelm._data.codes.axes import Axis
+from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.few_rows import FewRows
 from daskelm._data.columns.targets import Classes, matched_targets
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import Remedy, UserError
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
-from daskelm._model.memory import Memory, Upkeep
 from daskelm._model.predictor import Predictor
 from daskelm._model.provenance import Provenance
 from daskelm._model.results.calibration import Calibration
@@ -20,64 +20,107 @@ from daskelm._model.results.explanation import Explanation
 from daskelm._model.results.figures import Figures
 from daskelm._model.results.intervals import Residuals
 from daskelm._model.support import Support
-from daskelm._terms.base import Dense, Term
+from daskelm._terms.base import Description, SolverReport, Term
 from daskelm._terms.dense.layer import Features
 from daskelm._terms.dense.readout.solver import Readout
 from daskelm._terms.dense.ridge.spectrum import Spectrum, leading_columns
+from daskelm._terms.dense.term import Dense, dense_of
 from daskelm._terms.levels.outlook import Outlook
 
 NAME_A_LAYER = Remedy(
     "Name a layer, as in ELMRegressor(1000), and leave out tilings, horizon and series.",
     "Name a layer, as with --neurons 1000, and leave out --best, --horizon and --series-column.",
 )
-_Term = TypeVar("_Term")
+
+
+@dataclass(frozen=True)
+class UpdateStatus:
+    """What a best model knows of its updates.
+
+    The first ``n_fitted`` rows settled its structure, and its validation is of that fit. ``latest``
+    has its errors on the rows of the last update, before it learned them.
+    """
+
+    n_fitted: int
+    latest: Figures
 
 
 @dataclass(frozen=True)
 class Model:
-    features: Features
-    readout: Readout
+    """A row's prediction is ``loss.inverse_link(offset + the sum of the terms' scores)``.
+
+    Attributes
+    ----------
+    terms
+        The dense term, and then any others.
+    classes
+        A classifier's labels and class weights.
+    target_shape, target_names
+        The shape of one row's real target, and the names of its columns.
+    n_rows, n_passes
+        How many rows the model has learned, and how often its last fit or update read them.
+    calibration
+        A classifier's map from scores to probabilities.
+    validation, residuals, explanation
+        From the validation rows: the metrics, the errors behind intervals, and each column's part.
+    exposure
+        The column by which predicted rates are multiplied to give counts.
+    has_offset, offset_column
+        Whether rows come with offsets, and the name of their column if it had one.
+    support
+        The ranges of the training rows, near which predictions are kept.
+    outlook
+        For a fit with a time, what a forecast needs beside the terms.
+    dependence_given, repeated_share
+        Whether groups, a time or an ``eval_set`` drove the validation, and the share of the rows
+        whose inputs repeat an earlier row's. They tell whether validation may have been too kind.
+    skipped
+        By name, the terms that the fit has not tried or not kept, each with the reason.
+    target_scales
+        By which several targets are divided while terms are solved.
+    is_updatable
+        Whether the terms keep their posteriors, as those of the best model do.
+    """
+
+    terms: tuple[Term, ...]
     loss: Loss
     classes: Classes | None
     target_shape: tuple[int, ...]
     target_names: tuple[str, ...]
     n_rows: int
-    n_passes: int
-    calibration: Calibration = field(default_factory=Calibration.linear)  # of a classifier
-    validation: Figures = field(default_factory=dict)  # held-out metrics
-    residuals: Residuals | None = None  # of a regressor, for intervals
+    n_passes: int = 0
+    calibration: Calibration = field(default_factory=Calibration.linear)
+    validation: Figures = field(default_factory=dict)
+    residuals: Residuals | None = None
     explanation: Explanation | None = None
-    exposure: str | None = None  # the column that turns its rates into counts
-    offset: str | None = None  # the column that is added to its scores; "" if that had no name
+    exposure: str | None = None
+    has_offset: bool = False
+    offset_column: str | None = None
     provenance: Provenance = field(default_factory=Provenance)
-    terms: tuple[Term, ...] = ()  # that add to the dense one
     support: Support | None = None
-    outlook: Outlook | None = None  # if it was fitted with a time
-    dependence_given: bool = False  # whether groups, a time or given rows drove the validation
-    repeated_share: float = 0.0  # of the rows, whose inputs are those of an earlier one
-    memory: Memory | None = None  # of a best model, for updates
-    upkeep: Upkeep | None = None  # once it has had one
+    outlook: Outlook | None = None
+    dependence_given: bool = False
+    repeated_share: float = 0.0
+    skipped: dict[str, str] = field(default_factory=dict)
+    target_scales: Floats | None = None
+    is_updatable: bool = False
+    update_status: UpdateStatus | None = None
 
-    def for_prediction(self) -> "Model":
-        """Without its summary, which is too large to send to workers for nothing."""
-        return replace(self, readout=replace(self.readout, summary=None), memory=None)
+    @property
+    def dense(self) -> Dense:
+        return dense_of(self.terms)
 
-    def term(self, kind: type[_Term]) -> _Term | None:
-        return next((term for term in self.terms if isinstance(term, kind)), None)
+    @property
+    def features(self) -> Features:
+        return self.dense.features
 
-    def with_term(self, new: Term) -> "Model":
-        """In place of the one of its kind, or else before all others."""
-        terms = tuple(new if type(term) is type(new) else term for term in self.terms)
-        return replace(self, terms=terms if self.term(type(new)) else (new, *terms))
+    @property
+    def readout(self) -> Readout:
+        return self.dense.readout
 
-    def remembering(self, **parts: Any) -> "Model":
-        return replace(self, memory=replace(self.memory or Memory(), **parts))
-
-    def read(self, rows: Rows) -> Rows:
-        """Have ``rows`` yield matrices to predict from, short enough for their scores to fit."""
-        if self.n_outputs > 1 and not self.classes:  # one target may be scored under any name
-            rows = matched_targets(rows, self.target_names)
-        return self.features.read(rows).with_outputs(self.n_outputs)
+    @property
+    def columns(self) -> Columns:
+        return self.features.columns
 
     @property
     def n_outputs(self) -> int:
@@ -88,40 +131,86 @@ class Model:
         return self.readout.width - self.features.layer.n_linear
 
     @property
+    def series_state(self) -> Term | None:
+        """The term that holds the state of a forecast's series."""
+        return next((term for term in self.terms if term.is_series_state), None)
+
+    @property
+    def static_terms(self) -> tuple[Term, ...]:
+        """The other terms, whose weights do not move with time."""
+        return tuple(term for term in self.terms if not term.is_series_state)
+
+    @property
+    def coded_axes(self) -> tuple[Axis, ...]:
+        return tuple(axis for term in self.terms for axis in term.coded_axes)
+
+    def with_readout(self, readout: Readout) -> "Model":
+        return replace(self, terms=(replace(self.dense, readout=readout), *self.terms[1:]))
+
+    def for_prediction(self) -> "Model":
+        """Return the model without what only updates need, which is most of its size."""
+        terms = tuple(term.for_prediction() for term in self.terms)
+        return replace(self, terms=terms, is_updatable=False)
+
+    def read(self, rows: Rows) -> Rows:
+        """Return rows that yield matrices to predict from, short enough for their scores to fit."""
+        if self.n_outputs > 1 and not self.classes:  # One target may be scored under any name.
+            rows = matched_targets(rows, self.target_names)
+        return self.features.read(rows).with_outputs(self.n_outputs)
+
+    def require_monotone(self) -> None:
+        """Raise a ValueError unless the scores obey all monotone constraints."""
+        directions = self.columns.monotone
+        if not directions:
+            return
+        moved_columns = self.support.unsupported[0].tolist() if self.support else []
+        if not (
+            self.n_outputs == 1
+            and directions.keys().isdisjoint(moved_columns)
+            and all(term.is_monotone(directions) for term in self.terms)
+        ):
+            raise ValueError("A term breaks a monotone constraint.")
+
+    @property
     def relevance(self) -> Floats:
-        """Each column's share of the first paper's measure."""
-        adaptive = self.features.shaping_rows is not None
-        relevance = self.features.layer.relevance(self.readout.coef, unit_length=adaptive)
-        return relevance / (relevance.sum() or 1)
+        """Each column's share of the first paper's measure, which only the dense term has."""
+        return np.array(list(self.dense.column_shares.values()))
 
     @property
     def importance(self) -> Floats:
-        """Each column's permutation importance, as a share; without held-out rows, `relevance`."""
+        """Each column's share of the permutation importance; without validation, `relevance`."""
         if self.explanation is None:
             return self.relevance
-        shares = np.zeros(self.features.columns.count)
+        shares = np.zeros(self.columns.count)
         shares[list(self.explanation.importance)] = list(self.explanation.importance.values())
         return shares
 
-    def term_facts(self) -> list[dict[str, Any]]:
-        return [term.facts(self.features.columns) for term in self.terms]
+    @cached_property
+    def descriptions(self) -> list[Description]:
+        return [term.describe(self.columns) for term in self.terms]
+
+    def count(self, name: str) -> int:
+        """Return the sum of one of the terms' `Description.counts`."""
+        return sum(description.counts.get(name, 0) for description in self.descriptions)
 
     @property
-    def n_tilings(self) -> int:
-        return sum(facts.get("tilings", 0) for facts in self.term_facts())
+    def solver(self) -> SolverReport:
+        """How the last term that tells was solved."""
+        return [term.solver for term in self.descriptions if term.solver][-1]
 
     @cached_property
     def predictor(self) -> Predictor:
-        dense = Dense.of(self.features.layer, self.readout.coef, self.readout.intercept)
-        return Predictor(dense, self.terms, self.support)
+        terms = tuple(term.for_prediction() for term in self.terms)
+        return Predictor(terms, self.support)
 
     @cached_property
     def few_rows(self) -> FewRows:
-        return FewRows(self.features.columns)
+        return FewRows(self.columns)
 
     @cached_property
     def spectrum(self) -> Spectrum:
-        if self.terms or (self.memory and self.readout.summary is None):
+        """The decomposition of a ridge read-out, from which leverages follow."""
+        if len(self.terms) > 1 or (self.is_updatable and self.readout.summary is None):
             raise UserError(
                 "The best model has no leverages or exact leave-one-out predictions: tiles, "
                 "factors and levels leave no decomposition to take a row out of.",

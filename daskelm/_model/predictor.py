@@ -4,19 +4,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from daskelm._data.columns.inputs import Inputs
 from daskelm._errors import UserError
 from daskelm._math.arrays import Floats, Matrix, dense, spans
 from daskelm._model.support import Support
-from daskelm._terms.base import BATCH_BYTES, Dense, Term
+from daskelm._terms.base import Term, total_scores
+from daskelm._terms.dense.layer import BATCH_BYTES
+from daskelm._terms.dense.term import dense_of
 
 
 @dataclass(frozen=True)
 class Predictor:
     """The sum of a model's terms, kept near what the training rows support."""
 
-    dense: Dense
-    terms: tuple[Term, ...] = ()
+    terms: tuple[Term, ...]
     support: Support | None = None
+
+    @property
+    def inputs(self) -> Inputs:
+        return dense_of(self.terms).features.layer.inputs
 
     def __call__(self, X: Matrix) -> Floats:
         support = self.support
@@ -40,12 +46,10 @@ class Predictor:
         return np.einsum("ij,ijk->jk", weights, scores.reshape(*weights.shape, -1))
 
     def _empty(self, n_rows: int) -> Floats:
-        return np.empty((n_rows, len(self.dense.intercept)))
+        return np.empty((n_rows, len(dense_of(self.terms).readout.intercept)))
 
     def _scores(self, X: Matrix, values: Floats | None = None) -> Floats:
-        scores = self.dense(X, values)
-        for term in self.terms:
-            scores += term(X, values)
+        scores = total_scores(self.terms, X, values)
         if not np.isfinite(scores).all():
             raise UserError(
                 "A row lies so far outside the training range that its score overflows."

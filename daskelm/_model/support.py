@@ -5,9 +5,15 @@ from functools import cached_property
 
 import numpy as np
 
+from daskelm._data.columns.encoders import Time
 from daskelm._data.columns.inputs import narrowed
+from daskelm._data.offsets import with_base, without_base
+from daskelm._data.rows.block import Block
+from daskelm._data.table import TrainingTable
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
+from daskelm._math.losses.base import Loss
 from daskelm._model import target_bounds as ends
+from daskelm._terms.dense.layer import Layer
 
 # A neuron has learned the last days' weather, and what it does beyond them is chance. So a later
 # time is read as several from a stretch before the end, this many times as long as its distance.
@@ -144,3 +150,42 @@ def _inside(X: Matrix, hole: tuple[int, float, float]) -> Bools:
 
 def _ranges(values: Floats) -> Floats:
     return np.array([np.fmin.reduce(values, axis=0), np.fmax.reduce(values, axis=0)], float)
+
+
+_MAX_COLUMNS_WITH_HOLES = 250  # Among more columns, no one of them sways a neuron much.
+
+
+def support_of(
+    table: TrainingTable, layer: Layer, loss: Loss, follows_trend: bool = False
+) -> Support | None:
+    """Return what to hold predictions to. A layer with the papers' explicit settings has nothing.
+
+    A model that ``follows_trend`` may go further beyond the targets' range.
+    """
+    scan, columns = table.scan, table.columns
+    if not (scan and scan.moments) or layer.inputs.limits is None:
+        return None
+    times = [i for i, encoder in columns.encoders.items() if isinstance(encoder, Time)]
+    times = [i for i in times if i not in columns.trends]
+    support = Support(tuple(times), columns.ranges[:, times], None, _holes(table, layer))
+    if not loss.has_limits or scan.targets is None:
+        return support
+    sample, ranges = table.examples.block, np.array([scan.targets.low, scan.targets.high])
+    if sample.offset is not None:  # The limits are then for what the model adds to the offsets.
+        sample = without_base(with_base(sample), loss)
+        ranges = _ranges(sample.y)
+    piled = ends.piles(ranges, sample.y, sample.weights)
+    ranges = ends.rounded(ranges, piled)
+    if follows_trend or any(columns.trends.values()):
+        ranges = ends.with_room(ranges, piled)
+    return replace(support, target_ranges=ranges, piled=piled, log_link=loss.positive)
+
+
+def _holes(table: TrainingTable, layer: Layer) -> tuple[tuple[int, float, float], ...]:
+    columns = table.columns
+    assert table.scan and table.scan.inputs
+    if columns.count > _MAX_COLUMNS_WITH_HOLES:
+        return ()
+    X = dense(columns.read(Block(table.scan.inputs.X)).X).astype(float)
+    searched = set(layer.inputs.layout.numbers.tolist()) - {*columns.trends, *columns.monotone}
+    return tuple((i, *hole) for i in sorted(searched) for hole in find_holes(X[:, i]))

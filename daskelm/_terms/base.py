@@ -1,57 +1,215 @@
-"""The parts whose scores add up to a model's."""
+"""What every term of a model can do.
 
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+A model's score for a row is the sum of its terms' scores, plus any offset. A term has a structure
+(its neurons, tilings or pairs of columns) and weights. A `Stage` chooses the structure once. From
+then on a fit, a backtest and an update are all the same operation on different rows::
+
+    solve(rows, prior) = argmin  sum(weight * loss(base + term(X), y))
+                               + sum(precision * (weights - prior mean)**2) / 2
+
+Here ``base`` is the score that each row has without this term.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 
+from daskelm._data.codes.axes import Axis
+from daskelm._data.codes.growth import Growth
 from daskelm._data.columns.columns import Columns
-from daskelm._math.arrays import Floats, Matrix
-from daskelm._terms.dense.layer import Layer
+from daskelm._data.rows.block import Block
+from daskelm._math.arrays import Bools, Floats, Matrix
+from daskelm._math.losses.base import Loss
+from daskelm._math.shapley import shapley
+from daskelm._terms.cost import Cost
 
-BATCH_BYTES = 2**21  # no product here is large enough to gain from leaving the cache
-
-
-class Term(Protocol):
-    """One part of the scores, beside the dense one.
-
-    A kind of term also needs a stage in ``_model/fit.py``, a record in ``_format/model.py`` and
-    its operators in ``_onnx/export.py``.
-    """
-
-    def __call__(self, X: Matrix, values: Floats | None = None) -> Floats:
-        """Its scores, a column per output. ``values`` stand in for X where no rows support it."""
-
-    @property
-    def reads(self) -> dict[int, float]:
-        """The columns that it depends on, each with its rough share of the term."""
-
-    def facts(self, columns: Columns) -> dict[str, Any]:
-        """For the summary: a ``name``, a ``text``, ``weights`` and ``nonzero_weights``."""
+if TYPE_CHECKING:
+    from daskelm._math.onnx_graph import Value
+    from daskelm._terms.rows import TrainingRows
 
 
 @dataclass(frozen=True)
-class Dense:
-    """A layer and its read-out, without the neurons that no output uses."""
+class Prior:
+    """What `Term.solve` assumes of the weights before it sees the rows.
 
-    layer: Layer
-    coef: Floats
-    intercept: Floats
+    Attributes
+    ----------
+    keeps_weights
+        If false, the prior has mean zero, and its precision is the term's penalty. If true, it is
+        the term's posterior from its earlier rows, whose mean is the current weights.
+    warm_start
+        Whether a solver may start from the current weights. Solvers stop early, so a backtest
+        must not: those weights have seen the future.
+    decay
+        With ``keeps_weights``, the factor by which the weight of the earlier rows is multiplied.
+    """
 
-    @classmethod
-    def of(cls, layer: Layer, coef: Floats, intercept: Floats) -> "Dense":
-        used = np.count_nonzero(coef, axis=0) > 0
-        used[: layer.n_linear] = True
-        if not used.all():
-            layer = layer.keeping(used[layer.n_linear :])
-        # Large weights that cancel would magnify float32's rounding, which varies with the batch.
-        layer = replace(layer, dtype="float64")
-        return cls(layer, np.ascontiguousarray(coef[:, used].T), intercept)
+    keeps_weights: bool
+    warm_start: bool = True
+    decay: float = 1.0
 
-    def __call__(self, X: Matrix, values: Floats | None = None) -> Floats:
-        scores = np.empty((X.shape[0], len(self.intercept)))
-        most_rows = self.layer.batch_rows(X, BATCH_BYTES)
-        for rows, H, _ in self.layer.batches(X, most_rows, sparse=True, values=values):
-            with np.errstate(over="ignore", invalid="ignore"):  # the predictor refuses the row
-                scores[rows] = H @ self.coef
-        return scores + self.intercept
+
+ZERO_PRIOR = Prior(keeps_weights=False)
+
+
+@dataclass(frozen=True)
+class NewValues:
+    """What the rows of an update hold that a model has no weights for yet.
+
+    Attributes
+    ----------
+    old_columns, columns
+        The model's columns before the update, and with the new levels and ranges.
+    growth
+        Gives an axis codes for the new levels and for values beyond its range.
+    axes
+        The axes of all the model's terms, before the update.
+    series
+        The columns that name a forecast's series, which have a state each and need no weights.
+    sample
+        A random sample of the new rows, whose ``base`` is the old model's whole score.
+    loss
+        The loss that the update minimises.
+    """
+
+    old_columns: Columns
+    columns: Columns
+    growth: Growth
+    axes: tuple[Axis, ...]
+    series: tuple[int, ...]
+    sample: Block
+    loss: Loss
+
+
+@dataclass(frozen=True)
+class SolverReport:
+    """The name of a term's solver, its number of steps, and for passes why they ended."""
+
+    name: str
+    n_iter: int = 1
+    status: str | None = None
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a model's summary says of one term.
+
+    ``counts`` are further figures that add up over the terms, such as the number of tilings.
+    ``reasons_to_refit`` say why a new fit would now be better than further updates.
+    """
+
+    name: str
+    text: str
+    n_weights: int
+    n_nonzero_weights: int
+    counts: Mapping[str, int] = field(default_factory=dict)
+    reasons_to_refit: tuple[str, ...] = ()
+    solver: SolverReport | None = None
+
+
+class Term(ABC):
+    """One of the parts whose scores add up to a model's. Terms are immutable.
+
+    Methods that score rows take ``X``, the numbers of shape (n_rows, n_columns) that
+    `Columns.read` gives, and ``X_in_range``. That is a copy of X in which values outside the
+    training range are replaced by values inside it; ``None`` stands for X itself. A term reads
+    from X what is safe to extrapolate, such as the weekday, and the rest from ``X_in_range``.
+    """
+
+    # Whether the term is the state of a forecast's series, which an update runs on in time order.
+    is_series_state: ClassVar[bool] = False
+
+    @abstractmethod
+    def scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
+        """Return the term's scores, of shape (n_rows, n_outputs)."""
+
+    def training_scores(self, block: Block) -> Floats:
+        """Return the scores of rows on which the term was just solved, for later terms to add to.
+
+        A term that can cheaply leave each row out of its own score does so here. Later terms then
+        see errors like those of new rows.
+        """
+        return self.scores(block.X)
+
+    @abstractmethod
+    def solve(self, rows: "TrainingRows", prior: Prior) -> Self:
+        """Return the term with the same structure and penalty, and the weights for these rows."""
+
+    def grown(self, new: NewValues) -> Self:
+        """Return the term with weights of zero for an update's new levels and values."""
+        return self
+
+    @abstractmethod
+    def scaled(self, factors: Floats) -> Self:
+        """Return the term with its scores multiplied by ``factors``, of shape (n_outputs,)."""
+
+    def without_fit_state(self) -> Self:
+        """Return the term without what only the rest of its first fit needed."""
+        return self
+
+    def for_prediction(self) -> Self:
+        """Return the term without what only updates need, which can be as large as its weights."""
+        return self
+
+    def update_cost(self, n_outputs: int) -> Cost:
+        """Return the most that `solve` costs in an update, with the weights' size as its bytes."""
+        return Cost(passes=1)
+
+    def contributions(self, X: Floats, X_in_range: Floats, reference: Floats) -> Floats:
+        """Share out among the columns how the scores differ from those of a ``reference`` row.
+
+        Returns Shapley values of shape (n_rows, n_outputs, n_columns).
+        """
+        columns = sorted(self.column_shares)
+
+        def coalition_scores(coalitions: Bools) -> Floats:
+            from_row = np.ones((len(coalitions), len(reference)), bool)
+            from_row[:, columns] = coalitions
+            scores = [
+                self.scores(np.where(mask, X, reference), np.where(mask, X_in_range, reference))
+                for mask in from_row
+            ]
+            return np.array(scores)
+
+        n_outputs = self.scores(reference[None]).shape[1]
+        shares = np.zeros((len(X), n_outputs, len(reference)))
+        if columns:
+            shares[:, :, columns] = np.moveaxis(shapley(coalition_scores, len(columns)), 0, -1)
+        return shares
+
+    @abstractmethod
+    def to_onnx(self, X: "Value", X_in_range: "Value") -> "Value":
+        """Return `scores` as a tensor of an ONNX graph."""
+
+    @property
+    @abstractmethod
+    def column_shares(self) -> dict[int, float]:
+        """The columns that the term reads, each with its rough share of the term."""
+
+    @property
+    def coded_axes(self) -> tuple[Axis, ...]:
+        """The axes by which the term turns columns into codes, if it does."""
+        return ()
+
+    def is_monotone(self, directions: Mapping[int, int]) -> bool:
+        """Return whether the scores only rise (1) or only fall (-1) with each of these columns."""
+        return directions.keys().isdisjoint(self.column_shares)
+
+    @abstractmethod
+    def check(self, n_columns: int, n_outputs: int) -> None:
+        """Raise a ValueError unless the arrays, as read from a file, fit together."""
+
+    @abstractmethod
+    def describe(self, columns: Columns) -> Description:
+        """Return what the model's summary says of the term."""
+
+
+def total_scores(terms: Sequence[Term], X: Matrix, X_in_range: Floats | None = None) -> Floats:
+    """Return the sum of one or more terms' scores, of shape (n_rows, n_outputs)."""
+    scores = terms[0].scores(X, X_in_range)
+    for term in terms[1:]:
+        scores += term.scores(X, X_in_range)
+    return scores

@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import OptionError
-from daskelm._io.files.columns.datasets import Dataset, Selection, Table
+from daskelm._io.files.columns.datasets import Dataset
+from daskelm._io.files.columns.selection import Selection
+from daskelm._io.files.columns.tables import Table
 from daskelm._io.files.reading import DataSpec, KnownColumns, labelled_rows
 from daskelm._io.files.task import Style, style_of
 from daskelm._model.exposure import as_rates
@@ -41,17 +43,17 @@ def scoring_rows(data: DataSpec, model: Model) -> Iterator[Rows]:
     data = with_offset(with_exposure(data, model), model)
     with data.open(known_columns(model)) as (dataset, selection):
         rows = target_rows(dataset, selection, target_style(model))
-        rows = with_incumbent(as_rates(rows, data.exposure, model), model, bool(data.exposure))
+        rows = with_incumbent(as_rates(rows, data.exposure), model, bool(data.exposure))
         yield model.features.columns.check(rows)
 
 
 def with_offset(data: DataSpec, model: Model) -> DataSpec:
     """Read the model's offset column, unless another is named."""
-    if model.offset is None and data.offset:
+    if data.offset and not model.has_offset:
         raise OptionError("The model was fitted without an offset, and so takes no `offset`.")
-    if model.offset == "" and not data.offset:
+    if model.has_offset and not (data.offset or model.offset_column):
         raise OptionError("The model was fitted with an offset. Name its column with `offset`.")
-    return data if data.offset or model.offset is None else replace(data, offset=model.offset)
+    return replace(data, offset=data.offset or model.offset_column)
 
 
 def with_exposure(data: DataSpec, model: Model) -> DataSpec:

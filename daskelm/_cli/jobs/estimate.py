@@ -9,16 +9,14 @@ from daskelm._data.rows.passes.journal import Journal, recorded_in
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import active_client, n_threads, one_core
 from daskelm._errors import UserError
-from daskelm._fit.fit import STAGES
-from daskelm._fit.plan import Plan
+from daskelm._fit.prepare import final_plan, first_plan
 from daskelm._fit.settings import Settings
 from daskelm._fit.update import update_cost
 from daskelm._io.report.facts import Facts
 from daskelm._model.model import Model
+from daskelm._terms.cost import Cost
 from daskelm._terms.dense.layer import Features
-from daskelm._terms.dense.readout.solver import Cost, Size
-from daskelm._terms.dense.stage import DenseStage
-from daskelm._terms.tiles.stage import TileStage
+from daskelm._terms.dense.readout.solver import Size
 
 _BLOCKS_TO_SCAN = 16  # enough to meet most classes and levels, in a second or two
 _PROCESS_BYTES = 2**28 + 2**26  # Python, the libraries, and their allocators' slack
@@ -28,19 +26,17 @@ _FULL_SAMPLE = 100_000
 
 def estimate(rows: Rows, settings: Settings, seed: int, frozen: Features | None) -> Facts:
     with recorded_in(journal := Journal()):
-        plan = Plan.of(rows, settings, seed, frozen, STAGES)
+        table, plan = first_plan(rows, settings, seed, frozen)
         # Some blocks may look wrong where all would not, with a single class for instance.
         with suppress(*[UserError] * (len(rows.parts) > _BLOCKS_TO_SCAN)):
-            plan = plan.settled(_BLOCKS_TO_SCAN)
+            table, plan = final_plan(table, plan, frozen, _BLOCKS_TO_SCAN)
     cost, client = plan.cost, active_client()
     per_worker = max(client.nthreads().values()) if client else n_threads()
     seconds = _seconds(cost, plan.size, np.dtype(settings.layer.dtype), len(rows.parts))
     return {
         "rows": rows.n_rows or 0,
         "blocks": len(rows.parts),
-        "solver": (
-            TileStage(plan).solver if plan.tiled else DenseStage(plan).solver(plan.size).name
-        ),
+        "solver": plan.solver,
         "passes": journal.n_passes + cost.passes,
         "threads": n_threads(),
         "bytes_per_worker": int(_PROCESS_BYTES + per_worker * cost.task_bytes),

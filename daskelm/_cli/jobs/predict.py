@@ -7,10 +7,10 @@ import numpy as np
 
 from daskelm._cli.jobs.data import known_columns, with_exposure, with_offset
 from daskelm._data.columns.drift import Drift, warn_of
+from daskelm._data.offsets import checked_offsets, with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.storage.locations import Location
 from daskelm._errors import OptionError
-from daskelm._fit.prepare.offsets import checked_offsets, with_offsets
 from daskelm._io.files.output.predictions import PredictionFile
 from daskelm._io.files.reading import DataSpec
 from daskelm._io.files.zarr.gridded import GridTable
@@ -66,7 +66,7 @@ class PredictJob:
             rows = dataset.rows(selection, n_bytes * model.n_outputs)
             rows = model.features.read(model.features.columns.check(rows))
             if data.exposure:
-                rows = checked_exposure(rows, data.exposure, model)
+                rows = checked_exposure(rows, data.exposure)
             rows, exposed = checked_offsets(rows, model.loss), bool(data.exposure)
             reasons = (Contributions(model.predictor), self._reasons) if self._reasons else None
             task = _predict, model, self._outputs, self._intervals, exposed, reasons

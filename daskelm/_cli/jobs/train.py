@@ -29,11 +29,12 @@ from daskelm._fit.fit import fit
 from daskelm._fit.merge import check_mergeable
 from daskelm._fit.settings import Settings, as_fitted, best_of, with_defaults
 from daskelm._fit.update import check_updatable, update
-from daskelm._io.files.columns.datasets import Dataset, Selection
+from daskelm._io.files.columns.datasets import Dataset
+from daskelm._io.files.columns.selection import Selection
 from daskelm._io.files.output.safety import check_output
 from daskelm._io.files.reading import DataSpec, split_names
 from daskelm._io.files.task import Task, infer_task
-from daskelm._io.format.checkpoint import begun_under_old_default, checkpointed
+from daskelm._io.format.checkpoint import checkpointed
 from daskelm._io.format.model import read_model, write_model
 from daskelm._io.report.facts import Facts, describe, hint
 from daskelm._model.exposure import as_rates
@@ -111,7 +112,7 @@ class TrainJob:
     def estimate(self) -> Facts:
         """What `run` would cost."""
         with self._opened(checkpoint=None) as (rows, settings):
-            if self.update and self._basis and self._basis[0].memory:
+            if self.update and self._basis and self._basis[0].is_updatable:
                 return estimate_update(rows, self._basis[0])
             if self.update:  # one summary, whatever chooses the penalty afterwards
                 readout = replace(settings.readout, criterion="auto", alpha=1.0, l1_ratio=0.0)
@@ -160,7 +161,7 @@ class TrainJob:
                 rows = replace(
                     rows, eval_set=as_rates(target_rows(*given, task.style), other.exposure)
                 )
-            settings = self._settings(task.name == "classification", begun_under_old_default())
+            settings = self._settings(task.name == "classification")
             if series := split_names(self.series, dataset.columns):
                 find(series, selection.features, "For --series-column, the list of inputs")
                 settings = replace(settings, series=series[0] if len(series) == 1 else series)
@@ -187,11 +188,11 @@ class TrainJob:
         (name,) = selection.targets
         return infer_task(dataset.column(name), name, self._asked_task)
 
-    def _settings(self, classify: bool, resuming_plain: bool = False) -> Settings:
+    def _settings(self, classify: bool) -> Settings:
         if self._basis and self.update:
             saved = self._basis[1]
             check_updatable(saved, self._basis[0])
-            if self._basis[0].memory:
+            if self._basis[0].is_updatable:
                 return self._as_fitted(saved)
             saved = replace(saved, tilings=0)
             check_mergeable(replace(saved, tilings=self.tilings or int(bool(self.best))))
@@ -214,7 +215,8 @@ class TrainJob:
             class_weight=self.class_weight,
             random_state=self.seed,
             exposure=self.data.exposure,
-            offset=self.data.offset,
+            has_offset=self.data.offset is not None,
+            offset_column=self.data.offset,
             monotonic_cst=self.monotonic,
             explained=True,
             unset=self._unset,
@@ -223,7 +225,7 @@ class TrainJob:
         )
         if self.best:
             return best_of(_shaped(settings) if self._shapeable else settings)
-        return settings if self.best is False or resuming_plain else with_defaults(settings)
+        return settings if self.best is False else with_defaults(settings)
 
     def _as_fitted(self, saved: Settings) -> Settings:
         """The best model's update searches for nothing, so the options must be those of its fit."""

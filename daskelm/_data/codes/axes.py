@@ -1,7 +1,7 @@
 """From a table's numbers to the compact codes that tilings cut."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -9,9 +9,11 @@ from daskelm._data.columns.calendar import PARTS, PERIODS, day_of, parts_of
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.encoders import Category, Encoder, Time
 from daskelm._data.columns.inputs import between
+from daskelm._data.records import require, require_floats, require_indices
 from daskelm._math.arrays import Floats, Ints, Matrix, dense
 from daskelm._math.kernels.search import rank
 
+MOST_CODES = 2**17  # along an axis of tiles, whose 32-bit arithmetic takes no more
 _MOST_RANKS = 2**14
 MOST_COLUMNS = 64  # tiles gain nothing from many weak columns, which the dense layer carries
 _PARTS = {"value": lambda values: values, "date": day_of, **PARTS}
@@ -25,7 +27,6 @@ class Axis:
     value       the rank among sampled values: how many ``edges`` lie below it
     date        the same for the day of a time
     level       a category's level plus one, or zero if it is unseen or beyond the codes
-    identifier  in older models, a whole number's remainder by ``n_codes - 1``, plus one
     ==========  ===================================================================================
 
     Any other ``part`` is one of the calendar, and is ranked like a value.
@@ -59,8 +60,7 @@ class Axis:
             values = _PARTS[self.part](values)
             rank(np.ascontiguousarray(values, float), self.edges, self.gap, out)
         else:
-            places = values % (self.n_codes - 1) if self.part == "identifier" else values
-            out[:] = np.where(places < self.top, places + 1, 0)
+            out[:] = np.where(values < self.top, values + 1, 0)
         np.minimum(out, self.top, out=out)  # the kernels rely on it
 
     def commonest(self, n_codes: int) -> "Axis":
@@ -71,6 +71,29 @@ class Axis:
     def takes_stand_ins(self) -> bool:
         """A cycle goes on beyond the training rows, and a new level is not like the nearest."""
         return self.part not in PARTS and self.part != "level"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identifiers(Axis):
+    """Each of the sorted ``values`` has one of the ``codes``, which start from the commonest."""
+
+    values: Floats = field(repr=False)
+    codes: Ints = field(repr=False)
+
+    def encode(self, values: Floats, out: Ints) -> None:
+        places = np.searchsorted(self.values[:-1], values)
+        out[:] = np.where(self.values[places] == values, self.codes[places], 0)
+
+    def commonest(self, n_codes: int) -> "Identifiers":
+        kept, n_codes = self.codes < n_codes, min(n_codes, self.n_codes)
+        return replace(self, n_codes=n_codes, values=self.values[kept], codes=self.codes[kept])
+
+
+class RemainderAxis(Axis):
+    """Codes whole numbers by their remainder, as models of format 2 do with identifiers."""
+
+    def encode(self, values: Floats, out: Ints) -> None:
+        super().encode(values % (self.n_codes - 1), out)
 
 
 def encode(axes: Sequence[Axis], X: Matrix, values: Floats | None = None) -> Ints:
@@ -118,3 +141,26 @@ def column_of(X: Matrix, index: int) -> Floats:
     return np.asarray(
         X[:, index] if isinstance(X, np.ndarray) else dense(X[:, [index]])[:, 0], float
     )
+
+
+def estimated_n_axes(columns: Columns) -> int:
+    """Return about how many axes a table will have."""
+    times = [kind for kind in columns.encoders.values() if isinstance(kind, Time)][:MOST_COLUMNS]
+    n_calendar_parts = sum(max(len(parts_of(time.cycles)), 3) for time in times)
+    return min(columns.count, MOST_COLUMNS) + n_calendar_parts
+
+
+def check_axes(axes: Sequence[Axis], n_columns: int) -> None:
+    """Raise a ValueError unless axes that were read from a file are sound."""
+    require_indices([axis.column for axis in axes], n_columns)
+    for axis in axes:
+        require_indices([axis.gap, axis.n_codes], 2**32)
+        if isinstance(axis, Identifiers):
+            require_floats(axis.values, axis.n_codes - 1)
+            require(axis.codes.shape == axis.values.shape and (np.diff(axis.values) > 0).all())
+            require_indices(axis.codes, axis.n_codes)
+        if axis.edges is None:
+            require((axis.part == "level" or isinstance(axis, RemainderAxis)) and axis.n_codes > 1)
+        else:
+            require_floats(axis.edges, max(axis.n_codes - 1, 0))
+            require((np.diff(axis.edges) >= 0).all())

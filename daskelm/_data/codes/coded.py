@@ -1,53 +1,70 @@
-"""Rows as the tiles' training reads them."""
+"""Rows in the compact form that sparse terms are trained on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
+from daskelm._data.codes.axes import Axis, encode
+from daskelm._data.rows.block import Block
+from daskelm._data.split.splitters import segments
 from daskelm._math.arrays import Bools, Floats, Ints
 
 
 @dataclass(frozen=True)
 class Coded:
-    """Arrays whose last axis runs over the rows.
+    """Some rows as arrays whose last axis runs over the rows, so that kernels read them in runs.
 
-    ``dense`` has the dense part's out-of-sample scores twice: from a read-out without the held-out
-    rows, for tuning, and from the final one.
+    Attributes
+    ----------
+    codes : array of shape (n_axes, n_rows)
+        Each row's code on each `Axis`: the rank of a value, or the number of a category's level.
+    base : array of shape (n_outputs, n_rows)
+        The scores that the rows have without the term that is being fitted.
+    offsets : array of shape (1, n_rows), or (0, n_rows) if there are none
+        The part of ``base`` that the user gave.
+    Y : array of shape (n_outputs, n_rows)
+        The targets. Classes are coded as -1 and 1.
+    weights : array of shape (n_rows,)
+    segments : array of shape (n_rows,)
+        The part of the rows, such as a fold, in which the splitter has put each row.
     """
 
     codes: Ints
-    dense: Floats
+    base: Floats
+    offsets: Floats
     Y: Floats
     weights: Floats
     segments: Ints
+
+    @classmethod
+    def of(cls, block: Block, axes: Sequence[Axis]) -> "Coded":
+        """Encode a block of numbers that has a ``base``."""
+        return cls(
+            codes=encode(axes, block.X),
+            base=np.ascontiguousarray(block.base.T),
+            offsets=np.empty((0, len(block))) if block.offset is None else block.offset[None],
+            Y=np.ascontiguousarray(block.y.T),
+            weights=np.asarray(block.weights, float),
+            segments=segments(block),
+        )
 
     def __len__(self) -> int:
         return len(self.weights)
 
     def __getitem__(self, rows: Bools) -> "Coded":
-        return Coded(*(np.compress(rows, getattr(self, f.name), axis=-1) for f in fields(self)))
-
-    def among(self, segments: Bools) -> "Coded":
-        """With no weight on the rows of other segments, which spares a copy of the rest."""
-        return replace(self, weights=self.weights * segments[self.segments])
+        return Coded(*(np.compress(rows, array, axis=-1) for array in vars(self).values()))
 
     def run(self, rows: slice) -> "Coded":
-        """Consecutive rows, without a copy."""
-        return Coded(*(getattr(self, f.name)[..., rows] for f in fields(self)))
+        """Return consecutive rows, without a copy."""
+        return Coded(*(array[..., rows] for array in vars(self).values()))
 
     @classmethod
     def concatenate(cls, parts: Sequence["Coded"]) -> "Coded":
-        return cls(*(np.concatenate([getattr(p, f.name) for p in parts], -1) for f in fields(cls)))
+        by_field = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*(np.concatenate(arrays, axis=-1) for arrays in by_field))
 
 
-class Offset(NamedTuple):
-    """The scores that tiles add to: ``factor * dense + shift``, with the final ``dense`` or not."""
-
-    factor: float
-    shift: Floats
-    final: bool = False
-
-    def __call__(self, rows: Coded) -> Floats:
-        return self.factor * rows.dense[int(self.final)] + self.shift[:, None]
+def coded_row_bytes(n_axes: int, n_outputs: int) -> int:
+    """Return the size of one `Coded` row, with room for an offset."""
+    return 4 * n_axes + 8 * (2 * n_outputs + 2) + 1

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from daskelm._data.codes.axes import Axis, column_of
-from daskelm._data.codes.identifiers import Counts, Identifiers
+from daskelm._data.codes.axes import Axis, Identifiers, column_of
+from daskelm._data.codes.identifiers import Counts
 from daskelm._data.columns.calendar import DAY
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.inputs import between

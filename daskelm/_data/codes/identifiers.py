@@ -1,37 +1,21 @@
 """Whole numbers that may be identifiers, each of which gets a code of its own."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from daskelm._data.codes.axes import Axis, column_of
+from daskelm._data.codes.axes import Axis, Identifiers, column_of
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.encoders import Time
 from daskelm._data.rows.block import Block, Parts
-from daskelm._data.rows.rows import Rows
 from daskelm._data.scan import tally
-from daskelm._math.arrays import Floats, Ints
+from daskelm._math.arrays import Floats
 
 MOST_RANKED = 4096  # whole numbers with more values than a tiling has bins need codes
 _FEWEST_ROWS = 2  # those seen once share a code, which so learns what a new one should get
 _FEWEST_TWINS = 0.1  # other rows with a row's value, on average; row numbers and times have none
-
-
-@dataclass(frozen=True, kw_only=True)
-class Identifiers(Axis):
-    """Each of the sorted ``values`` has one of the ``codes``, which start from the commonest."""
-
-    values: Floats = field(repr=False)
-    codes: Ints = field(repr=False)
-
-    def encode(self, values: Floats, out: Ints) -> None:
-        places = np.searchsorted(self.values[:-1], values)
-        out[:] = np.where(self.values[places] == values, self.codes[places], 0)
-
-    def commonest(self, n_codes: int) -> "Identifiers":
-        kept, n_codes = self.codes < n_codes, min(n_codes, self.n_codes)
-        return replace(self, n_codes=n_codes, values=self.values[kept], codes=self.codes[kept])
 
 
 @dataclass(frozen=True)
@@ -55,7 +39,7 @@ class Counts:
 
 
 def with_identifiers(
-    axes: tuple[Axis, ...], columns: Columns, examples: Block, rows: Rows, n_rows: int
+    axes: tuple[Axis, ...], columns: Columns, examples: Block, rows: Any, n_rows: int
 ) -> tuple[Axis, ...]:
     """The axes, and those of identifiers: after a pass, if a part of the rows suggests any."""
     sampled = dict(_suspects(axes, columns, examples, n_rows))

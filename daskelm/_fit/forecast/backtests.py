@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from daskelm._data.split.validation import Validation
 from daskelm._fit.forecast.future import as_given
-from daskelm._fit.held_out import HeldOut
 from daskelm._math.arrays import Bools
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.metrics import figures
@@ -16,7 +16,7 @@ from daskelm._terms.levels.backtest import bands
 _LEAST_CHANCE = 0.01  # that the naive forecast leaves the other classes, or its loss is infinite
 
 
-def with_backtests(model: Model, held: HeldOut) -> Model:
+def with_backtests(model: Model, held: Validation) -> Model:
     """The rows carry their ``naive`` forecast, ``distance`` ahead and ``origin``."""
     assert model.outlook and held.backtest
     backtest, line = held.backtest, model.outlook.timeline
@@ -43,7 +43,7 @@ def with_backtests(model: Model, held: HeldOut) -> Model:
     return replace(model, validation=model.validation | added, outlook=outlook)
 
 
-def _naive_figures(model: Model, held: HeldOut) -> Figures:
+def _naive_figures(model: Model, held: Validation) -> Figures:
     assert held.backtest
     rows, naive = held.rows, held.backtest.naive
     sums: ClassSums | ErrorSums

@@ -99,7 +99,7 @@ def obstacle(model: Model) -> UserError | None:
     line, name = outlook.timeline, model.features.columns.name
     if line.column is None:
         return UserError("The time is not among the model's inputs.", _USE_PREDICT)
-    if model.provenance.n_merges or (model.provenance.n_updates and not model.upkeep):
+    if model.provenance.n_merges or (model.provenance.n_updates and not model.update_status):
         return UserError(
             "Once updated or merged, a model without levels does not know which series go on.",
             _USE_PREDICT,

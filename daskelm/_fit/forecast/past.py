@@ -12,18 +12,16 @@ from daskelm._data.rows.hashing import hash_rows, mix, uniform
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import one_core
 from daskelm._data.scan.sample import Sample
-from daskelm._fit.forecast.timing import Timing
-from daskelm._fit.prepare.table import TrainingTable
-from daskelm._fit.prepare.trends import TRIAL_LAYER
+from daskelm._data.table import TrainingTable
+from daskelm._fit.forecast.timing import Timing, panel_rows, tries_history
 from daskelm._fit.settings import Settings
 from daskelm._terms.dense.build.builders import Random
+from daskelm._terms.dense.stage import TRIAL_LAYER
 from daskelm._terms.levels.history import Restatement, Trial, run_trial, usual_ends, within
 from daskelm._terms.levels.series import Catalogue, SeriesIndex, keys_of
 from daskelm._terms.levels.term import Curves, Levels
 
-_PANEL_ROWS, _PANEL_BYTES = 160_000, 2**25  # of rows times outputs, and of their inputs
-_FEWEST_PANEL_ROWS, _FEWEST_SERIES = 2000, 100
-_WIDEST_TRIAL = 1000  # inputs
+_FEWEST_SERIES = 100
 
 
 @dataclass(frozen=True)
@@ -39,18 +37,6 @@ class Past:
     panel: Block
     catalogue: Catalogue
     history: Levels
-
-
-def panel_rows(table: TrainingTable) -> int:
-    most = min(_PANEL_ROWS // table.n_outputs, _PANEL_BYTES // (8 * table.columns.count))
-    return max(most, _FEWEST_PANEL_ROWS)
-
-
-def tries_history(table: TrainingTable, timing: Timing) -> bool:
-    scanned = table.scan is not None and table.scan.moments is not None
-    return (
-        timing.levels and scanned and not table.few_events and table.columns.width <= _WIDEST_TRIAL
-    )
 
 
 def look_back(
@@ -72,7 +58,7 @@ def look_back(
     nothing = Curves(flat, np.zeros((len(index) + 1, 2, table.n_outputs), np.float32))
     history = Levels(line.column, line.last, index, Curves(flat, nothing.heights[:1]), nothing)
     past = Past(table, rows, sample.block, catalogue, history)
-    if not tries_history(table, timing):
+    if not tries_history(table, timing.levels):
         return table, past
 
     trial = _trial(past, timing, settings, seed)

@@ -8,10 +8,11 @@ from daskelm._data.rows.block import Block
 from daskelm._errors import UserError
 from daskelm._fit.forecast.future import Future, as_given, obstacle
 from daskelm._math.arrays import Floats
+from daskelm._math.grouping import sums_by_group
 from daskelm._model.inference import Interval, on_count_scale
 from daskelm._model.model import Model
 from daskelm._terms.levels.backtest import Run
-from daskelm._terms.levels.series import GAP, added_by, keys_of, names_of
+from daskelm._terms.levels.series import GAP, keys_of, names_of
 
 _RANKS = 1.0, 0.6, 0.25  # of the series by their means: the largest, and two more usual ones
 _MOST_STEPS, _FEWEST_PAST, _PAST_PER_STEP = 100, 60, 2  # which a small chart can tell apart
@@ -72,7 +73,7 @@ def _blurred(past: Floats) -> Floats:
     grade = np.exp2(np.ceil(np.log2((np.ptp(distinct) or abs(distinct[0]) or 1) / _GRADES)))
     if np.diff(distinct).min(initial=np.inf) >= grade:
         groups = np.arange(past.shape[1]) * max(past.shape[1] // _POOLED, 1) // past.shape[1]
-        past = added_by(groups, 0, past.T).T / np.bincount(groups)
+        past = sums_by_group(groups, 0, past.T).T / np.bincount(groups)
     return np.array([past[0], (np.floor(past[1] / grade) + 0.5) * grade])
 
 

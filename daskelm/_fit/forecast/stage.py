@@ -8,131 +8,135 @@ from scipy.special import ndtri, stdtrit
 
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.passes.progress import note
-from daskelm._data.rows.runtime import one_core
-from daskelm._fit.forecast.past import Past, panel_rows, tries_history
+from daskelm._data.rows.runtime import on_threads, one_core
+from daskelm._data.split.validation import BacktestRows, Validation
+from daskelm._data.table import VALIDATION_ROWS, TrainingTable
+from daskelm._fit.forecast.past import Past
 from daskelm._fit.forecast.sketches import with_sketches
 from daskelm._fit.forecast.timing import Timing
-from daskelm._fit.held_out import BacktestRows, HeldOut
-from daskelm._fit.plan import Draft, Stage
-from daskelm._fit.prepare.table import HELD_OUT_ROWS
+from daskelm._fit.plan import Plan
+from daskelm._fit.terms import FittedTerms, solve_again
 from daskelm._math.arrays import Floats
+from daskelm._math.grouping import sums_by_group
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.log_scale import LogScale
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.model import Model
 from daskelm._model.predictor import Predictor
-from daskelm._terms.base import Dense
-from daskelm._terms.dense.readout.solver import Cost, streaming_bytes
+from daskelm._model.support import support_of
+from daskelm._terms.base import ZERO_PRIOR, total_scores
+from daskelm._terms.dense.layer import Scorer
+from daskelm._terms.dense.term import dense_of
 from daskelm._terms.levels import backtest
 from daskelm._terms.levels.backtest import Run
-from daskelm._terms.levels.blending import Blend, Record, best_record
+from daskelm._terms.levels.blending import TrackRecord, WindowBlend, best_record
+from daskelm._terms.levels.history import Restatement
 from daskelm._terms.levels.outlook import Outlook, live_rows
-from daskelm._terms.levels.series import SeriesIndex, SeriesSums, added_by
+from daskelm._terms.levels.series import SeriesIndex, SeriesSums
 from daskelm._terms.levels.smoothing import Remainders, running_sums
 from daskelm._terms.levels.standing import Standing
 from daskelm._terms.levels.term import Levels
 from daskelm._terms.levels.update import LevelMemory, level_at
 
-_PANEL_COPIES = 6  # two being added, joined and trimmed; or with their scores and remainders
 _FEWEST_RUNS, _TAIL = 3, 0.05  # that Student's t is asked about, and the usual interval's tail
-_SUM_BYTES = 2**27  # of the levels' sums in a task that adds them
 
 
-class ForecastStage(Stage):
-    @property
-    def wanted(self) -> bool:
-        return self.plan.timing is not None
+def with_forecast(
+    model: Model, fitted: FittedTerms, table: TrainingTable, plan: Plan, past: Past
+) -> tuple[Model, Validation | None]:
+    """Add the series' levels to a model of restated targets, and backtest the whole."""
+    timing, restatement = plan.timing, table.restatement
+    assert timing and isinstance(restatement, Restatement)
+    model, record = _in_own_terms(model, restatement, past, timing), None
+    outlook = _outlook(past, timing, restatement)
+    if timing.levels:
+        past = _keeping_the_total(model, past)
+        levels, record, memory = _fit_levels(model, past, timing)
+        if outlook.live is None:  # or it would hold a row of each series
+            memory = memory.keeping(timing.series)
+        model = replace(model, terms=(*model.terms, replace(levels, memory=memory)))
+    note("Backtesting")
+    with one_core():
+        scores = _earlier_scores(fitted, restatement, past, timing)
+        runs = list(_backtest(scores, model, record, past, timing))
+    model = replace(model, outlook=outlook)
+    model = with_sketches(model, past.panel, runs) if plan.settings.explained else model
+    return _judged(model, past, runs)
 
-    @property
-    def cost(self) -> Cost:
-        """With that of the passes before the layer."""
-        table, timing = self.plan.table, self.plan.timing
-        assert timing
-        history = tries_history(table, timing) and bool(timing.series) and not table.classes
-        n_rows = min(panel_rows(table), table.n_rows or 0)
-        held = _PANEL_COPIES * 8 * n_rows * (table.columns.count + 4 * table.n_outputs)
-        held += min(_SUM_BYTES, 2**11 * timing.n_series * table.n_outputs)
-        passes = 1 + history + timing.levels
-        return Cost(passes, 0, streaming_bytes() + held, held, coded_passes=1 + history)
 
-    def fit(self, draft: Draft) -> Draft:
-        timing, past = self.plan.timing, self.plan.past
-        assert timing and past
-        model, record = self._in_own_terms(draft.model, past, timing), None
-        if timing.levels:
-            past = _keeping_the_total(model, past)
-            levels, record, memory = _fit_levels(model, past, timing)
-            model = replace(model, terms=(*model.terms, levels)).remembering(levels=memory)
-        note("Backtesting")
-        with one_core():
-            runs = list(self._backtest(draft, model, record, past, timing))
-        model = replace(model, outlook=(outlook := self._outlook(past, timing)))
-        if timing.levels and outlook.live is None:  # or it would hold a row of each series
-            model = model.remembering(levels=memory.keeping(timing.series))
-        model = with_sketches(model, past.panel, runs) if self.plan.settings.explained else model
-        return _judged(model, past, runs)
+def _in_own_terms(model: Model, restatement: Restatement, past: Past, timing: Timing) -> Model:
+    """The other terms were fitted to restated targets."""
+    support = support_of(past.table, model.features.layer, model.loss, timing.levels)
+    if restatement.shift is not None:
+        model = replace(model, loss=LogScale(model.loss.name, restatement.shift))
+        support = support and replace(support, shift=restatement.shift)
+    if timing.levels:
+        choice = replace(model.readout.choice, final=False)
+        model = model.with_readout(replace(model.readout, summary=None, choice=choice))
+    return replace(model, support=support)
 
-    def _in_own_terms(self, model: Model, past: Past, timing: Timing) -> Model:
-        """The other terms were fitted to restated targets."""
-        support = past.table.support(model.features, model.loss, timing.levels)
-        restatement, readout = self.plan.table.restatement, model.readout
-        if restatement and restatement.shift is not None:
-            model = replace(model, loss=LogScale(model.loss.name, restatement.shift))
-            support = support and replace(support, shift=restatement.shift)
-        if timing.levels:
-            readout = replace(readout, summary=None, choice=replace(readout.choice, final=False))
-        return replace(model, support=support, readout=readout)
 
-    def _outlook(self, past: Past, timing: Timing) -> Outlook:
-        line, varying, live = timing.timeline, timing.varying, None
-        if not varying and line.column is not None:
-            varying = tuple({*np.flatnonzero(past.catalogue.varies).tolist()} - {line.column})
-            live = None if varying else live_rows(past.catalogue, timing.series, line)
-        restatement = self.plan.table.restatement
-        half_life = restatement.half_life if restatement else np.inf
-        return Outlook(
-            line, timing.series, varying, live, half_life if half_life < np.inf else None
-        )
+def _outlook(past: Past, timing: Timing, restatement: Restatement) -> Outlook:
+    line, varying, live = timing.timeline, timing.varying, None
+    if not varying and line.column is not None:
+        varying = tuple({*np.flatnonzero(past.catalogue.varies).tolist()} - {line.column})
+        live = None if varying else live_rows(past.catalogue, timing.series, line)
+    half_life = restatement.half_life if restatement.half_life < np.inf else None
+    return Outlook(line, timing.series, varying, live, half_life)
 
-    def _earlier_scores(self, draft: Draft, past: Past, timing: Timing) -> dict[int, Floats]:
-        """By stretch, the panel's scores from the dense layer and tiles of the rows before it."""
-        model, panel, restatement = draft.model, past.panel, self.plan.table.restatement
-        times = panel.time
-        usable = np.flatnonzero((timing.starts > times.min()) & (timing.starts <= times.max()))
-        if draft.replay and restatement and len(usable):
-            scores = draft.replay(restatement(panel), timing.starts[usable])
-            return dict(zip(usable.tolist(), scores, strict=True))
-        if (folds := model.readout.folds) is None:
-            return {}
-        fits = zip(folds.splits, folds.coef, folds.intercept, strict=True)
-        by_stretch = {int(split.test.argmax()) - 1: fit for split, *fit in fits}
-        layer = model.features.layer
-        stretches = by_stretch.keys() & set(usable.tolist())
-        return {i: Dense.of(layer, *by_stretch[i])(panel.X) for i in sorted(stretches)}
 
-    def _backtest(
-        self, draft: Draft, model: Model, record: Record | None, past: Past, timing: Timing
-    ) -> Iterator[Run]:
-        line, panel, stops = timing.timeline, past.panel, np.r_[timing.starts[1:], np.inf]
-        times, history = panel.time, _of_panel(past)
-        series, known = history.index(panel.X), np.mean(times < timing.starts[-1])
-        for stretch, scores in self._earlier_scores(draft, past, timing).items():
-            origins = backtest.origins_in(times, timing.starts[stretch], stops[stretch], line)
+def _earlier_scores(
+    fitted: FittedTerms, restatement: Restatement, past: Past, timing: Timing
+) -> dict[int, Floats]:
+    """Return by stretch the panel's scores from terms that were solved on the rows before it."""
+    panel, times = past.panel, past.panel.time
+    usable = np.flatnonzero((timing.starts > times.min()) & (timing.starts <= times.max())).tolist()
+    if rows := fitted.rows:
+        restated = fitted.scales.divided(restatement(panel))
+        restated = replace(restated, position=np.arange(len(panel)))
+
+        def scores(stretch: int) -> Floats:
+            earlier = rows.with_rows(restated[times < timing.starts[stretch]])
+            terms = solve_again(fitted.additions, earlier, replace(ZERO_PRIOR, warm_start=False))
+            return fitted.scales.multiplied_scores(total_scores(terms, panel.X))
+
+        return dict(zip(usable, on_threads(scores, usable), strict=True))
+    dense = dense_of(fitted.terms)
+    if (folds := dense.readout.folds) is None:
+        return {}
+    fits = zip(folds.splits, folds.coef, folds.intercept, strict=True)
+    by_stretch = {int(split.test.argmax()) - 1: fit for split, *fit in fits}
+    stretches = sorted(by_stretch.keys() & set(usable))
+    return {i: Scorer.of(dense.features.layer, *by_stretch[i])(panel.X) for i in stretches}
+
+
+def _backtest(
+    earlier_scores: dict[int, Floats],
+    model: Model,
+    record: TrackRecord | None,
+    past: Past,
+    timing: Timing,
+) -> Iterator[Run]:
+    line, panel, stops = timing.timeline, past.panel, np.r_[timing.starts[1:], np.inf]
+    times, history = panel.time, _of_panel(past)
+    series, known = history.index(panel.X), np.mean(times < timing.starts[-1])
+    for stretch, scores in earlier_scores.items():
+        origins = backtest.origins_in(times, timing.starts[stretch], stops[stretch], line)
+        if record:
+            blend = record.without(origins[0], origins[-1] + line.horizon)
+            rest = _remainders(panel, scores, model.loss, history)
+            sums = running_sums(rest, len(history.index) + 1, blend.windows, origins, line)
+        for origin in origins.tolist():
+            ahead = (times > origin) & (times <= origin + line.horizon + line.step / 4)
+            rows = np.flatnonzero(ahead)
+            if record:  # early origins, with few seasons behind them, say less about the last
+                rows = rows[: int(np.ceil(len(rows) * (np.mean(times <= origin) / known) ** 2))]
+            own = scores[rows]
             if record:
-                blend = record.without(origins[0], origins[-1] + line.horizon)
-                rest = _remainders(panel, scores, model.loss, history)
-                sums = running_sums(rest, len(history.index) + 1, blend.windows, origins, line)
-            for origin in origins.tolist():
-                ahead = (times > origin) & (times <= origin + line.horizon + line.step / 4)
-                rows = np.flatnonzero(ahead)
-                if record:  # early origins, with few seasons behind them, say less about the last
-                    rows = rows[: int(np.ceil(len(rows) * (np.mean(times <= origin) / known) ** 2))]
-                own = scores[rows]
-                if record:
-                    levels = blend.levels(next(sums), origin, history, model.loss.plain)
-                    own = own + levels(panel.X[rows])
-                naive = backtest.naive(panel, series, origin, rows, line)
-                yield Run(origins[0], origin, rows, own, naive)
+                levels = blend.levels(next(sums), origin, history, model.loss.plain)
+                own = own + levels.scores(panel.X[rows])
+            naive = backtest.naive(panel, series, origin, rows, line)
+            yield Run(origins[0], origin, rows, own, naive)
 
 
 def _of_panel(past: Past) -> Levels:
@@ -163,14 +167,16 @@ def _keeping_the_total(model: Model, past: Past) -> Past:
     """The exponential of a mean logarithm falls short of the mean, so the history is raised."""
     if not isinstance(model.loss, LogScale):
         return past
-    rows, history = past.panel[:HELD_OUT_ROWS], past.history
+    rows, history = past.panel[:VALIDATION_ROWS], past.history
     scores = _unlimited(model)(rows.X) + history.at(rows.X, rows.time)
     rise = np.log1p(np.average(model.loss.remainder(scores, rows.y)[0], 0, rows.weights))
     common = replace(history.common, heights=history.common.heights + rise)
     return replace(past, history=replace(history, common=common))
 
 
-def _fit_levels(model: Model, past: Past, timing: Timing) -> tuple[Levels, Record, LevelMemory]:
+def _fit_levels(
+    model: Model, past: Past, timing: Timing
+) -> tuple[Levels, TrackRecord, LevelMemory]:
     line, panel, loss, n_series = timing.timeline, past.panel, model.loss, len(past.history.index)
     others = _unlimited(model)
     with one_core():
@@ -191,7 +197,7 @@ def _fit_levels(model: Model, past: Past, timing: Timing) -> tuple[Levels, Recor
 
 
 def _sums(
-    block: Block, others: Predictor, loss: Loss, history: Levels, blend: Blend
+    block: Block, others: Predictor, loss: Loss, history: Levels, blend: WindowBlend
 ) -> SeriesSums | None:
     if not len(block := block.weighted()):
         return None
@@ -202,11 +208,11 @@ def _sums(
     return SeriesSums(series, np.hstack(sums))
 
 
-def _judged(model: Model, past: Past, runs: list[Run]) -> Draft:
+def _judged(model: Model, past: Past, runs: list[Run]) -> tuple[Model, Validation | None]:
     """With the backtests' rows as the held-out ones."""
     assert model.outlook
     if not any(len(run.rows) for run in runs):
-        return Draft(model, None)
+        return model, None
     runs = [run for run in runs if len(run.rows)]
     sizes, outlook = [len(run.rows) for run in runs], model.outlook
     rows = past.panel[np.concatenate([run.rows for run in runs])]
@@ -224,8 +230,8 @@ def _judged(model: Model, past: Past, runs: list[Run]) -> Draft:
         widening=outlook.widening_at(distances, means),
         bias=_either_way(model.loss, rows, scores, sizes),
     )
-    held = HeldOut(rows, scores, backtest=columns).with_classes(past.table)
-    return Draft(replace(model, outlook=outlook), held)
+    held = Validation(rows, scores, backtest=columns)
+    return replace(model, outlook=outlook), held
 
 
 def _with_widths(
@@ -251,7 +257,9 @@ def _either_way(loss: Loss, rows: Block, scores: Floats, sizes: list[int]) -> Fl
     run = np.repeat(np.arange(len(sizes)), sizes)
     steps, weights = loss.remainder(scores, rows.y)
     weights = weights * rows.weights[:, None]
-    means = added_by(run, len(sizes), weights * steps) / added_by(run, len(sizes), weights)
+    means = sums_by_group(run, len(sizes), weights * steps) / sums_by_group(
+        run, len(sizes), weights
+    )
     biases = (means if loss.plain else np.log1p(means.clip(-0.9)))[run]
     margin = stdtrit(max(len(sizes), _FEWEST_RUNS), _TAIL) / ndtri(_TAIL)
     return biases * (1 + margin * np.resize([1, -1], len(rows)))[:, None]

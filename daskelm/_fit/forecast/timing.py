@@ -9,15 +9,21 @@ from daskelm._data.columns.calendar import MONTH, forecast_cycles, has_month
 from daskelm._data.columns.columns import Columns, find
 from daskelm._data.columns.encoders import Time
 from daskelm._data.split.dependence import Forward
+from daskelm._data.table import TrainingTable
 from daskelm._errors import OptionError
-from daskelm._fit.prepare.table import TrainingTable
-from daskelm._fit.prepare.trends import time_column, with_trends
+from daskelm._fit.forecast.trends import time_column, with_trends
 from daskelm._fit.settings import Settings
 from daskelm._math.arrays import Floats
+from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.levels.history import Restatement
 from daskelm._terms.levels.series import Catalogue, find_series
 from daskelm._terms.levels.timeline import Timeline
 
+_PANEL_ROWS, _PANEL_BYTES = 160_000, 2**25  # of rows times outputs, and of their inputs
+_FEWEST_PANEL_ROWS = 2000
+_WIDEST_TRIAL = 1000  # inputs
+_PANEL_COPIES = 6  # two being added, joined and trimmed; or with their scores and remainders
+_SUM_BYTES = 2**27  # of the levels' sums in a task that adds them
 _MOST_FIXED = 64  # columns; no more are fixed attributes of a series
 
 
@@ -34,6 +40,7 @@ class Timing:
     starts: Floats
     n_series: int  # in the sample
     levels: bool  # whether the series get any
+    cost: Cost  # of the passes that a time adds to a fit
 
     @property
     def shortest_stretch(self) -> float:
@@ -57,11 +64,11 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
     line = line.with_horizon(settings.horizon, line.last - times[times < forward.starts[-1]].max())
     table = table.restated(Restatement(line, settings.readout.objective))
 
-    levels = settings.wants_levels and not sp.issparse(sample.X)
+    levels = settings.is_best_model and not sp.issparse(sample.X)
     if column is not None and settings.hidden != "frozen":
         table = replace(table, columns=_with_calendar(columns, line, column))
     table = replace(table, columns=with_trends(table, forward, seed, levels))
-    sample = table.coded_examples
+    sample = table.numeric_examples
     series = _named(settings, columns)
     if series is None:
         series = find_series(sample, table.columns, table.n_rows or 0)
@@ -69,7 +76,26 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
     checked = () if len(varying) > _MOST_FIXED or sp.issparse(sample.X) else varying
     seen = Catalogue.of(sample, series, checked)
     varying = tuple(np.compress(seen.varies, checked).tolist()) if checked else varying
-    return table, Timing(line, series, varying, forward.starts, len(seen.keys), levels)
+    cost = _cost(table, levels, bool(series), len(seen.keys))
+    return table, Timing(line, series, varying, forward.starts, len(seen.keys), levels, cost)
+
+
+def panel_rows(table: TrainingTable) -> int:
+    most = min(_PANEL_ROWS // table.n_outputs, _PANEL_BYTES // (8 * table.columns.count))
+    return max(most, _FEWEST_PANEL_ROWS)
+
+
+def tries_history(table: TrainingTable, levels: bool) -> bool:
+    scanned = table.scan is not None and table.scan.moments is not None
+    return levels and scanned and not table.has_few_events and table.columns.width <= _WIDEST_TRIAL
+
+
+def _cost(table: TrainingTable, levels: bool, has_series: bool, n_series: int) -> Cost:
+    history = tries_history(table, levels) and has_series and not table.classes
+    n_rows = min(panel_rows(table), table.n_rows or 0)
+    held = _PANEL_COPIES * 8 * n_rows * (table.columns.count + 4 * table.n_outputs)
+    held += min(_SUM_BYTES, 2**11 * n_series * table.n_outputs)
+    return Cost(1 + history + levels, 0, streaming_bytes() + held, held, coded_passes=1 + history)
 
 
 def _with_calendar(columns: Columns, line: Timeline, column: int) -> Columns:

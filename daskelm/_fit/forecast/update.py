@@ -7,6 +7,7 @@ import numpy as np
 from daskelm._data.rows.block import Block, Parts
 from daskelm._fit.new_rows import NewRows
 from daskelm._math.arrays import Floats
+from daskelm._math.grouping import sums_by_group
 from daskelm._math.losses import make_loss
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.log_scale import LogScale
@@ -14,7 +15,7 @@ from daskelm._model.model import Model
 from daskelm._model.predictor import Predictor
 from daskelm._terms.levels.history import Restatement
 from daskelm._terms.levels.outlook import Outlook, live_rows
-from daskelm._terms.levels.series import SeriesSums, added_by
+from daskelm._terms.levels.series import SeriesSums
 from daskelm._terms.levels.smoothing import Remainders
 from daskelm._terms.levels.standing import Standing
 from daskelm._terms.levels.term import Levels
@@ -39,10 +40,11 @@ class Present:
     line: Timeline
 
     @classmethod
-    def of(cls, model: Model, levels: Levels, new: NewRows) -> "Present":
+    def of(cls, model: Model, new: NewRows) -> "Present":
         """After a pass."""
-        assert model.outlook and model.memory and model.memory.levels and new.survey.catalogue
-        levels, memory = with_series(levels, model.memory.levels, new.survey.catalogue)
+        levels = model.series_state
+        assert model.outlook and isinstance(levels, Levels) and new.survey.catalogue
+        levels, memory = with_series(levels.for_prediction(), levels.memory, new.survey.catalogue)
         first, last = new.survey.ends.values[:, -1].tolist()
         line, during = moved_on(model.outlook.timeline, first, last), levels
         if model.classes:  # as in a fit, the past is not taken out
@@ -64,13 +66,14 @@ class Present:
         return self.line.last - self.outlook.timeline.last
 
     def restated(self, block: Block, loss: Loss) -> Block:
-        """For the `learning_loss`."""
+        """Return the block for the `learning_loss`, with the levels as its ``base``."""
         block = Restatement(self.line, loss, half_life=self.outlook.half_life or np.inf)(block)
+        block = replace(block, base=self.during.at(block.X, block.time))
         return (
             replace(block, y=block.y.clip(0) + loss.shift) if isinstance(loss, LogScale) else block
         )
 
-    def carried_on(self, model: Model, new: NewRows) -> tuple[Levels, LevelMemory, Outlook]:
+    def carried_on(self, model: Model, new: NewRows) -> Model:
         """After a pass, in which the ``model`` has its other terms updated."""
         memory, last = self.memory, self.line.last
         known = others_of(model), model.loss, self.during, memory.standing, memory.anchors, last
@@ -81,7 +84,9 @@ class Present:
         products, costs = judged
         standing = memory.standing.added(products, costs, 1 + new.survey.n_rows / model.n_rows)
         memory = replace(memory, standing=standing.at(last, memory.sums))
-        return memory.levels(last, history, model.loss.plain), *self._outlook(memory)
+        levels = memory.levels(last, history, model.loss.plain)
+        memory, outlook = self._outlook(memory)
+        return replace(model, terms=(*model.terms, replace(levels, memory=memory)), outlook=outlook)
 
     def _outlook(self, memory: LevelMemory) -> tuple[LevelMemory, Outlook]:
         old, line, live = self.outlook, self.line, None
@@ -101,8 +106,7 @@ def learning_loss(loss: Loss) -> Loss:
 
 def others_of(model: Model) -> Predictor:
     """All terms but the levels, for rows that the model supports."""
-    terms = tuple(term for term in model.terms if not isinstance(term, Levels))
-    return Predictor(model.predictor.dense, terms)
+    return Predictor(tuple(term.for_prediction() for term in model.static_terms))
 
 
 def _residuals(block: Block, others: Predictor, loss: Loss, levels: Levels) -> SeriesSums | None:
@@ -114,7 +118,9 @@ def _residuals(block: Block, others: Predictor, loss: Loss, levels: Levels) -> S
     weights = weights * block.weights[:, None]
     series, local = np.unique(levels.index(block.X), return_inverse=True)
     terms = np.ones_like(steps), weights, weights * steps
-    return SeriesSums(series, np.stack([added_by(local, len(series), t) for t in terms], axis=1))
+    return SeriesSums(
+        series, np.stack([sums_by_group(local, len(series), t) for t in terms], axis=1)
+    )
 
 
 def _shifts(sums: Floats, memory: LevelMemory, loss: Loss) -> Floats:

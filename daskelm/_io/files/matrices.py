@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from daskelm._errors import UserError
-from daskelm._io.files.columns.datasets import Arrays, Table
+from daskelm._io.files.columns.datasets import Arrays
+from daskelm._io.files.columns.tables import Table
 from daskelm._io.files.file import File, identity
 
 

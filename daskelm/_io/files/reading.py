@@ -7,7 +7,9 @@ from functools import cached_property, partial
 
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
-from daskelm._io.files.columns.datasets import Dataset, Selection, Table
+from daskelm._io.files.columns.datasets import Dataset
+from daskelm._io.files.columns.selection import Selection
+from daskelm._io.files.columns.tables import Table
 from daskelm._io.files.csv.delimited import Dialect
 from daskelm._io.files.sources import Hints, Source
 from daskelm._io.files.task import Style, read_targets

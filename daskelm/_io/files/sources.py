@@ -15,7 +15,8 @@ from daskelm._data.storage.locations import Location
 from daskelm._data.storage.staging import scratch_folder, staged_folder
 from daskelm._data.storage.uploads import INCOMPLETE
 from daskelm._errors import UserError
-from daskelm._io.files.columns.datasets import Dataset, Selection
+from daskelm._io.files.columns.datasets import Dataset
+from daskelm._io.files.columns.selection import Selection
 from daskelm._io.files.csv.delimited import Dialect
 from daskelm._io.files.csv.spool import TextTable, spool
 from daskelm._io.files.listing import Listing

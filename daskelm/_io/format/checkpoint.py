@@ -10,6 +10,7 @@ import numpy as np
 from daskelm._data.codes.identifiers import Counts
 from daskelm._data.columns.drift import Drift
 from daskelm._data.columns.moments import Moments
+from daskelm._data.records import record
 from daskelm._data.rows.block import Block, Parts
 from daskelm._data.rows.hashing import digest, draw_seed
 from daskelm._data.rows.passes.checkpoint_folder import MANIFEST, UPDATE, checkpoint_folder
@@ -25,14 +26,11 @@ from daskelm._fit.new_rows import Ends, Survey
 from daskelm._fit.settings import Settings
 from daskelm._io.format import archive, columns, migrations
 from daskelm._io.format.archive import Document
-from daskelm._io.format.documents import Schema, record
+from daskelm._io.format.documents import Schema
 from daskelm._io.format.model import IN_PASSES, SCHEMA
 from daskelm._math.arrays import arrays_in
 from daskelm._model.model import Model
-from daskelm._terms.dense.readout.descent import LossSums, RowFactor
-from daskelm._terms.dense.readout.row_sample import RowSample
-from daskelm._terms.levels.series import SeriesSums
-from daskelm._terms.tiles.solve import TileSums
+from daskelm._terms import registry
 
 VERSION = 4
 _FINGERPRINTS = ("data", "blocks", "hidden")
@@ -48,16 +46,11 @@ _RESULTS = Schema(
     record("block", Block, "X", "y", "sample_weight", "groups", "time", "offset", "base",
            "position", "in_eval_set"),
     record("drift", Drift, "n_rows", "outside", "unseen", "gaps"),
-    record("tile sums", TileSums, "loss", "gradient", "curvature"),
     record("counts", Counts, "values", "rows", "complete"),
     record("survey", Survey, "n_rows", "sample", "ends", "counts", "support", "catalogue"),
     record("ends", Ends, "values"),
-    record("series sums", SeriesSums, "series", "sums"),
     record("parts", Parts, "items"),
-    record("loss sums", LossSums, "train_loss", "train_weight", "test_loss", "test_weight",
-           "gradient", "curvatures", "sample"),
-    record("row sample", RowSample, "H", "weights", "importance", "priority", "limit", "threshold"),
-    record("row factor", RowFactor, "factor"),
+    *registry.PASS_RECORDS,
     *columns.IN_SCANS,
     *IN_PASSES,
 )
@@ -80,33 +73,25 @@ def checkpointed(rows: Rows, settings: Settings, basis: Any = None) -> Iterator[
             }
             if isinstance(basis, Model):  # several updates may follow each other
                 folder /= UPDATE + job["hidden"][:16]
-            journal = Checkpoint(folder, job | _described(settings), seed)
+            is_plain = not (settings.is_best_model or rows.metadata)
+            journal = Checkpoint(folder, job | _described(settings), seed, is_plain)
             seed = journal.seed
         with recorded_in(journal):
             yield seed
 
 
-def begun_under_old_default() -> bool:
-    """Whether the checkpoint is of a release in which naming no layer gave a random one."""
-    with checkpoint_folder() as folder:
-        if not (folder and (folder / MANIFEST).exists()):
-            return False
-        version, saved = _manifest(folder / MANIFEST)
-    return version < 3 and saved["job"].get("hidden weights") == "'auto'"
-
-
 class Checkpoint(Journal):
     """The passes of one job. ``seed`` yields to that of an earlier run."""
 
-    def __init__(self, folder: Location, job: dict[str, str], seed: int) -> None:
+    def __init__(self, folder: Location, job: dict[str, str], seed: int, is_plain: bool) -> None:
         super().__init__()
         self._folder, self.seed = folder, seed
         manifest = folder / MANIFEST
-        if not (manifest.exists() and self._resume(manifest, job)):
+        if not (manifest.exists() and self._resume(manifest, job, is_plain)):
             make_folder(folder)
             archive.write(manifest, "checkpoint", VERSION, {"job": job, "seed": self.seed})
 
-    def _resume(self, manifest: Location, job: dict[str, str]) -> bool:
+    def _resume(self, manifest: Location, job: dict[str, str], is_plain: bool) -> bool:
         """Take up the earlier run's seed. Returns whether its passes serve too."""
         version, saved = _manifest(manifest)
         if version == 1:
@@ -114,31 +99,25 @@ class Checkpoint(Journal):
         else:
             names = [name for name in job if name in saved["job"] or job[name] != "None"]
         if changed := [name for name in names if saved["job"].get(name) != job[name]]:
+            settings = [name for name in changed if name not in _FINGERPRINTS]
+            values = ", ".join(f"{name}={saved['job'].get(name)}" for name in settings)
+            advice = f"To resume it, fit with {values}. Otherwise delete" if settings else "Delete"
             raise UserError(
                 f"The checkpoint in {self._folder} was made with other data or settings "
-                f"({', '.join(changed)}). Delete it, or choose another folder."
+                f"({', '.join(changed)}). {advice} it, or choose another folder."
             )
         self.seed = saved["seed"]
-        # Tiles have other bins now, frames are read otherwise, and several targets have units.
-        stale = version == 1 or (version == 2 and (job["tilings"] != "0" or self._reads_anew()))
         if version == 1:
             warnings.warn(
                 f"The checkpoint in {self._folder} has format 1, whose fingerprint cannot prove "
                 "that it belongs to this data. Its seed is kept, and its passes are redone.",
                 stacklevel=2,
             )
-        if stale:
+        # Sparse terms make other passes than they did, and format 2 read text and times otherwise.
+        is_stale = version <= 2 or (version == 3 and not is_plain)
+        if is_stale:
             delete(self._folder, [n for n in names_in(self._folder) if n.startswith("pass-")])
-        return not stale
-
-    def _reads_anew(self) -> bool:
-        """Whether the rows of a format 2 checkpoint have times, text or several targets."""
-        names = (name for name in names_in(self._folder) if name.endswith("-scan.npz"))
-        for scan in (_read(self._folder / name, "it")[1]["result"] for name in names):
-            several = scan["targets"] and len(scan["targets"]["mean"]) > 1
-            if several or scan["tallies"] or "'time'" in repr(scan["examples"]):
-                return True
-        return False
+        return not is_stale
 
     def begin(self, label: str, shared: tuple, n_blocks: int, saving: Saving) -> tuple[int, Any]:
         super().begin(label, shared, n_blocks, saving)
@@ -152,8 +131,7 @@ class Checkpoint(Journal):
         self._indices = digest([array for array in arrays_in(shared) if array.dtype == np.intp])
         if self._path.exists():
             version, saved = _read(self._path, "it to redo that pass")
-            saved = migrations.from_format_2(saved) if version == 2 else saved
-            saved = migrations.from_format_3(saved) if version <= 3 else saved
+            saved = migrations.from_format_3(saved) if version == 3 else saved
             alike = saved.get("indices") in (None, self._indices)
             if (
                 alike

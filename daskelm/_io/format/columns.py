@@ -3,12 +3,12 @@
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.encoders import Boolean, Category, Numeric, Time
 from daskelm._data.columns.inputs import Inputs
+from daskelm._data.records import Record, record
 from daskelm._data.scan.tally import Tally
 from daskelm._data.text.notation import Notation
 from daskelm._data.text.packed import Texts
 from daskelm._data.text.zones import Clock
 from daskelm._io.format.archive import Document
-from daskelm._io.format.documents import Record, record
 
 # fmt: off
 _TEXTS = Record("texts", Texts, {"data": "data", "offsets": "offsets"}, Texts.checked)

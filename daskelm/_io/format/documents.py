@@ -1,30 +1,15 @@
 """Between objects and documents, by a schema that names everything that is stored."""
 
 import io
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
+from daskelm._data.records import Record
 from daskelm._errors import UserError
 from daskelm._io.format.archive import Document
-
-
-@dataclass(frozen=True)
-class Record:
-    """How a class is stored: under ``tag``, with ``keys`` mapping stored keys to its attributes.
-
-    Tags and keys belong to the file format, and never change within a version. The class and its
-    attributes may be renamed freely.
-    """
-
-    tag: str
-    kind: type
-    keys: dict[str, str]
-    build: Callable[..., Any] | None = None  # for a base class, from the stored attributes
 
 
 class Schema:
@@ -88,8 +73,3 @@ class Schema:
                 except (AttributeError, ArithmeticError) as error:
                     raise ValueError(f"The parts of {tag!r} do not fit together.") from error
         return node
-
-
-def record(tag: str, kind: type, /, *same: str, **renamed: str) -> Record:
-    """A record whose keys are ``same`` as the attributes, or given as ``key="attribute"``."""
-    return Record(tag, kind, {name: name for name in same} | renamed)

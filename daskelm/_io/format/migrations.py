@@ -209,4 +209,38 @@ def _sample(sample: Document) -> Document:
     return sample | {"block": block}
 
 
-_CHANGED_IN_4: dict[str, Callable[[Document], Document]] = {"sample": _sample}
+def _with_terms(model: Document) -> Document:
+    """The dense term's parts lay in the model, and all that updates need lay in its memory."""
+    memory, upkeep, readout = model["memory"] or {}, model["upkeep"] or {}, model["readout"]
+    dense = {"type": "dense", "features": model["features"], "readout": readout}
+    terms = [dense | {"posterior": memory.get("dense")}]
+    for tag in ("tiles", "factors", "levels"):
+        if term := model.get(tag):
+            terms.append(term | {"posterior": memory.get(tag)})
+    if model.get("tiles"):
+        tiles = terms[1]
+        tiles["solver"] = None
+        if tiles["posterior"]:
+            tiles["posterior"]["crowded"] = upkeep.get("crowded", [])
+        if readout["status"]:  # Then the read-out has the name and the steps of the tiles' solver.
+            report = {"name": readout["solver"], "n_iter": readout["n_iter"]}
+            tiles["solver"] = {"type": "solver report", "status": readout["status"], **report}
+    return model | {
+        "terms": terms,
+        "has_offset": model["offset"] is not None,
+        "offset_column": model["offset"] or None,
+        "skipped": _NOTHING,
+        "target_scales": None,
+        "is_updatable": bool(memory),
+    }
+
+
+def _axis(axis: Document) -> Document:
+    return axis | {"type": "remainder axis"} if axis["part"] == "identifier" else axis
+
+
+_CHANGED_IN_4: dict[str, Callable[[Document], Document]] = {
+    "sample": _sample,
+    "model": _with_terms,
+    "axis": _axis,
+}

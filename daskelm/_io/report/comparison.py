@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block, Sums
 from daskelm._data.rows.rows import Rows
 from daskelm._fit.explain import explain, shown
-from daskelm._fit.prepare.offsets import with_offsets
 from daskelm._io.report.facts import Facts
 from daskelm._io.report.reasons import Reasons, telling
 from daskelm._math.arrays import Floats, Ints, stack_rows

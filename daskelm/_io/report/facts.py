@@ -8,43 +8,38 @@ from daskelm._fit.assess import caveat
 from daskelm._fit.settings import Settings
 from daskelm._model.model import Model
 from daskelm._terms.dense.layer import Features
-from daskelm._terms.levels.term import Levels
 
 Facts: TypeAlias = dict[str, Any]
 _MOST_RELEVANT = 20
 _MUCH_POOLED = 0.05  # of the rows
 _ROWS_PER_NEURON, _MANY_ROWS = 100, 100_000  # beyond which a dense layer has learned all it can
-_MUCH_MISSED = 0.1  # of the squared error, which is 5% of its root
 _OUTGROWN = 4  # times the rows of the fit, which would get finer tiles and a richer layer
 
 
 def describe(model: Model) -> Facts:
     relevance = model.relevance
-    features, choice, coef = model.features, model.readout.choice, model.readout.coef
+    features, choice = model.features, model.readout.choice
     order = np.argsort(-relevance, kind="stable")[:_MOST_RELEVANT]
-    loss, terms = float(choice.losses.min()), model.term_facts()
+    loss, terms = float(choice.losses.min()), model.descriptions
     known = np.isfinite(loss) and choice.final and not model.classes
-
-    def added(key: str) -> int:
-        return sum(term.get(key, 0) for term in terms)
-
     return {
         "task": "classification" if model.classes else "regression",
         "target": list(model.target_names),
         "classes": model.classes.labels.tolist() if model.classes else None,
         "rows": model.n_rows,
         "inputs": features.columns.count,
-        "columns": _treatments(features, _has_levels(model)),
+        "columns": _treatments(features, bool(model.series_state)),
         "neurons": model.n_neurons,
-        "layer": f"{features.recipe}, {features.layer.dtype}",
-        "terms": {term["name"]: term["text"] for term in terms},
-        "tilings": added("tilings"),
-        "tiles": added("tiles"),
+        "layer": terms[0].text,
+        "terms": {term.name: term.text for term in terms[1:]},
+        "skipped": model.skipped,
+        "tilings": model.count("tilings"),
+        "tiles": model.count("tiles"),
         "loss": model.loss.name,
         "objective": model.loss.words,
-        "solver": model.readout.solver,
-        "iterations": model.readout.n_iter,
-        "status": model.readout.status,
+        "solver": model.solver.name,
+        "iterations": model.solver.n_iter,
+        "status": model.solver.status,
         "passes": model.n_passes,
         "alpha": choice.alpha,
         "l1_ratio": choice.l1_ratio,
@@ -53,15 +48,15 @@ def describe(model: Model) -> Facts:
         "candidates": choice.losses.size,
         "validation_loss": loss if np.isfinite(loss) else None,
         "validation_metric": model.loss.metric(choice.losses.min()) if known else None,
-        "weights": coef.size + added("weights"),
-        "nonzero_weights": int(np.count_nonzero(coef)) + added("nonzero_weights"),
+        "weights": sum(term.n_weights for term in terms),
+        "nonzero_weights": sum(term.n_nonzero_weights for term in terms),
         "relevance": {features.columns.name(i): float(relevance[i]) for i in order},
         "importance": _importance(model),
         "validation": model.validation,
         "forecast": _forecast(model),
         "power": model.loss.parameters.get("power"),
         "exposure": model.exposure,
-        "offset": model.offset,
+        "offset": (model.offset_column or "") if model.has_offset else None,
         "monotonic": {features.columns.name(i): d for i, d in features.columns.monotone.items()},
         "huber_threshold": model.loss.parameters.get("threshold"),
         "version": model.provenance.version,
@@ -77,27 +72,21 @@ def describe(model: Model) -> Facts:
 
 
 def _upkeep(model: Model) -> Facts | None:
-    if (upkeep := model.upkeep) is None:
+    if (upkeep := model.update_status) is None:
         return None
-    return {"fitted_rows": upkeep.n_fitted, "latest": upkeep.latest, "missed": upkeep.missed}
+    return {"fitted_rows": upkeep.n_fitted, "latest": upkeep.latest}
 
 
 def _reasons_to_refit(model: Model) -> list[str]:
     """Why a fit on all rows would now do clearly better than the updates have."""
-    if (upkeep := model.upkeep) is None:
+    if (upkeep := model.update_status) is None:
         return []
     reasons = []
-    if upkeep.missed >= _MUCH_MISSED:
-        reasons.append(
-            f"a fresh layer explains {upkeep.missed:.0%} of the error that is left in the new rows"
-        )
     if model.n_rows >= _OUTGROWN * upkeep.n_fitted:
         reasons.append(
             f"the model's shape was chosen for {upkeep.n_fitted / model.n_rows:.0%} of its rows"
         )
-    if names := [repr(model.features.columns.name(column)) for column in upkeep.crowded]:
-        reasons.append(f"the tiles have no room for new values of {', '.join(names)}")
-    return reasons
+    return reasons + [reason for term in model.descriptions for reason in term.reasons_to_refit]
 
 
 def _forecast(model: Model) -> Facts | None:
@@ -112,10 +101,6 @@ def _forecast(model: Model) -> Facts | None:
         "half_life": outlook.half_life and line.words(outlook.half_life),
         "series": list(map(model.features.columns.name, outlook.series)),
     }
-
-
-def _has_levels(model: Model) -> bool:
-    return any(isinstance(term, Levels) for term in model.terms)
 
 
 def _importance(model: Model) -> dict[str, float] | None:
@@ -138,7 +123,7 @@ def hint(model: Model, settings: Settings) -> str | None:
     if model.n_rows > max(_ROWS_PER_NEURON * model.n_neurons, _MANY_ROWS):
         reasons.append(f"{model.n_neurons:,} neurons cannot use {model.n_rows:,} rows")
     if model.outlook:
-        gains = "tiles" if _has_levels(model) else "each series' level and seasons"
+        gains = "tiles" if bool(model.series_state) else "each series' level and seasons"
         reasons.append(f"forecasts gain from {gains}")
     return f"Try --best: {', and '.join(reasons)}" if reasons else None
 

@@ -85,5 +85,4 @@ def _columns(findings: Findings, rows: str) -> list[Chart]:
     else:
         quantity = _target(facts) + " per unit of exposure" * bool(facts["exposure"])
     effects = (charts.effect(found, quantity) for found in findings.effects)
-    profiles = time_charts.profiles(findings.curves, str(findings.time_column), quantity)
-    return [charts.importance(findings.importance, rows), *profiles, *effects]
+    return [charts.importance(findings.importance, rows), *effects]

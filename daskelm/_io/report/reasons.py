@@ -34,7 +34,7 @@ def telling(model: Model, rows: Block, scores: Floats) -> tuple[Reasons, ...]:
     logarithm = model.loss.positive or isinstance(model.loss, LogScale)
     scale = "the score, a logarithm," if logarithm else "the prediction"
     scale = f"the score of {model.classes.labels[-1]}" if model.classes else scale
-    start = "that of the reference row" + " plus the offset" * (model.offset is not None)
+    start = "that of the reference row" + " plus the offset" * model.has_offset
     return tuple(
         Reasons(title, scale, start, own[-1], _parts(columns, cells, own[:-1]))
         for title, cells, own in zip(_TITLES, dense(rows.X), shares, strict=True)

@@ -1,17 +1,9 @@
-"""Charts of forecasts and of seasons."""
+"""Charts of forecasts."""
 
 import numpy as np
 
 from daskelm._fit.forecast.sketches import Sketch
 from daskelm._io.report.drawing import BLUE, GREY, RED, Chart, drawing
-
-_SLOTS = {
-    "daily": [f"{hour}:00" for hour in range(24)],
-    "weekly": ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"],
-    "yearly": ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"],
-}
-_YEARLY = "The mean prediction if every row lay in that month, without the trend."
-_MOST_TICKS = 7
 
 
 def series(sketch: Sketch, dated: bool, quantity: str) -> Chart:
@@ -41,17 +33,3 @@ def by_distance(points: np.ndarray, step: str, metric: str) -> Chart:
         axes.set_ylim(0, 1.1 * points[1:].max() or 1)
         axes.legend(frameon=False)
     return chart
-
-
-def profiles(curves: dict[str, np.ndarray], column: str, quantity: str) -> list[Chart]:
-    charts = []
-    for name in filter(curves.__contains__, _SLOTS):
-        caption = _YEARLY if name == "yearly" else "The mean prediction for the rows of such times."
-        charts.append(Chart(f"{name.capitalize()} profile of {column}", caption))
-        slots, means = curves[name]
-        ticks = slots[:: -(-len(slots) // _MOST_TICKS)].astype(int)
-        with drawing(charts[-1]) as axes:
-            axes.plot(slots, means, ".-", color=BLUE)
-            axes.set_xticks(ticks, [_SLOTS[name][slot] for slot in ticks])
-            axes.set_ylabel(quantity)
-    return charts

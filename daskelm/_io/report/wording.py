@@ -152,6 +152,9 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     shown += _titled("Forecast", _forecast(take("forecast")))
     shown.append(("Hidden layer", f"{take('neurons'):,} neurons: {take('layer')}"))
     shown += take("terms").items()
+    shown += _titled(
+        "Left out", [f"{name.lower()}: {why}" for name, why in take("skipped").items()]
+    )
     steps, status = take("iterations"), take("status")
     solver = take("solver") + (f" ({_count(steps, 'step')}, {status})" if status else "")
     objective, threshold = take("objective"), take("huber_threshold")

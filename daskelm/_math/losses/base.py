@@ -26,6 +26,8 @@ class Loss(ABC):
     plain: ClassVar[bool] = False  # whether scores are in the targets' units, as those of ridge are
     robust: ClassVar[bool] = False  # whether it heeds a large residual no more than a middling one
     positive: ClassVar[bool] = False  # whether its means are, so that errors are relative to them
+    # Whether scores can be held to the targets' range: they are means, or their logarithms.
+    has_limits: ClassVar[bool] = True
     worst_held_out: ClassVar[float] = np.inf  # the most that one row counts in choosing a penalty
 
     @abstractmethod
@@ -48,6 +50,20 @@ class Loss(ABC):
         """The best constant scores, or some near them, from the mean gradient at zero."""
         return -gradient
 
+    def null_gradient(
+        self, base: Floats | None, Y: Floats, weights: Floats
+    ) -> tuple[Floats, Floats]:
+        """Return each row's weight, and the gradient whose mean `null_intercept` takes."""
+        if base is not None:
+            Y, factors = self.residual_targets(base, Y)
+            weights = weights * factors
+        return weights, self(np.zeros(Y.shape), Y)[1]
+
+    def best_constant(self, base: Floats | None, Y: Floats, weights: Floats) -> Floats:
+        """Return about the constant scores that are best added to ``base``, if there is one."""
+        weights, gradients = self.null_gradient(base, Y, weights)
+        return self.null_intercept(weights @ gradients / weights.sum())
+
     def inverse_link(self, scores: Floats) -> Floats:
         """The expected target, or for classes the probability that belongs to each score."""
         return scores
@@ -60,8 +76,11 @@ class Loss(ABC):
         """A map of targets like these, whose ridge fit is a fair start for the scores."""
         return np.asarray
 
-    def without(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
-        """Real targets, and factors on their weights, for which scores fit what these leave."""
+    def residual_targets(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
+        """Return the targets that these scores leave to be fitted, and factors on their weights.
+
+        For real targets, the loss of further scores on those is that of the sum on the old ones.
+        """
         return Y - scores, 1.0
 
     def remainder(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
@@ -84,11 +103,6 @@ class Loss(ABC):
     def metric(self, validation_loss: Floats) -> tuple[str, Floats]:
         """The figure that people know this loss by, and its name."""
         return self.words, validation_loss
-
-    @property
-    def has_limits(self) -> bool:
-        """Whether scores can be held to the targets' range: they are means, or their logarithms."""
-        return self.positive or type(self).inverse_link is Loss.inverse_link
 
     @property
     def parameters(self) -> dict[str, Any]:

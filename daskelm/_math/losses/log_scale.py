@@ -17,6 +17,7 @@ class LogScale(Loss):
     """The mean is ``exp(score) - shift``, and not negative. A forecast takes this on by itself."""
 
     shift: float = 1.0
+    has_limits = False
 
     def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
         errors = self.inverse_link(scores) - Y

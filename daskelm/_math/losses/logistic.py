@@ -1,7 +1,5 @@
 """Cross-entropy, and the probabilities that scores stand for."""
 
-from collections.abc import Callable
-
 import numpy as np
 from scipy.special import expit, log_softmax, softmax
 
@@ -24,6 +22,7 @@ def best_class(scores: Floats) -> Floats:
 
 class LogLoss(Loss):
     tasks = ("classification",)
+    has_limits = False
     # The loss of a class that a split never trains on grows with every step, whatever the penalty.
     worst_held_out = -np.log(_RAREST)
 
@@ -53,29 +52,14 @@ class LogLoss(Loss):
     def inverse_link(self, scores: Floats) -> Floats:
         return expit(scores) if scores.shape[-1] == 1 else softmax(scores, axis=-1)
 
+    def residual_targets(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
+        """Return the class codes less those that the scores expect, which only ridge can fit."""
+        return Y - (2 * self.inverse_link(scores) - 1), 1.0
+
+    def null_gradient(
+        self, base: Floats | None, Y: Floats, weights: Floats
+    ) -> tuple[Floats, Floats]:
+        return weights, self(np.zeros(Y.shape) if base is None else base, Y)[1]
+
     def validation_loss(self, mean: Floats, n_outputs: int) -> Floats:
         return mean
-
-
-class OffsetLogLoss(LogLoss):
-    """For two classes. The size of a code is the odds that the row has at a score of zero."""
-
-    def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
-        return super().__call__(scores + np.log(np.abs(Y)), np.sign(Y))
-
-    def curvature(self, scores: Floats, Y: Floats) -> Floats:
-        return super().curvature(scores + np.log(np.abs(Y)), np.sign(Y))
-
-    def derivatives(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
-        return super().derivatives(scores + np.log(np.abs(Y)), Y)
-
-    def without(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
-        return Y * np.exp(scores), 1.0
-
-    def ridge_transform(self, Y: Floats, weights: Floats) -> Callable[[Floats], Floats]:
-        return _surprise
-
-
-def _surprise(Y: Floats) -> Floats:
-    """The class's code, less the one that the odds alone expect."""
-    return np.sign(Y) - (np.abs(Y) - 1) / (np.abs(Y) + 1)

@@ -50,7 +50,7 @@ class _LogLinked(Loss):
         mean, positive = (weights @ part / (weights.sum() or 1) for part in (Y, Y > 0))
         return partial(_shifted_log, shift=mean / 2 / positive.clip(1e-3) ** 3)
 
-    def without(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
+    def residual_targets(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
         return Y * np.exp(-scores), np.exp((2 - self.power) * scores.mean(axis=1))
 
     def remainder(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:

@@ -9,13 +9,13 @@ import scipy.sparse as sp
 
 from daskelm._math.arrays import Floats, dense
 from daskelm._math.kernels.neurons import ACTIVATIONS, activate
-from daskelm._terms.base import Dense
 from daskelm._terms.dense.groups import Neurons
+from daskelm._terms.dense.layer import Scorer
 
 _SHORTEST = 1e-7  # change of a neuron's sum, over which its slope is still more than rounding
 
 
-def dense_shares(part: Dense, X: Floats, values: Floats, reference: Floats) -> Floats:
+def dense_shares(part: Scorer, X: Floats, values: Floats, reference: Floats) -> Floats:
     """With axes of rows, outputs and columns. ``values`` stand in for X as in `Inputs`."""
     layer, inputs = part.layer, part.layer.inputs
     Z, Z0 = inputs(X, values), inputs(reference[None])

@@ -154,3 +154,39 @@ class Features:
     def read(self, rows: Rows) -> Rows:
         """Have ``rows`` yield numeric matrices with this layer's columns."""
         return self.columns.matched(rows).apply(self.columns.read)
+
+    def with_columns(self, columns: Columns) -> "Features":
+        """Return the layer with columns that know more levels or other ranges."""
+        inputs = replace(self.layer.inputs, columns=columns)
+        return replace(self, layer=replace(self.layer, inputs=inputs))
+
+
+BATCH_BYTES = 2**21  # No product in prediction is large enough to gain from leaving the cache.
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A layer and a read-out made ready for prediction. ``coef`` has shape (width, n_outputs)."""
+
+    layer: Layer
+    coef: Floats
+    intercept: Floats
+
+    @classmethod
+    def of(cls, layer: Layer, coef: Floats, intercept: Floats) -> "Scorer":
+        """Drop the neurons that no output uses. Here ``coef`` has shape (n_outputs, width)."""
+        used = np.count_nonzero(coef, axis=0) > 0
+        used[: layer.n_linear] = True
+        if not used.all():
+            layer = layer.keeping(used[layer.n_linear :])
+        # Large weights that cancel would magnify float32's rounding, which varies with the batch.
+        layer = replace(layer, dtype="float64")
+        return cls(layer, np.ascontiguousarray(coef[:, used].T), intercept)
+
+    def __call__(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
+        scores = np.empty((X.shape[0], len(self.intercept)))
+        batch_rows = self.layer.batch_rows(X, BATCH_BYTES)
+        for rows, H, _ in self.layer.batches(X, batch_rows, sparse=True, values=X_in_range):
+            with np.errstate(over="ignore", invalid="ignore"):  # The predictor refuses the row.
+                scores[rows] = H @ self.coef
+        return scores + self.intercept

@@ -1,15 +1,19 @@
 """The dense layer's part of the scores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
 
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._math.arrays import Floats, Matrix, dense, spans
+from daskelm._data.columns.calendar import PERIODS
+from daskelm._data.columns.encoders import Category, Encoder, Time
+from daskelm._data.columns.inputs import Inputs
+from daskelm._data.columns.levels import UNSEEN
+from daskelm._math.arrays import Matrix, dense, spans
 from daskelm._math.onnx_graph import Value, concatenate
 from daskelm._terms.dense.groups import Neurons, Warp
-from daskelm._terms.dense.layer import Layer
+from daskelm._terms.dense.layer import Scorer
 
 # onnxruntime has had Sin in float64 for far longer than Cos, and has no Asinh in it.
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
@@ -22,12 +26,14 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
 _GATHER_COST = 40  # its time per weight, in those of a product
 
 
-def dense_scores(Z: Value, layer: Layer, coef: Floats) -> Value:
+def dense_scores(X: Value, X_in_range: Value, scorer: Scorer) -> Value:
+    layer, coef = scorer.layer, scorer.coef
+    Z = _standardised(X, X_in_range, layer.inputs)
     U = Z if layer.warp is None else _warped(Z, layer.warp)
     groups = [_outputs(U, neurons) for neurons in layer.neurons]
     if not (groups or layer.linear):  # an L1 term has removed every neuron
-        return Z @ np.zeros((layer.inputs.width, coef.shape[1]))
-    return concatenate([Z] * layer.linear + groups) @ coef
+        return Z @ np.zeros((layer.inputs.width, coef.shape[1])) + scorer.intercept
+    return concatenate([Z] * layer.linear + groups) @ coef + scorer.intercept
 
 
 def _warped(Z: Value, warp: Warp) -> Value:
@@ -58,3 +64,30 @@ def _project(U: Value, weights: Matrix) -> Value:
     inputs, factors = np.zeros(filled.shape, np.int64), np.zeros(filled.shape)
     inputs[filled], factors[filled] = rows.indices, rows.data
     return (U.take(inputs.T) * factors.T).sum(1)
+
+
+def _standardised(X: Value, values: Value, inputs: Inputs) -> Value:
+    """As `Inputs` does it."""
+    layout = inputs.layout
+    if layout.derived:
+        parts = [values.take(layout.numbers)] if len(layout.numbers) else []
+        for column in layout.derived:
+            parts += _derived(X.take([column]), inputs.columns[column])
+        values = concatenate(parts)
+    Z = (values - inputs.centre) * inputs.gain
+    Z = Z.apply("IsNaN").choose(inputs.mean, Z)
+    return Z if inputs.limits is None else Z.clip(*inputs.limits)
+
+
+def _derived(column: Value, encoder: Encoder) -> Iterator[Value]:
+    if isinstance(encoder, Category):
+        rest = float(encoder.n_common)
+        places = ((column > UNSEEN) & (column < rest)).choose(column, rest).astype(np.int64)
+        yield places.apply("Equal", np.arange(encoder.width)).astype(float)
+        return
+    if encoder.had_gaps:
+        yield column.apply("IsNaN").astype(float)
+    if isinstance(encoder, Time) and encoder.cycles:
+        periods = np.repeat([PERIODS[cycle] for cycle in encoder.cycles], 2)
+        angles = column.modulo(periods) * (2 * np.pi / periods)
+        yield (angles + np.resize([0, np.pi / 2], len(periods))).apply("Sin") * 0.5 + 0.5

@@ -1,98 +1,165 @@
-"""The first stage of every fit: the hidden layer and its read-out."""
+"""The first stage of every fit: building the hidden layer and solving its read-out.
 
-from dataclasses import replace
+A plain ELM's solver chooses its penalty by its own validation, and minimises the loss exactly.
+Where sparse terms follow, the read-out is a quick `RidgeStart` instead.
+"""
 
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy.sparse as sp
+
+from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.inputs import WIDE
+from daskelm._data.offsets import without_base
+from daskelm._data.rows.block import Block, total
 from daskelm._data.rows.rows import Rows
-from daskelm._fit.held_out import held_out_scores
-from daskelm._fit.plan import Draft, Stage
-from daskelm._fit.prepare.offsets import weight_ratio
-from daskelm._fit.prepare.table import TrainingTable
-from daskelm._fit.prepare.units import Units
-from daskelm._fit.settings import Settings
-from daskelm._math.checks import is_real
-from daskelm._model.model import Model
-from daskelm._terms.dense.layer import Features
+from daskelm._data.split.dependence import Stretches
+from daskelm._data.split.roles import Roles
+from daskelm._data.split.splitters import Splitter
+from daskelm._data.table import TrainingTable
+from daskelm._math.losses.base import Loss
+from daskelm._terms.cost import Cost
+from daskelm._terms.dense.build.builders import Frozen, LayerBuilder, Random
+from daskelm._terms.dense.layer import Features, Layer
+from daskelm._terms.dense.options import LayerOptions
 from daskelm._terms.dense.readout.choose import choose_solver
-from daskelm._terms.dense.readout.solver import Cost, Readout, Size, Solver
-from daskelm._terms.dense.readout.start import StartRidge
+from daskelm._terms.dense.readout.options import ReadoutOptions
+from daskelm._terms.dense.readout.solver import Readout, Size
+from daskelm._terms.dense.ridge.ridge import Ridge
+from daskelm._terms.dense.ridge.spectrum import decompose
+from daskelm._terms.dense.start import RidgeStart, summarised_share
+from daskelm._terms.dense.term import Dense
+from daskelm._terms.dense.working_targets import WorkingTargets
+from daskelm._terms.rows import SplitRows, TrainingRows
+from daskelm._terms.stage import TableFacts
 
-_SHAPING_WORK = 5e8  # measured: an adaptive layer on a full sample
-
-
-class DenseStage(Stage):
-    wanted = True
-
-    @property
-    def cost(self) -> Cost:
-        cost = self.solver(self.plan.size).cost
-        work = _SHAPING_WORK * bool(self.plan.builder.n_examples)
-        return replace(cost, passes=cost.passes + self._reweighted, sample_work=work)
-
-    @property
-    def _reweighted(self) -> bool:
-        """Whether offsets have changed the weights, beside which ``alpha`` has its meaning."""
-        plan = self.plan
-        return (
-            plan.settings.offset is not None and plan.options.objective.positive and not plan.tiled
-        )
-
-    def solver(self, size: Size) -> Solver:
-        """Raises an error if none fits in memory."""
-        plan, splitter = self.plan, self.plan.roles.splitter
-        if not plan.tiled:
-            return choose_solver(
-                plan.options if splitter else plan.settings.readout, size, splitter
-            )
-        units = Units.of(plan.table, plan.options)
-        examples = units.divided(plan.table.coded_examples) if splitter else None
-        return StartRidge(plan.options, size, splitter, plan.drawing(size), examples)
-
-    def fit(self, draft: Draft | None = None) -> Draft:
-        plan, table, roles = self.plan, self.plan.table, self.plan.roles
-        features = plan.builder.build(table.shaping(roles), table.columns, table.classes)
-        solver = self.solver(table.size(features))
-        units, rows = Units.of(table, plan.options), table.encoded(features, roles)
-        rows = table.aimed(rows) if plan.tiled else rows
-        if self._reweighted:
-            readout = _fit_in_scale(
-                solver, rows, features, weight_ratio(table.rows, solver.options.objective)
-            )
-        else:
-            readout = units.restore(solver.fit(units.divide(rows), features.layer))
-        model = assemble(table, features, readout, plan.settings)
-        # A start is judged together with the terms that follow it.
-        return Draft(model, None if readout.start else held_out_scores(model, table, roles))
+TRIAL_LAYER = LayerOptions(200)  # for the small fits that come before the real one
+_SHAPING_WORK = 5e8  # measured for an adaptive layer on a full sample
 
 
-def _fit_in_scale(solver: Solver, rows: Rows, features: Features, ratio: float) -> Readout:
-    """Fit rows whose mean loss is ``ratio`` times the one that penalties and losses refer to."""
-    options = solver.options
-    if options.alphas is not None:
-        alpha = ratio * (options.alpha if is_real(options.alpha) else options.alphas)
-        solver = replace(solver, options=replace(options, alpha=alpha))
-    readout = solver.fit(rows, features.layer)
-    choice = readout.choice
-    alphas = choice.alphas / ratio if options.alphas is None else options.alphas
-    alpha = float(alphas[choice.alphas.tolist().index(choice.alpha)])
-    choice = replace(choice, alpha=alpha, alphas=alphas, losses=choice.losses / ratio)
-    return replace(readout, choice=choice)
+def least_size(table: TrainingTable, options: LayerOptions) -> Size:
+    """Return the least size that the problem can have, before its layer is built."""
+    n_inputs = table.columns.width
+    width = options.n_neurons + (n_inputs if options.include_linear else 0)
+    sample = table.scan.inputs if table.scan else None
+    may_stay_sparse = n_inputs > WIDE and (not sample or sp.issparse(sample.X))
+    dense_width = options.n_neurons if may_stay_sparse else width
+    if table.n_rows is None:  # The rows may yet be few, and then wide inputs are no obstacle.
+        width = dense_width
+    return Size(table.n_rows, n_inputs, width, dense_width, table.n_outputs)
 
 
-def assemble(
-    table: TrainingTable, features: Features, readout: Readout, settings: Settings
-) -> Model:
-    return Model(
-        features,
-        readout.require_finite(),
-        settings.readout.objective,
-        table.classes,
-        target_shape=() if table.classes else table.rows.target_shape or (),
-        target_names=table.rows.target_names,
-        n_rows=readout.summary.n_rows if readout.summary else table.n_rows or 0,
-        n_passes=0,
-        exposure=settings.exposure,
-        offset=settings.offset,
-        support=table.support(features, settings.readout.objective),
-        dependence_given=table.dependence_given,
-        repeated_share=table.repeated_share,
+def size_of(table: TrainingTable, features: Features) -> Size:
+    layer, shaping_rows = features.layer, features.shaping_rows
+    return Size(
+        n_rows=table.n_rows,
+        n_inputs=layer.inputs.width,
+        width=layer.width,
+        dense_width=layer.dense_width,
+        n_outputs=table.n_outputs,
+        n_shaping=len(shaping_rows.keys) if shaping_rows else 0,
     )
+
+
+@dataclass(frozen=True)
+class DenseStage:
+    """How the dense term of one fit is made. ``seed`` is that of the layer."""
+
+    builder: LayerBuilder
+    options: ReadoutOptions
+    seed: int
+
+    def plain_cost(self, size: Size, splitter: Splitter | None) -> Cost:
+        """Return the cost of a plain ELM. Raises an error if no solver fits in memory."""
+        cost = choose_solver(self.options, size, splitter).cost
+        return replace(cost, sample_work=self._shaping_work)
+
+    def start_cost(self, size: Size, splitter: Splitter | None, table: TableFacts) -> Cost:
+        """Return the cost of a start, which takes passes only if it needs more than the sample."""
+        options = ReadoutOptions(alpha=1.0)
+        cost = Ridge(options, size, splitter).cost
+        share = summarised_share(size.width, table.shares.n_training)
+        passes = 0
+        if not table.shares.in_memory and share > table.shares.training:
+            passes = 2 if table.is_solved_again else 1
+        products = share * cost.products
+        return replace(cost, passes=passes, products=products, sample_work=self._shaping_work)
+
+    @property
+    def _shaping_work(self) -> float:
+        return _SHAPING_WORK if self.builder.n_examples else 0
+
+    def working_targets(self, table: TrainingTable, sample: Block) -> WorkingTargets:
+        """Return the working targets for a table, from its ``sample`` as numbers."""
+        is_frozen = isinstance(self.builder, Frozen)
+        builder = self.builder if is_frozen else Random(TRIAL_LAYER, self.seed)
+
+        def trial_layer(columns: Columns) -> Layer:
+            return builder.build(table.scan, columns, None).layer
+
+        loss = self.options.objective
+        return WorkingTargets.fit(sample, loss, table.columns, trial_layer)
+
+    def build_layer(
+        self, table: TrainingTable, roles: Roles, targets: WorkingTargets | None
+    ) -> Features:
+        """Draw the hidden layer, or shape it on sampled rows that validation will not use."""
+        scan = table.scan
+        if scan and self.builder.n_examples:
+            examples = table.examples
+            if targets and not table.classes:
+                working = targets.for_shaping(table.numeric_examples)
+                examples = examples.with_fields(
+                    working_target=working.y, sample_weight=working.weights
+                )
+            scan = replace(scan, examples=roles.shaping(examples))
+        return self.builder.build(scan, table.columns, table.classes)
+
+    def fit_plain(
+        self, features: Features, rows: Rows, size: Size, splitter: Splitter | None, loss: Loss
+    ) -> Dense:
+        """Return the plain ELM of these rows, with its penalty chosen."""
+        if loss.quadratic:  # Its solvers summarise the targets, less any offsets.
+            rows = rows.apply(without_base, loss)
+        solver = choose_solver(replace(self.options, fitted_loss=loss), size, splitter)
+        return Dense(features, solver.fit(rows, features.layer).require_finite())
+
+    def fit_start(
+        self,
+        features: Features,
+        targets: WorkingTargets,
+        rows: SplitRows,
+        splitter: Splitter,
+        table: TableFacts,
+    ) -> Dense:
+        """Return the start of a fit with sparse terms, solved on the training rows."""
+        layer = features.layer
+        start = RidgeStart(
+            layer,
+            targets,
+            form="rows" if table.n_rows < layer.width else "gram",
+            n_segments=splitter.n_segments,
+            # Without its stretch of time, an input that only one stretch has would get wild scores,
+            # which tiles would learn to undo. And neurons cannot recognise a stretch, as they can
+            # a group.
+            by_segment=splitter.dependent and not isinstance(splitter, Stretches),
+        )
+        start, choice, left_out = start.choose(
+            rows.training,
+            rows.validation,
+            alphas=self.options.alphas,
+            criterion=splitter.criterion,
+            has_few_events=table.has_few_events,
+        )
+        readout = Readout(np.empty(0), np.empty(0), choice, solver=start.form, width=layer.width)
+        return Dense(features, readout, start=start).with_left_out(left_out)
+
+
+def as_plain_ridge(dense: Dense, rows: TrainingRows) -> Dense:
+    """Return a start under squared loss as ridge on all rows, which can be merged and updated."""
+    assert dense.start
+    summary = total(*dense.start.summaries(rows, all_rows=True))
+    coef, intercept = decompose(summary).readout(dense.readout.choice.alpha)
+    readout = replace(dense.readout, coef=coef, intercept=intercept, summary=summary)
+    return Dense(dense.features, readout)

@@ -1,123 +1,144 @@
-"""Updating the dense read-out of a best model that has no tiles or factors to learn for it."""
+"""Updating the dense read-out with new rows, under any loss.
 
-from collections.abc import Callable
+The earlier rows are summed up by a Gaussian prior, a Laplace approximation: its mean is the current
+read-out, and its precision is the Hessian of their penalised loss. All outputs share one precision
+matrix, each in proportion to its curvature. The intercept is the last of the weights here.
+"""
+
 from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 
 from daskelm._data.rows.block import Block, Parts
-from daskelm._data.rows.rows import Rows
-from daskelm._fit.prepare.table import TrainingTable
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 from daskelm._math.optimise.first_order import Measured, conjugate_gradients
-from daskelm._model.memory import Memory
-from daskelm._model.model import Model
-from daskelm._terms.base import Dense
-from daskelm._terms.dense.layer import Layer
+from daskelm._terms.cost import Cost
+from daskelm._terms.dense.layer import Layer, Scorer
 from daskelm._terms.dense.readout.solver import Readout
+from daskelm._terms.rows import TrainingRows, plus_scores
 
 _ROWS_PER_COLUMN = 8  # of H, in the sample whose curvature stands for that of all rows
 _BATCH_ROWS = 1024
-_JITTER = 1e-10  # of the mean precision, for a penalty of zero
-DENSE_PASSES = 5  # in coordinates in which one step would do for squared error
+_JITTER = 1e-10  # a share of the mean precision, which keeps a penalty of zero solvable
+_MAX_PASSES = 5  # Squared error takes one step, and other losses a few.
+_TOLERANCE = 1e-4
+_TINY = np.finfo(float).tiny
 
 
-def remembering(model: Model, table: TrainingTable, loss: Loss) -> Model:
-    """A fitted best model with a memory, which has the dense part's precision if that needs one."""
-    memory, layer = model.memory or Memory(), model.features.layer
-    if memory.tiles or memory.factors or model.readout.summary is not None:
-        return replace(model, memory=memory)
-    rows = table.coded_examples[: _ROWS_PER_COLUMN * layer.width].weighted()
-    scale = model.n_rows / table.examples.repeats[: len(rows)].sum()
-    readout, choice = model.readout, model.readout.choice
-    scores = Dense.of(layer, readout.coef, readout.intercept)(rows.X)
-    gram = scale * _gram(rows, layer, _curvatures(loss, rows, scores).mean(axis=1))
-    # The penalty of a start is relative to its squared error, and so to the curvature.
-    ridge = choice.alpha * (scale * rows.weights.sum() if choice.final else gram[-1, -1])
-    return replace(model, memory=replace(memory, dense=_penalised(gram, ridge)))
+def cost(width: int) -> Cost:
+    return Cost(passes=_MAX_PASSES, products=width**2, client_bytes=8 * width**2)
 
 
-def precision_of(readout: Readout) -> Floats:
-    """From the summary of a ridge read-out."""
+def precision_from_sample(layer: Layer, readout: Readout, rows: TrainingRows) -> Floats:
+    """Return the precision after a fit to these rows, estimated from part of their sample."""
+    sample = rows.sample[:: max(len(rows.sample) // (_ROWS_PER_COLUMN * layer.width), 1)]
+    sample = plus_scores(sample, Scorer.of(layer, readout.coef, readout.intercept)(sample.X))
+    rows_per_sampled_row = rows.n_rows / len(sample)
+    curvatures = _curvatures(rows.loss, sample, sample.base).mean(axis=1)
+    hessian = rows_per_sampled_row * _weighted_gram(sample, layer, curvatures)
+    if readout.choice.final:
+        total_weight = rows_per_sampled_row * sample.weights.sum()
+    else:  # A start's penalty is relative to squared error, and so to the curvature.
+        total_weight = hessian[-1, -1]
+    return _with_penalty(hessian, readout.choice.alpha * total_weight)
+
+
+def precision_from_summary(readout: Readout) -> Floats:
+    """Return the exact precision of a ridge read-out."""
     assert readout.summary is not None
     summary = readout.summary.gram()
-    width, mean = summary.width, np.r_[summary.mean[: summary.width], 1]
-    gram = summary.total_weight * np.outer(mean, mean)
-    gram[:width, :width] += summary.products[:width, :width]
-    return _penalised(gram, readout.choice.alpha * summary.total_weight)
+    width = summary.width
+    means = np.r_[summary.mean[:width], 1]
+    hessian = summary.total_weight * np.outer(means, means)
+    hessian[:width, :width] += summary.products[:width, :width]
+    return _with_penalty(hessian, readout.choice.alpha * summary.total_weight)
 
 
-def updated_readout(
-    model: Model, prior: Floats, rows: Rows, sample: Block, loss: Loss, others: Callable
+def updated(
+    layer: Layer, readout: Readout, prior_precision: Floats, rows: TrainingRows
 ) -> tuple[Readout, Floats]:
-    """With its precision. ``others`` gives a block's scores by all other terms.
+    """Return the read-out that best fits the new rows and the prior, and its precision.
 
-    The outputs share that matrix, each in proportion to its curvature.
+    Conjugate gradients run in the coordinates in which the Hessian at the old weights is the
+    identity matrix.
     """
-    layer, readout = replace(model.features.layer, dtype="float64"), model.readout
-    before = np.column_stack([readout.coef, readout.intercept])
-    shares = _curvatures(loss, sample, model.predictor.dense(sample.X) + others(sample)).sum(axis=0)
-    shares = (shares + 1e-300)[:, None] / (shares.mean() + 1e-300)
-    first = rows.reduce("read-out", _sums, layer, before, loss, others, True).items
-    precision = prior + first[2]
-    lower = cholesky(_penalised(precision.copy(), _JITTER * precision.diagonal().mean()), True)
+    layer = replace(layer, dtype="float64")
+    loss = rows.loss
+    old_weights = np.column_stack([readout.coef, readout.intercept])
+    scorer = Scorer.of(layer, readout.coef, readout.intercept)
+    sample = plus_scores(rows.sample, scorer(rows.sample.X))
+    output_curvatures = _curvatures(loss, sample, sample.base).sum(axis=0) + _TINY
+    output_shares = output_curvatures[:, None] / output_curvatures.mean()
 
-    def moved(point: Floats) -> Floats:
+    first_pass = rows.blocks.reduce("read-out", _loss_sums, layer, old_weights, loss, True).items
+    precision = prior_precision + first_pass[2]
+    jitter = _JITTER * precision.diagonal().mean()
+    lower = cholesky(_with_penalty(precision.copy(), jitter), lower=True)
+
+    def change_at(point: Floats) -> Floats:
         return solve_triangular(lower, point.T, lower=True, trans="T").T
 
-    def objective(point: Floats, at_start: bool) -> Measured:
-        move, sums = moved(point), first
-        if not at_start:
-            sums = rows.reduce("read-out", _sums, layer, before + move, loss, others, False).items
-        pull = shares * (move @ prior)
-        gradient = solve_triangular(lower, (sums[1] + pull).T, lower=True).T
-        diagonal = np.repeat(shares, len(prior)) if at_start else None
-        return Measured(sums[0] + np.vdot(pull, move) / 2, gradient.ravel(), diagonal)
+    def objective(point: Floats, is_first: bool) -> Measured:
+        change = change_at(point)
+        if is_first:
+            value, gradient, _ = first_pass
+        else:
+            weights = old_weights + change
+            sums = rows.blocks.reduce("read-out", _loss_sums, layer, weights, loss, False)
+            value, gradient = sums.items
+        prior_gradient = output_shares * (change @ prior_precision)
+        gradient = solve_triangular(lower, (gradient + prior_gradient).T, lower=True).T
+        diagonal = np.repeat(output_shares, len(precision)) if is_first else None
+        return Measured(value + np.vdot(prior_gradient, change) / 2, gradient.ravel(), diagonal)
 
-    conjugate_gradients(objective, point := np.zeros(before.shape), 1.0, DENSE_PASSES, tol=1e-4)
-    after = before + moved(point)
-    readout = replace(
-        readout, coef=after[:, :-1].copy(), intercept=after[:, -1].copy(), summary=None
-    )
+    point = np.zeros(old_weights.shape)
+    conjugate_gradients(objective, point, 1.0, _MAX_PASSES, tol=_TOLERANCE)
+    weights = old_weights + change_at(point)
+    coef, intercept = weights[:, :-1].copy(), weights[:, -1].copy()
+    readout = replace(readout, coef=coef, intercept=intercept, summary=None)
     return readout.require_finite(), precision
 
 
-def _sums(
-    block: Block, layer: Layer, weights: Floats, loss: Loss, others: Callable, curvature: bool
+def _loss_sums(
+    block: Block, layer: Layer, weights: Floats, loss: Loss, with_hessian: bool
 ) -> Parts | None:
-    """The loss, its gradient, and perhaps its mean curvature over the outputs."""
-    if not len(block := block.weighted()):
+    """Return the block's loss, its gradient, and perhaps the outputs' mean Hessian."""
+    if not len(block):
         return None
-    scores, gradient = others(block) + weights[:, -1], np.zeros_like(weights)
-    value = 0.0
-    for own, batch, _ in layer.batches(block.X, _BATCH_ROWS, sparse=True):
+    scores = plus_scores(block, np.tile(weights[:, -1], (len(block), 1))).base
+    value, gradient = 0.0, np.zeros_like(weights)
+    for rows, batch, _ in layer.batches(block.X, _BATCH_ROWS, sparse=True):
         H = batch.toarray()
-        scores[own] += H @ weights[:, :-1].T
-        losses, slopes = loss(scores[own], block.y[own])
-        slopes = slopes * block.weights[own, None]
-        gradient += np.column_stack([slopes.T @ H, slopes.sum(axis=0)])
-        value += float(block.weights[own] @ losses)
-    if not curvature:
+        scores[rows] += H @ weights[:, :-1].T
+        losses, row_gradients = loss(scores[rows], block.y[rows])
+        row_gradients = row_gradients * block.weights[rows, None]
+        gradient += np.column_stack([row_gradients.T @ H, row_gradients.sum(axis=0)])
+        value += float(block.weights[rows] @ losses)
+    if not with_hessian:
         return Parts((value, gradient))
-    return Parts((value, gradient, _gram(block, layer, _curvatures(loss, block, scores).mean(1))))
+    curvatures = _curvatures(loss, block, scores).mean(axis=1)
+    return Parts((value, gradient, _weighted_gram(block, layer, curvatures)))
 
 
 def _curvatures(loss: Loss, rows: Block, scores: Floats) -> Floats:
+    """Return the weighted second derivatives of the loss, of shape (n_rows, n_outputs)."""
     return np.broadcast_to(loss.curvature(scores, rows.y), scores.shape) * rows.weights[:, None]
 
 
-def _gram(rows: Block, layer: Layer, weights: Floats) -> Floats:
-    gram = np.zeros((layer.width + 1,) * 2)
-    for own, H, _ in layer.batches(rows.X, _BATCH_ROWS, sparse=True):
-        root = np.sqrt(weights[own])[:, None]
-        scaled = np.hstack([root * H.toarray(), root])
+def _weighted_gram(rows: Block, layer: Layer, weights: Floats) -> Floats:
+    """Return ``H.T @ diag(weights) @ H`` for H with a last column of ones."""
+    gram = np.zeros((layer.width + 1, layer.width + 1))
+    for batch, H, _ in layer.batches(rows.X, _BATCH_ROWS, sparse=True):
+        roots = np.sqrt(weights[batch])[:, None]
+        scaled = np.hstack([roots * H.toarray(), roots])
         gram += scaled.T @ scaled
     return gram
 
 
-def _penalised(gram: Floats, ridge: float) -> Floats:
-    index = np.arange(len(gram) - 1)
-    gram[index, index] += ridge
-    return gram
+def _with_penalty(hessian: Floats, penalty: float) -> Floats:
+    """Add the penalty to the diagonal in place, except for the intercept."""
+    index = np.arange(len(hessian) - 1)
+    hessian[index, index] += penalty
+    return hessian

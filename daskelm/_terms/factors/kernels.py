@@ -56,11 +56,19 @@ def _invert(own: Floats, ridge: Floats, lower: Floats, out: Floats) -> None:
             out[a, b] = rest * out[a, a]
 
 
-@on_demand((given(_D, 3), given(_D, 2), given(_D), _D, _D[:, :, ::1], _D[:, :, ::1]))
+@on_demand((*[given(_D, 3)] * 3, given(_D), _D, _D[:, :, ::1], _D[:, :, ::1]))
 def solve(
-    sums: Floats, ridge: Floats, longest: Floats, rate: float, table: Floats, doubts: Floats
+    sums: Floats,
+    ridges: Floats,
+    means: Floats,
+    longest: Floats,
+    rate: float,
+    table: Floats,
+    doubts: Floats,
 ) -> None:
-    """Move ``table`` towards the solutions, for which the inputs' variances add to the ``ridge``.
+    """Move ``table`` towards the solutions, for which the inputs' variances add to the penalty.
+
+    ``ridges`` and ``means`` are the precision and the mean of the prior, for each level or for all.
 
     A step is ``rate`` of the way, and changes its rows' scores by ``longest`` at most, as an RMS.
     ``doubts`` get the diagonal of the inverse without those variances, which are no evidence.
@@ -71,9 +79,10 @@ def solve(
     for level in range(len(sums)):
         for k in range(sums.shape[1]):
             own, now = sums[level, k], table[level, k]
-            _invert(own, ridge[k], lower, inverse)
+            ridge, mean = ridges[level % len(ridges), k], means[level % len(means), k]
+            _invert(own, ridge, lower, inverse)
             for a in range(width):
-                step[a], penalties[a] = -now[a], ridge[k, a] + own[len(own) - width + a]
+                step[a], penalties[a] = -now[a], ridge[a] + own[len(own) - width + a]
                 doubts[level, k, a] = 0.0
                 for b in range(a + 1):
                     doubts[level, k, b] += inverse[a, b] ** 2
@@ -81,7 +90,7 @@ def solve(
             for a in range(width):
                 half = 0.0
                 for b in range(a + 1):
-                    half += inverse[a, b] * own[b]
+                    half += inverse[a, b] * (own[b] + ridge[b] * mean[b])
                 for b in range(a + 1):
                     step[b] += inverse[a, b] * half
             squares, at = 0.0, width

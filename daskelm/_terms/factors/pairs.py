@@ -8,8 +8,7 @@ import numpy as np
 from scipy.special import entr
 
 from daskelm._data.codes.axes import Axis
-from daskelm._math.arrays import Bools, Ints
-from daskelm._terms.tiles.budget import MOST_CODES
+from daskelm._math.arrays import Ints
 
 _BINS = 64  # of a number or a time; a vector each follows any smooth curve
 _FEWEST_LEVELS = 10  # with fewer, a tile for each is as cheap as a vector
@@ -20,7 +19,7 @@ _MANY_LEVELS = 200  # whole numbers with fewer are seldom identifiers
 _MOST_TRIED = 6  # pairs, each of which costs under 1% of the tiles' time
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Side:
     """The axis at ``index`` among the tiles', with ``step`` of its codes in each bin.
 
@@ -48,18 +47,6 @@ class Side:
     def names_things(self) -> bool:
         return self.axis.edges is None or self.levels > _MANY_LEVELS
 
-    def commonest(self, codes: Ints, share: float) -> Bools:
-        """For each code, whether it is among the commonest that make up a share of the rows.
-
-        All rows of few levels show a pattern far sooner than as many rows from all levels.
-        """
-        counts = np.bincount(codes[self.index], minlength=MOST_CODES + 1)
-        if self.axis.edges is None:
-            counts[0] = 0  # the rare levels' shared code
-        order, chosen = np.argsort(-counts, kind="stable"), np.zeros(len(counts), bool)
-        chosen[order] = np.cumsum(counts[order]) - counts[order] < share * codes.shape[1]
-        return chosen & (counts > 0)
-
 
 def spread(counts: Ints) -> float:
     return float(np.exp(entr(counts / counts.sum()).sum())) if counts.any() else 1.0
@@ -86,12 +73,7 @@ def candidates(sides: Sequence[Side], n_sampled: int, share: float) -> list[tupl
     return sorted(pairs, key=promise, reverse=True)[:_MOST_TRIED]
 
 
-def growth_to_tell(pair: tuple[Side, Side]) -> float:
-    """How many times the sample's rows it takes to be sure that a pair shows nothing."""
-    if not all(own.names_things for own in pair):
-        return 1.0
-    return _TELLING_ROWS / thinner(pair).rows
-
-
-def thinner(pair: tuple[Side, Side]) -> Side:
-    return min(pair, key=lambda side: side.rows)
+def needs_more_rows(pair: tuple[Side, Side]) -> bool:
+    """Return whether the sample has too few rows per level to be sure that a pair shows nothing."""
+    are_identifiers = all(side.names_things for side in pair)
+    return are_identifiers and min(side.rows for side in pair) < _TELLING_ROWS

@@ -1,87 +1,230 @@
-"""The stage that adds factors, where they help."""
+"""The stage that adds factor neurons, where they help.
+
+Two kinds of column call for them. A pair of columns may have too many combinations of levels for
+tiles to learn; such pairs get vectors if a quick trial shows a pattern in the errors. And a column
+may have more levels than tiles can tell apart; it gets an effect for each level.
+"""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from daskelm._data.codes.axes import MOST_COLUMNS, column_of
+from daskelm._data.codes.axes import MOST_CODES, MOST_COLUMNS, Axis, column_of, encode
+from daskelm._data.codes.coded import Coded, coded_row_bytes
 from daskelm._data.codes.identifiers import is_whole
-from daskelm._fit.plan import Draft, Stage
-from daskelm._fit.prepare.units import Units
-from daskelm._terms.dense.readout.solver import Cost
-from daskelm._terms.factors.budget import factor_cost
-from daskelm._terms.factors.fit import FactorSolver
-from daskelm._terms.factors.pairs import is_sparse, spread
-from daskelm._terms.tiles.budget import MOST_CODES
-from daskelm._terms.tiles.term import Tiles
+from daskelm._data.records import record
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.runtime import affordable_share, on_threads, one_core
+from daskelm._math.losses.base import Loss
+from daskelm._terms.cost import USUAL_WEIGHTS, Cost, streaming_bytes
+from daskelm._terms.factors.kernels import n_sums
+from daskelm._terms.factors.pairs import Side, candidates, is_sparse, needs_more_rows, spread
+from daskelm._terms.factors.sweeps import SUMS_BYTES, FactorProblem, Link
+from daskelm._terms.factors.term import FURTHER_SWEEPS, USUAL_SWEEPS, FactorPosterior, Factors
+from daskelm._terms.factors.tune import FIRST_RANK, WARM_SWEEPS, FactorTuner
+from daskelm._terms.stage import Addition, Stage, StageData, TableFacts
 
-_GLANCE_ROWS = 10_000  # which tell the many-level columns from the rest
+Pair = tuple[Side, Side]
+
+_MAX_UNDECIDED_PAIRS = 3  # that are tried on all rows, at six light passes each
+_MAX_RANK = 48  # A row's work grows with the square of the rank.
+_WEIGHTS_PER_ROW = 1.25  # More than about one cannot be learned.
+# The solver holds the entries and their variances in float64, of its best state and its latest.
+_SOLVER_BYTES_PER_WEIGHT = 6 * 8
+_TASK_BYTES_PER_WEIGHT = 2 * 8
+_ROWS_FOR_COST = 10_000  # which tell the columns of many levels from the rest
 
 
 class FactorStage(Stage):
-    @property
-    def wanted(self) -> bool:
-        # A backtest solves the model again from earlier rows, which it cannot do with factors.
-        return self.plan.tiled and "time" not in self.plan.table.rows.metadata
+    """Chooses `Factors`. If the user gave a number of tilings, levels get only effects."""
 
-    @property
-    def cost(self) -> Cost:
-        plan, columns = self.plan, self.plan.table.columns
-        if plan.table.scan is None:
-            return Cost(0, 0, 0, 0)
-        n_rows, pair = plan.size.n_rows or 1, self._likeliest_pair() if self._paired else {}
-        levels = {i: len(own.levels) for i, own in columns.categories.items()}
-        levels = pair | {i: n for i, n in levels.items() if n >= MOST_CODES or i in pair}
-        sizes = [min(count, n_rows) for count in levels.values()]
-        return factor_cost(plan.size, sizes, bool(pair)) if sizes else Cost(0, 0, 0, 0)
+    name = "Factor neurons"
+    term_class = Factors
+    # fmt: off
+    records = (
+        record("factors", Factors, "axes", "tables", "links", "unit", "posterior"),
+        record("factor memory", FactorPosterior, "precisions", "curvature", "noise",
+               ridges="penalties"),
+    )
+    # fmt: on
 
-    def fit(self, draft: Draft) -> Draft:
-        plan, table, model, held = self.plan, self.plan.table, draft.model, draft.held
-        assert held and draft.leftover
-        roles, units = draft.leftover.scorer.coder.roles, Units.of(table, plan.options)
-        known = table.columns, held.rows, model.loss, roles, table.n_rows or 1, self._paired
-        rows = table.aimed(units.divide(table.encoded(model.features, roles)))
-        if not (fitted := FactorSolver(draft.leftover, *known).fit(rows)):
-            return replace(draft, leftover=None)
-        factors, scores, alone, memory = fitted
-        curvature = memory.curvature * units.curvatures(model.loss)
-        model = model.remembering(factors=replace(memory, curvature=curvature))
-        if units.sizes is not None and units.log_link:
-            scores = scores + np.log(units.sizes)
-        elif units.sizes is not None:
-            factors = replace(factors, unit=factors.unit * units.sizes)
-            scores = scores * units.sizes
-        if alone:
-            terms = tuple(term for term in model.terms if not isinstance(term, Tiles))
-            model = replace(model, readout=units.restore(draft.leftover.readout), terms=terms)
-            model = model.remembering(tiles=None)
-        readout = replace(model.readout, summary=None)  # which no longer tells the whole model
-        model = replace(model, readout=readout, terms=(*model.terms, factors))
-        return replace(draft, model=model, held=replace(held, scores=scores), leftover=None)
+    def cost(self, table: TableFacts) -> Cost:
+        """Return the cost if the likeliest columns do get factors, which only the fit can tell."""
+        if table.examples is None:
+            return Cost()
+        pair = _likeliest_pair(table, table.examples) if table.is_automatic else {}
+        n_levels = dict(pair)
+        for column, category in table.columns.categories.items():
+            if len(category.levels) >= MOST_CODES or column in pair:
+                n_levels[column] = len(category.levels)
+        sizes = [min(count, table.n_rows) for count in n_levels.values()]
+        return _cost(table, sizes, has_vectors=bool(pair)) if sizes else Cost()
 
-    @property
-    def _paired(self) -> bool:
-        return self.plan.settings.tilings == "auto"
+    def choose(self, data: StageData) -> Addition | None:
+        """Try pairs on the sample, then undecided ones on all rows, and fit those that remain."""
+        rows = data.training
+        pairs = []
+        if data.table.is_automatic:
+            pairs = candidates(_sides(data), data.sample_X.shape[0], rows.sample_share)
+        large_axes = {
+            index: axis
+            for index, axis in enumerate(data.axes)
+            if axis.commonest(MOST_CODES).top < axis.top
+        }
+        problem = _problem(data.validation, rows.loss) if pairs or large_axes else None
+        if problem is None:
+            return None
 
-    def _likeliest_pair(self) -> dict[int, int]:
-        """The two columns of most levels, with about how many, if they may get factors."""
-        plan, columns = self.plan, self.plan.table.columns
-        rows = columns.read(plan.table.examples[:_GLANCE_ROWS].block)
-        counts: dict[int, np.ndarray] = {}
-        for column in {*columns.categories, *range(min(columns.count, MOST_COLUMNS))}:
-            if is_whole(column, columns, rows):
-                own = np.unique(column_of(rows.X, column), return_counts=True)[1]
-                counts |= {column: own} if own.max() > 1 else {}
-        pair = sorted(counts, key=lambda column: spread(counts[column]))[-2:]
-        n_sampled = plan.drawing(plan.size).shares.sampled * (plan.size.n_rows or 1)
-        if len(pair) < 2 or not is_sparse(
-            spread(counts[pair[0]]), spread(counts[pair[1]]), n_sampled
-        ):
-            return {}
-        return {column: _about_how_many(counts[column]) for column in pair}
+        with one_core():
+            if pairs:
+                _ = rows.sample  # Its scores are computed here, and not by each thread.
+            shows_pattern = on_threads(partial(_shows_pattern, data, problem), pairs)
+        sure = [pair for pair, shown in zip(pairs, shows_pattern, strict=True) if shown]
+        undecided = []
+        if rows.sample_share < 1:
+            undecided = [pair for pair in pairs if pair not in sure and needs_more_rows(pair)]
+            undecided = undecided[:_MAX_UNDECIDED_PAIRS]
+        by_index = large_axes | {
+            side.index: side.axis for pair in sure + undecided for side in pair
+        }
+        if not by_index:
+            return None
+
+        axes, place = tuple(by_index.values()), list(by_index).index
+        with rows.coded(axes) as coded, one_core():
+            tuner = FactorTuner(
+                problem,
+                partial(coded.reduce, "factors"),
+                Coded.of(data.validation, axes),
+                [axis.top + 1 for axis in axes],
+                rows.seed,
+            )
+            links = [(place(a.index), place(b.index)) for a, b in sure]
+            for a, b in undecided:
+                link = place(a.index), place(b.index)
+                if tuner.only(*link).shows_pattern((0, 1)):
+                    links.append(link)
+            factors = _best_factors(tuner, axes, links, len(large_axes), data.table.n_rows)
+        return Addition(factors) if factors else None
 
 
-def _about_how_many(counts: np.ndarray) -> int:
-    """Chao's estimate of the distinct values in all rows, from their counts in a sample."""
+def _sides(data: StageData) -> list[Side]:
+    """Return the axes that may get vectors: one for a column's values, and a time's parts."""
+    level_columns = {axis.column for axis in data.axes if axis.edges is None}
+    sides = []
+    for index, axis in enumerate(data.axes):
+        has_better_axis = axis.edges is not None and axis.column in level_columns
+        if not (has_better_axis or axis.direction):  # Vectors cannot be kept monotone.
+            (codes,) = encode([axis.commonest(MOST_CODES)], data.sample_X)
+            whole = is_whole(axis.column, data.table.columns, data.validation)
+            sides.append(Side.of(index, axis, codes, whole))
+    return sides
+
+
+def _problem(validation: Block, loss: Loss) -> FactorProblem | None:
+    """Return the loss in units of the rows' errors, or ``None`` if there is no error left."""
+    mean_weight = validation.weights.mean()
+    weights = validation.weights[:, None] / mean_weight
+    gradients, curvatures = loss.derivatives(validation.base, validation.y)
+    curvature = (weights * curvatures).mean(axis=0)
+    errors = np.sqrt(((weights * gradients) ** 2).mean(axis=0))
+    if not (errors.any() and curvature.all()):
+        return None
+    unit = np.where(errors > 0, errors, errors.max()) / curvature
+    return FactorProblem(loss, unit, np.broadcast_to(curvature * mean_weight, unit.shape).copy())
+
+
+def _shows_pattern(data: StageData, problem: FactorProblem, pair: Pair) -> bool:
+    """Return whether vectors that are fitted to the sample explain validation errors."""
+    axes = [side.axis.commonest(MOST_CODES) for side in pair]
+    sample = Coded.of(data.training.sample, axes)
+    tuner = FactorTuner(
+        problem,
+        lambda kernel, *shared: kernel([sample], *shared),
+        Coded.of(data.validation, axes),
+        [axis.top + 1 for axis in axes],
+        data.training.seed,
+    )
+    return tuner.shows_pattern((0, 1))
+
+
+def _best_factors(
+    tuner: FactorTuner, axes: tuple[Axis, ...], links: list[Link], n_large_axes: int, n_rows: int
+) -> Factors | None:
+    """Fit the linked axes and the large ones, which come first, and keep them if they help."""
+    linked = {axis for link in links for axis in link}
+    n_vectors = sum(tuner.sizes[axis] for axis in linked) * len(tuner.problem.unit)
+    max_rank = _max_rank(n_vectors, n_rows)
+    # A step leaves its axis best fitted to the others, so the one with most levels goes last.
+    used = sorted(linked.union(range(n_large_axes)), key=lambda axis: (tuner.sizes[axis], axis))
+    if not used:
+        return None
+    used_links = tuple((used.index(a), used.index(b)) for a, b in links) if max_rank else ()
+    best = tuner.only(*used).search(used_links, max_rank)
+    if best is None:
+        return None
+    return Factors.of(tuple(axes[index] for index in used), best, tuner.problem)
+
+
+def _max_rank(n_vectors: int, n_rows: int) -> int:
+    """Return the longest vectors that the rows support and the memory holds, which may be zero."""
+    n_weights = min(max(USUAL_WEIGHTS, _WEIGHTS_PER_ROW * n_rows), (1 + _MAX_RANK) * n_vectors)
+    n_weights *= affordable_share(
+        _TASK_BYTES_PER_WEIGHT * n_weights, _SOLVER_BYTES_PER_WEIGHT * n_weights
+    )
+    return max(int(n_weights / max(n_vectors, 1)) - 1, 0)
+
+
+def _cost(table: TableFacts, sizes: list[int], has_vectors: bool) -> Cost:
+    """Return the cost of factors for axes with these numbers of levels."""
+    n_outputs = table.n_outputs
+    n_vectors = sum(sizes) * n_outputs
+    width, n_sweeps, n_solves = 1, WARM_SWEEPS, 1
+    if has_vectors:
+        width += min(FIRST_RANK, _max_rank(n_vectors, table.n_rows))
+        n_sweeps += USUAL_SWEEPS
+    if table.is_solved_again:
+        n_sweeps, n_solves = n_sweeps + FURTHER_SWEEPS, 2
+    sums_bytes = [8 * n_levels * n_outputs * n_sums(width) for n_levels in sizes]
+    task_sums_bytes = 2 * min(max(sums_bytes), SUMS_BYTES)
+    cost = Cost(
+        products=n_sweeps * len(sizes) * n_outputs * n_sums(width),
+        task_bytes=streaming_bytes() + task_sums_bytes + _TASK_BYTES_PER_WEIGHT * width * n_vectors,
+        client_bytes=task_sums_bytes + _SOLVER_BYTES_PER_WEIGHT * width * n_vectors,
+        look_ups=n_sweeps * len(sizes) ** 2 * n_outputs * width,
+    )
+    if table.shares.in_memory:
+        return cost
+    coded_passes = n_sweeps * sum(-(-n_bytes // SUMS_BYTES) for n_bytes in sums_bytes)
+    return replace(
+        cost,
+        passes=n_solves + coded_passes,
+        coded_passes=coded_passes,
+        temporary_bytes=table.n_rows * coded_row_bytes(len(sizes), n_outputs),
+    )
+
+
+def _likeliest_pair(table: TableFacts, examples: Block) -> dict[int, int]:
+    """Return the two columns of most levels with about how many, if they may get vectors."""
+    columns, rows = table.columns, examples[:_ROWS_FOR_COST]
+    counts = {}
+    for column in {*columns.categories, *range(min(columns.count, MOST_COLUMNS))}:
+        if is_whole(column, columns, rows):
+            _, level_counts = np.unique(column_of(rows.X, column), return_counts=True)
+            if level_counts.max() > 1:
+                counts[column] = level_counts
+    pair = sorted(counts, key=lambda column: spread(counts[column]))[-2:]
+    n_sampled = table.shares.training * table.n_rows
+    if len(pair) < 2 or not is_sparse(spread(counts[pair[0]]), spread(counts[pair[1]]), n_sampled):
+        return {}
+    return {column: _estimated_n_levels(counts[column]) for column in pair}
+
+
+def _estimated_n_levels(counts: np.ndarray) -> int:
+    """Return Chao's estimate of the distinct values in all rows, from their counts in a sample."""
     once, twice = np.sum(counts == 1), np.sum(counts == 2)
     return int(len(counts) + once * (once - 1) / (2 * twice + 2))
+
+
+STAGE = FactorStage()

@@ -4,19 +4,19 @@ A vector that few rows support is uncertain, and its variance adds to the penalt
 that it meets, as in message passing. So one penalty suits common levels and rare ones alike.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce as fold
 from operator import iadd
+from typing import Any
 
 import numpy as np
 
+from daskelm._data.codes.axes import MOST_CODES
 from daskelm._data.codes.coded import Coded
-from daskelm._math.arrays import Bools, Floats, spans
+from daskelm._math.arrays import Bools, Floats, Ints, spans
 from daskelm._math.losses.base import Loss
 from daskelm._terms.factors import kernels
-from daskelm._terms.factors.term import BATCH_ROWS, Link, parts_of, vectors_of
-from daskelm._terms.tiles.budget import MOST_CODES
 
 SUMS_BYTES = 2**27  # of one task; an axis with more levels takes several passes
 _FIRST_VARIANCE = 0.1  # of an effect or of a vector's entry, in units of the rows' noise
@@ -24,30 +24,58 @@ _VARIANCES = 1e-8, 1e4  # which keep the regressions well posed
 _LONGEST_STEP = 1.0  # in a logarithm or log-odds, beyond which Newton's parabola misleads
 _SOFTMAX_RATE = 2 / 3  # two classes that each take a whole step move twice too far apart
 
-Reduce = Callable[..., Floats]  # adds up ``kernel(pieces, *shared)`` over all coded rows
+Reduce = Callable[..., Any]  # adds up ``kernel(pieces, *shared)`` over all coded rows
+
+
+Link = tuple[int, int]  # two axes whose vectors are multiplied
+BATCH_ROWS = 8192  # whose vectors stay in the cache
+
+
+def parts(tables: Sequence[Floats], links: Sequence[Link], codes: Ints) -> tuple[Floats, Floats]:
+    """Some rows' summed effects and their summed products, each with a column per output."""
+    effects, products = np.zeros((2, codes.shape[1], tables[0].shape[1]))
+    for rows in spans(codes.shape[1], BATCH_ROWS):
+        effects[rows], products[rows] = parts_of(vectors_of(tables, codes[:, rows]), links)
+    return effects, products
+
+
+def vectors_of(tables: Sequence[Floats], codes: Ints) -> list[Floats]:
+    return [table.take(own, axis=0) for table, own in zip(tables, codes, strict=True)]
+
+
+def parts_of(vectors: Sequence[Floats], links: Sequence[Link]) -> tuple[Floats, Floats]:
+    """As `parts`, from each axis's vectors of the rows."""
+    effects, products = np.zeros((2, *vectors[0].shape[:2]))
+    for own in vectors:
+        effects += own[..., 0]
+    for a, b in links:
+        products += np.einsum("ijk,ijk->ij", vectors[a][..., 1:], vectors[b][..., 1:], dtype=float)
+    return effects, products
 
 
 @dataclass(frozen=True)
-class Problem:
-    """The loss over the segments in ``train``, in units in which a row's noise is about one."""
+class FactorProblem:
+    """The loss, in units in which a row's noise is about one."""
 
     loss: Loss
     unit: Floats  # of each output's scores
     curvature: Floats  # of an average row, with its weight
-    train: Bools
-    final: bool = False  # whether to add to the scores of a model that saw the held-out rows
-    alone: bool = False  # whether to add to those of the dense part, in place of tiles
-
-    def before(self, rows: Coded) -> Floats:
-        return rows.dense[2 * self.alone + self.final]
 
     def slopes(self, rows: Coded, added: Floats | float) -> tuple[Floats, Floats]:
         """The rows' weighted gradients and curvatures, with something added to their scores."""
-        scores = self.before(rows).T + self.unit * added
+        scores = rows.base.T + self.unit * added
         shares = rows.weights[:, None] / self.curvature
         gradient = self.loss(scores, rows.Y.T)[1] / self.unit
         curvature = np.broadcast_to(self.loss.curvature(scores, rows.Y.T), scores.shape)
         return shares * gradient, shares * curvature
+
+    def step(
+        self, sums: Floats, ridges: Floats, means: Floats, table: Floats, doubts: Floats
+    ) -> None:
+        """Give some levels a Newton step in place, as `kernels.solve` describes."""
+        longest = (np.inf if self.loss.quadratic else _LONGEST_STEP) / self.unit
+        rate = _SOFTMAX_RATE if self.loss.is_softmax(len(self.unit)) else 1.0
+        kernels.solve(sums, ridges, means, longest, rate, table, doubts)
 
     def noise(self, rows: Coded, added: Floats | float) -> Floats:
         """The variance of the rows' errors, for each output."""
@@ -56,7 +84,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class State:
+class FactorState:
     """The tables of `Factors`; each entry's variance; and that among the levels of each band."""
 
     links: tuple[Link, ...]
@@ -67,7 +95,7 @@ class State:
     @classmethod
     def drawn(
         cls, sizes: list[int], links: tuple[Link, ...], n_outputs: int, rank: int, seed: int
-    ) -> "State":
+    ) -> "FactorState":
         rng, linked = np.random.default_rng(seed), {axis for link in links for axis in link}
         shapes = [(n, n_outputs, 1 + rank * (axis in linked)) for axis, n in enumerate(sizes)]
         tables = tuple(rng.normal(0, _FIRST_VARIANCE**0.5, shape) for shape in shapes)
@@ -80,17 +108,19 @@ class State:
     def rank(self) -> int:
         return max(table.shape[2] for table in self.tables) - 1
 
-    def keeping(self, entries: Bools) -> "State":
+    def keeping(self, entries: Bools) -> "FactorState":
         """With only some of the vectors' entries."""
         kept = np.r_[True, entries]
         tables, doubts, spreads = (
             tuple(own.compress(kept[: own.shape[-1]], axis=-1) for own in arrays)
             for arrays in (self.tables, self.doubts, self.spreads)
         )
-        return State(self.links if entries.any() else (), tables, doubts, spreads)
+        return FactorState(self.links if entries.any() else (), tables, doubts, spreads)
 
 
-def warm_up(state: State, problem: Problem, reduce: Reduce, n_sweeps: int) -> State:
+def warm_up(
+    state: FactorState, problem: FactorProblem, reduce: Reduce, n_sweeps: int
+) -> FactorState:
     """Turn random vectors towards the strongest patterns, by subspace iteration.
 
     They are kept at full size meanwhile, or the penalties would shrink them before they found any.
@@ -106,7 +136,7 @@ def warm_up(state: State, problem: Problem, reduce: Reduce, n_sweeps: int) -> St
     return state
 
 
-def sweep(state: State, problem: Problem, reduce: Reduce, noise: Floats) -> State:
+def sweep(state: FactorState, problem: FactorProblem, reduce: Reduce, noise: Floats) -> FactorState:
     """Solve each axis once, and set its penalties by MacKay's rule for the evidence."""
     for axis in range(len(state.tables)):
         state, _ = _solved(state, axis, problem, reduce, noise, warming=False)
@@ -133,14 +163,17 @@ def _spread(table: Floats, doubts: Floats, before: Floats) -> Floats:
 
 
 def _solved(
-    state: State, axis: int, problem: Problem, reduce: Reduce, noise: Floats, warming: bool
-) -> tuple[State, Floats]:
+    state: FactorState,
+    axis: int,
+    problem: FactorProblem,
+    reduce: Reduce,
+    noise: Floats,
+    warming: bool,
+) -> tuple[FactorState, Floats]:
     """With one axis solved anew; and the weight of each of its levels."""
-    table, loss = state.tables[axis].copy(), problem.loss
+    table = state.tables[axis].copy()
     n_levels, n_outputs, width = table.shape
     doubts, weights = np.empty_like(table), np.empty((n_levels, n_outputs))
-    longest = (np.inf if loss.quadratic else _LONGEST_STEP) / problem.unit
-    rate = _SOFTMAX_RATE if loss.is_softmax(n_outputs) else 1.0
     if warming:
         table[..., 1:] = 0
     for run in spans(n_levels, SUMS_BYTES // (8 * n_outputs * kernels.n_sums(width))):
@@ -148,8 +181,8 @@ def _solved(
         weights[run] = sums[..., width]
         for band, spread in zip(_bands(n_levels), state.spreads[axis], strict=True):
             own = slice(max(band.start - run.start, 0), max(band.stop - run.start, 0))
-            ridge = noise[:, None] / spread
-            kernels.solve(sums[own], ridge, longest, rate, table[run][own], doubts[run][own])
+            ridge = (noise[:, None] / spread)[None]
+            problem.step(sums[own], ridge, np.zeros(ridge.shape), table[run][own], doubts[run][own])
     doubts *= noise[:, None]
     tables = _with(state.tables, axis, table)
     return replace(state, tables=tables, doubts=_with(state.doubts, axis, doubts)), weights
@@ -157,10 +190,10 @@ def _solved(
 
 def level_sums(
     pieces: Iterable[Coded],
-    state: State,
+    state: FactorState,
     axis: int,
     levels: tuple[int, int],
-    problem: Problem,
+    problem: FactorProblem,
     warming: bool,
 ) -> Floats:
     """The regressions of a range of one axis's levels. While ``warming``, no products count yet."""
@@ -171,7 +204,11 @@ def level_sums(
     others = [] if warming else [link for link in state.links if axis not in link]
     for piece in pieces:
         codes = piece.codes[axis]
-        piece = piece[problem.train[piece.segments] & (codes >= first) & (codes < stop)]
+        piece = (
+            piece
+            if stop - first == len(state.tables[axis])
+            else piece[(codes >= first) & (codes < stop)]
+        )
         for rows in (piece.run(own) for own in spans(len(piece), BATCH_ROWS)):
             found = vectors_of(state.tables, rows.codes)
             effects, products = parts_of(found, others)

@@ -1,82 +1,249 @@
-"""Fitted factor neurons."""
+"""The term of factor neurons: a factorisation machine over the levels of a few columns.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+Each level has an *effect*, which is added to the score. The levels of *linked* columns also have a
+short vector each, and the score gains the dot products of a row's linked vectors. So the term can
+predict for a pair of levels, such as a user and an item, that were never seen together.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from daskelm._data.codes.axes import Axis, encode
+from daskelm._data.codes.axes import Axis, check_axes, encode
+from daskelm._data.codes.identifiers import MOST_RANKED
+from daskelm._data.codes.precision import packed, unpacked
 from daskelm._data.columns.columns import Columns
+from daskelm._data.records import require, require_floats, require_indices
+from daskelm._data.rows.runtime import one_core
+from daskelm._data.scan.tally import MOST_LEVELS
 from daskelm._math.arrays import Floats, Ints, Matrix, spans
+from daskelm._terms.base import Description, NewValues, Prior, Term
+from daskelm._terms.cost import Cost
+from daskelm._terms.factors import kernels, sweeps
+from daskelm._terms.factors.sweeps import FactorProblem, FactorState, Link, Reduce
+from daskelm._terms.factors.tune import WARM_SWEEPS, FactorTrial
+from daskelm._terms.rows import TrainingRows
 
-Link = tuple[int, int]  # two axes whose vectors are multiplied
-BATCH_ROWS = 8192  # whose vectors stay in the cache
+if TYPE_CHECKING:
+    from daskelm._math.onnx_graph import Value
 
-
-def parts(tables: Sequence[Floats], links: Sequence[Link], codes: Ints) -> tuple[Floats, Floats]:
-    """Some rows' summed effects and their summed products, each with a column per output."""
-    effects, products = np.zeros((2, codes.shape[1], tables[0].shape[1]))
-    for rows in spans(codes.shape[1], BATCH_ROWS):
-        effects[rows], products[rows] = parts_of(vectors_of(tables, codes[:, rows]), links)
-    return effects, products
-
-
-def vectors_of(tables: Sequence[Floats], codes: Ints) -> list[Floats]:
-    return [table.take(own, axis=0) for table, own in zip(tables, codes, strict=True)]
-
-
-def parts_of(vectors: Sequence[Floats], links: Sequence[Link]) -> tuple[Floats, Floats]:
-    """As `parts`, from each axis's vectors of the rows."""
-    effects, products = np.zeros((2, *vectors[0].shape[:2]))
-    for own in vectors:
-        effects += own[..., 0]
-    for a, b in links:
-        products += np.einsum("ijk,ijk->ij", vectors[a][..., 1:], vectors[b][..., 1:], dtype=float)
-    return effects, products
+# From nearly the right weights. In an update, the second sweep lets a new level learn from partners
+# that were new too.
+FURTHER_SWEEPS = 2
+USUAL_SWEEPS = 12  # from random vectors
 
 
 @dataclass(frozen=True)
-class Factors:
-    """``unit * (the effects of a row's levels + the products of its linked levels' vectors)``.
+class FactorPosterior:
+    """A diagonal approximation of the posterior of the effects and vectors.
 
-    Each axis has a table, by code and output, of an effect and then a vector if it is linked.
+    Attributes
+    ----------
+    penalties
+        For each axis, the precision of a level without rows, of shape (n_outputs, width).
+    precisions
+        For each axis, each entry's precision divided by its penalty, `packed` into a byte.
+    curvature, noise : arrays of shape (n_outputs,)
+        The loss's curvature and the variance of the error, for an average row.
+    """
+
+    penalties: tuple[Floats, ...]
+    precisions: tuple[Ints, ...]
+    curvature: Floats
+    noise: Floats
+
+
+@dataclass(frozen=True)
+class Factors(Term):
+    """Scores ``unit * (the effects of a row's levels + the products of its linked vectors)``.
+
+    Attributes
+    ----------
+    tables
+        For each axis, a float32 array of shape (n_codes, n_outputs, width): the effect, and then
+        the vector if the axis is linked.
+    links
+        The pairs of axes whose vectors are multiplied.
+    unit : array of shape (n_outputs,)
+    posterior
+        The prior of an update, which a model for prediction alone lacks.
+    trial
+        During a fit, the solver's state, from which it can go on with more rows. It is not stored.
     """
 
     axes: tuple[Axis, ...]
     tables: tuple[Floats, ...]
     links: tuple[Link, ...]
     unit: Floats
+    posterior: FactorPosterior | None = None
+    trial: FactorTrial | None = None
 
-    def __call__(self, X: Matrix, values: Floats | None = None) -> Floats:
-        effects, products = parts(self.tables, self.links, encode(self.axes, X, values))
+    @classmethod
+    def of(cls, axes: tuple[Axis, ...], trial: FactorTrial, problem: FactorProblem) -> "Factors":
+        """Make the term from a solver's state, with the trial's factor on the products."""
+        state, noise = trial.state, trial.noise
+        tables = tuple(table.astype(np.float32) for table in state.tables)
+        for table in tables:
+            table[..., 1:] *= np.sqrt(trial.gain)
+        penalties, precisions = [], []
+        for variances, prior_variances in zip(state.doubts, state.spreads, strict=True):
+            prior_variance = prior_variances[-1]  # That of the rarest levels suits new ones.
+            gains = np.r_[1, np.full(prior_variance.shape[1] - 1, trial.gain)]
+            penalties.append(noise[:, None] / prior_variance / gains)
+            precisions.append(packed(prior_variance / variances))
+        posterior = FactorPosterior(tuple(penalties), tuple(precisions), problem.curvature, noise)
+        return cls(axes, tables, state.links, problem.unit, posterior, trial)
+
+    def scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
+        effects, products = sweeps.parts(self.tables, self.links, encode(self.axes, X, X_in_range))
         return self.unit * (effects + products)
+
+    def solve(self, rows: TrainingRows, prior: Prior) -> "Factors":
+        assert self.posterior
+        problem = FactorProblem(rows.loss, self.unit, self.posterior.curvature)
+        with rows.coded(self.axes) as coded, one_core():
+            reduce = partial(coded.reduce, "factors")
+            if prior.keeps_weights:
+                return self._updated(problem, reduce, prior.decay, rows.seed)
+            assert self.trial, "Only a fit solves factors again."
+            state, n_sweeps = self.trial.state, FURTHER_SWEEPS
+            if not prior.warm_start:
+                sizes = [len(table) for table in self.tables]
+                state = FactorState.drawn(sizes, self.links, len(self.unit), self.rank, rows.seed)
+                state, n_sweeps = sweeps.warm_up(state, problem, reduce, WARM_SWEEPS), USUAL_SWEEPS
+            for _ in range(n_sweeps):
+                state = sweeps.sweep(state, problem, reduce, self.trial.noise)
+        return Factors.of(self.axes, self.trial._replace(state=state), problem)
+
+    def _updated(
+        self, problem: FactorProblem, reduce: Reduce, decay: float, seed: int
+    ) -> "Factors":
+        """Solve each axis in turn, with the old tables and their precisions as the prior."""
+        posterior = self.posterior
+        assert posterior
+        noise = posterior.noise[:, None]
+        priors = [
+            penalty * (1 + decay * (unpacked(precision) - 1))
+            for penalty, precision in zip(posterior.penalties, posterior.precisions, strict=True)
+        ]
+        tables = tuple(table.astype(float) for table in self.tables)
+        state = FactorState(self.links, tables, tuple(noise / prior for prior in priors), ())
+        is_exact = problem.loss.quadratic and not self.links
+        for _ in range(1 if is_exact else FURTHER_SWEEPS):
+            # The axes with most levels go first, since most of what is new lies with them.
+            for axis in reversed(range(len(tables))):
+                n_levels, n_outputs, width = tables[axis].shape
+                level_bytes = 8 * n_outputs * kernels.n_sums(width)
+                for run in spans(n_levels, sweeps.SUMS_BYTES // level_bytes):
+                    ends = run.start, run.stop
+                    sums = reduce(sweeps.level_sums, state, axis, ends, problem, False)
+                    has_rows = sums[..., width].any(axis=1)
+                    levels = run.start + np.flatnonzero(has_rows)
+                    entries, means = tables[axis][levels], self.tables[axis][levels].astype(float)
+                    variances = np.empty_like(entries)
+                    problem.step(sums[has_rows], priors[axis][levels], means, entries, variances)
+                    tables[axis][levels], state.doubts[axis][levels] = entries, noise * variances
+        precisions = tuple(
+            packed(noise / variances / penalty, seed)
+            for variances, penalty in zip(state.doubts, posterior.penalties, strict=True)
+        )
+        tables = tuple(table.astype(np.float32) for table in tables)
+        return replace(self, tables=tables, posterior=replace(posterior, precisions=precisions))
+
+    def grown(self, new: NewValues) -> "Factors":
+        assert self.posterior
+        axes = tuple(
+            new.growth.grown(axis, MOST_LEVELS if axis.edges is None else MOST_RANKED)
+            for axis in self.axes
+        )
+
+        def padded(tables: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+            return tuple(
+                np.pad(table, [(0, axis.top + 1 - len(table)), (0, 0), (0, 0)])
+                for table, axis in zip(tables, axes, strict=True)
+            )
+
+        posterior = replace(self.posterior, precisions=padded(self.posterior.precisions))
+        return replace(self, axes=axes, tables=padded(self.tables), posterior=posterior)
+
+    def scaled(self, factors: Floats) -> "Factors":
+        return replace(self, unit=self.unit * factors)
+
+    def without_fit_state(self) -> "Factors":
+        return replace(self, trial=None)
+
+    def for_prediction(self) -> "Factors":
+        return replace(self, posterior=None, trial=None)
+
+    def update_cost(self, n_outputs: int) -> Cost:
+        n_passes = FURTHER_SWEEPS * len(self.axes)
+        n_bytes = 8 * sum(table.size for table in self.tables)
+        return Cost(passes=1 + n_passes, client_bytes=n_bytes, coded_passes=n_passes)
+
+    def to_onnx(self, X: "Value", X_in_range: "Value") -> "Value":
+        from daskelm._data.codes.onnx import axis_codes
+
+        entries = [
+            axis_codes(X, X_in_range, [axis]).take(0).pick(table).astype(float)
+            for axis, table in zip(self.axes, self.tables, strict=True)
+        ]
+        vector = np.arange(1, self.rank + 1)
+        parts = [of_axis.take(0, axis=2) for of_axis in entries]
+        parts += [(entries[a] * entries[b]).take(vector, axis=2).sum(2) for a, b in self.links]
+        return sum(parts[1:], parts[0]) * self.unit
 
     @property
     def pairs(self) -> tuple[tuple[int, int], ...]:
-        """The pairs of columns that have factors."""
+        """The pairs of columns whose vectors are multiplied."""
         return tuple((self.axes[a].column, self.axes[b].column) for a, b in self.links)
 
     @property
     def rank(self) -> int:
+        """The length of the vectors."""
         return max(table.shape[2] for table in self.tables) - 1
 
     @property
-    def reads(self) -> dict[int, float]:
+    def column_shares(self) -> dict[int, float]:
         columns = [axis.column for axis in self.axes]
         return {column: columns.count(column) / len(columns) for column in columns}
 
-    def facts(self, columns: Columns) -> dict[str, Any]:
-        pairs = [[columns.name(column) for column in pair] for pair in self.pairs]
+    @property
+    def coded_axes(self) -> tuple[Axis, ...]:
+        return self.axes
+
+    def check(self, n_columns: int, n_outputs: int) -> None:
+        """Require a table of the right shape for each axis, and a posterior that matches them."""
+        check_axes(self.axes, n_columns)
+        require_floats(self.unit, n_outputs)
+        linked = [axis for a, b in self.links for axis in (a, b)]
+        require_indices(linked, len(self.axes))
+        for index, (axis, table) in enumerate(zip(self.axes, self.tables, strict=True)):
+            require_floats(
+                table, axis.top + 1, n_outputs, 1 + (self.rank if index in linked else 0)
+            )
+        if posterior := self.posterior:
+            require_floats(np.array([posterior.curvature, posterior.noise]), 2, n_outputs)
+            by_axis = zip(self.tables, posterior.precisions, posterior.penalties, strict=True)
+            for table, precision, penalty in by_axis:
+                require(precision.dtype == np.uint8 and precision.shape == table.shape)
+                require_floats(penalty, *table.shape[1:])
+                require((penalty > 0).all())
+
+    def describe(self, columns: Columns) -> Description:
+        """Name the pairs of columns that have vectors, and the columns that have only effects."""
+        pairs = [f"{columns.name(a)} x {columns.name(b)}" for a, b in self.pairs]
         linked = {column for pair in self.pairs for column in pair}
-        alone = [columns.name(column) for column in self.reads if column not in linked]
-        texts = [f"rank {self.rank} for {', '.join(map(' x '.join, pairs))}"] * bool(pairs)
-        texts += [f"an effect per level of {', '.join(alone)}"] * bool(alone)
-        return {
-            "name": "Factor neurons",
-            "text": "; ".join(texts),
-            "weights": sum(table.size for table in self.tables),
-            "nonzero_weights": sum(int(np.count_nonzero(table)) for table in self.tables),
-            "pairs": pairs,
-            "rank": self.rank,
-        }
+        unlinked = [columns.name(column) for column in self.column_shares if column not in linked]
+        texts = []
+        if pairs:
+            texts.append(f"rank {self.rank} for {', '.join(pairs)}")
+        if unlinked:
+            texts.append(f"an effect per level of {', '.join(unlinked)}")
+        return Description(
+            name="Factor neurons",
+            text="; ".join(texts),
+            n_weights=sum(table.size for table in self.tables),
+            n_nonzero_weights=sum(int(np.count_nonzero(table)) for table in self.tables),
+        )

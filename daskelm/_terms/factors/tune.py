@@ -7,12 +7,19 @@ import numpy as np
 
 from daskelm._data.codes.coded import Coded
 from daskelm._math.arrays import Floats
-from daskelm._terms.factors.sweeps import Problem, Reduce, State, sweep, warm_up
-from daskelm._terms.factors.term import Link, parts
-from daskelm._terms.tiles.tune import Judge
+from daskelm._terms.factors.sweeps import (
+    FactorProblem,
+    FactorState,
+    Link,
+    Reduce,
+    parts,
+    sweep,
+    warm_up,
+)
+from daskelm._terms.stage import LossComparison
 
 FIRST_RANK = 12  # beyond what most tables support, since idle entries soon drop out
-_TRIAL_RANK = 3  # enough to notice a pattern
+_PATTERN_RANK = 3  # enough to notice a pattern
 WARM_SWEEPS, MOST_SWEEPS = 3, 20
 _SURE = 3.0  # standard errors, since several pairs are tried
 _SETTLED = 0.005  # a sweep's share of the gain so far, under which it was the last
@@ -22,11 +29,10 @@ _IDLE, _BUSY = 1e-3, 0.05
 _GAINS = 2 ** (np.arange(-8, 6) / 4)
 
 
-class Trial(NamedTuple):
+class FactorTrial(NamedTuple):
     """A state, the best factor on its products, and what it then does on the held-out rows."""
 
-    problem: Problem
-    state: State
+    state: FactorState
     gain: float
     scores: Floats
     loss: float
@@ -34,10 +40,10 @@ class Trial(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tuner:
+class FactorTuner:
     """``reduce`` runs over the training rows, which have the same axes as the ``held`` ones."""
 
-    problem: Problem
+    problem: FactorProblem
     reduce: Reduce
     held: Coded
     sizes: list[int]
@@ -45,7 +51,7 @@ class Tuner:
 
     def shows_pattern(self, link: Link) -> bool:
         """Whether a quick fit of one pair's products points the way of the held-out errors."""
-        state = self._warmed((link,), _TRIAL_RANK)
+        state = self._warmed((link,), _PATTERN_RANK)
         # What all of a side's vectors share is an effect of the other side, and no pattern.
         for table, codes in zip(state.tables, self.held.codes, strict=True):
             table[..., 1:] -= table[codes, :, 1:].mean(axis=0)
@@ -53,27 +59,26 @@ class Tuner:
         falls = -np.vecdot(self.problem.slopes(self.held, effects)[0], products)
         return bool(falls.sum() > _SURE * np.linalg.norm(falls))
 
-    def search(self, links: tuple[Link, ...], most_rank: int) -> Trial | None:
+    def search(self, links: tuple[Link, ...], most_rank: int) -> FactorTrial | None:
         """Double the rank while all of it is in use and it wins. ``None`` if nothing helps."""
-        judge, rank = Judge(self.held, self.problem.loss), min(FIRST_RANK, most_rank) * bool(links)
+        judge, rank = (
+            LossComparison(self.held, self.problem.loss),
+            min(FIRST_RANK, most_rank) * bool(links),
+        )
         best = self.fit_from(self._warmed(links, rank))
         while 0 < 2 * rank <= most_rank and np.sum(_strengths(best.state) > _BUSY) == rank:
             wider = self.fit_from(self._warmed(links, rank := 2 * rank))
-            if not judge.beats(wider.scores, best.scores):
+            if not judge.is_better(wider.scores, best.scores):
                 break
             best = wider
-        if links and len(self.held.dense) > 2:
-            # Tiles that were fitted amid the pairs' effects may hold more noise than anything else.
-            alone = replace(self, problem=replace(self.problem, alone=True)).fit_from(best.state)
-            best = alone if judge.beats(alone.scores, best.scores) else best
-        return best if judge.beats(best.scores, self.held.dense[0]) else None
+        return best if judge.is_better(best.scores, self.held.base) else None
 
-    def _warmed(self, links: tuple[Link, ...], rank: int) -> State:
-        state = State.drawn(self.sizes, links, len(self.held.Y), rank, self.seed)
+    def _warmed(self, links: tuple[Link, ...], rank: int) -> FactorState:
+        state = FactorState.drawn(self.sizes, links, len(self.held.Y), rank, self.seed)
         return warm_up(state, self.problem, self.reduce, WARM_SWEEPS if links else 1)
 
-    def fit_from(self, state: State) -> Trial:
-        before, best = self._loss(self.held.dense[0]), self._judged(state)
+    def fit_from(self, state: FactorState) -> FactorTrial:
+        before, best = self._loss(self.held.base), self._judged(state)
         last = best
         for count in range(MOST_SWEEPS):
             last = self._judged(_pruned(sweep(last.state, self.problem, self.reduce, last.noise)))
@@ -82,21 +87,19 @@ class Tuner:
                 break
         return best
 
-    def _judged(self, state: State) -> Trial:
+    def _judged(self, state: FactorState) -> FactorTrial:
         held, unit = self.held, self.problem.unit
         effects, products = parts(state.tables, state.links, held.codes)
-        tried = [
-            self.problem.before(held) + (unit * (effects + gain * products)).T for gain in _GAINS
-        ]
+        tried = [held.base + (unit * (effects + gain * products)).T for gain in _GAINS]
         losses = list(map(self._loss, tried))
         best = int(np.argmin(losses))
         noise = self.problem.noise(held, effects + _GAINS[best] * products)
-        return Trial(self.problem, state, float(_GAINS[best]), tried[best], losses[best], noise)
+        return FactorTrial(state, float(_GAINS[best]), tried[best], losses[best], noise)
 
     def _loss(self, scores: Floats) -> float:
         return float(self.held.weights @ self.problem.loss(scores.T, self.held.Y.T)[0])
 
-    def only(self, *axes: int) -> "Tuner":
+    def only(self, *axes: int) -> "FactorTuner":
         """For some of the axes."""
 
         def reduce(kernel: object, *shared: object) -> Floats:
@@ -110,7 +113,7 @@ def _of_axes(pieces: list[Coded], axes: tuple[int, ...], kernel: Reduce, *shared
     return kernel((replace(own, codes=own.codes[list(axes)]) for own in pieces), *shared)
 
 
-def _strengths(state: State) -> Floats:
+def _strengths(state: FactorState) -> Floats:
     """For each of the vectors' entries, the variance of its products beside the largest."""
     if not state.links:
         return np.zeros(0)
@@ -119,6 +122,6 @@ def _strengths(state: State) -> Floats:
     return strengths / (strengths.max() or 1)
 
 
-def _pruned(state: State) -> State:
+def _pruned(state: FactorState) -> FactorState:
     used = _strengths(state) > _IDLE
     return state if used.all() else state.keeping(used)

@@ -7,7 +7,7 @@ import numpy as np
 
 from daskelm._data.rows.block import Block
 from daskelm._math.arrays import Floats, Ints
-from daskelm._terms.levels.series import added_by
+from daskelm._math.grouping import sums_by_group
 from daskelm._terms.levels.timeline import Timeline
 
 _RUNS, _ENOUGH_ROWS = (6, 40), 3000  # of a short horizon in one stretch: more if each has few rows
@@ -54,7 +54,7 @@ def naive(panel: Block, series: Ints, origin: float, rows: Ints, line: Timeline)
         np.maximum.at(latest, cells[past], times[past])
         last = past & (times == latest[cells])
         weights = panel.weights[last, None]
-        sums = added_by(cells[last], len(latest), np.c_[weights, weights * panel.y[last]])[
+        sums = sums_by_group(cells[last], len(latest), np.c_[weights, weights * panel.y[last]])[
             cells[rows]
         ]
         known = sums[:, 0] > 0

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from daskelm._math.arrays import Bools, Floats
-from daskelm._terms.levels.series import added_by
+from daskelm._math.grouping import sums_by_group
 from daskelm._terms.levels.smoothing import (
     Priors,
     Remainders,
@@ -43,7 +43,7 @@ _MOST_SUMS, _FEWEST_SUMS = 2**22, 24  # of all series, and of each: what a task 
 
 
 @dataclass(frozen=True)
-class Blend:
+class WindowBlend:
     """``weights`` has a row for each distance, and a column for each simple forecast."""
 
     timeline: Timeline
@@ -96,27 +96,27 @@ class Blend:
 
 
 @dataclass(frozen=True)
-class Record:
+class TrackRecord:
     """The simple forecasts' cross-products with each other and, last, with what came.
 
     ``products`` has axes of origins and distances before those two. ``costs`` are what all
     its rows count for, by output.
     """
 
-    blend: Blend
+    blend: WindowBlend
     origins: Floats
     products: Floats
     owners: np.ndarray  # each forecast's window
     costs: Floats
 
-    def fitted(self, shares: Bools | Floats | None = None) -> Blend:
+    def fitted(self, shares: Bools | Floats | None = None) -> WindowBlend:
         """With the weights from all origins, or each counting by its share."""
         shares = np.ones(len(self.origins)) if shares is None else shares
         products = np.tensordot(shares.astype(float), self.products, 1)
         is_level = np.array([not self.blend.windows[own].season for own in self.owners])
         return replace(self.blend, weights=np.array([_weights(own, is_level) for own in products]))
 
-    def without(self, start: float, stop: float) -> Blend:
+    def without(self, start: float, stop: float) -> WindowBlend:
         """With the weights that the origins outside a stretch of time give, as far as they can."""
         apart = (self.origins + self.blend.timeline.horizon < start) | (self.origins >= stop)
         return self.fitted(np.where(apart, 1, _OVERLAPPING))
@@ -133,7 +133,7 @@ class Record:
         signed = np.c_[self.fitted(teachers).weights, -np.ones(self.products.shape[1])]
         return float(np.einsum("di,odij,dj->", signed, self.products[judges], signed))
 
-    def keeping(self, kept: Sequence[int]) -> "Record":
+    def keeping(self, kept: Sequence[int]) -> "TrackRecord":
         """With some of the windows."""
         columns = np.flatnonzero(np.r_[np.isin(self.owners, kept), True])
         blend = replace(self.blend, windows=[self.blend.windows[number] for number in kept])
@@ -142,7 +142,7 @@ class Record:
         return replace(self, blend=blend, products=products, owners=owners)
 
 
-def best_record(rows: Remainders, importance: Floats, line: Timeline, n_all: int) -> Record:
+def best_record(rows: Remainders, importance: Floats, line: Timeline, n_all: int) -> TrackRecord:
     """From the ``rows`` of some series, in random order, for a pass over ``n_all`` series.
 
     ``importance`` is what a squared error of each remainder costs.
@@ -165,7 +165,7 @@ def best_record(rows: Remainders, importance: Floats, line: Timeline, n_all: int
     return record.keeping(sorted(kept))
 
 
-def _best_prior(records: list[Record], held_out: Floats) -> int:
+def _best_prior(records: list[TrackRecord], held_out: Floats) -> int:
     """By the errors at held-out origins, unless those cannot tell and all origins together can.
 
     A late shift of the level lies in one fold. The calm folds teach no prior to follow it, so all
@@ -177,7 +177,7 @@ def _best_prior(records: list[Record], held_out: Floats) -> int:
     return int(fitted.argmin()) if fitted.min() < _CLEARLY_BETTER * fitted[best] else best
 
 
-def _records(rows: Remainders, importance: Floats, line: Timeline) -> list[Record]:
+def _records(rows: Remainders, importance: Floats, line: Timeline) -> list[TrackRecord]:
     """One for each strength of the prior."""
     n_series, n_outputs = rows.series.max() + 1, rows.values.shape[1]
     windows = [own for own in windows_for(line) if own.width * n_series * n_outputs <= _MOST_SUMS]
@@ -191,7 +191,7 @@ def _records(rows: Remainders, importance: Floats, line: Timeline) -> list[Recor
     )
     row, firmness = rows.weights.mean(axis=0) + 1e-300, _firmness(rows, n_series)
     blends = [
-        Blend(line, windows, Priors(firmness, n_rows * row), distances, np.zeros(0))
+        WindowBlend(line, windows, Priors(firmness, n_rows * row), distances, np.zeros(0))
         for n_rows in _PRIOR_ROWS
     ]
     # Outputs count alike, whatever their units.
@@ -215,7 +215,7 @@ def _records(rows: Remainders, importance: Floats, line: Timeline) -> list[Recor
             own.append(np.array([(Z * share) @ Z.T for share in shares]))
     owners = np.array([simple.window for simple in forecasts], int)
     pairs = zip(blends, products, strict=True)
-    return [Record(blend, origins, np.array(own), owners, costs) for blend, own in pairs]
+    return [TrackRecord(blend, origins, np.array(own), owners, costs) for blend, own in pairs]
 
 
 def distance_shares(knots: Floats, distances: Floats) -> Floats:
@@ -226,7 +226,8 @@ def distance_shares(knots: Floats, distances: Floats) -> Floats:
 def _firmness(rows: Remainders, n_series: int) -> Floats:
     """The variance within series over that between their means: the weight of the prior."""
     weight, total = (
-        added_by(rows.series, n_series, own) for own in (rows.weights, rows.weights * rows.values)
+        sums_by_group(rows.series, n_series, own)
+        for own in (rows.weights, rows.weights * rows.values)
     )
     whole, means = weight.sum(axis=0) + 1e-300, total / (weight + 1e-300)
     within = np.sum(rows.weights * (rows.values - means[rows.series]) ** 2, axis=0)

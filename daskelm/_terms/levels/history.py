@@ -16,10 +16,10 @@ import pandas as pd
 
 from daskelm._data.rows.block import Block
 from daskelm._math.arrays import Bools, Floats, Ints, spans
+from daskelm._math.grouping import sums_by_group
 from daskelm._math.losses.base import Loss
-from daskelm._terms.base import Dense
-from daskelm._terms.dense.layer import Layer
-from daskelm._terms.levels.series import SeriesIndex, SeriesSums, added_by
+from daskelm._terms.dense.layer import Layer, Scorer
+from daskelm._terms.levels.series import SeriesIndex, SeriesSums
 from daskelm._terms.levels.term import Curves, Levels, between_knots
 from daskelm._terms.levels.timeline import Timeline
 
@@ -61,7 +61,7 @@ class Restatement:
         block = replace(block, y=_scaled(y, self.shift), sample_weight=weights)
         if self.history is None:
             return block
-        y, factors = self.loss.without(self.history.at(block.X, times), block.y)
+        y, factors = self.loss.residual_targets(self.history.at(block.X, times), block.y)
         return replace(block, y=y, sample_weight=block.weights * factors)
 
 
@@ -81,7 +81,7 @@ class Trial:
     Rows whose targets lie beyond the ``ends``, if there are any, do not count.
     """
 
-    dense: Dense
+    dense: Scorer
     common: Curves
     knots: Floats  # of the series' own curves
     shift: Floats | None
@@ -172,7 +172,7 @@ def _error(
     weights, count = rows.weights[:, None], series.max(initial=0) + 1
 
     def totals(values: Floats) -> Floats:
-        return added_by(series, count, weights * values)[series]
+        return sums_by_group(series, count, weights * values)[series]
 
     if shift is None:
         means = scores + totals(rows.y - scores) / totals(np.ones_like(scores))
@@ -221,10 +221,10 @@ class _Design:
                 own = Curves(self.own_knots, _solved(_equations(*known)))(self.series, self.times)
         return coef, self.Z @ coef + own
 
-    def parts(self, coef: Floats, layer: Layer) -> tuple[Dense, Curves]:
+    def parts(self, coef: Floats, layer: Layer) -> tuple[Scorer, Curves]:
         constant, slope, heights = coef[layer.width], coef[layer.width + 1], coef[layer.width + 2 :]
         heights = heights + np.outer(np.linspace(-0.5, 0.5, len(self.knots)), slope)
-        dense = Dense.of(layer, coef[: layer.width].T, constant + heights.mean(axis=0))
+        dense = Scorer.of(layer, coef[: layer.width].T, constant + heights.mean(axis=0))
         return dense, Curves(self.knots, (heights - heights.mean(axis=0))[None])
 
 
@@ -240,8 +240,8 @@ def _equations(
     before, share = between_knots(knots, times)
     cells, count = series * len(knots) + before, n_series * len(knots)
     left, right = (weights * (1 - share))[:, None], (weights * share)[:, None]
-    sums = added_by(cells, count, left * np.column_stack([1 - share, share, rest]))
-    sums += added_by(cells + 1, count, right * np.column_stack([share, 0 * share, rest]))
+    sums = sums_by_group(cells, count, left * np.column_stack([1 - share, share, rest]))
+    sums += sums_by_group(cells + 1, count, right * np.column_stack([share, 0 * share, rest]))
     return sums.reshape(n_series, len(knots), -1)
 
 

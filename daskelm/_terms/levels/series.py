@@ -137,11 +137,6 @@ class SeriesSums:
         return sums
 
 
-def added_by(index: Ints, count: int, values: Floats) -> Floats:
-    """The sum of the rows of ``values`` for each index."""
-    return np.column_stack([np.bincount(index, own, count) for own in values.T])
-
-
 @dataclass(frozen=True)
 class Catalogue:
     """For each series: the values of some columns in one of its rows, and when it has rows.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from daskelm._math.arrays import Bools, Floats, Ints
-from daskelm._terms.levels.series import added_by
+from daskelm._math.grouping import sums_by_group
 from daskelm._terms.levels.timeline import Season, Timeline
 
 _RATIO = 2.5  # between half-lives; a blend of two neighbours stands for any between them
@@ -54,12 +54,12 @@ class Window:
         terms = [weights, weights * (rows.steps if self.season else rows.values)]
         if season := self.season:
             cells = rows.series * season.n_slots + season.slots(rows.times)
-            sums = [added_by(cells, n_series * season.n_slots, term) for term in terms]
+            sums = [sums_by_group(cells, n_series * season.n_slots, term) for term in terms]
             return np.hstack([own.reshape(n_series, season.n_slots, -1) for own in sums])
         if self.line:
             times = _place(rows.times, line)
             terms += [weights * times, weights * times**2, terms[1] * times]
-        return np.stack([added_by(rows.series, n_series, term) for term in terms], axis=1)
+        return np.stack([sums_by_group(rows.series, n_series, term) for term in terms], axis=1)
 
 
 def _place(times: Floats, line: Timeline) -> Floats:

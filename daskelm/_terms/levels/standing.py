@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._terms.levels.blending import FIRST_ORIGIN, RECENCY, Blend, Record, distance_shares
+from daskelm._terms.levels.blending import (
+    FIRST_ORIGIN,
+    RECENCY,
+    TrackRecord,
+    WindowBlend,
+    distance_shares,
+)
 from daskelm._terms.levels.smoothing import Remainders, running_sums, simple_forecasts
 
 _ORIGINS = 4  # to a horizon, so that a new row judges forecasts from near and from far
@@ -17,13 +23,13 @@ _MOST_WATCHED, _FEWEST_WATCHED = 256, 16  # series, times outputs; they tell the
 class Standing:
     """The ``record`` so far, and the ``sums`` of the ``watched`` series at some ``origins``."""
 
-    record: Record
+    record: TrackRecord
     watched: Ints
     origins: Floats
     sums: Floats
 
     @classmethod
-    def of(cls, record: Record, rows: Remainders, numbers: Ints) -> "Standing":
+    def of(cls, record: TrackRecord, rows: Remainders, numbers: Ints) -> "Standing":
         """From the rows of a panel, whose series have these rising ``numbers`` among all."""
         line, windows = record.blend.timeline, record.blend.windows
         most = max(_MOST_WATCHED // rows.values.shape[1], _FEWEST_WATCHED)
@@ -75,6 +81,6 @@ class Standing:
         return replace(self, origins=origins[going], sums=kept[going])
 
 
-def parts(blend: Blend, sums: Floats) -> Sequence[Floats]:
+def parts(blend: WindowBlend, sums: Floats) -> Sequence[Floats]:
     """Views of each window's own sums."""
     return np.split(sums, np.cumsum([window.width for window in blend.windows])[:-1], axis=1)

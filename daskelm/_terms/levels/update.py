@@ -6,7 +6,7 @@ import numpy as np
 
 from daskelm._data.columns.calendar import WEEK
 from daskelm._math.arrays import Bools, Floats, Ints
-from daskelm._terms.levels.blending import Blend
+from daskelm._terms.levels.blending import WindowBlend
 from daskelm._terms.levels.series import Catalogue, SeriesIndex
 from daskelm._terms.levels.standing import Standing, parts
 from daskelm._terms.levels.term import Curves, Levels
@@ -32,7 +32,7 @@ class LevelMemory:
     kept: tuple[int, ...]
 
     @property
-    def blend(self) -> Blend:
+    def blend(self) -> WindowBlend:
         return self.standing.record.blend
 
     def levels(self, origin: float, history: Levels, linear: bool) -> Levels:

@@ -1,8 +1,11 @@
 """The tiles' read-out for rows in memory: one tiling after another, against what the others leave.
 
 Repeated sweeps converge to the ridge solution that `solve` finds. But one sweep in a shuffled order
-predicts as well, at the cost of one of its passes, and a mean of several such sweeps does better.
+predicts as well, at the cost of one of its passes.
 """
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,8 +13,7 @@ from daskelm._data.codes.coded import Coded
 from daskelm._math.arrays import Floats, Ints, spans
 from daskelm._math.losses.base import Loss
 from daskelm._terms.tiles import kernels
-from daskelm._terms.tiles.slopes import REACH, RUN_ROWS, Slopes
-from daskelm._terms.tiles.term import Tilings
+from daskelm._terms.tiles.tilings import Tilings
 
 # Times a tile's curvature, at the start and the end of a sweep. The first tilings must leave most
 # of a signal to the others, whose mean tells it better; the last ones must finish the job.
@@ -21,6 +23,46 @@ _FRESH = 32  # tilings, after which a loss that is not quadratic is approximated
 _ORDERED_SWEEPS = 3  # a staircase cannot take back what another overdid, so each needs revisiting
 
 
+MAX_SCORE_STEP = (
+    4  # in log odds or logarithms: the furthest that a quadratic approximation draws a row
+)
+RUN_ROWS = 2**16  # whose float64 temporaries stay in the cache
+
+
+@dataclass(frozen=True)
+class Slopes:
+    """Weighted gradients and curvatures, in units of their typical size at the first scores."""
+
+    rows: Coded
+    loss: Loss
+    gradient_unit: float
+    curvature_unit: float
+
+    @classmethod
+    def of(cls, rows: Coded, loss: Loss, scores: Floats) -> "Slopes":
+        sums = [(np.abs(g).sum(), c.sum()) for _, g, c in _derivatives(rows, loss, scores)]
+        gradient, curvature = np.sum(sums, axis=0) / scores.size
+        return cls(rows, loss, gradient or 1.0, curvature or 1.0)
+
+    @property
+    def score_unit(self) -> float:
+        return self.gradient_unit / self.curvature_unit
+
+    def __call__(self, scores: Floats) -> Floats:
+        """A pair for each output and row."""
+        pairs = np.empty((*scores.shape, 2), np.float32)
+        for run, gradient, curvature in _derivatives(self.rows, self.loss, scores):
+            np.divide(gradient, self.gradient_unit, out=pairs[:, run, 0])
+            np.divide(curvature, self.curvature_unit, out=pairs[:, run, 1])
+        return pairs
+
+
+def _derivatives(rows: Coded, loss: Loss, scores: Floats) -> Iterator[tuple[slice, Floats, Floats]]:
+    for run in spans(len(rows), RUN_ROWS):
+        gradient, curvature = loss.derivatives(scores[:, run].T, rows.Y[:, run].T)
+        yield run, gradient.T * rows.weights[run], curvature.T * rows.weights[run]
+
+
 def backfit(
     rows: Coded,
     scores: Floats,
@@ -28,7 +70,6 @@ def backfit(
     tilings: Tilings,
     ridge: Floats,
     rng: np.random.Generator,
-    n_sweeps: int = 1,
     curvatures: Floats | None = None,
 ) -> tuple[Floats, float]:
     """Weights that add to ``scores``, in float32, and their unit. The scores are overwritten.
@@ -42,14 +83,14 @@ def backfit(
     sweep = _sweep_in_order if tilings.order else _sweep
     n_parts = 1 if loss.quadratic else -(-len(tilings) // _FRESH)
     damping = np.empty(len(tilings), np.float32)
-    n_sweeps *= -(-_FEWEST_STEPS // len(tilings)) * (_ORDERED_SWEEPS if tilings.order else 1)
+    n_sweeps = -(-_FEWEST_STEPS // len(tilings)) * (_ORDERED_SWEEPS if tilings.order else 1)
     for schedule in np.geomspace(*_DAMPING, n_sweeps * len(tilings)).reshape(n_sweeps, -1):
         order = rng.permutation(len(tilings))
         damping[order] = schedule
         for some in np.array_split(order, n_parts):
             pairs, changes = slopes(scores), np.zeros(scores.shape, np.float32)
             if not loss.plain:
-                least = np.abs(pairs[..., 0]) * (slopes.score_unit / REACH)
+                least = np.abs(pairs[..., 0]) * (slopes.score_unit / MAX_SCORE_STEP)
                 np.maximum(pairs[..., 1], least, out=pairs[..., 1])
             sweep(rows.codes, tilings, some, ridge, damping, pairs, weights, changes, curvatures)
             for run in spans(len(rows), RUN_ROWS):
@@ -86,7 +127,7 @@ def _sweep_in_order(
         moved = table[0] - (sums[0] + ridge[index] * table[0]) / metric
         if own.order:
             own.order.project(moved, metric)
-        own.look_up(codes, moved - table, steps := np.zeros(changes.shape))
+        steps = own.scores(codes, moved - table)
         table[:] = moved
         changes += steps
         values[0] += values[1] * steps[0]

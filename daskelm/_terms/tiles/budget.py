@@ -1,104 +1,103 @@
-"""How many rows each stage of a fit with tiles takes, and what the whole will cost."""
+"""How many rows, tilings and tiles a fit can afford, and what it will cost."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from daskelm._data.codes.axes import MOST_COLUMNS
-from daskelm._data.columns.calendar import parts_of
-from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.encoders import Time
+from daskelm._data.codes.axes import MOST_CODES, estimated_n_axes
+from daskelm._data.codes.coded import coded_row_bytes
 from daskelm._data.rows.runtime import affordable_share
-from daskelm._data.split.roles import Shares
-from daskelm._terms.dense.readout.solver import Cost, Size, streaming_bytes
+from daskelm._terms import rows
+from daskelm._terms.cost import USUAL_WEIGHTS, Cost, streaming_bytes
+from daskelm._terms.stage import TableFacts
+from daskelm._terms.tiles.order import PROJECTED_STEPS_FACTOR
 
-MOST_OUTPUTS = 100  # beyond this, a tiling's share of the weights is a few dozen tiles
-FEWEST_ROWS = 250  # for "auto": with fewer, held-out rows cannot tell whether tiles help
-MOST_HELD_OUT = 50_000
-# Rows on which tilings are chosen. Beyond these, time is better spent on more candidates.
-_SAMPLE_ROWS = 250_000
-_SAMPLE_BYTES = 2**27
-_KEPT_BYTES = 2**28  # of rows on which the client solves: seconds of work, which spare many passes
-_HELD_OUT_BYTES = 2**25
-_FEWEST_SAMPLED = 2000
-_ROWS_PER_COLUMN = 250  # of H; the dense error is then within 0.2% of that from all rows
-_MOST_TILES = 2**16  # in a tiling, so that its weights stay in the second-level cache
-_FEWEST_TILES = 64
-MOST_CODES = 2**17  # along an axis, which is what a tiling's 32-bit arithmetic takes
-USUAL_WEIGHTS = 12_000_000  # which make a file of 48 MB
-# Beyond these rows, weights and tiles grow with their root: both finer and better known.
-_USUAL_ROWS, _MOST_GROWTH = 20_000_000, 16
-# 128 tilings are what millions of rows can afford, and small tables gain 1.5% from 512. Between
-# them, tilings times rows is constant.
-_ROUNDS, _ROW_ROUNDS = (128, 512), 3e7
-_SOLVER_VECTORS, _TASK_VECTORS = 7, 2  # the size of the model, in float64
-# The most passes, from the kept rows' weights: without the held-out rows, and then with them.
-TUNING_PASSES, FINAL_PASSES = 10, 5
-_USUAL_PASSES = 3  # of those, before their gains end
-_LOOK_UPS_IN_MEMORY = 7e8  # for the sweeps whose weights are averaged; about two seconds
-_TUNING_WORK = 1.5e9  # measured: choosing and tuning tilings on a full sample
+# Backfitting so many coded rows in the client's memory takes seconds, and spares many passes.
+_KEPT_BYTES = 2**28
+_MAX_TILES = 2**16  # in one tiling, so that its weights stay in the second-level cache
+_MIN_TILES = 64
+# Beyond these rows, weights and tiles grow with their square root: both finer and better known.
+_USUAL_ROWS = 20_000_000
+_MAX_GROWTH = 16
+# Millions of rows can afford 128 tilings, and small tables gain 1.5% from 512. In between, the
+# number of tilings times that of scores is constant.
+_MIN_TILINGS, _MAX_TILINGS = 128, 512
+_TILINGS_TIMES_SCORES = 3e7
+# The float64 arrays of the size of the model that the solver holds, and that a task holds.
+_SOLVER_BYTES_PER_WEIGHT = 7 * 8
+_TASK_BYTES_PER_WEIGHT = 2 * 8
+# The most passes over rows beyond memory: after backfitting, and from the weights of most rows.
+FIRST_PASSES = 10
+WARM_PASSES = 5
+_USUAL_PASSES = 3  # before their gains end
+_TUNING_WORK = 1.5e9  # measured for choosing and tuning tilings on a full sample
 
 
-def shares_of(size: Size, columns: Columns, n_train: float, n_test: float) -> Shares:
-    n_rows, per_row = size.n_rows or 1, row_bytes(n_axes(columns), size.n_outputs)
-    n_sampled = np.clip(_SAMPLE_BYTES // per_row, _FEWEST_SAMPLED, _SAMPLE_ROWS)
-    n_judges = np.clip(
-        _HELD_OUT_BYTES // (8 * columns.count + per_row), _FEWEST_SAMPLED, MOST_HELD_OUT
+def sample_share(n_rows: float, n_axes: int, n_outputs: int) -> float:
+    """Return the share of the training rows on which tilings are chosen and tuned."""
+    affordable = rows.MAX_SAMPLE_BYTES // coded_row_bytes(n_axes, n_outputs)
+    return rows.share_of(np.clip(affordable, rows.MIN_SAMPLE_ROWS, rows.MAX_SAMPLE_ROWS), n_rows)
+
+
+def kept_share(n_rows: float, n_axes: int, n_outputs: int) -> float:
+    """Return the share of the coded rows that the client keeps in memory for backfitting."""
+    share = rows.share_of(_KEPT_BYTES // coded_row_bytes(n_axes, n_outputs), n_rows)
+    return max(share, sample_share(n_rows, n_axes, n_outputs))
+
+
+class TileBudget(NamedTuple):
+    """The size of the term. A tiling of a category with more levels may exceed ``max_tiles``."""
+
+    n_tilings: int
+    max_tiles: int
+    max_weights: int
+
+    @classmethod
+    def of(cls, n_rows: int, n_outputs: int, n_tilings: int | None = None) -> "TileBudget":
+        if n_tilings is None:
+            affordable = _TILINGS_TIMES_SCORES / (n_rows * n_outputs)
+            n_tilings = int(np.clip(affordable, _MIN_TILINGS, _MAX_TILINGS))
+        growth = power_of_two(np.clip(np.sqrt(n_rows / _USUAL_ROWS), 1, _MAX_GROWTH))
+        n_weights = USUAL_WEIGHTS * growth
+        needed = min(n_weights, n_tilings * n_rows * n_outputs)
+        share = affordable_share(_TASK_BYTES_PER_WEIGHT * needed, _SOLVER_BYTES_PER_WEIGHT * needed)
+        if share < 1:
+            n_weights = int(share * needed)
+        n_tiles = min(_MAX_TILES * growth, n_rows / 2, n_weights / (n_tilings * n_outputs))
+        return cls(n_tilings, power_of_two(max(n_tiles, _MIN_TILES)), n_weights)
+
+
+def power_of_two(limit: float) -> int:
+    """Return the largest power of two that is at most ``limit``."""
+    return 1 << int(limit).bit_length() - 1
+
+
+def tile_cost(table: TableFacts) -> Cost:
+    """Return the cost of the passes that make the codes, and of those that read them."""
+    n_axes, n_outputs = estimated_n_axes(table.columns), table.n_outputs
+    size = TileBudget.of(table.n_rows, n_outputs, table.n_tilings)
+    n_levels = max((len(kind.levels) for kind in table.columns.categories.values()), default=0)
+    largest_tiling = max(size.max_tiles, min(2 * n_levels, MOST_CODES))
+    n_weights = min(size.n_tilings * largest_tiling * n_outputs, 1.25 * size.max_weights)
+
+    # Each solve has a number of rows, and a number of passes if those are beyond memory.
+    solves = [(table.shares.n_training, FIRST_PASSES)]
+    if table.is_solved_again:
+        solves.append((table.n_rows, WARM_PASSES))
+    if table.shares.in_memory:
+        solves = []
+    slowdown = PROJECTED_STEPS_FACTOR if table.columns.monotone else 1
+    coded_passes = slowdown * sum(
+        n_passes for n_rows, n_passes in solves if kept_share(n_rows, n_axes, n_outputs) < 1
     )
-    n_kept = max(_KEPT_BYTES // per_row, n_sampled * n_rows / max(n_train, 1))
-    counts = max(_ROWS_PER_COLUMN * size.width, MOST_HELD_OUT), n_kept, n_sampled, n_judges
-    pools = n_rows, n_rows, n_train, n_test
-    shares = (count / max(pool, 1) for count, pool in zip(counts, pools, strict=True))
-    # The pools are estimates, and a few rows too many are better than a pass for them.
-    return Shares(*(1.0 if share > 0.8 else float(share) for share in shares))
-
-
-def n_axes(columns: Columns) -> int:
-    """About how many axes a table will have."""
-    times = [own for own in columns.encoders.values() if isinstance(own, Time)][:MOST_COLUMNS]
-    n_parts = sum(max(len(parts_of(own.cycles)), 3) for own in times)
-    return min(columns.count, MOST_COLUMNS) + n_parts
-
-
-def row_bytes(n_axes: int, n_outputs: int) -> int:
-    """Of a row as it is kept between passes."""
-    return 4 * n_axes + 3 * 8 * n_outputs + 9
-
-
-def n_sweeps(n_scores: int, n_tilings: int) -> int:
-    return max(int(_LOOK_UPS_IN_MEMORY / (n_scores * n_tilings)), 1)
-
-
-def budget(n_rows: int, n_outputs: int, count: int | None = None) -> tuple[int, int, int]:
-    """The rounds; a tiling's most tiles, unless it has more levels; and the most weights."""
-    rounds = count or int(np.clip(_ROW_ROUNDS / (n_rows * n_outputs), *_ROUNDS))
-    growth = power_of_two(np.clip(np.sqrt(n_rows / _USUAL_ROWS), 1, _MOST_GROWTH))
-    weights = USUAL_WEIGHTS * growth
-    needed = min(weights, rounds * n_rows * n_outputs)
-    share = affordable_share(8 * _TASK_VECTORS * needed, 8 * _SOLVER_VECTORS * needed)
-    weights = weights if share == 1 else int(share * needed)
-    tiles = min(_MOST_TILES * growth, n_rows / 2, weights / (rounds * n_outputs))
-    return rounds, power_of_two(max(tiles, _FEWEST_TILES)), weights
-
-
-def power_of_two(most: float) -> int:
-    return 1 << int(most).bit_length() - 1
-
-
-def tile_cost(size: Size, columns: Columns, shares: Shares, count: int | None) -> Cost:
-    """Of the pass that makes the codes, and of the tiles' own."""
-    n_rows, per_row = size.n_rows or 1, row_bytes(n_axes(columns), size.n_outputs)
-    rounds, most_tiles, most_weights = budget(n_rows, size.n_outputs, count)
-    levels = max((len(category.levels) for category in columns.categories.values()), default=0)
-    largest = max(most_tiles, min(2 * levels, MOST_CODES))
-    n_weights = min(rounds * largest * size.n_outputs, 1.25 * most_weights)
-    drawn = 3 * per_row * min(n_rows, shares.kept * n_rows + MOST_HELD_OUT)
-    n_steps = 0 if shares.kept == 1 else TUNING_PASSES + FINAL_PASSES
+    coded_bytes = table.n_rows * coded_row_bytes(n_axes, n_outputs)
+    kept_bytes = coded_bytes * kept_share(table.n_rows, n_axes, n_outputs)
     return Cost(
-        passes=1 + n_steps,
-        products=0,
-        task_bytes=streaming_bytes() + 8 * _TASK_VECTORS * n_weights,
-        client_bytes=drawn + 8 * _SOLVER_VECTORS * n_weights,
-        coded_passes=n_steps,
-        look_ups=2 * _USUAL_PASSES * rounds * size.n_outputs,
-        temporary_bytes=n_rows * per_row if n_steps else 0,
+        passes=len(solves) + coded_passes,
+        task_bytes=streaming_bytes() + _TASK_BYTES_PER_WEIGHT * n_weights,
+        client_bytes=3 * kept_bytes + _SOLVER_BYTES_PER_WEIGHT * n_weights,
+        coded_passes=coded_passes,
+        look_ups=slowdown * 2 * _USUAL_PASSES * size.n_tilings * n_outputs,
+        temporary_bytes=coded_bytes if coded_passes else 0,
         sample_work=_TUNING_WORK,
     )

@@ -11,11 +11,11 @@ from daskelm._data.codes.coded import Coded
 from daskelm._math.arrays import Floats, Ints, spans
 from daskelm._math.losses.base import Loss
 from daskelm._terms.tiles import kernels
-from daskelm._terms.tiles.budget import budget, power_of_two
+from daskelm._terms.tiles.backfit import Slopes
+from daskelm._terms.tiles.budget import TileBudget, power_of_two
 from daskelm._terms.tiles.kernels import SHIFT
 from daskelm._terms.tiles.order import Order, laid_out
-from daskelm._terms.tiles.slopes import Slopes
-from daskelm._terms.tiles.term import Tilings
+from daskelm._terms.tiles.tilings import Tilings
 
 MOST_AXES = 6
 _MOST_BINS = 4096  # along an axis, divided by the square of a tiling's axes
@@ -126,7 +126,7 @@ def choose_tilings(
     Without a ``count``, only those that help are kept. With ``by_segment``, a row is left out
     together with its segment, so that only what carries over between segments counts.
     """
-    n_tilings, most_tiles, most_weights = budget(n_rows, len(scores), count)
+    n_tilings, most_tiles, most_weights = TileBudget.of(n_rows, len(scores), count)
     rate, per_round = min(_TOTAL_RATE / n_tilings, 0.5), -(-n_tilings // _ROUNDS)
     segments = sample.segments, int(sample.segments.max()) + 1 if by_segment else 0
     draw, room = Draw(axes, rng), most_weights // len(scores)

@@ -1,95 +1,177 @@
-"""Tiles for axes that have gained codes. Every old tile keeps its weight."""
+"""Making room in the tiles for an update's new levels, dates and other values.
 
-from collections.abc import Sequence
-from dataclasses import replace
+Axes gain codes at their upper ends, and grids gain the tiles for those, with weights of zero.
+Every old tile keeps its weight. A column with new levels also gets a *level tiling*, with one tile
+for each level, since the dense layer has no input for a new level and the other tilings may have
+left that column to it.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
-from daskelm._data.codes.axes import Axis
-from daskelm._data.codes.precision import FIRMEST
+from daskelm._data.codes.axes import MOST_CODES, Axis, Identifiers, encode
+from daskelm._data.codes.precision import FIRMEST, packed
+from daskelm._data.scan.tally import MOST_LEVELS
 from daskelm._math.arrays import Floats, Ints
+from daskelm._math.grouping import sums_by_group
+from daskelm._terms.base import NewValues
 from daskelm._terms.tiles.kernels import SHIFT
-from daskelm._terms.tiles.term import Tiles, Tilings
-from daskelm._terms.tiles.update import TileMemory
+from daskelm._terms.tiles.posterior import TilePosterior
+from daskelm._terms.tiles.tilings import Tilings
 
-_NO_HASH = 2**32 - 1
-
-
-def no_tiles(n_outputs: int, n_cuts: int = 1) -> tuple[Tiles, TileMemory]:
-    """For `with_own_tiling` to add to."""
-    cuts, starts = np.zeros((0, n_cuts, 4), np.uint32), np.zeros(1, np.int64)
-    nothing = np.zeros((n_outputs, 0))
-    tiles = Tiles(
-        (), Tilings(cuts, np.zeros(0, np.uint32), starts), nothing.astype(np.float32), 1.0
-    )
-    return tiles, TileMemory(nothing, np.zeros(0), nothing.astype(np.uint8), 0, 0)
+_NO_HASH = np.iinfo(np.uint32).max  # the mask of a tiling that has a tile for every cell
+_MAX_PRIOR_ROWS = 100  # New levels that show no effect so far may yet have one.
+_TINY = np.finfo(float).tiny
 
 
-def with_own_tiling(
-    tiles: Tiles, memory: TileMemory, axis: Axis, ridge: Floats
-) -> tuple[Tiles, TileMemory]:
-    """With a tile for each level of an axis, which only the levels that it gains can use.
+@dataclass(frozen=True)
+class GrowingTiles:
+    """The fields of `Tiles` that growth changes."""
 
-    The dense layer has no input for those, and the tilings may have left the column to it.
+    axes: tuple[Axis, ...]
+    tilings: Tilings
+    weights: Floats
+    posterior: TilePosterior
+
+    @classmethod
+    def empty(cls, n_outputs: int) -> "GrowingTiles":
+        no_cuts = np.zeros((0, 1, 4), np.uint32)
+        tilings = Tilings(no_cuts, np.zeros(0, np.uint32), np.zeros(1, np.int64))
+        nothing = np.zeros((n_outputs, 0))
+        posterior = TilePosterior(nothing, np.zeros(0), nothing.astype(np.uint8), 0, 0)
+        return cls((), tilings, nothing.astype(np.float32), posterior)
+
+    def grown(self, new: NewValues, skipped_columns: Collection[int] = ()) -> "GrowingTiles":
+        """Return the tiles with room for the new values, as far as their size allows."""
+        sample, n_fitted = new.sample, self.posterior.n_fitted_axes
+        gradients = sample.weights[:, None] * new.loss(sample.base, sample.y)[1]
+        curvatures = np.broadcast_to(new.loss.curvature(sample.base, sample.y), gradients.shape)
+        curvatures = sample.weights[:, None] * curvatures
+
+        tiles = self
+        skipped = {*skipped_columns, *new.series, *(axis.column for axis in self.axes[n_fitted:])}
+        for axis in _axes_with_new_levels(new):
+            if axis.column not in skipped:
+                tiles = tiles.with_level_tiling(axis, curvatures.mean(axis=0) + _TINY)
+        old_axes = tiles.axes
+        axes = tuple(new.growth.grown(axis, MOST_CODES) for axis in old_axes)
+        sizes = tiles.grid_shapes((*axes[:n_fitted], *old_axes[n_fitted:]))
+        if sum(prod(after) for _, after in sizes) > tiles.posterior.max_tiles:
+            axes = (*old_axes[:n_fitted], *axes[n_fitted:])
+
+        if any(axis.top > old.top for axis, old in zip(axes, old_axes, strict=True)):
+            tiles = tiles.with_axes(axes)
+            # The level tilings come last, and their new tiles come last in each.
+            stops = tiles.tilings.starts[len(tiles.tilings) + 1 - len(axes[n_fitted:]) :]
+            for old, axis, stop in zip(old_axes[n_fitted:], axes[n_fitted:], stops, strict=True):
+                new_codes = encode([axis], sample.X)[0].astype(int) - old.n_codes
+                prior_rows = _prior_rows(new_codes, gradients, curvatures)
+                first = stop - (axis.n_codes - old.n_codes)
+                tiles.posterior.precision[:, first:stop] = packed(prior_rows[:, None])
+
+        crowded = {
+            axis.column
+            for axis, old in zip(axes, old_axes, strict=True)
+            if axis.n_codes < new.growth.grown(old, MOST_LEVELS).n_codes
+        }
+        crowded -= {axis.column for axis in new.axes if axis.n_codes > MOST_CODES}  # Factors serve.
+        crowded |= set(self.posterior.crowded_columns)
+        posterior = replace(tiles.posterior, crowded_columns=tuple(sorted(crowded)))
+        return replace(tiles, axes=axes, posterior=posterior)
+
+    def with_level_tiling(self, axis: Axis, penalty: Floats) -> "GrowingTiles":
+        """Add a tile for each of an axis's old levels, so firmly held at zero that none moves."""
+        old, posterior = self.tilings, self.posterior
+        cuts = np.zeros((1, *old.cuts.shape[1:]), np.uint32)
+        cuts[0, 0] = len(self.axes), 2**SHIFT, 0, 1
+        tilings = Tilings(
+            cuts=np.concatenate([old.cuts, cuts]),
+            masks=np.r_[old.masks, np.uint32(_NO_HASH)],
+            starts=np.r_[old.starts, old.n_tiles + axis.n_codes],
+        )
+        shape = len(penalty), axis.n_codes
+        posterior = replace(
+            posterior,
+            penalties=np.column_stack([posterior.penalties, penalty]),
+            overlap=np.r_[posterior.overlap, 1.0],
+            precision=np.hstack([posterior.precision, np.full(shape, FIRMEST, np.uint8)]),
+            max_tiles=posterior.max_tiles + axis.n_codes,
+        )
+        weights = np.hstack([self.weights, np.zeros(shape, np.float32)])
+        return GrowingTiles((*self.axes, axis), tilings, weights, posterior)
+
+    def with_axes(self, axes: tuple[Axis, ...]) -> "GrowingTiles":
+        """Enlarge the grids for axes with more codes. A hashed tiling has room for them already."""
+        old, shapes = self.tilings, self.grid_shapes(axes)
+        cuts, masks = old.cuts.copy(), old.masks.copy()
+        for index, (before, after) in enumerate(shapes):
+            if before != after:
+                cuts[index, cuts[index, :, 1] > 0, 3] = np.cumprod([1, *after[:-1]])
+                masks[index] = _NO_HASH
+        starts = np.cumsum([0, *(prod(after) for _, after in shapes)])
+
+        def padded(values: np.ndarray) -> np.ndarray:
+            result = np.zeros((len(values), starts[-1]), values.dtype)
+            for source, target in zip(values, result, strict=True):
+                for index, (before, after) in enumerate(shapes):
+                    grid = target[starts[index] : starts[index + 1]].reshape(after[::-1])
+                    old_grid = source[old.starts[index] : old.starts[index + 1]]
+                    grid[tuple(map(slice, before[::-1]))] = old_grid.reshape(before[::-1])
+            return result
+
+        posterior = replace(self.posterior, precision=padded(self.posterior.precision))
+        return GrowingTiles(axes, Tilings(cuts, masks, starts), padded(self.weights), posterior)
+
+    def grid_shapes(self, axes: Sequence[Axis]) -> list[tuple[list[int], list[int]]]:
+        """Return each tiling's bins along its axes, now and with these ``axes``.
+
+        A hashed tiling has just its size in both.
+        """
+        shapes = []
+        sizes = np.diff(self.tilings.starts).tolist()
+        for cuts, size in zip(self.tilings.cuts, sizes, strict=True):
+            cuts = cuts[cuts[:, 1] > 0].astype(np.int64)
+            # The strides tell the shape, since a monotone axis has room for more bins than it uses.
+            strides = np.r_[cuts[:, 3], size]
+            before = strides[1:] // strides[:-1].clip(1)
+            is_grid = (np.cumprod(np.r_[1, before]) == strides).all()
+            if is_grid and (before >= _n_bins(cuts, self.axes)).all():
+                shapes.append((before.tolist(), np.maximum(before, _n_bins(cuts, axes)).tolist()))
+            else:
+                shapes.append(([size], [size]))
+        return shapes
+
+
+def _n_bins(cuts: Ints, axes: Sequence[Axis]) -> Ints:
+    top_codes = np.array([axes[index].top for index in cuts[:, 0]], np.int64)
+    return ((top_codes * cuts[:, 1] + cuts[:, 2]) >> SHIFT) + 1
+
+
+def _axes_with_new_levels(new: NewValues) -> list[Axis]:
+    """Return the axes, as they were, of the categories and identifiers that have gained levels."""
+    axes = {
+        column: Axis(column, "level", len(category.levels) + 1)
+        for column, category in new.old_columns.categories.items()
+    }
+    axes |= {axis.column: axis for axis in new.axes if isinstance(axis, Identifiers)}
+    return [a for a in axes.values() if new.growth.grown(a, MOST_CODES).n_codes > a.n_codes]
+
+
+def _prior_rows(codes: Ints, gradients: Floats, curvatures: Floats) -> Floats:
+    """Return for each output how many rows the prior of a new level is worth.
+
+    That is the variance of the rows' noise over the variance between the new levels, by the method
+    of moments. ``codes`` count the new levels from zero, and are negative for old ones.
     """
-    old, size = tiles.tilings, (len(ridge), axis.n_codes)
-    cuts = np.zeros((1, *old.cuts.shape[1:]), np.uint32)
-    cuts[0, 0] = len(tiles.axes), 2**SHIFT, 0, 1
-    masks, starts = np.r_[old.masks, np.uint32(_NO_HASH)], np.r_[old.starts, old.n_tiles + size[1]]
-    tilings = Tilings(np.concatenate([old.cuts, cuts]), masks, starts)
-    weights = np.hstack([tiles.weights, np.zeros(size, np.float32)])
-    return Tiles((*tiles.axes, axis), tilings, weights, tiles.unit), replace(
-        memory,
-        ridge=np.column_stack([memory.ridge, ridge]),
-        overlap=np.r_[memory.overlap, 1.0],
-        precision=np.hstack([memory.precision, np.full(size, FIRMEST, np.uint8)]),
-        most_tiles=memory.most_tiles + size[1],
-    )
-
-
-def n_tiles_for(tiles: Tiles, axes: Sequence[Axis]) -> int:
-    return sum(prod(after) for _, after in _shapes(tiles, axes))
-
-
-def regrown(tiles: Tiles, memory: TileMemory, axes: tuple[Axis, ...]) -> tuple[Tiles, TileMemory]:
-    """New tiles start from nothing. A hashed tiling has a place for them already."""
-    old, shapes = tiles.tilings, _shapes(tiles, axes)
-    cuts, masks = old.cuts.copy(), old.masks.copy()
-    for index, (before, after) in enumerate(shapes):
-        if before != after:
-            cuts[index, cuts[index, :, 1] > 0, 3] = np.cumprod([1, *after[:-1]])
-            masks[index] = _NO_HASH
-    starts = np.cumsum([0, *(prod(after) for _, after in shapes)])
-
-    def padded(values: np.ndarray) -> np.ndarray:
-        result = np.zeros((len(values), starts[-1]), values.dtype)
-        for source, target in zip(values, result, strict=True):
-            for index, (before, after) in enumerate(shapes):
-                grid = target[starts[index] : starts[index + 1]].reshape(after[::-1])
-                own = source[old.starts[index] : old.starts[index + 1]].reshape(before[::-1])
-                grid[tuple(map(slice, own.shape))] = own
-        return result
-
-    grown = Tiles(axes, Tilings(cuts, masks, starts), padded(tiles.weights), tiles.unit)
-    return grown, replace(memory, precision=padded(memory.precision))
-
-
-def _shapes(tiles: Tiles, axes: Sequence[Axis]) -> list[tuple[list[int], list[int]]]:
-    """Each tiling's bins along its cuts, before and after; or if it is hashed, just its size."""
-    shapes = []
-    for cuts, size in zip(tiles.tilings.cuts, np.diff(tiles.tilings.starts).tolist(), strict=True):
-        cuts = cuts[cuts[:, 1] > 0].astype(np.int64)
-        # By the strides, since a monotone axis has room for more bins than it uses.
-        before = np.r_[cuts[1:, 3], size] // cuts[:, 3].clip(1)
-        is_grid = (np.cumprod(np.r_[1, before]) == np.r_[cuts[:, 3], size]).all()
-        if is_grid and (before >= _bins(cuts, tiles.axes)).all():
-            shapes.append((before.tolist(), np.maximum(before, _bins(cuts, axes)).tolist()))
-        else:
-            shapes.append(([size], [size]))
-    return shapes
-
-
-def _bins(cuts: Ints, axes: Sequence[Axis]) -> Ints:
-    tops = np.array([axes[index].top for index in cuts[:, 0]], np.int64)
-    return ((tops * cuts[:, 1] + cuts[:, 2]) >> SHIFT) + 1
+    is_new = codes >= 0
+    noise = (gradients**2).sum(axis=0) / (curvatures.sum(axis=0) + _TINY)
+    level_gradients = sums_by_group(codes[is_new], 1, gradients[is_new])
+    level_curvatures = sums_by_group(codes[is_new], 1, curvatures[is_new])
+    explained = level_gradients**2 / (level_curvatures + _TINY)
+    excess = np.where(level_curvatures > 0, explained - noise, 0).sum(axis=0)
+    n_rows = level_curvatures.sum(axis=0) / (curvatures.mean(axis=0) + _TINY)
+    ratio = np.divide(noise * n_rows, excess, out=np.full(len(noise), np.inf), where=excess > 0)
+    return ratio.clip(1, _MAX_PRIOR_ROWS)

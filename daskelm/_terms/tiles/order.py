@@ -14,8 +14,10 @@ from daskelm._math.arrays import Floats, Ints
 from daskelm._math.kernels.isotonic import pool
 from daskelm._terms.tiles.kernels import SHIFT
 
-SLOWER = 2  # times the usual steps, which projected ones are given
-MOST_STEPS = 150  # later ones predict no better, though a small table could afford thousands
+PROJECTED_STEPS_FACTOR = 2  # times the usual steps, which projected ones are given
+MAX_PROJECTED_STEPS = (
+    150  # later ones predict no better, though a small table could afford thousands
+)
 _MOST_ORDERED = 3  # axes of a tiling
 _MOST_STAIRS = 512  # over those axes together; the tilings' offsets make finer ones in sum
 _FEWEST_STAIRCASES = 16  # that a hashed tiling has room for

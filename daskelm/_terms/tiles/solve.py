@@ -1,7 +1,13 @@
-"""The tiles' read-out, for rows beyond memory, at one pass a step.
+"""Solving the tiles' weights.
 
-It minimises ``sum(weight * loss(offset + the weights of a row's tiles)) + sum(ridge * w**2) / 2``,
-where each tiling has its own ridge.
+The objective is always::
+
+    sum(weight * loss(base + the weights of the row's tiles, y))
+        + sum(precision * (weights - prior mean)**2) / 2
+
+From a zero prior, `backfit` solves the rows that are in memory. If there are more, Chebyshev
+iteration goes on from there at one pass a step. An update's prior leaves the problem so well
+conditioned that conjugate gradients need fewer passes. Monotone constraints take projected steps.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,26 +16,35 @@ from itertools import pairwise
 
 import numpy as np
 
-from daskelm._data.codes.coded import Coded, Offset
+from daskelm._data.codes.coded import Coded
 from daskelm._data.rows.block import Sums
-from daskelm._data.rows.spool import Spool
-from daskelm._math.arrays import Bools, Floats
-from daskelm._math.kernels.packing import Packed, Travelling
+from daskelm._data.rows.runtime import one_core
+from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 from daskelm._math.optimise.first_order import (
     Measured,
     Outcome,
     chebyshev_steps,
+    conjugate_gradients,
     projected_gradients,
 )
-from daskelm._terms.tiles import kernels
-from daskelm._terms.tiles.order import MOST_STEPS, SLOWER
-from daskelm._terms.tiles.slopes import REACH
-from daskelm._terms.tiles.term import Tilings
+from daskelm._terms.base import SolverReport
+from daskelm._terms.rows import CodedRows, TrainingRows
+from daskelm._terms.tiles import budget, kernels
+from daskelm._terms.tiles.backfit import MAX_SCORE_STEP, backfit
+from daskelm._terms.tiles.order import MAX_PROJECTED_STEPS, PROJECTED_STEPS_FACTOR
+from daskelm._terms.tiles.posterior import TilePosterior
+from daskelm._terms.tiles.tilings import Tilings
 
-# Times the ridge, in the bound on the curvature. Rare tiles then move last, and overfit least.
+# Times the penalty, in the bound on the curvature. Rare tiles then move last, and overfit least.
 _DAMPING = 4
 _EVEN_SHARE = 0.1  # of a step, which all tilings divide evenly
+# An update of rows like the old ones takes a few passes, and new levels and dates gain from more.
+# A pass costs by the weights, however few the rows, so large models get the fewest.
+_MIN_UPDATE_PASSES = 6
+_MAX_UPDATE_PASSES = 30
+_UPDATE_WEIGHT_PASSES = 4e7
+_MIN_UPDATE_GAIN = 2e-3  # the relative fall of the objective that is worth a pass
 
 
 @dataclass(frozen=True)
@@ -40,106 +55,153 @@ class TileSums(Sums):
     gradient: Floats
     curvature: Floats | None
 
-    def __reduce__(self) -> tuple:
-        # Curvatures differ widely within a run, and their roots less so.
-        roots = None if self.curvature is None else Packed.of(np.sqrt(self.curvature))
-        return _arrived, (self.loss, Packed.of(self.gradient), roots)
 
-
-def _arrived(loss: float, gradient: Packed, roots: Packed | None) -> TileSums:
-    return TileSums(loss, gradient.values, roots.values**2 if roots else None)
-
-
-@dataclass(frozen=True)
-class Problem:
-    """The loss's part of the objective. ``train`` says which segments it sums over."""
-
-    tilings: Tilings
-    loss: Loss
-    offset: Offset
-    train: Bools
-
-    def scores(self, rows: Coded, weights: Floats) -> Floats:
-        self.tilings.look_up(rows.codes, weights, scores := self.offset(rows))
-        return scores
-
-    def sums(self, pieces: Iterable[Coded], weights: Floats, curvature: bool) -> TileSums:
-        """Over any number of pieces, in one array."""
-        gradient, value = np.zeros_like(weights), 0.0
-        second = np.zeros_like(weights) if curvature else None
-        for rows in pieces:
-            scores, own = self.scores(rows, weights), rows.weights * self.train[rows.segments]
-            losses, slopes = self.loss(scores.T, rows.Y.T)
-            value += own @ losses
-            values = np.multiply(slopes.T, own, out=np.empty_like(scores))
-            self.tilings.scatter(rows.codes, values, gradient)
-            if second is not None:
-                bends = self.loss.curvature(scores.T, rows.Y.T)
-                bends = bends if self.loss.plain else np.maximum(bends, np.abs(slopes) / REACH)
-                np.multiply(bends.T, own, out=values)
-                self.tilings.scatter(rows.codes, values, second)
-        return TileSums(value, gradient, second)
-
-    def over(self, spool: Spool) -> Callable[[Floats, bool], TileSums]:
-        """`sums` as a pass."""
-        return lambda weights, curvature: spool.reduce(
-            "tiles", _sums, self, Travelling(weights), curvature
-        )
-
-
-def _sums(
-    pieces: Iterable[Coded], problem: Problem, weights: Travelling | Packed, curvature: bool
+def loss_sums(
+    pieces: Iterable[Coded], tilings: Tilings, loss: Loss, weights: Floats, with_curvature: bool
 ) -> TileSums:
-    return problem.sums(pieces, weights.values, curvature)
+    """Add up the loss and its derivatives over any number of pieces, in one set of arrays."""
+    value, gradient = 0.0, np.zeros(weights.shape)
+    curvature = np.zeros(weights.shape) if with_curvature else None
+    for rows in pieces:
+        scores = rows.base + tilings.scores(rows.codes, weights)
+        losses, row_gradients = loss(scores.T, rows.Y.T)
+        value += rows.weights @ losses
+        weighted = np.multiply(row_gradients.T, rows.weights, out=np.empty(scores.shape))
+        tilings.scatter(rows.codes, weighted, gradient)
+        if curvature is not None:
+            row_curvatures = loss.curvature(scores.T, rows.Y.T)
+            if not loss.plain:  # Where the loss is nearly flat, a Newton step would go too far.
+                row_curvatures = np.maximum(row_curvatures, np.abs(row_gradients) / MAX_SCORE_STEP)
+            np.multiply(row_curvatures.T, rows.weights, out=weighted)
+            tilings.scatter(rows.codes, weighted, curvature)
+    return TileSums(value, gradient, curvature)
 
 
-def solve(
-    measure: Callable[[Floats, bool], TileSums],
+def from_zero(
+    coded: CodedRows,
+    rows: TrainingRows,
     tilings: Tilings,
-    loss: Loss,
-    ridge: Floats,
+    penalties: Floats,
+    start: Floats | None = None,
+    is_improving: Callable[[Floats], bool] = lambda _: True,
+) -> tuple[Floats, TilePosterior, SolverReport]:
+    """Return the weights under a penalty for each tiling, their posterior, and how it went.
+
+    Passes over rows beyond memory begin from ``start``, if there is one. They end early once
+    ``is_improving(weights)`` is false.
+    """
+    kept = coded.kept
+    curvature = np.empty((len(kept.Y), tilings.n_tiles), np.float32)
+    report = SolverReport("backfit")
+    with one_core():
+        if start is None:
+            rng = np.random.default_rng(rows.seed)
+            scores = kept.base.copy()
+            steps, unit = backfit(kept, scores, rows.loss, tilings, penalties, rng, curvature)
+            weights, n_passes = np.multiply(steps, unit, dtype=float), budget.FIRST_PASSES
+        else:
+            weights, n_passes = start, budget.WARM_PASSES
+        if coded.spool:
+            n_passes = min(n_passes, rows.max_iter)
+            curvature, outcome = descend(
+                coded, rows, tilings, penalties, weights, n_passes, is_improving
+            )
+            report = SolverReport("chebyshev", outcome.n_steps, outcome.status)
+    return weights, TilePosterior.of(tilings, len(kept.codes), penalties, curvature), report
+
+
+def descend(
+    coded: CodedRows,
+    rows: TrainingRows,
+    tilings: Tilings,
+    penalties: Floats,
     weights: Floats,
     n_passes: int,
-    tol: float = 0.0,
-    gains: Callable[[Floats], bool] = lambda _: True,
-) -> Outcome:
-    """Improve ``weights`` in place by ``n_passes`` calls of ``measure``, or while a step ``gains``.
+    is_improving: Callable[[Floats], bool],
+) -> tuple[Floats, Outcome]:
+    """Improve ``weights`` in place by passes. Return the latest curvature, and how they ended.
 
-    Tilings that keep an order take more calls, and all of them.
+    Monotone tilings take more passes, and all of them.
     """
+    curvature = np.empty(0)
 
-    def objective(point: Floats, curvature: bool) -> Measured:
-        sums, bound = measure(point, curvature), None
+    def objective(point: Floats, with_bound: bool) -> Measured:
+        nonlocal curvature
+        sums = coded.reduce("tiles", loss_sums, tilings, rows.loss, point, with_bound)
         gradient = np.require(sums.gradient, requirements=["W", "C"])
-        value = sums.loss + kernels.penalise(gradient, point, ridge, tilings.starts)
-        if sums.curvature is not None:
-            bound = _bound(gradient, sums.curvature, tilings, ridge).ravel()
-            # Outputs that compete bend up to twice as much together as each does alone.
-            bound *= 2 if loss.is_softmax(len(point)) else 1
+        value = sums.loss + kernels.penalise(gradient, point, penalties, tilings.starts)
+        if not with_bound:
+            return Measured(value, gradient.ravel(), None)
+        curvature = sums.curvature
+        bound = _curvature_bound(gradient, curvature, tilings, penalties).ravel()
+        if rows.loss.is_softmax(len(point)):
+            bound *= 2  # Outputs that compete curve up to twice as much together as each alone.
         return Measured(value, gradient.ravel(), bound)
 
     if tilings.order:
-        n_passes = min(SLOWER * n_passes, MOST_STEPS)
-        return projected_gradients(objective, tilings.order.project, weights, n_passes, tol)
-    return chebyshev_steps(objective, weights, n_passes, tol, gains)
+        n_passes = min(PROJECTED_STEPS_FACTOR * n_passes, MAX_PROJECTED_STEPS)
+        outcome = projected_gradients(objective, tilings.order.project, weights, n_passes, rows.tol)
+    else:
+        outcome = chebyshev_steps(objective, weights, n_passes, rows.tol, is_improving)
+    return curvature, outcome
 
 
-def _bound(gradient: Floats, curvature: Floats, tilings: Tilings, ridge: Floats) -> Floats:
-    """A diagonal above the Hessian: each tiling's own curvature, over its share of a step.
+def _curvature_bound(
+    gradient: Floats, curvature: Floats, tilings: Tilings, penalties: Floats
+) -> Floats:
+    """Return a diagonal above the Hessian: each tiling's curvature, over its share of a step.
 
     Any shares that add up to one will do. Giving most to those with most to gain spares passes.
     """
-    owns = [np.s_[:, start:stop] for start, stop in pairwise(tilings.starts)]
-    shares = np.sqrt(
-        [
-            np.sum(gradient[own] ** 2 / (curvature[own] + strength))
-            for own, strength in zip(owns, ridge, strict=True)
-        ]
-    )
-    if tilings.order or not shares.any():  # there a gradient may only press against the order
+    slices = [np.s_[:, start:stop] for start, stop in pairwise(tilings.starts)]
+    gains = [
+        np.sum(gradient[tiles] ** 2 / (curvature[tiles] + penalty))
+        for tiles, penalty in zip(slices, penalties, strict=True)
+    ]
+    shares = np.sqrt(gains)
+    if tilings.order or not shares.any():  # A gradient may only press against a constraint.
         shares[:] = 1
     shares = (1 - _EVEN_SHARE) * shares / shares.sum() + _EVEN_SHARE / len(shares)
     bound = np.empty_like(gradient)
-    for own, share, strength in zip(owns, shares, ridge, strict=True):
-        bound[own] = curvature[own] / share + _DAMPING * strength
+    for tiles, share, penalty in zip(slices, shares, penalties, strict=True):
+        bound[tiles] = curvature[tiles] / share + _DAMPING * penalty
     return bound
+
+
+def max_update_passes(n_weights: int) -> int:
+    return int(np.clip(_UPDATE_WEIGHT_PASSES / n_weights, _MIN_UPDATE_PASSES, _MAX_UPDATE_PASSES))
+
+
+def with_prior(
+    coded: CodedRows,
+    rows: TrainingRows,
+    tilings: Tilings,
+    old_weights: Floats,
+    posterior: TilePosterior,
+    decay: float,
+) -> tuple[Floats, TilePosterior]:
+    """Return the weights for new rows with the old posterior as their prior, and the new one."""
+    precision = posterior.prior_precision(tilings, decay)
+    curvature = np.empty(0)
+
+    def objective(weights: Floats, with_diagonal: bool) -> Measured:
+        nonlocal curvature
+        sums = coded.reduce("tiles", loss_sums, tilings, rows.loss, weights, with_diagonal)
+        change = weights - old_weights
+        gradient = precision * change
+        value = sums.loss + np.vdot(gradient, change) / 2
+        gradient += sums.gradient
+        if not with_diagonal:
+            return Measured(value, gradient.ravel(), None)
+        curvature = sums.curvature
+        overlap = len(tilings) if tilings.order else 1  # Projected steps need an upper bound.
+        return Measured(value, gradient.ravel(), (overlap * curvature + precision).ravel())
+
+    weights, n_passes = old_weights.copy(), max_update_passes(old_weights.size)
+    if tilings.order:
+        n_passes *= PROJECTED_STEPS_FACTOR
+        projected_gradients(objective, tilings.order.project, weights, n_passes)
+    else:
+        first_step = 1 / len(tilings)
+        conjugate_gradients(objective, weights, first_step, n_passes, least_gain=_MIN_UPDATE_GAIN)
+    return weights, posterior.updated(tilings, precision, curvature, rows.seed)

@@ -1,82 +1,197 @@
-"""The stage that adds tiles, where they help."""
+"""The stage that adds tile neurons, where they help.
 
+One pass turns the training rows into codes. On a sample of those, `choose_tilings` finds the grids.
+A short search then sets their penalty, and how much of the earlier terms' score to keep (the
+blend), by the loss on the validation rows. Last, the weights are solved on all training rows.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
-from itertools import compress
+from typing import NamedTuple
 
-from daskelm._data.rows.block import Block, total
-from daskelm._data.rows.rows import Rows
-from daskelm._fit.held_out import HeldOut
-from daskelm._fit.plan import Draft, Stage
-from daskelm._fit.prepare.units import Units
+import numpy as np
+
+from daskelm._data.codes.axes import MOST_CODES
+from daskelm._data.codes.coded import Coded
+from daskelm._data.records import record
+from daskelm._data.rows.passes.progress import note
+from daskelm._data.rows.runtime import local_threads, on_threads, one_core
 from daskelm._math.arrays import Floats
-from daskelm._math.losses.logistic import best_class
-from daskelm._model.model import Model
-from daskelm._terms.dense.readout.solver import Cost, Readout
-from daskelm._terms.dense.ridge.spectrum import decompose
-from daskelm._terms.dense.ridge.summarise import summarise_segments
-from daskelm._terms.tiles.budget import tile_cost
-from daskelm._terms.tiles.fit import TileSolver
-from daskelm._terms.tiles.order import SLOWER
-from daskelm._terms.tiles.replay import Recipe
+from daskelm._terms.base import NewValues
+from daskelm._terms.cost import Cost
+from daskelm._terms.stage import Addition, Blend, LossComparison, Stage, StageData, TableFacts
+from daskelm._terms.tiles import budget, solve
+from daskelm._terms.tiles.backfit import backfit
+from daskelm._terms.tiles.choose import choose_tilings
+from daskelm._terms.tiles.growth import GrowingTiles
+from daskelm._terms.tiles.posterior import TilePosterior
+from daskelm._terms.tiles.term import Tiles
+from daskelm._terms.tiles.tilings import Tilings
+
+# Tilings are chosen for most of the earlier terms' signal too, and so suit any blend that is tuned.
+_BLEND_FOR_CHOOSING = 0.4
+# Penalties follow the mean curvature, beside which the gradient of one rare event is huge.
+_FEW_EVENTS_PENALTY = 64
+# With more rows than the sample has, fine tiles are better known, and want a weaker penalty.
+_PENALTY_POWER = 0.6
+# Most tables want less than the whole earlier score, since tiles explain some of it better.
+_FIRST_BLEND = 0.75
+_BLEND_STEP = 0.25
+_MIN_PENALTY, _MAX_PENALTY = 1 / 128, 64
+# The relative falls of the validation loss that are worth a further move, and a further pass.
+_GAIN_FOR_A_MOVE = 5e-4
+_GAIN_FOR_A_PASS = 0.0015
+
+
+class _Setting(NamedTuple):
+    """A factor on the tilings' penalties, and the share that is kept of the earlier score."""
+
+    penalty: float
+    blend: float
+
+    def neighbours(self) -> list["_Setting"]:
+        penalty, blend = self
+        return [
+            _Setting(penalty, max(blend - _BLEND_STEP, 0.0)),
+            _Setting(penalty, min(blend + _BLEND_STEP, 1.0)),
+            _Setting(max(penalty / 2, _MIN_PENALTY), blend),
+            _Setting(min(penalty * 2, _MAX_PENALTY), blend),
+        ]
 
 
 class TileStage(Stage):
-    @property
-    def wanted(self) -> bool:
-        return self.plan.tiled
+    """Chooses `Tiles`. If the user gave a number of tilings, they are kept even without a gain."""
 
-    @property
-    def cost(self) -> Cost:
-        plan, size = self.plan, self.plan.size
-        cost = tile_cost(size, plan.table.columns, plan.drawing(size).shares, self._count)
-        if not plan.settings.constrained:
-            return cost
-        more = (SLOWER - 1) * cost.coded_passes
-        return cost + Cost(more, 0, 0, cost.client_bytes, more, (SLOWER - 1) * cost.look_ups)
+    name = "Tile neurons"
+    term_class = Tiles
+    # fmt: off
+    records = (
+        record("tiles", Tiles, "axes", "tilings", "weights", "unit", "posterior", "solver"),
+        record("tilings", Tilings, "cuts", "masks", "starts"),
+        record("tile memory", TilePosterior, "overlap", "precision", ridge="penalties",
+               n_axes="n_fitted_axes", most_tiles="max_tiles", crowded="crowded_columns"),
+    )
+    # fmt: on
+    pass_records = (record("tile sums", solve.TileSums, "loss", "gradient", "curvature"),)
 
-    @property
-    def solver(self) -> str:
-        return "chebyshev" if self.cost.coded_passes else "backfit"
+    def cost(self, table: TableFacts) -> Cost:
+        return budget.tile_cost(table)
 
-    def fit(self, draft: Draft) -> Draft:
-        plan, table, model = self.plan, self.plan.table, draft.model
-        roles, n_rows = plan.drawing(table.size(model.features)), table.n_rows or 1
-        known = table.coded_examples, self._count, table.few_events
-        solver = TileSolver(plan.options, n_rows, roles, *known)
-        units = Units.of(table, plan.options)
-        rows = units.divide(table.encoded(model.features, roles))
-        rows = table.aimed(rows)
-        fitted = solver.fit(rows, model.features.layer, units.inverse.restore(model.readout))
-        if memory := fitted.memory:
-            ridge = memory.ridge * units.curvatures(model.loss)[:, None]
-            model = model.remembering(tiles=replace(memory, ridge=ridge))
-        leftover, fitted = fitted.leftover, units.restore_tiles(fitted)
-        held, terms = fitted.held, (*model.terms, fitted.tiles) if fitted.tiles else model.terms
-        if classes := table.classes:
-            held = replace(held, sample_weight=held.weights / classes.weights[best_class(held.y)])
-        model = replace(model, readout=fitted.readout.require_finite(), terms=terms)
-        if not terms and model.loss.quadratic and not plan.timing:
-            model = replace(model, readout=self._with_summary(model, rows, units))
-        judges = HeldOut(held, fitted.scores, units=held.groups)
-        replay = partial(self._replay, units, fitted.recipe)
-        return Draft(model, judges.with_classes(table), replay, None if plan.timing else leftover)
+    def solver(self, table: TableFacts) -> str:
+        return "chebyshev" if self.cost(table).coded_passes else "backfit"
 
-    def _replay(self, units: Units, recipe: Recipe, rows: Block, starts: Floats) -> list[Floats]:
-        for mark in self.plan.table.advice:
-            rows = mark(rows)
-        return units.replay(recipe, rows, starts)
+    def choose(self, data: StageData) -> Addition | None:
+        """Choose the tilings, tune them, solve their weights, and keep them if they help."""
+        table, rows = data.table, data.training
+        axes = tuple(axis.commonest(MOST_CODES) for axis in data.axes)
+        if not axes:
+            return None
+        comparison = LossComparison(Coded.of(data.validation, axes), rows.loss)
+        kept_share = 1.0
+        if not rows.in_memory:
+            kept_share = budget.kept_share(rows.n_rows, len(axes), table.n_outputs)
+        sample_share = min(budget.sample_share(rows.n_rows, len(axes), table.n_outputs), kept_share)
 
-    def _with_summary(self, model: Model, rows: Rows, units: Units) -> Readout:
-        """Where no tiles were kept: ridge on all rows, which can be updated and merged."""
-        readout, roles = model.readout, self.plan.roles
-        assert roles.splitter
-        parts = summarise_segments(rows, model.features.layer, readout.solver, roles.splitter)
-        summary = total(*compress(parts, roles.final.train))
-        coef, intercept = decompose(summary).readout(readout.choice.alpha)
-        return units.restore(replace(readout, coef=coef, intercept=intercept, summary=summary))
+        # The passes read the earlier scores once, and shrink them by the blend as they go.
+        with (
+            rows.coded(axes, kept_share) as coded,
+            ThreadPoolExecutor(local_threads()) as pool,
+            one_core(),
+        ):
+            sample = coded.kept if sample_share == 1 else coded.kept[coded.draws <= sample_share]
+            note(f"Choosing tilings on {len(sample):,} rows")
+            chosen = choose_tilings(
+                sample,
+                Blend(_BLEND_FOR_CHOOSING, data.constant).scores(sample),
+                rows.loss,
+                axes,
+                n_rows=table.n_rows,
+                count=table.n_tilings,
+                by_segment=table.rows_are_dependent,
+                rng=np.random.default_rng(rows.seed),
+                pool=pool,
+            )
+            if chosen is None:
+                return None
+            tilings, penalties = chosen
+            if table.has_few_events and not rows.loss.quadratic:
+                penalties *= _FEW_EVENTS_PENALTY
+            setting = _tune(sample, comparison, tilings, penalties, data.constant, rows.seed)
+            penalties *= setting.penalty * (sample_share / kept_share) ** _PENALTY_POWER
+            blend = Blend(setting.blend, data.constant)
+            blended_base = blend.scores(comparison.validation)
 
-    @property
-    def _count(self) -> int | None:
-        tilings = self.plan.settings.tilings
-        return None if tilings in ("auto", 0) else int(tilings)
+            def validation_scores(weights: Floats) -> Floats:
+                return blended_base + tilings.scores(comparison.validation.codes, weights)
+
+            weights, posterior, solver = solve.from_zero(
+                replace(coded, kept=blend.coded(coded.kept), on_read=blend.coded),
+                rows,
+                tilings,
+                penalties,
+                is_improving=_early_stopping(comparison, validation_scores),
+            )
+        scores = validation_scores(weights)
+        if not (table.n_tilings or comparison.may_be_better(scores, comparison.validation.base)):
+            return None
+        return Addition(Tiles.of(axes, tilings, weights, posterior, solver), setting.blend)
+
+    def term_for_update(self, new: NewValues) -> Tiles | None:
+        """Return a tile for each new level that no other term can learn."""
+        columns_with_weights = {axis.column for axis in new.axes}
+        grown = GrowingTiles.empty(new.sample.y.shape[1]).grown(new, columns_with_weights)
+        return Tiles(unit=1.0, **vars(grown)) if grown.axes else None
+
+
+def _tune(
+    sample: Coded,
+    comparison: LossComparison,
+    tilings: Tilings,
+    penalties: Floats,
+    constant: Floats,
+    seed: int,
+) -> _Setting:
+    """Return the setting that a walk downhill finds, with weights that are fitted to the sample."""
+    validation = comparison.validation
+
+    def validation_loss(setting: _Setting) -> float:
+        blend = Blend(setting.blend, constant)
+        # All settings take the tilings in one order, so that chance does not tell them apart.
+        rng = np.random.default_rng(seed)
+        weights, unit = backfit(
+            sample, blend.scores(sample), comparison.loss, tilings, setting.penalty * penalties, rng
+        )
+        scores = blend.scores(validation) + unit * tilings.scores(validation.codes, weights)
+        return comparison.total_loss(scores)
+
+    # A robust loss would take what a smaller blend leaves of a strong signal for outliers.
+    current = _Setting(1.0, 1.0 if comparison.loss.robust else _FIRST_BLEND)
+    losses: dict[_Setting, float] = {}
+    while True:
+        untried = sorted({current, *current.neighbours()} - losses.keys())
+        losses |= zip(untried, on_threads(validation_loss, untried), strict=True)
+        best = min(losses, key=losses.__getitem__)
+        if not losses[current] - losses[best] > _GAIN_FOR_A_MOVE * abs(losses[current]):
+            return best
+        current = best
+
+
+def _early_stopping(
+    comparison: LossComparison, validation_scores: Callable[[Floats], Floats]
+) -> Callable[[Floats], bool]:
+    """Return a function that says after each pass whether that may have gained enough to go on."""
+    previous = None
+
+    def is_improving(weights: Floats) -> bool:
+        nonlocal previous
+        before, previous = previous, validation_scores(weights)
+        if before is None:  # The first step is too short to tell.
+            return True
+        gain, error = comparison.gain(previous, before)
+        return gain + error > _GAIN_FOR_A_PASS
+
+    return is_improving
+
+
+STAGE = TileStage()

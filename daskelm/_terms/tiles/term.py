@@ -1,96 +1,221 @@
-"""Fitted tile neurons."""
+"""The term of tile neurons.
 
-from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+A *tiling* cuts a few columns into a grid, whose cells are its *tiles*. Each tile is a neuron that
+is 1 for the rows inside it, so a row lights one tile in each tiling, and its score is the sum of
+those tiles' weights. Many tilings with different grids add up to a fine, smooth function.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from daskelm._data.codes.axes import Axis, encode
+from daskelm._data.codes.axes import Axis, check_axes, encode
 from daskelm._data.columns.columns import Columns
-from daskelm._math.arrays import Floats, Ints, Matrix
-from daskelm._terms.tiles.kernels import SHIFT, look_up, scatter
+from daskelm._data.records import require, require_floats, require_indices
+from daskelm._math.arrays import Bools, Floats, Ints, Matrix
+from daskelm._math.shapley import shapley
+from daskelm._terms.base import Description, NewValues, Prior, SolverReport, Term
+from daskelm._terms.cost import Cost
+from daskelm._terms.rows import TrainingRows
+from daskelm._terms.tiles import budget, growth, solve
 from daskelm._terms.tiles.order import Order
+from daskelm._terms.tiles.posterior import TilePosterior
+from daskelm._terms.tiles.tilings import Tilings
+
+if TYPE_CHECKING:
+    from daskelm._math.onnx_graph import Value
 
 
 @dataclass(frozen=True)
-class Tilings:
-    """In the form that `kernels` describes. ``starts`` ends with the number of tiles."""
+class Tiles(Term):
+    """Fitted tilings and their weights.
 
-    cuts: Ints
-    masks: Ints
-    starts: Ints
-    order: Order | None = None  # that a fit must keep the weights in; not stored
-
-    def __len__(self) -> int:
-        return len(self.cuts)
-
-    @property
-    def n_tiles(self) -> int:
-        return int(self.starts[-1])
-
-    def only(self, index: int) -> "Tilings":
-        """One tiling, whose weights start at zero."""
-        own, starts = slice(index, index + 1), self.starts[index : index + 2]
-        order = self.order and self.order.starting_at(starts[0])
-        return Tilings(self.cuts[own], self.masks[own], starts - starts[0], order)
-
-    def look_up(self, codes: Ints, weights: Floats, scores: Floats) -> None:
-        """Add the weights of their tiles to the rows' scores."""
-        look_up(codes, self.cuts, self.masks, self.starts, weights, scores)
-
-    def scatter(self, codes: Ints, values: Floats, sums: Floats) -> None:
-        """Add the rows' values to the sums of their tiles."""
-        scatter(codes, self.cuts, self.masks, self.starts, values, sums)
-
-
-@dataclass(frozen=True)
-class Tiles:
-    """Tilings and their read-out as a term. Weights are in float32 and in units of ``unit``."""
+    Attributes
+    ----------
+    axes
+        How columns become the codes that the tilings cut.
+    weights : float32 array of shape (n_outputs, n_tiles)
+        In multiples of ``unit``, so that targets of any size fit into float32.
+    posterior
+        The penalties and each weight's precision, which a model for prediction alone lacks.
+    """
 
     axes: tuple[Axis, ...]
     tilings: Tilings
     weights: Floats
     unit: float
-
-    def __post_init__(self) -> None:
-        """The kernels check no index, so a file's numbers must not lead outside the arrays."""
-        axis, scale, offset, stride = np.moveaxis(self.tilings.cuts.astype(float), -1, 0)
-        tops = np.array([own.top for own in self.axes], float)[axis.astype(int)]
-        starts = self.tilings.starts
-        # In floats, which no product overflows.
-        last = np.minimum(
-            ((tops * scale + offset) // 2**SHIFT * stride).sum(axis=1), self.tilings.masks
-        )
-        if starts[0] or starts[-1] != self.weights.shape[1] or (last >= np.diff(starts)).any():
-            raise ValueError("The tilings do not fit their weights.")
+    posterior: TilePosterior | None = None
+    solver: SolverReport | None = None
 
     @classmethod
-    def of(cls, axes: tuple[Axis, ...], tilings: Tilings, weights: Floats) -> "Tiles":
+    def of(
+        cls,
+        axes: tuple[Axis, ...],
+        tilings: Tilings,
+        weights: Floats,
+        posterior: TilePosterior | None,
+        solver: SolverReport | None,
+    ) -> "Tiles":
+        """Make the term from weights in the units of the scores."""
         unit = float(max(weights.max(), -weights.min())) or 1.0
-        return cls(
-            axes, tilings, np.divide(weights, unit, out=np.empty(weights.shape, np.float32)), unit
+        weights = np.divide(weights, unit, out=np.empty(weights.shape, np.float32))
+        return cls(axes, tilings, weights, unit, posterior, solver)
+
+    def scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
+        return self.unit * self.tilings.scores(encode(self.axes, X, X_in_range), self.weights).T
+
+    def solve(self, rows: TrainingRows, prior: Prior) -> "Tiles":
+        assert self.posterior
+        tilings = replace(self.tilings, order=self._order(rows.columns.monotone))
+        if prior.keeps_weights:
+            with rows.coded(self.axes) as coded:
+                weights, posterior = solve.with_prior(
+                    coded, rows, tilings, self._full_weights(), self.posterior, prior.decay
+                )
+            return Tiles.of(self.axes, tilings, weights, posterior, self.solver)
+        penalties = self.posterior.penalties[0]
+        kept_share = budget.kept_share(rows.n_rows, len(self.axes), len(self.weights))
+        with rows.coded(self.axes, kept_share) as coded:
+            start = self._full_weights() if prior.warm_start and coded.spool else None
+            weights, posterior, solver = solve.from_zero(coded, rows, tilings, penalties, start)
+        return Tiles.of(self.axes, tilings, weights, posterior, solver)
+
+    def grown(self, new: NewValues) -> "Tiles":
+        assert self.posterior
+        tiles = growth.GrowingTiles(self.axes, self.tilings, self.weights, self.posterior)
+        return replace(self, **vars(tiles.grown(new)))
+
+    def scaled(self, factors: Floats) -> "Tiles":
+        weights = self._full_weights() * factors[:, None]
+        return Tiles.of(self.axes, self.tilings, weights, self.posterior, self.solver)
+
+    def for_prediction(self) -> "Tiles":
+        return replace(self, posterior=None)
+
+    def update_cost(self, n_outputs: int) -> Cost:
+        n_passes = solve.max_update_passes(self.weights.size)
+        return Cost(
+            passes=1 + n_passes,
+            client_bytes=8 * self.weights.size,
+            coded_passes=n_passes,
+            look_ups=2 * n_passes * len(self.tilings) * n_outputs,
         )
 
-    def __call__(self, X: Matrix, values: Floats | None = None) -> Floats:
-        """Their part of the scores."""
-        scores = np.zeros((len(self.weights), X.shape[0]))
-        self.tilings.look_up(encode(self.axes, X, values), self.weights, scores)
-        return self.unit * scores.T
+    def contributions(self, X: Floats, X_in_range: Floats, reference: Floats) -> Floats:
+        """Return exact Shapley values, which are cheap since a tiling reads only a few columns."""
+        codes = encode(self.axes, X, X_in_range)
+        reference_codes = encode(self.axes, reference[None])
+        shares = np.zeros((len(X), len(self.weights), len(reference)))
+        for group in self._groups:
+            scores = partial(group.coalition_scores, self.weights, codes, reference_codes)
+            values = self.unit * shapley(scores, len(group.columns))
+            shares[:, :, group.columns] += np.moveaxis(values, 0, -1)
+        return shares
+
+    @cached_property
+    def _groups(self) -> "list[_TilingGroup]":
+        by_columns = defaultdict(list)
+        for index, cuts in enumerate(self.tilings.cuts.tolist()):
+            columns = frozenset(self.axes[axis].column for axis, scale, *_ in cuts if scale)
+            by_columns[columns].append(index)
+        return [
+            _TilingGroup.of(self, sorted(columns), members)
+            for columns, members in by_columns.items()
+            if columns
+        ]
+
+    def to_onnx(self, X: "Value", X_in_range: "Value") -> "Value":
+        from daskelm._terms.tiles.onnx import tile_scores
+
+        return tile_scores(X, X_in_range, self)
 
     @property
-    def reads(self) -> dict[int, float]:
+    def column_shares(self) -> dict[int, float]:
         axis, scale = self.tilings.cuts[..., 0], self.tilings.cuts[..., 1]
-        cuts = Counter(self.axes[index].column for index in axis[scale > 0].tolist())
-        return {column: count / cuts.total() for column, count in cuts.items()}
+        n_cuts = Counter(self.axes[index].column for index in axis[scale > 0].tolist())
+        return {column: count / n_cuts.total() for column, count in n_cuts.items()}
 
-    def facts(self, columns: Columns) -> dict[str, Any]:
+    @property
+    def coded_axes(self) -> tuple[Axis, ...]:
+        return self.axes
+
+    def is_monotone(self, directions: Mapping[int, int]) -> bool:
+        if any(axis.column in directions and axis.part != "value" for axis in self.axes):
+            return False
+        order = self._order(directions)
+        return order is None or order.holds(np.ravel(self.weights))
+
+    def check(self, n_columns: int, n_outputs: int) -> None:
+        check_axes(self.axes, n_columns)
+        self.tilings.check(self.axes)
+        require_floats(self.weights, n_outputs, self.tilings.n_tiles)
+        if posterior := self.posterior:
+            require_floats(posterior.overlap, len(self.tilings))
+            require_floats(posterior.penalties, n_outputs, len(self.tilings))
+            require((posterior.penalties > 0).all() and posterior.precision.dtype == np.uint8)
+            require(posterior.precision.shape == self.weights.shape)
+            require_indices([posterior.n_fitted_axes], len(self.axes) + 1)
+            require_indices(posterior.crowded_columns, n_columns)
+
+    def describe(self, columns: Columns) -> Description:
+        """Say how many tiles there are, and which columns have outgrown them."""
         n_tilings, n_tiles = len(self.tilings), self.tilings.n_tiles
-        return {
-            "name": "Tile neurons",
-            "text": f"{n_tiles:,} in {n_tilings:,} tilings",
-            "weights": self.weights.size,
-            "nonzero_weights": int(np.count_nonzero(self.weights)),
-            "tilings": n_tilings,
-            "tiles": n_tiles,
-        }
+        reasons: tuple[str, ...] = ()
+        if self.posterior and self.posterior.crowded_columns:
+            names = [repr(columns.name(column)) for column in self.posterior.crowded_columns]
+            reasons = (f"the tiles have no room for new values of {', '.join(names)}",)
+        return Description(
+            name="Tile neurons",
+            text=f"{n_tiles:,} in {n_tilings:,} tilings",
+            n_weights=self.weights.size,
+            n_nonzero_weights=int(np.count_nonzero(self.weights)),
+            counts={"tilings": n_tilings, "tiles": n_tiles},
+            reasons_to_refit=reasons,
+            solver=self.solver,
+        )
+
+    def _full_weights(self) -> Floats:
+        return np.multiply(self.weights, self.unit, dtype=float)
+
+    def _order(self, directions: Mapping[int, int]) -> Order | None:
+        return Order.of(self.tilings.cuts, self.tilings.starts, self.axes, directions)
+
+
+@dataclass(frozen=True)
+class _TilingGroup:
+    """The tilings that read the same ``columns``, renumbered to take only their own ``axes``.
+
+    ``axis_columns`` has the place of each axis's column among the ``columns``.
+    """
+
+    tilings: Tilings
+    columns: list[int]
+    axes: Ints
+    axis_columns: Ints
+
+    @classmethod
+    def of(cls, tiles: Tiles, columns: list[int], members: list[int]) -> "_TilingGroup":
+        whole = tiles.tilings
+        cuts = whole.cuts[members]
+        is_used = cuts[..., 1] > 0
+        axes = np.unique(cuts[is_used, 0])
+        cuts[..., 0] = np.where(is_used, np.searchsorted(axes, cuts[..., 0]), 0)
+        tilings = Tilings(cuts, whole.masks[members], whole.starts[[*members, -1]])
+        axis_columns = np.searchsorted(columns, [tiles.axes[index].column for index in axes])
+        return cls(tilings, columns, axes, axis_columns)
+
+    def coalition_scores(
+        self, weights: Floats, codes: Ints, reference_codes: Ints, coalitions: Bools
+    ) -> Floats:
+        """Return scores of shape (n_coalitions, n_rows, n_outputs).
+
+        A coalition says which columns keep a row's values. The others take the reference's.
+        """
+        from_row = coalitions.T[self.axis_columns, :, None]
+        mixed = np.where(from_row, codes[self.axes, None], reference_codes[self.axes, None])
+        mixed = np.ascontiguousarray(mixed.reshape(len(self.axes), -1))
+        return self.tilings.scores(mixed, weights).T.reshape(len(coalitions), codes.shape[1], -1)

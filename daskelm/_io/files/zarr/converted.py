@@ -12,7 +12,9 @@ import zarr
 from daskelm._data.rows.zarr import stores
 from daskelm._errors import UserError
 from daskelm._io.files.columns.casting import as_times
-from daskelm._io.files.columns.datasets import Arrays, Dataset, Selection, Table
+from daskelm._io.files.columns.datasets import Arrays, Dataset
+from daskelm._io.files.columns.selection import Selection
+from daskelm._io.files.columns.tables import Table
 from daskelm._io.files.output.stores import STORE_FORMAT
 from daskelm._io.files.zarr.gridded import GridTable, is_grid
 from daskelm._math.arrays import Floats

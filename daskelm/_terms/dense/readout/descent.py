@@ -89,6 +89,8 @@ def loss_sums(block: Block, layer: Layer, request: Request) -> LossSums:
     for rows, H, _ in layer.batches(block.X, most_rows, sparse=True):
         batch = block[rows]
         scores = (H @ flat[:, :-1].T + flat[:, -1]).reshape(len(batch), n_models, n_outputs)
+        if batch.base is not None:
+            scores = scores + batch.base[:, None, :]
         losses, errors = request.loss(scores, batch.y[:, None, :])
         train, test = (batch.weights[:, None] * part[segments(batch)] for part in request.split)
         slopes = (errors * train[:, :, None]).reshape(len(batch), -1)
@@ -124,6 +126,13 @@ def loss_sums(block: Block, layer: Layer, request: Request) -> LossSums:
         )
         sums = total(sums, own)
     return sums
+
+
+def null_gradient_sums(block: Block, loss: Loss, split: Split) -> Floats:
+    """Return each model's total weight, and then the weighted sums of `Loss.null_gradient`."""
+    weights, gradients = loss.null_gradient(block.base, block.y, block.weights)
+    train = weights[:, None] * split.train[segments(block)]
+    return np.column_stack([train.sum(axis=0), train.T @ gradients])
 
 
 def _lots(block: Block) -> Floats:

@@ -21,6 +21,7 @@ from daskelm._terms.dense.readout.descent import (
     Request,
     as_curvature,
     loss_sums,
+    null_gradient_sums,
 )
 from daskelm._terms.dense.readout.options import ReadoutOptions
 from daskelm._terms.dense.readout.sampled_hessian import SampledHessian
@@ -109,8 +110,10 @@ class Descent:
     def null_model(self, n_outputs: int) -> Judged:
         """The models with an intercept only, which the gradient at zero reveals."""
         coef = np.zeros((len(self.splits), n_outputs, self.layer.width + 1))
-        gradient = self.evaluate([coef.copy()])[0].gradient
-        coef[..., -1] = self.options.objective.null_intercept(gradient[..., -1])
+        loss = self.options.objective
+        sums = self.rows.reduce("intercept", null_gradient_sums, loss, Split.stack(self.splits))
+        if sums is not None and sums[:, 0].all():  # Otherwise the next pass says what is wrong.
+            coef[..., -1] = loss.null_intercept(sums[:, 1:] / sums[:, :1])
         return self.evaluate([coef], measure=True)[0]
 
     def solve(self, point: Judged, penalty: Penalty, tolerance: float) -> Judged:

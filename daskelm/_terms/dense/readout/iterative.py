@@ -15,19 +15,13 @@ from daskelm._data.split.splitters import Split, Splitter
 from daskelm._errors import UserError
 from daskelm._math.arrays import Floats
 from daskelm._math.optimise.proximal import Penalty, Point
+from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.iteration import Descent
 from daskelm._terms.dense.readout.options import ReadoutOptions
 from daskelm._terms.dense.readout.path import check_convergence, tolerance, walk
 from daskelm._terms.dense.readout.sampled_hessian import sample_size
-from daskelm._terms.dense.readout.solver import (
-    Choice,
-    Cost,
-    Folds,
-    Readout,
-    Solver,
-    streaming_bytes,
-)
+from daskelm._terms.dense.readout.solver import Choice, Folds, Readout, Solver
 
 _PER_DECADE = 2  # each candidate costs passes
 # A candidate is solved until this share of its starting violation is left, which is enough to

@@ -23,7 +23,7 @@ class ReadoutOptions:
     tol: float = 1e-6
     loss: str = "squared_error"
     power: float = 1.5
-    settled: Loss | None = None  # the loss as a fit has adapted it to the rows; not stored
+    fitted_loss: Loss | None = None  # the loss as a fit has adapted it to the rows; not stored
 
     def __post_init__(self) -> None:
         check_choice("criterion", self.criterion, ("auto", "loo", "gcv", "kfold"))
@@ -57,7 +57,7 @@ class ReadoutOptions:
 
     @property
     def objective(self) -> Loss:
-        return self.settled or make_loss(self.loss, power=self.power)
+        return self.fitted_loss or make_loss(self.loss, power=self.power)
 
     @property
     def alphas(self) -> Floats | None:

@@ -2,19 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
 from daskelm._data.rows.rows import Rows
-from daskelm._data.rows.runtime import require_memory, setting
+from daskelm._data.rows.runtime import require_memory
 from daskelm._data.split.splitters import Split, Splitter
 from daskelm._errors import UserError
 from daskelm._math.arrays import Floats
+from daskelm._terms.cost import Cost
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.options import ReadoutOptions
-from daskelm._terms.dense.ridge.left_out import Start
 from daskelm._terms.dense.ridge.summaries import Summary
 
 
@@ -67,12 +67,28 @@ class Readout:
     solver: str
     width: int
     n_iter: int = 1
-    status: str | None = None  # why the tiles' passes stopped
     summary: Summary | None = None
     # For the rest of the fit; not stored.
     folds: Folds | None = None
-    start: Start | None = None
     factor: Floats | None = None  # Cholesky's, if one penalty was solved by it
+
+    def scaled(self, factors: Floats) -> "Readout":
+        """Return the read-out of targets that are multiplied by a factor for each output."""
+        summary, folds = self.summary, self.folds
+        if summary:
+            summary = summary.recode(np.diag(factors), np.zeros(len(factors)))
+        if folds:
+            coef, intercept = folds.coef * factors[:, None], folds.intercept * factors
+            folds = replace(folds, coef=coef, intercept=intercept)
+        coef, intercept = self.coef * factors[:, None], self.intercept * factors
+        return replace(self, coef=coef, intercept=intercept, summary=summary, folds=folds)
+
+    def shifted(self, shifts: Floats) -> "Readout":
+        """Return a read-out that has no summary with a shift added to each output's scores."""
+        folds = self.folds
+        if folds:
+            folds = replace(folds, intercept=folds.intercept + shifts)
+        return replace(self, intercept=self.intercept + shifts, folds=folds)
 
     def require_finite(self) -> "Readout":
         if not (np.isfinite(self.coef).all() and np.isfinite(self.intercept).all()):
@@ -84,8 +100,6 @@ def overflow() -> UserError:
     return UserError("The fit overflowed. Rescale the targets or the weights.")
 
 
-_BLOCK_COPIES = 3  # as stored, as read, and as numbers
-_BATCH_COPIES = 6  # of H, its inputs, and the products and errors that are made from it
 _DENSE_INPUTS = 1024  # with more inputs than this, weights are sparse or are drawn over a few
 
 
@@ -117,28 +131,6 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Cost:
-    """Bounds on memory, and the usual amount of work.
-
-    ``products`` is the multiply-adds per row over all passes, beyond those that make H.
-    """
-
-    passes: int
-    products: float
-    task_bytes: float
-    client_bytes: float
-    coded_passes: int = 0  # of the passes, those that read codes and make no H
-    look_ups: float = 0  # of a sparse weight, per row over all passes
-    temporary_bytes: int = 0  # on disk, between passes
-    sample_work: float = 0  # on full samples at the client, in the time of an entry of H
-
-    def __add__(self, later: "Cost") -> "Cost":
-        """The client keeps what each stage made, while a task serves one stage."""
-        sums = {f.name: getattr(self, f.name) + getattr(later, f.name) for f in fields(self)}
-        return replace(Cost(**sums), task_bytes=max(self.task_bytes, later.task_bytes))
-
-
-@dataclass(frozen=True)
 class Solver(ABC):
     """A way to fit the read-out. ``splitter`` is how it validates, unless by a closed form."""
 
@@ -167,8 +159,3 @@ class Solver(ABC):
     def require_memory(self) -> None:
         what = f"A layer of {self.size.width:,} columns with solver {self.name!r}"
         require_memory(self.cost.task_bytes, self.cost.client_bytes, what, self.leaner)
-
-
-def streaming_bytes() -> int:
-    """What any task holds, besides its result."""
-    return _BLOCK_COPIES * setting("block-bytes") + _BATCH_COPIES * setting("batch-bytes")

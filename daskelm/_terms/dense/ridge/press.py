@@ -13,8 +13,8 @@ from daskelm._math.kernels import integers
 from daskelm._math.kernels.compiling import HAS_FAST_INTEGERS
 from daskelm._math.kernels.errors import left_out_squares
 from daskelm._terms.dense.layer import Layer
-from daskelm._terms.dense.ridge.left_out import INTERPOLATES
 from daskelm._terms.dense.ridge.spectrum import MOST_SOLUTIONS, Spectrum
+from daskelm._terms.dense.validation import INTERPOLATES
 
 _SINGLE = float(np.finfo(np.float32).eps)
 # Limits on the harm of 16-bit integers: their bias in the mean leverage, before it is taken off

@@ -9,9 +9,10 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.split.splitters import KFold, Splitter
 from daskelm._errors import TooLargeError, UserError
 from daskelm._math.arrays import Floats
+from daskelm._terms.cost import Cost
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.options import ReadoutOptions
-from daskelm._terms.dense.readout.solver import Choice, Cost, Folds, Readout
+from daskelm._terms.dense.readout.solver import Choice, Folds, Readout
 from daskelm._terms.dense.ridge.press import Candidates, alpha_grid, press
 from daskelm._terms.dense.ridge.spectrum import (
     RowSpectrum,

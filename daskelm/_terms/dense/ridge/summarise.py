@@ -12,8 +12,9 @@ from daskelm._data.scan.scan import require_rows
 from daskelm._data.split.splitters import Split, Splitter, segments
 from daskelm._errors import UserError
 from daskelm._math.arrays import arrays_in
+from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.dense.layer import Layer
-from daskelm._terms.dense.readout.solver import Cost, Readout, Solver, overflow, streaming_bytes
+from daskelm._terms.dense.readout.solver import Readout, Solver, overflow
 from daskelm._terms.dense.ridge.summaries import Gram, RowSummary, Summary, Triangle
 
 FORMS: dict[str, type[Summary]] = {"gram": Gram, "qr": Triangle, "rows": RowSummary}

@@ -12,16 +12,15 @@ from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import one_core
 from daskelm._data.split.dependence import Forward, Given
 from daskelm._data.split.splitters import Splitter, segments
-from daskelm._fit.prepare.table import TrainingTable
+from daskelm._data.table import TrainingTable
 from daskelm._terms.dense.build.adaptive import held_out_errors, standardised_targets
 from daskelm._terms.dense.build.builders import Random
-from daskelm._terms.dense.options import LayerOptions
+from daskelm._terms.dense.stage import TRIAL_LAYER
 
 _TIED_TO_TIME = (
     0.95  # the rank correlation with the time from which a column's values will not recur
 )
 _WORTH_A_TREND = 0.98  # of the squared error; one stretch of time may favour a trend by chance
-TRIAL_LAYER = LayerOptions(200)
 _TRIAL_ROWS = 10_000
 
 

@@ -1,0 +1,60 @@
+"""Offsets: numbers that the user wants added to the rows' scores, such as another model's.
+
+An offset is the first part of a row's ``base``, the score on top of which terms are fitted.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from daskelm._data.columns.columns import LARGEST
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.rows import Rows
+from daskelm._errors import UserError
+from daskelm._math.arrays import Floats
+from daskelm._math.losses.base import Loss
+
+_MAX_LOGARITHM = 40.0  # of a rate or of odds; a larger offset is no logarithm, but a mistake
+
+
+def largest_offset(loss: Loss) -> float:
+    is_logarithm = loss.positive or "regression" not in loss.tasks
+    return _MAX_LOGARITHM if is_logarithm else LARGEST
+
+
+def checked_offsets(rows: Rows, loss: Loss) -> Rows:
+    """Return rows whose offsets, if they have any, are floats that suit the loss."""
+    return rows.apply(_check, loss) if "offset" in rows.metadata else rows
+
+
+def _check(block: Block, loss: Loss) -> Block:
+    cells = np.asarray(block.offset)
+    offsets = np.asarray(pd.to_numeric(cells, errors="coerce"), float)
+    largest = largest_offset(loss)
+    is_time = cells.dtype.kind in "mM"
+    if len(bad := np.flatnonzero(~(np.abs(offsets) <= largest) | is_time)):
+        wanted = f"a logarithm, within ±{largest:g}" if largest < LARGEST else "a finite number"
+        raise UserError(
+            f"The offset is {cells[bad[0]]} in {block.place(bad[0])}. It is added to the score, "
+            f"so for {loss.words} it must be {wanted}."
+        )
+    return replace(block, offset=offsets + 0.0)  # Adding zero makes a copy without -0.0.
+
+
+def with_offsets(scores: Floats, block: Block) -> Floats:
+    """Return ``scores``, of shape (n_rows, n_outputs), plus any offsets of the block."""
+    return scores if block.offset is None else scores + block.offset[:, None]
+
+
+def with_base(block: Block) -> Block:
+    """Return the block with the ``base`` that it has before any term: its offsets, or ``None``."""
+    return replace(block, base=None if block.offset is None else block.offset[:, None])
+
+
+def without_base(block: Block, loss: Loss) -> Block:
+    """Return the block with the targets and weights that its ``base`` leaves to be fitted."""
+    if block.base is None:
+        return block
+    y, weight_factors = loss.residual_targets(block.base, block.y)
+    return replace(block, y=y, sample_weight=block.weights * weight_factors, base=None)

@@ -1,0 +1,255 @@
+"""A table to train on: from rows as the user gave them to blocks of numbers that solvers read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from daskelm._data.columns import targets
+from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.targets import Classes, Labelling
+from daskelm._data.offsets import checked_offsets, with_base
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.rows import Rows
+from daskelm._data.scan.sample import Sample
+from daskelm._data.scan.scan import Scan, ScanRequest, scan
+from daskelm._data.split.dependence import Given, read_dependence
+from daskelm._data.split.fold_keys import ShapingRows
+from daskelm._data.split.repeats import Repeats
+from daskelm._data.split.roles import Roles
+from daskelm._errors import UserError
+from daskelm._math.losses.base import Loss
+
+VALIDATION_ROWS = 10_000  # which measure an error to a per cent or two
+# A fifth of so few events, which are so rare, cannot tune sparse terms or tell whether they help.
+_FEW_EVENTS = 100
+_RARE_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class TrainingTable:
+    """Rows with checked targets and weights, and what is known of them so far.
+
+    Attributes
+    ----------
+    columns
+        How cells are read as numbers. Unless ``columns_are_fitted``, only their names are known.
+    labelling
+        For classification, the class weights and the labels that are known beforehand.
+    classes, scan
+        What the first pass has found. The scan holds a random sample, the ``examples``.
+    eval_set
+        Further rows that the user gave to validate on.
+    restatement
+        In a forecast, the step that takes the series' history out of a block's targets.
+    """
+
+    rows: Rows
+    columns: Columns
+    columns_are_fitted: bool
+    labelling: Labelling | None
+    classes: Classes | None = None
+    scan: Scan | None = None
+    eval_set: "TrainingTable | None" = None
+    restatement: Callable[[Block], Block] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        rows: Rows,
+        labelling: Labelling | None,
+        loss: Loss | None,
+        fitted_columns: Columns | None = None,
+        allow_missing: bool = True,
+    ) -> "TrainingTable":
+        """Return the table without reading a row. A hidden layer fitted alone has no ``loss``."""
+        rows = _checked(rows, bool(labelling), loss)
+        if fitted_columns:
+            return cls(fitted_columns.matched(rows), fitted_columns, True, labelling)
+        return cls(rows, Columns.of(rows, allow_missing), False, labelling)
+
+    def scanned(
+        self, n_examples: int, seed: int, sparse_terms: bool = False, max_blocks: int | None = None
+    ) -> "TrainingTable":
+        """Return the table after its first pass, which fitted columns alone do not need.
+
+        ``n_examples`` is the size of the sample, or zero for the usual one. With ``max_blocks``, so
+        many blocks stand for all, which is enough to say what a fit will cost.
+        """
+        if self.columns_are_fitted and not (self.labelling or n_examples):
+            return self
+        if not n_examples and self.rows.target_shape is not None:
+            n_examples = VALIDATION_ROWS
+        request = ScanRequest(
+            self.columns,
+            seed,
+            not self.columns_are_fitted,
+            bool(self.labelling),
+            n_examples,
+            not sparse_terms,
+        )
+        rows = self.rows
+        if max_blocks and len(rows.parts) > max_blocks:
+            result = scan(rows.some_blocks(max_blocks), request)
+            result = replace(result, n_rows=rows.n_rows or result.n_rows)
+        else:
+            result = scan(rows, request)
+            rows = rows.with_sizes(result.sizes)
+        columns = self.columns
+        if not self.columns_are_fitted:
+            all_levels = sparse_terms or "time" in rows.metadata  # Every series keeps its name.
+            columns = result.fit_columns(columns, all_levels, sparse_terms)
+        classes = None
+        if self.labelling and result.classes:
+            classes = self.labelling.classes(result.classes)
+        return TrainingTable(rows, columns, True, self.labelling, classes, result)
+
+    def with_eval_set(self, loss: Loss) -> "TrainingTable":
+        """Return the table after a pass over the rows that were given to validate on, if any."""
+        if self.rows.eval_set is None:
+            return self
+        try:
+            return replace(self, eval_set=self._scanned_eval_set(self.rows.eval_set, loss))
+        except UserError as error:
+            raise UserError(f"In the rows to validate on: {error.problem}", error.remedy) from error
+
+    def _scanned_eval_set(self, rows: Rows, loss: Loss) -> "TrainingTable":
+        """Check that the rows are like the training rows, and draw their sample."""
+        if self.n_outputs > 1:
+            rows = targets.matched_targets(rows, self.rows.target_names)
+        if not self.classes and np.prod(rows.target_shape or ()) != self.n_outputs:
+            raise UserError("There is another number of targets.")
+        rows = self.columns.matched(self.columns.check(rows)).numbered().apply(Given.mark)
+        rows = _checked(rows, bool(self.labelling), loss)
+        request = ScanRequest(self.columns, 0, False, bool(self.classes), VALIDATION_ROWS, False)
+        result = scan(rows, request)
+        if self.classes and result.classes:
+            if (self.classes.index(result.classes.labels) < 0).all():
+                label = result.classes.labels.tolist()[0]
+                raise UserError(
+                    f"The class {label!r} is not among the training rows, nor any other."
+                )
+            rows = rows.apply(_without_unknown_classes, self.classes)
+        return replace(self, rows=rows.with_sizes(result.sizes), scan=result)
+
+    @property
+    def has_examples(self) -> bool:
+        return self.scan is not None and self.scan.examples is not None
+
+    @property
+    def examples(self) -> Sample:
+        """The scan's random sample, with its cells as they came."""
+        assert self.scan and self.scan.examples is not None
+        return self.scan.examples
+
+    def with_examples(self, **fields: np.ndarray | None) -> "TrainingTable":
+        """Return the table with some of the `Block` fields of its sample replaced."""
+        assert self.scan
+        return replace(self, scan=replace(self.scan, examples=self.examples.with_fields(**fields)))
+
+    @cached_property
+    def numeric_examples(self) -> Block:
+        """The scan's random sample as solvers read rows."""
+        block = with_base(self.columns.read(self.examples.block))
+        return targets.class_codes(block, self.classes) if self.classes else block
+
+    def restated(self, restatement: Callable[[Block], Block]) -> "TrainingTable":
+        """Return the table with a forecast's step applied to its sample and its later passes."""
+        block = restatement(self.columns.read(self.examples.block))
+        table = self.with_examples(y=block.y, sample_weight=block.weights, time=block.time)
+        return replace(table, restatement=restatement)
+
+    def numeric_rows(
+        self, roles: Roles, shaping_rows: ShapingRows | None = None, dtype: str = "float64"
+    ) -> Rows:
+        """Return all rows as solvers read them, followed by those of any ``eval_set``.
+
+        ``shaping_rows`` are those that shaped the hidden layer, which works in this ``dtype``.
+        """
+        rows = self._numeric(roles.marked(self.rows, shaping_rows), dtype)
+        if roles.fold_keys:
+            rows = rows.apply(roles.fold_keys.mark)
+        if self.eval_set is None:
+            return rows
+        return rows.followed_by(self._numeric(self.eval_set.rows, dtype))
+
+    def _numeric(self, rows: Rows, dtype: str) -> Rows:
+        rows = self.columns.matched(rows).apply(self.columns.read).with_outputs(self.n_outputs)
+        if self.classes:
+            rows = rows.apply(targets.class_codes, self.classes)
+        if self.restatement:
+            rows = rows.apply(self.restatement)
+        if dtype == "float32":
+            rows = rows.apply(targets.check_single_precision)
+        return rows.apply(with_base) if "offset" in rows.metadata else rows
+
+    @property
+    def n_rows(self) -> int | None:
+        return self.scan.n_rows if self.scan else self.rows.n_rows
+
+    @property
+    def n_outputs(self) -> int:
+        if self.classes:
+            return self.classes.n_outputs
+        return 1 if self.labelling else int(np.prod(self.rows.target_shape or ()))
+
+    @property
+    def dependence_given(self) -> bool:
+        """Whether the user said how to validate: by groups, by time or on an ``eval_set``."""
+        return bool({"groups", "time"} & {*self.rows.metadata} or self.rows.eval_set)
+
+    @property
+    def repeated_share(self) -> float:
+        """The share of the rows whose inputs are those of an earlier row."""
+        inputs = self.scan.inputs if self.scan else None
+        return 0.0 if inputs is None else float(1 - 1 / inputs.repeats.mean())
+
+    @cached_property
+    def repeats(self) -> Repeats:
+        return Repeats.of(self.scan, self.columns)
+
+    @cached_property
+    def has_few_events(self) -> bool:
+        """Whether all but a few rows have one class, or one value of the target."""
+        if not self.has_examples or (self.n_outputs > 1 and not self.classes):
+            return False
+        codes, _ = pd.factorize(self.examples.y.ravel())
+        event_share = 1 - np.bincount(codes).max() / len(codes)
+        return bool(event_share < _RARE_SHARE and event_share * (self.n_rows or 0) < _FEW_EVENTS)
+
+
+def _checked(rows: Rows, has_labels: bool, loss: Loss | None) -> Rows:
+    """Return rows that check their weights, groups, times, targets and offsets as they are read."""
+    rows = rows.apply(targets.check_weights)
+    if rows.metadata:
+        rows = rows.apply(read_dependence)
+    if rows.target_shape is not None:
+        rows = rows.apply(targets.labels if has_labels else targets.real_targets)
+    if loss is None:
+        return rows
+    return checked_offsets(rows if has_labels else suited_targets(rows, loss), loss)
+
+
+def _without_unknown_classes(block: Block, classes: Classes) -> Block:
+    """Take the weight from rows of a class that no model can predict."""
+    is_known = classes.index(block.y) >= 0
+    return replace(block, sample_weight=np.where(is_known, block.weights, 0))
+
+
+def suited_targets(rows: Rows, loss: Loss) -> Rows:
+    """Return rows that refuse real targets which the loss cannot take."""
+    return rows.apply(_check_targets, loss, rows.target_names)
+
+
+def _check_targets(block: Block, loss: Loss, names: tuple[str, ...]) -> Block:
+    refused, wanted = loss.refuses(block.y)
+    if refused.any():
+        row, column = np.argwhere(refused)[0]
+        name = repr(names[column]) if names else "y"
+        raise UserError(
+            f"The target {name} has {block.y[row, column]:g} in {block.place(row)}, but "
+            f"{loss.words} needs targets {wanted}."
+        )
+    return block

@@ -1,0 +1,162 @@
+"""All that comes before the first term: checking the options, scanning the table, and planning."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from daskelm._data.columns.columns import Columns, find
+from daskelm._data.rows.hashing import draw_seed
+from daskelm._data.rows.rows import Rows
+from daskelm._data.split.dependence import Given
+from daskelm._data.table import TrainingTable
+from daskelm._errors import OptionError, UserError
+from daskelm._fit.forecast.timing import Timing, timed
+from daskelm._fit.forecast.trends import with_trends
+from daskelm._fit.plan import Plan, make_plan
+from daskelm._fit.settings import Settings
+from daskelm._math.losses.huber import Huber
+from daskelm._terms.dense.layer import Features
+from daskelm._terms.dense.ridge.summarise import LARGEST_SVD
+
+
+def first_plan(
+    rows: Rows, settings: Settings, seed: int, frozen: Features | None
+) -> tuple[TrainingTable, Plan]:
+    """Return the table and its plan before the scan, and refuse what can be seen to fail.
+
+    ``frozen`` is a hidden layer from another fit, which this one uses as it is.
+    """
+    _check_validation_options(rows, settings, frozen)
+    _check_offset(rows, settings)
+    if settings.tilings or settings.constrained:
+        rows = rows.numbered()  # Samples go by position. This takes a pass if nothing has counted.
+    table = TrainingTable.of(
+        rows,
+        settings.labelling,
+        settings.readout.objective,
+        fitted_columns=frozen.columns if frozen else None,
+        allow_missing=settings.layer.missing == "impute",
+    )
+    _directions(settings.monotonic_cst, table.columns)  # This refuses unknown columns.
+    given_seed = settings.layer.random_state
+    layer_seed = seed if given_seed is None else draw_seed(given_seed)
+    unscanned = replace(table, columns_are_fitted=False)
+    return table, make_plan(unscanned, settings, seed, layer_seed, frozen)
+
+
+def final_plan(
+    table: TrainingTable, plan: Plan, frozen: Features | None, max_blocks: int | None = None
+) -> tuple[TrainingTable, Plan]:
+    """Scan the table and any ``eval_set``, and return it with the plan that then follows.
+
+    With ``max_blocks``, the scan reads only so many, which is enough for a dry run.
+    """
+    settings, layer_seed = plan.settings, plan.dense.seed
+    table = table.scanned(plan.n_examples, layer_seed, bool(plan.stages), max_blocks)
+    table = _with_constraints(table, settings)
+    if table.n_outputs > 1 and settings.has_offset:
+        raise OptionError("`offset` needs one target, or two classes.")
+    if table.n_outputs > 1 and isinstance(settings.readout.objective, Huber):
+        raise OptionError("`loss='huber'` needs one target.")
+
+    table, timing = table.with_eval_set(settings.readout.objective), None
+    if "time" in table.rows.metadata:
+        table, timing = timed(table, settings, layer_seed)
+        _check_monotone_series(timing, table.columns)
+    elif table.eval_set:
+        table = replace(table, columns=with_trends(table, Given(), layer_seed, False))
+    plan = make_plan(table, settings, plan.roles.seed, layer_seed, frozen, timing)
+
+    if plan.roles.fold_keys:
+        table = table.with_examples(fold_key=plan.roles.mark(table.numeric_examples).fold_key)
+    # This takes a pass if the layer needed no scan, and the solver must know the number of rows.
+    if plan.roles.splitter or (frozen and frozen.layer.width > LARGEST_SVD):
+        table = replace(table, rows=table.rows.counted())
+    return table, plan
+
+
+def _check_validation_options(rows: Rows, settings: Settings, frozen: Features | None) -> None:
+    """Refuse options that ask for two ways to validate, or for one that the layer would spoil."""
+    options = settings.readout
+    for name in ("horizon", "series"):
+        if getattr(settings, name) is not None and "time" not in rows.metadata:
+            raise OptionError(f"`{name}` needs `time`.")
+    ways = ["groups" in rows.metadata, "time" in rows.metadata, rows.eval_set is not None]
+    if ways.count(True) > 1:
+        raise OptionError("Give only one of `groups`, `time` and `eval_set`.")
+    if any(ways) and (options.criterion in ("loo", "gcv") or options.neuron_step):
+        name = "neuron_step" if options.neuron_step else f"criterion={options.criterion!r}"
+        raise OptionError(
+            f"`{name}` leaves out single rows, and so cannot follow `groups`, `time` or `eval_set`."
+        )
+    is_adaptive = frozen.shaping_rows if frozen else settings.layer.weights == "adaptive"
+    if is_adaptive and options.criterion == "gcv":
+        raise OptionError(
+            "`criterion='gcv'` cannot leave out the rows that an adaptive layer has seen. "
+            "Use `criterion='loo'`."
+        )
+
+
+def _check_offset(rows: Rows, settings: Settings) -> None:
+    """Refuse an offset that some rows lack, or that the model could not use."""
+    if rows.eval_set and settings.has_offset != ("offset" in rows.eval_set.metadata):
+        raise OptionError(
+            "`offset` must be given for the rows to validate on if, and only if, it is for the "
+            "rows to train on."
+        )
+    if settings.has_offset and "time" in rows.metadata:
+        raise OptionError(
+            "`offset` does not work with `time`, since a forecast has none. Validate on later "
+            "rows with `eval_set`."
+        )
+    if settings.has_offset and settings.classify and settings.readout.objective.quadratic:
+        raise OptionError("For classes, `offset` is in log odds and needs `loss='log_loss'`.")
+
+
+def _directions(monotonic_cst: Any, columns: Columns) -> dict[int, int]:
+    """Return the direction, 1 or -1, of each monotone column by its position."""
+    if monotonic_cst is None:
+        return {}
+    if isinstance(monotonic_cst, Mapping):
+        labels = columns.labels or tuple(map(str, range(columns.count)))
+        places = find(tuple(map(str, monotonic_cst)), labels, "For a monotone constraint, X")
+        given = dict(zip(places, monotonic_cst.values(), strict=True))
+    elif len(monotonic_cst) == columns.count:
+        given = dict(enumerate(monotonic_cst))
+    else:
+        raise OptionError(
+            f"`monotonic_cst` has {len(monotonic_cst)} entries, but X has {columns.count} columns."
+        )
+    return {column: int(given[column]) for column in sorted(given) if given[column]}
+
+
+def _with_constraints(table: TrainingTable, settings: Settings) -> TrainingTable:
+    """Return a scanned table whose columns know their monotone constraints."""
+    columns = table.columns
+    directions = _directions(settings.monotonic_cst, columns)
+    if settings.hidden == "frozen" and directions != columns.monotone:
+        raise OptionError(
+            "A frozen layer must come from a model with the same `monotonic_cst`, since neurons "
+            "may not read a constrained column."
+        )
+    if not directions:
+        return table
+    for column in directions:
+        if (kind := columns[column].kind) not in ("number", "boolean"):
+            raise UserError(
+                f"Column {columns.name(column)!r} is a {kind}, and only numbers can be monotone.",
+                "Leave it out of `monotonic_cst`, or give its order as a number.",
+            )
+    if table.n_outputs > 1:
+        raise OptionError("`monotonic_cst` needs one target, or two classes.")
+    return replace(table, columns=replace(columns, monotone=directions))
+
+
+def _check_monotone_series(timing: Timing, columns: Columns) -> None:
+    """Refuse a constraint on the time or the series, whose levels go wherever the targets do."""
+    if clashes := columns.monotone.keys() & {*timing.series, timing.timeline.column}:
+        raise UserError(
+            f"Column {columns.name(min(clashes))!r} is the time or names a series, so it cannot "
+            "be monotone.",
+            "Leave it out of `monotonic_cst`, or name other `series`.",
+        )

@@ -1,1 +1,0 @@
-"""What a fit settles about its rows before any term is fitted."""

@@ -1,0 +1,204 @@
+"""Fitting a model's terms one after another, each to what the earlier ones leave.
+
+With sparse terms, the structure of every term is chosen without the validation rows, which then
+measure the errors of the whole model. Last, `solve_again` gives the terms those rows too.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from daskelm._data.codes.axes import Axis, fit_axes
+from daskelm._data.codes.identifiers import with_identifiers
+from daskelm._data.offsets import with_offsets
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.rows import Rows
+from daskelm._data.split.validation import Validation
+from daskelm._data.table import TrainingTable
+from daskelm._fit.plan import Plan
+from daskelm._fit.target_scales import TargetScales
+from daskelm._math.losses.base import Loss
+from daskelm._math.losses.huber import Huber
+from daskelm._math.losses.logistic import best_class
+from daskelm._terms.base import ZERO_PRIOR, Prior, Term
+from daskelm._terms.dense.layer import Features
+from daskelm._terms.dense.stage import as_plain_ridge, size_of
+from daskelm._terms.dense.term import Dense, dense_of, shifted
+from daskelm._terms.dense.validation import validate_plain_elm
+from daskelm._terms.dense.working_targets import WorkingTargets
+from daskelm._terms.rows import RowsInMemory, TrainingRows, plus_scores, split_rows
+from daskelm._terms.stage import Addition, Blend, StageData
+
+
+@dataclass(frozen=True)
+class FittedTerms:
+    """The terms of a fit, in the targets' own units, and how they came about.
+
+    Attributes
+    ----------
+    loss
+        The loss that they minimise, with Huber's threshold set.
+    validation
+        Rows with scores from terms that were not trained on them.
+    skipped
+        By name, the terms that were tried and dropped, each with the reason.
+    additions, rows
+        With sparse terms, what `solve_again` needs for a backtest. Both are for divided targets.
+    """
+
+    terms: tuple[Term, ...]
+    loss: Loss
+    scales: TargetScales
+    validation: Validation | None
+    skipped: dict[str, str] = field(default_factory=dict)
+    additions: tuple[Addition, ...] = ()
+    rows: TrainingRows | None = None
+
+
+def fit_terms(table: TrainingTable, plan: Plan) -> FittedTerms:
+    """Build the hidden layer, and fit the dense term alone or with the plan's sparse terms."""
+    scales = TargetScales.of(table, plan.dense.options)
+    loss, targets = plan.settings.readout.objective, None
+    if plan.stages or plan.settings.has_offset or isinstance(loss, Huber):
+        targets = plan.dense.working_targets(table, scales.divided(table.numeric_examples))
+        loss = targets.loss
+    features = plan.dense.build_layer(table, plan.roles, targets)
+    rows = table.numeric_rows(plan.roles, features.shaping_rows, features.layer.dtype)
+    rows = rows.apply(scales.divided)
+    if plan.stages:
+        assert targets
+        return _fit_with_sparse_terms(table, plan, features, targets, rows, scales)
+
+    size = size_of(table, features)
+    dense = plan.dense.fit_plain(features, rows, size, plan.roles.splitter, loss)
+    if plan.settings.is_best_model and table.has_examples:
+        sample = scales.divided(table.numeric_examples.weighted())
+        # The sample's rows are distinct, and each has the weight of all its duplicates.
+        n_rows = (table.n_rows or 0) / table.examples.repeats.mean()
+        all_rows = replace(_training_rows(table, plan, rows, loss).with_rows(sample), n_rows=n_rows)
+        dense = _updatable(dense, all_rows, plan)
+    terms = scales.multiplied([dense])
+    has_exposure = plan.settings.exposure is not None
+    validation = validate_plain_elm(
+        features, dense_of(terms).readout, loss, table, plan.roles, has_exposure
+    )
+    return FittedTerms(terms, loss, scales, validation)
+
+
+def _fit_with_sparse_terms(
+    table: TrainingTable,
+    plan: Plan,
+    features: Features,
+    targets: WorkingTargets,
+    all_rows: Rows,
+    scales: TargetScales,
+) -> FittedTerms:
+    """Start with ridge, let each stage add its term, and solve them all with all the rows."""
+    splitter, loss = plan.roles.splitter, targets.loss
+    assert splitter
+    split = split_rows(_training_rows(table, plan, all_rows, loss), splitter, plan.table.shares)
+    dense = plan.dense.fit_start(features, targets, split, splitter, plan.table)
+
+    sample = split.training.sample
+    data = StageData(
+        table=replace(plan.table, columns=features.columns),
+        training=split.training.plus(dense),
+        validation=plus_scores(split.validation, dense.scores(split.validation.X)),
+        axes=_axes(table, dense, split.final),
+        sample_X=sample.X,
+        constant=loss.best_constant(sample.base, sample.y, sample.weights),
+    )
+    additions, skipped = [Addition(dense)], {}
+    terms: tuple[Term, ...] = (dense,)
+    for stage in plan.stages:
+        addition = stage.choose(data)
+        if addition is None:
+            skipped[stage.name] = "validation showed no gain"
+            continue
+        additions.append(addition)
+        blend, term = Blend(addition.blend, data.constant), addition.term
+        terms = (*_blended(terms, blend), term)
+        data = replace(
+            data,
+            training=data.training.apply(blend.block).plus(term),
+            validation=plus_scores(blend.block(data.validation), term.scores(data.validation.X)),
+        )
+    validation = _validation(data.validation, table, plan, scales)
+    del data
+
+    if len(terms) == 1 and loss.quadratic and not plan.timing:
+        terms = (as_plain_ridge(dense, split.final),)
+    elif plan.table.is_solved_again:
+        terms = solve_again(additions, split.final, ZERO_PRIOR)
+    if len(terms) == 1:
+        terms = (_updatable(dense_of(terms), split.final, plan),)
+    return FittedTerms(
+        scales.multiplied(terms), loss, scales, validation, skipped, tuple(additions), split.final
+    )
+
+
+def solve_again(
+    additions: Sequence[Addition], rows: TrainingRows, prior: Prior
+) -> tuple[Term, ...]:
+    """Solve the weights of each term in turn on other rows. Structures and penalties stay."""
+    sample = rows.sample
+    constant = rows.loss.best_constant(sample.base, sample.y, sample.weights)
+    terms: tuple[Term, ...] = ()
+    for addition in additions:
+        if terms:
+            blend = Blend(addition.blend, constant)
+            rows, terms = rows.plus(terms[-1]).apply(blend.block), _blended(terms, blend)
+        terms += (addition.term.solve(rows, prior),)
+    return terms
+
+
+def _blended(terms: Sequence[Term], blend: Blend) -> tuple[Term, ...]:
+    """Return the terms whose sum is that of these, shrunk by the blend."""
+    if blend.share == 1:
+        return tuple(terms)
+    shrunk = [term.scaled(np.full(len(blend.constant), blend.share)) for term in terms]
+    return shifted(shrunk, (1 - blend.share) * blend.constant)
+
+
+def _training_rows(table: TrainingTable, plan: Plan, rows: Rows, loss: Loss) -> TrainingRows:
+    """Return all rows, of which none is in memory yet."""
+    options = plan.dense.options
+    return TrainingRows(
+        blocks=rows,
+        n_rows=table.n_rows or 0,
+        sample_blocks=RowsInMemory(list),
+        sample_share=0.0,
+        columns=table.columns,
+        loss=loss,
+        seed=plan.roles.seed,
+        max_iter=options.max_iter,
+        tol=options.tol,
+    )
+
+
+def _updatable(dense: Dense, rows: TrainingRows, plan: Plan) -> Dense:
+    """Return a dense term that no sparse term follows, ready to learn from updates."""
+    if plan.timing and plan.timing.levels:  # The summary is of targets without their history.
+        dense = replace(dense, readout=replace(dense.readout, summary=None))
+    return dense.with_precision(rows)
+
+
+def _axes(table: TrainingTable, dense: Dense, rows: TrainingRows) -> tuple[Axis, ...]:
+    """Return how sparse terms may read the columns. Identifiers may take a pass to count."""
+    columns, examples = dense.features.columns, table.numeric_examples
+    axes = fit_axes(columns, examples.X, dense.relevance(unit_length=True))
+    return with_identifiers(axes, columns, examples, rows.blocks, table.n_rows or 1)
+
+
+def _validation(rows: Block, table: TrainingTable, plan: Plan, scales: TargetScales) -> Validation:
+    """Return validation rows whose ``base`` is their score as `assess` takes them."""
+    scores = rows.base - with_offsets(np.zeros(1), rows)
+    rows = scales.inverse.divided(replace(rows, base=None))
+    if table.classes:
+        class_weights = table.classes.weights[best_class(rows.y)]
+        rows = replace(rows, sample_weight=rows.weights / class_weights)
+    clusters = rows.groups
+    if clusters is None and plan.roles.dependent:
+        clusters = rows.fold_key
+    return Validation(rows, scales.multiplied_scores(scores), clusters=clusters)

@@ -1,0 +1,233 @@
+"""The dense term as the start of a fit with sparse terms.
+
+Whatever the loss, the start is a ridge regression on `WorkingTargets`, which takes one summary of
+the rows and no iterations. Its scores are then scaled and shifted to suit the loss, and the sparse
+terms that follow minimise the loss itself.
+
+Those terms must see errors like the errors of new rows. So a training row's score leaves that row
+out, by the PRESS identity, or leaves its whole segment out where rows are dependent.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+
+import numpy as np
+from scipy.optimize import minimize
+
+from daskelm._data.rows.block import Block, Parts, total
+from daskelm._data.rows.runtime import one_core
+from daskelm._data.split.splitters import segments
+from daskelm._math.arrays import Floats
+from daskelm._math.losses.base import Loss
+from daskelm._terms.dense.layer import Layer
+from daskelm._terms.dense.readout.solver import Choice
+from daskelm._terms.dense.ridge.press import alpha_grid
+from daskelm._terms.dense.ridge.ridge import choose_by_splits
+from daskelm._terms.dense.ridge.spectrum import AMPLE_ROWS, Spectrum, decompose
+from daskelm._terms.dense.ridge.summaries import Summary
+from daskelm._terms.dense.ridge.summarise import summarise_block
+from daskelm._terms.dense.validation import left_out
+from daskelm._terms.dense.working_targets import WorkingTargets
+from daskelm._terms.rows import MAX_VALIDATION_ROWS, RowsInMemory, TrainingRows, draws, share_of
+
+_ROWS_PER_COLUMN = 250  # of H; the error is then within 0.2% of that from all rows
+_MAX_LEVERAGE = 0.999  # Otherwise a row that the fit nearly interpolates would get a huge score.
+# Scores that vary less than this share of the targets are not scaled up, which would fit noise.
+_MIN_SPREAD = 0.05
+
+
+def summarised_share(width: int, n_rows: float) -> float:
+    """Return the share of the rows from which a read-out of this width is solved."""
+    return share_of(max(_ROWS_PER_COLUMN * width, MAX_VALIDATION_ROWS), n_rows)
+
+
+@dataclass(frozen=True)
+class RidgeStart:
+    """All that is settled about the start but its weights.
+
+    Attributes
+    ----------
+    form
+        The form of the summary: "gram" for HᵀH, or "rows" if there are fewer rows than columns.
+    n_segments
+        How many segments the splitter has.
+    by_segment
+        Whether a row's whole segment is left out of its score.
+    penalty
+        The ridge penalty on the summed squared error.
+    factor
+        By which ridge scores are multiplied to suit the loss.
+    """
+
+    layer: Layer
+    targets: WorkingTargets
+    form: str
+    n_segments: int
+    by_segment: bool
+    penalty: float = 0.0
+    factor: float = 1.0
+
+    def choose(
+        self,
+        training: TrainingRows,
+        validation: Block,
+        alphas: Floats | None,
+        criterion: str,
+        has_few_events: bool,
+    ) -> tuple["RidgeStart", Choice, "LeftOutScores"]:
+        """Choose the penalty and the factor on the validation rows, and solve the training rows.
+
+        ``alphas`` are the penalties on the mean error to try, by default a grid that suits H.
+        """
+        summaries = self.summaries(training)
+        validated = RowsInMemory.of(validation).reduce("summarise", _summarise, self)
+        # Threads gain nothing on so small a matrix, and on a busy machine wait for each other.
+        with one_core():
+            spectrum = decompose(total(*summaries))
+            alphas = alpha_grid(spectrum) if alphas is None else alphas
+            tests = [total(*validated.items)]
+            choice = choose_by_splits([spectrum], tests, alphas, criterion, np.zeros(1))
+        start = replace(self, penalty=choice.alpha * spectrum.total_weight)
+        ridge = start.ridge_of(summaries, spectrum, training)
+
+        if not training.loss.plain:
+            # The layer has been shaped on training rows, whose scores are too good to go by.
+            rows, scores = validation, ridge.of_new_rows(validation)
+            if has_few_events:  # But the validation rows alone would have too few of them.
+                rows = Block.concatenate([training.sample, validation])
+                scores = np.vstack([ridge(training.sample), scores])
+            start = replace(start, factor=start.best_factor(rows, scores))
+        return start, replace(choice, final=False), start.for_loss(ridge, training)
+
+    def solve(self, rows: TrainingRows) -> "LeftOutScores":
+        summaries = self.summaries(rows)
+        with one_core():
+            spectrum = decompose(total(*summaries))
+        return self.for_loss(self.ridge_of(summaries, spectrum, rows), rows)
+
+    def summaries(self, rows: TrainingRows, all_rows: bool = False) -> Sequence[Summary | None]:
+        """Return the summary of each segment, from as many rows as the read-out can use."""
+        share = 1.0 if all_rows else summarised_share(self.layer.width, rows.n_rows)
+        return rows.subset(share).reduce("summarise", _summarise, self).items
+
+    def ridge_of(
+        self, summaries: Sequence[Summary | None], spectrum: Spectrum, rows: TrainingRows
+    ) -> "LeftOutScores":
+        """Return the ridge read-out of the summaries, whose total has this ``spectrum``."""
+        alpha = self.penalty / spectrum.total_weight
+        share = summarised_share(self.layer.width, rows.n_rows)
+        ridge = LeftOutScores(self, *spectrum.readout(alpha), share, rows.seed)
+        if self.by_segment:
+            readouts = {}
+            for segment, summary in enumerate(summaries):
+                others = total(*compress(summaries, np.arange(len(summaries)) != segment))
+                if summary and others:
+                    with one_core():
+                        without = decompose(others)
+                    readouts[segment] = without.readout(self.penalty / others.total_weight)
+            return replace(ridge, segment_readouts=readouts)
+        if spectrum.n_rows < AMPLE_ROWS * len(spectrum.values):
+            return replace(ridge, spectrum=spectrum)
+        degrees_of_freedom = 1 + spectrum.values @ spectrum.filters(np.array([alpha]))[:, 0]
+        return replace(ridge, mean_leverage=degrees_of_freedom / spectrum.n_rows)
+
+    def best_factor(self, rows: Block, scores: Floats) -> float:
+        """Return the factor on these ridge scores that gives the least loss."""
+        loss = self.targets.loss
+        centred = scores - scores.mean(axis=0)
+        spread = max(centred.std(), _MIN_SPREAD * self.targets(rows).y.std()) or 1.0
+        factor, _ = _calibrate(rows, loss, centred / spread, factor_bounds=(0, None))
+        return factor / spread
+
+    def for_loss(self, ridge: "LeftOutScores", rows: TrainingRows) -> "LeftOutScores":
+        """Return the ridge scores times the factor, and shifted to where the loss is least."""
+        if rows.loss.plain:
+            return ridge
+        scores = self.factor * np.vstack(rows.sample_blocks.map(ridge))
+        mean = np.average(scores, axis=0, weights=rows.sample.weights)
+        _, shift = _calibrate(rows.sample, rows.loss, scores - mean, factor_bounds=(1, 1))
+        return replace(ridge, factor=self.factor, shift=shift - mean)
+
+
+def _summarise(block: Block, start: RidgeStart) -> Parts:
+    block = start.targets(block)
+    by_segment = (block[segments(block) == segment] for segment in range(start.n_segments))
+    return Parts(tuple(summarise_block(rows, start.layer, start.form) for rows in by_segment))
+
+
+def _calibrate(
+    rows: Block, loss: Loss, scores: Floats, factor_bounds: tuple[float, float | None]
+) -> tuple[float, Floats]:
+    """Return the factor and the shifts for which ``factor * scores + shifts`` has the least loss.
+
+    ``scores`` are centred. The factor, and the shifts' distance from the best constant, have a
+    standard normal prior, since few validation rows would make them too bold.
+    """
+    constant = loss.best_constant(rows.base, rows.y, rows.weights)
+    fixed = constant if rows.base is None else constant + rows.base
+    weights = rows.weights / rows.weights.mean()
+
+    def objective(point: Floats) -> tuple[float, Floats]:
+        losses, gradients = loss(fixed + point[0] * scores + point[1:], rows.y)
+        gradient = np.r_[weights @ np.vecdot(gradients, scores), weights @ gradients]
+        return weights @ losses + point @ point / 2, gradient + point
+
+    first_point = np.r_[factor_bounds[0], np.zeros(len(constant))]
+    bounds = [factor_bounds] + [(None, None)] * len(constant)
+    precise = {"ftol": 0, "gtol": 1e-9 * len(rows)}
+    best = minimize(objective, first_point, jac=True, bounds=bounds, options=precise).x
+    return best[0], constant + best[1:]
+
+
+@dataclass(frozen=True)
+class LeftOutScores:
+    """A solved start, which scores each of its training rows as if it had not seen that row.
+
+    ``coef`` and ``intercept`` are those of the ridge regression, whose scores are multiplied by
+    ``factor`` and moved by ``shift``. It has seen the random ``share`` of the rows. One of three
+    things leaves a row out: a read-out without its segment, its exact leverage from the
+    ``spectrum``, or with ample rows the ``mean_leverage``.
+    """
+
+    start: RidgeStart
+    coef: Floats
+    intercept: Floats
+    share: float
+    seed: int
+    segment_readouts: dict[int, tuple[Floats, Floats]] | None = None
+    spectrum: Spectrum | None = None
+    mean_leverage: float = 0.0
+    factor: float = 1.0
+    shift: Floats | float = 0.0
+
+    @property
+    def readout(self) -> tuple[Floats, Floats]:
+        """The coefficients and intercepts that give scores on the loss's scale."""
+        return self.factor * self.coef, self.factor * self.intercept + self.shift
+
+    def of_new_rows(self, block: Block) -> Floats:
+        """Return the scores of rows that were not trained on."""
+        unseen = replace(self, segment_readouts={})
+        return np.vstack(RowsInMemory.of(block).map(unseen))
+
+    def __call__(self, block: Block) -> Floats:
+        """Return the scores of training rows, of shape (n_rows, n_outputs)."""
+        layer = self.start.layer
+        scores, leverage = np.empty(block.y.shape), np.full(len(block), self.mean_leverage)
+        segment = segments(block)
+        if self.segment_readouts is None:
+            block = self.start.targets(block)
+        batch_rows = layer.batch_rows(block.X, block.batch_bytes)
+        for rows, H, _ in layer.batches(block.X, batch_rows, sparse=True):
+            scores[rows] = H @ self.coef.T + self.intercept
+            for number, (coef, intercept) in (self.segment_readouts or {}).items():
+                if (in_segment := segment[rows] == number).any():
+                    scores[rows][in_segment] = H.rows(in_segment) @ coef.T + intercept
+            if self.segment_readouts is None and self.spectrum is not None:
+                alpha = self.start.penalty / self.spectrum.total_weight
+                leverage[rows] = self.spectrum.leverage(H, block.weights[rows], alpha)
+        if self.segment_readouts is None:
+            leverage[draws(block, self.seed) > self.share] = 0
+            scores = left_out(block.y, scores, leverage.clip(max=_MAX_LEVERAGE))
+        return self.factor * scores + self.shift

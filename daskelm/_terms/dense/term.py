@@ -1,0 +1,152 @@
+"""The dense term: a hidden layer and its linear read-out, ``H(X) @ coef.T + intercept``.
+
+Alone, it is the Extreme Learning Machine of the papers. It is the first term of every model, and
+holds the model's intercept.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from daskelm._data.columns.columns import Columns
+from daskelm._data.rows.block import Block
+from daskelm._math.arrays import Floats, Matrix
+from daskelm._terms.base import Description, NewValues, Prior, SolverReport, Term
+from daskelm._terms.cost import Cost
+from daskelm._terms.dense import update
+from daskelm._terms.dense.contributions import dense_shares
+from daskelm._terms.dense.layer import Features, Scorer
+from daskelm._terms.dense.readout.solver import Readout
+from daskelm._terms.dense.start import LeftOutScores, RidgeStart
+from daskelm._terms.rows import TrainingRows
+
+if TYPE_CHECKING:
+    from daskelm._math.onnx_graph import Value
+
+
+@dataclass(frozen=True)
+class Dense(Term):
+    """A fitted hidden layer and read-out.
+
+    Attributes
+    ----------
+    precision : array of shape (width + 1, width + 1)
+        The posterior precision of the read-out, with the intercept last, which is the prior of an
+        update. It is ``None`` if the read-out has a summary of its rows that tells it, or if
+        sparse terms follow. In the latter case they learn an update's rows, and this term stays.
+    start, left_out
+        During a fit with sparse terms: how the read-out is solved, and how its training rows are
+        scored as if each had been left out. They are not stored.
+    """
+
+    features: Features
+    readout: Readout
+    precision: Floats | None = None
+    start: RidgeStart | None = None
+    left_out: LeftOutScores | None = None
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer.of(self.features.layer, self.readout.coef, self.readout.intercept)
+
+    def scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
+        return self.scorer(X, X_in_range)
+
+    def training_scores(self, block: Block) -> Floats:
+        return self.left_out(block) if self.left_out else self.scores(block.X)
+
+    def solve(self, rows: TrainingRows, prior: Prior) -> "Dense":
+        """Solve the read-out from a zero prior as a `RidgeStart`, or else update it."""
+        if not prior.keeps_weights:
+            assert self.start, "Only a fit with sparse terms solves the read-out again."
+            return self.with_left_out(self.start.solve(rows))
+        precision = self.precision
+        if self.readout.summary is not None:
+            precision = update.precision_from_summary(self.readout)
+        if precision is None:
+            return self
+        layer = self.features.layer
+        readout, precision = update.updated(layer, self.readout, prior.decay * precision, rows)
+        return Dense(self.features, readout, precision)
+
+    def with_left_out(self, left_out: LeftOutScores) -> "Dense":
+        """Return the term with the read-out that a `RidgeStart` has solved."""
+        coef, intercept = left_out.readout
+        readout = replace(self.readout, coef=coef, intercept=intercept).require_finite()
+        return replace(self, readout=readout, left_out=left_out)
+
+    def with_precision(self, rows: TrainingRows) -> "Dense":
+        """Return the term ready to learn from updates by itself, for a model of no sparse terms."""
+        if self.readout.summary is not None:
+            return self
+        precision = update.precision_from_sample(self.features.layer, self.readout, rows)
+        return replace(self, precision=precision)
+
+    def grown(self, new: NewValues) -> "Dense":
+        return replace(self, features=self.features.with_columns(new.columns))
+
+    def scaled(self, factors: Floats) -> "Dense":
+        return replace(self, readout=self.readout.scaled(factors), left_out=None)
+
+    def without_fit_state(self) -> "Dense":
+        readout = replace(self.readout, folds=None, factor=None)
+        return Dense(self.features, readout, self.precision)
+
+    def for_prediction(self) -> "Dense":
+        return Dense(self.features, replace(self.readout, summary=None, folds=None, factor=None))
+
+    def update_cost(self, n_outputs: int) -> Cost:
+        if self.precision is None and self.readout.summary is None:
+            return Cost()
+        return update.cost(self.features.layer.width)
+
+    def contributions(self, X: Floats, X_in_range: Floats, reference: Floats) -> Floats:
+        return dense_shares(self.scorer, X, X_in_range, reference)
+
+    def to_onnx(self, X: "Value", X_in_range: "Value") -> "Value":
+        from daskelm._terms.dense.onnx import dense_scores
+
+        return dense_scores(X, X_in_range, self.scorer)
+
+    def relevance(self, unit_length: bool) -> Floats:
+        """Return each column's share of `Layer.relevance`, of shape (n_columns,)."""
+        relevance = self.features.layer.relevance(self.readout.coef, unit_length)
+        return relevance / (relevance.sum() or 1)
+
+    @property
+    def column_shares(self) -> dict[int, float]:
+        is_adaptive = self.features.shaping_rows is not None
+        return dict(enumerate(self.relevance(unit_length=is_adaptive).tolist()))
+
+    def is_monotone(self, directions: Mapping[int, int]) -> bool:
+        inputs = self.features.layer.inputs
+        numeric_columns = inputs.layout.numbers
+        is_read = inputs.gain[: len(numeric_columns)] != 0
+        return directions.keys().isdisjoint(numeric_columns[is_read].tolist())
+
+    def check(self, n_columns: int, n_outputs: int) -> None:
+        from daskelm._terms.dense.records import check_dense
+
+        check_dense(self, n_outputs)
+
+    def describe(self, columns: Columns) -> Description:
+        coef = self.readout.coef
+        text = f"{self.features.recipe}, {self.features.layer.dtype}"
+        solver = SolverReport(self.readout.solver, self.readout.n_iter)
+        n_nonzero = int(np.count_nonzero(coef))
+        return Description("Hidden layer", text, coef.size, n_nonzero, solver=solver)
+
+
+def dense_of(terms: Sequence[Term]) -> Dense:
+    """Return the first of a model's terms, which is always the dense one."""
+    assert isinstance(terms[0], Dense)
+    return terms[0]
+
+
+def shifted(terms: Sequence[Term], shifts: Floats) -> tuple[Term, ...]:
+    """Return a model's terms with ``shifts``, of shape (n_outputs,), added to its intercept."""
+    dense = dense_of(terms)
+    return (replace(dense, readout=dense.readout.shifted(shifts), left_out=None), *terms[1:])

@@ -1,0 +1,173 @@
+"""Out-of-sample scores of a plain ELM for the scan's sample of rows, with no further pass.
+
+If the solver cross-validated, each row is scored by the read-out of the fold that left it out.
+Otherwise a ridge or elastic-net read-out leaves each row out by the PRESS identity.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from daskelm._data.columns.targets import class_codes
+from daskelm._data.offsets import with_base, without_base
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.runtime import on_threads
+from daskelm._data.scan.sample import Sample
+from daskelm._data.split.roles import Roles
+from daskelm._data.split.splitters import segments
+from daskelm._data.split.validation import Validation
+from daskelm._data.table import VALIDATION_ROWS, TrainingTable
+from daskelm._math.arrays import Floats, spans
+from daskelm._math.losses.base import Loss
+from daskelm._terms.dense.layer import Features, Layer, Scorer
+from daskelm._terms.dense.readout.solver import Folds, Readout
+from daskelm._terms.dense.ridge.spectrum import (
+    AMPLE_ROWS,
+    decompose,
+    factor_once,
+    leading_columns,
+    leverage_by_factor,
+)
+from daskelm._terms.dense.ridge.summaries import Gram, RowSummary, Summary
+
+# Closer to 1 than this, a leverage says only that the fit passes through the row.
+INTERPOLATES = 1e-10
+_MAX_SCORES = 3_000_000  # Hundreds of classes get fewer rows, since scores are copied often.
+_MIN_ROWS = 1000
+_BATCH_ROWS = 1024
+# So many equal rows lie in every fold, and one more or less in a fit changes little.
+_COPIES_IN_EVERY_FOLD = 10
+
+
+def left_out(Y: Floats, scores: Floats, leverage: Floats) -> Floats:
+    """Return each row's scores from the ridge fit without it, by the PRESS identity."""
+    return Y - (Y - scores) / (1 - leverage[:, None])
+
+
+def validate_plain_elm(
+    features: Features,
+    readout: Readout,
+    loss: Loss,
+    table: TrainingTable,
+    roles: Roles,
+    has_exposure: bool,
+) -> Validation | None:
+    """Return sampled rows with their out-of-sample scores, or ``None`` if there are none."""
+    max_rows = int(np.clip(_MAX_SCORES // table.n_outputs, _MIN_ROWS, VALIDATION_ROWS))
+    if table.eval_set:
+        examples = table.eval_set.examples
+        if table.classes:
+            examples = examples[table.classes.index(examples.y) >= 0]
+    elif table.has_examples:
+        examples = roles.unshaped(table.examples, features.shaping_rows)
+        # Duplicates are left out together, as one row with all their weight. That is wrong for
+        # rows that are equal by chance, and for exposures.
+        if (table.repeats.coincide or has_exposure) and (examples.repeats > 1).any():
+            examples = _single_rows(examples, max_rows)
+    else:
+        return None
+    folds = readout.folds
+    if folds:
+        is_validated = np.any([split.test for split in folds.splits], axis=0)
+        examples = examples[is_validated[segments(folds.splitter.assign(examples.block))]]
+    examples = examples[:max_rows]
+    if not len(examples):
+        return None
+
+    rows = with_base(features.columns.read(examples.block))
+    class_weighted = class_codes(rows, table.classes) if table.classes else rows
+    rows = replace(rows, y=class_weighted.y)
+    if folds:
+        return Validation(rows, _fold_scores(features.layer, rows, folds), clusters=rows.groups)
+    scorer = Scorer.of(features.layer, readout.coef, readout.intercept)
+    batches = [rows.X[batch] for batch in spans(len(rows), _BATCH_ROWS)]
+    scores = np.concatenate(on_threads(scorer, batches))
+    if not loss.quadratic:
+        return Validation(rows, scores, out_of_sample=False)
+    n_rows = readout.summary.n_rows if readout.summary else table.n_rows or 0
+    mean_weight = class_weighted.weights.sum() / examples.repeats.sum()
+    leverage = _leverage(features.layer, readout, class_weighted, n_rows, mean_weight)
+    usable = 1 - leverage > INTERPOLATES
+    if not usable.any():
+        return None
+    residual_targets = without_base(rows, loss).y
+    scores = left_out(residual_targets[usable], scores[usable], leverage[usable])
+    return Validation(rows[usable], scores)
+
+
+def _single_rows(examples: Sample, max_rows: int) -> Sample:
+    """Return some of the rows that the distinct examples stand for, in random order."""
+    n_rows = int(examples.repeats.sum())
+    chosen = np.random.default_rng(0).choice(n_rows, min(n_rows, max_rows), replace=False)
+    rows = examples[np.searchsorted(examples.repeats.cumsum(), chosen, "right")]
+    # Only the first copy's position is known, whose fold surely did not train on one of them.
+    positions = np.where(rows.repeats < _COPIES_IN_EVERY_FOLD, rows.block.position, chosen)
+    rows = rows.with_fields(position=positions, sample_weight=rows.weights / rows.repeats)
+    return replace(rows, repeats=np.ones(len(rows)))
+
+
+def _fold_scores(layer: Layer, rows: Block, folds: Folds) -> Floats:
+    segment = segments(folds.splitter.assign(rows))
+    scores = np.empty(rows.y.shape)
+    for split, coef, intercept in zip(folds.splits, folds.coef, folds.intercept, strict=True):
+        in_fold = split.test[segment]
+        scores[in_fold] = Scorer.of(layer, coef, intercept)(rows.X[in_fold])
+    return scores
+
+
+def _leverage(
+    layer: Layer, readout: Readout, block: Block, n_rows: int, mean_weight: float
+) -> Floats:
+    """Return the diagonal of the hat matrix for some of the ``n_rows`` training rows.
+
+    It is exact for ridge. With an L1 term it is exact as long as leaving a row out would make no
+    weight enter or leave the model.
+    """
+    choice = readout.choice
+    used = np.flatnonzero(readout.coef.any(axis=0))
+    relative_weights = block.weights / mean_weight
+    l2_penalty = choice.alpha * (1 - choice.l1_ratio)
+    # With ample rows, all have about the mean leverage. Where weights are uneven, the heavy rows
+    # are not ample, and they are the ones that count.
+    unevenness = relative_weights @ relative_weights / relative_weights.sum()
+    if n_rows >= AMPLE_ROWS * len(used) * unevenness:
+        degrees = _degrees_of_freedom(readout.summary, len(used), l2_penalty)
+        return relative_weights * (1 + degrees) / n_rows
+
+    if readout.summary is not None and not choice.l1_ratio:
+        share, used = 1.0, np.arange(layer.width)
+        leverage = _ridge_leverage(readout, readout.summary, layer.dtype)
+    else:
+        # Without a summary of all rows, that of some sampled ones stands in for it.
+        some_rows = block.weighted()[: 2 * _BATCH_ROWS]
+        summary = (readout.summary or RowSummary.of(some_rows, layer)).columns(used)
+        share = min(summary.n_rows / n_rows, 1)
+        spectrum = decompose(summary.gram() if summary.n_rows > len(used) else summary)
+        leverage = partial(spectrum.leverage, alpha=l2_penalty)
+
+    def of_batch(batch: slice) -> Floats:
+        H = layer(block.X[batch], sparse=True)
+        return leverage(H if len(used) == layer.width else H.columns(used), block.weights[batch])
+
+    return share * np.concatenate(on_threads(of_batch, list(spans(len(block), _BATCH_ROWS))))
+
+
+def _degrees_of_freedom(summary: Summary | None, n_used: int, penalty: float) -> float:
+    """Return an upper bound that is tight both for a weak penalty and for a strong one."""
+    if not (isinstance(summary, Gram) and penalty):
+        return n_used
+    variance = summary.products.diagonal()[: summary.width].mean() / summary.total_weight
+    return n_used * variance / (variance + penalty)
+
+
+def _ridge_leverage(readout: Readout, summary: Summary, dtype: str) -> Callable:
+    """Return a function of H and weights, by a Cholesky factor where that is accurate enough."""
+    alpha, lower = readout.choice.alpha, readout.factor
+    if isinstance(summary, Gram):
+        if lower is None:
+            lower = factor_once(summary, alpha, dtype)
+        if lower is not None:
+            return leverage_by_factor(summary, lower, alpha)
+    return partial(leading_columns(summary, readout.width).leverage, alpha=alpha)

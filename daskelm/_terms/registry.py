@@ -1,0 +1,39 @@
+"""The one list of the kinds of term.
+
+A new kind is a folder beside this file, and its name in ``_FOLDERS``. The folder's ``stage``
+module defines ``STAGE``, a `Stage` that chooses a `Term` and says how it is stored.
+"""
+
+from collections.abc import Sequence
+from importlib import import_module
+
+from daskelm._terms.base import NewValues, Term
+from daskelm._terms.dense import records as dense
+from daskelm._terms.levels import records as levels
+from daskelm._terms.stage import Stage
+
+# In the order in which they are fitted, after the dense term.
+_FOLDERS = (
+    "tiles",
+    "factors",
+)
+STAGES: tuple[Stage, ...] = tuple(
+    import_module(f"daskelm._terms.{folder}.stage").STAGE for folder in _FOLDERS
+)
+
+# How terms are stored in a model file, and the results of their passes in a checkpoint.
+RECORDS = sum((stage.records for stage in STAGES), dense.RECORDS + levels.RECORDS)
+PASS_RECORDS = sum(
+    (stage.pass_records for stage in STAGES), dense.PASS_RECORDS + levels.PASS_RECORDS
+)
+
+
+def grown_terms(terms: Sequence[Term], new: NewValues) -> tuple[Term, ...]:
+    """Return the terms with room for an update's new values, and any term that those call for."""
+    grown = [term.grown(new) for term in terms]
+    for stage in STAGES:
+        if not any(isinstance(term, stage.term_class) for term in terms):
+            added = stage.term_for_update(new)
+            if added is not None:
+                grown.append(added)
+    return tuple(grown)

@@ -1,0 +1,329 @@
+"""The rows on which terms are solved, whether they are in memory or are read by passes.
+
+One pass draws a random sample of the training rows and the validation rows into the client's
+memory. A small table is kept there whole, and is not read again. Each row has a fixed random
+number, its *draw*, and every sample consists of the rows with the smallest draws. So smaller
+samples lie within larger ones, and no sample depends on how the table is cut into blocks.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from daskelm._data.codes.axes import Axis
+from daskelm._data.codes.coded import Coded
+from daskelm._data.columns.columns import Columns
+from daskelm._data.rows.block import Block, Parts, total
+from daskelm._data.rows.hashing import uniform
+from daskelm._data.rows.rows import Rows
+from daskelm._data.rows.runtime import local_threads, on_threads
+from daskelm._data.rows.spool import Spool, spooled
+from daskelm._data.split.splitters import Splitter, segments
+from daskelm._errors import UserError
+from daskelm._math.arrays import Bools, Floats, spans
+from daskelm._math.losses.base import Loss
+from daskelm._terms.base import Term
+
+# Beyond these rows, time is better spent on trying more structures than on more rows for each.
+MAX_SAMPLE_ROWS = 250_000
+MIN_SAMPLE_ROWS = 2000
+MAX_VALIDATION_ROWS = 50_000
+MAX_SAMPLE_BYTES = 2**27  # A table that is no larger is kept whole.
+_MAX_VALIDATION_BYTES = 2**25
+_FIELD_BYTES = 40  # of a row's weight, position, keys and segment
+_ROWS_PER_PART = 2**13  # Rows in memory go to threads in parts of this size.
+_NEARLY_ALL = 0.8  # Row counts are estimates, and a few rows too many are better than a pass.
+
+
+def share_of(n_wanted: float, n_rows: float) -> float:
+    """Return the share of ``n_rows`` to draw, which is 1 if nearly all are wanted."""
+    share = n_wanted / max(n_rows, 1)
+    return 1.0 if share > _NEARLY_ALL else float(share)
+
+
+def draws(block: Block, seed: int) -> Floats:
+    """Return each row's uniform random number, which duplicate rows share."""
+    keys = block.positions if block.fold_key is None else block.fold_key
+    return uniform(keys, seed + 1)
+
+
+def drawn(block: Block, share: float, seed: int) -> Block:
+    """Return the rows of the block that belong to the sample of this share."""
+    return block if share == 1 else block[draws(block, seed) <= share]
+
+
+@dataclass(frozen=True)
+class SampleShares:
+    """The shares of the training rows and of the validation rows that the client draws.
+
+    ``n_training`` is the estimated number of all training rows. If the table is ``in_memory``, the
+    client keeps all its rows, and ``n_bytes`` counts those too.
+    """
+
+    training: float
+    validation: float
+    n_training: float
+    in_memory: bool
+    n_bytes: float
+
+    @classmethod
+    def of(
+        cls, n_training: float, n_validation: float, n_values: float, n_outputs: int
+    ) -> "SampleShares":
+        """Return the shares for rows that hold ``n_values`` input values on average."""
+        row_bytes = 8 * (n_values + 2 * n_outputs) + _FIELD_BYTES
+        n_sampled = np.clip(MAX_SAMPLE_BYTES // row_bytes, MIN_SAMPLE_ROWS, MAX_SAMPLE_ROWS)
+        n_validated = np.clip(
+            _MAX_VALIDATION_BYTES // row_bytes, MIN_SAMPLE_ROWS, MAX_VALIDATION_ROWS
+        )
+        n_rows = n_training + n_validation
+        in_memory = n_rows * row_bytes <= MAX_SAMPLE_BYTES
+        return cls(
+            training=share_of(n_sampled, n_training),
+            validation=share_of(n_validated, n_validation),
+            n_training=n_training,
+            in_memory=in_memory,
+            n_bytes=row_bytes * (n_rows if in_memory else min(n_sampled + n_validated, n_rows)),
+        )
+
+
+def values_per_row(sample: Block) -> float:
+    """Return the memory that a row of X takes, in floats."""
+    if sp.issparse(sample.X):
+        return 2 * sample.X.nnz / len(sample)  # Each value has an index.
+    return sample.X.shape[1]
+
+
+class RowsInMemory:
+    """Blocks in the client's memory, with the `apply` and `reduce` of `Rows`.
+
+    A step runs when its result is first needed, and that result is kept.
+    """
+
+    def __init__(self, make_blocks: Callable[[], list[Block]]) -> None:
+        self._make_blocks = make_blocks
+
+    @classmethod
+    def of(cls, block: Block) -> "RowsInMemory":
+        return cls(lambda: [block[rows] for rows in spans(len(block), _ROWS_PER_PART)])
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return [block for block in self._make_blocks() if len(block)]
+
+    def map(self, kernel: Callable[..., Any], *shared: Any) -> list[Any]:
+        return on_threads(lambda block: kernel(block, *shared), self.blocks)
+
+    def apply(self, step: Callable[..., Block], *shared: Any) -> "RowsInMemory":
+        return RowsInMemory(lambda: self.map(step, *shared))
+
+    def reduce(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Any:
+        """Add up the kernel's results in order. Few are held at once, since each may be large."""
+        result = None
+        for batch in spans(len(self.blocks), local_threads()):
+            results = on_threads(lambda block: kernel(block, *shared), self.blocks[batch])
+            result = total(result, *results)
+        return result
+
+
+@dataclass(frozen=True)
+class CodedRows:
+    """Rows as compact codes, which a sparse term reads many times over.
+
+    ``kept`` is a random sample in the client's memory, whose rows have these ``draws``. Unless it
+    has all rows, they are in the ``spool``: temporary files, or the memory of a cluster's workers.
+    Pieces from the spool pass through ``on_read`` before a kernel sees them.
+    """
+
+    kept: Coded
+    draws: Floats
+    spool: Spool | None
+    on_read: Callable[[Coded], Coded] | None = None
+
+    def reduce(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Any:
+        """Add up ``kernel(pieces, *shared)`` over groups of pieces, which are `Coded` rows."""
+        if self.spool:
+            return self.spool.reduce(label, _over_pieces, self.on_read, kernel, *shared)
+        n_rows = len(self.kept)
+        per_thread = max(-(-n_rows // local_threads()), _ROWS_PER_PART)
+        pieces = [self.kept.run(rows) for rows in spans(n_rows, per_thread)]
+        return total(*on_threads(lambda piece: kernel([piece], *shared), pieces))
+
+
+def _over_pieces(
+    pieces: Iterable[Coded], on_read: Callable | None, kernel: Callable[..., Any], *shared: Any
+) -> Any:
+    return kernel(pieces if on_read is None else map(on_read, pieces), *shared)
+
+
+@dataclass(frozen=True)
+class TrainingRows:
+    """The rows that `Term.solve` fits, with the loss and the solvers' limits.
+
+    Blocks hold numbers and have no row of weight zero. Their ``base`` is the score that a row has
+    so far, or ``None`` for zero.
+
+    Attributes
+    ----------
+    blocks
+        All the rows, of which there are about ``n_rows``.
+    sample_blocks
+        The random ``sample_share`` of them that is in memory.
+    """
+
+    blocks: Rows | RowsInMemory
+    n_rows: float
+    sample_blocks: RowsInMemory
+    sample_share: float
+    columns: Columns
+    loss: Loss
+    seed: int
+    max_iter: int
+    tol: float
+
+    def with_rows(self, block: Block, sample_share: float = 1.0) -> "TrainingRows":
+        """Return other rows in their place, all of which are in this block."""
+        blocks = RowsInMemory.of(block)
+        return replace(
+            self,
+            blocks=blocks,
+            n_rows=len(block),
+            sample_blocks=blocks.apply(drawn, sample_share, self.seed),
+            sample_share=sample_share,
+        )
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self.blocks, RowsInMemory)
+
+    @cached_property
+    def sample(self) -> Block:
+        return Block.concatenate(self.sample_blocks.blocks)
+
+    def subset(self, share: float) -> Rows | RowsInMemory:
+        """Return a random share of the rows, from memory if the sample holds that many."""
+        source = self.sample_blocks if share <= self.sample_share else self.blocks
+        return source.apply(drawn, share, self.seed)
+
+    def apply(self, step: Callable[..., Block], *shared: Any) -> "TrainingRows":
+        """Return the rows with each block passed through ``step(block, *shared)``."""
+        blocks = self.blocks.apply(step, *shared)
+        if isinstance(blocks, RowsInMemory):
+            sample_blocks = blocks.apply(drawn, self.sample_share, self.seed)
+        else:
+            sample_blocks = self.sample_blocks.apply(step, *shared)
+        return replace(self, blocks=blocks, sample_blocks=sample_blocks)
+
+    def plus(self, term: Term) -> "TrainingRows":
+        """Return the rows with the scores of a term that was solved on them added to ``base``."""
+        return self.apply(_add_training_scores, term)
+
+    @contextmanager
+    def coded(self, axes: Sequence[Axis], kept_share: float = 0.0) -> Iterator[CodedRows]:
+        """Turn the rows into codes, by one pass unless they are in memory.
+
+        The client keeps this share of them, or all if they are in its memory anyway.
+        """
+        if isinstance(self.blocks, RowsInMemory):
+            yield _joined(self.blocks.map(_kept_codes, axes, self.seed), spool=None)
+        elif kept_share == 1:
+            rows = replace(self.blocks, saving="never")
+            yield _joined(rows.reduce("encode", _all_codes, axes, self.seed), spool=None)
+        else:
+            with spooled(self.blocks, "encode", _codes, axes, kept_share, self.seed) as made:
+                spool, parts = made
+                yield _joined(parts, spool)
+
+
+def plus_scores(block: Block, scores: Floats) -> Block:
+    """Return the block with ``scores`` added to its ``base``."""
+    return replace(block, base=scores if block.base is None else block.base + scores)
+
+
+def _add_training_scores(block: Block, term: Term) -> Block:
+    return plus_scores(block, term.training_scores(block))
+
+
+def _kept_codes(block: Block, axes: Sequence[Axis], seed: int) -> tuple[Coded, Floats]:
+    return Coded.of(block, axes), draws(block, seed)
+
+
+def _all_codes(block: Block, axes: Sequence[Axis], seed: int) -> tuple[tuple[Coded, Floats]]:
+    return (_kept_codes(block, axes, seed),)
+
+
+def _codes(block: Block, axes: Sequence[Axis], kept_share: float, seed: int) -> tuple[Coded, tuple]:
+    """Return the block's codes for the spool, and those that the client keeps."""
+    coded = Coded.of(block, axes)
+    numbers = draws(block, seed) if kept_share else np.ones(len(block))
+    kept = numbers <= kept_share
+    return coded, ((coded[kept], numbers[kept]),)
+
+
+def _joined(parts: Sequence[tuple[Coded, Floats]], spool: Spool | None) -> CodedRows:
+    coded, numbers = zip(*parts, strict=True)
+    return CodedRows(Coded.concatenate(coded), np.concatenate(numbers), spool)
+
+
+@dataclass(frozen=True)
+class SplitRows:
+    """A table's rows by their role.
+
+    ``validation`` holds the validation rows, or a sample of them. ``final`` are the rows of the
+    model that is kept: the training rows and all validation rows, except those of an ``eval_set``.
+    """
+
+    training: TrainingRows
+    validation: Block
+    final: TrainingRows
+
+
+def split_rows(rows: TrainingRows, splitter: Splitter, shares: SampleShares) -> SplitRows:
+    """Divide lazy rows by the splitter's first split, and draw the samples, in one pass."""
+    assert isinstance(rows.blocks, Rows)
+    blocks = rows.blocks.apply(splitter.assign).apply(Block.weighted)
+    split, final_segments = splitter.splits[0], splitter.whole.train
+    kept_share = 1.0 if shares.in_memory else shares.training
+    limits = np.array([kept_share, shares.validation])
+    parts = replace(blocks, saving="never").reduce(
+        "sample", _draw, np.array([final_segments, split.test]), limits, rows.seed
+    )
+    kept, validation = (Block.concatenate(blocks) for blocks in parts.items)
+    if not (len(validation) and split.train[kept.segment].any()):
+        raise UserError(
+            f"Tiles need rows to train on and rows to hold out, and there are only {len(kept)} "
+            "sample(s)."
+        )
+
+    def rows_in(chosen: Bools, n_rows: float) -> TrainingRows:
+        in_memory = _in_segments(kept, chosen)
+        if shares.in_memory:
+            return rows.with_rows(in_memory, shares.training)
+        return replace(
+            rows,
+            blocks=blocks.apply(_in_segments, chosen),
+            n_rows=n_rows,
+            sample_blocks=RowsInMemory.of(in_memory),
+            sample_share=shares.training,
+        )
+
+    training = rows_in(split.train, shares.n_training)
+    return SplitRows(training, validation, final=rows_in(final_segments, rows.n_rows))
+
+
+def _draw(block: Block, pools: Bools, shares: Floats, seed: int) -> Parts:
+    """Return a random share of each pool, which is a set of segments, as a tuple of one block."""
+    numbers = draws(block, seed)
+    block = replace(block, position=block.positions, in_eval_set=None)
+    chosen = pools[:, segments(block)] & (numbers <= shares[:, None])
+    return Parts(tuple((block[rows],) for rows in chosen))
+
+
+def _in_segments(block: Block, chosen: Bools) -> Block:
+    is_chosen = chosen[segments(block)]
+    return block if is_chosen.all() else block[is_chosen]

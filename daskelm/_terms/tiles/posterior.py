@@ -1,0 +1,69 @@
+"""What tiles keep of their training rows: the precision of each weight, for use as a prior."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from daskelm._data.codes.precision import packed, unpacked
+from daskelm._math.arrays import Floats, Ints
+from daskelm._terms.tiles.tilings import Tilings
+
+# A row lights a tile in every tiling, and those can all move together. So a tile's curvature counts
+# this power of their number: at 0.5 sorted updates undo earlier ones, and at 1 tiles are too stiff.
+_OVERLAP_POWER = 0.75
+# Updates may multiply the number of tiles by this factor, or in a small model take it this far.
+_MAX_GROWTH = 2
+_SMALL_MODEL_WEIGHTS = 2**21
+
+
+@dataclass(frozen=True)
+class TilePosterior:
+    """A diagonal approximation of the posterior of the tiles' weights.
+
+    Attributes
+    ----------
+    penalties : array of shape (n_outputs, n_tilings)
+        The ridge penalty on the summed loss, which is the precision of a tile without rows.
+    overlap : array of shape (n_tilings,)
+        The factor by which a tile's curvature counts towards its precision.
+    precision : uint8 array of shape (n_outputs, n_tiles)
+        Each weight's precision divided by its penalty, `packed` into a byte.
+    n_fitted_axes
+        Updates have added the axes after these, each with one tiling. Those tilings come last.
+    max_tiles
+        Beyond this number, updates add no tiles to the fit's tilings.
+    crowded_columns
+        The columns whose new values have therefore found no room.
+    """
+
+    penalties: Floats
+    overlap: Floats
+    precision: Ints
+    n_fitted_axes: int
+    max_tiles: int
+    crowded_columns: tuple[int, ...] = ()
+
+    @classmethod
+    def of(
+        cls, tilings: Tilings, n_axes: int, penalties: Floats, curvature: Floats
+    ) -> "TilePosterior":
+        """Return the posterior after a fit, in which the tiles' loss had this ``curvature``."""
+        n_outputs = len(curvature)
+        overlap = np.full(len(tilings), len(tilings) ** _OVERLAP_POWER)
+        precision = packed(1 + curvature * tilings.per_tile(overlap / penalties))
+        max_tiles = max(_MAX_GROWTH * tilings.n_tiles, _SMALL_MODEL_WEIGHTS // n_outputs)
+        return cls(np.tile(penalties, (n_outputs, 1)), overlap, precision, n_axes, max_tiles)
+
+    def prior_precision(self, tilings: Tilings, decay: float) -> Floats:
+        """Return each weight's precision, with the earlier rows' weight multiplied by ``decay``."""
+        ratios = unpacked(self.precision)
+        if decay != 1:
+            ratios = 1 + decay * (ratios - 1)
+        return np.multiply(ratios, tilings.per_tile(self.penalties), out=ratios)
+
+    def updated(
+        self, tilings: Tilings, prior_precision: Floats, curvature: Floats, seed: int
+    ) -> "TilePosterior":
+        """Return the posterior after new rows whose loss had this ``curvature``."""
+        precision = prior_precision + curvature * tilings.per_tile(self.overlap)
+        return replace(self, precision=packed(precision / tilings.per_tile(self.penalties), seed))
