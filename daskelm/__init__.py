@@ -1,10 +1,13 @@
-"""Extreme Learning Machines trained out of core on Dask."""
+"""Extreme Learning Machines trained out of core on Dask.
+
+The estimators are imported on first use. Every ``dask`` command loads this package through its
+command-line plug-in, and should not have to wait for NumPy, numba and scikit-learn.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from daskelm._errors import DependenceWarning, DriftWarning
-from daskelm._importing import collector_paused
 from daskelm._version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -22,21 +25,19 @@ __all__ = [
     "load",
 ]
 
-# Imported on first use: every `dask` command loads this package through its plug-in.
+# The module that defines each of the names that are imported on first use.
 _MODULES = {
-    "ELMClassifier": "classifier",
-    "ELMRegressor": "regressor",
-    "HiddenLayer": "hidden_layer",
-    "load": "loading",
+    "ELMClassifier": "daskelm._estimators.classifier",
+    "ELMRegressor": "daskelm._estimators.regressor",
+    "HiddenLayer": "daskelm._estimators.hidden_layer",
+    "load": "daskelm._estimators.loading",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with collector_paused():
-        globals()[name] = getattr(import_module(f"daskelm._estimators.{_MODULES[name]}"), name)
-    return globals()[name]
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

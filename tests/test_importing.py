@@ -1,20 +1,9 @@
-"""Importing leaves the garbage collector as the program had set it."""
+"""Importing the package is cheap, since every `dask` command does it."""
 
-import gc
-
-import pytest
-
-from daskelm._importing import collector_paused
+import subprocess
+import sys
 
 
-@pytest.mark.parametrize("enabled", [True, False])
-def test_the_collector_and_frozen_objects_are_left_as_they_were(enabled):
-    gc.freeze()
-    (gc.enable if enabled else gc.disable)()
-    try:
-        with pytest.raises(ImportError), collector_paused():
-            assert not gc.isenabled()
-            raise ImportError
-        assert gc.isenabled() == enabled and gc.get_freeze_count()
-    finally:
-        gc.enable()
+def test_the_package_imports_no_large_library_until_an_estimator_is_used():
+    code = "import sys, daskelm; print({'numpy', 'numba', 'sklearn'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
