@@ -10,24 +10,9 @@ from hypothesis import strategies as st
 from sklearn.linear_model import RidgeCV
 
 from daskelm import ELMRegressor
-from daskelm._math.kernels import compiling, integers, products
+from daskelm._math.kernels import compiling, integers
 from daskelm._terms.dense.ridge import press
 from tests.helpers import frozen, regression
-
-
-@pytest.mark.parametrize("way", ["wide tiles", "small tiles", "BLAS"])
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
-@pytest.mark.parametrize("shape", [(1, 1), (4, 17), (11, 801), (153, 30), (310, 401)])
-def test_products(shape, dtype, way, monkeypatch):
-    monkeypatch.setattr(products, "HAS_WIDE_VECTORS", way == "wide tiles")
-    monkeypatch.setattr(products, "_SMALL", 1000 * (way == "small tiles"))
-    batches = np.random.default_rng(0).normal(size=(2, *shape)).astype(dtype)
-    running = products.Products(shape[0], dtype)
-    for H in batches:
-        running.add(H)
-    H = np.hstack(batches).astype(float)
-    room = 50 * np.finfo(dtype).eps * H.shape[1]
-    np.testing.assert_allclose(running.symmetric(), H @ H.T, 0, room)
 
 
 @pytest.mark.skipif(not compiling.HAS_WIDE_VECTORS, reason="needs AVX-512")

@@ -7,5 +7,4 @@ with reported("its kernels"):
         columns,
         errors,
         neurons,
-        products,
     )

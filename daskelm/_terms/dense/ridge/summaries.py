@@ -15,7 +15,7 @@ import scipy.linalg
 from daskelm._data.rows.block import Block
 from daskelm._data.split.fold_keys import may_judge
 from daskelm._math.arrays import Floats, Ints, Stacked
-from daskelm._math.kernels.products import Products, plus_outer
+from daskelm._math.kernels import lapack
 from daskelm._terms.dense.layer import Layer
 
 
@@ -32,19 +32,28 @@ class Gram:
     @classmethod
     def of(cls, block: Block, layer: Layer) -> "Gram":
         shift = _rough_mean(block, layer)
-        running = Products(len(shift) + 1, layer.dtype)
-        most_rows = running.batch_rows(block.batch_bytes)
-        for batch in _batches(block, layer, shift, most_rows):
-            running.add(batch.T)
-        sums = running.symmetric()
+        n_columns = len(shift) + 1
+        sums = np.zeros((n_columns, n_columns))
+        min_rows = 800 if layer.dtype == "float64" else 4 * n_columns
+        max_rows = block.batch_bytes // (n_columns * np.dtype(layer.dtype).itemsize)
+        for batch in _batches(block, layer, shift, max(max_rows, min_rows)):
+            if batch.dtype == np.float64:
+                lapack.add_products(batch.T, sums)
+            else:
+                batch_sums = np.zeros(sums.shape, batch.dtype)
+                lapack.add_products(batch.T, batch_sums)
+                sums += batch_sums
+        sums += np.tril(sums, -1).T
         weight, first = sums[0, 0], sums[0, 1:]
-        products = plus_outer(sums[1:, 1:], first / np.sqrt(weight), -1.0)
+        products = np.outer(first / np.sqrt(weight), -first / np.sqrt(weight))
+        products += sums[1:, 1:]
         return cls(len(block), weight, shift + first / weight, layer.width, products)
 
     def __add__(self, other: "Summary") -> "Gram":
         other = other.gram()
         weight, mean, gap = _pool(self, other)
-        products = plus_outer(self.products, gap, 1.0)
+        products = np.outer(gap, gap)
+        products += self.products
         products += other.products
         return Gram(self.n_rows + other.n_rows, weight, mean, self.width, products)
 
