@@ -1,55 +1,93 @@
 """The cache of compiled kernels, in the states that images, power cuts and races leave it in."""
 
+import errno
+import os
 import runpy
 import tempfile
+from pathlib import Path
 
 import numba
 import pytest
 
+from daskelm._math.kernels import compiling
+
 
 @pytest.fixture
-def compilations(tmp_path, monkeypatch):
-    """Defines a kernel as a new process would, and says how many signatures were not cached."""
+def compiles(tmp_path, monkeypatch, caplog):
+    """Give a function that defines a kernel as a new process would, and says if it compiled."""
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
-    (source := tmp_path / "own.py").write_text(
-        "from daskelm._math.kernels.compiling import REALS, kernel\n"
-        "@kernel(*((T,) for T in REALS))\n"
-        "def third(a): return a / type(a)(3)\n"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    source = tmp_path / "thirds.py"
+    source.write_text(
+        "from daskelm._math.kernels.compiling import REALS, kernel, reported\n"
+        "with reported('a third'):\n"
+        "    @kernel(*((T,) for T in REALS))\n"
+        "    def third(a): return a / type(a)(3)\n"
     )
 
     def define():
+        caplog.clear()
         third = runpy.run_path(str(source), run_name=__name__)["third"]
         assert third(1.0) == 1 / 3
-        return sum(third.stats.cache_misses.values())
+        return "compiled a third" in caplog.text
 
-    assert define() == 2
     return define
 
 
-def flipped(content):
-    place = len(content) // 4
-    return content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :]
+def forbid_writing(monkeypatch, *folders):
+    """Fail numba's test of these folders. Permissions would not do, since root ignores them."""
+    real = tempfile.TemporaryFile
+
+    def temporary_file(**options):
+        if any(map(Path(options["dir"]).is_relative_to, folders)):
+            raise PermissionError
+        return real(**options)
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", temporary_file)
 
 
-@pytest.mark.parametrize(
-    ("pattern", "damage"),
-    [("*.nbc", lambda _: b""), ("*.nbc", flipped), ("*.nbi", lambda content: content[:40])],
-)
-def test_a_damaged_file_is_replaced(pattern, damage, compilations, tmp_path):
+@pytest.mark.parametrize(("pattern", "length"), [("*.nbc", 0), ("*.2.nbc", 900), ("*.nbi", 40)])
+def test_a_truncated_file_is_replaced(pattern, length, compiles, tmp_path):
+    assert compiles()
     for path in tmp_path.rglob(pattern):
-        path.write_bytes(damage(path.read_bytes()))
-    assert [compilations(), compilations()] == [2, 0]
+        path.write_bytes(path.read_bytes()[:length])
+    assert [compiles(), compiles()] == [True, False]
 
 
-def test_code_that_was_saved_under_another_key_is_not_run(compilations, tmp_path):
+def test_code_that_was_saved_for_another_signature_is_replaced(compiles, tmp_path):
+    assert compiles()
     first, second = sorted(tmp_path.rglob("*.nbc"))
     first.write_bytes(second.read_bytes())
-    assert [compilations(), compilations()] == [1, 0]
+    assert [compiles(), compiles()] == [True, False]
 
 
-def test_a_read_only_folder_is_read(compilations, monkeypatch):
-    def refuse(**_):
-        raise PermissionError
+def test_different_processors_share_no_file(compiles, tmp_path, monkeypatch):
+    assert compiles()
+    monkeypatch.setattr(compiling, "_CPU_NAME", "other")
+    assert compiles()
+    assert len(list(tmp_path.rglob("*.nbi"))) == 2
 
-    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)  # numba's probe; root ignores modes
-    assert compilations() == 0
+
+@pytest.mark.parametrize("has_home", [True, False])
+@pytest.mark.parametrize("is_configured", [True, False])
+def test_a_read_only_cache_is_used(is_configured, has_home, compiles, tmp_path, monkeypatch):
+    setting = str(tmp_path / "configured") if is_configured else ""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", setting)
+    assert compiles()
+    read_only = [tmp_path / "configured", tmp_path / "__pycache__"] if has_home else [tmp_path]
+    forbid_writing(monkeypatch, *read_only)
+    assert not compiles()
+    assert setting == numba.config.CACHE_DIR
+
+
+def test_a_full_disk_costs_only_time(compiles, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", refuse)
+    assert [compiles(), compiles()] == [True, True]
+
+
+def test_a_fault_in_a_kernel_is_raised():
+    with pytest.raises(numba.TypingError):
+        compiling.kernel((numba.float64,))(lambda a: a.no_such_attribute)

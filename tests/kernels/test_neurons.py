@@ -1,8 +1,5 @@
 """The compiled layer against its definition in NumPy."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -86,28 +83,6 @@ def test_sweeps_over_columns_are_their_definitions(seed, n_rows, dtype, layout):
     out, rules = np.empty((4, n_rows)), np.array([[m, 2, 0.25, -1, 3] for m in mean])
     standardise(layout(X), rules, out)
     np.testing.assert_allclose(out.T, np.nan_to_num(2 * (wide - mean), nan=0.25).clip(-1, 3))
-
-
-def test_compiling_is_reported_once_and_needs_no_writable_folder(tmp_path):
-    (tmp_path / "own.py").write_text(
-        "from daskelm._math.kernels.compiling import REALS, kernel, reported\n"
-        "with reported('a sum'):\n"
-        "    @kernel(REALS)\n"
-        "    def add(a, b): return a + b\n"
-        "assert add(1, 2) == 3\n"
-    )
-
-    def reports(prelude=""):
-        command = [
-            sys.executable,
-            "-c",
-            f"import daskelm._math.kernels, numba; {prelude}import own",
-        ]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-        return "compiled a sum" in done.stderr
-
-    nowhere = "numba.core.caching._CacheLocator.ensure_cache_path = lambda _: open(''); "
-    assert [reports(nowhere), reports(), reports()] == [True, True, False]
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])

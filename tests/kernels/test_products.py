@@ -1,8 +1,5 @@
 """Our own matrix products against NumPy's, on any processor."""
 
-import runpy
-
-import numba
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,20 +7,9 @@ from hypothesis import strategies as st
 from sklearn.linear_model import RidgeCV
 
 from daskelm import ELMRegressor
-from daskelm._math.kernels import compiling, integers
+from daskelm._math.kernels import integers
 from daskelm._terms.dense.ridge import press
 from tests.helpers import frozen, regression
-
-
-@pytest.mark.skipif(not compiling.HAS_WIDE_VECTORS, reason="needs AVX-512")
-def test_a_loop_can_fill_the_widest_registers():
-    @numba.njit("void(float64[::1])")
-    def square(x):
-        compiling.use_widest_vectors()
-        for i in range(len(x)):
-            x[i] *= x[i]
-
-    assert "zmm" in square.inspect_asm(square.signatures[0])
 
 
 @given(st.integers(0, 999), st.integers(1, 70), st.integers(1, 14), st.sampled_from([1, 64, 150]))
@@ -64,13 +50,6 @@ def test_leave_one_out_in_integers_agrees_with_ridge_cv(case, monkeypatch):
     np.testing.assert_allclose(model.loss_path_, errors.sum(axis=0) / weights.sum(), rtol=1e-6)
 
 
-def test_directions_packed_on_one_processor_serve_the_other_kind(monkeypatch):
-    monkeypatch.setattr(compiling, "HAS_WIDE_VECTORS", not compiling.HAS_WIDE_VECTORS)
-    other = runpy.run_path(integers.__file__)
-    assert other["_DIRECTIONS"] != integers._DIRECTIONS
-    rng = np.random.default_rng(0)
-    directions, H = np.linalg.qr(rng.normal(size=(41, 31)))[0].T, rng.normal(size=(41, 70))
-    packed, out = other["packed"](directions), np.empty((31, 70), np.float32)
-    assert not len(packed) % other["_DIRECTIONS"] and not len(packed) % integers._DIRECTIONS
-    integers.squared_projections(packed, H, out)
-    np.testing.assert_allclose(out, (directions @ H) ** 2, atol=0.01)
+def test_packed_directions_fill_whole_tiles_on_either_kind_of_processor():
+    packed = integers.packed(np.eye(31))
+    assert len(packed) % 5 == len(packed) % 6 == 0

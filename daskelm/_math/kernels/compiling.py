@@ -1,64 +1,77 @@
-"""How a loop is compiled: without the GIL, and once per machine."""
+"""The decorators that turn a Python loop into a kernel, and the care of their cache on disk.
+
+A kernel is a function that numba compiles to machine code for a fixed list of signatures, where a
+signature is a tuple of argument types. Kernels release the GIL, so Dask's threads run them in
+parallel, and they check no indices. Compiling takes seconds, so numba keeps the code on disk. By
+itself numba ignores a cache that it cannot write to and raises on a damaged one; the kernels made
+here cope with both.
+"""
 
 import logging
+import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, wraps
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numba
+from llvmlite.binding import get_host_cpu_name
 from numba import types
 from numba.core import event
-from numba.core.registry import cpu_target
-from numba.extending import intrinsic
 
-from daskelm._math.kernels.caching import KernelCache
-
-# What numba compiles for and keys its cache by, which NUMBA_CPU_NAME may set apart from the host.
-# These choose among ways to compute. No array that leaves a kernel may have its layout from them,
-# since it may travel to a worker of another kind.
-_, _CPU, _FLAGS = cpu_target.target_context.codegen().magic_tuple()
-_FEATURES = _FLAGS.split(",")
-# 32 registers of 512 bits, which the tiles of our own products of floats need to beat BLAS.
-HAS_WIDE_VECTORS = "+avx512bw" in _FEATURES
-# With vectors that wide, integers beat floats only if one instruction multiplies and adds them.
-HAS_FAST_INTEGERS = ("+avx512vnni" if HAS_WIDE_VECTORS else "+avx2") in _FEATURES
-IS_AMD = _CPU.startswith("znver")
 REALS = types.float64, types.float32
-# No flag that assumes finite values, so that NaN is still seen.
-_EXACT, _REORDERED = {"contract"}, {"contract", "reassoc", "arcp", "nsz"}
-INLINED: Any = {"forceinline": True, "fastmath": _EXACT, "error_model": "numpy"}
+# LLVM's fast-math flags. Neither set assumes finite values, so a kernel can still detect NaN.
+_IN_ORDER = {"contract"}
+_IN_ANY_ORDER = {"contract", "reassoc", "arcp", "nsz"}
+# With NumPy's error model, dividing by zero gives infinity, and needs no test inside a loop.
+INLINED: Any = {"forceinline": True, "fastmath": _IN_ORDER, "error_model": "numpy"}
+_CPU_NAME = numba.config.CPU_NAME or get_host_cpu_name()  # type: ignore[attr-defined]
+_CACHE_DIR_LOCK = threading.Lock()
 
 
 def given(dtype: Any, ndim: int = 1, layout: Any = "C") -> Any:
-    """An array to read. Declared so, mapped and deserialised ones need no second compilation."""
+    """Return the numba type of an array that a kernel only reads. The layout "A" means any.
+
+    Writable arrays match this type too. So arrays that are memory-mapped or have been
+    deserialised, which are read-only, need no second signature.
+    """
     return types.Array(dtype, ndim, layout, readonly=True)
 
 
 def kernel(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Callable]:
-    """Compile at import. With ``reorder``, sums may be taken in any order, and so in vectors."""
+    """Return a decorator that compiles a function at once, or loads it from the cache.
+
+    With ``reorder``, the compiler may add floats in any order, which lets it vectorise sums.
+    """
     options: Any = {
         "nogil": True,
-        "fastmath": _REORDERED if reorder else _EXACT,
+        "fastmath": _IN_ANY_ORDER if reorder else _IN_ORDER,
         "error_model": "numpy",
     }
 
-    def compiled(function: Callable) -> Callable:
-        dispatcher: Any = numba.njit(**options)(function)
-        dispatcher._cache = KernelCache(function)  # noqa: SLF001
-        for signature in signatures:
-            dispatcher.compile(signature)
-        dispatcher.disable_compile()
-        return dispatcher
+    def decorate(function: Callable) -> Callable:
+        # Numba names the cache files after the function. If machines with different processors
+        # shared them and compiled at the same time, one could end up loading the other's code.
+        function.__qualname__ = f"{function.__code__.co_qualname}_{_CPU_NAME}"
+        try:
+            return _compile_with_cache(function, signatures, options)
+        except OSError:  # A full or read-only disk should cost nothing but time.
+            return numba.njit(list(signatures), **options)(function)
 
-    return compiled
+    return decorate
 
 
 def on_demand(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Callable]:
-    """A `kernel` that many jobs never call, and that no other kernel does."""
+    """Return a decorator like `kernel` that waits with compiling until the first call.
 
-    def deferred(function: Callable) -> Callable:
+    This suits kernels that many jobs never use. They cannot be called from other kernels.
+    """
+
+    def decorate(function: Callable) -> Callable:
         @cache
         def compiled() -> Callable:
             with reported(f"the kernel {function.__name__!r}", logging.INFO):
@@ -66,33 +79,79 @@ def on_demand(*signatures: tuple, reorder: bool = False) -> Callable[[Callable],
 
         return wraps(function)(lambda *arguments: compiled()(*arguments))
 
-    return deferred
+    return decorate
 
 
 def inlined(function: Callable, reorder: bool = False) -> Callable:
-    """A part of the kernels in the same file. Their cache would not notice a change in another."""
-    return numba.njit(**INLINED | {"fastmath": _REORDERED if reorder else _EXACT})(function)
+    """Decorate a helper whose code is copied into the kernels that call it.
 
-
-@intrinsic
-def _widest_vectors(_: Any) -> Any:
-    def generate(context: Any, builder: Any, *_: Any) -> None:
-        # As a plain set, since llvmlite's own `add` knows no attribute with a value.
-        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
-
-    return types.void(), generate
-
-
-# For Intel's CPUs, LLVM fills only half of each register, unless the loop's function calls this.
-use_widest_vectors: Any = _widest_vectors
+    Keep it in the same file as those kernels: their cache would not notice a change in another.
+    """
+    fastmath = _IN_ANY_ORDER if reorder else _IN_ORDER
+    return numba.njit(**INLINED | {"fastmath": fastmath})(function)
 
 
 @contextmanager
-def reported(what: str, level: int = logging.WARNING) -> Iterator[None]:
-    """Say how long compiling took, if anything had to be compiled."""
+def reported(subject: str, level: int = logging.WARNING) -> Iterator[None]:
+    """Log how long the ``with`` block took, if numba had to compile anything in it."""
     started = time.perf_counter()
-    with event.install_recorder("numba:run_pass") as passes:
+    with event.install_recorder("numba:run_pass") as compiler_passes:
         yield
-    if passes.buffer:
+    if compiler_passes.buffer:
         message = "daskelm compiled %s in %.0f s, which it does once per machine"
-        logging.getLogger("daskelm").log(level, message, what, time.perf_counter() - started)
+        logging.getLogger("daskelm").log(level, message, subject, time.perf_counter() - started)
+
+
+def _compile_with_cache(function: Callable, signatures: tuple, options: dict) -> Callable:
+    """Return the kernel, with each signature loaded from the cache or else compiled and saved."""
+    dispatcher = _caching_dispatcher(function, options)
+    _copy_read_only_cache(function, Path(dispatcher.stats.cache_path))
+    with suppress(Exception):  # Unpickling a damaged file can raise anything.
+        for signature in signatures:
+            dispatcher.compile(signature)
+    if len(dispatcher.signatures) < len(signatures):
+        # This empties the function's cache. If the fault is in the function, it is raised now.
+        dispatcher.recompile()
+        for signature in signatures:
+            dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    return dispatcher
+
+
+def _caching_dispatcher(function: Callable, options: dict) -> Any:
+    """Return numba's wrapper of the function, not yet compiled, with a writable cache folder."""
+    jit = numba.njit(cache=True, **options)
+    with suppress(RuntimeError):  # Numba raises this if none of its usual folders is writable.
+        return jit(function)
+    config: Any = numba.config
+    with _CACHE_DIR_LOCK:
+        configured = config.CACHE_DIR
+        config.CACHE_DIR = _temporary_cache().name
+        try:
+            return jit(function)
+        finally:
+            config.CACHE_DIR = configured
+
+
+@cache
+def _temporary_cache() -> TemporaryDirectory:
+    """Return a folder that lasts until the process ends."""
+    return TemporaryDirectory(prefix="daskelm-kernels-")
+
+
+def _copy_read_only_cache(function: Callable, writable: Path) -> None:
+    """Fill the cache folder that numba uses from the one that it would have preferred.
+
+    A container image or a shared installation may hold compiled kernels where its users cannot
+    write. Numba then turns to another folder, in which it would compile everything again.
+    """
+    source = Path(function.__code__.co_filename)
+    if configured := numba.config.CACHE_DIR:  # type: ignore[attr-defined]
+        preferred = Path(configured, writable.name)
+    else:
+        preferred = source.parent / "__pycache__"
+    pattern = f"{source.stem}.{function.__qualname__}-*.nb[ci]"
+    if preferred != writable and not any(writable.glob(pattern)):
+        # Sorting puts the index (.nbi) after the files of code (.nbc) that it lists.
+        for path in sorted(preferred.glob(pattern)):
+            shutil.copyfile(path, writable / path.name)

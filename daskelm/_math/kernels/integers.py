@@ -8,15 +8,28 @@ written in LLVM's portable vector operations.
 from itertools import product
 from typing import Any
 
+import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import HAS_WIDE_VECTORS, REALS, given, on_demand
+from daskelm._math.kernels.compiling import REALS, given, on_demand
 
+
+def _cpu_features() -> dict[str, bool]:
+    if numba.config.CPU_NAME:  # type: ignore[attr-defined]
+        return {}
+    try:
+        return binding.get_host_cpu_features()
+    except RuntimeError:
+        return {}
+
+
+HAS_WIDE_VECTORS = _cpu_features().get("avx512bw", False)
+HAS_FAST_INTEGERS = _cpu_features().get("avx512vnni" if HAS_WIDE_VECTORS else "avx2", False)
 LENGTH = 2**15 - 1
 NOISE = 1 / (6 * LENGTH**2)  # the variance from rounding both, for a row of unit length
 # A tile's sums fill most of the registers: so many directions, by so many vectors of rows.

@@ -18,7 +18,6 @@ from daskelm._math.kernels.compiling import (
     given,
     inlined,
     kernel,
-    use_widest_vectors,
 )
 
 ACTIVATIONS = "sigmoid", "tanh", "relu", "fourier", "rbf"
@@ -98,7 +97,6 @@ def _polynomial(terms: tuple, x: float) -> float:
 @inlined
 def _activate(z: Floats, activation: int, centre: float, out: Floats) -> None:
     """``z`` is overwritten."""
-    use_widest_vectors()
     # In one loop with the rest, the constants would not fit the registers.
     if activation in (_SIGMOID, _RBF):
         for i in range(len(out)):
@@ -129,7 +127,6 @@ def _activate(z: Floats, activation: int, centre: float, out: Floats) -> None:
 @kernel(*((given(T), types.int64, given(T), T[:, ::1]) for T in REALS))
 def activate(bias: Floats, activation: int, centre: Floats, out: Floats) -> None:
     """Add the bias to sums that are already made, then activate and centre them in place."""
-    use_widest_vectors()
     z = np.empty(_RUN, out.dtype)
     for neuron in range(len(out)):
         for first in range(0, out.shape[1], _RUN):
@@ -169,7 +166,6 @@ def fire(
 
     If there are more rows of weights than neurons, a neuron takes the least of its faces' sums.
     """
-    use_widest_vectors()
     n_neurons, n_rows = out.shape
     if n_rows == 1:  # the vectors then run along the neurons
         for row in range(len(bias)):

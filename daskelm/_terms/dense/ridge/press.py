@@ -10,8 +10,8 @@ from daskelm._data.rows.block import Block
 from daskelm._data.split.fold_keys import may_judge
 from daskelm._math.arrays import Floats, Ints, aligned
 from daskelm._math.kernels import integers
-from daskelm._math.kernels.compiling import HAS_FAST_INTEGERS
 from daskelm._math.kernels.errors import left_out_squares
+from daskelm._math.kernels.integers import HAS_FAST_INTEGERS
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.ridge.spectrum import MOST_SOLUTIONS, Spectrum
 from daskelm._terms.dense.validation import INTERPOLATES
