@@ -1,15 +1,21 @@
-"""Mistakes that a user can mend, such as bad input or a missing optional package."""
+"""The exceptions and warnings for mistakes that a user can mend, such as bad input.
+
+The command line shows a `UserError` as one line of advice, and any other exception as a bug.
+"""
 
 import re
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import NamedTuple
 
-_PARAMETER = re.compile(r"`(\w+)(?:=([^`]*))?`")
+# A parameter in backticks, with or without a value: `alpha` or `solver='apg'`.
+_PARAMETER = re.compile(r"`(?P<name>\w+)(?:=(?P<value>[^`]*))?`")
+# The extra of daskelm that installs each optional package.
+_EXTRAS = {"matplotlib": "report", "onnx": "onnx", "s3fs": "s3", "xarray": "xarray"}
 
 
 class Remedy(NamedTuple):
-    """Advice that takes other steps in Python than on the command line."""
+    """Advice in two versions, for steps that differ between Python and the command line."""
 
     python: str
     command: str
@@ -19,7 +25,7 @@ class UserError(ValueError):
     """A problem with the user's data or settings, and what to do about it.
 
     The remedy names parameters in backticks, as in "Use `solver='apg'`", so that the commands can
-    word them as flags. The problem may quote the user's text, and is never reworded.
+    show them as flags. The problem may quote the user's text, so it is never reworded.
     """
 
     def __init__(self, problem: str, remedy: str | Remedy = "") -> None:
@@ -28,23 +34,24 @@ class UserError(ValueError):
         self.remedy = Remedy(remedy, remedy) if isinstance(remedy, str) else remedy
 
     def __str__(self) -> str:
-        return self._join(self.remedy.python, lambda name, value: f"{name}={value}".rstrip("="))
+        return self._message(self.remedy.python, lambda name, value: f"{name}={value}".rstrip("="))
 
     def for_command(self, flag: Callable[[str, str], str]) -> str:
-        """The message, with ``flag(parameter, value)`` in place of each parameter."""
-        return self._join(self.remedy.command, flag)
+        """Return the message, with ``flag(name, value)`` in place of each parameter."""
+        return self._message(self.remedy.command, flag)
 
-    def _join(self, remedy: str, word: Callable[[str, str], str]) -> str:
-        remedy = _PARAMETER.sub(lambda found: word(found[1], found[2] or ""), remedy)
+    def _message(self, remedy: str, spell: Callable[[str, str], str]) -> str:
+        """Return the problem and the remedy, with each parameter as ``spell(name, value)``."""
+        remedy = _PARAMETER.sub(lambda match: spell(*match.groups(default="")), remedy)
         return f"{self.problem} {remedy}".strip()
 
 
 class OptionError(UserError):
-    """Parameters that are wrong whatever the data, which the whole message may name."""
+    """Parameters that are wrong whatever the data. The whole message may name them in backticks."""
 
     def __init__(self, message: str) -> None:
         super().__init__("", message)
-        self.args = (message,)
+        self.args = (message,)  # Unpickling calls the constructor with these.
 
 
 class TooLargeError(UserError, MemoryError):
@@ -52,7 +59,7 @@ class TooLargeError(UserError, MemoryError):
 
 
 class UnavailableError(UserError, AttributeError):
-    """A method that an estimator's parameters rule out, so that ``hasattr`` denies it."""
+    """A method that an estimator's parameters rule out, so that ``hasattr`` is false for it."""
 
 
 class MissingExtraError(UserError, ImportError):
@@ -64,13 +71,11 @@ class DriftWarning(UserWarning):
 
 
 class DependenceWarning(UserWarning):
-    """The training rows look dependent, so ``validation_`` may be too kind."""
-
-
-_EXTRAS = {"matplotlib": "report", "onnx": "onnx", "s3fs": "s3", "xarray": "xarray"}
+    """The training rows do not look independent, so ``validation_`` may be too optimistic."""
 
 
 def require(package: str, purpose: str) -> None:
+    """Raise unless an optional package is installed. The message begins with ``purpose``."""
     if find_spec(package) is None:
         raise MissingExtraError(
             f"{purpose} needs {package}, which comes with the extra daskelm[{_EXTRAS[package]}].",

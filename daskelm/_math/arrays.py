@@ -1,4 +1,9 @@
-"""Array types, and the matrix that lets sparse inputs stay sparse inside H."""
+"""Type aliases and helpers for arrays that may be dense or sparse.
+
+The file also holds `Stacked`, the form in which the solvers see H, the matrix of the hidden
+layer's outputs. H begins with the inputs themselves, which may be wide and sparse, and goes on
+with the neurons' outputs, which are dense. `Stacked` lets the first part stay sparse.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -12,150 +17,64 @@ Floats: TypeAlias = NDArray[Any]
 Ints: TypeAlias = NDArray[Any]
 Bools: TypeAlias = NDArray[np.bool_]
 Matrix: TypeAlias = Any  # a NumPy array or a SciPy sparse array
-_LINE = 64  # bytes
+_CACHE_LINE_BYTES = 64
 
 
 def dense(matrix: Matrix) -> Floats:
+    """Return the matrix as a NumPy array, without a copy if it is one already."""
     return matrix.toarray() if sp.issparse(matrix) else matrix
 
 
-def take_rows(rows: Any, index: Bools | Ints | slice) -> Any:
-    """Rows by position, of an array, a frame or ``None``."""
-    if (
-        type(rows) is np.ndarray
-        and rows.flags.c_contiguous
-        and getattr(index, "dtype", 0) == np.intp
-    ):
-        return rows.take(np.asarray(index), axis=0)  # several times as fast for short rows
-    return None if rows is None else getattr(rows, "iloc", rows)[index]
+def take_rows(table: Any, index: Bools | Ints | slice) -> Any:
+    """Return rows of an array or a data frame by position, or ``None`` if the table is ``None``."""
+    if table is None:
+        return None
+    is_positions = isinstance(index, np.ndarray) and index.dtype == np.intp
+    if is_positions and type(table) is np.ndarray and table.flags.c_contiguous:
+        # For short rows this is several times as fast as indexing.
+        return table.take(np.asarray(index), axis=0)
+    return getattr(table, "iloc", table)[index]
 
 
 def stack_rows(matrices: Sequence[Matrix]) -> Matrix:
+    """Return the matrices one below the other. The result is sparse if any of them is."""
     if any(map(sp.issparse, matrices)):
         return sp.vstack([sp.csr_array(matrix) for matrix in matrices], format="csr")
     return np.concatenate(matrices)
 
 
 def squared_norms(matrix: Matrix) -> Floats:
-    """The squared length of each row."""
+    """Return the squared Euclidean length of each row."""
     if sp.issparse(matrix):
         return matrix.power(2).sum(axis=1)
     return np.einsum("ij,ij->i", matrix, matrix)
 
 
 def same_values(first: Any, second: Any) -> bool:
-    """Bit for bit, whatever their shapes. For short arrays, far quicker than ``array_equal``."""
+    """Return whether two arrays hold the same floats bit for bit, whatever their shapes.
+
+    For short arrays this is far quicker than ``np.array_equal``.
+    """
     return np.asarray(first, float).tobytes() == np.asarray(second, float).tobytes()
 
 
-def spans(n_rows: int, most: int) -> Iterator[slice]:
-    """Cut ``n_rows`` into nearly equal runs of at most ``most`` rows."""
-    count = -(-n_rows // max(most, 1))
-    for index in range(count):
-        yield slice(index * n_rows // count, (index + 1) * n_rows // count)
+def spans(n_rows: int, max_rows: int) -> Iterator[slice]:
+    """Yield slices that cut ``n_rows`` into nearly equal parts of at most ``max_rows`` rows."""
+    n_spans = -(-n_rows // max(max_rows, 1))  # rounded up
+    for index in range(n_spans):
+        yield slice(index * n_rows // n_spans, (index + 1) * n_rows // n_spans)
 
 
 def aligned(size: int, dtype: Any) -> np.ndarray:
-    """An empty array that starts on a cache line, so that no vector load straddles two."""
-    raw = np.empty(size * np.dtype(dtype).itemsize + _LINE, np.uint8)
-    start = -raw.__array_interface__["data"][0] % _LINE
-    return raw[start : start + len(raw) - _LINE].view(dtype)
-
-
-@dataclass(frozen=True)
-class Stacked:
-    """The matrix ``[left right] - outer(scale, shift)``, never formed.
-
-    ``left`` is sparse (it has no columns for dense input) and ``right`` is dense. The rank-one
-    term is what centring and weighting the rows would add to ``left``, filling it.
-    """
-
-    left: Matrix
-    right: Floats
-    scale: Floats
-    shift: Floats
-
-    @classmethod
-    def of(cls, right: Floats, left: Matrix | None = None) -> "Stacked":
-        n_rows = len(right)
-        left = np.empty((n_rows, 0)) if left is None else left
-        return cls(left, right, np.ones(n_rows), np.zeros(left.shape[1]))
-
-    @classmethod
-    def concatenate(cls, parts: Sequence["Stacked"]) -> "Stacked":
-        """Stack matrices that have not been centred."""
-        return cls.of(stack_rows([p.right for p in parts]), stack_rows([p.left for p in parts]))
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.right), self._split + self.right.shape[1]
-
-    @property
-    def _split(self) -> int:
-        return self.left.shape[1]
-
-    def __matmul__(self, coef: Floats) -> Floats:
-        head, tail = coef[: self._split], coef[self._split :]
-        product = self.right @ tail.astype(self.right.dtype, copy=False)
-        if not self._split:
-            return product
-        return product + self.left @ head - np.multiply.outer(self.scale, self.shift @ head)
-
-    def transposed_dot(self, values: Floats) -> Floats:
-        """``self.T @ values``."""
-        tail = (values.T.astype(self.right.dtype, copy=False) @ self.right).T
-        if not self._split:
-            return tail.astype(float, copy=False)
-        head = self.left.T @ values - np.multiply.outer(self.shift, self.scale @ values)
-        return np.concatenate([head, tail])
-
-    def inner(self, other: "Stacked") -> Floats:
-        """``self @ other.T``, for matrices with the same shift."""
-        product = self.right @ other.right.T
-        if self._split:
-            product += dense(self.left @ other.left.T)
-            product -= np.outer(self.left @ self.shift, other.scale)
-            rest = other.left @ self.shift - other.scale * (self.shift @ self.shift)
-            product -= np.outer(self.scale, rest)
-        return product
-
-    def squared_norms(self) -> Floats:
-        cross = self.scale * (self.shift @ self.shift) - 2 * (self.left @ self.shift)
-        return squared_norms(self.left) + squared_norms(self.right) + self.scale * cross
-
-    def centred(self, mean: Floats) -> "Stacked":
-        """Subtract ``mean`` from each row of a matrix that has not been weighted."""
-        return replace(self, right=self.right - mean[self._split :], shift=mean[: self._split])
-
-    def scale_rows(self, factors: Floats) -> "Stacked":
-        left = sp.diags_array(factors) @ self.left if self._split else self.left
-        return Stacked(left, self.right * factors[:, None], self.scale * factors, self.shift)
-
-    def scale_columns(self, factors: Floats) -> "Stacked":
-        head, tail = factors[: self._split], factors[self._split :]
-        left = self.left @ sp.diags_array(head) if self._split else self.left
-        return Stacked(left, self.right * tail, self.scale, self.shift * head)
-
-    def rows(self, index: Bools | slice) -> "Stacked":
-        return Stacked(self.left[index], self.right[index], self.scale[index], self.shift)
-
-    def columns(self, index: Ints) -> "Stacked":
-        """Keep the columns in ``index``, which is sorted."""
-        head, tail = index[index < self._split], index[index >= self._split] - self._split
-        return Stacked(self.left[:, head], self.right[:, tail], self.scale, self.shift[head])
-
-    def with_ones(self) -> "Stacked":
-        """Append the intercept's column."""
-        return replace(self, right=np.column_stack([self.right, self.scale]))
-
-    def toarray(self) -> Floats:
-        if not self._split:
-            return self.right
-        return np.hstack([self.left.toarray() - np.outer(self.scale, self.shift), self.right])
+    """Return an empty 1-D array that starts on a cache line, so no vector load straddles two."""
+    n_bytes = size * np.dtype(dtype).itemsize
+    buffer = np.empty(n_bytes + _CACHE_LINE_BYTES, np.uint8)
+    start = -buffer.__array_interface__["data"][0] % _CACHE_LINE_BYTES
+    return buffer[start : start + n_bytes].view(dtype)
 
 
 def arrays_in(content: Any) -> Iterator[np.ndarray]:
-    """Every array inside nested records."""
+    """Yield every NumPy array inside nested dataclasses, containers and sparse matrices."""
     if isinstance(content, np.ndarray):
         yield content
     elif sp.issparse(content):
@@ -165,5 +84,116 @@ def arrays_in(content: Any) -> Iterator[np.ndarray]:
     elif isinstance(content, dict):
         yield from arrays_in(list(content.values()))
     elif isinstance(content, tuple | list):
-        for item in content:
-            yield from arrays_in(item)
+        for member in content:
+            yield from arrays_in(member)
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """The matrix ``hstack([left - outer(scale, shift), right])``, which is never formed.
+
+    ``left`` is sparse, and has no columns if the input is dense. Centring it would fill it in, so
+    the means to subtract are kept apart in ``shift``, and the factors by which the rows have been
+    multiplied in ``scale``. ``right`` is dense, and is centred and scaled directly.
+    """
+
+    left: Matrix  # (n_rows, n_sparse)
+    right: Floats  # (n_rows, n_dense)
+    scale: Floats  # (n_rows,)
+    shift: Floats  # (n_sparse,)
+
+    @classmethod
+    def of(cls, right: Floats, left: Matrix | None = None) -> "Stacked":
+        """Return ``hstack([left, right])``, neither centred nor scaled."""
+        n_rows = len(right)
+        left = np.empty((n_rows, 0)) if left is None else left
+        return cls(left, right, scale=np.ones(n_rows), shift=np.zeros(left.shape[1]))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Stacked"]) -> "Stacked":
+        """Return the parts one below the other. They must not have been centred."""
+        return cls.of(
+            right=stack_rows([part.right for part in parts]),
+            left=stack_rows([part.left for part in parts]),
+        )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.right), self._n_sparse + self.right.shape[1]
+
+    @property
+    def _n_sparse(self) -> int:
+        return self.left.shape[1]
+
+    def _split(self, values: Floats) -> tuple[Floats, Floats]:
+        """Split one entry per column into the entries for ``left`` and those for ``right``."""
+        return values[: self._n_sparse], values[self._n_sparse :]
+
+    def __matmul__(self, coef: Floats) -> Floats:
+        left_coef, right_coef = self._split(coef)
+        product = self.right @ right_coef.astype(self.right.dtype, copy=False)
+        if not self._n_sparse:
+            return product
+        centring = np.multiply.outer(self.scale, self.shift @ left_coef)
+        return product + self.left @ left_coef - centring
+
+    def transposed_dot(self, values: Floats) -> Floats:
+        """Return ``self.T @ values``, in float64."""
+        from_right = (values.T.astype(self.right.dtype, copy=False) @ self.right).T
+        if not self._n_sparse:
+            return from_right.astype(float, copy=False)
+        from_left = self.left.T @ values - np.multiply.outer(self.shift, self.scale @ values)
+        return np.concatenate([from_left, from_right])
+
+    def inner(self, other: "Stacked") -> Floats:
+        """Return ``self @ other.T``. Both must have been centred by the same means."""
+        product = self.right @ other.right.T
+        if self._n_sparse:
+            product += dense(self.left @ other.left.T)
+            product -= np.outer(self.left @ self.shift, other.scale)
+            other_dot_shift = other.left @ self.shift - other.scale * (self.shift @ self.shift)
+            product -= np.outer(self.scale, other_dot_shift)
+        return product
+
+    def squared_norms(self) -> Floats:
+        """Return the squared Euclidean length of each row."""
+        centring = self.scale * (self.shift @ self.shift) - 2 * (self.left @ self.shift)
+        return squared_norms(self.left) + squared_norms(self.right) + self.scale * centring
+
+    def centred(self, mean: Floats) -> "Stacked":
+        """Return the matrix with ``mean`` subtracted from each row. It must not be scaled yet."""
+        left_mean, right_mean = self._split(mean)
+        return replace(self, right=self.right - right_mean, shift=left_mean)
+
+    def scale_rows(self, factors: Floats) -> "Stacked":
+        """Return the matrix with each row multiplied by its factor."""
+        left = sp.diags_array(factors) @ self.left if self._n_sparse else self.left
+        return Stacked(left, self.right * factors[:, None], self.scale * factors, self.shift)
+
+    def scale_columns(self, factors: Floats) -> "Stacked":
+        """Return the matrix with each column multiplied by its factor."""
+        left_factors, right_factors = self._split(factors)
+        left = self.left @ sp.diags_array(left_factors) if self._n_sparse else self.left
+        return Stacked(left, self.right * right_factors, self.scale, self.shift * left_factors)
+
+    def rows(self, index: Bools | slice) -> "Stacked":
+        """Return the rows that a mask or a slice selects."""
+        return Stacked(self.left[index], self.right[index], self.scale[index], self.shift)
+
+    def columns(self, index: Ints) -> "Stacked":
+        """Return the columns at the positions in ``index``, which must be sorted."""
+        in_left = index[index < self._n_sparse]
+        in_right = index[index >= self._n_sparse] - self._n_sparse
+        return Stacked(
+            self.left[:, in_left], self.right[:, in_right], self.scale, self.shift[in_left]
+        )
+
+    def with_ones(self) -> "Stacked":
+        """Return the matrix with a last column for the intercept: ones, scaled like their rows."""
+        return replace(self, right=np.column_stack([self.right, self.scale]))
+
+    def toarray(self) -> Floats:
+        """Return the matrix as a NumPy array, which may share its memory with ``right``."""
+        if not self._n_sparse:
+            return self.right
+        return np.hstack([self.left.toarray() - np.outer(self.scale, self.shift), self.right])

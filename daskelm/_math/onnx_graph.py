@@ -1,4 +1,9 @@
-"""Writing ONNX nodes as array expressions."""
+"""A way to build an ONNX graph by writing NumPy-like expressions.
+
+A `Value` stands for a tensor in a `Graph`. Arithmetic on values computes nothing: it adds a node
+to the graph, and returns the value that stands for the node's output. Numbers and arrays that take
+part become constants of the graph. The first axis of every input and output runs over the rows.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,134 +14,178 @@ from onnx import helper, numpy_helper
 
 from daskelm._version import __version__
 
-_OPSETS = {"": 18, "ai.onnx.ml": 3}
-_IR_VERSION = 8  # that of those operator sets; runtimes refuse one that is newer than they are
-_OWN = "daskelm/"  # starts the names of inner values, which share a namespace with the columns
+_OPSET_VERSIONS = {"": 18, "ai.onnx.ml": 3}  # by domain, where "" has the standard operators
+# The version of the file format that came with those. Runtimes refuse any that they do not know.
+_IR_VERSION = 8
+# Intermediate values share one namespace with the inputs, which are named after the user's columns.
+_INTERNAL_PREFIX = "daskelm/"
 
 
-def _binary(kind: str, reflected: bool = False) -> Any:
-    def apply(self: "Value", other: Any) -> "Value":
-        return self.graph.node(kind, *((other, self) if reflected else (self, other)))
+def _operator_method(operator: str, reflected: bool = False) -> Any:
+    """Return a method such as ``__sub__``, or with ``reflected`` such as ``__rsub__``."""
 
-    return apply
+    def method(self: "Value", other: Any) -> "Value":
+        operands = (other, self) if reflected else (self, other)
+        return self.graph.node(operator, *operands)
+
+    return method
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor. ONNX converts no types, so a number beside it must be of its own: 1.0 or 1."""
+    """A tensor in a graph.
+
+    ONNX converts no types, so a number that is combined with a tensor must match it: write ``1.0``
+    beside floats and ``1`` beside integers.
+    """
 
     graph: "Graph"
     name: str
 
-    __array_ufunc__ = None  # so that an array leaves ``array + value`` to us
-    __add__ = __radd__ = _binary("Add")
-    __mul__ = __rmul__ = _binary("Mul")
-    __sub__, __rsub__ = _binary("Sub"), _binary("Sub", reflected=True)
-    __truediv__, __matmul__ = _binary("Div"), _binary("MatMul")
-    __lt__, __gt__ = _binary("Less"), _binary("Greater")
-    __and__, __or__ = _binary("And"), _binary("Or")
+    __array_ufunc__ = None  # This makes NumPy leave ``array + value`` to ``__radd__``.
+    __add__ = __radd__ = _operator_method("Add")
+    __mul__ = __rmul__ = _operator_method("Mul")
+    __sub__ = _operator_method("Sub")
+    __rsub__ = _operator_method("Sub", reflected=True)
+    __truediv__ = _operator_method("Div")
+    __matmul__ = _operator_method("MatMul")
+    __lt__ = _operator_method("Less")
+    __gt__ = _operator_method("Greater")
+    __and__ = _operator_method("And")
+    __or__ = _operator_method("Or")
 
-    def apply(self, kind: str, *others: Any, **attributes: Any) -> "Value":
-        return self.graph.node(kind, self, *others, **attributes)
+    def apply(self, operator: str, *others: Any, **attributes: Any) -> "Value":
+        """Return the output of an ONNX operator whose first input is this tensor."""
+        return self.graph.node(operator, self, *others, **attributes)
 
     def choose(self, if_true: Any, if_false: Any) -> "Value":
+        """Return ``np.where(self, if_true, if_false)``."""
         return self.apply("Where", if_true, if_false)
 
     def take(self, index: Any, axis: int = 1) -> "Value":
+        """Return ``np.take(self, index, axis)``, which by default selects columns."""
         return self.apply("Gather", index, axis=axis)
 
     def pick(self, table: Any) -> "Value":
-        """``table[self]``."""
+        """Return ``table[self]``, for a tensor of indices."""
         return self.graph.node("Gather", table, self)
 
     def astype(self, dtype: type) -> "Value":
-        return self.apply("Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+        return self.apply("Cast", to=_element_type(dtype))
 
     def reshape(self, *shape: int) -> "Value":
-        """A zero keeps the length of its axis."""
+        """Return the tensor in another shape, in which a zero keeps the length of that axis."""
         return self.apply("Reshape", shape)
 
     def expand(self, axis: int) -> "Value":
+        """Return ``np.expand_dims(self, axis)``."""
         return self.apply("Unsqueeze", [axis])
 
     def sum(self, axis: int, keep: bool = False) -> "Value":
+        """Return ``np.sum(self, axis, keepdims=keep)``."""
         return self.apply("ReduceSum", [axis], keepdims=int(keep))
 
     def any(self) -> "Value":
-        """Along the rows of a matrix, as a column."""
+        """Return whether each row of a boolean matrix has a true entry, with shape (n_rows, 1)."""
         return self.astype(float).sum(1, keep=True) > 0.0
 
     def clip(self, low: Any, high: Any) -> "Value":
         return self.apply("Max", low).apply("Min", high)
 
     def modulo(self, period: Any) -> "Value":
-        """Of floats, and never negative."""
-        rest = self.apply("Mod", period, fmod=1)
-        return (rest < 0.0).choose(rest + period, rest)
+        """Return ``self % period`` for floats. As in Python, it is never negative."""
+        remainder = self.apply("Mod", period, fmod=1)
+        return (remainder < 0.0).choose(remainder + period, remainder)
 
 
 class Graph:
+    """An ONNX graph under construction. Declare its inputs and outputs, and then call `model`."""
+
     def __init__(self) -> None:
         self._proto = onnx.GraphProto(name="daskelm")
-        self._count = 0
+        self._n_values = 0
 
     def input(self, name: str, dtype: type, width: int) -> Value:
-        self._proto.input.append(_described(name, dtype, [width]))
+        """Declare an input of shape (n_rows, width), and return it."""
+        self._proto.input.append(_declaration(name, dtype, (width,)))
         return Value(self, name)
 
     def output(self, name: str, value: Value, dtype: Any, shape: tuple[int, ...]) -> None:
-        """``shape`` is that of one row's result."""
+        """Declare a value to be an output of shape (n_rows, *shape)."""
         self._proto.node.append(helper.make_node("Identity", [value.name], [name]))
-        self._proto.output.append(_described(name, dtype, shape))
+        self._proto.output.append(_declaration(name, dtype, shape))
 
     def constant(self, content: Any) -> Value:
-        value = self._new()
+        """Store a number or an array in the graph, and return it as a value."""
+        value = self._new_value()
         self._proto.initializer.append(numpy_helper.from_array(np.asarray(content), value.name))
         return value
 
-    def node(self, kind: str, *inputs: Any, **attributes: Any) -> Value:
-        names = [(x if isinstance(x, Value) else self.constant(x)).name for x in inputs]
-        value = self._new()
-        self._proto.node.append(helper.make_node(kind, names, [value.name], **attributes))
-        return value
+    def node(self, operator: str, *inputs: Any, **attributes: Any) -> Value:
+        """Add an ONNX operator, and return its output. Inputs that are no values are constants."""
+        names = [
+            (operand if isinstance(operand, Value) else self.constant(operand)).name
+            for operand in inputs
+        ]
+        output = self._new_value()
+        self._proto.node.append(helper.make_node(operator, names, [output.name], **attributes))
+        return output
 
-    def model(self, notes: dict[str, str]) -> onnx.ModelProto:
-        used = {node.domain for node in self._proto.node}
+    def model(self, metadata: dict[str, str]) -> onnx.ModelProto:
+        """Return the finished model, which asks a runtime only for the operator sets it uses."""
+        used_domains = {node.domain for node in self._proto.node}
         model = helper.make_model(
             self._proto,
             ir_version=_IR_VERSION,
-            opset_imports=[helper.make_opsetid(*own) for own in _OPSETS.items() if own[0] in used],
+            opset_imports=[
+                helper.make_opsetid(domain, version)
+                for domain, version in _OPSET_VERSIONS.items()
+                if domain in used_domains
+            ],
             producer_name="daskelm",
             producer_version=__version__,
         )
-        helper.set_model_props(model, notes)
+        helper.set_model_props(model, metadata)
         return model
 
-    def _new(self) -> Value:
-        self._count += 1
-        return Value(self, f"{_OWN}{self._count}")
+    def _new_value(self) -> Value:
+        self._n_values += 1
+        return Value(self, f"{_INTERNAL_PREFIX}{self._n_values}")
 
 
 def concatenate(values: list[Value], axis: int = 1) -> Value:
+    """Return ``np.concatenate(values, axis)``, which by default joins columns."""
     return values[0] if len(values) == 1 else values[0].apply("Concat", *values[1:], axis=axis)
 
 
-def is_free(name: str) -> bool:
-    """Whether an input may have this name."""
-    return bool(name) and not name.startswith(_OWN)
-
-
-def _described(name: str, dtype: Any, shape: Any) -> onnx.ValueInfoProto:
-    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    return helper.make_tensor_value_info(name, kind, [None, *shape])
-
-
 def count_up_to(values: Value, edges: np.ndarray) -> Value:
-    """How many of the sorted edges lie at or below each value, by bisection."""
+    """Return how many of the sorted edges lie at or below each value; for NaN, none do.
+
+    ONNX has no ``searchsorted``, so this writes out a binary search, one step after the other.
+    """
     n_steps = max(len(edges).bit_length(), 1)
-    padded = np.r_[np.nan, edges, np.full(2**n_steps, np.nan)]  # NaN lies below nothing
-    table, count = values.graph.constant(padded), values.graph.constant(0)
+    # Entry k is the k-th edge. A step beyond the last edge meets NaN, and so is not taken.
+    table = values.graph.constant(np.r_[np.nan, edges, np.full(2**n_steps, np.nan)])
+    count = values.graph.constant(0)
     for step in 2 ** np.arange(n_steps)[::-1]:
-        further = count + step
-        count = further.pick(table).apply("LessOrEqual", values).choose(further, count)
+        larger_count = count + step
+        count = larger_count.pick(table).apply("LessOrEqual", values).choose(larger_count, count)
     return count
+
+
+def is_valid_input_name(name: str) -> bool:
+    """Return whether the name is neither empty nor reserved for intermediate values."""
+    return bool(name) and not name.startswith(_INTERNAL_PREFIX)
+
+
+def _element_type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _declaration(name: str, dtype: Any, row_shape: tuple[int, ...]) -> onnx.ValueInfoProto:
+    """Return the description of an input or output that has any number of rows."""
+    return helper.make_tensor_value_info(name, _element_type(dtype), [None, *row_shape])
+
+
+# Old names, until their users are renamed.
+is_free = is_valid_input_name
