@@ -19,9 +19,9 @@ def compiles(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     source = tmp_path / "thirds.py"
     source.write_text(
-        "from daskelm._math.kernels.compiling import REALS, kernel, reported\n"
-        "with reported('a third'):\n"
-        "    @kernel(*((T,) for T in REALS))\n"
+        "from daskelm._math.kernels.compiling import FLOAT_TYPES, kernel, report_compiling\n"
+        "with report_compiling('a third'):\n"
+        "    @kernel(*((T,) for T in FLOAT_TYPES))\n"
         "    def third(a): return a / type(a)(3)\n"
     )
 

@@ -31,8 +31,8 @@ def test_activations_are_exact_to_rounding(name, dtype):
     out, zero = z[None].copy(), np.zeros(1, dtype)
     activate(zero, ACTIVATIONS.index(name), zero, out)
     # A cosine is as uncertain as its argument.
-    room = 8 * np.finfo(dtype).eps * (1 + abs(z) * (name == "fourier"))
-    assert (abs(out[0] - FUNCTIONS[name](z.astype(float))) < room).all()
+    tolerance = 8 * np.finfo(dtype).eps * (1 + abs(z) * (name == "fourier"))
+    assert (abs(out[0] - FUNCTIONS[name](z.astype(float))) < tolerance).all()
 
 
 @given(
@@ -67,26 +67,29 @@ def table(seed, n_rows, dtype):
 @given(st.integers(0, 999), st.sampled_from([1, 5, 128, 700]), st.sampled_from("fd"), LAYOUTS)
 def test_sweeps_over_columns_are_their_definitions(seed, n_rows, dtype, layout):
     X, weights = table(seed, n_rows, dtype)
-    wide, own = X.astype(float), weights[:, None] * ~np.isnan(X)
-    found, count = Moments.of(layout(X), weights), own.sum(axis=0)
-    mean = np.nansum(own * wide, axis=0) / np.where(count, count, 1)
-    expected = count, weights @ np.isnan(X), mean, np.nansum(own * (wide - mean) ** 2, axis=0)
+    in_float64 = X.astype(float)
+    cell_weights = np.where(np.isnan(X), 0, weights[:, None])
+    count = cell_weights.sum(axis=0)
+    moments = Moments.of(layout(X), weights)
+    mean = np.nansum(cell_weights * in_float64, axis=0) / np.where(count, count, 1)
+    squares = np.nansum(cell_weights * (in_float64 - mean) ** 2, axis=0)
+    expected = count, weights @ np.isnan(X), mean, squares
     for name, values in zip(("count", "gaps", "mean", "squares"), expected, strict=True):
-        np.testing.assert_allclose(getattr(found, name), values, 1e-9, 1e-12)
-    np.testing.assert_array_equal([found.low, found.high], [np.nanmin(X, 0), np.nanmax(X, 0)])
+        np.testing.assert_allclose(getattr(moments, name), values, 1e-9, 1e-12)
+    np.testing.assert_array_equal([moments.low, moments.high], [np.nanmin(X, 0), np.nanmax(X, 0)])
 
-    bits = (np.fmin(wide + 0.0, np.inf).view(np.uint64) + np.uint64(1 << 15)) >> np.uint64(16)
+    bits = (np.fmin(in_float64 + 0.0, np.inf).view(np.uint64) + np.uint64(1 << 15)) >> np.uint64(16)
     factors = mix(np.arange(4, dtype=np.uint64), seed) | np.uint64(1)
     hashes = mix((bits ^ bits >> np.uint64(32)) @ factors, seed)
     np.testing.assert_array_equal(hash_rows(layout(X), seed), hashes)
 
-    out, rules = np.empty((4, n_rows)), np.array([[m, 2, 0.25, -1, 3] for m in mean])
-    standardise(layout(X), rules, out)
-    np.testing.assert_allclose(out.T, np.nan_to_num(2 * (wide - mean), nan=0.25).clip(-1, 3))
+    out, parameters = np.empty((4, n_rows)), np.array([[m, 2, 0.25, -1, 3] for m in mean])
+    standardise(layout(X), parameters, out)
+    np.testing.assert_allclose(out.T, np.nan_to_num(2 * (in_float64 - mean), nan=0.25).clip(-1, 3))
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
-@pytest.mark.parametrize("odd", [0, -9, 9, np.nan, -np.inf])
-def test_one_value_beyond_a_limit_is_found(odd, dtype):
-    values = np.r_[np.ones(70), odd, -np.ones(9)].astype(dtype)
-    assert all_within(values, 9) == (odd == 0)
+@pytest.mark.parametrize("odd_one", [0, -9, 9, np.nan, -np.inf])
+def test_one_value_beyond_a_limit_is_found(odd_one, dtype):
+    values = np.r_[np.ones(70), odd_one, -np.ones(9)].astype(dtype)
+    assert all_within(values, 9) == (odd_one == 0)

@@ -14,7 +14,7 @@ from daskelm._data.columns.moments import Moments
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import hash_rows
 from daskelm._data.scan.sample import Sample
-from daskelm._terms.dense.ridge.summaries import Gram, RowSummary, Triangle
+from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, TSQRFactor
 from tests.helpers import assign_folds, frozen, regression, weights
 
 N = 120
@@ -25,7 +25,7 @@ X, Y = regression(N, outputs=2)
 LAYER = frozen(X, 12).estimator._features.layer
 
 
-@given(cuts, st.sampled_from([Gram, Triangle, RowSummary]))
+@given(cuts, st.sampled_from([Gram, TSQRFactor, RowSummary]))
 def test_summaries_with_a_large_offset(spans, form):
     w = weights(N)
     block = Block(X, Y + 1e8, w, batch_bytes=1000)
@@ -35,6 +35,16 @@ def test_summaries_with_a_large_offset(spans, form):
         summary.products / w.sum(), np.cov(both.T, aweights=w, ddof=0), atol=1e-6
     )
     np.testing.assert_allclose(summary.mean[:-2], np.average(both, 0, w)[:-2], atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_gram_over_several_batches(dtype):
+    inputs, targets = regression(2000, outputs=2)
+    layer = frozen(inputs, 12, dtype=dtype).estimator._features.layer
+    summary = Gram.of(Block(inputs, targets, batch_bytes=1000), layer)
+    expected = np.cov(np.hstack([layer(inputs).toarray(), targets]).T, ddof=0)
+    np.testing.assert_array_equal(summary.products, summary.products.T)
+    np.testing.assert_allclose(summary.products / 2000, expected, atol=100 * np.finfo(dtype).eps)
 
 
 @given(cuts)
@@ -50,9 +60,9 @@ def test_moments_with_gaps(spans):
 
 def test_sparse_equals_dense():
     data = X * (X > 0.5)
-    ours, expected = Moments.of(sp.csr_array(data), weights(N)), Moments.of(data, weights(N))
+    actual, expected = Moments.of(sp.csr_array(data), weights(N)), Moments.of(data, weights(N))
     for name, value in vars(expected).items():
-        np.testing.assert_allclose(getattr(ours, name), value)
+        np.testing.assert_allclose(getattr(actual, name), value)
     np.testing.assert_array_equal(hash_rows(sp.csr_array(data), 3), hash_rows(data, 3))
 
 
@@ -64,9 +74,9 @@ def test_sample_ignores_chunks_order_and_repeats(spans, seed):
     def sample(rows):
         return Sample.of(10, hash_rows(rows, seed), Block(rows))
 
-    ours = reduce(add, (sample(shuffled[span]) for span in spans))
-    np.testing.assert_array_equal(ours.X, X[:40][np.argsort(hash_rows(X[:40], seed))[:10]])
-    np.testing.assert_array_equal(ours.repeats, np.where((X[0] == ours.X).all(axis=1), 81, 1))
+    actual = reduce(add, (sample(shuffled[span]) for span in spans))
+    np.testing.assert_array_equal(actual.X, X[:40][np.argsort(hash_rows(X[:40], seed))[:10]])
+    np.testing.assert_array_equal(actual.repeats, np.where((X[0] == actual.X).all(axis=1), 81, 1))
 
 
 def test_hash_overlooks_the_last_digit_and_the_sign_of_zero():

@@ -1,10 +1,10 @@
-"""The compiled loops of the dense path: arrays in, arrays out."""
+"""Kernels: the loops over NumPy arrays that numba compiles, and thin wrappers of BLAS and LAPACK.
 
-from daskelm._math.kernels.compiling import reported
+Importing this package compiles the kernels that nearly every fit needs, or loads them from the
+cache on disk. They are imported together here so that the wait is reported only once.
+"""
 
-with reported("its kernels"):
-    from daskelm._math.kernels import (  # noqa: F401
-        columns,
-        errors,
-        neurons,
-    )
+from daskelm._math.kernels.compiling import report_compiling
+
+with report_compiling("its kernels"):
+    from daskelm._math.kernels import columns, neurons, press  # noqa: F401

@@ -1,57 +1,70 @@
-"""An elastic net with a quadratic loss, by an active set whose Cholesky factor is kept up to date.
+"""Two compiled active-set methods: for the elastic net, and for isotonic regression.
 
-The factor ``R`` is upper triangular, and belongs to the first ``size`` entries of ``active``. A
-coefficient enters or leaves at the cost of ``size**2``, where factoring anew takes ``size**3``.
+Both minimise a quadratic by finding out which of its coefficients are free to move, and solving
+exactly for those.
+
+For the elastic net, the active coefficients are the ones that may be non-zero. They are listed in
+``active[:size]``, and ``R[:size, :size]`` is the upper triangular Cholesky factor of their Hessian.
+When a coefficient enters or leaves the set, R is updated in ``size**2`` operations, where factoring
+anew would take ``size**3``.
 """
 
 from functools import partial
 
 import numpy as np
-from numba import types
+from numba import float64, int64
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import given, inlined, on_demand
+from daskelm._math.kernels.compiling import inlined, on_demand, readonly
 
-_FEWEST_ENTRANTS, _ENTRANTS_PER_ACTIVE = 8, 0.15  # per round; most of a larger crowd leaves again
-_D, _N = types.float64, types.int64
-_part = partial(inlined, reorder=True)
+# A round admits this share of the active set's size, or this number if that is more. If more
+# coefficients enter at once, most of them leave again.
+_ENTERING_SHARE = 0.15
+_MIN_ENTERING = 8
 
-
-@_part
-def _forward(R: Floats, x: Floats) -> None:
-    for i in range(len(x)):
-        x[i] = factor = x[i] / R[i, i]
-        row, rest = R[i, i + 1 :], x[i + 1 :]
-        for j in range(len(rest)):
-            rest[j] -= factor * row[j]
+_inlined_reordering = partial(inlined, reorder=True)
 
 
-@_part
-def _backward(R: Floats, x: Floats) -> None:
-    for i in range(len(x) - 1, -1, -1):
-        row, rest, total = R[i, i + 1 :], x[i + 1 :], 0.0
-        for j in range(len(rest)):
-            total += row[j] * rest[j]
-        x[i] = (x[i] - total) / R[i, i]
+@_inlined_reordering
+def _forward_substitute(R: Floats, vector: Floats) -> None:
+    """Replace the vector by the solution x of ``R.T @ x = vector``, within R's leading corner."""
+    for i in range(len(vector)):
+        solved = vector[i] = vector[i] / R[i, i]
+        row, later = R[i, i + 1 :], vector[i + 1 :]
+        for j in range(len(later)):
+            later[j] -= solved * row[j]
 
 
-@_part
-def _enter(R: Floats, column: Floats, diagonal: float, damping: float) -> None:
-    _forward(R, column)
-    for i in range(len(column)):
-        R[i, len(column)] = column[i]
-        diagonal -= column[i] ** 2
-    R[len(column), len(column)] = np.sqrt(max(diagonal, 0.0) + damping)
+@_inlined_reordering
+def _back_substitute(R: Floats, vector: Floats) -> None:
+    """Replace the vector by the solution x of ``R @ x = vector``, within R's leading corner."""
+    for i in range(len(vector) - 1, -1, -1):
+        row, later = R[i, i + 1 :], vector[i + 1 :]
+        total = 0.0
+        for j in range(len(later)):
+            total += row[j] * later[j]
+        vector[i] = (vector[i] - total) / R[i, i]
 
 
-@_part
-def _leave(R: Floats, size: int, place: int) -> None:
-    """Close the gap, and rotate away what that puts below the diagonal."""
+@_inlined_reordering
+def _append_to_factor(R: Floats, column: Floats, diagonal: float, damping: float) -> None:
+    """Extend R by one coefficient, given its Hessian entries with the active ones and itself."""
+    size = len(column)
+    _forward_substitute(R, column)
     for i in range(size):
-        row = R[i, max(place, i - 1) : size]
+        R[i, size] = column[i]
+        diagonal -= column[i] ** 2
+    R[size, size] = np.sqrt(max(diagonal, 0.0) + damping)
+
+
+@_inlined_reordering
+def _remove_from_factor(R: Floats, size: int, position: int) -> None:
+    """Delete one column of R, and make it triangular again by Givens rotations."""
+    for i in range(size):
+        row = R[i, max(position, i - 1) : size]
         for j in range(len(row) - 1):
             row[j] = row[j + 1]
-    for i in range(place, size - 1):
+    for i in range(position, size - 1):
         upper, lower = R[i, i : size - 1], R[i + 1, i : size - 1]
         length = np.sqrt(upper[0] ** 2 + lower[0] ** 2)
         cos, sin = upper[0] / length, lower[0] / length
@@ -59,40 +72,53 @@ def _leave(R: Floats, size: int, place: int) -> None:
             upper[j], lower[j] = cos * upper[j] + sin * lower[j], cos * lower[j] - sin * upper[j]
 
 
-@_part
-def _settle(R: Floats, active: Ints, size: int, signs: Floats, slope: Floats, coef: Floats) -> int:
-    """Descend to the minimum for these signs, stopping at each zero to let its coefficient go."""
+@_inlined_reordering
+def _minimise_over_active(
+    R: Floats, active: Ints, size: int, signs: Floats, gradient: Floats, coef: Floats
+) -> int:
+    """Move ``coef`` to the minimum that keeps the given signs, and return the set's new size.
+
+    With fixed signs the objective is quadratic, so one Newton step reaches its minimum. If a
+    coefficient would cross zero on the way, the step stops there, that coefficient leaves the
+    active set, and another step follows. A sign of zero lets a coefficient cross.
+    """
     while size:
-        step, reach = np.empty(size), np.full(size, np.inf)
+        step = np.empty(size)
         for i in range(size):
-            step[i] = -slope[active[i]]
-        _forward(R, step)
-        _backward(R, step)
+            step[i] = -gradient[active[i]]
+        _forward_substitute(R, step)
+        _back_substitute(R, step)
+
+        length_to_zero = np.full(size, np.inf)  # Lengths are shares of the whole step.
         length = 1.0
         for i in range(size):
             if signs[active[i]] * (coef[active[i]] + step[i]) < 0:
-                reach[i] = abs(coef[active[i]] / step[i])
-                length = min(length, reach[i])
+                length_to_zero[i] = abs(coef[active[i]] / step[i])
+                length = min(length, length_to_zero[i])
         for i in range(size):
             coef[active[i]] += length * step[i]
-            slope[active[i]] *= 1 - length
+            gradient[active[i]] *= 1 - length
         if length == 1:
             break
+
         for i in range(size - 1, -1, -1):
-            if reach[i] <= length:
+            if length_to_zero[i] <= length:
                 coef[active[i]] = 0
-                _leave(R, size, i)
+                _remove_from_factor(R, size, i)
                 size -= 1
                 for j in range(i, size):
                     active[j] = active[j + 1]
     return size
 
 
-@on_demand(
-    (given(_D, 2), *[given(_D)] * 3, _D[::1], _D[:, ::1], _N[::1], _N, _D, _D, _N), reorder=True
-)
-def descend(
-    curvature: Floats,
+_VECTOR = readonly(float64)
+_PROBLEM = readonly(float64, 2), _VECTOR, _VECTOR, _VECTOR  # hessian, linear, l1 and l2
+_STATE = float64[::1], float64[:, ::1], int64[::1], int64  # coef, R, active and size
+
+
+@on_demand((*_PROBLEM, *_STATE, float64, float64, int64), reorder=True)
+def solve_elastic_net(
+    hessian: Floats,
     linear: Floats,
     l1: Floats,
     l2: Floats,
@@ -104,38 +130,92 @@ def descend(
     tolerance: float,
     max_iter: int,
 ) -> tuple[int, float]:
-    """Improve ``coef``. Returns the number of rounds, and the optimality violation that is left."""
+    """Minimise ``b @ hessian @ b / 2 - linear @ b + l1 @ abs(b) + l2 @ b**2 / 2`` over b.
+
+    ``coef`` is the start, and is improved in place. ``active`` and ``R`` have room for all
+    coefficients, and must begin with those that are non-zero or have no L1 penalty. R includes
+    ``l2`` and ``damping`` on the Hessian's diagonal; the damping keeps it invertible.
+
+    Return the number of rounds, and the violation that remains: the largest entry of the smallest
+    subgradient. That is zero at the optimum, and the search stops once it is within ``tolerance``.
+    """
     width = len(coef)
-    slope, signs, waiting = np.empty(width), np.empty(width), np.empty(width)
+    gradient, signs, inactive_violations = np.empty((3, width))
+    is_active = np.empty(width, np.bool_)
     for n_rounds in range(max_iter + 1):
         for j in range(width):
-            slope[j], waiting[j] = l2[j] * coef[j] - linear[j], 1
+            gradient[j] = l2[j] * coef[j] - linear[j]
+            is_active[j] = False
         for i in active[:size]:
-            row, factor, waiting[i] = curvature[i], coef[i], 0
+            is_active[i] = True
+            row, value = hessian[i], coef[i]
             for j in range(width):
-                slope[j] += factor * row[j]
-        inside = outside = 0.0
+                gradient[j] += value * row[j]
+
+        worst_active = worst_inactive = 0.0
         for j in range(width):
-            signs[j] = np.sign(coef[j] if coef[j] else -slope[j]) * (l1[j] > 0)
-            excess = max(abs(slope[j]) - l1[j], 0.0)
-            slope[j] += l1[j] * signs[j]
-            if waiting[j]:
-                waiting[j], outside = excess, max(outside, excess)
+            # A coefficient at zero gets the sign with which it would go downhill.
+            sign = np.sign(coef[j] if coef[j] else -gradient[j])
+            signs[j] = sign if l1[j] > 0 else 0.0
+            violation_at_zero = max(abs(gradient[j]) - l1[j], 0.0)
+            gradient[j] += l1[j] * signs[j]
+            if is_active[j]:
+                inactive_violations[j] = 0
+                worst_active = max(worst_active, abs(gradient[j]) if coef[j] else violation_at_zero)
             else:
-                inside = max(inside, abs(slope[j]) if coef[j] else excess)
-        if max(inside, outside) <= tolerance or n_rounds == max_iter:
+                inactive_violations[j] = violation_at_zero
+                worst_inactive = max(worst_inactive, violation_at_zero)
+        if max(worst_active, worst_inactive) <= tolerance or n_rounds == max_iter:
             break
-        # From a minimum over the active ones, at least one entrant is sure to stay.
-        if n_rounds or inside <= tolerance:
-            for _ in range(max(int(_ENTRANTS_PER_ACTIVE * size), _FEWEST_ENTRANTS)):
-                j = int(np.argmax(waiting))
-                if waiting[j] <= tolerance:
+
+        # Coefficients enter only at a minimum over the active ones, which every round ends at.
+        # From there, at least one of them is sure to stay.
+        if n_rounds > 0 or worst_active <= tolerance:
+            for _ in range(max(int(_ENTERING_SHARE * size), _MIN_ENTERING)):
+                entering = int(np.argmax(inactive_violations))
+                if inactive_violations[entering] <= tolerance:
                     break
+                inactive_violations[entering] = 0
                 column = np.empty(size)
                 for i in range(size):
-                    column[i] = curvature[j, active[i]]
-                _enter(R, column, curvature[j, j] + l2[j], damping)
-                active[size], waiting[j] = j, 0
+                    column[i] = hessian[entering, active[i]]
+                _append_to_factor(R, column, hessian[entering, entering] + l2[entering], damping)
+                active[size] = entering
                 size += 1
-        size = _settle(R, active, size, signs, slope, coef)
-    return n_rounds, max(inside, outside)
+        size = _minimise_over_active(R, active, size, signs, gradient, coef)
+    return n_rounds, max(worst_active, worst_inactive)
+
+
+@on_demand((float64[::1], _VECTOR, readonly(int64, 2)))
+def pool_adjacent_violators(values: Floats, weights: Floats, layouts: Ints) -> None:
+    """Replace many sequences within a flat array by their weighted isotonic regressions.
+
+    Each row of ``layouts`` is (start, stop, stride, period, count, direction). With
+    ``grid = values[start:stop].reshape(-1, period, stride)``, its sequences are all the
+    ``grid[i, :count, j]``. They are made to rise if the direction is 1, and to fall if it is -1.
+
+    Neighbours that are out of order are joined in a pool, in which they all take their weighted
+    mean. SciPy's version would need a call from Python for each of the many short sequences.
+    """
+    for start, stop, stride, period, count, direction in layouts:
+        pool_means, pool_weights = np.empty((2, count))
+        pool_ends = np.empty(count, np.int64)  # the last position in each pool
+        for slab_start in range(start, stop, stride * period):
+            for first in range(slab_start, slab_start + stride):
+                n_pools = 0
+                for k in range(count):
+                    mean = direction * values[first + k * stride]
+                    weight = weights[first + k * stride]
+                    while n_pools and pool_means[n_pools - 1] > mean:
+                        n_pools -= 1
+                        weight += pool_weights[n_pools]
+                        mean += (pool_means[n_pools] - mean) * pool_weights[n_pools] / weight
+                    pool_means[n_pools] = mean
+                    pool_weights[n_pools] = weight
+                    pool_ends[n_pools] = k
+                    n_pools += 1
+                pool = 0
+                for k in range(count):
+                    if k > pool_ends[pool]:
+                        pool += 1
+                    values[first + k * stride] = direction * pool_means[pool]

@@ -1,109 +1,158 @@
-"""One sweep over a matrix of any layout: its moments, its rows' hashes, or its standard form."""
+"""Compiled loops over the columns of a table: their moments, the rows' hashes, and rescaling.
+
+Each reads the table once, where NumPy would make several temporary copies. The table may be in C
+or Fortran order. So the loops take a short run of rows at a time, column after column, and copy
+each column's values into a contiguous buffer that the compiler can vectorise over. NaN stands for
+a missing value.
+"""
 
 import math
 
 import numpy as np
-from numba import types
+from numba import float64, int64, uint64
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import REALS, given, kernel, on_demand
+from daskelm._math.kernels.compiling import FLOAT_TYPES, kernel, on_demand, readonly
 
-_RUN = 128  # rows, whose cache lines serve the next columns too
-_D = types.float64
+# The rows in a run are so few that their cache lines are still there for the next columns.
+_RUN_ROWS = 128
+# Hashes ignore the last bits of a float64, which leaves eleven digits. CSV parsers disagree about
+# the others.
+_IGNORED_BITS = np.uint64(16)
+_HALF_OF_IGNORED = np.uint64(2 ** (_IGNORED_BITS - 1))
 
 
-def as_reals(X: np.ndarray) -> Floats:
+def as_floats(X: np.ndarray) -> Floats:
+    """Return the array itself if it is float32 or float64, and otherwise a copy in float64."""
     return X if X.dtype in (np.float64, np.float32) else X.astype(float)
 
 
-@kernel(*((given(T, 2, "A"), given(_D)) for T in REALS), reorder=True)
+@kernel(*((readonly(dtype, 2, "A"), readonly(float64)) for dtype in FLOAT_TYPES), reorder=True)
 def moments(X: Floats, weights: Floats) -> Floats:
-    """Rows of each column's weight, weight of gaps, mean, centred squares, least and greatest."""
-    result, values, counted = np.zeros((6, X.shape[1])), np.empty(_RUN), np.empty(_RUN)
-    result[4:] = np.nan
-    for first in range(0, len(X), _RUN):
-        own = weights[first : first + _RUN]
+    """Return six weighted statistics of each column, with shape (6, n_columns).
+
+    They are the total weight of the values that are present, that of the missing ones, the mean,
+    the sum of squared deviations from it, the minimum and the maximum. The last two are NaN for a
+    column without values.
+    """
+    statistics = np.zeros((6, X.shape[1]))
+    present_weight, missing_weight, mean, squares, minimum, maximum = statistics
+    minimum[:] = maximum[:] = np.nan
+    values = np.empty(_RUN_ROWS)
+    value_weights = np.empty(_RUN_ROWS)
+    for start in range(0, len(X), _RUN_ROWS):
+        row_weights = weights[start : start + _RUN_ROWS]
         for j in range(X.shape[1]):
-            column, low, high = X[first:, j], result[4, j], result[5, j]
-            for i in range(len(own)):
+            column = X[start:, j]
+            low, high = minimum[j], maximum[j]
+            for i in range(len(row_weights)):
                 value = values[i] = column[i]
-                if not low <= value <= high:  # seldom
+                if not low <= value <= high:  # This is seldom true, so the test saves time.
                     low, high = np.fmin(low, value), np.fmax(high, value)
-            count = gaps = total = squares = 0.0
-            for i in range(len(own)):
-                present = values[i] == values[i]
-                counted[i] = weight = own[i] * present
-                values[i] = value = values[i] if present else 0.0
-                count, gaps, total = (
-                    count + weight,
-                    gaps + own[i] * (not present),
-                    total + weight * value,
-                )
-            result[1, j] += gaps
-            result[4, j], result[5, j] = low, high
-            if count > 0:
-                mean = min(max(total / count, low), high)
-                for i in range(len(own)):
-                    squares += counted[i] * (values[i] - mean) ** 2
-                step, share = mean - result[2, j], count / (result[0, j] + count)
-                result[3, j] += squares + result[0, j] * share * step * step
-                result[2, j] += share * step
-                result[0, j] += count
-    return result
+            minimum[j], maximum[j] = low, high
+
+            run_weight = run_missing = run_sum = run_squares = 0.0
+            for i in range(len(row_weights)):
+                is_missing = np.isnan(values[i])
+                weight = value_weights[i] = 0.0 if is_missing else row_weights[i]
+                value = values[i] = 0.0 if is_missing else values[i]
+                run_weight += weight
+                run_missing += row_weights[i] if is_missing else 0.0
+                run_sum += weight * value
+            missing_weight[j] += run_missing
+
+            if run_weight > 0:
+                # Clipping undoes rounding, so that a constant column has no variance at all.
+                run_mean = min(max(run_sum / run_weight, low), high)
+                for i in range(len(row_weights)):
+                    run_squares += value_weights[i] * (values[i] - run_mean) ** 2
+                # Chan's formula pools the run's mean and squares with those of the earlier rows.
+                difference = run_mean - mean[j]
+                share = run_weight / (present_weight[j] + run_weight)
+                squares[j] += run_squares + present_weight[j] * share * difference * difference
+                mean[j] += share * difference
+                present_weight[j] += run_weight
+    return statistics
 
 
-@kernel(*((given(T), _D) for T in REALS))
+@kernel(*((readonly(dtype), float64) for dtype in FLOAT_TYPES))
 def all_within(values: Floats, limit: float) -> bool:
-    """Whether every size is below the limit, which that of NaN is not."""
-    n_within = 0
+    """Return whether every absolute value is below the limit. NaN is not below it."""
+    n_within = 0  # Counting can be vectorised, and returning early cannot.
     for i in range(len(values)):
         n_within += abs(values[i]) < limit
     return n_within == len(values)
 
 
-@kernel(*((given(T, 2, "A"), given(types.uint64)) for T in REALS))
-def weighted_bits(X: Floats, factors: Ints) -> Ints:
-    """Each row's sum of ``factors`` times its values' leading bits, modulo 2**64."""
-    sums, values = np.zeros(len(X), np.uint64), np.empty(_RUN)
+@kernel(*((readonly(dtype, 2, "A"), readonly(uint64)) for dtype in FLOAT_TYPES))
+def sum_bit_patterns(X: Floats, factors: Ints) -> Ints:
+    """Return a linear hash of each row: the sum of its values' bit patterns times ``factors``.
+
+    There is one factor per column, and the sums wrap around at 2**64. A zero adds nothing, so a
+    sparse matrix can be given the same hashes. Saved models hold these hashes, so they must stay.
+    """
+    sums = np.zeros(len(X), np.uint64)
+    values = np.empty(_RUN_ROWS)
     patterns = values.view(np.uint64)
-    for first in range(0, len(X), _RUN):
-        own = sums[first : first + _RUN]
+    for start in range(0, len(X), _RUN_ROWS):
+        run_sums = sums[start : start + _RUN_ROWS]
         for j, factor in enumerate(factors):
-            column = X[first:, j]
-            for i in range(len(own)):
+            column = X[start:, j]
+            for i in range(len(run_sums)):
                 # Adding zero turns -0.0 into 0.0, and every NaN gets the pattern of infinity.
                 values[i] = column[i] + 0.0 if column[i] < np.inf else np.inf
-            for i in range(len(own)):
-                # Keep eleven digits: CSV parsers disagree about the last ones.
-                bits = (patterns[i] + np.uint64(1 << 15)) >> np.uint64(16)
-                own[i] += (bits ^ bits >> np.uint64(32)) * factor
+            for i in range(len(run_sums)):
+                rounded = (patterns[i] + _HALF_OF_IGNORED) >> _IGNORED_BITS
+                # Round numbers end in many zero bits, so the high bits are mixed into those.
+                run_sums[i] += (rounded ^ (rounded >> np.uint64(32))) * factor
     return sums
 
 
-@kernel(*((given(T, 2, "A"), given(_D, 2), _D[:, ::1]) for T in REALS))
-def standardise(X: Floats, table: Floats, out: Floats) -> None:
-    """Write the transpose. ``table`` has each column's centre, gain, filling and two limits."""
-    for first in range(0, len(X), _RUN):
-        for j in range(len(table)):
-            column, own = X[first:, j], out[j, first : first + _RUN]
-            centre, gain, filling = table[j, 0], table[j, 1], table[j, 2]
-            low, high = table[j, 3], table[j, 4]
-            for i in range(len(own)):
-                own[i] = column[i]
-            for i in range(len(own)):
-                value = (own[i] - centre) * gain
-                own[i] = min(max(value if value == value else filling, low), high)
+@kernel(
+    *((readonly(dtype, 2, "A"), readonly(float64, 2), float64[:, ::1]) for dtype in FLOAT_TYPES)
+)
+def standardise(X: Floats, parameters: Floats, out: Floats) -> None:
+    """Write the standardised table, transposed, to ``out``, of shape (n_columns, n_rows).
+
+    ``parameters`` has the row (centre, gain, fill_value, low, high) for each column. A value
+    becomes ``(value - centre) * gain``, or the fill value if it is missing, and is then clipped.
+    """
+    for start in range(0, len(X), _RUN_ROWS):
+        for j in range(len(parameters)):
+            centre, gain, fill_value = parameters[j, 0], parameters[j, 1], parameters[j, 2]
+            low, high = parameters[j, 3], parameters[j, 4]
+            column = X[start:, j]
+            run = out[j, start : start + _RUN_ROWS]
+            for i in range(len(run)):
+                run[i] = column[i]
+            for i in range(len(run)):
+                value = (run[i] - centre) * gain
+                run[i] = min(max(fill_value if np.isnan(value) else value, low), high)
 
 
-@on_demand((given(_D, 2), given(types.int64), given(_D, 2), _D[:, ::1]))
-def warp(Z: Floats, inputs: Ints, table: Floats, out: Floats) -> None:
-    """Arrays have a row per input. ``table`` has each one's median, gain, mean and deviation."""
-    for j, source in enumerate(inputs):
-        median, gain, mean, deviation = table[j]
-        column, own, usual = Z[source], out[j], -mean / deviation
-        last, bent = 0.0, usual
-        for i in range(len(own)):  # an indicator is at its median, or at its one other value
-            value = column[i] - median
-            if value and value != last:
-                last, bent = value, (math.asinh(value * gain) - mean) / deviation
-            own[i] = bent if value else usual
+@on_demand((readonly(float64, 2), readonly(int64), readonly(float64, 2), float64[:, ::1]))
+def warp(columns: Floats, selected: Ints, parameters: Floats, out: Floats) -> None:
+    """Compress the tails of the selected columns of a table with asinh, and standardise them.
+
+    ``columns`` and ``out`` are transposed, with a row per column of the table. ``parameters`` has
+    the row (median, gain, mean, deviation) for each selected column, and a value becomes
+    ``(asinh((value - median) * gain) - mean) / deviation``.
+    """
+    for j, position in enumerate(selected):
+        median, gain, mean, deviation = parameters[j]
+        column, warped = columns[position], out[j]
+        # asinh is slow. A one-hot column is either at its median or at its one other value, so
+        # remembering the results for those two spares nearly every call.
+        at_median = at_previous = -mean / deviation
+        previous = 0.0
+        for i in range(len(warped)):
+            centred = column[i] - median
+            if centred != 0 and centred != previous:
+                previous = centred
+                at_previous = (math.asinh(centred * gain) - mean) / deviation
+            warped[i] = at_previous if centred != 0 else at_median
+
+
+# Old names, until their users are renamed.
+as_reals = as_floats
+weighted_bits = sum_bit_patterns

@@ -23,17 +23,17 @@ from llvmlite.binding import get_host_cpu_name
 from numba import types
 from numba.core import event
 
-REALS = types.float64, types.float32
+FLOAT_TYPES = types.float64, types.float32
 # LLVM's fast-math flags. Neither set assumes finite values, so a kernel can still detect NaN.
 _IN_ORDER = {"contract"}
 _IN_ANY_ORDER = {"contract", "reassoc", "arcp", "nsz"}
 # With NumPy's error model, dividing by zero gives infinity, and needs no test inside a loop.
-INLINED: Any = {"forceinline": True, "fastmath": _IN_ORDER, "error_model": "numpy"}
+INLINE_OPTIONS: Any = {"forceinline": True, "fastmath": _IN_ORDER, "error_model": "numpy"}
 _CPU_NAME = numba.config.CPU_NAME or get_host_cpu_name()  # type: ignore[attr-defined]
 _CACHE_DIR_LOCK = threading.Lock()
 
 
-def given(dtype: Any, ndim: int = 1, layout: Any = "C") -> Any:
+def readonly(dtype: Any, ndim: int = 1, layout: Any = "C") -> Any:
     """Return the numba type of an array that a kernel only reads. The layout "A" means any.
 
     Writable arrays match this type too. So arrays that are memory-mapped or have been
@@ -74,7 +74,7 @@ def on_demand(*signatures: tuple, reorder: bool = False) -> Callable[[Callable],
     def decorate(function: Callable) -> Callable:
         @cache
         def compiled() -> Callable:
-            with reported(f"the kernel {function.__name__!r}", logging.INFO):
+            with report_compiling(f"the kernel {function.__name__!r}", logging.INFO):
                 return kernel(*signatures, reorder=reorder)(function)
 
         return wraps(function)(lambda *arguments: compiled()(*arguments))
@@ -88,11 +88,11 @@ def inlined(function: Callable, reorder: bool = False) -> Callable:
     Keep it in the same file as those kernels: their cache would not notice a change in another.
     """
     fastmath = _IN_ANY_ORDER if reorder else _IN_ORDER
-    return numba.njit(**INLINED | {"fastmath": fastmath})(function)
+    return numba.njit(**INLINE_OPTIONS | {"fastmath": fastmath})(function)
 
 
 @contextmanager
-def reported(subject: str, level: int = logging.WARNING) -> Iterator[None]:
+def report_compiling(subject: str, level: int = logging.WARNING) -> Iterator[None]:
     """Log how long the ``with`` block took, if numba had to compile anything in it."""
     started = time.perf_counter()
     with event.install_recorder("numba:run_pass") as compiler_passes:
@@ -155,3 +155,7 @@ def _copy_read_only_cache(function: Callable, writable: Path) -> None:
         # Sorting puts the index (.nbi) after the files of code (.nbc) that it lists.
         for path in sorted(preferred.glob(pattern)):
             shutil.copyfile(path, writable / path.name)
+
+
+# Old names, until their users are renamed.
+given = readonly

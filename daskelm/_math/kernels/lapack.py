@@ -1,4 +1,10 @@
-"""BLAS and LAPACK routines that work in place and, unlike SciPy's wrappers, release the GIL."""
+"""Three routines of BLAS and LAPACK, called so that they work in place and release the GIL.
+
+SciPy's Python wrappers of these routines hold the GIL, so Dask's threads would take turns. The
+same routines are therefore called through ctypes, at the addresses that SciPy exports for Cython.
+They expect Fortran order, in which a C-ordered matrix appears transposed: its lower triangle is
+their upper one. They check nothing, hence the assertions.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -11,33 +17,47 @@ from numba.extending import get_cython_function_address
 from daskelm._math.arrays import Floats
 
 
-def add_products(H: Floats, sums: Floats) -> None:
-    """Add ``H @ H.T`` to the lower triangle of ``sums``. Both are C-ordered, and of one type."""
-    assert H.flags.c_contiguous and sums.flags.c_contiguous and H.dtype == sums.dtype
-    (width, n_rows), one = H.shape, np.ones(1, H.dtype)
-    name = "dsyrk" if H.dtype == np.float64 else "ssyrk"
-    _call("blas", name, b"U", b"T", width, n_rows, one, H, n_rows, one, sums, width)
+def add_gram(H: Floats, sums: Floats) -> None:
+    """Add HᵀH to the lower triangle of ``sums``, by BLAS's ``syrk``.
+
+    ``H`` is in Fortran order and ``sums`` in C order, and they have the same dtype.
+    """
+    assert H.flags.f_contiguous and sums.flags.c_contiguous and H.dtype == sums.dtype
+    n_rows, width = H.shape
+    one = np.ones(1, H.dtype)
+    _call("blas", "syrk", H.dtype, b"U", b"T", width, n_rows, one, H, n_rows, one, sums, width)
 
 
 def factor(matrix: Floats, size: int) -> bool:
-    """Turn the upper triangle of a C-ordered matrix's corner into its Cholesky factor."""
+    """Factor ``matrix[:size, :size]`` in place, and return whether it was positive definite.
+
+    The matrix is in C order. Its upper triangle becomes the Cholesky factor R, for which
+    ``R.T @ R`` is the original, and its lower triangle stays as it was.
+    """
     assert matrix.flags.c_contiguous and size <= len(matrix)
-    failed, name = np.zeros(1, np.intc), "dpotrf" if matrix.dtype == np.float64 else "spotrf"
-    _call("lapack", name, b"L", size, matrix, len(matrix), failed)
-    return not failed[0]
+    error_code = np.zeros(1, np.intc)
+    _call("lapack", "potrf", matrix.dtype, b"L", size, matrix, len(matrix), error_code)
+    return not error_code[0]
 
 
 def whiten(rows: Floats, lower: Floats) -> None:
-    """Multiply the rows by the inverse of ``lower.T``. Both are F-ordered, and of one type."""
+    """Replace ``rows`` by ``rows @ inv(lower.T)``, for a lower triangular matrix ``lower``.
+
+    Both are in Fortran order, and they have the same dtype.
+    """
     assert rows.flags.f_contiguous and lower.flags.f_contiguous and rows.dtype == lower.dtype
-    (n_rows, width), one = rows.shape, np.ones(1, rows.dtype)
+    n_rows, width = rows.shape
     assert lower.shape == (width, width)
-    name = "dtrsm" if rows.dtype == np.float64 else "strsm"
-    _call("blas", name, b"R", b"L", b"T", b"N", n_rows, width, one, lower, width, rows, n_rows)
+    one = np.ones(1, rows.dtype)
+    # The matrix stands on the Right, is Lower triangular and Transposed, and has No unit diagonal.
+    flags = b"R", b"L", b"T", b"N"
+    _call("blas", "trsm", rows.dtype, *flags, n_rows, width, one, lower, width, rows, n_rows)
 
 
-def _call(library: str, name: str, *arguments: Any) -> None:
-    _routine(library, name, len(arguments))(*map(_pointer, arguments))
+def _call(library: str, name: str, dtype: np.dtype, *arguments: Any) -> None:
+    """Call the routine's version for float64 or float32, passing each argument by reference."""
+    prefix = "d" if dtype == np.float64 else "s"
+    _routine(library, prefix + name, len(arguments))(*map(_pointer, arguments))
 
 
 @cache
@@ -46,7 +66,7 @@ def _routine(library: str, name: str, n_arguments: int) -> Callable[..., None]:
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * n_arguments)(address)
 
 
-def _pointer(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.ctypes.data
-    return value if isinstance(value, bytes) else ctypes.byref(ctypes.c_int(value))
+def _pointer(argument: np.ndarray | bytes | int) -> Any:
+    if isinstance(argument, np.ndarray):
+        return argument.ctypes.data
+    return argument if isinstance(argument, bytes) else ctypes.byref(ctypes.c_int(argument))

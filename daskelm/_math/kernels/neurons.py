@@ -1,117 +1,140 @@
-"""Making H: each neuron's sum, activation and centring, while its rows are in the nearest cache.
+"""Compiled loops that compute H, the matrix of the hidden neurons' outputs (paper 1, equation 4).
 
-Arrays have a row per input or neuron. A C library's ``exp`` and ``cos`` take one number at a time,
-so they are written out here, in arithmetic that the compiler puts into vectors.
+A neuron's output is ``activation(weights @ inputs + bias) - centre``, where the centre is a number
+near its mean, or zero. All three steps are done for a short run of rows while that is in the
+processor's fastest cache. Arrays here are transposed: they have a row per input or per neuron,
+and a column per row of data.
+
+The C library's ``exp`` and ``cos`` take one number at a time. So they are written out here in
+plain arithmetic, which the compiler can vectorise. Each has a version for float32 and one for
+float64, through numba's ``overload``: an empty function gives the name, and the decorated function
+below it returns the implementation that suits the types of the arguments.
 """
 
 import math
 from typing import Any
 
 import numpy as np
-from numba import types
+from numba import float64, int64, uint32
 from numba.extending import overload
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import (
-    INLINED,
-    REALS,
-    given,
-    inlined,
-    kernel,
-)
+from daskelm._math.kernels.compiling import FLOAT_TYPES, INLINE_OPTIONS, inlined, kernel, readonly
 
+# The kernels take an activation by its position here. "fourier" is the cosine, and "rbf" is the
+# exponential, to which the caller gives minus a squared distance.
 ACTIVATIONS = "sigmoid", "tanh", "relu", "fourier", "rbf"
 _SIGMOID, _TANH, _RELU, _FOURIER, _RBF = range(len(ACTIVATIONS))
-_RUN = 256  # rows at a time
+_RUN_ROWS = 256
 # Beyond this, products of two outputs would be denormal in float32, which stalls the processor.
-_LARGEST_EXPONENT = 40.0
+_MAX_EXPONENT = 40.0
 
 
-def _reduced(x: Any) -> Any:
-    """A power of two and a rest within half an octave, with ``exp(x) = power * exp(rest)``."""
+def _split_exponent(x: Any) -> Any:
+    """Return a power of two and a remainder, such that ``exp(x) = power * exp(remainder)``.
+
+    The remainder is at most ``log(2) / 2`` in size. ``x`` is first clipped to `_MAX_EXPONENT`.
+    """
 
 
-@overload(_reduced, jit_options=INLINED)
-def _reduced_of(x: Any) -> Any:
+@overload(_split_exponent, jit_options=INLINE_OPTIONS)
+def _implement_split_exponent(x: Any) -> Any:
+    """Return the code that builds the power of two directly from its bits."""
     real: Any
-    real, whole = (np.float64, np.int64) if x == types.float64 else (np.float32, np.int32)
-    digits = np.finfo(real).nmant
-    # Adding this rounds to a whole number, and leaves an exponent's bits at the bottom.
-    rounder = real(1.5 * 2**digits + np.finfo(real).maxexp - 1)
-    limit, octave, octaves = real(_LARGEST_EXPONENT), real(math.log(2)), real(1 / math.log(2))
+    real, integer = (np.float64, np.int64) if x == float64 else (np.float32, np.int32)
+    mantissa_bits = np.finfo(real).nmant
+    exponent_bias = np.finfo(real).maxexp - 1
+    # Floats of this size have no fraction, so adding this one rounds to a whole number k. It also
+    # leaves k plus the bias in the lowest bits, and shifted to the top those are the float 2**k.
+    rounder = real(1.5 * 2**mantissa_bits + exponent_bias)
+    limit = real(_MAX_EXPONENT)
+    log_2 = real(math.log(2))
+    inverse_log_2 = real(1 / math.log(2))
 
-    def reduced(x: Any) -> Any:
+    def split_exponent(x: Any) -> Any:
         x = min(max(x, -limit), limit)
-        rounded = x * octaves + rounder
-        power = whole(real(rounded).view(whole) << digits).view(real)
-        return power, x - (rounded - rounder) * octave
+        rounded = x * inverse_log_2 + rounder
+        power = integer(real(rounded).view(integer) << mantissa_bits).view(real)
+        return power, x - (rounded - rounder) * log_2
 
-    return reduced
-
-
-def _exponential(power: Any, rest: Any) -> Any:
-    """``exp(x)`` as a numerator and a denominator, so that a sigmoid takes only one division."""
+    return split_exponent
 
 
-@overload(_exponential, jit_options=INLINED)
-def _exponential_of(power: Any, rest: Any) -> Any:
-    real, order = (np.float64, 6) if rest == types.float64 else (np.float32, 3)
-    # Padé's approximation on half an octave, whose error is below the type's rounding.
-    terms = [math.comb(order, k) / math.perm(2 * order, k) for k in range(order + 1)]
-    even, odd = (tuple(map(real, terms[start::2][::-1])) for start in (0, 1))
+def _exp_as_fraction(power: Any, remainder: Any) -> Any:
+    """Return ``power * exp(remainder)`` as a numerator and a denominator.
 
-    def exponential(power: Any, rest: Any) -> Any:
-        first, second = _polynomial(even, rest * rest), rest * _polynomial(odd, rest * rest)
-        return power * (first + second), first - second
+    A sigmoid or a tanh can then be finished with a single division.
+    """
 
-    return exponential
+
+@overload(_exp_as_fraction, jit_options=INLINE_OPTIONS)
+def _implement_exp_as_fraction(power: Any, remainder: Any) -> Any:
+    """Return Padé's approximation ``p(r) / p(-r)``, of an order that is exact to rounding."""
+    real, order = (np.float64, 6) if remainder == float64 else (np.float32, 3)
+    coefficients = [math.comb(order, k) / math.perm(2 * order, k) for k in range(order + 1)]
+    even_coefficients = tuple(map(real, coefficients[0::2][::-1]))
+    odd_coefficients = tuple(map(real, coefficients[1::2][::-1]))
+
+    def exp_as_fraction(power: Any, remainder: Any) -> Any:
+        even = _polynomial(even_coefficients, remainder * remainder)
+        odd = remainder * _polynomial(odd_coefficients, remainder * remainder)
+        return power * (even + odd), even - odd
+
+    return exp_as_fraction
 
 
 def _cosine(x: Any) -> Any:
-    """``cos(x)``."""
+    """Return ``cos(x)``."""
 
 
-@overload(_cosine, jit_options=INLINED)
-def _cosine_of(x: Any) -> Any:
-    real, n_terms = (np.float64, 11) if x == types.float64 else (np.float32, 7)
-    odd = range(2 * n_terms - 1, 0, -2)
-    terms = tuple(real((-1) ** (k // 2) * math.tau**k / math.factorial(k)) for k in odd)
-    per_turn, quarter = real(1 / math.tau), real(0.25)
+@overload(_cosine, jit_options=INLINE_OPTIONS)
+def _implement_cosine(x: Any) -> Any:
+    """Return the code that finds a cosine as the sine of an angle within a quarter turn of zero."""
+    real, n_terms = (np.float64, 11) if x == float64 else (np.float32, 7)
+    # The Taylor series of sin(2 pi t), which has only odd powers of t.
+    coefficients = tuple(
+        real((-1) ** (k // 2) * math.tau**k / math.factorial(k))
+        for k in range(2 * n_terms - 1, 0, -2)
+    )
+    turns_per_radian = real(1 / math.tau)
+    quarter_turn = real(0.25)
 
     def cosine(x: Any) -> Any:
-        turns = x * per_turn
-        rest = quarter - abs(turns - np.rint(turns))  # as a sine, within a quarter turn of zero
-        return rest * _polynomial(terms, rest * rest)
+        turns = x * turns_per_radian
+        sine_turns = quarter_turn - abs(turns - np.rint(turns))
+        return sine_turns * _polynomial(coefficients, sine_turns * sine_turns)
 
     return cosine
 
 
 @inlined
-def _polynomial(terms: tuple, x: float) -> float:
-    value = terms[0]
-    for k in range(1, len(terms)):
-        value = value * x + terms[k]
+def _polynomial(coefficients: tuple, x: float) -> float:
+    """Return the polynomial's value by Horner's rule. The highest power's coefficient is first."""
+    value = coefficients[0]
+    for k in range(1, len(coefficients)):
+        value = value * x + coefficients[k]
     return value
 
 
 @inlined
-def _activate(z: Floats, activation: int, centre: float, out: Floats) -> None:
-    """``z`` is overwritten."""
-    # In one loop with the rest, the constants would not fit the registers.
+def _activate_run(z: Floats, activation: int, centre: float, out: Floats) -> None:
+    """Write ``activation(z) - centre`` to ``out``, for one neuron. ``z`` is overwritten."""
+    # An exponential takes two loops, since its constants would not fit the registers in one. In
+    # between, ``out`` holds the powers of two and ``z`` the remainders.
     if activation in (_SIGMOID, _RBF):
         for i in range(len(out)):
-            out[i], z[i] = _reduced(z[i])
+            out[i], z[i] = _split_exponent(z[i])
     elif activation == _TANH:
         for i in range(len(out)):
-            out[i], z[i] = _reduced(z[i] + z[i])
+            out[i], z[i] = _split_exponent(z[i] + z[i])
     if activation == _SIGMOID:
         for i in range(len(out)):
-            above, below = _exponential(out[i], z[i])
-            out[i] = above / (above + below) - centre
+            numerator, denominator = _exp_as_fraction(out[i], z[i])
+            out[i] = numerator / (numerator + denominator) - centre
     elif activation == _TANH:
         for i in range(len(out)):
-            above, below = _exponential(out[i], z[i])
-            out[i] = (above - below) / (above + below) - centre
+            numerator, denominator = _exp_as_fraction(out[i], z[i])
+            out[i] = (numerator - denominator) / (numerator + denominator) - centre
     elif activation == _RELU:
         for i in range(len(out)):
             out[i] = max(z[i] - centre, -centre)
@@ -120,79 +143,96 @@ def _activate(z: Floats, activation: int, centre: float, out: Floats) -> None:
             out[i] = _cosine(z[i]) - centre
     else:
         for i in range(len(out)):
-            above, below = _exponential(out[i], z[i])
-            out[i] = above / below - centre
+            numerator, denominator = _exp_as_fraction(out[i], z[i])
+            out[i] = numerator / denominator - centre
 
 
-@kernel(*((given(T), types.int64, given(T), T[:, ::1]) for T in REALS))
+@kernel(*((readonly(dtype), int64, readonly(dtype), dtype[:, ::1]) for dtype in FLOAT_TYPES))
 def activate(bias: Floats, activation: int, centre: Floats, out: Floats) -> None:
-    """Add the bias to sums that are already made, then activate and centre them in place."""
-    z = np.empty(_RUN, out.dtype)
+    """Replace ``out``, which holds ``weights @ inputs``, by the neurons' centred outputs.
+
+    ``out`` has shape (n_neurons, n_rows), and ``bias`` and ``centre`` have shape (n_neurons,).
+    """
+    z = np.empty(_RUN_ROWS, out.dtype)
     for neuron in range(len(out)):
-        for first in range(0, out.shape[1], _RUN):
-            own, offset = out[neuron, first : first + _RUN], bias[neuron]
-            for i in range(len(own)):
-                z[i] = own[i] + offset
-            _activate(z, activation, centre[neuron], own)
+        neuron_bias = bias[neuron]
+        for start in range(0, out.shape[1], _RUN_ROWS):
+            run = out[neuron, start : start + _RUN_ROWS]
+            for i in range(len(run)):
+                z[i] = run[i] + neuron_bias
+            _activate_run(z, activation, centre[neuron], run)
 
 
 def sines_and_cosines(angles: Floats) -> Floats:
-    """For each row of angles, a row of sines and one of cosines."""
-    waves, lags = np.repeat(angles, 2, axis=0), np.tile([-np.pi / 2, 0], len(angles))
-    activate(lags, _FOURIER, np.zeros(len(waves)), waves)
+    """Return, for each row of angles in radians, a row of sines and then a row of cosines."""
+    waves = np.repeat(angles, 2, axis=0)
+    phases = np.tile([-np.pi / 2, 0], len(angles))
+    activate(phases, _FOURIER, np.zeros(len(waves)), waves)
     return waves
 
 
-_INDEX = given(types.uint32)
+def _sparse_neurons_signature(dtype: Any) -> tuple:
+    vector, indices = readonly(dtype), readonly(uint32)
+    return readonly(dtype, 2), indices, indices, vector, vector, int64, vector, dtype[:, ::1]
 
 
-@kernel(
-    *(
-        (given(T, 2), _INDEX, _INDEX, given(T), given(T), types.int64, given(T), T[:, ::1])
-        for T in REALS
-    )
-)
-def fire(
-    U: Floats,
-    starts: Ints,
-    inputs: Ints,
+@kernel(*map(_sparse_neurons_signature, FLOAT_TYPES))
+def sparse_neurons(
+    inputs: Floats,
+    indptr: Ints,
+    indices: Ints,
     weights: Floats,
     bias: Floats,
     activation: int,
     centre: Floats,
     out: Floats,
 ) -> None:
-    """Neurons whose weights are in CSR form, with at least two stored in each row.
+    """Write the centred outputs of neurons that each read only a few inputs to ``out``.
 
-    If there are more rows of weights than neurons, a neuron takes the least of its faces' sums.
+    ``inputs`` has shape (n_inputs, n_rows) and ``out`` has shape (n_neurons, n_rows). ``indptr``,
+    ``indices`` and ``weights`` are a CSR matrix that stores at least two entries in every row.
+
+    Each row of that matrix, with its bias, is a hyperplane. There may be several planes per neuron,
+    ``n_neurons`` rows apart. The neuron then activates the smallest of their values, so that a
+    sigmoid is near one only inside the box that they enclose.
     """
     n_neurons, n_rows = out.shape
-    if n_rows == 1:  # the vectors then run along the neurons
-        for row in range(len(bias)):
-            total, neuron = bias[row], row if row < n_neurons else row % n_neurons
-            for k in range(starts[row], starts[row + 1]):
-                total += weights[k] * U[inputs[k], 0]
-            out[neuron, 0] = total if row == neuron else min(out[neuron, 0], total)
+    if n_rows == 1:
+        # A single row is too short to vectorise over, so its neurons are activated as one run.
+        for plane in range(len(bias)):
+            value = bias[plane]
+            for k in range(indptr[plane], indptr[plane + 1]):
+                value += weights[k] * inputs[indices[k], 0]
+            neuron = plane if plane < n_neurons else plane % n_neurons  # Division is slow.
+            out[neuron, 0] = value if plane == neuron else min(out[neuron, 0], value)
         zero = np.zeros(1, out.dtype)
         activate(zero, activation, zero, out.reshape(1, n_neurons))
         for neuron in range(n_neurons):
             out[neuron, 0] -= centre[neuron]
         return
-    z, face = np.empty(_RUN, out.dtype), np.empty(_RUN, out.dtype)
-    for first in range(0, n_rows, _RUN):
-        count = min(_RUN, n_rows - first)
+
+    z = np.empty(_RUN_ROWS, out.dtype)
+    further_plane = np.empty(_RUN_ROWS, out.dtype)
+    for start in range(0, n_rows, _RUN_ROWS):
+        run_rows = min(_RUN_ROWS, n_rows - start)
         for neuron in range(n_neurons):
-            for row in range(neuron, len(bias), n_neurons):
-                sums, start, offset = z if row == neuron else face, starts[row], bias[row]
-                a, b = U[inputs[start], first:], U[inputs[start + 1], first:]
-                v, w = weights[start], weights[start + 1]
-                for i in range(count):
-                    sums[i] = offset + v * a[i] + w * b[i]
-                for k in range(start + 2, starts[row + 1]):
-                    a, w = U[inputs[k], first:], weights[k]
-                    for i in range(count):
-                        sums[i] += w * a[i]
-                if row != neuron:
-                    for i in range(count):
-                        z[i] = min(z[i], face[i])
-            _activate(z, activation, centre[neuron], out[neuron, first : first + count])
+            for plane in range(neuron, len(bias), n_neurons):
+                values = z if plane == neuron else further_plane
+                # The bias and the first two inputs share one loop, which is all that most need.
+                entry, plane_bias = indptr[plane], bias[plane]
+                first, second = inputs[indices[entry], start:], inputs[indices[entry + 1], start:]
+                first_weight, second_weight = weights[entry], weights[entry + 1]
+                for i in range(run_rows):
+                    values[i] = plane_bias + first_weight * first[i] + second_weight * second[i]
+                for k in range(entry + 2, indptr[plane + 1]):
+                    further, weight = inputs[indices[k], start:], weights[k]
+                    for i in range(run_rows):
+                        values[i] += weight * further[i]
+                if plane != neuron:
+                    for i in range(run_rows):
+                        z[i] = min(z[i], further_plane[i])
+            _activate_run(z, activation, centre[neuron], out[neuron, start : start + run_rows])
+
+
+# Old names, until their users are renamed.
+fire = sparse_neurons

@@ -1,99 +1,133 @@
-"""Finding numbers among sorted edges, and hashing and finding texts."""
+"""Compiled look-ups: the bin of a number among sorted edges, and the position of a text in a list.
+
+Texts are held as Arrow holds them: ``data`` has the UTF-8 bytes of all of them, one after the
+other, and text ``i`` is ``data[offsets[i] : offsets[i + 1]]``.
+"""
 
 import numpy as np
-from numba import types
+from numba import boolean, float64, int32, int64, uint8, uint32, uint64
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import given, inlined, on_demand
+from daskelm._math.kernels.compiling import inlined, on_demand, readonly
 
-_RUN = 256
+EMPTY = -1  # an unused slot of a hash table, and so the position of a text that is not in it
+_RUN_VALUES = 256
+_TEXTS = readonly(uint8), readonly(int32)  # the types of ``data`` and ``offsets``
+# SipHash's specification gives its initial state as these bytes.
+_SIPHASH_START = np.frombuffer(b"somepseudorandomlygeneratedbytes", ">u8").astype(np.uint64)
+u64 = np.uint64  # Numba would turn a mix of signed and unsigned integers into floats.
 
 
-@on_demand((given(types.float64), given(types.float64), types.int64, types.uint32[::1]))
-def rank(values: Floats, edges: Floats, gap: int, codes: Ints) -> None:
-    """Count the edges below each value.
+@on_demand((readonly(float64), readonly(float64), int64, uint32[::1]))
+def find_bins(values: Floats, edges: Floats, missing_bin: int, out: Ints) -> None:
+    """Write ``np.searchsorted(edges, values)`` to ``out``, but ``missing_bin`` for NaN.
 
-    The search has no branch to mispredict, and a run of values takes each step together, so that
-    none waits for its own last one.
+    This binary search has no branch to mispredict. A whole run of values takes each of its steps
+    together, so that the processor need not wait for one value's previous step.
     """
-    for start in range(0, len(values), _RUN):
-        own, low = values[start : start + _RUN], codes[start : start + _RUN]
-        low[:], size = 0, len(edges)
-        while size > 1:
-            half = size >> 1
+    for start in range(0, len(values), _RUN_VALUES):
+        run = values[start : start + _RUN_VALUES]
+        bins = out[start : start + _RUN_VALUES]
+        bins[:] = 0
+        n_candidates = len(edges)
+        while n_candidates > 1:
+            half = n_candidates // 2
             middles = edges[half - 1 :]
-            for i in range(len(own)):
-                low[i] += np.uint32(half) * np.uint32(middles[low[i]] < own[i])
-            size -= half
-        for i, value in enumerate(own):
-            low[i] = gap if np.isnan(value) else low[i] + (size > 0 and edges[low[i]] < value)
-
-
-u64 = np.uint64
-_TEXTS = given(types.uint8), given(types.int32)
-_START = 0x736F6D6570736575, 0x646F72616E646F6D, 0x6C7967656E657261, 0x7465646279746573
-EMPTY = -1
+            for i in range(len(run)):
+                # Multiplying by the comparison takes the place of a branch.
+                bins[i] += np.uint32(half) * np.uint32(middles[bins[i]] < run[i])
+            n_candidates -= half
+        for i, value in enumerate(run):
+            is_above = n_candidates > 0 and edges[bins[i]] < value
+            bins[i] = missing_bin if np.isnan(value) else bins[i] + int(is_above)
 
 
 @inlined
-def _rotated(value: np.uint64, bits: int) -> np.uint64:
-    return value << u64(bits) | value >> u64(64 - bits)
+def _rotate_left(value: u64, bits: int) -> u64:
+    return (value << u64(bits)) | (value >> u64(64 - bits))
 
 
 @inlined
-def _rounds(a: u64, b: u64, c: u64, d: u64, count: int) -> tuple[u64, u64, u64, u64]:
-    for _ in range(count):
-        a, c = a + b, c + d
-        b, d = _rotated(b, 13) ^ a, _rotated(d, 16) ^ c
-        a, c = _rotated(a, 32) + d, c + b
-        b, d = _rotated(b, 17) ^ c, _rotated(d, 21) ^ a
-        c = _rotated(c, 32)
-    return a, b, c, d
+def _sip_rounds(v0: u64, v1: u64, v2: u64, v3: u64, n_rounds: int) -> tuple[u64, u64, u64, u64]:
+    """Return SipHash's four words of state after some rounds of mixing."""
+    for _ in range(n_rounds):
+        v0 += v1
+        v2 += v3
+        v1 = _rotate_left(v1, 13) ^ v0
+        v3 = _rotate_left(v3, 16) ^ v2
+        v0 = _rotate_left(v0, 32) + v3
+        v2 += v1
+        v1 = _rotate_left(v1, 17) ^ v2
+        v3 = _rotate_left(v3, 21) ^ v0
+        v2 = _rotate_left(v2, 32)
+    return v0, v1, v2, v3
 
 
-@on_demand((*_TEXTS, types.uint64, types.uint64))
-def siphash(data: Ints, offsets: Ints, low: u64, high: u64) -> Ints:
-    """SipHash-2-4 of each text, under a key of two halves."""
+@on_demand((*_TEXTS, uint64, uint64))
+def siphash(data: Ints, offsets: Ints, key_low: u64, key_high: u64) -> Ints:
+    """Return the SipHash-2-4 of each text (Aumasson and Bernstein), under a key of two halves.
+
+    Saved models depend on these hashes, so the algorithm cannot be exchanged for another.
+    """
     hashes = np.empty(len(offsets) - 1, u64)
     for i in range(len(hashes)):
-        a, b = low ^ u64(_START[0]), high ^ u64(_START[1])
-        c, d = low ^ u64(_START[2]), high ^ u64(_START[3])
+        v0, v1 = key_low ^ _SIPHASH_START[0], key_high ^ _SIPHASH_START[1]
+        v2, v3 = key_low ^ _SIPHASH_START[2], key_high ^ _SIPHASH_START[3]
         first, stop = offsets[i], offsets[i + 1]
         for start in range(first, stop + 1, 8):
+            # The last word has under eight bytes of text, and the text's length as its top byte.
             word = u64(stop - first) << u64(56) if start + 8 > stop else u64(0)
             for j in range(min(8, stop - start)):
                 word |= u64(data[start + j]) << u64(8 * j)
-            a, b, c, d = _rounds(a, b, c, d ^ word, 2)
-            a ^= word
-        a, b, c, d = _rounds(a, b, c ^ u64(255), d, 4)
-        hashes[i] = a ^ b ^ c ^ d
+            v0, v1, v2, v3 = _sip_rounds(v0, v1, v2, v3 ^ word, 2)
+            v0 ^= word
+        v0, v1, v2, v3 = _sip_rounds(v0, v1, v2 ^ u64(0xFF), v3, 4)
+        hashes[i] = v0 ^ v1 ^ v2 ^ v3
     return hashes
 
 
 @inlined
-def _is(known: Ints, starts: Ints, place: int, text: Ints) -> bool:
-    start, same = starts[place], 0
-    if starts[place + 1] - start != len(text):
+def _text_equals(data: Ints, offsets: Ints, position: int, text: Ints) -> bool:
+    """Return whether the text at this position has the same bytes as ``text``."""
+    start = offsets[position]
+    if offsets[position + 1] - start != len(text):
         return False
-    while same < len(text) and known[start + same] == text[same]:
-        same += 1
-    return same == len(text)
+    n_equal = 0
+    while n_equal < len(text) and data[start + n_equal] == text[n_equal]:
+        n_equal += 1
+    return n_equal == len(text)
 
 
-@on_demand((types.int32[::1], *_TEXTS, *_TEXTS, given(types.uint64), types.boolean))
-def probe(
-    slots: Ints, known: Ints, starts: Ints, data: Ints, offsets: Ints, hashes: Ints, insert: bool
+@on_demand((int32[::1], *_TEXTS, *_TEXTS, readonly(uint64), boolean))
+def find_texts(
+    slots: Ints,
+    known_data: Ints,
+    known_offsets: Ints,
+    data: Ints,
+    offsets: Ints,
+    hashes: Ints,
+    insert: bool,
 ) -> Ints:
-    """Each text's position among the ``known`` ones, or `EMPTY`, by a table of ``slots``.
+    """Return the first position of each text among the known texts, or `EMPTY` if it is not there.
 
-    To fill the table, ``insert`` the known texts themselves. It must be longer than they are many.
+    ``hashes`` are those of the texts to find. ``slots`` is a hash table with linear probing that
+    holds positions of known texts, and it must have more slots than there are of those. To build
+    it, fill it with `EMPTY` and then look up the known texts themselves with ``insert``.
     """
-    found = np.empty(len(hashes), np.int32)
+    positions = np.empty(len(hashes), np.int32)
     for i in range(len(hashes)):
-        slot, text = np.int64(hashes[i] % u64(len(slots))), data[offsets[i] : offsets[i + 1]]
-        while slots[slot] != EMPTY and not _is(known, starts, slots[slot], text):
+        text = data[offsets[i] : offsets[i + 1]]
+        slot = np.int64(hashes[i] % u64(len(slots)))
+        while slots[slot] != EMPTY and not _text_equals(
+            known_data, known_offsets, slots[slot], text
+        ):
             slot = (slot + 1) % len(slots)
-        found[i] = slots[slot]
-        if insert and found[i] == EMPTY:
+        positions[i] = slots[slot]
+        if insert and positions[i] == EMPTY:
             slots[slot] = i
-    return found
+    return positions
+
+
+# Old names, until their users are renamed.
+rank = find_bins
+probe = find_texts

@@ -1,109 +1,181 @@
-"""The compiled loops that shape a layer: growing a regression tree, and a step of Adam."""
+"""The compiled loops with which an adaptive hidden layer learns its neurons from a sample of rows.
+
+Some of those neurons come from the splits of small boosted regression trees, and some from a small
+network that is trained by Adam. This file grows one tree, subtracts a tree's predictions from the
+residuals, and takes one step of Adam.
+"""
 
 import numpy as np
-from numba import types
+from numba import float32, float64, int64, uint16
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import given, inlined, on_demand
+from daskelm._math.kernels.compiling import inlined, on_demand, readonly
 
-N_BINS = 1024  # per input; a box's face is no sharper than that
-N_LEAVES, _MOST_DEPTH, _FEWEST_ROWS = 16, 6, 10
-N_NODES = 2 * N_LEAVES - 1
-# The columns of a tree's table. A node's rows are ``rows[START:STOP]``; a leaf has no ``LEFT``
-# child, and the right one follows the left.
+N_BINS = 1024  # Each input is binned beforehand, and a tree can split only between its bins.
+_MAX_LEAVES = 16
+_MAX_DEPTH = 6
+_MIN_LEAF_ROWS = 10
+N_NODES = 2 * _MAX_LEAVES - 1  # in a tree that has grown fully
+# A smaller share of the weight on one side of a split, or a smaller gain, may be mere rounding.
+_MIN_SHARE = 1e-9
+_MIN_GAIN = 1e-12
+_ADAM_EPSILON = np.float32(1e-6)
+
+# A tree is a table of integers with a row per node, the root first. These are its columns:
+# - START and STOP: the node's training rows are ``rows[START:STOP]``.
+# - LEFT: the index of the left child, which the right child follows; zero for a leaf.
+# - INPUT and _BIN: rows go left if that input lies in that bin or a lower one.
+# - _DEPTH: the number of splits above the node.
 START, STOP, LEFT, INPUT, _BIN, _DEPTH = range(6)
-_D, _F, _N = types.float64, types.float32, types.int64
+_N_NODE_COLUMNS = _DEPTH + 1
+# A histogram has a row per bin. Its columns are the number of rows, their weight, and from _SUMS
+# on their sum of weighted residuals for each output.
+_COUNT, _WEIGHT, _SUMS = range(3)
 
 
 @inlined
 def _best_split(
-    bins: Ints, rows: Ints, weights: Floats, sums: Floats, inputs: Ints, histogram: Floats
+    bins: Ints,
+    rows: Ints,
+    weights: Floats,
+    weighted_residuals: Floats,
+    candidates: Ints,
+    histogram: Floats,
 ) -> tuple[float, int, int]:
-    """The greatest fall in squared error, with its input and the last bin on its left.
+    """Return the best split of a node's rows among the candidate inputs, as (gain, input, bin).
 
-    ``sums`` are the weighted residuals. ``histogram`` is all zeros, before and after.
+    The gain is the fall in weighted squared error, and is zero if no split is allowed.
+    ``histogram`` is workspace, which is all zeros before and after.
     """
-    best, n_outputs = (0.0, 0, 0), sums.shape[1]
-    whole, left, weight = np.zeros(n_outputs), np.zeros(n_outputs), 0.0
+    n_outputs = weighted_residuals.shape[1]
+    node_sums, left_sums = np.zeros((2, n_outputs))
+    node_weight = 0.0
     for row in rows:
-        weight += weights[row]
+        node_weight += weights[row]
         for k in range(n_outputs):
-            whole[k] += sums[row, k]
-    for j in inputs:
+            node_sums[k] += weighted_residuals[row, k]
+
+    best_gain = 0.0
+    best_input = best_bin = 0
+    for candidate in candidates:
         for row in rows:
-            own = bins[j, row]
-            histogram[own, 0] += 1
-            histogram[own, 1] += weights[row]
+            bin_index = bins[candidate, row]
+            histogram[bin_index, _COUNT] += 1
+            histogram[bin_index, _WEIGHT] += weights[row]
             for k in range(n_outputs):
-                histogram[own, 2 + k] += sums[row, k]
-        left[:] = count = share = 0.0
-        for own in range(N_BINS):
-            if not histogram[own, 0]:
+                histogram[bin_index, _SUMS + k] += weighted_residuals[row, k]
+
+        left_sums[:] = left_count = left_share = 0.0
+        for bin_index in range(N_BINS):
+            if not histogram[bin_index, _COUNT]:
                 continue
-            count, share = count + histogram[own, 0], share + histogram[own, 1] / weight
-            histogram[own, 0] = histogram[own, 1] = excess = 0.0
+            left_count += histogram[bin_index, _COUNT]
+            left_share += histogram[bin_index, _WEIGHT] / node_weight
+            histogram[bin_index, _COUNT] = histogram[bin_index, _WEIGHT] = 0.0
+            numerator = 0.0  # of the gain
             for k in range(n_outputs):
-                left[k] += histogram[own, 2 + k]
-                histogram[own, 2 + k] = 0
-                excess += (left[k] - share * whole[k]) ** 2
-            spread = weight * share * (1 - share)
-            both_sides = min(count, len(rows) - count) >= _FEWEST_ROWS and 1e-9 < share < 1 - 1e-9
-            if both_sides and excess > best[0] * spread:
-                best = excess / spread, j, own
-    return best
+                left_sums[k] += histogram[bin_index, _SUMS + k]
+                histogram[bin_index, _SUMS + k] = 0
+                numerator += (left_sums[k] - left_share * node_sums[k]) ** 2
+            denominator = node_weight * left_share * (1 - left_share)
+            is_allowed = (
+                min(left_count, len(rows) - left_count) >= _MIN_LEAF_ROWS
+                and _MIN_SHARE < left_share < 1 - _MIN_SHARE
+            )
+            if is_allowed and numerator > best_gain * denominator:
+                best_gain = numerator / denominator
+                best_input, best_bin = candidate, bin_index
+    return best_gain, best_input, best_bin
 
 
-@on_demand((given(types.uint16, 2), _N[::1], given(_D), given(_D, 2), given(_N, 2)))
-def grow(bins: Ints, rows: Ints, weights: Floats, residuals: Floats, inputs: Ints) -> Ints:
-    """A tree's table, splitting the best leaf first. Each node tries its row of ``inputs``."""
-    nodes, falls = np.zeros((N_NODES, 6), np.int64), np.zeros(N_NODES)
-    sums, histogram = residuals * weights.reshape(-1, 1), np.zeros((N_BINS, 2 + residuals.shape[1]))
-    nodes[0, STOP], n_judged, n_nodes = len(rows), 0, 1
+@on_demand(
+    (readonly(uint16, 2), int64[::1], readonly(float64), readonly(float64, 2), readonly(int64, 2))
+)
+def grow(bins: Ints, rows: Ints, weights: Floats, residuals: Floats, candidates: Ints) -> Ints:
+    """Return the table of a regression tree that always splits the leaf with most to gain.
+
+    ``bins`` has shape (n_inputs, n_rows) and ``residuals`` has shape (n_rows, n_outputs). ``rows``
+    lists the rows to train on, and is reordered so that each node's rows lie together. Node ``i``
+    may split on the inputs in ``candidates[i]``.
+    """
+    nodes = np.zeros((N_NODES, _N_NODE_COLUMNS), np.int64)
+    nodes[0, STOP] = len(rows)
+    gains = np.zeros(N_NODES)
+    weighted_residuals = residuals * weights.reshape(-1, 1)
+    histogram = np.zeros((N_BINS, _SUMS + residuals.shape[1]))
+    n_nodes = 1
+    n_searched = 0
     while n_nodes < N_NODES:
-        for index in range(n_judged, n_nodes):
+        for index in range(n_searched, n_nodes):
             node = nodes[index]
-            if node[_DEPTH] < _MOST_DEPTH and node[STOP] - node[START] >= 2 * _FEWEST_ROWS:
-                own = rows[node[START] : node[STOP]]
-                found = _best_split(bins, own, weights, sums, inputs[index], histogram)
-                falls[index], node[INPUT], node[_BIN] = found
-        n_judged, best = n_nodes, np.argmax(falls)
-        if falls[best] <= 1e-12:
+            node_rows = rows[node[START] : node[STOP]]
+            if node[_DEPTH] < _MAX_DEPTH and len(node_rows) >= 2 * _MIN_LEAF_ROWS:
+                gains[index], node[INPUT], node[_BIN] = _best_split(
+                    bins, node_rows, weights, weighted_residuals, candidates[index], histogram
+                )
+        n_searched = n_nodes
+
+        best = np.argmax(gains)
+        if gains[best] <= _MIN_GAIN:
             break
-        node, falls[best] = nodes[best], 0
-        own = rows[node[START] : node[STOP]]
-        goes_left = bins[node[INPUT]][own] <= node[_BIN]
-        own[:] = np.concatenate((own[goes_left], own[~goes_left]))
-        node[LEFT], middle = n_nodes, node[START] + goes_left.sum()
-        nodes[n_nodes, START], nodes[n_nodes, STOP] = node[START], middle
-        nodes[n_nodes + 1, START], nodes[n_nodes + 1, STOP] = middle, node[STOP]
-        nodes[n_nodes : n_nodes + 2, _DEPTH] = node[_DEPTH] + 1
+        gains[best] = 0
+        node = nodes[best]
+        node_rows = rows[node[START] : node[STOP]]
+        goes_left = bins[node[INPUT]][node_rows] <= node[_BIN]
+        node_rows[:] = np.concatenate((node_rows[goes_left], node_rows[~goes_left]))
+
+        left, right = nodes[n_nodes], nodes[n_nodes + 1]
+        left[START] = node[START]
+        left[STOP] = right[START] = node[START] + goes_left.sum()
+        right[STOP] = node[STOP]
+        left[_DEPTH] = right[_DEPTH] = node[_DEPTH] + 1
+        node[LEFT] = n_nodes
         n_nodes += 2
     return nodes[:n_nodes]
 
 
-@on_demand((given(_F, 2), given(_N, 2), given(_D), given(_D, 2), _D[:, ::1]))
-def subtract(U: Floats, nodes: Ints, thresholds: Floats, values: Floats, residuals: Floats) -> None:
-    """Take its leaf's value from each row's residuals."""
-    for row in range(len(U)):
-        index = 0
-        while nodes[index, LEFT]:
-            index = nodes[index, LEFT] + (U[row, nodes[index, INPUT]] > thresholds[index])
+@on_demand(
+    (
+        readonly(float32, 2),
+        readonly(int64, 2),
+        readonly(float64),
+        readonly(float64, 2),
+        float64[:, ::1],
+    )
+)
+def subtract(X: Floats, nodes: Ints, thresholds: Floats, values: Floats, residuals: Floats) -> None:
+    """Subtract a tree's predictions for ``X``, of shape (n_rows, n_inputs), from the residuals.
+
+    For each node, ``thresholds`` has the value of its input above which rows go right, and
+    ``values`` has what it predicts for each output if it is a leaf.
+    """
+    for row in range(len(X)):
+        node = 0
+        while nodes[node, LEFT]:
+            goes_right = X[row, nodes[node, INPUT]] > thresholds[node]
+            node = nodes[node, LEFT] + int(goes_right)
         for k in range(values.shape[1]):
-            residuals[row, k] -= values[index, k]
+            residuals[row, k] -= values[node, k]
 
 
-@on_demand((_F[::1], given(_F), _F[::1], _F[::1], _F, _F, _F, _F))
+@on_demand((float32[::1], readonly(float32), float32[::1], float32[::1], *[float32] * 4))
 def adam(
-    values: Floats,
-    slopes: Floats,
+    parameters: Floats,
+    gradient: Floats,
     means: Floats,
     squares: Floats,
-    rate: float,
+    learning_rate: float,
     mean_rate: float,
     square_rate: float,
-    correction: float,
+    bias_correction: float,
 ) -> None:
-    for i in range(len(values)):
-        means[i] += mean_rate * (slopes[i] - means[i])
-        squares[i] += square_rate * (slopes[i] * slopes[i] - squares[i])
-        values[i] -= rate * means[i] / (np.sqrt(squares[i] * correction) + np.float32(1e-6))
+    """Take one step of Adam in place, on flat arrays.
+
+    ``means`` and ``squares`` are the moving averages of the gradient and of its square. Their rates
+    are Adam's ``1 - beta1`` and ``1 - beta2``, and ``bias_correction`` multiplies the squares.
+    """
+    for i in range(len(parameters)):
+        means[i] += mean_rate * (gradient[i] - means[i])
+        squares[i] += square_rate * (gradient[i] * gradient[i] - squares[i])
+        root_mean_square = np.sqrt(squares[i] * bias_correction)
+        parameters[i] -= learning_rate * means[i] / (root_mean_square + _ADAM_EPSILON)

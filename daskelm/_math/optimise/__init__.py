@@ -1,1 +1,1 @@
-"""Minimisers of penalised losses, in memory."""
+"""Minimisers of penalised losses: APG, L-BFGS, elastic-net solvers and first-order methods."""

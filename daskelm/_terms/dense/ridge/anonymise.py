@@ -1,19 +1,3 @@
-"""A summary to save, in place of one that holds the rows themselves."""
+"""Old names, until their users are renamed."""
 
-import warnings
-
-from daskelm._terms.dense.ridge.summaries import RowSummary, Summary
-from daskelm._terms.dense.ridge.summarise import LARGEST_SVD
-
-
-def without_rows(summary: Summary | None) -> Summary | None:
-    if not isinstance(summary, RowSummary):
-        return summary
-    if summary.width < LARGEST_SVD:
-        return summary.gram()
-    warnings.warn(
-        "The model is saved without its summary, so the file cannot be updated or merged. "
-        "That of so few and such wide rows is the training rows themselves.",
-        stacklevel=4,
-    )
-    return None
+from daskelm._terms.dense.ridge.hth_tsqr import without_rows  # noqa: F401

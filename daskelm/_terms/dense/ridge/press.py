@@ -1,4 +1,15 @@
-"""Exact leave-one-out error (PRESS) of many ridge models in one pass over the rows."""
+"""PRESS: the exact leave-one-out error of many ridge models, in one pass over the rows.
+
+For a linear model, the error on a row that was left out of training is ``residual / (1 -
+leverage)``, where both come from the fit to all rows (paper 1, equation 5). The leverage is the
+row's entry on the diagonal of the hat matrix. Algorithm 3 of that paper shares one decomposition
+among all penalties, and so does this file. (Its step 7 divides by the leverage, which is a slip.)
+
+H is the hidden layer's output and Y holds the targets. Most of the pass is spent on projecting H
+on the eigenvectors of HᵀH, which only the leverages need. Where rows are many, leverages are small
+and need few digits. The projection then runs in float32, or in 16-bit integers, and is redone in
+float64 for the few rows in which the rounding would show. Residuals keep the layer's precision.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,186 +19,255 @@ import scipy.linalg
 
 from daskelm._data.rows.block import Block
 from daskelm._data.split.fold_keys import may_judge
-from daskelm._math.arrays import Floats, Ints, aligned
-from daskelm._math.kernels import integers
-from daskelm._math.kernels.errors import left_out_squares
-from daskelm._math.kernels.integers import HAS_FAST_INTEGERS
+from daskelm._math.arrays import Bools, Floats, Ints, aligned
+from daskelm._math.kernels.press import (
+    HAS_FAST_INTEGERS,
+    ROUNDING_VARIANCE,
+    pack_directions,
+    squared_projections,
+    sum_press,
+)
 from daskelm._terms.dense.layer import Layer
-from daskelm._terms.dense.ridge.spectrum import MOST_SOLUTIONS, Spectrum
-from daskelm._terms.dense.validation import INTERPOLATES
+from daskelm._terms.dense.ridge.left_out import INTERPOLATES
+from daskelm._terms.dense.ridge.spectrum import MAX_SOLUTIONS, Spectrum
 
-_SINGLE = float(np.finfo(np.float32).eps)
-# Limits on the harm of 16-bit integers: their bias in the mean leverage, before it is taken off
-# again; the error in a typical row's, which averages out; and the noise along any one direction.
-_MOST_BIAS, _MOST_ROW_ERROR, _MOST_NOISE = 5e-7, 5e-6, 0.01
-_WORTH_ROUNDING = 256  # columns
-# Rows are redone in float64 from this leverage on; and after integers, from this share of the loss.
-_EXPOSED, _EXPOSED_IN_INTEGERS, _WEIGHTY = 0.2, 0.05, 1e-3
-_FEWEST_BATCH_ROWS = 720  # with fewer, fetching the basis from memory outweighs using it
+# The automatic grid of alphas reaches this factor beyond the eigenvalues at both ends, but stays
+# this factor above their rounding. It is fine within so many steps below and above the best alpha
+# by generalised cross-validation (GCV), and elsewhere it keeps only one step in a few.
+_GRID_MARGIN = 1e3
+_MIN_ALPHA_OVER_NOISE = 30
+_STEPS_PER_DECADE = 8
+_FINE_STEPS_BELOW, _FINE_STEPS_ABOVE = 10, 20
+_COARSE_STRIDE = 3
+
+# Projections are in float32 if that adds no more than this to the mean leverage, and rows are many.
+_MAX_FLOAT32_BIAS = 1e-7
+_MIN_FLOAT32_ROWS_PER_COLUMN = 20
+_MAX_FLOAT32_FILTER = 1e30  # Larger ones could overflow.
+# These limit the harm of 16-bit integers: what they add to the mean leverage, before that is
+# subtracted again; the error in a typical row's leverage, which averages out; and the variance
+# that they add along any one direction, as a share of its eigenvalue plus alpha.
+_MAX_INT16_BIAS = 5e-7
+_MAX_INT16_ROW_ERROR = 5e-6
+_MAX_INT16_NOISE = 0.01
+_MIN_INT16_WIDTH = 256  # With fewer columns, rounding H takes longer than it saves.
+# A row is redone in float64 if its leverage is higher than this, or after 16-bit integers also if
+# it makes up more than this share of some candidate's error.
+_MAX_FLOAT32_LEVERAGE = 0.2
+_MAX_INT16_LEVERAGE = 0.05
+_MAX_INT16_ERROR_SHARE = 1e-3
+_MIN_BATCH_ROWS = 720  # With fewer, fetching the basis from memory takes longer than using it.
 
 
 def alpha_grid(spectrum: Spectrum) -> Floats:
-    """Penalties that span the spectrum, closest together where the best one is to be expected.
+    """Return penalties that span the eigenvalues, closest together where the best is expected.
 
-    Beyond both ends the fit no longer changes, or is lost in rounding. Leave-one-out prefers
-    about GCV's penalty, or a larger one where some rows have high leverage.
+    Beyond both ends the fit no longer changes, or is lost in rounding. Leave-one-out prefers about
+    the same penalty as GCV, or a larger one if some rows have a high leverage.
     """
-    present = spectrum.values[spectrum.values > 0]
-    if not len(present):
+    values = spectrum.values[spectrum.values > 0]
+    if not len(values):
         return np.ones(1)
-    low, high = max(present.min() / 1e3, 30 * spectrum.noise), present.max() * 1e3
-    steps = np.arange(np.floor(8 * np.log10(low)), np.ceil(8 * np.log10(high)) + 1)
-    distance = steps - steps[spectrum.gcv(10 ** (steps / 8)).argmin()]
-    kept = (steps % 3 == 0) | ((distance >= -10) & (distance <= 20))
+    low = max(values.min() / _GRID_MARGIN, _MIN_ALPHA_OVER_NOISE * spectrum.noise)
+    high = values.max() * _GRID_MARGIN
+    first_step, last_step = _STEPS_PER_DECADE * np.log10([low, high])
+    steps = np.arange(np.floor(first_step), np.ceil(last_step) + 1)
+    alphas = 10 ** (steps / _STEPS_PER_DECADE)
+    from_best = steps - steps[spectrum.gcv(alphas).argmin()]
+    is_near_best = (from_best >= -_FINE_STEPS_BELOW) & (from_best <= _FINE_STEPS_ABOVE)
+    kept = is_near_best | (steps % _COARSE_STRIDE == 0)
     kept[[0, -1]] = True
-    return 10 ** (steps[kept] / 8)
+    return alphas[kept]
 
 
 @dataclass(frozen=True)
-class Candidates:
-    """Ridge models that share a basis in which their hat matrices are diagonal.
+class RidgeCandidates:
+    """Ridge models that share a basis in which all their hat matrices are diagonal.
 
-    For centred H, candidate ``c`` predicts ``(H @ basis * gains[:, c]) @ targets``, and its
-    leverages are ``weight / total_weight * (1 + (H @ basis)**2 @ filters[:, c])``.
+    For centred H, candidate ``c`` predicts ``(H @ basis * gains[:, c]) @ targets``. Its leverages
+    are ``weight / total_weight * (1 + distance)``, where a row's distance is its entry in
+    ``(H @ basis)**2 @ filters[:, c]``.
     """
 
     total_weight: float
-    mean: Floats
+    mean: Floats  # of H
     target_mean: Floats
-    basis: Floats
-    gains: Floats
-    targets: Floats
-    filters: Floats
-    single_precision: bool
-    n_rounded: int = 0  # how many of the last directions need no more than 16-bit integers
-    errors: Floats | None = None  # with those, each candidate's mean squared error, roughly
+    basis: Floats  # (width, width), with a direction in each column
+    gains: Floats  # (width, n_candidates)
+    targets: Floats  # (width, n_outputs)
+    filters: Floats  # (width, n_candidates)
+    use_float32: bool = False  # for the distances
+    n_int16: int = 0  # how many of the last directions need no more than 16-bit integers
+    rough_errors: Floats | None = None  # if there are such, each candidate's error by GCV
 
     @classmethod
-    def of_alphas(cls, spectrum: Spectrum, alphas: Floats) -> "Candidates":
+    def of_alphas(cls, spectrum: Spectrum, alphas: Floats) -> "RidgeCandidates":
+        """Return the models with these penalties."""
         filters = spectrum.filters(alphas)
-        # Most of the pass is ``H @ basis``, which float32 does in half the time. Its rounding
-        # adds about this much to the mean leverage; the residuals stay in float64 regardless.
-        bias = _SINGLE**2 * spectrum.values.sum() * filters.sum(axis=0).max() / spectrum.n_rows
-        single = bool(bias < 1e-7 and spectrum.n_rows > 20 * len(filters))
-        order = np.argsort(spectrum.values, kind="stable")
-        filters, gains = filters[order], spectrum.gains(alphas)[order]
-        basis, targets = spectrum.basis[:, order], spectrum.targets[order]
-        n_rounded = _n_rounded(spectrum, filters) if single else 0
-        errors = spectrum.gcv(alphas) if n_rounded else None
-        return cls(*_centre(spectrum), basis, gains, targets, filters, single, n_rounded, errors)
+        variance_of_rounding = float(np.finfo(np.float32).eps) ** 2 * spectrum.values.sum()
+        float32_bias = variance_of_rounding * filters.sum(axis=0).max() / spectrum.n_rows
+        has_many_rows = spectrum.n_rows > _MIN_FLOAT32_ROWS_PER_COLUMN * len(filters)
+        use_float32 = bool(float32_bias < _MAX_FLOAT32_BIAS and has_many_rows)
+        ascending = np.argsort(spectrum.values, kind="stable")
+        n_int16 = _count_int16_directions(spectrum, filters[ascending]) if use_float32 else 0
+        return cls(
+            total_weight=spectrum.total_weight,
+            mean=spectrum.mean,
+            target_mean=spectrum.target_mean,
+            basis=spectrum.basis[:, ascending],
+            gains=spectrum.gains(alphas)[ascending],
+            targets=spectrum.targets[ascending],
+            filters=filters[ascending],
+            use_float32=use_float32,
+            n_int16=n_int16,
+            rough_errors=spectrum.gcv(alphas) if n_int16 else None,
+        )
 
     @classmethod
-    def of_prefixes(cls, spectrum: Spectrum, alpha: float, counts: Ints) -> "Candidates":
-        """The models that use only the first ``counts`` columns.
+    def of_prefixes(cls, spectrum: Spectrum, alpha: float, widths: Ints) -> "RidgeCandidates":
+        """Return the models with one penalty that use only the first ``widths`` columns of H.
 
-        The leading part of a triangular factor is the factor of the leading columns, so the
-        columns of ``H @ inv(R)`` are one orthogonal basis for all of them.
+        These are the models of different sizes in algorithm 2 of paper 1. The leading part of a
+        triangular factor R of the penalised HᵀH is the factor of the leading columns alone. So the
+        columns of ``H @ inv(R)`` are one orthogonal basis for all the models.
         """
-        # The floor keeps a column that repeats earlier ones from bringing a direction of noise.
+        # The floor keeps a column that repeats earlier ones from adding a direction of pure noise.
         roots = np.sqrt(spectrum.values + max(alpha, 1e3 * spectrum.noise))
         Q, R = np.linalg.qr(roots[:, None] * spectrum.basis.T)
-        targets = Q.T @ (spectrum.targets * (np.sqrt(spectrum.values) / roots)[:, None])
-        basis = scipy.linalg.solve_triangular(R, np.eye(len(R)))
-        filters = (np.arange(len(R))[:, None] < counts).astype(float)
-        return cls(*_centre(spectrum), basis, filters, targets, filters, single_precision=False)
+        is_used = (np.arange(len(R))[:, None] < widths).astype(float)
+        return cls(
+            total_weight=spectrum.total_weight,
+            mean=spectrum.mean,
+            target_mean=spectrum.target_mean,
+            basis=scipy.linalg.solve_triangular(R, np.eye(len(R))),
+            gains=is_used,
+            targets=Q.T @ (spectrum.targets * (np.sqrt(spectrum.values) / roots)[:, None]),
+            filters=is_used,
+        )
 
-    def residuals(self, both: Floats) -> Floats:
-        """Of the centred ``[H Y]``, with axes of candidates, outputs and rows.
+    def residuals(self, HY: Floats) -> Floats:
+        """Return the residuals, of shape (n_candidates, n_outputs, n_rows), for a centred [H Y].
 
-        If the outputs are many, the length of each row's residuals stands for them.
+        If the outputs are many, the Euclidean length of each row's residuals stands for them all,
+        and the middle axis has length one.
         """
         n_candidates, n_outputs = self.gains.shape[1], self.targets.shape[1]
-        if n_candidates * n_outputs <= MOST_SOLUTIONS:
-            residuals = self._combinations.astype(both.dtype, copy=False) @ both.T
+        if n_candidates * n_outputs <= MAX_SOLUTIONS:
+            residuals = self._to_residuals.astype(HY.dtype, copy=False) @ HY.T
             return residuals.reshape(n_candidates, n_outputs, -1)
-        # One candidate at a time, and only in the part of Y's space that any of them can reach.
-        (axes, targets), (H, Y) = self._reachable, np.hsplit(both.astype(float), [len(self.basis)])
-        U, inside = H @ self.basis, Y @ axes
-        parts = ((U * gains) @ targets - inside for gains in self.gains.T)
-        outside = (np.vecdot(Y, Y) - np.vecdot(inside, inside)).clip(0) * (len(axes.T) < n_outputs)
-        return np.sqrt(np.array([np.vecdot(part, part) for part in parts]) + outside)[:, None]
+
+        # Take one candidate at a time, and only in the subspace of Y where predictions can lie.
+        H, Y = np.hsplit(HY.astype(float), [len(self.basis)])
+        axes, triangle = self._prediction_subspace
+        projected_H, projected_Y = H @ self.basis, Y @ axes
+        inside = ((projected_H * gains) @ triangle.T - projected_Y for gains in self.gains.T)
+        squares = np.array([np.vecdot(residuals, residuals) for residuals in inside])
+        if axes.shape[1] < n_outputs:  # What lies outside is an error of every candidate.
+            squares += (np.vecdot(Y, Y) - np.vecdot(projected_Y, projected_Y)).clip(0)
+        return np.sqrt(squares)[:, None]
 
     @cached_property
-    def _combinations(self) -> Floats:
-        rotated = self.gains[:, :, None] * self.targets[:, None, :]
-        less_targets = np.tile(-np.eye(rotated.shape[2]), (rotated.shape[1], 1))
-        return np.hstack([rotated.reshape(len(rotated), -1).T @ self.basis.T, less_targets])
+    def _to_residuals(self) -> Floats:
+        """The matrix that maps a row of [H Y] to its residual for each candidate and output."""
+        width, n_candidates = self.gains.shape
+        coef_in_basis = (self.gains[:, :, None] * self.targets[:, None, :]).reshape(width, -1)
+        minus_targets = np.tile(-np.eye(self.targets.shape[1]), (n_candidates, 1))
+        return np.hstack([coef_in_basis.T @ self.basis.T, minus_targets])
 
     @cached_property
-    def _reachable(self) -> tuple[Floats, Floats]:
-        axes, triangle = np.linalg.qr(self.targets.T)
-        return axes, triangle.T
+    def _prediction_subspace(self) -> tuple[Floats, Floats]:
+        """The Q and R of ``targets.T``. The columns of Q span every row of predictions."""
+        return np.linalg.qr(self.targets.T)
 
-    def distances(self, H: Floats, scratch: Floats) -> Floats:
-        """``(H @ basis)**2 @ filters``, a row per candidate, in the precision of ``scratch``."""
-        squares = scratch[: H.size].reshape(H.T.shape)
-        if scratch.dtype == np.float64:
+    def distances(self, H: Floats, workspace: Floats) -> Floats:
+        """Return the distances of centred rows, with shape (n_candidates, n_rows).
+
+        ``workspace`` is a flat array at least as large as H, whose dtype sets the precision.
+        """
+        squares = workspace[: H.size].reshape(H.T.shape)
+        if workspace.dtype == np.float64:
             np.matmul(self.basis.T, H.T, out=squares)
             return self.filters.T @ np.square(squares, out=squares)
-        fine, rounded, filters = self._single
-        if len(fine):
-            np.matmul(fine, H.T.astype(np.float32, copy=False), out=(own := squares[: len(fine)]))
-            np.square(own, out=own)
-        if self.n_rounded:
-            integers.squared_projections(rounded, H.T, squares[len(fine) :])
+        float32_directions, int16_directions, filters = self._in_low_precision
+        float32_squares, int16_squares = np.split(squares, [len(float32_directions)])
+        if len(float32_directions):
+            np.matmul(float32_directions, H.T.astype(np.float32, copy=False), out=float32_squares)
+            np.square(float32_squares, out=float32_squares)
+        if self.n_int16:
+            squared_projections(int16_directions, H.T, int16_squares)
         return filters.T @ squares
 
     @cached_property
-    def _single(self) -> tuple[Floats, Ints, Floats]:
-        fine, rest = np.split(self.basis.T, [len(self.basis.T) - self.n_rounded])
-        filters = self.filters.clip(max=1e30).astype(np.float32)
-        return fine.astype(np.float32), integers.packed(rest), filters
+    def _in_low_precision(self) -> tuple[Floats, Ints, Floats]:
+        """The directions for float32 and those for int16, one per row, and the float32 filters."""
+        for_float32, for_int16 = np.split(self.basis.T, [len(self.basis.T) - self.n_int16])
+        filters = self.filters.clip(max=_MAX_FLOAT32_FILTER).astype(np.float32)
+        return for_float32.astype(np.float32), pack_directions(for_int16), filters
 
 
-def _n_rounded(spectrum: Spectrum, filters: Floats) -> int:
-    """Rounding matters less along a direction that has more variance, and so a smaller filter."""
-    if not HAS_FAST_INTEGERS or len(filters) < _WORTH_ROUNDING:
+def _count_int16_directions(spectrum: Spectrum, filters: Floats) -> int:
+    """Return along how many of the directions of most variance 16-bit integers do no harm.
+
+    ``filters`` are in the order of ascending variance. Rounding matters less along a direction
+    with more variance, since its filter is smaller.
+    """
+    if not HAS_FAST_INTEGERS or len(filters) < _MIN_INT16_WIDTH:
         return 0
-    # A filter that was cut to zero stays with its neighbours, in float32.
-    largest, n_rows = np.maximum.accumulate(filters.max(axis=1)[::-1]), spectrum.n_rows
-    noise = integers.NOISE * spectrum.values.sum() * largest
-    budget = min(_MOST_BIAS * n_rows, (_MOST_ROW_ERROR * n_rows / 2) ** 2)
-    return int(np.sum((np.cumsum(noise) < budget) & (noise < _MOST_NOISE)))
+    # The running maximum keeps a filter that was set to zero with its neighbours, in float32.
+    largest_filters = np.maximum.accumulate(filters.max(axis=1)[::-1])
+    noise = ROUNDING_VARIANCE * spectrum.values.sum() * largest_filters
+    n_rows = spectrum.n_rows
+    max_total_noise = min(_MAX_INT16_BIAS * n_rows, (_MAX_INT16_ROW_ERROR * n_rows / 2) ** 2)
+    return int(np.sum((np.cumsum(noise) < max_total_noise) & (noise < _MAX_INT16_NOISE)))
 
 
-def _centre(spectrum: Spectrum) -> tuple[float, Floats, Floats]:
-    return spectrum.total_weight, spectrum.mean, spectrum.target_mean
+def press(block: Block, layer: Layer, candidates: RidgeCandidates) -> Floats:
+    """Return each candidate's weighted sum of squared leave-one-out errors, averaged over outputs.
 
-
-def press(block: Block, layer: Layer, candidates: Candidates) -> Floats:
-    """Each candidate's weighted sum of squared leave-one-out errors, then the sum of weights."""
+    One more entry at the end is the sum of the weights, so that the results of blocks can be added.
+    Rows whose targets helped to choose the neurons are skipped: their errors are too optimistic.
+    """
     block = block.weighted()
-    if not (judges := may_judge(block)).all():
-        block = block[judges]
-    (width, n_candidates), n_outputs = candidates.gains.shape, block.y.shape[1]
-    weights, sums = np.ascontiguousarray(block.weights), np.zeros(n_candidates)
-    n_residuals = min(n_candidates * n_outputs, MOST_SOLUTIONS)
-    most = max(block.batch_bytes // (8 * (2 * width + n_residuals)), _FEWEST_BATCH_ROWS)
-    precision = np.float32 if candidates.single_precision else layer.dtype
-    scratch = aligned(min(most, len(block)) * width, precision)
-    for span, _, both in layer.batches(block.X, most, centre=candidates.mean, spare=(0, n_outputs)):
-        both[:, width:] = block.y[span] - candidates.target_mean
-        shares = weights[span] / candidates.total_weight
-        residuals = candidates.residuals(both)
-        distances = _distances(both[:, :width], residuals, shares, candidates, scratch)
-        sums += left_out_squares(residuals, distances, shares, weights[span], INTERPOLATES)
+    is_validation_row = may_judge(block)
+    if not is_validation_row.all():
+        block = block[is_validation_row]
+    weights = np.ascontiguousarray(block.weights)
+    width, n_candidates = candidates.gains.shape
+    n_outputs = block.y.shape[1]
+
+    # A row of a batch holds H, its projections and its residuals.
+    row_bytes = np.dtype(float).itemsize * (
+        2 * width + min(n_candidates * n_outputs, MAX_SOLUTIONS)
+    )
+    batch_rows = max(block.batch_bytes // row_bytes, _MIN_BATCH_ROWS)
+    dtype = np.float32 if candidates.use_float32 else layer.dtype
+    workspace = aligned(min(batch_rows, len(block)) * width, dtype)
+
+    sums = np.zeros(n_candidates)
+    for rows, _, HY in layer.batches(
+        block.X, batch_rows, centre=candidates.mean, spare=(0, n_outputs)
+    ):
+        H = HY[:, :width]
+        HY[:, width:] = block.y[rows] - candidates.target_mean
+        shares = weights[rows] / candidates.total_weight
+        residuals = candidates.residuals(HY)
+        distances = candidates.distances(H, workspace)
+        if workspace.dtype != np.float64:
+            redo = _needs_float64(distances, residuals, shares, candidates)
+            if redo.any():
+                distances = distances.astype(float)
+                distances[:, redo] = candidates.distances(H[redo], np.empty(H[redo].size))
+        sums += sum_press(residuals, distances, shares, weights[rows], INTERPOLATES)
     return np.append(sums / n_outputs, weights.sum())
 
 
-def _distances(
-    H: Floats, residuals: Floats, shares: Floats, candidates: Candidates, scratch: Floats
-) -> Floats:
-    """In low precision, except for the rows in which its error would show."""
-    distances = candidates.distances(H, scratch)
-    if scratch.dtype == np.float64:
-        return distances
+def _needs_float64(
+    distances: Floats, residuals: Floats, shares: Floats, candidates: RidgeCandidates
+) -> Bools:
+    """Return the rows for which the rounding of these distances would show in the total error."""
     leverages = shares * (1 + distances.max(axis=0))
-    exposed = leverages > _EXPOSED
-    if candidates.errors is not None:
-        errors = np.einsum("cor,cor->cr", residuals, residuals) / candidates.targets.shape[1]
-        weighty = (shares * errors > _WEIGHTY * candidates.errors[:, None]).any(axis=0)
-        exposed = weighty | (leverages > _EXPOSED_IN_INTEGERS)
-    if exposed.any():
-        distances = distances.astype(float)
-        distances[:, exposed] = candidates.distances(H[exposed], np.empty(H[exposed].size))
-    return distances
+    if candidates.rough_errors is None:
+        return leverages > _MAX_FLOAT32_LEVERAGE
+    errors = np.einsum("cor,cor->cr", residuals, residuals) / candidates.targets.shape[1]
+    is_large = shares * errors > _MAX_INT16_ERROR_SHARE * candidates.rough_errors[:, None]
+    return is_large.any(axis=0) | (leverages > _MAX_INT16_LEVERAGE)

@@ -1,69 +1,222 @@
-"""Ridge read-outs: one decomposition, and one more pass to choose by leave-one-out error."""
+"""The ridge solver (paper 1's TR-ELM), and the pass over the rows that it starts with.
 
+The read-out is the linear map from H, the hidden layer's output, to the targets. With squared loss
+it can be solved from a summary of the rows, which one pass makes. A summary has one of three forms:
+"gram" (HᵀH), "qr" (the factor of a tall-skinny QR, TSQR) or "rows" (H itself, for few rows).
+`SummarySolver` chooses the form and runs that pass, for the elastic net as well as for `Ridge`.
+
+`Ridge` then chooses its penalty alpha by leave-one-out error (PRESS), which takes one more pass, by
+generalised cross-validation (GCV), or on validation rows. For the last, a splitter divides the rows
+into segments, such as folds. Each of its splits trains on some segments and validates on others.
+"""
+
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
+from daskelm._data.rows.block import Block, Parts, total
 from daskelm._data.rows.rows import Rows
-from daskelm._data.split.splitters import KFold, Splitter
+from daskelm._data.rows.runtime import setting
+from daskelm._data.scan.scan import require_rows
+from daskelm._data.split.splitters import KFold, Split, Splitter, segments
 from daskelm._errors import TooLargeError, UserError
-from daskelm._math.arrays import Floats
-from daskelm._terms.cost import Cost
+from daskelm._math.arrays import Floats, arrays_in
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.options import ReadoutOptions
-from daskelm._terms.dense.readout.solver import Choice, Folds, Readout
-from daskelm._terms.dense.ridge.press import Candidates, alpha_grid, press
+from daskelm._terms.dense.readout.solver import (
+    Choice,
+    Cost,
+    Folds,
+    Readout,
+    Solver,
+    overflow,
+    streaming_bytes,
+)
+from daskelm._terms.dense.ridge.hth_tsqr import (
+    MAX_SQUARE_WIDTH,
+    Gram,
+    RowSummary,
+    Summary,
+    TSQRFactor,
+)
+from daskelm._terms.dense.ridge.press import RidgeCandidates, alpha_grid, press
 from daskelm._terms.dense.ridge.spectrum import (
     RowSpectrum,
     Spectrum,
-    by_factor,
+    cholesky_if_accurate,
     decompose,
-    factor_once,
     leading_columns,
+    solve_with_factor,
 )
-from daskelm._terms.dense.ridge.summaries import Gram, RowSummary, Summary
-from daskelm._terms.dense.ridge.summarise import LARGEST_SVD, SummarySolver, form_of, summarise
 
-_PRESS_WORK = 1.2  # in units of H.T @ H: twice its operations, in float32, and the residuals
-_USUAL_ALPHAS = 60  # in the automatic grid
-_SAFE_ALPHA = 1e4  # times a Gram matrix's rounding; from here up, it has four good digits
-_WORTH_QR = 1.01  # the ratio of held-out losses for which two more passes are a fair price
+_FORMS: dict[str, type[Summary]] = {"gram": Gram, "qr": TSQRFactor, "rows": RowSummary}
+
+# Memory is estimated in multiples of a summary's size. A task needs so many for a summary in the
+# making and its batch of rows.
+_TASK_COPIES = {"gram": 5, "qr": 19}
+# The client needs so many to scale and decompose one, with LAPACK's workspace and the candidates,
+# and a few more for each further segment.
+_SOLVE_COPIES = 7
+_COPIES_PER_SEGMENT = 3
+# Work is estimated in multiples of that for HᵀH. PRESS has twice the operations, but in float32,
+# and the residuals on top.
+_SUMMARY_WORK = {"gram": 1, "qr": 4, "rows": 0}
+_PRESS_WORK = 1.2
+_USUAL_N_ALPHAS = 60  # in the automatic grid
+
+# A solution from HᵀH has four good digits if alpha is this far above that matrix's rounding.
+_MIN_SAFE_ALPHA_OVER_NOISE = 1e4
+# Starting again with TSQR takes two more passes. They are worthwhile if the best safe alpha's
+# validation error is this many times that of the best of all.
+_MIN_LOSS_RATIO_FOR_QR = 1.01
+
+
+def form_of(summary: Summary) -> str:
+    """Return the name of the summary's form."""
+    return next(name for name, form in _FORMS.items() if isinstance(summary, form))
+
+
+def summarise(rows: Rows, layer: Layer, form: str) -> Summary:
+    """Return the summary of all rows, from one pass. Raise unless some row has weight."""
+    summary = rows.reduce("summarise", summarise_block, layer, form)
+    require_rows(summary is not None or bool(rows.n_rows), summary is not None)
+    return summary
+
+
+def summarise_segments(
+    rows: Rows, layer: Layer, form: str, splitter: Splitter
+) -> tuple[Summary | None, ...]:
+    """Return the summary of each of the splitter's segments, or ``None`` for an empty one."""
+    rows = rows.apply(splitter.assign)
+    parts = rows.reduce("summarise", _summarise_block_by_segment, layer, form, splitter.n_segments)
+    require_rows(parts is not None, parts is not None and any(parts.items))
+    return parts.items
+
+
+def summarise_block(block: Block, layer: Layer, form: str) -> Summary | None:
+    """Return the summary of one block of rows, or ``None`` if none of them has any weight."""
+    block = block.weighted()
+    if not len(block):
+        return None
+    with np.errstate(over="ignore", invalid="ignore"):
+        summary = _FORMS[form].of(block, layer)
+    if not all(np.isfinite(array.sum()) for array in arrays_in(summary)):
+        raise overflow()
+    return summary
+
+
+def _summarise_block_by_segment(block: Block, layer: Layer, form: str, n_segments: int) -> Parts:
+    parts = (block[segments(block) == segment] for segment in range(n_segments))
+    return Parts(tuple(summarise_block(part, layer, form) for part in parts))
+
+
+class SummarySolver(Solver):
+    """The base of the solvers for squared loss, which work on a summary of the rows."""
+
+    @property
+    def name(self) -> str:
+        """The form of summary that this solver uses."""
+        options, size = self.options, self.size
+        if options.solver != "auto":
+            return options.solver
+        is_unpenalised = options.fixed and options.alpha == 0 and not options.l1_ratio
+        if is_unpenalised and size.width < MAX_SQUARE_WIDTH:
+            return "qr"
+        return "rows" if size.few_rows and not options.neuron_step else "gram"
+
+    @property
+    def cost(self) -> Cost:
+        """The estimated memory and work of summarising the rows and solving."""
+        size, form = self.size, self.name
+        n_segments = self.splitter.n_segments if self.splitter else 1
+        if form == "rows":
+            summary_bytes = task_bytes = size.row_bytes
+        else:
+            summary_bytes = np.dtype(float).itemsize * (size.width + 1 + size.n_outputs) ** 2
+            # A task that adds summaries holds its operands, which number the fan-in, and their sum.
+            n_held = (setting("fan-in") + 1) * n_segments
+            task_bytes = summary_bytes * (_TASK_COPIES[form] + n_held - 1)
+        client_copies = _SOLVE_COPIES + _COPIES_PER_SEGMENT * (n_segments - 1)
+        return Cost(
+            passes=1,
+            products=_SUMMARY_WORK[form] * (size.dense_width + size.n_outputs) ** 2,
+            task_bytes=streaming_bytes() + task_bytes,
+            client_bytes=size.weight_bytes + client_copies * summary_bytes,
+        )
+
+    def summarise_splits(
+        self, rows: Rows, layer: Layer, splitter: Splitter
+    ) -> tuple[Summary, list[tuple[Split, Summary, Summary]]]:
+        """Return, from one pass, the summary for the final model and a list of folds.
+
+        A fold is a split with the summaries of its training rows and of its validation rows.
+        Splits that lack either are left out.
+        """
+        parts = summarise_segments(rows, layer, self.name, splitter)
+        whole = total(*compress(parts, splitter.whole.train))
+        folds = []
+        for split in splitter.splits:
+            training = total(*compress(parts, split.train))
+            validation = total(*compress(parts, split.test))
+            if training and validation:
+                folds.append((split, training, validation))
+        if not folds:
+            n_rows = whole.n_rows if whole else 0
+            raise UserError(f"Cross-validation needs more than {n_rows} sample(s).", "Fix `alpha`.")
+        return whole, folds
+
+    @abstractmethod
+    def solve(self, summary: Summary) -> Readout:
+        """Return the read-out from a summary alone. Any choice among penalties is made by GCV."""
 
 
 class Ridge(SummarySolver):
+    """The solver for squared loss with an L2 penalty. One decomposition serves every alpha."""
+
     @staticmethod
     def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
         return not (options.iterative or options.ratios.any() or type(splitter) is KFold)
 
     @property
     def cost(self) -> Cost:
-        cost, width = super().cost, self.size.dense_width
+        """The estimated cost, with that of the PRESS pass if there is one."""
+        cost = super().cost
         if self.options.validation != "loo" or self.name == "rows":
             return cost
-        press = width * (_PRESS_WORK * width + 2 * _USUAL_ALPHAS * min(self.size.n_outputs, width))
-        return replace(cost, passes=2, products=cost.products + press)
+        width = self.size.dense_width
+        n_residuals = _USUAL_N_ALPHAS * min(self.size.n_outputs, width)
+        press_products = width * (_PRESS_WORK * width + 2 * n_residuals)
+        return replace(cost, passes=2, products=cost.products + press_products)
 
     def fit(self, rows: Rows, layer: Layer) -> Readout:
+        """Return the read-out, with its penalty or its number of neurons chosen as was asked."""
         if self.splitter:
             return self._cross_validate(rows, layer, self.splitter)
-        options, summary = self.options, summarise(rows, layer, self.name)
+        options = self.options
+        summary = summarise(rows, layer, self.name)
         if options.validation is None and isinstance(summary, Gram):
-            lower = factor_once(summary, options.alpha, layer.dtype)
+            lower = cholesky_if_accurate(summary, options.alpha, layer.dtype)
             if lower is not None:
-                solved = *by_factor(summary, lower), Choice.given(options.alpha, options.l1_ratio)
-                return Readout(*solved, self.name, layer.width, summary=summary, factor=lower)
+                coef, intercept = solve_with_factor(summary, lower)
+                choice = Choice.given(options.alpha, options.l1_ratio)
+                return Readout(
+                    coef, intercept, choice, self.name, layer.width, summary=summary, factor=lower
+                )
+
         spectrum = decompose(summary)
         if options.neuron_step is not None:
-            return self._choose_size(rows, layer, summary, spectrum, options.neuron_step)
+            return self._choose_width(rows, layer, summary, spectrum, options.neuron_step)
         if options.validation == "loo":
             alphas = self._candidates(spectrum)
-            losses = _leave_one_out(rows, layer, summary, spectrum, alphas)
+            losses = _leave_one_out_losses(rows, layer, summary, spectrum, alphas)
             choice = Choice.best(alphas, options.ratios, losses, "loo")
         else:
             choice = self._choose_by_gcv(spectrum)
-        if _needs_qr(spectrum, choice, layer) and (exact := self._with_qr()):
-            return exact.fit(rows, layer)
+        if _needs_qr(spectrum, choice, layer) and (qr_solver := self._with_qr()):
+            return qr_solver.fit(rows, layer)
         return _readout(summary, spectrum, choice)
 
     def solve(self, summary: Summary) -> Readout:
@@ -71,85 +224,103 @@ class Ridge(SummarySolver):
         return _readout(summary, spectrum, self._choose_by_gcv(spectrum))
 
     def _cross_validate(self, rows: Rows, layer: Layer, splitter: Splitter) -> Readout:
-        """One decomposition per split serves all alphas."""
+        """Return the read-out whose alpha does best on the splits, with each split's read-out."""
         summary, folds = self.summarise_splits(rows, layer, splitter)
-        splits, trains, tests = zip(*folds, strict=True)
+        splits, trainings, validations = zip(*folds, strict=True)
         spectrum = decompose(summary)
-        alphas, fits = self._candidates(spectrum), list(map(decompose, trains))
-        choice = choose_by_splits(fits, tests, alphas, splitter.criterion, self.options.ratios)
-        coef, intercept = map(
-            np.array, zip(*(fit.readout(choice.alpha) for fit in fits), strict=True)
+        spectra = list(map(decompose, trainings))
+        alphas = self._candidates(spectrum)
+        choice = choose_by_splits(
+            spectra, validations, alphas, splitter.criterion, self.options.ratios
         )
+        coefs, intercepts = zip(*(fold.readout(choice.alpha) for fold in spectra), strict=True)
         return replace(
-            _readout(summary, spectrum, choice), folds=Folds(splitter, splits, coef, intercept)
+            _readout(summary, spectrum, choice),
+            folds=Folds(splitter, splits, np.array(coefs), np.array(intercepts)),
         )
 
     def _candidates(self, spectrum: Spectrum) -> Floats:
+        """Return the alphas to choose among: the user's, or else a grid that suits the spectrum."""
         alphas = self.options.alphas
         return alpha_grid(spectrum) if alphas is None else alphas
 
     def _choose_by_gcv(self, spectrum: Spectrum) -> Choice:
+        """Return the alpha with the least error by GCV, unless the user has fixed it."""
         if self.options.validation is None:
             return Choice.given(self.options.alpha, self.options.l1_ratio)
         alphas = self._candidates(spectrum)
         return Choice.best(alphas, self.options.ratios, spectrum.gcv(alphas), "gcv")
 
-    def _choose_size(
+    def _choose_width(
         self, rows: Rows, layer: Layer, summary: Summary, spectrum: Spectrum, step: int
     ) -> Readout:
-        """Keep the number of neurons, in steps, that has the least leave-one-out error."""
+        """Return the read-out of as many neurons, in steps, as give the least leave-one-out error.
+
+        This is algorithm 2 of paper 1. The columns of H that are the inputs themselves always stay.
+        """
         alpha = self.options.alpha
         widths = np.r_[layer.n_linear + step : layer.width : step, layer.width]
-        prefixes = Candidates.of_prefixes(spectrum, alpha, widths)
-        losses = _mean(rows.reduce("press", press, layer, prefixes))
+        candidates = RidgeCandidates.of_prefixes(spectrum, alpha, widths)
+        losses = _mean_losses(rows.reduce("press", press, layer, candidates))
         width = int(widths[losses.argmin()])
         choice = replace(Choice.given(alpha, 0), losses=losses[None], criterion="loo")
         return replace(_readout(summary, leading_columns(summary, width), choice), width=width)
 
     def _with_qr(self) -> "Ridge | None":
-        """The same on a QR factor, if the solver is free to change and can afford to."""
-        too_wide = self.size.few_rows and self.size.width >= LARGEST_SVD
-        if self.options.solver != "auto" or self.name == "qr" or too_wide:
+        """Return this solver with TSQR, or ``None`` if it may not change or cannot afford to."""
+        is_too_wide = self.size.few_rows and self.size.width >= MAX_SQUARE_WIDTH
+        if self.options.solver != "auto" or self.name == "qr" or is_too_wide:
             return None
-        exact = replace(self, options=replace(self.options, solver="qr"))
+        qr_solver = replace(self, options=replace(self.options, solver="qr"))
         try:
-            exact.require_memory()
+            qr_solver.require_memory()
         except TooLargeError:
             return None
-        return exact
+        return qr_solver
 
 
 def choose_by_splits(
-    fits: Sequence[Spectrum],
-    tests: Sequence[Summary],
+    spectra: Sequence[Spectrum],
+    validations: Sequence[Summary],
     alphas: Floats,
     criterion: str,
     ratios: Floats,
 ) -> Choice:
-    """The penalty with the least squared error over all the splits' held-out rows."""
-    errors = [fit.squared_errors(test, alphas) for fit, test in zip(fits, tests, strict=True)]
-    losses = np.sum(errors, axis=0) / sum(test.total_weight for test in tests)
-    return Choice.best(alphas, ratios, losses, criterion)
+    """Return the alpha with the least squared error on the validation rows of all splits.
+
+    Each split gives the spectrum of its training rows and the summary of its validation rows.
+    ``criterion`` and the L1 ``ratios`` are only recorded in the result.
+    """
+    errors = sum(
+        spectrum.squared_errors(validation, alphas)
+        for spectrum, validation in zip(spectra, validations, strict=True)
+    )
+    total_weight = sum(validation.total_weight for validation in validations)
+    return Choice.best(alphas, ratios, np.divide(errors, total_weight), criterion)
 
 
 def _readout(summary: Summary, spectrum: Spectrum, choice: Choice) -> Readout:
+    """Return the read-out for the chosen alpha, which keeps the summary for later updates."""
     coef, intercept = spectrum.readout(choice.alpha)
     return Readout(coef, intercept, choice, form_of(summary), summary.width, summary=summary)
 
 
-def _leave_one_out(
+def _leave_one_out_losses(
     rows: Rows, layer: Layer, summary: Summary, spectrum: Spectrum, alphas: Floats
 ) -> Floats:
+    """Return each alpha's mean PRESS. This takes a pass, unless the summary holds the rows."""
     if spectrum.n_rows < 2:
         raise UserError("Leaving a row out needs two rows, and there is 1 sample. Fix alpha.")
     if isinstance(summary, RowSummary) and isinstance(spectrum, RowSpectrum):
         weights = summary.validation_weights
-        errors = (spectrum.errors(run) for run in spectrum.in_groups(alphas))
-        return _mean(np.hstack([*(weights @ np.mean(e**2, axis=2) for e in errors), weights.sum()]))
-    return _mean(rows.reduce("press", press, layer, Candidates.of_alphas(spectrum, alphas)))
+        sums = [weights @ errors for errors in spectrum.leave_one_out_errors(alphas)]
+        return _mean_losses(np.hstack([*sums, weights.sum()]))
+    candidates = RidgeCandidates.of_alphas(spectrum, alphas)
+    return _mean_losses(rows.reduce("press", press, layer, candidates))
 
 
-def _mean(sums: Floats) -> Floats:
+def _mean_losses(sums: Floats) -> Floats:
+    """Return the weighted sums of errors divided by the last entry, which is the total weight."""
     if not sums[-1]:
         raise UserError(
             "No row is left to validate on. Fix alpha, or use a layer that is not adaptive."
@@ -158,14 +329,21 @@ def _mean(sums: Floats) -> Floats:
 
 
 def _needs_qr(spectrum: Spectrum, choice: Choice, layer: Layer) -> bool:
-    """Whether the penalty is so small that squaring the condition number has done harm."""
+    """Return whether alpha is so small that HᵀH, by squaring the condition number, has done harm.
+
+    A layer in float32 has too few digits for TSQR to help.
+    """
     if layer.dtype == "float32" or not len(spectrum.values):
         return False
-    if choice.alpha + spectrum.values.min() > _SAFE_ALPHA * spectrum.noise:
+    min_safe_alpha = _MIN_SAFE_ALPHA_OVER_NOISE * spectrum.noise
+    if choice.alpha + spectrum.values.min() > min_safe_alpha:
         return False
-    if choice.criterion is None:
+    if choice.criterion is None:  # The user fixed this alpha.
         return True
-    # With many rows the curve is flat down there, and the choice makes no difference.
-    safe = choice.losses[0, choice.alphas > _SAFE_ALPHA * spectrum.noise]
-    variance = spectrum.unexplained + np.mean(np.sum(spectrum.targets**2, axis=0))
-    return not len(safe) or safe.min() > _WORTH_QR * choice.losses.min() + 1e-14 * variance
+    # With many rows the losses are flat at such small alphas, and the choice makes no difference.
+    safe_losses = choice.losses[0, choice.alphas > min_safe_alpha]
+    if not len(safe_losses):
+        return True
+    target_variance = spectrum.unexplained + np.mean(np.sum(spectrum.targets**2, axis=0))
+    rounding = 1e-14 * target_variance
+    return safe_losses.min() > _MIN_LOSS_RATIO_FOR_QR * choice.losses.min() + rounding

@@ -1,4 +1,14 @@
-"""One decomposition of a summary, which then serves ridge regression at every penalty."""
+"""Ridge regression from a summary of the rows, for every penalty at once or for a single one.
+
+H is the hidden layer's output and Y holds the targets; a summary holds HᵀH and HᵀY in some form.
+The penalty alpha is added to the covariance of H, so the paper's lambda is alpha times the total
+weight of the rows. The intercept is not penalised.
+
+One eigendecomposition, a `Spectrum`, gives the solution and the leverages for any alpha at little
+cost (paper 1, section 2.4). A row's leverage is its entry on the diagonal of the hat matrix
+(equation 6), which says how much its own target pulls its prediction. Where only one alpha is
+needed, a Cholesky factor does the same at a tenth of the cost.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -6,240 +16,299 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.linalg
 
-from daskelm._math.arrays import Floats, Stacked, spans
+from daskelm._math.arrays import Floats, Stacked, spans, squared_norms
 from daskelm._math.kernels import lapack
-from daskelm._terms.dense.ridge.summaries import Gram, RowSummary, Summary, Triangle
+from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary, TSQRFactor
+
+# With this many rows per column of H, leverages are about 0.01, and their mean can stand for all.
+AMPLE_ROWS_PER_COLUMN = 100
+# This limits alphas times outputs. So many predictions per row take about as much room as H does.
+MAX_SOLUTIONS = 1024
 
 _EPS = float(np.finfo(float).eps)
-# With this many rows per column of H, leverages are about a per cent, and their mean serves.
-AMPLE_ROWS = 100
-# Leverages of a wide layer take half the time in float32. They keep four digits up to this ratio of
-# H's variance to alpha, which is too few only where one minus the leverage is small.
-_WIDE_FOR_SINGLE, _MOST_FOR_SINGLE, _HIGH_LEVERAGE = 500, 1e6, 0.9
-MOST_SOLUTIONS = 1024  # alphas times outputs; as columns beside H, they take about as much room
+_MIN_NOISE = 1e-200  # This keeps ``1 / noise`` finite for an H of zeros.
+# The leverages of a wide layer take half the time in float32. They keep four digits up to this
+# ratio of H's variance to alpha, which is too few only where ``1 - leverage`` is small.
+_MIN_FLOAT32_WIDTH = 500
+_MAX_FLOAT32_VARIANCE_RATIO = 1e6
+_MAX_FLOAT32_LEVERAGE = 0.9
+_FLOAT32_SAFE_RANGE = 1e-9, 1e18  # float32 surely holds the squares of numbers between these.
 
 
 @dataclass(frozen=True)
 class Spectrum:
-    """The eigenvalues of the covariance of H, and the targets in its principal axes.
+    """The eigendecomposition of the covariance of H, with the targets in the same axes.
 
-    With ``U diag(sqrt(values)) V.T`` the SVD of the centred H (rows scaled by the root of their
-    share of the weight), ``basis`` is V, ``targets`` is ``U.T @ Y`` and ``unexplained`` is the
-    mean square of Y outside U. Eigenvalues below ``noise`` are rounding, and are set to zero.
+    Centre H and Y, scale each row by the root of its share of the weight, and let
+    ``U @ diag(sqrt(values)) @ V.T`` be the SVD of that H. Then ``basis`` is V, and ``targets`` is
+    ``U.T @ Y``, which is B in algorithm 3 of paper 1.
     """
 
     n_rows: int
     total_weight: float
-    mean: Floats
+    mean: Floats  # of H
     target_mean: Floats
-    values: Floats
+    values: Floats  # the eigenvalues
     basis: Floats
-    targets: Floats
-    unexplained: float
-    noise: float
+    targets: Floats  # (n_values, n_outputs)
+    unexplained: float  # the variance of Y that lies outside U, averaged over the outputs
+    noise: float  # Eigenvalues below this are only rounding, and have been set to zero.
 
     def filters(self, alphas: Floats) -> Floats:
-        """``1 / (values + alphas)``; with no penalty, null directions get the minimum norm."""
+        """Return ``1 / (value + alpha)``, with shape (n_values, n_alphas).
+
+        It is zero where that sum is only rounding, as in the pseudo-inverse. So with no penalty
+        the solution is the one of minimum norm.
+        """
         sums = self.values[:, None] + alphas
         return np.divide(1, sums, out=np.zeros_like(sums), where=sums > self.noise)
 
     def gains(self, alphas: Floats) -> Floats:
-        """What ridge multiplies ``targets`` by on each axis, a column per alpha."""
+        """Return the factors, shaped like the filters, that turn ``targets`` into coefficients."""
         return np.sqrt(self.values)[:, None] * self.filters(alphas)
 
-    def coef(self, alphas: Floats) -> Floats:
-        """The ridge solutions, of shape (n_columns, n_alphas, n_outputs)."""
-        rotated = self.gains(alphas)[:, :, None] * self.targets[:, None, :]
-        flat = rotated.reshape(len(rotated), len(alphas) * self.targets.shape[1])
-        return self._expand(flat).reshape(-1, *rotated.shape[1:])
-
-    def in_groups(self, alphas: Floats) -> Iterator[Floats]:
-        """Runs of alphas whose solutions are small enough to hold at once."""
-        return (alphas[run] for run in spans(len(alphas), MOST_SOLUTIONS // self.targets.shape[1]))
-
     def readout(self, alpha: float) -> tuple[Floats, Floats]:
-        """The weights, a row per output, and the intercepts."""
-        coef = self.coef(np.array([alpha]))[:, 0].T
+        """Return the ridge coefficients, of shape (n_outputs, n_columns), and the intercepts."""
+        coef = self._to_columns(self.gains(np.array([alpha])) * self.targets).T
         return coef, self.target_mean - coef @ self.mean
 
-    def squared_errors(self, test: Summary, alphas: Floats) -> Floats:
-        """Each alpha's weighted sum of squared errors on other rows, averaged over the outputs."""
-        test = test.gram() if isinstance(test, Triangle) else test
-        return np.array([test.squared_error(*self.readout(alpha)) for alpha in alphas])
+    def squared_errors(self, validation: Summary, alphas: Floats) -> Floats:
+        """Return each alpha's weighted sum of squared validation errors, averaged over outputs."""
+        if isinstance(validation, TSQRFactor):
+            validation = validation.gram()
+        return np.array([validation.squared_error(*self.readout(alpha)) for alpha in alphas])
 
     def gcv(self, alphas: Floats) -> Floats:
-        """Generalised cross-validation: leave-one-out error if all leverages were equal."""
-        fitted = self.values[:, None] * self.filters(alphas)
-        error = self.unexplained + np.mean(self.targets**2, axis=1) @ (1 - fitted) ** 2
-        return inflate(error, 1 + fitted.sum(axis=0), self.n_rows)
+        """Return each alpha's mean squared error by generalised cross-validation (GCV)."""
+        fitted_shares = self.values[:, None] * self.filters(alphas)
+        error = self.unexplained + np.mean(self.targets**2, axis=1) @ (1 - fitted_shares) ** 2
+        return gcv_error(error, 1 + fitted_shares.sum(axis=0), self.n_rows)
 
     def leverage(self, H: Stacked, weights: Floats, alpha: float) -> Floats:
-        """The diagonal of the hat matrix at these rows."""
-        return weights / self.total_weight * (1 + self._distance(H.centred(self.mean), alpha))
+        """Return the leverage of each of these rows of H, which are not centred."""
+        distances = self._squared_distances(H.centred(self.mean), alpha)
+        return weights / self.total_weight * (1 + distances)
 
-    def _expand(self, rotated: Floats) -> Floats:
-        return self.basis @ rotated
+    def _to_columns(self, coef: Floats) -> Floats:
+        """Return ``V @ coef``, which turns coefficients of the axes into those of H's columns."""
+        return self.basis @ coef
 
-    def _distance(self, H: Stacked, alpha: float) -> Floats:
+    def _squared_distances(self, H: Stacked, alpha: float) -> Floats:
+        """Return ``h @ inv(covariance + alpha * I) @ h`` for each centred row h."""
         return (H @ self.basis) ** 2 @ self.filters(np.array([alpha]))[:, 0]
 
 
 @dataclass(frozen=True)
 class RowSpectrum(Spectrum):
-    """The spectrum found from the rows' inner products. ``basis`` is U, and V is never formed."""
+    """The spectrum of fewer rows than columns, which is found from HHᵀ.
 
-    rows: Stacked
-    shares: Floats
+    Here ``basis`` is U. The large matrix V is never formed, since it is ``H.T @ U / sqrt(values)``.
+    """
 
-    def errors(self, alphas: Floats) -> Floats:
-        """Exact leave-one-out residuals, of shape (n_rows, n_alphas, n_outputs).
+    rows: Stacked  # H, centred and scaled
+    shares: Floats  # each row's share of the total weight
 
-        Here the residual and ``1 - leverage`` both carry a factor alpha, which cancels on paper,
-        so the result stays accurate as the fit comes to interpolate.
+    def leave_one_out_errors(self, alphas: Floats) -> Iterator[Floats]:
+        """Yield the rows' squared leave-one-out errors, averaged over the outputs.
+
+        To bound the memory, each array is for a few of the alphas, with shape (n_rows, n_few).
+        Both the residual and ``1 - leverage`` carry a factor alpha here. It has been cancelled, so
+        the errors stay accurate even as the fit comes to pass through every row.
         """
-        filters = 1 / (self.values[:, None] + np.maximum(alphas, self.noise))
-        scaled = (filters[:, :, None] * self.targets[:, None, :]).reshape(len(filters), -1)
-        residuals = (self.basis @ scaled).reshape(self.n_rows, len(alphas), -1)
-        return residuals / (np.sqrt(self.shares)[:, None] * (self.basis**2 @ filters))[:, :, None]
+        for few in spans(len(alphas), MAX_SOLUTIONS // self.targets.shape[1]):
+            filters = 1 / (self.values[:, None] + np.maximum(alphas[few], self.noise))
+            filtered = (filters[:, :, None] * self.targets[:, None, :]).reshape(len(filters), -1)
+            residuals = (self.basis @ filtered).reshape(self.n_rows, filters.shape[1], -1)
+            divisors = np.sqrt(self.shares)[:, None] * (self.basis**2 @ filters)
+            yield np.mean((residuals / divisors[:, :, None]) ** 2, axis=2)
 
     @property
-    def _inverse_roots(self) -> Floats:
+    def _inverse_singular_values(self) -> Floats:
+        """``1 / sqrt(values)`` as a column, with zero where the value is zero."""
         return np.sqrt(self.filters(np.zeros(1)))
 
-    def _expand(self, rotated: Floats) -> Floats:
-        return self.rows.transposed_dot(self.basis @ (self._inverse_roots * rotated))
+    def _to_columns(self, coef: Floats) -> Floats:
+        return self.rows.transposed_dot(self.basis @ (self._inverse_singular_values * coef))
 
-    def _distance(self, H: Stacked, alpha: float) -> Floats:
-        squares = (H.inner(self.rows) @ self.basis * self._inverse_roots.T) ** 2
-        inside = squares @ self.filters(np.array([alpha]))[:, 0]
+    def _squared_distances(self, H: Stacked, alpha: float) -> Floats:
+        squares = (H.inner(self.rows) @ self.basis * self._inverse_singular_values.T) ** 2
+        inside_span = squares @ self.filters(np.array([alpha]))[:, 0]
+        if alpha == 0:
+            return inside_span
+        # Outside the span of the training rows, the covariance is zero and only alpha remains.
+        # A training row lies in that span, so the little that it seems to have outside is rounding.
         norms = H.squared_norms()
-        outside = norms - squares.sum(axis=1)
-        # A training row lies in the span, and what it seems to have outside is rounding.
-        return inside + (outside > 1e-10 * norms) * outside / alpha if alpha else inside
+        outside_span = norms - squares.sum(axis=1)
+        return inside_span + np.where(outside_span > 1e-10 * norms, outside_span, 0) / alpha
 
 
-def inflate(error: Floats, degrees_of_freedom: Floats, n_rows: int) -> Floats:
-    """Turn training error into GCV's estimate; infinite for a fit that interpolates."""
-    rest = 1 - degrees_of_freedom / n_rows
-    return np.divide(error, rest**2, out=np.full(np.shape(error), np.inf), where=rest > 1e-9)
+def gcv_error(training_error: Floats, degrees_of_freedom: Floats, n_rows: int) -> Floats:
+    """Return GCV's estimate, which is the leave-one-out error if all leverages are equal.
+
+    It is infinite for a fit that has as many degrees of freedom as rows, and so interpolates them.
+    """
+    divisor = 1 - degrees_of_freedom / n_rows
+    infinite = np.full(np.shape(training_error), np.inf)
+    return np.divide(training_error, divisor**2, out=infinite, where=divisor > 1e-9)
 
 
 def decompose(summary: Summary) -> Spectrum:
+    """Return the spectrum of a summary of any form."""
     match summary:
         case Gram():
-            return _from_gram(summary)
-        case Triangle():
-            return _from_triangle(summary)
+            return _decompose_gram(summary)
+        case TSQRFactor():
+            return _decompose_tsqr(summary)
         case RowSummary():
-            return _from_rows(summary)
+            return _decompose_rows(summary)
 
 
-def factor_once(summary: Gram, alpha: float, dtype: str) -> Floats | None:
-    """Cholesky's factor, for one penalty well above rounding, at a tenth of a spectrum's cost."""
-    return _cholesky(summary, alpha) if _is_above_rounding(summary, alpha, dtype) else None
-
-
-def by_cholesky(summary: Gram, alpha: float) -> tuple[Floats, Floats] | None:
-    """The weights and the intercepts, unless rounding has left the matrix indefinite."""
-    return None if (lower := _cholesky(summary, alpha)) is None else by_factor(summary, lower)
-
-
-def by_factor(summary: Gram, lower: Floats) -> tuple[Floats, Floats]:
-    width = summary.width
-    right = summary.products[:width, width:]
-    coef = scipy.linalg.cho_solve((lower, True), right, check_finite=False).T
-    return coef, summary.mean[width:] - coef @ summary.mean[:width]
-
-
-def leverage_by_factor(summary: Gram, lower: Floats, alpha: float) -> Callable:
-    """`Spectrum.leverage` for the penalty of a factor."""
-    mean, weight = summary.mean[: summary.width], summary.total_weight
-    variance = summary.products.diagonal()[: summary.width].mean() / weight
-    single = summary.width >= _WIDE_FOR_SINGLE and 1 < variance / alpha < _MOST_FOR_SINGLE
-    single = single and 1e-9 < variance * weight < 1e18  # whose squares float32 surely holds
-    quick = lower.astype(np.float32) if single else lower
-
-    def by(factor: Floats, H: Floats, weights: Floats) -> Floats:
-        centred = np.subtract(H, mean, out=np.empty(H.shape, factor.dtype, order="F"))
-        lapack.whiten(centred, factor)
-        return weights * (1 / weight + np.einsum("ij,ij->i", centred, centred))
-
-    def leverage(H: Stacked, weights: Floats) -> Floats:
-        found = by(quick, rows := H.toarray(), weights)
-        if single and (high := ~(found < _HIGH_LEVERAGE)).any():
-            found[high] = by(lower, rows[high], weights[high])
-        return found
-
-    return leverage
-
-
-def _is_above_rounding(summary: Gram, alpha: float, dtype: str) -> bool:
-    trace = summary.products.diagonal()[: summary.width].sum()
-    return bool(alpha * summary.total_weight > max(1e-11, 10 * np.finfo(dtype).eps) * trace)
-
-
-def _cholesky(summary: Gram, alpha: float) -> Floats | None:
-    width = summary.width
-    matrix = summary.products[:width, :width].copy()
-    matrix.flat[:: width + 1] += alpha * summary.total_weight
-    return matrix.T if lapack.factor(matrix, width) else None
-
-
-def leading_columns(summary: Summary, count: int) -> Spectrum:
-    """The spectrum of the first ``count`` columns, as a function of all of them."""
-    if count == summary.width:
+def leading_columns(summary: Summary, n_columns: int) -> Spectrum:
+    """Return the spectrum of H's first columns, padded so that it applies to rows of all of H."""
+    if n_columns == summary.width:
         return decompose(summary)
-    spectrum = decompose(summary.columns(np.arange(count)))
-    basis = np.pad(spectrum.basis, ((0, summary.width - count), (0, 0)))
+    spectrum = decompose(summary.columns(np.arange(n_columns)))
+    basis = np.pad(spectrum.basis, ((0, summary.width - n_columns), (0, 0)))
     return replace(spectrum, basis=basis, mean=summary.mean[: summary.width])
 
 
-def _from_gram(summary: Gram) -> Spectrum:
+def _decompose_gram(summary: Gram) -> Spectrum:
+    """Return the spectrum from the eigendecomposition of HᵀH."""
     width = summary.width
     covariance = summary.products / summary.total_weight
     values, basis = np.linalg.eigh(covariance[:width, :width])
-    # A negative eigenvalue shows how large the rounding is, in float32 above all.
-    noise = max(-2 * values[0], 4 * _EPS * values[-1], _least_noise(summary))
+    # A negative eigenvalue shows how large the rounding is, above all if H was in float32.
+    noise = max(-2 * values[0], 4 * _EPS * values[-1], _centring_noise(summary))
     values[values < noise] = 0
-    roots = np.sqrt(np.where(values > 0, values, np.inf))
-    targets = basis.T @ covariance[:width, width:] / roots[:, None]
-    unexplained = np.mean(np.diag(covariance)[width:] - np.sum(targets**2, axis=0))
-    return Spectrum(*_totals(summary), values, basis, targets, max(unexplained, 0.0), noise)
+    singular_values = np.sqrt(np.where(values > 0, values, np.inf))
+    targets = basis.T @ covariance[:width, width:] / singular_values[:, None]
+    unexplained = max(np.mean(np.diag(covariance)[width:] - np.sum(targets**2, axis=0)), 0.0)
+    return Spectrum(*_counts_and_means(summary), values, basis, targets, unexplained, noise)
 
 
-def _from_triangle(summary: Triangle) -> Spectrum:
+def _decompose_tsqr(summary: TSQRFactor) -> Spectrum:
+    """Return the spectrum from the SVD of R, which has the singular values and the V of H."""
     width = summary.width
     R = summary.factor / np.sqrt(summary.total_weight)
-    R = np.pad(R, ((0, max(width - len(R), 0)), (0, 0)))
-    left, roots, right = np.linalg.svd(R[:width, :width])
-    noise = max((max(width, 100) * _EPS * roots[0]) ** 2, _least_noise(summary))
-    values = np.where(roots**2 < noise, 0, roots**2)
-    unexplained = np.mean(np.sum(R[width:, width:] ** 2, axis=0))
-    targets = left.T @ R[:width, width:]
-    return Spectrum(*_totals(summary), values, right.T, targets, unexplained, noise)
-
-
-def _from_rows(summary: RowSummary) -> RowSpectrum:
-    H, Y = summary.centred()
-    kernel = H.inner(H)
-    # Centring leaves a null vector that belongs to the intercept. Lifting it to the top of the
-    # spectrum tells it apart from those of repeated rows.
-    shares = summary.weights / summary.total_weight
-    top = np.trace(kernel) or 1.0
-    kernel += 2 * top * np.outer(np.sqrt(shares), np.sqrt(shares))
-    values, basis = np.linalg.eigh(kernel)
-    values, basis = values[:-1], basis[:, :-1]
-    noise = max(16 * _EPS * top, _least_noise(summary))
+    R = np.pad(R, ((0, max(width - len(R), 0)), (0, 0)))  # With few rows, R is not square.
+    U, singular_values, Vt = np.linalg.svd(R[:width, :width])
+    noise = max((max(width, 100) * _EPS * singular_values[0]) ** 2, _centring_noise(summary))
+    values = singular_values**2
     values[values < noise] = 0
-    return RowSpectrum(*_totals(summary), values, basis, basis.T @ Y, 0.0, noise, H, shares)
+    targets = U.T @ R[:width, width:]
+    unexplained = np.mean(np.sum(R[width:, width:] ** 2, axis=0))
+    return Spectrum(*_counts_and_means(summary), values, Vt.T, targets, unexplained, noise)
 
 
-def _totals(summary: Summary) -> tuple[int, float, Floats, Floats]:
+def _decompose_rows(summary: RowSummary) -> RowSpectrum:
+    """Return the spectrum from the eigendecomposition of HHᵀ, the rows' inner products."""
+    H, Y = summary.centred()
+    inner_products = H.inner(H)
+    shares = summary.weights / summary.total_weight
+    # Centring leaves an eigenvalue of zero that belongs to the intercept. Lifting it above all the
+    # others tells it apart from the zeros that repeated rows cause, so that it can be dropped.
+    trace = np.trace(inner_products) or 1.0
+    inner_products += 2 * trace * np.outer(np.sqrt(shares), np.sqrt(shares))
+    values, U = np.linalg.eigh(inner_products)
+    values, U = values[:-1], U[:, :-1]
+    noise = max(16 * _EPS * trace, _centring_noise(summary))
+    values[values < noise] = 0
+    return RowSpectrum(
+        *_counts_and_means(summary),
+        values=values,
+        basis=U,
+        targets=U.T @ Y,
+        unexplained=0.0,
+        noise=noise,
+        rows=H,
+        shares=shares,
+    )
+
+
+def _counts_and_means(summary: Summary) -> tuple[int, float, Floats, Floats]:
+    """Return the first four fields of a `Spectrum`."""
     mean, target_mean = np.split(summary.mean, [summary.width])
     return summary.n_rows, summary.total_weight, mean, target_mean
 
 
-def _least_noise(summary: Summary) -> float:
-    """What centring leaves of an H that is constant, where no eigenvalue can set the scale."""
+def _centring_noise(summary: Summary) -> float:
+    """Return the variance that rounding can leave of a constant H, which has no true variance."""
     mean = summary.mean[: summary.width]
-    return max(float((100 * _EPS) ** 2 * mean @ mean), 1e-200)
+    return max(float((100 * _EPS) ** 2 * mean @ mean), _MIN_NOISE)
+
+
+def cholesky_if_accurate(summary: Gram, alpha: float, dtype: str) -> Floats | None:
+    """Return the lower Cholesky factor of the penalised HᵀH, or ``None`` if alpha is too small.
+
+    The penalty must be well above the rounding in HᵀH, which was summed from an H of this dtype.
+    """
+    rounding = max(1e-11, 10 * np.finfo(dtype).eps) * _trace(summary)
+    return _cholesky(summary, alpha) if alpha * summary.total_weight > rounding else None
+
+
+def solve_by_cholesky(summary: Gram, alpha: float) -> tuple[Floats, Floats] | None:
+    """Return the coefficients and intercepts, or ``None`` if rounding has made HᵀH indefinite."""
+    lower = _cholesky(summary, alpha)
+    return None if lower is None else solve_with_factor(summary, lower)
+
+
+def solve_with_factor(summary: Gram, lower: Floats) -> tuple[Floats, Floats]:
+    """Return what `Spectrum.readout` does, given the Cholesky factor of the penalised HᵀH."""
+    width = summary.width
+    HtY = summary.products[:width, width:]
+    coef = scipy.linalg.cho_solve((lower, True), HtY, check_finite=False).T
+    return coef, summary.mean[width:] - coef @ summary.mean[:width]
+
+
+def leverage_with_factor(
+    summary: Gram, lower: Floats, alpha: float
+) -> Callable[[Stacked, Floats], Floats]:
+    """Return a function of H and the rows' weights that gives their leverages.
+
+    It does what `Spectrum.leverage` does, given the Cholesky factor of HᵀH with this penalty.
+    """
+    mean_diagonal = _trace(summary) / summary.width
+    variance = mean_diagonal / summary.total_weight
+    use_float32 = (
+        summary.width >= _MIN_FLOAT32_WIDTH
+        and 1 < variance / alpha < _MAX_FLOAT32_VARIANCE_RATIO
+        and _FLOAT32_SAFE_RANGE[0] < mean_diagonal < _FLOAT32_SAFE_RANGE[1]
+    )
+    fast_factor = lower.astype(np.float32) if use_float32 else lower
+
+    def in_precision_of(factor: Floats, H: Floats, weights: Floats) -> Floats:
+        centred = np.empty(H.shape, factor.dtype, order="F")
+        np.subtract(H, summary.mean[: summary.width], out=centred)
+        lapack.whiten(centred, factor)
+        return weights * (1 / summary.total_weight + squared_norms(centred))
+
+    def leverage(H: Stacked, weights: Floats) -> Floats:
+        rows = H.toarray()
+        leverages = in_precision_of(fast_factor, rows, weights)
+        doubtful = ~(leverages < _MAX_FLOAT32_LEVERAGE)  # This includes NaN.
+        if use_float32 and doubtful.any():
+            leverages[doubtful] = in_precision_of(lower, rows[doubtful], weights[doubtful])
+        return leverages
+
+    return leverage
+
+
+def _trace(summary: Gram) -> float:
+    """Return the trace of the centred HᵀH."""
+    return summary.products.diagonal()[: summary.width].sum()
+
+
+def _cholesky(summary: Gram, alpha: float) -> Floats | None:
+    """Return the factor of the penalised HᵀH in the lower triangle, or ``None`` if it has none."""
+    width = summary.width
+    matrix = summary.products[:width, :width].copy()
+    matrix[np.diag_indices(width)] += alpha * summary.total_weight
+    return matrix.T if lapack.factor(matrix, width) else None
+
+
+# Old names, until their users are renamed.
+AMPLE_ROWS = AMPLE_ROWS_PER_COLUMN
+inflate = gcv_error
+factor_once = cholesky_if_accurate
+by_cholesky = solve_by_cholesky
+leverage_by_factor = leverage_with_factor

@@ -1,4 +1,4 @@
-"""Our own matrix products against NumPy's, on any processor."""
+"""PRESS in 16-bit integers against NumPy and scikit-learn, on any processor."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,12 @@ from hypothesis import strategies as st
 from sklearn.linear_model import RidgeCV
 
 from daskelm import ELMRegressor
-from daskelm._math.kernels import integers
+from daskelm._math.kernels.press import (
+    INT16_LENGTH,
+    ROUNDING_VARIANCE,
+    pack_directions,
+    squared_projections,
+)
 from daskelm._terms.dense.ridge import press
 from tests.helpers import frozen, regression
 
@@ -20,28 +25,35 @@ def test_integer_projections_never_overflow(seed, width, n_directions, n_rows):
     H = rng.normal(size=(width, n_rows)) * 10.0 ** rng.integers(-6, 6, n_rows)
     H[:, 0], H[:, -1] = 0, -7 * directions[0]  # the least and the largest sum
     out = np.empty((n_directions, n_rows), np.float32)
-    integers.squared_projections(integers.packed(directions), H, out)
-    room = 4 * np.sqrt(width) / integers.LENGTH * np.sum(H**2, axis=0) + 1e-30
-    assert (abs(out - (directions @ H) ** 2) <= room).all()
+    squared_projections(pack_directions(directions), H, out)
+    tolerance = 4 * np.sqrt(width) / INT16_LENGTH * np.sum(H**2, axis=0) + 1e-30
+    assert (abs(out - (directions @ H) ** 2) <= tolerance).all()
 
 
 def test_rounding_adds_nothing_on_average():
     rng = np.random.default_rng(0)
     basis = np.linalg.qr(rng.normal(size=(100, 100)))[0]
     H, out = basis[:50].T @ rng.normal(size=(50, 2000)), np.empty((50, 2000), np.float32)
-    integers.squared_projections(integers.packed(basis[50:]), H, out)
-    assert abs(out.mean()) < 0.1 * 50 * integers.NOISE
+    squared_projections(pack_directions(basis[50:]), H, out)
+    assert abs(out.mean()) < 0.1 * 50 * ROUNDING_VARIANCE
 
 
 @pytest.mark.parametrize("case", ["plain", "heavy weights", "outliers"])
 def test_leave_one_out_in_integers_agrees_with_ridge_cv(case, monkeypatch):
-    (X, y), rng = regression(12_000, 12), np.random.default_rng(0)
+    X, y = regression(12_000, 12)
+    rng = np.random.default_rng(0)
     weights = rng.exponential(size=len(y)) ** 3 if case == "heavy weights" else np.ones(len(y))
     if case == "outliers":
         X[0], y[:3] = 8, 1000
-    counts, count = [], press._n_rounded
+    counts = []
+    count_directions = press._count_int16_directions
+
+    def count_and_record(*arguments):
+        counts.append(count_directions(*arguments))
+        return counts[-1]
+
     monkeypatch.setattr(press, "HAS_FAST_INTEGERS", True)
-    monkeypatch.setattr(press, "_n_rounded", lambda *a: counts.append(count(*a)) or counts[-1])
+    monkeypatch.setattr(press, "_count_int16_directions", count_and_record)
     layer, alphas = frozen(X, 300), np.logspace(-7, 0, 8)
     model = ELMRegressor(layer, alpha=alphas).fit(X, y, weights)
     peer = RidgeCV(alphas * weights.sum(), store_cv_results=True)
@@ -51,5 +63,5 @@ def test_leave_one_out_in_integers_agrees_with_ridge_cv(case, monkeypatch):
 
 
 def test_packed_directions_fill_whole_tiles_on_either_kind_of_processor():
-    packed = integers.packed(np.eye(31))
+    packed = pack_directions(np.eye(31))
     assert len(packed) % 5 == len(packed) % 6 == 0

@@ -1,0 +1,318 @@
+"""HᵀH and the tall-skinny QR (TSQR): summaries from which least squares is solved without the rows.
+
+H is the hidden layer's output, with a row per row of data, and Y holds the targets. Least squares
+needs only HᵀH and HᵀY (paper 1, equation 6), whose size does not depend on the number of rows. So
+each block of rows is summarised on its own, and the summaries are then combined with ``+``.
+
+There are three forms of summary. Each describes ``[H Y]``, the two matrices side by side, about its
+weighted mean, so that a large offset costs no digits.
+
+- `Gram` holds the cross-products themselves. It is the fastest.
+- `TSQRFactor` holds the R of a QR decomposition. It is the most accurate, since it does not square
+  the condition number.
+- `RowSummary` holds the rows. It is the smallest while there are fewer rows than columns.
+"""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+import scipy.linalg
+
+from daskelm._data.rows.block import Block
+from daskelm._data.split.fold_keys import may_judge
+from daskelm._math.arrays import Floats, Ints, Stacked
+from daskelm._math.kernels import lapack
+from daskelm._terms.dense.layer import Layer
+
+# From this width of H on, a square matrix (200 MB) is not made where the rows themselves might do.
+MAX_SQUARE_WIDTH = 5000
+# Each batch of rows costs a sweep over the summary so far. To make that worthwhile, a batch has at
+# least so many rows, even if those take more memory than is configured for it.
+_MIN_FLOAT64_GRAM_ROWS = 800
+_MIN_FLOAT32_GRAM_ROWS_PER_COLUMN = 4
+_MIN_QR_ROWS_PER_COLUMN = 8
+_ROUGH_MEAN_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Gram:
+    """HᵀH, HᵀY and YᵀY in one matrix: the weighted sums of products of the centred ``[H Y]``."""
+
+    n_rows: int
+    total_weight: float
+    mean: Floats  # of each column of [H Y]
+    width: int  # the number of columns of H
+    products: Floats
+
+    @classmethod
+    def of(cls, block: Block, layer: Layer) -> "Gram":
+        """Return the summary of a block of rows. It is in float64 whatever the layer's dtype."""
+        shift = _rough_mean(block, layer)
+        n_columns = 1 + len(shift)
+        sums = np.zeros((n_columns, n_columns))
+        if layer.dtype == "float64":
+            for batch in _batches(block, layer, shift, _MIN_FLOAT64_GRAM_ROWS, layer.dtype):
+                lapack.add_gram(batch, sums)
+        else:
+            min_rows = _MIN_FLOAT32_GRAM_ROWS_PER_COLUMN * n_columns
+            for batch in _batches(block, layer, shift, min_rows, layer.dtype):
+                batch_sums = np.zeros_like(sums, layer.dtype)
+                lapack.add_gram(batch, batch_sums)
+                sums += batch_sums
+        sums += np.tril(sums, -1).T
+
+        # The products with the column of ones say how far the true mean is from the shift.
+        total_weight = sums[0, 0]
+        column_sums = sums[0, 1:]
+        correction = column_sums / np.sqrt(total_weight)
+        products = np.outer(correction, -correction)
+        products += sums[1:, 1:]
+        mean = shift + column_sums / total_weight
+        return cls(len(block), total_weight, mean, layer.width, products)
+
+    def __add__(self, other: "Summary") -> "Gram":
+        other = other.gram()
+        total_weight, mean, correction = _pool_means(self, other)
+        products = np.outer(correction, correction)
+        products += self.products
+        products += other.products
+        return Gram(self.n_rows + other.n_rows, total_weight, mean, self.width, products)
+
+    def gram(self) -> "Gram":
+        """Return the summary as cross-products, as the other forms do."""
+        return self
+
+    def recode(self, matrix: Floats, offset: Floats) -> "Gram":
+        """Return the summary of the same rows with the targets ``Y @ matrix + offset``."""
+        one_side = _recode_targets(self.products, self.width, matrix)
+        return replace(
+            self,
+            mean=_recode_targets(self.mean, self.width, matrix, offset),
+            products=_recode_targets(one_side.T, self.width, matrix),
+        )
+
+    def columns(self, kept: Ints) -> "Gram":
+        """Return the summary of only these columns of H, and of all targets."""
+        index = np.r_[kept, self.width : len(self.mean)]
+        products = self.products[np.ix_(index, index)]
+        return replace(self, mean=self.mean[index], width=len(kept), products=products)
+
+    def squared_error(self, coef: Floats, intercept: Floats) -> float:
+        """Return a linear model's weighted sum of squared errors, averaged over the outputs."""
+        to_errors = np.hstack([coef, -np.eye(len(coef))])  # It multiplies [H Y].
+        mean_error = to_errors @ self.mean + intercept
+        centred_squares = np.vecdot(to_errors @ self.products, to_errors).clip(0)
+        return float(np.mean(centred_squares + self.total_weight * mean_error**2))
+
+
+@dataclass(frozen=True)
+class TSQRFactor:
+    """The R of a QR decomposition of the centred ``[H Y]``, with rows scaled by ``sqrt(weight)``.
+
+    Adding two of these stacks their factors and decomposes the stack, which is one step in the tree
+    of a tall-skinny QR. The fields and methods are like those of `Gram`, whose products are RᵀR.
+    """
+
+    n_rows: int
+    total_weight: float
+    mean: Floats
+    width: int
+    factor: Floats
+
+    @classmethod
+    def of(cls, block: Block, layer: Layer) -> "TSQRFactor":
+        """Return the summary of a block of rows. It is in float64 whatever the layer's dtype."""
+        shift = _rough_mean(block, layer)
+        R = np.empty((0, 1 + len(shift)), layer.dtype)
+        for batch in _batches(block, layer, shift, _MIN_QR_ROWS_PER_COLUMN * len(shift), "float64"):
+            R = _r_factor(R, batch)
+        R = R.astype(float)
+        # The column of ones came first, and eliminating it has centred the others.
+        return cls(
+            n_rows=len(block),
+            total_weight=R[0, 0] ** 2,
+            mean=shift + R[0, 1:] / R[0, 0],
+            width=layer.width,
+            factor=R[1:, 1:],
+        )
+
+    def __add__(self, other: "Summary") -> "TSQRFactor | Gram":
+        if not isinstance(other, TSQRFactor):
+            return self.gram() + other
+        total_weight, mean, correction = _pool_means(self, other)
+        factor = _r_factor(self.factor, other.factor, correction[None])
+        return TSQRFactor(self.n_rows + other.n_rows, total_weight, mean, self.width, factor)
+
+    def gram(self) -> Gram:
+        products = self.factor.T @ self.factor
+        return Gram(self.n_rows, self.total_weight, self.mean, self.width, products)
+
+    def recode(self, matrix: Floats, offset: Floats) -> "TSQRFactor":
+        return replace(
+            self,
+            mean=_recode_targets(self.mean, self.width, matrix, offset),
+            factor=_recode_targets(self.factor, self.width, matrix),
+        )
+
+    def columns(self, kept: Ints) -> "TSQRFactor":
+        index = np.r_[kept, self.width : len(self.mean)]
+        factor = _r_factor(self.factor[:, index])
+        return replace(self, mean=self.mean[index], width=len(kept), factor=factor)
+
+
+@dataclass(frozen=True)
+class RowSummary:
+    """The rows themselves, neither centred nor scaled. The methods are like those of `Gram`."""
+
+    H: Stacked
+    Y: Floats
+    weights: Floats
+    # These are zero for rows whose targets helped to choose the neurons, since the leave-one-out
+    # errors of those rows are too optimistic.
+    validation_weights: Floats
+
+    @classmethod
+    def of(cls, block: Block, layer: Layer) -> "RowSummary":
+        H = layer(block.X, sparse=True)
+        H = replace(H, right=H.right.astype(float, copy=False))
+        return cls(H, block.y, block.weights, block.weights * may_judge(block))
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.Y)
+
+    @property
+    def width(self) -> int:
+        return self.H.shape[1]
+
+    @property
+    def total_weight(self) -> float:
+        return float(self.weights.sum())
+
+    @cached_property
+    def mean(self) -> Floats:
+        return np.r_[self.H.transposed_dot(self.weights), self.weights @ self.Y] / self.total_weight
+
+    def centred(self) -> tuple[Stacked, Floats]:
+        """Return H and Y, centred and scaled so that their cross-products are covariances."""
+        scales = np.sqrt(self.weights / self.total_weight)
+        H = self.H.centred(self.mean[: self.width]).scale_rows(scales)
+        return H, scales[:, None] * (self.Y - self.mean[self.width :])
+
+    def __add__(self, other: "Summary") -> "RowSummary | Gram":
+        if not isinstance(other, RowSummary):
+            return self.gram() + other
+        return RowSummary(
+            Stacked.concatenate([self.H, other.H]),
+            np.concatenate([self.Y, other.Y]),
+            np.concatenate([self.weights, other.weights]),
+            np.concatenate([self.validation_weights, other.validation_weights]),
+        )
+
+    def gram(self) -> Gram:
+        H, Y = self.centred()
+        HY = np.hstack([H.toarray(), Y])
+        products = self.total_weight * (HY.T @ HY)
+        return Gram(self.n_rows, self.total_weight, self.mean, self.width, products)
+
+    def recode(self, matrix: Floats, offset: Floats) -> "RowSummary":
+        return replace(self, Y=self.Y @ matrix + offset)
+
+    def columns(self, kept: Ints) -> "RowSummary":
+        return replace(self, H=self.H.columns(kept))
+
+    def squared_error(self, coef: Floats, intercept: Floats) -> float:
+        return float(np.mean(self.weights @ (self.H @ coef.T + intercept - self.Y) ** 2))
+
+
+Summary: TypeAlias = Gram | TSQRFactor | RowSummary
+
+
+def without_rows(summary: Summary | None) -> Summary | None:
+    """Return a summary that may be saved in a model file, which must hold no training rows.
+
+    Rows are replaced by their cross-products, or with a warning by ``None`` if those are too many.
+    """
+    if not isinstance(summary, RowSummary):
+        return summary
+    if summary.width < MAX_SQUARE_WIDTH:
+        return summary.gram()
+    warnings.warn(
+        "The model is saved without its summary, so the file cannot be updated or merged. "
+        "The summary of so few and such wide rows would be the training rows themselves.",
+        stacklevel=4,
+    )
+    return None
+
+
+def _rough_mean(block: Block, layer: Layer) -> Floats:
+    """Return the mean of ``[H Y]`` over a few rows. Products about it lose no digits to offsets."""
+    some_rows = block[:: max(len(block) // _ROUGH_MEAN_ROWS, 1)]
+    # The mean is rounded to the layer's dtype, so that what is subtracted is what is added back.
+    mean = layer(some_rows.X).toarray().mean(axis=0, dtype=float).astype(layer.dtype)
+    return np.r_[mean, some_rows.y.mean(axis=0)]
+
+
+def _batches(
+    block: Block, layer: Layer, shift: Floats, min_rows: int, sized_for: str
+) -> Iterator[Floats]:
+    """Yield ``sqrt(weight) * [1, [H Y] - shift]`` for batches of rows, each overwriting the last.
+
+    A batch has as many rows as fit the configured bytes in the dtype ``sized_for``, or ``min_rows``
+    if that is more.
+    """
+    row_bytes = (1 + len(shift)) * np.dtype(sized_for).itemsize
+    batch_rows = max(block.batch_bytes // row_bytes, min_rows)
+    hidden_shift, target_shift = np.split(shift, [layer.width])
+    # The layer leaves one spare column before H, and one for each target after it.
+    for rows, _, batch in layer.batches(
+        block.X, batch_rows, centre=hidden_shift, spare=(1, len(target_shift))
+    ):
+        batch[:, 0] = 1
+        batch[:, 1 + layer.width :] = block.y[rows] - target_shift
+        if block.sample_weight is not None:
+            batch *= np.sqrt(block.sample_weight[rows]).astype(layer.dtype)[:, None]
+        yield batch
+
+
+def _pool_means(
+    first: Gram | TSQRFactor, second: Gram | TSQRFactor
+) -> tuple[float, Floats, Floats]:
+    """Return the total weight and the mean of two summaries together, and a correction.
+
+    Each summary is centred on its own mean. The correction is one more row, whose products make up
+    for the distance between those two means.
+    """
+    total_weight = first.total_weight + second.total_weight
+    share = second.total_weight / total_weight
+    difference = second.mean - first.mean
+    correction = np.sqrt(first.total_weight * share) * difference
+    return total_weight, first.mean + share * difference, correction
+
+
+def _r_factor(*parts: Floats) -> Floats:
+    """Return the R of a QR decomposition of the parts, stacked one below the other."""
+    shape = sum(map(len, parts)), parts[0].shape[1]
+    stack = np.concatenate(parts, out=np.empty(shape, parts[0].dtype, order="F"))
+    if not stack.size:
+        return stack
+    # scipy.linalg.qr would hold the GIL, from SciPy 1.18 on.
+    geqrf, workspace_size = scipy.linalg.get_lapack_funcs(("geqrf", "geqrf_lwork"), (stack,))
+    factored = geqrf(stack, lwork=int(workspace_size(*shape)[0]), overwrite_a=True)[0]
+    return np.triu(factored[: shape[1]])
+
+
+def _recode_targets(
+    values: Floats, width: int, matrix: Floats, offset: Floats | float = 0.0
+) -> Floats:
+    """Return ``[H, Y @ matrix + offset]``, given ``[H Y]`` along the last axis of ``values``."""
+    return np.concatenate([values[..., :width], values[..., width:] @ matrix + offset], axis=-1)
+
+
+# Old names, until their users are renamed.
+Triangle = TSQRFactor
+LARGEST_SVD = MAX_SQUARE_WIDTH
