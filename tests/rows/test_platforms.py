@@ -12,6 +12,7 @@ from pathlib import Path
 from threading import Event
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
@@ -39,13 +40,16 @@ def cluster_of(n_workers, **options):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("threads", [None, 2])
-def test_a_child_forked_after_a_fit_can_predict(threads, small_blocks):
+def test_a_child_forked_after_a_fit_can_predict_and_fit(threads, small_blocks):
+    def in_child():
+        np.testing.assert_array_equal(model.predict(X), expected)
+        lazy = ELMRegressor(5, random_state=0).fit(X, y).predict(da.from_array(X, 100))
+        np.testing.assert_allclose(lazy.compute(num_workers=3), expected)
+
     with dask.config.set(num_workers=threads):
-        model = ELMRegressor(5).fit(X, y)
+        model = ELMRegressor(5, random_state=0).fit(X, y)
         expected = model.predict(X)
-        child = multiprocessing.get_context("fork").Process(
-            target=lambda: np.testing.assert_array_equal(model.predict(X), expected)
-        )
+        child = multiprocessing.get_context("fork").Process(target=in_child)
         child.start()
     child.join(30)
     child.kill()

@@ -35,11 +35,10 @@ from daskelm._data.rows.passes.tasks import (
 )
 from daskelm._data.rows.runtime import (
     active_client,
+    compute,
     large_graphs,
     n_threads,
-    scheduler,
     setting,
-    shared_cores,
 )
 from daskelm._errors import UserError
 from daskelm._math.arrays import Matrix, arrays_in, stack_rows
@@ -209,7 +208,7 @@ class Rows:
                 graph, keys = self._leaves(label, job, wave)
                 root = f"elm-gather-{uuid.uuid4().hex}"
                 graph[root] = Task(root, list, List(*map(TaskRef, keys)))
-                results = _compute(root, graph, len(keys))
+                results = compute(root, graph, len(keys))
                 yield from (result.value for result in results if result.value is not None)
 
     def map(self, label: str, kernel: Callable[..., Any], *shared: Any, like: Matrix) -> Any:
@@ -273,7 +272,7 @@ class Rows:
             graph = in_runs(label, job, [(self.parts[i], i, self._starts[i]) for i in indices])
             keys = [key for key in graph if isinstance(key, tuple)]
         keys = [added_by(team, graph, keys) for team in self.teams] or keys
-        return _compute(added(graph, keys), graph, len(indices))
+        return compute(added(graph, keys), graph, len(indices))
 
 
 def count(block: Block) -> tuple[tuple[int, int]]:
@@ -322,8 +321,3 @@ def _sent_ahead(graph: dict, leaf: tuple) -> dict:
         return {}
     with large_graphs():
         return dict(Delayed(key, {key: graph[key]}).persist(optimize_graph=False).dask)
-
-
-def _compute(key: Any, graph: dict, n_leaves: int) -> Any:
-    with shared_cores(n_leaves), large_graphs():
-        return Delayed(key, graph).compute(scheduler=scheduler())

@@ -1,18 +1,18 @@
 """How a job runs: its settings, and the threads and memory of whichever scheduler is active."""
 
 import ctypes
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import dask
 import dask.threaded
+from dask.delayed import Delayed
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes, parse_bytes
 from threadpoolctl import ThreadpoolController
@@ -45,7 +45,7 @@ def setting(name: str) -> Any:
 def scheduler() -> Any:
     """What ``compute`` would use. Dask itself imports `distributed` to find that out."""
     if "distributed" in sys.modules or dask.config.get("scheduler", None):
-        return dask.base.get_scheduler()
+        return dask.base.get_scheduler() or dask.threaded.get
     return dask.threaded.get
 
 
@@ -129,34 +129,14 @@ def release_memory() -> None:
             trim(0)
 
 
-class _BlasController(ThreadpoolController):
-    """Skips the hundreds of other libraries, whose paths take a small fit's tenth to resolve."""
-
-    def _make_controller_from_path(self, filepath: str) -> None:
-        if any(name in filepath.lower() for name in ("blas", "blis", "lapack", "mkl")):
-            super()._make_controller_from_path(filepath)
-
-
 @cache
 def _blas() -> ThreadpoolController:
     import scipy.linalg  # noqa: F401  (brings a BLAS of its own, which must be seen here)
 
-    return _BlasController().select(user_api="blas")
+    return ThreadpoolController().select(user_api="blas")
 
 
 _limiting = threading.Lock()
-
-
-def _forget_threads() -> None:
-    """A forked child inherits pools and locks, but not the threads that would serve them."""
-    global _limiting
-    _limiting, dask.threaded.pools_lock = threading.Lock(), threading.Lock()
-    dask.threaded.default_pool = None
-    dask.threaded.pools.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
 
 
 def one_core() -> AbstractContextManager:
@@ -169,6 +149,17 @@ def shared_cores(n_tasks: int) -> AbstractContextManager:
     if active_client() is not None:
         return nullcontext()
     return _limited(max(CPU_COUNT // min(n_tasks, n_threads()), 1))
+
+
+def compute(key: Any, graph: dict, n_tasks: int) -> Any:
+    """Return the result of one key of a graph, of whose tasks ``n_tasks`` could run at once."""
+    get = scheduler()
+    # Dask's own thread pool outlives a computation. A forked child would inherit that pool without
+    # its threads, and wait for ever. This pool starts no thread unless it is given a task.
+    with shared_cores(n_tasks), large_graphs(), ThreadPoolExecutor(local_threads()) as pool:
+        if get is dask.threaded.get:
+            get = partial(get, pool=dask.config.get("pool", None) or pool)
+        return Delayed(key, graph).compute(scheduler=get)
 
 
 def on_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

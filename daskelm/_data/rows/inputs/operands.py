@@ -11,12 +11,12 @@ import dask
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
-from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from daskelm._data.rows.hashing import digest
 from daskelm._data.rows.inputs.containers import in_memory, unmasked
+from daskelm._data.rows.runtime import compute
 from daskelm._errors import UserError
 from daskelm._math.arrays import Ints, stack_rows
 
@@ -111,7 +111,7 @@ class Chunked(Operand):
             for i, keys in enumerate(self.keys)
         }
         graph = {**self.graph, **counts, name: Task(name, list, List(*map(TaskRef, counts)))}
-        return replace(self, edges=np.cumsum([0, *Delayed(name, graph).compute()]))
+        return replace(self, edges=np.cumsum([0, *compute(name, graph, len(counts))]))
 
     @property
     def unstamped(self) -> bool:
