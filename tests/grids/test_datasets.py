@@ -10,6 +10,7 @@ from zarr.storage import MemoryStore
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
 from daskelm._data.rows.inputs.grid import Grid, extent, positions
+from daskelm._data.rows.inputs.operands import is_loaded
 from tests.helpers import CountingStore, regression
 
 INPUTS, DIMS = ["air", "basin", "depth", "index"], ["time", "lat", "lon"]
@@ -95,6 +96,17 @@ def test_a_lazy_prediction_reads_nothing_and_then_only_its_inputs(chunks, ocean)
     assert list(store.reads.values()) == [3] * 3
     predicted.to_zarr(MemoryStore(), consolidated=False)
     assert list(store.reads.values()) == [4] * 3
+
+
+def test_variables_in_memory_are_told_from_those_in_a_store(ocean):
+    grid = ocean.assign_coords(lon=list("abcdefghijklm"))
+    grid = grid.assign(zone=grid.lon, day=grid.time, latitude=grid.lat, wet=grid.depth > 1)
+    lazy = stored(grid, chunks=None)
+    for name in grid.data_vars:
+        assert is_loaded(grid[name]) and is_loaded(grid[name].T[::2])
+        assert not is_loaded(lazy[name]) and not is_loaded(lazy[name].T[::2])
+        assert is_loaded(lazy[name].load())
+    assert all(is_loaded(lazy[name]) for name in DIMS)
 
 
 @pytest.mark.parametrize("lazy", [False, True])

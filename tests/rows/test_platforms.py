@@ -58,7 +58,7 @@ def test_a_child_forked_after_a_fit_can_predict_and_fit(threads, small_blocks):
 
 def test_lazy_inputs_and_results_under_query_planning():
     code = """
-import dask.array as da, dask.dataframe as dd, numpy as np, pandas as pd, xarray as xr
+import dask, dask.array as da, dask.dataframe as dd, numpy as np, pandas as pd, xarray as xr
 from daskelm import ELMRegressor
 X = np.random.default_rng(0).normal(size=(300, 3))
 array, frame = da.from_array(X, (100, 2)), dd.from_pandas(pd.DataFrame(X), 3)
@@ -66,10 +66,12 @@ model = ELMRegressor(5).fit(array, array[:, 0] ** 2)
 for lazy in map(model.predict, (array, frame)):
     assert isinstance(lazy, da.Array)
     np.testing.assert_allclose(lazy.compute(), model.predict(X))
+first, second = dask.compute(model.predict(array), model.predict(-array))
+np.testing.assert_allclose([first, second], [model.predict(X), model.predict(-X)])
 grid = xr.Dataset({f"v{i}": (("u", "v"), X[:, i].reshape(20, 15)) for i in range(3)}).chunk(u=7)
 model.fit(grid[["v0", "v1"]], grid.v2)
-lazy, eager = (model.predict(own[["v0", "v1"]]) for own in (grid, grid.compute()))
-np.testing.assert_allclose(lazy.compute(), eager)
+for points in grid, grid.isel(u=0, v=0):
+    np.testing.assert_allclose(model.predict(points).compute(), model.predict(points.compute()))
 """
     environment = os.environ | {"DASK_ARRAY__QUERY_PLANNING": "True"}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=120)

@@ -1,6 +1,10 @@
 """Dask arrays from our own graphs."""
 
+import uuid
+from collections import UserDict
 from typing import Any
+
+import numpy as np
 
 from daskelm._math.arrays import Matrix
 
@@ -18,9 +22,18 @@ def lazy_array(graph: dict, keys: list[tuple], chunks: tuple, like: Matrix) -> A
 
     if not plans_queries():
         return dask.array.Array(graph, keys[0][0], chunks, meta=like)
-    # Under query planning an array is made of an expression, and no public one takes a graph.
-    from dask.array._array_expr._io import FromGraph
+    # Under query planning no public function makes an array of a graph. But Dask's collection
+    # protocol rebuilds any collection from a graph that has its keys, as ``persist`` does.
+    axes = dict(enumerate(chunks))
+    template = dask.array.blockwise(
+        np.empty, tuple(axes), name=keys[0][0], new_axes=axes, meta=like, align_arrays=False
+    )
+    rebuild, arguments = template.__dask_postpersist__()
+    return rebuild(_UniqueGraph(graph), *arguments)
 
-    # The name is unique already. Left to itself, Dask would hash the graph with all its data.
-    expression = FromGraph(graph, like, chunks, keys, keys[0][0], _determ_token="array")
-    return dask.array.Array(expression)  # type: ignore[call-arg]
+
+class _UniqueGraph(UserDict):
+    """A graph with a random token. Otherwise Dask would hash it, with all the data in it."""
+
+    def __dask_tokenize__(self) -> str:
+        return uuid.uuid4().hex

@@ -154,8 +154,15 @@ def _without_labels(value: Any, name: str) -> Any:
 
 
 def is_loaded(variable: Any) -> bool:
-    """Xarray has no public way to tell an array from a file that it has yet to read."""
-    return variable.variable._in_memory  # noqa: SLF001
+    """Return whether an xarray ``DataArray`` is in memory, without reading it if it is not."""
+    if variable.chunks is not None:
+        return False
+    # An index is always in memory, and so is text that xarray took from pandas and not from a file.
+    is_plain_text = variable.dtype.kind in "OU" and not variable.encoding
+    if variable.ndim == 0 or variable.name in variable.xindexes or is_plain_text:
+        return True
+    # An empty slice of an array in memory is a view of that array. That of a file is a new array.
+    return getattr(variable.variable[:0].values.base, "size", 0) > 0
 
 
 def optimised(arrays: Sequence[Any]) -> dict:

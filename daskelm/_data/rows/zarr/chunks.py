@@ -11,8 +11,7 @@ import numpy as np
 import zarr
 from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 from zarr.codecs import Crc32cCodec
-from zarr.core.sync import sync
-from zarr.storage import FsspecStore, LocalStore
+from zarr.storage import FsspecStore, LocalStore, MemoryStore
 
 from daskelm._data.storage.locations import stamp
 from daskelm._math.arrays import Bools
@@ -105,4 +104,13 @@ def _each(ask: Callable[[Any], Awaitable[Any]], items: Sequence[Any]) -> list[An
             answers += await asyncio.gather(*map(ask, items[start : start + _AT_ONCE]))
         return answers
 
-    return sync(ask_all())  # on zarr's own loop, to which a remote store's connections are tied
+    # A remote store's connections are tied to zarr's event loop, so the requests must run there.
+    zarr.create_group(probe := _EventLoopProbe())
+    return asyncio.run_coroutine_threadsafe(ask_all(), probe.loop).result()
+
+
+class _EventLoopProbe(MemoryStore):
+    """A store that saves nothing, and records the event loop on which zarr calls its stores."""
+
+    async def set(self, *_: Any, **__: Any) -> None:
+        self.loop = asyncio.get_running_loop()
