@@ -14,7 +14,7 @@ from dask.task_spec import Task, TaskRef
 
 from daskelm._data.rows.block import Block, total
 from daskelm._data.rows.passes import progress
-from daskelm._data.rows.runtime import release_memory, setting
+from daskelm._data.rows.runtime import setting
 from daskelm._errors import UserError
 from daskelm._math.arrays import Floats, arrays_in, spans
 from daskelm._version import __version__
@@ -161,7 +161,6 @@ def visit(job: Job, block: Block, index: int, start: int | None) -> Any:
 
 
 def partial_result(job: Job, block: Block, index: int, start: int | None) -> Partial:
-    release_memory()
     return Partial(job(block, index, start), {index: checksum(block)} if job.witness else {})
 
 
