@@ -1,5 +1,6 @@
 """A Dataset gives the model of its points as a table."""
 
+import cftime
 import dask
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ from hypothesis import strategies as st
 from zarr.storage import MemoryStore
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
-from daskelm._data.rows.inputs.grid import Grid, extent, positions
+from daskelm._data.rows.inputs.grid import Grid, extent, flat_positions
 from daskelm._data.rows.inputs.operands import is_loaded
+from daskelm._data.rows.inputs.variables import as_frame
 from tests.helpers import CountingStore, regression
 
 INPUTS, DIMS = ["air", "basin", "depth", "index"], ["time", "lat", "lon"]
@@ -143,8 +145,8 @@ def test_a_dataset_that_is_still_packed_is_decoded(chunks, ocean):
     xr.testing.assert_allclose(fitted.predict(raw).compute(), expected, atol=1e-6)
     column = fitted.predict(grid.isel(lat=0, lon=0)).values
     with pytest.warns(match="names"):
-        found = fitted.predict(raw.air.isel(lat=0, lon=[0]).load())
-    np.testing.assert_allclose(found, column, atol=1e-6)
+        predicted = fitted.predict(raw.air.isel(lat=0, lon=[0]).load())
+    np.testing.assert_allclose(predicted, column, atol=1e-6)
 
 
 def test_a_360_day_calendar_is_a_time_and_an_input():
@@ -153,6 +155,14 @@ def test_a_360_day_calendar_is_a_time_and_an_input():
     grid["day"], season = grid.time, np.cos(grid.time.dt.month * np.pi / 6)
     fitted = model().fit(grid, grid.air + 3 * season, time=grid.time)
     assert fitted.criterion_ == "forward" and fitted.validation_["r2"] > 0.9
+
+
+def test_a_day_that_our_calendar_lacks_becomes_the_last_of_its_month():
+    dates = [cftime.Datetime360Day(year, 2, 30, 6, 7, 8, 9) for year in (850, 2000, 12001)]
+    converted = as_frame(["day"], [np.array([*dates, None])]).day.to_numpy()
+    days = "0850-02-28", "2000-02-29", "12001-02-28"
+    expected = np.array([*(f"{day}T06:07:08.000009" for day in days), "NaT"], "datetime64[us]")
+    np.testing.assert_array_equal(converted, expected)
 
 
 @pytest.mark.parametrize("lazy", [False, True])
@@ -197,10 +207,12 @@ def test_a_matrix_in_a_data_array_stays_lazy(chunks):
 def test_blocks_cover_a_grid_once_and_stay_within_their_chunks(axes, n_points):
     shape, chunk = [max(axis) for axis in axes], [min(axis) for axis in axes]
     grid = Grid.of(dict(enumerate(shape)), chunk, n_points, {})
-    found = np.concatenate([positions(region, shape) for _, region in grid.blocks])
-    assert sorted(found) == list(range(np.prod(shape)))
-    np.testing.assert_array_equal(grid.fold(found, "").values.ravel(), np.arange(len(found)))
+    positions = np.concatenate([flat_positions(region, shape) for _, region in grid.blocks])
+    assert sorted(positions) == list(range(np.prod(shape)))
+    np.testing.assert_array_equal(
+        grid.fold(positions, "").values.ravel(), np.arange(len(positions))
+    )
     for cell, region in grid.blocks:
         assert np.prod(extent(region)) <= n_points
-        assert all(own.start % size == 0 for own, size in zip(cell, chunk, strict=True))
-        assert all(own.start % size == 0 for own, size in zip(region, grid.block, strict=True))
+        assert all(side.start % size == 0 for side, size in zip(cell, chunk, strict=True))
+        assert all(side.start % size == 0 for side, size in zip(region, grid.block, strict=True))

@@ -70,8 +70,8 @@ def test_a_record_fares_the_same_in_any_batch():
 def test_the_labels_of_a_matrix_are_names(chunks):
     bands = xr.DataArray(X, {"band": list("abcde")}, ("pixel", "band"))
     bands = bands.chunk(pixel=chunks) if chunks else bands
-    found = model().fit(bands, y).predict(bands.sel(band=list("edcab")))
-    np.testing.assert_allclose(found, model().fit(X, y).predict(X), atol=1e-8)
+    predicted = model().fit(bands, y).predict(bands.sel(band=list("edcab")))
+    np.testing.assert_allclose(predicted, model().fit(X, y).predict(X), atol=1e-8)
 
 
 @pytest.mark.parametrize("dtype", [pl.Object, pl.Int128])

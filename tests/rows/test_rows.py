@@ -218,9 +218,9 @@ def test_arrays_of_a_join_are_refused_though_they_share_one_side():
 def test_a_cluster_gets_few_tasks_and_each_worker_its_share(n_blocks, most_tasks, client):
     with dask.config.set({"scheduler": client, "daskelm.block-bytes": 80}):
         rows = Rows.of(np.ones((10 * n_blocks, 1)))
-        found = rows.reduce(
+        placements = rows.reduce(
             "where", lambda b: ((b.start, get_worker().name, get_worker().get_current_task()),)
         )
-    starts, workers, tasks = zip(*found, strict=True)
+    starts, workers, tasks = zip(*placements, strict=True)
     assert starts == tuple(range(0, 10 * n_blocks, 10))
     assert len(set(tasks)) <= most_tasks and len(set(workers)) == 2

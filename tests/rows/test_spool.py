@@ -1,3 +1,5 @@
+"""Cached pieces and large models travel as little as possible on a cluster."""
+
 import time
 import warnings
 
@@ -21,7 +23,7 @@ def test_pieces_stay_with_their_workers_and_each_sends_one_sum(client, monkeypat
         return [key for key in keys if "elm-parameters" not in str(key)]
 
     slow = min(client.nthreads())
-    monkeypatch.setattr(spool, "_WORKER_BYTES", 1)
+    monkeypatch.setattr(spool, "_MAX_WORKER_TASK_BYTES", 1)
     X = da.ones((24_000, 50), chunks=(1000, 50))
     with dask.config.set({"daskelm.block-bytes": 400_000}), client.as_current():
         rows = Rows.of(X)
@@ -36,7 +38,9 @@ def test_a_large_model_reaches_the_workers_without_a_warning(client):
     with client.as_current(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         rows = Rows.of(X)
-        assert rows.reduce("sum", lambda block, own: len(block) * own[3], model) == 30
-        lazy = rows.map("map", lambda block, own: block.X * own[3], model, like=np.empty((0, 2)))
+        assert rows.reduce("sum", lambda block, weights: len(block) * weights[3], model) == 30
+        lazy = rows.map(
+            "map", lambda block, weights: block.X * weights[3], model, like=np.empty((0, 2))
+        )
         np.testing.assert_array_equal(lazy.compute(), np.full((10, 2), 3))
-    assert not [own for own in caught if "large graph" in str(own.message)]
+    assert not [warning for warning in caught if "large graph" in str(warning.message)]

@@ -1,3 +1,5 @@
+"""zarr arrays that are incomplete, packed, stale or changing are never misread."""
+
 import base64
 import os
 import struct
@@ -115,8 +117,8 @@ def test_packed_values_are_decoded(zarr_format, stored, fill, attributes, expect
 def test_durations_are_seconds_and_keep_their_gaps(unit, seconds, tmp_path):
     waits = np.array([1, "NaT", 3], f"timedelta64[{unit}]").astype("timedelta64[ns]")
     xr.Dataset({"wait": ("row", waits)}).to_zarr(tmp_path, mode="w", consolidated=False)
-    found = stores.read_rows(zarr.open_array(tmp_path / "wait"), 0, 3)
-    np.testing.assert_array_equal(found, [seconds, np.nan, 3 * seconds])
+    values = stores.read_rows(zarr.open_array(tmp_path / "wait"), 0, 3)
+    np.testing.assert_array_equal(values, [seconds, np.nan, 3 * seconds])
 
 
 def test_only_packed_values_need_xarray(tmp_path, monkeypatch):
@@ -151,18 +153,18 @@ def test_stale_consolidated_metadata_hides_nothing(group, tmp_path):
 @pytest.mark.parametrize("place", ["{}/data.zarr", "memory://{}/data.zarr"])
 @pytest.mark.parametrize("change", ["rewritten", "deleted"])
 def test_a_change_to_a_chunk_is_noticed(place, change, tmp_path, monkeypatch):
-    monkeypatch.setattr(stores, "_MOST_BOXES", 2)
+    monkeypatch.setattr(stores, "_MAX_CHECKSUMS", 2)
     array = write_group(place.format(tmp_path), y=y)["y"]
     for file in tmp_path.rglob("*"):  # or the change might fall in the same tick of the clock
         os.utime(file, (0, 0))
-    vetted = stores.checked(array)
-    assert stores.identity(array) == stores.identity(vetted)
+    checked = stores.checked(array)
+    assert stores.identity(array) == stores.identity(checked)
     array[200:300] = y[:100] if change == "rewritten" else 0  # zarr deletes a chunk of zeros
-    np.testing.assert_array_equal(stores.read_rows(vetted, 50, 150), y[50:150])
+    np.testing.assert_array_equal(stores.read_rows(checked, 50, 150), y[50:150])
     with pytest.raises(ValueError, match="changed while it was being read"):
-        stores.read_rows(vetted, 150, 250)
+        stores.read_rows(checked, 150, 250)
     if change == "rewritten":
-        assert stores.identity(array) != stores.identity(vetted)
+        assert stores.identity(array) != stores.identity(checked)
 
 
 def test_a_store_without_versions_is_known_by_its_content():

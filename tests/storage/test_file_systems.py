@@ -39,7 +39,9 @@ fsspec.register_implementation("arrowdisk", ArrowDisk, clobber=True)
 @pytest.mark.parametrize("name", ["run[1]", "run?", "run*"])
 def test_a_remote_path_is_no_pattern(name, cli, tmp_path):
     TABLE.to_csv("t.csv", index=False)
-    theirs = {f"{tmp_path}/run1/{own}": b"." for own in ("out/part-0.parquet", "c/.rows-0/a", "m")}
+    theirs = {
+        f"{tmp_path}/run1/{file}": b"." for file in ("out/part-0.parquet", "c/.rows-0/a", "m")
+    }
     memory.pipe(theirs)
     url = f"memory://{tmp_path}/{name}"
     train = "train", "t.csv", *TRAIN, "--checkpoint", f"{url}/c", "-o", f"{url}/m"
@@ -71,8 +73,8 @@ def test_a_job_on_one_of_arrows_file_systems(cli, tmp_path):
     cli("predict", f"{url}/m.elm", "t.parquet", "--keep", "rooms", "-o", f"{url}/out.zarr")
     for output in "out.zarr", "out/":
         cli("predict", f"{url}/m.elm", "t.parquet", "-o", f"{url}/{output}")
-    for found in pd.read_parquet("out"), zarr.open_group("out.zarr"):
-        np.testing.assert_allclose(found["prediction"][:], load("m.elm").predict(TABLE))
+    for written in pd.read_parquet("out"), zarr.open_group("out.zarr"):
+        np.testing.assert_allclose(written["prediction"][:], load("m.elm").predict(TABLE))
     assert not (tmp_path / "out.zarr/rooms").exists()
     assert not list(tmp_path.glob(".daskelm-*"))
 

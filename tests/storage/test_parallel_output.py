@@ -42,8 +42,8 @@ def test_predictions_and_stores(seen, on_cluster, cli, monkeypatch):
     parts, expected = pd.read_parquet("out"), load("m.elm").predict(TABLE)
     assert len(list(Path("out").glob("*.parquet"))) > 10
     assert parts.rooms.tolist() == TABLE.rooms.tolist()
-    for found in parts, zarr.open_group("out.zarr"), pd.read_parquet("again.parquet"):
-        np.testing.assert_allclose(found["prediction"][:], expected)
+    for output in parts, zarr.open_group("out.zarr"), pd.read_parquet("again.parquet"):
+        np.testing.assert_allclose(output["prediction"][:], expected)
     Path("out/notes.txt").touch()
     cli("predict", "m.elm", "sales.parquet", "-o", "out/", fails="did not write")
 

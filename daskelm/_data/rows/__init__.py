@@ -1,1 +1,1 @@
-"""Blocks of rows from any container, and passes over them on Dask."""
+"""Cutting any input into blocks of rows, and running passes over those blocks on Dask."""

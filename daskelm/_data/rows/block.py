@@ -1,4 +1,8 @@
-"""The unit of work: some aligned rows."""
+"""A `Block` of rows, which is what one Dask task works on, and containers for its results.
+
+A *kernel* is a function that computes a result from one block. The results of all blocks are added
+with ``+``, and `Sums` and `Parts` provide that for results that consist of several values.
+"""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
@@ -8,7 +12,7 @@ import numpy as np
 
 from daskelm._math.arrays import Bools, Floats, Ints, stack_rows, take_rows
 
-_BLOCK_FIELDS = ("index", "start", "batch_bytes")  # which have no entry for each row
+_BLOCK_FIELDS = ("index", "start", "batch_bytes")  # These describe the block as a whole.
 
 
 @dataclass(frozen=True)
@@ -92,33 +96,32 @@ class Block:
         return cls(**{name: stack_rows([part[name] for part in parts]) for name in names})
 
     def run(self, rows: slice) -> "Block":
-        """Consecutive rows, which know their position."""
+        """Return a slice of consecutive rows, with ``start`` moved to its first row."""
         return replace(self[rows], start=None if self.start is None else self.start + rows.start)
 
     @property
     def weights(self) -> Floats:
+        """The rows' sample weights, which are ones if none were given."""
         return np.ones(len(self)) if self.sample_weight is None else self.sample_weight
 
     @property
     def positions(self) -> Ints:
-        """Of the rows among all; a sample or a filter must have recorded them."""
+        """The rows' numbers among all rows. Whatever drops rows must first set ``position``."""
         if self.position is not None:
             return self.position
         assert self.start is not None
         return np.arange(self.start, self.start + len(self))
 
     def weighted(self) -> "Block":
-        """Drop the rows that have no weight."""
-        return (
-            self
-            if self.sample_weight is None or self.sample_weight.all()
-            else self[self.sample_weight > 0]
-        )
+        """Return the block without its rows of zero weight."""
+        if self.sample_weight is None or self.sample_weight.all():
+            return self
+        return self[self.sample_weight > 0]
 
     def place(self, row: int) -> str:
-        """Say where a row is, for an error message."""
+        """Return words for an error message that say where this row of the block is."""
         if self.position is not None:
-            return f"row {self.positions[row]} (block {self.index})"
+            return f"row {self.position[row]} (block {self.index})"
         if self.start is None:
             return f"row {row} of block {self.index}"
         return f"row {self.start + row} (block {self.index})"
@@ -129,7 +132,7 @@ _ROW_FIELDS = [field.name for field in fields(Block) if field.name not in _BLOCK
 
 @dataclass(frozen=True)
 class Sums:
-    """A base for results whose fields add one by one; ``None`` stands for nothing."""
+    """A base for dataclasses that are added field by field. ``None`` counts as zero."""
 
     def __add__(self, other: Self) -> Self:
         names = (field.name for field in fields(self))
@@ -138,7 +141,7 @@ class Sums:
 
 @dataclass(frozen=True)
 class Parts:
-    """Results of one kind, such as one per column, that add one by one."""
+    """A tuple of results, such as one for each column, that is added element by element."""
 
     items: tuple[Any, ...]
 
@@ -146,10 +149,10 @@ class Parts:
         return Parts(tuple(total(*pair) for pair in zip(self.items, other.items, strict=True)))
 
 
-def total(*items: Any) -> Any:
-    """Add the items that are not ``None``, from the left."""
-    result = None
-    for item in items:
-        if item is not None:
-            result = item if result is None else result + item
-    return result
+def total(*addends: Any) -> Any:
+    """Return the sum, from the left, of the addends that are not ``None``, or else ``None``."""
+    running_sum = None
+    for addend in addends:
+        if addend is not None:
+            running_sum = addend if running_sum is None else running_sum + addend
+    return running_sum

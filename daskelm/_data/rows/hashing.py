@@ -1,4 +1,9 @@
-"""Seeded hashes of rows and digests of values, which no chunking or library version changes."""
+"""Hashes that no chunking, memory layout or library version changes.
+
+The 64-bit hashes stand in for random numbers, as when rows are sampled or put into folds, so that
+a row fares the same in whichever block it lies. `digest` identifies data and settings in saved
+models and checkpoints, so its values must never change.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -11,17 +16,23 @@ import scipy.sparse as sp
 from daskelm._math.arrays import Floats, Ints, Matrix, spans
 from daskelm._math.kernels.columns import as_reals, weighted_bits
 
+# This many elements of an array are copied at once. Digests of object arrays depend on it.
+_MAX_COPIED_ELEMENTS = 2**18
+
 
 def draw_seed(random_state: Any) -> int:
-    if isinstance(random_state, int):  # as in the commands, which need not import scikit-learn
-        return int(np.random.RandomState(random_state).randint(2**31))
-    from sklearn.utils import check_random_state
+    """Return an integer seed, drawn from any ``random_state`` that scikit-learn accepts."""
+    if isinstance(random_state, int):  # This spares the commands the import of scikit-learn.
+        generator = np.random.RandomState(random_state)
+    else:
+        from sklearn.utils import check_random_state
 
-    return int(check_random_state(random_state).randint(2**31))
+        generator = check_random_state(random_state)
+    return int(generator.randint(2**31))
 
 
 def mix(keys: Ints, seed: int) -> Ints:
-    """Scramble 64-bit keys with the SplitMix64 finaliser."""
+    """Return a seeded hash of each unsigned 64-bit key, by the finaliser of SplitMix64."""
     keys = keys + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
     keys ^= keys >> 30
     keys *= np.uint64(0xBF58476D1CE4E5B9)
@@ -32,12 +43,13 @@ def mix(keys: Ints, seed: int) -> Ints:
 
 
 def uniform(positions: Ints, seed: int) -> Floats:
-    """A number from 0 to 1 for each position."""
+    """Return for each integer a pseudo-random number from 0 to 1, fixed by it and the seed."""
     return mix(positions.astype(np.uint64), seed) / 2.0**64
 
 
 def hash_rows(X: Matrix, seed: int) -> Ints:
-    """Hash each row's values, alike for dense and sparse storage."""
+    """Return a 64-bit hash of each row's values, the same for dense and for sparse storage."""
+    # Each value's bits are multiplied by an odd factor for its column, and the products are added.
     factors = mix(np.arange(X.shape[1], dtype=np.uint64), seed) | np.uint64(1)
     if sp.issparse(X):
         bits = weighted_bits(as_reals(X.data)[:, None], np.ones(1, np.uint64))
@@ -45,46 +57,45 @@ def hash_rows(X: Matrix, seed: int) -> Ints:
     return mix(weighted_bits(as_reals(X), factors), seed)
 
 
-_PIECE_CELLS = 2**18  # of an array that is copied at once
-
-
 def digest(*values: Any) -> str:
-    """32 hexadecimal digits that depend on the values alone, and not on their layout in memory."""
-    state = hashlib.sha256()
-    for piece in _pieces(values):
-        state.update(piece)
-    return state.hexdigest()[:32]
+    """Return 32 hexadecimal digits that identify scalars, arrays, frames and containers of them."""
+    sha256 = hashlib.sha256()
+    for encoded in _encode(values):
+        sha256.update(encoded)
+    return sha256.hexdigest()[:32]
 
 
-def _pieces(value: Any) -> Iterator[bytes]:
-    """Bytes in which each value says where it ends, so that no two give the same."""
+def _encode(value: Any) -> Iterator[bytes]:
+    """Yield the value as bytes that mark their own end, so that no two sequences encode alike."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, str | bytes | int | float):
         yield ascii(value).encode() + b";"
     elif isinstance(value, list | tuple):
         yield b"["
-        for item in value:
-            yield from _pieces(item)
+        for element in value:
+            yield from _encode(element)
         yield b"]"
     elif isinstance(value, np.ndarray):
-        yield from _pieces((value.dtype.str, value.shape))
+        yield from _encode((value.dtype.str, value.shape))
         value = np.atleast_1d(value)
-        for rows in spans(len(value), max(_PIECE_CELLS // max(value[:1].size, 1), 1)):
+        row_size = max(value[:1].size, 1)
+        for rows in spans(len(value), max(_MAX_COPIED_ELEMENTS // row_size, 1)):
             part = value[rows]
             yield ascii(part.tolist()).encode() if part.dtype.hasobject else part.tobytes()
     else:
-        yield from _pieces(_parts(value))
+        yield from _encode(_simplify(value))
 
 
-def _parts(value: Any) -> Any:
+def _simplify(value: Any) -> Any:
+    """Return the content of a dictionary, pandas object or sparse matrix in simpler types."""
     if isinstance(value, dict):
         return list(value.items())
     if isinstance(value, pd.DataFrame):
         return [column for _, column in value.items()]
     if isinstance(value, pd.Series):
-        is_plain = isinstance(value.dtype, np.dtype)
-        return str(value.name), value.to_numpy() if is_plain else value.array
+        has_numpy_dtype = isinstance(value.dtype, np.dtype)
+        return str(value.name), value.to_numpy() if has_numpy_dtype else value.array
     if isinstance(value, pd.arrays.DatetimeArray):
         return str(value.tz), value.to_numpy(f"datetime64[{value.unit}]")
     if isinstance(value, pd.Categorical):

@@ -1,5 +1,17 @@
-"""Aligned blocks of rows from any input, and the one place that turns them into Dask graphs."""
+"""`Rows` is a data set that may be larger than memory, and runs computations over it on Dask.
 
+The rows are cut into *blocks* (see `Block`), each of which a Dask task reads when it is needed.
+A *pass* reads every block once, puts it through the data set's *steps* (functions from a block to
+a block, such as a filter), and calls a *kernel* on it. `Rows.reduce` adds the kernel's results,
+`Rows.map` stacks them, and `Rows.stream` yields them. A pass has a *label*, which names it in
+progress bars, task keys and checkpoints. Its ``shared`` arguments, such as a model, are the same
+for every block.
+
+A pass is computed in *waves*, which are runs of consecutive blocks, if a checkpoint must be saved
+between them or if its results are streamed. Otherwise all blocks form one wave.
+"""
+
+import operator
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,228 +29,277 @@ from daskelm._data.rows.block import Block, total
 from daskelm._data.rows.hashing import digest
 from daskelm._data.rows.inputs.blocking import align, check_order
 from daskelm._data.rows.inputs.grid import Grid
-from daskelm._data.rows.inputs.operands import as_operands
-from daskelm._data.rows.lazy import lazy_array, plans_queries
+from daskelm._data.rows.inputs.operands import Operand, as_operands
 from daskelm._data.rows.passes import progress
+from daskelm._data.rows.passes.graphs import (
+    WorkerBlocks,
+    add_in_tree,
+    add_on_worker,
+    lazy_array,
+    tasks_for_runs,
+    uses_query_planning,
+)
 from daskelm._data.rows.passes.journal import Saving, current_journal
-from daskelm._data.rows.passes.runs import in_runs
-from daskelm._data.rows.passes.tasks import (
-    Branch,
-    Job,
-    Partial,
-    Step,
-    Team,
-    added,
-    added_by,
-    partial_result,
-    visit,
-)
-from daskelm._data.rows.runtime import (
-    active_client,
-    compute,
-    large_graphs,
-    n_threads,
-    setting,
-)
+from daskelm._data.rows.passes.tasks import BlockJob, Branch, PartialSum, Step, partial_sum
+from daskelm._data.rows.runtime import active_client, compute, large_graphs, n_threads, setting
 from daskelm._errors import UserError
 from daskelm._math.arrays import Matrix, arrays_in, stack_rows
-from daskelm._version import __version__
 
-_FEWEST_SLICE_ROWS = 256  # below this, a slice's work is mostly overhead
-_LARGE_MODEL = 2**23  # bytes; Dask warns of a graph from 10 MB on
+_MIN_SLICE_ROWS = 256  # The work on a shorter slice of a block is mostly overhead.
+_BYTES_PER_SCORE = 16  # This leaves room for a float64 score and one temporary copy.
+_MAX_STREAMED_BLOCKS = 256  # The client holds all results of a streamed wave at once.
+_MIN_PERSISTED_BYTES = 2**23  # Dask warns of graphs of 10 MB or more.
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Blocks of rows, which are read anew by every pass.
+    """A data set as blocks of rows, which every pass reads again from their source.
 
-    Each of ``parts`` is a task that gives a `Block`, perhaps from tasks in ``graph``.
-    ``steps`` are applied to each block before a kernel sees it.
+    Attributes
+    ----------
+    parts
+        For each block, the task that returns it. These tasks may depend on those in ``graph``.
+    sizes
+        The number of rows in each block before any step, or ``None`` if that is not yet known.
+    n_columns, names
+        The number of X's columns, and their names if they have any.
+    target_shape
+        The shape of one row's target, or ``None`` if there is no target.
+    identity
+        Returns a text that changes when the data does, unless ``unstamped`` is true.
+    metadata
+        The fields of `Block` that the user gave beside X, y and the weights, such as ``"time"``.
+    eval_set
+        Other rows, which the user gave for validation.
+    lazy
+        Whether any input is not in memory. If so, `map` returns a Dask array.
+    unstamped
+        Whether the data has no version stamp, such as a file's modification time, so that only
+        reading it can reveal a change. That is so for Dask collections.
+    target_names
+        The names of the targets, if they have any.
+    text_names
+        Whether the columns' labels were strings. Other labels are converted to make ``names``.
+    saving
+        When a checkpoint saves a pass over these rows.
+    shared_reads
+        The blocks that share a costly read with the block before. No wave starts at one of them.
+    teams
+        If the blocks are held by a cluster's workers, each worker's blocks, divided by thread.
+    graph
+        The Dask tasks on which ``parts`` depend.
+    steps
+        What is done to each block before a kernel sees it.
+    grid
+        The grid whose points the rows are, if they come from xarray variables.
     """
 
     parts: Sequence[Task]
     sizes: Sequence[int] | None
     n_columns: int
     names: tuple[str, ...] | None
-    target_shape: tuple[int, ...] | None  # of one row's target
+    target_shape: tuple[int, ...] | None
     identity: Callable[[], str]
-    metadata: tuple[str, ...] = ()  # the fields that the user gave beside X, y and the weights
-    eval_set: "Rows | None" = None  # other rows, given to validate on
+    metadata: tuple[str, ...] = ()
+    eval_set: "Rows | None" = None
     lazy: bool = True
-    unstamped: bool = False  # whether the content may change unseen by ``identity``
+    unstamped: bool = False
     target_names: tuple[str, ...] = ()
-    text_names: bool = True  # whether the names were text, and not spelled out by us
+    text_names: bool = True
     saving: Saving = "waves"
-    shared_reads: frozenset[int] = (
-        frozenset()
-    )  # blocks that share a costly read with the one before
-    teams: Sequence[Team] = ()
+    shared_reads: frozenset[int] = frozenset()
+    teams: Sequence[WorkerBlocks] = ()
     graph: dict = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
-    grid: Grid | None = None  # whose points the rows are
+    grid: Grid | None = None
 
     @classmethod
     def of(cls, X: Any, y: Any = None, sample_weight: Any = None, **metadata: Any) -> "Rows":
         """Cut the data into blocks. ``metadata`` are further fields of `Block`, such as a time."""
-        metadata = {name: value for name, value in metadata.items() if value is not None}
         if np.isscalar(sample_weight):
-            weight, rows = sample_weight, cls.of(X, y, **metadata)
-            return rows.apply(_weigh_alike, weight)
-        given = {"X": X} | {
-            k: v for k, v in (("y", y), ("sample_weight", sample_weight)) if v is not None
-        }
-        operands = as_operands(given | metadata)
-        pieces, sizes, graph = align(operands)
-        parts = [Task(None, _block, tuple(piece), *piece.values()) for piece in pieces]
-        data = operands["X"].data
-        if not data.shape[1]:
+            return cls.of(X, y, **metadata).apply(_set_constant_weight, sample_weight)
+        optional = {"y": y, "sample_weight": sample_weight, **metadata}
+        given = {name: values for name, values in optional.items() if values is not None}
+        operands = as_operands({"X": X, **given})
+        blocks, sizes, graph = align(operands)
+        n_columns, labels = operands["X"].data.shape[1], operands["X"].labels
+        if not n_columns:
             raise UserError("X has no columns.")
-        labels = operands["X"].labels
-        names, text_names = tuple(map(str, labels)), all(isinstance(c, str) for c in labels)
+        names = tuple(map(str, labels))
+        text_names = bool(labels) and all(isinstance(label, str) for label in labels)
+        has_distinct_names = 0 < len(names) == len(set(names))
         return cls(
-            parts,
+            [Task(None, _make_block, tuple(block), *block.values()) for block in blocks],
             sizes,
-            n_columns=data.shape[1],
-            names=names if names and (text_names or len(set(names)) == len(names)) else None,
-            text_names=bool(names) and text_names,
+            n_columns=n_columns,
+            names=names if text_names or has_distinct_names else None,
+            text_names=text_names,
             target_shape=None if y is None else tuple(operands["y"].data.shape[1:]),
-            target_names=()
-            if y is None
-            else _target_names(operands["y"].data, operands["y"].labels),
-            identity=lambda: digest({name: o.identity() for name, o in operands.items()}),
+            target_names=() if y is None else _target_names(operands["y"]),
+            identity=lambda: digest([(name, operands[name].identity()) for name in operands]),
             lazy=any(operand.lazy for operand in operands.values()),
             unstamped=any(operand.unstamped for operand in operands.values()),
-            metadata=tuple(metadata),
+            metadata=tuple(name for name in metadata if name in given),
             graph=graph,
         )
 
     @property
     def n_rows(self) -> int | None:
+        """The number of rows before any step, or ``None`` if it is not yet known."""
         return None if self.sizes is None else sum(self.sizes)
 
     def fingerprint(self) -> str:
-        """A text that changes when the rows do. For unstamped ones it costs a pass."""
-        content = replace(self, steps=()).reduce("verify", _digest) if self.unstamped else None
-        return digest(self.identity(), content, self.eval_set and self.eval_set.fingerprint())
+        """Return a text that changes when the rows do. For unstamped rows this costs a pass."""
+        content = None
+        if self.unstamped:
+            content = replace(self, steps=()).reduce("verify", _digest_block)
+        eval_set = None if self.eval_set is None else self.eval_set.fingerprint()
+        return digest(self.identity(), content, eval_set)
 
     def apply(self, step: Callable[..., Block], *shared: Any) -> "Rows":
-        """Pass each block through ``step(block, *shared)`` from now on."""
+        """Return rows in which each block is replaced by ``step(block, *shared)``."""
         return replace(self, steps=(*self.steps, (step, shared)))
 
     def followed_by(self, other: "Rows") -> "Rows":
-        """Both, each through its own steps."""
+        """Return these rows and then the others. Each block keeps the steps of its data set."""
         first, second = self.counted(), other.counted()
+        n_first = len(first.parts)
         return replace(
             first,
             parts=[*first.parts, *second.parts],
             sizes=[*(first.sizes or ()), *(second.sizes or ())],
             unstamped=first.unstamped or second.unstamped,
-            shared_reads=first.shared_reads
-            | {len(first.parts) + index for index in second.shared_reads},
+            shared_reads=first.shared_reads | {n_first + index for index in second.shared_reads},
             graph=first.graph | second.graph,
-            steps=(Branch(len(first.parts), first.steps, second.steps),),
+            steps=(Branch(n_first, first.steps, second.steps),),
         )
 
     def with_outputs(self, n_outputs: int) -> "Rows":
-        """Work in slices from here on, if so many scores a row would outweigh a block."""
-        most_rows = max(setting("block-bytes") // (16 * n_outputs), _FEWEST_SLICE_ROWS)
-        return self if n_outputs == 1 else replace(self, steps=(*self.steps, most_rows))
+        """Return rows for a model that computes ``n_outputs`` scores for each row.
+
+        Later steps and kernels get each block in slices, which are short enough that their scores
+        take no more memory than a block may.
+        """
+        if n_outputs == 1:
+            return self
+        max_rows = max(setting("block-bytes") // (_BYTES_PER_SCORE * n_outputs), _MIN_SLICE_ROWS)
+        return replace(self, steps=(*self.steps, max_rows))
 
     def some_blocks(self, most: int) -> "Rows":
-        """Evenly spaced blocks, for a look at the data that costs no whole pass."""
+        """Return up to ``most`` evenly spaced blocks, for a quick look at the data."""
         kept = np.unique(np.linspace(0, len(self.parts) - 1, most).round().astype(int))
-        sizes = self.sizes and [self.sizes[index] for index in kept]
         return replace(
-            self, parts=[self.parts[index] for index in kept], sizes=sizes, shared_reads=frozenset()
+            self,
+            parts=[self.parts[index] for index in kept],
+            sizes=[self.sizes[index] for index in kept] if self.sizes else None,
+            shared_reads=frozenset(),
         )
 
     def counted(self) -> "Rows":
-        """The same rows with known sizes, at the price of a pass if they were unknown."""
-        return self if self.sizes is not None else self.with_sizes(self.reduce("count", count))
+        """Return the same rows with known sizes. This costs a pass if they were unknown."""
+        if self.sizes is not None:
+            return self
+        return self.with_sizes(self.reduce("count", count))
 
     def numbered(self) -> "Rows":
-        """Have each row carry its position as it comes, whatever later steps drop."""
+        """Return rows that record their ``position`` as they are read, before a step drops any."""
         rows = replace(self, steps=()).counted()
-        return replace(rows, steps=((_number, (np.cumsum([0, *(rows.sizes or ())]),)), *self.steps))
+        numbered = rows.apply(_set_positions, np.cumsum([0, *(rows.sizes or ())]))
+        return replace(numbered, steps=numbered.steps + self.steps)
 
     def with_sizes(self, counts: Sequence[tuple[int, int]] | None) -> "Rows":
+        """Return the same rows with the sizes that a pass of `count` has found."""
         sizes = dict(counts or ())
         return replace(self, sizes=[sizes.get(index, 0) for index in range(len(self.parts))])
 
     def reduce(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Any:
-        """Add up ``kernel(block, *shared)`` over the non-empty blocks, in a fixed tree."""
-        n_parts, name = len(self.parts), f"elm-{label}-{uuid.uuid4().hex}"
-        journal = current_journal()
-        done, result = journal.begin(label, shared, n_parts, self.saving)
-        if done == n_parts:
-            return result
-        with progress.watching(name, label, n_parts, done) as watched:
-            job = replace(
-                self._job(kernel, shared, name if watched else None), witness=self.unstamped
-            )
-            while done < n_parts:
-                wave = self._wave(done, journal.wave())
-                added = self._sum(label, job, wave)
-                journal.compare(id(self.parts), added.checksums)
-                result, done = total(result, added.value), wave.stop
-                journal.record(done, result)
-        return result
+        """Return the sum of ``kernel(block, *shared)`` over the non-empty blocks.
+
+        The results are added with ``+`` in a fixed order, so the sum repeats exactly. It is
+        ``None`` if all blocks are empty. Blocks whose sum a checkpoint holds are not read again.
+        """
+        n_blocks, journal = len(self.parts), current_journal()
+        n_done, running_sum = journal.begin(label, shared, n_blocks, self.saving)
+        if n_done == n_blocks:
+            return running_sum
+        with progress.watching(label, n_blocks, n_done) as pass_id:
+            job = replace(self._job(kernel, shared, pass_id), with_checksums=self.unstamped)
+            while n_done < n_blocks:
+                wave = self._wave(n_done, journal.wave())
+                wave_sum = self._sum(label, job, wave)
+                journal.check_unchanged(id(self.parts), wave_sum.checksums)
+                running_sum = total(running_sum, wave_sum.value)
+                n_done = wave.stop
+                journal.record(n_done, running_sum)
+        return running_sum
 
     @contextmanager
     def leaves(
         self, label: str, kernel: Callable[..., Any], *shared: Any
     ) -> Iterator[tuple[dict, list[tuple]]]:
-        """A pass's graph and the key of each block's `Partial`, to compute within this context."""
-        n_parts, name = len(self.parts), f"elm-{label}-{uuid.uuid4().hex}"
-        current_journal().begin(label, shared, n_parts, "never")
-        with progress.watching(name, label, n_parts, 0) as watched:
-            job = self._job(kernel, shared, name if watched else None)
-            yield self._leaves(label, job, range(n_parts))
+        """Yield a pass's graph and the key of each block's `PartialSum`.
+
+        The caller computes them within this context. No checkpoint saves such a pass.
+        """
+        n_blocks = len(self.parts)
+        current_journal().begin(label, shared, n_blocks, "never")
+        with progress.watching(label, n_blocks) as pass_id:
+            yield self._leaves(label, self._job(kernel, shared, pass_id), range(n_blocks))
 
     def stream(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Iterator[Any]:
         """Yield ``kernel(block, *shared)`` for the non-empty blocks in order, a few at a time."""
-        return self._stream(label, self._job(kernel, shared, None))
+        return self._stream(label, self._job(kernel, shared))
 
-    def _stream(self, label: str, job: Job) -> Iterator[Any]:
-        n_parts, name = len(self.parts), f"elm-{label}-{uuid.uuid4().hex}"
-        with progress.watching(name, label, n_parts, 0) as watched:
-            job = replace(job, report_as=name if watched else None)
-            size, wave = min(2 * n_threads(), 256), range(0)
-            while wave := self._wave(wave.stop, size):
+    def _stream(self, label: str, job: BlockJob) -> Iterator[Any]:
+        with progress.watching(label, len(self.parts)) as pass_id:
+            job = replace(job, pass_id=pass_id)
+            wave_size = min(2 * n_threads(), _MAX_STREAMED_BLOCKS)
+            wave = range(0)
+            while wave := self._wave(wave.stop, wave_size):
                 graph, keys = self._leaves(label, job, wave)
                 root = f"elm-gather-{uuid.uuid4().hex}"
                 graph[root] = Task(root, list, List(*map(TaskRef, keys)))
-                results = compute(root, graph, len(keys))
-                yield from (result.value for result in results if result.value is not None)
+                partials = compute(root, graph, len(keys))
+                yield from (partial.value for partial in partials if partial.value is not None)
 
     def map(self, label: str, kernel: Callable[..., Any], *shared: Any, like: Matrix) -> Any:
-        """Stack ``kernel(block, *shared)``, lazily if the rows are. ``like`` is an empty result."""
-        job = replace(self._job(kernel, shared, None), empty=like, join=_stack)
+        """Return the blocks' ``kernel(block, *shared)`` stacked, as a Dask array if `lazy`.
+
+        The kernel returns a row for each row of its block. ``like`` is its result for no rows,
+        which gives the type and the shape of a row.
+        """
+        job = replace(self._job(kernel, shared), empty_result=like, join=_stack)
         if not self.lazy:
             if len(self.parts) > 1:
                 return _stack(self._stream(label, job))
-            return job(self.parts[0](), 0, 0)  # no scheduler: quicker
-        if self.sizes is None and plans_queries():  # such arrays cannot be computed without sizes
+            return job(self.parts[0](), index=0, start=0)  # This is quicker than a scheduler.
+        if self.sizes is None and uses_query_planning():
+            # Under query planning, Dask cannot compute an array of unknown sizes.
             counted = replace(replace(self, steps=()).counted(), steps=self.steps)
             return counted.map(label, kernel, *shared, like=like)
-        rest = (0,) * (like.ndim - 1)
-        graph, keys = self._leaves(label, job, range(len(self.parts)), visit, rest)
-        graph |= _sent_ahead(graph, keys[0])
+        graph, keys = self._leaves(
+            label, job, range(len(self.parts)), run=operator.call, key_suffix=(0,) * (like.ndim - 1)
+        )
+        graph |= _persist_large_job(graph, keys[0])
         sizes = (np.nan,) * len(keys) if self.sizes is None else tuple(self.sizes)
-        return lazy_array(graph, keys, (sizes, *zip(like.shape[1:])), like)
+        chunks = (sizes, *((length,) for length in like.shape[1:]))
+        return lazy_array(graph, name=keys[0][0], chunks=chunks, like=like)
 
     def _wave(self, start: int, size: int) -> range:
-        """The next blocks to compute together."""
+        """Return ``size`` blocks from ``start`` on, and any more that share a read with them."""
         stop = min(start + size, len(self.parts))
         while stop in self.shared_reads:
             stop += 1
         return range(start, stop)
 
-    def _job(self, kernel: Callable[..., Any], shared: tuple, name: str | None) -> Job:
-        return Job(self.steps, (kernel, shared), setting("batch-bytes"), name, __version__)
+    def _job(
+        self, kernel: Callable[..., Any], shared: tuple, pass_id: str | None = None
+    ) -> BlockJob:
+        return BlockJob(self.steps, kernel, shared, setting("batch-bytes"), pass_id)
 
     @cached_property
     def _starts(self) -> list[int] | list[None]:
+        """The position of each block's first row, or ``None`` for each if sizes are unknown."""
         if self.sizes is None:
             return [None] * len(self.parts)
         return np.cumsum([0, *self.sizes]).tolist()
@@ -246,78 +307,90 @@ class Rows:
     def _leaves(
         self,
         label: str,
-        job: Job,
+        job: BlockJob,
         indices: range,
-        run: Callable[..., Any] = partial_result,
-        rest: tuple[int, ...] = (),
+        run: Callable[..., Any] = partial_sum,
+        key_suffix: tuple[int, ...] = (),
     ) -> tuple[dict, list[tuple]]:
+        """Return a graph with a task for each of these blocks, and the keys of those tasks.
+
+        Each task calls ``run(job, block, index, start)``. ``key_suffix`` completes the keys of an
+        array's chunks, which need an index for every axis.
+        """
         token = uuid.uuid4().hex
         # All parameters sit in one node: arguments would be copied into every task, several
         # shared nodes would switch off the queuing that bounds memory, and scattered data would
         # die with its worker.
-        shared = f"elm-parameters-{token}"
-        # Only what these blocks need, or each of many waves would go through the whole graph.
+        job_key = f"elm-parameters-{token}"
+        # Without culling, each of many waves would make Dask go through the whole graph.
         needed = [key for index in indices for key in self.parts[index].dependencies]
-        graph: dict = {**cull(self.graph, needed)[0], shared: DataNode(shared, job)}
-        keys = [(f"elm-{label}-{token}", index, *rest) for index in indices]
+        graph, _ = cull(self.graph, needed)
+        graph[job_key] = DataNode(job_key, job)
+        keys = [(f"elm-{label}-{token}", index, *key_suffix) for index in indices]
         for key, index in zip(keys, indices, strict=True):
-            arguments = TaskRef(shared), self.parts[index], index, self._starts[index]
-            graph[key] = Task(key, run, *arguments)
+            graph[key] = Task(
+                key, run, TaskRef(job_key), self.parts[index], index, self._starts[index]
+            )
         return graph, keys
 
-    def _sum(self, label: str, job: Job, indices: range) -> Partial:
+    def _sum(self, label: str, job: BlockJob, indices: range) -> PartialSum:
+        """Compute one wave of a reduction."""
         if self.graph or active_client() is None:
             graph, keys = self._leaves(label, job, indices)
-        else:
-            graph = in_runs(label, job, [(self.parts[i], i, self._starts[i]) for i in indices])
-            keys = [key for key in graph if isinstance(key, tuple)]
-        keys = [added_by(team, graph, keys) for team in self.teams] or keys
-        return compute(added(graph, keys), graph, len(indices))
+        else:  # These blocks depend on no other task, so one task on a cluster can read several.
+            blocks = [(self.parts[index], index, self._starts[index]) for index in indices]
+            graph, keys = tasks_for_runs(label, job, blocks)
+        if self.teams:
+            keys = [add_on_worker(graph, keys, worker_blocks) for worker_blocks in self.teams]
+        return compute(add_in_tree(graph, keys), graph, len(indices))
 
 
 def count(block: Block) -> tuple[tuple[int, int]]:
-    """A kernel whose sum `Rows.with_sizes` takes."""
+    """Return the block's index and length, in a tuple so that a reduction lists all blocks'."""
     return ((block.index, len(block)),)
 
 
-def _block(names: tuple[str, ...], *values: Any) -> Block:
-    parts = dict(zip(names, values, strict=True))
-    check_order({name: getattr(part, "index", None) for name, part in parts.items()})
-    return Block(**parts)
+def _make_block(field_names: tuple[str, ...], *field_values: Any) -> Block:
+    fields = dict(zip(field_names, field_values, strict=True))
+    check_order({name: getattr(values, "index", None) for name, values in fields.items()})
+    return Block(**fields)
 
 
-def _target_names(y: Any, labels: tuple) -> tuple[str, ...]:
-    if labels:
-        return () if labels == tuple(range(len(labels))) else tuple(map(str, labels))
-    return (y.name,) if isinstance(y, pd.Series) and isinstance(y.name, str) else ()
+def _target_names(y: Operand) -> tuple[str, ...]:
+    """Return the names of y's columns. The labels 0, 1, 2... that pandas makes up are no names."""
+    if y.labels != tuple(range(len(y.labels))):
+        return tuple(map(str, y.labels))
+    return (y.data.name,) if isinstance(y.data, pd.Series) and isinstance(y.data.name, str) else ()
 
 
-def _digest(block: Block) -> tuple[str]:
+def _digest_block(block: Block) -> tuple[str]:
     metadata = replace(block, X=None, y=None, sample_weight=None).per_row()
     return (digest(block.X, block.y, block.sample_weight, metadata),)
 
 
-def _number(block: Block, starts: np.ndarray) -> Block:
-    if block.position is not None:
+def _set_positions(block: Block, starts: np.ndarray) -> Block:
+    if block.position is not None:  # A grid's points come with their positions.
         return block
     return replace(block, position=starts[block.index] + np.arange(len(block)))
+
+
+def _set_constant_weight(block: Block, weight: float) -> Block:
+    return replace(block, sample_weight=np.full(len(block), weight))
 
 
 def _stack(results: Iterable[Matrix]) -> Matrix:
     return stack_rows(list(results))
 
 
-def _weigh_alike(block: Block, weight: float) -> Block:
-    return replace(block, sample_weight=np.full(len(block), weight))
+def _persist_large_job(graph: dict, block_key: tuple) -> dict:
+    """Send the job of this block's task to the cluster, if it is large, and return its new node.
 
-
-def _sent_ahead(graph: dict, leaf: tuple) -> dict:
-    """A large model as a cluster's future, which its user's every `compute` need not send again.
-
+    That node is a future, so a lazy result does not send the model again at every ``compute``.
     Unlike scattered data, it outlives the worker that holds it.
     """
-    key = graph[leaf].args[0].key
-    if active_client() is None or sum(a.nbytes for a in arrays_in(graph[key].value)) < _LARGE_MODEL:
+    job_key = graph[block_key].args[0].key
+    n_bytes = sum(array.nbytes for array in arrays_in(graph[job_key].value))
+    if active_client() is None or n_bytes < _MIN_PERSISTED_BYTES:
         return {}
     with large_graphs():
-        return dict(Delayed(key, {key: graph[key]}).persist(optimize_graph=False).dask)
+        return dict(Delayed(job_key, {job_key: graph[job_key]}).persist(optimize_graph=False).dask)

@@ -1,11 +1,14 @@
-"""Keeping what one pass makes of the rows, for later passes to read in its place.
+"""Caching what one pass over the data makes of each block of rows, for later passes to read.
 
-On threads the pieces are temporary files. On a cluster they stay with the workers that made them,
-which spill them to disk as needed, and Dask makes a lost one again.
+What is kept of a block, such as its rows in a compact encoding, is called a *piece*, and all pieces
+together are a `Spool`. On local threads the pieces are temporary files. On a cluster they stay with
+the workers that made them, which spill them to disk as needed, and Dask makes a lost one again.
 """
 
+import math
 import pickle
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,100 +21,125 @@ from dask.delayed import Delayed
 from dask.task_spec import List, Task, TaskRef
 
 from daskelm._data.rows.block import Block, Parts, total
-from daskelm._data.rows.passes.tasks import Partial, Team
+from daskelm._data.rows.passes.graphs import WorkerBlocks, split_evenly
+from daskelm._data.rows.passes.tasks import PartialSum
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import active_client, large_graphs, n_threads
 from daskelm._data.storage.staging import scratch_folder
 
-# A task reads this much at most. A worker holds all of it at once; a thread, a piece at a time.
-_WORKER_BYTES, _THREAD_BYTES = 2**27, 2**31
+# These limit the pieces that one task reads. A worker holds them all in memory at once, whereas a
+# local thread loads one file at a time.
+_MAX_WORKER_TASK_BYTES = 2**27
+_MAX_THREAD_TASK_BYTES = 2**31
 
 
 class Spool:
-    """Pieces in few, large tasks, for results that are as large as a model."""
+    """Cached pieces in a few large groups, since each group's result may be as large as a model."""
 
-    def __init__(self, groups: Sequence[Any], graph: dict, teams: Sequence[Team] = ()) -> None:
-        parts = [Task(None, _as_block, group) for group in groups]
-        # The groups follow the workers of the day, so a checkpoint cannot count them.
-        self._rows = Rows(parts, None, 0, None, None, str, graph=graph, teams=teams, saving="whole")
+    def __init__(
+        self, groups: Sequence[Task], graph: dict, teams: Sequence[WorkerBlocks] = ()
+    ) -> None:
+        """Take for each group a task that returns a `Block` whose "rows" are pieces or their paths.
+
+        ``graph`` and ``teams`` are as in `Rows`.
+        """
+        self._rows = Rows(
+            groups,
+            sizes=None,
+            n_columns=0,
+            names=None,
+            target_shape=None,
+            identity=str,
+            graph=graph,
+            teams=teams,
+            # A resumed fit may have other workers and so other groups: only whole sums carry over.
+            saving="whole",
+        )
 
     def reduce(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Any:
-        """Add up ``kernel(pieces, *shared)`` over groups of the pieces."""
-        return self._rows.reduce(label, _over_pieces, kernel, *shared)
+        """Return the sum of ``kernel(pieces, *shared)`` over the groups, each an iterator."""
+        return self._rows.reduce(label, _call_on_pieces, kernel, *shared)
 
 
 @contextmanager
 def spooled(
     rows: Rows, label: str, make: Callable[..., tuple[Any, Any]], *shared: Any
 ) -> Iterator[tuple[Spool, Any]]:
-    """Make a pass, in which ``make(block, *shared)`` gives a piece to keep and a result to add."""
+    """Make one pass, in which ``make(block, *shared)`` returns a piece and a summary of the block.
+
+    Yield the spool of the pieces, which lasts as long as this context, and the summaries' sum.
+    """
     if active_client() is not None:
-        yield _on_workers(rows, label, make, shared)
+        yield _spool_on_workers(rows, label, make, shared)
         return
     with scratch_folder() as folder:
-        made = replace(rows, saving="never").reduce(label, _write, folder, make, *shared)
-        paths, result = made.items
+        written = replace(rows, saving="never").reduce(label, _write_piece, folder, make, *shared)
+        paths, summary = written.items
         n_bytes = sum(path.stat().st_size for path in paths)
-        groups = _grouped(paths, max(n_threads(), -(-n_bytes // _THREAD_BYTES)))
-        yield Spool([[group] for group in groups], {}), result
+        n_groups = max(n_threads(), math.ceil(n_bytes / _MAX_THREAD_TASK_BYTES))
+        groups = [Task(None, _block_of_paths, group) for group in split_evenly(paths, n_groups)]
+        yield Spool(groups, graph={}), summary
 
 
-def _write(block: Block, folder: Path, make: Callable[..., Any], *shared: Any) -> Parts:
-    piece, result = make(block, *shared)
-    # Only this process's own tasks read the file, from a folder that no other user can write to.
-    with (path := folder / uuid.uuid4().hex).open("wb") as file:
+def _write_piece(block: Block, folder: Path, make: Callable[..., Any], *shared: Any) -> Parts:
+    """Return ``(path,)`` and the summary. Adding such one-element tuples lists all the paths."""
+    piece, summary = make(block, *shared)
+    path = folder / uuid.uuid4().hex
+    # Pickle is safe here: only this process reads the file, and no other user can write to it.
+    with path.open("wb") as file:
         pickle.dump(piece, file, pickle.HIGHEST_PROTOCOL)
-    return Parts(((path,), result))
+    return Parts(((path,), summary))
 
 
-def _on_workers(
+def _spool_on_workers(
     rows: Rows, label: str, make: Callable[..., Any], shared: tuple
 ) -> tuple[Spool, Any]:
-    with rows.leaves(label, _keep, make, *shared) as (graph, keys), large_graphs():
-        held = dask.persist(*(Delayed(key, graph) for key in keys), optimize_graph=False)
-        reports = dask.compute(*map(dask.delayed(_report), held))
-    by_worker: dict[str, list] = {}
-    for key, (worker, n_bytes, _) in zip(keys, reports, strict=True):
-        by_worker.setdefault(worker, []).append((key, n_bytes))
-    groups: list[Sequence[Any]] = []
-    teams, threads = [], active_client().nthreads()
-    for worker, own in by_worker.items():
-        own_keys, sizes = zip(*own, strict=True)
-        width = threads.get(worker, 1)
-        more = _grouped(own_keys, width * -(-(sum(sizes) or 1) // (width * _WORKER_BYTES)))
-        teams.append(_grouped(range(len(groups), len(groups) + len(more)), width))
-        groups += more
-    graph = {key: future for part in held for key, future in part.dask.items()}
-    tasks = [Task(None, _pieces_of, List(*map(TaskRef, group))) for group in groups]
-    return Spool(tasks, graph, teams), total(*(result for *_, result in reports))
+    """Persist the pieces on a cluster, and group them so that none has to leave its worker."""
+    with rows.leaves(label, _keep_piece, make, *shared) as (graph, keys), large_graphs():
+        persisted = dask.persist(*(Delayed(key, graph) for key in keys), optimize_graph=False)
+        descriptions = dask.compute(*map(dask.delayed(_describe_piece), persisted))
+    sizes_by_worker: dict[str, dict[tuple, int]] = defaultdict(dict)
+    for key, (worker, n_bytes, _) in zip(keys, descriptions, strict=True):
+        sizes_by_worker[worker][key] = n_bytes
+    groups: list[Task] = []
+    teams = []
+    threads_by_worker = active_client().nthreads()
+    for worker, sizes in sizes_by_worker.items():
+        threads = threads_by_worker.get(worker, 1)
+        groups_per_thread = math.ceil(sum(sizes.values()) / (threads * _MAX_WORKER_TASK_BYTES))
+        first_index = len(groups)
+        for group in split_evenly(list(sizes), threads * max(groups_per_thread, 1)):
+            groups.append(Task(None, _block_of_pieces, List(*map(TaskRef, group))))
+        teams.append(split_evenly(range(first_index, len(groups)), threads))
+    futures = {key: future for delayed in persisted for key, future in delayed.dask.items()}
+    return Spool(groups, futures, teams), total(*(summary for *_, summary in descriptions))
 
 
-def _keep(block: Block, make: Callable[..., Any], *shared: Any) -> Parts:
-    piece, result = make(block, *shared)
-    return Parts(((piece,), result))
+def _keep_piece(block: Block, make: Callable[..., Any], *shared: Any) -> Parts:
+    """Return ``(piece,)`` and the summary. The tuple lets the results of slices be added."""
+    piece, summary = make(block, *shared)
+    return Parts(((piece,), summary))
 
 
-def _report(kept: Partial) -> tuple[str, int, Any]:
-    """Runs where the piece lies, and says where that is."""
+def _describe_piece(kept: PartialSum) -> tuple[str, int, Any]:
+    """Return the worker, size and summary of a piece. Dask runs this where the piece lies."""
     from distributed import get_worker
 
-    return get_worker().address, kept.__sizeof__(), kept.value and kept.value.items[1]
+    summary = None if kept.value is None else kept.value.items[1]
+    return get_worker().address, kept.__sizeof__(), summary
 
 
-def _pieces_of(kept: list[Partial]) -> list[Sequence[Any]]:
-    return [part.value.items[0] for part in kept if part.value]
+def _block_of_paths(paths: Sequence[Path]) -> Block:
+    return Block(np.fromiter(paths, object))
 
 
-def _grouped(items: Sequence[Any], n_groups: int) -> list[Sequence[Any]]:
-    count = min(n_groups, len(items))
-    return [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
+def _block_of_pieces(group: list[PartialSum]) -> Block:
+    pieces = (piece for kept in group if kept.value is not None for piece in kept.value.items[0])
+    return Block(np.fromiter(pieces, object))
 
 
-def _as_block(runs: Sequence[Sequence[Any]]) -> Block:
-    """A block whose rows are pieces."""
-    return Block(np.fromiter((piece for run in runs for piece in run), object))
-
-
-def _over_pieces(block: Block, kernel: Callable[..., Any], *shared: Any) -> Any:
-    pieces = (pickle.loads(p.read_bytes()) if isinstance(p, Path) else p for p in block.X)
+def _call_on_pieces(block: Block, kernel: Callable[..., Any], *shared: Any) -> Any:
+    pieces = (
+        pickle.loads(entry.read_bytes()) if isinstance(entry, Path) else entry for entry in block.X
+    )
     return kernel(pieces, *shared)

@@ -1,1 +1,1 @@
-"""From a user's containers to aligned runs of rows."""
+"""Turning a user's arrays, frames and xarray variables into aligned blocks of rows."""

@@ -1,5 +1,11 @@
-"""Where to cut X, y and the weights into aligned blocks, whatever chunks they are stored in."""
+"""Deciding where to cut X, y and the other per-row arguments into blocks of the same rows.
 
+Each such argument is an *operand*, and is stored in *chunks* of whatever size the user chose.
+A *block* is the run of rows that one Dask task works on. The *edges* of chunks or blocks are the
+row numbers ``[0, ..., n_rows]`` at which they start and end.
+"""
+
+import math
 import re
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,93 +14,128 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from daskelm._data.rows.inputs.operands import Chunked, Operand, Stored
+from daskelm._data.rows.inputs.operands import DaskOperand, Operand, ZarrOperand
 from daskelm._data.rows.runtime import n_threads, setting
 from daskelm._errors import UserError
 from daskelm._math.arrays import Ints, spans
 
-_FEWEST_ROWS = 2000  # below this, a block's work is mostly the adding of its summary
-_ROWS_TO_JUDGE = 20_000_000  # of one column, which the client reads in a few seconds
+_MIN_BLOCK_ROWS = 2000  # A smaller block's time goes mostly into adding its result to the others.
+_BLOCKS_PER_THREAD = 4  # With several blocks each, the threads finish a pass close together.
+# A block of this size is worth the overhead of a task, so a larger one would only raise the peak
+# of memory. That is used as a further limit, but only within this range of rows.
+_AMPLE_BLOCK_BYTES = 12 * 2**20
+_AMPLE_BLOCK_ROWS = 2**14, 2**18
+# A checkpoint counts blocks, so with one they must not depend on the actual number of threads.
+_THREADS_WITH_CHECKPOINT = 16
+_MAX_SAMPLED_ROWS = 20_000_000  # The client reads this much of one column in a few seconds.
+# This matches the names that Dask gives to the tasks of its shuffles and joins.
+_SHUFFLE = re.compile(r"(disk|task|simple|p2p)-?shuffle|shuffle-(barrier|transfer)|hash-?join")
 
 
 def block_rows(n_rows: int, row_bytes: float) -> int:
-    """How many rows a block should have: few, large tasks, but enough to occupy every thread."""
-    # Narrow rows make a task worth its overhead with less, which keeps the peak of memory flat.
-    ample = np.clip(12 * 2**20 // row_bytes, 2**14, 2**18)
-    most = int(np.clip(setting("block-bytes") // row_bytes, 1, ample))
-    if n_rows < 2 * _FEWEST_ROWS:
-        return min(n_rows, most)
-    # A checkpoint counts blocks, so they must not depend on the workers of the day.
-    threads = 16 if setting("checkpoint") else n_threads()
-    count = max(min(4 * threads, n_rows // _FEWEST_ROWS), -(-n_rows // most))
-    if count > threads:
-        count += -count % threads
-    return -(-n_rows // count)
+    """Return how many rows a block should have: many, but few enough to occupy every thread."""
+    ample_rows = np.clip(_AMPLE_BLOCK_BYTES // row_bytes, *_AMPLE_BLOCK_ROWS)
+    max_rows = int(np.clip(setting("block-bytes") // row_bytes, 1, ample_rows))
+    if n_rows < 2 * _MIN_BLOCK_ROWS:
+        return min(n_rows, max_rows)
+    threads = _THREADS_WITH_CHECKPOINT if setting("checkpoint") else n_threads()
+    blocks_for_threads = min(_BLOCKS_PER_THREAD * threads, n_rows // _MIN_BLOCK_ROWS)
+    n_blocks = max(blocks_for_threads, math.ceil(n_rows / max_rows))
+    if n_blocks > threads:
+        n_blocks = threads * math.ceil(n_blocks / threads)
+    return math.ceil(n_rows / n_blocks)
 
 
-def block_edges(chunk_edges: Ints, wanted: int) -> Ints:
-    """Gather small chunks and split large ones, into blocks of about ``wanted`` rows."""
+def block_edges(chunk_edges: Ints, wanted_rows: int) -> Ints:
+    """Return the edges of blocks of about ``wanted_rows``, which follow the chunks where they can.
+
+    Small chunks are gathered, and those of over twice that size are split.
+    """
     chunk_edges = np.unique(chunk_edges)
     n_rows = chunk_edges[-1]
     # Blocks of two chunks beside blocks of one would leave a thread idle at the end of a pass.
-    if (usual := int(np.median(np.diff(chunk_edges)))) < wanted:
-        wanted = usual * round(wanted / usual)
-    ideal = np.linspace(0, n_rows, -(-n_rows // wanted) + 1)
-    nearest = np.interp(ideal, chunk_edges, np.arange(len(chunk_edges))).round().astype(int)
+    usual_chunk_rows = int(np.median(np.diff(chunk_edges)))
+    if usual_chunk_rows < wanted_rows:
+        wanted_rows = usual_chunk_rows * round(wanted_rows / usual_chunk_rows)
+    even_edges = np.linspace(0, n_rows, math.ceil(n_rows / wanted_rows) + 1)
+    nearest = np.interp(even_edges, chunk_edges, np.arange(len(chunk_edges))).round().astype(int)
     edges = [0]
     for start, stop in pairwise(np.unique(chunk_edges[nearest]).tolist()):
-        most = wanted if stop - start > 2 * wanted else stop - start
-        edges += [start + span.stop for span in spans(stop - start, most)]
+        if stop - start > 2 * wanted_rows:
+            edges += [start + span.stop for span in spans(stop - start, wanted_rows)]
+        else:
+            edges.append(stop)
     return np.array(edges)
 
 
 def spread(sizes: Sequence[int]) -> list[int]:
-    """Which blocks to judge a column by: all, or if they are too long, some from first to last."""
-    count = max(len(sizes) * _ROWS_TO_JUDGE // max(sum(sizes), 1), 2)
-    return np.linspace(0, len(sizes) - 1, min(count, len(sizes))).round().astype(int).tolist()
+    """Return the indices of the blocks to read in order to see which values a column takes.
 
-
-_SHUFFLE = re.compile(r"(disk|task|simple|p2p)-?shuffle|shuffle-(barrier|transfer)|hash-?join")
+    That is all of them, unless they have too many rows. Then they are spread from first to last.
+    """
+    n_sampled = max(len(sizes) * _MAX_SAMPLED_ROWS // max(sum(sizes), 1), 2)
+    return np.linspace(0, len(sizes) - 1, min(n_sampled, len(sizes))).round().astype(int).tolist()
 
 
 def align(operands: dict[str, Operand]) -> tuple[list[dict[str, Any]], list[int] | None, dict]:
-    """Cut all operands at the same rows. Returns the pieces, their sizes and their graph."""
-    unknown = {k: o for k, o in operands.items() if isinstance(o, Chunked) and o.edges is None}
+    """Cut all operands at the same rows.
+
+    Returns
+    -------
+    blocks : list of dict
+        For each block, each operand's rows or a task that returns them, by the operand's name.
+    sizes : list of int or None
+        The number of rows in each block, if it is known.
+    graph : dict
+        The Dask tasks on which the blocks' tasks depend.
+    """
     check_order({name: operand.index for name, operand in operands.items()})
     _check_shuffles(operands)
-    if len(unknown) == len(operands) and _partitioned_alike(list(unknown.values())):
-        indices = range(len(unknown["X"].keys))
-        pieces = [{name: o.chunk(index) for name, o in unknown.items()} for index in indices]
-        return pieces, None, _joint_graph(operands)
-    operands = operands | {name: operand.counted() for name, operand in unknown.items()}
-    chunks = {name: np.asarray(operand.edges) for name, operand in operands.items()}
-    n_rows = int(chunks["X"][-1])
-    for name, edges in chunks.items():
+    unsized = {
+        name: operand
+        for name, operand in operands.items()
+        if isinstance(operand, DaskOperand) and operand.edges is None
+    }
+    if len(unsized) == len(operands) and _partitioned_alike(list(unsized.values())):
+        blocks = [
+            {name: operand.chunk(index) for name, operand in unsized.items()}
+            for index in range(len(unsized["X"].keys))
+        ]
+        return blocks, None, _merged_graph(operands)
+    operands = operands | {name: operand.counted() for name, operand in unsized.items()}
+    chunk_edges = {name: np.asarray(operand.edges) for name, operand in operands.items()}
+    n_rows = int(chunk_edges["X"][-1])
+    for name, edges in chunk_edges.items():
         if edges[-1] != n_rows:
             raise UserError(f"X has {n_rows} rows but {name} has {edges[-1]}.")
     if not n_rows:
         raise UserError("X has no rows.")
-    edges = block_edges(chunks["X"], block_rows(n_rows, operands["X"].row_bytes))
+    edges = block_edges(chunk_edges["X"], block_rows(n_rows, operands["X"].row_bytes))
     sizes = np.diff(edges)
     for name, operand in operands.items():
-        if isinstance(operand, Stored) and chunks[name][1] > sizes.max():
-            operands[name] = operand.shared()
-    pieces = [
-        {name: operand.piece(start, stop) for name, operand in operands.items()}
+        # A chunk that is longer than any block would be read and decompressed several times.
+        if isinstance(operand, ZarrOperand) and chunk_edges[name][1] > sizes.max():
+            operands[name] = operand.with_shared_reads()
+    blocks = [
+        {name: operand.rows(start, stop) for name, operand in operands.items()}
         for start, stop in pairwise(edges.tolist())
     ]
-    return pieces, sizes.tolist(), _joint_graph(operands)
+    return blocks, sizes.tolist(), _merged_graph(operands)
 
 
 def check_order(indexes: dict[str, Any]) -> None:
-    """Refuse the labels of X's rows in another order: their positions or their labels may count."""
-    first = indexes["X"]
-    for name, own in indexes.items():
-        if not (isinstance(first, pd.Index) and isinstance(own, pd.Index)):
+    """Refuse an operand whose pandas index has the labels of X's in another order.
+
+    It is then unclear whether the user wants the rows paired by position or by label.
+    """
+    x_index = indexes["X"]
+    for name, index in indexes.items():
+        if not (isinstance(x_index, pd.Index) and isinstance(index, pd.Index)):
             continue
-        if len(own) != len(first) or own.equals(first):
+        if len(index) != len(x_index) or index.equals(x_index):
             continue
-        codes = first.append(own).factorize(use_na_sentinel=False)[0].reshape(2, -1)
+        # Integer codes can be sorted, even if the labels have mixed types or missing values.
+        codes = x_index.append(index).factorize(use_na_sentinel=False)[0].reshape(2, -1)
         if not np.array_equal(*codes) and np.array_equal(*np.sort(codes)):
             raise UserError(
                 f"X and {name} have the same index in another order.",
@@ -102,23 +143,23 @@ def check_order(indexes: dict[str, Any]) -> None:
             )
 
 
-def _partitioned_alike(operands: list[Chunked]) -> bool:
-    """Whether chunks of unknown size come from one source, so that they may be paired unseen."""
-    first = operands[0]
+def _partitioned_alike(operands: list[DaskOperand]) -> bool:
+    """Return whether the operands have one source, so that their chunks pair up uncounted."""
+    first, *others = operands
     return all(
-        len(other.keys) == len(first.keys) and not first.lineage.isdisjoint(other.lineage)
-        for other in operands[1:]
+        len(other.keys) == len(first.keys) and not first.task_names.isdisjoint(other.task_names)
+        for other in others
     )
 
 
 def _check_shuffles(operands: dict[str, Operand]) -> None:
-    """A shuffle orders its rows anew each time, so only a shared one keeps them paired."""
+    """Refuse operands that come from different shuffles, each of which orders rows differently."""
     shuffles = {
-        name: {task for task in getattr(operand, "lineage", ()) if _SHUFFLE.search(task)}
+        name: set(filter(_SHUFFLE.search, getattr(operand, "task_names", ())))
         for name, operand in operands.items()
     }
-    for name, own in shuffles.items():
-        if own != shuffles["X"]:
+    for name in shuffles:
+        if shuffles[name] != shuffles["X"]:
             raise UserError(
                 f"X and {name} do not share the join or shuffle that one of them comes from, so "
                 "nothing keeps their rows in the same order.",
@@ -126,5 +167,5 @@ def _check_shuffles(operands: dict[str, Operand]) -> None:
             )
 
 
-def _joint_graph(operands: dict[str, Operand]) -> dict:
+def _merged_graph(operands: dict[str, Operand]) -> dict:
     return {key: task for operand in operands.values() for key, task in operand.graph.items()}

@@ -1,4 +1,9 @@
-"""Bringing data in memory to NumPy, SciPy or pandas, without losing names, masks or digits."""
+"""Converting data in memory to NumPy, SciPy or pandas, without losing names, masks or digits.
+
+The data may be a list, a dictionary of columns, records, a masked or structured array, or a table
+of Arrow, polars or any other library that narwhals supports. A *record* is a mapping from column
+names to one row's values. In each function, ``name`` is the user's argument, such as "X" or "y".
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,17 +18,17 @@ from daskelm._errors import UserError
 
 
 def in_memory(value: Any, name: str) -> Any:
-    """An array, a sparse matrix, a frame or a series, which can be sliced."""
+    """Return the value as a NumPy array, a CSR matrix (X only), or a pandas frame or series."""
     if not isinstance(value, np.ndarray | pd.DataFrame | pd.Series):
-        value = _from_other_library(value, name)
+        value = _to_pandas_if_table(value, name)
     if isinstance(value, pd.DataFrame | pd.Series):
         return value
     if isinstance(value, np.ndarray) and value.dtype.names:
-        return pd.DataFrame({field: unmasked(value[field]) for field in value.dtype.names})
-    value = unmasked(value)
-    is_matrix = type(value) is np.ndarray and value.ndim == 2 and value.size
+        return pd.DataFrame({field: fill_masked(value[field]) for field in value.dtype.names})
+    value = fill_masked(value)
+    is_matrix = type(value) is np.ndarray and value.ndim == 2 and value.size > 0
     if name == "X" and not (is_matrix and value.dtype.kind in "biuf"):
-        from sklearn.utils import check_array  # slow to import, and most commands never need it
+        from sklearn.utils import check_array  # This is slow to import, and seldom needed.
 
         return check_array(value, accept_sparse="csr", ensure_all_finite=False, input_name="X")
     if sp.issparse(value):
@@ -31,8 +36,11 @@ def in_memory(value: Any, name: str) -> Any:
     return np.asarray(value)
 
 
-def unmasked(values: Any) -> Any:
-    """With gaps where a masked array has its mask, which NumPy's functions silently drop."""
+def fill_masked(values: Any) -> Any:
+    """Return a masked array with NaN or ``None`` where it is masked, and anything else as it is.
+
+    Most of NumPy's functions would silently drop the mask, and use the values beneath it.
+    """
     if not isinstance(values, np.ma.MaskedArray):
         return values
     if not np.ma.is_masked(values):
@@ -43,30 +51,32 @@ def unmasked(values: Any) -> Any:
 
 
 def as_records(value: Any) -> Sequence[Mapping] | None:
-    """A list of records, or one alone; ``None`` for anything else."""
-    if type(value) is dict and value and not all(map(pd.api.types.is_list_like, value.values())):
+    """Return the records if the value is one record or a list of them, and otherwise ``None``."""
+    if type(value) is dict and not all(map(pd.api.types.is_list_like, value.values())):
         return [value]
-    is_list = isinstance(value, list | tuple) and value and isinstance(value[0], Mapping)
-    return value if is_list else None
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+        return value
+    return None
 
 
-def _from_other_library(value: Any, name: str) -> Any:
+def _to_pandas_if_table(value: Any, name: str) -> Any:
+    """Return records, columns or another library's table in pandas, and anything else as it is."""
     if records := as_records(value):
-        # As objects, or a gap would turn a column of long whole numbers into floats.
+        # Without the object dtype, one missing value would round long integers to floats.
         return pd.DataFrame(list(records), dtype=object)
-    if type(value) is dict:  # of columns
+    if type(value) is dict:
         return pd.DataFrame(value)
     if isinstance(value, pa.RecordBatch):
-        value = pa.Table.from_batches([value])
+        value = pa.table(value)
     elif isinstance(value, pa.Array):
         value = pa.chunked_array([value])
     wrapped = nw.from_native(value, pass_through=True, allow_series=True)
     if isinstance(wrapped, nw.DataFrame):
-        return pd.concat([_from_narwhals(wrapped[own]) for own in wrapped.columns], axis=1)
+        return pd.concat([_series_from_narwhals(wrapped[key]) for key in wrapped.columns], axis=1)
     if isinstance(wrapped, nw.Series):
-        return _from_narwhals(wrapped).rename(wrapped.name or None)
-    streams = hasattr(value, "__arrow_c_stream__") and not hasattr(value, "__array__")
-    if isinstance(wrapped, nw.LazyFrame) or streams:
+        return _series_from_narwhals(wrapped).rename(wrapped.name or None)
+    is_stream = hasattr(value, "__arrow_c_stream__") and not hasattr(value, "__array__")
+    if isinstance(wrapped, nw.LazyFrame) or is_stream:
         raise UserError(
             f"{name} is a {type(value).__name__}, which could only be read by computing it whole.",
             "Collect it if it fits in memory; otherwise write Parquet, and read that with Dask.",
@@ -74,17 +84,17 @@ def _from_other_library(value: Any, name: str) -> Any:
     return value
 
 
-def _from_narwhals(column: nw.Series) -> pd.Series:
-    # Arrow has no such types, and would get the addresses of objects.
+def _series_from_narwhals(column: nw.Series) -> pd.Series:
+    # Arrow lacks these types. For objects it would get their addresses in place of their values.
     if column.dtype in (nw.Object, nw.Int128, nw.UInt128):
         return pd.Series(column.to_list(), dtype=object, name=column.name)
-    return _series(column.to_arrow(), column.name)
+    return _series_from_arrow(column.to_arrow(), column.name)
 
 
-def _series(column: pa.Array | pa.ChunkedArray, name: str | None) -> pd.Series:
-    kind = column.type
-    if pa.types.is_dictionary(kind):
-        return _series(column.cast(kind.value_type), name).astype("category")
-    if pa.types.is_string_view(kind):
+def _series_from_arrow(column: pa.Array | pa.ChunkedArray, name: str | None) -> pd.Series:
+    """Return a series that keeps Arrow's type, so that integers with nulls stay integers."""
+    if pa.types.is_dictionary(column.type):
+        return _series_from_arrow(column.cast(column.type.value_type), name).astype("category")
+    if pa.types.is_string_view(column.type):
         column = column.cast(pa.large_string())
     return pd.Series(pd.arrays.ArrowExtensionArray(column), name=name)

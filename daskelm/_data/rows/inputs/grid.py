@@ -1,4 +1,10 @@
-"""Cutting the points of a grid into blocks, and putting results back on it."""
+"""Cutting a grid, such as time by latitude by longitude, into blocks, and putting results on it.
+
+Each point of the grid is one row of a table. A *region* is a box of points, given by a slice for
+each axis. A *block* is the region that one Dask task works on, with its points in C order. A *cell*
+is the region that is read at once, and consists of whole chunks of the stored data. A cell is one
+block, unless a chunk is too large for that. Then it is cut into several consecutive blocks.
+"""
 
 import math
 import uuid
@@ -11,7 +17,7 @@ from typing import Any
 import numpy as np
 from dask.task_spec import Task, TaskRef
 
-from daskelm._data.rows.lazy import lazy_array
+from daskelm._data.rows.passes.graphs import lazy_array
 from daskelm._math.arrays import Ints
 
 Region = tuple[slice, ...]
@@ -19,14 +25,11 @@ Region = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class Grid:
-    """Boxes of the shape ``cell`` are read at once, and boxes of the shape ``block`` are worked on.
-
-    A cell is made of whole chunks. It is one block, or is cut into several that follow each other.
-    """
+    """A grid's dimensions and xarray coordinates, and the shapes of its cells and blocks."""
 
     dims: tuple[Any, ...]
     shape: tuple[int, ...]
-    cell: tuple[int, ...]
+    cell_shape: tuple[int, ...]
     block: tuple[int, ...]
     coords: Mapping[Any, Any]
 
@@ -34,92 +37,117 @@ class Grid:
     def of(
         cls,
         sizes: Mapping[Any, int],
-        chunk: Sequence[int],
-        n_points: int,
+        chunk_shape: Sequence[int],
+        max_block_points: int,
         coords: Mapping[Any, Any],
     ) -> "Grid":
-        """With blocks of up to ``n_points``."""
+        """Return the grid whose dimensions have these ``sizes``, for data in chunks of a shape."""
         shape = tuple(sizes.values())
-        if math.prod(chunk) > n_points:
-            return cls(tuple(sizes), shape, tuple(chunk), _split(chunk, shape, n_points), coords)
-        cell = list(chunk)
-        for axis in reversed(range(len(cell))):
-            cell[axis] = min(cell[axis] * (n_points // math.prod(cell)), shape[axis])
-        return cls(tuple(sizes), shape, tuple(cell), tuple(cell), coords)
+        cell_shape = list(chunk_shape)
+        if math.prod(chunk_shape) > max_block_points:
+            block_shape = _split_chunk(chunk_shape, shape, max_block_points)
+        else:  # Gather chunks into a cell, first along the last axis, which is contiguous.
+            for axis in reversed(range(len(shape))):
+                n_gathered = max_block_points // math.prod(cell_shape)
+                cell_shape[axis] = min(cell_shape[axis] * n_gathered, shape[axis])
+            block_shape = tuple(cell_shape)
+        return cls(tuple(sizes), shape, tuple(cell_shape), block_shape, coords)
 
     @cached_property
     def blocks(self) -> list[tuple[Region, Region]]:
-        """Each block's cell, and its own region."""
+        """For each block in order, the region of its cell and the region of the block."""
         whole = tuple(slice(0, size) for size in self.shape)
-        return [(cell, own) for cell in _tile(whole, self.cell) for own in _tile(cell, self.block)]
+        return [
+            (cell, block)
+            for cell in _subregions(whole, self.cell_shape)
+            for block in _subregions(cell, self.block)
+        ]
 
     def fold(self, values: Any, name: str, *axes: tuple[str, Any]) -> Any:
-        """A `DataArray` of one result per point. ``axes`` name and label the further axes."""
+        """Return a ``DataArray`` on this grid, from values that have a row for each point.
+
+        The rows come block by block, in a NumPy array or in a Dask array with a chunk for each
+        block. ``axes`` has the name and the labels of each further axis of ``values``.
+        """
         import xarray
 
-        rest, regions = values.shape[1:], [region for _, region in self.blocks]
+        row_shape = values.shape[1:]
+        regions = [region for _, region in self.blocks]
         if isinstance(values, np.ndarray):
-            data: Any = np.empty(self.shape + rest, values.dtype)
+            data: Any = np.empty(self.shape + row_shape, values.dtype)
             ends = np.cumsum([math.prod(extent(region)) for region in regions])
-            for region, own in zip(regions, np.split(values, ends[:-1]), strict=True):
-                data[region] = own.reshape(extent(region) + rest)
+            for region, rows in zip(regions, np.split(values, ends[:-1]), strict=True):
+                data[region] = rows.reshape(extent(region) + row_shape)
         else:
-            data = self._fold_lazily(values, regions)
-        labels = {self.free(dim): own for dim, own in axes}
-        return xarray.DataArray(data, {**self.coords, **labels}, (*self.dims, *labels), name)
+            data = self._reshape_lazily(values, regions)
+        coords = {self.free(dim): labels for dim, labels in axes}
+        return xarray.DataArray(data, {**self.coords, **coords}, (*self.dims, *coords), name)
 
     def free(self, dim: str) -> str:
-        """The name for a further dimension."""
+        """Return this name for a further dimension, with underscores added while it is taken."""
         return self.free(f"{dim}_") if dim in self.dims or dim in self.coords else dim
 
-    def _fold_lazily(self, values: Any, regions: Sequence[Region]) -> Any:
+    def _reshape_lazily(self, values: Any, regions: Sequence[Region]) -> Any:
+        """Return a Dask array in which each chunk of rows has the shape and place of its block."""
         import dask.array
 
-        name, rest = f"elm-fold-{uuid.uuid4().hex}", values.shape[1:]
-        graph, zeros = dict(values.dask), (0,) * len(rest)
-        keys = [(name, *place(region, self.block), *zeros) for region in regions]
-        for index, (key, region) in enumerate(zip(keys, regions, strict=True)):
-            own = TaskRef((values.name, index, *zeros))
-            graph[key] = Task(key, np.reshape, own, extent(region) + rest)
-        chunks = dask.array.core.normalize_chunks(self.block + rest, self.shape + rest)
-        return lazy_array(graph, keys, chunks, np.empty((0,) * len(chunks), values.dtype))
+        name, graph = f"elm-fold-{uuid.uuid4().hex}", dict(values.dask)
+        row_shape = values.shape[1:]
+        zeros = (0,) * len(row_shape)
+        for index, region in enumerate(regions):
+            key = (name, *box_index(region, self.block), *zeros)
+            rows = TaskRef((values.name, index, *zeros))
+            graph[key] = Task(key, np.reshape, rows, extent(region) + row_shape)
+        chunks = dask.array.core.normalize_chunks(self.block + row_shape, self.shape + row_shape)
+        return lazy_array(graph, name, chunks, like=np.empty((0,) * len(chunks), values.dtype))
 
 
 def extent(region: Region) -> tuple[int, ...]:
-    return tuple(own.stop - own.start for own in region)
+    return tuple(side.stop - side.start for side in region)
 
 
-def place(region: Region, box: Sequence[int]) -> tuple[int, ...]:
-    """Its index along each axis, among boxes of that shape."""
-    return tuple(own.start // size for own, size in zip(region, box, strict=True))
+def box_index(region: Region, box_shape: Sequence[int]) -> tuple[int, ...]:
+    """Return the region's index along each axis, in a grid that is cut into boxes of that shape."""
+    return tuple(side.start // size for side, size in zip(region, box_shape, strict=True))
 
 
-def positions(region: Region, shape: Sequence[int]) -> Ints:
-    """Of its points in the flattened grid, which no chunking changes."""
-    if not region:  # a single point
+def flat_positions(region: Region, grid_shape: Sequence[int]) -> Ints:
+    """Return the positions of the region's points in the flattened grid, whatever its chunks."""
+    if not region:  # A grid without dimensions is a single point.
         return np.zeros(1, np.int64)
-    return np.ravel(np.ravel_multi_index(np.ogrid[region], shape))
+    return np.ravel(np.ravel_multi_index(np.ogrid[region], grid_shape))
 
 
-def _tile(region: Region, box: Sequence[int]) -> Iterator[Region]:
-    def pieces(own: slice, size: int) -> list[slice]:
-        return [slice(i, min(i + size, own.stop)) for i in range(own.start, own.stop, size)]
+def _subregions(region: Region, box_shape: Sequence[int]) -> Iterator[Region]:
+    """Cut the region into boxes of that shape, or smaller ones at its ends, in C order."""
 
-    return product(*map(pieces, region, box))
+    def cut(side: slice, size: int) -> list[slice]:
+        starts = range(side.start, side.stop, size)
+        return [slice(start, min(start + size, side.stop)) for start in starts]
+
+    return product(*map(cut, region, box_shape))
 
 
-def _split(chunk: Sequence[int], shape: Sequence[int], n_points: int) -> tuple[int, ...]:
-    """Lengths that divide the chunk's, so that no block needs two and all have one shape."""
+def _split_chunk(
+    chunk_shape: Sequence[int], grid_shape: Sequence[int], max_points: int
+) -> tuple[int, ...]:
+    """Return the shape of large blocks that fit into a chunk and have up to ``max_points``.
 
-    def lengths(axis: int) -> list[int]:
-        size = chunk[axis]
-        small = range(1, math.isqrt(size) + 1)
-        if size == shape[axis]:  # there is no next chunk to reach into
-            return [*small, *(-(-size // count) for count in small)]
-        return [own for count in small if not size % count for own in (count, size // count)]
+    Each length divides the chunk's, so that no block reaches into two chunks.
+    """
 
-    block = [1] * len(chunk)
-    # The axes with the least choice go first, and of the others the last, which is contiguous.
-    for axis in sorted(range(len(chunk)), key=lambda i: (len(set(lengths(i))) > 2, -i)):
-        block[axis] = max(own for own in lengths(axis) if own * math.prod(block) <= n_points)
-    return tuple(block)
+    def possible_lengths(axis: int) -> set[int]:
+        size = chunk_shape[axis]
+        short = set(range(1, math.isqrt(size) + 1))
+        if size < grid_shape[axis]:  # Otherwise there is no next chunk, and any length will do.
+            short = {length for length in short if size % length == 0}
+        return short | {math.ceil(size / length) for length in short}
+
+    # An axis that can only be taken whole or one point thick chooses first. Among equals the last
+    # axis does, since it is contiguous.
+    lengths = [possible_lengths(axis) for axis in range(len(chunk_shape))]
+    block_shape = [1] * len(lengths)
+    for axis in sorted(range(len(lengths)), key=lambda axis: (len(lengths[axis]) > 2, -axis)):
+        max_length = max_points // math.prod(block_shape)
+        block_shape[axis] = max(length for length in lengths[axis] if length <= max_length)
+    return tuple(block_shape)

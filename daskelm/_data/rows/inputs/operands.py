@@ -1,4 +1,10 @@
-"""X, y and the weights, each as something from which a task can get a run of rows."""
+"""One interface for reading a range of rows from memory, from zarr or from a Dask collection.
+
+An *operand* is one of the arguments of a fit or a prediction that has an entry for each row: X, y,
+the weights, the groups and so on. Its *chunks* are the runs of rows in which it is stored, and
+their *edges* are the row numbers ``[0, ..., n_rows]`` at which they start and end. Other code cuts
+all operands at the same rows into *blocks*, which need not match any operand's chunks.
+"""
 
 import sys
 import uuid
@@ -15,51 +21,67 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from daskelm._data.rows.hashing import digest
-from daskelm._data.rows.inputs.containers import in_memory, unmasked
+from daskelm._data.rows.inputs.containers import fill_masked, in_memory
 from daskelm._data.rows.runtime import compute
 from daskelm._errors import UserError
 from daskelm._math.arrays import Ints, stack_rows
 
+FLOAT_BYTES = np.dtype(float).itemsize
+_SPARSE_ENTRY_BYTES = 12  # A CSR matrix stores a float64 and a 32-bit column index.
+_LAZY_SPARSE_ROW_BYTES = 1024  # This is a guess, but whoever made the chunks will have sized them.
+
 
 @dataclass(frozen=True)
 class Operand:
-    """Rows in memory. ``edges`` are where its chunks start and end, or ``None`` if unknown."""
+    """An operand in memory, and the base of the other kinds.
+
+    Attributes
+    ----------
+    data
+        The array, sparse matrix, frame or series.
+    edges
+        The edges of its chunks, or ``None`` if their sizes are unknown.
+    graph
+        The Dask tasks on which those from `rows` depend.
+    labels, index
+        The labels of its columns, and those of its rows if they are known without reading it.
+    """
 
     data: Any
     edges: Ints | None
     graph: dict = field(default_factory=dict)
-    # Of the columns and, where they are at hand, of the rows.
     labels: tuple = field(default=(), kw_only=True)
     index: pd.Index | None = field(default=None, kw_only=True)
-    lazy = False
+    lazy = False  # This says whether the rows are still to be read or computed.
 
     @property
     def row_bytes(self) -> float:
+        """The memory that one row takes once it is converted to float64."""
         if sp.issparse(self.data):
-            return 12 * self.data.nnz / max(self.data.shape[0], 1) + 8
-        return 8 * max(np.prod(self.data.shape[1:]), 1)
+            return _SPARSE_ENTRY_BYTES * self.data.nnz / max(self.data.shape[0], 1) + FLOAT_BYTES
+        return FLOAT_BYTES * max(np.prod(self.data.shape[1:]), 1)
 
     @property
     def unstamped(self) -> bool:
-        """Whether only reading it can tell what it holds: Dask names a file by its path alone."""
+        """Whether the data can change without changing `identity`."""
         return False
 
-    def piece(self, start: int, stop: int) -> Any:
-        """The rows, or a task that gives them."""
-        return _cut(self.data, start, stop)
+    def rows(self, start: int, stop: int) -> Any:
+        """Return this range of rows, or a task that returns it."""
+        return _slice_rows(self.data, start, stop)
 
     def identity(self) -> str:
-        """A text that changes when the data does."""
+        """Return a text that changes when the data does."""
         return digest(self.data)
 
 
 @dataclass(frozen=True)
-class Stored(Operand):
-    """A zarr array. Tasks read their own rows, which keeps the graph and the memory small."""
+class ZarrOperand(Operand):
+    """A zarr array. Each block's task reads its rows itself, which keeps the graph small."""
 
     lazy = True
 
-    def piece(self, start: int, stop: int) -> Task:
+    def rows(self, start: int, stop: int) -> Task:
         from daskelm._data.rows.zarr import stores
 
         return Task(None, stores.read_rows, self.data, start, stop)
@@ -69,88 +91,90 @@ class Stored(Operand):
 
         return stores.identity(self.data)
 
-    def shared(self) -> "Chunked":
-        """Read each chunk in a task of its own: for chunks that several blocks must share."""
+    def with_shared_reads(self) -> "DaskOperand":
+        """Return an operand with a task for each chunk, so that several blocks can share a read."""
         assert self.edges is not None
-        name = f"elm-read-{uuid.uuid4().hex}"
-        pieces = (self.piece(start, stop) for start, stop in pairwise(self.edges.tolist()))
-        graph = {(name, i): Task((name, i), p.func, *p.args) for i, p in enumerate(pieces)}
-        return Chunked(self.data, self.edges, graph, [[key] for key in graph], self)
+        name, graph = f"elm-read-{uuid.uuid4().hex}", {}
+        for index, (start, stop) in enumerate(pairwise(self.edges.tolist())):
+            read = self.rows(start, stop)
+            graph[name, index] = Task((name, index), read.func, *read.args)
+        return DaskOperand(self.data, self.edges, graph, keys=[[key] for key in graph], origin=self)
 
 
 @dataclass(frozen=True)
-class Chunked(Operand):
-    """Chunks in a Dask graph. ``keys`` has a list per run of rows, as columns may be split."""
+class DaskOperand(Operand):
+    """An operand whose chunks are the results of tasks in ``graph``.
+
+    Attributes
+    ----------
+    data
+        The array, or for a Dask frame an empty pandas frame with its columns.
+    keys
+        For each chunk of rows, the keys of its tasks. It has several if the columns are split.
+    origin
+        The zarr array that the tasks read, if they are ours and not the user's.
+    task_names
+        The names of all tasks from which the user's collection is computed.
+    """
 
     keys: Sequence[Sequence[Any]] = ()
     origin: Operand | None = None
-    lineage: frozenset[str] = frozenset()  # the names of the tasks that it comes from
+    task_names: frozenset[str] = frozenset()
     lazy = True
 
     @property
     def row_bytes(self) -> float:
-        meta = getattr(self.data, "_meta", None)
-        # How full sparse blocks are is unknown; their maker will have sized them.
-        return 1024 if sp.issparse(meta) else 8 * max(np.prod(self.data.shape[1:]), 1)
-
-    def chunk(self, index: int) -> Task:
-        return Task(None, _side_by_side, List(*map(TaskRef, self.keys[index])))
-
-    def piece(self, start: int, stop: int) -> Task:
-        assert self.edges is not None
-        first, last = np.searchsorted(self.edges, [start + 1, stop]).tolist()
-        chunks = range(first - 1, last)
-        offset = int(self.edges[chunks[0]])
-        return Task(None, _join, List(*map(self.chunk, chunks)), start - offset, stop - offset)
-
-    def counted(self) -> "Chunked":
-        """Find the sizes of the chunks, by computing them."""
-        name = f"elm-count-{uuid.uuid4().hex}"
-        counts = {
-            (name, i): Task((name, i), _length, TaskRef(keys[0]))
-            for i, keys in enumerate(self.keys)
-        }
-        graph = {**self.graph, **counts, name: Task(name, list, List(*map(TaskRef, counts)))}
-        return replace(self, edges=np.cumsum([0, *compute(name, graph, len(counts))]))
+        if sp.issparse(getattr(self.data, "_meta", None)):
+            return _LAZY_SPARSE_ROW_BYTES
+        return super().row_bytes
 
     @property
     def unstamped(self) -> bool:
+        # Dask's own names will not do, since it knows a file by its path alone.
         return self.origin is None
+
+    def chunk(self, index: int) -> Task:
+        """Return a task that returns all columns of this chunk of rows."""
+        return Task(None, _join_columns, List(*map(TaskRef, self.keys[index])))
+
+    def rows(self, start: int, stop: int) -> Task:
+        assert self.edges is not None
+        first, last = (np.searchsorted(self.edges, [start + 1, stop]) - 1).tolist()
+        chunks = List(*map(self.chunk, range(first, last + 1)))
+        offset = int(self.edges[first])
+        return Task(None, _join_and_slice, chunks, start - offset, stop - offset)
 
     def identity(self) -> str:
         return self.origin.identity() if self.origin else ""
 
+    def counted(self) -> "DaskOperand":
+        """Return the operand with known edges. This computes all its chunks."""
+        name = f"elm-count-{uuid.uuid4().hex}"
+        counts = {
+            (name, index): Task((name, index), _n_rows, TaskRef(keys[0]))
+            for index, keys in enumerate(self.keys)
+        }
+        graph = {**self.graph, **counts, name: Task(name, list, List(*map(TaskRef, counts)))}
+        return replace(self, edges=np.cumsum([0, *compute(name, graph, len(counts))]))
 
-def as_operands(values: dict[str, Any]) -> dict[str, Operand]:
-    """Wrap named inputs of any supported kind."""
-    given, values = values, {name: _without_labels(value, name) for name, value in values.items()}
-    operands = {name: _labelled(_as_operand(values[name], name), given[name]) for name in values}
-    arrays = {name: value for name, value in values.items() if is_a(value, "dask.array", "Array")}
-    if arrays:
-        graph = optimised(list(arrays.values()))
-        operands |= {name: replace(operands[name], graph=graph) for name in arrays}
+
+def as_operands(arguments: dict[str, Any]) -> dict[str, Operand]:
+    """Return an operand for each of the user's arguments, by its name, such as "X" or "y"."""
+    operands, dask_arrays = {}, {}
+    for name, argument in arguments.items():
+        values = _unwrap_data_array(argument, name)
+        operands[name] = _with_labels(_as_operand(values, name), argument)
+        if is_a(values, "dask.array", "Array"):
+            dask_arrays[name] = values
+    if dask_arrays:
+        graph = optimised_graph(list(dask_arrays.values()))
+        operands |= {name: replace(operands[name], graph=graph) for name in dask_arrays}
     return operands
 
 
-def _labelled(operand: Operand, given: Any) -> Operand:
-    if is_a(given, "xarray", "DataArray"):
-        index, *others = (given.indexes.get(dim) for dim in given.dims)
-        labels = tuple(others[0]) if others and others[0] is not None else ()
-    else:
-        index = given.index if isinstance(given, pd.DataFrame | pd.Series) else None
-        labels = tuple(getattr(operand.data, "columns", ()))
-    return replace(operand, labels=labels, index=index)
-
-
-def _without_labels(value: Any, name: str) -> Any:
-    """A `DataArray` as a matrix or a column, which stays lazy if it is."""
-    if is_a(value, "xarray", "Dataset"):
-        raise UserError(f"{name} is a Dataset, which needs X to be one too.")
-    if not is_a(value, "xarray", "DataArray"):
-        return value
-    if name == "X" and value.ndim > 2:
-        raise UserError("X is a DataArray on a grid. Make it a Dataset, with a variable per input.")
-    return value.data if value.chunks is not None or is_loaded(value) else value.chunk("auto").data
+def is_a(value: Any, module: str, class_name: str) -> bool:
+    """Return whether the value is of that class, without importing its module to find out."""
+    return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
 
 
 def is_loaded(variable: Any) -> bool:
@@ -165,82 +189,111 @@ def is_loaded(variable: Any) -> bool:
     return getattr(variable.variable[:0].values.base, "size", 0) > 0
 
 
-def optimised(arrays: Sequence[Any]) -> dict:
-    """As one graph, Dask arrays from one source still read it once."""
-    joint = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays))
-    return dict(arrays[0].__dask_optimize__(joint, [array.__dask_keys__() for array in arrays]))
+def optimised_graph(arrays: Sequence[Any]) -> dict:
+    """Return one optimised graph for these Dask arrays, so that a common source is read once."""
+    merged = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays))
+    return dict(arrays[0].__dask_optimize__(merged, [array.__dask_keys__() for array in arrays]))
+
+
+def _unwrap_data_array(value: Any, name: str) -> Any:
+    """Return the NumPy or Dask array of an xarray ``DataArray``, and anything else as it is."""
+    if is_a(value, "xarray", "Dataset"):
+        raise UserError(f"{name} is a Dataset, which needs X to be one too.")
+    if not is_a(value, "xarray", "DataArray"):
+        return value
+    if name == "X" and value.ndim > 2:
+        raise UserError("X is a DataArray on a grid. Make it a Dataset, with a variable per input.")
+    if value.chunks is None and not is_loaded(value):
+        value = value.chunk("auto")  # Otherwise ``data`` would read the whole file.
+    return value.data
+
+
+def _with_labels(operand: Operand, argument: Any) -> Operand:
+    """Return the operand with the row and column labels of the argument that it was made from."""
+    if is_a(argument, "xarray", "DataArray"):
+        index = argument.indexes.get(argument.dims[0])
+        labels = argument.indexes.get(argument.dims[1], ()) if argument.ndim == 2 else ()
+    else:
+        index = argument.index if isinstance(argument, pd.DataFrame | pd.Series) else None
+        labels = getattr(operand.data, "columns", ())
+    return replace(operand, labels=tuple(labels), index=index)
 
 
 def _as_operand(value: Any, name: str) -> Operand:
+    """Return the kind of operand that suits the value. A Dask array's graph is set later."""
     if is_a(value, "zarr", "Array"):
         from daskelm._data.rows.zarr import stores
 
         array = stores.checked(value)
         _check_dimensions(array, name)
-        return Stored(array, np.r_[0 : array.shape[0] : array.chunks[0], array.shape[0]])
+        return ZarrOperand(array, np.r_[0 : array.shape[0] : array.chunks[0], array.shape[0]])
     if is_a(value, "dask.array", "Array"):
         _check_dimensions(value, name)
         if np.isnan(value.shape[1:]).any():
             raise UserError(f"{name} has an unknown number of columns: call compute_chunk_sizes.")
-        keys = [row if isinstance(row, list) else [row] for row in value.__dask_keys__()]
         edges = np.cumsum([0, *value.chunks[0]])
-        known = None if np.isnan(edges[-1]) else edges
-        return Chunked(value, known, keys=keys, lineage=_lineage(value.__dask_graph__()))
+        return DaskOperand(
+            value,
+            edges=None if np.isnan(edges[-1]) else edges,
+            keys=[row if isinstance(row, list) else [row] for row in value.__dask_keys__()],
+            task_names=_task_names(value.__dask_graph__()),
+        )
     if dask.is_dask_collection(value) and hasattr(value, "npartitions"):
         _check_dimensions(value, name)
-        # Optimising X and y apart would partition them differently.
-        parts = value.to_delayed(optimize_graph=False)
-        meta = value._meta  # noqa: SLF001  (part of Dask's documented collection protocol)
-        graph = dict(parts[0].dask)
-        return Chunked(meta, None, graph, [[p.key] for p in parts], lineage=_lineage(graph))
+        # Optimising X and y separately would partition them differently.
+        partitions = value.to_delayed(optimize_graph=False)
+        graph = dict(partitions[0].dask)
+        return DaskOperand(
+            value._meta,  # noqa: SLF001  (Dask documents this attribute.)
+            edges=None,
+            graph=graph,
+            keys=[[partition.key] for partition in partitions],
+            task_names=_task_names(graph),
+        )
     value = in_memory(value, name)
     _check_dimensions(value, name)
     return Operand(value, np.array([0, value.shape[0]]))
 
 
-def _lineage(graph: Mapping) -> frozenset[str]:
+def _task_names(graph: Mapping) -> frozenset[str]:
     return frozenset(str(key[0] if isinstance(key, tuple) else key) for key in graph)
 
 
 def _check_dimensions(value: Any, name: str) -> None:
     allowed = {"X": (2,), "y": (1, 2)}.get(name, (1,))
     if value.ndim not in allowed:
-        wanted = " or ".join(f"{n}-D" for n in allowed)
+        wanted = " or ".join(f"{ndim}-D" for ndim in allowed)
         raise UserError(f"{name} must be {wanted}, but is {value.ndim}-D. Reshape your data.")
 
 
-def is_a(value: Any, module: str, name: str) -> bool:
-    """``isinstance`` without importing a library that the caller does not use."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def _length(chunk: Any) -> int:
+def _n_rows(chunk: Any) -> int:
     return chunk.shape[0]
 
 
-def _cut(data: Any, start: int, stop: int) -> Any:
-    if stop - start == data.shape[0]:
+def _slice_rows(data: Any, start: int, stop: int) -> Any:
+    if stop - start == data.shape[0]:  # Slicing would copy a sparse matrix.
         return data
-    return data.iloc[start:stop] if isinstance(data, pd.DataFrame | pd.Series) else data[start:stop]
+    return getattr(data, "iloc", data)[start:stop]
 
 
-def _side_by_side(chunks: list[Any]) -> Any:
+def _join_columns(chunks: list[Any]) -> Any:
     if any(map(sp.issparse, chunks)):
         return sp.hstack([sp.csr_array(chunk) for chunk in chunks], format="csr")
-    return unmasked(chunks[0]) if len(chunks) == 1 else np.hstack(list(map(unmasked, chunks)))
+    chunks = [fill_masked(chunk) for chunk in chunks]
+    return chunks[0] if len(chunks) == 1 else np.hstack(chunks)
 
 
-def _join(chunks: list[Any], start: int, stop: int) -> Any:
-    if len(chunks) > 1:
-        is_frame = isinstance(chunks[0], pd.DataFrame | pd.Series)
-        chunks = [_concat(chunks) if is_frame else stack_rows(chunks)]
-    return _cut(chunks[0], start, stop)
-
-
-def _concat(parts: list[Any]) -> Any:
-    """Join partitions. A category stays declared, though each has its own levels."""
-    joined = pd.concat(parts)
-    if isinstance(joined, pd.Series):
-        return joined
-    kinds = parts[0].dtypes.items()
-    return joined.astype({k: "category" for k, v in kinds if isinstance(v, pd.CategoricalDtype)})
+def _join_and_slice(chunks: list[Any], start: int, stop: int) -> Any:
+    """Return a range of rows from consecutive chunks, counted from the start of the first."""
+    first = chunks[0]
+    if len(chunks) == 1:
+        joined = first
+    elif isinstance(first, pd.DataFrame):
+        # pandas drops the categorical type of a column whose partitions have other categories.
+        categorical = first.select_dtypes("category").columns
+        joined = pd.concat(chunks).astype(dict.fromkeys(categorical, "category"))
+    elif isinstance(first, pd.Series):
+        joined = pd.concat(chunks)
+    else:
+        joined = stack_rows(chunks)
+    return _slice_rows(joined, start, stop)

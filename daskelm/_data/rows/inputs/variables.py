@@ -1,10 +1,14 @@
-"""The rows of xarray's variables, one per point, including dates in climate models' calendars."""
+"""Turning xarray variables on a grid into `Rows`: a row per point, and a column per variable.
+
+A variable is a ``DataArray``. One that lacks some of the grid's dimensions is repeated along them.
+As in `Grid`, a *region* is a box of points, a *cell* is the region that is read at once, and
+a *block* is the region within a cell that one task works on.
+"""
 
 import math
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,40 +19,16 @@ from dask.task_spec import List, Task, TaskRef
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import digest
 from daskelm._data.rows.inputs.blocking import block_rows
-from daskelm._data.rows.inputs.grid import Grid, Region, extent, place, positions
-from daskelm._data.rows.inputs.operands import is_a, is_loaded, optimised
+from daskelm._data.rows.inputs.grid import Grid, Region, box_index, extent, flat_positions
+from daskelm._data.rows.inputs.operands import FLOAT_BYTES, is_a, is_loaded, optimised_graph
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
 
+# These attributes of the CF conventions say that stored numbers are scaled or mark missing values.
+_CF_ATTRIBUTES = {"scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"}
 
-def real_dates(values: Any) -> Any:
-    """The same days and hours in our calendar, where February 30 becomes that month's last day.
-
-    Anything that is no such dates in memory is left as it is.
-    """
-    if getattr(values, "dtype", None) != np.dtype(object) or hasattr(values, "npartitions"):
-        return values
-    if not any(is_a(own, "cftime", "datetime") for own in np.asarray(values[:1]).flat):
-        return values
-    rows, dates = pd.factorize(np.asarray(values))
-    return np.array([*map(_real_date, dates), "NaT"], "datetime64[us]")[rows]
-
-
-def with_real_time(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Groups stay as they are, since each of their days is another group."""
-    return {key: real_dates(own) if key == "time" else own for key, own in metadata.items()}
-
-
-def _real_date(date: Any) -> np.datetime64:
-    month = np.datetime64(12 * (date.year - 1970) + date.month - 1, "M")
-    day = min(month + np.timedelta64(date.day - 1, "D"), month + 1 - np.timedelta64(1, "D"))
-    seconds = 3600 * date.hour + 60 * date.minute + date.second
-    return day + np.timedelta64(10**6 * seconds + date.microsecond, "us")
-
-
-_PACKING = {"scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"}
-# Gives the task that reads a region of a variable, which is on its own axes.
-Reader = Callable[[Any, Region], Task]
+# This takes a variable and a region on that variable's axes, and returns a task that reads it.
+MakeReadTask = Callable[[Any, Region], Task]
 
 
 def grid_rows(
@@ -57,38 +37,53 @@ def grid_rows(
     names: Sequence[str],
     *,
     n_spanning: int,
-    reader: Reader | None = None,
+    reader: MakeReadTask | None = None,
     output_bytes: int = 0,
 ) -> Rows:
-    """Blocks that ``assemble`` makes of each `DataArray`'s flat values. The first are the inputs.
+    """Return the points of the variables' common grid as rows.
 
-    The first ``n_spanning`` give the grid its dimensions, and the others must do with those.
+    Parameters
+    ----------
+    variables
+        The inputs, followed by any targets, weights and so on.
+    assemble
+        Makes a `Block` of a list that has each variable's values in that block, flattened.
+    names
+        The names of the inputs.
+    n_spanning
+        How many of the first variables give the grid its dimensions. The rest may have no others.
+    reader
+        Reads the variables that are neither in memory nor Dask arrays, and must refuse files that
+        have changed. Without it, xarray reads them.
+    output_bytes
+        How much the caller makes of each row, for which a block must leave room.
     """
-    grid = _grid_of(variables, n_spanning, 8 * len(variables) + output_bytes)
-    name, graph = f"elm-read-{uuid.uuid4().hex}", {}
-    sources = [_Source.of(variable, grid, reader) for variable in variables]
-    if arrays := [source.array for source in sources if source.array is not None]:
-        graph = optimised(arrays)
+    grid = _common_grid(variables, n_spanning, FLOAT_BYTES * len(variables) + output_bytes)
+    sources = [_GridVariable(variable, grid, reader) for variable in variables]
+    dask_arrays = [source.dask_array for source in sources if source.dask_array is not None]
+    graph = optimised_graph(dask_arrays) if dask_arrays else {}
+    axes = [source.axes for source in sources]
+    name = f"elm-read-{uuid.uuid4().hex}"
     parts, shared_reads = [], set()
-    shared: Any = None
+    cell_values: Any = None
     for index, (cell, region) in enumerate(grid.blocks):
-        if index and cell == grid.blocks[index - 1][0]:
+        if index > 0 and cell == grid.blocks[index - 1][0]:
             shared_reads.add(index)
-        elif grid.cell == grid.block:
-            shared = List(*(source.task(cell) for source in sources))
         else:
-            graph[name, index] = Task((name, index), list, List(*(s.task(cell) for s in sources)))
-            shared = TaskRef((name, index))
-        axes = [source.axes for source in sources]
-        parts.append(Task(None, _block, assemble, shared, axes, cell, region, grid.shape))
-    lazy = not all(map(is_loaded, variables))
+            cell_values = List(*(source.read(cell) for source in sources))
+            if grid.cell_shape != grid.block:  # The cell's blocks share a task that reads it.
+                graph[name, index] = Task((name, index), list, cell_values)
+                cell_values = TaskRef((name, index))
+        parts.append(Task(None, _make_block, assemble, cell_values, axes, cell, region, grid.shape))
+    loaded = [source.variable for source in sources if source.is_loaded]
+    lazy = len(loaded) < len(variables)
     return Rows(
         parts,
-        [math.prod(extent(region)) for _, region in grid.blocks],
+        sizes=[math.prod(extent(region)) for _, region in grid.blocks],
         n_columns=len(names),
         names=tuple(names),
         target_shape=None,
-        identity=lambda: digest(grid.dims, [v.values for v in variables if is_loaded(v)]),
+        identity=lambda: digest(grid.dims, [variable.values for variable in loaded]),
         lazy=lazy,
         unstamped=lazy and reader is None,
         shared_reads=frozenset(shared_reads),
@@ -98,119 +93,176 @@ def grid_rows(
 
 
 def unpacked(value: Any) -> Any:
-    """Decode a `DataArray` that still has its packing or its marks for gaps, as lazily as it is."""
-    if not (is_a(value, "xarray", "DataArray") and value.attrs.keys() & _PACKING):
+    """Return a ``DataArray`` with its scale and fill values applied, and anything else as it is.
+
+    The result is in memory only if the value was.
+    """
+    if not (is_a(value, "xarray", "DataArray") and value.attrs.keys() & _CF_ATTRIBUTES):
         return value
     import xarray
 
     dataset = xarray.Dataset({"stored": value.variable.to_base_variable()})
     decoded = xarray.decode_cf(dataset, decode_times=False, decode_timedelta=False)["stored"]
-    decoded = decoded.load() if is_loaded(value) else decoded
+    if is_loaded(value):
+        decoded.load()
     return decoded.assign_coords(value.coords).rename(value.name)
 
 
 def require_all_dims(target: Any, others: Sequence[Any]) -> None:
-    """Repeating a target along a dimension would count each of its values many times."""
+    """Refuse a target that lacks a dimension, along which each value would count many times."""
     for other in others:
         if lacking := [dim for dim in other.dims if dim not in target.dims]:
             raise UserError(
-                f"{_name(other)} has the dimension {lacking[0]!r}, which the target lacks. Leave "
-                "it out, or make a variable of each of its slices."
+                f"{_describe(other)} has the dimension {lacking[0]!r}, which the target lacks. "
+                "Leave it out, or make a variable of each of its slices."
             )
-
-
-def _grid_of(variables: Sequence[Any], n_spanning: int, row_bytes: int) -> Grid:
-    import xarray
-
-    spanning = sorted(variables[:n_spanning], key=lambda variable: -variable.ndim)
-    dims = list(dict.fromkeys(dim for variable in spanning for dim in variable.dims))
-    for variable in variables:
-        if foreign := [dim for dim in variable.dims if dim not in dims]:
-            raise UserError(f"{_name(variable)} has the dimension {foreign[0]!r}, which X lacks.")
-    try:
-        xarray.align(*variables, join="exact", copy=False)
-    except ValueError as error:
-        raise UserError(
-            f"The variables are not on one grid ({error}). Bring them there, as with reindex_like."
-        ) from error
-    sizes = {dim: next(v.sizes[dim] for v in spanning if dim in v.dims) for dim in dims}
-    if not (n_points := math.prod(sizes.values())):
-        raise UserError("X has no rows.")
-    stored = [own for variable in variables if (own := _chunks(variable))]
-    lead = max(stored, key=lambda own: (len(own), math.prod(own.values())), default={})
-    chunk = [min(lead.get(dim, 1), size) for dim, size in sizes.items()]
-    coords = {k: v.variable for own in reversed(spanning) for k, v in own.coords.items()}
-    return Grid.of(sizes, chunk, block_rows(n_points, row_bytes), coords)
-
-
-def _chunks(variable: Any) -> dict[Any, int]:
-    if variable.chunks is not None:
-        return {dim: max(own) for dim, own in variable.variable.chunksizes.items()}
-    stored = {} if is_loaded(variable) else variable.encoding.get("preferred_chunks", {})
-    return {dim: int(np.max(size)) for dim, size in stored.items() if dim in variable.dims}
-
-
-def _name(variable: Any) -> str:
-    return "A variable" if variable.name is None else f"The variable {variable.name!r}"
-
-
-@dataclass(frozen=True)
-class _Source:
-    """``axes`` are the places of a variable's dimensions among the grid's."""
-
-    variable: Any
-    axes: tuple[int, ...]
-    cell: tuple[int, ...]
-    array: Any  # its Dask array, if it has one, with a chunk per cell
-    reader: Reader | None
-
-    @classmethod
-    def of(cls, variable: Any, grid: Grid, reader: Reader | None) -> "_Source":
-        axes = tuple(map(grid.dims.index, variable.dims))
-        cell = tuple(grid.cell[axis] for axis in axes)
-        array = None if variable.chunks is None else variable.data.rechunk(cell, method="tasks")
-        return cls(variable, axes, cell, array, reader)
-
-    @cached_property
-    def _name(self) -> str:
-        """Of the array's tasks, which under query planning is not the array's own."""
-        return next(flatten(self.array.__dask_keys__()))[0]
-
-    def task(self, cell: Region) -> Any:
-        own = tuple(cell[axis] for axis in self.axes)
-        if self.array is not None:
-            return TaskRef((self._name, *place(own, self.cell)))
-        if is_loaded(self.variable):
-            return np.asarray(self.variable.values[own])
-        if self.reader is None:
-            return Task(None, values_in, self.variable.variable, own)
-        return self.reader(self.variable, own)
 
 
 def values_in(variable: Any, region: Region) -> np.ndarray:
     return np.asarray(variable[region].values)
 
 
-def _block(
+def as_frame(names: Sequence[str], columns: Sequence[np.ndarray]) -> pd.DataFrame:
+    """Return a frame of these columns, with their text and dates in types that pandas supports."""
+    converted = (
+        column.astype(object) if column.dtype.kind in "TS" else _gregorian_dates(column)
+        for column in columns
+    )
+    return pd.DataFrame(dict(zip(names, converted, strict=True)), copy=False)
+
+
+def with_real_time(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a `Block`, with a ``time`` in a climate model's calendar converted.
+
+    Dates that serve as groups are not converted, since that could merge two days into one group.
+    """
+    if "time" not in metadata:
+        return metadata
+    return metadata | {"time": _gregorian_dates(metadata["time"])}
+
+
+def _gregorian_dates(values: Any) -> Any:
+    """Return cftime dates in memory as ``datetime64``, and anything else as it is.
+
+    Such dates follow a climate model's calendar, which may have twelve months of 30 days.
+    """
+    if getattr(values, "dtype", None) != np.dtype(object) or hasattr(values, "npartitions"):
+        return values
+    if not any(is_a(first, "cftime", "datetime") for first in np.asarray(values[:1]).flat):
+        return values
+    codes, dates = pd.factorize(np.asarray(values))
+    # A missing date has the code -1, which picks the NaT at the end.
+    return np.array([*map(_gregorian_date, dates), "NaT"], "datetime64[us]")[codes]
+
+
+def _gregorian_date(date: Any) -> np.datetime64:
+    """Return the same day and time in our calendar, or the month's last day for February 30."""
+    month = np.datetime64(f"{date.year:04d}-{date.month:02d}")
+    day = min(month + np.timedelta64(date.day - 1, "D"), month + 1 - np.timedelta64(1, "D"))
+    time_of_day = date - date.replace(hour=0, minute=0, second=0, microsecond=0)
+    return day + np.timedelta64(time_of_day)
+
+
+def _common_grid(variables: Sequence[Any], n_spanning: int, row_bytes: int) -> Grid:
+    """Return the grid that the first variables span, and refuse any variable that is not on it."""
+    import xarray
+
+    spanning = sorted(variables[:n_spanning], key=lambda variable: -variable.ndim)
+    sizes = {dim: size for variable in spanning for dim, size in variable.sizes.items()}
+    for variable in variables:
+        if foreign := [dim for dim in variable.dims if dim not in sizes]:
+            raise UserError(
+                f"{_describe(variable)} has the dimension {foreign[0]!r}, which X lacks."
+            )
+    try:
+        xarray.align(*variables, join="exact", copy=False)
+    except ValueError as error:
+        raise UserError(
+            f"The variables are not on one grid ({error}). Bring them there, as with reindex_like."
+        ) from error
+    n_points = math.prod(sizes.values())
+    if not n_points:
+        raise UserError("X has no rows.")
+    # The blocks follow the chunks that have the most dimensions, and among those the largest.
+    chunk_sizes = max(
+        map(_chunk_sizes, variables), key=lambda chunk: (len(chunk), math.prod(chunk.values()))
+    )
+    chunk_shape = [min(chunk_sizes.get(dim, 1), size) for dim, size in sizes.items()]
+    coords = {
+        name: coordinate.variable
+        for variable in reversed(spanning)
+        for name, coordinate in variable.coords.items()
+    }
+    return Grid.of(sizes, chunk_shape, block_rows(n_points, row_bytes), coords)
+
+
+def _chunk_sizes(variable: Any) -> dict[Any, int]:
+    """Return the longest chunk along each dimension, in Dask or in the file. Memory has none."""
+    if variable.chunks is not None:
+        return {dim: max(sizes) for dim, sizes in variable.variable.chunksizes.items()}
+    in_file = {} if is_loaded(variable) else variable.encoding.get("preferred_chunks", {})
+    return {dim: int(np.max(sizes)) for dim, sizes in in_file.items() if dim in variable.dims}
+
+
+def _describe(variable: Any) -> str:
+    return "A variable" if variable.name is None else f"The variable {variable.name!r}"
+
+
+class _GridVariable:
+    """A variable from which the cells of a grid are read.
+
+    Attributes
+    ----------
+    axes
+        For each of the variable's dimensions, its axis in the grid.
+    dask_array
+        The variable's Dask array with a chunk for each cell, or ``None`` if it has none.
+    """
+
+    def __init__(self, variable: Any, grid: Grid, reader: MakeReadTask | None) -> None:
+        self.variable = variable
+        self.is_loaded = is_loaded(variable)
+        self.axes = tuple(map(grid.dims.index, variable.dims))
+        self.dask_array = None
+        self._cell_shape = tuple(grid.cell_shape[axis] for axis in self.axes)
+        self._reader = reader
+        if variable.chunks is not None:
+            self.dask_array = variable.data.rechunk(self._cell_shape, method="tasks")
+            # Under query planning, the tasks have another name than the array.
+            self._task_name = next(flatten(self.dask_array.__dask_keys__()))[0]
+
+    def read(self, cell: Region) -> Any:
+        """Return the variable's values in this cell of the grid, or a task that returns them."""
+        region = tuple(cell[axis] for axis in self.axes)
+        if self.dask_array is not None:
+            return TaskRef((self._task_name, *box_index(region, self._cell_shape)))
+        if self.is_loaded:
+            return np.asarray(self.variable.values[region])
+        if self._reader is None:
+            return Task(None, values_in, self.variable.variable, region)
+        return self._reader(self.variable, region)
+
+
+def _make_block(
     assemble: Callable[[list[np.ndarray]], Block],
-    arrays: Sequence[np.ndarray],
-    axes: Sequence[tuple[int, ...]],
+    cell_values: Sequence[np.ndarray],
+    variable_axes: Sequence[tuple[int, ...]],
     cell: Region,
     region: Region,
-    shape: tuple[int, ...],
+    grid_shape: tuple[int, ...],
 ) -> Block:
-    inner = [slice(r.start - c.start, r.stop - c.start) for r, c in zip(region, cell, strict=True)]
+    """Return the block for one region of a cell, from each variable's values in that cell."""
+    within_cell = [
+        slice(side.start - cell_side.start, side.stop - cell_side.start)
+        for side, cell_side in zip(region, cell, strict=True)
+    ]
     columns = []
-    for array, own in zip(arrays, axes, strict=True):
-        index: Any = *(inner[axis] for axis in own), ...  # an array, even without axes
-        part = np.asarray(array)[index].transpose(np.argsort(own))
-        part = np.expand_dims(part, [axis for axis in range(len(shape)) if axis not in own])
+    for values, axes in zip(cell_values, variable_axes, strict=True):
+        # The ellipsis keeps a variable without dimensions an array.
+        index: Any = *(within_cell[axis] for axis in axes), ...
+        part = np.asarray(values)[index].transpose(np.argsort(axes))
+        part = np.expand_dims(part, [axis for axis in range(len(grid_shape)) if axis not in axes])
         if not part.dtype.isnative:
             part = part.astype(part.dtype.newbyteorder("="))
         columns.append(np.broadcast_to(part, extent(region)).flatten())
-    return replace(assemble(columns), position=positions(region, shape))
-
-
-def as_frame(names: Sequence[str], columns: Sequence[np.ndarray]) -> pd.DataFrame:
-    plain = (own.astype(object) if own.dtype.kind in "TS" else real_dates(own) for own in columns)
-    return pd.DataFrame(dict(zip(names, plain, strict=True)), copy=False)
+    return replace(assemble(columns), position=flat_positions(region, grid_shape))

@@ -1,64 +1,129 @@
-"""The record of a fit's passes, which on disk is its checkpoint.
+"""The record of a fit's passes over the data, and the folder in which a checkpoint keeps it.
 
-A fit is a fixed sequence of reductions with local work between them. Resuming runs the same code
-again, and takes each reduction's result, whole or partial, from the record.
+A fit is a fixed sequence of *passes*, each of which adds up a result over all blocks of rows, with
+local work between them. A *journal* is told of each pass. A checkpoint is a journal that saves the
+sums. Resuming runs the same code again, and takes each pass's sum, whole or partial, from there.
 """
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, Literal
 
-from daskelm._data.rows.passes.tasks import agree
+import locket
+
+from daskelm._data.rows.passes.tasks import checksums_agree
+from daskelm._data.rows.runtime import setting
+from daskelm._data.storage.locations import Location, locate, make_folder, names_in, reaching
 from daskelm._errors import UserError
 from daskelm._math.arrays import Floats
 
-# When a checkpoint saves a pass: every few blocks, at its end, or not at all.
+# When a checkpoint saves a pass: after each wave of a few blocks, only at its end, or not at all.
 Saving = Literal["waves", "whole", "never"]
+
+MANIFEST = "job.npz"  # This file says which data and settings a checkpoint belongs to.
+UPDATE = "update-"  # Each update of a fitted model has a subfolder whose name starts so.
 
 
 class Journal:
-    """Counts passes, and keeps none of their results."""
+    """A record that counts passes and notices changed data, but saves nothing.
+
+    A checkpoint overrides `begin`, `wave` and `record`.
+    """
 
     def __init__(self) -> None:
         self.n_passes = 0
         self._checksums: dict[tuple[int, int], Floats] = {}
 
-    def compare(self, source: int, checksums: dict[int, Floats]) -> None:
-        """Hold blocks against what an earlier pass over the same source found."""
-        for index, found in checksums.items():
-            if not agree(self._checksums.setdefault((source, index), found), found):
+    def check_unchanged(self, source_id: int, checksums: dict[int, Floats]) -> None:
+        """Refuse a block whose checksum differs from that in an earlier pass over its source."""
+        for index, checksum in checksums.items():
+            earlier = self._checksums.setdefault((source_id, index), checksum)
+            if not checksums_agree(earlier, checksum):
                 raise UserError(
                     f"The data changed between two passes, in block {index}. Keep it as it is "
                     "while a fit runs, and persist a collection that is random or unordered."
                 )
 
     def begin(self, label: str, shared: tuple, n_blocks: int, saving: Saving) -> tuple[int, Any]:
-        """Start a pass. Returns how many of its blocks are done already, and their sum."""
+        """Start a pass, and return how many of its blocks are done already, and their sum.
+
+        ``label`` names the pass, and ``shared`` are the arguments that all its blocks get.
+        """
         self.n_passes += 1
         self._n_blocks = n_blocks
         return 0, None
 
     def wave(self) -> int:
-        """How many blocks to do before the next `record`."""
+        """Return how many blocks to compute before the next call of `record`."""
         return self._n_blocks
 
     def record(self, done: int, result: Any) -> None:
-        """Note the sum of the first ``done`` blocks."""
+        """Take note that ``result`` is the sum over the first ``done`` blocks of this pass."""
 
 
-_current: ContextVar[Journal] = ContextVar("journal")
+_journal: ContextVar[Journal] = ContextVar("journal")
+_folder: ContextVar[Location | None] = ContextVar("checkpoint folder", default=None)
 
 
 @contextmanager
 def recorded_in(journal: Journal) -> Iterator[Journal]:
-    """Have every pass within this context go through ``journal``."""
-    token = _current.set(journal)
+    """Record every pass within this context in ``journal``."""
+    token = _journal.set(journal)
     try:
         yield journal
     finally:
-        _current.reset(token)
+        _journal.reset(token)
 
 
 def current_journal() -> Journal:
-    return _current.get(Journal())
+    """Return the journal of the enclosing `recorded_in`, or else a new one."""
+    return _journal.get(Journal())
+
+
+@contextmanager
+def checkpoint_folder() -> Iterator[Location | None]:
+    """Make, lock and yield the folder in the setting ``daskelm.checkpoint``, if there is one.
+
+    The folder must be empty or hold a checkpoint. A job that holds it may enter this again.
+    """
+    location = setting("checkpoint")
+    if not location:
+        yield None
+        return
+    folder = locate(location)
+    if isinstance(folder, Path):
+        # This matches a URL that was given as a Path, which collapses its "//".
+        if re.match(r"[a-z][a-z0-9+]+:(/|:)", str(folder), re.IGNORECASE):
+            raise UserError(f"{location} is neither a path nor a URL. Give a URL as text.")
+        folder = folder.expanduser().absolute()
+    if _folder.get() == folder:
+        yield folder
+        return
+    with reaching(folder):
+        if folder.is_file():
+            raise UserError(f"{folder} is a file, and a checkpoint is a folder: choose another.")
+        names = names_in(folder)
+    if MANIFEST not in names and not all(name.startswith((".", UPDATE)) for name in names):
+        raise UserError(f"{folder} is neither empty nor a checkpoint: choose another.")
+    make_folder(folder)
+    with ExitStack() as stack:
+        # Object storage has no locks, and some file systems raise an OSError for lack of them.
+        # There, only the manifest keeps out a job with other settings.
+        if isinstance(folder, Path):
+            try:
+                with suppress(OSError):
+                    stack.enter_context(locket.lock_file(folder / ".lock", timeout=0))
+            except locket.LockError:
+                raise UserError(
+                    f"Another job is using the checkpoint in {folder}. Give each its own."
+                ) from None
+        stack.callback(_folder.reset, _folder.set(folder))
+        yield folder
+
+
+def held_folder() -> Location | None:
+    """Return the folder of the enclosing `checkpoint_folder`, if there is one."""
+    return _folder.get()

@@ -1,1 +1,1 @@
-"""Reading the rows of zarr arrays."""
+"""Reading rows from zarr arrays, with checks for lost, damaged and changed chunks."""

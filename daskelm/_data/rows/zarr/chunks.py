@@ -1,8 +1,18 @@
-"""What a zarr array's store really holds: which chunks exist, and in which version."""
+"""Finding out which chunks of a zarr array exist, in which version, and whether any were lost.
+
+A *file* is one object in the array's store. It holds one chunk, or several if the array is sharded.
+A file's *stamp* is a text that changes when the file does, such as its size and modification time.
+
+zarr reads an absent chunk as the array's fill value, and by default does not write a chunk that
+holds nothing else. So an absent chunk may be harmless, or it may have been lost in a copy.
+`check_absent_chunks` tells the two apart by whether the other chunks ever hold the fill value.
+"""
 
 import asyncio
+import math
 import os
 import posixpath
+import warnings
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import product
 from typing import Any
@@ -13,100 +23,125 @@ from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 from zarr.codecs import Crc32cCodec
 from zarr.storage import FsspecStore, LocalStore, MemoryStore
 
+from daskelm._data.rows.zarr.decoding import CRC32C, missing_value_markers
 from daskelm._data.storage.locations import stamp
-from daskelm._math.arrays import Bools
+from daskelm._errors import UserError
+from daskelm._math.arrays import Bools, Ints
 
-_AT_ONCE = 64  # requests in flight: hides a remote store's latency without exhausting its sockets
-_NOT_WRITTEN = 2**64 - 1  # the offset that a shard's index gives a chunk that it lacks
+_MAX_REQUESTS = 64  # This many at once hide a remote store's latency without exhausting sockets.
+# A shard's index has an entry for each of its chunks. An absent chunk has the largest offset.
+_INDEX_ENTRY = np.dtype([("offset", np.uint64), ("n_bytes", np.uint64)])
+_ABSENT_OFFSET = np.iinfo(np.uint64).max
+# These limit to a few seconds what the client reads to see which values an array holds.
+_MAX_SAMPLED_CHUNKS = 32
+_MAX_SAMPLED_BYTES = 2**26
+_MAX_SAMPLED_COLUMN_GROUPS = 8
 
-Place = tuple[int, ...]  # of a file in the array's grid
+FileIndex = tuple[int, ...]  # This says which file along each axis, as in the name "c/2/0".
 
 
 def file_shape(array: zarr.Array) -> tuple[int, ...]:
+    """Return the shape of the part of the array that one file holds."""
     return array.shards or array.chunks
 
 
-def places(region: Sequence[slice], box: Iterable[int]) -> list[Place]:
-    """The boxes of that shape which hold the region."""
-    sides = zip(region, box, strict=True)
-    return list(product(*(range(own.start // size, -(-own.stop // size)) for own, size in sides)))
+def count_boxes(array: zarr.Array, box_shape: Sequence[int]) -> Ints:
+    """Return how many boxes of this shape it takes to cover the array, along each axis."""
+    return np.ceil(np.divide(array.shape, box_shape)).astype(int)
+
+
+def files_in(array: zarr.Array, region: Sequence[slice]) -> list[FileIndex]:
+    """Return the files that hold this region of the array, whether they exist or not."""
+    sides = zip(region, file_shape(array), strict=True)
+    ranges = (range(side.start // size, math.ceil(side.stop / size)) for side, size in sides)
+    return list(product(*ranges))
 
 
 def dimensions(array: zarr.Array) -> tuple[Any, ...] | None:
-    """Their names, as xarray writes them in either format."""
+    """Return the names that xarray gave the dimensions, in either zarr format, if all have one."""
     names: Any = getattr(array.metadata, "dimension_names", None)
     names = names or array.attrs.get("_ARRAY_DIMENSIONS")
     return tuple(names) if names and all(names) else None
 
 
-def stamps(array: zarr.Array, files: Iterable[Place]) -> list[str]:
-    """The stamp of the metadata, and then each file's. It is empty if there is no such file."""
-    store, metadata = array.store, "zarr.json" if array.metadata.zarr_format == 3 else ".zarray"
-    names = [metadata, *map(array.metadata.encode_chunk_key, files)]
-    keys = [f"{array.path}/{name}".lstrip("/") for name in names]
+def read_stamps(array: zarr.Array, files: Iterable[FileIndex]) -> list[str]:
+    """Return the stamp of the array's metadata, and then each file's. An absent file's is empty.
+
+    A store that is neither a local folder nor at a URL can only tell whether a file exists.
+    """
+    store = array.store
+    metadata_name = "zarr.json" if array.metadata.zarr_format == 3 else ".zarray"
+    names = [metadata_name, *map(array.metadata.encode_chunk_key, files)]
+    keys = [posixpath.join(array.path, name) for name in names]
     if isinstance(store, LocalStore):
         return [_local_stamp(f"{store.root}/{key}") for key in keys]
 
-    async def one(key: str) -> str:
+    async def read_stamp(key: str) -> str:
         if not isinstance(store, FsspecStore):
-            return "exists" * await store.exists(key)
+            return "exists" if await store.exists(key) else ""
         try:
-            path = posixpath.join(store.path, key)  # the root of a store of references is ""
-            return stamp(await store.fs._info(path))  # noqa: SLF001  (fsspec's name for async)
+            # fsspec's public coroutines start with an underscore. The store's path may be empty.
+            info = await store.fs._info(posixpath.join(store.path, key))  # noqa: SLF001
         except FileNotFoundError:
             return ""
+        return stamp(info)
 
     if isinstance(store, FsspecStore):
         store.fs.invalidate_cache()
-    return _each(one, keys)
+    return _map_requests(read_stamp, keys)
 
 
 def _local_stamp(path: str) -> str:
     try:
-        status = os.stat(path)  # noqa: PTH116  (making a Path would take longer than the call)
+        status = os.stat(path)  # noqa: PTH116  (Making a Path would take longer than the call.)
     except FileNotFoundError:
         return ""
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
-def written(array: zarr.Array, files: Sequence[Place]) -> Bools:
-    """For each chunk, whether these files hold it. Each holds one, unless they are shards."""
-    found = np.zeros(-(-np.array(array.shape, int) // np.array(array.chunks, int)), bool)
+def written_chunks(array: zarr.Array, existing_files: Sequence[FileIndex]) -> Bools:
+    """Return whether one of these files holds each chunk, in an array laid out like the chunks."""
+    is_written = np.zeros(count_boxes(array, array.chunks), bool)
     if array.shards is None:
-        for place in files:
-            found[place] = True
-        return found
-    codec: Any = array.metadata.codecs[0]  # type: ignore[union-attr]
-    grid = np.floor_divide(array.shards, array.chunks)
-    size = 16 * int(grid.prod())
-    stored = size + 4 * sum(isinstance(c, Crc32cCodec) for c in codec.index_codecs)
-    at_end = codec.to_dict()["configuration"]["index_location"] == "end"
-    request = SuffixByteRequest(stored) if at_end else RangeByteRequest(0, stored)
+        for file in existing_files:
+            is_written[file] = True
+        return is_written
+    sharding: Any = array.metadata.codecs[0]  # type: ignore[union-attr]
+    chunks_per_shard = np.floor_divide(array.shards, array.chunks)
+    n_entries = int(chunks_per_shard.prod())
+    index_bytes = n_entries * _INDEX_ENTRY.itemsize
+    index_bytes += sum(CRC32C.size for codec in sharding.index_codecs if codec == Crc32cCodec())
+    is_at_end = sharding.to_dict()["configuration"]["index_location"] == "end"
+    index_range = SuffixByteRequest(index_bytes) if is_at_end else RangeByteRequest(0, index_bytes)
 
-    async def one(place: Place) -> None:
-        shard = array.store_path / array.metadata.encode_chunk_key(place)
-        content = await shard.get(byte_range=request)
-        if content is None or len(content) < stored:
+    async def mark_chunks(file: FileIndex) -> None:
+        shard = array.store_path / array.metadata.encode_chunk_key(file)
+        content = await shard.get(byte_range=index_range)
+        if content is None or len(content) < index_bytes:
             return
-        offsets = np.frombuffer(content.to_bytes()[:size], np.uint64)[::2].reshape(grid)
-        own = found[tuple(map(slice, place * grid, place * grid + grid))]
-        # A shard at the edge has slots beyond the array.
-        own[...] = offsets[tuple(map(slice, own.shape))] != _NOT_WRITTEN
+        index = np.frombuffer(content.to_bytes(), _INDEX_ENTRY, n_entries).reshape(chunks_per_shard)
+        first_chunk = file * chunks_per_shard
+        in_shard = is_written[tuple(map(slice, first_chunk, first_chunk + chunks_per_shard))]
+        # A shard at the array's edge has entries for chunks beyond it, which are cut off here.
+        in_shard[...] = index["offset"][tuple(map(slice, in_shard.shape))] != _ABSENT_OFFSET
 
-    _each(one, files)
-    return found
+    _map_requests(mark_chunks, existing_files)
+    return is_written
 
 
-def _each(ask: Callable[[Any], Awaitable[Any]], items: Sequence[Any]) -> list[Any]:
-    async def ask_all() -> list[Any]:
+def _map_requests(request: Callable[[Any], Awaitable[Any]], arguments: Sequence[Any]) -> list[Any]:
+    """Return the answers of a coroutine function that asks a store, with many running at once."""
+
+    async def request_all() -> list[Any]:
         answers = []
-        for start in range(0, len(items), _AT_ONCE):
-            answers += await asyncio.gather(*map(ask, items[start : start + _AT_ONCE]))
+        for start in range(0, len(arguments), _MAX_REQUESTS):
+            answers += await asyncio.gather(*map(request, arguments[start : start + _MAX_REQUESTS]))
         return answers
 
     # A remote store's connections are tied to zarr's event loop, so the requests must run there.
-    zarr.create_group(probe := _EventLoopProbe())
-    return asyncio.run_coroutine_threadsafe(ask_all(), probe.loop).result()
+    probe = _EventLoopProbe()
+    zarr.create_group(probe)
+    return asyncio.run_coroutine_threadsafe(request_all(), probe.loop).result()
 
 
 class _EventLoopProbe(MemoryStore):
@@ -114,3 +149,83 @@ class _EventLoopProbe(MemoryStore):
 
     async def set(self, *_: Any, **__: Any) -> None:
         self.loop = asyncio.get_running_loop()
+
+
+def check_absent_chunks(
+    array: zarr.Array, is_written: Bools, description: str, *, is_matrix: bool
+) -> None:
+    """Refuse an array whose absent chunks seem lost, and otherwise warn of them.
+
+    ``is_written`` comes from `written_chunks`, and ``description`` names the array in messages.
+    A matrix has an input in each column, and each is judged separately. Any other array is judged
+    as one column.
+    """
+    fill: Any = array.fill_value or np.zeros((), array.dtype)[()]
+    problem = (
+        f"{description} lacks {np.sum(~is_written)} of its {is_written.size} chunks, "
+        f"which read as {fill}"
+    )
+    if _seem_lost(array, is_written, fill, is_matrix):
+        raise UserError(
+            f"{problem}, unlike the values beside them. Copy or write it again. If they truly held "
+            "nothing else, write it with zarr's write_empty_chunks=True."
+        )
+    warnings.warn(f"{problem}. zarr leaves out chunks that hold nothing else.", stacklevel=1)
+
+
+def _seem_lost(array: zarr.Array, is_written: Bools, fill: np.generic, is_matrix: bool) -> bool:
+    """Return whether the written chunks make it implausible that the others held only ``fill``."""
+    # If each chunk is a single value, no written chunk holds the fill value, which proves nothing.
+    if array.dtype.kind not in "biuf" or math.prod(array.chunks) == 1:
+        return False
+    if not is_matrix:
+        # A mask may empty whole chunks of a grid or a target, and those read correctly as missing.
+        if np.isnan(fill) or fill in missing_value_markers(array):
+            return False
+        sample = _sample_chunks(array, is_written, ~is_written)
+        return _rules_out_fill([chunk.reshape(-1, 1) for chunk in sample], fill)
+    # The chunks of a matrix may split its columns into groups.
+    for group in np.flatnonzero(~is_written.all(axis=0))[:_MAX_SAMPLED_COLUMN_GROUPS]:
+        in_group = np.arange(is_written.shape[1]) == group
+        sample = _sample_chunks(array, is_written & in_group, ~is_written & in_group)
+        if _rules_out_fill(sample, fill):
+            return True
+    return False
+
+
+def _sample_chunks(array: zarr.Array, is_written: Bools, is_absent: Bools) -> list[np.ndarray]:
+    """Return the values of some written chunks, in order.
+
+    Half come from all over the array. The others lie beside absent chunks, where a true run of
+    fill values would end.
+    """
+    from scipy.ndimage import binary_dilation  # This is slow to import, and seldom needed.
+
+    chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
+    n_each = max(min(_MAX_SAMPLED_CHUNKS, _MAX_SAMPLED_BYTES // chunk_bytes) // 2, 1)
+
+    def evenly_spaced(is_candidate: Bools) -> Ints:
+        indices = np.argwhere(is_candidate)
+        return indices[:: max(math.ceil(len(indices) / n_each), 1)]
+
+    is_beside_absent = is_written & binary_dilation(is_absent)
+    indices = np.vstack([evenly_spaced(is_written), evenly_spaced(is_beside_absent)])
+    starts = np.unique(indices, axis=0) * array.chunks
+    return [np.asarray(array[tuple(map(slice, start, start + array.chunks))]) for start in starts]
+
+
+def _rules_out_fill(chunks: list[np.ndarray], fill: np.generic) -> bool:
+    """Return whether some column of these stacked chunks does not take the fill value."""
+    if not chunks:
+        return False
+    values = np.vstack(chunks)
+    is_fill = np.isnan(values) if np.isnan(fill) else values == fill
+    # A single occurrence does not count, since counts and times often start at 0.
+    lacks_fill = is_fill.sum(axis=0) < 2
+    if values.dtype.kind != "f":
+        # Sorted labels are an exception: the absent chunks of class 0 may end where class 1 starts.
+        steps = np.diff(values.astype(float), axis=0)
+        is_sorted = np.all(steps >= 0, axis=0) | np.all(steps <= 0, axis=0)
+        has_long_runs = np.count_nonzero(steps, axis=0) < len(values) / 2
+        lacks_fill &= ~(is_sorted & has_long_runs & (values.min(axis=0) == int(fill) + 1))
+    return bool(lacks_fill.any())

@@ -1,7 +1,9 @@
-"""Reading zarr arrays without being misled by them.
+"""Reading rows from zarr arrays, and refusing an array that is incomplete or that changes.
 
-zarr reads a chunk that is not there as fill values, so a half-written store, or one that a worker
-cannot see, looks like a whole one full of zeros.
+zarr reads an absent chunk as fill values, so a half-written store, or one that a worker cannot see,
+looks like a whole one full of zeros. So `checked` first verifies an array and takes a `Snapshot` of
+its files' *stamps*, which are texts such as their sizes and modification times. Every later read
+compares the stamps of its files with that snapshot.
 """
 
 import math
@@ -17,163 +19,188 @@ import zarr
 from zarr.storage import FsspecStore, LocalStore, StorePath
 
 from daskelm._data.rows.hashing import digest
-from daskelm._data.rows.zarr import chunks
-from daskelm._data.rows.zarr.absent import check_absent
-from daskelm._data.rows.zarr.conventions import coding, decoded
-from daskelm._data.rows.zarr.decoding import read_directly
+from daskelm._data.rows.zarr.chunks import (
+    FileIndex,
+    check_absent_chunks,
+    count_boxes,
+    file_shape,
+    files_in,
+    read_stamps,
+    written_chunks,
+)
+from daskelm._data.rows.zarr.decoding import apply_cf_attributes, cf_attributes, read_directly
 from daskelm._data.storage.locations import changed, out_of_sight
 from daskelm._errors import UserError
 from daskelm._math.arrays import Ints, spans
 
-# The attribute of every array that we write. All of its chunks exist, whatever they hold.
+# Every array that daskelm writes has this attribute, and all of its chunks, whatever they hold.
 MARK = "daskelm"
-_MOST_BOXES = 4096  # each costs four bytes in every task that reads the array
+_MAX_CHECKSUMS = 4096  # Each adds four bytes to every task that reads the array.
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """How an array's files stood: the metadata's stamp, and a checksum of the stamps in each box.
+    """The state of an array's files at one time.
 
-    A box is a file, or in a large array several.
+    Attributes
+    ----------
+    array
+        The array whose files these are.
+    metadata
+        The stamp of its metadata file.
+    box_shape
+        The array is divided into boxes of this shape. A box is one file, or several if the array
+        has very many.
+    checksums
+        A checksum of the stamps in each box, in an array that is laid out like the boxes.
     """
 
     array: zarr.Array
     metadata: str
-    box: tuple[int, ...]
+    box_shape: tuple[int, ...]
     checksums: Ints
 
     @classmethod
     def of(cls, array: zarr.Array, *, is_matrix: bool = False) -> "Snapshot":
-        whole, box = [slice(0, size) for size in array.shape], list(chunks.file_shape(array))
-        files = chunks.places(whole, box)
-        metadata, *stamps = chunks.stamps(array, files)
+        """Check that no chunk was lost, and take a snapshot. A matrix has an input per column."""
+        files = files_in(array, [slice(0, size) for size in array.shape])
+        metadata_stamp, *stamps = read_stamps(array, files)
         _check_complete(array, list(compress(files, stamps)), is_matrix)
-        while math.prod(counts := -(-np.array(array.shape, int) // box)) > _MOST_BOXES:
-            box[counts.argmax()] *= 2
-        return cls(array, metadata, tuple(box), _checksums(array, box, files, stamps))
+        box_shape = list(file_shape(array))
+        while (n_boxes := count_boxes(array, box_shape)).prod() > _MAX_CHECKSUMS:
+            box_shape[n_boxes.argmax()] *= 2
+        checksums = _checksums(array, box_shape, files, stamps)
+        return cls(array, metadata_stamp, tuple(box_shape), checksums)
 
     def read(self, region: Sequence[slice], read: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a reader of this region, and refuse its result if the files have changed."""
+        """Return ``read(*arguments)``, which reads this region, unless its files have changed."""
         try:
             return read(*arguments)
-        except Exception as error:  # each codec has its own
+        except Exception as error:  # Each codec has other exceptions for damaged data.
             if isinstance(error, MemoryError | OSError) and not isinstance(error, BadGzipFile):
                 raise
             rows = f" in rows {region[0].start} to {region[0].stop - 1}" if region else ""
             raise UserError(
-                f"{_name(self.array)} has a truncated or corrupt chunk{rows}: {error}"
+                f"{_describe(self.array)} has a truncated or corrupt chunk{rows}: {error}"
             ) from error
         finally:
-            self._verify(region)  # afterwards, so that a change during the read counts
+            self._check_unchanged(region)  # This comes last, to notice a change during the read.
 
-    def _verify(self, region: Sequence[slice]) -> None:
-        boxes = [
-            slice(own.start // size, -(-own.stop // size))
-            for own, size in zip(region, self.box, strict=True)
+    def _check_unchanged(self, region: Sequence[slice]) -> None:
+        """Compare the present stamps with the snapshot, in each box that the region touches."""
+        boxes = tuple(
+            slice(side.start // size, math.ceil(side.stop / size))
+            for side, size in zip(region, self.box_shape, strict=True)
+        )
+        region_of_boxes = [
+            slice(side.start * size, min(side.stop * size, length))
+            for side, size, length in zip(boxes, self.box_shape, self.array.shape, strict=True)
         ]
-        covered = [
-            slice(own.start * size, min(own.stop * size, end))
-            for own, size, end in zip(boxes, self.box, self.array.shape, strict=True)
-        ]
-        files = chunks.places(covered, chunks.file_shape(self.array))
-        metadata, *stamps = chunks.stamps(self.array, files)
-        if self.metadata and not metadata:
+        files = files_in(self.array, region_of_boxes)
+        metadata_stamp, *stamps = read_stamps(self.array, files)
+        if self.metadata and not metadata_stamp:
             raise out_of_sight(f"the zarr array {_path(self.array)}")
-        now = _checksums(self.array, self.box, files, stamps)
-        if metadata != self.metadata or np.any((now != self.checksums)[tuple(boxes)]):
-            raise changed(_name(self.array))
+        checksums = _checksums(self.array, self.box_shape, files, stamps)
+        if metadata_stamp != self.metadata or np.any(checksums[boxes] != self.checksums[boxes]):
+            raise changed(_describe(self.array))
 
 
 def _checksums(
-    array: zarr.Array, box: Sequence[int], files: Sequence[chunks.Place], stamps: Sequence[str]
+    array: zarr.Array, box_shape: Sequence[int], files: Sequence[FileIndex], stamps: Sequence[str]
 ) -> Ints:
-    sums = np.zeros(-(-np.array(array.shape, int) // np.array(box, int)), np.uint32)
-    files_across = np.floor_divide(box, chunks.file_shape(array))
-    for place, stamp in zip(files, stamps, strict=True):
-        own = tuple(place // files_across)
-        sums[own] = zlib.crc32(f"{stamp};".encode(), sums[own])
-    return sums
+    """Return for each box the CRC-32 of the stamps of those given files that lie in it."""
+    checksums = np.zeros(count_boxes(array, box_shape), np.uint32)
+    files_per_box = np.floor_divide(box_shape, file_shape(array))
+    for file, stamp in zip(files, stamps, strict=True):
+        box = tuple(file // files_per_box)
+        checksums[box] = zlib.crc32(f"{stamp};".encode(), checksums[box])
+    return checksums
 
 
 class Checked(zarr.Array):
-    """An array that `checked` has vetted."""
+    """An array from `checked`, with its snapshot and the attributes that decode its numbers."""
 
-    coding: dict[str, Any]
+    cf_attributes: dict[str, Any]
     snapshot: Snapshot
 
     @property
     def decoded_dtype(self) -> np.dtype:
-        """That of its values where they have no gaps."""
-        return decoded(np.empty(0, self.dtype), self.coding).dtype
+        """The type of the values that `read_rows` returns, where none is missing."""
+        return apply_cf_attributes(np.empty(0, self.dtype), self.cf_attributes).dtype
 
 
 def open_group(path: str) -> zarr.Group:
-    # Consolidated metadata may be stale, so it serves only where a folder cannot be listed.
+    """Open the zarr group at a path or URL for reading, and check its arrays' metadata."""
+    # Consolidated metadata may be stale, so it is used only where a folder cannot be listed.
     consolidated = None if path.startswith(("http://", "https://")) else False
     try:
         group = zarr.open_group(path, mode="r", use_consolidated=consolidated)
-        group.nmembers()  # reads the arrays' metadata too
+        group.nmembers()  # This reads the arrays' metadata.
         return group
     except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is not a zarr group, or its metadata is damaged.") from error
 
 
 def checked(array: zarr.Array) -> Checked:
-    """Vet an array, note how its files stand, and give it a path that holds in any directory."""
+    """Check an array and return it with a snapshot. An array from here is returned as it is."""
     if isinstance(array, Checked):
         return array
     store = array.store
-    if type(store) is LocalStore:
+    if type(store) is LocalStore:  # A worker may have another working directory.
         store = LocalStore(store.root.absolute(), read_only=True)
-    place = StorePath(store, array.path)
-    try:  # anew, since the array may come from a group's stale copy of its metadata
-        metadata = zarr.open_array(place, mode="r", zarr_format=array.metadata.zarr_format).metadata
+    store_path = StorePath(store, array.path)
+    try:  # The array is opened again, since it may come from a group's stale copy of its metadata.
+        reopened = zarr.open_array(store_path, mode="r", zarr_format=array.metadata.zarr_format)
     except FileNotFoundError as error:
-        raise FileNotFoundError(f"{_name(array)} no longer exists.") from error
-    inner = zarr.AsyncArray(metadata, place)
-    result = Checked(inner)
-    result.coding = coding(result, _name(result))
-    result.snapshot = Snapshot.of(zarr.Array(inner), is_matrix=result.ndim == 2)
-    return result
+        raise FileNotFoundError(f"{_describe(array)} no longer exists.") from error
+    async_array = zarr.AsyncArray(reopened.metadata, store_path)
+    checked_array = Checked(async_array)
+    checked_array.cf_attributes = cf_attributes(checked_array, _describe(checked_array))
+    checked_array.snapshot = Snapshot.of(zarr.Array(async_array), is_matrix=reopened.ndim == 2)
+    return checked_array
 
 
-def _check_complete(array: zarr.Array, files: Sequence[chunks.Place], is_matrix: bool) -> None:
-    if (written := chunks.written(array, files)).all():
+def _check_complete(
+    array: zarr.Array, existing_files: Sequence[FileIndex], is_matrix: bool
+) -> None:
+    """Refuse any absent chunk in an array of ours, and in others those that seem lost."""
+    is_written = written_chunks(array, existing_files)
+    if is_written.all():
         return
     if MARK in array.attrs:
         raise UserError(
-            f"{_name(array)} lacks {np.sum(~written)} of its {written.size} chunks. Copy or "
-            "convert it again."
+            f"{_describe(array)} lacks {np.sum(~is_written)} of its {is_written.size} chunks. "
+            "Copy or convert it again."
         )
-    check_absent(array, written, _name(array), is_matrix=is_matrix)
+    check_absent_chunks(array, is_written, _describe(array), is_matrix=is_matrix)
 
 
 def read_rows(array: zarr.Array, start: int, stop: int) -> np.ndarray:
-    """The rows' values, provided that their files are as they were when the array was vetted."""
+    """Return the decoded values of these rows, unless their files have changed since `checked`."""
     array = checked(array)
     region = slice(start, stop), *(slice(0, size) for size in array.shape[1:])
-    return decoded(array.snapshot.read(region, _values, array, start, stop), array.coding)
+    stored = array.snapshot.read(region, _read_stored_numbers, array, start, stop)
+    return apply_cf_attributes(stored, array.cf_attributes)
 
 
-def _values(array: zarr.Array, start: int, stop: int) -> np.ndarray:
-    values = read_directly(array, start, stop)
-    return np.asarray(array[start:stop]) if values is None else values
+def _read_stored_numbers(array: zarr.Array, start: int, stop: int) -> np.ndarray:
+    stored = read_directly(array, start, stop)
+    return np.asarray(array[start:stop]) if stored is None else stored
 
 
 def identity(array: zarr.Array) -> str:
-    """A text that changes when the array does."""
+    """Return a text that changes when the array does. A store without stamps is read for it."""
     array = checked(array)
-    layout = array.shape, array.chunks, str(array.dtype), repr(array.coding or None)
-    if isinstance(array.store, LocalStore | FsspecStore):  # others say only that a file exists
-        then = array.snapshot
-        return digest(layout, _path(array), then.metadata, then.checksums.ravel())
-    bands = spans(array.shape[0], array.chunks[0])
-    return digest(layout, [digest(array[rows]) for rows in bands])
+    layout = array.shape, array.chunks, str(array.dtype), repr(array.cf_attributes or None)
+    if isinstance(array.store, LocalStore | FsspecStore):
+        snapshot = array.snapshot
+        return digest(layout, _path(array), snapshot.metadata, snapshot.checksums.ravel())
+    return digest(layout, [digest(array[rows]) for rows in spans(array.shape[0], array.chunks[0])])
 
 
 def _path(array: zarr.Array) -> str:
     return str(array.store_path).removeprefix("file://")
 
 
-def _name(array: zarr.Array) -> str:
+def _describe(array: zarr.Array) -> str:
     return f"The zarr array {_path(array)}"
