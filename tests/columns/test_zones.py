@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from daskelm import ELMRegressor, load
-from daskelm._data.text.zones import offsets_at
+from daskelm._data.columns.calendar import offsets_at
 from tests.files.tools import write_parts
 
 ZONED = pd.date_range("2024-01-01 07:00", periods=400, freq="19h", tz="America/Chicago")

@@ -11,12 +11,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from daskelm._data.columns.calendar import phases
+from daskelm._data.columns.calendar import offsets_at, phases, zone_of
 from daskelm._data.columns.levels import LevelIndex, Matching
 from daskelm._data.text.cells import Cells, Meaning, seconds
 from daskelm._data.text.dates import COMPACT, compact_seconds
 from daskelm._data.text.notation import Notation
-from daskelm._data.text.zones import offsets_at, zone_of
 from daskelm._math.arrays import Floats
 from daskelm._math.kernels.neurons import sines_and_cosines
 

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from daskelm._data.columns.calendar import offsets_at
 from daskelm._data.columns.columns import Columns, checked
 from daskelm._data.columns.encoders import Boolean, Category, Numeric, Time
 from daskelm._data.rows.block import Block
-from daskelm._data.text.zones import offsets_at
 from daskelm._math.arrays import Floats
 
 _MOST_CELLS, _MOST_MATRIX_ROWS = 500, 256

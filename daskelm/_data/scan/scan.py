@@ -9,7 +9,6 @@ import pandas as pd
 from daskelm._data.columns.calendar import supported_cycles
 from daskelm._data.columns.columns import Columns, checked, flat_cells
 from daskelm._data.columns.encoders import Encoder, Numeric, Time, typed_meaning, typed_values
-from daskelm._data.columns.fingerprints import cell_fingerprints, lost_digits, target_keys
 from daskelm._data.columns.inputs import widened
 from daskelm._data.columns.moments import Moments
 from daskelm._data.columns.targets import Classes
@@ -17,7 +16,7 @@ from daskelm._data.rows.block import Block, Parts, Sums
 from daskelm._data.rows.hashing import hash_rows, mix
 from daskelm._data.rows.rows import Rows, count
 from daskelm._data.scan.kinds import MOST_INDICATORS, fit_encoder
-from daskelm._data.scan.sample import Sample
+from daskelm._data.scan.sample import Sample, cell_fingerprints, lost_digits, target_keys
 from daskelm._data.scan.tally import Tally, as_read
 from daskelm._data.text.cells import Cells, Meaning
 from daskelm._errors import UserError

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from daskelm._data.columns.calendar import Clock, zone_of
 from daskelm._data.columns.columns import LEAVE_OUT
 from daskelm._data.columns.encoders import (
     PLAIN,
@@ -24,7 +25,6 @@ from daskelm._data.text.cells import Cells, Meaning, is_in, long_integers
 from daskelm._data.text.dates import compact_seconds
 from daskelm._data.text.notation import GIVE_FORMAT, GIVE_MARK, Notation, find_notation
 from daskelm._data.text.packed import Texts
-from daskelm._data.text.zones import Clock, zone_of
 from daskelm._errors import UserError
 from daskelm._math.arrays import Bools, Floats
 
