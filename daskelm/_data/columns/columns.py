@@ -14,7 +14,15 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from daskelm._data.columns.encoders import PLAIN, Category, CellError, Encoder, Numeric, Time
+from daskelm._data.columns.encoders import (
+    PLAIN,
+    AnyKind,
+    Category,
+    CellError,
+    Encoder,
+    Numeric,
+    Time,
+)
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.inputs.containers import as_records
 from daskelm._data.rows.rows import Rows
@@ -108,7 +116,7 @@ class Columns:
     allow_missing: bool
     encoders: dict[int, Encoder]
     ranges: Floats  # each column's least and greatest value in training, or NaN
-    lenient: bool = False  # as in `Numeric`, for the plain numbers
+    lenient: bool = False  # whether times and numbers may stand for each other
     # The columns whose values will not recur, each with whether it serves as a linear trend.
     trends: dict[int, bool] = field(default_factory=dict)
     notation: Notation | None = PLAIN  # as in `Numeric`, for the plain numbers
@@ -124,7 +132,7 @@ class Columns:
         return cls(rows.names, rows.text_names, rows.n_columns, allow_missing, {}, ranges)
 
     def __getitem__(self, column: int) -> Encoder:
-        return self.encoders.get(column) or Numeric(lenient=self.lenient, notation=self.notation)
+        return self.encoders.get(column) or Numeric(notation=self.notation)
 
     @property
     def names(self) -> tuple[str, ...] | None:
@@ -190,9 +198,12 @@ class Columns:
             return replace(block, X=X)
         X = np.empty(block.X.shape, order="F")
         for index, (_, column) in enumerate(block.X.items()):
+            encoder = self[index]
+            if self.lenient and isinstance(encoder, Numeric):
+                encoder = AnyKind(encoder.gap_share, notation=None)
             try:
                 with flat_cells(column):
-                    X[:, index] = self[index].read(column)
+                    X[:, index] = encoder.read(column)
             except CellError as cell:
                 raise UserError(
                     f"Column {self.name(index)!r} held {self[index].kind}s in training, but has "

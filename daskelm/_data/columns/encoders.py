@@ -35,12 +35,12 @@ class CellError(Exception):
 class Numeric:
     """A number, which is an input itself. ``gap_share`` is the weight of its gaps in training.
 
-    ``lenient`` lets times and numbers stand for each other, as seconds since 1970. A model from
+    A model from
     before there was a ``notation`` reads only plain cells, and any duration as seconds.
     """
 
     gap_share: float = 0.0
-    lenient: bool = False
+    lenient: bool = False  # unused, but still in the stored schema
     notation: Notation | None = PLAIN
     kind: ClassVar[str] = "number"
     is_input: ClassVar[bool] = True
@@ -86,14 +86,14 @@ class Numeric:
         foreign = meaning in self._foreign
         if self.notation and self.notation.reads != "durations":
             foreign |= holds_durations(column)
-        if foreign and not self.lenient and len(present := np.flatnonzero(~np.isnan(values))):
+        if foreign and len(present := np.flatnonzero(~np.isnan(values))):
             raise CellError(int(present[0]), str(column.iloc[present[0]]))
         return values
 
     def _cells(self, column: pd.Series) -> Cells:
         cells = Cells.of(column)
         cells = self.notation.standard(cells) if self.notation else cells
-        for meaning in (Meaning.WORD, *(() if self.lenient else self._foreign)):
+        for meaning in (Meaning.WORD, *self._foreign):
             if stray := cells.first(meaning):
                 raise CellError(*stray)
         return cells
@@ -104,6 +104,12 @@ class Numeric:
             out[:, 0] = np.isnan(values)
 
 
+class AnyKind(Numeric):
+    """Reads numbers, booleans and times alike."""
+
+    _foreign = ()
+
+
 class Boolean(Numeric):
     kind = "boolean"
 
@@ -112,7 +118,7 @@ class Boolean(Numeric):
 
     def read(self, column: pd.Series) -> Floats:
         values = super().read(column)
-        if not self.lenient and len(odd := np.flatnonzero((values < 0) | (values > 1))):
+        if len(odd := np.flatnonzero((values < 0) | (values > 1))):
             raise CellError(int(odd[0]), str(column.iloc[odd[0]]))
         return values
 
