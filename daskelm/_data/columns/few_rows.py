@@ -7,7 +7,7 @@ the usual cases is left to that, which also words the errors.
 import math
 import re
 from collections.abc import Sequence
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, datetime
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,6 @@ _MOST_CELLS, _MOST_MATRIX_ROWS = 500, 256
 _MOST_REMEMBERED = 10_000  # spellings per column
 _NUMBERS = float, int, np.floating, np.integer, np.bool_
 _PLAIN_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d:\d\d)?)?")
-_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 
 
 class _UnusualError(Exception):
@@ -101,13 +100,9 @@ def _number(cell: Any, encoder: Numeric) -> float:
 def _seconds(cell: Any, encoder: Time) -> float:
     if type(cell) is date or (isinstance(cell, str) and _PLAIN_TIME.fullmatch(cell)):
         cell = datetime.fromisoformat(str(cell))
-    if isinstance(cell, pd.Timestamp):
-        seconds = float(cell.to_datetime64().astype("M8[us]").astype(np.int64) / 1e6)
-    elif type(cell) is datetime:
-        instant = cell if cell.tzinfo else cell.replace(tzinfo=UTC)
-        seconds = (instant - _EPOCH) // _MICROSECOND / 1e6
-    else:
+    if type(cell) not in (datetime, pd.Timestamp):
         raise _UnusualError
+    seconds = float(pd.Timestamp(cell).to_datetime64().astype("M8[us]").astype(np.int64) / 1e6)
     if (offset := cell.utcoffset()) is None:
         return seconds
     if encoder.doubt(offset.total_seconds()):

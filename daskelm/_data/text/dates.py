@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from dateutil import parser
 from pandas.tseries.api import guess_datetime_format
 
+from daskelm._data.text.cells import seconds
 from daskelm._math.arrays import Floats
 
 COMPACT = "%Y%m%d"
@@ -57,12 +58,11 @@ def compact_seconds(numbers: Floats) -> Floats:
     """The dates that numbers such as 20240131 stand for, and NaN for other numbers."""
     first, last = COMPACT_YEARS
     fits = (numbers > 1e4 * first) & (numbers < 1e4 * (last + 1)) & (numbers == np.floor(numbers))
-    whole = np.where(fits, numbers, 0).astype(np.int64)
-    year, month, day = whole // 10_000, whole // 100 % 100, whole % 100
-    months = (12 * (year - 1970) + month - 1).astype("M8[M]")
-    days = months.astype("M8[D]") + (day - 1)
-    fits &= (month >= 1) & (month <= 12) & (days.astype("M8[M]") == months)
-    return np.where(fits, days.astype("M8[s]").astype(np.int64), np.nan)
+    if not fits.any():
+        return np.full(len(numbers), np.nan)
+    rows, distinct = pd.factorize(np.where(fits, numbers, 0).astype(np.int64))
+    dates = pd.to_datetime(pd.Series(distinct.astype(str)), format=COMPACT, errors="coerce")
+    return seconds(dates)[rows]
 
 
 def is_date(text: str) -> bool:
@@ -122,6 +122,6 @@ def one_duration(text: str) -> str | None:
         if re.fullmatch(r"(?i)[\d:.]+\s*[ap]\.?m\.?", text):
             return repr((parser.parse(text, default=_DEFAULTS[0]) - _DEFAULTS[0]).total_seconds())
         if not re.search(r"\d,\d|\w\s*-|:\d(?!\d)|^[\d\W]*\d\s+\d", text):  # which pandas skips
-            seconds = pd.Timedelta(re.sub(r"^(-?\d+:\d\d)$", r"\1:00", text)).total_seconds()
-            return repr(seconds) if re.search(r"[:a-zA-Z]", text) and seconds == seconds else None
+            total = pd.Timedelta(re.sub(r"^(-?\d+:\d\d)$", r"\1:00", text)).total_seconds()
+            return repr(total) if re.search(r"[:a-zA-Z]", text) and total == total else None
     return None
