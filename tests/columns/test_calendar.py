@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMRegressor, HiddenLayer
-from daskelm._data.columns.calendar import PARTS
+from daskelm._data.columns.calendar import CALENDAR_PARTS
 
 
 @pytest.mark.parametrize("weekly", ["wave", "weekend"])
@@ -38,11 +38,11 @@ def test_only_cycles_that_the_times_can_show_are_inputs(step, count, cycles):
 def test_parts_are_those_of_the_calendar():
     seconds = np.random.default_rng(0).integers(-(10**9), 4 * 10**9, 500).astype(float)
     times = pd.to_datetime(seconds, unit="s")
-    np.testing.assert_array_equal(PARTS["weekday"](seconds), times.day_of_week)
+    np.testing.assert_array_equal(CALENDAR_PARTS["weekday"](seconds), times.day_of_week)
     np.testing.assert_array_equal(
-        PARTS["time of year"](seconds), 31 * (times.month - 1) + times.day - 1
+        CALENDAR_PARTS["time of year"](seconds), 31 * (times.month - 1) + times.day - 1
     )
     np.testing.assert_array_equal(
-        PARTS["time of day"](seconds) // 60, 60 * times.hour + times.minute
+        CALENDAR_PARTS["time of day"](seconds) // 60, 60 * times.hour + times.minute
     )
-    assert all(np.isnan(part(np.array([np.nan]))) for part in PARTS.values())
+    assert all(np.isnan(part(np.array([np.nan]))) for part in CALENDAR_PARTS.values())

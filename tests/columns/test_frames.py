@@ -132,9 +132,11 @@ def test_whole_weights_equal_repeated_rows_in_the_layer_too(unit):
     )
 
 
-@pytest.mark.parametrize(("long", "tilings", "count"), [(600, 8, 11), (601, 8, 40), (600, 0, 40)])
-def test_a_long_table_leaves_most_levels_to_its_tiles(monkeypatch, long, tilings, count):
-    monkeypatch.setattr(scan, "_LONG_TABLE", long)
+@pytest.mark.parametrize(
+    ("min_rows", "tilings", "count"), [(600, 8, 11), (601, 8, 40), (600, 0, 40)]
+)
+def test_a_long_table_leaves_most_levels_to_its_tiles(monkeypatch, min_rows, tilings, count):
+    monkeypatch.setattr(scan, "_MIN_LONG_TABLE_ROWS", min_rows)
     shops = pd.DataFrame({"shop": [f"s{i % 40}" for i in range(600)]})
     model = ELMRegressor(5, tilings=tilings, random_state=0).fit(shops, np.arange(600) % 40)
     assert sum("shop" in name for name in model.hidden_.get_feature_names_out()) == count

@@ -19,7 +19,19 @@ from daskelm._data.text.packed import Texts
 
 WORDS = st.lists(st.text(max_size=20))
 SPELLINGS = st.text("abefintTN019-_.+: é", max_size=5) | st.sampled_from(
-    [*text.MISSING, "True", "inf", "Infinity", "1e5", "2024-01-01", "7", "7.0", "07", "AB", "abc"]
+    [
+        *text.MISSING_SPELLINGS,
+        "True",
+        "inf",
+        "Infinity",
+        "1e5",
+        "2024-01-01",
+        "7",
+        "7.0",
+        "07",
+        "AB",
+        "abc",
+    ]
 )
 
 
@@ -44,23 +56,27 @@ def test_offsets_that_lead_outside_the_data_are_refused():
 
 
 @given(st.lists(SPELLINGS, min_size=1, max_size=30))
-def test_skipping_sure_words_changes_no_meaning(cells):
+def test_skipping_obvious_words_changes_no_meaning(cells):
     texts = pa.array(cells)
-    for quick, slow in zip(text.interpret(texts), text._interpret(texts), strict=True):
+    for quick, slow in zip(text.parse(texts), text._parse_all(texts), strict=True):
         np.testing.assert_array_equal(quick, slow)
 
 
-@pytest.mark.parametrize(("matching", "cased"), [("text", 1), ("meaning", 0), ("float", 0)])
+@pytest.mark.parametrize(
+    ("matching", "case_sensitive"), [("text", 1), ("meaning", 0), ("float", 0)]
+)
 @given(st.lists(SPELLINGS | st.integers(-9, 9), min_size=1, max_size=8))
-def test_one_cell_is_read_as_a_column_is(matching, cased, cells):
-    category = Category(("Abc", "ab", "7.0", "03", "n/a", "true"), 6, np.ones(6), matching, cased)
+def test_one_cell_is_read_as_a_column_is(matching, case_sensitive, cells):
+    category = Category(
+        ("Abc", "ab", "7.0", "03", "n/a", "true"), 6, np.ones(6), matching, case_sensitive
+    )
     for cell in [*cells, "ABC", "AB", 7, 3]:
         expected = category.read(pd.Series([cell], dtype=object))[0]
         np.testing.assert_array_equal(category.code_of(cell), expected)
 
 
 def test_levels_of_one_row_are_dropped_whatever_the_blocks(monkeypatch, tmp_path):
-    monkeypatch.setattr(kinds, "_MOST_UNTHINNED", 1500)
+    monkeypatch.setattr(kinds, "_MAX_LEVELS_WITH_SINGLETONS", 1500)
     rng = np.random.default_rng(0)
     ids = rng.integers(2500, size=6000)
     X, y = pd.DataFrame({"user": [f"u{i}" for i in ids]}), rng.normal(size=2500)[ids]
@@ -77,13 +93,13 @@ def test_levels_of_one_row_are_dropped_whatever_the_blocks(monkeypatch, tmp_path
 
 
 def test_past_the_limit_a_column_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(tally, "MOST_LEVELS", 50)
+    monkeypatch.setattr(tally, "MAX_LEVELS", 50)
     with pytest.raises(ValueError, match=r"'user' .* more than 50 different values"):
         HiddenLayer(1).fit(pd.DataFrame({"user": [f"u{i % 51}" for i in range(500)]}))
 
 
-def test_a_glance_does_not_take_amounts_for_words(monkeypatch):
-    monkeypatch.setattr(tally, "_GLANCE", 30)
+def test_a_sample_of_the_texts_does_not_take_amounts_for_words(monkeypatch):
+    monkeypatch.setattr(tally, "_NOTATION_SAMPLE_SIZE", 30)
     numbers = np.arange(600) % 200
     frame = pd.DataFrame({"price": [f"${n}" for n in numbers], "user": [f"u{n}" for n in numbers]})
     columns = HiddenLayer(1).fit(frame)._features.columns

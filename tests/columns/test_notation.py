@@ -103,6 +103,14 @@ def test_codes_stay_levels(cells):
     assert HiddenLayer(1).fit(frame(cells * 5))._features.columns[0].kind == "category"
 
 
+@pytest.mark.parametrize("number", [20230229, 20241301, 20240100, 20240431, 18991231, 20240101.5])
+def test_a_number_that_is_no_date_is_not_read_as_one(number):
+    days = TIMES.strftime("%Y%m%d").astype(int)
+    assert read(days, [20240229]) == seconds(pd.Timestamp("2024-02-29"))
+    with pytest.raises(ValueError, match="held timestamps in training"):
+        read(days, [number])
+
+
 def test_later_cells_are_read_as_training_wrote_them():
     assert read(["1,5", "2"], ["1.230"]) == 1230
     assert read(TIMES.strftime("%d/%m/%Y"), ["01/02/1970"]) == 31 * 86_400
@@ -120,7 +128,7 @@ def test_written_amounts_give_the_model_of_plain_ones(tmp_path, small_blocks):
 
 
 def test_too_many_written_amounts_are_not_called_identifiers(monkeypatch):
-    monkeypatch.setattr(tally, "MOST_QUANTITIES", 30)
+    monkeypatch.setattr(tally, "MAX_QUANTITIES", 30)
     with pytest.raises(ValueError, match="30 different amounts as text"):
         read([f"${n}" for n in N])
 
@@ -132,8 +140,8 @@ def test_months_and_periods_in_files_are_times(cli):
     table.to_parquet("t.parquet")
     for name in "t.csv", "t.parquet":
         cli("train", name, "--time-column", "month", "--neurons", 3, "-o", "m.elm")
-        found = load("m.elm")._model.features.columns.ranges[:, 0]
-        np.testing.assert_array_equal(found, seconds(months.start_time[[0, -1]]))
+        time_range = load("m.elm")._model.features.columns.ranges[:, 0]
+        np.testing.assert_array_equal(time_range, seconds(months.start_time[[0, -1]]))
 
 
 def test_a_duration_is_no_exposure(cli):

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from daskelm import ELMRegressor, load
-from daskelm._data.columns.calendar import offsets_at
+from daskelm._data.columns.calendar import utc_offsets_at
 from tests.files.tools import write_parts
 
 ZONED = pd.date_range("2024-01-01 07:00", periods=400, freq="19h", tz="America/Chicago")
@@ -34,9 +34,10 @@ EXPECTED = fit(CLOCK).predict(frame(CLOCK))
 @pytest.mark.parametrize("zone", ["Europe/Zurich", "Australia/Lord_Howe", "Africa/Casablanca"])
 def test_offsets_are_those_of_pandas(zone):
     times = pd.date_range("2023-01-01", "2025-01-01", freq="30min", tz="UTC", unit="s")
-    for own in times, times - pd.Timedelta(seconds=1):
-        expected = (own.tz_convert(zone).tz_localize(None) - own.tz_localize(None)).total_seconds()
-        np.testing.assert_array_equal(offsets_at(own.as_unit("s").asi8, zone), expected)
+    for instants in times, times - pd.Timedelta(seconds=1):
+        local = instants.tz_convert(zone).tz_localize(None)
+        expected = (local - instants.tz_localize(None)).total_seconds()
+        np.testing.assert_array_equal(utc_offsets_at(instants.as_unit("s").asi8, zone), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""What a table's columns hold, and how they become standardised inputs."""
+"""What a model knows of a table's columns, and how it turns them into standardised inputs."""

@@ -1,9 +1,14 @@
-"""What a model knows of a table's columns, and reading a block or records as numbers."""
+"""Match the columns of new data to those of a model, and read them as a matrix of floats.
+
+`Columns` holds an *encoder* for each column, which reads its cells as numbers, as times in seconds,
+or as the codes of a category's levels. Data comes as lazy `Rows`, which yield one `Block` of rows
+at a time, or as *records*, which are dictionaries from names to values. A *gap* is a missing value.
+"""
 
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -14,100 +19,54 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from daskelm._data.columns.encoders import (
-    PLAIN,
-    AnyKind,
-    Category,
-    CellError,
-    Encoder,
-    Numeric,
-    Time,
-)
+from daskelm._data.columns.encoders import AnyKind, Category, CellError, Encoder, Numeric, Time
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.inputs.containers import as_records
 from daskelm._data.rows.rows import Rows
-from daskelm._data.text.notation import Notation
+from daskelm._data.text.notation import PLAIN, Notation
 from daskelm._errors import Remedy, UserError
 from daskelm._math.arrays import Floats, Matrix, dense
 from daskelm._math.kernels.columns import all_within, as_reals
 
-
-def find(wanted: Sequence[str], present: Sequence[str], where: str) -> list[int]:
-    """The position of each wanted name. Letter case and outer spaces count only in a tie."""
-    exact = {name: index for index, name in enumerate(present)}
-    if len(exact) < len(present):
-        raise UserError(
-            f"{where} has several columns named {Counter(present).most_common()[0][0]!r}."
-        )
-    if all(name in exact for name in wanted):
-        return [exact[name] for name in wanted]
-    spare: dict[str, list[int]] = {}
-    for name in exact.keys() - set(wanted):
-        spare.setdefault(loosely(name), []).append(exact[name])
-    found = {n: [exact[n]] if n in exact else spare.pop(loosely(n), []) for n in wanted}
-    if absent := [name for name in wanted if len(found[name]) != 1]:
-        raise UserError(f"{where} has no column {_listed(absent)}. It has {_listed(present)}.")
-    return [found[name][0] for name in wanted]
-
-
-def loosely(name: str) -> str:
-    """What is left of a name when typing habits do not count."""
-    return unicodedata.normalize("NFC", name).strip().casefold()
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
-    return ", ".join(map(repr, names[:12])) + more
-
-
-_LIKE_A_TYPO = 0.75  # difflib's likeness of two names of four letters with one wrong
-
-
-def completed(X: Any, columns: "Columns | None") -> Any:
-    """Each record is judged by itself, so that it fares the same in any batch."""
-    if columns is None or columns.names is None or (records := as_records(X)) is None:
-        return X
-    found: dict[tuple, list] = {}
-    rows = []
-    for index, record in enumerate(records):
-        if (own := tuple(record)) not in found:
-            found[own] = _keys(record, index, columns, columns.names)
-        rows.append([None if key is None else record[key] for key in found[own]])
-    return pd.DataFrame(rows, columns=list(columns.names), dtype=object)
-
-
-def _keys(record: Mapping, index: int, columns: "Columns", names: Sequence[str]) -> list:
-    """The record's key for each column. An absent one is a gap, where training had gaps."""
-    keys, texts = list(record), list(map(str, record))
-    spare = {loosely(text) for text in texts if text not in names}
-    given = [name for name in names if name in texts or loosely(name) in spare]
-    places = dict(zip(given, find(given, texts, f"Record {index}"), strict=True))
-    spare -= set(map(loosely, given))
-    for column, name in enumerate(names):
-        if name in places:
-            continue
-        typos = get_close_matches(loosely(name), spare, 1, _LIKE_A_TYPO)
-        if typos or not columns[column].had_gaps:
-            similar = f", but has {typos[0]!r}" if typos else ""
-            raise UserError(
-                f"Record {index} has no column {name!r}{similar}.", "For a gap, give it as None."
-            )
-    return [keys[places[name]] if name in places else None for name in names]
-
-
-LARGEST = 1e150  # beyond this, squares overflow
+MAX_MAGNITUDE = 1e150  # Beyond this, sums of squares overflow.
 LEAVE_OUT = Remedy("Leave it out of X.", "Leave it out (--drop).")
-_CORRECT = Remedy(
+_CORRECT_CELL = Remedy(
     "Correct the cell, or convert the column.",
     "Correct the cell, or say how to read it (--decimal, --date-format).",
 )
+_MAX_NAMES_SHOWN = 12  # An error message lists this many columns, and counts the rest.
+_MIN_TYPO_SIMILARITY = 0.75  # difflib gives this to two names of four letters that differ in one.
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The input columns. Those that are not among the ``encoders`` are plain numbers.
+    """What a model has learned about the columns of X. Columns are numbered from zero.
 
-    ``labels`` are a frame's column labels, as text; ``names`` is the same if they all were text.
+    Attributes
+    ----------
+    labels
+        A data frame's column labels, converted to text, or ``None`` for a matrix.
+    text_labels
+        Whether all labels were text to begin with. Only then do they count as `names`.
+    count
+        The number of columns.
+    allow_missing
+        Whether gaps are accepted.
+    encoders
+        The encoder of each column that needs one. The others are plain numbers without gaps.
+    ranges : array of shape (2, count)
+        Each column's least and greatest value in training, or NaN if that is unknown.
+    lenient
+        Whether times, numbers and booleans may stand for each other, with times as seconds since
+        1970. This is true only of models that were saved in file format 1.
+    trends
+        The columns whose values will not recur, such as the time in a forecast. Each maps to
+        whether it still serves as a linear input.
+    notation
+        The `Numeric.notation` of the columns that are not in ``encoders``.
+    monotone
+        The columns with a monotonic constraint. Each maps to 1 if scores may only rise with it, or
+        to -1 if they may only fall. Only tiles, the model's piecewise-constant term, may use them.
     """
 
     labels: tuple[str, ...] | None
@@ -115,56 +74,77 @@ class Columns:
     count: int
     allow_missing: bool
     encoders: dict[int, Encoder]
-    ranges: Floats  # each column's least and greatest value in training, or NaN
-    lenient: bool = False  # whether times and numbers may stand for each other
-    # The columns whose values will not recur, each with whether it serves as a linear trend.
+    ranges: Floats
+    lenient: bool = False
     trends: dict[int, bool] = field(default_factory=dict)
-    notation: Notation | None = PLAIN  # as in `Numeric`, for the plain numbers
-    # The columns in which scores may only rise (1) or fall (-1). No term but tiles may read them.
+    notation: Notation | None = PLAIN
     monotone: dict[int, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, rows: Rows, allow_missing: bool) -> "Columns":
-        """The columns before anything is known of their content."""
+        """Return the columns of some rows, before anything is known of their content."""
         if rows.names is not None:
-            find((), rows.names, "X")  # refuses repeated names
-        ranges = np.full((2, rows.n_columns), np.nan)
-        return cls(rows.names, rows.text_names, rows.n_columns, allow_missing, {}, ranges)
+            _refuse_repeated_names(rows.names, "X")
+        return cls(
+            labels=rows.names,
+            text_labels=rows.text_names,
+            count=rows.n_columns,
+            allow_missing=allow_missing,
+            encoders={},
+            ranges=np.full((2, rows.n_columns), np.nan),
+        )
 
     def __getitem__(self, column: int) -> Encoder:
+        """Return the encoder of any column."""
         return self.encoders.get(column) or Numeric(notation=self.notation)
 
     @property
     def names(self) -> tuple[str, ...] | None:
+        """The feature names in scikit-learn's sense, which exist only if all labels were text."""
         return self.labels if self.text_labels else None
 
     def name(self, column: int) -> str:
+        """Return a column's name, or one such as "x3" if the columns have no names."""
         return f"x{column}" if self.names is None else self.names[column]
 
     @cached_property
     def width(self) -> int:
-        """The number of inputs that come of them."""
+        """The number of inputs that all encoders give together, indicators included."""
         return self.count + sum(encoder.width - 1 for encoder in self.encoders.values())
 
     @cached_property
     def categories(self) -> dict[int, Category]:
-        return {i: encoder for i, encoder in self.encoders.items() if isinstance(encoder, Category)}
+        """The encoders of the categorical columns."""
+        return {
+            column: encoder
+            for column, encoder in self.encoders.items()
+            if isinstance(encoder, Category)
+        }
 
     @cached_property
     def converted_times(self) -> dict[int, Time]:
-        """The times for which a matrix has other numbers than the seconds on their clock."""
-        times = {i: own for i, own in self.encoders.items() if isinstance(own, Time)}
-        return {i: own for i, own in times.items() if own.is_shifted or own.is_compact}
+        """The encoders of the times that a matrix gives in UTC, or as numbers such as 20240131."""
+        return {
+            column: encoder
+            for column, encoder in self.encoders.items()
+            if isinstance(encoder, Time) and (encoder.differs_from_utc or encoder.is_compact)
+        }
 
-    def finds_by_name(self, rows: Rows) -> bool:
-        """Labels that are not text may be mere positions, and count only if some are shared."""
+    def _matches_by_name(self, rows: Rows) -> bool:
+        """Return whether the columns of these rows are identified by name, and not by position.
+
+        Labels that are not text may be mere positions, so they count only if both sides share some.
+        """
         if self.labels is None or rows.names is None:
             return False
         return (self.text_labels and rows.text_names) or not set(self.labels).isdisjoint(rows.names)
 
     def check(self, rows: Rows, owner: str = "the model") -> Rows:
-        """Check rows that cannot be matched by name."""
-        if self.finds_by_name(rows):
+        """Return the rows, after checking their number of columns if names cannot be matched.
+
+        The messages are scikit-learn's, in which ``owner`` names the estimator.
+        """
+        if self._matches_by_name(rows):
             return rows
         if rows.n_columns != self.count:
             raise UserError(
@@ -180,82 +160,186 @@ class Columns:
         return rows
 
     def matched(self, rows: Rows) -> Rows:
-        """Have ``rows`` yield these columns, in this order."""
-        if self.labels and rows.names and rows.names != self.labels and self.finds_by_name(rows):
-            rows = rows.apply(_select, find(self.labels, rows.names, "X"))
+        """Return rows with just these columns in this order, if they can be matched by name."""
+        if self.labels and rows.names and rows.names != self.labels and self._matches_by_name(rows):
+            rows = rows.apply(_select_columns, find_columns(self.labels, rows.names, "X"))
             return replace(rows, names=self.labels, n_columns=self.count)
         return rows
 
     def read(self, block: Block) -> Block:
-        """Turn a block's cells into numbers, seconds on the local clock and the codes of levels."""
-        if not isinstance(block.X, pd.DataFrame):
-            if self.categories:
-                raise UserError("The model has text columns, so X must be a data frame.")
-            X = checked(block.X, block, self)
-            X = dense(X).astype(float) if self.converted_times else X
-            for index, time in self.converted_times.items():
-                X[:, index] = time.local(X[:, index])
-            return replace(block, X=X)
+        """Return the block with X as a checked matrix of numbers, local times and level codes."""
+        if isinstance(block.X, pd.DataFrame):
+            return replace(block, X=check_matrix(self._read_frame(block), block, self))
+        if self.categories:
+            raise UserError("The model has text columns, so X must be a data frame.")
+        X = check_matrix(block.X, block, self)
+        if self.converted_times:
+            X = dense(X).astype(float)
+            for column, encoder in self.converted_times.items():
+                X[:, column] = encoder.local(X[:, column])
+        return replace(block, X=X)
+
+    def _read_frame(self, block: Block) -> Floats:
+        """Read each column of a block's data frame with its encoder."""
         X = np.empty(block.X.shape, order="F")
-        for index, (_, column) in enumerate(block.X.items()):
-            encoder = self[index]
+        for column, (_, cells) in enumerate(block.X.items()):
+            encoder = self[column]
             if self.lenient and isinstance(encoder, Numeric):
                 encoder = AnyKind(encoder.gap_share, notation=None)
             try:
-                with flat_cells(column):
-                    X[:, index] = encoder.read(column)
-            except CellError as cell:
+                with refusing_non_scalars(cells):
+                    X[:, column] = encoder.read(cells)
+            except CellError as error:
                 raise UserError(
-                    f"Column {self.name(index)!r} held {self[index].kind}s in training, but has "
-                    f"{cell.text!r} in {block.place(cell.row)}.",
-                    _CORRECT,
+                    f"Column {self.name(column)!r} held {self[column].kind}s in training, but has "
+                    f"{error.text!r} in {block.place(error.row)}.",
+                    _CORRECT_CELL,
                 ) from None
-        return replace(block, X=checked(X, block, self))
+        return X
 
 
-def _select(block: Block, positions: list[int]) -> Block:
+def _select_columns(block: Block, positions: list[int]) -> Block:
     return replace(block, X=getattr(block.X, "iloc", block.X)[:, positions])
 
 
+def find_columns(wanted: Sequence[str], present: Sequence[str], where: str) -> list[int]:
+    """Return the position in ``present`` of each wanted name, or raise a `UserError`.
+
+    A name without an exact match may differ in letter case or outer spaces, if just one such column
+    is left over. ``where`` names the table in error messages.
+    """
+    _refuse_repeated_names(present, where)
+    positions = {name: position for position, name in enumerate(present)}
+    if any(name not in positions for name in wanted):
+        left_over: dict[str, list[int]] = {}
+        for name in positions.keys() - set(wanted):
+            left_over.setdefault(normalise_name(name), []).append(positions[name])
+        for name in wanted:
+            if name not in positions:
+                similar = left_over.pop(normalise_name(name), [])
+                if len(similar) == 1:
+                    positions[name] = similar[0]
+    if absent := [name for name in wanted if name not in positions]:
+        raise UserError(f"{where} has no column {_quote(absent)}. It has {_quote(present)}.")
+    return [positions[name] for name in wanted]
+
+
+def _refuse_repeated_names(names: Sequence[str], where: str) -> None:
+    if len(set(names)) < len(names):
+        commonest, _ = Counter(names).most_common()[0]
+        raise UserError(f"{where} has several columns named {commonest!r}.")
+
+
+def normalise_name(name: str) -> str:
+    """Return a column's name without differences in Unicode form, outer spaces or letter case."""
+    return unicodedata.normalize("NFC", name).strip().casefold()
+
+
+def _quote(names: Sequence[str]) -> str:
+    """Return the first few names in quotes, and the number of the others."""
+    shown = ", ".join(map(repr, names[:_MAX_NAMES_SHOWN]))
+    n_more = len(names) - _MAX_NAMES_SHOWN
+    return f"{shown} and {n_more} more" if n_more > 0 else shown
+
+
+def records_to_frame(X: Any, columns: Columns | None) -> Any:
+    """Return records as a data frame of the model's columns, and any other X unchanged.
+
+    The keys of each record are matched separately, so that a record is read alike in any batch.
+    """
+    if columns is None or columns.names is None:
+        return X
+    records = as_records(X)
+    if records is None:
+        return X
+    matched_keys: dict[tuple, list] = {}
+    rows = []
+    for index, record in enumerate(records):
+        keys = tuple(record)
+        if keys not in matched_keys:
+            matched_keys[keys] = _match_keys(keys, index, columns, columns.names)
+        rows.append([None if key is None else record[key] for key in matched_keys[keys]])
+    return pd.DataFrame(rows, columns=list(columns.names), dtype=object)
+
+
+def _match_keys(keys: tuple, index: int, columns: Columns, names: Sequence[str]) -> list:
+    """Return which of the keys of record number ``index`` belongs to each column.
+
+    A column that the record lacks gets ``None``, and is read as a gap. That is an error if training
+    had no gaps in it, or if an unused key looks like a misspelling of its name.
+    """
+    key_names = list(map(str, keys))
+    unused = {normalise_name(name) for name in key_names if name not in names}
+    given = [name for name in names if name in key_names or normalise_name(name) in unused]
+    positions = dict(zip(given, find_columns(given, key_names, f"Record {index}"), strict=True))
+    unused -= set(map(normalise_name, given))
+    for column, name in enumerate(names):
+        if name in positions:
+            continue
+        typos = get_close_matches(normalise_name(name), unused, n=1, cutoff=_MIN_TYPO_SIMILARITY)
+        if typos or not columns[column].had_gaps:
+            similar = f", but has {typos[0]!r}" if typos else ""
+            raise UserError(
+                f"Record {index} has no column {name!r}{similar}.", "For a gap, give it as None."
+            )
+    return [keys[positions[name]] if name in positions else None for name in names]
+
+
 @contextmanager
-def flat_cells(column: pd.Series) -> Iterator[None]:
-    """Name a column whose cells are no single real values."""
+def refusing_non_scalars(column: pd.Series) -> Iterator[None]:
+    """While a column is read, raise a `UserError` if it has complex numbers, lists or records."""
     if column.dtype.kind == "c":
         raise UserError(f"Complex data not supported: column {column.name!r}.")
     try:
         yield
-    except (TypeError, NotImplementedError) as error:  # from hashing the cells
+    except (TypeError, NotImplementedError) as error:  # pandas and Arrow cannot hash such cells.
         raise UserError(f"Column {column.name!r} holds lists or records.", LEAVE_OUT) from error
 
 
-def checked(X: Any, block: Block, columns: "Columns") -> Matrix:
-    """A real matrix without infinities, and without gaps unless they are allowed."""
-    if sp.issparse(X):
+def check_matrix(X: Any, block: Block, columns: Columns) -> Matrix:
+    """Return X as a dense or CSR matrix of real numbers, or raise a `UserError`.
+
+    Infinite and huge values are refused. So are gaps, unless X is dense and the columns allow them.
+    ``block`` serves only to say in the message where the offending row is.
+    """
+    is_sparse = sp.issparse(X)
+    if is_sparse:
         X = sp.csr_array(X)
         if not X.has_canonical_format:
             X = X.copy()
             X.sum_duplicates()
     elif X.dtype.kind == "O":
-        with suppress(TypeError, ValueError):  # refused below
+        with suppress(TypeError, ValueError):  # Objects that are not numbers are refused below.
             X = pd.DataFrame(X).astype("Float64").to_numpy(float, na_value=np.nan)
     if X.dtype.kind not in "biuf":
         raise UserError(f"X holds {X.dtype} values. Pass real numbers, or a data frame.")
     if X.shape[1] != columns.count:
         raise UserError(f"Block {block.index} of X has {X.shape[1]} columns, not {columns.count}.")
-    values = X.data if sp.issparse(X) else X
-    if X.dtype.kind != "f" or all_within(as_reals(np.ravel(values, "K")), LARGEST):
+    values = X.data if is_sparse else X
+    if X.dtype.kind != "f" or all_within(as_reals(np.ravel(values, "K")), MAX_MAGNITUDE):
         return X
-    bad = np.abs(values, dtype=float) >= LARGEST
+
+    is_bad = np.abs(values, dtype=float) >= MAX_MAGNITUDE
     problem = "infinity, or a value beyond 1e150,"
-    if not bad.any() and (sp.issparse(X) or not columns.allow_missing):
-        bad = np.isnan(values)
-        why = "sparse input allows none" if sp.issparse(X) else "missing='error'"
-        problem = f"a missing value (NaN; {why})"
-    if not bad.any():
-        return X
-    if sp.issparse(X):
-        row, column = np.searchsorted(X.indptr, bad.argmax(), "right") - 1, X.indices[bad.argmax()]
+    if not is_bad.any():  # Then the check above has failed on a NaN.
+        if columns.allow_missing and not is_sparse:
+            return X
+        is_bad = np.isnan(values)
+        reason = "sparse input allows none" if is_sparse else "missing='error'"
+        problem = f"a missing value (NaN; {reason})"
+    if is_sparse:
+        entry = is_bad.argmax()
+        row = np.searchsorted(X.indptr, entry, "right") - 1
+        column = X.indices[entry]
     else:
-        row, column = np.argwhere(bad)[0]
+        row, column = np.argwhere(is_bad)[0]
     name = column if columns.names is None else repr(columns.names[column])
     raise UserError(f"X has {problem} in column {name}, {block.place(row)}.")
+
+
+# Old names, kept until their importers follow.
+LARGEST = MAX_MAGNITUDE
+completed = records_to_frame
+find = find_columns
+flat_cells = refusing_non_scalars
+loosely = normalise_name

@@ -1,5 +1,11 @@
-"""How new rows differ from those that a layer was fitted on."""
+"""Detect data drift: new rows that are unlike the ones that a model was trained on.
 
+Three things are counted in each column: values outside the training range, levels of a category
+that the model does not know, and gaps (missing values). The rows must already have been read as a
+matrix by `Columns.read`.
+"""
+
+import math
 import warnings
 from dataclasses import dataclass
 
@@ -8,18 +14,31 @@ import scipy.sparse as sp
 
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.levels import UNSEEN
+from daskelm._data.columns.moments import rounding_error
 from daskelm._data.rows.block import Sums
 from daskelm._errors import DriftWarning
 from daskelm._math.arrays import Floats, Matrix
 
-_NOTABLE = 0.02  # of the rows; a few lie beyond any sample's range
-_CHANCE = 3  # times the share of new rows that is to be expected beyond a range
-_FEWEST_ROWS, _MOST_ROWS = 10, 1000  # for a glance
+_MIN_DRIFT_SHARE = 0.02  # A smaller share of the rows is no news: any sample has a few odd ones.
+# By chance alone, 2 / n of new rows lie outside the range of n training rows, and the levels that
+# were too rare to keep recur at their old rate. Drift must exceed these rates by these factors.
+_RANGE_CHANCE_FACTOR = 3
+_UNSEEN_CHANCE_FACTOR = 1.5
+# The check that comes with every prediction needs enough rows to tell, and must stay cheap.
+_MIN_SAMPLED_ROWS = 10
+_MAX_SAMPLED_ROWS = 1000
+_MIN_DRIFTED_ROWS = 3  # One or two odd rows are no drift, however small the batch.
 
 
 @dataclass(frozen=True)
 class Drift(Sums):
-    """Per column, the rows that lie out of range, have an unseen level, or have a gap."""
+    """Counts of unusual rows among ``n_rows``. The counts of several blocks of rows add up.
+
+    Attributes
+    ----------
+    outside, unseen, gaps : arrays of shape (n_columns,)
+        How many rows lie outside the training range, have an unknown level, or have a gap.
+    """
 
     n_rows: int
     outside: Floats
@@ -28,59 +47,69 @@ class Drift(Sums):
 
     @classmethod
     def of(cls, X: Matrix, columns: Columns, margin: float = 0.0) -> "Drift":
-        """``margin`` widens each range by that share of itself on both sides."""
-        low, high = columns.ranges.copy()
-        # A model that forecasts is made for what lies beyond these.
-        low[list(columns.trends)] = high[list(columns.trends)] = np.nan
-        room = margin * (high - low) + 4 * np.spacing(np.abs(low))
-        low, high, unseen = low - room, high + room, np.zeros(columns.count)
-        if sp.issparse(X):
-            beyond = (X.data < low[X.indices]) | (X.data > high[X.indices])
-            return cls(X.shape[0], np.bincount(X.indices, beyond, columns.count), unseen, unseen)
-        for index in columns.categories:
-            unseen[index] = np.sum(X[:, index] == UNSEEN)
-        return cls(len(X), np.sum((low > X) | (high < X), axis=0), unseen, np.isnan(X).sum(axis=0))
+        """Count the unusual rows. ``margin`` widens both ends of a range by that share of it."""
+        ranges = columns.ranges.copy()
+        # A trend, such as the time in a forecast, is meant to leave its range.
+        ranges[:, list(columns.trends)] = np.nan
+        low, high = ranges
+        tolerance = margin * (high - low) + rounding_error(low)
+        low = low - tolerance
+        high = high + tolerance
+        unseen = np.zeros(columns.count)
+        if sp.issparse(X):  # A sparse matrix has neither categories nor gaps.
+            is_outside = (X.data < low[X.indices]) | (X.data > high[X.indices])
+            outside = np.bincount(X.indices, is_outside, columns.count)
+            return cls(X.shape[0], outside, unseen, gaps=np.zeros(columns.count))
+        for column in columns.categories:
+            unseen[column] = np.sum(X[:, column] == UNSEEN)
+        outside = np.sum((low > X) | (high < X), axis=0)
+        return cls(len(X), outside, unseen, gaps=np.isnan(X).sum(axis=0))
 
     def lines(self, columns: Columns, n_trained: int) -> list[str]:
-        """One for each column in which a notable share of the rows is new to the layer."""
-        lines, least = [], min(_NOTABLE + _CHANCE * 2 / max(n_trained, 1), 1)
-        for index in np.flatnonzero(self.outside + self.unseen + self.gaps).tolist():
-            encoder, (low, high) = columns[index], columns.ranges[:, index]
+        """Return a message for each column that has drifted from ``n_trained`` training rows."""
+        min_outside = min(_MIN_DRIFT_SHARE + _RANGE_CHANCE_FACTOR * 2 / max(n_trained, 1), 1)
+        messages = []
+        for column in np.flatnonzero(self.outside + self.unseen + self.gaps).tolist():
+            encoder = columns[column]
+            low, high = columns.ranges[:, column]
             outside, unseen, gaps = (
-                counts[index] / self.n_rows for counts in (self.outside, self.unseen, self.gaps)
+                counts[column] / self.n_rows for counts in (self.outside, self.unseen, self.gaps)
             )
-            found = []
+            signs = []
             if outside and low == high:
-                found.append(f"{_percent(outside)} differ from its constant value in training")
-            elif outside >= least:
-                found.append(f"{_percent(outside)} lie outside the training range")
-            # Levels that were too rare to keep read as unseen ones, so their share is no news.
-            if unseen >= _NOTABLE + 1.5 * encoder.forgotten_share:
-                found.append(f"{_percent(unseen)} have a level that was unseen or rare in training")
+                signs.append(f"{_percent(outside)} differ from its constant value in training")
+            elif outside >= min_outside:
+                signs.append(f"{_percent(outside)} lie outside the training range")
+            if unseen >= _MIN_DRIFT_SHARE + _UNSEEN_CHANCE_FACTOR * encoder.forgotten_share:
+                signs.append(f"{_percent(unseen)} have a level that was unseen or rare in training")
             if gaps and not encoder.had_gaps:
-                found.append(f"{_percent(gaps)} have a gap, which training never had")
-            lines += [f"Column {columns.name(index)!r}: of the rows, {'; '.join(found)}"] * bool(
-                found
-            )
-        return lines
+                signs.append(f"{_percent(gaps)} have a gap, which training never had")
+            if signs:
+                messages.append(f"Column {columns.name(column)!r}: of the rows, {'; '.join(signs)}")
+        return messages
 
 
-def warn_of(lines: list[str]) -> None:
-    for line in lines:
-        warnings.warn(f"{line}.", DriftWarning, stacklevel=3)
+def warn_of_drift(messages: list[str]) -> None:
+    """Issue a `DriftWarning` for each of the messages from `Drift.lines`."""
+    for message in messages:
+        warnings.warn(f"{message}.", DriftWarning, stacklevel=3)
 
 
-def glance(X: Matrix, columns: Columns, n_trained: int) -> None:
-    """Warn of drift in some of a block's rows, which costs next to nothing beside their scores."""
-    if (n_rows := X.shape[0]) >= _FEWEST_ROWS:
-        some = X[:: -(-n_rows // _MOST_ROWS)]
-        drift = Drift.of(some, columns)
-        # One odd row, or a few among many, is no drift.
-        counts = drift.outside, drift.unseen, drift.gaps
-        fewest = max(_NOTABLE * drift.n_rows, _CHANCE)
-        drift = Drift(drift.n_rows, *(own * (own >= fewest) for own in counts))
-        warn_of(drift.lines(columns, n_trained))
+def check_for_drift(X: Matrix, columns: Columns, n_trained: int) -> None:
+    """Warn of drift in an evenly spaced sample of rows, which costs little beside predicting."""
+    n_rows = X.shape[0]
+    if n_rows < _MIN_SAMPLED_ROWS:
+        return
+    drift = Drift.of(X[:: math.ceil(n_rows / _MAX_SAMPLED_ROWS)], columns)
+    counts = np.array([drift.outside, drift.unseen, drift.gaps])
+    counts[counts < max(_MIN_DRIFT_SHARE * drift.n_rows, _MIN_DRIFTED_ROWS)] = 0
+    warn_of_drift(Drift(drift.n_rows, *counts).lines(columns, n_trained))
 
 
 def _percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.01 else "under 1%"
+
+
+# Old names, kept until their importers follow.
+glance = check_for_drift
+warn_of = warn_of_drift

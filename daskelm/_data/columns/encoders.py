@@ -1,116 +1,142 @@
-"""One encoder per column: how its cells are read as floats, and which inputs come of them."""
+"""Encoders, each of which turns one column of a table into inputs for the model.
+
+An encoder works in two steps. ``read`` makes one float of each cell: a number, a time in seconds,
+or the code of a category's level, with NaN for a *gap* (a missing value). From that float,
+``derive`` makes the column's *derived inputs*: an indicator of gaps, the sines and cosines of
+calendar cycles, or one-hot indicators of levels. Numbers and times are also inputs themselves.
+
+A column keeps the *kind* that it had in training, so that a date is never silently read as a
+number, nor the reverse. A column is *typed* if its dtype says what it holds; others are parsed.
+"""
 
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import time, timedelta
 from functools import cached_property
 from typing import ClassVar, TypeAlias
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from daskelm._data.columns.calendar import offsets_at, phases, zone_of
+from daskelm._data.columns.calendar import HOUR, phases, typed_utc_offsets, utc_offsets_at
 from daskelm._data.columns.levels import LevelIndex, Matching
-from daskelm._data.text.cells import Cells, Meaning, seconds
-from daskelm._data.text.dates import COMPACT, compact_seconds
-from daskelm._data.text.notation import Notation
-from daskelm._math.arrays import Floats
+from daskelm._data.text.cells import Cells, Meaning, holds_durations, typed_meaning, typed_values
+from daskelm._data.text.dates import COMPACT_FORMAT, are_compact_dates, compact_date_seconds
+from daskelm._data.text.notation import PLAIN, Notation
+from daskelm._math.arrays import Bools, Floats
 from daskelm._math.kernels.neurons import sines_and_cosines
 
-PLAIN = Notation()
-_HOUR = 3600
-_MOST_SHOWN = 5  # merged spellings in a summary
+_MAX_SPELLINGS_SHOWN = 5  # A model's summary lists this many merged spellings, and counts the rest.
 
 
 class CellError(Exception):
-    """A cell of another kind than its column had in training."""
+    """A cell is of another kind than its column had in training. ``row`` counts within a block."""
 
     def __init__(self, row: int, text: str) -> None:
-        self.row, self.text = row, text
+        self.row = row
+        self.text = text
+
+
+def _refuse_cells(column: pd.Series, is_wrong: Bools) -> None:
+    """Raise a `CellError` for the first wrong cell, if there is one."""
+    if is_wrong.any():
+        row = int(is_wrong.argmax())
+        raise CellError(row, str(column.iloc[row]))
 
 
 @dataclass(frozen=True)
 class Numeric:
-    """A number, which is an input itself. ``gap_share`` is the weight of its gaps in training.
+    """The encoder of a column of numbers. It derives an indicator of gaps if training had any.
 
-    A model from
-    before there was a ``notation`` reads only plain cells, and any duration as seconds.
+    Attributes
+    ----------
+    gap_share
+        The share of the training weight in which the column was missing.
+    notation
+        How the column writes its values as text, such as with a currency or a decimal comma. It is
+        ``None`` in models of file formats 1 and 2, which read only plain numerals and ISO dates,
+        and take any typed duration as seconds.
     """
 
     gap_share: float = 0.0
-    lenient: bool = False  # unused, but still in the stored schema
+    lenient: bool = False  # Unused, but still in the stored schema.
     notation: Notation | None = PLAIN
     kind: ClassVar[str] = "number"
-    is_input: ClassVar[bool] = True
-    forgotten_share: ClassVar[float] = 0.0
-    _foreign: ClassVar[tuple[Meaning, ...]] = (Meaning.TIMESTAMP,)
+    is_input: ClassVar[bool] = True  # Whether what `read` returns is an input itself.
+    forgotten_share: ClassVar[float] = 0.0  # Only a `Category` has levels to forget.
+    _refused_meanings: ClassVar[tuple[Meaning, ...]] = (Meaning.TIMESTAMP,)
 
     @property
     def width(self) -> int:
-        """The number of inputs that come of this column."""
+        """The number of inputs that this column gives: its value, and the derived ones."""
         return 1 + len(self.means)
 
     @property
     def means(self) -> Floats:
         """The training mean of each derived input."""
-        return np.full(int(self.gap_share > 0), self.gap_share)
+        return np.array([self.gap_share] if self.had_gaps else [])
 
     @property
     def names(self) -> list[str]:
-        """What each derived input adds to the column's name."""
-        return [" missing"] * (self.gap_share > 0)
+        """The suffix that each derived input adds to the column's name."""
+        return [" missing"] if self.had_gaps else []
 
     @property
     def had_gaps(self) -> bool:
         return self.gap_share > 0
 
     def describe(self) -> list[str]:
-        """What is done to the column, beyond standardising."""
+        """Return phrases for a model's summary on what is done to the column, besides scaling."""
         notes = self.notation.describe() if self.notation else []
-        return notes + ["gaps filled with the mean, and marked"] * (self.gap_share > 0)
+        if self.had_gaps:
+            notes.append("gaps filled with the mean, and marked")
+        return notes
 
     def read(self, column: pd.Series) -> Floats:
+        """Return a float for each cell, or raise a `CellError` for a cell of the wrong kind."""
         try:
             return self._read(column)
         except CellError:
             if self.gap_share < 1:
                 raise
-            return np.full(len(column), np.nan)  # empty in training, so of no kind and unused
+            # The column was empty in training, so it has no kind and the model does not use it.
+            return np.full(len(column), np.nan)
 
     def _read(self, column: pd.Series) -> Floats:
-        if (meaning := typed_meaning(column)) is None:
-            return self._cells(column).numbers
+        meaning = typed_meaning(column)
+        if meaning is None:
+            return self._parse(column).numbers
         values = typed_values(column)
-        foreign = meaning in self._foreign
-        if self.notation and self.notation.reads != "durations":
-            foreign |= holds_durations(column)
-        if foreign and len(present := np.flatnonzero(~np.isnan(values))):
-            raise CellError(int(present[0]), str(column.iloc[present[0]]))
+        refuses_durations = self.notation is not None and self.notation.reads != "durations"
+        if meaning in self._refused_meanings or (refuses_durations and holds_durations(column)):
+            _refuse_cells(column, ~np.isnan(values))
         return values
 
-    def _cells(self, column: pd.Series) -> Cells:
+    def _parse(self, column: pd.Series) -> Cells:
+        """Parse a column as text, and refuse any cell that is unreadable or of the wrong kind."""
         cells = Cells.of(column)
-        cells = self.notation.standard(cells) if self.notation else cells
-        for meaning in (Meaning.WORD, *self._foreign):
-            if stray := cells.first(meaning):
-                raise CellError(*stray)
+        if self.notation:
+            cells = self.notation.to_plain(cells)
+        for meaning in (Meaning.WORD, *self._refused_meanings):
+            if row_and_text := cells.first(meaning):
+                raise CellError(*row_and_text)
         return cells
 
     def derive(self, values: Floats, out: Floats) -> None:
-        """Write the derived inputs, a column each, into an array of zeros."""
-        if self.gap_share:
+        """Write the derived inputs into ``out``, which is zeros of shape (n_rows, n_derived)."""
+        if self.had_gaps:
             out[:, 0] = np.isnan(values)
 
 
 class AnyKind(Numeric):
-    """Reads numbers, booleans and times alike."""
+    """An encoder that reads numbers, booleans and times alike, with times as seconds in UTC."""
 
-    _foreign = ()
+    _refused_meanings = ()
 
 
 class Boolean(Numeric):
+    """The encoder of a column of true and false, which it reads as 1 and 0."""
+
     kind = "boolean"
 
     def describe(self) -> list[str]:
@@ -118,23 +144,28 @@ class Boolean(Numeric):
 
     def read(self, column: pd.Series) -> Floats:
         values = super().read(column)
-        if len(odd := np.flatnonzero((values < 0) | (values > 1))):
-            raise CellError(int(odd[0]), str(column.iloc[odd[0]]))
+        _refuse_cells(column, (values < 0) | (values > 1))
         return values
 
 
 @dataclass(frozen=True)
 class Time(Numeric):
-    """Seconds since 1970 on the local clock, and a sine and a cosine for each of ``cycles``.
+    """The encoder of a column of times, which it reads as seconds since 1970 on the local clock.
 
-    The clock is that of ``zone``, which is empty if training showed none. Times without a zone are
-    taken to be on that clock. The waves run from 0 to 1.
+    Attributes
+    ----------
+    cycles
+        The calendar cycles, such as "weekday", for each of which it derives a sine and a cosine.
+        These are scaled to run from 0 to 1, as indicators do.
+    zone
+        The time zone of the local clock, or "" if training showed none. Times in another zone are
+        converted to it, and times without a zone are taken to be in it.
     """
 
     cycles: tuple[str, ...] = ()
     zone: str = ""
     kind = "timestamp"
-    _foreign = (Meaning.NUMBER, Meaning.BOOLEAN)
+    _refused_meanings = (Meaning.NUMBER, Meaning.BOOLEAN)
 
     @property
     def means(self) -> Floats:
@@ -142,65 +173,74 @@ class Time(Numeric):
 
     @property
     def names(self) -> list[str]:
-        return super().names + [f" {name} {f}" for name in self.cycles for f in ("sin", "cos")]
+        waves = [f" {cycle} {wave}" for cycle in self.cycles for wave in ("sin", "cos")]
+        return super().names + waves
 
     def describe(self) -> list[str]:
-        clock = f" on the clock of {self.zone}" if self.is_shifted else ""
-        cycles = [cycle for cycle in self.cycles if " x" not in cycle]  # without their harmonics
+        clock = f" on the clock of {self.zone}" if self.differs_from_utc else ""
+        # Harmonics, which have names such as "weekday x2", are not worth listing.
+        cycles = [cycle for cycle in self.cycles if " x" not in cycle]
         return [", ".join([f"times{clock}, as seconds", *cycles]), *super().describe()]
 
     @property
-    def is_shifted(self) -> bool:
+    def differs_from_utc(self) -> bool:
         return self.zone not in ("", "UTC")
 
     @property
     def is_compact(self) -> bool:
-        """Whether training had numbers such as 20240131."""
-        return self.notation is not None and self.notation.date_format == COMPACT
+        """Whether training had compact dates, which are numbers such as 20240131."""
+        return self.notation is not None and self.notation.date_format == COMPACT_FORMAT
 
     def local(self, numbers: Floats) -> Floats:
-        """From the numbers that stand for times in a matrix: seconds, in UTC if there is a zone."""
+        """Return local times for the numbers that stand for them in a matrix.
+
+        Those are compact dates if training had such, and otherwise seconds since 1970. The seconds
+        are in UTC if the column has a zone.
+        """
         if self.is_compact:
-            return np.where(np.isnan(days := compact_seconds(numbers)), numbers, days)
-        return numbers + offsets_at(numbers, self.zone) if self.is_shifted else numbers
+            seconds = compact_date_seconds(numbers)
+            return np.where(np.isnan(seconds), numbers, seconds)
+        return numbers + utc_offsets_at(numbers, self.zone) if self.differs_from_utc else numbers
 
     def instants(self, column: pd.Series) -> Floats:
-        """Seconds in UTC, which unlike the clock tell apart the hour that autumn repeats."""
-        values, offsets = self._stamps(column)
-        clock = values - offsets_at(values - offsets_at(values, self.zone), self.zone)
-        return np.where(np.isnan(offsets), clock, values)
+        """Return seconds in UTC, which unlike local times are unique when the clocks go back."""
+        seconds, offsets = self._seconds_and_offsets(column)
+        # A time without an offset is local. Its offset depends on the instant that is sought, so
+        # that instant is first estimated, and the offset is looked up at the estimate.
+        estimate = seconds - utc_offsets_at(seconds, self.zone)
+        return np.where(np.isnan(offsets), seconds - utc_offsets_at(estimate, self.zone), seconds)
 
-    def _stamps(self, column: pd.Series) -> tuple[Floats, Floats]:
-        """Each row's seconds, and its offset. Where it has one, the seconds are in UTC."""
-        if (meaning := typed_meaning(column)) == Meaning.NUMBER and self.is_compact:
+    def _seconds_and_offsets(self, column: pd.Series) -> tuple[Floats, Floats]:
+        """Return each row's seconds and UTC offset. The seconds are local if the offset is NaN."""
+        meaning = typed_meaning(column)
+        if meaning == Meaning.NUMBER and self.is_compact:
             numbers = typed_values(column)
-            if np.array_equal(np.isnan(days := compact_seconds(numbers)), np.isnan(numbers)):
-                return days, np.full(len(days), np.nan)
-            meaning = None  # to find the stray cell
+            if are_compact_dates(numbers):
+                return compact_date_seconds(numbers), np.full(len(numbers), np.nan)
+            meaning = None  # Parsing the numbers as text finds the one that is no date.
         if meaning is None:
-            cells = self._cells(column)
-            return cells.numbers, cells.offsets[cells.rows]
-        values = super()._read(column)
-        return values, typed_offsets(column, values)
+            cells = self._parse(column)
+            return cells.numbers, cells.utc_offsets[cells.rows]
+        seconds = super()._read(column)
+        return seconds, typed_utc_offsets(column, seconds)
 
     def _read(self, column: pd.Series) -> Floats:
-        values, offsets = self._stamps(column)
-        offsets = np.where(np.isnan(values), np.nan, offsets)
-        if doubt := self.doubt(offsets):
-            warnings.warn(f"Column {column.name!r} {doubt}", stacklevel=1)
+        seconds, offsets = self._seconds_and_offsets(column)
+        if warning := self.zone_warning(offsets[~np.isnan(seconds)]):
+            warnings.warn(f"Column {column.name!r} {warning}", stacklevel=1)
         if self.zone:
-            return np.where(np.isnan(offsets), values, self.local(values))
-        return values + np.nan_to_num(offsets)
+            return np.where(np.isnan(offsets), seconds, self.local(seconds))
+        return seconds + np.nan_to_num(offsets)
 
-    def doubt(self, offsets: Floats | float) -> str | None:
-        """Why training cannot tell which local time goes with these offsets."""
+    def zone_warning(self, offsets: Floats | float) -> str | None:
+        """Return why the local times that go with these UTC offsets are uncertain, if they are."""
         if not self.zone and np.any(np.abs(offsets) > 0):
             return (
                 "had no time zone in training, so its times are read as their own clocks show "
                 "them. If training was in another zone, convert them to it."
             )
-        is_fixed = self.zone.startswith(("+", "-"))
-        if is_fixed and np.any(np.abs(offsets - offsets_at(0.0, self.zone)) == _HOUR):
+        is_fixed_offset = self.zone.startswith(("+", "-"))
+        if is_fixed_offset and np.any(np.abs(offsets - utc_offsets_at(0.0, self.zone)) == HOUR):
             return (
                 f"had only the offset {self.zone} in training, to which its times are converted. "
                 "If the clocks have changed since, give the times without their offset."
@@ -211,16 +251,31 @@ class Time(Numeric):
         super().derive(values, out)
         if self.cycles:
             angles = np.array([phases(values, cycle) for cycle in self.cycles])
-            out[:, int(self.had_gaps) :] = (sines_and_cosines(angles).T + 1) / 2
+            out[:, -2 * len(self.cycles) :] = (sines_and_cosines(angles).T + 1) / 2
 
 
 @dataclass(frozen=True)
 class Category:
-    """Levels, commonest first, whose positions are their codes; "" is the gap.
+    """The encoder of a categorical column, which reads each cell as the position of its level.
 
-    The first ``n_common`` have an indicator each, and if training had others, they share one.
-    ``means`` holds each indicator's share of the weight. Letter case counts if ``cased``, and
-    ``merged`` pairs each other spelling that training had with its level.
+    Attributes
+    ----------
+    levels
+        The values that are kept, commonest first. The level "" stands for gaps.
+    n_common
+        How many of the first levels have an indicator of their own. If training had other levels,
+        they share one more indicator, which also serves for unseen ones.
+    means : array of shape (n_indicators,)
+        Each indicator's share of the training weight.
+    matching
+        How numerals are compared with the levels.
+    cased
+        Whether spellings that differ in letter case are different levels.
+    merged
+        A (spelling, level) pair for each other spelling that a level had in training.
+    dropped_share
+        The share of the training weight in levels that were too rare to keep, in a model that
+        otherwise keeps all levels.
     """
 
     levels: Sequence[str]
@@ -229,54 +284,65 @@ class Category:
     matching: Matching
     cased: bool = True
     merged: tuple[tuple[str, str], ...] = ()
-    dropped_share: float = 0.0  # of the weight, in levels that were too rare even for tiles
+    dropped_share: float = 0.0
     kind: ClassVar[str] = "category"
     is_input: ClassVar[bool] = False
 
     @property
     def width(self) -> int:
+        """The number of inputs that this column gives, which are all indicators."""
         return len(self.means)
 
     @property
     def forgotten_share(self) -> float:
-        """The training weight of the levels that are not kept."""
-        return float(self.means[len(self.levels) :].sum()) or self.dropped_share
+        """The share of the training weight in levels that are not kept, and so read as unseen."""
+        # If only the common levels are kept, this is the mean of the indicator that others share.
+        shared_mean = float(self.means[len(self.levels) :].sum())
+        return shared_mean if shared_mean > 0 else self.dropped_share
 
     @cached_property
     def had_gaps(self) -> bool:
-        """As far as is known: a rare gap is forgotten like any rare level."""
+        """Whether training may have had gaps. A rare gap is forgotten like any rare level."""
         return "" in self.levels or self.forgotten_share > 0
 
     @property
     def names(self) -> list[str]:
-        names = [f"={text}" if text else " missing" for text in self.levels[: self.n_common]]
+        """The suffix that each indicator adds to the column's name."""
+        names = [f"={level}" if level else " missing" for level in self.levels[: self.n_common]]
         return [*names, " other"][: self.width]
 
     def describe(self) -> list[str]:
-        count = len(self.levels)
-        notes = [f"category with {count:,} level{'s' * (count != 1)}"]
-        notes += ["one of them for gaps"] * ("" in self.levels)
-        notes += ["rare ones pooled"] * (self.width > count)
-        notes += [f"{text!r} read as {level!r}" for text, level in self.merged[:_MOST_SHOWN]]
-        more = len(self.merged) - _MOST_SHOWN
-        return notes + [f"and {more:,} more merged"] * (more > 0)
+        """Return phrases for a model's summary on what is done to the column."""
+        n_levels = len(self.levels)
+        notes = [f"category with {n_levels:,} {'level' if n_levels == 1 else 'levels'}"]
+        if "" in self.levels:
+            notes.append("one of them for gaps")
+        if self.width > n_levels:
+            notes.append("rare ones pooled")
+        for spelling, level in self.merged[:_MAX_SPELLINGS_SHOWN]:
+            notes.append(f"{spelling!r} read as {level!r}")
+        if not_shown := self.merged[_MAX_SPELLINGS_SHOWN:]:
+            notes.append(f"and {len(not_shown):,} more merged")
+        return notes
 
     def read(self, column: pd.Series) -> Floats:
-        return self._index.codes(Cells.of(column, compose=self.matching != "float"))
+        """Return each cell's code, with -1 for an unseen level and NaN for an unexpected gap."""
+        # The models that match numerals as floats stored their levels without normalising them.
+        return self._index.codes(Cells.of(column, to_nfc=self.matching != "float"))
 
     def code_of(self, cell: object) -> float:
-        """What `read` gives for one cell; at once if it is spelled plainly."""
-        is_plain = isinstance(cell, str | int | np.integer) and not isinstance(
-            cell, bool | np.timedelta64
-        )
-        if is_plain and (code := self._index.quick_code(str(cell))) is not None:
-            return code
+        """Return what `read` would for one cell, and much faster for plain text or an integer."""
+        if isinstance(cell, str | int | np.integer) and not isinstance(cell, bool | np.timedelta64):
+            code = self._index.quick_code(str(cell))
+            if code is not None:
+                return code
         return float(self.read(pd.Series([cell], dtype=object))[0])
 
     def derive(self, values: Floats, out: Floats) -> None:
-        places = np.where((values >= 0) & (values < self.n_common), values, self.n_common)
-        rows = np.flatnonzero(places < self.width)
-        out[rows, places[rows].astype(np.intp)] = 1
+        """Write the indicators of some codes into ``out``: zeros of shape (n_rows, width)."""
+        indicators = np.where((values >= 0) & (values < self.n_common), values, self.n_common)
+        rows = np.flatnonzero(indicators < self.width)  # There may be no shared indicator.
+        out[rows, indicators[rows].astype(np.intp)] = 1
 
     @cached_property
     def _index(self) -> LevelIndex:
@@ -284,47 +350,3 @@ class Category:
 
 
 Encoder: TypeAlias = Numeric | Category
-
-
-def typed_meaning(column: pd.Series) -> Meaning | None:
-    """What all cells are by the column's type; ``None`` if they must be read as text."""
-    kind = column.dtype.kind
-    if kind in "iuf" or holds_durations(column):
-        return Meaning.NUMBER
-    return {"b": Meaning.BOOLEAN, "M": Meaning.TIMESTAMP}.get(kind)
-
-
-def holds_long_integers(column: pd.Series) -> bool:
-    """Whether a typed column has any `long_integers`."""
-    if column.dtype.kind not in "iu" or not (present := column.dropna()).size:
-        return False
-    return max(int(present.max()), -int(present.min())) > 2**53 and bool((present % 1000).any())
-
-
-def holds_durations(column: pd.Series) -> bool:
-    """Times of day count, as the time since midnight."""
-    if isinstance(column.dtype, pd.ArrowDtype) and pa.types.is_time(column.dtype.pyarrow_dtype):
-        return True
-    if column.dtype != object:
-        return column.dtype.kind == "m"
-    cells = column.to_numpy()
-    first = next((cell for cell in cells if not pd.api.types.is_scalar(cell) or pd.notna(cell)), 0)
-    kinds = time if isinstance(first, time) else (timedelta, np.timedelta64)
-    return isinstance(first, kinds) and all(isinstance(c, kinds) for c in cells[pd.notna(cells)])
-
-
-def typed_values(column: pd.Series) -> Floats:
-    if column.dtype.kind in "Mm":
-        return seconds(column)
-    if column.dtype.kind in "biuf":
-        return column.to_numpy(float, na_value=np.nan)
-    if column.dtype == object and not isinstance(column.dropna().iloc[0], time):
-        return seconds(pd.to_timedelta(column))
-    clock = pa.array(column, from_pandas=True).cast(pa.time64("ns")).cast(pa.int64())
-    return clock.to_numpy(zero_copy_only=False) / 1e9
-
-
-def typed_offsets(column: pd.Series, instants: Floats) -> Floats:
-    """As `Cells.offsets`, for each row."""
-    zone = zone_of(column)
-    return offsets_at(instants, zone) if zone else np.full(len(instants), np.nan)

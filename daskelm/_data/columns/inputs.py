@@ -1,4 +1,12 @@
-"""From the columns' numbers to standardised inputs."""
+"""Turn a table that has been read as floats into the standardised inputs of the hidden layer.
+
+A column of numbers or times is an input itself. A column's encoder can also add *derived* inputs,
+which run from 0 to 1: an indicator of missing values, the sines and cosines of calendar cycles, or
+the one-hot indicators of a category. `Inputs` centres, scales and clips them all.
+
+The ``round_`` functions at the end replace values from the data by nearby round numbers, so that
+the ranges and bin edges in a saved model do not reveal the exact values of training rows.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,68 +19,67 @@ from daskelm._data.columns.moments import Moments
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
 from daskelm._math.kernels.columns import as_reals, standardise
 
-_RANGE_STEPS = 1000  # so that a range grows by a fifth of a per cent at most
-
-
-def widened(ranges: Floats) -> Floats:
-    """Lows above highs, moved outwards to round numbers. None crosses zero."""
-    low, high = ranges
-    step = _power_of_two((high - low) / _RANGE_STEPS)
-    rounded = np.array([np.floor(low / step), np.ceil(high / step)]) * step
-    return np.where(high > low, rounded, ranges)
-
-
-def narrowed(low: float, high: float) -> tuple[float, float]:
-    step = _power_of_two(np.array((high - low) / _RANGE_STEPS))
-    return float(np.ceil(low / step) * step), float(np.floor(high / step) * step)
-
-
-def between(values: Floats) -> Floats:
-    """A round number in the middle half of each gap between sorted, distinct values."""
-    half = np.diff(values) / 2
-    step = _power_of_two(half)
-    return np.round((values[:-1] + half) / step) * step
-
-
-def _power_of_two(most: Floats) -> Floats:
-    return np.ldexp(0.5, np.frexp(most)[1])
-
-
-# Sparse input narrower than this is no wider than a batch of H, and is centred like dense input.
-WIDE = 1024
-MARGIN = 0.5  # how far an input may go beyond its training range, as a share of that
-_DERIVED_SPREAD = 0.5  # standardising a rare indicator would make it huge, so all take steps of two
+# Sparse data with up to this many columns takes no more memory, once dense, than a batch of the
+# hidden layer's outputs does. So it is centred like dense data.
+MAX_DENSIFIED_COLUMNS = 1024
+INPUT_MARGIN = 0.5  # An input may go this share of its training range beyond that range.
+# Standardising a rare indicator would make it huge, so all derived inputs are divided by this.
+_DERIVED_SCALE = 0.5
+_RANGE_RESOLUTION = 1000  # Rounding moves each end of a range by a thousandth of it at most.
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The order of the inputs: the numbers, what is derived from them, and then the categories."""
+class InputLayout:
+    """The order of the inputs: numeric columns, then their derived inputs, and then categories.
+
+    Attributes
+    ----------
+    numbers
+        The numeric columns, which are all but the categories. They are the first inputs.
+    derived
+        For each column that has derived inputs, their positions among all inputs.
+    """
 
     numbers: Ints
-    derived: dict[int, slice]  # for each column that has any, the place of its derived inputs
+    derived: dict[int, slice]
 
     @classmethod
-    def of(cls, columns: Columns) -> "Layout":
-        numbers = np.setdiff1d(np.arange(columns.count), list(columns.categories))
-        start, derived = len(numbers), {}
-        for column in sorted(columns.encoders, key=lambda i: (not columns[i].is_input, i)):
-            if count := len(columns[column].means):
-                derived[column] = slice(start, start := start + count)
+    def of(cls, columns: Columns) -> "InputLayout":
+        categories = sorted(columns.categories)
+        numbers = np.setdiff1d(np.arange(columns.count), categories)
+        derived = {}
+        start = len(numbers)
+        for column in sorted(columns.encoders.keys() - categories) + categories:
+            if n_derived := len(columns[column].means):
+                derived[column] = slice(start, start + n_derived)
+                start += n_derived
         return cls(numbers, derived)
 
     @property
     def sources(self) -> Ints:
-        """The column behind each input."""
-        repeats = (np.full(own.stop - own.start, column) for column, own in self.derived.items())
+        """The column that each input comes from."""
+        repeats = (np.full(span.stop - span.start, column) for column, span in self.derived.items())
         return np.concatenate([self.numbers, *repeats])
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Maps rows to inputs: ``(value - centre) * gain``, held within ``limits`` if there are any.
+    """A fitted scaler that computes each input as ``(value - centre) * gain``, and clips it.
 
-    A constant input has no gain. Wide sparse data is left uncentred, so that it stays sparse;
-    ``mean`` is what then remains of each input's mean.
+    Attributes
+    ----------
+    columns
+        The table's columns, with their encoders.
+    centre : array of shape (n_inputs,)
+        Each input's training mean, or zero if ``keeps_sparse``.
+    gain : array of shape (n_inputs,)
+        The reciprocal of each input's scale. It is zero for an input that is constant or unused.
+    mean : array of shape (n_inputs,)
+        Each input's mean after scaling, which replaces missing values. It is zero if centred.
+    limits : array of shape (2, n_inputs) or None
+        The bounds to which the scaled inputs are clipped.
+    keeps_sparse
+        Whether the data was sparse and wide, and is left uncentred so that it stays sparse.
     """
 
     columns: Columns
@@ -92,75 +99,129 @@ class Inputs:
         margin: float | None = None,
         coarse: bool = False,
     ) -> "Inputs":
-        """Learn the map; ``margin`` limits inputs to that many ranges beyond their range.
+        """Return the scaler for columns with these training means, variances and ranges.
 
-        ``coarse`` rounds away the last digits of the moments, which depend on the chunking.
+        ``sparse`` says whether the data is. With a ``margin``, each input is clipped at that share
+        of its range beyond the range. ``coarse`` rounds away the last digits of the centres and
+        gains, which depend on how the rows were cut into blocks.
         """
-        layout = Layout.of(columns)
+        layout = InputLayout.of(columns)
         numbers = layout.numbers
-        shares = np.concatenate([[], *(columns[column].means for column in layout.derived)])
-        mean = np.concatenate([moments.mean[numbers], shares])
-        varies = (shares > 0) & (shares < 1)
-        spread = np.concatenate([moments.deviation[numbers], _DERIVED_SPREAD * varies])
-        spread[: len(numbers)] *= [columns.trends.get(i, True) for i in numbers.tolist()]
-        spread[np.flatnonzero(np.isin(numbers, list(columns.monotone)))] = 0
-        gain = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
+        derived_means = np.concatenate([[], *(columns[column].means for column in layout.derived)])
+        mean = np.concatenate([moments.mean[numbers], derived_means])
+
+        scales = moments.deviation
+        unused_trends = [column for column, is_used in columns.trends.items() if not is_used]
+        scales[[*unused_trends, *columns.monotone]] = 0
+        derived_scales = np.where((derived_means > 0) & (derived_means < 1), _DERIVED_SCALE, 0)
+        scales = np.concatenate([scales[numbers], derived_scales])
+        gain = np.divide(1, scales, out=np.zeros_like(scales), where=scales > 0)
         if coarse:
-            gain = np.ldexp(np.frexp(gain)[0].round(7), np.frexp(gain)[1])
+            mantissa, exponent = np.frexp(gain)
+            gain = np.ldexp(mantissa.round(7), exponent)
             mean = np.divide((mean * gain).round(6), gain, out=mean, where=gain > 0)
-        keeps_sparse = sparse and len(numbers) > WIDE
+
+        keeps_sparse = sparse and len(numbers) > MAX_DENSIFIED_COLUMNS
         centre = np.zeros_like(mean) if keeps_sparse else mean
         limits = None
         if margin is not None:
-            low = np.concatenate([np.nan_to_num(moments.low[numbers]), np.zeros_like(shares)])
-            high = np.concatenate([np.nan_to_num(moments.high[numbers]), np.ones_like(shares)])
-            room = margin * (high - low)
-            limits = (np.array([low - room, high + room]) - centre) * gain
-        rest = (mean - centre) * gain
-        return cls(columns, centre, gain, rest, limits, keeps_sparse)
+            low = np.append(np.nan_to_num(moments.low[numbers]), np.zeros_like(derived_means))
+            high = np.append(np.nan_to_num(moments.high[numbers]), np.ones_like(derived_means))
+            extension = margin * (high - low)
+            limits = (np.array([low - extension, high + extension]) - centre) * gain
+        return cls(columns, centre, gain, (mean - centre) * gain, limits, keeps_sparse)
 
     @property
     def width(self) -> int:
+        """The number of inputs."""
         return len(self.gain)
 
     @property
     def for_neurons(self) -> Bools:
-        """The inputs that vary, less trends: a neuron would bend them at random beyond the data."""
+        """Which inputs the hidden neurons may use: those that vary, and are not trends.
+
+        A trend, such as the time in a forecast, will leave its training range, where a neuron's
+        response is arbitrary.
+        """
         usable = self.gain > 0
         usable[np.flatnonzero(np.isin(self.layout.numbers, list(self.columns.trends)))] = False
         return usable
 
     @cached_property
-    def layout(self) -> Layout:
-        return Layout.of(self.columns)
+    def layout(self) -> InputLayout:
+        return InputLayout.of(self.columns)
 
     def names(self, column_names: list[str]) -> list[str]:
+        """Return the name of each input, such as "area", "area missing" or "town=Bern"."""
         names = [column_names[column] for column in self.layout.numbers]
         for column in self.layout.derived:
             names += [f"{column_names[column]}{suffix}" for suffix in self.columns[column].names]
         return names
 
     def __call__(self, X: Matrix, values: Floats | None = None) -> Matrix:
-        """``values`` stand in for the numbers of X, but not for what is derived from them."""
+        """Return the inputs, of shape (n_rows, n_inputs), for a matrix from `Columns.read`.
+
+        If ``values`` of X's shape are given, the numeric inputs are taken from them. The derived
+        inputs always come from X.
+        """
         if self.keeps_sparse and sp.issparse(X):
             data = X.data * self.gain[X.indices]
             if self.limits is not None:
                 data = data.clip(*self.limits[:, X.indices])
             return sp.csr_array((data, X.indices, X.indptr), shape=X.shape)
-        X, layout = dense(X), self.layout
-        values = X if values is None else values
-        # Column by column, as H is.
+        X = dense(X)
+        if values is None:
+            values = X
+        # The hidden layer's kernels read and write one column at a time.
         Z = np.empty((len(X), self.width), order="F")
-        if layout.derived:
-            Z[:, : len(layout.numbers)], Z[:, len(layout.numbers) :] = values[:, layout.numbers], 0
-            for column, own in layout.derived.items():
-                self.columns[column].derive(X[:, column], Z[:, own])
-        standardise(Z if layout.derived else as_reals(values), self._table, Z.T)
+        if self.layout.derived:
+            numbers = self.layout.numbers
+            Z[:, : len(numbers)] = values[:, numbers]
+            Z[:, len(numbers) :] = 0
+            for column, span in self.layout.derived.items():
+                self.columns[column].derive(X[:, column], Z[:, span])
+            values = Z
+        standardise(as_reals(values), self._kernel_parameters, Z.T)
         return Z
 
     @cached_property
-    def _table(self) -> Floats:
-        limits = (
-            np.outer([-np.inf, np.inf], np.ones(self.width)) if self.limits is None else self.limits
-        )
+    def _kernel_parameters(self) -> Floats:
+        """A row for each input, with its centre, gain, mean and two limits, for `standardise`."""
+        limits = self.limits
+        if limits is None:
+            limits = np.outer([-np.inf, np.inf], np.ones(self.width))
         return np.column_stack([self.centre, self.gain, self.mean, *limits])
+
+
+def round_outwards(ranges: Floats) -> Floats:
+    """Return ranges of shape (2, n), with both ends moved out to round numbers, never past zero."""
+    low, high = ranges
+    step = _power_of_two_below((high - low) / _RANGE_RESOLUTION)
+    rounded = np.array([np.floor(low / step), np.ceil(high / step)]) * step
+    return np.where(high > low, rounded, ranges)
+
+
+def round_inwards(low: float, high: float) -> tuple[float, float]:
+    """Return the ends of one range, moved in to round numbers."""
+    step = _power_of_two_below((high - low) / _RANGE_RESOLUTION)
+    return float(np.ceil(low / step) * step), float(np.floor(high / step) * step)
+
+
+def round_midpoints(values: Floats) -> Floats:
+    """Return a round number in the middle half of each interval between sorted, distinct values."""
+    half_widths = np.diff(values) / 2
+    step = _power_of_two_below(half_widths)
+    return np.round((values[:-1] + half_widths) / step) * step
+
+
+def _power_of_two_below(limits: Floats | float) -> Floats:
+    """Return the greatest power of two that does not exceed each limit."""
+    return np.ldexp(0.5, np.frexp(limits)[1])
+
+
+# Old names, kept until their importers follow.
+MARGIN = INPUT_MARGIN
+WIDE = MAX_DENSIFIED_COLUMNS
+between = round_midpoints
+narrowed = round_inwards
+widened = round_outwards

@@ -1,4 +1,10 @@
-"""When two cells of a category are the same level."""
+"""Decide which cells of a categorical column are the same level, and look up their codes.
+
+A *level* is one value of a category, and its *code* is its position in the list of levels. One
+level can have several *spellings*, such as "Bern" and "BERN", or "7" and "7.0". They share a *key*,
+which is a canonical text. A *gap* is a missing value, and the level "" stands for it. A *word* is a
+text that spells no gap, number, boolean or time.
+"""
 
 import re
 from collections.abc import Sequence
@@ -10,8 +16,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from daskelm._data.text.cells import (
-    LONGEST_CASED,
-    MISSING,
+    MAX_SHORT_CODE_LENGTH,
+    MISSING_SPELLINGS,
     Cells,
     Meaning,
     fold_case,
@@ -22,127 +28,157 @@ from daskelm._data.text.cells import (
 from daskelm._data.text.packed import Texts, as_arrow
 from daskelm._math.arrays import Floats
 
-# "text": a declared category, whose numerals are codes, so that 250.1 is not 250.10.
-# "meaning": numerals are one level if they spell one number.
-# "float": as format 1 models do, for which long numerals are one level if they round alike, and
-#     every spelling of a gap is a gap.
+# How numerals are compared:
+# "text": by their spelling, so 250.1 is not 250.10. This is for columns that the user declared to
+#     be categories, whose numerals are identifiers.
+# "meaning": by the exact number that they spell.
+# "float": by the nearest float, and every spelling of a gap is a gap. Models that were saved in
+#     file format 1 compare in this way.
 Matching = Literal["text", "meaning", "float"]
 
-_WHOLE = re.compile(r"([+-]?)0*(\d+)(\.0*)?")
-_INTEGER = "(0|-?[1-9][0-9]*)"
-_REAL_NAMES = ("na", "nan", "none", "nat")  # spellings of a gap that also name places and kinds
-UNSEEN = -1.0  # which is also what `Texts` finds for a text that it lacks
+UNSEEN = -1.0  # The code of an unknown level is also what `Texts.find` gives for an absent text.
+_WHOLE_NUMBER_PATTERN = r"([+-]?)0*(\d+)(\.0*)?"
+_CANONICAL_INTEGER_PATTERN = "(0|-?[1-9][0-9]*)"
+# These spell a gap, but may also be real names, as NA is North America.
+_AMBIGUOUS_GAP_SPELLINGS = ("na", "nan", "none", "nat")
 
 
 def level_keys(cells: Cells, matching: Matching, cased: bool = True) -> pa.Array:
-    """For each spelling, a text that is equal for cells of one level."""
+    """Return a key for each spelling. Two spellings are one level if their keys are equal."""
     keys = cells.spellings if cased else fold_case(cells.spellings)
-    odd = cells.meanings != Meaning.WORD
-    if matching != "float":  # integers, which come by the million, are their own keys
-        odd[odd] = ~matches(keys.filter(odd), f"^{_INTEGER}$")
-    parts = keys.filter(odd).to_pylist(), cells.meanings[odd].tolist(), cells.values[odd].tolist()
-    found = [_key(*own, matching) for own in zip(*parts, strict=True)]
-    return pc.replace_with_mask(keys, odd, as_arrow(found)) if found else keys
+    # Words are their own keys. So are canonical integers, which can come by the million.
+    needs_key = cells.meanings != Meaning.WORD
+    if matching != "float":
+        needs_key[needs_key] = ~matches(keys.filter(needs_key), f"^{_CANONICAL_INTEGER_PATTERN}$")
+    new_keys = [
+        _key(text, meaning, value, matching)
+        for text, meaning, value in zip(
+            keys.filter(needs_key).to_pylist(),
+            cells.meanings[needs_key].tolist(),
+            cells.values[needs_key].tolist(),
+            strict=True,
+        )
+    ]
+    return pc.replace_with_mask(keys, needs_key, as_arrow(new_keys)) if new_keys else keys
 
 
 def _key(text: str, meaning: int, value: float, matching: Matching) -> str:
+    """Return the key of one spelling that is not a word. ``value`` is the number that it spells."""
     if matching == "float":
-        return "" if meaning == Meaning.MISSING else repr(value + 0.0)
+        return "" if meaning == Meaning.MISSING else repr(value + 0.0)  # Adding turns -0.0 to 0.0.
     if meaning == Meaning.TIMESTAMP:
-        return f" {value!r}"  # no trimmed text can start with a space
+        return f" {value!r}"  # Cells are trimmed, so the space keeps times apart from all others.
     if meaning == Meaning.BOOLEAN and matching == "text":
         return text.lower()
     if matching == "meaning" and np.isfinite(value):
-        whole = _WHOLE.fullmatch(text)
-        number = int(whole[1] + whole[2]) if whole else value
-        return repr(int(number) if value.is_integer() else number)
+        # A whole number is read from its digits, since the float may have rounded it.
+        if whole := re.fullmatch(_WHOLE_NUMBER_PATTERN, text):
+            return repr(int(whole[1] + whole[2]))
+        return repr(int(value) if value.is_integer() else value)
     return text
 
 
 def are_identifiers(words: pa.Array) -> bool:
-    """Whether letter case tells these words apart, as it does "aB3x" from "Ab3X"."""
-    single = words.filter(~matches(words, " "))
-    coded = matches(single, r"\p{Nd}")
-    if coded.sum() <= len(words) / 2:
-        usual = pc.utf8_lower, pc.utf8_upper, pc.utf8_title, pc.utf8_capitalize
-        coded = coded | ~np.any([np.asarray(pc.equal(single, case(single))) for case in usual], 0)
-    # A name such as McKay has one such spelling, and people type no second one.
-    return bool(
-        coded.sum() > len(words) / 2
-        or len(pc.utf8_lower(single.filter(coded)).unique()) < coded.sum()
-    )
+    """Return whether letter case tells these words apart, as it does "aB3x" and "Ab3X".
+
+    A word looks like an identifier if it has no space, and has a digit or unusual capitals. Case
+    counts if most words look like that, or if two that do differ only in case. A name such as
+    "McKay" does not trigger the second rule, since people type no second unusual form of it.
+    """
+    unspaced = words.filter(~matches(words, " "))
+    like_identifier = matches(unspaced, r"\p{Nd}")
+    if like_identifier.sum() > len(words) / 2:
+        return True
+    usual_cases = pc.utf8_lower, pc.utf8_upper, pc.utf8_title, pc.utf8_capitalize
+    is_usual = np.any([np.asarray(pc.equal(unspaced, case(unspaced))) for case in usual_cases], 0)
+    identifiers = unspaced.filter(like_identifier | ~is_usual)
+    n_ignoring_case = len(pc.utf8_lower(identifiers).unique())
+    return len(identifiers) > len(words) / 2 or n_ignoring_case < len(identifiers)
 
 
 def as_cells(texts: Sequence[str] | np.ndarray | pa.Array) -> Cells:
-    """Trimmed texts, each as one row."""
+    """Return texts that are already trimmed as `Cells`, with one row for each."""
     return Cells(as_arrow(texts), np.zeros(len(texts), bool), np.arange(len(texts)))
 
 
 class LevelIndex:
-    """Finds each cell's position among some levels, of which "" is the gap."""
+    """Looks up the codes of cells among a category's levels: by spelling first, and then by key."""
 
     def __init__(self, levels: Sequence[str], matching: Matching, cased: bool) -> None:
-        self._matching, self._cased, self._exact = matching, cased, Texts.of(levels)
-        self._keys: dict[Matching, Texts] = {}
+        self._levels = Texts.of(levels)
+        self._matching = matching
+        self._case_sensitive = cased
+        self._cached_keys: dict[Matching, Texts] = {}
 
     def __reduce__(self) -> tuple:
-        return LevelIndex, (self._exact, self._matching, self._cased)
+        """Pickle without the cached keys."""
+        return LevelIndex, (self._levels, self._matching, self._case_sensitive)
 
     def codes(self, cells: Cells) -> Floats:
-        """A code per row: `UNSEEN` for a new level, and NaN for a gap where there was none."""
-        codes = self._exact.find(Texts.of(cells.spellings)).astype(float)
-        used = np.bincount(cells.rows, minlength=len(codes)) > 0
-        if len(rest := np.flatnonzero(used & (codes == UNSEEN))):
-            codes[rest] = self._respelled(
-                Cells(cells.spellings.take(rest), cells.typed[rest], rest)
+        """Return each row's code: `UNSEEN` for a new level, and NaN for a gap that is no level."""
+        codes = self._levels.find(Texts.of(cells.spellings)).astype(float)
+        is_used = np.bincount(cells.rows, minlength=len(codes)) > 0
+        unmatched = np.flatnonzero(is_used & (codes == UNSEEN))
+        if len(unmatched):
+            codes[unmatched] = self._inexact_codes(
+                Cells(cells.spellings.take(unmatched), cells.is_typed[unmatched], unmatched)
             )
         return codes[cells.rows]
 
     def quick_code(self, text: str) -> float | None:
-        """Of one cell, if it is spelled as a level is or can have no other spelling."""
-        if (code := self._exact.position(text)) != UNSEEN:
+        """Return the code of one cell without using Arrow, or ``None`` if that takes `codes`."""
+        code = self._levels.position(text)
+        if code != UNSEEN:
             return float(code)
         if is_plain_word(text):
-            if self._cased:
+            if self._case_sensitive:
                 return UNSEEN
-            key = text.lower() if len(text) > LONGEST_CASED else text
-            return float(self._keyed(self._matching).position(key))
-        if self._matching == "meaning" and re.fullmatch(_INTEGER, text):
-            return float(self._keyed("meaning").position(text))
+            key = text.lower() if len(text) > MAX_SHORT_CODE_LENGTH else text
+            return float(self._keys(self._matching).position(key))
+        if self._matching == "meaning" and re.fullmatch(_CANONICAL_INTEGER_PATTERN, text):
+            return float(self._keys("meaning").position(text))
         return None
 
-    def _respelled(self, cells: Cells) -> Floats:
-        """The codes of spellings that no level has to the letter."""
-        if self._cased and (cells.meanings == Meaning.WORD).all():
+    def _inexact_codes(self, cells: Cells) -> Floats:
+        """Return a code for each of some spellings, none of which is exactly that of a level."""
+        if self._case_sensitive and (cells.meanings == Meaning.WORD).all():
             return np.full(len(cells.spellings), UNSEEN)
-        codes = self._look_up(cells, self._matching)
+        codes = self._codes_by_key(cells, self._matching)
         if self._matching == "text":
-            # A typed number has lost its spelling, and 7.0 is how a float column writes 7.
-            whole = (codes == UNSEEN) & matches(cells.spellings, rf"^{_INTEGER}(\.0)?$")
-            texts = cells.spellings.filter(whole)
-            bare, pointed = pc.replace_substring(texts, ".0", ""), pc.ends_with(texts, ".0")
-            others = pc.if_else(pointed, bare, pc.binary_join_element_wise(texts, ".0", ""))
-            codes[whole] = self._exact.find(Texts.of(others))
-            if (lost := cells.typed & (codes == UNSEEN)).any():
-                codes[lost] = self._look_up(cells, "meaning")[lost]
-        if (gaps := (codes == UNSEEN) & (cells.meanings == Meaning.MISSING)).any():
-            codes[gaps] = self._gap
+            # A column of floats writes 7 as 7.0, so each of the two may stand for the other.
+            is_integer = matches(cells.spellings, rf"^{_CANONICAL_INTEGER_PATTERN}(\.0)?$")
+            is_integer = is_integer & (codes == UNSEEN)
+            integers = cells.spellings.filter(is_integer)
+            other_forms = pc.if_else(
+                pc.ends_with(integers, ".0"),
+                pc.replace_substring(integers, ".0", ""),
+                pc.binary_join_element_wise(integers, ".0", ""),
+            )
+            codes[is_integer] = self._levels.find(Texts.of(other_forms))
+            # A cell that arrived as a number has lost its spelling, so only its value can match.
+            by_value = cells.is_typed & (codes == UNSEEN)
+            if by_value.any():
+                codes[by_value] = self._codes_by_key(cells, "meaning")[by_value]
+        is_gap = (codes == UNSEEN) & (cells.meanings == Meaning.MISSING)
+        if is_gap.any():
+            codes[is_gap] = self._gap_code
         return codes
 
-    def _look_up(self, cells: Cells, matching: Matching) -> Floats:
-        keys = Texts.of(level_keys(cells, matching, self._cased))
-        return self._keyed(matching).find(keys).astype(float)
+    def _codes_by_key(self, cells: Cells, matching: Matching) -> Floats:
+        keys = Texts.of(level_keys(cells, matching, self._case_sensitive))
+        return self._keys(matching).find(keys).astype(float)
 
-    def _keyed(self, matching: Matching) -> Texts:
-        if matching not in self._keys:
-            keys = Texts.of(level_keys(as_cells(self._exact), matching, self._cased))
-            self._keys[matching] = self._exact if keys == self._exact else keys
-        return self._keys[matching]
+    def _keys(self, matching: Matching) -> Texts:
+        """Return the levels' keys. If those equal the levels, one hash table serves both."""
+        if matching not in self._cached_keys:
+            keys = Texts.of(level_keys(as_cells(self._levels), matching, self._case_sensitive))
+            self._cached_keys[matching] = self._levels if keys == self._levels else keys
+        return self._cached_keys[matching]
 
     @cached_property
-    def _gap(self) -> float:
-        """The gap's own level, or else a placeholder such as "?" that training had for it."""
-        levels = self._exact.array
-        texts = levels.filter(is_in(pc.utf8_lower(levels), MISSING)).to_pylist()
-        placeholders = sorted((t for t in texts if t.lower() not in _REAL_NAMES), key=bool)
-        return self._exact.position(placeholders[0]) if placeholders else np.nan
+    def _gap_code(self) -> float:
+        """The code of the level "", or else of a placeholder level such as "?", or else NaN."""
+        levels = self._levels.array
+        gaps = levels.filter(is_in(pc.utf8_lower(levels), MISSING_SPELLINGS)).to_pylist()
+        gaps = [text for text in gaps if text.lower() not in _AMBIGUOUS_GAP_SPELLINGS]
+        return self._levels.position("" if "" in gaps else gaps[0]) if gaps else np.nan

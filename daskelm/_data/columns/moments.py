@@ -1,4 +1,4 @@
-"""Column statistics that add across blocks."""
+"""The weighted mean, variance and range of each column, computed one block of rows at a time."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,25 @@ from daskelm._math.kernels.columns import as_reals, moments
 
 @dataclass(frozen=True)
 class Moments:
-    """Per column: the weight of its values and gaps, their mean, centred squares and range."""
+    """Statistics of each column, which skip missing values. Those of two blocks add up.
+
+    Every field but the last is an array of shape (n_columns,).
+
+    Attributes
+    ----------
+    count
+        The total weight of the rows in which the column has a value.
+    gaps
+        The total weight of the rows in which it is missing.
+    mean
+        The weighted mean.
+    squares
+        The weighted sum of squared deviations from the mean.
+    low, high
+        The least and the greatest value, or NaN if there is none.
+    lightest : float
+        The smallest weight of any row.
+    """
 
     count: Floats
     gaps: Floats
@@ -19,47 +37,63 @@ class Moments:
     squares: Floats
     low: Floats
     high: Floats
-    lightest: float  # the least weight of a row
+    lightest: float
 
     @classmethod
     def of(cls, X: Matrix, weights: Floats) -> "Moments":
+        """Return the statistics of a dense or sparse matrix, with one weight for each row."""
         if sp.issparse(X):
             return cls._of_sparse(X, weights)
-        found = moments(as_reals(X), np.ascontiguousarray(weights, float))
-        count, gaps, mean, squares, low, high = found
+        statistics = moments(as_reals(X), np.ascontiguousarray(weights, float))
+        count, gaps, mean, squares, low, high = statistics
         return cls(count, gaps, mean, squares, low, high, float(weights.min()))
 
     @classmethod
     def _of_sparse(cls, X: Matrix, weights: Floats) -> "Moments":
-        n_columns, total = X.shape[1], weights.sum()
-        own = np.repeat(weights, np.diff(X.indptr))
-        mean = np.bincount(X.indices, own * X.data, n_columns) / total
-        zeros = (total - np.bincount(X.indices, own, n_columns)).clip(0)
-        squares = np.bincount(X.indices, own * (X.data - mean[X.indices]) ** 2, n_columns)
+        """Return the statistics of a CSR matrix without NaN, counting its implicit zeros."""
+        n_columns = X.shape[1]
+        total_weight = weights.sum()
+        entry_weights = np.repeat(weights, np.diff(X.indptr))
+        mean = np.bincount(X.indices, entry_weights * X.data, n_columns) / total_weight
+        squares = np.bincount(X.indices, entry_weights * (X.data - mean[X.indices]) ** 2, n_columns)
+        weight_of_zeros = (total_weight - np.bincount(X.indices, entry_weights, n_columns)).clip(0)
         low, high = (edge.toarray().ravel().astype(float) for edge in (X.min(0), X.max(0)))
-        count, gaps = np.full(n_columns, total), np.zeros(n_columns)
-        return cls(count, gaps, mean, squares + zeros * mean**2, low, high, float(weights.min()))
+        return cls(
+            count=np.full(n_columns, total_weight),
+            gaps=np.zeros(n_columns),
+            mean=mean,
+            squares=squares + weight_of_zeros * mean**2,
+            low=low,
+            high=high,
+            lightest=float(weights.min()),
+        )
 
     def __add__(self, other: "Moments") -> "Moments":
+        """Combine two blocks by the pairwise update of Chan et al., which avoids cancellation."""
         count = self.count + other.count
-        share = _ratio(other.count, count)
-        step = other.mean - self.mean
+        other_share = _divide_or_zero(other.count, count)
+        difference = other.mean - self.mean
         return Moments(
-            count,
-            self.gaps + other.gaps,
-            self.mean + share * step,
-            self.squares + other.squares + self.count * share * step**2,
-            np.fmin(self.low, other.low),
-            np.fmax(self.high, other.high),
-            min(self.lightest, other.lightest),
+            count=count,
+            gaps=self.gaps + other.gaps,
+            mean=self.mean + other_share * difference,
+            squares=self.squares + other.squares + self.count * other_share * difference**2,
+            low=np.fmin(self.low, other.low),
+            high=np.fmax(self.high, other.high),
+            lightest=min(self.lightest, other.lightest),
         )
 
     @property
     def deviation(self) -> Floats:
-        """The standard deviation, exactly zero where a column varies by rounding at most."""
-        varies = self.high - self.low > 4 * np.spacing(np.abs(self.mean))
-        return np.where(varies, np.sqrt(_ratio(self.squares, self.count)), 0.0)
+        """The standard deviation, which is exactly zero if a column varies only by rounding."""
+        varies = self.high - self.low > rounding_error(self.mean)
+        return np.where(varies, np.sqrt(_divide_or_zero(self.squares, self.count)), 0.0)
 
 
-def _ratio(sums: Floats, weights: Floats) -> Floats:
+def rounding_error(values: Floats) -> Floats:
+    """Return how far rounding alone may move each value: a few units in its last place."""
+    return 4 * np.spacing(np.abs(values))
+
+
+def _divide_or_zero(sums: Floats, weights: Floats) -> Floats:
     return np.divide(sums, weights, out=np.zeros_like(sums), where=weights > 0)

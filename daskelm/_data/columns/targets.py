@@ -1,4 +1,9 @@
-"""Targets and weights as the kernels want them: a float matrix and a float vector."""
+"""Check the targets and sample weights of a block of rows, and convert them to floats.
+
+Solvers take the targets as a matrix of shape (n_rows, n_outputs). For classification it holds the
+*class codes*: +1 in the column of the row's class, and -1 in the others. Two classes share a single
+column, in which the second class is +1.
+"""
 
 import unicodedata
 from dataclasses import dataclass, replace
@@ -7,32 +12,39 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from daskelm._data.columns.columns import find
+from daskelm._data.columns.columns import MAX_MAGNITUDE, find_columns
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import Remedy, UserError
 from daskelm._math.arrays import Floats, Ints
 
-MOST_CLASSES = 1000
-_SINGLE_RANGE = 1e-18, 1e17  # whose squares, summed over a batch, float32 holds
+_MAX_CLASSES = 1000  # A target with more values is almost surely a quantity.
+# Between these magnitudes, float32 can hold the sum of squares over a batch of rows.
+_MIN_FLOAT32_MAGNITUDE = 1e-18
+_MAX_FLOAT32_MAGNITUDE = 1e17
 
 
 def check_weights(block: Block) -> Block:
+    """Return the block with any sample weights as floats, which must be finite and not negative."""
     if block.sample_weight is None:
         return block
-    weight = _floats(block.sample_weight, "sample_weight")
-    if len(bad := np.flatnonzero(~(np.isfinite(weight) & (weight >= 0)))):
+    weights = _as_floats(block.sample_weight, "sample_weight")
+    is_valid = np.isfinite(weights) & (weights >= 0)
+    if not is_valid.all():
+        row = int(is_valid.argmin())
         raise UserError(
-            f"sample_weight is {weight[bad[0]]} in {block.place(bad[0])}. Weights must be finite, "
+            f"sample_weight is {weights[row]} in {block.place(row)}. Weights must be finite, "
             "and not negative."
         )
-    return replace(block, sample_weight=weight)
+    return replace(block, sample_weight=weights)
 
 
-def real_targets(block: Block) -> Block:
-    Y = _floats(block.y, "y").reshape(len(block), -1)
-    if not (np.abs(Y) < 1e150).all():
-        row, column = np.argwhere(~(np.abs(Y) < 1e150))[0]
+def check_real_targets(block: Block) -> Block:
+    """Return the block with its regression targets as a matrix of finite floats."""
+    Y = _as_floats(block.y, "y").reshape(len(block), -1)
+    is_valid = np.abs(Y) < MAX_MAGNITUDE
+    if not is_valid.all():
+        row, column = np.argwhere(~is_valid)[0]
         problem = "NaN" if np.isnan(Y[row, column]) else "infinity, or a value beyond 1e150,"
         where = f"column {column}, " if Y.shape[1] > 1 else ""
         raise UserError(f"The target y has {problem} in {where}{block.place(row)}.")
@@ -40,15 +52,16 @@ def real_targets(block: Block) -> Block:
 
 
 def check_single_precision(block: Block) -> Block:
-    """Refuse targets and weights whose products float32 would turn into infinity or zero."""
-    root = np.sqrt(block.weights)
+    """Return the block, unless float32 would overflow or underflow on its targets or weights."""
+    root_weights = np.sqrt(block.weights)
     for name, values in (
         ("targets", block.y),
-        ("weights", root),
-        ("weights", root[:, None] * block.y),
+        ("weights", root_weights),
+        ("weights", root_weights[:, None] * block.y),
     ):
-        sizes = np.abs(values).max(axis=0)
-        if ((sizes > _SINGLE_RANGE[1]) | ((sizes > 0) & (sizes < _SINGLE_RANGE[0]))).any():
+        largest = np.abs(values).max(axis=0)
+        too_small = (largest > 0) & (largest < _MIN_FLOAT32_MAGNITUDE)
+        if (too_small | (largest > _MAX_FLOAT32_MAGNITUDE)).any():
             raise UserError(
                 f"The {name} in block {block.index} are too large or too small for float32.",
                 "Rescale them, or use `dtype='float64'`.",
@@ -57,10 +70,10 @@ def check_single_precision(block: Block) -> Block:
 
 
 def matched_targets(rows: Rows, names: tuple[str, ...]) -> Rows:
-    """Have the rows' targets come in a model's order, where both have names."""
+    """Return the rows with their targets in the order of a model's ``names``, if they have any."""
     if not names or not rows.target_names or rows.target_names == names:
         return rows
-    positions = find(names, rows.target_names, "The target")
+    positions = find_columns(names, rows.target_names, "The target")
     return replace(rows.apply(_select_targets, positions), target_names=names)
 
 
@@ -68,45 +81,60 @@ def _select_targets(block: Block, positions: list[int]) -> Block:
     return block if np.ndim(block.y) == 1 else replace(block, y=np.asarray(block.y)[:, positions])
 
 
-def labels(block: Block) -> Block:
-    """Check that the targets are class labels, and put them in a flat array."""
+def check_labels(block: Block) -> Block:
+    """Return the block with its class labels in a flat array, of either text or whole numbers."""
     y = np.asarray(block.y).ravel()
-    if len(missing := np.flatnonzero(pd.isna(y))):
-        raise UserError(f"The target y has NaN, or no label, in {block.place(missing[0])}.")
-    if y.dtype.kind in "OT":
-        kind = pd.api.types.infer_dtype(y.astype(object, copy=False))
-        if kind.startswith("mixed") and kind != "mixed-integer-float":
-            raise UserError("Unknown label type: y mixes text with other values. Use one type.")
-        y = y.astype(object, copy=False) if kind == "string" else np.array(y.tolist())
-    if y.dtype.kind == "f" and len(bad := np.flatnonzero(~np.isfinite(y) | (y != np.floor(y)))):
+    is_missing = pd.isna(y)
+    if is_missing.any():
         raise UserError(
-            f"Unknown label type: continuous. y has {y[bad[0]]} in {block.place(bad[0])}; classes "
-            "are whole numbers or text, without infinity. Other targets need regression."
+            f"The target y has NaN, or no label, in {block.place(is_missing.argmax())}."
         )
+    if y.dtype.kind in "OT":  # These are Python objects, or NumPy's variable-width strings.
+        y = y.astype(object, copy=False)
+        content = pd.api.types.infer_dtype(y)
+        if content.startswith("mixed") and content != "mixed-integer-float":
+            raise UserError("Unknown label type: y mixes text with other values. Use one type.")
+        if content != "string":
+            y = np.array(y.tolist())
+    if y.dtype.kind == "f":
+        is_whole = np.isfinite(y) & (y == np.floor(y))
+        if not is_whole.all():
+            row = is_whole.argmin()
+            raise UserError(
+                f"Unknown label type: continuous. y has {y[row]} in {block.place(row)}; classes "
+                "are whole numbers or text, without infinity. Other targets need regression."
+            )
     return replace(block, y=y)
 
 
 @dataclass(frozen=True)
 class Classes:
-    """Sorted labels, with the weight that each carries in the data or is given."""
+    """The sorted class labels, each with a weight. The classes of two blocks of rows add up.
+
+    While rows are being counted, a class's weight is the total weight of its rows. In the result of
+    `Labelling.classes`, it is the factor by which each of those rows' weights is multiplied.
+    """
 
     labels: np.ndarray
     weights: Floats
 
     @classmethod
     def of(cls, y: np.ndarray, weights: Floats) -> "Classes":
-        index, distinct = pd.factorize(y, sort=True)
-        if y.dtype.kind in "OUT":  # spellings that differ in Unicode's form alone are one class
-            joined, _ = pd.factorize(np.array(list(map(_composed, distinct)), object))
-            index, distinct = joined[index], distinct[np.unique(joined, return_index=True)[1]]
-        if len(distinct) > MOST_CLASSES:
+        """Return the distinct labels, each with the total weight of its rows."""
+        row_classes, labels = pd.factorize(y, sort=True)
+        if y.dtype.kind in "OUT":
+            # Texts that differ only in Unicode form are one class, which keeps the first of them.
+            merged, _ = pd.factorize(np.array(list(map(_to_nfc, labels)), object))
+            row_classes = merged[row_classes]
+            labels = labels[np.unique(merged, return_index=True)[1]]
+        if len(labels) > _MAX_CLASSES:
             raise UserError(
-                f"The target has more than {MOST_CLASSES} classes, which is the limit.",
+                f"The target has more than {_MAX_CLASSES} classes, which is the limit.",
                 Remedy(
                     "For a quantity, use ELMRegressor.", "For a quantity, pass --task regression."
                 ),
             )
-        return cls(np.asarray(distinct, y.dtype), np.bincount(index, weights))
+        return cls(np.asarray(labels, y.dtype), np.bincount(row_classes, weights))
 
     def __add__(self, other: "Classes") -> "Classes":
         if (self.labels.dtype.kind in "OUS") != (other.labels.dtype.kind in "OUS"):
@@ -117,82 +145,99 @@ class Classes:
 
     @property
     def n_outputs(self) -> int:
+        """The number of columns of class codes."""
         return len(self.labels) if len(self.labels) > 2 else 1
 
     def index(self, y: np.ndarray) -> Ints:
-        """Each label's position, or -1 for a label that is not a class."""
-        rows, distinct = pd.factorize(y)
-        own = list(enumerate(self.labels.tolist()))
-        position = {_composed(label): i for i, label in own} | {label: i for i, label in own}
-        found = [position.get(x, position.get(_composed(x), -1)) for x in distinct.tolist()]
-        return np.array(found, int)[rows]
+        """Return each label's position among the classes, or -1 for a label that is not a class."""
+        classes = list(enumerate(self.labels.tolist()))
+        exact = {label: position for position, label in classes}
+        normalised = {_to_nfc(label): position for position, label in classes} | exact
+        rows, labels = pd.factorize(y)
+        positions = [
+            exact.get(label, normalised.get(_to_nfc(label), -1)) for label in labels.tolist()
+        ]
+        return np.array(positions, int)[rows]
 
     def codes(self, index: Ints) -> Floats:
-        """-1 and +1, in a column per class; two classes share one column."""
-        columns = np.arange(len(self.labels)) if len(self.labels) > 2 else np.ones(1)
-        return np.where(index[:, None] == columns, 1.0, -1.0)
+        """Return the class codes, of shape (n_rows, n_outputs), for positions among the classes."""
+        coded_classes = np.arange(len(self.labels)) if len(self.labels) > 2 else np.ones(1)
+        return np.where(index[:, None] == coded_classes, 1.0, -1.0)
 
-    def recoding(self, wider: "Classes") -> tuple[Floats, Floats]:
-        """The matrix and offset that turn these codes into those of a superset of classes."""
-        new = wider.codes(wider.index(self.labels))
+    def recoding(self, superset: "Classes") -> tuple[Floats, Floats]:
+        """Return a matrix and an offset, so that ``codes @ matrix + offset`` are a superset's."""
+        new_codes = superset.codes(superset.index(self.labels))
         if len(self.labels) == 2:
-            return (new[1:] - new[:1]) / 2, new.mean(axis=0)
-        return (new + 1) / 2, (new + 1).sum(axis=0) / 2 - 1
+            return (new_codes[1:] - new_codes[:1]) / 2, new_codes.mean(axis=0)
+        one_hot = (new_codes + 1) / 2
+        return one_hot, one_hot.sum(axis=0) - 1
 
 
 def join_labels(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    both = np.concatenate([first, second])
-    if {first.dtype.kind, second.dtype.kind} == {"i", "u"} and both.dtype.kind == "f":
-        whole = [*first.tolist(), *second.tolist()]  # NumPy would round them
-        return np.array(whole, np.int64 if max(whole) < 2**63 else np.uint64)
-    return both
+    """Concatenate labels. NumPy alone would round a mix of int64 and uint64 labels to floats."""
+    joined = np.concatenate([first, second])
+    if {first.dtype.kind, second.dtype.kind} == {"i", "u"} and joined.dtype.kind == "f":
+        integers = first.tolist() + second.tolist()
+        return np.array(
+            integers, np.int64 if max(integers) <= np.iinfo(np.int64).max else np.uint64
+        )
+    return joined
 
 
-def _composed(label: Any) -> Any:
+def _to_nfc(label: Any) -> Any:
+    """Return a text label in Unicode's normal form NFC, and any other label unchanged."""
     return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
 
 
 @dataclass(frozen=True)
 class Labelling:
-    """What makes a fit a classification: class weights, and classes that are known to exist."""
+    """The settings that only a classification has.
+
+    Attributes
+    ----------
+    class_weight : dict, "balanced" or None
+        The weight of each class, as in scikit-learn.
+    known
+        Labels that are classes even if no row has them, such as those given to ``partial_fit``.
+    """
 
     class_weight: Any = None
     known: np.ndarray | None = None
 
-    def classes(self, found: Classes) -> Classes:
-        """All classes, with the factor on the weight of their rows."""
+    def classes(self, counted: Classes) -> Classes:
+        """Return the counted and the known classes, each with the factor on its rows' weights."""
         if self.known is not None:
-            found = found + Classes.of(self.known, np.zeros(len(self.known)))
-        labels = found.labels.tolist()
+            counted += Classes.of(self.known, np.zeros(len(self.known)))
+        labels = counted.labels.tolist()
         if len(labels) < 2:
             raise UserError(f"y has only one class, {labels[0]!r}; classification needs two.")
         if isinstance(self.class_weight, str):
-            return replace(found, weights=found.weights.mean() / found.weights)
-        given = self.class_weight or {}
-        if (strangers := given.keys() - set(labels)) and set(labels) - given.keys():
-            raise UserError(
-                f"class_weight names {strangers.pop()!r}, but the classes are {labels}."
-            )
-        return replace(found, weights=np.array([given.get(label, 1.0) for label in labels], float))
+            return Classes(counted.labels, counted.weights.mean() / counted.weights)
+        factors = self.class_weight or {}
+        # A weight for an unknown class is harmless, unless a real class is left without one.
+        unknown = factors.keys() - labels
+        if unknown and set(labels) - factors.keys():
+            raise UserError(f"class_weight names {unknown.pop()!r}, but the classes are {labels}.")
+        return Classes(counted.labels, np.array([factors.get(label, 1) for label in labels], float))
 
 
 def class_codes(block: Block, classes: Classes) -> Block:
-    """Code the labels, and multiply each row's weight by that of its class."""
-    index = classes.index(block.y)
-    if len(unknown := np.flatnonzero((index < 0) & (block.weights > 0))):
-        label = block.y[unknown[:1]].tolist()[0]
+    """Return the block with class codes for labels, and each weight multiplied by its class's."""
+    row_classes = classes.index(block.y)
+    is_unknown = (row_classes < 0) & (block.weights > 0)
+    if is_unknown.any():
+        row = int(is_unknown.argmax())
         raise UserError(
-            f"y has {label!r}, which is not a known class, in {block.place(unknown[0])}."
+            f"y has {block.y.item(row)!r}, which is not a known class, in {block.place(row)}."
         )
-    weight = (
-        block.sample_weight
-        if (classes.weights == 1).all()
-        else block.weights * classes.weights[index]
-    )
-    return replace(block, y=classes.codes(index), sample_weight=weight)
+    weights = block.sample_weight
+    if (classes.weights != 1).any():
+        weights = block.weights * classes.weights[row_classes]
+    return replace(block, y=classes.codes(row_classes), sample_weight=weights)
 
 
-def _floats(values: Any, name: str) -> Floats:
+def _as_floats(values: Any, name: str) -> Floats:
+    """Return an array of floats, with NaN for missing values, or raise a `UserError`."""
     try:
         values = np.asarray(values)
         if values.dtype.kind in "cMm":
@@ -202,3 +247,8 @@ def _floats(values: Any, name: str) -> Floats:
         return values.astype(float, copy=False)
     except (TypeError, ValueError) as error:
         raise UserError(f"{name} must hold real numbers ({error}).") from error
+
+
+# Old names, kept until their importers follow.
+labels = check_labels
+real_targets = check_real_targets

@@ -1,1 +1,1 @@
-"""The first pass over a table, which finds out what its columns hold."""
+"""The first pass over a table, which finds out what its columns hold and samples its rows."""

@@ -1,4 +1,10 @@
-"""Deciding from its tally what a column is, and making its encoder."""
+"""Decide whether a column holds numbers, booleans, times or a category, and fit its encoder.
+
+The decision rests on the column's `Tally`, which counts its distinct texts over all rows. A *word*
+is a text that spells no missing value, boolean, number or date. A *level* is one value of a
+category, and may have several spellings. The commonest levels get a one-hot *indicator* each, and
+the rest are *pooled* in one more. A category is *declared* if the user gave it that type.
+"""
 
 import warnings
 from dataclasses import replace
@@ -9,68 +15,80 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from daskelm._data.columns.columns import LARGEST, LEAVE_OUT
-from daskelm._data.columns.encoders import (
-    PLAIN,
-    Boolean,
-    Category,
-    CellError,
-    Encoder,
-    Numeric,
-    Time,
-    typed_meaning,
-    typed_values,
-)
+from daskelm._data.columns.columns import LEAVE_OUT, MAX_MAGNITUDE
+from daskelm._data.columns.encoders import Boolean, Category, CellError, Encoder, Numeric, Time
 from daskelm._data.columns.levels import Matching, are_identifiers, as_cells, level_keys
-from daskelm._data.scan.tally import MOST_QUANTITIES, Tally
-from daskelm._data.text.cells import Cells, Meaning, matches
-from daskelm._data.text.dates import is_date
-from daskelm._data.text.notation import GIVE_FORMAT, find_notation, or_declare
+from daskelm._data.scan.tally import MAX_QUANTITIES, Tally
+from daskelm._data.text.cells import Cells, Meaning, matches, typed_meaning, typed_values
+from daskelm._data.text.dates import looks_like_date
+from daskelm._data.text.notation import GIVE_DATE_FORMAT, PLAIN, find_notation, remedy_or_category
 from daskelm._data.text.packed import Texts
 from daskelm._errors import UserError
 from daskelm._math.arrays import Floats, Ints
 
-MOST_INDICATORS = 100
-_FEWEST_POOLED = 20  # common levels; fewer would pass their own effects on to every unseen one
-_FEWEST_ROWS = 5  # for a level to get an indicator of its own
-# Indicators that cover less of the weight explain next to nothing, at the square of their number.
-_TELLING_SHARE, _TOKEN_INDICATORS = 0.01, 5
-_FEWEST_IDENTIFIERS = 20  # a table shorter than this may well have no repeats
-_MOSTLY_DIFFERENT = 0.9  # the share of different values from which a column is an identifier
-_ALL_DIFFERENT = 0.99  # the same for tiles, which can use an identifier as soon as it repeats
-_MOST_LISTED = 1000  # levels; more are packed, which saves and loads them at once
-# Of more levels than these, those of a single row are dropped. They then read as unseen ones,
-# and so teach the model what a new level should get.
-_MOST_UNTHINNED = 2**17 - 1
+MAX_INDICATORS = 100  # The cost of a fit grows with the square of the number of inputs.
+# Unseen levels get the pooled indicator too. If it pooled only a few common levels, their effects
+# would pass to every unseen one, so those few get their own indicators beyond the limit.
+_MIN_POOLED_LEVELS = 20
+# A level needs this many rows to get an indicator or, in a short table, one row in this many.
+_MIN_INDICATOR_ROWS = 5
+_SHORT_TABLE_DIVISOR = 20
+# Indicators that together cover less of the weight explain next to nothing, so only a few are kept.
+_MIN_COVERED_SHARE = 0.01
+_MAX_RARE_INDICATORS = 5
+_MIN_IDENTIFIERS = 20  # With fewer distinct words, a short table may simply have no repeats yet.
+# A column whose distinct values are a greater share of its rows is an identifier or a quantity. A
+# model that keeps all levels allows more, since it can use an identifier as soon as it repeats.
+_MAX_DISTINCT_SHARE = 0.9
+_MAX_DISTINCT_SHARE_WITH_ALL_LEVELS = 0.99
+_MAX_TUPLE_LEVELS = 1000  # More levels are packed into `Texts`, which saves and loads them at once.
+# Beyond this many levels, those with a single row are dropped. They are then read as unseen, and so
+# teach the model what to predict for a new level.
+_MAX_LEVELS_WITH_SINGLETONS = 2**17 - 1
 
 
-class Levels(NamedTuple):
-    """The distinct values, commonest first, each in its commonest spelling."""
+class RankedLevels(NamedTuple):
+    """A category's levels, commonest first.
+
+    Attributes
+    ----------
+    texts
+        Each level in its commonest spelling.
+    weights
+        The total weight of each level's rows.
+    other_spellings
+        A pair of a level's position and a spelling, for each spelling that is not in ``texts``.
+    """
 
     texts: pa.Array
     weights: Floats
-    others: list[tuple[int, str]]  # each further spelling, after the position of its level
+    other_spellings: list[tuple[int, str]]
 
 
-def infer_kind(tally: Tally, all_levels: bool = False) -> type[Encoder]:
-    """The one rule for what a column holds. A column that is none of the kinds is refused."""
-    _, numbers, truths, times, words = tally.standard.meanings
-    n_present = numbers + truths + times + words
+def infer_kind(tally: Tally, all_levels: bool) -> type[Encoder]:
+    """Return the class of encoder that suits a column, or raise a `UserError` if none does.
+
+    ``all_levels`` says whether the model keeps the rare levels of categories too.
+    """
+    _, n_numbers, n_booleans, n_times, n_words = tally.parsed.meanings
     if not tally.declared:
-        _refuse_near_numbers(tally)
-        if not (words or _has_long_identifiers(tally)):
-            return Time if times else Boolean if truths and not numbers else Numeric
+        _refuse_mixed_kinds(tally)
+        if not (n_words or _has_long_identifiers(tally)):
+            if n_times:
+                return Time
+            return Boolean if n_booleans and not n_numbers else Numeric
     if not tally.complete:
         raise UserError(
-            f"Column {tally.name!r} has text beside more than {MOST_QUANTITIES:,} different "
+            f"Column {tally.name!r} has text beside more than {MAX_QUANTITIES:,} different "
             "numbers, or is text in some partitions and numbers in others.",
             "Give it one type, or leave it out.",
         )
-    n_words = int(tally.is_word.sum())
-    different = _ALL_DIFFERENT if all_levels else _MOSTLY_DIFFERENT
-    if not tally.declared and n_words > max(different * n_present, _FEWEST_IDENTIFIERS - 1):
+    n_present = n_numbers + n_booleans + n_times + n_words
+    n_distinct = tally.is_word.sum()
+    max_share = _MAX_DISTINCT_SHARE_WITH_ALL_LEVELS if all_levels else _MAX_DISTINCT_SHARE
+    if not tally.declared and n_distinct >= _MIN_IDENTIFIERS and n_distinct > max_share * n_present:
         raise UserError(
-            f"Column {tally.name!r} looks like an identifier or free text: {n_words} different "
+            f"Column {tally.name!r} looks like an identifier or free text: {n_distinct} different "
             f"values in {n_present:.0f} rows.",
             LEAVE_OUT,
         )
@@ -82,116 +100,186 @@ def fit_encoder(
     gap_share: float,
     row_weight: float,
     all_levels: bool = False,
-    most_indicators: int = MOST_INDICATORS,
+    max_indicators: int = MAX_INDICATORS,
 ) -> Encoder:
-    """``row_weight`` counts as one row. Rare levels are forgotten unless ``all_levels``."""
+    """Return the encoder of a column. That of a time has no calendar cycles yet.
+
+    Parameters
+    ----------
+    tally
+        The counts of the column's cells.
+    gap_share
+        The share of the weight in which the column is missing.
+    row_weight
+        The weight that counts as one row.
+    all_levels
+        Whether a category also keeps the levels that get no indicator.
+    max_indicators
+        About how many levels of a category may get an indicator.
+    """
     kind = infer_kind(tally, all_levels)
-    if issubclass(kind, Numeric):
-        if (np.abs(as_cells(tally.standard.texts).values) >= LARGEST).any():
-            raise UserError(f"X has infinity, or a value beyond 1e150, in column {tally.name!r}.")
-        if kind is not Time:
-            return kind(gap_share, notation=tally.notation)
-        # A checkpoint from before there were clocks holds its times in UTC.
-        zone = tally.standard.clock.zone if tally.standard.clock else "UTC"
-        return Time(gap_share, notation=replace(tally.notation, reads="dates"), zone=zone)
+    if not issubclass(kind, Numeric):
+        return _fit_category(tally, row_weight, all_levels, max_indicators)
+    parsed = tally.parsed
+    if (np.abs(as_cells(parsed.texts).values) >= MAX_MAGNITUDE).any():
+        raise UserError(f"X has infinity, or a value beyond 1e150, in column {tally.name!r}.")
+    if kind is Time and parsed.clock:
+        notation = replace(tally.notation, reads="dates")
+        return Time(gap_share, notation=notation, zone=parsed.clock.zone)
+    return kind(gap_share, notation=tally.notation)
+
+
+def _fit_category(
+    tally: Tally, row_weight: float, all_levels: bool, max_indicators: int
+) -> Category:
+    """Return the encoder of a category, having chosen which levels to keep and give indicators."""
     cased = tally.declared or are_identifiers(tally.words)
-    texts, weights, others = levels(tally, cased)
-    counts: Floats = np.round(weights / row_weight, 6)
-    least = np.clip(counts.sum() // 20, 1, _FEWEST_ROWS)
-    n_common = int(np.sum(counts >= least))
-    n_common = n_common if n_common < most_indicators + _FEWEST_POOLED else most_indicators
-    if weights[:n_common].sum() < _TELLING_SHARE * weights.sum():
-        n_common = min(n_common, _TOKEN_INDICATORS)
-    means = np.add.reduceat(weights, np.arange(min(n_common + 1, len(texts)))) / weights.sum()
+    texts, weights, other_spellings = rank_levels(tally, cased)
+    total_weight = weights.sum()
+    # Rounding keeps the error of summed weights from pushing a count below a whole number.
+    row_counts: Floats = np.round(weights / row_weight, 6)
+
+    min_rows = np.clip(row_counts.sum() // _SHORT_TABLE_DIVISOR, 1, _MIN_INDICATOR_ROWS)
+    n_common = int(np.sum(row_counts >= min_rows))
+    if n_common >= max_indicators + _MIN_POOLED_LEVELS:
+        n_common = max_indicators
+    if weights[:n_common].sum() < _MIN_COVERED_SHARE * total_weight:
+        n_common = min(n_common, _MAX_RARE_INDICATORS)
+    # Each common level has its own sum, and the last sum pools all the other levels, if any.
+    indicator_weights = np.add.reduceat(weights, np.arange(min(n_common + 1, len(texts))))
+
     n_kept = len(texts) if all_levels else n_common
-    if n_kept > _MOST_UNTHINNED:
-        n_kept = max(int(np.sum(counts > 1)), n_common)
-    merged = tuple((text, texts[code].as_py()) for code, text in others if code < n_kept)
-    kept = Texts.of(texts[:n_kept]) if n_kept > _MOST_LISTED else tuple(texts[:n_kept].to_pylist())
-    dropped = float(weights[n_kept:].sum() / weights.sum()) * all_levels
-    return Category(kept, n_common, means, _matching(tally), cased, merged, dropped)
+    if n_kept > _MAX_LEVELS_WITH_SINGLETONS:
+        n_kept = max(int(np.sum(row_counts > 1)), n_common)
+    kept = texts[:n_kept]
+    return Category(
+        levels=Texts.of(kept) if n_kept > _MAX_TUPLE_LEVELS else tuple(kept.to_pylist()),
+        n_common=n_common,
+        means=indicator_weights / total_weight,
+        matching=_matching(tally),
+        cased=cased,
+        merged=tuple(
+            (spelling, texts[code].as_py()) for code, spelling in other_spellings if code < n_kept
+        ),
+        dropped_share=float(weights[n_kept:].sum() / total_weight) if all_levels else 0.0,
+    )
 
 
-def read_alone(cells: Cells, name: str) -> Cells:
-    """Cells that have no encoder, such as a target's, in the notation that they show themselves."""
-    if not cells.first(Meaning.WORD):
-        return cells
-    rows = np.bincount(cells.rows, minlength=len(cells.spellings)).astype(float)
-    return find_notation(name, cells, rows).standard(cells)
-
-
-def read_times(column: pd.Series) -> Floats:
-    """Numbers that put the rows in their order in time; of dates, seconds since 1970 in UTC."""
-    if typed_meaning(column):
-        return typed_values(column)
-    cells = read_alone(Cells.of(column), name := str(column.name or "time"))
-    if stray := cells.first(Meaning.WORD):
-        raise _unclear_date(name, stray[1]) if is_date(stray[1]) else CellError(*stray)
-    return cells.numbers
-
-
-def _unclear_date(name: str, text: str) -> UserError:
-    return UserError(f"Column {name!r} has dates such as {text!r}, of unclear form.", GIVE_FORMAT)
-
-
-def levels(tally: Tally, cased: bool) -> Levels:
+def rank_levels(tally: Tally, cased: bool) -> RankedLevels:
+    """Group a category's spellings into levels, and sort the levels by their weight."""
+    spelling_order = _order_by_weight(tally.weights, tally.texts.array)
+    spellings = tally.texts.array.take(spelling_order)
     keys = level_keys(as_cells(tally.texts), _matching(tally), cased)
-    # Rounded, so that the order in which weights were added breaks no tie.
-    spellings = _by_weight(tally.weights, tally.texts.array)
-    texts, encoded = tally.texts.array.take(spellings), keys.take(spellings).dictionary_encode()
-    level = np.asarray(encoded.indices)
-    first = np.diff(np.maximum.accumulate(level), prepend=-1) > 0  # Arrow numbers them as they come
-    weights = np.bincount(level, tally.weights[spellings])
-    order = _by_weight(weights, encoded.dictionary)
-    known = texts.filter(first).take(order)
-    pointed = known.filter(matches(known, r"^\d+\.0$"))
-    bare = pc.utf8_slice_codeunits(pointed, 0, -2)
-    if twins := sorted(known.filter(pc.is_in(known, bare)).to_pylist()):
+    encoded = keys.take(spelling_order).dictionary_encode()
+    groups = np.asarray(encoded.indices)
+    # Arrow numbers the keys as it meets them, so a new maximum is a level's commonest spelling.
+    is_commonest = np.diff(np.maximum.accumulate(groups), prepend=-1) > 0
+    weights = np.bincount(groups, tally.weights[spelling_order])
+    group_order = _order_by_weight(weights, encoded.dictionary)
+    texts = spellings.filter(is_commonest).take(group_order)
+
+    like_floats = texts.filter(matches(texts, r"^\d+\.0$"))
+    like_integers = pc.utf8_slice_codeunits(like_floats, 0, -2)
+    if twin := pc.min(texts.filter(pc.is_in(texts, like_integers))).as_py():
         warnings.warn(
-            f"Column {tally.name!r} is a declared category, so {twins[0]!r} and "
-            f"{twins[0] + '.0'!r} are different levels. If they are one, spell them alike.",
+            f"Column {tally.name!r} is a declared category, so {twin!r} and "
+            f"{twin + '.0'!r} are different levels. If they are one, spell them alike.",
             stacklevel=2,
         )
-    codes = np.empty_like(order)
-    codes[order] = np.arange(len(order))
-    others = zip(codes[level[~first]].tolist(), texts.filter(~first).to_pylist(), strict=True)
-    return Levels(known, weights[order], sorted(others, key=lambda other: other[0]))
+
+    codes = np.empty_like(group_order)
+    codes[group_order] = np.arange(len(group_order))
+    other_spellings = zip(
+        codes[groups[~is_commonest]].tolist(),
+        spellings.filter(~is_commonest).to_pylist(),
+        strict=True,
+    )
+    return RankedLevels(
+        texts, weights[group_order], sorted(other_spellings, key=lambda pair: pair[0])
+    )
 
 
-def _by_weight(weights: Floats, texts: pa.Array) -> Ints:
-    table = pa.table({"weight": -weights.astype(np.float32), "text": texts})
-    return np.asarray(pc.sort_indices(table, [("weight", "ascending"), ("text", "ascending")]), int)
+def _order_by_weight(weights: Floats, texts: pa.Array) -> Ints:
+    """Return the indices that sort by descending weight, and then alphabetically."""
+    # The weights are rounded, so that the order in which they were summed breaks no tie.
+    table = pa.table({"weight": weights.astype(np.float32), "text": texts})
+    order = pc.sort_indices(table, [("weight", "descending"), ("text", "ascending")])
+    return np.asarray(order, int)
+
+
+def _matching(tally: Tally) -> Matching:
+    """Return whether a category compares numerals by their text, or by the number they mean."""
+    return "text" if tally.verbatim else "meaning"
 
 
 def _has_long_identifiers(tally: Tally) -> bool:
-    """Whole numbers that floats would round are levels if they repeat, and else a quantity."""
-    if tally.long and not tally.complete:
+    """Return whether a column has integers that floats would round, and that repeat as levels do.
+
+    Without repeats they are a quantity. If the tally could not keep them, the user is warned.
+    """
+    if not tally.long:
+        return False
+    if not tally.complete:
         warnings.warn(
             f"Column {tally.name!r} has whole numbers of 16 digits or more, which are rounded. If "
             "they are identifiers, declare it a category.",
             stacklevel=2,
         )
-    return tally.long and tally.complete and len(tally.texts) < _MOSTLY_DIFFERENT * tally.rows.sum()
+        return False
+    return len(tally.texts) < _MAX_DISTINCT_SHARE * tally.rows.sum()
 
 
-def _matching(tally: Tally) -> Matching:
-    return "text" if tally.verbatim else "meaning"
+def _refuse_mixed_kinds(tally: Tally) -> None:
+    """Raise a `UserError` if a column mixes numbers with dates, or has stray words among either.
 
-
-def _refuse_near_numbers(tally: Tally) -> None:
-    _, numbers, truths, times, words = tally.standard.meanings
-    name, half = tally.name, (numbers + truths + times + words) / 2
-    if (numbers or truths) and times and not words:
-        raise UserError(f"Column {name!r} mixes numbers and dates. Keep to one of them.")
-    if not words or (numbers + times < half and tally.notation == PLAIN):
+    One mistyped cell would otherwise silently turn a column of numbers into a category.
+    """
+    _, n_numbers, n_booleans, n_times, n_words = tally.parsed.meanings
+    if not n_words:
+        if n_times and (n_numbers or n_booleans):
+            raise UserError(f"Column {tally.name!r} mixes numbers and dates. Keep to one of them.")
         return
-    stray, of_dates = (
-        pc.min(tally.standard.words).as_py(),
-        times > numbers or tally.notation.reads == "dates",
-    )
-    if of_dates and is_date(stray):
-        raise _unclear_date(name, stray)
+    if n_numbers + n_times < n_booleans + n_words and tally.notation == PLAIN:
+        return
+    stray = pc.min(tally.parsed.words).as_py()
+    mostly = "dates" if n_times > n_numbers or tally.notation.reads == "dates" else "numbers"
+    if mostly == "dates" and looks_like_date(stray):
+        raise _unclear_date_error(tally.name, stray)
     raise UserError(
-        f"Column {name!r} is mostly {'dates' if of_dates else 'numbers'} but also holds {stray!r}.",
-        or_declare("Correct or empty such cells"),
+        f"Column {tally.name!r} is mostly {mostly} but also holds {stray!r}.",
+        remedy_or_category("Correct or empty such cells"),
     )
+
+
+def _unclear_date_error(name: str, text: str) -> UserError:
+    return UserError(
+        f"Column {name!r} has dates such as {text!r}, of unclear form.", GIVE_DATE_FORMAT
+    )
+
+
+def read_without_encoder(cells: Cells, name: str) -> Cells:
+    """Return cells with their amounts and dates in plain form, judging by these cells alone.
+
+    This serves for a column that has no encoder, such as a target.
+    """
+    if not cells.first(Meaning.WORD):
+        return cells
+    row_counts = np.bincount(cells.rows, minlength=len(cells.spellings))
+    return find_notation(name, cells, row_counts).to_plain(cells)
+
+
+def read_times(column: pd.Series) -> Floats:
+    """Return numbers that order the rows in time. Dates become seconds since 1970 in UTC."""
+    if typed_meaning(column):
+        return typed_values(column)
+    name = str(column.name or "time")
+    cells = read_without_encoder(Cells.of(column), name)
+    if stray := cells.first(Meaning.WORD):
+        row, text = stray
+        raise _unclear_date_error(name, text) if looks_like_date(text) else CellError(row, text)
+    return cells.numbers
+
+
+# Old names, kept until their importers follow.
+levels = rank_levels
+read_alone = read_without_encoder

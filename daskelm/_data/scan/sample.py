@@ -1,4 +1,12 @@
-"""Hashes that identify rows, and the bounded random sample that they choose."""
+"""Identify rows by hashes of their content, and keep a bounded random sample chosen by them.
+
+A row's *key* is a seeded 64-bit hash. The rows with the smallest keys are a uniform sample of the
+distinct rows (a bottom-k sample), and the samples of two blocks of rows merge into that of both.
+
+Keys are needed before anything is known about the columns. So they are computed from each cell's
+*fingerprint*, a float that needs no fitted encoder. The fingerprint of a number or a time is its
+value. That of other text is a hash of it, scaled to lie far beyond any ordinary number.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,32 +16,40 @@ import pandas as pd
 import pyarrow as pa
 
 from daskelm._data.columns.calendar import zone_of
-from daskelm._data.columns.columns import LARGEST
-from daskelm._data.columns.encoders import holds_long_integers, typed_meaning, typed_values
+from daskelm._data.columns.columns import MAX_MAGNITUDE
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import hash_rows, mix
-from daskelm._data.text.cells import Cells, Meaning, fold_case, long_integers
+from daskelm._data.text.cells import (
+    Cells,
+    Meaning,
+    fold_case,
+    holds_long_integers,
+    is_long_integer,
+    typed_meaning,
+    typed_values,
+)
 from daskelm._data.text.packed import Texts
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix, stack_rows
 
-# A float per cell that needs no fitted encoder, by which rows are sampled and recognised.
-#
-# A number or a time is its value. A word is a hash of itself, far beyond any number in a table.
-
 
 def hash_words(words: list[str] | pa.Array) -> Ints:
+    """Return a 64-bit hash of each text. Saved models depend on these values."""
     return mix(Texts.of(words).hashes(), seed=-1)
 
 
 def cell_fingerprints(cells: Cells) -> Floats:
+    """Return the fingerprint of each row of one column, with NaN for a missing value."""
     values = cells.values.copy()
-    words = (cells.meanings == Meaning.WORD) | (np.abs(values) >= LARGEST)
-    hashes = hash_words(fold_case(cells.spellings.filter(words)))
-    values[words] = np.ldexp((hashes >> 12) + 2.0**52, 200)
+    # Text such as "inf" or "1e999" may be a category's level, so it is hashed and not yet refused.
+    is_hashed = (cells.meanings == Meaning.WORD) | (np.abs(values) >= MAX_MAGNITUDE)
+    hashes = hash_words(fold_case(cells.spellings.filter(is_hashed)))
+    # The hash's leading 52 bits become the mantissa of a float of about 1e76.
+    values[is_hashed] = np.ldexp((hashes >> 12) + 2.0**52, 200)
     return values[cells.rows]
 
 
 def fingerprints(X: Matrix | pd.DataFrame) -> Matrix:
+    """Return the fingerprint of each cell of a data frame. A matrix is its own fingerprints."""
     if not isinstance(X, pd.DataFrame):
         return X
     columns = [
@@ -43,23 +59,27 @@ def fingerprints(X: Matrix | pd.DataFrame) -> Matrix:
     return np.array(columns).T
 
 
-def lost_digits(X: pd.DataFrame, columns: list[int]) -> Ints:
-    """A hash of each row's long identifiers, which fingerprints round; or zero."""
+def long_integer_keys(X: pd.DataFrame, columns: list[int]) -> Ints:
+    """Return a hash of the long integers that each row has in these columns, or zero if none.
+
+    Fingerprints round such integers, so rows that differ only in them would get the same key.
+    """
     keys = np.zeros(len(X), np.uint64)
-    for index in columns:
-        own = Cells.of(X.iloc[:, index])
-        hashes = mix(hash_words(own.spellings), index)
-        keys += (hashes * long_integers(own.spellings))[own.rows]
+    for column in columns:
+        cells = Cells.of(X.iloc[:, column])
+        hashes = mix(hash_words(cells.spellings), column)
+        hashes[~is_long_integer(cells.spellings)] = 0
+        keys += hashes[cells.rows]
     return keys
 
 
-def example_keys(X_keys: Ints, y: np.ndarray, seed: int) -> Ints:
-    """Hash rows with their targets."""
-    return mix(X_keys + target_keys(y, seed), seed)
+def example_keys(input_keys: Ints, y: np.ndarray, seed: int) -> Ints:
+    """Return a key for each row's inputs and target together, given the keys of its inputs."""
+    return mix(input_keys + target_keys(y, seed), seed)
 
 
 def target_keys(y: np.ndarray, seed: int) -> Ints:
-    """A label counts by its text, whatever type it has."""
+    """Return a key for each row's target. A flat ``y`` has labels, whose type does not matter."""
     if y.ndim == 1:
         y = cell_fingerprints(Cells.of(y))[:, None]
     return hash_rows(y, seed + 1)
@@ -67,12 +87,22 @@ def target_keys(y: np.ndarray, seed: int) -> Ints:
 
 @dataclass(frozen=True)
 class Sample:
-    """The distinct rows with the smallest hashes, in the order of their hashes.
+    """The distinct rows with the smallest keys, in the order of their keys.
 
-    Neither chunking nor row order changes it, and one repeated row cannot fill it.
-    ``repeats`` counts each row's copies, and the weights in ``block`` are the sums over those.
-    Its other fields are those of the first copy. ``X`` holds the cells as they came, since what a
-    column is cannot be known before all rows are seen.
+    Neither the order of the rows nor the way they are cut into blocks changes the sample, and one
+    repeated row cannot fill it.
+
+    Attributes
+    ----------
+    size
+        The most rows that are kept.
+    keys : array of shape (n_rows,)
+        The sorted keys.
+    block
+        The rows. A row's weight is the sum over its copies, and its other fields are those of the
+        first copy. ``X`` is not yet encoded, since that has to wait until all rows are seen.
+    repeats : array of shape (n_rows,)
+        The number of copies of each row.
     """
 
     size: int
@@ -83,9 +113,9 @@ class Sample:
     @classmethod
     def of(cls, size: int, keys: Ints, block: Block) -> "Sample":
         """Keep the at most ``size`` rows of ``block`` that have the smallest distinct ``keys``."""
-        block = replace(block, sample_weight=block.weights)
-        sample = cls(size, keys, Block(**block.per_row()), np.ones(len(keys))).trimmed()
-        return sample.with_fields(X=_plain(sample.X))
+        fields = replace(block, sample_weight=block.weights).per_row()
+        sample = cls(size, keys, Block(**fields), np.ones(len(keys))).trimmed()
+        return sample.with_fields(X=_with_simple_dtypes(sample.X))
 
     @property
     def X(self) -> Matrix:
@@ -104,40 +134,46 @@ class Sample:
         return replace(self, block=replace(self.block, **fields))
 
     def trimmed(self) -> "Sample":
-        keys, size = self.keys, self.size
-        # Sorting is the cost here, and the smallest keys nearly always hold enough rows.
-        top = int(keys.max())
-        for count in size + size // 8, len(keys):
-            # Hashes are spread evenly, so about this many lie below that share of the greatest.
-            likely = np.flatnonzero(keys <= np.uint64(min(top * count // len(keys), top)))
-            likely = likely[np.argsort(keys[likely])]
-            starts = np.flatnonzero(np.r_[True, keys[likely[1:]] != keys[likely[:-1]]])
-            if min(len(starts), len(likely)) >= size or len(likely) == len(keys):
+        """Merge the rows that have equal keys, and keep those with the ``size`` smallest keys."""
+        keys = self.keys
+        size = self.size
+        max_key = int(keys.max())
+        # Sorting is the main cost, so at first only an eighth more rows than needed are sorted.
+        # That is nearly always enough, and if it is not, all rows are sorted.
+        for n_wanted in size + size // 8, len(keys):
+            # Keys are spread evenly, so about ``n_wanted`` of them lie below this threshold.
+            threshold = np.uint64(min(max_key * n_wanted // len(keys), max_key))
+            rows = np.flatnonzero(keys <= threshold)
+            rows = rows[np.argsort(keys[rows])]
+            run_starts = np.flatnonzero(np.r_[True, np.diff(keys[rows])])
+            if min(len(run_starts), len(rows)) >= size or len(rows) == len(keys):
                 break
-        kept = np.minimum.reduceat(likely, starts)[:size]
-        weights, repeats = (
-            np.add.reduceat(part[likely], starts)[:size] for part in (self.weights, self.repeats)
-        )
-        return replace(self[kept], repeats=repeats).with_fields(sample_weight=weights)
+        first_copies = np.minimum.reduceat(rows, run_starts)[:size]
+        weights = np.add.reduceat(self.weights[rows], run_starts)[:size]
+        repeats = np.add.reduceat(self.repeats[rows], run_starts)[:size]
+        return replace(self[first_copies], repeats=repeats).with_fields(sample_weight=weights)
 
     def __add__(self, other: "Sample") -> "Sample":
-        first, second = self.block.per_row(), other.block.per_row()
+        """Return the sample of both samples' rows, with the fields that both have."""
+        first = self.block.per_row()
+        second = other.block.per_row()
         X = _stack(first.pop("X"), second.pop("X"))
-        names = first.keys() & second.keys()
-        joined: dict[str, Any] = {
-            name: np.concatenate([first[name], second[name]]) for name in names
+        fields: dict[str, Any] = {
+            name: np.concatenate([first[name], second[name]]) for name in first.keys() & second
         }
-        block = Block(X, **joined)
-        keys = np.concatenate([self.keys, other.keys])
-        repeats = np.concatenate([self.repeats, other.repeats])
-        return Sample(self.size, keys, block, repeats).trimmed()
+        return Sample(
+            size=self.size,
+            keys=np.concatenate([self.keys, other.keys]),
+            block=Block(X, **fields),
+            repeats=np.concatenate([self.repeats, other.repeats]),
+        ).trimmed()
 
     def without_a_fifth(self) -> "Sample":
-        """The fifth is spread evenly over the target, so as to be typical."""
+        """Drop every fifth row in order of the target, so that the dropped rows are typical."""
         order = np.argsort(self.y if self.y.ndim == 1 else self.y[:, 0], kind="stable")
-        kept = np.ones(len(self), bool)
-        kept[order[2::5]] = False
-        return self[kept]
+        is_kept = np.ones(len(self), bool)
+        is_kept[order[2::5]] = False
+        return self[is_kept]
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -147,23 +183,27 @@ class Sample:
 
 
 def _stack(first: Matrix, second: Matrix) -> Matrix:
+    """Stack the rows of two matrices, or of two data frames whose dtypes may differ."""
     if not isinstance(first, pd.DataFrame):
         return stack_rows([first, second])
-    both = pd.concat([first, second], ignore_index=True)
-    return both if first.dtypes.equals(second.dtypes) else _plain(both)
+    stacked = pd.concat([first, second], ignore_index=True)
+    return stacked if first.dtypes.equals(second.dtypes) else _with_simple_dtypes(stacked)
 
 
-def _plain(X: Matrix) -> Matrix:
-    """A frame with floats, times and text alone, which can be joined to any other and stored."""
+def _with_simple_dtypes(X: Matrix) -> Matrix:
+    """Return a data frame with only floats, times and text, which can be stacked and stored."""
     if not isinstance(X, pd.DataFrame):
         return X
-    return pd.DataFrame({str(i): _plain_column(column) for i, (_, column) in enumerate(X.items())})
+    return pd.DataFrame(
+        {str(position): _simplify(column) for position, (_, column) in enumerate(X.items())}
+    )
 
 
-def _plain_column(column: pd.Series) -> Matrix:
+def _simplify(column: pd.Series) -> Matrix:
+    """Return a column as floats, as times, or as text if floats would not hold it exactly."""
     meaning = typed_meaning(column)
     if meaning is None or holds_long_integers(column):
-        cells = Cells.of(column, compose=False)
+        cells = Cells.of(column, to_nfc=False)
         return pd.array(cells.spellings.take(cells.rows), "string[pyarrow]")
     if meaning == Meaning.TIMESTAMP:
         times = pd.array(pd.to_datetime(column, utc=True).to_numpy("M8[us]"))

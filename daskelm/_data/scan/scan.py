@@ -1,191 +1,320 @@
-"""The first pass: what the columns hold, the classes, and bounded samples of the rows."""
+"""The scan: a first pass over all rows that gathers what a fit must know before it starts.
+
+Each block of rows gives a `Scan`, and these add up to the scan of the whole table. It holds the
+statistics of each column, the classes, and random samples of bounded size. An *example* is a
+sampled row with its target. A *tally* counts the distinct texts in a column of a data frame.
+
+Rows are sampled by their *keys*, which are hashes of their cells' *fingerprints*. A fingerprint is
+a number's own value, or a hash of a text; see `daskelm._data.scan.sample`.
+"""
 
 import warnings
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from daskelm._data.columns.calendar import supported_cycles
-from daskelm._data.columns.columns import Columns, checked, flat_cells
-from daskelm._data.columns.encoders import Encoder, Numeric, Time, typed_meaning, typed_values
-from daskelm._data.columns.inputs import widened
+from daskelm._data.columns.columns import Columns, check_matrix, refusing_non_scalars
+from daskelm._data.columns.encoders import Encoder, Numeric, Time
+from daskelm._data.columns.inputs import round_outwards
 from daskelm._data.columns.moments import Moments
 from daskelm._data.columns.targets import Classes
 from daskelm._data.rows.block import Block, Parts, Sums
 from daskelm._data.rows.hashing import hash_rows, mix
 from daskelm._data.rows.rows import Rows, count
-from daskelm._data.scan.kinds import MOST_INDICATORS, fit_encoder
-from daskelm._data.scan.sample import Sample, cell_fingerprints, lost_digits, target_keys
-from daskelm._data.scan.tally import Tally, as_read
-from daskelm._data.text.cells import Cells, Meaning
+from daskelm._data.scan.kinds import MAX_INDICATORS, fit_encoder
+from daskelm._data.scan.sample import Sample, cell_fingerprints, long_integer_keys, target_keys
+from daskelm._data.scan.tally import Tally
+from daskelm._data.text.cells import (
+    Cells,
+    Meaning,
+    exceeds_exact_integers,
+    typed_meaning,
+    typed_values,
+)
 from daskelm._errors import UserError
 from daskelm._math.arrays import Ints, Matrix
 
-SAMPLE_ROWS = 4000
-_LONG_SAMPLE = 40_000  # rows; a longer one is for shaping a layer, and worth more memory
-# From these rows on, tiles learn the levels as well, and indicators only slow the dense layer.
-_LONG_TABLE, _FEW_INDICATORS = 500_000, 10
-_PLACE_BITS = 40
-TARGET_BITS = 28  # of a pair's key; the leading ones are those of its inputs
+SAMPLE_ROWS = 4000  # This is the length of the samples `Scan.inputs` and `Scan.pairs`.
+# A sample of wide rows is cut down to a number of bytes, but not below a number of rows. A request
+# for very many rows comes from training a hidden layer on them, which is worth more memory.
+_MAX_SMALL_SAMPLE_ROWS = 40_000
+_MAX_SMALL_SAMPLE_BYTES = 2**23
+_MIN_SMALL_SAMPLE_ROWS = 512
+_MAX_LARGE_SAMPLE_BYTES = 2**27
+_MIN_LARGE_SAMPLE_ROWS = 2000
+_CELL_BYTES = np.dtype(float).itemsize
+# From this many rows on, tiles (the model's piecewise-constant term) learn a category's levels as
+# well as one-hot indicators do, so that more than a few of those would only slow the fit.
+_MIN_LONG_TABLE_ROWS = 500_000
+_MAX_LONG_TABLE_INDICATORS = 10
+# A row's position is known only once all blocks are counted. Until then it is recorded as the
+# block's number times this stride, plus the row's number within the block.
+_BLOCK_STRIDE = 2**40
+TARGET_BITS = 28  # This many trailing bits of a key in `Scan.pairs` are those of the target.
 
 
 @dataclass(frozen=True)
 class ScanRequest:
-    """What a scan is to find. Without ``layer``, the ``columns`` are those of a fitted one."""
+    """What a scan is to gather.
+
+    Attributes
+    ----------
+    columns
+        The table's columns.
+    seed
+        The seed of the hashes by which rows are sampled.
+    layer
+        Whether a new hidden layer will be built, which needs the columns' moments and tallies.
+        If not, ``columns`` already have their encoders.
+    classes
+        Whether the targets are class labels.
+    n_examples
+        How many examples to sample.
+    distinct
+        Whether the examples are distinct rows, chosen by their content. If not, they are chosen by
+        their position, and may include copies of one row.
+    """
 
     columns: Columns
     seed: int
     layer: bool
     classes: bool
     n_examples: int
-    distinct: bool = True  # whether examples are distinct rows, or any rows by their positions
+    distinct: bool = True
 
 
 @dataclass(frozen=True)
 class Scan(Sums):
-    """What the scan found among the rows that have weight; ``sizes`` counts the others too."""
+    """What a scan gathered from the rows of positive weight. What was not requested is ``None``.
+
+    Attributes
+    ----------
+    sizes
+        A pair of each block's number and its length, which counts rows of zero weight too.
+    n_rows
+        The number of rows.
+    moments
+        The mean, variance and range of each column.
+    tallies
+        The `Tally` of each column, if X is a data frame.
+    inputs
+        A sample of the distinct rows of X, without targets.
+    examples
+        A sample of rows with their targets.
+    classes
+        The class labels, with the total weight of each.
+    targets
+        The mean, variance and range of regression targets.
+    pairs
+        A sample that holds only keys. For some distinct rows of X, it has a key for every target
+        that occurs with them, which shows whether equal inputs tend to have equal targets.
+    """
 
     sizes: tuple[tuple[int, int], ...]
     n_rows: int = 0
     moments: Moments | None = None
     tallies: Parts | None = None
-    inputs: Sample | None = None  # distinct in X
-    examples: Sample | None = None  # distinct in X and y
+    inputs: Sample | None = None
+    examples: Sample | None = None
     classes: Classes | None = None
-    targets: Moments | None = None  # of real ones
-    pairs: Sample | None = None  # of some inputs, the key of every target that they come with
+    targets: Moments | None = None
+    pairs: Sample | None = None
 
     def fit_columns(self, columns: Columns, all_levels: bool, tiles: bool) -> Columns:
-        """Give each column the encoder of what it holds."""
-        assert self.moments is not None
-        most = _FEW_INDICATORS if tiles and self.n_rows >= _LONG_TABLE else MOST_INDICATORS
+        """Return the columns with an encoder and a range for each.
+
+        ``all_levels`` makes categories keep their rare levels. ``tiles`` says whether the model
+        will have tiles.
+        """
         moments = self.moments
-        gaps = (moments.gaps / (moments.gaps + moments.count)).tolist()
-        encoders: dict[int, Encoder] = {i: Numeric(gaps[i]) for i in np.flatnonzero(gaps).tolist()}
-        ranges = widened(exact := np.array([moments.low, moments.high]))
-        for i, tally in enumerate(self.tallies.items if self.tallies else ()):
-            encoders[i] = fit_encoder(tally, gaps[i], moments.lightest, all_levels, most)
-            if isinstance(time := encoders[i], Time) and self.inputs:
-                ranges[:, i] = exact[:, i]  # a forecast starts from the last time
-                encoders[i] = replace(
-                    time, cycles=supported_cycles(time.read(self.inputs.X.iloc[:, i]))
-                )
-            ranges[:, i] = ranges[:, i] if encoders[i].is_input else np.nan
-        special = {i: encoders[i] for i in sorted(encoders) if encoders[i] != Numeric()}
-        return replace(columns, encoders=special, ranges=ranges)
+        assert moments is not None
+        max_indicators = MAX_INDICATORS
+        if tiles and self.n_rows >= _MIN_LONG_TABLE_ROWS:
+            max_indicators = _MAX_LONG_TABLE_INDICATORS
+        gap_shares = (moments.gaps / (moments.gaps + moments.count)).tolist()
+        exact_ranges = np.array([moments.low, moments.high])
+        ranges = round_outwards(exact_ranges)
+        if self.tallies is None:  # X is a matrix, so all its columns are numbers.
+            encoders: dict[int, Encoder] = {
+                column: Numeric(share) for column, share in enumerate(gap_shares) if share
+            }
+            return replace(columns, encoders=encoders, ranges=ranges)
+
+        encoders = {}
+        for column, tally in enumerate(self.tallies.items):
+            encoder = fit_encoder(
+                tally, gap_shares[column], moments.lightest, all_levels, max_indicators
+            )
+            if isinstance(encoder, Time) and self.inputs:
+                ranges[:, column] = exact_ranges[:, column]  # A forecast starts at the last time.
+                times = encoder.read(self.inputs.X.iloc[:, column])
+                encoder = replace(encoder, cycles=supported_cycles(times))
+            if not encoder.is_input:
+                ranges[:, column] = np.nan
+            if encoder != Numeric():  # Plain numbers without gaps need no encoder of their own.
+                encoders[column] = encoder
+        return replace(columns, encoders=encoders, ranges=ranges)
 
 
 def scan(rows: Rows, request: ScanRequest) -> Scan:
-    found: Scan | None = rows.reduce("scan", _scan_block, request)
-    require_rows(found is not None, found is not None and found.n_rows > 0)
-    assert found is not None
-    if found.moments and found.tallies:
-        found = replace(found, moments=as_read(found.moments, found.tallies.items))
-    if found.examples is not None:
-        starts = np.cumsum([0, *(rows.with_sizes(found.sizes).sizes or ())])
-        blocks, within = np.divmod(found.examples.block.position, 1 << _PLACE_BITS)
-        found = replace(
-            found, examples=found.examples.with_fields(position=starts[blocks] + within)
-        )
-    return found
+    """Read all rows once and return what was requested. Raise a `UserError` if there are none."""
+    summary: Scan = rows.reduce("scan", _scan_block, request)
+    require_rows(
+        any_rows=summary is not None, any_weight=summary is not None and summary.n_rows > 0
+    )
+    if summary.moments and summary.tallies:
+        summary = replace(summary, moments=_parsed_moments(summary.moments, summary.tallies.items))
+    if summary.examples is not None:
+        block_starts = np.cumsum([0, *(rows.with_sizes(summary.sizes).sizes or ())])
+        blocks, rows_in_block = np.divmod(summary.examples.block.position, _BLOCK_STRIDE)
+        examples = summary.examples.with_fields(position=block_starts[blocks] + rows_in_block)
+        summary = replace(summary, examples=examples)
+    return summary
 
 
 def require_rows(any_rows: bool, any_weight: bool) -> None:
+    """Raise a `UserError` unless a pass found some rows, and some with a positive weight."""
     if not any_rows:
         raise UserError("There are no rows to fit.")
     if not any_weight:
         raise UserError("There are no rows to fit: every sample weight is zero.")
 
 
+def _parsed_moments(moments: Moments, tallies: tuple[Tally, ...]) -> Moments:
+    """Return the moments of the values that the encoders will read, given those of fingerprints.
+
+    The two differ for times, whose fingerprints are in UTC and not local, and for amounts and dates
+    such as "$1,200", whose fingerprints are hashes. The tallies have the right moments for those.
+    """
+    moments = deepcopy(moments)
+    for column, tally in enumerate(tallies):
+        if summary := tally.parsed.clock:
+            for name in "mean", "squares", "low", "high":
+                getattr(moments, name)[column] = getattr(summary.moments, name)[0]
+    return moments
+
+
 def _scan_block(block: Block, request: ScanRequest) -> Scan:
-    sizes, raw = count(block), block
-    if block.position is None:
-        # Positions are known only once all blocks are counted. Until then, the high bits hold the
-        # block's number and the low bits the row's number in it.
-        raw = replace(block, position=(block.index << _PLACE_BITS) + np.arange(len(block)))
-    raw = raw.weighted()
+    """Return the scan of one block of rows."""
     if request.layer:
-        X, tallies = survey(block, request.columns)
+        X, tallies = tally_block(block, request.columns)
     else:
-        X, tallies = request.columns.read(block).X, None
-    if not len(raw):
-        return Scan(sizes)
-    X, weights = X if len(raw) == len(block) else X[block.weights > 0], raw.weights
-    raw = raw if isinstance(raw.X, pd.DataFrame) else replace(raw, X=X)
+        X = request.columns.read(block).X
+        tallies = None
+
+    # The samples are drawn from the rows of positive weight, with a frame's cells as they came.
+    kept = block
+    if block.position is None:
+        kept = replace(block, position=block.index * _BLOCK_STRIDE + np.arange(len(block)))
+    kept = kept.weighted()
+    if not len(kept):
+        return Scan(count(block))
+    if len(kept) < len(block):
+        X = X[block.weights > 0]
+    if not isinstance(kept.X, pd.DataFrame):
+        kept = replace(kept, X=X)
+    weights = kept.weights
+
     keys = hash_rows(X, request.seed)
-    if tallies and (long := [i for i, tally in enumerate(tallies.items) if tally.long]):
-        keys += lost_digits(raw.X, long)
-    moments = inputs = examples = pairs = None
-    if request.layer:
-        moments = Moments.of(X, weights)
+    if tallies:
+        rounded = [column for column, tally in enumerate(tallies.items) if tally.long]
+        keys += long_integer_keys(kept.X, rounded)
+    inputs = examples = pairs = None
     if request.layer or request.n_examples:
-        inputs = Sample.of(_bounded(SAMPLE_ROWS, X.shape[1]), keys, Block(raw.X, None, weights))
+        inputs = Sample.of(
+            _sample_size(SAMPLE_ROWS, X.shape[1]), keys, Block(kept.X, None, weights)
+        )
     if request.n_examples:
-        targets_keys = target_keys(raw.y, request.seed)
-        pairs = _pairs(keys, targets_keys)
-        size = _bounded(request.n_examples, X.shape[1])
+        y_keys = target_keys(kept.y, request.seed)
+        pairs = _sample_pairs(keys, y_keys)
         if request.distinct:
-            keys = mix(keys + targets_keys, request.seed)
-            # Equal rows of another group, time or offset are other examples.
-            for values in raw.groups, raw.offset, raw.time:
+            keys = mix(keys + y_keys, request.seed)
+            # Equal rows are different examples if their group, offset or time differs.
+            for values in kept.groups, kept.offset, kept.time:
                 if values is not None:
                     keys = mix(keys ^ values.view(np.uint64), request.seed)
-            examples = Sample.of(size, keys, raw)
         else:
-            positions = block.weighted().positions.astype(np.uint64)
-            examples = Sample.of(size, mix(positions, request.seed + 2), raw)
-    classes = Classes.of(raw.y, weights) if request.classes else None
-    real = request.layer and raw.y is not None and not request.classes
-    targets = Moments.of(raw.y, weights) if real else None
-    return Scan(sizes, len(raw), moments, tallies, inputs, examples, classes, targets, pairs)
+            keys = mix(block.weighted().positions.astype(np.uint64), request.seed + 2)
+        examples = Sample.of(_sample_size(request.n_examples, X.shape[1]), keys, kept)
+
+    is_regression = kept.y is not None and not request.classes
+    return Scan(
+        sizes=count(block),
+        n_rows=len(kept),
+        moments=Moments.of(X, weights) if request.layer else None,
+        tallies=tallies,
+        inputs=inputs,
+        examples=examples,
+        classes=Classes.of(kept.y, weights) if request.classes else None,
+        targets=Moments.of(kept.y, weights) if request.layer and is_regression else None,
+        pairs=pairs,
+    )
 
 
-def _pairs(inputs: Ints, targets: Ints) -> Sample:
-    keys = inputs >> TARGET_BITS << TARGET_BITS | targets >> 64 - TARGET_BITS
+def _sample_pairs(input_keys: Ints, y_keys: Ints) -> Sample:
+    """Return a block's `Scan.pairs`. The inputs' bits lead, so equal inputs stay together."""
+    input_bits = (input_keys >> TARGET_BITS) << TARGET_BITS
+    keys = input_bits | (y_keys >> (64 - TARGET_BITS))
     return Sample.of(SAMPLE_ROWS, keys, Block(np.empty((len(keys), 0))))
 
 
-def survey(block: Block, columns: Columns) -> tuple[Matrix, Parts | None]:
-    """A block's fingerprints and, for a frame, a tally of each column's rows that have weight."""
+def tally_block(block: Block, columns: Columns) -> tuple[Matrix, Parts | None]:
+    """Return the checked fingerprints of a block's cells and, for a frame, each column's tally.
+
+    The fingerprints have X's shape. The tallies count only the rows of positive weight.
+    """
     if not isinstance(block.X, pd.DataFrame):
-        X = checked(block.X, block, columns)
-        if X.dtype.kind in "iu" and X.size and max(int(X.max()), -int(X.min())) > 2**53:
+        X = check_matrix(block.X, block, columns)
+        if X.dtype.kind in "iu" and exceeds_exact_integers(X):
             warnings.warn(
                 "X has whole numbers of 16 digits or more, which are rounded. If they are "
                 "identifiers, pass a data frame.",
                 stacklevel=1,
             )
         return X, None
-    X, tallies = np.empty(block.X.shape, order="F"), []
-    counted = block.weights > 0
-    weights, doubtful = block.weights[counted], np.zeros(X.shape, bool, order="F")
+
+    X = np.empty(block.X.shape, order="F")
+    may_be_level = np.zeros_like(X, bool)
+    has_weight = block.weights > 0
+    weights = block.weights[has_weight]
+    tallies = []
     for index, (_, column) in enumerate(block.X.items()):
         name = columns.name(index)
-        with flat_cells(column):
+        with refusing_non_scalars(column):
             if typed_meaning(column):
-                X[:, index], own = (
-                    typed_values(column),
-                    column if counted.all() else column[counted],
-                )
-                tallies.append(Tally.of_typed(name, own, X[counted, index], weights))
+                X[:, index] = typed_values(column)
+                counted = column if has_weight.all() else column[has_weight]
+                tallies.append(Tally.of_typed(name, counted, X[has_weight, index], weights))
                 continue
-            cells, declared = Cells.of(column), isinstance(column.dtype, pd.CategoricalDtype)
+            cells = Cells.of(column)
         X[:, index] = cell_fingerprints(cells)
-        tallies.append(Tally.of_cells(name, declared, cells.take(counted), weights))
-        doubtful[:, index] = ((cells.meanings == Meaning.MISSING) & ~cells.empty)[cells.rows]
-    # Whether a cell such as "NA" is a gap depends on the whole column, so it is not refused yet.
-    checked(np.where(doubtful, 0, X) if doubtful.any() else X, block, columns)
+        declared = isinstance(column.dtype, pd.CategoricalDtype)
+        tallies.append(Tally.of_cells(name, declared, cells.take(has_weight), weights))
+        may_be_level[:, index] = ((cells.meanings == Meaning.MISSING) & ~cells.empty)[cells.rows]
+    # Whether a cell such as "NA" is missing or a category's level depends on the whole column, so
+    # it is not refused yet.
+    check_matrix(np.where(may_be_level, 0, X) if may_be_level.any() else X, block, columns)
     return X, Parts(tuple(tallies))
 
 
-def _bounded(n_rows: int, n_columns: int) -> int:
-    """Shorten a sample of wide rows: to 8 MiB, or to 128 MiB if it is a long one."""
-    n_bytes, fewest = (2**23, 512) if n_rows <= _LONG_SAMPLE else (2**27, 2000)
-    return int(np.clip(n_bytes // (8 * n_columns), fewest, n_rows))
+def _sample_size(n_wanted: int, n_columns: int) -> int:
+    """Return how many rows a sample may have, which is fewer than wanted if they are wide."""
+    row_bytes = _CELL_BYTES * n_columns
+    if n_wanted <= _MAX_SMALL_SAMPLE_ROWS:
+        return min(n_wanted, max(_MAX_SMALL_SAMPLE_BYTES // row_bytes, _MIN_SMALL_SAMPLE_ROWS))
+    return min(n_wanted, max(_MAX_LARGE_SAMPLE_BYTES // row_bytes, _MIN_LARGE_SAMPLE_ROWS))
 
 
 def sample_bytes(n_examples: int, n_rows: int | None, n_columns: int) -> int:
-    """Of the examples that a scan keeps."""
-    kept = _bounded(n_examples, n_columns)
-    return 8 * n_columns * min(kept, n_rows or kept)
+    """Return the memory that a scan's examples take, for a table of ``n_rows`` if that is known."""
+    n_kept = _sample_size(n_examples, n_columns)
+    if n_rows:
+        n_kept = min(n_kept, n_rows)
+    return _CELL_BYTES * n_columns * n_kept
+
+
+# Old names, kept until their importers follow.
+survey = tally_block

@@ -1,4 +1,10 @@
-"""Counting what a column's cells hold, in a form that adds across blocks."""
+"""Count what the cells of one column hold, in a form that adds up across blocks of rows.
+
+Whether a column is a number, a date or a category can be decided only once all its rows are seen.
+Until then a `Tally` keeps each distinct text with its count. A *word* is a text that spells no
+missing value, boolean, plain number or ISO date. A *notation* says how words such as "$1,200" or
+"31/01/2024" can be read as quantities after all. A column is *typed* if its dtype is not text.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,38 +15,67 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from daskelm._data.columns.calendar import Clock, zone_of
+from daskelm._data.columns.calendar import TimeSummary, typed_utc_offsets, zone_of
 from daskelm._data.columns.columns import LEAVE_OUT
-from daskelm._data.columns.encoders import (
-    PLAIN,
+from daskelm._data.columns.levels import as_cells
+from daskelm._data.rows.block import total
+from daskelm._data.text.cells import (
+    MAX_EXACT_INTEGER,
+    Cells,
+    Meaning,
     holds_durations,
     holds_long_integers,
+    is_in,
+    is_long_integer,
     typed_meaning,
-    typed_offsets,
 )
-from daskelm._data.columns.levels import as_cells
-from daskelm._data.columns.moments import Moments
-from daskelm._data.rows.block import total
-from daskelm._data.text.cells import Cells, Meaning, is_in, long_integers
-from daskelm._data.text.dates import compact_seconds
-from daskelm._data.text.notation import GIVE_FORMAT, GIVE_MARK, Notation, find_notation
+from daskelm._data.text.dates import are_compact_dates
+from daskelm._data.text.notation import (
+    GIVE_DATE_FORMAT,
+    GIVE_DECIMAL_MARK,
+    PLAIN,
+    Notation,
+    find_notation,
+)
 from daskelm._data.text.packed import Texts
 from daskelm._errors import UserError
 from daskelm._math.arrays import Bools, Floats
 
-MOST_LEVELS = 20_000_000
-MOST_QUANTITIES = 100_000  # spellings of numbers or dates, which would else grow with the rows
-_GLANCE = 2000  # spellings, which tell identifiers from written quantities
+MAX_LEVELS = 20_000_000  # A category's distinct values must all fit in memory.
+# Without this limit on a tally's distinct numbers or dates, memory would grow with the rows.
+MAX_QUANTITIES = 100_000
+# A sample of this many texts is enough to tell identifiers from amounts or dates.
+_NOTATION_SAMPLE_SIZE = 2000
 
 
 @dataclass(frozen=True)
 class Tally:
-    """How many cells have each `Meaning`, and each distinct text's rows and weight.
+    """The counts of one column's cells, by their `Meaning` and by their distinct texts.
 
-    ``complete`` is false once some cells are not among the ``texts``: they came as typed numbers,
-    or were numerals too many to be levels. ``verbatim`` marks a declared category of text.
-    ``clock`` is there once a cell is a time, and in a `standard` tally that differs from its own.
-    ``long`` marks whole numbers that floats would round, which are all kept as texts.
+    Attributes
+    ----------
+    name
+        The column's name, for messages.
+    declared
+        Whether the user declared the column a category.
+    verbatim
+        Whether it is declared and its values are text, so that "007" and "7" are different.
+    complete
+        Whether ``texts`` covers every cell. It does not if some cells were typed, or if there were
+        too many distinct numbers or dates to keep. Then only the words are kept.
+    meanings : array of shape (5,)
+        The number of rows with each `Meaning`.
+    texts
+        The distinct texts.
+    is_word, rows, weights : arrays of shape (n_texts,)
+        Whether each text is a word, the number of its rows, and their total weight.
+    clock
+        The range and zone of the column's times, if it has any.
+    durations
+        Whether some cells were typed durations, which are counted as numbers.
+    long
+        Whether some integers are so long that floats would round them. They may be identifiers, so
+        they are all kept as texts.
     """
 
     name: str
@@ -52,153 +87,179 @@ class Tally:
     is_word: Bools
     rows: Floats
     weights: Floats
-    clock: Clock | None = None
-    durations: bool = False  # whether typed numbers were such
+    clock: TimeSummary | None = None
+    durations: bool = False
     long: bool = False
 
     @classmethod
     def of_typed(cls, name: str, column: pd.Series, values: Floats, weights: Floats) -> "Tally":
-        """Of the rows that count."""
-        meaning, gaps = typed_meaning(column), np.isnan(values)
-        assert meaning is not None
-        if column.dtype.kind in "iuf" and _may_be_dates(values):
-            return cls.of_cells(name, False, Cells.of(values), weights)
+        """Return the tally of a typed column, whose cells are given as floats in ``values``.
+
+        Its only text is "", for the missing values. But numbers are counted as texts if they may
+        turn out to be dates such as 20240131, or long identifiers.
+        """
+        if column.dtype.kind in "iuf" and _may_be_compact_dates(values):
+            return cls.of_cells(name, declared=False, cells=Cells.of(values), weights=weights)
         if holds_long_integers(column):
-            return cls.of_cells(name, False, Cells.of(column), weights)
+            return cls.of_cells(name, declared=False, cells=Cells.of(column), weights=weights)
+        meaning = typed_meaning(column)
+        is_missing = np.isnan(values)
+        n_missing = np.count_nonzero(is_missing)
+        is_empty = bool(n_missing == len(values))
+        meanings = np.zeros(len(Meaning))
+        meanings[Meaning.MISSING] = n_missing
+        meanings[meaning] = len(values) - n_missing
         clock = None
-        if meaning == Meaning.TIMESTAMP and not gaps.all():
-            clock = Clock.of(values, typed_offsets(column, values), weights, zone_of(column))
-        n_gaps = np.count_nonzero(gaps)
-        meanings = np.bincount(
-            [Meaning.MISSING, meaning], [n_gaps, len(gaps) - n_gaps], len(Meaning)
+        if meaning == Meaning.TIMESTAMP and not is_empty:
+            offsets = typed_utc_offsets(column, values)
+            clock = TimeSummary.of(values, offsets, weights, zone_of(column))
+        return cls(
+            name=name,
+            declared=False,
+            verbatim=False,
+            complete=is_empty,
+            meanings=meanings,
+            texts=Texts.of([""]),
+            is_word=np.array([False]),
+            rows=np.array([n_missing], float),
+            weights=np.array([weights[is_missing].sum()]),
+            clock=clock,
+            durations=holds_durations(column) and not is_empty,
         )
-        gap = (
-            Texts.of([""]),
-            np.zeros(1, bool),
-            meanings[:1],
-            np.array([weights[gaps].sum()]),
-        )
-        empty = n_gaps == len(gaps)
-        durations = holds_durations(column) and not empty
-        return cls(name, False, False, empty, meanings, *gap, clock, durations)
 
     @classmethod
     def of_cells(cls, name: str, declared: bool, cells: Cells, weights: Floats) -> "Tally":
-        rows, weight = (np.bincount(cells.rows, w, len(cells.typed)) for w in (None, weights))
-        verbatim = declared and bool((~cells.typed & ~cells.empty)[rows > 0].any())
-        meanings = np.bincount(cells.meanings, rows, len(Meaning))
-        texts = Texts.of(cells.spellings), cells.meanings == Meaning.WORD, rows, weight
+        """Return the tally of a column that is read as text, with a weight for each row."""
+        row_counts = np.bincount(cells.rows, minlength=len(cells.spellings))
+        is_used = row_counts > 0
+        meanings = np.bincount(cells.meanings, row_counts, len(Meaning))
         clock = None
         if meanings[Meaning.TIMESTAMP] and not declared:
-            clock = Clock.of(cells.numbers, cells.offsets[cells.rows], weights)
-        huge = cells.spellings.filter((np.abs(cells.values) >= 2**53) & (rows > 0))
-        long = bool(long_integers(huge).any())
-        return cls(name, declared, verbatim, True, meanings, *texts, clock, long=long).merged()
+            clock = TimeSummary.of(cells.numbers, cells.utc_offsets[cells.rows], weights)
+        large = cells.spellings.filter(is_used & (np.abs(cells.values) >= MAX_EXACT_INTEGER))
+        return cls(
+            name=name,
+            declared=declared,
+            verbatim=declared and bool((is_used & ~cells.is_typed & ~cells.empty).any()),
+            complete=True,
+            meanings=meanings,
+            texts=Texts.of(cells.spellings),
+            is_word=cells.meanings == Meaning.WORD,
+            rows=row_counts,
+            weights=np.bincount(cells.rows, weights, len(row_counts)),
+            clock=clock,
+            long=bool(is_long_integer(large).any()),
+        ).deduplicated(n_words_before=0)
 
     def __add__(self, other: "Tally") -> "Tally":
-        if len(self.texts.data) + len(other.texts.data) >= 2**31:
-            raise _too_many(self.name, "2 GB of different values")
-        texts = Texts.of(pa.concat_arrays([self.texts.array, other.texts.array]))
-        is_word, rows, weights = map(np.concatenate, zip(self._counts, other._counts, strict=True))
+        """Return the tally of both tallies' rows."""
+        # Arrow addresses the bytes of a string array by 32-bit offsets.
+        if len(self.texts.data) + len(other.texts.data) > np.iinfo(np.int32).max:
+            raise _too_many_values(self.name, "2 GB of different values")
         return Tally(
-            self.name,
-            self.declared or other.declared,
-            self.verbatim or other.verbatim,
-            self.complete and other.complete,
-            self.meanings + other.meanings,
-            *(texts, is_word, rows, weights),
-            total(self.clock, other.clock),
-            self.durations or other.durations,
-            self.long or other.long,
-        ).merged(max(self.is_word.sum(), other.is_word.sum()))
+            name=self.name,
+            declared=self.declared or other.declared,
+            verbatim=self.verbatim or other.verbatim,
+            complete=self.complete and other.complete,
+            meanings=self.meanings + other.meanings,
+            texts=Texts.of(pa.concat_arrays([self.texts.array, other.texts.array])),
+            is_word=np.append(self.is_word, other.is_word),
+            rows=np.append(self.rows, other.rows),
+            weights=np.append(self.weights, other.weights),
+            clock=total(self.clock, other.clock),
+            durations=self.durations or other.durations,
+            long=self.long or other.long,
+        ).deduplicated(n_words_before=max(self.is_word.sum(), other.is_word.sum()))
 
     @cached_property
     def notation(self) -> Notation:
+        """How the column writes its amounts, dates or durations."""
         if self.durations:
             return Notation("durations")
-        if self.declared or not self.complete or self._is_plain_at_a_glance():
+        if self.declared or not self.complete or self._sample_has_no_notation():
             return PLAIN
         return find_notation(self.name, as_cells(self.texts), self.rows)
 
-    def _is_plain_at_a_glance(self) -> bool:
-        """Whether very many words show no notation in a sample that leans to the common ones."""
-        if self.is_word.sum() <= 2 * _GLANCE:
+    def _sample_has_no_notation(self) -> bool:
+        """Return whether there are very many words, and a sample of them shows no notation.
+
+        This spares parsing millions of identifiers. The sample favours the common texts.
+        """
+        if self.is_word.sum() <= 2 * _NOTATION_SAMPLE_SIZE:
             return False
-        some = np.argpartition(self.texts.hashes() / self.rows, _GLANCE)[:_GLANCE]
-        with suppress(UserError):  # which all of them may resolve
-            cells = as_cells(self.texts.array.take(np.sort(some)))
-            return find_notation(self.name, cells, self.rows[np.sort(some)]) == PLAIN
+        ranked = np.argpartition(self.texts.hashes() / self.rows, _NOTATION_SAMPLE_SIZE)
+        sample = np.sort(ranked[:_NOTATION_SAMPLE_SIZE])
+        with suppress(UserError):  # What is ambiguous in the sample may be clear in the column.
+            cells = as_cells(self.texts.array.take(sample))
+            return find_notation(self.name, cells, self.rows[sample]) == PLAIN
         return False
 
     @cached_property
-    def standard(self) -> "Tally":
-        """The tally of the cells as their notation reads them."""
+    def parsed(self) -> "Tally":
+        """The same tally, after its notation has rewritten words as plain numbers or dates."""
         if self.notation == PLAIN or self.durations:
             return self
-        cells = self.notation.standard(as_cells(self.texts))
+        cells = self.notation.to_plain(as_cells(self.texts))
         return replace(
             self,
             meanings=np.bincount(cells.meanings, self.rows, len(Meaning)),
             texts=Texts.of(cells.spellings),
             is_word=cells.meanings == Meaning.WORD,
-            clock=Clock.of(cells.values, cells.offsets, self.weights),
+            # Amounts get a summary too, whose moments replace those of the unread words.
+            clock=TimeSummary.of(cells.values, cells.utc_offsets, self.weights),
         )
 
     @property
     def words(self) -> pa.Array:
-        """The texts that are no number, time, truth value or gap."""
+        """The distinct texts that are words."""
         return self.texts.array.filter(self.is_word)
 
-    @property
-    def _counts(self) -> tuple[np.ndarray, ...]:
-        return self.is_word, self.rows, self.weights
+    def deduplicated(self, n_words_before: int) -> "Tally":
+        """Merge equal texts, drop unused ones, and keep their number within the limits.
 
-    def merged(self, n_before: int = 0) -> "Tally":
-        """Join equal texts, and keep their number bounded. A part had ``n_before`` words."""
-        encoded = pc.dictionary_encode(self.texts.array)
-        index, texts = np.asarray(encoded.indices), encoded.dictionary
-        words, rows, weights = (np.bincount(index, part) for part in self._counts)
-        kept = rows > 0
-        n_words = int(np.sum(kept & (words > 0)))
-        n_others = int(np.sum(kept & ~is_in(texts, ("",)))) - n_words
-        if n_words + n_others * self.declared > MOST_LEVELS:
-            raise _too_many(self.name, f"{MOST_LEVELS:,} different values")
-        # Among identifiers in hexadecimal, some happen to be numerals.
-        most = MOST_LEVELS if self.long or self.declared else max(MOST_QUANTITIES, n_words)
-        if not (complete := self.complete and n_others <= most):
-            kept &= words > 0
-        merged = replace(
+        ``n_words_before`` is the most words that any of the tallies that were joined had. With it,
+        the slow check of the notation runs only when the words first exceed `MAX_QUANTITIES`.
+        """
+        encoded = self.texts.array.dictionary_encode()
+        texts = encoded.dictionary
+        positions = np.asarray(encoded.indices)
+        row_counts = np.bincount(positions, self.rows)
+        is_word = np.bincount(positions, self.is_word) > 0
+        is_kept = row_counts > 0
+        n_words = int(np.sum(is_kept & is_word))
+        n_texts = int(np.sum(is_kept & ~is_in(texts, ("",))))
+        if (n_texts if self.declared else n_words) > MAX_LEVELS:
+            raise _too_many_values(self.name, f"{MAX_LEVELS:,} different values")
+        # Some hexadecimal identifiers happen to be numerals, so more words allow more numerals.
+        max_quantities = max(MAX_QUANTITIES, n_words)
+        if self.long or self.declared:
+            max_quantities = MAX_LEVELS
+        complete = self.complete and n_texts - n_words <= max_quantities
+        if not complete:
+            is_kept &= is_word
+        tally = replace(
             self,
             complete=complete,
-            texts=Texts.of(texts.filter(kept)),
-            is_word=words[kept] > 0,
-            rows=rows[kept],
-            weights=weights[kept],
+            texts=Texts.of(texts.filter(is_kept)),
+            is_word=is_word[is_kept],
+            rows=row_counts[is_kept],
+            weights=np.bincount(positions, self.weights)[is_kept],
         )
-        if n_before <= MOST_QUANTITIES < n_words and not self.declared:
-            _refuse_written_quantities(merged)
-        return merged
+        if n_words_before <= MAX_QUANTITIES < n_words and not self.declared:
+            _refuse_written_quantities(tally)
+        return tally
 
 
-def as_read(moments: Moments, tallies: tuple[Tally, ...]) -> Moments:
-    """The moments of what the encoders will read, where the scan saw other numbers or words."""
-    names = "mean", "squares", "low", "high"
-    found = {name: getattr(moments, name).copy() for name in names}
-    for index, tally in enumerate(tallies):
-        if clock := tally.standard.clock:
-            for name in names:
-                found[name][index] = getattr(clock.moments, name)[0]
-    return replace(moments, **found)
-
-
-def _may_be_dates(numbers: Floats) -> bool:
-    """Whether all are such as 20240131. The first one nearly always says no."""
-    if not len(numbers) or np.isnan(compact_seconds(numbers[np.isnan(numbers).argmin()][None])):
+def _may_be_compact_dates(numbers: Floats) -> bool:
+    """Return whether some numbers are present, and all of them are dates such as 20240131."""
+    is_missing = np.isnan(numbers)
+    if is_missing.all():
         return False
-    return np.array_equal(np.isnan(compact_seconds(numbers)), np.isnan(numbers))
+    # The first number nearly always rules it out, which spares testing the others.
+    return are_compact_dates(numbers[[is_missing.argmin()]]) and are_compact_dates(numbers)
 
 
-def _too_many(name: str, limit: str) -> UserError:
+def _too_many_values(name: str, limit: str) -> UserError:
     return UserError(
         f"Column {name!r} looks like an identifier or free text: it has more than {limit}, which "
         "is the limit.",
@@ -207,10 +268,19 @@ def _too_many(name: str, limit: str) -> UserError:
 
 
 def _refuse_written_quantities(tally: Tally) -> None:
-    """A notation is found from all of a column's spellings, and these are too many to keep."""
-    if (notation := replace(tally, complete=True).notation) != PLAIN:
+    """Raise a `UserError` if a column's many words are amounts, dates or durations.
+
+    A notation has to be found from all distinct texts, and those could grow with the rows.
+    """
+    notation = replace(tally, complete=True).notation
+    if notation != PLAIN:
+        remedies = {"dates": GIVE_DATE_FORMAT, "amounts": GIVE_DECIMAL_MARK}
         raise UserError(
-            f"Column {tally.name!r} has more than {MOST_QUANTITIES:,} different {notation.reads} "
+            f"Column {tally.name!r} has more than {MAX_QUANTITIES:,} different {notation.reads} "
             f"as text, such as {pc.max(tally.texts.array).as_py()!r}.",
-            {"dates": GIVE_FORMAT, "amounts": GIVE_MARK}.get(notation.reads, "Make them numbers."),
+            remedies.get(notation.reads, "Make them numbers."),
         )
+
+
+# Old names, kept until their importers follow.
+MOST_LEVELS = MAX_LEVELS

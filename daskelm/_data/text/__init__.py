@@ -1,1 +1,1 @@
-"""What cells of text mean: amounts, dates, durations and time zones."""
+"""Parsing cells of text as numbers, amounts, dates and durations, and storing many strings."""

@@ -1,9 +1,18 @@
-"""What a cell of text means: nothing, a number, a truth value, a time, or a word."""
+"""Parse the cells of a column as gaps, numbers, booleans, timestamps or words.
+
+A *cell* is one value of a table, and its *spelling* is that value as trimmed text. A *gap* is a
+missing value. A *word* is any text, spaces included, that spells none of the other four.
+
+A cell or column is *typed* if it arrives as numbers, booleans or times and not as text. Typed
+columns need no parsing, and are served by the ``typed_`` functions. All others go through `Cells`,
+which knows only plain numerals and ISO dates. Forms such as "$1,200" or "31/01/2024" are words
+here, until a `daskelm._data.text.notation.Notation` rewrites them.
+"""
 
 import re
 import unicodedata
 from dataclasses import dataclass, replace
-from datetime import date
+from datetime import date, time, timedelta
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -15,20 +24,32 @@ import pyarrow.compute as pc
 
 from daskelm._math.arrays import Bools, Floats, Ints
 
-# "None" and "-" can name a class, so only the first group means that a text label is missing.
-NO_LABEL = ("", "na", "n/a", "nan", "null", "?", "#n/a", "<na>", "\\n")
-MISSING = (*NO_LABEL, "none", "nat", "n.a.", "-nan", "#na", "-", "--", "\u2013", "\u2014", ".")
-NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
-_ISO_DATE = r"^\d{4}[-/]\d\d?[-/]\d\d?([T ]\d.*)?$"
-_OFFSET = r"[T ]\d[\d:.,]*\s*(?P<offset>Z|UTC|[+-][\d:]+)(?: UTC)?$"
-# By its start, as most names and identifiers are: nothing else begins so.
-_SURELY_A_WORD = r"^([a-eghj-mo-su-zA-EGHJ-MO-SU-Z]|[fintFINT][0-9_-])"
-_SIMPLE = re.compile(r"[!-~]([ -~]*[!-~])?")  # ASCII that needs no trimming
-LONGEST_CASED = 2  # characters
-_LONGEST_TYPED_FLOAT = 11  # characters; a float32 with more would spell itself with fewer
+# These spell a gap, in any letter case. "None" and "-" can name a class, so a class label is
+# missing only if it is in the shorter list.
+MISSING_LABELS = ("", "na", "n/a", "nan", "null", "?", "#n/a", "<na>", "\\n")
+MISSING_SPELLINGS = (
+    *MISSING_LABELS,
+    *("none", "nat", "n.a.", "-nan", "#na", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."),
+)
+NUMBER_PATTERN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
+_ISO_DATE_PATTERN = r"^\d{4}[-/]\d\d?[-/]\d\d?([T ]\d.*)?$"
+_UTC_OFFSET_PATTERN = r"[T ]\d[\d:.,]*\s*(?P<offset>Z|UTC|[+-][\d:]+)(?: UTC)?$"
+# Most names and identifiers can be recognised as words by their start. The only letters that begin
+# anything else are those of "false", "inf", "null" and "true", and another letter or "/" or "."
+# follows them.
+_WORD_START_PATTERN = r"^([a-eghj-mo-su-zA-EGHJ-MO-SU-Z]|[fintFINT][0-9_-])"
+_TRIMMED_ASCII_PATTERN = r"[!-~]([ -~]*[!-~])?"
+
+MAX_EXACT_INTEGER = 2**53  # Above this, a float64 cannot hold every integer.
+# In codes of up to this many characters, such as "Aa" and "AA", letter case always counts.
+MAX_SHORT_CODE_LENGTH = 2
+# A float that prints with more characters may be a widened float32, which needs fewer.
+_MAX_FLOAT32_LENGTH = 11
 
 
 class Meaning(IntEnum):
+    """What a cell holds."""
+
     MISSING = 0
     NUMBER = 1
     BOOLEAN = 2
@@ -38,160 +59,263 @@ class Meaning(IntEnum):
 
 @dataclass(frozen=True)
 class Cells:
-    """A column as its distinct spellings, and which of them each row has.
+    """A dictionary-encoded column, in which each distinct spelling is parsed only once.
 
-    The last spelling is empty, and stands for null. ``typed`` says which ones were not text.
+    Attributes
+    ----------
+    spellings : Arrow array of shape (n_spellings,)
+        The distinct values as trimmed text. `Cells.of` appends an empty one, for null cells.
+    is_typed : array of shape (n_spellings,)
+        Whether the value arrived as something other than text.
+    rows : array of shape (n_rows,)
+        Each row's index into ``spellings``.
     """
 
     spellings: pa.Array
-    typed: Bools
+    is_typed: Bools
     rows: Ints
 
     @classmethod
-    def of(cls, column: pd.Series | np.ndarray, *, compose: bool = True) -> "Cells":
-        """``compose`` brings the text to Unicode's form NFC."""
+    def of(cls, column: pd.Series | np.ndarray, *, to_nfc: bool = True) -> "Cells":
+        """Encode a column of any type. ``to_nfc`` normalises its text to Unicode's form NFC."""
         rows, distinct = pd.factorize(pd.Series(column, copy=False))
         if isinstance(distinct.dtype, pd.CategoricalDtype):
             distinct = distinct.astype(distinct.categories.dtype)
-        texts, typed = _spelled(distinct)
+        texts, is_typed = _spell_all(distinct)
         texts = pc.utf8_trim_whitespace(pa.chunked_array([texts, [""]]).combine_chunks())
-        if compose and not pc.all(pc.string_is_ascii(texts)).as_py():
+        if to_nfc and not pc.all(pc.string_is_ascii(texts)).as_py():
+            # Arrow's own utf8_normalize fails to compose characters in pyarrow 25 and earlier.
             texts = pa.array([unicodedata.normalize("NFC", text) for text in texts.to_pylist()])
-        return cls(texts, np.append(typed, False), rows % len(texts))
+        # pandas numbers a null cell -1, which the remainder turns into the last spelling.
+        return cls(texts, np.append(is_typed, False), rows % len(texts))
 
     @cached_property
-    def _interpreted(self) -> tuple[Ints, Floats]:
-        return interpret(self.spellings)
+    def _parsed(self) -> tuple[Ints, Floats]:
+        return parse(self.spellings)
 
     @property
     def meanings(self) -> Ints:
-        """Of each spelling."""
-        return self._interpreted[0]
+        """The `Meaning` of each spelling."""
+        return self._parsed[0]
 
     @property
     def values(self) -> Floats:
-        """The number or the seconds that each spelling stands for, or NaN."""
-        return self._interpreted[1]
+        """Each spelling's number, or its seconds since 1970 in UTC. Gaps and words are NaN."""
+        return self._parsed[1]
 
     @cached_property
-    def offsets(self) -> Floats:
-        """By how many seconds each spelling says that it is ahead of UTC, or NaN."""
-        offsets, times = np.full(len(self.spellings), np.nan), self.meanings == Meaning.TIMESTAMP
-        (texts,) = pc.extract_regex(self.spellings.filter(times), _OFFSET).flatten()
-        texts = texts.fill_null("").dictionary_encode()
-        found = np.array([_offset(text) for text in texts.dictionary.to_pylist()], float)
-        offsets[times] = found[np.asarray(texts.indices)]
+    def utc_offsets(self) -> Floats:
+        """The UTC offset in seconds that each spelling states, or NaN if it states none."""
+        is_time = self.meanings == Meaning.TIMESTAMP
+        (suffixes,) = pc.extract_regex(
+            self.spellings.filter(is_time), _UTC_OFFSET_PATTERN
+        ).flatten()
+        suffixes = suffixes.fill_null("").dictionary_encode()
+        distinct = [_parse_utc_offset(suffix) for suffix in suffixes.dictionary.to_pylist()]
+        offsets = np.full(len(is_time), np.nan)
+        offsets[is_time] = np.take(distinct, suffixes.indices)
         return offsets
 
     @property
     def empty(self) -> Bools:
-        """Which spellings are no text at all."""
+        """Whether each spelling is the empty string."""
         return is_in(self.spellings, ("",))
 
     @property
     def numbers(self) -> Floats:
+        """The `values` for each row, and not for each spelling."""
         return self.values[self.rows]
 
-    def take(self, rows: Bools) -> "Cells":
-        return self if rows.all() else replace(self, rows=self.rows[rows])
+    def take(self, mask: Bools) -> "Cells":
+        """Return the rows where ``mask`` is true. All spellings are kept, even unused ones."""
+        if mask.all():  # A new object would have to parse the spellings again.
+            return self
+        return replace(self, rows=self.rows[mask])
 
     def first(self, meaning: Meaning) -> tuple[int, str] | None:
-        """The first row that has this meaning, and its text."""
-        found = np.flatnonzero((self.meanings == meaning)[self.rows])
-        return (int(found[0]), self.spellings[self.rows[found[0]]].as_py()) if len(found) else None
+        """Return the number and the text of the first row with this meaning, if there is one."""
+        rows = np.flatnonzero((self.meanings == meaning)[self.rows])
+        return (int(rows[0]), self.spellings[self.rows[rows[0]]].as_py()) if len(rows) else None
 
 
-def _offset(text: str) -> float:
-    return -pd.Timestamp(f"1970-01-01 00:00{text}").timestamp() + 0.0 if text else np.nan
+def _parse_utc_offset(suffix: str) -> float:
+    """Return the seconds in a suffix such as "+01:00" or "Z", or NaN for an empty one."""
+    return 0.0 - pd.Timestamp(f"1970-01-01 00:00{suffix}").timestamp() if suffix else np.nan
 
 
-def _spelled(values: pd.Index) -> tuple[pa.Array, Bools]:
-    """Each value as text, and whether it was something else."""
-    if values.dtype.kind in "iu" or pd.api.types.infer_dtype(values) in ("string", "empty"):
-        is_text = values.dtype.kind not in "iu"
+def _spell_all(values: pd.Index) -> tuple[pa.Array, Bools]:
+    """Return each value as text, and whether it was typed."""
+    are_integers = values.dtype.kind in "iu"
+    if are_integers or pd.api.types.infer_dtype(values) in ("string", "empty"):
         texts = pa.array(values.array if len(values) else [], from_pandas=True).cast(pa.string())
-        texts = texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
-        return texts, np.full(len(values), not is_text)
-    typed = np.array([not isinstance(value, str) for value in values], bool)
-    return pa.array(map(_spell, values), pa.string(), size=len(values)), typed
+        if isinstance(texts, pa.ChunkedArray):
+            texts = texts.combine_chunks()
+        return texts, np.full(len(values), are_integers)
+    is_typed = np.array([not isinstance(value, str) for value in values], bool)
+    return pa.array(map(_spell, values), pa.string(), size=len(values)), is_typed
 
 
 def _spell(value: Any) -> str:
-    """One spelling for a value, whichever type holds it."""
+    """Return a value as text that is the same whichever type holds it: 7.0 is spelled as 7 is."""
     if isinstance(value, float | np.floating):
-        if float(value).is_integer() and abs(float(value)) < 2**64:
+        number = float(value)
+        if number.is_integer() and abs(number) < 2**64:
             return str(int(value))
-        # A float32 shows its rounding once it has been widened, as 0.10000000149011612.
-        text = repr(float(value))
-        narrow = len(text) > _LONGEST_TYPED_FLOAT and abs(float(value)) < 1e38
-        return str(np.float32(value)) if narrow and float(np.float32(value)) == value else text
+        # A widened float32 shows its rounding, as in 0.10000000149011612, and is narrowed again.
+        # Numbers from 1e38 on are left alone, since narrowing them could overflow.
+        text = repr(number)
+        may_be_widened = len(text) > _MAX_FLOAT32_LENGTH and abs(number) < 1e38
+        if may_be_widened and float(np.float32(value)) == value:
+            return str(np.float32(value))
+        return text
     if isinstance(value, date | np.datetime64):
-        time = pd.Timestamp(value)
-        if time.tz and time.utcoffset().seconds % 60:  # of old, which ISO cannot write
-            time = time.tz_convert("UTC")
-        return str(time).removesuffix(" 00:00:00")
+        timestamp = pd.Timestamp(value)
+        # Some historical UTC offsets are not whole minutes, and ISO 8601 cannot write those.
+        if timestamp.tz and timestamp.utcoffset().seconds % 60:
+            timestamp = timestamp.tz_convert("UTC")
+        return str(timestamp).removesuffix(" 00:00:00")
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def fold_case(texts: pa.Array) -> pa.Array:
-    """Letter case is typing, except in short codes such as "Aa" and "AA"."""
-    return pc.if_else(pc.greater(pc.utf8_length(texts), LONGEST_CASED), pc.utf8_lower(texts), texts)
+    """Return the texts in lower case, except for short codes such as "Aa" and "AA"."""
+    is_long = pc.greater(pc.utf8_length(texts), MAX_SHORT_CODE_LENGTH)
+    return pc.if_else(is_long, pc.utf8_lower(texts), texts)
 
 
-def long_integers(texts: pa.Array) -> Bools:
-    """The whole numerals that floats may round, but for whole microseconds, which are times."""
-    numerals = texts.filter(found := np.array(matches(texts, r"^-?\d{16,}$")))
-    huge = np.abs(np.asarray(numerals.cast(pa.float64()))) >= 2**53
-    found[found] = huge & ~matches(numerals, "000$")
-    return found
+def is_long_integer(texts: pa.Array) -> Bools:
+    """Return which texts spell an integer that a float64 may round, such as a long identifier.
+
+    Multiples of 1000 do not count. They are probably times in nanoseconds, which may be rounded.
+    """
+    is_long = matches(texts, r"^-?\d{16,}$").copy()
+    numerals = texts.filter(is_long)
+    is_large = np.abs(numerals.cast(pa.float64())) >= MAX_EXACT_INTEGER
+    is_long[is_long] = is_large & ~matches(numerals, "000$")
+    return is_long
 
 
 def is_plain_word(text: str) -> bool:
-    """Whether one cell is surely a word, and spelled as `Cells` would have it."""
-    special = text.lower() in (*MISSING, "true", "false") or re.match(NUMBER, text)
-    return bool(_SIMPLE.fullmatch(text)) and not (special or re.match(_ISO_DATE, text))
+    """Return whether one cell is surely a word, and needs neither trimming nor normalising."""
+    return bool(re.fullmatch(_TRIMMED_ASCII_PATTERN, text)) and not (
+        text.lower() in (*MISSING_SPELLINGS, "true", "false")
+        or re.match(NUMBER_PATTERN, text)
+        or re.match(_ISO_DATE_PATTERN, text)
+    )
 
 
-def interpret(texts: pa.Array) -> tuple[Ints, Floats]:
-    """The `Meaning` and the value of each trimmed text."""
-    meanings, values = np.full(len(texts), Meaning.WORD), np.full(len(texts), np.nan)
-    if (rest := ~matches(texts, _SURELY_A_WORD)).any():
-        meanings[rest], values[rest] = _interpret(texts.filter(rest))
+def parse(texts: pa.Array) -> tuple[Ints, Floats]:
+    """Return the `Meaning` and the value of each trimmed text, skipping the obvious words."""
+    meanings = np.full(len(texts), Meaning.WORD)
+    values = np.full(len(texts), np.nan)
+    undecided = ~matches(texts, _WORD_START_PATTERN)
+    if undecided.any():
+        meanings[undecided], values[undecided] = _parse_all(texts.filter(undecided))
     return meanings, values
 
 
-def _interpret(texts: pa.Array) -> tuple[Ints, Floats]:
+def _parse_all(texts: pa.Array) -> tuple[Ints, Floats]:
+    """Return the `Meaning` and the value of each trimmed text, trying every meaning on each."""
+    meanings = np.full(len(texts), Meaning.WORD)
+    values = np.full(len(texts), np.nan)
     lower = pc.utf8_lower(texts)
-    meanings, values = np.full(len(texts), Meaning.WORD), np.full(len(texts), np.nan)
-    meanings[is_in(lower, MISSING)] = Meaning.MISSING
+    meanings[is_in(lower, MISSING_SPELLINGS)] = Meaning.MISSING
 
-    signed = pc.replace_substring(texts, "\u2212", "-")
-    found = matches(signed, NUMBER)
-    meanings[found], values[found] = Meaning.NUMBER, signed.filter(found).cast(pa.float64())
+    numerals = pc.replace_substring(texts, "\N{MINUS SIGN}", "-")
+    is_number = matches(numerals, NUMBER_PATTERN)
+    meanings[is_number] = Meaning.NUMBER
+    values[is_number] = numerals.filter(is_number).cast(pa.float64())
 
-    found = is_in(lower, ("true", "false"))
-    meanings[found], values[found] = Meaning.BOOLEAN, is_in(lower.filter(found), ("true",))
+    is_boolean = is_in(lower, ("true", "false"))
+    meanings[is_boolean] = Meaning.BOOLEAN
+    values[is_boolean] = pc.equal(lower.filter(is_boolean), "true")
 
-    if (found := matches(texts, _ISO_DATE)).any():
-        times = texts.filter(found).to_pandas().str.removesuffix(" UTC")
-        values[found] = seconds(pd.to_datetime(times, format="ISO8601", utc=True, errors="coerce"))
-        meanings[found & ~np.isnan(values)] = Meaning.TIMESTAMP
+    like_date = matches(texts, _ISO_DATE_PATTERN)
+    if like_date.any():
+        dates = texts.filter(like_date).to_pandas().str.removesuffix(" UTC")
+        times = pd.to_datetime(dates, format="ISO8601", utc=True, errors="coerce")
+        values[like_date] = to_seconds(times)
+        meanings[like_date & ~np.isnan(values)] = Meaning.TIMESTAMP
     return meanings, values
 
 
-def seconds(times: pd.Series) -> Floats:
-    """Times as seconds since 1970 in UTC, and durations as seconds."""
+def to_seconds(times: pd.Series) -> Floats:
+    """Return times as seconds since 1970 in UTC, and durations as seconds, to the microsecond."""
     if times.dtype.kind == "M":
         times = pd.to_datetime(times, utc=True).dt.tz_localize(None)
     elif isinstance(times.dtype, pd.ArrowDtype):
         times = pa.array(times).to_pandas()
-    exact = times.dt.as_unit("us").to_numpy(f"{times.dtype.kind}8[us]", na_value=np.array("NaT"))
-    return np.where(np.isnat(exact), np.nan, exact.astype(np.int64) / 1e6)
+    ticks = times.dt.as_unit("us").to_numpy(f"{times.dtype.kind}8[us]", na_value=np.array("NaT"))
+    return np.where(np.isnat(ticks), np.nan, ticks.astype(np.int64) / 1e6)
 
 
 def matches(texts: pa.Array, pattern: str) -> Bools:
+    """Return which texts contain a match of the regular expression. A null contains none."""
     return np.asarray(pc.match_substring_regex(texts, pattern).fill_null(False))
 
 
 def is_in(texts: pa.Array, choices: tuple[str, ...]) -> Bools:
+    """Return which texts equal one of the choices."""
     return np.asarray(pc.is_in(texts, pa.array(choices)))
+
+
+def typed_meaning(column: pd.Series) -> Meaning | None:
+    """Return what a typed column holds, or ``None`` if it must be parsed as text.
+
+    Durations count as numbers.
+    """
+    kind = column.dtype.kind
+    if kind in "iuf" or holds_durations(column):
+        return Meaning.NUMBER
+    return {"b": Meaning.BOOLEAN, "M": Meaning.TIMESTAMP}.get(kind)
+
+
+def typed_values(column: pd.Series) -> Floats:
+    """Return a typed column as floats, with times and durations in seconds and NaN for gaps."""
+    if column.dtype.kind in "Mm":
+        return to_seconds(column)
+    if column.dtype.kind in "biuf":
+        return column.to_numpy(float, na_value=np.nan)
+    if column.dtype == object and not isinstance(column.dropna().iloc[0], time):
+        return to_seconds(pd.to_timedelta(column))
+    since_midnight = pa.array(column, from_pandas=True).cast(pa.time64("ns")).cast(pa.int64())
+    return since_midnight.to_numpy(zero_copy_only=False) / 1e9
+
+
+def holds_long_integers(column: pd.Series) -> bool:
+    """Return whether a typed column has integers that a float64 may round.
+
+    As in `is_long_integer`, a column of nothing but multiples of 1000 does not count.
+    """
+    if column.dtype.kind not in "iu":
+        return False
+    present = column.dropna()
+    return exceeds_exact_integers(present) and bool((present % 1000).any())
+
+
+def exceeds_exact_integers(integers: pd.Series | np.ndarray) -> bool:
+    """Return whether any of these integers is larger in magnitude than `MAX_EXACT_INTEGER`."""
+    return integers.size > 0 and max(int(integers.max()), -int(integers.min())) > MAX_EXACT_INTEGER
+
+
+def holds_durations(column: pd.Series) -> bool:
+    """Return whether a column holds typed durations. A time of day is the time since midnight."""
+    if isinstance(column.dtype, pd.ArrowDtype) and pa.types.is_time(column.dtype.pyarrow_dtype):
+        return True
+    if column.dtype != object:
+        return column.dtype.kind == "m"
+    # The first cell that is not null nearly always settles it, so the others are seldom looked at.
+    cells = column.to_numpy()
+    present = (cell for cell in cells if not pd.api.types.is_scalar(cell) or pd.notna(cell))
+    first = next(present, None)
+    wanted = time if isinstance(first, time) else (timedelta, np.timedelta64)
+    return isinstance(first, wanted) and all(
+        isinstance(cell, wanted) for cell in cells[pd.notna(cells)]
+    )
+
+
+# Old names, kept until their importers follow.
+MISSING = MISSING_SPELLINGS
+NO_LABEL = MISSING_LABELS
+NUMBER = NUMBER_PATTERN
+long_integers = is_long_integer

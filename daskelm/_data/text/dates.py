@@ -1,4 +1,9 @@
-"""Dates, times of day and durations that are not in ISO form, as pandas and dateutil read them."""
+"""Parse dates, times of day and durations that are not written in ISO 8601 form.
+
+pandas and dateutil do the parsing. Both guess freely, so the checks here keep them from reading a
+text that is ambiguous or that is no date at all. Results are text again: ISO dates, or seconds as
+plain numerals. A *compact* date is an eight-digit number such as 20240131.
+"""
 
 import re
 import warnings
@@ -13,115 +18,153 @@ import pyarrow.compute as pc
 from dateutil import parser
 from pandas.tseries.api import guess_datetime_format
 
-from daskelm._data.text.cells import seconds
+from daskelm._data.text.cells import to_seconds
 from daskelm._math.arrays import Floats
 
-COMPACT = "%Y%m%d"
-COMPACT_YEARS = 1900, 2100
+COMPACT_FORMAT = "%Y%m%d"
+COMPACT_YEARS = 1900, 2100  # Outside these years, eight digits are taken for an ordinary number.
 _YEAR = re.compile(r"(?<!\d)(1[89]|2[01])\d\d(?!\d)")
-# Only a whole column can tell which of these is the day. With points, 2.4.10 is rather a version.
+# In a date such as 01/02/2024, only a whole column can tell which number is the day. Short numbers
+# between points, as in 2.4.10, are more likely a version and do not match.
 _DAY_AND_MONTH = re.compile(r"(\d\d?[-/]\d\d?[-/]|\d\d\.\d\d\.|\d\d?\.\d\d?\.(?=\d{4}))\d\d")
-# A year with two more parts, in any language: enough to ask for the format.
-_THREE_PARTS = re.compile(
+# A year with two more parts, in any language, is enough like a date to ask the user for its format.
+_YEAR_AND_TWO_PARTS = re.compile(
     r"(19|20)\d\d(\D\d\d?\D\d\d?(\D|$)|M\d\d$)|\d\d?\W+[^\W\d][\D]{2,20}\W(19|20)\d\d(\D|$)"
 )
-_DEFAULTS = datetime(1904, 1, 1), datetime(1908, 3, 1)  # to see which parts a text gives
-_MOST_REMEMBERED = 2**17  # texts, as every pass reads them again
+# dateutil takes the parts that a text lacks from a default date. If two defaults with different
+# years and months give one result, then the text states its year and month itself.
+_DEFAULT_DATES = datetime(1904, 1, 1), datetime(1908, 3, 1)
+_MAX_CACHED_TEXTS = 2**17  # Every pass over the rows parses the same texts again.
 
 
-def by_format(texts: pa.Array, form: str) -> pa.Array:
-    """In ISO form, with their offsets; null where the format does not fit."""
-    if "%z" in form.lower():  # a column of pandas has one zone
+def parse_with_format(texts: pa.Array, date_format: str) -> pa.Array:
+    """Return the texts as ISO dates with any UTC offsets, or null where the format fails."""
+    if "%z" in date_format.lower():
+        # A pandas column has a single time zone, so these are parsed one by one.
         distinct = texts.dictionary_encode()
-        times = [_zoned(text, form) for text in distinct.dictionary.to_pylist()]
+        times = [_parse_with_zone(text, date_format) for text in distinct.dictionary.to_pylist()]
         return pa.array(times, pa.string()).take(distinct.indices)
-    times = pd.to_datetime(texts.to_pandas(), format=form, errors="coerce")
+    times = pd.to_datetime(texts.to_pandas(), format=date_format, errors="coerce")
     return pc.strftime(pa.array(times), "%Y-%m-%d %H:%M:%S")
 
 
-def _zoned(text: str, form: str) -> str | None:
+def _parse_with_zone(text: str, date_format: str) -> str | None:
+    """Return one text in ISO form, by a format with an offset (%z) or a zone's name (%Z)."""
     with suppress(ValueError):
-        time = pd.to_datetime(text, format=form) if "%Z" in form else datetime.strptime(text, form)
-        return None if time is pd.NaT else time.isoformat()
+        if "%Z" not in date_format:
+            return datetime.strptime(text, date_format).isoformat()
+        time = pd.to_datetime(text, format=date_format)
+        if time is not pd.NaT:
+            return time.isoformat()
     return None
 
 
-def formats_of(texts: list[str]) -> list[str]:
-    """The formats that some of the texts may have."""
-    with warnings.catch_warnings(action="ignore"):  # that the day cannot come first
-        found = {guess_datetime_format(text, first) for text in texts for first in (False, True)}
-    forms = filter(None, found)
-    return sorted(f for f in forms if "%Y" in f and not re.match(r"%Y\W*%d", f) and "%Z" not in f)
+def guess_formats(texts: list[str]) -> list[str]:
+    """Return the ``strptime`` formats that any of the texts may have, sorted.
+
+    Formats are left out if they lack a four-digit year, put the day directly after the year, or
+    have a zone's name, which may stand for several zones.
+    """
+    with warnings.catch_warnings(action="ignore"):  # pandas warns if the day cannot come first.
+        guesses = {
+            guess_datetime_format(text, day_first) for text in texts for day_first in (False, True)
+        }
+    return sorted(
+        guess
+        for guess in guesses
+        if guess and "%Y" in guess and not re.search(r"^%Y\W*%d|%Z", guess)
+    )
 
 
-def compact_seconds(numbers: Floats) -> Floats:
-    """The dates that numbers such as 20240131 stand for, and NaN for other numbers."""
-    first, last = COMPACT_YEARS
-    fits = (numbers > 1e4 * first) & (numbers < 1e4 * (last + 1)) & (numbers == np.floor(numbers))
-    if not fits.any():
+def compact_date_seconds(numbers: Floats) -> Floats:
+    """Return the seconds since 1970 for numbers such as 20240131, and NaN for other numbers."""
+    first_year, last_year = COMPACT_YEARS
+    in_range = (numbers > 1e4 * first_year) & (numbers < 1e4 * (last_year + 1))
+    plausible = in_range & (numbers == np.floor(numbers))
+    if not plausible.any():  # Every numeric column is tested, and pandas is slow to start.
         return np.full(len(numbers), np.nan)
-    rows, distinct = pd.factorize(np.where(fits, numbers, 0).astype(np.int64))
-    dates = pd.to_datetime(pd.Series(distinct.astype(str)), format=COMPACT, errors="coerce")
-    return seconds(dates)[rows]
+    rows, distinct = pd.factorize(np.where(plausible, numbers, 0).astype(np.int64))
+    dates = pd.to_datetime(pd.Series(distinct.astype(str)), format=COMPACT_FORMAT, errors="coerce")
+    return to_seconds(dates)[rows]
 
 
-def is_date(text: str) -> bool:
-    """Whether a text spells a date, though perhaps not which."""
-    if one_date(text) or _THREE_PARTS.match(text):
+def are_compact_dates(numbers: Floats) -> bool:
+    """Return whether every number, apart from NaN, is a date such as 20240131."""
+    return np.array_equal(np.isnan(compact_date_seconds(numbers)), np.isnan(numbers))
+
+
+def looks_like_date(text: str) -> bool:
+    """Return whether a text spells a date, even if it is unclear which date."""
+    if parse_unambiguous_date(text) or _YEAR_AND_TWO_PARTS.match(text):
         return True
-    if not (both := _parsed(text, ignoretz=True)) or both[0].month != both[1].month:
+    readings = _parse_with_each_default(text, ignoretz=True)
+    if not readings or readings[0].month != readings[1].month:
         return False
-    names_month = both[0].strftime("%b").lower() in text.lower()
+    names_month = readings[0].strftime("%b").lower() in text.lower()
     return bool(_DAY_AND_MONTH.match(text)) or (names_month and not text.isalnum())
 
 
-@lru_cache(_MOST_REMEMBERED)
-def one_date(text: str) -> str | None:
-    """In ISO form, the date that a text spells beyond doubt; of a period, its start."""
-    if not (year := _YEAR.search(text)) or _DAY_AND_MONTH.match(text):
-        return _basic_iso(text)
+@lru_cache(_MAX_CACHED_TEXTS)
+def parse_unambiguous_date(text: str) -> str | None:
+    """Return in ISO form the one date that a text can mean, or else ``None``.
+
+    A month, a quarter or a week stands for its first day.
+    """
+    year = _YEAR.search(text)
+    if not year or _DAY_AND_MONTH.match(text):
+        if re.match(r"\d{8}[T ]\d{2}:?\d", text):  # ISO 8601 also allows 20240131T1030.
+            with suppress(ValueError):
+                return datetime.fromisoformat(text).isoformat()
+        return None
     with suppress(ValueError):
         if quarter := re.fullmatch(r"\W*(Q\d)\W*", text.replace(year[0], "")):
             return pd.Period(year[0] + quarter[1]).start_time.isoformat()
-        if "-W" in text or re.fullmatch(r"[\d-]{10}/[\d-]{10}", text):  # a week
+        # A week is written as 2024-W05, or by pandas as 2024-01-29/2024-02-04.
+        if re.search(r"-W|^[\d-]{10}/[\d-]{10}\Z", text):
             return date.fromisoformat(text.partition("/")[0]).isoformat()
-    both = _parsed(text, tzinfos=_known_offset)
-    is_code = ":" not in text and re.search(r"\d{3}", text.replace(year[0], "", 1))  # as 2024-001
-    if both and both[0] == both[1] and both[0].year == int(year[0]) and not is_code:
-        return both[0].isoformat()
+    if ":" not in text and re.search(r"\d{3}", text.replace(year[0], "", 1)):
+        return None  # This is a serial number, such as 2024-001.
+    readings = _parse_with_each_default(text, tzinfos=_require_offset)
+    if readings and readings[0] == readings[1] and readings[0].year == int(year[0]):
+        return readings[0].isoformat()
     return None
 
 
-def _basic_iso(text: str) -> str | None:
-    with suppress(ValueError):
-        return (
-            datetime.fromisoformat(text).isoformat()
-            if re.match(r"\d{8}[T ]\d{2}:?\d", text)
-            else None
-        )
-    return None
-
-
-def _known_offset(name: str | None, offset: int | None) -> int | None:
-    if name and offset is None:
-        raise ValueError(f"{name} may be one of several zones")
+def _require_offset(zone_name: str | None, offset: int | None) -> int | None:
+    """Return the UTC offset that dateutil found, and refuse a mere abbreviation such as EST."""
+    if zone_name and offset is None:
+        raise ValueError(f"{zone_name} may be one of several zones")
     return offset
 
 
-def _parsed(text: str, **options: object) -> list[datetime]:
+def _parse_with_each_default(text: str, **options: object) -> list[datetime]:
+    """Return dateutil's reading under each of the two default dates, or none if it fails."""
     try:
-        return [parser.parse(text, default=default, **options) for default in _DEFAULTS]
+        return [parser.parse(text, default=default, **options) for default in _DEFAULT_DATES]
     except (ValueError, ArithmeticError):
         return []
 
 
-@lru_cache(_MOST_REMEMBERED)
-def one_duration(text: str) -> str | None:
-    """The seconds of a duration, or since midnight of a time of day."""
+@lru_cache(_MAX_CACHED_TEXTS)
+def parse_duration(text: str) -> str | None:
+    """Return a duration's seconds as a numeral, or ``None`` if the text is no duration.
+
+    A time of day, such as "3:05 PM", is the time since midnight.
+    """
     with suppress(ValueError, OverflowError):
         if re.fullmatch(r"(?i)[\d:.]+\s*[ap]\.?m\.?", text):
-            return repr((parser.parse(text, default=_DEFAULTS[0]) - _DEFAULTS[0]).total_seconds())
-        if not re.search(r"\d,\d|\w\s*-|:\d(?!\d)|^[\d\W]*\d\s+\d", text):  # which pandas skips
-            total = pd.Timedelta(re.sub(r"^(-?\d+:\d\d)$", r"\1:00", text)).total_seconds()
-            return repr(total) if re.search(r"[:a-zA-Z]", text) and total == total else None
+            midnight = _DEFAULT_DATES[0]
+            return repr((parser.parse(text, default=midnight) - midnight).total_seconds())
+        # pandas would silently skip the comma of "1,5h", the dash of "8:00-10:00" or the space of
+        # "1 30m", and would take a score such as "3:1" for a time.
+        if re.search(r"\d,\d|\w\s*-|:\d(?!\d)|^[\d\W]*\d\s+\d", text):
+            return None
+        # pandas needs seconds after hours and minutes, and reads a bare number as nanoseconds.
+        duration = pd.Timedelta(re.sub(r"^(-?\d+:\d\d)$", r"\1:00", text))
+        if duration is not pd.NaT and re.search(r"[:a-zA-Z]", text):
+            return repr(duration.total_seconds())
     return None
+
+
+# Old names, kept until their importers follow.
+by_format = parse_with_format

@@ -1,4 +1,13 @@
-"""How a column of text writes its amounts, dates or durations: finding out, and reading them."""
+"""Find out how a column of text writes its amounts, dates or durations, and read them.
+
+One cell such as "1,234" or "01/02/2024" has two readings, but a whole column usually has only one.
+`find_notation` looks at all distinct spellings of a column and returns that `Notation`. If two
+readings remain, it raises an error and does not guess.
+
+A cell is *plain* if it needs no notation, as "1234.5" and "2024-02-01" do not. A *word* is a cell
+that is neither plain nor missing. An *amount* is a number with grouped digits, a decimal comma, a
+currency or another unit.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,27 +21,34 @@ from daskelm._data.text import dates
 from daskelm._data.text.amounts import Amounts, is_money_or_percent
 from daskelm._data.text.cells import Cells, Meaning, matches
 from daskelm._errors import Remedy, UserError
-from daskelm._math.arrays import Bools, Floats
+from daskelm._math.arrays import Bools, Floats, Ints
 
-_MANY = 20  # different values; fewer, such as "4k" and "8k", serve as well as levels
-_ENOUGH_GROUPS = 50  # among so many decimals of three digits, one would have lost a final zero
-_MOST_UNITS = 5  # such as B to TB; more endings, as in the hexadecimal 12a to 12f, make codes
-_MOST_TRIED = 24  # texts, to tell dates and their format by
-_POINT_CURRENCIES = "$", "US$", "USD", "£", "GBP", "¥", "₹"
-_CLOCK = r"(?i)\d:\d\d|^PT?\d+[DHMS]|\d\s*h[a-z]*\s*\d|\d\s*[ap]m$"
-GROUPED_BY_POINT = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
+# A column with fewer distinct values, such as "4k" and "8k", is served as well by a category.
+_MIN_QUANTITY_VALUES = 20
+# Among this many numbers with three decimals, one would have been written without a final zero.
+# So if all have exactly three digits after their mark, the mark separates thousands.
+_MIN_GROUPED_VALUES = 50
+# Five units cover B to TB. More suffixes, as in the hexadecimal 12a to 12f, mean identifiers.
+_MAX_UNITS = 5
+_MAX_DATES_TRIED = 24  # Guessing is slow, so dates and their format are recognised from a few.
+_DECIMAL_POINT_CURRENCIES = "$", "US$", "USD", "£", "GBP", "¥", "₹"
+_DURATION_PATTERN = r"(?i)\d:\d\d|^PT?\d+[DHMS]|\d\s*h[a-z]*\s*\d|\d\s*[ap]m$"
+# In a numeral such as 1.230, the point may separate either decimals or thousands.
+AMBIGUOUS_POINT_PATTERN = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
 
 
-def or_declare(python: str, command: str | None = None) -> Remedy:
-    """Advice for a column that may be a category after all."""
+def remedy_or_category(python: str, command: str | None = None) -> Remedy:
+    """Return advice for Python and the command line, adding how to declare a category instead."""
     return Remedy(
         f"{python}; if it is a category, give it the pandas dtype 'category'.",
         f"{command or python}; if it is a category, say so (--categorical).",
     )
 
 
-GIVE_FORMAT = or_declare("Use pandas.to_datetime", "Give the form, as in --date-format %d/%m/%Y")
-GIVE_MARK = or_declare(
+GIVE_DATE_FORMAT = remedy_or_category(
+    "Use pandas.to_datetime", "Give the form, as in --date-format %d/%m/%Y"
+)
+GIVE_DECIMAL_MARK = remedy_or_category(
     "Make it numbers, as pandas.read_csv does with decimal= and thousands=",
     "Give the decimal mark: --decimal . or --decimal ,",
 )
@@ -40,7 +56,21 @@ GIVE_MARK = or_declare(
 
 @dataclass(frozen=True)
 class Notation:
-    """Each field is empty where training did not show it. Plain cells are always read."""
+    """How a column writes its values. Plain cells can be read under any notation.
+
+    Each field is empty if the training rows did not show it.
+
+    Attributes
+    ----------
+    reads
+        What the words of the column are.
+    decimal
+        The decimal mark of amounts, which is "." or ",".
+    unit
+        The unit of amounts, such as "$", "%" or "kg".
+    date_format
+        The ``strptime`` format of dates.
+    """
 
     reads: Literal["", "amounts", "dates", "durations"] = ""
     decimal: str = ""
@@ -48,184 +78,241 @@ class Notation:
     date_format: str = ""
 
     def describe(self) -> list[str]:
-        if self.reads == "dates":
-            return [f"written as {self.date_format}"] * bool(self.date_format)
+        """Return phrases that describe the notation in a model's summary."""
+        notes = []
+        if self.date_format:
+            notes.append(f"written as {self.date_format}")
         if self.reads == "durations":
-            return ["durations or times of day, as seconds"]
-        notes = ["percentages, as fractions" if self.unit == "%" else f"amounts in {self.unit}"]
-        notes *= bool(self.unit)
-        return notes + ["with a decimal comma"] * (self.decimal == ",")
-
-    def standard(self, cells: Cells) -> Cells:
-        """With plain numerals and ISO dates, wherever this notation can read a cell."""
-        chosen = cells.meanings == Meaning.WORD
-        if self.decimal == ",":  # under which 1.230 is no plain numeral
-            chosen |= (cells.meanings == Meaning.NUMBER) & ~cells.typed
-        if self.date_format == dates.COMPACT:
-            chosen |= ~np.isnan(dates.compact_seconds(cells.values)) & (
-                cells.meanings == Meaning.NUMBER
+            notes.append("durations or times of day, as seconds")
+        if self.unit:
+            notes.append(
+                "percentages, as fractions" if self.unit == "%" else f"amounts in {self.unit}"
             )
-        if not chosen.any():
+        if self.decimal == ",":
+            notes.append("with a decimal comma")
+        return notes
+
+    def to_plain(self, cells: Cells) -> Cells:
+        """Return the cells, with those that this notation can read rewritten as plain ones."""
+        to_read = cells.meanings == Meaning.WORD
+        is_number = cells.meanings == Meaning.NUMBER
+        if self.decimal == ",":  # Under a decimal comma, the text 1.230 is over a thousand.
+            to_read |= is_number & ~cells.is_typed
+        if self.date_format == dates.COMPACT_FORMAT:
+            to_read |= is_number & ~np.isnan(dates.compact_date_seconds(cells.values))
+        if not to_read.any():
             return cells
-        texts = cells.spellings.filter(chosen)
-        read = pc.coalesce(self._read(texts), texts)
-        return replace(cells, spellings=pc.replace_with_mask(cells.spellings, chosen, read))
+        texts = cells.spellings.filter(to_read)
+        rewritten = pc.coalesce(self._read(texts), texts)
+        return replace(cells, spellings=pc.replace_with_mask(cells.spellings, to_read, rewritten))
 
     def _read(self, texts: pa.Array) -> pa.Array:
+        """Return the plain form of each text, or null if this notation cannot read it."""
         if self.reads == "dates":
-            known = pa.nulls(len(texts), pa.string())
-            if self.date_format:
-                known = dates.by_format(texts, self.date_format)
-            rest = pc.if_else(known.is_null(), texts, None)
-            return pc.coalesce(known, _each(dates.one_date, rest))
+            if not self.date_format:
+                return _parse_each(dates.parse_unambiguous_date, texts)
+            by_format = dates.parse_with_format(texts, self.date_format)
+            unread = pc.if_else(by_format.is_null(), texts, None)
+            return pc.coalesce(by_format, _parse_each(dates.parse_unambiguous_date, unread))
         if self.reads == "durations":
-            return _each(dates.one_duration, texts)
+            return _parse_each(dates.parse_duration, texts)
         amounts = Amounts.of(texts)
-        plain, fits = amounts.plain(self.decimal or "."), amounts.has_unit("", self.unit)
-        if not self.decimal:
-            fits &= ~_differ(plain, amounts.plain(","))
-        return pc.if_else(fits, plain, None)
+        plain = amounts.plain(self.decimal or ".")
+        is_readable = amounts.has_unit("", self.unit)
+        if not self.decimal:  # Training showed no mark, so the value must not depend on it.
+            is_readable &= ~_differ(plain, amounts.plain(","))
+        return pc.if_else(is_readable, plain, None)
 
 
-def find_notation(name: str, cells: Cells, rows: Floats) -> Notation:
-    """Of distinct spellings with so many ``rows`` each. What has two readings is refused."""
-    present = (cells.meanings != Meaning.MISSING) & (rows > 0)
-    column = _Column(name, cells.spellings.filter(present), cells.meanings[present], rows[present])
-    if not column.words.any():
-        return _of_numerals(column, cells.values[present])
+PLAIN = Notation()
+
+
+def find_notation(name: str, cells: Cells, row_counts: Floats) -> Notation:
+    """Return the notation of a column, or raise a `UserError` if it has two readings.
+
+    ``row_counts`` has the number of rows with each of the spellings in ``cells``.
+    """
+    present = (cells.meanings != Meaning.MISSING) & (row_counts > 0)
+    column = _SpellingCounts(
+        name, cells.spellings.filter(present), cells.meanings[present], row_counts[present]
+    )
+    if not column.is_word.any():
+        return _numeral_notation(column, cells.values[present])
     if not column.is_mostly(matches(column.texts, r"\d")):
-        return Notation()
-    return _of_dates(column) or _of_durations(column) or _of_amounts(column) or Notation()
+        return PLAIN
+    # The first of these that applies is taken.
+    return _date_notation(column) or _duration_notation(column) or _amount_notation(column) or PLAIN
 
 
-def may_be_thousands(texts: pa.Array) -> str | None:
-    """A cell such as 1.230 beside 980: decimals would keep their final zeros everywhere, or not."""
-    pointed, grouped = matches(texts, r"\."), matches(texts, GROUPED_BY_POINT)
-    is_beside = (pointed == grouped).all() and matches(texts, r"^[+-]?[1-9]\d{0,2}$").any()
-    padded = texts.filter(grouped & matches(texts, "0$"))
-    return padded[0].as_py() if is_beside and len(padded) else None
+def find_ambiguous_point(texts: pa.Array) -> str | None:
+    """Return a numeral whose point may well separate thousands, as in 1.230 beside 980.
+
+    Were these decimals, final zeros would be written either everywhere (980.000) or nowhere (1.23).
+    """
+    is_ambiguous = matches(texts, AMBIGUOUS_POINT_PATTERN)
+    all_points_ambiguous = (matches(texts, r"\.") == is_ambiguous).all()
+    has_small_integer = matches(texts, r"^[+-]?[1-9]\d{0,2}$").any()
+    ending_in_zero = texts.filter(is_ambiguous & matches(texts, "0$"))
+    if all_points_ambiguous and has_small_integer and len(ending_in_zero):
+        return ending_in_zero[0].as_py()
+    return None
 
 
-def two_readings(name: str, text: str) -> UserError:
+def ambiguous_mark_error(name: str, text: str) -> UserError:
     return UserError(
-        f"Column {name!r} has {text!r}, whose mark may set off decimals or thousands.", GIVE_MARK
+        f"Column {name!r} has {text!r}, whose mark may set off decimals or thousands.",
+        GIVE_DECIMAL_MARK,
     )
 
 
-def two_units(name: str, first: str, second: str) -> UserError:
+def mixed_units_error(name: str, first: str, second: str) -> UserError:
     return UserError(
         f"Column {name!r} has amounts in different units, as {first!r} and {second!r}.",
-        or_declare("Bring them to one unit"),
+        remedy_or_category("Bring them to one unit"),
     )
 
 
 @dataclass(frozen=True)
-class _Column:
+class _SpellingCounts:
+    """A column's distinct texts other than gaps, with the `Meaning` and the row count of each."""
+
     name: str
     texts: pa.Array
-    meanings: np.ndarray
-    rows: Floats
+    meanings: Ints
+    row_counts: Floats
 
     @property
-    def words(self) -> Bools:
+    def is_word(self) -> Bools:
         return self.meanings == Meaning.WORD
 
-    def is_mostly(self, alike: Bools) -> bool:
-        """By its rows, or by its many values: prices stay prices where most things are "free"."""
-        many = alike.sum() >= _MANY and alike.mean() > 0.5
-        return bool(many or self.rows[alike].sum() > self.rows.sum() / 2)
+    def is_mostly(self, mask: Bools) -> bool:
+        """Return whether the masked texts make up most rows, or most of many distinct values.
 
-    def example(self, chosen: Bools) -> str:
-        return pc.min(self.texts.filter(chosen)).as_py()
+        By the second rule, a column of prices is still one if most things in it are "free".
+        """
+        most_values = mask.sum() >= _MIN_QUANTITY_VALUES and mask.mean() > 0.5
+        return bool(most_values or self.row_counts[mask].sum() > self.row_counts.sum() / 2)
 
-
-def _of_numerals(column: _Column, values: Floats) -> Notation:
-    if not (column.meanings == Meaning.NUMBER).all():
-        return Notation()
-    if len(values) >= _MANY and not np.isnan(dates.compact_seconds(values)).any():
-        return Notation("dates", date_format=dates.COMPACT)
-    if text := may_be_thousands(column.texts):
-        raise two_readings(column.name, text)
-    return Notation()
+    def example(self, mask: Bools) -> str:
+        """Return the alphabetically first of the masked texts, to quote in an error."""
+        return pc.min(self.texts.filter(mask)).as_py()
 
 
-def _of_dates(column: _Column) -> Notation | None:
-    words = column.texts.filter(column.words & matches(column.texts, r"\d")).sort()
-    places = np.unique(np.linspace(0, len(words) - 1, min(len(words), _MOST_TRIED)).astype(int))
-    tried = list(filter(dates.is_date, words.take(places).to_pylist()))
-    if len(tried) <= len(places) / 2:
+def _numeral_notation(column: _SpellingCounts, values: Floats) -> Notation:
+    """Return the notation of a column without words. Its numerals may be dates like 20240131."""
+    if (column.meanings == Meaning.NUMBER).all():
+        if len(values) >= _MIN_QUANTITY_VALUES and dates.are_compact_dates(values):
+            return Notation("dates", date_format=dates.COMPACT_FORMAT)
+        if text := find_ambiguous_point(column.texts):
+            raise ambiguous_mark_error(column.name, text)
+    return PLAIN
+
+
+def _date_notation(column: _SpellingCounts) -> Notation | None:
+    """Return the notation whose format reads the most words, or ``None`` if they are not dates."""
+    has_digit = matches(column.texts, r"\d")
+    words = column.texts.filter(column.is_word & has_digit).sort()
+    tried = np.unique(np.linspace(0, len(words) - 1, min(len(words), _MAX_DATES_TRIED)).astype(int))
+    examples = list(filter(dates.looks_like_date, words.take(tried).to_pylist()))
+    if len(examples) <= len(tried) / 2:
         return None
-    read = {form: dates.by_format(words, form) for form in dates.formats_of(tried)}
-    form = min(read, key=lambda own: read[own].null_count, default="")
-    for rival in read.keys() - {form}:
-        as_good = read[rival].null_count == read[form].null_count
-        if as_good and (differ := _differ(read[form], read[rival])).any():
-            text = words.filter(differ)[0].as_py()
-            problem = f"Column {column.name!r} has dates such as {text!r}, which have two readings."
-            raise UserError(problem, GIVE_FORMAT)
-    alike = matches(column.texts, r"\d") & (column.meanings != Meaning.NUMBER)
-    return Notation("dates", date_format=form) if column.is_mostly(alike) else None
+    readings = {
+        guess: dates.parse_with_format(words, guess) for guess in dates.guess_formats(examples)
+    }
+    best = min(readings, key=lambda guess: readings[guess].null_count, default="")
+    for reading in readings.values():
+        differs = _differ(readings[best], reading)
+        if reading.null_count == readings[best].null_count and differs.any():
+            text = words.filter(differs)[0].as_py()
+            raise UserError(
+                f"Column {column.name!r} has dates such as {text!r}, which have two readings.",
+                GIVE_DATE_FORMAT,
+            )
+    if column.is_mostly(has_digit & (column.meanings != Meaning.NUMBER)):
+        return Notation("dates", date_format=best)
+    return None
 
 
-def _of_durations(column: _Column) -> Notation | None:
-    if not matches(column.texts, _CLOCK).any():
+def _duration_notation(column: _SpellingCounts) -> Notation | None:
+    """Return the notation of durations or times of day, or ``None`` if these are neither."""
+    if not matches(column.texts, _DURATION_PATTERN).any():
         return None
-    read = np.asarray(_each(dates.one_duration, column.texts).is_valid())
-    return Notation("durations") if column.is_mostly(read) else None
+    is_duration = np.asarray(_parse_each(dates.parse_duration, column.texts).is_valid())
+    return Notation("durations") if column.is_mostly(is_duration) else None
 
 
-def _of_amounts(column: _Column) -> Notation | None:
+def _amount_notation(column: _SpellingCounts) -> Notation | None:
+    """Return the notation with the amounts' unit and decimal mark, or ``None`` for other text."""
     amounts = Amounts.of(column.texts)
-    point, comma = amounts.plain("."), amounts.plain(",")
-    alike = np.asarray(pc.coalesce(point, comma).is_valid())
-    units = sorted(set(amounts.units[alike]) - {""})
-    if alike.sum() < _MANY or len(units) > _MOST_UNITS:
+    by_point = amounts.plain(".")
+    by_comma = amounts.plain(",")
+    is_amount = np.asarray(pc.coalesce(by_point, by_comma).is_valid())
+    units = sorted(set(amounts.units[is_amount]) - {""})
+    if is_amount.sum() < _MIN_QUANTITY_VALUES or len(units) > _MAX_UNITS:
+        # The values may be names or identifiers, so only the unmistakable units count.
         units = list(filter(is_money_or_percent, units))
-        alike &= amounts.has_unit("", *units)
-    if not ((alike & column.words).any() and column.is_mostly(alike)):
+        is_amount &= amounts.has_unit("", *units)
+    if not ((is_amount & column.is_word).any() and column.is_mostly(is_amount)):
         return None
-    bare = alike & amounts.has_unit("") & matches(column.texts, "[1-9]")
-    # Beside "12%" or "3k", a bare number may be in that unit or in none.
-    kinds = [alike & amounts.has_unit(unit) for unit in units]
-    if units and bare.any() and (units[0] == "%" or not is_money_or_percent(units[0])):
-        if column.is_mostly(bare):
-            return None  # numbers with stray text
-        kinds.append(bare)
-    if len(kinds) > 1:
-        raise two_units(column.name, *map(column.example, kinds[:2]))
-    unit = "".join(units)
-    return Notation("amounts", _decimal_mark(column, point, comma, alike, unit), unit)
+    masks_by_unit = [is_amount & amounts.has_unit(unit) for unit in units]
+    # Zero is zero in any unit, and beside money a bare number is money. But beside "12%" or "3k",
+    # a bare number may be in that unit or in none, so it counts as a second unit.
+    is_bare = is_amount & amounts.has_unit("") & matches(column.texts, "[1-9]")
+    if units and is_bare.any() and (units[0] == "%" or not is_money_or_percent(units[0])):
+        if column.is_mostly(is_bare):
+            return None  # These are numbers with stray text, which the caller refuses.
+        masks_by_unit.append(is_bare)
+    if len(masks_by_unit) > 1:
+        raise mixed_units_error(column.name, *map(column.example, masks_by_unit[:2]))
+    unit = units[0] if units else ""
+    return Notation("amounts", _decimal_mark(column, by_point, by_comma, is_amount, unit), unit)
 
 
 def _decimal_mark(
-    column: _Column, point: pa.Array, comma: pa.Array, alike: Bools, unit: str
+    column: _SpellingCounts, by_point: pa.Array, by_comma: pa.Array, is_amount: Bools, unit: str
 ) -> str:
-    """From the readings under either mark of the cells that are ``alike``; "" if they agree."""
-    only_point, only_comma = (alike & np.asarray(own.is_null()) for own in (comma, point))
-    if only_point.any() and only_comma.any():
+    """Return the decimal mark of a column's amounts, or "" if both marks give the same values.
+
+    ``by_point`` and ``by_comma`` are the readings under each mark, and null where it does not fit.
+    """
+    needs_point = is_amount & np.asarray(by_comma.is_null())
+    needs_comma = is_amount & np.asarray(by_point.is_null())
+    if needs_point.any() and needs_comma.any():
         raise UserError(
-            f"Column {column.name!r} has two decimal marks, as in {column.example(only_point)!r} "
-            f"and {column.example(only_comma)!r}.",
-            or_declare("Keep to one"),
+            f"Column {column.name!r} has two decimal marks, as in {column.example(needs_point)!r} "
+            f"and {column.example(needs_comma)!r}.",
+            remedy_or_category("Keep to one"),
         )
-    if only_point.any() or only_comma.any():
-        return "." if only_point.any() else ","
-    if not (doubtful := alike & _differ(point, comma)).any():
-        return ""
-    # Every mark has three digits after it.
-    marks = [mark for mark in ".," if matches(column.texts, rf"\d[{mark}]\d")[doubtful].any()]
-    whole = (alike & ~doubtful & matches(column.texts, "[1-9]")).any()
-    if len(marks) == 1 and whole and doubtful.sum() >= _ENOUGH_GROUPS:
-        return "," if marks == ["."] else "."
-    if unit in _POINT_CURRENCIES and (marks == [","] or not whole):
+    if needs_point.any():
         return "."
-    raise two_readings(column.name, column.example(doubtful))
+    if needs_comma.any():
+        return ","
+    is_ambiguous = is_amount & _differ(by_point, by_comma)
+    if not is_ambiguous.any():
+        return ""
+    # Every mark has exactly three digits after it. If many such values stand beside whole numbers,
+    # their mark separates thousands, and so the other one is the decimal mark.
+    marks = [mark for mark in ".," if matches(column.texts, rf"\d[{mark}]\d")[is_ambiguous].any()]
+    has_whole_number = (is_amount & ~is_ambiguous & matches(column.texts, "[1-9]")).any()
+    if len(marks) == 1 and has_whole_number and is_ambiguous.sum() >= _MIN_GROUPED_VALUES:
+        return "," if marks == ["."] else "."
+    if unit in _DECIMAL_POINT_CURRENCIES and (marks == [","] or not has_whole_number):
+        return "."
+    raise ambiguous_mark_error(column.name, column.example(is_ambiguous))
 
 
-def _each(read: Callable[[str], str | None], texts: pa.Array) -> pa.Array:
-    return pa.array([text and read(text) for text in texts.to_pylist()], pa.string())
+def _parse_each(parse: Callable[[str], str | None], texts: pa.Array) -> pa.Array:
+    """Return the result of a parser for each text. Nulls stay null."""
+    return pa.array([parse(text) if text else None for text in texts.to_pylist()], pa.string())
 
 
 def _differ(first: pa.Array, second: pa.Array) -> Bools:
-    """Where both are readings, and not the same."""
+    """Return where two readings are both present, and are not equal."""
     return np.asarray(pc.not_equal(first, second).fill_null(False))
+
+
+# Old names, kept until their importers follow.
+GROUPED_BY_POINT = AMBIGUOUS_POINT_PATTERN
+may_be_thousands = find_ambiguous_point
+two_readings = ambiguous_mark_error
+two_units = mixed_units_error

@@ -1,4 +1,8 @@
-"""Texts by the million: stored, hashed and found without a Python object for each."""
+"""Store, hash and look up millions of strings without making a Python object for each.
+
+Arrow's own ``index_in`` builds a new hash table at every call. `Texts` builds one once, so that
+looking up a block of rows, or a single row, takes no longer when it holds more strings.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,69 +16,86 @@ import pyarrow.compute as pc
 from daskelm._math.arrays import Ints
 from daskelm._math.kernels.search import EMPTY, probe, siphash
 
-# With `mix`, this gives the hashes by which format 1 knew a layer's shaping rows.
-_KEY = tuple(np.frombuffer(b"0123456789123456", "<u8"))
+# Saved models recognise some of their training rows by these hashes, so the key must never change.
+_SIPHASH_KEY = tuple(np.frombuffer(b"0123456789123456", "<u8"))
 
 
 @dataclass(frozen=True, eq=False)
 class Texts(Sequence[str]):
-    """Arrow's two buffers of a column of text."""
+    """An immutable sequence of strings, held in the two buffers of an Arrow string array.
+
+    String ``i`` is the UTF-8 bytes ``data[offsets[i] : offsets[i + 1]]``.
+    """
 
     data: Ints
     offsets: Ints
 
     @classmethod
     def of(cls, texts: Sequence[str] | np.ndarray | pa.Array) -> "Texts":
+        """Pack the strings. The buffers of an Arrow string array are shared, and not copied."""
         if isinstance(texts, Texts):
             return texts
         array = as_arrow(texts)
-        _, offsets, data = array.buffers()
-        ends = np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset)
-        return cls(np.frombuffer(data or b"", np.uint8)[: ends[-1]], ends)
+        _, offset_buffer, data_buffer = array.buffers()
+        # A slice of an Arrow array shares its parent's buffers, and starts at ``array.offset``.
+        offsets = np.frombuffer(offset_buffer, np.int32, array.offset + len(array) + 1)
+        data = np.frombuffer(data_buffer or b"", np.uint8)
+        return cls(data[: offsets[-1]], offsets[array.offset :])
 
     @classmethod
     def checked(cls, data: Ints, offsets: Ints) -> "Texts":
-        """From a file. Raises a ValueError if the kernels could not trust the buffers."""
+        """Return the strings in two buffers from a file, or raise a ValueError if they are invalid.
+
+        The compiled look-up checks no bounds, so it must never be given damaged buffers.
+        """
         if not (data.dtype == np.uint8 and offsets.dtype == np.int32 and len(offsets)):
             raise ValueError("These are no texts.")
-        (texts := cls(data.ravel(), offsets.ravel())).array.validate(full=True)
+        texts = cls(data.ravel(), offsets.ravel())
+        texts.array.validate(full=True)
         return texts
 
     @property
     def array(self) -> pa.Array:
-        return pa.StringArray.from_buffers(len(self), *map(pa.py_buffer, (self.offsets, self.data)))
+        """The strings as an Arrow array, which shares the buffers."""
+        return pa.StringArray.from_buffers(
+            len(self), pa.py_buffer(self.offsets), pa.py_buffer(self.data)
+        )
 
     def hashes(self) -> Ints:
-        return siphash(self.data, self.offsets, *_KEY)
+        """Return the 64-bit SipHash of each string."""
+        return siphash(self.data, self.offsets, *_SIPHASH_KEY)
 
-    def find(self, texts: "Texts") -> Ints:
-        """The first position of each of some other texts, or -1."""
-        return self._probe(self._slots, texts, insert=False)
+    def find(self, wanted: "Texts") -> Ints:
+        """Return the first position of each wanted string, or -1 for one that is absent."""
+        return self._probe(self._hash_table, wanted, insert=False)
 
     def position(self, text: str) -> int:
-        """`find` for one text, in microseconds."""
+        """Return what `find` would for one string. This bypasses Arrow, and takes microseconds."""
         data = np.frombuffer(text.encode(), np.uint8)
         return int(self.find(Texts(data, np.array([0, len(data)], np.int32)))[0])
 
     @cached_property
-    def _slots(self) -> Ints:
-        self._probe(slots := np.full(2 * len(self) + 1, EMPTY, np.int32), self, insert=True)
-        return slots
+    def _hash_table(self) -> Ints:
+        """An open-addressing table of the strings' positions, which is at most half full."""
+        table = np.full(2 * len(self) + 1, EMPTY, np.int32)
+        self._probe(table, self, insert=True)
+        return table
 
-    def _probe(self, slots: Ints, texts: "Texts", insert: bool) -> Ints:
-        buffers = self.data, self.offsets, texts.data, texts.offsets
-        return probe(slots, *buffers, texts.hashes(), insert)
+    def _probe(self, table: Ints, wanted: "Texts", insert: bool) -> Ints:
+        return probe(
+            table, self.data, self.offsets, wanted.data, wanted.offsets, wanted.hashes(), insert
+        )
 
     def __reduce__(self) -> tuple:
-        """Without the table, which may arrive read-only and is as quickly made as sent."""
+        """Pickle without the hash table, which could arrive read-only and is quick to rebuild."""
         return Texts, (self.data, self.offsets)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def __getitem__(self, index: Any) -> Any:
-        found = self.array[index]
-        return tuple(found.to_pylist()) if isinstance(index, slice) else found.as_py()
+        selected = self.array[index]
+        return tuple(selected.to_pylist()) if isinstance(index, slice) else selected.as_py()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.array.to_pylist())
@@ -90,6 +111,7 @@ class Texts(Sequence[str]):
 
 
 def as_arrow(texts: Sequence[str] | np.ndarray | pa.Array) -> pa.Array:
+    """Return any sequence of strings as an Arrow array with 32-bit offsets."""
     if isinstance(texts, Texts):
         return texts.array
     return texts.cast(pa.string()) if isinstance(texts, pa.Array) else pa.array(texts, pa.string())
