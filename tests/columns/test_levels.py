@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daskelm import ELMRegressor, HiddenLayer
+from daskelm import ELMRegressor, HiddenLayer, load
 from daskelm._data.rows.block import Block
 from daskelm._data.split.dependence import read_dependence
+from tests.files.formats.examples import FOLDER
 
 GROUP = np.arange(90) % 3
 DAYS = pd.to_datetime(["2024-01-01", "2024-06-01", "2025-03-04"])
@@ -131,6 +132,15 @@ def test_a_column_keeps_its_kind(trained, given, kind):
     with pytest.raises(ValueError, match=f"'g' held {kind} in training"):
         model.predict(given)
     assert np.isfinite(model.predict(column([np.nan] * 3))).all()  # gaps have no kind
+
+
+def test_a_format_1_model_lets_times_and_numbers_stand_for_each_other():
+    columns = load(FOLDER / "1-frame.elm")._model.features.columns
+    numeric = [index for index in range(columns.count) if index not in columns.categories]
+    assert {columns[index].kind for index in numeric} == {"number", "boolean", "timestamp"}
+    for cell in 86_400, "86400", "1970-01-02", pd.Timestamp("1970-01-02"), pd.Timedelta(days=1):
+        block = Block(pd.DataFrame(dict.fromkeys(columns.names, (cell,))))
+        assert (columns.read(block).X[0, numeric] == 86_400).all()
 
 
 def test_partitions_that_disagree_about_a_column_are_refused():
