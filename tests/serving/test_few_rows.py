@@ -1,4 +1,4 @@
-"""A row by itself gets what it gets among many."""
+"""The fast path for a few rows reads them exactly as the general path does."""
 
 import pickle
 import subprocess
@@ -9,8 +9,6 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from daskelm import ELMRegressor
 from daskelm._data.rows.rows import Rows
@@ -19,46 +17,76 @@ from tests.helpers import regression, sales
 TABLE = sales().assign(shop=pd.Categorical(2**60 + np.arange(300) % 3))
 MODEL = ELMRegressor(20, random_state=0).fit(TABLE.drop(columns="price"), TABLE.price)
 GAPS = [None, np.nan, pd.NA, pd.NaT]
-ODD = [*GAPS, "", "n/a", "x", 3, 2.5, True, np.inf, [1], date(2024, 5, 6), Decimal("1.5"), 1j]
-CELLS = {
-    "area": [50, 61.5, np.float32(7.25), np.int8(4), "12", 10**400, np.timedelta64(3, "s")],
-    "garden": [False, np.True_, 1, 0.0, "true"],
-    "town": ["Bern", " BERN ", "Zu\u0308rich", "Chur", b"Basel"],
-    "shop": [2**60 + 1, str(2**60 + 2), float(2**60), np.int64(2**60)],
+TEXTS = ["", "n/a", "x"]
+NUMBERS = [3, 2.5, True]
+OBJECTS = [date(2024, 5, 6), Decimal("1.5"), 1j]
+# The fast path must read these cells of each column.
+USUAL = {
+    "area": [*GAPS, *NUMBERS, 61.5, np.float32(7.25), np.int8(4)],
+    "garden": [*GAPS, False, True, np.True_, 1, 0.0],
+    "town": [*GAPS, *TEXTS, *NUMBERS, *OBJECTS, "Bern", " BERN ", "Zu\u0308rich", "Chur", b"Basel"],
+    "shop": [*GAPS, *TEXTS, *NUMBERS, 2**60 + 1, str(2**60 + 2), float(2**60), np.int64(2**60)],
     "sold": [
-        *("2024-03-01", "2024-03-01T10:11", "2024-03-01 10:11:12.5+02:00", "2024-03-01T10:11:12Z"),
-        *("2024-02-30", "2024/3/1", "1969-12-31 23:59:59.999999", "01/02/2024"),
+        *GAPS,
+        *("2024-03-01", "2024-03-01T10:11", "2024-03-01T10:11:12Z", "1969-12-31 23:59:59.999999"),
+        date(2024, 5, 6),
         datetime(2024, 3, 1, 5, tzinfo=UTC),
         datetime(2030, 3, 1, 5),
-        pd.Timestamp("2024-03-01 05:00:00.000001", tz="Europe/Zurich"),
+        pd.Timestamp("2024-03-01 05:00:00.000001"),
+    ],
+}
+# It must decline these, because they need parsing, a warning or an error.
+UNUSUAL = {
+    "area": [*TEXTS, *OBJECTS, [1], "12", 10**400, np.timedelta64(3, "s")],
+    "garden": [*TEXTS, *OBJECTS, [1], "true", 3, 2.5, np.inf],
+    "town": [[1]],
+    "sold": [
+        *TEXTS,
+        *NUMBERS,
+        *("2024-02-30", "2024/3/1", "01/02/2024", "2024-03-01 10:11:12.5+02:00"),
+        pd.Timestamp("2024-03-01 05:00", tz="Europe/Zurich"),
         np.datetime64("2024-03-01"),
     ],
 }
 
 
-def in_general(X):
+def read_by_general_path(X):
     return MODEL._model.read(Rows.of(X)).map("read", lambda block: block.X, like=np.empty((0, 6)))
 
 
-@settings(max_examples=200)
-@given(st.sampled_from(sorted(CELLS)), st.data(), st.booleans())
-def test_any_cell_is_read_as_in_a_column_or_left_to_that(name, data, as_frame):
-    record = TABLE.iloc[0].to_dict() | {name: data.draw(st.sampled_from(CELLS[name] + ODD))}
-    X = pd.DataFrame([record], dtype=object) if as_frame else [record]
-    try:
-        found = MODEL._model.few_rows(X)
-    except ValueError:
+def rows_with(name, cell):
+    """Return one row with this cell in the named column, as a record and as a data frame."""
+    records = [TABLE.iloc[0].to_dict() | {name: cell}]
+    return records, pd.DataFrame(records, dtype=object)
+
+
+@pytest.mark.parametrize("name", USUAL)
+def test_a_usual_cell_is_read_as_the_general_path_reads_it(name):
+    for cell in USUAL[name]:
+        for X in rows_with(name, cell):
+            matrix = MODEL._model.few_rows(X)
+            assert matrix is not None, cell
+            np.testing.assert_array_equal(matrix, read_by_general_path(X), err_msg=repr(cell))
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_an_unusual_cell_is_left_to_the_general_path(name):
+    for cell in UNUSUAL[name]:
+        for X in rows_with(name, cell):
+            assert MODEL._model.few_rows(X) is None, cell
+
+
+@pytest.mark.parametrize("read", [MODEL._model.few_rows, read_by_general_path])
+def test_both_paths_refuse_infinity(read):
+    for X in rows_with("area", np.inf):
         with pytest.raises(ValueError, match="infinity"):
-            in_general(X)
-    else:
-        if found is not None:
-            np.testing.assert_array_equal(found, in_general(X))
+            read(X)
 
 
 @pytest.mark.parametrize(
     "convert", [lambda t: t, lambda t: t.convert_dtypes(), lambda t: t.to_dict("records")]
 )
-def test_usual_rows_take_the_short_way(convert):
+def test_usual_rows_take_the_fast_path(convert):
     rows = convert(TABLE[:24].iloc[:, ::-1])
     assert MODEL._model.few_rows(rows) is not None
     np.testing.assert_allclose(MODEL.predict(rows), MODEL.predict(TABLE)[:24], atol=1e-9)
