@@ -4,10 +4,7 @@ Each command imports what it needs when it runs: ``--help`` must be quick, and e
 command loads this module as a plug-in.
 """
 
-import atexit
-import gc
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,7 +13,6 @@ import click
 
 from daskelm._cli.failures import Commands
 from daskelm._cli.job_file import read_job
-from daskelm._importing import collector_paused
 from daskelm._math.losses import LOSSES
 from daskelm._version import __version__
 
@@ -34,9 +30,9 @@ def _options(*decorators: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _actions() -> ModuleType:
-    atexit.register(gc.freeze)  # or Python searches all that was imported for garbage as it exits
-    with collector_paused():
-        return import_module("daskelm._cli.actions")
+    from daskelm._cli import actions
+
+    return actions
 
 
 def _choice(*values: str) -> click.Choice:
