@@ -148,10 +148,10 @@ def _require_workers(client: Any, wait: float, deadline: float) -> None:
 
     def version() -> str | None:  # nested, so that it travels without this package
         try:
-            import daskelm
+            from daskelm._version import __version__ as installed
         except ImportError:
             return None
-        return daskelm.__version__
+        return installed
 
     found = {f"The worker {address}": v for address, v in client.run(version).items()}
     for who, theirs in (found | {"The scheduler": client.run_on_scheduler(version)}).items():

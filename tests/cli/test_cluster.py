@@ -155,8 +155,9 @@ def test_a_worker_with_another_installation_is_named(
     content, message, scheduler, certificates, cli
 ):
     address, _, environment = scheduler
-    Path("shadow").mkdir()
-    Path("shadow/daskelm.py").write_text(content)
+    Path("shadow/daskelm").mkdir(parents=True)
+    Path("shadow/daskelm/__init__.py").touch()
+    Path("shadow/daskelm/_version.py").write_text(content)
     with worker(
         address, environment | {"PYTHONPATH": str(Path("shadow").absolute())}, "--no-nanny"
     ):
