@@ -19,8 +19,8 @@ from daskelm._data.storage.folders import concurrently
 from daskelm._data.storage.locations import file_key, reaching, url_options, without_query
 from daskelm._data.storage.uploads import INCOMPLETE
 from daskelm._errors import UserError
+from daskelm._io.files.commit_logs import uncommitted
 from daskelm._io.files.file import File
-from daskelm._io.files.logs import uncommitted
 
 _FORMATS = {
     "parquet": r"\.(parquet|parq|pq)$",

@@ -16,9 +16,8 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import setting
 from daskelm._data.rows.zarr import stores
 from daskelm._errors import UserError
-from daskelm._io.files.columns.casting import converting
-from daskelm._io.files.columns.selection import Selection
-from daskelm._io.files.columns.tables import Piece, Table
+from daskelm._io.files.column_types import converting
+from daskelm._io.files.tables import Piece, Selection, Table
 from daskelm._math.arrays import spans
 
 __all__ = ["Arrays", "Dataset", "Piece", "Selection", "Table"]

@@ -7,7 +7,7 @@ import re
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -19,8 +19,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from daskelm._data.text.cells import MISSING, NUMBER
 from daskelm._errors import UserError
-from daskelm._io.files.csv.quotes import check_quotes
 from daskelm._io.files.file import NOT_DAMAGE, File
 
 _LONGEST_ROW = 2**23  # bytes
@@ -206,3 +206,50 @@ def _opened(file: File, dialect: Dialect) -> Iterator[IO[bytes]]:
             raise UserError(f"{file.path} cannot be read as CSV: {error}") from error
         except (EOFError, OSError, lzma.LZMAError, zlib.error, BadZipFile) as error:
             raise UserError(f"{file.path} is truncated or damaged: {error}") from error
+
+
+_MOST_LINES = 10  # of a note whose every line has, by chance, the separators of a row
+
+
+def check_quotes(lines: Iterable[str], delimiter: str, path: str, first_line: int) -> None:
+    """Parse strictly, which is slow: for files in which some cell runs over several lines."""
+    record: list[str] = []
+
+    def recorded() -> Iterator[str]:
+        for line in lines:
+            record.append(line)
+            yield line
+
+    reader, line = csv.reader(recorded(), delimiter=delimiter, strict=True), first_line
+    while True:
+        try:
+            n_cells = len(next(reader))
+        except StopIteration:
+            return
+        except csv.Error as error:
+            # Within one line no row is lost, and spaces after a quote are common.
+            if len(record) > 1 or "end of data" in str(error):
+                raise UserError(
+                    f"A quote in line {line:,} of {path} is never closed: {record[0][:60]!r}. "
+                    "Close it, or remove it."
+                ) from error
+            n_cells = 0
+        # Two stray quotes can be valid CSV, as ditto marks are.
+        if len(record) > 1 and _are_rows(record, delimiter, n_cells):
+            raise UserError(
+                f"Quotes join lines {line:,} to {line + len(record) - 1:,} of {path} into one row, "
+                "though each looks like a row. Remove the quotes, or double them inside quotes."
+            )
+        line += len(record)
+        record.clear()
+
+
+def _are_rows(lines: list[str], delimiter: str, n_cells: int) -> bool:
+    """Whether each line has a row's cells, and of few lines, numbers where the first has them."""
+    first, *rest = (line.split(delimiter) for line in lines if line.strip())
+    if not all(len(cells) >= n_cells > 1 for cells in (first, *rest)):
+        return False
+    numeric = [i for i, cell in enumerate(first[:n_cells]) if re.match(NUMBER, cell.strip())]
+    cells = (own[i].strip().lower() for own in rest for i in numeric)
+    alike = all(cell in MISSING or re.match(NUMBER, cell.strip('"')) for cell in cells)
+    return len(rest) >= _MOST_LINES or alike

@@ -17,10 +17,10 @@ from daskelm._data.scan.kinds import fit_encoder
 from daskelm._data.scan.scan import survey
 from daskelm._data.scan.tally import Tally
 from daskelm._data.storage.locations import Location
-from daskelm._io.files.columns.selection import Selection
 from daskelm._io.files.output.stores import new_store
+from daskelm._io.files.tables import Selection
 from daskelm._io.files.task import Style, restyle
-from daskelm._io.files.zarr.converted import exact_array
+from daskelm._io.files.zarr.gridded import exact_array
 from daskelm._math.arrays import Floats, dense
 
 _EXACT = 2**53  # up to here a float holds every whole number

@@ -11,10 +11,9 @@ from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
 from daskelm._data.storage.locations import Location, suffix_of
 from daskelm._errors import UserError
-from daskelm._io.files.columns.casting import converting, unwrapped
-from daskelm._io.files.output.grids import write_grid
+from daskelm._io.files.column_types import converting, unwrapped
 from daskelm._io.files.output.safety import PARTS, check_output
-from daskelm._io.files.output.stores import new_store
+from daskelm._io.files.output.stores import new_store, write_grid
 from daskelm._io.files.output.tables import write_file, write_parts
 from daskelm._io.files.output.writing import Make
 

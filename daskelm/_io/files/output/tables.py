@@ -15,8 +15,7 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.storage.locations import Location, suffix_of
 from daskelm._data.storage.staging import staged_file, staged_folder
 from daskelm._data.text.cells import NUMBER, matches
-from daskelm._io.files.columns.casting import converting, unwrapped
-from daskelm._io.files.columns.schema import is_text
+from daskelm._io.files.column_types import converting, is_text, unwrapped
 from daskelm._io.files.output.safety import PARTS_MARK
 from daskelm._io.files.output.writing import Make, write_blocks
 

@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 from daskelm._data.columns.columns import find
 from daskelm._data.storage.folders import concurrently
 from daskelm._errors import UserError
-from daskelm._io.files.columns.schema import Role, Stored, join_names, settle
-from daskelm._io.files.columns.tables import Download, Table
+from daskelm._io.files.column_types import Role, Stored, join_names, settle
 from daskelm._io.files.file import NOT_DAMAGE, File, identity
-from daskelm._io.files.parquet.pages import Spliced, byte_range, cut_before
+from daskelm._io.files.parquet_pages import Spliced, byte_range, cut_before
+from daskelm._io.files.tables import Download, Table
 
 _UNNAMED_INDEX = ("__index_level_", "__null_dask_")
 # Of a remote row group's columns, to fetch in one go. A larger one is read page by page.
