@@ -11,7 +11,9 @@ import pytest
 
 from daskelm import load
 from daskelm._errors import UserError
+from daskelm._io.files.csv.delimited import Dialect
 from daskelm._io.files.reading import DataSpec
+from daskelm._io.files.tables import Selection
 from tests.helpers import write_group
 
 pytestmark = pytest.mark.usefixtures("cli")
@@ -19,8 +21,9 @@ x = np.linspace(1, 2, 50)
 
 
 def save(name, slope):
-    """With the time that an archive might give it, whatever it holds."""
-    path, frame = Path(name), pd.DataFrame({"x0": x, "x1": (slope * x).round(3)})
+    """Write a small table, with a fixed modification time as an archive might give it."""
+    path = Path(name)
+    frame = pd.DataFrame({"x0": x, "x1": (slope * x).round(3)})
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".npy":
         np.save(path, frame.to_numpy())
@@ -32,17 +35,30 @@ def save(name, slope):
 
 
 def identity(location):
+    """Return the digest by which a checkpoint would know these rows."""
     with DataSpec((location,), target=("x1",)).open() as (dataset, selection):
         return dataset.rows(selection).identity()
 
 
 @pytest.mark.parametrize("suffix", ["npy", "parquet", "csv"])
 def test_identity_covers_names_and_content(suffix):
-    save(first := f"a.{suffix}", 2)
-    save(second := f"b.{suffix}", 2)
-    assert (before := identity(first)) == identity(first) != identity(second)
-    save(first, 3)
-    assert identity(first) != before
+    save(f"a.{suffix}", 2)
+    save(f"b.{suffix}", 2)
+    before = identity(f"a.{suffix}")
+    assert identity(f"a.{suffix}") == before
+    assert identity(f"b.{suffix}") != before
+    save(f"a.{suffix}", 3)
+    assert identity(f"a.{suffix}") != before
+
+
+def test_the_reprs_that_stored_checkpoints_depend_on():
+    assert repr(Selection(against="a", offset="b")) == (
+        "Selection(targets=(), weight=None, features=(), drop=(), categorical=(), keep=(), "
+        "known_categories=(), group=None, time=None, known_times=())"
+    )
+    assert repr(Dialect()) == (
+        "Dialect(encoding='utf-8', skip_rows=0, decimal=None, date_format=None, delimiter=None)"
+    )
 
 
 def test_identity_covers_partition_values():
@@ -60,7 +76,10 @@ def test_a_file_that_is_replaced_between_passes(name, content):
         (part,) = dataset.rows(selection).parts
         assert len(part()) == 50
         save(name, 3)
-        Path(name).touch() if content is None else Path(name).write_bytes(content)
+        if content is None:
+            Path(name).touch()
+        else:
+            Path(name).write_bytes(content)
         with pytest.raises(UserError, match=f"{name} changed while"):
             part()
 

@@ -32,19 +32,20 @@ def test_every_column_comes_back_exactly_and_gives_the_same_model(cli, several_b
     cli("convert", "t.parquet", "--target", "price", "-o", "t.zarr")
     cli("train", "t.zarr", *SMALL)
     cli("predict", "m.elm", "t.zarr", "--keep", ",".join(TABLE), "-o", "p.parquet")
-    found = pd.read_parquet("p.parquet", dtype_backend="numpy_nullable")
+    restored = pd.read_parquet("p.parquet", dtype_backend="numpy_nullable")
     for name, column in TABLE.items():
-        assert found[name].astype(object).dropna().tolist() == column.dropna().tolist(), name
+        assert restored[name].astype(object).dropna().tolist() == column.dropna().tolist(), name
     X = TABLE.drop(columns="price")
     expected = ELMRegressor(10, random_state=0).fit(X, TABLE.price).predict(X)
-    np.testing.assert_allclose(found.prediction, expected, atol=1e-6)
+    np.testing.assert_allclose(restored.prediction, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("targeted", [True, False])
 @pytest.mark.parametrize("name", ["long", "unsigned", "garden", "rooms", "code"])
 def test_labels_come_back_exactly(name, targeted, cli):
     TABLE[["area", name]].to_parquet("t.parquet")
-    cli("convert", "t.parquet", *["--target", name] * targeted, "-o", "t.zarr")
+    target_flags = ["--target", name] if targeted else []
+    cli("convert", "t.parquet", *target_flags, "-o", "t.zarr")
     cli("train", "t.zarr", "--target", name, *SMALL)
     assert load("m.elm").classes_.tolist() == sorted(set(TABLE[name].dropna().tolist()))
 
@@ -63,7 +64,7 @@ def test_long_numerals_are_not_rounded_in_silence(name, cli):
     table.to_parquet("t.parquet")
     assert "'id' has numbers of 16 digits" in cli("convert", name, "-o", "rounded.zarr").stderr
     assert "digits" not in cli("convert", name, "--categorical", "id", "-o", "all.zarr").stderr
-    table["id"] = (2**60 + ROW % 7).astype(str)  # which repeat, and so are levels
+    table["id"] = (2**60 + ROW % 7).astype(str)  # These repeat, and so are categories.
     table.to_csv("t.csv", index=False)
     table.to_parquet("t.parquet")
     assert "digits" not in cli("convert", name, "-o", "t.zarr").stderr

@@ -2,6 +2,7 @@
 
 import gzip
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import pytest
 
 from daskelm import ELMRegressor, load
 from daskelm._io.files.csv import delimited
-from daskelm._io.files.csv.delimited import Dialect
+from daskelm._io.files.csv.delimited import CsvFile, Dialect
 from daskelm._io.files.reading import KnownColumns
 from tests.files.tools import read
 from tests.helpers import sales
@@ -22,7 +23,7 @@ TRAIN = ("train", "data.csv", "--target", "price", "--neurons", 30, "-o", "model
 EXPECTED = ELMRegressor(30, random_state=0).fit(X, TABLE.price).predict(X)
 
 
-def text(**options):
+def csv_text(**options):
     return TABLE.to_csv(**{"index": False} | options)
 
 
@@ -39,40 +40,40 @@ def write(content):
     Path("data.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
-SAME = {
+EQUIVALENT_FORMS = {
     "clean": CLEAN,
-    "semicolons": text(sep=";"),
-    "tabs": text(sep="\t"),
-    "pipes": text(sep="|"),
-    "sep line": "sep=;\n" + text(sep=";"),
-    "CRLF": text(lineterminator="\r\n"),
-    "CR": text(lineterminator="\r"),
+    "semicolons": csv_text(sep=";"),
+    "tabs": csv_text(sep="\t"),
+    "pipes": csv_text(sep="|"),
+    "sep line": "sep=;\n" + csv_text(sep=";"),
+    "CRLF": csv_text(lineterminator="\r\n"),
+    "CR": csv_text(lineterminator="\r"),
     "BOM": "\ufeff" + CLEAN,
     "no last newline": CLEAN.rstrip(),
     "blank rows": lines("", ",,,,,", HEADER, "", *LINES[:9], "  ", ",,,,,", *LINES[9:], "", ""),
     "spaces": CLEAN.replace(",", " , "),
-    "all quoted": text(quoting=1),
-    "spaces before quotes": text(quoting=1).replace('","', '", "'),
+    "all quoted": csv_text(quoting=1),
+    "spaces before quotes": csv_text(quoting=1).replace('","', '", "'),
     "trailing commas": CLEAN.replace("\n", ",\n"),
-    "row index": text(index=True),
+    "row index": csv_text(index=True),
     "header repeated": lines(HEADER, *LINES[:100], HEADER, *LINES[100:]),
     "target in capitals": CLEAN.replace("price", "PRICE"),
-    "slashed dates": text(date_format="%Y/%m/%d"),
-    "dates with times": text(date_format="%Y-%m-%dT%H:%M:%SZ"),
-    "decimal commas": text(sep=";", decimal=","),
-    "day first": text(date_format="%d/%m/%Y"),
-    "named months": text(date_format="%d %b %Y"),
+    "slashed dates": csv_text(date_format="%Y/%m/%d"),
+    "dates with times": csv_text(date_format="%Y-%m-%dT%H:%M:%SZ"),
+    "decimal commas": csv_text(sep=";", decimal=","),
+    "day first": csv_text(date_format="%d/%m/%Y"),
+    "named months": csv_text(date_format="%d %b %Y"),
     "money": TABLE.assign(price=TABLE.price.map(" ${:,.2f} ".format)).to_csv(index=False),
     **{
-        f"missing as {x}": text(na_rep=x)
-        for x in ("NA", "N/A", "null", "NaN", "?", "-", "#N/A", "None")
+        f"missing as {spelling}": csv_text(na_rep=spelling)
+        for spelling in ("NA", "N/A", "null", "NaN", "?", "-", "#N/A", "None")
     },
 }
 
 
-@pytest.mark.parametrize("name", SAME)
+@pytest.mark.parametrize("name", EQUIVALENT_FORMS)
 def test_forms_that_need_no_flag(name, cli):
-    write(SAME[name])
+    write(EQUIVALENT_FORMS[name])
     cli(*TRAIN)
     cli("predict", "model.elm", "data.csv", "-o", "out.csv")
     np.testing.assert_allclose(pd.read_csv("out.csv").prediction, EXPECTED, atol=1e-6)
@@ -85,7 +86,7 @@ def test_forms_that_need_no_flag(name, cli):
         (lines("House sales,,,,,", CLEAN), ("--skip-rows", 1)),
         (CLEAN.encode("cp1252"), ("--encoding", "cp1252")),
         (CLEAN.encode("utf-16"), ("--encoding", "utf-16")),
-        (text(date_format="%d/%m/%y"), ("--date-format", "%d/%m/%y")),
+        (csv_text(date_format="%d/%m/%y"), ("--date-format", "%d/%m/%y")),
         (
             TABLE.assign(note=[f"row\n{i}" for i in range(300)]).to_csv(index=False),
             ("--drop", "note"),
@@ -162,14 +163,13 @@ def test_a_late_float_and_a_late_first_value(cli):
     )
 
 
-def test_several_files_are_matched_by_name_and_parsed_once(cli, monkeypatch):
+def test_several_files_are_matched_by_name_and_parsed_once(cli):
     Path("parts").mkdir()
     TABLE[:100].to_csv("parts/part2.csv.gz", index=False)
     TABLE[100:][TABLE.columns[::-1]].to_csv("parts/part10.tsv", index=False, sep="\t")
-    parsed, original = [], delimited.TextFile.batches
-    monkeypatch.setattr(delimited.TextFile, "batches", lambda f: parsed.append(f) or original(f))
-    cli("train", "parts", *TRAIN[2:])
-    assert len(parsed) == 2
+    with patch.object(CsvFile, "batches", autospec=True, side_effect=CsvFile.batches) as batches:
+        cli("train", "parts", *TRAIN[2:])
+    assert batches.call_count == 2
     cli("predict", "model.elm", "parts/*", "-o", "out.parquet")
     np.testing.assert_allclose(pd.read_parquet("out.parquet").prediction, EXPECTED, atol=1e-6)
     X.to_csv("parts/part11.csv", index=False)
@@ -190,7 +190,7 @@ def test_a_truncated_archive_is_refused(cli):
 
 
 def with_notes(notes):
-    """The clean file and a last column, in which ``notes`` gives some rows' raw text."""
+    """Return the clean file with one more column. ``notes`` has its raw text for some rows."""
     return lines(f"{HEADER},note", *(f"{row},{notes.get(i, 'ok')}" for i, row in enumerate(LINES)))
 
 
@@ -253,6 +253,6 @@ def test_a_long_cell_in_the_first_row(cli, monkeypatch):
 @pytest.mark.parametrize(
     "flags", [("--encoding", "hex"), ("--date-format", "%Q"), ("--delimiter", "\u00a7")]
 )
-def test_a_senseless_flag_is_named(flags, cli):
+def test_an_invalid_flag_value_is_named(flags, cli):
     write(CLEAN)
     cli(*TRAIN, *flags, fails=flags[0])

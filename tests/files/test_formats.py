@@ -1,3 +1,5 @@
+"""Every input format gives the same model as a data frame, and a damaged file gets one line."""
+
 import io
 import json
 import shutil
@@ -32,15 +34,15 @@ def test_every_source_gives_the_frames_model(source, task, cli):
         table[:999].to_parquet(f"{data}/part.9.parquet", index=True)
         table[999:][table.columns[::-1]].to_parquet(f"{data}/part.10.parquet")
     elif source == "url":
-        fsspec.filesystem("memory").put("data.parquet", data := "memory://sales/data.parquet")
+        data = "memory://sales/data.parquet"
+        fsspec.filesystem("memory").put("data.parquet", data)
     elif source == "converted":
         cli("convert", "data.csv", "--target", "price", "-o", data)
     elif source == "untargeted":
         cli("convert", "data.parquet", "-o", data)
     assert f"Task: {task}" in cli("train", data, "--target", "price", *SMALL).stderr
-    expected = (ELMRegressor if task == "regression" else ELMClassifier)(20, random_state=0).fit(
-        X, y
-    )
+    estimator_class = ELMRegressor if task == "regression" else ELMClassifier
+    expected = estimator_class(20, random_state=0).fit(X, y)
     model = load("model.elm")
     np.testing.assert_allclose(model.coef_, expected.coef_, atol=1e-6)
     assert list(model.hidden_.get_feature_names_out()) == list(
@@ -90,13 +92,13 @@ def test_svmlight_npy_and_foreign_zarr_convert(cli):
         )
 
 
-def flip(path):
+def flip_one_bit(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
 
 
-def attributes(path, change):
+def edit_attributes(path, change):
     content = json.loads(path.read_text())
     change(content["attributes"])
     path.write_text(json.dumps(content))
@@ -106,11 +108,13 @@ def attributes(path, change):
     ("damage", "message"),
     [
         (lambda store: (store / "X/c/0/0").unlink(), "lacks 1 of its 1 chunks"),
-        (lambda store: flip(store / "X/c/0/0"), "corrupt chunk"),
+        (lambda store: flip_one_bit(store / "X/c/0/0"), "corrupt chunk"),
         (lambda store: shutil.rmtree(store / "y"), "lost its array 'y'"),
-        (lambda store: attributes(store / "zarr.json", dict.clear), "not written to the end"),
+        (lambda store: edit_attributes(store / "zarr.json", dict.clear), "not written to the end"),
         (
-            lambda store: attributes(store / "zarr.json", lambda a: a["daskelm"].update(format=9)),
+            lambda store: edit_attributes(
+                store / "zarr.json", lambda a: a["daskelm"].update(format=9)
+            ),
             "Upgrade",
         ),
         (lambda store: (store / "zarr.json").write_text("{"), "damaged"),
@@ -131,7 +135,9 @@ def test_damaged_parquet_is_refused(cli):
 
 
 def npy(array):
-    np.save(stream := io.BytesIO(), array)
+    """Return the content of a .npy file."""
+    stream = io.BytesIO()
+    np.save(stream, array)
     return stream.getvalue()
 
 

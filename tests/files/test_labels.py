@@ -17,13 +17,14 @@ from daskelm._io.files import task
 from tests.files.tools import write_parts
 from tests.helpers import write_group
 
-k = np.arange(60) % 3
-x = k + np.linspace(0, 0.1, 60)
+CLASS = np.arange(60) % 3  # This is each row's class, which the input `x` gives away.
+x = CLASS + np.linspace(0, 0.1, 60)
 NIL_UUID = pa.ExtensionArray.from_storage(pa.uuid(), pa.array([bytes(16)], pa.binary(16)))
 SMALL = "--neurons", 10, "-o", "m.elm"
 
 
 def predicted(cli, data, *flags):
+    """Predict with the saved model, and return the output's columns as lists."""
     cli("predict", "m.elm", data, "-o", "out.parquet", *flags)
     return pq.read_table("out.parquet").to_pydict()
 
@@ -31,7 +32,7 @@ def predicted(cli, data, *flags):
 @pytest.mark.parametrize("data", ["t.csv", "t.parquet", "t.zarr"])
 @pytest.mark.parametrize(("base", "dtype"), [(-(2**60) - 7, "int64"), (2**63 - 2, "uint64")])
 def test_long_labels_with_gaps(data, base, dtype, cli):
-    labels = [base + int(i) for i in k]
+    labels = [base + int(i) for i in CLASS]
     given = [None, *labels[1:]]
     table = pa.table({"x": x, "y": pa.array(given, dtype)})
     pq.write_table(table, "t.parquet")
@@ -40,7 +41,7 @@ def test_long_labels_with_gaps(data, base, dtype, cli):
     group["y"].attrs["_FillValue"] = 5
     assert json.loads(cli("train", data, *SMALL, "--json").stdout)["rows_dropped"] == 1
     assert predicted(cli, data, "--keep", "y") == {
-        "y": [value and str(value) for value in given] if data == "t.csv" else given,
+        "y": [None, *map(str, labels[1:])] if data == "t.csv" else given,
         "prediction": labels,
     }
     assert '"accuracy": 1.0' in cli("evaluate", "m.elm", data, "--json").stdout
@@ -59,7 +60,7 @@ def test_long_labels_with_gaps(data, base, dtype, cli):
     ids=str,
 )
 def test_only_csv_spells_gaps_and_booleans(values, from_parquet, from_csv, cli):
-    table = pd.DataFrame({"x": x, "y": pd.Series(values)[k].reset_index(drop=True)})
+    table = pd.DataFrame({"x": x, "y": pd.Series(values)[CLASS].reset_index(drop=True)})
     table.to_parquet("t.parquet")
     table.to_csv("t.csv", index=False)
     for data, classes in (("t.parquet", from_parquet), ("t.csv", from_csv)):
@@ -68,7 +69,7 @@ def test_only_csv_spells_gaps_and_booleans(values, from_parquet, from_csv, cli):
 
 
 def test_fractions_as_labels_are_spelled_alike_in_both_formats(cli):
-    table = pd.DataFrame({"x": x, "y": np.array([1.5, 2, np.nan])[k]})
+    table = pd.DataFrame({"x": x, "y": np.array([1.5, 2, np.nan])[CLASS]})
     table.to_parquet("t.parquet")
     table.to_csv("t.csv", index=False)
     for data in ("t.parquet", "t.csv"):
@@ -77,18 +78,18 @@ def test_fractions_as_labels_are_spelled_alike_in_both_formats(cli):
 
 
 @pytest.mark.parametrize(
-    ("late", "said"), [(2, "3 different whole"), (0.5, "regression"), ("x", "holds 'x'")]
+    ("late", "message"), [(2, "3 different whole"), (0.5, "regression"), ("x", "holds 'x'")]
 )
-def test_a_target_is_judged_over_all_files(late, said, cli, monkeypatch, small_blocks):
-    monkeypatch.setattr(task, "_ENOUGH_ROWS", 10)
+def test_the_task_is_inferred_from_all_files(late, message, cli, monkeypatch, small_blocks):
+    monkeypatch.setattr(task, "_MIN_ROWS_TO_STOP", 10)
     early = np.arange(900) % 2
     write_parts({"x": early, "y": early if late == "x" else early > 0}, {"x": [2], "y": [late]})
-    assert said in cli("train", "d", *SMALL, fails=said if late == "x" else None).stderr
+    assert message in cli("train", "d", *SMALL, fails=message if late == "x" else None).stderr
 
 
 @pytest.mark.parametrize(("first", "later"), [([False, True], 2), ([1, 2], 0.5), ([1, 2], 2**63)])
 def test_a_label_that_the_models_type_cannot_hold_is_named(first, later, cli):
-    pd.DataFrame({"x": x, "y": np.array(first)[k % 2]}).to_parquet("t.parquet")
+    pd.DataFrame({"x": x, "y": np.array(first)[CLASS % 2]}).to_parquet("t.parquet")
     pd.DataFrame({"x": [1.0], "y": [later]}).to_parquet("new.parquet")
     cli("train", "t.parquet", *SMALL)
     cli("evaluate", "m.elm", "new.parquet", fails=f"but has {later} in row 0")
@@ -128,7 +129,7 @@ def test_a_kept_array_is_unpacked(cli):
     ],
     ids=range(8),
 )
-def test_a_kept_value_becomes_inert_text_or_is_refused(value, written, cli, model):
+def test_a_kept_value_is_written_as_escaped_text_or_is_refused(value, written, cli, model):
     column = value if isinstance(value, pa.Array) else pa.array([value])
     write_parts({"x": [1.0], "k": column})
     assert predicted(cli, "d", "--keep", "k")["k"] == column.to_pylist()

@@ -17,12 +17,14 @@ ROWS = pd.DataFrame({"a": [1.5, 2.5], "y": [0.5, 1.5]})
 
 
 def make(*names):
+    """Write a small table to each path, as CSV if its suffix says so and else as Parquet."""
     for path in map(Path, names):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(ROWS.to_csv().encode() if path.suffix == ".csv" else ROWS.to_parquet())
 
 
 def listed(*locations):
+    """Return the files that a command would read, relative to the working directory."""
     return [str(Path(path).relative_to(Path.cwd())) for path in Source.of(locations).local_paths]
 
 
@@ -115,8 +117,8 @@ def test_a_folder_that_exists_is_no_pattern(tmp_path):
     assert listed("run[0-9]/*.parquet") == ["run1/b.parquet"]
     for name in "run[1]/a.parquet", "run1/b.parquet":
         fsspec.filesystem("memory").pipe_file(f"{tmp_path}/{name}", b"")
-    found = Source.of([f"memory://{tmp_path}/run[1]/*.parquet"]).listing.paths
-    assert found == [f"{tmp_path}/run[1]/a.parquet"]
+    paths = Source.of([f"memory://{tmp_path}/run[1]/*.parquet"]).listing.paths
+    assert paths == [f"{tmp_path}/run[1]/a.parquet"]
 
 
 def test_files_without_inode_numbers_differ(monkeypatch, cli):

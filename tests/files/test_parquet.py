@@ -1,3 +1,5 @@
+"""Parquet files of differing types make one table, and large row groups are read in parts."""
+
 import datetime as dt
 import uuid
 from decimal import Decimal
@@ -11,9 +13,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from daskelm._errors import UserError
-from daskelm._io.files import file
-from daskelm._io.files.columns.datasets import Arrays, Selection
+from daskelm._io.files.columns.datasets import Arrays
+from daskelm._io.files.file import RecordingReader
 from daskelm._io.files.reading import DataSpec, KnownColumns
+from daskelm._io.files.tables import Selection
 from tests.files.tools import read, write_parts
 
 pytestmark = pytest.mark.usefixtures("cli")
@@ -21,8 +24,9 @@ LONG = 2**60 + 1
 DAY = dt.datetime(2024, 3, 1)
 
 
-def one(value, kind=None):
-    return pa.array([value], kind)
+def one(value, dtype=None):
+    """Return a column of one row."""
+    return pa.array([value], dtype)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +63,7 @@ def test_types_that_do_not_join_matter_only_if_the_column_is_used():
         read("d", drop=("b", "only"))
 
 
-def test_a_file_without_rows_has_no_say():
+def test_a_file_without_rows_adds_no_columns():
     write_parts({"z": pa.array([], "string")}, {"a": [1]})
     assert read("d").X.to_dict("list") == {"a": [1]}
 
@@ -107,6 +111,7 @@ def test_uuids_bytes_and_decimals_are_inputs():
 
 
 def assorted(n_rows):
+    """Return a table whose columns get different encodings and page sizes."""
     rng = np.random.default_rng(0)
     return pa.table(
         {
@@ -143,28 +148,33 @@ def test_a_row_group_is_read_in_parts(options):
 def test_the_parts_of_a_row_group_do_not_read_it_from_its_start(monkeypatch):
     values = np.random.default_rng(0).normal(size=400_000)
     write_parts({"a": values}, use_dictionary=False, data_page_size=2**14)
-    sizes, original = [], file.Reader.read
+    sizes = []
+    original_read = RecordingReader.read
 
     def counted(self, size=-1):
-        sizes.append(len(content := original(self, size)) * (type(self) is file.Reader))
+        content = original_read(self, size)
+        if type(self) is RecordingReader:  # Its subclass reads through it, and would count twice.
+            sizes.append(len(content))
         return content
 
-    monkeypatch.setattr(file.Reader, "read", counted)
+    monkeypatch.setattr(RecordingReader, "read", counted)
     monkeypatch.setattr("daskelm._io.files.parquet.reader._BUFFER_BYTES", 2**14)
     with dask.config.set({"daskelm.block-bytes": 160_000}):
         np.testing.assert_array_equal(read("d").X["a"], values)
-    assert sum(sizes) < 3 * values.nbytes  # against 10 times, for 20 blocks
+    assert sum(sizes) < 3 * values.nbytes  # From the start, 20 blocks would read it 10 times.
 
 
 def test_blocks_count_the_columns_that_are_read_and_the_output():
     write_parts({f"c{i}": np.zeros(3000) for i in range(20)})
 
-    def largest(features, output_bytes=0):
+    def largest_block(features, output_bytes=0):
         with DataSpec(("d",), features=features).open(target=False) as (dataset, selection):
             return max(dataset.rows(selection, output_bytes).sizes)
 
     with dask.config.set({"daskelm.block-bytes": 16_000}):
-        assert (largest(()), largest(("c0", "c1")), largest(("c0",), 792)) == (100, 1000, 20)
+        assert largest_block(()) == 100
+        assert largest_block(("c0", "c1")) == 1000
+        assert largest_block(("c0",), output_bytes=792) == 20
         assert max(Arrays("", {"X": np.zeros((3000, 1))}).rows(Selection(), 792).sizes) == 20
 
 

@@ -14,21 +14,23 @@ from hypothesis import strategies as st
 
 from daskelm import ELMRegressor, load
 
-N = 120
+N_ROWS = 120
 rng = np.random.default_rng(0)
 FRAME = pd.DataFrame(
     {
-        "count": np.where(np.arange(N) < 10, np.nan, rng.integers(0, 100, N)),
-        "size": rng.integers(0, 400, N) / 8,
-        "code": np.where(np.arange(N) < 30, rng.choice(["7", "8"], N), rng.choice(["a", "b"], N)),
-        "shop": rng.integers(1, 4, N),
-        "open": rng.random(N) < 0.5,
-        "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(0, 300, N), "D"),
+        "count": np.where(np.arange(N_ROWS) < 10, np.nan, rng.integers(0, 100, N_ROWS)),
+        "size": rng.integers(0, 400, N_ROWS) / 8,
+        "code": np.where(
+            np.arange(N_ROWS) < 30, rng.choice(["7", "8"], N_ROWS), rng.choice(["a", "b"], N_ROWS)
+        ),
+        "shop": rng.integers(1, 4, N_ROWS),
+        "open": rng.random(N_ROWS) < 0.5,
+        "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(0, 300, N_ROWS), "D"),
     }
 )
 TARGET = (FRAME["size"] * FRAME["shop"] + 9 * (FRAME["code"] == "7")).to_numpy()
-# The types that each column may drift to, in a file whose values they can hold.
-DRIFT = {
+# A file may store each column in any of these types that can hold the file's values.
+POSSIBLE_TYPES = {
     "count": ["float64", "int8", "uint64", "float32", "string"],
     "size": ["float64", "float32", "string"],
     "code": ["string", "large_string", "int64", "float64"],
@@ -37,38 +39,40 @@ DRIFT = {
     "day": ["timestamp[us]", "timestamp[ns]", "date32"],
     "y": ["float64", "float32"],
 }
-few = settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+few_examples = settings(
+    max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
 formats = st.sampled_from(["csv", "parquet"])
 
 
-def write_split(data, table, suffix, drift):
+def write_split(data, table, suffix, possible_types):
     """Write the table to the folder ``d`` in files of any sizes, column orders and types."""
     Path("d").mkdir()
     cuts = data.draw(st.sets(st.sampled_from([1, 10, 30, len(table) - 1]), max_size=3))
     for index, (start, stop) in enumerate(pairwise(sorted({0, *cuts, len(table)}))):
         names = data.draw(st.permutations(table.column_names)) if index else table.column_names
         columns = {name: table[name][start:stop] for name in names}
-        for name, kinds in drift.items():
-            options = [cast for kind in kinds if (cast := losslessly(columns[name], kind))]
+        for name, dtypes in possible_types.items():
+            options = [cast for dtype in dtypes if (cast := cast_if_lossless(columns[name], dtype))]
             columns[name] = options[data.draw(st.integers(0, len(options) - 1))]
         write = pa.csv.write_csv if suffix == "csv" else pq.write_table
         write(pa.table(columns), f"d/{index}.{suffix}")
 
 
-def losslessly(column, kind):
+def cast_if_lossless(column, dtype):
     try:
-        return column.cast(kind)
+        return column.cast(dtype)
     except pa.ArrowInvalid:
         return None
 
 
-@few
+@few_examples
 @given(st.data(), formats, st.booleans())
 def test_files_give_the_frames_model(cli, tmp_path_factory, data, suffix, converted):
     inputs = FRAME.astype({"shop": "category"})
     expected = ELMRegressor(15, random_state=0).fit(inputs, TARGET).predict(inputs)
     with chdir(tmp_path_factory.mktemp("case")):
-        write_split(data, pa.table(FRAME.assign(y=TARGET)), suffix, DRIFT)
+        write_split(data, pa.table(FRAME.assign(y=TARGET)), suffix, POSSIBLE_TYPES)
         source = "d.zarr" if converted else "d"
         if converted:
             cli("convert", "d", "-o", source)
@@ -91,15 +95,15 @@ LABELS = st.one_of(
 )
 
 
-@few
+@few_examples
 @given(st.data(), formats, LABELS, st.booleans())
 def test_labels_and_kept_values_come_back(cli, tmp_path_factory, data, suffix, drawn, converted):
-    classes, kinds = drawn
+    classes, dtypes = drawn
     index = np.arange(42) * len(classes) // 42
     labels = [classes[i] for i in index]
-    table = pa.table({"x": index + np.arange(42) / 1000, "y": pa.array(labels, kinds[0])})
+    table = pa.table({"x": index + np.arange(42) / 1000, "y": pa.array(labels, dtypes[0])})
     with chdir(tmp_path_factory.mktemp("case")):
-        write_split(data, table, suffix, {"y": kinds})
+        write_split(data, table, suffix, {"y": dtypes})
         source = "d.zarr" if converted else "d"
         if converted:
             cli("convert", "d", "-o", source)

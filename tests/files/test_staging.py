@@ -1,3 +1,5 @@
+"""Outputs appear whole or not at all, and temporary files are cleared away after a crash."""
+
 import errno
 import os
 import subprocess
@@ -9,7 +11,8 @@ import pytest
 from daskelm._data.rows.passes.checkpoint_folder import checkpoint_folder
 from daskelm._data.storage.staging import scratch_folder, staged_file
 
-HOLD = """
+# This program keeps a draft and a scratch folder open until it is killed.
+HOLD_FILES = """
 import pathlib, sys, dask
 from daskelm._data.storage.staging import scratch_folder, staged_file
 dask.config.set({"temporary-directory": sys.argv[1]})
@@ -24,6 +27,7 @@ with staged_file(pathlib.Path(sys.argv[1], "out")) as draft, scratch_folder() as
 
 def test_leftovers_are_cleared_once_their_command_is_dead(tmp_path):
     def run():
+        """Write an output as a command would, and return the content of all files that remain."""
         with dask.config.set({"temporary-directory": tmp_path}), scratch_folder() as folder:
             (folder / "rows").touch()
             with staged_file(tmp_path / "out") as draft:
@@ -32,7 +36,7 @@ def test_leftovers_are_cleared_once_their_command_is_dead(tmp_path):
         return sorted(p.read_text() for p in tmp_path.rglob("*") if p.is_file() and p.read_text())
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", HOLD, tmp_path], **pipes) as other:
+    with subprocess.Popen([sys.executable, "-c", HOLD_FILES, tmp_path], **pipes) as other:
         other.stdout.readline()
         assert run() == ["half", "parsed", "whole"]
         other.kill()
@@ -50,7 +54,8 @@ def test_a_failed_write_names_the_output_and_a_failed_read_does_not(code, named,
 
 
 def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
-    os.mkfifo(pipe := tmp_path / "pipe")
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
         with staged_file(pipe) as file:
             file.write(b"whole")
@@ -58,7 +63,8 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
 
 
 def test_a_private_output_stays_private(tmp_path):
-    (path := tmp_path / "out").touch(0o600)
+    path = tmp_path / "out"
+    path.touch(0o600)
     with staged_file(path) as file:
         file.write(b"new")
     assert path.stat().st_mode & 0o777 == 0o600

@@ -11,7 +11,7 @@ from daskelm._io.files.reading import DataSpec
 
 
 def read(*locations, known=None, **roles):
-    """All rows as one block."""
+    """Return all rows as one block. ``roles`` are fields of `DataSpec`, such as ``features``."""
     spec = DataSpec(locations, **roles)
     with spec.open(known, target=False if spec.keep else None) as (dataset, selection):
         blocks = list(dataset.rows(selection).stream("read", lambda block: block))

@@ -1,10 +1,15 @@
-"""One type for each column over many files, and converting to it."""
+"""Giving many files one set of columns with one Arrow type each, without changing any value.
+
+Files that were written apart may spell a column's name differently, or store it as integers here
+and floats there. The first half of this module chooses the common names and types, and the second
+half converts to them. Arrow's dictionary type stands for a column that is declared as categorical.
+"""
 
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -15,208 +20,237 @@ from pyarrow import types
 from daskelm._data.columns.columns import loosely
 from daskelm._errors import UserError
 
-Column: TypeAlias = pa.ChunkedArray
-PERIOD = "pandas.period"
+# What a column is read for: as an ordinary input, as a categorical input, as a target, or to be
+# copied to the output ("kept"). Only an ordinary input may be rounded on the way.
+Role = Literal["input", "category", "target", "kept"]
+
+MAX_EXACT_INTEGER = 2**53  # Up to here, a float64 holds every whole number.
+MAX_INT64 = np.iinfo(np.int64).max
+_MAX_DECIMAL128_DIGITS = 38
+_CONVERSION_ERRORS = pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError
+
+_PERIOD_EXTENSION = "pandas.period"
 # Arrow knows that type only once pandas has used it, and would read periods as bare integers.
 pa.array(pd.array([], "period[D]"))
 
 
-@contextmanager
-def converting(name: str, purpose: str) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
-        raise UserError(f"Column {name!r} cannot be {purpose}: {error}") from error
+def match_column_names(
+    headers: Sequence[Sequence[str]],
+) -> tuple[tuple[str, ...], list[dict[str, str]]]:
+    """Return the columns of all files together, and how each file spells those that it has.
 
-
-def conform(column: Column, kind: pa.DataType) -> Column:
-    """Give one file's column the type that was settled for all files."""
-    if column.type == kind:
-        return column
-    if column.null_count == len(column):
-        return pa.chunked_array([pa.nulls(len(column), kind)])
-    if types.is_dictionary(kind):
-        if types.is_dictionary(column.type) and column.type.value_type == kind.value_type:
-            return column.cast(kind)
-        return conform(column, kind.value_type).dictionary_encode()
-    if kind == pa.string():
-        return as_text(column)
-    column = unwrapped(column)
-    if types.is_decimal(column.type) and types.is_floating(kind):
-        column = column.cast(pa.string())  # from which Arrow rounds correctly
-    loose = {"allow_float_truncate": types.is_floating(kind), "allow_time_truncate": True}
-    return column.cast(options=pc.CastOptions(kind, **loose))
-
-
-def unwrapped(column: Column) -> Column:
-    """The values behind a dictionary or an extension type; a UUID or a period as it is written."""
-    kind = column.type
-    if types.is_dictionary(kind):
-        return column.cast(kind.value_type)
-    if not isinstance(kind, pa.BaseExtensionType):
-        return column
-    if kind.extension_name == PERIOD:
-        periods = pa.table([column], ["periods"]).to_pandas()["periods"]
-        texts = periods.astype(str).to_numpy(object)
-        return pa.chunked_array([pa.array(texts, pa.string(), periods.isna().to_numpy())])
-    stored = pa.chunked_array([chunk.storage for chunk in column.chunks], kind.storage_type)
-    if kind.extension_name != "arrow.uuid":
-        return stored
-    texts = [value and str(uuid.UUID(bytes=value)) for value in stored.to_pylist()]
-    return pa.chunked_array([texts], pa.string())
-
-
-def as_text(column: Column) -> Column:
-    """Spell the values, a whole float as the integer is spelled. NaN is a gap."""
-    column = unwrapped(column)
-    if not types.is_floating(column.type):
-        return column.cast(pa.string())
-    column = column.cast(pa.float32()) if types.is_float16(column.type) else column
-    wide = column.cast(pa.float64())
-    is_whole = pc.and_(pc.equal(pc.floor(wide), wide), pc.less(pc.abs(wide), 2.0**63))
-    whole = pc.if_else(is_whole, wide, None).cast(pa.int64())
-    rest = pc.if_else(pc.is_nan(column), None, column)
-    return pc.coalesce(whole.cast(pa.string()), rest.cast(pa.string()))
-
-
-def as_times(seconds: np.ndarray) -> pa.Array:
-    gaps = np.isnan(seconds)
-    microseconds = np.round(1e6 * np.where(gaps, 0, seconds)).astype(np.int64)
-    return pa.array(microseconds, pa.timestamp("us"), mask=gaps)
-
-
-def to_frame(names: Sequence[str], columns: Sequence[Column]) -> pd.DataFrame:
-    """Left alone, Arrow would turn whole numbers with gaps into floats."""
-    gapped = {column.type for column in columns if column.null_count}
-    nullable = {pa.bool_(): pd.BooleanDtype()} if pa.bool_() in gapped else {}
-    for kind in filter(types.is_integer, gapped):
-        sign = "" if types.is_signed_integer(kind) else "U"
-        nullable[kind] = pd.api.types.pandas_dtype(f"{sign}Int{kind.bit_width}")
-    return pa.table(list(columns), list(names)).to_pandas(
-        split_blocks=True, use_threads=False, date_as_object=False, types_mapper=nullable.get
-    )
-
-
-# What a column is read for. Only a plain input may be rounded on the way.
-Role = Literal["input", "category", "target", "kept"]
-
-_EXACT_IN_FLOAT = 2**53
-
-
-def join_names(names: Sequence[Sequence[str]]) -> tuple[tuple[str, ...], list[dict[str, str]]]:
-    """All files' columns, and each file's own spelling of those that it has.
-
-    As everywhere, letter case and outer spaces count only in a tie.
+    ``headers`` holds each file's column names. Names that differ only in letter case or outer
+    spaces are one column, unless a file has both. The first spelling becomes the column's name.
     """
     columns: dict[str, None] = {}
-    spellings: dict[tuple[str, ...], dict[str, str]] = {}
-    for own in dict.fromkeys(map(tuple, names)):
-        present, spelling = set(own), {}
-        spare = {loosely(name): name for name in columns if name not in present}
-        for name in own:
-            alike = name if name in columns else spare.pop(loosely(name), name)
-            spelling[alike] = name
-        columns |= dict.fromkeys(spelling)
-        spellings[own] = spelling
-    return tuple(columns), [spellings[tuple(own)] for own in names]
+    spellings_by_header: dict[tuple[str, ...], dict[str, str]] = {}
+    for header in dict.fromkeys(map(tuple, headers)):
+        in_header = set(header)
+        unmatched = {loosely(column): column for column in columns if column not in in_header}
+        spellings = {
+            (name if name in columns else unmatched.pop(loosely(name), name)): name
+            for name in header
+        }
+        columns |= dict.fromkeys(spellings)
+        spellings_by_header[header] = spellings
+    return tuple(columns), [spellings_by_header[tuple(header)] for header in headers]
 
 
 @dataclass(frozen=True)
-class Stored:
-    """How one file holds a column. ``low`` and ``high`` bound its whole numbers."""
+class ColumnInFile:
+    """A column's type in one file, with bounds on its values there if they are integers."""
 
     path: str
     type: pa.DataType
-    low: int = 0
-    high: int = 0
+    min_integer: int = 0
+    max_integer: int = 0
 
 
-def settle(name: str, role: Role, files: Sequence[Stored]) -> pa.DataType:
-    """The type that holds the values of all the files. A dictionary is a declared category."""
+def common_type(name: str, role: Role, files: Sequence[ColumnInFile]) -> pa.DataType:
+    """Return the type that holds the column's values in all these files."""
     if not files:
         return pa.null()
-    distinct = {file.type for file in files}
-    declared = any(map(types.is_dictionary, distinct))
-    if role == "kept" and len(distinct) == 1 and not declared:
-        return files[0].type
-    role = "category" if declared and role == "input" else role
-    kind = _common(name, role, files)
-    return pa.dictionary(pa.int32(), kind) if declared and not types.is_null(kind) else kind
+    stored_types = {file.type for file in files}
+    if not any(map(types.is_dictionary, stored_types)):
+        if role == "kept" and len(stored_types) == 1:
+            return files[0].type
+        return _common_value_type(name, role, files)
+    # A column that is categorical in any file is categorical in all.
+    value_type = _common_value_type(name, "category" if role == "input" else role, files)
+    return value_type if types.is_null(value_type) else pa.dictionary(pa.int32(), value_type)
 
 
-def _common(name: str, role: Role, files: Sequence[Stored]) -> pa.DataType:
-    kinds = {_plain(file.type, role): file for file in files}
-    if len(kinds) == 1:
-        return next(iter(kinds))
-    if all(_is_number(kind) for kind in kinds):
-        return _common_number(role, list(kinds), files)
-    if all(types.is_timestamp(kind) or types.is_date(kind) for kind in kinds):
-        return _common_time(role, list(kinds))
-    if pa.string() in kinds and not any(map(types.is_nested, kinds)):
+def _common_value_type(name: str, role: Role, files: Sequence[ColumnInFile]) -> pa.DataType:
+    """Return the common type of the values themselves, whether or not they are in a dictionary."""
+    file_by_type = {_simplified_type(file.type, role): file for file in files}
+    dtypes = list(file_by_type)
+    if len(dtypes) == 1:
+        return dtypes[0]
+    if all(map(_is_number, dtypes)):
+        return _common_number_type(role, dtypes, files)
+    if all(types.is_timestamp(dtype) or types.is_date(dtype) for dtype in dtypes):
+        return _common_time_type(role, dtypes)
+    if pa.string() in dtypes and not any(map(types.is_nested, dtypes)):
         return pa.string()
     try:
-        schemas = [pa.schema({name: kind}) for kind in kinds]
+        schemas = [pa.schema({name: dtype}) for dtype in dtypes]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
-        places = " and ".join(f"{file.type} in {file.path}" for file in kinds.values())
-        raise UserError(f"Column {name!r} is {places}. Give it one type.") from error
+    except _CONVERSION_ERRORS as error:
+        conflict = " and ".join(f"{file.type} in {file.path}" for file in file_by_type.values())
+        raise UserError(f"Column {name!r} is {conflict}. Give it one type.") from error
 
 
-def _plain(kind: pa.DataType, role: Role) -> pa.DataType:
-    """The type as which to read a column that every file holds as ``kind``."""
-    if types.is_dictionary(kind):
-        return _plain(kind.value_type, role)
-    if isinstance(kind, pa.BaseExtensionType):
-        return pa.string() if kind.extension_name == PERIOD else _plain(kind.storage_type, role)
-    if is_text(kind):
+def _simplified_type(dtype: pa.DataType, role: Role) -> pa.DataType:
+    """Return the type to read a column as if every file stores it as ``dtype``."""
+    if types.is_dictionary(dtype):
+        return _simplified_type(dtype.value_type, role)
+    if isinstance(dtype, pa.BaseExtensionType):
+        if dtype.extension_name == _PERIOD_EXTENSION:
+            return pa.string()
+        return _simplified_type(dtype.storage_type, role)
+    if is_text(dtype):
         return pa.string()
-    if types.is_float16(kind):
+    if types.is_float16(dtype):
         return pa.float32()
-    if types.is_decimal(kind) and role != "kept":
-        is_quantity = role == "input" or (role == "target" and kind.scale > 0)
+    if types.is_decimal(dtype) and role != "kept":
+        # Categories and whole-number targets may be long codes, which only text keeps exact.
+        is_quantity = role == "input" or (role == "target" and dtype.scale > 0)
         return pa.float64() if is_quantity else pa.string()
-    return kind
+    return dtype
 
 
-def is_text(kind: pa.DataType) -> bool:
-    """Bytes count, since older writers do not mark their strings."""
+def is_text(dtype: pa.DataType) -> bool:
+    """Return whether the type is text or bytes. Older writers do not mark their strings as text."""
     strings = pa.string(), pa.large_string(), pa.string_view()
     binaries = pa.binary(), pa.large_binary(), pa.binary_view()
-    return kind in strings or kind in binaries or types.is_fixed_size_binary(kind)
+    return dtype in strings or dtype in binaries or types.is_fixed_size_binary(dtype)
 
 
-def _is_number(kind: pa.DataType) -> bool:
+def _is_number(dtype: pa.DataType) -> bool:
     tests = types.is_boolean, types.is_integer, types.is_floating, types.is_decimal
-    return any(test(kind) for test in tests)
+    return any(test(dtype) for test in tests)
 
 
-def _common_number(role: Role, kinds: list[pa.DataType], files: Sequence[Stored]) -> pa.DataType:
-    """Text stands in where no numeric type would hold every value exactly."""
-    low, high = min(file.low for file in files), max(file.high for file in files)
-    if any(map(types.is_decimal, kinds)):
-        alike = all(map(types.is_decimal, kinds))
-        scale = max(kind.scale for kind in kinds) if alike else 0
-        digits = scale + max(kind.precision - kind.scale for kind in kinds) if alike else 0
-        return pa.decimal128(digits, scale) if alike and digits <= 38 else pa.string()
-    if not any(map(types.is_floating, kinds)):
-        if high < 2**63:
+def _common_number_type(
+    role: Role, dtypes: list[pa.DataType], files: Sequence[ColumnInFile]
+) -> pa.DataType:
+    """Return a numeric type that holds every value exactly, or text if there is none."""
+    if all(map(types.is_decimal, dtypes)):
+        scale = max(dtype.scale for dtype in dtypes)
+        n_digits = scale + max(dtype.precision - dtype.scale for dtype in dtypes)
+        if n_digits <= _MAX_DECIMAL128_DIGITS:
+            return pa.decimal128(n_digits, scale)
+    if any(map(types.is_decimal, dtypes)):
+        return pa.string()
+    low = min(file.min_integer for file in files)
+    high = max(file.max_integer for file in files)
+    if not any(map(types.is_floating, dtypes)):
+        if high <= MAX_INT64:
             return pa.int64()
         if low >= 0:
             return pa.uint64()
-    # Widened, the level 0.1 of a float32 would no longer be the level 0.1.
-    exact = max(-low, high) <= _EXACT_IN_FLOAT and (role != "category" or pa.float32() not in kinds)
-    return pa.float64() if exact or role == "input" else pa.string()
+    rounds_integers = max(-low, high) > MAX_EXACT_INTEGER and role != "input"
+    # Widened to float64, the category 0.1 of a float32 would no longer be the category 0.1.
+    changes_categories = role == "category" and pa.float32() in dtypes
+    return pa.string() if rounds_integers or changes_categories else pa.float64()
 
 
-def _common_time(role: Role, kinds: list[pa.DataType]) -> pa.DataType:
-    stamps = [kind for kind in kinds if types.is_timestamp(kind)]
-    zones = [getattr(kind, "tz", None) for kind in kinds]
-    if role == "input" and None in zones and any(zones):
-        return pa.string()  # in which each time says for itself whether it has a zone
-    # Programs often store in UTC, so any other zone is the one that tells the local clock.
-    local = [zone for zone in zones if zone not in (None, "UTC") and role == "input"]
-    distinct = {kind.tz for kind in stamps} or {None}
-    zone = local[0] if local else distinct.pop() if len(distinct) == 1 else "UTC"
-    # Nanoseconds end in the year 2262, so they are used only where they must come back.
-    is_fine = role == "kept" and any(kind.unit == "ns" for kind in stamps)
-    return pa.timestamp("ns" if is_fine else "us", zone)
+def _common_time_type(role: Role, dtypes: list[pa.DataType]) -> pa.DataType:
+    """Return the type for a column of dates and timestamps in various units and time zones."""
+    timestamps = list(filter(types.is_timestamp, dtypes))
+    timestamp_zones = {dtype.tz for dtype in timestamps}
+    zone = "UTC" if len(timestamp_zones) > 1 else next(iter(timestamp_zones), None)
+    if role == "input":
+        zones = [getattr(dtype, "tz", None) for dtype in dtypes]  # Dates have no zone.
+        if None in zones and any(zones):
+            return pa.string()  # As text, each time says for itself whether it has a zone.
+        # Programs often store in UTC, so any other zone is the one that tells the local clock.
+        zone = next((name for name in zones if name not in (None, "UTC")), zone)
+    # Nanoseconds end in the year 2262, so they are used only where they must be copied out.
+    needs_nanoseconds = role == "kept" and any(dtype.unit == "ns" for dtype in timestamps)
+    return pa.timestamp("ns" if needs_nanoseconds else "us", zone)
+
+
+@contextmanager
+def reporting_conversion_errors(name: str, action: str) -> Iterator[None]:
+    """Turn Arrow's errors into the message "Column ``name`` cannot be ``action``"."""
+    try:
+        yield
+    except _CONVERSION_ERRORS as error:
+        raise UserError(f"Column {name!r} cannot be {action}: {error}") from error
+
+
+def cast_column(column: pa.ChunkedArray, dtype: pa.DataType) -> pa.ChunkedArray:
+    """Return one file's column in the type that `common_type` chose for all files."""
+    if column.type == dtype:
+        return column
+    if column.null_count == len(column):
+        return pa.chunked_array([pa.nulls(len(column), dtype)])
+    if types.is_dictionary(dtype):
+        if types.is_dictionary(column.type) and column.type.value_type == dtype.value_type:
+            return column.cast(dtype)
+        return cast_column(column, dtype.value_type).dictionary_encode()
+    column = plain_values(column)
+    if dtype == pa.string():
+        return _as_text(column)
+    if types.is_decimal(column.type) and types.is_floating(dtype):
+        column = column.cast(pa.string())  # From text, Arrow rounds to the nearest float.
+    options = pc.CastOptions(
+        dtype, allow_float_truncate=types.is_floating(dtype), allow_time_truncate=True
+    )
+    return column.cast(options=options)
+
+
+def plain_values(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return the values behind a dictionary or an extension type, UUIDs and periods as text."""
+    dtype = column.type
+    if types.is_dictionary(dtype):
+        return column.cast(dtype.value_type)
+    if not isinstance(dtype, pa.BaseExtensionType):
+        return column
+    if dtype.extension_name == _PERIOD_EXTENSION:
+        periods = pa.table([column], ["periods"]).to_pandas()["periods"]
+        texts = periods.astype(str).to_numpy(object)
+        return pa.chunked_array([pa.array(texts, pa.string(), mask=periods.isna().to_numpy())])
+    storage = pa.chunked_array([chunk.storage for chunk in column.chunks], dtype.storage_type)
+    if dtype.extension_name != "arrow.uuid":
+        return storage
+    texts = [str(uuid.UUID(bytes=value)) if value else None for value in storage.to_pylist()]
+    return pa.chunked_array([texts], pa.string())
+
+
+def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return the values as text. The float 7.0 is spelled like the integer 7, and NaN is null."""
+    if not types.is_floating(column.type):
+        return column.cast(pa.string())
+    if types.is_float16(column.type):
+        column = column.cast(pa.float32())
+    doubles = column.cast(pa.float64())
+    fits_int64 = pc.less(pc.abs(doubles), float(MAX_INT64))
+    is_integer = pc.and_(pc.equal(pc.floor(doubles), doubles), fits_int64)
+    integers = pc.if_else(is_integer, doubles, None).cast(pa.int64())
+    floats = pc.if_else(pc.is_nan(column), None, column)
+    return pc.coalesce(integers.cast(pa.string()), floats.cast(pa.string()))
+
+
+def timestamps_from_seconds(seconds: np.ndarray) -> pa.Array:
+    """Return seconds since 1970 as timestamps in microseconds, with null in place of NaN."""
+    is_missing = np.isnan(seconds)
+    microseconds = np.round(1e6 * np.where(is_missing, 0, seconds)).astype(np.int64)
+    return pa.array(microseconds, pa.timestamp("us"), mask=is_missing)
+
+
+def to_frame(names: Sequence[str], columns: Sequence[pa.ChunkedArray]) -> pd.DataFrame:
+    """Return Arrow columns as a pandas frame.
+
+    Integers and booleans with nulls get pandas' nullable types. Left alone, Arrow would turn them
+    into floats, which round long integers, and into objects.
+    """
+    nullable_types = {
+        dtype: pd.array(np.empty(0, dtype.to_pandas_dtype())).dtype
+        for dtype in {column.type for column in columns if column.null_count}
+        if types.is_integer(dtype) or types.is_boolean(dtype)
+    }
+    return pa.table(list(columns), list(names)).to_pandas(
+        split_blocks=True, use_threads=False, date_as_object=False, types_mapper=nullable_types.get
+    )

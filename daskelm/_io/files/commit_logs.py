@@ -1,4 +1,10 @@
-"""Folders in which a log, and not the listing, says which files hold the table's rows."""
+"""Respecting the commit logs that some writers keep beside their data files.
+
+In such a folder the log, and not the list of files, says which rows belong to the table. Reading
+every file would silently count rows that were deleted, replaced or never committed. Spark's streams
+and Databricks log whole files, so their uncommitted files can be left out. Table formats such as
+Delta Lake can delete single rows, and are refused.
+"""
 
 import json
 import posixpath
@@ -15,115 +21,148 @@ from daskelm._data.storage.folders import concurrently
 from daskelm._data.storage.locations import reaching, without_query
 from daskelm._errors import UserError
 
-# Tables that delete single rows: the folder of each one's log, and a name in it that proves it.
-_FORMATS = {
-    "a Delta Lake": ("_delta_log", ""),
-    "a Hudi": (".hoodie", ""),
+# Each format has a folder for its log. Where that folder has an everyday name, a file in it must
+# also match a pattern.
+_REFUSED_TABLE_FORMATS = {
+    "a Delta Lake": ("_delta_log", None),
+    "a Hudi": (".hoodie", None),
     "an Iceberg": ("metadata", r"\.metadata\.json"),
     "a Paimon": ("snapshot", r"^snapshot-\d+$"),
 }
-_HIVE_TRANSACTION = re.compile(r"/(base_\d{7}|(delete_)?delta_\d{7}_\d{7})[^/]*/")
-_STREAM_LOG = "_spark_metadata"
+_HIVE_TRANSACTION_FOLDER = re.compile(r"/(base_\d{7}|(delete_)?delta_\d{7}_\d{7})[^/]*/")
+_SPARK_STREAM_LOG = "_spark_metadata"
 
 
-def uncommitted(system: AbstractFileSystem, paths: Sequence[str], named: Sequence[str]) -> set[str]:
-    """The files that their log disowns. Where files alone cannot give the rows, this refuses.
+def uncommitted_files(
+    file_system: AbstractFileSystem, paths: Sequence[str], typed_path: str | None
+) -> set[str]:
+    """Return the files that a log shows as failed or replaced, and refuse unreadable formats.
 
-    ``named`` are the paths that the user gave. Such a folder must have all the files of its log.
+    Logs are looked for in the folders above ``paths``. ``typed_path`` is the path that the user
+    gave. If that folder has a Spark log, it must also have every file that the log lists.
     """
-    paths = [path for path in paths if without_query(path) == path]
-    for found in filter(None, map(_HIVE_TRANSACTION.search, paths)):
-        raise _refusal(found.string[: found.start()], "a transactional Hive")
-    above = {path[: slash.start()] for path in paths for slash in re.finditer("(?<=[^/:])/", path)}
-    folders = sorted(f for f in above if f in named or "=" not in posixpath.basename(f))
-    streams = concurrently(partial(_is_stream, system), folders)
-    concurrently(partial(_refuse_formats, system), folders)
-    disowned: set[str] = set()
-    for folder in compress(folders, streams):
-        own = [path for path in paths if path.startswith(f"{folder}/")]
-        disowned |= _not_streamed(system, folder, own, whole=folder in named)
-    written_by_databricks = {posixpath.dirname(path) for path in paths if "-tid-" in path}
-    return disowned.union(*concurrently(partial(_rolled_back, system), written_by_databricks))
-
-
-def _is_folder(system: AbstractFileSystem, path: str) -> bool:
-    # Credentials may be for one prefix, and then cannot look at the folders above it.
-    with suppress(OSError):
-        return system.isdir(path)
-    return False
-
-
-def _is_stream(system: AbstractFileSystem, folder: str) -> bool:
-    return _is_folder(system, f"{folder}/{_STREAM_LOG}")
-
-
-def _names(system: AbstractFileSystem, folder: str) -> list[str]:
-    with reaching(folder):
-        return [posixpath.basename(path.rstrip("/")) for path in system.ls(folder, detail=False)]
-
-
-def _refuse_formats(system: AbstractFileSystem, folder: str) -> None:
-    for kind, (log, proof) in _FORMATS.items():
-        if _is_folder(system, path := f"{folder}/{log}") and (
-            not proof or any(re.search(proof, name) for name in _names(system, path))
-        ):
-            raise _refusal(folder, kind)
-
-
-def _refusal(folder: str, kind: str) -> UserError:
-    return UserError(
-        f"{folder} is {kind} table, whose files may hold deleted rows. Export its current rows to "
-        "plain Parquet."
+    paths = [path for path in paths if without_query(path) == path]  # A signed URL has no folder.
+    for path in paths:
+        if match := _HIVE_TRANSACTION_FOLDER.search(path):
+            raise _refusal(path[: match.start()], "a transactional Hive")
+    # The pattern skips the slashes of a protocol, as in "https://".
+    ancestors = {
+        path[: slash.start()] for path in paths for slash in re.finditer("(?<=[^/:])/", path)
+    }
+    # A log lies above a table's partitions, such as "day=1", which may be very many.
+    folders = sorted(
+        folder
+        for folder in ancestors
+        if folder == typed_path or "=" not in posixpath.basename(folder)
+    )
+    concurrently(partial(_refuse_table_formats, file_system), folders)
+    has_stream_log = concurrently(
+        lambda folder: _is_folder(file_system, f"{folder}/{_SPARK_STREAM_LOG}"), folders
+    )
+    uncommitted: set[str] = set()
+    for folder in compress(folders, has_stream_log):
+        below = [path for path in paths if path.startswith(f"{folder}/")]
+        uncommitted |= _not_in_stream_log(
+            file_system, folder, below, expect_all=folder == typed_path
+        )
+    # Databricks puts the id of the transaction into each file's name.
+    databricks_folders = {posixpath.dirname(path) for path in paths if "-tid-" in path}
+    return uncommitted.union(
+        *concurrently(partial(_discarded_by_databricks, file_system), databricks_folders)
     )
 
 
-def _not_streamed(
-    system: AbstractFileSystem, folder: str, paths: list[str], whole: bool
+def _refuse_table_formats(file_system: AbstractFileSystem, folder: str) -> None:
+    for table_format, (log_name, pattern) in _REFUSED_TABLE_FORMATS.items():
+        log = f"{folder}/{log_name}"
+        if _is_folder(file_system, log) and (
+            not pattern or any(re.search(pattern, name) for name in _list_names(file_system, log))
+        ):
+            raise _refusal(folder, table_format)
+
+
+def _refusal(folder: str, table_format: str) -> UserError:
+    return UserError(
+        f"{folder} is {table_format} table, whose files may hold deleted rows. Export its current "
+        "rows to plain Parquet."
+    )
+
+
+def _not_in_stream_log(
+    file_system: AbstractFileSystem, folder: str, paths: list[str], expect_all: bool
 ) -> set[str]:
-    """Spark's streams list each batch that succeeded. A compacted list covers the earlier ones."""
-    batches = _names(system, f"{folder}/{_STREAM_LOG}")
-    numbered = {int(n.split(".")[0]): n for n in batches if re.fullmatch(r"\d+(\.compact)?", n)}
-    first = max((number for number, name in numbered.items() if "." in name), default=0)
-    lists = [f"{folder}/{_STREAM_LOG}/{numbered[i]}" for i in sorted(numbered) if i >= first]
-    actions = {}
-    with _reading_log(folder):
-        for content in concurrently(partial(_content, system), lists):
-            for entry in map(json.loads, content.splitlines()[1:]):  # after the version
-                actions[_from_partitions(unquote(entry["path"]))] = entry.get("action", "add")
-    listed = {name for name, action in actions.items() if action == "add"}
-    if whole and (lost := listed - set(map(_from_partitions, paths))):
-        raise UserError(f"{folder} lacks {min(lost)}, which {_STREAM_LOG} lists. Copy it again.")
-    return {path for path in paths if _from_partitions(path) not in listed}
+    """Return the paths that the log of a Spark stream does not list.
+
+    The log has a numbered file for each batch that succeeded. One whose name ends in ".compact"
+    covers all earlier batches too. With ``expect_all``, a listed file that is absent is an error.
+    """
+    log = f"{folder}/{_SPARK_STREAM_LOG}"
+    batches = {
+        int(name.removesuffix(".compact")): name
+        for name in _list_names(file_system, log)
+        if re.fullmatch(r"\d+(\.compact)?", name)
+    }
+    last_compacted = max((number for number in batches if "." in batches[number]), default=0)
+    current = [f"{log}/{batches[number]}" for number in sorted(batches) if number >= last_compacted]
+    last_action = {}
+    with _reporting_damaged_log(folder):
+        for content in concurrently(partial(_read_bytes, file_system), current):
+            for entry in map(json.loads, content.splitlines()[1:]):  # The first line is a version.
+                last_action[_path_in_table(unquote(entry["path"]))] = entry.get("action", "add")
+    listed = {name for name, action in last_action.items() if action == "add"}
+    if expect_all and (absent := listed - set(map(_path_in_table, paths))):
+        raise UserError(
+            f"{folder} lacks {min(absent)}, which {_SPARK_STREAM_LOG} lists. Copy it again."
+        )
+    return {path for path in paths if _path_in_table(path) not in listed}
 
 
-def _from_partitions(path: str) -> str:
-    """The end of the path that stays when its table is moved."""
-    *folders, name = path.split("/")
+def _path_in_table(path: str) -> str:
+    """Return the file's name with its partition folders, which stay when a table is moved."""
+    *folders, relative_path = path.split("/")
     while folders and "=" in folders[-1]:
-        name = f"{folders.pop()}/{name}"
-    return name
+        relative_path = f"{folders.pop()}/{relative_path}"
+    return relative_path
 
 
-def _rolled_back(system: AbstractFileSystem, folder: str) -> set[str]:
-    """Databricks marks the start of each write and its commit, which lists what it replaces."""
-    names = _names(system, folder)
+def _discarded_by_databricks(file_system: AbstractFileSystem, folder: str) -> set[str]:
+    """Return the folder's files whose write never finished, or that a later write replaced.
+
+    Databricks marks the start of a write with a file "_started_ID", and its end with a file
+    "_committed_ID", which lists the files that the write replaces.
+    """
+    names = _list_names(file_system, folder)
     commits = [name for name in names if name.startswith("_committed_")]
     started = {name.removeprefix("_started_") for name in names if name.startswith("_started_")}
     failed = started - {name.removeprefix("_committed_") for name in commits}
-    dead = {name for name in names if any(f"-tid-{write}-" in name for write in failed)}
-    with _reading_log(folder):
+    discarded = {name for name in names if any(f"-tid-{write_id}-" in name for write_id in failed)}
+    with _reporting_damaged_log(folder):
         for name in commits:
-            dead.update(json.loads(_content(system, f"{folder}/{name}")).get("removed", ()))
-    return {f"{folder}/{name}" for name in dead}
+            commit = json.loads(_read_bytes(file_system, f"{folder}/{name}"))
+            discarded.update(commit.get("removed", ()))
+    return {f"{folder}/{name}" for name in discarded}
 
 
-def _content(system: AbstractFileSystem, path: str) -> bytes:
+def _is_folder(file_system: AbstractFileSystem, path: str) -> bool:
+    # Credentials may be for one prefix, and then cannot look at the folders above it.
+    with suppress(OSError):
+        return file_system.isdir(path)
+    return False
+
+
+def _list_names(file_system: AbstractFileSystem, folder: str) -> list[str]:
+    with reaching(folder):
+        paths = file_system.ls(folder, detail=False)
+    return [posixpath.basename(path.rstrip("/")) for path in paths]
+
+
+def _read_bytes(file_system: AbstractFileSystem, path: str) -> bytes:
     with reaching(path):
-        return system.cat_file(path)
+        return file_system.cat_file(path)
 
 
 @contextmanager
-def _reading_log(folder: str) -> Iterator[None]:
+def _reporting_damaged_log(folder: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -1,237 +1,305 @@
-"""CSV files as a table: the columns that a job uses are parsed once, into Parquet pieces."""
+"""Reading CSV files as a table, by *spooling*: parsing them once into temporary Parquet files.
+
+Training reads the rows many times and in parallel, which CSV is too slow for. Only the columns that
+a job uses are spooled. On the way, numbers and dates are rewritten in standard form, as the options
+``--decimal`` and ``--date-format`` describe them. An input that holds only numbers is stored as
+floats, and every other column as text.
+
+An *amount* is a number as people write it, with grouped digits, a decimal comma, a currency or a
+unit: "1.234,5", "$5" or "12 kg". A *plain numeral* is one that `float` would read.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from daskelm._data.columns.columns import find
 from daskelm._data.rows.hashing import digest
+from daskelm._data.rows.passes.progress import note
 from daskelm._data.storage.locations import Location
 from daskelm._data.text.amounts import Amounts, is_money_or_percent
 from daskelm._data.text.cells import MISSING, NUMBER, is_in, long_integers, matches
 from daskelm._data.text.dates import by_format
 from daskelm._data.text.notation import GROUPED_BY_POINT, may_be_thousands, two_readings, two_units
 from daskelm._errors import UserError
-from daskelm._io.files.column_types import Role, join_names
-from daskelm._io.files.csv.delimited import Dialect, TextFile
-from daskelm._io.files.file import File, identity
+from daskelm._io.files.column_types import MAX_EXACT_INTEGER, Role, match_column_names
+from daskelm._io.files.csv.delimited import CsvFile, Dialect
+from daskelm._io.files.file import File, fingerprint_files
 from daskelm._io.files.parquet.reader import open_parquet
 from daskelm._io.files.tables import Selection, Table
+from daskelm._math.arrays import Bools
 
-_LIST = "pieces.txt"
+# This file lists the spooled Parquet files, so that the loss of one is noticed.
+_MANIFEST = "pieces.txt"
 
 
 @dataclass(frozen=True)
-class TextTable:
-    """Files whose headers have been read. ``outline`` is their table, as yet without rows."""
+class CsvTable:
+    """CSV files whose headers have been read.
 
-    outline: Table
-    files: Sequence[TextFile]
+    ``header_table`` has the columns of all files, but no rows. ``spellings`` has a mapping for each
+    file, from the table's names for the columns to the file's.
+    """
+
+    header_table: Table
+    files: Sequence[CsvFile]
     spellings: Sequence[Mapping[str, str]]
 
     @classmethod
-    def of(cls, name: str, files: Sequence[File], dialect: Dialect) -> "TextTable":
-        texts = [TextFile.of(file, dialect) for file in files]
-        columns, spellings = join_names(
-            [list(dict.fromkeys([*text.columns, *text.file.partitions])) for text in texts]
+    def of(cls, name: str, files: Sequence[File], dialect: Dialect) -> "CsvTable":
+        """Read the files' headers. Folders with names such as ``year=2024`` add columns."""
+        csv_files = [CsvFile.of(file, dialect) for file in files]
+        columns, spellings = match_column_names(
+            [list(dict.fromkeys([*csv.columns, *csv.file.partitions])) for csv in csv_files]
         )
-        # Released checkpoints know a dialect without a decimal mark as one with a point.
-        said = repr(replace(dialect, decimal=dialect.decimal or ".")) + "." * (
-            dialect.decimal == "."
+        # Stored checkpoints describe a dialect without a decimal mark as having a point. So a
+        # point that the user gave needs something more to tell it apart.
+        description = repr(replace(dialect, decimal=dialect.decimal or "."))
+        if dialect.decimal == ".":
+            description += "."
+        header_table = Table(
+            name, columns, pieces=[], identity=lambda: digest(fingerprint_files(files), description)
         )
-        outline = Table(name, columns, [], lambda: digest(identity(files), said))
-        return cls(outline, texts, spellings)
+        return cls(header_table, csv_files, spellings)
 
-    def select(self, choose: Callable[[Table], Selection]) -> Selection:
+    def select(self, choose_columns: Callable[[Table], Selection]) -> Selection:
+        """Return the selection that ``choose_columns`` makes from the headers."""
         try:
-            return choose(self.outline)
+            return choose_columns(self.header_table)
         except UserError:
-            next(self.files[0].batches(), None)  # which may show that the header is a title
+            # If the header is really a title, parsing some rows raises a more helpful error.
+            next(self.files[0].batches(), None)
             raise
 
-    def parsed(self, selection: Selection, folder: Location) -> Table:
-        """The table of the pieces that `spool` wrote to ``folder``."""
-        pieces = [File.of(folder / name) for name in (folder / _LIST).read_text().split()]
+    def open_spooled(self, selection: Selection, folder: Location) -> Table:
+        """Return the table whose rows `spool` wrote to this folder."""
+        files = [File.of(folder / name) for name in (folder / _MANIFEST).read_text().split()]
         return replace(
-            open_parquet(self.outline.name, pieces),
-            columns=self.outline.columns,
-            identity=self.outline.identity,
-            untyped=frozenset(self.outline.columns),
-            as_typed={name: _stored_name(name, "kept") for name in selection.keep},
+            open_parquet(self.header_table.name, files),
+            columns=self.header_table.columns,
+            identity=self.header_table.identity,
+            untyped_columns=frozenset(self.header_table.columns),
+            kept_copies={name: _spooled_name(name, "kept") for name in selection.keep},
         )
 
 
-def spool(table: TextTable, selection: Selection, folder: Location) -> None:
-    """Write the chosen columns to ``folder``: inputs that are all numbers as floats, else text."""
-    for text, spelling in zip(table.files, table.spellings, strict=True):
-        absent = [name for name, _ in selection.uses if name not in spelling]
-        find(absent, list(spelling.values()), text.file.path)
-    worded: set[str] = set()
-    # Words that come late make earlier numerals levels, whose spelling is gone. So parse again.
-    while _write_pieces(table, selection, worded, folder) & worded:
+def spool(table: CsvTable, selection: Selection, folder: Location) -> None:
+    """Parse the selected columns, and write them to the folder as Parquet files."""
+    note(f"Parsing {table.header_table.name}")
+    for csv_file, spellings in zip(table.files, table.spellings, strict=True):
+        absent = [name for name, _ in selection.uses if name not in spellings]
+        find(absent, list(spellings.values()), csv_file.file.path)  # This raises if there are any.
+    text_inputs: set[str] = set()
+    # A word that comes late makes a column's earlier numerals categories, and floats have lost
+    # their spelling, as in "007". Then the files are parsed again.
+    while _write_parquet_files(table, selection, text_inputs, folder) & text_inputs:
         pass
 
 
-def _write_pieces(
-    table: TextTable, selection: Selection, worded: set[str], folder: Location
+def _write_parquet_files(
+    table: CsvTable, selection: Selection, text_inputs: set[str], folder: Location
 ) -> set[str]:
-    """Add the inputs that have words to ``worded``. Returns those written as floats anywhere."""
-    numeric: set[str] = set()
-    pieces: list[str] = []
-    standard = Standardiser()
-    for cells, text in _cells(table, selection):
-        content = {}
+    """Write a Parquet file for each batch, and return the inputs that were ever written as floats.
+
+    ``text_inputs`` are the inputs that must stay text. Those that turn out to are added to it.
+    """
+    float_inputs = set()
+    file_names: list[str] = []
+    standardiser = _CellStandardiser()
+    for csv_file, cells in _selected_cells(table, selection):
+        columns = {}
         for name, role in selection.uses:
-            texts = cells[name]
-            if role != "kept" and not _is_folder(name, text):
-                texts = standard(texts, name, role, text, name in worded)
-            if role == "input" and name not in worded:
-                if (numbers := as_numbers(texts)) is None or _rounds(numbers, texts):
-                    worded.add(name)
+            column = cells[name]
+            # A program wrote the folders' names, so the user's options do not describe them.
+            is_from_folder = name in csv_file.file.partitions and name not in csv_file.header
+            if role != "kept" and not is_from_folder:
+                column = standardiser.rewrite(column, name, role, csv_file, name in text_inputs)
+            if role == "input" and name not in text_inputs:
+                numbers = _parse_floats(column)
+                if numbers is None or _loses_digits(numbers, column):
+                    text_inputs.add(name)
                 else:
-                    texts = numbers
-                    numeric |= {name} if numbers.type == pa.float64() else set()
-            if texts.type == pa.string():
-                texts = pc.if_else(pc.equal(texts, ""), None, texts)
-            content[_stored_name(name, role)] = texts
-        pieces.append(f"{len(pieces):06d}.parquet")
-        with (folder / pieces[-1]).open("wb") as file:
-            pq.write_table(pa.table(content), file, use_dictionary=False, write_statistics=False)
-    standard.finish()
-    if not pieces:
-        raise UserError(f"{table.outline.name} has a header but no rows.")
-    (folder / _LIST).write_text("\n".join(pieces))  # so that a lost piece is missed
-    return numeric
+                    column = numbers
+            if column.type == pa.float64():
+                float_inputs.add(name)
+            elif column.type == pa.string():
+                column = pc.if_else(pc.equal(column, ""), None, column)
+            columns[_spooled_name(name, role)] = column
+        file_names.append(f"{len(file_names):06d}.parquet")
+        with (folder / file_names[-1]).open("wb") as file:
+            pq.write_table(pa.table(columns), file, use_dictionary=False, write_statistics=False)
+    standardiser.check_points_are_decimal()
+    if not file_names:
+        raise UserError(f"{table.header_table.name} has a header but no rows.")
+    (folder / _MANIFEST).write_text("\n".join(file_names))
+    return float_inputs
 
 
-def _rounds(numbers: pa.Array, texts: pa.Array) -> bool:
-    """Whether the floats have lost digits of whole numbers, which may be identifiers."""
-    if numbers.type != pa.float64() or (pc.max(pc.abs(numbers)).as_py() or 0) < 2**53:
+def _selected_cells(
+    table: CsvTable, selection: Selection
+) -> Iterator[tuple[CsvFile, dict[str, pa.Array]]]:
+    """Yield each batch of each file: the file, and the text of the selected columns by name."""
+    for csv_file, spellings in zip(table.files, table.spellings, strict=True):
+        for batch in csv_file.batches():
+            columns = {
+                name: pa.repeat(value or "", len(batch))
+                for name, value in csv_file.file.partitions.items()
+            }
+            columns.update(zip(batch.column_names, batch.columns, strict=True))
+            yield csv_file, {name: columns[spellings[name]] for name, _ in selection.uses}
+
+
+def _spooled_name(name: str, role: Role) -> str:
+    """Return a column's name in the Parquet files.
+
+    A column that is kept, to be copied to the output as it was typed, may be an input too. Its
+    copy gets a leading space, which no name in a header has.
+    """
+    return f" {name}" if role == "kept" else name
+
+
+def _parse_floats(texts: pa.Array) -> pa.Array | None:
+    """Return the cells as floats, or ``None`` if one is neither a plain numeral nor missing.
+
+    If all are missing, the result has Arrow's null type, since the column may yet prove to be text.
+    """
+    with suppress(pa.ArrowInvalid):  # This quick path serves a column without missing values.
+        numbers = texts.cast(pa.float64())
+        if not pc.is_nan(numbers).true_count:
+            return numbers
+    is_missing = is_in(pc.utf8_lower(texts), MISSING)
+    if is_missing.all():
+        return pa.nulls(len(texts))
+    texts = pc.replace_substring(texts, "\N{MINUS SIGN}", "-")
+    if not (is_missing | matches(texts, NUMBER)).all():
+        return None
+    return pc.if_else(is_missing, None, texts).cast(pa.float64())
+
+
+def _loses_digits(numbers: pa.Array, texts: pa.Array) -> bool:
+    """Return whether the floats have rounded long whole numbers, which may be identifiers."""
+    if numbers.type != pa.float64() or (pc.max(pc.abs(numbers)).as_py() or 0) < MAX_EXACT_INTEGER:
         return False
     return bool(long_integers(texts).any())
 
 
-def _cells(
-    table: TextTable, selection: Selection
-) -> Iterator[tuple[dict[str, pa.Array], TextFile]]:
-    names = {name for name, _ in selection.uses}
-    for text, spelling in zip(table.files, table.spellings, strict=True):
-        for batch in text.batches():
-            own = {
-                name: pa.repeat(value or "", len(batch))
-                for name, value in text.file.partitions.items()
-            }
-            own |= dict(zip(batch.column_names, batch.columns, strict=True))
-            yield {name: own[spelling[name]] for name in names}, text
+class _CellStandardiser:
+    """Rewrites amounts as plain numerals and dates as ISO 8601, where the user's options say how.
 
-
-def _is_folder(name: str, text: TextFile) -> bool:
-    """A program wrote those values, in no dialect."""
-    return name in text.file.partitions and name not in text.names
-
-
-def _stored_name(name: str, role: Role) -> str:
-    """A kept column may be an input too. No header's name starts with a space."""
-    return f" {name}" if role == "kept" else name
-
-
-class Standardiser:
-    """Is called with each batch of each column; `finish` then judges the files as a whole."""
+    It sees every batch of every column, and remembers enough to refuse what no single batch shows:
+    a column with two units, or points that may either set off decimals or group thousands.
+    """
 
     def __init__(self) -> None:
-        self._units: dict[str, dict[str, str]] = {}  # of each column, with a cell that has it
-        self._has_decimal_points = False
-        self._doubts: dict[str, str] = {}
+        self._unit_examples: dict[str, dict[str, str]] = {}  # A cell for each column and unit.
+        self._has_sure_decimal_point = False
+        self._ambiguous_examples: dict[str, str] = {}  # A cell such as "1.230" for each column.
 
-    def __call__(
-        self, texts: pa.Array, name: str, role: Role, text: TextFile, worded: bool
+    def rewrite(
+        self, texts: pa.Array, name: str, role: Role, csv_file: CsvFile, has_words: bool
     ) -> pa.Array:
-        """``worded`` marks an input with words, among which an amount may be a level."""
-        if form := text.dialect.date_format:
+        """Return one batch of the column ``name`` in standard form, still as text.
+
+        ``has_words`` marks an input that is known to hold words, among which an amount may be the
+        name of a category.
+        """
+        if date_format := csv_file.dialect.date_format:
             try:
-                texts = pc.coalesce(by_format(texts, form), texts)
+                texts = pc.coalesce(by_format(texts, date_format), texts)
             except (ValueError, re.error) as error:
-                raise UserError(f"--date-format {form} is not a format: {error}") from error
-        decimal, levels = text.dialect.decimal, worded or role == "category"
-        if decimal is None and not (levels or self._has_decimal_points):
-            self._note_points(texts, name, text.delimiter)
-        if decimal is None or (decimal == "." and (levels or as_numbers(texts) is not None)):
+                raise UserError(f"--date-format {date_format} is not a format: {error}") from error
+        decimal = csv_file.dialect.decimal
+        is_categorical = has_words or role == "category"
+        if decimal is None:
+            if not (is_categorical or self._has_sure_decimal_point):
+                self._record_points(texts, name, csv_file.delimiter)
             return texts
-        if not (levels or pc.any(pc.match_substring(texts, ".")).as_py()) and decimal == ",":
-            swapped = pc.replace_substring(texts, ",", ".")
-            if as_numbers(swapped) is not None:  # the usual column, which needs no taking apart
-                return swapped
+
+        # Usual columns need no taking apart, which is slow.
+        if decimal == "." and (is_categorical or _parse_floats(texts) is not None):
+            return texts
+        if decimal == "," and not (is_categorical or pc.match_substring(texts, ".").true_count):
+            with_points = pc.replace_substring(texts, ",", ".")
+            if _parse_floats(with_points) is not None:
+                return with_points
+
         amounts = Amounts.of(texts)
-        plain = amounts.plain(decimal)
+        numerals = amounts.plain(decimal)  # A cell that does not fit this decimal mark is null.
         if decimal == "," and role != "category":
-            pointed = texts.filter(pc.and_(matches(texts, r"^[+-]?\d*\.\d+$"), plain.is_null()))
-            if len(pointed):
+            misfits = texts.filter(pc.and_(matches(texts, r"^[+-]?\d*\.\d+$"), numerals.is_null()))
+            if len(misfits):
                 raise UserError(
-                    f"Column {name!r} of {text.file.path} has {pointed[0].as_py()!r}, although "
+                    f"Column {name!r} of {csv_file.file.path} has {misfits[0].as_py()!r}, although "
                     "--decimal says that the decimal mark is a comma."
                 )
-        # A level or a label keeps its spelling, but for the marks of a bare numeral.
-        numerals = amounts.has_unit("") & matches(texts, r"^[+-]?\d*[\pZ.,][\d\pZ.,eE+-]*\d$")
-        marked = pc.coalesce(pc.if_else(numerals, plain, None), texts)
-        if levels:
-            return marked
+        # A category or a class label keeps its spelling, except that a number without a unit
+        # loses its grouping and gets a decimal point.
+        has_separators = matches(texts, r"^[+-]?\d*[\pZ.,][\d\pZ.,eE+-]*\d$")
+        as_labels = _replace_where(amounts.has_unit("") & has_separators, numerals, texts)
+        if is_categorical:
+            return as_labels
+
+        # Money and percentages are always numbers. Another unit is dropped only from an input in
+        # which every amount other than zero has it.
         units = list(filter(None, set(amounts.units)))
-        is_alone = len(units) == 1 and not (amounts.has_unit("") & matches(texts, "[1-9]")).any()
-        if not (is_alone and role == "input"):
+        has_bare_numbers = (amounts.has_unit("") & matches(texts, "[1-9]")).any()
+        if role != "input" or len(units) != 1 or has_bare_numbers:
             units = list(filter(is_money_or_percent, units))
-        read = amounts.has_unit("", *units) & ~matches(texts, r"^[+-]?\d+$")
-        whole = pc.coalesce(pc.if_else(read, plain, None), texts)
-        if as_numbers(whole) is None:
-            return marked
-        self._note_units(texts, name, amounts, units)
-        return whole
+        is_plain_integer = matches(texts, r"^[+-]?\d+$")
+        as_numbers = _replace_where(
+            amounts.has_unit("", *units) & ~is_plain_integer, numerals, texts
+        )
+        if _parse_floats(as_numbers) is None:
+            return as_labels
+        self._check_one_unit(texts, name, amounts, units)
+        return as_numbers
 
-    def finish(self) -> None:
-        if self._doubts and not self._has_decimal_points:
-            raise two_readings(*min(self._doubts.items()))
+    def check_points_are_decimal(self) -> None:
+        """After the last batch, refuse the files if all their points may group thousands."""
+        if self._ambiguous_examples and not self._has_sure_decimal_point:
+            raise two_readings(*min(self._ambiguous_examples.items()))
 
-    def _note_units(self, texts: pa.Array, name: str, amounts: Amounts, units: list[str]) -> None:
-        seen = self._units.setdefault(name, {})
-        counted = matches(texts, "[1-9]")  # nothing is nothing in any unit
+    def _record_points(self, texts: pa.Array, name: str, delimiter: str) -> None:
+        """Record what the points in these cells show, when no decimal mark has been given.
+
+        One sure decimal point, as in "1.5", settles it for all columns. Without one, "1.230" may
+        be more than a thousand.
+        """
+        with_point = texts.filter(pc.match_substring(texts, "."))
+        may_be_grouped = matches(with_point, GROUPED_BY_POINT)
+        if (matches(with_point, NUMBER) & ~may_be_grouped).any():
+            self._has_sure_decimal_point = True
+        elif may_be_grouped.any():
+            # Other delimiters than the comma often come with a decimal comma, so there any such
+            # cell is in doubt. Between commas it takes more evidence.
+            if delimiter == ",":
+                example = may_be_thousands(texts)
+            else:
+                example = with_point.filter(may_be_grouped)[0].as_py()
+            if example and (matches(texts, NUMBER) | is_in(pc.utf8_lower(texts), MISSING)).all():
+                self._ambiguous_examples.setdefault(name, example)
+
+    def _check_one_unit(
+        self, texts: pa.Array, name: str, amounts: Amounts, units: list[str]
+    ) -> None:
+        """Refuse the column if this batch and earlier ones have different units. "" is no unit."""
+        examples = self._unit_examples.setdefault(name, {})
+        is_nonzero = matches(texts, "[1-9]")  # Zero is the same in any unit.
         for unit in ("", *sorted(units)):
-            if len(found := np.flatnonzero(amounts.has_unit(unit) & counted)):
-                seen.setdefault(unit, texts[found[0]].as_py())
+            if len(cells := texts.filter(amounts.has_unit(unit) & is_nonzero)):
+                examples.setdefault(unit, cells[0].as_py())
         # Beside money a bare number is money, but beside "12%" or "3k" it may be anything.
-        is_money = all(unit != "%" and is_money_or_percent(unit) for unit in filter(None, seen))
-        if len(cells := [cell for unit, cell in seen.items() if unit or not is_money]) > 1:
-            raise two_units(name, *cells[:2])
-
-    def _note_points(self, texts: pa.Array, name: str, delimiter: str) -> None:
-        """One sure decimal point settles all. Without, 1.230 may be over a thousand."""
-        pointed = texts.filter(pc.match_substring(texts, "."))
-        grouped = matches(pointed, GROUPED_BY_POINT)
-        if (matches(pointed, NUMBER) & ~grouped).any():
-            self._has_decimal_points = True
-        elif grouped.any():
-            # Other separators than the comma come with the decimal comma.
-            cell = (
-                may_be_thousands(texts) if delimiter == "," else pointed.filter(grouped)[0].as_py()
-            )
-            if cell and (matches(texts, NUMBER) | is_in(pc.utf8_lower(texts), MISSING)).all():
-                self._doubts.setdefault(name, cell)
+        is_money = all(unit != "%" and is_money_or_percent(unit) for unit in examples if unit)
+        conflicting = [cell for unit, cell in examples.items() if unit or not is_money]
+        if len(conflicting) > 1:
+            raise two_units(name, *conflicting[:2])
 
 
-def as_numbers(texts: pa.Array) -> pa.Array | None:
-    """The cells as floats, or ``None`` if one is neither a number nor a gap."""
-    with suppress(pa.ArrowInvalid):
-        numbers = texts.cast(pa.float64())
-        if not pc.any(pc.is_nan(numbers)).as_py():
-            return numbers
-    missing = is_in(pc.utf8_lower(texts), MISSING)
-    if missing.all():
-        return pa.nulls(len(texts))
-    signed = pc.replace_substring(texts, "\u2212", "-")
-    if not (missing | matches(signed, NUMBER)).all():
-        return None
-    return pc.if_else(missing, None, signed).cast(pa.float64())
+def _replace_where(condition: Bools, replacements: pa.Array, texts: pa.Array) -> pa.Array:
+    """Return the texts, replaced where the condition holds and the replacement is not null."""
+    return pc.coalesce(pc.if_else(condition, replacements, None), texts)

@@ -1,4 +1,9 @@
-"""One input file, read so that a change to it, a failing store and damage are told apart."""
+"""Reading the bytes of one input file, on a local disk or in remote storage.
+
+Training reads a file many times, and a read can fail in three ways that need different advice:
+the file has changed since it was listed, the storage has failed (a token has expired, say), or the
+content is damaged. Decoders report all three alike, so this module detects the first two itself.
+"""
 
 import io
 import os
@@ -28,82 +33,101 @@ from daskelm._data.storage.locations import (
 )
 from daskelm._errors import UserError
 
-_READ_AHEAD = 2**23  # hides a request's latency, and is no great loss if only a header is wanted
-_SAMPLE_BYTES = 2**16  # at either end: holds a header, or a Parquet footer with its statistics
+# This hides a request's latency, and is no great loss if only a header is wanted.
+_READ_AHEAD_BYTES = 2**23
+# So much at either end of a file holds a CSV header, or a Parquet footer with its statistics.
+_DIGESTED_BYTES = 2**16
 
-
-# Decoders raise `OSError` for damage too, so these must be let through first.
-NOT_DAMAGE = StorageError, FileNotFoundError, MemoryError
+# These errors say nothing about a file's content. Decoders raise `OSError` for damage too, so a
+# handler that reports damage must let these through first.
+ERRORS_OTHER_THAN_DAMAGE = StorageError, FileNotFoundError, MemoryError
 
 
 @dataclass(frozen=True)
 class File:
-    """``partitions`` are the columns that its folders name, as in ``year=2024``.
+    """An input file as it was when it was listed. It can be sent to Dask workers.
 
-    ``fetched`` holds parts of the content by their offsets. If there are any, only they are read.
+    Attributes
+    ----------
+    file_system
+        The fsspec file system that holds the file.
+    path
+        The absolute path within that file system.
+    stamp
+        The file's size and its version (an ETag or a time of change), with a space between.
+    partitions
+        The columns and values that the file's folders name, as ``year=2024`` does.
+    fetched
+        Byte ranges that have been downloaded, by their offsets. If this is set, reads are served
+        from these ranges alone.
     """
 
-    system: AbstractFileSystem
+    file_system: AbstractFileSystem
     path: str
     stamp: str
     partitions: Mapping[str, str | None] = field(default_factory=dict, hash=False)
     fetched: Mapping[int, bytes] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
-    def at(cls, system: AbstractFileSystem, path: str) -> "File":
+    def at(cls, file_system: AbstractFileSystem, path: str) -> "File":
+        """Return the file at this path, with its present size and version."""
         with reaching(path):
-            return cls(system, path, stamp(system.info(path)))
+            return cls(file_system, path, stamp(file_system.info(path)))
 
     @classmethod
-    def of(cls, place: Location) -> "File":
-        if isinstance(place, Path):
-            return cls.at(LocalFileSystem(), place.absolute().as_posix())
-        return cls.at(place.fs, place.path)
+    def of(cls, location: Location) -> "File":
+        """Return the file that a local `Path` or a remote `UPath` names."""
+        if isinstance(location, Path):
+            return cls.at(LocalFileSystem(), location.absolute().as_posix())
+        return cls.at(location.fs, location.path)
 
     def __sizeof__(self) -> int:
-        """Dask asks this, to weigh what a worker holds and to spill it."""
+        """Include the downloaded bytes, since Dask decides by this size when to spill to disk."""
         return object.__sizeof__(self) + sum(map(len, (self.fetched or {}).values()))
 
     @property
     def is_local(self) -> bool:
-        return isinstance(self.system, LocalFileSystem)
+        return isinstance(self.file_system, LocalFileSystem)
 
     @contextmanager
-    def unchanged(self) -> Iterator[None]:
-        """Fail afterwards if the file is not as it was, whatever else went wrong meanwhile."""
+    def checking_unchanged(self) -> Iterator[None]:
+        """Raise on leaving if the file has changed, even in place of another error."""
         try:
             yield
         except Exception:
-            self._verify()
+            self._check_unchanged()
             raise
-        self._verify()
+        self._check_unchanged()
 
     def fetch(self, ranges: Sequence[range]) -> "File":
-        """Download these bytes and no others, all at once."""
-        starts, stops = [own.start for own in ranges], [own.stop for own in ranges]
-        with self.unchanged(), reaching(self.path):
-            parts = self.system.cat_ranges([self.path] * len(ranges), starts, stops)
-            for failure in (part for part in parts if isinstance(part, Exception)):
-                raise failure
-            if any(len(part) > len(own) for part, own in zip(parts, ranges, strict=True)):
-                raise OSError("its server cannot send a part of a file. Download it.")
+        """Download these byte ranges concurrently, and return a file that holds only them."""
+        starts = [span.start for span in ranges]
+        stops = [span.stop for span in ranges]
+        with self.checking_unchanged(), reaching(self.path):
+            parts = self.file_system.cat_ranges([self.path] * len(ranges), starts, stops)
+            for part, span in zip(parts, ranges, strict=True):
+                if isinstance(part, Exception):
+                    raise part
+                if len(part) > len(span):
+                    raise OSError("its server cannot send a part of a file. Download it.")
         return replace(self, fetched=dict(zip(starts, parts, strict=True)))
 
     @contextmanager
-    def open(self, in_order: bool = False) -> Iterator["Reader"]:
-        """A failure of the store leaves as an `OSError`, whatever a decoder made of it.
+    def open(self, read_ahead: bool = False) -> Iterator["RecordingReader"]:
+        """Yield a binary stream of the file as it is stored.
 
-        A remote file is read ahead only if it is to be read ``in_order``.
+        If the storage fails, that error is raised, whatever a decoder has made of it.
+        ``read_ahead`` suits a remote file that will be read from start to end.
         """
         if self.fetched is not None:
-            yield Reader(_Fetched(self.fetched))
+            yield RecordingReader(_FetchedRanges(self.fetched))
             return
-        options = {"block_size": _READ_AHEAD} if in_order else {"cache_type": "none"}
-        with self.unchanged():
+        caching = {"block_size": _READ_AHEAD_BYTES} if read_ahead else {"cache_type": "none"}
+        with self.checking_unchanged():
             with reaching(self.path):
-                raw = self.system.open(self.path, "rb", **({} if self.is_local else options))
+                raw = self.file_system.open(self.path, "rb", **({} if self.is_local else caching))
             with raw:
-                reader = Reader(raw)
+                reader = RecordingReader(raw)
                 try:
                     yield reader
                 finally:
@@ -113,25 +137,27 @@ class File:
 
     @contextmanager
     def open_decompressed(self) -> Iterator[IO[bytes]]:
-        compression = infer_compression(without_query(self.path))
-        with self.open(in_order=True) as reader:
-            if compression == "zip":  # fsspec would take the first member, whatever the rest are
-                yield _only_member(reader, without_query(self.path))
+        """Yield a binary stream of the content, decompressed as the file's suffix says."""
+        name = without_query(self.path)
+        compression = infer_compression(name)
+        with self.open(read_ahead=True) as reader:
+            if compression == "zip":  # fsspec would take the first member, whatever the rest are.
+                yield _open_only_csv_member(reader, name)
             else:
                 yield compr[compression](reader, mode="rb")
 
-    def _verify(self) -> None:
-        self.system.invalidate_cache(self.path)
+    def _check_unchanged(self) -> None:
+        self.file_system.invalidate_cache(self.path)
         try:
-            now = File.at(self.system, self.path)
+            current = File.at(self.file_system, self.path)
         except FileNotFoundError as error:
             raise out_of_sight(self.path) from error
-        if now.stamp != self.stamp:
+        if current.stamp != self.stamp:
             raise changed(self.path)
 
 
-class Reader(io.BufferedIOBase):
-    """A binary file that remembers a failed read."""
+class RecordingReader(io.BufferedIOBase):
+    """A binary stream that keeps the error of a failed read, which a decoder may disguise."""
 
     def __init__(self, raw: Any) -> None:
         self._raw = raw
@@ -160,11 +186,13 @@ class Reader(io.BufferedIOBase):
         return True
 
 
-class _Fetched:
-    """Parts of a file, each of which ends as the file would."""
+class _FetchedRanges:
+    """A stream over downloaded byte ranges. A read stops at a range's end as at a file's end."""
 
-    def __init__(self, parts: Mapping[int, bytes]) -> None:
-        self._parts, self._starts, self._position = parts, sorted(parts), 0
+    def __init__(self, parts_by_offset: Mapping[int, bytes]) -> None:
+        self._parts = parts_by_offset
+        self._starts = sorted(parts_by_offset)
+        self._position = 0
 
     def read(self, size: int) -> bytes:
         start = self._starts[max(bisect_right(self._starts, self._position) - 1, 0)]
@@ -174,45 +202,60 @@ class _Fetched:
         return content
 
     def seek(self, offset: int, whence: int) -> int:
-        end = self._starts[-1] + len(self._parts[self._starts[-1]])
-        self._position = offset + (0, self._position, end)[whence]
-        return self._position
+        if whence == os.SEEK_CUR:
+            offset += self._position
+        elif whence == os.SEEK_END:
+            offset += self._starts[-1] + len(self._parts[self._starts[-1]])
+        self._position = offset
+        return offset
 
     def tell(self) -> int:
         return self._position
 
 
-def _only_member(reader: Reader, path: str) -> IO[bytes]:
-    """The one table in a zip archive, beside any notes and what macOS adds."""
+def _open_only_csv_member(reader: RecordingReader, path: str) -> IO[bytes]:
+    """Open the one table in a zip archive, ignoring hidden files and those that macOS adds."""
     try:
         archive = zipfile.ZipFile(reader)
         names = [name for name in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX/)", name)]
-        for suffix in r"\.(csv|tsv|tab)$", r"\.txt$":
-            if tables := [name for name in names if re.search(suffix, name.lower())]:
+        # Beside a CSV file, a .txt file is taken for a note.
+        for suffixes in (".csv", ".tsv", ".tab"), ".txt":
+            if tables := [name for name in names if name.lower().endswith(suffixes)]:
                 break
         if len(tables) == 1:
             return archive.open(tables[0])
-    except (zipfile.BadZipFile, RuntimeError) as error:  # the second is for a password
+    except (zipfile.BadZipFile, RuntimeError) as error:  # The second means that it has a password.
         raise UserError(f"{path} cannot be read as a zip archive: {error}") from error
-    advice = f" To read several, pass 'zip://**/*.csv::{path}'." * bool(tables)
+    advice = f" To read several, pass 'zip://**/*.csv::{path}'." if tables else ""
     raise UserError(f"{path} holds {len(tables)} CSV files, where one is expected.{advice}")
 
 
-def identity(files: Sequence[File]) -> str:
-    """A text that changes when the files do."""
-    return digest([(_lasting_path(f), f.stamp, dict(f.partitions), _sample(f)) for f in files])
+def fingerprint_files(files: Sequence[File]) -> str:
+    """Return a digest that changes when the files do. A checkpoint knows its data by it."""
+    return digest(
+        [
+            (_stable_path(file), file.stamp, dict(file.partitions), _digest_of_ends(file))
+            for file in files
+        ]
+    )
 
 
-def _lasting_path(file: File) -> str:
-    """A signature is made anew for each run. Without a version, though, a query may be the name."""
+def _stable_path(file: File) -> str:
+    """Return the path without a URL's query, since a signature in it is made anew for each run.
+
+    Where the server gives no version, the query stays: it may be all that names the file.
+    """
     return file.path if file.stamp.endswith(" None") else without_query(file.path)
 
 
-def _sample(file: File) -> str:
-    """Archives and copies set a local file's time at will, so some of its content counts too."""
+def _digest_of_ends(file: File) -> str:
+    """Return a digest of a local file's first and last bytes, or "" for a remote file.
+
+    Archives and copies set a local file's time at will, so the time alone proves too little.
+    """
     if not file.is_local:
         return ""
     with file.open() as reader:
-        head = reader.read(_SAMPLE_BYTES)
-        reader.seek(max(reader.seek(0, os.SEEK_END) - _SAMPLE_BYTES, 0))
+        head = reader.read(_DIGESTED_BYTES)
+        reader.seek(max(reader.seek(0, os.SEEK_END) - _DIGESTED_BYTES, 0))
         return digest(head, reader.read())

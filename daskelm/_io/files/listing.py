@@ -1,4 +1,8 @@
-"""From the paths, folders and globs that a user typed to the files to read, each of them once."""
+"""Finding the files to read, and their format, from the paths, folders and globs that a user typed.
+
+Every data file is listed exactly once, and a warning names whatever is left out. A *partition* is
+a folder with a name such as ``year=2024``, which gives the files below it a constant column.
+"""
 
 import glob
 import posixpath
@@ -19,187 +23,231 @@ from daskelm._data.storage.folders import concurrently
 from daskelm._data.storage.locations import file_key, reaching, url_options, without_query
 from daskelm._data.storage.uploads import INCOMPLETE
 from daskelm._errors import UserError
-from daskelm._io.files.commit_logs import uncommitted
+from daskelm._io.files.commit_logs import uncommitted_files
 from daskelm._io.files.file import File
 
-_FORMATS = {
+_SUFFIX_PATTERNS = {
     "parquet": r"\.(parquet|parq|pq)$",
     "csv": r"\.(csv|tsv|tab|txt)(\.(gz|bz2|xz))?$",
     "svmlight": r"\.(svmlight|libsvm|svm)(\.(gz|bz2))?$",
     "npy": r"\.npy$",
 }
-_ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
-# Writers keep notes and unfinished files under such names. "_day=1" is a partition, as in Spark.
-_HIDDEN = re.compile(r"/(\.|_(?![^/]*=))")
+_ZARR_METADATA_FILES = ("zarr.json", ".zgroup", ".zarray")
+# Writers keep notes and unfinished files under names that start with "." or "_". As in Spark, a
+# name such as "_day=1" is a partition, and is not hidden.
+_HIDDEN_NAME = re.compile(r"/(\.|_(?![^/]*=))")
+_MAX_PATHS_SHOWN = 3  # A warning should stay one readable line.
 
 
 @dataclass(frozen=True)
 class Listing:
-    """Folders below ``root`` may name partitions. A zarr store's one path is its folder."""
+    """The data files to read, in order. They share a format and a file system.
 
-    system: AbstractFileSystem
+    ``format`` is "parquet", "csv", "svmlight", "npy" or "zarr". A zarr store has one path, which is
+    its folder. Only folders below ``root`` count as partitions.
+    """
+
+    file_system: AbstractFileSystem
     paths: list[str]
     format: str
     root: str
 
     @classmethod
     def of(cls, locations: Sequence[str]) -> "Listing":
-        found = [_locate(location) for location in locations]
-        listing, formats = found[0], {each.format for each in found}
-        if len(found) > 1:
-            if formats not in ({"csv"}, {"parquet"}) or len({each.system for each in found}) > 1:
+        """Return the listing of these paths, folders, globs or URLs together."""
+        listings = list(map(_list_location, locations))
+        joined = listings[0]
+        if len(listings) > 1:
+            formats = {listing.format for listing in listings}
+            file_systems = {listing.file_system for listing in listings}
+            if formats not in ({"csv"}, {"parquet"}) or len(file_systems) > 1:
                 raise UserError(
                     "Several inputs must be all CSV or all Parquet, in one file system."
                 )
-            paths = [path for each in found for path in each.paths]
-            root = posixpath.commonpath([f"{each.root}/" for each in found])
-            paths = _committed(listing.system, paths, [], root)  # as from a shell's glob
-            listing = replace(listing, paths=paths, root=root)
-        return replace(listing, paths=_once_each(listing.system, listing.paths))
+            paths = [path for listing in listings for path in listing.paths]
+            root = posixpath.commonpath([f"{listing.root}/" for listing in listings])
+            # A shell may have expanded a glob into these names, failed writes included.
+            paths = _keep_committed(joined.file_system, paths, root, typed_path=None)
+            joined = replace(joined, paths=paths, root=root)
+        return replace(joined, paths=_drop_duplicates(joined.file_system, joined.paths))
 
     def files(self) -> list[File]:
+        """Return the files with their present sizes and versions, and their partitions."""
+
         def describe(path: str) -> File:
-            return replace(File.at(self.system, path), partitions=self._partitions(path))
+            return replace(File.at(self.file_system, path), partitions=self._partitions(path))
 
         return concurrently(describe, self.paths)
 
     def _partitions(self, path: str) -> dict[str, str | None]:
+        """Return the value of each partition column, or ``None`` where it is missing."""
         folders = without_query(path).removeprefix(self.root).split("/")[:-1]
         pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder[1:])
         return {
-            key.strip(): None if value == "__HIVE_DEFAULT_PARTITION__" else value.strip() or None
-            for key, value in pairs
+            name.strip(): None if value == "__HIVE_DEFAULT_PARTITION__" else value.strip() or None
+            for name, value in pairs
         }
 
 
-def _locate(location: str) -> Listing:
+def _list_location(location: str) -> Listing:
+    """Return the listing of one path, folder, glob or URL, and warn of files that are left out."""
     with reaching(location):
-        system, path = fsspec.core.url_to_fs(location, **url_options(location))
-        system.invalidate_cache()
-        if is_file := without_query(path) != path or system.isfile(path):
-            paths, root = [path], posixpath.dirname(without_query(path))
-        elif any(system.isfile(f"{path}/{name}") for name in _ZARR_METADATA):
-            return Listing(system, [path], "zarr", path)
+        file_system, typed_path = fsspec.core.url_to_fs(location, **url_options(location))
+        file_system.invalidate_cache()
+        # A URL with a query, such as a presigned one, names a single file.
+        is_file = without_query(typed_path) != typed_path or file_system.isfile(typed_path)
+        if is_file:
+            paths = [typed_path]
+            root = posixpath.dirname(without_query(typed_path))
+        elif any(file_system.isfile(f"{typed_path}/{name}") for name in _ZARR_METADATA_FILES):
+            return Listing(file_system, [typed_path], "zarr", root=typed_path)
         else:
-            paths, root = _expand(system, path)
-    if marks := [p for p in paths if posixpath.basename(p) == INCOMPLETE]:
-        raise UserError(
-            f"{posixpath.dirname(marks[0])} was not written to the end. Write it again."
-        )
-    # The pattern's own "/_" or "/." asks for such names.
-    shown = [p for p in paths if not _HIDDEN.search(p.removeprefix(root))]
-    shown = paths if _HIDDEN.search(path.removeprefix(root)) else shown
-    told = concurrently(partial(_format, system), shown)
-    formats = {p: kind for p, kind in zip(shown, told, strict=True) if kind}
-    # Beside other data, an archive is more likely a copy of it than more of it.
-    formats = formats or {p: "csv" for p in shown if without_query(p).lower().endswith(".zip")}
-    chosen = sorted(formats, key=_natural)
-    if chosen and not is_file:
-        chosen = _committed(system, chosen, [path], root)
-    kinds = set(formats.values())
-    if len(kinds) > 1:
-        raise UserError(
-            f"{location} holds files of several formats. Pick one, as in '{root}/*.parquet'."
-        )
-    if not kinds:
+            paths, root = _expand(file_system, typed_path)
+    for folder, name in map(posixpath.split, paths):
+        if name == INCOMPLETE:  # Our own writer leaves this mark until a folder is whole.
+            raise UserError(f"{folder} was not written to the end. Write it again.")
+
+    visible = paths
+    if not _HIDDEN_NAME.search(typed_path.removeprefix(root)):  # Else the user asks for such names.
+        visible = [path for path in paths if not _HIDDEN_NAME.search(path.removeprefix(root))]
+    formats = _formats_by_path(file_system, visible)
+    if not formats:
         raise UserError(
             f"{location} is no zarr group, nor .parquet, .csv, .tsv, .svmlight or .npy data."
         )
-    (kind,) = kinds
-    unfinished = [
-        p
-        for p in paths
-        if re.search(_FORMATS[kind], without_query(p)) and "/." not in p[len(root) :]
+    data_paths = sorted(formats, key=_natural_sort_key)
+    if not is_file:
+        data_paths = _keep_committed(file_system, data_paths, root, typed_path)
+    file_format, *other_formats = set(formats.values())
+    if other_formats:
+        raise UserError(
+            f"{location} holds files of several formats. Pick one, as in '{root}/*.parquet'."
+        )
+
+    # Data below a name such as "_temporary" deserves a warning too, but data below a dot does not.
+    with_data_suffix = [
+        path
+        for path in paths
+        if re.search(_SUFFIX_PATTERNS[file_format], without_query(path))
+        and "/." not in path.removeprefix(root)
     ]
-    if skipped := sorted({*shown, *unfinished} - formats.keys()):
+    if left_out := sorted({*visible, *with_data_suffix} - formats.keys()):
         warnings.warn(
-            f"Left out of {location}, as hidden or of another format: {_some(skipped, root)}.",
+            f"Left out of {location}, as hidden or of another format: "
+            f"{_abbreviate(left_out, root)}.",
             stacklevel=1,
         )
-    return Listing(system, chosen, kind, root)
+    return Listing(file_system, data_paths, file_format, root)
 
 
-def _expand(system: AbstractFileSystem, path: str) -> tuple[list[str], str]:
-    """The files of a folder or a glob, and the folder that the glob starts from."""
-    if system.isdir(path):
-        return list(_walk(system, path)), path
-    root = _literal_start(system, path)
+def _expand(file_system: AbstractFileSystem, path: str) -> tuple[list[str], str]:
+    """Return all files below a folder or a glob's matches, and the folder that they start from."""
+    if file_system.isdir(path):
+        return list(_walk(file_system, path)), path
+    root = _folder_before_wildcards(file_system, path)
     pattern = glob.escape(root) + path.removeprefix(root)
-    # fsspec's glob does not follow links to folders.
-    if isinstance(system, LocalFileSystem):
+    if isinstance(file_system, LocalFileSystem):  # fsspec's glob does not follow links to folders.
         matched = glob.glob(pattern, recursive=True)  # noqa: PTH207
-        folders = set(filter(system.isdir, matched))
+        folders = set(filter(file_system.isdir, matched))
     else:
-        matched = system.glob(pattern, detail=True)
-        folders = {own for own, info in matched.items() if info["type"] == "directory"}
+        matched = file_system.glob(pattern, detail=True)
+        folders = {match for match, info in matched.items() if info["type"] == "directory"}
     if not matched:
         raise FileNotFoundError
-    found = (_walk(system, p.rstrip("/")) if p in folders else [p] for p in matched)
-    return list({file for files in found for file in files}), root
+    files = set(matched) - folders
+    for folder in folders:
+        files.update(_walk(file_system, folder.rstrip("/")))
+    return list(files), root
 
 
-def _literal_start(system: AbstractFileSystem, pattern: str) -> str:
-    """The folders before the first wildcard. One that exists, such as ``run[1]``, is none."""
+def _folder_before_wildcards(file_system: AbstractFileSystem, pattern: str) -> str:
+    """Return the literal start of a glob. A folder that exists, such as ``run[1]``, is literal."""
     names = pattern.split("/")[:-1]
-    for count, name in enumerate(names):
-        if re.search(r"[*?\[]", name) and not system.isdir("/".join(names[: count + 1])):
-            return "/".join(names[:count])
+    for depth, name in enumerate(names):
+        if re.search(r"[*?\[]", name) and not file_system.isdir("/".join(names[: depth + 1])):
+            return "/".join(names[:depth])
     return "/".join(names)
 
 
-def _walk(system: AbstractFileSystem, folder: str, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    if not isinstance(system, LocalFileSystem):
-        yield from (path for path in system.find(folder) if not path.endswith("/"))
-    elif (real := Path(folder).resolve()) not in above:  # else a link leads back up
+def _walk(
+    file_system: AbstractFileSystem, folder: str, ancestors: tuple[Path, ...] = ()
+) -> Iterator[str]:
+    """Yield every file below a folder. Local links are followed, unless they lead back up."""
+    if not isinstance(file_system, LocalFileSystem):
+        yield from (path for path in file_system.find(folder) if not path.endswith("/"))
+    elif (resolved := Path(folder).resolve()) not in ancestors:
         for entry in Path(folder).iterdir():
             if not entry.is_dir():
                 yield entry.as_posix()
             elif not entry.name.startswith("."):
-                yield from _walk(system, entry.as_posix(), (*above, real))
+                yield from _walk(file_system, entry.as_posix(), (*ancestors, resolved))
 
 
-def _format(system: AbstractFileSystem, path: str) -> str | None:
-    for name, suffix in _FORMATS.items():
-        if re.search(suffix, without_query(path).lower()):
-            return name
-    if "." in posixpath.basename(without_query(path)):
+def _formats_by_path(file_system: AbstractFileSystem, paths: list[str]) -> dict[str, str]:
+    """Return the format of each of these files that holds data."""
+    detected = concurrently(partial(_detect_format, file_system), paths)
+    if any(detected):
+        return {path: name for path, name in zip(paths, detected, strict=True) if name}
+    # Archives count only now: beside other data, one is more likely a copy of it than more of it.
+    return {path: "csv" for path in paths if without_query(path).lower().endswith(".zip")}
+
+
+def _detect_format(file_system: AbstractFileSystem, path: str) -> str | None:
+    """Return the name of a file's format, or ``None`` if it is not data."""
+    file_name = posixpath.basename(without_query(path)).lower()
+    for file_format, suffix in _SUFFIX_PATTERNS.items():
+        if re.search(suffix, file_name):
+            return file_format
+    if "." in file_name:
         return None
-    with reaching(path):  # Hive and Athena give their Parquet files no suffix
-        return "parquet" if system.size(path) and system.cat_file(path, 0, 4) == b"PAR1" else None
+    with reaching(path):  # Hive and Athena give their Parquet files no suffix.
+        is_parquet = file_system.size(path) and file_system.cat_file(path, 0, 4) == b"PAR1"
+    return "parquet" if is_parquet else None
 
 
-def _committed(
-    system: AbstractFileSystem, paths: list[str], named: Sequence[str], root: str
+def _keep_committed(
+    file_system: AbstractFileSystem, paths: list[str], root: str, typed_path: str | None
 ) -> list[str]:
-    disowned = uncommitted(system, paths, named)
-    if not (kept := [path for path in paths if path not in disowned]):
+    """Return the paths without those that a writer's commit log shows as failed or replaced."""
+    uncommitted = uncommitted_files(file_system, paths, typed_path)
+    committed = [path for path in paths if path not in uncommitted]
+    if not committed:
         raise UserError(f"The log of {root} lists none of these files as written to the end.")
-    if left_out := [path for path in paths if path in disowned]:
+    if left_out := [path for path in paths if path in uncommitted]:
         warnings.warn(
-            f"Left out, as failed or replaced by their folder's log: {_some(left_out, root)}.",
+            "Left out, as failed or replaced by their folder's log: "
+            f"{_abbreviate(left_out, root)}.",
             stacklevel=1,
         )
-    return kept
+    return committed
 
 
-def _once_each(system: AbstractFileSystem, paths: list[str]) -> list[str]:
-    is_local = isinstance(system, LocalFileSystem)
-    chosen: dict[object, str] = {}
-    # A file's own path goes before a link's, since its folders may name partitions.
-    for path in sorted(paths, key=lambda p: is_local and str(Path(p).resolve()) != p):
-        chosen.setdefault(file_key(Path(path)) if is_local else path, path)
-    wanted = set(chosen.values())
-    kept = [path for path in dict.fromkeys(paths) if path in wanted]
-    if repeated := list(Counter(paths) - Counter(kept)):
-        warnings.warn(f"Named or linked twice, and read once: {_some(repeated)}.", stacklevel=1)
-    return kept
+def _drop_duplicates(file_system: AbstractFileSystem, paths: list[str]) -> list[str]:
+    """Return the paths in order, with one for each file however often it is named or linked."""
+    unique = list(dict.fromkeys(paths))
+    if isinstance(file_system, LocalFileSystem):
+        path_of_file: dict[object, str] = {}
+        # A file's real path goes before a link to it, since its folders may be partitions.
+        for path in sorted(unique, key=lambda path: str(Path(path).resolve()) != path):
+            path_of_file.setdefault(file_key(Path(path)), path)
+        chosen = set(path_of_file.values())
+        unique = [path for path in unique if path in chosen]
+    if repeated := list(Counter(paths) - Counter(unique)):
+        warnings.warn(
+            f"Named or linked twice, and read once: {_abbreviate(repeated)}.", stacklevel=1
+        )
+    return unique
 
 
-def _natural(path: str) -> tuple[str, str]:
-    """By number, so that part.10 follows part.9."""
+def _natural_sort_key(path: str) -> tuple[str, str]:
+    """Return a key with its numbers padded, so that part.10 follows part.9."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path), path
 
 
-def _some(paths: Sequence[str], root: str = "") -> str:
-    names = ", ".join(path.removeprefix(f"{root}/") if root else path for path in paths[:3])
-    return names + f" and {len(paths) - 3:,} more" * (len(paths) > 3)
+def _abbreviate(paths: Sequence[str], root: str = "") -> str:
+    """Return the first few paths, relative to ``root``, and how many more there are."""
+    shown = ", ".join(
+        path.removeprefix(f"{root}/") if root else path for path in paths[:_MAX_PATHS_SHOWN]
+    )
+    n_more = len(paths) - _MAX_PATHS_SHOWN
+    return f"{shown} and {n_more:,} more" if n_more > 0 else shown

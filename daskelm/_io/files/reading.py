@@ -1,4 +1,9 @@
-"""From what the user said about a data set to the rows that a job works on."""
+"""Turning what the user said about the data into an open data set and a choice of its columns.
+
+This is where every command starts to read. A *data set* is either a `Table` of named columns, or
+a group of arrays of which one is the matrix of inputs. A `Selection` names the columns or arrays
+that a job uses, and their roles.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,18 +13,22 @@ from functools import cached_property, partial
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
 from daskelm._io.files.columns.datasets import Dataset
-from daskelm._io.files.columns.selection import Selection
-from daskelm._io.files.columns.tables import Table
 from daskelm._io.files.csv.delimited import Dialect
-from daskelm._io.files.sources import Hints, Source
+from daskelm._io.files.sources import FormatHints, Source
+from daskelm._io.files.tables import Selection, Table
 from daskelm._io.files.task import Style, read_targets
 
-_USUAL_TARGETS = ("target", "y")
+_USUAL_TARGET_NAMES = ("target", "y")
+_MAX_COLUMNS_SHOWN = 12  # An error message should stay readable for a wide table.
 
 
 @dataclass(frozen=True)
 class KnownColumns:
-    """What a saved model expects of a data set. ``names`` is empty if it goes by position."""
+    """The columns that a saved model was trained on.
+
+    ``count`` is the number of inputs and ``names`` their names, which are empty if the model takes
+    its inputs by position. ``categories`` and ``times`` name the inputs of those two kinds.
+    """
 
     count: int
     names: tuple[str, ...]
@@ -30,12 +39,17 @@ class KnownColumns:
 
 @dataclass(frozen=True)
 class DataSpec:
-    """Where the data is and which columns play which part, as typed: a name may be a list."""
+    """Where the data is and which columns have which role, as the user typed it.
+
+    ``locations`` are paths, folders, globs or URLs, and ``dialect`` holds the options for CSV. The
+    other fields name columns, with the meanings that `Selection` describes. In a tuple of names,
+    one entry may list several with commas between them.
+    """
 
     locations: tuple[str, ...]
     target: tuple[str, ...] = ()
     weight: str | None = None
-    exposure: str | None = None  # read as the weight
+    exposure: str | None = None  # The time or size that a count arose over, read as the weight.
     features: tuple[str, ...] = ()
     drop: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
@@ -54,6 +68,7 @@ class DataSpec:
 
     @cached_property
     def source(self) -> Source:
+        """The files that the locations hold, which are listed only once."""
         return Source.of(self.locations)
 
     @contextmanager
@@ -64,72 +79,111 @@ class DataSpec:
         target: bool | None = True,
         width: int | None = None,
     ) -> Iterator[tuple[Dataset, Selection]]:
-        """Open the data and choose its columns: the ``known`` ones, if there is a model.
+        """Yield the data set and the selection of its columns.
 
-        A ``target`` is required if true, and taken only where it is named or evident if ``None``.
-        ``width`` is the number of inputs, for formats that do not say.
+        Parameters
+        ----------
+        known
+            The columns of a saved model, which then decide what the inputs are.
+        target
+            ``True`` requires a target, and ``False`` reads none. With ``None``, a target is read
+            if the user has named one or a column has a usual name for it.
+        width
+            The number of inputs, for svmlight files, which do not state it.
         """
-        choose = partial(self._select, known=known, target=target)
-        with self.source.open(self.dialect, choose, self._hints(known, width)) as opened:
+        select = partial(self._select, known=known, target=target)
+        with self.source.open(self.dialect, select, self._format_hints(known, width)) as opened:
             yield opened
 
     def require_target(self) -> None:
-        """Raise the error that `open` would if no target is named and none is evident."""
+        """Raise the error that `open` would if there is no target, without reading any rows."""
         if not self.target:
-            _default_target(self.source.outline(self.dialect, self._hints()), required=True)
+            dataset = self.source.columns_only(self.dialect, self._format_hints())
+            _default_targets(dataset, required=True)
 
-    def _hints(self, known: KnownColumns | None = None, width: int | None = None) -> Hints:
-        matrix: str | None = ",".join(self.features) or "X"
-        matrix = None if known and matrix in known.names else matrix
-        return Hints(known.count if known else width, matrix, ",".join(self.target) or "y")
+    def _format_hints(
+        self, known: KnownColumns | None = None, width: int | None = None
+    ) -> FormatHints:
+        inputs_array: str | None = ",".join(self.features) or "X"
+        if known and inputs_array in known.names:
+            inputs_array = None  # To this model it is one column, and so cannot be the matrix.
+        return FormatHints(
+            n_inputs=known.count if known else width,
+            inputs_array=inputs_array,
+            target_array=",".join(self.target) or "y",
+        )
 
     def _select(
         self, dataset: Dataset, known: KnownColumns | None, target: bool | None
     ) -> Selection:
-        targets = self.target or (known.targets if known else ())
-        targets, features, drop, categorical, keep = (
-            split_names(names, dataset.columns)
-            for names in (targets, self.features, self.drop, self.categorical, self.keep)
+        """Return the selection for this data set. The arguments are those of `open`."""
+        split = partial(split_names, columns=dataset.columns)
+        if self.target:
+            targets = split(self.target)
+        else:
+            targets = _infer_targets(dataset, known, required=bool(target))
+        selection = Selection(
+            targets=() if target is False else targets,
+            weight=self.weight or self.exposure,
+            features=split(self.features),
+            drop=split(self.drop),
+            categorical=split(self.categorical),
+            keep=split(self.keep),
+            group=self.group,
+            time=self.time,
+            against=self.against,
+            offset=self.offset,
         )
-        is_table = isinstance(dataset, Table)
-        # A model from Python remembers the name of a Series, which a file need not share.
-        lacking = len(targets) == 1 and targets[0] not in dataset.columns
-        if target and not self.target and is_table and lacking:
-            usual = _default_target(dataset, required=False)
-            targets = targets if not usual or (known and usual[0] in known.names) else usual
-        if not self.target and not (is_table and targets):
-            targets = _default_target(dataset, required=bool(target))
-        categories: tuple[str, ...] = ()
-        if is_table and known and known.names:
-            features, categories = known.names, known.categories
-        elif is_table and known and not target:  # by position, so these must not count
-            drop += tuple(set(targets + keep) & set(dataset.columns))
-        targets = () if target is False else targets
-        roles = targets, self.weight or self.exposure, features, drop, categorical, keep, categories
-        times = known.times if is_table and known else ()
-        return dataset.resolve(
-            Selection(*roles, self.group, self.time, times, self.against, self.offset)
-        )
+        if known and isinstance(dataset, Table):
+            selection = replace(selection, known_times=known.times)
+            if known.names:
+                selection = replace(
+                    selection, features=known.names, known_categories=known.categories
+                )
+            elif not target:
+                # The model takes its inputs by position, so these columns must not be among them.
+                not_inputs = {*targets, *selection.keep} & set(dataset.columns)
+                selection = replace(selection, drop=(*selection.drop, *not_inputs))
+        return dataset.resolve(selection)
 
 
-def labelled_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:
-    """The rows that have a target."""
-    rows = dataset.rows(selection).apply(read_targets, style)
-    identity = rows.identity
-    return replace(rows, identity=lambda: identity() + style + (selection.offset or ""))
+def labelled_rows(dataset: Dataset, selection: Selection, target_type: Style) -> Rows:
+    """Return the rows that have a target, with their targets converted to this type."""
+    rows = dataset.rows(selection).apply(read_targets, target_type)
+    # Both change what a checkpoint's sums mean, and neither is in the selection's repr.
+    suffix = target_type + (selection.offset or "")
+    return replace(rows, identity=lambda: rows.identity() + suffix)
 
 
-def split_names(values: Sequence[str], columns: Sequence[str]) -> tuple[str, ...]:
-    """Split lists at commas, unless the comma is part of a column's name."""
-    lists = ([value] if value in columns else map(str.strip, value.split(",")) for value in values)
+def split_names(entries: Sequence[str], columns: Sequence[str]) -> tuple[str, ...]:
+    """Return the distinct names, splitting an entry at commas unless it is a column's name."""
+    lists = ([entry] if entry in columns else map(str.strip, entry.split(",")) for entry in entries)
     return tuple(dict.fromkeys(name for names in lists for name in names if name))
 
 
-def _default_target(dataset: Dataset, required: bool) -> tuple[str, ...]:
+def _infer_targets(dataset: Dataset, known: KnownColumns | None, required: bool) -> tuple[str, ...]:
+    """Return the targets when the user has named none: the saved model's, or else the default."""
+    if not (known and isinstance(dataset, Table)):
+        return _default_targets(dataset, required)
+    targets = split_names(known.targets, dataset.columns)
+    # A model from Python remembers the name of a Series, which a file need not share.
+    if required and len(targets) == 1 and targets[0] not in dataset.columns:
+        default = _default_targets(dataset, required=False)
+        if default and default[0] not in known.names:
+            return default
+    return targets or _default_targets(dataset, required)
+
+
+def _default_targets(dataset: Dataset, required: bool) -> tuple[str, ...]:
+    """Return the targets that the data set itself names, or the one column with a usual name."""
     if dataset.defaults.targets and (required or dataset.defaults.targets[0] in dataset.columns):
         return dataset.defaults.targets
-    usual = tuple(name for name in dataset.columns if name.casefold() in _USUAL_TARGETS)
-    if len(usual) == 1 or not required:
-        return usual if len(usual) == 1 else ()
-    shown = ", ".join(map(repr, dataset.columns[:12])) + ", ..." * (len(dataset.columns) > 12)
+    candidates = tuple(name for name in dataset.columns if name.casefold() in _USUAL_TARGET_NAMES)
+    if len(candidates) == 1:
+        return candidates
+    if not required:
+        return ()
+    shown = ", ".join(map(repr, dataset.columns[:_MAX_COLUMNS_SHOWN]))
+    if len(dataset.columns) > _MAX_COLUMNS_SHOWN:
+        shown += ", ..."
     raise UserError(f"Name the column to predict with --target. {dataset.name} has {shown}.")

@@ -1,4 +1,9 @@
-"""Opening what a user's paths or URLs hold, by its format."""
+"""Opening the files that a user named as a data set, with the reader for their format.
+
+A *data set* is a `Table` of named columns, or `Arrays` of which one is the matrix of inputs. CSV
+is parsed once into temporary Parquet files, since a job reads its rows many times. The readers of
+the two simplest formats, NumPy's ``.npy`` and svmlight, are at the end of this module.
+"""
 
 import warnings
 import zlib
@@ -14,32 +19,33 @@ from fsspec.implementations.local import LocalFileSystem
 
 from daskelm._data.rows.hashing import digest
 from daskelm._data.rows.passes.checkpoint_folder import held_folder
-from daskelm._data.rows.passes.progress import note
 from daskelm._data.storage.folders import names_in
 from daskelm._data.storage.locations import Location
 from daskelm._data.storage.staging import scratch_folder, staged_folder
 from daskelm._data.storage.uploads import INCOMPLETE
 from daskelm._errors import UserError
-from daskelm._io.files.columns.datasets import Arrays, Dataset, Selection, Table
+from daskelm._io.files.column_types import MAX_EXACT_INTEGER
+from daskelm._io.files.columns.datasets import Arrays, Dataset
 from daskelm._io.files.csv.delimited import Dialect
-from daskelm._io.files.csv_table import TextTable, spool
-from daskelm._io.files.file import File, identity
+from daskelm._io.files.csv_table import CsvTable, spool
+from daskelm._io.files.file import File, fingerprint_files
 from daskelm._io.files.listing import Listing
 from daskelm._io.files.parquet.reader import open_parquet
-from daskelm._io.files.zarr.gridded import open_store
+from daskelm._io.files.tables import Selection, Table
+from daskelm._io.files.zarr.gridded import open_zarr_store
 
 
-class Hints(NamedTuple):
-    """What some formats cannot tell by themselves."""
+class FormatHints(NamedTuple):
+    """What some formats need to be told, because their files do not say it."""
 
-    n_columns: int | None  # of svmlight
-    matrix: str | None  # the zarr array that may hold all inputs
-    target: str | None
+    n_inputs: int | None  # An svmlight file does not show trailing columns of zeros.
+    inputs_array: str | None  # This is the array of a zarr store that may be the matrix of inputs.
+    target_array: str | None
 
 
 @dataclass(frozen=True)
 class Source:
-    """The files behind what the user typed."""
+    """The locations that the user typed, the files that they hold, and a name for messages."""
 
     name: str
     locations: tuple[str, ...]
@@ -47,125 +53,142 @@ class Source:
 
     @classmethod
     def of(cls, locations: Sequence[str]) -> "Source":
-        more = f" and {len(locations) - 1} more" * (len(locations) > 1)
-        return cls(locations[0] + more, tuple(locations), Listing.of(locations))
+        """List the files of these paths, folders, globs or URLs."""
+        first, *others = locations
+        name = f"{first} and {len(others)} more" if others else first
+        return cls(name, tuple(locations), Listing.of(locations))
 
     @property
     def n_files(self) -> int:
-        """How many files are read. A zarr store counts as one."""
+        """The number of files that are read. A zarr store counts as one."""
         return len(self.listing.paths)
 
     @property
     def local_paths(self) -> list[str]:
-        return self.listing.paths if isinstance(self.listing.system, LocalFileSystem) else []
+        """The files' paths if they are on a local disk, and otherwise an empty list."""
+        return self.listing.paths if isinstance(self.listing.file_system, LocalFileSystem) else []
 
     @property
     def places(self) -> list[str]:
-        """The paths or URLs that no output may replace."""
-        system = self.listing.system
-        urls = self.local_paths or map(system.unstrip_protocol, self.listing.paths)
+        """The paths or URLs of all input files, which no output may overwrite."""
+        as_url = self.listing.file_system.unstrip_protocol
+        files = self.local_paths or map(as_url, self.listing.paths)
         # In a chain such as zip://a.csv::b.zip, the last link is the file that is stored.
-        return [*urls, *(own.rpartition("::")[2] for own in self.locations if "::" in own)]
+        return [*files, *(url.rpartition("::")[2] for url in self.locations if "::" in url)]
 
     @contextmanager
     def open(
-        self, dialect: Dialect, choose: Callable[[Dataset], Selection], hints: Hints
+        self, dialect: Dialect, select: Callable[[Dataset], Selection], hints: FormatHints
     ) -> Iterator[tuple[Dataset, Selection]]:
-        """Yield the data and the columns that ``choose`` picks."""
+        """Yield the data set, and the selection of its columns that ``select`` returns.
+
+        The selection is made here because only the selected columns of a CSV file are parsed.
+        """
         if self.listing.format == "csv":
-            text = TextTable.of(self.name, self.listing.files(), dialect)
-            selection = text.select(choose)
-            with _spooled(text, selection) as folder:
-                yield text.parsed(selection, folder), selection
+            csv_table = CsvTable.of(self.name, self.listing.files(), dialect)
+            selection = csv_table.select(select)
+            with _parsed_csv_folder(csv_table, selection) as folder:
+                yield csv_table.open_spooled(selection, folder), selection
         elif dialect != Dialect():
             raise UserError(
                 f"{self.name} is not CSV, so the options for reading text do not apply."
             )
         else:
-            dataset = self._typed(hints)
-            yield dataset, choose(dataset)
+            dataset = self._open_other_than_csv(hints)
+            yield dataset, select(dataset)
 
-    def outline(self, dialect: Dialect, hints: Hints) -> Dataset:
-        """The data as far as it is known without parsing any text: enough to name its columns."""
+    def columns_only(self, dialect: Dialect, hints: FormatHints) -> Dataset:
+        """Return a data set that knows its columns' names. Of a CSV file, no rows are parsed."""
         if self.listing.format == "csv":
-            return TextTable.of(self.name, self.listing.files(), dialect).outline
-        return self._typed(hints)
+            return CsvTable.of(self.name, self.listing.files(), dialect).header_table
+        return self._open_other_than_csv(hints)
 
-    def _typed(self, hints: Hints) -> Dataset:
-        kind = self.listing.format
-        if kind == "parquet":
+    def _open_other_than_csv(self, hints: FormatHints) -> Dataset:
+        file_format = self.listing.format
+        if file_format == "parquet":
             return open_parquet(self.name, self.listing.files())
-        if kind == "zarr":
+        if file_format == "zarr":
             path = self.local_paths[0] if self.local_paths else self.name
-            return open_store(path, hints.matrix, hints.target)
+            return open_zarr_store(path, hints.inputs_array, hints.target_array)
         if len(self.local_paths) != 1:
-            raise UserError(f"{kind} data must be a single local file.")
+            raise UserError(f"{file_format} data must be a single local file.")
         (file,) = self.listing.files()
-        if kind == "npy":
-            return open_npy(self.name, file)
-        return open_svmlight(self.name, file, hints.n_columns)
+        if file_format == "npy":
+            return _open_npy(self.name, file)
+        return _open_svmlight(self.name, file, hints.n_inputs)
 
 
 @contextmanager
-def _spooled(text: TextTable, selection: Selection) -> Iterator[Location]:
-    def parse(folder: Location) -> None:
-        note(f"Parsing {text.outline.name}")
-        spool(text, selection, folder)
+def _parsed_csv_folder(csv_table: CsvTable, selection: Selection) -> Iterator[Location]:
+    """Yield a folder that holds the selected columns of the CSV files as Parquet.
 
-    if home := held_folder():
-        # Kept with the checkpoint, so that resuming does not parse the text again.
-        kept = home / f".rows-{digest(text.outline.identity(), selection.uses)}"
-        is_first = not any(name.startswith(".rows-") for name in names_in(home))
-        if is_first or (kept / INCOMPLETE).exists():
-            with staged_folder(kept) as draft:
-                parse(draft)
-        if kept.exists():  # else the checkpoint is another job's, and nothing is added to it
-            yield kept
+    If the job has a checkpoint, the folder is kept in it, so that resuming does not parse the text
+    again. Otherwise it is temporary.
+    """
+    if checkpoint := held_folder():
+        folder = checkpoint / f".rows-{digest(csv_table.header_table.identity(), selection.uses)}"
+        is_first_run = not any(name.startswith(".rows-") for name in names_in(checkpoint))
+        if is_first_run or (folder / INCOMPLETE).exists():
+            with staged_folder(folder) as draft:
+                spool(csv_table, selection, draft)
+        # If it is absent, the checkpoint is another job's, and nothing may be added to it.
+        if folder.exists():
+            yield folder
             return
     with scratch_folder() as folder:
-        parse(folder)
+        spool(csv_table, selection, folder)
         yield folder
 
 
-def open_npy(name: str, file: File) -> Table:
-    matrix = _mapped(file)
+def _open_npy(name: str, file: File) -> Table:
+    """Return the matrix in a ``.npy`` file as a table with the columns x0, x1 and so on."""
+    matrix = _memory_map(file)
     if matrix.ndim != 2:
         raise UserError(f"{name} must hold a 2-D array, but has the shape {matrix.shape}.")
     if matrix.dtype.kind in "cV" or matrix.dtype.type is np.longdouble:
         raise UserError(f"{name} holds {matrix.dtype} values. Save it as float64.")
-    columns = tuple(f"x{index}" for index in range(matrix.shape[1]))
-    return Table(name, columns, [[_NpyRows(file, 0, len(matrix))]], partial(identity, [file]))
+    return Table(
+        name,
+        columns=tuple(f"x{index}" for index in range(matrix.shape[1])),
+        pieces=[_NpyPiece(file, start=0, n_rows=len(matrix))],
+        identity=partial(fingerprint_files, [file]),
+    )
 
 
 @dataclass(frozen=True)
-class _NpyRows:
+class _NpyPiece:
+    """Consecutive rows of a ``.npy`` file, which a task reads through a memory map."""
+
     file: File
     start: int
     n_rows: int
 
     def read(self, columns: Sequence[str]) -> pa.Table:
-        with self.file.unchanged():
-            rows = _mapped(self.file)[self.start : self.start + self.n_rows]
-            native = rows.dtype.newbyteorder("=")
-            return pa.table({name: np.array(rows[:, int(name[1:])], native) for name in columns})
+        with self.file.checking_unchanged():
+            rows = _memory_map(self.file)[self.start : self.start + self.n_rows]
+            native = rows.dtype.newbyteorder("=")  # Arrow takes no other byte order.
+            return pa.table(
+                {name: np.array(rows[:, int(name.removeprefix("x"))], native) for name in columns}
+            )
 
 
-def _mapped(file: File) -> np.ndarray:
+def _memory_map(file: File) -> np.ndarray:
     try:
         return np.lib.format.open_memmap(file.path, mode="r")
     except ValueError as error:
         raise UserError(f"{file.path} is damaged, or is no .npy of numbers: {error}") from error
 
 
-def open_svmlight(name: str, file: File, n_columns: int | None) -> Arrays:
-    from sklearn.datasets import load_svmlight_file
+def _open_svmlight(name: str, file: File, n_inputs: int | None) -> Arrays:
+    """Read a whole svmlight file into memory, as a sparse matrix ``X`` and a vector ``y``."""
+    from sklearn.datasets import load_svmlight_file  # It is slow to import, and seldom needed.
 
     with file.open_decompressed() as stream:
         try:
             # Guessing where the indices start could shift the columns between two files.
-            X, y = load_svmlight_file(stream, n_features=n_columns, zero_based=True)
+            X, y = load_svmlight_file(stream, n_features=n_inputs, zero_based=True)
         except (EOFError, OSError, OverflowError, ValueError, zlib.error) as error:
             raise UserError(f"{name} cannot be read as svmlight: {error}") from error
-    if np.abs(y).max(initial=0) > 2**53:
+    if np.abs(y).max(initial=0) > MAX_EXACT_INTEGER:
         warnings.warn(f"Targets in {name} beyond 2**53 are rounded, as floats.", stacklevel=1)
     return Arrays(name, {"X": X, "y": y})

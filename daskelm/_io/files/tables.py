@@ -1,4 +1,9 @@
-"""Data with named columns, and the columns that a job uses."""
+"""A data set of named columns in any file format, and reading it as lazy blocks of rows.
+
+Each format's reader describes its data as *pieces*: runs of rows, such as Parquet's row groups,
+that a task can read by itself. A `Table` regroups these into *blocks* of a size that suits one Dask
+task. A `Selection` says which columns the blocks hold, and in which roles.
+"""
 
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,62 +26,81 @@ from daskelm._data.scan.kinds import read_alone
 from daskelm._data.storage.folders import concurrently
 from daskelm._data.text.cells import MISSING, NO_LABEL, Cells, Meaning, is_in, matches
 from daskelm._errors import UserError
-from daskelm._io.files.column_types import Column, Role, as_times, conform, converting, to_frame
+from daskelm._io.files.column_types import (
+    Role,
+    cast_column,
+    reporting_conversion_errors,
+    timestamps_from_seconds,
+    to_frame,
+)
 from daskelm._math.arrays import spans
+
+BYTES_PER_VALUE = 8  # Blocks are sized as if every value were a float64.
+# Texts such as "NA" that mean a missing value in CSV. In other roles only an empty cell does.
+_MISSING_TEXTS: dict[Role, tuple[str, ...]] = {"input": MISSING, "target": NO_LABEL}
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Which columns or arrays play which part. By default the inputs are all the rest."""
+    """The names of the columns, or arrays, that a job uses in each role.
+
+    Stored checkpoints recognise their data by this class's repr. So its name and its fields' names
+    and order must stay as they are, and a new field must be left out of the repr.
+    """
 
     targets: tuple[str, ...] = ()
     weight: str | None = None
-    features: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()  # The inputs. By default, all columns without another role.
     drop: tuple[str, ...] = ()
-    categorical: tuple[str, ...] = ()
-    keep: tuple[str, ...] = ()  # carried in a block's ``y``, as an Arrow table
-    known_categories: tuple[str, ...] = ()  # of a saved model
-    group: str | None = None  # which is no input
-    time: str | None = None
-    known_times: tuple[str, ...] = ()  # of a saved model
-    # Predictions to compare with. Checkpoints know their rows by the repr, and never have these.
-    against: str | None = field(default=None, repr=False)
-    offset: str | None = field(default=None, repr=False)  # which `labelled_rows` makes known
+    categorical: tuple[str, ...] = ()  # Inputs that the user has declared to be categories.
+    keep: tuple[str, ...] = ()  # Columns to copy to the output. A block's ``y`` carries them.
+    known_categories: tuple[str, ...] = ()  # Inputs that a saved model treats as categories.
+    group: str | None = None  # Rows of one group are validated together. It is not an input.
+    time: str | None = None  # Validation goes forward in this column.
+    known_times: tuple[str, ...] = ()  # Inputs that a saved model treats as times.
+    against: str | None = field(default=None, repr=False)  # Predictions to compare ours with.
+    offset: str | None = field(default=None, repr=False)  # A number to add to each row's score.
 
     @property
     def metadata(self) -> dict[str, str]:
-        """The columns that blocks carry beside their inputs, by the name that they have there."""
-        named = {
+        """The columns that fill further fields of a `Block`, by the names of those fields."""
+        columns = {
             "groups": self.group,
             "time": self.time,
             "incumbent": self.against,
             "offset": self.offset,
         }
-        return {key: name for key, name in named.items() if name}
+        return {block_field: name for block_field, name in columns.items() if name}
+
+    @property
+    def target_shape(self) -> tuple[int, ...] | None:
+        """The shape of one row's target, or ``None`` if there is no target."""
+        if not self.targets:
+            return None
+        return (len(self.targets),) if len(self.targets) > 1 else ()
 
     @property
     def uses(self) -> list[tuple[str, Role]]:
-        """The inputs, the weights, the targets, the metadata and the kept columns, in order."""
+        """Each column to read with its role: inputs, weight, targets, metadata, and kept ones."""
         categories = {*self.categorical, *self.known_categories}
-        inputs = [*self.features, *filter(None, [self.weight])]
+        inputs = [*self.features, self.weight] if self.weight else self.features
         uses: list[tuple[str, Role]] = [
             (name, "category" if name in categories else "input") for name in inputs
         ]
         uses += [(name, "target") for name in self.targets]
         uses += [
-            (name, "category" if key == "groups" else "input")
-            for key, name in self.metadata.items()
+            (name, "category" if block_field == "groups" else "input")
+            for block_field, name in self.metadata.items()
         ]
         uses += [(name, "kept") for name in self.keep]
         return uses
 
 
-# What spells a gap in text that has no nulls of its own, beside the empty cell.
-_GAPS: dict[Role, tuple[str, ...]] = {"input": MISSING, "target": NO_LABEL}
-
-
 class Piece(Protocol):
-    """Some consecutive rows, which a task can read. Replacing its two fields gives a part."""
+    """Consecutive rows that a task can read.
+
+    A piece is a dataclass, so that replacing its ``start`` and ``n_rows`` gives a part of it.
+    """
 
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
 
@@ -90,189 +114,255 @@ class Piece(Protocol):
 
 
 class Download(NamedTuple):
-    """Bytes that the parts of a piece share, so that a pass fetches them once."""
+    """Remote bytes that all parts of a piece share, so that one task downloads them for all."""
 
-    key: tuple[str, int]
+    key: tuple[str, int]  # This is the same for all parts of the piece.
     fetch: Callable[[], Any]
-    attach: Callable[[Any, Any], Piece]  # what was fetched, to a part
+    attach: Callable[[Any, Any], Piece]  # This makes a part read from what ``fetch`` returned.
 
 
 @dataclass(frozen=True)
 class Table:
-    """Named columns. ``blocks`` has the pieces in order; `rows` groups them anew for its job."""
+    """A data set of named columns.
+
+    Attributes
+    ----------
+    name
+        What messages call the table.
+    columns
+        The names of all columns.
+    pieces
+        All rows, in order.
+    identity
+        Returns a digest that changes when the data does.
+    defaults
+        The target and the weight that the data itself names.
+    choose_types
+        Returns one Arrow type for each pair of a column and a role. It is needed where pieces may
+        differ in their types.
+    plan_download
+        Returns the download for these columns of a piece, if the data is remote.
+    index_columns
+        Columns that are inputs only if the user names them, such as a pandas index.
+    untyped_columns
+        Columns that come from text without types, as in CSV, where "NA" is a missing value.
+    kept_copies
+        For a kept column, the name under which the pieces hold its original text.
+    times_are_seconds
+        Whether times are stored as plain seconds, with nothing to tell them from other numbers.
+    """
 
     name: str
     columns: tuple[str, ...]
-    blocks: Sequence[Sequence[Piece]]
+    pieces: Sequence[Piece]
     identity: Callable[[], str]
     defaults: Selection = field(default_factory=Selection)
-    # Where pieces may differ, gives the one type to read each column as.
-    settle: Callable[[Sequence[tuple[str, Role]]], Sequence[pa.DataType]] | None = None
-    download: Callable[[Piece, Sequence[str]], Download] | None = None  # of remote columns
-    index: frozenset[str] = frozenset()  # columns that are inputs only if they are named
-    untyped: frozenset[str] = frozenset()  # columns whose text is cells, as in CSV
-    as_typed: Mapping[str, str] = field(default_factory=dict)  # where to find a column to keep
-    bare_times: bool = False  # whether times are held as plain seconds
+    choose_types: Callable[[Sequence[tuple[str, Role]]], Sequence[pa.DataType]] | None = None
+    plan_download: Callable[[Piece, Sequence[str]], Download] | None = None
+    index_columns: frozenset[str] = frozenset()
+    untyped_columns: frozenset[str] = frozenset()
+    kept_copies: Mapping[str, str] = field(default_factory=dict)
+    times_are_seconds: bool = False
 
     def resolve(self, selection: Selection) -> Selection:
-        """Spell each name as the table does, and list the inputs."""
+        """Return the selection with its inputs listed, and each name spelled as in the table."""
 
-        def spelled(names: Sequence[str]) -> tuple[str, ...]:
+        def spell_all(names: Sequence[str]) -> tuple[str, ...]:
             return tuple(self.columns[index] for index in find(names, self.columns, self.name))
 
-        weight = selection.weight or self.defaults.weight
-        targets, weights = spelled(selection.targets), spelled([weight] if weight else [])
-        categorical = spelled(selection.categorical)
-        group, time = (name and spelled([name])[0] for name in (selection.group, selection.time))
-        against, offset = (n and spelled([n])[0] for n in (selection.against, selection.offset))
-        taken = {*targets, *weights, group, *spelled(selection.drop), *self.defaults.targets}
-        taken |= set() if selection.features else {against, offset}
-        taken |= set() if selection.features else self.index - {*categorical, time}
-        features = spelled(selection.features) or self.columns
-        features = tuple(name for name in features if name not in taken)
+        def spell(name: str | None) -> str | None:
+            return spell_all([name])[0] if name else name
+
+        targets = spell_all(selection.targets)
+        weight = spell(selection.weight or self.defaults.weight)
+        categorical = spell_all(selection.categorical)
+        group = spell(selection.group)
+        time = spell(selection.time)
+        against = spell(selection.against)
+        offset = spell(selection.offset)
+        excluded = {*targets, weight, group, *spell_all(selection.drop), *self.defaults.targets}
+        if not selection.features:
+            excluded |= {against, offset, *(self.index_columns - {*categorical, time})}
+        candidates = spell_all(selection.features) or self.columns
+        features = tuple(name for name in candidates if name not in excluded)
         if not features:
             raise UserError(f"{self.name} has no column left to serve as an input.")
         return Selection(
-            targets,
-            weights[0] if weights else None,
-            features,
+            targets=targets,
+            weight=weight,
+            features=features,
             categorical=categorical,
-            keep=spelled(selection.keep),
-            known_categories=spelled(selection.known_categories),
+            keep=spell_all(selection.keep),
+            known_categories=spell_all(selection.known_categories),
             group=group,
             time=time,
-            known_times=spelled(selection.known_times) if self.bare_times else (),
+            known_times=spell_all(selection.known_times) if self.times_are_seconds else (),
             against=against,
             offset=offset,
         )
 
     def rows(self, selection: Selection, output_bytes: int = 0) -> Rows:
-        """``output_bytes`` is what the job makes of each row, which a block must leave room for."""
-        chosen = self.resolve(selection)
-        wanted = self._wanted(chosen.uses)
-        blocks = self._blocks(8 * len(wanted), output_bytes)
-        graph: dict = {}
-        name = f"elm-download-{uuid.uuid4().hex}"
-        ready = [self._downloaded(pieces, wanted, name, graph) for pieces in blocks]
+        """Return the selected columns as lazy blocks, each with a pandas frame as its ``X``.
+
+        Blocks leave room for ``output_bytes``, the size of what the job computes for each row.
+        """
+        selection = self.resolve(selection)
+        reader = self._column_reader(selection.uses)
+        blocks = self._cut_into_blocks(BYTES_PER_VALUE * len(reader.names), output_bytes)
+        downloads, block_pieces = self._with_downloads(blocks, reader.names)
         return Rows(
-            parts=[Task(None, _read_block, pieces, wanted, chosen) for pieces in ready],
-            graph=graph,
-            shared_reads=frozenset(i for i, own in enumerate(blocks) if graph and own[0].start),
-            sizes=[sum(piece.n_rows for piece in pieces) for pieces in blocks],
-            n_columns=len(chosen.features),
-            names=chosen.features,
-            target_shape={0: None, 1: ()}.get(len(chosen.targets), (len(chosen.targets),)),
-            identity=lambda: digest(self.identity(), repr(chosen)),
-            metadata=tuple(chosen.metadata),
+            parts=[Task(None, _read_block, pieces, reader, selection) for pieces in block_pieces],
+            graph=downloads,
+            # A block that starts within a piece shares its download with the block before.
+            shared_reads=frozenset(
+                index for index, pieces in enumerate(blocks) if downloads and pieces[0].start
+            ),
+            sizes=list(map(_count_rows, blocks)),
+            n_columns=len(selection.features),
+            names=selection.features,
+            target_shape=selection.target_shape,
+            identity=lambda: digest(self.identity(), repr(selection)),
+            metadata=tuple(selection.metadata),
         )
 
     def column(self, name: str) -> Iterator[pd.Series]:
-        """A target to judge, a block at a time; of a long one, blocks from all over it."""
-        wanted, blocks = self._wanted([(name, "target")]), self._blocks(8, 0)
-        for index in spread([sum(piece.n_rows for piece in pieces) for pieces in blocks]):
-            (column,) = wanted.read(blocks[index], concurrently if self.download else map)
-            if name in self.untyped and column.type == pa.string():
-                truths = is_in(pc.utf8_lower(column.drop_null()), ("true", "false"))
-                column = column.cast(pa.bool_()) if truths.all() else column
+        """Yield a target column in blocks; of a very long one, evenly spaced blocks only."""
+        reader = self._column_reader([(name, "target")])
+        blocks = self._cut_into_blocks(BYTES_PER_VALUE, output_bytes=0)
+        for index in spread(list(map(_count_rows, blocks))):
+            (column,) = reader.read(blocks[index], concurrently if self.plan_download else map)
+            is_csv_text = name in self.untyped_columns and column.type == pa.string()
+            if is_csv_text and is_in(pc.utf8_lower(column.drop_null()), ("true", "false")).all():
+                column = column.cast(pa.bool_())
             yield to_frame([name], [column])[name]
 
-    def _downloaded(
-        self, pieces: Sequence[Piece], wanted: "_Wanted", name: str, graph: dict
-    ) -> Any:
-        """The pieces, or a task that gives them with their bytes. Fetching joins ``graph``."""
-        if self.download is None:
-            return pieces
-        tasks = []
-        for piece in pieces:
-            shared, fetch, attach = self.download(piece, wanted.names)
-            key = (name, *shared)
-            graph[key] = Task(key, fetch)
-            tasks.append(Task(None, attach, TaskRef(key), piece))
-        return List(*tasks)
+    def _column_reader(self, uses: Sequence[tuple[str, Role]]) -> "_ColumnReader":
+        uses = [
+            (self.kept_copies.get(name, name) if role == "kept" else name, role)
+            for name, role in uses
+        ]
+        return _ColumnReader(
+            names=[name for name, _ in uses],
+            types=self.choose_types(uses) if self.choose_types else [None] * len(uses),
+            missing_texts=[
+                _MISSING_TEXTS.get(role, ()) if name in self.untyped_columns else ()
+                for name, role in uses
+            ],
+        )
 
-    def _wanted(self, uses: Sequence[tuple[str, Role]]) -> "_Wanted":
-        uses = [(self.as_typed.get(n, n) if role == "kept" else n, role) for n, role in uses]
-        kinds = self.settle(uses) if self.settle else [None] * len(uses)
-        gaps = [_GAPS.get(role, ()) if name in self.untyped else () for name, role in uses]
-        return _Wanted([name for name, _ in uses], kinds, gaps)
+    def _cut_into_blocks(self, input_bytes: int, output_bytes: int) -> list[tuple[Piece, ...]]:
+        """Return each block's pieces, gathering small pieces and splitting large ones.
 
-    def _blocks(self, input_bytes: int, output_bytes: int) -> list[tuple[Piece, ...]]:
-        """Gather small pieces and split large ones."""
-        pieces = [piece for group in self.blocks for piece in group if piece.n_rows]
+        The arguments are the bytes that are read, and computed, for one row.
+        """
+        pieces = [piece for piece in self.pieces if piece.n_rows]
         if not pieces:
             raise UserError(f"{self.name} has no rows.")
-        wanted = block_rows(sum(piece.n_rows for piece in pieces), input_bytes + output_bytes)
-        # Each part of a piece costs some reading twice, so a piece may exceed a block's size.
-        tolerated = 2 * setting("block-bytes") // (input_bytes + 2 * output_bytes)
+        rows_per_block = block_rows(_count_rows(pieces), input_bytes + output_bytes)
+        # Splitting a piece makes some of it be read twice, so a whole one may exceed a block.
+        max_unsplit_rows = 2 * setting("block-bytes") // (input_bytes + 2 * output_bytes)
         blocks: list[list[Piece]] = []
-        room = 0
+        rows_left = 0
         for piece in pieces:
-            stays_whole = len(pieces) > 1 and piece.n_rows <= tolerated
-            for span in spans(piece.n_rows, piece.n_rows if stays_whole else wanted):
-                size = span.stop - span.start
-                if size > room:
+            stays_whole = len(pieces) > 1 and piece.n_rows <= max_unsplit_rows
+            for span in spans(piece.n_rows, piece.n_rows if stays_whole else rows_per_block):
+                n_rows = span.stop - span.start
+                if n_rows > rows_left:
                     blocks.append([])
-                    room = wanted
-                blocks[-1].append(replace(piece, start=piece.start + span.start, n_rows=size))
-                room -= size
+                    rows_left = rows_per_block
+                blocks[-1].append(replace(piece, start=piece.start + span.start, n_rows=n_rows))
+                rows_left -= n_rows
         return list(map(tuple, blocks))
+
+    def _with_downloads(
+        self, blocks: Sequence[Sequence[Piece]], columns: Sequence[str]
+    ) -> tuple[dict, Sequence[Any]]:
+        """Return a Dask graph of downloads, and for each block the tasks that give its pieces.
+
+        Local pieces need no downloads, and are returned as they are.
+        """
+        if self.plan_download is None:
+            return {}, blocks
+        graph = {}
+        prefix = f"elm-download-{uuid.uuid4().hex}"
+        block_tasks = []
+        for pieces in blocks:
+            tasks = []
+            for piece in pieces:
+                download = self.plan_download(piece, columns)
+                key = (prefix, *download.key)
+                graph[key] = Task(key, download.fetch)
+                tasks.append(Task(None, download.attach, TaskRef(key), piece))
+            block_tasks.append(List(*tasks))
+        return graph, block_tasks
+
+
+def _count_rows(pieces: Sequence[Piece]) -> int:
+    return sum(piece.n_rows for piece in pieces)
 
 
 @dataclass(frozen=True)
-class _Wanted:
-    """The columns to read, each with its type and the texts that are gaps in it."""
+class _ColumnReader:
+    """The columns to read, each with its type (if one is imposed) and its texts that mean null."""
 
     names: Sequence[str]
     types: Sequence[pa.DataType | None]
-    gaps: Sequence[tuple[str, ...]]
+    missing_texts: Sequence[tuple[str, ...]]
 
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def read(self, pieces: Sequence[Piece], each: Callable = map) -> list[Column]:
-        tables = list(each(self._conformed, pieces))
+    def read(self, pieces: Sequence[Piece], map_function: Callable = map) -> list[pa.ChunkedArray]:
+        """Return a column for each of ``names``, with the rows of all these pieces."""
+        tables = list(map_function(self._read_piece, pieces))
         return pa.concat_tables(tables, promote_options="permissive").columns
 
-    def _conformed(self, piece: Piece) -> pa.Table:
-        table, columns = piece.read(list(dict.fromkeys(self.names))), []
-        for name, kind, gaps in zip(self.names, self.types, self.gaps, strict=True):
+    def _read_piece(self, piece: Piece) -> pa.Table:
+        # A column may have two roles. It is read once, and the result is named by position.
+        table = piece.read(list(dict.fromkeys(self.names)))
+        columns = []
+        for name, dtype, missing in zip(self.names, self.types, self.missing_texts, strict=True):
             column = table[name]
-            if gaps and column.type == pa.string():
-                column = pc.if_else(is_in(pc.utf8_lower(column), gaps), None, column)
-            if kind is not None and column.type != kind:
-                with converting(name, f"read from {piece} as {kind}"):
-                    column = conform(column, kind)
+            if missing and column.type == pa.string():
+                column = pc.if_else(is_in(pc.utf8_lower(column), missing), None, column)
+            if dtype is not None and column.type != dtype:
+                with reporting_conversion_errors(name, f"read from {piece} as {dtype}"):
+                    column = cast_column(column, dtype)
             columns.append(column)
-        # Named by position, since a column may have two uses.
         return pa.table(columns, list(map(str, range(len(columns)))))
 
 
-def _read_block(pieces: Sequence[Piece], wanted: _Wanted, chosen: Selection) -> Block:
-    columns = iter(wanted.read(pieces))
-    weights = [chosen.weight] if chosen.weight else []
-    X, weight, y = (
-        to_frame(names, [next(columns) for _ in names]) if names else None
-        for names in (chosen.features, weights, chosen.targets)
-    )
-    assert X is not None
-    for name in set(chosen.known_times) & set(chosen.features):
+def _read_block(pieces: Sequence[Piece], reader: _ColumnReader, selection: Selection) -> Block:
+    """Read the pieces, and return their columns in the fields of a block."""
+    columns = iter(reader.read(pieces))  # They come in the order of `Selection.uses`.
+
+    def next_frame(*names: str) -> pd.DataFrame:
+        return to_frame(names, [next(columns) for _ in names])
+
+    X = next_frame(*selection.features)
+    weights = _parse_numbers(next_frame(selection.weight).iloc[:, 0]) if selection.weight else None
+    y = next_frame(*selection.targets) if selection.targets else None
+    metadata = {name: next_frame(name)[name] for name in selection.metadata}
+    if selection.offset:
+        metadata["offset"] = _parse_numbers(metadata["offset"])
+    if selection.keep:
+        y = pa.table(list(columns), list(selection.keep))
+    for name in set(selection.known_times) & set(X):
         if X[name].dtype == float:
-            X[name] = as_times(X[name].to_numpy()).to_pandas().dt.tz_localize("UTC")
-    for name in set(chosen.categorical) & set(chosen.features):
+            X[name] = timestamps_from_seconds(X[name].to_numpy()).to_pandas().dt.tz_localize("UTC")
+    for name in set(selection.categorical) & set(X):
         X[name] = X[name].astype("category")
-    metadata = {key: to_frame([key], [next(columns)])[key] for key in chosen.metadata}
-    if chosen.offset:
-        metadata["offset"] = _weights(metadata["offset"])
-    if chosen.keep:
-        y = pa.table(list(columns), list(chosen.keep))
-    return Block(X, y, None if weight is None else _weights(weight.iloc[:, 0]), **metadata)
+    return Block(X, y, weights, **metadata)
 
 
-def _weights(column: pd.Series) -> pd.Series:
-    """As numbers, if they are amounts such as "1,5". Other text is left to be refused."""
-    # A duration would not say what an exposure's rates are per.
-    if typed_meaning(column) or matches((cells := Cells.of(column)).spellings, r"\pL|:").any():
+def _parse_numbers(column: pd.Series) -> pd.Series:
+    """Return weights or offsets as numbers if they are text such as "1,5" or "$3".
+
+    Any other column is returned as it is, and a later check refuses it unless it is numeric.
+    """
+    if typed_meaning(column):  # It already has a type other than text.
         return column
-    cells = read_alone(cells, str(column.name))
-    is_amounts = (cells.meanings <= Meaning.NUMBER).all()
-    return pd.Series(cells.numbers) if is_amounts else column
+    cells = Cells.of(column)
+    # Letters or colons may spell a duration, which would not say what an exposure's rates are per.
+    if matches(cells.spellings, r"\pL|:").any():
+        return column
+    cells = read_alone(cells, str(column.name))  # This rewrites amounts as plain numerals.
+    all_numbers_or_missing = (cells.meanings <= Meaning.NUMBER).all()
+    return pd.Series(cells.numbers) if all_numbers_or_missing else column

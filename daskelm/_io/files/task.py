@@ -1,4 +1,10 @@
-"""What a target column is: a quantity or class labels, and of which type."""
+"""Deciding whether a target column holds quantities or class labels, and reading it as such.
+
+A command is not told whether its task is regression or classification, so `infer_task` judges by
+the target's values. It also picks the *target type*, which is the type that the values are read
+as: "quantity" for regression, and for class labels "integer", "unsigned", "boolean" or "text".
+A label never passes through a float, so that it comes back exactly as it was written.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -21,19 +27,20 @@ _DTYPES: dict[Style, Any] = {
     "boolean": bool,
     "text": object,
 }
-_LIMITS: dict[Style, tuple[int, int]] = {
-    "integer": (-(2**63), 2**63 - 1),
-    "unsigned": (0, 2**64 - 1),
-    "boolean": (0, 1),
-}
-FEW = 20  # distinct whole numbers that are taken for classes
-_MANY = 100  # distinct whole numbers that nobody would expect to be classes
-_MOST_COUNTED = 2000  # well above the limit on classes
-_ENOUGH_ROWS = 1_000_000  # to tell a stray word among numbers from a numeral among words
+# A target of whole numbers is taken for classes if it has at most so many distinct values.
+_MAX_INFERRED_CLASSES = 20
+# With more distinct whole numbers than this nobody expects classes, so no hint mentions them.
+_MAX_PLAUSIBLE_CLASSES = 100
+# Distinct whole numbers are collected up to this count, which is well above the limit on classes.
+_MAX_DISTINCT_INTEGERS = 2000
+# So many rows tell a stray word among numbers from a numeral among words.
+_MIN_ROWS_TO_STOP = 1_000_000
 
 
 @dataclass(frozen=True)
 class Task:
+    """The type to read a target as, and the reason for it in words that are shown to the user."""
+
     style: Style
     reason: str
 
@@ -43,121 +50,139 @@ class Task:
 
 
 @dataclass
-class _Evidence:
-    """What a target has held so far."""
+class _TargetCounts:
+    """What the blocks of a target have held so far. Missing values are not counted."""
 
     n_numbers: int = 0
-    n_words: int = 0
-    n_truths: int = 0
-    whole: set[int] = field(default_factory=set)
-    fractions: bool = False
-    padded: bool = False
-    declared: bool = False
-    written: bool = False  # whether some numbers were such as "$5" or "1,5"
-    stray: str | None = None
-
-    def add(self, column: pd.Series, name: str, as_labels: bool) -> None:
-        declared = isinstance(column.dtype, pd.CategoricalDtype)
-        self.declared |= declared
-        column = _decoded(column).dropna()
-        if pd.api.types.infer_dtype(column) == "boolean":
-            self.n_truths += len(column)
-        elif column.dtype.kind in "iuf":
-            self.n_numbers += len(column)
-            self._add_numbers(column.to_numpy(float), column.unique()[:_MOST_COUNTED].tolist())
-        elif declared:
-            self.n_words += len(column)
-        else:
-            typed = Cells.of(column)
-            cells = typed if as_labels else read_alone(typed, name)
-            self.written |= not cells.spellings.equals(typed.spellings)
-            if not as_labels and cells.first(Meaning.TIMESTAMP) and not cells.first(Meaning.WORD):
-                raise _holds_times(name)
-            is_number, meanings = cells.meanings == Meaning.NUMBER, cells.meanings[cells.rows]
-            self.n_numbers += int(np.sum(meanings == Meaning.NUMBER))
-            self.n_words += int(np.sum(meanings > Meaning.NUMBER))
-            if self.stray is None and (word := cells.first(Meaning.WORD)):
-                self.stray = word[1]
-            self.padded |= bool(matches(cells.spellings, r"^(0|\+)\d").any())
-            numerals = cells.spellings.filter(is_number)[:_MOST_COUNTED].to_pylist()
-            self._add_numbers(cells.numbers[meanings == Meaning.NUMBER], numerals)
-
-    def _add_numbers(self, numbers: np.ndarray, distinct: list[Any]) -> None:
-        self.fractions |= not (np.isfinite(numbers) & (numbers == np.floor(numbers))).all()
-        if not self.fractions and len(self.whole) < _MOST_COUNTED:
-            self.whole.update(int(_exact(value)) for value in distinct)
+    n_words: int = 0  # These are all cells of text that are not numbers.
+    n_booleans: int = 0
+    distinct_integers: set[int] = field(default_factory=set)
+    has_fractions: bool = False
+    has_padded_numerals: bool = False  # Examples are "007" and "+1".
+    has_formatted_numbers: bool = False  # Examples are "$5" and "1,5".
+    is_categorical: bool = False
+    first_word: str | None = None
 
     @property
     def n_rows(self) -> int:
-        return self.n_numbers + self.n_words + self.n_truths
+        return self.n_numbers + self.n_words + self.n_booleans
 
-    @property
-    def labels(self) -> Style:
-        """A label is text wherever a number would not give it back as it was typed."""
-        if self.n_words or self.n_truths or self.fractions or self.padded:
+    def add(self, column: pd.Series, name: str, as_labels: bool) -> None:
+        """Count a block's values. ``as_labels`` says that they are known to be classes."""
+        is_categorical = isinstance(column.dtype, pd.CategoricalDtype)
+        self.is_categorical |= is_categorical
+        column = _decode_categorical(column).dropna()
+        if pd.api.types.infer_dtype(column) == "boolean":
+            self.n_booleans += len(column)
+        elif column.dtype.kind in "iuf":
+            distinct = column.unique()[:_MAX_DISTINCT_INTEGERS].tolist()
+            self._add_numbers(column.to_numpy(float), distinct)
+        elif is_categorical:
+            self.n_words += len(column)
+        else:
+            self._add_text(column, name, as_labels)
+
+    def _add_text(self, column: pd.Series, name: str, as_labels: bool) -> None:
+        """Count cells of text, which may spell numbers."""
+        # `Cells` holds a column's distinct spellings, and which of them each row has.
+        cells = raw_cells = Cells.of(column)
+        if not as_labels:
+            cells = read_alone(raw_cells, name)  # This rewrites "$5" or "1,5" as a plain numeral.
+            self.has_formatted_numbers |= not cells.spellings.equals(raw_cells.spellings)
+            if cells.first(Meaning.TIMESTAMP) and not cells.first(Meaning.WORD):
+                raise _times_error(name)
+        row_meanings = cells.meanings[cells.rows]
+        self.n_words += int(np.sum(row_meanings > Meaning.NUMBER))  # Booleans, times and words.
+        if self.first_word is None and (row_and_word := cells.first(Meaning.WORD)):
+            self.first_word = row_and_word[1]
+        self.has_padded_numerals |= bool(matches(cells.spellings, r"^(0|\+)\d").any())
+        numerals = cells.spellings.filter(cells.meanings == Meaning.NUMBER)
+        distinct = numerals[:_MAX_DISTINCT_INTEGERS].to_pylist()
+        self._add_numbers(cells.numbers[row_meanings == Meaning.NUMBER], distinct)
+
+    def _add_numbers(self, numbers: np.ndarray, distinct: list[Any]) -> None:
+        """Count the rows' floats, and collect the ``distinct`` values, which are not rounded."""
+        self.n_numbers += len(numbers)
+        self.has_fractions |= not (np.isfinite(numbers) & (numbers == np.floor(numbers))).all()
+        if not self.has_fractions and len(self.distinct_integers) < _MAX_DISTINCT_INTEGERS:
+            self.distinct_integers.update(int(_as_decimal(value)) for value in distinct)
+
+    def label_type(self) -> Style:
+        """Return an integer type if it gives every label back as it was written, or else text."""
+        if self.n_words or self.n_booleans or self.has_fractions or self.has_padded_numerals:
             return "text"
-        for style in ("integer", "unsigned"):
-            low, high = _LIMITS[style]
-            if low <= min(self.whole) and max(self.whole) <= high:
-                return style
+        for target_type in ("integer", "unsigned"):
+            if all(_fits(value, target_type) for value in self.distinct_integers):
+                return target_type
         return "text"
 
 
-def infer_task(pieces: Iterable[Any], name: str, asked: str | None) -> Task:
-    """Judge a target, reading on while the verdict may change. ``asked`` is that of ``--task``."""
-    if asked == "regression":
+def infer_task(blocks: Iterable[Any], name: str, requested: str | None) -> Task:
+    """Return the task for the target column ``name``, from its values in blocks.
+
+    Blocks are arrays or series, and are read only while they may still change the answer.
+    ``requested`` is "regression" or "classification" if the user has said which it is.
+    """
+    if requested == "regression":
         return Task("quantity", "as asked")
-    seen = _Evidence()
-    for piece in pieces:
-        if piece.ndim > 1 and piece.shape[1] > 1:
-            if asked:
+    as_labels = bool(requested)
+    counts = _TargetCounts()
+    for values in blocks:
+        if values.ndim > 1 and values.shape[1] > 1:
+            if as_labels:
                 raise UserError(f"Classification takes one column, and {name!r} has several.")
             return Task("quantity", "the target has several columns")
-        column = _series(piece.ravel() if piece.ndim > 1 else piece)
+        column = _as_series(values.ravel() if values.ndim > 1 else values)
         if column.dtype.kind in "Mm":
-            raise _holds_times(name)
-        seen.add(_scalars(column, name), name, bool(asked))
-        if seen.fractions and column.dtype.kind == "f" and not asked:
-            break  # a column has one type, so no word can follow
-        many = len(seen.whole) > (_MOST_COUNTED - 1 if asked or seen.declared else _MANY)
-        if seen.n_rows > _ENOUGH_ROWS and (seen.n_words or seen.fractions or many):
+            raise _times_error(name)
+        _check_scalars(column, name)
+        counts.add(column, name, as_labels)
+        if counts.has_fractions and column.dtype.kind == "f" and not as_labels:
+            break  # A column has one type, so no word can follow.
+        is_classes = as_labels or counts.is_categorical
+        max_distinct = _MAX_DISTINCT_INTEGERS - 1 if is_classes else _MAX_PLAUSIBLE_CLASSES
+        if counts.n_rows > _MIN_ROWS_TO_STOP and (
+            counts.n_words or counts.has_fractions or len(counts.distinct_integers) > max_distinct
+        ):
             break
-    if not seen.n_rows:
+    if not counts.n_rows:
         raise UserError(f"The target {name!r} is empty in every row.")
-    return _verdict(seen, name, asked)
+    return _choose_task(counts, name, as_labels)
 
 
-def _holds_times(name: str) -> UserError:
+def _choose_task(counts: _TargetCounts, name: str, as_labels: bool) -> Task:
+    """Return the task that the counts suggest, and refuse numbers that are mixed with words."""
+    if counts.n_booleans == counts.n_rows:
+        return Task("boolean", "the target is true or false")
+    if as_labels:
+        return Task(counts.label_type(), "as asked")
+    if counts.is_categorical:
+        return Task(counts.label_type(), "the target is a category")
+    if counts.first_word and (counts.n_numbers >= counts.n_words or counts.has_formatted_numbers):
+        raise UserError(
+            f"The target {name!r} looks numeric but holds {counts.first_word!r}. Correct such "
+            "cells; if these are classes, pass --task classification."
+        )
+    if counts.n_words or counts.n_booleans:
+        return Task("text", "the target is text")
+    n_distinct = len(counts.distinct_integers)
+    if counts.has_fractions or counts.has_formatted_numbers or n_distinct > _MAX_PLAUSIBLE_CLASSES:
+        return Task("quantity", "the target is numeric")
+    reason = f"the target has {n_distinct} different whole numbers"
+    if n_distinct > _MAX_INFERRED_CLASSES or n_distinct == counts.n_numbers:
+        return Task("quantity", f"{reason}; if they are classes, pass --task classification")
+    return Task(counts.label_type(), f"{reason}; if they are quantities, pass --task regression")
+
+
+def _times_error(name: str) -> UserError:
     return UserError(
         f"The target {name!r} holds times. Turn them into numbers first; if they are classes, "
         "write them as text and pass --task classification."
     )
 
 
-def _verdict(seen: _Evidence, name: str, asked: str | None) -> Task:
-    if seen.n_truths == seen.n_rows:
-        return Task("boolean", "the target is true or false")
-    if asked:
-        return Task(seen.labels, "as asked")
-    if seen.declared:
-        return Task(seen.labels, "the target is a category")
-    if seen.stray and (seen.n_numbers >= seen.n_words or seen.written):
-        raise UserError(
-            f"The target {name!r} looks numeric but holds {seen.stray!r}. Correct such cells; "
-            "if these are classes, pass --task classification."
-        )
-    if seen.n_words or seen.n_truths:
-        return Task("text", "the target is text")
-    if seen.fractions or seen.written or len(seen.whole) > _MANY:
-        return Task("quantity", "the target is numeric")
-    count = f"the target has {len(seen.whole)} different whole numbers"
-    if len(seen.whole) > FEW or len(seen.whole) == seen.n_numbers:
-        return Task("quantity", f"{count}; if they are classes, pass --task classification")
-    return Task(seen.labels, f"{count}; if they are quantities, pass --task regression")
-
-
 def style_of(classes: np.ndarray | None) -> Style:
-    """How to read targets so that they compare with a model's."""
+    """Return the target type of a fitted model, from its classes or ``None`` for a regressor."""
     if classes is None:
         return "quantity"
     if classes.dtype.kind in "iuf":
@@ -165,96 +190,106 @@ def style_of(classes: np.ndarray | None) -> Style:
     return "boolean" if classes.dtype.kind == "b" else "text"
 
 
-def read_targets(block: Block, style: Style) -> Block:
-    """Give the targets their style, and drop the rows that have none."""
-    frame = restyle(block, style)
-    present = frame.notna().all(axis=1).to_numpy()
-    y = frame[present].to_numpy(_DTYPES[style])
-    if not present.all():
-        block = replace(block, y=None)[present]
+def read_targets(block: Block, target_type: Style) -> Block:
+    """Return the rows that have all their targets, with ``y`` as a 2-D array of this type."""
+    targets = convert_targets(block, target_type)
+    has_targets = targets.notna().all(axis=1).to_numpy()
+    y = targets[has_targets].to_numpy(_DTYPES[target_type])
+    if not has_targets.all():
+        block = replace(block, y=None)[has_targets]
     return replace(block, y=y)
 
 
-def restyle(block: Block, style: Style) -> pd.DataFrame:
-    """The targets in their style, with nulls for gaps. No label passes through a float."""
+def convert_targets(block: Block, target_type: Style) -> pd.DataFrame:
+    """Return the targets of all the block's rows in this type, with nulls for missing values."""
     if isinstance(block.y, pd.DataFrame):
-        columns = dict(block.y.items())
+        columns = block.y.items()
     else:
-        columns = dict(enumerate(map(_series, block.y.reshape(len(block), -1).T)))
-    return pd.DataFrame(
-        {
-            name: _restyle(_decoded(_scalars(column, name)), style, block)
-            for name, column in columns.items()
-        }
-    )
+        columns = enumerate(map(_as_series, block.y.reshape(len(block), -1).T))
+    converted = {}
+    for name, column in columns:
+        _check_scalars(column, name)
+        converted[name] = _convert_column(_decode_categorical(column), target_type, block)
+    return pd.DataFrame(converted)
 
 
-def _restyle(column: pd.Series, style: Style, block: Block) -> Any:
-    if style == "text":
+def _convert_column(column: pd.Series, target_type: Style, block: Block) -> Any:
+    """Return an array of the column's values in this type. ``block`` places a bad value's row."""
+    if target_type == "text":
         # The label 2.0 keeps its point, as it does in CSV.
         cells = Cells.of(column.astype("string") if column.dtype.kind == "f" else column)
         return np.array([text or None for text in cells.spellings.to_pylist()], object)[cells.rows]
-    if column.dtype.kind in "biuf":
+    is_numeric = column.dtype.kind in "biuf"
+    if is_numeric:
         numbers = column.to_numpy(float, na_value=np.nan)
     else:
         cells = Cells.of(column)
-        cells = read_alone(cells, str(column.name)) if style == "quantity" else cells
-        if stray := cells.first(Meaning.WORD) or cells.first(Meaning.TIMESTAMP):
+        if target_type == "quantity":
+            cells = read_alone(cells, str(column.name))
+        if row_and_text := cells.first(Meaning.WORD) or cells.first(Meaning.TIMESTAMP):
+            row, text = row_and_text
             raise UserError(
-                f"The target should be numeric, but has {stray[1]!r} in {block.place(stray[0])}. "
+                f"The target should be numeric, but has {text!r} in {block.place(row)}. "
                 "Correct the cell; for a decimal comma pass --decimal ','."
             )
         numbers = cells.numbers
-    if style == "quantity":
+    if target_type == "quantity":
         return numbers
-    if column.dtype.kind not in "biuf":
-        column = column.where(~np.isnan(numbers))  # the floats only say where the gaps are
-    rows, distinct = pd.factorize(column)
-    labels = [_label(value, style) for value in distinct.tolist()]
-    if None in labels:
-        row = int(np.argmax(rows == labels.index(None)))
-        expected = "true or false" if style == "boolean" else "whole numbers, like its classes"
-        raise UserError(
-            f"The target should be {expected}, but has {column.iloc[row]} in {block.place(row)}."
-        )
-    return pd.array(np.array(labels, _DTYPES[style])).take(rows, allow_fill=True)
+
+    # Floats would round long labels, so they only say where values are missing.
+    codes, distinct = pd.factorize(column if is_numeric else column.where(~np.isnan(numbers)))
+    labels = []
+    for code, number in enumerate(map(_as_decimal, distinct.tolist())):
+        if not (_fits(number, target_type) and number == int(number)):
+            row = int(np.argmax(codes == code))
+            expected = (
+                "true or false" if target_type == "boolean" else "whole numbers, like its classes"
+            )
+            raise UserError(
+                f"The target should be {expected}, but has {column.iloc[row]} in "
+                f"{block.place(row)}."
+            )
+        labels.append(int(number))
+    return pd.array(np.array(labels, _DTYPES[target_type])).take(codes, allow_fill=True)
 
 
-def _label(value: Any, style: Style) -> int | None:
-    """The whole number that a value is or spells, if the style can hold it."""
-    number = _exact(value)
-    low, high = _LIMITS[style]
-    return int(number) if low <= number <= high and number == int(number) else None
+def _fits(number: int | Decimal, target_type: Style) -> bool:
+    """Return whether the number is within the range of a boolean or an integer type."""
+    if target_type == "boolean":
+        return 0 <= number <= 1
+    limits = np.iinfo(_DTYPES[target_type])
+    return limits.min <= number <= limits.max
 
 
-def _exact(value: Any) -> Decimal:
+def _as_decimal(value: Any) -> Decimal:
+    """Return the exact value of a number, a numeral, or the text "true" or "false"."""
     if not isinstance(value, str):
         return Decimal(value)
-    text = value.strip().lower()
-    return Decimal({"true": "1", "false": "0"}.get(text, text.replace("\u2212", "-")))
+    text = value.strip().lower().replace("\N{MINUS SIGN}", "-")
+    return Decimal({"true": "1", "false": "0"}.get(text, text))
 
 
-def _series(values: Any) -> pd.Series:
+def _as_series(values: Any) -> pd.Series:
+    """Return a 1-D array as a series, converting the NumPy types that pandas cannot work with."""
     if isinstance(values, pd.Series):
         return values
     if values.dtype.kind == "S":
         values = np.char.decode(values, errors="replace")
-    if values.dtype.kind in "TV":
+    if values.dtype.kind in "TV":  # These are variable-length strings and records.
         return pd.Series(values.tolist(), dtype=object)
     native = np.float32 if values.dtype == np.float16 else values.dtype.newbyteorder("=")
     return pd.Series(values.astype(native, copy=False))
 
 
-def _scalars(column: pd.Series, name: object) -> pd.Series:
-    sample = column.dropna().iloc[:1] if column.dtype == object else ()
-    if column.dtype.kind == "c" or not all(map(pd.api.types.is_scalar, sample)):
+def _check_scalars(column: pd.Series, name: object) -> None:
+    first_value = column.dropna().iloc[:1] if column.dtype == object else ()
+    if column.dtype.kind == "c" or not all(map(pd.api.types.is_scalar, first_value)):
         raise UserError(f"The target {name!r} holds lists, records or complex numbers.")
-    return column
 
 
-def _decoded(column: pd.Series) -> pd.Series:
-    """A category's values in their own type."""
+def _decode_categorical(column: pd.Series) -> pd.Series:
+    """Return a categorical column in the type of its categories, and any other as it is."""
     if not isinstance(column.dtype, pd.CategoricalDtype):
         return column
-    levels = pd.array(column.cat.categories.to_numpy())
-    return pd.Series(levels.take(column.cat.codes.to_numpy(), allow_fill=True))
+    categories = pd.array(column.cat.categories.to_numpy())
+    return pd.Series(categories.take(column.cat.codes.to_numpy(), allow_fill=True))

@@ -1,5 +1,11 @@
-"""The two shapes that data takes on disk: named columns, and a group of arrays."""
+"""A data set that is a group of arrays, and the `Dataset` type that covers it and tables.
 
+Data on disk comes either as a `Table` of named columns or as `Arrays`, such as ``X`` and ``y`` in
+a zarr group. Both have the same methods, so a job need not know which it has. A `Selection` names
+the columns or arrays that the job uses, and their roles.
+"""
+
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,98 +22,117 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import setting
 from daskelm._data.rows.zarr import stores
 from daskelm._errors import UserError
-from daskelm._io.files.column_types import converting
-from daskelm._io.files.tables import Piece, Selection, Table
+from daskelm._io.files.column_types import reporting_conversion_errors
+from daskelm._io.files.tables import BYTES_PER_VALUE, Selection, Table
 from daskelm._math.arrays import spans
 
-__all__ = ["Arrays", "Dataset", "Piece", "Selection", "Table"]
+_BYTES_PER_SPARSE_VALUE = 12  # A value is a float64 with a 32-bit column index.
 
 
 @dataclass(frozen=True)
 class Arrays:
-    """A matrix of inputs, ``X`` unless named otherwise, and other arrays with as many rows."""
+    """A matrix of inputs, called ``X`` by default, and other arrays with as many rows.
+
+    The arrays are zarr, NumPy or sparse ones. ``name`` is what messages call the data set.
+    """
 
     name: str
     arrays: Mapping[str, Any]
-    _vetted: dict[str, Any] = field(default_factory=dict, init=False)
+    _checked_arrays: dict[str, Any] = field(default_factory=dict, init=False)
     defaults = Selection(targets=("y",))
 
     @property
     def columns(self) -> tuple[str, ...]:
+        """The names of the arrays, which take the place of a table's columns."""
         return tuple(sorted(self.arrays))
 
     def resolve(self, selection: Selection) -> Selection:
+        """Return the selection with its matrix of inputs named, and check that its arrays exist."""
         if selection.drop or selection.categorical:
             raise UserError(f"{self.name} has no column names for --drop or --categorical.")
         if len(selection.features) > 1 or len(selection.targets) > 1:
             raise UserError(f"For {self.name}, --features and --target name one array each.")
-        chosen = replace(selection, features=selection.features or ("X",))
-        for name, _ in chosen.uses:
+        selection = replace(selection, features=selection.features or ("X",))
+        for name, _ in selection.uses:
             if name not in self.arrays:
                 raise UserError(
                     f"{self.name} has no array {name!r}; it has {list(self.columns)}. "
                     "Name the arrays with --features and --target."
                 )
-        return chosen
+        return selection
 
     def rows(self, selection: Selection, output_bytes: int = 0) -> Rows:
-        """``output_bytes`` is what the job makes of each row, which a block must leave room for."""
-        chosen = self.resolve(selection)
-        names = chosen.features[0], chosen.targets[0] if chosen.targets else None, chosen.weight
-        X, y, weight = (self._array(name) if name else None for name in names)
-        share = (inputs := _row_bytes(X)) / (inputs + output_bytes)
-        with dask.config.set({"daskelm.block-bytes": max(int(share * setting("block-bytes")), 1)}):
-            rows = Rows.of(X, y, weight, **{k: self._array(v) for k, v in chosen.metadata.items()})
-        kept = {name: self._array(name) for name in chosen.keep}
-        if wrong := [name for name, array in kept.items() if array.shape != (rows.n_rows,)]:
-            raise UserError(f"--keep needs one value per row, which {wrong[0]!r} does not have.")
-        return rows.apply(_attach, kept) if kept else rows
+        """Return the selected arrays as lazy blocks of rows.
+
+        Blocks leave room for ``output_bytes``, the size of what the job computes for each row.
+        """
+        selection = self.resolve(selection)
+        X = self._array(*selection.features)
+        y = self._array(*selection.targets) if selection.targets else None
+        weights = self._array(selection.weight) if selection.weight else None
+        metadata = {role: self._array(name) for role, name in selection.metadata.items()}
+        input_bytes = _bytes_per_row(X)
+        block_bytes = input_bytes / (input_bytes + output_bytes) * setting("block-bytes")
+        with dask.config.set({"daskelm.block-bytes": max(int(block_bytes), 1)}):
+            rows = Rows.of(X, y, weights, **metadata)
+        kept = {name: self._array(name) for name in selection.keep}
+        for name, array in kept.items():
+            if array.shape != (rows.n_rows,):
+                raise UserError(f"--keep needs one value per row, which {name!r} does not have.")
+        return rows.apply(_attach_kept_columns, kept) if kept else rows
 
     def column(self, name: str) -> Iterator[np.ndarray]:
-        """A target to judge, a block at a time; of a long one, blocks from all over it."""
+        """Yield a target array in blocks; of a very long one, evenly spaced blocks only."""
         array = self._array(name)
         if array.ndim not in (1, 2) or sp.issparse(array):
             raise UserError(
                 f"The target {name!r} has the shape {array.shape}, and so is no column."
             )
         n_rows = array.shape[0]
-        least = array.chunks[0] if isinstance(array, zarr.Array) else 1
-        runs = list(spans(n_rows, max(least, block_rows(n_rows, _row_bytes(array)))))
-        for index in spread([run.stop - run.start for run in runs]):
-            yield _read(array, runs[index].start, runs[index].stop)
+        chunk_rows = array.chunks[0] if isinstance(array, zarr.Array) else 1
+        blocks = list(spans(n_rows, max(chunk_rows, block_rows(n_rows, _bytes_per_row(array)))))
+        for index in spread([block.stop - block.start for block in blocks]):
+            yield _read_rows(array, blocks[index].start, blocks[index].stop)
 
     def _array(self, name: str) -> Any:
-        if name not in self._vetted:
+        """Return an array. A zarr array is checked for missing chunks when it is first used."""
+        if name not in self._checked_arrays:
             array = self.arrays[name]
-            self._vetted[name] = stores.checked(array) if isinstance(array, zarr.Array) else array
-        return self._vetted[name]
-
-
-def _row_bytes(array: Any) -> float:
-    if sp.issparse(array):
-        return 12 * array.nnz / max(array.shape[0], 1) + 8
-    return 8 * max(int(np.prod(array.shape[1:])), 1)
-
-
-def _read(array: Any, start: int, stop: int) -> np.ndarray:
-    is_stored = isinstance(array, zarr.Array)
-    return stores.read_rows(array, start, stop) if is_stored else array[start:stop]
-
-
-def _attach(block: Block, arrays: dict[str, Any]) -> Block:
-    assert block.start is not None
-    columns = {}
-    for name, array in arrays.items():
-        values = _read(array, block.start, block.start + len(block))
-        dtype = array.decoded_dtype if isinstance(array, stores.Checked) else values.dtype
-        with converting(name, "kept"):
-            if dtype.kind in "OTU":
-                columns[name] = pa.array(values.astype(object), pa.string())
-            else:  # by the array's type, which a block with gaps does not show
-                native = dtype.newbyteorder("=")
-                values = values if values.dtype.kind == "O" else values.astype(native)
-                columns[name] = pa.array(values, pa.from_numpy_dtype(native), from_pandas=True)
-    return replace(block, y=pa.table(columns))
+            self._checked_arrays[name] = (
+                stores.checked(array) if isinstance(array, zarr.Array) else array
+            )
+        return self._checked_arrays[name]
 
 
 Dataset = Table | Arrays
+
+
+def _bytes_per_row(array: Any) -> float:
+    if sp.issparse(array):  # Each row also has a pointer to its first value.
+        return _BYTES_PER_SPARSE_VALUE * array.nnz / max(array.shape[0], 1) + BYTES_PER_VALUE
+    return BYTES_PER_VALUE * max(math.prod(array.shape[1:]), 1)
+
+
+def _read_rows(array: Any, start: int, stop: int) -> np.ndarray:
+    if isinstance(array, zarr.Array):
+        return stores.read_rows(array, start, stop)
+    return array[start:stop]
+
+
+def _attach_kept_columns(block: Block, arrays: dict[str, Any]) -> Block:
+    """Return the block with an Arrow table as its ``y``, of the arrays to copy to the output."""
+    assert block.start is not None
+    columns = {}
+    for name, array in arrays.items():
+        values = _read_rows(array, block.start, block.start + len(block))
+        # All blocks need the array's type, and one with missing values does not show it.
+        dtype = array.decoded_dtype if isinstance(array, stores.Checked) else values.dtype
+        with reporting_conversion_errors(name, "kept"):
+            if dtype.kind in "OTU":  # These are NumPy's types for text.
+                columns[name] = pa.array(values.astype(object), pa.string())
+            else:
+                native = dtype.newbyteorder("=")
+                if values.dtype != object:
+                    values = values.astype(native)
+                columns[name] = pa.array(values, pa.from_numpy_dtype(native), from_pandas=True)
+    return replace(block, y=pa.table(columns))

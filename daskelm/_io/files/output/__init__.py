@@ -1,1 +1,1 @@
-"""Writing predictions and converted stores."""
+"""Writing the commands' outputs: predictions, forecasts and converted zarr stores."""

@@ -1,4 +1,15 @@
-"""Writing the store that `converted` reads."""
+"""Writing the zarr store of ``daskelm convert``, which is quick to read and gives the table back.
+
+The store has the arrays ``X``, ``y`` and ``weight``. A table's columns become floats in them, with
+NaN for a missing value. The store's attributes give each column that is not a plain float a *kind*,
+which says how to restore it:
+
+- "integer" and "boolean" are stored as numbers, and "timestamp" and "duration" as seconds.
+- "text" and "category" are stored as positions in a list of the distinct values, the *levels*.
+- "int64" and "uint64" are too long for a float, and also get an integer array to themselves.
+
+A first pass over the rows finds the kinds and the levels, and a second writes the arrays.
+"""
 
 import warnings
 from collections import Counter
@@ -17,121 +28,170 @@ from daskelm._data.scan.kinds import fit_encoder
 from daskelm._data.scan.scan import survey
 from daskelm._data.scan.tally import Tally
 from daskelm._data.storage.locations import Location
+from daskelm._io.files.column_types import MAX_EXACT_INTEGER, MAX_INT64
 from daskelm._io.files.output.stores import new_store
 from daskelm._io.files.tables import Selection
-from daskelm._io.files.task import Style, restyle
-from daskelm._io.files.zarr.gridded import exact_array
+from daskelm._io.files.task import Style, convert_targets
 from daskelm._math.arrays import Floats, dense
 
-_EXACT = 2**53  # up to here a float holds every whole number
+
+def convert(rows: Rows, selection: Selection, target_type: Style, output: Location) -> None:
+    """Write the rows as a store. Rows without column names are numbers already, and are copied."""
+    plan = _ConversionPlan.of(rows, target_type)
+    description = {} if rows.names is None else plan.describe(rows.names, selection)
+    with new_store(output, "data", description) as store:
+        store.write_rows(rows.apply(check_weights), "convert", _encode_block, plan, target_type)
 
 
-def convert(rows: Rows, chosen: Selection, style: Style, place: Location) -> None:
-    plan, about = _Plan.of(rows, style), {}
-    if rows.names is not None:
-        names = {
-            "X": rows.names,
-            "y": chosen.targets,
-            "weight": [chosen.weight] * bool(chosen.weight),
-        }
-        kinds = {rows.names[index]: kind for index, kind in plan.kinds.items()}
-        levels = {rows.names[i]: own.levels[:-1] for i, own in plan.columns.categories.items()}
-        if plan.labels:
-            kinds[chosen.targets[0]], levels[chosen.targets[0]] = "category", tuple(plan.labels)
-        columns = {key: own for key, own in names.items() if own}
-        about = {"columns": columns, "kinds": kinds, "levels": levels}
-        times = {i: own for i, own in plan.columns.encoders.items() if isinstance(own, Time)}
-        about["zones"] = {rows.names[i]: own.zone for i, own in times.items()}
-    with new_store(place, "data", about) as store:
-        store.write_rows(rows.apply(check_weights), "convert", _encode, plan, style)
+def exact_array_name(column: int) -> str:
+    """Return the name of the integer array for a column of ``X`` that floats would round."""
+    return f"exact_{column}"
 
 
 @dataclass(frozen=True)
-class _Plan:
-    """How to read the columns, and the kind to give each back as, if it is no plain number."""
+class _ConversionPlan:
+    """How to store a table.
+
+    ``columns`` has an encoder for each input, which turns its cells into floats. ``kinds`` has the
+    kinds by the inputs' positions. ``class_codes`` numbers the labels of a target of classes.
+    """
 
     columns: Columns
-    kinds: dict[int, str]
-    labels: dict[Any, int] = field(default_factory=dict)  # the number of each class
+    kinds: dict[int, str] = field(default_factory=dict)
+    class_codes: dict[Any, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, rows: Rows, style: Style) -> "_Plan":
+    def of(cls, rows: Rows, target_type: Style) -> "_ConversionPlan":
+        """Scan the rows, and choose each column's encoder and kind."""
         columns = Columns.of(rows, allow_missing=True)
-        kinds: dict[int, str] = {}
         if rows.names is None:
-            return cls(columns, kinds)
-        tallies, integers, labels = rows.reduce("scan", _survey, columns, style).items
-        for index, (tally, whole) in enumerate(zip(tallies.items, integers.items, strict=True)):
-            encoder = fit_encoder(tally, 0.0, 1.0, all_levels=True)
-            if tally.long and not tally.declared and _integer_kind(set(whole)):
-                encoder = Numeric()  # whose exact values get an array of their own
-            if isinstance(encoder, Category) or (tally.words and not tally.durations):
-                encoder, kinds[index] = _spellings(tally)
-            elif isinstance(encoder, Time) and encoder.is_compact:
-                encoder, kinds[index] = Numeric(), "integer"
-            elif isinstance(encoder, Time | Boolean) or tally.durations:
-                kinds[index] = "duration" if tally.durations else encoder.kind
-            elif kind := _integer_kind(set(whole)):
+            return cls(columns)
+        tallies, number_types, labels = rows.reduce("scan", _scan_block, columns, target_type).items
+        kinds = {}
+        # A tally counts what a column's cells hold: numbers, times, words and so on.
+        for index, tally in enumerate(tallies.items):
+            columns.encoders[index], kind = _choose_encoding(tally, number_types.items[index])
+            if kind:
                 kinds[index] = kind
-            elif "long" in whole:
-                warnings.warn(
-                    f"Column {tally.name!r} has numbers of 16 digits or more, which the store "
-                    "rounds. If they are identifiers, convert it with --categorical.",
-                    stacklevel=1,
-                )
-            columns.encoders[index] = encoder
-        return cls(columns, kinds, {label: i for i, label in enumerate(sorted(labels))})
+        return cls(columns, kinds, {label: code for code, label in enumerate(sorted(labels))})
+
+    def describe(self, inputs: tuple[str, ...], selection: Selection) -> dict[str, Any]:
+        """Return the store's attributes: its columns' names, kinds, levels and time zones."""
+        names = {"X": inputs}
+        if selection.targets:
+            names["y"] = selection.targets
+        if selection.weight:
+            names["weight"] = (selection.weight,)
+        kinds = {inputs[index]: kind for index, kind in self.kinds.items()}
+        # An encoder's last level stands for a missing value.
+        levels = {
+            inputs[index]: category.levels[:-1]
+            for index, category in self.columns.categories.items()
+        }
+        if self.class_codes:
+            kinds[selection.targets[0]] = "category"
+            levels[selection.targets[0]] = tuple(self.class_codes)
+        zones = {
+            inputs[index]: encoder.zone
+            for index, encoder in self.columns.encoders.items()
+            if isinstance(encoder, Time)
+        }
+        return {"columns": names, "kinds": kinds, "levels": levels, "zones": zones}
 
 
-def _spellings(tally: Tally) -> tuple[Category, str]:
-    """Every spelling is kept apart, since the column may yet be a target, or be copied."""
-    texts = sorted(set(tally.texts) - {""})
-    kind = "category" if tally.declared else "text"
-    return Category((*texts, ""), 0, np.zeros(0), "text"), kind
+def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, str | None]:
+    """Return a column's encoder and its kind, which is ``None`` for plain floats.
+
+    This starts from the encoder that a model would use, and departs from it where that would not
+    give the values back. ``number_types`` holds what `_number_type` said of each block.
+    """
+    encoder = fit_encoder(tally, 0.0, 1.0, all_levels=True)
+    integer_kind = None
+    if {"float", "long float"}.isdisjoint(number_types):
+        widest_first = "uint64", "int64", "integer"
+        integer_kind = next((kind for kind in widest_first if kind in number_types), None)
+    if tally.long and not tally.declared and integer_kind:
+        encoder = Numeric()  # A model would take such long integers for categories.
+    if isinstance(encoder, Category) or (tally.words and not tally.durations):
+        # Every spelling is a level, since the column may yet be a target or be copied to an output.
+        levels = (*sorted(set(tally.texts) - {""}), "")
+        return Category(levels, 0, np.zeros(0), "text"), "category" if tally.declared else "text"
+    if isinstance(encoder, Time) and encoder.is_compact:  # These are dates such as 20240131.
+        return Numeric(), "integer"
+    if tally.durations:
+        return encoder, "duration"
+    if isinstance(encoder, Time | Boolean):
+        return encoder, encoder.kind
+    if "long float" in number_types:
+        warnings.warn(
+            f"Column {tally.name!r} has numbers of 16 digits or more, which the store "
+            "rounds. If they are identifiers, convert it with --categorical.",
+            stacklevel=1,
+        )
+    return encoder, integer_kind
 
 
-def _survey(block: Block, columns: Columns, style: Style) -> Parts:
-    values, tallies = survey(replace(block, sample_weight=None), columns)
-    found = map(_integers, (column for _, column in block.X.items()), dense(values).T)
-    labels = [] if style == "quantity" else restyle(block, style).iloc[:, 0].dropna().tolist()
-    return Parts((tallies, Parts(tuple((kind,) for kind in found)), Counter(labels)))
+def _scan_block(block: Block, columns: Columns, target_type: Style) -> Parts:
+    """Return each input's tally, each input's number type, and the counts of the class labels.
 
-
-def _integers(column: pd.Series, values: Floats) -> str:
-    if column.isna().all():
-        return "none"
-    if column.dtype.kind not in "iu":
-        return "long" if np.any((abs(values) >= _EXACT) & (abs(values) < 2.0**64)) else "other"
-    low, high = int(column.min()), int(column.max())
-    return (
-        "integer" if low >= -_EXACT and high <= _EXACT else "uint64" if high >= 2**63 else "int64"
+    `Parts` are added entry by entry over the blocks. Each number type is in a tuple, so that the
+    sum lists those of all blocks.
+    """
+    floats, tallies = survey(replace(block, sample_weight=None), columns)
+    number_types = tuple(
+        (_number_type(column, values),)
+        for (_, column), values in zip(block.X.items(), dense(floats).T, strict=True)
     )
+    labels: Counter = Counter()
+    if target_type != "quantity":
+        labels.update(convert_targets(block, target_type).iloc[:, 0].dropna().tolist())
+    return Parts((tallies, Parts(number_types), labels))
 
 
-def _integer_kind(found: set[str]) -> str | None:
-    if found & {"other", "long"}:
-        return None
-    return next((kind for kind in ("uint64", "int64", "integer") if kind in found), None)
+def _number_type(column: pd.Series, floats: Floats) -> str:
+    """Return what one block of a column would need to be stored as a number.
+
+    That is "empty", or the narrowest of the three integer kinds. A column of any other type gives
+    "float", or "long float" if its values, given as ``floats``, may be rounded 64-bit integers.
+    """
+    if column.isna().all():
+        return "empty"
+    if column.dtype.kind not in "iu":
+        is_long = (abs(floats) >= MAX_EXACT_INTEGER) & (abs(floats) < 2.0**64)
+        return "long float" if is_long.any() else "float"
+    high = int(column.max())
+    if max(-int(column.min()), high) <= MAX_EXACT_INTEGER:
+        return "integer"
+    return "uint64" if high > MAX_INT64 else "int64"
 
 
-def _encode(block: Block, plan: _Plan, style: Style) -> tuple[dict[str, np.ndarray], None]:
+def _encode_block(
+    block: Block, plan: _ConversionPlan, target_type: Style
+) -> tuple[dict[str, np.ndarray], None]:
+    """Return the block's rows of each array of the store. There is no summary to add up."""
     X = dense(plan.columns.read(block).X)
+    # A model reads times on their local clock, but the store holds the instants themselves.
     for index, time in plan.columns.converted_times.items():
         X[:, index] = time.instants(block.X.iloc[:, index])
     for index, category in plan.columns.categories.items():
-        X[X[:, index] == len(category.levels) - 1, index] = np.nan
-    exact = {
-        exact_array(index): block.X.iloc[:, index].fillna(0).to_numpy(kind)
-        for index, kind in plan.kinds.items()
-        if kind in ("int64", "uint64")
-    }
-    y = block.y
-    if isinstance(y, pd.DataFrame):
-        y = restyle(block, style)
-        if style == "quantity":
-            y = y.to_numpy()[:, 0 if y.shape[1] == 1 else slice(None)]
-        else:
-            rows, distinct = pd.factorize(y.iloc[:, 0])
-            y = np.array([*(plan.labels[label] for label in distinct.tolist()), np.nan])[rows]
-    content = {"X": X, "y": y, "weight": block.sample_weight, **exact}
-    return {name: values for name, values in content.items() if values is not None}, None
+        X[X[:, index] == len(category.levels) - 1, index] = np.nan  # The last level is "missing".
+    arrays = {"X": X}
+    if isinstance(block.y, pd.DataFrame):
+        arrays["y"] = _encode_targets(convert_targets(block, target_type), plan, target_type)
+    elif block.y is not None:
+        arrays["y"] = block.y
+    if block.sample_weight is not None:
+        arrays["weight"] = block.sample_weight
+    for index, kind in plan.kinds.items():
+        if kind in ("int64", "uint64"):  # The NaNs in ``X`` say which values are missing.
+            arrays[exact_array_name(index)] = block.X.iloc[:, index].fillna(0).to_numpy(kind)
+    return arrays, None
+
+
+def _encode_targets(targets: pd.DataFrame, plan: _ConversionPlan, target_type: Style) -> Floats:
+    """Return quantities as they are, and class labels as their codes. One target is 1-D."""
+    if target_type == "quantity":
+        return targets.squeeze(axis="columns").to_numpy()
+    positions, labels = pd.factorize(targets.iloc[:, 0])
+    # A missing label has the position -1, which picks the NaN.
+    return np.array([*(plan.class_codes[label] for label in labels.tolist()), np.nan])[positions]

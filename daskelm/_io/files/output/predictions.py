@@ -1,4 +1,10 @@
-"""Writing predictions, with the columns that were kept beside them."""
+"""Writing predictions as CSV, Parquet or zarr.
+
+An *output* is one named result for each row, such as "prediction" or "probability". It may have
+several columns: one for each class, or for each target. *Kept* columns are those of the input data
+that the user wants copied beside the outputs. A block of rows carries them as its ``y``, in an
+Arrow table.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,47 +17,67 @@ from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
 from daskelm._data.storage.locations import Location, suffix_of
 from daskelm._errors import UserError
-from daskelm._io.files.column_types import converting, unwrapped
-from daskelm._io.files.output.safety import PARTS, check_output
-from daskelm._io.files.output.stores import new_store, write_grid
-from daskelm._io.files.output.tables import write_file, write_parts
-from daskelm._io.files.output.writing import Make
+from daskelm._io.files.column_types import plain_values, reporting_conversion_errors
+from daskelm._io.files.output.safety import PARQUET_FOLDER, check_output
+from daskelm._io.files.output.stores import new_store
+from daskelm._io.files.output.tables import write_parquet_folder, write_tables
+from daskelm._io.files.output.writing import ComputeContent
 
 
 @dataclass(frozen=True)
 class PredictionFile:
-    """``labels`` name the columns of an output that has several: the classes, or the targets.
+    """Where and how to write predictions.
 
-    ``as_folder`` asks for a Parquet file per block, unless the suffix says otherwise.
+    Attributes
+    ----------
+    location
+        The path or URL, whose suffix gives the format.
+    output_names
+        The names of all outputs that will be written.
+    column_labels
+        The labels of the columns of an output that has several: the classes, or the targets.
+    classes
+        A classifier's classes, or ``None`` for a regressor.
+    as_folder
+        Whether to write a folder with a Parquet file per block, unless the suffix says otherwise.
     """
 
-    place: Location
-    outputs: Sequence[str]
-    labels: Sequence[object] | np.ndarray
+    location: Location
+    output_names: Sequence[str]
+    column_labels: Sequence[object] | np.ndarray
     classes: np.ndarray | None
     as_folder: bool
 
     @property
     def is_store(self) -> bool:
-        return suffix_of(self.place) == ".zarr"
+        """Whether the predictions go to a zarr store."""
+        return suffix_of(self.location) == ".zarr"
 
     @property
-    def _is_parts(self) -> bool:
-        return self.as_folder and suffix_of(self.place) not in (".zarr", ".csv")
+    def _is_parquet_folder(self) -> bool:
+        return self.as_folder and suffix_of(self.location) not in (".zarr", ".csv")
 
     def check_path(self, inputs: Sequence[str | Location]) -> None:
-        if not self._is_parts and suffix_of(self.place) not in (".zarr", ".parquet", ".csv"):
+        """Refuse an unknown suffix, or a location where writing would destroy something."""
+        if self._is_parquet_folder:
+            folder_kind = PARQUET_FOLDER
+        elif self.is_store:
+            folder_kind = "predictions"
+        elif suffix_of(self.location) in (".parquet", ".csv"):
+            folder_kind = None
+        else:
             raise UserError(
-                f"-o must end in .zarr, .parquet or .csv, which {self.place} does not. For a "
+                f"-o must end in .zarr, .parquet or .csv, which {self.location} does not. For a "
                 "folder of Parquet files, end it in a slash."
             )
-        kind = PARTS if self._is_parts else "predictions" if self.is_store else None
-        check_output(self.place, inputs, kind)
+        check_output(self.location, inputs, folder_kind)
 
     def check_kept(self, names: Sequence[str]) -> None:
+        """Refuse kept columns whose names the file cannot hold beside the outputs."""
         for name in names:
-            if name in self.outputs or (
-                len(self.labels) > 1 and name.split("_")[0] in self.outputs
+            # An output with several columns takes names such as "probability_cat".
+            if name in self.output_names or (
+                len(self.column_labels) > 1 and name.split("_")[0] in self.output_names
             ):
                 raise UserError(
                     f"--keep {name} would clash with a column of the output. Rename it."
@@ -59,59 +85,79 @@ class PredictionFile:
             if self.is_store and ("/" in name or name.startswith((".", "__", "zarr.json"))):
                 raise UserError(f"{name!r} cannot name a zarr array. Write .parquet or .csv.")
 
-    def write(self, rows: Rows, predict: Make, *shared: Any) -> Any:
-        """One pass. ``predict`` gives a block's outputs by name, and a result, which is added up.
+    def write(self, rows: Rows, predict: ComputeContent, *arguments: Any) -> Any:
+        """Predict and write all rows in one pass, and return the sum of the blocks' summaries.
 
-        A block's ``y`` holds the columns to keep.
+        ``predict(block, *arguments)`` returns the block's outputs by name, and a summary of the
+        block that can be added to others.
         """
-        if not self.is_store:
-            write = write_parts if self._is_parts else write_file
-            return write(self.place, rows, "predict", self._table, predict, *shared)
-        with new_store(self.place, "predictions", self._about) as store:
-            return store.write_rows(rows, "predict", _arrays, predict, *shared)
+        if self.is_store:
+            with new_store(self.location, "predictions", self._store_description) as store:
+                return store.write_rows(rows, "predict", _predict_arrays, predict, *arguments)
+        if self._is_parquet_folder:
+            return write_parquet_folder(
+                self.location, rows, self._predict_table, predict, *arguments
+            )
+        tables = rows.stream("predict", self._predict_table, predict, *arguments)
+        return write_tables(self.location, tables)
 
-    def write_grid(self, rows: Rows, kept: Mapping[str, Any], predict: Make, *shared: Any) -> Any:
-        """The same, as a store on the rows' grid. Variables are ``kept`` as they are."""
-        axis = ("class", self._about["classes"]) if self._about else ("target", self.labels)
-        with new_store(self.place, "predictions", self._about) as store:
-            return write_grid(store, rows, kept, axis, predict, *shared)
+    def write_grid(
+        self, rows: Rows, kept: Mapping[str, Any], predict: ComputeContent, *arguments: Any
+    ) -> Any:
+        """Do as `write` does, for rows that are the points of an xarray data set.
+
+        The store gets that data set's dimensions, and the ``kept`` variables are copied whole.
+        """
+        description = self._store_description
+        dim = "target" if self.classes is None else "class"
+        labels = description.get("classes", self.column_labels)
+        with new_store(self.location, "predictions", description) as store:
+            return store.write_grid(rows, kept, dim, labels, predict, *arguments)
 
     @property
-    def _about(self) -> dict[str, Any]:
-        if (classes := self.classes) is None:
+    def _store_description(self) -> dict[str, Any]:
+        """The attributes of a zarr store, which name a classifier's classes in JSON's types."""
+        if self.classes is None:
             return {}
-        return {
-            "classes": (classes if classes.dtype.kind in "biuf" else classes.astype(str)).tolist()
-        }
+        classes = self.classes if self.classes.dtype.kind in "biuf" else self.classes.astype(str)
+        return {"classes": classes.tolist()}
 
-    def _table(self, block: Block, predict: Make, *shared: Any) -> tuple[pa.Table, Any]:
-        arrays, result = predict(block, *shared)
-        content = _columns(block.y)
-        for name, values in arrays.items():
+    def _predict_table(
+        self, block: Block, predict: ComputeContent, *arguments: Any
+    ) -> tuple[pa.Table, Any]:
+        """Return a table of the block's kept columns and outputs, and the block's summary."""
+        outputs, summary = predict(block, *arguments)
+        columns = _kept_columns(block)
+        for name, values in outputs.items():
             if values.ndim == 1 or values.shape[1] == 1:
-                content[name] = values.ravel()
+                columns[name] = values.ravel()
             else:
-                names = (f"{name}_{label}" for label in self.labels)
-                content |= dict(zip(names, values.T, strict=True))
-        return pa.table(content), result
+                for label, column in zip(self.column_labels, values.T, strict=True):
+                    columns[f"{name}_{label}"] = column
+        return pa.table(columns), summary
 
 
-def _arrays(block: Block, predict: Make, *shared: Any) -> tuple[dict[str, np.ndarray], Any]:
-    arrays, result = predict(block, *shared)
-    return {name: _as_array(name, own) for name, own in _columns(block.y).items()} | arrays, result
+def _predict_arrays(
+    block: Block, predict: ComputeContent, *arguments: Any
+) -> tuple[dict[str, np.ndarray], Any]:
+    """Return the block's kept columns and outputs as arrays by name, and the block's summary."""
+    outputs, summary = predict(block, *arguments)
+    kept = {name: _values_for_zarr(name, column) for name, column in _kept_columns(block).items()}
+    return kept | outputs, summary
 
 
-def _columns(kept: pa.Table | None) -> dict[str, pa.ChunkedArray]:
-    return {} if kept is None else dict(zip(kept.column_names, kept.columns, strict=True))
+def _kept_columns(block: Block) -> dict[str, pa.ChunkedArray]:
+    return {} if block.y is None else dict(zip(block.y.column_names, block.y.columns, strict=True))
 
 
-def _as_array(name: str, column: pa.ChunkedArray) -> np.ndarray:
-    column = unwrapped(column)
+def _values_for_zarr(name: str, column: pa.ChunkedArray) -> np.ndarray:
+    """Return a kept column as numbers if it holds numbers, and otherwise as text."""
+    column = plain_values(column)
     if pa.types.is_integer(column.type) and column.null_count:
         raise UserError(
             f"zarr cannot hold the gaps in the whole numbers of {name!r}. Write .parquet or .csv."
         )
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
         return column.to_numpy()
-    with converting(name, "written as text; write .parquet"):
+    with reporting_conversion_errors(name, "written as text; write .parquet"):
         return column.cast(pa.string()).fill_null("").to_numpy()

@@ -1,4 +1,8 @@
-"""Deciding, before any work, whether an output is safe to write."""
+"""Checking, before a command does any work, that its output can be written and destroys nothing.
+
+An output may replace a file, or a folder that the same kind of command wrote. It may not replace
+an input, or any other folder. A `Location` is a local `Path` or a remote `UPath`.
+"""
 
 import json
 import re
@@ -15,85 +19,101 @@ from daskelm._errors import UserError
 if TYPE_CHECKING:
     from upath import UPath
 
-PARTS = "parts"  # the kind of output that a folder of Parquet files is
-PARTS_MARK = "_daskelm"  # lists those files
+PARQUET_FOLDER = "parts"  # This is the `folder_kind` of a folder of Parquet files.
+PARQUET_FOLDER_MANIFEST = "_daskelm"  # This file lists the others in such a folder.
 
 
 def check_output(
-    place: Location, inputs: Sequence[str | Location], kind: str | None = None
+    output: Location, inputs: Sequence[str | Location], folder_kind: str | None = None
 ) -> None:
-    """Refuse a place that holds an input or someone else's folder.
+    """Raise a `UserError` unless it is safe to write the output.
 
-    ``kind`` is that of a folder: a zarr store's, or `PARTS`. One of that kind may be replaced.
+    ``folder_kind`` is ``None`` for an output that is a file. For a folder it is `PARQUET_FOLDER`,
+    or the kind of a zarr store, which is "data" or "predictions".
     """
     for source in inputs:
-        if overlap(place, source):
+        if overlap(output, source):
             raise UserError(
-                f"Writing {place} would overwrite the input {source}. Choose another -o."
+                f"Writing {output} would overwrite the input {source}. Choose another -o."
             )
-    if isinstance(place, Path):
-        if not place.resolve().parent.is_dir():
-            raise UserError(f"Cannot write {place}: the folder {place.parent} does not exist.")
-    elif place.protocol in ("http", "https"):
-        raise UserError(f"Cannot write {place}: HTTP is for reading only.")
-    with reaching(place, "write"):
-        if place.is_dir() and not (kind and _is_expendable(place, kind)):
+    if isinstance(output, Path):
+        if not output.resolve().parent.is_dir():
+            raise UserError(f"Cannot write {output}: the folder {output.parent} does not exist.")
+    elif output.protocol in ("http", "https"):
+        raise UserError(f"Cannot write {output}: HTTP is for reading only.")
+    with reaching(output, "write"):
+        if output.is_dir() and not (folder_kind and _is_replaceable(output, folder_kind)):
             raise UserError(
-                f"{place} is a folder that this command did not write. Choose another -o."
+                f"{output} is a folder that this command did not write. Choose another -o."
             )
-        if kind and _is_no_folder(place):
-            raise UserError(f"{place} is a file, and this output is a folder. Choose another -o.")
-        if not isinstance(place, Path):
-            _require_bucket(place)
+        if folder_kind and _exists_as_file(output):
+            raise UserError(f"{output} is a file, and this output is a folder. Choose another -o.")
+        if not isinstance(output, Path):
+            _check_bucket_exists(output)
 
 
-def _is_no_folder(place: Location) -> bool:
-    return place.exists() and not place.is_dir() if isinstance(place, Path) else place.is_file()
-
-
-def _require_bucket(place: "UPath") -> None:
-    """To credentials for one prefix, s3fs says that the bucket does not exist. A listing tells."""
-    bucket = re.sub(r"(?<=[^/])/.*", "", place.path)
-    try:
-        if bucket != place.path and not place.fs.exists(bucket):
-            place.fs.ls(bucket)
-    except FileNotFoundError:
-        raise UserError(f"Cannot write {place}: {bucket} does not exist.") from None
-    except OSError:
-        pass  # the write itself will show whether it is allowed
-
-
-def overlap(place: Location, source: str | Location) -> bool:
-    if isinstance(place, Path) == ("://" in str(source)):  # one is local, and one is remote
+def overlap(first: Location, second: str | Location) -> bool:
+    """Return whether two locations are the same, or one lies within the other."""
+    second_is_remote = "://" in str(second)
+    if isinstance(first, Path):
+        if second_is_remote:
+            return False
+        second_path = Path(str(second)).resolve()
+        return _is_within(first.resolve(), second_path) or _is_within(second_path, first.resolve())
+    if not second_is_remote:
         return False
-    if not isinstance(place, Path):
-        first_url, last_url = sorted([_url(place), _url(locate(source))])
-        return last_url.startswith(first_url)
-    first, second = place.resolve(), Path(str(source)).resolve()
-    return _is_within(first, second) or _is_within(second, first)
+    outer, inner = sorted([_normalised_url(first), _normalised_url(locate(second))])
+    return inner.startswith(outer)
 
 
-def _url(place: Location) -> str:
-    """One spelling, whichever name of the protocol was typed, with one slash at its end."""
-    url = str(place) if isinstance(place, Path) else place.fs.unstrip_protocol(place.path)
+def _normalised_url(location: Location) -> str:
+    """Return one spelling, whichever name of the protocol was typed, with a slash at its end."""
+    url = (
+        str(location) if isinstance(location, Path) else location.fs.unstrip_protocol(location.path)
+    )
     return f"{url.rstrip('/')}/"
 
 
-def _is_within(path: Path, other: Path) -> bool:
-    """By the files themselves: names differ through mounts, and in case on some file systems."""
-    keys = (file_key(own) for own in (path, *path.parents) if own.exists())
-    return other.exists() and file_key(other) in keys
+def _is_within(inner: Path, outer: Path) -> bool:
+    """Return whether ``outer`` is the same file as ``inner`` or as a folder above it.
+
+    Names would not tell: they differ through mounts, and in case on some file systems.
+    """
+    keys = (file_key(path) for path in (inner, *inner.parents) if path.exists())
+    return outer.exists() and file_key(outer) in keys
 
 
-def _is_expendable(folder: Location, kind: str) -> bool:
-    """Whether it holds nothing but what a command of this kind wrote."""
+def _exists_as_file(output: Location) -> bool:
+    """Return whether something other than a folder is there. Locally, a pipe counts too."""
+    if isinstance(output, Path):
+        return output.exists() and not output.is_dir()
+    return output.is_file()
+
+
+def _is_replaceable(folder: Location, folder_kind: str) -> bool:
+    """Return whether the folder holds nothing but an earlier output of this kind."""
+    # An interrupted command may have left drafts, or the mark of an incomplete output.
     names = {name for name in names_in(folder) if not name.startswith(DRAFT)}
     if not names or INCOMPLETE in names:
         return True
     try:
-        if kind == PARTS:
-            return names <= {PARTS_MARK, *(folder / PARTS_MARK).read_text().split()}
-        about = json.loads((folder / "zarr.json").read_text())["attributes"][MARK]
-        return about["kind"] == kind and names <= {"zarr.json", *about["arrays"]}
+        if folder_kind == PARQUET_FOLDER:
+            listed = (folder / PARQUET_FOLDER_MANIFEST).read_text().split()
+            return names <= {PARQUET_FOLDER_MANIFEST, *listed}
+        description = json.loads((folder / "zarr.json").read_text())["attributes"][MARK]
+        return description["kind"] == folder_kind and names <= {"zarr.json", *description["arrays"]}
     except (FileNotFoundError, KeyError, TypeError, ValueError):
         return False
+
+
+def _check_bucket_exists(output: "UPath") -> None:
+    bucket = re.sub(r"(?<=[^/])/.*", "", output.path)
+    try:
+        # With credentials for only one prefix, s3fs says that the bucket does not exist. A listing
+        # tells that case from a bucket that is really absent.
+        if bucket != output.path and not output.fs.exists(bucket):
+            output.fs.ls(bucket)
+    except FileNotFoundError:
+        raise UserError(f"Cannot write {output}: {bucket} does not exist.") from None
+    except OSError:
+        pass  # The write itself will show whether it is allowed.

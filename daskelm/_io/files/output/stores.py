@@ -1,5 +1,14 @@
-"""Writing zarr stores in which a missing or damaged chunk is noticed."""
+"""Writing zarr stores in which a missing or damaged chunk will be noticed.
 
+zarr reads a missing chunk as fill values, so here every chunk is written and has a checksum. A
+store's arrays have either an entry for each row, or the shape of a *grid*: the named dimensions,
+such as time and latitude, of an xarray data set whose points were the rows.
+
+The values come from a function ``compute(block, *arguments)``. For a block of rows it returns a
+mapping from the arrays' names to their values, and a summary that is added up over all blocks.
+"""
+
+import math
 import posixpath
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,201 +29,257 @@ from daskelm._data.rows.zarr.stores import MARK
 from daskelm._data.storage.locations import Location
 from daskelm._data.storage.staging import staged_folder
 from daskelm._errors import UserError
-from daskelm._io.files.output.writing import Make, first_content, write_blocks
+from daskelm._io.files.output.writing import ComputeContent, first_content, write_blocks
+from daskelm._io.files.tables import BYTES_PER_VALUE
 
-STORE_FORMAT = 3
-_CHUNK_BYTES, _CHUNK_ROWS = 2**23, 2**16
-Content = Mapping[str, np.ndarray]  # some rows of each array
+STORE_FORMAT = 3  # This is the version of daskelm's layout of a store, and not zarr's version.
+# A reader holds whole chunks in memory, so they are limited in both bytes and rows.
+_MAX_CHUNK_BYTES = 2**23
+_CHUNK_ROWS = 2**16
+# These keys of an xarray encoding say how values are coded. The others, such as the compression,
+# belong to the store that a variable came from.
+_VALUE_ENCODING_KEYS = (
+    "units",
+    "calendar",
+    "dtype",
+    "scale_factor",
+    "add_offset",
+    "_FillValue",
+    "missing_value",
+)
 
-
-@dataclass(frozen=True)
-class NewStore:
-    draft: Location
-    group: zarr.Group
-
-    def create(self, name: str, dtype: np.dtype, **layout: Any) -> zarr.Array:
-        return self.group.create_array(
-            name,
-            dtype=str if dtype.kind in "OUT" else dtype,
-            compressors=[BloscCodec(cname="lz4"), Crc32cCodec()],
-            attributes={MARK: STORE_FORMAT},
-            config={"write_empty_chunks": True},  # so that a missing chunk is a fault
-            **layout,
-        )
-
-    def write_rows(self, rows: Rows, label: str, make: Make, *shared: Any) -> Any:
-        """Store the arrays that ``make`` gives for each block. Returns the sum of its results."""
-        first: Content = first_content(rows, make, *shared)
-        widest = max(8 * np.prod(values.shape[1:], dtype=int) for values in first.values())
-        height = int(np.clip(_CHUNK_BYTES // widest, 1, _CHUNK_ROWS))
-        arrays = {
-            name: self.create(
-                name,
-                own.dtype,
-                shape=(rows.n_rows, *own.shape[1:]),
-                chunks=(height, *own.shape[1:]),
-            )
-            for name, own in first.items()
-        }
-        del first
-        sink = _RowSink(self.draft, arrays, height, rows.n_rows or 0)
-        rest, result = write_blocks(sink, rows, label, make, *shared)
-        assert not rest.runs
-        return result
-
-
-class _StoreWithFolders(FsspecStore):
-    """On a file system that has real folders, which zarr would not make."""
-
-    async def set(self, key: str, value: Any, *arguments: Any) -> None:
-        folder = posixpath.dirname(f"{self.path}/{key}")
-        await self.fs._makedirs(folder, exist_ok=True)  # noqa: SLF001  (fsspec's name for async)
-        await super().set(key, value, *arguments)
+_ValuesByArray = Mapping[str, np.ndarray]  # These are the same rows of each array, by its name.
 
 
 @contextmanager
-def new_store(place: Location, kind: str, about: dict[str, Any]) -> Iterator[NewStore]:
-    """``about`` is written last, and marks the store as whole."""
-    with staged_folder(place) as draft:
+def new_store(output: Location, kind: str, description: dict[str, Any]) -> Iterator["DraftStore"]:
+    """Yield an empty store, which takes the place of ``output`` if no error occurs.
+
+    ``kind`` is "data" or "predictions". It goes into the group's attributes with ``description``.
+    They are written last, and so mark the store as complete.
+    """
+    with staged_folder(output) as draft:
         if isinstance(draft, Path):
             group = zarr.open_group(draft, mode="w")
         else:
-            kind_of_store = FsspecStore if draft.fs.async_impl else _StoreWithFolders
-            store = kind_of_store.from_url(str(draft), dict(draft.storage_options))
-            group = zarr.create_group(store)
-        yield NewStore(draft, group)
-        group = zarr.open_group(group.store, mode="r+")  # with what others have added
+            # Object stores have asynchronous file systems, and no real folders.
+            store_class = FsspecStore if draft.fs.async_impl else _FolderMakingStore
+            group = zarr.create_group(store_class.from_url(str(draft), dict(draft.storage_options)))
+        yield DraftStore(draft, group)
+        group = zarr.open_group(group.store, mode="r+")  # This sees what xarray has added.
         arrays = sorted(group.array_keys())
-        group.attrs[MARK] = {"format": STORE_FORMAT, "kind": kind, **about, "arrays": arrays}
+        group.attrs[MARK] = {"format": STORE_FORMAT, "kind": kind, **description, "arrays": arrays}
+
+
+class _FolderMakingStore(FsspecStore):
+    """A store on a remote file system that has real folders, which zarr would not make."""
+
+    async def set(self, key: str, value: Any, *arguments: Any) -> None:
+        folder = posixpath.dirname(f"{self.path}/{key}")
+        # In fsspec, the underscore marks the asynchronous method.
+        await self.fs._makedirs(folder, exist_ok=True)  # noqa: SLF001
+        await super().set(key, value, *arguments)
 
 
 @dataclass(frozen=True)
-class _Run:
+class DraftStore:
+    """A zarr group that is being written, in the temporary folder ``draft``."""
+
+    draft: Location
+    group: zarr.Group
+
+    def write_rows(self, rows: Rows, label: str, compute: ComputeContent, *arguments: Any) -> Any:
+        """Write arrays with an entry for each row, and return the sum of the summaries.
+
+        The progress display calls this pass over the rows ``label``.
+        """
+        first_block = first_content(rows, compute, *arguments)
+        widest = max(math.prod(values.shape[1:]) for values in first_block.values())
+        chunk_rows = int(np.clip(_MAX_CHUNK_BYTES // (BYTES_PER_VALUE * widest), 1, _CHUNK_ROWS))
+        arrays = {
+            name: self._create_array(
+                name,
+                values.dtype,
+                shape=(rows.n_rows, *values.shape[1:]),
+                chunks=(chunk_rows, *values.shape[1:]),
+            )
+            for name, values in first_block.items()
+        }
+        del first_block  # It would take memory throughout the pass.
+        writer = _RowSink(self.draft, arrays, chunk_rows, n_rows=rows.n_rows or 0)
+        unwritten, summary_sum = write_blocks(writer, rows, label, compute, *arguments)
+        assert not unwritten.runs
+        return summary_sum
+
+    def write_grid(
+        self,
+        rows: Rows,
+        copied_variables: Mapping[str, Any],
+        extra_dim: str,
+        extra_labels: Any,
+        compute: ComputeContent,
+        *arguments: Any,
+    ) -> Any:
+        """Write arrays on the rows' grid for xarray to open, and return the sum of the summaries.
+
+        The grid's coordinates and ``copied_variables`` are stored beside them. An array with
+        several values for each point, such as probabilities, gets the further dimension
+        ``extra_dim`` with the coordinates ``extra_labels``.
+        """
+        grid = rows.grid
+        assert grid is not None
+        first_block = first_content(rows, compute, *arguments)
+        extra_dim = grid.free(extra_dim)  # This changes the name if the grid already uses it.
+        coords = dict(grid.coords)
+        if any(values.ndim > 1 for values in first_block.values()):
+            coords[extra_dim] = list(extra_labels)
+        _copy_variables(copied_variables, coords, self.group)
+        arrays = {
+            name: self._create_array(
+                name,
+                values.dtype,
+                shape=grid.shape + values.shape[1:],
+                chunks=grid.block + values.shape[1:],
+                dimension_names=grid.dims + (extra_dim,) * (values.ndim - 1),
+            )
+            for name, values in first_block.items()
+        }
+        writer = _RegionWriter(self.draft, arrays, [region for _, region in grid.blocks])
+        _, summary_sum = write_blocks(writer, rows, "predict", compute, *arguments)
+        # xarray expects consolidated metadata, and zarr warns that it is not in its standard.
+        with warnings.catch_warnings(action="ignore"):
+            zarr.consolidate_metadata(self.group.store)
+        return summary_sum
+
+    def _create_array(self, name: str, dtype: np.dtype, **layout: Any) -> zarr.Array:
+        return self.group.create_array(
+            name,
+            dtype=str if dtype.kind in "OUT" else dtype,  # Text of a fixed width would be cut off.
+            compressors=[BloscCodec(cname="lz4"), Crc32cCodec()],
+            attributes={MARK: STORE_FORMAT},
+            config={"write_empty_chunks": True},  # A missing chunk is then always a fault.
+            **layout,
+        )
+
+
+@dataclass(frozen=True)
+class _RowRun:
+    """The values of the consecutive rows from ``start`` to ``stop``, for every array."""
+
     start: int
     stop: int
-    content: Content
+    values: _ValuesByArray
 
-    def part(self, start: int, stop: int) -> "_Run":
-        own = slice(start - self.start, stop - self.start)
-        return _Run(start, stop, {name: rows[own].copy() for name, rows in self.content.items()})
+    def copy_rows(self, start: int, stop: int) -> "_RowRun":
+        """Return some of the rows as a copy, which does not keep the others in memory."""
+        rows = slice(start - self.start, stop - self.start)
+        return _RowRun(start, stop, {name: self.values[name][rows].copy() for name in self.values})
 
-    def __add__(self, other: "_Run") -> "_Run":
-        both = {k: np.concatenate([own, other.content[k]]) for k, own in self.content.items()}
-        return _Run(self.start, other.stop, both)
+    def __add__(self, following: "_RowRun") -> "_RowRun":
+        joined = {
+            name: np.concatenate([values, following.values[name]])
+            for name, values in self.values.items()
+        }
+        return _RowRun(self.start, following.stop, joined)
 
 
 @dataclass(frozen=True)
 class _RowSink:
-    """One task must own each chunk, so a block writes only the chunks that it fills."""
+    """Writes blocks of rows into arrays whose chunks do not line up with the blocks.
+
+    If two tasks wrote to one chunk, one's rows would be lost. So a block writes only the chunks
+    that it fills, and returns its other rows. They are written when the blocks' results are added
+    up, as soon as they meet the rest of their chunk.
+    """
 
     draft: Location
     arrays: Mapping[str, zarr.Array]
-    height: int
+    chunk_rows: int
     n_rows: int
 
-    def write(self, index: int, start: int, content: Content) -> "_Unwritten":
+    def write(self, index: int, start: int, content: _ValuesByArray) -> "_UnwrittenRows":
         for name, values in content.items():
-            dtype = self.arrays[name].dtype
+            dtype = self.arrays[name].dtype  # The first block decided this.
             if dtype.kind in "biuf" and not np.can_cast(values.dtype, dtype):
                 raise UserError(f"zarr cannot hold the gaps in the whole numbers of {name!r}.")
-        return self.flush([_Run(start, start + len(values), content)])
+        return self.write_runs([_RowRun(start, start + len(values), content)])
 
-    def flush(self, runs: Sequence[_Run]) -> "_Unwritten":
-        joined: list[_Run] = []
+    def write_runs(self, runs: Sequence[_RowRun]) -> "_UnwrittenRows":
+        """Join the runs that touch, write the chunks that they fill, and return the other rows."""
+        joined: list[_RowRun] = []
         for run in runs:
-            joined.append(joined.pop() + run if joined and joined[-1].stop == run.start else run)
-        return _Unwritten(self, tuple(rest for run in joined for rest in self._whole_chunks(run)))
+            if joined and joined[-1].stop == run.start:
+                joined[-1] += run
+            else:
+                joined.append(run)
+        return _UnwrittenRows(
+            self, [rest for run in joined for rest in self._write_whole_chunks(run)]
+        )
 
-    def _whole_chunks(self, run: _Run) -> list[_Run]:
-        """Write those, and return the rows before and after them."""
-        start = run.start + -run.start % self.height
-        stop = run.stop if run.stop == self.n_rows else run.stop - run.stop % self.height
+    def _write_whole_chunks(self, run: _RowRun) -> list[_RowRun]:
+        """Write the chunks that the run fills, and return its rows before and after them."""
+        start = run.start + -run.start % self.chunk_rows  # This rounds up to a chunk's start.
+        stop = run.stop if run.stop == self.n_rows else run.stop - run.stop % self.chunk_rows
         if start >= stop:
             return [run]
-        for name, values in run.content.items():
+        for name, values in run.values.items():
             self.arrays[name][start:stop] = values[start - run.start : stop - run.start]
         ends = (run.start, start), (stop, run.stop)
-        return [run.part(*end) for end in ends if end[0] < end[1]]
+        return [run.copy_rows(first, last) for first, last in ends if first < last]
 
 
 @dataclass(frozen=True)
-class _Unwritten:
-    """Rows that fill no chunk. Adding their neighbours writes the chunks that are then full."""
+class _UnwrittenRows:
+    """Rows that fill no chunk. Adding those of later blocks writes the chunks that become full."""
 
-    sink: _RowSink
-    runs: tuple[_Run, ...]
+    writer: _RowSink
+    runs: list[_RowRun]
 
-    def __add__(self, other: "_Unwritten") -> "_Unwritten":
-        return self.sink.flush([*self.runs, *other.runs])
-
-
-# How values are coded, which is kept. The rest of an encoding belongs to the store that it was in.
-_CODING = "units", "calendar", "dtype", "scale_factor", "add_offset", "_FillValue", "missing_value"
+    def __add__(self, later: "_UnwrittenRows") -> "_UnwrittenRows":
+        return self.writer.write_runs(self.runs + later.runs)
 
 
-def write_grid(
-    store: NewStore,
-    rows: Rows,
-    kept: Mapping[str, Any],
-    axis: tuple[str, Any],
-    make: Make,
-    *shared: Any,
-) -> Any:
-    """Store the arrays that ``make`` gives, beside the coordinates and the ``kept`` variables.
+@dataclass(frozen=True)
+class _RegionWriter:
+    """Writes each block into its box of the grid, which is exactly one chunk."""
 
-    ``axis`` names and labels the further axis that some have. Returns the sum of the results.
-    """
-    grid, first = rows.grid, first_content(rows, make, *shared)
-    assert grid is not None
-    dim = grid.free(axis[0])
-    labels = {dim: list(axis[1])} if any(own.ndim > 1 for own in first.values()) else {}
-    _copy(kept, {**grid.coords, **labels}, store.group)
-    arrays = {
-        name: store.create(
-            name,
-            own.dtype,
-            shape=grid.shape + own.shape[1:],
-            chunks=grid.block + own.shape[1:],
-            dimension_names=grid.dims + (dim,) * (own.ndim - 1),
-        )
-        for name, own in first.items()
-    }
-    sink = _RegionSink(store.draft, arrays, [region for _, region in grid.blocks])
-    _, result = write_blocks(sink, rows, "predict", make, *shared)
-    with warnings.catch_warnings(action="ignore"):  # no part of zarr's standard, but xarray's habit
-        zarr.consolidate_metadata(store.group.store)
-    return result
+    draft: Location
+    arrays: Mapping[str, zarr.Array]
+    regions: Sequence[Region]
+
+    def write(self, index: int, start: int, content: _ValuesByArray) -> None:
+        region = self.regions[index]
+        for name, values in content.items():
+            self.arrays[name][region] = values.reshape(extent(region) + values.shape[1:])
 
 
-def _copy(kept: Mapping[str, Any], coords: Mapping[Any, Any], group: zarr.Group) -> None:
+def _copy_variables(
+    data_arrays: Mapping[str, Any], coords: Mapping[Any, Any], group: zarr.Group
+) -> None:
+    """Write xarray variables and coordinates into the group."""
     import xarray
 
-    data = {name: _to_copy(own.variable) for name, own in kept.items() if name not in coords}
-    coords = {name: _to_copy(xarray.as_variable(own, name)) for name, own in coords.items()}
-    dataset = xarray.Dataset(data, coords)
-    # Here, since the workers may not see the folder. zarr warns of the types that text has.
+    dataset = xarray.Dataset(
+        {
+            name: _prepare_copy(array.variable)
+            for name, array in data_arrays.items()
+            if name not in coords
+        },
+        {name: _prepare_copy(xarray.as_variable(values, name)) for name, values in coords.items()},
+    )
+    # This runs on local threads, since a cluster's workers may not see the folder. zarr would warn
+    # of the types that text has.
     with dask.config.set(scheduler="threads"), warnings.catch_warnings(action="ignore"):
         dataset.to_zarr(
             group.store, mode="a", zarr_format=3, consolidated=False, write_empty_chunks=True
         )
 
 
-def _to_copy(variable: Any) -> Any:
-    """With its coding, and in chunks if it is large enough to have had them."""
-    copy, chunks = variable.copy(deep=False), variable.encoding.get("preferred_chunks")
-    copy.encoding = {key: own for key, own in variable.encoding.items() if key in _CODING}
-    return copy.chunk(chunks) if chunks and copy.ndim > 1 and copy.dtype.kind != "O" else copy
-
-
-@dataclass(frozen=True)
-class _RegionSink:
-    """Each block is one chunk."""
-
-    draft: Location
-    arrays: Mapping[str, zarr.Array]
-    regions: Sequence[Region]
-
-    def write(self, index: int, start: int, content: Content) -> None:
-        region = self.regions[index]
-        for name, values in content.items():
-            self.arrays[name][region] = values.reshape(extent(region) + values.shape[1:])
+def _prepare_copy(variable: Any) -> Any:
+    """Return the variable with only its values' encoding, and chunked if it may be large."""
+    copy = variable.copy(deep=False)
+    copy.encoding = {
+        key: value for key, value in variable.encoding.items() if key in _VALUE_ENCODING_KEYS
+    }
+    chunks = variable.encoding.get("preferred_chunks")
+    return copy.chunk(chunks) if chunks and copy.ndim > 1 and copy.dtype != object else copy

@@ -1,4 +1,8 @@
-"""Writing tables: one CSV or Parquet file, or a folder with a Parquet file per block."""
+"""Writing Arrow tables as one CSV or Parquet file, or as a folder with a Parquet file per block.
+
+Each table comes with a *summary*, such as counts, and the writers return the sum of these. An
+output appears under its name only when it is complete.
+"""
 
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -15,64 +19,68 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.storage.locations import Location, suffix_of
 from daskelm._data.storage.staging import staged_file, staged_folder
 from daskelm._data.text.cells import NUMBER, matches
-from daskelm._io.files.column_types import converting, is_text, unwrapped
-from daskelm._io.files.output.safety import PARTS_MARK
-from daskelm._io.files.output.writing import Make, write_blocks
+from daskelm._io.files.column_types import is_text, plain_values, reporting_conversion_errors
+from daskelm._io.files.output.safety import PARQUET_FOLDER_MANIFEST
+from daskelm._io.files.output.writing import ComputeContent, write_blocks
 
 
-def write_file(place: Location, rows: Rows, label: str, make: Make, *shared: Any) -> Any:
-    """Write the tables that ``make`` gives, by the suffix. Returns the sum of its results."""
-    return write_tables(place, rows.stream(label, make, *shared))
-
-
-def write_tables(place: Location, made: Iterable[tuple[pa.Table, Any]]) -> Any:
-    """The same, of tables that come with their results one at a time."""
-    sums, writer, is_csv = None, None, suffix_of(place) == ".csv"
-    with staged_file(place) as file, ExitStack() as opened:
-        for table, result in made:
-            table = _for_spreadsheets(table) if is_csv else table
-            if writer is None:
-                kind = pa.csv.CSVWriter if is_csv else pq.ParquetWriter
-                writer = opened.enter_context(kind(file, table.schema))
+def write_tables(output: Location, tables_with_summaries: Iterable[tuple[pa.Table, Any]]) -> Any:
+    """Write the tables in order to one file, as CSV if its suffix says so and else as Parquet."""
+    is_csv = suffix_of(output) == ".csv"
+    writer_class = pa.csv.CSVWriter if is_csv else pq.ParquetWriter
+    writer = None
+    summary_sum = None
+    with staged_file(output) as file, ExitStack() as stack:
+        for table, summary in tables_with_summaries:
+            if is_csv:
+                table = _prepare_for_csv(table)
+            if writer is None:  # The first table gives the schema.
+                writer = stack.enter_context(writer_class(file, table.schema))
             writer.write_table(table)
-            sums = total(sums, result)
-    return sums
+            summary_sum = total(summary_sum, summary)
+    return summary_sum
 
 
-def write_parts(place: Location, rows: Rows, label: str, make: Make, *shared: Any) -> Any:
-    """The same, as a folder."""
-    with staged_folder(place) as draft:
-        sink = _PartSink(draft, digits=len(str(len(rows.parts))))
-        names, sums = write_blocks(sink, rows, label, make, *shared)
-        (draft / PARTS_MARK).write_text("\n".join(names))
-    return sums
+def write_parquet_folder(
+    output: Location, rows: Rows, compute: ComputeContent, *arguments: Any
+) -> Any:
+    """Write a file for each block, of the table that ``compute(block, *arguments)`` returns."""
+    with staged_folder(output) as draft:
+        writer = _ParquetPartWriter(draft, n_digits=len(str(len(rows.parts))))
+        file_names, summary_sum = write_blocks(writer, rows, "predict", compute, *arguments)
+        (draft / PARQUET_FOLDER_MANIFEST).write_text("\n".join(file_names))
+    return summary_sum
 
 
 @dataclass(frozen=True)
-class _PartSink:
+class _ParquetPartWriter:
+    """Writes each block as a numbered Parquet file in the temporary folder ``draft``."""
+
     draft: Location
-    digits: int  # so that the order of the names is that of the rows
+    n_digits: int  # The numbers are padded, so that the order of the names is that of the rows.
 
     def write(self, index: int, start: int, content: pa.Table) -> tuple[str]:
-        name = f"part-{index:0{self.digits}}.parquet"
+        """Return the file's name in a tuple, so that adding up the blocks lists all names."""
+        name = f"part-{index:0{self.n_digits}}.parquet"
         with (self.draft / name).open("wb") as file:
             pq.write_table(content, file)
         return (name,)
 
 
-def _for_spreadsheets(table: pa.Table) -> pa.Table:
+def _prepare_for_csv(table: pa.Table) -> pa.Table:
+    """Return the table in types that CSV can hold, with text that is safe in a spreadsheet."""
     columns = []
-    for name, column in zip(table.column_names, map(unwrapped, table.columns), strict=True):
+    for name, column in zip(table.column_names, map(plain_values, table.columns), strict=True):
         if column.type == pa.bool_():
-            column = pc.if_else(column, "True", "False")  # as pandas spells them
+            column = pc.if_else(column, "True", "False")  # pandas spells them like this.
         elif is_text(column.type) or pa.types.is_nested(column.type):
-            with converting(name, "written as text; write .parquet"):
-                column = _inert(column.cast(pa.string()))
+            with reporting_conversion_errors(name, "written as text; write .parquet"):
+                column = _escape_formulas(column.cast(pa.string()))
         columns.append(column)
-    return pa.table(columns, _inert(pa.array(table.column_names)).to_pylist())
+    return pa.table(columns, _escape_formulas(pa.array(table.column_names)).to_pylist())
 
 
-def _inert(texts: pa.Array) -> pa.Array:
+def _escape_formulas(texts: pa.Array) -> pa.Array:
     """Put an apostrophe before any text that a spreadsheet would run as a formula."""
-    active = matches(texts, r"^(\s*[=@]|\s*[+-].|[\t\r])") & ~matches(texts, NUMBER)
-    return pc.if_else(active, pc.binary_join_element_wise("'", texts, ""), texts)
+    is_formula = matches(texts, r"^(\s*[=@]|\s*[+-].|[\t\r])") & ~matches(texts, NUMBER)
+    return pc.if_else(is_formula, pc.binary_join_element_wise("'", texts, ""), texts)

@@ -1,4 +1,9 @@
-"""Writing a pass's results to a folder: by the workers themselves, if they can see it."""
+"""Computing something for each block of rows, and writing it into a folder.
+
+On a cluster whose workers can all see the folder, each writes its blocks itself. Otherwise the
+blocks' contents come back to this process, which writes them. The folder is a *draft*: a temporary
+one that takes the output's place only when it is complete.
+"""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -9,43 +14,59 @@ from daskelm._data.rows.runtime import active_client
 from daskelm._data.storage.locations import Location, out_of_sight
 from daskelm._data.storage.staging import is_in_sight
 
-# Gives a block's content, and something to add up over the blocks.
-Make = Callable[..., tuple[Any, Any]]
+# This is called as ``compute(block, *arguments)``. It returns the content to write for the block,
+# and a summary, such as counts, that is added up over all blocks. The summary may be ``None``.
+ComputeContent = Callable[..., tuple[Any, Any]]
 
 
-class Sink(Protocol):
+class BlockWriter(Protocol):
+    """Writes the content of blocks into a draft folder, in any order and from any process."""
+
     @property
     def draft(self) -> Location: ...
 
     def write(self, index: int, start: int, content: Any) -> Any:
-        """Store a block's content, again if a task is redone. What it returns is added up."""
+        """Write the content of block ``index``, whose first row is ``start``.
+
+        It is called again if Dask reruns a task. What it returns is added up over all blocks.
+        """
 
 
-def first_content(rows: Rows, make: Make, *shared: Any) -> Any:
-    """That of the first block, which shows the types and shapes of all."""
-    return next(rows.some_blocks(1).stream("preview", make, *shared))[0]
+def first_content(rows: Rows, compute: ComputeContent, *arguments: Any) -> Any:
+    """Return the content of the first block, which shows the types and shapes of all."""
+    return next(rows.some_blocks(1).stream("preview", compute, *arguments))[0]
 
 
-def write_blocks(sink: Sink, rows: Rows, label: str, make: Make, *shared: Any) -> tuple[Any, Any]:
-    """One pass. Returns the sums of what the sink and ``make`` return."""
+def write_blocks(
+    writer: BlockWriter, rows: Rows, label: str, compute: ComputeContent, *arguments: Any
+) -> tuple[Any, Any]:
+    """Compute and write every block, in one pass that the progress display calls ``label``.
+
+    Return the sum of what the writer returned, and the sum of the summaries.
+    """
     client = active_client()
-    if client is not None and all(client.run(is_in_sight, sink.draft).values()):
-        return rows.reduce(label, _make_and_write, sink, make, *shared).items
-    sums = None
-    for made in rows.stream(label, _make, make, *shared):
-        sums = total(sums, _write(sink, *made))
-    return sums.items  # type: ignore[union-attr]
+    if client is not None and all(client.run(is_in_sight, writer.draft).values()):
+        return rows.reduce(label, _compute_and_write, writer, compute, *arguments).items
+    sums: Any = None
+    for computed in rows.stream(label, _compute, compute, *arguments):
+        sums = total(sums, _write(writer, *computed))
+    return sums.items
 
 
-def _make(block: Block, make: Make, *shared: Any) -> tuple[Any, ...]:
-    return block.index, block.start, *make(block, *shared)
+def _compute(block: Block, compute: ComputeContent, *arguments: Any) -> tuple[int, Any, Any, Any]:
+    """Return the block's index, its first row, its content and its summary."""
+    return block.index, block.start, *compute(block, *arguments)
 
 
-def _write(sink: Sink, index: int, start: int, content: Any, result: Any) -> Parts:
-    return Parts((sink.write(index, start, content), result))
+def _write(writer: BlockWriter, index: int, start: int, content: Any, summary: Any) -> Parts:
+    """Write a block, and return the writer's answer and the summary as a pair that can be added."""
+    return Parts((writer.write(index, start, content), summary))
 
 
-def _make_and_write(block: Block, sink: Sink, make: Make, *shared: Any) -> Parts:
-    if not is_in_sight(sink.draft):  # one that joined late would write to a disk of its own
+def _compute_and_write(
+    block: Block, writer: BlockWriter, compute: ComputeContent, *arguments: Any
+) -> Parts:
+    # A worker that joined late may not see the folder, and would write to its local disk.
+    if not is_in_sight(writer.draft):
         raise out_of_sight("the output's folder")
-    return _write(sink, *_make(block, make, *shared))
+    return _write(writer, *_compute(block, compute, *arguments))

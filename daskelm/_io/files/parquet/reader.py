@@ -1,4 +1,10 @@
-"""Parquet files as a table."""
+"""Reading Parquet files as one `Table`.
+
+Opening reads only each file's *footer*, which holds its schema and describes its *row groups*, the
+runs of rows that it is divided into. Tasks later read row groups, or parts of them. Besides the
+stored columns, a file has a constant column for each folder with a name such as ``year=2024``, and
+one for a named pandas ``RangeIndex``, which pandas describes in the footer and does not store.
+"""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,66 +21,198 @@ import pyarrow.parquet as pq
 from daskelm._data.columns.columns import find
 from daskelm._data.storage.folders import concurrently
 from daskelm._errors import UserError
-from daskelm._io.files.column_types import Role, Stored, join_names, settle
-from daskelm._io.files.file import NOT_DAMAGE, File, identity
-from daskelm._io.files.parquet_pages import Spliced, byte_range, cut_before
+from daskelm._io.files.column_types import ColumnInFile, Role, common_type, match_column_names
+from daskelm._io.files.file import ERRORS_OTHER_THAN_DAMAGE, File, fingerprint_files
+from daskelm._io.files.parquet_pages import PageSkippingReader, byte_range, pages_before
 from daskelm._io.files.tables import Download, Table
 
-_UNNAMED_INDEX = ("__index_level_", "__null_dask_")
-# Of a remote row group's columns, to fetch in one go. A larger one is read page by page.
+_UNNAMED_INDEX_PREFIXES = ("__index_level_", "__null_dask_")
+# A remote row group's columns are downloaded at once up to this size, and else page by page.
 _MOST_FETCHED = 2**28
-_BUFFER_BYTES = 2**20  # about a page; without a buffer Arrow loads a column's whole row group
+# This is about a page. Without a buffer, Arrow loads a column's whole row group.
+_BUFFER_BYTES = 2**20
+# A file ends with the length of its footer in four bytes, and then "PAR1".
+_TRAILER_BYTES = 8
 
 
-@lru_cache(maxsize=128)  # files; a block gathers many small ones, and a footer costs requests
-def _metadata(file: File) -> pq.FileMetaData:
-    """From the footer's own bytes. Arrow would read 64 KiB, for every block."""
-    with file.open() as reader:
-        size = reader.seek(0, os.SEEK_END)
-        reader.seek(max(size - 8, 0))
-        length = int.from_bytes((tail := reader.read(8))[:4], "little")
-        reader.seek(max(size - 8 - length, 0))
-        footer = reader.read(length) if tail.endswith(b"PAR1") else b""
-    return pq.read_metadata(pa.BufferReader(footer + tail))
-
-
-@contextmanager
-def _opened(file: File) -> Iterator[tuple[pq.ParquetFile, Spliced]]:
-    with file.open() as reader:
-        view = Spliced(reader)
-        try:
-            parquet = pq.ParquetFile(
-                view,
-                metadata=None if file.is_local else _metadata(replace(file, fetched=None)),
-                buffer_size=_BUFFER_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-                coerce_int96_timestamp_unit="us",  # nanoseconds would wrap after the year 2262
-            )
-            yield parquet, view
-        except NOT_DAMAGE:
-            raise
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise UserError(f"{file.path} is damaged, or is not Parquet: {error}") from error
+def open_parquet(name: str, files: Sequence[File]) -> Table:
+    """Return the table of these files, having read only their footers."""
+    footers = concurrently(_Footer.of, files)
+    # Files without rows have no say in the columns, unless there are no others.
+    footers = [footer for footer in footers if any(footer.row_group_sizes)] or footers
+    columns, spellings = match_column_names([list(footer.types) for footer in footers])
+    footers = [
+        replace(footer, layout=replace(footer.layout, spellings=file_spellings))
+        for footer, file_spellings in zip(footers, spellings, strict=True)
+    ]
+    pieces = [
+        _RowGroupPiece(footer.layout, row_group, first_row, start=0, n_rows=end - first_row)
+        for footer in footers
+        for row_group, (first_row, end) in enumerate(
+            pairwise(accumulate(footer.row_group_sizes, initial=0))
+        )
+    ]
+    return Table(
+        name,
+        columns,
+        pieces,
+        identity=partial(fingerprint_files, files),
+        choose_types=partial(_choose_types, footers),
+        plan_download=None if files[0].is_local else _plan_download,
+        index_columns=frozenset(column for footer in footers for column in footer.index_columns),
+        untyped_columns=frozenset(
+            column for footer in footers for column in footer.layout.folder_values
+        ),
+    )
 
 
 @dataclass(frozen=True)
-class _Layout:
-    """Where one file keeps the table's columns."""
+class _FileLayout:
+    """Where one file has the table's columns."""
 
     file: File
-    spelling: Mapping[str, str]  # its own name for each of those that it has
-    constants: Mapping[str, str | None]  # columns that are folder names
-    ranges: Mapping[str, range]  # a named index that pandas only describes
+    spellings: Mapping[str, str]  # This maps the table's names for the columns to the file's.
+    folder_values: Mapping[str, str | None]
+    range_indexes: Mapping[str, range]
 
 
 @dataclass(frozen=True)
-class _RowGroup:
-    """Rows ``start`` to ``start + n_rows`` of the row group that begins at the row ``first``."""
+class _Footer:
+    """What a file's footer says. ``types`` has every column that can be read, stored or not."""
 
-    layout: _Layout
-    group: int
-    first: int
+    layout: _FileLayout
+    types: dict[str, pa.DataType]
+    index_columns: list[str]
+    repeated_names: set[str]
+    row_group_sizes: list[int]
+
+    @classmethod
+    def of(cls, file: File) -> "_Footer":
+        """Read the footer. The layout's ``spellings`` stay empty until all files are known."""
+        with _open_file(file) as (parquet, _):
+            schema = parquet.schema_arrow
+            metadata = parquet.metadata
+            sizes = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+        stored_index, ranges, categoricals = _read_pandas_metadata(schema, n_rows=sum(sizes))
+        types = {
+            column.name: column.type
+            for column in schema
+            if not column.name.startswith(_UNNAMED_INDEX_PREFIXES)
+        }
+        for name in categoricals & types.keys():  # Parquet itself remembers only those of text.
+            if not pa.types.is_dictionary(types[name]):
+                types[name] = pa.dictionary(pa.int32(), types[name])
+        ranges = {name: values for name, values in ranges.items() if name not in types}
+        types |= dict.fromkeys(ranges, pa.int64())
+        folder_values = {name: text for name, text in file.partitions.items() if name not in types}
+        types |= {name: pa.string() if text else pa.null() for name, text in folder_values.items()}
+        return cls(
+            _FileLayout(file, spellings={}, folder_values=folder_values, range_indexes=ranges),
+            types,
+            index_columns=[*stored_index, *ranges],
+            repeated_names={name for name in types if len(schema.get_all_field_indices(name)) > 1},
+            row_group_sizes=sizes,
+        )
+
+    def type_of(self, column: str) -> pa.DataType:
+        """Return this file's type for a column that is named as in the table."""
+        return self.types[self.layout.spellings[column]]
+
+
+def _read_pandas_metadata(
+    schema: pa.Schema, n_rows: int
+) -> tuple[list[str], dict[str, range], set[str]]:
+    """Return a frame's stored index columns, its named range indexes, and its categoricals."""
+    try:
+        metadata: Any = schema.pandas_metadata
+        stored_index = [level for level in metadata["index_columns"] if isinstance(level, str)]
+        ranges = {
+            str(level["name"]): range(level["start"], level["stop"], level["step"])
+            for level in metadata["index_columns"]
+            if not isinstance(level, str) and level["name"] is not None
+        }
+        categoricals = {
+            str(column.get("field_name", column["name"]))
+            for column in metadata["columns"]
+            if column["pandas_type"] == "categorical"
+        }
+    except (KeyError, TypeError, ValueError):  # Most writers leave no such metadata.
+        return [], {}, set()
+    # Arrow copies the metadata to files that hold only some of the frame's rows.
+    ranges = {name: values for name, values in ranges.items() if len(values) == n_rows}
+    return stored_index, ranges, categoricals
+
+
+def _choose_types(
+    footers: Sequence[_Footer], uses: Sequence[tuple[str, Role]]
+) -> list[pa.DataType]:
+    """Return the type to read each column as for its role, and check that every file has it."""
+    names = list(dict.fromkeys(name for name, _ in uses))
+    for footer in footers:
+        spellings = footer.layout.spellings
+        path = footer.layout.file.path
+        absent = [name for name in names if name not in spellings]
+        find(absent, list(footer.types), path)  # This raises if there are any.
+        if repeated := footer.repeated_names.intersection(spellings[name] for name in names):
+            raise UserError(f"{path} has several columns named {min(repeated)!r}.")
+    # Where all files agree, the first stands for all. Else each file's statistics are needed.
+    first = footers[0]
+    in_files = {name: [ColumnInFile(first.layout.file.path, first.type_of(name))] for name in names}
+    varying = [name for name in names if len({footer.type_of(name) for footer in footers}) > 1]
+    if varying:
+        descriptions = concurrently(partial(_describe_columns, varying), footers)
+        for name in varying:
+            in_files[name] = [columns[name] for columns in descriptions if name in columns]
+    return [common_type(name, role, in_files[name]) for name, role in uses]
+
+
+def _describe_columns(names: Sequence[str], footer: _Footer) -> dict[str, ColumnInFile]:
+    """Return how a file stores these columns, except empty ones, whose type is an accident."""
+    columns = {}
+    layout = footer.layout
+    with _open_file(layout.file) as (parquet, _):
+        positions = _flat_column_positions(parquet)
+        row_groups = [
+            parquet.metadata.row_group(index)
+            for index, size in enumerate(footer.row_group_sizes)
+            if size
+        ]
+        for name in names:
+            dtype = footer.type_of(name)
+            position = positions.get(layout.spellings[name])
+            statistics = [None]  # ``None`` stands for statistics that are unknown.
+            if position is not None:
+                statistics = [row_group.column(position).statistics for row_group in row_groups]
+            statistics = list(filter(_may_have_values, statistics))
+            if statistics and not pa.types.is_null(dtype):
+                low, high = _integer_bounds(dtype, statistics)
+                columns[name] = ColumnInFile(layout.file.path, dtype, low, high)
+    return columns
+
+
+def _may_have_values(statistics: pq.Statistics | None) -> bool:
+    return statistics is None or not statistics.has_null_count or statistics.num_values
+
+
+def _integer_bounds(dtype: pa.DataType, statistics: Sequence[Any]) -> tuple[int, int]:
+    """Return bounds on an integer column from its row groups' statistics, or else from its type."""
+    if pa.types.is_dictionary(dtype):
+        dtype = dtype.value_type
+    if not pa.types.is_integer(dtype):
+        return 0, 0
+    if all(group is not None and group.has_min_max for group in statistics):
+        return min(group.min for group in statistics), max(group.max for group in statistics)
+    limits = np.iinfo(dtype.to_pandas_dtype())
+    return limits.min, limits.max
+
+
+@dataclass(frozen=True)
+class _RowGroupPiece:
+    """``n_rows`` consecutive rows of a row group, from its row ``start`` on."""
+
+    layout: _FileLayout
+    row_group: int
+    rows_before_group: int  # This counts the rows of the file's earlier row groups.
     start: int
     n_rows: int
 
@@ -82,190 +220,119 @@ class _RowGroup:
         return self.layout.file.path
 
     def read(self, columns: Sequence[str]) -> pa.Table:
-        names = [self.layout.spelling[name] for name in columns]
-        content = {}
-        for name in self.layout.constants.keys() & names:
-            value = pa.scalar(self.layout.constants[name], pa.string())
-            content[name] = pa.repeat(value, self.n_rows)
-        for name in self.layout.ranges.keys() & names:
-            run = self.layout.ranges[name][self.first + self.start :][: self.n_rows]
-            content[name] = np.arange(run.start, run.stop, run.step)
-        if stored := [name for name in names if name not in content]:
-            with _opened(self.layout.file) as (parquet, view):
-                leaves = _flat_columns(parquet) if self.start else {}
-                # One by one: each has its pages at other rows, and its decoder takes megabytes.
-                for name in stored:
-                    content[name] = self._decode(parquet, view, name, leaves.get(name))
-        return pa.table([content[name] for name in names], list(columns))
+        """Return these columns, which are named as in the table."""
+        names = [self.layout.spellings[column] for column in columns]
+        arrays = {}
+        for name in self.layout.folder_values.keys() & names:
+            value = pa.scalar(self.layout.folder_values[name], pa.string())
+            arrays[name] = pa.repeat(value, self.n_rows)
+        for name in self.layout.range_indexes.keys() & names:
+            index = self.layout.range_indexes[name][self.rows_before_group + self.start :]
+            arrays[name] = index.start + index.step * np.arange(self.n_rows)
+        if stored_names := [name for name in names if name not in arrays]:
+            with _open_file(self.layout.file) as (parquet, reader):
+                positions = _flat_column_positions(parquet) if self.start else {}
+                # Each column has its pages at other rows, and its decoder takes megabytes. So they
+                # are read one by one.
+                for name in stored_names:
+                    arrays[name] = self._read_column(parquet, reader, name, positions.get(name))
+        return pa.table([arrays[name] for name in names], list(columns))
 
-    def _decode(
-        self, parquet: pq.ParquetFile, view: Spliced, name: str, leaf: int | None
+    def _read_column(
+        self, parquet: pq.ParquetFile, reader: PageSkippingReader, name: str, position: int | None
     ) -> pa.ChunkedArray:
-        """Read a column in batches, from the nearest page if ``leaf`` gives its position."""
-        view.cut, skip = None, self.start
-        if leaf is not None:
-            chunk = parquet.metadata.row_group(self.group).column(leaf)
-            view.cut = cut_before(self.layout.file, chunk, self.start)
-            skip -= view.cut.n_rows
-        parts, left = [], self.n_rows
-        size = self.n_rows + (skip if skip < self.n_rows else 0)
-        for batch in parquet.iter_batches(size, [self.group], [name], use_threads=False):
-            if skip < len(batch):
-                part = batch[name].slice(skip, left)
-                # A slice would keep its whole batch in memory.
+        """Return the piece's rows of one stored column.
+
+        If the column's ``position`` in the footer is given, decoding starts at the page that holds
+        the first of these rows. Otherwise it starts at the beginning of the row group.
+        """
+        reader.skipped = None
+        n_to_skip = self.start
+        if position is not None:
+            chunk = parquet.metadata.row_group(self.row_group).column(position)
+            reader.skipped = pages_before(self.layout.file, chunk, self.start)
+            n_to_skip -= reader.skipped.n_rows
+        parts = []
+        n_left = self.n_rows
+        # One batch covers both the rows to skip and those to keep, unless that would double it.
+        batch_size = self.n_rows + (n_to_skip if n_to_skip < self.n_rows else 0)
+        for batch in parquet.iter_batches(batch_size, [self.row_group], [name], use_threads=False):
+            if n_to_skip < len(batch):
+                part = batch[name].slice(n_to_skip, n_left)
+                # A slice would keep its whole batch in memory, so it is copied.
                 parts.append(part if len(part) == len(batch) else pa.concat_arrays([part]))
-                left -= len(part)
-            skip = max(skip - len(batch), 0)
-            if not left:
+                n_left -= len(part)
+            n_to_skip = max(n_to_skip - len(batch), 0)
+            if not n_left:
                 return pa.chunked_array(parts)
         raise pa.ArrowInvalid("It has fewer rows than its footer says.")
 
 
-def _download(piece: Any, columns: Sequence[str]) -> Download:
-    """What all parts of a remote row group need."""
-    names = [piece.layout.spelling[name] for name in columns]
-    key = piece.layout.file.path, piece.group
-    return Download(key, partial(_fetch, piece.layout.file, piece.group, names), _served_from)
-
-
-def _fetch(file: File, group: int, names: Sequence[str]) -> File:
-    notes, inner = _metadata(file).row_group(group), tuple(f"{name}." for name in names)
-    chunks = map(notes.column, range(notes.num_columns))
-    ranges = [byte_range(c) for c in chunks if f"{c.path_in_schema}.".startswith(inner)]
-    return file.fetch(ranges) if 0 < sum(map(len, ranges)) <= _MOST_FETCHED else file
-
-
-def _served_from(file: File, piece: _RowGroup) -> _RowGroup:
-    return replace(piece, layout=replace(piece.layout, file=file))
-
-
-def _flat_columns(parquet: pq.ParquetFile) -> dict[str, int]:
-    """The position in the footer of each column that is no list or record."""
-    leaves = map(parquet.schema.column, range(parquet.metadata.num_columns))
+def _flat_column_positions(parquet: pq.ParquetFile) -> dict[str, int]:
+    """Return the position in the footer of each column that is neither a list nor a record."""
+    columns = map(parquet.schema.column, range(parquet.metadata.num_columns))
     return {
-        leaf.name: index
-        for index, leaf in enumerate(leaves)
-        if leaf.name == leaf.path and not leaf.max_repetition_level
+        column.name: position
+        for position, column in enumerate(columns)
+        if column.name == column.path and not column.max_repetition_level
     }
 
 
-@dataclass(frozen=True)
-class _Footer:
-    """What a file says of itself. ``types`` has every column that can be read from it."""
-
-    layout: _Layout
-    types: dict[str, pa.DataType]
-    index: list[str]
-    repeated: set[str]
-    sizes: list[int]
-
-    @classmethod
-    def of(cls, file: File) -> "_Footer":
-        with _opened(file) as (parquet, _):
-            schema, metadata = parquet.schema_arrow, parquet.metadata
-            sizes = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
-        index, ranges, categories = _pandas_notes(schema, sum(sizes))
-        types = {f.name: f.type for f in schema if not f.name.startswith(_UNNAMED_INDEX)}
-        for name in categories & types.keys():  # Parquet itself remembers only those of text
-            if not pa.types.is_dictionary(types[name]):
-                types[name] = pa.dictionary(pa.int32(), types[name])
-        ranges = {name: run for name, run in ranges.items() if name not in types}
-        types |= dict.fromkeys(ranges, pa.int64())
-        constants = {name: text for name, text in file.partitions.items() if name not in types}
-        types |= {name: pa.string() if text else pa.null() for name, text in constants.items()}
-        repeated = {name for name in types if len(schema.get_all_field_indices(name)) > 1}
-        return cls(_Layout(file, {}, constants, ranges), types, [*index, *ranges], repeated, sizes)
-
-    def type_of(self, column: str) -> pa.DataType:
-        return self.types[self.layout.spelling[column]]
-
-
-def _pandas_notes(schema: pa.Schema, n_rows: int) -> tuple[list[str], dict[str, range], set[str]]:
-    """The columns that were a frame's index, its named ranges, and its categories."""
-    try:
-        notes: Any = schema.pandas_metadata
-        index = [level for level in notes["index_columns"] if isinstance(level, str)]
-        ranges = {
-            str(level["name"]): range(level["start"], level["stop"], level["step"])
-            for level in notes["index_columns"]
-            if not isinstance(level, str) and level["name"] is not None
-        }
-        categories = {
-            str(column.get("field_name", column["name"]))
-            for column in notes["columns"]
-            if column["pandas_type"] == "categorical"
-        }
-    except (KeyError, TypeError, ValueError):  # most writers leave no such notes
-        return [], {}, set()
-    # Arrow copies the notes to files that hold only some of the frame's rows.
-    return index, {name: run for name, run in ranges.items() if len(run) == n_rows}, categories
-
-
-def open_parquet(name: str, files: Sequence[File]) -> Table:
-    """Describe the files by their footers."""
-    footers = concurrently(_Footer.of, files)
-    footers = [footer for footer in footers if any(footer.sizes)] or footers
-    columns, spellings = join_names([list(footer.types) for footer in footers])
-    footers = [
-        replace(footer, layout=replace(footer.layout, spelling=spelling))
-        for footer, spelling in zip(footers, spellings, strict=True)
-    ]
-    pieces = [
-        _RowGroup(footer.layout, group, start, 0, stop - start)
-        for footer in footers
-        for group, (start, stop) in enumerate(pairwise(accumulate(footer.sizes, initial=0)))
-    ]
-    index = {own for footer in footers for own in footer.index}
-    constants = {own for footer in footers for own in footer.layout.constants}
-    return Table(
-        name,
-        columns,
-        [pieces],
-        partial(identity, files),
-        settle=partial(_settle, footers),
-        download=None if files[0].is_local else _download,
-        index=frozenset(index),
-        untyped=frozenset(constants),
+def _plan_download(piece: Any, columns: Sequence[str]) -> Download:
+    """Return the download of these columns that all parts of a remote row group share."""
+    names = [piece.layout.spellings[column] for column in columns]
+    return Download(
+        key=(piece.layout.file.path, piece.row_group),
+        fetch=partial(_fetch_columns, piece.layout.file, piece.row_group, names),
+        attach=_with_fetched_file,
     )
 
 
-def _settle(footers: Sequence[_Footer], uses: Sequence[tuple[str, Role]]) -> list[pa.DataType]:
-    names = list(dict.fromkeys(name for name, _ in uses))
-    for footer in footers:
-        spelling, path = footer.layout.spelling, footer.layout.file.path
-        find([name for name in names if name not in spelling], list(footer.types), path)
-        if repeated := footer.repeated.intersection(spelling[name] for name in names):
-            raise UserError(f"{path} has several columns named {min(repeated)!r}.")
-    stored = {
-        name: [Stored(footers[0].layout.file.path, footers[0].type_of(name))] for name in names
-    }
-    if drifting := [name for name in names if len({f.type_of(name) for f in footers}) > 1]:
-        profiles = concurrently(lambda footer: _profile(footer, drifting), footers)
-        stored |= {name: [found[name] for found in profiles if name in found] for name in drifting}
-    return [settle(name, role, stored[name]) for name, role in uses]
+def _fetch_columns(file: File, row_group: int, names: Sequence[str]) -> File:
+    """Return the file with these columns of a row group downloaded, unless they are too large."""
+    metadata = _read_remote_metadata(file).row_group(row_group)
+    prefixes = tuple(f"{name}." for name in names)  # A record's fields are stored as "name.field".
+    chunks = map(metadata.column, range(metadata.num_columns))
+    ranges = [
+        byte_range(chunk) for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)
+    ]
+    return file.fetch(ranges) if 0 < sum(map(len, ranges)) <= _MOST_FETCHED else file
 
 
-def _profile(footer: _Footer, columns: Sequence[str]) -> dict[str, Stored]:
-    """How the file holds the columns, less those that are empty: their type is an accident."""
-    found, layout = {}, footer.layout
-    with _opened(layout.file) as (parquet, _):
-        leaves = _flat_columns(parquet)
-        groups = [parquet.metadata.row_group(i) for i, size in enumerate(footer.sizes) if size]
-        for name in columns:
-            kind, leaf = footer.type_of(name), leaves.get(layout.spelling[name])
-            notes = [None] if leaf is None else [group.column(leaf).statistics for group in groups]
-            notes = [n for n in notes if n is None or not n.has_null_count or n.num_values]
-            if notes and not pa.types.is_null(kind):
-                found[name] = Stored(layout.file.path, kind, *_bounds(kind, notes))
-    return found
+def _with_fetched_file(file: File, piece: _RowGroupPiece) -> _RowGroupPiece:
+    return replace(piece, layout=replace(piece.layout, file=file))
 
 
-def _bounds(kind: pa.DataType, notes: Sequence[pq.Statistics | None]) -> tuple[int, int]:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    if not pa.types.is_integer(kind):
-        return 0, 0
-    known = [note for note in notes if note is not None and note.has_min_max]
-    if len(known) < len(notes):
-        limits = np.iinfo(kind.to_pandas_dtype())
-        return limits.min, limits.max
-    return min(note.min for note in known), max(note.max for note in known)
+@contextmanager
+def _open_file(file: File) -> Iterator[tuple[pq.ParquetFile, PageSkippingReader]]:
+    """Yield the Parquet file and the stream that it reads from, and report damage to it."""
+    with file.open() as stream:
+        reader = PageSkippingReader(stream)
+        try:
+            metadata = None if file.is_local else _read_remote_metadata(replace(file, fetched=None))
+            parquet = pq.ParquetFile(
+                reader,
+                metadata=metadata,
+                buffer_size=_BUFFER_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",  # Nanoseconds would wrap after the year 2262.
+            )
+            yield parquet, reader
+        except ERRORS_OTHER_THAN_DAMAGE:
+            raise
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise UserError(f"{file.path} is damaged, or is not Parquet: {error}") from error
+
+
+@lru_cache(maxsize=128)  # One task may read many small files, and each footer costs requests.
+def _read_remote_metadata(file: File) -> pq.FileMetaData:
+    """Download exactly the footer's bytes, where Arrow would download 64 KiB for every task."""
+    with file.open() as reader:
+        footer_end = max(reader.seek(0, os.SEEK_END) - _TRAILER_BYTES, 0)
+        reader.seek(footer_end)
+        trailer = reader.read(_TRAILER_BYTES)
+        footer_size = int.from_bytes(trailer[:4], "little")
+        reader.seek(max(footer_end - footer_size, 0))
+        footer = reader.read(footer_size) if trailer.endswith(b"PAR1") else b""
+    return pq.read_metadata(pa.BufferReader(footer + trailer))

@@ -1,10 +1,17 @@
-"""Reading zarr stores."""
+"""Opening a zarr group as a data set. There are three kinds of group.
+
+- A *converted store* is one that ``daskelm convert`` wrote. Its arrays ``X``, ``y`` and ``weight``
+  hold floats, and its attributes say how to turn each of their columns back into the original
+  values. It is read as a table.
+- A *grid* is a store that xarray wrote, whose variables lie along named dimensions such as time,
+  latitude and longitude. It is read as a table with a row for each point.
+- Any other group is read as plain arrays, of which one is the matrix of inputs.
+"""
 
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -29,32 +36,174 @@ from daskelm._data.rows.zarr import stores
 from daskelm._data.rows.zarr.chunks import dimensions
 from daskelm._data.rows.zarr.stores import Snapshot
 from daskelm._errors import UserError, require
-from daskelm._io.files.column_types import as_times, converting
+from daskelm._io.files.column_types import (
+    MAX_INT64,
+    reporting_conversion_errors,
+    timestamps_from_seconds,
+)
 from daskelm._io.files.columns.datasets import Arrays, Dataset
+from daskelm._io.files.output.converting import exact_array_name
 from daskelm._io.files.output.stores import STORE_FORMAT
 from daskelm._io.files.tables import Selection, Table
 from daskelm._math.arrays import Floats
 
 
-def is_grid(arrays: dict[str, zarr.Array], matrix: str | None, target: str | None) -> bool:
-    """Whether the dimensions have names, and ``matrix`` is not a matrix of rows by inputs."""
-    named = {name: dimensions(array) for name, array in arrays.items() if array.ndim}
-    if not (named and all(named.values())):
+def open_zarr_store(path: str, inputs_array: str | None, target_array: str | None) -> Dataset:
+    """Return the data set in a zarr group, and refuse a converted store that is incomplete.
+
+    ``inputs_array`` and ``target_array`` name the arrays that would be used as plain arrays. Their
+    dimensions help to tell a grid from a matrix that xarray wrote.
+    """
+    group = stores.open_group(path)
+    arrays = dict(group.arrays())
+    # daskelm marks each array that it creates, and marks the group once all of them are written.
+    description: Any = group.attrs.get(stores.MARK)
+    if description is None:
+        if any(stores.MARK in array.attrs for array in arrays.values()):
+            raise UserError(f"{path} was not written to the end. Convert it again.")
+        if _is_grid(arrays, inputs_array, target_array):
+            return GridTable.of(path, arrays)
+        return Arrays(path, arrays)
+    if description["format"] > STORE_FORMAT:
+        raise UserError(
+            f"{path} is in store format {description['format']}. Upgrade daskelm to read it."
+        )
+    if lost := set(description["arrays"]) - arrays.keys():
+        raise UserError(f"{path} has lost its array {lost.pop()!r}. Copy or convert it again.")
+    if description.get("columns") is None:
+        return Arrays(path, arrays)
+    return _open_converted_store(path, arrays, description)
+
+
+def _open_converted_store(
+    path: str, arrays: dict[str, zarr.Array], description: dict[str, Any]
+) -> Table:
+    """Return a converted store as a table, whose pieces are the chunks of ``X``."""
+    arrays = {name: stores.checked(arrays[name]) for name in description["arrays"]}
+    names = description["columns"]
+    levels = description["levels"]
+    # Store format 1 has no kinds, so its times and booleans are bare numbers.
+    kinds = description.get("kinds", dict.fromkeys(levels, "category"))
+    layout = _ConvertedLayout(
+        arrays,
+        column_names=names,
+        kinds=kinds,
+        levels={name: _levels_as_arrow(values) for name, values in levels.items()},
+        # A store without zones has all its times in UTC.
+        zones=description.get("zones", dict.fromkeys(kinds, "UTC")),
+    )
+    n_rows = arrays["X"].shape[0]
+    chunk_rows = arrays["X"].chunks[0]
+    return Table(
+        path,
+        columns=tuple(name for array_columns in names.values() for name in array_columns),
+        pieces=[
+            _ConvertedPiece(layout, start, n_rows=min(chunk_rows, n_rows - start))
+            for start in range(0, n_rows, chunk_rows)
+        ],
+        identity=lambda: str([stores.identity(array) for array in arrays.values()]),
+        defaults=Selection(
+            targets=tuple(names.get("y", ())), weight=next(iter(names.get("weight", ())), None)
+        ),
+        times_are_seconds="kinds" not in description,
+    )
+
+
+def _levels_as_arrow(levels: list[Any]) -> pa.Array:
+    if any(isinstance(level, int) and level > MAX_INT64 for level in levels):
+        return pa.array(levels, pa.uint64())
+    return pa.array(levels, None if levels else pa.string())
+
+
+@dataclass(frozen=True)
+class _ConvertedLayout:
+    """The arrays of a converted store, and how to read each of their columns."""
+
+    arrays: dict[str, zarr.Array]
+    column_names: dict[str, list[str]]  # These are the names of each array's columns.
+    kinds: dict[str, str]  # A column that has no kind holds plain floats.
+    levels: dict[str, pa.Array]  # A column of text or categories holds positions in its levels.
+    zones: dict[str, str]  # A column of times has a time zone, or "" for none.
+
+
+@dataclass(frozen=True)
+class _ConvertedPiece:
+    """Consecutive rows of a converted store."""
+
+    layout: _ConvertedLayout
+    start: int
+    n_rows: int
+
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        """Return these columns in their original types."""
+        floats: dict[str, Floats] = {}
+        for array_name, names in self.layout.column_names.items():
+            if not set(names).isdisjoint(columns):
+                matrix = self._read_array(array_name).reshape(self.n_rows, -1)
+                floats.update(zip(names, matrix.T, strict=True))
+        return pa.table({name: self._decode(name, floats[name]) for name in columns})
+
+    def _read_array(self, name: str) -> np.ndarray:
+        return stores.read_rows(self.layout.arrays[name], self.start, self.start + self.n_rows)
+
+    def _decode(self, name: str, values: Floats) -> pa.Array:
+        """Return a column's floats as the values that they stand for, with null in place of NaN."""
+        kind = self.layout.kinds.get(name)
+        is_missing = np.isnan(values)
+        match kind:
+            case None:
+                return pa.array(values)
+            case "timestamp":
+                zone = self.layout.zones[name] or None
+                return timestamps_from_seconds(values).cast(pa.timestamp("us", zone))
+            case "duration":
+                return timestamps_from_seconds(values).cast(pa.int64()).cast(pa.duration("us"))
+            case "boolean":
+                return pa.array(values == 1, mask=is_missing)
+            case (
+                "int64" | "uint64"
+            ):  # Floats would round these, so they have an array to themselves.
+                array_name = exact_array_name(self.layout.column_names["X"].index(name))
+                return pa.array(self._read_array(array_name), mask=is_missing)
+        integers = pa.array(np.nan_to_num(values).astype(np.int64), mask=is_missing)
+        if kind == "integer":
+            return integers
+        if kind == "text":
+            return self.layout.levels[name].take(integers)
+        return pa.DictionaryArray.from_arrays(integers, self.layout.levels[name])
+
+
+def _is_grid(
+    arrays: dict[str, zarr.Array], inputs_array: str | None, target_array: str | None
+) -> bool:
+    """Return whether all dimensions have names, and there is no matrix of rows by inputs."""
+    dims: dict[str | None, Any] = {
+        name: dimensions(array) for name, array in arrays.items() if array.ndim
+    }
+    if not (dims and all(dims.values())):
         return False
-    inputs = named.get(matrix or "") or ()
-    return len(inputs) != 2 or set(inputs) == set(named.get(target or "") or ())
+    input_dims = dims.get(inputs_array, ())
+    # A 2-D array with the same dimensions as the target is one variable on a 2-D grid.
+    return len(input_dims) != 2 or set(input_dims) == set(dims.get(target_array, ()))
 
 
 @dataclass(frozen=True)
 class GridTable(Table):
-    """A column per variable. Coordinates are inputs only if they are named."""
+    """A grid as a table, with a column for each variable and each coordinate.
+
+    Coordinates are inputs only if the user names them. ``dataset`` is the lazy `xarray.Dataset`,
+    and ``arrays`` are the zarr arrays behind it. Blocks are boxes of the grid, so the ``pieces``
+    and the ``identity`` of a `Table` are not used.
+    """
 
     dataset: Any = None
     arrays: dict[str, zarr.Array] = field(default_factory=dict)
+    # A snapshot records the versions of an array's files, so that a change to them is noticed.
     _snapshots: dict[str, Snapshot] = field(default_factory=dict)
 
     @classmethod
     def of(cls, path: str, arrays: dict[str, zarr.Array]) -> "GridTable":
+        """Open the store with xarray, which decodes its times, packing and missing values."""
         require("xarray", f"{path} is a grid, and reading it")
         import xarray
 
@@ -64,183 +213,105 @@ class GridTable(Table):
             )
         except (KeyError, OverflowError, TypeError, ValueError) as error:
             raise UserError(f"xarray cannot open {path}: {error}") from error
-        # By name, since a store lists its arrays in any order. A dimension may have no array.
+        # They are sorted, since a store lists its arrays in any order. A dimension may have none.
         columns = tuple(sorted({*map(str, dataset.variables), *map(str, dataset.dims)}))
-        inputs = {name for name, variable in dataset.data_vars.items() if variable.ndim}
-        index = frozenset(columns) - inputs
-        return cls(path, columns, [], str, index=index, dataset=dataset, arrays=arrays)
+        default_inputs = {name for name, variable in dataset.data_vars.items() if variable.ndim}
+        return cls(
+            path,
+            columns,
+            pieces=[],
+            identity=str,
+            index_columns=frozenset(columns) - default_inputs,
+            dataset=dataset,
+            arrays=arrays,
+        )
 
     def resolve(self, selection: Selection) -> Selection:
-        chosen = super().resolve(selection)
-        if selection.features or not chosen.targets:
-            return chosen
-        dims = set(self.dataset[chosen.targets[0]].dims)
-        fitting = tuple(name for name in chosen.features if set(self.dataset[name].dims) <= dims)
-        if fitting and (rest := [name for name in chosen.features if name not in fitting]):
+        """Resolve as a table does, but omit default inputs with a dimension the target lacks."""
+        resolved = super().resolve(selection)
+        if selection.features or not resolved.targets:
+            return resolved
+        target_dims = set(self.dataset[resolved.targets[0]].dims)
+        features = tuple(
+            name for name in resolved.features if set(self.dataset[name].dims) <= target_dims
+        )
+        if not features:
+            return resolved  # `rows` then says which dimension the target lacks.
+        if left_out := [name for name in resolved.features if name not in features]:
             warnings.warn(
-                f"Left out, for a dimension that the target lacks: {', '.join(rest)}.", stacklevel=1
+                f"Left out, for a dimension that the target lacks: {', '.join(left_out)}.",
+                stacklevel=1,
             )
-        return replace(chosen, features=fitting or chosen.features)
+        return replace(resolved, features=features)
 
     def dims(self, selection: Selection) -> tuple[str, ...]:
-        """Those that the inputs span."""
-        inputs = sorted((self.dataset[name].dims for name in selection.features), key=len)
-        return tuple(dict.fromkeys(dim for own in reversed(inputs) for dim in own))
+        """Return the dimensions that the inputs span, in the order of the input that has most."""
+        input_dims = sorted((self.dataset[name].dims for name in selection.features), key=len)
+        return tuple(dict.fromkeys(dim for dims in reversed(input_dims) for dim in dims))
 
     def rows(self, selection: Selection, output_bytes: int = 0) -> Rows:
-        chosen = self.resolve(selection)
-        names = [*chosen.features, *chosen.targets]
-        for target in chosen.targets:
-            require_all_dims(self.dataset[target], [self.dataset[name] for name in names])
-        n_spanning = len(names)
-        names += [*filter(None, [chosen.weight]), *chosen.metadata.values(), *chosen.keep]
+        """Return the grid's points as lazy blocks, with the variables broadcast to all of them."""
+        selection = self.resolve(selection)
+        spanning = [*selection.features, *selection.targets]  # These give the grid its dimensions.
+        for target in selection.targets:
+            require_all_dims(self.dataset[target], [self.dataset[name] for name in spanning])
+        weight = [selection.weight] if selection.weight else []
+        names = [*spanning, *weight, *selection.metadata.values(), *selection.keep]
         for name in (set(names) & self.arrays.keys()) - self._snapshots.keys():
             self._snapshots[name] = Snapshot.of(self.arrays[name])
         rows = grid_rows(
             [self.dataset[name] for name in names],
-            partial(_assemble, names, chosen),
-            chosen.features,
-            n_spanning=n_spanning,
-            reader=self._reader,
+            partial(_assemble_block, names, selection),
+            selection.features,
+            n_spanning=len(spanning),
+            reader=self._read_task,
             output_bytes=output_bytes,
         )
-        loaded = rows.identity
-        stamps = [self._snapshots[name] for name in names if name in self._snapshots]
+        snapshots = [self._snapshots[name] for name in names if name in self._snapshots]
+        versions = [(snapshot.metadata, snapshot.checksums) for snapshot in snapshots]
         return replace(
             rows,
-            target_shape={0: None, 1: ()}.get(len(chosen.targets), (len(chosen.targets),)),
-            identity=lambda: digest(
-                self.name, loaded(), repr(chosen), [(s.metadata, s.checksums) for s in stamps]
-            ),
-            metadata=tuple(chosen.metadata),
+            target_shape=selection.target_shape,
+            identity=lambda: digest(self.name, rows.identity(), repr(selection), versions),
+            metadata=tuple(selection.metadata),
         )
 
     def column(self, name: str) -> Iterator[pd.Series]:
+        """Yield a target variable in blocks; of a very long one, evenly spaced blocks only."""
         rows = self.rows(Selection(features=(name,)))
-        # Here, like any table's, and with each cell read once.
-        cells: dict[Any, Any] = {}
-        for part in (rows.parts[index] for index in spread(rows.sizes or ())):
-            cells = {key: cells.get(key) or rows.graph[key]() for key in part.dependencies}
-            yield part(cells).X[name]
+        # The tasks run in this process, as for any table. Neighbouring blocks may share a read of
+        # the same chunks, so the reads of the last block are kept.
+        reads: dict[Any, Any] = {}
+        for index in spread(rows.sizes or ()):
+            task = rows.parts[index]
+            reads = {key: reads.get(key) or rows.graph[key]() for key in task.dependencies}
+            yield task(reads).X[name]
 
-    def _reader(self, variable: Any, region: Region) -> Task:
-        read = self._snapshots[variable.name].read
-        return Task(None, read, region, values_in, variable.variable, region)
+    def _read_task(self, variable: Any, region: Region) -> Task:
+        """Return a task that reads a box of a variable, and fails if its files have changed."""
+        checked_read = self._snapshots[variable.name].read
+        return Task(None, checked_read, region, values_in, variable.variable, region)
 
 
-def _assemble(names: Sequence[str], chosen: Selection, columns: list[np.ndarray]) -> Block:
+def _assemble_block(names: Sequence[str], selection: Selection, columns: list[np.ndarray]) -> Block:
+    """Return the block that the flattened values of the named variables make."""
     values = dict(zip(names, columns, strict=True))
-    X, y = (as_frame(own, [values[n] for n in own]) for own in (chosen.features, chosen.targets))
-    X = X.astype(dict.fromkeys(set(chosen.categorical) & set(chosen.features), "category"))
-    metadata = with_real_time({key: values[name] for key, name in chosen.metadata.items()})
-    weights = values[chosen.weight] if chosen.weight else None
-    if chosen.keep:
-        kept = pa.table({name: _as_arrow(name, values[name]) for name in chosen.keep})
-        return Block(X, kept, weights, **metadata)
-    return Block(X, y if chosen.targets else None, weights, **metadata)
+    X = as_frame(selection.features, [values[name] for name in selection.features])
+    X = X.astype(dict.fromkeys(set(selection.categorical) & set(selection.features), "category"))
+    y = None
+    if selection.keep:
+        y = pa.table({name: _variable_as_arrow(name, values[name]) for name in selection.keep})
+    elif selection.targets:
+        y = as_frame(selection.targets, [values[name] for name in selection.targets])
+    weights = values[selection.weight] if selection.weight else None
+    # Dates in a climate model's calendar, such as one of 360 days, are converted to real time.
+    metadata = with_real_time({role: values[name] for role, name in selection.metadata.items()})
+    return Block(X, y, weights, **metadata)
 
 
-def _as_arrow(name: str, values: np.ndarray) -> pa.Array:
-    """Dates of a model's calendar, which Arrow has no type for, become text."""
+def _variable_as_arrow(name: str, values: np.ndarray) -> pa.Array:
+    """Return the values for the output. Dates in a climate model's calendar become text."""
     if values.dtype.kind in "OTU":
         return pa.array(pd.Series(values.astype(object)).astype("string"), pa.string())
-    with converting(name, "kept"):
+    with reporting_conversion_errors(name, "kept"):
         return pa.array(values, from_pandas=True)
-
-
-def open_store(path: str, matrix: str | None, target: str | None) -> Dataset:
-    """Any zarr group. A grid is a table, and so is a store of ours that has column names.
-
-    ``matrix`` and ``target`` name the arrays that would be used if it were neither.
-    """
-    group = stores.open_group(path)
-    arrays = dict(group.arrays())
-    about: Any = group.attrs.get(stores.MARK)
-    if about is None:
-        if any(stores.MARK in array.attrs for array in arrays.values()):
-            raise UserError(f"{path} was not written to the end. Convert it again.")
-        return (
-            GridTable.of(path, arrays) if is_grid(arrays, matrix, target) else Arrays(path, arrays)
-        )
-    if about["format"] > STORE_FORMAT:
-        raise UserError(f"{path} is in store format {about['format']}. Upgrade daskelm to read it.")
-    if lost := set(about["arrays"]) - arrays.keys():
-        raise UserError(f"{path} has lost its array {lost.pop()!r}. Copy or convert it again.")
-    if about.get("columns") is None:
-        return Arrays(path, arrays)
-    arrays = {name: stores.checked(arrays[name]) for name in about["arrays"]}
-    n_rows, chunk_rows = arrays["X"].shape[0], arrays["X"].chunks[0]
-    names, levels = about["columns"], about["levels"]
-    # Format 1 had no kinds: its times and truth values are bare numbers.
-    kinds = about.get("kinds", dict.fromkeys(levels, "category"))
-    # Before stores had zones, all their times were in UTC.
-    zones = about.get("zones", dict.fromkeys(kinds, "UTC"))
-    levels = {name: _levels(own) for name, own in levels.items()}
-    layout = _Layout(arrays, names, kinds, levels, zones)
-    edges = [*range(0, n_rows, chunk_rows), n_rows]
-    return Table(
-        path,
-        tuple(name for own in names.values() for name in own),
-        [[_Span(layout, start, stop - start)] for start, stop in pairwise(edges)],
-        lambda: str([stores.identity(array) for array in arrays.values()]),
-        Selection(tuple(names.get("y", ())), next(iter(names.get("weight", ())), None)),
-        bare_times="kinds" not in about,
-    )
-
-
-def exact_array(column: int) -> str:
-    """The array that holds a column of X whose whole numbers are too long for a float."""
-    return f"exact_{column}"
-
-
-def _levels(values: list[Any]) -> pa.Array:
-    unsigned = any(type(value) is int and value >= 2**63 for value in values)
-    return pa.array(values, pa.uint64() if unsigned else None if values else pa.string())
-
-
-@dataclass(frozen=True)
-class _Layout:
-    arrays: dict[str, zarr.Array]
-    columns: dict[str, list[str]]  # the names of each array's columns
-    kinds: dict[str, str]
-    levels: dict[str, pa.Array]  # for columns that hold positions in these
-    zones: dict[str, str]
-
-
-@dataclass(frozen=True)
-class _Span:
-    layout: _Layout
-    start: int
-    n_rows: int
-
-    def read(self, columns: Sequence[str]) -> pa.Table:
-        content: dict[str, Floats] = {}
-        for key, names in self.layout.columns.items():
-            if not set(names).isdisjoint(columns):
-                content |= dict(zip(names, self._rows(key).reshape(self.n_rows, -1).T, strict=True))
-        return pa.table({name: self._typed(name, content[name]) for name in columns})
-
-    def _rows(self, key: str) -> np.ndarray:
-        return stores.read_rows(self.layout.arrays[key], self.start, self.start + self.n_rows)
-
-    def _typed(self, name: str, values: Floats) -> pa.Array:
-        kind, gaps = self.layout.kinds.get(name), np.isnan(values)
-        match kind:
-            case None:
-                return pa.array(values)
-            case "timestamp":
-                return as_times(values).cast(pa.timestamp("us", self.layout.zones[name] or None))
-            case "duration":
-                return as_times(values).cast(pa.int64()).cast(pa.duration("us"))
-            case "boolean":
-                return pa.array(values == 1, mask=gaps)
-            case "int64" | "uint64":
-                key = exact_array(self.layout.columns["X"].index(name))
-                return pa.array(self._rows(key), mask=gaps)
-        whole = pa.array(np.nan_to_num(values).astype(np.int64), mask=gaps)
-        if kind == "integer":
-            return whole
-        levels = self.layout.levels[name]
-        return (
-            levels.take(whole) if kind == "text" else pa.DictionaryArray.from_arrays(whole, levels)
-        )
