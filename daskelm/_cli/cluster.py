@@ -1,9 +1,14 @@
-"""Where a command runs: on threads, on local processes, or on someone's cluster."""
+"""Choosing where a command's Dask tasks run: on threads, on local processes, or on a cluster.
+
+Threads are the default. ``--workers`` starts local processes, and ``--scheduler`` or
+``--scheduler-file`` connects to a cluster that someone else has started. On a batch system that
+cluster may come up after the command does, so the command waits for it for ``--wait`` seconds.
+"""
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,83 +19,87 @@ from click.core import ParameterSource
 from dask.system import CPU_COUNT
 from dask.utils import parse_timedelta
 
-from daskelm._cli.display import progress
+from daskelm._cli.display import show_progress
 from daskelm._cli.failures import say
 from daskelm._errors import UserError
 from daskelm._version import __version__
 
-_WORKER_ENVIRONMENT = "distributed.nanny.pre-spawn-environ"
-# As in deploy/dask.yaml. Nobody sees these workers' dashboard, and watching them takes their cores.
-_QUIET = {
+# Local workers get the settings of deploy/dask.yaml. Nobody sees their dashboard, and monitoring
+# them would take time from their cores.
+_LOCAL_CLUSTER_CONFIG = {
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.admin.tick.interval": "500ms",
     "distributed.scheduler.worker-saturation": 1.0,
     "distributed.worker.profile.enabled": False,
 }
-_TIME_TO_CONNECT = 3  # seconds that a running scheduler gets, however short --wait is
-_PLACES = ("workers", "scheduler", "scheduler_file")
+# By default a worker returns every freed buffer to the system, only to fault it in again.
+_MALLOC_ENVIRONMENT = {"MALLOC_TRIM_THRESHOLD_": 2**27, "MALLOC_MMAP_THRESHOLD_": 2**25}
+_WORKER_ENVIRONMENT_KEY = "distributed.nanny.pre-spawn-environ"
+_MIN_CONNECT_SECONDS = 3  # A running scheduler gets so long to answer, however short --wait is.
+_POLL_SECONDS = 0.1
 
 
 @contextmanager
-def running(options: dict[str, Any]) -> Iterator[None]:
-    """Make the chosen scheduler the active one, and show the progress of every pass."""
-    with _connected(_place(options), options["wait"]), progress():
-        yield
+def scheduler_with_progress(options: dict[str, Any]) -> Iterator[None]:
+    """Activate the scheduler that a command's options ask for, and show the progress on it."""
+    choice = _scheduler_choice(options)
+    with ExitStack() as stack:
+        if choice:
+            # A task's failure comes back to this process, and Dask's log would repeat it.
+            logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        if "workers" in choice:
+            stack.enter_context(_local_cluster(choice["workers"]))
+        elif choice:
+            stack.enter_context(_existing_cluster(choice, options["wait"]))
+        with show_progress():
+            yield
 
 
-def _place(options: dict[str, Any]) -> dict[str, Any]:
-    given = {name: options[name] for name in _PLACES if options[name]}
-    source = click.get_current_context().get_parameter_source
-    given = {k: v for k, v in given.items() if source(k) is ParameterSource.COMMANDLINE} or given
+def _scheduler_choice(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the one option that says where to run, with its value, or none for threads."""
+    given = {
+        name: options[name] for name in ("workers", "scheduler", "scheduler_file") if options[name]
+    }
+    source_of = click.get_current_context().get_parameter_source
+    flags = {name: given[name] for name in given if source_of(name) is ParameterSource.COMMANDLINE}
+    if flags:  # They override a job file.
+        given = flags
     if len(given) > 1:
         raise UserError("Give only one of --workers, --scheduler and --scheduler-file.")
     # By itself, DASK_SCHEDULER_ADDRESS would silently leave the work on local threads.
-    address = dask.config.get("scheduler-address", None)
-    return given or ({"scheduler": address} if address else {})
+    if not given and (address := dask.config.get("scheduler-address", None)):
+        return {"scheduler": address}
+    return given
 
 
 @contextmanager
-def _connected(place: dict[str, Any], wait: float) -> Iterator[None]:
-    if not place:
+def _local_cluster(n_workers: int) -> Iterator[None]:
+    """Start worker processes that share this machine's cores and listen only on loopback."""
+    from distributed import Client, LocalCluster  # It is slow to import, and threads need none.
+
+    _check_certificates()
+    environment = dask.config.get(_WORKER_ENVIRONMENT_KEY) | _MALLOC_ENVIRONMENT
+    with (
+        dask.config.set({**_LOCAL_CLUSTER_CONFIG, _WORKER_ENVIRONMENT_KEY: environment}),
+        LocalCluster(
+            n_workers=n_workers,
+            threads_per_worker=max(CPU_COUNT // n_workers, 1),
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            silence_logs=logging.CRITICAL,
+        ) as cluster,
+        Client(cluster),
+    ):
         yield
-        return
-    from distributed import Client, LocalCluster
-
-    # A task's failure comes back to us, and would be told twice.
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
-    if n_workers := place.get("workers"):
-        _require_certificates()
-        # As in deploy/dask.yaml: by default a worker gives back every buffer, to fault it in again.
-        malloc = {"MALLOC_TRIM_THRESHOLD_": 2**27, "MALLOC_MMAP_THRESHOLD_": 2**25}
-        with (
-            dask.config.set(_QUIET),
-            dask.config.set({_WORKER_ENVIRONMENT: dask.config.get(_WORKER_ENVIRONMENT) | malloc}),
-            LocalCluster(
-                n_workers=n_workers,
-                threads_per_worker=max(CPU_COUNT // n_workers, 1),
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                silence_logs=logging.CRITICAL,
-            ) as cluster,
-            Client(cluster),
-        ):
-            yield
-        return
-    deadline = time.monotonic() + wait
-    with _client(place, wait, deadline) as client:
-        # An adaptive cluster starts a worker only for a task, and keeps one that holds a result.
-        demand = client.submit(int, pure=False)
-        _require_workers(client, wait, deadline)
-        yield
-        demand.release()
 
 
-def _require_certificates() -> None:
-    """Local workers follow Dask's configuration too, which may ask for TLS."""
+def _check_certificates() -> None:
+    """Refuse a Dask configuration that asks for TLS but has no usable certificates."""
     from distributed import Security
 
     try:
-        if (security := Security()).require_encryption:
+        security = Security()
+        if security.require_encryption:
             for role in ("scheduler", "worker", "client"):
                 if security.get_listen_args(role)["ssl_context"] is None:
                     raise FileNotFoundError(f"none is set for the {role}")
@@ -101,68 +110,91 @@ def _require_certificates() -> None:
         ) from error
 
 
-def _client(place: dict[str, Any], wait: float, deadline: float) -> Any:
-    """Wait for a scheduler that is not up yet, but not for one that turns us away."""
+@contextmanager
+def _existing_cluster(choice: dict[str, Any], wait_seconds: float) -> Iterator[None]:
+    """Connect to a cluster, wait for its first worker, and check its installations of daskelm."""
+    deadline = time.monotonic() + wait_seconds
+    address = choice.get("scheduler")
+    with _connect(address, choice.get("scheduler_file"), wait_seconds, deadline) as client:
+        # An adaptive cluster starts a worker only for a task, and keeps one that holds a result.
+        placeholder = client.submit(int, pure=False)
+        if not client.nthreads():
+            say(f"Waiting up to {wait_seconds:g} seconds for a worker")
+            if not _poll_until(client.nthreads, deadline):
+                raise UserError(
+                    f"No worker joined within {wait_seconds:g} seconds. Start one, or raise --wait."
+                )
+        _check_versions(client)
+        yield
+        placeholder.release()
+
+
+def _connect(address: str | None, file: Path | None, wait_seconds: float, deadline: float) -> Any:
+    """Return a client of the scheduler at this address, or of the one that writes this file.
+
+    A scheduler that is not up yet is waited for, but not one that refuses the connection.
+    """
     from distributed import Client
 
-    timeout = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
-    timeout = min(timeout, max(wait, _TIME_TO_CONNECT))
-    file: Path | None = place.get("scheduler_file")
-    waiting = cache(lambda: say(f"Waiting up to {wait:g} seconds for the scheduler"))
+    configured = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+    timeout = min(configured, max(wait_seconds, _MIN_CONNECT_SECONDS))
+    announce_once = cache(partial(say, f"Waiting up to {wait_seconds:g} seconds for the scheduler"))
     while True:
-        # Dask would wait for this file for ever. It is read anew, as it may be an earlier one's.
-        if file and not _is_written(file):
-            waiting()
-            if not _until(partial(_is_written, file), deadline):
-                raise UserError(f"No scheduler wrote {file} within {wait:g} seconds (--wait).")
-        try:
-            with dask.config.set({"scheduler-address": None}):
-                return Client(
-                    place.get("scheduler"), scheduler_file=file and str(file), timeout=timeout
-                )
-        except (OSError, RuntimeError, TypeError, ValueError) as error:
-            absent = "Timed out trying to connect" in str(error)  # it has no class of its own
-            if not absent or time.monotonic() > deadline:
-                remedy = "whether it runs, or raise --wait" if absent else "any TLS certificates"
+        # Dask would wait for the file for ever. Each attempt reads it anew, since it may still be
+        # that of an earlier scheduler.
+        if file and not _is_fully_written(file):
+            announce_once()
+            if not _poll_until(partial(_is_fully_written, file), deadline):
                 raise UserError(
-                    f"Cannot connect to the scheduler at {file or place['scheduler']}. Check the "
-                    f"address and {remedy}: {error}"
+                    f"No scheduler wrote {file} within {wait_seconds:g} seconds (--wait)."
+                )
+        try:
+            with dask.config.set({"scheduler-address": None}):  # Only the flags count here.
+                return Client(address, scheduler_file=str(file) if file else None, timeout=timeout)
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
+            timed_out = "Timed out trying to connect" in str(error)  # It has no exception class.
+            if not timed_out or time.monotonic() > deadline:
+                advice = "whether it runs, or raise --wait" if timed_out else "any TLS certificates"
+                raise UserError(
+                    f"Cannot connect to the scheduler at {file or address}. Check the address and "
+                    f"{advice}: {error}"
                 ) from error
-        waiting()
+        announce_once()
 
 
-def _is_written(file: Path) -> bool:
+def _is_fully_written(scheduler_file: Path) -> bool:
     try:
-        return file.read_text().strip().endswith("}")
+        return scheduler_file.read_text().strip().endswith("}")  # The file is a JSON object.
     except FileNotFoundError:
         return False
 
 
-def _require_workers(client: Any, wait: float, deadline: float) -> None:
-    if not client.nthreads():
-        say(f"Waiting up to {wait:g} seconds for a worker")
-        if not _until(client.nthreads, deadline):
-            raise UserError(
-                f"No worker joined within {wait:g} seconds. Start one, or raise --wait."
-            )
+def _check_versions(client: Any) -> None:
+    """Refuse a cluster whose scheduler or workers lack this very version of daskelm."""
 
-    def version() -> str | None:  # nested, so that it travels without this package
+    # A nested function is pickled by value, so it runs even where daskelm is not installed.
+    def installed_version() -> str | None:
         try:
-            from daskelm._version import __version__ as installed
+            from daskelm._version import __version__ as version
         except ImportError:
             return None
-        return installed
+        return version
 
-    found = {f"The worker {address}": v for address, v in client.run(version).items()}
-    for who, theirs in (found | {"The scheduler": client.run_on_scheduler(version)}).items():
-        if theirs != __version__:
-            has = f"daskelm {theirs}" if theirs else "no daskelm"
-            raise UserError(f"{who} has {has}. Install version {__version__} there.")
+    versions = {
+        f"The worker {address}": version
+        for address, version in client.run(installed_version).items()
+    }
+    versions["The scheduler"] = client.run_on_scheduler(installed_version)
+    for process, version in versions.items():
+        if version != __version__:
+            installed = f"daskelm {version}" if version else "no daskelm"
+            raise UserError(f"{process} has {installed}. Install version {__version__} there.")
 
 
-def _until(condition: Any, deadline: float) -> bool:
+def _poll_until(condition: Callable[[], Any], deadline: float) -> bool:
+    """Return whether the condition came true before the deadline, a `time.monotonic` value."""
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.1)
+        time.sleep(_POLL_SECONDS)
     return True

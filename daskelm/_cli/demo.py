@@ -1,4 +1,9 @@
-"""``daskelm demo``: the main job on real data, on a raw table, and on more than memory holds."""
+"""``daskelm demo``, which trains, saves, reloads and scores three models without a network.
+
+The first two are plain Extreme Learning Machines (ELMs), which have one random hidden layer: one on
+real data, and one whose matrix H of hidden activations would take gigabytes. The third is the
+default model, on a raw table with dates, text and missing values.
+"""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,89 +17,115 @@ import zarr
 from dask.utils import format_bytes
 from sklearn.datasets import load_digits, make_friedman1
 
-from daskelm._cli.cluster import running
-from daskelm._cli.jobs import DataSpec, EvaluateJob, TrainJob
+from daskelm._cli.cluster import scheduler_with_progress
+from daskelm._cli.jobs import EvaluateJob, TrainJob
+from daskelm._io.files.reading import DataSpec
 from daskelm._io.report.wording import as_text, metric_rows
 
-_ROWS, _PIECE, _INPUTS, _NEURONS = 1_500_000, 50_000, 10, 500
-_SALES, _SHOPS = 60_000, 300
+_ROWS = 1_500_000
+_FRIEDMAN_CHUNK_ROWS = 50_000
+_FRIEDMAN_INPUTS = 10
+_FRIEDMAN_NEURONS = 500
+_SALES = 60_000
+_SHOPS = 300
+_LABEL_WIDTH = 17  # This lines up with the labels of a model's summary.
 
 
 def run(options: dict[str, Any]) -> None:
-    with TemporaryDirectory(prefix="daskelm-demo-") as name:
-        folder = Path(name)
-        click.secho(
-            "1. A plain ELM of handwritten digits (UCI; E. Alpaydin and C. Kaynak)", bold=True
-        )
-        X, y = load_digits(return_X_y=True)
-        for part, rows in ("train", slice(0, None, 2)), ("test", slice(1, None, 2)):
-            zarr.save_group(folder / f"digits.{part}", X=X[rows], y=y[rows])
-        _show(folder / "digits", options, layer={"n_neurons": 1000})
-
-        click.secho(
-            f"\n2. A plain ELM of Friedman's function with noise of 1.0, {_ROWS:,} rows in zarr",
-            bold=True,
-        )
-        _write_friedman(folder / "friedman.train", _ROWS, first_seed=1)
-        _write_friedman(folder / "friedman.test", _PIECE, first_seed=0)
-        _show(folder / "friedman", options, layer={"n_neurons": _NEURONS})
-        whole = format_bytes(8 * _ROWS * (_NEURONS + _INPUTS))
-        click.echo(
-            f"{'Memory':<17} {format_bytes(_peak_memory())} at most; H alone would take {whole}"
-        )
-
-        click.secho(
-            f"\n3. No options, so the best model: sales with noise of 2.0, in {_SHOPS} shops",
-            bold=True,
-        )
-        table = _sales(_SALES + _SALES // 5)
-        for part, own in ("train", table[:_SALES]), ("test", table[_SALES:]):
-            (folder / f"sales.{part}").mkdir()
-            own.to_parquet(folder / f"sales.{part}" / "rows.parquet")
-        _show(folder / "sales", options)
+    """Run the three examples in a temporary folder. ``options`` say which scheduler to use."""
+    with TemporaryDirectory(prefix="daskelm-demo-") as folder:
+        _demo_digits(Path(folder, "digits"), options)
+        _demo_friedman(Path(folder, "friedman"), options)
+        _demo_sales(Path(folder, "sales"), options)
 
 
-def _write_friedman(path: Path, n_rows: int, first_seed: int) -> None:
+def _demo_digits(stem: Path, options: dict[str, Any]) -> None:
+    click.secho("1. A plain ELM of handwritten digits (UCI; E. Alpaydin and C. Kaynak)", bold=True)
+    X, y = load_digits(return_X_y=True)
+    zarr.save_group(f"{stem}.train", X=X[::2], y=y[::2])
+    zarr.save_group(f"{stem}.test", X=X[1::2], y=y[1::2])
+    _train_and_score(stem, options, layer={"n_neurons": 1000})
+
+
+def _demo_friedman(stem: Path, options: dict[str, Any]) -> None:
+    """Train on many rows, and compare the memory that it took with the size of H."""
+    click.secho(
+        f"\n2. A plain ELM of Friedman's function with noise of 1.0, {_ROWS:,} rows in zarr",
+        bold=True,
+    )
+    _write_friedman(f"{stem}.train", _ROWS, first_seed=1)
+    _write_friedman(f"{stem}.test", _FRIEDMAN_CHUNK_ROWS, first_seed=0)
+    _train_and_score(stem, options, layer={"n_neurons": _FRIEDMAN_NEURONS})
+    # H has a float64 column for each neuron, and one for each input.
+    hidden_bytes = 8 * _ROWS * (_FRIEDMAN_NEURONS + _FRIEDMAN_INPUTS)
+    click.echo(
+        f"{'Memory':<{_LABEL_WIDTH}} {format_bytes(_peak_memory())} at most; "
+        f"H alone would take {format_bytes(hidden_bytes)}"
+    )
+
+
+def _demo_sales(stem: Path, options: dict[str, Any]) -> None:
+    click.secho(
+        f"\n3. No options, so the best model: sales with noise of 2.0, in {_SHOPS} shops", bold=True
+    )
+    table = _make_sales(_SALES + _SALES // 5)
+    # A file with the suffix .train would not be recognised, so each part gets a folder.
+    for part, rows in ("train", table[:_SALES]), ("test", table[_SALES:]):
+        folder = stem.with_suffix(f".{part}")
+        folder.mkdir()
+        rows.to_parquet(folder / "rows.parquet")
+    _train_and_score(stem, options)
+
+
+def _write_friedman(path: str, n_rows: int, first_seed: int) -> None:
+    """Write Friedman's first regression problem to zarr, with one chunk in memory at a time."""
     group = zarr.open_group(path, mode="w-")
-    X = group.create_array("X", shape=(n_rows, _INPUTS), chunks=(_PIECE, _INPUTS), dtype=float)
-    y = group.create_array("y", shape=(n_rows,), chunks=(_PIECE,), dtype=float)
-    for seed, start in enumerate(range(0, n_rows, _PIECE), first_seed):
-        rows = slice(start, start + _PIECE)
-        X[rows], y[rows] = make_friedman1(_PIECE, _INPUTS, noise=1.0, random_state=seed)
+    chunk_shape = _FRIEDMAN_CHUNK_ROWS, _FRIEDMAN_INPUTS
+    X = group.create_array("X", shape=(n_rows, _FRIEDMAN_INPUTS), chunks=chunk_shape, dtype=float)
+    y = group.create_array("y", shape=(n_rows,), chunks=(_FRIEDMAN_CHUNK_ROWS,), dtype=float)
+    for seed, start in enumerate(range(0, n_rows, _FRIEDMAN_CHUNK_ROWS), first_seed):
+        rows = slice(start, start + _FRIEDMAN_CHUNK_ROWS)
+        X[rows], y[rows] = make_friedman1(*chunk_shape, noise=1.0, random_state=seed)
 
 
-def _sales(n_rows: int) -> pd.DataFrame:
-    """Each shop has its own size and its own weekend, and the seasons come and go."""
+def _make_sales(n_rows: int) -> pd.DataFrame:
+    """Return made-up daily sales. Shops differ in size and weekend trade, and share a season."""
     rng = np.random.default_rng(0)
-    shop, price = rng.integers(_SHOPS, size=n_rows), rng.uniform(2, 6, n_rows).round(2)
+    shop = rng.integers(_SHOPS, size=n_rows)
+    price = rng.uniform(2, 6, n_rows).round(2)
     day = pd.Timestamp("2022-01-01") + pd.to_timedelta(rng.integers(3 * 365, size=n_rows), "D")
-    size, weekend = rng.normal([[40], [5]], [[8], [5]], (2, _SHOPS))
+    shop_size = rng.normal(40, 8, _SHOPS)
+    weekend_extra = rng.normal(5, 5, _SHOPS)
+    weekend = np.where(day.day_of_week > 4, weekend_extra[shop], 0)
     season = 6 * np.sin(2 * np.pi * day.day_of_year / 365)
-    sold = size[shop] + weekend[shop] * (day.day_of_week > 4) + season - 3 * price
+    mean_sales = shop_size[shop] + weekend + season - 3 * price
     return pd.DataFrame(
         {
             "day": day,
             "shop": [f"shop {index}" for index in shop],
             "price": np.where(rng.random(n_rows) < 0.02, np.nan, price),
-            "target": sold + rng.normal(0, 2, n_rows),
+            "target": mean_sales + rng.normal(0, 2, n_rows),
         }
     )
 
 
-def _show(stem: Path, options: dict[str, Any], **settings: Any) -> None:
-    train, test = (DataSpec((f"{stem}.{part}",)) for part in ("train", "test"))
-    with running(options):
-        facts = TrainJob(train, model := stem.with_suffix(".elm"), **settings).run()
-        metrics = EvaluateJob(model, test).run()
+def _train_and_score(stem: Path, options: dict[str, Any], **job_settings: Any) -> None:
+    """Train on ``{stem}.train``, and print the model's summary and scores on ``{stem}.test``."""
+    model_path = stem.with_suffix(".elm")
+    with scheduler_with_progress(options):
+        facts = TrainJob(DataSpec((f"{stem}.train",)), model_path, **job_settings).run()
+        metrics = EvaluateJob(model_path, DataSpec((f"{stem}.test",))).run()
+    # The model's temporary path and the hint about what to try next are of no use here.
     click.echo(as_text(facts | {"model": None, "hint": None}))
-    for name, own, constant in metric_rows(metrics)[:3]:
-        click.echo(f"{'Test':<17} {name} {own} (constant {constant})")
+    for metric, score, score_of_constant in metric_rows(metrics)[:3]:
+        click.echo(f"{'Test':<{_LABEL_WIDTH}} {metric} {score} (constant {score_of_constant})")
 
 
 def _peak_memory() -> int:
-    """The peak resident memory of this process."""
+    """Return the peak resident memory of this process, in bytes."""
     if psutil.WINDOWS:
         return psutil.Process().memory_info().peak_wset
-    import resource
+    import resource  # Windows does not have it.
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+    bytes_per_unit = 1 if psutil.MACOS else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit

@@ -1,7 +1,8 @@
-"""The commands and their options.
+"""The commands and their options, including the YAML job file that can supply those of ``train``.
 
-Each command imports what it needs when it runs: ``--help`` must be quick, and every ``dask``
-command loads this module as a plug-in.
+Only declarations belong here, and `actions` does each command's work. That module is imported when
+a command runs, because ``--help`` must be quick and every ``dask`` command loads this one as a
+plug-in. A command's docstring is its help text.
 """
 
 from collections.abc import Callable
@@ -11,21 +12,17 @@ from typing import Any
 
 import click
 
-from daskelm._cli.failures import Commands
+from daskelm._cli.failures import ErrorReportingGroup
 from daskelm._errors import UserError
 from daskelm._math.losses import LOSSES
 from daskelm._version import __version__
 
-# The commands and their options.
-#
-# Each command imports what it needs when it runs: ``--help`` must be quick, and every ``dask``
-# command loads this module as a plug-in.
+_LOCAL_PATH = click.Path(path_type=Path)
+_PATH_OR_URL = click.Path()  # This stays text, since a `Path` would spoil a URL's double slash.
 
-_PATH = click.Path(path_type=Path)
-_PLACE = click.Path()  # or a URL, which a `Path` would spoil
-
-
-_SECTIONS = {
+# These are the sections of a job file and their keys. A key is the name of a flag, except that
+# "path" stands for DATA or for --output.
+_JOB_FILE_KEYS = {
     "data": "path target weight-column task features drop categorical encoding delimiter decimal "
     "skip-rows date-format exposure-column group-column time-column series-column validate "
     "offset-column",
@@ -36,8 +33,8 @@ _SECTIONS = {
 }
 
 
-def read_job(context: click.Context, _: click.Parameter, path: Path | None) -> None:
-    """Make the file's values the command's defaults, so that flags override them."""
+def _read_job_file(context: click.Context, _: click.Parameter, path: Path | None) -> None:
+    """Make a job file's values the command's defaults, so that flags override them."""
     if path is None:
         return
     import yaml
@@ -46,42 +43,50 @@ def read_job(context: click.Context, _: click.Parameter, path: Path | None) -> N
         job = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {error}") from error
+    # Other options take a list as one text with commas.
+    repeatable = {option.name for option in context.command.params if option.multiple} | {"data"}
     context.default_map = {}
-    for section, entries in _mapping(job, list(_SECTIONS), str(path)).items():
+    for section, entries in _checked_mapping(job, list(_JOB_FILE_KEYS), str(path)).items():
         if section in ("data", "output") and isinstance(entries, str | list):
             entries = {"path": entries}
         where = f"The section {section!r} of {path}"
-        for key, value in _mapping(entries, _SECTIONS[section].split(), where).items():
+        for key, value in _checked_mapping(entries, _JOB_FILE_KEYS[section].split(), where).items():
             name = section if key == "path" else key.replace("-", "_")
-            items = [str(item) for item in (value if isinstance(value, list) else [value])]
-            many = name in ("data", "drop", "categorical", "series_column", "validate", "monotonic")
-            context.default_map[name] = items if many else ",".join(items)
+            texts = list(map(str, value if isinstance(value, list) else [value]))
+            context.default_map[name] = texts if name in repeatable else ",".join(texts)
 
 
-def _mapping(content: Any, allowed: list[str], where: str) -> dict[str, Any]:
+def _checked_mapping(content: Any, allowed_keys: list[str], where: str) -> dict[str, Any]:
+    """Return a part of a job file without its empty entries, and refuse unknown keys.
+
+    A key may have underscores in place of hyphens. ``where`` names the part in error messages.
+    """
+    expected = ", ".join(allowed_keys)
     if not isinstance(content, dict):
-        raise UserError(f"{where} must hold keys: {', '.join(allowed)}.")
+        raise UserError(f"{where} must hold keys: {expected}.")
     content = {str(key).replace("_", "-"): value for key, value in content.items()}
-    if unknown := [key for key in content if key not in allowed]:
-        raise UserError(
-            f"{where} has the unknown key {unknown[0]!r}. It takes {', '.join(allowed)}."
-        )
+    for key in content:
+        if key not in allowed_keys:
+            raise UserError(f"{where} has the unknown key {key!r}. It takes {expected}.")
     return {key: value for key, value in content.items() if value is not None}
 
 
-def _options(*decorators: Callable[..., Any]) -> Callable[..., Any]:
-    def apply(command: Any) -> Any:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return apply
-
-
 def _actions() -> ModuleType:
+    """Import and return `actions`, which loads NumPy, pandas and Dask."""
     from daskelm._cli import actions
 
     return actions
+
+
+def _option_group(*options: Callable[..., Any]) -> Callable[..., Any]:
+    """Return one decorator that adds all these options to a command, in this order."""
+
+    def add_options(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add_options
 
 
 def _choice(*values: str) -> click.Choice:
@@ -90,14 +95,15 @@ def _choice(*values: str) -> click.Choice:
 
 def _output(what: str) -> Callable[..., Any]:
     return click.option(
-        "-o", "--output", type=_PLACE, required=True, help=f"Where to write {what}."
+        "-o", "--output", type=_PATH_OR_URL, required=True, help=f"Where to write {what}."
     )
 
 
-_model = click.argument("model", type=_PLACE)
+# Several commands share each of these arguments and options.
+_model = click.argument("model", type=_PATH_OR_URL)
 _data = click.argument("data", nargs=-1, required=True)
 _json = click.option("--json", "json", is_flag=True, help="Print the result as JSON.")
-_target = _options(
+_target_options = _option_group(
     click.option("--target", metavar="NAME", help="The column or array to predict."),
     click.option("--weight-column", metavar="NAME", help="The column or array of row weights."),
 )
@@ -129,7 +135,7 @@ _quantiles = click.option(
 _against = click.option(
     "--against", metavar="COLUMN", help="Compare with the predictions that this column holds."
 )
-_inputs = _options(
+_input_options = _option_group(
     click.option(
         "--features", metavar="NAME,...", help="The input columns, or the zarr array of inputs."
     ),
@@ -141,7 +147,7 @@ _categorical = click.option(
     multiple=True,
     help="Columns that are categories, whatever they hold.",
 )
-_text = _options(
+_csv_options = _option_group(
     click.option("--encoding", help="CSV: the text encoding.  [default: utf-8]"),
     click.option("--delimiter", help="CSV: the separator, if not , ; | or a tab."),
     click.option(
@@ -154,7 +160,7 @@ _text = _options(
         "--date-format", metavar="FORMAT", help="CSV: how dates are written, as in %d/%m/%Y."
     ),
 )
-_where = _options(
+_cluster_options = _option_group(
     click.option(
         "--workers",
         type=click.IntRange(1),
@@ -162,7 +168,9 @@ _where = _options(
         help="Run on N local processes, not on threads.",
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address."),
-    click.option("--scheduler-file", type=_PATH, help="Run on the cluster that wrote this file."),
+    click.option(
+        "--scheduler-file", type=_LOCAL_PATH, help="Run on the cluster that wrote this file."
+    ),
     click.option(
         "--wait",
         type=click.FloatRange(0),
@@ -174,7 +182,9 @@ _where = _options(
 )
 
 
-@click.group("elm", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    "elm", cls=ErrorReportingGroup, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, prog_name="daskelm")
 def main() -> None:
     """Train and use Extreme Learning Machines on tables larger than memory.
@@ -185,7 +195,7 @@ def main() -> None:
 
 
 @main.command()
-@_where
+@_cluster_options
 def demo(**options: Any) -> None:
     """Train, save, reload and score three models, offline."""
     from daskelm._cli.demo import run
@@ -194,21 +204,22 @@ def demo(**options: Any) -> None:
 
 
 @main.command()
-@click.argument("data", nargs=-1, metavar="DATA...")  # `train` names all that is missing at once
-@click.option("-o", "--output", type=_PLACE, help="Where to write the model.  [required]")
+# DATA and -o are required, but `actions.train` checks that, so as to name all that is missing.
+@click.argument("data", nargs=-1, metavar="DATA...")
+@click.option("-o", "--output", type=_PATH_OR_URL, help="Where to write the model.  [required]")
 @click.option(
     "--config",
-    type=_PATH,
+    type=_LOCAL_PATH,
     is_eager=True,
     expose_value=False,
-    callback=read_job,
+    callback=_read_job_file,
     help="A YAML job file. Flags override it.",
 )
-@_target
+@_target_options
 @_exposure
 @_offset
 @_task
-@_inputs
+@_input_options
 @_categorical
 @click.option("--group-column", metavar="NAME", help="Validate on whole groups; it is no input.")
 @click.option("--time-column", metavar="NAME", help="Validate forward in this time.")
@@ -249,14 +260,16 @@ def demo(**options: Any) -> None:
 @click.option("--max-iter", type=int, metavar="N", help="[default: 1000]")
 @click.option("--tol", type=float, help="[default: 1e-6]")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="S", help="[default: 0]")
-@click.option("--layer-from", type=_PLACE, metavar="MODEL", help="Use this model's hidden layer.")
 @click.option(
-    "--update", type=_PLACE, metavar="MODEL", help="Add DATA to what this model has seen."
+    "--layer-from", type=_PATH_OR_URL, metavar="MODEL", help="Use this model's hidden layer."
+)
+@click.option(
+    "--update", type=_PATH_OR_URL, metavar="MODEL", help="Add DATA to what this model has seen."
 )
 @click.option("--checkpoint", metavar="DIR", help="Save progress here, and resume from it.")
 @click.option("--dry-run", is_flag=True, help="Estimate passes, memory and time, and stop.")
-@_text
-@_where
+@_csv_options
+@_cluster_options
 @_json
 def train(**options: Any) -> None:
     """Fit a model to DATA.
@@ -285,9 +298,9 @@ def train(**options: Any) -> None:
 @_exposure
 @_offset
 @click.option("--keep", metavar="COL,...", multiple=True, help="Columns to copy to the output.")
-@_inputs
-@_text
-@_where
+@_input_options
+@_csv_options
+@_cluster_options
 def predict(**options: Any) -> None:
     """Predict each row of DATA, in order."""
     _actions().predict(options)
@@ -307,14 +320,14 @@ def forecast(**options: Any) -> None:
 @main.command()
 @_model
 @_data
-@_target
+@_target_options
 @_against
 @_quantiles
 @_exposure
 @_offset
-@_inputs
-@_text
-@_where
+@_input_options
+@_csv_options
+@_cluster_options
 @_json
 def evaluate(**options: Any) -> None:
     """Score MODEL on DATA."""
@@ -324,19 +337,19 @@ def evaluate(**options: Any) -> None:
 @main.command()
 @_data
 @_output("the zarr store")
-@_target
+@_target_options
 @_task
-@_inputs
+@_input_options
 @_categorical
-@_text
-@_where
+@_csv_options
+@_cluster_options
 def convert(**options: Any) -> None:
     """Copy DATA to a zarr store, with checksums."""
     _actions().convert(options)
 
 
 @main.command()
-@click.argument("models", nargs=-1, required=True, type=_PLACE)
+@click.argument("models", nargs=-1, required=True, type=_PATH_OR_URL)
 @_output("the merged model")
 @_json
 def merge(**options: Any) -> None:
@@ -366,13 +379,13 @@ def export(**options: Any) -> None:
 @click.option(
     "--data", multiple=True, metavar="DATA", help="Test rows to compare predictions with."
 )
-@_target
+@_target_options
 @_against
 @_exposure
 @_offset
-@_inputs
-@_text
-@_where
+@_input_options
+@_csv_options
+@_cluster_options
 def report(**options: Any) -> None:
     """Draw MODEL on one self-contained HTML page."""
     _actions().report(options)

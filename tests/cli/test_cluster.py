@@ -31,6 +31,7 @@ LOCAL = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
 
 @contextmanager
 def started(*arguments, **options):
+    """Yield a Python process with these arguments, and end it afterwards."""
     with subprocess.Popen([sys.executable, *map(str, arguments)], **options) as process:
         try:
             yield process
@@ -45,30 +46,17 @@ def run(*arguments, **options):
 
 @pytest.fixture(scope="module")
 def scheduler(tmp_path_factory):
-    """Its address, its scheduler file, and the environment of the cluster's members."""
+    """Start a scheduler with TLS. Yield its address, its file, and its members' environment."""
     if not shutil.which("openssl"):
         pytest.skip("making certificates needs openssl")
     folder = tmp_path_factory.mktemp("cluster")
     subprocess.run([ROOT / "deploy/make-certificates", folder / "tls"], check=True)
     config = (ROOT / "deploy/dask.yaml").read_text().replace("/etc/daskelm", str(folder))
     (folder / "dask.yaml").write_text(config)
-    environment, file = (
-        os.environ | {"DASK_CONFIG": str(folder / "dask.yaml")},
-        folder / "address.json",
-    )
-    command = (
-        "-m",
-        "dask",
-        "scheduler",
-        *LOCAL,
-        "--protocol",
-        "tls",
-        "--port",
-        0,
-        "--scheduler-file",
-        file,
-    )
-    with started(*command, env=environment) as process:
+    environment = os.environ | {"DASK_CONFIG": str(folder / "dask.yaml")}
+    file = folder / "address.json"
+    flags = [*LOCAL, "--protocol", "tls", "--port", 0, "--scheduler-file", file]
+    with started("-m", "dask", "scheduler", *flags, env=environment) as process:
         while not (file.exists() and file.read_text().endswith("}")):
             assert process.poll() is None
             time.sleep(0.1)
@@ -77,7 +65,7 @@ def scheduler(tmp_path_factory):
 
 @pytest.fixture
 def certificates(scheduler):
-    """Gives commands in this process the cluster's keys."""
+    """Give commands in this process the cluster's keys."""
     comm = yaml.safe_load(Path(scheduler[2]["DASK_CONFIG"]).read_text())["distributed"]["comm"]
     with dask.config.set(
         {"distributed.comm": dask.config.merge(dask.config.get("distributed.comm"), comm)}
@@ -97,6 +85,7 @@ def store(cli):
 
 
 def assert_threaded_result(path="model.elm"):
+    """Assert that the saved model predicts as one that was fitted on local threads."""
     expected = ELMRegressor(30, random_state=0).fit(X, y).predict(X)
     np.testing.assert_allclose(load(path).predict(X), expected, atol=1e-6)
 
@@ -129,7 +118,7 @@ def test_a_client_without_a_certificate_is_refused(scheduler):
         pytest.raises((ssl.SSLError, ConnectionError)),
         context.wrap_socket(plain) as connection,
     ):
-        if not connection.recv(1):  # an admitted client would be greeted
+        if not connection.recv(1):  # An admitted client would be greeted.
             raise ConnectionError
     result = run(
         *TRAIN,
@@ -137,9 +126,8 @@ def test_a_client_without_a_certificate_is_refused(scheduler):
         address,
         env=os.environ | {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "0.5s"},
     )
-    assert (
-        result.stderr.startswith("Error: Cannot connect") and len(result.stderr.splitlines()) == 1
-    )
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("Error: Cannot connect")
 
 
 def test_the_configured_scheduler_is_used_and_may_have_no_workers(scheduler, certificates, cli):
@@ -179,9 +167,8 @@ def test_an_absent_scheduler_is_an_error(cli):
 
 def test_local_workers():
     result = run(*TRAIN, "--workers", 2)
-    assert result.returncode == 0 and all(
-        x.startswith(("Task", "Pass")) for x in result.stderr.splitlines()
-    )
+    assert result.returncode == 0
+    assert all(line.startswith(("Task", "Pass")) for line in result.stderr.splitlines())
     assert_threaded_result()
 
 
@@ -238,7 +225,8 @@ def test_a_worker_that_dies_mid_pass_changes_nothing(kind, client, tmp_path):
 
     labels = classification(5000, classes=2)[1]
     options = {"loss": "log_loss", "alpha": 0.01} if kind in ("curvature", "gradient") else {}
-    model, inputs = ELMClassifier(20, random_state=0, **options), zarr.open_array("data.zarr/X")
+    model = ELMClassifier(20, random_state=0, **options)
+    inputs = zarr.open_array("data.zarr/X")
     client.register_plugin(DiesOnce(), name="dies")
     try:
         with client.as_current(), dask.config.set({"daskelm.block-bytes": 20_000}):
