@@ -19,8 +19,8 @@ from daskelm._cli.cluster import scheduler_with_progress
 from daskelm._cli.failures import user_message
 from daskelm._data.storage.locations import locate, without_query
 from daskelm._errors import OptionError, UserError, require
-from daskelm._io.files.csv.delimited import Dialect
-from daskelm._io.files.reading import DataSpec
+from daskelm._io.files.csv_cells import Dialect
+from daskelm._io.files.data_spec import DataSpec
 from daskelm._io.report.text import printable
 from daskelm._io.report.wording import as_text
 

@@ -19,14 +19,14 @@ from sklearn.datasets import load_digits, make_friedman1
 
 from daskelm._cli.cluster import scheduler_with_progress
 from daskelm._cli.jobs import EvaluateJob, TrainJob
-from daskelm._io.files.reading import DataSpec
+from daskelm._io.files.data_spec import DataSpec
 from daskelm._io.report.wording import as_text, metric_rows
 
-_ROWS = 1_500_000
+_FRIEDMAN_ROWS = 1_500_000
 _FRIEDMAN_CHUNK_ROWS = 50_000
 _FRIEDMAN_INPUTS = 10
 _FRIEDMAN_NEURONS = 500
-_SALES = 60_000
+_SALES_ROWS = 60_000
 _SHOPS = 300
 _LABEL_WIDTH = 17  # This lines up with the labels of a model's summary.
 
@@ -50,14 +50,15 @@ def _demo_digits(stem: Path, options: dict[str, Any]) -> None:
 def _demo_friedman(stem: Path, options: dict[str, Any]) -> None:
     """Train on many rows, and compare the memory that it took with the size of H."""
     click.secho(
-        f"\n2. A plain ELM of Friedman's function with noise of 1.0, {_ROWS:,} rows in zarr",
+        "\n2. A plain ELM of Friedman's function with noise of 1.0, "
+        f"{_FRIEDMAN_ROWS:,} rows in zarr",
         bold=True,
     )
-    _write_friedman(f"{stem}.train", _ROWS, first_seed=1)
+    _write_friedman(f"{stem}.train", _FRIEDMAN_ROWS, first_seed=1)
     _write_friedman(f"{stem}.test", _FRIEDMAN_CHUNK_ROWS, first_seed=0)
     _train_and_score(stem, options, layer={"n_neurons": _FRIEDMAN_NEURONS})
     # H has a float64 column for each neuron, and one for each input.
-    hidden_bytes = 8 * _ROWS * (_FRIEDMAN_NEURONS + _FRIEDMAN_INPUTS)
+    hidden_bytes = 8 * _FRIEDMAN_ROWS * (_FRIEDMAN_NEURONS + _FRIEDMAN_INPUTS)
     click.echo(
         f"{'Memory':<{_LABEL_WIDTH}} {format_bytes(_peak_memory())} at most; "
         f"H alone would take {format_bytes(hidden_bytes)}"
@@ -68,9 +69,9 @@ def _demo_sales(stem: Path, options: dict[str, Any]) -> None:
     click.secho(
         f"\n3. No options, so the best model: sales with noise of 2.0, in {_SHOPS} shops", bold=True
     )
-    table = _make_sales(_SALES + _SALES // 5)
+    table = _make_sales(_SALES_ROWS + _SALES_ROWS // 5)
     # A file with the suffix .train would not be recognised, so each part gets a folder.
-    for part, rows in ("train", table[:_SALES]), ("test", table[_SALES:]):
+    for part, rows in ("train", table[:_SALES_ROWS]), ("test", table[_SALES_ROWS:]):
         folder = stem.with_suffix(f".{part}")
         folder.mkdir()
         rows.to_parquet(folder / "rows.parquet")

@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 from datetime import timedelta
 
 from daskelm._cli.failures import say
-from daskelm._data.rows.passes.progress import observed_by
+from daskelm._data.rows.progress import observed_by
 
 # These passes have internal labels that would mean nothing to a user.
 _PASS_NAMES = {"press": "leave-one-out", "encode": "codes for tiles", "recode": "codes for factors"}

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from daskelm._data.columns.columns import LARGEST
+from daskelm._data.columns.columns import MAX_MAGNITUDE
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
@@ -20,7 +20,7 @@ _MAX_LOGARITHM = 40.0  # of a rate or of odds; a larger offset is no logarithm, 
 
 def largest_offset(loss: Loss) -> float:
     is_logarithm = loss.positive or "regression" not in loss.tasks
-    return _MAX_LOGARITHM if is_logarithm else LARGEST
+    return _MAX_LOGARITHM if is_logarithm else MAX_MAGNITUDE
 
 
 def checked_offsets(rows: Rows, loss: Loss) -> Rows:
@@ -34,7 +34,9 @@ def _check(block: Block, loss: Loss) -> Block:
     largest = largest_offset(loss)
     is_time = cells.dtype.kind in "mM"
     if len(bad := np.flatnonzero(~(np.abs(offsets) <= largest) | is_time)):
-        wanted = f"a logarithm, within ±{largest:g}" if largest < LARGEST else "a finite number"
+        wanted = (
+            f"a logarithm, within ±{largest:g}" if largest < MAX_MAGNITUDE else "a finite number"
+        )
         raise UserError(
             f"The offset is {cells[bad[0]]} in {block.place(bad[0])}. It is added to the score, "
             f"so for {loss.words} it must be {wanted}."

@@ -226,7 +226,7 @@ def _checked(rows: Rows, has_labels: bool, loss: Loss | None) -> Rows:
     if rows.metadata:
         rows = rows.apply(read_dependence)
     if rows.target_shape is not None:
-        rows = rows.apply(targets.labels if has_labels else targets.real_targets)
+        rows = rows.apply(targets.check_labels if has_labels else targets.check_real_targets)
     if loss is None:
         return rows
     return checked_offsets(rows if has_labels else suited_targets(rows, loss), loss)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from daskelm._data.columns.drift import glance
+from daskelm._data.columns.drift import check_for_drift
 from daskelm._data.rows.block import Block
 from daskelm._estimators.grids import on_grid
 from daskelm._model.contributions import Contributions
@@ -49,5 +49,5 @@ class ContributionsMixin:
 def _contributions(
     block: Block, contributions: Contributions, shape: tuple[int, ...], n_trained: int
 ) -> np.ndarray:
-    glance(block.X, contributions.predictor.inputs.columns, n_trained)
+    check_for_drift(block.X, contributions.predictor.inputs.columns, n_trained)
     return contributions(block.X, block.offset).reshape(-1, *shape)

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from daskelm._data.columns.columns import Columns, completed, find
+from daskelm._data.columns.columns import Columns, find_columns, records_to_frame
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.inputs.operands import is_a
 from daskelm._data.rows.inputs.variables import (
     as_frame,
+    cf_decoded,
     grid_rows,
     require_all_dims,
-    unpacked,
-    with_real_time,
+    with_gregorian_time,
 )
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
@@ -38,14 +38,16 @@ def rows_of(
         )
         return rows.apply(_offset_alike, offset)
     if not is_a(X, "xarray", "Dataset"):
-        metadata = with_real_time({key: unpacked(own) for key, own in metadata.items()})
-        X = completed(unpacked(X), columns)
-        return Rows.of(X, unpacked(y), unpacked(sample_weight), **metadata)
+        metadata = with_gregorian_time({key: cf_decoded(own) for key, own in metadata.items()})
+        X = records_to_frame(cf_decoded(X), columns)
+        return Rows.of(X, cf_decoded(y), cf_decoded(sample_weight), **metadata)
     if columns is None or columns.labels is None:
         inputs = list(X.data_vars.values())
     else:  # coordinates count, since the commands can train on them
         keys = list(X.variables)
-        inputs = [X[keys[index]] for index in find(columns.labels, list(map(str, keys)), "X")]
+        inputs = [
+            X[keys[index]] for index in find_columns(columns.labels, list(map(str, keys)), "X")
+        ]
     if not inputs:
         raise UserError("X has no data variables.")
     several = is_a(y, "xarray", "Dataset")
@@ -62,7 +64,7 @@ def rows_of(
         require_all_dims(target, [*inputs, *targets])
     names = [str(variable.name) for variable in inputs]
     assemble = partial(_assemble, names, len(targets), several, list(others))
-    variables = [unpacked(own) for own in (*inputs, *targets, *others.values())]
+    variables = [cf_decoded(own) for own in (*inputs, *targets, *others.values())]
     rows = grid_rows(variables, assemble, names, n_spanning=len(inputs) + len(targets))
     rows = replace(rows, metadata=tuple(others.keys() - {"sample_weight"}))
     if not targets:
@@ -76,7 +78,11 @@ def rows_of(
 
 def on_grid(rows: Rows, values: Any, name: str, *axes: tuple[str, Any]) -> Any:
     """``axes`` name and label the further axes that the values may have, from the first on."""
-    return values if rows.grid is None else rows.grid.fold(values, name, *axes[: values.ndim - 1])
+    return (
+        values
+        if rows.grid is None
+        else rows.grid.to_data_array(values, name, *axes[: values.ndim - 1])
+    )
 
 
 def _assemble(
@@ -87,7 +93,7 @@ def _assemble(
     if n_targets:
         y = np.column_stack(columns[start:stop]) if several else columns[start]
     weights = metadata.pop("sample_weight", None)
-    return Block(as_frame(names, columns[:start]), y, weights, **with_real_time(metadata))
+    return Block(as_frame(names, columns[:start]), y, weights, **with_gregorian_time(metadata))
 
 
 def _offset_alike(block: Block, offset: float) -> Block:

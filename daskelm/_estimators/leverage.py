@@ -73,9 +73,9 @@ class LeverageMixin:
                 stacklevel=2,
             )
         if model.classes:
-            rows = rows.apply(targets.labels).apply(targets.class_codes, model.classes)
+            rows = rows.apply(targets.check_labels).apply(targets.class_codes, model.classes)
         else:
-            rows = rows.apply(targets.real_targets)
+            rows = rows.apply(targets.check_real_targets)
         output = inference.Output.of(model, "labels")
         shared = *self._hat(), model.predictor, output
         return rows.map(

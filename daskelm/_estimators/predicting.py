@@ -7,7 +7,7 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from daskelm._data.columns import targets
-from daskelm._data.columns.drift import glance
+from daskelm._data.columns.drift import check_for_drift
 from daskelm._data.offsets import checked_offsets
 from daskelm._data.rows.rows import Rows
 from daskelm._estimators.arguments import (
@@ -104,7 +104,7 @@ class PredictMixin:
         metadata = {"offset": offset_in(X, offset, self._model), "incumbent": against}
         rows = self._rows(X, y, weights, columns=self._columns(), **metadata)
         if exposure is not None:
-            rows = as_rates(rows.apply(targets.real_targets), self._model.exposure)
+            rows = as_rates(rows.apply(targets.check_real_targets), self._model.exposure)
         rows = with_incumbent(rows, self._model, exposed=exposure is not None)
         return self._model.features.columns.check(rows, type(self).__name__)
 
@@ -127,7 +127,7 @@ class PredictMixin:
         output = inference.Output.of(model, kind)
         plain = model.exposure is None and not model.has_offset and offset is None
         if plain and (cells := model.few_rows(X)) is not None:
-            glance(cells, model.features.columns, model.n_rows)
+            check_for_drift(cells, model.features.columns, model.n_rows)
             return output(model.predictor(cells))
         rows, shared = self._to_predict(X, offset), (model.predictor, output, model.n_rows)
         values = rows.map("predict", inference.predict, *shared, like=self._empty_result(output))

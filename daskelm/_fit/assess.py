@@ -7,7 +7,7 @@ import numpy as np
 
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.passes.journal import current_journal
+from daskelm._data.rows.journal import current_journal
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import TrainingTable
 from daskelm._errors import Remedy

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._data.columns.columns import find
+from daskelm._data.columns.columns import find_columns
 from daskelm._data.columns.drift import Drift
-from daskelm._data.columns.inputs import MARGIN
+from daskelm._data.columns.inputs import INPUT_MARGIN
 from daskelm._data.columns.targets import Classes, join_labels, matched_targets
 from daskelm._data.rows.block import Block, Parts, total
 from daskelm._data.rows.rows import Rows
@@ -31,9 +31,8 @@ from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.choose import choose_solver
 from daskelm._terms.dense.readout.elastic import ElasticNet
 from daskelm._terms.dense.readout.solver import Readout, Size
-from daskelm._terms.dense.ridge.ridge import Ridge
-from daskelm._terms.dense.ridge.summaries import RowSummary, Summary
-from daskelm._terms.dense.ridge.summarise import form_of, summarise_block
+from daskelm._terms.dense.ridge.hth_tsqr import RowSummary, Summary
+from daskelm._terms.dense.ridge.ridge import Ridge, form_of, summarise_block
 from daskelm._terms.dense.stage import size_of
 from daskelm._terms.dense.term import Dense
 from daskelm._terms.dense.validation import validate_plain_elm
@@ -121,7 +120,7 @@ def _new_rows(block: Block, layer: Layer, form: str, support: Support | None) ->
     """Their summary, drift and support."""
     if not len(block := block.weighted()):
         return None
-    drift = Drift.of(block.X, layer.inputs.columns, MARGIN)
+    drift = Drift.of(block.X, layer.inputs.columns, INPUT_MARGIN)
     return Parts(
         (summarise_block(block, layer, form), drift, support and support.of(block.X, block.y))
     )
@@ -229,7 +228,7 @@ def _by_name(summary: Summary, own: tuple[str, ...], names: tuple[str, ...]) -> 
     """The summary with its targets in the order of ``names``."""
     if not own or own == names:
         return summary
-    order = find(names, own, "The target of a model")
+    order = find_columns(names, own, "The target of a model")
     return (
         summary if len(own) == 1 else summary.recode(np.eye(len(own))[:, order], np.zeros(len(own)))
     )

@@ -11,19 +11,18 @@ from daskelm._data.codes.axes import Identifiers, column_of
 from daskelm._data.codes.growth import Growth
 from daskelm._data.codes.identifiers import Counts
 from daskelm._data.columns import targets
-from daskelm._data.columns.columns import Columns, flat_cells
+from daskelm._data.columns.columns import Columns, refusing_non_scalars
 from daskelm._data.columns.encoders import Category
-from daskelm._data.columns.fingerprints import example_keys
-from daskelm._data.columns.inputs import widened
+from daskelm._data.columns.inputs import round_outwards
 from daskelm._data.columns.levels import UNSEEN
 from daskelm._data.offsets import with_base, without_base
 from daskelm._data.rows.block import Block, Parts, Sums, total
 from daskelm._data.rows.hashing import hash_rows, mix
 from daskelm._data.rows.rows import Rows
-from daskelm._data.scan.kinds import levels
-from daskelm._data.scan.sample import Sample
+from daskelm._data.scan.kinds import rank_levels
+from daskelm._data.scan.sample import Sample, example_keys
 from daskelm._data.scan.scan import require_rows
-from daskelm._data.scan.tally import MOST_LEVELS, Tally
+from daskelm._data.scan.tally import MAX_LEVELS, Tally
 from daskelm._data.table import TrainingTable
 from daskelm._data.text.cells import Cells
 from daskelm._data.text.packed import Texts, as_arrow
@@ -106,7 +105,7 @@ class NewRows:
         for column in filter(self.growth.has_moved_on, ranked):
             exact = np.array([[ranges[0, column]], [highs[column]]])
             is_time = columns[column].kind == "timestamp"  # A time's end is exact, as in a fit.
-            ranges[1, column] = highs[column] if is_time else widened(exact)[1, 0]
+            ranges[1, column] = highs[column] if is_time else round_outwards(exact)[1, 0]
         return replace(columns, ranges=ranges)
 
     def support(self, model: Model) -> Support | None:
@@ -137,7 +136,7 @@ def _unseen(block: Block, columns: Columns) -> Parts | None:
         return None
     tallies = []
     for index, category in columns.categories.items():
-        with flat_cells(column := block.X.iloc[:, index]):
+        with refusing_non_scalars(column := block.X.iloc[:, index]):
             new = category.read(column) == UNSEEN
         tally = None
         if new.any():
@@ -149,8 +148,10 @@ def _unseen(block: Block, columns: Columns) -> Parts | None:
 
 
 def _with_levels(category: Category, tally: Tally) -> Category:
-    new = levels(replace(tally, verbatim=category.matching == "text"), category.cased).texts
-    texts = pa.concat_arrays([as_arrow(category.levels), as_arrow(new)])[:MOST_LEVELS]
+    new = rank_levels(
+        replace(tally, declared_as_text=category.matching == "text"), category.case_sensitive
+    ).texts
+    texts = pa.concat_arrays([as_arrow(category.levels), as_arrow(new)])[:MAX_LEVELS]
     listed = isinstance(category.levels, tuple) and len(new) <= len(category.levels) < 1000
     return replace(category, levels=tuple(texts.to_pylist()) if listed else Texts.of(texts))
 

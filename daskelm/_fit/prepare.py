@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from daskelm._data.columns.columns import Columns, find
+from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.rows.hashing import draw_seed
 from daskelm._data.rows.rows import Rows
 from daskelm._data.split.dependence import Given
@@ -16,7 +16,7 @@ from daskelm._fit.plan import Plan, make_plan
 from daskelm._fit.settings import Settings
 from daskelm._math.losses.huber import Huber
 from daskelm._terms.dense.layer import Features
-from daskelm._terms.dense.ridge.summarise import LARGEST_SVD
+from daskelm._terms.dense.ridge.hth_tsqr import MAX_SQUARE_WIDTH
 
 
 def first_plan(
@@ -70,7 +70,7 @@ def final_plan(
     if plan.roles.fold_keys:
         table = table.with_examples(fold_key=plan.roles.mark(table.numeric_examples).fold_key)
     # This takes a pass if the layer needed no scan, and the solver must know the number of rows.
-    if plan.roles.splitter or (frozen and frozen.layer.width > LARGEST_SVD):
+    if plan.roles.splitter or (frozen and frozen.layer.width > MAX_SQUARE_WIDTH):
         table = replace(table, rows=table.rows.counted())
     return table, plan
 
@@ -119,7 +119,9 @@ def _directions(monotonic_cst: Any, columns: Columns) -> dict[int, int]:
         return {}
     if isinstance(monotonic_cst, Mapping):
         labels = columns.labels or tuple(map(str, range(columns.count)))
-        places = find(tuple(map(str, monotonic_cst)), labels, "For a monotone constraint, X")
+        places = find_columns(
+            tuple(map(str, monotonic_cst)), labels, "For a monotone constraint, X"
+        )
         given = dict(zip(places, monotonic_cst.values(), strict=True))
     elif len(monotonic_cst) == columns.count:
         given = dict(enumerate(monotonic_cst))

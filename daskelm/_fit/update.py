@@ -12,11 +12,11 @@ from dataclasses import replace
 import numpy as np
 
 from daskelm._data.columns.drift import Drift
-from daskelm._data.columns.inputs import MARGIN
+from daskelm._data.columns.inputs import INPUT_MARGIN
 from daskelm._data.columns.targets import matched_targets
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block, total
-from daskelm._data.rows.passes.journal import current_journal
+from daskelm._data.rows.journal import current_journal
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import one_core
 from daskelm._errors import DriftWarning, OptionError, UserError
@@ -98,7 +98,7 @@ def _without_groups(block: Block) -> Block:
 def _update_by_priors(old: Model, new: NewRows, settings: Settings) -> Model:
     """Let the terms grow, and solve each on the new rows with its old weights as the prior."""
     columns = new.columns_with_ranges(old)
-    if lines := Drift.of(new.sample.X, columns, MARGIN).lines(columns, old.n_rows):
+    if lines := Drift.of(new.sample.X, columns, INPUT_MARGIN).lines(columns, old.n_rows):
         message = f"An update keeps the layer and the tilings. {'. '.join(lines)}."
         warnings.warn(f"{message} If that matters, fit on all rows.", DriftWarning, stacklevel=2)
     rows = TrainingRows(

@@ -8,16 +8,15 @@ import numpy as np
 import onnx
 import pandas as pd
 
-from daskelm._data.columns.calendar import DAY
-from daskelm._data.columns.columns import LARGEST, Columns
+from daskelm._data.columns.calendar import DAY, clock_changes
+from daskelm._data.columns.columns import MAX_MAGNITUDE, Columns
 from daskelm._data.columns.encoders import Category, Time
 from daskelm._data.columns.levels import UNSEEN, as_cells
 from daskelm._data.offsets import largest_offset
-from daskelm._data.text.cells import MISSING
+from daskelm._data.text.cells import MISSING_SPELLINGS
 from daskelm._data.text.dates import COMPACT_YEARS
-from daskelm._data.text.zones import changes
 from daskelm._errors import UserError
-from daskelm._math.onnx_graph import Graph, Value, concatenate, count_up_to, is_free
+from daskelm._math.onnx_graph import Graph, Value, concatenate, count_up_to, is_valid_input_name
 from daskelm._model.model import Model
 from daskelm._model.predictor import Predictor
 from daskelm._model.results.calibration import Calibration
@@ -59,19 +58,19 @@ def _local(numbers: Value, time: Time) -> Value:
             months.astype("M8[s]").astype(float)
         )
         return ((numbers > 1e4 * first) & (numbers < 1e4 * (last + 1))).choose(days, numbers)
-    starts, offsets = changes(time.zone)
+    starts, offsets = clock_changes(time.zone)
     return numbers + count_up_to(numbers, starts).pick(offsets)
 
 
 def _refused(X: Value, columns: Columns) -> Value:
     """The rows for which ``predict`` would raise an error, as a column."""
-    bad = X.apply("Abs") > np.nextafter(LARGEST, 0)
+    bad = X.apply("Abs") > np.nextafter(MAX_MAGNITUDE, 0)
     return (bad if columns.allow_missing else bad | X.apply("IsNaN")).any()
 
 
 def _codes(texts: Value, category: Category) -> Value:
     """A look-up of the usual spellings, each with the code that the model itself gives it."""
-    plain = [*category.levels, *(text for text, _ in category.merged), *MISSING]
+    plain = [*category.levels, *(text for text, _ in category.merged), *MISSING_SPELLINGS]
     for text, value in zip(category.levels, as_cells(category.levels).values.tolist(), strict=True):
         if np.isfinite(value):  # as other programs may write the number
             plain += [f"{text}.0", text.removesuffix(".0"), repr(value), f"{value:.0f}"]
@@ -158,7 +157,7 @@ _OUTPUTS = "prediction", "probabilities"
 def to_onnx(model: Model) -> onnx.ModelProto:
     known = model.features.columns
     for name in input_names(known) or ():
-        if name in _OUTPUTS or not is_free(name):
+        if name in _OUTPUTS or not is_valid_input_name(name):
             raise UserError(f"{name!r} cannot name an ONNX input. Rename it, and train again.")
     X = read(graph := Graph(), known)
     score = partial(_scores, predictor=model.predictor)
@@ -194,7 +193,7 @@ def to_onnx(model: Model) -> onnx.ModelProto:
 
 def _offsets(graph: Graph, model: Model) -> Value:
     name, taken = model.offset_column or "offset", input_names(model.features.columns) or ("X",)
-    if name in (*taken, *_OUTPUTS) or not is_free(name):
+    if name in (*taken, *_OUTPUTS) or not is_valid_input_name(name):
         raise UserError(f"{name!r} cannot name the offset in ONNX. Rename it, and train again.")
     return graph.input(name, float, 1)
 

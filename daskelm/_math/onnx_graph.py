@@ -185,7 +185,3 @@ def _element_type(dtype: Any) -> int:
 def _declaration(name: str, dtype: Any, row_shape: tuple[int, ...]) -> onnx.ValueInfoProto:
     """Return the description of an input or output that has any number of rows."""
     return helper.make_tensor_value_info(name, _element_type(dtype), [None, *row_shape])
-
-
-# Old names, until their users are renamed.
-is_free = is_valid_input_name

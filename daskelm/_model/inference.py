@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._data.columns.drift import glance
+from daskelm._data.columns.drift import check_for_drift
 from daskelm._data.columns.inputs import Inputs
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
@@ -150,7 +150,7 @@ def transform(block: Block, layer: Layer, sparse: bool) -> Matrix:
 
 def predict(block: Block, predictor: Predictor, output: Output, n_trained: int) -> np.ndarray:
     """Weights, if the block has any, are exposures."""
-    glance(block.X, predictor.inputs.columns, n_trained)
+    check_for_drift(block.X, predictor.inputs.columns, n_trained)
     results = output(with_offsets(predictor(block.X), block))
     return results if block.sample_weight is None else (results.T * block.weights).T
 

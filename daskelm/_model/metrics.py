@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.special import logit
 
-from daskelm._data.columns.drift import Drift, glance
-from daskelm._data.columns.targets import Classes, check_weights, labels, real_targets
+from daskelm._data.columns.drift import Drift, check_for_drift
+from daskelm._data.columns.targets import Classes, check_labels, check_real_targets, check_weights
 from daskelm._data.offsets import checked_offsets, with_offsets
 from daskelm._data.rows.block import Block, Parts, Sums
 from daskelm._data.rows.rows import Rows
@@ -64,8 +64,8 @@ def checked_rows(model: Model, rows: Rows) -> Rows:
     """The rows as matrices, with targets of the model's kind."""
     rows = checked_offsets(model.read(rows).apply(check_weights), model.loss)
     if model.classes:
-        return rows.apply(labels)
-    return suited_targets(rows.apply(real_targets), model.loss)
+        return rows.apply(check_labels)
+    return suited_targets(rows.apply(check_real_targets), model.loss)
 
 
 def figures(model: Model, rows: Block, scores: Floats, strangers: Block | None = None) -> Figures:
@@ -99,7 +99,7 @@ def _judge(block: Block, model: Model, kernel: Callable[..., Any]) -> Any:
 
 def _plain_sums(model: Model, block: Block, scores: Floats, truth: Floats) -> Parts:
     weights = block.weights
-    glance(block.X, model.features.columns, model.n_rows)
+    check_for_drift(block.X, model.features.columns, model.n_rows)
     if model.classes:
         return Parts((weights.sum(), weights @ (best_class(scores) == truth)))
     errors = model.loss.inverse_link(scores) - truth

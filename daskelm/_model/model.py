@@ -7,7 +7,7 @@ import numpy as np
 
 from daskelm._data.codes.axes import Axis
 from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.few_rows import FewRows
+from daskelm._data.columns.few_rows import FewRowsReader
 from daskelm._data.columns.targets import Classes, matched_targets
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import Remedy, UserError
@@ -204,8 +204,8 @@ class Model:
         return Predictor(terms, self.support)
 
     @cached_property
-    def few_rows(self) -> FewRows:
-        return FewRows(self.columns)
+    def few_rows(self) -> FewRowsReader:
+        return FewRowsReader(self.columns)
 
     @cached_property
     def spectrum(self) -> Spectrum:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from daskelm._data.columns.encoders import Time
-from daskelm._data.columns.inputs import narrowed
+from daskelm._data.columns.inputs import round_inwards
 from daskelm._data.offsets import with_base, without_base
 from daskelm._data.rows.block import Block
 from daskelm._data.table import TrainingTable
@@ -139,7 +139,7 @@ def find_holes(values: Floats) -> list[tuple[float, float]]:
     if not (steps := np.diff(inner)).any():
         return []
     least = max(_HOLE_WIDTH * (inner[-1] - inner[0]), _HOLE_STEPS * np.median(steps[steps > 0]))
-    return [narrowed(inner[i], inner[i + 1]) for i in np.flatnonzero(steps > least)]
+    return [round_inwards(inner[i], inner[i + 1]) for i in np.flatnonzero(steps > least)]
 
 
 def _inside(X: Matrix, hole: tuple[int, float, float]) -> Bools:

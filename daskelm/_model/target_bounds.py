@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from daskelm._data.columns.inputs import widened
+from daskelm._data.columns.inputs import round_outwards
 from daskelm._math.arrays import Bools, Floats
 
 MARGIN = 0.25  # how far a prediction may go beyond the targets' range, as a share of that
@@ -21,7 +21,7 @@ def piles(ranges: Floats, Y: Floats, weights: Floats) -> Bools:
 
 def rounded(ranges: Floats, piled: Bools) -> Floats:
     """An end that is not piled up is one row's target."""
-    return np.where(piled, ranges, widened(ranges))
+    return np.where(piled, ranges, round_outwards(ranges))
 
 
 def with_room(ranges: Floats, piled: Bools) -> Floats:

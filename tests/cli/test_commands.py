@@ -241,8 +241,8 @@ def test_all_that_is_missing_is_said_at_once(cli):
 
 
 def test_demo(cli, monkeypatch):
-    monkeypatch.setattr("daskelm._cli.demo._ROWS", 50_000)
-    monkeypatch.setattr("daskelm._cli.demo._SALES", 5000)
+    monkeypatch.setattr("daskelm._cli.demo._FRIEDMAN_ROWS", 50_000)
+    monkeypatch.setattr("daskelm._cli.demo._SALES_ROWS", 5000)
     shown = cli("demo").stdout
     assert float(re.findall(r"Test +Accuracy (\S+)", shown)[0]) > 0.95
     assert [float(r2) > 0.8 for r2 in re.findall(r"Test +R2 (\S+)", shown)] == [True, True]

@@ -8,11 +8,11 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 import pytest
+from daskelm._fit.profiles import profiles
 
 from daskelm import ELMRegressor, load
 from daskelm._data.rows.block import Block
 from daskelm._fit.forecast.sketches import sketches
-from daskelm._fit.profiles import profiles
 
 TRAIN = "train", "t.csv", "--time-column", "day", "--neurons", 10, "-o", "m.elm"
 SHOPS = ["007", "=A1", "<b>"]

@@ -23,7 +23,7 @@ def read(cells, given=None):
     columns = HiddenLayer(1).fit(frame(cells))._features.columns
     rows = Rows.of(frame(cells if given is None else given)).apply(columns.read)
     values = rows.map("read", lambda block: block.X[:, 0], like=np.empty(0))
-    if given is None and columns[0].is_input:
+    if given is None and columns[0].is_numeric:
         ends = np.array([np.nanmin(values), np.nanmax(values)])
         np.testing.assert_allclose(columns.ranges[:, 0], ends, atol=0.01 * np.ptp(ends))  # rounded
     return values

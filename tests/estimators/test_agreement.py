@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import sklearn
+from daskelm._terms.tiles.tune import Judge
 from sklearn.feature_selection import RFE, SelectFromModel
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
@@ -13,7 +14,6 @@ from sklearn.preprocessing import StandardScaler
 
 from daskelm import DependenceWarning, DriftWarning, ELMClassifier, ELMRegressor, load
 from daskelm._terms.tiles import budget
-from daskelm._terms.tiles.tune import Judge
 from tests.helpers import regression, sales
 
 X, y = regression(1000)

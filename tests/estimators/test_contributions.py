@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
+from daskelm._model.shapley import MOST_EXACT, shapley
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from daskelm._data.rows.block import Block
 from daskelm._model.contributions import Contributions
-from daskelm._model.shapley import MOST_EXACT, shapley
 from tests.helpers import classification, contrary, regression
 
 pytestmark = pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")

@@ -11,8 +11,8 @@ import scipy.sparse as sp
 from sklearn.base import clone
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
+from daskelm._cli.actions import train_job
 from daskelm._cli.main import train
-from daskelm._cli.specs import train_job
 from daskelm._fit.settings import with_defaults
 from daskelm._io.format import archive
 from tests.helpers import classification, regression

@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
 from daskelm._data.rows.hashing import draw_seed
-from daskelm._data.rows.passes.progress import observed_by
+from daskelm._data.rows.progress import observed_by
 from daskelm._terms.dense.readout import iterative
 from tests.helpers import assign_folds, classification, frozen, objective, regression, weights
 

@@ -6,13 +6,13 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+from daskelm._fit.prepare.table import TrainingTable
 
 from daskelm import ELMClassifier, ELMRegressor
 from daskelm._data.rows.rows import Rows
 from daskelm._data.split.roles import Roles
 from daskelm._fit.fit import STAGES
 from daskelm._fit.plan import Plan
-from daskelm._fit.prepare.table import TrainingTable
 from daskelm._terms.dense.readout.choose import choose_solver
 from daskelm._terms.dense.readout.options import ReadoutOptions
 from daskelm._terms.dense.readout.solver import Size

@@ -10,7 +10,7 @@ from scipy.optimize import isotonic_regression, nnls
 from sklearn.frozen import FrozenEstimator
 
 from daskelm import ELMClassifier, ELMRegressor, load
-from daskelm._math.kernels.isotonic import pool
+from daskelm._math.kernels.active_set import pool_adjacent_violators
 from daskelm._math.optimise.first_order import Measured, projected_gradients
 from daskelm._terms.tiles import budget
 from tests.helpers import contrary, worst_move
@@ -30,7 +30,9 @@ def test_pooling_is_isotonic_regression(direction):
     rng = np.random.default_rng(0)
     values, weights = rng.normal(size=(2, 8, 3)), rng.uniform(0.1, 5, (2, 8, 3))
     pooled = values.copy()
-    pool(pooled.ravel(), weights.ravel(), np.array([[0, 48, 3, 8, 7, direction]]))
+    pool_adjacent_violators(
+        pooled.ravel(), weights.ravel(), np.array([[0, 48, 3, 8, 7, direction]])
+    )
     for i, j in np.ndindex(2, 3):
         own = isotonic_regression(
             values[i, :7, j], weights=weights[i, :7, j], increasing=direction > 0

@@ -11,8 +11,8 @@ import pytest
 
 from daskelm import load
 from daskelm._errors import UserError
-from daskelm._io.files.csv.delimited import Dialect
-from daskelm._io.files.reading import DataSpec
+from daskelm._io.files.csv_cells import Dialect
+from daskelm._io.files.data_spec import DataSpec
 from daskelm._io.files.tables import Selection
 from tests.helpers import write_group
 

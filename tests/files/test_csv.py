@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMRegressor, load
-from daskelm._io.files.csv import delimited
-from daskelm._io.files.csv.delimited import CsvFile, Dialect
-from daskelm._io.files.reading import KnownColumns
+from daskelm._io.files import csv_cells
+from daskelm._io.files.csv_cells import CsvFile, Dialect
+from daskelm._io.files.data_spec import KnownColumns
 from tests.files.tools import read
 from tests.helpers import sales
 
@@ -33,7 +33,7 @@ def lines(*rows):
 
 @pytest.fixture(autouse=True)
 def several_batches(monkeypatch):
-    monkeypatch.setattr(delimited, "_BATCH_BYTES", 2000)
+    monkeypatch.setattr(csv_cells, "_BATCH_BYTES", 2000)
 
 
 def write(content):
@@ -246,7 +246,7 @@ def test_in_a_category_only_the_empty_cell_is_a_gap(cli):
 def test_a_long_cell_in_the_first_row(cli, monkeypatch):
     write(with_notes({0: "x" * 200_000}))
     cli(*TRAIN, "--drop", "note", fails="has a row of more than")
-    monkeypatch.setattr(delimited, "_BATCH_BYTES", 2**20)
+    monkeypatch.setattr(csv_cells, "_BATCH_BYTES", 2**20)
     assert len(read("data.csv").X["note"][0]) == 200_000
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from daskelm._errors import UserError
-from daskelm._io.files.sources import Source
+from daskelm._io.files.sources import DataSource
 from tests.files.tools import read
 
 pytestmark = [pytest.mark.usefixtures("cli"), pytest.mark.filterwarnings("error::UserWarning")]
@@ -25,7 +25,9 @@ def make(*names):
 
 def listed(*locations):
     """Return the files that a command would read, relative to the working directory."""
-    return [str(Path(path).relative_to(Path.cwd())) for path in Source.of(locations).local_paths]
+    return [
+        str(Path(path).relative_to(Path.cwd())) for path in DataSource.of(locations).local_paths
+    ]
 
 
 @pytest.mark.parametrize("location", ["d", "d/", "d/*", "d/**", "d/*=*/*"])
@@ -34,7 +36,7 @@ def test_links_are_followed_and_parquet_needs_no_suffix(location):
     Path("d/day=10").symlink_to("../elsewhere")
     Path("d/_SUCCESS").touch()
     assert listed(location) == ["d/_day=3/p.parquet", "d/day=9/000000_0", "d/day=10/p.parquet"]
-    assert Source.of([location]).n_files == 3
+    assert DataSource.of([location]).n_files == 3
 
 
 @pytest.mark.parametrize("location", ["d", "d/**/*.parquet*"])
@@ -77,7 +79,7 @@ def test_tables_with_a_log_are_refused_by_name(log, name):
     make(*files, f"d/{log}")
     for locations in (["d"], ["d/data"], ["d/data/day=1/*.parquet"], ["*/**/*.parquet"], files):
         with pytest.raises(UserError, match=name):
-            Source.of(locations)
+            DataSource.of(locations)
 
 
 def test_a_transactional_hive_table_is_refused():
@@ -117,7 +119,7 @@ def test_a_folder_that_exists_is_no_pattern(tmp_path):
     assert listed("run[0-9]/*.parquet") == ["run1/b.parquet"]
     for name in "run[1]/a.parquet", "run1/b.parquet":
         fsspec.filesystem("memory").pipe_file(f"{tmp_path}/{name}", b"")
-    paths = Source.of([f"memory://{tmp_path}/run[1]/*.parquet"]).listing.paths
+    paths = DataSource.of([f"memory://{tmp_path}/run[1]/*.parquet"]).listing.paths
     assert paths == [f"{tmp_path}/run[1]/a.parquet"]
 
 

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from daskelm._errors import UserError
-from daskelm._io.files.columns.datasets import Arrays
+from daskelm._io.files.data_spec import DataSpec, KnownColumns
+from daskelm._io.files.datasets import Arrays
 from daskelm._io.files.file import RecordingReader
-from daskelm._io.files.reading import DataSpec, KnownColumns
 from daskelm._io.files.tables import Selection
 from tests.files.tools import read, write_parts
 
@@ -158,7 +158,7 @@ def test_the_parts_of_a_row_group_do_not_read_it_from_its_start(monkeypatch):
         return content
 
     monkeypatch.setattr(RecordingReader, "read", counted)
-    monkeypatch.setattr("daskelm._io.files.parquet.reader._BUFFER_BYTES", 2**14)
+    monkeypatch.setattr("daskelm._io.files.parquet_table._BUFFER_BYTES", 2**14)
     with dask.config.set({"daskelm.block-bytes": 160_000}):
         np.testing.assert_array_equal(read("d").X["a"], values)
     assert sum(sizes) < 3 * values.nbytes  # From the start, 20 blocks would read it 10 times.

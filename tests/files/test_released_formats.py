@@ -9,7 +9,7 @@ import pytest
 from sklearn.base import clone
 
 from daskelm import DependenceWarning, load
-from daskelm._data.columns.fingerprints import hash_words
+from daskelm._data.scan.sample import hash_words
 from tests.files.formats.examples import (
     FOLDER,
     X,

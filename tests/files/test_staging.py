@@ -8,7 +8,7 @@ import sys
 import dask
 import pytest
 
-from daskelm._data.rows.passes.checkpoint_folder import checkpoint_folder
+from daskelm._data.rows.journal import checkpoint_folder
 from daskelm._data.storage.staging import scratch_folder, staged_file
 
 # This program keeps a draft and a scratch folder open until it is killed.

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from daskelm._data.rows.block import Block
-from daskelm._io.files.reading import DataSpec
+from daskelm._io.files.data_spec import DataSpec
 
 
 def read(*locations, known=None, **roles):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from zarr.storage import MemoryStore
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
-from daskelm._data.rows.inputs.grid import Grid, extent, flat_positions
+from daskelm._data.rows.inputs.grid import Grid, flat_positions, region_shape
 from daskelm._data.rows.inputs.operands import is_loaded
 from daskelm._data.rows.inputs.variables import as_frame
 from tests.helpers import CountingStore, regression
@@ -210,9 +210,11 @@ def test_blocks_cover_a_grid_once_and_stay_within_their_chunks(axes, n_points):
     positions = np.concatenate([flat_positions(region, shape) for _, region in grid.blocks])
     assert sorted(positions) == list(range(np.prod(shape)))
     np.testing.assert_array_equal(
-        grid.fold(positions, "").values.ravel(), np.arange(len(positions))
+        grid.to_data_array(positions, "").values.ravel(), np.arange(len(positions))
     )
     for cell, region in grid.blocks:
-        assert np.prod(extent(region)) <= n_points
+        assert np.prod(region_shape(region)) <= n_points
         assert all(side.start % size == 0 for side, size in zip(cell, chunk, strict=True))
-        assert all(side.start % size == 0 for side, size in zip(region, grid.block, strict=True))
+        assert all(
+            side.start % size == 0 for side, size in zip(region, grid.block_shape, strict=True)
+        )

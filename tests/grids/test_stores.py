@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 
 from daskelm import ELMRegressor, load
-from daskelm._io.files.reading import DataSpec
+from daskelm._io.files.data_spec import DataSpec
 from tests.helpers import regression
 
 DIMS = ["time", "lat", "lon"]

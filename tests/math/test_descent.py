@@ -9,8 +9,8 @@ from daskelm._data.rows.block import Block
 from daskelm._data.split.splitters import Split
 from daskelm._math.arrays import Stacked, spans
 from daskelm._math.losses import make_loss
-from daskelm._math.optimise.proximal import Diagonal, Penalty, Point, apg
-from daskelm._math.optimise.quadratic import Dense, Factored, QuadraticSolver
+from daskelm._math.optimise.apg_lbfgs import Diagonal, Penalty, Point, apg
+from daskelm._math.optimise.quadratic import DenseCurvature, FactoredCurvature, QuadraticSolver
 from daskelm._terms.dense.readout.descent import Request, _level, loss_sums
 from daskelm._terms.dense.readout.row_sample import sample_rows
 from tests.helpers import classification, frozen, weights
@@ -85,7 +85,9 @@ def test_the_active_set_copes_with_twins_free_coefficients_and_any_start(seed, n
     A = np.column_stack([A, A[:, :3], np.zeros(n), np.ones(n)])
     penalty = Penalty(*np.outer([0.02, l2], np.arange(30) < 29))
     start, curvature = rng.normal(size=30) * (rng.random(30) < 0.5), A.T @ A / n
-    coef, _ = QuadraticSolver(Dense(curvature)).solve(A.T @ y / n, penalty, start, 1e-10, 200)
+    coef, _ = QuadraticSolver(DenseCurvature(curvature)).solve(
+        A.T @ y / n, penalty, start, 1e-10, 200
+    )
     assert abs(penalty.violation(coef, A.T @ (A @ coef - y) / n)).max() < 1e-9
 
 
@@ -97,7 +99,9 @@ def test_the_active_set_copes_with_twins_free_coefficients_and_any_start(seed, n
 )
 def test_quadratic_solver_matches_coordinate_descent(seed, ratio, shape, factored):
     (n, d), (A, y) = shape, least_squares(seed, *shape)
-    curvature = Factored(Stacked.of(A / np.sqrt(n))) if factored else Dense(A.T @ A / n)
+    curvature = (
+        FactoredCurvature(Stacked.of(A / np.sqrt(n))) if factored else DenseCurvature(A.T @ A / n)
+    )
     penalty = Penalty(np.full(d, 0.03 * ratio), np.full(d, 0.03 * (1 - ratio)))
     coef, violation = QuadraticSolver(curvature).solve(
         A.T @ y / n, penalty, np.zeros(d), 1e-11, 200

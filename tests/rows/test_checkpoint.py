@@ -15,9 +15,8 @@ import zarr
 from sklearn.base import clone
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
-from daskelm._data.rows.passes.checkpoint_folder import checkpoint_folder
-from daskelm._data.rows.passes.journal import recorded_in
-from daskelm._data.rows.passes.progress import observed_by
+from daskelm._data.rows.journal import checkpoint_folder, recorded_in
+from daskelm._data.rows.progress import observed_by
 from daskelm._data.rows.rows import Rows
 from daskelm._io.format.checkpoint import Checkpoint
 from tests.helpers import CountingStore, classification, sales, write_group

@@ -18,8 +18,7 @@ import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
 
 from daskelm import ELMRegressor, load
-from daskelm._data.rows.passes.checkpoint_folder import checkpoint_folder
-from daskelm._data.rows.passes.journal import Journal, recorded_in
+from daskelm._data.rows.journal import Journal, checkpoint_folder, recorded_in
 from daskelm._data.rows.rows import Rows
 from daskelm._io.format.checkpoint import Checkpoint
 from tests.helpers import regression, write_group

@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from daskelm import ELMClassifier, ELMRegressor
 from daskelm._data.rows.inputs.blocking import block_edges
-from daskelm._data.rows.passes.progress import observed_by
+from daskelm._data.rows.progress import observed_by
 from daskelm._data.rows.rows import Rows
 from tests.helpers import CountingStore, classification, frozen, regression, write_group
 

@@ -15,8 +15,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 from daskelm import load
 from daskelm._data.storage.locations import locate
 from daskelm._data.storage.staging import staged_file, staged_folder
+from daskelm._io.files.data_spec import DataSpec
 from daskelm._io.files.file import File
-from daskelm._io.files.reading import DataSpec
 from tests.helpers import sales
 
 TABLE = sales(60)

@@ -23,7 +23,7 @@ TABLE = sales(3000)
 def on_cluster(client, cli, monkeypatch):
     TABLE.to_parquet("sales.parquet", row_group_size=170)
     cli("train", "sales.parquet", "--target", "price", "--neurons", 10, "-o", "m.elm")
-    monkeypatch.setattr(zarr_output, "_CHUNK_ROWS", 128)
+    monkeypatch.setattr(zarr_output, "_MAX_CHUNK_ROWS", 128)
     with dask.config.set({"scheduler": client, "daskelm.block-bytes": 10_000}):
         yield
 
@@ -33,7 +33,7 @@ def test_predictions_and_stores(seen, on_cluster, cli, monkeypatch):
     at_client, write = [], writing._write
     monkeypatch.setattr(writing, "_write", lambda *a: at_client.append(1) or write(*a))
     if not seen:
-        monkeypatch.setattr(writing, "is_in_sight", lambda draft: False)
+        monkeypatch.setattr(writing, "can_see_draft", lambda draft: False)
     for output in "out.zarr", "out/", "out/":  # the last replaces a folder of its own
         cli("predict", "m.elm", "sales.parquet", "--keep", "rooms", "-o", output)
     cli("convert", "sales.parquet", "--target", "price", "-o", "store.zarr")
@@ -59,7 +59,7 @@ def test_each_chunk_is_written_once_and_whole(sizes, height, random):
             written.extend(values)
 
     written, edges = [], np.cumsum([0, *sizes]).tolist()
-    sink = zarr_output._RowSink(Path(), {"x": Recorder()}, height, sum(sizes))
+    sink = zarr_output._RowWriter(Path(), {"x": Recorder()}, height, sum(sizes))
     rests = [
         sink.write(0, a, {"x": np.arange(a, a + n)}) for a, n in zip(edges, sizes, strict=False)
     ]

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMRegressor, load
-from daskelm._io.files.parquet import reader as parquet
+from daskelm._io.files import parquet_table as parquet
 from tests.helpers import regression, sales
 
 TABLE = sales()
@@ -51,7 +51,7 @@ def test_three_passes_download_the_used_columns_three_times(
 def test_nested_and_constant_columns_of_a_split_row_group(
     most_fetched, s3, bucket, cli, monkeypatch, small_blocks
 ):
-    monkeypatch.setattr(parquet, "_MOST_FETCHED", most_fetched)
+    monkeypatch.setattr(parquet, "_MAX_DOWNLOAD_BYTES", most_fetched)
     table = TABLE.assign(tags=[{"n": [index]} for index in range(300)])
     s3.pipe(
         f"{bucket}/t/year=7/a.parquet", table.to_parquet(data_page_size=100, write_batch_size=20)

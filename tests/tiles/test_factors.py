@@ -9,14 +9,14 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+from daskelm._io.format.consistency import checked
 
 from daskelm import ELMClassifier, ELMRegressor, load
 from daskelm._data.codes import identifiers
 from daskelm._data.codes.coded import Coded
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.passes.progress import observed_by
+from daskelm._data.rows.progress import observed_by
 from daskelm._io.format.checkpoint import Checkpoint
-from daskelm._io.format.consistency import checked
 from daskelm._io.onnx import to_onnx
 from daskelm._math.losses.squared import SquaredError
 from daskelm._terms.factors import fit, kernels, sweeps, tune

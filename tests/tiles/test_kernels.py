@@ -1,6 +1,5 @@
 """The compiled loops against their definitions, and the solver against a direct one."""
 
-import pickle
 from functools import partial
 
 import numpy as np
@@ -13,14 +12,13 @@ from sklearn.linear_model import LogisticRegression
 
 from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded, Offset
-from daskelm._math.kernels.packing import Travelling
-from daskelm._math.kernels.search import rank
+from daskelm._math.kernels.search import find_bins
 from daskelm._math.losses import make_loss
 from daskelm._terms.tiles import kernels
 from daskelm._terms.tiles.backfit import backfit
 from daskelm._terms.tiles.choose import Draw
 from daskelm._terms.tiles.kernels import SHIFT
-from daskelm._terms.tiles.solve import Problem, TileSums, solve
+from daskelm._terms.tiles.solve import Problem, solve
 from daskelm._terms.tiles.term import Tiles, Tilings
 
 AXES = Axis(0, "value", 300, 600, np.arange(299.0)), Axis(1, "level", 7), Axis(2, "level", 100_001)
@@ -58,7 +56,7 @@ def test_looking_up_and_scattering_are_products_with_the_matrix(seed, n_rows, mo
 @given(st.lists(st.integers(-5, 5), max_size=9, unique=True))
 def test_a_rank_counts_the_edges_below(edges):
     edges, values = np.sort(np.array(edges, float)), np.r_[-6:6:0.5, np.nan]
-    rank(values, edges, 77, codes := np.empty(len(values), np.uint32))
+    find_bins(values, edges, 77, codes := np.empty(len(values), np.uint32))
     np.testing.assert_array_equal(codes, [*np.searchsorted(edges, values[:-1]), 77])
 
 
@@ -138,17 +136,6 @@ def test_tilings_that_lead_outside_their_weights_are_refused():
             Tilings(tilings.cuts, tilings.masks, tilings.starts // 2),
             np.ones((1, tilings.n_tiles // 2)),
         )
-
-
-@given(st.integers(0, 999), st.sampled_from([1, 256, 700]), st.sampled_from([0, 1e-200, 1, 1e200]))
-def test_arrays_travel_in_three_bytes_with_the_precision_of_float32(seed, size, scale):
-    values = scale * np.random.default_rng(seed).normal(size=(2, size))
-    atol = 1e-7 * np.abs(values).max()
-    sent = pickle.dumps(Travelling(values))
-    np.testing.assert_allclose(pickle.loads(sent).values, values, atol=atol, rtol=0)
-    assert len(sent) < 3.1 * values.size + 500
-    sums = pickle.loads(pickle.dumps(TileSums(1.0, values, np.abs(values))))
-    np.testing.assert_allclose([sums.gradient, sums.curvature], [values, abs(values)], 0, 2 * atol)
 
 
 def test_a_sweep_gives_each_tiles_curvature():

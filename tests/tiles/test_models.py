@@ -13,7 +13,7 @@ from sklearn.base import clone
 from sklearn.metrics import log_loss
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
-from daskelm._data.rows.passes.progress import observed_by
+from daskelm._data.rows.progress import observed_by
 from daskelm._io.format.checkpoint import Checkpoint
 from daskelm._terms.tiles import budget
 from tests.helpers import CountingStore, frozen, regression, weights, write_group

@@ -10,13 +10,13 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from daskelm._io.format.consistency import checked
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
 from daskelm import ELMClassifier, ELMRegressor, load
 from daskelm._data.codes import identifiers, precision
 from daskelm._io.format.checkpoint import Checkpoint
-from daskelm._io.format.consistency import checked
 from daskelm._terms.factors.term import Factors
 from daskelm._terms.tiles import budget
 from daskelm._terms.tiles import update as memory

@@ -6,9 +6,9 @@ from daskelm._cli.jobs.models import EvaluateJob, describe_file, export_file, me
 from daskelm._cli.jobs.predict import PredictJob
 from daskelm._cli.jobs.report import ReportJob
 from daskelm._cli.jobs.train import TrainJob
-from daskelm._data.rows.passes.progress import observed_by
-from daskelm._io.files.csv.delimited import Dialect
-from daskelm._io.files.reading import DataSpec
+from daskelm._data.rows.progress import observed_by
+from daskelm._io.files.csv_cells import Dialect
+from daskelm._io.files.data_spec import DataSpec
 from daskelm._io.report.facts import Facts
 
 __all__ = [

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import OptionError
-from daskelm._io.files.columns.datasets import Dataset
-from daskelm._io.files.columns.selection import Selection
-from daskelm._io.files.columns.tables import Table
-from daskelm._io.files.reading import DataSpec, KnownColumns, labelled_rows
-from daskelm._io.files.task import Style, style_of
+from daskelm._io.files.data_spec import DataSpec, KnownColumns, labelled_rows
+from daskelm._io.files.datasets import Dataset
+from daskelm._io.files.tables import Selection, Table
+from daskelm._io.files.task import TargetType, target_type_of
 from daskelm._model.exposure import as_rates
 from daskelm._model.incumbent import with_incumbent
 from daskelm._model.model import Model
@@ -28,21 +27,21 @@ def known_columns(model: Model) -> KnownColumns:
     )
 
 
-def target_style(model: Model) -> Style:
-    return style_of(model.classes.labels if model.classes else None)
+def model_target_type(model: Model) -> TargetType:
+    return target_type_of(model.classes.labels if model.classes else None)
 
 
-def target_rows(dataset: Dataset, selection: Selection, style: Style) -> Rows:
+def target_rows(dataset: Dataset, selection: Selection, target_type: TargetType) -> Rows:
     """The rows that have a target, which a table's columns name."""
     names = selection.targets if isinstance(dataset, Table) else ()
-    return replace(labelled_rows(dataset, selection, style), target_names=names)
+    return replace(labelled_rows(dataset, selection, target_type), target_names=names)
 
 
 @contextmanager
 def scoring_rows(data: DataSpec, model: Model) -> Iterator[Rows]:
     data = with_offset(with_exposure(data, model), model)
     with data.open(known_columns(model)) as (dataset, selection):
-        rows = target_rows(dataset, selection, target_style(model))
+        rows = target_rows(dataset, selection, model_target_type(model))
         rows = with_incumbent(as_rates(rows, data.exposure), model, bool(data.exposure))
         yield model.features.columns.check(rows)
 

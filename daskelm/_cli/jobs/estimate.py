@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from daskelm._data.rows.passes.journal import Journal, recorded_in
+from daskelm._data.rows.journal import Journal, recorded_in
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import active_client, n_threads, one_core
 from daskelm._errors import UserError

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from daskelm._cli.jobs.data import scoring_rows
-from daskelm._data.columns.drift import warn_of
-from daskelm._data.rows.passes.progress import note
+from daskelm._data.columns.drift import warn_of_drift
+from daskelm._data.rows.progress import note
 from daskelm._data.storage.locations import Location
 from daskelm._data.storage.staging import staged_file
 from daskelm._errors import UserError, require
 from daskelm._fit.merge import check_mergeable, merge
+from daskelm._io.files.data_spec import DataSpec
 from daskelm._io.files.output.safety import check_output, overlap
-from daskelm._io.files.reading import DataSpec
 from daskelm._io.format.model import read_model, write_model
 from daskelm._io.report.facts import Facts, describe
 from daskelm._model.inference import Interval
@@ -30,7 +30,7 @@ class EvaluateJob:
         quantiles = None if self.quantiles is None else Interval.at(model, self.quantiles)
         with scoring_rows(self.data, model) as rows:
             metrics, drift = score(model, rows, quantiles)
-        warn_of(drift)
+        warn_of_drift(drift)
         if dropped := (rows.n_rows or 0) - metrics["rows"]:
             note(f"Rows dropped for lack of a target or a weight above 0: {dropped:,}")
         return metrics

@@ -10,7 +10,7 @@ import numpy as np
 
 from daskelm._data.rows.rows import Rows
 from daskelm._io.files.file import File
-from daskelm._io.files.sources import Source
+from daskelm._io.files.sources import DataSource
 from daskelm._math.arrays import Ints
 from daskelm._model.provenance import Origin, Provenance
 
@@ -19,7 +19,7 @@ _SAMPLE_BYTES = 2**16  # at the start, the middle and the end of a local file
 _CREDENTIALS = re.compile(r"(?<=://)([^/@:]*:(?!\d+/)[^@]*@([^/?#]*@)?|[^/?#]*@)")
 
 
-def origin_of(source: Source, rows: Rows) -> Origin:
+def origin_of(source: DataSource, rows: Rows) -> Origin:
     """With no rows counted yet."""
     if source.listing.format == "zarr":
         contents = [rows.identity().encode()]
@@ -29,7 +29,7 @@ def origin_of(source: Source, rows: Rows) -> Origin:
     return Origin(without_secrets(source.name), 0, np.frombuffer(digests, "<i8"))
 
 
-def warn_if_seen(provenance: Provenance, source: Source, marks: Ints) -> None:
+def warn_if_seen(provenance: Provenance, source: DataSource, marks: Ints) -> None:
     if len(seen := np.flatnonzero(provenance.has_seen(marks))):
         name = posixpath.basename(without_secrets(source.listing.paths[seen[0]]))
         more = f" and {len(seen) - 1:,} more of these files" * (len(seen) > 1)

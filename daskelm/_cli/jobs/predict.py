@@ -6,14 +6,14 @@ from functools import cached_property
 import numpy as np
 
 from daskelm._cli.jobs.data import known_columns, with_exposure, with_offset
-from daskelm._data.columns.drift import Drift, warn_of
+from daskelm._data.columns.drift import Drift, warn_of_drift
 from daskelm._data.offsets import checked_offsets, with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.storage.locations import Location
 from daskelm._errors import OptionError
+from daskelm._io.files.data_spec import DataSpec
 from daskelm._io.files.output.predictions import PredictionFile
-from daskelm._io.files.reading import DataSpec
-from daskelm._io.files.zarr.gridded import GridTable
+from daskelm._io.files.zarr_stores import GridTable
 from daskelm._io.format.model import read_model
 from daskelm._model.contributions import Contributions
 from daskelm._model.exposure import checked_exposure
@@ -74,7 +74,7 @@ class PredictJob:
                 drift = file.write_grid(rows, kept, *task)
             else:
                 drift = file.write(rows, *task)
-        warn_of(drift.lines(model.features.columns, model.n_rows))
+        warn_of_drift(drift.lines(model.features.columns, model.n_rows))
         return drift.n_rows
 
     @cached_property

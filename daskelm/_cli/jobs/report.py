@@ -6,8 +6,8 @@ from daskelm._cli.jobs.data import scoring_rows
 from daskelm._cli.jobs.origins import without_secrets
 from daskelm._data.storage.locations import Location
 from daskelm._data.storage.staging import staged_file
+from daskelm._io.files.data_spec import DataSpec
 from daskelm._io.files.output.safety import check_output
-from daskelm._io.files.reading import DataSpec
 from daskelm._io.format.model import read_model
 from daskelm._io.report.comparison import compare
 from daskelm._io.report.findings import Findings, gather

@@ -11,16 +11,16 @@ import dask
 
 from daskelm._cli.jobs.data import (
     known_columns,
+    model_target_type,
     target_rows,
-    target_style,
     with_exposure,
     with_offset,
 )
 from daskelm._cli.jobs.estimate import estimate, estimate_update
 from daskelm._cli.jobs.origins import origin_of, warn_if_seen
-from daskelm._data.columns.columns import find
-from daskelm._data.rows.passes.checkpoint_folder import checkpoint_folder
-from daskelm._data.rows.passes.progress import note
+from daskelm._data.columns.columns import find_columns
+from daskelm._data.rows.journal import checkpoint_folder
+from daskelm._data.rows.progress import note
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import setting
 from daskelm._data.storage.locations import Location
@@ -29,10 +29,10 @@ from daskelm._fit.fit import fit
 from daskelm._fit.merge import check_mergeable
 from daskelm._fit.settings import Settings, as_fitted, best_of, with_defaults
 from daskelm._fit.update import check_updatable, update
-from daskelm._io.files.columns.datasets import Dataset
-from daskelm._io.files.columns.selection import Selection
+from daskelm._io.files.data_spec import DataSpec, split_names
+from daskelm._io.files.datasets import Dataset
 from daskelm._io.files.output.safety import check_output
-from daskelm._io.files.reading import DataSpec, split_names
+from daskelm._io.files.tables import Selection
 from daskelm._io.files.task import Task, infer_task
 from daskelm._io.format.checkpoint import checkpointed
 from daskelm._io.format.model import read_model, write_model
@@ -150,7 +150,7 @@ class TrainJob:
         ):
             task = self._task(dataset, selection)
             note(f"Task: {task.name} ({task.reason})")
-            rows = as_rates(target_rows(dataset, selection, task.style), self._data.exposure)
+            rows = as_rates(target_rows(dataset, selection, task.target_type), self._data.exposure)
             if basis:
                 basis.features.columns.check(rows)
             if other := self._validation:
@@ -159,11 +159,11 @@ class TrainJob:
                 )
                 given = stack.enter_context(other.open(width=rows.n_columns))
                 rows = replace(
-                    rows, eval_set=as_rates(target_rows(*given, task.style), other.exposure)
+                    rows, eval_set=as_rates(target_rows(*given, task.target_type), other.exposure)
                 )
             settings = self._settings(task.name == "classification")
             if series := split_names(self.series, dataset.columns):
-                find(series, selection.features, "For --series-column, the list of inputs")
+                find_columns(series, selection.features, "For --series-column, the list of inputs")
                 settings = replace(settings, series=series[0] if len(series) == 1 else series)
             yield rows, settings
 
@@ -176,7 +176,7 @@ class TrainJob:
 
     def _task(self, dataset: Dataset, selection: Selection) -> Task:
         if self._basis:
-            inherited = Task(target_style(self._basis[0]), "as in the saved model")
+            inherited = Task(model_target_type(self._basis[0]), "as in the saved model")
             if self.task in (None, inherited.name):
                 return inherited
             if self.update:

@@ -5,18 +5,23 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from daskelm._data.columns.calendar import PARTS, PERIODS, day_of, parts_of
+from daskelm._data.columns.calendar import (
+    CALENDAR_PARTS,
+    CYCLE_PERIODS,
+    day_number,
+    parts_for_cycles,
+)
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.encoders import Category, Encoder, Time
-from daskelm._data.columns.inputs import between
+from daskelm._data.columns.inputs import round_midpoints
 from daskelm._data.records import require, require_floats, require_indices
 from daskelm._math.arrays import Floats, Ints, Matrix, dense
-from daskelm._math.kernels.search import rank
+from daskelm._math.kernels.search import find_bins
 
 MOST_CODES = 2**17  # along an axis of tiles, whose 32-bit arithmetic takes no more
 _MOST_RANKS = 2**14
 MOST_COLUMNS = 64  # tiles gain nothing from many weak columns, which the dense layer carries
-_PARTS = {"value": lambda values: values, "date": day_of, **PARTS}
+_PARTS = {"value": lambda values: values, "date": day_number, **CALENDAR_PARTS}
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Axis:
     def ranked(cls, column: int, part: str, sample: Floats) -> "Axis":
         present = np.sort(sample[~np.isnan(sample)])
         values = np.unique(present[:: -(-len(present) // _MOST_RANKS) or 1])
-        edges = between(values)
+        edges = round_midpoints(values)
         # Known gaps lie far from every value. A gap that the sample never had counts as the median.
         if len(present) == len(sample):
             gap = int(np.searchsorted(edges, present[len(present) // 2]))
@@ -58,7 +63,7 @@ class Axis:
     def encode(self, values: Floats, out: Ints) -> None:
         if self.edges is not None:
             values = _PARTS[self.part](values)
-            rank(np.ascontiguousarray(values, float), self.edges, self.gap, out)
+            find_bins(np.ascontiguousarray(values, float), self.edges, self.gap, out)
         else:
             out[:] = np.where(values < self.top, values + 1, 0)
         np.minimum(out, self.top, out=out)  # the kernels rely on it
@@ -70,7 +75,7 @@ class Axis:
     @property
     def takes_stand_ins(self) -> bool:
         """A cycle goes on beyond the training rows, and a new level is not like the nearest."""
-        return self.part not in PARTS and self.part != "level"
+        return self.part not in CALENDAR_PARTS and self.part != "level"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,8 +137,10 @@ def _axes(column: int, encoder: Encoder, sample: Floats, trend: bool) -> Iterato
     if isinstance(encoder, Time):
         # Within a single year, the time of year is only the date.
         span = np.nanmax(sample, initial=-np.inf) - np.nanmin(sample, initial=np.inf)
-        third = "time of year" if span > PERIODS["time of year"] else "date"
-        for part in parts_of(encoder.cycles) if trend else ("time of day", "weekday", third):
+        third = "time of year" if span > CYCLE_PERIODS["time of year"] else "date"
+        for part in (
+            parts_for_cycles(encoder.cycles) if trend else ("time of day", "weekday", third)
+        ):
             yield Axis.ranked(column, part, _PARTS[part](sample))
 
 
@@ -146,7 +153,7 @@ def column_of(X: Matrix, index: int) -> Floats:
 def estimated_n_axes(columns: Columns) -> int:
     """Return about how many axes a table will have."""
     times = [kind for kind in columns.encoders.values() if isinstance(kind, Time)][:MOST_COLUMNS]
-    n_calendar_parts = sum(max(len(parts_of(time.cycles)), 3) for time in times)
+    n_calendar_parts = sum(max(len(parts_for_cycles(time.cycles)), 3) for time in times)
     return min(columns.count, MOST_COLUMNS) + n_calendar_parts
 
 

@@ -9,7 +9,7 @@ from daskelm._data.codes.axes import Axis, Identifiers, column_of
 from daskelm._data.codes.identifiers import Counts
 from daskelm._data.columns.calendar import DAY
 from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.inputs import between
+from daskelm._data.columns.inputs import round_midpoints
 from daskelm._math.arrays import Floats, Matrix
 
 _MOVED_ON = 0.02  # the share of new rows beyond a column's end; a few pass any sample's range
@@ -58,7 +58,7 @@ class Growth:
         # Unless they are few, as days are: each of those gets a code.
         if len(np.unique(values)) > 2 * count + 1:
             values = values[np.linspace(0, len(values) - 1, int(count) + 1).astype(int)]
-        edges = between(np.unique(np.r_[ends, values]))[: max(most_codes - axis.n_codes, 0)]
+        edges = round_midpoints(np.unique(np.r_[ends, values]))[: max(most_codes - axis.n_codes, 0)]
         edges = edges[edges > axis.edges.max(initial=-np.inf)]
         return replace(axis, n_codes=axis.n_codes + len(edges), edges=np.r_[axis.edges, edges])
 

@@ -33,7 +33,7 @@ class Counts:
 
     def __add__(self, other: "Counts") -> "Counts":
         values, index = np.unique(np.r_[self.values, other.values], return_inverse=True)
-        if not (self.complete and other.complete and len(values) <= tally.MOST_LEVELS):
+        if not (self.complete and other.complete and len(values) <= tally.MAX_LEVELS):
             return Counts(np.empty(0), np.empty(0), complete=False)
         return Counts(values, np.bincount(index, np.r_[self.rows, other.rows], len(values)))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from daskelm._data.codes.axes import Axis, Identifiers, RemainderAxis
-from daskelm._data.columns.calendar import DAY, PARTS
+from daskelm._data.columns.calendar import CALENDAR_PARTS, DAY
 from daskelm._math.onnx_graph import Value, concatenate, count_up_to
 
 _CALENDAR_DAYS = 146_097  # 400 years, after which dates repeat
@@ -40,7 +40,7 @@ def _part(X: Value, values: Value, axis: Axis) -> Value:
     if axis.part == "date":
         return days
     period = 7 if axis.part == "weekday" else _CALENDAR_DAYS
-    table = PARTS[axis.part](DAY * np.arange(period)).astype(np.int16)
+    table = CALENDAR_PARTS[axis.part](DAY * np.arange(period)).astype(np.int16)
     places = _without_gaps(days.modulo(float(period))).astype(np.int64).pick(table)
     return days.apply("IsNaN").choose(days, places.astype(float))
 

@@ -242,13 +242,13 @@ class TimeSummary:
         The mean, variance and range of the local times.
     zones
         The zones that the blocks' dtypes name, where "" stands for a dtype without one.
-    stamps : array of shape (n_samples, 2)
+    offset_samples : array of shape (n_samples, 2)
         The instant and the UTC offset of some of the times that state an offset.
     """
 
     moments: Moments
     zones: tuple[str, ...]
-    stamps: Floats
+    offset_samples: Floats
 
     @classmethod
     def of(cls, seconds: Floats, offsets: Floats, weights: Floats, zone: str = "") -> "TimeSummary":
@@ -262,7 +262,7 @@ class TimeSummary:
         return TimeSummary(
             moments=self.moments + other.moments,
             zones=tuple(sorted({*self.zones, *other.zones})),
-            stamps=_thin(np.r_[self.stamps, other.stamps]),
+            offset_samples=_thin(np.r_[self.offset_samples, other.offset_samples]),
         )
 
     @property
@@ -271,7 +271,7 @@ class TimeSummary:
         named = list(filter(None, self.zones))
         if len(named) == 1:
             return named[0]
-        return _infer_zone(*self.stamps.T) if len(self.stamps) else ""
+        return _infer_zone(*self.offset_samples.T) if len(self.offset_samples) else ""
 
 
 def _thin(samples: Floats) -> Floats:
@@ -285,11 +285,3 @@ def _thin(samples: Floats) -> Floats:
     instants = samples[:, 0]
     grid = np.linspace(instants[0], instants[-1], _MAX_OFFSET_SAMPLES)
     return samples[np.unique(instants.searchsorted(grid))]
-
-
-# Old names, kept until their importers follow.
-PARTS = CALENDAR_PARTS
-PERIODS = CYCLE_PERIODS
-day_of = day_number
-has_month = supports_month_cycle
-parts_of = parts_for_cycles

@@ -26,7 +26,7 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.text.notation import PLAIN, Notation
 from daskelm._errors import Remedy, UserError
 from daskelm._math.arrays import Floats, Matrix, dense
-from daskelm._math.kernels.columns import all_within, as_reals
+from daskelm._math.kernels.columns import all_within, as_floats
 
 MAX_MAGNITUDE = 1e150  # Beyond this, sums of squares overflow.
 LEAVE_OUT = Remedy("Leave it out of X.", "Leave it out (--drop).")
@@ -56,7 +56,7 @@ class Columns:
         The encoder of each column that needs one. The others are plain numbers without gaps.
     ranges : array of shape (2, count)
         Each column's least and greatest value in training, or NaN if that is unknown.
-    lenient
+    ignores_kinds
         Whether times, numbers and booleans may stand for each other, with times as seconds since
         1970. This is true only of models that were saved in file format 1.
     trends
@@ -75,7 +75,7 @@ class Columns:
     allow_missing: bool
     encoders: dict[int, Encoder]
     ranges: Floats
-    lenient: bool = False
+    ignores_kinds: bool = False
     trends: dict[int, bool] = field(default_factory=dict)
     notation: Notation | None = PLAIN
     monotone: dict[int, int] = field(default_factory=dict)
@@ -184,7 +184,7 @@ class Columns:
         X = np.empty(block.X.shape, order="F")
         for column, (_, cells) in enumerate(block.X.items()):
             encoder = self[column]
-            if self.lenient and isinstance(encoder, Numeric):
+            if self.ignores_kinds and isinstance(encoder, Numeric):
                 encoder = AnyKind(encoder.gap_share, notation=None)
             try:
                 with refusing_non_scalars(cells):
@@ -316,7 +316,7 @@ def check_matrix(X: Any, block: Block, columns: Columns) -> Matrix:
     if X.shape[1] != columns.count:
         raise UserError(f"Block {block.index} of X has {X.shape[1]} columns, not {columns.count}.")
     values = X.data if is_sparse else X
-    if X.dtype.kind != "f" or all_within(as_reals(np.ravel(values, "K")), MAX_MAGNITUDE):
+    if X.dtype.kind != "f" or all_within(as_floats(np.ravel(values, "K")), MAX_MAGNITUDE):
         return X
 
     is_bad = np.abs(values, dtype=float) >= MAX_MAGNITUDE
@@ -335,11 +335,3 @@ def check_matrix(X: Any, block: Block, columns: Columns) -> Matrix:
         row, column = np.argwhere(is_bad)[0]
     name = column if columns.names is None else repr(columns.names[column])
     raise UserError(f"X has {problem} in column {name}, {block.place(row)}.")
-
-
-# Old names, kept until their importers follow.
-LARGEST = MAX_MAGNITUDE
-completed = records_to_frame
-find = find_columns
-flat_cells = refusing_non_scalars
-loosely = normalise_name

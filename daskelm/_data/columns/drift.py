@@ -108,8 +108,3 @@ def check_for_drift(X: Matrix, columns: Columns, n_trained: int) -> None:
 
 def _percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.01 else "under 1%"
-
-
-# Old names, kept until their importers follow.
-glance = check_for_drift
-warn_of = warn_of_drift

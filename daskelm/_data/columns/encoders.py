@@ -59,10 +59,9 @@ class Numeric:
     """
 
     gap_share: float = 0.0
-    lenient: bool = False  # Unused, but still in the stored schema.
     notation: Notation | None = PLAIN
     kind: ClassVar[str] = "number"
-    is_input: ClassVar[bool] = True  # Whether what `read` returns is an input itself.
+    is_numeric: ClassVar[bool] = True  # Whether what `read` returns is an input itself.
     forgotten_share: ClassVar[float] = 0.0  # Only a `Category` has levels to forget.
     _refused_meanings: ClassVar[tuple[Meaning, ...]] = (Meaning.TIMESTAMP,)
 
@@ -269,7 +268,7 @@ class Category:
         Each indicator's share of the training weight.
     matching
         How numerals are compared with the levels.
-    cased
+    case_sensitive
         Whether spellings that differ in letter case are different levels.
     merged
         A (spelling, level) pair for each other spelling that a level had in training.
@@ -282,11 +281,11 @@ class Category:
     n_common: int
     means: Floats
     matching: Matching
-    cased: bool = True
+    case_sensitive: bool = True
     merged: tuple[tuple[str, str], ...] = ()
     dropped_share: float = 0.0
     kind: ClassVar[str] = "category"
-    is_input: ClassVar[bool] = False
+    is_numeric: ClassVar[bool] = False
 
     @property
     def width(self) -> int:
@@ -346,7 +345,7 @@ class Category:
 
     @cached_property
     def _index(self) -> LevelIndex:
-        return LevelIndex(self.levels, self.matching, self.cased)
+        return LevelIndex(self.levels, self.matching, self.case_sensitive)
 
 
 Encoder: TypeAlias = Numeric | Category

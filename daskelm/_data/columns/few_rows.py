@@ -137,7 +137,3 @@ def _read_time(cell: Any, encoder: Time) -> float:
     if encoder.differs_from_utc:
         seconds += float(utc_offsets_at(seconds, encoder.zone))
     return seconds
-
-
-# Old names, kept until their importers follow.
-FewRows = FewRowsReader

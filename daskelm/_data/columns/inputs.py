@@ -17,7 +17,7 @@ import scipy.sparse as sp
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.moments import Moments
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
-from daskelm._math.kernels.columns import as_reals, standardise
+from daskelm._math.kernels.columns import as_floats, standardise
 
 # Sparse data with up to this many columns takes no more memory, once dense, than a batch of the
 # hidden layer's outputs does. So it is centred like dense data.
@@ -181,7 +181,7 @@ class Inputs:
             for column, span in self.layout.derived.items():
                 self.columns[column].derive(X[:, column], Z[:, span])
             values = Z
-        standardise(as_reals(values), self._kernel_parameters, Z.T)
+        standardise(as_floats(values), self._kernel_parameters, Z.T)
         return Z
 
     @cached_property
@@ -217,11 +217,3 @@ def round_midpoints(values: Floats) -> Floats:
 def _power_of_two_below(limits: Floats | float) -> Floats:
     """Return the greatest power of two that does not exceed each limit."""
     return np.ldexp(0.5, np.frexp(limits)[1])
-
-
-# Old names, kept until their importers follow.
-MARGIN = INPUT_MARGIN
-WIDE = MAX_DENSIFIED_COLUMNS
-between = round_midpoints
-narrowed = round_inwards
-widened = round_outwards

@@ -43,9 +43,9 @@ _CANONICAL_INTEGER_PATTERN = "(0|-?[1-9][0-9]*)"
 _AMBIGUOUS_GAP_SPELLINGS = ("na", "nan", "none", "nat")
 
 
-def level_keys(cells: Cells, matching: Matching, cased: bool = True) -> pa.Array:
+def level_keys(cells: Cells, matching: Matching, case_sensitive: bool = True) -> pa.Array:
     """Return a key for each spelling. Two spellings are one level if their keys are equal."""
-    keys = cells.spellings if cased else fold_case(cells.spellings)
+    keys = cells.spellings if case_sensitive else fold_case(cells.spellings)
     # Words are their own keys. So are canonical integers, which can come by the million.
     needs_key = cells.meanings != Meaning.WORD
     if matching != "float":
@@ -104,10 +104,10 @@ def as_cells(texts: Sequence[str] | np.ndarray | pa.Array) -> Cells:
 class LevelIndex:
     """Looks up the codes of cells among a category's levels: by spelling first, and then by key."""
 
-    def __init__(self, levels: Sequence[str], matching: Matching, cased: bool) -> None:
+    def __init__(self, levels: Sequence[str], matching: Matching, case_sensitive: bool) -> None:
         self._levels = Texts.of(levels)
         self._matching = matching
-        self._case_sensitive = cased
+        self._case_sensitive = case_sensitive
         self._cached_keys: dict[Matching, Texts] = {}
 
     def __reduce__(self) -> tuple:

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from daskelm._math.arrays import Floats, Matrix
-from daskelm._math.kernels.columns import as_reals, moments
+from daskelm._math.kernels.columns import as_floats, moments
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Moments:
         The weighted sum of squared deviations from the mean.
     low, high
         The least and the greatest value, or NaN if there is none.
-    lightest : float
+    min_weight : float
         The smallest weight of any row.
     """
 
@@ -37,14 +37,14 @@ class Moments:
     squares: Floats
     low: Floats
     high: Floats
-    lightest: float
+    min_weight: float
 
     @classmethod
     def of(cls, X: Matrix, weights: Floats) -> "Moments":
         """Return the statistics of a dense or sparse matrix, with one weight for each row."""
         if sp.issparse(X):
             return cls._of_sparse(X, weights)
-        statistics = moments(as_reals(X), np.ascontiguousarray(weights, float))
+        statistics = moments(as_floats(X), np.ascontiguousarray(weights, float))
         count, gaps, mean, squares, low, high = statistics
         return cls(count, gaps, mean, squares, low, high, float(weights.min()))
 
@@ -65,7 +65,7 @@ class Moments:
             squares=squares + weight_of_zeros * mean**2,
             low=low,
             high=high,
-            lightest=float(weights.min()),
+            min_weight=float(weights.min()),
         )
 
     def __add__(self, other: "Moments") -> "Moments":
@@ -80,7 +80,7 @@ class Moments:
             squares=self.squares + other.squares + self.count * other_share * difference**2,
             low=np.fmin(self.low, other.low),
             high=np.fmax(self.high, other.high),
-            lightest=min(self.lightest, other.lightest),
+            min_weight=min(self.min_weight, other.min_weight),
         )
 
     @property

@@ -247,8 +247,3 @@ def _as_floats(values: Any, name: str) -> Floats:
         return values.astype(float, copy=False)
     except (TypeError, ValueError) as error:
         raise UserError(f"{name} must hold real numbers ({error}).") from error
-
-
-# Old names, kept until their importers follow.
-labels = check_labels
-real_targets = check_real_targets

@@ -14,7 +14,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from daskelm._math.arrays import Floats, Ints, Matrix, spans
-from daskelm._math.kernels.columns import as_reals, weighted_bits
+from daskelm._math.kernels.columns import as_floats, sum_bit_patterns
 
 # This many elements of an array are copied at once. Digests of object arrays depend on it.
 _MAX_COPIED_ELEMENTS = 2**18
@@ -52,9 +52,9 @@ def hash_rows(X: Matrix, seed: int) -> Ints:
     # Each value's bits are multiplied by an odd factor for its column, and the products are added.
     factors = mix(np.arange(X.shape[1], dtype=np.uint64), seed) | np.uint64(1)
     if sp.issparse(X):
-        bits = weighted_bits(as_reals(X.data)[:, None], np.ones(1, np.uint64))
+        bits = sum_bit_patterns(as_floats(X.data)[:, None], np.ones(1, np.uint64))
         return mix(sp.csr_array((bits, X.indices, X.indptr), shape=X.shape) @ factors, seed)
-    return mix(weighted_bits(as_reals(X), factors), seed)
+    return mix(sum_bit_patterns(as_floats(X), factors), seed)
 
 
 def digest(*values: Any) -> str:

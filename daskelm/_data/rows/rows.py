@@ -25,13 +25,9 @@ from dask.delayed import Delayed
 from dask.optimization import cull
 from dask.task_spec import DataNode, List, Task, TaskRef
 
+from daskelm._data.rows import progress
 from daskelm._data.rows.block import Block, total
-from daskelm._data.rows.hashing import digest
-from daskelm._data.rows.inputs.blocking import align, check_order
-from daskelm._data.rows.inputs.grid import Grid
-from daskelm._data.rows.inputs.operands import Operand, as_operands
-from daskelm._data.rows.passes import progress
-from daskelm._data.rows.passes.graphs import (
+from daskelm._data.rows.graphs import (
     WorkerBlocks,
     add_in_tree,
     add_on_worker,
@@ -39,9 +35,13 @@ from daskelm._data.rows.passes.graphs import (
     tasks_for_runs,
     uses_query_planning,
 )
-from daskelm._data.rows.passes.journal import Saving, current_journal
-from daskelm._data.rows.passes.tasks import BlockJob, Branch, PartialSum, Step, partial_sum
+from daskelm._data.rows.hashing import digest
+from daskelm._data.rows.inputs.blocking import align, check_order
+from daskelm._data.rows.inputs.grid import Grid
+from daskelm._data.rows.inputs.operands import Operand, as_operands
+from daskelm._data.rows.journal import Saving, current_journal
 from daskelm._data.rows.runtime import active_client, compute, large_graphs, n_threads, setting
+from daskelm._data.rows.tasks import BlockJob, Branch, PartialSum, Step, partial_sum
 from daskelm._errors import UserError
 from daskelm._math.arrays import Matrix, arrays_in, stack_rows
 
@@ -199,7 +199,7 @@ class Rows:
         """Return the same rows with known sizes. This costs a pass if they were unknown."""
         if self.sizes is not None:
             return self
-        return self.with_sizes(self.reduce("count", count))
+        return self.with_sizes(self.reduce("count", count_rows))
 
     def numbered(self) -> "Rows":
         """Return rows that record their ``position`` as they are read, before a step drops any."""
@@ -208,7 +208,7 @@ class Rows:
         return replace(numbered, steps=numbered.steps + self.steps)
 
     def with_sizes(self, counts: Sequence[tuple[int, int]] | None) -> "Rows":
-        """Return the same rows with the sizes that a pass of `count` has found."""
+        """Return the same rows with the sizes that a pass of `count_rows` has found."""
         sizes = dict(counts or ())
         return replace(self, sizes=[sizes.get(index, 0) for index in range(len(self.parts))])
 
@@ -345,7 +345,7 @@ class Rows:
         return compute(add_in_tree(graph, keys), graph, len(indices))
 
 
-def count(block: Block) -> tuple[tuple[int, int]]:
+def count_rows(block: Block) -> tuple[tuple[int, int]]:
     """Return the block's index and length, in a tuple so that a reduction lists all blocks'."""
     return ((block.index, len(block)),)
 

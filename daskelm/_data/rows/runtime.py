@@ -180,7 +180,3 @@ def _memory_needs(per_task: float, at_client: float) -> list[tuple[str, float, i
         for worker in client.scheduler_info(n_workers=-1)["workers"].values():
             needs.append(("a worker", per_task * worker["nthreads"], worker["memory_limit"]))
     return [(where, needed, limit) for where, needed, limit in needs if limit]
-
-
-def release_memory() -> None:
-    """Do nothing. The tuning of tiles still calls this."""

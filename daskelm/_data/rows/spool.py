@@ -21,10 +21,10 @@ from dask.delayed import Delayed
 from dask.task_spec import List, Task, TaskRef
 
 from daskelm._data.rows.block import Block, Parts, total
-from daskelm._data.rows.passes.graphs import WorkerBlocks, split_evenly
-from daskelm._data.rows.passes.tasks import PartialSum
+from daskelm._data.rows.graphs import WorkerBlocks, split_evenly
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import active_client, large_graphs, n_threads
+from daskelm._data.rows.tasks import PartialSum
 from daskelm._data.storage.staging import scratch_folder
 
 # These limit the pieces that one task reads. A worker holds them all in memory at once, whereas a

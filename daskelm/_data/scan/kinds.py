@@ -123,9 +123,9 @@ def fit_encoder(
     parsed = tally.parsed
     if (np.abs(as_cells(parsed.texts).values) >= MAX_MAGNITUDE).any():
         raise UserError(f"X has infinity, or a value beyond 1e150, in column {tally.name!r}.")
-    if kind is Time and parsed.clock:
+    if kind is Time and parsed.time_summary:
         notation = replace(tally.notation, reads="dates")
-        return Time(gap_share, notation=notation, zone=parsed.clock.zone)
+        return Time(gap_share, notation=notation, zone=parsed.time_summary.zone)
     return kind(gap_share, notation=tally.notation)
 
 
@@ -133,8 +133,8 @@ def _fit_category(
     tally: Tally, row_weight: float, all_levels: bool, max_indicators: int
 ) -> Category:
     """Return the encoder of a category, having chosen which levels to keep and give indicators."""
-    cased = tally.declared or are_identifiers(tally.words)
-    texts, weights, other_spellings = rank_levels(tally, cased)
+    case_sensitive = tally.declared or are_identifiers(tally.words)
+    texts, weights, other_spellings = rank_levels(tally, case_sensitive)
     total_weight = weights.sum()
     # Rounding keeps the error of summed weights from pushing a count below a whole number.
     row_counts: Floats = np.round(weights / row_weight, 6)
@@ -157,7 +157,7 @@ def _fit_category(
         n_common=n_common,
         means=indicator_weights / total_weight,
         matching=_matching(tally),
-        cased=cased,
+        case_sensitive=case_sensitive,
         merged=tuple(
             (spelling, texts[code].as_py()) for code, spelling in other_spellings if code < n_kept
         ),
@@ -165,11 +165,11 @@ def _fit_category(
     )
 
 
-def rank_levels(tally: Tally, cased: bool) -> RankedLevels:
+def rank_levels(tally: Tally, case_sensitive: bool) -> RankedLevels:
     """Group a category's spellings into levels, and sort the levels by their weight."""
     spelling_order = _order_by_weight(tally.weights, tally.texts.array)
     spellings = tally.texts.array.take(spelling_order)
-    keys = level_keys(as_cells(tally.texts), _matching(tally), cased)
+    keys = level_keys(as_cells(tally.texts), _matching(tally), case_sensitive)
     encoded = keys.take(spelling_order).dictionary_encode()
     groups = np.asarray(encoded.indices)
     # Arrow numbers the keys as it meets them, so a new maximum is a level's commonest spelling.
@@ -209,7 +209,7 @@ def _order_by_weight(weights: Floats, texts: pa.Array) -> Ints:
 
 def _matching(tally: Tally) -> Matching:
     """Return whether a category compares numerals by their text, or by the number they mean."""
-    return "text" if tally.verbatim else "meaning"
+    return "text" if tally.declared_as_text else "meaning"
 
 
 def _has_long_identifiers(tally: Tally) -> bool:
@@ -217,7 +217,7 @@ def _has_long_identifiers(tally: Tally) -> bool:
 
     Without repeats they are a quantity. If the tally could not keep them, the user is warned.
     """
-    if not tally.long:
+    if not tally.has_long_integers:
         return False
     if not tally.complete:
         warnings.warn(
@@ -278,8 +278,3 @@ def read_times(column: pd.Series) -> Floats:
         row, text = stray
         raise _unclear_date_error(name, text) if looks_like_date(text) else CellError(row, text)
     return cells.numbers
-
-
-# Old names, kept until their importers follow.
-levels = rank_levels
-read_alone = read_without_encoder

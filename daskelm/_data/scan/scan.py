@@ -23,7 +23,7 @@ from daskelm._data.columns.moments import Moments
 from daskelm._data.columns.targets import Classes
 from daskelm._data.rows.block import Block, Parts, Sums
 from daskelm._data.rows.hashing import hash_rows, mix
-from daskelm._data.rows.rows import Rows, count
+from daskelm._data.rows.rows import Rows, count_rows
 from daskelm._data.scan.kinds import MAX_INDICATORS, fit_encoder
 from daskelm._data.scan.sample import Sample, cell_fingerprints, long_integer_keys, target_keys
 from daskelm._data.scan.tally import Tally
@@ -146,13 +146,13 @@ class Scan(Sums):
         encoders = {}
         for column, tally in enumerate(self.tallies.items):
             encoder = fit_encoder(
-                tally, gap_shares[column], moments.lightest, all_levels, max_indicators
+                tally, gap_shares[column], moments.min_weight, all_levels, max_indicators
             )
             if isinstance(encoder, Time) and self.inputs:
                 ranges[:, column] = exact_ranges[:, column]  # A forecast starts at the last time.
                 times = encoder.read(self.inputs.X.iloc[:, column])
                 encoder = replace(encoder, cycles=supported_cycles(times))
-            if not encoder.is_input:
+            if not encoder.is_numeric:
                 ranges[:, column] = np.nan
             if encoder != Numeric():  # Plain numbers without gaps need no encoder of their own.
                 encoders[column] = encoder
@@ -191,7 +191,7 @@ def _parsed_moments(moments: Moments, tallies: tuple[Tally, ...]) -> Moments:
     """
     moments = deepcopy(moments)
     for column, tally in enumerate(tallies):
-        if summary := tally.parsed.clock:
+        if summary := tally.parsed.time_summary:
             for name in "mean", "squares", "low", "high":
                 getattr(moments, name)[column] = getattr(summary.moments, name)[0]
     return moments
@@ -211,7 +211,7 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
         kept = replace(block, position=block.index * _BLOCK_STRIDE + np.arange(len(block)))
     kept = kept.weighted()
     if not len(kept):
-        return Scan(count(block))
+        return Scan(count_rows(block))
     if len(kept) < len(block):
         X = X[block.weights > 0]
     if not isinstance(kept.X, pd.DataFrame):
@@ -220,7 +220,7 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
 
     keys = hash_rows(X, request.seed)
     if tallies:
-        rounded = [column for column, tally in enumerate(tallies.items) if tally.long]
+        rounded = [column for column, tally in enumerate(tallies.items) if tally.has_long_integers]
         keys += long_integer_keys(kept.X, rounded)
     inputs = examples = pairs = None
     if request.layer or request.n_examples:
@@ -242,7 +242,7 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
 
     is_regression = kept.y is not None and not request.classes
     return Scan(
-        sizes=count(block),
+        sizes=count_rows(block),
         n_rows=len(kept),
         moments=Moments.of(X, weights) if request.layer else None,
         tallies=tallies,
@@ -314,7 +314,3 @@ def sample_bytes(n_examples: int, n_rows: int | None, n_columns: int) -> int:
     if n_rows:
         n_kept = min(n_kept, n_rows)
     return _CELL_BYTES * n_columns * n_kept
-
-
-# Old names, kept until their importers follow.
-survey = tally_block

@@ -58,7 +58,7 @@ class Tally:
         The column's name, for messages.
     declared
         Whether the user declared the column a category.
-    verbatim
+    declared_as_text
         Whether it is declared and its values are text, so that "007" and "7" are different.
     complete
         Whether ``texts`` covers every cell. It does not if some cells were typed, or if there were
@@ -69,27 +69,27 @@ class Tally:
         The distinct texts.
     is_word, rows, weights : arrays of shape (n_texts,)
         Whether each text is a word, the number of its rows, and their total weight.
-    clock
+    time_summary
         The range and zone of the column's times, if it has any.
-    durations
+    has_durations
         Whether some cells were typed durations, which are counted as numbers.
-    long
+    has_long_integers
         Whether some integers are so long that floats would round them. They may be identifiers, so
         they are all kept as texts.
     """
 
     name: str
     declared: bool
-    verbatim: bool
+    declared_as_text: bool
     complete: bool
     meanings: Floats
     texts: Texts
     is_word: Bools
     rows: Floats
     weights: Floats
-    clock: TimeSummary | None = None
-    durations: bool = False
-    long: bool = False
+    time_summary: TimeSummary | None = None
+    has_durations: bool = False
+    has_long_integers: bool = False
 
     @classmethod
     def of_typed(cls, name: str, column: pd.Series, values: Floats, weights: Floats) -> "Tally":
@@ -109,22 +109,22 @@ class Tally:
         meanings = np.zeros(len(Meaning))
         meanings[Meaning.MISSING] = n_missing
         meanings[meaning] = len(values) - n_missing
-        clock = None
+        time_summary = None
         if meaning == Meaning.TIMESTAMP and not is_empty:
             offsets = typed_utc_offsets(column, values)
-            clock = TimeSummary.of(values, offsets, weights, zone_of(column))
+            time_summary = TimeSummary.of(values, offsets, weights, zone_of(column))
         return cls(
             name=name,
             declared=False,
-            verbatim=False,
+            declared_as_text=False,
             complete=is_empty,
             meanings=meanings,
             texts=Texts.of([""]),
             is_word=np.array([False]),
             rows=np.array([n_missing], float),
             weights=np.array([weights[is_missing].sum()]),
-            clock=clock,
-            durations=holds_durations(column) and not is_empty,
+            time_summary=time_summary,
+            has_durations=holds_durations(column) and not is_empty,
         )
 
     @classmethod
@@ -133,22 +133,22 @@ class Tally:
         row_counts = np.bincount(cells.rows, minlength=len(cells.spellings))
         is_used = row_counts > 0
         meanings = np.bincount(cells.meanings, row_counts, len(Meaning))
-        clock = None
+        time_summary = None
         if meanings[Meaning.TIMESTAMP] and not declared:
-            clock = TimeSummary.of(cells.numbers, cells.utc_offsets[cells.rows], weights)
+            time_summary = TimeSummary.of(cells.numbers, cells.utc_offsets[cells.rows], weights)
         large = cells.spellings.filter(is_used & (np.abs(cells.values) >= MAX_EXACT_INTEGER))
         return cls(
             name=name,
             declared=declared,
-            verbatim=declared and bool((is_used & ~cells.is_typed & ~cells.empty).any()),
+            declared_as_text=declared and bool((is_used & ~cells.is_typed & ~cells.empty).any()),
             complete=True,
             meanings=meanings,
             texts=Texts.of(cells.spellings),
             is_word=cells.meanings == Meaning.WORD,
             rows=row_counts,
             weights=np.bincount(cells.rows, weights, len(row_counts)),
-            clock=clock,
-            long=bool(is_long_integer(large).any()),
+            time_summary=time_summary,
+            has_long_integers=bool(is_long_integer(large).any()),
         ).deduplicated(n_words_before=0)
 
     def __add__(self, other: "Tally") -> "Tally":
@@ -159,22 +159,22 @@ class Tally:
         return Tally(
             name=self.name,
             declared=self.declared or other.declared,
-            verbatim=self.verbatim or other.verbatim,
+            declared_as_text=self.declared_as_text or other.declared_as_text,
             complete=self.complete and other.complete,
             meanings=self.meanings + other.meanings,
             texts=Texts.of(pa.concat_arrays([self.texts.array, other.texts.array])),
             is_word=np.append(self.is_word, other.is_word),
             rows=np.append(self.rows, other.rows),
             weights=np.append(self.weights, other.weights),
-            clock=total(self.clock, other.clock),
-            durations=self.durations or other.durations,
-            long=self.long or other.long,
+            time_summary=total(self.time_summary, other.time_summary),
+            has_durations=self.has_durations or other.has_durations,
+            has_long_integers=self.has_long_integers or other.has_long_integers,
         ).deduplicated(n_words_before=max(self.is_word.sum(), other.is_word.sum()))
 
     @cached_property
     def notation(self) -> Notation:
         """How the column writes its amounts, dates or durations."""
-        if self.durations:
+        if self.has_durations:
             return Notation("durations")
         if self.declared or not self.complete or self._sample_has_no_notation():
             return PLAIN
@@ -197,7 +197,7 @@ class Tally:
     @cached_property
     def parsed(self) -> "Tally":
         """The same tally, after its notation has rewritten words as plain numbers or dates."""
-        if self.notation == PLAIN or self.durations:
+        if self.notation == PLAIN or self.has_durations:
             return self
         cells = self.notation.to_plain(as_cells(self.texts))
         return replace(
@@ -206,7 +206,7 @@ class Tally:
             texts=Texts.of(cells.spellings),
             is_word=cells.meanings == Meaning.WORD,
             # Amounts get a summary too, whose moments replace those of the unread words.
-            clock=TimeSummary.of(cells.values, cells.utc_offsets, self.weights),
+            time_summary=TimeSummary.of(cells.values, cells.utc_offsets, self.weights),
         )
 
     @property
@@ -232,7 +232,7 @@ class Tally:
             raise _too_many_values(self.name, f"{MAX_LEVELS:,} different values")
         # Some hexadecimal identifiers happen to be numerals, so more words allow more numerals.
         max_quantities = max(MAX_QUANTITIES, n_words)
-        if self.long or self.declared:
+        if self.has_long_integers or self.declared:
             max_quantities = MAX_LEVELS
         complete = self.complete and n_texts - n_words <= max_quantities
         if not complete:
@@ -280,7 +280,3 @@ def _refuse_written_quantities(tally: Tally) -> None:
             f"as text, such as {pc.max(tally.texts.array).as_py()!r}.",
             remedies.get(notation.reads, "Make them numbers."),
         )
-
-
-# Old names, kept until their importers follow.
-MOST_LEVELS = MAX_LEVELS

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from daskelm._data.columns.encoders import CellError
-from daskelm._data.columns.fingerprints import hash_words
 from daskelm._data.columns.levels import level_keys
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import mix
 from daskelm._data.scan.kinds import read_times
+from daskelm._data.scan.sample import hash_words
 from daskelm._data.split.splitters import Split, Splitter
 from daskelm._data.text.cells import Cells
 from daskelm._errors import UserError

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from daskelm._data.columns.fingerprints import example_keys, fingerprints
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import hash_rows, mix
+from daskelm._data.scan.sample import example_keys, fingerprints
 from daskelm._data.split.repeats import HEAVIEST
 from daskelm._math.arrays import Bools, Floats, Ints
 

@@ -52,7 +52,7 @@ def locate(place: "str | os.PathLike[str] | Location") -> Location:
         return Path(place)  # type: ignore[arg-type]
     from upath import UPath
 
-    with reaching(str(place), "reach"):
+    with naming_errors(str(place), "reach"):
         location = UPath(place, **url_options(str(place)))
         if location.protocol in ("file", "local"):
             return Path(location.path)
@@ -91,14 +91,14 @@ def without_query(path: str) -> str:
     return path.partition("?")[0] if path.startswith(("http://", "https://")) else path
 
 
-def stamp(info: Mapping[str, Any]) -> str:
+def version_stamp(info: Mapping[str, Any]) -> str:
     """Return a text that changes when a file does, from fsspec's ``info`` about that file."""
     version = next((info[key] for key in _VERSION_KEYS if info.get(key) is not None), None)
     return f"{info.get('size')} {version}"
 
 
 @contextmanager
-def reaching(path: object, verb: str = "read") -> Iterator[None]:
+def naming_errors(path: object, verb: str = "read") -> Iterator[None]:
     """Turn a file system's errors into ones that say "Cannot <verb> <path>".
 
     Each storage client has its own exceptions. They all become a `StorageError`, except that a
@@ -120,12 +120,12 @@ def reaching(path: object, verb: str = "read") -> Iterator[None]:
         raise StorageError(f"Cannot {verb} {name}: {reason}") from error
 
 
-def changed(what: str) -> UserError:
+def changed_error(what: str) -> UserError:
     """Return the error for an input that changed during a job."""
     return UserError(f"{what} changed while it was being read. Run again once it stays as it is.")
 
 
-def out_of_sight(what: str) -> FileNotFoundError:
+def not_visible_error(what: str) -> FileNotFoundError:
     """Return the error for a file that the client could see and a worker cannot."""
     return FileNotFoundError(
         f"A worker cannot see {what}. Unless it was deleted, put the data (for CSV, also Dask's "
@@ -133,7 +133,7 @@ def out_of_sight(what: str) -> FileNotFoundError:
     )
 
 
-def concurrently(
+def map_concurrently(
     request: Callable[[Argument], Answer], arguments: Iterable[Argument]
 ) -> list[Answer]:
     """Return ``request`` of each argument in order, for a function that mostly waits for I/O."""
@@ -168,7 +168,7 @@ def make_folder(folder: Location) -> None:
     if isinstance(folder, Path):
         folder.mkdir(parents=True, exist_ok=True)
     elif not folder.fs.async_impl:  # On an object store, this would create a mistyped bucket.
-        with reaching(folder, "write"):
+        with naming_errors(folder, "write"):
             folder.fs.makedirs(folder.path, exist_ok=True)
 
 
@@ -176,18 +176,18 @@ def delete(folder: Location, names: Iterable[str]) -> None:
     """Delete these files of the folder where they exist, and raise an error if any remains."""
 
     def delete_file(name: str) -> None:
-        with reaching(folder / name, "delete"), suppress(FileNotFoundError):
+        with naming_errors(folder / name, "delete"), suppress(FileNotFoundError):
             if isinstance(folder, Path):
                 (folder / name).unlink()
             else:
                 folder.fs.rm_file(posixpath.join(folder.path, name))
 
     names = set(names)
-    concurrently(delete_file, names)
+    map_concurrently(delete_file, names)
     if isinstance(folder, Path) or not names:
         return
     if remaining := names & set(files_below(folder)):  # Some stores do not report a refusal.
-        with reaching(folder / min(remaining), "delete"):
+        with naming_errors(folder / min(remaining), "delete"):
             raise PermissionError("the store refuses.")
 
 

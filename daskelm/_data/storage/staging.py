@@ -27,14 +27,14 @@ import locket
 
 from daskelm._data.storage.locations import (
     Location,
-    concurrently,
     delete,
     files_below,
     locate,
     make_folder,
+    map_concurrently,
     names_in,
+    naming_errors,
     parent_of,
-    reaching,
     remove_empty_folders,
 )
 from daskelm._errors import UserError
@@ -42,9 +42,9 @@ from daskelm._errors import UserError
 if TYPE_CHECKING:
     from upath import UPath
 
-DRAFT = ".daskelm-"  # The name of every workspace and drafted upload starts with this.
+DRAFT_PREFIX = ".daskelm-"  # The name of every workspace and drafted upload starts with this.
 # This file lies in a folder that is being replaced. It is not hidden, so that Parquet readers fail.
-INCOMPLETE = "DASKELM-INCOMPLETE"
+INCOMPLETE_MARKER = "DASKELM-INCOMPLETE"
 _IN_USE_MARKER = "in-use"  # This file lies beside a drafted folder while that may be written to.
 _UPLOAD_PART_BYTES = 2**25  # An upload has at most 10,000 parts, and holds one in memory.
 _DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # Only a write can cause these.
@@ -60,7 +60,7 @@ def staged_folder(place: Location) -> AbstractContextManager[Location]:
     return _staged_local_folder(place) if isinstance(place, Path) else _staged_remote_folder(place)
 
 
-def is_in_sight(draft: Location) -> bool:
+def can_see_draft(draft: Location) -> bool:
     """Return whether this process reaches the same folder that `staged_folder` gave the client."""
     try:
         parent = draft.parent if isinstance(draft, Path) else parent_of(draft)
@@ -140,12 +140,12 @@ def _local_workspace(parent: Path, output: Path | None) -> Iterator[Path]:
     output_hash = _short_hash(output.name if output else "")
     # Some shared file systems keep locks for each host separately. So another host's workspace is
     # removed only if it is for this very output, as after a job was moved.
-    _remove_abandoned(parent, f"{DRAFT}{host_hash}-*")
+    _remove_abandoned(parent, f"{DRAFT_PREFIX}{host_hash}-*")
     if output:
-        _remove_abandoned(parent, f"{DRAFT}*-{output_hash}-*")
-    prefix = f"{DRAFT}{host_hash}-{output_hash}-"
+        _remove_abandoned(parent, f"{DRAFT_PREFIX}*-{output_hash}-*")
+    prefix = f"{DRAFT_PREFIX}{host_hash}-{output_hash}-"
     with (
-        _naming_failed_writes(output or parent, parent.absolute() / DRAFT),
+        _naming_failed_writes(output or parent, parent.absolute() / DRAFT_PREFIX),
         ExitStack() as stack,
     ):
         workspace = Path(tempfile.mkdtemp(prefix=prefix, dir=parent.absolute()))
@@ -186,15 +186,15 @@ def _naming_failed_writes(path: Path, hidden_prefix: Path) -> Iterator[None]:
 def _staged_upload(place: "UPath") -> Iterator[IO[bytes]]:
     """Yield a file whose upload stays invisible until it is committed at the end."""
     fs = place.fs
-    draft = (parent_of(place) / f"{DRAFT}{uuid.uuid4().hex}").path
-    with reaching(place, "write"):
+    draft = (parent_of(place) / f"{DRAFT_PREFIX}{uuid.uuid4().hex}").path
+    with naming_errors(place, "write"):
         can_commit = fs.async_impl or _files_can_commit(fs, draft)  # Object stores always can.
         # Without commits, as on HDFS, opening the destination would erase what is there.
         path = place.path if can_commit else draft
         file = fs.open(path, "wb", block_size=_UPLOAD_PART_BYTES, autocommit=False)
     try:
         yield file
-        with reaching(place, "write"):
+        with naming_errors(place, "write"):
             file.close()
             if can_commit:
                 file.commit()
@@ -230,20 +230,20 @@ def _discard_upload(file: Any) -> None:
 def _staged_remote_folder(place: "UPath") -> Iterator["UPath"]:
     """Yield an empty folder in a new workspace, and copy it to ``place`` if no error occurs."""
     output_name = posixpath.basename(place.path.rstrip("/"))
-    with reaching(place, "write"):
+    with naming_errors(place, "write"):
         try:
             workspace = _new_remote_workspace(parent_of(place), output_name)
         except PermissionError:  # The credentials may be for the output's folder alone.
             workspace = _new_remote_workspace(place, output_name)
     draft = workspace / "draft"
     try:
-        with reaching(place, "write"):
+        with naming_errors(place, "write"):
             # Without the right to delete, the output would stay marked as incomplete for good.
             (workspace / "probe").write_bytes(b"")
             delete(workspace, ["probe"])
             make_folder(draft)
         yield draft
-        with reaching(place, "write"):
+        with naming_errors(place, "write"):
             _publish(draft, place)
     except BaseException:
         with suppress(Exception):  # The next command for this output removes what is left.
@@ -254,7 +254,7 @@ def _staged_remote_folder(place: "UPath") -> Iterator["UPath"]:
 
 def _new_remote_workspace(parent: "UPath", output_name: str) -> "UPath":
     """Make a workspace for this output, and remove those that other commands made for it."""
-    prefix = f"{DRAFT}{_short_hash(output_name)}-"
+    prefix = f"{DRAFT_PREFIX}{_short_hash(output_name)}-"
     new_name = f"{prefix}{uuid.uuid4().hex}"
     workspace = parent / new_name
     make_folder(workspace)
@@ -267,7 +267,7 @@ def _new_remote_workspace(parent: "UPath", output_name: str) -> "UPath":
 
 def _remove_remote_workspace(workspace: "UPath") -> None:
     delete(workspace, [_IN_USE_MARKER])  # This goes first, so that no half draft is published.
-    with reaching(workspace, "delete"):
+    with naming_errors(workspace, "delete"):
         delete(workspace, files_below(workspace))
         remove_empty_folders(workspace)
 
@@ -277,12 +277,16 @@ def _publish(draft: "UPath", place: "UPath") -> None:
 
     A zarr group cannot be opened without its metadata, so that is deleted first and copied last.
     """
-    old_files = [name for name in files_below(place) if not name.startswith((DRAFT, INCOMPLETE))]
+    old_files = [
+        name
+        for name in files_below(place)
+        if not name.startswith((DRAFT_PREFIX, INCOMPLETE_MARKER))
+    ]
     new_files = files_below(draft)
     if not (parent_of(draft) / _IN_USE_MARKER).exists():
         raise UserError(f"Another command has started to write {place}.")
     make_folder(place)
-    (place / INCOMPLETE).write_bytes(
+    (place / INCOMPLETE_MARKER).write_bytes(
         b"daskelm has not finished writing this folder. Run the command again.\n"
     )
     for names in reversed(_in_writing_order(old_files)):
@@ -295,8 +299,8 @@ def _publish(draft: "UPath", place: "UPath") -> None:
         place.fs.cp_file(posixpath.join(draft.path, name), posixpath.join(place.path, name))
 
     for names in _in_writing_order(new_files):
-        concurrently(copy, names)
-    delete(place, [INCOMPLETE])
+        map_concurrently(copy, names)
+    delete(place, [INCOMPLETE_MARKER])
 
 
 def _in_writing_order(names: list[str]) -> list[list[str]]:

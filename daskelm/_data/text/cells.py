@@ -312,10 +312,3 @@ def holds_durations(column: pd.Series) -> bool:
     return isinstance(first, wanted) and all(
         isinstance(cell, wanted) for cell in cells[pd.notna(cells)]
     )
-
-
-# Old names, kept until their importers follow.
-MISSING = MISSING_SPELLINGS
-NO_LABEL = MISSING_LABELS
-NUMBER = NUMBER_PATTERN
-long_integers = is_long_integer

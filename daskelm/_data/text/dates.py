@@ -164,7 +164,3 @@ def parse_duration(text: str) -> str | None:
         if duration is not pd.NaT and re.search(r"[:a-zA-Z]", text):
             return repr(duration.total_seconds())
     return None
-
-
-# Old names, kept until their importers follow.
-by_format = parse_with_format

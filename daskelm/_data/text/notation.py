@@ -309,10 +309,3 @@ def _parse_each(parse: Callable[[str], str | None], texts: pa.Array) -> pa.Array
 def _differ(first: pa.Array, second: pa.Array) -> Bools:
     """Return where two readings are both present, and are not equal."""
     return np.asarray(pc.not_equal(first, second).fill_null(False))
-
-
-# Old names, kept until their importers follow.
-GROUPED_BY_POINT = AMBIGUOUS_POINT_PATTERN
-may_be_thousands = find_ambiguous_point
-two_readings = ambiguous_mark_error
-two_units = mixed_units_error

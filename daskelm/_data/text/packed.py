@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from daskelm._math.arrays import Ints
-from daskelm._math.kernels.search import EMPTY, probe, siphash
+from daskelm._math.kernels.search import EMPTY, find_texts, siphash
 
 # Saved models recognise some of their training rows by these hashes, so the key must never change.
 _SIPHASH_KEY = tuple(np.frombuffer(b"0123456789123456", "<u8"))
@@ -82,7 +82,7 @@ class Texts(Sequence[str]):
         return table
 
     def _probe(self, table: Ints, wanted: "Texts", insert: bool) -> Ints:
-        return probe(
+        return find_texts(
             table, self.data, self.offsets, wanted.data, wanted.offsets, wanted.hashes(), insert
         )
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.fingerprints import example_keys
 from daskelm._data.columns.targets import class_codes
 from daskelm._data.rows.block import Block, Parts
 from daskelm._data.rows.hashing import hash_rows, mix, uniform
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import one_core
-from daskelm._data.scan.sample import Sample
+from daskelm._data.scan.sample import Sample, example_keys
 from daskelm._data.table import TrainingTable
 from daskelm._fit.forecast.timing import Timing, panel_rows, tries_history
 from daskelm._fit.settings import Settings

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.passes.progress import note
+from daskelm._data.rows.progress import note
 from daskelm._data.rows.runtime import on_threads, one_core
 from daskelm._data.split.validation import BacktestRows, Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._data.columns.calendar import MONTH, forecast_cycles, has_month
-from daskelm._data.columns.columns import Columns, find
+from daskelm._data.columns.calendar import MONTH, forecast_cycles, supports_month_cycle
+from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.encoders import Time
 from daskelm._data.split.dependence import Forward
 from daskelm._data.table import TrainingTable
@@ -46,7 +46,7 @@ class Timing:
     def shortest_stretch(self) -> float:
         """Tiles can recognise a month by its days, so they must be judged on other months."""
         line = self.timeline
-        return 1.5 * MONTH if line.dated and has_month(line.span, line.step) else 0.0
+        return 1.5 * MONTH if line.dated and supports_month_cycle(line.span, line.step) else 0.0
 
 
 def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[TrainingTable, Timing]:
@@ -109,6 +109,8 @@ def _named(settings: Settings, columns: Columns) -> tuple[int, ...] | None:
     if (names := settings.series_names) is None:
         return None
     labels = columns.labels or tuple(map(str, range(columns.count)))
-    if len(found := find(tuple(map(str, names)), labels, "For `series`, X")) != len(set(found)):
+    if len(found := find_columns(tuple(map(str, names)), labels, "For `series`, X")) != len(
+        set(found)
+    ):
         raise OptionError("`series` names a column twice.")
     return tuple(found)

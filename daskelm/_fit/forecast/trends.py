@@ -66,7 +66,7 @@ def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
     tied = np.abs(time @ ranks) > _TIED_TO_TIME * np.linalg.norm(time) * np.linalg.norm(
         ranks, axis=0
     )
-    return [index for index in np.flatnonzero(tied).tolist() if columns[index].is_input]
+    return [index for index in np.flatnonzero(tied).tolist() if columns[index].is_numeric]
 
 
 def time_column(sample: Block, columns: Columns) -> int | None:

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from daskelm._data.columns.columns import loosely
+from daskelm._data.columns.columns import normalise_name
 from daskelm._errors import UserError
 
 # What a column is read for: as an ordinary input, as a categorical input, as a target, or to be
@@ -46,9 +46,11 @@ def match_column_names(
     spellings_by_header: dict[tuple[str, ...], dict[str, str]] = {}
     for header in dict.fromkeys(map(tuple, headers)):
         in_header = set(header)
-        unmatched = {loosely(column): column for column in columns if column not in in_header}
+        unmatched = {
+            normalise_name(column): column for column in columns if column not in in_header
+        }
         spellings = {
-            (name if name in columns else unmatched.pop(loosely(name), name)): name
+            (name if name in columns else unmatched.pop(normalise_name(name), name)): name
             for name in header
         }
         columns |= dict.fromkeys(spellings)

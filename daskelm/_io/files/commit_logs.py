@@ -17,8 +17,7 @@ from urllib.parse import unquote
 
 from fsspec import AbstractFileSystem
 
-from daskelm._data.storage.folders import concurrently
-from daskelm._data.storage.locations import reaching, without_query
+from daskelm._data.storage.locations import map_concurrently, naming_errors, without_query
 from daskelm._errors import UserError
 
 # Each format has a folder for its log. Where that folder has an everyday name, a file in it must
@@ -55,8 +54,8 @@ def uncommitted_files(
         for folder in ancestors
         if folder == typed_path or "=" not in posixpath.basename(folder)
     )
-    concurrently(partial(_refuse_table_formats, file_system), folders)
-    has_stream_log = concurrently(
+    map_concurrently(partial(_refuse_table_formats, file_system), folders)
+    has_stream_log = map_concurrently(
         lambda folder: _is_folder(file_system, f"{folder}/{_SPARK_STREAM_LOG}"), folders
     )
     uncommitted: set[str] = set()
@@ -68,7 +67,7 @@ def uncommitted_files(
     # Databricks puts the id of the transaction into each file's name.
     databricks_folders = {posixpath.dirname(path) for path in paths if "-tid-" in path}
     return uncommitted.union(
-        *concurrently(partial(_discarded_by_databricks, file_system), databricks_folders)
+        *map_concurrently(partial(_discarded_by_databricks, file_system), databricks_folders)
     )
 
 
@@ -106,7 +105,7 @@ def _not_in_stream_log(
     current = [f"{log}/{batches[number]}" for number in sorted(batches) if number >= last_compacted]
     last_action = {}
     with _reporting_damaged_log(folder):
-        for content in concurrently(partial(_read_bytes, file_system), current):
+        for content in map_concurrently(partial(_read_bytes, file_system), current):
             for entry in map(json.loads, content.splitlines()[1:]):  # The first line is a version.
                 last_action[_path_in_table(unquote(entry["path"]))] = entry.get("action", "add")
     listed = {name for name, action in last_action.items() if action == "add"}
@@ -151,13 +150,13 @@ def _is_folder(file_system: AbstractFileSystem, path: str) -> bool:
 
 
 def _list_names(file_system: AbstractFileSystem, folder: str) -> list[str]:
-    with reaching(folder):
+    with naming_errors(folder):
         paths = file_system.ls(folder, detail=False)
     return [posixpath.basename(path.rstrip("/")) for path in paths]
 
 
 def _read_bytes(file_system: AbstractFileSystem, path: str) -> bytes:
-    with reaching(path):
+    with naming_errors(path):
         return file_system.cat_file(path)
 
 

@@ -18,19 +18,30 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from daskelm._data.columns.columns import find
+from daskelm._data.columns.columns import find_columns
 from daskelm._data.rows.hashing import digest
-from daskelm._data.rows.passes.progress import note
+from daskelm._data.rows.progress import note
 from daskelm._data.storage.locations import Location
 from daskelm._data.text.amounts import Amounts, is_money_or_percent
-from daskelm._data.text.cells import MISSING, NUMBER, is_in, long_integers, matches
-from daskelm._data.text.dates import by_format
-from daskelm._data.text.notation import GROUPED_BY_POINT, may_be_thousands, two_readings, two_units
+from daskelm._data.text.cells import (
+    MISSING_SPELLINGS,
+    NUMBER_PATTERN,
+    is_in,
+    is_long_integer,
+    matches,
+)
+from daskelm._data.text.dates import parse_with_format
+from daskelm._data.text.notation import (
+    AMBIGUOUS_POINT_PATTERN,
+    ambiguous_mark_error,
+    find_ambiguous_point,
+    mixed_units_error,
+)
 from daskelm._errors import UserError
 from daskelm._io.files.column_types import MAX_EXACT_INTEGER, Role, match_column_names
-from daskelm._io.files.csv.delimited import CsvFile, Dialect
+from daskelm._io.files.csv_cells import CsvFile, Dialect
 from daskelm._io.files.file import File, fingerprint_files
-from daskelm._io.files.parquet.reader import open_parquet
+from daskelm._io.files.parquet_table import open_parquet
 from daskelm._io.files.tables import Selection, Table
 from daskelm._math.arrays import Bools
 
@@ -93,7 +104,9 @@ def spool(table: CsvTable, selection: Selection, folder: Location) -> None:
     note(f"Parsing {table.header_table.name}")
     for csv_file, spellings in zip(table.files, table.spellings, strict=True):
         absent = [name for name, _ in selection.uses if name not in spellings]
-        find(absent, list(spellings.values()), csv_file.file.path)  # This raises if there are any.
+        find_columns(
+            absent, list(spellings.values()), csv_file.file.path
+        )  # This raises if there are any.
     text_inputs: set[str] = set()
     # A word that comes late makes a column's earlier numerals categories, and floats have lost
     # their spelling, as in "007". Then the files are parsed again.
@@ -172,11 +185,11 @@ def _parse_floats(texts: pa.Array) -> pa.Array | None:
         numbers = texts.cast(pa.float64())
         if not pc.is_nan(numbers).true_count:
             return numbers
-    is_missing = is_in(pc.utf8_lower(texts), MISSING)
+    is_missing = is_in(pc.utf8_lower(texts), MISSING_SPELLINGS)
     if is_missing.all():
         return pa.nulls(len(texts))
     texts = pc.replace_substring(texts, "\N{MINUS SIGN}", "-")
-    if not (is_missing | matches(texts, NUMBER)).all():
+    if not (is_missing | matches(texts, NUMBER_PATTERN)).all():
         return None
     return pc.if_else(is_missing, None, texts).cast(pa.float64())
 
@@ -185,7 +198,7 @@ def _loses_digits(numbers: pa.Array, texts: pa.Array) -> bool:
     """Return whether the floats have rounded long whole numbers, which may be identifiers."""
     if numbers.type != pa.float64() or (pc.max(pc.abs(numbers)).as_py() or 0) < MAX_EXACT_INTEGER:
         return False
-    return bool(long_integers(texts).any())
+    return bool(is_long_integer(texts).any())
 
 
 class _CellStandardiser:
@@ -210,7 +223,7 @@ class _CellStandardiser:
         """
         if date_format := csv_file.dialect.date_format:
             try:
-                texts = pc.coalesce(by_format(texts, date_format), texts)
+                texts = pc.coalesce(parse_with_format(texts, date_format), texts)
             except (ValueError, re.error) as error:
                 raise UserError(f"--date-format {date_format} is not a format: {error}") from error
         decimal = csv_file.dialect.decimal
@@ -262,7 +275,7 @@ class _CellStandardiser:
     def check_points_are_decimal(self) -> None:
         """After the last batch, refuse the files if all their points may group thousands."""
         if self._ambiguous_examples and not self._has_sure_decimal_point:
-            raise two_readings(*min(self._ambiguous_examples.items()))
+            raise ambiguous_mark_error(*min(self._ambiguous_examples.items()))
 
     def _record_points(self, texts: pa.Array, name: str, delimiter: str) -> None:
         """Record what the points in these cells show, when no decimal mark has been given.
@@ -271,17 +284,22 @@ class _CellStandardiser:
         be more than a thousand.
         """
         with_point = texts.filter(pc.match_substring(texts, "."))
-        may_be_grouped = matches(with_point, GROUPED_BY_POINT)
-        if (matches(with_point, NUMBER) & ~may_be_grouped).any():
+        may_be_grouped = matches(with_point, AMBIGUOUS_POINT_PATTERN)
+        if (matches(with_point, NUMBER_PATTERN) & ~may_be_grouped).any():
             self._has_sure_decimal_point = True
         elif may_be_grouped.any():
             # Other delimiters than the comma often come with a decimal comma, so there any such
             # cell is in doubt. Between commas it takes more evidence.
             if delimiter == ",":
-                example = may_be_thousands(texts)
+                example = find_ambiguous_point(texts)
             else:
                 example = with_point.filter(may_be_grouped)[0].as_py()
-            if example and (matches(texts, NUMBER) | is_in(pc.utf8_lower(texts), MISSING)).all():
+            if (
+                example
+                and (
+                    matches(texts, NUMBER_PATTERN) | is_in(pc.utf8_lower(texts), MISSING_SPELLINGS)
+                ).all()
+            ):
                 self._ambiguous_examples.setdefault(name, example)
 
     def _check_one_unit(
@@ -297,7 +315,7 @@ class _CellStandardiser:
         is_money = all(unit != "%" and is_money_or_percent(unit) for unit in examples if unit)
         conflicting = [cell for unit, cell in examples.items() if unit or not is_money]
         if len(conflicting) > 1:
-            raise two_units(name, *conflicting[:2])
+            raise mixed_units_error(name, *conflicting[:2])
 
 
 def _replace_where(condition: Bools, replacements: pa.Array, texts: pa.Array) -> pa.Array:

@@ -25,10 +25,10 @@ from daskelm._data.rows.hashing import digest
 from daskelm._data.storage.locations import (
     Location,
     StorageError,
-    changed,
-    out_of_sight,
-    reaching,
-    stamp,
+    changed_error,
+    naming_errors,
+    not_visible_error,
+    version_stamp,
     without_query,
 )
 from daskelm._errors import UserError
@@ -71,8 +71,8 @@ class File:
     @classmethod
     def at(cls, file_system: AbstractFileSystem, path: str) -> "File":
         """Return the file at this path, with its present size and version."""
-        with reaching(path):
-            return cls(file_system, path, stamp(file_system.info(path)))
+        with naming_errors(path):
+            return cls(file_system, path, version_stamp(file_system.info(path)))
 
     @classmethod
     def of(cls, location: Location) -> "File":
@@ -103,7 +103,7 @@ class File:
         """Download these byte ranges concurrently, and return a file that holds only them."""
         starts = [span.start for span in ranges]
         stops = [span.stop for span in ranges]
-        with self.checking_unchanged(), reaching(self.path):
+        with self.checking_unchanged(), naming_errors(self.path):
             parts = self.file_system.cat_ranges([self.path] * len(ranges), starts, stops)
             for part, span in zip(parts, ranges, strict=True):
                 if isinstance(part, Exception):
@@ -124,7 +124,7 @@ class File:
             return
         caching = {"block_size": _READ_AHEAD_BYTES} if read_ahead else {"cache_type": "none"}
         with self.checking_unchanged():
-            with reaching(self.path):
+            with naming_errors(self.path):
                 raw = self.file_system.open(self.path, "rb", **({} if self.is_local else caching))
             with raw:
                 reader = RecordingReader(raw)
@@ -132,7 +132,7 @@ class File:
                     yield reader
                 finally:
                     if reader.failure:
-                        with reaching(self.path):
+                        with naming_errors(self.path):
                             raise reader.failure
 
     @contextmanager
@@ -151,9 +151,9 @@ class File:
         try:
             current = File.at(self.file_system, self.path)
         except FileNotFoundError as error:
-            raise out_of_sight(self.path) from error
+            raise not_visible_error(self.path) from error
         if current.stamp != self.stamp:
-            raise changed(self.path)
+            raise changed_error(self.path)
 
 
 class RecordingReader(io.BufferedIOBase):

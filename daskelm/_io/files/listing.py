@@ -19,9 +19,14 @@ import fsspec
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from daskelm._data.storage.folders import concurrently
-from daskelm._data.storage.locations import file_key, reaching, url_options, without_query
-from daskelm._data.storage.uploads import INCOMPLETE
+from daskelm._data.storage.locations import (
+    file_key,
+    map_concurrently,
+    naming_errors,
+    url_options,
+    without_query,
+)
+from daskelm._data.storage.staging import INCOMPLETE_MARKER
 from daskelm._errors import UserError
 from daskelm._io.files.commit_logs import uncommitted_files
 from daskelm._io.files.file import File
@@ -77,7 +82,7 @@ class Listing:
         def describe(path: str) -> File:
             return replace(File.at(self.file_system, path), partitions=self._partitions(path))
 
-        return concurrently(describe, self.paths)
+        return map_concurrently(describe, self.paths)
 
     def _partitions(self, path: str) -> dict[str, str | None]:
         """Return the value of each partition column, or ``None`` where it is missing."""
@@ -91,7 +96,7 @@ class Listing:
 
 def _list_location(location: str) -> Listing:
     """Return the listing of one path, folder, glob or URL, and warn of files that are left out."""
-    with reaching(location):
+    with naming_errors(location):
         file_system, typed_path = fsspec.core.url_to_fs(location, **url_options(location))
         file_system.invalidate_cache()
         # A URL with a query, such as a presigned one, names a single file.
@@ -104,7 +109,7 @@ def _list_location(location: str) -> Listing:
         else:
             paths, root = _expand(file_system, typed_path)
     for folder, name in map(posixpath.split, paths):
-        if name == INCOMPLETE:  # Our own writer leaves this mark until a folder is whole.
+        if name == INCOMPLETE_MARKER:  # Our own writer leaves this mark until a folder is whole.
             raise UserError(f"{folder} was not written to the end. Write it again.")
 
     visible = paths
@@ -185,7 +190,7 @@ def _walk(
 
 def _formats_by_path(file_system: AbstractFileSystem, paths: list[str]) -> dict[str, str]:
     """Return the format of each of these files that holds data."""
-    detected = concurrently(partial(_detect_format, file_system), paths)
+    detected = map_concurrently(partial(_detect_format, file_system), paths)
     if any(detected):
         return {path: name for path, name in zip(paths, detected, strict=True) if name}
     # Archives count only now: beside other data, one is more likely a copy of it than more of it.
@@ -200,7 +205,7 @@ def _detect_format(file_system: AbstractFileSystem, path: str) -> str | None:
             return file_format
     if "." in file_name:
         return None
-    with reaching(path):  # Hive and Athena give their Parquet files no suffix.
+    with naming_errors(path):  # Hive and Athena give their Parquet files no suffix.
         is_parquet = file_system.size(path) and file_system.cat_file(path, 0, 4) == b"PAR1"
     return "parquet" if is_parquet else None
 

@@ -18,21 +18,19 @@ import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from daskelm._data.rows.hashing import digest
-from daskelm._data.rows.passes.checkpoint_folder import held_folder
-from daskelm._data.storage.folders import names_in
-from daskelm._data.storage.locations import Location
-from daskelm._data.storage.staging import scratch_folder, staged_folder
-from daskelm._data.storage.uploads import INCOMPLETE
+from daskelm._data.rows.journal import current_checkpoint_folder
+from daskelm._data.storage.locations import Location, names_in
+from daskelm._data.storage.staging import INCOMPLETE_MARKER, scratch_folder, staged_folder
 from daskelm._errors import UserError
 from daskelm._io.files.column_types import MAX_EXACT_INTEGER
-from daskelm._io.files.columns.datasets import Arrays, Dataset
-from daskelm._io.files.csv.delimited import Dialect
+from daskelm._io.files.csv_cells import Dialect
 from daskelm._io.files.csv_table import CsvTable, spool
+from daskelm._io.files.datasets import Arrays, Dataset
 from daskelm._io.files.file import File, fingerprint_files
 from daskelm._io.files.listing import Listing
-from daskelm._io.files.parquet.reader import open_parquet
+from daskelm._io.files.parquet_table import open_parquet
 from daskelm._io.files.tables import Selection, Table
-from daskelm._io.files.zarr.gridded import open_zarr_store
+from daskelm._io.files.zarr_stores import open_zarr_store
 
 
 class FormatHints(NamedTuple):
@@ -44,7 +42,7 @@ class FormatHints(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     """The locations that the user typed, the files that they hold, and a name for messages."""
 
     name: str
@@ -52,7 +50,7 @@ class Source:
     listing: Listing
 
     @classmethod
-    def of(cls, locations: Sequence[str]) -> "Source":
+    def of(cls, locations: Sequence[str]) -> "DataSource":
         """List the files of these paths, folders, globs or URLs."""
         first, *others = locations
         name = f"{first} and {len(others)} more" if others else first
@@ -125,10 +123,10 @@ def _parsed_csv_folder(csv_table: CsvTable, selection: Selection) -> Iterator[Lo
     If the job has a checkpoint, the folder is kept in it, so that resuming does not parse the text
     again. Otherwise it is temporary.
     """
-    if checkpoint := held_folder():
+    if checkpoint := current_checkpoint_folder():
         folder = checkpoint / f".rows-{digest(csv_table.header_table.identity(), selection.uses)}"
         is_first_run = not any(name.startswith(".rows-") for name in names_in(checkpoint))
-        if is_first_run or (folder / INCOMPLETE).exists():
+        if is_first_run or (folder / INCOMPLETE_MARKER).exists():
             with staged_folder(folder) as draft:
                 spool(csv_table, selection, draft)
         # If it is absent, the checkpoint is another job's, and nothing may be added to it.

@@ -15,16 +15,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from dask.task_spec import List, Task, TaskRef
 
-from daskelm._data.columns.columns import find
-from daskelm._data.columns.encoders import typed_meaning
+from daskelm._data.columns.columns import find_columns
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import digest
-from daskelm._data.rows.inputs.blocking import block_rows, spread
+from daskelm._data.rows.inputs.blocking import block_rows, sampled_blocks
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import setting
-from daskelm._data.scan.kinds import read_alone
-from daskelm._data.storage.folders import concurrently
-from daskelm._data.text.cells import MISSING, NO_LABEL, Cells, Meaning, is_in, matches
+from daskelm._data.scan.kinds import read_without_encoder
+from daskelm._data.storage.locations import map_concurrently
+from daskelm._data.text.cells import (
+    MISSING_LABELS,
+    MISSING_SPELLINGS,
+    Cells,
+    Meaning,
+    is_in,
+    matches,
+    typed_meaning,
+)
 from daskelm._errors import UserError
 from daskelm._io.files.column_types import (
     Role,
@@ -37,7 +44,7 @@ from daskelm._math.arrays import spans
 
 BYTES_PER_VALUE = 8  # Blocks are sized as if every value were a float64.
 # Texts such as "NA" that mean a missing value in CSV. In other roles only an empty cell does.
-_MISSING_TEXTS: dict[Role, tuple[str, ...]] = {"input": MISSING, "target": NO_LABEL}
+_MISSING_TEXTS: dict[Role, tuple[str, ...]] = {"input": MISSING_SPELLINGS, "target": MISSING_LABELS}
 
 
 @dataclass(frozen=True)
@@ -168,7 +175,9 @@ class Table:
         """Return the selection with its inputs listed, and each name spelled as in the table."""
 
         def spell_all(names: Sequence[str]) -> tuple[str, ...]:
-            return tuple(self.columns[index] for index in find(names, self.columns, self.name))
+            return tuple(
+                self.columns[index] for index in find_columns(names, self.columns, self.name)
+            )
 
         def spell(name: str | None) -> str | None:
             return spell_all([name])[0] if name else name
@@ -229,8 +238,8 @@ class Table:
         """Yield a target column in blocks; of a very long one, evenly spaced blocks only."""
         reader = self._column_reader([(name, "target")])
         blocks = self._cut_into_blocks(BYTES_PER_VALUE, output_bytes=0)
-        for index in spread(list(map(_count_rows, blocks))):
-            (column,) = reader.read(blocks[index], concurrently if self.plan_download else map)
+        for index in sampled_blocks(list(map(_count_rows, blocks))):
+            (column,) = reader.read(blocks[index], map_concurrently if self.plan_download else map)
             is_csv_text = name in self.untyped_columns and column.type == pa.string()
             if is_csv_text and is_in(pc.utf8_lower(column.drop_null()), ("true", "false")).all():
                 column = column.cast(pa.bool_())
@@ -363,6 +372,8 @@ def _parse_numbers(column: pd.Series) -> pd.Series:
     # Letters or colons may spell a duration, which would not say what an exposure's rates are per.
     if matches(cells.spellings, r"\pL|:").any():
         return column
-    cells = read_alone(cells, str(column.name))  # This rewrites amounts as plain numerals.
+    cells = read_without_encoder(
+        cells, str(column.name)
+    )  # This rewrites amounts as plain numerals.
     all_numbers_or_missing = (cells.meanings <= Meaning.NUMBER).all()
     return pd.Series(cells.numbers) if all_numbers_or_missing else column

@@ -15,12 +15,12 @@ import numpy as np
 import pandas as pd
 
 from daskelm._data.rows.block import Block
-from daskelm._data.scan.kinds import read_alone
+from daskelm._data.scan.kinds import read_without_encoder
 from daskelm._data.text.cells import Cells, Meaning, matches
 from daskelm._errors import UserError
 
-Style = Literal["quantity", "integer", "unsigned", "boolean", "text"]
-_DTYPES: dict[Style, Any] = {
+TargetType = Literal["quantity", "integer", "unsigned", "boolean", "text"]
+_DTYPES: dict[TargetType, Any] = {
     "quantity": float,
     "integer": np.int64,
     "unsigned": np.uint64,
@@ -41,12 +41,12 @@ _MIN_ROWS_TO_STOP = 1_000_000
 class Task:
     """The type to read a target as, and the reason for it in words that are shown to the user."""
 
-    style: Style
+    target_type: TargetType
     reason: str
 
     @property
     def name(self) -> str:
-        return "regression" if self.style == "quantity" else "classification"
+        return "regression" if self.target_type == "quantity" else "classification"
 
 
 @dataclass
@@ -87,7 +87,9 @@ class _TargetCounts:
         # `Cells` holds a column's distinct spellings, and which of them each row has.
         cells = raw_cells = Cells.of(column)
         if not as_labels:
-            cells = read_alone(raw_cells, name)  # This rewrites "$5" or "1,5" as a plain numeral.
+            cells = read_without_encoder(
+                raw_cells, name
+            )  # This rewrites "$5" or "1,5" as a plain numeral.
             self.has_formatted_numbers |= not cells.spellings.equals(raw_cells.spellings)
             if cells.first(Meaning.TIMESTAMP) and not cells.first(Meaning.WORD):
                 raise _times_error(name)
@@ -107,7 +109,7 @@ class _TargetCounts:
         if not self.has_fractions and len(self.distinct_integers) < _MAX_DISTINCT_INTEGERS:
             self.distinct_integers.update(int(_as_decimal(value)) for value in distinct)
 
-    def label_type(self) -> Style:
+    def label_type(self) -> TargetType:
         """Return an integer type if it gives every label back as it was written, or else text."""
         if self.n_words or self.n_booleans or self.has_fractions or self.has_padded_numerals:
             return "text"
@@ -181,7 +183,7 @@ def _times_error(name: str) -> UserError:
     )
 
 
-def style_of(classes: np.ndarray | None) -> Style:
+def target_type_of(classes: np.ndarray | None) -> TargetType:
     """Return the target type of a fitted model, from its classes or ``None`` for a regressor."""
     if classes is None:
         return "quantity"
@@ -190,7 +192,7 @@ def style_of(classes: np.ndarray | None) -> Style:
     return "boolean" if classes.dtype.kind == "b" else "text"
 
 
-def read_targets(block: Block, target_type: Style) -> Block:
+def read_targets(block: Block, target_type: TargetType) -> Block:
     """Return the rows that have all their targets, with ``y`` as a 2-D array of this type."""
     targets = convert_targets(block, target_type)
     has_targets = targets.notna().all(axis=1).to_numpy()
@@ -200,7 +202,7 @@ def read_targets(block: Block, target_type: Style) -> Block:
     return replace(block, y=y)
 
 
-def convert_targets(block: Block, target_type: Style) -> pd.DataFrame:
+def convert_targets(block: Block, target_type: TargetType) -> pd.DataFrame:
     """Return the targets of all the block's rows in this type, with nulls for missing values."""
     if isinstance(block.y, pd.DataFrame):
         columns = block.y.items()
@@ -213,7 +215,7 @@ def convert_targets(block: Block, target_type: Style) -> pd.DataFrame:
     return pd.DataFrame(converted)
 
 
-def _convert_column(column: pd.Series, target_type: Style, block: Block) -> Any:
+def _convert_column(column: pd.Series, target_type: TargetType, block: Block) -> Any:
     """Return an array of the column's values in this type. ``block`` places a bad value's row."""
     if target_type == "text":
         # The label 2.0 keeps its point, as it does in CSV.
@@ -225,7 +227,7 @@ def _convert_column(column: pd.Series, target_type: Style, block: Block) -> Any:
     else:
         cells = Cells.of(column)
         if target_type == "quantity":
-            cells = read_alone(cells, str(column.name))
+            cells = read_without_encoder(cells, str(column.name))
         if row_and_text := cells.first(Meaning.WORD) or cells.first(Meaning.TIMESTAMP):
             row, text = row_and_text
             raise UserError(
@@ -253,7 +255,7 @@ def _convert_column(column: pd.Series, target_type: Style, block: Block) -> Any:
     return pd.array(np.array(labels, _DTYPES[target_type])).take(codes, allow_fill=True)
 
 
-def _fits(number: int | Decimal, target_type: Style) -> bool:
+def _fits(number: int | Decimal, target_type: TargetType) -> bool:
     """Return whether the number is within the range of a boolean or an integer type."""
     if target_type == "boolean":
         return 0 <= number <= 1

@@ -16,7 +16,7 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from daskelm._data.storage.locations import Location, reaching
+from daskelm._data.storage.locations import Location, naming_errors
 from daskelm._data.storage.staging import staged_file
 from daskelm._errors import UserError
 
@@ -53,7 +53,7 @@ def read(
 def _opened(path: Location) -> IO[bytes]:
     if isinstance(path, Path):
         return path.open("rb")
-    with reaching(path):  # in one request, so that a failing store is not taken for damage
+    with naming_errors(path):  # in one request, so that a failing store is not taken for damage
         return io.BytesIO(path.fs.cat_file(path.path))
 
 

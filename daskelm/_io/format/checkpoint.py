@@ -13,14 +13,19 @@ from daskelm._data.columns.moments import Moments
 from daskelm._data.records import record
 from daskelm._data.rows.block import Block, Parts
 from daskelm._data.rows.hashing import digest, draw_seed
-from daskelm._data.rows.passes.checkpoint_folder import MANIFEST, UPDATE, checkpoint_folder
-from daskelm._data.rows.passes.journal import Journal, Saving, recorded_in
+from daskelm._data.rows.journal import (
+    MANIFEST,
+    UPDATE_PREFIX,
+    Journal,
+    Saving,
+    checkpoint_folder,
+    recorded_in,
+)
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import n_threads, setting
 from daskelm._data.scan.sample import Sample
 from daskelm._data.scan.scan import Scan
-from daskelm._data.storage.folders import delete, make_folder, names_in
-from daskelm._data.storage.locations import Location
+from daskelm._data.storage.locations import Location, delete, make_folder, names_in
 from daskelm._errors import UserError
 from daskelm._fit.new_rows import Ends, Survey
 from daskelm._fit.settings import Settings
@@ -41,7 +46,8 @@ _SAME_QUESTION = 1e-7  # relative; other machines round differently
 _RESULTS = Schema(
     record("scan", Scan, "sizes", "n_rows", "moments", "tallies", "inputs", "examples", "classes",
            "targets", "pairs"),
-    record("moments", Moments, "count", "gaps", "mean", "squares", "low", "high", "lightest"),
+    record("moments", Moments, "count", "gaps", "mean", "squares", "low", "high",
+           lightest="min_weight"),
     record("sample", Sample, "size", "keys", "block", "repeats"),
     record("block", Block, "X", "y", "sample_weight", "groups", "time", "offset", "base",
            "position", "in_eval_set"),
@@ -72,7 +78,7 @@ def checkpointed(rows: Rows, settings: Settings, basis: Any = None) -> Iterator[
                 "hidden": digest(list(arrays_in(basis))),
             }
             if isinstance(basis, Model):  # several updates may follow each other
-                folder /= UPDATE + job["hidden"][:16]
+                folder /= UPDATE_PREFIX + job["hidden"][:16]
             is_plain = not (settings.is_best_model or rows.metadata)
             journal = Checkpoint(folder, job | _described(settings), seed, is_plain)
             seed = journal.seed

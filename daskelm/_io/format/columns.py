@@ -1,5 +1,6 @@
 """How a model's columns are stored, and what a scan has found out about them."""
 
+from daskelm._data.columns.calendar import TimeSummary
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.encoders import Boolean, Category, Numeric, Time
 from daskelm._data.columns.inputs import Inputs
@@ -7,7 +8,6 @@ from daskelm._data.records import Record, record
 from daskelm._data.scan.tally import Tally
 from daskelm._data.text.notation import Notation
 from daskelm._data.text.packed import Texts
-from daskelm._data.text.zones import Clock
 from daskelm._io.format.archive import Document
 
 # fmt: off
@@ -15,20 +15,21 @@ _TEXTS = Record("texts", Texts, {"data": "data", "offsets": "offsets"}, Texts.ch
 IN_MODELS = (
     _TEXTS,
     record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
-           "ranges", "lenient", "notation", "monotone", passing="trends"),
-    record("number", Numeric, "gap_share", "lenient", "notation"),
-    record("boolean", Boolean, "gap_share", "lenient", "notation"),
-    record("time", Time, "gap_share", "lenient", "notation", "cycles", "zone"),
+           "ranges", "notation", "monotone", passing="trends", lenient="ignores_kinds"),
+    record("number", Numeric, "gap_share", "notation"),
+    record("boolean", Boolean, "gap_share", "notation"),
+    record("time", Time, "gap_share", "notation", "cycles", "zone"),
     record("notation", Notation, "reads", "decimal", "unit", "date_format"),
-    record("category", Category, "levels", "n_common", "means", "matching", "cased", "merged",
-           "dropped_share"),
+    record("category", Category, "levels", "n_common", "means", "matching", "merged",
+           "dropped_share", cased="case_sensitive"),
     record("inputs", Inputs, "columns", "centre", "gain", "mean", "limits", "keeps_sparse"),
 )
 IN_SCANS = (
     _TEXTS,
-    record("tally", Tally, "name", "declared", "verbatim", "complete", "meanings", "texts",
-           "is_word", "rows", "weights", "clock", "durations", "long"),
-    record("clock", Clock, "moments", "zones", "stamps"),
+    record("tally", Tally, "name", "declared", "complete", "meanings", "texts", "is_word", "rows",
+           "weights", verbatim="declared_as_text", clock="time_summary", durations="has_durations",
+           long="has_long_integers"),
+    record("clock", TimeSummary, "moments", "zones", stamps="offset_samples"),
 )
 # fmt: on
 

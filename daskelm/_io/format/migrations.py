@@ -97,7 +97,7 @@ def _columns(columns: Document, inputs: Document) -> Document:
         tag = {"timestamp": "time", "boolean": "boolean"}.get(kinds.get(column, ""), "number")
         # An adaptive layer's centres were rounded, which must not make a rare gap vanish.
         share = max(gaps[column], _RAREST_GAP) if column in gaps else 0.0
-        encoders[column] = {"type": tag, "gap_share": share, "lenient": True, "cycles": []}
+        encoders[column] = {"type": tag, "gap_share": share, "cycles": []}
     for category in inputs["categories"]:
         texts = levels[category["column"]]
         encoders[category["column"]] = {

@@ -151,8 +151,3 @@ def warp(columns: Floats, selected: Ints, parameters: Floats, out: Floats) -> No
                 previous = centred
                 at_previous = (math.asinh(centred * gain) - mean) / deviation
             warped[i] = at_previous if centred != 0 else at_median
-
-
-# Old names, until their users are renamed.
-as_reals = as_floats
-weighted_bits = sum_bit_patterns

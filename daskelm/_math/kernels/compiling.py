@@ -155,7 +155,3 @@ def _copy_read_only_cache(function: Callable, writable: Path) -> None:
         # Sorting puts the index (.nbi) after the files of code (.nbc) that it lists.
         for path in sorted(preferred.glob(pattern)):
             shutil.copyfile(path, writable / path.name)
-
-
-# Old names, until their users are renamed.
-given = readonly

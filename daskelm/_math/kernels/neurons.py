@@ -232,7 +232,3 @@ def sparse_neurons(
                     for i in range(run_rows):
                         z[i] = min(z[i], further_plane[i])
             _activate_run(z, activation, centre[neuron], out[neuron, start : start + run_rows])
-
-
-# Old names, until their users are renamed.
-fire = sparse_neurons

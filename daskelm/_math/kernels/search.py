@@ -126,8 +126,3 @@ def find_texts(
         if insert and positions[i] == EMPTY:
             slots[slot] = i
     return positions
-
-
-# Old names, until their users are renamed.
-rank = find_bins
-probe = find_texts

@@ -273,8 +273,3 @@ def _take_apg_steps(curvature: Curvature, linear: Floats, penalty: Penalty, coef
     # The trace bounds the largest eigenvalue, so with this metric no step has to be redone.
     metric = Diagonal(len(coef) * np.maximum(curvature.diagonal(), _TINY))
     return apg(evaluate, metric, penalty, point_at(coef), tolerance=0, max_iter=_N_APG_STEPS).coef
-
-
-# Old names, until their users are renamed.
-Dense = DenseCurvature
-Factored = FactoredCurvature

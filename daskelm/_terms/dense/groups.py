@@ -8,7 +8,7 @@ import scipy.sparse as sp
 
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense, spans, squared_norms
 from daskelm._math.kernels.columns import warp
-from daskelm._math.kernels.neurons import ACTIVATIONS, activate, fire
+from daskelm._math.kernels.neurons import ACTIVATIONS, activate, sparse_neurons
 
 
 def heavy_tailed(Z: Floats) -> Bools:
@@ -142,7 +142,7 @@ class CompiledNeurons:
     def fill(self, Z: Matrix, U: Matrix, out: Floats, centre: Floats | None) -> None:
         centre = np.zeros(len(out), out.dtype) if centre is None else centre.astype(out.dtype)
         if self.gathered and isinstance(U, np.ndarray):
-            fire(U, *self.gathered, self.bias, self.activation, centre, out)
+            sparse_neurons(U, *self.gathered, self.bias, self.activation, centre, out)
             return
         (first, *others), biases = self.faces, self.bias.reshape(len(self.faces), -1)
         if sp.issparse(U) or sp.issparse(first):

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._data.columns.calendar import PERIODS
+from daskelm._data.columns.calendar import CYCLE_PERIODS
 from daskelm._data.columns.encoders import Category, Encoder, Time
 from daskelm._data.columns.inputs import Inputs
 from daskelm._data.columns.levels import UNSEEN
@@ -88,6 +88,6 @@ def _derived(column: Value, encoder: Encoder) -> Iterator[Value]:
     if encoder.had_gaps:
         yield column.apply("IsNaN").astype(float)
     if isinstance(encoder, Time) and encoder.cycles:
-        periods = np.repeat([PERIODS[cycle] for cycle in encoder.cycles], 2)
+        periods = np.repeat([CYCLE_PERIODS[cycle] for cycle in encoder.cycles], 2)
         angles = column.modulo(periods) * (2 * np.pi / periods)
         yield (angles + np.resize([0, np.pi / 2], len(periods))).apply("Sin") * 0.5 + 0.5

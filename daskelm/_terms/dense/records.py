@@ -20,14 +20,13 @@ from daskelm._terms.dense.layer import Features, Layer
 from daskelm._terms.dense.readout.descent import LossSums, RowFactor
 from daskelm._terms.dense.readout.row_sample import RowSample
 from daskelm._terms.dense.readout.solver import Choice, Readout
-from daskelm._terms.dense.ridge.anonymise import without_rows
-from daskelm._terms.dense.ridge.summaries import Gram, RowSummary, Summary, Triangle
+from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary, TSQRFactor, without_rows
 from daskelm._terms.dense.term import Dense
 
 # fmt: off
 _SUMMARIES = (
     record("gram", Gram, "n_rows", "mean", "width", "products", "total_weight"),
-    record("triangle", Triangle, "n_rows", "mean", "width", "factor", "total_weight"),
+    record("triangle", TSQRFactor, "n_rows", "mean", "width", "factor", "total_weight"),
     record("rows", RowSummary, "H", "Y", "weights", "validation_weights"),
     record("stacked", Stacked, "left", "right", "scale", "shift"),
 )

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.inputs import WIDE
+from daskelm._data.columns.inputs import MAX_DENSIFIED_COLUMNS
 from daskelm._data.offsets import without_base
 from daskelm._data.rows.block import Block, total
 from daskelm._data.rows.rows import Rows
@@ -43,7 +43,7 @@ def least_size(table: TrainingTable, options: LayerOptions) -> Size:
     n_inputs = table.columns.width
     width = options.n_neurons + (n_inputs if options.include_linear else 0)
     sample = table.scan.inputs if table.scan else None
-    may_stay_sparse = n_inputs > WIDE and (not sample or sp.issparse(sample.X))
+    may_stay_sparse = n_inputs > MAX_DENSIFIED_COLUMNS and (not sample or sp.issparse(sample.X))
     dense_width = options.n_neurons if may_stay_sparse else width
     if table.n_rows is None:  # The rows may yet be few, and then wide inputs are no obstacle.
         width = dense_width

@@ -22,11 +22,10 @@ from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.solver import Choice
+from daskelm._terms.dense.ridge.hth_tsqr import Summary
 from daskelm._terms.dense.ridge.press import alpha_grid
-from daskelm._terms.dense.ridge.ridge import choose_by_splits
-from daskelm._terms.dense.ridge.spectrum import AMPLE_ROWS, Spectrum, decompose
-from daskelm._terms.dense.ridge.summaries import Summary
-from daskelm._terms.dense.ridge.summarise import summarise_block
+from daskelm._terms.dense.ridge.ridge import choose_by_splits, summarise_block
+from daskelm._terms.dense.ridge.spectrum import AMPLE_ROWS_PER_COLUMN, Spectrum, decompose
 from daskelm._terms.dense.validation import left_out
 from daskelm._terms.dense.working_targets import WorkingTargets
 from daskelm._terms.rows import MAX_VALIDATION_ROWS, RowsInMemory, TrainingRows, draws, share_of
@@ -127,7 +126,7 @@ class RidgeStart:
                         without = decompose(others)
                     readouts[segment] = without.readout(self.penalty / others.total_weight)
             return replace(ridge, segment_readouts=readouts)
-        if spectrum.n_rows < AMPLE_ROWS * len(spectrum.values):
+        if spectrum.n_rows < AMPLE_ROWS_PER_COLUMN * len(spectrum.values):
             return replace(ridge, spectrum=spectrum)
         degrees_of_freedom = 1 + spectrum.values @ spectrum.filters(np.array([alpha]))[:, 0]
         return replace(ridge, mean_leverage=degrees_of_freedom / spectrum.n_rows)

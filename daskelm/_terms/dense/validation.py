@@ -23,14 +23,14 @@ from daskelm._math.arrays import Floats, spans
 from daskelm._math.losses.base import Loss
 from daskelm._terms.dense.layer import Features, Layer, Scorer
 from daskelm._terms.dense.readout.solver import Folds, Readout
+from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary
 from daskelm._terms.dense.ridge.spectrum import (
-    AMPLE_ROWS,
+    AMPLE_ROWS_PER_COLUMN,
+    cholesky_if_accurate,
     decompose,
-    factor_once,
     leading_columns,
-    leverage_by_factor,
+    leverage_with_factor,
 )
-from daskelm._terms.dense.ridge.summaries import Gram, RowSummary, Summary
 
 # Closer to 1 than this, a leverage says only that the fit passes through the row.
 INTERPOLATES = 1e-10
@@ -132,7 +132,7 @@ def _leverage(
     # With ample rows, all have about the mean leverage. Where weights are uneven, the heavy rows
     # are not ample, and they are the ones that count.
     unevenness = relative_weights @ relative_weights / relative_weights.sum()
-    if n_rows >= AMPLE_ROWS * len(used) * unevenness:
+    if n_rows >= AMPLE_ROWS_PER_COLUMN * len(used) * unevenness:
         degrees = _degrees_of_freedom(readout.summary, len(used), l2_penalty)
         return relative_weights * (1 + degrees) / n_rows
 
@@ -167,7 +167,7 @@ def _ridge_leverage(readout: Readout, summary: Summary, dtype: str) -> Callable:
     alpha, lower = readout.choice.alpha, readout.factor
     if isinstance(summary, Gram):
         if lower is None:
-            lower = factor_once(summary, alpha, dtype)
+            lower = cholesky_if_accurate(summary, alpha, dtype)
         if lower is not None:
-            return leverage_by_factor(summary, lower, alpha)
+            return leverage_with_factor(summary, lower, alpha)
     return partial(leading_columns(summary, readout.width).leverage, alpha=alpha)

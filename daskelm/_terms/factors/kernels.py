@@ -8,7 +8,7 @@ import numpy as np
 from numba import types
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import given, inlined, on_demand
+from daskelm._math.kernels.compiling import inlined, on_demand, readonly
 
 _D = types.float64
 
@@ -17,7 +17,7 @@ def n_sums(width: int) -> int:
     return width * (width + 5) // 2
 
 
-@on_demand((given(types.uint32), *[given(_D, 3)] * 2, *[given(_D, 2)] * 2, _D[:, :, ::1]))
+@on_demand((readonly(types.uint32), *[readonly(_D, 3)] * 2, *[readonly(_D, 2)] * 2, _D[:, :, ::1]))
 def accumulate(
     codes: Ints, inputs: Floats, doubts: Floats, pulls: Floats, weights: Floats, sums: Floats
 ) -> None:
@@ -56,7 +56,7 @@ def _invert(own: Floats, ridge: Floats, lower: Floats, out: Floats) -> None:
             out[a, b] = rest * out[a, a]
 
 
-@on_demand((*[given(_D, 3)] * 3, given(_D), _D, _D[:, :, ::1], _D[:, :, ::1]))
+@on_demand((*[readonly(_D, 3)] * 3, readonly(_D), _D, _D[:, :, ::1], _D[:, :, ::1]))
 def solve(
     sums: Floats,
     ridges: Floats,

@@ -17,7 +17,7 @@ from daskelm._data.codes.precision import packed, unpacked
 from daskelm._data.columns.columns import Columns
 from daskelm._data.records import require, require_floats, require_indices
 from daskelm._data.rows.runtime import one_core
-from daskelm._data.scan.tally import MOST_LEVELS
+from daskelm._data.scan.tally import MAX_LEVELS
 from daskelm._math.arrays import Floats, Ints, Matrix, spans
 from daskelm._terms.base import Description, NewValues, Prior, Term
 from daskelm._terms.cost import Cost
@@ -155,7 +155,7 @@ class Factors(Term):
     def grown(self, new: NewValues) -> "Factors":
         assert self.posterior
         axes = tuple(
-            new.growth.grown(axis, MOST_LEVELS if axis.edges is None else MOST_RANKED)
+            new.growth.grown(axis, MAX_LEVELS if axis.edges is None else MOST_RANKED)
             for axis in self.axes
         )
 

@@ -61,7 +61,7 @@ def find_series(sample: Block, columns: Columns, n_rows: int) -> tuple[int, ...]
 
 def _candidates(X: Floats, columns: Columns) -> list[int]:
     """Categories, and then whole numbers, which may be identifiers."""
-    others = [i for i in range(columns.count) if columns[i].is_input and i not in columns.trends]
+    others = [i for i in range(columns.count) if columns[i].is_numeric and i not in columns.trends]
     whole = [i for i in others if not isinstance(columns[i], Time) and not (X[:, i] % 1).any()]
     whole = [i for i in whole if i not in columns.monotone]
     return [*columns.categories, *whole][:_MOST_CANDIDATES]

@@ -14,7 +14,7 @@ import numpy as np
 
 from daskelm._data.codes.axes import MOST_CODES, Axis, Identifiers, encode
 from daskelm._data.codes.precision import FIRMEST, packed
-from daskelm._data.scan.tally import MOST_LEVELS
+from daskelm._data.scan.tally import MAX_LEVELS
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.grouping import sums_by_group
 from daskelm._terms.base import NewValues
@@ -75,7 +75,7 @@ class GrowingTiles:
         crowded = {
             axis.column
             for axis, old in zip(axes, old_axes, strict=True)
-            if axis.n_codes < new.growth.grown(old, MOST_LEVELS).n_codes
+            if axis.n_codes < new.growth.grown(old, MAX_LEVELS).n_codes
         }
         crowded -= {axis.column for axis in new.axes if axis.n_codes > MOST_CODES}  # Factors serve.
         crowded |= set(self.posterior.crowded_columns)

@@ -17,7 +17,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import given, inlined, on_demand
+from daskelm._math.kernels.compiling import inlined, on_demand, readonly
 
 SHIFT = 15  # the fractional bits of a bin's width; codes take the other 17 of 32
 _RUN = 2048  # rows whose tile numbers stay in the first-level cache
@@ -26,7 +26,12 @@ u32, f32 = np.uint32, np.float32
 
 _kernel = partial(on_demand, reorder=True)
 _U, _F, _D, _N = types.uint32, types.float32, types.float64, types.int64
-_TILINGS = given(_U, 2), given(_U, 3), given(_U), given(_N)  # codes, cuts, masks and starts
+_TILINGS = (
+    readonly(_U, 2),
+    readonly(_U, 3),
+    readonly(_U),
+    readonly(_N),
+)  # codes, cuts, masks and starts
 _CANDIDATES = _TILINGS  # with sizes in place of starts
 _WEIGHTS = _D[:, ::1]
 _TINY = f32(1e-30)
@@ -68,7 +73,7 @@ def locate(codes: Ints, cuts: Ints, mask: int, first: int, tiles: Ints) -> None:
                 tiles[i] = u32(tiles[i] + part) & mask
 
 
-@_kernel(*((*_TILINGS, given(dtype, 2), _D[:, ::1]) for dtype in (_F, _D)))
+@_kernel(*((*_TILINGS, readonly(dtype, 2), _D[:, ::1]) for dtype in (_F, _D)))
 def look_up(
     codes: Ints,
     cuts: Ints,
@@ -89,7 +94,7 @@ def look_up(
                     own[i] += table[tiles[i]]
 
 
-@_kernel((*_TILINGS, given(_D, 2), _WEIGHTS))
+@_kernel((*_TILINGS, readonly(_D, 2), _WEIGHTS))
 def scatter(
     codes: Ints, cuts: Ints, masks: Ints, starts: Ints, values: Floats, sums: Floats
 ) -> None:
@@ -105,7 +110,7 @@ def scatter(
                     table[tiles[i]] += own[i]
 
 
-@_kernel((*_TILINGS, given(_N), given(_F), given(_F), given(_F, 3), *[_F[:, ::1]] * 3))
+@_kernel((*_TILINGS, readonly(_N), readonly(_F), readonly(_F), readonly(_F, 3), *[_F[:, ::1]] * 3))
 def sweep(
     codes: Ints,
     cuts: Ints,
@@ -154,7 +159,7 @@ def sweep(
                 moved[i] += steps[tiles[i]]
 
 
-@_kernel((*_CANDIDATES, given(_F, 3), given(_F)))
+@_kernel((*_CANDIDATES, readonly(_F, 3), readonly(_F)))
 def gains_by_row(
     codes: Ints, cuts: Ints, masks: Ints, sizes: Ints, moments: Floats, shrinkages: Floats
 ) -> Floats:
@@ -192,7 +197,7 @@ def gains_by_row(
     return result
 
 
-@_kernel((*_CANDIDATES, given(_F, 3), given(_F), given(types.int8)))
+@_kernel((*_CANDIDATES, readonly(_F, 3), readonly(_F), readonly(types.int8)))
 def gains_by_segment(
     codes: Ints,
     cuts: Ints,
@@ -236,7 +241,7 @@ def gains_by_segment(
     return result
 
 
-@_kernel((given(_U, 2), given(_U, 2), _U, _N, given(_F, 3), _F, given(types.int8), _N))
+@_kernel((readonly(_U, 2), readonly(_U, 2), _U, _N, readonly(_F, 3), _F, readonly(types.int8), _N))
 def left_out_steps(
     codes: Ints,
     cuts: Ints,
@@ -268,7 +273,7 @@ def left_out_steps(
     return steps
 
 
-@_kernel((_WEIGHTS, _WEIGHTS, given(_D), given(_N)))
+@_kernel((_WEIGHTS, _WEIGHTS, readonly(_D), readonly(_N)))
 def penalise(gradient: Floats, weights: Floats, ridge: Floats, starts: Ints) -> float:
     """Add the penalty's gradient, and return its value."""
     value = 0.0

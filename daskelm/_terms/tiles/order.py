@@ -11,7 +11,7 @@ import numpy as np
 
 from daskelm._data.codes.axes import Axis
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.isotonic import pool
+from daskelm._math.kernels.active_set import pool_adjacent_violators
 from daskelm._terms.tiles.kernels import SHIFT
 
 PROJECTED_STEPS_FACTOR = 2  # times the usual steps, which projected ones are given
@@ -73,7 +73,7 @@ class Order:
 
     def project(self, weights: Floats, metric: Floats) -> None:
         """To the nearest weights in order; where a tiling has several directions, to near ones."""
-        pool(weights, metric, self.lines)
+        pool_adjacent_violators(weights, metric, self.lines)
         # Pooling along one axis may upset another. A running maximum never does.
         starts, counts = np.unique(self.lines[:, 0], return_counts=True)
         for stairs in _rising(weights, self.lines[np.isin(self.lines[:, 0], starts[counts > 1])]):

@@ -15,7 +15,7 @@ import numpy as np
 from daskelm._data.codes.axes import MOST_CODES
 from daskelm._data.codes.coded import Coded
 from daskelm._data.records import record
-from daskelm._data.rows.passes.progress import note
+from daskelm._data.rows.progress import note
 from daskelm._data.rows.runtime import local_threads, on_threads, one_core
 from daskelm._math.arrays import Floats
 from daskelm._terms.base import NewValues

@@ -68,7 +68,7 @@ def block_edges(chunk_edges: Ints, wanted_rows: int) -> Ints:
     return np.array(edges)
 
 
-def spread(sizes: Sequence[int]) -> list[int]:
+def sampled_blocks(sizes: Sequence[int]) -> list[int]:
     """Return the indices of the blocks to read in order to see which values a column takes.
 
     That is all of them, unless they have too many rows. Then they are spread from first to last.

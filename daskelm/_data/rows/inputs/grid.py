@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from dask.task_spec import Task, TaskRef
 
-from daskelm._data.rows.passes.graphs import lazy_array
+from daskelm._data.rows.graphs import lazy_array
 from daskelm._math.arrays import Ints
 
 Region = tuple[slice, ...]
@@ -30,7 +30,7 @@ class Grid:
     dims: tuple[Any, ...]
     shape: tuple[int, ...]
     cell_shape: tuple[int, ...]
-    block: tuple[int, ...]
+    block_shape: tuple[int, ...]
     coords: Mapping[Any, Any]
 
     @classmethod
@@ -60,10 +60,10 @@ class Grid:
         return [
             (cell, block)
             for cell in _subregions(whole, self.cell_shape)
-            for block in _subregions(cell, self.block)
+            for block in _subregions(cell, self.block_shape)
         ]
 
-    def fold(self, values: Any, name: str, *axes: tuple[str, Any]) -> Any:
+    def to_data_array(self, values: Any, name: str, *axes: tuple[str, Any]) -> Any:
         """Return a ``DataArray`` on this grid, from values that have a row for each point.
 
         The rows come block by block, in a NumPy array or in a Dask array with a chunk for each
@@ -75,17 +75,17 @@ class Grid:
         regions = [region for _, region in self.blocks]
         if isinstance(values, np.ndarray):
             data: Any = np.empty(self.shape + row_shape, values.dtype)
-            ends = np.cumsum([math.prod(extent(region)) for region in regions])
+            ends = np.cumsum([math.prod(region_shape(region)) for region in regions])
             for region, rows in zip(regions, np.split(values, ends[:-1]), strict=True):
-                data[region] = rows.reshape(extent(region) + row_shape)
+                data[region] = rows.reshape(region_shape(region) + row_shape)
         else:
             data = self._reshape_lazily(values, regions)
-        coords = {self.free(dim): labels for dim, labels in axes}
+        coords = {self.unused_dim(dim): labels for dim, labels in axes}
         return xarray.DataArray(data, {**self.coords, **coords}, (*self.dims, *coords), name)
 
-    def free(self, dim: str) -> str:
+    def unused_dim(self, dim: str) -> str:
         """Return this name for a further dimension, with underscores added while it is taken."""
-        return self.free(f"{dim}_") if dim in self.dims or dim in self.coords else dim
+        return self.unused_dim(f"{dim}_") if dim in self.dims or dim in self.coords else dim
 
     def _reshape_lazily(self, values: Any, regions: Sequence[Region]) -> Any:
         """Return a Dask array in which each chunk of rows has the shape and place of its block."""
@@ -95,14 +95,16 @@ class Grid:
         row_shape = values.shape[1:]
         zeros = (0,) * len(row_shape)
         for index, region in enumerate(regions):
-            key = (name, *box_index(region, self.block), *zeros)
+            key = (name, *box_index(region, self.block_shape), *zeros)
             rows = TaskRef((values.name, index, *zeros))
-            graph[key] = Task(key, np.reshape, rows, extent(region) + row_shape)
-        chunks = dask.array.core.normalize_chunks(self.block + row_shape, self.shape + row_shape)
+            graph[key] = Task(key, np.reshape, rows, region_shape(region) + row_shape)
+        chunks = dask.array.core.normalize_chunks(
+            self.block_shape + row_shape, self.shape + row_shape
+        )
         return lazy_array(graph, name, chunks, like=np.empty((0,) * len(chunks), values.dtype))
 
 
-def extent(region: Region) -> tuple[int, ...]:
+def region_shape(region: Region) -> tuple[int, ...]:
     return tuple(side.stop - side.start for side in region)
 
 

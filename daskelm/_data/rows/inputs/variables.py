@@ -19,7 +19,7 @@ from dask.task_spec import List, Task, TaskRef
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import digest
 from daskelm._data.rows.inputs.blocking import block_rows
-from daskelm._data.rows.inputs.grid import Grid, Region, box_index, extent, flat_positions
+from daskelm._data.rows.inputs.grid import Grid, Region, box_index, flat_positions, region_shape
 from daskelm._data.rows.inputs.operands import FLOAT_BYTES, is_a, is_loaded, optimised_graph
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
@@ -71,7 +71,7 @@ def grid_rows(
             shared_reads.add(index)
         else:
             cell_values = List(*(source.read(cell) for source in sources))
-            if grid.cell_shape != grid.block:  # The cell's blocks share a task that reads it.
+            if grid.cell_shape != grid.block_shape:  # The cell's blocks share a task that reads it.
                 graph[name, index] = Task((name, index), list, cell_values)
                 cell_values = TaskRef((name, index))
         parts.append(Task(None, _make_block, assemble, cell_values, axes, cell, region, grid.shape))
@@ -79,7 +79,7 @@ def grid_rows(
     lazy = len(loaded) < len(variables)
     return Rows(
         parts,
-        sizes=[math.prod(extent(region)) for _, region in grid.blocks],
+        sizes=[math.prod(region_shape(region)) for _, region in grid.blocks],
         n_columns=len(names),
         names=tuple(names),
         target_shape=None,
@@ -92,7 +92,7 @@ def grid_rows(
     )
 
 
-def unpacked(value: Any) -> Any:
+def cf_decoded(value: Any) -> Any:
     """Return a ``DataArray`` with its scale and fill values applied, and anything else as it is.
 
     The result is in memory only if the value was.
@@ -118,7 +118,7 @@ def require_all_dims(target: Any, others: Sequence[Any]) -> None:
             )
 
 
-def values_in(variable: Any, region: Region) -> np.ndarray:
+def read_region(variable: Any, region: Region) -> np.ndarray:
     return np.asarray(variable[region].values)
 
 
@@ -131,7 +131,7 @@ def as_frame(names: Sequence[str], columns: Sequence[np.ndarray]) -> pd.DataFram
     return pd.DataFrame(dict(zip(names, converted, strict=True)), copy=False)
 
 
-def with_real_time(metadata: dict[str, Any]) -> dict[str, Any]:
+def with_gregorian_time(metadata: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of a `Block`, with a ``time`` in a climate model's calendar converted.
 
     Dates that serve as groups are not converted, since that could merge two days into one group.
@@ -239,7 +239,7 @@ class _GridVariable:
         if self.is_loaded:
             return np.asarray(self.variable.values[region])
         if self._reader is None:
-            return Task(None, values_in, self.variable.variable, region)
+            return Task(None, read_region, self.variable.variable, region)
         return self._reader(self.variable, region)
 
 
@@ -264,5 +264,5 @@ def _make_block(
         part = np.expand_dims(part, [axis for axis in range(len(grid_shape)) if axis not in axes])
         if not part.dtype.isnative:
             part = part.astype(part.dtype.newbyteorder("="))
-        columns.append(np.broadcast_to(part, extent(region)).flatten())
+        columns.append(np.broadcast_to(part, region_shape(region)).flatten())
     return replace(assemble(columns), position=flat_positions(region, grid_shape))

@@ -24,7 +24,7 @@ from zarr.codecs import Crc32cCodec
 from zarr.storage import FsspecStore, LocalStore, MemoryStore
 
 from daskelm._data.rows.zarr.decoding import CRC32C, missing_value_markers
-from daskelm._data.storage.locations import stamp
+from daskelm._data.storage.locations import version_stamp
 from daskelm._errors import UserError
 from daskelm._math.arrays import Bools, Ints
 
@@ -57,7 +57,7 @@ def files_in(array: zarr.Array, region: Sequence[slice]) -> list[FileIndex]:
     return list(product(*ranges))
 
 
-def dimensions(array: zarr.Array) -> tuple[Any, ...] | None:
+def dimension_names(array: zarr.Array) -> tuple[Any, ...] | None:
     """Return the names that xarray gave the dimensions, in either zarr format, if all have one."""
     names: Any = getattr(array.metadata, "dimension_names", None)
     names = names or array.attrs.get("_ARRAY_DIMENSIONS")
@@ -84,7 +84,7 @@ def read_stamps(array: zarr.Array, files: Iterable[FileIndex]) -> list[str]:
             info = await store.fs._info(posixpath.join(store.path, key))  # noqa: SLF001
         except FileNotFoundError:
             return ""
-        return stamp(info)
+        return version_stamp(info)
 
     if isinstance(store, FsspecStore):
         store.fs.invalidate_cache()

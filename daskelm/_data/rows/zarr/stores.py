@@ -29,12 +29,12 @@ from daskelm._data.rows.zarr.chunks import (
     written_chunks,
 )
 from daskelm._data.rows.zarr.decoding import apply_cf_attributes, cf_attributes, read_directly
-from daskelm._data.storage.locations import changed, out_of_sight
+from daskelm._data.storage.locations import changed_error, not_visible_error
 from daskelm._errors import UserError
 from daskelm._math.arrays import Ints, spans
 
 # Every array that daskelm writes has this attribute, and all of its chunks, whatever they hold.
-MARK = "daskelm"
+DASKELM_ATTRIBUTE = "daskelm"
 _MAX_CHECKSUMS = 4096  # Each adds four bytes to every task that reads the array.
 
 
@@ -99,10 +99,10 @@ class Snapshot:
         files = files_in(self.array, region_of_boxes)
         metadata_stamp, *stamps = read_stamps(self.array, files)
         if self.metadata and not metadata_stamp:
-            raise out_of_sight(f"the zarr array {_path(self.array)}")
+            raise not_visible_error(f"the zarr array {_path(self.array)}")
         checksums = _checksums(self.array, self.box_shape, files, stamps)
         if metadata_stamp != self.metadata or np.any(checksums[boxes] != self.checksums[boxes]):
-            raise changed(_describe(self.array))
+            raise changed_error(_describe(self.array))
 
 
 def _checksums(
@@ -117,7 +117,7 @@ def _checksums(
     return checksums
 
 
-class Checked(zarr.Array):
+class CheckedArray(zarr.Array):
     """An array from `checked`, with its snapshot and the attributes that decode its numbers."""
 
     cf_attributes: dict[str, Any]
@@ -141,9 +141,9 @@ def open_group(path: str) -> zarr.Group:
         raise UserError(f"{path} is not a zarr group, or its metadata is damaged.") from error
 
 
-def checked(array: zarr.Array) -> Checked:
+def checked(array: zarr.Array) -> CheckedArray:
     """Check an array and return it with a snapshot. An array from here is returned as it is."""
-    if isinstance(array, Checked):
+    if isinstance(array, CheckedArray):
         return array
     store = array.store
     if type(store) is LocalStore:  # A worker may have another working directory.
@@ -154,7 +154,7 @@ def checked(array: zarr.Array) -> Checked:
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{_describe(array)} no longer exists.") from error
     async_array = zarr.AsyncArray(reopened.metadata, store_path)
-    checked_array = Checked(async_array)
+    checked_array = CheckedArray(async_array)
     checked_array.cf_attributes = cf_attributes(checked_array, _describe(checked_array))
     checked_array.snapshot = Snapshot.of(zarr.Array(async_array), is_matrix=reopened.ndim == 2)
     return checked_array
@@ -167,7 +167,7 @@ def _check_complete(
     is_written = written_chunks(array, existing_files)
     if is_written.all():
         return
-    if MARK in array.attrs:
+    if DASKELM_ATTRIBUTE in array.attrs:
         raise UserError(
             f"{_describe(array)} lacks {np.sum(~is_written)} of its {is_written.size} chunks. "
             "Copy or convert it again."

@@ -25,17 +25,17 @@ from daskelm._data.columns.targets import check_weights
 from daskelm._data.rows.block import Block, Parts
 from daskelm._data.rows.rows import Rows
 from daskelm._data.scan.kinds import fit_encoder
-from daskelm._data.scan.scan import survey
+from daskelm._data.scan.scan import tally_block
 from daskelm._data.scan.tally import Tally
 from daskelm._data.storage.locations import Location
 from daskelm._io.files.column_types import MAX_EXACT_INTEGER, MAX_INT64
 from daskelm._io.files.output.stores import new_store
 from daskelm._io.files.tables import Selection
-from daskelm._io.files.task import Style, convert_targets
+from daskelm._io.files.task import TargetType, convert_targets
 from daskelm._math.arrays import Floats, dense
 
 
-def convert(rows: Rows, selection: Selection, target_type: Style, output: Location) -> None:
+def convert(rows: Rows, selection: Selection, target_type: TargetType, output: Location) -> None:
     """Write the rows as a store. Rows without column names are numbers already, and are copied."""
     plan = _ConversionPlan.of(rows, target_type)
     description = {} if rows.names is None else plan.describe(rows.names, selection)
@@ -61,7 +61,7 @@ class _ConversionPlan:
     class_codes: dict[Any, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, rows: Rows, target_type: Style) -> "_ConversionPlan":
+    def of(cls, rows: Rows, target_type: TargetType) -> "_ConversionPlan":
         """Scan the rows, and choose each column's encoder and kind."""
         columns = Columns.of(rows, allow_missing=True)
         if rows.names is None:
@@ -110,15 +110,15 @@ def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, 
     if {"float", "long float"}.isdisjoint(number_types):
         widest_first = "uint64", "int64", "integer"
         integer_kind = next((kind for kind in widest_first if kind in number_types), None)
-    if tally.long and not tally.declared and integer_kind:
+    if tally.has_long_integers and not tally.declared and integer_kind:
         encoder = Numeric()  # A model would take such long integers for categories.
-    if isinstance(encoder, Category) or (tally.words and not tally.durations):
+    if isinstance(encoder, Category) or (tally.words and not tally.has_durations):
         # Every spelling is a level, since the column may yet be a target or be copied to an output.
         levels = (*sorted(set(tally.texts) - {""}), "")
         return Category(levels, 0, np.zeros(0), "text"), "category" if tally.declared else "text"
     if isinstance(encoder, Time) and encoder.is_compact:  # These are dates such as 20240131.
         return Numeric(), "integer"
-    if tally.durations:
+    if tally.has_durations:
         return encoder, "duration"
     if isinstance(encoder, Time | Boolean):
         return encoder, encoder.kind
@@ -131,13 +131,13 @@ def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, 
     return encoder, integer_kind
 
 
-def _scan_block(block: Block, columns: Columns, target_type: Style) -> Parts:
+def _scan_block(block: Block, columns: Columns, target_type: TargetType) -> Parts:
     """Return each input's tally, each input's number type, and the counts of the class labels.
 
     `Parts` are added entry by entry over the blocks. Each number type is in a tuple, so that the
     sum lists those of all blocks.
     """
-    floats, tallies = survey(replace(block, sample_weight=None), columns)
+    floats, tallies = tally_block(replace(block, sample_weight=None), columns)
     number_types = tuple(
         (_number_type(column, values),)
         for (_, column), values in zip(block.X.items(), dense(floats).T, strict=True)
@@ -166,7 +166,7 @@ def _number_type(column: pd.Series, floats: Floats) -> str:
 
 
 def _encode_block(
-    block: Block, plan: _ConversionPlan, target_type: Style
+    block: Block, plan: _ConversionPlan, target_type: TargetType
 ) -> tuple[dict[str, np.ndarray], None]:
     """Return the block's rows of each array of the store. There is no summary to add up."""
     X = dense(plan.columns.read(block).X)
@@ -188,7 +188,9 @@ def _encode_block(
     return arrays, None
 
 
-def _encode_targets(targets: pd.DataFrame, plan: _ConversionPlan, target_type: Style) -> Floats:
+def _encode_targets(
+    targets: pd.DataFrame, plan: _ConversionPlan, target_type: TargetType
+) -> Floats:
     """Return quantities as they are, and class labels as their codes. One target is 1-D."""
     if target_type == "quantity":
         return targets.squeeze(axis="columns").to_numpy()

@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from daskelm._data.rows.zarr.stores import MARK
-from daskelm._data.storage.folders import names_in
-from daskelm._data.storage.locations import Location, file_key, locate, reaching
-from daskelm._data.storage.uploads import DRAFT, INCOMPLETE
+from daskelm._data.rows.zarr.stores import DASKELM_ATTRIBUTE
+from daskelm._data.storage.locations import Location, file_key, locate, names_in, naming_errors
+from daskelm._data.storage.staging import DRAFT_PREFIX, INCOMPLETE_MARKER
 from daskelm._errors import UserError
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ def check_output(
             raise UserError(f"Cannot write {output}: the folder {output.parent} does not exist.")
     elif output.protocol in ("http", "https"):
         raise UserError(f"Cannot write {output}: HTTP is for reading only.")
-    with reaching(output, "write"):
+    with naming_errors(output, "write"):
         if output.is_dir() and not (folder_kind and _is_replaceable(output, folder_kind)):
             raise UserError(
                 f"{output} is a folder that this command did not write. Choose another -o."
@@ -93,14 +92,16 @@ def _exists_as_file(output: Location) -> bool:
 def _is_replaceable(folder: Location, folder_kind: str) -> bool:
     """Return whether the folder holds nothing but an earlier output of this kind."""
     # An interrupted command may have left drafts, or the mark of an incomplete output.
-    names = {name for name in names_in(folder) if not name.startswith(DRAFT)}
-    if not names or INCOMPLETE in names:
+    names = {name for name in names_in(folder) if not name.startswith(DRAFT_PREFIX)}
+    if not names or INCOMPLETE_MARKER in names:
         return True
     try:
         if folder_kind == PARQUET_FOLDER:
             listed = (folder / PARQUET_FOLDER_MANIFEST).read_text().split()
             return names <= {PARQUET_FOLDER_MANIFEST, *listed}
-        description = json.loads((folder / "zarr.json").read_text())["attributes"][MARK]
+        description = json.loads((folder / "zarr.json").read_text())["attributes"][
+            DASKELM_ATTRIBUTE
+        ]
         return description["kind"] == folder_kind and names <= {"zarr.json", *description["arrays"]}
     except (FileNotFoundError, KeyError, TypeError, ValueError):
         return False

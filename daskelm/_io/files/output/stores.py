@@ -23,9 +23,9 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import FsspecStore
 
-from daskelm._data.rows.inputs.grid import Region, extent
+from daskelm._data.rows.inputs.grid import Region, region_shape
 from daskelm._data.rows.rows import Rows
-from daskelm._data.rows.zarr.stores import MARK
+from daskelm._data.rows.zarr.stores import DASKELM_ATTRIBUTE
 from daskelm._data.storage.locations import Location
 from daskelm._data.storage.staging import staged_folder
 from daskelm._errors import UserError
@@ -35,7 +35,7 @@ from daskelm._io.files.tables import BYTES_PER_VALUE
 STORE_FORMAT = 3  # This is the version of daskelm's layout of a store, and not zarr's version.
 # A reader holds whole chunks in memory, so they are limited in both bytes and rows.
 _MAX_CHUNK_BYTES = 2**23
-_CHUNK_ROWS = 2**16
+_MAX_CHUNK_ROWS = 2**16
 # These keys of an xarray encoding say how values are coded. The others, such as the compression,
 # belong to the store that a variable came from.
 _VALUE_ENCODING_KEYS = (
@@ -68,7 +68,12 @@ def new_store(output: Location, kind: str, description: dict[str, Any]) -> Itera
         yield DraftStore(draft, group)
         group = zarr.open_group(group.store, mode="r+")  # This sees what xarray has added.
         arrays = sorted(group.array_keys())
-        group.attrs[MARK] = {"format": STORE_FORMAT, "kind": kind, **description, "arrays": arrays}
+        group.attrs[DASKELM_ATTRIBUTE] = {
+            "format": STORE_FORMAT,
+            "kind": kind,
+            **description,
+            "arrays": arrays,
+        }
 
 
 class _FolderMakingStore(FsspecStore):
@@ -95,7 +100,9 @@ class DraftStore:
         """
         first_block = first_content(rows, compute, *arguments)
         widest = max(math.prod(values.shape[1:]) for values in first_block.values())
-        chunk_rows = int(np.clip(_MAX_CHUNK_BYTES // (BYTES_PER_VALUE * widest), 1, _CHUNK_ROWS))
+        chunk_rows = int(
+            np.clip(_MAX_CHUNK_BYTES // (BYTES_PER_VALUE * widest), 1, _MAX_CHUNK_ROWS)
+        )
         arrays = {
             name: self._create_array(
                 name,
@@ -106,7 +113,7 @@ class DraftStore:
             for name, values in first_block.items()
         }
         del first_block  # It would take memory throughout the pass.
-        writer = _RowSink(self.draft, arrays, chunk_rows, n_rows=rows.n_rows or 0)
+        writer = _RowWriter(self.draft, arrays, chunk_rows, n_rows=rows.n_rows or 0)
         unwritten, summary_sum = write_blocks(writer, rows, label, compute, *arguments)
         assert not unwritten.runs
         return summary_sum
@@ -129,7 +136,7 @@ class DraftStore:
         grid = rows.grid
         assert grid is not None
         first_block = first_content(rows, compute, *arguments)
-        extra_dim = grid.free(extra_dim)  # This changes the name if the grid already uses it.
+        extra_dim = grid.unused_dim(extra_dim)  # This changes the name if the grid already uses it.
         coords = dict(grid.coords)
         if any(values.ndim > 1 for values in first_block.values()):
             coords[extra_dim] = list(extra_labels)
@@ -139,7 +146,7 @@ class DraftStore:
                 name,
                 values.dtype,
                 shape=grid.shape + values.shape[1:],
-                chunks=grid.block + values.shape[1:],
+                chunks=grid.block_shape + values.shape[1:],
                 dimension_names=grid.dims + (extra_dim,) * (values.ndim - 1),
             )
             for name, values in first_block.items()
@@ -156,7 +163,7 @@ class DraftStore:
             name,
             dtype=str if dtype.kind in "OUT" else dtype,  # Text of a fixed width would be cut off.
             compressors=[BloscCodec(cname="lz4"), Crc32cCodec()],
-            attributes={MARK: STORE_FORMAT},
+            attributes={DASKELM_ATTRIBUTE: STORE_FORMAT},
             config={"write_empty_chunks": True},  # A missing chunk is then always a fault.
             **layout,
         )
@@ -184,7 +191,7 @@ class _RowRun:
 
 
 @dataclass(frozen=True)
-class _RowSink:
+class _RowWriter:
     """Writes blocks of rows into arrays whose chunks do not line up with the blocks.
 
     If two tasks wrote to one chunk, one's rows would be lost. So a block writes only the chunks
@@ -232,7 +239,7 @@ class _RowSink:
 class _UnwrittenRows:
     """Rows that fill no chunk. Adding those of later blocks writes the chunks that become full."""
 
-    writer: _RowSink
+    writer: _RowWriter
     runs: list[_RowRun]
 
     def __add__(self, later: "_UnwrittenRows") -> "_UnwrittenRows":
@@ -250,7 +257,7 @@ class _RegionWriter:
     def write(self, index: int, start: int, content: _ValuesByArray) -> None:
         region = self.regions[index]
         for name, values in content.items():
-            self.arrays[name][region] = values.reshape(extent(region) + values.shape[1:])
+            self.arrays[name][region] = values.reshape(region_shape(region) + values.shape[1:])
 
 
 def _copy_variables(

@@ -18,7 +18,7 @@ from daskelm._data.rows.block import total
 from daskelm._data.rows.rows import Rows
 from daskelm._data.storage.locations import Location, suffix_of
 from daskelm._data.storage.staging import staged_file, staged_folder
-from daskelm._data.text.cells import NUMBER, matches
+from daskelm._data.text.cells import NUMBER_PATTERN, matches
 from daskelm._io.files.column_types import is_text, plain_values, reporting_conversion_errors
 from daskelm._io.files.output.safety import PARQUET_FOLDER_MANIFEST
 from daskelm._io.files.output.writing import ComputeContent, write_blocks
@@ -82,5 +82,5 @@ def _prepare_for_csv(table: pa.Table) -> pa.Table:
 
 def _escape_formulas(texts: pa.Array) -> pa.Array:
     """Put an apostrophe before any text that a spreadsheet would run as a formula."""
-    is_formula = matches(texts, r"^(\s*[=@]|\s*[+-].|[\t\r])") & ~matches(texts, NUMBER)
+    is_formula = matches(texts, r"^(\s*[=@]|\s*[+-].|[\t\r])") & ~matches(texts, NUMBER_PATTERN)
     return pc.if_else(is_formula, pc.binary_join_element_wise("'", texts, ""), texts)

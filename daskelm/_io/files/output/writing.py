@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from daskelm._data.rows.block import Block, Parts, total
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import active_client
-from daskelm._data.storage.locations import Location, out_of_sight
-from daskelm._data.storage.staging import is_in_sight
+from daskelm._data.storage.locations import Location, not_visible_error
+from daskelm._data.storage.staging import can_see_draft
 
 # This is called as ``compute(block, *arguments)``. It returns the content to write for the block,
 # and a summary, such as counts, that is added up over all blocks. The summary may be ``None``.
@@ -45,7 +45,7 @@ def write_blocks(
     Return the sum of what the writer returned, and the sum of the summaries.
     """
     client = active_client()
-    if client is not None and all(client.run(is_in_sight, writer.draft).values()):
+    if client is not None and all(client.run(can_see_draft, writer.draft).values()):
         return rows.reduce(label, _compute_and_write, writer, compute, *arguments).items
     sums: Any = None
     for computed in rows.stream(label, _compute, compute, *arguments):
@@ -67,6 +67,6 @@ def _compute_and_write(
     block: Block, writer: BlockWriter, compute: ComputeContent, *arguments: Any
 ) -> Parts:
     # A worker that joined late may not see the folder, and would write to its local disk.
-    if not is_in_sight(writer.draft):
-        raise out_of_sight("the output's folder")
+    if not can_see_draft(writer.draft):
+        raise not_visible_error("the output's folder")
     return _write(writer, *_compute(block, compute, *arguments))

@@ -17,8 +17,13 @@ from daskelm._data.rows.hashing import uniform
 from daskelm._data.split.splitters import Split, segments
 from daskelm._math.arrays import Floats, Ints, Stacked, spans
 from daskelm._math.losses.base import Loss
-from daskelm._math.optimise.proximal import Penalty, Point
-from daskelm._math.optimise.quadratic import Curvature, Dense, Factored, QuadraticSolver
+from daskelm._math.optimise.apg_lbfgs import Penalty, Point
+from daskelm._math.optimise.quadratic import (
+    Curvature,
+    DenseCurvature,
+    FactoredCurvature,
+    QuadraticSolver,
+)
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.row_sample import RowSample, sample_rows
 
@@ -210,10 +215,12 @@ def _products(factor: Stacked) -> Floats:
 def as_curvature(part: Floats | RowFactor, weight: float, request: Request) -> Curvature:
     """Turn what a pass summed into the curvature of the mean loss."""
     if isinstance(part, RowFactor):
-        return Factored(part.factor.scale_rows(np.full(part.factor.shape[0], weight**-0.5)))
+        return FactoredCurvature(
+            part.factor.scale_rows(np.full(part.factor.shape[0], weight**-0.5))
+        )
     if request.form != "sketch":
         part /= weight
-        return Dense(part)
+        return DenseCurvature(part)
     # The Nyström approximation, with its last eigenvalue standing for all that it misses.
     probes, sketch = _probes(len(part), request.rank), part / weight
     shift = 1e-10 * np.linalg.norm(sketch) + 1e-100
@@ -224,7 +231,7 @@ def as_curvature(part: Floats | RowFactor, weight: float, request: Request) -> C
         (sketch @ (vectors[:, kept] / np.sqrt(values[kept]))).T, full_matrices=False
     )
     floor = roots[-1] ** 2 if request.rank < len(part) else 0.0
-    return Factored(Stacked.of(np.sqrt((roots**2 - floor).clip(0))[:, None] * axes), floor)
+    return FactoredCurvature(Stacked.of(np.sqrt((roots**2 - floor).clip(0))[:, None] * axes), floor)
 
 
 class CurvatureMetric:

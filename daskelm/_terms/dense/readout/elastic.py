@@ -10,15 +10,20 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import local_threads, one_core
 from daskelm._data.split.splitters import Splitter
 from daskelm._math.arrays import Floats
-from daskelm._math.optimise.proximal import Penalty
-from daskelm._math.optimise.quadratic import Curvature, Dense, Factored, QuadraticSolver
+from daskelm._math.optimise.apg_lbfgs import Penalty
+from daskelm._math.optimise.quadratic import (
+    Curvature,
+    DenseCurvature,
+    FactoredCurvature,
+    QuadraticSolver,
+)
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.options import ReadoutOptions
 from daskelm._terms.dense.readout.path import check_convergence, descending_alphas, tolerance, walk
 from daskelm._terms.dense.readout.solver import Choice, Folds, Readout
-from daskelm._terms.dense.ridge.spectrum import decompose, inflate
-from daskelm._terms.dense.ridge.summaries import Gram, RowSummary, Summary, Triangle
-from daskelm._terms.dense.ridge.summarise import SummarySolver, form_of, summarise
+from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary, TSQRFactor
+from daskelm._terms.dense.ridge.ridge import SummarySolver, form_of, summarise
+from daskelm._terms.dense.ridge.spectrum import decompose, gcv_error
 
 _PER_DECADE = 5  # candidates cost no pass, so the path can be fine
 _WORTH_A_SQUARE = 1500  # columns; even for few rows, its quicker solver then pays for its memory
@@ -32,13 +37,13 @@ class _Problem:
         curvature: Curvature
         if isinstance(self.summary, RowSummary):
             H, Y = self.summary.centred()
-            curvature, self._linear = Factored(H), H.transposed_dot(Y).T
+            curvature, self._linear = FactoredCurvature(H), H.transposed_dot(Y).T
             if summary.width <= _WORTH_A_SQUARE and options.ratios.any():
-                curvature = Dense((columns := H.toarray()).T @ columns)
+                curvature = DenseCurvature((columns := H.toarray()).T @ columns)
         else:
             products, width = self.summary.products / summary.total_weight, summary.width
             curvature, self._linear = (
-                Dense(products[:width, :width].copy()),
+                DenseCurvature(products[:width, :width].copy()),
                 products[width:, :width].copy(),
             )
         self.solver = QuadraticSolver(curvature)
@@ -130,8 +135,8 @@ def _gcv(problem: _Problem, alpha: float, ratio: float) -> float:
                 spectrum.values @ spectrum.filters(np.array([alpha * (1 - ratio)]))[:, 0]
             )
     error = summary.squared_error(coef, intercept) / summary.total_weight
-    return float(inflate(np.array(error), freedom.mean(), summary.n_rows))
+    return float(gcv_error(np.array(error), freedom.mean(), summary.n_rows))
 
 
 def _products(summary: Summary) -> Gram | RowSummary:
-    return summary.gram() if isinstance(summary, Triangle) else summary
+    return summary.gram() if isinstance(summary, TSQRFactor) else summary

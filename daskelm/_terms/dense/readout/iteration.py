@@ -12,8 +12,7 @@ from daskelm._data.scan.scan import require_rows
 from daskelm._data.split.splitters import Split
 from daskelm._errors import UserError
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.optimise.proximal import Penalty, Point, apg
-from daskelm._math.optimise.quasi_newton import lbfgs
+from daskelm._math.optimise.apg_lbfgs import Penalty, Point, apg, lbfgs
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.descent import (
     CurvatureMetric,

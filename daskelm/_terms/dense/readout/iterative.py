@@ -14,7 +14,7 @@ from daskelm._data.rows.runtime import setting
 from daskelm._data.split.splitters import Split, Splitter
 from daskelm._errors import UserError
 from daskelm._math.arrays import Floats
-from daskelm._math.optimise.proximal import Penalty, Point
+from daskelm._math.optimise.apg_lbfgs import Penalty, Point
 from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.iteration import Descent

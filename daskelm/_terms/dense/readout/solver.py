@@ -15,7 +15,7 @@ from daskelm._math.arrays import Floats
 from daskelm._terms.cost import Cost
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.options import ReadoutOptions
-from daskelm._terms.dense.ridge.summaries import Summary
+from daskelm._terms.dense.ridge.hth_tsqr import Summary
 
 
 @dataclass(frozen=True)

@@ -311,8 +311,3 @@ def _recode_targets(
 ) -> Floats:
     """Return ``[H, Y @ matrix + offset]``, given ``[H Y]`` along the last axis of ``values``."""
     return np.concatenate([values[..., :width], values[..., width:] @ matrix + offset], axis=-1)
-
-
-# Old names, until their users are renamed.
-Triangle = TSQRFactor
-LARGEST_SVD = MAX_SQUARE_WIDTH

@@ -28,8 +28,8 @@ from daskelm._math.kernels.press import (
     sum_press,
 )
 from daskelm._terms.dense.layer import Layer
-from daskelm._terms.dense.ridge.left_out import INTERPOLATES
 from daskelm._terms.dense.ridge.spectrum import MAX_SOLUTIONS, Spectrum
+from daskelm._terms.dense.validation import INTERPOLATES
 
 # The automatic grid of alphas reaches this factor beyond the eigenvalues at both ends, but stays
 # this factor above their rounding. It is fine within so many steps below and above the best alpha

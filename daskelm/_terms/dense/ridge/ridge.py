@@ -24,17 +24,10 @@ from daskelm._data.scan.scan import require_rows
 from daskelm._data.split.splitters import KFold, Split, Splitter, segments
 from daskelm._errors import TooLargeError, UserError
 from daskelm._math.arrays import Floats, arrays_in
+from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.options import ReadoutOptions
-from daskelm._terms.dense.readout.solver import (
-    Choice,
-    Cost,
-    Folds,
-    Readout,
-    Solver,
-    overflow,
-    streaming_bytes,
-)
+from daskelm._terms.dense.readout.solver import Choice, Folds, Readout, Solver, overflow
 from daskelm._terms.dense.ridge.hth_tsqr import (
     MAX_SQUARE_WIDTH,
     Gram,

@@ -304,11 +304,3 @@ def _cholesky(summary: Gram, alpha: float) -> Floats | None:
     matrix = summary.products[:width, :width].copy()
     matrix[np.diag_indices(width)] += alpha * summary.total_weight
     return matrix.T if lapack.factor(matrix, width) else None
-
-
-# Old names, until their users are renamed.
-AMPLE_ROWS = AMPLE_ROWS_PER_COLUMN
-inflate = gcv_error
-factor_once = cholesky_if_accurate
-by_cholesky = solve_by_cholesky
-leverage_by_factor = leverage_with_factor

@@ -22,18 +22,18 @@ from dask.task_spec import Task
 
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import digest
-from daskelm._data.rows.inputs.blocking import spread
+from daskelm._data.rows.inputs.blocking import sampled_blocks
 from daskelm._data.rows.inputs.grid import Region
 from daskelm._data.rows.inputs.variables import (
     as_frame,
     grid_rows,
+    read_region,
     require_all_dims,
-    values_in,
-    with_real_time,
+    with_gregorian_time,
 )
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.zarr import stores
-from daskelm._data.rows.zarr.chunks import dimensions
+from daskelm._data.rows.zarr.chunks import dimension_names
 from daskelm._data.rows.zarr.stores import Snapshot
 from daskelm._errors import UserError, require
 from daskelm._io.files.column_types import (
@@ -41,7 +41,7 @@ from daskelm._io.files.column_types import (
     reporting_conversion_errors,
     timestamps_from_seconds,
 )
-from daskelm._io.files.columns.datasets import Arrays, Dataset
+from daskelm._io.files.datasets import Arrays, Dataset
 from daskelm._io.files.output.converting import exact_array_name
 from daskelm._io.files.output.stores import STORE_FORMAT
 from daskelm._io.files.tables import Selection, Table
@@ -57,9 +57,9 @@ def open_zarr_store(path: str, inputs_array: str | None, target_array: str | Non
     group = stores.open_group(path)
     arrays = dict(group.arrays())
     # daskelm marks each array that it creates, and marks the group once all of them are written.
-    description: Any = group.attrs.get(stores.MARK)
+    description: Any = group.attrs.get(stores.DASKELM_ATTRIBUTE)
     if description is None:
-        if any(stores.MARK in array.attrs for array in arrays.values()):
+        if any(stores.DASKELM_ATTRIBUTE in array.attrs for array in arrays.values()):
             raise UserError(f"{path} was not written to the end. Convert it again.")
         if _is_grid(arrays, inputs_array, target_array):
             return GridTable.of(path, arrays)
@@ -178,7 +178,7 @@ def _is_grid(
 ) -> bool:
     """Return whether all dimensions have names, and there is no matrix of rows by inputs."""
     dims: dict[str | None, Any] = {
-        name: dimensions(array) for name, array in arrays.items() if array.ndim
+        name: dimension_names(array) for name, array in arrays.items() if array.ndim
     }
     if not (dims and all(dims.values())):
         return False
@@ -282,7 +282,7 @@ class GridTable(Table):
         # The tasks run in this process, as for any table. Neighbouring blocks may share a read of
         # the same chunks, so the reads of the last block are kept.
         reads: dict[Any, Any] = {}
-        for index in spread(rows.sizes or ()):
+        for index in sampled_blocks(rows.sizes or ()):
             task = rows.parts[index]
             reads = {key: reads.get(key) or rows.graph[key]() for key in task.dependencies}
             yield task(reads).X[name]
@@ -290,7 +290,7 @@ class GridTable(Table):
     def _read_task(self, variable: Any, region: Region) -> Task:
         """Return a task that reads a box of a variable, and fails if its files have changed."""
         checked_read = self._snapshots[variable.name].read
-        return Task(None, checked_read, region, values_in, variable.variable, region)
+        return Task(None, checked_read, region, read_region, variable.variable, region)
 
 
 def _assemble_block(names: Sequence[str], selection: Selection, columns: list[np.ndarray]) -> Block:
@@ -305,7 +305,9 @@ def _assemble_block(names: Sequence[str], selection: Selection, columns: list[np
         y = as_frame(selection.targets, [values[name] for name in selection.targets])
     weights = values[selection.weight] if selection.weight else None
     # Dates in a climate model's calendar, such as one of 360 days, are converted to real time.
-    metadata = with_real_time({role: values[name] for role, name in selection.metadata.items()})
+    metadata = with_gregorian_time(
+        {role: values[name] for role, name in selection.metadata.items()}
+    )
     return Block(X, y, weights, **metadata)
 
 

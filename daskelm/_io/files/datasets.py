@@ -17,7 +17,7 @@ import scipy.sparse as sp
 import zarr
 
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.inputs.blocking import block_rows, spread
+from daskelm._data.rows.inputs.blocking import block_rows, sampled_blocks
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import setting
 from daskelm._data.rows.zarr import stores
@@ -91,7 +91,7 @@ class Arrays:
         n_rows = array.shape[0]
         chunk_rows = array.chunks[0] if isinstance(array, zarr.Array) else 1
         blocks = list(spans(n_rows, max(chunk_rows, block_rows(n_rows, _bytes_per_row(array)))))
-        for index in spread([block.stop - block.start for block in blocks]):
+        for index in sampled_blocks([block.stop - block.start for block in blocks]):
             yield _read_rows(array, blocks[index].start, blocks[index].stop)
 
     def _array(self, name: str) -> Any:
@@ -126,7 +126,7 @@ def _attach_kept_columns(block: Block, arrays: dict[str, Any]) -> Block:
     for name, array in arrays.items():
         values = _read_rows(array, block.start, block.start + len(block))
         # All blocks need the array's type, and one with missing values does not show it.
-        dtype = array.decoded_dtype if isinstance(array, stores.Checked) else values.dtype
+        dtype = array.decoded_dtype if isinstance(array, stores.CheckedArray) else values.dtype
         with reporting_conversion_errors(name, "kept"):
             if dtype.kind in "OTU":  # These are NumPy's types for text.
                 columns[name] = pa.array(values.astype(object), pa.string())

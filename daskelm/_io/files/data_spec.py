@@ -12,11 +12,11 @@ from functools import cached_property, partial
 
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
-from daskelm._io.files.columns.datasets import Dataset
-from daskelm._io.files.csv.delimited import Dialect
-from daskelm._io.files.sources import FormatHints, Source
+from daskelm._io.files.csv_cells import Dialect
+from daskelm._io.files.datasets import Dataset
+from daskelm._io.files.sources import DataSource, FormatHints
 from daskelm._io.files.tables import Selection, Table
-from daskelm._io.files.task import Style, read_targets
+from daskelm._io.files.task import TargetType, read_targets
 
 _USUAL_TARGET_NAMES = ("target", "y")
 _MAX_COLUMNS_SHOWN = 12  # An error message should stay readable for a wide table.
@@ -67,9 +67,9 @@ class DataSpec:
             )
 
     @cached_property
-    def source(self) -> Source:
+    def source(self) -> DataSource:
         """The files that the locations hold, which are listed only once."""
-        return Source.of(self.locations)
+        return DataSource.of(self.locations)
 
     @contextmanager
     def open(
@@ -147,7 +147,7 @@ class DataSpec:
         return dataset.resolve(selection)
 
 
-def labelled_rows(dataset: Dataset, selection: Selection, target_type: Style) -> Rows:
+def labelled_rows(dataset: Dataset, selection: Selection, target_type: TargetType) -> Rows:
     """Return the rows that have a target, with their targets converted to this type."""
     rows = dataset.rows(selection).apply(read_targets, target_type)
     # Both change what a checkpoint's sums mean, and neither is in the selection's repr.

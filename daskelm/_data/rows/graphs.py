@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
+from daskelm._data.rows import progress
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.passes import progress
-from daskelm._data.rows.passes.tasks import BlockJob, PartialSum, add_partial_sums, partial_sum
 from daskelm._data.rows.runtime import n_threads, setting
+from daskelm._data.rows.tasks import BlockJob, PartialSum, add_partial_sums, partial_sum
 from daskelm._math.arrays import Matrix, arrays_in
 
 _MAX_SHORT_PASS_BLOCKS = 8  # A pass with up to this many blocks for each thread counts as short.

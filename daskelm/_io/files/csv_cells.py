@@ -24,7 +24,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from daskelm._data.text.cells import MISSING, NUMBER
+from daskelm._data.text.cells import MISSING_SPELLINGS, NUMBER_PATTERN
 from daskelm._errors import UserError
 from daskelm._io.files.file import ERRORS_OTHER_THAN_DAMAGE, File
 
@@ -277,9 +277,13 @@ def _look_like_rows(lines: list[str], delimiter: str, n_cells: int) -> bool:
         return False
     if len(others) >= _MAX_LINES_LIKE_ROWS:
         return True
-    numeric_columns = [index for index in range(n_cells) if re.match(NUMBER, first[index].strip())]
+    numeric_columns = [
+        index for index in range(n_cells) if re.match(NUMBER_PATTERN, first[index].strip())
+    ]
     cells = (row[index].strip().lower() for row in others for index in numeric_columns)
-    return all(cell in MISSING or re.match(NUMBER, cell.strip('"')) for cell in cells)
+    return all(
+        cell in MISSING_SPELLINGS or re.match(NUMBER_PATTERN, cell.strip('"')) for cell in cells
+    )
 
 
 @contextmanager

@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
+from daskelm._data.rows import progress
 from daskelm._data.rows.block import Block, total
-from daskelm._data.rows.passes import progress
 from daskelm._errors import UserError
 from daskelm._math.arrays import Floats, arrays_in, spans
 from daskelm._version import __version__

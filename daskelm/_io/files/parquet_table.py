@@ -18,8 +18,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from daskelm._data.columns.columns import find
-from daskelm._data.storage.folders import concurrently
+from daskelm._data.columns.columns import find_columns
+from daskelm._data.storage.locations import map_concurrently
 from daskelm._errors import UserError
 from daskelm._io.files.column_types import ColumnInFile, Role, common_type, match_column_names
 from daskelm._io.files.file import ERRORS_OTHER_THAN_DAMAGE, File, fingerprint_files
@@ -28,7 +28,7 @@ from daskelm._io.files.tables import Download, Table
 
 _UNNAMED_INDEX_PREFIXES = ("__index_level_", "__null_dask_")
 # A remote row group's columns are downloaded at once up to this size, and else page by page.
-_MOST_FETCHED = 2**28
+_MAX_DOWNLOAD_BYTES = 2**28
 # This is about a page. Without a buffer, Arrow loads a column's whole row group.
 _BUFFER_BYTES = 2**20
 # A file ends with the length of its footer in four bytes, and then "PAR1".
@@ -37,7 +37,7 @@ _TRAILER_BYTES = 8
 
 def open_parquet(name: str, files: Sequence[File]) -> Table:
     """Return the table of these files, having read only their footers."""
-    footers = concurrently(_Footer.of, files)
+    footers = map_concurrently(_Footer.of, files)
     # Files without rows have no say in the columns, unless there are no others.
     footers = [footer for footer in footers if any(footer.row_group_sizes)] or footers
     columns, spellings = match_column_names([list(footer.types) for footer in footers])
@@ -152,7 +152,7 @@ def _choose_types(
         spellings = footer.layout.spellings
         path = footer.layout.file.path
         absent = [name for name in names if name not in spellings]
-        find(absent, list(footer.types), path)  # This raises if there are any.
+        find_columns(absent, list(footer.types), path)  # This raises if there are any.
         if repeated := footer.repeated_names.intersection(spellings[name] for name in names):
             raise UserError(f"{path} has several columns named {min(repeated)!r}.")
     # Where all files agree, the first stands for all. Else each file's statistics are needed.
@@ -160,7 +160,7 @@ def _choose_types(
     in_files = {name: [ColumnInFile(first.layout.file.path, first.type_of(name))] for name in names}
     varying = [name for name in names if len({footer.type_of(name) for footer in footers}) > 1]
     if varying:
-        descriptions = concurrently(partial(_describe_columns, varying), footers)
+        descriptions = map_concurrently(partial(_describe_columns, varying), footers)
         for name in varying:
             in_files[name] = [columns[name] for columns in descriptions if name in columns]
     return [common_type(name, role, in_files[name]) for name, role in uses]
@@ -296,7 +296,7 @@ def _fetch_columns(file: File, row_group: int, names: Sequence[str]) -> File:
     ranges = [
         byte_range(chunk) for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)
     ]
-    return file.fetch(ranges) if 0 < sum(map(len, ranges)) <= _MOST_FETCHED else file
+    return file.fetch(ranges) if 0 < sum(map(len, ranges)) <= _MAX_DOWNLOAD_BYTES else file
 
 
 def _with_fetched_file(file: File, piece: _RowGroupPiece) -> _RowGroupPiece:

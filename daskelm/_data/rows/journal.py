@@ -14,9 +14,9 @@ from typing import Any, Literal
 
 import locket
 
-from daskelm._data.rows.passes.tasks import checksums_agree
 from daskelm._data.rows.runtime import setting
-from daskelm._data.storage.locations import Location, locate, make_folder, names_in, reaching
+from daskelm._data.rows.tasks import checksums_agree
+from daskelm._data.storage.locations import Location, locate, make_folder, names_in, naming_errors
 from daskelm._errors import UserError
 from daskelm._math.arrays import Floats
 
@@ -24,7 +24,7 @@ from daskelm._math.arrays import Floats
 Saving = Literal["waves", "whole", "never"]
 
 MANIFEST = "job.npz"  # This file says which data and settings a checkpoint belongs to.
-UPDATE = "update-"  # Each update of a fitted model has a subfolder whose name starts so.
+UPDATE_PREFIX = "update-"  # Each update of a fitted model has a subfolder whose name starts so.
 
 
 class Journal:
@@ -102,11 +102,11 @@ def checkpoint_folder() -> Iterator[Location | None]:
     if _folder.get() == folder:
         yield folder
         return
-    with reaching(folder):
+    with naming_errors(folder):
         if folder.is_file():
             raise UserError(f"{folder} is a file, and a checkpoint is a folder: choose another.")
         names = names_in(folder)
-    if MANIFEST not in names and not all(name.startswith((".", UPDATE)) for name in names):
+    if MANIFEST not in names and not all(name.startswith((".", UPDATE_PREFIX)) for name in names):
         raise UserError(f"{folder} is neither empty nor a checkpoint: choose another.")
     make_folder(folder)
     with ExitStack() as stack:
@@ -124,6 +124,6 @@ def checkpoint_folder() -> Iterator[Location | None]:
         yield folder
 
 
-def held_folder() -> Location | None:
+def current_checkpoint_folder() -> Location | None:
     """Return the folder of the enclosing `checkpoint_folder`, if there is one."""
     return _folder.get()

@@ -1,1 +1,0 @@
-"""Running a pass: its tasks, its progress and its record."""

@@ -1,1 +1,0 @@
-"""Reading zarr stores: those of ``daskelm convert``, and those of xarray."""
