@@ -6,7 +6,7 @@ import scipy.sparse as sp
 
 from daskelm import ELMRegressor, load
 from daskelm._data.columns.inputs import between, widened
-from daskelm._terms.dense.ridge import anonymise as mixing
+from daskelm._terms.dense.ridge import anonymise
 from tests.helpers import regression, weights
 
 
@@ -41,7 +41,7 @@ def test_made_up_rows_serve_as_the_real_ones(sparse, tmp_path):
 
 
 def test_sparse_rows_that_are_too_wide_to_mix_are_left_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(mixing, "_MOST_FILLED", 100)
+    monkeypatch.setattr(anonymise, "_MAX_FILLED_ENTRIES", 100)
     X = sp.random_array((30, 1100), density=0.02, rng=0, format="csr")
     with pytest.warns(UserWarning, match="without its summary"):
         ELMRegressor(5).fit(X, np.arange(30)).save(tmp_path / "model")

@@ -20,7 +20,8 @@ from daskelm._terms.dense.layer import Features, Layer
 from daskelm._terms.dense.readout.descent import LossSums, RowFactor
 from daskelm._terms.dense.readout.row_sample import RowSample
 from daskelm._terms.dense.readout.solver import Choice, Readout
-from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary, TSQRFactor, without_rows
+from daskelm._terms.dense.ridge.anonymise import without_rows
+from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary, TSQRFactor
 from daskelm._terms.dense.term import Dense
 
 # fmt: off

@@ -13,7 +13,6 @@ weighted mean, so that a large offset costs no digits.
 - `RowSummary` holds the rows. It is the smallest while there are fewer rows than columns.
 """
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -230,23 +229,6 @@ class RowSummary:
 
 
 Summary: TypeAlias = Gram | TSQRFactor | RowSummary
-
-
-def without_rows(summary: Summary | None) -> Summary | None:
-    """Return a summary that may be saved in a model file, which must hold no training rows.
-
-    Rows are replaced by their cross-products, or with a warning by ``None`` if those are too many.
-    """
-    if not isinstance(summary, RowSummary):
-        return summary
-    if summary.width < MAX_SQUARE_WIDTH:
-        return summary.gram()
-    warnings.warn(
-        "The model is saved without its summary, so the file cannot be updated or merged. "
-        "The summary of so few and such wide rows would be the training rows themselves.",
-        stacklevel=4,
-    )
-    return None
 
 
 def _rough_mean(block: Block, layer: Layer) -> Floats:

@@ -1,0 +1,62 @@
+"""A summary to save in place of one that consists of the training rows themselves.
+
+With fewer rows than columns of H, ridge works from the rows (a `RowSummary`). A model file must
+hold no training row, and their Gram matrix could be thousands of times as large. So the file
+gets as many synthetic rows with the same weight, means and cross-products. They serve updates and
+merges alike, and reveal no more than the Gram matrix would.
+"""
+
+import warnings
+
+import numpy as np
+import scipy.sparse as sp
+
+from daskelm._math.arrays import Floats, Stacked, dense
+from daskelm._terms.dense.ridge.hth_tsqr import RowSummary, Summary
+
+_MAX_FILLED_ENTRIES = 2**24  # Mixing rows fills their sparse columns; so many take 200 MB.
+
+
+def without_rows(summary: Summary | None) -> Summary | None:
+    """Return a summary that may be saved, or with a warning ``None`` if that would be too large."""
+    if not isinstance(summary, RowSummary):
+        return summary
+    n_rows, sparse_part = summary.n_rows, summary.H.left
+    used_columns = np.flatnonzero(abs(sparse_part).sum(axis=0))
+    if n_rows * len(used_columns) > _MAX_FILLED_ENTRIES:
+        warnings.warn(
+            "The model is saved without its summary, so the file cannot be updated or merged. "
+            "The summary of so few and such wide rows would be the training rows themselves.",
+            stacklevel=2,
+        )
+        return None
+    mixing = _mixing_matrix(summary)
+    shares = summary.weights / summary.total_weight
+
+    def mixed(values: Floats) -> Floats:
+        mean = shares @ values
+        return mean + mixing @ (values - mean)
+
+    if sp.issparse(sparse_part):
+        to_all_columns = sp.eye_array(sparse_part.shape[1], format="csr")[used_columns]
+        sparse_part = sp.csr_array(mixed(dense(sparse_part[:, used_columns]))) @ to_all_columns
+    H = Stacked.of(mixed(summary.H.right), sparse_part)
+    weights = np.full(n_rows, summary.total_weight / n_rows)
+    return RowSummary(H, mixed(summary.Y), weights, weights)
+
+
+def _mixing_matrix(summary: RowSummary) -> Floats:
+    """Return the square matrix that takes centred, weighted rows to synthetic, unweighted ones.
+
+    It projects the rows on their principal components, which forgets which row was which, and
+    spreads those components over new rows along cosines.
+    """
+    H, n_rows = summary.centred()[0], summary.n_rows
+    root_shares = np.sqrt(summary.weights / summary.total_weight)
+    kernel = H.inner(H)
+    # The direction that centring has emptied is lifted to the top eigenvalue, and left out.
+    lift = 2 * (np.trace(kernel) or 1) * np.outer(root_shares, root_shares)
+    _, components = np.linalg.eigh(kernel + lift)
+    # Cosines are orthogonal to each other and to a constant.
+    cosines = np.cos(np.pi / n_rows * np.outer(np.arange(n_rows) + 0.5, np.arange(1, n_rows)))
+    return np.sqrt(2) * cosines @ components[:, :-1].T * root_shares
