@@ -122,3 +122,20 @@ def worst_move(predict, X, name, direction, n_rows=60):
     grid = np.r_[-1e100, np.linspace(X[name].min() - 2, X[name].max() + 2, 60), 1e100]
     swept = rows.loc[rows.index.repeat(len(grid))].assign(**{name: np.tile(grid, n_rows)})
     return np.max(-direction * np.diff(np.reshape(predict(swept), (n_rows, -1))))
+
+
+def limit_tilings(monkeypatch, count):
+    """Have ``tilings="auto"`` make at most so many, which keeps a test quick."""
+    monkeypatch.setattr("daskelm._terms.tiles.budget._MIN_TILINGS", count)
+    monkeypatch.setattr("daskelm._terms.tiles.budget._MAX_TILINGS", count)
+
+
+def limit_memory(monkeypatch, n_rows):
+    """Let the client keep only so many rows, so that a small table needs passes."""
+    monkeypatch.setattr("daskelm._terms.tiles.budget._KEPT_BYTES", 0)
+    monkeypatch.setattr("daskelm._terms.rows.MAX_SAMPLE_BYTES", 0)
+    monkeypatch.setattr("daskelm._terms.rows.MIN_SAMPLE_ROWS", n_rows)
+
+
+def term_of(model, kind):
+    return next((term for term in model._model.terms if isinstance(term, kind)), None)

@@ -24,6 +24,8 @@ from daskelm._terms.dense.options import LayerOptions
 from daskelm._terms.dense.term import shifted
 
 _CLOSE_TOTAL = 0.01  # a relative gap for which the loss's own optimum is not given up
+_OUTLIER_DEVIATION = 3  # times the range of most targets; only outliers make it so large
+_ROWS_FOR_A_LEVEL = 500  # which tell a difference of levels to a twentieth of the errors
 
 
 def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = None) -> Model:
@@ -47,6 +49,8 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     elif model.loss.positive and validation and (plan.stages or not plan.dense.options.fixed):
         # A penalty that the user gave asks for the optimum of the loss, whatever its total.
         model, validation = _matching_the_total(model, validation, table)
+    elif model.loss.quadratic and validation and plan.roles.splitter and not table.eval_set:
+        validation = _at_the_final_level(model, validation, table)
     model.require_monotone()
     return assess(model, validation, table, settings.explained)
 
@@ -70,6 +74,24 @@ def _matching_the_total(
     shift = np.sign(gap) * (np.abs(gap) - _CLOSE_TOTAL - 2 * standard_error).clip(0)
     model = replace(model, terms=shifted(model.terms, shift))
     return model, replace(validation, scores=validation.scores + shift)
+
+
+def _at_the_final_level(model: Model, validation: Validation, table: TrainingTable) -> Validation:
+    """Shift validation scores to the level of the final model, where outliers set the two apart.
+
+    One wild target moves the mean of any model that has seen it. Intervals must allow for that.
+    """
+    moments = table.scan.targets if table.scan else None
+    if moments is None:
+        return validation
+    low, high = np.quantile(validation.rows.y, [0.05, 0.95], axis=0)
+    has_outliers = (high > low) & (moments.deviation > _OUTLIER_DEVIATION * (high - low))
+    if not has_outliers.any():
+        return validation
+    sample = validation[:: max(len(validation.rows) // _ROWS_FOR_A_LEVEL, 1)]
+    gaps = model.predictor(sample.rows.X) - model.predictor.limited(sample.scores.copy())
+    shift = np.where(has_outliers, np.median(gaps, axis=0), 0)
+    return replace(validation, scores=validation.scores + shift)
 
 
 def fit_layer(rows: Rows, options: LayerOptions, labelling: Labelling | None) -> Features:

@@ -109,32 +109,39 @@ def _fit_with_sparse_terms(
         sample_X=sample.X,
         constant=loss.best_constant(sample.base, sample.y, sample.weights),
     )
-    additions, skipped = [Addition(dense)], {}
-    terms: tuple[Term, ...] = (dense,)
+    additions, skipped = {"": Addition(dense)}, {}
     for stage in plan.stages:
         addition = stage.choose(data)
         if addition is None:
             skipped[stage.name] = "validation showed no gain"
             continue
-        additions.append(addition)
+        if addition.replaces_last and data.without_last_term:
+            name, _ = additions.popitem()
+            skipped[name] = f"{stage.name.lower()} did better without them"
+            data = data.without_last_term
+        additions[stage.name] = addition
         blend, term = Blend(addition.blend, data.constant), addition.term
-        terms = (*_blended(terms, blend), term)
         data = replace(
             data,
             training=data.training.apply(blend.block).plus(term),
             validation=plus_scores(blend.block(data.validation), term.scores(data.validation.X)),
+            without_last_term=data,
         )
+    steps = tuple(additions.values())
+    terms: tuple[Term, ...] = ()
+    for step in steps:
+        terms = (*_blended(terms, Blend(step.blend, data.constant)), step.term)
     validation = _validation(data.validation, table, plan, scales)
     del data
 
     if len(terms) == 1 and loss.quadratic and not plan.timing:
         terms = (as_plain_ridge(dense, split.final),)
     elif plan.table.is_solved_again:
-        terms = solve_again(additions, split.final, ZERO_PRIOR)
+        terms = solve_again(steps, split.final, ZERO_PRIOR)
     if len(terms) == 1:
         terms = (_updatable(dense_of(terms), split.final, plan),)
     return FittedTerms(
-        scales.multiplied(terms), loss, scales, validation, skipped, tuple(additions), split.final
+        scales.multiplied(terms), loss, scales, validation, skipped, steps, split.final
     )
 
 

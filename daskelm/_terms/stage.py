@@ -71,6 +71,8 @@ class StageData:
         The inputs of ``training.sample``, for a look that needs no scores.
     constant
         The best constant score for each output, on top of any offsets.
+    without_last_term
+        The same rows as they were before the latest sparse term, if there is one.
     """
 
     table: TableFacts
@@ -79,6 +81,7 @@ class StageData:
     axes: tuple[Axis, ...]
     sample_X: Matrix
     constant: Floats
+    without_last_term: "StageData | None" = None
 
 
 @dataclass(frozen=True)
@@ -111,10 +114,14 @@ class Blend:
 
 @dataclass(frozen=True)
 class Addition:
-    """A stage's term, solved on the training rows, and the `Blend` share of the earlier terms."""
+    """A stage's term, solved on the training rows, and the `Blend` share of the earlier terms.
+
+    A term that ``replaces_last`` was fitted to `StageData.without_last_term`.
+    """
 
     term: Term
     blend: float = 1.0
+    replaces_last: bool = False
 
 
 class Stage(ABC):

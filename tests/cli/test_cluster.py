@@ -212,7 +212,7 @@ def test_the_slurm_script_starts_workers_however_memory_is_granted(granted, limi
     assert Path("started").read_text().endswith(f"--nthreads 4 --memory-limit {limit}\n")
 
 
-@pytest.mark.parametrize("kind", ["summarise", "press", "curvature", "gradient", "predict"])
+@pytest.mark.parametrize("kind", ["summarise", "press", "curvature", "intercept", "predict"])
 def test_a_worker_that_dies_mid_pass_changes_nothing(kind, client, tmp_path):
     class DiesOnce(WorkerPlugin):
         def transition(self, key, start, finish, **_):
@@ -224,7 +224,7 @@ def test_a_worker_that_dies_mid_pass_changes_nothing(kind, client, tmp_path):
                 os._exit(1)
 
     labels = classification(5000, classes=2)[1]
-    options = {"loss": "log_loss", "alpha": 0.01} if kind in ("curvature", "gradient") else {}
+    options = {"loss": "log_loss", "alpha": 0.01} if kind in ("curvature", "intercept") else {}
     model = ELMClassifier(20, random_state=0, **options)
     inputs = zarr.open_array("data.zarr/X")
     client.register_plugin(DiesOnce(), name="dies")

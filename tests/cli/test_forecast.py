@@ -8,10 +8,8 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 import pytest
-from daskelm._fit.profiles import profiles
 
 from daskelm import ELMRegressor, load
-from daskelm._data.rows.block import Block
 from daskelm._fit.forecast.sketches import sketches
 
 TRAIN = "train", "t.csv", "--time-column", "day", "--neurons", 10, "-o", "m.elm"
@@ -65,7 +63,7 @@ def test_the_report_draws_forecasts_or_else_backtests(varying, table, cli):
     cli(*TRAIN, "--horizon", 7, "--series-column", "shop")
     kind, found = "Last backtest" if varying else "Forecast", titles(cli)
     assert found >= {f"{kind} for shop = &lt;b&gt;", "RMSE by distance ahead"}
-    assert "Weekly profile of day" in found and "Effect of day" not in found
+    assert "Effect of day" not in found
     largest = sketches(load("m.elm")._model)[0]
     times, predicted, lower, upper = largest.ahead
     truth = 60 + 9 * (pd.to_datetime(times, unit="s").day_of_week > 4)
@@ -94,16 +92,6 @@ def test_classes_are_forecast_and_drawn(table, cli):
     cli("forecast", "m.elm", "-o", "out.csv")
     assert set(pd.read_csv("out.csv").query("shop == '<b>'").prediction) == {"busy"}
     assert "Accuracy by distance ahead" in titles(cli)
-
-
-def test_a_yearly_profile_has_all_quarters_and_no_trend():
-    def predict(X):
-        return X[:, 0] / 1e6 + 5 * (pd.to_datetime(X[:, 0], unit="s").month == 7)
-
-    times = np.array([[pd.Timestamp(day).timestamp()] for day in ("2024-01-01", "2024-04-01")])
-    months, means = profiles(predict, Block(times), 0, ("time of year",))["yearly"]
-    assert list(months) == [0, 3, 6, 9]
-    np.testing.assert_allclose(means - means[0], [0, 0, 5, 0], atol=0.2)
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import sklearn
-from daskelm._terms.tiles.tune import Judge
 from sklearn.feature_selection import RFE, SelectFromModel
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
 from daskelm import DependenceWarning, DriftWarning, ELMClassifier, ELMRegressor, load
-from daskelm._terms.tiles import budget
-from tests.helpers import regression, sales
+from daskelm._terms.stage import LossComparison
+from tests.helpers import limit_tilings, regression, sales
 
 X, y = regression(1000)
 
@@ -72,8 +71,13 @@ def test_importances_do_not_reward_many_levels(tilings):
 
 @pytest.mark.parametrize("kind", [ELMRegressor, ELMClassifier])
 def test_feature_selection_goes_by_the_importances(kind):
-    model, target = kind(60, random_state=0), y > 0 if kind is ELMClassifier else y
-    for selector in RFE(model, n_features_to_select=3), SelectFromModel(model, threshold=0.05):
+    target = y > 0 if kind is ELMClassifier else y
+    default, named = kind(tilings=4, random_state=0), kind(60, random_state=0)
+    selectors = (
+        SelectFromModel(default, threshold=0.05),
+        RFE(named, n_features_to_select=3, importance_getter="feature_importances_"),
+    )
+    for selector in selectors:
         assert selector.fit(X, target).get_support(indices=True).tolist() == [0, 1, 2]
 
 
@@ -93,8 +97,8 @@ def test_the_forms_of_an_eval_set_agree():
 
 
 def test_a_model_for_which_auto_made_no_tiles_can_be_updated(monkeypatch):
-    monkeypatch.setattr(Judge, "may_gain", lambda *_: False)
-    monkeypatch.setattr(budget, "_ROUNDS", (8, 8))
+    monkeypatch.setattr(LossComparison, "may_be_better", lambda *_: False)
+    limit_tilings(monkeypatch, 8)
     model = ELMRegressor(10, tilings="auto", alpha=0.1, random_state=0).fit(X[:900], y[:900])
     assert not model.n_tilings_
     whole = ELMRegressor(FrozenEstimator(model.hidden_), alpha=0.1).fit(X, y)

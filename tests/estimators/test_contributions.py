@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
-from daskelm._model.shapley import MOST_EXACT, shapley
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from daskelm._data.rows.block import Block
+from daskelm._math.shapley import MOST_EXACT, shapley
 from daskelm._model.contributions import Contributions
 from tests.helpers import classification, contrary, regression
 
@@ -25,10 +25,10 @@ def test_the_dense_part_has_integrated_gradients(layer):
     X, y = regression(400, 3)
     model = ELMRegressor(HiddenLayer(60, **layer), random_state=0).fit(X, y + (X[:, 0] > 1))
     predictor = model._fitted.predictor
-    warp, inputs = predictor.dense.layer.warp, predictor.dense.layer.inputs
+    warp, inputs = predictor.terms[0].scorer.layer.warp, predictor.terms[0].scorer.layer.inputs
     ends = inputs(np.array([Contributions(predictor).reference, X[0]]))
     if warp:  # the path is straight for the neurons
-        assert any(group.faces > 1 for group in predictor.dense.layer.neurons)
+        assert any(group.faces > 1 for group in predictor.terms[0].scorer.layer.neurons)
         U = np.linspace(*warp(ends), 20_000) * warp.deviation + warp.mean
         Z = (np.sinh(U) / warp.gain + warp.median)[:, np.argsort(warp.inputs)]
     else:
@@ -46,7 +46,7 @@ def test_tiles_and_levels_have_shapley_values():
     model.coef_ = 0 * model.coef_
     predictor, rows = model._model.predictor, model._columns().read(Block(X[::100])).X
     reference, expected = Contributions(predictor).reference, np.zeros(rows.shape)
-    assert len(predictor.terms) == 2
+    assert len(predictor.terms) == 3
     for order in permutations(range(5)):
         blend = np.tile(reference, (len(rows), 1))
         for column in order:

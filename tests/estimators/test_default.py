@@ -14,7 +14,6 @@ from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from daskelm._cli.actions import train_job
 from daskelm._cli.main import train
 from daskelm._fit.settings import with_defaults
-from daskelm._io.format import archive
 from tests.helpers import classification, regression
 
 X, y = regression(260, 3)
@@ -120,11 +119,17 @@ def test_an_offset_keeps_log_loss_without_tiles():
     assert model.solver_ == "newton"
 
 
-def test_a_checkpoint_of_the_old_default_resumes_as_the_plain_elm():
+def test_a_checkpoint_of_other_settings_says_which_to_pass():
     with dask.config.set({"daskelm.checkpoint": "c"}):
-        expected = ELMRegressor(1000, random_state=0).fit(X[:40], y[:40]).coef_
-        with pytest.raises(ValueError, match="other data or settings"):
+        ELMRegressor(1000, random_state=0).fit(X[:40], y[:40])
+        with pytest.raises(ValueError, match=r"To resume it, fit with .*tilings=0"):
             ELMRegressor(random_state=0).fit(X[:40], y[:40])
-        manifest = Path("c/job.npz")
-        archive.write(manifest, "checkpoint", 2, archive.read(manifest, "checkpoint", 3)[1])
-        np.testing.assert_allclose(ELMRegressor(random_state=0).fit(X[:40], y[:40]).coef_, expected)
+
+
+def test_the_default_model_has_no_coefficients_and_says_what_it_left_out(tmp_path):
+    model = ELMRegressor(5).fit(X[:40], y[:40])
+    assert hasattr(model, "coef_") and "Left out" not in model.summary()
+    model.set_params(hidden=None).fit(X[:40], y[:40]).save(tmp_path / "model.elm")
+    for fitted in model, load(tmp_path / "model.elm"):
+        assert not hasattr(fitted, "coef_") and not hasattr(fitted, "intercept_")
+        assert "tile neurons: there are fewer than 250 rows" in fitted.summary()

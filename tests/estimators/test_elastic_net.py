@@ -206,14 +206,18 @@ def test_a_huge_alpha_leaves_the_intercept(loss):
     X, y = classification(300, classes=4)
     model = ELMClassifier(20, alpha=100, l1_ratio=1, loss=loss).fit(X, y > 0)
     assert not model.coef_.any()
-    assert not model._model.predictor.dense.layer.n_neurons
+    assert not model._model.predictor.terms[0].scorer.layer.n_neurons
     np.testing.assert_allclose(model.predict_proba(X)[:, 1], 0.75, atol=0.01)
 
 
 def test_predict_skips_unused_neurons():
     X, y = regression()
     model = ELMRegressor(100, alpha=0.01, l1_ratio=1, random_state=0).fit(X, y)
-    assert model._model.predictor.dense.layer.n_neurons == np.count_nonzero(model.coef_[5:]) < 50
+    assert (
+        model._model.predictor.terms[0].scorer.layer.n_neurons
+        == np.count_nonzero(model.coef_[5:])
+        < 50
+    )
     np.testing.assert_allclose(
         model.predict(X), model.hidden_.transform(X) @ model.coef_ + model.intercept_
     )

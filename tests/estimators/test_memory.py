@@ -6,18 +6,17 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from daskelm._fit.prepare.table import TrainingTable
 
 from daskelm import ELMClassifier, ELMRegressor
 from daskelm._data.rows.rows import Rows
 from daskelm._data.split.roles import Roles
-from daskelm._fit.fit import STAGES
-from daskelm._fit.plan import Plan
+from daskelm._data.table import TrainingTable
+from daskelm._fit.prepare import final_plan, first_plan
 from daskelm._terms.dense.readout.choose import choose_solver
 from daskelm._terms.dense.readout.options import ReadoutOptions
 from daskelm._terms.dense.readout.solver import Size
-from daskelm._terms.tiles import budget
-from tests.helpers import classification, frozen
+from daskelm._terms.dense.stage import size_of
+from tests.helpers import classification, frozen, limit_memory
 
 
 @pytest.fixture(autouse=True)
@@ -71,23 +70,23 @@ def test_a_solver_allocates_no_more_than_it_says(options, n_rows, n_classes):
     X, y = classification(n_rows, classes=n_classes)
     model = ELMClassifier(frozen(X, 400), max_iter=3, **options)
     settings, features = model._settings(), model.hidden.estimator._features
-    table = TrainingTable.of(Rows.of(X, y), settings.layer, settings.labelling, features)
+    table = TrainingTable.of(Rows.of(X, y), settings.labelling, None, features.columns)
     table = table.scanned(n_examples=0, seed=0)
-    solver = choose_solver(settings.readout, table.size(features))
-    allocated = peak(solver.fit, table.encoded(features, Roles()), features.layer)
+    solver = choose_solver(settings.readout, size_of(table, features))
+    allocated = peak(
+        solver.fit, table.numeric_rows(Roles(), dtype=features.layer.dtype), features.layer
+    )
     stated = solver.cost.task_bytes + solver.cost.client_bytes
     assert stated / 8 < allocated < stated
 
 
 @pytest.mark.parametrize(("n_columns", "n_classes"), [(5, 2), (5, 4), (80, 2)])
 def test_a_fit_with_tiles_allocates_no_more_than_its_plan_says(n_columns, n_classes, monkeypatch):
-    monkeypatch.setattr(budget, "_KEPT_BYTES", 0)
-    for name in ("_SAMPLE_ROWS", "_FEWEST_SAMPLED"):
-        monkeypatch.setattr(budget, name, 2000)
+    limit_memory(monkeypatch, 2000)
     X, y = classification(6000, n_columns, n_classes)
     model = ELMClassifier(20, tilings=16, loss="log_loss", random_state=0)
     model.fit(X[:300], y[:300])  # imports and compiled kernels
-    cost = Plan.of(Rows.of(X, y), model._settings(), 0, None, STAGES).settled().cost
+    cost = final_plan(*first_plan(Rows.of(X, y), model._settings(), 0, None), None)[1].cost
     allocated, stated = peak(model.fit, X, y), cost.task_bytes + cost.client_bytes
     assert stated / 8 < allocated < stated
     assert 3 < model.n_passes_ <= 1 + cost.passes

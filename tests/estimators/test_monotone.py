@@ -13,7 +13,7 @@ from daskelm import ELMClassifier, ELMRegressor, load
 from daskelm._math.kernels.active_set import pool_adjacent_violators
 from daskelm._math.optimise.first_order import Measured, projected_gradients
 from daskelm._terms.tiles import budget
-from tests.helpers import contrary, worst_move
+from tests.helpers import contrary, limit_memory, worst_move
 
 pytestmark = pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")
 BOTH = {"up": 1, "down": -1}
@@ -108,22 +108,21 @@ def test_it_needs_no_other_option():
 
 
 def test_passes_on_a_cluster(client, monkeypatch):
-    monkeypatch.setattr(budget, "_KEPT_BYTES", 0)
-    monkeypatch.setattr(budget, "_SAMPLE_ROWS", 200)
-    monkeypatch.setattr(budget, "TUNING_PASSES", 1)
-    monkeypatch.setattr(budget, "FINAL_PASSES", 2)
+    limit_memory(monkeypatch, 200)
+    monkeypatch.setattr(budget, "FIRST_PASSES", 1)
+    monkeypatch.setattr(budget, "WARM_PASSES", 2)
     X, y = contrary(400)
     local = regressor().fit(X, y)
     with dask.config.set({"scheduler": client, "daskelm.block-bytes": 8000}):
         remote = regressor().fit(X, y)
-    assert remote.n_passes_ == 3 + 6
+    assert remote.solver_ == "chebyshev" and remote.n_passes_ == local.n_passes_
     np.testing.assert_allclose(remote.predict(X), local.predict(X), atol=1e-3)
 
 
 def test_a_file_that_breaks_the_order_is_refused(tmp_path):
     model = regressor().fit(*contrary())
-    (tiles,) = model._fitted.terms
-    model._fitted = replace(model._fitted, terms=(replace(tiles, weights=-tiles.weights),))
+    dense, tiles = model._fitted.terms
+    model._fitted = replace(model._fitted, terms=(dense, replace(tiles, weights=-tiles.weights)))
     model.save(tmp_path / "model.elm")
     with pytest.raises(ValueError, match="damaged"):
         load(tmp_path / "model.elm")

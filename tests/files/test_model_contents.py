@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse as sp
 
 from daskelm import ELMRegressor, load
-from daskelm._data.columns.inputs import between, widened
+from daskelm._data.columns.inputs import round_midpoints, round_outwards
 from daskelm._terms.dense.ridge import anonymise
 from tests.helpers import regression, weights
 
@@ -50,8 +50,8 @@ def test_sparse_rows_that_are_too_wide_to_mix_are_left_out(tmp_path, monkeypatch
 
 def test_round_numbers_part_and_enclose_the_same_values():
     values = np.unique(np.random.default_rng(0).lognormal(0, 9, 500))
-    assert ((values[:-1] < between(values)) & (between(values) < values[1:])).all()
-    low, high = widened(np.array([values[:-1], values[1:]]))
+    assert ((values[:-1] < round_midpoints(values)) & (round_midpoints(values) < values[1:])).all()
+    low, high = round_outwards(np.array([values[:-1], values[1:]]))
     assert ((low > 0) | (values[:-1] < 1e-3 * values[1:])).all()
     assert ((low <= values[:-1]) & (high >= values[1:])).all()
 
@@ -64,7 +64,7 @@ def test_any_table_of_another_length_is_refused(tmp_path):
     cuts, masks = (f"content.model.tiles.tilings.{name}" for name in ("cuts", "masks"))
     huge = np.where(np.arange(4) > 0, np.uint32(2**32 - 1), arrays[cuts])
     edits.append({cuts: huge, masks: np.full_like(arrays[masks], 2**32 - 1)})
-    edits.append({(name := "content.model.features.layer.warp.inputs"): arrays[name] + 1})
+    edits.append({(name := "content.model.dense.features.layer.warp.inputs"): arrays[name] + 1})
     for edit in edits:
         np.savez(tmp_path / "edited.npz", **arrays | edit)
         with pytest.raises(ValueError, match="is damaged"):

@@ -5,8 +5,9 @@ import pytest
 import scipy.sparse as sp
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
+from daskelm._data.records import record
 from daskelm._io.format import archive
-from daskelm._io.format.documents import Schema, record
+from daskelm._io.format.documents import Schema
 from daskelm._io.format.model import read_model
 from tests.helpers import classification, frozen, regression
 

@@ -102,7 +102,7 @@ def test_a_table_with_everything_that_training_did_not_have(tilings):
     model = ELMRegressor(40, tilings=tilings, random_state=0).fit(table, price)
     assert len(model._model.support.holes) == 3
     if tilings:
-        (tiles,) = model._model.terms
+        _, tiles = model._model.terms
         used = {tiles.axes[axis].part for axis, scale, *_ in np.vstack(tiles.tilings.cuts) if scale}
         assert used == {"value", "level", "time of day", "weekday", "time of year"}
         assert tiles.axes[-1].column == list(table).index("customer") in tiles.reads
@@ -123,7 +123,7 @@ def test_a_table_with_everything_that_training_did_not_have(tilings):
 def test_the_date_of_a_short_span_is_an_axis():
     table = sales(1000).query("sold < '2024-09-01'")
     model = ELMRegressor(10, tilings=30, random_state=0).fit(table[["sold"]], table.price)
-    assert "date" in {axis.part for axis in model._model.terms[0].axes}
+    assert "date" in {axis.part for axis in model._model.terms[1].axes}
     assert_same(model, sales(seed=1))
 
 

@@ -8,7 +8,7 @@ from daskelm import ELMRegressor
 from daskelm._io.report.facts import describe
 from daskelm._io.report.wording import lines
 from daskelm._terms.tiles import budget
-from tests.helpers import regression
+from tests.helpers import limit_memory, regression
 
 
 def test_it_beats_boosting_on_a_table_of_steps_curves_and_levels():
@@ -28,9 +28,8 @@ def test_it_beats_boosting_on_a_table_of_steps_curves_and_levels():
 
 
 def test_steps_and_weights_are_those_of_the_tiles(monkeypatch):
-    monkeypatch.setattr(budget, "_KEPT_BYTES", 0)
-    monkeypatch.setattr(budget, "_SAMPLE_ROWS", 200)
-    monkeypatch.setattr(budget, "FINAL_PASSES", 999)
+    limit_memory(monkeypatch, 200)
+    monkeypatch.setattr(budget, "WARM_PASSES", 999)
     X, y = regression(600)
     short, long = (
         ELMRegressor(5, tilings=4, max_iter=n, tol=0.01, random_state=0).fit(X, y) for n in (2, 999)

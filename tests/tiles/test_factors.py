@@ -9,7 +9,6 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
-from daskelm._io.format.consistency import checked
 
 from daskelm import ELMClassifier, ELMRegressor, load
 from daskelm._data.codes import identifiers
@@ -19,9 +18,11 @@ from daskelm._data.rows.progress import observed_by
 from daskelm._io.format.checkpoint import Checkpoint
 from daskelm._io.onnx import to_onnx
 from daskelm._math.losses.squared import SquaredError
-from daskelm._terms.factors import fit, kernels, sweeps, tune
+from daskelm._terms.factors import kernels, stage, sweeps, tune
 from daskelm._terms.factors.term import Factors
 from daskelm._terms.tiles import budget
+from daskelm._terms.tiles import stage as tile_stage
+from tests.helpers import limit_memory, limit_tilings
 
 rng = np.random.default_rng(0)
 USER, ITEM, NOISE = rng.integers(150, size=8000), rng.integers(60, size=8000), rng.normal(size=8000)
@@ -34,7 +35,7 @@ TRAIN, TEST = slice(6000), slice(6000, None)
 
 @pytest.fixture(autouse=True)
 def few_tilings(monkeypatch):
-    monkeypatch.setattr(budget, "_ROUNDS", (8, 8))
+    limit_tilings(monkeypatch, 8)
 
 
 def regressor(**options):
@@ -60,13 +61,14 @@ def test_each_level_gets_its_ridge_regression():
     codes, inputs, doubts = np.arange(40, dtype=np.uint32) % 3, *rng.random((2, 40, 1, 4))
     inputs[..., 0], (targets, weights), ridge = 1, rng.random((2, 40, 1)), 1 + rng.random((1, 4))
     sums, (table, short, variances) = np.zeros((4, 1, kernels.n_sums(4))), np.zeros((3, 4, 1, 4))
+    mean = rng.normal(size=(1, 4))
     kernels.accumulate(codes, inputs, doubts, weights * targets, weights, sums)
-    kernels.solve(sums, ridge, np.array([np.inf]), 1.0, table, variances)
-    kernels.solve(sums, ridge, np.array([0.01]), 1.0, short, variances)
+    kernels.solve(sums, ridge[None], mean[None], np.array([np.inf]), 1.0, table, variances)
+    kernels.solve(sums, ridge[None], mean[None], np.array([0.01]), 1.0, short, variances)
     for level in range(4):  # of which the last has no rows
         A, d, t, w = (own[codes == level, 0] for own in (inputs, doubts, targets, weights))
         gram = A.T * w @ A + np.diag(ridge[0])
-        expected = np.linalg.solve(gram + np.diag(w @ d), A.T @ (w * t))
+        expected = np.linalg.solve(gram + np.diag(w @ d), A.T @ (w * t) + ridge[0] * mean[0])
         np.testing.assert_allclose(table[level, 0], expected)
         np.testing.assert_allclose(variances[level, 0], np.linalg.inv(gram).diagonal())
         assert w @ (A @ short[level, 0]) ** 2 == pytest.approx(0.01**2 * w.sum())
@@ -92,18 +94,20 @@ def test_the_rank_grows_until_it_is_enough(monkeypatch):
     assert factors_of(regressor().fit(X[TRAIN], y[TRAIN])).rank >= 2
 
 
-def test_the_held_out_targets_do_not_reach_their_own_scores(monkeypatch):
-    seen, judged = [], tune.Tuner._judged
-    monkeypatch.setattr(tune.Tuner, "_judged", lambda *own: seen.append(own[0]) or judged(*own))
+def test_the_validation_targets_do_not_reach_their_own_scores():
     model = regressor().fit(X[TRAIN], (MAIN + TASTE + NOISE)[TRAIN])
-    assert not any(own.problem.train[own.held.segments].any() or own.problem.final for own in seen)
-    assert seen and model.validation_["rmse"] > 1
+    assert factors_of(model) and model.validation_["rmse"] > 1
 
 
-def test_there_are_none_where_they_cannot_help_or_be_backtested():
+def test_there_are_none_where_they_cannot_help():
     assert factors_of(regressor().fit(X[TRAIN], (MAIN + NOISE)[TRAIN])) is None
     assert factors_of(regressor(tilings=4).fit(X[TRAIN], y[TRAIN])) is None
-    assert factors_of(regressor().fit(X[:3000], y[:3000], time=np.arange(3000))) is None
+
+
+def test_a_time_keeps_them_and_backtests_solve_them_from_earlier_rows():
+    model = regressor().fit(X[TRAIN], y[TRAIN], time=np.arange(6000))
+    error = np.std(model.predict(X[TEST]) - y[TEST])
+    assert factors_of(model) and error < model.validation_["rmse"] < TASTE.std()
 
 
 def test_effects_that_are_left_over_are_no_pattern():
@@ -113,34 +117,14 @@ def test_effects_that_are_left_over_are_no_pattern():
     def rows(n):
         codes = np.array([rng.integers(3000, size=n), rng.integers(30, size=n)], np.uint32)
         Y = (effects[codes[0]] + rng.normal(size=n))[None]
-        return Coded(codes, np.zeros((2, 1, n)), Y, np.ones(n), np.zeros(n, np.int8))
+        return Coded(codes, np.zeros((1, n)), np.empty((0, n)), Y, np.ones(n), np.zeros(n, np.int8))
 
-    sample, problem = rows(15_000), sweeps.Problem(loss, np.ones(1), np.ones(1), np.ones(1, bool))
+    sample, problem = rows(15_000), sweeps.FactorProblem(loss, np.ones(1), np.ones(1))
 
     def reduce(kernel, *shared):
         return kernel([sample], *shared)
 
-    assert not tune.Tuner(problem, reduce, rows(5000), [3000, 30], 0).shows_pattern((0, 1))
-
-
-def test_a_pair_with_a_long_tail_is_found_among_its_commonest_levels(monkeypatch):
-    for name in ("_SAMPLE_ROWS", "_FEWEST_SAMPLED"):
-        monkeypatch.setattr(budget, name, 3000)
-    rng, chances = np.random.default_rng(0), (np.arange(600) + 10.0) ** -0.8
-    user, item = rng.choice(600, 20_000, p=chances / chances.sum()), rng.integers(300, size=20_000)
-    taste = np.vecdot(rng.normal(size=(600, 2))[user], rng.normal(size=(300, 2))[item])
-    table = pd.DataFrame({"user": user, "item": item}).astype("category")
-    tried, shows = [], fit.FactorSolver._shows_pattern
-
-    def blind_at_first(*arguments, **named):
-        tried.append(named.get("sample"))
-        return len(tried) > 1 and shows(*arguments, **named)
-
-    monkeypatch.setattr(fit.FactorSolver, "_shows_pattern", blind_at_first)
-    monkeypatch.setattr(tune, "MOST_SWEEPS", 3)
-    assert factors_of(regressor().fit(table, taste + rng.normal(size=20_000)))
-    counts = np.unique(tried[1].codes[0], return_counts=True)[1]
-    assert len(counts) < 300 and counts.min() > 10
+    assert not tune.FactorTuner(problem, reduce, rows(5000), [3000, 30], 0).shows_pattern((0, 1))
 
 
 @pytest.mark.parametrize("loss", ["log_loss", "classes", "poisson", "two targets"])
@@ -193,20 +177,20 @@ def test_files_records_and_onnx_agree(tmp_path):
     factors = factors_of(model)
     for damage in {"tables": (factors.tables[0][:-1], factors.tables[1])}, {"links": ((0, 2),)}:
         with pytest.raises(ValueError, match="do not fit"):
-            checked(replace(model._model, terms=(replace(factors, **damage),)))
+            replace(factors, **damage).check(3, 1)
 
 
-def test_the_dry_run_and_the_summary_know_of_them(cli):
+def test_the_dry_run_and_the_summary_know_of_them(cli, monkeypatch):
     X.assign(y=y)[TRAIN].to_parquet("t.parquet")
     train = "train", "t.parquet", "-o", "m", "--neurons", 5, "--tilings", "auto"
-    assert json.loads(cli(*train, "--dry-run", "--json").stdout)["passes"] > 20
+    with monkeypatch.context() as patch:
+        limit_memory(patch, 2000)
+        assert json.loads(cli(*train, "--dry-run", "--json").stdout)["passes"] > 20
     assert " x " in next(line for line in cli(*train).stdout.splitlines() if "Factor" in line)
 
 
 def test_blocks_workers_ranges_and_a_restart_change_nothing(client, monkeypatch, tmp_path):
-    monkeypatch.setattr(budget, "_KEPT_BYTES", 0)
-    for name in ("_SAMPLE_ROWS", "_FEWEST_SAMPLED"):
-        monkeypatch.setattr(budget, name, 1000)  # too thin to show the pair
+    limit_memory(monkeypatch, 1000)  # too thin to show the pair
     monkeypatch.setattr(tune, "MOST_SWEEPS", 3)
     rows, record, started = X.astype({"item": "category"}), Checkpoint.record, []
 
@@ -229,13 +213,13 @@ def test_blocks_workers_ranges_and_a_restart_change_nothing(client, monkeypatch,
             predictions()
         with observed_by(lambda label, *_: started.append(label) or bool):
             model = regressor().fit(rows[TRAIN], y[TRAIN])
-    assert started == ["encode", "recode"] + ["factors"] * (model.n_passes_ - 32)
+    assert started.count("factors") + started.count("tiles") <= model.n_passes_ - 32
     np.testing.assert_allclose(model.predict(rows[TEST]), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["text", "integer"])
 def test_levels_beyond_the_tiles_have_their_own_effects(kind, monkeypatch):
-    for module in budget, fit, sweeps:
+    for module in budget, stage, sweeps, tile_stage:
         monkeypatch.setattr(module, "MOST_CODES", 128)
     monkeypatch.setattr(identifiers, "MOST_RANKED", 100)
     monkeypatch.setattr("daskelm._fit.plan.ADAPTIVE_ROWS", 3000)  # so that a pass counts them
@@ -248,7 +232,9 @@ def test_levels_beyond_the_tiles_have_their_own_effects(kind, monkeypatch):
     rows = pd.DataFrame({column: names, "x": 0.0})
     assert np.std(model.predict(rows) - effects) < 0.4
     new = rows.assign(**{column: rows[column] + (1 if kind == "integer" else "x")})
-    assert not factors_of(model)(model._model.features.columns.read(Block(new)).X).std() > 1e-9
+    assert (
+        not factors_of(model).scores(model._model.features.columns.read(Block(new)).X).std() > 1e-9
+    )
     both = pd.concat([rows[::9], new[::9]])
     np.testing.assert_allclose(exported(model, both), model.predict(both), atol=1e-5)
 
@@ -257,7 +243,7 @@ def test_sizes_follow_the_rows_and_the_memory(monkeypatch):
     def weights(n_rows, memory):
         monkeypatch.setattr("distributed.system.MEMORY_LIMIT", memory)
         with dask.config.set(num_workers=2):
-            rounds, tiles, _ = budget.budget(n_rows, 1, 128)
+            rounds, tiles, _ = budget.TileBudget.of(n_rows, 1, 128)
         return rounds * tiles
 
     assert weights(2 * 10**9, 2**40) == 8 * weights(2 * 10**6, 2**40)

@@ -1,6 +1,7 @@
 """The compiled loops against their definitions, and the solver against a direct one."""
 
-from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,15 +12,16 @@ from scipy.sparse.linalg import spsolve
 from sklearn.linear_model import LogisticRegression
 
 from daskelm._data.codes.axes import Axis
-from daskelm._data.codes.coded import Coded, Offset
+from daskelm._data.codes.coded import Coded
 from daskelm._math.kernels.search import find_bins
 from daskelm._math.losses import make_loss
+from daskelm._terms.rows import CodedRows
 from daskelm._terms.tiles import kernels
 from daskelm._terms.tiles.backfit import backfit
 from daskelm._terms.tiles.choose import Draw
 from daskelm._terms.tiles.kernels import SHIFT
-from daskelm._terms.tiles.solve import Problem, solve
-from daskelm._terms.tiles.term import Tiles, Tilings
+from daskelm._terms.tiles.solve import descend
+from daskelm._terms.tiles.tilings import Tilings
 
 AXES = Axis(0, "value", 300, 600, np.arange(299.0)), Axis(1, "level", 7), Axis(2, "level", 100_001)
 
@@ -46,11 +48,11 @@ def test_looking_up_and_scattering_are_products_with_the_matrix(seed, n_rows, mo
     codes, tilings, A = example(seed, n_rows, most_tiles=most_tiles)
     rng = np.random.default_rng(seed)
     weights, values = rng.normal(size=(2, tilings.n_tiles)), rng.normal(size=(2, n_rows))
-    tilings.look_up(codes, weights, scores := np.zeros((2, n_rows)))
+    scores = tilings.scores(codes, weights)
     tilings.scatter(codes, values, sums := np.zeros_like(weights))
     np.testing.assert_allclose(scores, weights @ A.T, atol=1e-12)
     np.testing.assert_allclose(sums, values @ A, atol=1e-10)
-    Tiles.of(AXES, tilings, weights)  # which checks that every tile has a weight
+    tilings.check(AXES)  # which requires a weight for every tile
 
 
 @given(st.lists(st.integers(-5, 5), max_size=9, unique=True))
@@ -93,17 +95,15 @@ def solved(method, loss, Y, offsets):
         np.random.default_rng(0).uniform(0.5, 2, Y.shape[1]),
         np.linspace(0.5, 3, len(tilings)),
     )
-    rows = Coded(codes, np.array([offsets, offsets]), Y, w, np.zeros(len(w), np.int8))
-    problem = Problem(tilings, make_loss(loss), Offset(1.0, np.zeros(len(Y))), np.ones(1, bool))
-    weights, half = np.zeros((len(Y), tilings.n_tiles)), np.arange(len(w)) < 100
+    rows = Coded(codes, offsets, np.empty((0, len(w))), Y, w, np.zeros(len(w), np.int8))
+    weights, loss = np.zeros((len(Y), tilings.n_tiles)), make_loss(loss)
     if method == "passes":
-        measure = partial(problem.sums, [rows[half], rows[~half]])
-        solve(measure, tilings, problem.loss, ridge, weights, 2000, 1e-10)
+        limits = SimpleNamespace(loss=loss, tol=1e-10)
+        descend(CodedRows(rows, w, None), limits, tilings, ridge, weights, 2000, lambda _: True)
     else:
-        rng = np.random.default_rng(0)
-        weights = np.multiply(
-            *backfit(rows, offsets.copy(), problem.loss, tilings, ridge, rng, 250)
-        )
+        with mock.patch("daskelm._terms.tiles.backfit._FEWEST_STEPS", 20_000):
+            rng = np.random.default_rng(0)
+            weights = np.multiply(*backfit(rows, offsets.copy(), loss, tilings, ridge, rng))
     return weights, A, w, np.repeat(ridge, np.diff(tilings.starts))
 
 
@@ -131,18 +131,14 @@ def test_log_loss_equals_logistic_regression(n_classes, method, atol):
 def test_tilings_that_lead_outside_their_weights_are_refused():
     _, tilings, _ = example(0, 5)
     with pytest.raises(ValueError, match="do not fit"):
-        Tiles.of(
-            AXES,
-            Tilings(tilings.cuts, tilings.masks, tilings.starts // 2),
-            np.ones((1, tilings.n_tiles // 2)),
-        )
+        Tilings(tilings.cuts, tilings.masks, tilings.starts // 2).check(AXES)
 
 
 def test_a_sweep_gives_each_tiles_curvature():
     codes, tilings, A = example(0, 300)
     Y, w = np.random.default_rng(0).uniform(0.5, 2, (2, 1, 300))
     rows, loss = (
-        Coded(codes, np.zeros((2, 1, 300)), Y, w[0], np.zeros(300, np.int8)),
+        Coded(codes, np.zeros((1, 300)), np.empty((0, 300)), Y, w[0], np.zeros(300, np.int8)),
         make_loss("squared_error"),
     )
     found, rng = np.empty((1, tilings.n_tiles), np.float32), np.random.default_rng(0)

@@ -6,7 +6,7 @@ import pytest
 
 from daskelm import ELMRegressor
 from daskelm._terms.factors.term import Factors
-from daskelm._terms.tiles import budget
+from tests.helpers import limit_tilings
 
 rng = np.random.default_rng(0)
 user, item = rng.integers(200, size=(2, 14_000))
@@ -19,7 +19,7 @@ SEEN, NEW = slice(12_000), slice(12_000, None)
 
 @pytest.mark.parametrize("way", ["monotone", "offset", "huber"])
 def test_pairs_are_learned_and_explained(way, monkeypatch):
-    monkeypatch.setattr(budget, "_ROUNDS", (8, 8))
+    limit_tilings(monkeypatch, 8)
     options = {"monotone": {"monotonic_cst": {"age": 1}}, "huber": {"loss": "huber"}}.get(way, {})
     offset = INCUMBENT * (way == "offset")
     seen, new = ({"offset": offset[own]} if way == "offset" else {} for own in (SEEN, NEW))

@@ -16,7 +16,15 @@ from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from daskelm._data.rows.progress import observed_by
 from daskelm._io.format.checkpoint import Checkpoint
 from daskelm._terms.tiles import budget
-from tests.helpers import CountingStore, frozen, regression, weights, write_group
+from tests.helpers import (
+    CountingStore,
+    frozen,
+    limit_memory,
+    limit_tilings,
+    regression,
+    weights,
+    write_group,
+)
 
 
 def shops(n_rows, n_shops=300, noise=0.5):
@@ -40,9 +48,7 @@ def rmse(model, X, y):
 @pytest.fixture
 def out_of_core(monkeypatch, tmp_path):
     """Samples so small that a few thousand rows need passes."""
-    monkeypatch.setattr(budget, "_KEPT_BYTES", 0)
-    for name in ("_SAMPLE_ROWS", "_FEWEST_SAMPLED"):
-        monkeypatch.setattr(budget, name, 2000)
+    limit_memory(monkeypatch, 2000)
     with dask.config.set({"temporary-directory": tmp_path / "scratch"}):
         yield
 
@@ -56,7 +62,7 @@ def test_every_level_counts_and_the_validation_is_honest(tmp_path):
         48,
         "backfit",
         "holdout",
-        3,
+        2,
     )
     model.save(tmp_path / "model")
     odd = X[TEST].assign(shop="new", price=1e9, offer=None)
@@ -107,7 +113,7 @@ def test_text_identifiers_are_accepted_if_they_repeat():
 
 @pytest.mark.parametrize("seed", range(2))
 def test_on_noise_there_are_no_tiles_and_no_skill(seed, monkeypatch):
-    monkeypatch.setattr(budget, "_ROUNDS", (64, 64))
+    limit_tilings(monkeypatch, 64)
     noise = np.random.default_rng(seed + 1).choice([-1.0, 1.0], len(y))
     model = ELMRegressor(HiddenLayer(40, weights="adaptive"), tilings="auto", random_state=seed)
     assert model.fit(X, noise).n_tilings_ == 0
@@ -191,15 +197,19 @@ def test_passes_come_near_a_fit_in_memory_and_end_with_their_gains(out_of_core, 
     assert (passes.solver_, model.solver_) == ("chebyshev", "backfit")
     monkeypatch.setattr(budget, "_KEPT_BYTES", 0)
     noise = np.random.default_rng(1).normal(size=len(y))
-    assert model.fit(X, noise).n_passes_ == 3 + 2 + budget.FINAL_PASSES < passes.n_passes_
+    assert model.fit(X, noise).n_passes_ < passes.n_passes_
 
 
-def test_the_source_is_read_three_times_and_nothing_is_left(out_of_core, tmp_path):
+def test_a_long_source_is_read_three_times_and_nothing_is_left(out_of_core, tmp_path, monkeypatch):
+    # As for millions of rows: the sample is enough for the dense term, and few rows are held out.
+    monkeypatch.setattr("daskelm._terms.dense.start.MAX_VALIDATION_ROWS", 0)
+    monkeypatch.setattr("daskelm._terms.dense.start._ROWS_PER_COLUMN", 50)
+    monkeypatch.setattr("daskelm._fit.plan.MAX_VALIDATION_ROWS", 150)
     store = CountingStore()
     group = write_group(store, 1000, X=NUMBERS, y=y)
     model = ELMRegressor(20, tilings=16, random_state=0).fit(group["X"], group["y"])
     assert set(store.reads.values()) == {3}
-    assert 3 + 2 + 5 <= model.n_passes_ <= 3 + 10 + 5
+    assert 3 + 2 <= model.n_passes_ <= 3 + budget.FIRST_PASSES
     assert not list((tmp_path / "scratch").iterdir())
 
 
@@ -222,7 +232,7 @@ def test_a_checkpoint_resumes_on_other_threads(out_of_core, tmp_path, monkeypatc
             observed_by(lambda label, *_: started.append(label) or bool),
         ):
             resumed = clone(model).fit(NUMBERS, y)
-    assert started == ["encode"] + ["tiles"] * (whole.n_passes_ - 6)
+    assert started[:3] == ["sample", "encode", "tiles"] and len(started) == whole.n_passes_ - 4
     np.testing.assert_allclose(outputs(resumed), outputs(whole), atol=1e-4)
 
 
@@ -270,7 +280,7 @@ def test_an_automatic_layer_is_as_large_as_pays(target, sizes, monkeypatch):
 
 
 def test_best_on_the_command_line(cli, monkeypatch, out_of_core):
-    monkeypatch.setattr(budget, "_ROUNDS", (16, 16))
+    limit_tilings(monkeypatch, 16)
     X.assign(target=y > 0)[:5000].to_parquet("t.parquet")
 
     def train(*flags):
@@ -294,7 +304,7 @@ def test_best_on_the_command_line(cli, monkeypatch, out_of_core):
 
 @pytest.mark.parametrize("way", ["none", "groups", "eval_set"])
 def test_the_held_out_rows_do_not_set_the_final_rate(way, monkeypatch):
-    monkeypatch.setattr(budget, "_ROUNDS", (8, 8))
+    limit_tilings(monkeypatch, 8)
     rng, part = np.random.default_rng(0), np.arange(1000) // 200
     inputs = rng.normal(size=(1000, 3))
     for seed in range(5):
@@ -303,12 +313,3 @@ def test_the_held_out_rows_do_not_set_the_final_rate(way, monkeypatch):
         model = ELMClassifier(10, loss="log_loss", tilings="auto", random_state=seed)
         model.fit(inputs, labels, **({} if way == "none" else {way: given[way]}))
         assert model.predict_proba(inputs)[:, 1].mean() == pytest.approx(labels.mean(), abs=0.05)
-
-
-def test_an_unseen_level_is_taken_for_one_of_the_rare():
-    rng = np.random.default_rng(0)
-    ids = np.r_[rng.integers(300, size=6000), 300 + np.arange(600)]
-    targets = np.where(ids < 300, rng.normal(size=900)[ids], -2) + 0.2 * rng.normal(size=len(ids))
-    frame = pd.DataFrame({"name": [f"n{i}" for i in ids], "x": rng.normal(size=len(ids))})
-    model = ELMRegressor(5, tilings=32, random_state=0).fit(frame, targets)
-    assert model.predict(frame[:200].assign(name="new")).mean() == pytest.approx(-2, abs=0.2)

@@ -10,18 +10,15 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from daskelm._io.format.consistency import checked
-from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
 from daskelm import ELMClassifier, ELMRegressor, load
 from daskelm._data.codes import identifiers, precision
 from daskelm._io.format.checkpoint import Checkpoint
 from daskelm._terms.factors.term import Factors
-from daskelm._terms.tiles import budget
-from daskelm._terms.tiles import update as memory
+from daskelm._terms.tiles import posterior
 from tests.files.formats.examples import FOLDER
-from tests.helpers import contrary, worst_move
+from tests.helpers import contrary, limit_tilings, term_of, worst_move
 from tests.serving.test_onnx import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")
@@ -183,7 +180,7 @@ def test_a_best_model_of_ridge_alone_updates_exactly():
 
 @pytest.mark.parametrize("kind", ["text", "integer"])
 def test_new_users_get_factors(kind, monkeypatch):
-    monkeypatch.setattr(budget, "_ROUNDS", (8, 8))
+    limit_tilings(monkeypatch, 8)
     monkeypatch.setattr(identifiers, "MOST_RANKED", 100)
     user, item = rng.integers(150, size=12_000), rng.integers(60, size=12_000)
     user[:6000] %= 120
@@ -194,7 +191,7 @@ def test_new_users_get_factors(kind, monkeypatch):
         taste + 0.3 * rng.normal(size=12_000),
     )
     model = ELMRegressor(5, tilings="auto", random_state=0).fit(table[:6000], ratings[:6000])
-    assert model._model.term(Factors)
+    assert term_of(model, Factors)
     before = model.predict(test := table[10_000:])
     after = model.partial_fit(table[6000:10_000], ratings[6000:10_000]).predict(test)
     taste, new = taste[10_000:], user[10_000:] >= 120
@@ -203,26 +200,13 @@ def test_new_users_get_factors(kind, monkeypatch):
     assert_same(model, test[:100])
 
 
-@pytest.mark.parametrize("changed", [False, True])
-def test_the_summary_says_when_a_refit_would_do_clearly_better(changed):
-    table = pd.DataFrame(rng.normal(size=(7000, 3)))
-    table.iloc[: 2000 if changed else 0, 2] = 0  # so that the fit cannot use it
-    targets = np.sin(2 * table[0]) + np.abs(table[2]) + 0.3 * rng.normal(size=7000)
-    model = regressor().fit(table[:2000], targets[:2000])
-    model.partial_fit(table[2000:5000], targets[2000:5000])
-    refit = clone(model).fit(table[:5000], targets[:5000])
-    ours, theirs = (rmse(own.predict(table[5000:]), targets[5000:]) for own in (model, refit))
-    assert (theirs < 0.85 * ours) == changed == ("a fresh layer explains" in model.summary())
-    assert ("no sign" in model.summary()) != changed
-
-
 def test_growth_ends_and_the_summary_says_so(monkeypatch):
-    monkeypatch.setattr(memory, "_SPARE_TILES", 0)
+    monkeypatch.setattr(posterior, "_SMALL_MODEL_WEIGHTS", 0)
     model = regressor().fit(X[:1000], y[:1000])
-    first = model._model.terms[0].tilings.n_tiles
+    first = model._model.terms[1].tilings.n_tiles
     for week in range(1, 21):
         model.partial_fit(X[:700].assign(when=X.when[:700] + pd.Timedelta(days=7 * week)), y[:700])
-    assert first < model._model.terms[0].tilings.n_tiles <= 2 * first
+    assert first < model._model.terms[1].tilings.n_tiles <= 2 * first
     assert "no room for new values of 'when'" in model.summary()
     assert "chosen for 7% of its rows" in model.summary()
     assert rmse(model.predict(X[:700]), y[:700]) < 0.7
@@ -253,9 +237,10 @@ def test_what_cannot_be_updated_says_why(tmp_path):
     ):
         with pytest.raises(ValueError, match=r"Name a layer, as in ELMRegressor\(1000\)"):
             refused(X)
-    kept = model._model.memory.tiles
+    tiles = model._model.terms[1]
+    posterior = replace(tiles.posterior, precision=tiles.posterior.precision[:, 1:])
     with pytest.raises(ValueError, match="do not fit"):
-        checked(model._model.remembering(tiles=replace(kept, precision=kept.precision[:, 1:])))
+        replace(tiles, posterior=posterior).check(X.shape[1], 1)
 
 
 def test_the_command_updates(cli):

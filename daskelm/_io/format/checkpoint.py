@@ -79,8 +79,7 @@ def checkpointed(rows: Rows, settings: Settings, basis: Any = None) -> Iterator[
             }
             if isinstance(basis, Model):  # several updates may follow each other
                 folder /= UPDATE_PREFIX + job["hidden"][:16]
-            is_plain = not (settings.is_best_model or rows.metadata)
-            journal = Checkpoint(folder, job | _described(settings), seed, is_plain)
+            journal = Checkpoint(folder, job | _described(settings), seed)
             seed = journal.seed
         with recorded_in(journal):
             yield seed
@@ -89,15 +88,15 @@ def checkpointed(rows: Rows, settings: Settings, basis: Any = None) -> Iterator[
 class Checkpoint(Journal):
     """The passes of one job. ``seed`` yields to that of an earlier run."""
 
-    def __init__(self, folder: Location, job: dict[str, str], seed: int, is_plain: bool) -> None:
+    def __init__(self, folder: Location, job: dict[str, str], seed: int) -> None:
         super().__init__()
         self._folder, self.seed = folder, seed
         manifest = folder / MANIFEST
-        if not (manifest.exists() and self._resume(manifest, job, is_plain)):
+        if not (manifest.exists() and self._resume(manifest, job)):
             make_folder(folder)
             archive.write(manifest, "checkpoint", VERSION, {"job": job, "seed": self.seed})
 
-    def _resume(self, manifest: Location, job: dict[str, str], is_plain: bool) -> bool:
+    def _resume(self, manifest: Location, job: dict[str, str]) -> bool:
         """Take up the earlier run's seed. Returns whether its passes serve too."""
         version, saved = _manifest(manifest)
         if version == 1:
@@ -119,11 +118,18 @@ class Checkpoint(Journal):
                 "that it belongs to this data. Its seed is kept, and its passes are redone.",
                 stacklevel=2,
             )
-        # Sparse terms make other passes than they did, and format 2 read text and times otherwise.
-        is_stale = version <= 2 or (version == 3 and not is_plain)
+        is_stale = version < VERSION and self._has_outdated_passes(version, job)
         if is_stale:
             delete(self._folder, [n for n in names_in(self._folder) if n.startswith("pass-")])
         return not is_stale
+
+    def _has_outdated_passes(self, version: int, job: dict[str, str]) -> bool:
+        """Return whether the passes of an earlier format would give another model today."""
+        if version == 1 or (version == 2 and job["tilings"] != "0"):
+            return True
+        names = [name for name in names_in(self._folder) if name.endswith("-scan.npz")]
+        scans = (_read(self._folder / name, "it")[1]["result"] for name in names)
+        return any(migrations.is_outdated_scan(scan, version) for scan in scans)
 
     def begin(self, label: str, shared: tuple, n_blocks: int, saving: Saving) -> tuple[int, Any]:
         super().begin(label, shared, n_blocks, saving)
@@ -137,7 +143,8 @@ class Checkpoint(Journal):
         self._indices = digest([array for array in arrays_in(shared) if array.dtype == np.intp])
         if self._path.exists():
             version, saved = _read(self._path, "it to redo that pass")
-            saved = migrations.from_format_3(saved) if version == 3 else saved
+            saved = migrations.from_format_2(saved) if version == 2 else saved
+            saved = migrations.from_format_3(saved) if version <= 3 else saved
             alike = saved.get("indices") in (None, self._indices)
             if (
                 alike

@@ -213,26 +213,28 @@ def _with_terms(model: Document) -> Document:
     """The dense term's parts lay in the model, and all that updates need lay in its memory."""
     memory, upkeep, readout = model["memory"] or {}, model["upkeep"] or {}, model["readout"]
     dense = {"type": "dense", "features": model["features"], "readout": readout}
-    terms = [dense | {"posterior": memory.get("dense")}]
+    terms = {"dense": dense | {"posterior": memory.get("dense")}}
     for tag in ("tiles", "factors", "levels"):
         if term := model.get(tag):
-            terms.append(term | {"posterior": memory.get(tag)})
-    if model.get("tiles"):
-        tiles = terms[1]
-        tiles["solver"] = None
+            terms[tag] = term | {"posterior": memory.get(tag)}
+    if tiles := terms.get("tiles"):
+        # The read-out had the name and the steps of the tiles' solver.
+        report = {key: readout[key] for key in ("n_iter", "status")} | {"name": readout["solver"]}
+        tiles["solver"] = {"type": "solver report", **report}
         if tiles["posterior"]:
             tiles["posterior"]["crowded"] = upkeep.get("crowded", [])
-        if readout["status"]:  # Then the read-out has the name and the steps of the tiles' solver.
-            report = {"name": readout["solver"], "n_iter": readout["n_iter"]}
-            tiles["solver"] = {"type": "solver report", "status": readout["status"], **report}
-    return model | {
-        "terms": terms,
-        "has_offset": model["offset"] is not None,
-        "offset_column": model["offset"] or None,
-        "skipped": _NOTHING,
-        "target_scales": None,
-        "is_updatable": bool(memory),
-    }
+    return (
+        model
+        | terms
+        | {
+            "terms": list(terms),
+            "has_offset": model["offset"] is not None,
+            "offset_column": model["offset"] or None,
+            "skipped": _NOTHING,
+            "target_scales": None,
+            "is_updatable": bool(memory),
+        }
+    )
 
 
 def _axis(axis: Document) -> Document:
@@ -244,3 +246,16 @@ _CHANGED_IN_4: dict[str, Callable[[Document], Document]] = {
     "model": _with_terms,
     "axis": _axis,
 }
+
+
+def is_outdated_scan(scan: Document, version: int) -> bool:
+    """Return whether a checkpoint's scan is of rows that are read otherwise today.
+
+    Up to format 3, offsets were taken out of the targets. Format 2 also read text and times
+    otherwise, and did not bring several targets to one scale.
+    """
+    fields = dict(scan["examples"]["extra"]["items"]) if scan["examples"] else {}
+    if version == 3:
+        return "offset" in fields
+    has_several_targets = scan["targets"] and len(scan["targets"]["mean"]) > 1
+    return bool(has_several_targets or scan["tallies"] or "time" in fields)

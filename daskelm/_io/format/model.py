@@ -86,6 +86,9 @@ def write_model(path: Location, model: Model, settings: Settings) -> None:
         raise IsADirectoryError(f"{path} is a folder; a model is saved as one file.")
     terms = (without_training_rows(model.dense), *model.terms[1:])
     stored = SCHEMA.to_document(replace(model, terms=terms))
+    # Each term lies under its own tag, which gives its arrays telling names in the archive.
+    by_tag = {term["type"]: term for term in stored["terms"]}
+    stored |= by_tag | {"terms": list(by_tag)}
     document = {"model": stored, "settings": SCHEMA.to_document(settings.storable())}
     archive.write(path, "model", VERSION, document)
 
@@ -97,7 +100,8 @@ def read_model(path: Location, *, summary: bool = True) -> tuple[Model, Settings
     with archive.damage_named(path, "model"):
         for old in range(version, VERSION):
             document = _MIGRATIONS[old](document)
-        model = SCHEMA.from_document(document["model"])
+        stored = document["model"]
+        model = SCHEMA.from_document(stored | {"terms": [stored[tag] for tag in stored["terms"]]})
         try:
             _check(model)
         except AttributeError as error:

@@ -174,7 +174,7 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     shown += _titled("Validation", said)
     shown += _titled("Backtests", list(map(_backtest, sampled.get("origins", ()))))
     shown += _titled("Last update", _latest(upkeep["latest"]) if upkeep else [])
-    shown += _titled("Refit", _refit(take("refit"), bool(upkeep)))
+    shown += _titled("Refit", _refit(take("refit")))
     shown.append(
         ("Read-out", f"{take('nonzero_weights'):,} of {take('weights'):,} weights are not zero")
     )
@@ -208,10 +208,8 @@ def _latest(errors: dict[str, Any]) -> list[str]:
     ]
 
 
-def _refit(reasons: list[str], updated: bool) -> list[str]:
-    if not reasons:
-        return ["no sign that it would do clearly better"] * updated
-    return ["would now do clearly better:", *reasons]
+def _refit(reasons: list[str]) -> list[str]:
+    return ["would now do clearly better:", *reasons] if reasons else []
 
 
 def _forecast(facts: dict[str, Any] | None) -> list[str]:

@@ -5,6 +5,8 @@ tiles to learn; such pairs get vectors if a quick trial shows a pattern in the e
 may have more levels than tiles can tell apart; it gets an effect for each level.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -23,7 +25,7 @@ from daskelm._terms.factors.pairs import Side, candidates, is_sparse, needs_more
 from daskelm._terms.factors.sweeps import SUMS_BYTES, FactorProblem, Link
 from daskelm._terms.factors.term import FURTHER_SWEEPS, USUAL_SWEEPS, FactorPosterior, Factors
 from daskelm._terms.factors.tune import FIRST_RANK, WARM_SWEEPS, FactorTuner
-from daskelm._terms.stage import Addition, Stage, StageData, TableFacts
+from daskelm._terms.stage import Addition, LossComparison, Stage, StageData, TableFacts
 
 Pair = tuple[Side, Side]
 
@@ -92,21 +94,43 @@ class FactorStage(Stage):
             return None
 
         axes, place = tuple(by_index.values()), list(by_index).index
-        with rows.coded(axes) as coded, one_core():
-            tuner = FactorTuner(
-                problem,
-                partial(coded.reduce, "factors"),
-                Coded.of(data.validation, axes),
-                [axis.top + 1 for axis in axes],
-                rows.seed,
-            )
+        with _tuner(data, axes, problem) as tuner:
             links = [(place(a.index), place(b.index)) for a, b in sure]
             for a, b in undecided:
                 link = place(a.index), place(b.index)
                 if tuner.only(*link).shows_pattern((0, 1)):
                     links.append(link)
-            factors = _best_factors(tuner, axes, links, len(large_axes), data.table.n_rows)
-        return Addition(factors) if factors else None
+            used, used_links, max_rank = _structure(
+                tuner, links, len(large_axes), data.table.n_rows
+            )
+            if not used:
+                return None
+            axes, tuner = tuple(axes[index] for index in used), tuner.only(*used)
+            comparison, replaces_last = LossComparison(tuner.held, rows.loss), False
+            if used_links and data.without_last_term:
+                # Tiles that were fitted amid the pairs' effects have learned those rows by heart.
+                # So the vectors are found without them, and the tiles stay only if they still help.
+                with _tuner(data.without_last_term, axes, problem) as without_tiles:
+                    alone = without_tiles.search(used_links, max_rank)
+                best = tuner.fit_from(alone.state)
+                if comparison.is_better(alone.scores, best.scores):
+                    best, replaces_last = alone, True
+            else:
+                best = tuner.search(used_links, max_rank)
+        if not comparison.is_better(best.scores, comparison.validation.base):
+            return None
+        return Addition(Factors.of(axes, best, problem), replaces_last=replaces_last)
+
+
+@contextmanager
+def _tuner(
+    data: StageData, axes: tuple[Axis, ...], problem: FactorProblem
+) -> Iterator[FactorTuner]:
+    """Yield a tuner over all training rows, which takes a pass to code them."""
+    with data.training.coded(axes) as coded, one_core():
+        validation, sizes = Coded.of(data.validation, axes), [axis.top + 1 for axis in axes]
+        reduce = partial(coded.reduce, "factors")
+        yield FactorTuner(problem, reduce, validation, sizes, data.training.seed)
 
 
 def _sides(data: StageData) -> list[Side]:
@@ -149,22 +173,20 @@ def _shows_pattern(data: StageData, problem: FactorProblem, pair: Pair) -> bool:
     return tuner.shows_pattern((0, 1))
 
 
-def _best_factors(
-    tuner: FactorTuner, axes: tuple[Axis, ...], links: list[Link], n_large_axes: int, n_rows: int
-) -> Factors | None:
-    """Fit the linked axes and the large ones, which come first, and keep them if they help."""
+def _structure(
+    tuner: FactorTuner, links: list[Link], n_large_axes: int, n_rows: int
+) -> tuple[list[int], tuple[Link, ...], int]:
+    """Return the axes to use, the links between their places, and the longest vectors.
+
+    Those axes are the linked ones, and the large ones that come first among the tuner's.
+    """
     linked = {axis for link in links for axis in link}
     n_vectors = sum(tuner.sizes[axis] for axis in linked) * len(tuner.problem.unit)
     max_rank = _max_rank(n_vectors, n_rows)
     # A step leaves its axis best fitted to the others, so the one with most levels goes last.
     used = sorted(linked.union(range(n_large_axes)), key=lambda axis: (tuner.sizes[axis], axis))
-    if not used:
-        return None
     used_links = tuple((used.index(a), used.index(b)) for a, b in links) if max_rank else ()
-    best = tuner.only(*used).search(used_links, max_rank)
-    if best is None:
-        return None
-    return Factors.of(tuple(axes[index] for index in used), best, tuner.problem)
+    return used, used_links, max_rank
 
 
 def _max_rank(n_vectors: int, n_rows: int) -> int:
@@ -183,9 +205,9 @@ def _cost(table: TableFacts, sizes: list[int], has_vectors: bool) -> Cost:
     width, n_sweeps, n_solves = 1, WARM_SWEEPS, 1
     if has_vectors:
         width += min(FIRST_RANK, _max_rank(n_vectors, table.n_rows))
-        n_sweeps += USUAL_SWEEPS
+        n_sweeps, n_solves = n_sweeps + USUAL_SWEEPS, 2
     if table.is_solved_again:
-        n_sweeps, n_solves = n_sweeps + FURTHER_SWEEPS, 2
+        n_sweeps, n_solves = n_sweeps + FURTHER_SWEEPS, n_solves + 1
     sums_bytes = [8 * n_levels * n_outputs * n_sums(width) for n_levels in sizes]
     task_sums_bytes = 2 * min(max(sums_bytes), SUMS_BYTES)
     cost = Cost(

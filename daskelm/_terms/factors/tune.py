@@ -59,8 +59,8 @@ class FactorTuner:
         falls = -np.vecdot(self.problem.slopes(self.held, effects)[0], products)
         return bool(falls.sum() > _SURE * np.linalg.norm(falls))
 
-    def search(self, links: tuple[Link, ...], most_rank: int) -> FactorTrial | None:
-        """Double the rank while all of it is in use and it wins. ``None`` if nothing helps."""
+    def search(self, links: tuple[Link, ...], most_rank: int) -> FactorTrial:
+        """Double the rank while all of it is in use and it wins."""
         judge, rank = (
             LossComparison(self.held, self.problem.loss),
             min(FIRST_RANK, most_rank) * bool(links),
@@ -71,7 +71,7 @@ class FactorTuner:
             if not judge.is_better(wider.scores, best.scores):
                 break
             best = wider
-        return best if judge.is_better(best.scores, self.held.base) else None
+        return best
 
     def _warmed(self, links: tuple[Link, ...], rank: int) -> FactorState:
         state = FactorState.drawn(self.sizes, links, len(self.held.Y), rank, self.seed)
