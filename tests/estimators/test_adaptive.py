@@ -1,3 +1,5 @@
+"""The adaptive hidden layer: what it learns, its honest validation, and its trees and network."""
+
 import dask
 import dask.array as da
 import numpy as np
@@ -12,8 +14,8 @@ from sklearn.tree import DecisionTreeRegressor
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
 from daskelm._math.kernels import shaping
-from daskelm._terms.dense.build.boxes import Box, _bins, box_neurons
-from daskelm._terms.dense.build.network import _DECAY, _SPARSITY, Network, _gradients
+from daskelm._terms.dense.build.boxes import Box, bin_numbers, box_neurons
+from daskelm._terms.dense.build.network import GROUP_LASSO, OUTPUT_RIDGE, Network
 from tests.helpers import classification, regression
 
 ADAPTIVE = HiddenLayer(150, weights="adaptive")
@@ -49,7 +51,7 @@ def test_validation_is_exact_on_the_unseen_rows_alone(model):
 @pytest.mark.parametrize("seed", range(3))
 def test_pure_noise_shows_no_skill(seed, ratio, monkeypatch):
     # On noise the random layer often wins the trial, and it cannot overfit.
-    monkeypatch.setattr("daskelm._terms.dense.build.adaptive._winner", lambda _: 1)
+    monkeypatch.setattr("daskelm._terms.dense.build.adaptive._best_trial", lambda _: 1)
     noise = np.random.default_rng(seed + 10).choice([-1.0, 1.0], 1000)
     model = ELMRegressor(ADAPTIVE, l1_ratio=ratio, random_state=seed).fit(X[:1000], noise)
     naive = RidgeCV(np.logspace(-1, 4, 11)).fit(model.hidden_.transform(X[:1000]), noise)
@@ -105,21 +107,19 @@ def test_it_finds_the_one_input_that_matters_among_thousands_of_sparse_ones():
         (600, 3000), density=0.01, format="lil", random_state=np.random.default_rng(0)
     )
     inputs[:, 7] = X[:600, :1]
-    layer, targets = (
-        HiddenLayer(30, weights="adaptive", include_linear=False),
-        np.exp(X[:600, 0] / 2),
-    )
+    layer = HiddenLayer(30, weights="adaptive", include_linear=False)
+    targets = np.exp(X[:600, 0] / 2)
     model = ELMRegressor(layer, random_state=0).fit(inputs[:500], targets[:500])
     assert model.feature_importances_.argmax() == 7
     assert model.score(inputs[500:], targets[500:]) > 0.5
 
 
 def test_a_box_neuron_is_its_definition():
-    box = Box({(0, 1): -1.0, (0, -1): 1.0, (1, 1): 0.5}, spread=np.array([0.49, 0.99]))
-    (group,) = box_neurons([box, box], np.array([2, 0]), 3, steepness=5)
+    box = Box({(0, 1): -1.0, (0, -1): 1.0, (1, 1): 0.5}, deviations=np.array([0.49, 0.99]))
+    (group,) = box_neurons([box, box], n_inputs=3, steepness=5)
     U, out = X[:50, :3], np.empty((2, 50))
-    group.compiled("float64").fill(U, U.T.copy(), out, None)
-    faces = 10 * (U[:, 2] + 1), 10 * (1 - U[:, 2]), 5 * (U[:, 0] - 0.5)
+    group.compiled("float64").write_outputs(U.T.copy(), out, centre=np.zeros(2))
+    faces = 10 * (U[:, 0] + 1), 10 * (1 - U[:, 0]), 5 * (U[:, 1] - 0.5)
     np.testing.assert_allclose(out[1], expit(np.min(faces, axis=0)), atol=1e-12)
 
 
@@ -130,16 +130,16 @@ def test_the_networks_gradients_match_differences():
 
     def loss(size):
         net = Network(*(part + size * step for part, step in zip(parts, steps, strict=True)))
-        penalty = _SPARSITY * np.linalg.norm(net.first, axis=1).sum() + _DECAY / 2 * np.sum(
-            net.second**2
-        )
-        return np.sum((net.outputs(net.hidden(U), False) - Y) ** 2) / 60 + penalty
+        lasso = GROUP_LASSO * np.linalg.norm(net.input_weights, axis=1).sum()
+        ridge = OUTPUT_RIDGE / 2 * np.sum(net.output_weights**2)
+        errors = net.expected_targets(net.hidden(U), is_classifier=False) - Y
+        return np.sum(errors**2) / (2 * len(U)) + lasso + ridge
 
-    slope = sum(map(np.vdot, _gradients(Network(*parts), U, Y, False), steps))
+    slope = sum(map(np.vdot, Network(*parts).gradients(U, Y, is_classifier=False), steps))
     assert slope == pytest.approx((loss(1e-6) - loss(-1e-6)) / 2e-6, rel=1e-5)
 
 
-def test_refusals():
+def test_it_refuses_no_targets_and_gcv():
     with pytest.raises(ValueError, match="requires y"):
         clone(ADAPTIVE).fit(X)
     with pytest.raises(ValueError, match="gcv"):
@@ -150,11 +150,16 @@ def test_refusals():
 def test_a_tree_is_the_one_that_scikit_learn_grows(seed):
     rng = np.random.default_rng(seed)
     U, Y = regression(900, 4, outputs=2, seed=seed)
-    U, own, rows = U.astype(np.float32), rng.uniform(0.5, 2, 900), np.arange(900)
-    bins, inputs = np.array(list(map(_bins, U.T))), np.tile(np.arange(4), (shaping.N_NODES, 1))
-    nodes = shaping.grow(bins, rows, own, Y.copy(), inputs)
+    U, weights, rows = U.astype(np.float32), rng.uniform(0.5, 2, 900), np.arange(900)
+    bins, inputs = (
+        np.array(list(map(bin_numbers, U.T))),
+        np.tile(np.arange(4), (shaping.N_NODES, 1)),
+    )
+    nodes = shaping.grow(bins, rows, weights, Y.copy(), inputs)
     leaves = [rows[start:stop] for start, stop, left, *_ in nodes if not left]
-    peer = DecisionTreeRegressor(max_leaf_nodes=16, max_depth=6, min_samples_leaf=10).fit(U, Y, own)
+    peer = DecisionTreeRegressor(max_leaf_nodes=16, max_depth=6, min_samples_leaf=10).fit(
+        U, Y, weights
+    )
     expected = [np.flatnonzero(peer.apply(U) == leaf) for leaf in np.unique(peer.apply(U))]
     assert set(map(frozenset, leaves)) == set(map(frozenset, expected))
 

@@ -1,3 +1,5 @@
+"""Random hidden layers compute their definitions, and cope with awkward inputs."""
+
 import numpy as np
 import pytest
 import scipy.sparse as sp

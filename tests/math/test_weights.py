@@ -1,3 +1,5 @@
+"""Binary and ternary weights and batch intrinsic plasticity are as paper 1 describes them."""
+
 from math import comb
 
 import numpy as np
@@ -7,15 +9,15 @@ from hypothesis import strategies as st
 from scipy.special import expit, logit
 
 from daskelm._math.arrays import dense
-from daskelm._terms.dense.build.random_neurons import draw_weights, plasticity
-from daskelm._terms.dense.options import SCHEMES
+from daskelm._terms.dense.build.random_neurons import batch_intrinsic_plasticity, draw_weights
+from daskelm._terms.dense.options import WEIGHT_SCHEMES
 
 
 def draw(scheme, n_neurons, n_inputs):
     return draw_weights(scheme, n_neurons, n_inputs, np.random.default_rng(0))
 
 
-@given(st.sampled_from(SCHEMES), st.integers(1, 300), st.integers(1, 12))
+@given(st.sampled_from(WEIGHT_SCHEMES), st.integers(1, 300), st.integers(1, 12))
 def test_unit_length(scheme, n_neurons, n_inputs):
     weights = dense(draw(scheme, n_neurons, n_inputs))
     assert weights.shape == (n_neurons, n_inputs)
@@ -47,7 +49,9 @@ def test_wide_inputs_stay_sparse(scheme):
 
 def test_plasticity_is_the_papers_regression():
     inputs = np.random.default_rng(1).gamma(3, size=(6, 4000))
-    slope, bias = plasticity(inputs.copy(), np.random.default_rng(2).random(len(inputs)))
+    slope, bias = batch_intrinsic_plasticity(
+        inputs.copy(), np.random.default_rng(2).random(len(inputs))
+    )
     for row, mean, a, b in zip(
         inputs, np.random.default_rng(2).random(6), slope, bias, strict=True
     ):

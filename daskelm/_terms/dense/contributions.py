@@ -1,8 +1,18 @@
-"""The dense part's change between a reference row and others, shared out among the columns.
+"""How much each column of a table adds to the hidden layer's scores, by integrated gradients.
 
-The shares are integrated gradients along the straight path between what the neurons read. They
-need no quadrature: a neuron is a function of one sum at a time, whose terms change in proportion.
+A row's score differs from that of a reference row. Integrated gradients share that difference out
+among the inputs, by integrating the score's gradient along the straight path between the two rows.
+Z stands for the standardised inputs, and U for what the neurons read: Z, or a warped copy of it.
+The neurons' path is straight in U.
+
+No numerical integration is needed. A neuron's output is a function of its *pre-activation*, a sum
+over its inputs, and along the path all terms of that sum change in proportion. So each input gets
+the change of its term, times the activation function's mean slope. A box neuron has several sums,
+called its faces, and activates the least. Each face then counts for the part of the path on which
+it is the least.
 """
+
+from itertools import combinations
 
 import numpy as np
 import scipy.sparse as sp
@@ -12,60 +22,84 @@ from daskelm._math.kernels.neurons import ACTIVATIONS, activate
 from daskelm._terms.dense.groups import Neurons
 from daskelm._terms.dense.layer import Scorer
 
-_SHORTEST = 1e-7  # change of a neuron's sum, over which its slope is still more than rounding
+_MIN_CHANGE = 1e-7  # Over a smaller change of a pre-activation, rounding would spoil the slope.
 
 
-def dense_shares(part: Scorer, X: Floats, values: Floats, reference: Floats) -> Floats:
-    """With axes of rows, outputs and columns. ``values`` stand in for X as in `Inputs`."""
-    layer, inputs = part.layer, part.layer.inputs
-    Z, Z0 = inputs(X, values), inputs(reference[None])
-    shares = np.zeros((len(X), part.coef.shape[1], inputs.width))
+def integrated_gradients(
+    scorer: Scorer, X: Floats, X_in_range: Floats, reference: Floats
+) -> Floats:
+    """Return each column's contribution to the scores, of shape (n_rows, n_outputs, n_columns).
+
+    ``X_in_range`` is X with values outside the training range replaced by values inside it, and
+    ``reference`` is one row.
+    """
+    layer = scorer.layer
+    inputs = layer.inputs
+    Z = inputs(X, X_in_range)
+    Z_reference = inputs(reference[None])
+    linear_coef, neuron_coef = np.split(scorer.coef, [layer.n_linear])
+    by_input = np.zeros((len(X), len(scorer.intercept), inputs.width))
     if layer.linear:
-        shares += (Z - Z0)[:, None] * part.coef[: layer.n_linear].T
-    U, U0 = (layer.warp(Z), layer.warp(Z0)) if layer.warp else (Z, Z0)
-    read, start = layer.warp.inputs if layer.warp else slice(None), layer.n_linear
-    for group in layer.neurons:
-        slopes = _mean_slopes(group, U, U0)
-        for output, coef in enumerate(part.coef[start : (start := start + len(group))].T):
-            pulls = slopes * np.tile(coef, group.faces)[:, None]
-            own = (group.weights.T @ pulls).T * (U - U0)
+        by_input += (Z - Z_reference)[:, None] * linear_coef.T
+
+    U, U_reference = map(layer.warp, (Z, Z_reference)) if layer.warp else (Z, Z_reference)
+    for group, group_coef in layer.by_group(neuron_coef):
+        slopes = _mean_slopes(group, U, U_reference)
+        for output, coef in enumerate(group_coef.T):
+            # These are the score's mean gradients in the pre-activations.
+            gradients = slopes * np.tile(coef, group.faces)[:, None]
+            from_group = (group.weights.T @ gradients).T * (U - U_reference)
             if group.decay:
-                own -= group.decay * pulls.sum(axis=0)[:, None] * (U**2 - U0**2)
-            shares[:, output, read] += own
-    sources = sp.eye_array(inputs.columns.count, format="csr")[inputs.layout.sources]
-    return (shares.reshape(-1, inputs.width) @ sources).reshape(*shares.shape[:2], -1)
+                from_group -= group.decay * gradients.sum(axis=0)[:, None] * (U**2 - U_reference**2)
+            by_input[:, output, layer.neuron_inputs] += from_group
+
+    # A column gets the sum over the inputs that come from it, such as a category's indicators.
+    to_columns = sp.eye_array(inputs.columns.count, format="csr")[inputs.layout.sources]
+    return (by_input.reshape(-1, inputs.width) @ to_columns).reshape(*by_input.shape[:2], -1)
 
 
-def _mean_slopes(group: Neurons, U: Floats, U0: Floats) -> Floats:
-    """For each face and row, the neuron's change while that face leads, per change of its sum."""
+def _mean_slopes(group: Neurons, U: Floats, U_reference: Floats) -> Floats:
+    """Return the mean slope of each neuron's output in each face's pre-activation along the path.
+
+    The result has shape (n_faces * n_neurons, n_rows).
+    """
     shape = group.faces, len(group), -1
-    first = (dense(group.weights @ U0.T) + group.bias[:, None]).reshape(shape)
-    rise = dense(group.weights @ (U - U0).T).reshape(shape)
-    if group.decay:
-        first -= group.decay * np.sum(U0**2)
-        rise -= group.decay * np.sum(U**2 - U0**2, axis=1)
-    enters, leaves = _leading(first, rise)
-    rise = np.where(np.abs(rise) < _SHORTEST, _SHORTEST, rise)
-    before, after = (_activated(group, first + share * rise) for share in (enters, leaves))
-    return (after - before) / rise.reshape(after.shape)
+    initial = (dense(group.weights @ U_reference.T) + group.bias[:, None]).reshape(shape)
+    change = dense(group.weights @ (U - U_reference).T).reshape(shape)
+    if group.decay:  # A radial basis function also has the term -decay * |u|**2.
+        initial -= group.decay * np.sum(U_reference**2)
+        change -= group.decay * np.sum(U**2 - U_reference**2, axis=1)
+    starts, ends = _intervals_of_least_face(initial, change)
+    change = np.where(np.abs(change) < _MIN_CHANGE, _MIN_CHANGE, change)
+    before, after = (_activated(group, initial + place * change) for place in (starts, ends))
+    return (after - before) / change.reshape(after.shape)
 
 
-def _leading(first: Floats, rise: Floats) -> tuple[Floats, Floats]:
-    """The stretch of the path, from 0 to 1, on which each face has the least sum."""
-    enters, leaves = np.zeros(rise.shape), np.ones(rise.shape)
-    for a in range(len(rise)):
-        for b in range(a):
-            lead, closing = first[b] - first[a], rise[a] - rise[b]
-            with np.errstate(all="ignore"):  # parallel faces meet at an infinity
-                meet = np.where(lead == 0, 0.0, lead / np.where(closing == 0, 0.0, closing))
-            for face, ends in (a, closing >= 0), (b, closing < 0):
-                np.minimum(leaves[face], meet, out=leaves[face], where=ends)
-                np.maximum(enters[face], meet, out=enters[face], where=~ends)
-    enters = enters.clip(max=1)
-    return enters, np.maximum(leaves, enters)
+def _intervals_of_least_face(initial: Floats, change: Floats) -> tuple[Floats, Floats]:
+    """Return the starts and ends of the intervals in which each face is its neuron's least.
+
+    A face's pre-activation is ``initial + t * change``, where t runs from 0 to 1 along the path.
+    Both results have the shape of ``change``, (n_faces, n_neurons, n_rows).
+    """
+    starts = np.zeros(change.shape)
+    ends = np.ones(change.shape)
+    for other, face in combinations(range(len(change)), 2):
+        gap = initial[other] - initial[face]
+        gain = change[face] - change[other]
+        # Parallel faces cross at an infinity, whose sign a negative zero must not reverse.
+        with np.errstate(all="ignore"):
+            crossing = np.where(gap == 0, 0.0, gap / np.where(gain == 0, 0.0, gain))
+        # The face that rises faster is the lesser one until the crossing, and the other after it.
+        for index, rises_faster in (face, gain >= 0), (other, gain < 0):
+            np.minimum(ends[index], crossing, out=ends[index], where=rises_faster)
+            np.maximum(starts[index], crossing, out=starts[index], where=~rises_faster)
+    starts = starts.clip(max=1)
+    return starts, np.maximum(ends, starts)
 
 
-def _activated(group: Neurons, sums: Floats) -> Floats:
-    out = np.ascontiguousarray(sums.reshape(len(group.bias), -1))
-    activate(np.zeros(len(out)), ACTIVATIONS.index(group.activation), np.zeros(len(out)), out)
-    return out
+def _activated(group: Neurons, pre_activations: Floats) -> Floats:
+    """Return the activation function's values, of shape (n_faces * n_neurons, n_rows)."""
+    outputs = np.ascontiguousarray(pre_activations.reshape(len(group.bias), -1))
+    zeros = np.zeros(len(outputs))  # The kernel is to add no bias and subtract no centre.
+    activate(zeros, ACTIVATIONS.index(group.activation), zeros, outputs)
+    return outputs

@@ -1,7 +1,12 @@
-"""The groups of columns that make up H, and the transform that pulls in the inputs' tails."""
+"""The neurons of a hidden layer, and the warp that their inputs may first go through.
+
+A neuron computes ``activation(weights @ u + bias)`` (paper 1, equation 1). Here u is a row of
+standardised inputs, or such a row after a `Warp` has shortened the inputs' heavy tails. `Neurons`
+holds a group of neurons of one kind as a model stores it, and `CompiledNeurons` holds the same
+group in the form that is quickest to compute with.
+"""
 
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 import scipy.sparse as sp
@@ -10,18 +15,36 @@ from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense, spans, squa
 from daskelm._math.kernels.columns import warp
 from daskelm._math.kernels.neurons import ACTIVATIONS, activate, sparse_neurons
 
+# A layer that is shaped to the target gives its neurons dense weights on at most so many inputs.
+MAX_DENSE_INPUTS = 1024
 
-def heavy_tailed(Z: Floats) -> Bools:
-    """Which columns of a sample have over twice the kurtosis of a normal distribution."""
+_MIN_HEAVY_KURTOSIS = 6.1  # This is just over twice that of a normal distribution.
+# Before asinh, an input is scaled to this interquartile range, within which asinh is nearly linear.
+_SCALED_QUARTILE_RANGE = 0.9
+# An input that has one value in most rows has no interquartile range. So that range counts as at
+# least a tenth of a normal distribution's, plus a little for an input that is constant.
+_MIN_QUARTILE_RANGE_PER_DEVIATION = 0.135
+_MIN_QUARTILE_RANGE = 1e-3
+_LINEAR_GAIN = 1e-6  # This keeps an input so near zero that asinh leaves its shape as it is.
+
+# The kernel for sparse weights takes this many times as long per weight as a dense product does.
+_SPARSE_WEIGHT_COST = 6
+_MAX_WEIGHTS_ALWAYS_SPARSE = 4  # With so few per neuron, that kernel is used whatever the density.
+
+
+def has_heavy_tails(Z: Floats) -> Bools:
+    """Return which columns of a sample have over twice the kurtosis of a normal distribution."""
     squares = (Z - Z.mean(axis=0)) ** 2
-    return np.mean(squares**2, axis=0) > 6.1 * np.mean(squares, axis=0) ** 2
+    return np.mean(squares**2, axis=0) > _MIN_HEAVY_KURTOSIS * np.mean(squares, axis=0) ** 2
 
 
 @dataclass(frozen=True)
 class Warp:
-    """``asinh`` of some inputs about their medians, standardised again.
+    """The transform ``(asinh((z - median) * gain) - mean) / deviation`` of some inputs z.
 
-    It is nearly linear between the quartiles, and logarithmic far outside them.
+    It is nearly linear between an input's quartiles and logarithmic far outside them, and its
+    result is standardised. ``inputs`` lists the positions of the inputs that it reads, and the
+    other arrays have an entry for each of those.
     """
 
     inputs: Ints
@@ -31,68 +54,54 @@ class Warp:
     deviation: Floats
 
     @classmethod
-    def fit(cls, Z: Matrix, inputs: Ints, bent: Bools | bool = True) -> "Warp":
-        """Learn from a sample of standardised rows. Inputs that are not ``bent`` stay linear."""
+    def fit(cls, Z: Matrix, inputs: Ints, is_warped: Bools | bool = True) -> "Warp":
+        """Return the warp of these ``inputs``, fitted to a sample Z of standardised rows.
+
+        Those for which ``is_warped`` is false are only standardised again.
+        """
         values = dense(Z[:, inputs])
-        low, median, high = np.quantile(values, [0.25, 0.5, 0.75], axis=0)
-        # The floor serves inputs that have one value in most rows.
-        gain = 0.9 / np.maximum(high - low, 0.135 * values.std(axis=0) + 1e-3)
-        gain = np.where(bent, gain, 1e-6)
+        lower, median, upper = np.quantile(values, [0.25, 0.5, 0.75], axis=0)
+        min_range = _MIN_QUARTILE_RANGE_PER_DEVIATION * values.std(axis=0) + _MIN_QUARTILE_RANGE
+        gain = _SCALED_QUARTILE_RANGE / np.maximum(upper - lower, min_range)
+        gain = np.where(is_warped, gain, _LINEAR_GAIN)
         warped = np.arcsinh((values - median) * gain)
-        deviation = warped.std(axis=0)
-        return cls(
-            inputs,
-            median,
-            gain,
-            warped.mean(axis=0),
-            np.where(np.ptp(values, axis=0) > 0, deviation, np.inf),
-        )
+        # An infinite deviation turns an input that is constant in the sample into zeros.
+        deviation = np.where(np.ptp(values, axis=0) > 0, warped.std(axis=0), np.inf)
+        return cls(inputs, median, gain, warped.mean(axis=0), deviation)
 
     def __call__(self, Z: Matrix) -> Floats:
-        inputs, U = self.inputs.astype(np.int64), np.empty((len(self.inputs), Z.shape[0]))
+        """Return the warped inputs, of shape (n_rows, len(inputs))."""
+        inputs = self.inputs.astype(np.int64)
         if not isinstance(Z, np.ndarray):
-            Z, inputs = dense(Z[:, inputs]), np.arange(len(inputs))
-        table = np.array([self.median, self.gain, self.mean, self.deviation], float).T.copy()
-        warp(np.ascontiguousarray(Z.T, float), inputs, table, U)
-        return U.T
+            Z = dense(Z[:, inputs])
+            inputs = np.arange(len(inputs))
+        parameters = np.array([self.median, self.gain, self.mean, self.deviation], float).T.copy()
+        warped = np.empty((len(inputs), len(Z)))
+        warp(np.ascontiguousarray(Z.T, float), inputs, parameters, warped)
+        return warped.T
 
-    def __getitem__(self, kept: Ints) -> "Warp":
-        return Warp(*(part[kept] for part in vars(self).values()))
-
-
-_GATHER_COST = 6  # the kernel's time per weight, in those of a dense product
-
-
-class ColumnGroup(Protocol):
-    def __len__(self) -> int: ...
-
-    def fill(self, Z: Matrix, U: Matrix, out: Floats, centre: Floats | None) -> None:
-        """Write these columns of H less ``centre``, as the rows of ``out``.
-
-        ``Z`` has a row of standardised inputs per row of data. ``U`` is what the neurons read,
-        transposed.
-        """
-
-
-@dataclass(frozen=True)
-class Linear:
-    """The standardised inputs themselves."""
-
-    width: int
-
-    def __len__(self) -> int:
-        return self.width
-
-    def fill(self, Z: Matrix, U: Matrix, out: Floats, centre: Floats | None) -> None:
-        np.subtract(dense(Z).T, 0.0 if centre is None else centre[:, None], out=out)
+    def __getitem__(self, kept: Ints | slice) -> "Warp":
+        """Return the warp of only some inputs, given by their positions within ``inputs``."""
+        return Warp(*(array[kept] for array in vars(self).values()))
 
 
 @dataclass(frozen=True)
 class Neurons:
-    """Neurons ``activation(weights @ z + bias - decay * |z|**2)``; only rbf ones have a decay.
+    """A group of neurons that compute ``activation(weights @ u + bias - decay * |u|**2)``.
 
-    With several ``faces`` a neuron has that many rows of weights, ``len(self)`` apart, and takes
-    the least of their values: a sigmoid then fires inside a box.
+    Attributes
+    ----------
+    activation
+        The name of the activation function.
+    weights : array or sparse array of shape (faces * n_neurons, n_inputs)
+    bias : array of shape (faces * n_neurons,)
+    decay
+        Zero, except for radial basis functions ("rbf"). Their activation is the exponential, and
+        the decay makes its argument a multiple of the squared distance from a centre.
+    faces
+        How many hyperplanes each neuron has. With several, the neuron activates the least of their
+        values, so that a sigmoid is near 1 only inside the box that has them as its faces. The
+        arrays hold the first face of every neuron, then the second of every neuron, and so on.
     """
 
     activation: str
@@ -102,65 +111,84 @@ class Neurons:
     faces: int = 1
 
     def __post_init__(self) -> None:
-        """The kernel checks no index, so a file's numbers must not lead outside the arrays."""
+        # The kernels check no index, so the arrays of a damaged file must not get that far.
         if self.bias.shape != self.weights.shape[:1] or len(self.bias) % self.faces:
             raise ValueError("The biases do not fit their weights.")
 
     def __len__(self) -> int:
         return len(self.bias) // self.faces
 
-    def __getitem__(self, kept: Bools) -> "Neurons":
-        kept = np.tile(kept, self.faces)
-        return replace(self, weights=self.weights[kept], bias=self.bias[kept])
+    def __getitem__(self, is_kept: Bools) -> "Neurons":
+        is_kept = np.tile(is_kept, self.faces)
+        return replace(self, weights=self.weights[is_kept], bias=self.bias[is_kept])
 
     def compiled(self, dtype: str) -> "CompiledNeurons":
-        rows = sp.csr_array(self.weights)
-        few = _GATHER_COST * rows.nnz < np.prod(rows.shape) or rows.nnz <= 4 * rows.shape[0]
-        weights = rows.astype(dtype) if few else np.asarray(dense(self.weights), dtype)
+        """Return the group in this dtype, with sparse or dense weights, whichever is quicker."""
+        csr = sp.csr_array(self.weights)
+        is_sparse = _SPARSE_WEIGHT_COST * csr.nnz < np.prod(
+            csr.shape
+        ) or csr.nnz <= _MAX_WEIGHTS_ALWAYS_SPARSE * len(self.bias)
+        weights = csr.astype(dtype) if is_sparse else np.asarray(dense(self.weights), dtype)
         return CompiledNeurons(
-            ACTIVATIONS.index(self.activation),
-            [weights[face] for face in spans(len(self.bias), len(self))],
-            _in_pairs(weights) if few and not self.decay else None,
-            self.bias.astype(dtype),
-            self.decay,
+            activation=ACTIVATIONS.index(self.activation),
+            face_weights=[weights[face] for face in spans(len(self.bias), len(self))],
+            csr_arrays=_padded_csr_arrays(weights) if is_sparse and not self.decay else None,
+            bias=self.bias.astype(dtype),
+            decay=self.decay,
         )
 
 
 @dataclass(frozen=True)
 class CompiledNeurons:
-    """Each face's weights; and all of them as the kernel gathers them, if that beats a product."""
+    """`Neurons` in the form in which they are computed.
+
+    ``activation`` is a position in `ACTIVATIONS`. ``face_weights`` has a matrix of shape
+    (n_neurons, n_inputs) for each face. If the weights are sparse, ``csr_arrays`` holds all of them
+    once more, as the kernel `sparse_neurons` takes them.
+    """
 
     activation: int
-    faces: list[Matrix]
-    gathered: tuple[Ints, Ints, Floats] | None
+    face_weights: list[Matrix]
+    csr_arrays: tuple[Ints, Ints, Floats] | None
     bias: Floats
     decay: float
 
-    def __len__(self) -> int:
-        return self.faces[0].shape[0]
+    def fill(self, Z: None, U: Matrix, out: Floats, centre: Floats) -> None:
+        self.write_outputs(U, out, centre)
 
-    def fill(self, Z: Matrix, U: Matrix, out: Floats, centre: Floats | None) -> None:
-        centre = np.zeros(len(out), out.dtype) if centre is None else centre.astype(out.dtype)
-        if self.gathered and isinstance(U, np.ndarray):
-            sparse_neurons(U, *self.gathered, self.bias, self.activation, centre, out)
+    def write_outputs(self, U: Matrix, out: Floats, centre: Floats) -> None:
+        """Write each neuron's outputs, minus its ``centre``, to its row of ``out``.
+
+        The inputs U have shape (n_inputs, n_rows), and ``out`` has shape (n_neurons, n_rows).
+        """
+        centre = centre.astype(out.dtype)
+        if self.csr_arrays and isinstance(U, np.ndarray):
+            sparse_neurons(U, *self.csr_arrays, self.bias, self.activation, centre, out)
             return
-        (first, *others), biases = self.faces, self.bias.reshape(len(self.faces), -1)
-        if sp.issparse(U) or sp.issparse(first):
-            out[:] = dense(first @ U)
+        first_face, *other_faces = self.face_weights
+        first_bias, *other_biases = self.bias.reshape(-1, len(out))
+        if sp.issparse(U) or sp.issparse(first_face):
+            out[:] = dense(first_face @ U)
         else:
-            np.matmul(first, U, out=out)
-        for face, bias in zip(others, biases[1:] - biases[0], strict=True):
-            np.minimum(out, dense(face @ U) + bias[:, None], out=out)
+            np.matmul(first_face, U, out=out)
+        # `activate` adds the first face's bias, so the other faces' biases are relative to that.
+        for face, bias in zip(other_faces, other_biases, strict=True):
+            np.minimum(out, dense(face @ U) + (bias - first_bias)[:, None], out=out)
         if self.decay:
             out -= self.decay * squared_norms(U.T)
-        activate(biases[0], self.activation, centre, out)
+        activate(first_bias, self.activation, centre, out)
 
 
-def _in_pairs(weights: sp.csr_array) -> tuple[Ints, Ints, Floats]:
-    """CSR's three arrays, with zeros added to rows of under two weights."""
+def _padded_csr_arrays(weights: sp.csr_array) -> tuple[Ints, Ints, Floats]:
+    """Return ``indptr``, ``indices`` and ``data``, with zeros added so that rows store two or more.
+
+    The kernel `sparse_neurons` relies on that.
+    """
     counts = np.diff(weights.indptr)
-    starts = np.r_[0, np.cumsum(counts.clip(2))]
-    inputs, values = np.zeros(starts[-1], np.uint32), np.zeros(starts[-1], weights.dtype)
-    places = np.arange(weights.nnz) + np.repeat(starts[:-1] - weights.indptr[:-1], counts)
-    inputs[places], values[places] = weights.indices, weights.data
-    return starts.astype(np.uint32), inputs, values
+    indptr = np.r_[0, np.cumsum(counts.clip(min=2))]
+    positions = np.arange(weights.nnz) + np.repeat(indptr[:-1] - weights.indptr[:-1], counts)
+    indices = np.zeros(indptr[-1], np.uint32)
+    indices[positions] = weights.indices
+    data = np.zeros(indptr[-1], weights.dtype)
+    data[positions] = weights.data
+    return indptr.astype(np.uint32), indices, data

@@ -1,4 +1,17 @@
-"""The fitted hidden layer, which turns rows into H, and what a model keeps of its making."""
+"""The fitted hidden layer of an ELM, which turns rows into its output matrix H.
+
+H has a row for each row of data and a column for each neuron (paper 1, section 2.2, equation 4).
+Before those columns it may have *linear* ones, which are the inputs themselves (section 3.4). The
+steps from a table to H are::
+
+    X  the table's columns, as numbers
+    Z  the inputs: X standardised, with indicators for categories and for missing values
+    U  what the neurons read: Z itself, or Z warped to shorten its heavy tails
+    H  the columns of Z, and then the neurons' outputs
+
+H is never held whole. It is made in batches of rows, as a `Stacked` matrix, whose linear columns
+can stay sparse. A model's scores are a linear function of H, which is called the *read-out*.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,14 +23,33 @@ import scipy.sparse as sp
 
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.inputs import Inputs
+from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.rows.rows import Rows
 from daskelm._data.split.fold_keys import ShapingRows
-from daskelm._math.arrays import Bools, Floats, Matrix, Stacked, aligned, squared_norms, take_rows
-from daskelm._terms.dense.groups import ColumnGroup, Linear, Neurons, Warp
+from daskelm._math.arrays import (
+    Bools,
+    Floats,
+    Matrix,
+    Stacked,
+    aligned,
+    dense,
+    squared_norms,
+    take_rows,
+)
+from daskelm._terms.dense.groups import CompiledNeurons, Neurons, Warp
+
+# A batch for prediction stays in the CPU's cache. Its products would gain nothing from more rows.
+BATCH_BYTES = 2**21
+BATCH_ROWS = 1024  # This suits work on H whose speed and memory are not critical.
+_ALIGNED_ROWS = 16  # So many values of a column fill whole cache lines, in float32 or float64.
+_MAX_UNALIGNED_ROWS = 128  # A batch that is no longer than this is not shortened for alignment.
 
 
 class Batch(NamedTuple):
-    """H for a run of rows. Its dense columns lie within ``padded``, between the spare ones."""
+    """H for a slice of ``rows``.
+
+    ``padded`` shares its memory with H's dense columns, and has the caller's spare columns as well.
+    """
 
     rows: slice
     H: Stacked
@@ -26,9 +58,20 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Layer:
-    """H holds the standardised inputs, if ``linear``, and then the groups of neurons.
+    """A hidden layer, which is a function from X to H.
 
-    The neurons read the standardised inputs too, or what ``warp`` makes of them.
+    Attributes
+    ----------
+    inputs
+        The scaler that turns X into Z.
+    neurons
+        The groups of neurons, in the order of their columns in H.
+    linear
+        Whether H begins with the columns of Z.
+    dtype
+        The dtype of H, "float32" or "float64".
+    warp
+        The transform from Z to U, or ``None`` if the neurons read Z.
     """
 
     inputs: Inputs
@@ -44,6 +87,7 @@ class Layer:
 
     @property
     def n_linear(self) -> int:
+        """The number of linear columns of H."""
         return self.inputs.width if self.linear else 0
 
     @cached_property
@@ -52,121 +96,165 @@ class Layer:
 
     @cached_property
     def width(self) -> int:
+        """The number of columns of H."""
         return self.n_linear + self.n_neurons
 
     @property
     def dense_width(self) -> int:
-        """The columns of H, less those that can stay sparse."""
+        """The number of columns of H, not counting linear ones that can stay sparse."""
         return self.n_neurons if self.inputs.keeps_sparse else self.width
+
+    @property
+    def neuron_inputs(self) -> np.ndarray | slice:
+        """The index of the columns of Z that U is made from."""
+        return self.warp.inputs if self.warp else slice(None)
 
     def batches(
         self,
         X: Matrix,
-        most_rows: int,
+        max_rows: int,
         *,
         sparse: bool = False,
         centre: Floats | None = None,
         spare: tuple[int, int] = (0, 0),
-        values: Floats | None = None,
+        X_in_range: Floats | None = None,
     ) -> Iterator[Batch]:
-        """Yield ``H - centre`` for runs of rows. Each batch overwrites the one before.
+        """Yield H in batches of up to ``max_rows`` rows. Each batch overwrites the one before.
 
-        With ``sparse``, the linear columns of wide sparse input are left so, and not centred.
-        ``spare`` is how many columns the caller wants for its own use, before and after H.
-        ``values`` stand in for X as in `Inputs`.
+        Parameters
+        ----------
+        sparse
+            Whether the linear columns of wide, sparse data may stay sparse.
+        centre
+            A value to subtract from each dense column of H.
+        spare
+            How many columns `Batch.padded` gets before H and after it, for the caller to fill.
+        X_in_range
+            A copy of X in which values outside the training range are replaced. If it is given,
+            the numeric inputs are read from it, and only derived ones, such as weekdays, from X.
         """
         sparse = sparse and self.linear and self.inputs.keeps_sparse
-        groups, width = (self._groups[1:], self.n_neurons) if sparse else (self._groups, self.width)
-        n_columns = width + sum(spare)
-        allocate = aligned if X.shape[0] > 1 else np.empty  # aligning takes a lone row's time
-        buffer = allocate(min(most_rows, X.shape[0]) * n_columns, self.dtype)
-        for rows in _runs(X.shape[0], most_rows):
-            n_rows = rows.stop - rows.start
-            padded = buffer[: n_rows * n_columns].reshape(n_columns, n_rows)
+        n_dense_linear = 0 if sparse else self.n_linear
+        width = n_dense_linear + self.n_neurons
+        if centre is None:
+            centre = np.zeros(width)
+        padded_width = width + sum(spare)
+        # For a single row, aligning the buffer would take as long as all the rest.
+        allocate = aligned if X.shape[0] > 1 else np.empty
+        buffer = allocate(min(max_rows, X.shape[0]) * padded_width, self.dtype)
+
+        for rows in _batch_slices(X.shape[0], max_rows):
+            Z = self.inputs(X[rows], take_rows(X_in_range, rows))
+            # The kernels work on one column at a time, so these matrices are all transposed.
+            padded = buffer[: Z.shape[0] * padded_width].reshape(padded_width, Z.shape[0])
             columns = padded[spare[0] : spare[0] + width]
-            Z = self.inputs(X[rows], take_rows(values, rows))
-            U, start = self._neuron_inputs(Z), 0
-            for group in groups:
-                own = slice(start, start := start + len(group))
-                group.fill(Z, U, columns[own], None if centre is None else centre[own])
+            U: Matrix = self.warp(Z) if self.warp else Z
+            U = U.T.tocsr() if sp.issparse(U) else np.ascontiguousarray(U.T, self.dtype)
+
+            if n_dense_linear:
+                np.subtract(dense(Z).T, centre[:n_dense_linear, None], out=columns[:n_dense_linear])
+            start = n_dense_linear
+            for group, compiled in zip(self.neurons, self._compiled_neurons, strict=True):
+                stop = start + len(group)
+                compiled.write_outputs(U, columns[start:stop], centre[start:stop])
+                start = stop
             yield Batch(rows, Stacked.of(columns.T, sp.csr_array(Z) if sparse else None), padded.T)
 
     def batch_rows(self, X: Matrix, n_bytes: int) -> int:
-        """How many rows of a sparse batch, with their inputs, take ``n_bytes``."""
+        """Return how many rows, with their inputs, take ``n_bytes`` in ``batches(sparse=True)``."""
         stays_sparse = self.inputs.keeps_sparse and sp.issparse(X)
-        width = self.n_neurons + 1 + (0 if stays_sparse else self.inputs.width)
-        return max(n_bytes // (8 * width), 16)
+        n_values = self.n_neurons + 1 + (0 if stays_sparse else self.inputs.width)
+        return max(n_bytes // (FLOAT_BYTES * n_values), _ALIGNED_ROWS)
 
     def __call__(self, X: Matrix, *, sparse: bool = False) -> Stacked:
-        """H as one batch."""
+        """Return H for all rows of X at once."""
         return next(self.batches(X, X.shape[0], sparse=sparse)).H
 
-    def keeping(self, neurons: Bools) -> "Layer":
-        parts = zip(self.neurons, self._by_group(neurons), strict=True)
-        return replace(self, neurons=tuple(group[kept] for group, kept in parts if kept.any()))
+    def with_neurons(self, is_kept: Bools) -> "Layer":
+        """Return the layer with only the neurons that a mask of shape (n_neurons,) selects."""
+        groups = (group[mask] for group, mask in self.by_group(is_kept) if mask.any())
+        return replace(self, neurons=tuple(groups))
+
+    def with_first_neurons(self, count: int) -> "Layer":
+        """Return the layer without the neurons after the first ``count``."""
+        return self.with_neurons(np.arange(self.n_neurons) < count)
+
+    def by_group(self, per_neuron: np.ndarray) -> Iterator[tuple[Neurons, np.ndarray]]:
+        """Yield each group of neurons with its part of an array that has a row per neuron."""
+        for group in self.neurons:
+            yield group, per_neuron[: len(group)]
+            per_neuron = per_neuron[len(group) :]
 
     def relevance(self, coef: Floats, unit_length: bool) -> Floats:
-        """Sum ``|output weight * input weight|`` over the neurons, per table column.
+        """Return the relevance of each column of X (paper 1, section 4.3.2).
 
-        ``unit_length`` suits neurons that differ far more in steepness than in effect.
+        That is the sum of ``|output weight * input weight|`` over all neurons, where the output
+        weights ``coef`` have shape (n_outputs, width). With ``unit_length``, each neuron's input
+        weights are normalised first. That suits neurons that differ far more in steepness than in
+        effect.
         """
-        linear, strength = np.split(np.abs(coef).sum(axis=0), [self.n_linear])
-        per_input = linear if self.linear else np.zeros(self.inputs.width)
-        for group, own in zip(self.neurons, self._by_group(strength), strict=True):
-            sizes, shares = abs(group.weights), np.tile(own, group.faces)
+        of_linear, of_neurons = np.split(np.abs(coef).sum(axis=0), [self.n_linear])
+        per_input = of_linear if self.linear else np.zeros(self.inputs.width)
+        for group, output_weights in self.by_group(of_neurons):
+            input_weights = abs(group.weights)
+            per_face = np.tile(output_weights, group.faces)
             if unit_length:
-                shares /= np.sqrt(squared_norms(sizes)).clip(1e-100) * group.faces
-            per_input[self.warp.inputs if self.warp else slice(None)] += sizes.T @ shares
-        return np.bincount(self.inputs.layout.sources, per_input * (self.inputs.gain > 0))
-
-    def _neuron_inputs(self, Z: Matrix) -> Matrix:
-        Z = Z if self.warp is None else self.warp(Z)
-        return Z.T.tocsr() if sp.issparse(Z) else np.ascontiguousarray(Z.T, self.dtype)
-
-    def _by_group(self, values: np.ndarray) -> list[np.ndarray]:
-        """Cut one value per neuron into those of each group."""
-        return np.split(values, np.cumsum([len(group) for group in self.neurons], dtype=int))[:-1]
+                lengths = np.sqrt(squared_norms(input_weights))
+                per_face /= np.where(lengths, lengths, 1) * group.faces
+            per_input[self.neuron_inputs] += input_weights.T @ per_face
+        is_used = self.inputs.gain > 0
+        return np.bincount(self.inputs.layout.sources, per_input * is_used)
 
     @cached_property
-    def _groups(self) -> list[ColumnGroup]:
-        linear: list[ColumnGroup] = [Linear(self.n_linear)] if self.linear else []
-        return [*linear, *(group.compiled(self.dtype) for group in self.neurons)]
+    def _compiled_neurons(self) -> list[CompiledNeurons]:
+        return [group.compiled(self.dtype) for group in self.neurons]
 
 
-def _runs(n_rows: int, most: int) -> Iterator[slice]:
-    """Long runs are an odd multiple of 16 rows: columns then align, and spread over the cache."""
-    size = most - (most - 16) % 32 if n_rows > most > 128 else most
-    return (slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size))
+def _batch_slices(n_rows: int, max_rows: int) -> Iterator[slice]:
+    """Yield consecutive slices of up to ``max_rows`` rows.
+
+    Long batches get an odd multiple of `_ALIGNED_ROWS`. Each column then starts on a cache line,
+    and neighbouring columns do not compete for the same part of the cache.
+    """
+    if n_rows > max_rows > _MAX_UNALIGNED_ROWS:
+        max_rows -= (max_rows - _ALIGNED_ROWS) % (2 * _ALIGNED_ROWS)
+    return (slice(start, min(start + max_rows, n_rows)) for start in range(0, n_rows, max_rows))
 
 
 @dataclass(frozen=True)
 class Features:
-    """``recipe`` says in words how the layer was drawn."""
+    """A hidden layer, with what a model remembers of how it was built.
+
+    ``description`` names its neurons for the model's summary, as in "ternary sigmoid". If the layer
+    was shaped to the targets of some rows, ``shaping_rows`` recognises them. Their errors would be
+    too small, so they must not serve as validation rows.
+    """
 
     layer: Layer
-    recipe: str
+    description: str
     shaping_rows: ShapingRows | None = None
 
     @property
     def columns(self) -> Columns:
+        """The table's columns that the layer reads."""
         return self.layer.inputs.columns
 
     def read(self, rows: Rows) -> Rows:
-        """Have ``rows`` yield numeric matrices with this layer's columns."""
+        """Return the rows with their columns matched to the layer's, and read as numbers."""
         return self.columns.matched(rows).apply(self.columns.read)
 
     def with_columns(self, columns: Columns) -> "Features":
-        """Return the layer with columns that know more levels or other ranges."""
+        """Return the same layer with columns that know more categories or other ranges."""
         inputs = replace(self.layer.inputs, columns=columns)
         return replace(self, layer=replace(self.layer, inputs=inputs))
 
 
-BATCH_BYTES = 2**21  # No product in prediction is large enough to gain from leaving the cache.
-
-
 @dataclass(frozen=True)
 class Scorer:
-    """A layer and a read-out made ready for prediction. ``coef`` has shape (width, n_outputs)."""
+    """A layer and its read-out, ready to compute the scores ``H @ coef + intercept``.
+
+    ``coef`` has shape (width, n_outputs).
+    """
 
     layer: Layer
     coef: Floats
@@ -174,19 +262,21 @@ class Scorer:
 
     @classmethod
     def of(cls, layer: Layer, coef: Floats, intercept: Floats) -> "Scorer":
-        """Drop the neurons that no output uses. Here ``coef`` has shape (n_outputs, width)."""
-        used = np.count_nonzero(coef, axis=0) > 0
-        used[: layer.n_linear] = True
-        if not used.all():
-            layer = layer.keeping(used[layer.n_linear :])
+        """Return the scorer for ``coef`` of shape (n_outputs, width), without unused neurons."""
+        is_used = np.count_nonzero(coef, axis=0) > 0
+        is_used[: layer.n_linear] = True
+        if not is_used.all():
+            layer = layer.with_neurons(is_used[layer.n_linear :])
         # Large weights that cancel would magnify float32's rounding, which varies with the batch.
         layer = replace(layer, dtype="float64")
-        return cls(layer, np.ascontiguousarray(coef[:, used].T), intercept)
+        return cls(layer, np.ascontiguousarray(coef[:, is_used].T), intercept)
 
     def __call__(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
+        """Return the scores, of shape (n_rows, n_outputs). See `Layer.batches` for X_in_range."""
         scores = np.empty((X.shape[0], len(self.intercept)))
         batch_rows = self.layer.batch_rows(X, BATCH_BYTES)
-        for rows, H, _ in self.layer.batches(X, batch_rows, sparse=True, values=X_in_range):
-            with np.errstate(over="ignore", invalid="ignore"):  # The predictor refuses the row.
+        for rows, H, _ in self.layer.batches(X, batch_rows, sparse=True, X_in_range=X_in_range):
+            # NumPy need not warn, since a row whose score is not finite is refused later.
+            with np.errstate(over="ignore", invalid="ignore"):
                 scores[rows] = H @ self.coef
         return scores + self.intercept

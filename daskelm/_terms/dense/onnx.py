@@ -1,4 +1,9 @@
-"""The dense layer's part of the scores."""
+"""The hidden layer and its linear read-out as operators of an ONNX graph.
+
+Each function here repeats a step of `Scorer` on a `Value`, which is a tensor of the graph with
+NumPy's arithmetic. X holds the table's columns as numbers, Z the standardised inputs, and U what
+the neurons read: Z, or a warped copy of it.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import reduce
@@ -15,7 +20,7 @@ from daskelm._math.onnx_graph import Value, concatenate
 from daskelm._terms.dense.groups import Neurons, Warp
 from daskelm._terms.dense.layer import Scorer
 
-# onnxruntime has had Sin in float64 for far longer than Cos, and has no Asinh in it.
+# Cosines are written as shifted sines, since onnxruntime has had Sin in float64 for far longer.
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "sigmoid": lambda z: z.apply("Sigmoid"),
     "tanh": lambda z: z.apply("Tanh"),
@@ -23,71 +28,87 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "fourier": lambda z: (z + np.pi / 2).apply("Sin"),
     "rbf": lambda z: z.apply("Exp"),
 }
-_GATHER_COST = 40  # its time per weight, in those of a product
+# In onnxruntime, gathering an input takes this many times as long as a weight in a matrix product.
+_GATHER_COST = 40
 
 
 def dense_scores(X: Value, X_in_range: Value, scorer: Scorer) -> Value:
-    layer, coef = scorer.layer, scorer.coef
+    """Return the scores, of shape (n_rows, n_outputs).
+
+    ``X_in_range`` is X with values outside the training range replaced by values inside it.
+    """
+    layer = scorer.layer
     Z = _standardised(X, X_in_range, layer.inputs)
     U = Z if layer.warp is None else _warped(Z, layer.warp)
-    groups = [_outputs(U, neurons) for neurons in layer.neurons]
-    if not (groups or layer.linear):  # an L1 term has removed every neuron
-        return Z @ np.zeros((layer.inputs.width, coef.shape[1])) + scorer.intercept
-    return concatenate([Z] * layer.linear + groups) @ coef + scorer.intercept
+    hidden_columns = [_neuron_outputs(U, group) for group in layer.neurons]
+    if layer.linear:
+        hidden_columns.insert(0, Z)
+    if not hidden_columns:  # An L1 term has removed every neuron, but each row needs its score.
+        return Z @ np.zeros((layer.inputs.width, len(scorer.intercept))) + scorer.intercept
+    return concatenate(hidden_columns) @ scorer.coef + scorer.intercept
 
 
-def _warped(Z: Value, warp: Warp) -> Value:
-    U = (Z.take(warp.inputs) - warp.median) * warp.gain
-    size = U.apply("Abs")
-    asinh = (size + (size * size + 1.0).apply("Sqrt")).apply("Log")
-    return ((U < 0.0).choose(0.0 - asinh, asinh) - warp.mean) / warp.deviation
-
-
-def _outputs(U: Value, neurons: Neurons) -> Value:
-    faces = (
-        _project(U, neurons.weights[face]) + neurons.bias[face]
-        for face in spans(len(neurons.bias), len(neurons))
-    )
-    z = reduce(lambda least, face: least.apply("Min", face), faces)
-    if neurons.decay:
-        z = z - (U * U).sum(1, keep=True) * float(neurons.decay)
-    return _ACTIVATIONS[neurons.activation](z)
-
-
-def _project(U: Value, weights: Matrix) -> Value:
-    """``U @ weights.T``; for sparse weights, by gathering each neuron's few inputs."""
-    rows = sp.csr_array(weights)
-    counts = np.diff(rows.indptr)
-    if not 0 < _GATHER_COST * counts.max() <= rows.shape[1]:
-        return U @ dense(weights).T
-    filled = np.arange(counts.max()) < counts[:, None]
-    inputs, factors = np.zeros(filled.shape, np.int64), np.zeros(filled.shape)
-    inputs[filled], factors[filled] = rows.indices, rows.data
-    return (U.take(inputs.T) * factors.T).sum(1)
-
-
-def _standardised(X: Value, values: Value, inputs: Inputs) -> Value:
-    """As `Inputs` does it."""
+def _standardised(X: Value, X_in_range: Value, inputs: Inputs) -> Value:
+    """Return Z, as `Inputs` makes it: the numeric columns and then the derived inputs, scaled."""
     layout = inputs.layout
+    unscaled = X_in_range
     if layout.derived:
-        parts = [values.take(layout.numbers)] if len(layout.numbers) else []
+        parts = [X_in_range.take(layout.numbers)] if len(layout.numbers) else []
         for column in layout.derived:
-            parts += _derived(X.take([column]), inputs.columns[column])
-        values = concatenate(parts)
-    Z = (values - inputs.centre) * inputs.gain
+            parts += _derived_inputs(X.take([column]), inputs.columns[column])
+        unscaled = concatenate(parts)
+    Z = (unscaled - inputs.centre) * inputs.gain
     Z = Z.apply("IsNaN").choose(inputs.mean, Z)
     return Z if inputs.limits is None else Z.clip(*inputs.limits)
 
 
-def _derived(column: Value, encoder: Encoder) -> Iterator[Value]:
+def _derived_inputs(column: Value, encoder: Encoder) -> Iterator[Value]:
+    """Yield a column's one-hot indicators, or its indicator of gaps and its calendar's waves."""
     if isinstance(encoder, Category):
-        rest = float(encoder.n_common)
-        places = ((column > UNSEEN) & (column < rest)).choose(column, rest).astype(np.int64)
-        yield places.apply("Equal", np.arange(encoder.width)).astype(float)
+        # All but the common categories get one code, which follows the codes of those.
+        other = float(encoder.n_common)
+        codes = ((column > UNSEEN) & (column < other)).choose(column, other).astype(np.int64)
+        yield codes.apply("Equal", np.arange(encoder.width)).astype(float)
         return
     if encoder.had_gaps:
         yield column.apply("IsNaN").astype(float)
     if isinstance(encoder, Time) and encoder.cycles:
+        # Each cycle, such as the week, has a sine and a cosine, which are moved to run from 0 to 1.
         periods = np.repeat([CYCLE_PERIODS[cycle] for cycle in encoder.cycles], 2)
         angles = column.modulo(periods) * (2 * np.pi / periods)
         yield (angles + np.resize([0, np.pi / 2], len(periods))).apply("Sin") * 0.5 + 0.5
+
+
+def _warped(Z: Value, warp: Warp) -> Value:
+    """Return U. Its asinh is written with a logarithm, since onnxruntime has none in float64."""
+    scaled = (Z.take(warp.inputs) - warp.median) * warp.gain
+    size = scaled.apply("Abs")
+    asinh = (size + (size * size + 1.0).apply("Sqrt")).apply("Log")
+    return ((scaled < 0.0).choose(0.0 - asinh, asinh) - warp.mean) / warp.deviation
+
+
+def _neuron_outputs(U: Value, neurons: Neurons) -> Value:
+    """Return a group's outputs. A neuron with several hyperplanes (faces) activates the least."""
+    faces = (
+        _times_weights(U, neurons.weights[face]) + neurons.bias[face]
+        for face in spans(len(neurons.bias), len(neurons))
+    )
+    pre_activations = reduce(lambda least, face: least.apply("Min", face), faces)
+    if neurons.decay:
+        pre_activations = pre_activations - (U * U).sum(1, keep=True) * float(neurons.decay)
+    return _ACTIVATIONS[neurons.activation](pre_activations)
+
+
+def _times_weights(U: Value, weights: Matrix) -> Value:
+    """Return ``U @ weights.T``, by gathering each neuron's inputs if those are very few."""
+    csr = sp.csr_array(weights)
+    counts = np.diff(csr.indptr)
+    if not 0 < _GATHER_COST * counts.max() <= csr.shape[1]:
+        return U @ dense(weights).T
+    # Every neuron gathers equally many inputs, and the surplus ones get a weight of zero.
+    is_stored = np.arange(counts.max()) < counts[:, None]
+    inputs = np.zeros(is_stored.shape, np.int64)
+    inputs[is_stored] = csr.indices
+    factors = np.zeros(is_stored.shape)
+    factors[is_stored] = csr.data
+    return (U.take(inputs.T) * factors.T).sum(1)

@@ -33,7 +33,7 @@ _SUMMARIES = (
 )
 RECORDS: tuple[Record, ...] = (
     record("dense", Dense, "features", "readout", posterior="precision"),
-    record("features", Features, "layer", "recipe", "shaping_rows"),
+    record("features", Features, "layer", "shaping_rows", recipe="description"),
     record("layer", Layer, "inputs", "neurons", "linear", "dtype", "warp"),
     record("neurons", Neurons, "activation", "weights", "bias", "decay", "faces"),
     record("warp", Warp, "inputs", "median", "gain", "mean", "deviation"),

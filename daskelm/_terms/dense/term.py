@@ -17,7 +17,7 @@ from daskelm._math.arrays import Floats, Matrix
 from daskelm._terms.base import Description, NewValues, Prior, SolverReport, Term
 from daskelm._terms.cost import Cost
 from daskelm._terms.dense import update
-from daskelm._terms.dense.contributions import dense_shares
+from daskelm._terms.dense.contributions import integrated_gradients
 from daskelm._terms.dense.layer import Features, Scorer
 from daskelm._terms.dense.readout.solver import Readout
 from daskelm._terms.dense.start import LeftOutScores, RidgeStart
@@ -104,7 +104,7 @@ class Dense(Term):
         return update.cost(self.features.layer.width)
 
     def contributions(self, X: Floats, X_in_range: Floats, reference: Floats) -> Floats:
-        return dense_shares(self.scorer, X, X_in_range, reference)
+        return integrated_gradients(self.scorer, X, X_in_range, reference)
 
     def to_onnx(self, X: "Value", X_in_range: "Value") -> "Value":
         from daskelm._terms.dense.onnx import dense_scores
@@ -134,7 +134,7 @@ class Dense(Term):
 
     def describe(self, columns: Columns) -> Description:
         coef = self.readout.coef
-        text = f"{self.features.recipe}, {self.features.layer.dtype}"
+        text = f"{self.features.description}, {self.features.layer.dtype}"
         solver = SolverReport(self.readout.solver, self.readout.n_iter)
         n_nonzero = int(np.count_nonzero(coef))
         return Description("Hidden layer", text, coef.size, n_nonzero, solver=solver)

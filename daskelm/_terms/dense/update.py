@@ -11,16 +11,16 @@ import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 
 from daskelm._data.rows.block import Block, Parts
+from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 from daskelm._math.optimise.first_order import Measured, conjugate_gradients
 from daskelm._terms.cost import Cost
-from daskelm._terms.dense.layer import Layer, Scorer
+from daskelm._terms.dense.layer import BATCH_ROWS, Layer, Scorer
 from daskelm._terms.dense.readout.solver import Readout
 from daskelm._terms.rows import TrainingRows, plus_scores
 
 _ROWS_PER_COLUMN = 8  # of H, in the sample whose curvature stands for that of all rows
-_BATCH_ROWS = 1024
 _JITTER = 1e-10  # a share of the mean precision, which keeps a penalty of zero solvable
 _MAX_PASSES = 5  # Squared error takes one step, and other losses a few.
 _TOLERANCE = 1e-4
@@ -28,7 +28,7 @@ _TINY = np.finfo(float).tiny
 
 
 def cost(width: int) -> Cost:
-    return Cost(passes=_MAX_PASSES, products=width**2, client_bytes=8 * width**2)
+    return Cost(passes=_MAX_PASSES, products=width**2, client_bytes=FLOAT_BYTES * width**2)
 
 
 def precision_from_sample(layer: Layer, readout: Readout, rows: TrainingRows) -> Floats:
@@ -109,7 +109,7 @@ def _loss_sums(
         return None
     scores = plus_scores(block, np.tile(weights[:, -1], (len(block), 1))).base
     value, gradient = 0.0, np.zeros_like(weights)
-    for rows, batch, _ in layer.batches(block.X, _BATCH_ROWS, sparse=True):
+    for rows, batch, _ in layer.batches(block.X, BATCH_ROWS, sparse=True):
         H = batch.toarray()
         scores[rows] += H @ weights[:, :-1].T
         losses, row_gradients = loss(scores[rows], block.y[rows])
@@ -130,7 +130,7 @@ def _curvatures(loss: Loss, rows: Block, scores: Floats) -> Floats:
 def _weighted_gram(rows: Block, layer: Layer, weights: Floats) -> Floats:
     """Return ``H.T @ diag(weights) @ H`` for H with a last column of ones."""
     gram = np.zeros((layer.width + 1, layer.width + 1))
-    for batch, H, _ in layer.batches(rows.X, _BATCH_ROWS, sparse=True):
+    for batch, H, _ in layer.batches(rows.X, BATCH_ROWS, sparse=True):
         roots = np.sqrt(weights[batch])[:, None]
         scaled = np.hstack([roots * H.toarray(), roots])
         gram += scaled.T @ scaled

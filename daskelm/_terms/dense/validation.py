@@ -21,7 +21,7 @@ from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._math.arrays import Floats, spans
 from daskelm._math.losses.base import Loss
-from daskelm._terms.dense.layer import Features, Layer, Scorer
+from daskelm._terms.dense.layer import BATCH_ROWS, Features, Layer, Scorer
 from daskelm._terms.dense.readout.solver import Folds, Readout
 from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary
 from daskelm._terms.dense.ridge.spectrum import (
@@ -36,7 +36,6 @@ from daskelm._terms.dense.ridge.spectrum import (
 INTERPOLATES = 1e-10
 _MAX_SCORES = 3_000_000  # Hundreds of classes get fewer rows, since scores are copied often.
 _MIN_ROWS = 1000
-_BATCH_ROWS = 1024
 # So many equal rows lie in every fold, and one more or less in a fit changes little.
 _COPIES_IN_EVERY_FOLD = 10
 
@@ -82,7 +81,7 @@ def validate_plain_elm(
     if folds:
         return Validation(rows, _fold_scores(features.layer, rows, folds), clusters=rows.groups)
     scorer = Scorer.of(features.layer, readout.coef, readout.intercept)
-    batches = [rows.X[batch] for batch in spans(len(rows), _BATCH_ROWS)]
+    batches = [rows.X[batch] for batch in spans(len(rows), BATCH_ROWS)]
     scores = np.concatenate(on_threads(scorer, batches))
     if not loss.quadratic:
         return Validation(rows, scores, out_of_sample=False)
@@ -141,7 +140,7 @@ def _leverage(
         leverage = _ridge_leverage(readout, readout.summary, layer.dtype)
     else:
         # Without a summary of all rows, that of some sampled ones stands in for it.
-        some_rows = block.weighted()[: 2 * _BATCH_ROWS]
+        some_rows = block.weighted()[: 2 * BATCH_ROWS]
         summary = (readout.summary or RowSummary.of(some_rows, layer)).columns(used)
         share = min(summary.n_rows / n_rows, 1)
         spectrum = decompose(summary.gram() if summary.n_rows > len(used) else summary)
@@ -151,7 +150,7 @@ def _leverage(
         H = layer(block.X[batch], sparse=True)
         return leverage(H if len(used) == layer.width else H.columns(used), block.weights[batch])
 
-    return share * np.concatenate(on_threads(of_batch, list(spans(len(block), _BATCH_ROWS))))
+    return share * np.concatenate(on_threads(of_batch, list(spans(len(block), BATCH_ROWS))))
 
 
 def _degrees_of_freedom(summary: Summary | None, n_used: int, penalty: float) -> float:

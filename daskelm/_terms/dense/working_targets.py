@@ -91,7 +91,7 @@ class Pilot:
     def fit(cls, sample: Block, layer: Layer) -> "Pilot":
         """Fit ridge repeatedly, to targets that are clipped around their leave-one-out scores."""
         sample = sample.weighted()[:_MAX_ROWS]
-        layer = layer.keeping(np.arange(layer.n_neurons) < _MAX_NEURONS)
+        layer = layer.with_first_neurons(_MAX_NEURONS)
         layer = replace(_with_few_linear_columns(layer), dtype="float64")
         y = sample.y
         shares = sample.weights / sample.weights.sum()

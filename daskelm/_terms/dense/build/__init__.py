@@ -1,0 +1,1 @@
+"""Building a hidden layer: drawing its neurons, or shaping them to the target."""

@@ -1,0 +1,119 @@
+"""Box neurons: soft indicators of the regions of the inputs in which the target changes.
+
+Small regression trees are boosted on a sample of rows. Each split of a tree gives one box, which
+is the region of its smaller child. The box has a *face* for each threshold on the way to that
+child, and its neuron is a sigmoid of the distance to the nearest face. The trees' predictions are
+thrown away, since the ELM's linear read-out later fits all boxes together, on all rows.
+
+U holds the inputs, of shape (n_rows, n_inputs), and Y the targets, of shape (n_rows, n_outputs).
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from math import ceil
+
+import numpy as np
+import scipy.sparse as sp
+
+from daskelm._math.arrays import Floats, Ints
+from daskelm._math.kernels import shaping
+from daskelm._math.kernels.shaping import INPUT, LEFT, N_BINS, N_NODES, START, STOP
+from daskelm._terms.dense.groups import Neurons
+
+_LEARNING_RATE = 0.3
+_MAX_TREE_ROWS = 12_000
+_MAX_DEVIATION_ROWS = 256  # These are enough to measure how the rows in a box are spread.
+_MIN_DEVIATION = 0.01  # This keeps a face's slope finite if all rows in its box have one value.
+
+# This maps (input, side) to a threshold. The box lies above it for side 1, and below for side -1.
+Faces = dict[tuple[int, int], float]
+
+
+@dataclass(frozen=True)
+class Box:
+    """A region of the inputs, and each input's standard deviation among the rows inside it."""
+
+    faces: Faces
+    deviations: Floats
+
+
+def boosted_boxes(U: Floats, Y: Floats, weights: Floats, rng: np.random.Generator) -> Iterator[Box]:
+    """Yield the boxes of one tree after another, until a tree finds no split.
+
+    Each tree is fitted to what the earlier ones leave, so the most useful boxes come first. It is
+    grown on a random two thirds of the rows, and each node tries a random half of the inputs.
+    """
+    n_rows, n_inputs = U.shape
+    U = np.ascontiguousarray(U, np.float32)
+    bins = np.array([bin_numbers(values) for values in U.T])
+    residuals = np.array(Y, float, order="C")
+    inputs_per_node = np.tile(np.arange(n_inputs), (N_NODES, 1))
+    while True:
+        rows = np.sort(rng.choice(n_rows, min(2 * n_rows // 3, _MAX_TREE_ROWS), replace=False))
+        candidates = rng.permuted(inputs_per_node, axis=1)[:, : max(n_inputs // 2, 1)].copy()
+        # The tree is a table with a row per node. Growing it sorts ``rows`` by node.
+        tree = shaping.grow(bins, rows, weights, residuals, candidates)
+        if len(tree) == 1:
+            return
+
+        node_rows = [rows[start:stop] for start, stop in tree[:, [START, STOP]]]
+        thresholds = np.zeros(len(tree))
+        leaf_values = np.zeros((len(tree), Y.shape[1]))
+        node_faces: dict[int, Faces] = {0: {}}
+        for node, (left, split_input) in enumerate(tree[:, [LEFT, INPUT]]):
+            if not left:  # A leaf has no children.
+                inside = node_rows[node]
+                leaf_values[node] = weights[inside] @ residuals[inside] / weights[inside].sum()
+                continue
+            right = left + 1
+            below, above = (U[node_rows[child], split_input] for child in (left, right))
+            threshold = thresholds[node] = (float(below.max()) + float(above.min())) / 2
+            node_faces[left] = node_faces[node] | {(split_input, -1): threshold}
+            node_faces[right] = node_faces[node] | {(split_input, 1): threshold}
+
+            smaller = left if len(below) <= len(above) else right
+            stride = ceil(len(node_rows[smaller]) / _MAX_DEVIATION_ROWS)
+            yield Box(node_faces[smaller], U[node_rows[smaller][::stride]].std(axis=0))
+        shaping.subtract(U, tree, thresholds, _LEARNING_RATE * leaf_values, residuals)
+
+
+def bin_numbers(values: Floats) -> Ints:
+    """Return each value's bin. Bins are quantiles, or single values if few are distinct."""
+    order = np.argsort(values)
+    is_new_value = np.r_[False, np.diff(values[order]) > 0]
+    sorted_bins = np.cumsum(is_new_value)
+    if sorted_bins[-1] >= N_BINS:
+        # Equal values all get the rank of the first of them, so that they share a bin.
+        ranks = np.maximum.accumulate(np.where(is_new_value, np.arange(len(values)), 0))
+        sorted_bins = ranks * N_BINS // len(values)
+    bins = np.empty(len(values), np.uint16)
+    bins[order] = sorted_bins
+    return bins
+
+
+def box_neurons(boxes: list[Box], n_inputs: int, steepness: float) -> list[Neurons]:
+    """Return the boxes as sigmoid neurons, in one group for each number of faces.
+
+    The layer has ``n_inputs`` inputs, of which the trees read the first ones. ``steepness`` is the
+    slope at a face, per standard deviation of the rows inside the box.
+    """
+
+    def n_faces(box: Box) -> int:
+        return len(box.faces)
+
+    groups = []
+    for count, similar_boxes in groupby(sorted(boxes, key=n_faces), key=n_faces):
+        faces = [
+            [
+                (index, side * steepness / (box.deviations[index] + _MIN_DEVIATION), threshold)
+                for (index, side), threshold in box.faces.items()
+            ]
+            for box in similar_boxes
+        ]
+        # Transposing puts the first face of every box first, as `Neurons` expects.
+        inputs, slopes, thresholds = map(np.ravel, np.array(faces, float).T)
+        csr_arrays = slopes, inputs.astype(int), np.arange(len(slopes) + 1)
+        weights = sp.csr_array(csr_arrays, shape=(len(slopes), n_inputs))
+        groups.append(Neurons("sigmoid", weights, -slopes * thresholds, faces=count))
+    return groups

@@ -1,0 +1,141 @@
+"""A small ReLU network with one hidden layer, trained by Adam on a sample of rows.
+
+It is never used to predict. An adaptive hidden layer copies its neurons, and learns from its
+gradients which inputs and which directions matter. U holds the inputs, of shape (n_rows, n_inputs).
+Y, of shape (n_rows, n_outputs), holds standardised targets, or class codes of -1 and +1.
+"""
+
+from copy import deepcopy
+from typing import NamedTuple
+
+import numpy as np
+
+from daskelm._math.arrays import Floats
+from daskelm._math.kernels.shaping import adam
+
+GROUP_LASSO = 2e-3  # This penalty on the length of each input's weights silences irrelevant inputs.
+OUTPUT_RIDGE = 6e-4  # Without this penalty, the output weights would grow to escape the lasso.
+_LASSO_SMOOTHING = 1e-6  # This is added to a length that may be zero, before dividing by it.
+
+_BATCH_ROWS = 256
+# The learning rate rises linearly for some steps, and falls linearly to a share of its peak.
+_PEAK_LEARNING_RATE = 0.01
+_WARM_UP_STEPS = 50
+_FINAL_RATE_SHARE = 0.01
+# With more inputs the rate is reduced, so that a neuron's weighted sum of them moves no faster.
+_MAX_INPUTS_AT_FULL_RATE = 30
+# These are Adam's ``1 - beta1`` and ``1 - beta2``. The second is high because training is short.
+_MEAN_RATE = 0.1
+_SQUARE_RATE = 0.01
+_STEPS_PER_VALIDATION = 50
+
+# Arithmetic on denormal numbers is slow, and these limits keep them from arising.
+_MIN_LOG_ODDS = -30
+_MIN_MAGNITUDE = 1e-15
+
+
+class Network(NamedTuple):
+    """The function ``relu(U @ input_weights + bias) @ output_weights + intercept``, in float32."""
+
+    input_weights: Floats
+    bias: Floats
+    output_weights: Floats
+    intercept: Floats
+
+    def hidden(self, U: Floats) -> Floats:
+        """Return the hidden neurons' outputs, of shape (n_rows, n_neurons)."""
+        sums = U @ self.input_weights
+        sums += self.bias
+        return np.maximum(sums, 0, out=sums)
+
+    def expected_targets(self, hidden: Floats, is_classifier: bool) -> Floats:
+        """Return the predictions for Y. For a class with probability p, that is ``2 * p - 1``."""
+        scores = hidden @ self.output_weights + self.intercept
+        if not is_classifier:
+            return scores
+        if scores.shape[1] == 1:  # Two classes share one column.
+            return np.tanh(scores)
+        odds = np.exp((scores - scores.max(axis=1, keepdims=True)).clip(_MIN_LOG_ODDS))
+        return 2 * odds / odds.sum(axis=1, keepdims=True) - 1
+
+    def gradient_products(self, U: Floats) -> Floats:
+        """Return the mean outer product of the function's gradients, (n_inputs, n_inputs).
+
+        Its leading eigenvectors are the directions of U in which the function changes most.
+        """
+        is_active = (self.hidden(U) > 0).astype(np.float32)
+        both_active = is_active.T @ is_active / len(U)
+        between_neurons = both_active * (self.output_weights @ self.output_weights.T)
+        return (self.input_weights @ between_neurons @ self.input_weights.T).astype(float)
+
+    def gradients(self, U: Floats, Y: Floats, is_classifier: bool) -> list[Floats]:
+        """Return the gradient of the penalised loss in each of the four arrays.
+
+        The loss is half the mean squared error, or for classes proportional to the cross-entropy.
+        """
+        hidden = self.hidden(U)
+        errors = (self.expected_targets(hidden, is_classifier) - Y) / len(U)
+        # With a single output, ``@`` takes a slow path that np.dot avoids.
+        hidden_errors = np.dot(errors, self.output_weights.T)
+        hidden_errors *= hidden > 0
+        lengths = np.sqrt(np.vecdot(self.input_weights, self.input_weights))[:, None]
+        lasso = self.input_weights * (GROUP_LASSO / (lengths + _LASSO_SMOOTHING))
+        return [
+            U.T @ hidden_errors + lasso,
+            np.ones(len(U), U.dtype) @ hidden_errors,
+            hidden.T @ errors + OUTPUT_RIDGE * self.output_weights,
+            errors.sum(axis=0),
+        ]
+
+
+def train_network(
+    U: Floats,
+    Y: Floats,
+    weights: Floats,
+    *,
+    n_training: int,
+    n_neurons: int,
+    n_steps: int,
+    is_classifier: bool,
+    rng: np.random.Generator,
+) -> Network:
+    """Train on the first ``n_training`` rows, and return the state that does best on the others.
+
+    Each batch draws its rows in proportion to their ``weights``.
+    """
+    U = np.ascontiguousarray(U, np.float32)
+    Y = np.ascontiguousarray(Y, np.float32)
+    n_inputs = U.shape[1]
+    network = best = Network(
+        input_weights=rng.normal(0, n_inputs**-0.5, (n_inputs, n_neurons)).astype(np.float32),
+        bias=rng.normal(0, 0.5, n_neurons).astype(np.float32),
+        output_weights=np.zeros((n_neurons, Y.shape[1]), np.float32),
+        intercept=np.zeros(Y.shape[1], np.float32),
+    )
+    # Adam keeps moving averages of each gradient and of its square.
+    means = list(map(np.zeros_like, network))
+    squares = deepcopy(means)
+    least_error = np.inf
+
+    probabilities = weights[:n_training] / weights[:n_training].sum()
+    batches = rng.choice(n_training, (n_steps, _BATCH_ROWS), p=probabilities)
+    for step, rows in enumerate(batches, start=1):
+        rate = _PEAK_LEARNING_RATE * min(step / _WARM_UP_STEPS, 1)
+        rate *= 1 + _FINAL_RATE_SHARE - step / n_steps
+        rate *= min((_MAX_INPUTS_AT_FULL_RATE / n_inputs) ** 0.5, 1)
+        bias_correction = 1 / (1 - (1 - _SQUARE_RATE) ** step)
+        gradients = network.gradients(U.take(rows, axis=0), Y.take(rows, axis=0), is_classifier)
+        for arrays in zip(network, gradients, means, squares, strict=True):
+            flat_views = (array.reshape(-1) for array in arrays)
+            adam(*flat_views, rate, _MEAN_RATE, _SQUARE_RATE, bias_correction)
+
+        if step % _STEPS_PER_VALIDATION == 0:
+            for array in (*network, *means, *squares):
+                array[np.abs(array) < _MIN_MAGNITUDE] = 0
+            hidden = network.hidden(U[n_training:])
+            errors = network.expected_targets(hidden, is_classifier) - Y[n_training:]
+            error = weights[n_training:] @ np.vecdot(errors, errors)
+            if error < least_error:
+                least_error = error
+                best = deepcopy(network)
+    return best
