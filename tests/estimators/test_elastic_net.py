@@ -1,3 +1,5 @@
+"""The elastic net's solvers reach scikit-learn's optimum, and cross-validate correctly."""
+
 from functools import cache
 
 import dask
@@ -12,11 +14,18 @@ from sklearn.metrics import log_loss
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
 from daskelm._data.rows.hashing import draw_seed
 from daskelm._data.rows.progress import observed_by
-from daskelm._terms.dense.readout import iterative
 from tests.helpers import assign_folds, classification, frozen, objective, regression, weights
+
+SOLVERS = "daskelm._terms.dense.readout.iterative"
+
+
+def forbid_exact_hessian(monkeypatch):
+    """Have even a small problem of several classes solved as if its Hessian were too large."""
+    monkeypatch.setattr("daskelm._terms.dense.readout.iterative._LARGEST_HESSIAN", 0)
 
 
 def logistic(H, y, alpha, ratio, w=None):
+    """Return scikit-learn's fit of the same objective."""
     C = 1 / (alpha * (len(y) if w is None else w.sum()))
     model = LogisticRegression(
         C=C,
@@ -60,7 +69,7 @@ def test_squared_loss_matches_elastic_net(solver, n, ratio, small_blocks):
 def test_log_loss_matches_logistic_regression(form, classes, ratio, monkeypatch):
     X, y, w, layer, expected = solved_elsewhere(30 if form == "rows" else 200, ratio, classes)
     if form == "too large":
-        monkeypatch.setattr(iterative, "_LARGEST_HESSIAN", 0)
+        forbid_exact_hessian(monkeypatch)
     options = {"loss": "log_loss", "solver": "apg" if form == "sketch" else "auto"}
     model = ELMClassifier(layer, alpha=0.005, l1_ratio=ratio, **options).fit(X, y, w)
     H = model.hidden_.transform(X)
@@ -75,7 +84,7 @@ def test_rarely_lit_pixels_do_not_stall_log_loss(ratio, passes, monkeypatch):
     X, y = load_digits(return_X_y=True)
     options = {"loss": "log_loss", "alpha": 1e-6, "l1_ratio": ratio, "random_state": 0}
     exact = ELMClassifier(20, **options).fit(X, y)
-    monkeypatch.setattr(iterative, "_LARGEST_HESSIAN", 0)
+    forbid_exact_hessian(monkeypatch)
     model = ELMClassifier(20, **options).fit(X, y)
     problem = model.hidden_.transform(X), y, 1e-6, ratio, None
     assert objective(model, *problem) == pytest.approx(objective(exact, *problem), rel=1e-3)
@@ -88,8 +97,8 @@ def test_working_sets_lead_to_the_exact_hessians_optimum(room, alpha, monkeypatc
     (X, y), w = classification(150, classes=4), weights(150)
     options = {"loss": "log_loss", "alpha": alpha, "l1_ratio": 0.5, "random_state": 0}
     exact = ELMClassifier(15, tol=1e-9, **options).fit(X, y, w)
-    monkeypatch.setattr(iterative, "_LARGEST_HESSIAN", 0)
-    monkeypatch.setattr(iterative, "_WORKING_BYTES", room)
+    forbid_exact_hessian(monkeypatch)
+    monkeypatch.setattr(f"{SOLVERS}._WORKING_SET_BYTES", room)
     labels = []
     with observed_by(lambda label, *_: labels.append(label) or (lambda _: None)):
         model = ELMClassifier(15, tol=1e-9, **options).fit(X, y, w)
@@ -102,8 +111,8 @@ def test_a_sample_of_the_rows_leads_to_the_optimum_of_all(on_cluster, client, mo
     (X, y), w = classification(6000, classes=5), weights(6000)
     options = {"hidden": frozen(X, 40), "loss": "log_loss", "alpha": 1e-4, "tol": 1e-9}
     exact = ELMClassifier(**options).fit(X, y, w)
-    monkeypatch.setattr(iterative, "_LARGEST_HESSIAN", 0)
-    monkeypatch.setattr(iterative, "sample_size", lambda _: 1500)
+    forbid_exact_hessian(monkeypatch)
+    monkeypatch.setattr(f"{SOLVERS}.sample_size", lambda _: 1500)
     settings = {"scheduler": client if on_cluster else "threads", "daskelm.block-bytes": 50_000}
     with dask.config.set(settings):
         model = ELMClassifier(**options).fit(X, y, w)
@@ -115,7 +124,7 @@ def test_a_sample_chooses_the_exact_hessians_alpha(monkeypatch):
     X, y = classification(600, classes=4)
     options = {"loss": "log_loss", "alpha": [1e-6, 1e-3, 1.0], "random_state": 0}
     exact = ELMClassifier(30, **options).fit(X, y)
-    monkeypatch.setattr(iterative, "_LARGEST_HESSIAN", 0)
+    forbid_exact_hessian(monkeypatch)
     model = ELMClassifier(30, **options).fit(X, y)
     assert model.alpha_ == exact.alpha_
     np.testing.assert_allclose(model.loss_path_, exact.loss_path_, rtol=0.02)
@@ -131,7 +140,7 @@ def test_apg_on_a_layer_wider_than_its_sketch():
 
 @pytest.fixture
 def by_position(monkeypatch):
-    """Folds that `assign_folds` knows."""
+    """Make folds follow the rows' positions, so that `assign_folds` can repeat them."""
     monkeypatch.setattr("daskelm._data.split.fold_keys.Lots.of", lambda *_: None)
 
 
@@ -143,10 +152,8 @@ def test_cross_validation_matches_refitting_each_fold(solver, n, small_blocks, b
     H, folds = model.fit(X, y, w).hidden_.transform(X), assign_folds(0, n, draw_seed(0))
 
     def loss(alpha, ratio):
-        errors, reference = (
-            np.empty(n),
-            ElasticNet(alpha, l1_ratio=ratio, tol=1e-12, max_iter=10**6),
-        )
+        errors = np.empty(n)
+        reference = ElasticNet(alpha, l1_ratio=ratio, tol=1e-12, max_iter=10**6)
         for held in (folds == fold for fold in range(5)):
             errors[held] = reference.fit(H[~held], y[~held], w[~held]).predict(H[held]) - y[held]
         return np.average(errors**2, weights=w)
@@ -254,7 +261,7 @@ def test_squared_loss_probabilities_are_calibrated(n, classes, options):
 def test_wide_sparse_rows_are_never_made_dense(options, monkeypatch):
     import tracemalloc
 
-    monkeypatch.setattr(iterative, "_CURVATURE_BYTES", 2**23)  # the sketch takes what it is given
+    monkeypatch.setattr(f"{SOLVERS}._MAX_CURVATURE_BYTES", 2**23)  # A sketch would take it all.
     X = sp.random_array(
         (400, 80_000), density=2.5e-3, format="csr", random_state=np.random.default_rng(0)
     )

@@ -1,3 +1,5 @@
+"""The parts of the iterative solvers, each against its definition or against scikit-learn."""
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -11,8 +13,9 @@ from daskelm._math.arrays import Stacked, spans
 from daskelm._math.losses import make_loss
 from daskelm._math.optimise.apg_lbfgs import Diagonal, Penalty, Point, apg
 from daskelm._math.optimise.quadratic import DenseCurvature, FactoredCurvature, QuadraticSolver
-from daskelm._terms.dense.readout.descent import Request, _level, loss_sums
-from daskelm._terms.dense.readout.row_sample import sample_rows
+from daskelm._terms.dense.readout.descent import PassRequest, loss_sums
+from daskelm._terms.dense.readout.iteration import shift_to_least_penalty
+from daskelm._terms.dense.readout.sampled_hessian import sample_rows
 from tests.helpers import classification, frozen, weights
 
 
@@ -25,10 +28,10 @@ def test_gradient_and_curvature_match_differences(loss, k):
 
     def at(point, form=None):
         split = Split(np.ones((1, 1), bool), np.zeros((1, 1), bool))
-        return loss_sums(block, layer, Request(make_loss(loss), point, split, form))
+        return loss_sums(block, layer, PassRequest(make_loss(loss), point, split, form))
 
     here, above, below = at(coef, "full"), at(coef + 1e-6 * step), at(coef - 1e-6 * step)
-    slope = (above.train_loss[0] - below.train_loss[0]) / 2e-6
+    slope = (above.training_loss[0] - below.training_loss[0]) / 2e-6
     assert slope == pytest.approx(np.vdot(here.gradient, step), 1e-6)
     change, (curvature,) = (above.gradient - below.gradient).ravel() / 2e-6, here.curvatures.items
     np.testing.assert_allclose(
@@ -40,8 +43,10 @@ def test_sampled_rows_are_unbiased_however_they_are_joined():
     rng = np.random.default_rng(0)
     H, w, errors = rng.normal(size=(60, 3)), 1 + rng.random((60, 2)), rng.random((60, 2))
     estimates = []
-    for lots in rng.random((1000, 60)):
-        a, b, c = (sample_rows(H[own], w[own], errors[own], lots[own], 20) for own in spans(60, 20))
+    for draws in rng.random((1000, 60)):
+        a, b, c = (
+            sample_rows(H[rows], w[rows], errors[rows], draws[rows], 20) for rows in spans(60, 20)
+        )
         sample, other = (a + b) + c, a + (b + c)
         assert len(sample.H) == 20 and sample.threshold == other.threshold
         np.testing.assert_array_equal(sample.H, other.H)
@@ -72,15 +77,15 @@ def test_plain_apg_finds_the_optimum_faster_than_gradient_descent():
 
     penalty = Penalty(np.full(20, 0.02), np.full(20, 0.02))
     (start,) = smooth([np.zeros(20)])
-    found = apg(smooth, Diagonal(np.ones(20)), penalty, start, tolerance=1e-10, max_iter=5000)
+    minimum = apg(smooth, Diagonal(np.ones(20)), penalty, start, tolerance=1e-10, max_iter=5000)
     expected = reference(A, y, 0.04, 0.5)
-    np.testing.assert_allclose(found.coef, expected, atol=1e-8)
-    np.testing.assert_array_equal(found.coef == 0, expected == 0)
+    np.testing.assert_allclose(minimum.coef, expected, atol=1e-8)
+    np.testing.assert_array_equal(minimum.coef == 0, expected == 0)
     assert len(calls) < 400  # without momentum it takes over 1000
 
 
 @given(st.integers(0, 999), st.integers(2, 60), st.sampled_from([0.0, 0.01]))
-def test_the_active_set_copes_with_twins_free_coefficients_and_any_start(seed, n, l2):
+def test_the_active_set_copes_with_equal_columns_free_coefficients_and_any_start(seed, n, l2):
     (A, y), rng = least_squares(seed, n, 25), np.random.default_rng(seed)
     A = np.column_stack([A, A[:, :3], np.zeros(n), np.ones(n)])
     penalty = Penalty(*np.outer([0.02, l2], np.arange(30) < 29))
@@ -111,11 +116,11 @@ def test_quadratic_solver_matches_coordinate_descent(seed, ratio, shape, factore
 
 
 @given(st.integers(0, 999), st.integers(3, 6), st.sampled_from([0, 0.3, 1]))
-def test_levelling_finds_the_least_penalty(seed, k, ratio):
+def test_shifting_all_classes_finds_the_least_penalty(seed, k, ratio):
     coef = np.random.default_rng(seed).normal(size=(1, k, 1))
     penalty = Penalty(np.full(coef.shape, ratio), np.full(coef.shape, 1 - ratio))
     best = min(penalty(coef - shift) for shift in np.linspace(-3, 3, 601))
-    assert penalty(_level(coef, penalty)) <= best + 1e-12
+    assert penalty(shift_to_least_penalty(coef, penalty)) <= best + 1e-12
 
 
 def test_stacked_equals_the_dense_matrix():

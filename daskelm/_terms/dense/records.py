@@ -18,7 +18,7 @@ from daskelm._math.kernels.neurons import ACTIVATIONS
 from daskelm._terms.dense.groups import Neurons, Warp
 from daskelm._terms.dense.layer import Features, Layer
 from daskelm._terms.dense.readout.descent import LossSums, RowFactor
-from daskelm._terms.dense.readout.row_sample import RowSample
+from daskelm._terms.dense.readout.sampled_hessian import RowSample
 from daskelm._terms.dense.readout.solver import Choice, Readout
 from daskelm._terms.dense.ridge.anonymise import without_rows
 from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary, TSQRFactor
@@ -40,13 +40,16 @@ RECORDS: tuple[Record, ...] = (
     record("shaping rows", ShapingRows, "keys", "seed"),
     record("readout", Readout, "coef", "intercept", "choice", "solver", "width", "n_iter",
            "summary"),
-    record("choice", Choice, "alpha", "l1_ratio", "alphas", "losses", "criterion", "final"),
+    record("choice", Choice, "alpha", "l1_ratio", "alphas", "losses", "criterion",
+           "final"),
     *_SUMMARIES,
 )
 PASS_RECORDS: tuple[Record, ...] = (
-    record("loss sums", LossSums, "train_loss", "train_weight", "test_loss", "test_weight",
-           "gradient", "curvatures", "sample"),
-    record("row sample", RowSample, "H", "weights", "importance", "priority", "limit", "threshold"),
+    record("loss sums", LossSums, "gradient", "curvatures", "sample",
+           train_loss="training_loss", train_weight="training_weight",
+           test_loss="validation_loss", test_weight="validation_weight"),
+    record("row sample", RowSample, "H", "weights", "importance", "priority", "threshold",
+           limit="max_rows"),
     record("row factor", RowFactor, "factor"),
     *_SUMMARIES,
 )

@@ -2,6 +2,7 @@
 
 A plain ELM's solver chooses its penalty by its own validation, and minimises the loss exactly.
 Where sparse terms follow, the read-out is a quick `RidgeStart` instead.
+`choose_solver` says which solver a plain ELM gets.
 """
 
 from dataclasses import dataclass, replace
@@ -51,6 +52,7 @@ def least_size(table: TrainingTable, options: LayerOptions) -> Size:
 
 
 def size_of(table: TrainingTable, features: Features) -> Size:
+    """Return the size of the problem, once its layer is built."""
     layer, shaping_rows = features.layer, features.shaping_rows
     return Size(
         n_rows=table.n_rows,
@@ -58,7 +60,7 @@ def size_of(table: TrainingTable, features: Features) -> Size:
         width=layer.width,
         dense_width=layer.dense_width,
         n_outputs=table.n_outputs,
-        n_shaping=len(shaping_rows.keys) if shaping_rows else 0,
+        n_shaping_rows=len(shaping_rows.keys) if shaping_rows else 0,
     )
 
 

@@ -1,7 +1,13 @@
-"""What one pass of an iterative solver computes, and the steps that are taken from it.
+"""One pass of an iterative solver: the loss, its gradient and its curvature, summed over the rows.
 
-Several models descend together, each with its own split of the rows, and share every batch of H.
-Their coefficients have the shape (n_models, n_outputs, n_columns + 1), the intercepts last.
+Each task runs `loss_sums` on a block of rows, and the results are added up. The scores are a linear
+function of H, the hidden layer's output. One pass serves several *models*, which share every batch
+of H but have their own coefficients and their own training rows. So coefficients have the shape
+(n_models, n_outputs, width + 1), with the intercepts last.
+
+The *curvature* is the loss's Hessian in the coefficients, or an approximation of it. The Hessian
+has a diagonal *block* ``H.T @ diag(second derivatives) @ H`` for each output. Only a softmax over
+several classes has further blocks, off the diagonal.
 """
 
 from collections.abc import Sequence
@@ -14,54 +20,68 @@ import scipy.linalg
 
 from daskelm._data.rows.block import Block, Parts, Sums, total
 from daskelm._data.rows.hashing import uniform
+from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.split.splitters import Split, segments
 from daskelm._math.arrays import Floats, Ints, Stacked, spans
 from daskelm._math.losses.base import Loss
-from daskelm._math.optimise.apg_lbfgs import Penalty, Point
-from daskelm._math.optimise.quadratic import (
-    Curvature,
-    DenseCurvature,
-    FactoredCurvature,
-    QuadraticSolver,
-)
+from daskelm._math.optimise.quadratic import Curvature, DenseCurvature, FactoredCurvature
 from daskelm._terms.dense.layer import Layer
-from daskelm._terms.dense.readout.row_sample import RowSample, sample_rows
+from daskelm._terms.dense.readout.path import FLOAT64_NOISE
+from daskelm._terms.dense.readout.sampled_hessian import RowSample, sample_rows
 
-# Rows that together hold under this share of a batch's curvature are left out of it. A metric may
-# be rough; a Newton step converges only as fast as its Hessian is exact.
-_NEGLIGIBLE_IN_METRIC, _NEGLIGIBLE_IN_HESSIAN = 1e-3, 1e-6
-_STEP_ACCURACY = 1e-3  # a step need only be much better than the point that it starts from
+# A row whose second derivative is under this share of its batch's mean is left out of a curvature.
+# Those of several classes are costly, and may be rough. Otherwise little is left out, since
+# Newton's method converges only as fast as its Hessian is exact.
+_MIN_ROUGH_CURVATURE = 1e-3
+_MIN_EXACT_CURVATURE = 1e-6
+_SKETCH_DAMPING = 1e-10  # This share of a sketch's norm keeps its Hessian positive definite.
+TINY = 1e-100  # This stands for zero in a divisor, and is large enough not to cause an overflow.
 
 
 @dataclass(frozen=True)
-class Request:
-    """Where to evaluate which loss, and in what form to measure its curvature, if at all.
+class PassRequest:
+    """What a pass is to compute.
 
-    ==========  ===========================================================================
-    full        the exact Hessian, coupling all classes
-    blocks      one matrix per class; or the exact Hessian of each model's ``working`` set
-    sample      up to ``rank`` rows of H, chosen by their errors times each class's ``emphasis``
-    rows        one factor per class, with a row for each row of data
-    sketch      each class's matrix times ``rank`` random vectors, so never a square one
-    ==========  ===========================================================================
+    Attributes
+    ----------
+    loss, coef
+        The loss, and the coefficients at which to evaluate it.
+    split
+        Which segments of the rows are training rows and which are validation rows, with a column
+        for each model.
+    form
+        How to measure the curvature, or ``None`` not to:
 
-    Each row counts as having at least ``floor`` times its batch's mean curvature, except in the
-    exact Hessian of several classes.
+        ========  ==========================================================================
+        "full"    the exact Hessian
+        "blocks"  its diagonal blocks, one for each class
+        "rows"    for each block a factor F with ``F.T @ F = block``, for tables of few rows
+        "sketch"  each block times ``max_rank`` random vectors, so no square matrix is made
+        "sample"  up to ``max_rank`` rows of H, most likely those with large errors
+        ========  ==========================================================================
+    curvature_floor
+        Every row's second derivative counts as at least this share of its batch's mean. That holds
+        for diagonal blocks only, and not for a softmax's exact Hessian.
+    class_emphasis : array of shape (n_models, n_outputs)
+        Factors on each class's errors, when the rows of a sample are chosen.
+    working_sets
+        For each model, sorted positions in its flattened coefficients. If these are given, the
+        curvature is the softmax's exact Hessian in only those coefficients.
     """
 
     loss: Loss
     coef: Floats
-    split: Split  # with a column per model
+    split: Split
     form: str | None = None
-    rank: int = 0
-    floor: float = 0.0
-    emphasis: Floats | float = 1.0
-    working: Sequence[Ints] = ()  # sorted places in a model's flattened coefficients
+    max_rank: int = 0
+    curvature_floor: float = 0.0
+    class_emphasis: Floats | float = 1.0
+    working_sets: Sequence[Ints] = ()
 
 
 @dataclass(frozen=True)
 class RowFactor:
-    """Factors that add by stacking their rows."""
+    """The matrix ``factor.T @ factor``. Two of these are added by stacking their factors' rows."""
 
     factor: Stacked
 
@@ -71,209 +91,211 @@ class RowFactor:
 
 @dataclass(frozen=True)
 class LossSums(Sums):
-    """Weighted sums over rows, each with one entry per model."""
+    """The result of a pass: weighted sums over the rows, with an entry for each model.
 
-    train_loss: Floats
-    train_weight: Floats
-    test_loss: Floats
-    test_weight: Floats
+    The ``gradient`` and the ``curvatures`` are those of the training loss. A model's entry in
+    ``curvatures`` lists its blocks. For the form "sample", all models share the ``sample`` instead.
+    """
+
+    training_loss: Floats
+    training_weight: Floats
+    validation_loss: Floats
+    validation_weight: Floats
     gradient: Floats
-    curvatures: Parts | None  # within a model, one per block of coefficients
-    sample: RowSample | None = None  # in their place, for all models
+    curvatures: Parts | None
+    sample: RowSample | None = None
 
 
-def loss_sums(block: Block, layer: Layer, request: Request) -> LossSums:
-    n_models, n_outputs, size = request.coef.shape
-    flat = request.coef.reshape(-1, size)
-    probes = _probes(size, request.rank if request.form == "sketch" else 0)
-    # Adding up each batch's matrices must stay the lesser cost.
-    height = size if request.form in ("full", "blocks", "sample") else max(request.rank, len(flat))
-    most_rows = layer.batch_rows(block.X, max(block.batch_bytes, 16 * size * height))
-    most_rows = min(most_rows, max(block.batch_bytes // (8 * len(flat)), 2 * height))
+def loss_sums(block: Block, layer: Layer, request: PassRequest) -> LossSums:
+    """Return the sums that were requested, over one block of rows."""
+    loss = request.loss
+    n_models, n_outputs, n_columns = request.coef.shape
+    flat_coef = request.coef.reshape(-1, n_columns)
+    probes = _probes(n_columns, request.max_rank if request.form == "sketch" else 0)
     sums: Any = None
-    for rows, H, _ in layer.batches(block.X, most_rows, sparse=True):
+    for rows, H, _ in layer.batches(block.X, _batch_rows(block, layer, request), sparse=True):
         batch = block[rows]
-        scores = (H @ flat[:, :-1].T + flat[:, -1]).reshape(len(batch), n_models, n_outputs)
-        if batch.base is not None:
+        scores = H @ flat_coef[:, :-1].T + flat_coef[:, -1]
+        scores = scores.reshape(len(batch), n_models, n_outputs)
+        if batch.base is not None:  # The rows have an offset.
             scores = scores + batch.base[:, None, :]
-        losses, errors = request.loss(scores, batch.y[:, None, :])
-        train, test = (batch.weights[:, None] * part[segments(batch)] for part in request.split)
-        slopes = (errors * train[:, :, None]).reshape(len(batch), -1)
-        gradient = np.vstack([H.transposed_dot(slopes), slopes.sum(axis=0)]).T
+        losses, errors = loss(scores, batch.y[:, None, :])  # Errors are gradients in the scores.
+        # These are the rows' weights in each role, of shape (n_rows, n_models).
+        training, validation = (
+            batch.weights[:, None] * has_role[segments(batch)] for has_role in request.split
+        )
+        weighted_errors = (errors * training[:, :, None]).reshape(len(batch), -1)
+        gradient = np.vstack([H.transposed_dot(weighted_errors), weighted_errors.sum(axis=0)]).T
+
         curvatures = sample = None
         if request.form == "sample":
-            # A row that is confidently wrong has no curvature yet, but will have.
-            sizes, columns = (abs(errors) * request.emphasis).sum(axis=2), H.with_ones().toarray()
-            sample = sample_rows(columns, train, sizes, _lots(block)[rows], request.rank)
-        elif request.working:
-            H, p = H.with_ones(), request.loss.inverse_link(scores)
-            models = enumerate(request.working)
-            curvatures = Parts(
-                tuple(Parts((_hessian_of(own, H, train[:, m], p[:, m]),)) for m, own in models)
+            # A row that is confidently wrong has no curvature yet, but will have. So rows are
+            # chosen by their errors.
+            sample = sample_rows(
+                H.with_ones().toarray(),
+                weights=training,
+                errors=(abs(errors) * request.class_emphasis).sum(axis=2),
+                draws=_uniform_draws(block)[rows],
+                max_rows=request.max_rank,
             )
         elif request.form:
-            H = H.with_ones()
-            projected = H @ probes
-            curvatures = Parts(
-                tuple(
-                    _batch_curvature(request, H, projected, scores[:, m], batch.y, train[:, m])
-                    for m in range(n_models)
-                )
-            )
-        own = LossSums(
-            np.vecdot(train.T, losses.T),
-            train.sum(axis=0),
-            np.vecdot(test.T, losses.T.clip(max=request.loss.worst_held_out)),
-            test.sum(axis=0),
-            gradient.reshape(request.coef.shape),
-            curvatures,
-            sample,
+            curvatures = _curvatures(request, H.with_ones(), probes, scores, batch.y, training)
+        batch_sums = LossSums(
+            training_loss=np.vecdot(training.T, losses.T),
+            training_weight=training.sum(axis=0),
+            validation_loss=np.vecdot(validation.T, losses.T.clip(max=loss.worst_held_out)),
+            validation_weight=validation.sum(axis=0),
+            gradient=gradient.reshape(request.coef.shape),
+            curvatures=curvatures,
+            sample=sample,
         )
-        sums = total(sums, own)
+        sums = total(sums, batch_sums)
     return sums
 
 
 def null_gradient_sums(block: Block, loss: Loss, split: Split) -> Floats:
-    """Return each model's total weight, and then the weighted sums of `Loss.null_gradient`."""
+    """Return the sums from which the best intercepts follow, with a row for each model.
+
+    A row holds the model's training weight, and then each output's sum of `Loss.null_gradient`.
+    """
     weights, gradients = loss.null_gradient(block.base, block.y, block.weights)
-    train = weights[:, None] * split.train[segments(block)]
-    return np.column_stack([train.sum(axis=0), train.T @ gradients])
+    training = weights[:, None] * split.train[segments(block)]
+    return np.column_stack([training.sum(axis=0), training.T @ gradients])
 
 
-def _lots(block: Block) -> Floats:
-    """A uniform number per row, which follows its position if that is known."""
+def _batch_rows(block: Block, layer: Layer, request: PassRequest) -> int:
+    """Return the number of rows in a batch, such that H and the scores both fit its memory.
+
+    But a batch has at least about twice as many rows as the matrices that it is summed into, or
+    adding those up would take longer than making them.
+    """
+    n_scores, n_columns = request.coef.reshape(-1, layer.width + 1).shape
+    is_square = request.form in ("full", "blocks", "sample")
+    min_rows = 2 * (n_columns if is_square else max(request.max_rank, n_scores))
+    hidden_bytes = max(block.batch_bytes, FLOAT_BYTES * n_columns * min_rows)
+    max_score_rows = max(block.batch_bytes // (FLOAT_BYTES * n_scores), min_rows)
+    return min(layer.batch_rows(block.X, hidden_bytes), max_score_rows)
+
+
+def _uniform_draws(block: Block) -> Floats:
+    """Return a uniform random number for each row, which follows from its position if known."""
     if block.start is None and block.position is None:
         return uniform(np.arange(len(block)), block.index)
     return uniform(block.positions, 0)
 
 
-def _probes(size: int, rank: int) -> Floats:
-    return np.random.default_rng(0).standard_normal((size, rank))
+def _probes(n_columns: int, rank: int) -> Floats:
+    """Return the random vectors of a sketch, which are the same in every task."""
+    return np.random.default_rng(0).standard_normal((n_columns, rank))
 
 
-def _batch_curvature(
-    request: Request, H: Stacked, projected: Floats, scores: Floats, Y: Floats, weights: Floats
+def _curvatures(
+    request: PassRequest, H: Stacked, probes: Floats, scores: Floats, Y: Floats, training: Floats
 ) -> Parts:
-    """One model's curvature on a batch."""
-    form, loss = request.form, request.loss
-    if form == "full" and loss.is_softmax(scores.shape[1]):
-        return Parts((_hessian(H, weights, loss.inverse_link(scores)),))
-    parts: list[Floats | RowFactor] = []
-    second = loss.curvature(scores, Y)
-    negligible = _NEGLIGIBLE_IN_METRIC if form == "blocks" else _NEGLIGIBLE_IN_HESSIAN
-    for curvature in weights * second.clip(request.floor * second.mean()).T:
-        if form == "sketch":
-            parts.append(H.transposed_dot(curvature[:, None] * projected))
-            continue
-        factor = _weighted_rows(H, curvature, negligible)
-        parts.append(RowFactor(factor) if form == "rows" else _products(factor))
-    return Parts(tuple(parts))
+    """Return each model's blocks of curvature on a batch. H has a column for the intercept."""
+    loss = request.loss
+    probed = H @ probes
+    min_share = _MIN_ROUGH_CURVATURE if request.form == "blocks" else _MIN_EXACT_CURVATURE
+
+    def diagonal_block(second_derivatives: Floats) -> Floats | RowFactor:
+        if request.form == "sketch":
+            return H.transposed_dot(second_derivatives[:, None] * probed)
+        factor = _block_factor(H, second_derivatives, min_share)
+        return RowFactor(factor) if request.form == "rows" else _gram(factor)
+
+    def blocks_of(model: int) -> tuple[Floats | RowFactor, ...]:
+        weights = training[:, model]
+        if request.working_sets:
+            probabilities = loss.inverse_link(scores[:, model])
+            return (_working_set_hessian(H, weights, probabilities, request.working_sets[model]),)
+        if request.form == "full" and loss.is_softmax(scores.shape[2]):
+            return (_softmax_hessian(H, weights, loss.inverse_link(scores[:, model])),)
+        second_derivatives = loss.curvature(scores[:, model], Y)
+        floor = request.curvature_floor * second_derivatives.mean()
+        return tuple(map(diagonal_block, weights * second_derivatives.clip(floor).T))
+
+    return Parts(tuple(Parts(blocks_of(model)) for model in range(len(request.coef))))
 
 
-def _hessian(H: Stacked, weights: Floats, p: Floats) -> Floats:
-    """The softmax Hessian, as a sum over pairs of classes.
+def _softmax_hessian(H: Stacked, weights: Floats, p: Floats) -> Floats:
+    """Return the Hessian of cross-entropy, for probabilities ``p`` of shape (n_rows, n_classes).
 
-    ``diag(p) - outer(p, p)`` is the sum of ``p[a] * p[b] * outer(e[a] - e[b], e[a] - e[b])``, and
-    few rows are torn between any one pair.
+    A row's Hessian in its scores is ``diag(p) - outer(p, p)``. That equals the sum over pairs of
+    classes a and b of ``p[a] * p[b] * outer(e[a] - e[b], e[a] - e[b])``, with unit vectors e. This
+    form is quicker, since few rows are torn between any one pair.
     """
-    size, n_classes = H.shape[1], p.shape[1]
-    hessian = np.zeros((n_classes, size, n_classes, size))
+    n_columns = H.shape[1]
+    n_classes = p.shape[1]
+    hessian = np.zeros((n_classes, n_columns, n_classes, n_columns))
     for a, b in combinations(range(n_classes), 2):
-        products = _products(_weighted_rows(H, weights * p[:, a] * p[:, b], _NEGLIGIBLE_IN_METRIC))
+        products = _gram(_block_factor(H, weights * p[:, a] * p[:, b], _MIN_ROUGH_CURVATURE))
         hessian[a, :, a] += products
         hessian[b, :, b] += products
         hessian[a, :, b] = hessian[b, :, a] = -products
-    return hessian.reshape(n_classes * size, -1)
+    return hessian.reshape(n_classes * n_columns, -1)
 
 
-def _hessian_of(working: Ints, H: Stacked, weights: Floats, p: Floats) -> Floats:
-    """The rows and columns of the softmax Hessian that belong to a working set."""
-    classes, columns = np.divmod(working, H.shape[1])
-    hessian, doubts = np.zeros((len(working), len(working))), weights[:, None] * p * (1 - p)
-    near = (doubts > _NEGLIGIBLE_IN_METRIC * doubts.mean(axis=0)).any(axis=1)
-    H, roots = H.rows(near), np.sqrt(weights[near, None]) * p[near]
-    for rows in spans(len(roots), len(working)):  # so that no factor outgrows the result
-        factor = H.rows(rows).toarray()[:, columns] * roots[rows, classes]
+def _working_set_hessian(H: Stacked, weights: Floats, p: Floats, working_set: Ints) -> Floats:
+    """Return the rows and columns of `_softmax_hessian` at the positions in ``working_set``."""
+    classes, columns = np.divmod(working_set, H.shape[1])
+    second_derivatives = weights[:, None] * p * (1 - p)
+    minima = _MIN_ROUGH_CURVATURE * second_derivatives.mean(axis=0)
+    is_kept = (second_derivatives > minima).any(axis=1)
+    H = H.rows(is_kept)
+
+    # Between two classes, only the term -outer(p, p) counts.
+    hessian = np.zeros((len(working_set), len(working_set)))
+    scaled_p = np.sqrt(weights[is_kept, None]) * p[is_kept]
+    for rows in spans(len(scaled_p), len(working_set)):  # No factor is larger than the result.
+        factor = H.rows(rows).toarray()[:, columns] * scaled_p[rows, classes]
         hessian -= factor.T @ factor
-    for k in np.unique(classes):
-        own = slice(*classes.searchsorted([k, k + 1]))
-        hessian[own, own] = _products(H.columns(columns[own]).scale_rows(np.sqrt(doubts[near, k])))
+    # The diagonal blocks are then overwritten.
+    for label in np.unique(classes):
+        in_class = slice(*classes.searchsorted([label, label + 1]))
+        roots = np.sqrt(second_derivatives[is_kept, label])
+        hessian[in_class, in_class] = _gram(H.columns(columns[in_class]).scale_rows(roots))
     return hessian
 
 
-def _weighted_rows(H: Stacked, curvature: Floats, negligible: float) -> Stacked:
-    """``sqrt(curvature) * H``, less rows that together hold under ``negligible`` of it."""
-    near = curvature > negligible * curvature.mean()
-    return H.rows(near).scale_rows(np.sqrt(curvature[near]))
+def _block_factor(H: Stacked, second_derivatives: Floats, min_share: float) -> Stacked:
+    """Return ``sqrt(second_derivatives) * H``, without rows below ``min_share`` of their mean."""
+    is_kept = second_derivatives > min_share * second_derivatives.mean()
+    return H.rows(is_kept).scale_rows(np.sqrt(second_derivatives[is_kept]))
 
 
-def _products(factor: Stacked) -> Floats:
+def _gram(factor: Stacked) -> Floats:
+    """Return ``factor.T @ factor``."""
     columns = factor.toarray()
     return columns.T @ columns
 
 
-def as_curvature(part: Floats | RowFactor, weight: float, request: Request) -> Curvature:
-    """Turn what a pass summed into the curvature of the mean loss."""
-    if isinstance(part, RowFactor):
-        return FactoredCurvature(
-            part.factor.scale_rows(np.full(part.factor.shape[0], weight**-0.5))
-        )
-    if request.form != "sketch":
-        part /= weight
-        return DenseCurvature(part)
-    # The Nyström approximation, with its last eigenvalue standing for all that it misses.
-    probes, sketch = _probes(len(part), request.rank), part / weight
-    shift = 1e-10 * np.linalg.norm(sketch) + 1e-100
-    sketch += shift * probes
+def mean_curvature(summed: Floats | RowFactor, weight: float, request: PassRequest) -> Curvature:
+    """Return a block of the mean loss's curvature, from its sum over rows of this total weight.
+
+    The sum may be overwritten.
+    """
+    if isinstance(summed, RowFactor):
+        factor = summed.factor
+        return FactoredCurvature(factor.scale_rows(np.full(factor.shape[0], weight**-0.5)))
+    if request.form == "sketch":
+        return _nystrom_approximation(summed / weight)
+    summed /= weight
+    return DenseCurvature(summed)
+
+
+def _nystrom_approximation(sketch: Floats) -> FactoredCurvature:
+    """Return a low-rank approximation of a matrix, from its product with the `_probes`.
+
+    Its smallest eigenvalue also stands for all the directions that the sketch misses.
+    """
+    n_columns, rank = sketch.shape
+    probes = _probes(n_columns, rank)
+    sketch += (_SKETCH_DAMPING * np.linalg.norm(sketch) + TINY) * probes
     values, vectors = np.linalg.eigh(probes.T @ sketch)
-    kept = values > 1e-14 * values[-1]
-    _, roots, axes = scipy.linalg.svd(
-        (sketch @ (vectors[:, kept] / np.sqrt(values[kept]))).T, full_matrices=False
-    )
-    floor = roots[-1] ** 2 if request.rank < len(part) else 0.0
-    return FactoredCurvature(Stacked.of(np.sqrt((roots**2 - floor).clip(0))[:, None] * axes), floor)
-
-
-class CurvatureMetric:
-    """Steps that minimise each model's penalised quadratic, one block of curvature at a time.
-
-    Given ``working`` sets, each model has one block, and its other coefficients stay.
-    """
-
-    def __init__(
-        self, curvatures: list[list[Curvature]], softmax: bool, working: Sequence[Ints]
-    ) -> None:
-        self._solvers = [[QuadraticSolver(part) for part in parts] for parts in curvatures]
-        self._softmax, self.working = softmax, working
-
-    def step(self, point: Point, penalty: Penalty, lipschitz: float) -> tuple[Floats, float]:
-        coef, distance = point.coef.copy(), 0.0
-        tolerance = _STEP_ACCURACY * point.violation(penalty) / lipschitz
-        slopes = point.gradient + penalty.l2 * point.coef
-        for model, solvers in enumerate(self._solvers):
-            size = len(solvers[0].curvature.diagonal())
-            pieces = (point.coef, slopes / lipschitz, penalty.l1 / lipschitz, penalty.l2)
-            places = self.working[model] if self.working else np.arange(coef[model].size)
-            for index, place in enumerate(places.reshape(-1, size)):
-                solver = solvers[index % len(solvers)]  # squared loss has one for all outputs
-                old, slope, l1, l2 = (piece[model].take(place) for piece in pieces)
-                linear = solver.curvature @ old + l2 * old - slope
-                new, _ = solver.solve(linear, Penalty(l1, l2), old, tolerance, max_iter=50)
-                coef[model].put(place, new)
-                distance += (new - old) @ (solver.curvature @ (new - old))
-        distance += float(np.sum(penalty.l2 * (coef - point.coef) ** 2))
-        return (_level(coef, penalty) if self._softmax else coef), distance
-
-
-def _level(coef: Floats, penalty: Penalty) -> Floats:
-    """Shift all classes' weights together to where the penalty is least.
-
-    Softmax ignores such a shift, so per-class curvature misjudges it and would crawl along it.
-    The best shift is the median of the weights and of the points where the penalty's slope would
-    vanish between two of them.
-    """
-    n_classes = coef.shape[1]
-    l1, l2 = penalty.l1[:, :1], penalty.l2[:, :1]
-    sides = np.linspace(-1, 1, n_classes + 1)[:, None]
-    level = coef.mean(axis=1, keepdims=True) + sides * l1 / np.maximum(l2, 1e-100)
-    return coef - np.median(np.concatenate([coef, level], axis=1), axis=1, keepdims=True)
+    is_kept = values > FLOAT64_NOISE * values[-1]
+    factor = sketch @ (vectors[:, is_kept] / np.sqrt(values[is_kept]))
+    _, singular_values, axes = scipy.linalg.svd(factor.T, full_matrices=False)
+    eigenvalues = singular_values**2
+    floor = eigenvalues[-1] if rank < n_columns else 0.0
+    lengths = np.sqrt((eigenvalues - floor).clip(0))
+    return FactoredCurvature(Stacked.of(lengths[:, None] * axes), floor)

@@ -1,4 +1,13 @@
-"""Squared-loss elastic nets: one pass makes the summaries, and the whole path is solved on them."""
+"""The ELM with an elastic-net penalty and squared loss (paper 2's ELM-EN, section 3, equation 6).
+
+The task is a penalised linear regression of the targets Y on H, the hidden layer's output. Squared
+loss depends on the rows only through HᵀH and HᵀY. So one pass makes a *summary* that holds those,
+or one for each fold, and all candidate penalties are then solved in memory. With fewer rows than
+columns of H, the summary is the rows themselves.
+
+The penalty has the strength alpha, of which the share l1_ratio is the L1 term. The paper's own
+solver, APG, is used for the other losses and on request; see `newton_apg`.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -19,124 +28,167 @@ from daskelm._math.optimise.quadratic import (
 )
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.options import ReadoutOptions
-from daskelm._terms.dense.readout.path import check_convergence, descending_alphas, tolerance, walk
+from daskelm._terms.dense.readout.path import (
+    choose_on_path,
+    descending_alphas,
+    stopping_tolerance,
+    warn_unless_converged,
+)
 from daskelm._terms.dense.readout.solver import Choice, Folds, Readout
 from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary, TSQRFactor
 from daskelm._terms.dense.ridge.ridge import SummarySolver, form_of, summarise
 from daskelm._terms.dense.ridge.spectrum import decompose, gcv_error
 
-_PER_DECADE = 5  # candidates cost no pass, so the path can be fine
-_WORTH_A_SQUARE = 1500  # columns; even for few rows, its quicker solver then pays for its memory
+_ALPHAS_PER_DECADE = 5  # A candidate costs no pass, so there can be many.
+# Up to this many columns, HᵀH is formed even from few rows, since its solver is so much quicker.
+_MAX_GRAM_WIDTH = 1500
 
 
-class _Problem:
-    """The elastic net on one summary, solved from the last solution for the same ratio."""
+class _SummaryProblem:
+    """The elastic net on one summary, which is solved for one penalty after another.
+
+    Attributes
+    ----------
+    alpha_max
+        The largest entry of the loss's gradient at zero weights.
+    warm_starts
+        The latest coefficients for each l1_ratio, from which its next solution starts.
+    violation
+        The largest entry of the objective's smallest subgradient at the latest solution. It is zero
+        at the optimum.
+    """
 
     def __init__(self, summary: Summary, options: ReadoutOptions) -> None:
-        self.summary, self._options = _products(summary), options
+        """Set up each output's loss, ``coef @ curvature @ coef / 2 - covariances @ coef``."""
+        self.summary = _without_qr(summary)
+        self._options = options
+        width = summary.width
         curvature: Curvature
         if isinstance(self.summary, RowSummary):
             H, Y = self.summary.centred()
-            curvature, self._linear = FactoredCurvature(H), H.transposed_dot(Y).T
-            if summary.width <= _WORTH_A_SQUARE and options.ratios.any():
-                curvature = DenseCurvature((columns := H.toarray()).T @ columns)
+            self._covariances = H.transposed_dot(Y).T
+            if width <= _MAX_GRAM_WIDTH and options.ratios.any():
+                columns = H.toarray()
+                curvature = DenseCurvature(columns.T @ columns)
+            else:
+                curvature = FactoredCurvature(H)
         else:
-            products, width = self.summary.products / summary.total_weight, summary.width
-            curvature, self._linear = (
-                DenseCurvature(products[:width, :width].copy()),
-                products[width:, :width].copy(),
-            )
+            products = self.summary.products[:, :width]
+            self._covariances = products[width:] / summary.total_weight
+            curvature = DenseCurvature(products[:width] / summary.total_weight)
         self.solver = QuadraticSolver(curvature)
-        self.alpha_max = float(np.abs(self._linear).max())
-        self.last: dict[float, Floats] = {}
+        self.alpha_max = float(np.abs(self._covariances).max())
+        self.warm_starts: dict[float, Floats] = {}
         self.violation = 0.0
 
-    def solve(self, alpha: float, ratio: float) -> tuple[Floats, Floats]:
+    def solve(self, alpha: float, l1_ratio: float) -> tuple[Floats, Floats]:
+        """Return the coefficients, of shape (n_outputs, width), and the intercepts."""
         width = self.summary.width
-        penalty = Penalty(np.full(width, alpha * ratio), np.full(width, alpha * (1 - ratio)))
-        starts = self.last.get(ratio, np.zeros_like(self._linear))
-        limits = tolerance(self.alpha_max, self._options, alpha * ratio), self._options.max_iter
-        solved = [
-            self.solver.solve(linear, penalty, start, *limits)
-            for linear, start in zip(self._linear, starts, strict=True)
+        penalty = Penalty(np.full(width, alpha * l1_ratio), np.full(width, alpha * (1 - l1_ratio)))
+        starts = self.warm_starts.get(l1_ratio, np.zeros_like(self._covariances))
+        tolerance = stopping_tolerance(self.alpha_max, self._options, l1=alpha * l1_ratio)
+        by_output = [
+            self.solver.solve(covariances, penalty, start, tolerance, self._options.max_iter)
+            for covariances, start in zip(self._covariances, starts, strict=True)
         ]
-        coef = self.last[ratio] = np.array([coef for coef, _ in solved])
-        self.violation = max(violation for _, violation in solved)
+        coef, violations = map(np.array, zip(*by_output, strict=True))
+        self.warm_starts[l1_ratio] = coef
+        self.violation = violations.max()
         return coef, self.summary.mean[width:] - coef @ self.summary.mean[:width]
+
+    def gcv_error(self, alpha: float, l1_ratio: float) -> float:
+        """Solve for this penalty, and return its error by generalised cross-validation (GCV).
+
+        An output's degrees of freedom are those of a ridge regression on the columns that it uses.
+        """
+        coef, intercept = self.solve(alpha, l1_ratio)
+        degrees_of_freedom = np.ones(len(coef))  # Each output has its intercept.
+        for output, weights in enumerate(coef):
+            if weights.any():
+                spectrum = decompose(self.summary.columns(np.flatnonzero(weights)))
+                filters = spectrum.filters(np.array([alpha * (1 - l1_ratio)]))
+                degrees_of_freedom[output] += spectrum.values @ filters[:, 0]
+        error = self.summary.squared_error(coef, intercept) / self.summary.total_weight
+        return float(gcv_error(np.array(error), degrees_of_freedom.mean(), self.summary.n_rows))
 
 
 class ElasticNet(SummarySolver):
+    """The solver for squared loss with an L1 term, and for ridge that is validated on folds."""
+
     @staticmethod
     def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
         return not options.iterative
 
     def fit(self, rows: Rows, layer: Layer) -> Readout:
-        options, splitter = self.options, self.splitter
+        """Return the read-out from one pass. Its penalty is cross-validated, unless fixed."""
+        splitter = self.splitter
         if splitter is None:
             return self.solve(summarise(rows, layer, self.name))
+        l1_ratios = self.options.ratios
         summary, folds = self.summarise_splits(rows, layer, splitter)
-        splits, trains, tests = zip(*folds, strict=True)
-        whole, problems = _Problem(summary, options), [_Problem(train, options) for train in trains]
-        tests = tuple(map(_products, tests))
-        del folds, trains
+        splits, trainings, validations = zip(*folds, strict=True)
+        final_problem = _SummaryProblem(summary, self.options)
+        fold_problems = [_SummaryProblem(training, self.options) for training in trainings]
+        validations = tuple(map(_without_qr, validations))
+        validation_weight = sum(validation.total_weight for validation in validations)
+        del folds, trainings  # This frees any QR factors, which are no longer needed.
 
-        def validate(alpha: float) -> tuple[Floats, list[list[tuple[Floats, Floats]]]]:
-            fits = [
-                list(pool.map(methodcaller("solve", alpha, r), problems)) for r in options.ratios
-            ]
-            errors = [
-                sum(t.squared_error(*fit) for t, fit in zip(tests, own, strict=True))
-                for own in fits
-            ]
-            return np.array(errors) / sum(test.total_weight for test in tests), fits
+        def validate(alpha: float) -> tuple[Floats, dict[float, list[tuple[Floats, Floats]]]]:
+            """Return each l1_ratio's validation loss, and its coef and intercept in each fold."""
+            errors = []
+            fits = {}
+            for l1_ratio in l1_ratios:
+                solve = methodcaller("solve", alpha, l1_ratio)
+                fits[l1_ratio] = list(threads.map(solve, fold_problems))
+                pairs = zip(validations, fits[l1_ratio], strict=True)
+                errors.append(sum(validation.squared_error(*fit) for validation, fit in pairs))
+            return np.array(errors) / validation_weight, fits
 
-        with one_core(), ThreadPoolExecutor(local_threads()) as pool:
-            choice, fits = walk(validate, options, whole.alpha_max, _PER_DECADE, splitter.criterion)
-        chosen = fits[options.ratios.tolist().index(choice.l1_ratio)]
-        coef, intercept = map(np.array, zip(*chosen, strict=True))
-        whole.last[choice.l1_ratio] = coef[0]
-        readout = self._finish(whole, summary, choice)
-        return replace(readout, folds=Folds(splitter, splits, coef, intercept))
+        with one_core(), ThreadPoolExecutor(local_threads()) as threads:
+            choice, fits = choose_on_path(
+                validate,
+                self.options,
+                final_problem.alpha_max,
+                _ALPHAS_PER_DECADE,
+                splitter.criterion,
+            )
+        coefs, intercepts = map(np.array, zip(*fits[choice.l1_ratio], strict=True))
+        final_problem.warm_starts[choice.l1_ratio] = coefs[0]
+        readout = self._final_readout(final_problem, summary, choice)
+        return replace(readout, folds=Folds(splitter, splits, coefs, intercepts))
 
     def solve(self, summary: Summary) -> Readout:
-        options, problem = self.options, _Problem(summary, self.options)
+        """Return the read-out from a summary alone. Any choice among penalties is made by GCV."""
+        options = self.options
+        problem = _SummaryProblem(summary, options)
+
+        def estimate(alpha: float) -> tuple[Floats, dict[float, Floats]]:
+            errors = [problem.gcv_error(alpha, l1_ratio) for l1_ratio in options.ratios]
+            return np.array(errors), dict(problem.warm_starts)
+
         if options.fixed:
             choice = Choice.given(options.alpha, options.l1_ratio)
+            # Stronger penalties lead up to it, since weights then enter a few at a time.
             alphas = descending_alphas(problem.alpha_max, options.ratios, per_decade=2)
             for alpha in alphas[alphas > choice.alpha]:
                 problem.solve(alpha, choice.l1_ratio)
-            return self._finish(problem, summary, choice)
+        else:
+            choice, problem.warm_starts = choose_on_path(
+                estimate, options, problem.alpha_max, _ALPHAS_PER_DECADE, "gcv"
+            )
+        return self._final_readout(problem, summary, choice)
 
-        def estimate(alpha: float) -> tuple[Floats, dict[float, Floats]]:
-            return np.array([_gcv(problem, alpha, r) for r in options.ratios]), dict(problem.last)
-
-        choice, problem.last = walk(estimate, options, problem.alpha_max, _PER_DECADE, "gcv")
-        return self._finish(problem, summary, choice)
-
-    def _finish(self, problem: _Problem, summary: Summary, choice: Choice) -> Readout:
+    def _final_readout(self, problem: _SummaryProblem, summary: Summary, choice: Choice) -> Readout:
+        """Solve for the chosen penalty, and return the read-out, which keeps the summary."""
         problem.solver.n_iter = 0
         coef, intercept = problem.solve(choice.alpha, choice.l1_ratio)
-        limit = tolerance(problem.alpha_max, self.options, choice.alpha * choice.l1_ratio)
-        check_convergence(problem.violation, limit, problem.alpha_max, self.options)
+        l1 = choice.alpha * choice.l1_ratio
+        tolerance = stopping_tolerance(problem.alpha_max, self.options, l1)
+        warn_unless_converged(problem.violation, tolerance, problem.alpha_max, self.options)
         n_iter = max(problem.solver.n_iter, 1)
-        return Readout(
-            coef, intercept, choice, form_of(summary), summary.width, n_iter, summary=summary
-        )
+        return Readout(coef, intercept, choice, form_of(summary), summary.width, n_iter, summary)
 
 
-def _gcv(problem: _Problem, alpha: float, ratio: float) -> float:
-    """GCV with the degrees of freedom of ridge regression on each output's non-zero weights."""
-    coef, intercept = problem.solve(alpha, ratio)
-    summary, freedom = problem.summary, np.ones(len(coef))
-    for output, weights in enumerate(coef):
-        if weights.any():
-            spectrum = decompose(summary.columns(np.flatnonzero(weights)))
-            freedom[output] += (
-                spectrum.values @ spectrum.filters(np.array([alpha * (1 - ratio)]))[:, 0]
-            )
-    error = summary.squared_error(coef, intercept) / summary.total_weight
-    return float(gcv_error(np.array(error), freedom.mean(), summary.n_rows))
-
-
-def _products(summary: Summary) -> Gram | RowSummary:
+def _without_qr(summary: Summary) -> Gram | RowSummary:
+    """Return a summary that is a QR factor as cross-products, and any other as it is."""
     return summary.gram() if isinstance(summary, TSQRFactor) else summary

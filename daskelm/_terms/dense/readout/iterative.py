@@ -1,7 +1,21 @@
-"""The solvers that read the rows once per iteration: Newton's method and distributed APG."""
+"""Newton's method and distributed APG: the solvers that read all rows once per iteration.
+
+They fit the linear read-out of H, the hidden layer's output, under any loss with an elastic-net
+penalty (paper 2, section 3, equation 6). The accelerated proximal gradient method (APG) is that
+paper's solver. In each *pass*, Dask's tasks add up the loss and its gradient over their blocks of
+rows. The client then takes a step.
+
+Some passes also measure the *curvature*, which is the loss's Hessian or an approximation of it. The
+two solvers differ only in the *form* that they give it; `PassRequest` lists the forms. This file
+chooses the form, estimates the cost and cross-validates the penalty. `Descent` takes the steps.
+
+A *model* here is one set of coefficients. Cross-validation trains one for each split of the rows
+and each l1_ratio, all in the same passes. ``alpha_max`` is the largest entry of the gradient at
+zero weights. A point's *violation* is the largest entry of the objective's smallest subgradient,
+which is zero at the optimum.
+"""
 
 import math
-import sys
 from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property
@@ -9,6 +23,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import setting
 from daskelm._data.split.splitters import Split, Splitter
@@ -19,58 +34,82 @@ from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.iteration import Descent
 from daskelm._terms.dense.readout.options import ReadoutOptions
-from daskelm._terms.dense.readout.path import check_convergence, tolerance, walk
-from daskelm._terms.dense.readout.sampled_hessian import sample_size
+from daskelm._terms.dense.readout.path import (
+    choose_on_path,
+    stopping_tolerance,
+    warn_unless_converged,
+)
+from daskelm._terms.dense.readout.sampled_hessian import FLOAT32_NOISE, sample_size
 from daskelm._terms.dense.readout.solver import Choice, Folds, Readout, Solver
 
-_PER_DECADE = 2  # each candidate costs passes
-# A candidate is solved until this share of its starting violation is left, which is enough to
-# rank it. Only the winner is solved to the tolerance.
-_ROUGH = 0.03
-_L1_STRIDE = 10  # between the L1 terms that lead to a weak one; each costs a few passes
-_FLOAT32_TOL = 1e-5  # its gradients are no finer
-# Beyond this many coefficients, the exact multiclass Hessian costs more than the passes it saves.
+_ALPHAS_PER_DECADE = 2  # Each candidate costs passes.
+# A candidate is solved until this share of its first violation is left, which is enough to rank it.
+_CANDIDATE_VIOLATION_SHARE = 0.03
+# The user's candidates may lie close together, so they go on to this share of alpha * alpha_max.
+_GIVEN_CANDIDATE_TOLERANCE = 1e-2
+_L1_STEP_FACTOR = 10  # A weak L1 term is reached by such steps, each of which costs a few passes.
+_MIN_HOLDOUT_ROWS = 5000  # With so many rows, one split validates well enough.
+
+# With more coefficients, the exact Hessian of several classes costs more than the passes it saves.
 _LARGEST_HESSIAN = 2600
-# A model is trained per split. With this many rows, one split judges well enough.
-_ROWS_FOR_HOLDOUT = 5000
-_CURVATURE_BYTES = 2**28
-_BY_BLOCKS = 4  # times the usual passes, when an L1 term meets a Hessian that is too large
-_WORKING_BYTES = 2**26  # for all working sets, if blocks take less: about the largest Hessian
-_RANKS = 8, 256  # of a sketch; a higher one costs more per pass than it saves in passes
-_SKETCH_COPIES = 4  # the probes, the sketch, and two to decompose it
-_POINT_COPIES = 80  # of the coefficients: L-BFGS's history, and the points of one pass
-_EVERY_ROW = Split(np.ones(1, bool), np.zeros(1, bool))
+_MAX_CURVATURE_BYTES = 2**28  # This is for all splits together.
+_WORKING_SET_BYTES = 2**26  # Working sets may always take so much, about the largest exact Hessian.
+_MIN_SKETCH_RANK = 8
+_MAX_SKETCH_RANK = 256  # A higher rank would cost more per pass than it saves in passes.
+
+# These figures serve the estimate of the cost.
+_CURVATURE_COPIES = 4  # For a sketch, these are its probes, itself, and two to decompose it.
+_COEF_COPIES = 80  # These are L-BFGS's history, and the points of one pass.
+_PRODUCTS_PER_COEFFICIENT = 4  # A pass finds a row's scores and gradient, at about two points.
+_WORKING_SET_PASS_FACTOR = 4  # With working sets, a fit takes this many times the usual passes.
+
+_ALL_ROWS_TRAIN = Split(np.ones(1, bool), np.zeros(1, bool))
 
 
-class _Iterative(Solver):
-    # The usual number of passes, for a fixed penalty and for a path. The data decides.
-    usual_passes: ClassVar[tuple[int, int]]
+class _IterativeSolver(Solver):
+    """The base of the two solvers. A subclass says how the curvature is measured."""
+
+    # These are typical. The true number of passes depends on the data.
+    passes_for_one_penalty: ClassVar[int]
+    passes_for_path: ClassVar[int]
 
     @property
     @abstractmethod
     def _form(self) -> str:
-        """The form in which tasks return the curvature."""
+        """The form of the curvature."""
+
+    @abstractmethod
+    def _rank(self, n_splits: int) -> int:
+        """Return `Descent.max_rank`, which limits the curvature's size, for so many splits."""
 
     @abstractmethod
     def _curvature_bytes(self, n_splits: int) -> int:
-        """Of one split's curvature, when it is one of so many."""
-
-    def _rank(self, n_splits: int) -> int:
-        return 0
+        """Return the memory for one split's curvatures, if there are so many splits."""
 
     @property
     def _n_blocks(self) -> int:
-        """How many curvatures one model has."""
+        """The number of diagonal blocks in a model's Hessian. With squared loss, all are one."""
         return 1 if self.options.objective.quadratic else self.size.n_outputs
+
+    @property
+    def _block_size(self) -> int:
+        """The number of coefficients of one output, with its intercept."""
+        return self.size.width + 1
+
+    @property
+    def _has_working_sets(self) -> bool:
+        """Whether the exact Hessian will be measured for the coefficients that are in use."""
+        return self._form == "blocks" and bool(self.options.ratios.any())
 
     @cached_property
     def _affordable_splitter(self) -> Splitter | None:
+        """The splitter, cut down to one split if that is enough or if all would be too large."""
         if self.splitter is None:
             return None
         n_splits = len(self.splitter.splits)
-        many_rows = (self.size.n_rows or 0) - self.size.n_shaping >= _ROWS_FOR_HOLDOUT
-        too_large = n_splits * self._curvature_bytes(n_splits) > _CURVATURE_BYTES
-        return self.splitter.once() if many_rows or too_large else self.splitter
+        has_many_rows = (self.size.n_rows or 0) - self.size.n_shaping_rows >= _MIN_HOLDOUT_ROWS
+        is_too_large = n_splits * self._curvature_bytes(n_splits) > _MAX_CURVATURE_BYTES
+        return self.splitter.once() if has_many_rows or is_too_large else self.splitter
 
     @property
     def _n_splits(self) -> int:
@@ -78,133 +117,177 @@ class _Iterative(Solver):
 
     @property
     def cost(self) -> Cost:
-        size, n_splits = self.size, self._n_splits
-        curvature = n_splits * self._curvature_bytes(n_splits)
-        n_scores = n_splits * len(self.options.ratios) * size.n_outputs
-        points = _POINT_COPIES * 8 * (size.width + 1) * n_scores
-        # A task holds a batch, its curvature and the sum so far; one that adds, its operands too.
-        copies = 1 if self._form == "rows" else 4 + setting("fan-in")
-        passes = self.usual_passes[not self.options.fixed]
-        if self._form == "blocks" and self.options.ratios.any():
-            passes *= _BY_BLOCKS
-        products = size.dense_width * (
-            4 * n_scores + size.dense_width * (self._form in ("full", "blocks"))
+        """The estimated passes, work and memory of `fit`."""
+        size = self.size
+        n_splits = self._n_splits
+        n_scores = n_splits * len(self.options.ratios) * size.n_outputs  # for each row
+        passes = self.passes_for_one_penalty if self.options.fixed else self.passes_for_path
+        if self._has_working_sets:
+            passes *= _WORKING_SET_PASS_FACTOR
+        products_per_column = _PRODUCTS_PER_COEFFICIENT * n_scores
+        if self._form in ("full", "blocks"):
+            products_per_column += size.dense_width
+
+        curvature_bytes = n_splits * self._curvature_bytes(n_splits)
+        coef_bytes = FLOAT_BYTES * self._block_size * n_scores
+        # A task holds a batch, its curvature and the sum so far. One that adds holds its operands.
+        task_copies = 1 if self._form == "rows" else _CURVATURE_COPIES + setting("fan-in")
+        return Cost(
+            passes=passes,
+            products=passes * size.dense_width * products_per_column,
+            task_bytes=streaming_bytes() + task_copies * curvature_bytes,
+            client_bytes=(
+                size.weight_bytes + _COEF_COPIES * coef_bytes + _CURVATURE_COPIES * curvature_bytes
+            ),
         )
-        client = size.weight_bytes + points + _SKETCH_COPIES * curvature
-        return Cost(passes, passes * products, streaming_bytes() + copies * curvature, client)
 
     def fit(self, rows: Rows, layer: Layer) -> Readout:
-        options, single = self.options, layer.dtype == "float32"
-        if single:
-            options = replace(options, tol=max(options.tol, _FLOAT32_TOL))
+        """Return the read-out, with its penalty cross-validated unless the user has fixed it."""
+        options = self.options
+        is_float32 = layer.dtype == "float32"
+        if is_float32:  # Its gradients are too rough for a tighter tolerance.
+            options = replace(options, tol=max(options.tol, FLOAT32_NOISE))
         splitter = self._affordable_splitter
-        rows, whole = (
-            (rows.apply(splitter.assign), splitter.whole) if splitter else (rows, _EVERY_ROW)
+        descent = Descent(
+            rows=rows.apply(splitter.assign) if splitter else rows,
+            layer=layer,
+            options=options,
+            splits=[splitter.whole if splitter else _ALL_ROWS_TRAIN],
+            form=self._form,
+            max_rank=self._rank(self._n_splits),
         )
-        final = Descent(rows, layer, options, [whole], self._form, self._rank(self._n_splits))
+
         folds = None
         if splitter:
-            choice, fits, alpha_max = self._cross_validate(final, splitter)
-            folds = Folds(splitter, splitter.splits, fits[..., :-1], fits[..., -1])
-            (point,) = final.evaluate([fits[:1]], measure=True)
+            choice, coefs, alpha_max = self._cross_validate(descent, splitter)
+            folds = Folds(splitter, splitter.splits, coefs[..., :-1], coefs[..., -1])
+            (point,) = descent.evaluate([coefs[:1]], measure_curvature=True)
         else:
             choice = Choice.given(options.alpha, options.l1_ratio)
-            point = final.null_model(self.size.n_outputs)
+            point = descent.null_model(self.size.n_outputs)
             alpha_max = _alpha_max(point)
-        penalty = _penalty(point, choice.alpha, np.array([choice.l1_ratio]))
-        limit = tolerance(alpha_max, options, 0.0 if single else choice.alpha * choice.l1_ratio)
-        if self._form == "blocks" and penalty.l1.any() and not splitter:
-            # Straight from zero nearly every coefficient would enter, too many for a working set.
-            l1 = alpha_max / _L1_STRIDE
-            while (l1 := l1 / _L1_STRIDE) > max(penalty.l1.max(), limit):
-                point = final.solve(point, replace(penalty, l1=l1 * (penalty.l1 > 0)), l1)
-        point = final.solve(point, penalty, limit)
-        check_convergence(point.violation(penalty), limit, alpha_max, options)
-        coef, intercept = point.coef[0, :, :-1], point.coef[0, :, -1]
-        fitted = coef.copy(), intercept.copy(), choice, self.name, layer.width, final.n_iter
-        return Readout(*fitted, folds=folds)
 
-    def _cross_validate(self, like: Descent, splitter: Splitter) -> tuple[Choice, Floats, float]:
-        """Walk down the alphas with all ratios and splits at once. Also returns the winners."""
-        options, n_outputs = like.options, self.size.n_outputs
-        n_ratios, n_splits = len(options.ratios), len(splitter.splits)
-        descent = replace(like, splits=splitter.splits * n_ratios)
-        point = descent.null_model(n_outputs)
+        penalty = _penalty(point, choice.alpha, np.array([choice.l1_ratio]))
+        l1 = choice.alpha * choice.l1_ratio
+        tolerance = stopping_tolerance(alpha_max, options, l1=0.0 if is_float32 else l1)
+        if self._has_working_sets and l1 and not splitter:
+            # Straight from zero, nearly every coefficient would enter: too many for a working set.
+            stronger_l1 = alpha_max / _L1_STEP_FACTOR**2
+            while stronger_l1 > max(l1, tolerance):
+                stronger = replace(penalty, l1=np.where(penalty.l1, stronger_l1, 0))
+                point = descent.solve(point, stronger, tolerance=stronger_l1)
+                stronger_l1 /= _L1_STEP_FACTOR
+        point = descent.solve(point, penalty, tolerance)
+        warn_unless_converged(point.violation(penalty), tolerance, alpha_max, options)
+        return Readout(
+            coef=point.coef[0, :, :-1].copy(),
+            intercept=point.coef[0, :, -1].copy(),
+            choice=choice,
+            solver=self.name,
+            width=layer.width,
+            n_iter=descent.n_passes,
+            folds=folds,
+        )
+
+    def _cross_validate(
+        self, template: Descent, splitter: Splitter
+    ) -> tuple[Choice, Floats, float]:
+        """Return the best penalty, each split's coefficients at that penalty, and alpha_max.
+
+        The models descend as ``template`` would. They are ordered by l1_ratio, and then by split.
+        """
+        options = template.options
+        l1_ratios = options.ratios
+        n_splits = len(splitter.splits)
+        descent = replace(template, splits=splitter.splits * len(l1_ratios))
+        point = descent.null_model(self.size.n_outputs)
         alpha_max = _alpha_max(point)
-        if not point.test_weight.any():
+        if not point.validation_weight.any():
             raise UserError("Cross-validation found no row to hold out.", "Fix `alpha`.")
 
         def validate(alpha: float) -> tuple[Floats, Floats]:
+            """Descend to this alpha, and return each l1_ratio's loss and all coefficients."""
             nonlocal point
-            penalty = _penalty(point, alpha, np.repeat(options.ratios, n_splits))
-            # Given candidates may lie close together, and need finer solutions to rank them.
-            given = options.alphas is not None
-            rough = 1e-2 * alpha * alpha_max if given else _ROUGH * point.violation(penalty)
-            point = descent.solve(point, penalty, max(rough, tolerance(alpha_max, options)))
-            loss, weight = (
-                sums.reshape(n_ratios, n_splits).sum(axis=1)
-                for sums in (point.test_loss, point.test_weight)
-            )
-            return options.objective.validation_loss(loss / weight, n_outputs), point.coef
+            penalty = _penalty(point, alpha, np.repeat(l1_ratios, n_splits))
+            if options.alphas is None:
+                tolerance = _CANDIDATE_VIOLATION_SHARE * point.violation(penalty)
+            else:
+                tolerance = _GIVEN_CANDIDATE_TOLERANCE * alpha * alpha_max
+            tolerance = max(tolerance, stopping_tolerance(alpha_max, options))
+            point = descent.solve(point, penalty, tolerance)
+            losses = point.validation_loss.reshape(-1, n_splits).sum(axis=1)
+            losses /= point.validation_weight.reshape(-1, n_splits).sum(axis=1)
+            return options.objective.validation_loss(losses, self.size.n_outputs), point.coef
 
-        choice, coef = walk(validate, options, alpha_max, _PER_DECADE, splitter.criterion)
-        first = n_splits * options.ratios.tolist().index(choice.l1_ratio)
-        return choice, coef[first : first + n_splits], alpha_max
+        choice, coefs = choose_on_path(
+            validate, options, alpha_max, _ALPHAS_PER_DECADE, splitter.criterion
+        )
+        first = n_splits * l1_ratios.tolist().index(choice.l1_ratio)
+        return choice, coefs[first : first + n_splits], alpha_max
 
 
-class Newton(_Iterative):
-    """Steps by the whole curvature; if that is too large, by sampled rows or a matrix per class."""
+class Newton(_IterativeSolver):
+    """Newton's method, which approximates the Hessian only if classes make it too large."""
 
     name = "newton"
-    usual_passes = 10, 45
+    passes_for_one_penalty = 10
+    passes_for_path = 45
 
     @staticmethod
     def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
         return True
 
     @property
+    def _is_softmax(self) -> bool:
+        """Whether there are several classes, so that the Hessian has blocks off its diagonal."""
+        return self.options.objective.is_softmax(self.size.n_outputs)
+
+    @property
     def _form(self) -> str:
         if self.size.few_rows:
             return "rows"
-        too_large = self._n_blocks * (self.size.width + 1) > _LARGEST_HESSIAN
-        if not (self._coupled and too_large):
+        if not self._is_softmax or self._n_blocks * self._block_size <= _LARGEST_HESSIAN:
             return "full"
-        # With more classes than columns, a sample's probabilities would outgrow its rows.
-        by_blocks = self.options.ratios.any() or self._n_blocks > self.size.width
-        return "blocks" if by_blocks else "sample"
+        # With more classes than columns, a sample's probabilities would be larger than its rows.
+        if self.options.ratios.any() or self._n_blocks > self.size.width:
+            return "blocks"
+        return "sample"
 
     def _rank(self, n_splits: int) -> int:
-        if self._form == "blocks" and self.options.ratios.any():
-            return math.isqrt(n_splits * self._curvature_bytes(n_splits) // 8)
-        n_coefficients = self._n_blocks * (self.size.width + 1)
-        return sample_size(n_coefficients) if self._form == "sample" else 0
-
-    @property
-    def _coupled(self) -> bool:
-        return self.options.objective.is_softmax(self.size.n_outputs)
+        if self._has_working_sets:
+            return math.isqrt(n_splits * self._curvature_bytes(n_splits) // FLOAT_BYTES)
+        return sample_size(self._n_blocks * self._block_size) if self._form == "sample" else 0
 
     def _curvature_bytes(self, n_splits: int) -> int:
+        """Return the memory for one split's curvatures, if there are so many splits."""
         n_matrices = self._n_blocks * len(self.options.ratios)
         if self._form == "rows":
-            return self.size.row_bytes * n_matrices
-        if self._form == "full" and self._coupled:
-            n_matrices *= self._n_blocks
-        if self._form == "sample":  # the splits share the rows, and each has its blocks
-            n_rows = min(self._rank(n_splits), self.size.n_rows or sys.maxsize)
-            width = self.size.width + 1
-            return 4 * width * max(n_rows // n_splits, 2 * width * n_matrices)
-        n_bytes = 8 * (self.size.width + 1) ** 2 * n_matrices
-        if self._form == "blocks" and self.options.ratios.any():
-            return max(n_bytes, min(n_bytes * self._n_blocks, _WORKING_BYTES // n_splits))
-        return n_bytes
+            return n_matrices * self.size.row_bytes
+        block_bytes = n_matrices * FLOAT_BYTES * self._block_size**2
+        hessian_bytes = self._n_blocks * block_bytes if self._is_softmax else block_bytes
+        if self._form == "full":
+            return hessian_bytes
+        if self._form == "sample":  # The splits share the sampled rows, but each has its blocks.
+            n_rows = self._rank(n_splits)
+            n_rows = min(n_rows, self.size.n_rows or n_rows)
+            row_bytes = np.dtype(np.float32).itemsize * self._block_size
+            return max(n_rows // n_splits * row_bytes, block_bytes)
+        if self._has_working_sets:
+            return max(block_bytes, min(hessian_bytes, _WORKING_SET_BYTES // n_splits))
+        return block_bytes
 
 
-class Apg(_Iterative):
-    """Steps by a sketch of the curvature, so that memory grows only with the width."""
+class DistributedAPG(_IterativeSolver):
+    """Paper 2's APG, with a low-rank sketch of the Hessian as its preconditioner.
+
+    It holds no square matrix, so its memory grows only in proportion to the width of H. The
+    iteration itself (the paper's equations 7 and 8) is `daskelm._math.optimise.apg_lbfgs.apg`.
+    """
 
     name = "apg"
-    usual_passes = 40, 180
-    leaner = "Use fewer neurons or threads."
+    passes_for_one_penalty = 40
+    passes_for_path = 180
+    memory_advice = "Use fewer neurons or threads."
     _form = "sketch"
 
     @staticmethod
@@ -212,22 +295,25 @@ class Apg(_Iterative):
         return options.solver == "apg"
 
     def _rank(self, n_splits: int) -> int:
-        affordable = _CURVATURE_BYTES // (_SKETCH_COPIES * n_splits * self._bytes_per_rank)
-        return min(int(np.clip(affordable, *_RANKS)), self.size.width + 1)
+        affordable = _MAX_CURVATURE_BYTES // (_CURVATURE_COPIES * n_splits * self._bytes_per_rank)
+        return min(max(affordable, _MIN_SKETCH_RANK), _MAX_SKETCH_RANK, self._block_size)
 
     def _curvature_bytes(self, n_splits: int) -> int:
         return self._rank(n_splits) * self._bytes_per_rank
 
     @property
     def _bytes_per_rank(self) -> int:
-        return 8 * (self.size.width + 1) * self._n_blocks * len(self.options.ratios)
+        return FLOAT_BYTES * self._block_size * self._n_blocks * len(self.options.ratios)
 
 
 def _alpha_max(null_model: Point) -> float:
+    """Return the largest gradient in any weight, at the models that have only intercepts."""
     return float(np.abs(null_model.gradient[..., :-1]).max())
 
 
-def _penalty(point: Point, alpha: float, ratios: Floats) -> Penalty:
+def _penalty(point: Point, alpha: float, l1_ratios: Floats) -> Penalty:
+    """Return the penalty for the point's models, which have one l1_ratio each."""
     strength = np.full(point.coef.shape, alpha)
-    strength[..., -1] = 0
-    return Penalty(strength * ratios[:, None, None], strength * (1 - ratios)[:, None, None])
+    strength[..., -1] = 0  # Intercepts are not penalised.
+    l1_shares = l1_ratios[:, None, None]
+    return Penalty(l1=strength * l1_shares, l2=strength * (1 - l1_shares))

@@ -1,4 +1,4 @@
-"""The read-out's parameters, checked, and what follows from them before any data is read."""
+"""The user's parameters for the read-out, which are checked before any data is read."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,16 @@ from daskelm._math.losses.base import Loss
 
 @dataclass(frozen=True)
 class ReadoutOptions:
+    """The estimators' parameters for the read-out. Invalid ones raise an `OptionError`.
+
+    The penalty is that of scikit-learn's ``ElasticNet``, with the strength ``alpha`` and the share
+    ``l1_ratio`` for its L1 term. Either may list several candidates, among which the ``criterion``
+    chooses: leave-one-out ("loo"), generalised cross-validation ("gcv") or folds ("kfold").
+
+    ``fitted_loss`` is not the user's, and is not stored. It is the loss with any parameters that
+    the fit has estimated from the rows, such as Huber's threshold.
+    """
+
     alpha: Any = "auto"
     l1_ratio: Any = 0.0
     criterion: str = "auto"
@@ -23,32 +33,39 @@ class ReadoutOptions:
     tol: float = 1e-6
     loss: str = "squared_error"
     power: float = 1.5
-    fitted_loss: Loss | None = None  # the loss as a fit has adapted it to the rows; not stored
+    fitted_loss: Loss | None = None
 
     def __post_init__(self) -> None:
+        """Check each parameter, and then their combinations."""
         check_choice("criterion", self.criterion, ("auto", "loo", "gcv", "kfold"))
         check_choice("solver", self.solver, ("auto", "gram", "qr", "apg", "newton"))
         check_choice("loss", self.loss, tuple(LOSSES))
         check_whole("max_iter", self.max_iter)
         if not (is_real(self.tol) and self.tol >= 0):
             raise OptionError(f"`tol` must be a number that is not negative, not {self.tol!r}.")
-        _ = self.alphas, self.ratios
+        _ = self.alphas, self.ratios  # Reading these properties checks them.
         if not self.objective.quadratic and self.solver in ("gram", "qr"):
             raise OptionError(
                 f"`solver={self.solver!r}` serves squared loss only. "
                 "Use `solver='newton'` or `solver='apg'`."
             )
-        inexact = "an L1 term" if self.ratios.any() else None
-        inexact = inexact if self.objective.quadratic else self.objective.words
-        inexact = inexact or (f"`solver={self.solver!r}`" if self.iterative else None)
-        if inexact and self.criterion in ("loo", "gcv"):
+
+        # Leave-one-out errors have a closed form only for ridge regression that is solved directly.
+        obstacle = None
+        if not self.objective.quadratic:
+            obstacle = self.objective.words
+        elif self.ratios.any():
+            obstacle = "an L1 term"
+        elif self.iterative:
+            obstacle = f"`solver={self.solver!r}`"
+        if obstacle and self.criterion in ("loo", "gcv"):
             raise OptionError(
-                f"`criterion={self.criterion!r}` does not work with {inexact}. "
+                f"`criterion={self.criterion!r}` does not work with {obstacle}. "
                 "Use `criterion='kfold'`."
             )
         if self.neuron_step is not None:
             check_whole("neuron_step", self.neuron_step)
-            if inexact or not self.fixed or self.criterion in ("gcv", "kfold"):
+            if obstacle or not self.fixed or self.criterion in ("gcv", "kfold"):
                 raise OptionError(
                     "neuron_step picks a size by leave-one-out error, so it needs one fixed alpha "
                     "(`alpha=0` is the paper's), squared loss, `l1_ratio=0` and "
@@ -57,11 +74,12 @@ class ReadoutOptions:
 
     @property
     def objective(self) -> Loss:
+        """The loss to minimise, as an object."""
         return self.fitted_loss or make_loss(self.loss, power=self.power)
 
     @property
     def alphas(self) -> Floats | None:
-        """The candidates, or ``None`` if they are to come from the data."""
+        """The candidates for ``alpha``, or ``None`` if they are to come from the data."""
         if isinstance(self.alpha, str) and self.alpha == "auto":
             return None
         return check_numbers(
@@ -70,20 +88,22 @@ class ReadoutOptions:
 
     @property
     def ratios(self) -> Floats:
+        """The candidates for ``l1_ratio``."""
         return check_numbers("l1_ratio", self.l1_ratio, 1, "one or more numbers from 0 to 1")
 
     @property
     def fixed(self) -> bool:
-        """Whether there is one penalty, and so nothing to choose."""
+        """Whether ``alpha`` and ``l1_ratio`` are single numbers, so there is nothing to choose."""
         return is_real(self.alpha) and is_real(self.l1_ratio)
 
     @property
     def iterative(self) -> bool:
+        """Whether the solver reads the rows once per iteration, rather than summarising them."""
         return not self.objective.quadratic or self.solver in ("apg", "newton")
 
     @property
     def validation(self) -> str | None:
-        """The criterion to use, if any."""
+        """The ``criterion`` with "auto" resolved, or ``None`` if there is nothing to validate."""
         if self.criterion != "auto":
             return self.criterion
         if self.fixed and self.neuron_step is None:

@@ -1,4 +1,13 @@
-"""What every solver of the read-out offers, and what it returns."""
+"""The read-out, and what all its solvers have in common.
+
+The hidden layer turns rows into a matrix H. The *read-out* is the linear map from H to the scores,
+``H @ coef.T + intercept``, and is the only part of an ELM that is trained. It minimises ::
+
+    weighted mean loss + alpha * (l1_ratio * sum(|coef|) + (1 - l1_ratio) / 2 * sum(coef**2))
+
+A solver also chooses alpha and l1_ratio, if the user has not fixed them. For cross-validation it
+has a *splitter*, each of whose *splits* divides the rows into training and validation rows.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,22 +16,38 @@ from typing import ClassVar
 
 import numpy as np
 
+from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import require_memory
 from daskelm._data.split.splitters import Split, Splitter
 from daskelm._errors import UserError
 from daskelm._math.arrays import Floats
 from daskelm._terms.cost import Cost
+from daskelm._terms.dense.groups import MAX_DENSE_INPUTS
 from daskelm._terms.dense.layer import Layer
 from daskelm._terms.dense.readout.options import ReadoutOptions
 from daskelm._terms.dense.ridge.hth_tsqr import Summary
 
+_EXTRA_FLOATS_PER_NEURON = 16  # These allow for a neuron's bias, and for the work of drawing it.
+
 
 @dataclass(frozen=True)
 class Choice:
-    """The penalty, and the held-out losses, of shape (n_ratios, n_alphas), that it won among.
+    """The chosen penalty, and the candidates that it was chosen from.
 
-    Unless ``final``, those are the squared errors of a start, to which further terms were added.
+    Attributes
+    ----------
+    alpha, l1_ratio
+        The chosen values.
+    alphas
+        The candidates for alpha.
+    losses : array of shape (n_l1_ratios, n_alphas)
+        Each candidate's validation loss, or NaN if nothing was validated.
+    criterion
+        How those losses were found, such as "loo" or "kfold", or ``None``.
+    final
+        Whether they are the losses of the finished model. If further terms were added to it later,
+        they are only the squared errors of the ridge regression with which the fit started.
     """
 
     alpha: float
@@ -33,23 +58,27 @@ class Choice:
     final: bool = True
 
     @classmethod
-    def best(cls, alphas: Floats, ratios: Floats, losses: Floats, criterion: str) -> "Choice":
-        losses = np.broadcast_to(losses, (len(ratios), len(alphas))).copy()
-        # Ties go to the stronger penalty.
-        order = np.argsort(-alphas, kind="stable")
-        step, ratio = np.unravel_index(losses[:, order].T.argmin(), losses.T.shape)
-        return cls(float(alphas[order[step]]), float(ratios[ratio]), alphas, losses, criterion)
+    def best(cls, alphas: Floats, l1_ratios: Floats, losses: Floats, criterion: str) -> "Choice":
+        """Return the choice of the candidate with the least loss. Ties go to the larger alpha."""
+        losses = np.broadcast_to(losses, (len(l1_ratios), len(alphas))).copy()
+        descending = np.argsort(-alphas, kind="stable")
+        rank, ratio_index = np.unravel_index(losses.T[descending].argmin(), losses.T.shape)
+        alpha = float(alphas[descending[rank]])
+        return cls(alpha, float(l1_ratios[ratio_index]), alphas, losses, criterion)
 
     @classmethod
     def given(cls, alpha: float, l1_ratio: float) -> "Choice":
-        return cls(
-            float(alpha), float(l1_ratio), np.array([alpha], float), np.full((1, 1), np.nan), None
-        )
+        """Return the record of a penalty that the user has fixed."""
+        alphas = np.array([alpha], float)
+        return cls(float(alpha), float(l1_ratio), alphas, np.full((1, 1), np.nan), criterion=None)
 
 
 @dataclass(frozen=True)
 class Folds:
-    """The read-outs, one per split, by which the chosen penalty was judged."""
+    """The read-outs that cross-validation trained at the chosen penalty, one for each split.
+
+    ``coef`` has shape (n_splits, n_outputs, width), and ``intercept`` (n_splits, n_outputs).
+    """
 
     splitter: Splitter
     splits: Sequence[Split]
@@ -59,7 +88,26 @@ class Folds:
 
 @dataclass(frozen=True)
 class Readout:
-    """The linear map from H. ``width`` is how many of H's leading columns it may use."""
+    """A fitted read-out, and how it was found.
+
+    Attributes
+    ----------
+    coef : array of shape (n_outputs, n_columns_of_H)
+    intercept : array of shape (n_outputs,)
+    choice
+        Its penalty.
+    solver, n_iter
+        The solver's name, and its number of iterations.
+    width
+        How many leading columns of H it may use. That is all, unless the number of neurons was
+        chosen by validation.
+    summary
+        With squared loss, HᵀH and HᵀY of the training rows in some form. Updates and merges add to
+        it, and solve it again.
+    folds, factor
+        The read-outs of cross-validation, and the Cholesky factor of the penalised HᵀH, if the
+        solver made them. They serve the rest of the fit, and are not stored.
+    """
 
     coef: Floats
     intercept: Floats
@@ -68,94 +116,118 @@ class Readout:
     width: int
     n_iter: int = 1
     summary: Summary | None = None
-    # For the rest of the fit; not stored.
     folds: Folds | None = None
-    factor: Floats | None = None  # Cholesky's, if one penalty was solved by it
+    factor: Floats | None = None
 
     def scaled(self, factors: Floats) -> "Readout":
-        """Return the read-out of targets that are multiplied by a factor for each output."""
-        summary, folds = self.summary, self.folds
+        """Return the read-out for targets that are multiplied by a factor for each output."""
+        summary = self.summary
         if summary:
             summary = summary.recode(np.diag(factors), np.zeros(len(factors)))
+        folds = self.folds
         if folds:
-            coef, intercept = folds.coef * factors[:, None], folds.intercept * factors
-            folds = replace(folds, coef=coef, intercept=intercept)
-        coef, intercept = self.coef * factors[:, None], self.intercept * factors
-        return replace(self, coef=coef, intercept=intercept, summary=summary, folds=folds)
+            folds = replace(
+                folds, coef=folds.coef * factors[:, None], intercept=folds.intercept * factors
+            )
+        return replace(
+            self,
+            coef=self.coef * factors[:, None],
+            intercept=self.intercept * factors,
+            summary=summary,
+            folds=folds,
+        )
 
     def shifted(self, shifts: Floats) -> "Readout":
-        """Return a read-out that has no summary with a shift added to each output's scores."""
+        """Return the read-out with a shift added to each output. It must not have a summary."""
         folds = self.folds
         if folds:
             folds = replace(folds, intercept=folds.intercept + shifts)
         return replace(self, intercept=self.intercept + shifts, folds=folds)
 
     def require_finite(self) -> "Readout":
+        """Return this read-out, or raise an error if any of its weights is not finite."""
         if not (np.isfinite(self.coef).all() and np.isfinite(self.intercept).all()):
             raise overflow()
         return self
 
 
 def overflow() -> UserError:
+    """Return the error for a fit whose sums or weights are not finite."""
     return UserError("The fit overflowed. Rescale the targets or the weights.")
-
-
-_DENSE_INPUTS = 1024  # with more inputs than this, weights are sparse or are drawn over a few
 
 
 @dataclass(frozen=True)
 class Size:
-    """The size of a problem. ``dense_width`` leaves out the columns of H that stay sparse."""
+    """The dimensions by which a solver chooses its method and estimates its cost.
+
+    Attributes
+    ----------
+    n_rows
+        The number of rows, or ``None`` if they have not been counted yet.
+    n_inputs, n_outputs
+        The number of the hidden layer's inputs, and of scores per row.
+    width, dense_width
+        The number of columns of H, with and without those that can stay sparse.
+    n_shaping_rows
+        How many rows cannot be validation rows, because the layer was shaped to their targets.
+    """
 
     n_rows: int | None
     n_inputs: int
     width: int
     dense_width: int
     n_outputs: int
-    n_shaping: int = 0  # rows that cannot be held out
+    n_shaping_rows: int = 0
 
     @property
     def few_rows(self) -> bool:
+        """Whether H is known to have fewer rows than columns."""
         return self.n_rows is not None and self.n_rows < self.width
 
     @property
     def row_bytes(self) -> int:
-        """Of H and the rows' inner products."""
+        """The memory for solving from the rows themselves: H, HHᵀ and the targets."""
         n_rows = self.n_rows or 0
-        return 8 * n_rows * (self.dense_width + n_rows + self.n_outputs)
+        return FLOAT_BYTES * n_rows * (self.dense_width + n_rows + self.n_outputs)
 
     @property
     def weight_bytes(self) -> int:
-        """Of the layer's own weights, and of drawing them."""
-        return 8 * self.dense_width * (min(self.n_inputs, _DENSE_INPUTS) + 16)
+        """The memory for the hidden layer's weights. With very many inputs, those are sparse."""
+        per_neuron = min(self.n_inputs, MAX_DENSE_INPUTS) + _EXTRA_FLOATS_PER_NEURON
+        return FLOAT_BYTES * self.dense_width * per_neuron
 
 
 @dataclass(frozen=True)
 class Solver(ABC):
-    """A way to fit the read-out. ``splitter`` is how it validates, unless by a closed form."""
+    """A way to fit the read-out. ``splitter`` is ``None`` unless it is to cross-validate."""
 
     options: ReadoutOptions
     size: Size
     splitter: Splitter | None
-    leaner: ClassVar[str] = (
+    memory_advice: ClassVar[str] = (
         "Use fewer neurons or threads, or `solver='apg'`, which holds no square matrix."
     )
 
     @staticmethod
     @abstractmethod
-    def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool: ...
+    def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
+        """Return whether this kind of solver serves these options."""
 
     @property
     @abstractmethod
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The name under which users see the solver."""
 
     @property
     @abstractmethod
-    def cost(self) -> Cost: ...
+    def cost(self) -> Cost:
+        """The estimated passes, work and memory of `fit`."""
 
     @abstractmethod
-    def fit(self, rows: Rows, layer: Layer) -> Readout: ...
+    def fit(self, rows: Rows, layer: Layer) -> Readout:
+        """Return the read-out of this layer for these rows, with its penalty chosen."""
 
     def require_memory(self) -> None:
-        what = f"A layer of {self.size.width:,} columns with solver {self.name!r}"
-        require_memory(self.cost.task_bytes, self.cost.client_bytes, what, self.leaner)
+        """Raise an error, with `memory_advice`, if `fit` would need more memory than there is."""
+        subject = f"A layer of {self.size.width:,} columns with solver {self.name!r}"
+        require_memory(self.cost.task_bytes, self.cost.client_bytes, subject, self.memory_advice)
