@@ -1,34 +1,38 @@
-"""What the regressor and the classifier share."""
+"""What the regressor and the classifier share: fitting, updating, merging and saving.
+
+A *plain ELM* is a hidden layer with a linear *read-out*. With squared loss it keeps a *summary* of
+its rows, from which it can be updated and merged exactly. The *best model* is the default. It adds
+*tiles* and other sparse terms to a layer, and can be updated but as a rule not merged. A *frozen*
+layer was fitted elsewhere, and is used as it is.
+"""
 
 import os
+import posixpath
 import warnings
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, clone, is_classifier
+from sklearn.base import clone, is_classifier
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from daskelm._data.columns.columns import Columns
 from daskelm._data.rows.rows import Rows
-from daskelm._data.storage.locations import locate
+from daskelm._data.storage.locations import locate, without_query
+from daskelm._data.storage.staging import staged_file
 from daskelm._errors import DependenceWarning, UnavailableError, UserError, require
 from daskelm._estimators.arguments import (
     column_or_values,
-    offset_in,
-    rows_to_validate_on,
+    hidden_layer_of,
+    offsets_in,
+    settings_of,
+    validation_data,
     without_column,
 )
-from daskelm._estimators.common import note_inputs
-from daskelm._estimators.contributions import ContributionsMixin
-from daskelm._estimators.grids import rows_of
-from daskelm._estimators.hidden_layer import HiddenLayer
-from daskelm._estimators.leverage import LeverageMixin
-from daskelm._estimators.parameters import layer_named, settings_of
-from daskelm._estimators.predicting import PredictMixin
-from daskelm._estimators.results import ReportMixin
+from daskelm._estimators.fitted import FittedELM
+from daskelm._estimators.hidden_layer import HiddenLayer, set_input_attributes
 from daskelm._fit.assess import caveat
 from daskelm._fit.fit import fit
 from daskelm._fit.merge import check_mergeable, merge
@@ -36,50 +40,22 @@ from daskelm._fit.settings import Settings, as_fitted, best_of, with_defaults
 from daskelm._fit.update import check_updatable, update
 from daskelm._io.format.checkpoint import checkpointed
 from daskelm._io.format.model import write_model
-from daskelm._math.arrays import same_values
+from daskelm._io.report.findings import Findings, compare
 from daskelm._model.model import Model
 
 
-class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEstimator):
-    """A hidden layer with a penalised linear read-out."""
+class ELM(FittedELM):
+    """The base of both estimators, whose constructors set the parameters that are declared here."""
 
-    _fitted: Model
-    _took_defaults = False  # whether the fit chose the layer, and so the other unset parameters
-    coef_: Any
-    intercept_: Any
-
-    def __init__(
-        self,
-        hidden: Any = None,
-        *,
-        alpha: Any = "auto",
-        l1_ratio: Any = 0.0,
-        criterion: str = "auto",
-        neuron_step: int | None = None,
-        solver: str = "auto",
-        max_iter: int = 1000,
-        tol: float = 1e-6,
-        random_state: Any = None,
-        loss: str | None = None,
-        tilings: int | str | None = None,
-        horizon: Any = None,
-        series: Any = None,
-        monotonic_cst: Any = None,
-    ) -> None:
-        self.hidden = hidden
-        self.alpha = alpha
-        self.l1_ratio = l1_ratio
-        self.criterion = criterion
-        self.neuron_step = neuron_step
-        self.solver = solver
-        self.max_iter = max_iter
-        self.tol = tol
-        self.random_state = random_state
-        self.loss = loss
-        self.tilings = tilings
-        self.horizon = horizon
-        self.series = series
-        self.monotonic_cst = monotonic_cst
+    hidden: Any
+    l1_ratio: Any
+    loss: str | None
+    tilings: int | str | None
+    horizon: Any
+    series: Any
+    monotonic_cst: Any
+    # Whether the fit chose the best model's values for the parameters that are None.
+    _took_defaults = False
 
     def fit(
         self,
@@ -114,12 +90,13 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
             Each row's time, or a number that orders the rows. Validation then forecasts.
         eval_set : tuple (X, y) or (X, y, sample_weight), default=None
             Rows to validate on, which are not trained on; of a list of such tuples, the last.
-            Give at most one of these three.
+            Give at most one of ``groups``, ``time`` and ``eval_set``.
         X_val, y_val, sample_weight_val : arrays, default=None
             The same as ``eval_set``, in the form that a pipeline's ``transform_input`` can serve.
         offset : array of shape (n_samples,) or the name of a column of X, default=None
-            Added to each row's score, so that the model corrects it: a prediction, the logarithm of
-            one for a loss with a log link, or log odds. A column that is named is no input.
+            A number that is added to each row's score, so that the model learns to correct it. It
+            is a prediction, the logarithm of one for a loss with a log link, or log odds for
+            classes. A column that is named here is not used as an input.
         offset_val : array, default=None
             The offsets of the rows to validate on, unless ``offset`` names their column.
 
@@ -128,17 +105,20 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         self : object
             The fitted model.
         """
-        metadata = {"groups": column_or_values(X, groups), "time": column_or_values(X, time)}
-        metadata["offset"], X = column_or_values(X, offset), without_column(X, offset)
-        name = offset if isinstance(offset, str) else None
-        rows = self._rows(X, y, sample_weight, columns=self._frozen_columns(), **metadata)
-        if given := rows_to_validate_on(eval_set, X_val, y_val, sample_weight_val):
-            offsets = column_or_values(given[0], name if offset_val is None else offset_val)
-            rows = replace(rows, eval_set=self._rows(*given, offset=offsets))
-        settings = replace(self._given(), has_offset=offset is not None, offset_column=name)
-        self._fit(rows, with_defaults(settings))
-        if said := caveat(self._fitted):
-            message = f"validation_ may be too kind. {said.python}."
+        settings = with_defaults(_with_offset(self._given(), offset))
+        metadata = _metadata(X, groups=groups, time=time, offset=offset)
+        X = without_column(X, settings.offset_column)
+        rows = self._rows_with_targets(
+            X, y, sample_weight, columns=self._frozen_columns(), **metadata
+        )
+        if validation := validation_data(eval_set, X_val, y_val, sample_weight_val):
+            if offset_val is None:
+                offset_val = settings.offset_column
+            offsets = column_or_values(validation[0], offset_val)
+            rows = replace(rows, eval_set=self._rows_with_targets(*validation, offset=offsets))
+        self._fit(rows, settings)
+        if advice := caveat(self._model):
+            message = f"validation_ may be too kind. {advice.python}."
             warnings.warn(message, DependenceWarning, stacklevel=2)
         return self
 
@@ -146,7 +126,7 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         """Make the model of all the rows that this one and the others were fitted on.
 
         All must have squared loss and share one frozen layer. The result has this model's
-        parameters; a penalty that is not fixed is chosen anew, by GCV.
+        parameters; a penalty that is not fixed is chosen anew, by generalised cross-validation.
 
         Parameters
         ----------
@@ -158,13 +138,17 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         merged : object
             A new fitted model.
         """
-        for model in (self, *others):
-            if type(model) is not type(self):
-                raise UserError(f"Cannot merge {type(self).__name__} with {type(model).__name__}.")
-            check_is_fitted(model)
-            check_mergeable(model._settings(), model._fitted)
-        merged = merge([m._model for m in (self, *others)], self._settings())
-        return clone(self)._adopt(merged, self.hidden_, self._settings())
+        models = []
+        for estimator in (self, *others):
+            if type(estimator) is not type(self):
+                raise UserError(
+                    f"Cannot merge {type(self).__name__} with {type(estimator).__name__}."
+                )
+            check_is_fitted(estimator)
+            check_mergeable(estimator._settings(), estimator._model)
+            models.append(estimator._model)
+        settings = self._settings()
+        return clone(self)._set_fitted(merge(models, settings), self.hidden_, settings)
 
     def save(self, path: str | os.PathLike[str], *, summary: bool = True) -> None:
         """Write the fitted model to one file, which `daskelm.load` reads.
@@ -200,117 +184,167 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
 
         return to_onnx(self._model)
 
-    @property
-    def _model(self) -> Model:
-        """The fitted model, with any weights that the user has put in `coef_` or `intercept_`."""
-        model, readout = self._fitted, self._fitted.readout
-        if "coef_" not in vars(self) or (
-            same_values(self.coef_, readout.coef)
-            and same_values(self.intercept_, readout.intercept)
-        ):
-            return model
-        coef = np.reshape(self.coef_, readout.coef.shape).astype(float)
-        intercept = np.ravel(self.intercept_).astype(float)
-        model = model.with_readout(replace(readout, coef=coef, intercept=intercept))
-        if model.support is None:
-            return model
-        # The user's weights may be meant to leave the targets' range.
-        return replace(model, support=replace(model.support, target_ranges=None))
+    def report(
+        self,
+        path: str | os.PathLike[str],
+        X: Any = None,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        against: Any = None,
+        offset: Any = None,
+    ) -> None:
+        """Draw the model on one self-contained HTML page. This needs the extra ``report``.
+
+        Parameters
+        ----------
+        path : str or path
+            The file, or an fsspec URL.
+        X : array, sparse matrix or data frame of shape (n_samples, n_features), default=None
+            Test rows. The charts of errors and of the columns' effects need them, unless the model
+            comes from ``daskelm train``.
+        y : array of shape (n_samples,) or (n_samples, n_outputs), default=None
+            Their targets.
+        sample_weight : array of shape (n_samples,), default=None
+            Their weights.
+        against : array of shape (n_samples,) or the name of a column of X, default=None
+            Other predictions to compare with; for two classes, the probabilities of the second.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
+        """
+        check_is_fitted(self)
+        require("matplotlib", "The report")
+        from daskelm._io.report.page import page
+
+        comparison = None
+        if X is not None:
+            rows = self._rows_to_score(X, y, sample_weight, offset, column_or_values(X, against))
+            comparison = compare(self._model, rows, "the test rows")
+        elif any(argument is not None for argument in (y, sample_weight, against, offset)):
+            raise UserError("y, sample_weight, against and offset need the test rows X.")
+        title, _ = posixpath.splitext(posixpath.basename(without_query(str(path))))
+        html = page(title, Findings(self._model, self._settings().readout, comparison))
+        with staged_file(locate(path)) as file:
+            file.write(html.encode())
 
     def _given(self) -> Settings:
+        """Return the parameters as they stand, with no choice made for those that are None."""
         return settings_of(self.get_params(deep=False), is_classifier(self))
 
     def _settings(self) -> Settings:
-        """Those of the fitted model; before a fit, those that `partial_fit` starts with."""
-        settings = best_of(self._given()) if self._took_defaults else self._given()
-        return as_fitted(settings, self._fitted) if "_fitted" in vars(self) else settings
+        """Return the fitted model's settings, or before a fit those that `partial_fit` uses."""
+        settings = self._given()
+        if self._took_defaults:
+            settings = best_of(settings)
+        return as_fitted(settings, self._fitted) if self._fitted else settings
 
-    def _rows(self, X: Any, y: Any, sample_weight: Any = None, **metadata: Any) -> Rows:
-        if y is None:
-            raise UserError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None."
-            )
-        return rows_of(X, y, sample_weight, **metadata)
+    def _frozen_columns(self) -> Columns | None:
+        """Return the input columns of the hidden layer if it is frozen, and otherwise ``None``."""
+        layer, form = hidden_layer_of(self.hidden)
+        return layer._features.columns if form == "frozen" else None
 
     def _fit(self, rows: Rows, settings: Settings) -> Self:
-        layer, is_frozen = layer_named(self.hidden)
-        frozen = layer._features if is_frozen else None
-        if frozen:
+        """Fit a new model to the rows, with a checkpoint if Dask's configuration names one."""
+        layer, form = hidden_layer_of(self.hidden)
+        frozen = None
+        if form == "frozen":
+            frozen = layer._features
             frozen.columns.check(rows, type(self).__name__)
         with checkpointed(rows, settings, frozen) as seed:
             model = fit(rows, settings, seed, frozen)
-        return self._adopt(model, clone(layer).set_params(**vars(settings.layer)), settings)
+        return self._set_fitted(model, clone(layer).set_params(**vars(settings.layer)), settings)
 
     def _can_update(self) -> bool:
-        fitted = vars(self).get("_fitted")
-        parts = self.monotonic_cst, self.horizon, self.series
-        if fitted.is_updatable if fitted else self.tilings or any(own is not None for own in parts):
+        """Return whether the estimator has a `partial_fit`. That is so for any best model."""
+        model = self._fitted
+        if model is None:
+            best_only = self.monotonic_cst, self.horizon, self.series
+            if self.tilings or any(parameter is not None for parameter in best_only):
+                return True
+            return self.loss in (None, "squared_error")
+        if model.is_updatable:
             return True
-        loss = self.loss or (fitted.loss.name if fitted else "squared_error")
-        plain = not (fitted and (len(fitted.terms) > 1 or fitted.has_offset))
-        return plain and loss == "squared_error"
+        is_plain = len(model.terms) == 1 and not model.has_offset
+        return is_plain and (self.loss or model.loss.name) == "squared_error"
 
     def _partial_fit(
-        self, X: Any, y: Any, sample_weight: Any, settings: Settings, **given: Any
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        settings: Settings,
+        *,
+        groups: Any,
+        time: Any,
+        offset: Any,
     ) -> Self:
-        fitted, offset = vars(self).get("_fitted"), given.pop("offset")
-        metadata = {name: column_or_values(X, values) for name, values in given.items()}
-        if fitted is None:
-            name = offset if isinstance(offset, str) else None
-            settings = replace(settings, has_offset=offset is not None, offset_column=name)
+        """Update the fitted model with these rows, or fit one to them if there is none yet."""
+        if self._fitted is None:
+            settings = _with_offset(settings, offset)
             check_updatable(settings)
-            metadata["offset"], X = column_or_values(X, offset), without_column(X, offset)
-            rows = self._rows(X, y, sample_weight, columns=self._frozen_columns(), **metadata)
+            metadata = _metadata(X, groups=groups, time=time, offset=offset)
+            X = without_column(X, settings.offset_column)
+            rows = self._rows_with_targets(
+                X, y, sample_weight, columns=self._frozen_columns(), **metadata
+            )
             return self._fit(rows, settings)
-        check_updatable(settings, fitted)
-        metadata["offset"] = offset_in(X, offset, fitted)
-        rows = self._rows(X, y, sample_weight, columns=self._columns(), **metadata)
-        self._model.features.columns.check(rows, type(self).__name__)
-        with checkpointed(rows, settings, self._model) as seed:
-            return self._adopt(update(self._model, rows, settings, seed), self.hidden_, settings)
+        model = self._model
+        check_updatable(settings, model)
+        metadata = _metadata(X, groups=groups, time=time, offset=offsets_in(X, offset, model))
+        rows = self._rows_with_targets(X, y, sample_weight, columns=model.columns, **metadata)
+        model.columns.check(rows, type(self).__name__)
+        with checkpointed(rows, settings, model) as seed:
+            return self._set_fitted(update(model, rows, settings, seed), self.hidden_, settings)
 
-    def _adopt(self, model: Model, layer: HiddenLayer, settings: Settings) -> Self:
-        """Set the fitted attributes from a model that was made with these settings."""
+    def _set_fitted(self, model: Model, layer: HiddenLayer, settings: Settings) -> Self:
+        """Set the fitted attributes from a model that was made with these settings.
+
+        ``layer`` supplies only the parameters of `hidden_`, whose weights are the model's.
+        """
         self._fitted = model
         self._took_defaults = self.hidden is None and settings.layer.weights == "adaptive"
-        readout, choice, features = model.readout, model.readout.choice, model.features
-        self.hidden_ = clone(layer)._adopt(features)
+        self.hidden_ = clone(layer)._set_fitted(model.features)
         if self.hidden == "auto" or self._took_defaults:
-            self.hidden_.set_params(n_neurons=features.layer.n_neurons, dtype=features.layer.dtype)
-        if settings.hidden == "auto" and settings.tilings:  # Its dense term means nothing alone.
+            built = model.features.layer
+            self.hidden_.set_params(n_neurons=built.n_neurons, dtype=built.dtype)
+
+        readout = model.readout
+        if settings.hidden == "auto" and settings.tilings:
+            # In the default model the read-out is only one term, which means nothing alone.
             self.__dict__.pop("coef_", None)
             self.__dict__.pop("intercept_", None)
         elif model.classes is None and not model.target_shape:
-            self.coef_, self.intercept_ = readout.coef[0].copy(), readout.intercept[0]
+            self.coef_ = readout.coef[0].copy()
+            self.intercept_ = readout.intercept[0]
         else:
-            self.coef_, self.intercept_ = readout.coef.copy(), readout.intercept.copy()
-        self.alpha_, self.l1_ratio_, self.alphas_ = choice.alpha, choice.l1_ratio, choice.alphas
-        self.loss_path_ = choice.losses[0] if np.isscalar(self.l1_ratio) else choice.losses
-        self.criterion_, self.solver_ = choice.criterion, model.solver.name
-        self.n_neurons_, self.relevance_ = model.n_neurons, model.relevance
-        self.feature_importances_ = model.importance
-        self.n_iter_, self.n_passes_ = model.solver.n_iter, model.n_passes
+            self.coef_ = readout.coef.copy()
+            self.intercept_ = readout.intercept.copy()
+
+        penalty = readout.choice
+        self.alpha_ = penalty.alpha
+        self.l1_ratio_ = penalty.l1_ratio
+        self.alphas_ = penalty.alphas
+        self.loss_path_ = penalty.losses[0] if np.isscalar(self.l1_ratio) else penalty.losses
+        self.criterion_ = penalty.criterion
+        self.solver_ = model.solver.name
+        self.n_iter_ = model.solver.n_iter
+        self.n_passes_ = model.n_passes
         self.n_samples_seen_ = model.n_rows
+        self.n_neurons_ = model.n_neurons
         self.n_tilings_ = model.count("tilings")
+        self.relevance_ = model.relevance
+        self.feature_importances_ = model.importance
         self.validation_ = deepcopy(model.validation)
         if model.classes is not None:
             self.classes_ = model.classes.labels
-        note_inputs(self, features.columns)
+        set_input_attributes(self, model.columns)
         return self
-
-    def _frozen_columns(self) -> Columns | None:
-        layer, frozen = layer_named(self.hidden)
-        return layer._features.columns if frozen else None
-
-    def _columns(self) -> Columns:
-        check_is_fitted(self)
-        return self._fitted.features.columns
 
     def __getattr__(self, name: str) -> Any:
         """Say why ``partial_fit`` is absent, which scikit-learn's way of hiding it does not."""
         if name == "partial_fit":
             try:
-                check_updatable(self._settings(), vars(self).get("_fitted"))
+                check_updatable(self._settings(), self._fitted)
             except UserError as error:
                 raise UnavailableError(error.problem, error.remedy) from None
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -320,3 +354,14 @@ class ELM(PredictMixin, LeverageMixin, ContributionsMixin, ReportMixin, BaseEsti
         tags.input_tags.sparse = True
         tags.input_tags.allow_nan = getattr(self.hidden, "missing", "impute") == "impute"
         return tags
+
+
+def _with_offset(settings: Settings, offset: Any) -> Settings:
+    """Return settings that record whether a fit has an offset, and the name of its column."""
+    column = offset if isinstance(offset, str) else None
+    return replace(settings, has_offset=offset is not None, offset_column=column)
+
+
+def _metadata(X: Any, **arguments: Any) -> dict[str, Any]:
+    """Return the arguments, with each name of a column of X replaced by that column."""
+    return {name: column_or_values(X, argument) for name, argument in arguments.items()}

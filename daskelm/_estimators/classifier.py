@@ -1,4 +1,4 @@
-"""Classification."""
+"""The classifier. It adds class labels and probabilities to what it shares with the regressor."""
 
 import warnings
 from dataclasses import replace
@@ -12,15 +12,21 @@ from sklearn.utils.metaestimators import available_if
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
 from daskelm._estimators.base import ELM
+from daskelm._terms.dense.readout.options import ReadoutOptions
 
 
 class ELMClassifier(ClassifierMixin, ELM):
     """Extreme Learning Machine classification, trained out of core.
 
-    With no layer named this is the best model: an adaptive layer, with tiles and factors where they
-    help. Naming one in `hidden` gives the plain ELM of the papers, which has exact leave-one-out
-    errors and can be merged. So do the options that only it can serve: an L1 term, a `criterion`, a
-    `solver`, `neuron_step`, ``tilings=0``, and starting with `partial_fit`.
+    By default this is the *best model*: a hidden layer that is shaped to the target, plus two kinds
+    of sparse neuron where validation shows that they help. *Tiles* are the cells of many shifted
+    grids (*tilings*) over a few columns each, and *factors* are low-rank interactions between
+    categories with many levels.
+
+    Naming a layer in `hidden` gives the *plain ELM* of the papers: that layer and a linear
+    *read-out*, which has exact leave-one-out errors and can be merged. So do the options that only
+    it can serve: an L1 term, a `criterion`, a `solver`, `neuron_step`, ``tilings=0``, and starting
+    with `partial_fit`.
 
     The read-out minimises the weighted mean loss plus::
 
@@ -29,8 +35,8 @@ class ELMClassifier(ClassifierMixin, ELM):
     Parameters
     ----------
     hidden : int, "auto", HiddenLayer or FrozenEstimator, default=None
-        The number of neurons of a random layer; "auto" for an adaptive layer with as many as pay
-        for their time; a layer to clone and fit; or a fitted layer wrapped in
+        The number of neurons of a random layer; "auto" for an adaptive layer with as many as are
+        worth their time; a layer to clone and fit; or a fitted layer wrapped in
         `sklearn.frozen.FrozenEstimator`, which is used as it is. None is "auto" in the best model,
         and 1000 in the plain one.
     alpha : "auto", float or sequence of float, default="auto"
@@ -45,9 +51,11 @@ class ELMClassifier(ClassifierMixin, ELM):
         With a fixed `alpha`, keep the multiple of this many neurons that has the least
         leave-one-out error. The others get a weight of zero.
     solver : {"auto", "gram", "qr", "apg", "newton"}, default="auto"
-        "gram" and "qr" reduce squared loss to one summary; "qr" is slower, and stays accurate for
-        tiny penalties. "apg" and "newton" take a pass per iteration, and "apg" holds no square
-        matrix. "auto" is "newton" for log loss and otherwise "gram", moving to "qr" if `alpha`
+        For squared loss, "gram" and "qr" read the rows once into a summary: the Gram matrix of the
+        layer's output, or its QR factor, which is slower and stays accurate for tiny penalties.
+        "apg" (accelerated proximal gradients) and "newton" read the rows in each iteration, and
+        "apg" holds no square matrix.
+        "auto" is "newton" for log loss and otherwise "gram", moving to "qr" if `alpha`
         needs it, and to row space when there are fewer rows than columns.
     max_iter : int, default=1000
         The most iterations for one penalty. Ridge on "gram" or "qr" does not iterate.
@@ -57,9 +65,9 @@ class ELMClassifier(ClassifierMixin, ELM):
     random_state : int, RandomState instance or None, default=None
         Seeds the folds, and a layer that has no seed of its own.
     loss : {"squared_error", "log_loss"}, default=None
-        Half the squared error to class codes of -1 and +1, which takes three passes; or
-        cross-entropy, which takes tens. None is "log_loss" in the best model, unless the rows allow
-        no tiles, and otherwise "squared_error".
+        Half the squared error to class codes of -1 and +1, which reads the rows three times; or
+        cross-entropy, which reads them tens of times. None is "log_loss" in the best model, unless
+        the rows allow no tiles, and otherwise "squared_error".
     class_weight : dict, "balanced" or None, default=None
         A factor on the weight of each class's rows. "balanced" gives all classes the same total.
     tilings : int or "auto", default=None
@@ -74,8 +82,8 @@ class ELMClassifier(ClassifierMixin, ELM):
     monotonic_cst : dict or sequence of int, default=None
         1 for a numeric column in which predictions may never fall, and -1 for one in which they may
         never rise: by name, or one of -1, 0 and 1 per column. It holds for every possible row.
-        Tiles carry it, so ``tilings=0`` then means "auto".
-        It needs two classes, of which the second counts.
+        Only tiles can obey the constraint, so ``tilings=0`` then means "auto".
+        It needs two classes, and holds for the probability of the second.
 
     Attributes
     ----------
@@ -95,8 +103,8 @@ class ELMClassifier(ClassifierMixin, ELM):
         Each candidate's held-out mean squared error or log loss. It is NaN if nothing was
         validated, and has one entry per size with `neuron_step`.
     criterion_ : {"loo", "gcv", "kfold", "holdout", "groups", "forward"} or None
-        How that loss was found. "holdout" is one set of rows: an ``eval_set``, or up to a fifth,
-        which is all that tiles use, and "apg" and "newton" on large problems.
+        How that loss was found. "holdout" is one set of validation rows: an ``eval_set``, or up to
+        a fifth of the rows. Tiles use it, and so do "apg" and "newton" on large problems.
     validation_ : dict
         The whole model's metrics on held-out rows. It is empty if none were held out.
     solver_ : {"gram", "qr", "rows", "apg", "newton", "backfit", "chebyshev"}
@@ -106,13 +114,14 @@ class ELMClassifier(ClassifierMixin, ELM):
     n_neurons_ : int
         The number of neurons, or those that `neuron_step` kept.
     n_iter_, n_passes_ : int
-        The iterations for the final penalty, and how often the whole fit read the rows.
+        The solver's iterations for the final penalty, and how often the whole fit read the rows.
     feature_importances_ : ndarray of shape (n_features_in_,)
         Per input column, its share of the loss that shuffling it adds on held-out rows.
     relevance_ : ndarray of shape (n_features_in_,)
         Per input column, the sum over neurons of ``|output weight * input weight|``, as shares.
     n_samples_seen_ : int
-        The rows that were fitted: not those without weight, nor a grid's points without a target.
+        The number of rows that were fitted. It leaves out those of zero weight, and the points of
+        an xarray grid that have no target.
     n_features_in_ : int
         The number of input columns.
     feature_names_in_ : ndarray of shape (n_features_in_,)
@@ -137,8 +146,8 @@ class ELMClassifier(ClassifierMixin, ELM):
         criterion: str = "auto",
         neuron_step: int | None = None,
         solver: str = "auto",
-        max_iter: int = 1000,
-        tol: float = 1e-6,
+        max_iter: int = ReadoutOptions.max_iter,
+        tol: float = ReadoutOptions.tol,
         random_state: Any = None,
         loss: str | None = None,
         class_weight: Any = None,
@@ -147,25 +156,25 @@ class ELMClassifier(ClassifierMixin, ELM):
         series: Any = None,
         monotonic_cst: Any = None,
     ) -> None:
-        super().__init__(
-            hidden,
-            alpha=alpha,
-            l1_ratio=l1_ratio,
-            criterion=criterion,
-            neuron_step=neuron_step,
-            solver=solver,
-            max_iter=max_iter,
-            tol=tol,
-            random_state=random_state,
-            loss=loss,
-            tilings=tilings,
-            horizon=horizon,
-            series=series,
-            monotonic_cst=monotonic_cst,
-        )
+        """Store the parameters unchanged, as scikit-learn requires. `fit` checks them."""
+        self.hidden = hidden
+        self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.criterion = criterion
+        self.neuron_step = neuron_step
+        self.solver = solver
+        self.max_iter = max_iter
+        self.tol = tol
+        self.random_state = random_state
+        self.loss = loss
         self.class_weight = class_weight
+        self.tilings = tilings
+        self.horizon = horizon
+        self.series = series
+        self.monotonic_cst = monotonic_cst
 
-    score = ELM.score  # the mixin's would compute lazy input several times
+    # The method of scikit-learn's mixin would compute lazy input several times.
+    score = ELM.score
 
     def decision_function(self, X: Any, *, offset: Any = None) -> Any:
         """Compute the read-out's scores.
@@ -219,9 +228,10 @@ class ELMClassifier(ClassifierMixin, ELM):
     ) -> Self:
         """Add rows to those that the model was fitted on.
 
-        A first call fixes the layer, and by default fits a plain ELM. That adds later rows to its
-        summary, and chooses a penalty that is not fixed by GCV. A best model from `fit` moves its
-        weights as far as the earlier rows allow, and `summary` says when a refit would do better.
+        A first call fixes the layer, and by default fits a plain ELM. Later calls give exactly the
+        read-out of all rows so far, and choose any open penalty by generalised cross-validation.
+        A best model from `fit` takes its current weights as a prior for the new rows, and `summary`
+        says when a new fit would do better.
 
         Parameters
         ----------
@@ -241,14 +251,15 @@ class ELMClassifier(ClassifierMixin, ELM):
         self : ELMClassifier
             The updated model.
         """
-        known = None if classes is None else np.asarray(classes)
-        settings = replace(self._settings(), known_classes=known)
+        known_classes = None if classes is None else np.asarray(classes)
+        settings = replace(self._settings(), known_classes=known_classes)
         return self._partial_fit(
             X, y, sample_weight, settings, groups=groups, time=time, offset=offset
         )
 
-    def _rows(self, X: Any, y: Any, sample_weight: Any = None, **metadata: Any) -> Rows:
-        rows = super()._rows(X, y, sample_weight, **metadata)
+    def _rows_with_targets(self, X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Rows:
+        """Return the rows, after checking that y is a single column."""
+        rows = super()._rows_with_targets(X, y, sample_weight, **options)
         if rows.target_shape == (1,):
             warnings.warn(
                 "A column-vector y was passed when a 1d array was expected. It is flattened.",

@@ -1,4 +1,8 @@
-"""The hidden layer as a scikit-learn transformer."""
+"""The hidden layer of an Extreme Learning Machine, as a scikit-learn transformer.
+
+Its output is called H, as in the papers. The fitted state is a `Features`: how the columns are read
+and standardised, and the neurons' weights.
+"""
 
 from typing import Any, Self
 
@@ -8,15 +12,16 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.targets import Labelling
 from daskelm._data.rows.runtime import require_memory
 from daskelm._errors import UserError
-from daskelm._estimators.common import note_inputs
-from daskelm._estimators.grids import on_grid, rows_of
+from daskelm._estimators.conversion import on_grid, rows_of
 from daskelm._fit.fit import fit_layer
 from daskelm._model import inference
 from daskelm._terms.dense.layer import Features
 from daskelm._terms.dense.options import LayerOptions
+from daskelm._terms.dense.readout.solver import Size
 
 
 class HiddenLayer(TransformerMixin, BaseEstimator):
@@ -33,7 +38,7 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         How the unit-length input weights are drawn. Ternary (-1, 0, 1) and binary (0, 1) weights
         come sparsest first and without repeats. "auto" picks by the number of inputs. "adaptive"
         shapes the layer to the target on a sample of the rows, and picks its own activation and
-        scale. Rbf neurons have centres, which are sampled rows, in place of weights.
+        scale. The "rbf" neurons have centres, which are sampled rows, in place of weights.
     activation : {"sigmoid", "tanh", "relu", "fourier", "rbf"}, default="sigmoid"
         The neurons' function: "fourier" is a cosine, and "rbf" is
         ``exp(-scale**2 * |x - centre|**2)``.
@@ -69,7 +74,7 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
 
     def __init__(
         self,
-        n_neurons: int = 1000,
+        n_neurons: int = LayerOptions.n_neurons,
         *,
         weights: str = "auto",
         activation: str = "sigmoid",
@@ -79,6 +84,7 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         dtype: str = "float64",
         random_state: Any = None,
     ) -> None:
+        """Store the parameters unchanged, as scikit-learn requires. `fit` checks them."""
         self.n_neurons = n_neurons
         self.weights = weights
         self.activation = activation
@@ -105,14 +111,18 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
             The fitted layer.
         """
         options = self._options()
-        adaptive = self.weights == "adaptive"
-        if adaptive and y is None:
+        labelling = None
+        if self.weights != "adaptive":
+            y = None
+        elif y is None:
             raise UserError("weights='adaptive' requires y to be passed, but the target y is None.")
-        rows = rows_of(X, y if adaptive else None)
-        labelling = Labelling() if adaptive and not _is_numeric(y) else None
-        needed = 8.0 * options.n_neurons * (min(rows.n_columns, 1024) + 16)
-        require_memory(0, needed, f"A layer of {options.n_neurons:,} neurons", "Use fewer.")
-        return self._adopt(fit_layer(rows, options, labelling))
+        elif not _is_numeric(y):
+            labelling = Labelling()
+        rows = rows_of(X, y)
+        width = options.n_neurons
+        size = Size(rows.n_rows, rows.n_columns, width, dense_width=width, n_outputs=0)
+        require_memory(0, size.weight_bytes, f"A layer of {width:,} neurons", "Use fewer.")
+        return self._set_fitted(fit_layer(rows, options, labelling))
 
     def transform(self, X: Any) -> Any:
         """Compute the layer's output H.
@@ -129,13 +139,15 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
             1024 columns, as it was in `fit`, and they are included.
         """
         check_is_fitted(self)
-        features, layer = self._features, self._features.layer
+        features = self._features
+        layer = features.layer
         rows = rows_of(X, columns=features.columns)
         rows = features.read(features.columns.check(rows, type(self).__name__))
-        sparse = layer.linear and layer.inputs.keeps_sparse and sp.issparse(getattr(X, "_meta", X))
-        like = np.empty((0, layer.width), layer.dtype)
-        like = sp.csr_array(like) if sparse else like
-        H = rows.map("transform", inference.transform, layer, sparse, like=like)
+        is_sparse_input = sp.issparse(getattr(X, "_meta", X))  # A Dask array has a sample block.
+        is_sparse = layer.linear and layer.inputs.keeps_sparse and is_sparse_input
+        empty_H = np.empty((0, layer.width), layer.dtype)
+        like = sp.csr_array(empty_H) if is_sparse else empty_H
+        H = rows.map("transform", inference.transform, layer, is_sparse, like=like)
         return on_grid(rows, H, "H", ("feature", self.get_feature_names_out())) if rows.grid else H
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
@@ -152,8 +164,9 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
             The standardised inputs, if included, and then ``neuron0``, ``neuron1`` and so on.
         """
         check_is_fitted(self)
-        columns, layer = self._features.columns, self._features.layer
-        inputs = [columns.name(index) for index in range(columns.count)]
+        columns = self._features.columns
+        layer = self._features.layer
+        inputs = list(map(columns.name, range(columns.count)))
         if input_features is not None:
             if columns.names is not None and list(input_features) != inputs:
                 raise UserError("input_features is not equal to feature_names_in_.")
@@ -164,11 +177,12 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         return np.array(names + [f"neuron{index}" for index in range(layer.n_neurons)], object)
 
     def _options(self) -> LayerOptions:
+        """Return the parameters, checked."""
         return LayerOptions(**self.get_params())
 
-    def _adopt(self, features: Features) -> Self:
+    def _set_fitted(self, features: Features) -> Self:
         self._features = features
-        note_inputs(self, features.columns)
+        set_input_attributes(self, features.columns)
         return self
 
     def __sklearn_tags__(self) -> Tags:
@@ -180,7 +194,17 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         return tags
 
 
+def set_input_attributes(estimator: BaseEstimator, columns: Columns) -> None:
+    """Set scikit-learn's ``n_features_in_``, and ``feature_names_in_`` if there are names."""
+    estimator.n_features_in_ = columns.count
+    if columns.names is None:
+        vars(estimator).pop("feature_names_in_", None)  # An earlier fit may have set them.
+    else:
+        estimator.feature_names_in_ = np.array(columns.names, object)
+
+
 def _is_numeric(y: Any) -> bool:
+    """Return whether the targets are numbers, without computing lazy ones. A frame's always are."""
     dtype = getattr(y, "dtype", None)
     if dtype is None:
         return hasattr(y, "columns") or np.asarray(y).dtype.kind in "iuf"

@@ -1,7 +1,8 @@
-"""Reading a saved model."""
+"""Reading a saved model back into an estimator, with its parameters and fitted attributes."""
 
 import os
 
+from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
 from daskelm._data.storage.locations import locate
@@ -31,13 +32,15 @@ def load(path: str | os.PathLike[str]) -> ELMRegressor | ELMClassifier:
     """
     model, settings = read_model(locate(path))
     layer = HiddenLayer(**vars(settings.layer))
-    hidden: HiddenLayer | FrozenEstimator | int | str = layer
-    if settings.hidden == "frozen":
-        hidden = FrozenEstimator(layer._adopt(model.features))
-    elif settings.hidden != "layer":
-        hidden = "auto" if settings.hidden == "auto" else settings.layer.n_neurons
-    estimator = ELMClassifier(hidden) if settings.classify else ELMRegressor(hidden)
-    stored = vars(settings) | vars(settings.readout)
-    names = estimator.get_params(deep=False).keys() - {"hidden"}
-    parameters = {name: stored[name] for name in names} | dict.fromkeys(settings.unset)
-    return estimator.set_params(**parameters)._adopt(model, layer, settings)
+    # The file records the form in which the parameter `hidden` was given.
+    hidden = {
+        "count": layer.n_neurons,
+        "auto": "auto",
+        "layer": layer,
+        "frozen": FrozenEstimator(clone(layer)._set_fitted(model.features)),
+    }[settings.hidden]
+    estimator = ELMClassifier() if settings.classify else ELMRegressor()
+    stored = vars(settings) | vars(settings.readout) | {"hidden": hidden}
+    stored |= dict.fromkeys(settings.unset)  # The user left these parameters at None.
+    estimator.set_params(**{name: stored[name] for name in estimator.get_params()})
+    return estimator._set_fitted(model, layer, settings)

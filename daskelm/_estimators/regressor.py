@@ -1,27 +1,36 @@
-"""Regression."""
+"""The regressor. It adds intervals and quantiles to what it shares with the classifier."""
 
 import warnings
 from typing import Any, Self
 
+import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
 
 from daskelm._data.rows.rows import Rows
+from daskelm._estimators.arguments import exposures_in
 from daskelm._estimators.base import ELM
-from daskelm._estimators.results import QuantileMixin
+from daskelm._estimators.conversion import on_grid
 from daskelm._math.losses import LOSSES, make_loss
 from daskelm._model import inference
+from daskelm._terms.dense.readout.options import ReadoutOptions
 
 
-class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
+class ELMRegressor(RegressorMixin, ELM):
     """Extreme Learning Machine regression, trained out of core.
 
-    With no layer named this is the best model: an adaptive layer, with tiles and factors where they
-    help. Naming one in `hidden` gives the plain ELM of the papers, which has exact leave-one-out
-    errors and can be merged. So do the options that only it can serve: an L1 term, a `criterion`, a
-    `solver`, `neuron_step`, ``tilings=0``, and starting with `partial_fit`.
+    By default this is the *best model*: a hidden layer that is shaped to the target, plus two kinds
+    of sparse neuron where validation shows that they help. *Tiles* are the cells of many shifted
+    grids (*tilings*) over a few columns each, and *factors* are low-rank interactions between
+    categories with many levels.
+
+    Naming a layer in `hidden` gives the *plain ELM* of the papers: that layer and a linear
+    *read-out*, which has exact leave-one-out errors and can be merged. So do the options that only
+    it can serve: an L1 term, a `criterion`, a `solver`, `neuron_step`, ``tilings=0``, and starting
+    with `partial_fit`.
 
     With H the output of the hidden layer, the read-out minimises::
 
@@ -31,8 +40,8 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
     Parameters
     ----------
     hidden : int, "auto", HiddenLayer or FrozenEstimator, default=None
-        The number of neurons of a random layer; "auto" for an adaptive layer with as many as pay
-        for their time; a layer to clone and fit; or a fitted layer wrapped in
+        The number of neurons of a random layer; "auto" for an adaptive layer with as many as are
+        worth their time; a layer to clone and fit; or a fitted layer wrapped in
         `sklearn.frozen.FrozenEstimator`, which is used as it is. None is "auto" in the best model,
         and 1000 in the plain one.
     alpha : "auto", float or sequence of float, default="auto"
@@ -47,9 +56,11 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
         With a fixed `alpha`, keep the multiple of this many neurons that has the least
         leave-one-out error. The others get a weight of zero.
     solver : {"auto", "gram", "qr", "apg", "newton"}, default="auto"
-        "gram" and "qr" reduce squared loss to one summary; "qr" is slower, and stays accurate for
-        tiny penalties. "apg" and "newton" take a pass per iteration, and "apg" holds no square
-        matrix. "auto" is "gram", moving to "qr" if `alpha` needs it, and to row space when
+        For squared loss, "gram" and "qr" read the rows once into a summary: the Gram matrix of the
+        layer's output, or its QR factor, which is slower and stays accurate for tiny penalties.
+        "apg" (accelerated proximal gradients) and "newton" read the rows in each iteration, and
+        "apg" holds no square matrix.
+        "auto" is "gram", moving to "qr" if `alpha` needs it, and to row space when
         there are fewer rows than columns.
     max_iter : int, default=1000
         The most iterations for one penalty. Ridge on "gram" or "qr" does not iterate.
@@ -65,7 +76,7 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
         The middle three put half their deviance in place of half the squared error, and predict the
         exponential of the score. They suit counts, positive amounts, and amounts that are often
         zero. For a rate, pass ``y = count / exposure`` and ``sample_weight=exposure``.
-        "huber" resists wild targets: it grows linearly beyond what 95% of the residuals reach.
+        "huber" resists outliers: it grows linearly beyond the 95th percentile of the residuals.
     power : float, default=1.5
         For "tweedie", the power of the mean that the variance grows with: from 1 to 2.
     horizon : int, str or timedelta, default=None
@@ -77,7 +88,7 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
     monotonic_cst : dict or sequence of int, default=None
         1 for a numeric column in which predictions may never fall, and -1 for one in which they may
         never rise: by name, or one of -1, 0 and 1 per column. It holds for every possible row.
-        Tiles carry it, so ``tilings=0`` then means "auto".
+        Only tiles can obey the constraint, so ``tilings=0`` then means "auto".
         It needs one target.
 
     Attributes
@@ -96,8 +107,8 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
         Each candidate's held-out mean squared error or deviance. It is NaN if nothing was
         validated, and has one entry per size with `neuron_step`.
     criterion_ : {"loo", "gcv", "kfold", "holdout", "groups", "forward"} or None
-        How that loss was found. "holdout" is one set of rows: an ``eval_set``, or up to a fifth,
-        which is all that tiles use, and "apg" and "newton" on large problems.
+        How that loss was found. "holdout" is one set of validation rows: an ``eval_set``, or up to
+        a fifth of the rows. Tiles use it, and so do "apg" and "newton" on large problems.
     validation_ : dict
         The whole model's metrics on held-out rows. It is empty if none were held out.
     solver_ : {"gram", "qr", "rows", "apg", "newton", "backfit", "chebyshev"}
@@ -107,13 +118,14 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
     n_neurons_ : int
         The number of neurons, or those that `neuron_step` kept.
     n_iter_, n_passes_ : int
-        The iterations for the final penalty, or the tiles' last steps; and the passes made.
+        The solver's iterations for the final penalty, and how often the whole fit read the rows.
     feature_importances_ : ndarray of shape (n_features_in_,)
         Per input column, its share of the loss that shuffling it adds on held-out rows.
     relevance_ : ndarray of shape (n_features_in_,)
         Per input column, the sum over neurons of ``|output weight * input weight|``, as shares.
     n_samples_seen_ : int
-        The rows that were fitted: not those without weight, nor a grid's points without a target.
+        The number of rows that were fitted. It leaves out those of zero weight, and the points of
+        an xarray grid that have no target.
     n_features_in_ : int
         The number of input columns.
     feature_names_in_ : ndarray of shape (n_features_in_,)
@@ -139,41 +151,41 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
         criterion: str = "auto",
         neuron_step: int | None = None,
         solver: str = "auto",
-        max_iter: int = 1000,
-        tol: float = 1e-6,
+        max_iter: int = ReadoutOptions.max_iter,
+        tol: float = ReadoutOptions.tol,
         random_state: Any = None,
         loss: str = "squared_error",
         tilings: int | str | None = None,
-        power: float = 1.5,
+        power: float = ReadoutOptions.power,
         horizon: Any = None,
         series: Any = None,
         monotonic_cst: Any = None,
     ) -> None:
-        super().__init__(
-            hidden,
-            alpha=alpha,
-            l1_ratio=l1_ratio,
-            criterion=criterion,
-            neuron_step=neuron_step,
-            solver=solver,
-            max_iter=max_iter,
-            tol=tol,
-            random_state=random_state,
-            loss=loss,
-            tilings=tilings,
-            horizon=horizon,
-            series=series,
-            monotonic_cst=monotonic_cst,
-        )
+        """Store the parameters unchanged, as scikit-learn requires. `fit` checks them."""
+        self.hidden = hidden
+        self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.criterion = criterion
+        self.neuron_step = neuron_step
+        self.solver = solver
+        self.max_iter = max_iter
+        self.tol = tol
+        self.random_state = random_state
+        self.loss = loss
+        self.tilings = tilings
         self.power = power
+        self.horizon = horizon
+        self.series = series
+        self.monotonic_cst = monotonic_cst
 
-    score = ELM.score  # the mixin's would compute lazy input several times
+    # The method of scikit-learn's mixin would compute lazy input several times.
+    score = ELM.score
 
     def predict_interval(self, X: Any, coverage: float = 0.9, *, offset: Any = None) -> Any:
         """Give each row bounds that hold its target with the given probability.
 
         The bounds are conformal: quantiles of the residuals of held-out training rows. They are
-        wider where errors were larger, and lean to the side that errors leaned to.
+        wider where the errors were larger, and skewed as the errors were.
 
         Parameters
         ----------
@@ -194,8 +206,36 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
         ValueError
             If the model has no held-out residuals, or too few for that coverage.
         """
-        rows, bounds = self._to_predict(X, offset), inference.Interval.of(self._model, coverage)
-        return self._bounds(rows, bounds, "interval", ("bound", list(bounds.names)))
+        check_is_fitted(self)
+        return self._predict_bounds(X, offset, inference.Interval.of(self._model, coverage))
+
+    def predict_quantiles(self, X: Any, quantiles: Any, *, offset: Any = None) -> Any:
+        """Predict the values that each row's target stays at or below with given probabilities.
+
+        Like intervals, they come from the residuals of held-out training rows, and need no fit of
+        their own. They never cross, and are whole numbers if the targets are.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            The rows, which must be like those that validation held out.
+        quantiles : sequence of float
+            The levels, between 0 and 1.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
+
+        Returns
+        -------
+        values : array of shape (n_samples, n_quantiles) or (n_samples, n_outputs, n_quantiles)
+            In the order of ``quantiles``. Lazy if ``X`` is.
+
+        Raises
+        ------
+        ValueError
+            If the model has no held-out residuals, or too few for one of the levels.
+        """
+        check_is_fitted(self)
+        return self._predict_bounds(X, offset, inference.Interval.at(self._model, quantiles))
 
     @available_if(ELM._can_update)
     def partial_fit(
@@ -210,9 +250,10 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
     ) -> Self:
         """Add rows to those that the model was fitted on.
 
-        A first call fixes the layer, and by default fits a plain ELM. That adds later rows to its
-        summary, and chooses a penalty that is not fixed by GCV. A best model from `fit` moves its
-        weights as far as the earlier rows allow, and `summary` says when a refit would do better.
+        A first call fixes the layer, and by default fits a plain ELM. Later calls give exactly the
+        read-out of all rows so far, and choose any open penalty by generalised cross-validation.
+        A best model from `fit` takes its current weights as a prior for the new rows, and `summary`
+        says when a new fit would do better.
 
         Parameters
         ----------
@@ -234,9 +275,27 @@ class ELMRegressor(QuantileMixin, RegressorMixin, ELM):
             X, y, sample_weight, self._settings(), groups=groups, time=time, offset=offset
         )
 
-    def _rows(self, X: Any, y: Any, sample_weight: Any = None, **metadata: Any) -> Rows:
-        rows = super()._rows(X, y, sample_weight, **metadata)
-        if rows.target_shape == (1,) and self.loss == "huber":  # which takes one target
+    def _predict_bounds(self, X: Any, offset: Any, bounds: inference.Interval) -> Any:
+        """Return the rows' quantiles, or the ends of their intervals, along a last axis."""
+        model = self._model
+        rows = self._rows_to_predict(X, offset, exposures_in(X, model))
+        name = "quantiles" if bounds.levels else "interval"
+        values = rows.map(
+            name,
+            inference.predict_interval,
+            model.predictor,
+            inference.Output.of(model, "labels"),
+            model.n_rows,
+            bounds,
+            like=np.empty((0, *model.target_shape, len(bounds.names))),
+        )
+        last_axis = "quantile" if bounds.levels else "bound", list(bounds.levels or bounds.names)
+        return on_grid(rows, values, name, self._output_axis(), last_axis)
+
+    def _rows_with_targets(self, X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Rows:
+        """Return the rows, and warn of a 2-D y for Huber's loss, which takes a single target."""
+        rows = super()._rows_with_targets(X, y, sample_weight, **options)
+        if rows.target_shape == (1,) and self.loss == "huber":
             message = "A column-vector y was passed when a 1d array was expected."
             warnings.warn(message, DataConversionWarning, stacklevel=3)
         return rows

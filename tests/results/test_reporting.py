@@ -10,7 +10,7 @@ import sklearn
 from sklearn import metrics
 
 from daskelm import ELMClassifier, ELMRegressor, load
-from daskelm._io.report.comparison import compare
+from daskelm._io.report.findings import compare
 from tests.helpers import regression
 
 X, y = regression()
@@ -61,7 +61,7 @@ def test_an_incumbent_is_scored_on_the_models_own_scale(cli):
     cli("report", "m.elm", "-o", "page.html", "--against", "old", "--data", "t.csv")
     assert "Lift over the incumbent" in Path("page.html").read_text()
     model, table = load("m.elm"), TABLE.assign(years=years)
-    rows = model._to_score(table, counts, None, None, against=old)
+    rows = model._rows_to_score(table, counts, None, None, against=old)
     _, actual, ours, theirs = compare(model._model, rows, "").lift
     assert ours[0] < theirs[0] and np.abs(ours - actual).sum() < np.abs(theirs - actual).sum() / 2
 

@@ -1,20 +1,23 @@
-"""Whole jobs on files: all that the library offers the commands."""
+"""The *jobs* that do the commands' work, from files to files.
 
-from daskelm._cli.jobs.convert import ConvertJob
-from daskelm._cli.jobs.forecast import ForecastJob
-from daskelm._cli.jobs.models import EvaluateJob, describe_file, export_file, merge_files
-from daskelm._cli.jobs.predict import PredictJob
-from daskelm._cli.jobs.report import ReportJob
+A job's constructor checks its options and its output's location, so that a mistake shows before a
+cluster is started or any rows are read. Its `run` then does the work.
+"""
+
+from daskelm._cli.jobs.data import ConvertJob
+from daskelm._cli.jobs.models import (
+    EvaluateJob,
+    ReportJob,
+    describe_file,
+    export_file,
+    merge_files,
+)
+from daskelm._cli.jobs.predict import ForecastJob, PredictJob
 from daskelm._cli.jobs.train import TrainJob
-from daskelm._data.rows.progress import observed_by
-from daskelm._io.files.csv_cells import Dialect
-from daskelm._io.files.data_spec import DataSpec
 from daskelm._io.report.facts import Facts
 
 __all__ = [
     "ConvertJob",
-    "DataSpec",
-    "Dialect",
     "EvaluateJob",
     "Facts",
     "ForecastJob",
@@ -24,5 +27,4 @@ __all__ = [
     "describe_file",
     "export_file",
     "merge_files",
-    "observed_by",
 ]

@@ -1,62 +1,100 @@
-"""Opening a data set for a fitted model."""
+"""Opening a data set as rows, either to suit a saved model or to copy it to a zarr store.
+
+A `DataSpec` is what the user said about the data: where it is, and which columns have which role.
+An *offset* column is added to the model's score. An *exposure* column is the time or size over
+which a count arose; the model sees the count as a rate, and the exposure as the row's weight.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from daskelm._data.rows.rows import Rows
+from daskelm._data.storage.locations import Location
 from daskelm._errors import OptionError
 from daskelm._io.files.data_spec import DataSpec, KnownColumns, labelled_rows
 from daskelm._io.files.datasets import Dataset
+from daskelm._io.files.output.converting import convert
+from daskelm._io.files.output.safety import check_output
 from daskelm._io.files.tables import Selection, Table
-from daskelm._io.files.task import TargetType, target_type_of
+from daskelm._io.files.task import TargetType, infer_task, target_type_of
 from daskelm._model.exposure import as_rates
 from daskelm._model.incumbent import with_incumbent
 from daskelm._model.model import Model
 
 
+@dataclass(frozen=True)
+class ConvertJob:
+    """Copies a data set to a zarr store. ``task`` says whether a target holds classes."""
+
+    data: DataSpec
+    output: Location
+    task: str | None = None
+
+    def __post_init__(self) -> None:
+        check_output(self.output, self.data.source.places, "data")
+
+    def run(self) -> tuple[int, int]:
+        """Write the store, and return the numbers of rows and of input columns."""
+        with self.data.open(target=None) as (dataset, selection):
+            target_type: TargetType = "quantity"
+            if len(selection.targets) == 1:  # Several targets are always numbers.
+                (name,) = selection.targets
+                target_type = infer_task(dataset.column(name), name, self.task).target_type
+            rows = dataset.rows(selection)
+            convert(rows, selection, target_type, self.output)
+            return rows.n_rows or 0, rows.n_columns
+
+
 def known_columns(model: Model) -> KnownColumns:
-    columns = model.features.columns
+    """Return what a file's reader must know of the columns that the model was trained on."""
+    columns = model.columns
     names = columns.names or ()
 
-    def of_kind(kind: str) -> tuple[str, ...]:
-        return tuple(name for i, name in enumerate(names) if columns[i].kind == kind)
+    def names_of(kind: str) -> tuple[str, ...]:
+        return tuple(name for column, name in enumerate(names) if columns[column].kind == kind)
 
     return KnownColumns(
-        columns.count, names, of_kind("category"), of_kind("timestamp"), model.target_names
+        columns.count,
+        names,
+        categories=names_of("category"),
+        times=names_of("timestamp"),
+        targets=model.target_names,
     )
 
 
 def model_target_type(model: Model) -> TargetType:
+    """Return the type that targets must be read as: a quantity, or that of the model's classes."""
     return target_type_of(model.classes.labels if model.classes else None)
 
 
-def target_rows(dataset: Dataset, selection: Selection, target_type: TargetType) -> Rows:
-    """The rows that have a target, which a table's columns name."""
+def with_model_columns(data: DataSpec, model: Model) -> DataSpec:
+    """Return the data with the model's exposure and offset columns, unless it names others."""
+    if data.exposure and model.classes:
+        raise OptionError("`exposure_column` is for regression only.")
+    data = replace(
+        data, exposure=data.exposure or model.exposure, offset=data.offset or model.offset_column
+    )
+    if data.offset and not model.has_offset:
+        raise OptionError("The model was fitted without an offset, and so takes no `offset`.")
+    if model.has_offset and not data.offset:
+        raise OptionError("The model was fitted with an offset. Name its column with `offset`.")
+    return data
+
+
+def target_rows(
+    dataset: Dataset, selection: Selection, target_type: TargetType, exposure: str | None
+) -> Rows:
+    """Return the rows that have a target. With an ``exposure`` column, the targets become rates."""
     names = selection.targets if isinstance(dataset, Table) else ()
-    return replace(labelled_rows(dataset, selection, target_type), target_names=names)
+    rows = labelled_rows(dataset, selection, target_type)
+    return as_rates(replace(rows, target_names=names), exposure)
 
 
 @contextmanager
 def scoring_rows(data: DataSpec, model: Model) -> Iterator[Rows]:
-    data = with_offset(with_exposure(data, model), model)
+    """Yield the data as test rows for the model, with any other predictions to compare it with."""
+    data = with_model_columns(data, model)
     with data.open(known_columns(model)) as (dataset, selection):
-        rows = target_rows(dataset, selection, model_target_type(model))
-        rows = with_incumbent(as_rates(rows, data.exposure), model, bool(data.exposure))
-        yield model.features.columns.check(rows)
-
-
-def with_offset(data: DataSpec, model: Model) -> DataSpec:
-    """Read the model's offset column, unless another is named."""
-    if data.offset and not model.has_offset:
-        raise OptionError("The model was fitted without an offset, and so takes no `offset`.")
-    if model.has_offset and not (data.offset or model.offset_column):
-        raise OptionError("The model was fitted with an offset. Name its column with `offset`.")
-    return replace(data, offset=data.offset or model.offset_column)
-
-
-def with_exposure(data: DataSpec, model: Model) -> DataSpec:
-    """Read the model's exposure column, unless another is named."""
-    if data.exposure and model.classes:
-        raise OptionError("`exposure_column` is for regression only.")
-    return replace(data, exposure=model.exposure) if model.exposure and not data.exposure else data
+        rows = target_rows(dataset, selection, model_target_type(model), data.exposure)
+        yield model.columns.check(with_incumbent(rows, model, bool(data.exposure)))

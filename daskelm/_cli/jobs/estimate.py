@@ -1,10 +1,15 @@
-"""What a fit would cost, from its size and this machine's speed."""
+"""The dry run: the passes, memory and time that a fit or an update would take.
+
+A *pass* reads all rows once, in *blocks*. The fit's plan states its work as a `Cost`, and this
+module turns that into seconds by timing two small operations on this machine. H is the matrix of
+the hidden layer's outputs, with a row for each row of the data.
+"""
 
 import timeit
-from contextlib import suppress
 
 import numpy as np
 
+from daskelm._data.columns.inputs import MAX_DENSIFIED_COLUMNS
 from daskelm._data.rows.journal import Journal, recorded_in
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import active_client, n_threads, one_core
@@ -18,66 +23,92 @@ from daskelm._terms.cost import Cost
 from daskelm._terms.dense.layer import Features
 from daskelm._terms.dense.readout.solver import Size
 
-_BLOCKS_TO_SCAN = 16  # enough to meet most classes and levels, in a second or two
-_PROCESS_BYTES = 2**28 + 2**26  # Python, the libraries, and their allocators' slack
-_LOOK_UP = 0.4  # measured: a sparse weight's, in the time of one entry of H
-_FULL_SAMPLE = 100_000
+_MAX_SCANNED_BLOCKS = 16  # These show most classes and levels, and take a second or two.
+_PROCESS_BYTES = 320 * 2**20  # Python, the libraries and their allocators' slack take this much.
+# These measured times are in units of the time to compute one entry of H.
+_LOOK_UP_TIME = 0.4  # to read or write one weight of a sparse term
+_INPUT_TIME = 3  # to read and standardise one input value
+_DECOMPOSITION_PRODUCTS = 10  # Decomposing an n-by-n matrix takes about 10 * n**3 multiply-adds.
+_FULL_SAMPLE_ROWS = 100_000  # With fewer rows, the samples on which a fit tunes are smaller too.
+_TIMED_SHAPE = 2048, 512  # This is about the size of the pieces of H that a fit works on.
 
 
 def estimate(rows: Rows, settings: Settings, seed: int, frozen: Features | None) -> Facts:
-    with recorded_in(journal := Journal()):
+    """Return what a fit would take, from the plan that a scan of the first few blocks gives.
+
+    ``frozen`` is a hidden layer from another fit, which this one would use as it is.
+    """
+    journal = Journal()  # It counts the passes that the scan makes.
+    with recorded_in(journal):
         table, plan = first_plan(rows, settings, seed, frozen)
-        # Some blocks may look wrong where all would not, with a single class for instance.
-        with suppress(*[UserError] * (len(rows.parts) > _BLOCKS_TO_SCAN)):
-            table, plan = final_plan(table, plan, frozen, _BLOCKS_TO_SCAN)
-    cost, client = plan.cost, active_client()
-    per_worker = max(client.nthreads().values()) if client else n_threads()
-    seconds = _seconds(cost, plan.size, np.dtype(settings.layer.dtype), len(rows.parts))
+        try:
+            _, plan = final_plan(table, plan, frozen, _MAX_SCANNED_BLOCKS)
+        except UserError:
+            # A few blocks may look wrong where all would not, by having one class for instance.
+            if len(rows.parts) <= _MAX_SCANNED_BLOCKS:
+                raise
+    cost = plan.cost
     return {
         "rows": rows.n_rows or 0,
         "blocks": len(rows.parts),
         "solver": plan.solver,
         "passes": journal.n_passes + cost.passes,
-        "threads": n_threads(),
-        "bytes_per_worker": int(_PROCESS_BYTES + per_worker * cost.task_bytes),
-        "bytes_at_client": int(_PROCESS_BYTES + cost.client_bytes),
+        **_threads_and_memory(cost),
         "temporary_bytes": cost.temporary_bytes or None,
-        "estimated_seconds": round(seconds, 1),
+        "estimated_seconds": _seconds(cost, plan.size, settings.layer.dtype, len(rows.parts)),
     }
 
 
 def estimate_update(rows: Rows, model: Model) -> Facts:
-    """Of a best model."""
-    cost, layer, rows = update_cost(model), model.features.layer, rows.counted()
+    """Return what an update would take that solves each of the model's terms on the new rows."""
+    cost = update_cost(model)
+    layer = model.features.layer
+    rows = rows.counted()
     size = Size(rows.n_rows, layer.inputs.width, layer.width, layer.dense_width, model.n_outputs)
-    per_worker = max(client.nthreads().values()) if (client := active_client()) else n_threads()
     return {
         "rows": rows.n_rows or 0,
         "blocks": len(rows.parts),
         "passes": cost.passes,
-        "threads": n_threads(),
-        "bytes_per_worker": int(_PROCESS_BYTES + per_worker * cost.task_bytes),
-        "bytes_at_client": int(_PROCESS_BYTES + cost.client_bytes),
-        "estimated_seconds": round(_seconds(cost, size, np.dtype(float), len(rows.parts)), 1),
+        **_threads_and_memory(cost),
+        "estimated_seconds": _seconds(cost, size, "float64", len(rows.parts)),
     }
 
 
-def _seconds(cost: Cost, size: Size, dtype: np.dtype, n_blocks: int) -> float:
-    product, activation = _speeds(dtype)
-    width, n_rows = size.dense_width, size.n_rows or 0
-    making_h = 2 * min(size.n_inputs, 1024) * width * product
-    making_h += activation * (width + 3 * size.n_inputs)
-    per_row = 3 * activation * size.n_inputs + cost.products * product
-    per_row += (cost.passes - cost.coded_passes) * making_h + cost.look_ups * _LOOK_UP * activation
-    solving = 10 * product * min(width, n_rows) ** 3
-    on_samples = cost.sample_work * activation * min(n_rows / _FULL_SAMPLE, 1) ** 0.5
-    return n_rows * per_row / min(n_threads(), n_blocks) + solving + on_samples
+def _threads_and_memory(cost: Cost) -> Facts:
+    """Return the number of threads, and the memory of the largest worker and of this process."""
+    client = active_client()
+    threads_per_worker = max(client.nthreads().values()) if client else n_threads()
+    return {
+        "threads": n_threads(),
+        "bytes_per_worker": int(_PROCESS_BYTES + threads_per_worker * cost.task_bytes),
+        "bytes_at_client": int(_PROCESS_BYTES + cost.client_bytes),
+    }
 
 
-def _speeds(dtype: np.dtype) -> tuple[float, float]:
-    """One core's seconds per term of ``H.T @ H``, and per entry of H."""
-    H = np.random.default_rng(0).normal(size=(2048, 512)).astype(dtype)
+def _seconds(cost: Cost, size: Size, dtype: str, n_blocks: int) -> float:
+    """Return the time for the passes, which threads share, plus that of the client's work alone."""
+    product_time, entry_time = _unit_times(dtype)
+    width = size.dense_width
+    n_rows = size.n_rows or 0
+    # These are the seconds for one row. With very many inputs, they or the weights are sparse.
+    reading = _INPUT_TIME * entry_time * size.n_inputs
+    projecting = 2 * min(size.n_inputs, MAX_DENSIFIED_COLUMNS) * width * product_time
+    making_H = reading + projecting + width * entry_time
+    per_row = (
+        reading  # for the scan
+        + (cost.passes - cost.coded_passes) * making_H
+        + cost.products * product_time
+        + cost.look_ups * _LOOK_UP_TIME * entry_time
+    )
+    solving = _DECOMPOSITION_PRODUCTS * min(width, n_rows) ** 3 * product_time
+    tuning = cost.sample_work * entry_time * min(n_rows / _FULL_SAMPLE_ROWS, 1) ** 0.5
+    return round(n_rows * per_row / min(n_threads(), n_blocks) + solving + tuning, 1)
+
+
+def _unit_times(dtype: str) -> tuple[float, float]:
+    """Return one core's seconds for a multiply-add of ``H.T @ H``, and for activating an entry."""
+    H = np.random.default_rng(0).normal(size=_TIMED_SHAPE).astype(dtype)
     with one_core():
-        product = min(timeit.repeat(lambda: H.T @ H, number=1, repeat=5))
-        activation = min(timeit.repeat(lambda: np.tanh(H) * 0.5 + 0.5, number=1, repeat=5))
-    return product / (H.size * H.shape[1]), activation / H.size
+        gram_time = min(timeit.repeat(lambda: H.T @ H, number=1))
+        sigmoid_time = min(timeit.repeat(lambda: np.tanh(H) * 0.5 + 0.5, number=1))
+    return gram_time / (H.size * H.shape[1]), sigmoid_time / H.size

@@ -1,4 +1,9 @@
-"""Recording which files a model has read, and knowing them again."""
+"""Recording which files a model was trained on, so that an update can tell if it gets them again.
+
+An `Origin` is the data that one command read: its name, and for each file a *mark*, which is a
+64-bit hash. A model keeps its origins in its `Provenance`. Saved models hold marks, so the way in
+which they are computed must not change.
+"""
 
 import hashlib
 import os
@@ -14,46 +19,55 @@ from daskelm._io.files.sources import DataSource
 from daskelm._math.arrays import Ints
 from daskelm._model.provenance import Origin, Provenance
 
-_SAMPLE_BYTES = 2**16  # at the start, the middle and the end of a local file
-# A user and a password, even one with an unescaped slash, or a token alone.
+_MARK_TYPE = np.dtype("<i8")
+_SAMPLE_BYTES = 2**16  # Hashing whole files would take as long as a pass over the data.
+# This matches a user and a password, even one with an unescaped slash, or a token alone.
 _CREDENTIALS = re.compile(r"(?<=://)([^/@:]*:(?!\d+/)[^@]*@([^/?#]*@)?|[^/?#]*@)")
 
 
 def origin_of(source: DataSource, rows: Rows) -> Origin:
-    """With no rows counted yet."""
+    """Return the origin of these rows. Its number of rows is zero, for the fit to fill in."""
     if source.listing.format == "zarr":
-        contents = [rows.identity().encode()]
+        identities = [rows.identity()]
     else:
-        contents = [_content(file) for file in source.listing.files()]
-    digests = b"".join(hashlib.sha256(content).digest()[:8] for content in contents)
-    return Origin(without_secrets(source.name), 0, np.frombuffer(digests, "<i8"))
+        identities = [_file_identity(file) for file in source.listing.files()]
+    digests = (hashlib.sha256(identity.encode()).digest() for identity in identities)
+    marks = np.frombuffer(b"".join(digest[: _MARK_TYPE.itemsize] for digest in digests), _MARK_TYPE)
+    return Origin(without_secrets(source.name), 0, marks)
 
 
 def warn_if_seen(provenance: Provenance, source: DataSource, marks: Ints) -> None:
-    if len(seen := np.flatnonzero(provenance.has_seen(marks))):
+    """Warn if a model has already been trained on any of the source's files."""
+    seen = np.flatnonzero(provenance.has_seen(marks))
+    if len(seen):
         name = posixpath.basename(without_secrets(source.listing.paths[seen[0]]))
-        more = f" and {len(seen) - 1:,} more of these files" * (len(seen) > 1)
+        more = f" and {len(seen) - 1:,} more of these files" if len(seen) > 1 else ""
         warnings.warn(
             f"The model has already seen {name}{more}. Those rows will count twice.", stacklevel=2
         )
 
 
 def without_secrets(location: str) -> str:
-    """A URL, or a chain of them, without user, password, query or fragment."""
+    """Return a URL without its user, password, query or fragment, and a local path as it is."""
     if "://" not in location:
         return location
-    links = re.split(r"::(?=\w+://)", location)
-    return "::".join(re.split(r"[?#]", _CREDENTIALS.sub("", link))[0] for link in links)
+    urls = re.split(r"::(?=\w+://)", location)  # fsspec chains URLs, as in "zip://a::s3://b".
+    return "::".join(re.split(r"[?#]", _CREDENTIALS.sub("", url))[0] for url in urls)
 
 
-def _content(file: File) -> bytes:
-    """A local file is known by its size and parts of its content, and so under any name."""
-    folders = repr(sorted(file.partitions.items()))
+def _file_identity(file: File) -> str:
+    """Return a text by which a file is recognised.
+
+    A local file is known under any name, by its size and by samples of its start, middle and end.
+    The values in its partition folders, such as ``year=2024``, are data and count too. A remote
+    file is known by its URL and its stamp, which changes when the file does.
+    """
     if not file.is_local:
-        return f"{without_secrets(file.path)} {file.stamp}".encode()
+        return f"{without_secrets(file.path)} {file.stamp}"
+    digest = hashlib.sha256(repr(sorted(file.partitions.items())).encode())
     with file.open() as reader:
-        size, digest = reader.seek(0, os.SEEK_END), hashlib.sha256(folders.encode())
+        size = reader.seek(0, os.SEEK_END)
         for start in (0, size // 2, max(size - _SAMPLE_BYTES, 0)):
             reader.seek(start)
             digest.update(reader.read(_SAMPLE_BYTES))
-    return f"{size} {digest.hexdigest()}".encode()
+    return f"{size} {digest.hexdigest()}"

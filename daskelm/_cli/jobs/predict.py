@@ -1,18 +1,28 @@
-"""Predicting from files to a file."""
+"""The jobs that write a saved model's predictions for a data set, or its forecast, to a file.
+
+An *output* is one named result for each row, such as "prediction", "lower" or "q0.9". A *score* is
+the model's output before any link function, and a *contribution* is one column's share of it. An
+*exposure* is the time or size by which a model of rates multiplies them to predict counts.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
-from daskelm._cli.jobs.data import known_columns, with_exposure, with_offset
+from daskelm._cli.jobs.data import known_columns, with_model_columns
 from daskelm._data.columns.drift import Drift, warn_of_drift
 from daskelm._data.offsets import checked_offsets, with_offsets
 from daskelm._data.rows.block import Block
-from daskelm._data.storage.locations import Location
-from daskelm._errors import OptionError
+from daskelm._data.storage.locations import Location, suffix_of
+from daskelm._errors import OptionError, UserError
+from daskelm._fit.forecast.future import Future
 from daskelm._io.files.data_spec import DataSpec
 from daskelm._io.files.output.predictions import PredictionFile
+from daskelm._io.files.output.safety import check_output
+from daskelm._io.files.output.tables import write_tables
 from daskelm._io.files.zarr_stores import GridTable
 from daskelm._io.format.model import read_model
 from daskelm._model.contributions import Contributions
@@ -20,12 +30,72 @@ from daskelm._model.exposure import checked_exposure
 from daskelm._model.inference import Interval, Output
 from daskelm._model.model import Model
 
-_SCORE_BYTES = 32  # a score, its logit, and the probability or bounds that come of it
-_VALUE_BYTES = 16  # a quantile or a contribution, and its copy in a table
+# Blocks must leave room for their results. Each value is a float with a copy in a table, and a
+# score comes with about as much again: its logit, and a probability or bounds.
+_BYTES_PER_VALUE = 16
+_VALUES_PER_SCORE = 2
+
+
+@dataclass(frozen=True)
+class _BlockOutputs:
+    """Computes all the outputs that were asked for from a block's scores.
+
+    Attributes
+    ----------
+    from_scores
+        By name, the outputs that need only the scores: the prediction, and any probabilities.
+    bounds
+        The interval and the quantiles, each of which gives several outputs.
+    contribution_names
+        A name for each column's contribution and one for the base score, or none if not wanted.
+    has_exposure
+        Whether the block's weights are exposures.
+    """
+
+    model: Model
+    from_scores: dict[str, Output]
+    bounds: list[Interval]
+    contribution_names: list[str]
+    has_exposure: bool
+
+    @property
+    def names(self) -> list[str]:
+        bound_names = (name for bounds in self.bounds for name in bounds.names)
+        return [*self.from_scores, *bound_names, *self.contribution_names]
+
+    def __call__(self, block: Block) -> tuple[dict[str, np.ndarray], Drift]:
+        """Return the outputs by name, and the counts of rows that are unlike the training rows."""
+        model = self.model
+        scores = with_offsets(model.predictor(block.X), block)
+        outputs = {name: output(scores) for name, output in self.from_scores.items()}
+        if self.has_exposure:
+            outputs["prediction"] = (outputs["prediction"].T * block.weights).T
+        for bounds in self.bounds:
+            outputs |= bounds.by_name(block.X, outputs["prediction"])
+        if self.contribution_names:
+            shares = Contributions(model.predictor)(block.X, block.offset)
+            if model.n_outputs == 1:
+                shares = shares[:, 0]
+            outputs |= zip(self.contribution_names, np.moveaxis(shares, -1, 0), strict=True)
+        return outputs, Drift.of(block.X, model.columns)
 
 
 @dataclass(frozen=True)
 class PredictJob:
+    """Writes a prediction for each row of the data, and any further outputs.
+
+    Attributes
+    ----------
+    probabilities, contributions
+        Whether to add those outputs.
+    interval, quantiles
+        The coverage of an interval to add, and the levels of quantiles.
+    threshold
+        For two classes, the probability from which the second is predicted.
+    as_folder
+        Whether to write a folder with a Parquet file for each block.
+    """
+
     model: Location
     data: DataSpec
     output: Location
@@ -44,61 +114,63 @@ class PredictJob:
             raise OptionError("`threshold` needs a classifier of two classes.")
         if self.threshold is not None and not 0 <= self.threshold <= 1:
             raise OptionError(f"`threshold` must be from 0 to 1, not {self.threshold:g}.")
-        if self._file.is_store and any("/" in name for name in self._reasons):
+        if self._file.is_store and any("/" in name for name in self._outputs.names):
             raise OptionError("A zarr array's name cannot hold a column's slash. Write .parquet.")
         self._file.check_path([self.model, *self.data.source.places])
 
     def run(self) -> int:
-        """Returns the number of rows."""
-        model, data = self._model, with_offset(with_exposure(self.data, self._model), self._model)
+        """Write the outputs in one pass, warn of any drift, and return the number of rows."""
+        model = self._model
+        file = self._file
+        outputs = self._outputs
+        data = with_model_columns(self.data, model)
         with data.open(known_columns(model), target=False) as (dataset, selection):
-            file, kept = self._file, None
-            file.check_kept(selection.keep)
+            kept_variables = None
             if isinstance(dataset, GridTable):
-                # In a store, kept variables stay on their own dimensions. In a table, rows come a
-                # block at a time, and must say where they lie.
+                # The rows are the points of an xarray grid. A table needs their coordinates as
+                # columns, whereas a store keeps the grid, and kept variables on their dimensions.
                 keep = tuple(dict.fromkeys(dataset.dims(selection) + selection.keep))
-                file.check_kept(keep)
-                kept = {name: dataset.dataset[name] for name in selection.keep}
-                selection = replace(selection, keep=() if file.is_store else keep)
-            n_bytes = _SCORE_BYTES + _VALUE_BYTES * len(self.quantiles or ())
-            n_bytes += _VALUE_BYTES * len(self._reasons)
-            rows = dataset.rows(selection, n_bytes * model.n_outputs)
-            rows = model.features.read(model.features.columns.check(rows))
+                if file.is_store:
+                    file.check_kept(keep)
+                    kept_variables = {name: dataset.dataset[name] for name in selection.keep}
+                    keep = ()
+                selection = replace(selection, keep=keep)
+            file.check_kept(selection.keep)
+
+            n_values = (
+                _VALUES_PER_SCORE + len(self.quantiles or ()) + len(outputs.contribution_names)
+            )
+            rows = dataset.rows(selection, _BYTES_PER_VALUE * n_values * model.n_outputs)
+            rows = model.features.read(model.columns.check(rows))
             if data.exposure:
                 rows = checked_exposure(rows, data.exposure)
-            rows, exposed = checked_offsets(rows, model.loss), bool(data.exposure)
-            reasons = (Contributions(model.predictor), self._reasons) if self._reasons else None
-            task = _predict, model, self._outputs, self._intervals, exposed, reasons
-            if kept is not None and file.is_store:
-                drift = file.write_grid(rows, kept, *task)
+            rows = checked_offsets(rows, model.loss)
+            if kept_variables is None:
+                drift = file.write(rows, outputs)
             else:
-                drift = file.write(rows, *task)
-        warn_of_drift(drift.lines(model.features.columns, model.n_rows))
+                drift = file.write_grid(rows, kept_variables, outputs)
+        warn_of_drift(drift.lines(model.columns, model.n_rows))
         return drift.n_rows
 
     @cached_property
     def _model(self) -> Model:
-        return read_model(self.model, summary=False)[0]
+        model, _ = read_model(self.model, summary=False)
+        return model
 
     @cached_property
-    def _intervals(self) -> list[Interval]:
-        return Interval.asked(self._model, self.interval, self.quantiles)
-
-    @cached_property
-    def _reasons(self) -> list[str]:
-        """The names of the contributions, if they are wanted."""
-        if not self.contributions:
-            return []
-        columns = self._model.features.columns
-        return [*(f"contribution_{columns.name(i)}" for i in range(columns.count)), "base"]
-
-    @property
-    def _outputs(self) -> dict[str, Output]:
-        outputs = {"prediction": Output.of(self._model, "labels", self.threshold)}
+    def _outputs(self) -> _BlockOutputs:
+        """The outputs that the options ask for."""
+        model = self._model
+        from_scores = {"prediction": Output.of(model, "labels", self.threshold)}
         if self.probabilities:
-            outputs["probability"] = Output.of(self._model, "probabilities")
-        return outputs
+            from_scores["probability"] = Output.of(model, "probabilities")
+        contribution_names = []
+        if self.contributions:
+            column_names = map(model.columns.name, range(model.columns.count))
+            contribution_names = [*(f"contribution_{name}" for name in column_names), "base"]
+        bounds = Interval.asked(model, self.interval, self.quantiles)
+        has_exposure = bool(self.data.exposure or model.exposure)
+        return _BlockOutputs(model, from_scores, bounds, contribution_names, has_exposure)
 
     @property
     def _file(self) -> PredictionFile:
@@ -106,27 +178,44 @@ class PredictJob:
         classes = model.classes.labels if model.classes else None
         targets = model.target_names or range(model.n_outputs)
         labels = targets if classes is None else list(classes)
-        names = [*self._outputs, *(name for own in self._intervals for name in own.names)]
-        return PredictionFile(self.output, names + self._reasons, labels, classes, self.as_folder)
+        return PredictionFile(self.output, self._outputs.names, labels, classes, self.as_folder)
 
 
-def _predict(
-    block: Block,
-    model: Model,
-    outputs: dict[str, Output],
-    intervals: list[Interval],
-    exposed: bool,
-    reasons: tuple[Contributions, list[str]] | None,
-) -> tuple[dict[str, np.ndarray], Drift]:
-    scores = with_offsets(model.predictor(block.X), block)
-    arrays = {name: output(scores) for name, output in outputs.items()}
-    if exposed:
-        arrays["prediction"] = (arrays["prediction"].T * block.weights).T
-    for interval in intervals:
-        arrays |= interval.by_name(block.X, arrays["prediction"])
-    if reasons:
-        contributions, names = reasons
-        parts = contributions(block.X, block.offset)
-        parts = parts[:, 0] if model.n_outputs == 1 else parts
-        arrays |= dict(zip(names, np.moveaxis(parts, -1, 0), strict=True))
-    return arrays, Drift.of(block.X, model.features.columns)
+@dataclass(frozen=True)
+class ForecastJob:
+    """Writes the next time steps of each series, from the model alone.
+
+    ``horizon`` is a number of steps or a duration, by default the model's. ``interval`` and
+    ``quantiles`` are as in `PredictJob`.
+    """
+
+    model: Location
+    output: Location
+    horizon: str | None = None
+    interval: float | None = None
+    quantiles: list[float] | None = None
+
+    def __post_init__(self) -> None:
+        if suffix_of(self.output) not in (".parquet", ".csv"):
+            raise UserError(f"-o must end in .parquet or .csv, which {self.output} does not.")
+        check_output(self.output, [self.model])
+
+    def run(self) -> tuple[int, int]:
+        """Write the forecast in pieces, and return the numbers of series and of steps."""
+        model, _ = read_model(self.model, summary=False)
+        future = Future.of(model, self.horizon, self.interval, self.quantiles)
+        write_tables(self.output, ((self._table(frame), None) for frame in future.frames()))
+        return len(future.live), len(future.times)
+
+    def _table(self, frame: pd.DataFrame) -> pa.Table:
+        """Return a piece of the forecast as a table, with its times as text if it goes to CSV."""
+        table = pa.Table.from_pandas(frame, preserve_index=False)
+        if suffix_of(self.output) != ".csv":
+            return table
+        # Arrow would write each time to the microsecond, whereas pandas picks the shortest format
+        # that suits all. Every piece has all the times, so the pieces agree.
+        for index, name in enumerate(frame):
+            if frame[name].dtype.kind == "M":
+                codes, times = pd.factorize(frame[name])
+                table = table.set_column(index, name, pa.array(times.astype(str)).take(codes))
+        return table

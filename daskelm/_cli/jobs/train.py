@@ -1,11 +1,16 @@
-"""Training a model on files."""
+"""The job that trains a model on files: a new fit, or an update of a saved model.
+
+A *plain ELM* is a hidden layer with a linear *read-out*. The *best model* adapts its layer to the
+target, and adds sparse terms such as *tiles*, which come in *tilings*. It is the default unless an
+option names a layer or needs a plain ELM. A *frozen* layer is a saved model's, used as it is.
+"""
 
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 
@@ -13,8 +18,7 @@ from daskelm._cli.jobs.data import (
     known_columns,
     model_target_type,
     target_rows,
-    with_exposure,
-    with_offset,
+    with_model_columns,
 )
 from daskelm._cli.jobs.estimate import estimate, estimate_update
 from daskelm._cli.jobs.origins import origin_of, warn_if_seen
@@ -37,27 +41,57 @@ from daskelm._io.files.task import Task, infer_task
 from daskelm._io.format.checkpoint import checkpointed
 from daskelm._io.format.model import read_model, write_model
 from daskelm._io.report.facts import Facts, describe, hint
-from daskelm._model.exposure import as_rates
 from daskelm._model.model import Model
+from daskelm._terms.dense.layer import Features
 from daskelm._terms.dense.options import LayerOptions
 from daskelm._terms.dense.readout.options import ReadoutOptions
 
-_NAMING_A_LAYER = {"n_neurons", "weights", "activation"}
+# Any of these options names a layer. The others, such as the dtype, also suit the best model.
+_OPTIONS_NAMING_A_LAYER = {"n_neurons", "weights", "activation"}
+
+
+class _SavedModel(NamedTuple):
+    """The contents of a model's file."""
+
+    model: Model
+    settings: Settings
 
 
 @dataclass(frozen=True)
 class TrainJob:
-    """``layer`` and ``readout`` hold those fields of their options that the user gave."""
+    """Trains a model and writes it to ``output``. Options that the user left out are empty.
+
+    Attributes
+    ----------
+    task
+        "regression" or "classification". By default the options or the target decide.
+    layer, readout
+        Those fields of `LayerOptions` and of `ReadoutOptions` that the user gave.
+    validate
+        The locations of separate rows to validate on.
+    horizon, series
+        How far ahead to forecast, and the columns that name a series. Both are as typed, so an
+        entry of ``series`` may list several names.
+    best
+        True asks for the best model's parts even with a named layer. False, which only a job file
+        can say, asks for a plain ELM even without one.
+    monotonic
+        By column, 1 if predictions may only rise with it, and -1 if they may only fall.
+    layer_from, update
+        A saved model whose layer is to be frozen, or one to which the rows are to be added.
+    checkpoint
+        A folder in which progress is kept, so that the same job can resume.
+    """
 
     data: DataSpec
     output: Location
     task: str | None = None
     layer: Mapping[str, Any] = field(default_factory=dict)
     readout: Mapping[str, Any] = field(default_factory=dict)
-    validate: tuple[str, ...] = ()  # where the rows to validate on are
+    validate: tuple[str, ...] = ()
     horizon: str | None = None
-    series: tuple[str, ...] = ()  # as typed: a name may be a list
-    best: bool | None = None  # a job file can say no
+    series: tuple[str, ...] = ()
+    best: bool | None = None
     tilings: int | str | None = None
     class_weight: str | None = None
     monotonic: Mapping[str, int] | None = None
@@ -67,8 +101,10 @@ class TrainJob:
     checkpoint: str | None = None
 
     def __post_init__(self) -> None:
-        for data in filter(None, (self.data, self._validation)):
-            check_output(self.output, data.source.places)
+        """Refuse options that contradict each other, before any rows are read."""
+        check_output(self.output, self.data.source.places)
+        if self._validation_data:
+            check_output(self.output, self._validation_data.source.places)
         if self.update and self.validate:
             raise OptionError("`update` has no earlier rows left for `eval_set`.")
         if self.update and (self.horizon or self.series or self.monotonic):
@@ -83,100 +119,117 @@ class TrainJob:
             raise OptionError(f"`{name}` cannot change the hidden layer of a saved model.")
         if "power" in self.readout and self.readout.get("loss") != "tweedie":
             raise OptionError("`power` needs `loss='tweedie'`.")
-        self._settings(classify=self._asked_task == "classification")  # fails before any reading
+        self._settings(classify=self._asked_task == "classification")  # Settings check themselves.
 
     def run(self) -> Facts:
-        started, basis = time.monotonic(), self._basis[0] if self._basis else None
-        with self._opened(self.checkpoint or setting("checkpoint")) as (rows, settings):
+        """Train and write the model, and return its facts along with those of this run."""
+        start_time = time.monotonic()
+        n_old_rows = 0
+        with self._open(self.checkpoint or setting("checkpoint")) as (rows, settings):
             origin = origin_of(self.data.source, rows)
-            if basis and self.update:
-                warn_if_seen(basis.provenance, self.data.source, origin.marks)
-                with checkpointed(rows, settings, basis) as seed:
-                    model = update(basis, rows, settings, seed)
+            if self._saved and self.update:
+                old_model = self._saved.model
+                n_old_rows = old_model.n_rows
+                warn_if_seen(old_model.provenance, self.data.source, origin.marks)
+                with checkpointed(rows, settings, old_model) as seed:
+                    model = update(old_model, rows, settings, seed)
             else:
-                frozen = basis.features if basis else None
-                with checkpointed(rows, settings, frozen) as seed:
-                    model = fit(rows, settings, seed, frozen)
-        n_rows = model.n_rows - (basis.n_rows if basis and self.update else 0)
-        model = replace(model, provenance=model.provenance.reading(replace(origin, n_rows=n_rows)))
-        # Flags leave other things unset than parameters do, so the file names every choice.
+                with checkpointed(rows, settings, self._saved_layer) as seed:
+                    model = fit(rows, settings, seed, self._saved_layer)
+        origin = replace(origin, n_rows=model.n_rows - n_old_rows)
+        model = replace(model, provenance=model.provenance.reading(origin))
+        # The file lists no setting as unset. Python would load it as a parameter of None, which
+        # need not lead to the same choice as a flag that was left out.
         write_model(self.output, model, replace(as_fitted(settings, model), unset=()))
         return describe(model) | {
-            "rows_dropped": (rows.n_rows or 0) - n_rows,
+            "rows_dropped": (rows.n_rows or 0) - origin.n_rows,
             "files": self.data.source.n_files,
-            "seconds": round(time.monotonic() - started, 2),
+            "seconds": round(time.monotonic() - start_time, 2),
             "model": str(self.output),
             "hint": hint(model, settings),
         }
 
     def estimate(self) -> Facts:
-        """What `run` would cost."""
-        with self._opened(checkpoint=None) as (rows, settings):
-            if self.update and self._basis and self._basis[0].is_updatable:
-                return estimate_update(rows, self._basis[0])
-            if self.update:  # one summary, whatever chooses the penalty afterwards
+        """Return the passes, memory and time that `run` would take."""
+        with self._open(checkpoint=None) as (rows, settings):
+            if self._saved and self.update:
+                if self._saved.model.is_updatable:  # It is a best model.
+                    return estimate_update(rows, self._saved.model)
+                # A plain ELM's update costs what a fit with a fixed ridge penalty does.
                 readout = replace(settings.readout, criterion="auto", alpha=1.0, l1_ratio=0.0)
                 settings = replace(settings, readout=readout)
-            return estimate(
-                rows, settings, self.seed, self._basis[0].features if self._basis else None
-            )
+            return estimate(rows, settings, self.seed, self._saved_layer)
 
     @cached_property
-    def _basis(self) -> tuple[Model, Settings] | None:
+    def _saved(self) -> _SavedModel | None:
+        """The model that ``update`` or ``layer_from`` names."""
         path = self.update or self.layer_from
-        return read_model(path, summary=bool(self.update)) if path else None
+        return _SavedModel(*read_model(path, summary=bool(self.update))) if path else None
+
+    @property
+    def _saved_layer(self) -> Features | None:
+        return self._saved.model.features if self._saved else None
 
     @cached_property
-    def _validation(self) -> DataSpec | None:
+    def _validation_data(self) -> DataSpec | None:
         return replace(self.data, locations=self.validate) if self.validate else None
 
     @cached_property
-    def _data(self) -> DataSpec:
-        basis = self._basis if self.update else None
-        if basis:
-            return with_offset(with_exposure(self.data, basis[0]), basis[0])
-        # A series' name is no quantity, and keeps its spelling.
-        names = () if self._basis else self.series
-        return replace(self.data, categorical=(*self.data.categorical, *names))
+    def _training_data(self) -> DataSpec:
+        """The data, with the roles of columns that follow from a saved model or from ``series``."""
+        if self._saved is None:
+            # A series' name is no quantity even if it is a number, and must keep its spelling.
+            return replace(self.data, categorical=(*self.data.categorical, *self.series))
+        return with_model_columns(self.data, self._saved.model) if self.update else self.data
 
     @contextmanager
-    def _opened(self, checkpoint: str | Location | None) -> Iterator[tuple[Rows, Settings]]:
-        basis = self._basis[0] if self._basis else None
+    def _open(self, checkpoint: str | Location | None) -> Iterator[tuple[Rows, Settings]]:
+        """Yield the training rows with any validation rows, and the settings for their task."""
+        data = self._training_data
         with (
-            dask.config.set({"daskelm.checkpoint": checkpoint and str(checkpoint)}),
-            checkpoint_folder(),  # held from here on, since a parsed CSV is kept in it
-            self._data.open(known_columns(basis) if basis else None) as (dataset, selection),
+            dask.config.set({"daskelm.checkpoint": str(checkpoint) if checkpoint else None}),
+            checkpoint_folder(),  # It is locked from here on, since a parsed CSV is kept in it.
+            data.open(known_columns(self._saved.model) if self._saved else None) as opened,
             ExitStack() as stack,
         ):
+            dataset, selection = opened
             task = self._task(dataset, selection)
             note(f"Task: {task.name} ({task.reason})")
-            rows = as_rates(target_rows(dataset, selection, task.target_type), self._data.exposure)
-            if basis:
-                basis.features.columns.check(rows)
-            if other := self._validation:
-                other = replace(
-                    other, features=selection.features, target=selection.targets, drop=()
+            rows = target_rows(dataset, selection, task.target_type, data.exposure)
+            if self._saved:
+                self._saved.model.columns.check(rows)
+            if self._validation_data:
+                same_columns = replace(
+                    self._validation_data,
+                    features=selection.features,
+                    target=selection.targets,
+                    drop=(),
                 )
-                given = stack.enter_context(other.open(width=rows.n_columns))
-                rows = replace(
-                    rows, eval_set=as_rates(target_rows(*given, task.target_type), other.exposure)
-                )
-            settings = self._settings(task.name == "classification")
+                opened = stack.enter_context(same_columns.open(width=rows.n_columns))
+                rows = replace(rows, eval_set=target_rows(*opened, task.target_type, data.exposure))
+            settings = self._settings(classify=task.name == "classification")
             if series := split_names(self.series, dataset.columns):
+                # This refuses names that are not inputs.
                 find_columns(series, selection.features, "For --series-column, the list of inputs")
                 settings = replace(settings, series=series[0] if len(series) == 1 else series)
             yield rows, settings
 
     @property
     def _asked_task(self) -> str | None:
-        """The task that the options name or imply."""
+        """The task that the options name or imply, or ``None`` if they suit both."""
         tasks = ReadoutOptions(loss=self.readout.get("loss", "squared_error")).objective.tasks
-        implied = "classification" if self.class_weight else tasks[0] if len(tasks) == 1 else None
-        return self.task or implied or ("regression" if self.data.exposure else None)
+        if self.task:
+            return self.task
+        if self.class_weight:
+            return "classification"
+        if len(tasks) == 1:  # The loss serves only this task.
+            return tasks[0]
+        return "regression" if self.data.exposure else None
 
     def _task(self, dataset: Dataset, selection: Selection) -> Task:
-        if self._basis:
-            inherited = Task(model_target_type(self._basis[0]), "as in the saved model")
+        """Return the task: that of a saved model, or else what the options and the target say."""
+        if self._saved:
+            inherited = Task(model_target_type(self._saved.model), "as in the saved model")
             if self.task in (None, inherited.name):
                 return inherited
             if self.update:
@@ -189,28 +242,23 @@ class TrainJob:
         return infer_task(dataset.column(name), name, self._asked_task)
 
     def _settings(self, classify: bool) -> Settings:
-        if self._basis and self.update:
-            saved = self._basis[1]
-            check_updatable(saved, self._basis[0])
-            if self._basis[0].is_updatable:
-                return self._as_fitted(saved)
-            saved = replace(saved, tilings=0)
-            check_mergeable(replace(saved, tilings=self.tilings or int(bool(self.best))))
-            if (
-                self.class_weight
-                or self.readout.get("loss", saved.readout.loss) != saved.readout.loss
-            ):
-                raise OptionError("`update` cannot change the loss or the class weights.")
-            check_mergeable(saved := replace(saved, readout=replace(saved.readout, **self.readout)))
-            return saved
+        """Return the settings of the fit or update, with defaults for what the user left out."""
+        if self._saved and self.update:
+            return self._update_settings(*self._saved)
         if self.data.exposure and classify:
             raise OptionError("`exposure_column` is for regression only.")
         if self.class_weight and not classify:
             raise OptionError("`class_weight` is for classification only.")
+        naming_options = self.layer.keys() & _OPTIONS_NAMING_A_LAYER
+        is_given = {
+            "hidden": self._saved or naming_options,
+            "tilings": self.tilings is not None,
+            "loss": "loss" in self.readout,
+        }
         settings = Settings(
             classify,
-            hidden="frozen" if self._basis else "layer",
-            layer=LayerOptions(**self.layer) if self._basis is None else _as_built(*self._basis),
+            hidden="frozen" if self._saved else "layer",
+            layer=_frozen_options(*self._saved) if self._saved else LayerOptions(**self.layer),
             readout=ReadoutOptions(**self.readout),
             class_weight=self.class_weight,
             random_state=self.seed,
@@ -219,44 +267,41 @@ class TrainJob:
             offset_column=self.data.offset,
             monotonic_cst=self.monotonic,
             explained=True,
-            unset=self._unset,
+            unset=tuple(name for name in is_given if not is_given[name]),
             tilings=self.tilings or 0,
-            horizon=int(steps) if (steps := self.horizon) and steps.isdecimal() else self.horizon,
+            horizon=int(self.horizon)
+            if self.horizon and self.horizon.isdecimal()
+            else self.horizon,
         )
-        if self.best:
-            return best_of(_shaped(settings) if self._shapeable else settings)
-        return settings if self.best is False else with_defaults(settings)
+        if self.best is None:
+            return with_defaults(settings)
+        if not self.best:
+            return settings
+        if naming_options == {"n_neurons"}:  # A layer with only its size given can still adapt.
+            settings = replace(settings, layer=replace(settings.layer, weights="adaptive"))
+        return best_of(settings)
 
-    def _as_fitted(self, saved: Settings) -> Settings:
-        """The best model's update searches for nothing, so the options must be those of its fit."""
-        changed = [
-            name for name, own in self.readout.items() if own != getattr(saved.readout, name)
-        ]
-        for name in ("tilings", "class_weight"):
-            changed += [name] * (getattr(self, name) not in (None, getattr(saved, name)))
-        if changed:
-            raise OptionError(f"`update` cannot change `{changed[0]}` of the best model.")
-        return saved
-
-    @property
-    def _shapeable(self) -> bool:
-        """Whether the layer is named by its size alone, so that it may still be adaptive."""
-        return self.layer.keys() & _NAMING_A_LAYER == {"n_neurons"}
-
-    @property
-    def _unset(self) -> tuple[str, ...]:
-        given = {
-            "hidden": self._basis or self.layer.keys() & _NAMING_A_LAYER,
-            "tilings": self.tilings is not None,
-            "loss": "loss" in self.readout,
-        }
-        return tuple(name for name, value in given.items() if not value)
+    def _update_settings(self, model: Model, saved: Settings) -> Settings:
+        """Return the saved settings with those changes that an update allows, or refuse others."""
+        check_updatable(saved, model)
+        if model.is_updatable:
+            # An update of the best model tunes nothing, so every option must be that of its fit.
+            fitted = vars(saved) | vars(saved.readout)
+            given = {**self.readout, "tilings": self.tilings, "class_weight": self.class_weight}
+            for name, value in given.items():
+                if value not in (None, fitted[name]):
+                    raise OptionError(f"`update` cannot change `{name}` of the best model.")
+            return saved
+        # A plain ELM is updated by merging, which rules out tiles but lets the penalty change.
+        check_mergeable(replace(saved, tilings=self.tilings or (1 if self.best else 0)))
+        if self.class_weight or self.readout.get("loss") not in (None, saved.readout.loss):
+            raise OptionError("`update` cannot change the loss or the class weights.")
+        settings = replace(saved, tilings=0, readout=replace(saved.readout, **self.readout))
+        check_mergeable(settings)
+        return settings
 
 
-def _shaped(settings: Settings) -> Settings:
-    return replace(settings, layer=replace(settings.layer, weights="adaptive"))
-
-
-def _as_built(model: Model, settings: Settings) -> LayerOptions:
+def _frozen_options(model: Model, settings: Settings) -> LayerOptions:
+    """Return the options of a saved model's layer, with the size and dtype that its fit chose."""
     layer = model.features.layer
     return replace(settings.layer, n_neurons=layer.n_neurons, dtype=layer.dtype)

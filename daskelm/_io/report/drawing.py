@@ -1,10 +1,11 @@
-"""What the report's charts share."""
+"""What the report's charts share: colours, labels, the limits of axes, and rendering to SVG."""
 
 import base64
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -13,42 +14,58 @@ from matplotlib.figure import Figure
 
 from daskelm._io.report.text import printable
 
-BLUE, RED, GREY = "#2b6cb0", "#c53030", "#718096"
-_STYLE = {
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "font.size": 10,
-    "date.converter": "concise",
-}
+BLUE = "#2b6cb0"
+RED = "#c53030"
+GREY = "#718096"
+# The style of a line that shows a reference, such as zero or a perfect prediction.
+GUIDE_LINE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}
+
+_STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "date.converter": "concise"}
+_FIGURE_INCHES = 4.3, 3.1  # Three charts fit side by side on the page.
+_MAX_LABEL_LENGTH = 28  # Longer labels would leave no room for the plot.
+# The share of the values at each end that may be outliers. Among few values one is a large share.
+_TAIL_SHARE = 0.02
+_SMALL_SAMPLE_TAIL_SHARE = 0.1
+_MAX_SMALL_SAMPLE = 100
 
 
 @dataclass
 class Chart:
+    """One figure of the report. ``image`` is an SVG file in base 64, or empty if none is drawn."""
+
     title: str
     caption: str
-    image: str = ""  # SVG, in base 64
+    image: str = ""
 
 
 @contextmanager
 def drawing(chart: Chart) -> Iterator[Axes]:
-    with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(4.3, 3.1), layout="constrained")
+    """Yield axes to draw on, and afterwards store the drawing as the chart's image."""
+    buffer = io.BytesIO()
+    with mpl.rc_context(_STYLE):
+        figure = Figure(figsize=_FIGURE_INCHES, layout="constrained")
         yield figure.subplots()
-        figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})
+        figure.savefig(buffer, format="svg", metadata={"Date": None})
     chart.image = base64.b64encode(buffer.getvalue()).decode()
 
 
 def label(text: object) -> str:
-    """Short, and with no dollar sign that matplotlib would take for mathematics."""
+    """Return the text shortened, and with no dollar sign that matplotlib would take for TeX."""
     text = printable(text)
-    return (text if len(text) <= 28 else text[:27] + "…").replace("$", r"\$")
+    if len(text) > _MAX_LABEL_LENGTH:
+        text = text[: _MAX_LABEL_LENGTH - 1] + "…"
+    return text.replace("$", r"\$")
 
 
 def bulk(values: np.ndarray) -> tuple[float, float]:
-    """Limits for an axis that leave out the few values far from all others."""
-    tail = 0.02 if len(values) > 100 else 0.1
+    """Return limits for an axis that show the values, except any few that are far from the rest.
+
+    A value is far if its distance from the central values exceeds the width of their range.
+    """
+    tail = _TAIL_SHARE if len(values) > _MAX_SMALL_SAMPLE else _SMALL_SAMPLE_TAIL_SHARE
     low, high = np.quantile(values, [tail, 1 - tail], method="nearest")
-    reach = (high - low) or np.inf
-    near = values[(values >= low - reach) & (values <= high + reach)]
-    room = 0.04 * (np.ptp(near) or abs(near[0]) or 1)
-    return near.min() - room, near.max() + room
+    max_distance = high - low if high > low else np.inf
+    shown = values[(values >= low - max_distance) & (values <= high + max_distance)]
+    # If all values are equal, their size stands in for their range, or else 1.
+    margin = mpl.rcParams["axes.xmargin"] * (np.ptp(shown) or abs(shown[0]) or 1)
+    return shown.min() - margin, shown.max() + margin

@@ -1,4 +1,9 @@
-"""A model as facts that JSON can hold."""
+"""What a model knows of itself, as *facts*: a dictionary that JSON can hold.
+
+The commands print it for ``--json``, so its keys are public. A model is a sum of *terms*. The first
+is the dense one, a hidden layer with a linear *read-out*. The *best model*, which is the default,
+adds sparse terms such as *tiles*, and for a forecast a term with the state of each series.
+"""
 
 from typing import Any, TypeAlias
 
@@ -7,31 +12,42 @@ import numpy as np
 from daskelm._fit.assess import caveat
 from daskelm._fit.settings import Settings
 from daskelm._model.model import Model
-from daskelm._terms.dense.layer import Features
 
 Facts: TypeAlias = dict[str, Any]
-_MOST_RELEVANT = 20
-_MUCH_POOLED = 0.05  # of the rows
-_ROWS_PER_NEURON, _MANY_ROWS = 100, 100_000  # beyond which a dense layer has learned all it can
-_OUTGROWN = 4  # times the rows of the fit, which would get finer tiles and a richer layer
+
+_MAX_RELEVANT_COLUMNS = 20  # A sparse matrix may have millions of columns.
+# A dense layer pools a category's rare levels into one. For this share of rows, that is a loss.
+_MAX_POOLED_SHARE = 0.05
+# With more rows than both of these, a dense layer has learned all that it can.
+_MAX_ROWS_PER_NEURON = 100
+_MAX_DENSE_ROWS = 100_000
+# With this many times the rows, a new fit would choose finer tiles and a larger layer.
+_GROWTH_TO_REFIT = 4
 
 
 def describe(model: Model) -> Facts:
+    """Return the facts of a model, whose keys are documented in ``docs/commands.md``."""
+    columns = model.columns
+    dense, *other_terms = model.descriptions
+    penalty = model.readout.choice
+    validation_loss = float(penalty.losses.min())
+    is_validated = np.isfinite(validation_loss)
+    # Unless the penalty's choice was final, its loss is that of the dense term before other terms.
+    has_metric = is_validated and penalty.final and not model.classes
+    advice = caveat(model)
     relevance = model.relevance
-    features, choice = model.features, model.readout.choice
-    order = np.argsort(-relevance, kind="stable")[:_MOST_RELEVANT]
-    loss, terms = float(choice.losses.min()), model.descriptions
-    known = np.isfinite(loss) and choice.final and not model.classes
+    most_relevant = np.argsort(-relevance, kind="stable")[:_MAX_RELEVANT_COLUMNS]
+    status = model.update_status
     return {
         "task": "classification" if model.classes else "regression",
         "target": list(model.target_names),
         "classes": model.classes.labels.tolist() if model.classes else None,
         "rows": model.n_rows,
-        "inputs": features.columns.count,
-        "columns": _treatments(features, bool(model.series_state)),
+        "inputs": columns.count,
+        "columns": _column_notes(model),
         "neurons": model.n_neurons,
-        "layer": terms[0].text,
-        "terms": {term.name: term.text for term in terms[1:]},
+        "layer": dense.text,
+        "terms": {term.name: term.text for term in other_terms},
         "skipped": model.skipped,
         "tilings": model.count("tilings"),
         "tiles": model.count("tiles"),
@@ -41,27 +57,27 @@ def describe(model: Model) -> Facts:
         "iterations": model.solver.n_iter,
         "status": model.solver.status,
         "passes": model.n_passes,
-        "alpha": choice.alpha,
-        "l1_ratio": choice.l1_ratio,
-        "criterion": choice.criterion,
-        "caveat": (said := caveat(model)) and said.command,
-        "candidates": choice.losses.size,
-        "validation_loss": loss if np.isfinite(loss) else None,
-        "validation_metric": model.loss.metric(choice.losses.min()) if known else None,
-        "weights": sum(term.n_weights for term in terms),
-        "nonzero_weights": sum(term.n_nonzero_weights for term in terms),
-        "relevance": {features.columns.name(i): float(relevance[i]) for i in order},
-        "importance": _importance(model),
+        "alpha": penalty.alpha,
+        "l1_ratio": penalty.l1_ratio,
+        "criterion": penalty.criterion,
+        "caveat": advice.command if advice else None,
+        "candidates": penalty.losses.size,
+        "validation_loss": validation_loss if is_validated else None,
+        "validation_metric": model.loss.metric(penalty.losses.min()) if has_metric else None,
+        "weights": sum(term.n_weights for term in model.descriptions),
+        "nonzero_weights": sum(term.n_nonzero_weights for term in model.descriptions),
+        "relevance": {columns.name(column): float(relevance[column]) for column in most_relevant},
+        "importance": by_name(model, model.explanation.importance) if model.explanation else None,
         "validation": model.validation,
-        "forecast": _forecast(model),
+        "forecast": _forecast_facts(model),
         "power": model.loss.parameters.get("power"),
         "exposure": model.exposure,
         "offset": (model.offset_column or "") if model.has_offset else None,
-        "monotonic": {features.columns.name(i): d for i, d in features.columns.monotone.items()},
+        "monotonic": by_name(model, columns.monotone),
         "huber_threshold": model.loss.parameters.get("threshold"),
         "version": model.provenance.version,
         "updates": model.provenance.n_updates,
-        "upkeep": _upkeep(model),
+        "upkeep": {"fitted_rows": status.n_fitted, "latest": status.latest} if status else None,
         "refit": _reasons_to_refit(model),
         "merges": model.provenance.n_merges,
         "sources": [
@@ -71,73 +87,75 @@ def describe(model: Model) -> Facts:
     }
 
 
-def _upkeep(model: Model) -> Facts | None:
-    if (upkeep := model.update_status) is None:
-        return None
-    return {"fitted_rows": upkeep.n_fitted, "latest": upkeep.latest}
-
-
-def _reasons_to_refit(model: Model) -> list[str]:
-    """Why a fit on all rows would now do clearly better than the updates have."""
-    if (upkeep := model.update_status) is None:
-        return []
-    reasons = []
-    if model.n_rows >= _OUTGROWN * upkeep.n_fitted:
-        reasons.append(
-            f"the model's shape was chosen for {upkeep.n_fitted / model.n_rows:.0%} of its rows"
-        )
-    return reasons + [reason for term in model.descriptions for reason in term.reasons_to_refit]
-
-
-def _forecast(model: Model) -> Facts | None:
-    if (outlook := model.outlook) is None:
-        return None
-    line = outlook.timeline
-    return {
-        "horizon": line.steps_in(None),
-        "horizon_length": line.words(line.horizon),
-        "step": line.words(line.step),
-        "regular": bool(line.rule),
-        "half_life": outlook.half_life and line.words(outlook.half_life),
-        "series": list(map(model.features.columns.name, outlook.series)),
-    }
-
-
-def _importance(model: Model) -> dict[str, float] | None:
-    if model.explanation is None:
-        return None
-    name = model.features.columns.name
-    return {name(column): share for column, share in model.explanation.importance.items()}
+def by_name(model: Model, by_position: dict[int, Any]) -> dict[str, Any]:
+    """Return a dictionary about the model's columns with their names as keys, not positions."""
+    return {model.columns.name(column): value for column, value in by_position.items()}
 
 
 def hint(model: Model, settings: Settings) -> str | None:
-    """Why tiles would probably do better than this model, if it has not tried them."""
+    """Return advice to try the best model, if tiles were not tried and would probably help."""
     if settings.tilings or settings.constrained:
         return None
-    columns, reasons = model.features.columns, []
-    pooled = {index: category.forgotten_share for index, category in columns.categories.items()}
-    if pooled and pooled[worst := max(pooled, key=pooled.__getitem__)] > _MUCH_POOLED:
-        reasons.append(
-            f"{pooled[worst]:.0%} of the rows have a pooled level of {columns.name(worst)!r}"
-        )
-    if model.n_rows > max(_ROWS_PER_NEURON * model.n_neurons, _MANY_ROWS):
+    reasons = []
+    pooled_shares = {
+        model.columns.name(column): category.forgotten_share
+        for column, category in model.columns.categories.items()
+    }
+    if max(pooled_shares.values(), default=0) > _MAX_POOLED_SHARE:
+        name = max(pooled_shares, key=pooled_shares.__getitem__)
+        reasons.append(f"{pooled_shares[name]:.0%} of the rows have a pooled level of {name!r}")
+    if model.n_rows > max(_MAX_ROWS_PER_NEURON * model.n_neurons, _MAX_DENSE_ROWS):
         reasons.append(f"{model.n_neurons:,} neurons cannot use {model.n_rows:,} rows")
-    if model.outlook:
-        gains = "tiles" if bool(model.series_state) else "each series' level and seasons"
-        reasons.append(f"forecasts gain from {gains}")
+    if model.outlook:  # The model was fitted with a time.
+        lacking = "tiles" if model.series_state else "each series' level and seasons"
+        reasons.append(f"forecasts gain from {lacking}")
     return f"Try --best: {', and '.join(reasons)}" if reasons else None
 
 
-def _treatments(features: Features, levels: bool) -> dict[str, str]:
-    """What was done to each column that needed more than standardising."""
-    columns, inputs = features.columns, features.layer.inputs
-    done = {index: encoder.describe() for index, encoder in columns.encoders.items()}
-    for index in np.flatnonzero(np.bincount(inputs.layout.sources, inputs.gain) == 0).tolist():
-        done[index] = ["constant, so unused"] * (index not in columns.trends)
-    for index in columns.monotone:  # which only the layer does not use
-        done[index] = columns[index].describe()
-    otherwise = "its trend is in the levels" if levels else "no trend"
-    for index, trend in columns.trends.items():
-        if index not in columns.monotone:
-            done[index] = [*done.get(index, ()), "a linear trend" if trend else otherwise]
-    return {columns.name(index): ", ".join(done[index]) for index in sorted(done) if done[index]}
+def _reasons_to_refit(model: Model) -> list[str]:
+    """Return why a fit on all rows would now do clearly better than the updates have."""
+    if model.update_status is None:
+        return []
+    reasons = []
+    fitted_share = model.update_status.n_fitted / model.n_rows
+    if fitted_share <= 1 / _GROWTH_TO_REFIT:
+        reasons.append(f"the model's shape was chosen for {fitted_share:.0%} of its rows")
+    for term in model.descriptions:
+        reasons += term.reasons_to_refit
+    return reasons
+
+
+def _forecast_facts(model: Model) -> Facts | None:
+    """Return the horizon, the time step and the series of a model that was fitted with a time."""
+    outlook = model.outlook
+    if outlook is None:
+        return None
+    timeline = outlook.timeline
+    return {
+        "horizon": timeline.steps_in(None),
+        "horizon_length": timeline.words(timeline.horizon),
+        "step": timeline.words(timeline.step),
+        "regular": bool(timeline.rule),
+        "half_life": timeline.words(outlook.half_life) if outlook.half_life else None,
+        "series": list(map(model.columns.name, outlook.series)),
+    }
+
+
+def _column_notes(model: Model) -> dict[str, str]:
+    """Return by name what was done to each column that needed more than standardising."""
+    columns = model.columns
+    inputs = model.features.layer.inputs
+    notes = {column: encoder.describe() for column, encoder in columns.encoders.items()}
+    # A column gives the layer one or more inputs, and an input that it ignores has a gain of zero.
+    is_unused = np.bincount(inputs.layout.sources, inputs.gain) == 0
+    for column in np.flatnonzero(is_unused).tolist():
+        notes[column] = [] if column in columns.trends else ["constant, so unused"]
+    # New rows will lie beyond the range of these columns, of which a time is the usual one.
+    without_trend = "its trend is in the levels" if model.series_state else "no trend"
+    for column, is_linear in columns.trends.items():
+        notes[column] = [*notes.get(column, ()), "a linear trend" if is_linear else without_trend]
+    for column in columns.monotone:  # The layer ignores these, but the tiles use them.
+        notes[column] = columns[column].describe()
+    return {
+        columns.name(column): ", ".join(notes[column]) for column in sorted(notes) if notes[column]
+    }

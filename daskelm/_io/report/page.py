@@ -1,88 +1,126 @@
-"""The report: a model on one HTML page, with what a colleague would ask first at the top."""
+"""The report: one HTML page about a model, with its metrics first, then charts, then its summary.
+
+This module chooses the charts and fills in ``page.html``. Most charts come from an `Explanation`,
+which holds the columns' importance and effects and the curves of errors. It is that of the test
+rows if there are any, and otherwise the one that the fit made from its validation rows.
+"""
 
 from importlib.resources import files
 
 import jinja2
 
-from daskelm._io.report import charts, error_charts, time_charts, wording
+from daskelm._fit.explain import time_column
+from daskelm._fit.forecast.sketches import sketches
+from daskelm._io.report import model_charts, prediction_charts, wording
 from daskelm._io.report.drawing import Chart, label
-from daskelm._io.report.facts import Facts
-from daskelm._io.report.findings import Findings
+from daskelm._io.report.facts import Facts, by_name, describe
+from daskelm._io.report.findings import Comparison, Findings
+from daskelm._model.model import Model
+from daskelm._model.results.explanation import Explanation
 from daskelm._version import __version__
 
 
 def page(title: str, findings: Findings) -> str:
-    facts, test = findings.facts, findings.comparison
-    scores = {f"On {test.source}": test.metrics} if test else {}
-    scores |= {"Held out in training": facts["validation"]} if facts["validation"] else {}
-    rows = "the test rows" if test else "held-out training rows"
+    """Return the report's HTML, which embeds its images."""
+    model = findings.model
+    test = findings.comparison
+    facts = describe(model)
+    rows_name = "the test rows" if test else "held-out training rows"
+    explanation = (test or model).explanation or Explanation({}, (), {})
+    explained_rows = test.explained_rows if test else ()
     sections = {
-        "Forecasts": _forecasts(findings),
-        f"Predictions against outcomes, on {rows}": _outcomes(findings),
-        "What the predictions depend on": _columns(findings, rows),
-        "Reasons for single test rows": [charts.reasons(own) for own in test.reasons]
-        if test
-        else [],
-        "The fit": [charts.validation(findings.curve, facts), charts.sparsity(findings.coef)],
+        "Forecasts": _forecast_charts(model, facts),
+        f"Predictions against outcomes, on {rows_name}": _outcome_charts(model, explanation, test),
+        "What the predictions depend on": _column_charts(model, facts, explanation, rows_name),
+        "Reasons for single test rows": [
+            model_charts.contributions(model, row) for row in explained_rows
+        ],
+        "The fit": [
+            model_charts.validation_curve(model, findings.options),
+            model_charts.sparsity(model.readout.coef),
+        ],
     }
+    metrics_by_heading = {f"On {test.source}": test.metrics} if test else {}
+    if model.validation:
+        metrics_by_heading["Held out in training"] = model.validation
     template = files("daskelm._io.report").joinpath("page.html").read_text(encoding="utf-8")
     return jinja2.Template(template, autoescape=True).render(
         title=title,
-        scores={
-            name: (own["rows"], wording.rivals(own), wording.metric_rows(own))
-            for name, own in scores.items()
+        tables={
+            heading: (metrics["rows"], wording.references(metrics), wording.metric_rows(metrics))
+            for heading, metrics in metrics_by_heading.items()
         },
         drift=test.drift if test else [],
-        sections={heading: figures for heading, figures in sections.items() if figures},
-        model=wording.lines(facts),
+        sections={heading: charts for heading, charts in sections.items() if charts},
+        summary=wording.lines(facts),
         version=__version__,
     )
 
 
-def _forecasts(findings: Findings) -> list[Chart]:
-    if (outlook := findings.outlook) is None or "distance" not in outlook.curves:
+def _forecast_charts(model: Model, facts: Facts) -> list[Chart]:
+    """Return the charts of a few series and of the backtests, if the model keeps any."""
+    outlook = model.outlook
+    if outlook is None or "distance" not in outlook.curves:
         return []
-    facts, line = findings.facts, outlook.timeline
-    figures = [time_charts.series(own, line.dated, _target(facts)) for own in findings.sketches]
-    points = outlook.curves["distance"] / [[line.step], [1], [1]]
-    metric = "Accuracy" if facts["classes"] else "RMSE"
-    return [*figures, time_charts.by_distance(points, facts["forecast"]["step"], metric)]
+    timeline = outlook.timeline
+    charts = [
+        prediction_charts.series_forecast(sketch, timeline.dated, _target_label(model))
+        for sketch in sketches(model)
+    ]
+    points = outlook.curves["distance"].copy()
+    points[0] /= timeline.step  # The distances are stored as lengths of time, and drawn as steps.
+    metric = "Accuracy" if model.classes else "RMSE"
+    return [
+        *charts,
+        prediction_charts.metric_by_distance(points, facts["forecast"]["step"], metric),
+    ]
 
 
-def _target(facts: Facts) -> str:
-    return label(facts["target"][0] if facts["target"] else "prediction")
-
-
-def _outcomes(findings: Findings) -> list[Chart]:
-    curves, test, classes = findings.curves, findings.comparison, findings.facts["classes"]
-    figures = [error_charts.double_lift(test.lift)] if test and test.lift is not None else []
+def _outcome_charts(model: Model, explanation: Explanation, test: Comparison | None) -> list[Chart]:
+    """Return the charts that compare predictions with targets."""
+    curves = explanation.curves
+    classes = model.classes.labels.tolist() if model.classes else []
+    charts = []
+    if test and test.lift is not None:
+        charts.append(prediction_charts.double_lift(test.lift))
     if "roc" in curves:
         event = f"the class {classes[1]}" if len(classes) == 2 else "a right prediction"
-        figures += [
-            error_charts.roc(curves["roc"], event),
-            error_charts.precision(curves["precision"], event),
-            error_charts.reliability(curves["reliability"], event),
+        charts += [
+            prediction_charts.roc(curves["roc"], event),
+            prediction_charts.precision_recall(curves["precision"], event),
+            prediction_charts.reliability(curves["reliability"], event),
         ]
-    if test and classes:
-        figures.append(error_charts.confusion(test.table, classes))
-    elif test:
-        figures.append(error_charts.scatter(test.table))
+    if test and test.confusion is not None:
+        charts.append(prediction_charts.confusion(test.confusion, classes))
+    if test and test.scatter is not None:
+        charts.append(prediction_charts.scatter(test.scatter))
     if test and test.coverage:
-        figures.append(error_charts.coverage(test.coverage))
-    if findings.time_column and "time" in curves and curves["time"].size:
-        figures.append(error_charts.over_time(curves["time"], findings.time_column))
+        charts.append(prediction_charts.coverage(test.coverage))
+    time = time_column(model)
+    if time is not None and "time" in curves and curves["time"].size:
+        time_name = model.columns.name(time)
+        charts.append(prediction_charts.residuals_over_time(curves["time"], time_name))
     if "lift" in curves:
-        figures.append(error_charts.lift(curves["lift"]))
-    return figures
+        charts.append(prediction_charts.means_by_prediction(curves["lift"]))
+    return charts
 
 
-def _columns(findings: Findings, rows: str) -> list[Chart]:
-    facts = findings.facts
-    if not findings.importance:
-        return [charts.relevance(facts["relevance"])]
-    if facts["classes"]:
+def _column_charts(
+    model: Model, facts: Facts, explanation: Explanation, rows_name: str
+) -> list[Chart]:
+    """Return the chart of the columns' importance, and those of the leading columns' effects."""
+    if not explanation.importance:
+        return [model_charts.relevance(facts["relevance"])]
+    quantity = _target_label(model)
+    if model.classes:
         quantity = f"probability of {label(facts['classes'][-1])}"
-    else:
-        quantity = _target(facts) + " per unit of exposure" * bool(facts["exposure"])
-    effects = (charts.effect(found, quantity) for found in findings.effects)
-    return [charts.importance(findings.importance, rows), *effects]
+    elif model.exposure:
+        quantity += " per unit of exposure"
+    charts = [model_charts.importance(by_name(model, explanation.importance), rows_name)]
+    for effect in explanation.effects:
+        charts.append(model_charts.partial_dependence(model, effect, quantity))
+    return charts
+
+
+def _target_label(model: Model) -> str:
+    return label(model.target_names[0] if model.target_names else "prediction")

@@ -1,6 +1,9 @@
-"""Showing users' text. It imports nothing, since every command loads it."""
+"""Making text from a user's data, such as a column's name, safe to print.
+
+This module imports nothing, since even ``daskelm --help`` loads it.
+"""
 
 
 def printable(text: object) -> str:
-    """Users' text with its control characters spelled out, so that a terminal cannot obey them."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    """Return the text with its control characters escaped, so that a terminal cannot obey them."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))

@@ -1,12 +1,19 @@
-"""The facts of a model, or of a command's result, as labelled lines for people."""
+"""Turning a command's result or a model's facts into labelled lines for people.
+
+*Facts* are the dictionary that a command prints for ``--json``. They are of three kinds: a model's
+from `facts.describe`, the *metrics* of an evaluation, and a dry run's estimates. Metrics include
+those of *references*, which are other predictions for the same rows, such as a constant.
+"""
 
 from datetime import timedelta
 from html import escape
-from typing import Any
 
 from dask.utils import format_bytes
 
+from daskelm._io.report.facts import Facts
 from daskelm._io.report.text import printable
+
+Lines = list[tuple[str, str]]  # Each has a label and a text. An empty label continues the last one.
 
 CRITERIA = {
     "loo": "leave-one-out",
@@ -28,19 +35,24 @@ _METRICS = {
     "auc": "AUC",
     "average_precision": "average precision",
 }
-_RIVALS = {"against": "incumbent", "naive": "seasonal naive", "baseline": "constant"}
-_MOST_SOURCES = 5
-_IN_OTHER_WORDS = "tilings", "tiles", "loss", "power", "validation_loss"
+# The incumbent is the user's existing model. The seasonal naive forecast repeats the last cycle.
+_REFERENCES = {"against": "incumbent", "naive": "seasonal naive", "baseline": "constant"}
+# Lists are cut short so that a summary fits on a screen or two.
+_MAX_SOURCES = 5
+_MAX_CLASSES = 12
+_MAX_COLUMN_NOTES = 30
+_MAX_IMPORTANT_COLUMNS = 5
 
 
 class Summary(str):
-    """Text that a prompt shows without quotes, and a notebook as a table."""
+    """Text that Python's prompt shows without quotes, and a notebook as a table."""
 
     html = ""
 
     @classmethod
-    def of(cls, facts: dict[str, Any]) -> "Summary":
-        summary, style = cls(as_text(facts)), 'style="text-align: left"'
+    def of(cls, facts: Facts) -> "Summary":
+        summary = cls(as_text(facts))
+        style = 'style="text-align: left"'
         rows = (
             f"<tr><th {style}>{escape(label)}</th><td {style}>{escape(printable(text))}</td></tr>"
             for label, text in lines(facts)
@@ -55,197 +67,231 @@ class Summary(str):
         return self.html
 
 
-def as_text(facts: dict[str, Any]) -> str:
+def as_text(facts: Facts) -> str:
+    """Return the `lines` of the facts as one text, with the labels in a column."""
     return "\n".join(f"{label:<17} {printable(text)}" for label, text in lines(facts))
 
 
-def rivals(metrics: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """By name, the figures of whatever the model is compared with."""
-    return {name: metrics[key] for key, name in _RIVALS.items() if key in metrics}
+def lines(facts: Facts) -> Lines:
+    """Return the lines for facts of any of the three kinds."""
+    if "baseline" in facts:
+        return _evaluation_lines(facts)
+    if "layer" in facts:
+        return [*_data_lines(facts), *_fit_lines(facts), *_quality_lines(facts), *_job_lines(facts)]
+    return _plain_lines(facts)
 
 
-def metric_rows(metrics: dict[str, Any]) -> list[tuple[str, ...]]:
-    """Each metric's name, with the model's figure and those of its `rivals`."""
-    sides = metrics, *rivals(metrics).values()
+def references(metrics: Facts) -> dict[str, Facts]:
+    """Return the metrics of each reference with which the model is compared, by its name."""
+    return {name: metrics[key] for key, name in _REFERENCES.items() if key in metrics}
+
+
+def metric_rows(metrics: Facts) -> list[tuple[str, ...]]:
+    """Return a table with each metric's name, the model's value, and those of its `references`."""
+    predictors = metrics, *references(metrics).values()
     return [
-        (_capital(name), *(_figure(side[key]) for side in sides))
+        (_capitalised(name), *(_number(predictor[key]) for predictor in predictors))
         for key, name in _METRICS.items()
         if key in metrics
     ]
 
 
-def _beside(metrics: dict[str, Any], key: str) -> str:
-    return ", ".join(f"{name} {_figure(own[key])}" for name, own in rivals(metrics).items())
+def _evaluation_lines(metrics: Facts) -> Lines:
+    shown = [("Rows", f"{metrics['rows']:,}")]
+    for key, name in _METRICS.items():
+        if key in metrics:
+            shown.append((_capitalised(name), _compared(metrics, key, width=10)))
+    for level in metrics.get("quantiles", ()):
+        pinball = _number(level["pinball"])
+        text = f"pinball loss {pinball}, with {level['coverage']:.1%} at or below it"
+        shown.append((f"Quantile {level['quantile']:g}", text))
+    return shown
 
 
-def _figure(value: float | None) -> str:
+def _plain_lines(facts: Facts) -> Lines:
+    """Return a line for each fact that is not ``None``, labelled by its key."""
+    shown = []
+    for key, value in facts.items():
+        if value is None:
+            continue
+        if "bytes" in key:
+            text = format_bytes(value)
+        elif "seconds" in key:
+            text = f"{value:.1f} s" if value < 60 else str(timedelta(seconds=round(value)))
+        else:
+            text = f"{value:,}" if isinstance(value, int) else str(value)
+        label = key.replace("_", " ").replace("bytes", "memory").replace("seconds", "time")
+        shown.append((label.capitalize(), text))
+    return shown
+
+
+def _job_lines(facts: Facts) -> Lines:
+    """Return the lines for what ``train`` and ``merge`` add to a model's facts."""
+    shown = _plain_lines({key: facts.get(key) for key in ("seconds", "model", "hint")})
+    if n_dropped := facts.get("rows_dropped"):
+        text = f"{_count(n_dropped, 'row')} without a target or a weight above 0"
+        shown.insert(0, ("Dropped", text))
+    return shown
+
+
+def _data_lines(facts: Facts) -> Lines:
+    """Return the lines on what a model predicts, and from which data."""
+    task = facts["task"]
+    if facts["target"]:
+        task += f" of {', '.join(facts['target'])}"
+    if facts["exposure"]:
+        task += f", per unit of {facts['exposure']}"
+    shown = [("Task", task)]
+    if classes := facts["classes"]:
+        more = f", ... ({len(classes)})" if len(classes) > _MAX_CLASSES else ""
+        shown.append(("Classes", ", ".join(map(str, classes[:_MAX_CLASSES])) + more))
+    shown.append(("Data", f"{facts['rows']:,} rows, {facts['inputs']:,} inputs"))
+    shown += _labelled("Trained on", _provenance(facts))
+
+    notes = [f"{name}: {note}" for name, note in facts["columns"].items()]
+    if len(notes) > _MAX_COLUMN_NOTES:
+        notes[_MAX_COLUMN_NOTES:] = [f"and {len(notes) - _MAX_COLUMN_NOTES:,} more (see --json)"]
+    shown += _labelled("Columns", notes)
+    constraints = [
+        f"{'rises' if direction > 0 else 'falls'} with {name}"
+        for name, direction in facts["monotonic"].items()
+    ]
+    shown += _labelled("Monotone", constraints)
+    if facts["offset"] is not None:  # It is empty for offsets that were not a named column.
+        shown.append(("Offset", f"{facts['offset'] or 'given with the rows'}, added to the score"))
+    if facts["forecast"]:
+        shown += _labelled("Forecast", _forecast(facts["forecast"]))
+    return shown
+
+
+def _fit_lines(facts: Facts) -> Lines:
+    """Return the lines on a model's terms, its solver and its penalty."""
+    solver = facts["solver"]
+    if facts["status"]:
+        solver += f" ({_count(facts['iterations'], 'step')}, {facts['status']})"
+    objective = facts["objective"]
+    if facts["huber_threshold"]:
+        objective += f" with a threshold of {facts['huber_threshold']:.4g}"
+    penalty = f"alpha {facts['alpha']:.3g}, l1_ratio {facts['l1_ratio']:g}"
+    if facts["candidates"] > 1:
+        penalty += f" (best of {facts['candidates']})"
+    return [
+        ("Hidden layer", f"{facts['neurons']:,} neurons: {facts['layer']}"),
+        *facts["terms"].items(),
+        *_left_out_lines(facts["skipped"]),
+        ("Solver", f"{solver}, {objective}, {facts['passes']} passes"),
+        ("Penalty", penalty),
+    ]
+
+
+def _left_out_lines(skipped: dict[str, str]) -> Lines:
+    """Return a line for each term that a fit leaves out, with the reason."""
+    return _labelled("Left out", [f"{term.lower()}: {reason}" for term, reason in skipped.items()])
+
+
+def _quality_lines(facts: Facts) -> Lines:
+    """Return the lines on a model's errors, its weights and its most important columns."""
+    shown = _labelled("Validation", _validation(facts))
+    shown += _labelled("Backtests", list(map(_backtest, facts["validation"].get("origins", ()))))
+    if facts["upkeep"]:
+        shown.append(("Last update", _last_update(facts["upkeep"]["latest"])))
+    if facts["refit"]:
+        shown += _labelled("Refit", ["would now do clearly better:", *facts["refit"]])
+    n_nonzero = facts["nonzero_weights"]
+    shown.append(("Read-out", f"{n_nonzero:,} of {facts['weights']:,} weights are not zero"))
+    shares = facts["importance"] or facts["relevance"]
+    top = [f"{name} {shares[name]:.0%}" for name in shares][:_MAX_IMPORTANT_COLUMNS]
+    shown.append(("Importance" if facts["importance"] else "Most relevant", ", ".join(top)))
+    return shown
+
+
+def _validation(facts: Facts) -> list[str]:
+    """Return the metric over all validation rows, if known, and then those of a sample of them."""
+    criterion = facts["criterion"]
+    overall = facts["validation_metric"]
+    sampled = facts["validation"]
+    texts = []
+    if facts["upkeep"] and sampled:  # An update does not validate again.
+        n_fitted = facts["upkeep"]["fitted_rows"]
+        texts.append(f"of the fit to the first {n_fitted:,} rows, as are any intervals")
+    if overall and criterion:
+        name, value = overall
+        texts.append(f"{name} {value:.4g}, by {CRITERIA[criterion]}")
+    if sampled:
+        # With a fixed penalty or GCV, the sample's rows are still left out one by one.
+        method = CRITERIA["loo" if criterion in (None, "gcv") else criterion]
+        texts.append(f"on {sampled['rows']:,} sampled rows{'' if overall else f', by {method}'}:")
+        texts += [
+            f"{name} {_compared(sampled, key)}" for key, name in _METRICS.items() if key in sampled
+        ]
+    if facts["caveat"]:
+        texts.append(facts["caveat"])
+    return texts
+
+
+def _last_update(metrics: Facts) -> str:
+    key = next(key for key in ("deviance", "rmse", "log_loss") if key in metrics)
+    return (
+        f"{_METRICS[key]} {_compared(metrics, key)} on {_count(metrics['rows'], 'new row')}, "
+        "before the model had learned them"
+    )
+
+
+def _forecast(forecast: Facts) -> list[str]:
+    steps = _count(forecast["horizon"], "step")
+    about = "" if forecast["regular"] else "about "
+    texts = [f"{forecast['horizon_length']} ahead, in {steps} of {about}{forecast['step']}"]
+    if forecast["half_life"]:
+        texts.append(f"recent rows count more, with a half-life of {forecast['half_life']}")
+    return texts
+
+
+def _backtest(backtest: Facts) -> str:
+    """Return the error of a forecast from one *origin*, the last time that it could see."""
+    key = "rmse" if "rmse" in backtest else "accuracy"
+    origin = backtest["origin"]
+    origin = origin.removesuffix(" 00:00:00") if isinstance(origin, str) else f"{origin:.12g}"
+    errors = f"{_number(backtest[key])} (seasonal naive {_number(backtest['naive'])})"
+    return f"after {origin}: {_METRICS[key]} {errors}, on {_count(backtest['rows'], 'row')}"
+
+
+def _provenance(facts: Facts) -> list[str]:
+    """Return the latest sources of a model's rows, and then its version, updates and merges."""
+    texts = [
+        f"{source['name']}: {_count(source['rows'], 'row')} in {_count(source['files'], 'file')}"
+        for source in facts["sources"]
+    ]
+    if len(texts) > _MAX_SOURCES:
+        texts[:-_MAX_SOURCES] = [f"{len(texts) - _MAX_SOURCES:,} earlier sources (see --json)"]
+    if not facts["version"]:
+        return [*texts, "not recorded"]
+    counts = {"update": facts["updates"], "merge": facts["merges"]}
+    changes = [_count(count, noun) for noun, count in counts.items() if count]
+    return [*texts, ", ".join([f"daskelm {facts['version']}", *changes])]
+
+
+def _compared(metrics: Facts, key: str, width: int = 0) -> str:
+    """Return a metric and its references, as in "0.5 (constant 1.2)". ``width`` pads the first."""
+    others = (f"{name} {_number(other[key])}" for name, other in references(metrics).items())
+    return f"{_number(metrics[key]).ljust(width)} ({', '.join(others)})"
+
+
+def _number(value: float | None) -> str:
+    """Return four significant digits, or all whole digits if that avoids an exponent."""
     if value is None:
         return "undefined"
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
-def lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
-    if "baseline" in facts:
-        return _test_lines(facts)
-    rest = dict(facts)
-    shown = _model_lines(rest) if "layer" in rest else []
-    if dropped := rest.pop("rows_dropped", 0):
-        shown.append(
-            (
-                "Dropped",
-                f"{dropped:,} row{'s' * (dropped > 1)} without a target or a weight above 0",
-            )
-        )
-    for key, value in rest.items():
-        if value is None:
-            continue
-        if "bytes" in key:
-            value = format_bytes(value)
-        elif "seconds" in key:
-            value = f"{value:.1f} s" if value < 60 else timedelta(seconds=round(value))
-        label = key.replace("_", " ").replace("bytes", "memory").replace("seconds", "time")
-        shown.append(
-            (label.capitalize(), format(value, {int: ",", float: ".6g"}.get(type(value), "")))
-        )
-    return shown
+def _count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def _test_lines(metrics: dict[str, Any]) -> list[tuple[str, str]]:
-    shown = [("Rows", f"{metrics['rows']:,}")]
-    for key in filter(metrics.__contains__, _METRICS):
-        text = f"{_figure(metrics[key]):<10} ({_beside(metrics, key)})"
-        shown.append((_capital(_METRICS[key]), text))
-    for own in metrics.get("quantiles", ()):
-        text = f"pinball loss {_figure(own['pinball'])}, with {own['coverage']:.1%} at or below it"
-        shown.append((f"Quantile {own['quantile']:g}", text))
-    return shown
-
-
-def _capital(name: str) -> str:
+def _capitalised(name: str) -> str:
+    """Return the name with a capital first letter. Unlike `str.capitalize`, it keeps "RMSE"."""
     return name[0].upper() + name[1:]
 
 
-def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
-    """Take the facts that `describe` gives, and word them."""
-    take = facts.pop
-    for key in _IN_OTHER_WORDS:
-        take(key)
-    task, classes, target = take("task"), take("classes"), ", ".join(take("target"))
-    task += f" of {target}" if target else ""
-    shown = [("Task", task + (f", per unit of {name}" if (name := take("exposure")) else ""))]
-    if classes:
-        shown.append(
-            (
-                "Classes",
-                ", ".join(map(str, classes[:12])) + f", ... ({len(classes)})" * (len(classes) > 12),
-            )
-        )
-    shown.append(("Data", f"{take('rows'):,} rows, {take('inputs'):,} inputs"))
-    shown += _titled("Trained on", _history(facts))
-    notes = [f"{name}: {text}" for name, text in take("columns").items()]
-    notes[30:] = [f"and {len(notes) - 30:,} more (see --json)"] * (len(notes) > 30)
-    shown += _titled("Columns", notes)
-    moves = [f"{'rises' if d > 0 else 'falls'} with {n}" for n, d in take("monotonic").items()]
-    shown += _titled("Monotone", moves)
-    if (offset := take("offset")) is not None:
-        shown.append(("Offset", f"{offset or 'given with the rows'}, added to the score"))
-    shown += _titled("Forecast", _forecast(take("forecast")))
-    shown.append(("Hidden layer", f"{take('neurons'):,} neurons: {take('layer')}"))
-    shown += take("terms").items()
-    shown += _titled(
-        "Left out", [f"{name.lower()}: {why}" for name, why in take("skipped").items()]
-    )
-    steps, status = take("iterations"), take("status")
-    solver = take("solver") + (f" ({_count(steps, 'step')}, {status})" if status else "")
-    objective, threshold = take("objective"), take("huber_threshold")
-    objective += f" with a threshold of {threshold:.4g}" if threshold else ""
-    shown.append(("Solver", f"{solver}, {objective}, {take('passes')} passes"))
-    n_candidates = take("candidates")
-    penalty = f"alpha {take('alpha'):.3g}, l1_ratio {take('l1_ratio'):g}"
-    shown.append(("Penalty", penalty + f" (best of {n_candidates})" * (n_candidates > 1)))
-    metric, criterion = take("validation_metric"), take("criterion")
-    exact = "{} {:.4g}".format(*metric) if metric else None
-    sampled = take("validation")
-    said = [*_validation(exact, criterion, sampled), *filter(None, [take("caveat")])]
-    if (upkeep := take("upkeep")) and sampled:
-        said.insert(
-            0, f"of the fit to the first {upkeep['fitted_rows']:,} rows, as are any intervals"
-        )
-    shown += _titled("Validation", said)
-    shown += _titled("Backtests", list(map(_backtest, sampled.get("origins", ()))))
-    shown += _titled("Last update", _latest(upkeep["latest"]) if upkeep else [])
-    shown += _titled("Refit", _refit(take("refit")))
-    shown.append(
-        ("Read-out", f"{take('nonzero_weights'):,} of {take('weights'):,} weights are not zero")
-    )
-    relevance, importance = take("relevance"), take("importance")
-    top = ", ".join(
-        f"{name} {share:.0%}" for name, share in [*(importance or relevance).items()][:5]
-    )
-    shown.append(("Importance" if importance else "Most relevant", top))
-    return shown
-
-
-def _validation(exact: str | None, criterion: str | None, sampled: dict[str, Any]) -> list[str]:
-    """``exact`` is the loss over all held-out rows, where the other figures are of a sample."""
-    said = [f"{exact}, by {CRITERIA[criterion]}"] if exact and criterion else []
-    if not sampled:
-        return said
-    how = CRITERIA["loo" if criterion in (None, "gcv") else str(criterion)]
-    said.append(f"on {sampled['rows']:,} sampled rows" + (":" if exact else f", by {how}:"))
-    return said + [
-        f"{name} {_figure(sampled[key])} ({_beside(sampled, key)})"
-        for key, name in _METRICS.items()
-        if key in sampled
-    ]
-
-
-def _latest(errors: dict[str, Any]) -> list[str]:
-    key = next(key for key in ("deviance", "rmse", "log_loss") if key in errors)
-    return [
-        f"{_METRICS[key]} {_figure(errors[key])} ({_beside(errors, key)}) on "
-        f"{_count(errors['rows'], 'new row')}, before the model had learned them"
-    ]
-
-
-def _refit(reasons: list[str]) -> list[str]:
-    return ["would now do clearly better:", *reasons] if reasons else []
-
-
-def _forecast(facts: dict[str, Any] | None) -> list[str]:
-    if facts is None:
-        return []
-    steps = f"{_count(facts['horizon'], 'step')} of {'about ' * (not facts['regular'])}"
-    said = [f"{facts['horizon_length']} ahead, in {steps}{facts['step']}"]
-    if half_life := facts["half_life"]:
-        said.append(f"recent rows count more, with a half-life of {half_life}")
-    return said
-
-
-def _backtest(found: dict[str, Any]) -> str:
-    key, origin = "rmse" if "rmse" in found else "accuracy", found["origin"]
-    origin = origin.removesuffix(" 00:00:00") if isinstance(origin, str) else f"{origin:.12g}"
-    figures = f"{_figure(found[key])} (seasonal naive {_figure(found['naive'])})"
-    return f"after {origin}: {_METRICS[key]} {figures}, on {_count(found['rows'], 'row')}"
-
-
-def _history(facts: dict[str, Any]) -> list[str]:
-    """Take the facts of a model's provenance, and word them."""
-    facts.pop("files", None)  # the last source has them
-    sources, version = facts.pop("sources"), facts.pop("version")
-    said = [f"{len(sources) - _MOST_SOURCES:,} earlier sources (see --json)"]
-    said = said * (len(sources) > _MOST_SOURCES) + [
-        f"{source['name']}: {_count(source['rows'], 'row')} in {_count(source['files'], 'file')}"
-        for source in sources[-_MOST_SOURCES:]
-    ]
-    changes = [_count(n, what) for what in ("update", "merge") if (n := facts.pop(f"{what}s"))]
-    last = ", ".join([f"daskelm {version}", *changes]) if version else "not recorded"
-    return [*said, last]
-
-
-def _count(number: int, what: str) -> str:
-    return f"{number:,} {what}{'s' * (number != 1)}"
-
-
-def _titled(label: str, texts: list[str]) -> list[tuple[str, str]]:
+def _labelled(label: str, texts: list[str]) -> Lines:
+    """Return a line for each text, of which only the first shows the label."""
     return [("" if index else label, text) for index, text in enumerate(texts)]

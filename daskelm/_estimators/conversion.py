@@ -1,0 +1,140 @@
+"""Turning the user's arrays, frames and xarray data into `Rows`, and results back into xarray.
+
+`Rows` is a lazy sequence of blocks of rows. An xarray ``Dataset`` gives a column for each variable,
+and a row for each point of its *grid*, which is the product of its dimensions. *Metadata* are the
+other values that a row may have: its group, time, offset, or another model's prediction.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from daskelm._data.columns.columns import Columns, find_columns, records_to_frame
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.inputs.operands import is_a
+from daskelm._data.rows.inputs.variables import (
+    as_frame,
+    cf_decoded,
+    grid_rows,
+    require_all_dims,
+    with_gregorian_time,
+)
+from daskelm._data.rows.rows import Rows
+from daskelm._errors import UserError
+
+
+def rows_of(
+    X: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    columns: Columns | None = None,
+    **metadata: Any,
+) -> Rows:
+    """Return the rows of any data that an estimator accepts.
+
+    ``columns`` are those of a fitted hidden layer, if there is one. They say which keys of records
+    and which variables of a ``Dataset`` to read. The offset may be one number for all rows.
+    """
+    if np.isscalar(metadata.get("offset")):
+        offset = metadata.pop("offset")
+        rows = rows_of(X, y, sample_weight, columns=columns, **metadata)
+        return replace(
+            rows.apply(_set_constant_offset, offset),
+            metadata=(*rows.metadata, "offset"),
+            identity=lambda: f"{rows.identity()} offset by {offset!r}",
+        )
+    if is_a(X, "xarray", "Dataset"):
+        return _dataset_rows(_input_variables(X, columns), y, sample_weight, metadata)
+    # A DataArray may hold packed values, which `cf_decoded` unpacks by its attributes.
+    metadata = with_gregorian_time({name: cf_decoded(values) for name, values in metadata.items()})
+    X = records_to_frame(cf_decoded(X), columns)
+    return Rows.of(X, cf_decoded(y), cf_decoded(sample_weight), **metadata)
+
+
+def on_grid(rows: Rows, values: Any, name: str, *axes: tuple[str, Any]) -> Any:
+    """Return the rows' results as a ``DataArray`` if the rows lie on a grid, and else unchanged.
+
+    ``axes`` are the name and the labels of each axis of ``values`` after the first. If ``values``
+    has fewer, it lacks the first of them, as the results for a single target lack that of targets.
+    """
+    if rows.grid is None:
+        return values
+    n_lacking = len(axes) + 1 - values.ndim
+    return rows.grid.to_data_array(values, name, *axes[n_lacking:])
+
+
+def _set_constant_offset(block: Block, offset: float) -> Block:
+    return replace(block, offset=np.full(len(block), offset))
+
+
+def _input_variables(dataset: Any, columns: Columns | None) -> list[Any]:
+    """Return the variables that a fitted layer's columns name, or else all data variables."""
+    if columns is None or columns.labels is None:
+        if not dataset.data_vars:
+            raise UserError("X has no data variables.")
+        return list(dataset.data_vars.values())
+    keys = list(dataset.variables)  # This includes coordinates, on which the commands can train.
+    positions = find_columns(columns.labels, list(map(str, keys)), "X")
+    return [dataset[keys[position]] for position in positions]
+
+
+def _dataset_rows(inputs: list[Any], y: Any, sample_weight: Any, metadata: dict[str, Any]) -> Rows:
+    """Return a row for each point of the input variables' grid, less any that lack a target."""
+    if is_a(y, "xarray", "Dataset"):
+        targets = list(y.data_vars.values())
+        target_shape: tuple[int, ...] = (len(targets),)
+    else:
+        targets = [] if y is None else [y]
+        target_shape = ()
+    if np.isscalar(sample_weight):
+        sample_weight = type(inputs[0])(sample_weight)  # a DataArray without dimensions
+    optional = {"sample_weight": sample_weight, **metadata}
+    others = {name: values for name, values in optional.items() if values is not None}
+    for name, values in [*(("y", target) for target in targets), *others.items()]:
+        if not is_a(values, "xarray", "DataArray"):
+            raise UserError(f"X is a Dataset, so {name} must be a DataArray on its grid.")
+    for target in targets:
+        require_all_dims(target, inputs + targets)
+
+    names = [str(variable.name) for variable in inputs]
+    rows = grid_rows(
+        list(map(cf_decoded, [*inputs, *targets, *others.values()])),
+        partial(_make_block, names, target_shape, list(others)),
+        names,
+        n_spanning=len(inputs + targets),
+    )
+    rows = replace(rows, metadata=tuple(name for name in metadata if name in others))
+    if not targets:
+        return rows
+    return replace(
+        rows.apply(_drop_missing_targets),
+        target_shape=target_shape,
+        target_names=tuple(str(target.name) for target in targets if target.name is not None),
+    )
+
+
+def _make_block(
+    input_names: list[str],
+    target_shape: tuple[int, ...],
+    other_names: list[str],
+    columns: list[np.ndarray],
+) -> Block:
+    """Return a block from its columns: the inputs, then any targets, then the other fields."""
+    targets_start = len(input_names)
+    targets_stop = len(columns) - len(other_names)
+    targets = columns[targets_start:targets_stop]
+    y = None
+    if targets:
+        y = np.column_stack(targets) if target_shape else targets[0]
+    others = dict(zip(other_names, columns[targets_stop:], strict=True))
+    return Block(as_frame(input_names, columns[:targets_start]), y, **with_gregorian_time(others))
+
+
+def _drop_missing_targets(block: Block) -> Block:
+    """Return the block without the points that a mask hides, such as the land in an ocean grid."""
+    is_missing = pd.isna(block.y).reshape(len(block), -1).any(axis=1)
+    return block[~is_missing] if is_missing.any() else block

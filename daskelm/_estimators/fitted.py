@@ -1,0 +1,358 @@
+"""The methods of the regressor and the classifier that only use a fitted model.
+
+A row's *score* is the sum of the model's terms, before any link function or choice of a class. An
+*offset* is a number of the user's that is added to it. An *exposure* is the time or size over which
+a count arose, by which a model of rates multiplies its predictions. Input is *lazy* if it is a Dask
+collection or a zarr array, and the results for it are then Dask arrays.
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from daskelm._data.columns import targets
+from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.drift import check_for_drift
+from daskelm._data.offsets import checked_offsets
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.rows import Rows
+from daskelm._errors import UserError
+from daskelm._estimators.arguments import exposures_in, offsets_in
+from daskelm._estimators.conversion import on_grid, rows_of
+from daskelm._fit.forecast.future import Future
+from daskelm._io.report.facts import describe
+from daskelm._io.report.wording import Summary
+from daskelm._math.arrays import same_values
+from daskelm._model import inference
+from daskelm._model.contributions import Contributions
+from daskelm._model.exposure import as_rates, checked_exposure
+from daskelm._model.incumbent import with_incumbent
+from daskelm._model.metrics import accuracy_or_r2
+from daskelm._model.model import Model
+
+# The name that each kind of `inference.Output` has as an xarray DataArray.
+_ARRAY_NAMES = {"labels": "prediction", "scores": "score", "probabilities": "probability"}
+
+
+class FittedELM(BaseEstimator):
+    """An estimator that holds a `Model`, and predicts with it. Its subclass `ELM` fits one."""
+
+    _fitted: Model | None = None
+    coef_: Any
+    intercept_: Any
+
+    def predict(self, X: Any, *, offset: Any = None) -> Any:
+        """Predict targets or class labels.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            The rows. A frame's columns are matched by name, and further ones are ignored.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            The rows' offsets, which a model needs if it was fitted with some. The default is the
+            column that was named in `fit`.
+
+        Returns
+        -------
+        predictions : array of shape (n_samples,) or (n_samples, n_outputs)
+            A Dask array, not yet computed, if ``X`` is lazy. For a Dataset, a DataArray on its
+            grid.
+        """
+        return self._predict(X, "labels", offset)
+
+    def predict_contributions(self, X: Any, *, offset: Any = None) -> Any:
+        """Share each row's score out among its columns.
+
+        The score is the prediction, its logarithm for a loss with a log link, or a classifier's
+        `decision_function`. The base value is the score of a reference row, which has the mean of
+        each number and the commonest level of each category, plus any offset. The contributions
+        add up to the rest.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            The rows.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
+
+        Returns
+        -------
+        contributions : array of shape (n_samples, n_features_in_ + 1)
+            A column per input, in the order of training, and then the base value. Several targets
+            or more than two classes add a middle axis. Lazy if ``X`` is.
+        """
+        rows = self._rows_to_predict(X, offset, exposures=None)
+        model = self._model
+        names = [*map(model.columns.name, range(model.columns.count)), "base"]
+        row_shape = (*self._empty_result("scores").shape[1:], len(names))
+        values = rows.map(
+            "contributions",
+            _block_contributions,
+            Contributions(model.predictor),
+            row_shape,
+            model.n_rows,
+            like=np.empty((0, *row_shape)),
+        )
+        return on_grid(rows, values, "contribution", self._output_axis(), ("column", names))
+
+    def forecast(
+        self, horizon: Any = None, *, interval: float | None = None, quantiles: Any = None
+    ) -> pd.DataFrame:
+        """Predict the next time steps of every series that has not ended, from the model alone.
+
+        The model must have been fitted with a ``time``, which must be its only input that varies
+        within a series. Otherwise give the future rows to `predict`.
+
+        Parameters
+        ----------
+        horizon : int, str or timedelta, default=None
+            A number of time steps, or a duration such as "28D". The default is the model's own.
+        interval : float, default=None
+            For a regressor, the share of the targets that ``lower`` and ``upper`` are to hold.
+        quantiles : sequence of float, default=None
+            For a regressor, levels between 0 and 1 to add as columns, such as ``q0.9``.
+
+        Returns
+        -------
+        forecast : DataFrame
+            A row per series and step: the columns that name the series, the time, ``prediction``,
+            and any bounds. Several targets have their names after an underscore.
+        """
+        check_is_fitted(self)
+        future = Future.of(self._model, horizon, interval, quantiles)
+        return pd.concat(future.frames(), ignore_index=True)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
+        """Compute a regressor's R², or a classifier's accuracy, in one pass.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            The test rows.
+        y : array of shape (n_samples,) or (n_samples, n_outputs)
+            Their targets.
+        sample_weight : array of shape (n_samples,), default=None
+            Their weights.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
+
+        Returns
+        -------
+        score : float
+            For several outputs, the mean of their R².
+        """
+        rows = self._rows_to_score(X, y, sample_weight, offset)
+        return accuracy_or_r2(self._model, rows)
+
+    def leverage(self, X: Any, sample_weight: Any = None) -> Any:
+        """Compute the diagonal of a ridge model's hat matrix.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            Training rows. For other rows the result measures how far from those they lie.
+        sample_weight : array of shape (n_samples,), default=None
+            The weights that the rows had in `fit`, class weights included.
+
+        Returns
+        -------
+        leverage : array of shape (n_samples,)
+            A Dask array if the input is lazy.
+        """
+        rows = self._as_numbers(rows_of(X, sample_weight=sample_weight, columns=self._columns()))
+        model = self._model
+        values = rows.apply(targets.check_weights).map(
+            "leverage",
+            inference.leverage,
+            model.features.layer,
+            model.spectrum,
+            self.alpha_,
+            like=np.empty(0),
+        )
+        return on_grid(rows, values, "leverage")
+
+    def loo_predict(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> Any:
+        """Predict each training row as a ridge model fitted without that row would.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            Training rows.
+        y : array of shape (n_samples,) or (n_samples, n_outputs)
+            Their targets.
+        sample_weight : array of shape (n_samples,), default=None
+            The sample weights that they had in `fit`.
+        offset : array of shape (n_samples,), float or the name of a column, default=None
+            As in `predict`.
+
+        Returns
+        -------
+        predictions : array
+            Like those of `predict`.
+        """
+        check_is_fitted(self)
+        model = self._model
+        offsets = offsets_in(X, offset, model)
+        rows = self._rows_with_targets(X, y, sample_weight, columns=model.columns, offset=offsets)
+        rows = checked_offsets(self._as_numbers(rows), model.loss).apply(targets.check_weights)
+        if rows.grid:
+            raise UserError("loo_predict takes no Dataset. Pass its to_dataframe().dropna().")
+        if self.criterion_ in ("groups", "forward"):
+            warnings.warn(
+                "loo_predict leaves out single rows, and ignores the groups or the time that the "
+                "model was fitted with. Its errors are smaller than those of validation_.",
+                stacklevel=2,
+            )
+        if model.classes:
+            rows = rows.apply(targets.check_labels).apply(targets.class_codes, model.classes)
+        else:
+            rows = rows.apply(targets.check_real_targets)
+        return rows.map(
+            "loo-predict",
+            inference.loo_predict,
+            model.features.layer,
+            model.spectrum,
+            self.alpha_,
+            model.predictor,
+            inference.Output.of(model, "labels"),
+            like=self._empty_result("labels"),
+        )
+
+    def summary(self) -> str:
+        """Describe the fitted model, as ``daskelm info`` does.
+
+        Returns
+        -------
+        summary : str
+            Labelled lines, which a notebook shows as a table.
+        """
+        check_is_fitted(self)
+        return Summary.of(describe(self._model))
+
+    @property
+    def _model(self) -> Model:
+        """The fitted model, with any weights that the user has put in `coef_` or `intercept_`."""
+        model = self._fitted
+        assert model is not None
+        readout = model.readout
+        if "coef_" not in vars(self) or (
+            same_values(self.coef_, readout.coef)
+            and same_values(self.intercept_, readout.intercept)
+        ):
+            return model
+        coef = np.reshape(self.coef_, readout.coef.shape).astype(float)
+        intercept = np.ravel(self.intercept_).astype(float)
+        model = model.with_readout(replace(readout, coef=coef, intercept=intercept))
+        if model.support is None:
+            return model
+        # Predictions are held near the range of the training targets, but the user's weights may
+        # be meant to leave it.
+        return replace(model, support=replace(model.support, target_ranges=None))
+
+    def _columns(self) -> Columns:
+        """Return the model's input columns, or raise scikit-learn's error if it is not fitted."""
+        check_is_fitted(self)
+        return self._model.columns
+
+    def _predict(self, X: Any, kind: str, offset: Any) -> Any:
+        """Return the rows' "labels" (or a regressor's predictions), "scores" or "probabilities"."""
+        if self._fitted is None:  # The check itself would take a fifth of the time for one row.
+            check_is_fitted(self)
+        model = self._model
+        output = inference.Output.of(model, kind)
+        if model.exposure is None and not model.has_offset and offset is None:
+            # A few rows in memory are read directly, which is much quicker than making blocks.
+            numbers = model.few_rows(X)
+            if numbers is not None:
+                check_for_drift(numbers, model.columns, model.n_rows)
+                return output(model.predictor(numbers))
+        rows = self._rows_to_predict(X, offset, exposures_in(X, model))
+        like = self._empty_result(kind)
+        values = rows.map(
+            "predict", inference.predict, model.predictor, output, model.n_rows, like=like
+        )
+        return on_grid(rows, values, _ARRAY_NAMES[kind], self._output_axis())
+
+    def _rows_with_targets(self, X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Rows:
+        """Return `rows_of` the data, which must include targets."""
+        if y is None:
+            raise UserError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        return rows_of(X, y, sample_weight, **options)
+
+    def _rows_to_predict(self, X: Any, offset: Any, exposures: Any) -> Rows:
+        """Return the rows as numbers with their offsets, and with any exposures as weights."""
+        check_is_fitted(self)
+        model = self._model
+        offsets = offsets_in(X, offset, model)
+        rows = rows_of(X, sample_weight=exposures, columns=model.columns, offset=offsets)
+        rows = checked_offsets(self._as_numbers(rows), model.loss)
+        return rows if exposures is None else checked_exposure(rows, str(model.exposure))
+
+    def _rows_to_score(
+        self, X: Any, y: Any, sample_weight: Any, offset: Any, against: Any = None
+    ) -> Rows:
+        """Return test rows, with any predictions of another model to compare ``against``.
+
+        For a model with an exposure, y holds counts, which become rates that are weighted by their
+        exposures. With a ``sample_weight``, y is taken to hold rates already.
+        """
+        check_is_fitted(self)
+        model = self._model
+        exposures = exposures_in(X, model) if sample_weight is None else None
+        has_counts = exposures is not None
+        rows = self._rows_with_targets(
+            X,
+            y,
+            exposures if has_counts else sample_weight,
+            columns=model.columns,
+            offset=offsets_in(X, offset, model),
+            incumbent=against,
+        )
+        if has_counts:
+            rows = as_rates(rows.apply(targets.check_real_targets), model.exposure)
+        return model.columns.check(with_incumbent(rows, model, has_counts), type(self).__name__)
+
+    def _as_numbers(self, rows: Rows) -> Rows:
+        """Return rows whose X is checked against the model's columns, and read as a matrix."""
+        model = self._model
+        return model.read(model.columns.check(rows, type(self).__name__))
+
+    def _output_axis(self) -> tuple[str, Any]:
+        """Return the name and the labels of the xarray dimension for classes or for targets."""
+        model = self._model
+        if model.classes:
+            return "class", model.classes.labels
+        return "target", list(model.target_names or range(model.n_outputs))
+
+    def _empty_result(self, kind: str) -> np.ndarray:
+        """Return what `_predict` would give for no rows, which tells Dask its type and shape."""
+        model = self._model
+        return inference.Output.of(model, kind)(np.empty((0, model.n_outputs)))
+
+    @property
+    def _repr_html_(self) -> Callable[[], str]:
+        """What a notebook shows: scikit-learn's diagram, and below it a fitted model's summary."""
+        diagram = super()._repr_html_
+        if self._fitted is None:
+            return diagram
+        return lambda: diagram() + Summary.of(describe(self._model)).html
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        # scikit-learn hides `_repr_html_` if it is configured to display text.
+        html = {"text/html": self._repr_html_()} if hasattr(self, "_repr_html_") else {}
+        return {"text/plain": repr(self), **html}
+
+
+def _block_contributions(
+    block: Block, contributions: Contributions, row_shape: tuple[int, ...], n_training_rows: int
+) -> np.ndarray:
+    check_for_drift(block.X, contributions.predictor.inputs.columns, n_training_rows)
+    return contributions(block.X, block.offset).reshape(-1, *row_shape)
