@@ -1,3 +1,5 @@
+"""The commands from end to end: they agree with Python, and a mistake gets one clear line."""
+
 import json
 import re
 import subprocess
@@ -22,13 +24,19 @@ def store(cli):
     write_group("data.zarr", X=X, y=y, kind=classification()[1], id=np.arange(400))
 
 
+def folder_contents():
+    """Return every path under the working directory, with its bytes if it is a file."""
+    return {path: path.read_bytes() if path.is_file() else None for path in Path().rglob("*")}
+
+
 def test_train_predict_evaluate_info(cli):
     result = cli(*TRAIN, "--seed", 3)
     assert "Pass 3 (leave-one-out)" in result.stderr and "Pass" not in result.stdout
     expected = ELMRegressor(20, random_state=3).fit(X, y)
     cli("predict", "model.elm", "data.zarr", "-o", "out.zarr", "--keep", "id")
     out = zarr.open_group("out.zarr", mode="r")
-    np.testing.assert_allclose(out["prediction"][:], predicted := expected.predict(X))
+    predicted = expected.predict(X)
+    np.testing.assert_allclose(out["prediction"][:], predicted)
     np.testing.assert_array_equal(out["id"][:], np.arange(400))
     scores = json.loads(cli("evaluate", "model.elm", "data.zarr", "--json").stdout)
     assert scores.pop("baseline")["rmse"] == pytest.approx(y.std())
@@ -48,30 +56,19 @@ def test_train_predict_evaluate_info(cli):
 
 
 def test_classification_with_probabilities(cli):
-    flags = (
-        "--target",
-        "kind",
-        "--loss",
-        "log_loss",
-        "--l1-ratio",
-        0.5,
-        "--alpha",
-        "0.01,0.1",
-        "--solver",
-        "apg",
-    )
-    cli(*TRAIN, *flags)
+    penalty = "--l1-ratio", 0.5, "--alpha", "0.01,0.1"
+    cli(*TRAIN, "--target", "kind", "--loss", "log_loss", "--solver", "apg", *penalty)
     labels = classification()[1]
     options = {"loss": "log_loss", "l1_ratio": 0.5, "alpha": [0.01, 0.1], "solver": "apg"}
-    chances = ELMClassifier(20, random_state=0, **options).fit(X, labels).predict_proba(X)
+    probabilities = ELMClassifier(20, random_state=0, **options).fit(X, labels).predict_proba(X)
     cli("predict", "model.elm", "data.zarr", "-o", "out.csv", "--probabilities")
     np.testing.assert_allclose(
-        pd.read_csv("out.csv").filter(like="probability_"), chances, atol=1e-9
+        pd.read_csv("out.csv").filter(like="probability_"), probabilities, atol=1e-9
     )
     scores = json.loads(
         cli("evaluate", "model.elm", "data.zarr", "--target", "kind", "--json").stdout
     )
-    assert scores["log_loss"] == pytest.approx(metrics.log_loss(labels, chances))
+    assert scores["log_loss"] == pytest.approx(metrics.log_loss(labels, probabilities))
 
 
 def test_few_whole_numbers_say_how_to_set_the_task(cli):
@@ -85,7 +82,7 @@ def test_few_whole_numbers_say_how_to_set_the_task(cli):
 )
 def test_labels_and_identifiers_come_back_as_typed(labels, cli):
     table = pd.DataFrame({"id": [f"{i:05d}" for i in range(400)], "a": X[:, 0].round() + 0.5})
-    table.assign(target=np.array(labels)[(table.a > 0) * 1]).to_csv("data.csv", index=False)
+    table.assign(target=np.where(table.a > 0, labels[1], labels[0])).to_csv("data.csv", index=False)
     cli("train", "data.csv", "--drop", "id", "--task", "classification", *TRAIN[2:])
     cli("predict", "model.elm", "data.csv", "-o", "out.csv", "--keep", "id,target")
     out = pd.read_csv("out.csv", dtype=str, keep_default_na=False)
@@ -157,9 +154,9 @@ def test_mistakes_get_one_line_and_change_nothing(arguments, message, cli):
     ELMRegressor(5).fit(X, y).save("model.elm")
     Path("mine.zarr").mkdir()
     Path("mine.zarr/notes").write_text("precious")
-    before = {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+    before = folder_contents()
     cli(*arguments, fails=message)
-    assert {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")} == before
+    assert folder_contents() == before
 
 
 @pytest.mark.parametrize("suffix", ["zarr", "parquet", "csv"])
@@ -167,9 +164,9 @@ def test_a_late_failure_keeps_the_earlier_output(suffix, cli, small_blocks):
     cli(*TRAIN)
     cli("predict", "model.elm", "data.zarr", "-o", f"out.{suffix}")
     zarr.open_array("data.zarr/X")[399, 0] = np.inf
-    before = {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+    before = folder_contents()
     cli("predict", "model.elm", "data.zarr", "-o", f"out.{suffix}", fails="infinity")
-    assert {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")} == before
+    assert folder_contents() == before
 
 
 def test_shards_merge_and_update(cli):
@@ -205,7 +202,7 @@ def test_the_shipped_job_file(cli):
 
 
 @pytest.mark.parametrize("flags", [(), ("--alpha", 1), ("--l1-ratio", 1)])
-def test_a_dry_run_foretells_the_passes(flags, cli):
+def test_a_dry_run_predicts_the_passes(flags, cli):
     plan = json.loads(cli(*TRAIN, *flags, "--dry-run", "--json").stdout)
     assert not Path("model.elm").exists()
     assert plan["passes"] == json.loads(cli(*TRAIN, *flags, "--json").stdout)["passes"]
@@ -230,7 +227,7 @@ def test_help_imports_nothing_heavy_and_dask_finds_the_command():
     )
 
 
-def test_all_that_is_missing_is_said_at_once(cli):
+def test_all_missing_arguments_are_reported_at_once(cli):
     sales().to_csv("t.csv", index=False)
     sales().rename(columns={"price": "y"}).to_parquet("t.parquet")
     assert "-o MODEL" in cli("train", "t.csv", fails="with --target. t.csv has 'area'").stderr

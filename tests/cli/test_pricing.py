@@ -1,4 +1,4 @@
-"""Constraints, offsets and contributions, from files."""
+"""The commands' options for pricing: monotone constraints, offsets and contributions."""
 
 import json
 from pathlib import Path
@@ -16,25 +16,26 @@ SMALL = "--neurons", 10, "--tilings", 8, "--max-iter", 10
 
 @pytest.fixture
 def table(cli):
+    """Write and return positive targets, with a column "old" to serve as a logarithmic offset."""
     X, y = contrary(400)
     frame = X.assign(old=np.linspace(-2, 2, len(X)))
     frame.assign(y=np.exp(y / 3 + frame["old"])).to_csv("rows.csv", index=False)
     return pd.read_csv("rows.csv")
 
 
-def test_a_model_remembers_its_offset_and_gives_reasons(cli, table):
+def test_a_model_remembers_its_offset_and_gives_contributions(cli, table):
     options = "--loss", "gamma", "--offset-column", "old", "--monotonic", "up=+, down=-"
-    said = cli("train", "rows.csv", *SMALL, *options, "-o", "m.elm").stdout
-    assert "falls with down" in said and "unused" not in said
+    summary = cli("train", "rows.csv", *SMALL, *options, "-o", "m.elm").stdout
+    assert "falls with down" in summary and "unused" not in summary
     model = load("m.elm")
     assert model.monotonic_cst == {"up": 1, "down": -1} and "old" not in model.feature_names_in_
 
     cli("predict", "m.elm", "rows.csv", "--contributions", "--quantiles", 0.5, "-o", "out.csv")
     out = pd.read_csv("out.csv")
-    parts = out[[*(f"contribution_{name}" for name in model.feature_names_in_), "base"]]
+    contributions = out[[*(f"contribution_{name}" for name in model.feature_names_in_), "base"]]
     np.testing.assert_allclose(out["prediction"], model.predict(table))
     np.testing.assert_allclose(out[["q0.5"]], model.predict_quantiles(table, [0.5]))
-    np.testing.assert_allclose(parts, model.predict_contributions(table), atol=1e-9)
+    np.testing.assert_allclose(contributions, model.predict_contributions(table), atol=1e-9)
     r2 = json.loads(cli("evaluate", "m.elm", "rows.csv", "--json").stdout)["r2"]
     assert r2 == pytest.approx(model.score(table, table["y"]))
 

@@ -1,4 +1,4 @@
-"""Python says and does what the commands do."""
+"""The estimators warn and predict as the commands do, and work with scikit-learn's tools."""
 
 import warnings
 
@@ -21,7 +21,8 @@ X, y = regression(1000)
 @pytest.mark.parametrize("n_rows", [20, 1000])
 @pytest.mark.parametrize("method", ["predict", "predict_interval", "score"])
 def test_drift_is_warned_of_but_not_one_row_in_a_hundred(method, n_rows):
-    model, new = ELMRegressor(10, random_state=0).fit(X, y), X[:n_rows].copy()
+    model = ELMRegressor(10, random_state=0).fit(X, y)
+    new = X[:n_rows].copy()
     arguments = (new, y[:n_rows]) if method == "score" else (new,)
     new[::100, 1] = 50
     with warnings.catch_warnings(action="error"):
@@ -51,14 +52,15 @@ def test_a_model_with_an_exposure_predicts_counts(cli):
     table.assign(target=counts).to_parquet("t.parquet")
     cli("train", "t.parquet", "--loss=poisson", "--exposure-column=years", "--neurons=5", "-om.elm")
     cli("predict", "m.elm", "t.parquet", "--interval=0.8", "-o", "p.parquet")
-    model, written = load("m.elm"), pd.read_parquet("p.parquet")
+    model = load("m.elm")
+    written = pd.read_parquet("p.parquet")
     np.testing.assert_allclose(model.predict(table), written.prediction)
     np.testing.assert_allclose(model.predict(table[:2].to_dict("records")), written.prediction[:2])
     np.testing.assert_allclose(model.predict_interval(table, 0.8), written[["lower", "upper"]])
     with pytest.warns(UserWarning, match="no exposure column 'years'"):
         np.testing.assert_allclose(model.predict(table[["x"]]) * years, written.prediction)
-        rates = model.score(table[["x"]], counts / years, years)
-    assert model.score(table, counts) == pytest.approx(rates)
+        score_of_rates = model.score(table[["x"]], counts / years, years)
+    assert model.score(table, counts) == pytest.approx(score_of_rates)
 
 
 @pytest.mark.parametrize("tilings", [0, 4])
@@ -72,7 +74,8 @@ def test_importances_do_not_reward_many_levels(tilings):
 @pytest.mark.parametrize("kind", [ELMRegressor, ELMClassifier])
 def test_feature_selection_goes_by_the_importances(kind):
     target = y > 0 if kind is ELMClassifier else y
-    default, named = kind(tilings=4, random_state=0), kind(60, random_state=0)
+    default = kind(tilings=4, random_state=0)
+    named = kind(60, random_state=0)
     selectors = (
         SelectFromModel(default, threshold=0.05),
         RFE(named, n_features_to_select=3, importance_getter="feature_importances_"),
@@ -82,17 +85,18 @@ def test_feature_selection_goes_by_the_importances(kind):
 
 
 def test_the_forms_of_an_eval_set_agree():
-    train, given = (X[:800], y[:800]), (X[800:], y[800:])
+    train = X[:800], y[:800]
+    validation = X[800:], y[800:]
     model = ELMRegressor(20, random_state=0)
-    expected = model.fit(*train, eval_set=given).validation_["rmse"]
-    assert model.fit(*train, eval_set=[train, given]).validation_["rmse"] == expected
+    expected = model.fit(*train, eval_set=validation).validation_["rmse"]
+    assert model.fit(*train, eval_set=[train, validation]).validation_["rmse"] == expected
     with sklearn.config_context(enable_metadata_routing=True):
         steps = [
             ("scale", StandardScaler()),
             ("elm", model.set_fit_request(X_val=True, y_val=True)),
         ]
         pipeline = Pipeline(steps, transform_input=["X_val"])
-        pipeline.fit(50 * train[0] + 9, train[1], X_val=50 * given[0] + 9, y_val=given[1])
+        pipeline.fit(50 * train[0] + 9, train[1], X_val=50 * validation[0] + 9, y_val=validation[1])
     assert model.validation_["rmse"] == pytest.approx(expected, rel=0.2)
 
 

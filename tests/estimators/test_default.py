@@ -1,4 +1,4 @@
-"""Name no layer and you get the best model; name one, or need it, and you get the papers' ELM."""
+"""The best model is the default. A named layer, or an option that needs it, gives a plain ELM."""
 
 import json
 from pathlib import Path
@@ -18,20 +18,22 @@ from tests.helpers import classification, regression
 
 X, y = regression(260, 3)
 LABELS = classification(260, 3)[1]
-BEST, PLAIN = ("adaptive", "auto", "log_loss"), ("auto", 0, "squared_error")
+# These are the layer's weights, the tilings and the loss of a classifier.
+BEST = "adaptive", "auto", "log_loss"
+PLAIN = "auto", 0, "squared_error"
 
 
-def parts(settings):
+def choices(settings):
     return settings.layer.weights, settings.tilings, settings.readout.loss
 
 
-def chosen_by(flags):
+def settings_from_flags(flags):
     arguments = ["t.csv", "-o", "m", "--task", "classification", *flags.split()]
     return train_job(train.make_context("train", arguments).params)._settings(classify=True)
 
 
 @pytest.fixture(autouse=True)
-def a_table(cli):
+def csv_file(cli):
     pd.DataFrame(X).add_prefix("x").assign(y=LABELS).to_csv("t.csv", index=False)
 
 
@@ -63,17 +65,17 @@ def a_table(cli):
     ],
     ids=str,
 )
-def test_the_rule(options, flags, expected):
+def test_which_model_the_options_choose(options, flags, expected):
     if options is not None:
-        assert parts(with_defaults(ELMClassifier(**options)._given())) == expected
+        assert choices(with_defaults(ELMClassifier(**options)._given())) == expected
     if flags is not None:
-        assert parts(chosen_by(flags)) == expected
+        assert choices(settings_from_flags(flags)) == expected
 
 
 @pytest.mark.parametrize(("entry", "expected"), [("seed: 1", BEST), ("best: false", PLAIN)])
 def test_job_files(entry, expected):
     Path("job.yaml").write_text(f"model: {{{entry}}}")
-    assert parts(chosen_by("--config job.yaml")) == expected
+    assert choices(settings_from_flags("--config job.yaml")) == expected
 
 
 def test_python_and_the_command_fit_one_best_model_which_loads_as_it_was(cli):
@@ -92,9 +94,9 @@ def test_a_first_partial_fit_is_plain_and_stays_so_when_loaded():
     model.save("m")
     named = ELMClassifier(1000, random_state=0).partial_fit(X[:40], LABELS[:40])
     expected = named.partial_fit(X[40:80], LABELS[40:80]).decision_function(X)
-    for own in (model, load("m")):
-        found = own.partial_fit(X[40:80], LABELS[40:80]).decision_function(X)
-        np.testing.assert_allclose(found, expected, atol=1e-6)
+    for estimator in (model, load("m")):
+        scores = estimator.partial_fit(X[40:80], LABELS[40:80]).decision_function(X)
+        np.testing.assert_allclose(scores, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Bad data and bad parameters are refused, with a message that says what is wrong and where."""
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -9,9 +11,10 @@ from tests.helpers import CountingStore, frozen, regression, write_group
 X, y = regression(300)
 
 
-def spoiled(values, place, value):
+def spoiled(values, index, bad_value):
+    """Return a copy of the array with one entry replaced."""
     values = values.copy()
-    values[place] = value
+    values[index] = bad_value
     return values
 
 

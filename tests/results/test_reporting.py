@@ -1,4 +1,4 @@
-"""The summary and the report from Python, and comparisons with an incumbent."""
+"""The summary and the report from Python, and comparisons with an incumbent (existing) model."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ TABLE = pd.DataFrame(X, columns=["<b>", "b", "c", "d", "e"])
 
 
 @pytest.fixture(autouse=True)
-def undrawn(monkeypatch):
+def skip_rendering(monkeypatch):
     """Laying charts out takes most of a report's time."""
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(b"x"))
 
@@ -28,15 +28,18 @@ def test_the_summary_is_what_info_prints_and_a_notebook_shows(cli):
     assert "Hidden layer" not in model._repr_mimebundle_()["text/html"]
     model.fit(TABLE, y).save("m.elm")
     assert repr(model.summary()) + "\n" == cli("info", "m.elm").stdout
-    assert "&lt;b&gt;" in (table := model.summary()._repr_html_()) and "<b>" not in table
+    table = model.summary()._repr_html_()
+    assert "&lt;b&gt;" in table and "<b>" not in table
     assert model._repr_mimebundle_()["text/html"].endswith(table)
     with sklearn.config_context(display="text"):
         assert list(model._repr_mimebundle_()) == ["text/plain"]
 
 
 def test_a_report_from_python(tmp_path):
-    model = ELMClassifier(5, random_state=0).fit(TABLE, labels := np.where(y > 0, "up", "down"))
-    model.report(path := tmp_path / "page.html")
+    labels = np.where(y > 0, "up", "down")
+    model = ELMClassifier(5, random_state=0).fit(TABLE, labels)
+    path = tmp_path / "page.html"
+    model.report(path)
     assert "Permutation importance" in path.read_text() and "Confusion" not in path.read_text()
     model.report(path, TABLE.assign(old=0.3), labels, against="old")
     page = path.read_text()
@@ -50,9 +53,9 @@ def test_an_incumbent_is_scored_on_the_models_own_scale(cli):
     TABLE.assign(years=years, old=old, target=counts).to_csv("t.csv", index=False)
     flags = "--loss", "poisson", "--exposure-column", "years", "--drop", "old", "--neurons", 3
     cli("train", "t.csv", *flags, "-o", "m.elm")
-    found = json.loads(cli("evaluate", "m.elm", "t.csv", "--against", "old", "--json").stdout)
+    scores = json.loads(cli("evaluate", "m.elm", "t.csv", "--against", "old", "--json").stdout)
     expected = metrics.mean_poisson_deviance(counts / years, old / years, sample_weight=years)
-    assert found["against"]["deviance"] == pytest.approx(expected)
+    assert scores["against"]["deviance"] == pytest.approx(expected)
     assert (
         f"incumbent {expected:.4g}" in cli("evaluate", "m.elm", "t.csv", "--against", "old").stdout
     )
@@ -60,19 +63,21 @@ def test_an_incumbent_is_scored_on_the_models_own_scale(cli):
     cli("report", "m.elm", "-o", "page.html", "--against", "old", fails="--against needs --data")
     cli("report", "m.elm", "-o", "page.html", "--against", "old", "--data", "t.csv")
     assert "Lift over the incumbent" in Path("page.html").read_text()
-    model, table = load("m.elm"), TABLE.assign(years=years)
-    rows = model._rows_to_score(table, counts, None, None, against=old)
-    _, actual, ours, theirs = compare(model._model, rows, "").lift
-    assert ours[0] < theirs[0] and np.abs(ours - actual).sum() < np.abs(theirs - actual).sum() / 2
+    model = load("m.elm")
+    table = TABLE.assign(years=years)
+    rows = model._rows_to_score(table, counts, sample_weight=None, offset=None, against=old)
+    _, actual, predicted, incumbent = compare(model._model, rows, "").lift
+    assert predicted[0] < incumbent[0]
+    assert np.abs(predicted - actual).sum() < np.abs(incumbent - actual).sum() / 2
 
 
 def test_an_incumbent_of_classes_is_a_probability(cli):
-    chances = (0.5 + X[:, 0] / 3).clip(0, 1)
-    TABLE.assign(old=chances, target=y > 0).to_parquet("t.parquet")
+    probabilities = (0.5 + X[:, 0] / 3).clip(0, 1)
+    TABLE.assign(old=probabilities, target=y > 0).to_parquet("t.parquet")
     ELMClassifier(5).fit(TABLE, y > 0).save("m.elm")
-    found = json.loads(cli("evaluate", "m.elm", "t.parquet", "--against", "old", "--json").stdout)
-    assert found["against"]["auc"] == pytest.approx(metrics.roc_auc_score(y > 0, chances))
-    assert found["against"]["log_loss"] == pytest.approx(metrics.log_loss(y > 0, chances))
+    scores = json.loads(cli("evaluate", "m.elm", "t.parquet", "--against", "old", "--json").stdout)
+    assert scores["against"]["auc"] == pytest.approx(metrics.roc_auc_score(y > 0, probabilities))
+    assert scores["against"]["log_loss"] == pytest.approx(metrics.log_loss(y > 0, probabilities))
     cli("evaluate", "m.elm", "t.parquet", "--against", "b", fails="probability of the class True")
     cli("evaluate", "m.elm", "t.parquet", "--quantiles", 0.5, fails="need a regressor")
     ELMClassifier(5).fit(TABLE, np.arange(400) % 3).save("m.elm")
