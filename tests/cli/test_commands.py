@@ -208,6 +208,19 @@ def test_a_dry_run_predicts_the_passes(flags, cli):
     assert plan["passes"] == json.loads(cli(*TRAIN, *flags, "--json").stdout)["passes"]
 
 
+def test_a_dry_run_says_what_the_fit_will_leave_out(cli):
+    def left_out(output):
+        return re.search(r"^Left out .*\n(?: .*\n)*", output, re.MULTILINE).group()
+
+    write_group("few.zarr", X=X[:40], y=y[:40])
+    train = "train", "few.zarr", "-o", "model.elm"
+    reason = "there are fewer than 250 rows"
+    plan = json.loads(cli(*train, "--dry-run", "--json").stdout)
+    assert plan["skipped"] == {"Tile neurons": reason, "Factor neurons": reason}
+    assert left_out(cli(*train, "--dry-run").stdout) == left_out(cli(*train).stdout)
+    assert "Left out" not in cli(*TRAIN, "--dry-run").stdout
+
+
 def test_training_does_not_wait_for_scikit_learn_to_import(cli):
     sales().to_csv("t.csv", index=False)
     arguments = ["train", "t.csv", "--target", "price", "--neurons", "5", "-o", "m.elm"]

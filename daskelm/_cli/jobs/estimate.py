@@ -51,6 +51,7 @@ def estimate(rows: Rows, settings: Settings, seed: int, frozen: Features | None)
     return {
         "rows": rows.n_rows or 0,
         "blocks": len(rows.parts),
+        "skipped": plan.skipped,
         "solver": plan.solver,
         "passes": journal.n_passes + cost.passes,
         **_threads_and_memory(cost),

@@ -109,10 +109,13 @@ def _evaluation_lines(metrics: Facts) -> Lines:
 
 
 def _plain_lines(facts: Facts) -> Lines:
-    """Return a line for each fact that is not ``None``, labelled by its key."""
+    """Return a line for each fact that is not ``None``, as a rule labelled by its key."""
     shown = []
     for key, value in facts.items():
         if value is None:
+            continue
+        if key == "skipped":
+            shown += _left_out_lines(value)
             continue
         if "bytes" in key:
             text = format_bytes(value)
