@@ -96,7 +96,8 @@ class ELMRegressor(RegressorMixin, ELM):
     hidden_ : HiddenLayer
         The fitted layer.
     coef_ : ndarray of shape (n_columns,) or (n_outputs, n_columns)
-        The weights on the columns of ``hidden_.transform(X)``. Tiles add to their scores.
+        The weights on the columns of ``hidden_.transform(X)``. Any tiles add to their scores.
+        The default model has no `coef_` or `intercept_`; see the notes.
     intercept_ : float or ndarray of shape (n_outputs,)
         The intercept, which is not penalised.
     alpha_, l1_ratio_ : float
@@ -130,6 +131,16 @@ class ELMRegressor(RegressorMixin, ELM):
         The number of input columns.
     feature_names_in_ : ndarray of shape (n_features_in_,)
         Their names, if the input was a data frame with text names.
+
+    Notes
+    -----
+    A model with an automatic layer and tiles, such as the default one, has no `coef_` or
+    `intercept_`, since its read-out means nothing alone. scikit-learn's ``SelectFromModel`` and
+    ``RFE`` then use `feature_importances_`. With a named layer they would take `coef_`, which
+    belongs to the neurons, so pass them ``importance_getter="feature_importances_"``.
+
+    Setting `coef_` or `intercept_`, or editing them in place, changes the predictions. It also
+    lifts the limits that otherwise hold them near the range of the training targets.
 
     Examples
     --------
