@@ -308,6 +308,7 @@ class ELMRegressor(RegressorMixin, ELM):
         rows = super()._rows_with_targets(X, y, sample_weight, **options)
         if rows.target_shape == (1,) and self.loss == "huber":
             message = "A column-vector y was passed when a 1d array was expected."
+            # This level points at the user's call of `fit`.
             warnings.warn(message, DataConversionWarning, stacklevel=3)
         return rows
 

@@ -1,11 +1,13 @@
 """The estimators warn and predict as the commands do, and work with scikit-learn's tools."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 import sklearn
+from sklearn.exceptions import DataConversionWarning
 from sklearn.feature_selection import RFE, SelectFromModel
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
@@ -61,6 +63,19 @@ def test_a_model_with_an_exposure_predicts_counts(cli):
         np.testing.assert_allclose(model.predict(table[["x"]]) * years, written.prediction)
         score_of_rates = model.score(table[["x"]], counts / years, years)
     assert model.score(table, counts) == pytest.approx(score_of_rates)
+
+
+def test_warnings_point_at_the_users_call():
+    with pytest.warns(DataConversionWarning) as flattened:
+        ELMClassifier(5).fit(X, y[:, None] > 0)
+    model = ELMRegressor(5).fit(X, y)
+    model._fitted = replace(model._fitted, exposure="years")
+    with pytest.warns(UserWarning, match="no exposure column") as unexposed:
+        model.predict(X)
+        model.predict_interval(X)
+        model.predict_quantiles(X, [0.5])
+        model.score(X, y)
+    assert [warning.filename for warning in (*flattened, *unexposed)] == [__file__] * 5
 
 
 @pytest.mark.parametrize("tilings", [0, 4])
