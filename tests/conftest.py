@@ -1,3 +1,9 @@
+"""Fixtures for all tests, and the rule that says which tests are slow.
+
+``scripts/test`` leaves out the tests marked ``slow``, and ``scripts/test --all`` runs them too.
+Mark a test yourself if it takes more than about two seconds and the rule below does not cover it.
+"""
+
 import gc
 import os
 from pathlib import Path
@@ -12,6 +18,20 @@ from daskelm._cli.main import main
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+# These stand for worker processes, the S3 mock and the papers' data sets.
+SLOW_FIXTURES = {"_cluster", "_server", "data_folder"}
+# The tests in these files start schedulers, workers or interpreters of their own.
+SLOW_FILES = {
+    Path(__file__).parent / name for name in ("cli/test_cluster.py", "rows/test_platforms.py")
+}
+
+
+@pytest.hookimpl(tryfirst=True)  # The marks must be there before `-m` selects by them.
+def pytest_collection_modifyitems(items):
+    for test in items:
+        if test.path in SLOW_FILES or SLOW_FIXTURES.intersection(test.fixturenames):
+            test.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

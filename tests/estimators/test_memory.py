@@ -35,6 +35,7 @@ def peak(function, *arguments):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"l1_ratio": 0.5}, {"solver": "newton", "alpha": 1.0}], ids=str
 )
@@ -49,6 +50,7 @@ def test_memory_is_flat_in_the_rows(options):
     assert many - few < 0.1 * 8 * 10 * 20_000 * (64 - 16)  # a tenth of the added rows
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize(
     ("options", "n_rows", "n_classes"),
@@ -80,6 +82,7 @@ def test_a_solver_allocates_no_more_than_it_says(options, n_rows, n_classes):
     assert stated / 8 < allocated < stated
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n_columns", "n_classes"), [(5, 2), (5, 4), (80, 2)])
 def test_a_fit_with_tiles_allocates_no_more_than_its_plan_says(n_columns, n_classes, monkeypatch):
     limit_memory(monkeypatch, 2000)
@@ -100,6 +103,7 @@ def test_a_sketch_is_as_large_as_the_splits_in_use_allow():
     assert rank(10_000, "auto") == rank(10_000, 1.0) > 4 * rank(1000, "auto")
 
 
+@pytest.mark.slow
 def test_many_classes_are_scored_in_slices():
     X, y = classification(20_000, classes=300)
     model = ELMClassifier(10, alpha=0.1).fit(X, y)

@@ -22,21 +22,26 @@ def expected_failures(estimator):
 
 
 @parametrize_with_checks(
+    [HiddenLayer(20), ELMRegressor(30), ELMClassifier(30), ELMRegressor(20, tilings=2)],
+    expected_failed_checks=expected_failures,
+)
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.slow
+@parametrize_with_checks(
     [
-        HiddenLayer(20),
         ELMRegressor(),
         ELMClassifier(),
-        ELMRegressor(30),
-        ELMClassifier(30),
         ELMRegressor(20, l1_ratio=0.5),
         ELMRegressor(10, loss="poisson", alpha=0.01),
         ELMClassifier(10, loss="log_loss"),
-        ELMRegressor(20, tilings=2),
         ELMRegressor(10, loss="huber", alpha=0.01),
     ],
     expected_failed_checks=expected_failures,
 )
-def test_estimator_checks(estimator, check):
+def test_estimator_checks_of_the_default_models_and_iterative_solvers(estimator, check):
     check(estimator)
 
 
