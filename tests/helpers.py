@@ -1,8 +1,14 @@
+"""Small tables, checks and patches that tests in several folders share."""
+
 from collections import Counter
 
 import numpy as np
+import onnx
+import onnxruntime
 import pandas as pd
+import scipy.sparse as sp
 import zarr
+from sklearn.base import is_classifier
 from sklearn.frozen import FrozenEstimator
 from zarr.storage import MemoryStore, WrapperStore
 
@@ -122,6 +128,45 @@ def worst_move(predict, X, name, direction, n_rows=60):
     grid = np.r_[-1e100, np.linspace(X[name].min() - 2, X[name].max() + 2, 60), 1e100]
     swept = rows.loc[rows.index.repeat(len(grid))].assign(**{name: np.tile(grid, n_rows)})
     return np.max(-direction * np.diff(np.reshape(predict(swept), (n_rows, -1))))
+
+
+def run_onnx(graph, rows, offset=None):
+    """Return the outputs of onnxruntime for the rows, after checking that the graph is standard."""
+    onnx.checker.check_model(graph, full_check=True)
+    assert {opset.domain for opset in graph.opset_import} <= {"", "ai.onnx.ml"}
+    session = onnxruntime.InferenceSession(graph.SerializeToString())
+    feed = {}
+    for wanted in session.get_inputs():
+        if wanted.name == "offset" and offset is not None:
+            feed["offset"] = offset[:, None]
+        elif isinstance(rows, pd.DataFrame):
+            feed[wanted.name] = _onnx_column(rows[wanted.name], wanted.type)
+        else:
+            feed["X"] = rows.toarray() if sp.issparse(rows) else rows
+    return session.run(None, feed)
+
+
+def _onnx_column(column, onnx_type):
+    """Return a column as the docs tell a caller to give it, with the shape (rows, 1)."""
+    if onnx_type == "tensor(string)":
+        return np.array([["" if pd.isna(cell) else str(cell)] for cell in column], object)
+    if column.dtype.kind == "M":
+        column = (column - pd.Timestamp(0)).dt.total_seconds()
+    return column.to_numpy(float)[:, None]
+
+
+def assert_onnx_agrees(model, rows, offset=None):
+    """Check that the exported model gives the predictions and any probabilities of the model."""
+    outputs = run_onnx(model.to_onnx(), rows, offset)
+    predictions = model.predict(rows, offset=offset)
+    if is_classifier(model):
+        labels, probabilities = outputs
+        np.testing.assert_array_equal(labels, predictions)
+        expected = model.predict_proba(rows, offset=offset)
+        np.testing.assert_allclose(probabilities, expected, atol=1e-7, strict=True)
+    else:
+        (exported,) = outputs
+        np.testing.assert_allclose(exported, predictions, rtol=1e-7, atol=1e-7, strict=True)
 
 
 def limit_tilings(monkeypatch, count):

@@ -5,46 +5,27 @@ import sys
 
 import numpy as np
 import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 import scipy.sparse as sp
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from tests.files.formats.examples import FOLDER, examples
-from tests.helpers import classification, contrary, regression, sales, worst_move
+from tests.helpers import (
+    assert_onnx_agrees,
+    classification,
+    contrary,
+    regression,
+    run_onnx,
+    sales,
+    worst_move,
+)
 
+assert_same = assert_onnx_agrees
 X, y = regression(600)
 X[:, 4] = np.exp(2 * X[:, 4])  # a heavy tail
 NEW = regression(200, seed=1)[0] * np.geomspace(0.5, 30, 200)[:, None]
 NEW[::7, 1] = np.nan
-
-
-def run(graph, rows):
-    onnx.checker.check_model(graph, full_check=True)
-    assert {own.domain for own in graph.opset_import} <= {"", "ai.onnx.ml"}
-    session = onnxruntime.InferenceSession(graph.SerializeToString())
-    if not isinstance(rows, pd.DataFrame):
-        return session.run(None, {"X": rows.toarray() if sp.issparse(rows) else rows})
-    feed = {}
-    for wanted in session.get_inputs():
-        column = rows[wanted.name]
-        if wanted.type == "tensor(string)":
-            column = column.astype(object).map(lambda cell: "" if pd.isna(cell) else str(cell))
-        elif column.dtype.kind == "M":
-            column = (column - pd.Timestamp(0)).dt.total_seconds()
-        kind = object if wanted.type == "tensor(string)" else float
-        feed[wanted.name] = column.to_numpy(kind)[:, None]
-    return session.run(None, feed)
-
-
-def assert_same(model, rows):
-    prediction, *rest = run(model.to_onnx(), rows)
-    if rest:
-        np.testing.assert_array_equal(prediction, model.predict(rows))
-        np.testing.assert_allclose(rest[0], model.predict_proba(rows), atol=1e-7, strict=True)
-    else:
-        np.testing.assert_allclose(prediction, model.predict(rows), 1e-7, 1e-7, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +40,7 @@ def assert_same(model, rows):
     ids=str,
 )
 def test_each_kind_of_layer(options):
-    assert_same(ELMRegressor(HiddenLayer(60, **options), random_state=0).fit(X, y), NEW)
+    assert_onnx_agrees(ELMRegressor(HiddenLayer(60, **options), random_state=0).fit(X, y), NEW)
 
 
 @pytest.mark.parametrize(
@@ -78,12 +59,12 @@ def test_each_kind_of_layer(options):
     ],
 )
 def test_each_loss_and_shape_of_target(model, targets):
-    assert_same(model.set_params(random_state=0).fit(X, targets), NEW)
+    assert_onnx_agrees(model.set_params(random_state=0).fit(X, targets), NEW)
 
 
 @pytest.mark.parametrize("name", examples(1))
 def test_models_of_format_1(name):
-    assert_same(load(FOLDER / f"1-{name}.elm"), examples(1)[name][1])
+    assert_onnx_agrees(load(FOLDER / f"1-{name}.elm"), examples(1)[name][1])
 
 
 @pytest.mark.parametrize("tilings", [0, 150])
@@ -117,20 +98,20 @@ def test_a_table_with_everything_that_training_did_not_have(tilings):
         right=rng.uniform(-40, 10, 2000),
     )
     for rows in (new, new[5:6], table[:1], table[:300]):
-        assert_same(model, rows)
+        assert_onnx_agrees(model, rows)
 
 
 def test_the_date_of_a_short_span_is_an_axis():
     table = sales(1000).query("sold < '2024-09-01'")
     model = ELMRegressor(10, tilings=30, random_state=0).fit(table[["sold"]], table.price)
     assert "date" in {axis.part for axis in model._model.terms[1].axes}
-    assert_same(model, sales(seed=1))
+    assert_onnx_agrees(model, sales(seed=1))
 
 
 def test_wide_sparse_weights_stay_sparse():
     wide = sp.random_array((300, 5000), density=0.01, format="csr", rng=0)
     model = ELMRegressor(200, random_state=0).fit(wide, y[:300])
-    assert_same(model, wide)
+    assert_onnx_agrees(model, wide)
     assert model.to_onnx().ByteSize() < 8 * 5000 * 10
 
 
@@ -139,7 +120,7 @@ def test_rows_that_predict_refuses_get_no_number():
     rows[1:, 0] = np.inf, np.nan
     for missing, expected in ("impute", [False, True, False]), ("error", [False, True, True]):
         model = ELMRegressor(HiddenLayer(10, missing=missing)).fit(X, y)
-        assert np.isnan(run(model.to_onnx(), rows)[0]).tolist() == expected
+        assert np.isnan(run_onnx(model.to_onnx(), rows)[0]).tolist() == expected
 
 
 def test_the_command_exports_with_notes_for_the_caller(cli):
@@ -147,7 +128,7 @@ def test_the_command_exports_with_notes_for_the_caller(cli):
     cli("train", "sales.parquet", "--target", "town", "--neurons", 20, "-o", "m.elm")
     cli("export", "m.elm", "-o", "m.onnx")
     graph = onnx.load("m.onnx")
-    np.testing.assert_array_equal(run(graph, table)[0], load("m.elm").predict(table))
+    np.testing.assert_array_equal(run_onnx(graph, table)[0], load("m.elm").predict(table))
     notes = {note.key: json.loads(note.value) for note in graph.metadata_props}
     assert notes["classes"] == ["Basel", "Bern", "Zürich"]
     assert notes["kinds"]["sold"] == "timestamp"
@@ -184,11 +165,11 @@ def test_constraints_and_offsets(classify):
     graph = model.to_onnx()
 
     def exported(rows):
-        results = run(graph, rows.fillna({"old": 0.0}).assign(old=lambda own: own["old"] % 3))
+        results = run_onnx(graph, rows.fillna({"old": 0.0}).assign(old=lambda own: own["old"] % 3))
         return results[1][:, 1] if classify else results[0]
 
     rows = X.assign(old=X["old"] % 3)
     expected = model.predict_proba(rows)[:, 1] if classify else model.predict(rows)
     np.testing.assert_allclose(exported(X), expected, rtol=1e-6)
     assert worst_move(exported, X, "up", 1) < 1e-9 < 0.01 < worst_move(exported, X, "up", -1)
-    assert np.isnan(run(graph, X.assign(old=np.nan))[-1]).all()
+    assert np.isnan(run_onnx(graph, X.assign(old=np.nan))[-1]).all()

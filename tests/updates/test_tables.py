@@ -18,8 +18,7 @@ from daskelm._io.format.checkpoint import Checkpoint
 from daskelm._terms.factors.term import Factors
 from daskelm._terms.tiles import posterior
 from tests.files.formats.examples import FOLDER
-from tests.helpers import contrary, limit_tilings, term_of, worst_move
-from tests.serving.test_onnx import assert_same
+from tests.helpers import assert_onnx_agrees, contrary, limit_tilings, term_of, worst_move
 
 pytestmark = pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")
 rng = np.random.default_rng(0)
@@ -74,7 +73,7 @@ def test_an_updated_model_serves_like_any_other(tmp_path):
     singly = [model.predict(row)[0] for row in rows.to_dict("records")]
     np.testing.assert_allclose(singly, expected, atol=1e-9)
     np.testing.assert_allclose(model.predict_contributions(rows).sum(axis=1), expected, atol=1e-6)
-    assert_same(model, rows)
+    assert_onnx_agrees(model, rows)
     again = (copy.copy(own).partial_fit(rows, y[TEST][:50]) for own in (model, updated()))
     np.testing.assert_array_equal(*(own.predict(rows) for own in again))
     assert "of the fit to the first 3,000 rows" in model.summary()
@@ -165,7 +164,7 @@ def test_without_tiles_the_dense_part_and_new_levels_learn(loss):
     after = model.partial_fit(table[200:], counts[200:]).predict(table)
     for own in known, ~known:
         assert rmse(after[own], means[own]) < 0.95 * rmse(before[own], means[own])
-    assert_same(model, table[190:220])
+    assert_onnx_agrees(model, table[190:220])
     assert model.predict_contributions(table[190:220]).shape == (30, 5)
 
 
@@ -197,7 +196,7 @@ def test_new_users_get_factors(kind, monkeypatch):
     taste, new = taste[10_000:], user[10_000:] >= 120
     assert rmse(after[new], taste[new]) < 0.4 * rmse(before[new], taste[new])
     assert rmse(after[~new], taste[~new]) < rmse(before[~new], taste[~new])
-    assert_same(model, test[:100])
+    assert_onnx_agrees(model, test[:100])
 
 
 def test_growth_ends_and_the_summary_says_so(monkeypatch):
