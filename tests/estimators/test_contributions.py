@@ -1,4 +1,4 @@
-"""Contributions add up, and equal their slow definitions."""
+"""Contributions equal their slow definitions. That they add up is tested in tests/properties."""
 
 from itertools import permutations
 
@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 
-from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
+from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
 from daskelm._data.rows.block import Block
 from daskelm._math.shapley import MOST_EXACT, shapley
 from daskelm._model.contributions import Contributions
@@ -63,18 +63,16 @@ def test_a_wide_term_of_pairs_is_still_exact():
 
 
 @pytest.mark.parametrize("loss", ["squared_error", "poisson"])
-def test_they_add_up_beyond_the_training_rows(loss, tmp_path):
+def test_a_constant_column_gets_nothing_and_the_base_gets_the_offset(loss):
     X, y = contrary()
     X = X.assign(idle=1.0)
     model = ELMRegressor(30, loss=loss, tilings=8, monotonic_cst={"up": 1}, random_state=0)
-    model.fit(X, np.exp(y / 3).clip(max=3), offset=0.1 * X["split"]).save(tmp_path / "model.elm")
+    model.fit(X, np.exp(y / 3).clip(max=3), offset=0.1 * X["split"])
     odd = X.assign(split=1.5, down=-9.0, kind="new", when=pd.Timestamp("2026-01-01"), idle=5.0)
-    model, rows = load(tmp_path / "model.elm"), pd.concat([X, odd])
-    found, scores = (f(rows, offset="split") for f in (model.predict_contributions, model.predict))
-    scores = np.log(scores) if loss == "poisson" else scores
-    np.testing.assert_allclose(found.sum(axis=1), scores, rtol=0, atol=1e-9)
-    assert not found[:, -2].any()
-    assert np.ptp(found[:, -1] - rows["split"]) < 1e-9
+    rows = pd.concat([X, odd])
+    contributions = model.predict_contributions(rows, offset="split")
+    assert not contributions[:, -2].any()
+    assert np.ptp(contributions[:, -1] - rows["split"]) < 1e-9
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "rbf"])
@@ -86,13 +84,11 @@ def test_the_parts_of_an_additive_target_are_found(activation):
     assert np.diag(np.corrcoef(found[:, :-1].T, parts.T), 3).min() > 0.9
 
 
-def test_classes_sparse_rows_and_a_cluster(client):
+def test_sparse_rows_and_a_cluster_give_the_same(client):
     X, y = classification()
     model = ELMClassifier(20, tilings=4, random_state=0).fit(X, y)
-    found = model.predict_contributions(X)
-    assert found.shape == (400, 3, 6)
-    np.testing.assert_allclose(found.sum(axis=2), model.decision_function(X), atol=1e-9)
-    np.testing.assert_allclose(model.predict_contributions(sp.csr_array(X)), found, atol=1e-9)
+    expected = model.predict_contributions(X)
+    np.testing.assert_allclose(model.predict_contributions(sp.csr_array(X)), expected, atol=1e-9)
     lazy = model.predict_contributions(da.from_array(X, chunks=(150, 5)))
     with dask.config.set(scheduler=client):
-        np.testing.assert_allclose(lazy.compute(), found, atol=1e-9)
+        np.testing.assert_allclose(lazy.compute(), expected, atol=1e-9)

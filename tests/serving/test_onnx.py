@@ -1,4 +1,4 @@
-"""onnxruntime gives what ``predict`` gives."""
+"""onnxruntime gives what ``predict`` gives, in the cases that tests/properties does not cover."""
 
 import json
 import sys
@@ -47,13 +47,11 @@ def test_each_kind_of_layer(options):
     ("model", "targets"),
     [
         *((ELMRegressor(30, loss=name), np.exp(y / 2)) for name in ("poisson", "gamma", "tweedie")),
-        (ELMRegressor(30), np.c_[y, -y]),
         (ELMRegressor(30), y[:, None]),
-        (ELMRegressor(30, l1_ratio=1, alpha=0.01), y),
         (ELMRegressor(HiddenLayer(5, include_linear=False), l1_ratio=1, alpha=100), y),
         *(
-            (ELMClassifier(30, loss=loss, tilings=tilings), labels)
-            for loss, tilings in (("squared_error", 0), ("log_loss", 0), ("log_loss", 5))
+            (ELMClassifier(30, loss=loss), labels)
+            for loss in ("squared_error", "log_loss")
             for labels in (y > 0, np.array(["a", "ü", "c"])[classification(600)[1]])
         ),
     ],
@@ -86,7 +84,8 @@ def test_a_table_with_everything_that_training_did_not_have(tilings):
         _, tiles = model._model.terms
         used = {tiles.axes[axis].part for axis, scale, *_ in np.vstack(tiles.tilings.cuts) if scale}
         assert used == {"value", "level", "time of day", "weekday", "time of year"}
-        assert tiles.axes[-1].column == list(table).index("customer") in tiles.reads
+        assert tiles.axes[-1].column == list(table).index("customer")
+        assert tiles.axes[-1].column in tiles.column_shares
         assert tiles.axes[-1].part == "level"
     new = table[:2000].assign(
         sold=pd.to_datetime(np.r_[np.nan, rng.uniform(-2e8, 2e8, 1999).round()], unit="s"),
