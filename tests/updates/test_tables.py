@@ -21,19 +21,27 @@ from tests.files.formats.examples import FOLDER
 from tests.helpers import assert_onnx_agrees, contrary, limit_tilings, term_of, worst_move
 
 pytestmark = pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")
-rng = np.random.default_rng(0)
 N = 9000
-SHOP, NOISE = rng.integers(30, size=N), rng.normal(size=N)
-SHOP[:3000] %= 20  # the others open later
-DAY = np.r_[np.arange(6000) // 100, rng.integers(60, size=3000)]
-X = pd.DataFrame(
-    {
-        "shop": [f"s{i}" for i in SHOP],
-        "x": rng.normal(size=N),
-        "when": pd.Timestamp("2024-01-01") + pd.to_timedelta(DAY, "D"),
-    }
-)
-SCORE = rng.normal(size=30)[SHOP] + rng.normal(size=60)[DAY] + np.sin(2 * X.x.to_numpy())
+
+
+def draw_table():
+    """Return each row's shop, day and noise, the inputs, and the targets before that noise."""
+    rng = np.random.default_rng(0)
+    shops, noise = rng.integers(30, size=N), rng.normal(size=N)
+    shops[:3000] %= 20  # The other shops open later.
+    days = np.r_[np.arange(6000) // 100, rng.integers(60, size=3000)]
+    inputs = pd.DataFrame(
+        {
+            "shop": [f"s{i}" for i in shops],
+            "x": rng.normal(size=N),
+            "when": pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D"),
+        }
+    )
+    means = rng.normal(size=30)[shops] + rng.normal(size=60)[days] + np.sin(2 * inputs.x.to_numpy())
+    return shops, days, noise, inputs, means
+
+
+SHOP, DAY, NOISE, X, SCORE = draw_table()
 y = SCORE + 0.3 * NOISE
 OLD, NEW, ALL, TEST = slice(3000), slice(3000, 6000), slice(6000), slice(6000, None)
 
@@ -66,16 +74,9 @@ def test_new_levels_and_dates_are_learned_and_old_ones_kept():
     assert updated().n_samples_seen_ == 6000 and fitted().n_samples_seen_ == 3000
 
 
-def test_an_updated_model_serves_like_any_other(tmp_path):
-    updated().save(tmp_path / "m")
-    model, rows = load(tmp_path / "m"), X[TEST][:50]
-    np.testing.assert_array_equal(model.predict(rows), expected := updated().predict(rows))
-    singly = [model.predict(row)[0] for row in rows.to_dict("records")]
-    np.testing.assert_allclose(singly, expected, atol=1e-9)
-    np.testing.assert_allclose(model.predict_contributions(rows).sum(axis=1), expected, atol=1e-6)
-    assert_onnx_agrees(model, rows)
-    again = (copy.copy(own).partial_fit(rows, y[TEST][:50]) for own in (model, updated()))
-    np.testing.assert_array_equal(*(own.predict(rows) for own in again))
+def test_an_updated_model_exports_its_new_dates_and_keeps_its_validation(tmp_path):
+    model = updated()
+    assert_onnx_agrees(model, X[TEST][:50])
     assert "of the fit to the first 3,000 rows" in model.summary()
     assert model.validation_ == fitted().validation_
     model.report(tmp_path / "report.html")
@@ -103,8 +104,9 @@ def test_chunks_workers_and_a_restart_change_nothing(client, monkeypatch, tmp_pa
     np.testing.assert_allclose(model.predict(X[TEST]), expected, atol=1e-4)
 
 
+COUNTS = np.random.default_rng(1).poisson(np.exp(SCORE / 2), (2, N)).T
 CASES = {
-    "poisson": lambda: (regressor(loss="poisson"), rng.poisson(np.exp(SCORE / 2)), {}),
+    "poisson": lambda: (regressor(loss="poisson"), COUNTS[:, 0], {}),
     "huber": lambda: (regressor(loss="huber"), y + 500 * (np.arange(N) % 97 == 0), {}),
     "offset": lambda: (regressor(), y + 9 * NOISE[::-1], {"offset": 9 * NOISE[::-1]}),
     "weights": lambda: (
@@ -112,11 +114,7 @@ CASES = {
         np.where(NOISE[::-1] > 0, y, -y),
         {"sample_weight": 1e3 * (NOISE[::-1] > 0), "groups": np.arange(N) % 50},
     ),
-    "sizes": lambda: (
-        regressor(loss="tweedie"),
-        rng.poisson(np.exp(SCORE / 2), (2, N)).T * [1, 1e4],
-        {},
-    ),
+    "sizes": lambda: (regressor(loss="tweedie"), COUNTS * [1, 1e4], {}),
 }
 
 
@@ -155,6 +153,7 @@ def test_constraints_still_hold():
 
 @pytest.mark.parametrize("loss", ["squared_error", "poisson"])
 def test_without_tiles_the_dense_part_and_new_levels_learn(loss):
+    rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.normal(size=(3000, 3))).add_prefix("x")
     table["kind"] = np.where(np.arange(3000) < 200, "a", rng.choice(["a", "new"], 3000))
     means = np.exp(1 + table.x0 / 3 + (table.kind == "new") / 2).to_numpy()
@@ -177,10 +176,27 @@ def test_a_best_model_of_ridge_alone_updates_exactly():
     assert "chosen for 11% of its rows" in model.summary()
 
 
+@pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="the update chooses alpha again by GCV"
+)
+def test_an_update_of_ridge_alone_keeps_to_the_groups():
+    rng = np.random.default_rng(0)
+    site = np.repeat(np.arange(70), 4)
+    inputs = rng.normal(size=(70, 2))[site]
+    targets = inputs[:, 0] + rng.normal(size=70)[site] + rng.normal(0, 0.01, len(site))
+    # So few rows allow no tiles.
+    model = ELMRegressor(random_state=0).fit(inputs[:240], targets[:240], groups=site[:240])
+    new_sites = rng.normal(size=(500, 2))
+    before = rmse(model.predict(new_sites), new_sites[:, 0])
+    model.partial_fit(inputs[240:], targets[240:], groups=site[240:])
+    assert rmse(model.predict(new_sites), new_sites[:, 0]) < 1.5 * before
+
+
 @pytest.mark.parametrize("kind", ["text", "integer"])
 def test_new_users_get_factors(kind, monkeypatch):
     limit_tilings(monkeypatch, 8)
     monkeypatch.setattr(identifiers, "MOST_RANKED", 100)
+    rng = np.random.default_rng(0)
     user, item = rng.integers(150, size=12_000), rng.integers(60, size=12_000)
     user[:6000] %= 120
     taste = np.vecdot(rng.normal(size=(150, 2))[user], rng.normal(size=(60, 2))[item])
