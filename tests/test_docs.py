@@ -11,12 +11,17 @@ from daskelm._cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-WORKED = "tutorial", "api", "validation", "forecasts", "results", "pricing", "grids", "serving"
+QUICK_EXAMPLES = "api", "validation", "results", "serving"
+SLOW_EXAMPLES = "tutorial", "forecasts", "pricing", "grids"
 
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in WORKED)],
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in QUICK_EXAMPLES),
+        *(pytest.param(f"docs/{name}.md", marks=pytest.mark.slow) for name in SLOW_EXAMPLES),
+    ],
 )
 def test_examples_run(page, cli):
     """Blocks marked ``python`` or ``bash`` are run; ``sh`` ones need the reader's own files."""
@@ -43,6 +48,13 @@ def test_links(page):
 
 
 def test_every_flag_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    options = [p for c in main.commands.values() for p in c.params if isinstance(p, click.Option)]
-    assert not [option.opts for option in options if not any(flag in text for flag in option.opts)]
+    """Some spelling of each option appears as a whole word, and not only as part of another."""
+    text = "\n".join(page.read_text() for page in PAGES)
+    documented = set(re.findall(r"(?<![\w-])--?\w[\w-]*", text))
+    spellings = [
+        option.opts
+        for command in main.commands.values()
+        for option in command.params
+        if isinstance(option, click.Option)
+    ]
+    assert [flags for flags in spellings if documented.isdisjoint(flags)] == []
