@@ -22,7 +22,7 @@ def expected_failures(estimator):
 
 
 @parametrize_with_checks(
-    [HiddenLayer(20), ELMRegressor(30), ELMClassifier(30), ELMRegressor(20, tilings=2)],
+    [HiddenLayer(20), ELMRegressor(30), ELMClassifier(30)],
     expected_failed_checks=expected_failures,
 )
 def test_estimator_checks(estimator, check):
@@ -34,6 +34,7 @@ def test_estimator_checks(estimator, check):
     [
         ELMRegressor(),
         ELMClassifier(),
+        ELMRegressor(20, tilings=2),
         ELMRegressor(20, l1_ratio=0.5),
         ELMRegressor(10, loss="poisson", alpha=0.01),
         ELMClassifier(10, loss="log_loss"),
@@ -41,7 +42,7 @@ def test_estimator_checks(estimator, check):
     ],
     expected_failed_checks=expected_failures,
 )
-def test_estimator_checks_of_the_default_models_and_iterative_solvers(estimator, check):
+def test_estimator_checks_of_tiles_and_iterative_solvers(estimator, check):
     check(estimator)
 
 
