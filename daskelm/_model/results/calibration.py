@@ -12,7 +12,6 @@ from daskelm._math.losses.logistic import best_class, log_probabilities
 
 _ROWS_PER_PIECE = 10  # of the rarer outcome; longer pieces miss the bend where a rare class begins
 _MOST_PIECES = 10
-_FACE_VALUE_ROWS = 100  # of a rare class: they tell its rate as well as the scores do, to a tenth
 _MOST_SCORES, _FEWEST_ROWS = 40_000, 300  # ample for so few pieces, and quick with many classes
 _MOST_KNOTS = 32  # of a blend, so that updates do not grow a model
 # A gamma prior on each piece's rise in log odds. It keeps the rise above zero, and finite where
@@ -57,9 +56,7 @@ class Calibration:
             return cls.nominal(n_outputs)
         knots, weights = _knots(scores, truth), weights / weights.mean()
         if n_outputs == 1:
-            weights = _at_true_prevalence(scores[:, 0], truth, weights)
-            own, truth, weights = _with_face_values(scores[:, 0], truth, weights, n_rows)
-            scores = np.column_stack([np.zeros_like(own), own])
+            scores = np.hstack([np.zeros_like(scores), scores])
         rises = _best_rises(_ramps(scores.T, knots), truth, weights)
         return cls(knots, rises @ _ramps(knots, knots))
 
@@ -132,34 +129,6 @@ def _knots(scores: Floats, truth: np.ndarray) -> Floats:
     # Scores of a rare class may all lie below zero. The way there must then be a piece of its own.
     knots = knots if knots[0] < 0 < knots[-1] else np.union1d(knots, [0.0])
     return knots if len(knots) > 1 else np.array([-1.0, 1.0])
-
-
-def _at_true_prevalence(scores: Floats, truth: np.ndarray, weights: Floats) -> Floats:
-    """Weigh two classes as all rows do, which the mean score knows better than a sample's count."""
-    counted = np.bincount(truth, weights) / weights.sum()
-    share = (1 + np.average(scores, weights=weights)) / 2
-    # A larger gap than chance explains is a real change, as between periods.
-    room = 3 * np.sqrt(counted.prod() / len(truth))
-    factors = np.array([1 - share, share]).clip(counted - room, counted + room) / counted
-    return weights * factors.clip(0.5, 2)[truth]
-
-
-def _with_face_values(
-    scores: Floats, truth: np.ndarray, weights: Floats, n_rows: int
-) -> tuple[Floats, np.ndarray, Floats]:
-    """Move some weight from the labels to what the scores claim, as rows of the other class.
-
-    A sample holds few rows of a rare class, while the scores were fitted to all of them. Scores
-    are a fair guide where that class is likelier than usual, and no guide where they near -1 or 1.
-    """
-    counts = np.bincount(truth)
-    trust = max(1 - len(truth) / n_rows, 0) / (1 + counts.min() / _FACE_VALUE_ROWS)
-    chances = ((1 + scores) / 2).clip(0, 1)
-    rare = chances if counts[1] < counts[0] else 1 - chances
-    risky = np.flatnonzero((rare > np.average(rare, weights=weights)) & (rare < 0.5))
-    moved = trust * weights[risky] * np.abs(truth - chances)[risky]
-    weights = weights - np.bincount(risky, moved, len(weights))
-    return np.r_[scores, scores[risky]], np.r_[truth, 1 - truth[risky]], np.r_[weights, moved]
 
 
 def _ramps(scores: Floats, knots: Floats) -> Floats:
