@@ -110,11 +110,11 @@ def test_counts_of_any_size_get_whole_bounds_as_wide_as_they_spread():
     np.testing.assert_allclose(np.diff(bounds), 3.29 * sizes**0.5, rtol=0.25)
 
 
-def test_a_bound_does_not_fall_just_short_of_a_common_target():
-    Y = np.tile([9.99, 19.99, 49.99], 100)[:, None]
-    band = Residuals.of(0 * Y + 26, Y, np.ones(300), None, False).band(0.9)
-    lower, upper = band(np.array([[26.0], [25.5], [26.5]]), None).T
-    assert lower.max() <= 9.99 and upper.min() >= 49.99
+def test_targets_that_take_few_values_are_covered():
+    X, y = regression(4000, 3)
+    y = np.array([9.99, 19.99, 49.99])[np.digitize(y, [-0.5, 0.5])]
+    model = ELMRegressor(20, random_state=0).fit(X[:2000], y[:2000])
+    assert 0.87 < coverage(model, X[2000:], y[2000:]) < 0.97
 
 
 def test_rows_of_few_groups_are_worth_few():

@@ -25,8 +25,6 @@ _REACH = 3.0  # in standard deviations; no input foretells more beyond it
 # A bound moves inwards to a whole number, which loses no target, unless one lies just outside.
 _JUST_OUTSIDE = 0.25
 _KNEES = np.r_[0, 10 ** np.arange(-1, 4.1, 0.5)]  # from a gamma's spread to Poisson's
-# Where targets take few values, a bound that falls just short of one loses all its rows.
-_LUMP_ROWS, _LUMP_SLACK = 20, 1.1
 _RUNS, _RUN_ROWS = 200, 10  # that share one kept prediction: ten or more to a group
 _LEAST_TAIL = 0.25  # of the tail that was asked for, however few the independent rows
 _PENALTIES = np.array([np.inf, 1.0, 0.1, 0.001])  # of that model, per row
@@ -124,8 +122,7 @@ class Residuals:
             logs = _within_groups(np.log(np.abs(residuals) / typical + _LEAST_ERROR), keys)
             size, sizes = ErrorSize.fit(Z, logs, worth)
             scaled = residuals / sizes
-        few = np.array([len(np.unique(y)) * _LUMP_ROWS <= len(y) for y in Y.T])
-        scaled, drawn = scaled * np.where(few & ~whole, _LUMP_SLACK, 1), _drawn(weights)
+        drawn = _drawn(weights)
         return cls(*_in_runs(keys[drawn], scaled[drawn]), size, relative, knee, whole, worth)
 
     def band(self, coverage: float) -> "Band":
