@@ -122,7 +122,11 @@ def _new_rows(block: Block, layer: Layer, form: str, support: Support | None) ->
         return None
     drift = Drift.of(block.X, layer.inputs.columns, INPUT_MARGIN)
     return Parts(
-        (summarise_block(block, layer, form), drift, support and support.of(block.X, block.y))
+        (
+            summarise_block(block, layer, form),
+            drift,
+            support and support.of_new_rows(block.X, block.y),
+        )
     )
 
 

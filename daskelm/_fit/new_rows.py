@@ -30,9 +30,8 @@ from daskelm._errors import UserError
 from daskelm._fit.settings import Settings
 from daskelm._math.arrays import Floats, dense
 from daskelm._math.losses.base import Loss
-from daskelm._model import target_bounds
 from daskelm._model.model import Model
-from daskelm._model.support import Support
+from daskelm._model.support import Support, column_ranges, widened
 from daskelm._terms.levels.series import Catalogue
 from daskelm._terms.levels.term import Levels
 
@@ -111,13 +110,11 @@ class NewRows:
     def support(self, model: Model) -> Support | None:
         """Return the support of the model's rows and these."""
         support = total(model.support, self.survey.support)
-        if not (model.outlook and support and support.piled is not None):
+        if not (model.outlook and support and support.target_ranges is not None):
             return support
         # A forecast may go on rising. Its room is measured from the new targets alone.
-        y = self.sample.y
-        with_room = target_bounds.with_room(np.array([y.min(axis=0), y.max(axis=0)]), support.piled)
-        lows, highs = np.stack([support.target_ranges, with_room], axis=1)
-        return replace(support, target_ranges=np.array([lows.min(axis=0), highs.max(axis=0)]))
+        room = widened(column_ranges(self.sample.y), 1, support.hard_bounds)
+        return replace(support, target_ranges=column_ranges(support.target_ranges, room))
 
 
 def with_new_levels(columns: Columns, rows: Rows) -> Columns:
@@ -187,6 +184,6 @@ def _survey(
         Sample.of(size, keys, replace(block, position=None)),
         Ends(np.column_stack([ends, [times.min(), times.max()]])),
         Parts(tuple(Counts.of(column_of(X, column)) for column in identifiers)),
-        support and support.of(X, without_base(block, loss).y),
+        support and support.of_new_rows(X, without_base(block, loss).y),
         series and Catalogue.of(block, *series),
     )

@@ -20,7 +20,14 @@ from daskelm._math.onnx_graph import Graph, Value, concatenate, count_up_to, is_
 from daskelm._model.model import Model
 from daskelm._model.predictor import Predictor
 from daskelm._model.results.calibration import Calibration
-from daskelm._model.support import DEPTHS, HISTORY, N_STAND_INS, STEPS, UPPER, Support
+from daskelm._model.support import (
+    HOLE_WINDOW_POSITIONS,
+    IS_ABOVE_HOLE,
+    N_SUBSTITUTES,
+    WINDOW_PER_DISTANCE,
+    WINDOW_POSITIONS,
+    Support,
+)
 
 
 def input_names(columns: Columns) -> tuple[str, ...] | None:
@@ -104,7 +111,7 @@ def supported_scores(
         rows = X.take(index, axis=0)
         moved, weights = _stand_ins(rows, support, n_columns)
         # The layer appears once in the graph, so the stand-ins are scored below the rows.
-        copies = rows.apply("Tile", [N_STAND_INS, 1])
+        copies = rows.apply("Tile", [N_SUBSTITUTES, 1])
         both = score(
             concatenate([X, copies], 0), concatenate([X, moved.apply("Flatten", axis=2)], 0)
         )
@@ -120,24 +127,26 @@ def supported_scores(
 
 def _stand_ins(X: Value, support: Support, n_columns: int) -> tuple[Value, Value]:
     """With axes of copies, rows and columns."""
-    steps, upper, depths = (part[..., None] for part in (STEPS, UPPER, DEPTHS))
+    steps, upper, depths = (
+        part[..., None] for part in (WINDOW_POSITIONS, IS_ABOVE_HOLE, HOLE_WINDOW_POSITIONS)
+    )
     times, (first, last) = np.isin(np.arange(n_columns), support.times), np.zeros((2, n_columns))
     first[list(support.times)], last[list(support.times)] = support.time_ranges
     # A gap stays a gap, although runtimes differ in what Min and Max make of NaN.
     nearest = (first > X).choose(first, (last < X).choose(last, X))
-    stretch = ((nearest - X) * float(HISTORY)).clip(first - last, last - first)
+    stretch = ((nearest - X) * float(WINDOW_PER_DISTANCE)).clip(first - last, last - first)
     moved = X.graph.constant(times).choose(nearest + steps * stretch, X)
     weights = X.graph.node(
         "Expand",
-        np.full((N_STAND_INS, 1, 1), 1 / N_STAND_INS),
+        np.full((N_SUBSTITUTES, 1, 1), 1 / N_SUBSTITUTES),
         X.take([0]).apply("Shape"),
     )
     taken = None  # by an earlier hole
     for column, low, high in support.holes:
         values = X.take([column])
         own = (values > low) & (values < high)
-        reach = (values - low).apply("Min", high - values) * float(HISTORY)
-        reach = reach.apply("Min", support.room(column, low, high))
+        reach = (values - low).apply("Min", high - values) * float(WINDOW_PER_DISTANCE)
+        reach = reach.apply("Min", support.longest_window(column, low, high))
         share = (values - low + reach / 2.0) / (reach + (high - low))
         above, below = high + depths * reach, low - depths * reach
         sides = X.graph.constant(upper)

@@ -52,8 +52,8 @@ class Contributions:
     def _supported(self, X: Floats) -> Floats:
         """A row that is scored by stand-ins gets the same mean of their shares."""
         shares, support = self._shares(X, X), self.predictor.support
-        if support and len(beyond := support.beyond(X)):
-            moved, weights = support.stand_ins(X[beyond])
+        if support and len(beyond := support.unsupported_rows(X)):
+            moved, weights = support.substitutes(X[beyond])
             parts = np.array([self._shares(X[beyond], values) for values in moved])
             shares[beyond] = np.einsum("ij,ijkl->jkl", weights, parts)
         return shares

@@ -90,7 +90,9 @@ class Interval:
     @classmethod
     def _with(cls, model: Model, band: Band) -> "Interval":
         # With an exposure, those are the ends of rates, and bounds are for counts.
-        ends = model.support.firm_ends if model.support and not model.exposure else None
+        support = model.support
+        is_clipped = support is not None and support.target_ranges is not None
+        ends = support.hard_bounds if support and is_clipped and not model.exposure else None
         ends = None if model.has_offset else ends  # those of the corrections
         inputs = model.features.layer.inputs if band.size else None
         return cls(

@@ -28,7 +28,7 @@ class Predictor:
         support = self.support
         if support is None:
             return self._scores(X)
-        beyond = support.beyond(X)
+        beyond = support.unsupported_rows(X)
         scores = self._scores(X) if len(beyond) < X.shape[0] else self._empty(len(beyond))
         for run in spans(len(beyond), BATCH_BYTES // (8 * X.shape[1])):
             scores[beyond[run]] = self._by_stand_ins(dense(X[beyond[run]]), support)
@@ -41,7 +41,7 @@ class Predictor:
         return scores
 
     def _by_stand_ins(self, X: Floats, support: Support) -> Floats:
-        moved, weights = support.stand_ins(X)
+        moved, weights = support.substitutes(X)
         scores = self._scores(np.tile(X, (len(moved), 1)), moved.reshape(-1, X.shape[1]))
         return np.einsum("ij,ijk->jk", weights, scores.reshape(*weights.shape, -1))
 

@@ -1,116 +1,173 @@
-"""Keeping predictions near what the training rows support."""
+"""Keep a model from extrapolating wildly beyond its *support*, the region of its training rows.
+
+Two things are done.
+
+A row whose time lies outside the training range, or whose value lies in a *hole* (a wide interval
+of a column that held no training rows), is not scored as it is. It is replaced by a few
+*substitutes*, copies in which that value is moved into the support, and their scores are averaged.
+
+Predictions are also clipped to the range of the training targets, plus a margin. The margin never
+crosses a *hard bound*: an end of the range that many targets equal exactly, as with zero sales or
+five stars, or else zero if no target was negative.
+
+Ranges and bounds are arrays of shape (2, n), whose first row has the lows and second the highs.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from daskelm._data.codes.axes import column_of
 from daskelm._data.columns.encoders import Time
-from daskelm._data.columns.inputs import round_inwards
+from daskelm._data.columns.inputs import round_inwards, round_outwards
 from daskelm._data.offsets import with_base, without_base
 from daskelm._data.rows.block import Block
 from daskelm._data.table import TrainingTable
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
 from daskelm._math.losses.base import Loss
-from daskelm._model import target_bounds as ends
 from daskelm._terms.dense.layer import Layer
 
-# A neuron has learned the last days' weather, and what it does beyond them is chance. So a later
-# time is read as several from a stretch before the end, this many times as long as its distance.
-HISTORY, N_STAND_INS = 8, 8
-# For each stand-in: how far into that stretch it lies, and in a hole on which side and how deep.
-_INDEX = np.arange(N_STAND_INS)[:, None]
-STEPS, UPPER = (_INDEX + 0.5) / N_STAND_INS, _INDEX % 2 == 1
-DEPTHS = (_INDEX // 2 + 0.5) / (N_STAND_INS // 2)
-# A hole is wider than this share of a column's range and this many of its usual steps, and has
-# this share and number of the sampled rows on either side. The gaps of a thin tail are no holes.
-_HOLE_WIDTH, _HOLE_STEPS = 0.1, 4
-_SIDE_SHARE, _SIDE_ROWS = 0.02, 25
+# Neurons fit the chance fluctuations of the last days, and what they do after those is arbitrary.
+# So the substitutes for a later time are spread over a window at the end of the training range.
+# The window is this many times as long as the time's distance from that range.
+WINDOW_PER_DISTANCE = 8
+N_SUBSTITUTES = 8
+# These arrays have a row for each substitute. They give its position in that window, from 0 to 1.
+# A hole has a window on either side, so they also give the side and the position there.
+_INDEX = np.arange(N_SUBSTITUTES)[:, None]
+WINDOW_POSITIONS = (_INDEX + 0.5) / N_SUBSTITUTES
+IS_ABOVE_HOLE = _INDEX % 2 == 1
+HOLE_WINDOW_POSITIONS = (_INDEX // 2 + 0.5) / (N_SUBSTITUTES // 2)
+
+# A hole must be wide, both as a share of the column's range and in median steps between values.
+_MIN_HOLE_SHARE = 0.1
+_MIN_HOLE_STEPS = 4
+# It must also have sampled rows on both sides, since the gaps in a thin tail are no holes.
+_MIN_SIDE_SHARE = 0.02
+_MIN_SIDE_ROWS = 25
+_MAX_COLUMNS_WITH_HOLES = 250  # Among more columns, no one of them sways a neuron much.
+
+_TARGET_MARGIN = 0.25  # A prediction may go this share of the targets' range beyond that range.
+# An end of the range is a hard bound if more targets equal it than the tail of a rounded
+# measurement would explain. That takes this share of the weight, and this many distinct rows.
+# A small sample needs only one row in `_SAMPLE_ROWS_PER_BOUND_ROW`, though at least two.
+_MIN_BOUND_SHARE = 0.005
+_MIN_BOUND_ROWS = 5
+_SAMPLE_ROWS_PER_BOUND_ROW = 20
+_LOG_ROUNDING = 1e-12  # A logarithm moves inwards by this, so its exponential obeys the limit.
 
 
 @dataclass(frozen=True)
 class Support:
-    """The training ranges, lows above highs, of the ``times`` columns and of real targets.
+    """Where a model's training rows lay. The supports of two sets of rows add up.
 
-    ``holes`` has a column, a low end and a high end for each wide stretch that had no rows.
-    ``piled`` says at which ends the targets pile up; a model from before format 3 does not know.
+    Attributes
+    ----------
+    times
+        The indices of the columns that hold times.
+    time_ranges : array of shape (2, n_times)
+        The first and last training time in each of those.
+    target_ranges : array of shape (2, n_outputs)
+        The range of the targets, or ``None`` if predictions are not clipped, as for classes.
+    hard_bounds : array of shape (2, n_outputs)
+        With ``target_ranges``, what no target can go beyond. It is infinite where there is none.
+    holes
+        The column, the low end and the high end of each hole.
+    log_link
+        Whether scores are the logarithms of predictions.
+    shift
+        If this is set, scores are ``log(prediction + shift)``.
     """
 
     times: tuple[int, ...]
     time_ranges: Floats
-    target_ranges: Floats | None
+    target_ranges: Floats | None = None
+    hard_bounds: Floats | None = None
     holes: tuple[tuple[int, float, float], ...] = ()
-    piled: Bools | None = None
     log_link: bool = False
-    shift: float | None = None  # if scores are the logarithms of targets plus this
+    shift: float | None = None
 
-    def of(self, X: Matrix, Y: Floats) -> "Support":
-        """The same kind of support, of other rows."""
-        times = X[:, list(self.times)] if self.times else np.empty((1, 0))
-        targets = None if self.target_ranges is None else _ranges(Y)
-        piled = self.piled
-        if targets is not None and self.target_ranges is not None and piled is not None:
-            joint = _ranges(np.vstack([self.target_ranges, targets]))
-            piled = piled & (joint == self.target_ranges)
-            targets = ends.rounded(joint, joint == self.target_ranges)
-        holes = tuple(hole for hole in self.holes if not _inside(X, hole).any())
-        return Support(self.times, _ranges(dense(times)), targets, holes, piled, self.log_link)
+    def of_new_rows(self, X: Matrix, Y: Floats) -> "Support":
+        """Return the support which, added to this one, makes it include these rows."""
+        times = dense(X[:, list(self.times)]) if self.times else np.empty((1, 0))
+        holes = tuple(hole for hole in self.holes if not _in_hole(X, *hole).any())
+        support = replace(self, time_ranges=column_ranges(times), holes=holes)
+        if self.target_ranges is None:
+            return support
+        ranges = column_ranges(self.target_ranges, Y)
+        ranges = _rounded(ranges, keep=ranges == self.target_ranges)
+        bounds = _bounds_by_sign(column_ranges(self.hard_bounds, Y))
+        return replace(support, target_ranges=ranges, hard_bounds=bounds)
 
     def __add__(self, other: "Support") -> "Support":
-        targets = piled = None
+        ranges = bounds = None
         if self.target_ranges is not None and other.target_ranges is not None:
-            targets = _ranges(np.vstack([self.target_ranges, other.target_ranges]))
-            if self.piled is not None and other.piled is not None:
-                piled = self.piled & (self.target_ranges == targets)
-                piled |= other.piled & (other.target_ranges == targets)
-        times = _ranges(np.vstack([self.time_ranges, other.time_ranges]))
-        holes = tuple(hole for hole in self.holes if hole in other.holes)
-        return replace(self, time_ranges=times, target_ranges=targets, holes=holes, piled=piled)
+            ranges = column_ranges(self.target_ranges, other.target_ranges)
+            # An end stays a hard bound unless the other rows go beyond it.
+            is_hard = (ranges == self.hard_bounds) | (ranges == other.hard_bounds)
+            by_sign = _bounds_by_sign(column_ranges(self.hard_bounds, other.hard_bounds))
+            bounds = np.where(is_hard, ranges, by_sign)
+        return replace(
+            self,
+            time_ranges=column_ranges(self.time_ranges, other.time_ranges),
+            target_ranges=ranges,
+            hard_bounds=bounds,
+            holes=tuple(hole for hole in self.holes if hole in other.holes),
+        )
 
     @cached_property
     def unsupported(self) -> tuple[Ints, Floats, Floats]:
-        """The columns, low ends and high ends of all open intervals that had no rows."""
-        found = list(self.holes)
-        for column, (first, last) in zip(self.times, self.time_ranges.T, strict=True):
-            found += [(column, -np.inf, first), (column, last, np.inf)]
-        columns, low, high = np.array(found, float).reshape(-1, 3).T
+        """The columns, low ends and high ends of all open intervals that held no training rows."""
+        intervals = list(self.holes)
+        for column, first, last in zip(self.times, *self.time_ranges, strict=True):
+            intervals += [(column, -np.inf, first), (column, last, np.inf)]
+        columns, low, high = np.array(intervals, float).reshape(-1, 3).T
         return columns.astype(int), low, high
 
-    def beyond(self, X: Matrix) -> Ints:
-        """The rows that lie in a hole, or have a time outside the training range."""
+    def unsupported_rows(self, X: Matrix) -> Ints:
+        """Return the indices of the rows that lie in a hole or outside a time's range."""
         columns, low, high = self.unsupported
         if not len(columns):
-            return columns
+            return np.empty(0, int)
         values = dense(X[:, columns])
         return np.flatnonzero(((values > low) & (values < high)).any(axis=1))
 
-    def stand_ins(self, X: Floats) -> tuple[Floats, Floats]:
-        """Copies of such rows that are moved to where there were some, and their weights.
+    def substitutes(self, X: Floats) -> tuple[Floats, Floats]:
+        """Return the substitutes for unsupported rows, and the weights of their scores.
 
-        Both have the copies on their first axis. In a hole they interpolate between its two sides;
-        in a second one they take the nearer.
+        The shapes are (N_SUBSTITUTES, n_rows, n_columns) and (N_SUBSTITUTES, n_rows). For a row in
+        a hole, the weights interpolate linearly between its two sides. If the row lies in further
+        holes, it moves to the nearer side of those.
         """
-        columns, (first, last) = list(self.times), self.time_ranges
+        columns = list(self.times)
+        first, last = self.time_ranges
         nearest = X[:, columns].clip(first, last)
-        stretch = (HISTORY * (nearest - X[:, columns])).clip(first - last, last - first)
-        moved = np.repeat(X[None].astype(float), N_STAND_INS, axis=0)
-        moved[:, :, columns] = nearest + STEPS[..., None] * stretch
-        weights, free = np.full(moved.shape[:2], 1 / N_STAND_INS), np.ones(len(X), bool)
-        for column, low, high in self.holes:
-            if not (own := _inside(X, (column, low, high))).any():
-                continue
-            values = X[own, column].astype(float)
-            reach = HISTORY * np.minimum(values - low, high - values)
-            reach = reach.clip(max=self.room(column, low, high))
-            share = (values - low + reach / 2) / (high - low + reach)
-            up = np.where(free[own], UPPER, share > 0.5)
-            moved[:, own, column] = np.where(up, high + DEPTHS * reach, low - DEPTHS * reach)
-            weights[:, own] *= np.where(free[own], 2 * np.where(UPPER, share, 1 - share), 1)
-            free &= ~own
-        return moved, weights
+        window = (WINDOW_PER_DISTANCE * (nearest - X[:, columns])).clip(first - last, last - first)
+        substitutes = np.repeat(X[None].astype(float), N_SUBSTITUTES, axis=0)
+        substitutes[:, :, columns] = nearest + WINDOW_POSITIONS[..., None] * window
 
-    def room(self, column: int, low: float, high: float) -> float:
-        """How far from a hole its stand-ins may lie. Only those of a time leave its edges."""
+        weights = np.full(substitutes.shape[:2], 1 / N_SUBSTITUTES)
+        in_earlier_hole = np.zeros(len(X), bool)
+        for column, low, high in self.holes:
+            inside = _in_hole(X, column, low, high)
+            if not inside.any():
+                continue
+            values = X[inside, column].astype(float)
+            window = WINDOW_PER_DISTANCE * np.minimum(values - low, high - values)
+            window = window.clip(max=self.longest_window(column, low, high))
+            # This runs from 0 at the middle of the lower window to 1 at that of the upper one.
+            upper_share = (values - low + window / 2) / (high - low + window)
+            goes_above = np.where(in_earlier_hole[inside], upper_share > 0.5, IS_ABOVE_HOLE)
+            depths = HOLE_WINDOW_POSITIONS * window
+            substitutes[:, inside, column] = np.where(goes_above, high + depths, low - depths)
+            side_weights = 2 * np.where(IS_ABOVE_HOLE, upper_share, 1 - upper_share)
+            weights[:, inside] *= np.where(in_earlier_hole[inside], 1, side_weights)
+            in_earlier_hole |= inside
+        return substitutes, weights
+
+    def longest_window(self, column: int, low: float, high: float) -> float:
+        """Return how far from a hole its substitutes may lie, which is zero except in a time."""
         if column not in self.times:
             return 0.0
         first, last = self.time_ranges[:, self.times.index(column)]
@@ -118,74 +175,108 @@ class Support:
 
     @cached_property
     def score_limits(self) -> Floats | None:
+        """The lowest and highest score that each output may have, if scores are clipped."""
         if self.target_ranges is None:
             return None
-        limits = ends.score_limits(self.target_ranges, self.piled, self.log_link)
+        limits = widened(self.target_ranges, _TARGET_MARGIN, self.hard_bounds)
+        if self.log_link:
+            # Errors are relative here, so a margin that reaches zero would be no limit at all.
+            limits[0] = np.maximum(limits[0], self.target_ranges[0] / 2)
+            logs = np.log(limits, out=np.full(limits.shape, -np.inf), where=limits > 0)
+            logs[1, limits[1] <= 0] = np.inf  # A positive mean cannot be held to targets of zero.
+            limits = logs + np.array([[_LOG_ROUNDING], [-_LOG_ROUNDING]])
         return limits if self.shift is None else np.log(limits + self.shift)
-
-    @property
-    def firm_ends(self) -> Floats | None:
-        """Of the targets, and so of the bounds of intervals."""
-        if self.target_ranges is None or self.piled is None:
-            return None
-        return ends.firm_ends(self.target_ranges, self.piled)
-
-
-def find_holes(values: Floats) -> list[tuple[float, float]]:
-    """The wide, empty stretches in a sample of one column."""
-    values = np.sort(values[~np.isnan(values)])
-    side = max(round(_SIDE_SHARE * len(values)), _SIDE_ROWS)
-    inner = values[side - 1 : len(values) - side + 1]
-    if not (steps := np.diff(inner)).any():
-        return []
-    least = max(_HOLE_WIDTH * (inner[-1] - inner[0]), _HOLE_STEPS * np.median(steps[steps > 0]))
-    return [round_inwards(inner[i], inner[i + 1]) for i in np.flatnonzero(steps > least)]
-
-
-def _inside(X: Matrix, hole: tuple[int, float, float]) -> Bools:
-    column, low, high = hole
-    values = X[:, column] if isinstance(X, np.ndarray) else dense(X[:, [column]])[:, 0]
-    return (values > low) & (values < high)
-
-
-def _ranges(values: Floats) -> Floats:
-    return np.array([np.fmin.reduce(values, axis=0), np.fmax.reduce(values, axis=0)], float)
-
-
-_MAX_COLUMNS_WITH_HOLES = 250  # Among more columns, no one of them sways a neuron much.
 
 
 def support_of(
     table: TrainingTable, layer: Layer, loss: Loss, follows_trend: bool = False
 ) -> Support | None:
-    """Return what to hold predictions to. A layer with the papers' explicit settings has nothing.
+    """Return the support of a scanned table, or ``None`` if the layer does not clip its inputs.
 
-    A model that ``follows_trend`` may go further beyond the targets' range.
+    That is so for a layer with the papers' explicit settings, which must behave as published.
+    A model that ``follows_trend`` may go beyond the targets' range by as much again.
     """
-    scan, columns = table.scan, table.columns
+    scan = table.scan
+    columns = table.columns
     if not (scan and scan.moments) or layer.inputs.limits is None:
         return None
-    times = [i for i, encoder in columns.encoders.items() if isinstance(encoder, Time)]
-    times = [i for i in times if i not in columns.trends]
-    support = Support(tuple(times), columns.ranges[:, times], None, _holes(table, layer))
+    times = [
+        column
+        for column, encoder in columns.encoders.items()
+        if isinstance(encoder, Time) and column not in columns.trends
+    ]
+    support = Support(tuple(times), columns.ranges[:, times], holes=_holes(table, layer))
     if not loss.has_limits or scan.targets is None:
         return support
-    sample, ranges = table.examples.block, np.array([scan.targets.low, scan.targets.high])
+
+    sample = table.examples.block
+    ranges = np.array([scan.targets.low, scan.targets.high])
     if sample.offset is not None:  # The limits are then for what the model adds to the offsets.
         sample = without_base(with_base(sample), loss)
-        ranges = _ranges(sample.y)
-    piled = ends.piles(ranges, sample.y, sample.weights)
-    ranges = ends.rounded(ranges, piled)
+        ranges = column_ranges(sample.y)
+    is_hard = _are_hard_bounds(ranges, sample)
+    ranges = _rounded(ranges, keep=is_hard)
+    bounds = np.where(is_hard, ranges, _bounds_by_sign(ranges))
     if follows_trend or any(columns.trends.values()):
-        ranges = ends.with_room(ranges, piled)
-    return replace(support, target_ranges=ranges, piled=piled, log_link=loss.positive)
+        ranges = widened(ranges, 1, bounds)
+    return replace(support, target_ranges=ranges, hard_bounds=bounds, log_link=loss.positive)
+
+
+def column_ranges(*matrices: Matrix) -> Floats:
+    """Return each column's least and greatest value over all the dense matrices, ignoring NaN."""
+    values = np.vstack(matrices)
+    return np.array([np.fmin.reduce(values), np.fmax.reduce(values)], float)
+
+
+def widened(ranges: Floats, share: float, hard_bounds: Matrix) -> Floats:
+    """Move each end outwards by this share of its range's width, but not beyond a hard bound."""
+    return (ranges + np.outer([-share, share], ranges[1] - ranges[0])).clip(*hard_bounds)
+
+
+def _are_hard_bounds(ranges: Floats, sample: Block) -> Bools:
+    """Return for each end of the ranges whether many targets of these distinct rows equal it."""
+    at_end = ranges[:, None] == sample.y
+    min_rows = np.clip(len(sample) // _SAMPLE_ROWS_PER_BOUND_ROW, 2, _MIN_BOUND_ROWS)
+    has_weight = sample.weights @ at_end >= _MIN_BOUND_SHARE * sample.weights.sum()
+    return has_weight & (at_end.sum(axis=1) >= min_rows)
+
+
+def _bounds_by_sign(ranges: Floats) -> Floats:
+    """Return hard bounds that are infinite, but for zero below a range that is not negative."""
+    lower = np.where(ranges[0] >= 0, 0, -np.inf)
+    return np.array([lower, np.full(len(lower), np.inf)])
+
+
+def _rounded(ranges: Floats, keep: Bools) -> Floats:
+    """Round the ends outwards, except those to ``keep``, so that none reveals a row's target."""
+    return np.where(keep, ranges, round_outwards(ranges))
 
 
 def _holes(table: TrainingTable, layer: Layer) -> tuple[tuple[int, float, float], ...]:
+    """Return the holes in the scan's sample, except in trends and in monotone columns."""
     columns = table.columns
     assert table.scan and table.scan.inputs
     if columns.count > _MAX_COLUMNS_WITH_HOLES:
         return ()
     X = dense(columns.read(Block(table.scan.inputs.X)).X).astype(float)
     searched = set(layer.inputs.layout.numbers.tolist()) - {*columns.trends, *columns.monotone}
-    return tuple((i, *hole) for i in sorted(searched) for hole in find_holes(X[:, i]))
+    return tuple(
+        (column, *ends) for column in sorted(searched) for ends in _hole_ends(X[:, column])
+    )
+
+
+def _hole_ends(values: Floats) -> list[tuple[float, float]]:
+    """Return the low and the high end of each hole in a sample of one column."""
+    values = np.sort(values[~np.isnan(values)])
+    n_side_rows = max(round(_MIN_SIDE_SHARE * len(values)), _MIN_SIDE_ROWS)
+    inner = values[n_side_rows - 1 : len(values) - n_side_rows + 1]
+    steps = np.diff(inner)
+    if not steps.any():
+        return []
+    min_width = max(_MIN_HOLE_SHARE * np.ptp(inner), _MIN_HOLE_STEPS * np.median(steps[steps > 0]))
+    return [round_inwards(inner[i], inner[i + 1]) for i in np.flatnonzero(steps > min_width)]
+
+
+def _in_hole(X: Matrix, column: int, low: float, high: float) -> Bools:
+    values = column_of(X, column)
+    return (values > low) & (values < high)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from daskelm._data.records import require
 from daskelm._io.format import columns
 from daskelm._io.format.archive import Document
 
@@ -241,10 +242,34 @@ def _axis(axis: Document) -> Document:
     return axis | {"type": "remainder axis"} if axis["part"] == "identifier" else axis
 
 
+def _support(support: Document) -> Document:
+    """Give the targets' hard bounds as numbers. A model that began in format 2 has none."""
+    ranges = support["target_ranges"]
+    if ranges is None:
+        return support | {"hard_bounds": None}
+    bounds = np.outer([-np.inf, np.inf], np.ones(len(ranges[0])))
+    is_hard = support["piled"]
+    if is_hard is not None:
+        require(np.shape(is_hard) == bounds.shape)
+        bounds[0, ranges[0] >= 0] = 0
+        bounds[is_hard] = ranges[is_hard]
+    return support | {"hard_bounds": bounds}
+
+
+def _residuals(residuals: Document) -> Document:
+    """Say how bounds are rounded. Those of a model that began in format 2 are not."""
+    if residuals["whole"] is not None:
+        return residuals | {"keeps_zeros": residuals["relative"] & (residuals["knee"] == 0)}
+    never = np.zeros(len(residuals["scaled"][0]), bool)
+    return residuals | {"knee": np.zeros(len(never)), "whole": never, "keeps_zeros": never}
+
+
 _CHANGED_IN_4: dict[str, Callable[[Document], Document]] = {
     "sample": _sample,
     "model": _with_terms,
     "axis": _axis,
+    "support": _support,
+    "residuals": _residuals,
 }
 
 

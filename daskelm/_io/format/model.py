@@ -44,7 +44,7 @@ _MIGRATIONS = {
 # fmt: off
 IN_PASSES = (  # which a checkpoint holds too
     record("classes", Classes, "labels", "weights"),
-    record("support", Support, "times", "time_ranges", "target_ranges", "holes", "piled",
+    record("support", Support, "times", "time_ranges", "target_ranges", "hard_bounds", "holes",
            "log_link", "shift"),
 )
 SCHEMA = Schema(
@@ -65,7 +65,7 @@ SCHEMA = Schema(
     record("log scale", LogScale, "name", "shift"),
     record("calibration", Calibration, "knots", "logits", "drops"),
     record("residuals", Residuals, "predictions", "scaled", "size", "relative", "knee", "whole",
-           "worth"),
+           "worth", "keeps_zeros"),
     record("error size", ErrorSize, "features", "mean", "coef"),
     record("explanation", Explanation, "importance", "effects", "curves"),
     record("effect", Effect, "column", "values", "means"),
@@ -137,7 +137,7 @@ def _check_support(support: Support, n_columns: int, n_outputs: int) -> None:
     require(support.time_ranges.shape == (2, len(support.times)))
     if support.target_ranges is not None:
         require_ranges(support.target_ranges, n_outputs)
-    require(support.piled is None or support.piled.shape == (2, n_outputs))
+        require_ranges(support.hard_bounds, n_outputs)
 
 
 def _check_calibration(calibration: Calibration, n_classes: int) -> None:
@@ -150,8 +150,8 @@ def _check_calibration(calibration: Calibration, n_classes: int) -> None:
 def _check_residuals(residuals: Residuals, width: int, n_outputs: int) -> None:
     require(residuals.predictions.shape == residuals.scaled.shape)
     require(residuals.scaled.shape[1:] == (n_outputs,) and 0 < residuals.worth <= 1)
-    if residuals.whole is not None:
-        require(residuals.whole.shape == np.shape(residuals.knee) == (n_outputs,))
+    for values in residuals.knee, residuals.whole, residuals.keeps_zeros:
+        require(values.shape == (n_outputs,))
     if size := residuals.size:
         require_indices(size.features, 2 * width)
         require(size.mean.shape == size.features.shape)

@@ -83,9 +83,10 @@ class Residuals:
     scaled: Floats
     size: ErrorSize | None
     relative: bool
-    knee: Floats | float = 0.0
-    whole: Bools | None = None  # unknown before format 3
-    worth: float = 1.0
+    knee: Floats
+    whole: Bools
+    worth: float
+    keeps_zeros: Bools
 
     @classmethod
     def of(
@@ -123,7 +124,15 @@ class Residuals:
             size, sizes = ErrorSize.fit(Z, logs, worth)
             scaled = residuals / sizes
         drawn = _drawn(weights)
-        return cls(*_in_runs(keys[drawn], scaled[drawn]), size, relative, knee, whole, worth)
+        return cls(
+            *_in_runs(keys[drawn], scaled[drawn]),
+            size,
+            relative,
+            knee,
+            whole,
+            worth,
+            relative & (knee == 0),
+        )
 
     def band(self, coverage: float) -> "Band":
         if not (is_real(coverage) and 0 < coverage < 1):
@@ -139,7 +148,15 @@ class Residuals:
         lacking = (0.5 - tail) * len(groups) * (1 / self.worth - 1) / n_rows
         tail = max(tail - lacking, _LEAST_TAIL * tail)
         bounds = self.bounds(groups, np.array([tail, 1 - tail]))
-        return Band(self.centres(groups), bounds, self.size, self.relative, self.knee, self.whole)
+        return Band(
+            self.centres(groups),
+            bounds,
+            self.size,
+            self.relative,
+            self.knee,
+            self.whole,
+            self.keeps_zeros,
+        )
 
     def groups(self, tail: float) -> list[slice]:
         """Of like predictions, as many as can each tell a tail of that share."""
@@ -161,8 +178,9 @@ class Band:
     bounds: Floats
     size: ErrorSize | None
     relative: bool
-    knee: Floats | float
-    whole: Bools | None
+    knee: Floats
+    whole: Bools
+    keeps_zeros: Bools
 
     def __call__(
         self, predictions: Floats, Z: Floats | None, widening: Floats | None = None
@@ -180,10 +198,10 @@ class Band:
             offsets *= widening[:, None, None]
         bounds = predictions[..., None] + offsets
         bounds = bounds.clip(0) if self.relative else bounds
-        return bounds if self.whole is None else self.rounded(bounds, predictions, self.whole)
+        return self.rounded(bounds, predictions, self.whole)
 
     def rounded(self, bounds: Floats, predictions: Floats, whole: Bools) -> Floats:
-        for output in np.flatnonzero(self.relative & (np.asarray(self.knee) == 0)):
+        for output in np.flatnonzero(self.keeps_zeros):
             # Next to a group whose lower bound is zero, any other would lose all the zeros.
             zero = self.centres[:, output], self.bounds[:, 0, output] <= -1
             bounds[np.interp(predictions[:, output], *zero) > 0, output, 0] = 0

@@ -49,7 +49,13 @@ def quantile_band(residuals: Residuals, levels: tuple[float, ...]) -> Band:
             points = known[:, output], bounds[:, rung, output]
             rungs[:, alike[rung], output] = np.interp(centres[:, output], *points)
     bounds = np.apply_along_axis(lambda own: np.interp(levels, _LADDER, np.sort(own)), 1, rungs)
-    rest = residuals.size, residuals.relative, residuals.knee, residuals.whole
+    rest = (
+        residuals.size,
+        residuals.relative,
+        residuals.knee,
+        residuals.whole,
+        residuals.keeps_zeros,
+    )
     return QuantileBand(centres, bounds, *rest)
 
 
