@@ -1,10 +1,14 @@
-"""Joining squared-loss models through their summaries, without the rows behind them."""
+"""Merge models of squared loss, or add rows to one, without the rows that they have learned.
+
+Such a model keeps a *summary* of its rows: HᵀH and HᵀY for the hidden layer's outputs H, or an
+equivalent such as a QR factor. Summaries over the same hidden layer add up, and the read-out that
+is solved from their sum is exactly that of all the rows. The *best model*, which has further terms
+beside the hidden layer, keeps no such summary.
+"""
 
 import warnings
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
-from functools import reduce
-from operator import add
 from typing import Any
 
 import numpy as np
@@ -38,12 +42,19 @@ from daskelm._terms.dense.term import Dense
 from daskelm._terms.dense.validation import validate_plain_elm
 from daskelm._terms.levels.outlook import Outlook
 
+_MIN_RELATIVE_DEVIATION = 1e-9  # A target that varies by less of its mean is a constant, rounded.
+
 
 def check_mergeable(settings: Settings, model: Model | None = None) -> None:
-    options, labelling = settings.readout, settings.labelling
-    # Where "auto" made no tiles, the model is a dense one like any other.
-    best = model and model.is_updatable and model.readout.summary is None
-    if not settings.constrained and (best or (len(model.terms) > 1 if model else settings.tilings)):
+    """Raise an error unless the fitted ``model``, or else a fit with these settings, can merge."""
+    if settings.constrained:
+        raise UserError("A model with monotone constraints cannot merge. Update it, or fit anew.")
+    if model is None:
+        is_best_model = bool(settings.tilings)
+    else:  # A default fit that added no terms has kept its summary, and merges like any other.
+        lacks_summary = model.is_updatable and model.readout.summary is None
+        is_best_model = len(model.terms) > 1 or lacks_summary
+    if is_best_model:
         raise UserError(
             "The best model cannot merge: tiles, factors and levels keep no summary of their rows "
             "that adds. It can only take more rows by an update.",
@@ -54,16 +65,14 @@ def check_mergeable(settings: Settings, model: Model | None = None) -> None:
             "A model with an offset cannot update unless it is the best model, and cannot merge. "
             "Fit on all rows."
         )
-    if settings.constrained:
-        raise UserError("A model with monotone constraints cannot merge. Update it, or fit anew.")
-    if options.iterative:
+    if settings.readout.iterative:
         raise UserError(
             "Only squared loss with solver='auto', 'gram' or 'qr' keeps the summary that updating "
             "and merging need. Fit on all rows instead."
         )
-    if options.neuron_step is not None:
+    if settings.readout.neuron_step is not None:
         raise UserError("neuron_step needs all rows at once, so it cannot update or merge.")
-    if labelling and isinstance(labelling.class_weight, str):
+    if settings.classify and isinstance(settings.class_weight, str):
         raise UserError(
             "class_weight='balanced' needs all rows at once. To update or merge, give the weights "
             "as a dict."
@@ -71,29 +80,35 @@ def check_mergeable(settings: Settings, model: Model | None = None) -> None:
 
 
 def add_to_summary(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
-    """The model of its own rows and these."""
-    options, labelling, features = settings.readout, settings.labelling, model.features
+    """Return the model of its earlier rows and these, which may bring new classes."""
+    features = model.features
+    labelling = settings.labelling
     if labelling and model.classes:
-        known = model.classes.labels
-        labelling = replace(
-            labelling,
-            known=known if labelling.known is None else join_labels(known, labelling.known),
-        )
+        labels = model.classes.labels
+        if labelling.known is not None:
+            labels = join_labels(labels, labelling.known)
+        labelling = replace(labelling, known=labels)
     elif np.prod(rows.target_shape or ()) != model.n_outputs:
         raise UserError(f"The model has {model.n_outputs} output(s), and y another number.")
     rows = matched_targets(rows, model.target_names)
     table = TrainingTable.of(rows, labelling, None, features.columns)
     table = table.scanned(n_examples=0, seed=seed)
-    old = _summary(model, table.classes)
-    form = form_of(old)
-    if form == "rows" and old.n_rows + (table.n_rows or old.width) >= old.width:
+
+    old_summary = _summary_for(model, table.classes)
+    form = form_of(old_summary)
+    # While there are fewer rows than columns of H, the summary is the rows of H themselves. If the
+    # number of the new rows is unknown, they are taken to be many.
+    if form == "rows" and (
+        not table.n_rows or old_summary.n_rows + table.n_rows >= old_summary.width
+    ):
         form = "gram"
-        choose_solver(replace(options, solver=form), size_of(table, features))
-    found = table.numeric_rows(Roles(), features.shaping_rows, features.layer.dtype).reduce(
-        "summarise", _new_rows, features.layer, form, model.support
-    )
-    require_rows(found is not None or bool(rows.n_rows), found is not None)
-    summary, drift = old + found.items[0], found.items[1]
+        # This raises an error if HᵀH would not fit in memory.
+        choose_solver(replace(settings.readout, solver=form), size_of(table, features))
+    numeric_rows = table.numeric_rows(Roles(), features.shaping_rows, features.layer.dtype)
+    sums = numeric_rows.reduce("summarise", _summarise, features.layer, form, model.support)
+    if sums is None:
+        require_rows(any_rows=bool(rows.n_rows), any_weight=False)
+    new_summary, drift, new_support = sums.items
     if lines := drift.lines(features.columns, model.n_rows):
         warnings.warn(
             "An update keeps the layer, which cannot learn what lies beyond its range. "
@@ -101,41 +116,70 @@ def add_to_summary(model: Model, rows: Rows, settings: Settings, seed: int) -> M
             DriftWarning,
             stacklevel=2,
         )
-    readout = _solve(summary, settings).require_finite()
+
+    readout = _solve(old_summary + new_summary, settings).require_finite()
     new = assemble([Dense(features, readout)], model.loss, table, settings)
     validation = validate_plain_elm(features, readout, new.loss, table, Roles(), bool(new.exposure))
     new = replace(
         assess(new, validation, table),
-        explanation=model.explanation,  # the new rows may be too few for one
+        explanation=model.explanation,  # The new rows may be too few for one.
         target_shape=model.target_shape,
         target_names=model.target_names,
-        support=total(model.support, found.items[2]),
+        support=total(model.support, new_support),
         exposure=model.exposure,
         provenance=model.provenance.updated(),
     )
-    return _inheriting(new, [model, new], [old.total_weight, found.items[0].total_weight])
+    return _with_uncertainty_of_parts(new, [model, new], [old_summary, new_summary])
 
 
-def _new_rows(block: Block, layer: Layer, form: str, support: Support | None) -> Parts | None:
-    """Their summary, drift and support."""
-    if not len(block := block.weighted()):
+def _summarise(block: Block, layer: Layer, form: str, support: Support | None) -> Parts | None:
+    """Return a block's summary, its count of unusual rows, and what it adds to the support."""
+    block = block.weighted()
+    if not len(block):
         return None
     drift = Drift.of(block.X, layer.inputs.columns, INPUT_MARGIN)
-    return Parts(
-        (
-            summarise_block(block, layer, form),
-            drift,
-            support and support.of_new_rows(block.X, block.y),
-        )
-    )
+    new_support = support.of_new_rows(block.X, block.y) if support else None
+    return Parts((summarise_block(block, layer, form), drift, new_support))
 
 
 def merge(models: Sequence[Model], settings: Settings) -> Model:
-    """The model of all the models' rows."""
-    first, labelling = models[0], settings.labelling
-    if any((model.classes is None) != (first.classes is None) for model in models):
+    """Return the model of all the models' rows."""
+    first = models[0]
+    for other in models[1:]:
+        _check_alike(first, other)
+    classes = _joint_classes(models, settings)
+    target_names = next((model.target_names for model in models if model.target_names), ())
+    summaries = [
+        _in_target_order(_summary_for(model, classes), model.target_names, target_names)
+        for model in models
+    ]
+    summary = total(*summaries)
+    if isinstance(summary, RowSummary) and summary.n_rows >= summary.width:
+        summary = summary.gram()  # From this many rows on, HᵀH is the smaller.
+    # The support is known only if every model has one, with its targets in the same order.
+    has_support = all(
+        model.support and model.target_names in ((), target_names) for model in models
+    )
+    merged = replace(
+        first.with_readout(_solve(summary, settings)),
+        classes=classes,
+        target_names=target_names,
+        n_rows=summary.n_rows,
+        n_passes=0,
+        support=total(*(model.support for model in models)) if has_support else None,
+        validation={},
+        explanation=None,
+        update_status=None,
+        provenance=Provenance.merged([model.provenance for model in models]),
+    )
+    return _with_uncertainty_of_parts(merged, models, summaries)
+
+
+def _check_alike(first: Model, other: Model) -> None:
+    """Raise an error unless two models have the same task, hidden layer and kind of target."""
+    if (other.classes is None) != (first.classes is None):
         raise UserError("Cannot merge a regressor with a classifier.")
-    if not all(_same(first.features, model.features) for model in models):
+    if not _equal(first.features, other.features):
         raise UserError(
             "The models have different hidden layers.",
             Remedy(
@@ -143,74 +187,80 @@ def merge(models: Sequence[Model], settings: Settings) -> Model:
                 "Train every shard with --layer-from MODEL.",
             ),
         )
-    if any(model.target_shape != first.target_shape for model in models):
+    if other.target_shape != first.target_shape:
         raise UserError("The models have targets of different shapes.")
-    if any(model.exposure != first.exposure for model in models):
+    if other.exposure != first.exposure:
         raise UserError("The models have different exposure columns.")
-    classes = None
-    if labelling:
-        classes = labelling.classes(reduce(add, (m.classes for m in models if m.classes)))
-        for own in (model.classes for model in models if model.classes):
-            if not np.array_equal(own.weights, classes.weights[classes.index(own.labels)]):
-                raise UserError("The models have different class weights.")
-    names = next((model.target_names for model in models if model.target_names), ())
-    summaries = [_by_name(_summary(model, classes), model.target_names, names) for model in models]
-    summary = total(*summaries)
-    if isinstance(summary, RowSummary) and summary.n_rows >= summary.width:
-        summary = summary.gram()
-    merged = replace(
-        first.with_readout(_solve(summary, settings)),
-        classes=classes,
-        target_names=names,
-        n_rows=summary.n_rows,
-        n_passes=0,
-        support=_joint_support(models, names),
-        validation={},
-        explanation=None,
-        update_status=None,
-        provenance=Provenance.merged([model.provenance for model in models]),
-    )
-    return _inheriting(merged, models, [part.total_weight for part in summaries])
 
 
-def _inheriting(whole: Model, parts: Sequence[Model], weights: Sequence[float]) -> Model:
-    """With the probabilities or the intervals of its parts, whose held-out rows are gone."""
-    if whole.classes is None:
-        # More rows seldom make errors larger, so a part's intervals are on the safe side.
-        names = (), whole.target_names  # in another order, its outputs would be mixed up
-        usable = [part for part in parts if part.residuals and part.target_names in names]
+def _joint_classes(models: Sequence[Model], settings: Settings) -> Classes | None:
+    """Return the union of classifiers' classes, each of which all must have weighted alike."""
+    if settings.labelling is None:
+        return None
+    parts = [model.classes for model in models if model.classes]
+    classes = settings.labelling.classes(total(*parts))
+    for part in parts:
+        if not np.array_equal(part.weights, classes.weights[classes.index(part.labels)]):
+            raise UserError("The models have different class weights.")
+    return classes
+
+
+def _with_uncertainty_of_parts(
+    whole: Model, parts: Sequence[Model], summaries: Sequence[Summary]
+) -> Model:
+    """Return the model with a calibration, or with residuals for intervals, from its parts.
+
+    They cannot be fitted anew, since the parts' validation rows are gone.
+    """
+    largest = None
+    if whole.classes:
+        # The scores of a part that lacked a class meant something else, so its curve is not used.
+        calibrations = [
+            part.calibration
+            if part.classes and len(part.classes.labels) == len(whole.classes.labels)
+            else Calibration.nominal(whole.n_outputs)
+            for part in parts
+        ]
+        weights = [summary.total_weight for summary in summaries]
+        whole = replace(whole, calibration=Calibration.blend(calibrations, weights))
+    else:
+        # More rows seldom make errors larger, so a part's intervals are on the safe side. But a
+        # part whose targets are in another order would have its outputs mixed up.
+        usable = [
+            part
+            for part in parts
+            if part.residuals and part.target_names in ((), whole.target_names)
+        ]
         largest = max(usable, key=lambda part: part.n_rows, default=None)
-        return replace(
-            whole,
-            residuals=largest.residuals if largest else None,
-            outlook=_joint_outlook(whole, parts, largest),
-        )
-    # The scores of a part that lacked a class meant something else.
-    n_classes, nominal = len(whole.classes.labels), Calibration.nominal(whole.n_outputs)
-    maps = [
-        part.calibration if part.classes and len(part.classes.labels) == n_classes else nominal
-        for part in parts
-    ]
-    outlook = _joint_outlook(whole, parts, None)
-    return replace(whole, calibration=Calibration.blend(maps, weights), outlook=outlook)
+        whole = replace(whole, residuals=largest.residuals if largest else None)
+    return replace(whole, outlook=_joint_outlook(whole, parts, largest))
 
 
-def _joint_outlook(whole: Model, parts: Sequence[Model], judged: Model | None) -> Outlook | None:
-    """The live series are unknown now, but the ``judged`` part's intervals must still widen."""
+def _joint_outlook(
+    whole: Model, parts: Sequence[Model], source_of_residuals: Model | None
+) -> Outlook | None:
+    """Return what a merged model can still know of forecasting, if any part was fitted with a time.
+
+    It no longer knows which series go on. But its intervals must widen with the distance ahead, as
+    they did in the part whose residuals it has, and that distance starts at the last time of all.
+    """
     outlooks = [part.outlook for part in parts if part.outlook]
     if not outlooks:
         return None
-    own = judged.outlook if judged else None
-    outlook = own or replace(outlooks[0], growth=0.0)
-    line = outlook.timeline
-    ends = [other.timeline.last for other in outlooks if other.timeline.column == line.column]
-    if whole.support and line.column in whole.support.times:
-        ends.append(float(whole.support.time_ranges[1, whole.support.times.index(line.column)]))
-    line = replace(line, last=max(ends))
-    return replace(outlook, timeline=line, varying=(), live=None, curves={})
+    if source_of_residuals and source_of_residuals.outlook:
+        outlook = source_of_residuals.outlook
+    else:
+        outlook = replace(outlooks[0], growth=0.0)
+    column = outlook.timeline.column
+    last_times = [other.timeline.last for other in outlooks if other.timeline.column == column]
+    if whole.support and column in whole.support.times:
+        last_times.append(float(whole.support.time_ranges[1, whole.support.times.index(column)]))
+    timeline = replace(outlook.timeline, last=max(last_times))
+    return replace(outlook, timeline=timeline, varying=(), live=None, curves={})
 
 
-def _summary(model: Model, classes: Classes | None) -> Summary:
+def _summary_for(model: Model, classes: Classes | None) -> Summary:
+    """Return a model's summary, with targets for these classes if they are more than its own."""
     summary = model.readout.summary
     if summary is None:
         raise UserError(
@@ -222,47 +272,46 @@ def _summary(model: Model, classes: Classes | None) -> Summary:
     return summary
 
 
-def _joint_support(models: Sequence[Model], names: tuple[str, ...]) -> Support | None:
-    """Known only if every model knows its own, with its targets in the same order."""
-    known = all(model.support and model.target_names in ((), names) for model in models)
-    return total(*(model.support for model in models)) if known else None
-
-
-def _by_name(summary: Summary, own: tuple[str, ...], names: tuple[str, ...]) -> Summary:
-    """The summary with its targets in the order of ``names``."""
-    if not own or own == names:
+def _in_target_order(summary: Summary, names: tuple[str, ...], wanted: tuple[str, ...]) -> Summary:
+    """Return a summary whose targets have these ``names``, with them in the ``wanted`` order."""
+    if not names or names == wanted:
         return summary
-    order = find_columns(names, own, "The target of a model")
-    return (
-        summary if len(own) == 1 else summary.recode(np.eye(len(own))[:, order], np.zeros(len(own)))
-    )
+    order = find_columns(wanted, names, "The target of a model")  # This refuses other names.
+    if len(names) == 1:  # A classifier has one name, but may have several outputs.
+        return summary
+    return summary.recode(np.eye(len(names))[:, order], np.zeros(len(names)))
 
 
 def _solve(summary: Summary, settings: Settings) -> Readout:
-    options, targets = settings.readout, summary.columns(np.arange(0)).gram()
-    deviations = np.sqrt(targets.products.diagonal().clip(0))
-    varies = deviations > 1e-9 * np.sqrt(targets.total_weight) * np.abs(targets.mean)
-    sizes = (
-        None if settings.classify else TargetScales.for_sizes(deviations * varies, options).sizes
-    )
-    if sizes is not None:
-        summary = summary.recode(np.diag(1 / sizes), 0 * sizes)
-    size = Size(summary.n_rows, 0, summary.width, summary.width, len(summary.mean) - summary.width)
-    solver = (ElasticNet if options.ratios.any() else Ridge)(options, size, None)
-    readout = solver.solve(summary)
-    return readout if sizes is None else readout.scaled(sizes)
+    """Return the read-out for a summary. As in a fit, several targets are solved on one scale."""
+    options = settings.readout
+    scales = None
+    if not settings.classify:
+        targets = summary.columns(np.arange(0)).gram()  # Without H's columns, the targets remain.
+        deviations = np.sqrt(targets.products.diagonal().clip(0))
+        magnitudes = np.sqrt(targets.total_weight) * np.abs(targets.mean)
+        deviations[deviations <= _MIN_RELATIVE_DEVIATION * magnitudes] = 0
+        scales = TargetScales.for_sizes(deviations, options).sizes
+    if scales is not None:
+        summary = summary.recode(np.diag(1 / scales), np.zeros_like(scales))
+    n_outputs = len(summary.mean) - summary.width
+    size = Size(summary.n_rows, 0, summary.width, summary.width, n_outputs)
+    solver_class = ElasticNet if options.ratios.any() else Ridge
+    readout = solver_class(options, size, None).solve(summary)
+    return readout if scales is None else readout.scaled(scales)
 
 
-def _same(first: Any, second: Any) -> bool:
-    """Whether nested records hold equal values."""
+def _equal(first: Any, second: Any) -> bool:
+    """Return whether nested dataclasses, dicts, tuples and arrays hold equal values."""
     if is_dataclass(first):
         return type(first) is type(second) and all(
-            _same(getattr(first, f.name), getattr(second, f.name)) for f in fields(first)
+            _equal(getattr(first, field.name), getattr(second, field.name))
+            for field in fields(first)
         )
     if isinstance(first, dict) and isinstance(second, dict):
-        return _same(tuple(first.items()), tuple(second.items()))
+        return _equal(tuple(first.items()), tuple(second.items()))
     if isinstance(first, tuple) and isinstance(second, tuple):
-        return len(first) == len(second) and all(map(_same, first, second))
+        return len(first) == len(second) and all(map(_equal, first, second))
     if sp.issparse(first) and sp.issparse(second):
         return first.shape == second.shape and not (first != second).nnz
     return np.array_equal(first, second, equal_nan=np.asarray(first).dtype.kind == "f")

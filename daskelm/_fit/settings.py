@@ -1,4 +1,9 @@
-"""Everything that a user asked of a fit, and what a fit does about the settings left unset."""
+"""Everything that a user asked of a fit, and the defaults for what the user left unset.
+
+There are two kinds of model. A *plain ELM* is the papers' method: one random hidden layer and a
+linear read-out. The *best model* is the default. It has an adaptive hidden layer, and may add
+further terms, such as *tiles*: piecewise constant functions on grids, each grid being a *tiling*.
+"""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -16,12 +21,36 @@ from daskelm._terms.dense.options import LayerOptions
 from daskelm._terms.dense.readout.options import ReadoutOptions
 from daskelm._terms.levels.timeline import parsed_horizon
 
-MOST_TILINGS = 4096
+_MAX_TILINGS = 4096
 
 
 @dataclass(frozen=True)
 class Settings:
-    """``hidden`` says how the layer was given: by its size, its options, fitted, or not at all."""
+    """The parameters of an estimator or a command, which are checked on construction.
+
+    Attributes
+    ----------
+    classify
+        Whether the task is classification.
+    hidden
+        How the hidden layer was given: as a "count" of neurons, as a "layer" with options, as a
+        "frozen" layer that is fitted already, or not at all ("auto").
+    layer, readout
+        The options of the hidden layer and of its linear read-out.
+    class_weight, random_state, tilings, horizon, series, monotonic_cst
+        The estimators' parameters of these names, as the user gave them.
+    unset
+        Which of "hidden", "tilings" and "loss" the user left to us. The fields after this one
+        belong to a single fit, and are not saved with the model.
+    known_classes
+        Labels that exist although the rows may lack them.
+    exposure
+        The column that the rows' weights came from, if they are exposures.
+    has_offset, offset_column
+        Whether the rows come with offsets, and the name of their column if it had one.
+    explained
+        Whether to pay for the full permutation importance and for partial dependence.
+    """
 
     classify: bool
     hidden: Literal["count", "layer", "frozen", "auto"] = "layer"
@@ -33,77 +62,55 @@ class Settings:
     horizon: Any = None
     series: Any = None
     monotonic_cst: Any = None
-    unset: tuple[str, ...] = ()  # which of "hidden", "tilings" and "loss" the user left to us
-    # These are not stored.
-    known_classes: Any = None  # labels that exist although the rows may lack them
-    exposure: str | None = None  # the column that the weights came from, if they are exposures
+    unset: tuple[str, ...] = ()
+    known_classes: Any = None
+    exposure: str | None = None
     has_offset: bool = False
-    offset_column: str | None = None  # that the offsets came from, if it had a name
-    explained: bool = False  # whether to pay for permutation importance and effects
+    offset_column: str | None = None
+    explained: bool = False
 
     def __post_init__(self) -> None:
-        if self.task not in (loss := self.readout.objective).tasks:
+        """Raise an `OptionError` for an invalid value, or for values that do not go together."""
+        loss = self.readout.objective
+        if self.task not in loss.tasks:
             raise OptionError(f"`loss={loss.name!r}` is for {loss.tasks[0]} only.")
+        self._check_class_weight()
+        if not all(is_real(value) and value in (-1, 0, 1) for value in self._monotone_directions):
+            raise OptionError(
+                "`monotonic_cst` must be a dict from columns to -1, 0 or 1, or one of those for "
+                f"each column, not {self.monotonic_cst!r}."
+            )
+        self._check_tilings()
+        if self.horizon is not None:
+            parsed_horizon(self.horizon)  # This raises an error if it is invalid.
+        if not all(isinstance(name, str | Integral) for name in self.series_names or ()):
+            raise OptionError(f"`series` must name one or more columns, not {self.series!r}.")
+
+    def _check_class_weight(self) -> None:
         weights = self.class_weight
         if isinstance(weights, Mapping):
-            valid = all(is_real(weight) and weight >= 0 for weight in weights.values())
+            is_valid = all(is_real(weight) and weight >= 0 for weight in weights.values())
         else:
-            valid = weights is None or (isinstance(weights, str) and weights == "balanced")
-        if not valid:
+            is_valid = weights is None or (isinstance(weights, str) and weights == "balanced")
+        if not is_valid:
             raise OptionError(
                 "`class_weight` must be None, 'balanced' or a dict of weights that are not "
                 f"negative, not {weights!r}."
             )
 
-        self._check_directions()
-        self._check_tilings()
-        if self.horizon is not None:
-            parsed_horizon(self.horizon)
-        if not all(isinstance(name, str | Integral) for name in self.series_names or ()):
-            raise OptionError(f"`series` must name one or more columns, not {self.series!r}.")
-
-    @property
-    def series_names(self) -> tuple[Any, ...] | None:
-        if self.series is None:
-            return None
-        several = isinstance(self.series, Iterable) and not isinstance(self.series, str)
-        return tuple(self.series) if several else (self.series,)
-
-    @property
-    def is_best_model(self) -> bool:
-        """Whether terms may follow the dense one. Otherwise the model is the papers' ELM."""
-        tiles = bool(self.tilings) or self.constrained
-        return tiles or self.horizon is not None or self.series is not None
-
-    @property
-    def constrained(self) -> bool:
-        return any(self._directions)
-
-    @property
-    def _directions(self) -> list[Any]:
-        given = self.monotonic_cst
-        if isinstance(given, Mapping):
-            return list(given.values())
-        return [] if given is None else list(given) if np.ndim(given) == 1 else [None]
-
-    def _check_directions(self) -> None:
-        if not all(is_real(own) and own in (-1, 0, 1) for own in self._directions):
-            raise OptionError(
-                "`monotonic_cst` must be a dict from columns to -1, 0 or 1, or one of those for "
-                f"each column, not {self.monotonic_cst!r}."
-            )
-
     def _check_tilings(self) -> None:
+        """Refuse an invalid ``tilings``, and options that rule out tiles which are needed."""
         tilings = self.tilings
-        whole = (
-            is_real(tilings) and isinstance(tilings, Integral) and 0 <= int(tilings) <= MOST_TILINGS
-        )
-        if not (whole or (isinstance(tilings, str) and tilings == "auto")):
+        if isinstance(tilings, Integral):
+            is_valid = is_real(tilings) and 0 <= int(tilings) <= _MAX_TILINGS
+        else:
+            is_valid = isinstance(tilings, str) and tilings == "auto"
+        if not is_valid:
             raise OptionError(
-                f"`tilings` must be 'auto' or a whole number from 0 to {MOST_TILINGS}, "
+                f"`tilings` must be 'auto' or a whole number from 0 to {_MAX_TILINGS}, "
                 f"not {tilings!r}."
             )
-        for name, reason in self.against_tiles.items():
+        for name, reason in self.tile_conflicts.items():
             if self.constrained:
                 raise OptionError(
                     f"`{name}` does not work with `monotonic_cst`, which needs tiles: {reason}."
@@ -112,84 +119,130 @@ class Settings:
                 raise OptionError(f"`{name}` does not work with tiles: {reason}. Use `tilings=0`.")
 
     @property
-    def against_tiles(self) -> dict[str, str]:
-        """The options in use that tiles cannot serve, each with the reason."""
-        options = self.readout
-        reasons = {
-            "l1_ratio": options.ratios.any() and "their solvers take no L1 term",
-            "neuron_step": options.neuron_step and "no exact leave-one-out error exists",
-            "criterion": options.criterion != "auto" and "they are tuned on held-out rows",
-            "solver": options.solver != "auto" and "they have a solver of their own",
-        }
-        return {name: str(reason) for name, reason in reasons.items() if reason}
-
-    @property
     def task(self) -> str:
         return "classification" if self.classify else "regression"
 
     @property
     def labelling(self) -> Labelling | None:
+        """What a classifier knows of its classes before it reads any rows."""
         return Labelling(self.class_weight, self.known_classes) if self.classify else None
 
-    def storable(self) -> "Settings":
-        """Without the kinds of object that a file cannot hold."""
-        seed = _whole_seed(self.layer.random_state)
-        layer = replace(self.layer, dtype=self.layer.precision, random_state=seed)
-        horizon = self.horizon
-        if horizon is not None and not isinstance(horizon, str | Integral):
-            horizon = f"{parsed_horizon(horizon)}s"
-        series = (
-            self.series if self.series is None or np.isscalar(self.series) else list(self.series)
-        )
+    @property
+    def series_names(self) -> tuple[Any, ...] | None:
+        """The columns that tell a forecast's series apart, if the user named any."""
+        if self.series is None:
+            return None
+        is_several = isinstance(self.series, Iterable) and not isinstance(self.series, str)
+        return tuple(self.series) if is_several else (self.series,)
+
+    @property
+    def is_best_model(self) -> bool:
+        """Whether terms may follow the hidden layer. Otherwise the model is a plain ELM."""
+        is_forecast = self.horizon is not None or self.series is not None
+        return bool(self.tilings) or self.constrained or is_forecast
+
+    @property
+    def constrained(self) -> bool:
+        """Whether any column has a monotone constraint."""
+        return any(self._monotone_directions)
+
+    @property
+    def _monotone_directions(self) -> list[Any]:
+        """The values in ``monotonic_cst``, or one invalid value if it has the wrong form."""
         given = self.monotonic_cst
-        directions = dict(given) if isinstance(given, Mapping) else self._directions or None
-        plain = {"horizon": horizon, "series": series, "monotonic_cst": directions}
-        return replace(self, layer=layer, random_state=_whole_seed(self.random_state), **plain)
+        if given is None:
+            return []
+        if isinstance(given, Mapping):
+            return list(given.values())
+        return list(given) if np.ndim(given) == 1 else [None]
+
+    @property
+    def tile_conflicts(self) -> dict[str, str]:
+        """The options in use that rule out tiles, each with the reason."""
+        conflicts = {}
+        if self.readout.ratios.any():
+            conflicts["l1_ratio"] = "their solvers take no L1 term"
+        if self.readout.neuron_step:
+            conflicts["neuron_step"] = "no exact leave-one-out error exists"
+        if self.readout.criterion != "auto":
+            conflicts["criterion"] = "they are tuned on held-out rows"
+        if self.readout.solver != "auto":
+            conflicts["solver"] = "they have a solver of their own"
+        return conflicts
+
+    def storable(self) -> "Settings":
+        """Return the settings with only such values as a model file can hold."""
+        layer_seed = _integer_seed(self.layer.random_state)
+        horizon = self.horizon
+        if not isinstance(horizon, str | Integral | None):  # A timedelta is written in seconds.
+            horizon = f"{parsed_horizon(horizon)}s"
+        series = self.series
+        if series is not None and not np.isscalar(series):
+            series = list(series)
+        given = self.monotonic_cst
+        directions = (
+            dict(given) if isinstance(given, Mapping) else self._monotone_directions or None
+        )
+        return replace(
+            self,
+            layer=replace(self.layer, dtype=self.layer.precision, random_state=layer_seed),
+            random_state=_integer_seed(self.random_state),
+            horizon=horizon,
+            series=series,
+            monotonic_cst=directions,
+        )
 
 
-def _whole_seed(random_state: Any) -> int | None:
+def _integer_seed(random_state: Any) -> int | None:
+    """Return the seed, or ``None`` in place of a random generator."""
     return int(random_state) if isinstance(random_state, Integral) else None
 
 
 def with_defaults(given: Settings) -> Settings:
-    """The best model, unless a layer is named or an option needs the papers' ELM.
+    """Return the best model's settings, unless the user named a layer or ruled out tiles.
 
-    In ``given``, whatever is unset has the value that it has in the papers' ELM.
+    In ``given``, whatever is unset has the value that it has in a plain ELM.
     """
-    no_tiles = "tilings" not in given.unset and not given.tilings
-    plain = "hidden" not in given.unset or no_tiles or given.against_tiles
-    return given if plain else best_of(given)
+    declines_tiles = "tilings" not in given.unset and not given.tilings
+    if "hidden" not in given.unset or declines_tiles or given.tile_conflicts:
+        return given
+    return best_of(given)
 
 
 def best_of(given: Settings) -> Settings:
-    """Add each part of the best model that the other settings leave room for."""
-    settings, layer = given, given.layer
+    """Return the settings with each part of the best model that the user's choices allow."""
+    settings = given
     if "hidden" in given.unset:
-        sized = layer == LayerOptions(missing=layer.missing)  # which leaves the dtype open too
-        layer = replace(layer, weights="adaptive")
-        settings = replace(settings, layer=layer, hidden="auto" if sized else "layer")
-    if given.classify and "loss" in given.unset:
-        with suppress(OptionError):  # as with a solver for squared loss only
+        # If no option of the layer is given, its size and its dtype are ours to choose as well.
+        is_open = given.layer == LayerOptions(missing=given.layer.missing)
+        layer = replace(given.layer, weights="adaptive")
+        settings = replace(settings, layer=layer, hidden="auto" if is_open else "layer")
+    if _may_choose_loss(given):
+        with suppress(OptionError):  # The user may have named a solver for squared loss only.
             settings = _with_loss(settings, "log_loss")
-    if "tilings" in given.unset and not given.against_tiles:
+    if "tilings" in given.unset and not given.tile_conflicts:
         settings = replace(settings, tilings="auto")
     return settings
 
 
 def without_tiles(settings: Settings) -> Settings:
-    """For rows that turn out to allow no tiles.
+    """Return the settings for rows that turn out to allow no tiles.
 
-    A dense layer alone takes tens of times as long under log loss, for about the same error.
+    A default classifier then uses squared loss, unless it has an offset, which is a logit. A hidden
+    layer alone takes tens of times as long under log loss, for about the same error.
     """
-    optional = settings.classify and "loss" in settings.unset and not settings.has_offset
-    replaced = optional and settings.tilings == "auto"
-    return _with_loss(settings, "squared_error") if replaced else settings
+    if _may_choose_loss(settings) and settings.tilings == "auto" and not settings.has_offset:
+        return _with_loss(settings, "squared_error")
+    return settings
 
 
 def as_fitted(settings: Settings, model: Model) -> Settings:
-    """With the loss that the fit came to."""
-    chosen = settings.classify and "loss" in settings.unset
-    return _with_loss(settings, model.loss.name) if chosen else settings
+    """Return the settings with the loss that the fit chose, if the choice was left to it."""
+    return _with_loss(settings, model.loss.name) if _may_choose_loss(settings) else settings
+
+
+def _may_choose_loss(settings: Settings) -> bool:
+    return settings.classify and "loss" in settings.unset
 
 
 def _with_loss(settings: Settings, name: str) -> Settings:

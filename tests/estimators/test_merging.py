@@ -1,3 +1,5 @@
+"""Merging plain ELMs, and updating one, give the model of all the rows."""
+
 from itertools import permutations
 
 import numpy as np
@@ -14,7 +16,8 @@ PIECES = [slice(0, 10), slice(10, 25), slice(25, 200), slice(200, 400)]
 
 @pytest.mark.parametrize("options", [{}, {"solver": "qr"}, {"l1_ratio": 0.5, "tol": 1e-12}])
 def test_pieces_in_any_order_equal_one_fit(options, tmp_path):
-    (X, y), w = regression(outputs=2), weights(400)
+    X, y = regression(outputs=2)
+    w = weights(400)
     template = ELMRegressor(frozen(X), alpha=1e-3, **options)
     expected = clone(template).fit(X, y, w).predict(X)
     model = clone(template)
@@ -34,10 +37,10 @@ def test_class_sets_are_reconciled(solver):
     template = ELMClassifier(frozen(X), alpha=1e-3, solver=solver)
     template.set_params(class_weight=dict(zip("abcd", [1, 2, 3, 4], strict=True)))
     expected = clone(template).fit(X, y).decision_function(X)
-    two = np.isin(y, ["b", "d"]) & (np.arange(400) < 40)
-    three = ~two & (y != "a")
-    parts = two, three, ~two & ~three
-    shards = [clone(template).partial_fit(X[p], y[p], classes=["b"]) for p in parts]
+    two_classes = np.isin(y, ["b", "d"]) & (np.arange(400) < 40)
+    three_classes = ~two_classes & (y != "a")
+    parts = two_classes, three_classes, ~two_classes & ~three_classes
+    shards = [clone(template).partial_fit(X[part], y[part], classes=["b"]) for part in parts]
     np.testing.assert_allclose(
         shards[0].merge(*shards[1:]).decision_function(X), expected, atol=1e-8
     )
@@ -46,7 +49,7 @@ def test_class_sets_are_reconciled(solver):
     np.testing.assert_allclose(shards[0].decision_function(X), expected, atol=1e-8)
 
 
-def test_one_row_at_a_time():
+def test_one_row_at_a_time_equals_one_fit():
     X, y = regression(20)
     model = ELMRegressor(frozen(X, 5), alpha=0.1)
     expected = clone(model).fit(X, y).coef_
@@ -73,7 +76,7 @@ def test_a_sparse_model_is_chosen_again_too():
     assert model.score(X[1000:], y[1000:]) > max(before, 0.85)
 
 
-def test_refusals():
+def test_models_that_do_not_match_are_refused():
     X, y = classification()
     first, second = (ELMClassifier(10, random_state=seed).fit(X, y) for seed in (0, 1))
     with pytest.raises(ValueError, match="different hidden layers"):
@@ -91,8 +94,10 @@ def test_refusals():
 def test_targets_are_matched_by_name():
     X, Y = regression(outputs=2)
     targets = pd.DataFrame(Y, columns=["price", "tax"])
-    template, swapped = ELMRegressor(frozen(X), alpha=0.01), targets[["tax", "price"]]
-    model, other = clone(template).fit(X, targets), clone(template).fit(X, swapped)
+    template = ELMRegressor(frozen(X), alpha=0.01)
+    swapped = targets[["tax", "price"]]
+    model = clone(template).fit(X, targets)
+    other = clone(template).fit(X, swapped)
     expected = model.predict(X)
     assert model.score(X, swapped) == pytest.approx(model.score(X, Y))
     np.testing.assert_allclose(model.loo_predict(X, swapped), model.loo_predict(X, Y))
@@ -125,7 +130,7 @@ def test_an_update_says_what_its_layer_cannot_learn(change, message, weights, re
     model = ELMRegressor(HiddenLayer(5, weights=weights)).fit(
         first.drop(columns="price"), first.price
     )
-    recwarn.clear()  # of the time among the inputs
+    recwarn.clear()  # The fit has warned that a time is among the inputs.
     model.partial_fit(second, second.price)
     assert not recwarn
     with pytest.warns(UserWarning, match=message):
