@@ -1,1 +1,1 @@
-"""A whole model: fitting, merging and using it."""
+"""A fitted model, and what it computes for rows: predictions, intervals and metrics."""

@@ -1,4 +1,11 @@
-"""Each column's part in the gap between a row's score and that of a reference row."""
+"""Explain each row's score as a sum of contributions, one for each column.
+
+The contributions add up to the difference between the row's score and the *base*, which is the
+score of a typical *reference* row. Each term of the model shares out its own part of that
+difference, and this file adds those shares. It also allows for what the model does to rows outside
+its *support*, the region of its training rows: it scores *substitutes* that are moved inside, and
+it clips scores to stay near the training targets.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,65 +17,79 @@ from daskelm._data.rows.block import total
 from daskelm._math.arrays import Floats, Matrix, dense, spans
 from daskelm._model.predictor import Predictor
 
-_MOST_ROWS, _MOST_CELLS = 256, 2**18  # at once, and of those rows' shares; both stay in the cache
+# A batch of rows, and its shares for all inputs and outputs, should stay in the CPU's cache.
+_MAX_BATCH_ROWS = 256
+_MAX_BATCH_SHARES = 2**18
 
 
 @dataclass(frozen=True)
 class Contributions:
+    """Computes the columns' contributions to the scores of a predictor."""
+
     predictor: Predictor
 
     def __call__(self, X: Matrix, offsets: Floats | None = None) -> Floats:
-        """With axes of rows, outputs and columns. A last column has the base, with any offset."""
-        n_outputs, width = len(self._base), self.predictor.inputs.width
-        result = np.empty((X.shape[0], n_outputs, X.shape[1] + 1))
-        result[..., -1] = self._base if offsets is None else self._base + offsets[:, None]
-        for run in spans(
-            len(result), int(np.clip(_MOST_CELLS // (n_outputs * width), 1, _MOST_ROWS))
-        ):
-            rows = dense(X[run]).astype(float)
-            result[run, :, :-1] = _adding_up(
-                self._supported(rows), self.predictor(rows) - self._base
-            )
-        return result
+        """Return an array of shape (n_rows, n_outputs, n_columns + 1) that sums to the scores.
+
+        The last entry is the base, plus the row's offset if there are any.
+        """
+        n_rows, n_columns = X.shape
+        n_outputs = len(self._base)
+        contributions = np.empty((n_rows, n_outputs, n_columns + 1))
+        contributions[..., -1] = self._base if offsets is None else self._base + offsets[:, None]
+        shares_per_row = n_outputs * self.predictor.inputs.width
+        for batch in spans(n_rows, min(_MAX_BATCH_SHARES // shares_per_row, _MAX_BATCH_ROWS)):
+            rows = dense(X[batch]).astype(float)
+            totals = self.predictor(rows) - self._base
+            contributions[batch, :, :-1] = _adjusted_to_totals(self._shares(rows), totals)
+        return contributions
 
     @cached_property
     def reference(self) -> Floats:
-        """The mean of each number and time, and the commonest level of anything else."""
-        inputs, support = self.predictor.inputs, self.predictor.support
-        row, numbers = np.zeros(inputs.columns.count), inputs.layout.numbers
+        """The row with the mean of each number and time, and the commonest of any other value."""
+        inputs = self.predictor.inputs
+        numeric_columns = inputs.layout.numbers
+        # The inputs' means are kept in standardised units, and this converts them back.
         means = inputs.centre + inputs.mean / np.where(inputs.gain > 0, inputs.gain, 1)
-        row[numbers] = np.nan_to_num(means[: len(numbers)])
+        row = np.zeros(inputs.columns.count)  # A category's commonest level has the code zero.
+        row[numeric_columns] = np.nan_to_num(means[: len(numeric_columns)])
         for column, encoder in inputs.columns.encoders.items():
-            row[column] = row[column].round() if isinstance(encoder, Boolean) else row[column]
-        for column, low, high in zip(*support.unsupported, strict=True) if support else ():
-            if low < row[column] < high:  # where no rows were, the terms mean nothing
-                row[column] = low if row[column] - low < high - row[column] else high
+            if isinstance(encoder, Boolean):
+                row[column] = row[column].round()
+        if self.predictor.support:
+            # The terms mean nothing where there were no rows, so a mean there moves to the edge.
+            for column, low, high in zip(*self.predictor.support.unsupported, strict=True):
+                if low < row[column] < high:
+                    row[column] = low if row[column] - low < high - row[column] else high
         return row
 
     @cached_property
     def _base(self) -> Floats:
         return self.predictor(self.reference[None])[0]
 
-    def _supported(self, X: Floats) -> Floats:
-        """A row that is scored by stand-ins gets the same mean of their shares."""
-        shares, support = self._shares(X, X), self.predictor.support
-        if support and len(beyond := support.unsupported_rows(X)):
-            moved, weights = support.substitutes(X[beyond])
-            parts = np.array([self._shares(X[beyond], values) for values in moved])
-            shares[beyond] = np.einsum("ij,ijkl->jkl", weights, parts)
+    def _shares(self, X: Floats) -> Floats:
+        """Return the shares, which for an unsupported row are the mean of its substitutes'."""
+        shares = self._shares_of_terms(X, X)
+        support = self.predictor.support
+        if support and len(rows := support.unsupported_rows(X)):
+            substitutes, weights = support.substitutes(X[rows])
+            by_substitute = [self._shares_of_terms(X[rows], moved) for moved in substitutes]
+            shares[rows] = np.einsum("ij,ijkl->jkl", weights, by_substitute)
         return shares
 
-    def _shares(self, X: Floats, X_in_range: Floats) -> Floats:
+    def _shares_of_terms(self, X: Floats, X_in_range: Floats) -> Floats:
         terms = self.predictor.terms
         return total(*(term.contributions(X, X_in_range, self.reference) for term in terms))
 
 
-def _adding_up(shares: Floats, gaps: Floats) -> Floats:
-    """Take from the shares what the targets' limits have cut off the scores, and any rounding.
+def _adjusted_to_totals(shares: Floats, totals: Floats) -> Floats:
+    """Return the shares, changed so that they sum to ``totals`` over their last axis.
 
-    The columns that push the score that way give it up, each in proportion to its push.
+    They may miss those by rounding, or because a score was clipped. The excess is taken from the
+    shares that have its sign, in proportion to their size, or from all if those are too small.
     """
-    excess = shares.sum(axis=-1, keepdims=True) - gaps[..., None]
-    pushes = np.abs(shares) * (np.sign(shares) == np.sign(excess))
-    pushes = np.where(pushes.sum(axis=-1, keepdims=True) >= np.abs(excess), pushes, np.abs(shares))
-    return shares - excess * pushes / pushes.sum(axis=-1, keepdims=True).clip(1e-300)
+    excess = shares.sum(axis=-1, keepdims=True) - totals[..., None]
+    same_sign = np.where(np.sign(shares) == np.sign(excess), np.abs(shares), 0)
+    suffices = same_sign.sum(axis=-1, keepdims=True) >= np.abs(excess)
+    sizes = np.where(suffices, same_sign, np.abs(shares))
+    return shares - excess * sizes / sizes.sum(axis=-1, keepdims=True).clip(np.finfo(float).tiny)

@@ -1,4 +1,9 @@
-"""Counts over an exposure, which a model sees as rates with the exposure as their weight."""
+"""Turn counts over an exposure into the rates that a model is fitted to.
+
+An *exposure* says how much opportunity a row had to produce its count, such as the years for which
+a policy ran. It arrives as the rows' sample weights. The model's target is the count divided by the
+exposure, and the exposure stays the row's weight.
+"""
 
 from dataclasses import replace
 
@@ -11,19 +16,24 @@ from daskelm._errors import UserError
 
 
 def as_rates(rows: Rows, exposure: str | None) -> Rows:
-    """Divide the targets by the weights, if those are the column ``exposure``."""
+    """Return the rows with their targets divided by their weights, if those are exposures.
+
+    ``exposure`` names the column that the weights came from, or is ``None`` for plain weights.
+    """
     if exposure is None:
         return rows
-    identity = rows.identity
-    rows = checked_exposure(rows, exposure).apply(_rates, exposure)
-    return replace(rows, identity=lambda: f"{identity()} as rates")
+    rates = checked_exposure(rows, exposure).apply(_divide_by_exposure, exposure)
+    # A checkpoint must be able to tell these rows from the counts.
+    return replace(rates, identity=lambda: f"{rows.identity()} as rates")
 
 
 def checked_exposure(rows: Rows, name: str) -> Rows:
+    """Return rows that raise an error, when read, unless their weights are valid exposures."""
     return rows.apply(_check_exposure, name)
 
 
 def _check_exposure(block: Block, name: str) -> Block:
+    """Return the block with its exposures as floats, which must be finite and not negative."""
     cells = np.asarray(block.sample_weight).ravel()
     if cells.dtype.kind in "Mm":
         raise UserError(
@@ -39,7 +49,7 @@ def _check_exposure(block: Block, name: str) -> Block:
     return replace(block, sample_weight=exposure)
 
 
-def _rates(block: Block, name: str) -> Block:
+def _divide_by_exposure(block: Block, name: str) -> Block:
     exposure = block.weights[:, None]
     if len(bad := np.flatnonzero(((exposure == 0) & (block.y != 0)).any(axis=1))):
         raise UserError(f"There is a count but no exposure ({name!r}) in {block.place(bad[0])}.")

@@ -1,19 +1,19 @@
-"""What a model was trained on."""
+"""The record of which files a model was trained on, and how often it was updated or merged."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from daskelm._math.arrays import Ints
+from daskelm._math.arrays import Bools, Ints
 from daskelm._version import __version__
 
-_MOST_SOURCES = 1000  # the latest are kept, so that years of updates do not grow a model
+_MAX_ORIGINS = 1000  # Only the latest are kept, so that years of updates do not grow a model.
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Files that one command read. ``marks`` has a number for each, by which it is known again."""
+    """The data that one command read: its path or URL, its rows, and a digest of each file."""
 
     name: str
     n_rows: int
@@ -22,7 +22,15 @@ class Origin:
 
 @dataclass(frozen=True)
 class Provenance:
-    """``version`` is that of the last fit, update or merge, if known. Arrays have no origin."""
+    """The history of a model.
+
+    Attributes
+    ----------
+    version
+        The version of daskelm that last fitted, updated or merged the model, if that is known.
+    origins
+        What the commands have read, oldest first. Data that was passed in Python is not recorded.
+    """
 
     version: str | None = __version__
     n_updates: int = 0
@@ -31,15 +39,21 @@ class Provenance:
 
     @classmethod
     def merged(cls, parts: Sequence["Provenance"]) -> "Provenance":
-        origins = tuple(origin for part in parts for origin in part.origins)[-_MOST_SOURCES:]
-        n_updates, n_merges = sum(p.n_updates for p in parts), sum(p.n_merges for p in parts)
-        return cls(__version__, n_updates, n_merges + 1, origins)
+        """Return the history of the model that merges the models with these histories."""
+        return cls(
+            n_updates=sum(part.n_updates for part in parts),
+            n_merges=sum(part.n_merges for part in parts) + 1,
+            origins=tuple(origin for part in parts for origin in part.origins)[-_MAX_ORIGINS:],
+        )
 
     def updated(self) -> "Provenance":
+        """Return the history after one more update."""
         return replace(self, version=__version__, n_updates=self.n_updates + 1)
 
     def reading(self, origin: Origin) -> "Provenance":
-        return replace(self, origins=(*self.origins, origin)[-_MOST_SOURCES:])
+        """Return the history with this origin added."""
+        return replace(self, origins=(*self.origins, origin)[-_MAX_ORIGINS:])
 
-    def has_seen(self, marks: Ints) -> np.ndarray:
-        return np.isin(marks, np.concatenate([marks[:0], *(o.marks for o in self.origins)]))
+    def has_seen(self, marks: Ints) -> Bools:
+        """Return for each file's digest whether the model has read that file."""
+        return np.isin(marks, [digest for origin in self.origins for digest in origin.marks])

@@ -32,11 +32,11 @@ def test_sources_updates_and_merges_are_recorded(cli):
     ]
     assert "parts: 200 rows in 2 files" in cli("info", "c.elm").stdout
     shutil.copy("parts/2.csv", "copy.csv")
-    said = cli("train", "copy.csv", "--update", "c.elm", "-o", "d.elm").stderr
-    assert "already seen copy.csv" in said
+    stderr = cli("train", "copy.csv", "--update", "c.elm", "-o", "d.elm").stderr
+    assert "already seen copy.csv" in stderr
 
 
-def test_a_store_or_a_url_is_known_again(cli):
+def test_a_store_or_a_url_is_recognised_when_read_again(cli):
     X, y = regression()
     write_group("data.zarr", X=X, y=y)
     with fsspec.open("memory://provenance/t.csv", "w") as file:
@@ -61,12 +61,12 @@ def test_no_secret_of_a_url_is_kept(location, expected):
     assert without_secrets(location) == expected
 
 
-def test_an_old_model_claims_nothing(cli):
+def test_a_format_1_model_has_no_provenance(cli):
     facts = json.loads(cli("info", FOLDER / "1-gram.elm", "--json").stdout)
     assert (facts["version"], facts["sources"], facts["importance"]) == (None, [], None)
 
 
-def test_a_target_named_in_python_yields_to_the_usual_name(cli):
+def test_evaluate_falls_back_on_the_column_named_target(cli):
     table = sales()
     ELMRegressor(5).fit(table.drop(columns="price"), table.price).save("m.elm")
     table.rename(columns={"price": "target"}).to_parquet("t.parquet")
