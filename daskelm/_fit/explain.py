@@ -1,10 +1,14 @@
-"""A model's explanation, from sampled rows and scores that it did not learn from them."""
+"""Compute a model's permutation importance, its partial dependence and the curves of its report.
 
-from functools import partial
+All of these come from a sample of rows in random order, whose classes are coded as -1 and 1, and
+from their *validation scores*: what a model that was not trained on a row outputs for it. The
+final model may have been trained on these rows.
+"""
 
 import numpy as np
 import scipy.sparse as sp
 
+from daskelm._data.codes.axes import column_of
 from daskelm._data.columns.encoders import Time
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
@@ -12,68 +16,103 @@ from daskelm._data.rows.runtime import on_threads
 from daskelm._math.arrays import Floats, Matrix
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.model import Model
-from daskelm._model.results.explanation import (
-    Effect,
-    Explanation,
-    effect,
-    means_along,
-    ranking_curves,
-    shuffled,
-)
+from daskelm._model.results.explanation import Effect, Explanation, means_along, ranking_curves
 
-_MOST_COLUMNS = 50  # to shuffle; of a wider table, those that the terms lean on most
-_SHUFFLED_ROWS, _FEWEST_ROWS = 60_000, 1000  # over all columns, and for each
-_TRAINED_PER_SHUFFLED, _LEAST_SHUFFLED, _FEWEST_QUICK_ROWS = 4, 4000, 200  # likewise, in Python
-_MOST_CELLS = 4_000_000  # of the rows that are shuffled, and of their scores
-_EFFECTS, _EFFECT_ROWS = 5, 200
+_MAX_SHUFFLED_COLUMNS = 50  # Of a wider table, those are shuffled that the terms rely on most.
+# Each shuffled column takes a prediction of some rows. These limit the rows over all columns, and
+# those for one column.
+_MAX_TOTAL_ROWS = 60_000
+_MIN_ROWS = 1000
+# The quick importance predicts one row for every few training rows, within limits of its own.
+_TRAINING_ROWS_PER_QUICK_ROW = 4
+_MIN_QUICK_TOTAL_ROWS = 4000
+_MIN_QUICK_ROWS = 200
+# The shuffled rows and their scores may hold this many numbers, unless that leaves too few rows.
+_MAX_VALUES = 4_000_000
+_MIN_WIDE_ROWS = 50
+
+_MAX_EFFECTS = 5
+_EFFECT_ROWS = 200
+_MAX_EFFECT_LEVELS = 10
+# A numeric column's effect is measured at these quantiles, so that no outlier stretches its chart.
+_EFFECT_TAIL = 0.025
+_EFFECT_QUANTILES = np.linspace(_EFFECT_TAIL, 1 - _EFFECT_TAIL, 16)
+_LIFT_POINTS = 20
+_TIME_POINTS = 40
 
 
 def explain(model: Model, rows: Block, scores: Floats) -> Explanation:
-    """``rows`` are in random order, with their classes coded."""
-    importance = _importance(model, rows, scores, _SHUFFLED_ROWS, _FEWEST_ROWS)
-    top = [column for column, share in importance.items() if share > 0][:_EFFECTS]
-    # At a few scattered times, the effect of a time with cycles would be a zigzag.
-    encoders = model.columns.encoders
-    cyclic = [i for i, kind in encoders.items() if isinstance(kind, Time) and kind.cycles]
-    effects = tuple(_effect(model, rows.X, i) for i in top if i not in cyclic)
-    return Explanation(importance, effects, _curves(model, rows, scores))
+    """Return the whole explanation, given the rows' validation scores."""
+    importance = _importance(model, rows, scores, _MAX_TOTAL_ROWS, _MIN_ROWS)
+    leading = [column for column, share in importance.items() if share > 0][:_MAX_EFFECTS]
+    effects = []
+    for column in leading:
+        encoder = model.columns[column]
+        # Measured at a few scattered times, the effect of a time with cycles would be a zigzag.
+        if not (isinstance(encoder, Time) and encoder.cycles):
+            effects.append(_effect(model, rows.X, column))
+    return Explanation(importance, tuple(effects), _curves(model, rows, scores))
 
 
 def importance_only(model: Model, rows: Block, scores: Floats) -> Explanation:
-    """From fewer rows than were trained on, so that it costs a small part of any fit."""
-    most = min(max(model.n_rows // _TRAINED_PER_SHUFFLED, _LEAST_SHUFFLED), _SHUFFLED_ROWS)
-    return Explanation(_importance(model, rows, scores, most, _FEWEST_QUICK_ROWS), (), {})
+    """Return only the importance, from so few rows that it costs a small part of any fit."""
+    n_rows = max(model.n_rows // _TRAINING_ROWS_PER_QUICK_ROW, _MIN_QUICK_TOTAL_ROWS)
+    importance = _importance(model, rows, scores, min(n_rows, _MAX_TOTAL_ROWS), _MIN_QUICK_ROWS)
+    return Explanation(importance, effects=(), curves={})
+
+
+def shown(model: Model, scores: Floats) -> Floats:
+    """Return one number a row: the first target's prediction, or the last class's probability."""
+    if model.classes:
+        return model.calibration.probabilities(scores)[:, -1]
+    return model.loss.inverse_link(scores)[:, 0]
+
+
+def time_column(model: Model) -> int | None:
+    """Return the column of times by which the model forecasts, or else its first such column."""
+    encoders = model.columns.encoders
+    times = [column for column, encoder in encoders.items() if isinstance(encoder, Time)]
+    if model.outlook and model.outlook.timeline.column in times:
+        return model.outlook.timeline.column
+    return min(times, default=None)
 
 
 def _importance(
-    model: Model, rows: Block, scores: Floats, most: int, fewest: int
+    model: Model, rows: Block, scores: Floats, max_total_rows: int, min_rows: int
 ) -> dict[int, float]:
-    columns = model.features.columns
-    priority = np.zeros(columns.count)
+    """Return each shuffled column's share of the rise in the loss, largest first."""
+    columns = model.columns
+    reliance = np.zeros(columns.count)
     for term in model.terms:
         shares = term.column_shares
-        priority[list(shares)] += list(shares.values())
-    chosen = np.sort(np.argsort(-priority, kind="stable")[:_MOST_COLUMNS])
-    cells = model.n_outputs + (0 if sp.issparse(rows.X) else columns.count)
-    n_rows = min(max(most // len(chosen), fewest), max(_MOST_CELLS // cells, 50))
-    rows, scores = rows[:n_rows], scores[:n_rows]
-    # A training row has pulled the model towards itself. Shuffling a column undoes that column's
-    # part of the pull, taken to be its share of the inputs; the rest is undone here.
-    pull = with_offsets(model.predictor(rows.X), rows) - scores
+        reliance[list(shares)] += list(shares.values())
+    shuffled_columns = np.sort(np.argsort(-reliance, kind="stable")[:_MAX_SHUFFLED_COLUMNS])
+    values_per_row = model.n_outputs + (0 if sp.issparse(rows.X) else columns.count)
+    n_rows = min(
+        max(max_total_rows // len(shuffled_columns), min_rows),
+        max(_MAX_VALUES // values_per_row, _MIN_WIDE_ROWS),
+    )
+    rows = rows[:n_rows]
+    scores = scores[:n_rows]
+    # Training on a row has moved its score towards its target, by this much. Shuffling a column
+    # undoes a part of that, taken to be the column's share of the inputs. The rest is subtracted.
+    overfit = with_offsets(model.predictor(rows.X), rows) - scores
     order = np.random.default_rng(0).permutation(len(rows))
 
     def shuffled_loss(column: int) -> float:
-        X, rest = shuffled(rows.X, column, order), 1 - columns[column].width / columns.width
-        return _loss(model, rows, with_offsets(model.predictor(X), rows) - rest * pull)
+        X = _with_column(rows.X, column, column_of(rows.X, column)[order])
+        remaining_overfit = (1 - columns[column].width / columns.width) * overfit
+        return _total_loss(model, rows, with_offsets(model.predictor(X), rows) - remaining_overfit)
 
-    rises = (
-        np.array(on_threads(shuffled_loss, chosen.tolist())) - _loss(model, rows, scores)
-    ).clip(0)
-    rises /= rises.sum() or 1
-    return {int(chosen[i]): float(rises[i]) for i in np.argsort(-rises, kind="stable")}
+    losses = np.array(on_threads(shuffled_loss, shuffled_columns.tolist()))
+    rises = (losses - _total_loss(model, rows, scores)).clip(0)
+    if rises.any():
+        rises /= rises.sum()
+    return {int(shuffled_columns[i]): float(rises[i]) for i in np.argsort(-rises, kind="stable")}
 
 
-def _loss(model: Model, rows: Block, scores: Floats) -> float:
+def _total_loss(model: Model, rows: Block, scores: Floats) -> float:
+    """Return the rows' weighted loss, which for any classifier is the cross-entropy."""
     if model.classes:
         logs = model.calibration.log_probabilities(scores)
         return float(-rows.weights @ logs[np.arange(len(rows)), best_class(rows.y)])
@@ -81,39 +120,46 @@ def _loss(model: Model, rows: Block, scores: Floats) -> float:
 
 
 def _effect(model: Model, X: Matrix, column: int) -> Effect:
-    is_category = column in model.features.columns.categories
-    return effect(partial(_predicted, model), X, _EFFECT_ROWS, column, is_category)
+    """Return the partial dependence at a column's quantiles, or at its commonest levels."""
+    values = column_of(X, column)
+    if column in model.columns.categories:
+        # Gaps and unknown levels have no code from zero up.
+        levels, counts = np.unique(values[values >= 0], return_counts=True)
+        grid = levels[np.argsort(-counts, kind="stable")[:_MAX_EFFECT_LEVELS]]
+    else:
+        grid = np.unique(values[~np.isnan(values)])
+        if len(grid) > len(_EFFECT_QUANTILES):
+            grid = np.unique(np.nanquantile(values, _EFFECT_QUANTILES))
+    X = X[:_EFFECT_ROWS]
+    variants = (_with_column(X, column, np.full(X.shape[0], value)) for value in grid)
+    means = [shown(model, model.predictor(variant)).mean() for variant in variants]
+    return Effect(column, grid, np.array(means))
 
 
-def _predicted(model: Model, X: Matrix) -> Floats:
-    return shown(model, model.predictor(X))
-
-
-def shown(model: Model, scores: Floats) -> Floats:
-    """One number a row: the first target's prediction, or the last class's probability."""
-    if model.classes:
-        return np.exp(model.calibration.log_probabilities(scores)[:, -1])
-    return model.loss.inverse_link(scores)[:, 0]
+def _with_column(X: Matrix, column: int, values: Floats) -> Matrix:
+    """Return a copy of a dense or sparse matrix, with these values in one column."""
+    if sp.issparse(X):
+        parts = [X[:, :column], sp.csr_array(values[:, None]), X[:, column + 1 :]]
+        return sp.hstack(parts, format="csr")
+    X = X.astype(float)
+    X[:, column] = values
+    return X
 
 
 def _curves(model: Model, rows: Block, scores: Floats) -> dict[str, Floats]:
-    predicted, weights = shown(model, scores), rows.weights
-    actual = (rows.y[:, -1] > 0) * 1.0 if model.classes else rows.y[:, 0]
+    """Return the curves that compare the predictions with the targets, by name."""
+    predicted = shown(model, scores)
     if not model.classes:
-        curves = {"lift": means_along(predicted, weights, actual, n_groups=20)}
-    elif model.n_outputs == 1:
-        curves = ranking_curves(predicted, actual, weights)
-    else:  # the event is that the prediction is right
-        confidence = np.exp(model.calibration.log_probabilities(scores).max(axis=1))
-        actual = (best_class(scores) == best_class(rows.y)) * 1.0
-        curves, predicted = ranking_curves(confidence, actual, weights), confidence
-    if (column := time_column(model)) is not None:
-        curves["time"] = means_along(rows.X[:, column], weights, actual - predicted)
+        actual = rows.y[:, 0]
+        curves = {"lift": means_along(predicted, rows.weights, actual, n_groups=_LIFT_POINTS)}
+    else:
+        actual = rows.y[:, -1] > 0
+        if model.n_outputs > 1:  # With more than two classes, the event is a correct prediction.
+            predicted = model.calibration.probabilities(scores).max(axis=1)
+            actual = best_class(scores) == best_class(rows.y)
+        curves = ranking_curves(predicted, actual, rows.weights)
+    column = time_column(model)
+    if column is not None:
+        times = rows.X[:, column]
+        curves["time"] = means_along(times, rows.weights, actual - predicted, n_groups=_TIME_POINTS)
     return curves
-
-
-def time_column(model: Model) -> int | None:
-    """The column of dates that the model forecasts by, or else its first."""
-    times = [i for i, own in model.features.columns.encoders.items() if isinstance(own, Time)]
-    own = model.outlook.timeline.column if model.outlook else None
-    return own if own in times else min(times, default=None)

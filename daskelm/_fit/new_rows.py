@@ -1,4 +1,9 @@
-"""The first passes of an update: the new levels, and then a sample and the ranges of the rows."""
+"""The first passes of an update, which find out what the new rows hold.
+
+One pass looks for levels of categories that the model has not seen. The next is the *survey*, which
+draws a sample of the rows and measures their ranges. From these, the model's terms learn for which
+new values they need weights.
+"""
 
 from dataclasses import dataclass, replace
 from typing import cast
@@ -18,8 +23,9 @@ from daskelm._data.columns.levels import UNSEEN
 from daskelm._data.offsets import with_base, without_base
 from daskelm._data.rows.block import Block, Parts, Sums, total
 from daskelm._data.rows.hashing import hash_rows, mix
+from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.rows.rows import Rows
-from daskelm._data.scan.kinds import rank_levels
+from daskelm._data.scan.kinds import _MAX_TUPLE_LEVELS, rank_levels
 from daskelm._data.scan.sample import Sample, example_keys
 from daskelm._data.scan.scan import require_rows
 from daskelm._data.scan.tally import MAX_LEVELS, Tally
@@ -31,31 +37,43 @@ from daskelm._fit.settings import Settings
 from daskelm._math.arrays import Floats, dense
 from daskelm._math.losses.base import Loss
 from daskelm._model.model import Model
-from daskelm._model.support import Support, column_ranges, widened
+from daskelm._model.support import Support, column_ranges
 from daskelm._terms.levels.series import Catalogue
 from daskelm._terms.levels.term import Levels
 
-_SAMPLE_ROWS, _SAMPLE_BYTES, _FEWEST_SAMPLED = 10_000, 2**24, 500
+# The survey samples fewer rows of a wide table, to bound the memory.
+_MAX_SAMPLE_ROWS = 10_000
+_MIN_SAMPLE_ROWS = 500
+_MAX_SAMPLE_BYTES = 2**24
 
 
 @dataclass(frozen=True)
-class Ends:
-    """Lows above highs, of each column and then of the time."""
+class ValueRanges:
+    """The lows and highs of each column and then of the time, with shape (2, n_columns + 1)."""
 
     values: Floats
 
-    def __add__(self, other: "Ends") -> "Ends":
-        lows, highs = np.stack([self.values, other.values], axis=1)
-        return Ends(np.array([np.fmin(*lows), np.fmax(*highs)]))
+    def __add__(self, other: "ValueRanges") -> "ValueRanges":
+        return ValueRanges(column_ranges(self.values, other.values))
 
 
 @dataclass(frozen=True)
 class Survey(Sums):
-    """Of the rows that have weight. ``counts`` are for the columns of `identifiers`."""
+    """What the survey finds in the rows that have weight. The surveys of two blocks add up.
+
+    Attributes
+    ----------
+    counts
+        For each column of numeric identifiers, how often each value occurs.
+    support
+        What the rows add to the model's support, the region within which it trusts its terms.
+    catalogue
+        For a forecast, the series that have rows.
+    """
 
     n_rows: int
     sample: Sample
-    ends: Ends
+    ends: ValueRanges
     counts: Parts
     support: Support | None
     catalogue: Catalogue | None
@@ -63,7 +81,15 @@ class Survey(Sums):
 
 @dataclass(frozen=True)
 class NewRows:
-    """The ``rows`` of an update as solvers read them, and what a pass has found in them."""
+    """The rows of an update, and what is known of them.
+
+    Attributes
+    ----------
+    rows
+        The rows as solvers read them: numbers, with classes coded and any offset as their ``base``.
+    growth
+        Gives the terms' axes further codes for the new levels, and for values beyond their range.
+    """
 
     rows: Rows
     survey: Survey
@@ -75,85 +101,110 @@ class NewRows:
         rows = TrainingTable.of(rows, settings.labelling, model.loss, columns).rows
         rows = rows.apply(columns.read).with_outputs(model.n_outputs).apply(with_base)
         if model.classes:
-            rows = rows.apply(_known_classes, model.classes)
-        rows = rows.apply(model.outlook.timeline.mark) if model.outlook else rows
-
-        named = tuple(sorted({a.column for a in model.coded_axes if isinstance(a, Identifiers)}))
-        size = int(np.clip(_SAMPLE_BYTES // (8 * columns.count), _FEWEST_SAMPLED, _SAMPLE_ROWS))
+            rows = rows.apply(_code_known_classes, model.classes)
         series = None
-        if model.outlook and model.series_state:
-            series = model.outlook.series, cast(Levels, model.series_state).memory.kept
-        found = rows.reduce("survey", _survey, size, named, model.support, model.loss, series)
-        require_rows(found is not None or bool(rows.n_rows), found is not None)
-        repeats = found.sample.repeats
-        shares = repeats / repeats.sum() * found.n_rows / model.n_rows
-        counts = dict(zip(named, found.counts.items, strict=True))
-        growth = Growth(columns, found.sample.X, shares, found.ends.values[1], counts)
-        return cls(rows, found, growth)
+        if model.outlook:
+            rows = rows.apply(model.outlook.timeline.mark)
+            if model.series_state:
+                series = model.outlook.series, cast(Levels, model.series_state).memory.kept
+
+        identifiers = tuple(
+            sorted({axis.column for axis in model.coded_axes if isinstance(axis, Identifiers)})
+        )
+        n_affordable = _MAX_SAMPLE_BYTES // (FLOAT_BYTES * columns.count)
+        sample_size = int(np.clip(n_affordable, _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS))
+        survey = rows.reduce(
+            "survey", _survey, sample_size, identifiers, model.support, model.loss, series
+        )
+        if survey is None:
+            require_rows(any_rows=bool(rows.n_rows), any_weight=False)
+        # Each sampled row stands for some new rows, whose number is divided by that of the old.
+        repeats = survey.sample.repeats
+        shares = repeats / repeats.sum() * survey.n_rows / model.n_rows
+        counts = dict(zip(identifiers, survey.counts.items, strict=True))
+        _, highs = survey.ends.values
+        return cls(rows, survey, Growth(columns, survey.sample.X, shares, highs, counts))
 
     @property
     def sample(self) -> Block:
-        """In random order. Equal rows are one, with their weight."""
+        """The sampled rows, in random order. Equal rows appear once, with their total weight."""
         return self.survey.sample.block
 
     def columns_with_ranges(self, model: Model) -> Columns:
-        """Return the columns with the new levels, and with the ranges that have moved on."""
+        """Return the columns with the new levels, and with any range that many rows have left."""
         columns = self.growth.columns
-        ranges, highs = columns.ranges.copy(), self.survey.ends.values[1]
-        ranked = {axis.column for axis in model.coded_axes if axis.edges is not None}
-        for column in filter(self.growth.has_moved_on, ranked):
-            exact = np.array([[ranges[0, column]], [highs[column]]])
-            is_time = columns[column].kind == "timestamp"  # A time's end is exact, as in a fit.
-            ranges[1, column] = highs[column] if is_time else round_outwards(exact)[1, 0]
+        ranges = columns.ranges.copy()
+        _, highs = self.survey.ends.values
+        binned_columns = {axis.column for axis in model.coded_axes if axis.edges is not None}
+        for column in filter(self.growth.has_moved_on, binned_columns):
+            ranges[1, column] = highs[column]
+            # As in a fit, only the last time is exact. Other ends must not reveal a row's value.
+            if columns[column].kind != "timestamp":
+                ranges[1, column] = round_outwards(ranges[:, [column]])[1, 0]
         return replace(columns, ranges=ranges)
 
     def support(self, model: Model) -> Support | None:
         """Return the support of the model's rows and these."""
         support = total(model.support, self.survey.support)
-        if not (model.outlook and support and support.target_ranges is not None):
-            return support
-        # A forecast may go on rising. Its room is measured from the new targets alone.
-        room = widened(column_ranges(self.sample.y), 1, support.hard_bounds)
-        return replace(support, target_ranges=column_ranges(support.target_ranges, room))
+        if model.outlook and support:
+            # A forecast may go on rising. Its room is measured from the new targets alone.
+            return support.with_room_for_trend(self.sample.y)
+        return support
 
 
 def with_new_levels(columns: Columns, rows: Rows) -> Columns:
-    """After a pass, if there are categories. New levels come last, and get no input."""
+    """Return the columns with the levels that the rows add, or the same object if they add none.
+
+    This takes a pass if there are categories. New levels come last, and get no one-hot input.
+    """
     if not columns.categories:
         return columns
     rows = columns.matched(rows).apply(targets.check_weights)
-    found = rows.reduce("new levels", _unseen, columns)
-    tallies = zip(columns.categories.items(), found.items, strict=True) if found else ()
-    grown = {index: _with_levels(own, tally) for (index, own), tally in tallies if tally}
+    tallies = rows.reduce("new levels", _tally_unseen_levels, columns)
+    if tallies is None:
+        return columns
+    grown = {
+        column: _with_levels(category, tally)
+        for (column, category), tally in zip(columns.categories.items(), tallies.items, strict=True)
+        if tally
+    }
     return replace(columns, encoders=columns.encoders | grown) if grown else columns
 
 
-def _unseen(block: Block, columns: Columns) -> Parts | None:
-    if not (isinstance(block.X, pd.DataFrame) and len(block := block.weighted())):
+def _tally_unseen_levels(block: Block, columns: Columns) -> Parts | None:
+    """Return for each category a count of the texts that are none of its levels, or ``None``."""
+    block = block.weighted()
+    if not (isinstance(block.X, pd.DataFrame) and len(block)):
         return None
     tallies = []
     for index, category in columns.categories.items():
-        with refusing_non_scalars(column := block.X.iloc[:, index]):
-            new = category.read(column) == UNSEEN
+        column = block.X.iloc[:, index]
+        with refusing_non_scalars(column):
+            is_new = category.read(column) == UNSEEN
         tally = None
-        if new.any():
+        if is_new.any():
             tally = Tally.of_cells(
-                columns.name(index), True, Cells.of(column[new]), block.weights[new]
+                name=columns.name(index),
+                declared=True,
+                cells=Cells.of(column[is_new]),
+                weights=block.weights[is_new],
             )
         tallies.append(tally)
     return Parts(tuple(tallies))
 
 
 def _with_levels(category: Category, tally: Tally) -> Category:
-    new = rank_levels(
-        replace(tally, declared_as_text=category.matching == "text"), category.case_sensitive
-    ).texts
-    texts = pa.concat_arrays([as_arrow(category.levels), as_arrow(new)])[:MAX_LEVELS]
-    listed = isinstance(category.levels, tuple) and len(new) <= len(category.levels) < 1000
-    return replace(category, levels=tuple(texts.to_pylist()) if listed else Texts.of(texts))
+    """Return the category with the tally's levels appended, the commonest first."""
+    tally = replace(tally, declared_as_text=category.matching == "text")
+    old = category.levels
+    new = rank_levels(tally, category.case_sensitive).texts
+    texts = pa.concat_arrays([as_arrow(old), as_arrow(new)])[:MAX_LEVELS]
+    # Many levels are packed, which saves and loads them at once.
+    are_few = isinstance(old, tuple) and len(new) <= len(old) < _MAX_TUPLE_LEVELS
+    return replace(category, levels=tuple(texts.to_pylist()) if are_few else Texts.of(texts))
 
 
-def _known_classes(block: Block, classes: targets.Classes) -> Block:
+def _code_known_classes(block: Block, classes: targets.Classes) -> Block:
     try:
         return targets.class_codes(block, classes)
     except UserError as error:
@@ -162,28 +213,35 @@ def _known_classes(block: Block, classes: targets.Classes) -> Block:
 
 def _survey(
     block: Block,
-    size: int,
+    sample_size: int,
     identifiers: tuple[int, ...],
     support: Support | None,
     loss: Loss,
     series: tuple[tuple[int, ...], tuple[int, ...]] | None,
 ) -> Survey | None:
-    if not len(block := block.weighted()):
+    """Return the survey of one block.
+
+    For a forecast, ``series`` has the columns that name a series, and those kept with each.
+    """
+    block = block.weighted()
+    if not len(block):
         return None
-    X, times = block.X, np.full(len(block), np.nan) if block.time is None else block.time
+    X = block.X
+    # Rows count as equal, and are sampled as one, only if all that is known of them is equal.
     keys = example_keys(hash_rows(X, 0), block.y, 0)
     for values in block.groups, block.time, block.offset:
         if values is not None:
             keys = mix(keys ^ np.ascontiguousarray(values).view(np.uint64), 0)
     if isinstance(X, np.ndarray):
-        ends = np.array([np.fmin.reduce(X), np.fmax.reduce(X)], float)
+        ranges = column_ranges(X)
     else:
-        ends = np.vstack([dense(own(axis=0)).ravel() for own in (X.min, X.max)])
+        ranges = np.vstack([dense(X.min(axis=0)), dense(X.max(axis=0))])
+    time_range = [np.nan, np.nan] if block.time is None else [block.time.min(), block.time.max()]
     return Survey(
-        len(block),
-        Sample.of(size, keys, replace(block, position=None)),
-        Ends(np.column_stack([ends, [times.min(), times.max()]])),
-        Parts(tuple(Counts.of(column_of(X, column)) for column in identifiers)),
-        support and support.of_new_rows(X, without_base(block, loss).y),
-        series and Catalogue.of(block, *series),
+        n_rows=len(block),
+        sample=Sample.of(sample_size, keys, replace(block, position=None)),
+        ends=ValueRanges(np.column_stack([ranges, time_range])),
+        counts=Parts(tuple(Counts.of(column_of(X, column)) for column in identifiers)),
+        support=support.of_new_rows(X, without_base(block, loss).y) if support else None,
+        catalogue=Catalogue.of(block, *series) if series else None,
     )

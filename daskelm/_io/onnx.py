@@ -1,8 +1,14 @@
-"""The whole ONNX graph: from raw columns to predictions and probabilities."""
+"""Export a model as an ONNX graph, from raw columns to predictions and probabilities.
+
+The graph repeats what prediction does in Python, in three steps. It reads the columns as one matrix
+of numbers. It adds up the scores of the model's terms, each of which exports itself. And it turns
+the scores into predictions, or into labels and probabilities.
+
+A `Value` stands for a tensor, and NumPy-like operations on it add nodes to the graph. A graph
+cannot raise an error, so a row that Python would refuse gets NaN.
+"""
 
 import json
-from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import onnx
@@ -14,11 +20,10 @@ from daskelm._data.columns.encoders import Category, Time
 from daskelm._data.columns.levels import UNSEEN, as_cells
 from daskelm._data.offsets import largest_offset
 from daskelm._data.text.cells import MISSING_SPELLINGS
-from daskelm._data.text.dates import COMPACT_YEARS
+from daskelm._data.text.dates import COMPACT_FORMAT, COMPACT_YEARS
 from daskelm._errors import UserError
 from daskelm._math.onnx_graph import Graph, Value, concatenate, count_up_to, is_valid_input_name
 from daskelm._model.model import Model
-from daskelm._model.predictor import Predictor
 from daskelm._model.results.calibration import Calibration
 from daskelm._model.support import (
     HOLE_WINDOW_POSITIONS,
@@ -29,218 +34,231 @@ from daskelm._model.support import (
     Support,
 )
 
-
-def input_names(columns: Columns) -> tuple[str, ...] | None:
-    """``None`` for a model of a plain matrix."""
-    return columns.labels if columns.text_labels or columns.categories else None
-
-
-def read(graph: Graph, columns: Columns) -> Value:
-    """The matrix that `Columns.read` makes."""
-    if (names := input_names(columns)) is None:
-        X = graph.input("X", float, columns.count)
-        for index, time in columns.converted_times.items():
-            is_own = graph.constant(np.arange(columns.count) == index)
-            X = is_own.choose(_local(X.take([index]), time), X)
-        return X
-    return concatenate([_column(graph, name, columns, index) for index, name in enumerate(names)])
-
-
-def _column(graph: Graph, name: str, columns: Columns, index: int) -> Value:
-    if index in columns.categories:
-        return _codes(graph.input(name, object, 1), columns.categories[index])
-    values, time = graph.input(name, float, 1), columns.converted_times.get(index)
-    return _local(values, time) if time else values
-
-
-def _local(numbers: Value, time: Time) -> Value:
-    """As `Time.local` does it."""
-    if time.is_compact:
-        first, last = COMPACT_YEARS
-        months = np.arange(str(first), str(last + 1), dtype="M8[M]")
-        count = months.astype(np.int64)
-        starts = 1e4 * (1970 + count // 12) + 100 * (count % 12 + 1) + 1
-        place = count_up_to(numbers, starts[1:])
-        days = (numbers - place.pick(starts)) * DAY + place.pick(
-            months.astype("M8[s]").astype(float)
-        )
-        return ((numbers > 1e4 * first) & (numbers < 1e4 * (last + 1))).choose(days, numbers)
-    starts, offsets = clock_changes(time.zone)
-    return numbers + count_up_to(numbers, starts).pick(offsets)
-
-
-def _refused(X: Value, columns: Columns) -> Value:
-    """The rows for which ``predict`` would raise an error, as a column."""
-    bad = X.apply("Abs") > np.nextafter(MAX_MAGNITUDE, 0)
-    return (bad if columns.allow_missing else bad | X.apply("IsNaN")).any()
-
-
-def _codes(texts: Value, category: Category) -> Value:
-    """A look-up of the usual spellings, each with the code that the model itself gives it."""
-    plain = [*category.levels, *(text for text, _ in category.merged), *MISSING_SPELLINGS]
-    for text, value in zip(category.levels, as_cells(category.levels).values.tolist(), strict=True):
-        if np.isfinite(value):  # as other programs may write the number
-            plain += [f"{text}.0", text.removesuffix(".0"), repr(value), f"{value:.0f}"]
-            plain += [f"{value:.2f}", f"{value:f}"]
-    cases = str, str.lower, str.upper, str.title, str.capitalize
-    spellings = np.array(sorted({case(text) for text in plain for case in cases}), object)
-    codes = category.read(pd.Series(spellings))
-    known = (codes != UNSEEN) | (spellings == "")
-    return texts.apply(
-        "LabelEncoder",
-        domain="ai.onnx.ml",
-        keys_strings=spellings[known].tolist(),
-        values_floats=codes[known].tolist(),
-        default_float=UNSEEN,
-    ).astype(float)
-
-
-ScoreGraph = Callable[
-    [Value, Value], Value
-]  # of the rows, and of the values that stand in for them
-
-
-def supported_scores(
-    X: Value, score: ScoreGraph, support: Support, n_columns: int, n_outputs: int
-) -> Value:
-    columns, low, high = support.unsupported
-    if len(columns):
-        values = X.take(columns)
-        beyond = ((values > low) & (values < high)).any().apply("Squeeze", [1])
-        index = beyond.apply("NonZero").apply("Squeeze", [0])
-        rows = X.take(index, axis=0)
-        moved, weights = _stand_ins(rows, support, n_columns)
-        # The layer appears once in the graph, so the stand-ins are scored below the rows.
-        copies = rows.apply("Tile", [N_SUBSTITUTES, 1])
-        both = score(
-            concatenate([X, copies], 0), concatenate([X, moved.apply("Flatten", axis=2)], 0)
-        )
-        n_rows = X.apply("Shape", end=1)
-        shape = concatenate([weights.apply("Shape", end=2), X.graph.constant([n_outputs])], 0)
-        rest = both.apply("Slice", n_rows, [np.iinfo(np.int64).max])
-        means = (rest.apply("Reshape", shape, allowzero=1) * weights).sum(0)
-        scores = both.apply("Slice", [0], n_rows).apply("ScatterND", index.expand(1), means)
-    else:
-        scores = score(X, X)
-    return scores if support.score_limits is None else scores.clip(*support.score_limits)
-
-
-def _stand_ins(X: Value, support: Support, n_columns: int) -> tuple[Value, Value]:
-    """With axes of copies, rows and columns."""
-    steps, upper, depths = (
-        part[..., None] for part in (WINDOW_POSITIONS, IS_ABOVE_HOLE, HOLE_WINDOW_POSITIONS)
-    )
-    times, (first, last) = np.isin(np.arange(n_columns), support.times), np.zeros((2, n_columns))
-    first[list(support.times)], last[list(support.times)] = support.time_ranges
-    # A gap stays a gap, although runtimes differ in what Min and Max make of NaN.
-    nearest = (first > X).choose(first, (last < X).choose(last, X))
-    stretch = ((nearest - X) * float(WINDOW_PER_DISTANCE)).clip(first - last, last - first)
-    moved = X.graph.constant(times).choose(nearest + steps * stretch, X)
-    weights = X.graph.node(
-        "Expand",
-        np.full((N_SUBSTITUTES, 1, 1), 1 / N_SUBSTITUTES),
-        X.take([0]).apply("Shape"),
-    )
-    taken = None  # by an earlier hole
-    for column, low, high in support.holes:
-        values = X.take([column])
-        own = (values > low) & (values < high)
-        reach = (values - low).apply("Min", high - values) * float(WINDOW_PER_DISTANCE)
-        reach = reach.apply("Min", support.longest_window(column, low, high))
-        share = (values - low + reach / 2.0) / (reach + (high - low))
-        above, below = high + depths * reach, low - depths * reach
-        sides = X.graph.constant(upper)
-        place, factor = sides.choose(above, below), sides.choose(share, 1.0 - share) * 2.0
-        if taken is not None:
-            place = taken.choose((share > 0.5).choose(above, below), place)
-            factor = taken.choose(1.0, factor)
-        moved = (own & (np.arange(n_columns) == column)).choose(place, moved)
-        weights = weights * own.choose(factor, 1.0)
-        taken = own if taken is None else taken | own
-    return moved, weights
-
-
-_OUTPUTS = "prediction", "probabilities"
+_OUTPUT_NAMES = "prediction", "probabilities"
+_COMPACT_YEAR = 1e4  # In a date such as 20240131, a year counts this much.
 
 
 def to_onnx(model: Model) -> onnx.ModelProto:
-    known = model.features.columns
-    for name in input_names(known) or ():
-        if name in _OUTPUTS or not is_valid_input_name(name):
-            raise UserError(f"{name!r} cannot name an ONNX input. Rename it, and train again.")
-    X = read(graph := Graph(), known)
-    score = partial(_scores, predictor=model.predictor)
-    if model.support is None:
-        scores = score(X, X)
-    else:
-        scores = supported_scores(X, score, model.support, known.count, model.n_outputs)
-    # A graph cannot raise an error.
-    refused = _refused(X, known)
+    """Return the model's graph, with the output "prediction" and for classes "probabilities"."""
+    graph = Graph()
+    X = _read_columns(graph, model.columns)
+    scores = _supported_scores(X, model)
+    is_invalid = X.apply("Abs") > np.nextafter(MAX_MAGNITUDE, 0)
+    if not model.columns.allow_missing:
+        is_invalid |= X.apply("IsNaN")
+    is_refused = is_invalid.any()
     if model.has_offset:
-        offsets = _offsets(graph, model)
-        scores = scores + offsets
-        refused = (
-            refused | offsets.apply("IsNaN") | (offsets.apply("Abs") > largest_offset(model.loss))
-        )
+        offsets = _read_offsets(graph, model)
+        scores += offsets
+        is_refused |= offsets.apply("IsNaN") | (offsets.apply("Abs") > largest_offset(model.loss))
+
     if model.classes is None:
-        means = model.loss.exported_inverse_link(scores)
-        means = refused.choose(np.nan, means).reshape(-1, *model.target_shape)
-        graph.output("prediction", means, float, model.target_shape)
+        means = is_refused.choose(np.nan, model.loss.exported_inverse_link(scores))
+        graph.output(
+            "prediction", means.reshape(-1, *model.target_shape), float, model.target_shape
+        )
     else:
-        labels = _as_tensor(model.classes.labels)
-        logits = _calibrated(scores, model.calibration)
-        if (drops := model.calibration.drops) is not None:
-            logits = logits - _falls(scores, drops)
-        if model.n_outputs == 1:
-            scores, logits = (concatenate([own * 0.0, own]) for own in (scores, logits))
-        best = scores.apply("ArgMax", axis=1, keepdims=0)
-        graph.output("prediction", best.pick(labels), labels.dtype, ())
-        chances = refused.choose(np.nan, logits.apply("Softmax", axis=1))
-        graph.output("probabilities", chances, float, labels.shape)
-    return graph.model(_notes(model))
+        logits = _logits(scores, model.calibration)
+        if model.n_outputs == 1:  # The output is the second class's, and the first class has zero.
+            scores = concatenate([scores * 0.0, scores])
+            logits = concatenate([logits * 0.0, logits])
+        labels = _exportable_labels(model.classes.labels)
+        best_class = scores.apply("ArgMax", axis=1, keepdims=0)
+        graph.output("prediction", best_class.pick(labels), labels.dtype, ())
+        probabilities = is_refused.choose(np.nan, logits.apply("Softmax", axis=1))
+        graph.output("probabilities", probabilities, float, labels.shape)
+    return graph.model(_metadata(model))
 
 
-def _offsets(graph: Graph, model: Model) -> Value:
-    name, taken = model.offset_column or "offset", input_names(model.features.columns) or ("X",)
-    if name in (*taken, *_OUTPUTS) or not is_valid_input_name(name):
+def _input_names(columns: Columns) -> tuple[str, ...]:
+    """Return the names of the inputs, one a column, or none if the input is a matrix named "X"."""
+    if columns.labels and (columns.text_labels or columns.categories):
+        return columns.labels
+    return ()
+
+
+def _read_columns(graph: Graph, columns: Columns) -> Value:
+    """Declare the graph's inputs, and return the matrix that `Columns.read` makes of them."""
+    names = _input_names(columns)
+    if not names:
+        X = graph.input("X", float, columns.count)
+        for index, time in columns.converted_times.items():
+            is_this_column = graph.constant(np.arange(columns.count) == index)
+            X = is_this_column.choose(_local_seconds(X.take([index]), time), X)
+        return X
+    numbers = []
+    for index, name in enumerate(names):
+        if name in _OUTPUT_NAMES or not is_valid_input_name(name):
+            raise UserError(f"{name!r} cannot name an ONNX input. Rename it, and train again.")
+        if index in columns.categories:
+            values = _level_codes(graph.input(name, object, 1), columns.categories[index])
+        else:
+            values = graph.input(name, float, 1)
+        if index in columns.converted_times:
+            values = _local_seconds(values, columns.converted_times[index])
+        numbers.append(values)
+    return concatenate(numbers)
+
+
+def _read_offsets(graph: Graph, model: Model) -> Value:
+    name = model.offset_column or "offset"
+    taken = (_input_names(model.columns) or ("X",)) + _OUTPUT_NAMES
+    if name in taken or not is_valid_input_name(name):
         raise UserError(f"{name!r} cannot name the offset in ONNX. Rename it, and train again.")
     return graph.input(name, float, 1)
 
 
-def _scores(X: Value, values: Value, predictor: Predictor) -> Value:
-    first, *others = (term.to_onnx(X, values) for term in predictor.terms)
+def _local_seconds(numbers: Value, time: Time) -> Value:
+    """Return what `Time.local` does, for seconds in UTC or for compact dates such as 20240131."""
+    if not time.is_compact:
+        starts, utc_offsets = clock_changes(time.zone)
+        return numbers + count_up_to(numbers, starts).pick(utc_offsets)
+    first_year, last_year = COMPACT_YEARS
+    first_days = np.arange(str(first_year), str(last_year + 1), dtype="M8[M]").astype("M8[s]")
+    compact = pd.DatetimeIndex(first_days).strftime(COMPACT_FORMAT).to_numpy(float)
+    month = count_up_to(numbers, compact[1:])
+    seconds = (numbers - month.pick(compact)) * DAY + month.pick(first_days.astype(float))
+    is_date = (numbers > _COMPACT_YEAR * first_year) & (numbers < _COMPACT_YEAR * (last_year + 1))
+    return is_date.choose(seconds, numbers)
+
+
+def _level_codes(texts: Value, category: Category) -> Value:
+    """Return the codes of a category's texts.
+
+    A graph cannot normalise text as Python does. So it looks up the usual spellings of each level
+    in a table, which has the code that the model itself gives each spelling.
+    """
+    forms = [*category.levels, *(text for text, _ in category.merged), *MISSING_SPELLINGS]
+    for text, value in zip(category.levels, as_cells(category.levels).values.tolist(), strict=True):
+        if np.isfinite(value):  # Other programs may write the number in any of these ways.
+            forms += [f"{text}.0", text.removesuffix(".0"), repr(value)]
+            forms += [f"{value:.0f}", f"{value:.2f}", f"{value:f}"]
+    cases = str, str.lower, str.upper, str.title, str.capitalize
+    spellings = np.array(sorted({case(text) for text in forms for case in cases}), object)
+    codes = category.read(pd.Series(spellings))
+    is_listed = (codes != UNSEEN) | (spellings == "")
+    return texts.apply(
+        "LabelEncoder",
+        domain="ai.onnx.ml",
+        keys_strings=spellings[is_listed].tolist(),
+        values_floats=codes[is_listed].tolist(),
+        default_float=UNSEEN,
+    ).astype(float)
+
+
+def _supported_scores(X: Value, model: Model) -> Value:
+    """Return the scores as `Predictor` does, kept near the *support*, where the training rows lay.
+
+    A row outside the support gets the weighted mean score of its *substitutes*, which are copies of
+    it that are moved inside. All scores are then clipped to stay near the training targets.
+    """
+    support = model.support
+    if support is None:
+        return _total_scores(X, X, model)
+    columns, low, high = support.unsupported
+    if len(columns):
+        values = X.take(columns)
+        is_unsupported = ((values > low) & (values < high)).any().apply("Squeeze", [1])
+        indices = is_unsupported.apply("NonZero").apply("Squeeze", [0])
+        rows = X.take(indices, axis=0)
+        substitutes, weights = _substitutes(rows, support, model.columns.count)
+        # The terms' weights should appear only once in the graph. So the substitutes are stacked
+        # below the rows, scored together with them, and then cut off again.
+        stacked_scores = _total_scores(
+            X=concatenate([X, rows.apply("Tile", [N_SUBSTITUTES, 1])], axis=0),
+            X_in_range=concatenate([X, substitutes.apply("Flatten", axis=2)], axis=0),
+            model=model,
+        )
+        n_rows = X.apply("Shape", end=1)
+        scores = stacked_scores.apply("Slice", [0], n_rows)
+        of_substitutes = stacked_scores.apply("Slice", n_rows, [np.iinfo(np.int64).max])
+        shape = concatenate([weights.apply("Shape", end=2), X.graph.constant([model.n_outputs])], 0)
+        means = (of_substitutes.apply("Reshape", shape, allowzero=1) * weights).sum(0)
+        scores = scores.apply("ScatterND", indices.expand(1), means)
+    else:
+        scores = _total_scores(X, X, model)
+    return scores if support.score_limits is None else scores.clip(*support.score_limits)
+
+
+def _total_scores(X: Value, X_in_range: Value, model: Model) -> Value:
+    first, *others = (term.to_onnx(X, X_in_range) for term in model.predictor.terms)
     return sum(others, first)
 
 
-def _calibrated(scores: Value, calibration: Calibration) -> Value:
-    knots, logits = calibration.knots, calibration.logits
-    slopes = np.diff(logits) / np.diff(knots)
+def _substitutes(X: Value, support: Support, n_columns: int) -> tuple[Value, Value]:
+    """Return what `Support.substitutes` does, with a last axis of length 1 on the weights."""
+    is_time = np.isin(np.arange(n_columns), support.times)
+    ranges = np.zeros((2, n_columns))
+    ranges[:, list(support.times)] = support.time_ranges
+    first, last = ranges
+    # This clips X and keeps its gaps. Runtimes differ in what Min and Max make of NaN.
+    nearest = (first > X).choose(first, (last < X).choose(last, X))
+    window = ((nearest - X) * float(WINDOW_PER_DISTANCE)).clip(first - last, last - first)
+    substitutes = X.graph.constant(is_time).choose(
+        nearest + WINDOW_POSITIONS[..., None] * window, X
+    )
+
+    equal_weights = np.full((N_SUBSTITUTES, 1, 1), 1 / N_SUBSTITUTES)
+    weights = X.graph.node("Expand", equal_weights, X.take([0]).apply("Shape"))
+    in_earlier_hole = None
+    for column, low, high in support.holes:  # A hole is a wide interval that held no training rows.
+        values = X.take([column])
+        inside = (values > low) & (values < high)
+        window = (values - low).apply("Min", high - values) * float(WINDOW_PER_DISTANCE)
+        window = window.apply("Min", support.longest_window(column, low, high))
+        upper_share = (values - low + window / 2.0) / (window + (high - low))
+        depths = HOLE_WINDOW_POSITIONS[..., None] * window
+        above = high + depths
+        below = low - depths
+        goes_above = X.graph.constant(IS_ABOVE_HOLE[..., None])
+        moved = goes_above.choose(above, below)
+        side_weights = goes_above.choose(upper_share, 1.0 - upper_share) * 2.0
+        if in_earlier_hole is None:
+            in_earlier_hole = inside
+        else:
+            moved = in_earlier_hole.choose((upper_share > 0.5).choose(above, below), moved)
+            side_weights = in_earlier_hole.choose(1.0, side_weights)
+            in_earlier_hole |= inside
+        substitutes = (inside & (np.arange(n_columns) == column)).choose(moved, substitutes)
+        weights *= inside.choose(side_weights, 1.0)
+    return substitutes, weights
+
+
+def _logits(scores: Value, calibration: Calibration) -> Value:
+    """Return what calling the calibration does: a piecewise linear curve, lowered if rare."""
+    knots = calibration.knots
+    slopes = calibration.curve_slopes
     if len(slopes) == 1:
-        return (scores - knots[0]) * slopes[0] + logits[0]
-    piece = (scores.expand(2) > knots[1:-1]).astype(np.int64).sum(2)
-    return (scores - piece.pick(knots)) * piece.pick(slopes) + piece.pick(logits)
+        logits = (scores - knots[0]) * slopes[0] + calibration.logits[0]
+    else:
+        piece = (scores.expand(2) > knots[1:-1]).astype(np.int64).sum(2)
+        logits = (scores - piece.pick(knots)) * piece.pick(slopes) + piece.pick(calibration.logits)
+    rare_slopes = calibration.rare_class_slopes
+    if rare_slopes is None:
+        return logits
+    if len(rare_slopes) == 2:  # A positive score counts against the first class.
+        return logits + (scores > 0.0).choose(*rare_slopes) * scores
+    mean_score = scores.sum(1, keep=True) / float(len(rare_slopes))
+    return logits - (mean_score - scores).apply("Max", 0.0) * rare_slopes
 
 
-def _falls(scores: Value, drops: np.ndarray) -> Value:
-    if len(drops) == 2:
-        return (scores * -drops[1]).apply("Max", 0.0) - (scores * drops[0]).apply("Max", 0.0)
-    return (scores.sum(1, keep=True) / float(len(drops)) - scores).apply("Max", 0.0) * drops
-
-
-def _as_tensor(labels: np.ndarray) -> np.ndarray:
+def _exportable_labels(labels: np.ndarray) -> np.ndarray:
+    """Return numbers and booleans as they are, and any other labels as text."""
     return labels if labels.dtype.kind in "biuf" else labels.astype(str).astype(object)
 
 
-def _notes(model: Model) -> dict[str, str]:
-    """What a caller needs to know beside the graph, each as JSON."""
-    known = model.features.columns
-    names = input_names(known) or ()
-    notes = {
-        "classes": model.classes and _as_tensor(model.classes.labels).tolist(),
+def _metadata(model: Model) -> dict[str, str]:
+    """Return what a caller needs to know beside the graph, each entry as JSON."""
+    columns = model.columns
+    names = _input_names(columns)
+    facts = {
+        "classes": _exportable_labels(model.classes.labels).tolist() if model.classes else None,
         "targets": model.target_names,
         "exposure": model.exposure,
-        "offset": model.has_offset and (model.offset_column or "offset"),
-        "kinds": {name: known[index].kind for index, name in enumerate(names)},
-        "levels": {names[index]: list(own.levels) for index, own in known.categories.items()},
+        "offset": (model.offset_column or "offset") if model.has_offset else None,
+        "kinds": {name: columns[index].kind for index, name in enumerate(names)},
+        "levels": {
+            names[index]: list(category.levels) for index, category in columns.categories.items()
+        },
     }
-    return {key: json.dumps(value) for key, value in notes.items() if value}
+    return {key: json.dumps(value) for key, value in facts.items() if value}

@@ -1,4 +1,12 @@
-"""What a fitted model computes on a block of rows."""
+"""What a fitted model computes for a block of rows: predictions, intervals, H and leverages.
+
+*Scores* are the model's raw outputs, of shape (n_rows, n_outputs). `Output` turns them into
+predictions, labels or probabilities, and `Interval` puts bounds around predictions. The functions
+that take a block run in Dask tasks, and so take only the parts of the model that they need.
+
+A model with an *exposure* predicts rates. Its rows' weights are then their exposures, by which
+rates are multiplied to give counts.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,18 +32,27 @@ from daskelm._terms.dense.ridge.spectrum import Spectrum
 from daskelm._terms.dense.validation import INTERPOLATES, left_out
 from daskelm._terms.levels.outlook import Outlook
 
-_INPUT_ROWS = 2048  # whose inputs are held at once
+_MAX_BATCH_ROWS = 2048  # An interval holds the standardised inputs of so many rows at once.
 
 
 @dataclass(frozen=True)
 class Output:
-    """How scores become what the caller asked for: "scores", "labels" or "probabilities".
+    """Turns scores into what the caller asked for.
 
-    With a ``threshold``, the label is the second of two wherever its probability reaches that.
+    Attributes
+    ----------
+    kind
+        "scores", "probabilities" or "labels". For a regressor, "labels" means its predictions.
+    is_flat
+        Whether there is one value a row, to be returned as a 1-D array.
+    labels
+        A classifier's labels.
+    threshold
+        If this is set, the second of two labels is chosen wherever its probability reaches it.
     """
 
     kind: str
-    flat: bool
+    is_flat: bool
     labels: np.ndarray | None
     calibration: Calibration
     loss: Loss
@@ -48,82 +65,107 @@ class Output:
 
     def __call__(self, scores: Floats) -> np.ndarray:
         if self.kind == "probabilities":
-            return self._probabilities(scores)
+            return self.calibration.probabilities(scores)
         if self.kind == "labels" and self.labels is not None:
             if self.threshold is None:
                 return self.labels[best_class(scores)]
-            return self.labels[(self._probabilities(scores)[:, 1] >= self.threshold).astype(int)]
+            is_second = self.calibration.probabilities(scores)[:, 1] >= self.threshold
+            return self.labels[is_second.astype(int)]
         values = self.loss.inverse_link(scores) if self.kind == "labels" else scores
-        return values[:, 0] if self.flat else values
-
-    def _probabilities(self, scores: Floats) -> Floats:
-        return np.exp(self.calibration.log_probabilities(scores))
+        return values[:, 0] if self.is_flat else values
 
 
 @dataclass(frozen=True)
 class Interval:
-    """Bounds for the targets of rows, on a last axis: lower and upper, or at quantiles' levels."""
+    """Computes bounds for the targets of rows: a lower and an upper one, or several quantiles.
+
+    Attributes
+    ----------
+    band
+        How far the bounds lie from a prediction, as learned from validation residuals.
+    inputs
+        Standardises the rows for the band, if its width depends on their inputs.
+    is_flat
+        Whether there is a single target, whose axis is left out.
+    ends : array of shape (2, n_outputs)
+        The least and the greatest value that a target can have, if those are known.
+    outlook
+        For a forecast, says how errors grow with the distance ahead.
+    levels
+        The quantiles' levels. There are none if the bounds are a lower and an upper one.
+    """
 
     band: Band
-    inputs: Inputs | None  # where the band reads them
-    flat: bool
-    ends: Floats | None  # that no target goes beyond
+    inputs: Inputs | None
+    is_flat: bool
+    ends: Floats | None
     outlook: Outlook | None
-    levels: tuple[float, ...] = ()
+    levels: tuple[float, ...]
 
     @classmethod
     def of(cls, model: Model, coverage: float) -> "Interval":
-        return cls._with(model, _residuals(model, "intervals").band(coverage))
+        """Return the interval that should hold this share of the targets."""
+        return cls._from_band(model, _residuals(model, "intervals").band(coverage))
 
     @classmethod
     def at(cls, model: Model, quantiles: Any) -> "Interval":
+        """Return the bounds at the quantile levels that the user gave."""
         levels = checked_levels(quantiles)
-        band = quantile_band(_residuals(model, "quantiles"), levels)
-        return replace(cls._with(model, band), levels=levels)
+        return cls._from_band(model, quantile_band(_residuals(model, "quantiles"), levels), levels)
 
     @classmethod
     def asked(cls, model: Model, coverage: float | None, quantiles: Any) -> list["Interval"]:
-        """Those of the two that are wanted."""
-        found = [] if coverage is None else [cls.of(model, coverage)]
-        return found if quantiles is None else [*found, cls.at(model, quantiles)]
+        """Return the interval for ``coverage`` and that for ``quantiles``, each unless ``None``."""
+        intervals = [] if coverage is None else [cls.of(model, coverage)]
+        return intervals if quantiles is None else [*intervals, cls.at(model, quantiles)]
 
     @classmethod
-    def _with(cls, model: Model, band: Band) -> "Interval":
-        # With an exposure, those are the ends of rates, and bounds are for counts.
-        support = model.support
-        is_clipped = support is not None and support.target_ranges is not None
-        ends = support.hard_bounds if support and is_clipped and not model.exposure else None
-        ends = None if model.has_offset else ends  # those of the corrections
-        inputs = model.features.layer.inputs if band.size else None
+    def _from_band(cls, model: Model, band: Band, levels: tuple[float, ...] = ()) -> "Interval":
+        """Return the interval with this band, and with the parts of the model that it needs."""
+        # With an exposure the support is that of the rates, and with an offset that of what the
+        # model adds to it. Neither bounds the targets themselves.
+        support = None if model.exposure or model.has_offset else model.support
         return cls(
-            band, inputs, _is_flat(model), ends, model.outlook and replace(model.outlook, live=None)
+            band=band,
+            inputs=model.features.layer.inputs if band.residuals.error_scale else None,
+            is_flat=_is_flat(model),
+            ends=support.hard_bounds if support and support.target_ranges is not None else None,
+            # The table of the series to forecast may be large, and is not needed here.
+            outlook=replace(model.outlook, live=None) if model.outlook else None,
+            levels=levels,
         )
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The name of each bound as a column of a table."""
         return tuple(f"q{level}" for level in self.levels) or ("lower", "upper")
 
     def by_name(self, X: Matrix, predictions: Floats) -> dict[str, Floats]:
-        bounds = self(X, predictions.reshape(len(predictions), -1))
-        return dict(zip(self.names, np.moveaxis(bounds, -1, 0), strict=True))
+        """Return each bound under its name, with the shape of the predictions."""
+        return dict(zip(self.names, np.moveaxis(self(X, predictions), -1, 0), strict=True))
 
-    def __call__(self, X: Matrix, means: Floats) -> Floats:
-        bounds = np.empty((*means.shape, len(self.names)))
-        for run in spans(len(means), _INPUT_ROWS):
-            Z = self.inputs(X[run]) if self.inputs else None
-            widening = self.outlook.widening(X[run], means[run]) if self.outlook else None
-            bounds[run] = self.band(means[run], Z, widening)
+    def __call__(self, X: Matrix, predictions: Floats) -> Floats:
+        """Return bounds of shape (n_rows, n_outputs, n_bounds), or (n_rows, n_bounds) if flat."""
+        if predictions.ndim == 1:
+            predictions = predictions[:, None]
+        bounds = np.empty((*predictions.shape, len(self.names)))
+        for batch in spans(len(predictions), _MAX_BATCH_ROWS):
+            rows = X[batch]
+            Z = self.inputs(rows) if self.inputs else None
+            widening = self.outlook.widening(rows, predictions[batch]) if self.outlook else None
+            bounds[batch] = self.band(predictions[batch], Z, widening)
         if self.ends is not None:
             bounds = bounds.clip(*self.ends[..., None])
-        return bounds[:, 0] if self.flat else bounds
+        return bounds[:, 0] if self.is_flat else bounds
 
 
-def _residuals(model: Model, what: str) -> Residuals:
+def _residuals(model: Model, wanted: str) -> Residuals:
+    """Return the model's validation residuals, or say why it cannot give what is ``wanted``."""
     if model.classes:
-        raise UserError(f"{what.capitalize()} need a regressor, and this model is a classifier.")
+        raise UserError(f"{wanted.capitalize()} need a regressor, and this model is a classifier.")
     if model.residuals is None:
         raise UserError(
-            f"This model has no held-out residuals, so it gives no {what}: it comes from an "
+            f"This model has no held-out residuals, so it gives no {wanted}: it comes from an "
             "earlier release, or its fit sampled or held out no rows.",
             "Train it again, with `alpha='auto'` and a layer of its own.",
         )
@@ -135,7 +177,7 @@ def _is_flat(model: Model) -> bool:
 
 
 def on_count_scale(model: Model, rows: Block, scores: Floats) -> tuple[Block, Floats]:
-    """Rows and predictions; counts in place of rates, if the rows' weights are exposures."""
+    """Return the rows and their predictions, as unweighted counts if the model has an exposure."""
     means = model.loss.inverse_link(scores)
     if model.exposure is None:
         return rows, means
@@ -144,6 +186,7 @@ def on_count_scale(model: Model, rows: Block, scores: Floats) -> tuple[Block, Fl
 
 
 def transform(block: Block, layer: Layer, sparse: bool) -> Matrix:
+    """Return H, the hidden layer's outputs, as a NumPy array or a ``sparse`` one."""
     if not sparse:
         return layer(block.X).toarray()
     H = layer(block.X, sparse=True)
@@ -151,19 +194,24 @@ def transform(block: Block, layer: Layer, sparse: bool) -> Matrix:
 
 
 def predict(block: Block, predictor: Predictor, output: Output, n_trained: int) -> np.ndarray:
-    """Weights, if the block has any, are exposures."""
+    """Return the block's outputs, multiplied by its exposures if it has weights.
+
+    This warns if the rows are unlike the ``n_trained`` rows that the model has learned.
+    """
     check_for_drift(block.X, predictor.inputs.columns, n_trained)
-    results = output(with_offsets(predictor(block.X), block))
-    return results if block.sample_weight is None else (results.T * block.weights).T
+    outputs = output(with_offsets(predictor(block.X), block))
+    return outputs if block.sample_weight is None else (outputs.T * block.weights).T
 
 
 def predict_interval(
     block: Block, predictor: Predictor, output: Output, n_trained: int, interval: Interval
 ) -> Floats:
-    return interval(block.X, predict(block, predictor, output, n_trained).reshape(len(block), -1))
+    """Return the bounds around what `predict` gives."""
+    return interval(block.X, predict(block, predictor, output, n_trained))
 
 
 def leverage(block: Block, layer: Layer, spectrum: Spectrum, alpha: float) -> Floats:
+    """Return each row's diagonal entry of the hat matrix of ridge with this penalty."""
     weights = block.weights
     batches = layer.batches(block.X, layer.batch_rows(block.X, block.batch_bytes), sparse=True)
     return np.concatenate([spectrum.leverage(H, weights[span], alpha) for span, H, _ in batches])
@@ -177,11 +225,13 @@ def loo_predict(
     predictor: Predictor,
     output: Output,
 ) -> np.ndarray:
-    pull = leverage(block, layer, spectrum, alpha)
-    if len(bad := np.flatnonzero(1 - pull < INTERPOLATES)):
+    """Return what ridge would predict for each training row if it were fitted without that row."""
+    leverages = leverage(block, layer, spectrum, alpha)
+    if len(bad := np.flatnonzero(1 - leverages < INTERPOLATES)):
         raise UserError(
             f"The leverage of {block.place(bad[0])} is 1 or more: either the model was not fitted "
             "on this row with this weight, or it interpolates the row and needs a larger alpha."
         )
-    Y = block.y - with_offsets(np.zeros((1, 1)), block)
-    return output(with_offsets(predictor.limited(left_out(Y, predictor(block.X), pull)), block))
+    Y = block.y if block.offset is None else block.y - block.offset[:, None]
+    scores = predictor.limited(left_out(Y, predictor(block.X), leverages))
+    return output(with_offsets(scores, block))

@@ -101,6 +101,7 @@ class Support:
         return replace(support, target_ranges=ranges, hard_bounds=bounds)
 
     def __add__(self, other: "Support") -> "Support":
+        """Return the support of both sets of rows, which has only the holes that they share."""
         ranges = bounds = None
         if self.target_ranges is not None and other.target_ranges is not None:
             ranges = column_ranges(self.target_ranges, other.target_ranges)
@@ -115,6 +116,14 @@ class Support:
             hard_bounds=bounds,
             holes=tuple(hole for hole in self.holes if hole in other.holes),
         )
+
+    def with_room_for_trend(self, Y: Floats) -> "Support":
+        """Return the support that lets predictions go beyond these targets by their range."""
+        if self.target_ranges is None:
+            return self
+        ranges = column_ranges(Y)
+        room = _widened(ranges, 1, self.hard_bounds).clip(*_bounds_by_sign(ranges))
+        return replace(self, target_ranges=column_ranges(self.target_ranges, room))
 
     @cached_property
     def unsupported(self) -> tuple[Ints, Floats, Floats]:
@@ -178,7 +187,7 @@ class Support:
         """The lowest and highest score that each output may have, if scores are clipped."""
         if self.target_ranges is None:
             return None
-        limits = widened(self.target_ranges, _TARGET_MARGIN, self.hard_bounds)
+        limits = _widened(self.target_ranges, _TARGET_MARGIN, self.hard_bounds)
         if self.log_link:
             # Errors are relative here, so a margin that reaches zero would be no limit at all.
             limits[0] = np.maximum(limits[0], self.target_ranges[0] / 2)
@@ -218,7 +227,7 @@ def support_of(
     ranges = _rounded(ranges, keep=is_hard)
     bounds = np.where(is_hard, ranges, _bounds_by_sign(ranges))
     if follows_trend or any(columns.trends.values()):
-        ranges = widened(ranges, 1, bounds)
+        ranges = _widened(ranges, 1, bounds)
     return replace(support, target_ranges=ranges, hard_bounds=bounds, log_link=loss.positive)
 
 
@@ -228,7 +237,7 @@ def column_ranges(*matrices: Matrix) -> Floats:
     return np.array([np.fmin.reduce(values), np.fmax.reduce(values)], float)
 
 
-def widened(ranges: Floats, share: float, hard_bounds: Matrix) -> Floats:
+def _widened(ranges: Floats, share: float, hard_bounds: Matrix) -> Floats:
     """Move each end outwards by this share of its range's width, but not beyond a hard bound."""
     return (ranges + np.outer([-share, share], ranges[1] - ranges[0])).clip(*hard_bounds)
 

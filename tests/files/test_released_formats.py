@@ -1,4 +1,4 @@
-"""What a release stored opens in this version, and behaves as it did."""
+"""The files that earlier releases stored open in this version, and behave as they did."""
 
 import json
 import shutil
@@ -26,11 +26,22 @@ RELEASED = 1, 2, 3
 @pytest.mark.parametrize(("version", "name"), [(n, name) for n in RELEASED for name in examples(n)])
 def test_a_model_predicts_merges_and_updates_as_it_did(version, name):
     _, inputs, targets = examples(version)[name]
-    found = behaviour(load(FOLDER / f"{version}-{name}.elm"), inputs, targets, version)
-    tolerance = 1e-3 if name == "rbf" else 1e-6  # float32
+    actual = behaviour(load(FOLDER / f"{version}-{name}.elm"), inputs, targets, version)
+    tolerance = 1e-3 if name == "rbf" else 1e-6  # That example is in float32.
     for stage, outputs in recorded(version, name).items():
         for method, values in outputs.items():
-            np.testing.assert_allclose(found[stage][method], values, atol=tolerance, err_msg=stage)
+            np.testing.assert_allclose(actual[stage][method], values, atol=tolerance, err_msg=stage)
+
+
+def test_a_format_2_model_gains_no_hard_bounds_or_rounding(tmp_path):
+    for name in "boxes", "tweedie":
+        load(FOLDER / f"2-{name}.elm").save(tmp_path / name)
+    # All targets of the first lay between 0 and 1, which today would make zero a hard bound.
+    support = load(tmp_path / "boxes")._model.support
+    assert support.score_limits.tolist() == [[-0.25], [1.25]]
+    assert np.isinf((support + support.of_new_rows(X, np.full((1, 1), 0.5))).hard_bounds).all()
+    residuals = load(tmp_path / "tweedie")._model.residuals
+    assert not (residuals.is_whole.any() or residuals.keeps_zeros.any())
 
 
 @pytest.mark.parametrize("name", ["gram", "qr", "rows", "adaptive"])
@@ -73,8 +84,10 @@ def test_a_format_1_checkpoint_gives_the_right_model_and_says_what_it_redoes(tmp
         fit_checkpointed(folder, n_neurons=5)
     for _ in range(2):
         np.testing.assert_allclose(fit_checkpointed(folder).coef_, fit_checkpointed(None).coef_)
-    said = [str(own.message) for own in recwarn if own.category is not DependenceWarning]
-    assert ["passes are redone" in message for message in said] == [True]
+    messages = [
+        str(warning.message) for warning in recwarn if warning.category is not DependenceWarning
+    ]
+    assert ["passes are redone" in message for message in messages] == [True]
 
 
 @pytest.mark.parametrize("version", RELEASED[1:])
@@ -83,16 +96,16 @@ def test_a_later_checkpoint_is_resumed(tmp_path, version):
     # Another CPU may round its way to another leave-one-out pass, but not to another summary.
     summary = folder / "pass-00002-summarise.npz"
     written = summary.stat().st_mtime_ns
-    found, expected = fit_checkpointed(folder).coef_, fit_checkpointed(None).coef_
-    np.testing.assert_allclose(found, expected, atol=1e-8)
+    resumed = fit_checkpointed(folder).coef_
+    np.testing.assert_allclose(resumed, fit_checkpointed(None).coef_, atol=1e-8)
     assert summary.stat().st_mtime_ns == written
 
 
 @pytest.mark.parametrize("version", RELEASED[1:])
 def test_a_checkpoint_with_tiles_gives_the_right_model(tmp_path, version):
     folder = shutil.copytree(FOLDER / f"{version}-tile-checkpoint", tmp_path / "checkpoint")
-    found = fit_checkpointed_tiles(folder).predict(X[:13])
-    np.testing.assert_allclose(found, fit_checkpointed_tiles(None).predict(X[:13]), atol=1e-8)
+    resumed = fit_checkpointed_tiles(folder).predict(X[:13])
+    np.testing.assert_allclose(resumed, fit_checkpointed_tiles(None).predict(X[:13]), atol=1e-8)
 
 
 def test_words_have_the_hashes_by_which_released_models_know_their_rows():

@@ -1,4 +1,4 @@
-"""Permutation importance, effects, and the report that shows them."""
+"""Permutation importance, partial dependence, and the report that shows them."""
 
 import json
 import re
@@ -22,21 +22,23 @@ def test_a_random_column_of_many_levels_ranks_last(cli):
     x, z, noise = rng.normal(size=(3, 4000))
     table = pd.DataFrame({"id": rng.integers(100, size=4000), "x": x, "z": z})
     table.assign(target=x + 0.5 * z + noise).to_parquet("t.parquet")
-    shown = cli("train", "t.parquet", "--categorical", "id", "--neurons", 200, "-o", "m.elm").stdout
-    assert re.search(r"Importance +x \d\d%, z \d\d%, id [01]%", shown)
+    summary = cli(
+        "train", "t.parquet", "--categorical", "id", "--neurons", 200, "-o", "m.elm"
+    ).stdout
+    assert re.search(r"Importance +x \d\d%, z \d\d%, id [01]%", summary)
     shares = json.loads(cli("info", "m.elm", "--json").stdout)["importance"]
     assert shares == pytest.approx({"x": 0.8, "z": 0.2, "id": 0}, abs=0.05)
 
 
 @pytest.mark.parametrize("container", [np.asarray, sp.csr_array])
-def test_on_new_rows_it_is_what_scikit_learn_finds(container):
+def test_on_new_rows_importance_and_effects_match_scikit_learn(container):
     X, y = regression(6000, 4)
     model = ELMRegressor(80, random_state=0).fit(X[:2000], y[:2000])
     X, y = X[2000:], y[2000:]
-    found = explain(model._model, Block(container(X), y[:, None]), model.predict(X)[:, None])
+    explanation = explain(model._model, Block(container(X), y[:, None]), model.predict(X)[:, None])
     rises = permutation_importance(model, X, y, n_repeats=3, random_state=0).importances_mean
-    assert found.importance == pytest.approx(dict(enumerate(rises / rises.sum())), abs=0.03)
-    effect = next(effect for effect in found.effects if effect.column == 0)
+    assert explanation.importance == pytest.approx(dict(enumerate(rises / rises.sum())), abs=0.03)
+    effect = next(effect for effect in explanation.effects if effect.column == 0)
     expected = partial_dependence(model, X[:200], [0], grid_resolution=50, percentiles=(0, 1))
     means = np.interp(effect.values, expected["grid_values"][0], expected["average"][0])
     np.testing.assert_allclose(effect.means, means, atol=0.02)
@@ -55,7 +57,7 @@ def test_one_outlier_does_not_squash_a_chart():
     ],
 )
 def test_the_report_has_its_charts_with_or_without_data(target, always, with_data, cli):
-    def titles(*flags):
+    def chart_titles(*flags):
         cli("report", "m.elm", "-o", "page.html", *flags)
         page = Path("page.html").read_text()
         assert page.index("Constant") < page.index("<img")
@@ -64,5 +66,5 @@ def test_the_report_has_its_charts_with_or_without_data(target, always, with_dat
     sales().to_parquet("t.parquet")
     cli("train", "t.parquet", "--target", target, "--neurons", 9, "-o", "m.elm")
     always = always | {"Residuals over time", "Permutation importance", "Effect of area"}
-    assert titles() >= always
-    assert titles("--data", "t.parquet") >= always | with_data
+    assert chart_titles() >= always
+    assert chart_titles("--data", "t.parquet") >= always | with_data

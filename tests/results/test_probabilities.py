@@ -1,4 +1,4 @@
-"""Probabilities from squared loss."""
+"""The calibration that turns the scores of squared loss into probabilities."""
 
 import numpy as np
 import pandas as pd
@@ -14,12 +14,12 @@ from tests.helpers import classification, frozen
 def test_a_rare_class_gets_its_rate():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(60_000, 3))
-    chances = expit(1.5 * X[:, 0] - 5.7)  # 1% on average
-    model = ELMClassifier(20, random_state=0).fit(X, rng.random(60_000) < chances)
-    found = model.predict_proba(X)[:, 1]
-    riskiest = found > np.quantile(found, 0.95)
-    assert found[riskiest].mean() == pytest.approx(chances[riskiest].mean(), rel=0.2)
-    assert found.mean() == pytest.approx(chances.mean(), rel=0.1)
+    true = expit(1.5 * X[:, 0] - 5.7)  # 1% on average
+    model = ELMClassifier(20, random_state=0).fit(X, rng.random(60_000) < true)
+    predicted = model.predict_proba(X)[:, 1]
+    riskiest = predicted > np.quantile(predicted, 0.95)
+    assert predicted[riskiest].mean() == pytest.approx(true[riskiest].mean(), rel=0.2)
+    assert predicted.mean() == pytest.approx(true.mean(), rel=0.1)
 
 
 def test_a_known_curve_is_recovered():
@@ -27,8 +27,8 @@ def test_a_known_curve_is_recovered():
     scores = rng.uniform(-1, 1, (30_000, 1))
     logits = np.where(scores > 0, 1, 4) * scores
     Y = np.where(rng.random(scores.shape) < expit(logits), 1.0, -1.0)
-    found = Calibration.fit(scores, Y, np.ones(len(Y)), len(Y))
-    assert np.abs(expit(found(scores)) - expit(logits)).mean() < 0.025
+    calibration = Calibration.fit(scores, Y, np.ones(len(Y)))
+    assert np.abs(expit(calibration(scores)) - expit(logits)).mean() < 0.025
 
 
 @pytest.mark.parametrize("classes", [2, 5])
@@ -43,8 +43,8 @@ def test_the_likeliest_class_is_the_predicted_one(classes, class_weight):
 @pytest.mark.parametrize("scores", [[-1, 1], [0, 0], [0.3, -0.3]], ids=str)
 def test_separable_flat_or_backward_scores_give_a_finite_rising_map(scores):
     Y = np.repeat([[-1.0], [1.0]], 100, axis=0)
-    found = Calibration.fit(np.repeat(scores, 100)[:, None] * 1.0, Y, np.ones(200), 200)
-    logits = found(np.array([-1.0, 0.0, 1.0]))
+    calibration = Calibration.fit(np.repeat(scores, 100)[:, None] * 1.0, Y, np.ones(200))
+    logits = calibration(np.array([-1.0, 0.0, 1.0]))
     assert -20 < logits[0] < logits[1] == pytest.approx(0) and 0 < logits[2] < 20
 
 
@@ -52,7 +52,8 @@ def test_separable_flat_or_backward_scores_give_a_finite_rising_map(scores):
 def test_updates_and_merges_stay_near_one_fit(order):
     X, y = classification(6000, classes=4)
     rows = np.argsort(y[:3000], kind="stable") if order == "by class" else np.arange(3000)
-    layer, shards = frozen(X, 60), np.split(rows, 3)
+    layer = frozen(X, 60)
+    shards = np.split(rows, 3)
     whole = ELMClassifier(layer).fit(X[:3000], y[:3000])
     first, *others = (ELMClassifier(layer).fit(X[shard], y[shard]) for shard in shards)
     merged = first.merge(*others)
@@ -62,11 +63,10 @@ def test_updates_and_merges_stay_near_one_fit(order):
     assert max(losses) < (1.05 if order == "random" else 1.2) * losses[0]
 
 
-def test_threshold(cli):
+def test_the_threshold_flag_decides_between_two_classes(cli):
     X, y = classification(classes=2)
-    pd.DataFrame(X, columns=list("abcde")).assign(target=y, kind=classification()[1]).to_csv(
-        "t.csv"
-    )
+    table = pd.DataFrame(X, columns=list("abcde")).assign(target=y, kind=classification()[1])
+    table.to_csv("t.csv")
     cli("train", "t.csv", "--features", "a,b,c", "--neurons", 20, "-o", "m.elm")
     predict = "predict", "m.elm", "t.csv", "-o", "out.csv", "--threshold"
     cli(*predict, 0.2, "--probabilities")

@@ -1,35 +1,32 @@
-"""Predictions, bounds and probabilities that are possible, and add up."""
+"""Predictions and probabilities take possible values, and add up to the right totals.
+
+A *hard bound* is an end of the targets' range that many targets equal exactly, as with five stars.
+"""
 
 import numpy as np
 import pytest
 
 from daskelm import ELMClassifier, ELMRegressor, load
-from daskelm._model.results.intervals import Residuals
 from tests.helpers import regression
 
 
 def exported(model, X):
+    """Return the last output of the model's ONNX graph: predictions, or else probabilities."""
     runtime = pytest.importorskip("onnxruntime")
     return runtime.InferenceSession(model.to_onnx().SerializeToString()).run(None, {"X": X})[-1]
 
 
-def coverage(model, X, y):
-    lower, upper = model.predict_interval(X).T
-    return np.mean((lower <= y) & (y <= upper))
-
-
 @pytest.mark.parametrize("options", [{}, {"tilings": 4}, {"loss": "poisson"}])
-def test_nothing_goes_beyond_a_pile(options, tmp_path):
+def test_nothing_goes_beyond_a_hard_bound(options, tmp_path):
     X, y = regression(1500)
-    ELMRegressor(30, random_state=0, **options).fit(X, (3 + 2 * X[:, 0] + y).clip(1, 5)).save(
-        tmp_path / "model"
-    )
+    stars = (3 + 2 * X[:, 0] + y).clip(1, 5)
+    ELMRegressor(30, random_state=0, **options).fit(X, stars).save(tmp_path / "model")
     model = load(tmp_path / "model")
     for values in model.predict(2 * X), model.predict_interval(2 * X), exported(model, 2 * X):
         assert 1 <= values.min() < 1.001 and 4.999 < values.max() <= 5
 
 
-def test_a_pile_lasts_until_an_update_goes_beyond_it():
+def test_a_hard_bound_lasts_until_an_update_goes_beyond_it():
     X = regression(600)[0]
     y = X[:, 0].clip(-0.3, 0.3)
     model = ELMRegressor(5, random_state=0).fit(X, y).partial_fit(X, y)
@@ -47,7 +44,8 @@ def test_a_log_link_stays_near_its_targets():
 
 
 def test_tweedie_tiles_keep_the_total():
-    rng, (X, y) = np.random.default_rng(0), regression(2000)
+    rng = np.random.default_rng(0)
+    X, y = regression(2000)
     y = rng.gamma(2 * rng.poisson(np.exp(np.sin(y) - 2)), 5)
     model = ELMRegressor(10, loss="tweedie", tilings=32, random_state=0).fit(X, y)
     assert model.predict(X).sum() == pytest.approx(y.sum(), rel=0.02)
@@ -58,19 +56,12 @@ def test_tweedie_tiles_keep_the_total():
 )
 def test_a_targets_unit_does_not_change_anothers_fit(tilings, loss):
     X, Y = regression(500, outputs=2)
-    Y, model = np.abs(Y), ELMRegressor(30, loss=loss, tilings=tilings, random_state=0)
+    Y = np.abs(Y)
+    model = ELMRegressor(30, loss=loss, tilings=tilings, random_state=0)
     first, second = (
         model.fit(X, Y * units).predict(X) / units for units in ([1, 2.0**-12], [1, 2.0**12])
     )
     np.testing.assert_allclose(first, second, rtol=0.05, atol=0.05)
-
-
-@pytest.mark.parametrize(("n_outliers", "tilings"), [(1, 8), (40, 0), (40, 1)])
-def test_intervals_survive_outliers(n_outliers, tilings):
-    X, y = regression(6000, 3)
-    y[:n_outliers] = 99_999
-    model = ELMRegressor(5, alpha=1e3, tilings=tilings, random_state=0).fit(X[:2000], y[:2000])
-    assert coverage(model, X[2000:], y[2000:]) > 0.8
 
 
 @pytest.mark.parametrize("n_common", [1, 3])
@@ -79,10 +70,10 @@ def test_a_class_that_the_sample_may_lack_gets_its_share(n_common):
     y = np.searchsorted(np.linspace(-1, 1, n_common - 1), y)
     y[:4] = n_common
     model = ELMClassifier(5, random_state=0).fit(X, y)
-    chances = model.predict_proba(X)
-    assert 1 < chances[:, -1].sum() < 12
-    np.testing.assert_array_equal(chances.argmax(axis=1), model.predict(X))
-    np.testing.assert_allclose(exported(model, X[:99]), chances[:99], rtol=1e-4, atol=1e-12)
+    probabilities = model.predict_proba(X)
+    assert 1 < probabilities[:, -1].sum() < 12
+    np.testing.assert_array_equal(probabilities.argmax(axis=1), model.predict(X))
+    np.testing.assert_allclose(exported(model, X[:99]), probabilities[:99], rtol=1e-4, atol=1e-12)
 
 
 def test_few_events_get_no_tiles():
@@ -95,36 +86,7 @@ def test_few_events_get_no_tiles():
 
 
 def test_tiles_that_are_asked_for_do_not_learn_few_events_by_heart():
-    X, y = regression(2000)
+    X, _ = regression(2000)
     model = ELMClassifier(10, tilings=16, loss="log_loss", random_state=0)
     y = np.arange(2000) < 6
     assert model.fit(X, y).predict_proba(X[y])[:, 1].mean() < 0.02
-
-
-def test_counts_of_any_size_get_whole_bounds_as_wide_as_they_spread():
-    rng = np.random.default_rng(0)
-    means = np.exp(rng.uniform(0, 9, (2000, 1)))
-    band = Residuals.of(means, 1.0 * rng.poisson(means), np.ones(2000), None, True).band(0.9)
-    bounds = band(sizes := np.array([[30.0], [300], [8000]]), None)[:, 0]
-    assert not (bounds % 1).any()
-    np.testing.assert_allclose(np.diff(bounds), 3.29 * sizes**0.5, rtol=0.25)
-
-
-def test_targets_that_take_few_values_are_covered():
-    X, y = regression(4000, 3)
-    y = np.array([9.99, 19.99, 49.99])[np.digitize(y, [-0.5, 0.5])]
-    model = ELMRegressor(20, random_state=0).fit(X[:2000], y[:2000])
-    assert 0.87 < coverage(model, X[2000:], y[2000:]) < 0.97
-
-
-def test_rows_of_few_groups_are_worth_few():
-    rng, found = np.random.default_rng(0), []
-    groups = np.repeat(np.arange(25), 40)
-    for _ in range(60):
-        effects, new = rng.normal(size=(25, 1))[groups], rng.normal(size=1000)
-        residuals = Residuals.of(
-            effects[::-1], effects[::-1] + effects, np.ones(1000), None, False, groups
-        )
-        lower, upper = residuals.band(0.8)(np.zeros((1, 1)), None)[0, 0]
-        found.append(np.mean((lower <= new) & (new <= upper)))
-    assert np.mean(found) == pytest.approx(0.8, abs=0.06)

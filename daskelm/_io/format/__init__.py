@@ -1,1 +1,1 @@
-"""The file formats, apart from the classes that they are read into."""
+"""How models and checkpoints are stored, kept apart from the classes that they are read into."""

@@ -1,6 +1,11 @@
-"""A document in one npz file: written whole or not at all, and read without pickle.
+"""Store objects in one NumPy ``.npz`` archive, without pickle.
 
-A document is what JSON can hold, with NumPy arrays among its leaves.
+There are two steps. A `Schema` converts objects to a *document*: a tree of what JSON can hold, with
+NumPy arrays among its leaves. A tuple becomes a list, and any other object a dict whose "type" is
+its *tag*. Then `write` stores each array as an entry of the archive, and the rest of the document
+as JSON in the entry "metadata". `read` and the schema reverse these steps.
+
+A file is written whole or not at all. Reading builds only the classes that the schema names.
 """
 
 import errno
@@ -15,18 +20,103 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import numpy as np
+import pandas as pd
+import scipy.sparse as sp
 
+from daskelm._data.records import Record
 from daskelm._data.storage.locations import Location, naming_errors
 from daskelm._data.storage.staging import staged_file
 from daskelm._errors import UserError
 
 Document: TypeAlias = Any
-_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError, RuntimeError
+
+# What reading a damaged file may raise.
+_DAMAGE_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    LookupError,
+    TypeError,
+    ValueError,
+    RuntimeError,
+    OSError,
+    # NumPy parses an array's header as Python.
+    tokenize.TokenError,
+    SyntaxError,
+)
+
+
+class Schema:
+    """The classes that one kind of file may hold, each with the `Record` of how it is stored."""
+
+    def __init__(self, *records: Record) -> None:
+        self._by_tag = {record.tag: record for record in records}
+        self._by_class = {record.kind: record for record in records}
+
+    def to_document(self, value: Any) -> Document:
+        """Return the document of a value, which may be nested. A subclass is stored as its base."""
+        convert = self.to_document
+        if isinstance(value, np.generic):
+            value = value.item()
+        if value is None or isinstance(value, str | int | float):
+            return value
+        for kind in type(value).__mro__:
+            if record := self._by_class.get(kind):
+                content = {key: convert(getattr(value, name)) for key, name in record.keys.items()}
+                return {"type": record.tag, **content}
+        match value:
+            case np.ndarray() if value.dtype.kind in "OT":  # NumPy would pickle objects and text.
+                return {"type": "objects", "items": convert(tuple(value.tolist()))}
+            case np.ndarray():
+                return value
+            case pd.DataFrame():
+                buffer = io.BytesIO()
+                value.to_feather(buffer)
+                return {"type": "frame", "feather": np.frombuffer(buffer.getvalue(), np.uint8)}
+            case _ if sp.issparse(value):
+                csr = value.tocsr()
+                arrays = {"data": csr.data, "indices": csr.indices, "indptr": csr.indptr}
+                return {"type": "csr", "shape": convert(csr.shape), **arrays}
+            case dict():
+                return {"type": "mapping", "items": convert(tuple(value.items()))}
+            case list() | range():
+                return {"type": "list", "items": convert(tuple(value))}
+            case tuple():
+                return list(map(convert, value))
+        raise UserError(f"Cannot save {value!r}: only text, numbers and booleans can be stored.")
+
+    def from_document(self, node: Document) -> Any:
+        """Return the value that a document stands for."""
+        convert = self.from_document
+        match node:
+            case list():
+                return tuple(map(convert, node))
+            case {"type": "list", "items": items}:
+                return list(convert(items))
+            case {"type": "mapping", "items": items}:
+                return dict(convert(items))
+            case {"type": "objects", "items": items}:
+                return np.array(convert(items), dtype=object)
+            case {"type": "frame", "feather": content}:
+                return pd.read_feather(io.BytesIO(content.tobytes()))
+            case {"type": "csr", "data": data, "indices": indices, "indptr": indptr}:
+                matrix = sp.csr_array((data, indices, indptr), shape=tuple(node["shape"]))
+                matrix.check_format(full_check=True)  # A bad index could crash the process.
+                return matrix
+            case {"type": tag}:
+                record = self._by_tag[tag]
+                build = record.build or record.kind
+                try:
+                    return build(**{name: convert(node[key]) for key, name in record.keys.items()})
+                except (AttributeError, ArithmeticError) as error:
+                    raise ValueError(f"The parts of {tag!r} do not fit together.") from error
+        return node
 
 
 def write(path: Location, kind: str, version: int, document: Document) -> None:
+    """Write a document as a file of this ``kind``, such as "model", and version of the format."""
     arrays: dict[str, Any] = {}
-    content = _detach(document, arrays, "content")
+    content = _detach_arrays(document, arrays, "content")
     header = {"format": f"daskelm {kind}", "version": version, "content": content}
     arrays["metadata"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
     with staged_file(path) as file:
@@ -34,58 +124,65 @@ def write(path: Location, kind: str, version: int, document: Document) -> None:
 
 
 def read(
-    path: Location, kind: str, newest: int, skip: Collection[str] = ()
+    path: Location, kind: str, max_version: int, skip: Collection[str] = ()
 ) -> tuple[int, Document]:
-    """The file's version and document, in which the keys in ``skip`` are left unread, as None."""
-    with _opened(path) as file, damage_named(path, kind):
+    """Return a file's version and its document, with ``None`` under any key in ``skip``."""
+    with _open(path) as file, reporting_damage(path, kind):
         arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
         header = json.loads(arrays["metadata"].tobytes())
         if header["format"] != f"daskelm {kind}":
             raise KeyError(header["format"])
-        if header["version"] <= newest:
-            return header["version"], _attach(header["content"], arrays, skip)
+        if header["version"] <= max_version:
+            return header["version"], _attach_arrays(header["content"], arrays, skip)
     raise UserError(
         f"{path} is in {kind} format {header['version']}, and this daskelm reads formats up to "
-        f"{newest}. Upgrade daskelm."
+        f"{max_version}. Upgrade daskelm."
     )
 
 
-def _opened(path: Location) -> IO[bytes]:
-    if isinstance(path, Path):
-        return path.open("rb")
-    with naming_errors(path):  # in one request, so that a failing store is not taken for damage
-        return io.BytesIO(path.fs.cat_file(path.path))
-
-
 @contextmanager
-def damage_named(path: Location, kind: str) -> Iterator[None]:
+def reporting_damage(path: Location, kind: str) -> Iterator[None]:
     """Blame the file for content that makes no sense, but not for a disk that fails."""
     try:
         yield
-    except (*_DAMAGE, tokenize.TokenError, SyntaxError, OSError) as error:  # of an array's header
-        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # a seek to a bad offset
+    except _DAMAGE_ERRORS as error:
+        # Of the system's errors, only a seek to an invalid offset is the file's fault.
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:
             raise
         raise UserError(f"{path} is damaged, or is not a daskelm {kind}.") from error
 
 
-def _detach(node: Document, arrays: dict[str, Any], name: str) -> Any:
-    """Move each array to ``arrays``, under the name of its place in the document."""
-    if isinstance(node, np.ndarray):
-        arrays[name] = node
-        return {"array": name}
-    if isinstance(node, dict):
-        return {key: _detach(item, arrays, f"{name}.{key}") for key, item in node.items()}
-    if isinstance(node, list):
-        return [_detach(item, arrays, f"{name}.{index}") for index, item in enumerate(node)]
+def _open(path: Location) -> IO[bytes]:
+    if isinstance(path, Path):
+        return path.open("rb")
+    # A remote file is fetched in one request, so that a failing store is not taken for damage.
+    with naming_errors(path):
+        return io.BytesIO(path.fs.cat_file(path.path))
+
+
+def _detach_arrays(node: Document, arrays: dict[str, Any], name: str) -> Any:
+    """Return the document as JSON, having moved each array to ``arrays`` under its dotted path."""
+    match node:
+        case np.ndarray():
+            arrays[name] = node
+            return {"array": name}
+        case dict():
+            return {key: _detach_arrays(node[key], arrays, f"{name}.{key}") for key in node}
+        case list():
+            return [_detach_arrays(child, arrays, f"{name}.{i}") for i, child in enumerate(node)]
     return node
 
 
-def _attach(node: Any, arrays: Mapping[str, np.ndarray], skip: Collection[str]) -> Document:
+def _attach_arrays(node: Any, arrays: Mapping[str, np.ndarray], skip: Collection[str]) -> Document:
+    """Return the document with its arrays read back into their places."""
     match node:
         case {"array": name}:
             return arrays[name]
         case dict():
-            return {k: None if k in skip else _attach(v, arrays, skip) for k, v in node.items()}
+            return {
+                key: None if key in skip else _attach_arrays(child, arrays, skip)
+                for key, child in node.items()
+            }
         case list():
-            return [_attach(item, arrays, skip) for item in node]
+            return [_attach_arrays(child, arrays, skip) for child in node]
     return node

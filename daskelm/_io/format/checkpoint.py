@@ -1,4 +1,12 @@
-"""Checkpoints: a journal that keeps each pass's running sum in a folder."""
+"""Checkpoints, from which an interrupted fit can resume.
+
+A fit is a fixed sequence of *passes*, each of which adds up a result over all blocks of rows. It
+reports them to a *journal*. A checkpoint is a journal that saves each pass's running sum as a file
+in a folder. To resume, the fit runs again from its start, and takes the saved sums from there.
+
+The folder's *manifest* holds the fit's random seed, and describes the *job*: its settings, and
+fingerprints of its data. Any other job is refused, since the sums would be wrong for it.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -8,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from daskelm._data.codes.identifiers import Counts
+from daskelm._data.columns.calendar import TimeSummary
 from daskelm._data.columns.drift import Drift
 from daskelm._data.columns.moments import Moments
 from daskelm._data.records import record
@@ -25,51 +34,56 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import n_threads, setting
 from daskelm._data.scan.sample import Sample
 from daskelm._data.scan.scan import Scan
+from daskelm._data.scan.tally import Tally
 from daskelm._data.storage.locations import Location, delete, make_folder, names_in
 from daskelm._errors import UserError
-from daskelm._fit.new_rows import Ends, Survey
+from daskelm._fit.new_rows import Survey, ValueRanges
 from daskelm._fit.settings import Settings
-from daskelm._io.format import archive, columns, migrations
-from daskelm._io.format.archive import Document
-from daskelm._io.format.documents import Schema
-from daskelm._io.format.model import IN_PASSES, SCHEMA
+from daskelm._io.format import archive, migrations
+from daskelm._io.format.archive import Document, Schema
+from daskelm._io.format.migrations import VERSION
+from daskelm._io.format.model import MODEL_SCHEMA, SHARED_RECORDS
 from daskelm._math.arrays import arrays_in
 from daskelm._model.model import Model
 from daskelm._terms import registry
 
-VERSION = 4
-_FINGERPRINTS = ("data", "blocks", "hidden")
-_SAME_QUESTION = 1e-7  # relative; other machines round differently
+_FINGERPRINTS = ("data", "blocks", "hidden")  # These are the entries of a job that are no settings.
+_ARGUMENT_TOLERANCE = 1e-7  # Another machine may round a pass's arguments otherwise, by this share.
+_FOLDER_DIGEST_LENGTH = 16
 
-# Everything that a pass can return.
+# This has everything that a pass can return.
 # fmt: off
-_RESULTS = Schema(
+_PASS_SCHEMA = Schema(
     record("scan", Scan, "sizes", "n_rows", "moments", "tallies", "inputs", "examples", "classes",
            "targets", "pairs"),
     record("moments", Moments, "count", "gaps", "mean", "squares", "low", "high",
            lightest="min_weight"),
+    record("tally", Tally, "name", "declared", "complete", "meanings", "texts", "is_word", "rows",
+           "weights", verbatim="declared_as_text", clock="time_summary", durations="has_durations",
+           long="has_long_integers"),
+    record("clock", TimeSummary, "moments", "zones", stamps="offset_samples"),
     record("sample", Sample, "size", "keys", "block", "repeats"),
     record("block", Block, "X", "y", "sample_weight", "groups", "time", "offset", "base",
            "position", "in_eval_set"),
     record("drift", Drift, "n_rows", "outside", "unseen", "gaps"),
     record("counts", Counts, "values", "rows", "complete"),
     record("survey", Survey, "n_rows", "sample", "ends", "counts", "support", "catalogue"),
-    record("ends", Ends, "values"),
+    record("ends", ValueRanges, "values"),
     record("parts", Parts, "items"),
     *registry.PASS_RECORDS,
-    *columns.IN_SCANS,
-    *IN_PASSES,
+    *SHARED_RECORDS,
 )
 # fmt: on
 
 
 @contextmanager
 def checkpointed(rows: Rows, settings: Settings, basis: Any = None) -> Iterator[int]:
-    """Give one fit its journal, on disk if so configured, and yield the fit's seed.
+    """Give one fit its journal, which is a checkpoint if one is configured, and yield its seed.
 
-    ``basis`` is the fitted layer or model that the fit builds on.
+    ``basis`` is the fitted layer or model that the fit builds on, if there is one.
     """
-    seed, journal = draw_seed(settings.random_state), Journal()
+    seed = draw_seed(settings.random_state)
+    journal = Journal()
     with checkpoint_folder() as folder:
         if folder:
             job = {
@@ -77,119 +91,144 @@ def checkpointed(rows: Rows, settings: Settings, basis: Any = None) -> Iterator[
                 "blocks": digest(rows.sizes or len(rows.parts)),
                 "hidden": digest(list(arrays_in(basis))),
             }
-            if isinstance(basis, Model):  # several updates may follow each other
-                folder /= UPDATE_PREFIX + job["hidden"][:16]
-            journal = Checkpoint(folder, job | _described(settings), seed)
+            if isinstance(basis, Model):  # Updates may follow each other, so each has a folder.
+                folder /= UPDATE_PREFIX + job["hidden"][:_FOLDER_DIGEST_LENGTH]
+            journal = Checkpoint(folder, job | _parameters_as_text(settings), seed)
             seed = journal.seed
         with recorded_in(journal):
             yield seed
 
 
 class Checkpoint(Journal):
-    """The passes of one job. ``seed`` yields to that of an earlier run."""
+    """The saved passes of one job. If the job has run before, ``seed`` becomes that run's seed."""
 
     def __init__(self, folder: Location, job: dict[str, str], seed: int) -> None:
+        """Resume the job in the folder if there is one, and otherwise write its manifest."""
         super().__init__()
-        self._folder, self.seed = folder, seed
+        self._folder = folder
+        self.seed = seed
         manifest = folder / MANIFEST
-        if not (manifest.exists() and self._resume(manifest, job)):
-            make_folder(folder)
-            archive.write(manifest, "checkpoint", VERSION, {"job": job, "seed": self.seed})
+        if manifest.exists():
+            version, saved = _read_manifest(manifest)
+            self._require_same_job(job, saved["job"], version)
+            self.seed = saved["seed"]
+            if version == 1:
+                warnings.warn(
+                    f"The checkpoint in {folder} has format 1, whose fingerprint cannot prove "
+                    "that it belongs to this data. Its seed is kept, and its passes are redone.",
+                    stacklevel=2,
+                )
+            if version == VERSION or not self._has_outdated_passes(job, version):
+                return
+            delete(folder, [name for name in names_in(folder) if name.startswith("pass-")])
+        make_folder(folder)
+        archive.write(manifest, "checkpoint", VERSION, {"job": job, "seed": self.seed})
 
-    def _resume(self, manifest: Location, job: dict[str, str]) -> bool:
-        """Take up the earlier run's seed. Returns whether its passes serve too."""
-        version, saved = _manifest(manifest)
-        if version == 1:
-            names = [name for name in job if name in saved["job"] and name not in _FINGERPRINTS]
-        else:
-            names = [name for name in job if name in saved["job"] or job[name] != "None"]
-        if changed := [name for name in names if saved["job"].get(name) != job[name]]:
-            settings = [name for name in changed if name not in _FINGERPRINTS]
-            values = ", ".join(f"{name}={saved['job'].get(name)}" for name in settings)
-            advice = f"To resume it, fit with {values}. Otherwise delete" if settings else "Delete"
-            raise UserError(
-                f"The checkpoint in {self._folder} was made with other data or settings "
-                f"({', '.join(changed)}). {advice} it, or choose another folder."
-            )
-        self.seed = saved["seed"]
-        if version == 1:
-            warnings.warn(
-                f"The checkpoint in {self._folder} has format 1, whose fingerprint cannot prove "
-                "that it belongs to this data. Its seed is kept, and its passes are redone.",
-                stacklevel=2,
-            )
-        is_stale = version < VERSION and self._has_outdated_passes(version, job)
-        if is_stale:
-            delete(self._folder, [n for n in names_in(self._folder) if n.startswith("pass-")])
-        return not is_stale
+    def _require_same_job(self, job: dict[str, str], saved: dict[str, str], version: int) -> None:
+        """Raise an error that names the differences, unless the saved job is this one."""
+        if version == 1:  # Its fingerprints were computed otherwise.
+            compared = [name for name in job if name in saved and name not in _FINGERPRINTS]
+        else:  # A parameter that is newer than the checkpoint matches if it is not in use.
+            compared = [name for name in job if name in saved or job[name] != "None"]
+        changed = [name for name in compared if saved.get(name) != job[name]]
+        if not changed:
+            return
+        old = ", ".join(
+            f"{name}={saved.get(name)}" for name in changed if name not in _FINGERPRINTS
+        )
+        advice = f"To resume it, fit with {old}. Otherwise delete" if old else "Delete"
+        raise UserError(
+            f"The checkpoint in {self._folder} was made with other data or settings "
+            f"({', '.join(changed)}). {advice} it, or choose another folder."
+        )
 
-    def _has_outdated_passes(self, version: int, job: dict[str, str]) -> bool:
+    def _has_outdated_passes(self, job: dict[str, str], version: int) -> bool:
         """Return whether the passes of an earlier format would give another model today."""
         if version == 1 or (version == 2 and job["tilings"] != "0"):
             return True
-        names = [name for name in names_in(self._folder) if name.endswith("-scan.npz")]
-        scans = (_read(self._folder / name, "it")[1]["result"] for name in names)
-        return any(migrations.is_outdated_scan(scan, version) for scan in scans)
+        for name in names_in(self._folder):
+            if name.endswith("-scan.npz"):  # The scan is a fit's first look at its columns.
+                _, saved = _read(self._folder / name, remedy="Delete it.")
+                if migrations.is_outdated_scan(saved["result"], version):
+                    return True
+        return False
 
     def begin(self, label: str, shared: tuple, n_blocks: int, saving: Saving) -> tuple[int, Any]:
+        """Start a pass, and return how many of its blocks are saved already, and their sum.
+
+        The ``shared`` arguments of a pass come from local arithmetic, in which another machine may
+        round its way to other values. A saved sum is used only if it was made with the same ones.
+        """
         super().begin(label, shared, n_blocks, saving)
         self._saving = saving
         self._path = self._folder / f"pass-{self.n_passes:05d}-{label}.npz"
-        # What a pass is asked depends on local arithmetic. Should another machine round its way
-        # to a different question, the saved answer is not used.
-        arrays = [array for array in arrays_in(shared) if array.dtype.kind == "f"]
-        self._question = np.array([np.abs(array).sum() for array in arrays])
-        # Rounding may also pick other indices, such as those of a working set.
-        self._indices = digest([array for array in arrays_in(shared) if array.dtype == np.intp])
-        if self._path.exists():
-            version, saved = _read(self._path, "it to redo that pass")
-            saved = migrations.from_format_2(saved) if version == 2 else saved
-            saved = migrations.from_format_3(saved) if version <= 3 else saved
-            alike = saved.get("indices") in (None, self._indices)
-            if (
-                alike
-                and len(saved["question"]) == len(arrays)
-                and np.allclose(
-                    saved["question"], self._question, _SAME_QUESTION, 0, equal_nan=True
-                )
-            ):
-                done = n_blocks if saving == "whole" else saved["done"]
-                return done, _RESULTS.from_document(saved["result"])
-        return 0, None
+        arrays = list(arrays_in(shared))
+        self._norms = np.array([np.abs(array).sum() for array in arrays if array.dtype.kind == "f"])
+        # Rounding may also pick other indices, such as those of a solver's working set.
+        self._index_digest = digest([array for array in arrays if array.dtype == np.intp])
+        if not self._path.exists():
+            return 0, None
+        version, saved = _read(self._path, remedy="Delete it to redo that pass.")
+        saved = migrations.upgraded(saved, version)
+        saved_norms = saved["question"]
+        has_same_arguments = (
+            saved.get("indices") in (None, self._index_digest)
+            and len(saved_norms) == len(self._norms)
+            and np.allclose(
+                saved_norms, self._norms, rtol=_ARGUMENT_TOLERANCE, atol=0, equal_nan=True
+            )
+        )
+        if not has_same_arguments:
+            return 0, None
+        n_done = n_blocks if saving == "whole" else saved["done"]
+        return n_done, _PASS_SCHEMA.from_document(saved["result"])
 
     def wave(self) -> int:
-        in_waves = self._saving == "waves"
-        return setting("checkpoint-blocks") * n_threads() if in_waves else super().wave()
+        """Return how many blocks to compute before their sum is saved."""
+        if self._saving == "waves":
+            return setting("checkpoint-blocks") * n_threads()
+        return super().wave()
 
     def record(self, done: int, result: Any) -> None:
+        """Save ``result`` as the sum over the first ``done`` blocks of this pass."""
         if self._saving == "never":
             return
-        content = {"question": self._question, "done": done, "result": _RESULTS.to_document(result)}
-        archive.write(self._path, "checkpoint", VERSION, content | {"indices": self._indices})
+        content = {
+            "question": self._norms,
+            "done": done,
+            "result": _PASS_SCHEMA.to_document(result),
+            "indices": self._index_digest,
+        }
+        archive.write(self._path, "checkpoint", VERSION, content)
 
 
-def _manifest(path: Location) -> tuple[int, Document]:
-    version, saved = _read(path, "the folder to start over")
+def _read_manifest(path: Location) -> tuple[int, Document]:
+    """Return the manifest's format, and a dict with its "job" and its "seed"."""
+    version, saved = _read(path, remedy="Delete the folder to start over.")
     if version == 1:
         saved = migrations.entries(migrations.retag(saved))
         saved["job"] = migrations.entries(saved["job"])
     return version, saved
 
 
-def _read(path: Location, expendable: str) -> tuple[int, Document]:
+def _read(path: Location, remedy: str) -> tuple[int, Document]:
     try:
         return archive.read(path, "checkpoint", VERSION)
     except UserError as error:
-        raise UserError(f"{error} Delete {expendable}.") from error
+        raise UserError(f"{error} {remedy}") from error
 
 
-def _described(settings: Settings) -> dict[str, str]:
-    """Each parameter as text, by the name that users know."""
-    document = SCHEMA.to_document(settings.storable())
-    values = {f"hidden {name}": value for name, value in document.pop("layer").items()}
-    values |= document.pop("readout") | document
-    values["task"] = "ELMClassifier" if values.pop("classify") else "ELMRegressor"
+def _parameters_as_text(settings: Settings) -> dict[str, str]:
+    """Return the ``repr`` of each parameter, under the name that users know it by."""
+    document = MODEL_SCHEMA.to_document(settings.storable())
+    stored = {f"hidden {name}": value for name, value in document.pop("layer").items()}
+    stored |= document.pop("readout") | document
+    stored["task"] = "ELMClassifier" if stored.pop("classify") else "ELMRegressor"
+    # These are tags, or tell only how the other values were given.
     for name in ("hidden", "unset", "type", "hidden type"):
-        del values[name]
-    parameters = {name: SCHEMA.from_document(value) for name, value in values.items()}
-    return {k: repr(v.tolist() if isinstance(v, np.ndarray) else v) for k, v in parameters.items()}
+        del stored[name]
+    texts = {}
+    for name, node in stored.items():
+        value = MODEL_SCHEMA.from_document(node)
+        texts[name] = repr(value.tolist() if isinstance(value, np.ndarray) else value)
+    return texts

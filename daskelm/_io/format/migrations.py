@@ -1,4 +1,12 @@
-"""From documents of earlier formats to the current one."""
+"""Bring the documents of earlier file formats up to date, one format at a time.
+
+A *document* is the content of a model file or a checkpoint: nested dicts and lists, with arrays
+among the leaves. A *record* is a dict that stands for an object, and has its *tag* under "type".
+A tuple is stored as a list, and a dict as ``{"type": "mapping", "items": [[key, value], ...]}``.
+
+Each step gives new keys the values under which an old model behaves as it did. So the classes that
+documents are read into need to know nothing of earlier formats.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,33 +14,65 @@ from typing import Any
 import numpy as np
 
 from daskelm._data.records import require
-from daskelm._io.format import columns
 from daskelm._io.format.archive import Document
 
-# Each class's tag in format 2, and the keys that changed.
-_RECORDS: dict[str, tuple[str, dict[str, str]]] = {
-    "Model": ("model", {}),
-    "Features": ("features", {"seen": "shaping_rows"}),
-    "Columns": ("columns", {}),
-    "Encoder": ("inputs", {}),
-    "Category": ("category", {}),
-    "Layer": ("layer", {"encoder": "inputs", "groups": "neurons"}),
-    "Neurons": ("neurons", {}),
-    "Warp": ("warp", {}),
-    "Seen": ("shaping rows", {}),
-    "Classes": ("classes", {}),
-    "Readout": ("readout", {}),
-    "Choice": ("choice", {}),
-    "Gram": ("gram", {"weight": "total_weight"}),
-    "Triangle": ("triangle", {"weight": "total_weight"}),
-    "RowSummary": ("rows", {}),
-    "Stacked": ("stacked", {}),
+VERSION = 4  # This is the current format, of model files and checkpoints alike.
+_EMPTY_MAPPING = {"type": "mapping", "items": []}
+
+
+def upgraded(document: Document, version: int) -> Document:
+    """Return a document of this format in the current one. Of format 1, it must be a model's."""
+    steps = _from_format_1, _from_format_2, _from_format_3
+    require(version >= 1)
+    for step in steps[version - 1 :]:
+        document = step(document)
+    return document
+
+
+def entries(mapping: Document) -> dict[Any, Document]:
+    """Return a stored mapping as a dict."""
+    return dict(mapping["items"])
+
+
+def _map_records(node: Document, change: Callable[[Document], Document]) -> Document:
+    """Return the document with ``change`` applied to each dict, from the innermost outwards."""
+    if isinstance(node, list):
+        return [_map_records(child, change) for child in node]
+    if isinstance(node, dict):
+        return change({key: _map_records(child, change) for key, child in node.items()})
+    return node
+
+
+# From format 1 to format 2
+# -------------------------
+
+# Format 1 named classes, not tags. These are their tags in format 2, and the keys that changed.
+_TAGS_BY_CLASS = {
+    "Model": "model",
+    "Features": "features",
+    "Columns": "columns",
+    "Encoder": "inputs",
+    "Category": "category",
+    "Layer": "layer",
+    "Neurons": "neurons",
+    "Warp": "warp",
+    "Seen": "shaping rows",
+    "Classes": "classes",
+    "Readout": "readout",
+    "Choice": "choice",
+    "Gram": "gram",
+    "Triangle": "triangle",
+    "RowSummary": "rows",
+    "Stacked": "stacked",
 }
-_RAREST_GAP = 1e-12
-_POWER = 1.5
-_NOTHING = {"type": "mapping", "items": []}
-_NEW_IN_MODEL: Document = {
-    "validation": _NOTHING,
+_RENAMED_KEYS = {
+    "Features": {"seen": "shaping_rows"},
+    "Layer": {"encoder": "inputs", "groups": "neurons"},
+    "Gram": {"weight": "total_weight"},
+    "Triangle": {"weight": "total_weight"},
+}
+_MODEL_KEYS_NEW_IN_2: Document = {
+    "validation": _EMPTY_MAPPING,
     "residuals": None,
     "explanation": None,
     "exposure": None,
@@ -43,62 +83,65 @@ _NEW_IN_MODEL: Document = {
         "n_merges": 0,
         "origins": [],
     },
-    "tiles": None,
     "support": None,
     "dependence_given": False,
     "repeated_share": 0.0,
 }
+# An adaptive layer's centres were rounded, which must not make a column's rare gaps vanish.
+_MIN_GAP_SHARE = 1e-12
+_DEFAULT_TWEEDIE_POWER = 1.5
 
 
-def from_format_1(document: Document) -> Document:
-    """A model file's document."""
+def _from_format_1(document: Document) -> Document:
     content = entries(retag(document))
-    model, settings = content["model"], _settings(content)
-    features = model["features"]
-    inputs = features["layer"]["inputs"]
-    inputs["columns"] = _columns(features.pop("columns"), inputs)
-    loss = {"type": "loss", "name": settings["readout"]["loss"], "power": _POWER}
-    knots = np.array([0.0, 1.0])  # probabilities came from the scores times one factor
-    calibration = {"type": "calibration", "knots": knots, "logits": model.pop("sharpness") * knots}
-    model |= _NEW_IN_MODEL | {"loss": loss, "calibration": calibration}
+    model = content["model"]
+    settings = _settings_from_format_1(content)
+    inputs = model["features"]["layer"]["inputs"]
+    inputs["columns"] = _columns_from_format_1(model["features"]["columns"], inputs)
+    model |= _MODEL_KEYS_NEW_IN_2
+    model["loss"] = {"type": "loss", "name": settings["readout"]["loss"]}
+    knots = np.array([0.0, 1.0])  # The logits were the scores times one factor.
+    logits = model["sharpness"] * knots
+    model["calibration"] = {"type": "calibration", "knots": knots, "logits": logits}
     return {"model": model, "settings": settings}
 
 
 def retag(node: Any) -> Document:
-    """Spell containers and records as format 2 does."""
+    """Return a document of format 1 with its containers and records spelled as in format 2."""
     match node:
-        case {"record": name, "fields": fields}:
-            tag, renamed = _RECORDS[name]
-            return {"type": tag} | {renamed.get(k, k): retag(v) for k, v in fields.items()}
+        case {"record": class_name, "fields": fields}:
+            new_keys = _RENAMED_KEYS.get(class_name, {})
+            record = {new_keys.get(key, key): retag(value) for key, value in fields.items()}
+            return {"type": _TAGS_BY_CLASS[class_name]} | record
         case {"csr": parts}:
             keys = "data", "indices", "indptr", "shape"
             return {"type": "csr", **dict(zip(keys, retag(parts), strict=True))}
         case {"objects": items}:
             return {"type": "objects", "items": items}
         case {"pairs": pairs}:
-            return {"type": "mapping", "items": [retag(pair) for pair in pairs]}
+            return {"type": "mapping", "items": list(map(retag, pairs))}
         case {"tuple": items}:
-            return [retag(item) for item in items]
+            return list(map(retag, items))
         case list():
-            return {"type": "list", "items": [retag(item) for item in node]}
+            return {"type": "list", "items": list(map(retag, node))}
     return node
 
 
-def entries(mapping: Document) -> dict[Any, Document]:
-    return dict(mapping["items"])
+def _columns_from_format_1(columns: Document, inputs: Document) -> Document:
+    """Return the columns with an encoder for each that is more than a number without gaps.
 
-
-def _columns(columns: Document, inputs: Document) -> Document:
-    """An encoder per column. Levels were stored as text too, so their hashes are not needed."""
-    kinds, levels = entries(columns["kinds"]), entries(columns["levels"])
-    gap_shares = inputs["centre"][len(inputs["numeric"]) :].tolist()
-    gaps = dict(zip(inputs["gaps"].tolist(), gap_shares, strict=False))
+    Format 1 kept those facts in the layer's ``inputs``. It also kept a hash of each level of a
+    category, which is not needed, since the levels were stored as text too.
+    """
+    kinds = entries(columns["kinds"])
+    levels = entries(columns["levels"])
+    # The numeric inputs were followed by the indicators of gaps, each centred on its share of rows.
+    indicator_centres = inputs["centre"][len(inputs["numeric"]) :].clip(_MIN_GAP_SHARE)
+    gap_shares = dict(zip(inputs["gaps"].tolist(), indicator_centres.tolist(), strict=False))
     encoders: dict[int, Document] = {}
-    for column in sorted(kinds.keys() - levels.keys() | gaps.keys()):
+    for column in (kinds.keys() - levels.keys()) | gap_shares.keys():
         tag = {"timestamp": "time", "boolean": "boolean"}.get(kinds.get(column, ""), "number")
-        # An adaptive layer's centres were rounded, which must not make a rare gap vanish.
-        share = max(gaps[column], _RAREST_GAP) if column in gaps else 0.0
-        encoders[column] = {"type": tag, "gap_share": share, "cycles": []}
+        encoders[column] = {"type": tag, "gap_share": gap_shares.get(column, 0.0), "cycles": []}
     for category in inputs["categories"]:
         texts = levels[category["column"]]
         encoders[category["column"]] = {
@@ -115,172 +158,183 @@ def _columns(columns: Document, inputs: Document) -> Document:
         "count": columns["count"],
         "allow_missing": columns["allow_missing"],
         "encoders": {"type": "mapping", "items": [list(pair) for pair in sorted(encoders.items())]},
-        "ranges": _ranges(columns["count"], inputs),
+        "ranges": _ranges_from_format_1(columns["count"], inputs),
         "lenient": True,
-        "passing": _NOTHING,
+        "passing": _EMPTY_MAPPING,
     }
 
 
-def _ranges(count: int, inputs: Document) -> np.ndarray:
-    """Known where inputs had limits, which lay half a range beyond it, or were constant."""
-    numeric, ranges = inputs["numeric"], np.full((2, count), np.nan)
-    centre, gain = (inputs[key][: len(numeric)] for key in ("centre", "gain"))
+def _ranges_from_format_1(n_columns: int, inputs: Document) -> np.ndarray:
+    """Return the columns' training ranges, with NaN where the layer's inputs do not reveal them."""
+    numeric = inputs["numeric"]
+    centre = inputs["centre"][: len(numeric)]
+    gain = inputs["gain"][: len(numeric)]
+    ranges = np.full((2, n_columns), np.nan)
     if inputs["limits"] is not None:
         low, high = inputs["limits"][:, : len(numeric)] / np.where(gain, gain, np.nan) + centre
-        ranges[:, numeric] = low + (high - low) / 4, high - (high - low) / 4
-    if not inputs["keeps_sparse"]:
+        margin = (high - low) / 4  # Each limit lay half a range beyond the range.
+        ranges[:, numeric] = low + margin, high - margin
+    if not inputs["keeps_sparse"]:  # A column without gain was constant.
         ranges[:, numeric[gain == 0]] = centre[gain == 0]
     return ranges
 
 
-def _settings(content: dict[str, Document]) -> Document:
-    readout = {"type": "readout options", "loss": "squared_error", "power": _POWER}
-    readout |= entries(content["parameters"])
+def _settings_from_format_1(content: dict[str, Document]) -> Document:
+    """Return the settings, which format 1 kept as the estimator's parameters."""
+    parameters = entries(content["parameters"])
+    defaults = {"type": "readout options", "loss": "squared_error", "power": _DEFAULT_TWEEDIE_POWER}
     return {
         "type": "settings",
         "classify": content["classifier"],
         "hidden": content["hidden"] if isinstance(content["hidden"], str) else "count",
         "layer": {"type": "layer options"} | entries(content["layer"]),
-        "class_weight": readout.pop("class_weight", None),
-        "random_state": readout.pop("random_state"),
-        "readout": readout,
+        "class_weight": parameters.get("class_weight"),
+        "random_state": parameters["random_state"],
+        "readout": defaults | parameters,
         "tilings": 0,
     }
 
 
-def from_format_2(node: Document) -> Document:
-    """Bring each record up to date, from the innermost outwards."""
-    if isinstance(node, list):
-        return [from_format_2(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    record = {key: from_format_2(item) for key, item in node.items()}
-    tag = record.get("type", "")
-    record = _ADDED.get(tag, {}) | record
-    return _CHANGED[tag](record) if tag in _CHANGED else record
+# From format 2 to format 3
+# -------------------------
 
-
-def _loss(loss: Document) -> Document:
-    """Every loss had a power, which only one read."""
-    items = [["power", loss["power"]]] if loss["name"] == "tweedie" else []
-    return loss | {"parameters": {"type": "mapping", "items": items}}
-
-
-def _model(model: Document) -> Document:
-    """Only the solver's name told whether the penalty was chosen for a start that tiles follow."""
-    readout, squared = model["readout"], model["loss"]["name"] == "squared_error"
-    solver = readout["solver"]
-    readout["choice"]["final"] = solver in ("newton", "apg") or (squared and solver != "cg")
-    return model
-
-
-# By tag: the keys that are new, each with the value that keeps an old model as it was.
-_ADDED: dict[str, Document] = {
+_KEYS_NEW_IN_3: dict[str, Document] = {  # by tag
     "settings": {"horizon": None, "series": None, "monotonic_cst": None, "unset": []},
     "model": {"outlook": None, "offset": None, "memory": None, "upkeep": None},
     "readout": {"status": None},
     "support": {"piled": None, "log_link": False, "shift": None},
     "calibration": {"drops": None},
-    "residuals": {"knee": 0.0, "whole": None, "worth": 1.0},
-    "scan": {"pairs": None},  # in checkpoints; the rows' roles then follow from their positions
-    **columns.SINCE_FORMAT_2,
+    "residuals": {"whole": None, "worth": 1.0},
+    "columns": {"notation": None, "monotone": _EMPTY_MAPPING},
+    "number": {"notation": None},
+    "boolean": {"notation": None},
+    "time": {"notation": None, "zone": "UTC"},
+    "category": {"cased": False, "merged": [], "dropped_share": 0.0},
+    # These occur only in checkpoints. Without "pairs", a row's fold follows from its position.
+    "scan": {"pairs": None},
+    "tally": {"clock": None, "durations": False, "long": False},
 }
-_CHANGED: dict[str, Callable[[Document], Document]] = {"loss": _loss, "model": _model}
 
 
-def from_format_3(node: Document) -> Document:
-    """Bring each record up to date, from the innermost outwards."""
-    if isinstance(node, list):
-        return [from_format_3(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    record = {key: from_format_3(item) for key, item in node.items()}
-    tag = record.get("type", "")
-    return _CHANGED_IN_4[tag](record) if tag in _CHANGED_IN_4 else record
+def _from_format_2(document: Document) -> Document:
+    return _map_records(document, _record_from_format_2)
 
 
-def _sample(sample: Document) -> Document:
-    """A sample in a checkpoint held its rows' other fields in a mapping."""
-    fields = dict(sample["extra"]["items"])
-    block = {name: fields.get(name) for name in ("groups", "time", "offset", "base")}
-    block |= {"type": "block", "X": sample["X"], "y": sample["y"]}
-    block["sample_weight"] = sample["weights"]
-    block["position"] = fields.get("position", fields.get("place"))
-    block["in_eval_set"] = fields.get("given")
-    return sample | {"block": block}
+def _record_from_format_2(record: Document) -> Document:
+    match record:
+        case {"type": "loss", "name": name}:
+            # Every loss had a power, which only this one read.
+            items = [["power", record["power"]]] if name == "tweedie" else []
+            record["parameters"] = {"type": "mapping", "items": items}
+        case {"type": "model", "readout": readout}:
+            # Only the solver's name told whether the penalty was final, or was chosen for a first
+            # fit that tiles then followed.
+            solver = readout["solver"]
+            is_ridge = record["loss"]["name"] == "squared_error" and solver != "cg"
+            readout["choice"]["final"] = is_ridge or solver in ("newton", "apg")
+    return _KEYS_NEW_IN_3.get(record.get("type"), {}) | record
 
 
-def _with_terms(model: Document) -> Document:
-    """The dense term's parts lay in the model, and all that updates need lay in its memory."""
-    memory, upkeep, readout = model["memory"] or {}, model["upkeep"] or {}, model["readout"]
-    dense = {"type": "dense", "features": model["features"], "readout": readout}
-    terms = {"dense": dense | {"posterior": memory.get("dense")}}
-    for tag in ("tiles", "factors", "levels"):
-        if term := model.get(tag):
-            terms[tag] = term | {"posterior": memory.get(tag)}
+# From format 3 to format 4
+# -------------------------
+
+
+def _from_format_3(document: Document) -> Document:
+    return _map_records(document, _record_from_format_3)
+
+
+def _record_from_format_3(record: Document) -> Document:
+    """Return one record with the keys that format 4 adds to it."""
+    match record:
+        case {"type": "model"}:
+            return record | _model_keys_new_in_4(record)
+        case {"type": "sample"}:
+            return record | {"block": _sample_block(record)}
+        case {"type": "support"}:
+            return record | {"hard_bounds": _hard_bounds(record["target_ranges"], record["piled"])}
+        case {"type": "residuals", "whole": None}:
+            # A model that began in format 2 neither rounds its intervals nor knows of counts.
+            zeros = np.zeros(len(record["scaled"][0]))
+            return record | {"knee": zeros, "whole": zeros > 0, "keeps_zeros": zeros > 0}
+        case {"type": "residuals"}:
+            return record | {"keeps_zeros": record["relative"] & (record["knee"] == 0)}
+        case {"type": "axis", "part": "identifier"}:
+            return record | {"type": "remainder axis"}
+    return record
+
+
+def _model_keys_new_in_4(model: Document) -> Document:
+    """Return the model's terms under their tags, and its other new keys.
+
+    The dense term's parts lay in the model itself. What updates need, now each term's "posterior",
+    lay together in its "memory".
+    """
+    memory = model["memory"] or {}
+    readout = model["readout"]
+    terms = {"dense": {"type": "dense", "features": model["features"], "readout": readout}}
+    terms |= {tag: model[tag] for tag in ("tiles", "factors", "levels") if model.get(tag)}
+    for tag, term in terms.items():
+        term["posterior"] = memory.get(tag)
     if tiles := terms.get("tiles"):
-        # The read-out had the name and the steps of the tiles' solver.
-        report = {key: readout[key] for key in ("n_iter", "status")} | {"name": readout["solver"]}
-        tiles["solver"] = {"type": "solver report", **report}
-        if tiles["posterior"]:
-            tiles["posterior"]["crowded"] = upkeep.get("crowded", [])
-    return (
-        model
-        | terms
-        | {
-            "terms": list(terms),
-            "has_offset": model["offset"] is not None,
-            "offset_column": model["offset"] or None,
-            "skipped": _NOTHING,
-            "target_scales": None,
-            "is_updatable": bool(memory),
+        # The read-out held the name and the steps of the tiles' solver.
+        tiles["solver"] = {
+            "type": "solver report",
+            "name": readout["solver"],
+            "n_iter": readout["n_iter"],
+            "status": readout["status"],
         }
-    )
+        if tiles["posterior"]:
+            tiles["posterior"]["crowded"] = model["upkeep"]["crowded"] if model["upkeep"] else []
+    return {
+        **terms,
+        "terms": list(terms),
+        "has_offset": model["offset"] is not None,
+        "offset_column": model["offset"] or None,  # An offset without a name was "".
+        "skipped": _EMPTY_MAPPING,
+        "target_scales": None,
+        "is_updatable": bool(memory),
+    }
 
 
-def _axis(axis: Document) -> Document:
-    return axis | {"type": "remainder axis"} if axis["part"] == "identifier" else axis
+def _sample_block(sample: Document) -> Document:
+    """Return a checkpoint's sampled rows as a block. Their optional fields lay in a mapping."""
+    fields = entries(sample["extra"])
+    return {
+        "type": "block",
+        "X": sample["X"],
+        "y": sample["y"],
+        "sample_weight": sample["weights"],
+        "position": fields.get("position", fields.get("place")),
+        "in_eval_set": fields.get("given"),
+        **{name: fields.get(name) for name in ("groups", "time", "offset", "base")},
+    }
 
 
-def _support(support: Document) -> Document:
-    """Give the targets' hard bounds as numbers. A model that began in format 2 has none."""
-    ranges = support["target_ranges"]
-    if ranges is None:
-        return support | {"hard_bounds": None}
-    bounds = np.outer([-np.inf, np.inf], np.ones(len(ranges[0])))
-    is_hard = support["piled"]
+def _hard_bounds(target_ranges: Document, is_hard: Document) -> np.ndarray | None:
+    """Return the values that no target can go beyond, as lows and highs for each output.
+
+    Format 3 marked the ends of the targets' range that are such bounds, and also took zero for one
+    if no target was negative. A model that began in format 2 has no marks, and no bounds at all.
+    """
+    if target_ranges is None:
+        return None
+    lows, _ = target_ranges
+    bounds = np.outer([-np.inf, np.inf], np.ones(len(lows)))
     if is_hard is not None:
         require(np.shape(is_hard) == bounds.shape)
-        bounds[0, ranges[0] >= 0] = 0
-        bounds[is_hard] = ranges[is_hard]
-    return support | {"hard_bounds": bounds}
-
-
-def _residuals(residuals: Document) -> Document:
-    """Say how bounds are rounded. Those of a model that began in format 2 are not."""
-    if residuals["whole"] is not None:
-        return residuals | {"keeps_zeros": residuals["relative"] & (residuals["knee"] == 0)}
-    never = np.zeros(len(residuals["scaled"][0]), bool)
-    return residuals | {"knee": np.zeros(len(never)), "whole": never, "keeps_zeros": never}
-
-
-_CHANGED_IN_4: dict[str, Callable[[Document], Document]] = {
-    "sample": _sample,
-    "model": _with_terms,
-    "axis": _axis,
-    "support": _support,
-    "residuals": _residuals,
-}
+        bounds[0, lows >= 0] = 0
+        bounds[is_hard] = target_ranges[is_hard]
+    return bounds
 
 
 def is_outdated_scan(scan: Document, version: int) -> bool:
-    """Return whether a checkpoint's scan is of rows that are read otherwise today.
+    """Return whether a checkpoint's first pass, of format 2 or 3, read its rows unlike today's.
 
-    Up to format 3, offsets were taken out of the targets. Format 2 also read text and times
-    otherwise, and did not bring several targets to one scale.
+    Format 3 took offsets out of the targets. Format 2 read text and times otherwise, and did not
+    bring several targets to one scale.
     """
-    fields = dict(scan["examples"]["extra"]["items"]) if scan["examples"] else {}
-    if version == 3:
+    fields = entries(scan["examples"]["extra"]) if scan["examples"] else {}
+    if version > 2:
         return "offset" in fields
     has_several_targets = scan["targets"] and len(scan["targets"]["mean"]) > 1
     return bool(has_several_targets or scan["tallies"] or "time" in fields)

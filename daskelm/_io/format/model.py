@@ -1,10 +1,21 @@
-"""The model file: its schema, and the migrations that lead to it."""
+"""Write and read model files.
+
+A file holds a model and the settings of its fit. The schema below is the definition of the format:
+``record(tag, class, *keys, key="attribute")`` stores a class under that tag, with those keys. A key
+names the attribute that it stores, unless another is given. Tags and keys are fixed once a format
+is released, and `migrations` brings the files of earlier formats up to date.
+
+A file that has been read is checked, since a damaged one could otherwise give wrong predictions.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 
 from daskelm._data.codes.axes import Axis, Identifiers, RemainderAxis
+from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.encoders import Boolean, Category, Numeric, Time
+from daskelm._data.columns.inputs import Inputs
 from daskelm._data.columns.targets import Classes
 from daskelm._data.records import (
     Record,
@@ -15,9 +26,11 @@ from daskelm._data.records import (
     require_ranges,
 )
 from daskelm._data.storage.locations import Location
+from daskelm._data.text.notation import Notation
+from daskelm._data.text.packed import Texts
 from daskelm._fit.settings import Settings
-from daskelm._io.format import archive, columns, migrations
-from daskelm._io.format.documents import Schema
+from daskelm._io.format import archive, migrations
+from daskelm._io.format.archive import Schema
 from daskelm._math.losses import make_loss
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.log_scale import LogScale
@@ -25,7 +38,7 @@ from daskelm._model.model import Model, UpdateStatus
 from daskelm._model.provenance import Origin, Provenance
 from daskelm._model.results.calibration import Calibration
 from daskelm._model.results.explanation import Effect, Explanation
-from daskelm._model.results.intervals import ErrorSize, Residuals
+from daskelm._model.results.intervals import ErrorScale, Residuals
 from daskelm._model.support import Support
 from daskelm._terms import registry
 from daskelm._terms.base import SolverReport
@@ -34,20 +47,17 @@ from daskelm._terms.dense.readout.options import ReadoutOptions
 from daskelm._terms.dense.records import without_training_rows
 from daskelm._terms.dense.term import Dense
 
-VERSION = 4
-_MIGRATIONS = {
-    1: migrations.from_format_1,
-    2: migrations.from_format_2,
-    3: migrations.from_format_3,
-}
+# Under these keys lies what only updates, merges and leverages need. "memory" is format 3's.
+_SUMMARY_KEYS = ("summary", "memory", "posterior")
 
 # fmt: off
-IN_PASSES = (  # which a checkpoint holds too
+SHARED_RECORDS = (  # A checkpoint holds these classes too.
+    Record("texts", Texts, {"data": "data", "offsets": "offsets"}, Texts.checked),
     record("classes", Classes, "labels", "weights"),
     record("support", Support, "times", "time_ranges", "target_ranges", "hard_bounds", "holes",
            "log_link", "shift"),
 )
-SCHEMA = Schema(
+MODEL_SCHEMA = Schema(
     record("settings", Settings, "classify", "hidden", "layer", "readout", "class_weight",
            "random_state", "tilings", "horizon", "series", "monotonic_cst", "unset"),
     record("layer options", LayerOptions, "n_neurons", "weights", "activation", "scale",
@@ -63,10 +73,11 @@ SCHEMA = Schema(
     Record("loss", Loss, {"name": "name", "parameters": "parameters"},
            lambda name, parameters: make_loss(name, **parameters)),
     record("log scale", LogScale, "name", "shift"),
-    record("calibration", Calibration, "knots", "logits", "drops"),
-    record("residuals", Residuals, "predictions", "scaled", "size", "relative", "knee", "whole",
-           "worth", "keeps_zeros"),
-    record("error size", ErrorSize, "features", "mean", "coef"),
+    record("calibration", Calibration, "knots", "logits", drops="rare_class_slopes"),
+    record("residuals", Residuals, "predictions", "scaled", "relative", "keeps_zeros",
+           size="error_scale", knee="inverse_dispersion", whole="is_whole",
+           worth="effective_share"),
+    record("error size", ErrorScale, "features", "mean", "coef"),
     record("explanation", Explanation, "importance", "effects", "curves"),
     record("effect", Effect, "column", "values", "means"),
     record("provenance", Provenance, "version", "n_updates", "n_merges", "origins"),
@@ -74,39 +85,51 @@ SCHEMA = Schema(
     record("axis", Axis, "column", "part", "n_codes", "gap", "edges"),
     record("identifiers", Identifiers, "column", "part", "n_codes", "values", "codes"),
     record("remainder axis", RemainderAxis, "column", "part", "n_codes", "gap", "edges"),
-    *columns.IN_MODELS,
+    record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
+           "ranges", "notation", "monotone", passing="trends", lenient="ignores_kinds"),
+    record("number", Numeric, "gap_share", "notation"),
+    record("boolean", Boolean, "gap_share", "notation"),
+    record("time", Time, "gap_share", "notation", "cycles", "zone"),
+    record("notation", Notation, "reads", "decimal", "unit", "date_format"),
+    record("category", Category, "levels", "n_common", "means", "matching", "merged",
+           "dropped_share", cased="case_sensitive"),
+    record("inputs", Inputs, "columns", "centre", "gain", "mean", "limits", "keeps_sparse"),
     *registry.RECORDS,
-    *IN_PASSES,
+    *SHARED_RECORDS,
 )
 # fmt: on
 
 
 def write_model(path: Location, model: Model, settings: Settings) -> None:
+    """Save the model as one file, without any training rows that its summary may consist of."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; a model is saved as one file.")
     terms = (without_training_rows(model.dense), *model.terms[1:])
-    stored = SCHEMA.to_document(replace(model, terms=terms))
+    stored = MODEL_SCHEMA.to_document(replace(model, terms=terms))
     # Each term lies under its own tag, which gives its arrays telling names in the archive.
     by_tag = {term["type"]: term for term in stored["terms"]}
     stored |= by_tag | {"terms": list(by_tag)}
-    document = {"model": stored, "settings": SCHEMA.to_document(settings.storable())}
-    archive.write(path, "model", VERSION, document)
+    document = {"model": stored, "settings": MODEL_SCHEMA.to_document(settings.storable())}
+    archive.write(path, "model", migrations.VERSION, document)
 
 
 def read_model(path: Location, *, summary: bool = True) -> tuple[Model, Settings]:
-    """Read a file of any version. The ``summary`` is most of it, and prediction needs none."""
-    unread = () if summary else ("summary", "memory", "posterior")
-    version, document = archive.read(path, "model", VERSION, unread)
-    with archive.damage_named(path, "model"):
-        for old in range(version, VERSION):
-            document = _MIGRATIONS[old](document)
+    """Return the model in a file of any format, and the settings of its fit.
+
+    Without its ``summary``, which is most of the file, the model can predict but not learn more.
+    """
+    skipped_keys = () if summary else _SUMMARY_KEYS
+    version, document = archive.read(path, "model", migrations.VERSION, skipped_keys)
+    with archive.reporting_damage(path, "model"):
+        document = migrations.upgraded(document, version)
         stored = document["model"]
-        model = SCHEMA.from_document(stored | {"terms": [stored[tag] for tag in stored["terms"]]})
+        stored["terms"] = [stored[tag] for tag in stored["terms"]]
+        model = MODEL_SCHEMA.from_document(stored)
         try:
             _check(model)
         except AttributeError as error:
             raise ValueError("A part is of the wrong kind.") from error
-        settings = SCHEMA.from_document(document["settings"])
+        settings = MODEL_SCHEMA.from_document(document["settings"])
     return model if summary else model.for_prediction(), settings
 
 
@@ -121,9 +144,8 @@ def _check(model: Model) -> None:
     _check_calibration(model.calibration, max(n_outputs, 2))
     if model.classes:
         require(len(set(model.classes.labels.tolist())) == len(model.classes.weights) > 1)
-    require(
-        isinstance(model.offset_column, str | None) and not (model.has_offset and n_outputs > 1)
-    )
+    require(isinstance(model.offset_column, str | None))
+    require(n_outputs == 1 or not model.has_offset)
     if model.target_scales is not None:
         require_floats(model.target_scales, n_outputs)
     if model.support:
@@ -133,26 +155,26 @@ def _check(model: Model) -> None:
 
 
 def _check_support(support: Support, n_columns: int, n_outputs: int) -> None:
-    require_indices([*support.times, *(hole[0] for hole in support.holes)], n_columns)
+    require_indices([*support.times, *(column for column, _, _ in support.holes)], n_columns)
     require(support.time_ranges.shape == (2, len(support.times)))
     if support.target_ranges is not None:
         require_ranges(support.target_ranges, n_outputs)
-        require_ranges(support.hard_bounds, n_outputs)
+        require_ranges(np.asarray(support.hard_bounds), n_outputs)
 
 
 def _check_calibration(calibration: Calibration, n_classes: int) -> None:
     require_floats(calibration.logits, len(calibration.knots))
     require(len(calibration.knots) > 1 and (np.diff(calibration.knots) > 0).all())
-    if calibration.drops is not None:
-        require_floats(calibration.drops, n_classes)
+    if calibration.rare_class_slopes is not None:
+        require_floats(calibration.rare_class_slopes, n_classes)
 
 
-def _check_residuals(residuals: Residuals, width: int, n_outputs: int) -> None:
+def _check_residuals(residuals: Residuals, n_inputs: int, n_outputs: int) -> None:
     require(residuals.predictions.shape == residuals.scaled.shape)
-    require(residuals.scaled.shape[1:] == (n_outputs,) and 0 < residuals.worth <= 1)
-    for values in residuals.knee, residuals.whole, residuals.keeps_zeros:
+    require(residuals.scaled.shape[1:] == (n_outputs,) and 0 < residuals.effective_share <= 1)
+    for values in residuals.inverse_dispersion, residuals.is_whole, residuals.keeps_zeros:
         require(values.shape == (n_outputs,))
-    if size := residuals.size:
-        require_indices(size.features, 2 * width)
-        require(size.mean.shape == size.features.shape)
-        require(size.coef.shape == (len(size.features), n_outputs))
+    if scale := residuals.error_scale:
+        require_indices(scale.features, 2 * n_inputs)
+        require(scale.mean.shape == scale.features.shape)
+        require(scale.coef.shape == (len(scale.features), n_outputs))

@@ -1,166 +1,244 @@
-"""Probabilities from squared-loss scores."""
+"""Turn a classifier's scores into probabilities.
+
+A classifier under squared loss is fitted to class *codes*: 1 for a row's class and -1 for the
+others, with a single output if there are two classes. Its scores rank the classes well, but are no
+probabilities. A `Calibration` maps them to logits by an increasing, piecewise linear curve, which
+is fitted to validation rows. Under log loss the scores are logits already, and the curve is the
+identity.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.logistic import best_class, log_probabilities
+from daskelm._model.results.figures import MIN_PROBABILITY
 
-_ROWS_PER_PIECE = 10  # of the rarer outcome; longer pieces miss the bend where a rare class begins
-_MOST_PIECES = 10
-_MOST_SCORES, _FEWEST_ROWS = 40_000, 300  # ample for so few pieces, and quick with many classes
-_MOST_KNOTS = 32  # of a blend, so that updates do not grow a model
-# A gamma prior on each piece's rise in log odds. It keeps the rise above zero, and finite where
-# the classes are separable.
-_PRIOR_STRENGTH, _PRIOR_RISE = 0.5, 3.0
-_RARE = 0.02  # a share below which the noise of squared-loss scores outweighs a class's own
-_STEEPEST_DROP = 1e4
-_MOST_STEPS, _CONVERGED = 100, 1e-10  # Newton's method takes about ten
+# Each piece of the curve needs this many rows of the rarer outcome. With more, and so with longer
+# pieces, the curve would miss the bend where a rare class begins.
+_ROWS_PER_PIECE = 10
+_MAX_PIECES = 10
+_N_QUANTILES = 100  # So many stand for each outcome's scores, when knots are chosen.
+_KNOT_DECIMALS = 4  # Rounding joins knots that only noise would tell apart.
+_MAX_BLENDED_KNOTS = 32  # Without a limit, each update would grow the model.
+# This many scores are ample for so few pieces, and keep a fit with many classes quick.
+_MAX_SCORES = 40_000
+_MIN_ROWS = 300
+
+# Each piece's rise in log odds has a gamma prior, with this mode and with the shape 1 + strength.
+# It keeps the rise above zero, and finite where the classes are separable.
+_PRIOR_RISE = 3.0
+_PRIOR_STRENGTH = 0.5
+_MAX_NEWTON_STEPS = 100  # About ten are needed.
+_NEWTON_TOLERANCE = 1e-10
+_MAX_STEP_SHARE = 0.9  # A step may take away this share of a rise, so that none reaches zero.
+
+# Below this share of the rows, the noise of a class's scores outweighs its probability.
+_RARE_SHARE = 0.02
+_MAX_RARE_CLASS_SLOPE = 1e4
+# A curve that is fitted to no rows has knots at these probabilities, and at their complements.
+_DEFAULT_KNOT_PROBABILITIES = np.array([0.0, 0.05, 0.2])
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """A rising, piecewise linear map from scores to logits. Its outer pieces go on for ever.
+    """An increasing, piecewise linear map from scores to logits.
 
-    All classes share it, and for two classes it takes 0 to 0. So the class with the best score
-    is always the likeliest. A rare class's logit falls further, by its one of the ``drops`` for
-    each unit that its score lies below the mean of all classes' scores, where it is never the best.
+    All classes share the curve, and for two classes it takes 0 to 0. So the class with the best
+    score is always the likeliest.
+
+    Attributes
+    ----------
+    knots, logits : arrays of shape (n_pieces + 1,)
+        The ends of the pieces, and the curve's values there. The outer pieces go on for ever.
+    rare_class_slopes : array of shape (n_classes,)
+        A class's logit is lowered by its slope times its *shortfall*, the distance by which its
+        score lies below the mean score of all classes. A class with a shortfall is never the best,
+        so this changes no predicted label. The slope is zero for all but rare classes.
     """
 
     knots: Floats
     logits: Floats
-    drops: Floats | None = None
+    rare_class_slopes: Floats | None = None
 
     @classmethod
-    def linear(cls, slope: float = 1.0) -> "Calibration":
-        return cls(np.array([0.0, 1.0]), np.array([0.0, slope]))
+    def linear(cls) -> "Calibration":
+        """Return the identity, for scores that are logits."""
+        return cls(np.array([0.0, 1.0]), np.array([0.0, 1.0]))
 
     @classmethod
     def nominal(cls, n_outputs: int) -> "Calibration":
-        """With no rows to go by: a score estimates ``2 * probability - 1``, roughly at the ends."""
-        chances = np.array([0.0, 0.05, 0.2, 0.5, 0.8, 0.95, 1.0])
-        held = chances.clip(0.02, 0.98)
-        return cls(2 * chances - 1, np.log(held / (1 - held) if n_outputs == 1 else held))
+        """Return the curve to use without validation rows.
+
+        It takes a score for the expected class code, ``2 * probability - 1``. That is only rough
+        near the ends, so there it does not claim certainty.
+        """
+        low = _DEFAULT_KNOT_PROBABILITIES
+        probabilities = np.r_[low, 0.5, 1 - low[::-1]]
+        clipped = probabilities.clip(_RARE_SHARE, 1 - _RARE_SHARE)
+        return cls(2 * probabilities - 1, logit(clipped) if n_outputs == 1 else np.log(clipped))
 
     @classmethod
-    def fit(cls, scores: Floats, Y: Floats, weights: Floats, n_rows: int) -> "Calibration":
-        """The map of least cross-entropy, for held-out scores of a sample of ``n_rows``."""
+    def fit(cls, scores: Floats, Y: Floats, weights: Floats, n_rows: int = 0) -> "Calibration":
+        """Return the curve of least cross-entropy, for validation rows in random order.
+
+        ``scores`` and the class codes ``Y`` have shape (n_rows, n_outputs).
+        """
         n_outputs = Y.shape[1]
-        kept = np.flatnonzero(weights > 0)[: max(_MOST_SCORES // n_outputs, _FEWEST_ROWS)]
-        scores, truth, weights = scores[kept], best_class(Y[kept]), weights[kept]
-        if len(np.unique(truth)) < 2:
+        kept = np.flatnonzero(weights > 0)[: max(_MAX_SCORES // n_outputs, _MIN_ROWS)]
+        scores = scores[kept]
+        true_class = best_class(Y[kept])
+        if len(np.unique(true_class)) < 2:
             return cls.nominal(n_outputs)
-        knots, weights = _knots(scores, truth), weights / weights.mean()
-        if n_outputs == 1:
+        knots = _choose_knots(scores, is_true_class=Y[kept] > 0)
+        if n_outputs == 1:  # The score is that of the second class, and the first has zero.
             scores = np.hstack([np.zeros_like(scores), scores])
-        rises = _best_rises(_ramps(scores.T, knots), truth, weights)
-        return cls(knots, rises @ _ramps(knots, knots))
+        basis = _basis(scores.T, knots)
+        rises = _best_rises(basis, true_class, weights[kept] / weights[kept].mean())
+        return cls(knots, rises @ _basis(knots, knots))
 
     @classmethod
-    def blend(cls, maps: Sequence["Calibration"], weights: Sequence[float]) -> "Calibration":
-        """The weighted mean of the logits."""
-        knots = np.unique(np.concatenate([own.knots for own in maps]))
-        knots = knots[np.linspace(0, len(knots) - 1, _MOST_KNOTS).round().astype(int)]
+    def blend(cls, parts: Sequence["Calibration"], weights: Sequence[float]) -> "Calibration":
+        """Return the calibration whose logits are the weighted mean of those of the parts."""
+        knots = np.unique(np.concatenate([part.knots for part in parts]))
+        knots = knots[np.linspace(0, len(knots) - 1, _MAX_BLENDED_KNOTS).round().astype(int)]
         knots = np.union1d(knots, [0.0])
         shares = np.divide(weights, sum(weights))
-        pairs = zip(maps, shares, strict=True)
-        drops = [share * own.drops for own, share in pairs if own.drops is not None]
-        logits = shares @ np.array([own.curve(knots) for own in maps])
-        return cls(knots, logits, np.sum(drops, axis=0) if drops else None)
+        slopes = [
+            share * part.rare_class_slopes
+            for part, share in zip(parts, shares, strict=True)
+            if part.rare_class_slopes is not None
+        ]
+        logits = shares @ [part.curve(knots) for part in parts]
+        return cls(knots, logits, np.sum(slopes, axis=0) if slopes else None)
 
-    def within(self, shares: Floats, scores: Floats, truth: Ints, weights: Floats) -> "Calibration":
-        """With drops such that no rare class gets more than its share from the others' rows.
+    def within(
+        self, class_shares: Floats, scores: Floats, true_class: Ints, weights: Floats
+    ) -> "Calibration":
+        """Return the calibration with slopes that keep rare classes from being overstated.
 
-        True probabilities never do, and that can be checked on a sample which lacks the class.
+        The probability that a class gets from the rows of other classes must not add up to more
+        than its share of all rows. True probabilities obey that, and it can be checked even on
+        validation rows that lack the class.
         """
-        logs, below = self.log_probabilities(scores), _below_mean(scores)
-        drops, weights = np.zeros(len(shares)), weights / weights.sum()
-        for index in np.flatnonzero((shares < _RARE) & (shares > 0)):
-            odds = logs[:, index] - np.log1p(-np.exp(logs[:, index]).clip(max=1 - 1e-12))
-            # Where the class may be the best, no drop applies.
-            others = weights * (truth != index) * (below[:, index] > 0)
-            known = odds, below[:, index], others, shares[index]
-            if _excess(0, *known) > 0 > _excess(_STEEPEST_DROP, *known):
-                drops[index] = brentq(_excess, 0, _STEEPEST_DROP, known)
-        return replace(self, drops=drops) if drops.any() else self
+        log_odds = logit(self.probabilities(scores).clip(max=1 - MIN_PROBABILITY))
+        shortfalls = _shortfalls(scores)
+
+        def excess(slope: float, index: int) -> float:
+            # Rows without a shortfall are left out, since no slope would change them.
+            rows = (true_class != index) & (shortfalls[:, index] > 0)
+            probabilities = expit(log_odds[rows, index] - slope * shortfalls[rows, index])
+            return weights[rows] @ probabilities / weights.sum() - class_shares[index]
+
+        slopes = np.zeros(len(class_shares))
+        for index in np.flatnonzero((class_shares < _RARE_SHARE) & (class_shares > 0)).tolist():
+            if excess(0, index) > 0 > excess(_MAX_RARE_CLASS_SLOPE, index):
+                slopes[index] = brentq(excess, 0, _MAX_RARE_CLASS_SLOPE, args=(index,))
+        return replace(self, rare_class_slopes=slopes) if slopes.any() else self
 
     def __call__(self, scores: Floats) -> Floats:
-        if self.drops is None:
+        """Return the logits, with the shape of the scores."""
+        if self.rare_class_slopes is None:
             return self.curve(scores)
-        falls = self.drops * _below_mean(scores)
-        return self.curve(scores) - (np.diff(falls) if scores.shape[1] == 1 else falls)
+        reductions = self.rare_class_slopes * _shortfalls(scores)
+        # A single logit is that of the second class minus that of the first.
+        return self.curve(scores) - (np.diff(reductions) if scores.shape[1] == 1 else reductions)
+
+    @property
+    def curve_slopes(self) -> Floats:
+        """The slope of each piece."""
+        return np.diff(self.logits) / np.diff(self.knots)
 
     def curve(self, scores: Floats) -> Floats:
-        slopes = np.diff(self.logits) / np.diff(self.knots)
+        """Return the logits before those of rare classes are lowered."""
         piece = np.searchsorted(self.knots[1:-1], scores)
-        return self.logits[piece] + slopes[piece] * (scores - self.knots[piece])
+        return self.logits[piece] + self.curve_slopes[piece] * (scores - self.knots[piece])
 
     def log_probabilities(self, scores: Floats) -> Floats:
+        """Return the logarithms of `probabilities`."""
         return log_probabilities(self(scores))
 
+    def probabilities(self, scores: Floats) -> Floats:
+        """Return probabilities of shape (n_rows, n_classes)."""
+        return np.exp(self.log_probabilities(scores))
 
-def _below_mean(scores: Floats) -> Floats:
-    """A column per class."""
-    if scores.shape[1] == 1:
+
+def _shortfalls(scores: Floats) -> Floats:
+    """Return how far each class's score lies below its row's mean, as (n_rows, n_classes)."""
+    if scores.shape[1] == 1:  # The two classes have the scores -score and score.
         return np.hstack([scores, -scores]).clip(0)
     return (scores.mean(axis=1, keepdims=True) - scores).clip(0)
 
 
-def _excess(drop: float, odds: Floats, below: Floats, weights: Floats, share: float) -> float:
-    return float(weights @ expit(odds - drop * below) - share)
-
-
-def _knots(scores: Floats, truth: np.ndarray) -> Floats:
-    """Quantiles in which the scores of right and of wrong answers count alike, however rare."""
-    if scores.shape[1] == 1:
-        right, wrong = scores[truth == 1, 0], scores[truth == 0, 0]
-    else:
-        own = truth[:, None] == np.arange(scores.shape[1])
-        right, wrong = scores[own], scores[~own]
-    n_pieces = np.clip(min(len(right), len(wrong)) // _ROWS_PER_PIECE, 1, _MOST_PIECES)
-    levels = np.linspace(0.005, 0.995, 100)
-    both = np.concatenate([np.quantile(right, levels), np.quantile(wrong, levels)])
-    # Rounding joins knots that only noise would tell apart.
-    knots = np.unique(np.quantile(both, np.linspace(0, 1, n_pieces + 1)).round(4))
-    # Scores of a rare class may all lie below zero. The way there must then be a piece of its own.
-    knots = knots if knots[0] < 0 < knots[-1] else np.union1d(knots, [0.0])
+def _choose_knots(scores: Floats, is_true_class: np.ndarray) -> Floats:
+    """Return quantiles of the scores, in which true and false classes count alike however rare."""
+    outcomes = scores[is_true_class], scores[~is_true_class]
+    n_pieces = np.clip(min(map(len, outcomes)) // _ROWS_PER_PIECE, 1, _MAX_PIECES)
+    levels = (np.arange(_N_QUANTILES) + 0.5) / _N_QUANTILES
+    balanced = [np.quantile(outcome, levels) for outcome in outcomes]
+    knots = np.unique(np.quantile(balanced, np.linspace(0, 1, n_pieces + 1)).round(_KNOT_DECIMALS))
+    if not knots[0] < 0 < knots[-1]:
+        # With a rare class, all scores may lie below zero. The way to zero then needs a piece.
+        knots = np.union1d(knots, [0.0])
     return knots if len(knots) > 1 else np.array([-1.0, 1.0])
 
 
-def _ramps(scores: Floats, knots: Floats) -> Floats:
-    """On a new first axis, how far each piece has risen between zero and each score."""
-    low, high = np.r_[-np.inf, knots[1:-1]], np.r_[knots[1:-1], np.inf]
-    pieces = zip(low, high, np.diff(knots), strict=True)
-    return np.array([(scores.clip(a, b) - np.clip(0, a, b)) / width for a, b, width in pieces])
+def _basis(scores: Floats, knots: Floats) -> Floats:
+    """Return, on a new first axis, the signed share of each piece between zero and each score.
+
+    The curve's value is the sum of these shares, each times the rise of its piece.
+    """
+    lows = np.r_[-np.inf, knots[1:-1]]
+    highs = np.r_[knots[1:-1], np.inf]
+    return np.array(
+        [
+            (scores.clip(low, high) - np.clip(0, low, high)) / width
+            for low, high, width in zip(lows, highs, np.diff(knots), strict=True)
+        ]
+    )
 
 
-def _best_rises(ramps: Floats, truth: np.ndarray, weights: Floats) -> Floats:
-    """Newton's method on a convex objective. ``ramps`` has axes of pieces, classes and rows."""
-    ramps = ramps - ramps[:, truth, np.arange(len(truth))][:, None]  # the true class's logit is 0
-    flat = ramps.reshape(len(ramps), -1)
+def _best_rises(basis: Floats, true_class: Ints, weights: Floats) -> Floats:
+    """Return the rise of each piece that minimises the cross-entropy plus the prior's penalty.
 
-    def objective(rises: Floats) -> tuple[float, Floats]:
-        logits = (rises @ flat).reshape(-1, len(truth))
-        odds = np.exp(logits - (top := logits.max(axis=0)))
-        prior = _PRIOR_STRENGTH * np.sum(rises / _PRIOR_RISE - np.log(rises))
-        return weights @ (top + np.log(total := odds.sum(axis=0))) + prior, odds / total
+    ``basis`` has shape (n_pieces, n_classes, n_rows). The objective is convex, and is minimised by
+    Newton's method with backtracking.
+    """
+    n_pieces, n_classes, n_rows = basis.shape
+    # With the true class's logit at zero, a row's loss is the log-sum-exp of its logits.
+    basis = basis - basis[:, true_class, np.arange(n_rows)][:, None]
+    flat_basis = basis.reshape(n_pieces, -1)
 
-    rises = np.ones(len(ramps))
-    value, chances = objective(rises)
-    for _ in range(_MOST_STEPS):
-        terms = ramps * chances
-        means = terms.sum(axis=1)
+    def loss_and_probabilities(rises: Floats) -> tuple[float, Floats]:
+        logits = (rises @ flat_basis).reshape(n_classes, n_rows)
+        largest = logits.max(axis=0)
+        odds = np.exp(logits - largest)
+        total_odds = odds.sum(axis=0)
+        penalty = _PRIOR_STRENGTH * np.sum(rises / _PRIOR_RISE - np.log(rises))
+        return weights @ (largest + np.log(total_odds)) + penalty, odds / total_odds
+
+    rises = np.ones(n_pieces)
+    loss, probabilities = loss_and_probabilities(rises)
+    for _ in range(_MAX_NEWTON_STEPS):
+        # The gradient is the mean of the basis under the probabilities, the Hessian its covariance.
+        weighted_basis = basis * probabilities
+        means = weighted_basis.sum(axis=1)
         gradient = means @ weights + _PRIOR_STRENGTH * (1 / _PRIOR_RISE - 1 / rises)
-        hessian = (terms * weights).reshape(flat.shape) @ flat.T - (means * weights) @ means.T
-        step = np.linalg.solve(hessian + np.diag(_PRIOR_STRENGTH / rises**2), gradient)
-        step /= max(1, np.max(step / rises) / 0.9)  # no rise may reach zero
-        if gradient @ step < _CONVERGED:
+        second_moments = (weighted_basis * weights).reshape(n_pieces, -1) @ flat_basis.T
+        hessian = second_moments - (means * weights) @ means.T + np.diag(_PRIOR_STRENGTH / rises**2)
+        step = np.linalg.solve(hessian, gradient)
+        step /= max(1, np.max(step / rises) / _MAX_STEP_SHARE)
+        if gradient @ step < _NEWTON_TOLERANCE:
             return rises - step
-        while (trial := objective(rises - step))[0] > value and gradient @ step > _CONVERGED:
+        old_loss = loss
+        while True:
+            loss, probabilities = loss_and_probabilities(rises - step)
+            if not (loss > old_loss and gradient @ step > _NEWTON_TOLERANCE):
+                break
             step /= 2
-        rises, (value, chances) = rises - step, trial
+        rises = rises - step
     return rises

@@ -1,71 +1,26 @@
-"""Which columns a model leans on, what each does, and where its predictions hold or fail."""
+"""What a model keeps for the charts of its report, and functions that compute such curves.
 
-from collections.abc import Callable
+A *curve* is an array with a column for each point. Its first row holds the x values, and each
+further row a series of y values.
+"""
+
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.sparse as sp
 
-from daskelm._math.arrays import Floats, Ints, Matrix, dense
-from daskelm._model.results.figures import Histogram, Ranking, histogram_size
+from daskelm._math.arrays import Bools, Floats
+from daskelm._model.results.figures import Histogram, Ranking, bins_per_histogram
 
-_POINTS = 100  # along a ROC or precision-recall curve
-_FEWEST_ROWS = 20  # behind a point that is a mean
-_PERIODS = 40
-# Shares of the rows, by rising probability. A rare class shows only in the last few.
-_RELIABILITY_CUTS = np.r_[0.1:0.95:0.1, 0.95, 0.98, 0.995]
-
-
-def ranking_curves(chances: Floats, happened: Floats, weights: Floats) -> dict[str, Floats]:
-    """ROC, precision-recall and reliability curves of an event, each as rows of x and y."""
-    sums = weights * np.array([1 - happened, happened])
-    if not sums.any(axis=1).all():
-        return {}
-    ranking = Ranking.of(Histogram.of(histogram_size(1), chances, sums))
-    way = ranking.recall + ranking.false_alarms
-    shown = np.unique(np.searchsorted(way, np.linspace(0, 2, _POINTS)).clip(max=len(way) - 1))
-    groups = _groups(chances, _RELIABILITY_CUTS)
-    return {
-        "roc": np.array([np.r_[0, ranking.false_alarms[shown]], np.r_[0, ranking.recall[shown]]]),
-        "precision": np.array([ranking.recall[shown], ranking.precision[shown]]),
-        "reliability": _means(groups, weights, chances, happened),
-    }
-
-
-def means_along(
-    values: Floats, weights: Floats, *others: Floats, n_groups: int = _PERIODS
-) -> Floats:
-    """The mean of ``values`` and of each of the ``others``, in equal groups by ``values``."""
-    known = ~np.isnan(values)
-    if not known.any():
-        return np.empty((1 + len(others), 0))
-    groups = _groups(values[known], np.arange(1, n_groups) / n_groups)
-    return _means(groups, weights[known], *(part[known] for part in (values, *others)))
-
-
-def _groups(values: Floats, shares: Floats) -> Ints:
-    """Cut at those quantiles that leave enough rows on both sides."""
-    ordered, cuts, start = np.sort(values), [], 0
-    for cut in np.quantile(ordered, shares, method="lower"):
-        end = int(np.searchsorted(ordered, cut, "right"))
-        if min(end - start, len(values) - end) >= _FEWEST_ROWS:
-            cuts.append(cut)
-            start = end
-    return np.searchsorted(cuts, values)
-
-
-def _means(groups: Ints, weights: Floats, *columns: Floats) -> Floats:
-    totals = np.bincount(groups, weights)
-    return np.array([np.bincount(groups, weights * column) / totals for column in columns])
-
-
-_GRID = np.linspace(0.025, 0.975, 16)  # quantiles, so that no outlier stretches a chart
-_MOST_LEVELS = 10
+_MAX_RANKING_POINTS = 100  # of a ROC or precision-recall curve
+_MIN_GROUP_ROWS = 20  # A mean of fewer rows would be mostly noise.
+# A reliability curve groups the rows by the deciles of their probability. It cuts the last of those
+# finer, since a rare class shows only there.
+_RELIABILITY_LEVELS = np.r_[np.linspace(0, 1, 11)[1:-1], 0.95, 0.98, 0.995]
 
 
 @dataclass(frozen=True)
 class Effect:
-    """Partial dependence: the mean prediction if every row had each of these values."""
+    """A column's partial dependence: the mean prediction if all rows had each of these values."""
 
     column: int
     values: Floats
@@ -74,42 +29,69 @@ class Effect:
 
 @dataclass(frozen=True)
 class Explanation:
-    """``importance`` has the columns' shares, largest first, of the loss that shuffling adds."""
+    """Which columns a model relies on, what they do, and where its predictions hold or fail.
+
+    Attributes
+    ----------
+    importance
+        By column, and largest first, the share of the loss that shuffling the columns adds.
+    effects
+        The partial dependence on the most important columns.
+    curves
+        Curves over the validation rows, by name.
+    """
 
     importance: dict[int, float]
     effects: tuple[Effect, ...]
     curves: dict[str, Floats]
 
 
-def shuffled(X: Matrix, column: int, order: Ints) -> Matrix:
-    """A copy of ``X`` with one column in another order."""
-    return _with_column(X, column, _column(X, column)[order])
+def ranking_curves(probabilities: Floats, happened: Bools, weights: Floats) -> dict[str, Floats]:
+    """Return the ROC, precision-recall and reliability curves of an event's probabilities.
+
+    There are none if the event happened in every row, or in no row.
+    """
+    outcome_weights = weights * np.array([~happened, happened])
+    if not outcome_weights.any(axis=1).all():
+        return {}
+    ranking = Ranking.of(Histogram.of(bins_per_histogram(1), probabilities, outcome_weights))
+    # The points are spread evenly along the ROC curve, over which this distance runs from 0 to 2.
+    distance = ranking.recall + ranking.false_positive_rate
+    points = np.searchsorted(distance, np.linspace(0, 2, _MAX_RANKING_POINTS))
+    points = np.unique(points.clip(max=len(distance) - 1))
+    recall = ranking.recall[points]
+    return {
+        "roc": np.array([np.r_[0, ranking.false_positive_rate[points]], np.r_[0, recall]]),
+        "precision": np.array([recall, ranking.precision[points]]),
+        "reliability": _group_means(
+            np.array([probabilities, happened]), weights, _RELIABILITY_LEVELS
+        ),
+    }
 
 
-def effect(
-    predict: Callable[[Matrix], Floats], X: Matrix, n_rows: int, column: int, is_category: bool
-) -> Effect:
-    """Over the first ``n_rows``, at the column's quantiles or its commonest levels."""
-    values = _column(X, column)
-    values = values[values >= 0 if is_category else ~np.isnan(values)]
-    if is_category:
-        levels, counts = np.unique(values, return_counts=True)
-        grid = levels[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]]
-    elif len(grid := np.unique(values)) > len(_GRID):
-        grid = np.unique(np.quantile(values, _GRID))
-    X = X[:n_rows]
-    means = [predict(_with_column(X, column, np.full(X.shape[0], v))).mean() for v in grid]
-    return Effect(column, grid, np.array(means))
+def means_along(x: Floats, weights: Floats, *series: np.ndarray, n_groups: int) -> Floats:
+    """Return the curve of the weighted means of ``x`` and each series, in equal groups by ``x``."""
+    is_known = ~np.isnan(x)
+    curve = np.array([x, *series], float)[:, is_known]
+    if not is_known.any():
+        return curve
+    return _group_means(curve, weights[is_known], np.arange(1, n_groups) / n_groups)
 
 
-def _column(X: Matrix, column: int) -> Floats:
-    return dense(X[:, [column]])[:, 0].astype(float)
+def _group_means(curve: Floats, weights: Floats, levels: Floats) -> Floats:
+    """Return the curve with its points averaged in groups, cut at these quantiles of its x values.
 
-
-def _with_column(X: Matrix, column: int, values: Floats) -> Matrix:
-    if sp.issparse(X):
-        parts = [X[:, :column], sp.csr_array(values[:, None]), X[:, column + 1 :]]
-        return sp.hstack(parts, format="csr")
-    X = X.astype(float)
-    X[:, column] = values
-    return X
+    A cut is skipped if it would leave too few points on either side.
+    """
+    x = curve[0]
+    sorted_x = np.sort(x)
+    cuts = []
+    start = 0
+    for cut in np.quantile(sorted_x, levels, method="lower"):
+        end = int(np.searchsorted(sorted_x, cut, "right"))
+        if min(end - start, len(x) - end) >= _MIN_GROUP_ROWS:
+            cuts.append(cut)
+            start = end
+    groups = np.searchsorted(cuts, x)
+    sums = np.array([np.bincount(groups, weights * values) for values in curve])
+    return sums / np.bincount(groups, weights)

@@ -1,4 +1,9 @@
-"""The usual metrics, and those of the best constant, from sums that add across blocks."""
+"""The usual metrics of regression and classification, from sums that add up over blocks of rows.
+
+Memory does not grow with the rows. Metrics that would need all rows at once, such as the area under
+the ROC curve, come from a `Histogram` of bounded size. Each metric is also given for the
+*baseline*, the constant prediction that is the mean target or the class shares of the same rows.
+"""
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,182 +16,258 @@ from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class, log_probabilities
 
+Figures: TypeAlias = dict[str, Any]  # by name, as in ``validation_``
+MIN_PROBABILITY = np.finfo(float).eps  # Log loss clips probabilities to this, as scikit-learn does.
+
+# The histograms of all outputs take a few megabytes, and give an area to four or five digits.
+_MAX_TOTAL_BINS = 2**17
+_MIN_BINS = 2**8
+_MAX_BINS = 2**14
+
 
 @dataclass(frozen=True)
 class Histogram:
-    """Sums by value, exact for up to ``size`` distinct values.
+    """Sums of some quantities by value, which are exact for up to ``max_bins`` distinct values.
 
-    Beyond that, values lose as few of their last bits as will fit them in. Neither outliers nor
-    an offset make the bins coarse, and the way in which rows are chunked does not change them.
+    With more, all values lose as few of their last bits as will make them fit. So neither outliers
+    nor an offset make the bins coarse, and the way in which rows are chunked does not change them.
+
+    Attributes
+    ----------
+    values : array of shape (n_bins,)
+        The distinct values in rising order, without their last ``lost_bits`` bits.
+    sums : array of shape (n_quantities, n_bins)
     """
 
-    size: int
-    values: Floats  # rising
-    sums: Floats  # a row for each quantity, and a column for each value
+    max_bins: int
+    values: Floats
+    sums: Floats
     lost_bits: int = 0
 
     @classmethod
-    def of(cls, size: int, values: Floats, sums: Floats, lost_bits: int = 0) -> "Histogram":
+    def of(cls, max_bins: int, values: Floats, sums: Floats, lost_bits: int = 0) -> "Histogram":
+        """Return the histogram of unsorted values, each with its column of ``sums``."""
         order = np.argsort(values)
-        bits = (values[order].astype(float) + 0.0).view(np.uint64)  # the sum makes -0.0 into 0.0
-        changes = bits[1:] ^ bits[:-1]
-        if len(changes) >= size:
-            lost_bits = max(lost_bits, int(np.partition(changes, -size)[-size]).bit_length())
+        bits = (values[order].astype(float) + 0.0).view(np.uint64)  # Adding zero removes -0.0.
+        # Two neighbours share a bin once all bits in which they differ are lost.
+        differences = bits[1:] ^ bits[:-1]
+        if len(differences) >= max_bins:
+            largest_to_lose = int(np.partition(differences, -max_bins)[-max_bins])
+            lost_bits = max(lost_bits, largest_to_lose.bit_length())
         shift = np.uint64(lost_bits)
-        starts = np.r_[0, 1 + np.flatnonzero(changes >> shift)]
-        edges = (bits[starts] >> shift << shift).view(float)
-        return cls(size, edges, np.add.reduceat(sums[:, order], starts, axis=1), lost_bits)
+        starts = np.r_[0, 1 + np.flatnonzero(differences >> shift)]
+        truncated = (bits[starts] >> shift << shift).view(float)
+        return cls(max_bins, truncated, np.add.reduceat(sums[:, order], starts, axis=1), lost_bits)
 
     def __add__(self, other: "Histogram") -> "Histogram":
-        values, sums = np.r_[self.values, other.values], np.hstack([self.sums, other.sums])
-        return Histogram.of(self.size, values, sums, max(self.lost_bits, other.lost_bits))
+        return Histogram.of(
+            max_bins=self.max_bins,
+            values=np.r_[self.values, other.values],
+            sums=np.hstack([self.sums, other.sums]),
+            lost_bits=max(self.lost_bits, other.lost_bits),
+        )
 
 
-def histogram_size(n_histograms: int) -> int:
-    """A few megabytes for all, and enough for four or five digits of an area under a curve."""
-    return int(np.clip(2**17 // n_histograms, 2**8, 2**14))
-
-
-Figures: TypeAlias = dict[str, Any]
-_EPSILON = np.finfo(float).eps  # the least probability that log loss knows, as in scikit-learn
+def bins_per_histogram(n_histograms: int) -> int:
+    return int(np.clip(_MAX_TOTAL_BINS // n_histograms, _MIN_BINS, _MAX_BINS))
 
 
 @dataclass(frozen=True)
-class Spread:
-    """The weighted mean of each output, and the sum of squares about it."""
+class TargetMoments:
+    """The total weight, each output's weighted mean, and its sum of squares about that mean."""
 
     weight: float
     mean: Floats
     squares: Floats
 
     @classmethod
-    def of(cls, Y: Floats, weights: Floats) -> "Spread":
-        mean = Y[0] + weights @ (Y - Y[0]) / weights.sum()  # exact for a constant
+    def of(cls, Y: Floats, weights: Floats) -> "TargetMoments":
+        # Measured from the first row, the mean of a constant is exact.
+        mean = Y[0] + weights @ (Y - Y[0]) / weights.sum()
         return cls(weights.sum(), mean, weights @ (Y - mean) ** 2)
 
-    def __add__(self, other: "Spread") -> "Spread":
-        weight, gap = self.weight + other.weight, other.mean - self.mean
-        share = other.weight / weight
-        squares = self.squares + other.squares + self.weight * share * gap**2
-        return Spread(weight, self.mean + share * gap, squares)
+    def __add__(self, other: "TargetMoments") -> "TargetMoments":
+        weight = self.weight + other.weight
+        difference = other.mean - self.mean
+        other_share = other.weight / weight
+        squares = self.squares + other.squares + self.weight * other_share * difference**2
+        return TargetMoments(weight, self.mean + other_share * difference, squares)
 
-    def r2(self, squared: Floats) -> float:
+    def r2(self, squared_errors: Floats) -> float:
+        """Return the outputs' mean R², given the weighted sum of each one's squared errors."""
         # As in scikit-learn, a constant target scores 1 if it is met exactly, and 0 otherwise.
-        unexplained = np.divide(squared, self.squares, out=np.sign(squared), where=self.squares > 0)
+        unexplained = np.sign(squared_errors)
+        np.divide(squared_errors, self.squares, out=unexplained, where=self.squares > 0)
         return float(np.mean(1 - unexplained))
 
 
 @dataclass(frozen=True)
 class ErrorSums(Sums):
-    """For real targets. Each sum has an entry per output."""
+    """The sums behind the metrics of a regressor.
+
+    Attributes
+    ----------
+    squared, absolute, deviance : arrays of shape (n_outputs,)
+        The weighted sums of those errors.
+    histograms
+        For each output, the sums of the weight and of the weighted target, by target. The
+        baseline's errors come from these, since its mean is known only at the end.
+    """
 
     n_rows: int
-    spread: Spread
+    targets: TargetMoments
     squared: Floats
     absolute: Floats
     deviance: Floats
-    targets: Parts  # histograms of weight and weighted target, since the mean comes only at the end
+    histograms: Parts
 
     @classmethod
     def of(cls, loss: Loss, means: Floats, Y: Floats, weights: Floats) -> "ErrorSums":
-        errors, size = means - Y, histogram_size(Y.shape[1])
-        sums = weights @ errors**2, weights @ np.abs(errors), weights @ loss.deviance(means, Y)
-        targets = (Histogram.of(size, y, np.array([weights, weights * y])) for y in Y.T)
-        return cls(len(Y), Spread.of(Y, weights), *sums, Parts(tuple(targets)))
+        """Return the sums for predicted ``means`` and targets, of shape (n_rows, n_outputs)."""
+        errors = means - Y
+        max_bins = bins_per_histogram(Y.shape[1])
+        histograms = [Histogram.of(max_bins, y, np.array([weights, weights * y])) for y in Y.T]
+        return cls(
+            n_rows=len(Y),
+            targets=TargetMoments.of(Y, weights),
+            squared=weights @ errors**2,
+            absolute=weights @ np.abs(errors),
+            deviance=weights @ loss.deviance(means, Y),
+            histograms=Parts(tuple(histograms)),
+        )
 
     def figures(self, loss: Loss) -> Figures:
-        absolute, deviance = [], []
-        for mean, histogram in zip(self.spread.mean, self.targets.items, strict=True):
-            weights, y = histogram.sums[0], histogram.sums[1] / histogram.sums[0]
+        """Return the model's metrics, and under "baseline" those of the mean target."""
+        absolute = []
+        deviance = []
+        for mean, histogram in zip(self.targets.mean, self.histograms.items, strict=True):
+            weights, weighted_targets = histogram.sums
+            y = weighted_targets / weights
             absolute.append(weights @ np.abs(y - mean))
             deviance.append(weights @ loss.deviance(mean, y))
-        own = self._figures(loss, self.squared, self.absolute, self.deviance)
-        constant = self._figures(loss, self.spread.squares, np.array(absolute), np.array(deviance))
-        return {"rows": self.n_rows, **own, "baseline": constant}
-
-    def _figures(self, loss: Loss, squared: Floats, absolute: Floats, deviance: Floats) -> Figures:
-        weight = self.spread.weight
-        return ({"deviance": float(np.mean(deviance / weight))} if loss.positive else {}) | {
-            "rmse": float(np.sqrt(np.mean(squared / weight))),
-            "mae": float(np.mean(absolute / weight)),
-            "r2": self.spread.r2(squared),
+        return {
+            "rows": self.n_rows,
+            **self._means(loss, self.squared, self.absolute, self.deviance),
+            "baseline": self._means(loss, self.targets.squares, absolute, deviance),
         }
+
+    def _means(self, loss: Loss, squared: Floats, absolute: Any, deviance: Any) -> Figures:
+        """Return the metrics for these sums of errors. The deviance is given for a log link."""
+        weight = self.targets.weight
+        metrics = {"deviance": np.mean(deviance) / weight} if loss.positive else {}
+        metrics["rmse"] = np.sqrt(np.mean(squared) / weight)
+        metrics["mae"] = np.mean(absolute) / weight
+        metrics["r2"] = self.targets.r2(squared)
+        return _as_floats(metrics)
 
 
 @dataclass(frozen=True)
 class ClassSums(Sums):
-    """For classes. A label that the model lacks has the index -1, and is always a miss."""
+    """The sums behind the metrics of a classifier.
+
+    Attributes
+    ----------
+    weights, correct : arrays of shape (n_classes + 1,)
+        The weight of each true class's rows, and of those that were predicted correctly. The last
+        entry is for labels that the model lacks, which are never predicted correctly.
+    log_loss, brier
+        The weighted sums of those losses.
+    histograms
+        For each output, the weight of the rows of other classes and of its class, by log odds.
+    """
 
     n_rows: int
-    weights: Floats  # by true class, with the unknown ones last
-    hits: Floats  # likewise
+    weights: Floats
+    correct: Floats
     log_loss: float
     brier: float
-    rankings: Parts  # for each output, the weight of the other classes and its own, by log odds
+    histograms: Parts
 
     @classmethod
-    def of(cls, logits: Floats, truth: Ints, weights: Floats) -> "ClassSums":
-        n_outputs, logs = logits.shape[1], log_probabilities(logits)
-        n_classes, chances = logs.shape[1], np.exp(logs)
-        own = truth[:, None] == np.arange(n_classes)
-        surprise = -np.where(truth < 0, -np.inf, logs[np.arange(len(truth)), truth])
-        brier = weights @ np.sum((chances - own) ** 2, axis=1) / (2 if n_outputs == 1 else 1)
-        odds = logits if n_outputs == 1 else logs - np.log1p(-chances.clip(max=1 - _EPSILON))
-        size = histogram_size(n_outputs)
+    def of(cls, logits: Floats, true_class: Ints, weights: Floats) -> "ClassSums":
+        """Return the sums for logits of shape (n_rows, n_outputs). Two classes have one output.
+
+        ``true_class`` has the index of each row's class, or -1 for a label that the model lacks.
+        """
+        n_rows, n_outputs = logits.shape
+        logs = log_probabilities(logits)
+        probabilities = np.exp(logs)
+        n_classes = logs.shape[1]
+        one_hot = true_class[:, None] == np.arange(n_classes)
+        log_losses = np.where(true_class < 0, np.inf, -logs[np.arange(n_rows), true_class])
+        log_odds = logits
+        if n_outputs > 1:
+            log_odds = logs - np.log1p(-probabilities.clip(max=1 - MIN_PROBABILITY))
         # Single precision keeps equal rows tied, however their scores were rounded.
-        rankings = (
-            Histogram.of(size, values, weights * np.array([~mine, mine]))
-            for values, mine in zip(odds.T.astype(np.float32), own.T[-n_outputs:], strict=True)
-        )
-        group = truth % (n_classes + 1)
+        log_odds = log_odds.astype(np.float32)
+        max_bins = bins_per_histogram(n_outputs)
+        histograms = [
+            Histogram.of(max_bins, values, weights * np.array([~is_member, is_member]))
+            for values, is_member in zip(log_odds.T, one_hot.T[-n_outputs:], strict=True)
+        ]
+        entry = true_class % (n_classes + 1)  # This takes -1 to the last entry.
         return cls(
-            len(truth),
-            np.bincount(group, weights, n_classes + 1),
-            np.bincount(group, weights * (best_class(logits) == truth), n_classes + 1),
-            weights @ surprise.clip(max=-np.log(_EPSILON)),
-            brier,
-            Parts(tuple(rankings)),
+            n_rows=n_rows,
+            weights=np.bincount(entry, weights, n_classes + 1),
+            correct=np.bincount(entry, weights * (best_class(logits) == true_class), n_classes + 1),
+            log_loss=weights @ log_losses.clip(max=-np.log(MIN_PROBABILITY)),
+            brier=weights @ np.sum((probabilities - one_hot) ** 2, axis=1),
+            histograms=Parts(tuple(histograms)),
         )
 
     def figures(self, loss: Loss) -> Figures:
-        weight, present = self.weights.sum(), self.weights > 0
-        shares, n_outputs = self.weights / weight, len(self.rankings.items)
-        curves = [Ranking.of(h) for h in self.rankings.items if h.sums.any(axis=1).all()]
-        own = {
-            "accuracy": self.hits.sum() / weight,
-            "balanced_accuracy": np.mean(self.hits[present] / self.weights[present]),
+        """Return the model's metrics, and under "baseline" those of the class shares."""
+        weight = self.weights.sum()
+        shares = self.weights / weight
+        is_present = self.weights > 0
+        # As in scikit-learn, the Brier score of two classes counts only one of their equal errors.
+        brier_divisor = 2 if len(self.histograms.items) == 1 else 1
+        # A class can be ranked against the rest only if both have rows.
+        rankings = [
+            Ranking.of(histogram)
+            for histogram in self.histograms.items
+            if histogram.sums.any(axis=1).all()
+        ]
+        metrics = {
+            "accuracy": self.correct.sum() / weight,
+            "balanced_accuracy": np.mean(self.correct[is_present] / self.weights[is_present]),
             "log_loss": self.log_loss / weight,
-            "brier": self.brier / weight,
-            "auc": _mean([curve.auc for curve in curves]),
-            "average_precision": _mean([curve.average_precision for curve in curves]),
+            "brier": self.brier / weight / brier_divisor,
+            "auc": _mean([ranking.auc for ranking in rankings]),
+            "average_precision": _mean([ranking.average_precision for ranking in rankings]),
         }
-        constant = {
+        baseline = {
             "accuracy": shares.max(),
-            "balanced_accuracy": 1 / present.sum(),
+            "balanced_accuracy": 1 / is_present.sum(),
             "log_loss": entr(shares).sum(),
-            "brier": (1 - shares @ shares) / (2 if n_outputs == 1 else 1),
-            "auc": _mean([0.5 for _ in curves]),
-            "average_precision": _mean([curve.precision[-1] for curve in curves]),
+            "brier": (1 - shares @ shares) / brier_divisor,
+            "auc": 0.5 if rankings else None,
+            "average_precision": _mean([ranking.precision[-1] for ranking in rankings]),
         }
-        return {"rows": self.n_rows, **_plain(own), "baseline": _plain(constant)}
+        return {"rows": self.n_rows, **_as_floats(metrics), "baseline": _as_floats(baseline)}
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """One class against the rest, at each threshold from the highest down."""
+    """How well one class is told from the rest, at each threshold from the highest down."""
 
-    false_alarms: Floats
+    false_positive_rate: Floats
     recall: Floats
     precision: Floats
 
     @classmethod
     def of(cls, histogram: Histogram) -> "Ranking":
-        others, own = histogram.sums[:, ::-1].cumsum(axis=1)
-        return cls(others / others[-1], own / own[-1], own / (own + others))
+        """Return the ranking for a histogram of the weights of the rest and of the class."""
+        negatives, positives = histogram.sums[:, ::-1].cumsum(axis=1)
+        return cls(
+            false_positive_rate=negatives / negatives[-1],
+            recall=positives / positives[-1],
+            precision=positives / (positives + negatives),
+        )
 
     @property
     def auc(self) -> float:
-        return float(np.trapezoid(np.r_[0, self.recall], np.r_[0, self.false_alarms]))
+        return float(np.trapezoid(np.r_[0, self.recall], np.r_[0, self.false_positive_rate]))
 
     @property
     def average_precision(self) -> float:
@@ -197,5 +278,6 @@ def _mean(values: list[float]) -> float | None:
     return sum(values) / len(values) if values else None
 
 
-def _plain(figures: Figures) -> Figures:
-    return {name: None if value is None else float(value) for name, value in figures.items()}
+def _as_floats(metrics: Figures) -> Figures:
+    """Return the metrics as Python's floats, which print and serialise plainly."""
+    return {name: None if value is None else float(value) for name, value in metrics.items()}

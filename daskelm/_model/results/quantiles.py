@@ -1,4 +1,9 @@
-"""Quantiles from the held-out residuals that intervals use, and how well they do."""
+"""Predict quantiles of the target from validation residuals, and measure how good they are.
+
+As for intervals, the residuals are scaled by the expected size of each row's error, sorted by their
+predictions and cut into *groups*. A row's quantile at some *level*, such as 0.9, is its prediction
+plus that quantile of the nearest groups' residuals, scaled back.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,24 +12,28 @@ import numpy as np
 from scipy.special import expit
 
 from daskelm._data.rows.block import Sums
-from daskelm._errors import OptionError, UserError
-from daskelm._math.arrays import Bools, Floats
+from daskelm._errors import OptionError
+from daskelm._math.arrays import Floats
 from daskelm._math.checks import is_real
-from daskelm._model.results.intervals import Band, Residuals
+from daskelm._model.results.intervals import COUNT_ROUNDING, Band, Residuals, interpolate_groups
 
-# Levels are read off one ladder, so that those of separate calls cannot cross either. It reaches
-# as far as 10,000 residuals can tell.
-_LADDER = expit(np.linspace(-9.5, 9.5, 191))
+# All quantiles are interpolated between those at one fixed grid of levels. So they cannot cross,
+# even if they come from separate calls. The grid reaches as far as 10,000 residuals can tell.
+_MAX_LOGIT = 9.5
+_GRID = expit(np.linspace(-_MAX_LOGIT, _MAX_LOGIT, 191))
 
 
 class QuantileBand(Band):
-    """Its sides are levels."""
+    """A band with a bound for each quantile level, in place of a lower and an upper one."""
 
-    def rounded(self, bounds: Floats, predictions: Floats, whole: Bools) -> Floats:
-        return np.where(whole[:, None], bounds.round() + 0.0, bounds)
+    def rounded(self, bounds: Floats, predictions: Floats) -> Floats:
+        """Return the quantiles, rounded to the nearest whole number if the targets are whole."""
+        whole = bounds.round() + 0.0  # Adding zero removes -0.0.
+        return np.where(self.residuals.is_whole[:, None], whole, bounds)
 
 
 def checked_levels(quantiles: Any) -> tuple[float, ...]:
+    """Return the user's level or levels as floats, and raise unless all lie between 0 and 1."""
     levels = np.ravel(np.array(quantiles, object)).tolist()
     if not (levels and all(is_real(level) and 0 < level < 1 for level in levels)):
         raise OptionError(f"`quantiles` must lie between 0 and 1, as 0.9 does: {quantiles!r}.")
@@ -32,36 +41,36 @@ def checked_levels(quantiles: Any) -> tuple[float, ...]:
 
 
 def quantile_band(residuals: Residuals, levels: tuple[float, ...]) -> Band:
-    n_rows = len(residuals.scaled)
-    if rare := [level for level in levels if (n_rows + 1) * min(level, 1 - level) < 1 - 1e-9]:
-        raise UserError(
-            f"The model keeps {n_rows:,} held-out residuals, which are too few for the quantile "
-            f"{rare[0]:g}. Ask for one nearer to 0.5."
+    """Return the band that gives the quantiles at these levels."""
+    for level in levels:
+        request = f"the quantile {level:g}. Ask for one nearer to 0.5."
+        residuals.require_rows(min(level, 1 - level), request)
+    # A level further out needs larger groups, and so has fewer. The quantiles of all levels are
+    # interpolated at the centres of the finest groups, where they can be put in order.
+    group_counts = np.array([residuals.n_groups(min(level, 1 - level)) for level in _GRID])
+    centres = residuals.centres(group_counts.max())
+    on_grid = np.empty((*centres.shape, len(_GRID)))
+    for n_groups in np.unique(group_counts):
+        has_count = group_counts == n_groups
+        quantiles = residuals.quantiles(n_groups, _GRID[has_count])
+        on_grid[..., has_count] = interpolate_groups(
+            centres, residuals.centres(n_groups), quantiles
         )
-    groups = [residuals.groups(min(level, 1 - level)) for level in _LADDER]
-    centres = residuals.centres(max(groups, key=len))
-    rungs = np.empty((len(centres), len(_LADDER), centres.shape[1]))
-    # A level further out needs larger groups. All are brought to the centres of the smallest.
-    for count, own in {len(own): own for own in groups}.items():
-        alike = np.flatnonzero([len(other) == count for other in groups])
-        bounds, known = residuals.bounds(own, _LADDER[alike]), residuals.centres(own)
-        for rung, output in np.ndindex(bounds.shape[1:]):
-            points = known[:, output], bounds[:, rung, output]
-            rungs[:, alike[rung], output] = np.interp(centres[:, output], *points)
-    bounds = np.apply_along_axis(lambda own: np.interp(levels, _LADDER, np.sort(own)), 1, rungs)
-    rest = (
-        residuals.size,
-        residuals.relative,
-        residuals.knee,
-        residuals.whole,
-        residuals.keeps_zeros,
-    )
-    return QuantileBand(centres, bounds, *rest)
+    on_grid.sort()
+    at_levels = np.apply_along_axis(lambda values: np.interp(levels, _GRID, values), -1, on_grid)
+    return QuantileBand(residuals, centres, at_levels.swapaxes(1, 2))
 
 
 @dataclass(frozen=True)
 class QuantileSums(Sums):
-    """Each sum has an entry per level, and is a mean over the outputs."""
+    """Weighted sums over rows that score predicted quantiles. Those of two blocks add up.
+
+    Attributes
+    ----------
+    pinball, covered : arrays of shape (n_levels,)
+        The pinball loss, and the weight of the targets at or below the quantile. Both are means
+        over the outputs.
+    """
 
     weight: float
     pinball: Floats
@@ -69,17 +78,21 @@ class QuantileSums(Sums):
 
     @classmethod
     def of(
-        cls, levels: tuple[float, ...], values: Floats, Y: Floats, weights: Floats
+        cls, levels: tuple[float, ...], quantiles: Floats, Y: Floats, weights: Floats
     ) -> "QuantileSums":
-        # Rates times exposures are whole but for rounding.
-        errors = Y[..., None] - values.reshape(*Y.shape, -1)
-        covered = errors <= 1e-12 * np.abs(Y[..., None])
-        pinball = errors * (np.array(levels) - covered)
+        """Return the sums for targets of shape (n_rows, n_outputs), and their quantiles."""
+        errors = Y[..., None] - quantiles.reshape(*Y.shape, -1)
+        covered = errors <= COUNT_ROUNDING * np.abs(Y[..., None])
+        pinball = errors * np.subtract(levels, covered)
         return cls(weights.sum(), weights @ pinball.mean(axis=1), weights @ covered.mean(axis=1))
 
     def figures(self, levels: tuple[float, ...]) -> list[dict[str, float]]:
-        means = (self.pinball / self.weight).tolist(), (self.covered / self.weight).tolist()
+        """Return each level with its mean pinball loss and the share of targets that it covers."""
         return [
-            {"quantile": level, "pinball": pinball, "coverage": coverage}
-            for level, pinball, coverage in zip(levels, *means, strict=True)
+            {
+                "quantile": level,
+                "pinball": float(pinball / self.weight),
+                "coverage": float(covered / self.weight),
+            }
+            for level, pinball, covered in zip(levels, self.pinball, self.covered, strict=True)
         ]
