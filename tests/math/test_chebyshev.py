@@ -1,18 +1,21 @@
+"""Chebyshev iteration against its known error polynomial, and its safeguards."""
+
 import numpy as np
 import pytest
 
-from daskelm._math.optimise.first_order import Measured, chebyshev_steps
+from daskelm._math.optimise.first_order import PointEvaluation, chebyshev_steps
 
 CURVATURES = np.geomspace(1e-3, 1, 50)
 
 
 def bowl(bound, noise=0.0):
+    """Return a quadratic objective that reports this ``bound`` on its curvature."""
     rng = np.random.default_rng(0)
 
     def objective(point, with_bound):
         gradient = CURVATURES * point * (1 + noise * rng.normal(size=len(point)))
         diagonal = np.full(len(point), bound) if with_bound else None
-        return Measured(CURVATURES @ point**2 / 2, gradient, diagonal)
+        return PointEvaluation(CURVATURES @ point**2 / 2, gradient, diagonal)
 
     return objective
 
@@ -40,5 +43,5 @@ def test_a_bound_that_is_too_low_is_raised():
 
 def test_it_ends_with_the_step_that_gains_nothing():
     verdicts = iter([True, True, False])
-    outcome = chebyshev_steps(bowl(1.0), np.ones(50), 99, gains=lambda _: next(verdicts))
+    outcome = chebyshev_steps(bowl(1.0), np.ones(50), 99, is_improving=lambda _: next(verdicts))
     assert outcome == (3, "converged")

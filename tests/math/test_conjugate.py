@@ -1,9 +1,11 @@
+"""Nonlinear conjugate gradients against SciPy's minimisers."""
+
 import numpy as np
 import pytest
 from scipy.optimize import minimize
 from scipy.sparse.linalg import cg
 
-from daskelm._math.optimise.first_order import Measured, conjugate_gradients
+from daskelm._math.optimise.first_order import PointEvaluation, conjugate_gradients
 
 
 @pytest.mark.parametrize("n_steps", [1, 3, 6])
@@ -14,7 +16,7 @@ def test_a_quadratic_takes_the_steps_of_the_linear_method(n_steps):
 
     def objective(point, _):
         gradient = hessian @ point - target
-        return Measured(point @ (gradient - target) / 2, gradient, hessian.diagonal().copy())
+        return PointEvaluation(point @ (gradient - target) / 2, gradient, hessian.diagonal().copy())
 
     conjugate_gradients(objective, point := np.zeros(20), 0.01, n_steps + 1)
     expected, _ = cg(hessian, target, maxiter=n_steps, M=np.diag(1 / hessian.diagonal()))
@@ -30,10 +32,10 @@ def test_poisson_fits_reach_their_optimum():
         def objective(point, _, H=H, counts=counts):
             means = np.exp(H @ point)
             value = means.sum() - counts @ H @ point + point @ point / 2
-            return Measured(value, H.T @ (means - counts) + point, H.T @ means + 1)
+            return PointEvaluation(value, H.T @ (means - counts) + point, H.T @ means + 1)
 
         start = np.zeros(30)
-        least = minimize(lambda own, f=objective: f(own, False)[:2], start, jac=True).fun
+        minimum = minimize(lambda point, f=objective: f(point, False)[:2], start, jac=True).fun
         conjugate_gradients(objective, point := start.copy(), 1 / 16, 40)
-        left = objective(point, False).value - least
-        assert left < 1e-3 * (objective(start, False).value - least), seed
+        excess = objective(point, False).value - minimum
+        assert excess < 1e-3 * (objective(start, False).value - minimum), seed

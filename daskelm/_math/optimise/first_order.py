@@ -1,177 +1,292 @@
-"""Minimisers that evaluate the objective once a step, which is one pass over the rows."""
+"""Minimisers that evaluate the objective and its gradient once a step.
+
+An evaluation is a pass over all training rows, so these methods do without line searches. Each
+changes its ``weights`` in place, and is preconditioned by a *diagonal*: an estimate of the
+objective's second derivative in each weight, by which the gradient is divided. There may be
+millions of weights, so the code avoids temporary arrays of that size where it can.
+"""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numba import float64
 
 from daskelm._math.arrays import Floats
-from daskelm._math.kernels.vectors import advance, turn
+from daskelm._math.kernels.compiling import on_demand
 
 
 class Outcome(NamedTuple):
+    """How many steps a minimiser took, and why it ended."""
+
     n_steps: int
     status: Literal["converged", "stopped at its budget"]
 
 
-class Measured(NamedTuple):
-    """The objective at a point, with flat arrays that the minimiser may overwrite."""
+class PointEvaluation(NamedTuple):
+    """The objective at a point. The arrays are flat, and the minimiser may overwrite them."""
 
     value: float
     gradient: Floats
-    diagonal: Floats | None  # the preconditioner, if it was asked for
+    diagonal: Floats | None
 
 
-Objective = Callable[[Floats, bool], Measured]
+Measured = PointEvaluation  # old name
 
+# It takes the weights, and whether the diagonal is wanted, which costs more to compute.
+Objective = Callable[[Floats, bool], PointEvaluation]
 
-# Chebyshev iteration of the fourth kind, at one evaluation a step.
-#
-# It needs only an upper bound on the curvature, and k steps go about as far as 2k(k + 1)/3 gradient
-# steps (Lottes, 2023). Its coefficients are fixed, so unlike conjugate gradients it does not
-# magnify
-# the rounding by which workers and chunks differ.
-
-_CYCLE = 24  # steps; beginning anew then makes the convergence linear
+_CHEBYSHEV_CYCLE = 24  # Restarting after so many steps makes the convergence linear.
+_RISE_BY_ROUNDING = 1e-9  # A relative rise of the objective up to this is no sign of divergence.
 
 
 def chebyshev_steps(
     objective: Objective,
     weights: Floats,
-    most_evaluations: int,
+    max_evaluations: int,
     tol: float = 0.0,
-    gains: Callable[[Floats], bool] = lambda _: True,
+    is_improving: Callable[[Floats], bool] = lambda _: True,
 ) -> Outcome:
-    """Improve ``weights`` in place, while ``gains(weights)`` says that the last step was of use.
+    """Minimise by Chebyshev iteration of the fourth kind.
 
-    The objective's diagonal should bound its curvature. Then no step leads above the value at which
-    its cycle began. One that does is taken back with that cycle, and later ones are shorter.
+    It needs only an upper bound on the curvature, and k steps go about as far as 2k(k + 1)/3
+    gradient steps (Lottes, 2023). Its coefficients are fixed, so unlike conjugate gradients it does
+    not magnify the rounding by which workers and chunkings differ.
+
+    The objective's diagonal should be that upper bound. Then no step leads above the value at which
+    its cycle of steps began. If one does, the cycle is undone and later steps are half as long.
+
+    It has converged once the preconditioned gradient has shrunk by the factor ``tol``, or
+    ``is_improving(weights)`` says that the latest step was of no use.
     """
-    flat, step = weights.reshape(-1), np.zeros(weights.size)
-    length, k, n_steps, enough = 1.0, 0, 0, None
-    for _evaluation in range(most_evaluations):
-        value, gradient, diagonal = objective(weights, not k)
+    flat_weights = weights.reshape(-1)
+    step = np.zeros(weights.size)
+    step_size = 1.0
+    k = n_steps = 0  # k counts the steps of the current cycle.
+    threshold = None
+    for _ in range(max_evaluations):
+        value, gradient, diagonal = objective(weights, k == 0)
         if diagonal is not None:
-            metric, start, highest = diagonal, flat.copy(), value + 1e-9 * abs(value)
-        elif not value <= highest:  # or is NaN
-            flat[:], length, k = start, length / 2, 0
+            bound = diagonal
+            cycle_start = flat_weights.copy()
+            max_value = value + _RISE_BY_ROUNDING * abs(value)
+        elif not value <= max_value:  # This form also catches NaN.
+            flat_weights[:] = cycle_start
+            step_size /= 2
+            k = 0
             continue
-        scaled = gradient / metric
-        squares = gradient @ scaled
-        enough = tol**2 * squares if enough is None else enough
-        if squares <= enough:
+        preconditioned = gradient / bound
+        squared_norm = gradient @ preconditioned
+        if threshold is None:
+            threshold = tol**2 * squared_norm
+        if squared_norm <= threshold:
             return Outcome(n_steps, "converged")
-        scaled *= length * (8 * k + 4) / (2 * k + 3)
-        step *= max(2 * k - 1, 0) / (2 * k + 3)
-        step -= scaled
-        flat += step
-        del gradient, scaled  # each is as large as the model
-        k, n_steps = (k + 1) % _CYCLE, n_steps + 1
-        if not gains(weights):
+        denominator = 2 * k + 3
+        preconditioned *= step_size * 4 * (2 * k + 1) / denominator
+        step *= max(2 * k - 1, 0) / denominator
+        step -= preconditioned
+        flat_weights += step
+        del gradient, preconditioned  # This frees their memory before the next evaluation.
+        k = (k + 1) % _CHEBYSHEV_CYCLE
+        n_steps += 1
+        if not is_improving(weights):
             return Outcome(n_steps, "converged")
     return Outcome(n_steps, "stopped at its budget")
 
 
-_METRIC_LIFE = 8  # steps; measuring it adds half to the cost of one
-_SLACK = 1.2  # on the metric's bound; with momentum, steps diverge from 4/3 on
+_STEPS_PER_DIAGONAL = 8  # Computing the diagonal adds half to the cost of a step.
+# The curvature may exceed its bound by this factor. With momentum, steps diverge from 4/3 on.
+_MAX_CURVATURE_RATIO = 1.2
 
 
 def projected_gradients(
     objective: Objective,
     project: Callable[[Floats, Floats], None],
     weights: Floats,
-    most_evaluations: int,
+    max_evaluations: int,
     tol: float = 0.0,
 ) -> Outcome:
-    """Improve ``weights`` in place. They are within the set whenever this stops.
+    """Minimise within a convex set, by projected gradient steps with Nesterov's momentum.
 
-    The objective's diagonal is the metric, and should bound its curvature. ``project(point,
-    metric)`` moves a flat point in place to the nearest one of the set. Where the curvature
-    proves larger, the step is taken back and later ones are shorter.
+    ``project(point, metric)`` moves a flat point in place to the nearest one of the set, with each
+    squared difference weighted by ``metric``. The weights are within the set whenever this stops.
+
+    The metric is the objective's diagonal, which should bound the curvature. If that proves larger,
+    the step is undone and later steps are half as long. It has converged once the projected
+    gradient has shrunk by the factor ``tol``.
     """
-    kept = weights.reshape(-1)
-    ahead, length, age, n_steps = kept.copy(), 1.0, 0, 0
-    metric = before = enough = None
-    for _evaluation in range(most_evaluations):
-        _, gradient, diagonal = objective(ahead.reshape(weights.shape), not age % _METRIC_LIFE)
-        if before is not None:
-            move, safe = ahead - before[0], before[2]
-            bound = _SLACK * (move * metric) @ move / length
-            if not move @ (gradient - before[1]) <= bound:  # or is NaN
-                kept[:] = ahead = safe
-                length, age, before = length / 2, 0, None
+    flat_weights = weights.reshape(-1)
+    point = flat_weights.copy()  # The gradient is taken here, ahead of the weights by the momentum.
+    step_size = 1.0
+    k = n_steps = 0  # k counts the steps since the momentum was last reset.
+    metric = previous = threshold = None
+    for _ in range(max_evaluations):
+        wants_diagonal = k % _STEPS_PER_DIAGONAL == 0
+        _, gradient, diagonal = objective(point.reshape(weights.shape), wants_diagonal)
+        if previous is not None:
+            previous_point, previous_gradient, previous_weights = previous
+            move = point - previous_point
+            max_curvature = _MAX_CURVATURE_RATIO * (move * metric) @ move / step_size
+            if not move @ (gradient - previous_gradient) <= max_curvature:  # This catches NaN too.
+                flat_weights[:] = point = previous_weights
+                step_size /= 2
+                k = 0
+                previous = None
                 continue
-        metric = metric if diagonal is None else diagonal
+        if diagonal is not None:
+            metric = diagonal
         assert metric is not None
-        new = ahead - length * gradient / metric
-        project(new, metric)
-        before, pull = (ahead, gradient, kept.copy()), (ahead - new) * metric
-        squares, progress = pull @ (ahead - new) / length**2, new - kept
-        enough = tol**2 * squares if enough is None else enough
-        kept[:], n_steps = new, n_steps + 1
-        if squares <= enough:
+        new_weights = point - step_size * gradient / metric
+        project(new_weights, metric)
+        previous = point, gradient, flat_weights.copy()
+        projected_gradient = (point - new_weights) * metric  # It is scaled by the step size.
+        squared_norm = projected_gradient @ (point - new_weights) / step_size**2
+        change = new_weights - flat_weights
+        flat_weights[:] = new_weights
+        n_steps += 1
+        if threshold is None:
+            threshold = tol**2 * squared_norm
+        if squared_norm <= threshold:
             return Outcome(n_steps, "converged")
-        age = 0 if pull @ progress > 0 else age + 1  # the momentum has led uphill
-        ahead = new + max(age - 1, 0) / (age + 2) * progress
+        k = 0 if projected_gradient @ change > 0 else k + 1  # Momentum that leads uphill is reset.
+        point = new_weights + max(k - 1, 0) / (k + 2) * change
     return Outcome(n_steps, "stopped at its budget")
 
 
-_NEARLY_QUADRATIC = 0.1  # the misfit of a parabola, over the curvature, up to which it is trusted
-_QUADRATIC = 1e-6  # that up to which it is followed beyond its step: an exponential soon leaves it
-_PATIENCE = 3  # steps; the first ones only settle what all weights share, and gain little
-_LONGEST_GROWTH = 4  # of a step's length, where no parabola says how far to go
+# A parabola is trusted if it misses the trial point's value by at most this share of its curvature.
+# Beyond the trial point the limit is stricter, since an exponential soon leaves its parabola.
+_MAX_MISFIT_TO_INTERPOLATE = 0.1
+_MAX_MISFIT_TO_EXTRAPOLATE = 1e-6
+_MISFIT_BY_ROUNDING = 1e-12  # This share of the objective's value is allowed on top.
+# Gains are averaged over so many steps. The first only settle what all weights share, and gain
+# little.
+_PATIENCE = 3
+_MAX_STEP_GROWTH = 4  # This limits the next step where no parabola says how far to go.
+_SHRINK_AFTER_OVERFLOW = 0.1
 
 
 def conjugate_gradients(
     objective: Objective,
     weights: Floats,
-    length: float,
-    most_evaluations: int,
+    step_size: float,
+    max_evaluations: int,
     tol: float = 0.0,
-    least_gain: float = 0.0,
+    min_gain: float = 0.0,
 ) -> Outcome:
-    """Improve ``weights`` in place, from a first step of ``length`` preconditioned gradients.
+    """Minimise by nonlinear conjugate gradients, from a first step of this ``step_size``.
 
-    An evaluation measures the objective one step ahead. Where that is quadratic, this gives the
-    best length and the gradient there, so squared loss takes exact conjugate steps. It has
-    converged once the preconditioned gradient has shrunk by ``tol``, no direction descends, or the
-    last few steps have each gained less than ``least_gain`` of the objective on average.
+    Each evaluation is at a trial point one step ahead. The slopes at both ends define a parabola
+    along the step. If it fits, it gives the best multiple of the step, and the value and gradient
+    there without another evaluation. So squared loss takes exactly the linear method's steps.
+
+    It has converged once the preconditioned gradient has shrunk by the factor ``tol``, no direction
+    descends, or the last few steps have on average gained less than the share ``min_gain``.
     """
     value, gradient, diagonal = objective(weights, True)
-    step, trial = np.zeros_like(gradient), np.empty_like(weights)
-    state = weights.ravel(), gradient, step
-    keep, enough, n_steps, values = 0.0, None, 0, [value]
-    inferred = doubted = False  # of the value and gradient, which a parabola may have given
-    for _evaluation in range(most_evaluations - 1):
-        if doubted:  # against too low a value, every step would look too far
+    flat_weights = weights.ravel()
+    step = np.zeros_like(gradient)
+    trial = np.empty_like(weights)
+    momentum = 0.0
+    threshold = None
+    values = [value]
+    n_steps = 0
+    is_from_parabola = must_evaluate_again = False  # Both speak of ``value`` and ``gradient``.
+    for _ in range(max_evaluations - 1):
+        if must_evaluate_again:  # Against too low a value, every step would look too long.
             value, gradient[:], _ = objective(weights, False)
-            inferred = doubted = False
+            is_from_parabola = must_evaluate_again = False
             continue
-        if not (descent := -turn(*state, trial.ravel(), diagonal, keep, length)) > 0:
+        descent = -_make_step(
+            flat_weights, gradient, step, trial.ravel(), diagonal, momentum, step_size
+        )
+        if not descent > 0:
             return Outcome(n_steps, "converged")
-        enough = tol**2 * descent / length if enough is None else enough
-        tried, ahead, _ = objective(trial, False)
-        curvature = ahead @ step + descent
-        best = descent / curvature if curvature > 0 else 1.0
-        misfit = max(best, 1) * abs(tried - (value - descent + curvature / 2))
-        allowed = _NEARLY_QUADRATIC if best <= 1 else _QUADRATIC
-        if misfit <= allowed * curvature + 1e-12 * abs(value):
-            taken, value, inferred = best, value - best * descent / 2, True
-        elif tried < value:
-            taken, best, value, inferred = 1.0, min(best, _LONGEST_GROWTH), tried, False
-        else:  # too far: try again with a shorter step
-            keep, length = 0.0, length * min(best if np.isfinite(tried) else 0.1, 0.5)
-            doubted = inferred
+        if threshold is None:
+            threshold = tol**2 * descent / step_size
+
+        trial_value, trial_gradient, _ = objective(trial, False)
+        curvature = trial_gradient @ step + descent
+        best_multiple = descent / curvature if curvature > 0 else 1.0
+        misfit = max(best_multiple, 1) * abs(trial_value - (value - descent + curvature / 2))
+        limit = _MAX_MISFIT_TO_INTERPOLATE if best_multiple <= 1 else _MAX_MISFIT_TO_EXTRAPOLATE
+        if misfit <= limit * curvature + _MISFIT_BY_ROUNDING * abs(value):
+            multiple = best_multiple
+            value = value - best_multiple * descent / 2
+            is_from_parabola = True
+        elif trial_value < value:
+            multiple = 1.0
+            best_multiple = min(best_multiple, _MAX_STEP_GROWTH)
+            value = trial_value
+            is_from_parabola = False
+        else:  # The step was too long, so a shorter one is tried.
+            momentum = 0.0
+            step_size *= min(
+                best_multiple if np.isfinite(trial_value) else _SHRINK_AFTER_OVERFLOW, 0.5
+            )
+            must_evaluate_again = is_from_parabola
             continue
-        squares, change, slope = advance(*state, ahead, diagonal, taken)
+
+        squared_norm, overlap, slope = _take_step(
+            flat_weights, gradient, step, trial_gradient, diagonal, multiple
+        )
+        del trial_gradient  # This frees its memory before the next evaluation.
         n_steps += 1
-        del ahead
         values.append(value)
-        recent = values[-1 - _PATIENCE] - value if n_steps >= _PATIENCE else np.inf
-        if squares <= enough or (least_gain and recent < _PATIENCE * least_gain * abs(value)):
+        recent_gain = values[-1 - _PATIENCE] - value if n_steps >= _PATIENCE else np.inf
+        has_stalled = min_gain > 0 and recent_gain < _PATIENCE * min_gain * abs(value)
+        if squared_norm <= threshold or has_stalled:
             return Outcome(n_steps, "converged")
-        # Hestenes and Stiefel's momentum, unless it would lead uphill.
-        momentum = max(change / curvature, 0) if curvature > 0 else 0.0
-        length *= best
-        keep = length * momentum if momentum * slope < squares else 0.0
+        # This is Hestenes and Stiefel's coefficient, which is dropped if it would lead uphill.
+        beta = max(overlap / curvature, 0) if curvature > 0 else 0.0
+        step_size *= best_multiple
+        momentum = step_size * beta if beta * slope < squared_norm else 0.0
     return Outcome(n_steps, "stopped at its budget")
+
+
+# The arithmetic of conjugate gradients is compiled, so that it reads each long vector only once.
+_VECTOR = float64[::1]
+
+
+@on_demand((_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR, float64, float64), reorder=True)
+def _make_step(
+    weights: Floats,
+    gradient: Floats,
+    step: Floats,
+    trial: Floats,
+    diagonal: Floats,
+    momentum: float,
+    step_size: float,
+) -> float:
+    """Replace ``step`` by the next one and ``trial`` by its end, and return the slope along it."""
+    slope = 0.0
+    for j in range(len(weights)):
+        step[j] = momentum * step[j] - step_size * gradient[j] / diagonal[j]
+        trial[j] = weights[j] + step[j]
+        slope += gradient[j] * step[j]
+    return slope
+
+
+@on_demand((_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR, float64), reorder=True)
+def _take_step(
+    weights: Floats,
+    gradient: Floats,
+    step: Floats,
+    trial_gradient: Floats,
+    diagonal: Floats,
+    multiple: float,
+) -> tuple[float, float, float]:
+    """Move ``weights`` by a multiple of the step, and ``gradient`` as if the loss were quadratic.
+
+    Returns three dot products of the new gradient: with its preconditioned self, with the
+    preconditioned change of the gradient along one step, and with the step.
+    """
+    squared_norm = overlap = slope = 0.0
+    for j in range(len(weights)):
+        difference = trial_gradient[j] - gradient[j]
+        weights[j] += multiple * step[j]
+        gradient[j] += multiple * difference
+        preconditioned = gradient[j] / diagonal[j]
+        squared_norm += preconditioned * gradient[j]
+        overlap += preconditioned * difference
+        slope += gradient[j] * step[j]
+    return squared_norm, overlap, slope
