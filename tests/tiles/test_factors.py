@@ -17,7 +17,7 @@ from daskelm._data.rows.block import Block
 from daskelm._data.rows.progress import observed_by
 from daskelm._io.format.checkpoint import Checkpoint
 from daskelm._io.onnx import to_onnx
-from daskelm._math.losses.squared import SquaredError
+from daskelm._math.losses.regression import SquaredError
 from daskelm._terms.factors import kernels, stage, sweeps, tune
 from daskelm._terms.factors.term import Factors
 from daskelm._terms.tiles import budget

@@ -1,26 +1,29 @@
-"""The losses. This module imports none of them, so that ``--help`` can list their names quickly."""
+"""The losses that a user can name.
+
+This module imports none of them until one is made. The command line lists their names in its
+``--help``, which would otherwise have to wait for NumPy and SciPy.
+"""
 
 from dataclasses import fields
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from daskelm._math.losses.base import Loss
 
-# Each loss's module in this package, and its class.
+# For each name, the module in this package and the class.
 LOSSES = {
-    "squared_error": ("squared", "SquaredError"),
-    "log_loss": ("logistic", "LogLoss"),
-    "poisson": ("tweedie", "Poisson"),
-    "gamma": ("tweedie", "Gamma"),
-    "tweedie": ("tweedie", "Tweedie"),
-    "huber": ("huber", "Huber"),
+    "squared_error": "regression:SquaredError",
+    "log_loss": "logistic:LogLoss",
+    "poisson": "regression:Poisson",
+    "gamma": "regression:Gamma",
+    "tweedie": "regression:Tweedie",
+    "huber": "regression:Huber",
 }
 
 
-def make_loss(name: str, **offered: Any) -> "Loss":
-    """The loss of that name, with those of the ``offered`` parameters that it has."""
-    module, class_name = LOSSES[name]
-    kind = getattr(import_module(f"{__name__}.{module}"), class_name)
-    own = offered.keys() & {field.name for field in fields(kind)}
-    return kind(name, **{key: offered[key] for key in own})
+def make_loss(name: str, **parameters: Any) -> "Loss":
+    """Return the loss of this name. Parameters that it does not have are ignored."""
+    loss_class = resolve_name(f"{__name__}.{LOSSES[name]}")
+    accepted = parameters.keys() & {field.name for field in fields(loss_class)}
+    return loss_class(name, **{key: parameters[key] for key in accepted})

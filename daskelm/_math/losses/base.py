@@ -1,4 +1,11 @@
-"""What the solvers and a model need to know of a loss."""
+"""What the solvers and a model need to know of a loss.
+
+As in a generalised linear model, a row has a real *score* for each output, and the loss's *inverse
+link* turns scores into predictions. Scores and targets ``Y`` have shape (n_rows, n_outputs).
+Targets are real values, or class codes: +1 in the column of the row's class and -1 in the others.
+Two classes take a single column. A ``base`` is the score that rows already have, from an offset or
+from other parts of the model, and ``None`` stands for zero.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,105 +16,136 @@ import numpy as np
 
 from daskelm._math.arrays import Bools, Floats
 
-_LEAST_CURVATURE = 1e-12
+_MIN_CURVATURE = 1e-12  # This keeps a Newton step finite where the loss is flat.
 
 
 @dataclass(frozen=True)
 class Loss(ABC):
-    """A convex function of a row's scores, which have one column per output on their last axis.
+    """A convex function of a row's scores. The defaults of its methods suit squared error.
 
-    Targets are real values, or class codes of -1 and +1. Two classes take a single column.
     A subclass's further fields are its parameters, which a saved model keeps.
+
+    Attributes
+    ----------
+    name
+        The value of the ``loss`` option that selects it.
+    tasks
+        Whether it serves "regression", "classification" or both.
+    quadratic
+        Whether it is quadratic in the scores, so that a Gram matrix of the rows is all it needs.
+    robust
+        Whether a large residual has no more influence than a middling one.
+    has_identity_link
+        Whether scores are in the units of the targets.
+    has_log_link
+        Whether scores are the logarithms of the means, so that errors are relative to those.
+    scores_can_be_clipped
+        Whether scores are means or their logarithms, and so can be held to the targets' range.
+    max_validation_loss
+        The most that one validation row counts in choosing a penalty.
     """
 
     name: str
     tasks: ClassVar[tuple[str, ...]] = ("regression",)
-    quadratic: ClassVar[bool] = False  # so that one summary of the rows is all that it needs
-    plain: ClassVar[bool] = False  # whether scores are in the targets' units, as those of ridge are
-    robust: ClassVar[bool] = False  # whether it heeds a large residual no more than a middling one
-    positive: ClassVar[bool] = False  # whether its means are, so that errors are relative to them
-    # Whether scores can be held to the targets' range: they are means, or their logarithms.
-    has_limits: ClassVar[bool] = True
-    worst_held_out: ClassVar[float] = np.inf  # the most that one row counts in choosing a penalty
+    quadratic: ClassVar[bool] = False
+    robust: ClassVar[bool] = False
+    has_identity_link: ClassVar[bool] = False
+    has_log_link: ClassVar[bool] = False
+    scores_can_be_clipped: ClassVar[bool] = True
+    max_validation_loss: ClassVar[float] = np.inf
+    plain = property(lambda self: self.has_identity_link)  # old name
+    positive = property(lambda self: self.has_log_link)  # old name
+    has_limits = property(lambda self: self.scores_can_be_clipped)  # old name
+    worst_held_out = property(lambda self: self.max_validation_loss)  # old name
+    words = property(lambda self: self.display_name)  # old name
+    remainder = property(lambda self: self.working_residuals)  # old name
+    refuses = property(lambda self: self.invalid_targets)  # old name
+    exported_inverse_link = property(lambda self: self.onnx_inverse_link)  # old name
 
     @abstractmethod
     def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
-        """Each row's loss, and its gradient in the scores."""
+        """Return each row's loss, summed over the outputs, and its gradient in the scores."""
 
     @abstractmethod
     def curvature(self, scores: Floats, Y: Floats) -> Floats:
-        """The second derivative in each score."""
+        """Return the second derivative in each score, in a shape that broadcasts to theirs."""
 
     def derivatives(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
-        """The gradient and the curvature, where the loss itself is not needed."""
+        """Return the gradient and the curvature, which may be quicker without the loss itself."""
         return self(scores, Y)[1], self.curvature(scores, Y)
 
     def is_softmax(self, n_outputs: int) -> bool:
-        """Whether the outputs compete, so that the curvature couples them."""
+        """Return whether the outputs compete, so that a row's Hessian is not diagonal."""
         return False
 
     def null_intercept(self, gradient: Floats) -> Floats:
-        """The best constant scores, or some near them, from the mean gradient at zero."""
+        """Return the best constant scores, or some near them, from the mean `null_gradient`."""
         return -gradient
 
     def null_gradient(
         self, base: Floats | None, Y: Floats, weights: Floats
     ) -> tuple[Floats, Floats]:
-        """Return each row's weight, and the gradient whose mean `null_intercept` takes."""
+        """Return each row's weight, and its gradient if nothing is added to ``base``."""
         if base is not None:
             Y, factors = self.residual_targets(base, Y)
             weights = weights * factors
         return weights, self(np.zeros(Y.shape), Y)[1]
 
     def best_constant(self, base: Floats | None, Y: Floats, weights: Floats) -> Floats:
-        """Return about the constant scores that are best added to ``base``, if there is one."""
+        """Return about the constant scores that are best added to ``base``."""
         weights, gradients = self.null_gradient(base, Y, weights)
         return self.null_intercept(weights @ gradients / weights.sum())
 
     def inverse_link(self, scores: Floats) -> Floats:
-        """The expected target, or for classes the probability that belongs to each score."""
+        """Return the expected target, or for classes the probability that belongs to each score."""
         return scores
 
-    def exported_inverse_link(self, scores: Any) -> Any:
-        """`inverse_link` of real targets, for a tensor of an ONNX graph."""
+    def onnx_inverse_link(self, scores: Any) -> Any:
+        """Return the `inverse_link` of a regression's scores that are a tensor of an ONNX graph."""
         return scores
 
     def ridge_transform(self, Y: Floats, weights: Floats) -> Callable[[Floats], Floats]:
-        """A map of targets like these, whose ridge fit is a fair start for the scores."""
+        """Return a transform of such targets, after which ridge finds roughly the right scores."""
         return np.asarray
 
     def residual_targets(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
-        """Return the targets that these scores leave to be fitted, and factors on their weights.
+        """Return the targets that these scores leave to be fitted, and factors on the row weights.
 
-        For real targets, the loss of further scores on those is that of the sum on the old ones.
+        In a regression, further scores have the same loss on the new targets as the sum of both
+        scores has on the old ones.
         """
         return Y - scores, 1.0
 
-    def remainder(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
-        """Each row's Newton step and its weight, whose weighted mean is the step for all rows."""
-        curvature = np.broadcast_to(self.curvature(scores, Y), scores.shape).clip(_LEAST_CURVATURE)
+    def working_residuals(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
+        """Return the residuals and weights of iteratively reweighted least squares.
+
+        Each residual is the Newton step for one score. Their weighted mean is that for all rows.
+        """
+        curvature = np.broadcast_to(self.curvature(scores, Y), scores.shape).clip(_MIN_CURVATURE)
         return -self(scores, Y)[1] / curvature, curvature
 
-    def refuses(self, Y: Floats) -> tuple[Bools, str]:
-        """Which real targets this loss cannot take, and in words which it can."""
+    def invalid_targets(self, Y: Floats) -> tuple[Bools, str]:
+        """Return which real targets the loss cannot take, and words to follow "needs targets"."""
         return np.zeros(Y.shape, bool), "of any value"
 
     def deviance(self, means: Floats, Y: Floats) -> Floats:
-        """Of each real target from its predicted mean."""
+        """Return the deviance of each real target from its predicted mean."""
         return (means - Y) ** 2
 
-    def validation_loss(self, mean: Floats, n_outputs: int) -> Floats:
-        """The mean loss, as ``loss_path_`` reports it."""
-        return mean / n_outputs
+    def validation_loss(self, mean_loss: Floats, n_outputs: int) -> Floats:
+        """Return the rows' mean loss as ``loss_path_`` reports it: as a deviance per output."""
+        return 2 * mean_loss / n_outputs
 
     def metric(self, validation_loss: Floats) -> tuple[str, Floats]:
-        """The figure that people know this loss by, and its name."""
-        return self.words, validation_loss
+        """Return the name and the value of the metric by which people know this loss."""
+        return self.display_name, validation_loss
 
     @property
     def parameters(self) -> dict[str, Any]:
+        """The fields beside the name, such as the power of a Tweedie loss."""
         return {key: value for key, value in asdict(self).items() if key != "name"}
 
     @property
-    def words(self) -> str:
+    def display_name(self) -> str:
+        """What messages and reports call the loss."""
         return self.name.replace("_", " ")

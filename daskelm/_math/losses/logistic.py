@@ -1,59 +1,72 @@
-"""Cross-entropy, and the probabilities that scores stand for."""
+"""The log loss, or cross-entropy, and the classes and probabilities that scores stand for.
+
+Two classes have a single column of scores, the log odds of the second class. More classes have a
+column each, whose softmax gives the probabilities. Targets ``Y`` have the shape of the scores, and
+are +1 in the column of the row's class and -1 elsewhere.
+"""
 
 import numpy as np
 from scipy.special import expit, log_softmax, softmax
 
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.base import Loss
 
-_RAREST = 1e-6  # a class that a fold lacks starts from this share, since zero has no logarithm
+# A class that the training rows lack starts from this probability, since zero has no logarithm.
+_MIN_PROBABILITY = 1e-6
 
 
 def log_probabilities(scores: Floats) -> Floats:
-    """Log-probabilities with a column per class."""
+    """Return log-probabilities with a column for each class, even if there are only two."""
     if scores.shape[-1] == 1:
         return -np.logaddexp(0, np.concatenate([scores, -scores], axis=-1))
     return log_softmax(scores, axis=-1)
 
 
-def best_class(scores: Floats) -> Floats:
+def best_class(scores: Floats) -> Ints:
+    """Return the index of each row's likeliest class, or for targets that of its true class."""
     return (scores[:, 0] > 0).astype(int) if scores.shape[1] == 1 else scores.argmax(axis=1)
 
 
 class LogLoss(Loss):
+    """The negative logarithm of the true class's probability. `Loss` documents the methods."""
+
     tasks = ("classification",)
-    has_limits = False
-    # The loss of a class that a split never trains on grows with every step, whatever the penalty.
-    worst_held_out = -np.log(_RAREST)
+    scores_can_be_clipped = False
+    # The loss of a class that the training rows lack grows with every step, whatever the penalty.
+    max_validation_loss = -np.log(_MIN_PROBABILITY)
 
     def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
         if scores.shape[-1] == 1:
-            margins = -Y * scores
-            return np.logaddexp(0, margins)[..., 0], -Y * expit(margins)
+            wrong_log_odds = -Y * scores
+            return np.logaddexp(0, wrong_log_odds)[..., 0], -Y * expit(wrong_log_odds)
         logs = log_softmax(scores, axis=-1)
         return -np.vecdot(logs, (Y + 1) / 2), np.exp(logs) - (Y > 0)
 
     def curvature(self, scores: Floats, Y: Floats) -> Floats:
-        chances = self.inverse_link(scores)
-        return chances * (1 - chances)
+        probabilities = self.inverse_link(scores)
+        return probabilities * (1 - probabilities)
 
     def derivatives(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
-        chances = self.inverse_link(scores)
-        return chances - (Y > 0), chances * (1 - chances)
+        probabilities = self.inverse_link(scores)
+        return probabilities - (Y > 0), probabilities * (1 - probabilities)
 
     def is_softmax(self, n_outputs: int) -> bool:
         return n_outputs > 1
 
     def null_intercept(self, gradient: Floats) -> Floats:
+        """Return the scores whose probabilities are the classes' shares of the rows.
+
+        At scores of zero, the mean gradient is ``1 / n_classes`` minus those shares.
+        """
         n_outputs = gradient.shape[-1]
-        shares = (1 / max(n_outputs, 2) - gradient).clip(_RAREST, 1 - _RAREST)
+        shares = (1 / max(n_outputs, 2) - gradient).clip(_MIN_PROBABILITY, 1 - _MIN_PROBABILITY)
         return np.log(shares / (1 - shares) if n_outputs == 1 else shares)
 
     def inverse_link(self, scores: Floats) -> Floats:
         return expit(scores) if scores.shape[-1] == 1 else softmax(scores, axis=-1)
 
     def residual_targets(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
-        """Return the class codes less those that the scores expect, which only ridge can fit."""
+        """Return the targets minus their expected values, which only least squares can fit."""
         return Y - (2 * self.inverse_link(scores) - 1), 1.0
 
     def null_gradient(
@@ -61,5 +74,5 @@ class LogLoss(Loss):
     ) -> tuple[Floats, Floats]:
         return weights, self(np.zeros(Y.shape) if base is None else base, Y)[1]
 
-    def validation_loss(self, mean: Floats, n_outputs: int) -> Floats:
-        return mean
+    def validation_loss(self, mean_loss: Floats, n_outputs: int) -> Floats:
+        return mean_loss
