@@ -1,4 +1,4 @@
-"""No row judges its own copy, whatever order the rows come in."""
+"""No row validates a model that was trained on its copy, whatever order the rows come in."""
 
 import itertools
 
@@ -11,7 +11,7 @@ from daskelm import ELMClassifier, ELMRegressor
 from daskelm._data.columns.columns import Columns
 from daskelm._data.rows.rows import Rows
 from daskelm._data.scan.scan import ScanRequest, scan
-from daskelm._data.split.repeats import Repeats
+from daskelm._data.split.duplicates import Repeats
 from tests.helpers import classification, frozen, regression
 
 
@@ -36,14 +36,14 @@ def test_copies_are_told_from_coincidences():
 @pytest.mark.parametrize(
     "options", [{}, {"alpha": 1e-6}, {"tilings": 16}, {"l1_ratio": 0.5, "alpha": [1e-3, 0.1]}]
 )
-def test_copies_do_not_flatter(options):
+def test_copies_do_not_lower_the_validation_error(options):
     (X, y), rows = regression(3000), np.tile(np.arange(250), 6)
     model = ELMRegressor(150, random_state=0, **options).fit(X[rows], y[rows])
     error = np.sqrt(np.mean((model.predict(X[250:]) - y[250:]) ** 2))
     assert model.validation_["rmse"] > 0.7 * error
 
 
-def test_nor_on_a_frozen_layer():
+def test_copies_do_not_raise_the_validation_accuracy_of_a_frozen_layer():
     X, y = regression(200)[0], np.random.default_rng(1).random(200) < 0.5
     model = ELMClassifier(frozen(X, 150), tilings=16, random_state=0)
     assert model.fit(np.tile(X, (5, 1)), np.tile(y, 5)).validation_["accuracy"] < 0.75
@@ -57,8 +57,10 @@ def test_rows_may_come_in_a_new_order_at_each_pass(options):
         lambda part: part.sample(frac=1, random_state=next(reads)), meta=fixed._meta
     )
     first, second = (
-        ELMClassifier(10, random_state=0, **options).fit(own.drop(columns="y"), own.y).loss_path_
-        for own in (fixed, moving)
+        ELMClassifier(10, random_state=0, **options)
+        .fit(frame.drop(columns="y"), frame.y)
+        .loss_path_
+        for frame in (fixed, moving)
     )
     np.testing.assert_allclose(first, second, rtol=1e-4)
 

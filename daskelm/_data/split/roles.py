@@ -1,80 +1,130 @@
-"""Which rows shape a layer, tune it, train the model and judge it."""
+"""Deciding which rows train a model, which validate it, and which shape its hidden layer.
 
-from dataclasses import dataclass
+Before a model's weights are solved, its hidden layer may be adapted to the targets of a random
+sample, which is called *shaping* it. The last rows of that sample are held back to compare trial
+layers, which is called *tuning*. The model would look too good on the rows that have shaped its
+layer, so those must never validate it.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from daskelm._data.rows.block import Block
+from daskelm._data.rows.hashing import hash_rows
 from daskelm._data.rows.rows import Rows
-from daskelm._data.scan.sample import Sample
-from daskelm._data.split.fold_keys import Lots, ShapingRows, may_judge
-from daskelm._data.split.splitters import Split, Splitter, segments
-from daskelm._math.arrays import Bools
+from daskelm._data.scan.sample import Sample, example_keys, fingerprints
+from daskelm._data.split.duplicates import FoldKeys
+from daskelm._data.split.splitters import Splitter, can_validate, segments
+from daskelm._math.arrays import Bools, Ints
 
-_MOST_TUNING_ROWS = 4000  # enough to rank a few trial layers
+_ROWS_PER_TUNING_ROW = 6
+_MAX_TUNING_ROWS = 4000  # These are enough to rank a few trial layers.
+
+
+def n_tuning_rows(n_rows: int) -> int:
+    """Return how many rows at the end of a shaping sample of this length are used for tuning."""
+    return min(n_rows // _ROWS_PER_TUNING_ROW, _MAX_TUNING_ROWS)
+
+
+n_tuning = n_tuning_rows  # old name
+
+
+@dataclass(frozen=True)
+class ShapingRows:
+    """The rows that have shaped a layer, known by the sorted hashes of their cells and targets.
+
+    The cells are hashed as the user gave them, before they are turned into numbers.
+    """
+
+    keys: Ints
+    seed: int
+
+    @classmethod
+    def of(cls, rows: Block, seed: int) -> "ShapingRows":
+        return cls(np.unique(_raw_row_keys(rows.X, rows.y, seed)), seed)
+
+    def contains(self, X: Any, y: np.ndarray) -> Bools:
+        """Return which of these rows have shaped the layer."""
+        keys = _raw_row_keys(X, y, self.seed)
+        return self.keys.take(np.searchsorted(self.keys, keys), mode="clip") == keys
+
+    holds = contains  # old name
+
+    def mark(self, block: Block) -> Block:
+        """Return the block with ``may_validate`` false for the rows that have shaped the layer."""
+        return replace(block, may_validate=can_validate(block) & ~self.contains(block.X, block.y))
+
+
+def _raw_row_keys(X: Any, y: np.ndarray, seed: int) -> Ints:
+    return example_keys(hash_rows(fingerprints(X), seed), y, seed)
 
 
 @dataclass(frozen=True)
 class Roles:
-    """The one place that gives rows their roles.
+    """How the rows of one fit get their roles.
 
-    The ``splitter`` says which rows train and which judge; without one, each is left out in turn.
-    No row judges a layer that it has shaped.
+    Attributes
+    ----------
+    splitter
+        Puts the rows into segments, such as folds, and lists the splits of those into training and
+        validation rows. Without one, each row is left out in turn.
+    frozen
+        Whether the layer was shaped by another fit.
+    fold_keys
+        Makes a row's fold follow from its content. Without them, it follows from its position.
     """
 
     splitter: Splitter | None = None
     seed: int = 0
-    frozen: bool = False  # whether another fit shaped the layer
-    fold_keys: Lots | None = None  # Without them, a row's role follows from its position.
-
-    @property
-    def split(self) -> Split:
-        """The most telling one."""
-        assert self.splitter
-        return self.splitter.splits[0]
+    frozen: bool = False
+    fold_keys: FoldKeys | None = None
 
     @property
     def dependent(self) -> bool:
-        """Whether the rows of a segment tell about each other."""
-        return bool(self.splitter and self.splitter.dependent)
+        """Whether the rows of a segment tell about each other, as those of a group do."""
+        return self.splitter is not None and self.splitter.dependent
 
-    @property
-    def judges_are_unseen(self) -> bool:
-        """Whether one set of rows judges, and this fit keeps it from the layer."""
-        return not self.frozen and bool(self.splitter and len(self.splitter.splits) == 1)
-
-    def mark(self, block: Block) -> Block:
-        """Tell rows, as a solver reads them, what their content means for their roles."""
+    def with_fold_keys(self, block: Block) -> Block:
+        """Return a block of numbers with each row's ``fold_key``, if the fit uses those."""
         return self.fold_keys.mark(block) if self.fold_keys else block
 
-    def assign(self, block: Block) -> Block:
-        """Tell each row its segment."""
+    def is_validation_row(self, block: Block) -> Bools:
+        """Return which rows validate in the splitter's first split."""
         assert self.splitter
-        return self.splitter.assign(block)
+        return self.splitter.splits[0].test[segments(self.splitter.assign(block))]
 
-    def judges(self, block: Block) -> Bools:
-        return self.split.test[segments(self.assign(block))]
+    def shaping_sample(self, sample: Sample) -> Sample:
+        """Return the rows of a random sample that may shape a layer, with the tuning rows last."""
+        splitter = self.splitter
+        if splitter is None or len(splitter.splits) > 1:
+            # Any row may have to validate, so a part of the sample is kept for that.
+            return sample.without_a_fifth()
+        sample = sample[splitter.splits[0].train[segments(splitter.assign(sample.block))]]
+        order = np.argsort(splitter.sort_keys(sample.block), kind="stable")
+        n_training = len(order) - n_tuning_rows(len(order))
+        return sample[np.r_[np.sort(order[:n_training]), order[n_training:]]]
 
-    def shaping(self, examples: Sample) -> Sample:
-        """The examples that may shape a layer, with those to tune it on last."""
-        if self.splitter is None or len(self.splitter.splits) > 1:
-            return examples.without_a_fifth()
-        examples = examples[self.split.train[segments(self.assign(examples.block))]]
-        order = np.argsort(self.splitter.order(examples.block), kind="stable")
-        n_train = len(order) - n_tuning(len(order))
-        return examples[np.r_[np.sort(order[:n_train]), order[n_train:]]]
+    def mark_shaping_rows(self, rows: Rows, shaping_rows: ShapingRows | None) -> Rows:
+        """Return lazy rows, in which those that have shaped the layer are kept from validating."""
+        if shaping_rows is None or self._shapes_on_training_rows:
+            return rows
+        return rows.apply(shaping_rows.mark)
 
-    def marked(self, rows: Rows, shaping: ShapingRows | None) -> Rows:
-        """Have the rows that shaped the layer say so, if they could otherwise judge."""
-        return rows if shaping is None or self.judges_are_unseen else rows.apply(shaping.mark)
+    def without_shaping_rows(self, sample: Sample, shaping_rows: ShapingRows | None) -> Sample:
+        """Return the sample without the rows that `mark_shaping_rows` keeps from validating."""
+        if shaping_rows is None or self._shapes_on_training_rows:
+            return sample
+        return sample[can_validate(shaping_rows.mark(sample.block))]
 
-    def unshaped(self, examples: Sample, shaping: ShapingRows | None) -> Sample:
-        """`marked` for a sample: without the rows that may not judge."""
-        if shaping is None or self.judges_are_unseen:
-            return examples
-        return examples[may_judge(shaping.mark(examples.block))]
+    @property
+    def _shapes_on_training_rows(self) -> bool:
+        """Whether there is just one split, and only its training rows shape the layer."""
+        return not self.frozen and self.splitter is not None and len(self.splitter.splits) == 1
 
-
-def n_tuning(n_rows: int) -> int:
-    """How many rows at the end of a sample judge what the others teach."""
-    return min(n_rows // 6, _MOST_TUNING_ROWS)
+    mark = with_fold_keys  # old name
+    judges = is_validation_row  # old name
+    shaping = shaping_sample  # old name
+    marked = mark_shaping_rows  # old name
+    unshaped = without_shaping_rows  # old name

@@ -1,0 +1,158 @@
+"""Keeping duplicate rows from validating each other.
+
+Equal rows may be *copies* of one observation. A copy must not validate a model that was trained on
+its original, so `FoldKeys` puts equal rows into the same fold. But where inputs and targets take
+few values, rows are equal by *coincidence*, as new rows will be too. Holding those out together
+would remove every "yes" of some inputs from training at once. `Repeats` tells the two cases apart.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from daskelm._data.columns.columns import Columns
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.hashing import hash_rows, mix
+from daskelm._data.scan.sample import example_keys
+from daskelm._data.scan.scan import TARGET_BITS, Scan
+from daskelm._data.split.splitters import MAX_BALANCED, N_FOLDS
+from daskelm._math.arrays import Floats, Ints, dense
+
+# If a smaller share of the rows repeat an earlier one, it matters little whether they are copies.
+_MIN_RELEVANT_SHARE = 0.02
+_MIN_LARGE_SHARE = 0.05  # A smaller share of the rows hardly sways the choice of a penalty.
+# Among copies too, this share may have inputs that happen to occur with another target.
+_MAX_AMBIGUOUS_SHARE = 0.2
+# Chance need explain only this share of the equal inputs, since columns are seldom independent.
+_MIN_SHARE_BY_CHANCE = 0.5
+_MAX_SHARE_OF_ONE_ROW = 0.5 / N_FOLDS  # A row that fills half a fold is sure to recur.
+_MAX_CHECKED_COLUMNS = 64  # Further columns could only make a coincidence less likely.
+_FOLD_SEED_OFFSET = 3  # This keeps the hash for folds apart from the other hashes of a row.
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """What is known of a table's equal rows.
+
+    Attributes
+    ----------
+    share
+        The share of the rows that equal an earlier one, in both inputs and target.
+    coincide
+        Whether they are equal by coincidence, and are not copies.
+    several_targets
+        Whether equal inputs often come with different targets.
+    """
+
+    share: float = 0.0
+    coincide: bool = False
+    several_targets: bool = False
+
+    @classmethod
+    def of(cls, scan: Scan | None, columns: Columns) -> "Repeats":
+        """Decide from the samples that the scan, which is the first pass over the rows, has drawn.
+
+        ``scan.pairs`` is a sample of the distinct pairs of inputs and target, with the number of
+        rows that have each. A pair's key is a hash of the inputs followed by one of the target.
+        """
+        if scan is None or scan.pairs is None:
+            return cls()
+        n_rows = scan.pairs.repeats
+        input_keys, target_keys = np.divmod(scan.pairs.keys, np.uint64(1 << TARGET_BITS))
+        is_ambiguous = _occurrences(input_keys) > 1  # The inputs occur with another target too.
+        share = float(1 - 1 / n_rows.mean())
+        if share < _MIN_RELEVANT_SHARE:
+            coincide = False
+        elif n_rows.max() > _MAX_SHARE_OF_ONE_ROW * scan.n_rows:
+            coincide = True
+        elif np.average(is_ambiguous, weights=n_rows - 1) > _MAX_AMBIGUOUS_SHARE:
+            # Then inputs do recur by chance, and whole rows do if targets take few values too.
+            has_common_target = _occurrences(target_keys) > 1
+            coincide = bool(np.average(has_common_target, weights=n_rows - 1) > 0.5)
+        else:
+            coincide = _inputs_repeat_by_chance(scan, columns)
+        return cls(share, coincide, several_targets=bool(is_ambiguous.mean() > _MIN_LARGE_SHARE))
+
+    @property
+    def many_copies(self) -> bool:
+        """Whether so many rows are copies that leaving out single rows would mislead."""
+        return not self.coincide and self.share >= _MIN_LARGE_SHARE
+
+
+def _inputs_repeat_by_chance(scan: Scan, columns: Columns) -> bool:
+    """Return whether independent columns with these values would give about as many equal rows.
+
+    ``scan.inputs`` is a sample of the distinct inputs, with the number of rows that have each.
+    """
+    assert scan.inputs is not None
+    X = columns.read(Block(scan.inputs.X)).X
+    n_rows = scan.inputs.repeats
+    expected_matches = np.full(len(n_rows), float(scan.n_rows))
+    for values in np.nan_to_num(dense(X[:, :_MAX_CHECKED_COLUMNS])).T:
+        # A measurement that no other row has would not recur. A level or a whole number would.
+        can_recur = (_occurrences(values) > 1) | (values % 1 == 0)
+        expected_matches *= np.where(can_recur, _occurrences(values, n_rows) / n_rows.sum(), 0)
+    return bool(n_rows @ expected_matches > _MIN_SHARE_BY_CHANCE * n_rows @ (n_rows - 1))
+
+
+def _occurrences(values: Floats | Ints, weights: Floats | None = None) -> Floats:
+    """Return for each entry the number, or the total weight, of the entries that equal it."""
+    _, inverse = np.unique(values, return_inverse=True)
+    return np.bincount(inverse, weights)[inverse]
+
+
+@dataclass(frozen=True)
+class FoldKeys:
+    """Gives each row a key from its content. Its fold is that key modulo the number of folds.
+
+    Most keys are just hashes. But the sampled rows of the rarest classes, which in a small table
+    are all rows, get consecutive numbers in the order of their targets. They thus go to the folds
+    in turn, which stratifies those.
+
+    Attributes
+    ----------
+    with_targets
+        Whether targets are hashed too. They are only if the inputs do not tell the rows apart, so
+        that as a rule a change of the targets' unit moves no row to another fold.
+    hashes, numbers
+        The sorted hashes of the rows that have consecutive numbers, and those numbers.
+    """
+
+    seed: int
+    with_targets: bool
+    hashes: Ints
+    numbers: Ints
+
+    @classmethod
+    def of(
+        cls, sample: Block, repeats: Floats, strata: np.ndarray, seed: int, with_targets: bool
+    ) -> "FoldKeys | None":
+        """Return the keys, or ``None`` if the copies of one row would swamp their fold.
+
+        ``sample`` holds distinct rows as numbers. ``repeats`` says how often each of them occurs,
+        and ``strata`` has its class or its target.
+        """
+        hashes, first_rows, inverse = np.unique(
+            _row_hashes(sample, seed, with_targets), return_index=True, return_inverse=True
+        )
+        if np.bincount(inverse, repeats).max() > max(_MAX_SHARE_OF_ONE_ROW * repeats.sum(), 1):
+            return None
+        strata = strata[first_rows]
+        rarest = np.sort(np.argsort(_occurrences(strata), kind="stable")[:MAX_BALANCED])
+        ranks = np.argsort(np.argsort(strata[rarest], kind="stable"))
+        return cls(seed, with_targets, hashes[rarest], ranks.astype(np.uint64))
+
+    def mark(self, block: Block) -> Block:
+        """Return a block of numbers with each row's ``fold_key`` set."""
+        hashes = _row_hashes(block, self.seed, self.with_targets)
+        nearest = np.searchsorted(self.hashes[:-1], hashes)
+        keys = np.where(self.hashes[nearest] == hashes, self.numbers[nearest], hashes)
+        return replace(block, fold_key=keys)
+
+
+def _row_hashes(block: Block, seed: int, with_targets: bool) -> Ints:
+    hashes = hash_rows(block.X, seed)
+    if with_targets:
+        hashes = example_keys(hashes, block.y, seed)
+    # They are hashed again, since the scan has sampled the rows whose first hashes are smallest.
+    return mix(hashes, seed + _FOLD_SEED_OFFSET)
