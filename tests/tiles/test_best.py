@@ -35,8 +35,8 @@ def test_steps_and_weights_are_those_of_the_tiles(monkeypatch):
         ELMRegressor(5, tilings=4, max_iter=n, tol=0.01, random_state=0).fit(X, y) for n in (2, 999)
     )
     assert short.n_iter_ == 2 < long.n_iter_ < 999
-    said, facts = dict(lines(describe(short._model))), describe(long._model)
-    assert "2 steps, stopped at its budget" in said["Solver"]
+    summary, facts = dict(lines(describe(short._model))), describe(long._model)
+    assert "2 steps, stopped at its budget" in summary["Solver"]
     assert facts["status"] == "converged"
     assert facts["weights"] == long.coef_.size + facts["tiles"]
     assert facts["nonzero_weights"] > long.coef_.size

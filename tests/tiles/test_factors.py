@@ -26,10 +26,10 @@ from tests.helpers import limit_memory, limit_tilings
 
 rng = np.random.default_rng(0)
 USER, ITEM, NOISE = rng.integers(150, size=8000), rng.integers(60, size=8000), rng.normal(size=8000)
-MAIN = rng.normal(size=150)[USER] / 2
-TASTE = np.vecdot(rng.normal(size=(150, 2))[USER], rng.normal(size=(60, 2))[ITEM])
+USER_EFFECT = rng.normal(size=150)[USER] / 2
+INTERACTION = np.vecdot(rng.normal(size=(150, 2))[USER], rng.normal(size=(60, 2))[ITEM])
 X = pd.DataFrame({"user": [f"u{i}" for i in USER], "item": 7 * ITEM, "x": rng.normal(size=8000)})
-y = MAIN + TASTE + 0.3 * NOISE
+y = USER_EFFECT + INTERACTION + 0.3 * NOISE
 TRAIN, TEST = slice(6000), slice(6000, None)
 
 
@@ -58,15 +58,22 @@ def exported(model, rows):
 
 
 def test_each_level_gets_its_ridge_regression():
-    codes, inputs, doubts = np.arange(40, dtype=np.uint32) % 3, *rng.random((2, 40, 1, 4))
-    inputs[..., 0], (targets, weights), ridge = 1, rng.random((2, 40, 1)), 1 + rng.random((1, 4))
-    sums, (table, short, variances) = np.zeros((4, 1, kernels.n_sums(4))), np.zeros((3, 4, 1, 4))
+    rng = np.random.default_rng(0)
+    codes = np.arange(40, dtype=np.uint32) % 3
+    inputs, input_variances = rng.random((2, 40, 1, 4))
+    inputs[..., 0] = 1
+    targets, weights = rng.random((2, 40, 1))
+    ridge = 1 + rng.random((1, 4))
+    sums = np.zeros((4, 1, kernels.n_sums(4)))
+    table, short, variances = np.zeros((3, 4, 1, 4))
     mean = rng.normal(size=(1, 4))
-    kernels.accumulate(codes, inputs, doubts, weights * targets, weights, sums)
+    kernels.accumulate(codes, inputs, input_variances, weights * targets, weights, sums)
     kernels.solve(sums, ridge[None], mean[None], np.array([np.inf]), 1.0, table, variances)
     kernels.solve(sums, ridge[None], mean[None], np.array([0.01]), 1.0, short, variances)
     for level in range(4):  # of which the last has no rows
-        A, d, t, w = (own[codes == level, 0] for own in (inputs, doubts, targets, weights))
+        A, d, t, w = (
+            array[codes == level, 0] for array in (inputs, input_variances, targets, weights)
+        )
         gram = A.T * w @ A + np.diag(ridge[0])
         expected = np.linalg.solve(gram + np.diag(w @ d), A.T @ (w * t) + ridge[0] * mean[0])
         np.testing.assert_allclose(table[level, 0], expected)
@@ -74,17 +81,17 @@ def test_each_level_gets_its_ridge_regression():
         assert w @ (A @ short[level, 0]) ** 2 == pytest.approx(0.01**2 * w.sum())
 
 
-def test_pairs_that_were_never_seen_are_predicted_and_honestly_judged():
+def test_pairs_that_were_never_seen_are_predicted_and_honestly_validated():
     model, pairs = fitted(), 60 * USER + ITEM
     errors = model.predict(X[TEST]) - y[TEST]
-    assert errors[~np.isin(pairs[TEST], pairs[TRAIN])].std() < 0.6 < TASTE.std() / 2
+    assert errors[~np.isin(pairs[TEST], pairs[TRAIN])].std() < 0.6 < INTERACTION.std() / 2
     assert model.validation_["rmse"] == pytest.approx(errors.std(), rel=0.25)
     assert factors_of(model).pairs == ((0, 1),)
     assert model.n_tilings_ == 0  # they would add only noise
 
 
 def test_tiles_stay_for_what_only_they_can_fit():
-    target = TASTE / 2 + 2 * np.sign(np.sin(5 * X["x"].to_numpy())) + 0.3 * NOISE
+    target = INTERACTION / 2 + 2 * np.sign(np.sin(5 * X["x"].to_numpy())) + 0.3 * NOISE
     model = regressor().fit(X[TRAIN], target[TRAIN])
     assert model.n_tilings_ and factors_of(model) and model.score(X[TEST], target[TEST]) > 0.8
 
@@ -95,22 +102,22 @@ def test_the_rank_grows_until_it_is_enough(monkeypatch):
 
 
 def test_the_validation_targets_do_not_reach_their_own_scores():
-    model = regressor().fit(X[TRAIN], (MAIN + TASTE + NOISE)[TRAIN])
+    model = regressor().fit(X[TRAIN], (USER_EFFECT + INTERACTION + NOISE)[TRAIN])
     assert factors_of(model) and model.validation_["rmse"] > 1
 
 
-def test_there_are_none_where_they_cannot_help():
-    assert factors_of(regressor().fit(X[TRAIN], (MAIN + NOISE)[TRAIN])) is None
+def test_there_are_no_factors_where_they_cannot_help():
+    assert factors_of(regressor().fit(X[TRAIN], (USER_EFFECT + NOISE)[TRAIN])) is None
     assert factors_of(regressor(tilings=4).fit(X[TRAIN], y[TRAIN])) is None
 
 
-def test_a_time_keeps_them_and_backtests_solve_them_from_earlier_rows():
+def test_a_time_keeps_the_factors_and_backtests_solve_them_from_earlier_rows():
     model = regressor().fit(X[TRAIN], y[TRAIN], time=np.arange(6000))
     error = np.std(model.predict(X[TEST]) - y[TEST])
-    assert factors_of(model) and error < model.validation_["rmse"] < TASTE.std()
+    assert factors_of(model) and error < model.validation_["rmse"] < INTERACTION.std()
 
 
-def test_effects_that_are_left_over_are_no_pattern():
+def test_effects_that_are_left_over_are_no_interaction():
     rng, loss = np.random.default_rng(0), SquaredError("squared_error")
     effects = 2 * rng.normal(size=3000)
 
@@ -124,23 +131,23 @@ def test_effects_that_are_left_over_are_no_pattern():
     def reduce(kernel, *shared):
         return kernel([sample], *shared)
 
-    assert not tune.FactorTuner(problem, reduce, rows(5000), [3000, 30], 0).shows_pattern((0, 1))
+    assert not tune.FactorTuner(problem, reduce, rows(5000), [3000, 30], 0).shows_interaction()
 
 
 @pytest.mark.parametrize("loss", ["log_loss", "classes", "poisson", "two targets"])
 def test_other_losses(loss, monkeypatch):
-    monkeypatch.setattr(tune, "MOST_SWEEPS", 6)
+    monkeypatch.setattr(tune, "_MAX_SWEEPS", 6)
     if loss in ("log_loss", "classes"):
         labels = np.digitize(y, [0] if loss == "log_loss" else [-0.6, 0.6])
         model = ELMClassifier(5, tilings="auto", loss="log_loss", random_state=0)
         model.fit(X[TRAIN], labels[TRAIN])
         assert model.score(X[TEST], labels[TEST]) > (0.75 if loss == "log_loss" else 0.62)
     elif loss == "poisson":
-        counts = np.random.default_rng(1).poisson(3 * np.exp(TASTE / 3))
+        counts = np.random.default_rng(1).poisson(3 * np.exp(INTERACTION / 3))
         scores = np.log(regressor(loss=loss).fit(X[TRAIN], counts[TRAIN]).predict(X[TEST]))
-        assert np.corrcoef(scores, TASTE[TEST])[0, 1] > 0.7
+        assert np.corrcoef(scores, INTERACTION[TEST])[0, 1] > 0.7
     else:
-        Y = np.c_[y, 1e6 * (NOISE / 3 - TASTE)]
+        Y = np.c_[y, 1e6 * (NOISE / 3 - INTERACTION)]
         model = regressor().fit(X[TRAIN], Y[TRAIN], np.full(6000, 1e-9))
         assert model.score(X[TEST], Y[TEST]) > 0.75 and model.validation_["r2"] > 0.7
 
@@ -158,7 +165,7 @@ def test_a_constrained_column_gets_neither_vectors_nor_codes(monkeypatch):
     assert factors_of(model) is None and np.diff(model.predict(rows)).min() > -1e-9
 
 
-def test_a_number_may_be_one_side():
+def test_a_continuous_column_may_be_half_of_a_pair():
     rows, sensitivity = X[["user", "x"]], np.random.default_rng(1).normal(size=150)[USER]
     target = sensitivity * np.sin(4 * X["x"].to_numpy()) + 0.2 * NOISE
     model = regressor().fit(rows[TRAIN], target[TRAIN])
@@ -180,7 +187,7 @@ def test_files_records_and_onnx_agree(tmp_path):
             replace(factors, **damage).check(3, 1)
 
 
-def test_the_dry_run_and_the_summary_know_of_them(cli, monkeypatch):
+def test_the_dry_run_and_the_summary_know_of_factors(cli, monkeypatch):
     X.assign(y=y)[TRAIN].to_parquet("t.parquet")
     train = "train", "t.parquet", "-o", "m", "--neurons", 5, "--tilings", "auto"
     with monkeypatch.context() as patch:
@@ -191,7 +198,7 @@ def test_the_dry_run_and_the_summary_know_of_them(cli, monkeypatch):
 
 def test_blocks_workers_ranges_and_a_restart_change_nothing(client, monkeypatch, tmp_path):
     limit_memory(monkeypatch, 1000)  # too thin to show the pair
-    monkeypatch.setattr(tune, "MOST_SWEEPS", 3)
+    monkeypatch.setattr(tune, "_MAX_SWEEPS", 3)
     rows, record, started = X.astype({"item": "category"}), Checkpoint.record, []
 
     def predictions():
@@ -206,7 +213,7 @@ def test_blocks_workers_ranges_and_a_restart_change_nothing(client, monkeypatch,
     assert np.std(expected - y[TEST]) < 0.7
     with dask.config.set({"daskelm.block-bytes": 60_000}), client.as_current():
         np.testing.assert_allclose(predictions(), expected, atol=1e-4)
-    monkeypatch.setattr(sweeps, "SUMS_BYTES", 100_000)
+    monkeypatch.setattr(sweeps, "MAX_SUMS_BYTES", 100_000)
     with dask.config.set({"daskelm.checkpoint": tmp_path / "progress"}):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(Checkpoint, "record", record_then_die)
@@ -220,7 +227,7 @@ def test_blocks_workers_ranges_and_a_restart_change_nothing(client, monkeypatch,
 @pytest.mark.parametrize("kind", ["text", "integer"])
 def test_levels_beyond_the_tiles_have_their_own_effects(kind, monkeypatch):
     for module in budget, stage, sweeps, tile_stage:
-        monkeypatch.setattr(module, "MOST_CODES", 128)
+        monkeypatch.setattr(module, "MAX_TILE_CODES", 128)
     monkeypatch.setattr(identifiers, "MOST_RANKED", 100)
     monkeypatch.setattr("daskelm._fit.plan.ADAPTIVE_ROWS", 3000)  # so that a pass counts them
     rng = np.random.default_rng(0)

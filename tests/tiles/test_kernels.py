@@ -18,7 +18,7 @@ from daskelm._math.losses import make_loss
 from daskelm._terms.rows import CodedRows
 from daskelm._terms.tiles import kernels
 from daskelm._terms.tiles.backfit import backfit
-from daskelm._terms.tiles.choose import Draw
+from daskelm._terms.tiles.choose import CandidateSampler
 from daskelm._terms.tiles.kernels import SHIFT
 from daskelm._terms.tiles.solve import descend
 from daskelm._terms.tiles.tilings import Tilings
@@ -26,11 +26,11 @@ from daskelm._terms.tiles.tilings import Tilings
 AXES = Axis(0, "value", 300, 600, np.arange(299.0)), Axis(1, "level", 7), Axis(2, "level", 100_001)
 
 
-def example(seed, n_rows, n_tilings=6, most_tiles=64):
-    """Codes, tilings, and the matrix of zeros and ones that they stand for."""
+def example(seed, n_rows, n_tilings=6, max_tiles=64):
+    """Return codes, tilings, and the matrix of zeros and ones that they stand for."""
     rng = np.random.default_rng(seed)
-    codes = np.array([rng.integers(axis.top + 1, size=n_rows) for axis in AXES], np.uint32)
-    drawn = Draw(AXES, rng).candidates(n_tilings, most_tiles, most_tiles)
+    codes = np.array([rng.integers(axis.max_code + 1, size=n_rows) for axis in AXES], np.uint32)
+    drawn = CandidateSampler(AXES, rng).draw(n_tilings, max_tiles, max_tiles)
     tilings = Tilings(drawn.cuts, drawn.masks, np.cumsum([0, *drawn.sizes]))
     axis, scale, offset, stride = np.moveaxis(tilings.cuts.astype(np.int64), -1, 0)[..., None]
     bins = (codes[axis[..., 0]] * scale + offset) // 2**SHIFT
@@ -44,8 +44,8 @@ def example(seed, n_rows, n_tilings=6, most_tiles=64):
 
 
 @given(st.integers(0, 999), st.sampled_from([1, 50, 2049]), st.sampled_from([64, 2**17]))
-def test_looking_up_and_scattering_are_products_with_the_matrix(seed, n_rows, most_tiles):
-    codes, tilings, A = example(seed, n_rows, most_tiles=most_tiles)
+def test_looking_up_and_scattering_are_products_with_the_matrix(seed, n_rows, max_tiles):
+    codes, tilings, A = example(seed, n_rows, max_tiles=max_tiles)
     rng = np.random.default_rng(seed)
     weights, values = rng.normal(size=(2, tilings.n_tiles)), rng.normal(size=(2, n_rows))
     scores = tilings.scores(codes, weights)
@@ -63,26 +63,27 @@ def test_a_rank_counts_the_edges_below(edges):
 
 
 @pytest.mark.parametrize("n_segments", [0, 3])
-def test_the_step_of_the_others_in_a_tile_and_its_gain(n_segments):
-    codes, tilings, A = example(0, 2500, most_tiles=2**12)
-    slopes = np.random.default_rng(0).random((2, 2500, 2), np.float32) - np.float32([0.4, 0])
+def test_left_out_steps_and_their_gains_equal_their_definitions(n_segments):
+    codes, tilings, A = example(0, 2500, max_tiles=2**12)
+    derivatives = np.random.default_rng(0).random((2, 2500, 2), np.float32) - np.float32([0.4, 0])
     segments, shrinkages = (np.arange(2500) % 3).astype(np.int8), np.float32([2, 9])
     sizes = np.diff(tilings.starts)
     given = codes, tilings.cuts, tilings.masks, sizes
     if n_segments:
-        gains = kernels.gains_by_segment(*given, slopes, shrinkages, segments)
+        gains = kernels.gains_by_segment(*given, derivatives, shrinkages, segments)
     else:
-        slopes[..., 1] = 0.7  # where the gain is exact
-        gains = kernels.gains_by_row(*given, np.dstack([slopes, slopes**2]), shrinkages)
-    own = segments if n_segments else np.arange(2500)
-    (g, h), apart = np.moveaxis(slopes, 2, 0), own[:, None] != own
+        derivatives[..., 1] = 0.7  # where the gain is exact
+        gains = kernels.gains_by_row(*given, np.dstack([derivatives, derivatives**2]), shrinkages)
+    left_out_with = segments if n_segments else np.arange(2500)
+    apart = left_out_with[:, None] != left_out_with
+    g, h = np.moveaxis(derivatives, 2, 0)
     for index in 0, 5:
         tiles = A[:, slice(*tilings.starts[index : index + 2])]
         others = (tiles @ tiles.T).toarray() * apart
         step = g @ others / (h @ others + 9)
         tiling = tilings.cuts[index], tilings.masks[index], sizes[index]
-        found = kernels.left_out_steps(codes, *tiling, slopes, 9, segments, n_segments)
-        np.testing.assert_allclose(found, step, atol=1e-5)
+        steps = kernels.left_out_steps(codes, *tiling, derivatives, 9, segments, n_segments)
+        np.testing.assert_allclose(steps, step, atol=1e-5)
         assert gains[index, 1] == pytest.approx(np.sum(step * g - h * step**2 / 2), rel=1e-3)
 
 
@@ -90,18 +91,17 @@ METHODS = pytest.mark.parametrize(("method", "atol"), [("passes", 1e-6), ("backf
 
 
 def solved(method, loss, Y, offsets):
+    """Return the tiles' weights, their matrix, the rows' weights, and each tile's penalty."""
     codes, tilings, A = example(0, Y.shape[1])
-    w, ridge = (
-        np.random.default_rng(0).uniform(0.5, 2, Y.shape[1]),
-        np.linspace(0.5, 3, len(tilings)),
-    )
+    w = np.random.default_rng(0).uniform(0.5, 2, Y.shape[1])
+    ridge = np.linspace(0.5, 3, len(tilings))
     rows = Coded(codes, offsets, np.empty((0, len(w))), Y, w, np.zeros(len(w), np.int8))
     weights, loss = np.zeros((len(Y), tilings.n_tiles)), make_loss(loss)
     if method == "passes":
         limits = SimpleNamespace(loss=loss, tol=1e-10)
         descend(CodedRows(rows, w, None), limits, tilings, ridge, weights, 2000, lambda _: True)
     else:
-        with mock.patch("daskelm._terms.tiles.backfit._FEWEST_STEPS", 20_000):
+        with mock.patch("daskelm._terms.tiles.backfit._MIN_STEPS", 20_000):
             rng = np.random.default_rng(0)
             weights = np.multiply(*backfit(rows, offsets.copy(), loss, tilings, ridge, rng))
     return weights, A, w, np.repeat(ridge, np.diff(tilings.starts))
@@ -137,10 +137,9 @@ def test_tilings_that_lead_outside_their_weights_are_refused():
 def test_a_sweep_gives_each_tiles_curvature():
     codes, tilings, A = example(0, 300)
     Y, w = np.random.default_rng(0).uniform(0.5, 2, (2, 1, 300))
-    rows, loss = (
-        Coded(codes, np.zeros((1, 300)), np.empty((0, 300)), Y, w[0], np.zeros(300, np.int8)),
-        make_loss("squared_error"),
-    )
-    found, rng = np.empty((1, tilings.n_tiles), np.float32), np.random.default_rng(0)
-    backfit(rows, np.zeros((1, 300)), loss, tilings, np.ones(len(tilings)), rng, curvatures=found)
-    np.testing.assert_allclose(found, (w * loss.curvature(Y, Y)) @ A, rtol=1e-4)
+    rows = Coded(codes, np.zeros((1, 300)), np.empty((0, 300)), Y, w[0], np.zeros(300, np.int8))
+    loss = make_loss("squared_error")
+    curvatures = np.empty((1, tilings.n_tiles), np.float32)
+    rng = np.random.default_rng(0)
+    backfit(rows, np.zeros((1, 300)), loss, tilings, np.ones(len(tilings)), rng, curvatures)
+    np.testing.assert_allclose(curvatures, (w * loss.curvature(Y, Y)) @ A, rtol=1e-4)

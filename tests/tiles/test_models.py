@@ -1,3 +1,5 @@
+"""Whole fits with tile neurons: in memory, by passes, on a cluster and from the command line."""
+
 import json
 import os
 from pathlib import Path

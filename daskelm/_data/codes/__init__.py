@@ -1,1 +1,1 @@
-"""Rows as compact codes, which every sparse term reads."""
+"""Columns as small whole numbers, called codes, which the model's tiles and factors read."""

@@ -1,40 +1,57 @@
-"""From a table's numbers to the compact codes that tilings cut."""
+"""Turning a table's columns into small whole numbers, called *codes*.
+
+Two parts of a model read codes. *Tiles* cut the codes of a few columns into grids with a weight for
+each cell, and *factors* keep a vector for each code. An *axis* is one way to code one column: by
+the rank of its value, by its level if it is a category, or by a part of a time such as the weekday.
+So one column may have several axes.
+
+The matrix ``X`` holds a table's cells as floats. A category is the index of its level, or -1 for
+an unknown one, a time is seconds since 1970, and a missing value is NaN.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from math import ceil
 
 import numpy as np
 
-from daskelm._data.columns.calendar import (
-    CALENDAR_PARTS,
-    CYCLE_PERIODS,
-    day_number,
-    parts_for_cycles,
-)
+from daskelm._data.columns.calendar import CALENDAR_PARTS, YEAR, day_number, parts_for_cycles
 from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.encoders import Category, Encoder, Time
+from daskelm._data.columns.encoders import Category, Time
 from daskelm._data.columns.inputs import round_midpoints
 from daskelm._data.records import require, require_floats, require_indices
 from daskelm._math.arrays import Floats, Ints, Matrix, dense
 from daskelm._math.kernels.search import find_bins
 
-MOST_CODES = 2**17  # along an axis of tiles, whose 32-bit arithmetic takes no more
-_MOST_RANKS = 2**14
-MOST_COLUMNS = 64  # tiles gain nothing from many weak columns, which the dense layer carries
-_PARTS = {"value": lambda values: values, "date": day_number, **CALENDAR_PARTS}
+MAX_TILE_CODES = 2**17  # The 32-bit arithmetic of tiles takes no more codes on one axis.
+_MAX_RANKS = 2**14  # More distinct values are thinned to quantiles, far finer than any grid.
+MAX_CODED_COLUMNS = 64  # Tiles gain nothing from many weak columns, which the dense layer carries.
+# For each part that is ranked, the function that computes it from a column.
+_RANKED_PARTS = {"value": lambda values: values, "date": day_number, **CALENDAR_PARTS}
+_USUAL_CALENDAR_PARTS = "time of day", "weekday", "time of year"
 
 
 @dataclass(frozen=True)
 class Axis:
-    """One way to read a column, as codes below ``n_codes``, and ``gap`` for a gap.
+    """One way to read a column as codes.
 
-    ==========  ===================================================================================
-    value       the rank among sampled values: how many ``edges`` lie below it
-    date        the same for the day of a time
-    level       a category's level plus one, or zero if it is unseen or beyond the codes
-    ==========  ===================================================================================
-
-    Any other ``part`` is one of the calendar, and is ranked like a value.
+    Attributes
+    ----------
+    column
+        The column's position in X.
+    part
+        What is coded. With "level", the code is the index of a category's level plus one, and zero
+        is shared by unknown levels and by those beyond ``n_codes``. All other parts are *ranked*:
+        "value" is the column itself, "date" is a time's day, and the rest are `CALENDAR_PARTS`.
+    n_codes
+        The codes of values that are present lie below this number.
+    gap
+        On a ranked axis, the code of a missing value.
+    edges : sorted array of shape (n_codes - 1,), or None for levels
+        A ranked value's code is the number of edges below it.
+    direction
+        1 if predictions may only rise along the axis, -1 if they may only fall, and otherwise 0.
+        It is known only during a fit, and is not stored.
     """
 
     column: int
@@ -42,126 +59,160 @@ class Axis:
     n_codes: int
     gap: int = 0
     edges: Floats | None = None
-    direction: int = 0  # in which weights must go along it; known only during a fit
+    direction: int = 0
 
     @classmethod
     def ranked(cls, column: int, part: str, sample: Floats) -> "Axis":
+        """Return an axis whose edges lie between the distinct values of a sample of the part."""
         present = np.sort(sample[~np.isnan(sample)])
-        values = np.unique(present[:: -(-len(present) // _MOST_RANKS) or 1])
-        edges = round_midpoints(values)
-        # Known gaps lie far from every value. A gap that the sample never had counts as the median.
-        if len(present) == len(sample):
+        distinct = np.unique(present[:: max(ceil(len(present) / _MAX_RANKS), 1)])
+        edges = round_midpoints(distinct)
+        if len(present) == len(sample):  # Nothing can be learned of them, so they get the median.
             gap = int(np.searchsorted(edges, present[len(present) // 2]))
-        else:
-            gap = 2 * len(values)
-        return cls(column, part, len(values), gap, edges)
+        else:  # Far beyond all other codes, missing values mostly get grid cells to themselves.
+            gap = 2 * len(distinct)
+        return cls(column, part, len(distinct), gap, edges)
 
     @property
-    def top(self) -> int:
+    def max_code(self) -> int:
         return max(self.n_codes - 1, self.gap)
 
     def encode(self, values: Floats, out: Ints) -> None:
-        if self.edges is not None:
-            values = _PARTS[self.part](values)
-            find_bins(np.ascontiguousarray(values, float), self.edges, self.gap, out)
+        """Write the codes of a column's ``values`` to ``out``."""
+        if self.edges is None:
+            out[:] = np.where(values < self.max_code, values + 1, 0)
         else:
-            out[:] = np.where(values < self.top, values + 1, 0)
-        np.minimum(out, self.top, out=out)  # the kernels rely on it
+            values = np.ascontiguousarray(_RANKED_PARTS[self.part](values), float)
+            find_bins(values, self.edges, self.gap, out)
+        np.minimum(out, self.max_code, out=out)  # Compiled loops index by codes without checks.
 
     def commonest(self, n_codes: int) -> "Axis":
-        """With only as many levels as have these codes."""
+        """Return the axis with at most so many codes of levels, which are sorted commonest first.
+
+        A ranked axis is returned as it is.
+        """
         return replace(self, n_codes=min(n_codes, self.n_codes)) if self.edges is None else self
 
     @property
-    def takes_stand_ins(self) -> bool:
-        """A cycle goes on beyond the training rows, and a new level is not like the nearest."""
+    def reads_X_in_range(self) -> bool:
+        """Whether values outside the training range should be replaced by values inside it.
+
+        They should not be for a calendar's cycle, which goes on beyond the training rows, nor for
+        levels, since a new level is not like the nearest one.
+        """
         return self.part not in CALENDAR_PARTS and self.part != "level"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Identifiers(Axis):
-    """Each of the sorted ``values`` has one of the ``codes``, which start from the commonest."""
+    """An axis of levels for a column of whole numbers that name things, such as customers.
+
+    Each of the sorted ``values`` has the code at its position in ``codes``. Those count from 1 for
+    the commonest value. All other values get the code 0.
+    """
 
     values: Floats = field(repr=False)
     codes: Ints = field(repr=False)
 
     def encode(self, values: Floats, out: Ints) -> None:
-        places = np.searchsorted(self.values[:-1], values)
-        out[:] = np.where(self.values[places] == values, self.codes[places], 0)
+        positions = np.searchsorted(self.values[:-1], values)
+        out[:] = np.where(self.values[positions] == values, self.codes[positions], 0)
 
     def commonest(self, n_codes: int) -> "Identifiers":
-        kept, n_codes = self.codes < n_codes, min(n_codes, self.n_codes)
-        return replace(self, n_codes=n_codes, values=self.values[kept], codes=self.codes[kept])
+        is_kept = self.codes < n_codes
+        return replace(
+            self,
+            n_codes=min(n_codes, self.n_codes),
+            values=self.values[is_kept],
+            codes=self.codes[is_kept],
+        )
 
 
 class RemainderAxis(Axis):
-    """Codes whole numbers by their remainder, as models of format 2 do with identifiers."""
+    """Codes whole numbers by their remainder, as model files of format 2 do with identifiers."""
 
     def encode(self, values: Floats, out: Ints) -> None:
         super().encode(values % (self.n_codes - 1), out)
 
 
-def encode(axes: Sequence[Axis], X: Matrix, values: Floats | None = None) -> Ints:
-    """The codes, a row per axis. ``values`` stand in for X, where an axis takes them."""
+def encode(axes: Sequence[Axis], X: Matrix, X_in_range: Floats | None = None) -> Ints:
+    """Return the codes of the rows of X, of shape (n_axes, n_rows).
+
+    ``X_in_range`` is a copy of X in which values outside the training range are replaced by values
+    inside it. If it is given, the axes for which that makes sense read it in place of X.
+    """
     codes = np.empty((len(axes), X.shape[0]), np.uint32)
     for axis, out in zip(axes, codes, strict=True):
-        source = values if values is not None and axis.takes_stand_ins else X
+        source = X_in_range if X_in_range is not None and axis.reads_X_in_range else X
         axis.encode(column_of(source, axis.column), out)
     return codes
 
 
-def fit_axes(columns: Columns, X: Matrix, relevance: Floats) -> tuple[Axis, ...]:
-    """The axes that vary in a sample of rows.
-
-    Of a wide table, the categories and times come first, and then the most relevant columns. The
-    values of trends will not recur, so only their cycles are of use.
-    """
-    rich = [i for i, encoder in columns.encoders.items() if isinstance(encoder, Category | Time)]
-    priority = relevance.astype(np.float32) + np.isin(np.arange(columns.count), rich)
-    chosen = np.sort(np.argsort(-priority, kind="stable")[:MOST_COLUMNS]).tolist()
-    chosen = [i for i in chosen if i not in columns.monotone]
-    axes = (a for i in chosen for a in _axes(i, columns[i], column_of(X, i), i in columns.trends))
-    ordered = (
-        replace(Axis.ranked(i, "value", column_of(X, i)), direction=direction)
-        for i, direction in columns.monotone.items()
-    )
-    return tuple(axis for axis in (*axes, *ordered) if axis.top > (axis.edges is None))
-
-
-def _axes(column: int, encoder: Encoder, sample: Floats, trend: bool) -> Iterator[Axis]:
-    if isinstance(encoder, Category):
-        yield Axis(column, "level", len(encoder.levels) + 1)
-        return
-    if not trend:
-        yield Axis.ranked(column, "value", sample)
-    if isinstance(encoder, Time):
-        # Within a single year, the time of year is only the date.
-        span = np.nanmax(sample, initial=-np.inf) - np.nanmin(sample, initial=np.inf)
-        third = "time of year" if span > CYCLE_PERIODS["time of year"] else "date"
-        for part in (
-            parts_for_cycles(encoder.cycles) if trend else ("time of day", "weekday", third)
-        ):
-            yield Axis.ranked(column, part, _PARTS[part](sample))
-
-
 def column_of(X: Matrix, index: int) -> Floats:
+    """Return one column of a dense or sparse matrix as a flat float64 array."""
     return np.asarray(
         X[:, index] if isinstance(X, np.ndarray) else dense(X[:, [index]])[:, 0], float
     )
 
 
+def fit_axes(columns: Columns, X: Matrix, relevance: Floats) -> tuple[Axis, ...]:
+    """Return the axes along which a sample of rows varies.
+
+    Of a wide table, only some columns get axes: first the categories and times, and then those of
+    the greatest ``relevance``, which is from 0 to 1. A column with a monotone constraint always
+    gets exactly one, and those come last.
+    """
+    priority = relevance.astype(np.float32)  # Rounding errors must not break ties.
+    for column, encoder in columns.encoders.items():
+        if isinstance(encoder, Category | Time):
+            priority[column] += 1
+    axes: list[Axis] = []
+    for column in np.sort(np.argsort(-priority, kind="stable")[:MAX_CODED_COLUMNS]).tolist():
+        if column not in columns.monotone:
+            axes += _axes_of_column(columns, column, column_of(X, column))
+    for column, direction in columns.monotone.items():
+        axis = Axis.ranked(column, "value", column_of(X, column))
+        axes.append(replace(axis, direction=direction))
+    # The code 0 of an axis of levels belongs to no level.
+    return tuple(axis for axis in axes if axis.max_code > (1 if axis.edges is None else 0))
+
+
+def _axes_of_column(columns: Columns, column: int, sample: Floats) -> Iterator[Axis]:
+    """Yield the axes of one column, given a sample of its values.
+
+    A *trend* is a column that rises with time, so that its values will not recur in later rows.
+    Only its calendar cycles are of use, if it has any.
+    """
+    encoder = columns[column]
+    if isinstance(encoder, Category):
+        yield Axis(column, "level", len(encoder.levels) + 1)
+        return
+    is_trend = column in columns.trends
+    if not is_trend:
+        yield Axis.ranked(column, "value", sample)
+    if isinstance(encoder, Time):
+        span = np.nanmax(sample, initial=-np.inf) - np.nanmin(sample, initial=np.inf)
+        for part in parts_for_cycles(encoder.cycles) if is_trend else _USUAL_CALENDAR_PARTS:
+            if part == "time of year" and span <= YEAR and not is_trend:
+                part = "date"  # Within a single year, the time of year is only the date.
+            yield Axis.ranked(column, part, _RANKED_PARTS[part](sample))
+
+
 def estimated_n_axes(columns: Columns) -> int:
     """Return about how many axes a table will have."""
-    times = [kind for kind in columns.encoders.values() if isinstance(kind, Time)][:MOST_COLUMNS]
-    n_calendar_parts = sum(max(len(parts_for_cycles(time.cycles)), 3) for time in times)
-    return min(columns.count, MOST_COLUMNS) + n_calendar_parts
+    n_calendar_parts = [
+        max(len(parts_for_cycles(encoder.cycles)), len(_USUAL_CALENDAR_PARTS))
+        for encoder in columns.encoders.values()
+        if isinstance(encoder, Time)
+    ]
+    return min(columns.count, MAX_CODED_COLUMNS) + sum(n_calendar_parts[:MAX_CODED_COLUMNS])
 
 
 def check_axes(axes: Sequence[Axis], n_columns: int) -> None:
     """Raise a ValueError unless axes that were read from a file are sound."""
     require_indices([axis.column for axis in axes], n_columns)
     for axis in axes:
-        require_indices([axis.gap, axis.n_codes], 2**32)
+        require_indices([axis.gap, axis.n_codes], np.iinfo(np.uint32).max + 1)
         if isinstance(axis, Identifiers):
             require_floats(axis.values, axis.n_codes - 1)
             require(axis.codes.shape == axis.values.shape and (np.diff(axis.values) > 0).all())

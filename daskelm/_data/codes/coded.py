@@ -7,6 +7,7 @@ import numpy as np
 
 from daskelm._data.codes.axes import Axis, encode
 from daskelm._data.rows.block import Block
+from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.split.splitters import segments
 from daskelm._math.arrays import Bools, Floats, Ints
 
@@ -67,4 +68,4 @@ class Coded:
 
 def coded_row_bytes(n_axes: int, n_outputs: int) -> int:
     """Return the size of one `Coded` row, with room for an offset."""
-    return 4 * n_axes + 8 * (2 * n_outputs + 2) + 1
+    return np.uint32().itemsize * n_axes + FLOAT_BYTES * (2 * n_outputs + 2) + 1

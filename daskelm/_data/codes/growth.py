@@ -1,4 +1,9 @@
-"""More codes for an axis: for new levels, and for values beyond the last. Old codes stay."""
+"""Giving an axis more codes when a fitted model is updated with new rows.
+
+An *axis* turns a column's values into small whole numbers called *codes*, by which the model's
+tiles and factors look up their weights. New levels, new identifiers, and values above the training
+range get new codes after the old ones. Every old code keeps its meaning, and so its weights.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -6,67 +11,93 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from daskelm._data.codes.axes import Axis, Identifiers, column_of
-from daskelm._data.codes.identifiers import Counts
+from daskelm._data.codes.identifiers import MIN_ROWS_PER_IDENTIFIER, Counts
 from daskelm._data.columns.calendar import DAY
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.inputs import round_midpoints
 from daskelm._math.arrays import Floats, Matrix
 
-_MOVED_ON = 0.02  # the share of new rows beyond a column's end; a few pass any sample's range
-_FEWEST_ROWS = 2  # of an identifier with a code of its own, as in a fit
+# A few new rows exceed any range by chance. An axis grows only if at least this share of them do.
+_MIN_SHARE_ABOVE_RANGE = 0.02
 
 
 @dataclass(frozen=True)
 class Growth:
-    """What new rows bring. ``columns`` have the new levels, and still the old ranges.
+    """What an update's rows hold that may need new codes.
 
-    Each row of the sample ``X`` stands for its ``shares`` of the earlier rows. ``highs`` are the
-    greatest new values, and ``counts`` those of the columns of identifiers.
+    Attributes
+    ----------
+    columns
+        The model's columns, which have the new levels already, but still the old ranges.
+    X
+        A random sample of the new rows, as numbers.
+    shares : array of shape (n_sampled,)
+        The number of new rows that each sampled row stands for, divided by that of all old rows.
+    maxima : array of shape (n_columns,)
+        The greatest value of each column among all new rows.
+    counts
+        For each column of identifiers, how often its values occur among all new rows.
     """
 
     columns: Columns
     X: Matrix
     shares: Floats
-    highs: Floats
+    maxima: Floats
     counts: Mapping[int, Counts]
 
-    def grown(self, axis: Axis, most_codes: int) -> Axis:
+    def grown(self, axis: Axis, max_codes: int) -> Axis:
+        """Return the axis with codes for the new values, as far as ``max_codes`` leaves room."""
         if isinstance(axis, Identifiers):
-            return _with_identifiers(axis, self.counts[axis.column], most_codes)
+            return _with_new_identifiers(axis, self.counts[axis.column], max_codes)
         if axis.part == "level":
             n_codes = len(self.columns.categories[axis.column].levels) + 1
-            return replace(axis, n_codes=max(min(n_codes, most_codes), axis.n_codes))
-        if axis.part in ("value", "date") and self.has_moved_on(axis.column):
-            # A gap's code must stay beyond those of all values.
-            return self._extended(axis, axis.gap if axis.gap >= axis.n_codes else most_codes)
+            return replace(axis, n_codes=max(min(n_codes, max_codes), axis.n_codes))
+        if axis.part in ("value", "date") and self.exceeds_range(axis.column):
+            if axis.gap >= axis.n_codes:  # It must stay beyond the codes of all values.
+                max_codes = axis.gap
+            return self._with_higher_edges(axis, max_codes)
         return axis
 
-    def has_moved_on(self, column: int) -> bool:
-        beyond = column_of(self.X, column) > self.columns.ranges[1, column]
-        steady = column in self.columns.monotone or column in self.columns.trends
-        return not steady and self.shares @ beyond >= _MOVED_ON * self.shares.sum()
+    def exceeds_range(self, column: int) -> bool:
+        """Return whether so many new values lie above a column's range that it should grow.
 
-    def _extended(self, axis: Axis, most_codes: int) -> Axis:
-        """With about as many rows to a code as before, so that tiles keep their size."""
+        That of a column with a monotone constraint, or of a linear trend in time, never does.
+        """
+        if column in self.columns.monotone or column in self.columns.trends:
+            return False
+        is_above = column_of(self.X, column) > self.columns.ranges[1, column]
+        return self.shares @ is_above >= _MIN_SHARE_ABOVE_RANGE * self.shares.sum()
+
+    has_moved_on = exceeds_range  # old name
+
+    def _with_higher_edges(self, axis: Axis, max_codes: int) -> Axis:
+        """Return an axis of ranks with further bin edges above its old range.
+
+        A new code gets about as many rows as an old one has, so that tiles keep their size.
+        """
         assert axis.edges is not None
-        ends = np.array([self.columns.ranges[1, axis.column], self.highs[axis.column]])
+        old_and_new_max = np.array([self.columns.ranges[1, axis.column], self.maxima[axis.column]])
         values = column_of(self.X, axis.column)
         if axis.part == "date":
-            values, ends = values // DAY, ends // DAY
-        beyond = values > ends[0]
-        values, count = np.sort(values[beyond]), axis.n_codes * (self.shares @ beyond)
-        # Unless they are few, as days are: each of those gets a code.
-        if len(np.unique(values)) > 2 * count + 1:
-            values = values[np.linspace(0, len(values) - 1, int(count) + 1).astype(int)]
-        edges = round_midpoints(np.unique(np.r_[ends, values]))[: max(most_codes - axis.n_codes, 0)]
+            values = values // DAY
+            old_and_new_max //= DAY
+        is_above = values > old_and_new_max[0]
+        values = np.sort(values[is_above])
+        n_new_codes = axis.n_codes * (self.shares @ is_above)
+        # If the distinct values are few, as days are, each gets a code. Otherwise quantiles do.
+        if len(np.unique(values)) > 2 * n_new_codes + 1:
+            values = values[np.linspace(0, len(values) - 1, int(n_new_codes) + 1).astype(int)]
+        edges = round_midpoints(np.union1d(old_and_new_max, values))
+        edges = edges[: max(max_codes - axis.n_codes, 0)]
         edges = edges[edges > axis.edges.max(initial=-np.inf)]
         return replace(axis, n_codes=axis.n_codes + len(edges), edges=np.r_[axis.edges, edges])
 
 
-def _with_identifiers(axis: Identifiers, counts: Counts, most_codes: int) -> Identifiers:
-    new = (counts.rows >= _FEWEST_ROWS) & ~np.isin(counts.values, axis.values)
-    commonest = np.argsort(-counts.rows[new], kind="stable")[: max(most_codes - axis.n_codes, 0)]
-    values = np.r_[axis.values, counts.values[new][commonest]]
+def _with_new_identifiers(axis: Identifiers, counts: Counts, max_codes: int) -> Identifiers:
+    """Return the axis with codes for the new values that recur, the commonest first."""
+    is_new = (counts.rows >= MIN_ROWS_PER_IDENTIFIER) & ~np.isin(counts.values, axis.values)
+    commonest = np.argsort(-counts.rows[is_new], kind="stable")[: max(max_codes - axis.n_codes, 0)]
+    values = np.r_[axis.values, counts.values[is_new][commonest]]
     codes = np.r_[axis.codes, np.arange(axis.n_codes, len(values) + 1, dtype=np.uint32)]
     order = np.argsort(values)
     return replace(axis, n_codes=len(values) + 1, values=values[order], codes=codes[order])

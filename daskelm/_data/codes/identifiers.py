@@ -1,4 +1,10 @@
-"""Whole numbers that may be identifiers, each of which gets a code of its own."""
+"""Finding the columns of whole numbers that may be identifiers, such as customer numbers.
+
+The model's tiles and factors read a column through *axes*, which turn its values into small whole
+numbers called *codes*. A numeric column is usually coded by rank, so that neighbouring values are
+treated alike. Neighbouring identifiers have nothing in common. So a column of many whole numbers
+that recur gets a second axis, `Identifiers`, on which each value has a code to itself.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,14 +19,21 @@ from daskelm._data.rows.block import Block, Parts
 from daskelm._data.scan import tally
 from daskelm._math.arrays import Floats
 
-MOST_RANKED = 4096  # whole numbers with more values than a tiling has bins need codes
-_FEWEST_ROWS = 2  # those seen once share a code, which so learns what a new one should get
-_FEWEST_TWINS = 0.1  # other rows with a row's value, on average; row numbers and times have none
+# Tiles cut a ranked axis into at most so many bins, and so cannot tell more values apart by rank.
+MOST_RANKED = 4096
+# Rarer values share the code of unknown ones, which thus learns what a new value should get.
+MIN_ROWS_PER_IDENTIFIER = 2
+# On average, so many other rows must have a row's value. Row numbers and timestamps have none.
+_MIN_MATCHES_PER_ROW = 0.1
 
 
 @dataclass(frozen=True)
 class Counts:
-    """Sorted distinct values with their rows. Too many to be identifiers are not ``complete``."""
+    """A column's sorted distinct ``values``, and the number of ``rows`` that have each.
+
+    The counts of blocks of rows add up. If there are too many values to keep, both arrays are empty
+    and ``complete`` is false.
+    """
 
     values: Floats
     rows: Floats
@@ -28,51 +41,59 @@ class Counts:
 
     @classmethod
     def of(cls, values: Floats) -> "Counts":
-        distinct, rows = np.unique(values[~np.isnan(values)], return_counts=True)
-        return cls(distinct, rows.astype(float))
+        """Count the values that are not missing."""
+        distinct, n_rows = np.unique(values[~np.isnan(values)], return_counts=True)
+        return cls(distinct, n_rows.astype(float))
 
     def __add__(self, other: "Counts") -> "Counts":
-        values, index = np.unique(np.r_[self.values, other.values], return_inverse=True)
+        values, inverse = np.unique(np.r_[self.values, other.values], return_inverse=True)
         if not (self.complete and other.complete and len(values) <= tally.MAX_LEVELS):
             return Counts(np.empty(0), np.empty(0), complete=False)
-        return Counts(values, np.bincount(index, np.r_[self.rows, other.rows], len(values)))
+        return Counts(values, np.bincount(inverse, np.r_[self.rows, other.rows], len(values)))
 
 
 def with_identifiers(
-    axes: tuple[Axis, ...], columns: Columns, examples: Block, rows: Any, n_rows: int
+    axes: tuple[Axis, ...], columns: Columns, sample: Block, rows: Any, n_rows: int
 ) -> tuple[Axis, ...]:
-    """The axes, and those of identifiers: after a pass, if a part of the rows suggests any."""
-    sampled = dict(_suspects(axes, columns, examples, n_rows))
-    counts = tuple(sampled.values())
-    if sampled and len(examples) < n_rows:
-        counts = rows.reduce("identifiers", _count, tuple(sampled)).items
-    for column, own in zip(sampled, counts, strict=True):
-        if (kept := own.rows >= _FEWEST_ROWS).any():
-            order = np.argsort(-own.rows[kept], kind="stable")
-            codes = np.empty(len(order), np.uint32)
-            codes[order] = np.arange(1, len(order) + 1)
-            axes += (
-                Identifiers(column, "level", len(order) + 1, values=own.values[kept], codes=codes),
-            )
+    """Return the axes, followed by an `Identifiers` axis for each column that may need one.
+
+    ``sample`` is a random part of the ``n_rows`` rows. If it suggests any such columns and is not
+    the whole table, their values are counted by one pass over the blocks of ``rows``.
+    """
+    sample_counts = dict(_likely_identifiers(axes, columns, sample, n_rows))
+    all_counts = tuple(sample_counts.values())
+    if sample_counts and len(sample) < n_rows:
+        all_counts = rows.reduce("identifiers", _count_block, tuple(sample_counts)).items
+    for column, counts in zip(sample_counts, all_counts, strict=True):
+        recurs = counts.rows >= MIN_ROWS_PER_IDENTIFIER
+        if recurs.any():
+            commonest_first = np.argsort(-counts.rows[recurs], kind="stable")
+            codes = np.argsort(commonest_first).astype(np.uint32) + 1
+            values = counts.values[recurs]
+            axes += (Identifiers(column, "level", len(codes) + 1, values=values, codes=codes),)
     return axes
 
 
-def _suspects(
-    axes: tuple[Axis, ...], columns: Columns, examples: Block, n_rows: int
+def _likely_identifiers(
+    axes: tuple[Axis, ...], columns: Columns, sample: Block, n_rows: int
 ) -> Iterator[tuple[int, Counts]]:
+    """Yield each column of many whole numbers that recur, with its counts in the sample."""
     for axis in axes:
-        many = axis.part == "value" and axis.n_codes > MOST_RANKED and not axis.direction
-        if many and is_whole(axis.column, columns, examples):
-            counts, n_examples = Counts.of(column_of(examples.X, axis.column)), len(examples)
-            twins = counts.rows @ (counts.rows - 1) / n_examples * n_rows / n_examples
-            if twins >= _FEWEST_TWINS:
+        has_many_values = axis.part == "value" and axis.n_codes > MOST_RANKED
+        # A column with a monotone constraint, which has a direction, must stay in order.
+        if has_many_values and not axis.direction and is_whole(axis.column, columns, sample):
+            counts = Counts.of(column_of(sample.X, axis.column))
+            matches_in_sample = counts.rows @ (counts.rows - 1) / len(sample)
+            if matches_in_sample * n_rows / len(sample) >= _MIN_MATCHES_PER_ROW:
                 yield axis.column, counts
 
 
 def is_whole(column: int, columns: Columns, rows: Block) -> bool:
+    """Return whether a column is no time, and has only whole numbers or levels in these rows."""
     return not (isinstance(columns[column], Time) or np.nansum(column_of(rows.X, column) % 1))
 
 
-def _count(block: Block, columns: tuple[int, ...]) -> Parts:
+def _count_block(block: Block, columns: tuple[int, ...]) -> Parts:
+    """Return the `Counts` of each of these columns, without the rows of zero weight."""
     X = block.weighted().X
     return Parts(tuple(Counts.of(column_of(X, column)) for column in columns))

@@ -1,36 +1,51 @@
-"""The codes of axes as tensors of an ONNX graph."""
+"""Computing the codes of axes inside an exported ONNX graph.
+
+An *axis* turns a column's values into small whole numbers called *codes*: the rank of a value or of
+a part of a time, or the number of a category's level. This module mirrors `Axis.encode`, and must
+give the same codes. A `Value` is a tensor of the graph, with methods that add nodes to it. ``X``
+holds the table's cells as floats, and ``X_in_range`` is a copy of it in which values outside the
+training range are replaced by values inside it.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from daskelm._data.codes.axes import Axis, Identifiers, RemainderAxis
-from daskelm._data.columns.calendar import CALENDAR_PARTS, DAY
+from daskelm._data.columns.calendar import CALENDAR_PARTS, DAY, WEEK
 from daskelm._math.onnx_graph import Value, concatenate, count_up_to
 
-_CALENDAR_DAYS = 146_097  # 400 years, after which dates repeat
+_CALENDAR_DAYS = 146_097  # These are 400 years, after which the Gregorian calendar repeats.
 
 
-def axis_codes(X: Value, values: Value, axes: Sequence[Axis]) -> Value:
-    """A column per axis. The ranked ones must come first."""
-    ranked = [axis for axis in axes if axis.edges is not None]
-    parts = [_ranks(concatenate([_part(X, values, a) for a in ranked]), ranked)] if ranked else []
-    for axis in axes[len(ranked) :]:
-        parts.append(_level((values if axis.takes_stand_ins else X).take([axis.column]), axis))
-    return concatenate(parts).apply("Min", [axis.top for axis in axes])
+def axis_codes(X: Value, X_in_range: Value, axes: Sequence[Axis]) -> Value:
+    """Return int64 codes of shape (n_rows, n_axes). The axes that have edges must come first."""
+
+    def column(axis: Axis) -> Value:
+        return (X_in_range if axis.reads_X_in_range else X).take([axis.column])
+
+    ranked_axes = [axis for axis in axes if axis.edges is not None]
+    codes = []
+    if ranked_axes:
+        values = concatenate([_part_to_rank(column(axis), axis) for axis in ranked_axes])
+        codes.append(_ranks(values, ranked_axes))
+    codes += [_level_codes(column(axis), axis) for axis in axes[len(ranked_axes) :]]
+    return concatenate(codes).apply("Min", [axis.max_code for axis in axes])
 
 
-def _level(places: Value, axis: Axis) -> Value:
+def _level_codes(column: Value, axis: Axis) -> Value:
+    """Return the codes of a column of levels or identifiers, with zero for unknown ones."""
     if isinstance(axis, Identifiers):
-        index = count_up_to(places, axis.values[1:])
-        known = index.pick(axis.values).apply("Equal", places)
-        return known.choose(index.pick(axis.codes.astype(np.int64)), 0)
-    places = places.modulo(axis.n_codes - 1.0) if isinstance(axis, RemainderAxis) else places
-    return (places < float(axis.top)).choose(places + 1.0, 0.0).astype(np.int64)
+        positions = count_up_to(column, axis.values[1:])
+        is_known = positions.pick(axis.values).apply("Equal", column)
+        return is_known.choose(positions.pick(axis.codes.astype(np.int64)), 0)
+    if isinstance(axis, RemainderAxis):
+        column = column.modulo(axis.n_codes - 1.0)
+    return (column < float(axis.max_code)).choose(column + 1.0, 0.0).astype(np.int64)
 
 
-def _part(X: Value, values: Value, axis: Axis) -> Value:
-    column = (values if axis.takes_stand_ins else X).take([axis.column])
+def _part_to_rank(column: Value, axis: Axis) -> Value:
+    """Return the column itself, or the axis's part of a column of times in seconds since 1970."""
     if axis.part == "value":
         return column
     time_of_day = column.modulo(DAY)
@@ -39,25 +54,29 @@ def _part(X: Value, values: Value, axis: Axis) -> Value:
     days = (column - time_of_day) / DAY
     if axis.part == "date":
         return days
-    period = 7 if axis.part == "weekday" else _CALENDAR_DAYS
+    # ONNX has no calendar, so the part is looked up in a table that covers one whole period.
+    period = WEEK / DAY if axis.part == "weekday" else float(_CALENDAR_DAYS)
     table = CALENDAR_PARTS[axis.part](DAY * np.arange(period)).astype(np.int16)
-    places = _without_gaps(days.modulo(float(period))).astype(np.int64).pick(table)
-    return days.apply("IsNaN").choose(days, places.astype(float))
+    is_missing = days.apply("IsNaN")
+    parts = is_missing.choose(0.0, days.modulo(period)).astype(np.int64).pick(table)
+    return is_missing.choose(days, parts.astype(float))
 
 
 def _ranks(values: Value, axes: Sequence[Axis]) -> Value:
-    """How many edges lie below each value, by a binary search that is written out."""
-    edges = [np.asarray(axis.edges) for axis in axes]
-    sizes = np.array([len(own) for own in edges])
-    # A step beyond an axis's edges lands on the infinity that follows them.
-    table = values.graph.constant(np.concatenate([np.r_[0, own, np.inf] for own in edges]))
-    starts = np.cumsum(sizes + 2) - sizes - 2
-    place, ends = values.graph.constant(starts), values.graph.constant(starts + sizes + 1)
-    for bit in reversed(range(max(int(sizes.max()).bit_length(), 1))):
-        ahead = (place + 2**bit).apply("Min", ends)
-        place = (ahead.pick(table) < values).choose(ahead, place)
-    return values.apply("IsNaN").choose([axis.gap for axis in axes], place - starts)
+    """Return how many of its axis's edges lie below each value, or the axis's code for NaN.
 
-
-def _without_gaps(values: Value) -> Value:
-    return values.apply("IsNaN").choose(0.0, values)
+    ONNX has no ``searchsorted``, so this writes out one binary search for all axes together.
+    """
+    # In the table, each axis has an unused entry, its edges, and an infinity. A step beyond the
+    # edges lands on that infinity, and so is not taken.
+    sections = [np.r_[0, axis.edges, np.inf] for axis in axes]
+    sizes = np.array([len(section) for section in sections])
+    starts = np.cumsum(sizes) - sizes
+    table = values.graph.constant(np.concatenate(sections))
+    positions = values.graph.constant(starts)
+    last_positions = values.graph.constant(starts + sizes - 1)
+    max_edges = int(sizes.max()) - 2
+    for bit in reversed(range(max(max_edges.bit_length(), 1))):
+        further = (positions + 2**bit).apply("Min", last_positions)
+        positions = (further.pick(table) < values).choose(further, positions)
+    return values.apply("IsNaN").choose([axis.gap for axis in axes], positions - starts)

@@ -1,25 +1,34 @@
-"""How firmly the rows so far hold each weight, in a byte."""
+"""Storing the precision of each of a model's weights in one byte.
+
+A precision is an inverse variance: it says how firmly the rows so far have determined a weight, and
+so how little an update may move it. What is stored is its *ratio* to the precision that the penalty
+alone gives, which is at least 1. The byte holds the logarithm of that ratio.
+"""
 
 import numpy as np
 
 from daskelm._math.arrays import Floats, Ints
 
-_STEPS = 8  # per doubling, so that a byte spans a factor of four billion
-FIRMEST = 255
-_RATIOS = np.exp2(np.arange(FIRMEST + 1) / _STEPS)
+MAX_PACKED = np.iinfo(np.uint8).max
+_STEPS_PER_DOUBLING = 8  # A byte thus spans a factor of four billion.
+_RATIO_OF_BYTE = np.exp2(np.arange(MAX_PACKED + 1) / _STEPS_PER_DOUBLING)
+# The random part of the rounding keeps this far from 0 and 1. Otherwise the rounding error of the
+# logarithm could change a byte that is only unpacked and packed again.
+_ROUNDING_MARGIN = 0.001
 
 
 def packed(ratios: Floats, seed: int = 0) -> Ints:
-    """Of each weight's precision over that of its penalty alone.
+    """Return a byte for each ratio.
 
-    It is rounded at random, or what a small update adds would be rounded away every time.
+    They are rounded up or down at random, or what a small update adds would be lost every time.
     """
-    steps = np.log2(ratios.clip(1, _RATIOS[-1]), dtype=np.float32)
-    steps *= _STEPS
-    # Short of both ends, so that a byte which has gained nothing stays as it was.
-    steps += 0.001 + 0.998 * np.random.default_rng(seed).random(steps.shape, np.float32)
+    steps = np.log2(ratios.clip(1, _RATIO_OF_BYTE[-1]), dtype=np.float32)
+    steps *= _STEPS_PER_DOUBLING
+    rng = np.random.default_rng(seed)
+    steps += _ROUNDING_MARGIN + (1 - 2 * _ROUNDING_MARGIN) * rng.random(steps.shape, np.float32)
     return steps.astype(np.uint8)
 
 
-def unpacked(codes: Ints) -> Floats:
-    return _RATIOS[codes]
+def unpacked(packed_ratios: Ints) -> Floats:
+    """Return the ratio that each byte stands for."""
+    return _RATIO_OF_BYTE[packed_ratios]

@@ -1,1 +1,4 @@
-"""Factor neurons: an effect and a short vector per level, for pairs never seen together."""
+"""The term of factor neurons: a factorisation machine, for pairs of columns with many levels.
+
+Start with `term`, which scores rows, and `stage`, which fits it.
+"""

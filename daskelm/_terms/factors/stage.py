@@ -1,41 +1,102 @@
 """The stage that adds factor neurons, where they help.
 
 Two kinds of column call for them. A pair of columns may have too many combinations of levels for
-tiles to learn; such pairs get vectors if a quick trial shows a pattern in the errors. And a column
+tiles to learn; such pairs get vectors if a quick trial shows that they interact. And a column
 may have more levels than tiles can tell apart; it gets an effect for each level.
+
+An *axis* is one way to code a column as whole numbers, each of which counts as a level here.
+*Tiles* are the term before this one, which has a weight for each cell of grids over a few axes. The
+validation rows' ``base`` is the score that the earlier terms give them.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import combinations
+from math import ceil
 
 import numpy as np
+from scipy.special import entr
 
-from daskelm._data.codes.axes import MOST_CODES, MOST_COLUMNS, Axis, column_of, encode
+from daskelm._data.codes.axes import MAX_CODED_COLUMNS, MAX_TILE_CODES, Axis, column_of, encode
 from daskelm._data.codes.coded import Coded, coded_row_bytes
 from daskelm._data.codes.identifiers import is_whole
 from daskelm._data.records import record
 from daskelm._data.rows.block import Block
+from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.rows.runtime import affordable_share, on_threads, one_core
+from daskelm._math.arrays import Ints
 from daskelm._math.losses.base import Loss
 from daskelm._terms.cost import USUAL_WEIGHTS, Cost, streaming_bytes
 from daskelm._terms.factors.kernels import n_sums
-from daskelm._terms.factors.pairs import Side, candidates, is_sparse, needs_more_rows, spread
-from daskelm._terms.factors.sweeps import SUMS_BYTES, FactorProblem, Link
+from daskelm._terms.factors.sweeps import MAX_SUMS_BYTES, FactorProblem, Link
 from daskelm._terms.factors.term import FURTHER_SWEEPS, USUAL_SWEEPS, FactorPosterior, Factors
 from daskelm._terms.factors.tune import FIRST_RANK, WARM_SWEEPS, FactorTuner
-from daskelm._terms.stage import Addition, LossComparison, Stage, StageData, TableFacts
+from daskelm._terms.stage import Addition, Stage, StageData, TableFacts
 
-Pair = tuple[Side, Side]
-
+_MAX_BINS = 64  # A number or a time gets so many, and a vector for each follows any smooth curve.
+_MIN_LEVELS = 10  # With fewer, a tile for each level is as cheap as a vector.
+# With more sampled rows for each combination of two levels, tiles learn each by itself.
+_MAX_ROWS_PER_COMBINATION = 20
+_MIN_ROWS_PER_LEVEL = 4  # Fewer, among all rows, cannot tell a vector from an effect.
+_CONCLUSIVE_ROWS_PER_LEVEL = 20  # With so many, the sample shows what all rows would.
+_MIN_IDENTIFIERS = 200  # Whole numbers with fewer values are seldom identifiers.
+_MAX_TESTED_PAIRS = 6  # Each test costs under 1% of the tiles' time.
 _MAX_UNDECIDED_PAIRS = 3  # that are tried on all rows, at six light passes each
 _MAX_RANK = 48  # A row's work grows with the square of the rank.
 _WEIGHTS_PER_ROW = 1.25  # More than about one cannot be learned.
 # The solver holds the entries and their variances in float64, of its best state and its latest.
-_SOLVER_BYTES_PER_WEIGHT = 6 * 8
-_TASK_BYTES_PER_WEIGHT = 2 * 8
+_SOLVER_BYTES_PER_WEIGHT = 6 * FLOAT_BYTES
+_TASK_BYTES_PER_WEIGHT = 2 * FLOAT_BYTES
 _ROWS_FOR_COST = 10_000  # which tell the columns of many levels from the rest
+
+
+@dataclass(frozen=True, eq=False)
+class _CandidateAxis:
+    """An axis that may get vectors, with what the sample shows of its levels.
+
+    Attributes
+    ----------
+    index
+        Its position in `StageData.axes`.
+    axis
+        That axis, or a coarser one if it is a time's or has fractions.
+    is_discrete
+        Whether it codes a category or whole numbers.
+    n_levels
+        The `_effective_n_levels` in the sample.
+    rows_per_level
+        The number of sampled rows, divided by ``n_levels``.
+    """
+
+    index: int
+    axis: Axis
+    is_discrete: bool
+    n_levels: float
+    rows_per_level: float
+
+    @classmethod
+    def of(cls, index: int, axis: Axis, codes: Ints, has_integers: bool) -> "_CandidateAxis":
+        """Describe an axis by the sample's ``codes`` on it."""
+        if axis.edges is None:
+            codes = codes[codes > 0]  # The code that rare and unknown levels share is no level.
+        elif not has_integers and axis.n_codes > _MAX_BINS:
+            step = ceil(axis.n_codes / _MAX_BINS)
+            edges = np.ascontiguousarray(axis.edges[step - 1 :: step])
+            axis = Axis(axis.column, axis.part, len(edges) + 1, axis.gap // step, edges)
+            codes = codes // step
+        n_levels = _effective_n_levels(np.bincount(codes))
+        is_discrete = has_integers or axis.edges is None
+        return cls(index, axis, is_discrete, n_levels, rows_per_level=len(codes) / n_levels)
+
+    @property
+    def is_nominal(self) -> bool:
+        """Whether its levels are probably names of things, without an order."""
+        return self.axis.edges is None or self.n_levels > _MIN_IDENTIFIERS
+
+
+_Pair = tuple[_CandidateAxis, _CandidateAxis]
 
 
 class FactorStage(Stage):
@@ -58,7 +119,7 @@ class FactorStage(Stage):
         pair = _likeliest_pair(table, table.examples) if table.is_automatic else {}
         n_levels = dict(pair)
         for column, category in table.columns.categories.items():
-            if len(category.levels) >= MOST_CODES or column in pair:
+            if len(category.levels) >= MAX_TILE_CODES or column in pair:
                 n_levels[column] = len(category.levels)
         sizes = [min(count, table.n_rows) for count in n_levels.values()]
         return _cost(table, sizes, has_vectors=bool(pair)) if sizes else Cost()
@@ -66,13 +127,11 @@ class FactorStage(Stage):
     def choose(self, data: StageData) -> Addition | None:
         """Try pairs on the sample, then undecided ones on all rows, and fit those that remain."""
         rows = data.training
-        pairs = []
-        if data.table.is_automatic:
-            pairs = candidates(_sides(data), data.sample_X.shape[0], rows.sample_share)
+        pairs = _candidate_pairs(data) if data.table.is_automatic else []
         large_axes = {
             index: axis
             for index, axis in enumerate(data.axes)
-            if axis.commonest(MOST_CODES).top < axis.top
+            if axis.commonest(MAX_TILE_CODES).max_code < axis.max_code
         }
         problem = _problem(data.validation, rows.loss) if pairs or large_axes else None
         if problem is None:
@@ -81,14 +140,14 @@ class FactorStage(Stage):
         with one_core():
             if pairs:
                 _ = rows.sample  # Its scores are computed here, and not by each thread.
-            shows_pattern = on_threads(partial(_shows_pattern, data, problem), pairs)
-        sure = [pair for pair, shown in zip(pairs, shows_pattern, strict=True) if shown]
+            shows_interaction = on_threads(partial(_shows_interaction, data, problem), pairs)
+        sure = [pair for pair, shown in zip(pairs, shows_interaction, strict=True) if shown]
         undecided = []
         if rows.sample_share < 1:
-            undecided = [pair for pair in pairs if pair not in sure and needs_more_rows(pair)]
+            undecided = [pair for pair in pairs if pair not in sure and _needs_more_rows(pair)]
             undecided = undecided[:_MAX_UNDECIDED_PAIRS]
         by_index = large_axes | {
-            side.index: side.axis for pair in sure + undecided for side in pair
+            member.index: member.axis for pair in sure + undecided for member in pair
         }
         if not by_index:
             return None
@@ -98,7 +157,7 @@ class FactorStage(Stage):
             links = [(place(a.index), place(b.index)) for a, b in sure]
             for a, b in undecided:
                 link = place(a.index), place(b.index)
-                if tuner.only(*link).shows_pattern((0, 1)):
+                if tuner.only(*link).shows_interaction():
                     links.append(link)
             used, used_links, max_rank = _structure(
                 tuner, links, len(large_axes), data.table.n_rows
@@ -106,7 +165,7 @@ class FactorStage(Stage):
             if not used:
                 return None
             axes, tuner = tuple(axes[index] for index in used), tuner.only(*used)
-            comparison, replaces_last = LossComparison(tuner.held, rows.loss), False
+            comparison, replaces_last = tuner.comparison, False
             if used_links and data.without_last_term:
                 # Tiles that were fitted amid the pairs' effects have learned those rows by heart.
                 # So the vectors are found without them, and the tiles stay only if they still help.
@@ -128,22 +187,58 @@ def _tuner(
 ) -> Iterator[FactorTuner]:
     """Yield a tuner over all training rows, which takes a pass to code them."""
     with data.training.coded(axes) as coded, one_core():
-        validation, sizes = Coded.of(data.validation, axes), [axis.top + 1 for axis in axes]
+        validation, sizes = Coded.of(data.validation, axes), [axis.max_code + 1 for axis in axes]
         reduce = partial(coded.reduce, "factors")
         yield FactorTuner(problem, reduce, validation, sizes, data.training.seed)
 
 
-def _sides(data: StageData) -> list[Side]:
-    """Return the axes that may get vectors: one for a column's values, and a time's parts."""
+def _candidate_axes(data: StageData) -> Iterator[_CandidateAxis]:
+    """Yield the axes that may get vectors: one for a column's values, and a time's parts."""
     level_columns = {axis.column for axis in data.axes if axis.edges is None}
-    sides = []
     for index, axis in enumerate(data.axes):
         has_better_axis = axis.edges is not None and axis.column in level_columns
         if not (has_better_axis or axis.direction):  # Vectors cannot be kept monotone.
-            (codes,) = encode([axis.commonest(MOST_CODES)], data.sample_X)
-            whole = is_whole(axis.column, data.table.columns, data.validation)
-            sides.append(Side.of(index, axis, codes, whole))
-    return sides
+            (codes,) = encode([axis.commonest(MAX_TILE_CODES)], data.sample_X)
+            has_integers = is_whole(axis.column, data.table.columns, data.validation)
+            yield _CandidateAxis.of(index, axis, codes, has_integers)
+
+
+def _candidate_pairs(data: StageData) -> list[_Pair]:
+    """Return the pairs of axes that are worth a test, the most promising first."""
+    min_rows = _MIN_ROWS_PER_LEVEL * data.training.sample_share
+    axes = [axis for axis in _candidate_axes(data) if axis.rows_per_level >= min_rows]
+    pairs = [
+        (a, b)
+        for a, b in combinations(axes, 2)
+        if a.axis.column != b.axis.column
+        and (a.is_discrete or b.is_discrete)
+        and _is_beyond_tiles(a.n_levels, b.n_levels, n_sampled=data.sample_X.shape[0])
+    ]
+
+    def promise(pair: _Pair) -> tuple[int, float]:
+        a, b = pair
+        signs_of_identifiers = [a.is_nominal, a.is_discrete, b.is_nominal, b.is_discrete]
+        return signs_of_identifiers.count(True), a.n_levels * b.n_levels
+
+    return sorted(pairs, key=promise, reverse=True)[:_MAX_TESTED_PAIRS]
+
+
+def _effective_n_levels(counts: Ints) -> float:
+    """Return the number of equally common levels that has the same entropy as these counts."""
+    return float(np.exp(entr(counts / counts.sum()).sum())) if counts.any() else 1.0
+
+
+def _is_beyond_tiles(n_first: float, n_second: float, n_sampled: float) -> bool:
+    """Return whether two axes with so many levels have more combinations than tiles can learn."""
+    has_few_rows = n_sampled < _MAX_ROWS_PER_COMBINATION * n_first * n_second
+    return min(n_first, n_second) >= _MIN_LEVELS and has_few_rows
+
+
+def _needs_more_rows(pair: _Pair) -> bool:
+    """Return whether the sample has too few rows per level to rule out that a pair interacts."""
+    a, b = pair
+    is_thin = min(a.rows_per_level, b.rows_per_level) < _CONCLUSIVE_ROWS_PER_LEVEL
+    return a.is_nominal and b.is_nominal and is_thin
 
 
 def _problem(validation: Block, loss: Loss) -> FactorProblem | None:
@@ -159,18 +254,18 @@ def _problem(validation: Block, loss: Loss) -> FactorProblem | None:
     return FactorProblem(loss, unit, np.broadcast_to(curvature * mean_weight, unit.shape).copy())
 
 
-def _shows_pattern(data: StageData, problem: FactorProblem, pair: Pair) -> bool:
+def _shows_interaction(data: StageData, problem: FactorProblem, pair: _Pair) -> bool:
     """Return whether vectors that are fitted to the sample explain validation errors."""
-    axes = [side.axis.commonest(MOST_CODES) for side in pair]
+    axes = [member.axis.commonest(MAX_TILE_CODES) for member in pair]
     sample = Coded.of(data.training.sample, axes)
     tuner = FactorTuner(
         problem,
         lambda kernel, *shared: kernel([sample], *shared),
         Coded.of(data.validation, axes),
-        [axis.top + 1 for axis in axes],
+        [axis.max_code + 1 for axis in axes],
         data.training.seed,
     )
-    return tuner.shows_pattern((0, 1))
+    return tuner.shows_interaction()
 
 
 def _structure(
@@ -181,10 +276,10 @@ def _structure(
     Those axes are the linked ones, and the large ones that come first among the tuner's.
     """
     linked = {axis for link in links for axis in link}
-    n_vectors = sum(tuner.sizes[axis] for axis in linked) * len(tuner.problem.unit)
+    n_vectors = sum(tuner.n_levels[axis] for axis in linked) * len(tuner.problem.unit)
     max_rank = _max_rank(n_vectors, n_rows)
     # A step leaves its axis best fitted to the others, so the one with most levels goes last.
-    used = sorted(linked.union(range(n_large_axes)), key=lambda axis: (tuner.sizes[axis], axis))
+    used = sorted(linked.union(range(n_large_axes)), key=lambda axis: (tuner.n_levels[axis], axis))
     used_links = tuple((used.index(a), used.index(b)) for a, b in links) if max_rank else ()
     return used, used_links, max_rank
 
@@ -208,8 +303,8 @@ def _cost(table: TableFacts, sizes: list[int], has_vectors: bool) -> Cost:
         n_sweeps, n_solves = n_sweeps + USUAL_SWEEPS, 2
     if table.is_solved_again:
         n_sweeps, n_solves = n_sweeps + FURTHER_SWEEPS, n_solves + 1
-    sums_bytes = [8 * n_levels * n_outputs * n_sums(width) for n_levels in sizes]
-    task_sums_bytes = 2 * min(max(sums_bytes), SUMS_BYTES)
+    sums_bytes = [FLOAT_BYTES * n_levels * n_outputs * n_sums(width) for n_levels in sizes]
+    task_sums_bytes = 2 * min(max(sums_bytes), MAX_SUMS_BYTES)
     cost = Cost(
         products=n_sweeps * len(sizes) * n_outputs * n_sums(width),
         task_bytes=streaming_bytes() + task_sums_bytes + _TASK_BYTES_PER_WEIGHT * width * n_vectors,
@@ -218,7 +313,7 @@ def _cost(table: TableFacts, sizes: list[int], has_vectors: bool) -> Cost:
     )
     if table.shares.in_memory:
         return cost
-    coded_passes = n_sweeps * sum(-(-n_bytes // SUMS_BYTES) for n_bytes in sums_bytes)
+    coded_passes = n_sweeps * sum(ceil(n_bytes / MAX_SUMS_BYTES) for n_bytes in sums_bytes)
     return replace(
         cost,
         passes=n_solves + coded_passes,
@@ -231,14 +326,15 @@ def _likeliest_pair(table: TableFacts, examples: Block) -> dict[int, int]:
     """Return the two columns of most levels with about how many, if they may get vectors."""
     columns, rows = table.columns, examples[:_ROWS_FOR_COST]
     counts = {}
-    for column in {*columns.categories, *range(min(columns.count, MOST_COLUMNS))}:
+    for column in {*columns.categories, *range(min(columns.count, MAX_CODED_COLUMNS))}:
         if is_whole(column, columns, rows):
             _, level_counts = np.unique(column_of(rows.X, column), return_counts=True)
             if level_counts.max() > 1:
                 counts[column] = level_counts
-    pair = sorted(counts, key=lambda column: spread(counts[column]))[-2:]
+    n_levels = {column: _effective_n_levels(counts[column]) for column in counts}
+    pair = sorted(counts, key=n_levels.__getitem__)[-2:]
     n_sampled = table.shares.training * table.n_rows
-    if len(pair) < 2 or not is_sparse(spread(counts[pair[0]]), spread(counts[pair[1]]), n_sampled):
+    if len(pair) < 2 or not _is_beyond_tiles(n_levels[pair[0]], n_levels[pair[1]], n_sampled):
         return {}
     return {column: _estimated_n_levels(counts[column]) for column in pair}
 

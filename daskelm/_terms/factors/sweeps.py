@@ -1,242 +1,323 @@
-"""Alternating ridge regressions: with the other axes held fixed, each level has its own read-out.
+"""Fitting a factorisation machine by alternating ridge regressions.
 
-A vector that few rows support is uncertain, and its variance adds to the penalty of the vectors
-that it meets, as in message passing. So one penalty suits common levels and rare ones alike.
+An *axis* is a column whose values are coded as levels 0, 1, 2 and so on. Each axis has a *table* of
+shape (n_levels, n_outputs, width). Entry 0 of a level is its *effect*, and any further entries are
+its *vector*. A row's score is the sum of its levels' effects, plus the dot products of its vectors
+on each pair of *linked* axes. With the other tables held fixed, each level's entries are a small
+ridge regression on its rows. A *sweep* solves each axis in turn, by a pass over the rows for each.
+
+A vector that few rows support is uncertain. Its variance adds to the penalty of the vectors with
+which it is multiplied, as in variational Bayes. So one penalty suits common and rare levels alike.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce as fold
-from operator import iadd
 from typing import Any
 
 import numpy as np
 
-from daskelm._data.codes.axes import MOST_CODES
+from daskelm._data.codes.axes import MAX_TILE_CODES
 from daskelm._data.codes.coded import Coded
+from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._math.arrays import Bools, Floats, Ints, spans
 from daskelm._math.losses.base import Loss
 from daskelm._terms.factors import kernels
 
-SUMS_BYTES = 2**27  # of one task; an axis with more levels takes several passes
-_FIRST_VARIANCE = 0.1  # of an effect or of a vector's entry, in units of the rows' noise
-_VARIANCES = 1e-8, 1e4  # which keep the regressions well posed
-_LONGEST_STEP = 1.0  # in a logarithm or log-odds, beyond which Newton's parabola misleads
-_SOFTMAX_RATE = 2 / 3  # two classes that each take a whole step move twice too far apart
+MAX_SUMS_BYTES = 2**27  # This limits one task's sums. An axis with more levels takes more passes.
+_BATCH_ROWS = 8192  # The vectors of so many rows stay in the cache.
+_INITIAL_VARIANCE = 0.1  # This is the prior variance of any entry, relative to the rows' noise.
+# These limits keep the regressions well posed.
+_MIN_VARIANCE = 1e-8
+_MAX_VARIANCE = 1e4
+_MIN_DEGREES_OF_FREEDOM = 1e-3
+_WHITENING_JITTER = 1e-6  # An axis may have fewer levels than its vectors have entries.
+_MAX_SCORE_CHANGE = 1.0  # In a logarithm or in log odds, a longer Newton step misleads.
+_SOFTMAX_STEP_SIZE = 2 / 3  # Two classes that each take a whole step move twice too far apart.
 
-Reduce = Callable[..., Any]  # adds up ``kernel(pieces, *shared)`` over all coded rows
+# ``reduce(kernel, *shared)`` is a pass: it adds up ``kernel(pieces, *shared)`` over all training
+# rows, which come in `Coded` pieces.
+Reduce = Callable[..., Any]
+Link = tuple[int, int]  # These are the indices of two axes whose vectors are multiplied.
 
 
-Link = tuple[int, int]  # two axes whose vectors are multiplied
-BATCH_ROWS = 8192  # whose vectors stay in the cache
+def effects_and_products(
+    tables: Sequence[Floats], links: Sequence[Link], codes: Ints
+) -> tuple[Floats, Floats]:
+    """Return the two parts of the rows' scores, each of shape (n_rows, n_outputs).
 
-
-def parts(tables: Sequence[Floats], links: Sequence[Link], codes: Ints) -> tuple[Floats, Floats]:
-    """Some rows' summed effects and their summed products, each with a column per output."""
+    ``codes`` has each row's level on each axis, with shape (n_axes, n_rows).
+    """
     effects, products = np.zeros((2, codes.shape[1], tables[0].shape[1]))
-    for rows in spans(codes.shape[1], BATCH_ROWS):
-        effects[rows], products[rows] = parts_of(vectors_of(tables, codes[:, rows]), links)
+    for batch in spans(codes.shape[1], _BATCH_ROWS):
+        effects[batch], products[batch] = _sum_entries(_entries(tables, codes[:, batch]), links)
     return effects, products
 
 
-def vectors_of(tables: Sequence[Floats], codes: Ints) -> list[Floats]:
-    return [table.take(own, axis=0) for table, own in zip(tables, codes, strict=True)]
+def _entries(tables: Sequence[Floats], codes: Ints) -> list[Floats]:
+    """Return for each axis the entries of the rows' levels, of shape (n_rows, n_outputs, width)."""
+    return [table.take(levels, axis=0) for table, levels in zip(tables, codes, strict=True)]
 
 
-def parts_of(vectors: Sequence[Floats], links: Sequence[Link]) -> tuple[Floats, Floats]:
-    """As `parts`, from each axis's vectors of the rows."""
-    effects, products = np.zeros((2, *vectors[0].shape[:2]))
-    for own in vectors:
-        effects += own[..., 0]
+def _sum_entries(entries: Sequence[Floats], links: Sequence[Link]) -> tuple[Floats, Floats]:
+    """Return the rows' summed effects, and their summed dot products."""
+    effects, products = np.zeros((2, *entries[0].shape[:2]))
+    for axis_entries in entries:
+        effects += axis_entries[..., 0]
     for a, b in links:
-        products += np.einsum("ijk,ijk->ij", vectors[a][..., 1:], vectors[b][..., 1:], dtype=float)
+        products += np.einsum("ijk,ijk->ij", entries[a][..., 1:], entries[b][..., 1:], dtype=float)
     return effects, products
 
 
 @dataclass(frozen=True)
 class FactorProblem:
-    """The loss, in units in which a row's noise is about one."""
+    """The loss, rescaled so that an average row has a curvature of 1 and a noise of about 1.
+
+    Attributes
+    ----------
+    unit : array of shape (n_outputs,)
+        The factor by which the tables' scores are multiplied before they are added to the rows'.
+    curvature : array of shape (n_outputs,)
+        The loss's curvature for an average row, with its weight.
+    """
 
     loss: Loss
-    unit: Floats  # of each output's scores
-    curvature: Floats  # of an average row, with its weight
+    unit: Floats
+    curvature: Floats
 
-    def slopes(self, rows: Coded, added: Floats | float) -> tuple[Floats, Floats]:
-        """The rows' weighted gradients and curvatures, with something added to their scores."""
-        scores = rows.base.T + self.unit * added
-        shares = rows.weights[:, None] / self.curvature
-        gradient = self.loss(scores, rows.Y.T)[1] / self.unit
-        curvature = np.broadcast_to(self.loss.curvature(scores, rows.Y.T), scores.shape)
-        return shares * gradient, shares * curvature
+    def derivatives(self, rows: Coded, factor_scores: Floats) -> tuple[Floats, Floats]:
+        """Return weighted gradients and curvatures, of shape (n_rows, n_outputs) as the scores."""
+        scores = rows.base.T + self.unit * factor_scores
+        weights = rows.weights[:, None] / self.curvature
+        gradients = self.loss(scores, rows.Y.T)[1] / self.unit
+        curvatures = np.broadcast_to(self.loss.curvature(scores, rows.Y.T), scores.shape)
+        return weights * gradients, weights * curvatures
 
     def step(
-        self, sums: Floats, ridges: Floats, means: Floats, table: Floats, doubts: Floats
+        self,
+        sums: Floats,
+        prior_precisions: Floats,
+        prior_means: Floats,
+        entries: Floats,
+        variances: Floats,
     ) -> None:
-        """Give some levels a Newton step in place, as `kernels.solve` describes."""
-        longest = (np.inf if self.loss.quadratic else _LONGEST_STEP) / self.unit
-        rate = _SOFTMAX_RATE if self.loss.is_softmax(len(self.unit)) else 1.0
-        kernels.solve(sums, ridges, means, longest, rate, table, doubts)
+        """Give some levels' ``entries`` a Newton step in place, as `kernels.solve` describes."""
+        max_changes = (np.inf if self.loss.quadratic else _MAX_SCORE_CHANGE) / self.unit
+        step_size = _SOFTMAX_STEP_SIZE if self.loss.is_softmax(len(self.unit)) else 1.0
+        kernels.solve(
+            sums, prior_precisions, prior_means, max_changes, step_size, entries, variances
+        )
 
-    def noise(self, rows: Coded, added: Floats | float) -> Floats:
-        """The variance of the rows' errors, for each output."""
-        gradient, curvature = self.slopes(rows, added)
-        return ((gradient**2).sum(axis=0) / curvature.sum(axis=0)).clip(*_VARIANCES)
+    def noise(self, rows: Coded, factor_scores: Floats) -> Floats:
+        """Return the variance of the rows' errors, for each output."""
+        gradients, curvatures = self.derivatives(rows, factor_scores)
+        noise = (gradients**2).sum(axis=0) / curvatures.sum(axis=0)
+        return noise.clip(_MIN_VARIANCE, _MAX_VARIANCE)
 
 
 @dataclass(frozen=True)
 class FactorState:
-    """The tables of `Factors`; each entry's variance; and that among the levels of each band."""
+    """What the solver knows between sweeps. The last three fields have an array for each axis.
+
+    Attributes
+    ----------
+    variances
+        The posterior variance of each entry of the tables.
+    prior_variances : arrays of shape (n_bands, n_outputs, width)
+        The variance of each entry among the levels of each of the `_bands`.
+    """
 
     links: tuple[Link, ...]
     tables: tuple[Floats, ...]
-    doubts: tuple[Floats, ...]
-    spreads: tuple[Floats, ...]
+    variances: tuple[Floats, ...]
+    prior_variances: tuple[Floats, ...]
 
     @classmethod
-    def drawn(
-        cls, sizes: list[int], links: tuple[Link, ...], n_outputs: int, rank: int, seed: int
+    def random(
+        cls, n_levels: list[int], links: tuple[Link, ...], n_outputs: int, rank: int, seed: int
     ) -> "FactorState":
-        rng, linked = np.random.default_rng(seed), {axis for link in links for axis in link}
-        shapes = [(n, n_outputs, 1 + rank * (axis in linked)) for axis, n in enumerate(sizes)]
-        tables = tuple(rng.normal(0, _FIRST_VARIANCE**0.5, shape) for shape in shapes)
-        for table in tables:
+        """Return effects of zero, and for the linked axes random vectors of length ``rank``."""
+        rng = np.random.default_rng(seed)
+        tables, prior_variances = [], []
+        for axis, size in enumerate(n_levels):
+            width = 1 + rank if any(axis in link for link in links) else 1
+            table = rng.normal(0, _INITIAL_VARIANCE**0.5, (size, n_outputs, width))
             table[..., 0] = 0
-        spreads = tuple(np.full((len(_bands(n)), *rest), _FIRST_VARIANCE) for n, *rest in shapes)
-        return cls(links, tables, tuple(map(np.zeros, shapes)), spreads)
+            tables.append(table)
+            shape = len(_bands(size)), n_outputs, width
+            prior_variances.append(np.full(shape, _INITIAL_VARIANCE))
+        return cls(links, tuple(tables), tuple(map(np.zeros_like, tables)), tuple(prior_variances))
 
-    @property
-    def rank(self) -> int:
-        return max(table.shape[2] for table in self.tables) - 1
-
-    def keeping(self, entries: Bools) -> "FactorState":
-        """With only some of the vectors' entries."""
-        kept = np.r_[True, entries]
-        tables, doubts, spreads = (
-            tuple(own.compress(kept[: own.shape[-1]], axis=-1) for own in arrays)
-            for arrays in (self.tables, self.doubts, self.spreads)
+    def with_dimensions(self, is_kept: Bools) -> "FactorState":
+        """Return the state with only some of the vectors' dimensions."""
+        kept_entries = np.r_[True, is_kept]
+        tables, variances, prior_variances = (
+            tuple(array.compress(kept_entries[: array.shape[-1]], axis=-1) for array in arrays)
+            for arrays in (self.tables, self.variances, self.prior_variances)
         )
-        return FactorState(self.links if entries.any() else (), tables, doubts, spreads)
+        return FactorState(self.links if is_kept.any() else (), tables, variances, prior_variances)
 
 
 def warm_up(
     state: FactorState, problem: FactorProblem, reduce: Reduce, n_sweeps: int
 ) -> FactorState:
-    """Turn random vectors towards the strongest patterns, by subspace iteration.
+    """Return the state with its random vectors turned towards the strongest patterns.
 
-    They are kept at full size meanwhile, or the penalties would shrink them before they found any.
+    This is subspace iteration. After each step but the last, the new vectors are whitened back to
+    their full size. Otherwise the penalties would shrink them before they had found any pattern.
     """
-    n_axes, noise = len(state.tables), np.ones_like(problem.unit)
-    for step in range(n_sweeps * n_axes):
-        state, weights = _solved(state, step % n_axes, problem, reduce, noise, warming=True)
-        if step < n_sweeps * n_axes - 1:
-            for vectors, own in zip(
-                state.tables[step % n_axes].swapaxes(0, 1), weights.T, strict=True
-            ):
-                _whiten(vectors[:, 1:], own)
+    noise = np.ones_like(problem.unit)
+    axes = list(range(len(state.tables))) * n_sweeps
+    for step, axis in enumerate(axes, start=1):
+        state, level_weights = _solve_axis(state, axis, problem, reduce, noise, is_warm_up=True)
+        if step < len(axes):
+            for output, weights in enumerate(level_weights.T):
+                _whiten(state.tables[axis][:, output, 1:], weights)
     return state
 
 
 def sweep(state: FactorState, problem: FactorProblem, reduce: Reduce, noise: Floats) -> FactorState:
-    """Solve each axis once, and set its penalties by MacKay's rule for the evidence."""
+    """Return the state after each axis has been solved once, and has had its prior estimated."""
     for axis in range(len(state.tables)):
-        state, _ = _solved(state, axis, problem, reduce, noise, warming=False)
-        spread = _spread(state.tables[axis], state.doubts[axis], state.spreads[axis])
-        state = replace(state, spreads=_with(state.spreads, axis, spread))
+        state, _ = _solve_axis(state, axis, problem, reduce, noise, is_warm_up=False)
+        prior_variances = _replaced(state.prior_variances, axis, _estimate_prior(state, axis))
+        state = replace(state, prior_variances=prior_variances)
     return state
 
 
 def _bands(n_levels: int) -> list[slice]:
-    """The levels that tiles tell apart have little effect left, and the others all of theirs."""
-    return [slice(0, min(n_levels, MOST_CODES))] + [slice(MOST_CODES, n_levels)] * (
-        n_levels > MOST_CODES
-    )
+    """Return the ranges of levels whose effects share a prior variance.
+
+    Levels are sorted commonest first. The model's tiles have already fitted most of the effects of
+    the first `MAX_TILE_CODES`, while any later ones have all of theirs left.
+    """
+    common = slice(0, MAX_TILE_CODES)
+    return [common, slice(MAX_TILE_CODES, n_levels)] if n_levels > MAX_TILE_CODES else [common]
 
 
-def _spread(table: Floats, doubts: Floats, before: Floats) -> Floats:
-    """The entries' sum of squares over the number that the rows determine."""
-    squares, determined = sums = np.empty((2, *before.shape))
-    for band, levels in enumerate(_bands(len(table))):
-        squares[band] = np.einsum("ijk,ijk->jk", table[levels], table[levels])
-        determined[band] = len(table[levels]) - doubts[levels].sum(axis=0) / before[band]
-    sums[..., 1:] = sums[..., 1:].sum(axis=1, keepdims=True)  # vectors are alike in all bands
-    return (squares / determined.clip(1e-3)).clip(*_VARIANCES)
+def _estimate_prior(state: FactorState, axis: int) -> Floats:
+    """Return the prior variances of an axis by MacKay's rule, which maximises the evidence.
+
+    That is the entries' sum of squares over the number of them that the rows have determined.
+    """
+    old_prior = state.prior_variances[axis]
+    squares, degrees_of_freedom = both = np.empty((2, *old_prior.shape))
+    for band, levels in enumerate(_bands(len(state.tables[axis]))):
+        entries = state.tables[axis][levels]
+        squares[band] = np.einsum("ijk,ijk->jk", entries, entries)
+        undetermined = state.variances[axis][levels].sum(axis=0) / old_prior[band]
+        degrees_of_freedom[band] = len(entries) - undetermined
+    both[..., 1:] = both[..., 1:].sum(axis=1, keepdims=True)  # Vectors are alike in all bands.
+    prior = squares / degrees_of_freedom.clip(_MIN_DEGREES_OF_FREEDOM)
+    return prior.clip(_MIN_VARIANCE, _MAX_VARIANCE)
 
 
-def _solved(
+def level_ranges(table: Floats) -> Iterator[slice]:
+    """Yield ranges of a table's levels, each of which is small enough for one pass."""
+    n_levels, n_outputs, width = table.shape
+    return spans(n_levels, MAX_SUMS_BYTES // (FLOAT_BYTES * n_outputs * kernels.n_sums(width)))
+
+
+def _solve_axis(
     state: FactorState,
     axis: int,
     problem: FactorProblem,
     reduce: Reduce,
     noise: Floats,
-    warming: bool,
+    is_warm_up: bool,
 ) -> tuple[FactorState, Floats]:
-    """With one axis solved anew; and the weight of each of its levels."""
+    """Return the state with one axis solved, and the total weight of each level and output."""
     table = state.tables[axis].copy()
     n_levels, n_outputs, width = table.shape
-    doubts, weights = np.empty_like(table), np.empty((n_levels, n_outputs))
-    if warming:
+    variances = np.empty_like(table)
+    level_weights = np.empty((n_levels, n_outputs))
+    if is_warm_up:
         table[..., 1:] = 0
-    for run in spans(n_levels, SUMS_BYTES // (8 * n_outputs * kernels.n_sums(width))):
-        sums = reduce(level_sums, state, axis, (run.start, run.stop), problem, warming)
-        weights[run] = sums[..., width]
-        for band, spread in zip(_bands(n_levels), state.spreads[axis], strict=True):
-            own = slice(max(band.start - run.start, 0), max(band.stop - run.start, 0))
-            ridge = (noise[:, None] / spread)[None]
-            problem.step(sums[own], ridge, np.zeros(ridge.shape), table[run][own], doubts[run][own])
-    doubts *= noise[:, None]
-    tables = _with(state.tables, axis, table)
-    return replace(state, tables=tables, doubts=_with(state.doubts, axis, doubts)), weights
+    for levels in level_ranges(table):
+        sums = reduce(level_sums, state, axis, (levels.start, levels.stop), problem, is_warm_up)
+        level_weights[levels] = sums[..., width]
+        for band, prior_variance in zip(_bands(n_levels), state.prior_variances[axis], strict=True):
+            in_band = slice(max(band.start - levels.start, 0), max(band.stop - levels.start, 0))
+            penalties = (noise[:, None] / prior_variance)[None]
+            problem.step(
+                sums[in_band],
+                prior_precisions=penalties,
+                prior_means=np.zeros(penalties.shape),
+                entries=table[levels][in_band],
+                variances=variances[levels][in_band],
+            )
+    variances *= noise[:, None]
+    state = replace(
+        state,
+        tables=_replaced(state.tables, axis, table),
+        variances=_replaced(state.variances, axis, variances),
+    )
+    return state, level_weights
 
 
 def level_sums(
     pieces: Iterable[Coded],
     state: FactorState,
     axis: int,
-    levels: tuple[int, int],
+    level_range: tuple[int, int],
     problem: FactorProblem,
-    warming: bool,
+    is_warm_up: bool,
 ) -> Floats:
-    """The regressions of a range of one axis's levels. While ``warming``, no products count yet."""
-    (first, stop), (_, n_outputs, width) = levels, state.tables[axis].shape
-    sums = np.zeros((stop - first, n_outputs, kernels.n_sums(width)))
-    partners = [a + b - axis for a, b in state.links if axis in (a, b)]
-    doubted = [] if warming else partners
-    others = [] if warming else [link for link in state.links if axis not in link]
+    """Return the sums from which `kernels.solve` solves a range of one axis's levels.
+
+    A row's target is the axis's part of its score after a Newton step. During the warm-up, the
+    vectors are still random or whitened, so their products and variances do not count.
+    """
+    start, stop = level_range
+    n_levels, n_outputs, width = state.tables[axis].shape
+    sums = np.zeros((stop - start, n_outputs, kernels.n_sums(width)))
+    partners = [b if a == axis else a for a, b in state.links if axis in (a, b)]
+    uncertain_partners = [] if is_warm_up else partners
+    other_links = [] if is_warm_up else [link for link in state.links if axis not in link]
     for piece in pieces:
-        codes = piece.codes[axis]
-        piece = (
-            piece
-            if stop - first == len(state.tables[axis])
-            else piece[(codes >= first) & (codes < stop)]
-        )
-        for rows in (piece.run(own) for own in spans(len(piece), BATCH_ROWS)):
-            found = vectors_of(state.tables, rows.codes)
-            effects, products = parts_of(found, others)
+        if stop - start < n_levels:
+            piece = piece[(piece.codes[axis] >= start) & (piece.codes[axis] < stop)]
+        for rows in map(piece.run, spans(len(piece), _BATCH_ROWS)):
+            entries = _entries(state.tables, rows.codes)
+            effects, other_products = _sum_entries(entries, other_links)
             shape = len(rows), n_outputs, width
-            inputs = _added([found[other] for other in partners], shape)
-            doubts = _added([state.doubts[i].take(rows.codes[i], axis=0) for i in doubted], shape)
-            inputs[..., 0], doubts[..., 0] = 1, 0
-            own = found[axis]
-            mine = own[..., 0] if warming else np.einsum("ijk,ijk->ij", own, inputs)
-            gradient, weights = problem.slopes(rows, effects + products + mine - own[..., 0])
-            pulls, weights = map(np.ascontiguousarray, (weights * mine - gradient, weights))
+            inputs = _sum_in_place([entries[partner] for partner in partners], shape)
+            input_variances = _sum_in_place(
+                [state.variances[i].take(rows.codes[i], axis=0) for i in uncertain_partners], shape
+            )
+            inputs[..., 0] = 1
+            input_variances[..., 0] = 0
+
+            axis_scores = axis_effects = entries[axis][..., 0]
+            if not is_warm_up:
+                axis_scores = np.einsum("ijk,ijk->ij", entries[axis], inputs)
+            scores = effects + other_products + axis_scores - axis_effects
+            gradients, curvatures = problem.derivatives(rows, scores)
             kernels.accumulate(
-                rows.codes[axis] - np.uint32(first), inputs, doubts, pulls, weights, sums
+                rows.codes[axis] - np.uint32(start),
+                inputs,
+                input_variances,
+                np.ascontiguousarray(curvatures * axis_scores - gradients),
+                np.ascontiguousarray(curvatures),
+                sums,
             )
     return sums
 
 
-def _added(arrays: list[Floats], shape: tuple[int, ...]) -> Floats:
-    """In the first one's place."""
-    return fold(iadd, arrays) if arrays else np.zeros(shape)
+def _sum_in_place(arrays: list[Floats], shape: tuple[int, ...]) -> Floats:
+    """Return the sum of the arrays, which overwrites the first, or zeros if there are none."""
+    if not arrays:
+        return np.zeros(shape)
+    for array in arrays[1:]:
+        arrays[0] += array
+    return arrays[0]
 
 
 def _whiten(vectors: Floats, weights: Floats) -> None:
-    """Make the entries uncorrelated over the rows, and equal in size."""
+    """Make the dimensions of weighted vectors uncorrelated and of the initial size, in place."""
     gram = vectors.T @ (vectors * weights[:, None]) / (weights.sum() or 1)
-    gram += (1e-6 * gram.trace() or 1) * np.eye(len(gram))  # an axis may have few levels
-    vectors[:] = vectors @ np.linalg.inv(np.linalg.cholesky(gram / _FIRST_VARIANCE)).T
+    gram += (_WHITENING_JITTER * gram.trace() or 1) * np.eye(len(gram))
+    vectors[:] = vectors @ np.linalg.inv(np.linalg.cholesky(gram / _INITIAL_VARIANCE)).T
 
 
-def _with(items: tuple[Floats, ...], index: int, item: Floats) -> tuple[Floats, ...]:
-    return (*items[:index], item, *items[index + 1 :])
+def _replaced(arrays: tuple[Floats, ...], index: int, array: Floats) -> tuple[Floats, ...]:
+    return (*arrays[:index], array, *arrays[index + 1 :])

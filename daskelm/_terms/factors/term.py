@@ -16,12 +16,13 @@ from daskelm._data.codes.identifiers import MOST_RANKED
 from daskelm._data.codes.precision import packed, unpacked
 from daskelm._data.columns.columns import Columns
 from daskelm._data.records import require, require_floats, require_indices
+from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.rows.runtime import one_core
 from daskelm._data.scan.tally import MAX_LEVELS
-from daskelm._math.arrays import Floats, Ints, Matrix, spans
+from daskelm._math.arrays import Floats, Ints, Matrix
 from daskelm._terms.base import Description, NewValues, Prior, Term
 from daskelm._terms.cost import Cost
-from daskelm._terms.factors import kernels, sweeps
+from daskelm._terms.factors import sweeps
 from daskelm._terms.factors.sweeps import FactorProblem, FactorState, Link, Reduce
 from daskelm._terms.factors.tune import WARM_SWEEPS, FactorTrial
 from daskelm._terms.rows import TrainingRows
@@ -86,21 +87,23 @@ class Factors(Term):
         state, noise = trial.state, trial.noise
         tables = tuple(table.astype(np.float32) for table in state.tables)
         for table in tables:
-            table[..., 1:] *= np.sqrt(trial.gain)
+            table[..., 1:] *= np.sqrt(trial.product_scale)
         penalties, precisions = [], []
-        for variances, prior_variances in zip(state.doubts, state.spreads, strict=True):
+        for variances, prior_variances in zip(state.variances, state.prior_variances, strict=True):
             prior_variance = prior_variances[-1]  # That of the rarest levels suits new ones.
-            gains = np.r_[1, np.full(prior_variance.shape[1] - 1, trial.gain)]
-            penalties.append(noise[:, None] / prior_variance / gains)
+            scales = np.r_[1, np.full(prior_variance.shape[1] - 1, trial.product_scale)]
+            penalties.append(noise[:, None] / prior_variance / scales)
             precisions.append(packed(prior_variance / variances))
         posterior = FactorPosterior(tuple(penalties), tuple(precisions), problem.curvature, noise)
         return cls(axes, tables, state.links, problem.unit, posterior, trial)
 
     def scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
-        effects, products = sweeps.parts(self.tables, self.links, encode(self.axes, X, X_in_range))
+        codes = encode(self.axes, X, X_in_range)
+        effects, products = sweeps.effects_and_products(self.tables, self.links, codes)
         return self.unit * (effects + products)
 
     def solve(self, rows: TrainingRows, prior: Prior) -> "Factors":
+        """Return the factors after further sweeps over these rows, or after a new start on them."""
         assert self.posterior
         problem = FactorProblem(rows.loss, self.unit, self.posterior.curvature)
         with rows.coded(self.axes) as coded, one_core():
@@ -111,7 +114,7 @@ class Factors(Term):
             state, n_sweeps = self.trial.state, FURTHER_SWEEPS
             if not prior.warm_start:
                 sizes = [len(table) for table in self.tables]
-                state = FactorState.drawn(sizes, self.links, len(self.unit), self.rank, rows.seed)
+                state = FactorState.random(sizes, self.links, len(self.unit), self.rank, rows.seed)
                 state, n_sweeps = sweeps.warm_up(state, problem, reduce, WARM_SWEEPS), USUAL_SWEEPS
             for _ in range(n_sweeps):
                 state = sweeps.sweep(state, problem, reduce, self.trial.noise)
@@ -134,9 +137,8 @@ class Factors(Term):
         for _ in range(1 if is_exact else FURTHER_SWEEPS):
             # The axes with most levels go first, since most of what is new lies with them.
             for axis in reversed(range(len(tables))):
-                n_levels, n_outputs, width = tables[axis].shape
-                level_bytes = 8 * n_outputs * kernels.n_sums(width)
-                for run in spans(n_levels, sweeps.SUMS_BYTES // level_bytes):
+                width = tables[axis].shape[2]
+                for run in sweeps.level_ranges(tables[axis]):
                     ends = run.start, run.stop
                     sums = reduce(sweeps.level_sums, state, axis, ends, problem, False)
                     has_rows = sums[..., width].any(axis=1)
@@ -144,15 +146,17 @@ class Factors(Term):
                     entries, means = tables[axis][levels], self.tables[axis][levels].astype(float)
                     variances = np.empty_like(entries)
                     problem.step(sums[has_rows], priors[axis][levels], means, entries, variances)
-                    tables[axis][levels], state.doubts[axis][levels] = entries, noise * variances
+                    tables[axis][levels] = entries
+                    state.variances[axis][levels] = noise * variances
         precisions = tuple(
             packed(noise / variances / penalty, seed)
-            for variances, penalty in zip(state.doubts, posterior.penalties, strict=True)
+            for variances, penalty in zip(state.variances, posterior.penalties, strict=True)
         )
         tables = tuple(table.astype(np.float32) for table in tables)
         return replace(self, tables=tables, posterior=replace(posterior, precisions=precisions))
 
     def grown(self, new: NewValues) -> "Factors":
+        """Return the factors with entries of zero for the new codes of each axis."""
         assert self.posterior
         axes = tuple(
             new.growth.grown(axis, MAX_LEVELS if axis.edges is None else MOST_RANKED)
@@ -161,7 +165,7 @@ class Factors(Term):
 
         def padded(tables: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
             return tuple(
-                np.pad(table, [(0, axis.top + 1 - len(table)), (0, 0), (0, 0)])
+                np.pad(table, [(0, axis.max_code + 1 - len(table)), (0, 0), (0, 0)])
                 for table, axis in zip(tables, axes, strict=True)
             )
 
@@ -179,7 +183,7 @@ class Factors(Term):
 
     def update_cost(self, n_outputs: int) -> Cost:
         n_passes = FURTHER_SWEEPS * len(self.axes)
-        n_bytes = 8 * sum(table.size for table in self.tables)
+        n_bytes = FLOAT_BYTES * sum(table.size for table in self.tables)
         return Cost(passes=1 + n_passes, client_bytes=n_bytes, coded_passes=n_passes)
 
     def to_onnx(self, X: "Value", X_in_range: "Value") -> "Value":
@@ -221,7 +225,7 @@ class Factors(Term):
         require_indices(linked, len(self.axes))
         for index, (axis, table) in enumerate(zip(self.axes, self.tables, strict=True)):
             require_floats(
-                table, axis.top + 1, n_outputs, 1 + (self.rank if index in linked else 0)
+                table, axis.max_code + 1, n_outputs, 1 + (self.rank if index in linked else 0)
             )
         if posterior := self.posterior:
             require_floats(np.array([posterior.curvature, posterior.noise]), 2, n_outputs)

@@ -1,7 +1,17 @@
-"""Fitting factors without the held-out rows, which say what helps and when to stop."""
+"""Fitting a factorisation machine to the training rows, while validation rows say when to stop.
 
+An *axis* is a column whose values are coded as levels. Each level has an *effect* on the score. The
+levels of two *linked* axes also have a vector each, whose dot product adds to the score, and whose
+length is the *rank*. A *sweep* solves each axis once, with the others held fixed.
+
+The validation rows decide whether a link is worth having, the rank, the number of sweeps, a factor
+on the dot products, and the noise variance from which the penalties follow.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,28 +22,44 @@ from daskelm._terms.factors.sweeps import (
     FactorState,
     Link,
     Reduce,
-    parts,
+    effects_and_products,
     sweep,
     warm_up,
 )
 from daskelm._terms.stage import LossComparison
 
-FIRST_RANK = 12  # beyond what most tables support, since idle entries soon drop out
-_PATTERN_RANK = 3  # enough to notice a pattern
-WARM_SWEEPS, MOST_SWEEPS = 3, 20
-_SURE = 3.0  # standard errors, since several pairs are tried
-_SETTLED = 0.005  # a sweep's share of the gain so far, under which it was the last
-# An entry's share of the strongest one's variance: to be dropped, and to suggest further entries.
-_IDLE, _BUSY = 1e-3, 0.05
-# On the products, which the penalties shrink too much where the rows are few and noisy.
-_GAINS = 2 ** (np.arange(-8, 6) / 4)
+FIRST_RANK = 12  # This is more than most tables support, but unused dimensions soon drop out.
+_TEST_RANK = 3  # This is enough to notice that a pair of axes interacts.
+_MIN_Z_SCORE = 3.0  # So many standard errors are needed for that, since several pairs are tested.
+WARM_SWEEPS = 3  # So many turn random vectors towards the strongest patterns.
+_MAX_SWEEPS = 20
+_MIN_RELATIVE_GAIN = 0.005  # A sweep that adds less than this share to the gain so far is the last.
+# A dimension is dropped below the first of these `_strengths`. If all dimensions are above the
+# second, a higher rank is tried.
+_MIN_STRENGTH = 1e-3
+_FULL_STRENGTH = 0.05
+# These factors on the dot products are tried. Where the rows are few and noisy, the penalties
+# shrink the products too much.
+_PRODUCT_SCALES = 2 ** np.arange(-2, 1.5, 0.25)
 
 
 class FactorTrial(NamedTuple):
-    """A state, the best factor on its products, and what it then does on the held-out rows."""
+    """A state of the solver, and how it does on the validation rows.
+
+    Attributes
+    ----------
+    product_scale
+        The best factor on the dot products, with which the other fields are computed.
+    scores : array of shape (n_outputs, n_validation_rows)
+        The whole scores, including those that the rows had without factors.
+    loss
+        The summed loss.
+    noise : array of shape (n_outputs,)
+        The variance of the errors, in the units of the `FactorProblem`.
+    """
 
     state: FactorState
-    gain: float
+    product_scale: float
     scores: Floats
     loss: float
     noise: Floats
@@ -41,87 +67,111 @@ class FactorTrial(NamedTuple):
 
 @dataclass(frozen=True)
 class FactorTuner:
-    """``reduce`` runs over the training rows, which have the same axes as the ``held`` ones."""
+    """Fits factors for some axes.
+
+    Attributes
+    ----------
+    reduce
+        Makes a pass over the training rows, which have the same axes as the ``validation`` rows.
+    n_levels
+        The number of levels of each axis.
+    """
 
     problem: FactorProblem
     reduce: Reduce
-    held: Coded
-    sizes: list[int]
+    validation: Coded
+    n_levels: list[int]
     seed: int
 
-    def shows_pattern(self, link: Link) -> bool:
-        """Whether a quick fit of one pair's products points the way of the held-out errors."""
-        state = self._warmed((link,), _PATTERN_RANK)
-        # What all of a side's vectors share is an effect of the other side, and no pattern.
-        for table, codes in zip(state.tables, self.held.codes, strict=True):
-            table[..., 1:] -= table[codes, :, 1:].mean(axis=0)
-        effects, products = parts(state.tables, state.links, self.held.codes)
-        falls = -np.vecdot(self.problem.slopes(self.held, effects)[0], products)
-        return bool(falls.sum() > _SURE * np.linalg.norm(falls))
+    @property
+    def comparison(self) -> LossComparison:
+        return LossComparison(self.validation, self.problem.loss)
 
-    def search(self, links: tuple[Link, ...], most_rank: int) -> FactorTrial:
-        """Double the rank while all of it is in use and it wins."""
-        judge, rank = (
-            LossComparison(self.held, self.problem.loss),
-            min(FIRST_RANK, most_rank) * bool(links),
-        )
-        best = self.fit_from(self._warmed(links, rank))
-        while 0 < 2 * rank <= most_rank and np.sum(_strengths(best.state) > _BUSY) == rank:
-            wider = self.fit_from(self._warmed(links, rank := 2 * rank))
-            if not judge.is_better(wider.scores, best.scores):
+    def shows_interaction(self) -> bool:
+        """Return whether a quick fit of two axes' products correlates with validation errors."""
+        state = self._warmed_up(links=((0, 1),), rank=_TEST_RANK)
+        # What all vectors of one axis share acts as an effect of the other, and is no interaction.
+        for table, levels in zip(state.tables, self.validation.codes, strict=True):
+            table[..., 1:] -= table[levels, :, 1:].mean(axis=0)
+        effects, products = effects_and_products(state.tables, state.links, self.validation.codes)
+        gradients, _ = self.problem.derivatives(self.validation, effects)
+        row_gains = -np.vecdot(gradients, products)
+        return bool(row_gains.sum() > _MIN_Z_SCORE * np.linalg.norm(row_gains))
+
+    def search(self, links: tuple[Link, ...], max_rank: int) -> FactorTrial:
+        """Return the best fit, doubling the rank while all of it is used and validation gains."""
+        rank = min(FIRST_RANK, max_rank) if links else 0
+        best = self.fit_from(self._warmed_up(links, rank))
+        while 0 < 2 * rank <= max_rank and np.sum(_strengths(best.state) > _FULL_STRENGTH) == rank:
+            rank *= 2
+            wider = self.fit_from(self._warmed_up(links, rank))
+            if not self.comparison.is_better(wider.scores, best.scores):
                 break
             best = wider
         return best
 
-    def _warmed(self, links: tuple[Link, ...], rank: int) -> FactorState:
-        state = FactorState.drawn(self.sizes, links, len(self.held.Y), rank, self.seed)
-        return warm_up(state, self.problem, self.reduce, WARM_SWEEPS if links else 1)
-
     def fit_from(self, state: FactorState) -> FactorTrial:
-        before, best = self._loss(self.held.base), self._judged(state)
-        last = best
-        for count in range(MOST_SWEEPS):
-            last = self._judged(_pruned(sweep(last.state, self.problem, self.reduce, last.noise)))
-            fall, best = best.loss - last.loss, last if last.loss < best.loss else best
-            if count and fall <= _SETTLED * (before - best.loss):
+        """Sweep until the validation loss hardly falls, and return the best of the trials."""
+        loss_without_factors = self.comparison.total_loss(self.validation.base)
+        best = latest = self._validated(state)
+        for n_earlier_sweeps in range(_MAX_SWEEPS):
+            state = sweep(latest.state, self.problem, self.reduce, latest.noise)
+            is_used = _strengths(state) > _MIN_STRENGTH
+            latest = self._validated(state if is_used.all() else state.with_dimensions(is_used))
+            gain = best.loss - latest.loss
+            if gain > 0:
+                best = latest
+            gain_so_far = loss_without_factors - best.loss
+            if n_earlier_sweeps > 0 and gain <= _MIN_RELATIVE_GAIN * gain_so_far:
                 break
         return best
 
-    def _judged(self, state: FactorState) -> FactorTrial:
-        held, unit = self.held, self.problem.unit
-        effects, products = parts(state.tables, state.links, held.codes)
-        tried = [held.base + (unit * (effects + gain * products)).T for gain in _GAINS]
-        losses = list(map(self._loss, tried))
-        best = int(np.argmin(losses))
-        noise = self.problem.noise(held, effects + _GAINS[best] * products)
-        return FactorTrial(state, float(_GAINS[best]), tried[best], losses[best], noise)
-
-    def _loss(self, scores: Floats) -> float:
-        return float(self.held.weights @ self.problem.loss(scores.T, self.held.Y.T)[0])
-
     def only(self, *axes: int) -> "FactorTuner":
-        """For some of the axes."""
+        """Return a tuner for the axes with these indices, numbered anew in this order."""
+        return replace(
+            self,
+            reduce=partial(self.reduce, _on_axes, axes),
+            validation=_with_axes(self.validation, axes),
+            n_levels=[self.n_levels[axis] for axis in axes],
+        )
 
-        def reduce(kernel: object, *shared: object) -> Floats:
-            return self.reduce(_of_axes, axes, kernel, *shared)
+    def _warmed_up(self, links: tuple[Link, ...], rank: int) -> FactorState:
+        state = FactorState.random(self.n_levels, links, len(self.validation.Y), rank, self.seed)
+        return warm_up(state, self.problem, self.reduce, n_sweeps=WARM_SWEEPS if links else 1)
 
-        held = replace(self.held, codes=self.held.codes[list(axes)])
-        return replace(self, reduce=reduce, held=held, sizes=[self.sizes[axis] for axis in axes])
+    def _validated(self, state: FactorState) -> FactorTrial:
+        """Return the state's trial, with the best of the factors on its products."""
+        rows = self.validation
+        effects, products = effects_and_products(state.tables, state.links, rows.codes)
+        scores = [
+            rows.base + (self.problem.unit * (effects + scale * products)).T
+            for scale in _PRODUCT_SCALES
+        ]
+        losses = list(map(self.comparison.total_loss, scores))
+        best = int(np.argmin(losses))
+        scale = float(_PRODUCT_SCALES[best])
+        noise = self.problem.noise(rows, effects + scale * products)
+        return FactorTrial(state, scale, scores[best], losses[best], noise)
 
 
-def _of_axes(pieces: list[Coded], axes: tuple[int, ...], kernel: Reduce, *shared: object) -> Floats:
-    return kernel((replace(own, codes=own.codes[list(axes)]) for own in pieces), *shared)
+def _with_axes(rows: Coded, axes: tuple[int, ...]) -> Coded:
+    return replace(rows, codes=rows.codes[list(axes)])
+
+
+def _on_axes(
+    pieces: Iterable[Coded], axes: tuple[int, ...], kernel: Callable[..., Any], *shared: Any
+) -> Any:
+    """Return the kernel's result for pieces of rows that keep only these axes."""
+    return kernel((_with_axes(piece, axes) for piece in pieces), *shared)
 
 
 def _strengths(state: FactorState) -> Floats:
-    """For each of the vectors' entries, the variance of its products beside the largest."""
+    """Return for each dimension of the vectors the variance of its products, over the largest.
+
+    Each dimension counts with its strongest link and output.
+    """
     if not state.links:
         return np.zeros(0)
-    squares = [np.einsum("ijk,ijk->jk", own, own)[:, 1:] / len(own) for own in state.tables]
+    squares = [np.einsum("ijk,ijk->jk", table, table)[:, 1:] / len(table) for table in state.tables]
     strengths = np.max([squares[a] * squares[b] for a, b in state.links], axis=(0, 1))
     return strengths / (strengths.max() or 1)
-
-
-def _pruned(state: FactorState) -> FactorState:
-    used = _strengths(state) > _IDLE
-    return state if used.all() else state.keeping(used)

@@ -1,1 +1,4 @@
-"""Tile neurons: millions of sparse ones, of which a row lights one per tiling."""
+"""The term of tile neurons: many overlapping grids over a few columns each, with a weight per cell.
+
+Start with `term`, which scores rows, and `stage`, which fits it.
+"""

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskelm._data.codes.axes import MOST_CODES, estimated_n_axes
+from daskelm._data.codes.axes import MAX_TILE_CODES, estimated_n_axes
 from daskelm._data.codes.coded import coded_row_bytes
+from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.rows.runtime import affordable_share
 from daskelm._terms import rows
 from daskelm._terms.cost import USUAL_WEIGHTS, Cost, streaming_bytes
 from daskelm._terms.stage import TableFacts
-from daskelm._terms.tiles.order import PROJECTED_STEPS_FACTOR
 
 # Backfitting so many coded rows in the client's memory takes seconds, and spares many passes.
 _KEPT_BYTES = 2**28
@@ -24,12 +24,13 @@ _MAX_GROWTH = 16
 _MIN_TILINGS, _MAX_TILINGS = 128, 512
 _TILINGS_TIMES_SCORES = 3e7
 # The float64 arrays of the size of the model that the solver holds, and that a task holds.
-_SOLVER_BYTES_PER_WEIGHT = 7 * 8
-_TASK_BYTES_PER_WEIGHT = 2 * 8
+_SOLVER_BYTES_PER_WEIGHT = 7 * FLOAT_BYTES
+_TASK_BYTES_PER_WEIGHT = 2 * FLOAT_BYTES
 # The most passes over rows beyond memory: after backfitting, and from the weights of most rows.
 FIRST_PASSES = 10
 WARM_PASSES = 5
-_USUAL_PASSES = 3  # before their gains end
+PROJECTED_STEPS_FACTOR = 2  # Under a monotone constraint, solvers get so many times the passes.
+_USUAL_PASSES = 3  # After so many, the gains usually end.
 _TUNING_WORK = 1.5e9  # measured for choosing and tuning tilings on a full sample
 
 
@@ -77,7 +78,7 @@ def tile_cost(table: TableFacts) -> Cost:
     n_axes, n_outputs = estimated_n_axes(table.columns), table.n_outputs
     size = TileBudget.of(table.n_rows, n_outputs, table.n_tilings)
     n_levels = max((len(kind.levels) for kind in table.columns.categories.values()), default=0)
-    largest_tiling = max(size.max_tiles, min(2 * n_levels, MOST_CODES))
+    largest_tiling = max(size.max_tiles, min(2 * n_levels, MAX_TILE_CODES))
     n_weights = min(size.n_tilings * largest_tiling * n_outputs, 1.25 * size.max_weights)
 
     # Each solve has a number of rows, and a number of passes if those are beyond memory.

@@ -1,8 +1,19 @@
-"""Choosing tilings on a sample, by boosting leave-one-out tile means over random candidates."""
+"""Choosing tilings on a sample of rows, by boosting over random candidates.
+
+A *tiling* is a grid over a few axes, whose cells are its *tiles*. An *axis* is a column whose
+values have been turned into small whole numbers, called *codes*. A tiling's *shape* is its number
+of bins along each axis, with zero for the axes that it does not use.
+
+Each round draws some candidates. It keeps the few whose tiles best predict a row's residual from
+the other rows in the same tile, and adds those leave-one-out predictions to the scores. Only the
+grids are returned, and their weights are solved later. So little of the sample's noise enters the
+model.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from math import ceil
 
 import numpy as np
 
@@ -11,20 +22,45 @@ from daskelm._data.codes.coded import Coded
 from daskelm._math.arrays import Floats, Ints, spans
 from daskelm._math.losses.base import Loss
 from daskelm._terms.tiles import kernels
-from daskelm._terms.tiles.backfit import Slopes
+from daskelm._terms.tiles.backfit import ScaledDerivatives
 from daskelm._terms.tiles.budget import TileBudget, power_of_two
-from daskelm._terms.tiles.kernels import SHIFT
-from daskelm._terms.tiles.order import Order, laid_out
-from daskelm._terms.tiles.tilings import Tilings
+from daskelm._terms.tiles.kernels import CUT_LENGTH, SHIFT
+from daskelm._terms.tiles.tilings import MonotoneConstraint, Tilings, with_monotone_layout
 
-MOST_AXES = 6
-_MOST_BINS = 4096  # along an axis, divided by the square of a tiling's axes
-_MUTATION = 0.5  # the share of candidates that vary an earlier winner
+_MAX_AXES = 6  # A tiling over more would leave too few rows in a tile.
+_MAX_BINS = 4096  # A new shape has at most this over its squared number of axes along each.
+_MUTATED_SHARE = 0.5  # This share of the candidates are variations of earlier winners.
+
+_MAX_ROUNDS = 128  # Each keeps an equal share of the tilings.
+# So many candidates are tried for each tiling. The gain grows with about their logarithm, and the
+# time in proportion. Many outputs get fewer, to keep the look-ups of tiles to a few seconds.
+_MIN_CANDIDATES = 6
+_MAX_CANDIDATES = 24
+_MAX_LOOK_UPS = 1e9
+_LOOK_UPS_PER_TASK = 400_000  # These take about a millisecond, which is worth handing to a thread.
+_TOTAL_LEARNING_RATE = 16  # This is the sum over the tilings. More would fit the sample's noise.
+# Each candidate is tried with these ridge penalties on its tiles, in rows of average curvature.
+_SHRINKAGES = 4 ** np.arange(6, dtype=np.float32)
+_PENALTY_FACTOR = 4  # This is only a start, from which validation tunes the penalties.
+# The search ends when so many rounds gain on average less than this share of what is left to gain.
+_PATIENCE = 8
+_MIN_RELATIVE_GAIN = 2e-4
+_MIN_SHARE_FOR_LEVELS = 0.25  # A tiling of many levels may always take this of the tiles left.
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """Tilings as `kernels` takes them, and for each its bins along every axis, or zero."""
+    """Tilings without weights.
+
+    Attributes
+    ----------
+    cuts, masks
+        How a row's codes give its tile, as described in `kernels`.
+    sizes : array of shape (n_candidates,)
+        The number of tiles.
+    shapes : array of shape (n_candidates, n_axes)
+        About the number of bins along each axis, or zero.
+    """
 
     cuts: Ints
     masks: Ints
@@ -32,81 +68,92 @@ class Candidates:
     shapes: Floats
 
 
-class Draw:
+class CandidateSampler:
+    """Draws random tilings, and prefers the axes and shapes that have won before."""
+
     def __init__(self, axes: Sequence[Axis], rng: np.random.Generator) -> None:
-        self._axes, self._rng = axes, rng
+        self._axes = axes
+        self._rng = rng
         self._n_codes = np.array([axis.n_codes for axis in axes])
-        self._tops = np.array([axis.top for axis in axes])
-        self._levels = np.array([axis.edges is None for axis in axes])
+        self._max_codes = np.array([axis.max_code for axis in axes])
+        self._has_levels = np.array([axis.edges is None for axis in axes])
         self._winners = np.empty((0, len(axes)))
 
-    def reward(self, shapes: Floats) -> None:
-        self._winners = np.vstack([self._winners, shapes])
+    def add_winner(self, shape: Floats) -> None:
+        self._winners = np.vstack([self._winners, shape])
 
-    def candidates(self, count: int, most_tiles: int, largest: int) -> Candidates:
-        """``largest`` bounds ``most_tiles`` where a category of many levels asks for more."""
-        found = self._placed(self._shapes(count), most_tiles, largest)
-        ordered = [index for index, axis in enumerate(self._axes) if axis.direction]
-        for index in np.flatnonzero(found.shapes[:, ordered].any(axis=1)):
-            tiling = found.cuts[index], int(found.masks[index]), int(found.sizes[index])
-            laid = laid_out(*tiling, self._axes, self._rng)
-            found.cuts[index], found.masks[index], found.sizes[index] = laid
-        return found
+    def draw(self, count: int, max_tiles: int, max_tiles_for_levels: int) -> Candidates:
+        """Return ``count`` candidates of at most ``max_tiles`` tiles, which is a power of two.
+
+        One with a category of more levels than that may have up to ``max_tiles_for_levels``.
+        """
+        candidates = self._grids(self._shapes(count), max_tiles, max_tiles_for_levels)
+        cuts, masks, sizes = candidates.cuts, candidates.masks, candidates.sizes
+        is_monotone = [axis.direction != 0 for axis in self._axes]
+        for index in np.flatnonzero(candidates.shapes[:, is_monotone].any(axis=1)):
+            cuts[index], masks[index], sizes[index] = with_monotone_layout(
+                cuts[index], int(masks[index]), self._axes, self._rng
+            )
+        return candidates
 
     def _shapes(self, count: int) -> Floats:
-        """New shapes, or winners' with other bins and perhaps an axis dropped or added."""
-        rng, size = self._rng, (count, len(self._axes))
-        most = min(MOST_AXES, len(self._axes))
-        shapes, n_axes = np.zeros(size), rng.integers(1, most + 1, count)
+        """Return new shapes, and winners with other bins and perhaps an axis dropped or added."""
+        rng = self._rng
+        max_axes = min(_MAX_AXES, len(self._axes))
+        shapes = np.zeros((count, len(self._axes)))
+        n_axes = rng.integers(1, max_axes + 1, count)
         if len(self._winners):
-            n_varied = int(_MUTATION * count)
-            varied = rng.choice(self._winners, n_varied)
-            varied *= rng.lognormal(0, 0.5, varied.shape)
-            drops = ((varied > 0).sum(axis=1) > 1) & (rng.random(n_varied) < 0.5)
-            varied[drops, (rng.random(varied.shape) * (varied > 0)).argmax(axis=1)[drops]] = 0
-            shapes[:n_varied] = varied
-            n_axes[:n_varied] = (varied > 0).sum(axis=1) + (rng.random(n_varied) < 0.5)
-        # A race of exponential clocks draws axes in proportion to their wins, without repeats.
-        clocks = rng.exponential(size=size) / (1 + (self._winners > 0).sum(axis=0))
-        places = np.where(shapes > 0, -1, clocks).argsort(axis=1).argsort(axis=1)
-        n_axes = n_axes.clip(max=most)[:, None]
-        bins = np.minimum(2 * self._n_codes, _MOST_BINS / n_axes**2) ** rng.random(size)
-        return np.where(shapes > 0, shapes, bins * (places < n_axes))
+            n_mutants = int(_MUTATED_SHARE * count)
+            mutants = rng.choice(self._winners, n_mutants)
+            mutants *= rng.lognormal(0, 0.5, mutants.shape)
+            loses_axis = (np.count_nonzero(mutants, axis=1) > 1) & (rng.random(n_mutants) < 0.5)
+            random_axis = np.where(mutants > 0, rng.random(mutants.shape), 0).argmax(axis=1)
+            mutants[loses_axis, random_axis[loses_axis]] = 0
+            shapes[:n_mutants] = mutants
+            n_axes[:n_mutants] = np.count_nonzero(mutants, axis=1) + (rng.random(n_mutants) < 0.5)
+        n_axes = n_axes.clip(max=max_axes)[:, None]
 
-    def _placed(self, shapes: Floats, most_tiles: int, largest: int) -> Candidates:
-        """Give shapes random offsets and, if they have too many tiles, a hash."""
-        axis = np.argsort(shapes == 0, axis=1, kind="stable")[:, :MOST_AXES]
-        bins, top = np.take_along_axis(shapes, axis, axis=1), self._tops[axis]
-        used, levels = bins > 0, self._levels[axis]
-        share = np.where(levels, 1, (bins.clip(min=1) / self._n_codes[axis]).clip(max=1))
-        scale, offset = (2**SHIFT * share).astype(int), self._rng.integers(2**SHIFT, size=top.shape)
-        n_bins = np.where(used, ((top * scale + offset) >> SHIFT) + 1, 1)
-        products = np.cumprod(n_bins, axis=1, dtype=float)
-        n_levels = (top * (used & levels)).max(axis=1) + 1
-        room = (2 ** np.ceil(np.log2(n_levels))).clip(max=largest).clip(min=most_tiles).astype(int)
-        hashes = 2 * self._rng.integers(room[:, None] // 2, size=top.shape) + 1
-        stride = np.where(products[:, -1:] > room[:, None], hashes, products / n_bins)
-        cuts = np.zeros((len(shapes), MOST_AXES, 4), np.uint32)
-        cuts[:, : top.shape[1]] = np.stack([axis, scale, offset, stride], axis=2) * used[..., None]
-        sizes = np.minimum(products[:, -1], room).astype(np.int64)
-        return Candidates(cuts, (room - 1).astype(np.uint32), sizes, shapes)
+        # Sorting by exponential waiting times draws axes without replacement, in proportion to
+        # their wins plus one. The axes that a mutant has already come first.
+        waits = rng.exponential(size=shapes.shape) / (1 + np.count_nonzero(self._winners, axis=0))
+        ranks = np.where(shapes > 0, -1, waits).argsort(axis=1).argsort(axis=1)
+        # The number of bins is log-uniform. A limit of twice the codes often gives a bin to each.
+        bins = np.minimum(2 * self._n_codes, _MAX_BINS / n_axes**2) ** rng.random(shapes.shape)
+        return np.where(shapes > 0, shapes, np.where(ranks < n_axes, bins, 0))
 
+    def _grids(self, shapes: Floats, max_tiles: int, max_tiles_for_levels: int) -> Candidates:
+        """Return tilings of these shapes with random offsets, hashed if they have too many cells.
 
-# Choosing tilings on a sample, by boosting left-out tile means.
-#
-# Each round draws some tilings, and keeps the few whose tiles best predict a row's residual from
-# the
-# other rows in them. Only their shapes are kept, so little of the sample's noise enters the layer.
+        The arrays here have a row for each candidate, and a column for each of its cuts.
+        """
+        axis = np.argsort(shapes == 0, axis=1, kind="stable")[:, :_MAX_AXES]
+        wanted_bins = np.take_along_axis(shapes, axis, axis=1)
+        is_used = wanted_bins > 0
+        max_code = self._max_codes[axis]
+        has_levels = self._has_levels[axis]
+        # The levels of a category have no order, so each gets a bin.
+        bins_per_code = (wanted_bins.clip(min=1) / self._n_codes[axis]).clip(max=1)
+        scale = (2**SHIFT * np.where(has_levels, 1, bins_per_code)).astype(int)
+        offset = self._rng.integers(2**SHIFT, size=axis.shape)
+        n_bins = np.where(is_used, ((max_code * scale + offset) >> SHIFT) + 1, 1)
+        cumulative_cells = np.cumprod(n_bins, axis=1, dtype=float)
+        n_cells = cumulative_cells[:, -1]
 
-_ROUNDS = 128  # each keeps an equal share of the tilings
-# Per tiling; gains grow with about their logarithm, and time in proportion. Many outputs get the
-# fewer, to stay within this many look-ups, which take a few seconds.
-_CANDIDATES, _LOOK_UPS = (6, 24), 1e9
-_TOTAL_RATE = 16  # the tilings' learning rates add up to this; more fits the sample's noise
-_SHRINKAGES = 4 ** np.arange(6, dtype=np.float32)  # in rows of average curvature
-_TASK_LOOK_UPS = 400_000  # about a millisecond, which is worth handing to a thread
-# The search ends when this many rounds gain on average less than this share of what is left.
-_PATIENCE, _LEAST_GAIN = 8, 2e-4
+        n_levels = np.where(is_used & has_levels, max_code, 0).max(axis=1) + 1
+        capacity = 2 ** np.ceil(np.log2(n_levels))
+        capacity = capacity.clip(max=max_tiles_for_levels).clip(min=max_tiles).astype(int)
+        # Modulo a power of two, an odd stride keeps the bins of one axis apart.
+        hash_strides = 2 * self._rng.integers(capacity[:, None] // 2, size=axis.shape) + 1
+        stride = np.where((n_cells > capacity)[:, None], hash_strides, cumulative_cells / n_bins)
+
+        cuts = np.zeros((len(shapes), _MAX_AXES, CUT_LENGTH), np.uint32)
+        cuts[np.nonzero(is_used)] = np.stack([axis, scale, offset, stride], axis=2)[is_used]
+        return Candidates(
+            cuts,
+            masks=(capacity - 1).astype(np.uint32),
+            sizes=np.minimum(n_cells, capacity).astype(np.int64),
+            shapes=shapes,
+        )
 
 
 def choose_tilings(
@@ -121,66 +168,89 @@ def choose_tilings(
     rng: np.random.Generator,
     pool: Executor,
 ) -> tuple[Tilings, Floats] | None:
-    """Tilings for what ``scores`` leave unexplained, and each one's penalty on the summed loss.
+    """Return tilings for what ``scores`` leave unexplained, and each one's ridge penalty.
 
-    Without a ``count``, only those that help are kept. With ``by_segment``, a row is left out
-    together with its segment, so that only what carries over between segments counts.
+    ``scores`` has shape (n_outputs, n_sampled), and the whole table has ``n_rows``. The penalties
+    apply to the summed loss. Without a ``count``, only tilings that help are kept, and ``None`` is
+    returned if none does. With ``by_segment``, a row is left out together with its whole segment,
+    such as its fold of groups, so that only what carries over between segments counts.
     """
-    n_tilings, most_tiles, most_weights = TileBudget.of(n_rows, len(scores), count)
-    rate, per_round = min(_TOTAL_RATE / n_tilings, 0.5), -(-n_tilings // _ROUNDS)
-    segments = sample.segments, int(sample.segments.max()) + 1 if by_segment else 0
-    draw, room = Draw(axes, rng), most_weights // len(scores)
-    slopes, scores = Slopes.of(sample, loss, scores), scores.copy()
-    n_candidates = int(np.clip(_LOOK_UPS / (n_tilings * scores.size), *_CANDIDATES))
-    kept, shrinkages, shares = [], [], []
-    for left in range(n_tilings, 0, -per_round):
-        # A category of many levels may take more than a tiling's share, while there is room.
-        largest = power_of_two(max(room / 4, room - left * most_tiles, most_tiles))
-        drawn = draw.candidates(n_candidates * per_round, most_tiles, largest)
-        pairs = slopes(scores)
-        gains = _gains(drawn, sample, pairs, by_segment, pool)
-        winners = np.argsort(-gains.max(axis=1), kind="stable")[: min(per_round, left)]
-        shares.append(gains.max() / _most_gain(pairs))
-        for index in winners if count else winners[gains[winners].max(axis=1) > 0]:
-            tiling = drawn.cuts[index], drawn.masks[index], drawn.sizes[index]
+    n_tilings, max_tiles, max_weights = TileBudget.of(n_rows, len(scores), count)
+    learning_rate = min(_TOTAL_LEARNING_RATE / n_tilings, 0.5)
+    per_round = ceil(n_tilings / _MAX_ROUNDS)
+    affordable = _MAX_LOOK_UPS / (n_tilings * scores.size)
+    n_candidates = per_round * int(np.clip(affordable, _MIN_CANDIDATES, _MAX_CANDIDATES))
+    n_segments = int(sample.segments.max()) + 1 if by_segment else 0
+    sampler = CandidateSampler(axes, rng)
+    scaled = ScaledDerivatives.of(sample, loss, scores)
+    scores = scores.copy()
+
+    tiles_left = max_weights // len(scores)
+    chosen = []
+    relative_gains = []
+    for tilings_left in range(n_tilings, 0, -per_round):
+        spare_tiles = tiles_left - tilings_left * max_tiles
+        max_for_levels = max(_MIN_SHARE_FOR_LEVELS * tiles_left, spare_tiles, max_tiles)
+        candidates = sampler.draw(n_candidates, max_tiles, power_of_two(max_for_levels))
+        derivatives = scaled.at(scores)
+        gains = _gains(candidates, sample, derivatives, by_segment, pool)
+        relative_gains.append(gains.max() / _possible_gain(derivatives))
+
+        best_gains = gains.max(axis=1)
+        winners = np.argsort(-best_gains, kind="stable")[: min(per_round, tilings_left)]
+        if not count:
+            winners = winners[best_gains[winners] > 0]
+        for index in winners:
+            tiling = candidates.cuts[index], candidates.masks[index], candidates.sizes[index]
             shrinkage = _SHRINKAGES[gains[index].argmax()]
-            steps = kernels.left_out_steps(sample.codes, *tiling, pairs, shrinkage, *segments)
-            scores -= np.float64(rate * slopes.score_unit) * steps
-            draw.reward(drawn.shapes[index])
-            kept.append(tiling)
-            shrinkages.append(float(shrinkage))
-            room -= int(drawn.sizes[index])
-        spent = len(shares) >= _PATIENCE and np.mean(shares[-_PATIENCE:]) < _LEAST_GAIN
-        if (spent or room < most_tiles) and not count:
+            steps = kernels.left_out_steps(
+                sample.codes, *tiling, derivatives, shrinkage, sample.segments, n_segments
+            )
+            scores -= np.float64(learning_rate * scaled.score_unit) * steps
+            sampler.add_winner(candidates.shapes[index])
+            chosen.append((*tiling, float(shrinkage)))
+            tiles_left -= int(candidates.sizes[index])
+
+        recent_gains = relative_gains[-_PATIENCE:]
+        has_stalled = len(recent_gains) == _PATIENCE and np.mean(recent_gains) < _MIN_RELATIVE_GAIN
+        if not count and (has_stalled or tiles_left < max_tiles):
             break
-    if not kept:
+    if not chosen:
         return None
-    cuts, masks, sizes = map(np.array, zip(*kept, strict=True))
+
+    cuts, masks, sizes, shrinkages = map(np.array, zip(*chosen, strict=True))
     starts = np.r_[0, np.cumsum(sizes)]
-    order = Order.of(cuts, starts, axes, {axis.column: axis.direction for axis in axes})
-    # Big tables want penalties that follow the shrinkage, and small ones, where that is a noisy
-    # choice, equal penalties. The root suits both.
-    penalties = 4 * slopes.curvature_unit * np.sqrt(shrinkages) / rate
-    return Tilings(cuts, masks, starts, order), penalties
+    directions = {axis.column: axis.direction for axis in axes}
+    constraint = MonotoneConstraint.of(cuts, starts, axes, directions)
+    # Large tables want penalties in proportion to the shrinkages. In small ones those are a noisy
+    # choice, and equal penalties do better. The square root suits both.
+    penalties = _PENALTY_FACTOR * scaled.curvature_unit * np.sqrt(shrinkages) / learning_rate
+    return Tilings(cuts, masks, starts, constraint), penalties
 
 
-def _most_gain(pairs: Floats) -> float:
-    """About the fall in loss if every row could take a step of its own."""
-    return float(np.square(pairs[..., 0]).sum() / (2 * pairs[..., 1].mean() or 1)) or 1.0
+def _possible_gain(derivatives: Floats) -> float:
+    """Return about how far the loss would fall if each row took its own step, but never zero."""
+    gradients, curvatures = np.moveaxis(derivatives, -1, 0)
+    return float(np.square(gradients).sum() / (2 * curvatures.mean() or 1)) or 1.0
 
 
 def _gains(
-    drawn: Candidates, sample: Coded, pairs: Floats, by_segment: bool, pool: Executor
+    candidates: Candidates, sample: Coded, derivatives: Floats, by_segment: bool, pool: Executor
 ) -> Floats:
-    # Side by side as complex numbers, pairs are copied whole, which is several times as quick.
-    both = np.concatenate([own.view(np.complex64) for own in (pairs, pairs**2)], axis=2)
-    moments = pairs if by_segment else both.view(np.float32)
+    """Return the left-out falls of the loss, of shape (n_candidates, n_shrinkages), on threads."""
+    if by_segment:
+        kernel = kernels.gains_by_segment
+        row_arguments: tuple = derivatives, _SHRINKAGES, sample.segments
+    else:
+        # Viewed as complex numbers, pairs of floats are copied whole, which is several times
+        # as fast.
+        pairs = derivatives.view(np.complex64), np.square(derivatives).view(np.complex64)
+        kernel = kernels.gains_by_row
+        row_arguments = np.concatenate(pairs, axis=2).view(np.float32), _SHRINKAGES
 
-    def judge(own: slice) -> Floats:
-        given = sample.codes, drawn.cuts[own], drawn.masks[own], drawn.sizes[own], moments
-        if by_segment:
-            return kernels.gains_by_segment(*given, _SHRINKAGES, sample.segments)
-        return kernels.gains_by_row(*given, _SHRINKAGES)
+    def gains_of(batch: slice) -> Floats:
+        cuts, masks, sizes = candidates.cuts, candidates.masks, candidates.sizes
+        return kernel(sample.codes, cuts[batch], masks[batch], sizes[batch], *row_arguments)
 
-    per_task = -(-_TASK_LOOK_UPS // pairs[..., 0].size)
-    return np.vstack(list(pool.map(judge, spans(len(drawn.cuts), per_task))))
+    per_task = ceil(_LOOK_UPS_PER_TASK / sample.Y.size)
+    return np.vstack(list(pool.map(gains_of, spans(len(candidates.cuts), per_task))))

@@ -12,13 +12,13 @@ from math import prod
 
 import numpy as np
 
-from daskelm._data.codes.axes import MOST_CODES, Axis, Identifiers, encode
-from daskelm._data.codes.precision import FIRMEST, packed
+from daskelm._data.codes.axes import MAX_TILE_CODES, Axis, Identifiers, encode
+from daskelm._data.codes.precision import MAX_PACKED, packed
 from daskelm._data.scan.tally import MAX_LEVELS
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.grouping import sums_by_group
 from daskelm._terms.base import NewValues
-from daskelm._terms.tiles.kernels import SHIFT
+from daskelm._terms.tiles.kernels import AXIS, CUT_LENGTH, OFFSET, SCALE, SHIFT, STRIDE
 from daskelm._terms.tiles.posterior import TilePosterior
 from daskelm._terms.tiles.tilings import Tilings
 
@@ -38,7 +38,7 @@ class GrowingTiles:
 
     @classmethod
     def empty(cls, n_outputs: int) -> "GrowingTiles":
-        no_cuts = np.zeros((0, 1, 4), np.uint32)
+        no_cuts = np.zeros((0, 1, CUT_LENGTH), np.uint32)
         tilings = Tilings(no_cuts, np.zeros(0, np.uint32), np.zeros(1, np.int64))
         nothing = np.zeros((n_outputs, 0))
         posterior = TilePosterior(nothing, np.zeros(0), nothing.astype(np.uint8), 0, 0)
@@ -57,12 +57,12 @@ class GrowingTiles:
             if axis.column not in skipped:
                 tiles = tiles.with_level_tiling(axis, curvatures.mean(axis=0) + _TINY)
         old_axes = tiles.axes
-        axes = tuple(new.growth.grown(axis, MOST_CODES) for axis in old_axes)
+        axes = tuple(new.growth.grown(axis, MAX_TILE_CODES) for axis in old_axes)
         sizes = tiles.grid_shapes((*axes[:n_fitted], *old_axes[n_fitted:]))
         if sum(prod(after) for _, after in sizes) > tiles.posterior.max_tiles:
             axes = (*old_axes[:n_fitted], *axes[n_fitted:])
 
-        if any(axis.top > old.top for axis, old in zip(axes, old_axes, strict=True)):
+        if any(axis.max_code > old.max_code for axis, old in zip(axes, old_axes, strict=True)):
             tiles = tiles.with_axes(axes)
             # The level tilings come last, and their new tiles come last in each.
             stops = tiles.tilings.starts[len(tiles.tilings) + 1 - len(axes[n_fitted:]) :]
@@ -77,7 +77,8 @@ class GrowingTiles:
             for axis, old in zip(axes, old_axes, strict=True)
             if axis.n_codes < new.growth.grown(old, MAX_LEVELS).n_codes
         }
-        crowded -= {axis.column for axis in new.axes if axis.n_codes > MOST_CODES}  # Factors serve.
+        # The factors take the new levels of a column that has too many for tiles.
+        crowded -= {axis.column for axis in new.axes if axis.n_codes > MAX_TILE_CODES}
         crowded |= set(self.posterior.crowded_columns)
         posterior = replace(tiles.posterior, crowded_columns=tuple(sorted(crowded)))
         return replace(tiles, axes=axes, posterior=posterior)
@@ -97,7 +98,7 @@ class GrowingTiles:
             posterior,
             penalties=np.column_stack([posterior.penalties, penalty]),
             overlap=np.r_[posterior.overlap, 1.0],
-            precision=np.hstack([posterior.precision, np.full(shape, FIRMEST, np.uint8)]),
+            precision=np.hstack([posterior.precision, np.full(shape, MAX_PACKED, np.uint8)]),
             max_tiles=posterior.max_tiles + axis.n_codes,
         )
         weights = np.hstack([self.weights, np.zeros(shape, np.float32)])
@@ -109,7 +110,7 @@ class GrowingTiles:
         cuts, masks = old.cuts.copy(), old.masks.copy()
         for index, (before, after) in enumerate(shapes):
             if before != after:
-                cuts[index, cuts[index, :, 1] > 0, 3] = np.cumprod([1, *after[:-1]])
+                cuts[index, cuts[index, :, SCALE] > 0, STRIDE] = np.cumprod([1, *after[:-1]])
                 masks[index] = _NO_HASH
         starts = np.cumsum([0, *(prod(after) for _, after in shapes)])
 
@@ -133,9 +134,9 @@ class GrowingTiles:
         shapes = []
         sizes = np.diff(self.tilings.starts).tolist()
         for cuts, size in zip(self.tilings.cuts, sizes, strict=True):
-            cuts = cuts[cuts[:, 1] > 0].astype(np.int64)
+            cuts = cuts[cuts[:, SCALE] > 0].astype(np.int64)
             # The strides tell the shape, since a monotone axis has room for more bins than it uses.
-            strides = np.r_[cuts[:, 3], size]
+            strides = np.r_[cuts[:, STRIDE], size]
             before = strides[1:] // strides[:-1].clip(1)
             is_grid = (np.cumprod(np.r_[1, before]) == strides).all()
             if is_grid and (before >= _n_bins(cuts, self.axes)).all():
@@ -146,8 +147,8 @@ class GrowingTiles:
 
 
 def _n_bins(cuts: Ints, axes: Sequence[Axis]) -> Ints:
-    top_codes = np.array([axes[index].top for index in cuts[:, 0]], np.int64)
-    return ((top_codes * cuts[:, 1] + cuts[:, 2]) >> SHIFT) + 1
+    max_codes = np.array([axes[index].max_code for index in cuts[:, AXIS]], np.int64)
+    return ((max_codes * cuts[:, SCALE] + cuts[:, OFFSET]) >> SHIFT) + 1
 
 
 def _axes_with_new_levels(new: NewValues) -> list[Axis]:
@@ -157,7 +158,7 @@ def _axes_with_new_levels(new: NewValues) -> list[Axis]:
         for column, category in new.old_columns.categories.items()
     }
     axes |= {axis.column: axis for axis in new.axes if isinstance(axis, Identifiers)}
-    return [a for a in axes.values() if new.growth.grown(a, MOST_CODES).n_codes > a.n_codes]
+    return [a for a in axes.values() if new.growth.grown(a, MAX_TILE_CODES).n_codes > a.n_codes]
 
 
 def _prior_rows(codes: Ints, gradients: Floats, curvatures: Floats) -> Floats:

@@ -22,8 +22,8 @@ from daskelm._data.rows.runtime import one_core
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 from daskelm._math.optimise.first_order import (
-    Measured,
     Outcome,
+    PointEvaluation,
     chebyshev_steps,
     conjugate_gradients,
     projected_gradients,
@@ -32,7 +32,6 @@ from daskelm._terms.base import SolverReport
 from daskelm._terms.rows import CodedRows, TrainingRows
 from daskelm._terms.tiles import budget, kernels
 from daskelm._terms.tiles.backfit import MAX_SCORE_STEP, backfit
-from daskelm._terms.tiles.order import MAX_PROJECTED_STEPS, PROJECTED_STEPS_FACTOR
 from daskelm._terms.tiles.posterior import TilePosterior
 from daskelm._terms.tiles.tilings import Tilings
 
@@ -70,7 +69,7 @@ def loss_sums(
         tilings.scatter(rows.codes, weighted, gradient)
         if curvature is not None:
             row_curvatures = loss.curvature(scores.T, rows.Y.T)
-            if not loss.plain:  # Where the loss is nearly flat, a Newton step would go too far.
+            if not loss.has_identity_link:  # Where it is nearly flat, a step would go too far.
                 row_curvatures = np.maximum(row_curvatures, np.abs(row_gradients) / MAX_SCORE_STEP)
             np.multiply(row_curvatures.T, rows.weights, out=weighted)
             tilings.scatter(rows.codes, weighted, curvature)
@@ -125,22 +124,24 @@ def descend(
     """
     curvature = np.empty(0)
 
-    def objective(point: Floats, with_bound: bool) -> Measured:
+    def objective(point: Floats, with_bound: bool) -> PointEvaluation:
         nonlocal curvature
         sums = coded.reduce("tiles", loss_sums, tilings, rows.loss, point, with_bound)
         gradient = np.require(sums.gradient, requirements=["W", "C"])
         value = sums.loss + kernels.penalise(gradient, point, penalties, tilings.starts)
         if not with_bound:
-            return Measured(value, gradient.ravel(), None)
+            return PointEvaluation(value, gradient.ravel(), None)
         curvature = sums.curvature
         bound = _curvature_bound(gradient, curvature, tilings, penalties).ravel()
         if rows.loss.is_softmax(len(point)):
             bound *= 2  # Outputs that compete curve up to twice as much together as each alone.
-        return Measured(value, gradient.ravel(), bound)
+        return PointEvaluation(value, gradient.ravel(), bound)
 
-    if tilings.order:
-        n_passes = min(PROJECTED_STEPS_FACTOR * n_passes, MAX_PROJECTED_STEPS)
-        outcome = projected_gradients(objective, tilings.order.project, weights, n_passes, rows.tol)
+    if tilings.constraint:
+        n_passes *= budget.PROJECTED_STEPS_FACTOR
+        outcome = projected_gradients(
+            objective, tilings.constraint.project, weights, n_passes, rows.tol
+        )
     else:
         outcome = chebyshev_steps(objective, weights, n_passes, rows.tol, is_improving)
     return curvature, outcome
@@ -159,7 +160,7 @@ def _curvature_bound(
         for tiles, penalty in zip(slices, penalties, strict=True)
     ]
     shares = np.sqrt(gains)
-    if tilings.order or not shares.any():  # A gradient may only press against a constraint.
+    if tilings.constraint or not shares.any():  # A gradient may only press against a constraint.
         shares[:] = 1
     shares = (1 - _EVEN_SHARE) * shares / shares.sum() + _EVEN_SHARE / len(shares)
     bound = np.empty_like(gradient)
@@ -184,7 +185,7 @@ def with_prior(
     precision = posterior.prior_precision(tilings, decay)
     curvature = np.empty(0)
 
-    def objective(weights: Floats, with_diagonal: bool) -> Measured:
+    def objective(weights: Floats, with_diagonal: bool) -> PointEvaluation:
         nonlocal curvature
         sums = coded.reduce("tiles", loss_sums, tilings, rows.loss, weights, with_diagonal)
         change = weights - old_weights
@@ -192,16 +193,16 @@ def with_prior(
         value = sums.loss + np.vdot(gradient, change) / 2
         gradient += sums.gradient
         if not with_diagonal:
-            return Measured(value, gradient.ravel(), None)
+            return PointEvaluation(value, gradient.ravel(), None)
         curvature = sums.curvature
-        overlap = len(tilings) if tilings.order else 1  # Projected steps need an upper bound.
-        return Measured(value, gradient.ravel(), (overlap * curvature + precision).ravel())
+        overlap = len(tilings) if tilings.constraint else 1  # Projected steps need an upper bound.
+        return PointEvaluation(value, gradient.ravel(), (overlap * curvature + precision).ravel())
 
     weights, n_passes = old_weights.copy(), max_update_passes(old_weights.size)
-    if tilings.order:
-        n_passes *= PROJECTED_STEPS_FACTOR
-        projected_gradients(objective, tilings.order.project, weights, n_passes)
+    if tilings.constraint:
+        n_passes *= budget.PROJECTED_STEPS_FACTOR
+        projected_gradients(objective, tilings.constraint.project, weights, n_passes)
     else:
         first_step = 1 / len(tilings)
-        conjugate_gradients(objective, weights, first_step, n_passes, least_gain=_MIN_UPDATE_GAIN)
+        conjugate_gradients(objective, weights, first_step, n_passes, min_gain=_MIN_UPDATE_GAIN)
     return weights, posterior.updated(tilings, precision, curvature, rows.seed)

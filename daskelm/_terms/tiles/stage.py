@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskelm._data.codes.axes import MOST_CODES
+from daskelm._data.codes.axes import MAX_TILE_CODES
 from daskelm._data.codes.coded import Coded
 from daskelm._data.records import record
 from daskelm._data.rows.progress import note
@@ -84,7 +84,7 @@ class TileStage(Stage):
     def choose(self, data: StageData) -> Addition | None:
         """Choose the tilings, tune them, solve their weights, and keep them if they help."""
         table, rows = data.table, data.training
-        axes = tuple(axis.commonest(MOST_CODES) for axis in data.axes)
+        axes = tuple(axis.commonest(MAX_TILE_CODES) for axis in data.axes)
         if not axes:
             return None
         comparison = LossComparison(Coded.of(data.validation, axes), rows.loss)

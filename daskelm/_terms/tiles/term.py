@@ -16,15 +16,16 @@ import numpy as np
 from daskelm._data.codes.axes import Axis, check_axes, encode
 from daskelm._data.columns.columns import Columns
 from daskelm._data.records import require, require_floats, require_indices
+from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix
 from daskelm._math.shapley import shapley
 from daskelm._terms.base import Description, NewValues, Prior, SolverReport, Term
 from daskelm._terms.cost import Cost
 from daskelm._terms.rows import TrainingRows
 from daskelm._terms.tiles import budget, growth, solve
-from daskelm._terms.tiles.order import Order
+from daskelm._terms.tiles.kernels import AXIS, SCALE, SHIFT
 from daskelm._terms.tiles.posterior import TilePosterior
-from daskelm._terms.tiles.tilings import Tilings
+from daskelm._terms.tiles.tilings import MonotoneConstraint, Tilings
 
 if TYPE_CHECKING:
     from daskelm._math.onnx_graph import Value
@@ -69,8 +70,9 @@ class Tiles(Term):
         return self.unit * self.tilings.scores(encode(self.axes, X, X_in_range), self.weights).T
 
     def solve(self, rows: TrainingRows, prior: Prior) -> "Tiles":
+        """Return the same tilings with the weights for these rows, after coding those."""
         assert self.posterior
-        tilings = replace(self.tilings, order=self._order(rows.columns.monotone))
+        tilings = replace(self.tilings, constraint=self._constraint(rows.columns.monotone))
         if prior.keeps_weights:
             with rows.coded(self.axes) as coded:
                 weights, posterior = solve.with_prior(
@@ -100,7 +102,7 @@ class Tiles(Term):
         n_passes = solve.max_update_passes(self.weights.size)
         return Cost(
             passes=1 + n_passes,
-            client_bytes=8 * self.weights.size,
+            client_bytes=FLOAT_BYTES * self.weights.size,
             coded_passes=n_passes,
             look_ups=2 * n_passes * len(self.tilings) * n_outputs,
         )
@@ -129,13 +131,20 @@ class Tiles(Term):
         ]
 
     def to_onnx(self, X: "Value", X_in_range: "Value") -> "Value":
-        from daskelm._terms.tiles.onnx import tile_scores
+        """Return `scores` as a tensor. Its 64 bits hold every product that wraps in 32."""
+        from daskelm._data.codes.onnx import axis_codes
 
-        return tile_scores(X, X_in_range, self)
+        ranked_first = np.argsort([axis.edges is None for axis in self.axes], kind="stable")
+        codes = axis_codes(X, X_in_range, [self.axes[index] for index in ranked_first])
+        axis, scale, offset, stride = self.tilings.cuts.astype(np.int64).T
+        bins = (codes.take(ranked_first.argsort()[axis]) * scale + offset) / 2**SHIFT
+        tiles = (bins * stride).sum(1).apply("BitwiseAnd", self.tilings.masks.astype(np.int64))
+        weights = (tiles + self.tilings.starts[:-1]).pick(self.weights.T)
+        return weights.astype(float).sum(1) * self.unit
 
     @property
     def column_shares(self) -> dict[int, float]:
-        axis, scale = self.tilings.cuts[..., 0], self.tilings.cuts[..., 1]
+        axis, scale = self.tilings.cuts[..., AXIS], self.tilings.cuts[..., SCALE]
         n_cuts = Counter(self.axes[index].column for index in axis[scale > 0].tolist())
         return {column: count / n_cuts.total() for column, count in n_cuts.items()}
 
@@ -146,8 +155,8 @@ class Tiles(Term):
     def is_monotone(self, directions: Mapping[int, int]) -> bool:
         if any(axis.column in directions and axis.part != "value" for axis in self.axes):
             return False
-        order = self._order(directions)
-        return order is None or order.holds(np.ravel(self.weights))
+        constraint = self._constraint(directions)
+        return constraint is None or constraint.is_met_by(np.ravel(self.weights))
 
     def check(self, n_columns: int, n_outputs: int) -> None:
         check_axes(self.axes, n_columns)
@@ -181,8 +190,8 @@ class Tiles(Term):
     def _full_weights(self) -> Floats:
         return np.multiply(self.weights, self.unit, dtype=float)
 
-    def _order(self, directions: Mapping[int, int]) -> Order | None:
-        return Order.of(self.tilings.cuts, self.tilings.starts, self.axes, directions)
+    def _constraint(self, directions: Mapping[int, int]) -> MonotoneConstraint | None:
+        return MonotoneConstraint.of(self.tilings.cuts, self.tilings.starts, self.axes, directions)
 
 
 @dataclass(frozen=True)
@@ -201,9 +210,9 @@ class _TilingGroup:
     def of(cls, tiles: Tiles, columns: list[int], members: list[int]) -> "_TilingGroup":
         whole = tiles.tilings
         cuts = whole.cuts[members]
-        is_used = cuts[..., 1] > 0
-        axes = np.unique(cuts[is_used, 0])
-        cuts[..., 0] = np.where(is_used, np.searchsorted(axes, cuts[..., 0]), 0)
+        is_used = cuts[..., SCALE] > 0
+        axes = np.unique(cuts[is_used, AXIS])
+        cuts[..., AXIS] = np.where(is_used, np.searchsorted(axes, cuts[..., AXIS]), 0)
         tilings = Tilings(cuts, whole.masks[members], whole.starts[[*members, -1]])
         axis_columns = np.searchsorted(columns, [tiles.axes[index].column for index in axes])
         return cls(tilings, columns, axes, axis_columns)

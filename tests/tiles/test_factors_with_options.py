@@ -12,7 +12,7 @@ rng = np.random.default_rng(0)
 user, item = rng.integers(200, size=(2, 14_000))
 X = pd.DataFrame({"user": pd.Categorical(user), "item": pd.Categorical(item)})
 X["age"] = rng.integers(18, 90, len(X))
-TRUTH = np.vecdot(*(rng.normal(size=(200, 2))[own] for own in (user, item))) + X.age / 30
+TRUTH = np.vecdot(*(rng.normal(size=(200, 2))[levels] for levels in (user, item))) + X.age / 30
 NOISE, INCUMBENT = rng.normal(0, 0.3, len(X)), rng.normal(0, 3, len(X))
 SEEN, NEW = slice(12_000), slice(12_000, None)
 
@@ -21,8 +21,8 @@ SEEN, NEW = slice(12_000), slice(12_000, None)
 def test_pairs_are_learned_and_explained(way, monkeypatch):
     limit_tilings(monkeypatch, 8)
     options = {"monotone": {"monotonic_cst": {"age": 1}}, "huber": {"loss": "huber"}}.get(way, {})
-    offset = INCUMBENT * (way == "offset")
-    seen, new = ({"offset": offset[own]} if way == "offset" else {} for own in (SEEN, NEW))
+    offset = INCUMBENT if way == "offset" else 0
+    seen, new = ({"offset": offset[rows]} if way == "offset" else {} for rows in (SEEN, NEW))
     y = TRUTH + NOISE + offset
     model = ELMRegressor(10, tilings="auto", random_state=0, **options).fit(
         X[SEEN], y[SEEN], **seen
