@@ -28,6 +28,8 @@ _MAX_BLENDED_KNOTS = 32  # Without a limit, each update would grow the model.
 # This many scores are ample for so few pieces, and keep a fit with many classes quick.
 _MAX_SCORES = 40_000
 _MIN_ROWS = 300
+_CHANCE_STANDARD_ERRORS = 3
+_MAX_REWEIGHTING = 2
 
 # Each piece's rise in log odds has a gamma prior, with this mode and with the shape 1 + strength.
 # It keeps the rise above zero, and finite where the classes are separable.
@@ -95,10 +97,12 @@ class Calibration:
         if len(np.unique(true_class)) < 2:
             return cls.nominal(n_outputs)
         knots = _choose_knots(scores, is_true_class=Y[kept] > 0)
-        if n_outputs == 1:  # The score is that of the second class, and the first has zero.
+        weights = weights[kept] / weights[kept].mean()
+        if n_outputs == 1:
+            weights = _at_true_prevalence(scores[:, 0], true_class, weights)
+            # The score is that of the second class, and the first has zero.
             scores = np.hstack([np.zeros_like(scores), scores])
-        basis = _basis(scores.T, knots)
-        rises = _best_rises(basis, true_class, weights[kept] / weights[kept].mean())
+        rises = _best_rises(_basis(scores.T, knots), true_class, weights)
         return cls(knots, rises @ _basis(knots, knots))
 
     @classmethod
@@ -185,6 +189,20 @@ def _choose_knots(scores: Floats, is_true_class: np.ndarray) -> Floats:
         # With a rare class, all scores may lie below zero. The way to zero then needs a piece.
         knots = np.union1d(knots, [0.0])
     return knots if len(knots) > 1 else np.array([-1.0, 1.0])
+
+
+def _at_true_prevalence(scores: Floats, true_class: Ints, weights: Floats) -> Floats:
+    """Return weights under which the two classes are as common as among all training rows.
+
+    A sample holds few rows of a rare class. The mean score knows its share better, since the scores
+    were fitted to all rows. A gap that chance cannot explain is a real change, and is not closed.
+    """
+    sample_shares = np.bincount(true_class, weights) / weights.sum()
+    share = (1 + np.average(scores, weights=weights)) / 2
+    tolerance = _CHANCE_STANDARD_ERRORS * np.sqrt(sample_shares.prod() / len(true_class))
+    shares = np.array([1 - share, share]).clip(sample_shares - tolerance, sample_shares + tolerance)
+    factors = (shares / sample_shares).clip(1 / _MAX_REWEIGHTING, _MAX_REWEIGHTING)
+    return weights * factors[true_class]
 
 
 def _basis(scores: Floats, knots: Floats) -> Floats:
