@@ -21,6 +21,7 @@ from daskelm._data.storage.locations import locate, without_query
 from daskelm._errors import OptionError, UserError, require
 from daskelm._io.files.csv_cells import Dialect
 from daskelm._io.files.data_spec import DataSpec
+from daskelm._io.report.facts import Facts
 from daskelm._io.report.text import printable
 from daskelm._io.report.wording import as_text
 
@@ -128,7 +129,7 @@ def report(options: Options) -> None:
     _print_written(str(job.output))
 
 
-def _print_facts(facts: jobs.Facts, as_json: bool) -> None:
+def _print_facts(facts: Facts, as_json: bool) -> None:
     """Print a dictionary of results, such as a model's summary, as JSON or as lines of text."""
     click.echo(json.dumps(facts, default=str, allow_nan=False) if as_json else as_text(facts))
 

@@ -19,7 +19,7 @@ _MAX_LOGARITHM = 40.0  # of a rate or of odds; a larger offset is no logarithm, 
 
 
 def largest_offset(loss: Loss) -> float:
-    is_logarithm = loss.positive or "regression" not in loss.tasks
+    is_logarithm = loss.has_log_link or "regression" not in loss.tasks
     return _MAX_LOGARITHM if is_logarithm else MAX_MAGNITUDE
 
 
@@ -39,7 +39,7 @@ def _check(block: Block, loss: Loss) -> Block:
         )
         raise UserError(
             f"The offset is {cells[bad[0]]} in {block.place(bad[0])}. It is added to the score, "
-            f"so for {loss.words} it must be {wanted}."
+            f"so for {loss.display_name} it must be {wanted}."
         )
     return replace(block, offset=offsets + 0.0)  # Adding zero makes a copy without -0.0.
 

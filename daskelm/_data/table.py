@@ -15,10 +15,9 @@ from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
 from daskelm._data.scan.sample import Sample
 from daskelm._data.scan.scan import Scan, ScanRequest, scan
-from daskelm._data.split.dependence import Given, read_dependence
-from daskelm._data.split.fold_keys import ShapingRows
-from daskelm._data.split.repeats import Repeats
-from daskelm._data.split.roles import Roles
+from daskelm._data.split.duplicates import Repeats
+from daskelm._data.split.roles import Roles, ShapingRows
+from daskelm._data.split.splitters import EvalSetSplit, read_groups_and_time
 from daskelm._errors import UserError
 from daskelm._math.losses.base import Loss
 
@@ -121,7 +120,7 @@ class TrainingTable:
             rows = targets.matched_targets(rows, self.rows.target_names)
         if not self.classes and np.prod(rows.target_shape or ()) != self.n_outputs:
             raise UserError("There is another number of targets.")
-        rows = self.columns.matched(self.columns.check(rows)).numbered().apply(Given.mark)
+        rows = self.columns.matched(self.columns.check(rows)).numbered().apply(EvalSetSplit.mark)
         rows = _checked(rows, bool(self.labelling), loss)
         request = ScanRequest(self.columns, 0, False, bool(self.classes), VALIDATION_ROWS, False)
         result = scan(rows, request)
@@ -168,7 +167,7 @@ class TrainingTable:
 
         ``shaping_rows`` are those that shaped the hidden layer, which works in this ``dtype``.
         """
-        rows = self._numeric(roles.marked(self.rows, shaping_rows), dtype)
+        rows = self._numeric(roles.mark_shaping_rows(self.rows, shaping_rows), dtype)
         if roles.fold_keys:
             rows = rows.apply(roles.fold_keys.mark)
         if self.eval_set is None:
@@ -224,7 +223,7 @@ def _checked(rows: Rows, has_labels: bool, loss: Loss | None) -> Rows:
     """Return rows that check their weights, groups, times, targets and offsets as they are read."""
     rows = rows.apply(targets.check_weights)
     if rows.metadata:
-        rows = rows.apply(read_dependence)
+        rows = rows.apply(read_groups_and_time)
     if rows.target_shape is not None:
         rows = rows.apply(targets.check_labels if has_labels else targets.check_real_targets)
     if loss is None:
@@ -244,12 +243,12 @@ def suited_targets(rows: Rows, loss: Loss) -> Rows:
 
 
 def _check_targets(block: Block, loss: Loss, names: tuple[str, ...]) -> Block:
-    refused, wanted = loss.refuses(block.y)
+    refused, wanted = loss.invalid_targets(block.y)
     if refused.any():
         row, column = np.argwhere(refused)[0]
         name = repr(names[column]) if names else "y"
         raise UserError(
             f"The target {name} has {block.y[row, column]:g} in {block.place(row)}, but "
-            f"{loss.words} needs targets {wanted}."
+            f"{loss.display_name} needs targets {wanted}."
         )
     return block

@@ -19,7 +19,7 @@ from daskelm._errors import UserError
 from daskelm._estimators.hidden_layer import HiddenLayer
 from daskelm._fit.settings import Settings
 from daskelm._model.model import Model
-from daskelm._terms.dense.readout.options import ReadoutOptions
+from daskelm._terms.dense.options import ReadoutOptions
 
 _EVAL_SET_LENGTHS = 2, 3  # X and y, perhaps with weights
 
@@ -89,7 +89,7 @@ def exposures_in(X: Any, model: Model) -> Any:
     if column is None:
         warnings.warn(
             f"X has no exposure column {model.exposure!r}, so each row is taken to have one unit.",
-            stacklevel=4,  # The user calls a public method, which calls us through one private one.
+            stacklevel=2,  # The user calls a public method, which calls us through one private one.
         )
     return column
 

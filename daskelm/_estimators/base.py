@@ -36,7 +36,7 @@ from daskelm._estimators.hidden_layer import HiddenLayer, set_input_attributes
 from daskelm._fit.assess import caveat
 from daskelm._fit.fit import fit
 from daskelm._fit.merge import check_mergeable, merge
-from daskelm._fit.settings import Settings, as_fitted, best_of, with_defaults
+from daskelm._fit.settings import Settings, as_best_model, as_fitted, with_defaults
 from daskelm._fit.update import check_updatable, update
 from daskelm._io.format.checkpoint import checkpointed
 from daskelm._io.format.model import write_model
@@ -105,7 +105,7 @@ class ELM(FittedELM):
         self : object
             The fitted model.
         """
-        settings = with_defaults(_with_offset(self._given(), offset))
+        settings = with_defaults(_with_offset(self._given_settings(), offset))
         metadata = _metadata(X, groups=groups, time=time, offset=offset)
         X = without_column(X, settings.offset_column)
         rows = self._rows_with_targets(
@@ -227,15 +227,15 @@ class ELM(FittedELM):
         with staged_file(locate(path)) as file:
             file.write(html.encode())
 
-    def _given(self) -> Settings:
+    def _given_settings(self) -> Settings:
         """Return the parameters as they stand, with no choice made for those that are None."""
         return settings_of(self.get_params(deep=False), is_classifier(self))
 
     def _settings(self) -> Settings:
         """Return the fitted model's settings, or before a fit those that `partial_fit` uses."""
-        settings = self._given()
+        settings = self._given_settings()
         if self._took_defaults:
-            settings = best_of(settings)
+            settings = as_best_model(settings)
         return as_fitted(settings, self._fitted) if self._fitted else settings
 
     def _frozen_columns(self) -> Columns | None:

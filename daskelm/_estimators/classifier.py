@@ -12,7 +12,7 @@ from sklearn.utils.metaestimators import available_if
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
 from daskelm._estimators.base import ELM
-from daskelm._terms.dense.readout.options import ReadoutOptions
+from daskelm._terms.dense.options import ReadoutOptions
 
 
 class ELMClassifier(ClassifierMixin, ELM):
@@ -275,7 +275,7 @@ class ELMClassifier(ClassifierMixin, ELM):
             warnings.warn(
                 "A column-vector y was passed when a 1d array was expected. It is flattened.",
                 DataConversionWarning,
-                stacklevel=3,  # This points at the user's call of `fit`.
+                stacklevel=2,  # This points at the user's call of `fit`.
             )
         elif rows.target_shape:
             raise UserError(

@@ -32,8 +32,7 @@ from daskelm._math.arrays import same_values
 from daskelm._model import inference
 from daskelm._model.contributions import Contributions
 from daskelm._model.exposure import as_rates, checked_exposure
-from daskelm._model.incumbent import with_incumbent
-from daskelm._model.metrics import accuracy_or_r2
+from daskelm._model.metrics import accuracy_or_r2, with_incumbent
 from daskelm._model.model import Model
 
 # The name that each kind of `inference.Output` has as an xarray DataArray.

@@ -19,9 +19,9 @@ from daskelm._errors import UserError
 from daskelm._estimators.conversion import on_grid, rows_of
 from daskelm._fit.fit import fit_layer
 from daskelm._model import inference
-from daskelm._terms.dense.layer import Features
+from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.options import LayerOptions
-from daskelm._terms.dense.readout.solver import Size
+from daskelm._terms.dense.readout.solver import ProblemSize
 
 
 class HiddenLayer(TransformerMixin, BaseEstimator):
@@ -120,7 +120,7 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
             labelling = Labelling()
         rows = rows_of(X, y)
         width = options.n_neurons
-        size = Size(rows.n_rows, rows.n_columns, width, dense_width=width, n_outputs=0)
+        size = ProblemSize(rows.n_rows, rows.n_columns, width, dense_width=width, n_outputs=0)
         require_memory(0, size.weight_bytes, f"A layer of {width:,} neurons", "Use fewer.")
         return self._set_fitted(fit_layer(rows, options, labelling))
 

@@ -16,7 +16,7 @@ from daskelm._estimators.base import ELM
 from daskelm._estimators.conversion import on_grid
 from daskelm._math.losses import LOSSES, make_loss
 from daskelm._model import inference
-from daskelm._terms.dense.readout.options import ReadoutOptions
+from daskelm._terms.dense.options import ReadoutOptions
 
 
 class ELMRegressor(RegressorMixin, ELM):
@@ -218,7 +218,9 @@ class ELMRegressor(RegressorMixin, ELM):
             If the model has no held-out residuals, or too few for that coverage.
         """
         check_is_fitted(self)
-        return self._predict_bounds(X, offset, inference.Interval.of(self._model, coverage))
+        return self._predict_bounds(
+            X, offset, inference.Interval.for_coverage(self._model, coverage)
+        )
 
     def predict_quantiles(self, X: Any, quantiles: Any, *, offset: Any = None) -> Any:
         """Predict the values that each row's target stays at or below with given probabilities.
@@ -246,7 +248,9 @@ class ELMRegressor(RegressorMixin, ELM):
             If the model has no held-out residuals, or too few for one of the levels.
         """
         check_is_fitted(self)
-        return self._predict_bounds(X, offset, inference.Interval.at(self._model, quantiles))
+        return self._predict_bounds(
+            X, offset, inference.Interval.for_quantiles(self._model, quantiles)
+        )
 
     @available_if(ELM._can_update)
     def partial_fit(
@@ -309,11 +313,11 @@ class ELMRegressor(RegressorMixin, ELM):
         if rows.target_shape == (1,) and self.loss == "huber":
             message = "A column-vector y was passed when a 1d array was expected."
             # This level points at the user's call of `fit`.
-            warnings.warn(message, DataConversionWarning, stacklevel=3)
+            warnings.warn(message, DataConversionWarning, stacklevel=2)
         return rows
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = self.loss != "huber" and self.monotonic_cst is None
-        tags.target_tags.positive_only = self.loss in LOSSES and make_loss(self.loss).positive
+        tags.target_tags.positive_only = self.loss in LOSSES and make_loss(self.loss).has_log_link
         return tags

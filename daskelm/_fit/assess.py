@@ -18,7 +18,7 @@ from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.inference import on_count_scale
-from daskelm._model.metrics import figures
+from daskelm._model.metrics import compute_metrics
 from daskelm._model.model import Model
 from daskelm._model.results.calibration import Calibration
 from daskelm._model.results.intervals import Residuals, rows_to_keep
@@ -66,7 +66,7 @@ def assess(
     if validation:
         validation = _shuffled(validation, max(_MAX_SCORES // model.n_outputs, _MIN_ROWS))
     if validation:
-        scores = with_offsets(model.predictor.limited(validation.scores), validation.rows)
+        scores = with_offsets(model.predictor.clipped(validation.scores), validation.rows)
         validation = replace(validation, scores=scores)
     if model.classes and model.loss.quadratic:
         model = replace(model, calibration=_calibration(model, validation, table))
@@ -75,7 +75,7 @@ def assess(
 
     if validation.out_of_sample:
         unknown = _rows_of_unknown_classes(table)
-        metrics = figures(model, validation.rows, validation.scores, unknown)
+        metrics = compute_metrics(model, validation.rows, validation.scores, unknown)
         model = replace(model, validation=metrics)
     if validation.backtest:
         model = with_backtests(model, validation)
@@ -96,14 +96,16 @@ def _shuffled(validation: Validation, max_rows: int) -> Validation | None:
 def _calibration(model: Model, validation: Validation | None, table: TrainingTable) -> Calibration:
     """Return the map from the scores of squared loss to probabilities."""
     if validation is None or model.classes is None:
-        return Calibration.nominal(model.n_outputs)
+        return Calibration.without_validation(model.n_outputs)
     rows = validation.rows
     weights = rows.weights * model.classes.weights[best_class(rows.y)]
-    calibration = Calibration.fit(validation.scores, rows.y, weights, model.n_rows)
+    calibration = Calibration.fit(validation.scores, rows.y, weights)
     shares = _class_shares(table)
     if shares is None:
         return calibration
-    return calibration.within(shares, validation.scores, best_class(rows.y), weights)
+    return calibration.with_rare_class_slopes(
+        shares, validation.scores, best_class(rows.y), weights
+    )
 
 
 def _class_shares(table: TrainingTable) -> Floats | None:
@@ -135,7 +137,7 @@ def _residuals(model: Model, validation: Validation) -> Residuals:
     if validation.backtest:
         scores, widening = scores + validation.backtest.bias, validation.backtest.widening
     rows, means = on_count_scale(model, validation.rows, scores)
-    inputs, is_relative = model.features.layer.inputs, model.loss.positive
+    inputs, is_relative = model.features.layer.inputs, model.loss.has_log_link
     # A forecast's inputs drift, and a model of the errors' size would follow them too far.
     goes_by_inputs = not (is_relative or model.outlook or inputs.width > _MAX_INTERVAL_INPUTS)
     Z = inputs(rows.X) if goes_by_inputs else None

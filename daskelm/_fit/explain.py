@@ -61,7 +61,7 @@ def importance_only(model: Model, rows: Block, scores: Floats) -> Explanation:
     return Explanation(importance, effects=(), curves={})
 
 
-def shown(model: Model, scores: Floats) -> Floats:
+def charted_predictions(model: Model, scores: Floats) -> Floats:
     """Return one number a row: the first target's prediction, or the last class's probability."""
     if model.classes:
         return model.calibration.probabilities(scores)[:, -1]
@@ -132,7 +132,7 @@ def _effect(model: Model, X: Matrix, column: int) -> Effect:
             grid = np.unique(np.nanquantile(values, _EFFECT_QUANTILES))
     X = X[:_EFFECT_ROWS]
     variants = (_with_column(X, column, np.full(X.shape[0], value)) for value in grid)
-    means = [shown(model, model.predictor(variant)).mean() for variant in variants]
+    means = [charted_predictions(model, model.predictor(variant)).mean() for variant in variants]
     return Effect(column, grid, np.array(means))
 
 
@@ -148,7 +148,7 @@ def _with_column(X: Matrix, column: int, values: Floats) -> Matrix:
 
 def _curves(model: Model, rows: Block, scores: Floats) -> dict[str, Floats]:
     """Return the curves that compare the predictions with the targets, by name."""
-    predicted = shown(model, scores)
+    predicted = charted_predictions(model, scores)
     if not model.classes:
         actual = rows.y[:, 0]
         curves = {"lift": means_along(predicted, rows.weights, actual, n_groups=_LIFT_POINTS)}

@@ -18,8 +18,8 @@ from daskelm._fit.prepare import final_plan, first_plan
 from daskelm._fit.settings import Settings
 from daskelm._fit.terms import fit_terms
 from daskelm._model.model import Model
-from daskelm._terms.dense.build.builders import layer_builder
-from daskelm._terms.dense.layer import Features
+from daskelm._terms.dense.builders import layer_builder
+from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.options import LayerOptions
 from daskelm._terms.dense.term import shifted
 
@@ -46,7 +46,11 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     validation = fitted.validation
     if plan.timing:
         model, validation = with_forecast(model, fitted, table, plan, past)
-    elif model.loss.positive and validation and (plan.stages or not plan.dense.options.fixed):
+    elif (
+        model.loss.has_log_link
+        and validation
+        and (plan.stages or not plan.dense.options.has_fixed_penalty)
+    ):
         # A penalty that the user gave asks for the optimum of the loss, whatever its total.
         model, validation = _matching_the_total(model, validation, table)
     elif model.loss.quadratic and validation and plan.roles.splitter and not table.eval_set:
@@ -89,7 +93,7 @@ def _at_the_final_level(model: Model, validation: Validation, table: TrainingTab
     if not has_outliers.any():
         return validation
     sample = validation[:: max(len(validation.rows) // _ROWS_FOR_A_LEVEL, 1)]
-    gaps = model.predictor(sample.rows.X) - model.predictor.limited(sample.scores.copy())
+    gaps = model.predictor(sample.rows.X) - model.predictor.clipped(sample.scores.copy())
     shift = np.where(has_outliers, np.median(gaps, axis=0), 0)
     return replace(validation, scores=validation.scores + shift)
 
@@ -102,5 +106,5 @@ def fit_layer(rows: Rows, options: LayerOptions, labelling: Labelling | None) ->
     table = table.scanned(builder.n_examples, seed)
     scan = table.scan
     if scan and builder.n_examples:
-        scan = replace(scan, examples=Roles().shaping(table.examples))
+        scan = replace(scan, examples=Roles().shaping_sample(table.examples))
     return builder.build(scan, table.columns, table.classes)

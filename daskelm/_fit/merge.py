@@ -31,13 +31,12 @@ from daskelm._model.model import NAME_A_LAYER, Model
 from daskelm._model.provenance import Provenance
 from daskelm._model.results.calibration import Calibration
 from daskelm._model.support import Support
-from daskelm._terms.dense.layer import Layer
-from daskelm._terms.dense.readout.choose import choose_solver
-from daskelm._terms.dense.readout.elastic import ElasticNet
-from daskelm._terms.dense.readout.solver import Readout, Size
+from daskelm._terms.dense.hidden_layer import Layer
+from daskelm._terms.dense.readout.elastic_net import ElasticNet
+from daskelm._terms.dense.readout.solver import ProblemSize, Readout
 from daskelm._terms.dense.ridge.hth_tsqr import RowSummary, Summary
 from daskelm._terms.dense.ridge.ridge import Ridge, form_of, summarise_block
-from daskelm._terms.dense.stage import size_of
+from daskelm._terms.dense.stage import choose_solver, size_of
 from daskelm._terms.dense.term import Dense
 from daskelm._terms.dense.validation import validate_plain_elm
 from daskelm._terms.levels.outlook import Outlook
@@ -218,7 +217,7 @@ def _with_uncertainty_of_parts(
         calibrations = [
             part.calibration
             if part.classes and len(part.classes.labels) == len(whole.classes.labels)
-            else Calibration.nominal(whole.n_outputs)
+            else Calibration.without_validation(whole.n_outputs)
             for part in parts
         ]
         weights = [summary.total_weight for summary in summaries]
@@ -295,8 +294,8 @@ def _solve(summary: Summary, settings: Settings) -> Readout:
     if scales is not None:
         summary = summary.recode(np.diag(1 / scales), np.zeros_like(scales))
     n_outputs = len(summary.mean) - summary.width
-    size = Size(summary.n_rows, 0, summary.width, summary.width, n_outputs)
-    solver_class = ElasticNet if options.ratios.any() else Ridge
+    size = ProblemSize(summary.n_rows, 0, summary.width, summary.width, n_outputs)
+    solver_class = ElasticNet if options.l1_ratios.any() else Ridge
     readout = solver_class(options, size, None).solve(summary)
     return readout if scales is None else readout.scaled(scales)
 

@@ -23,9 +23,8 @@ from daskelm._data.columns.levels import UNSEEN
 from daskelm._data.offsets import with_base, without_base
 from daskelm._data.rows.block import Block, Parts, Sums, total
 from daskelm._data.rows.hashing import hash_rows, mix
-from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.rows.rows import Rows
-from daskelm._data.scan.kinds import _MAX_TUPLE_LEVELS, rank_levels
+from daskelm._data.scan.kinds import MAX_TUPLE_LEVELS, rank_levels
 from daskelm._data.scan.sample import Sample, example_keys
 from daskelm._data.scan.scan import require_rows
 from daskelm._data.scan.tally import MAX_LEVELS, Tally
@@ -34,7 +33,7 @@ from daskelm._data.text.cells import Cells
 from daskelm._data.text.packed import Texts, as_arrow
 from daskelm._errors import UserError
 from daskelm._fit.settings import Settings
-from daskelm._math.arrays import Floats, dense
+from daskelm._math.arrays import FLOAT_BYTES, Floats, dense
 from daskelm._math.losses.base import Loss
 from daskelm._model.model import Model
 from daskelm._model.support import Support, column_ranges
@@ -73,7 +72,7 @@ class Survey(Sums):
 
     n_rows: int
     sample: Sample
-    ends: ValueRanges
+    ranges: ValueRanges
     counts: Parts
     support: Support | None
     catalogue: Catalogue | None
@@ -122,7 +121,7 @@ class NewRows:
         repeats = survey.sample.repeats
         shares = repeats / repeats.sum() * survey.n_rows / model.n_rows
         counts = dict(zip(identifiers, survey.counts.items, strict=True))
-        _, highs = survey.ends.values
+        _, highs = survey.ranges.values
         return cls(rows, survey, Growth(columns, survey.sample.X, shares, highs, counts))
 
     @property
@@ -134,9 +133,9 @@ class NewRows:
         """Return the columns with the new levels, and with any range that many rows have left."""
         columns = self.growth.columns
         ranges = columns.ranges.copy()
-        _, highs = self.survey.ends.values
+        _, highs = self.survey.ranges.values
         binned_columns = {axis.column for axis in model.coded_axes if axis.edges is not None}
-        for column in filter(self.growth.has_moved_on, binned_columns):
+        for column in filter(self.growth.exceeds_range, binned_columns):
             ranges[1, column] = highs[column]
             # As in a fit, only the last time is exact. Other ends must not reveal a row's value.
             if columns[column].kind != "timestamp":
@@ -200,7 +199,7 @@ def _with_levels(category: Category, tally: Tally) -> Category:
     new = rank_levels(tally, category.case_sensitive).texts
     texts = pa.concat_arrays([as_arrow(old), as_arrow(new)])[:MAX_LEVELS]
     # Many levels are packed, which saves and loads them at once.
-    are_few = isinstance(old, tuple) and len(new) <= len(old) < _MAX_TUPLE_LEVELS
+    are_few = isinstance(old, tuple) and len(new) <= len(old) < MAX_TUPLE_LEVELS
     return replace(category, levels=tuple(texts.to_pylist()) if are_few else Texts.of(texts))
 
 
@@ -240,7 +239,7 @@ def _survey(
     return Survey(
         n_rows=len(block),
         sample=Sample.of(sample_size, keys, replace(block, position=None)),
-        ends=ValueRanges(np.column_stack([ranges, time_range])),
+        ranges=ValueRanges(np.column_stack([ranges, time_range])),
         counts=Parts(tuple(Counts.of(column_of(X, column)) for column in identifiers)),
         support=support.of_new_rows(X, without_base(block, loss).y) if support else None,
         catalogue=Catalogue.of(block, *series) if series else None,

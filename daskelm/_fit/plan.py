@@ -12,30 +12,42 @@ import numpy as np
 from daskelm._data.rows.block import total
 from daskelm._data.rows.runtime import require_memory
 from daskelm._data.scan.scan import sample_bytes
-from daskelm._data.split.dependence import Forward, Given, Groups, Stretches
-from daskelm._data.split.fold_keys import Lots
+from daskelm._data.split.duplicates import FoldKeys
 from daskelm._data.split.roles import Roles
-from daskelm._data.split.splitters import Copies, Holdout, KFold, Splitter
+from daskelm._data.split.splitters import (
+    N_FOLDS,
+    DuplicateKFold,
+    EvalSetSplit,
+    ForwardSplit,
+    GroupKFold,
+    Holdout,
+    InterleavedPeriods,
+    KFold,
+    Splitter,
+)
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._errors import UserError
 from daskelm._fit.forecast.timing import Timing
 from daskelm._fit.settings import Settings, without_tiles
-from daskelm._math.losses.huber import Huber
 from daskelm._math.losses.logistic import best_class
+from daskelm._math.losses.regression import Huber
 from daskelm._terms.cost import Cost, streaming_bytes
-from daskelm._terms.dense.build.adaptive import ADAPTIVE_ROWS
-from daskelm._terms.dense.build.builders import Automatic, Frozen, LayerBuilder, layer_builder
-from daskelm._terms.dense.layer import Features
-from daskelm._terms.dense.readout.choose import choose_solver
-from daskelm._terms.dense.readout.solver import Size
-from daskelm._terms.dense.stage import DenseStage, least_size
+from daskelm._terms.dense.builders import (
+    AutomaticBuilder,
+    FrozenBuilder,
+    LayerBuilder,
+    layer_builder,
+)
+from daskelm._terms.dense.builders.adaptive import ADAPTIVE_ROWS
+from daskelm._terms.dense.hidden_layer import Features
+from daskelm._terms.dense.readout.solver import ProblemSize
+from daskelm._terms.dense.stage import DenseStage, choose_solver, least_size
 from daskelm._terms.registry import STAGES
 from daskelm._terms.rows import MAX_VALIDATION_ROWS, SampleShares, values_per_row
 from daskelm._terms.stage import Stage, TableFacts
 
 MAX_OUTPUTS = 100  # for sparse terms; beyond it, a tiling's share of the weights is a few dozen
 MIN_ROWS = 250  # With fewer, the validation rows cannot tell whether a sparse term helps.
-_N_FOLDS = 5
 # Choosing tilings by whole folds is less precise, and pays only with this share of duplicate rows.
 _MANY_DUPLICATES = 0.2
 _NEGLIGIBLE_SHARE = 0.015  # So few validation rows are not worth solving the terms again.
@@ -71,7 +83,7 @@ class Plan:
     skipped: dict[str, str]
     roles: Roles
     table: TableFacts
-    size: Size
+    size: ProblemSize
     n_examples: int
     timing: Timing | None
 
@@ -121,7 +133,7 @@ def make_plan(
         roles = _with_fold_keys(replace(roles, splitter=splitter), table, settings, is_sparse)
 
     options = settings.readout
-    if roles.splitter and (table.dependence_given or isinstance(roles.splitter, Copies)):
+    if roles.splitter and (table.dependence_given or isinstance(roles.splitter, DuplicateKFold)):
         options = replace(options, criterion="kfold")
     builder = _builder(settings, layer_seed, frozen, is_sparse)
     plan = Plan(
@@ -164,9 +176,9 @@ def _obstacle_to_sparse_terms(table: TrainingTable, settings: Settings) -> str |
 
 def _builder(settings: Settings, seed: int, frozen: Features | None, sparse: bool) -> LayerBuilder:
     if frozen:
-        return Frozen(frozen)
+        return FrozenBuilder(frozen)
     if settings.hidden == "auto":
-        return Automatic(settings.layer, seed, sparse)
+        return AutomaticBuilder(settings.layer, seed, sparse)
     return layer_builder(settings.layer, seed)
 
 
@@ -187,17 +199,17 @@ def _splitter(
 ) -> Splitter | None:
     """Return how rows are divided for validation, or ``None`` to leave out each row in turn."""
     if table.rows.eval_set:
-        return Given()
+        return EvalSetSplit()
     if table.dependence_given:
         sample = table.examples.block
         if timing and is_sparse:
-            return Stretches.of(sample, timing.shortest_stretch)
-        splitter = Forward.of(sample) if sample.groups is None else Groups.of(sample, seed)
+            return InterleavedPeriods.of(sample, timing.shortest_stretch)
+        splitter = ForwardSplit.of(sample) if sample.groups is None else GroupKFold.of(sample, seed)
         # Shaping a layer or tilings on one split's training rows spoils the other splits.
         is_shaped = settings.layer.weights == "adaptive" and settings.hidden != "frozen"
-        return splitter.once() if is_sparse or is_shaped else splitter
+        return splitter.first_split_only() if is_sparse or is_shaped else splitter
     if is_sparse:
-        return Holdout(seed=seed, period=max((table.n_rows or 0) // MAX_VALIDATION_ROWS, _N_FOLDS))
+        return Holdout(seed=seed, period=max((table.n_rows or 0) // MAX_VALIDATION_ROWS, N_FOLDS))
     return KFold(seed=seed) if settings.readout.validation == "kfold" else None
 
 
@@ -209,14 +221,14 @@ def _with_fold_keys(roles: Roles, table: TrainingTable, settings: Settings, spar
     # Leaving one row out would leave its duplicates in.
     may_change = options.validation == "loo" and options.criterion == "auto"
     needs_folds = not splitter and may_change and not options.neuron_step and repeats.many_copies
-    if repeats.coincide or not (needs_folds or isinstance(splitter, KFold | Holdout | Groups)):
+    if repeats.coincide or not (needs_folds or isinstance(splitter, KFold | Holdout | GroupKFold)):
         return roles
     sample = table.numeric_examples
     strata = best_class(sample.y) if table.classes else sample.y[:, 0]
-    keys = Lots.of(sample, table.examples.repeats, strata, roles.seed, repeats.several_targets)
+    keys = FoldKeys.of(sample, table.examples.repeats, strata, roles.seed, repeats.several_targets)
     has_many = repeats.share >= _MANY_DUPLICATES if sparse else repeats.many_copies
-    if keys and has_many and not isinstance(splitter, Groups):
-        splitter = Copies(seed=roles.seed, single=sparse)
+    if keys and has_many and not isinstance(splitter, GroupKFold):
+        splitter = DuplicateKFold(seed=roles.seed, single=sparse)
     return replace(roles, splitter=splitter, fold_keys=keys)
 
 
@@ -224,9 +236,11 @@ def _facts(table: TrainingTable, settings: Settings, roles: Roles, is_sparse: bo
     """Return what the stages may know, with the rows of each role estimated from the sample."""
     n_rows = table.n_rows or 1
     examples = table.numeric_examples if is_sparse and table.has_examples else None
-    n_held_out = min(n_rows / _N_FOLDS, MAX_VALIDATION_ROWS)
+    n_held_out = min(n_rows / N_FOLDS, MAX_VALIDATION_ROWS)
     if examples is not None and roles.splitter:
-        n_held_out = n_rows * float(np.mean(roles.judges(roles.mark(examples))))
+        n_held_out = n_rows * float(
+            np.mean(roles.is_validation_row(roles.with_fold_keys(examples)))
+        )
     n_given = table.eval_set.n_rows if table.eval_set else None
     shares = SampleShares.of(
         n_training=n_rows - n_held_out,

@@ -7,15 +7,15 @@ from typing import Any
 from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.rows.hashing import draw_seed
 from daskelm._data.rows.rows import Rows
-from daskelm._data.split.dependence import Given
+from daskelm._data.split.splitters import EvalSetSplit
 from daskelm._data.table import TrainingTable
 from daskelm._errors import OptionError, UserError
 from daskelm._fit.forecast.timing import Timing, timed
 from daskelm._fit.forecast.trends import with_trends
 from daskelm._fit.plan import Plan, make_plan
 from daskelm._fit.settings import Settings
-from daskelm._math.losses.huber import Huber
-from daskelm._terms.dense.layer import Features
+from daskelm._math.losses.regression import Huber
+from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.ridge.hth_tsqr import MAX_SQUARE_WIDTH
 
 
@@ -64,11 +64,13 @@ def final_plan(
         table, timing = timed(table, settings, layer_seed)
         _check_monotone_series(timing, table.columns)
     elif table.eval_set:
-        table = replace(table, columns=with_trends(table, Given(), layer_seed, False))
+        table = replace(table, columns=with_trends(table, EvalSetSplit(), layer_seed, False))
     plan = make_plan(table, settings, plan.roles.seed, layer_seed, frozen, timing)
 
     if plan.roles.fold_keys:
-        table = table.with_examples(fold_key=plan.roles.mark(table.numeric_examples).fold_key)
+        table = table.with_examples(
+            fold_key=plan.roles.with_fold_keys(table.numeric_examples).fold_key
+        )
     # This takes a pass if the layer needed no scan, and the solver must know the number of rows.
     if plan.roles.splitter or (frozen and frozen.layer.width > MAX_SQUARE_WIDTH):
         table = replace(table, rows=table.rows.counted())

@@ -17,8 +17,7 @@ from daskelm._data.columns.targets import Labelling
 from daskelm._errors import OptionError
 from daskelm._math.checks import is_real
 from daskelm._model.model import Model
-from daskelm._terms.dense.options import LayerOptions
-from daskelm._terms.dense.readout.options import ReadoutOptions
+from daskelm._terms.dense.options import LayerOptions, ReadoutOptions
 from daskelm._terms.levels.timeline import parsed_horizon
 
 _MAX_TILINGS = 4096
@@ -160,7 +159,7 @@ class Settings:
     def tile_conflicts(self) -> dict[str, str]:
         """The options in use that rule out tiles, each with the reason."""
         conflicts = {}
-        if self.readout.ratios.any():
+        if self.readout.l1_ratios.any():
             conflicts["l1_ratio"] = "their solvers take no L1 term"
         if self.readout.neuron_step:
             conflicts["neuron_step"] = "no exact leave-one-out error exists"
@@ -185,7 +184,7 @@ class Settings:
         )
         return replace(
             self,
-            layer=replace(self.layer, dtype=self.layer.precision, random_state=layer_seed),
+            layer=replace(self.layer, dtype=self.layer.dtype_name, random_state=layer_seed),
             random_state=_integer_seed(self.random_state),
             horizon=horizon,
             series=series,
@@ -206,10 +205,10 @@ def with_defaults(given: Settings) -> Settings:
     declines_tiles = "tilings" not in given.unset and not given.tilings
     if "hidden" not in given.unset or declines_tiles or given.tile_conflicts:
         return given
-    return best_of(given)
+    return as_best_model(given)
 
 
-def best_of(given: Settings) -> Settings:
+def as_best_model(given: Settings) -> Settings:
     """Return the settings with each part of the best model that the user's choices allow."""
     settings = given
     if "hidden" in given.unset:

@@ -13,7 +13,7 @@ from daskelm._data.rows.block import Block
 from daskelm._data.table import TrainingTable
 from daskelm._math.arrays import Floats
 from daskelm._terms.base import Term
-from daskelm._terms.dense.readout.options import ReadoutOptions
+from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.term import shifted
 
 _ALIKE = 2  # Targets whose sizes lie within this ratio are left as they are.
@@ -34,14 +34,14 @@ class TargetScales:
         moments = table.scan.targets if table.scan else None
         if moments is None:
             return cls()
-        sizes = moments.mean if options.objective.positive else moments.deviation
+        sizes = moments.mean if options.objective.has_log_link else moments.deviation
         return cls.for_sizes(sizes, options)
 
     @classmethod
     def for_sizes(cls, sizes: Floats, options: ReadoutOptions) -> "TargetScales":
         """Return the scales for targets of these typical sizes, which are zero for constants."""
         # A penalty that the user gave keeps its meaning, which only for ridge is free of units.
-        is_ridge = options.objective.quadratic and not options.ratios.any()
+        is_ridge = options.objective.quadratic and not options.l1_ratios.any()
         if options.alphas is not None and not is_ridge:
             return cls()
         nonzero = sizes[sizes > 0]
@@ -49,7 +49,7 @@ class TargetScales:
             return cls()
         # The mean square stays as it was, and so does the size of the reported losses.
         sizes = np.where(sizes > 0, sizes / np.sqrt(np.mean(nonzero**2)), 1)
-        return cls(sizes, options.objective.positive)
+        return cls(sizes, options.objective.has_log_link)
 
     @property
     def inverse(self) -> "TargetScales":

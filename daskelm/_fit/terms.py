@@ -19,10 +19,10 @@ from daskelm._data.table import TrainingTable
 from daskelm._fit.plan import Plan
 from daskelm._fit.target_scales import TargetScales
 from daskelm._math.losses.base import Loss
-from daskelm._math.losses.huber import Huber
 from daskelm._math.losses.logistic import best_class
+from daskelm._math.losses.regression import Huber
 from daskelm._terms.base import ZERO_PRIOR, Prior, Term
-from daskelm._terms.dense.layer import Features
+from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.stage import as_plain_ridge, size_of
 from daskelm._terms.dense.term import Dense, dense_of, shifted
 from daskelm._terms.dense.validation import validate_plain_elm

@@ -26,7 +26,7 @@ from daskelm._fit.new_rows import NewRows, with_new_levels
 from daskelm._fit.settings import Settings
 from daskelm._fit.target_scales import TargetScales
 from daskelm._math.losses.logistic import best_class
-from daskelm._model.metrics import figures
+from daskelm._model.metrics import compute_metrics
 from daskelm._model.model import Model, UpdateStatus
 from daskelm._terms.base import NewValues, Prior, Term, total_scores
 from daskelm._terms.cost import Cost, streaming_bytes
@@ -117,7 +117,7 @@ def _update_by_priors(old: Model, new: NewRows, settings: Settings) -> Model:
     if present:
         rows, prior = rows.apply(present.restated, old.loss), replace(prior, decay=present.fading)
 
-    scales = TargetScales(old.target_scales, old.loss.positive)
+    scales = TargetScales(old.target_scales, old.loss.has_log_link)
     rows, terms = rows.apply(scales.divided), scales.inverse.multiplied(old.static_terms)
     new_values = NewValues(
         old_columns=old.columns,
@@ -165,7 +165,7 @@ def _status(old: Model, new: NewRows) -> UpdateStatus:
     if old.classes:
         class_weights = old.classes.weights[best_class(rows.y)]
         rows = replace(rows, sample_weight=rows.weights / class_weights)
-    errors = figures(old, rows, with_offsets(old.predictor(rows.X), rows))
+    errors = compute_metrics(old, rows, with_offsets(old.predictor(rows.X), rows))
     return UpdateStatus(old.update_status.n_fitted if old.update_status else old.n_rows, errors)
 
 

@@ -53,7 +53,7 @@ def to_onnx(model: Model) -> onnx.ModelProto:
         is_refused |= offsets.apply("IsNaN") | (offsets.apply("Abs") > largest_offset(model.loss))
 
     if model.classes is None:
-        means = is_refused.choose(np.nan, model.loss.exported_inverse_link(scores))
+        means = is_refused.choose(np.nan, model.loss.onnx_inverse_link(scores))
         graph.output(
             "prediction", means.reshape(-1, *model.target_shape), float, model.target_shape
         )

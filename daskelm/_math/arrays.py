@@ -17,6 +17,7 @@ Floats: TypeAlias = NDArray[Any]
 Ints: TypeAlias = NDArray[Any]
 Bools: TypeAlias = NDArray[np.bool_]
 Matrix: TypeAlias = Any  # a NumPy array or a SciPy sparse array
+FLOAT_BYTES = np.dtype(float).itemsize
 _CACHE_LINE_BYTES = 64
 
 
@@ -48,6 +49,14 @@ def squared_norms(matrix: Matrix) -> Floats:
     if sp.issparse(matrix):
         return matrix.power(2).sum(axis=1)
     return np.einsum("ij,ij->i", matrix, matrix)
+
+
+def sums_by_group(groups: Ints, min_groups: int, values: Floats) -> Floats:
+    """Return the sum of each group's rows of ``values``, of shape (n_groups, n_columns).
+
+    ``groups`` has each row's group number. The result has at least ``min_groups`` rows.
+    """
+    return np.column_stack([np.bincount(groups, column, min_groups) for column in values.T])
 
 
 def same_values(first: Any, second: Any) -> bool:

@@ -14,7 +14,6 @@ import numpy as np
 from daskelm._math.arrays import Bools, Floats, Ints
 
 MAX_EXACT_COLUMNS = 8  # So many columns have 256 coalitions, each of which is scored for every row.
-MOST_EXACT = MAX_EXACT_COLUMNS  # old name
 
 
 def shapley(score: Callable[[Bools], Floats], n_columns: int) -> Floats:

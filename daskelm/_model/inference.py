@@ -27,7 +27,7 @@ from daskelm._model.predictor import Predictor
 from daskelm._model.results.calibration import Calibration
 from daskelm._model.results.intervals import Band, Residuals
 from daskelm._model.results.quantiles import checked_levels, quantile_band
-from daskelm._terms.dense.layer import Layer
+from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.ridge.spectrum import Spectrum
 from daskelm._terms.dense.validation import INTERPOLATES, left_out
 from daskelm._terms.levels.outlook import Outlook
@@ -87,7 +87,7 @@ class Interval:
         Standardises the rows for the band, if its width depends on their inputs.
     is_flat
         Whether there is a single target, whose axis is left out.
-    ends : array of shape (2, n_outputs)
+    hard_bounds : array of shape (2, n_outputs)
         The least and the greatest value that a target can have, if those are known.
     outlook
         For a forecast, says how errors grow with the distance ahead.
@@ -98,26 +98,26 @@ class Interval:
     band: Band
     inputs: Inputs | None
     is_flat: bool
-    ends: Floats | None
+    hard_bounds: Floats | None
     outlook: Outlook | None
     levels: tuple[float, ...]
 
     @classmethod
-    def of(cls, model: Model, coverage: float) -> "Interval":
+    def for_coverage(cls, model: Model, coverage: float) -> "Interval":
         """Return the interval that should hold this share of the targets."""
         return cls._from_band(model, _residuals(model, "intervals").band(coverage))
 
     @classmethod
-    def at(cls, model: Model, quantiles: Any) -> "Interval":
+    def for_quantiles(cls, model: Model, quantiles: Any) -> "Interval":
         """Return the bounds at the quantile levels that the user gave."""
         levels = checked_levels(quantiles)
         return cls._from_band(model, quantile_band(_residuals(model, "quantiles"), levels), levels)
 
     @classmethod
-    def asked(cls, model: Model, coverage: float | None, quantiles: Any) -> list["Interval"]:
+    def requested(cls, model: Model, coverage: float | None, quantiles: Any) -> list["Interval"]:
         """Return the interval for ``coverage`` and that for ``quantiles``, each unless ``None``."""
-        intervals = [] if coverage is None else [cls.of(model, coverage)]
-        return intervals if quantiles is None else [*intervals, cls.at(model, quantiles)]
+        intervals = [] if coverage is None else [cls.for_coverage(model, coverage)]
+        return intervals if quantiles is None else [*intervals, cls.for_quantiles(model, quantiles)]
 
     @classmethod
     def _from_band(cls, model: Model, band: Band, levels: tuple[float, ...] = ()) -> "Interval":
@@ -129,7 +129,9 @@ class Interval:
             band=band,
             inputs=model.features.layer.inputs if band.residuals.error_scale else None,
             is_flat=_is_flat(model),
-            ends=support.hard_bounds if support and support.target_ranges is not None else None,
+            hard_bounds=support.hard_bounds
+            if support and support.target_ranges is not None
+            else None,
             # The table of the series to forecast may be large, and is not needed here.
             outlook=replace(model.outlook, live=None) if model.outlook else None,
             levels=levels,
@@ -154,8 +156,8 @@ class Interval:
             Z = self.inputs(rows) if self.inputs else None
             widening = self.outlook.widening(rows, predictions[batch]) if self.outlook else None
             bounds[batch] = self.band(predictions[batch], Z, widening)
-        if self.ends is not None:
-            bounds = bounds.clip(*self.ends[..., None])
+        if self.hard_bounds is not None:
+            bounds = bounds.clip(*self.hard_bounds[..., None])
         return bounds[:, 0] if self.is_flat else bounds
 
 
@@ -233,5 +235,5 @@ def loo_predict(
             "on this row with this weight, or it interpolates the row and needs a larger alpha."
         )
     Y = block.y if block.offset is None else block.y - block.offset[:, None]
-    scores = predictor.limited(left_out(Y, predictor(block.X), leverages))
+    scores = predictor.clipped(left_out(Y, predictor(block.X), leverages))
     return output(with_offsets(scores, block))

@@ -25,11 +25,11 @@ from daskelm._math.arrays import Floats, Ints, spans
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.inference import Interval, on_count_scale
 from daskelm._model.model import Model
-from daskelm._model.results.figures import (
+from daskelm._model.results.metric_sums import (
     MIN_PROBABILITY,
     ClassSums,
     ErrorSums,
-    Figures,
+    Metrics,
     TargetMoments,
 )
 from daskelm._model.results.quantiles import QuantileSums
@@ -47,15 +47,15 @@ class _Evaluation(Sums):
     quantiles: QuantileSums | None
 
 
-def score(model: Model, rows: Rows, quantiles: Interval | None = None) -> tuple[Figures, list[str]]:
+def score(model: Model, rows: Rows, quantiles: Interval | None = None) -> tuple[Metrics, list[str]]:
     """Return the metrics on these rows, and a line for each column that is unlike its training."""
     sums = _sum_over_blocks(model, rows, _evaluate, quantiles)
-    metrics = sums.model.figures(model.loss)
+    metrics = sums.model.metrics(model.loss)
     if sums.incumbent:
-        incumbent_metrics = sums.incumbent.figures(model.loss)
+        incumbent_metrics = sums.incumbent.metrics(model.loss)
         metrics["against"] = {name: incumbent_metrics[name] for name in metrics["baseline"]}
     if quantiles:
-        metrics["quantiles"] = sums.quantiles.figures(quantiles.levels)
+        metrics["quantiles"] = sums.quantiles.metrics(quantiles.levels)
     return metrics, sums.drift.lines(model.columns, model.n_rows)
 
 
@@ -69,9 +69,9 @@ def accuracy_or_r2(model: Model, rows: Rows) -> float:
     return targets.r2(squared_errors)
 
 
-def figures(
+def compute_metrics(
     model: Model, rows: Block, scores: Floats, of_unknown_classes: Block | None = None
-) -> Figures:
+) -> Metrics:
     """Return the metrics of given scores, for rows in memory whose classes are coded as -1 and 1.
 
     The rows ``of_unknown_classes`` have labels that the model lacks, and so count as mistakes.
@@ -84,7 +84,7 @@ def figures(
         scores = np.vstack([scores, with_offsets(model.predictor(unknown.X), unknown)])
         truth = np.r_[truth, np.full(len(unknown), -1)]
         weights = np.r_[weights, unknown.weights * weights.sum()]
-    return _metric_sums(model, scores, truth, weights).figures(model.loss)
+    return _metric_sums(model, scores, truth, weights).metrics(model.loss)
 
 
 def checked_rows(model: Model, rows: Rows) -> Rows:
@@ -102,7 +102,7 @@ def class_index(classes: Classes, y: np.ndarray) -> Ints:
     return classes.index(y)
 
 
-def with_incumbent(rows: Rows, model: Model, exposed: bool) -> Rows:
+def with_incumbent(rows: Rows, model: Model, has_exposure: bool) -> Rows:
     """Return the rows with a check of the incumbent's predictions, if they have those.
 
     If the rows' weights are exposures, the predictions are counts, and are divided to give rates.
@@ -113,10 +113,12 @@ def with_incumbent(rows: Rows, model: Model, exposed: bool) -> Rows:
         raise OptionError("`against` needs a model of one target, or of two classes.")
     if model.classes:
         wanted = f"a probability of the class {model.classes.labels[1]}"
-        return rows.apply(_check_incumbent, wanted, 0, 1, exposed)
-    if model.loss.positive:
-        return rows.apply(_check_incumbent, "a number that is not negative", 0, np.inf, exposed)
-    return rows.apply(_check_incumbent, "a finite number", -np.inf, np.inf, exposed)
+        return rows.apply(_check_incumbent, wanted, 0, 1, has_exposure)
+    if model.loss.has_log_link:
+        return rows.apply(
+            _check_incumbent, "a number that is not negative", 0, np.inf, has_exposure
+        )
+    return rows.apply(_check_incumbent, "a finite number", -np.inf, np.inf, has_exposure)
 
 
 def _check_incumbent(

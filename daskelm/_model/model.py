@@ -17,11 +17,11 @@ from daskelm._model.predictor import Predictor
 from daskelm._model.provenance import Provenance
 from daskelm._model.results.calibration import Calibration
 from daskelm._model.results.explanation import Explanation
-from daskelm._model.results.figures import Figures
 from daskelm._model.results.intervals import Residuals
+from daskelm._model.results.metric_sums import Metrics
 from daskelm._model.support import Support
 from daskelm._terms.base import Description, SolverReport, Term
-from daskelm._terms.dense.layer import Features
+from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.readout.solver import Readout
 from daskelm._terms.dense.ridge.spectrum import Spectrum, leading_columns
 from daskelm._terms.dense.term import Dense, dense_of
@@ -42,7 +42,7 @@ class UpdateStatus:
     """
 
     n_fitted: int
-    latest: Figures
+    latest: Metrics
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Model:
     n_rows: int
     n_passes: int = 0
     calibration: Calibration = field(default_factory=Calibration.linear)
-    validation: Figures = field(default_factory=dict)
+    validation: Metrics = field(default_factory=dict)
     residuals: Residuals | None = None
     explanation: Explanation | None = None
     exposure: str | None = None

@@ -11,12 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskelm._data.columns.inputs import Inputs
-from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._errors import UserError
-from daskelm._math.arrays import Floats, Matrix, dense, spans
+from daskelm._math.arrays import FLOAT_BYTES, Floats, Matrix, dense, spans
 from daskelm._model.support import Support
 from daskelm._terms.base import Term, total_scores
-from daskelm._terms.dense.layer import BATCH_BYTES
+from daskelm._terms.dense.hidden_layer import BATCH_BYTES
 from daskelm._terms.dense.term import dense_of
 
 
@@ -45,9 +44,9 @@ class Predictor:
         for batch in spans(len(unsupported), BATCH_BYTES // (FLOAT_BYTES * n_columns)):
             rows = unsupported[batch]
             scores[rows] = self._scores_of_substitutes(dense(X[rows]), self.support)
-        return self.limited(scores)
+        return self.clipped(scores)
 
-    def limited(self, scores: Floats) -> Floats:
+    def clipped(self, scores: Floats) -> Floats:
         """Clip the scores to the support's limits, in place, and return them."""
         if self.support and self.support.score_limits is not None:
             low, high = self.support.score_limits

@@ -17,7 +17,7 @@ class Origin:
 
     name: str
     n_rows: int
-    marks: Ints
+    digests: Ints
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ class Provenance:
         """Return the history after one more update."""
         return replace(self, version=__version__, n_updates=self.n_updates + 1)
 
-    def reading(self, origin: Origin) -> "Provenance":
+    def with_origin(self, origin: Origin) -> "Provenance":
         """Return the history with this origin added."""
         return replace(self, origins=(*self.origins, origin)[-_MAX_ORIGINS:])
 
-    def has_seen(self, marks: Ints) -> Bools:
+    def has_seen(self, digests: Ints) -> Bools:
         """Return for each file's digest whether the model has read that file."""
-        return np.isin(marks, [digest for origin in self.origins for digest in origin.marks])
+        return np.isin(digests, [digest for origin in self.origins for digest in origin.digests])

@@ -26,7 +26,7 @@ from daskelm._data.rows.block import Block
 from daskelm._data.table import TrainingTable
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
 from daskelm._math.losses.base import Loss
-from daskelm._terms.dense.layer import Layer
+from daskelm._terms.dense.hidden_layer import Layer
 
 # Neurons fit the chance fluctuations of the last days, and what they do after those is arbitrary.
 # So the substitutes for a later time are spread over a window at the end of the training range.
@@ -215,7 +215,7 @@ def support_of(
         if isinstance(encoder, Time) and column not in columns.trends
     ]
     support = Support(tuple(times), columns.ranges[:, times], holes=_holes(table, layer))
-    if not loss.has_limits or scan.targets is None:
+    if not loss.scores_can_be_clipped or scan.targets is None:
         return support
 
     sample = table.examples.block
@@ -228,7 +228,7 @@ def support_of(
     bounds = np.where(is_hard, ranges, _bounds_by_sign(ranges))
     if follows_trend or any(columns.trends.values()):
         ranges = _widened(ranges, 1, bounds)
-    return replace(support, target_ranges=ranges, hard_bounds=bounds, log_link=loss.positive)
+    return replace(support, target_ranges=ranges, hard_bounds=bounds, log_link=loss.has_log_link)
 
 
 def column_ranges(*matrices: Matrix) -> Floats:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from daskelm._terms.base import NewValues, Term
-from daskelm._terms.dense import records as dense
+from daskelm._terms.dense import term as dense
 from daskelm._terms.levels import records as levels
 from daskelm._terms.stage import Stage
 

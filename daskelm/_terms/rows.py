@@ -287,7 +287,7 @@ def split_rows(rows: TrainingRows, splitter: Splitter, shares: SampleShares) -> 
     """Divide lazy rows by the splitter's first split, and draw the samples, in one pass."""
     assert isinstance(rows.blocks, Rows)
     blocks = rows.blocks.apply(splitter.assign).apply(Block.weighted)
-    split, final_segments = splitter.splits[0], splitter.whole.train
+    split, final_segments = splitter.splits[0], splitter.final_split.train
     kept_share = 1.0 if shares.in_memory else shares.training
     limits = np.array([kept_share, shares.validation])
     parts = replace(blocks, saving="never").reduce(

@@ -221,6 +221,7 @@ def test_a_dry_run_says_what_the_fit_will_leave_out(cli):
     assert "Left out" not in cli(*TRAIN, "--dry-run").stdout
 
 
+@pytest.mark.slow
 def test_training_does_not_wait_for_scikit_learn_to_import(cli):
     sales().to_csv("t.csv", index=False)
     arguments = ["train", "t.csv", "--target", "price", "--neurons", "5", "-o", "m.elm"]
@@ -232,6 +233,7 @@ def test_training_does_not_wait_for_scikit_learn_to_import(cli):
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_heavy_and_dask_finds_the_command():
     code = "import sys, daskelm._cli.main; print({'numpy', 'dask', 'rich'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
@@ -250,6 +252,7 @@ def test_all_missing_arguments_are_reported_at_once(cli):
         assert "--target" not in cli("train", *known, fails="-o MODEL").stderr
 
 
+@pytest.mark.slow
 def test_demo(cli, monkeypatch):
     monkeypatch.setattr("daskelm._cli.demo._FRIEDMAN_ROWS", 50_000)
     monkeypatch.setattr("daskelm._cli.demo._SALES_ROWS", 5000)

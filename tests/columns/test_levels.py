@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from daskelm import ELMRegressor, HiddenLayer, load
 from daskelm._data.rows.block import Block
-from daskelm._data.split.dependence import read_dependence
+from daskelm._data.split.splitters import read_groups_and_time
 from tests.files.formats.examples import FOLDER
 
 GROUP = np.arange(90) % 3
@@ -77,7 +77,7 @@ def test_the_summary_names_merged_spellings():
 
 
 def test_groups_keep_their_case():
-    block = read_dependence(Block(np.zeros((3, 1)), groups=["anna", "Anna", " anna"]))
+    block = read_groups_and_time(Block(np.zeros((3, 1)), groups=["anna", "Anna", " anna"]))
     assert pd.factorize(block.groups)[0].tolist() == [0, 1, 0]
 
 

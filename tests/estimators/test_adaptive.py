@@ -14,8 +14,8 @@ from sklearn.tree import DecisionTreeRegressor
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
 from daskelm._math.kernels import shaping
-from daskelm._terms.dense.build.boxes import Box, bin_numbers, box_neurons
-from daskelm._terms.dense.build.network import GROUP_LASSO, OUTPUT_RIDGE, Network
+from daskelm._terms.dense.builders.boxes import Box, bin_numbers, box_neurons
+from daskelm._terms.dense.builders.network import GROUP_LASSO, OUTPUT_RIDGE, Network
 from tests.helpers import classification, regression
 
 ADAPTIVE = HiddenLayer(150, weights="adaptive")
@@ -38,7 +38,7 @@ def test_it_finds_the_few_inputs_that_matter(model):
 
 
 def test_validation_is_exact_on_the_unseen_rows_alone(model):
-    unseen = ~model._model.features.shaping_rows.holds(X[:3000], y[:3000, None])
+    unseen = ~model._model.features.shaping_rows.contains(X[:3000], y[:3000, None])
     assert unseen.sum() == 600
     reference = RidgeCV([3000 * model.alpha_], store_cv_results=True)
     reference.fit(model.hidden_.transform(X[:3000]), y[:3000])
@@ -51,7 +51,7 @@ def test_validation_is_exact_on_the_unseen_rows_alone(model):
 @pytest.mark.parametrize("seed", range(3))
 def test_pure_noise_shows_no_skill(seed, ratio, monkeypatch):
     # On noise the random layer often wins the trial, and it cannot overfit.
-    monkeypatch.setattr("daskelm._terms.dense.build.adaptive._best_trial", lambda _: 1)
+    monkeypatch.setattr("daskelm._terms.dense.builders.adaptive._best_trial", lambda _: 1)
     noise = np.random.default_rng(seed + 10).choice([-1.0, 1.0], 1000)
     model = ELMRegressor(ADAPTIVE, l1_ratio=ratio, random_state=seed).fit(X[:1000], noise)
     naive = RidgeCV(np.logspace(-1, 4, 11)).fit(model.hidden_.transform(X[:1000]), noise)

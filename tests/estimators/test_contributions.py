@@ -11,7 +11,7 @@ import scipy.sparse as sp
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
 from daskelm._data.rows.block import Block
-from daskelm._math.shapley import MOST_EXACT, shapley
+from daskelm._math.shapley import MAX_EXACT_COLUMNS, shapley
 from daskelm._model.contributions import Contributions
 from tests.helpers import classification, contrary, regression
 
@@ -56,7 +56,7 @@ def test_tiles_and_levels_have_shapley_values():
 
 
 def test_a_wide_term_of_pairs_is_still_exact():
-    count = MOST_EXACT + 2
+    count = MAX_EXACT_COLUMNS + 2
     pairs = np.random.default_rng(0).normal(size=(count, count))
     found = shapley(lambda own: np.sum(own @ pairs * own, axis=1)[:, None, None], count)
     np.testing.assert_allclose(found.ravel(), (pairs + pairs.T).sum(axis=1) / 2)

@@ -67,7 +67,7 @@ def csv_file(cli):
 )
 def test_which_model_the_options_choose(options, flags, expected):
     if options is not None:
-        assert choices(with_defaults(ELMClassifier(**options)._given())) == expected
+        assert choices(with_defaults(ELMClassifier(**options)._given_settings())) == expected
     if flags is not None:
         assert choices(settings_from_flags(flags)) == expected
 

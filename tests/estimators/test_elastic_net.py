@@ -16,12 +16,12 @@ from daskelm._data.rows.hashing import draw_seed
 from daskelm._data.rows.progress import observed_by
 from tests.helpers import assign_folds, classification, frozen, objective, regression, weights
 
-SOLVERS = "daskelm._terms.dense.readout.iterative"
+SOLVERS = "daskelm._terms.dense.readout.newton_apg"
 
 
 def forbid_exact_hessian(monkeypatch):
     """Have even a small problem of several classes solved as if its Hessian were too large."""
-    monkeypatch.setattr("daskelm._terms.dense.readout.iterative._LARGEST_HESSIAN", 0)
+    monkeypatch.setattr("daskelm._terms.dense.readout.newton_apg._MAX_HESSIAN_COEFFICIENTS", 0)
 
 
 def logistic(H, y, alpha, ratio, w=None):
@@ -141,7 +141,7 @@ def test_apg_on_a_layer_wider_than_its_sketch():
 @pytest.fixture
 def by_position(monkeypatch):
     """Make folds follow the rows' positions, so that `assign_folds` can repeat them."""
-    monkeypatch.setattr("daskelm._data.split.fold_keys.Lots.of", lambda *_: None)
+    monkeypatch.setattr("daskelm._data.split.duplicates.FoldKeys.of", lambda *_: None)
 
 
 @pytest.mark.parametrize(("solver", "n"), [("gram", 200), ("qr", 200), ("auto", 25), ("apg", 200)])

@@ -12,10 +12,9 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.split.roles import Roles
 from daskelm._data.table import TrainingTable
 from daskelm._fit.prepare import final_plan, first_plan
-from daskelm._terms.dense.readout.choose import choose_solver
-from daskelm._terms.dense.readout.options import ReadoutOptions
-from daskelm._terms.dense.readout.solver import Size
-from daskelm._terms.dense.stage import size_of
+from daskelm._terms.dense.options import ReadoutOptions
+from daskelm._terms.dense.readout.solver import ProblemSize
+from daskelm._terms.dense.stage import choose_solver, size_of
 from tests.helpers import classification, frozen, limit_memory
 
 
@@ -97,7 +96,9 @@ def test_a_fit_with_tiles_allocates_no_more_than_its_plan_says(n_columns, n_clas
 
 def test_a_sketch_is_as_large_as_the_splits_in_use_allow():
     def rank(n_rows, alpha):
-        solver = choose_solver(ReadoutOptions(alpha, solver="apg"), Size(n_rows, 9, 50_000, 50, 1))
+        solver = choose_solver(
+            ReadoutOptions(alpha, solver="apg"), ProblemSize(n_rows, 9, 50_000, 50, 1)
+        )
         return solver._rank(solver._n_splits)
 
     assert rank(10_000, "auto") == rank(10_000, 1.0) > 4 * rank(1000, "auto")

@@ -11,7 +11,7 @@ from sklearn.frozen import FrozenEstimator
 
 from daskelm import ELMClassifier, ELMRegressor, load
 from daskelm._math.kernels.active_set import pool_adjacent_violators
-from daskelm._math.optimise.first_order import Measured, projected_gradients
+from daskelm._math.optimise.first_order import PointEvaluation, projected_gradients
 from daskelm._terms.tiles import budget
 from tests.helpers import contrary, limit_memory, worst_move
 
@@ -47,7 +47,7 @@ def test_projected_steps_solve_nonnegative_least_squares(bound):
     A, b, x = rng.normal(size=(30, 6)), rng.normal(size=30), np.zeros(6)
 
     def objective(x, _):
-        return Measured(0.0, A.T @ (A @ x - b), bound * (A**2).sum(axis=0))
+        return PointEvaluation(0.0, A.T @ (A @ x - b), bound * (A**2).sum(axis=0))
 
     projected_gradients(objective, lambda x, _: x.clip(0, out=x), x, 500, 1e-9)
     np.testing.assert_allclose(x, nnls(A, b)[0], atol=1e-6)

@@ -198,5 +198,5 @@ def test_a_wide_layers_validation_is_its_leave_one_out_error(alpha):
     X, y = regression(1100, 8)
     X[:3] *= 8  # for leverages near one
     model = ELMRegressor(500, alpha=alpha, random_state=0).fit(X, y, w := weights(1100))
-    errors = (y - model._model.predictor.limited(model.loo_predict(X, y, w)[:, None])[:, 0]) ** 2
+    errors = (y - model._model.predictor.clipped(model.loo_predict(X, y, w)[:, None])[:, 0]) ** 2
     assert model.validation_["rmse"] == pytest.approx(np.average(errors, weights=w) ** 0.5, 1e-5)

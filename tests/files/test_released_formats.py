@@ -67,7 +67,7 @@ def test_a_format_3_model_with_tiles_can_be_updated(name):
 
 @pytest.mark.parametrize("version", RELEASED[:2])
 def test_a_model_would_refit_as_the_plain_elm_that_it_is(version):
-    given = clone(load(FOLDER / f"{version}-labels.elm"))._given()
+    given = clone(load(FOLDER / f"{version}-labels.elm"))._given_settings()
     assert (given.unset, given.tilings) == ((), 0)
 
 

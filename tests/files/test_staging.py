@@ -25,6 +25,7 @@ with staged_file(pathlib.Path(sys.argv[1], "out")) as draft, scratch_folder() as
 """
 
 
+@pytest.mark.slow
 def test_leftovers_are_cleared_once_their_command_is_dead(tmp_path):
     def run():
         """Write an output as a command would, and return the content of all files that remain."""

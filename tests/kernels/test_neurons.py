@@ -11,7 +11,7 @@ from daskelm._data.columns.moments import Moments
 from daskelm._data.rows.hashing import hash_rows, mix
 from daskelm._math.kernels.columns import all_within, standardise
 from daskelm._math.kernels.neurons import ACTIVATIONS, activate
-from daskelm._terms.dense.groups import Neurons
+from daskelm._terms.dense.neurons import Neurons
 
 FUNCTIONS = {
     "sigmoid": expit,
@@ -50,7 +50,7 @@ def test_neurons_are_their_definition(seed, name, n_rows, density, faces, sparse
     weights = rng.normal(size=(9 * faces, 30)) * (rng.random((9 * faces, 30)) < density)
     bias, centre, decay = rng.normal(size=9 * faces), rng.normal(size=9), 0.5 * (name == "rbf")
     neurons, out = Neurons(name, weights, bias, decay, faces), np.empty((9, n_rows), dtype)
-    neurons.compiled(dtype).fill(None, sp.csr_array(U) if sparse else U, out, centre)
+    neurons.compiled(dtype).write_outputs(sp.csr_array(U) if sparse else U, out, centre)
     z = (weights @ U + bias[:, None]).reshape(faces, 9, -1).min(axis=0) - decay * (U**2).sum(axis=0)
     np.testing.assert_allclose(out, FUNCTIONS[name](z) - centre[:, None], tolerance, tolerance)
 

@@ -13,8 +13,8 @@ from daskelm._math.arrays import Stacked, spans
 from daskelm._math.losses import make_loss
 from daskelm._math.optimise.apg_lbfgs import Diagonal, Penalty, Point, apg
 from daskelm._math.optimise.quadratic import DenseCurvature, FactoredCurvature, QuadraticSolver
-from daskelm._terms.dense.readout.descent import PassRequest, loss_sums
-from daskelm._terms.dense.readout.iteration import shift_to_least_penalty
+from daskelm._terms.dense.readout.descent import shift_to_least_penalty
+from daskelm._terms.dense.readout.loss_pass import PassRequest, loss_sums
 from daskelm._terms.dense.readout.sampled_hessian import sample_rows
 from tests.helpers import classification, frozen, weights
 

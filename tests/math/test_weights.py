@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import expit, logit
 
 from daskelm._math.arrays import dense
-from daskelm._terms.dense.build.random_neurons import batch_intrinsic_plasticity, draw_weights
+from daskelm._terms.dense.builders.random_neurons import batch_intrinsic_plasticity, draw_weights
 from daskelm._terms.dense.options import WEIGHT_SCHEMES
 
 

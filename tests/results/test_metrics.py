@@ -15,7 +15,7 @@ from daskelm import ELMClassifier, ELMRegressor
 from daskelm._data.rows.rows import Rows
 from daskelm._math.losses import make_loss
 from daskelm._model.metrics import score
-from daskelm._model.results.figures import ClassSums, ErrorSums, Histogram
+from daskelm._model.results.metric_sums import ClassSums, ErrorSums, Histogram
 from tests.helpers import classification, regression, sales, weights
 
 
@@ -79,7 +79,7 @@ def test_many_rows_take_flat_memory_and_lose_few_digits():
     blocks = np.split(np.arange(200_000), 8)
     sums = reduce(add, (ClassSums.of(logits[rows], truth[rows], w[rows]) for rows in blocks))
     assert len(sums.histograms.items[0].values) <= 2**14
-    reported = sums.figures(make_loss("log_loss"))
+    reported = sums.metrics(make_loss("log_loss"))
     assert reported["auc"] == pytest.approx(metrics.roc_auc_score(truth, logits), abs=1e-5)
     precision = metrics.average_precision_score(truth, logits)
     assert reported["average_precision"] == pytest.approx(precision, abs=1e-4)
@@ -87,7 +87,7 @@ def test_many_rows_take_flat_memory_and_lose_few_digits():
     sums = reduce(
         add, (ErrorSums.of(loss, logits[rows], y[rows, None], w[rows]) for rows in blocks)
     )
-    assert sums.figures(loss)["baseline"]["mae"] == pytest.approx(np.abs(y - y.mean()).mean())
+    assert sums.metrics(loss)["baseline"]["mae"] == pytest.approx(np.abs(y - y.mean()).mean())
 
 
 def test_a_histogram_is_the_same_for_any_chunks():

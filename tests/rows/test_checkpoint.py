@@ -68,11 +68,11 @@ def test_resuming_rereads_only_what_followed_the_last_save(model, saves, folder,
 
 
 def test_sampled_rows_are_saved_and_resumed(folder, monkeypatch):
-    monkeypatch.setattr("daskelm._terms.dense.readout.iterative._LARGEST_HESSIAN", 0)
-    monkeypatch.setattr("daskelm._terms.dense.readout.iterative.sample_size", lambda _: 500)
+    monkeypatch.setattr("daskelm._terms.dense.readout.newton_apg._MAX_HESSIAN_COEFFICIENTS", 0)
+    monkeypatch.setattr("daskelm._terms.dense.readout.newton_apg.sample_size", lambda _: 500)
     model, labels = ELMClassifier(10, loss="log_loss", alpha=0.01), classification(1600, classes=4)
     first = clone(model).fit(*labels)
-    monkeypatch.setattr("daskelm._terms.dense.readout.descent.sample_rows", None)
+    monkeypatch.setattr("daskelm._terms.dense.readout.loss_pass.sample_rows", None)
     np.testing.assert_array_equal(model.fit(*labels).coef_, first.coef_)
 
 
@@ -135,6 +135,7 @@ def test_a_csv_is_not_parsed_again(cli, monkeypatch):
     assert "Pass" not in cli(*command).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turn", range(int(os.environ.get("DASKELM_KILLS", "1"))))
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_a_killed_client_resumes(stop, turn, cli):

@@ -102,6 +102,7 @@ def test_long_whole_numbers_keep_their_digits_beside_floats():
     np.testing.assert_allclose(model.predict(plain[:3]), model.predict(plain)[:3], atol=1e-9)
 
 
+@pytest.mark.slow
 def test_serving_imports_no_distributed_zarr_or_dask_frames(tmp_path):
     MODEL.save(tmp_path / "table")
     ELMRegressor(5, tilings=2).fit(*regression()).save(tmp_path / "matrix")

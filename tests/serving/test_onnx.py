@@ -21,7 +21,6 @@ from tests.helpers import (
     worst_move,
 )
 
-assert_same = assert_onnx_agrees
 X, y = regression(600)
 X[:, 4] = np.exp(2 * X[:, 4])  # a heavy tail
 NEW = regression(200, seed=1)[0] * np.geomspace(0.5, 30, 200)[:, None]

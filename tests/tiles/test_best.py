@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 from daskelm import ELMRegressor
@@ -11,6 +12,7 @@ from daskelm._terms.tiles import budget
 from tests.helpers import limit_memory, regression
 
 
+@pytest.mark.slow
 def test_it_beats_boosting_on_a_table_of_steps_curves_and_levels():
     rng = np.random.default_rng(0)
     X = pd.DataFrame(rng.normal(size=(9000, 4))).add_prefix("x")

@@ -159,7 +159,7 @@ def test_huber_with_an_offset_and_outliers():
 
 
 def test_a_constrained_column_gets_neither_vectors_nor_codes(monkeypatch):
-    monkeypatch.setattr(identifiers, "MOST_RANKED", 20)
+    monkeypatch.setattr(identifiers, "MAX_RANKED_INTEGERS", 20)
     model = regressor(monotonic_cst={"item": 1}).fit(X[TRAIN], (y + ITEM / 30)[TRAIN])
     rows = pd.DataFrame({"user": "u0", "item": np.arange(420), "x": 0.0})
     assert factors_of(model) is None and np.diff(model.predict(rows)).min() > -1e-9
@@ -228,7 +228,7 @@ def test_blocks_workers_ranges_and_a_restart_change_nothing(client, monkeypatch,
 def test_levels_beyond_the_tiles_have_their_own_effects(kind, monkeypatch):
     for module in budget, stage, sweeps, tile_stage:
         monkeypatch.setattr(module, "MAX_TILE_CODES", 128)
-    monkeypatch.setattr(identifiers, "MOST_RANKED", 100)
+    monkeypatch.setattr(identifiers, "MAX_RANKED_INTEGERS", 100)
     monkeypatch.setattr("daskelm._fit.plan.ADAPTIVE_ROWS", 3000)  # so that a pass counts them
     rng = np.random.default_rng(0)
     ids, effects = rng.integers(1000, size=8000), rng.normal(size=1000)

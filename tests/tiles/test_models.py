@@ -97,6 +97,7 @@ def test_several_outputs_and_weights():
     np.testing.assert_allclose(model.predict(X[TEST]) / 1e100, predicted, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_whole_numbers_that_repeat_can_be_identifiers():
     rng = np.random.default_rng(0)
     ids = rng.integers(12_000, size=120_000)
@@ -113,6 +114,7 @@ def test_text_identifiers_are_accepted_if_they_repeat():
             model.fit(rows, y[: len(rows)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_on_noise_there_are_no_tiles_and_no_skill(seed, monkeypatch):
     limit_tilings(monkeypatch, 64)
@@ -267,9 +269,10 @@ def test_what_cannot_be_exact_is_refused():
         ELMClassifier(5, tilings=4).fit(NUMBERS, np.arange(len(y)) % 101)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "sizes"), [("linear", (60, 250)), ("curved", (1000,))])
 def test_an_automatic_layer_is_as_large_as_pays(target, sizes, monkeypatch):
-    monkeypatch.setattr("daskelm._terms.dense.build.builders._FEW_ROWS", 1000)
+    monkeypatch.setattr("daskelm._terms.dense.builders._MAX_SMALL_TABLE_ROWS", 1000)
     inputs, noise = regression(2400, 4)[0], np.random.default_rng(5).normal(size=2400)
     targets = (
         inputs[:, 0] + noise
@@ -281,6 +284,7 @@ def test_an_automatic_layer_is_as_large_as_pays(target, sizes, monkeypatch):
     assert target == "curved" or model.hidden_.dtype == "float32"
 
 
+@pytest.mark.slow
 def test_best_on_the_command_line(cli, monkeypatch, out_of_core):
     limit_tilings(monkeypatch, 16)
     X.assign(target=y > 0)[:5000].to_parquet("t.parquet")
@@ -304,6 +308,7 @@ def test_best_on_the_command_line(cli, monkeypatch, out_of_core):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["none", "groups", "eval_set"])
 def test_the_held_out_rows_do_not_set_the_final_rate(way, monkeypatch):
     limit_tilings(monkeypatch, 8)

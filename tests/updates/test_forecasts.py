@@ -9,7 +9,7 @@ import pytest
 
 from daskelm import ELMClassifier, ELMRegressor, load
 from tests.forecasts.test_models import fitted, panel, rmse
-from tests.serving.test_onnx import assert_same
+from tests.helpers import assert_onnx_agrees
 
 pytestmark = pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")
 rng = np.random.default_rng(0)
@@ -44,7 +44,7 @@ def test_twenty_weeks_forecast_as_well_as_a_refit_and_do_not_grow(options, tmp_p
     assert error < 0.5 * rmse(stale.predict(future), actual)
     assert found.actual.between(found.lower, found.upper).mean() > 0.75
     assert "no sign" in model.summary()
-    assert_same(model, future)
+    assert_onnx_agrees(model, future)
 
 
 def test_the_order_and_chunks_of_new_rows_change_nothing(tmp_path):

@@ -195,7 +195,7 @@ def test_an_update_of_ridge_alone_keeps_to_the_groups():
 @pytest.mark.parametrize("kind", ["text", "integer"])
 def test_new_users_get_factors(kind, monkeypatch):
     limit_tilings(monkeypatch, 8)
-    monkeypatch.setattr(identifiers, "MOST_RANKED", 100)
+    monkeypatch.setattr(identifiers, "MAX_RANKED_INTEGERS", 100)
     rng = np.random.default_rng(0)
     user, item = rng.integers(150, size=12_000), rng.integers(60, size=12_000)
     user[:6000] %= 120

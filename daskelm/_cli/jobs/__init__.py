@@ -14,12 +14,10 @@ from daskelm._cli.jobs.models import (
 )
 from daskelm._cli.jobs.predict import ForecastJob, PredictJob
 from daskelm._cli.jobs.train import TrainJob
-from daskelm._io.report.facts import Facts
 
 __all__ = [
     "ConvertJob",
     "EvaluateJob",
-    "Facts",
     "ForecastJob",
     "PredictJob",
     "ReportJob",

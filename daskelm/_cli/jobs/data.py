@@ -19,7 +19,7 @@ from daskelm._io.files.output.safety import check_output
 from daskelm._io.files.tables import Selection, Table
 from daskelm._io.files.task import TargetType, infer_task, target_type_of
 from daskelm._model.exposure import as_rates
-from daskelm._model.incumbent import with_incumbent
+from daskelm._model.metrics import with_incumbent
 from daskelm._model.model import Model
 
 

@@ -20,8 +20,8 @@ from daskelm._fit.update import update_cost
 from daskelm._io.report.facts import Facts
 from daskelm._model.model import Model
 from daskelm._terms.cost import Cost
-from daskelm._terms.dense.layer import Features
-from daskelm._terms.dense.readout.solver import Size
+from daskelm._terms.dense.hidden_layer import Features
+from daskelm._terms.dense.readout.solver import ProblemSize
 
 _MAX_SCANNED_BLOCKS = 16  # These show most classes and levels, and take a second or two.
 _PROCESS_BYTES = 320 * 2**20  # Python, the libraries and their allocators' slack take this much.
@@ -65,7 +65,9 @@ def estimate_update(rows: Rows, model: Model) -> Facts:
     cost = update_cost(model)
     layer = model.features.layer
     rows = rows.counted()
-    size = Size(rows.n_rows, layer.inputs.width, layer.width, layer.dense_width, model.n_outputs)
+    size = ProblemSize(
+        rows.n_rows, layer.inputs.width, layer.width, layer.dense_width, model.n_outputs
+    )
     return {
         "rows": rows.n_rows or 0,
         "blocks": len(rows.parts),
@@ -86,7 +88,7 @@ def _threads_and_memory(cost: Cost) -> Facts:
     }
 
 
-def _seconds(cost: Cost, size: Size, dtype: str, n_blocks: int) -> float:
+def _seconds(cost: Cost, size: ProblemSize, dtype: str, n_blocks: int) -> float:
     """Return the time for the passes, which threads share, plus that of the client's work alone."""
     product_time, entry_time = _unit_times(dtype)
     width = size.dense_width

@@ -36,7 +36,9 @@ class EvaluateJob:
     def run(self) -> Facts:
         """Return the metrics, and warn of columns that are unlike those of training."""
         model, _ = read_model(self.model, summary=False)
-        quantiles = None if self.quantiles is None else Interval.at(model, self.quantiles)
+        quantiles = (
+            None if self.quantiles is None else Interval.for_quantiles(model, self.quantiles)
+        )
         with scoring_rows(self.data, model) as rows:
             metrics, drift = score(model, rows, quantiles)
         warn_of_drift(drift)

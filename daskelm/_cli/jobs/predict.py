@@ -168,7 +168,7 @@ class PredictJob:
         if self.contributions:
             column_names = map(model.columns.name, range(model.columns.count))
             contribution_names = [*(f"contribution_{name}" for name in column_names), "base"]
-        bounds = Interval.asked(model, self.interval, self.quantiles)
+        bounds = Interval.requested(model, self.interval, self.quantiles)
         has_exposure = bool(self.data.exposure or model.exposure)
         return _BlockOutputs(model, from_scores, bounds, contribution_names, has_exposure)
 

@@ -31,7 +31,7 @@ from daskelm._data.storage.locations import Location
 from daskelm._errors import OptionError
 from daskelm._fit.fit import fit
 from daskelm._fit.merge import check_mergeable
-from daskelm._fit.settings import Settings, as_fitted, best_of, with_defaults
+from daskelm._fit.settings import Settings, as_best_model, as_fitted, with_defaults
 from daskelm._fit.update import check_updatable, update
 from daskelm._io.files.data_spec import DataSpec, split_names
 from daskelm._io.files.datasets import Dataset
@@ -42,9 +42,8 @@ from daskelm._io.format.checkpoint import checkpointed
 from daskelm._io.format.model import read_model, write_model
 from daskelm._io.report.facts import Facts, describe, hint
 from daskelm._model.model import Model
-from daskelm._terms.dense.layer import Features
-from daskelm._terms.dense.options import LayerOptions
-from daskelm._terms.dense.readout.options import ReadoutOptions
+from daskelm._terms.dense.hidden_layer import Features
+from daskelm._terms.dense.options import LayerOptions, ReadoutOptions
 
 # Any of these options names a layer. The others, such as the dtype, also suit the best model.
 _OPTIONS_NAMING_A_LAYER = {"n_neurons", "weights", "activation"}
@@ -130,14 +129,14 @@ class TrainJob:
             if self._saved and self.update:
                 old_model = self._saved.model
                 n_old_rows = old_model.n_rows
-                warn_if_seen(old_model.provenance, self.data.source, origin.marks)
+                warn_if_seen(old_model.provenance, self.data.source, origin.digests)
                 with checkpointed(rows, settings, old_model) as seed:
                     model = update(old_model, rows, settings, seed)
             else:
                 with checkpointed(rows, settings, self._saved_layer) as seed:
                     model = fit(rows, settings, seed, self._saved_layer)
         origin = replace(origin, n_rows=model.n_rows - n_old_rows)
-        model = replace(model, provenance=model.provenance.reading(origin))
+        model = replace(model, provenance=model.provenance.with_origin(origin))
         # The file lists no setting as unset. Python would load it as a parameter of None, which
         # need not lead to the same choice as a flag that was left out.
         write_model(self.output, model, replace(as_fitted(settings, model), unset=()))
@@ -279,7 +278,7 @@ class TrainJob:
             return settings
         if naming_options == {"n_neurons"}:  # A layer with only its size given can still adapt.
             settings = replace(settings, layer=replace(settings.layer, weights="adaptive"))
-        return best_of(settings)
+        return as_best_model(settings)
 
     def _update_settings(self, model: Model, saved: Settings) -> Settings:
         """Return the saved settings with those changes that an update allows, or refuse others."""

@@ -45,7 +45,7 @@ class Axis:
         "value" is the column itself, "date" is a time's day, and the rest are `CALENDAR_PARTS`.
     n_codes
         The codes of values that are present lie below this number.
-    gap
+    missing_code
         On a ranked axis, the code of a missing value.
     edges : sorted array of shape (n_codes - 1,), or None for levels
         A ranked value's code is the number of edges below it.
@@ -57,7 +57,7 @@ class Axis:
     column: int
     part: str
     n_codes: int
-    gap: int = 0
+    missing_code: int = 0
     edges: Floats | None = None
     direction: int = 0
 
@@ -68,14 +68,14 @@ class Axis:
         distinct = np.unique(present[:: max(ceil(len(present) / _MAX_RANKS), 1)])
         edges = round_midpoints(distinct)
         if len(present) == len(sample):  # Nothing can be learned of them, so they get the median.
-            gap = int(np.searchsorted(edges, present[len(present) // 2]))
+            missing_code = int(np.searchsorted(edges, present[len(present) // 2]))
         else:  # Far beyond all other codes, missing values mostly get grid cells to themselves.
-            gap = 2 * len(distinct)
-        return cls(column, part, len(distinct), gap, edges)
+            missing_code = 2 * len(distinct)
+        return cls(column, part, len(distinct), missing_code, edges)
 
     @property
     def max_code(self) -> int:
-        return max(self.n_codes - 1, self.gap)
+        return max(self.n_codes - 1, self.missing_code)
 
     def encode(self, values: Floats, out: Ints) -> None:
         """Write the codes of a column's ``values`` to ``out``."""
@@ -83,7 +83,7 @@ class Axis:
             out[:] = np.where(values < self.max_code, values + 1, 0)
         else:
             values = np.ascontiguousarray(_RANKED_PARTS[self.part](values), float)
-            find_bins(values, self.edges, self.gap, out)
+            find_bins(values, self.edges, self.missing_code, out)
         np.minimum(out, self.max_code, out=out)  # Compiled loops index by codes without checks.
 
     def commonest(self, n_codes: int) -> "Axis":
@@ -212,7 +212,7 @@ def check_axes(axes: Sequence[Axis], n_columns: int) -> None:
     """Raise a ValueError unless axes that were read from a file are sound."""
     require_indices([axis.column for axis in axes], n_columns)
     for axis in axes:
-        require_indices([axis.gap, axis.n_codes], np.iinfo(np.uint32).max + 1)
+        require_indices([axis.missing_code, axis.n_codes], np.iinfo(np.uint32).max + 1)
         if isinstance(axis, Identifiers):
             require_floats(axis.values, axis.n_codes - 1)
             require(axis.codes.shape == axis.values.shape and (np.diff(axis.values) > 0).all())

@@ -7,9 +7,8 @@ import numpy as np
 
 from daskelm._data.codes.axes import Axis, encode
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.split.splitters import segments
-from daskelm._math.arrays import Bools, Floats, Ints
+from daskelm._math.arrays import FLOAT_BYTES, Bools, Floats, Ints
 
 
 @dataclass(frozen=True)

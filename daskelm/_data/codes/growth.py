@@ -53,8 +53,8 @@ class Growth:
             n_codes = len(self.columns.categories[axis.column].levels) + 1
             return replace(axis, n_codes=max(min(n_codes, max_codes), axis.n_codes))
         if axis.part in ("value", "date") and self.exceeds_range(axis.column):
-            if axis.gap >= axis.n_codes:  # It must stay beyond the codes of all values.
-                max_codes = axis.gap
+            if axis.missing_code >= axis.n_codes:  # It must stay beyond the codes of all values.
+                max_codes = axis.missing_code
             return self._with_higher_edges(axis, max_codes)
         return axis
 
@@ -67,8 +67,6 @@ class Growth:
             return False
         is_above = column_of(self.X, column) > self.columns.ranges[1, column]
         return self.shares @ is_above >= _MIN_SHARE_ABOVE_RANGE * self.shares.sum()
-
-    has_moved_on = exceeds_range  # old name
 
     def _with_higher_edges(self, axis: Axis, max_codes: int) -> Axis:
         """Return an axis of ranks with further bin edges above its old range.

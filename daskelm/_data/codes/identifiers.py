@@ -20,7 +20,7 @@ from daskelm._data.scan import tally
 from daskelm._math.arrays import Floats
 
 # Tiles cut a ranked axis into at most so many bins, and so cannot tell more values apart by rank.
-MOST_RANKED = 4096
+MAX_RANKED_INTEGERS = 4096
 # Rarer values share the code of unknown ones, which thus learns what a new value should get.
 MIN_ROWS_PER_IDENTIFIER = 2
 # On average, so many other rows must have a row's value. Row numbers and timestamps have none.
@@ -79,7 +79,7 @@ def _likely_identifiers(
 ) -> Iterator[tuple[int, Counts]]:
     """Yield each column of many whole numbers that recur, with its counts in the sample."""
     for axis in axes:
-        has_many_values = axis.part == "value" and axis.n_codes > MOST_RANKED
+        has_many_values = axis.part == "value" and axis.n_codes > MAX_RANKED_INTEGERS
         # A column with a monotone constraint, which has a direction, must stay in order.
         if has_many_values and not axis.direction and is_whole(axis.column, columns, sample):
             counts = Counts.of(column_of(sample.X, axis.column))

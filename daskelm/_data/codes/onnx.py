@@ -79,4 +79,4 @@ def _ranks(values: Value, axes: Sequence[Axis]) -> Value:
     for bit in reversed(range(max(max_edges.bit_length(), 1))):
         further = (positions + 2**bit).apply("Min", last_positions)
         positions = (further.pick(table) < values).choose(further, positions)
-    return values.apply("IsNaN").choose([axis.gap for axis in axes], positions - starts)
+    return values.apply("IsNaN").choose([axis.missing_code for axis in axes], positions - starts)

@@ -155,7 +155,7 @@ class Columns:
             warnings.warn(
                 f"X does not have valid feature names, but {owner} was fitted with feature names. "
                 "Its columns are taken in the order of feature_names_in_.",
-                stacklevel=4,
+                stacklevel=2,
             )
         return rows
 

@@ -92,7 +92,7 @@ class Drift(Sums):
 def warn_of_drift(messages: list[str]) -> None:
     """Issue a `DriftWarning` for each of the messages from `Drift.lines`."""
     for message in messages:
-        warnings.warn(f"{message}.", DriftWarning, stacklevel=3)
+        warnings.warn(f"{message}.", DriftWarning, stacklevel=2)
 
 
 def check_for_drift(X: Matrix, columns: Columns, n_trained: int) -> None:

@@ -158,11 +158,11 @@ class Inputs:
             names += [f"{column_names[column]}{suffix}" for suffix in self.columns[column].names]
         return names
 
-    def __call__(self, X: Matrix, values: Floats | None = None) -> Matrix:
+    def __call__(self, X: Matrix, X_in_range: Floats | None = None) -> Matrix:
         """Return the inputs, of shape (n_rows, n_inputs), for a matrix from `Columns.read`.
 
-        If ``values`` of X's shape are given, the numeric inputs are taken from them. The derived
-        inputs always come from X.
+        ``X_in_range`` is a copy of X in which values outside the training range are replaced. If it
+        is given, the numeric inputs are taken from it. The derived inputs always come from X.
         """
         if self.keeps_sparse and sp.issparse(X):
             data = X.data * self.gain[X.indices]
@@ -170,8 +170,7 @@ class Inputs:
                 data = data.clip(*self.limits[:, X.indices])
             return sp.csr_array((data, X.indices, X.indptr), shape=X.shape)
         X = dense(X)
-        if values is None:
-            values = X
+        values = X if X_in_range is None else X_in_range
         # The hidden layer's kernels read and write one column at a time.
         Z = np.empty((len(X), self.width), order="F")
         if self.layout.derived:

@@ -41,7 +41,7 @@ _MIN_IDENTIFIERS = 20  # With fewer distinct words, a short table may simply hav
 # model that keeps all levels allows more, since it can use an identifier as soon as it repeats.
 _MAX_DISTINCT_SHARE = 0.9
 _MAX_DISTINCT_SHARE_WITH_ALL_LEVELS = 0.99
-_MAX_TUPLE_LEVELS = 1000  # More levels are packed into `Texts`, which saves and loads them at once.
+MAX_TUPLE_LEVELS = 1000  # More levels are packed into `Texts`, which saves and loads them at once.
 # Beyond this many levels, those with a single row are dropped. They are then read as unseen, and so
 # teach the model what to predict for a new level.
 _MAX_LEVELS_WITH_SINGLETONS = 2**17 - 1
@@ -153,7 +153,7 @@ def _fit_category(
         n_kept = max(int(np.sum(row_counts > 1)), n_common)
     kept = texts[:n_kept]
     return Category(
-        levels=Texts.of(kept) if n_kept > _MAX_TUPLE_LEVELS else tuple(kept.to_pylist()),
+        levels=Texts.of(kept) if n_kept > MAX_TUPLE_LEVELS else tuple(kept.to_pylist()),
         n_common=n_common,
         means=indicator_weights / total_weight,
         matching=_matching(tally),

@@ -28,9 +28,6 @@ def n_tuning_rows(n_rows: int) -> int:
     return min(n_rows // _ROWS_PER_TUNING_ROW, _MAX_TUNING_ROWS)
 
 
-n_tuning = n_tuning_rows  # old name
-
-
 @dataclass(frozen=True)
 class ShapingRows:
     """The rows that have shaped a layer, known by the sorted hashes of their cells and targets.
@@ -49,8 +46,6 @@ class ShapingRows:
         """Return which of these rows have shaped the layer."""
         keys = _raw_row_keys(X, y, self.seed)
         return self.keys.take(np.searchsorted(self.keys, keys), mode="clip") == keys
-
-    holds = contains  # old name
 
     def mark(self, block: Block) -> Block:
         """Return the block with ``may_validate`` false for the rows that have shaped the layer."""
@@ -122,9 +117,3 @@ class Roles:
     def _shapes_on_training_rows(self) -> bool:
         """Whether there is just one split, and only its training rows shape the layer."""
         return not self.frozen and self.splitter is not None and len(self.splitter.splits) == 1
-
-    mark = with_fold_keys  # old name
-    judges = is_validation_row  # old name
-    shaping = shaping_sample  # old name
-    marked = mark_shaping_rows  # old name
-    unshaped = without_shaping_rows  # old name

@@ -99,16 +99,12 @@ class Splitter(ABC):
         """The split of the model that is kept, which trains on everything and is not validated."""
         return Split(train=np.ones(self.n_segments, bool), test=np.zeros(self.n_segments, bool))
 
-    whole = property(lambda self: self.final_split)  # old name
-
     def sort_keys(self, block: Block) -> np.ndarray:
         """Return keys that sort a sample so that its last rows can validate a fit to the others."""
         return np.arange(len(block))
 
     def first_split_only(self) -> "Splitter":
         return replace(self, single=True)
-
-    once = first_split_only  # old name
 
     def assign(self, block: Block) -> Block:
         """Return the block with each row's ``segment`` set."""
@@ -154,9 +150,6 @@ class DuplicateKFold(KFold):
 
     def sort_keys(self, block: Block) -> Ints:
         return mix(block.fold_key, self.seed)
-
-
-Copies = DuplicateKFold  # old name
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from daskelm._data.split.validation import Validation
 from daskelm._fit.forecast.future import as_given
 from daskelm._math.arrays import Bools
 from daskelm._math.losses.logistic import best_class
-from daskelm._model.metrics import figures
+from daskelm._model.metrics import compute_metrics
 from daskelm._model.model import Model
-from daskelm._model.results.figures import ClassSums, ErrorSums, Figures
+from daskelm._model.results.metric_sums import ClassSums, ErrorSums, Metrics
 from daskelm._terms.levels.backtest import bands
 
 _LEAST_CHANCE = 0.01  # that the naive forecast leaves the other classes, or its loss is infinite
@@ -22,9 +22,9 @@ def with_backtests(model: Model, held: Validation) -> Model:
     backtest, line = held.backtest, model.outlook.timeline
     key = "accuracy" if model.classes else "rmse"
 
-    def both(own: Bools) -> tuple[Figures, Figures]:
+    def both(own: Bools) -> tuple[Metrics, Metrics]:
         some = held[np.flatnonzero(own)]
-        return figures(model, some.rows, some.scores), _naive_figures(model, some)
+        return compute_metrics(model, some.rows, some.scores), _naive_figures(model, some)
 
     origins = []
     for origin in np.unique(backtest.origin).tolist():
@@ -43,7 +43,7 @@ def with_backtests(model: Model, held: Validation) -> Model:
     return replace(model, validation=model.validation | added, outlook=outlook)
 
 
-def _naive_figures(model: Model, held: Validation) -> Figures:
+def _naive_figures(model: Model, held: Validation) -> Metrics:
     assert held.backtest
     rows, naive = held.rows, held.backtest.naive
     sums: ClassSums | ErrorSums
@@ -53,4 +53,4 @@ def _naive_figures(model: Model, held: Validation) -> Figures:
         sums = ClassSums.of(logits, best_class(rows.y), rows.weights)
     else:
         sums = ErrorSums.of(model.loss, naive, rows.y, rows.weights)
-    return {k: v for k, v in sums.figures(model.loss).items() if k not in ("rows", "baseline")}
+    return {k: v for k, v in sums.metrics(model.loss).items() if k not in ("rows", "baseline")}

@@ -35,7 +35,7 @@ class Future:
             raise error
         assert model.outlook and model.outlook.live is not None
         line = model.outlook.timeline
-        intervals = Interval.asked(model, coverage, quantiles)
+        intervals = Interval.requested(model, coverage, quantiles)
         return cls(model, model.outlook.live, line.ahead(line.steps_in(horizon)), intervals)
 
     def __len__(self) -> int:

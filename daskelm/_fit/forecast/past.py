@@ -14,7 +14,7 @@ from daskelm._data.scan.sample import Sample, example_keys
 from daskelm._data.table import TrainingTable
 from daskelm._fit.forecast.timing import Timing, panel_rows, tries_history
 from daskelm._fit.settings import Settings
-from daskelm._terms.dense.build.builders import Random
+from daskelm._terms.dense.builders import RandomBuilder
 from daskelm._terms.dense.stage import TRIAL_LAYER
 from daskelm._terms.levels.history import Restatement, Trial, run_trial, usual_ends, within
 from daskelm._terms.levels.series import Catalogue, SeriesIndex, keys_of
@@ -66,7 +66,7 @@ def look_back(
         # One pass: each series' own curve.
         sums = rows.reduce("history", _history, trial, index).of_all(len(index)) if series else None
         history = trial.history(line, index, sums, float(past.panel.weights.mean()))
-        shift = None if trial.shift is None or loss.positive else float(trial.shift[0])
+        shift = None if trial.shift is None or loss.has_log_link else float(trial.shift[0])
         restatement = replace(restatement, shift=shift, history=history)
     return table.restated(restatement), replace(past, history=history)
 
@@ -76,8 +76,8 @@ def _trial(past: Past, timing: Timing, settings: Settings, seed: int) -> Trial:
     columns = replace(table.columns, trends=dict.fromkeys(table.columns.trends, False))
     if len(timing.series) == 1:
         columns = _without(columns, *timing.series)
-    layer = Random(TRIAL_LAYER, seed).build(table.scan, columns, None).layer
-    logarithm: tuple[bool, ...] = (loss.positive,)
+    layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, columns, None).layer
+    logarithm: tuple[bool, ...] = (loss.has_log_link,)
     if loss.quadratic and table.scan and (targets := table.scan.targets):
         may_multiply = table.n_outputs == 1 and targets.low[0] >= 0 and targets.high[0] > 0
         logarithm += (True,) * bool(may_multiply)

@@ -7,8 +7,7 @@ import numpy as np
 from daskelm._data.rows.block import Block
 from daskelm._errors import UserError
 from daskelm._fit.forecast.future import Future, as_given, obstacle
-from daskelm._math.arrays import Floats
-from daskelm._math.grouping import sums_by_group
+from daskelm._math.arrays import Floats, sums_by_group
 from daskelm._model.inference import Interval, on_count_scale
 from daskelm._model.model import Model
 from daskelm._terms.levels.backtest import Run
@@ -38,7 +37,7 @@ def with_sketches(model: Model, panel: Block, runs: list[Run]) -> Model:
         return model
     run, line = runs[-1], outlook.timeline
     scores = np.zeros_like(panel.y)
-    scores[run.rows] = model.predictor.limited(run.scores.copy())
+    scores[run.rows] = model.predictor.clipped(run.scores.copy())
     panel, means = on_count_scale(model, panel, scores)
     times = panel.time
     # Series that take turns, such as kinds of weather, are parts of one line.
@@ -82,7 +81,7 @@ def sketches(model: Model) -> list[Sketch]:
         return []
     curves, columns, found = outlook.curves, model.features.columns, []
     try:
-        interval = Interval.of(model, _COVERAGE)
+        interval = Interval.for_coverage(model, _COVERAGE)
     except UserError:  # too few rows were held out
         interval = None
     for index, names in enumerate(curves["names"]):
@@ -115,5 +114,8 @@ def _with_bounds(model: Model, backtest: Floats, interval: Interval | None) -> F
     widening = outlook.widening_at(backtest[0] - outlook.curves["origin"], means)
     bounds = interval.band(means, None, widening)[:, 0].T
     return np.vstack(
-        [backtest, bounds if interval.ends is None else bounds.clip(*interval.ends[:, 0])]
+        [
+            backtest,
+            bounds if interval.hard_bounds is None else bounds.clip(*interval.hard_bounds[:, 0]),
+        ]
     )

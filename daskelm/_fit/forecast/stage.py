@@ -16,16 +16,15 @@ from daskelm._fit.forecast.sketches import with_sketches
 from daskelm._fit.forecast.timing import Timing
 from daskelm._fit.plan import Plan
 from daskelm._fit.terms import FittedTerms, solve_again
-from daskelm._math.arrays import Floats
-from daskelm._math.grouping import sums_by_group
+from daskelm._math.arrays import Floats, sums_by_group
 from daskelm._math.losses.base import Loss
-from daskelm._math.losses.log_scale import LogScale
 from daskelm._math.losses.logistic import best_class
+from daskelm._math.losses.regression import LogScale
 from daskelm._model.model import Model
 from daskelm._model.predictor import Predictor
 from daskelm._model.support import support_of
 from daskelm._terms.base import ZERO_PRIOR, total_scores
-from daskelm._terms.dense.layer import Scorer
+from daskelm._terms.dense.hidden_layer import Scorer
 from daskelm._terms.dense.term import dense_of
 from daskelm._terms.levels import backtest
 from daskelm._terms.levels.backtest import Run
@@ -133,7 +132,7 @@ def _backtest(
                 rows = rows[: int(np.ceil(len(rows) * (np.mean(times <= origin) / known) ** 2))]
             own = scores[rows]
             if record:
-                levels = blend.levels(next(sums), origin, history, model.loss.plain)
+                levels = blend.levels(next(sums), origin, history, model.loss.has_identity_link)
                 own = own + levels.scores(panel.X[rows])
             naive = backtest.naive(panel, series, origin, rows, line)
             yield Run(origins[0], origin, rows, own, naive)
@@ -152,7 +151,7 @@ def _of_panel(past: Past) -> Levels:
 def _remainders(rows: Block, scores: Floats, loss: Loss, history: Levels) -> Remainders:
     """A Newton step from the history, which is nearly right."""
     times = rows.time
-    steps, weights = loss.remainder(scores + (past := history.at(rows.X, times)), rows.y)
+    steps, weights = loss.working_residuals(scores + (past := history.at(rows.X, times)), rows.y)
     weights = weights * rows.weights[:, None]
     return Remainders(history.index(rows.X), times, past + steps, steps, weights)
 
@@ -169,7 +168,7 @@ def _keeping_the_total(model: Model, past: Past) -> Past:
         return past
     rows, history = past.panel[:VALIDATION_ROWS], past.history
     scores = _unlimited(model)(rows.X) + history.at(rows.X, rows.time)
-    rise = np.log1p(np.average(model.loss.remainder(scores, rows.y)[0], 0, rows.weights))
+    rise = np.log1p(np.average(model.loss.working_residuals(scores, rows.y)[0], 0, rows.weights))
     common = replace(history.common, heights=history.common.heights + rise)
     return replace(past, history=replace(history, common=common))
 
@@ -183,7 +182,7 @@ def _fit_levels(
         scores, history = others(panel.X), _of_panel(past)
         costs = loss.curvature(scores + history.at(panel.X, panel.time), panel.y)
         rest = _remainders(panel, scores, loss, history)
-        costs = rest.weights if loss.positive else costs * panel.weights[:, None]
+        costs = rest.weights if loss.has_log_link else costs * panel.weights[:, None]
         record = best_record(rest, np.broadcast_to(costs, scores.shape), line, n_series)
     blend = record.fitted()
 
@@ -193,7 +192,7 @@ def _fit_levels(
     kept = timing.series if timing.varying else tuple(range(past.table.columns.count))
     standing = Standing.of(record, rest, np.unique(past.history.index(panel.X)))
     memory = LevelMemory(standing, sums, level_at(past.history, line.last), past.catalogue, kept)
-    return memory.levels(line.last, past.history, loss.plain), record, memory
+    return memory.levels(line.last, past.history, loss.has_identity_link), record, memory
 
 
 def _sums(
@@ -216,7 +215,7 @@ def _judged(model: Model, past: Past, runs: list[Run]) -> tuple[Model, Validatio
     runs = [run for run in runs if len(run.rows)]
     sizes, outlook = [len(run.rows) for run in runs], model.outlook
     rows = past.panel[np.concatenate([run.rows for run in runs])]
-    scores = model.predictor.limited(np.vstack([run.scores for run in runs]))
+    scores = model.predictor.clipped(np.vstack([run.scores for run in runs]))
     distances = rows.time - np.repeat([run.origin for run in runs], sizes)
     means = model.loss.inverse_link(scores)
     if classes := model.classes:
@@ -238,7 +237,7 @@ def _with_widths(
     outlook: Outlook, model: Model, distances: Floats, means: Floats, errors: Floats
 ) -> Outlook:
     # The intervals of a log link follow the prediction already.
-    if model.n_outputs == 1 and not (model.loss.positive or model.exposure):
+    if model.n_outputs == 1 and not (model.loss.has_log_link or model.exposure):
         power, small = backtest.power_law(means, errors)
         outlook = replace(outlook, power=power, small=small)
     if outlook.timeline.column is None:
@@ -255,11 +254,11 @@ def _either_way(loss: Loss, rows: Block, scores: Floats, sizes: list[int]) -> Fl
     opposite bias. A few runs tell its size only roughly, which Student's t makes up for.
     """
     run = np.repeat(np.arange(len(sizes)), sizes)
-    steps, weights = loss.remainder(scores, rows.y)
+    steps, weights = loss.working_residuals(scores, rows.y)
     weights = weights * rows.weights[:, None]
     means = sums_by_group(run, len(sizes), weights * steps) / sums_by_group(
         run, len(sizes), weights
     )
-    biases = (means if loss.plain else np.log1p(means.clip(-0.9)))[run]
+    biases = (means if loss.has_identity_link else np.log1p(means.clip(-0.9)))[run]
     margin = stdtrit(max(len(sizes), _FEWEST_RUNS), _TAIL) / ndtri(_TAIL)
     return biases * (1 + margin * np.resize([1, -1], len(rows)))[:, None]

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from daskelm._data.columns.calendar import MONTH, forecast_cycles, supports_month_cycle
 from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.encoders import Time
-from daskelm._data.split.dependence import Forward
+from daskelm._data.split.splitters import ForwardSplit
 from daskelm._data.table import TrainingTable
 from daskelm._errors import OptionError
 from daskelm._fit.forecast.trends import time_column, with_trends
@@ -52,7 +52,7 @@ class Timing:
 def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[TrainingTable, Timing]:
     """The table with a forecast's calendar and trends, going by the time among its inputs."""
     columns, sample = table.columns, table.columns.read(table.examples.block)
-    Forward.of(sample)  # which needs two times
+    ForwardSplit.of(sample)  # which needs two times
     column = time_column(sample, columns)
     times = sample.time if column is None else sample.X[:, column].astype(float)
     ends = np.array([times.min(), times.max()])
@@ -60,7 +60,7 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
         ends = np.array([moments.low[column], moments.high[column]])
     dated = column is not None and isinstance(columns[column], Time)
     line = Timeline.of(times, ends, column, dated)
-    forward = Forward.of(line.mark(sample))
+    forward = ForwardSplit.of(line.mark(sample))
     line = line.with_horizon(settings.horizon, line.last - times[times < forward.starts[-1]].max())
     table = table.restated(Restatement(line, settings.readout.objective))
 

@@ -10,11 +10,10 @@ from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.encoders import Time
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import one_core
-from daskelm._data.split.dependence import Forward, Given
-from daskelm._data.split.splitters import Splitter, segments
+from daskelm._data.split.splitters import EvalSetSplit, ForwardSplit, Splitter, segments
 from daskelm._data.table import TrainingTable
-from daskelm._terms.dense.build.adaptive import held_out_errors, standardised_targets
-from daskelm._terms.dense.build.builders import Random
+from daskelm._terms.dense.builders import RandomBuilder
+from daskelm._terms.dense.builders.adaptive import standardised_targets, trial_errors
 from daskelm._terms.dense.stage import TRIAL_LAYER
 
 _TIED_TO_TIME = (
@@ -33,7 +32,7 @@ def with_trends(
     ``levels`` will carry the trend.
     """
     columns, found = table.columns, table.scan
-    if not (isinstance(splitter, Forward | Given) and found and found.moments):
+    if not (isinstance(splitter, ForwardSplit | EvalSetSplit) and found and found.moments):
         return columns
     sample, judges = table.examples[:_TRIAL_ROWS].block, None
     if table.eval_set:
@@ -51,9 +50,9 @@ def with_trends(
         return columns
     both = standardised_targets(Block.concatenate([sample, judges]), table.classes)
     choices = [replace(columns, trends=dict.fromkeys(tied, trend)) for trend in (False, True)]
-    layers = (Random(TRIAL_LAYER, seed).build(found, own, None).layer for own in choices)
+    layers = (RandomBuilder(TRIAL_LAYER, seed).build(found, own, None).layer for own in choices)
     with one_core():
-        errors = [held_out_errors(layer, both, len(sample)).sum() for layer in layers]
+        errors = [trial_errors(layer, both, len(sample)).sum() for layer in layers]
     return choices[int(errors[1] < _WORTH_A_TREND * errors[0])]
 
 

@@ -6,11 +6,10 @@ import numpy as np
 
 from daskelm._data.rows.block import Block, Parts
 from daskelm._fit.new_rows import NewRows
-from daskelm._math.arrays import Floats
-from daskelm._math.grouping import sums_by_group
+from daskelm._math.arrays import Floats, sums_by_group
 from daskelm._math.losses import make_loss
 from daskelm._math.losses.base import Loss
-from daskelm._math.losses.log_scale import LogScale
+from daskelm._math.losses.regression import LogScale
 from daskelm._model.model import Model
 from daskelm._model.predictor import Predictor
 from daskelm._terms.levels.history import Restatement
@@ -45,7 +44,7 @@ class Present:
         levels = model.series_state
         assert model.outlook and isinstance(levels, Levels) and new.survey.catalogue
         levels, memory = with_series(levels.for_prediction(), levels.memory, new.survey.catalogue)
-        first, last = new.survey.ends.values[:, -1].tolist()
+        first, last = new.survey.ranges.values[:, -1].tolist()
         line, during = moved_on(model.outlook.timeline, first, last), levels
         if model.classes:  # as in a fit, the past is not taken out
             own = replace(levels.own, heights=0 * levels.own.heights)
@@ -84,7 +83,7 @@ class Present:
         products, costs = judged
         standing = memory.standing.added(products, costs, 1 + new.survey.n_rows / model.n_rows)
         memory = replace(memory, standing=standing.at(last, memory.sums))
-        levels = memory.levels(last, history, model.loss.plain)
+        levels = memory.levels(last, history, model.loss.has_identity_link)
         memory, outlook = self._outlook(memory)
         return replace(model, terms=(*model.terms, replace(levels, memory=memory)), outlook=outlook)
 
@@ -114,7 +113,7 @@ def _residuals(block: Block, others: Predictor, loss: Loss, levels: Levels) -> S
     if not len(block := block.weighted()):
         return None
     scores = others(block.X) + levels.at(block.X, block.time)
-    steps, weights = loss.remainder(scores, block.y)
+    steps, weights = loss.working_residuals(scores, block.y)
     weights = weights * block.weights[:, None]
     series, local = np.unique(levels.index(block.X), return_inverse=True)
     terms = np.ones_like(steps), weights, weights * steps
@@ -130,7 +129,7 @@ def _shifts(sums: Floats, memory: LevelMemory, loss: Loss) -> Floats:
     common = (known * totals).sum(axis=0) / ((known * weights).sum(axis=0) + 1e-300)
     own = totals / (weights + 1e-300)
     steps = np.where(counts > 0, own + (common - own) * known / (counts + 1), common)
-    return steps if loss.plain else np.log((1 + steps).clip(_LEAST_RATIO))
+    return steps if loss.has_identity_link else np.log((1 + steps).clip(_LEAST_RATIO))
 
 
 def _sums(
@@ -147,8 +146,8 @@ def _sums(
         return None
     times, each = block.time, during.index(block.X)
     scores = others(block.X) + (past := during.at(block.X, times))
-    steps, weights = loss.remainder(scores, block.y)
-    costs = weights if loss.positive else loss.curvature(scores, block.y) + 0 * scores
+    steps, weights = loss.working_residuals(scores, block.y)
+    costs = weights if loss.has_log_link else loss.curvature(scores, block.y) + 0 * scores
     values, weights = past + steps, weights * block.weights[:, None]
     rest = Remainders(each, times, values, values - anchors[each], weights)
     judged = standing.judged(rest, costs * block.weights[:, None])

@@ -33,7 +33,7 @@ from daskelm._io.format import archive, migrations
 from daskelm._io.format.archive import Schema
 from daskelm._math.losses import make_loss
 from daskelm._math.losses.base import Loss
-from daskelm._math.losses.log_scale import LogScale
+from daskelm._math.losses.regression import LogScale
 from daskelm._model.model import Model, UpdateStatus
 from daskelm._model.provenance import Origin, Provenance
 from daskelm._model.results.calibration import Calibration
@@ -42,10 +42,8 @@ from daskelm._model.results.intervals import ErrorScale, Residuals
 from daskelm._model.support import Support
 from daskelm._terms import registry
 from daskelm._terms.base import SolverReport
-from daskelm._terms.dense.options import LayerOptions
-from daskelm._terms.dense.readout.options import ReadoutOptions
-from daskelm._terms.dense.records import without_training_rows
-from daskelm._terms.dense.term import Dense
+from daskelm._terms.dense.options import LayerOptions, ReadoutOptions
+from daskelm._terms.dense.term import Dense, without_training_rows
 
 # Under these keys lies what only updates, merges and leverages need. "memory" is format 3's.
 _SUMMARY_KEYS = ("summary", "memory", "posterior")
@@ -81,10 +79,12 @@ MODEL_SCHEMA = Schema(
     record("explanation", Explanation, "importance", "effects", "curves"),
     record("effect", Effect, "column", "values", "means"),
     record("provenance", Provenance, "version", "n_updates", "n_merges", "origins"),
-    record("origin", Origin, "name", "n_rows", "marks"),
-    record("axis", Axis, "column", "part", "n_codes", "gap", "edges"),
+    record("origin", Origin, "name", "n_rows", marks="digests"),
+    record("axis", Axis, "column", "part", "n_codes",
+           gap="missing_code", edges="edges"),
     record("identifiers", Identifiers, "column", "part", "n_codes", "values", "codes"),
-    record("remainder axis", RemainderAxis, "column", "part", "n_codes", "gap", "edges"),
+    record("remainder axis", RemainderAxis, "column", "part", "n_codes",
+           gap="missing_code", edges="edges"),
     record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
            "ranges", "notation", "monotone", passing="trends", lenient="ignores_kinds"),
     record("number", Numeric, "gap_share", "notation"),

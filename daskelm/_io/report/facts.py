@@ -52,7 +52,7 @@ def describe(model: Model) -> Facts:
         "tilings": model.count("tilings"),
         "tiles": model.count("tiles"),
         "loss": model.loss.name,
-        "objective": model.loss.words,
+        "objective": model.loss.display_name,
         "solver": model.solver.name,
         "iterations": model.solver.n_iter,
         "status": model.solver.status,
@@ -81,7 +81,7 @@ def describe(model: Model) -> Facts:
         "refit": _reasons_to_refit(model),
         "merges": model.provenance.n_merges,
         "sources": [
-            {"name": origin.name, "files": len(origin.marks), "rows": origin.n_rows}
+            {"name": origin.name, "files": len(origin.digests), "rows": origin.n_rows}
             for origin in model.provenance.origins
         ],
     }

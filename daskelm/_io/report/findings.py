@@ -14,7 +14,7 @@ from daskelm._data.columns.columns import Columns
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block, Sums
 from daskelm._data.rows.rows import Rows
-from daskelm._fit.explain import explain, shown
+from daskelm._fit.explain import charted_predictions, explain
 from daskelm._io.report.facts import Facts
 from daskelm._math.arrays import Floats, Ints, dense
 from daskelm._math.losses.logistic import best_class
@@ -23,7 +23,7 @@ from daskelm._model.inference import Interval, on_count_scale
 from daskelm._model.metrics import checked_rows, class_index, score
 from daskelm._model.model import Model
 from daskelm._model.results.explanation import Explanation, means_along
-from daskelm._terms.dense.readout.options import ReadoutOptions
+from daskelm._terms.dense.options import ReadoutOptions
 
 # The sample is held in memory, so a wide table gets fewer rows, though enough to draw.
 _MAX_SAMPLE_ROWS = 50_000
@@ -163,10 +163,10 @@ def _sample_block(block: Block, model: Model, share: float) -> _TestSample | Non
 
 def _double_lift(model: Model, sample: Block, scores: Floats) -> Floats:
     """Return `Comparison.lift`, which shows who is right where model and incumbent disagree."""
-    predicted = shown(model, scores)
+    predicted = charted_predictions(model, scores)
     actual = sample.y[:, 0] > 0 if model.classes else sample.y[:, 0]
     excess = predicted - sample.incumbent
-    if model.loss.positive:
+    if model.loss.has_log_link:
         # With a log link, ratios matter. This rises with the ratio, and is never infinite.
         excess /= (predicted + sample.incumbent).clip(np.finfo(float).tiny)
     return means_along(
@@ -181,7 +181,7 @@ def _coverage(model: Model, sample: Block, predictions: Floats) -> dict[float, F
     curves = {}
     actual = sample.y[:, 0]
     for coverage in _COVERAGES:
-        bounds = Interval.of(model, coverage)(sample.X, predictions)
+        bounds = Interval.for_coverage(model, coverage)(sample.X, predictions)
         lower, upper = bounds.reshape(len(sample), -1, 2)[:, 0].T
         is_inside = (lower <= actual) & (actual <= upper)
         curves[coverage] = means_along(

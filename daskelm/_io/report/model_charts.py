@@ -9,10 +9,10 @@ import numpy as np
 from daskelm._io.report.drawing import BLUE, GUIDE_LINE, RED, Chart, drawing, label
 from daskelm._io.report.findings import ExplainedRow, cell_text
 from daskelm._io.report.wording import CRITERIA
-from daskelm._math.losses.log_scale import LogScale
+from daskelm._math.losses.regression import LogScale
 from daskelm._model.model import Model
 from daskelm._model.results.explanation import Effect
-from daskelm._terms.dense.readout.options import ReadoutOptions
+from daskelm._terms.dense.options import ReadoutOptions
 
 _LIGHT_GREY = "0.92"
 _MAX_BARS = 12  # More labels would overlap.
@@ -48,7 +48,7 @@ def validation_curve(model: Model, options: ReadoutOptions) -> Chart:
                 axes.set_xscale("symlog", linthresh=candidates[candidates > 0].min(initial=1))
         order = np.argsort(candidates)
         colour = BLUE if len(losses) == 1 else None
-        for l1_ratio, curve in zip(options.ratios, losses, strict=False):
+        for l1_ratio, curve in zip(options.l1_ratios, losses, strict=False):
             axes.plot(candidates[order], curve[order], label=f"l1_ratio {l1_ratio:g}", color=colour)
         best = losses.min()
         axes.plot(chosen, best, "o", color=RED)
@@ -87,7 +87,7 @@ def contributions(model: Model, row: ExplainedRow) -> Chart:
     """Draw how each column moves one row's score away from that of a typical, reference row."""
     if model.classes:
         quantity = f"the score of {model.classes.labels[-1]}"
-    elif model.loss.positive or isinstance(model.loss, LogScale):
+    elif model.loss.has_log_link or isinstance(model.loss, LogScale):
         quantity = "the score, a logarithm,"
     else:
         quantity = "the prediction"

@@ -53,14 +53,6 @@ class Loss(ABC):
     has_log_link: ClassVar[bool] = False
     scores_can_be_clipped: ClassVar[bool] = True
     max_validation_loss: ClassVar[float] = np.inf
-    plain = property(lambda self: self.has_identity_link)  # old name
-    positive = property(lambda self: self.has_log_link)  # old name
-    has_limits = property(lambda self: self.scores_can_be_clipped)  # old name
-    worst_held_out = property(lambda self: self.max_validation_loss)  # old name
-    words = property(lambda self: self.display_name)  # old name
-    remainder = property(lambda self: self.working_residuals)  # old name
-    refuses = property(lambda self: self.invalid_targets)  # old name
-    exported_inverse_link = property(lambda self: self.onnx_inverse_link)  # old name
 
     @abstractmethod
     def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:

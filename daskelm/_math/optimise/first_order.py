@@ -31,8 +31,6 @@ class PointEvaluation(NamedTuple):
     diagonal: Floats | None
 
 
-Measured = PointEvaluation  # old name
-
 # It takes the weights, and whether the diagonal is wanted, which costs more to compute.
 Objective = Callable[[Floats, bool], PointEvaluation]
 

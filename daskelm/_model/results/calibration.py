@@ -16,7 +16,7 @@ from scipy.special import expit, logit
 
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.logistic import best_class, log_probabilities
-from daskelm._model.results.figures import MIN_PROBABILITY
+from daskelm._model.results.metric_sums import MIN_PROBABILITY
 
 # Each piece of the curve needs this many rows of the rarer outcome. With more, and so with longer
 # pieces, the curve would miss the bend where a rare class begins.
@@ -73,7 +73,7 @@ class Calibration:
         return cls(np.array([0.0, 1.0]), np.array([0.0, 1.0]))
 
     @classmethod
-    def nominal(cls, n_outputs: int) -> "Calibration":
+    def without_validation(cls, n_outputs: int) -> "Calibration":
         """Return the curve to use without validation rows.
 
         It takes a score for the expected class code, ``2 * probability - 1``. That is only rough
@@ -85,7 +85,7 @@ class Calibration:
         return cls(2 * probabilities - 1, logit(clipped) if n_outputs == 1 else np.log(clipped))
 
     @classmethod
-    def fit(cls, scores: Floats, Y: Floats, weights: Floats, n_rows: int = 0) -> "Calibration":
+    def fit(cls, scores: Floats, Y: Floats, weights: Floats) -> "Calibration":
         """Return the curve of least cross-entropy, for validation rows in random order.
 
         ``scores`` and the class codes ``Y`` have shape (n_rows, n_outputs).
@@ -95,7 +95,7 @@ class Calibration:
         scores = scores[kept]
         true_class = best_class(Y[kept])
         if len(np.unique(true_class)) < 2:
-            return cls.nominal(n_outputs)
+            return cls.without_validation(n_outputs)
         knots = _choose_knots(scores, is_true_class=Y[kept] > 0)
         weights = weights[kept] / weights[kept].mean()
         if n_outputs == 1:
@@ -120,7 +120,7 @@ class Calibration:
         logits = shares @ [part.curve(knots) for part in parts]
         return cls(knots, logits, np.sum(slopes, axis=0) if slopes else None)
 
-    def within(
+    def with_rare_class_slopes(
         self, class_shares: Floats, scores: Floats, true_class: Ints, weights: Floats
     ) -> "Calibration":
         """Return the calibration with slopes that keep rare classes from being overstated.

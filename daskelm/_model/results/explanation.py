@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskelm._math.arrays import Bools, Floats
-from daskelm._model.results.figures import Histogram, Ranking, bins_per_histogram
+from daskelm._model.results.metric_sums import Histogram, Ranking, bins_per_histogram
 
 _MAX_RANKING_POINTS = 100  # of a ROC or precision-recall curve
 _MIN_GROUP_ROWS = 20  # A mean of fewer rows would be mostly noise.

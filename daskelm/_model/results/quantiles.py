@@ -86,7 +86,7 @@ class QuantileSums(Sums):
         pinball = errors * np.subtract(levels, covered)
         return cls(weights.sum(), weights @ pinball.mean(axis=1), weights @ covered.mean(axis=1))
 
-    def figures(self, levels: tuple[float, ...]) -> list[dict[str, float]]:
+    def metrics(self, levels: tuple[float, ...]) -> list[dict[str, float]]:
         """Return each level with its mean pinball loss and the share of targets that it covers."""
         return [
             {

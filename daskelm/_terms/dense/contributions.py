@@ -19,8 +19,8 @@ import scipy.sparse as sp
 
 from daskelm._math.arrays import Floats, dense
 from daskelm._math.kernels.neurons import ACTIVATIONS, activate
-from daskelm._terms.dense.groups import Neurons
-from daskelm._terms.dense.layer import Scorer
+from daskelm._terms.dense.hidden_layer import Scorer
+from daskelm._terms.dense.neurons import Neurons
 
 _MIN_CHANGE = 1e-7  # Over a smaller change of a pre-activation, rounding would spoil the slope.
 

@@ -17,8 +17,8 @@ from daskelm._data.columns.inputs import Inputs
 from daskelm._data.columns.levels import UNSEEN
 from daskelm._math.arrays import Matrix, dense, spans
 from daskelm._math.onnx_graph import Value, concatenate
-from daskelm._terms.dense.groups import Neurons, Warp
-from daskelm._terms.dense.layer import Scorer
+from daskelm._terms.dense.hidden_layer import Scorer
+from daskelm._terms.dense.neurons import Neurons, Warp
 
 # Cosines are written as shifted sines, since onnxruntime has had Sin in float64 for far longer.
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {

@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from daskelm._errors import OptionError
-from daskelm._math.checks import check_choice, check_whole, is_real
+from daskelm._math.arrays import Floats
+from daskelm._math.checks import check_choice, check_numbers, check_whole, is_real
 from daskelm._math.kernels.neurons import ACTIVATIONS
+from daskelm._math.losses import LOSSES, make_loss
+from daskelm._math.losses.base import Loss
 
 WEIGHT_SCHEMES = ("ternary", "binary", "gaussian", "uniform")
 # Batch intrinsic plasticity (``scale="bip"``) needs the inverse of the activation function.
@@ -37,7 +40,7 @@ class LayerOptions:
         check_choice("weights", self.weights, ("auto", *WEIGHT_SCHEMES, "adaptive"))
         check_choice("activation", self.activation, ACTIVATIONS)
         check_choice("missing", self.missing, ("impute", "error"))
-        check_choice("dtype", self.precision, ("float64", "float32"))
+        check_choice("dtype", self.dtype_name, ("float64", "float32"))
         if not isinstance(self.include_linear, bool | np.bool_):
             raise OptionError(
                 f"`include_linear` must be True or False, not {self.include_linear!r}."
@@ -55,6 +58,105 @@ class LayerOptions:
             )
 
     @property
-    def precision(self) -> Any:
+    def dtype_name(self) -> Any:
         """``dtype`` as text, such as "float32", even if it was given as a type."""
         return np.dtype(self.dtype).name if isinstance(self.dtype, type | np.dtype) else self.dtype
+
+
+@dataclass(frozen=True)
+class ReadoutOptions:
+    """The estimators' parameters for the read-out. Invalid ones raise an `OptionError`.
+
+    The penalty is that of scikit-learn's ``ElasticNet``, with the strength ``alpha`` and the share
+    ``l1_ratio`` for its L1 term. Either may list several candidates, among which the ``criterion``
+    chooses: leave-one-out ("loo"), generalised cross-validation ("gcv") or folds ("kfold").
+
+    ``fitted_loss`` is not the user's, and is not stored. It is the loss with any parameters that
+    the fit has estimated from the rows, such as Huber's threshold.
+    """
+
+    alpha: Any = "auto"
+    l1_ratio: Any = 0.0
+    criterion: str = "auto"
+    neuron_step: int | None = None
+    solver: str = "auto"
+    max_iter: int = 1000
+    tol: float = 1e-6
+    loss: str = "squared_error"
+    power: float = 1.5
+    fitted_loss: Loss | None = None
+
+    def __post_init__(self) -> None:
+        """Check each parameter, and then their combinations."""
+        check_choice("criterion", self.criterion, ("auto", "loo", "gcv", "kfold"))
+        check_choice("solver", self.solver, ("auto", "gram", "qr", "apg", "newton"))
+        check_choice("loss", self.loss, tuple(LOSSES))
+        check_whole("max_iter", self.max_iter)
+        if not (is_real(self.tol) and self.tol >= 0):
+            raise OptionError(f"`tol` must be a number that is not negative, not {self.tol!r}.")
+        _ = self.alphas, self.l1_ratios  # Reading these properties checks them.
+        if not self.objective.quadratic and self.solver in ("gram", "qr"):
+            raise OptionError(
+                f"`solver={self.solver!r}` serves squared loss only. "
+                "Use `solver='newton'` or `solver='apg'`."
+            )
+
+        # Leave-one-out errors have a closed form only for ridge regression that is solved directly.
+        obstacle = None
+        if not self.objective.quadratic:
+            obstacle = self.objective.display_name
+        elif self.l1_ratios.any():
+            obstacle = "an L1 term"
+        elif self.iterative:
+            obstacle = f"`solver={self.solver!r}`"
+        if obstacle and self.criterion in ("loo", "gcv"):
+            raise OptionError(
+                f"`criterion={self.criterion!r}` does not work with {obstacle}. "
+                "Use `criterion='kfold'`."
+            )
+        if self.neuron_step is not None:
+            check_whole("neuron_step", self.neuron_step)
+            if obstacle or not self.has_fixed_penalty or self.criterion in ("gcv", "kfold"):
+                raise OptionError(
+                    "neuron_step picks a size by leave-one-out error, so it needs one fixed alpha "
+                    "(`alpha=0` is the paper's), squared loss, `l1_ratio=0` and "
+                    "`solver='gram'` or `solver='qr'`."
+                )
+
+    @property
+    def objective(self) -> Loss:
+        """The loss to minimise, as an object."""
+        return self.fitted_loss or make_loss(self.loss, power=self.power)
+
+    @property
+    def alphas(self) -> Floats | None:
+        """The candidates for ``alpha``, or ``None`` if they are to come from the data."""
+        if isinstance(self.alpha, str) and self.alpha == "auto":
+            return None
+        return check_numbers(
+            "alpha", self.alpha, np.inf, "'auto', or one or more numbers from 0 up"
+        )
+
+    @property
+    def l1_ratios(self) -> Floats:
+        """The candidates for ``l1_ratio``."""
+        return check_numbers("l1_ratio", self.l1_ratio, 1, "one or more numbers from 0 to 1")
+
+    @property
+    def has_fixed_penalty(self) -> bool:
+        """Whether ``alpha`` and ``l1_ratio`` are single numbers, so there is nothing to choose."""
+        return is_real(self.alpha) and is_real(self.l1_ratio)
+
+    @property
+    def iterative(self) -> bool:
+        """Whether the solver reads the rows once per iteration, rather than summarising them."""
+        return not self.objective.quadratic or self.solver in ("apg", "newton")
+
+    @property
+    def validation(self) -> str | None:
+        """The ``criterion`` with "auto" resolved, or ``None`` if there is nothing to validate."""
+        if self.criterion != "auto":
+            return self.criterion
+        if self.has_fixed_penalty and self.neuron_step is None:
+            return None
+        return "kfold" if self.iterative or self.l1_ratios.any() else "loo"

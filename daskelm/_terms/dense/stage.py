@@ -15,18 +15,17 @@ from daskelm._data.columns.inputs import MAX_DENSIFIED_COLUMNS
 from daskelm._data.offsets import without_base
 from daskelm._data.rows.block import Block, total
 from daskelm._data.rows.rows import Rows
-from daskelm._data.split.dependence import Stretches
 from daskelm._data.split.roles import Roles
-from daskelm._data.split.splitters import Splitter
+from daskelm._data.split.splitters import InterleavedPeriods, KFold, Splitter
 from daskelm._data.table import TrainingTable
 from daskelm._math.losses.base import Loss
 from daskelm._terms.cost import Cost
-from daskelm._terms.dense.build.builders import Frozen, LayerBuilder, Random
-from daskelm._terms.dense.layer import Features, Layer
-from daskelm._terms.dense.options import LayerOptions
-from daskelm._terms.dense.readout.choose import choose_solver
-from daskelm._terms.dense.readout.options import ReadoutOptions
-from daskelm._terms.dense.readout.solver import Readout, Size
+from daskelm._terms.dense.builders import FrozenBuilder, LayerBuilder, RandomBuilder
+from daskelm._terms.dense.hidden_layer import Features, Layer
+from daskelm._terms.dense.options import LayerOptions, ReadoutOptions
+from daskelm._terms.dense.readout.elastic_net import ElasticNet
+from daskelm._terms.dense.readout.newton_apg import DistributedAPG, Newton
+from daskelm._terms.dense.readout.solver import ProblemSize, Readout, Solver
 from daskelm._terms.dense.ridge.ridge import Ridge
 from daskelm._terms.dense.ridge.spectrum import decompose
 from daskelm._terms.dense.start import RidgeStart, summarised_share
@@ -39,7 +38,7 @@ TRIAL_LAYER = LayerOptions(200)  # for the small fits that come before the real 
 _SHAPING_WORK = 5e8  # measured for an adaptive layer on a full sample
 
 
-def least_size(table: TrainingTable, options: LayerOptions) -> Size:
+def least_size(table: TrainingTable, options: LayerOptions) -> ProblemSize:
     """Return the least size that the problem can have, before its layer is built."""
     n_inputs = table.columns.width
     width = options.n_neurons + (n_inputs if options.include_linear else 0)
@@ -48,13 +47,13 @@ def least_size(table: TrainingTable, options: LayerOptions) -> Size:
     dense_width = options.n_neurons if may_stay_sparse else width
     if table.n_rows is None:  # The rows may yet be few, and then wide inputs are no obstacle.
         width = dense_width
-    return Size(table.n_rows, n_inputs, width, dense_width, table.n_outputs)
+    return ProblemSize(table.n_rows, n_inputs, width, dense_width, table.n_outputs)
 
 
-def size_of(table: TrainingTable, features: Features) -> Size:
+def size_of(table: TrainingTable, features: Features) -> ProblemSize:
     """Return the size of the problem, once its layer is built."""
     layer, shaping_rows = features.layer, features.shaping_rows
-    return Size(
+    return ProblemSize(
         n_rows=table.n_rows,
         n_inputs=layer.inputs.width,
         width=layer.width,
@@ -72,12 +71,12 @@ class DenseStage:
     options: ReadoutOptions
     seed: int
 
-    def plain_cost(self, size: Size, splitter: Splitter | None) -> Cost:
+    def plain_cost(self, size: ProblemSize, splitter: Splitter | None) -> Cost:
         """Return the cost of a plain ELM. Raises an error if no solver fits in memory."""
         cost = choose_solver(self.options, size, splitter).cost
         return replace(cost, sample_work=self._shaping_work)
 
-    def start_cost(self, size: Size, splitter: Splitter | None, table: TableFacts) -> Cost:
+    def start_cost(self, size: ProblemSize, splitter: Splitter | None, table: TableFacts) -> Cost:
         """Return the cost of a start, which takes passes only if it needs more than the sample."""
         options = ReadoutOptions(alpha=1.0)
         cost = Ridge(options, size, splitter).cost
@@ -94,8 +93,8 @@ class DenseStage:
 
     def working_targets(self, table: TrainingTable, sample: Block) -> WorkingTargets:
         """Return the working targets for a table, from its ``sample`` as numbers."""
-        is_frozen = isinstance(self.builder, Frozen)
-        builder = self.builder if is_frozen else Random(TRIAL_LAYER, self.seed)
+        is_frozen = isinstance(self.builder, FrozenBuilder)
+        builder = self.builder if is_frozen else RandomBuilder(TRIAL_LAYER, self.seed)
 
         def trial_layer(columns: Columns) -> Layer:
             return builder.build(table.scan, columns, None).layer
@@ -115,11 +114,16 @@ class DenseStage:
                 examples = examples.with_fields(
                     working_target=working.y, sample_weight=working.weights
                 )
-            scan = replace(scan, examples=roles.shaping(examples))
+            scan = replace(scan, examples=roles.shaping_sample(examples))
         return self.builder.build(scan, table.columns, table.classes)
 
     def fit_plain(
-        self, features: Features, rows: Rows, size: Size, splitter: Splitter | None, loss: Loss
+        self,
+        features: Features,
+        rows: Rows,
+        size: ProblemSize,
+        splitter: Splitter | None,
+        loss: Loss,
     ) -> Dense:
         """Return the plain ELM of these rows, with its penalty chosen."""
         if loss.quadratic:  # Its solvers summarise the targets, less any offsets.
@@ -145,7 +149,7 @@ class DenseStage:
             # Without its stretch of time, an input that only one stretch has would get wild scores,
             # which tiles would learn to undo. And neurons cannot recognise a stretch, as they can
             # a group.
-            by_segment=splitter.dependent and not isinstance(splitter, Stretches),
+            by_segment=splitter.dependent and not isinstance(splitter, InterleavedPeriods),
         )
         start, choice, left_out = start.choose(
             rows.training,
@@ -165,3 +169,21 @@ def as_plain_ridge(dense: Dense, rows: TrainingRows) -> Dense:
     coef, intercept = decompose(summary).readout(dense.readout.choice.alpha)
     readout = replace(dense.readout, coef=coef, intercept=intercept, summary=summary)
     return Dense(dense.features, readout)
+
+
+# The first of these that supports a problem is the quickest for it, or is the one that was named.
+_SOLVERS: tuple[type[Solver], ...] = (Ridge, ElasticNet, DistributedAPG, Newton)
+
+
+def choose_solver(
+    options: ReadoutOptions, size: ProblemSize, splitter: Splitter | None = None
+) -> Solver:
+    """Return the solver for a read-out, or raise an error if it would not fit in memory.
+
+    The ``splitter`` is used only if the options call for folds. By default it makes five.
+    """
+    splitter = (splitter or KFold()) if options.validation == "kfold" else None
+    solver_class = next(kind for kind in _SOLVERS if kind.supports(options, splitter))
+    solver = solver_class(options, size, splitter)
+    solver.require_memory()
+    return solver

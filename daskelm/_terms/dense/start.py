@@ -20,8 +20,8 @@ from daskelm._data.rows.runtime import one_core
 from daskelm._data.split.splitters import segments
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
-from daskelm._terms.dense.layer import Layer
-from daskelm._terms.dense.readout.solver import Choice
+from daskelm._terms.dense.hidden_layer import Layer
+from daskelm._terms.dense.readout.solver import PenaltyChoice
 from daskelm._terms.dense.ridge.hth_tsqr import Summary
 from daskelm._terms.dense.ridge.press import alpha_grid
 from daskelm._terms.dense.ridge.ridge import choose_by_splits, summarise_block
@@ -74,7 +74,7 @@ class RidgeStart:
         alphas: Floats | None,
         criterion: str,
         has_few_events: bool,
-    ) -> tuple["RidgeStart", Choice, "LeftOutScores"]:
+    ) -> tuple["RidgeStart", PenaltyChoice, "LeftOutScores"]:
         """Choose the penalty and the factor on the validation rows, and solve the training rows.
 
         ``alphas`` are the penalties on the mean error to try, by default a grid that suits H.
@@ -90,7 +90,7 @@ class RidgeStart:
         start = replace(self, penalty=choice.alpha * spectrum.total_weight)
         ridge = start.ridge_of(summaries, spectrum, training)
 
-        if not training.loss.plain:
+        if not training.loss.has_identity_link:
             # The layer has been shaped on training rows, whose scores are too good to go by.
             rows, scores = validation, ridge.of_new_rows(validation)
             if has_few_events:  # But the validation rows alone would have too few of them.
@@ -141,7 +141,7 @@ class RidgeStart:
 
     def for_loss(self, ridge: "LeftOutScores", rows: TrainingRows) -> "LeftOutScores":
         """Return the ridge scores times the factor, and shifted to where the loss is least."""
-        if rows.loss.plain:
+        if rows.loss.has_identity_link:
             return ridge
         scores = self.factor * np.vstack(rows.sample_blocks.map(ridge))
         mean = np.average(scores, axis=0, weights=rows.sample.weights)

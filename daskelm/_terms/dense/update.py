@@ -11,12 +11,11 @@ import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 
 from daskelm._data.rows.block import Block, Parts
-from daskelm._data.rows.inputs.operands import FLOAT_BYTES
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import FLOAT_BYTES, Floats
 from daskelm._math.losses.base import Loss
-from daskelm._math.optimise.first_order import Measured, conjugate_gradients
+from daskelm._math.optimise.first_order import PointEvaluation, conjugate_gradients
 from daskelm._terms.cost import Cost
-from daskelm._terms.dense.layer import BATCH_ROWS, Layer, Scorer
+from daskelm._terms.dense.hidden_layer import BATCH_ROWS, Layer, Scorer
 from daskelm._terms.dense.readout.solver import Readout
 from daskelm._terms.rows import TrainingRows, plus_scores
 
@@ -80,7 +79,7 @@ def updated(
     def change_at(point: Floats) -> Floats:
         return solve_triangular(lower, point.T, lower=True, trans="T").T
 
-    def objective(point: Floats, is_first: bool) -> Measured:
+    def objective(point: Floats, is_first: bool) -> PointEvaluation:
         change = change_at(point)
         if is_first:
             value, gradient, _ = first_pass
@@ -91,7 +90,9 @@ def updated(
         prior_gradient = output_shares * (change @ prior_precision)
         gradient = solve_triangular(lower, (gradient + prior_gradient).T, lower=True).T
         diagonal = np.repeat(output_shares, len(precision)) if is_first else None
-        return Measured(value + np.vdot(prior_gradient, change) / 2, gradient.ravel(), diagonal)
+        return PointEvaluation(
+            value + np.vdot(prior_gradient, change) / 2, gradient.ravel(), diagonal
+        )
 
     point = np.zeros(old_weights.shape)
     conjugate_gradients(objective, point, 1.0, _MAX_PASSES, tol=_TOLERANCE)

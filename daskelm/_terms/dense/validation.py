@@ -21,8 +21,8 @@ from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._math.arrays import Floats, spans
 from daskelm._math.losses.base import Loss
-from daskelm._terms.dense.layer import BATCH_ROWS, Features, Layer, Scorer
-from daskelm._terms.dense.readout.solver import Folds, Readout
+from daskelm._terms.dense.hidden_layer import BATCH_ROWS, Features, Layer, Scorer
+from daskelm._terms.dense.readout.solver import FoldReadouts, Readout
 from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary
 from daskelm._terms.dense.ridge.spectrum import (
     AMPLE_ROWS_PER_COLUMN,
@@ -60,7 +60,7 @@ def validate_plain_elm(
         if table.classes:
             examples = examples[table.classes.index(examples.y) >= 0]
     elif table.has_examples:
-        examples = roles.unshaped(table.examples, features.shaping_rows)
+        examples = roles.without_shaping_rows(table.examples, features.shaping_rows)
         # Duplicates are left out together, as one row with all their weight. That is wrong for
         # rows that are equal by chance, and for exposures.
         if (table.repeats.coincide or has_exposure) and (examples.repeats > 1).any():
@@ -107,7 +107,7 @@ def _single_rows(examples: Sample, max_rows: int) -> Sample:
     return replace(rows, repeats=np.ones(len(rows)))
 
 
-def _fold_scores(layer: Layer, rows: Block, folds: Folds) -> Floats:
+def _fold_scores(layer: Layer, rows: Block, folds: FoldReadouts) -> Floats:
     segment = segments(folds.splitter.assign(rows))
     scores = np.empty(rows.y.shape)
     for split, coef, intercept in zip(folds.splits, folds.coef, folds.intercept, strict=True):

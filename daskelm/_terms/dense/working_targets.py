@@ -16,8 +16,8 @@ from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import one_core
 from daskelm._math.arrays import Floats, Matrix, dense
 from daskelm._math.losses.base import Loss
-from daskelm._math.losses.huber import Huber
-from daskelm._terms.dense.layer import Layer, Scorer
+from daskelm._math.losses.regression import Huber
+from daskelm._terms.dense.hidden_layer import Layer, Scorer
 
 # The size of the small fits in this file.
 _MAX_ROWS = 10_000

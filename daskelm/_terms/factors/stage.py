@@ -24,9 +24,8 @@ from daskelm._data.codes.coded import Coded, coded_row_bytes
 from daskelm._data.codes.identifiers import is_whole
 from daskelm._data.records import record
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.rows.runtime import affordable_share, on_threads, one_core
-from daskelm._math.arrays import Ints
+from daskelm._math.arrays import FLOAT_BYTES, Ints
 from daskelm._math.losses.base import Loss
 from daskelm._terms.cost import USUAL_WEIGHTS, Cost, streaming_bytes
 from daskelm._terms.factors.kernels import n_sums
@@ -84,7 +83,7 @@ class _CandidateAxis:
         elif not has_integers and axis.n_codes > _MAX_BINS:
             step = ceil(axis.n_codes / _MAX_BINS)
             edges = np.ascontiguousarray(axis.edges[step - 1 :: step])
-            axis = Axis(axis.column, axis.part, len(edges) + 1, axis.gap // step, edges)
+            axis = Axis(axis.column, axis.part, len(edges) + 1, axis.missing_code // step, edges)
             codes = codes // step
         n_levels = _effective_n_levels(np.bincount(codes))
         is_discrete = has_integers or axis.edges is None

@@ -18,8 +18,7 @@ import numpy as np
 
 from daskelm._data.codes.axes import MAX_TILE_CODES
 from daskelm._data.codes.coded import Coded
-from daskelm._data.rows.inputs.operands import FLOAT_BYTES
-from daskelm._math.arrays import Bools, Floats, Ints, spans
+from daskelm._math.arrays import FLOAT_BYTES, Bools, Floats, Ints, spans
 from daskelm._math.losses.base import Loss
 from daskelm._terms.factors import kernels
 

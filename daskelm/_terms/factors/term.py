@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from daskelm._data.codes.axes import Axis, check_axes, encode
-from daskelm._data.codes.identifiers import MOST_RANKED
+from daskelm._data.codes.identifiers import MAX_RANKED_INTEGERS
 from daskelm._data.codes.precision import packed, unpacked
 from daskelm._data.columns.columns import Columns
 from daskelm._data.records import require, require_floats, require_indices
-from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.rows.runtime import one_core
 from daskelm._data.scan.tally import MAX_LEVELS
-from daskelm._math.arrays import Floats, Ints, Matrix
+from daskelm._math.arrays import FLOAT_BYTES, Floats, Ints, Matrix
 from daskelm._terms.base import Description, NewValues, Prior, Term
 from daskelm._terms.cost import Cost
 from daskelm._terms.factors import sweeps
@@ -159,7 +158,7 @@ class Factors(Term):
         """Return the factors with entries of zero for the new codes of each axis."""
         assert self.posterior
         axes = tuple(
-            new.growth.grown(axis, MAX_LEVELS if axis.edges is None else MOST_RANKED)
+            new.growth.grown(axis, MAX_LEVELS if axis.edges is None else MAX_RANKED_INTEGERS)
             for axis in self.axes
         )
 

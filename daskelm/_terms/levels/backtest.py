@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskelm._data.rows.block import Block
-from daskelm._math.arrays import Floats, Ints
-from daskelm._math.grouping import sums_by_group
+from daskelm._math.arrays import Floats, Ints, sums_by_group
 from daskelm._terms.levels.timeline import Timeline
 
 _RUNS, _ENOUGH_ROWS = (6, 40), 3000  # of a short horizon in one stretch: more if each has few rows

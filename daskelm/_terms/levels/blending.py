@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.optimize import nnls
 
-from daskelm._math.arrays import Bools, Floats
-from daskelm._math.grouping import sums_by_group
+from daskelm._math.arrays import Bools, Floats, sums_by_group
 from daskelm._terms.levels.smoothing import (
     Priors,
     Remainders,

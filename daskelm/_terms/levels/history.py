@@ -15,10 +15,9 @@ import numpy as np
 import pandas as pd
 
 from daskelm._data.rows.block import Block
-from daskelm._math.arrays import Bools, Floats, Ints, spans
-from daskelm._math.grouping import sums_by_group
+from daskelm._math.arrays import Bools, Floats, Ints, spans, sums_by_group
 from daskelm._math.losses.base import Loss
-from daskelm._terms.dense.layer import Layer, Scorer
+from daskelm._terms.dense.hidden_layer import Layer, Scorer
 from daskelm._terms.levels.series import SeriesIndex, SeriesSums
 from daskelm._terms.levels.term import Curves, Levels, between_knots
 from daskelm._terms.levels.timeline import Timeline

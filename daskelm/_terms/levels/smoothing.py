@@ -9,8 +9,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from daskelm._math.arrays import Bools, Floats, Ints
-from daskelm._math.grouping import sums_by_group
+from daskelm._math.arrays import Bools, Floats, Ints, sums_by_group
 from daskelm._terms.levels.timeline import Season, Timeline
 
 _RATIO = 2.5  # between half-lives; a blend of two neighbours stands for any between them

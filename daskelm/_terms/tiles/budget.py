@@ -6,8 +6,8 @@ import numpy as np
 
 from daskelm._data.codes.axes import MAX_TILE_CODES, estimated_n_axes
 from daskelm._data.codes.coded import coded_row_bytes
-from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.rows.runtime import affordable_share
+from daskelm._math.arrays import FLOAT_BYTES
 from daskelm._terms import rows
 from daskelm._terms.cost import USUAL_WEIGHTS, Cost, streaming_bytes
 from daskelm._terms.stage import TableFacts

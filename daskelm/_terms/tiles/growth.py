@@ -15,8 +15,7 @@ import numpy as np
 from daskelm._data.codes.axes import MAX_TILE_CODES, Axis, Identifiers, encode
 from daskelm._data.codes.precision import MAX_PACKED, packed
 from daskelm._data.scan.tally import MAX_LEVELS
-from daskelm._math.arrays import Floats, Ints
-from daskelm._math.grouping import sums_by_group
+from daskelm._math.arrays import Floats, Ints, sums_by_group
 from daskelm._terms.base import NewValues
 from daskelm._terms.tiles.kernels import AXIS, CUT_LENGTH, OFFSET, SCALE, SHIFT, STRIDE
 from daskelm._terms.tiles.posterior import TilePosterior

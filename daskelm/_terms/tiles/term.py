@@ -16,8 +16,7 @@ import numpy as np
 from daskelm._data.codes.axes import Axis, check_axes, encode
 from daskelm._data.columns.columns import Columns
 from daskelm._data.records import require, require_floats, require_indices
-from daskelm._data.rows.inputs.operands import FLOAT_BYTES
-from daskelm._math.arrays import Bools, Floats, Ints, Matrix
+from daskelm._math.arrays import FLOAT_BYTES, Bools, Floats, Ints, Matrix
 from daskelm._math.shapley import shapley
 from daskelm._terms.base import Description, NewValues, Prior, SolverReport, Term
 from daskelm._terms.cost import Cost

@@ -24,9 +24,8 @@ from daskelm._data.rows.hashing import digest
 from daskelm._data.rows.inputs.containers import fill_masked, in_memory
 from daskelm._data.rows.runtime import compute
 from daskelm._errors import UserError
-from daskelm._math.arrays import Ints, stack_rows
+from daskelm._math.arrays import FLOAT_BYTES, Ints, stack_rows
 
-FLOAT_BYTES = np.dtype(float).itemsize
 _SPARSE_ENTRY_BYTES = 12  # A CSR matrix stores a float64 and a 32-bit column index.
 _LAZY_SPARSE_ROW_BYTES = 1024  # This is a guess, but whoever made the chunks will have sized them.
 

@@ -20,9 +20,10 @@ from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import digest
 from daskelm._data.rows.inputs.blocking import block_rows
 from daskelm._data.rows.inputs.grid import Grid, Region, box_index, flat_positions, region_shape
-from daskelm._data.rows.inputs.operands import FLOAT_BYTES, is_a, is_loaded, optimised_graph
+from daskelm._data.rows.inputs.operands import is_a, is_loaded, optimised_graph
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
+from daskelm._math.arrays import FLOAT_BYTES
 
 # These attributes of the CF conventions say that stored numbers are scaled or mark missing values.
 _CF_ATTRIBUTES = {"scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"}

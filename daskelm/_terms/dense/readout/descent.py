@@ -1,301 +1,351 @@
-"""One pass of an iterative solver: the loss, its gradient and its curvature, summed over the rows.
+"""Minimising a loss plus an elastic-net penalty, by repeated passes over the rows.
 
-Each task runs `loss_sums` on a block of rows, and the results are added up. The scores are a linear
-function of H, the hidden layer's output. One pass serves several *models*, which share every batch
-of H but have their own coefficients and their own training rows. So coefficients have the shape
-(n_models, n_outputs, width + 1), with the intercepts last.
+The unknowns are the coefficients of the linear read-out of H, the hidden layer's output. Several
+*models* descend together, each on its own training rows, so coefficients have the shape
+(n_models, n_outputs, width + 1), with the intercepts last. A descent ends when the *violation* is
+small: the largest entry of the objective's smallest subgradient.
 
-The *curvature* is the loss's Hessian in the coefficients, or an approximation of it. The Hessian
-has a diagonal *block* ``H.T @ diag(second derivatives) @ H`` for each output. Only a softmax over
-several classes has further blocks, off the diagonal.
+Every pass finds the loss and its gradient. Some also measure the *curvature*, the loss's Hessian or
+an approximation of it, in one of the forms that `PassRequest` lists. The kind of step follows:
+
+- If the curvature is exact, every pass measures it and takes a proximal Newton step.
+- If it is approximate, it preconditions the accelerated proximal gradient method (APG), or without
+  an L1 term L-BFGS. Those run for a *round* of several passes before it is measured again.
+- With many classes and an L1 term, few coefficients stay non-zero. Those and the ones nearest to
+  joining them form a *working set*, whose exact Hessian is small enough for Newton steps.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import combinations
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle
 
 import numpy as np
-import scipy.linalg
 
-from daskelm._data.rows.block import Block, Parts, Sums, total
-from daskelm._data.rows.hashing import uniform
-from daskelm._data.rows.inputs.operands import FLOAT_BYTES
-from daskelm._data.split.splitters import Split, segments
-from daskelm._math.arrays import Floats, Ints, Stacked, spans
-from daskelm._math.losses.base import Loss
-from daskelm._math.optimise.quadratic import Curvature, DenseCurvature, FactoredCurvature
-from daskelm._terms.dense.layer import Layer
-from daskelm._terms.dense.readout.path import FLOAT64_NOISE
-from daskelm._terms.dense.readout.sampled_hessian import RowSample, sample_rows
+from daskelm._data.rows.rows import Rows
+from daskelm._data.scan.scan import require_rows
+from daskelm._data.split.splitters import Split
+from daskelm._errors import UserError
+from daskelm._math.arrays import Floats, Ints
+from daskelm._math.optimise.apg_lbfgs import Penalty, Point, apg, lbfgs
+from daskelm._math.optimise.quadratic import Curvature, QuadraticSolver
+from daskelm._terms.dense.hidden_layer import Layer
+from daskelm._terms.dense.options import ReadoutOptions
+from daskelm._terms.dense.readout.loss_pass import (
+    TINY,
+    LossSums,
+    PassRequest,
+    loss_sums,
+    mean_curvature,
+    null_gradient_sums,
+)
+from daskelm._terms.dense.readout.sampled_hessian import MAX_INNER_ITERATIONS, SampledHessian
 
-# A row whose second derivative is under this share of its batch's mean is left out of a curvature.
-# Those of several classes are costly, and may be rough. Otherwise little is left out, since
-# Newton's method converges only as fast as its Hessian is exact.
-_MIN_ROUGH_CURVATURE = 1e-3
-_MIN_EXACT_CURVATURE = 1e-6
-_SKETCH_DAMPING = 1e-10  # This share of a sketch's norm keeps its Hessian positive definite.
-TINY = 1e-100  # This stands for zero in a divisor, and is large enough not to cause an overflow.
+# Measuring the curvature costs APG its momentum. But the curvature changes most at first, and a
+# stale one makes for slow progress. So rounds start short, and grow twice.
+_FIRST_ROUND_PASSES = 4
+_ROUND_GROWTH = 3
+_MAX_ROUND_PASSES = _FIRST_ROUND_PASSES * _ROUND_GROWTH**2
+# A confidently classified row has no curvature until a step upsets it. Where only such rows have an
+# input, such as a rarely lit pixel, the curvature misses it and APG's steps must be tiny. Giving
+# every row this share of the mean curvature cures that. It slows easy problems, though, so it is
+# done only after a round of full length.
+_CURVATURE_FLOOR = 0.15
+
+_PASSES_PER_SAMPLE = 6  # The first sample serves half as many, as all rows looked alike for it.
+_MIN_CLASS_CURVATURE = 1e-9  # A class with less is all but absent.
+
+# A working set is this many times as large as the non-zero coefficients, so that others can enter.
+_MIN_WORKING_SET_FACTOR = 1.1
+_MAX_WORKING_SET_FACTOR = 1.5
+
+_STEP_VIOLATION_SHARE = 1e-3  # A step need only be much better than the point that it starts from.
+_BACKTRACKING_DIVISOR = 3
+_MAX_ROUNDING_RISE = 100  # The objective may seem to rise by so many machine epsilons of itself.
 
 
 @dataclass(frozen=True)
-class PassRequest:
-    """What a pass is to compute.
+class ValidatedPoint(Point):
+    """A `Point` that also has each model's summed loss and weight on its validation rows."""
+
+    validation_loss: Floats
+    validation_weight: Floats
+
+
+@dataclass
+class Descent:
+    """The state of models that are trained in the same passes.
 
     Attributes
     ----------
-    loss, coef
-        The loss, and the coefficients at which to evaluate it.
-    split
-        Which segments of the rows are training rows and which are validation rows, with a column
-        for each model.
+    splits
+        Each model's training rows and validation rows.
     form
-        How to measure the curvature, or ``None`` not to:
-
-        ========  ==========================================================================
-        "full"    the exact Hessian
-        "blocks"  its diagonal blocks, one for each class
-        "rows"    for each block a factor F with ``F.T @ F = block``, for tables of few rows
-        "sketch"  each block times ``max_rank`` random vectors, so no square matrix is made
-        "sample"  up to ``max_rank`` rows of H, most likely those with large errors
-        ========  ==========================================================================
-    curvature_floor
-        Every row's second derivative counts as at least this share of its batch's mean. That holds
-        for diagonal blocks only, and not for a softmax's exact Hessian.
-    class_emphasis : array of shape (n_models, n_outputs)
-        Factors on each class's errors, when the rows of a sample are chosen.
-    working_sets
-        For each model, sorted positions in its flattened coefficients. If these are given, the
-        curvature is the softmax's exact Hessian in only those coefficients.
+        The form in which the curvature is measured.
+    max_rank
+        The rank of a sketch, or the most rows in a sample. For the form "blocks", the Hessians of
+        all working sets together may take as much memory as one of so many coefficients.
+    n_passes
+        How many passes have evaluated the loss so far.
     """
 
-    loss: Loss
-    coef: Floats
-    split: Split
-    form: str | None = None
-    max_rank: int = 0
-    curvature_floor: float = 0.0
-    class_emphasis: Floats | float = 1.0
-    working_sets: Sequence[Ints] = ()
+    rows: Rows
+    layer: Layer
+    options: ReadoutOptions
+    splits: Sequence[Split]
+    form: str
+    max_rank: int
+    n_passes: int = 0
+    # The latest curvature is one of these two, and was measured by the pass of this number.
+    _metric: "CurvatureMetric | None" = None
+    _sampled_hessian: SampledHessian | None = None
+    _curvature_pass: int = 0
 
+    def evaluate(
+        self,
+        coefs: Sequence[Floats],
+        measure_curvature: bool = False,
+        curvature_floor: float = 0.0,
+        working_sets: Sequence[Ints] = (),
+    ) -> list[ValidatedPoint]:
+        """Return the loss and its gradient at each set of coefficients, from one pass.
 
-@dataclass(frozen=True)
-class RowFactor:
-    """The matrix ``factor.T @ factor``. Two of these are added by stacking their factors' rows."""
-
-    factor: Stacked
-
-    def __add__(self, other: "RowFactor") -> "RowFactor":
-        return RowFactor(Stacked.concatenate([self.factor, other.factor]))
-
-
-@dataclass(frozen=True)
-class LossSums(Sums):
-    """The result of a pass: weighted sums over the rows, with an entry for each model.
-
-    The ``gradient`` and the ``curvatures`` are those of the training loss. A model's entry in
-    ``curvatures`` lists its blocks. For the form "sample", all models share the ``sample`` instead.
-    """
-
-    training_loss: Floats
-    training_weight: Floats
-    validation_loss: Floats
-    validation_weight: Floats
-    gradient: Floats
-    curvatures: Parts | None
-    sample: RowSample | None = None
-
-
-def loss_sums(block: Block, layer: Layer, request: PassRequest) -> LossSums:
-    """Return the sums that were requested, over one block of rows."""
-    loss = request.loss
-    n_models, n_outputs, n_columns = request.coef.shape
-    flat_coef = request.coef.reshape(-1, n_columns)
-    probes = _probes(n_columns, request.max_rank if request.form == "sketch" else 0)
-    sums: Any = None
-    for rows, H, _ in layer.batches(block.X, _batch_rows(block, layer, request), sparse=True):
-        batch = block[rows]
-        scores = H @ flat_coef[:, :-1].T + flat_coef[:, -1]
-        scores = scores.reshape(len(batch), n_models, n_outputs)
-        if batch.base is not None:  # The rows have an offset.
-            scores = scores + batch.base[:, None, :]
-        losses, errors = loss(scores, batch.y[:, None, :])  # Errors are gradients in the scores.
-        # These are the rows' weights in each role, of shape (n_rows, n_models).
-        training, validation = (
-            batch.weights[:, None] * has_role[segments(batch)] for has_role in request.split
+        A point's loss is the sum of its models' mean training losses. If the pass measures the
+        curvature, it must have only one set of coefficients, and later steps use that curvature.
+        """
+        loss = self.options.objective
+        request = PassRequest(
+            loss,
+            coef=np.concatenate(coefs),
+            split=Split.stack([*self.splits] * len(coefs)),
+            curvature_floor=curvature_floor,
+            working_sets=working_sets,
         )
-        weighted_errors = (errors * training[:, :, None]).reshape(len(batch), -1)
-        gradient = np.vstack([H.transposed_dot(weighted_errors), weighted_errors.sum(axis=0)]).T
+        label = "gradient"
+        if measure_curvature:
+            label = "hessian" if working_sets else "curvature"
+            request = replace(request, form=self.form, max_rank=self.max_rank)
+            if self._sampled_hessian:  # A rare class must get its share of the sampled rows.
+                curvatures = self._sampled_hessian.class_curvatures(request.coef)
+                emphasis = 1 / curvatures.clip(_MIN_CLASS_CURVATURE)
+                request = replace(request, class_emphasis=emphasis / emphasis.max())
+            self._metric = self._sampled_hessian = None  # This frees their memory for the pass.
+            self._curvature_pass = self.n_passes + 1
 
-        curvatures = sample = None
-        if request.form == "sample":
-            # A row that is confidently wrong has no curvature yet, but will have. So rows are
-            # chosen by their errors.
-            sample = sample_rows(
-                H.with_ones().toarray(),
-                weights=training,
-                errors=(abs(errors) * request.class_emphasis).sum(axis=2),
-                draws=_uniform_draws(block)[rows],
-                max_rows=request.max_rank,
+        sums: LossSums = self.rows.reduce(label, loss_sums, self.layer, request)
+        self.n_passes += 1
+        has_weight = sums is not None and np.any(sums.training_weight + sums.validation_weight)
+        require_rows(any_rows=sums is not None, any_weight=bool(has_weight))
+        if not sums.training_weight.all():
+            raise UserError(
+                "Cross-validation needs more than 1 sample with weight.", "Fix `alpha`."
             )
-        elif request.form:
-            curvatures = _curvatures(request, H.with_ones(), probes, scores, batch.y, training)
-        batch_sums = LossSums(
-            training_loss=np.vecdot(training.T, losses.T),
-            training_weight=training.sum(axis=0),
-            validation_loss=np.vecdot(validation.T, losses.T.clip(max=loss.worst_held_out)),
-            validation_weight=validation.sum(axis=0),
-            gradient=gradient.reshape(request.coef.shape),
-            curvatures=curvatures,
-            sample=sample,
+        if sums.sample:
+            self._sampled_hessian = SampledHessian(sums.sample, sums.training_weight)
+        if sums.curvatures:
+            by_model = [
+                [mean_curvature(block, weight, request) for block in blocks.items]
+                for blocks, weight in zip(sums.curvatures.items, sums.training_weight, strict=True)
+            ]
+            is_softmax = loss.is_softmax(request.coef.shape[1])
+            self._metric = CurvatureMetric(by_model, is_softmax, working_sets)
+
+        losses = sums.training_loss / sums.training_weight
+        gradients = sums.gradient / sums.training_weight[:, None, None]
+        return [
+            ValidatedPoint(
+                coef=coef,
+                loss=losses[models].sum(),
+                gradient=gradients[models],
+                validation_loss=sums.validation_loss[models],
+                validation_weight=sums.validation_weight[models],
+            )
+            for coef, models in zip(
+                coefs, np.split(np.arange(len(losses)), len(coefs)), strict=True
+            )
+        ]
+
+    def null_model(self, n_outputs: int) -> ValidatedPoint:
+        """Return the point at which the models have only intercepts, and measure its curvature."""
+        coef = np.zeros((len(self.splits), n_outputs, self.layer.width + 1))
+        loss = self.options.objective
+        sums = self.rows.reduce("intercept", null_gradient_sums, loss, Split.stack(self.splits))
+        # If a model has no rows with weight, the next pass raises the error that says so.
+        if sums is not None and sums[:, 0].all():
+            coef[..., -1] = loss.null_intercept(sums[:, 1:] / sums[:, :1])
+        return self.evaluate([coef], measure_curvature=True)[0]
+
+    def solve(self, point: ValidatedPoint, penalty: Penalty, tolerance: float) -> ValidatedPoint:
+        """Descend from a point until its violation is within the tolerance, and return the end.
+
+        This takes ``max_iter`` passes at most. The curvature must have been measured before.
+        """
+        loss = self.options.objective
+        last_pass = self.n_passes + self.options.max_iter
+        if self.form == "sample":
+            return self._solve_by_samples(point, penalty, tolerance, last_pass)
+        is_exact = self.form == "full" or (
+            self.form == "rows" and not loss.is_softmax(point.coef.shape[1])
         )
-        sums = total(sums, batch_sums)
-    return sums
+        uses_apg = self.form == "sketch" or penalty.l1.any()
+        # The curvature of squared loss never changes, so one round will do.
+        round_passes = last_pass if loss.quadratic else _FIRST_ROUND_PASSES
+
+        while point.violation(penalty) > tolerance and self.n_passes < last_pass:
+            assert self._metric is not None
+            if self._metric.working_sets or (is_exact and not loss.quadratic):
+                point = self._newton_step(point, penalty, last_pass)
+                continue
+            if uses_apg:
+                minimise = partial(apg, self.evaluate, self._metric)
+            else:
+                minimise = partial(lbfgs, self.evaluate, partial(self._metric.newton_move, penalty))
+            max_iter = min(round_passes, last_pass - self.n_passes)
+            point = minimise(penalty, point, tolerance=tolerance, max_iter=max_iter)
+            del minimise  # It would keep the old curvature in memory beside the new one.
+            if loss.quadratic or self.n_passes >= last_pass:
+                continue
+
+            if round_passes == _FIRST_ROUND_PASSES:
+                # Working sets cost more per pass, so easy problems get a chance to end without.
+                self.evaluate([point.coef], measure_curvature=True)
+            elif point.violation(penalty) > tolerance:
+                is_slow = uses_apg and round_passes == _MAX_ROUND_PASSES
+                self.evaluate(
+                    [point.coef],
+                    measure_curvature=True,
+                    curvature_floor=_CURVATURE_FLOOR if is_slow else 0.0,
+                    working_sets=self._working_sets(point.coef, point.gradient),
+                )
+            round_passes = min(_ROUND_GROWTH * round_passes, _MAX_ROUND_PASSES)
+        return point
+
+    def _newton_step(
+        self, point: ValidatedPoint, penalty: Penalty, last_pass: int
+    ) -> ValidatedPoint:
+        """Return the point after a Newton step, which is shortened until the objective falls.
+
+        The pass that checks a step also measures the curvature for the next one.
+        """
+        assert self._metric is not None
+        coef, _ = self._metric.step(point, penalty, lipschitz=1)
+        rounding = _MAX_ROUNDING_RISE * np.finfo(self.layer.dtype).eps
+        while self.n_passes < last_pass:
+            working_sets = self._working_sets(coef, point.gradient)
+            (trial,) = self.evaluate([coef], measure_curvature=True, working_sets=working_sets)
+            if trial.objective(penalty) <= (1 + rounding) * point.objective(penalty):
+                return trial
+            coef = point.coef + (coef - point.coef) / _BACKTRACKING_DIVISOR
+        return point
+
+    def _working_sets(self, coef: Floats, gradient: Floats) -> list[Ints]:
+        """Return each model's working set, as sorted flat positions, or none if one is too large.
+
+        They serve the form "blocks", which has a matrix per class. Those misjudge every direction
+        in which similar classes move together, and under a weak L1 term progress along such
+        directions is slow.
+        """
+        is_used = coef != 0
+        is_used[..., -1] = True
+        n_used = is_used.sum(axis=(1, 2))
+        max_size = int(self.max_rank / np.sqrt(len(coef)))
+        needed_size = min(_MIN_WORKING_SET_FACTOR * n_used.max(), coef[0].size)
+        if self.form != "blocks" or needed_size > max_size:
+            return []
+        # The coefficients in use come first, and then the others by the size of their gradient. The
+        # sort is stable so that ties fall alike on every processor.
+        keys = np.where(is_used, -np.inf, -abs(gradient)).reshape(len(coef), -1)
+        orders = keys.argsort(kind="stable")
+        sizes = np.minimum(_MAX_WORKING_SET_FACTOR * n_used, max_size).astype(int)
+        return [np.sort(order[:size]) for order, size in zip(orders, sizes, strict=True)]
+
+    def _solve_by_samples(
+        self, point: ValidatedPoint, penalty: Penalty, tolerance: float, last_pass: int
+    ) -> ValidatedPoint:
+        """Do as `solve` does, by L-BFGS with a `SampledHessian` as its preconditioner.
+
+        A sample of rows serves at any point and for any penalty. It is drawn anew every few passes,
+        since other rows come to matter.
+        """
+        while point.violation(penalty) > tolerance and self.n_passes < last_pass:
+            assert self._sampled_hessian is not None
+            has_all_rows = self._sampled_hessian.has_all_rows
+            lifetime = _PASSES_PER_SAMPLE // 2
+            if self._curvature_pass > lifetime:
+                lifetime = _PASSES_PER_SAMPLE
+            n_steps = min(self._curvature_pass + lifetime, last_pass) - self.n_passes
+            if n_steps > 0:
+                point = lbfgs(
+                    self.evaluate,
+                    partial(self._sampled_hessian.newton_move, penalty.l2),
+                    penalty,
+                    point,
+                    tolerance=tolerance,
+                    max_iter=n_steps,
+                    # L-BFGS's history corrects a sample's errors. If there are none, it misleads.
+                    memory=0 if has_all_rows else n_steps,
+                )
+            elif has_all_rows:
+                self._sampled_hessian.reset_preconditioner()
+                self._curvature_pass = self.n_passes
+            else:
+                self.evaluate([point.coef], measure_curvature=True)
+        return point
 
 
-def null_gradient_sums(block: Block, loss: Loss, split: Split) -> Floats:
-    """Return the sums from which the best intercepts follow, with a row for each model.
+class CurvatureMetric:
+    """A `Metric` for APG and Newton's method, which steps to the minimum of a penalised quadratic.
 
-    A row holds the model's training weight, and then each output's sum of `Loss.null_gradient`.
+    ``curvatures`` has a list of diagonal blocks for each model, and each block is solved by itself.
+    With ``working_sets``, a model has a single block, and its other coefficients stay as they are.
     """
-    weights, gradients = loss.null_gradient(block.base, block.y, block.weights)
-    training = weights[:, None] * split.train[segments(block)]
-    return np.column_stack([training.sum(axis=0), training.T @ gradients])
+
+    def __init__(
+        self, curvatures: list[list[Curvature]], is_softmax: bool, working_sets: Sequence[Ints]
+    ) -> None:
+        self._solvers = [list(map(QuadraticSolver, blocks)) for blocks in curvatures]
+        self._is_softmax = is_softmax
+        self.working_sets = working_sets
+
+    def step(self, point: Point, penalty: Penalty, lipschitz: float) -> tuple[Floats, float]:
+        """Return the coefficients after a proximal step, and their squared distance from ``point``.
+
+        The step takes the curvature to be ``lipschitz`` times the measured one.
+        """
+        coef = point.coef.copy()
+        squared_distance = 0.0
+        tolerance = _STEP_VIOLATION_SHARE * point.violation(penalty) / lipschitz
+        gradients = (point.gradient + penalty.l2 * point.coef) / lipschitz
+        arrays = point.coef, gradients, penalty.l1 / lipschitz, penalty.l2
+        for model, solvers in enumerate(self._solvers):
+            block_size = len(solvers[0].curvature.diagonal())
+            free = self.working_sets[model] if self.working_sets else np.arange(coef[model].size)
+            # With squared loss there is one solver, which all outputs share.
+            for positions, solver in zip(free.reshape(-1, block_size), cycle(solvers)):
+                old, gradient, l1, l2 = (array[model].take(positions) for array in arrays)
+                linear = solver.curvature @ old + l2 * old - gradient
+                new, _ = solver.solve(linear, Penalty(l1, l2), old, tolerance, MAX_INNER_ITERATIONS)
+                coef[model].put(positions, new)
+                squared_distance += (new - old) @ (solver.curvature @ (new - old))
+        squared_distance += float(np.sum(penalty.l2 * (coef - point.coef) ** 2))
+        if self._is_softmax:
+            coef = shift_to_least_penalty(coef, penalty)
+        return coef, squared_distance
+
+    def newton_move(self, penalty: Penalty, coef: Floats, gradient: Floats) -> Floats:
+        """Return the change that would cancel a gradient, whatever ``coef``. L-BFGS asks for it."""
+        return self.step(Point(np.zeros_like(gradient), 0.0, gradient), penalty, lipschitz=1.0)[0]
 
 
-def _batch_rows(block: Block, layer: Layer, request: PassRequest) -> int:
-    """Return the number of rows in a batch, such that H and the scores both fit its memory.
+def shift_to_least_penalty(coef: Floats, penalty: Penalty) -> Floats:
+    """Return the coefficients with all classes shifted together to where the penalty is least.
 
-    But a batch has at least about twice as many rows as the matrices that it is summed into, or
-    adding those up would take longer than making them.
+    Softmax ignores such a shift, so a curvature per class misjudges it, and steps along it would be
+    tiny. For each column, the best shift is the median of the classes' weights and of the points at
+    which the penalty's slope would be zero if they lay between two of those weights.
     """
-    n_scores, n_columns = request.coef.reshape(-1, layer.width + 1).shape
-    is_square = request.form in ("full", "blocks", "sample")
-    min_rows = 2 * (n_columns if is_square else max(request.max_rank, n_scores))
-    hidden_bytes = max(block.batch_bytes, FLOAT_BYTES * n_columns * min_rows)
-    max_score_rows = max(block.batch_bytes // (FLOAT_BYTES * n_scores), min_rows)
-    return min(layer.batch_rows(block.X, hidden_bytes), max_score_rows)
-
-
-def _uniform_draws(block: Block) -> Floats:
-    """Return a uniform random number for each row, which follows from its position if known."""
-    if block.start is None and block.position is None:
-        return uniform(np.arange(len(block)), block.index)
-    return uniform(block.positions, 0)
-
-
-def _probes(n_columns: int, rank: int) -> Floats:
-    """Return the random vectors of a sketch, which are the same in every task."""
-    return np.random.default_rng(0).standard_normal((n_columns, rank))
-
-
-def _curvatures(
-    request: PassRequest, H: Stacked, probes: Floats, scores: Floats, Y: Floats, training: Floats
-) -> Parts:
-    """Return each model's blocks of curvature on a batch. H has a column for the intercept."""
-    loss = request.loss
-    probed = H @ probes
-    min_share = _MIN_ROUGH_CURVATURE if request.form == "blocks" else _MIN_EXACT_CURVATURE
-
-    def diagonal_block(second_derivatives: Floats) -> Floats | RowFactor:
-        if request.form == "sketch":
-            return H.transposed_dot(second_derivatives[:, None] * probed)
-        factor = _block_factor(H, second_derivatives, min_share)
-        return RowFactor(factor) if request.form == "rows" else _gram(factor)
-
-    def blocks_of(model: int) -> tuple[Floats | RowFactor, ...]:
-        weights = training[:, model]
-        if request.working_sets:
-            probabilities = loss.inverse_link(scores[:, model])
-            return (_working_set_hessian(H, weights, probabilities, request.working_sets[model]),)
-        if request.form == "full" and loss.is_softmax(scores.shape[2]):
-            return (_softmax_hessian(H, weights, loss.inverse_link(scores[:, model])),)
-        second_derivatives = loss.curvature(scores[:, model], Y)
-        floor = request.curvature_floor * second_derivatives.mean()
-        return tuple(map(diagonal_block, weights * second_derivatives.clip(floor).T))
-
-    return Parts(tuple(Parts(blocks_of(model)) for model in range(len(request.coef))))
-
-
-def _softmax_hessian(H: Stacked, weights: Floats, p: Floats) -> Floats:
-    """Return the Hessian of cross-entropy, for probabilities ``p`` of shape (n_rows, n_classes).
-
-    A row's Hessian in its scores is ``diag(p) - outer(p, p)``. That equals the sum over pairs of
-    classes a and b of ``p[a] * p[b] * outer(e[a] - e[b], e[a] - e[b])``, with unit vectors e. This
-    form is quicker, since few rows are torn between any one pair.
-    """
-    n_columns = H.shape[1]
-    n_classes = p.shape[1]
-    hessian = np.zeros((n_classes, n_columns, n_classes, n_columns))
-    for a, b in combinations(range(n_classes), 2):
-        products = _gram(_block_factor(H, weights * p[:, a] * p[:, b], _MIN_ROUGH_CURVATURE))
-        hessian[a, :, a] += products
-        hessian[b, :, b] += products
-        hessian[a, :, b] = hessian[b, :, a] = -products
-    return hessian.reshape(n_classes * n_columns, -1)
-
-
-def _working_set_hessian(H: Stacked, weights: Floats, p: Floats, working_set: Ints) -> Floats:
-    """Return the rows and columns of `_softmax_hessian` at the positions in ``working_set``."""
-    classes, columns = np.divmod(working_set, H.shape[1])
-    second_derivatives = weights[:, None] * p * (1 - p)
-    minima = _MIN_ROUGH_CURVATURE * second_derivatives.mean(axis=0)
-    is_kept = (second_derivatives > minima).any(axis=1)
-    H = H.rows(is_kept)
-
-    # Between two classes, only the term -outer(p, p) counts.
-    hessian = np.zeros((len(working_set), len(working_set)))
-    scaled_p = np.sqrt(weights[is_kept, None]) * p[is_kept]
-    for rows in spans(len(scaled_p), len(working_set)):  # No factor is larger than the result.
-        factor = H.rows(rows).toarray()[:, columns] * scaled_p[rows, classes]
-        hessian -= factor.T @ factor
-    # The diagonal blocks are then overwritten.
-    for label in np.unique(classes):
-        in_class = slice(*classes.searchsorted([label, label + 1]))
-        roots = np.sqrt(second_derivatives[is_kept, label])
-        hessian[in_class, in_class] = _gram(H.columns(columns[in_class]).scale_rows(roots))
-    return hessian
-
-
-def _block_factor(H: Stacked, second_derivatives: Floats, min_share: float) -> Stacked:
-    """Return ``sqrt(second_derivatives) * H``, without rows below ``min_share`` of their mean."""
-    is_kept = second_derivatives > min_share * second_derivatives.mean()
-    return H.rows(is_kept).scale_rows(np.sqrt(second_derivatives[is_kept]))
-
-
-def _gram(factor: Stacked) -> Floats:
-    """Return ``factor.T @ factor``."""
-    columns = factor.toarray()
-    return columns.T @ columns
-
-
-def mean_curvature(summed: Floats | RowFactor, weight: float, request: PassRequest) -> Curvature:
-    """Return a block of the mean loss's curvature, from its sum over rows of this total weight.
-
-    The sum may be overwritten.
-    """
-    if isinstance(summed, RowFactor):
-        factor = summed.factor
-        return FactoredCurvature(factor.scale_rows(np.full(factor.shape[0], weight**-0.5)))
-    if request.form == "sketch":
-        return _nystrom_approximation(summed / weight)
-    summed /= weight
-    return DenseCurvature(summed)
-
-
-def _nystrom_approximation(sketch: Floats) -> FactoredCurvature:
-    """Return a low-rank approximation of a matrix, from its product with the `_probes`.
-
-    Its smallest eigenvalue also stands for all the directions that the sketch misses.
-    """
-    n_columns, rank = sketch.shape
-    probes = _probes(n_columns, rank)
-    sketch += (_SKETCH_DAMPING * np.linalg.norm(sketch) + TINY) * probes
-    values, vectors = np.linalg.eigh(probes.T @ sketch)
-    is_kept = values > FLOAT64_NOISE * values[-1]
-    factor = sketch @ (vectors[:, is_kept] / np.sqrt(values[is_kept]))
-    _, singular_values, axes = scipy.linalg.svd(factor.T, full_matrices=False)
-    eigenvalues = singular_values**2
-    floor = eigenvalues[-1] if rank < n_columns else 0.0
-    lengths = np.sqrt((eigenvalues - floor).clip(0))
-    return FactoredCurvature(Stacked.of(lengths[:, None] * axes), floor)
+    n_classes = coef.shape[1]
+    mean_signs = np.linspace(-1, 1, n_classes + 1)[:, None]
+    offsets = mean_signs * penalty.l1[:, :1] / np.maximum(penalty.l2[:, :1], TINY)
+    zero_slopes = coef.mean(axis=1, keepdims=True) + offsets
+    return coef - np.median(np.concatenate([coef, zero_slopes], axis=1), axis=1, keepdims=True)

@@ -16,8 +16,8 @@ from typing import TypeVar
 import numpy as np
 
 from daskelm._math.arrays import Floats
-from daskelm._terms.dense.readout.options import ReadoutOptions
-from daskelm._terms.dense.readout.solver import Choice
+from daskelm._terms.dense.options import ReadoutOptions
+from daskelm._terms.dense.readout.solver import PenaltyChoice
 
 Solution = TypeVar("Solution")
 
@@ -58,7 +58,7 @@ def choose_on_path(
     alpha_max: float,
     per_decade: int,
     criterion: str,
-) -> tuple[Choice, Solution]:
+) -> tuple[PenaltyChoice, Solution]:
     """Return the penalty with the least validation loss, and the solution at its alpha.
 
     ``solve(alpha)`` returns the validation loss for each l1_ratio, and a solution of any type. It
@@ -67,8 +67,8 @@ def choose_on_path(
     """
     alphas = options.alphas
     if alphas is None:
-        alphas = descending_alphas(alpha_max, options.ratios, per_decade)
-    losses = np.empty((len(options.ratios), len(alphas)))
+        alphas = descending_alphas(alpha_max, options.l1_ratios, per_decade)
+    losses = np.empty((len(options.l1_ratios), len(alphas)))
     least_loss = np.inf
     for n_solved, index in enumerate(np.argsort(-alphas, kind="stable"), start=1):
         losses[:, index], solution = solve(alphas[index])
@@ -80,7 +80,7 @@ def choose_on_path(
             alphas = alphas[:n_solved]
             losses = so_far
             break
-    return Choice.best(alphas, options.ratios, losses, criterion), best_solution
+    return PenaltyChoice.best(alphas, options.l1_ratios, losses, criterion), best_solution
 
 
 def _may_end(losses: Floats, per_decade: int) -> bool:

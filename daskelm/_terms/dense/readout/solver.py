@@ -16,23 +16,22 @@ from typing import ClassVar
 
 import numpy as np
 
-from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import require_memory
 from daskelm._data.split.splitters import Split, Splitter
 from daskelm._errors import UserError
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import FLOAT_BYTES, Floats
 from daskelm._terms.cost import Cost
-from daskelm._terms.dense.groups import MAX_DENSE_INPUTS
-from daskelm._terms.dense.layer import Layer
-from daskelm._terms.dense.readout.options import ReadoutOptions
+from daskelm._terms.dense.hidden_layer import Layer
+from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS
+from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.ridge.hth_tsqr import Summary
 
 _EXTRA_FLOATS_PER_NEURON = 16  # These allow for a neuron's bias, and for the work of drawing it.
 
 
 @dataclass(frozen=True)
-class Choice:
+class PenaltyChoice:
     """The chosen penalty, and the candidates that it was chosen from.
 
     Attributes
@@ -58,7 +57,9 @@ class Choice:
     final: bool = True
 
     @classmethod
-    def best(cls, alphas: Floats, l1_ratios: Floats, losses: Floats, criterion: str) -> "Choice":
+    def best(
+        cls, alphas: Floats, l1_ratios: Floats, losses: Floats, criterion: str
+    ) -> "PenaltyChoice":
         """Return the choice of the candidate with the least loss. Ties go to the larger alpha."""
         losses = np.broadcast_to(losses, (len(l1_ratios), len(alphas))).copy()
         descending = np.argsort(-alphas, kind="stable")
@@ -67,14 +68,14 @@ class Choice:
         return cls(alpha, float(l1_ratios[ratio_index]), alphas, losses, criterion)
 
     @classmethod
-    def given(cls, alpha: float, l1_ratio: float) -> "Choice":
+    def given(cls, alpha: float, l1_ratio: float) -> "PenaltyChoice":
         """Return the record of a penalty that the user has fixed."""
         alphas = np.array([alpha], float)
         return cls(float(alpha), float(l1_ratio), alphas, np.full((1, 1), np.nan), criterion=None)
 
 
 @dataclass(frozen=True)
-class Folds:
+class FoldReadouts:
     """The read-outs that cross-validation trained at the chosen penalty, one for each split.
 
     ``coef`` has shape (n_splits, n_outputs, width), and ``intercept`` (n_splits, n_outputs).
@@ -111,12 +112,12 @@ class Readout:
 
     coef: Floats
     intercept: Floats
-    choice: Choice
+    choice: PenaltyChoice
     solver: str
     width: int
     n_iter: int = 1
     summary: Summary | None = None
-    folds: Folds | None = None
+    folds: FoldReadouts | None = None
     factor: Floats | None = None
 
     def scaled(self, factors: Floats) -> "Readout":
@@ -147,17 +148,17 @@ class Readout:
     def require_finite(self) -> "Readout":
         """Return this read-out, or raise an error if any of its weights is not finite."""
         if not (np.isfinite(self.coef).all() and np.isfinite(self.intercept).all()):
-            raise overflow()
+            raise overflow_error()
         return self
 
 
-def overflow() -> UserError:
+def overflow_error() -> UserError:
     """Return the error for a fit whose sums or weights are not finite."""
     return UserError("The fit overflowed. Rescale the targets or the weights.")
 
 
 @dataclass(frozen=True)
-class Size:
+class ProblemSize:
     """The dimensions by which a solver chooses its method and estimates its cost.
 
     Attributes
@@ -202,7 +203,7 @@ class Solver(ABC):
     """A way to fit the read-out. ``splitter`` is ``None`` unless it is to cross-validate."""
 
     options: ReadoutOptions
-    size: Size
+    size: ProblemSize
     splitter: Splitter | None
     memory_advice: ClassVar[str] = (
         "Use fewer neurons or threads, or `solver='apg'`, which holds no square matrix."

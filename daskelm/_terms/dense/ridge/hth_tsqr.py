@@ -22,10 +22,10 @@ import numpy as np
 import scipy.linalg
 
 from daskelm._data.rows.block import Block
-from daskelm._data.split.fold_keys import may_judge
+from daskelm._data.split.splitters import can_validate
 from daskelm._math.arrays import Floats, Ints, Stacked
 from daskelm._math.kernels import lapack
-from daskelm._terms.dense.layer import Layer
+from daskelm._terms.dense.hidden_layer import Layer
 
 # From this width of H on, a square matrix (200 MB) is not made where the rows themselves might do.
 MAX_SQUARE_WIDTH = 5000
@@ -178,7 +178,7 @@ class RowSummary:
     def of(cls, block: Block, layer: Layer) -> "RowSummary":
         H = layer(block.X, sparse=True)
         H = replace(H, right=H.right.astype(float, copy=False))
-        return cls(H, block.y, block.weights, block.weights * may_judge(block))
+        return cls(H, block.y, block.weights, block.weights * can_validate(block))
 
     @property
     def n_rows(self) -> int:

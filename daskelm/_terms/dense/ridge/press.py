@@ -18,7 +18,7 @@ import numpy as np
 import scipy.linalg
 
 from daskelm._data.rows.block import Block
-from daskelm._data.split.fold_keys import may_judge
+from daskelm._data.split.splitters import can_validate
 from daskelm._math.arrays import Bools, Floats, Ints, aligned
 from daskelm._math.kernels.press import (
     HAS_FAST_INTEGERS,
@@ -27,7 +27,7 @@ from daskelm._math.kernels.press import (
     squared_projections,
     sum_press,
 )
-from daskelm._terms.dense.layer import Layer
+from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.ridge.spectrum import MAX_SOLUTIONS, Spectrum
 from daskelm._terms.dense.validation import INTERPOLATES
 
@@ -228,7 +228,7 @@ def press(block: Block, layer: Layer, candidates: RidgeCandidates) -> Floats:
     Rows whose targets helped to choose the neurons are skipped: their errors are too optimistic.
     """
     block = block.weighted()
-    is_validation_row = may_judge(block)
+    is_validation_row = can_validate(block)
     if not is_validation_row.all():
         block = block[is_validation_row]
     weights = np.ascontiguousarray(block.weights)

@@ -25,9 +25,15 @@ from daskelm._data.split.splitters import KFold, Split, Splitter, segments
 from daskelm._errors import TooLargeError, UserError
 from daskelm._math.arrays import Floats, arrays_in
 from daskelm._terms.cost import Cost, streaming_bytes
-from daskelm._terms.dense.layer import Layer
-from daskelm._terms.dense.readout.options import ReadoutOptions
-from daskelm._terms.dense.readout.solver import Choice, Folds, Readout, Solver, overflow
+from daskelm._terms.dense.hidden_layer import Layer
+from daskelm._terms.dense.options import ReadoutOptions
+from daskelm._terms.dense.readout.solver import (
+    FoldReadouts,
+    PenaltyChoice,
+    Readout,
+    Solver,
+    overflow_error,
+)
 from daskelm._terms.dense.ridge.hth_tsqr import (
     MAX_SQUARE_WIDTH,
     Gram,
@@ -97,7 +103,7 @@ def summarise_block(block: Block, layer: Layer, form: str) -> Summary | None:
     with np.errstate(over="ignore", invalid="ignore"):
         summary = _FORMS[form].of(block, layer)
     if not all(np.isfinite(array.sum()) for array in arrays_in(summary)):
-        raise overflow()
+        raise overflow_error()
     return summary
 
 
@@ -115,7 +121,7 @@ class SummarySolver(Solver):
         options, size = self.options, self.size
         if options.solver != "auto":
             return options.solver
-        is_unpenalised = options.fixed and options.alpha == 0 and not options.l1_ratio
+        is_unpenalised = options.has_fixed_penalty and options.alpha == 0 and not options.l1_ratio
         if is_unpenalised and size.width < MAX_SQUARE_WIDTH:
             return "qr"
         return "rows" if size.few_rows and not options.neuron_step else "gram"
@@ -149,7 +155,7 @@ class SummarySolver(Solver):
         Splits that lack either are left out.
         """
         parts = summarise_segments(rows, layer, self.name, splitter)
-        whole = total(*compress(parts, splitter.whole.train))
+        whole = total(*compress(parts, splitter.final_split.train))
         folds = []
         for split in splitter.splits:
             training = total(*compress(parts, split.train))
@@ -171,7 +177,7 @@ class Ridge(SummarySolver):
 
     @staticmethod
     def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
-        return not (options.iterative or options.ratios.any() or type(splitter) is KFold)
+        return not (options.iterative or options.l1_ratios.any() or type(splitter) is KFold)
 
     @property
     def cost(self) -> Cost:
@@ -194,7 +200,7 @@ class Ridge(SummarySolver):
             lower = cholesky_if_accurate(summary, options.alpha, layer.dtype)
             if lower is not None:
                 coef, intercept = solve_with_factor(summary, lower)
-                choice = Choice.given(options.alpha, options.l1_ratio)
+                choice = PenaltyChoice.given(options.alpha, options.l1_ratio)
                 return Readout(
                     coef, intercept, choice, self.name, layer.width, summary=summary, factor=lower
                 )
@@ -205,7 +211,7 @@ class Ridge(SummarySolver):
         if options.validation == "loo":
             alphas = self._candidates(spectrum)
             losses = _leave_one_out_losses(rows, layer, summary, spectrum, alphas)
-            choice = Choice.best(alphas, options.ratios, losses, "loo")
+            choice = PenaltyChoice.best(alphas, options.l1_ratios, losses, "loo")
         else:
             choice = self._choose_by_gcv(spectrum)
         if _needs_qr(spectrum, choice, layer) and (qr_solver := self._with_qr()):
@@ -224,12 +230,12 @@ class Ridge(SummarySolver):
         spectra = list(map(decompose, trainings))
         alphas = self._candidates(spectrum)
         choice = choose_by_splits(
-            spectra, validations, alphas, splitter.criterion, self.options.ratios
+            spectra, validations, alphas, splitter.criterion, self.options.l1_ratios
         )
         coefs, intercepts = zip(*(fold.readout(choice.alpha) for fold in spectra), strict=True)
         return replace(
             _readout(summary, spectrum, choice),
-            folds=Folds(splitter, splits, np.array(coefs), np.array(intercepts)),
+            folds=FoldReadouts(splitter, splits, np.array(coefs), np.array(intercepts)),
         )
 
     def _candidates(self, spectrum: Spectrum) -> Floats:
@@ -237,12 +243,12 @@ class Ridge(SummarySolver):
         alphas = self.options.alphas
         return alpha_grid(spectrum) if alphas is None else alphas
 
-    def _choose_by_gcv(self, spectrum: Spectrum) -> Choice:
+    def _choose_by_gcv(self, spectrum: Spectrum) -> PenaltyChoice:
         """Return the alpha with the least error by GCV, unless the user has fixed it."""
         if self.options.validation is None:
-            return Choice.given(self.options.alpha, self.options.l1_ratio)
+            return PenaltyChoice.given(self.options.alpha, self.options.l1_ratio)
         alphas = self._candidates(spectrum)
-        return Choice.best(alphas, self.options.ratios, spectrum.gcv(alphas), "gcv")
+        return PenaltyChoice.best(alphas, self.options.l1_ratios, spectrum.gcv(alphas), "gcv")
 
     def _choose_width(
         self, rows: Rows, layer: Layer, summary: Summary, spectrum: Spectrum, step: int
@@ -256,7 +262,7 @@ class Ridge(SummarySolver):
         candidates = RidgeCandidates.of_prefixes(spectrum, alpha, widths)
         losses = _mean_losses(rows.reduce("press", press, layer, candidates))
         width = int(widths[losses.argmin()])
-        choice = replace(Choice.given(alpha, 0), losses=losses[None], criterion="loo")
+        choice = replace(PenaltyChoice.given(alpha, 0), losses=losses[None], criterion="loo")
         return replace(_readout(summary, leading_columns(summary, width), choice), width=width)
 
     def _with_qr(self) -> "Ridge | None":
@@ -278,7 +284,7 @@ def choose_by_splits(
     alphas: Floats,
     criterion: str,
     ratios: Floats,
-) -> Choice:
+) -> PenaltyChoice:
     """Return the alpha with the least squared error on the validation rows of all splits.
 
     Each split gives the spectrum of its training rows and the summary of its validation rows.
@@ -289,10 +295,10 @@ def choose_by_splits(
         for spectrum, validation in zip(spectra, validations, strict=True)
     )
     total_weight = sum(validation.total_weight for validation in validations)
-    return Choice.best(alphas, ratios, np.divide(errors, total_weight), criterion)
+    return PenaltyChoice.best(alphas, ratios, np.divide(errors, total_weight), criterion)
 
 
-def _readout(summary: Summary, spectrum: Spectrum, choice: Choice) -> Readout:
+def _readout(summary: Summary, spectrum: Spectrum, choice: PenaltyChoice) -> Readout:
     """Return the read-out for the chosen alpha, which keeps the summary for later updates."""
     coef, intercept = spectrum.readout(choice.alpha)
     return Readout(coef, intercept, choice, form_of(summary), summary.width, summary=summary)
@@ -321,7 +327,7 @@ def _mean_losses(sums: Floats) -> Floats:
     return sums[:-1] / sums[-1]
 
 
-def _needs_qr(spectrum: Spectrum, choice: Choice, layer: Layer) -> bool:
+def _needs_qr(spectrum: Spectrum, choice: PenaltyChoice, layer: Layer) -> bool:
     """Return whether alpha is so small that HᵀH, by squaring the condition number, has done harm.
 
     A layer in float32 has too few digits for TSQR to help.

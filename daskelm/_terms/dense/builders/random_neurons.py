@@ -22,7 +22,7 @@ import scipy.sparse as sp
 
 from daskelm._data.rows.runtime import on_threads
 from daskelm._math.arrays import Bools, Floats, Matrix, dense, spans, squared_norms
-from daskelm._terms.dense.groups import Neurons
+from daskelm._terms.dense.neurons import Neurons
 from daskelm._terms.dense.options import INVERTIBLE_ACTIVATIONS
 
 _SIGNS = {"binary": (1.0,), "ternary": (1.0, -1.0)}  # These are the non-zero weights.

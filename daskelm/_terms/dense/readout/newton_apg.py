@@ -23,24 +23,23 @@ from typing import ClassVar
 
 import numpy as np
 
-from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import setting
 from daskelm._data.split.splitters import Split, Splitter
 from daskelm._errors import UserError
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import FLOAT_BYTES, Floats
 from daskelm._math.optimise.apg_lbfgs import Penalty, Point
 from daskelm._terms.cost import Cost, streaming_bytes
-from daskelm._terms.dense.layer import Layer
-from daskelm._terms.dense.readout.iteration import Descent
-from daskelm._terms.dense.readout.options import ReadoutOptions
+from daskelm._terms.dense.hidden_layer import Layer
+from daskelm._terms.dense.options import ReadoutOptions
+from daskelm._terms.dense.readout.descent import Descent
 from daskelm._terms.dense.readout.path import (
     choose_on_path,
     stopping_tolerance,
     warn_unless_converged,
 )
 from daskelm._terms.dense.readout.sampled_hessian import FLOAT32_NOISE, sample_size
-from daskelm._terms.dense.readout.solver import Choice, Folds, Readout, Solver
+from daskelm._terms.dense.readout.solver import FoldReadouts, PenaltyChoice, Readout, Solver
 
 _ALPHAS_PER_DECADE = 2  # Each candidate costs passes.
 # A candidate is solved until this share of its first violation is left, which is enough to rank it.
@@ -51,7 +50,7 @@ _L1_STEP_FACTOR = 10  # A weak L1 term is reached by such steps, each of which c
 _MIN_HOLDOUT_ROWS = 5000  # With so many rows, one split validates well enough.
 
 # With more coefficients, the exact Hessian of several classes costs more than the passes it saves.
-_LARGEST_HESSIAN = 2600
+_MAX_HESSIAN_COEFFICIENTS = 2600
 _MAX_CURVATURE_BYTES = 2**28  # This is for all splits together.
 _WORKING_SET_BYTES = 2**26  # Working sets may always take so much, about the largest exact Hessian.
 _MIN_SKETCH_RANK = 8
@@ -99,7 +98,7 @@ class _IterativeSolver(Solver):
     @property
     def _has_working_sets(self) -> bool:
         """Whether the exact Hessian will be measured for the coefficients that are in use."""
-        return self._form == "blocks" and bool(self.options.ratios.any())
+        return self._form == "blocks" and bool(self.options.l1_ratios.any())
 
     @cached_property
     def _affordable_splitter(self) -> Splitter | None:
@@ -109,7 +108,7 @@ class _IterativeSolver(Solver):
         n_splits = len(self.splitter.splits)
         has_many_rows = (self.size.n_rows or 0) - self.size.n_shaping_rows >= _MIN_HOLDOUT_ROWS
         is_too_large = n_splits * self._curvature_bytes(n_splits) > _MAX_CURVATURE_BYTES
-        return self.splitter.once() if has_many_rows or is_too_large else self.splitter
+        return self.splitter.first_split_only() if has_many_rows or is_too_large else self.splitter
 
     @property
     def _n_splits(self) -> int:
@@ -120,8 +119,10 @@ class _IterativeSolver(Solver):
         """The estimated passes, work and memory of `fit`."""
         size = self.size
         n_splits = self._n_splits
-        n_scores = n_splits * len(self.options.ratios) * size.n_outputs  # for each row
-        passes = self.passes_for_one_penalty if self.options.fixed else self.passes_for_path
+        n_scores = n_splits * len(self.options.l1_ratios) * size.n_outputs  # for each row
+        passes = (
+            self.passes_for_one_penalty if self.options.has_fixed_penalty else self.passes_for_path
+        )
         if self._has_working_sets:
             passes *= _WORKING_SET_PASS_FACTOR
         products_per_column = _PRODUCTS_PER_COEFFICIENT * n_scores
@@ -152,7 +153,7 @@ class _IterativeSolver(Solver):
             rows=rows.apply(splitter.assign) if splitter else rows,
             layer=layer,
             options=options,
-            splits=[splitter.whole if splitter else _ALL_ROWS_TRAIN],
+            splits=[splitter.final_split if splitter else _ALL_ROWS_TRAIN],
             form=self._form,
             max_rank=self._rank(self._n_splits),
         )
@@ -160,10 +161,10 @@ class _IterativeSolver(Solver):
         folds = None
         if splitter:
             choice, coefs, alpha_max = self._cross_validate(descent, splitter)
-            folds = Folds(splitter, splitter.splits, coefs[..., :-1], coefs[..., -1])
+            folds = FoldReadouts(splitter, splitter.splits, coefs[..., :-1], coefs[..., -1])
             (point,) = descent.evaluate([coefs[:1]], measure_curvature=True)
         else:
-            choice = Choice.given(options.alpha, options.l1_ratio)
+            choice = PenaltyChoice.given(options.alpha, options.l1_ratio)
             point = descent.null_model(self.size.n_outputs)
             alpha_max = _alpha_max(point)
 
@@ -191,13 +192,13 @@ class _IterativeSolver(Solver):
 
     def _cross_validate(
         self, template: Descent, splitter: Splitter
-    ) -> tuple[Choice, Floats, float]:
+    ) -> tuple[PenaltyChoice, Floats, float]:
         """Return the best penalty, each split's coefficients at that penalty, and alpha_max.
 
         The models descend as ``template`` would. They are ordered by l1_ratio, and then by split.
         """
         options = template.options
-        l1_ratios = options.ratios
+        l1_ratios = options.l1_ratios
         n_splits = len(splitter.splits)
         descent = replace(template, splits=splitter.splits * len(l1_ratios))
         point = descent.null_model(self.size.n_outputs)
@@ -246,10 +247,10 @@ class Newton(_IterativeSolver):
     def _form(self) -> str:
         if self.size.few_rows:
             return "rows"
-        if not self._is_softmax or self._n_blocks * self._block_size <= _LARGEST_HESSIAN:
+        if not self._is_softmax or self._n_blocks * self._block_size <= _MAX_HESSIAN_COEFFICIENTS:
             return "full"
         # With more classes than columns, a sample's probabilities would be larger than its rows.
-        if self.options.ratios.any() or self._n_blocks > self.size.width:
+        if self.options.l1_ratios.any() or self._n_blocks > self.size.width:
             return "blocks"
         return "sample"
 
@@ -260,7 +261,7 @@ class Newton(_IterativeSolver):
 
     def _curvature_bytes(self, n_splits: int) -> int:
         """Return the memory for one split's curvatures, if there are so many splits."""
-        n_matrices = self._n_blocks * len(self.options.ratios)
+        n_matrices = self._n_blocks * len(self.options.l1_ratios)
         if self._form == "rows":
             return n_matrices * self.size.row_bytes
         block_bytes = n_matrices * FLOAT_BYTES * self._block_size**2
@@ -303,7 +304,7 @@ class DistributedAPG(_IterativeSolver):
 
     @property
     def _bytes_per_rank(self) -> int:
-        return FLOAT_BYTES * self._block_size * self._n_blocks * len(self.options.ratios)
+        return FLOAT_BYTES * self._block_size * self._n_blocks * len(self.options.l1_ratios)
 
 
 def _alpha_max(null_model: Point) -> float:

@@ -153,9 +153,6 @@ class CompiledNeurons:
     bias: Floats
     decay: float
 
-    def fill(self, Z: None, U: Matrix, out: Floats, centre: Floats) -> None:
-        self.write_outputs(U, out, centre)
-
     def write_outputs(self, U: Matrix, out: Floats, centre: Floats) -> None:
         """Write each neuron's outputs, minus its ``centre``, to its row of ``out``.
 

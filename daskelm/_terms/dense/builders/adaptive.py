@@ -27,14 +27,13 @@ from daskelm._data.columns.targets import Classes, class_codes
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import local_threads, one_core
 from daskelm._data.scan.scan import SAMPLE_ROWS
-from daskelm._data.split.fold_keys import ShapingRows
-from daskelm._data.split.roles import n_tuning
+from daskelm._data.split.roles import ShapingRows, n_tuning_rows
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
-from daskelm._terms.dense.build.boxes import Box, boosted_boxes, box_neurons
-from daskelm._terms.dense.build.network import Network, train_network
-from daskelm._terms.dense.build.random_neurons import scale_neurons
-from daskelm._terms.dense.groups import MAX_DENSE_INPUTS, Neurons, Warp
-from daskelm._terms.dense.layer import Features, Layer
+from daskelm._terms.dense.builders.boxes import Box, boosted_boxes, box_neurons
+from daskelm._terms.dense.builders.network import Network, train_network
+from daskelm._terms.dense.builders.random_neurons import scale_neurons
+from daskelm._terms.dense.hidden_layer import Features, Layer
+from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS, Neurons, Warp
 from daskelm._terms.dense.options import LayerOptions
 from daskelm._terms.dense.ridge.hth_tsqr import Gram
 from daskelm._terms.dense.ridge.spectrum import solve_by_cholesky
@@ -121,7 +120,7 @@ def adapt(
 ) -> Features:
     """Return the layer that does best in trials. It may be the ``random`` one, and is no larger."""
     rows = random.columns.read(standardised_targets(sample, classes).weighted())
-    n_training = len(rows) - n_tuning(len(rows))
+    n_training = len(rows) - n_tuning_rows(len(rows))
     validation = rows[n_training:]
     can_learn = random.layer.inputs.for_neurons.any() and rows.y.any()
     if len(rows) < _MIN_SAMPLE_ROWS or not can_learn or not validation.weights.any():
@@ -130,7 +129,7 @@ def adapt(
     size = random.layer.n_neurons
     trial_size = min(size, _MEDIUM if shortcuts.sizes else _LARGE)
     prepared_size = trial_size if shortcuts.sizes else size
-    trial = partial(held_out_errors, rows=rows, n_training=n_training)
+    trial = partial(trial_errors, rows=rows, n_training=n_training)
     rng = np.random.default_rng(seed)
     # The two sets of boxes are grown side by side, so each needs its own random numbers.
     final_rng, trial_rng = rng.spawn(2)
@@ -189,7 +188,7 @@ def standardised_targets(block: Block, classes: Classes | None) -> Block:
     return replace(block, y=block.y.astype(np.float32), sample_weight=weights.astype(float))
 
 
-def held_out_errors(layer: Layer, rows: Block, n_training: int) -> Floats:
+def trial_errors(layer: Layer, rows: Block, n_training: int) -> Floats:
     """Return each validation row's weighted squared error, at the ridge penalty that suits them."""
     has_linear_columns = layer.linear and layer.n_linear <= MAX_DENSE_INPUTS
     layer = replace(layer, dtype="float32", linear=has_linear_columns)

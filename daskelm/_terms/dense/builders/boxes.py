@@ -19,7 +19,7 @@ import scipy.sparse as sp
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.kernels import shaping
 from daskelm._math.kernels.shaping import INPUT, LEFT, N_BINS, N_NODES, START, STOP
-from daskelm._terms.dense.groups import Neurons
+from daskelm._terms.dense.neurons import Neurons
 
 _LEARNING_RATE = 0.3
 _MAX_TREE_ROWS = 12_000

@@ -26,15 +26,15 @@ from daskelm._math.optimise.quadratic import (
     FactoredCurvature,
     QuadraticSolver,
 )
-from daskelm._terms.dense.layer import Layer
-from daskelm._terms.dense.readout.options import ReadoutOptions
+from daskelm._terms.dense.hidden_layer import Layer
+from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.readout.path import (
     choose_on_path,
     descending_alphas,
     stopping_tolerance,
     warn_unless_converged,
 )
-from daskelm._terms.dense.readout.solver import Choice, Folds, Readout
+from daskelm._terms.dense.readout.solver import FoldReadouts, PenaltyChoice, Readout
 from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary, TSQRFactor
 from daskelm._terms.dense.ridge.ridge import SummarySolver, form_of, summarise
 from daskelm._terms.dense.ridge.spectrum import decompose, gcv_error
@@ -67,7 +67,7 @@ class _SummaryProblem:
         if isinstance(self.summary, RowSummary):
             H, Y = self.summary.centred()
             self._covariances = H.transposed_dot(Y).T
-            if width <= _MAX_GRAM_WIDTH and options.ratios.any():
+            if width <= _MAX_GRAM_WIDTH and options.l1_ratios.any():
                 columns = H.toarray()
                 curvature = DenseCurvature(columns.T @ columns)
             else:
@@ -124,7 +124,7 @@ class ElasticNet(SummarySolver):
         splitter = self.splitter
         if splitter is None:
             return self.solve(summarise(rows, layer, self.name))
-        l1_ratios = self.options.ratios
+        l1_ratios = self.options.l1_ratios
         summary, folds = self.summarise_splits(rows, layer, splitter)
         splits, trainings, validations = zip(*folds, strict=True)
         final_problem = _SummaryProblem(summary, self.options)
@@ -155,7 +155,7 @@ class ElasticNet(SummarySolver):
         coefs, intercepts = map(np.array, zip(*fits[choice.l1_ratio], strict=True))
         final_problem.warm_starts[choice.l1_ratio] = coefs[0]
         readout = self._final_readout(final_problem, summary, choice)
-        return replace(readout, folds=Folds(splitter, splits, coefs, intercepts))
+        return replace(readout, folds=FoldReadouts(splitter, splits, coefs, intercepts))
 
     def solve(self, summary: Summary) -> Readout:
         """Return the read-out from a summary alone. Any choice among penalties is made by GCV."""
@@ -163,13 +163,13 @@ class ElasticNet(SummarySolver):
         problem = _SummaryProblem(summary, options)
 
         def estimate(alpha: float) -> tuple[Floats, dict[float, Floats]]:
-            errors = [problem.gcv_error(alpha, l1_ratio) for l1_ratio in options.ratios]
+            errors = [problem.gcv_error(alpha, l1_ratio) for l1_ratio in options.l1_ratios]
             return np.array(errors), dict(problem.warm_starts)
 
-        if options.fixed:
-            choice = Choice.given(options.alpha, options.l1_ratio)
+        if options.has_fixed_penalty:
+            choice = PenaltyChoice.given(options.alpha, options.l1_ratio)
             # Stronger penalties lead up to it, since weights then enter a few at a time.
-            alphas = descending_alphas(problem.alpha_max, options.ratios, per_decade=2)
+            alphas = descending_alphas(problem.alpha_max, options.l1_ratios, per_decade=2)
             for alpha in alphas[alphas > choice.alpha]:
                 problem.solve(alpha, choice.l1_ratio)
         else:
@@ -178,7 +178,9 @@ class ElasticNet(SummarySolver):
             )
         return self._final_readout(problem, summary, choice)
 
-    def _final_readout(self, problem: _SummaryProblem, summary: Summary, choice: Choice) -> Readout:
+    def _final_readout(
+        self, problem: _SummaryProblem, summary: Summary, choice: PenaltyChoice
+    ) -> Readout:
         """Solve for the chosen penalty, and return the read-out, which keeps the summary."""
         problem.solver.n_iter = 0
         coef, intercept = problem.solve(choice.alpha, choice.l1_ratio)

@@ -23,10 +23,10 @@ import scipy.sparse as sp
 
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.inputs import Inputs
-from daskelm._data.rows.inputs.operands import FLOAT_BYTES
 from daskelm._data.rows.rows import Rows
-from daskelm._data.split.fold_keys import ShapingRows
+from daskelm._data.split.roles import ShapingRows
 from daskelm._math.arrays import (
+    FLOAT_BYTES,
     Bools,
     Floats,
     Matrix,
@@ -36,7 +36,7 @@ from daskelm._math.arrays import (
     squared_norms,
     take_rows,
 )
-from daskelm._terms.dense.groups import CompiledNeurons, Neurons, Warp
+from daskelm._terms.dense.neurons import CompiledNeurons, Neurons, Warp
 
 # A batch for prediction stays in the CPU's cache. Its products would gain nothing from more rows.
 BATCH_BYTES = 2**21

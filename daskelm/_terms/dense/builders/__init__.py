@@ -18,16 +18,16 @@ from daskelm._data.columns.inputs import INPUT_MARGIN, Inputs, round_outwards
 from daskelm._data.columns.targets import Classes
 from daskelm._data.rows.block import Block
 from daskelm._data.scan.scan import Scan
-from daskelm._terms.dense.build.adaptive import (
+from daskelm._terms.dense.builders.adaptive import (
     ADAPTIVE_ROWS,
     SIZES_ALONE,
     SIZES_WITH_SPARSE_TERMS,
     Shortcuts,
     adapt,
 )
-from daskelm._terms.dense.build.random_neurons import THREE_INPUT_TERNARY, draw_neurons
-from daskelm._terms.dense.groups import Warp, has_heavy_tails
-from daskelm._terms.dense.layer import Features, Layer
+from daskelm._terms.dense.builders.random_neurons import THREE_INPUT_TERNARY, draw_neurons
+from daskelm._terms.dense.hidden_layer import Features, Layer
+from daskelm._terms.dense.neurons import Warp, has_heavy_tails
 from daskelm._terms.dense.options import LayerOptions
 
 # With more inputs than this, a warp of heavy tails gains nothing. Ternary weights, which begin with
@@ -38,7 +38,7 @@ _MIN_NEURONS_PER_INPUT = 4
 # Targets and weights between this size and its reciprocal are safe in float32.
 _MAX_FLOAT32_SIZE = 1e9
 # Up to this many rows, the passes with a full layer cost less than the search for a smaller one.
-_FEW_ROWS = 100_000
+_MAX_SMALL_TABLE_ROWS = 100_000
 
 
 class LayerBuilder(Protocol):
@@ -53,7 +53,7 @@ class LayerBuilder(Protocol):
 
 
 @dataclass(frozen=True)
-class Frozen:
+class FrozenBuilder:
     """Hands over a layer that is fitted already, and so needs no scan."""
 
     features: Features
@@ -64,7 +64,7 @@ class Frozen:
 
 
 @dataclass(frozen=True)
-class Random:
+class RandomBuilder:
     """Draws random neurons, as the papers do."""
 
     options: LayerOptions
@@ -117,11 +117,11 @@ class Random:
         description = "rbf" if options.activation == "rbf" else f"{scheme} {options.activation}"
         if warp:
             description += " on inputs with tamed tails"
-        layer = Layer(inputs, (neurons,), bool(options.include_linear), options.precision, warp)
+        layer = Layer(inputs, (neurons,), bool(options.include_linear), options.dtype_name, warp)
         return Features(layer, description)
 
 
-class AdaptiveBuilder(Random):
+class AdaptiveBuilder(RandomBuilder):
     """Shapes the layer to the target, and keeps the random layer only if that does better."""
 
     n_examples = ADAPTIVE_ROWS
@@ -138,7 +138,7 @@ class AdaptiveBuilder(Random):
 
 
 @dataclass(frozen=True)
-class Automatic(AdaptiveBuilder):
+class AutomaticBuilder(AdaptiveBuilder):
     """Builds ``hidden="auto"``: an adaptive layer that saves time where that costs no accuracy.
 
     ``has_sparse_terms`` says whether further terms, such as tiles, will fit what the layer misses.
@@ -148,7 +148,7 @@ class Automatic(AdaptiveBuilder):
 
     def _shortcuts(self, n_rows: int, examples: Block, classes: Classes | None) -> Shortcuts:
         """Return what the layer may give up for speed, on a table of ``n_rows`` rows."""
-        is_large = n_rows > _FEW_ROWS
+        is_large = n_rows > _MAX_SMALL_TABLE_ROWS
         if self.has_sparse_terms:
             # On a small table, the largest layer would take longer than all the rest of the fit.
             sizes = SIZES_WITH_SPARSE_TERMS if is_large else SIZES_WITH_SPARSE_TERMS[:-1]
@@ -164,4 +164,4 @@ class Automatic(AdaptiveBuilder):
 
 def layer_builder(options: LayerOptions, seed: int) -> LayerBuilder:
     """Return the builder of a layer that the user has specified."""
-    return (AdaptiveBuilder if options.weights == "adaptive" else Random)(options, seed)
+    return (AdaptiveBuilder if options.weights == "adaptive" else RandomBuilder)(options, seed)

@@ -16,7 +16,7 @@ from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class, log_probabilities
 
-Figures: TypeAlias = dict[str, Any]  # by name, as in ``validation_``
+Metrics: TypeAlias = dict[str, Any]  # by name, as in ``validation_``
 MIN_PROBABILITY = np.finfo(float).eps  # Log loss clips probabilities to this, as scikit-learn does.
 
 # The histograms of all outputs take a few megabytes, and give an area to four or five digits.
@@ -136,7 +136,7 @@ class ErrorSums(Sums):
             histograms=Parts(tuple(histograms)),
         )
 
-    def figures(self, loss: Loss) -> Figures:
+    def metrics(self, loss: Loss) -> Metrics:
         """Return the model's metrics, and under "baseline" those of the mean target."""
         absolute = []
         deviance = []
@@ -151,10 +151,10 @@ class ErrorSums(Sums):
             "baseline": self._means(loss, self.targets.squares, absolute, deviance),
         }
 
-    def _means(self, loss: Loss, squared: Floats, absolute: Any, deviance: Any) -> Figures:
+    def _means(self, loss: Loss, squared: Floats, absolute: Any, deviance: Any) -> Metrics:
         """Return the metrics for these sums of errors. The deviance is given for a log link."""
         weight = self.targets.weight
-        metrics = {"deviance": np.mean(deviance) / weight} if loss.positive else {}
+        metrics = {"deviance": np.mean(deviance) / weight} if loss.has_log_link else {}
         metrics["rmse"] = np.sqrt(np.mean(squared) / weight)
         metrics["mae"] = np.mean(absolute) / weight
         metrics["r2"] = self.targets.r2(squared)
@@ -215,7 +215,7 @@ class ClassSums(Sums):
             histograms=Parts(tuple(histograms)),
         )
 
-    def figures(self, loss: Loss) -> Figures:
+    def metrics(self, loss: Loss) -> Metrics:
         """Return the model's metrics, and under "baseline" those of the class shares."""
         weight = self.weights.sum()
         shares = self.weights / weight
@@ -278,6 +278,6 @@ def _mean(values: list[float]) -> float | None:
     return sum(values) / len(values) if values else None
 
 
-def _as_floats(metrics: Figures) -> Figures:
+def _as_floats(metrics: Metrics) -> Metrics:
     """Return the metrics as Python's floats, which print and serialise plainly."""
     return {name: None if value is None else float(value) for name, value in metrics.items()}

@@ -1,5 +1,0 @@
-"""Old names, until their users are renamed."""
-
-from daskelm._math.losses.regression import Huber
-
-__all__ = ["Huber"]

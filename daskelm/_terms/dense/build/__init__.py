@@ -1,1 +1,0 @@
-"""Building a hidden layer: drawing its neurons, or shaping them to the target."""
