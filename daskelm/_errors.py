@@ -11,7 +11,13 @@ from typing import NamedTuple
 # A parameter in backticks, with or without a value: `alpha` or `solver='apg'`.
 _PARAMETER = re.compile(r"`(?P<name>\w+)(?:=(?P<value>[^`]*))?`")
 # The extra of daskelm that installs each optional package.
-_EXTRAS = {"matplotlib": "report", "onnx": "onnx", "s3fs": "s3", "xarray": "xarray"}
+_EXTRAS = {
+    "holidays": "holidays",
+    "matplotlib": "report",
+    "onnx": "onnx",
+    "s3fs": "s3",
+    "xarray": "xarray",
+}
 
 
 class Remedy(NamedTuple):

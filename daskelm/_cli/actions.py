@@ -40,6 +40,8 @@ _JOB_OPTIONS = (
     "update",
     "checkpoint",
     "horizon",
+    "season",
+    "holidays",
     "validate",
 )
 
@@ -72,16 +74,27 @@ def predict(options: Options) -> None:
 
 
 def forecast(options: Options) -> None:
+    """Write a model's forecast, and say how many rows it has."""
     job = jobs.ForecastJob(
         locate(options["model"]),
         locate(options["output"]),
         horizon=options["horizon"],
+        future=_data_spec(options | {"data": options["future"]}) if options["future"] else None,
+        total_by=options["total_by"],
         interval=options["interval"],
         quantiles=_parse_quantiles(options["quantiles"]),
+        contributions=options["contributions"],
     )
-    n_series, n_steps = job.run()
-    unit = "steps" if n_steps > 1 else "step"
-    _print_written(f"{n_steps:,} {unit} of {n_series:,} series to {job.output}")
+    _print_written(f"{job.run():,} forecasts to {job.output}")
+
+
+def backtest(options: Options) -> None:
+    job = jobs.BacktestJob(
+        locate(options["model"]), _data_spec(options), locate(options["output"]), options["origins"]
+    )
+    with scheduler_with_progress(options):
+        n_rows = job.run()
+    _print_written(f"{n_rows:,} forecasts to {job.output}")
 
 
 def evaluate(options: Options) -> None:
@@ -119,10 +132,13 @@ def report(options: Options) -> None:
     require("matplotlib", "The report")
     from daskelm._io.report.page import page
 
-    if options["against"] and not options["data"]:
-        raise OptionError("`against` needs `data`.")
+    for name in "against", "series":
+        if options[name] and not options["data"]:
+            raise OptionError(f"`{name}` needs `data`.")
     data = _data_spec(options) if options["data"] else None
-    job = jobs.ReportJob(locate(options["model"]), data, locate(options["output"]))
+    job = jobs.ReportJob(
+        locate(options["model"]), data, locate(options["output"]), options["series"]
+    )
     with scheduler_with_progress(options) if data else nullcontext():
         findings = job.gather()
     job.write(page(posixpath.basename(without_query(str(job.model))), findings))
@@ -186,6 +202,9 @@ def train_job(options: Options) -> jobs.TrainJob:
             given[name] = _parse_numbers(name, value)
         elif name in ("layer_from", "update"):
             given[name] = locate(value)
+        elif name == "season":
+            periods = [int(part) if part.strip().isdecimal() else part for part in value.split(",")]
+            given[name] = periods[0] if len(periods) == 1 else periods
         elif name == "tilings":
             given[name] = int(value) if value.isdecimal() else value.lower()
     if "neurons" in given:

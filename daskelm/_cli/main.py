@@ -27,7 +27,8 @@ _JOB_FILE_KEYS = {
     "skip-rows date-format exposure-column group-column time-column series-column validate "
     "offset-column",
     "model": "best tilings neurons weights activation missing dtype alpha l1-ratio loss "
-    "class-weight solver criterion max-iter tol seed layer-from update power horizon monotonic",
+    "class-weight solver criterion max-iter tol seed layer-from update power horizon monotonic "
+    "season holidays",
     "cluster": "workers scheduler scheduler-file wait",
     "output": "path checkpoint json",
 }
@@ -230,6 +231,8 @@ def demo(**options: Any) -> None:
     help="The inputs that name a series.  [default: found]",
 )
 @_horizon
+@click.option("--season", metavar="N,...", help="The steps in a cycle.  [default: found]")
+@click.option("--holidays", metavar="US|DE-BY", help="The place whose public holidays matter.")
 @click.option("--validate", multiple=True, metavar="DATA", help="Validate on these rows.")
 @click.option("--best", is_flag=True, default=None, help="Add the best model's parts to a layer.")
 @click.option("--tilings", metavar="N|auto", help="How many tilings of tile neurons.")
@@ -310,11 +313,39 @@ def predict(**options: Any) -> None:
 @_model
 @_output("the forecast: .parquet or .csv")
 @_horizon
+@click.option(
+    "--future", multiple=True, metavar="DATA", help="Rows of series, time and planned inputs."
+)
+@click.option(
+    "--total-by",
+    metavar="COL,...",
+    multiple=True,
+    help="Keep these columns, and sum over the rest.",
+)
 @_interval
 @_quantiles
+@click.option(
+    "--contributions", is_flag=True, help="Add the level, trend, season and inputs' parts."
+)
+@_csv_options
 def forecast(**options: Any) -> None:
-    """Predict the next steps of every series, from MODEL alone."""
+    """Predict the next steps of every series, or planned rows."""
     _actions().forecast(options)
+
+
+@main.command()
+@_model
+@_data
+@_output("the forecasts and their targets: .parquet or .csv")
+@click.option("--origins", metavar="N|TIME,...", help="How many, or which.  [default: 3]")
+@_target_options
+@_exposure
+@_offset
+@_csv_options
+@_cluster_options
+def backtest(**options: Any) -> None:
+    """Fit MODEL anew up to earlier times of DATA, and forecast from each."""
+    _actions().backtest(options)
 
 
 @main.command()
@@ -378,6 +409,9 @@ def export(**options: Any) -> None:
 @_output("the HTML page")
 @click.option(
     "--data", multiple=True, metavar="DATA", help="Test rows to compare predictions with."
+)
+@click.option(
+    "--series", metavar="NAME,...", multiple=True, help="The series of the test rows to draw."
 )
 @_target_options
 @_against

@@ -9,6 +9,7 @@ import pandas as pd
 
 from daskelm._data.columns import targets
 from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.moments import Moments
 from daskelm._data.columns.targets import Classes, Labelling
 from daskelm._data.offsets import checked_offsets, with_base
 from daskelm._data.rows.block import Block
@@ -154,11 +155,20 @@ class TrainingTable:
         block = with_base(self.columns.read(self.examples.block))
         return targets.class_codes(block, self.classes) if self.classes else block
 
-    def restated(self, restatement: Callable[[Block], Block]) -> "TrainingTable":
+    def restated(
+        self, restatement: Callable[[Block], Block], has_new_targets: bool = False
+    ) -> "TrainingTable":
         """Return the table with a forecast's step applied to its sample and its later passes."""
+        assert self.scan
         block = restatement(self.columns.read(self.examples.block))
-        table = self.with_examples(y=block.y, sample_weight=block.weights, time=block.time)
-        return replace(table, restatement=restatement)
+        examples = self.examples.with_fields(
+            y=block.y, sample_weight=block.weights, time=block.time
+        )
+        scan = replace(self.scan, examples=examples[block.weights > 0])
+        if has_new_targets:
+            weighted = block.weighted()
+            scan = replace(scan, targets=Moments.of(weighted.y, weighted.weights))
+        return replace(self, scan=scan, restatement=restatement)
 
     def numeric_rows(
         self, roles: Roles, shaping_rows: ShapingRows | None = None, dtype: str = "float64"

@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import clone, is_classifier
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
@@ -35,6 +36,7 @@ from daskelm._estimators.fitted import FittedELM
 from daskelm._estimators.hidden_layer import HiddenLayer, set_input_attributes
 from daskelm._fit.assess import caveat
 from daskelm._fit.fit import fit
+from daskelm._fit.forecast.refits import backtest, time_column_of
 from daskelm._fit.merge import check_mergeable, merge
 from daskelm._fit.settings import Settings, as_best_model, as_fitted, with_defaults
 from daskelm._fit.update import check_updatable, update
@@ -90,7 +92,7 @@ class ELM(FittedELM):
             Each row's time, or a number that orders the rows. Validation then forecasts.
         eval_set : tuple (X, y) or (X, y, sample_weight), default=None
             Rows to validate on, which are not trained on; of a list of such tuples, the last.
-            Give at most one of ``groups``, ``time`` and ``eval_set``.
+            It cannot be given with ``groups``.
         X_val, y_val, sample_weight_val : arrays, default=None
             The same as ``eval_set``, in the form that a pipeline's ``transform_input`` can serve.
         offset : array of shape (n_samples,) or the name of a column of X, default=None
@@ -116,11 +118,41 @@ class ELM(FittedELM):
                 offset_val = settings.offset_column
             offsets = column_or_values(validation[0], offset_val)
             rows = replace(rows, eval_set=self._rows_with_targets(*validation, offset=offsets))
+        elif offset_val is not None:
+            raise UserError("offset_val needs rows to validate on.")
         self._fit(rows, settings)
         if advice := caveat(self._model):
             message = f"validation_ may be too kind. {advice.python}."
             warnings.warn(message, DependenceWarning, stacklevel=2)
         return self
+
+    def backtest(self, X: Any, y: Any, *, origins: Any = None) -> pd.DataFrame:
+        """Fit the model anew on the rows up to each of some origins, and forecast the horizon.
+
+        Parameters
+        ----------
+        X : data frame of shape (n_samples, n_features)
+            The rows, with the model's time among their columns.
+        y : array of shape (n_samples,) or (n_samples, n_outputs)
+            Their targets.
+        origins : int or list of times, default=None
+            The last times that the fits may see, or their number. A number, by default 3, gives
+            origins a horizon apart, of which the last lies a horizon before the end.
+
+        Returns
+        -------
+        backtest : DataFrame
+            A row for each row that was forecast from each origin: ``origin``, the columns that
+            name the series, the time, ``target``, ``prediction``, and ``naive``, which is the
+            seasonal naive forecast.
+        """
+        check_is_fitted(self)
+        model = self._model
+        column = time_column_of(model)
+        time = model.columns.name(column) if model.columns.names else X[:, column]
+        metadata = _metadata(X, time=time, offset=offsets_in(X, None, model))
+        rows = self._rows_with_targets(X, y, None, columns=model.columns, **metadata)
+        return pd.concat(backtest(model, rows, self._settings(), origins), ignore_index=True)
 
     def merge(self, *others: Self) -> Self:
         """Make the model of all the rows that this one and the others were fitted on.
@@ -193,6 +225,7 @@ class ELM(FittedELM):
         *,
         against: Any = None,
         offset: Any = None,
+        series: Any = None,
     ) -> None:
         """Draw the model on one self-contained HTML page. This needs the extra ``report``.
 
@@ -211,6 +244,9 @@ class ELM(FittedELM):
             Other predictions to compare with; for two classes, the probabilities of the second.
         offset : array of shape (n_samples,), float or the name of a column, default=None
             As in `predict`.
+        series : str or list of str, default=None
+            The series of a forecast to draw from the test rows, by default the three largest. The
+            values of several columns are joined by slashes, as in "north/tea".
         """
         check_is_fitted(self)
         require("matplotlib", "The report")
@@ -219,9 +255,10 @@ class ELM(FittedELM):
         comparison = None
         if X is not None:
             rows = self._rows_to_score(X, y, sample_weight, offset, column_or_values(X, against))
-            comparison = compare(self._model, rows, "the test rows")
-        elif any(argument is not None for argument in (y, sample_weight, against, offset)):
-            raise UserError("y, sample_weight, against and offset need the test rows X.")
+            names = [] if series is None else list(map(str, np.ravel(series)))
+            comparison = compare(self._model, rows, "the test rows", names)
+        elif any(argument is not None for argument in (y, sample_weight, against, offset, series)):
+            raise UserError("y, sample_weight, against, offset and series need the test rows X.")
         title, _ = posixpath.splitext(posixpath.basename(without_query(str(path))))
         html = page(title, Findings(self._model, self._settings().readout, comparison))
         with staged_file(locate(path)) as file:
@@ -258,8 +295,8 @@ class ELM(FittedELM):
         """Return whether the estimator has a `partial_fit`. That is so for any best model."""
         model = self._fitted
         if model is None:
-            best_only = self.monotonic_cst, self.horizon, self.series
-            if self.tilings or any(parameter is not None for parameter in best_only):
+            best_only = "monotonic_cst", "horizon", "series", "season", "holidays"
+            if self.tilings or any(getattr(self, name, None) is not None for name in best_only):
                 return True
             return self.loss in (None, "squared_error")
         if model.is_updatable:

@@ -78,7 +78,7 @@ class ELMClassifier(ClassifierMixin, ELM):
         such as "28D". The default is the time that the last 15% of the rows span.
     series : str or list of str, default=None
         With a ``time``, the columns that name a series. By default they are found. Each series gets
-        a level, slope and seasons if this or `horizon` is given, or tiles are tried.
+        a state of its own if this or `horizon` is given, or else if backtests show a gain.
     monotonic_cst : dict or sequence of int, default=None
         1 for a numeric column in which predictions may never fall, and -1 for one in which they may
         never rise: by name, or one of -1, 0 and 1 per column. It holds for every possible row.

@@ -26,6 +26,7 @@ from daskelm._errors import UserError
 from daskelm._estimators.arguments import exposures_in, offsets_in
 from daskelm._estimators.conversion import on_grid, rows_of
 from daskelm._fit.forecast.future import Future
+from daskelm._fit.forecast.totals import forecast_tables
 from daskelm._io.report.facts import describe
 from daskelm._io.report.wording import Summary
 from daskelm._math.arrays import same_values
@@ -101,21 +102,34 @@ class FittedELM(BaseEstimator):
         return on_grid(rows, values, "contribution", self._output_axis(), ("column", names))
 
     def forecast(
-        self, horizon: Any = None, *, interval: float | None = None, quantiles: Any = None
+        self,
+        horizon: Any = None,
+        *,
+        future: pd.DataFrame | None = None,
+        total_by: Any = None,
+        interval: float | None = None,
+        quantiles: Any = None,
+        contributions: bool = False,
     ) -> pd.DataFrame:
-        """Predict the next time steps of every series that has not ended, from the model alone.
-
-        The model must have been fitted with a ``time``, which must be its only input that varies
-        within a series. Otherwise give the future rows to `predict`.
+        """Predict the next time steps of every series that has not ended, or some planned rows.
 
         Parameters
         ----------
         horizon : int, str or timedelta, default=None
             A number of time steps, or a duration such as "28D". The default is the model's own.
+        future : DataFrame, default=None
+            The rows to forecast, in place of a horizon: their series, their time, and the inputs
+            that vary within a series, such as a price. A model with such inputs needs this.
+        total_by : str or list of str, default=None
+            The columns to keep, while the forecast is summed over all others. Bounds are then
+            those of the sums.
         interval : float, default=None
             For a regressor, the share of the targets that ``lower`` and ``upper`` are to hold.
         quantiles : sequence of float, default=None
             For a regressor, levels between 0 and 1 to add as columns, such as ``q0.9``.
+        contributions : bool, default=False
+            Whether to add ``level``, ``trend``, ``season`` and a ``contribution_`` for each other
+            input. They add up to the score, as in `predict_contributions`.
 
         Returns
         -------
@@ -124,8 +138,9 @@ class FittedELM(BaseEstimator):
             and any bounds. Several targets have their names after an underscore.
         """
         check_is_fitted(self)
-        future = Future.of(self._model, horizon, interval, quantiles)
-        return pd.concat(future.frames(), ignore_index=True)
+        rows = Future.of(self._model, horizon, future)
+        frames = forecast_tables(rows, total_by, interval, quantiles, contributions)
+        return pd.concat(frames, ignore_index=True)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """Compute a regressor's R², or a classifier's accuracy, in one pass.

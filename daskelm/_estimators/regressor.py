@@ -84,7 +84,13 @@ class ELMRegressor(RegressorMixin, ELM):
         such as "28D". The default is the time that the last 15% of the rows span.
     series : str or list of str, default=None
         With a ``time``, the columns that name a series. By default they are found. Each series gets
-        a level, slope and seasons if this or `horizon` is given, or tiles are tried.
+        a state of its own if this or `horizon` is given, or else if backtests show a gain.
+    season : int or list of int, default=None
+        With a ``time``, the number of steps in a cycle, or up to three such numbers. 1 means none.
+        By default they are found from the calendar and the data.
+    holidays : str, default=None
+        With a ``time``, the country or region whose public holidays matter, such as "US" or
+        "DE-BY". This needs the extra ``holidays``.
     monotonic_cst : dict or sequence of int, default=None
         1 for a numeric column in which predictions may never fall, and -1 for one in which they may
         never rise: by name, or one of -1, 0 and 1 per column. It holds for every possible row.
@@ -170,6 +176,8 @@ class ELMRegressor(RegressorMixin, ELM):
         power: float = ReadoutOptions.power,
         horizon: Any = None,
         series: Any = None,
+        season: Any = None,
+        holidays: str | None = None,
         monotonic_cst: Any = None,
     ) -> None:
         """Store the parameters unchanged, as scikit-learn requires. `fit` checks them."""
@@ -187,6 +195,8 @@ class ELMRegressor(RegressorMixin, ELM):
         self.power = power
         self.horizon = horizon
         self.series = series
+        self.season = season
+        self.holidays = holidays
         self.monotonic_cst = monotonic_cst
 
     # The method of scikit-learn's mixin would compute lazy input several times.

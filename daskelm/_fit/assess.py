@@ -12,7 +12,7 @@ from daskelm._data.split.validation import Validation
 from daskelm._data.table import TrainingTable
 from daskelm._errors import Remedy
 from daskelm._fit.explain import explain, importance_only
-from daskelm._fit.forecast.backtests import with_backtests
+from daskelm._fit.forecast.metrics import with_backtests
 from daskelm._fit.settings import Settings
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
@@ -133,15 +133,23 @@ def _rows_of_unknown_classes(table: TrainingTable) -> Block | None:
 def _residuals(model: Model, validation: Validation) -> Residuals:
     """Return the residuals from which intervals and quantiles are made."""
     validation = validation[: rows_to_keep(model.n_outputs)]
-    scores, widening = validation.scores, None
-    if validation.backtest:
-        scores, widening = scores + validation.backtest.bias, validation.backtest.widening
+    backtest = validation.backtest
+    scores = validation.scores + backtest.bias if backtest else validation.scores
     rows, means = on_count_scale(model, validation.rows, scores)
+    scales = widening = None
+    if backtest:
+        scales, widening = backtest.scales, backtest.widening
+    elif model.outlook:
+        scales, widening = model.outlook.error_sizes(rows.X, means)
+    if not (model.outlook and model.outlook.errors and model.outlook.errors.scales is not None):
+        scales = None
     inputs, is_relative = model.features.layer.inputs, model.loss.has_log_link
     # A forecast's inputs drift, and a model of the errors' size would follow them too far.
     goes_by_inputs = not (is_relative or model.outlook or inputs.width > _MAX_INTERVAL_INPUTS)
     Z = inputs(rows.X) if goes_by_inputs else None
-    return Residuals.of(means, rows.y, rows.weights, Z, is_relative, validation.clusters, widening)
+    return Residuals.of(
+        means, rows.y, rows.weights, Z, is_relative, validation.clusters, widening, scales
+    )
 
 
 def caveat(model: Model) -> Remedy | None:

@@ -72,8 +72,8 @@ def time_column(model: Model) -> int | None:
     """Return the column of times by which the model forecasts, or else its first such column."""
     encoders = model.columns.encoders
     times = [column for column, encoder in encoders.items() if isinstance(encoder, Time)]
-    if model.outlook and model.outlook.timeline.column in times:
-        return model.outlook.timeline.column
+    if model.outlook and model.outlook.axis.column in times:
+        return model.outlook.axis.column
     return min(times, default=None)
 
 

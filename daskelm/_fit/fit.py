@@ -12,7 +12,8 @@ from daskelm._data.split.roles import Roles
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._fit.assess import assemble, assess
-from daskelm._fit.forecast.past import look_back
+from daskelm._fit.forecast.normalise import choose_normalisation
+from daskelm._fit.forecast.panel import read_panel
 from daskelm._fit.forecast.stage import with_forecast
 from daskelm._fit.prepare import final_plan, first_plan
 from daskelm._fit.settings import Settings
@@ -34,8 +35,14 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     ``frozen`` is a hidden layer from another fit, which this one uses as it is.
     """
     table, plan = final_plan(*first_plan(rows, settings, seed, frozen), frozen)
+    raw_table = table
     if plan.timing:
-        table, past = look_back(table, plan.timing, plan.settings, plan.dense.seed)
+        panel = read_panel(table, plan.timing, plan.dense.seed)
+        normalisation = choose_normalisation(
+            table, panel, plan.timing, plan.settings, plan.dense.seed
+        )
+        if plan.timing.tries_states:
+            table = table.restated(normalisation, has_new_targets=bool(normalisation.levels))
     fitted = fit_terms(table, plan)
     model = replace(
         assemble(fitted.terms, fitted.loss, table, plan.settings),
@@ -45,7 +52,7 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     )
     validation = fitted.validation
     if plan.timing:
-        model, validation = with_forecast(model, fitted, table, plan, past)
+        model, validation = with_forecast(model, fitted, raw_table, plan, panel, normalisation)
     elif (
         model.loss.has_log_link
         and validation

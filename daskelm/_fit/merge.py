@@ -39,7 +39,7 @@ from daskelm._terms.dense.ridge.ridge import Ridge, form_of, summarise_block
 from daskelm._terms.dense.stage import choose_solver, size_of
 from daskelm._terms.dense.term import Dense
 from daskelm._terms.dense.validation import validate_plain_elm
-from daskelm._terms.levels.outlook import Outlook
+from daskelm._terms.series.outlook import ErrorGrowth, Outlook
 
 _MIN_RELATIVE_DEVIATION = 1e-9  # A target that varies by less of its mean is a constant, rounded.
 
@@ -249,13 +249,13 @@ def _joint_outlook(
     if source_of_residuals and source_of_residuals.outlook:
         outlook = source_of_residuals.outlook
     else:
-        outlook = replace(outlooks[0], growth=0.0)
-    column = outlook.timeline.column
-    last_times = [other.timeline.last for other in outlooks if other.timeline.column == column]
-    if whole.support and column in whole.support.times:
-        last_times.append(float(whole.support.time_ranges[1, whole.support.times.index(column)]))
-    timeline = replace(outlook.timeline, last=max(last_times))
-    return replace(outlook, timeline=timeline, varying=(), live=None, curves={})
+        outlook = replace(outlooks[0], growth=ErrorGrowth())
+    axis = outlook.axis
+    last_times = [other.axis.last_time for other in outlooks if other.axis.column == axis.column]
+    if whole.support and axis.column in whole.support.times:
+        last_times.append(whole.support.time_ranges[1, whole.support.times.index(axis.column)])
+    axis = replace(axis, last_step=int(axis.steps(np.array(last_times)).max()))
+    return replace(outlook, axis=axis, catalogue=None, by_distance=None)
 
 
 def _summary_for(model: Model, classes: Classes | None) -> Summary:

@@ -6,7 +6,6 @@ new values they need weights.
 """
 
 from dataclasses import dataclass, replace
-from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -37,8 +36,7 @@ from daskelm._math.arrays import FLOAT_BYTES, Floats, dense
 from daskelm._math.losses.base import Loss
 from daskelm._model.model import Model
 from daskelm._model.support import Support, column_ranges
-from daskelm._terms.levels.series import Catalogue
-from daskelm._terms.levels.term import Levels
+from daskelm._terms.series.index import Catalogue
 
 # The survey samples fewer rows of a wide table, to bound the memory.
 _MAX_SAMPLE_ROWS = 10_000
@@ -103,9 +101,8 @@ class NewRows:
             rows = rows.apply(_code_known_classes, model.classes)
         series = None
         if model.outlook:
-            rows = rows.apply(model.outlook.timeline.mark)
-            if model.series_state:
-                series = model.outlook.series, cast(Levels, model.series_state).memory.kept
+            rows, catalogue = rows.apply(model.outlook.axis.mark), model.outlook.catalogue
+            series = model.outlook.series, catalogue.attributes if catalogue else ()
 
         identifiers = tuple(
             sorted({axis.column for axis in model.coded_axes if isinstance(axis, Identifiers)})
@@ -220,7 +217,7 @@ def _survey(
 ) -> Survey | None:
     """Return the survey of one block.
 
-    For a forecast, ``series`` has the columns that name a series, and those kept with each.
+    For a forecast, ``series`` has the columns that name a series, and its fixed attributes.
     """
     block = block.weighted()
     if not len(block):

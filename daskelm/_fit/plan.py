@@ -202,9 +202,13 @@ def _splitter(
         return EvalSetSplit()
     if table.dependence_given:
         sample = table.examples.block
-        if timing and is_sparse:
-            return InterleavedPeriods.of(sample, timing.shortest_stretch)
-        splitter = ForwardSplit.of(sample) if sample.groups is None else GroupKFold.of(sample, seed)
+        splitter: Splitter
+        if sample.groups is not None:
+            splitter = GroupKFold.of(sample, seed)
+        elif timing and is_sparse:
+            return InterleavedPeriods.of(sample, timing.shortest_period)
+        else:
+            splitter = ForwardSplit(starts=timing.cuts) if timing else ForwardSplit.of(sample)
         # Shaping a layer or tilings on one split's training rows spoils the other splits.
         is_shaped = settings.layer.weights == "adaptive" and settings.hidden != "frozen"
         return splitter.first_split_only() if is_sparse or is_shaped else splitter

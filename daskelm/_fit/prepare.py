@@ -10,7 +10,7 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.split.splitters import EvalSetSplit
 from daskelm._data.table import TrainingTable
 from daskelm._errors import OptionError, UserError
-from daskelm._fit.forecast.timing import Timing, timed
+from daskelm._fit.forecast.timing import Timing, timed, with_declared_series
 from daskelm._fit.forecast.trends import with_trends
 from daskelm._fit.plan import Plan, make_plan
 from daskelm._fit.settings import Settings
@@ -28,6 +28,7 @@ def first_plan(
     """
     _check_validation_options(rows, settings, frozen)
     _check_offset(rows, settings)
+    rows = with_declared_series(rows, settings)
     if settings.tilings or settings.constrained:
         rows = rows.numbered()  # Samples go by position. This takes a pass if nothing has counted.
     table = TrainingTable.of(
@@ -80,12 +81,12 @@ def final_plan(
 def _check_validation_options(rows: Rows, settings: Settings, frozen: Features | None) -> None:
     """Refuse options that ask for two ways to validate, or for one that the layer would spoil."""
     options = settings.readout
-    for name in ("horizon", "series"):
+    for name in ("horizon", "series", "season", "holidays"):
         if getattr(settings, name) is not None and "time" not in rows.metadata:
             raise OptionError(f"`{name}` needs `time`.")
     ways = ["groups" in rows.metadata, "time" in rows.metadata, rows.eval_set is not None]
-    if ways.count(True) > 1:
-        raise OptionError("Give only one of `groups`, `time` and `eval_set`.")
+    if "groups" in rows.metadata and rows.eval_set:
+        raise OptionError("Give only one of `groups` and `eval_set`.")
     if any(ways) and (options.criterion in ("loo", "gcv") or options.neuron_step):
         name = "neuron_step" if options.neuron_step else f"criterion={options.criterion!r}"
         raise OptionError(
@@ -105,11 +106,6 @@ def _check_offset(rows: Rows, settings: Settings) -> None:
         raise OptionError(
             "`offset` must be given for the rows to validate on if, and only if, it is for the "
             "rows to train on."
-        )
-    if settings.has_offset and "time" in rows.metadata:
-        raise OptionError(
-            "`offset` does not work with `time`, since a forecast has none. Validate on later "
-            "rows with `eval_set`."
         )
     if settings.has_offset and settings.classify and settings.readout.objective.quadratic:
         raise OptionError("For classes, `offset` is in log odds and needs `loss='log_loss'`.")
@@ -158,7 +154,7 @@ def _with_constraints(table: TrainingTable, settings: Settings) -> TrainingTable
 
 def _check_monotone_series(timing: Timing, columns: Columns) -> None:
     """Refuse a constraint on the time or the series, whose levels go wherever the targets do."""
-    if clashes := columns.monotone.keys() & {*timing.series, timing.timeline.column}:
+    if clashes := columns.monotone.keys() & {*timing.series, timing.axis.column}:
         raise UserError(
             f"Column {columns.name(min(clashes))!r} is the time or names a series, so it cannot "
             "be monotone.",

@@ -18,9 +18,10 @@ from daskelm._errors import OptionError
 from daskelm._math.checks import is_real
 from daskelm._model.model import Model
 from daskelm._terms.dense.options import LayerOptions, ReadoutOptions
-from daskelm._terms.levels.timeline import parsed_horizon
+from daskelm._terms.series.time_axis import MAX_PERIOD, parsed_horizon
 
 _MAX_TILINGS = 4096
+_MAX_SEASONS = 3
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Settings:
         "frozen" layer that is fitted already, or not at all ("auto").
     layer, readout
         The options of the hidden layer and of its linear read-out.
-    class_weight, random_state, tilings, horizon, series, monotonic_cst
+    class_weight, random_state, tilings, horizon, series, season, holidays, monotonic_cst
         The estimators' parameters of these names, as the user gave them.
     unset
         Which of "hidden", "tilings" and "loss" the user left to us. The fields after this one
@@ -60,6 +61,8 @@ class Settings:
     tilings: Any = 0
     horizon: Any = None
     series: Any = None
+    season: Any = None
+    holidays: Any = None
     monotonic_cst: Any = None
     unset: tuple[str, ...] = ()
     known_classes: Any = None
@@ -84,6 +87,20 @@ class Settings:
             parsed_horizon(self.horizon)  # This raises an error if it is invalid.
         if not all(isinstance(name, str | Integral) for name in self.series_names or ()):
             raise OptionError(f"`series` must name one or more columns, not {self.series!r}.")
+        seasons = self.seasons or ()
+        if len(seasons) > _MAX_SEASONS or not all(
+            isinstance(period, Integral) and 1 <= int(period) <= MAX_PERIOD for period in seasons
+        ):
+            raise OptionError(
+                f"`season` must be up to {_MAX_SEASONS} whole numbers of steps from 1 to "
+                f"{MAX_PERIOD}, not {self.season!r}."
+            )
+        if self.classify and self.holidays:
+            raise OptionError("`holidays` is for regression only.")
+        if self.classify and self.season:
+            raise OptionError("`season` is for regression only.")
+        if not isinstance(self.holidays, str | None):
+            raise OptionError(f"`holidays` must be like 'US' or 'DE-BY', not {self.holidays!r}.")
 
     def _check_class_weight(self) -> None:
         weights = self.class_weight
@@ -135,10 +152,20 @@ class Settings:
         return tuple(self.series) if is_several else (self.series,)
 
     @property
+    def seasons(self) -> tuple[Any, ...] | None:
+        """The numbers of steps in the cycles that the user named, if any."""
+        return None if self.season is None else tuple(dict.fromkeys(np.ravel(self.season).tolist()))
+
+    @property
+    def is_forecast(self) -> bool:
+        """Whether the user has said that the rows are series, which then always get states."""
+        options = self.horizon, self.series, self.season, self.holidays
+        return any(option is not None for option in options)
+
+    @property
     def is_best_model(self) -> bool:
         """Whether terms may follow the hidden layer. Otherwise the model is a plain ELM."""
-        is_forecast = self.horizon is not None or self.series is not None
-        return bool(self.tilings) or self.constrained or is_forecast
+        return bool(self.tilings) or self.constrained or self.is_forecast
 
     @property
     def constrained(self) -> bool:
@@ -188,6 +215,7 @@ class Settings:
             random_state=_integer_seed(self.random_state),
             horizon=horizon,
             series=series,
+            season=self.season if np.ndim(self.season) == 0 else list(self.seasons or ()),
             monotonic_cst=directions,
         )
 

@@ -186,7 +186,7 @@ def _training_rows(table: TrainingTable, plan: Plan, rows: Rows, loss: Loss) -> 
 
 def _updatable(dense: Dense, rows: TrainingRows, plan: Plan) -> Dense:
     """Return a dense term that no sparse term follows, ready to learn from updates."""
-    if plan.timing and plan.timing.levels:  # The summary is of targets without their history.
+    if plan.timing and plan.timing.tries_states:  # The summary is of targets without their history.
         dense = replace(dense, readout=replace(dense.readout, summary=None))
     return dense.with_precision(rows)
 

@@ -20,12 +20,13 @@ from daskelm._data.rows.journal import current_journal
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import one_core
 from daskelm._errors import DriftWarning, OptionError, UserError
-from daskelm._fit.forecast.update import Present, learning_loss
+from daskelm._fit.forecast.update import SeriesUpdate, moved_on
 from daskelm._fit.merge import add_to_summary, check_mergeable
 from daskelm._fit.new_rows import NewRows, with_new_levels
 from daskelm._fit.settings import Settings
 from daskelm._fit.target_scales import TargetScales
 from daskelm._math.losses.logistic import best_class
+from daskelm._math.losses.regression import LogScale
 from daskelm._model.metrics import compute_metrics
 from daskelm._model.model import Model, UpdateStatus
 from daskelm._terms.base import NewValues, Prior, Term, total_scores
@@ -107,15 +108,19 @@ def _update_by_priors(old: Model, new: NewRows, settings: Settings) -> Model:
         sample_blocks=RowsInMemory.of(new.sample),
         sample_share=len(new.sample) / new.survey.n_rows,
         columns=columns,
-        loss=learning_loss(old.loss),
+        loss=old.loss,
         seed=old.provenance.n_updates + 1,
         max_iter=settings.readout.max_iter,
         tol=settings.readout.tol,
     )
-    prior = Prior(keeps_weights=True)
-    present = Present.of(old, new) if old.series_state else None
-    if present:
-        rows, prior = rows.apply(present.restated, old.loss), replace(prior, decay=present.fading)
+    outlook = moved_on(old, new) if old.outlook else None
+    series = SeriesUpdate.of(old, new, outlook) if outlook and old.series_state else None
+    # Format 3 fitted some terms to logarithms, and all the new rows may be holidays.
+    can_learn = not isinstance(old.loss, LogScale)
+    if series:
+        can_learn = can_learn and bool(series.normalisation(new.sample).weights.any())
+    if series and can_learn:
+        rows = rows.apply(series.normalisation).apply(Block.weighted)
 
     scales = TargetScales(old.target_scales, old.loss.has_log_link)
     rows, terms = rows.apply(scales.divided), scales.inverse.multiplied(old.static_terms)
@@ -128,11 +133,14 @@ def _update_by_priors(old: Model, new: NewRows, settings: Settings) -> Model:
         sample=_plus_terms(rows.sample, terms),
         loss=rows.loss,
     )
-    terms = _solve_in_turn(grown_terms(terms, new_values), rows, prior)
+    if can_learn:
+        terms = _solve_in_turn(grown_terms(terms, new_values), rows, Prior(keeps_weights=True))
+    else:
+        terms = tuple(term.grown(new_values) for term in terms)
 
-    model = replace(old, terms=scales.multiplied(terms), support=new.support(old))
-    if present:
-        model = present.carried_on(model, new)
+    model = replace(old, terms=scales.multiplied(terms), support=new.support(old), outlook=outlook)
+    if series:
+        model = series.run_on(model, new)
     model.require_monotone()
     return replace(
         model,
@@ -191,7 +199,7 @@ def _check_rows(model: Model, rows: Rows) -> None:
     for name, was_given in ("offset", model.has_offset), ("time", model.outlook):
         if name in rows.metadata and not was_given:
             raise OptionError(f"The model was fitted without `{name}`, so an update takes none.")
-    if model.outlook and model.outlook.timeline.column is None and "time" not in rows.metadata:
+    if model.outlook and model.outlook.axis.column is None and "time" not in rows.metadata:
         raise OptionError("The time is not among the model's inputs, so an update needs `time`.")
 
 

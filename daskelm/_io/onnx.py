@@ -181,8 +181,11 @@ def _supported_scores(X: Value, model: Model) -> Value:
 
 
 def _total_scores(X: Value, X_in_range: Value, model: Model) -> Value:
-    first, *others = (term.to_onnx(X, X_in_range) for term in model.predictor.terms)
-    return sum(others, first)
+    first, *others = model.predictor.terms
+    scores = first.to_onnx(X, X_in_range)
+    for term in others:
+        scores = term.added_to_onnx(scores, X, X_in_range)
+    return scores
 
 
 def _substitutes(X: Value, support: Support, n_columns: int) -> tuple[Value, Value]:

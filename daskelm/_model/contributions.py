@@ -13,7 +13,6 @@ from functools import cached_property
 import numpy as np
 
 from daskelm._data.columns.encoders import Boolean
-from daskelm._data.rows.block import total
 from daskelm._math.arrays import Floats, Matrix, dense, spans
 from daskelm._model.predictor import Predictor
 
@@ -78,8 +77,13 @@ class Contributions:
         return shares
 
     def _shares_of_terms(self, X: Floats, X_in_range: Floats) -> Floats:
-        terms = self.predictor.terms
-        return total(*(term.contributions(X, X_in_range, self.reference) for term in terms))
+        (first, *others), reference = self.predictor.terms, self.reference
+        shares = first.contributions(X, X_in_range, reference)
+        earlier = first.scores(reference[None])
+        for term in others:
+            shares = term.added_contributions(shares, earlier, X, X_in_range, reference)
+            earlier = term.added_to(earlier, reference[None])
+        return shares
 
 
 def _adjusted_to_totals(shares: Floats, totals: Floats) -> Floats:

@@ -30,7 +30,7 @@ from daskelm._model.results.quantiles import checked_levels, quantile_band
 from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.ridge.spectrum import Spectrum
 from daskelm._terms.dense.validation import INTERPOLATES, left_out
-from daskelm._terms.levels.outlook import Outlook
+from daskelm._terms.series.outlook import Outlook
 
 _MAX_BATCH_ROWS = 2048  # An interval holds the standardised inputs of so many rows at once.
 
@@ -133,7 +133,7 @@ class Interval:
             if support and support.target_ranges is not None
             else None,
             # The table of the series to forecast may be large, and is not needed here.
-            outlook=replace(model.outlook, live=None) if model.outlook else None,
+            outlook=replace(model.outlook, catalogue=None) if model.outlook else None,
             levels=levels,
         )
 
@@ -154,8 +154,10 @@ class Interval:
         for batch in spans(len(predictions), _MAX_BATCH_ROWS):
             rows = X[batch]
             Z = self.inputs(rows) if self.inputs else None
-            widening = self.outlook.widening(rows, predictions[batch]) if self.outlook else None
-            bounds[batch] = self.band(predictions[batch], Z, widening)
+            scales = widening = None
+            if self.outlook:
+                scales, widening = self.outlook.error_sizes(rows, predictions[batch])
+            bounds[batch] = self.band(predictions[batch], Z, widening, scales)
         if self.hard_bounds is not None:
             bounds = bounds.clip(*self.hard_bounds[..., None])
         return bounds[:, 0] if self.is_flat else bounds

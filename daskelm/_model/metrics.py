@@ -29,6 +29,7 @@ from daskelm._model.results.metric_sums import (
     MIN_PROBABILITY,
     ClassSums,
     ErrorSums,
+    ForecastSums,
     Metrics,
     TargetMoments,
 )
@@ -45,6 +46,7 @@ class _Evaluation(Sums):
     drift: Drift
     incumbent: ClassSums | ErrorSums | None
     quantiles: QuantileSums | None
+    forecast: ForecastSums | None
 
 
 def score(model: Model, rows: Rows, quantiles: Interval | None = None) -> tuple[Metrics, list[str]]:
@@ -54,6 +56,8 @@ def score(model: Model, rows: Rows, quantiles: Interval | None = None) -> tuple[
     if sums.incumbent:
         incumbent_metrics = sums.incumbent.metrics(model.loss)
         metrics["against"] = {name: incumbent_metrics[name] for name in metrics["baseline"]}
+    if sums.forecast:
+        metrics |= sums.forecast.metrics()
     if quantiles:
         metrics["quantiles"] = sums.quantiles.metrics(quantiles.levels)
     return metrics, sums.drift.lines(model.columns, model.n_rows)
@@ -84,7 +88,18 @@ def compute_metrics(
         scores = np.vstack([scores, with_offsets(model.predictor(unknown.X), unknown)])
         truth = np.r_[truth, np.full(len(unknown), -1)]
         weights = np.r_[weights, unknown.weights * weights.sum()]
-    return _metric_sums(model, scores, truth, weights).metrics(model.loss)
+    metrics = _metric_sums(model, scores, truth, weights).metrics(model.loss)
+    sums = forecast_sums(model, rows, model.loss.inverse_link(scores))
+    return metrics | sums.metrics() if sums else metrics
+
+
+def forecast_sums(model: Model, rows: Block, means: Floats) -> ForecastSums | None:
+    """Return the sums behind a planner's metrics, if the model is a regressor with a time."""
+    if model.classes or model.outlook is None:
+        return None
+    errors = model.outlook.errors
+    naive_errors = errors.naive[errors.index(rows.X)] if errors else np.zeros(means.shape)
+    return ForecastSums.of(means, rows.y, rows.weights, naive_errors)
 
 
 def checked_rows(model: Model, rows: Rows) -> Rows:
@@ -181,6 +196,7 @@ def _evaluate(
         drift=Drift.of(block.X, model.columns),
         incumbent=_incumbent_sums(model, block, truth),
         quantiles=quantile_sums,
+        forecast=forecast_sums(model, block, model.loss.inverse_link(scores)),
     )
 
 

@@ -25,7 +25,7 @@ from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.readout.solver import Readout
 from daskelm._terms.dense.ridge.spectrum import Spectrum, leading_columns
 from daskelm._terms.dense.term import Dense, dense_of
-from daskelm._terms.levels.outlook import Outlook
+from daskelm._terms.series.outlook import Outlook
 
 NAME_A_LAYER = Remedy(
     "Name a layer, as in ELMRegressor(1000), and leave out tilings, horizon and series.",
@@ -202,6 +202,11 @@ class Model:
     def predictor(self) -> Predictor:
         terms = tuple(term.for_prediction() for term in self.terms)
         return Predictor(terms, self.support)
+
+    @property
+    def static_predictor(self) -> Predictor:
+        """Gives the static terms' scores as they are, for rows that they were trained on."""
+        return Predictor(tuple(term.for_prediction() for term in self.static_terms))
 
     @cached_property
     def few_rows(self) -> FewRowsReader:

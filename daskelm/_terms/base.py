@@ -11,7 +11,7 @@ Here ``base`` is the score that each row has without this term.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Self
 
@@ -43,13 +43,10 @@ class Prior:
     warm_start
         Whether a solver may start from the current weights. Solvers stop early, so a backtest
         must not: those weights have seen the future.
-    decay
-        With ``keeps_weights``, the factor by which the weight of the earlier rows is multiplied.
     """
 
     keeps_weights: bool
     warm_start: bool = True
-    decay: float = 1.0
 
 
 ZERO_PRIOR = Prior(keeps_weights=False)
@@ -126,6 +123,11 @@ class Term(ABC):
     def scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
         """Return the term's scores, of shape (n_rows, n_outputs)."""
 
+    def added_to(self, earlier: Floats, X: Matrix, X_in_range: Floats | None = None) -> Floats:
+        """Return the score of this term and the ``earlier`` ones together, which is their sum."""
+        earlier += self.scores(X, X_in_range)
+        return earlier
+
     def training_scores(self, block: Block) -> Floats:
         """Return the scores of rows on which the term was just solved, for later terms to add to.
 
@@ -163,13 +165,28 @@ class Term(ABC):
 
         Returns Shapley values of shape (n_rows, n_outputs, n_columns).
         """
+        return self._shapley(self.scores, X, X_in_range, reference)
+
+    def added_contributions(
+        self, shares: Floats, earlier: Floats, X: Floats, X_in_range: Floats, reference: Floats
+    ) -> Floats:
+        """Return the contributions to `added_to`.
+
+        The earlier terms have contributed ``shares``, and give the reference the score ``earlier``.
+        """
+        return shares + self.contributions(X, X_in_range, reference)
+
+    def _shapley(
+        self, score: Callable[..., Floats], X: Floats, X_in_range: Floats, reference: Floats
+    ) -> Floats:
+        """Return the Shapley values of a function of the term's columns."""
         columns = sorted(self.column_shares)
 
         def coalition_scores(coalitions: Bools) -> Floats:
             from_row = np.ones((len(coalitions), len(reference)), bool)
             from_row[:, columns] = coalitions
             scores = [
-                self.scores(np.where(mask, X, reference), np.where(mask, X_in_range, reference))
+                score(np.where(mask, X, reference), np.where(mask, X_in_range, reference))
                 for mask in from_row
             ]
             return np.array(scores)
@@ -183,6 +200,10 @@ class Term(ABC):
     @abstractmethod
     def to_onnx(self, X: "Value", X_in_range: "Value") -> "Value":
         """Return `scores` as a tensor of an ONNX graph."""
+
+    def added_to_onnx(self, earlier: "Value", X: "Value", X_in_range: "Value") -> "Value":
+        """Return `added_to` as a tensor of an ONNX graph."""
+        return earlier + self.to_onnx(X, X_in_range)
 
     @property
     @abstractmethod
@@ -211,5 +232,5 @@ def total_scores(terms: Sequence[Term], X: Matrix, X_in_range: Floats | None = N
     """Return the sum of one or more terms' scores, of shape (n_rows, n_outputs)."""
     scores = terms[0].scores(X, X_in_range)
     for term in terms[1:]:
-        scores += term.scores(X, X_in_range)
+        scores = term.added_to(scores, X, X_in_range)
     return scores

@@ -9,7 +9,7 @@ from importlib import import_module
 
 from daskelm._terms.base import NewValues, Term
 from daskelm._terms.dense import term as dense
-from daskelm._terms.levels import records as levels
+from daskelm._terms.series import records as series
 from daskelm._terms.stage import Stage
 
 # In the order in which they are fitted, after the dense term.
@@ -22,9 +22,9 @@ STAGES: tuple[Stage, ...] = tuple(
 )
 
 # How terms are stored in a model file, and the results of their passes in a checkpoint.
-RECORDS = sum((stage.records for stage in STAGES), dense.RECORDS + levels.RECORDS)
+RECORDS = sum((stage.records for stage in STAGES), dense.RECORDS + series.RECORDS)
 PASS_RECORDS = sum(
-    (stage.pass_records for stage in STAGES), dense.PASS_RECORDS + levels.PASS_RECORDS
+    (stage.pass_records for stage in STAGES), dense.PASS_RECORDS + series.PASS_RECORDS
 )
 
 

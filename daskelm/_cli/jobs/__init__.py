@@ -5,6 +5,7 @@ cluster is started or any rows are read. Its `run` then does the work.
 """
 
 from daskelm._cli.jobs.data import ConvertJob
+from daskelm._cli.jobs.forecast import BacktestJob, ForecastJob
 from daskelm._cli.jobs.models import (
     EvaluateJob,
     ReportJob,
@@ -12,10 +13,11 @@ from daskelm._cli.jobs.models import (
     export_file,
     merge_files,
 )
-from daskelm._cli.jobs.predict import ForecastJob, PredictJob
+from daskelm._cli.jobs.predict import PredictJob
 from daskelm._cli.jobs.train import TrainJob
 
 __all__ = [
+    "BacktestJob",
     "ConvertJob",
     "EvaluateJob",
     "ForecastJob",

@@ -16,7 +16,7 @@ from daskelm._data.storage.locations import Location
 from daskelm._data.storage.staging import staged_file
 from daskelm._errors import UserError, require
 from daskelm._fit.merge import check_mergeable, merge
-from daskelm._io.files.data_spec import DataSpec
+from daskelm._io.files.data_spec import DataSpec, split_names
 from daskelm._io.files.output.safety import check_output, overlap
 from daskelm._io.format.model import read_model, write_model
 from daskelm._io.report.facts import Facts, describe
@@ -54,6 +54,7 @@ class ReportJob:
     model: Location
     data: DataSpec | None
     output: Location
+    series: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         data_places = self.data.source.places if self.data else ()
@@ -65,7 +66,8 @@ class ReportJob:
         comparison = None
         if self.data:
             with scoring_rows(self.data, model) as rows:
-                comparison = compare(model, rows, without_secrets(self.data.source.name))
+                source = without_secrets(self.data.source.name)
+                comparison = compare(model, rows, source, split_names(self.series, ()))
         return Findings(model, settings.readout, comparison)
 
     def write(self, html: str) -> None:

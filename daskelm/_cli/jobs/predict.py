@@ -1,4 +1,4 @@
-"""The jobs that write a saved model's predictions for a data set, or its forecast, to a file.
+"""The job that writes a saved model's predictions for a data set to a file.
 
 An *output* is one named result for each row, such as "prediction", "lower" or "q0.9". A *score* is
 the model's output before any link function, and a *contribution* is one column's share of it. An
@@ -9,20 +9,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 
 from daskelm._cli.jobs.data import known_columns, with_model_columns
 from daskelm._data.columns.drift import Drift, warn_of_drift
 from daskelm._data.offsets import checked_offsets, with_offsets
 from daskelm._data.rows.block import Block
-from daskelm._data.storage.locations import Location, suffix_of
-from daskelm._errors import OptionError, UserError
-from daskelm._fit.forecast.future import Future
+from daskelm._data.storage.locations import Location
+from daskelm._errors import OptionError
 from daskelm._io.files.data_spec import DataSpec
 from daskelm._io.files.output.predictions import PredictionFile
-from daskelm._io.files.output.safety import check_output
-from daskelm._io.files.output.tables import write_tables
 from daskelm._io.files.zarr_stores import GridTable
 from daskelm._io.format.model import read_model
 from daskelm._model.contributions import Contributions
@@ -179,43 +174,3 @@ class PredictJob:
         targets = model.target_names or range(model.n_outputs)
         labels = targets if classes is None else list(classes)
         return PredictionFile(self.output, self._outputs.names, labels, classes, self.as_folder)
-
-
-@dataclass(frozen=True)
-class ForecastJob:
-    """Writes the next time steps of each series, from the model alone.
-
-    ``horizon`` is a number of steps or a duration, by default the model's. ``interval`` and
-    ``quantiles`` are as in `PredictJob`.
-    """
-
-    model: Location
-    output: Location
-    horizon: str | None = None
-    interval: float | None = None
-    quantiles: list[float] | None = None
-
-    def __post_init__(self) -> None:
-        if suffix_of(self.output) not in (".parquet", ".csv"):
-            raise UserError(f"-o must end in .parquet or .csv, which {self.output} does not.")
-        check_output(self.output, [self.model])
-
-    def run(self) -> tuple[int, int]:
-        """Write the forecast in pieces, and return the numbers of series and of steps."""
-        model, _ = read_model(self.model, summary=False)
-        future = Future.of(model, self.horizon, self.interval, self.quantiles)
-        write_tables(self.output, ((self._table(frame), None) for frame in future.frames()))
-        return len(future.live), len(future.times)
-
-    def _table(self, frame: pd.DataFrame) -> pa.Table:
-        """Return a piece of the forecast as a table, with its times as text if it goes to CSV."""
-        table = pa.Table.from_pandas(frame, preserve_index=False)
-        if suffix_of(self.output) != ".csv":
-            return table
-        # Arrow would write each time to the microsecond, whereas pandas picks the shortest format
-        # that suits all. Every piece has all the times, so the pieces agree.
-        for index, name in enumerate(frame):
-            if frame[name].dtype.kind == "M":
-                codes, times = pd.factorize(frame[name])
-                table = table.set_column(index, name, pa.array(times.astype(str)).take(codes))
-        return table

@@ -68,9 +68,9 @@ class TrainJob:
         Those fields of `LayerOptions` and of `ReadoutOptions` that the user gave.
     validate
         The locations of separate rows to validate on.
-    horizon, series
-        How far ahead to forecast, and the columns that name a series. Both are as typed, so an
-        entry of ``series`` may list several names.
+    horizon, series, season, holidays
+        As in the regressor. The first two are as typed, so an entry of ``series`` may list several
+        names.
     best
         True asks for the best model's parts even with a named layer. False, which only a job file
         can say, asks for a plain ELM even without one.
@@ -90,6 +90,8 @@ class TrainJob:
     validate: tuple[str, ...] = ()
     horizon: str | None = None
     series: tuple[str, ...] = ()
+    season: Any = None
+    holidays: str | None = None
     best: bool | None = None
     tilings: int | str | None = None
     class_weight: str | None = None
@@ -106,10 +108,12 @@ class TrainJob:
             check_output(self.output, self._validation_data.source.places)
         if self.update and self.validate:
             raise OptionError("`update` has no earlier rows left for `eval_set`.")
-        if self.update and (self.horizon or self.series or self.monotonic):
-            raise OptionError("`update` cannot change `horizon`, `series` or `monotonic_cst`.")
-        for name in ("horizon", "series"):
-            if getattr(self, name) and not self.data.time:
+        if self.update and self.monotonic:
+            raise OptionError("`update` cannot change `monotonic_cst`.")
+        for name in self._forecast_options:
+            if self.update:
+                raise OptionError(f"`update` cannot change `{name}`.")
+            if not self.data.time:
                 raise OptionError(f"`{name}` needs `time`.")
         if self.update and self.layer_from:
             raise OptionError("Give only one of `update` and `layer_from`.")
@@ -214,6 +218,11 @@ class TrainJob:
             yield rows, settings
 
     @property
+    def _forecast_options(self) -> list[str]:
+        names = "horizon", "series", "season", "holidays"
+        return [name for name in names if getattr(self, name) not in (None, ())]
+
+    @property
     def _asked_task(self) -> str | None:
         """The task that the options name or imply, or ``None`` if they suit both."""
         tasks = ReadoutOptions(loss=self.readout.get("loss", "squared_error")).objective.tasks
@@ -238,7 +247,11 @@ class TrainJob:
                 raise OptionError("Classification takes one `target` column.")
             return Task("quantity", "there are several targets")
         (name,) = selection.targets
-        return infer_task(dataset.column(name), name, self._asked_task)
+        task = infer_task(dataset.column(name), name, self._asked_task)
+        is_whole = task.target_type in ("integer", "unsigned")
+        if self._forecast_options and is_whole and not self._asked_task:
+            return Task("quantity", "a forecast's whole numbers are quantities")
+        return task
 
     def _settings(self, classify: bool) -> Settings:
         """Return the settings of the fit or update, with defaults for what the user left out."""
@@ -265,6 +278,8 @@ class TrainJob:
             has_offset=self.data.offset is not None,
             offset_column=self.data.offset,
             monotonic_cst=self.monotonic,
+            season=self.season,
+            holidays=self.holidays,
             explained=True,
             unset=tuple(name for name in is_given if not is_given[name]),
             tilings=self.tilings or 0,

@@ -13,6 +13,7 @@ class BacktestRows:
     origin: Floats  # the time from which the row was forecast
     distance: Floats  # from that origin
     naive: Floats  # the seasonal naive forecast, of shape (n_rows, n_outputs)
+    scales: Floats  # the usual error of the row's series, of the same shape
     widening: Floats  # by which the row's interval is multiplied
     bias: Floats  # a shift of the score, for the error that the rows of one origin share
 

@@ -1,87 +1,208 @@
-"""The next steps of every live series, from the model alone."""
+"""A model's forecast as a table: for the next steps of every series, or for planned rows."""
 
+import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from daskelm._data.columns.calendar import HOUR
+from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.encoders import Boolean, Category, Encoder, Time
-from daskelm._errors import Remedy, UserError
-from daskelm._math.arrays import Floats, Ints, spans
+from daskelm._data.offsets import with_offsets
+from daskelm._data.rows.block import Block
+from daskelm._errors import OptionError, UserError
+from daskelm._math.arrays import Floats, Ints, spans, sums_by_group
+from daskelm._model.contributions import Contributions
 from daskelm._model.inference import Interval, Output
 from daskelm._model.model import Model
+from daskelm._terms.series.index import keys_of, names_of, weekday_bits
+from daskelm._terms.series.outlook import Outlook
+from daskelm._terms.series.term import SeriesTerm
+from daskelm._terms.series.time_axis import TimeAxis
 
-_ROWS_AT_ONCE = 2**17
-_USE_PREDICT = Remedy(
-    "Give the future rows to predict.", "Give the future rows to daskelm predict."
+REPEATED_STEPS = (
+    "Series have several rows at the same time, so the forecast is of their average, and not of "
+    "their sum. For totals, first sum the rows of each series and time step."
 )
+_ROWS_AT_ONCE = 2**17
+_MAX_NAMES = 5  # in a message
+_GIVE_FUTURE = "Give the rows to forecast as `future`."
+
+
+class Piece(NamedTuple):
+    """Rows to forecast, as numbers, and the ``labels`` by which the user knows them."""
+
+    rows: Block
+    labels: pd.DataFrame
 
 
 @dataclass(frozen=True)
 class Future:
+    """The rows of a forecast: those that are ``given``, or else ``n_steps`` of each live series."""
+
     model: Model
-    live: Floats
-    times: Floats
-    intervals: list[Interval]
+    outlook: Outlook
+    n_steps: int
+    given: pd.DataFrame | None
 
     @classmethod
-    def of(
-        cls, model: Model, horizon: Any = None, coverage: float | None = None, quantiles: Any = None
-    ) -> "Future":
-        if error := obstacle(model):
+    def of(cls, model: Model, horizon: Any = None, given: Any = None) -> "Future":
+        """Return the rows, or raise an error that says what the model lacks to make them."""
+        if error := obstacle(model, has_rows=given is not None):
             raise error
-        assert model.outlook and model.outlook.live is not None
-        line = model.outlook.timeline
-        intervals = Interval.requested(model, coverage, quantiles)
-        return cls(model, model.outlook.live, line.ahead(line.steps_in(horizon)), intervals)
-
-    def __len__(self) -> int:
-        return len(self.live) * len(self.times)
-
-    def frames(self) -> Iterator[pd.DataFrame]:
-        """Series after series, in pieces of bounded size."""
-        outlook, columns = self.model.outlook, self.model.features.columns
-        assert outlook and outlook.timeline.column is not None
-        time = outlook.timeline.column
-        # Once for all pieces, which must agree in their types.
-        names = {columns.name(i): as_given(self.live[:, i], columns[i]) for i in outlook.series}
-        times, n_steps = as_given(self.times, columns[time]), len(self.times)
-        shown = np.arange(n_steps)
-        if getattr(times, "tz", None):
-            times, shown = _on_the_clock(times, outlook.timeline.step)
-        for run in spans(len(self.live), max(_ROWS_AT_ONCE // n_steps, 1)):
-            series, steps = np.divmod(np.arange(len(self.live[run]) * len(times)), len(times))
-            table = {name: values[run][series] for name, values in names.items()}
-            table[columns.name(time)] = times[steps]
-            rows = series * n_steps + shown[steps]
-            results = {name: own[rows] for name, own in self.results(self.live[run]).items()}
-            if clash := table.keys() & results.keys():
-                raise UserError(f"The column {min(clash)!r} would clash with a result. Rename it.")
-            yield pd.DataFrame(table | results)
-
-    def results(self, series: Floats) -> dict[str, np.ndarray]:
-        """By the name of their column, for each step of each of these rows of `live`."""
-        model, table = self.model, {}
         assert model.outlook
-        X = np.repeat(series, len(self.times), axis=0)
-        X[:, model.outlook.timeline.column] = np.tile(self.times, len(series))
-        results = {"prediction": Output.of(model, "labels")(model.predictor(X))}
-        for interval in self.intervals:
-            results |= interval.by_name(X, results["prediction"])
-        for name, values in results.items():
-            if values.ndim == 1 or values.shape[1] == 1:
-                table[name] = values.ravel()
-            else:
-                targets = model.target_names or range(model.n_outputs)
-                table |= {f"{name}_{t}": own for t, own in zip(targets, values.T, strict=True)}
-        return table
+        if given is not None and horizon is not None:
+            raise OptionError("Give only one of `horizon` and `future`.")
+        if not isinstance(given, pd.DataFrame | None):
+            raise OptionError(f"`future` must be a pandas frame, not a {type(given).__name__}.")
+        if model.outlook.has_repeated_steps and given is None:
+            warnings.warn(REPEATED_STEPS, stacklevel=2)
+        return cls(model, model.outlook, model.outlook.axis.steps_in(horizon), given)
+
+    @property
+    def label_columns(self) -> list[int]:
+        assert self.outlook.axis.column is not None
+        return [*self.outlook.series, self.outlook.axis.column]
+
+    def pieces(self) -> Iterator[Piece]:
+        """Yield the rows in pieces of bounded size, unless they were given."""
+        return self._next_steps() if self.given is None else iter([self._given_rows(self.given)])
+
+    def _next_steps(self) -> Iterator[Piece]:
+        """Yield the next steps, series after series, and warn of the series that have ended."""
+        axis, columns = self.outlook.axis, self.model.columns
+        catalogue, time = self.outlook.catalogue, axis.column
+        assert catalogue and time is not None
+        live = np.flatnonzero(~self.outlook.has_ended())
+        if n_ended := len(catalogue) - len(live):
+            message = f"Left out {n_ended:,} of {len(catalogue):,} series, which ended long ago."
+            warnings.warn(message, stacklevel=2)
+        live = live[np.argsort(catalogue.index.of_names(catalogue.names[live]))]
+        inputs = catalogue.inputs(columns.count)[live]
+        shifts, open_days = self.outlook.day_shifts()[live], self.outlook.open_days()[live]
+        # The labels are made once for all pieces, which must agree in their types.
+        names = {columns.name(i): as_given(inputs[:, i], columns[i]) for i in self.outlook.series}
+        times = axis.times(axis.last_step + 1 + np.arange(self.n_steps))
+        shown = as_given(times, columns[time])
+        if getattr(shown, "tz", None):
+            shown, steps = _on_the_clock(shown, axis.shortest_step)
+            times = times[steps]
+        for run in spans(len(live), max(_ROWS_AT_ONCE // len(times), 1)):
+            series, steps = np.nonzero(open_days[run, None] & weekday_bits(times))
+            series += run.start
+            X = inputs[series]
+            X[:, time] = times[steps] + shifts[series]
+            labels = {name: values[series] for name, values in names.items()}
+            labels[columns.name(time)] = (
+                as_given(X[:, time], columns[time]) if shifts.any() else shown[steps]
+            )
+            yield Piece(Block(X), pd.DataFrame(labels))
+
+    def _given_rows(self, frame: pd.DataFrame) -> Piece:
+        """Return the user's rows, with each series' fixed attributes where they lack those."""
+        model, columns, catalogue = self.model, self.model.columns, self.outlook.catalogue
+        if not len(frame):
+            raise OptionError("`future` has no rows.")
+        present = list(map(str, frame.columns))
+        attributes = catalogue.attributes if catalogue else ()
+        filled = [column for column in attributes if columns.name(column) not in present]
+        read = [column for column in range(columns.count) if column not in filled]
+        places = find_columns(list(map(columns.name, read)), present, "The future")
+        cells = {
+            column: frame.iloc[:, place].array for column, place in zip(read, places, strict=True)
+        }
+        if catalogue and filled:
+            inputs = catalogue.inputs(columns.count)[
+                np.argsort(catalogue.index.of_names(catalogue.names))
+            ]
+            for column in filled:  # Any valid cell will do, until the row's series is known.
+                cells[column] = as_given(inputs[:1, column].repeat(len(frame)), columns[column])
+        X = columns.read(Block(pd.DataFrame(dict(sorted(cells.items()))), start=0)).X
+        if catalogue and filled:
+            series = catalogue.index(X)
+            if (series == len(catalogue)).any():
+                name = columns.name(filled[0])
+                raise UserError(f"The future has a new series, and so needs the column {name!r}.")
+            X[:, filled] = inputs[series][:, filled]
+        if model.has_offset and not model.offset_column:
+            raise UserError("The model's offsets had no column.", "Give the rows to predict.")
+        rows = Block(X, offset=_numbers(frame, model.offset_column))
+        rows = replace(rows, sample_weight=_numbers(frame, model.exposure))
+        labels = {columns.name(column): cells[column] for column in self.label_columns}
+        return Piece(rows, pd.DataFrame(labels))
+
+
+def _numbers(frame: pd.DataFrame, name: str | None) -> Floats | None:
+    if name is None:
+        return None
+    (place,) = find_columns([name], list(map(str, frame.columns)), "The future")
+    values = pd.to_numeric(frame.iloc[:, place], errors="coerce").to_numpy(float, na_value=np.nan)
+    if not np.isfinite(values).all():
+        raise UserError(f"The future needs a number in every row of {name!r}.")
+    return values
+
+
+def predictions(model: Model, rows: Block) -> np.ndarray:
+    """Return the rows' predictions. Any weights that they have are exposures."""
+    values = Output.of(model, "labels")(with_offsets(model.predictor(rows.X), rows))
+    return values if rows.sample_weight is None else (values.T * rows.weights).T
+
+
+def forecast_frames(
+    future: Future, intervals: list[Interval], contributions: bool
+) -> Iterator[pd.DataFrame]:
+    """Yield each piece's labels and predictions, with any bounds and contributions."""
+    model = future.model
+    for rows, labels in future.pieces():
+        results = {"prediction": predictions(model, rows)}
+        for interval in intervals:
+            results |= interval.by_name(rows.X, results["prediction"])
+        if contributions:
+            results |= _contributions(future, rows)
+        yield with_results(labels, results, model)
+
+
+def with_results(labels: pd.DataFrame, results: dict[str, Any], model: Model) -> pd.DataFrame:
+    """Return the labels with a column for each result, and for each of several targets."""
+    table = {}
+    for name, values in results.items():
+        if values.ndim == 1 or values.shape[1] == 1:
+            table[name] = values.ravel()
+        else:
+            outputs = model.classes.labels if model.classes else model.target_names
+            for index, column in enumerate(values.T):
+                table[f"{name}_{outputs[index] if len(outputs) else index}"] = column
+    if clashes := table.keys() & set(labels):
+        raise UserError(f"The column {min(clashes)!r} would clash with a result. Rename it.")
+    return pd.concat([labels, pd.DataFrame(table)], axis=1)
+
+
+def _contributions(future: Future, rows: Block) -> dict[str, Floats]:
+    """Split the scores into the level, trend and season of the series, and the other inputs' parts.
+
+    The season is whatever else the time does to a series, through its smoothers or the calendar.
+    """
+    model, term = future.model, future.model.series_state
+    shares = Contributions(model.predictor)(rows.X)
+    of_series = shares[..., [*future.label_columns, -1]].sum(axis=-1)
+    trend = season = np.zeros(of_series.shape)
+    if isinstance(term, SeriesTerm):
+        trend, season = term.trend_and_season(rows.X)
+    _, series = np.unique(keys_of(names_of(rows.X, future.outlook.series)), return_inverse=True)
+    sums = sums_by_group(series, series.max() + 1, of_series - trend - season)
+    level = (sums / np.bincount(series)[:, None])[series]
+    parts = {"level": level, "trend": trend, "season": of_series - level - trend}
+    for column in range(model.columns.count):
+        if column not in future.label_columns:
+            parts[f"contribution_{model.columns.name(column)}"] = shares[..., column]
+    return parts if rows.offset is None else parts | {"contribution_offset": rows.offset}
 
 
 def _on_the_clock(times: pd.DatetimeIndex, step: float) -> tuple[pd.DatetimeIndex, Ints]:
-    """Without the hour that spring skips, and with both of autumn's. With each one's step."""
+    """Return the times, less the hour that spring skips and with autumn's two, and their steps."""
     steps = np.arange(len(times))
     if step <= HOUR:
         winter = times.tz_localize(None).tz_localize(times.tz, np.zeros(len(times), bool))
@@ -92,33 +213,48 @@ def _on_the_clock(times: pd.DatetimeIndex, step: float) -> tuple[pd.DatetimeInde
     return times[kept][order], steps[kept][order]
 
 
-def obstacle(model: Model) -> UserError | None:
-    """Why the model cannot make its own future rows, if it cannot."""
-    if (outlook := model.outlook) is None:
+def obstacle(model: Model, has_rows: bool = False) -> UserError | None:
+    """Return why the model cannot forecast, with or without rows from the user, if it cannot."""
+    outlook = model.outlook
+    if outlook is None:
         return UserError("This model was not fitted to forecast.", "Train it with `time`.")
-    line, name = outlook.timeline, model.features.columns.name
-    if line.column is None:
-        return UserError("The time is not among the model's inputs.", _USE_PREDICT)
+    if outlook.axis.column is None:
+        return UserError("The time is not among the model's inputs.", "Give the rows to predict.")
+    if has_rows:
+        return None
     if model.provenance.n_merges or (model.provenance.n_updates and not model.update_status):
+        problem = "Once updated or merged, a plain ELM does not know which series go on."
+        return UserError(problem, _GIVE_FUTURE)
+    fixed = outlook.catalogue.fixed_columns if outlook.catalogue else outlook.series
+    varying = sorted(set(range(model.columns.count)) - {*fixed, outlook.axis.column})
+    names = list(map(model.columns.name, varying))
+    names += [model.exposure] if model.exposure else []
+    names += [model.offset_column or "offset"] if model.has_offset else []
+    if names or outlook.catalogue is None:
+        shown = ", ".join(map(repr, names[:_MAX_NAMES])) + (", ..." if names[_MAX_NAMES:] else "")
         return UserError(
-            "Once updated or merged, a model without levels does not know which series go on.",
-            _USE_PREDICT,
+            f"The model needs {shown}, whose values vary within a series, and so are unknown for "
+            "later times.",
+            _GIVE_FUTURE,
         )
-    if outlook.live is None or model.exposure:
-        names = [model.exposure] if model.exposure else list(map(name, outlook.varying))
-        return UserError(
-            f"The model needs {', '.join(map(repr, names[:5]))}{', ...' * (len(names) > 5)}, "
-            "whose values vary within a series, and so are unknown for later times.",
-            _USE_PREDICT,
+    if not outlook.axis.is_regular:
+        codes = " Months or weeks such as 202412 must be given as dates."
+        problem = (
+            f"The training rows came at irregular times.{'' if outlook.axis.is_dated else codes}"
         )
-    if not line.rule:
-        codes = "" if line.dated else " Months or weeks such as 202412 must be given as dates."
-        return UserError(f"The training rows came at irregular times.{codes}", _USE_PREDICT)
+        return UserError(problem, _GIVE_FUTURE)
     return None
 
 
+def time_as_text(time: float, axis: TimeAxis, columns: Columns) -> str:
+    """Return a time as the table would show it."""
+    if not axis.is_dated or axis.column is None:
+        return f"{time:.12g}"
+    return str(as_given(np.array([time]), columns[axis.column])[0]).removesuffix(" 00:00:00")
+
+
 def as_given(values: Floats, encoder: Encoder) -> Any:
-    """From a column's numbers back to what the table had: levels, times or numbers."""
+    """Return a column's numbers as what the table had: levels, times or numbers."""
     if isinstance(encoder, Category):
         levels = pd.Series([text or None for text in encoder.levels], dtype="string")
         if _are_integers(levels.dropna()):
@@ -136,7 +272,7 @@ def as_given(values: Floats, encoder: Encoder) -> Any:
 
 
 def _are_integers(texts: pd.Series) -> bool:
-    """Whether 64 bits hold them all, and would give back their spelling."""
+    """Return whether 64 bits hold them all, and would give back their spelling."""
     if not texts.str.fullmatch(r"0|-?[1-9][0-9]{0,18}").all():
         return False
     return all(-(2**63) <= int(text) < 2**63 for text in texts[texts.str.len() > 18])

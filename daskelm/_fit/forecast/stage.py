@@ -1,264 +1,154 @@
-"""The last stage of a fit with a time: the series' levels, and backtests of the whole model."""
+"""The last stage of a fit with a time: the series' states, and the backtests of the whole model."""
 
-from collections.abc import Iterator
+import warnings
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
-from daskelm._data.rows.block import Block
+from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.progress import note
-from daskelm._data.rows.runtime import on_threads, one_core
-from daskelm._data.split.validation import BacktestRows, Validation
-from daskelm._data.table import VALIDATION_ROWS, TrainingTable
-from daskelm._fit.forecast.past import Past
-from daskelm._fit.forecast.sketches import with_sketches
-from daskelm._fit.forecast.timing import Timing
+from daskelm._data.rows.runtime import one_core
+from daskelm._data.split.validation import Validation
+from daskelm._data.table import TrainingTable
+from daskelm._fit.forecast.backtests import Backtester, Runs
+from daskelm._fit.forecast.errors import validated
+from daskelm._fit.forecast.future import REPEATED_STEPS
+from daskelm._fit.forecast.normalise import Normalisation
+from daskelm._fit.forecast.panel import Panel
 from daskelm._fit.plan import Plan
-from daskelm._fit.terms import FittedTerms, solve_again
-from daskelm._math.arrays import Floats, sums_by_group
-from daskelm._math.losses.base import Loss
-from daskelm._math.losses.logistic import best_class
-from daskelm._math.losses.regression import LogScale
+from daskelm._fit.terms import FittedTerms
+from daskelm._math.arrays import Floats
 from daskelm._model.model import Model
-from daskelm._model.predictor import Predictor
 from daskelm._model.support import support_of
-from daskelm._terms.base import ZERO_PRIOR, total_scores
-from daskelm._terms.dense.hidden_layer import Scorer
-from daskelm._terms.dense.term import dense_of
-from daskelm._terms.levels import backtest
-from daskelm._terms.levels.backtest import Run
-from daskelm._terms.levels.blending import TrackRecord, WindowBlend, best_record
-from daskelm._terms.levels.history import Restatement
-from daskelm._terms.levels.outlook import Outlook, live_rows
-from daskelm._terms.levels.series import SeriesIndex, SeriesSums
-from daskelm._terms.levels.smoothing import Remainders, running_sums
-from daskelm._terms.levels.standing import Standing
-from daskelm._terms.levels.term import Levels
-from daskelm._terms.levels.update import LevelMemory, level_at
+from daskelm._terms.base import total_scores
+from daskelm._terms.series.history import naive_errors
+from daskelm._terms.series.mixture import Mixture
+from daskelm._terms.series.outlook import Outlook, SeriesErrors
+from daskelm._terms.series.seasons import find_periods
+from daskelm._terms.series.smoothers import States
+from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
 
-_FEWEST_RUNS, _TAIL = 3, 0.05  # that Student's t is asked about, and the usual interval's tail
+_CLEAR_GAIN = 0.02  # of the loss, for which states are kept that the user did not ask for
+_MAX_SERIES_WITH_TWO_BANKS = 50_000  # times the outputs; a second bank would double a large file
 
 
 def with_forecast(
-    model: Model, fitted: FittedTerms, table: TrainingTable, plan: Plan, past: Past
-) -> tuple[Model, Validation | None]:
-    """Add the series' levels to a model of restated targets, and backtest the whole."""
-    timing, restatement = plan.timing, table.restatement
-    assert timing and isinstance(restatement, Restatement)
-    model, record = _in_own_terms(model, restatement, past, timing), None
-    outlook = _outlook(past, timing, restatement)
-    if timing.levels:
-        past = _keeping_the_total(model, past)
-        levels, record, memory = _fit_levels(model, past, timing)
-        if outlook.live is None:  # or it would hold a row of each series
-            memory = memory.keeping(timing.series)
-        model = replace(model, terms=(*model.terms, replace(levels, memory=memory)))
-    note("Backtesting")
-    with one_core():
-        scores = _earlier_scores(fitted, restatement, past, timing)
-        runs = list(_backtest(scores, model, record, past, timing))
-    model = replace(model, outlook=outlook)
-    model = with_sketches(model, past.panel, runs) if plan.settings.explained else model
-    return _judged(model, past, runs)
-
-
-def _in_own_terms(model: Model, restatement: Restatement, past: Past, timing: Timing) -> Model:
-    """The other terms were fitted to restated targets."""
-    support = support_of(past.table, model.features.layer, model.loss, timing.levels)
-    if restatement.shift is not None:
-        model = replace(model, loss=LogScale(model.loss.name, restatement.shift))
-        support = support and replace(support, shift=restatement.shift)
-    if timing.levels:
-        choice = replace(model.readout.choice, final=False)
-        model = model.with_readout(replace(model.readout, summary=None, choice=choice))
-    return replace(model, support=support)
-
-
-def _outlook(past: Past, timing: Timing, restatement: Restatement) -> Outlook:
-    line, varying, live = timing.timeline, timing.varying, None
-    if not varying and line.column is not None:
-        varying = tuple({*np.flatnonzero(past.catalogue.varies).tolist()} - {line.column})
-        live = None if varying else live_rows(past.catalogue, timing.series, line)
-    half_life = restatement.half_life if restatement.half_life < np.inf else None
-    return Outlook(line, timing.series, varying, live, half_life)
-
-
-def _earlier_scores(
-    fitted: FittedTerms, restatement: Restatement, past: Past, timing: Timing
-) -> dict[int, Floats]:
-    """Return by stretch the panel's scores from terms that were solved on the rows before it."""
-    panel, times = past.panel, past.panel.time
-    usable = np.flatnonzero((timing.starts > times.min()) & (timing.starts <= times.max())).tolist()
-    if rows := fitted.rows:
-        restated = fitted.scales.divided(restatement(panel))
-        restated = replace(restated, position=np.arange(len(panel)))
-
-        def scores(stretch: int) -> Floats:
-            earlier = rows.with_rows(restated[times < timing.starts[stretch]])
-            terms = solve_again(fitted.additions, earlier, replace(ZERO_PRIOR, warm_start=False))
-            return fitted.scales.multiplied_scores(total_scores(terms, panel.X))
-
-        return dict(zip(usable, on_threads(scores, usable), strict=True))
-    dense = dense_of(fitted.terms)
-    if (folds := dense.readout.folds) is None:
-        return {}
-    fits = zip(folds.splits, folds.coef, folds.intercept, strict=True)
-    by_stretch = {int(split.test.argmax()) - 1: fit for split, *fit in fits}
-    stretches = sorted(by_stretch.keys() & set(usable))
-    return {i: Scorer.of(dense.features.layer, *by_stretch[i])(panel.X) for i in stretches}
-
-
-def _backtest(
-    earlier_scores: dict[int, Floats],
     model: Model,
-    record: TrackRecord | None,
-    past: Past,
-    timing: Timing,
-) -> Iterator[Run]:
-    line, panel, stops = timing.timeline, past.panel, np.r_[timing.starts[1:], np.inf]
-    times, history = panel.time, _of_panel(past)
-    series, known = history.index(panel.X), np.mean(times < timing.starts[-1])
-    for stretch, scores in earlier_scores.items():
-        origins = backtest.origins_in(times, timing.starts[stretch], stops[stretch], line)
-        if record:
-            blend = record.without(origins[0], origins[-1] + line.horizon)
-            rest = _remainders(panel, scores, model.loss, history)
-            sums = running_sums(rest, len(history.index) + 1, blend.windows, origins, line)
-        for origin in origins.tolist():
-            ahead = (times > origin) & (times <= origin + line.horizon + line.step / 4)
-            rows = np.flatnonzero(ahead)
-            if record:  # early origins, with few seasons behind them, say less about the last
-                rows = rows[: int(np.ceil(len(rows) * (np.mean(times <= origin) / known) ** 2))]
-            own = scores[rows]
-            if record:
-                levels = blend.levels(next(sums), origin, history, model.loss.has_identity_link)
-                own = own + levels.scores(panel.X[rows])
-            naive = backtest.naive(panel, series, origin, rows, line)
-            yield Run(origins[0], origin, rows, own, naive)
+    fitted: FittedTerms,
+    table: TrainingTable,
+    plan: Plan,
+    panel: Panel,
+    normalisation: Normalisation,
+) -> tuple[Model, Validation | None]:
+    """Return the model with its series' states and its outlook, and the rows that validate it.
 
-
-def _of_panel(past: Past) -> Levels:
-    """The history of only those series that the panel has."""
-    history = past.history
-    kept = np.r_[np.unique(history.index(past.panel.X)), len(history.index)]
-    index = SeriesIndex(history.index.columns, history.index.values, history.index.codes[kept[:-1]])
-    return replace(
-        history, index=index, own=replace(history.own, heights=history.own.heights[kept])
-    )
-
-
-def _remainders(rows: Block, scores: Floats, loss: Loss, history: Levels) -> Remainders:
-    """A Newton step from the history, which is nearly right."""
-    times = rows.time
-    steps, weights = loss.working_residuals(scores + (past := history.at(rows.X, times)), rows.y)
-    weights = weights * rows.weights[:, None]
-    return Remainders(history.index(rows.X), times, past + steps, steps, weights)
-
-
-def _unlimited(model: Model) -> Predictor:
-    """The targets' limits are for the whole score."""
-    support = model.support and replace(model.support, target_ranges=None)
-    return replace(model.predictor, support=support)
-
-
-def _keeping_the_total(model: Model, past: Past) -> Past:
-    """The exponential of a mean logarithm falls short of the mean, so the history is raised."""
-    if not isinstance(model.loss, LogScale):
-        return past
-    rows, history = past.panel[:VALIDATION_ROWS], past.history
-    scores = _unlimited(model)(rows.X) + history.at(rows.X, rows.time)
-    rise = np.log1p(np.average(model.loss.working_residuals(scores, rows.y)[0], 0, rows.weights))
-    common = replace(history.common, heights=history.common.heights + rise)
-    return replace(past, history=replace(history, common=common))
-
-
-def _fit_levels(
-    model: Model, past: Past, timing: Timing
-) -> tuple[Levels, TrackRecord, LevelMemory]:
-    line, panel, loss, n_series = timing.timeline, past.panel, model.loss, len(past.history.index)
-    others = _unlimited(model)
-    with one_core():
-        scores, history = others(panel.X), _of_panel(past)
-        costs = loss.curvature(scores + history.at(panel.X, panel.time), panel.y)
-        rest = _remainders(panel, scores, loss, history)
-        costs = rest.weights if loss.has_log_link else costs * panel.weights[:, None]
-        record = best_record(rest, np.broadcast_to(costs, scores.shape), line, n_series)
-    blend = record.fitted()
-
-    # One pass: the windows' sums for every series.
-    rows = past.rows.with_outputs(model.n_outputs)
-    sums = rows.reduce("levels", _sums, others, loss, past.history, blend).of_all(n_series + 1)
-    kept = timing.series if timing.varying else tuple(range(past.table.columns.count))
-    standing = Standing.of(record, rest, np.unique(past.history.index(panel.X)))
-    memory = LevelMemory(standing, sums, level_at(past.history, line.last), past.catalogue, kept)
-    return memory.levels(line.last, past.history, loss.has_identity_link), record, memory
-
-
-def _sums(
-    block: Block, others: Predictor, loss: Loss, history: Levels, blend: WindowBlend
-) -> SeriesSums | None:
-    if not len(block := block.weighted()):
-        return None
-    rest, line = _remainders(block, others(block.X), loss, history), blend.timeline
-    series, local = np.unique(rest.series, return_inverse=True)
-    rest = replace(rest, series=local)
-    sums = [window.sums(rest, len(series), line.last, line) for window in blend.windows]
-    return SeriesSums(series, np.hstack(sums))
-
-
-def _judged(model: Model, past: Past, runs: list[Run]) -> tuple[Model, Validation | None]:
-    """With the backtests' rows as the held-out ones."""
-    assert model.outlook
-    if not any(len(run.rows) for run in runs):
-        return model, None
-    runs = [run for run in runs if len(run.rows)]
-    sizes, outlook = [len(run.rows) for run in runs], model.outlook
-    rows = past.panel[np.concatenate([run.rows for run in runs])]
-    scores = model.predictor.clipped(np.vstack([run.scores for run in runs]))
-    distances = rows.time - np.repeat([run.origin for run in runs], sizes)
-    means = model.loss.inverse_link(scores)
-    if classes := model.classes:
-        rows = replace(rows, sample_weight=rows.weights / classes.weights[best_class(rows.y)])
-    else:
-        outlook = _with_widths(outlook, model, distances, means[:, 0], (rows.y - means)[:, 0])
-    columns = BacktestRows(
-        origin=np.repeat([run.first for run in runs], sizes),
-        distance=distances,
-        naive=np.vstack([run.naive for run in runs]),
-        widening=outlook.widening_at(distances, means),
-        bias=_either_way(model.loss, rows, scores, sizes),
-    )
-    held = Validation(rows, scores, backtest=columns)
-    return replace(model, outlook=outlook), held
-
-
-def _with_widths(
-    outlook: Outlook, model: Model, distances: Floats, means: Floats, errors: Floats
-) -> Outlook:
-    # The intervals of a log link follow the prediction already.
-    if model.n_outputs == 1 and not (model.loss.has_log_link or model.exposure):
-        power, small = backtest.power_law(means, errors)
-        outlook = replace(outlook, power=power, small=small)
-    if outlook.timeline.column is None:
-        return outlook
-    errors = errors / outlook.widening_at(0 * distances, means[:, None])
-    growth = backtest.growth(distances, means, errors, outlook.timeline.horizon)
-    return replace(outlook, growth=growth)
-
-
-def _either_way(loss: Loss, rows: Block, scores: Floats, sizes: list[int]) -> Floats:
-    """Shifts of the scores, with which intervals allow for the bias that a run's rows share.
-
-    A forecast that was too low could as well have been too high, so every other row gets the
-    opposite bias. A few runs tell its size only roughly, which Student's t makes up for.
+    ``table`` has the targets as they came, whereas the model's terms have learned normalised ones.
     """
-    run = np.repeat(np.arange(len(sizes)), sizes)
-    steps, weights = loss.working_residuals(scores, rows.y)
-    weights = weights * rows.weights[:, None]
-    means = sums_by_group(run, len(sizes), weights * steps) / sums_by_group(
-        run, len(sizes), weights
+    timing, coupling, rows = plan.timing, normalisation.coupling, panel.rows
+    assert timing
+    if timing.needs_states and panel.has_repeated_steps and panel.axis.is_regular:
+        warnings.warn(REPEATED_STEPS, stacklevel=2)
+    model = replace(model, support=support_of(table, model.features.layer, model.loss))
+    history = panel.grid.history(rows, coupling, total_scores(model.terms, rows.X))
+    periods = plan.settings.seasons
+    if periods is None:
+        periods = find_periods(history.targets, panel.axis)
+    periods = () if panel.axis.column is None else tuple(p for p in periods if p > 1)
+    naive_period = min(periods, default=1)
+    note("Backtesting")
+    backtester = Backtester(panel, timing, fitted, normalisation, periods, naive_period)
+    with one_core():
+        runs = backtester.runs()
+
+    mixture, scores = None, runs.static if runs else None
+    if timing.tries_states:
+        if holidays := normalisation.holidays:
+            history = history.without(holidays.numbers(panel.axis, panel.grid.steps) >= 0)
+        with one_core():
+            mixture = backtester.fit_mixture(history)
+        if runs:
+            mixture, scores = _weighted(mixture, runs, panel)
+        is_optional = not (timing.needs_states or normalisation.levels)
+        if is_optional and not _gains(model, panel, runs, scores):
+            mixture, scores = None, runs.static if runs else None
+            model = replace(model, skipped=model.skipped | {"Levels": "backtests showed no gain"})
+
+    if mixture:
+        model, errors = _with_states(model, mixture, panel, normalisation, naive_period)
+        model = replace(model, support=support_of(table, model.features.layer, model.loss, True))
+    else:
+        naive = naive_errors(history.targets, naive_period).reshape(-1, model.n_outputs)
+        errors = SeriesErrors.of(panel.grid.index, naive)
+    if model.classes or model.loss.has_log_link or model.exposure or panel.has_repeated_steps:
+        errors = SeriesErrors.of(errors.index, errors.naive[:-1])
+    outlook = Outlook(
+        panel.axis, timing.series, panel.catalogue, naive_period, panel.has_repeated_steps, errors
     )
-    biases = (means if loss.has_identity_link else np.log1p(means.clip(-0.9)))[run]
-    margin = stdtrit(max(len(sizes), _FEWEST_RUNS), _TAIL) / ndtri(_TAIL)
-    return biases * (1 + margin * np.resize([1, -1], len(rows)))[:, None]
+    model = replace(model, outlook=outlook)
+    if runs is None or scores is None:
+        return model, None
+    if not (timing.is_forward or fitted.rows or mixture or table.eval_set):
+        return model, fitted.validation  # The runs' static scores have seen their rows.
+    return validated(model, table, panel, runs, scores, mixture)
+
+
+def _weighted(mixture: Mixture, runs: Runs, panel: Panel) -> tuple[Mixture, Floats]:
+    """Return the mixture with the weights that suit the runs, and its scores for their rows."""
+    rows, n_outputs = panel.rows[runs.rows], panel.grid.n_outputs
+    targets, effects = mixture.coupling.observed(rows, runs.static)
+    ways = runs.ways.reshape(targets.size, -1)
+    distances = np.repeat(panel.columns[runs.rows] - runs.origins + 1, n_outputs)
+    # Errors are scaled by those of the series' better bank, so that all series count alike.
+    sizes = np.nanmin(runs.errors, axis=-1) * (effects if mixture.coupling.kind == "log" else 1)
+    sizes = sizes.ravel() * np.sqrt(1 + (distances - 1) * np.nanmean(runs.rates, -1).ravel() ** 2)
+    if panel.has_repeated_steps:  # A row's error is then mostly its own, and not its cell's.
+        sizes = np.tile(np.std(targets - effects, axis=0), len(rows)) + np.finfo(np.float32).tiny
+    means = mixture.means(ways, effects.ravel()) * runs.factors.reshape(-1, 1)
+    errors = (means - targets.reshape(-1, 1)) / sizes[:, None]
+    row_weights = np.repeat(rows.weights, n_outputs)
+    mixture = mixture.weighted(errors, distances, row_weights)
+    if len(panel.catalogue) * n_outputs > _MAX_SERIES_WITH_TWO_BANKS:
+        mixture = mixture.with_one_bank().weighted(errors, distances, row_weights)
+    intercepts, slopes = mixture.lines(ways, distances, runs.factors.ravel())
+    return mixture, (intercepts + slopes * runs.static.ravel()).reshape(targets.shape)
+
+
+def _gains(model: Model, panel: Panel, runs: Runs | None, new: Floats | None) -> bool:
+    """Return whether the runs' new scores have clearly less loss than their static ones."""
+    if runs is None or new is None:
+        return False
+    rows, old = panel.rows[runs.rows], runs.static
+    new_loss, old_loss = (
+        rows.weights @ model.loss(with_offsets(scores, rows), rows.y)[0] for scores in (new, old)
+    )
+    return bool(new_loss < (1 - _CLEAR_GAIN) * old_loss)
+
+
+def _with_states(
+    model: Model, mixture: Mixture, panel: Panel, normalisation: Normalisation, naive_period: int
+) -> tuple[Model, SeriesErrors]:
+    """Run the mixture's banks over all series, and add the term of their forecasts."""
+    grid, holidays = panel.full_grid, normalisation.holidays
+    states, naive, effects = [], [], []
+    for _, history in grid.histories(panel.all_rows, mixture.coupling, model.static_predictor):
+        naive.append(naive_errors(history.targets, naive_period))
+        if holidays:
+            numbers = holidays.numbers(grid.axis, grid.steps)
+            effects.append(holidays.effects_in(history.targets, numbers, grid.axis))
+            history = history.without(numbers >= 0)
+        banks = [forecaster.bank for forecaster in mixture.forecasters]
+        part = mixture.with_states([bank.new_states(len(history.targets)) for bank in banks])
+        part.advance(history.targets, history.adjusted, grid.first_step)
+        states.append([each.states.compact(len(grid.index)) for each in part.forecasters])
+    mixture = mixture.with_states(
+        [States.concatenate(parts) for parts in zip(*states, strict=True)]
+    )
+    if holidays:
+        holidays = replace(holidays, effects=np.vstack(effects))
+    past = normalisation.levels or Curves.flat(grid.axis, mixture.coupling.neutral, grid.n_outputs)
+    state = SeriesState(mixture, past, normalisation.deviations, holidays)
+    term = SeriesForecast.of(grid.axis, grid.index, state)
+    choice = replace(model.readout.choice, final=False)
+    model = model.with_readout(replace(model.readout, summary=None, choice=choice))
+    errors = SeriesErrors.of(grid.index, np.concatenate(naive).reshape(-1, grid.n_outputs))
+    return replace(model, terms=(*model.terms, term)), errors.with_scales_of(term)

@@ -1,116 +1,214 @@
-"""What a fit with a time settles from the scan's sample: the time axis, the series, the origins."""
+"""What a fit with a time settles from the scan's sample: the time axis, the series, the cuts."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
-import scipy.sparse as sp
+import pandas as pd
 
-from daskelm._data.columns.calendar import MONTH, forecast_cycles, supports_month_cycle
+from daskelm._data.columns.calendar import DAY, MONTH, WEEK, forecast_cycles, supports_month_cycle
 from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.encoders import Time
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.rows import Rows
 from daskelm._data.split.splitters import ForwardSplit
 from daskelm._data.table import TrainingTable
 from daskelm._errors import OptionError
 from daskelm._fit.forecast.trends import time_column, with_trends
 from daskelm._fit.settings import Settings
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import FLOAT_BYTES, Floats
 from daskelm._terms.cost import Cost, streaming_bytes
-from daskelm._terms.levels.history import Restatement
-from daskelm._terms.levels.series import Catalogue, find_series
-from daskelm._terms.levels.timeline import Timeline
+from daskelm._terms.series.history import MAX_CELLS
+from daskelm._terms.series.index import Catalogue, find_series, weekday_bits
+from daskelm._terms.series.time_axis import TimeAxis
 
-_PANEL_ROWS, _PANEL_BYTES = 160_000, 2**25  # of rows times outputs, and of their inputs
-_FEWEST_PANEL_ROWS = 2000
-_WIDEST_TRIAL = 1000  # inputs
-_PANEL_COPIES = 6  # two being added, joined and trimmed; or with their scores and remainders
-_SUM_BYTES = 2**27  # of the levels' sums in a task that adds them
-_MOST_FIXED = 64  # columns; no more are fixed attributes of a series
+_MAX_PANEL_ROWS = 400_000  # times the outputs
+_MAX_PANEL_BYTES = 2**26
+_MIN_PANEL_ROWS = 2000
+_PANEL_COPIES = 6  # Two are being added, joined and trimmed; later they come with their scores.
+_MAX_ATTRIBUTES = 64  # Among more columns, none is checked for being fixed within a series.
+_N_CUTS = 3
+# After each cut, backtests should make so many forecasts of a series, from up to so many origins.
+_WANTED_FORECASTS = 100
+_MAX_ORIGINS = 30
+# A time is stray if a gap of so many usual ones parts it, with at most this share of the rows or
+# this number, from all others.
+_STRAY_GAPS = 30
+_STRAY_SHARE, _STRAY_ROWS = 0.002, 2
+_WEEKLY_SHARE = 0.95  # of the series, which each keep to one weekday in a weekly table
 
 
 @dataclass(frozen=True)
 class Timing:
-    """``starts`` are those of the stretches that backtests forecast.
+    """The part of a plan that concerns the time.
 
-    ``varying`` are the inputs that are known to change within a series, beside the time.
+    Attributes
+    ----------
+    axis
+        The time axis, whose first and last steps are so far only those of the sample.
+    window
+        The earliest and the latest time that is not a mistake.
+    sampled
+        The series in the sample, with the other columns that may be fixed within each.
+    cuts
+        The times before which the static terms are solved again for backtests.
+    tries_states, needs_states
+        Whether the series get states if backtests show a gain, and whether they do in any case.
+    is_forward
+        Whether the time alone says how to validate, with no groups and no ``eval_set``.
+    shortest_period
+        How long a period must be for validating tiles, which can recognise a month by its days.
+    panel_rows
+        How many rows of whole series the client holds.
     """
 
-    timeline: Timeline
-    series: tuple[int, ...]
-    varying: tuple[int, ...]
-    starts: Floats
-    n_series: int  # in the sample
-    levels: bool  # whether the series get any
-    cost: Cost  # of the passes that a time adds to a fit
+    axis: TimeAxis
+    window: tuple[float, float]
+    sampled: Catalogue
+    cuts: Floats
+    tries_states: bool
+    needs_states: bool
+    is_forward: bool
+    shortest_period: float
+    panel_rows: int
+    cost: Cost
 
     @property
-    def shortest_stretch(self) -> float:
-        """Tiles can recognise a month by its days, so they must be judged on other months."""
-        line = self.timeline
-        return 1.5 * MONTH if line.dated and supports_month_cycle(line.span, line.step) else 0.0
+    def series(self) -> tuple[int, ...]:
+        return self.sampled.series
 
 
 def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[TrainingTable, Timing]:
-    """The table with a forecast's calendar and trends, going by the time among its inputs."""
+    """Return the timing, and the table with a forecast's calendar and trends among its columns."""
     columns, sample = table.columns, table.columns.read(table.examples.block)
-    ForwardSplit.of(sample)  # which needs two times
+    ForwardSplit.of(sample)  # This refuses a table with only one time.
     column = time_column(sample, columns)
-    times = sample.time if column is None else sample.X[:, column].astype(float)
-    ends = np.array([times.min(), times.max()])
-    if column is not None and table.scan and (moments := table.scan.moments):
-        ends = np.array([moments.low[column], moments.high[column]])
-    dated = column is not None and isinstance(columns[column], Time)
-    line = Timeline.of(times, ends, column, dated)
-    forward = ForwardSplit.of(line.mark(sample))
-    line = line.with_horizon(settings.horizon, line.last - times[times < forward.starts[-1]].max())
-    table = table.restated(Restatement(line, settings.readout.objective))
-
-    levels = settings.is_best_model and not sp.issparse(sample.X)
-    if column is not None and settings.hidden != "frozen":
-        table = replace(table, columns=_with_calendar(columns, line, column))
-    table = replace(table, columns=with_trends(table, forward, seed, levels))
+    is_dated = column is not None and isinstance(columns[column], Time)
+    table = table.restated(TimeAxis(column, is_dated, 0, 1).mark)
     sample = table.numeric_examples
-    series = _named(settings, columns)
+    tries_states = settings.is_best_model
+    window = usual_window(sample.time) if tries_states else (-np.inf, np.inf)
+    sample = sample[(window[0] <= sample.time) & (sample.time <= window[1])]
+
+    n_rows = table.n_rows or len(sample)
+    series = _named_series(settings, columns)
     if series is None:
-        series = find_series(sample, table.columns, table.n_rows or 0)
-    varying = tuple(i for i in range(columns.count) if i != column)
-    checked = () if len(varying) > _MOST_FIXED or sp.issparse(sample.X) else varying
-    seen = Catalogue.of(sample, series, checked)
-    varying = tuple(np.compress(seen.varies, checked).tolist()) if checked else varying
-    cost = _cost(table, levels, bool(series), len(seen.keys))
-    return table, Timing(line, series, varying, forward.starts, len(seen.keys), levels, cost)
+        series = find_series(sample, columns, n_rows)
+    others = tuple(i for i in range(columns.count) if i != column and i not in series)
+    if len(others) > _MAX_ATTRIBUTES:
+        others = ()
+    sampled = Catalogue.of(sample, series, others).without_varying()
+
+    axis = _axis(sample, sampled, column, is_dated, n_rows)
+    forward = ForwardSplit.of(sample)
+    last_known = axis.steps(sample.time[sample.time < forward.starts[-1]]).max()
+    axis = replace(axis, horizon=max(axis.last_step - int(last_known), 1))
+    axis = replace(axis, horizon=axis.steps_in(settings.horizon))
+    cuts = _cuts(sample.time, axis, forward, len(sampled)) if tries_states else forward.starts
+
+    span, spacing = np.ptp(sample.time), axis.shortest_step
+    if is_dated and column is not None and settings.hidden != "frozen":
+        table = replace(table, columns=_with_calendar(columns, column, span, spacing))
+    table = replace(table, columns=with_trends(table, forward, seed, tries_states))
+    n_affordable = _MAX_PANEL_BYTES // (FLOAT_BYTES * columns.count)
+    panel_rows = max(min(_MAX_PANEL_ROWS // table.n_outputs, n_affordable), _MIN_PANEL_ROWS)
+    return table, Timing(
+        axis,
+        window,
+        sampled,
+        cuts,
+        tries_states,
+        needs_states=settings.is_forecast,
+        is_forward=sample.groups is None and table.eval_set is None,
+        shortest_period=1.5 * MONTH if is_dated and supports_month_cycle(span, spacing) else 0.0,
+        panel_rows=panel_rows,
+        cost=_cost(table, panel_rows, tries_states),
+    )
 
 
-def panel_rows(table: TrainingTable) -> int:
-    most = min(_PANEL_ROWS // table.n_outputs, _PANEL_BYTES // (8 * table.columns.count))
-    return max(most, _FEWEST_PANEL_ROWS)
+def usual_window(times: Floats) -> tuple[float, float]:
+    """Return the limits beyond which a time is far from all but a few of a sample's times.
+
+    An early time does less harm than a late one, and so it must also be a whole span away.
+    """
+    distinct, counts = np.unique(times, return_counts=True)
+    if len(distinct) < 2:
+        return -np.inf, np.inf
+    gaps, n_before = np.diff(distinct), counts.cumsum()[:-1]
+    few = min(max(_STRAY_SHARE * len(times), _STRAY_ROWS), len(times) / 10)
+    late_reach = _STRAY_GAPS * float(np.median(gaps))
+    is_end = (gaps > late_reach) & (len(times) - n_before <= few)
+    last = distinct[np.argmax(np.r_[is_end, True])]
+    is_start = (gaps > np.maximum(last - distinct[1:], late_reach)) & (n_before <= few)
+    first = distinct[np.flatnonzero(np.r_[True, is_start])[-1]]
+    return float(first - max(last - first, late_reach)), float(last + late_reach)
 
 
-def tries_history(table: TrainingTable, levels: bool) -> bool:
-    scanned = table.scan is not None and table.scan.moments is not None
-    return levels and scanned and not table.has_few_events and table.columns.width <= _WIDEST_TRIAL
+def _axis(
+    sample: Block, sampled: Catalogue, column: int | None, is_dated: bool, n_rows: int
+) -> TimeAxis:
+    """Return the axis of the sample. Weekly series share one even if their weekdays differ."""
+    times, bits = sample.time, sampled.weekdays[sampled.n_rows > 2]
+    is_weekly = len(bits) and np.mean(np.bitwise_count(bits) == 1) >= _WEEKLY_SHARE
+    if is_dated and is_weekly and len(np.unique(weekday_bits(times))) > 1:
+        # Each step then takes the week that ends with the latest time.
+        middle = float(times.max()) - (WEEK - DAY) / 2
+        axis = TimeAxis(column, is_dated, middle, WEEK)
+    else:
+        axis = TimeAxis.of(times, column, is_dated, n_rows)
+    return axis.spanning(times)
 
 
-def _cost(table: TrainingTable, levels: bool, has_series: bool, n_series: int) -> Cost:
-    history = tries_history(table, levels) and has_series and not table.classes
-    n_rows = min(panel_rows(table), table.n_rows or 0)
-    held = _PANEL_COPIES * 8 * n_rows * (table.columns.count + 4 * table.n_outputs)
-    held += min(_SUM_BYTES, 2**11 * n_series * table.n_outputs)
-    return Cost(1 + history + levels, 0, streaming_bytes() + held, held, coded_passes=1 + history)
+def n_origins(n_series: int) -> int:
+    """Return from how many origins after a cut these many series should be forecast."""
+    return min(-(-_WANTED_FORECASTS // n_series), _MAX_ORIGINS)
 
 
-def _with_calendar(columns: Columns, line: Timeline, column: int) -> Columns:
-    if not isinstance(time := columns[column], Time):
-        return columns
-    time = replace(time, cycles=forecast_cycles(time.cycles, line.span, line.step))
+def _cuts(times: Floats, axis: TimeAxis, forward: ForwardSplit, n_series: int) -> Floats:
+    """Return times that leave room for the origins, and keep half of the rows before them."""
+    steps = axis.steps(times)
+    earliest = max(np.median(steps), axis.steps(forward.starts)[0])
+    room = (axis.last_step + 1 - earliest) // _N_CUTS
+    length = max(min(axis.horizon * n_origins(n_series), room), 1)
+    cuts = [times[steps > axis.last_step - length * k].min() for k in range(1, _N_CUTS + 1)]
+    return np.unique(np.maximum(cuts, forward.starts[0]))
+
+
+def _cost(table: TrainingTable, panel_rows: int, tries_states: bool) -> Cost:
+    """Return the cost of the panel's pass, and of two more if the panel cannot hold all rows."""
+    n_rows, n_outputs = table.n_rows or 0, table.n_outputs
+    n_values = min(panel_rows, n_rows) * (table.columns.count + 4 * n_outputs)
+    n_bytes = FLOAT_BYTES * _PANEL_COPIES * (n_values + min(n_rows * n_outputs, MAX_CELLS))
+    n_passes = 3 if tries_states and n_rows > panel_rows else 1
+    return Cost(n_passes, 0, streaming_bytes() + n_bytes, n_bytes, coded_passes=n_passes)
+
+
+def _with_calendar(columns: Columns, column: int, span: float, spacing: float) -> Columns:
+    time = columns[column]
+    assert isinstance(time, Time)
+    time = replace(time, cycles=forecast_cycles(time.cycles, span, spacing))
     return replace(columns, encoders=columns.encoders | {column: time})
 
 
-def _named(settings: Settings, columns: Columns) -> tuple[int, ...] | None:
-    if (names := settings.series_names) is None:
+def _named_series(settings: Settings, columns: Columns) -> tuple[int, ...] | None:
+    if settings.series_names is None:
         return None
     labels = columns.labels or tuple(map(str, range(columns.count)))
-    if len(found := find_columns(tuple(map(str, names)), labels, "For `series`, X")) != len(
-        set(found)
-    ):
+    series = find_columns(tuple(map(str, settings.series_names)), labels, "For `series`, X")
+    if len(set(series)) < len(series):
         raise OptionError("`series` names a column twice.")
-    return tuple(found)
+    return tuple(series)
+
+
+def with_declared_series(rows: Rows, settings: Settings) -> Rows:
+    """Return rows whose series' names keep their spelling, so that "1.1" is not "1.10"."""
+    if not (settings.series_names and rows.names):
+        return rows
+    return rows.apply(_as_categories, _named_series(settings, Columns.of(rows, True)))
+
+
+def _as_categories(block: Block, series: tuple[int, ...]) -> Block:
+    if not isinstance(block.X, pd.DataFrame):
+        return block
+    names = block.X.iloc[:, list(series)]
+    texts = [label for label in names if pd.api.types.is_string_dtype(names[label].dtype)]
+    return replace(block, X=block.X.astype(dict.fromkeys(texts, "category")))

@@ -16,47 +16,49 @@ from daskelm._terms.dense.builders import RandomBuilder
 from daskelm._terms.dense.builders.adaptive import standardised_targets, trial_errors
 from daskelm._terms.dense.stage import TRIAL_LAYER
 
-_TIED_TO_TIME = (
-    0.95  # the rank correlation with the time from which a column's values will not recur
-)
+# From this rank correlation with the time on, a column's values will not recur.
+_TIED_TO_TIME = 0.95
 _WORTH_A_TREND = 0.98  # of the squared error; one stretch of time may favour a trend by chance
 _TRIAL_ROWS = 10_000
 
 
 def with_trends(
-    table: TrainingTable, splitter: Splitter | None, seed: int, levels: bool
+    table: TrainingTable, splitter: Splitter | None, seed: int, has_states: bool
 ) -> Columns:
-    """The columns, with those that the judging rows lie beyond kept from the neurons.
+    """Return the columns, with those that validation rows lie beyond kept from the neurons.
 
     Each is left a linear trend if that forecasts the sample clearly better than none, unless
-    ``levels`` will carry the trend.
+    the series' states will carry the trend.
     """
-    columns, found = table.columns, table.scan
-    if not (isinstance(splitter, ForwardSplit | EvalSetSplit) and found and found.moments):
+    columns, scan = table.columns, table.scan
+    if not (isinstance(splitter, ForwardSplit | EvalSetSplit) and scan and scan.moments):
         return columns
-    sample, judges = table.examples[:_TRIAL_ROWS].block, None
+    sample, later = table.examples[:_TRIAL_ROWS].block, None
     if table.eval_set:
-        judges = columns.read(table.eval_set.examples[:_TRIAL_ROWS].block)
+        later = columns.read(table.eval_set.examples[:_TRIAL_ROWS].block)
     sample = columns.read(sample)
-    if judges is None:
+    if later is None:
         tied = _tied_to_time(sample, columns)
         last = splitter.splits[0].test[segments(splitter.assign(sample))]
-        sample, judges = sample[~last], sample[last]
+        sample, later = sample[~last], sample[last]
     else:
-        tied = _later_times(judges, columns)
-    if levels and not table.classes:
+        tied = _later_times(later, columns)
+    if has_states and not table.classes:
         return replace(columns, trends=dict.fromkeys(tied, False))
-    if not tied or not (len(sample) and len(judges)):
+    if not tied or not (len(sample) and len(later)):
         return columns
-    both = standardised_targets(Block.concatenate([sample, judges]), table.classes)
+    both = standardised_targets(Block.concatenate([sample, later]), table.classes)
     choices = [replace(columns, trends=dict.fromkeys(tied, trend)) for trend in (False, True)]
-    layers = (RandomBuilder(TRIAL_LAYER, seed).build(found, own, None).layer for own in choices)
+    layers = (
+        RandomBuilder(TRIAL_LAYER, seed).build(scan, choice, None).layer for choice in choices
+    )
     with one_core():
         errors = [trial_errors(layer, both, len(sample)).sum() for layer in layers]
     return choices[int(errors[1] < _WORTH_A_TREND * errors[0])]
 
 
 def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
+    """Return the numeric columns that rise or fall with the time."""
     if sample.X.shape[0] < 3 or not isinstance(sample.X, np.ndarray):
         return []
     time = pd.Series(sample.time).rank().to_numpy()
@@ -69,7 +71,7 @@ def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
 
 
 def time_column(sample: Block, columns: Columns) -> int | None:
-    """The input that is the rows' time, as far as a change of the clocks lets them agree."""
+    """Return the input that is the rows' time, as far as a change of the clocks lets them agree."""
     times = sample.time
     for index in _tied_to_time(sample, columns):
         values, encoder = sample.X[:, index], columns[index]
@@ -82,6 +84,6 @@ def time_column(sample: Block, columns: Columns) -> int | None:
     return None
 
 
-def _later_times(judges: Block, columns: Columns) -> list[int]:
+def _later_times(later: Block, columns: Columns) -> list[int]:
     times = [index for index, encoder in columns.encoders.items() if isinstance(encoder, Time)]
-    return [i for i in times if np.mean(judges.X[:, i] > columns.ranges[1, i]) > 0.5]
+    return [i for i in times if np.mean(later.X[:, i] > columns.ranges[1, i]) > 0.5]

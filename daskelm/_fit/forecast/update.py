@@ -1,157 +1,161 @@
-"""The levels' part of an update: what the other terms are to learn from, and the new forecast."""
+"""A forecast's part of an update: what the static terms learn from, and running the series on."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from daskelm._data.rows.block import Block, Parts
+from daskelm._errors import UserError
+from daskelm._fit.forecast.future import time_as_text
+from daskelm._fit.forecast.normalise import MAX_KNOTS, Normalisation, coupling_for
+from daskelm._fit.forecast.timing import usual_window
 from daskelm._fit.new_rows import NewRows
-from daskelm._math.arrays import Floats, sums_by_group
-from daskelm._math.losses import make_loss
-from daskelm._math.losses.base import Loss
+from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.regression import LogScale
 from daskelm._model.model import Model
-from daskelm._model.predictor import Predictor
-from daskelm._terms.levels.history import Restatement
-from daskelm._terms.levels.outlook import Outlook, live_rows
-from daskelm._terms.levels.series import SeriesSums
-from daskelm._terms.levels.smoothing import Remainders
-from daskelm._terms.levels.standing import Standing
-from daskelm._terms.levels.term import Levels
-from daskelm._terms.levels.timeline import Timeline
-from daskelm._terms.levels.update import LevelMemory, continued, moved_on, shifted, with_series
+from daskelm._terms.series.format_3 import Levels
+from daskelm._terms.series.history import Grid, naive_errors
+from daskelm._terms.series.index import SeriesIndex
+from daskelm._terms.series.mixture import Coupling, Mixture
+from daskelm._terms.series.outlook import Outlook, SeriesErrors
+from daskelm._terms.series.smoothers import States
+from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
 
-_LEAST_RATIO = 0.01  # of a series' new rows to their forecast, since they may all be zero
+
+def moved_on(model: Model, new: NewRows) -> Outlook:
+    """Return the outlook with the new rows' times and series, unless a time must be a mistake."""
+    outlook = model.outlook
+    assert outlook and new.survey.catalogue
+    axis, times = outlook.axis, new.survey.ranges.values[:, -1]
+    # The old steps stand for many rows, so that only new ones can be the few that lie apart.
+    old_times = axis.times(
+        np.linspace(axis.first_step, axis.last_step, len(new.sample)).astype(int)
+    )
+    _, latest = usual_window(np.r_[old_times, new.sample.time])
+    if times[1] > latest or axis.steps(times)[0] - axis.last_step > axis.n_steps + axis.horizon:
+        raise UserError(
+            f"A new row has the time {time_as_text(times[1], axis, model.columns)}, long after "
+            "the others. Every forecast would start from there.",
+            "Correct the time, or fit on all rows.",
+        )
+    axis = replace(axis, last_step=max(axis.last_step, int(axis.steps(times)[1])))
+    catalogue = outlook.catalogue and (outlook.catalogue + new.survey.catalogue).without_varying()
+    return replace(outlook, axis=axis, catalogue=catalogue)
 
 
 @dataclass(frozen=True)
-class Present:
-    """The levels without seasons: as they were forecast, and ``during`` the new rows.
+class SeriesUpdate:
+    """The series of a model and of an update's rows.
 
-    The other terms learn what the latter leave, so that a series' rise is not credited to them.
+    Attributes
+    ----------
+    state, old_places
+        The model's state, and for each series its place in that, or -1 if it is new.
+    normalisation
+        It takes each series' mean out of the new rows, so that the static terms are not credited
+        with what the states will follow.
     """
 
     outlook: Outlook
-    memory: LevelMemory
-    forecast: Levels
-    during: Levels
-    first: float
-    line: Timeline
+    state: SeriesState
+    old_places: Ints
+    normalisation: Normalisation
 
     @classmethod
-    def of(cls, model: Model, new: NewRows) -> "Present":
-        """After a pass."""
-        levels = model.series_state
-        assert model.outlook and isinstance(levels, Levels) and new.survey.catalogue
-        levels, memory = with_series(levels.for_prediction(), levels.memory, new.survey.catalogue)
-        first, last = new.survey.ranges.values[:, -1].tolist()
-        line, during = moved_on(model.outlook.timeline, first, last), levels
-        if model.classes:  # as in a fit, the past is not taken out
-            own = replace(levels.own, heights=0 * levels.own.heights)
-            levels = during = replace(levels, own=own)
-        else:
-            sums = new.rows.reduce("history", _residuals, others_of(model), model.loss, levels)
-            sums = sums.of_all(len(levels.index) + 1)
-            during = shifted(levels, _shifts(sums, memory, model.loss))
-        return cls(model.outlook, memory, levels, during, first, line)
+    def of(cls, model: Model, new: NewRows, outlook: Outlook) -> "SeriesUpdate":
+        """Find the series' levels in the new rows, by one pass."""
+        term, catalogue = model.series_state, new.survey.catalogue
+        assert isinstance(term, SeriesForecast | Levels) and catalogue
+        state = _carried_over(term, model, new) if isinstance(term, Levels) else term.posterior
+        assert state
+        index = SeriesIndex.of(np.vstack([term.index.names, catalogue.names]), outlook.series)
+        old_places = term.index.of_names(index.names)
+        old_places[old_places == len(term.index)] = -1
+        axis, coupling = outlook.axis, state.mixture.coupling
+        first_step = int(axis.steps(catalogue.first).min())
+        grid = Grid.of(axis, index, first_step, model.n_outputs, new.survey.n_rows)
+        # Both knots lie before the new rows, which therefore all get one level.
+        knots = grid.first_step - np.array([2.0, 1.0])
+        normalisation = Normalisation(grid, coupling, holidays=state.holidays)
+        histories = grid.histories(new.rows, coupling, model.static_predictor)
+        fitted = normalisation.fitted((history for _, history in histories), knots)
+        deviations = None
+        if state.deviations is not None and fitted.deviations is not None:
+            old = np.where(old_places[:, None] < 0, 0, state.deviations[old_places])
+            deviations = np.maximum(old, fitted.deviations)
+        if not model.classes:
+            normalisation = replace(fitted, deviations=deviations)
+        return cls(outlook, state, old_places, normalisation)
 
-    @property
-    def fading(self) -> float:
-        """How much the earlier rows count for the other terms, beside what they did."""
-        return 0.5 ** (self._gap / (self.outlook.half_life or np.inf))
+    def run_on(self, model: Model, new: NewRows) -> Model:
+        """Return the model of updated static terms with its series run on, by one more pass."""
+        grid, mixture, holidays = self.normalisation.grid, self.state.mixture, self.state.holidays
+        n_outputs, is_new = grid.n_outputs, self.old_places < 0
+        places = (self.old_places[:, None] * n_outputs + np.arange(n_outputs)).ravel()
+        states, naive = [], []
+        for series, history in grid.histories(new.rows, mixture.coupling, model.static_predictor):
+            naive.append(naive_errors(history.targets, self.outlook.naive_period))
+            if holidays:
+                history = history.without(holidays.numbers(grid.axis, grid.steps) >= 0)
+            rows = places[series.start * n_outputs : series.stop * n_outputs]
+            part = mixture.with_states([each.states_at(rows) for each in mixture.forecasters])
+            part.advance(history.targets, history.adjusted, grid.first_step)
+            states.append([each.states.compact(len(grid.index)) for each in part.forecasters])
+        mixture = mixture.with_states(list(map(States.concatenate, zip(*states, strict=True))))
+        if holidays:
+            effects = np.vstack([holidays.effects, holidays.effects.mean(axis=0)])
+            holidays = replace(holidays, effects=effects[np.maximum(places, -1)])
+        deviations = self.state.deviations
+        if deviations is not None and self.normalisation.deviations is not None:
+            deviations = np.where(
+                is_new[:, None], self.normalisation.deviations, deviations[self.old_places]
+            )
+        state = SeriesState(mixture, self._past(), deviations, holidays)
+        term = SeriesForecast.of(grid.axis, grid.index, state)
 
-    @property
-    def _gap(self) -> float:
-        return self.line.last - self.outlook.timeline.last
-
-    def restated(self, block: Block, loss: Loss) -> Block:
-        """Return the block for the `learning_loss`, with the levels as its ``base``."""
-        block = Restatement(self.line, loss, half_life=self.outlook.half_life or np.inf)(block)
-        block = replace(block, base=self.during.at(block.X, block.time))
-        return (
-            replace(block, y=block.y.clip(0) + loss.shift) if isinstance(loss, LogScale) else block
+        errors = old = self.outlook.errors
+        if old:
+            new_naive = np.concatenate(naive).reshape(-1, n_outputs)
+            old_naive = old.naive[old.index.of_names(grid.index.names)]
+            errors = SeriesErrors.of(grid.index, np.where(old_naive > 0, old_naive, new_naive))
+            errors = errors if old.scales is None else errors.with_scales_of(term)
+        return replace(
+            model, terms=(*model.terms, term), outlook=replace(self.outlook, errors=errors)
         )
 
-    def carried_on(self, model: Model, new: NewRows) -> Model:
-        """After a pass, in which the ``model`` has its other terms updated."""
-        memory, last = self.memory, self.line.last
-        known = others_of(model), model.loss, self.during, memory.standing, memory.anchors, last
-        sums, *judged = new.rows.reduce("levels", _sums, *known).items
-        ends = np.array([self.outlook.timeline.last, self.first, last])
-        history = continued(self.forecast, self.during, memory.sums[:, 0].max(axis=1) == 0, ends)
-        memory = memory.added(sums.of_all(len(memory.sums)), self._gap)
-        products, costs = judged
-        standing = memory.standing.added(products, costs, 1 + new.survey.n_rows / model.n_rows)
-        memory = replace(memory, standing=standing.at(last, memory.sums))
-        levels = memory.levels(last, history, model.loss.has_identity_link)
-        memory, outlook = self._outlook(memory)
-        return replace(model, terms=(*model.terms, replace(levels, memory=memory)), outlook=outlook)
-
-    def _outlook(self, memory: LevelMemory) -> tuple[LevelMemory, Outlook]:
-        old, line, live = self.outlook, self.line, None
-        varying = old.varying
-        if old.live is not None:
-            varying = tuple({*np.flatnonzero(memory.catalogue.varies).tolist()} - {line.column})
-            live = None if varying else live_rows(memory.catalogue, old.series, line)
-        curves = {name: own for name, own in old.curves.items() if name == "distance"}
-        outlook = replace(old, timeline=line, varying=varying, live=live, curves=curves)
-        return memory if live is not None else memory.keeping(old.series), outlook
+    def _past(self) -> Curves:
+        """Return the slow levels, which end with those of the new rows for series that had any."""
+        past, during, grid = self.state.past, self.normalisation.levels, self.normalisation.grid
+        if during is None or self.state.deviations is None:
+            return past
+        latest, is_new = during.heights[:, -1:], self.old_places[:, None, None] < 0
+        heights = np.where(is_new, latest, past.heights[self.old_places])
+        if grid.axis.last_step <= past.knots[-1]:
+            return Curves(past.knots, heights)
+        heights = np.concatenate([heights, np.where(latest == 0, heights[:, -1:], latest)], axis=1)
+        knots = np.r_[past.knots, grid.axis.last_step]
+        if len(knots) <= MAX_KNOTS:
+            return Curves(knots, heights)
+        crowded = 1 + np.argmin(knots[2:] - knots[:-2])
+        return Curves(np.delete(knots, crowded), np.delete(heights, crowded, axis=1))
 
 
-def learning_loss(loss: Loss) -> Loss:
-    """The gamma deviance has the curvature of a fit to logarithms, and levels that are means."""
-    return make_loss("gamma") if isinstance(loss, LogScale) else loss
-
-
-def others_of(model: Model) -> Predictor:
-    """All terms but the levels, for rows that the model supports."""
-    return Predictor(tuple(term.for_prediction() for term in model.static_terms))
-
-
-def _residuals(block: Block, others: Predictor, loss: Loss, levels: Levels) -> SeriesSums | None:
-    """For each series: its rows, their weight, and their weighted Newton steps."""
-    if not len(block := block.weighted()):
-        return None
-    scores = others(block.X) + levels.at(block.X, block.time)
-    steps, weights = loss.working_residuals(scores, block.y)
-    weights = weights * block.weights[:, None]
-    series, local = np.unique(levels.index(block.X), return_inverse=True)
-    terms = np.ones_like(steps), weights, weights * steps
-    return SeriesSums(
-        series, np.stack([sums_by_group(local, len(series), t) for t in terms], axis=1)
-    )
-
-
-def _shifts(sums: Floats, memory: LevelMemory, loss: Loss) -> Floats:
-    """Each series' mean residual. A known one is drawn to that of the others, as by one row."""
-    counts, weights, totals = sums.swapaxes(0, 1)
-    known = memory.sums[:, 0] > 0
-    common = (known * totals).sum(axis=0) / ((known * weights).sum(axis=0) + 1e-300)
-    own = totals / (weights + 1e-300)
-    steps = np.where(counts > 0, own + (common - own) * known / (counts + 1), common)
-    return steps if loss.has_identity_link else np.log((1 + steps).clip(_LEAST_RATIO))
-
-
-def _sums(
-    block: Block,
-    others: Predictor,
-    loss: Loss,
-    during: Levels,
-    standing: Standing,
-    anchors: Floats,
-    last: float,
-) -> Parts | None:
-    """The windows' sums, and what the rows say of the standing forecasts."""
-    if not len(block := block.weighted()):
-        return None
-    times, each = block.time, during.index(block.X)
-    scores = others(block.X) + (past := during.at(block.X, times))
-    steps, weights = loss.working_residuals(scores, block.y)
-    costs = weights if loss.has_log_link else loss.curvature(scores, block.y) + 0 * scores
-    values, weights = past + steps, weights * block.weights[:, None]
-    rest = Remainders(each, times, values, values - anchors[each], weights)
-    judged = standing.judged(rest, costs * block.weights[:, None])
-    (series, local), blend = np.unique(each, return_inverse=True), standing.record.blend
-    rest = replace(rest, series=local)
-    sums = [window.sums(rest, len(series), last, blend.timeline) for window in blend.windows]
-    return Parts((SeriesSums(series, np.hstack(sums)), *judged))
+def _carried_over(levels: Levels, model: Model, new: NewRows) -> SeriesState:
+    """Return today's state for a model of format 3, whose next forecasts serve as its history."""
+    assert model.outlook
+    axis, loss, n_series = model.outlook.axis, model.loss, len(levels.index)
+    coupling = coupling_for(loss, bool(model.classes), new.sample.y)
+    if isinstance(loss, LogScale):
+        coupling = Coupling("log", shift=loss.shift)
+    periods = tuple(axis.calendar_periods)
+    period = max(periods, default=1)
+    times = axis.times(axis.last_step + 1 + np.arange(period))
+    scores = levels.at(np.repeat(np.arange(n_series), period), np.tile(times, n_series))
+    cycle: Floats = scores.reshape(n_series, period, -1).swapaxes(1, 2).reshape(-1, period)
+    values = np.tile(coupling.states(cycle), 2)
+    first_step = axis.last_step + 1 - values.shape[1]
+    mixture = Mixture.fit(coupling, None, values, first_step, periods, axis.horizon)
+    assert mixture.of_adjusted
+    mixture.of_adjusted.readout[:] = 0  # A history without noise can teach no correction.
+    means = values.mean(axis=1).reshape(n_series, 1, -1).repeat(2, axis=1)
+    past = Curves(np.array([axis.last_step - 1.0, axis.last_step]), means)
+    return SeriesState(mixture, past, np.ones((n_series, model.n_outputs)), None)

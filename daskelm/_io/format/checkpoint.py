@@ -148,6 +148,8 @@ class Checkpoint(Journal):
         if version == 1 or (version == 2 and job["tilings"] != "0"):
             return True
         for name in names_in(self._folder):
+            if name.endswith(("-series.npz", "-survey.npz")):  # These held the old forecasts' sums.
+                return True
             if name.endswith("-scan.npz"):  # The scan is a fit's first look at its columns.
                 _, saved = _read(self._folder / name, remedy="Delete it.")
                 if migrations.is_outdated_scan(saved["result"], version):

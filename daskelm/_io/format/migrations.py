@@ -15,6 +15,7 @@ import numpy as np
 
 from daskelm._data.records import require
 from daskelm._io.format.archive import Document
+from daskelm._io.format.forecasts_3 import outlook_from_format_3
 
 VERSION = 4  # This is the current format, of model files and checkpoints alike.
 _EMPTY_MAPPING = {"type": "mapping", "items": []}
@@ -248,6 +249,10 @@ def _record_from_format_3(record: Document) -> Document:
     match record:
         case {"type": "model"}:
             return record | _model_keys_new_in_4(record)
+        case {"type": "settings"}:
+            return record | {"season": None, "holidays": None}
+        case {"type": "outlook"}:
+            return outlook_from_format_3(record)
         case {"type": "sample"}:
             return record | {"block": _sample_block(record)}
         case {"type": "support"}:

@@ -57,7 +57,8 @@ SHARED_RECORDS = (  # A checkpoint holds these classes too.
 )
 MODEL_SCHEMA = Schema(
     record("settings", Settings, "classify", "hidden", "layer", "readout", "class_weight",
-           "random_state", "tilings", "horizon", "series", "monotonic_cst", "unset"),
+           "random_state", "tilings", "horizon", "series", "season", "holidays",
+           "monotonic_cst", "unset"),
     record("layer options", LayerOptions, "n_neurons", "weights", "activation", "scale",
            "include_linear", "missing", "dtype", "random_state"),
     record("readout options", ReadoutOptions, "alpha", "l1_ratio", "criterion", "neuron_step",

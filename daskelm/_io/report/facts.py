@@ -130,14 +130,14 @@ def _forecast_facts(model: Model) -> Facts | None:
     outlook = model.outlook
     if outlook is None:
         return None
-    timeline = outlook.timeline
+    axis = outlook.axis
     return {
-        "horizon": timeline.steps_in(None),
-        "horizon_length": timeline.words(timeline.horizon),
-        "step": timeline.words(timeline.step),
-        "regular": bool(timeline.rule),
-        "half_life": timeline.words(outlook.half_life) if outlook.half_life else None,
+        "horizon": axis.horizon,
+        "horizon_length": axis.in_words(axis.horizon),
+        "step": axis.in_words(1),
+        "regular": axis.is_regular,
         "series": list(map(model.columns.name, outlook.series)),
+        "naive_season": outlook.naive_period,
     }
 
 

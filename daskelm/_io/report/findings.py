@@ -6,6 +6,7 @@ before any link function. The *incumbent* is the user's existing model, whose pr
 rows may carry. A *contribution* is one column's share of a row's score.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from daskelm._data.rows.block import Block, Sums
 from daskelm._data.rows.rows import Rows
 from daskelm._fit.explain import charted_predictions, explain
 from daskelm._io.report.facts import Facts
+from daskelm._io.report.series import DrawnSeries, drawn_series
 from daskelm._math.arrays import Floats, Ints, dense
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.contributions import Contributions
@@ -73,6 +75,8 @@ class Comparison:
         the targets, of the model's predictions and of the incumbent's.
     explained_rows
         The rows with the lowest, the median and the highest score.
+    series
+        For a forecast, a few series to draw.
     """
 
     source: str
@@ -84,6 +88,7 @@ class Comparison:
     explanation: Explanation | None = None
     lift: Floats | None = None
     explained_rows: tuple[ExplainedRow, ...] = ()
+    series: tuple[DrawnSeries, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -103,8 +108,8 @@ class _TestSample(Sums):
     confusion: Ints | None
 
 
-def compare(model: Model, rows: Rows, source: str) -> Comparison:
-    """Return the comparison of a model with test rows, which are read twice."""
+def compare(model: Model, rows: Rows, source: str, series: Sequence[str] = ()) -> Comparison:
+    """Return the comparison of a model with test rows, which are read two or three times."""
     metrics, drift = score(model, rows)
     inputs = model.features.layer.inputs
     values_per_row = model.n_outputs + (0 if inputs.keeps_sparse else inputs.columns.count)
@@ -124,6 +129,7 @@ def compare(model: Model, rows: Rows, source: str) -> Comparison:
         explanation=explain(model, sample, scores),
         lift=None if sample.incumbent is None else _double_lift(model, sample, scores),
         explained_rows=_explained_rows(model, sample, scores),
+        series=drawn_series(model, rows, sample, series),
     )
     if model.classes:
         return comparison

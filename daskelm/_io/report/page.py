@@ -10,7 +10,6 @@ from importlib.resources import files
 import jinja2
 
 from daskelm._fit.explain import time_column
-from daskelm._fit.forecast.sketches import sketches
 from daskelm._io.report import model_charts, prediction_charts, wording
 from daskelm._io.report.drawing import Chart, label
 from daskelm._io.report.facts import Facts, by_name, describe
@@ -29,7 +28,7 @@ def page(title: str, findings: Findings) -> str:
     explanation = (test or model).explanation or Explanation({}, (), {})
     explained_rows = test.explained_rows if test else ()
     sections = {
-        "Forecasts": _forecast_charts(model, facts),
+        "Forecasts": _forecast_charts(model, facts, test),
         f"Predictions against outcomes, on {rows_name}": _outcome_charts(model, explanation, test),
         "What the predictions depend on": _column_charts(model, facts, explanation, rows_name),
         "Reasons for single test rows": [
@@ -57,23 +56,23 @@ def page(title: str, findings: Findings) -> str:
     )
 
 
-def _forecast_charts(model: Model, facts: Facts) -> list[Chart]:
-    """Return the charts of a few series and of the backtests, if the model keeps any."""
+def _forecast_charts(model: Model, facts: Facts, test: Comparison | None) -> list[Chart]:
+    """Return the charts of a few series in the test rows, and that of the backtests."""
     outlook = model.outlook
-    if outlook is None or "distance" not in outlook.curves:
+    if outlook is None:
         return []
-    timeline = outlook.timeline
     charts = [
-        prediction_charts.series_forecast(sketch, timeline.dated, _target_label(model))
-        for sketch in sketches(model)
+        prediction_charts.series_forecast(series, outlook.axis.is_dated, _target_label(model))
+        for series in (test.series if test else ())
     ]
-    points = outlook.curves["distance"].copy()
-    points[0] /= timeline.step  # The distances are stored as lengths of time, and drawn as steps.
-    metric = "Accuracy" if model.classes else "RMSE"
-    return [
-        *charts,
-        prediction_charts.metric_by_distance(points, facts["forecast"]["step"], metric),
-    ]
+    if outlook.by_distance is not None:
+        points = outlook.by_distance.copy()
+        points[0] /= outlook.axis.step_length  # Distances are stored as lengths of time.
+        metric = "Accuracy" if model.classes else "RMSE"
+        charts.append(
+            prediction_charts.metric_by_distance(points, facts["forecast"]["step"], metric)
+        )
+    return charts
 
 
 def _outcome_charts(model: Model, explanation: Explanation, test: Comparison | None) -> list[Chart]:

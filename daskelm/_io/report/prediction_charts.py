@@ -7,8 +7,8 @@ row and y in the second. For a classifier, the ``event`` says in words what is p
 
 import numpy as np
 
-from daskelm._fit.forecast.sketches import Sketch
 from daskelm._io.report.drawing import BLUE, GREY, GUIDE_LINE, RED, Chart, bulk, drawing, label
+from daskelm._io.report.series import DrawnSeries
 
 # More classes leave no room for the labels, or for the counts in the cells.
 _MAX_CLASSES = 25
@@ -143,18 +143,16 @@ def confusion(counts: np.ndarray, classes: list) -> Chart:
     return chart
 
 
-def series_forecast(sketch: Sketch, has_dates: bool, quantity: str) -> Chart:
-    """Draw a sketch, which is one series' rounded history with its forecast or last backtest."""
-    title = "Last backtest" if sketch.is_backtest else "Forecast"
-    if sketch.name:
-        title += f" for {sketch.name}"
-    past_times, actual = sketch.past
-    times, predicted, *bounds = sketch.ahead
+def series_forecast(series: DrawnSeries, has_dates: bool, quantity: str) -> Chart:
+    """Draw one series' targets, with the model's forecast for the times after its training."""
+    title = f"Forecast for {series.name}" if series.name else "Forecast"
+    past_times, actual = series.actual
+    times, predicted, *bounds = series.forecast
     if has_dates:
         past_times = past_times.astype("M8[s]")
         times = times.astype("M8[s]")
     interval = ", with its 90% interval" if bounds else ""
-    chart = Chart(title, f"In blue{interval}. What happened is in grey, roughly.")
+    chart = Chart(title, f"In blue{interval}. What happened is in grey.")
     with drawing(chart) as axes:
         axes.plot(past_times, actual, color=GREY, linewidth=1)
         style = ".-" if len(times) <= _MAX_STEPS_WITH_MARKERS else "-"

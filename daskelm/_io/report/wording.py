@@ -28,6 +28,9 @@ _METRICS = {
     "rmse": "RMSE",
     "mae": "MAE",
     "r2": "R2",
+    "mase": "MASE",
+    "wape": "WAPE",
+    "bias": "bias",
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",
     "log_loss": "log loss",
@@ -90,7 +93,10 @@ def metric_rows(metrics: Facts) -> list[tuple[str, ...]]:
     """Return a table with each metric's name, the model's value, and those of its `references`."""
     predictors = metrics, *references(metrics).values()
     return [
-        (_capitalised(name), *(_number(predictor[key]) for predictor in predictors))
+        (
+            _capitalised(name),
+            *(_number(predictor[key]) if key in predictor else "" for predictor in predictors),
+        )
         for key, name in _METRICS.items()
         if key in metrics
     ]
@@ -243,10 +249,7 @@ def _last_update(metrics: Facts) -> str:
 def _forecast(forecast: Facts) -> list[str]:
     steps = _count(forecast["horizon"], "step")
     about = "" if forecast["regular"] else "about "
-    texts = [f"{forecast['horizon_length']} ahead, in {steps} of {about}{forecast['step']}"]
-    if forecast["half_life"]:
-        texts.append(f"recent rows count more, with a half-life of {forecast['half_life']}")
-    return texts
+    return [f"{forecast['horizon_length']} ahead, in {steps} of {about}{forecast['step']}"]
 
 
 def _backtest(backtest: Facts) -> str:
@@ -275,8 +278,13 @@ def _provenance(facts: Facts) -> list[str]:
 
 def _compared(metrics: Facts, key: str, width: int = 0) -> str:
     """Return a metric and its references, as in "0.5 (constant 1.2)". ``width`` pads the first."""
-    others = (f"{name} {_number(other[key])}" for name, other in references(metrics).items())
-    return f"{_number(metrics[key]).ljust(width)} ({', '.join(others)})"
+    others = [
+        f"{name} {_number(other[key])}"
+        for name, other in references(metrics).items()
+        if key in other
+    ]
+    value = _number(metrics[key])
+    return f"{value.ljust(width)} ({', '.join(others)})" if others else value
 
 
 def _number(value: float | None) -> str:

@@ -7,6 +7,8 @@ multiplied by the row's own expected size of error. So they follow the errors' s
 
 ``Z`` stands for the rows' standardised inputs, of shape (n_rows, n_inputs). A forecast's
 ``widening``, of shape (n_rows,), is the factor by which its errors grow with the distance ahead.
+Its ``scales``, of shape (n_rows, n_outputs), are the usual errors of the rows' series. Predictions
+are grouped in those units, so that series of any size that are alike in shape share a group.
 """
 
 from dataclasses import dataclass
@@ -35,6 +37,7 @@ _MIN_TAIL_FACTOR = 0.25  # However few rows are independent, a tail shrinks to n
 # The leave-one-out predictions of equal rows differ by a trace of their own residuals, and must not
 # be sorted by that. Random noise of this share of a typical residual drowns the trace.
 _JITTER = 0.1
+_MAX_SCALED_ERROR = 50.0  # A series that has been constant has errors beyond any scale.
 
 # These belong to `ErrorScale`.
 _MAX_FEATURES = 32
@@ -161,6 +164,7 @@ class Residuals:
         relative: bool,
         clusters: Ints | None = None,
         widening: Floats | None = None,
+        scales: Floats | None = None,
     ) -> "Residuals":
         """Return the residuals of validation rows, which must be in random order.
 
@@ -171,6 +175,9 @@ class Residuals:
         residuals = Y - predictions
         if widening is not None:
             residuals /= widening[:, None]
+        if scales is not None:
+            predictions = predictions / scales
+            residuals = (residuals / scales).clip(-_MAX_SCALED_ERROR, _MAX_SCALED_ERROR)
         is_whole = np.isclose(Y.round(), Y, rtol=COUNT_ROUNDING, atol=0).all(axis=0)
         is_whole &= np.abs(Y).max(axis=0) < _MAX_WHOLE_TARGET
         effective_share = _effective_share(residuals, weights, clusters)
@@ -256,11 +263,18 @@ class Band:
     quantiles: Floats
 
     def __call__(
-        self, predictions: Floats, Z: Floats | None, widening: Floats | None = None
+        self,
+        predictions: Floats,
+        Z: Floats | None,
+        widening: Floats | None = None,
+        scales: Floats | None = None,
     ) -> Floats:
         """Return bounds of shape (n_rows, n_outputs, n_levels) around the predictions."""
         residuals = self.residuals
-        distances = interpolate_groups(predictions, self.centres, self.quantiles)
+        if scales is None:
+            scales = np.ones(predictions.shape)
+        distances = interpolate_groups(predictions / scales, self.centres, self.quantiles)
+        distances *= scales[..., None]
         if residuals.relative:
             distances *= _deviation(predictions, residuals.inverse_dispersion)[..., None]
         elif residuals.error_scale is not None and Z is not None:

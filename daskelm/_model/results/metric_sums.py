@@ -281,3 +281,33 @@ def _mean(values: list[float]) -> float | None:
 def _as_floats(metrics: Metrics) -> Metrics:
     """Return the metrics as Python's floats, which print and serialise plainly."""
     return {name: None if value is None else float(value) for name, value in metrics.items()}
+
+
+@dataclass(frozen=True)
+class ForecastSums(Sums):
+    """Weighted sums for the metrics that suit series of many sizes. They add up over blocks.
+
+    ``scaled`` sums the absolute errors over those of the seasonal naive forecast in training, for
+    the rows of series that had any. Those rows have the weight ``scaled_weight``.
+    """
+
+    absolute: float
+    signed: float
+    size: float
+    scaled: float
+    scaled_weight: float
+
+    @classmethod
+    def of(cls, means: Floats, Y: Floats, weights: Floats, naive_errors: Floats) -> "ForecastSums":
+        errors, has_scale = means - Y, naive_errors > 0
+        scaled = np.abs(errors) / np.where(has_scale, naive_errors, np.inf)
+        by_row = np.abs(errors), errors, np.abs(Y), scaled, has_scale
+        return cls(*(float(np.sum(weights @ values)) for values in by_row))
+
+    def metrics(self) -> Metrics:
+        """Return the mean absolute scaled error, and the absolute and signed errors' shares."""
+        return {
+            "mase": self.scaled / self.scaled_weight if self.scaled_weight else None,
+            "wape": self.absolute / self.size if self.size else None,
+            "bias": self.signed / self.size if self.size else None,
+        }

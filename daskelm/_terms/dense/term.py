@@ -85,7 +85,7 @@ class Dense(Term):
         if precision is None:
             return self
         layer = self.features.layer
-        readout, precision = update.updated(layer, self.readout, prior.decay * precision, rows)
+        readout, precision = update.updated(layer, self.readout, precision, rows)
         return Dense(self.features, readout, precision)
 
     def with_left_out(self, left_out: LeftOutScores) -> "Dense":

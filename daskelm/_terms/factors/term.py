@@ -108,7 +108,7 @@ class Factors(Term):
         with rows.coded(self.axes) as coded, one_core():
             reduce = partial(coded.reduce, "factors")
             if prior.keeps_weights:
-                return self._updated(problem, reduce, prior.decay, rows.seed)
+                return self._updated(problem, reduce, rows.seed)
             assert self.trial, "Only a fit solves factors again."
             state, n_sweeps = self.trial.state, FURTHER_SWEEPS
             if not prior.warm_start:
@@ -119,15 +119,13 @@ class Factors(Term):
                 state = sweeps.sweep(state, problem, reduce, self.trial.noise)
         return Factors.of(self.axes, self.trial._replace(state=state), problem)
 
-    def _updated(
-        self, problem: FactorProblem, reduce: Reduce, decay: float, seed: int
-    ) -> "Factors":
+    def _updated(self, problem: FactorProblem, reduce: Reduce, seed: int) -> "Factors":
         """Solve each axis in turn, with the old tables and their precisions as the prior."""
         posterior = self.posterior
         assert posterior
         noise = posterior.noise[:, None]
         priors = [
-            penalty * (1 + decay * (unpacked(precision) - 1))
+            penalty * unpacked(precision)
             for penalty, precision in zip(posterior.penalties, posterior.precisions, strict=True)
         ]
         tables = tuple(table.astype(float) for table in self.tables)

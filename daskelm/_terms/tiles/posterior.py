@@ -54,11 +54,9 @@ class TilePosterior:
         max_tiles = max(_MAX_GROWTH * tilings.n_tiles, _SMALL_MODEL_WEIGHTS // n_outputs)
         return cls(np.tile(penalties, (n_outputs, 1)), overlap, precision, n_axes, max_tiles)
 
-    def prior_precision(self, tilings: Tilings, decay: float) -> Floats:
-        """Return each weight's precision, with the earlier rows' weight multiplied by ``decay``."""
+    def prior_precision(self, tilings: Tilings) -> Floats:
+        """Return each weight's precision."""
         ratios = unpacked(self.precision)
-        if decay != 1:
-            ratios = 1 + decay * (ratios - 1)
         return np.multiply(ratios, tilings.per_tile(self.penalties), out=ratios)
 
     def updated(

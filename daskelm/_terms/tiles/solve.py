@@ -179,10 +179,9 @@ def with_prior(
     tilings: Tilings,
     old_weights: Floats,
     posterior: TilePosterior,
-    decay: float,
 ) -> tuple[Floats, TilePosterior]:
     """Return the weights for new rows with the old posterior as their prior, and the new one."""
-    precision = posterior.prior_precision(tilings, decay)
+    precision = posterior.prior_precision(tilings)
     curvature = np.empty(0)
 
     def objective(weights: Floats, with_diagonal: bool) -> PointEvaluation:

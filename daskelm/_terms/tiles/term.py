@@ -75,7 +75,7 @@ class Tiles(Term):
         if prior.keeps_weights:
             with rows.coded(self.axes) as coded:
                 weights, posterior = solve.with_prior(
-                    coded, rows, tilings, self._full_weights(), self.posterior, prior.decay
+                    coded, rows, tilings, self._full_weights(), self.posterior
                 )
             return Tiles.of(self.axes, tilings, weights, posterior, self.solver)
         penalties = self.posterior.penalties[0]

@@ -1,0 +1,138 @@
+"""What a forecast's backtests tell of its errors: their size, their growth, and how they add up."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+from scipy.optimize import nnls
+
+from daskelm._data.columns.targets import class_codes
+from daskelm._data.offsets import with_offsets
+from daskelm._data.rows.block import Block
+from daskelm._data.split.validation import BacktestRows, Validation
+from daskelm._data.table import TrainingTable
+from daskelm._fit.forecast.backtests import Runs
+from daskelm._fit.forecast.panel import Panel
+from daskelm._math.arrays import Floats, Ints, sums_by_group
+from daskelm._math.losses.logistic import best_class
+from daskelm._model.model import Model
+from daskelm._terms.series.index import keys_of, names_of
+from daskelm._terms.series.mixture import Mixture
+from daskelm._terms.series.outlook import ErrorGrowth, groupings
+
+_GROWTHS = np.geomspace(0.1, 100, 16)  # of the variance over the horizon; none is ever likely
+_RATE_POWERS = 0.0, 0.5, 1.0
+_MAX_ERROR = 10.0  # in units of a series' scale; a larger error counts as no larger
+
+
+def validated(
+    model: Model,
+    table: TrainingTable,
+    panel: Panel,
+    runs: Runs,
+    scores: Floats,
+    mixture: Mixture | None,
+) -> tuple[Model, Validation]:
+    """Return the model with an outlook that knows its errors, and the runs as validation rows.
+
+    If the user gave rows to validate on, those are returned instead.
+    """
+    outlook, axis = model.outlook, panel.axis
+    assert outlook and outlook.errors
+    rows, scores = panel.rows[runs.rows], model.predictor.clipped(scores.copy())
+    distances = panel.columns[runs.rows] - runs.origins + 1.0
+    scales, rates = np.ones(scores.shape), np.zeros(len(rows))
+    if mixture and outlook.errors.scales is not None:
+        scales, rates = mixture.mixed(runs.errors), mixture.mixed(runs.rates)[:, 0]
+    residuals, _ = model.loss.working_residuals(with_offsets(scores, rows), rows.y)
+    residuals = residuals / scales
+    growth = _growth(residuals[:, 0], distances, rates, axis.horizon)
+    if axis.column is None:
+        growth = ErrorGrowth()
+    widening = growth(distances, rates, scores)
+    residuals = residuals / widening[:, None]
+    if outlook.errors.scales is not None:
+        residuals = residuals.clip(-_MAX_ERROR, _MAX_ERROR)
+
+    _, run = np.unique(runs.origins + panel.grid.n_steps * runs.cuts, return_inverse=True)
+    bias = _either_way(residuals, run, rows.weights) * scales * widening[:, None]
+    keys = np.column_stack([names_of(rows.X, outlook.series), distances])
+    shares = _error_shares(residuals[:, 0], run, keys)
+    model = replace(model, outlook=replace(outlook, growth=growth, error_shares=shares))
+    if table.eval_set:
+        return model, _on_eval_set(model, table.eval_set)
+
+    naive = runs.naive
+    if model.classes:
+        rows = _without_class_weights(model, rows)
+        naive = naive if model.loss.quadratic else 2 * naive - 1
+    elif model.loss.has_identity_link:
+        naive = with_offsets(naive, rows)
+    backtest = BacktestRows(
+        origin=axis.times(panel.grid.first_step + runs.cuts - 1),
+        distance=distances * axis.step_length,
+        naive=naive,
+        scales=scales,
+        widening=widening,
+        bias=bias if model.loss.has_identity_link else np.log1p(bias.clip(-0.9)),
+    )
+    return model, Validation(rows, scores, backtest=backtest)
+
+
+def _on_eval_set(model: Model, eval_set: TrainingTable) -> Validation:
+    rows = model.columns.read(eval_set.examples.block)
+    if model.classes:
+        rows = class_codes(rows[model.classes.index(rows.y) >= 0], model.classes)
+        rows = _without_class_weights(model, rows)
+    return Validation(rows, model.predictor(rows.X))
+
+
+def _without_class_weights(model: Model, rows: Block) -> Block:
+    assert model.classes
+    return replace(rows, sample_weight=rows.weights / model.classes.weights[best_class(rows.y)])
+
+
+def _growth(errors: Floats, distances: Floats, rates: Floats, horizon: int) -> ErrorGrowth:
+    """Return the growth under which the errors are likeliest, if they are Laplace's."""
+    sizes = np.abs(errors)
+    sizes = sizes.clip(max=np.quantile(sizes, 0.99))
+
+    def misfit(growth: ErrorGrowth) -> float:
+        widths = growth(distances, rates, errors[:, None])
+        mean_size = np.mean(sizes / widths) + np.finfo(float).tiny
+        return round(np.log(widths).mean() + np.log(mean_size), 9)
+
+    candidates = product((_GROWTHS / horizon).tolist(), _RATE_POWERS)
+    return min((ErrorGrowth(*candidate) for candidate in candidates), key=misfit)
+
+
+def _either_way(residuals: Floats, run: Ints, weights: Floats) -> Floats:
+    """Return shifts of the predictions, with which intervals allow for the bias of a whole run.
+
+    A forecast that was too low could as well have been too high, so every other row gets the
+    opposite bias.
+    """
+    n_runs = run.max() + 1
+    sums = sums_by_group(run, n_runs, weights[:, None] * residuals)
+    biases = sums / np.bincount(run, weights)[:, None]
+    return biases[run] * np.resize([2, 0], len(run))[:, None]
+
+
+def _error_shares(errors: Floats, run: Ints, keys: Floats) -> Floats:
+    """Return the shares of the errors' variance that the rows of each of the `groupings` share.
+
+    This is the method of moments for variance components: the product of two errors is regressed
+    on the groupings in which their rows lie together.
+    """
+    subsets, n_pairs, products = groupings(keys.shape[1]), {}, []
+    for subset in subsets:
+        _, groups = np.unique(keys_of(np.c_[run, keys[:, list(subset)]]), return_inverse=True)
+        n_pairs[subset] = np.sum(np.bincount(groups) ** 2.0)
+        products.append(np.sum(np.bincount(groups, errors) ** 2))
+    gram = np.array([[n_pairs[tuple(sorted({*a, *b}))] for a in subsets] for b in subsets])
+    # With the Gram matrix's square root as the design, least squares solves the normal equations.
+    values, vectors = np.linalg.eigh(gram)
+    roots = np.sqrt(values.clip(1))
+    variances, _ = nnls(roots[:, None] * vectors.T, products @ vectors / roots)
+    variances[-1] += np.finfo(float).tiny
+    return variances / variances.sum()

@@ -1,0 +1,157 @@
+"""The first pass of a fit with a time: which series there are, and all recent rows of some."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from daskelm._data.columns.targets import class_codes
+from daskelm._data.rows.block import Block, Parts
+from daskelm._data.rows.hashing import hash_rows, mix, uniform
+from daskelm._data.rows.rows import Rows
+from daskelm._data.scan.sample import Sample, example_keys
+from daskelm._data.table import TrainingTable
+from daskelm._errors import OptionError
+from daskelm._fit.forecast.future import time_as_text
+from daskelm._fit.forecast.timing import Timing
+from daskelm._terms.series.history import MAX_CELLS, Grid
+from daskelm._terms.series.index import Catalogue, SeriesIndex, keys_of, names_of
+from daskelm._terms.series.time_axis import MAX_PERIOD, TimeAxis
+
+_MIN_SERIES = 50
+_MIN_HORIZONS = 8  # Rather than span fewer of them, the panel's rows are thinned.
+_FILL = 0.9  # Row counts are estimates, so a panel aims to be only this full.
+_MAX_FORECASTS = 2 * 10**8  # The model keeps one for each series, output and step of the horizon.
+_REPEATED_SHARE = 0.1  # of the rows; fewer in a cell that has a row already are just slips
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Some series whose rows the client holds, and the way to all the others.
+
+    Attributes
+    ----------
+    rows, grid
+        The rows of those series in random order, and their cells.
+    all_rows, full_grid
+        The same for all series. ``all_rows`` is the block ``rows`` if that has them all.
+    """
+
+    rows: Block
+    grid: Grid
+    all_rows: Rows | Block
+    full_grid: Grid
+    catalogue: Catalogue
+
+    @property
+    def axis(self) -> TimeAxis:
+        return self.grid.axis
+
+    @cached_property
+    def series(self) -> np.ndarray:
+        """Each row's series in the ``grid``."""
+        return self.grid.index(self.rows.X)
+
+    @cached_property
+    def columns(self) -> np.ndarray:
+        """Each row's column in the ``grid``."""
+        return self.grid.columns(self.rows.time)
+
+    @cached_property
+    def has_repeated_steps(self) -> bool:
+        n_cells = len(np.unique(self.series * self.grid.n_steps + self.columns))
+        return n_cells < (1 - _REPEATED_SHARE) * len(self.rows)
+
+
+def read_panel(table: TrainingTable, timing: Timing, seed: int) -> Panel:
+    """Make the pass, and warn of rows whose time is so far from the rest that it is a mistake."""
+    axis, n_rows, n_outputs = timing.axis, table.n_rows or 1, table.n_outputs
+    rows = table.columns.matched(table.rows).apply(table.columns.read).apply(axis.mark)
+    rows = rows.with_outputs(n_outputs)
+    if table.classes:
+        rows = rows.apply(class_codes, table.classes)
+    share, start = _part_to_hold(table, timing)
+    attributes = timing.sampled.attributes
+    catalogue, sample, n_stray, stray_time = rows.reduce(
+        "panel",
+        _collect,
+        timing.series,
+        attributes,
+        timing.window,
+        share,
+        start,
+        timing.panel_rows,
+        seed,
+    ).items
+    if n_stray:
+        warnings.warn(
+            f"Left out {n_stray:,} row(s) whose time is far from all others, such as "
+            f"{time_as_text(min(stray_time), axis, table.columns)}. Check the dates.",
+            stacklevel=2,
+        )
+    if timing.tries_states and len(catalogue) * n_outputs * axis.horizon > _MAX_FORECASTS:
+        raise OptionError(
+            f"{len(catalogue):,} series times a `horizon` of {axis.horizon:,} steps are more than "
+            f"the {_MAX_FORECASTS:,} forecasts that a model can hold."
+        )
+    axis = axis.spanning(np.r_[catalogue.first, catalogue.last])
+    held = sample.block
+    index = SeriesIndex.of(names_of(held.X, timing.series), timing.series)
+    first_step = max(int(axis.steps(held.time).min()), axis.last_step - MAX_CELLS // len(index))
+    is_whole = sample.repeats.sum() == catalogue.n_rows.sum()
+    return Panel(
+        held,
+        grid=Grid.of(axis, index, first_step, n_outputs, len(held)),
+        all_rows=held if is_whole else rows.apply(_within, timing.window),
+        full_grid=Grid.of(axis, catalogue.index, axis.first_step, n_outputs, n_rows),
+        catalogue=catalogue.without_varying(),
+    )
+
+
+def _part_to_hold(table: TrainingTable, timing: Timing) -> tuple[float, float]:
+    """Return the share of the series that the panel takes, and the time from which it does."""
+    axis, n_rows = timing.axis, table.n_rows or 1
+    if n_rows <= timing.panel_rows:
+        return 1.0, -np.inf
+    row_share = _FILL * timing.panel_rows / n_rows
+    share = min(max(row_share, _MIN_SERIES / len(timing.sampled)), 1.0)
+    if share == row_share:
+        return share, -np.inf
+    start = np.quantile(table.numeric_examples.time, 1 - row_share / share)
+    n_steps = _MIN_HORIZONS * max(axis.horizon, MAX_PERIOD // 2)
+    latest = axis.times(np.array([max(axis.last_step - n_steps, axis.first_step)]))[0]
+    return share, float(min(start, latest, timing.cuts[0] - (timing.cuts[-1] - timing.cuts[0])))
+
+
+def _within(block: Block, window: tuple[float, float]) -> Block:
+    is_within = (window[0] <= block.time) & (block.time <= window[1])
+    return block if is_within.all() else block[is_within]
+
+
+def _collect(
+    block: Block,
+    series: tuple[int, ...],
+    attributes: tuple[int, ...],
+    window: tuple[float, float],
+    share: float,
+    start: float,
+    size: int,
+    seed: int,
+) -> Parts:
+    """Return a block's catalogue, its rows for the panel, and its stray times' number and first."""
+    block = block.weighted()
+    stray = block.time[(block.time < window[0]) | (block.time > window[1])]
+    block = Block(block.X, block.y, block.sample_weight, time=block.time, offset=block.offset)
+    block, catalogue, sample = _within(block, window), None, None
+    if len(block):
+        catalogue = Catalogue.of(block, series, attributes)
+        is_chosen = uniform(keys_of(names_of(block.X, series)), seed) <= share
+        block = block[is_chosen & (block.time >= start)]
+    if len(block):
+        keys = example_keys(hash_rows(block.X, seed), block.y, seed)
+        for values in block.time, block.offset:
+            if values is not None:
+                keys = mix(keys ^ np.ascontiguousarray(values).view(np.uint64), seed)
+        sample = Sample.of(size, keys, block)
+    return Parts((catalogue, sample, len(stray), tuple(np.sort(stray)[:1].tolist())))

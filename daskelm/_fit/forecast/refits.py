@@ -1,0 +1,144 @@
+"""The user's backtest: at each origin a whole new fit, which knows nothing of later rows."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.encoders import CellError
+from daskelm._data.rows.block import Block, Parts
+from daskelm._data.rows.hashing import draw_seed
+from daskelm._data.rows.progress import note
+from daskelm._data.rows.rows import Rows
+from daskelm._errors import OptionError
+from daskelm._fit.fit import fit
+from daskelm._fit.forecast.future import as_given, obstacle, predictions, time_as_text, with_results
+from daskelm._fit.settings import Settings
+from daskelm._math.arrays import Floats, Ints
+from daskelm._model.metrics import checked_rows
+from daskelm._model.model import Model
+from daskelm._terms.series.history import Grid, seasonal_naive
+from daskelm._terms.series.index import SeriesIndex, names_of
+from daskelm._terms.series.mixture import Coupling
+from daskelm._terms.series.time_axis import TimeAxis
+
+_N_ORIGINS = 3
+_NAIVE_CYCLES = 8  # before an origin, within which the naive forecast looks for a value
+
+
+def backtest(model: Model, rows: Rows, settings: Settings, origins: Any) -> Iterator[pd.DataFrame]:
+    """Yield for each origin the rows of the following horizon, with their forecasts.
+
+    The ``model`` supplies the time axis and the series. ``rows`` must have a time.
+    """
+    assert model.outlook
+    if model.classes:
+        raise OptionError("A backtest of this kind needs a regressor. See `validation_`.")
+    axis, series, period = model.outlook.axis, model.outlook.series, model.outlook.naive_period
+    rows = model.columns.matched(rows)
+    lows, highs = checked_rows(model, rows).reduce("span", _span, axis).items
+    frozen = model.features if settings.hidden == "frozen" else None
+    seed = draw_seed(settings.random_state)
+    settings = replace(
+        settings,
+        exposure=model.exposure,
+        has_offset=model.has_offset,
+        offset_column=model.offset_column,
+        explained=False,
+    )
+    for origin in _origins(origins, min(lows), max(highs), axis, model.columns).tolist():
+        origin_time = axis.times(np.array([origin]))
+        note(f"Backtest after {time_as_text(origin_time[0], axis, model.columns)}")
+        earlier = rows.apply(_without_later_rows, model.columns, axis, origin)
+        refit = fit(earlier, settings, seed, frozen)
+        assert refit.outlook and axis.column is not None
+
+        # The refit has codes of its own for categories, and none for series that begin later.
+        first_step = origin + 1 - _NAIVE_CYCLES * period
+        near, as_refit = (
+            Block.concatenate(
+                checked_rows(reader, rows).reduce("backtest", _near, axis, first_step, origin)
+            )
+            for reader in (model, refit)
+        )
+        if model.exposure:
+            near = replace(near, y=near.y * near.weights[:, None])
+        else:
+            as_refit = replace(as_refit, sample_weight=None)
+        steps = axis.steps(near.time)
+        index = SeriesIndex.of(names_of(near.X, series), series)
+        later = np.flatnonzero(steps > origin)
+        if not len(later):
+            continue
+        later = later[np.lexsort([near.time[later], index(near.X[later])])]
+        grid = Grid(replace(axis, last_step=origin), index, first_step, model.n_outputs)
+        past = replace(near[steps <= origin], offset=None, sample_weight=None)
+        history = grid.history(past, Coupling("add"), np.zeros(past.y.shape))
+        flat = index(near.X[later])[:, None] * model.n_outputs + np.arange(model.n_outputs)
+        columns = model.columns
+        labels = {"origin": as_given(origin_time.repeat(len(later)), columns[axis.column])}
+        for column in (*series, axis.column):
+            labels[columns.name(column)] = as_given(near.X[later, column], columns[column])
+        results = {
+            "target": near.y[later],
+            "prediction": predictions(refit, as_refit[later]),
+            "naive": seasonal_naive(history.targets, period, flat, steps[later, None] - first_step),
+        }
+        yield with_results(pd.DataFrame(labels), results, model)
+
+
+def time_column_of(model: Model) -> int:
+    """Return the input that holds the time, or raise an error if the model has none."""
+    if error := obstacle(model, has_rows=True):
+        raise error
+    assert model.outlook and model.outlook.axis.column is not None
+    return model.outlook.axis.column
+
+
+def _origins(origins: Any, first: int, last: int, axis: TimeAxis, columns: Columns) -> Ints:
+    """Return the last known step of each backtest, from their number or their times."""
+    origins = _N_ORIGINS if origins is None else origins
+    if isinstance(origins, Integral):
+        steps = last - axis.horizon * np.arange(int(origins), 0, -1)
+    else:
+        assert axis.column is not None
+        try:
+            times: Floats = columns[axis.column].read(pd.Series(origins))
+        except (CellError, ValueError):
+            times = np.array([np.nan])
+        if np.isnan(times).any():
+            raise OptionError("`origins` must be a number of backtests, or a list of times.")
+        steps = axis.steps(times)
+        # An origin between two steps, such as a Sunday among business days, knows the earlier.
+        steps = np.unique(
+            np.where(axis.times(steps) > times + axis.shortest_step / 4, steps - 1, steps)
+        )
+    if not len(steps) or steps[0] <= first or steps[-1] >= last:
+        ends = (time_as_text(time, axis, columns) for time in axis.times(np.array([first, last])))
+        raise OptionError(
+            "`origins` must lie between the first and the last time, {} and {}.".format(*ends)
+        )
+    return steps
+
+
+def _span(block: Block, axis: TimeAxis) -> Parts | None:
+    block = axis.mark(block.weighted())
+    if not len(block):
+        return None
+    steps = axis.steps(block.time)
+    return Parts(((int(steps.min()),), (int(steps.max()),)))
+
+
+def _without_later_rows(block: Block, columns: Columns, axis: TimeAxis, origin: int) -> Block:
+    is_known = axis.steps(axis.mark(columns.read(block)).time) <= origin
+    return replace(block, sample_weight=np.where(is_known, block.weights, 0))
+
+
+def _near(block: Block, axis: TimeAxis, first_step: int, origin: int) -> tuple[Block]:
+    block = axis.mark(block.weighted())
+    steps = axis.steps(block.time)
+    return (block[(first_step <= steps) & (steps <= origin + axis.horizon)],)

@@ -1,0 +1,116 @@
+"""Sums of forecasts over series or over steps, with quantiles of their own.
+
+Adding up the rows' quantiles would assume that all errors move together. In truth they partly
+cancel. The backtests tell how much of the errors' variance is shared by all rows, by the rows of a
+step, by those of a series, and so on. A total's variance follows from those shares.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import gammaincinv, ndtri
+
+from daskelm._data.columns.columns import find_columns
+from daskelm._data.rows.block import Block
+from daskelm._errors import OptionError, UserError
+from daskelm._fit.forecast.future import (
+    Future,
+    as_given,
+    forecast_frames,
+    predictions,
+    with_results,
+)
+from daskelm._math.arrays import Floats, Ints, spans, sums_by_group
+from daskelm._model.inference import Interval
+from daskelm._model.model import Model
+from daskelm._model.results.quantiles import checked_levels
+from daskelm._terms.series.index import keys_of, names_of
+from daskelm._terms.series.outlook import groupings
+
+_MAX_LEVELS = 50  # of the quantiles from which a row's standard deviation is computed
+_BATCH_ROWS = 2**15
+
+
+def forecast_tables(
+    future: Future, total_by: Any, coverage: float | None, quantiles: Any, contributions: bool
+) -> Iterable[pd.DataFrame]:
+    """Return the forecast in pieces, or its totals as one piece."""
+    if total_by is None:
+        intervals = Interval.requested(future.model, coverage, quantiles)
+        return forecast_frames(future, intervals, contributions)
+    if contributions:
+        raise OptionError("Give only one of `total_by` and `contributions`.")
+    return [_totals(future, total_by, coverage, quantiles)]
+
+
+def _totals(future: Future, total_by: Any, coverage: float | None, quantiles: Any) -> pd.DataFrame:
+    """Return a row for each combination of values in the columns ``total_by``."""
+    model, columns = future.model, future.model.columns
+    if model.classes:
+        raise OptionError("`total_by` needs a regressor, and this model is a classifier.")
+    names = [total_by] if isinstance(total_by, str) else list(map(str, total_by))
+    kept = find_columns(
+        names, list(map(columns.name, range(columns.count))), "For totals, the model"
+    )
+    intervals = Interval.requested(model, coverage, quantiles)  # This checks them.
+    pieces = list(future.pieces())
+    rows = Block.concatenate([piece.rows for piece in pieces])
+    keys = names_of(rows.X, tuple(kept))
+    _, firsts, groups = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+
+    known_labels = pd.concat([piece.labels for piece in pieces]).iloc[firsts]
+    labels = pd.DataFrame(index=range(len(firsts)))
+    for column, name in zip(kept, map(columns.name, kept), strict=True):
+        is_label = name in known_labels
+        labels[name] = (
+            known_labels[name].array
+            if is_label
+            else as_given(rows.X[firsts, column], columns[column])
+        )
+    means = predictions(model, rows).reshape(len(rows), -1)
+    sums = sums_by_group(groups, len(firsts), means)
+    results = {"prediction": sums}
+    if intervals:
+        deviations = _deviations(future, rows, means, groups)
+        levels = [] if coverage is None else [(1 - coverage) / 2, (1 + coverage) / 2]
+        levels += [] if quantiles is None else checked_levels(quantiles)
+        bound_names = [name for interval in intervals for name in interval.names]
+        for name, level in zip(bound_names, levels, strict=True):
+            results[name] = _quantile(model, sums, deviations, level)
+    return with_results(labels, results, model)
+
+
+def _deviations(future: Future, rows: Block, means: Floats, groups: Ints) -> Floats:
+    """Return the standard deviation of each total, of shape (n_totals, n_outputs)."""
+    model, shares = future.model, future.outlook.error_shares
+    if shares is None or model.residuals is None:
+        raise UserError("This model does not know how its errors add up.", "Train it again.")
+    n_levels = min(_MAX_LEVELS, len(model.residuals.scaled) // 2)
+    interval = Interval.for_quantiles(model, (np.arange(n_levels) + 0.5) / n_levels)
+    deviations = np.empty(means.shape)
+    for batch in spans(len(rows), _BATCH_ROWS):
+        bounds = interval(rows.X[batch], means[batch])
+        deviations[batch] = bounds.std(axis=-1).reshape(-1, model.n_outputs)
+
+    keys = names_of(rows.X, tuple(future.label_columns))
+    variances = np.zeros((groups.max() + 1, model.n_outputs))
+    for subset, share in zip(groupings(keys.shape[1]), shares, strict=True):
+        cells = keys_of(np.c_[groups, keys[:, list(subset)]])
+        _, firsts, cells = np.unique(cells, return_index=True, return_inverse=True)
+        together = sums_by_group(cells, len(firsts), deviations)
+        variances += share * sums_by_group(groups[firsts], len(variances), together**2)
+    return np.sqrt(variances)
+
+
+def _quantile(model: Model, means: Floats, deviations: Floats, level: float) -> Floats:
+    """Return a normal distribution's quantile, or a gamma one's for what cannot be negative."""
+    normal = means + deviations * ndtri(level)
+    bounds = model.support.hard_bounds if model.support else None
+    if bounds is None:
+        return normal
+    is_gamma = (bounds[0] >= 0) & (means > 0) & (deviations > 0)
+    shapes = np.where(is_gamma, means, 1) ** 2 / np.where(is_gamma, deviations, 1) ** 2
+    skewed = np.where(is_gamma, means * gammaincinv(shapes, level) / shapes, normal)
+    return np.where(bounds[0] >= 0, skewed.clip(0), skewed)

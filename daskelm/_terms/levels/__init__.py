@@ -1,1 +1,0 @@
-"""What a model needs to predict later times: series, their levels, and backtests."""

@@ -1,0 +1,166 @@
+"""Forecasts of series from their own past: a bank of smoothers, and one correction for all series.
+
+The correction is a small Extreme Learning Machine. Its rows are past forecasts, each of one series
+from one origin to one step ahead. Its inputs are how families of smoothers differed from their
+average, and its target is the average's error. Both are in units of the series' own recent error,
+so series of any size count alike. It learns, for instance, how far to trust a trend.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from daskelm._math.arrays import Floats, Ints, spans
+from daskelm._terms.series.smoothers import Bank, BankForecasts, States
+
+_N_NEURONS = 100
+_MAX_INPUT = 4.0  # in units of the expected error
+_MAX_EXAMPLES = 30_000
+_MAX_ORIGINS = 40
+# Origins lie within so many horizons, or so many cycles, of the end.
+_HORIZONS_BACK, _CYCLES_BACK = 12, 8
+_HALF_LIVES = 4  # by which the weight of an origin's examples falls, from the last to the first
+_MIN_VALUES = 4  # of a series, before its forecasts are examples
+_HUBER_THRESHOLD = 1.5
+_MAX_ERROR = 10.0  # Beyond this, an error counts no more towards the bias.
+# The ridge penalty per example, and a further one that is worth so many independent forecasts.
+_PENALTY, _PRIOR_FORECASTS = 0.003, 30
+_BATCH_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Forecaster:
+    """The states of some series, and the correction of their forecasts up to ``horizon`` steps.
+
+    Attributes
+    ----------
+    hidden : array of shape (n_inputs + 1, n_neurons)
+        The correction's random weights, and in the last row its biases.
+    readout : array of shape (n_features,)
+    unit
+        The smallest step between values, if they are whole numbers, and otherwise zero.
+    """
+
+    bank: Bank
+    states: States
+    horizon: int
+    hidden: Floats
+    readout: Floats
+    unit: float
+
+    @classmethod
+    def fit(
+        cls, bank: Bank, values: Floats, first_step: int, horizon: int, unit: float
+    ) -> "Forecaster":
+        """Run the bank over ``values``, of shape (n_series, n_steps), and fit the correction."""
+        rng = np.random.default_rng(0)
+        n_inputs = bank.n_families + 3
+        hidden = rng.normal(size=(n_inputs + 1, _N_NEURONS))
+        hidden[:-1] /= 2
+        n_features = bank.n_families + _N_NEURONS + 2
+        states = bank.new_states(len(values))
+        forecaster = cls(bank, states, horizon, hidden, np.zeros(n_features), unit)
+
+        n_steps = values.shape[1]
+        reach = max(_HORIZONS_BACK * horizon, _CYCLES_BACK * max(bank.periods, default=1))
+        origins = np.linspace(max(n_steps - reach, 0), n_steps - 1, _MAX_ORIGINS).astype(int)
+        origins = np.unique(origins)
+        features, errors, ages, n_forecasts, done = [], [], [], 0, 0
+        for origin in origins.tolist():
+            bank.advance(states, values[:, done:origin], first_step + done)
+            done = origin
+            later = values[:, origin : origin + horizon]
+            is_ready = (states.n_values >= _MIN_VALUES) & states.has_varied
+            series, ahead = np.nonzero(~np.isnan(later) & is_ready[:, None])
+            chosen = rng.permutation(len(series))[: _MAX_EXAMPLES // len(origins)]
+            series, ahead = series[chosen], ahead[chosen]
+            if len(series):
+                forecasts, scales = forecaster.uncorrected(series, first_step + origin + ahead)
+                features.append(forecaster.features(forecasts, scales))
+                errors.append((later[series, ahead] - forecasts.average) / scales)
+                ages.append(np.full(len(series), (n_steps - origin) / (n_steps - origins[0])))
+                n_forecasts += len(np.unique(series))
+        bank.advance(states, values[:, done:], first_step + done)
+        if features:
+            penalty = _PENALTY + _PRIOR_FORECASTS / n_forecasts
+            recency = 0.5 ** (_HALF_LIVES * np.concatenate(ages))
+            forecaster.readout[:] = _readout(
+                np.vstack(features), np.concatenate(errors), recency, penalty
+            )
+        return forecaster
+
+    def __call__(self, series: Ints, steps: Ints) -> tuple[Floats, Floats]:
+        """Return the forecast for each pair of a series and a later step, and its usual error."""
+        result, errors = np.empty((2, len(series)))
+        for rows in spans(len(series), _BATCH_ROWS):
+            forecasts, scales = self.uncorrected(series[rows], steps[rows])
+            correction = scales * (self.features(forecasts, scales) @ self.readout)
+            result[rows] = np.maximum(forecasts.average + correction, forecasts.floors)
+            errors[rows] = scales
+        return result, errors
+
+    def states_at(self, series: Ints) -> States:
+        """Return a copy of some series' states. A negative number gives that of a new series."""
+        states, fresh = self.states[series.clip(0)], self.bank.new_states(1)
+        for name, array in vars(states).items():
+            array[series < 0] = getattr(fresh, name)
+        return states
+
+    def error_sizes(self) -> tuple[Floats, Floats]:
+        """Return each series' usual error one step ahead, and the rate at which it wanders."""
+        errors, rates = np.empty((2, len(self.states)))
+        for rows in spans(len(self.states), _BATCH_ROWS):
+            weights, errors[rows] = self.bank.weights(self.states[rows])
+            rates[rows] = self.bank.level_rate(weights)
+        return errors + self._least_errors(self.states.n_values), rates
+
+    def uncorrected(self, series: Ints, steps: Ints) -> tuple[BankForecasts, Floats]:
+        """Return the bank's forecasts, and the size of the error to expect of each."""
+        forecasts = self.bank.forecasts(self.states, series, steps)
+        return forecasts, forecasts.error + self._least_errors(self.states.n_values[series])
+
+    def _least_errors(self, n_values: Floats) -> Floats:
+        """Return the error of a count that has been constant, and may yet change by one."""
+        return self.unit / (n_values + 1)
+
+    def features(self, forecasts: BankForecasts, scales: Floats) -> Floats:
+        """Return the columns of the read-out. The last two are those of the bias."""
+        differences = (forecasts.families - forecasts.average[:, None]) / scales[:, None]
+        differences = differences.clip(-_MAX_INPUT, _MAX_INPUT)
+        signal_to_noise = np.abs(forecasts.average) / scales
+        distances = np.log(forecasts.distances.clip(max=self.horizon)) / np.log(self.horizon + 1)
+        # Each of the inputs spans about -1 to 1.
+        inputs = np.column_stack(
+            [
+                np.arcsinh(differences),
+                2 * distances - 1,
+                2 * forecasts.rate - 1,
+                np.log1p(signal_to_noise) / 2 - 1,
+                np.ones(len(scales)),
+            ]
+        )
+        H = np.tanh(inputs.astype(np.float32) @ self.hidden.astype(np.float32)) / 2
+        return np.column_stack([differences, H, np.ones(len(H)), 1 / (1 + signal_to_noise)])
+
+
+def _readout(features: Floats, errors: Floats, recency: Floats, penalty: float) -> Floats:
+    """Return the ridge weights that predict the errors, whose mean they leave at zero.
+
+    Large errors are weighted down as in Huber's loss, which aims nearer the median than the mean.
+    The last two features then take up the bias, so that totals come out right.
+    """
+    weights = recency / np.maximum(np.abs(errors) / _HUBER_THRESHOLD, 1)
+    (robust,) = ridge(features[:, :-2], errors, weights, [penalty])
+    remaining = (errors - features[:, :-2] @ robust).clip(-_MAX_ERROR, _MAX_ERROR)
+    (bias,) = ridge(features[:, -2:], remaining, recency, [penalty])
+    return np.r_[robust, bias]
+
+
+def ridge(
+    features: Floats, targets: Floats, weights: Floats, penalties: Sequence[float]
+) -> list[Floats]:
+    """Return for each penalty on the mean squared error the weights of a small ridge regression."""
+    weighted = features.T * (weights / weights.sum())
+    gram, products = weighted @ features, weighted @ targets
+    return [np.linalg.solve(gram + penalty * np.eye(len(gram)), products) for penalty in penalties]

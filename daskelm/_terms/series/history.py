@@ -1,0 +1,164 @@
+"""The history of each series as a row of a matrix, made from table rows that come in any order.
+
+A *cell* is one series at one step. Its value is the weighted mean of its rows, and means are made
+of sums, which need no order. If the table is too large for memory, one pass spools each block's
+sums, and the matrix is then built for a few thousand series at a time.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.rows import Rows
+from daskelm._data.rows.spool import spooled
+from daskelm._math.arrays import Floats, Ints, Matrix, spans, sums_by_group
+from daskelm._terms.series.index import SeriesIndex
+from daskelm._terms.series.mixture import Coupling
+from daskelm._terms.series.time_axis import TimeAxis
+
+MAX_CELLS = 2**21  # of one matrix, counted once for each output
+_MAX_CELLS_PER_ROW = 100
+_MIN_HORIZONS = 4
+
+Score = Callable[[Matrix], Floats]
+Piece = tuple[Ints, Floats]  # Some cells' rising numbers, and for each its sums.
+
+
+@dataclass(frozen=True)
+class History:
+    """Matrices of shape (n_series * n_outputs, n_steps), with NaN for a cell that has no rows.
+
+    ``adjusted`` are the ``targets`` without the static terms' effect, as a `Coupling` defines it.
+    """
+
+    targets: Floats
+    adjusted: Floats
+
+    def __getitem__(self, steps: slice) -> "History":
+        return History(self.targets[:, steps], self.adjusted[:, steps])
+
+    def without(self, is_skipped: np.ndarray) -> "History":
+        """Return the history with no values at some steps."""
+        return History(*(np.where(is_skipped, np.nan, values) for values in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The cells of the indexed series, from ``first_step`` to the last step of the axis.
+
+    Earlier rows all count towards the first step.
+    """
+
+    axis: TimeAxis
+    index: SeriesIndex
+    first_step: int
+    n_outputs: int
+
+    @classmethod
+    def of(
+        cls, axis: TimeAxis, index: SeriesIndex, first_step: int, n_outputs: int, n_rows: float
+    ) -> "Grid":
+        """Return the grid, cut short if it would be nearly empty or one series would not fit."""
+        max_steps = max(_MAX_CELLS_PER_ROW * n_rows // len(index), _MIN_HORIZONS * axis.horizon)
+        max_steps = min(max_steps, MAX_CELLS // n_outputs)
+        return cls(axis, index, max(first_step, axis.last_step + 1 - int(max_steps)), n_outputs)
+
+    @property
+    def steps(self) -> Ints:
+        return np.arange(self.first_step, self.axis.last_step + 1)
+
+    @property
+    def n_steps(self) -> int:
+        return self.axis.last_step + 1 - self.first_step
+
+    def columns(self, times: Floats) -> Ints:
+        """Return the matrix's column for each time."""
+        return (self.axis.steps(times) - self.first_step).clip(0, self.n_steps - 1)
+
+    def history(self, rows: Block, coupling: Coupling, scores: Floats) -> History:
+        """Return the history of rows in memory, which have these static scores."""
+        sums = _dense_sums([self.piece(rows, coupling, scores)], slice(0, len(self.index)), self)
+        return self._from_sums(sums, coupling)
+
+    def histories(
+        self, rows: Rows | Block, coupling: Coupling, static: Score | None = None
+    ) -> Iterator[tuple[slice, History]]:
+        """Yield runs of series, each with its history under the ``static`` scores, by default zero."""
+        runs = spans(len(self.index), max(MAX_CELLS // (self.n_steps * self.n_outputs), 1))
+        if isinstance(rows, Block):
+            piece, _ = _scored_piece(rows, self, coupling, static)
+            for series in runs:
+                yield series, self._from_sums(_dense_sums([piece], series, self), coupling)
+            return
+        with spooled(rows, "cells", _scored_piece, self, coupling, static) as (spool, _):
+            for series in runs:
+                sums = spool.reduce("history", _dense_sums, series, self)
+                yield series, self._from_sums(sums, coupling)
+
+    def piece(self, rows: Block, coupling: Coupling, scores: Floats) -> Piece:
+        """Return the sums of the weights, and of the weighted targets and effects."""
+        cells = self.index(rows.X) * self.n_steps + self.columns(rows.time)
+        cells, places = np.unique(cells, return_inverse=True)
+        values = np.column_stack([np.ones(len(rows)), *coupling.observed(rows, scores)])
+        return cells, sums_by_group(places, len(cells), rows.weights[:, None] * values)
+
+    def _from_sums(self, sums: Floats, coupling: Coupling) -> History:
+        means = sums[:, 1:] / np.where(sums[:, :1] > 0, sums[:, :1], np.nan)
+        means = means.reshape(-1, self.n_steps, 2, self.n_outputs).transpose(2, 0, 3, 1)
+        targets, effects = means.reshape(2, -1, self.n_steps)
+        return History(targets, coupling.adjusted(targets, effects))
+
+
+def _scored_piece(
+    block: Block, grid: Grid, coupling: Coupling, static: Score | None
+) -> tuple[Piece, None]:
+    block = block.weighted()
+    if not len(block):
+        return (np.zeros(0, int), np.zeros((0, 1 + 2 * grid.n_outputs))), None
+    scores = static(block.X) if static else np.zeros(block.y.shape)
+    return grid.piece(block, coupling, scores), None
+
+
+def _dense_sums(pieces: Iterable[Piece], series: slice, grid: Grid) -> Floats:
+    """Return the sums of all cells of these series, of shape (n_cells, 1 + 2 * n_outputs)."""
+    start, stop = grid.n_steps * np.array([series.start, min(series.stop, len(grid.index))])
+    result = np.zeros((stop - start, 1 + 2 * grid.n_outputs))
+    for cells, sums in pieces:
+        within = slice(*np.searchsorted(cells, [start, stop]))
+        result[cells[within] - start] += sums[within]
+    return result
+
+
+def known_mean(values: Floats) -> Floats:
+    """Return the mean of each row's known values, or zero if it has none."""
+    return np.nansum(values, axis=1) / (~np.isnan(values)).sum(axis=1).clip(1)
+
+
+def seasonal_naive(values: Floats, period: int, series: Ints, columns: Ints) -> Floats:
+    """Forecast cells after the matrix by the series' last value at that phase, or else its last."""
+    n_steps = values.shape[1]
+    same_phase = columns - period * ((columns - n_steps) // period + 1)
+    forecasts = _carried_forward(values, period)[series, same_phase.clip(0)]
+    latest = _carried_forward(values, 1)[series, -1]
+    return np.where(np.isnan(forecasts) | (same_phase < 0), latest, forecasts)
+
+
+def naive_errors(values: Floats, period: int) -> Floats:
+    """Return each series' mean absolute change over a period, or if it has none over a step."""
+
+    def mean_change(lag: int) -> Floats:
+        return known_mean(np.abs(values[:, lag:] - _carried_forward(values, lag)[:, :-lag]))
+
+    seasonal = mean_change(period)
+    return np.where(seasonal > 0, seasonal, mean_change(1))
+
+
+def _carried_forward(values: Floats, period: int) -> Floats:
+    """Return the matrix with each gap filled by the last value at the same phase."""
+    n_series, n_steps = values.shape
+    places = np.where(np.isnan(values), -1, np.arange(n_steps))
+    places = np.pad(places, [(0, 0), (0, -n_steps % period)]).reshape(n_series, -1, period)
+    places = np.maximum.accumulate(places, axis=1).reshape(n_series, -1)[:, :n_steps]
+    return np.where(places < 0, np.nan, np.take_along_axis(values, places, axis=1))

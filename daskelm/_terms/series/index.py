@@ -1,0 +1,246 @@
+"""Which columns name a series, which series there are, and what is known of each.
+
+A *series* is the rows that share their values in some columns, such as a shop and an item. Those
+values are its *name*. Without such columns, all rows are one series.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+import scipy.sparse as sp
+
+from daskelm._data.columns.calendar import DAY
+from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.encoders import Time
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.hashing import hash_rows
+from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
+
+MISSING_NAME = -1e300  # stands for a missing value in a name, since NaN equals nothing
+_MAX_CANDIDATES = 8  # columns that are tried together
+_MAX_NAMING_COLUMNS = 3
+# Two rows of one series never have the same time. That shows if by chance this many pairs would,
+# and no more than this share of those do.
+_TELLING_PAIRS, _FEW_PAIRS = 5, 0.05
+_MIN_ROWS_PER_SERIES = 2  # on average
+_MAX_CELLS_PER_ROW = 20  # Series that are emptier are not looked for: they are users or the like.
+_DAYS_IN_A_WEEK = 7
+ALL_WEEKDAYS = 2**_DAYS_IN_A_WEEK - 1
+
+
+def names_of(X: Matrix, columns: tuple[int, ...]) -> Floats:
+    """Return the rows' values in these columns, of shape (n_rows, n_columns)."""
+    if not columns:
+        return np.zeros((X.shape[0], 0))
+    values = np.asarray(dense(X[:, list(columns)]), float)
+    return np.nan_to_num(values, nan=MISSING_NAME) + 0.0  # Adding zero turns -0.0 into 0.0.
+
+
+def keys_of(names: Floats) -> Ints:
+    """Return a hash of each row of names, which depends on all their bits."""
+    if not names.shape[1]:
+        return np.zeros(len(names), np.uint64)
+    return hash_rows(np.ascontiguousarray(names).view(np.uint32).astype(float), 0)
+
+
+def weekday_bits(times: Floats) -> Ints:
+    """Return for each time a number with one bit set, which tells its day of the week."""
+    return np.left_shift(1, (times // DAY % _DAYS_IN_A_WEEK).astype(np.int64))
+
+
+def find_series(sample: Block, columns: Columns, n_rows: int) -> tuple[int, ...]:
+    """Return the fewest columns within whose values no two rows have the same time, or none."""
+    if sp.issparse(sample.X):
+        return ()
+    times = _codes(sample.time)
+    same_time = _n_equal_pairs(times)
+    if same_time < _FEW_PAIRS * len(times):  # But for slips, and the hour that autumn repeats.
+        return ()
+    all_pairs = len(times) * (len(times) - 1) / 2
+    candidates = _candidates(sample.X, columns)
+    for size in range(1, _MAX_NAMING_COLUMNS + 1):
+        fitting = []
+        for chosen in combinations(candidates if size == 1 else candidates[:_MAX_CANDIDATES], size):
+            series = _codes(keys_of(names_of(sample.X, chosen)))
+            n_series = series.max() + 1
+            by_chance = same_time * _n_equal_pairs(series) / all_pairs
+            n_clashes = _n_equal_pairs(_codes(series * len(times) + times))
+            is_telling = by_chance >= _TELLING_PAIRS and n_rows >= _MIN_ROWS_PER_SERIES * n_series
+            is_dense = n_series * (times.max() + 1) <= _MAX_CELLS_PER_ROW * n_rows
+            if is_telling and is_dense and n_clashes <= _FEW_PAIRS * by_chance:
+                fitting.append((n_series, chosen))
+        if fitting:
+            return tuple(sorted(min(fitting)[1]))
+    return ()
+
+
+def _candidates(X: Floats, columns: Columns) -> list[int]:
+    """Return the categories and then the columns of whole numbers, each by most values first."""
+
+    def may_name(column: int) -> bool:
+        is_free = column not in columns.trends and column not in columns.monotone
+        is_number = columns[column].is_numeric and not isinstance(columns[column], Time)
+        return is_free and is_number and not (X[:, column] % 1).any()
+
+    def n_values(column: int) -> int:
+        return len(np.unique(X[:, column]))
+
+    whole = sorted(filter(may_name, range(columns.count)), key=n_values, reverse=True)
+    return list(dict.fromkeys(sorted(columns.categories, key=n_values, reverse=True) + whole))
+
+
+def _codes(values: np.ndarray) -> Ints:
+    return np.unique(values, return_inverse=True)[1]
+
+
+def _n_equal_pairs(codes: Ints) -> float:
+    counts = np.bincount(codes)
+    return float(counts @ (counts - 1.0) / 2)
+
+
+@dataclass(frozen=True)
+class SeriesIndex:
+    """Numbers the series in the order of their names.
+
+    A name's *code* has a digit for each of the ``columns``: its rank among that column's sorted
+    ``values``. ``codes`` are those of the known series, in rising order.
+    """
+
+    columns: tuple[int, ...]
+    values: tuple[Floats, ...]
+    codes: Floats
+
+    @classmethod
+    def of(cls, names: Floats, columns: tuple[int, ...]) -> "SeriesIndex":
+        """Return the index of the series that have these names."""
+        index = cls(columns, tuple(map(np.unique, names.T)), np.zeros(0))
+        return replace(index, codes=np.unique(index.code_of(names)))
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __call__(self, X: Matrix) -> Ints:
+        """Return each row's series. An unknown one gets the number after the last."""
+        return self.of_names(names_of(X, self.columns))
+
+    @property
+    def names(self) -> Floats:
+        """The series' names in their order, of shape (n_series, n_columns)."""
+        names, codes = np.empty((len(self), len(self.columns))), self.codes
+        for place in reversed(range(len(self.columns))):
+            codes, ranks = np.divmod(codes, len(self.values[place]))
+            names[:, place] = self.values[place][ranks.astype(int)]
+        return names
+
+    def of_names(self, names: Floats) -> Ints:
+        codes = self.code_of(names)
+        places = np.searchsorted(self.codes, codes).clip(max=len(self) - 1)
+        return np.where(self.codes[places] == codes, places, len(self))
+
+    def code_of(self, names: Floats) -> Floats:
+        codes = np.zeros(len(names))
+        for column, known in zip(names.T, self.values, strict=True):
+            ranks = np.searchsorted(known, column).clip(max=len(known) - 1)
+            codes = np.where(known[ranks] == column, codes * len(known) + ranks, np.nan)
+        return codes
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """What is known of each series, in a form that adds across blocks. Arrays have a row for each.
+
+    Attributes
+    ----------
+    series, attributes
+        The columns that name a series, and other columns that may be fixed within one.
+    values : array of shape (n_series, n_naming_columns + n_attributes)
+        The values of those columns in one of its rows.
+    first, last, n_rows
+        When it has rows, and how many.
+    weekdays
+        The `weekday_bits` of all its rows.
+    varies : array of shape (n_naming_columns + n_attributes,)
+        Whether a column has other values in other rows of some series.
+    """
+
+    series: tuple[int, ...]
+    attributes: tuple[int, ...]
+    values: Floats
+    first: Floats
+    last: Floats
+    n_rows: Floats
+    weekdays: Ints
+    varies: Bools
+
+    @classmethod
+    def of(cls, block: Block, series: tuple[int, ...], attributes: tuple[int, ...]) -> "Catalogue":
+        """Return the catalogue of a block of numbers that has a ``time``."""
+        values, times = names_of(block.X, series + attributes), block.time
+        nothing_varies = np.zeros(values.shape[1], bool)
+        return cls(
+            series,
+            attributes,
+            values,
+            first=times,
+            last=times,
+            n_rows=np.ones(len(block)),
+            weekdays=weekday_bits(times),
+            varies=nothing_varies,
+        ).merged()
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __add__(self, other: "Catalogue") -> "Catalogue":
+        names = "values", "first", "last", "n_rows", "weekdays"
+        both = {name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in names}
+        return replace(self, varies=self.varies | other.varies, **both).merged()  # type: ignore[arg-type]
+
+    def merged(self) -> "Catalogue":
+        """Return the catalogue with one row for each series."""
+        keys = keys_of(self.names)
+        order = np.argsort(keys, kind="stable")
+        keys, values = keys[order], self.values[order]
+        is_same_series = keys[1:] == keys[:-1]
+        starts = np.flatnonzero(np.r_[True, ~is_same_series])
+        return replace(
+            self,
+            values=values[starts],
+            first=np.minimum.reduceat(self.first[order], starts),
+            last=np.maximum.reduceat(self.last[order], starts),
+            n_rows=np.add.reduceat(self.n_rows[order], starts),
+            weekdays=np.bitwise_or.reduceat(self.weekdays[order], starts),
+            varies=self.varies | (values[1:] != values[:-1])[is_same_series].any(axis=0),
+        )
+
+    @property
+    def names(self) -> Floats:
+        return self.values[:, : len(self.series)]
+
+    @cached_property
+    def index(self) -> SeriesIndex:
+        return SeriesIndex.of(self.names, self.series)
+
+    @property
+    def fixed_columns(self) -> list[int]:
+        """The columns that have one value in each series."""
+        return np.compress(~self.varies, self.series + self.attributes).tolist()
+
+    def without_varying(self) -> "Catalogue":
+        """Return the catalogue without the attributes that vary, which would be one row's."""
+        attributes = tuple(self.fixed_columns[len(self.series) :])
+        is_fixed = ~self.varies
+        return replace(
+            self,
+            attributes=attributes,
+            values=self.values[:, is_fixed],
+            varies=self.varies[is_fixed],
+        )
+
+    def inputs(self, n_columns: int) -> Floats:
+        """Return a row of X for each series, with NaN in the columns that are not fixed."""
+        X = np.full((len(self), n_columns), np.nan)
+        X[:, self.fixed_columns] = self.values[:, ~self.varies]
+        return np.where(X == MISSING_NAME, np.nan, X)

@@ -1,0 +1,71 @@
+"""The series' forecasts as parts of an ONNX graph. Series, times and steps have one axis here."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from daskelm._math.onnx_graph import Value, count_up_to
+from daskelm._terms.series.index import MISSING_NAME, SeriesIndex
+
+if TYPE_CHECKING:
+    from daskelm._terms.series.format_3 import Levels
+    from daskelm._terms.series.term import Curves, SeriesForecast
+
+
+def series_lines(X: Value, term: "SeriesForecast") -> tuple[Value, Value]:
+    """Return each row's intercepts and slopes, at the step that `SeriesForecast.steps_of` gives."""
+    axis = term.axis
+    times = _column(X, axis.column, float(axis.times(np.array([term.usual_step]))[0]))
+    boundaries = axis.boundaries
+    elapsed = times - float(axis.anchor + boundaries[0])
+    cycles = (elapsed / float(axis.cycle)).apply("Floor")
+    slots = count_up_to(elapsed - cycles * float(axis.cycle), boundaries[1:] - boundaries[0])
+    steps = cycles * float(len(boundaries)) + slots.astype(float)
+    repeating = float(term.first_repeating_step)
+    steps = steps.apply("Min", (steps - repeating).modulo(float(term.period)) + repeating)
+    series = _series(X, term.index)
+    return _heights(term.intercepts, series, steps), _heights(term.slopes, series, steps)
+
+
+def level_scores(X: Value, levels: "Levels") -> Value:
+    """Return what `Levels.scores` does."""
+    series, times = _series(X, levels.index), _column(X, levels.column, levels.usual_time)
+    scores = _heights(levels.common, series, times) + _heights(levels.by_series, series, times)
+    for season, heights, fade in (vars(profiles).values() for profiles in levels.seasons):
+        slots = ((times - season.start) / season.width + 0.5).apply("Floor")
+        cells = series * season.n_slots + slots.modulo(float(season.n_slots)).astype(np.int64)
+        profile = cells.pick(heights.reshape(-1, heights.shape[2])).astype(float)
+        scores += profile * _heights(fade, series, times)
+    return scores
+
+
+def _column(X: Value, column: int | None, if_missing: float) -> Value:
+    """Return a column with its gaps filled. A column of ``None`` is all gaps."""
+    values = X.take(column or 0)
+    values = values.apply("IsNaN").choose(if_missing, values)
+    return values.clip(if_missing, if_missing) if column is None else values
+
+
+def _series(X: Value, index: SeriesIndex) -> Value:
+    codes = _column(X, None, 0.0)
+    for column, known in zip(index.columns, index.values, strict=True):
+        rank, is_known = _search(_column(X, column, MISSING_NAME), known)
+        codes = is_known.choose(codes * float(len(known)) + rank.astype(float), np.nan)
+    place, is_known = _search(codes, index.codes)
+    return is_known.choose(place, len(index))
+
+
+def _search(values: Value, known: np.ndarray) -> tuple[Value, Value]:
+    place = count_up_to(values, known[1:])
+    return place, place.pick(known).apply("Equal", values)
+
+
+def _heights(curves: "Curves", series: Value, points: Value) -> Value:
+    knots = curves.knots.astype(float)
+    points = points.clip(knots[0], knots[-1])
+    before = count_up_to(points, knots[1:-1])
+    share = (points - before.pick(knots)) / before.pick(np.diff(knots))
+    table = points.graph.constant(curves.heights.reshape(-1, curves.heights.shape[2]))
+    cells = series * len(knots) + before if len(curves.heights) > 1 else before
+    left, right = (places.pick(table).astype(float) for places in (cells, cells + 1))
+    return left + share.expand(1) * (right - left)

@@ -1,0 +1,163 @@
+"""What a model with a time keeps beside its terms: its series, and the size of their errors."""
+
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+
+import numpy as np
+
+from daskelm._data.codes.axes import column_of
+from daskelm._data.columns.calendar import DAY, WEEK
+from daskelm._math.arrays import Bools, Floats, Ints, Matrix
+from daskelm._terms.series.index import ALL_WEEKDAYS, Catalogue, SeriesIndex
+from daskelm._terms.series.term import SeriesForecast
+from daskelm._terms.series.time_axis import TimeAxis
+
+_MAX_GROUPED_KEYS = 4
+# A series has ended if it is silent for so many seasons and for so many of its usual pauses.
+_SILENT_SEASONS = 2
+_SILENT_PAUSES = 10
+# A series is closed on a weekday if it has had none in so many weeks, and this share of its others.
+_MIN_WEEKS = 4
+_MIN_OPEN_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class SeriesErrors:
+    """How large each series' errors are. After the known series comes a row for any new one.
+
+    Attributes
+    ----------
+    scales : array of shape (n_series + 1, n_outputs)
+        The usual error one step ahead, in which unit a model's residuals are kept. It is ``None``
+        if the series' errors are not told apart.
+    rates : array of shape (n_series + 1,)
+        The smoothers' level rate. The higher it is, the faster errors grow with the distance.
+    naive : array of shape (n_series + 1, n_outputs)
+        The mean absolute error of the seasonal naive forecast in training, which MASE divides by.
+    """
+
+    index: SeriesIndex
+    scales: Floats | None
+    rates: Floats | None
+    naive: Floats
+
+    @classmethod
+    def of(cls, index: SeriesIndex, naive: Floats) -> "SeriesErrors":
+        return cls(index, None, None, np.vstack([naive, np.zeros(naive.shape[1])]))
+
+    def with_scales_of(self, term: SeriesForecast) -> "SeriesErrors":
+        """Return the errors with the sizes that the term's smoothers have seen."""
+        assert term.posterior
+        mixture = term.posterior.mixture
+        scales, rates = mixture.mixed(mixture.error_sizes()).reshape(2, len(self.index), -1)
+        # A new series is as far from the mean forecast as the known ones are.
+        spread = term.intercepts.heights[:, -1].std(axis=0)
+        scales = np.vstack([scales, np.hypot(scales.mean(axis=0), spread)])
+        return replace(self, scales=scales, rates=np.r_[rates[:, 0], 0])
+
+
+def groupings(n_keys: int) -> list[tuple[int, ...]]:
+    """Return the subsets of a forecast's keys, which are the series' columns and then the time.
+
+    Rows that agree in the keys of a subset have a part of their errors in common.
+    """
+    if n_keys > _MAX_GROUPED_KEYS:
+        return [(), (n_keys - 1,), tuple(range(n_keys - 1)), tuple(range(n_keys))]
+    return [keys for size in range(n_keys + 1) for keys in combinations(range(n_keys), size)]
+
+
+@dataclass(frozen=True)
+class ErrorGrowth:
+    """How errors grow with the distance ahead.
+
+    Their variance rises in a straight line, by ``per_step`` for all series. It is also multiplied
+    by that of a smoother with the series' own rate, to the ``rate_power``. In models of format 3,
+    which have no scale for each series, errors follow the ``size_power`` of any prediction above
+    the ``small`` one.
+    """
+
+    per_step: float = 0.0
+    rate_power: float = 0.0
+    size_power: float = 0.0
+    small: float = 1.0
+
+    def __call__(self, distances: Floats, rates: Floats | float, means: Floats) -> Floats:
+        """Return the factor on each row's error. ``distances`` are in steps."""
+        of_smoother = 1 + (distances - 1).clip(0) * rates**2
+        variance = (1 + self.per_step * distances.clip(0)) * of_smoother**self.rate_power
+        return (
+            np.sqrt(variance) * np.maximum(np.abs(means[:, 0]) / self.small, 1) ** self.size_power
+        )
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """All that `forecast` and a forecast's intervals need, beside the model's terms.
+
+    Attributes
+    ----------
+    series
+        The columns that name a series.
+    catalogue
+        The series and their fixed attributes, or ``None`` once it is unknown which go on.
+    naive_period
+        The steps in the season that the seasonal naive forecast repeats.
+    has_repeated_steps
+        Whether series often have several rows at one step.
+    error_shares
+        The shares of the errors' variance that belong to each of the `groupings`.
+    by_distance : array of shape (3, n_points)
+        Distances ahead, in units of time, and the backtests' and the naive forecast's errors there.
+    """
+
+    axis: TimeAxis
+    series: tuple[int, ...]
+    catalogue: Catalogue | None
+    naive_period: int = 1
+    has_repeated_steps: bool = False
+    errors: SeriesErrors | None = None
+    growth: ErrorGrowth = field(default_factory=ErrorGrowth)
+    error_shares: Floats | None = None
+    by_distance: Floats | None = None
+
+    def has_ended(self) -> Bools:
+        """Return for each series of the catalogue whether it has clearly had its last row."""
+        assert self.catalogue
+        first, last = self.axis.steps(self.catalogue.first), self.axis.steps(self.catalogue.last)
+        pauses = ((last - first) / (self.catalogue.n_rows - 1).clip(1)).clip(1)
+        patience = np.maximum(_SILENT_SEASONS * self.naive_period, _SILENT_PAUSES * pauses)
+        return self.axis.last_step - last > patience
+
+    def day_shifts(self) -> Floats:
+        """Return how far each weekly series' own day lies from the time of its step."""
+        assert self.catalogue
+        axis, last = self.axis, self.catalogue.last
+        if not axis.is_dated or axis.cycle != WEEK or len(axis.offsets) > 1:
+            return np.zeros(len(last))
+        return DAY * np.round((last - axis.times(axis.steps(last))) / DAY)
+
+    def open_days(self) -> Ints:
+        """Return the `weekday_bits` of all days on which each series may have a row."""
+        assert self.catalogue
+        axis, catalogue = self.axis, self.catalogue
+        if not axis.is_dated or axis.step_length >= WEEK:
+            return np.full(len(catalogue), ALL_WEEKDAYS)
+        n_steps = axis.steps(catalogue.last) - axis.steps(catalogue.first) + 1
+        all_days = np.bitwise_or.reduce(catalogue.weekdays)
+        n_open = n_steps * np.bitwise_count(catalogue.weekdays) / np.bitwise_count(all_days)
+        is_long = catalogue.last - catalogue.first >= _MIN_WEEKS * WEEK
+        is_telling = is_long & (catalogue.n_rows >= _MIN_OPEN_SHARE * n_open)
+        return np.where(is_telling, catalogue.weekdays, ALL_WEEKDAYS)
+
+    def error_sizes(self, X: Matrix, means: Floats) -> tuple[Floats, Floats]:
+        """Return the rows' scales, of the shape of ``means``, and the factor for their distance."""
+        axis = self.axis
+        distances = np.full(X.shape[0], axis.horizon / 2)
+        if axis.column is not None:
+            ahead = column_of(X, axis.column) - axis.last_time
+            distances = np.where(np.isnan(ahead), distances, ahead / axis.step_length)
+        errors = self.errors
+        if errors is None or errors.scales is None or errors.rates is None:
+            return np.ones(means.shape), self.growth(distances, 0.0, means)
+        series = errors.index(X)
+        return errors.scales[series], self.growth(distances, errors.rates[series], means)

@@ -1,0 +1,138 @@
+"""Which seasons the series have, and what public holidays do to them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.fft import irfft, rfft
+
+from daskelm._data.columns.calendar import DAY, WEEK
+from daskelm._errors import OptionError, require
+from daskelm._math.arrays import Floats, Ints
+from daskelm._terms.series.time_axis import MAX_PERIOD, TimeAxis
+
+_MIN_CYCLES = 3  # to find a period in the data; one from the calendar needs just over one
+_MIN_STRENGTH = 0.15  # the share of the variance that a period from the data must explain
+_NEARLY_AS_STRONG = 0.85  # Multiples of a period are about as strong as it is.
+_NOISE_LEVEL = 4  # standard errors of an autocorrelation
+
+
+def find_periods(values: Floats, axis: TimeAxis) -> tuple[int, ...]:
+    """Return up to two periods: the calendar's shortest, and a longer one from it or the data.
+
+    ``values`` has shape (n_series, n_steps), with NaN where a value is missing.
+    """
+    periods = [period for period in axis.calendar_periods if period + 1 < values.shape[1]]
+    strengths = _strengths(values) if axis.is_regular else np.zeros(1)
+    explained = max((strengths[period] for period in periods if period < len(strengths)), default=0)
+    needed = max(_MIN_STRENGTH, _NOISE_LEVEL / np.sqrt(np.isfinite(values).sum()))
+    if strengths.max() > max(explained, 0) + needed:
+        period = int(np.argmax(strengths >= _NEARLY_AS_STRONG * strengths.max()))
+        while period + 1 < len(strengths) and strengths[period + 1] > strengths[period]:
+            period += 1
+        periods[1:] = [period]
+    return tuple(sorted(set(periods)))
+
+
+def _strengths(values: Floats) -> Floats:
+    """Return for each lag its autocorrelation less the mean of those up to it, over all series.
+
+    That mean is zero for a season of that period, and is high for a trend or a random walk.
+    """
+    is_known = ~np.isnan(values)
+    max_lag = min(int(np.median(is_known.sum(axis=1))) // _MIN_CYCLES, MAX_PERIOD)
+    if max_lag < 2:
+        return np.zeros(1)
+    # Each series loses its straight line, and gets a variance of one.
+    counts = is_known.sum(axis=1, keepdims=True).clip(1)
+    steps = np.where(is_known, np.arange(values.shape[1]), np.nan)
+    steps, centred = (
+        np.nan_to_num(a - np.nansum(a, 1, keepdims=True) / counts) for a in (steps, values)
+    )
+    centred -= steps * (np.vecdot(steps, centred) / np.vecdot(steps, steps).clip(1))[:, None]
+    deviations = np.sqrt((centred**2).sum(axis=1, keepdims=True) / counts)
+    centred /= np.where(deviations > 0, deviations, 1)
+
+    def lagged_products(rows: Floats) -> Floats:
+        size = rows.shape[1] + max_lag
+        return irfft((np.abs(rfft(rows, size)) ** 2).sum(axis=0), size)[1 : max_lag + 1]
+
+    correlations = lagged_products(centred) / lagged_products(is_known.astype(float)).clip(1)
+    return np.r_[0, correlations - correlations.cumsum() / np.arange(1, max_lag + 1)]
+
+
+@dataclass(frozen=True)
+class Holidays:
+    """The public holidays of a ``region``, such as "US" or "DE-BY", and their effects.
+
+    Smoothers and other terms skip the holidays. A forecast for one is multiplied by its effect.
+
+    Attributes
+    ----------
+    names
+        The holidays that the training rows span.
+    effects : array of shape (n_series, n_holidays)
+        By what share each series differs on each from the same weekday a week before and after.
+    """
+
+    region: str
+    names: tuple[str, ...]
+    effects: Floats
+
+    @classmethod
+    def of(cls, region: str, axis: TimeAxis) -> "Holidays":
+        """Return the holidays within the axis, with effects for no series yet."""
+        if not axis.is_dated or axis.step_length > 1.5 * WEEK:
+            raise OptionError("`holidays` needs dates among the inputs, at most a week apart.")
+        names = _names_by_step(region, axis, np.arange(axis.first_step, axis.last_step + 1))
+        distinct = tuple(sorted(set(names) - {""}))
+        return cls(region, distinct, np.zeros((0, len(distinct))))
+
+    def numbers(self, axis: TimeAxis, steps: Ints) -> Ints:
+        """Return each step's place among the ``names``, or -1 for any other day."""
+        return pd.Index(self.names).get_indexer(_names_by_step(self.region, axis, steps))
+
+    def factors(self, series: Ints, numbers: Ints) -> Floats:
+        """Return what forecasts are multiplied by, for series and holidays that broadcast."""
+        return (1 + np.pad(self.effects, [(0, 0), (0, 1)])[series, numbers]).clip(0)
+
+    def effects_in(self, values: Floats, numbers: Ints, axis: TimeAxis) -> Floats:
+        """Return the effects in ``values``, of shape (n_series, n_steps).
+
+        Each series' own effect is drawn towards the mean of all, as by one more occurrence.
+        """
+        week = max(round(WEEK / axis.step_length), 1)
+        usual = np.pad(
+            np.where(numbers < 0, values, np.nan), [(0, 0), (week, week)], constant_values=np.nan
+        )
+        steps = np.flatnonzero(numbers >= 0)
+        before, after = usual[:, steps], usual[:, steps + 2 * week]
+        expected = (np.fmax(before, after) + np.fmin(before, after)) / 2
+        differences = values[:, steps] - expected
+        is_known = ~np.isnan(differences)
+        by_holiday = np.eye(len(self.names))[numbers[steps]]
+        sizes = np.where(is_known, np.abs(expected), 0) @ by_holiday
+        effects = np.nan_to_num(differences) @ by_holiday / np.where(sizes > 0, sizes, np.inf)
+        counts = (is_known @ by_holiday) * (sizes > 0) * min(axis.step_length / DAY, 1)
+        common = (counts * effects).sum(axis=0) / counts.sum(axis=0).clip(1)
+        return (counts * effects + common) / (counts + 1)
+
+
+def _names_by_step(region: str, axis: TimeAxis, steps: Ints) -> list[str]:
+    """Return the name of the holiday at each step, or "". A weekly step has the nearest days'."""
+    require("holidays", "`holidays`")
+    import holidays
+
+    stamps = pd.to_datetime(axis.times(steps), unit="s")
+    country, _, subdivision = region.partition("-")
+    years = range(stamps.year.min() - 1, stamps.year.max() + 2)
+    try:
+        days = holidays.country_holidays(country, subdivision or None, years, language="en_US")
+    except NotImplementedError as error:
+        raise OptionError(f"`holidays` must be like 'US' or 'DE-BY': {error}.") from None
+    if axis.step_length < 2 * DAY:
+        return [days.get(date, "") for date in stamps.date]
+    dates = sorted(days)
+    seconds = np.array(dates, "M8[s]").astype(float)
+    by_step = dict(zip(axis.steps(seconds).tolist(), map(days.get, dates), strict=True))
+    return [by_step.get(step, "") for step in steps.tolist()]

@@ -1,0 +1,358 @@
+"""A bank of exponential smoothers for each series, averaged by their recent errors on it.
+
+A smoother follows a level and a damped trend (Holt's method) of the values less a season. The
+bank has one for every combination of a level rate, a trend rate and a kind of season. So a closed
+shop, a step and a steady trend each find one that suits them, and no parameter has to be fitted.
+Smoothers with the same kind of season share it, which keeps a series' state small.
+
+Nothing here passes from one series to another. A model of several outputs has a series for each.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+from numba import types
+
+from daskelm._math.arrays import Bools, Floats, Ints
+from daskelm._math.kernels.compiling import on_demand, readonly
+
+LEVEL_RATES = (0.03, 0.1, 0.3, 0.6, 1.0)
+TREND_RATES = (0.0, 0.03, 0.15)  # as shares of the level's change
+_LEVEL_RATE, _TREND_RATE = np.array(list(product(LEVEL_RATES, TREND_RATES))).T.copy()
+# For each period, the seasons' rates and whether they multiply the level or add to it.
+_SEASON_KINDS = ((0.1, False), (0.1, True), (0.35, True))
+_TREND_DAMPING = 0.97
+# A season is measured from the level of a smoother of its own, which has this rate.
+_REFERENCE_RATE = 0.15
+_MIN_FACTOR, _MAX_FACTOR = 0.05, 20.0  # of a season that multiplies
+_MAX_ZERO_SHARE = 0.05  # With more values at or below zero, ratios to the level mean little.
+# Errors are averaged over about so many cycles, plus so many steps.
+_ERROR_CYCLES, _ERROR_STEPS = 6, 30
+_WEIGHT_POWER = 8  # A smoother with 10% more error than the best gets about half its weight.
+_MIN_RELATIVE_ERROR = 1e-5  # of the level, so that a constant series has a scale too
+# A value is wild if it lies so many times the range of those before it beyond that range. It is
+# skipped, unless the value before it was wild too: then the series has moved.
+_WILD_RANGES = 4.0
+_VALUES_BEFORE_WILD = 10
+_MAX_FLOAT64_SERIES = 5000
+
+# The columns of `States.counters`.
+(_N_VALUES, _FIRST_STEP, _LAST_STEP, _ERROR_WEIGHT, _N_NOT_POSITIVE, _LOW, _HIGH, _WAS_WILD) = (
+    range(8)
+)
+
+
+def table_dtype(n_series: int) -> type:
+    """Return the type of the floats that a model keeps for each of so many series."""
+    return np.float32 if n_series > _MAX_FLOAT64_SERIES else np.float64
+
+
+@dataclass(frozen=True)
+class Bank:
+    """The kinds of season that the smoothers have, of which the first is none.
+
+    ``periods`` are the numbers of steps in the cycles. Beside the smoothers, each series has plain
+    levels with the ``slow_half_lives``, in steps, for forecasts that reach far ahead.
+    """
+
+    periods: tuple[int, ...]
+    slow_half_lives: Floats
+
+    @property
+    def kinds(self) -> tuple[Ints, Floats, Bools]:
+        """For each kind of season: its period, its rate, and whether it multiplies."""
+        kinds = [(1, 0.0, False)] + [(p, *kind) for p in self.periods for kind in _SEASON_KINDS]
+        periods, rates, multiplies = zip(*kinds, strict=True)
+        return np.array(periods), np.array(rates), np.array(multiplies)
+
+    @property
+    def n_families(self) -> int:
+        return len(self.kinds[0]) + len(LEVEL_RATES) + len(TREND_RATES)
+
+    def new_states(self, n_series: int) -> "States":
+        periods = self.kinds[0]
+        return States(
+            smoothers=np.zeros((n_series, 3, len(periods), len(_LEVEL_RATE))),
+            references=np.zeros((n_series, len(periods))),
+            seasons=np.full((n_series, periods.sum()), np.nan),
+            slow=np.zeros((n_series, 2, len(self.slow_half_lives))),
+            counters=np.zeros((n_series, _WAS_WILD + 1)),
+        )
+
+    def advance(self, states: "States", values: Floats, first_step: int) -> None:
+        """Run the states on in place, over ``values`` of shape (n_series, n_steps).
+
+        NaN is a missing value. A series ignores the steps that it has passed already.
+        """
+        slow_decays = 0.5 ** (1 / self.slow_half_lives)
+        values = np.ascontiguousarray(values, float)
+        _advance(values, first_step, *self.kinds, slow_decays, *vars(states).values())
+
+    def forecasts(self, states: "States", series: Ints, steps: Ints) -> "BankForecasts":
+        """Return the forecasts for pairs of a series and a step after its last one."""
+        periods, _, multiplies = self.kinds
+        distinct, series = np.unique(series, return_inverse=True)
+        states = states[distinct]
+        counters = states.counters[series]
+        weights, error = (part[series] for part in self.weights(states))
+
+        distances = np.maximum(steps - counters[:, _LAST_STEP], 1)
+        damped = _TREND_DAMPING * (1 - _TREND_DAMPING**distances) / (1 - _TREND_DAMPING)
+        members = states.smoothers[series, 1] * damped[:, None, None]
+        members += states.smoothers[series, 0]
+        slots = periods.cumsum() - periods + steps[:, None] % periods
+        has_season = self._has_season(counters)
+        seasons = np.where(has_season, np.nan_to_num(states.seasons[series[:, None], slots]), 0)
+        members *= np.where(multiplies, np.maximum(1 + seasons, _MIN_FACTOR), 1)[..., None]
+        members += np.where(multiplies, 0, seasons)[..., None]
+        floors = states.floors[series]
+        np.maximum(members, floors[:, None, None], out=members)
+
+        average = np.einsum("ijk,ijk->i", weights, members)
+        members = np.where(self._is_usable(counters)[..., None], members, average[:, None, None])
+        grid = members.reshape(*members.shape[:2], len(LEVEL_RATES), len(TREND_RATES))
+        families = [grid.mean(axis=axes) for axes in ((2, 3), (1, 3), (1, 2))]
+        rate = self.level_rate(weights)
+        return BankForecasts(
+            average=average,
+            families=np.hstack(families),
+            error=error * np.sqrt(1 + (distances - 1) * rate**2),
+            rate=rate,
+            distances=distances,
+            floors=floors,
+        )
+
+    def weights(self, states: "States") -> tuple[Floats, Floats]:
+        """Return the weights of shape (n_series, n_kinds, n_rates), and the error of their average.
+
+        That is a mean absolute error one step ahead, of shape (n_series,).
+        """
+        level_size = np.abs(states.smoothers[:, 0, 0]).mean(axis=1)
+        floor = _MIN_RELATIVE_ERROR * level_size + np.finfo(np.float32).tiny
+        errors = states.smoothers[:, 2] + floor[:, None, None]
+        usable_errors = np.where(self._is_usable(states.counters)[..., None], errors, np.inf)
+        weights = (usable_errors.min(axis=(1, 2), keepdims=True) / usable_errors) ** _WEIGHT_POWER
+        weights /= weights.sum(axis=(1, 2), keepdims=True)
+        return weights, np.einsum("ijk,ijk->i", weights, errors)
+
+    @staticmethod
+    def level_rate(weights: Floats) -> Floats:
+        """Return the smoothers' weighted level rate, which tells how fast a series wanders."""
+        return weights.sum(axis=1) @ _LEVEL_RATE
+
+    def _has_season(self, counters: Floats) -> Bools:
+        """Return for each series and kind whether its first cycle is over."""
+        ages = counters[:, _LAST_STEP] - counters[:, _FIRST_STEP]
+        return ages[:, None] >= self.kinds[0]
+
+    def _is_usable(self, counters: Floats) -> Bools:
+        """Return for each series and kind whether its smoothers may be given weight."""
+        periods, _, multiplies = self.kinds
+        has_zeros = counters[:, _N_NOT_POSITIVE] > _MAX_ZERO_SHARE * counters[:, _N_VALUES]
+        return (self._has_season(counters) | (periods == 1)) & ~(multiplies & has_zeros[:, None])
+
+
+@dataclass(frozen=True)
+class States:
+    """The state of each series, as of its own last step. The first axis runs over the series.
+
+    Attributes
+    ----------
+    smoothers : array of shape (n_series, 3, n_kinds, n_rates)
+        Each smoother's level, its trend per step, and its recent mean absolute error.
+    references : array of shape (n_series, n_kinds)
+        The level from which each season is measured.
+    seasons : array of shape (n_series, the sum of the kinds' periods)
+        What each step of a cycle adds, or its factor less one. NaN if it has had no value.
+    slow : array of shape (n_series, 2, n_half_lives)
+        The slow levels, and the weight of the values behind each.
+    counters
+        The number of values, their range, and the first and last steps.
+    """
+
+    smoothers: Floats
+    references: Floats
+    seasons: Floats
+    slow: Floats
+    counters: Floats
+
+    def __len__(self) -> int:
+        return len(self.counters)
+
+    def __getitem__(self, series: Ints | slice) -> "States":
+        return States(*(array[series].astype(float) for array in vars(self).values()))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["States"]) -> "States":
+        by_field = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*map(np.concatenate, by_field))
+
+    def compact(self, n_series: int) -> "States":
+        """Return the states for storing, in float32 if they are part of so many series."""
+        dtype = table_dtype(n_series)
+        return replace(
+            self, smoothers=self.smoothers.astype(dtype), seasons=self.seasons.astype(dtype)
+        )
+
+    @property
+    def n_values(self) -> Floats:
+        return self.counters[:, _N_VALUES]
+
+    @property
+    def has_varied(self) -> Bools:
+        return self.counters[:, _HIGH] > self.counters[:, _LOW]
+
+    @property
+    def floors(self) -> Floats:
+        """What no forecast goes below: zero for a series that has never been negative."""
+        return np.where(self.counters[:, _LOW] >= 0, 0, -np.inf)
+
+
+@dataclass(frozen=True)
+class BankForecasts:
+    """The bank's forecasts for some pairs of a series and a step. Arrays have a row for each pair.
+
+    Attributes
+    ----------
+    average
+        The smoothers' weighted average.
+    families
+        The plain averages of the smoothers that share a kind of season, a level rate or a trend
+        rate, in a column each.
+    error
+        The mean absolute error to expect of the average, at this distance.
+    rate
+        The smoothers' weighted level rate, which tells how fast the series wanders.
+    distances
+        The steps since the series' last value.
+    floors
+        The least that a forecast may be.
+    """
+
+    average: Floats
+    families: Floats
+    error: Floats
+    rate: Floats
+    distances: Floats
+    floors: Floats
+
+
+_F64 = types.float64
+
+
+@on_demand(
+    (
+        readonly(_F64, 2),
+        types.int64,
+        readonly(types.int64),
+        readonly(_F64),
+        readonly(types.boolean),
+        readonly(_F64),
+        _F64[:, :, :, ::1],
+        _F64[:, ::1],
+        _F64[:, ::1],
+        _F64[:, :, ::1],
+        _F64[:, ::1],
+    )
+)
+def _advance(
+    values: Floats,
+    first_step: int,
+    periods: Ints,
+    season_rates: Floats,
+    multiplies: Bools,
+    slow_decays: Floats,
+    smoothers: Floats,
+    references: Floats,
+    seasons: Floats,
+    slow: Floats,
+    counters: Floats,
+) -> None:
+    """Do `Bank.advance` on the arrays of `Bank.kinds` and of `States`."""
+    season_starts = np.cumsum(periods) - periods
+    for series in range(len(values)):
+        counter = counters[series]
+        levels, trends, errors = smoothers[series, 0], smoothers[series, 1], smoothers[series, 2]
+        for column in range(values.shape[1]):
+            value, step = values[series, column], first_step + column
+            if np.isnan(value) or (counter[_N_VALUES] and step <= counter[_LAST_STEP]):
+                continue
+            low, high = counter[_LOW], counter[_HIGH]
+            reach = _WILD_RANGES * max(high - low, abs(high), abs(low))
+            may_be_wild = counter[_N_VALUES] >= _VALUES_BEFORE_WILD and reach > 0
+            is_wild = may_be_wild and not low - reach <= value <= high + reach
+            was_wild, counter[_WAS_WILD] = counter[_WAS_WILD], is_wild
+            if is_wild and not was_wild:
+                continue
+
+            if not counter[_N_VALUES]:
+                levels[:] = value
+                counter[_FIRST_STEP], counter[_LAST_STEP], low, high = step, step - 1, value, value
+            gap, age = step - counter[_LAST_STEP], step - counter[_FIRST_STEP]
+            previous_age = age - gap
+            counter[_LAST_STEP], counter[_LOW], counter[_HIGH] = (
+                step,
+                min(low, value),
+                max(high, value),
+            )
+            counter[_N_VALUES] += 1
+            counter[_N_NOT_POSITIVE] += 1 if value <= 0 else 0
+            n_values = counter[_N_VALUES]
+            for index in range(len(slow_decays)):
+                weight = slow[series, 1, index] * slow_decays[index] ** gap + 1
+                slow[series, 0, index] += (value - slow[series, 0, index]) / weight
+                slow[series, 1, index] = weight
+
+            # Errors start anew when a season joins, so that all are averages over the same steps.
+            longest = 1
+            for period in periods:
+                if period <= age:
+                    longest = max(longest, period)
+            if previous_age < longest:
+                counter[_ERROR_WEIGHT] = 0
+            memory = _ERROR_CYCLES * longest + _ERROR_STEPS
+            counter[_ERROR_WEIGHT] = counter[_ERROR_WEIGHT] * (1 - 1 / memory) + 1
+            error_rate = 1 / counter[_ERROR_WEIGHT]
+            trend_left = _TREND_DAMPING**gap
+            trend_steps = _TREND_DAMPING * (1 - trend_left) / (1 - _TREND_DAMPING)
+
+            for kind, period in enumerate(periods):
+                cycle = seasons[series, season_starts[kind] : season_starts[kind] + period]
+                phase, reference = step % period, references[series, kind]
+                if period > 1 and age < period:  # The first cycle only sets the season.
+                    references[series, kind] += (value - reference) / n_values
+                    levels[kind], cycle[phase] = references[series, kind], value
+                    continue
+                if period > 1 and previous_age < period:
+                    if multiplies[kind]:
+                        cycle[:] = cycle / reference - 1 if reference > 0 else 0 * cycle
+                    else:
+                        cycle -= reference
+                season = 0.0 if np.isnan(cycle[phase]) else cycle[phase]
+                factor = max(1 + season, _MIN_FACTOR) if multiplies[kind] else 1.0
+                adjusted = value / factor if multiplies[kind] else value - season
+
+                for rate in range(len(_LEVEL_RATE)):
+                    expected = levels[kind, rate] + trend_steps * trends[kind, rate]
+                    error = adjusted - expected
+                    errors[kind, rate] += error_rate * (abs(error) * factor - errors[kind, rate])
+                    change = _LEVEL_RATE[rate] * error
+                    levels[kind, rate] = expected + change
+                    if _TREND_RATE[rate] > 0:  # A young trend is the mean of all changes.
+                        trend_rate = max(_TREND_RATE[rate], 1 / (n_values + 1))
+                        trends[kind, rate] = trend_left * trends[kind, rate] + trend_rate * change
+
+                if period > 1:
+                    reference += _REFERENCE_RATE * (adjusted - reference)
+                    references[series, kind] = reference
+                    if not multiplies[kind]:
+                        observed = value - reference
+                    elif reference > 0:
+                        observed = min(max(value / reference, 0.0), _MAX_FACTOR) - 1
+                    else:
+                        observed = season
+                    # A young season is the mean of all its cycles.
+                    season_rate = max(season_rates[kind], 1 / (age // period + 1))
+                    cycle[phase] = season + season_rate * (observed - season)

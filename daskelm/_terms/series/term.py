@@ -1,0 +1,279 @@
+"""The term that holds each series' forecast.
+
+Its score is ``intercept + slope * (the earlier terms' score)``. Intercept and slope depend on the
+row's series and step, and are read from tables that a `Mixture` has filled. So predicting is a
+look-up, and the smoothers are needed only by an update.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from daskelm._data.codes.axes import column_of
+from daskelm._data.columns.columns import Columns
+from daskelm._data.records import require, require_floats, require_indices
+from daskelm._data.rows.runtime import on_threads
+from daskelm._math.arrays import Floats, Ints, Matrix, spans
+from daskelm._terms.base import Description, Prior, Term
+from daskelm._terms.cost import Cost
+from daskelm._terms.rows import TrainingRows
+from daskelm._terms.series.index import SeriesIndex
+from daskelm._terms.series.mixture import Mixture
+from daskelm._terms.series.seasons import Holidays
+from daskelm._terms.series.smoothers import table_dtype
+from daskelm._terms.series.time_axis import TimeAxis
+
+if TYPE_CHECKING:
+    from daskelm._math.onnx_graph import Value
+
+# The tables reach so many horizons ahead, if they then have no more than so many entries.
+_HORIZONS_AHEAD = 4
+_MAX_TABLE_ENTRIES = 2**20
+_BATCH_ENTRIES = 2**16
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Piecewise linear functions that are flat beyond their ``knots``.
+
+    ``heights`` has shape (n_series, n_knots, n_outputs). With one series, all share it.
+    """
+
+    knots: Floats
+    heights: Floats
+
+    @classmethod
+    def flat(cls, axis: TimeAxis, height: float, n_outputs: int) -> "Curves":
+        knots = axis.last_step - np.array([1.0, 0.0])
+        return cls(knots, np.full((1, 2, n_outputs), height))
+
+    def __call__(self, series: Ints | int, points: Floats) -> Floats:
+        """Return the heights of shape (n_points, n_outputs)."""
+        places = np.interp(points, self.knots, np.arange(len(self.knots)))
+        before = places.astype(np.intp).clip(max=len(self.knots) - 2)
+        series = series if len(self.heights) > 1 else 0
+        left = self.heights[series, before].astype(float)
+        return left + (places - before)[:, None] * (self.heights[series, before + 1] - left)
+
+    def check(self, n_series: int, n_outputs: int) -> None:
+        require(len(self.heights) in (1, n_series))
+        require_floats(self.heights, len(self.heights), len(self.knots), n_outputs)
+        require(len(self.knots) > 1 and (np.diff(self.knots) > 0).all())
+
+
+@dataclass(frozen=True)
+class SeriesState:
+    """What an update needs in order to run the series on.
+
+    Attributes
+    ----------
+    past
+        Each series' slow level over the training steps, relative to which the static terms were
+        fitted. It is the `Coupling`'s state there.
+    deviations : array of shape (n_series, n_outputs)
+        How far each series varied around that level, or ``None`` if no level was taken out.
+    """
+
+    mixture: Mixture
+    past: Curves
+    deviations: Floats | None
+    holidays: Holidays | None
+
+
+class SeriesTerm(Term):
+    """A term that holds a forecast for each series. It is fitted last, and follows no weights."""
+
+    is_series_state = True
+    index: SeriesIndex
+
+    @property
+    @abstractmethod
+    def time_column(self) -> int | None:
+        """The input that holds the time."""
+
+    def trend_and_season(self, X: Matrix) -> tuple[Floats, Floats]:
+        """Return the parts of the scores that are due to those, as far as the term can tell."""
+        zeros = np.zeros_like(self.scores(X))
+        return zeros, zeros
+
+    def solve(self, rows: TrainingRows, prior: Prior) -> Self:
+        """Return the term as it is. Its series are not solved, but are run on in time order."""
+        return self
+
+    def scaled(self, factors: Floats) -> Self:
+        raise TypeError("A series' forecast is made in the targets' own units.")
+
+    @property
+    def column_shares(self) -> dict[int, float]:
+        columns = [*self.index.columns, *([] if self.time_column is None else [self.time_column])]
+        return {column: 1 / len(columns) for column in columns}
+
+    def _description(self, columns: Columns, details: str, heights: Floats) -> Description:
+        names = ", ".join(map(columns.name, self.index.columns))
+        text = f"{len(self.index):,} series by {names}" if names else "one for all rows"
+        return Description("Levels", text + details, heights.size, int(np.count_nonzero(heights)))
+
+
+@dataclass(frozen=True)
+class SeriesForecast(SeriesTerm):
+    """Intercepts and slopes for each series and step.
+
+    After the known series comes their mean, which stands for any new one. Beyond the last knot,
+    the last ``period`` steps repeat. A row without a time is taken to lie half a horizon ahead.
+    ``periods`` are those of the seasons that the smoothers follow.
+    """
+
+    axis: TimeAxis
+    index: SeriesIndex
+    intercepts: Curves
+    slopes: Curves
+    periods: tuple[int, ...]
+    holiday_region: str | None
+    posterior: SeriesState | None
+
+    @classmethod
+    def of(cls, axis: TimeAxis, index: SeriesIndex, state: SeriesState) -> "SeriesForecast":
+        """Fill the tables: with the slow levels up to the last step, and then with forecasts."""
+        mixture, past = state.mixture, state.past
+        periods = mixture.forecasters[0].bank.periods
+        n_outputs = past.heights.shape[2]
+        n_rows, period = len(index) * n_outputs, max(periods, default=1)
+        n_ahead = np.clip(
+            _MAX_TABLE_ENTRIES // n_rows, axis.horizon, _HORIZONS_AHEAD * axis.horizon
+        )
+        steps = axis.last_step + 1 + np.arange(n_ahead + period)
+
+        numbers = np.full(len(steps), -1)
+        if state.holidays:  # The last cycle has none, since it repeats.
+            numbers[:n_ahead] = state.holidays.numbers(axis, steps[:n_ahead])
+        tables = np.empty((2, n_rows, len(steps)), table_dtype(len(index)))
+
+        def fill(rows: slice) -> None:
+            series, ahead = np.divmod(np.arange(tables[0, rows].size), len(steps))
+            series += rows.start
+            factors = np.ones(len(series))
+            if state.holidays:
+                factors = state.holidays.factors(series, numbers[ahead])
+            lines = mixture.lines(mixture.ways(series, steps[ahead]), 1 + ahead, factors)
+            tables[:, rows] = np.reshape(lines, (2, -1, len(steps)))
+
+        on_threads(fill, list(spans(n_rows, max(_BATCH_ENTRIES // len(steps), 1))))
+
+        levels = np.broadcast_to(past.heights, (len(index), *past.heights.shape[1:]))
+        multiplies = mixture.coupling.kind == "multiply"
+        earlier = (
+            mixture.coupling.intercepts(levels),
+            levels if multiplies else np.ones(levels.shape),
+        )
+        curves = []
+        for before, table in zip(earlier, tables, strict=True):
+            ahead = table.reshape(len(index), n_outputs, -1).swapaxes(1, 2)
+            heights = np.concatenate([before, ahead], axis=1, dtype=table.dtype)
+            if (heights == heights[0]).all():
+                heights = heights[:1].copy()
+            else:
+                heights = np.concatenate([heights, heights.mean(axis=0, keepdims=True)])
+            curves.append(Curves(np.r_[past.knots, steps], heights))
+        region = state.holidays.region if state.holidays else None
+        return cls(axis, index, curves[0], curves[1], periods, region, state)
+
+    @property
+    def time_column(self) -> int | None:
+        return self.axis.column
+
+    @property
+    def first_repeating_step(self) -> int:
+        return int(self.intercepts.knots[-1]) - self.period + 1
+
+    @property
+    def period(self) -> int:
+        return max(self.periods, default=1)
+
+    @property
+    def usual_step(self) -> int:
+        return self.axis.last_step + (self.axis.horizon + 1) // 2
+
+    def steps_of(self, X: Matrix) -> Ints:
+        """Return each row's step within the tables."""
+        steps = np.full(X.shape[0], self.usual_step)
+        if self.axis.column is not None:
+            times = column_of(X, self.axis.column)
+            is_known = ~np.isnan(times)
+            steps[is_known] = self.axis.steps(times[is_known])
+        repeating = self.first_repeating_step
+        return np.minimum(steps, repeating + (steps - repeating) % self.period)
+
+    def scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
+        return self.intercepts(self.index(X), self.steps_of(X))
+
+    def added_to(self, earlier: Floats, X: Matrix, X_in_range: Floats | None = None) -> Floats:
+        series, steps = self.index(X), self.steps_of(X)
+        return self.intercepts(series, steps) + self.slopes(series, steps) * earlier
+
+    def added_contributions(
+        self, shares: Floats, earlier: Floats, X: Floats, X_in_range: Floats, reference: Floats
+    ) -> Floats:
+        """Scale the earlier shares to each row's series, and add those of the series and time."""
+        slopes = self.slopes(self.index(X), self.steps_of(X))
+        of_series = self._shapley(partial(self.added_to, earlier), X, X_in_range, reference)
+        return slopes[..., None] * shares + of_series
+
+    def trend_and_season(self, X: Matrix) -> tuple[Floats, Floats]:
+        """Split the intercepts by their moving average over a cycle."""
+        series, steps = self.index(X), self.steps_of(X)
+        first = self.axis.last_step + 1
+
+        def cycle_mean(starts: Floats) -> Floats:
+            cycle = (self.intercepts(series, starts + step) for step in range(self.period))
+            return sum(cycle, np.zeros(1)) / self.period
+
+        smooth = cycle_mean((steps - self.period // 2).clip(first, self.first_repeating_step))
+        return smooth - cycle_mean(np.full(len(steps), first)), self.scores(X) - smooth
+
+    def for_prediction(self) -> "SeriesForecast":
+        return replace(self, posterior=None)
+
+    def update_cost(self, n_outputs: int) -> Cost:
+        return Cost(passes=2, client_bytes=self.intercepts.heights.nbytes, coded_passes=1)
+
+    def to_onnx(self, X: "Value", X_in_range: "Value") -> "Value":
+        from daskelm._terms.series.onnx import series_lines
+
+        return series_lines(X, self)[0]
+
+    def added_to_onnx(self, earlier: "Value", X: "Value", X_in_range: "Value") -> "Value":
+        from daskelm._terms.series.onnx import series_lines
+
+        intercepts, slopes = series_lines(X, self)
+        return intercepts + slopes * earlier
+
+    def check(self, n_columns: int, n_outputs: int) -> None:
+        """Require tables, and states for an update, that have a row for each series."""
+        require_indices(list(self.column_shares), n_columns)
+        require_indices(self.periods, len(self.intercepts.knots))
+        for curves in self.intercepts, self.slopes:
+            curves.check(len(self.index) + 1, n_outputs)
+        if state := self.posterior:
+            state.past.check(len(self.index), n_outputs)
+            if state.deviations is not None:
+                require_floats(state.deviations, len(self.index), n_outputs)
+            for forecaster in state.mixture.forecasters:
+                require(
+                    forecaster.bank.periods == self.periods and min(self.periods, default=1) > 0
+                )
+                shapes = forecaster.bank.new_states(1)
+                for name, array in vars(forecaster.states).items():
+                    shape = getattr(shapes, name).shape[1:]
+                    require(array.shape == (len(self.index) * n_outputs, *shape))
+
+    def describe(self, columns: Columns) -> Description:
+        """Say how many series there are, and which seasons they follow."""
+        details = ""
+        if self.periods:
+            details += f", with seasons of {' and '.join(map(self.axis.in_words, self.periods))}"
+        if self.holiday_region:
+            details += f", and the holidays of {self.holiday_region}"
+        return self._description(columns, details, self.intercepts.heights)

@@ -1,0 +1,278 @@
+"""The time axis of a table: its steps, its calendar, and the times that come next.
+
+Times are seconds on the local clock if they are dates, and otherwise any numbers. The axis numbers
+them as *steps*. Its pattern is a cycle with one or more slots: one slot every hour, five every week
+for business days, three every thirteen weeks for a 4-4-5 calendar, or two every month. A time
+belongs to the nearest slot, so stamps may be a little late.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from daskelm._data.codes.axes import column_of
+from daskelm._data.columns.calendar import DAY, HOUR, MONTH, WEEK, YEAR
+from daskelm._data.rows.block import Block
+from daskelm._errors import OptionError, UserError
+from daskelm._math.arrays import Floats, Ints
+
+MAX_STEPS = 1_000_000  # of a horizon
+MAX_PERIOD = 400  # steps in a season; a year of days fits, and a week of half hours
+_MINUTE = HOUR / 60
+LAST_DAY = 31  # stands for the end of any month
+_MAX_LATENESS = 0.05  # the share of a step by which a time may miss its slot
+_MIN_SHARE_ON_TIME = 0.9
+_MAX_STEPS_PER_ROW = 20  # With emptier slots, the times are those of events.
+_IRREGULAR_STEPS = 2000  # into which the times of events are cut, at most
+_MAX_SLOTS = 2016  # a week of five minutes; a sample cannot tell which finer slots are closed
+_MIN_CYCLES = 3  # that must have been seen before a slot counts as closed
+_SELDOM_OPEN = 0.2  # of the usual count; one odd Saturday does not open them all
+_UNITS = {"month": MONTH, "week": WEEK, "day": DAY, "hour": HOUR, "minute": _MINUTE, "second": 1}
+# Durations are spelled with pandas' symbols or with words. "m" and ISO's "P3M" are left out, since
+# they could be months or minutes.
+_SYMBOLS = {"M": MONTH, "MS": MONTH, "ME": MONTH, "Y": YEAR, "W": WEEK, "D": DAY, "min": _MINUTE}
+_SPELLINGS = _UNITS | {"year": YEAR, "w": WEEK, "d": DAY, "h": HOUR, "H": HOUR, "s": 1} | _SYMBOLS
+
+
+@dataclass(frozen=True)
+class TimeAxis:
+    """Numbers times as steps, with step 0 at the ``anchor``.
+
+    Attributes
+    ----------
+    column
+        The input that holds the times, if one does.
+    is_dated, is_regular
+        Whether the times are dates, and whether they follow the pattern closely enough to go on.
+    cycle, offsets
+        The length of the pattern, and when in it each slot comes. The first offset is zero.
+    days, on_business_days
+        For a pattern in calendar months, each slot's day of the month, starting with the anchor's,
+        and whether a slot on a weekend moves to the month's nearest business day.
+    first_step, last_step
+        The steps that the training rows span.
+    horizon
+        How many steps ahead the model is meant to forecast.
+    """
+
+    column: int | None
+    is_dated: bool
+    anchor: float
+    cycle: float
+    offsets: tuple[float, ...] = (0.0,)
+    days: tuple[int, ...] = ()
+    on_business_days: bool = False
+    is_regular: bool = True
+    first_step: int = 0
+    last_step: int = 0
+    horizon: int = 1
+
+    @classmethod
+    def of(cls, sample: Floats, column: int | None, is_dated: bool, n_rows: int) -> "TimeAxis":
+        """Return the axis that a sample of at least two distinct times follows."""
+        times = np.unique(sample)
+        span = times[-1] - times[0]
+        step = max(float(np.median(np.diff(times))), span / _IRREGULAR_STEPS)
+        irregular = cls(column, is_dated, float(times[-1]), step, is_regular=False)
+        if not is_dated and _are_period_codes(times):
+            return irregular
+        regular = replace(irregular, is_regular=True)
+        for axis in [*_monthly_axes(regular, times), *_even_axes(regular, times)]:
+            n_steps = span / axis.step_length
+            if n_steps > min(_MAX_STEPS_PER_ROW * n_rows, MAX_STEPS):
+                continue
+            lateness = np.abs(times - axis.times(axis.steps(times)))
+            tolerance = HOUR if axis.days else _MAX_LATENESS * axis.step_length
+            if np.mean(lateness <= tolerance) >= _MIN_SHARE_ON_TIME:
+                return _without_closed_slots(axis, times) if is_dated and not axis.days else axis
+        return irregular
+
+    @property
+    def step_length(self) -> float:
+        """The mean time from one step to the next."""
+        return self.cycle / len(self.offsets)
+
+    @property
+    def shortest_step(self) -> float:
+        return float(np.diff([*self.offsets, self.cycle]).min())
+
+    @property
+    def last_time(self) -> float:
+        return float(self.times(np.array([self.last_step]))[0])
+
+    def spanning(self, times: Floats) -> "TimeAxis":
+        """Return the axis whose first and last steps are those of these times."""
+        steps = self.steps(times)
+        return replace(self, first_step=int(steps.min()), last_step=int(steps.max()))
+
+    def mark(self, block: Block) -> Block:
+        """Return rows of numbers with the input as their ``time``, as predictions will have."""
+        if self.column is None:
+            return block
+        times = column_of(block.X, self.column).astype(float)
+        if len(missing := np.flatnonzero(np.isnan(times))):
+            raise UserError(
+                f"The time is missing in {block.place(missing[0])}. Every row needs one."
+            )
+        return replace(block, time=times)
+
+    @property
+    def n_steps(self) -> int:
+        return self.last_step - self.first_step + 1
+
+    @property
+    def boundaries(self) -> Floats:
+        """Where each slot begins within a cycle: half way from the slot before it."""
+        offsets = np.array(self.offsets)
+        return (np.r_[offsets[-1] - self.cycle, offsets[:-1]] + offsets) / 2
+
+    def steps(self, times: Floats) -> Ints:
+        """Return the step nearest to each time."""
+        boundaries = self.boundaries
+        cycles, within = np.divmod(times - self.anchor - boundaries[0], self.cycle)
+        slots = np.searchsorted(boundaries[1:] - boundaries[0], within, "right")
+        return cycles.astype(np.int64) * len(boundaries) + slots
+
+    def times(self, steps: Ints) -> Floats:
+        """Return the time of each step."""
+        cycles, slots = np.divmod(steps, len(self.offsets))
+        if not self.days:
+            return self.anchor + cycles * self.cycle + np.array(self.offsets)[slots]
+        anchor_day = np.datetime64(int(self.anchor // DAY), "D")
+        days = np.array(self.days)[slots]
+        months = anchor_day.astype("M8[M]") + cycles * round(self.cycle / MONTH)
+        months = np.where(days < self.days[0], months + 1, months)
+        dates = np.minimum(months.astype("M8[D]") + days - 1, (months + 1).astype("M8[D]") - 1)
+        if self.on_business_days:
+            dates = np.busday_offset(dates, 0, "following" if self.days[0] == 1 else "preceding")
+        return dates.astype(np.int64) * DAY + self.anchor % DAY
+
+    @property
+    def calendar_periods(self) -> list[int]:
+        """The steps in a day, a week and a year, where those are seasons that can be followed."""
+        if not (self.is_dated and self.is_regular):
+            return []
+        periods = [round(WEEK / self.step_length)]
+        if self.step_length < DAY and len(self.offsets) > 1:  # Not every day is open.
+            open_days = np.unique((self.anchor + np.array(self.offsets)) % WEEK // DAY)
+            periods.insert(0, round(periods[0] / len(open_days)))
+        elif self.step_length < DAY:
+            periods.insert(0, round(DAY / self.step_length))
+        elif self.step_length >= WEEK:
+            periods = [round(YEAR / self.step_length)]
+        return [period for period in dict.fromkeys(periods) if 1 < period <= MAX_PERIOD]
+
+    def steps_in(self, horizon: Any) -> int:
+        """Return the steps in a horizon as the user gave it, or by default the model's own."""
+        if horizon is None:
+            return self.horizon
+        length = parsed_horizon(horizon)
+        if isinstance(length, int):
+            return length
+        if not self.is_dated:
+            raise UserError("The times are numbers, not dates.", "Give `horizon` in steps.")
+        if length / self.step_length > MAX_STEPS:
+            raise OptionError(f"`horizon` is over {MAX_STEPS:,} time steps.")
+        end = self.times(np.array([self.last_step])) + length
+        step = self.steps(end)
+        # Calendar months are a little longer or shorter than the mean one.
+        is_beyond = self.times(step) > end + min(self.step_length / 4, 2 * DAY)
+        return max(int(step[0]) - self.last_step - int(is_beyond[0]), 1)
+
+    def in_words(self, n_steps: int) -> str:
+        """Return the length of so many steps, in the largest unit that it holds twice."""
+        length = n_steps * self.step_length
+        names = [name for name in _UNITS if name != "week"] if self.is_dated else []
+        for name in names if self.days else names[1:]:
+            count = length / _UNITS[name]
+            if count >= 2 or np.isclose(count, 1):
+                return f"{count:,.0f} {name}{'' if round(count) == 1 else 's'}"
+        return f"{length:g}"
+
+
+def _monthly_axes(axis: TimeAxis, times: Floats) -> Iterator[TimeAxis]:
+    """Yield the patterns in calendar months that the times might follow."""
+    if not axis.is_dated or np.median(np.diff(times)) < 1.5 * WEEK:
+        return
+    stamps = pd.to_datetime(times, unit="s")
+    month_numbers = np.unique(stamps.to_numpy("M8[M]")).astype(np.int64)
+    cycle = MONTH * int(np.gcd.reduce(np.diff(month_numbers), initial=0) or 1)
+    # The end of a short month stands for any later day too.
+    inner_days = set(stamps.day[~stamps.is_month_end].tolist())
+    if stamps.day[stamps.is_month_end].max() > max(inner_days, default=0):
+        inner_days.add(LAST_DAY)
+    if len(inner_days) <= 2:
+        anchor_day = min(day for day in inner_days if day >= stamps[-1].day)
+        days = (anchor_day, *(inner_days - {anchor_day}))
+        offsets = tuple((day - anchor_day) * DAY % MONTH for day in days)
+        yield replace(axis, cycle=cycle, days=days, offsets=offsets)
+    for day in 1, LAST_DAY:
+        yield replace(axis, cycle=cycle, days=(day,), on_business_days=True)
+
+
+def _even_axes(axis: TimeAxis, times: Floats) -> Iterator[TimeAxis]:
+    """Yield the evenly spaced patterns that the times might follow, the widest first."""
+    gaps = np.diff(times)
+    usual = float(np.quantile(gaps, 0.25, method="lower"))
+    steps = [usual, float(gaps.min())]
+    if axis.is_dated:
+        # Late stamps make gaps a little longer or shorter than the round step.
+        rounded = [round(usual / unit) * unit for unit in (DAY, HOUR, _MINUTE)]
+        steps[:0] = [step for step in rounded if abs(step - usual) < _MAX_LATENESS * usual]
+        steps[-1:-1] = [unit for unit in (WEEK, DAY) if unit < usual]
+    for step in steps:
+        lateness = (times - axis.anchor + step / 2) % step - step / 2
+        anchor = axis.anchor + float(np.quantile(lateness, 0.5, method="lower"))
+        yield replace(axis, anchor=anchor, cycle=step)
+
+
+def _without_closed_slots(axis: TimeAxis, times: Floats) -> TimeAxis:
+    """Drop the slots of a week that have no rows, or for weekly steps those of a quarter."""
+    step = axis.cycle
+    cycle = 13 * WEEK if step == WEEK else WEEK
+    n_slots = round(cycle / step)
+    if cycle % step or not 1 < n_slots <= _MAX_SLOTS or np.ptp(times) < _MIN_CYCLES * cycle:
+        return axis
+    steps = axis.steps(times)
+    counts = np.bincount(steps % n_slots, minlength=n_slots)
+    usual = np.median(counts[counts > 0])
+    open_slots = np.flatnonzero(counts >= _SELDOM_OPEN * usual)
+    if usual < _MIN_CYCLES or len(open_slots) == n_slots:
+        return axis
+    offsets = tuple(((open_slots - open_slots[0]) * step).tolist())
+    return replace(axis, anchor=axis.anchor + open_slots[0] * step, cycle=cycle, offsets=offsets)
+
+
+def _are_period_codes(times: Floats) -> bool:
+    """Return whether numbers are years with a month or a week, as 202412, and cannot count on."""
+    years, periods = np.divmod(times, 100)
+    return bool(((years >= 1900) & (years <= 2200) & np.isin(periods, np.arange(1, 54))).all())
+
+
+def parsed_horizon(horizon: Any) -> int | float:
+    """Return a number of steps as an int, or a duration's seconds as a float."""
+    value: int | float = 0
+    if isinstance(horizon, str):
+        if spelled := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([A-Za-z]*)\s*", horizon):
+            count, unit = spelled.groups()
+            unit = unit if unit in _SPELLINGS else unit.lower().removesuffix("s")
+            if unit in _SPELLINGS:
+                value = float(count) * _SPELLINGS[unit]
+            elif not spelled[2] and count.isdecimal():
+                value = int(count)
+    elif isinstance(horizon, timedelta | np.timedelta64):
+        value = float(pd.Timedelta(horizon).total_seconds())
+    elif isinstance(horizon, Integral) and not isinstance(horizon, bool):
+        value = int(horizon)
+    if not value > 0 or (isinstance(value, int) and value > MAX_STEPS):
+        raise OptionError(
+            f"`horizon` must be from 1 to {MAX_STEPS:,} time steps, or a duration such as '28D', "
+            f"'90min' or '6 months', not {horizon!r}."
+        )
+    return value
