@@ -89,7 +89,7 @@ def exposures_in(X: Any, model: Model) -> Any:
     if column is None:
         warnings.warn(
             f"X has no exposure column {model.exposure!r}, so each row is taken to have one unit.",
-            stacklevel=2,  # The user calls a public method, which calls us through one private one.
+            stacklevel=4,  # The user calls a public method, which calls us through one private one.
         )
     return column
 

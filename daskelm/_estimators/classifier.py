@@ -275,7 +275,7 @@ class ELMClassifier(ClassifierMixin, ELM):
             warnings.warn(
                 "A column-vector y was passed when a 1d array was expected. It is flattened.",
                 DataConversionWarning,
-                stacklevel=2,  # This points at the user's call of `fit`.
+                stacklevel=3,  # This points at the user's call of `fit`.
             )
         elif rows.target_shape:
             raise UserError(

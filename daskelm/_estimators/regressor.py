@@ -323,7 +323,7 @@ class ELMRegressor(RegressorMixin, ELM):
         if rows.target_shape == (1,) and self.loss == "huber":
             message = "A column-vector y was passed when a 1d array was expected."
             # This level points at the user's call of `fit`.
-            warnings.warn(message, DataConversionWarning, stacklevel=2)
+            warnings.warn(message, DataConversionWarning, stacklevel=3)
         return rows
 
     def __sklearn_tags__(self) -> Tags:

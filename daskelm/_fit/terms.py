@@ -138,8 +138,11 @@ def _fit_with_sparse_terms(
         terms = (as_plain_ridge(dense, split.final),)
     elif plan.table.is_solved_again:
         terms = solve_again(steps, split.final, ZERO_PRIOR)
-    if len(terms) == 1:
-        terms = (_updatable(dense_of(terms), split.final, plan),)
+    if not any(term.follows_common_changes for term in terms):
+        rows = split.final
+        for term in terms[1:]:
+            rows = rows.plus(term)
+        terms = (_updatable(dense_of(terms), rows, plan), *terms[1:])
     return FittedTerms(
         scales.multiplied(terms), loss, scales, validation, skipped, steps, split.final
     )
@@ -185,7 +188,7 @@ def _training_rows(table: TrainingTable, plan: Plan, rows: Rows, loss: Loss) -> 
 
 
 def _updatable(dense: Dense, rows: TrainingRows, plan: Plan) -> Dense:
-    """Return a dense term that no sparse term follows, ready to learn from updates."""
+    """Return the dense term, ready to learn from updates."""
     if plan.timing and plan.timing.tries_states:  # The summary is of targets without their history.
         dense = replace(dense, readout=replace(dense.readout, summary=None))
     return dense.with_precision(rows)

@@ -78,6 +78,10 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
 def _update_by_summary(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
     """Update a best model that is dense ridge alone as a plain ELM, so that it can still merge."""
     ungrouped = replace(rows, metadata=()).apply(_without_groups)
+    if old.dependence_given:  # The penalty would be chosen anew as if the rows were independent.
+        choice = old.readout.choice
+        readout = replace(settings.readout, alpha=choice.alpha, l1_ratio=choice.l1_ratio)
+        settings = replace(settings, readout=readout)
     model = replace(
         add_to_summary(old, ungrouped, settings, seed),
         validation=old.validation,

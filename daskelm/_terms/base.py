@@ -118,6 +118,8 @@ class Term(ABC):
 
     # Whether the term is the state of a forecast's series, which an update runs on in time order.
     is_series_state: ClassVar[bool] = False
+    # Whether its update can follow a change that all rows share. If none can, the dense term does.
+    follows_common_changes: ClassVar[bool] = False
 
     @abstractmethod
     def scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:

@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMRegressor, load
-from daskelm._fit.forecast.sketches import sketches
 
 TRAIN = "train", "t.csv", "--time-column", "day", "--neurons", 10, "-o", "m.elm"
 SHOPS = ["007", "=A1", "<b>"]
@@ -26,9 +25,9 @@ def table(cli):
     return table
 
 
-def titles(cli):
+def titles(cli, *flags):
     with patch("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(b"slow")):
-        cli("report", "m.elm", "-o", "page.html")
+        cli("report", "m.elm", "-o", "page.html", *flags)
     return set(re.findall('<img alt="(.*?)"', Path("page.html").read_text()))
 
 
@@ -41,7 +40,7 @@ def test_the_commands_forecast_as_python_does(table, cli, monkeypatch):
     monkeypatch.setattr("daskelm._fit.forecast.future._ROWS_AT_ONCE", 10)
     for name in "out.csv", "out.parquet":
         shown = cli("forecast", "m.elm", "-o", name, "--horizon", 5, "--interval", 0.8).stdout
-        assert "5 steps of 3 series" in shown
+        assert "15 forecasts" in shown
     pd.testing.assert_frame_equal(pd.read_parquet("out.parquet"), expected, check_dtype=False)
     text = pd.read_csv("out.csv", dtype=str)
     assert set(text.shop) == {"007", "'=A1", "<b>"} and text.day[0] == "2024-04-30"
@@ -57,33 +56,53 @@ def test_the_summary_states_the_horizon_and_the_backtests(cli):
     assert "Try --best: forecasts gain from each series' level" in cli(*TRAIN).stdout
 
 
-@pytest.mark.parametrize("varying", [False, True])
-def test_the_report_draws_forecasts_or_else_backtests(varying, table, cli):
-    (table.assign(price=np.arange(360) % 11) if varying else table).to_csv("t.csv", index=False)
+def test_the_report_draws_the_series_that_are_named(cli):
     cli(*TRAIN, "--horizon", 7, "--series-column", "shop")
-    kind, found = "Last backtest" if varying else "Forecast", titles(cli)
-    assert found >= {f"{kind} for shop = &lt;b&gt;", "RMSE by distance ahead"}
-    assert "Effect of day" not in found
-    largest = sketches(load("m.elm")._model)[0]
-    times, predicted, lower, upper = largest.ahead
-    truth = 60 + 9 * (pd.to_datetime(times, unit="s").day_of_week > 4)
-    np.testing.assert_allclose(predicted, truth, atol=2)
-    assert ((lower < predicted) & (predicted < upper)).all()
-    if varying:
-        cli("forecast", "m.elm", "-o", "out.csv", fails="Give the future rows to daskelm predict")
+    assert "RMSE by distance ahead" in titles(cli)
+    drawn = titles(cli, "--data", "t.csv", "--series", "<b>,007")
+    assert {title for title in drawn if "Forecast" in title} == {
+        "Forecast for &lt;b&gt;",
+        "Forecast for 007",
+    }
+    cli(
+        "report",
+        "m.elm",
+        "-o",
+        "page.html",
+        "--data",
+        "t.csv",
+        "--series",
+        "X",
+        fails="no series 'X'",
+    )
 
 
-@pytest.mark.parametrize("counts", [False, True])
-def test_the_history_that_is_kept_gives_no_target_back(counts, table, cli):
-    if counts:
-        table["target"] = np.random.default_rng(0).poisson(np.repeat([1, 2, 4], 120))
-        table.to_csv("t.csv", index=False)
-    cli(*TRAIN, "--horizon", 7, "--series-column", "shop", "--task", "regression")
-    (times, kept), actual = sketches(load("m.elm")._model)[0].past, table.target[-60:]
-    assert len(times) == (15 if counts else 60) and not np.isin(kept, table.target).any()
-    assert kept.mean() == pytest.approx(actual.mean(), abs=0.3)
-    model = ELMRegressor(10, horizon=7).fit(table[["shop", "day"]], table.target, time="day")
-    assert not sketches(model._model)
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_planned_rows_totals_and_backtests(suffix, table, cli):
+    table = table.assign(price=np.arange(360) % 11, region=np.where(table.shop == "007", "N", "S"))
+    table["target"] -= table.price
+    is_past = table.day < "2024-04-23"
+    table[is_past].to_csv("t.csv", index=False)
+    plan = table[~is_past][["price", "day", "shop"]]
+    getattr(plan, f"to_{suffix}")(f"plan.{suffix}", index=False)
+    cli(*TRAIN, "--horizon", 7, "--series-column", "shop", "--season", 7)
+    cli("forecast", "m.elm", "-o", "out.csv", fails="Give the rows to forecast as --future")
+    cli("forecast", "m.elm", "--future", f"plan.{suffix}", "--total-by", "region", "-o", "out.csv")
+    expected = table[~is_past].groupby("region").target.sum()
+    np.testing.assert_allclose(
+        pd.read_csv("out.csv", index_col=0).prediction[expected.index], expected, rtol=0.1
+    )
+
+    cli("backtest", "m.elm", "t.csv", "--origins", "2024-04-01,2024-04-10", "-o", "back.parquet")
+    X, y = table[is_past].drop(columns="target"), table.target[is_past]
+    expected = load("m.elm").backtest(X, y, origins=["2024-04-01", "2024-04-10"])
+    pd.testing.assert_frame_equal(pd.read_parquet("back.parquet"), expected, check_dtype=False)
+
+
+def test_small_counts_are_quantities(table, cli):
+    table.assign(target=np.random.default_rng(0).poisson(0.5, 360)).to_csv("t.csv", index=False)
+    cli(*TRAIN, "--horizon", 7)
+    assert load("m.elm").forecast().prediction.mean() == pytest.approx(0.5, abs=0.2)
 
 
 def test_classes_are_forecast_and_drawn(table, cli):

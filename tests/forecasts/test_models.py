@@ -55,7 +55,7 @@ def test_wandering_series_are_forecast_nearly_as_well_as_can_be(options):
     assert error < 1.08 * rmse(kalman(Y[:, :80], 12), Y[:, 80:])
     assert model.validation_["rmse"] == pytest.approx(error, rel=0.2)
     assert (
-        model.validation_["naive"]["rmse"] > 1.2 * error and len(model.validation_["origins"]) == 4
+        model.validation_["naive"]["rmse"] > 1.2 * error and len(model.validation_["origins"]) == 3
     )
     lower, upper = model.predict_interval(X[~past], 0.9).T
     assert 0.82 < np.mean((lower <= y[~past]) & (y[~past] <= upper)) < 0.97
@@ -100,16 +100,6 @@ def test_a_falling_series_stops_at_zero_and_a_month_has_its_first_days():
     assert rmse(model.predict(X[~past]), truth[~past]) < 0.6 * truth[~past].std()
 
 
-def test_recent_rows_count_more_only_where_the_inputs_effect_has_changed():
-    (X, _, steps), rng = panel(5, 400), np.random.default_rng(0)
-    X["price"], noise = rng.normal(size=len(X)), rng.normal(0, 0.3, len(X))
-    assert fitted(X, X.price + noise)._model.outlook.half_life is None
-    changing = fitted(X, X.price * (steps / 100 - 2) + noise)
-    last = pd.concat(X[steps == 399].assign(price=price) for price in np.linspace(-1.5, 1.5, 9))
-    # Over all rows the effect is nil, so without a half-life this ratio is 1.
-    assert rmse(changing.predict(last), 2 * last.price) < 0.8 * rmse(0, 2 * last.price)
-
-
 @pytest.fixture(scope="module")
 def shops():
     (X, series, steps), rng = panel(12, 120, "B"), np.random.default_rng(0)
@@ -123,7 +113,8 @@ def shops():
 def test_forecast_gives_the_next_rows_of_the_live_series(shops, tmp_path):
     model, *_, later = shops
     model.save(tmp_path / "m.elm")
-    found = load(tmp_path / "m.elm").forecast(interval=0.8)
+    with pytest.warns(UserWarning, match="Left out 1 of 12 series"):
+        found = load(tmp_path / "m.elm").forecast(interval=0.8)
     assert list(found) == ["id", "when", "prediction", "lower", "upper"]
     found = later.merge(found.astype({"id": later.id.dtype}), how="outer", on=["id", "when"])
     assert len(found) == len(later)
@@ -145,7 +136,7 @@ def test_onnx_agrees_in_the_past_far_ahead_and_for_new_series(shops):
     }
     session = onnxruntime.InferenceSession(model.to_onnx().SerializeToString())
     (found,) = session.run(None, {name: own[:, None] for name, own in inputs.items()})
-    assert model._model.terms[-1].seasons
+    assert model._model.series_state.periods == (5,)
     np.testing.assert_allclose(found, model.predict(rows), rtol=1e-6)
 
 
@@ -171,7 +162,7 @@ def test_several_targets_with_weights_and_a_time_that_is_no_input():
 
 def test_refusals():
     X, _, steps = panel(3, 50)
-    with pytest.raises(ValueError, match=r"needs 'price'.*future rows to predict"):
+    with pytest.raises(ValueError, match=r"needs 'price'.*as future"):
         fitted(X.assign(price=steps % 4), steps).forecast()
     with pytest.raises(ValueError, match="no column 'shop'"):
         fitted(X, steps, series="shop")
@@ -263,11 +254,38 @@ def test_intervals_hold_for_the_largest_and_the_smallest_series():
     assert 0.8 < covered[-3:].mean() < 0.99 and covered[:3].mean() > 0.8
 
 
-def test_a_stray_later_time_is_pointed_out():
+@pytest.mark.parametrize("stray", ["1970-01-01", "2022-01-11"])
+def test_a_stray_time_is_left_out_and_pointed_out(stray):
     X, _, steps = panel(12, 40)
-    X.loc[7, "when"] += pd.Timedelta(days=365)
-    with pytest.warns(UserWarning, match="Only 1 of 12 series"):
-        fitted(X, steps % 7, series="id")
+    X.loc[7, "when"] = pd.Timestamp(stray)
+    with pytest.warns(UserWarning, match=f"Left out 1 row.*{stray}"):
+        forecast = fitted(X, steps % 7, series="id").forecast(2)
+    np.testing.assert_allclose(forecast.prediction, np.tile([5, 6], 12), atol=0.3)
+
+
+def test_rows_that_are_no_series_get_no_states():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"x": rng.normal(size=1500), "when": np.arange(1500) // 3})
+    model = fitted(X, X.x + rng.normal(0, 0.3, 1500))
+    assert "levels: backtests showed no gain" in model.summary()
+    assert model.criterion_ == "forward" and model.validation_["rmse"] < 0.36
+
+
+def test_one_short_series_has_an_interval():
+    X = pd.DataFrame({"when": pd.date_range("2020-01-01", periods=100)})
+    model = ELMRegressor(horizon=7, random_state=0)
+    forecast = model.fit(X, np.random.default_rng(0).normal(50, 1, 100), time="when").forecast(
+        interval=0.9
+    )
+    assert 2 < (forecast.upper - forecast.lower).mean() < 6
+
+
+def test_named_series_keep_their_spelling():
+    X, series, _ = panel(3, 30)
+    names = np.array(["1.1", "1.10", "1.2"])[series]
+    assert set(fitted(X.assign(id=names), series, tilings=0, series="id").forecast(1).id) == set(
+        names
+    )
 
 
 def test_a_named_series_keeps_its_leading_zeros(cli):

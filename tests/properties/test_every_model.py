@@ -122,10 +122,7 @@ def test_a_record_equals_a_frame(model, rows):
     np.testing.assert_allclose(predicted_means(model, records), expected, rtol=0, atol=1e-9)
 
 
-def test_an_update_learns_that_targets_have_risen(name, model, problem, request):
-    if name == "factors":
-        reason = "beside factors without tiles, no term can follow a shift that all rows share"
-        request.applymarker(pytest.mark.xfail(strict=True, raises=AssertionError, reason=reason))
+def test_an_update_learns_that_targets_have_risen(name, model, problem):
     update, test = problem.update_rows(shift=1.0), problem.test_rows(shift=1.0)
     updated = copy.copy(model).partial_fit(update.X, update.y, **update.arguments)
     # The update is a sixth to a third of all rows, so a refit would leave 0.7 to 0.45 of the error.

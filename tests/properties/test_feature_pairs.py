@@ -42,19 +42,12 @@ REFUSALS = {
     ("three classes", "monotone"): "monotonic_cst needs one target, or two classes",
     ("several targets", "offset"): "offset needs one target, or two classes",
     ("several targets", "monotone"): "monotonic_cst needs one target, or two classes",
-    ("time", "groups"): "only one of groups, time and eval_set",
-    ("time", "eval_set"): "only one of groups, time and eval_set",
-    ("time", "offset"): "offset does not work with time",
-    ("groups", "eval_set"): "only one of groups, time and eval_set",
+    ("groups", "eval_set"): "only one of groups and eval_set",
 }
 WORKING = [
     pair for pair in combinations(FEATURES, 2) if pair not in IMPOSSIBLE and pair not in REFUSALS
 ]
 QUICK = random.Random(0).sample(WORKING, len(WORKING) // 5)
-KNOWN_FAULTS = {
-    ("monotone", "factors"): "the factors replace the tiles, which alone read a monotone column",
-    ("time", "sparse X"): "the series get no levels, and the summary does not say so",
-}
 MAX_RELATIVE_ERROR = 0.5
 # With 120 validation rows and 300 test rows, a share has a standard error of up to 0.055.
 MAX_QUANTILE_MISS = 0.2
@@ -64,8 +57,6 @@ QUANTILE_LEVELS = np.array([0.1, 0.5, 0.9])
 
 def as_case(pair):
     marks = [] if pair in QUICK else [pytest.mark.slow]
-    if reason := KNOWN_FAULTS.get(pair):
-        marks.append(pytest.mark.xfail(strict=True, raises=AssertionError, reason=reason))
     return pytest.param(pair, marks=marks, id=" + ".join(pair))
 
 
@@ -82,8 +73,8 @@ def test_a_pair_works(pair, tmp_path):
     predictions = predicted_means(model, test.X, test.offset)
     assert np.isfinite(predictions).all()
     assert relative_error(model, test) < MAX_RELATIVE_ERROR
-    for feature in CRITERIA.keys() & pair:
-        assert model.criterion_ == CRITERIA[feature]
+    if criteria := [criterion for feature, criterion in CRITERIA.items() if feature in pair]:
+        assert model.criterion_ == criteria[-1]
     assert_features_are_used(model, problem, test)
     assert_onnx_agrees(model, test.X, test.offset)
     assert_contributions_add_up(model, test.X, test.offset)

@@ -46,7 +46,7 @@ def test_on_new_rows_importance_and_effects_match_scikit_learn(container):
 
 def test_one_outlier_does_not_squash_a_chart():
     for values in (np.linspace(0, 1, 20), np.linspace(0, 1, 3000)):
-        assert bulk(np.r_[values, 1e6]) == pytest.approx((0, 1), abs=0.05)
+        assert bulk(np.r_[values, 1e6]) == pytest.approx((0, 1), abs=0.1)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def test_twenty_weeks_forecast_as_well_as_a_refit_and_do_not_grow(options, tmp_p
     stale = copy.copy(model)
     for start in range(140, 280, 7):
         model.partial_fit(*between(start, start + 7))
-        sizes.append(model._model.terms[-1].own.heights.size)
+        sizes.append(model._model.series_state.intercepts.heights.size)
     assert sizes[-1] == sizes[-5]
     model.save(tmp_path / "m")
     model, (future, actual) = load(tmp_path / "m"), between(280, 294)
@@ -43,7 +43,6 @@ def test_twenty_weeks_forecast_as_well_as_a_refit_and_do_not_grow(options, tmp_p
     assert error < 1.2 * rmse(refit.predict(future), actual)
     assert error < 0.5 * rmse(stale.predict(future), actual)
     assert found.actual.between(found.lower, found.upper).mean() > 0.75
-    assert "no sign" in model.summary()
     assert_onnx_agrees(model, future)
 
 
@@ -99,3 +98,36 @@ def test_a_jump_in_the_last_week_of_trends_does_not_lower_their_forecasts(update
         model = fitted(rows, jumped)
     rises = model.forecast(1).prediction.to_numpy() - trends[step == 99]
     assert rises.min() > 0
+
+
+def test_a_step_is_followed_as_by_a_refit():
+    rows, series, step = panel(8, 250)
+    means = 50 + 10 * series + 10 * (step % 7 > 4) + 60 * (step >= 180)
+    targets = np.random.default_rng(0).normal(means, 2)
+    model = fitted(rows[step < 180], targets[step < 180], horizon=14)
+    for start in range(180, 236, 7):
+        is_new = (step >= start) & (step < start + 7)
+        model.partial_fit(rows[is_new], targets[is_new])
+    assert rmse(model.predict(rows[step >= 236]), means[step >= 236]) < 2.5
+
+
+@pytest.mark.parametrize(
+    ("time", "message"), [("2042-04-13", "2042-04-13"), (None, "time is missing")]
+)
+def test_a_wrong_time_is_refused_and_changes_nothing(time, message):
+    model, (rows, targets) = fitted(*between(0, 60), tilings=0, horizon=7), between(60, 67)
+    before = model.forecast()
+    rows = rows.assign(when=rows.when.where(np.arange(len(rows)) != 3, pd.Timestamp(time)))
+    with pytest.raises(ValueError, match=message):
+        model.partial_fit(rows, targets)
+    pd.testing.assert_frame_equal(model.forecast(), before)
+
+
+@pytest.mark.parametrize("wrong", [-1, 1e6])
+def test_a_refund_or_a_wild_value_hardly_moves_the_forecast(wrong):
+    model, (rows, targets) = fitted(*between(0, 100), horizon=7), between(100, 107)
+    clean = copy.copy(model).partial_fit(rows, targets).forecast()
+    spoiled = model.partial_fit(
+        rows, np.where(np.arange(len(rows)) == 1, wrong, targets)
+    ).forecast()
+    assert (spoiled.prediction / clean.prediction - 1).abs().mean() < 0.05

@@ -176,9 +176,6 @@ def test_a_best_model_of_ridge_alone_updates_exactly():
     assert "chosen for 11% of its rows" in model.summary()
 
 
-@pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="the update chooses alpha again by GCV"
-)
 def test_an_update_of_ridge_alone_keeps_to_the_groups():
     rng = np.random.default_rng(0)
     site = np.repeat(np.arange(70), 4)

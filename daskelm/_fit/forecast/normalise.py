@@ -220,6 +220,9 @@ def _within_estimate(layer: Layer, panel: Panel) -> Scorer:
     values -= values.mean(axis=0)
     values -= basis @ splu(gram.tocsc()).solve(basis.T @ values)
     H, targets = np.hsplit(values, [layer.width])
+    if len(panel.grid.index) > 1:
+        # Neurons would give each series an arbitrary constant, for the static terms to learn again.
+        H[:, layer.n_linear :] = 0
     (coef,) = ridge(H, targets, rows.weights, [_TRIAL_PENALTIES[0] + 1 / len(rows)])
     return Scorer.of(layer, coef.T, np.zeros(targets.shape[1]))
 

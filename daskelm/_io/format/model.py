@@ -55,7 +55,7 @@ SHARED_RECORDS = (  # A checkpoint holds these classes too.
     record("support", Support, "times", "time_ranges", "target_ranges", "hard_bounds", "holes",
            "log_link", "shift"),
 )
-MODEL_SCHEMA = Schema(
+MODEL_RECORDS = (
     record("settings", Settings, "classify", "hidden", "layer", "readout", "class_weight",
            "random_state", "tilings", "horizon", "series", "season", "holidays",
            "monotonic_cst", "unset"),
@@ -99,6 +99,7 @@ MODEL_SCHEMA = Schema(
     *SHARED_RECORDS,
 )
 # fmt: on
+MODEL_SCHEMA = Schema(*MODEL_RECORDS)
 
 
 def write_model(path: Location, model: Model, settings: Settings) -> None:

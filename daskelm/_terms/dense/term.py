@@ -52,7 +52,7 @@ class Dense(Term):
     precision : array of shape (width + 1, width + 1)
         The posterior precision of the read-out, with the intercept last, which is the prior of an
         update. It is ``None`` if the read-out has a summary of its rows that tells it, or if
-        sparse terms follow. In the latter case they learn an update's rows, and this term stays.
+        another term `follows_common_changes` in an update. This term then stays as it is.
     start, left_out
         During a fit with sparse terms: how the read-out is solved, and how its training rows are
         scored as if each had been left out. They are not stored.
@@ -95,7 +95,7 @@ class Dense(Term):
         return replace(self, readout=readout, left_out=left_out)
 
     def with_precision(self, rows: TrainingRows) -> "Dense":
-        """Return the term ready to learn from updates by itself, for a model of no sparse terms."""
+        """Return the term ready to learn from updates by itself."""
         if self.readout.summary is not None:
             return self
         precision = update.precision_from_sample(self.features.layer, self.readout, rows)

@@ -165,7 +165,8 @@ class FactorStage(Stage):
                 return None
             axes, tuner = tuple(axes[index] for index in used), tuner.only(*used)
             comparison, replaces_last = tuner.comparison, False
-            if used_links and data.without_last_term:
+            # Only tiles may read a monotone column, so they stay if there is one.
+            if used_links and data.without_last_term and not data.table.columns.monotone:
                 # Tiles that were fitted amid the pairs' effects have learned those rows by heart.
                 # So the vectors are found without them, and the tiles stay only if they still help.
                 with _tuner(data.without_last_term, axes, problem) as without_tiles:

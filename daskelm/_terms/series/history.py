@@ -85,7 +85,7 @@ class Grid:
     def histories(
         self, rows: Rows | Block, coupling: Coupling, static: Score | None = None
     ) -> Iterator[tuple[slice, History]]:
-        """Yield runs of series, each with its history under the ``static`` scores, by default zero."""
+        """Yield runs of series, each with its history under any ``static`` scores."""
         runs = spans(len(self.index), max(MAX_CELLS // (self.n_steps * self.n_outputs), 1))
         if isinstance(rows, Block):
             piece, _ = _scored_piece(rows, self, coupling, static)

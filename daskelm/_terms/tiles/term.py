@@ -51,6 +51,8 @@ class Tiles(Term):
     posterior: TilePosterior | None = None
     solver: SolverReport | None = None
 
+    follows_common_changes = True
+
     @classmethod
     def of(
         cls,

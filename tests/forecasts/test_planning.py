@@ -1,0 +1,178 @@
+"""A planner's job: planned inputs, holidays, totals, contributions and backtests."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from daskelm import ELMRegressor, load
+from tests.forecasts.test_models import fitted, panel, rmse
+from tests.helpers import assert_onnx_agrees
+
+
+@pytest.fixture(scope="module")
+def shops():
+    """Forty series of very different sizes in eight regions, with promotions."""
+    (X, series, steps), rng = panel(40, 164), np.random.default_rng(0)
+    X = X.assign(region=[f"r{number % 8}" for number in series], promotion=rng.random(len(X)) < 0.2)
+    means = 1.3**series * np.where(steps % 7 > 4, 1.4, 1) * np.where(X.promotion, 1.5, 1)
+    y, is_past = means * rng.gamma(100, 0.01, len(X)), steps < 150
+    model = fitted(X[is_past], y[is_past], horizon=14, series="id")
+    future = X[~is_past].assign(mean=means[~is_past], actual=y[~is_past]).reset_index(drop=True)
+    return model, X[is_past], y[is_past], future
+
+
+def test_planned_inputs_serve_series_of_every_size(shops):
+    model, *_, future = shops
+    with pytest.raises(ValueError, match=r"needs 'promotion'.*as future"):
+        model.forecast()
+    forecast = model.forecast(future=future.drop(columns="region"), interval=0.9)
+    np.testing.assert_allclose(forecast.prediction, model.predict(future))
+    assert (forecast.prediction / future["mean"] - 1).abs().groupby(future.id).mean().max() < 0.15
+    is_covered = future.actual.between(forecast.lower, forecast.upper).to_numpy()
+    assert is_covered.reshape(4, -1).mean(axis=1).min() > 0.8 and is_covered.mean() < 0.98
+    assert_onnx_agrees(model, future[["id", "when", "region", "promotion"]])
+    with pytest.raises(ValueError, match="new series, and so needs the column 'region'"):
+        model.forecast(future=future.drop(columns="region").assign(id="new"))
+
+
+@pytest.mark.parametrize("kept", [["id"], ["region", "when"]])
+def test_totals_have_bounds_of_their_own(shops, kept):
+    model, *_, future = shops
+    rows = model.forecast(future=future, interval=0.8).assign(region=future.region, y=future.actual)
+    summed = rows.groupby(kept, as_index=False)[["prediction", "lower", "upper", "y"]].sum()
+    totals = model.forecast(future=future, total_by=kept, interval=0.8).sort_values(
+        kept, ignore_index=True
+    )
+    np.testing.assert_allclose(totals.prediction, summed.prediction)
+    assert (totals.upper - totals.lower < summed.upper - summed.lower).mean() > 0.9
+    assert 0.6 < summed.y.between(totals.lower, totals.upper).mean() < 0.98
+
+
+def test_contributions_add_up_and_tell_the_parts_apart(shops):
+    model, *_, future = shops
+    forecast = model.forecast(future=future, contributions=True)
+    parts = forecast[["level", "trend", "season", "contribution_region", "contribution_promotion"]]
+    np.testing.assert_allclose(parts.sum(axis=1), forecast.prediction)
+    shares = parts.div(forecast.level + forecast.contribution_region, axis=0)
+    is_weekend = future.when.dt.day_of_week > 4
+    assert shares.season[is_weekend].mean() - shares.season[~is_weekend].mean() > 0.2
+    assert shares.contribution_promotion[future.promotion].mean() == pytest.approx(0.5, abs=0.15)
+    assert shares.trend.abs().mean() < 0.03
+
+
+def test_a_backtest_is_a_fit_of_the_earlier_rows_beside_last_week(shops):
+    model, X, y, _ = shops
+    origin = pd.Timestamp("2021-04-30")
+    result = model.backtest(X, y, origins=[origin])
+    assert list(result) == ["origin", "id", "when", "target", "prediction", "naive"]
+    assert len(result) == 40 * 14 and (result.origin == origin).all()
+    spoiled = model.backtest(X, np.where(X.when > origin, 7 * y + 1, y), origins=[origin])
+    np.testing.assert_allclose(spoiled.prediction, result.prediction)
+    first_week = result[result.when <= origin + pd.Timedelta(days=7)]
+    week_before = X.assign(y=y, when=X.when + pd.Timedelta(days=7))
+    joined = first_week.astype({"id": X.id.dtype}).merge(week_before, on=["id", "when"])
+    np.testing.assert_allclose(joined.naive, joined.y)
+    assert rmse(result.prediction / result.target, 1) < 0.7 * rmse(result.naive / result.target, 1)
+    with pytest.raises(ValueError, match="origins must lie between"):
+        model.backtest(X, y, origins=["2030-01-01"])
+
+
+def test_the_scaled_metrics_are_those_of_their_definitions(shops, cli):
+    model, X, y, future = shops
+    model.save("m.elm")
+    future.drop(columns="mean").rename(columns={"actual": "target"}).to_parquet("future.parquet")
+    metrics = json.loads(cli("evaluate", "m.elm", "future.parquet", "--json").stdout)
+    errors = model.predict(future) - future.actual
+    naive = pd.Series(y).groupby(X.id.to_numpy()).diff(7).abs().groupby(X.id.to_numpy()).mean()
+    assert metrics["mase"] == pytest.approx((errors.abs().groupby(future.id).mean() / naive).mean())
+    assert metrics["wape"] == pytest.approx(errors.abs().sum() / future.actual.sum())
+    assert metrics["bias"] == pytest.approx(errors.sum() / future.actual.sum())
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+def test_shops_close_on_moving_holidays(loss, tmp_path):
+    X, series, _ = panel(4, 822)
+    is_closed = X.when.isin(
+        pd.to_datetime(["2021-04-02", "2022-04-15", "2023-04-07"])
+    )  # Good Friday
+    y = np.random.default_rng(0).poisson(np.where(is_closed, 0, 100 * (series + 1)))
+    options = {"tilings": 0, "horizon": 7, "holidays": "DE-BY", "loss": loss}
+    fitted(X, y, **options).save(tmp_path / "m.elm")
+    forecast = load(tmp_path / "m.elm").forecast()
+    shares = forecast.prediction / (100 * (forecast.id.str[1:].astype(int) + 1))
+    assert shares[forecast.when == "2023-04-07"].max() < 0.05
+    np.testing.assert_allclose(shares[forecast.when != "2023-04-07"], 1, atol=0.2)
+    with pytest.raises(ValueError, match="holidays must be like"):
+        fitted(X, y, **options | {"holidays": "Atlantis"})
+
+
+def test_a_named_season_is_followed_from_two_cycles():
+    steps = np.arange(75)
+    y = np.resize(np.random.default_rng(0).uniform(50, 150, 25), 75)
+    model = ELMRegressor(5, season=25, horizon=15).fit(
+        pd.DataFrame({"t": steps[:60]}), y[:60], time="t"
+    )
+    assert rmse(model.forecast().prediction, y[60:]) < 3
+    with pytest.raises(ValueError, match="season must be"):
+        ELMRegressor(season=2.5).fit(steps[:, None], y, time=steps)
+
+
+def test_series_keep_their_own_weekdays():
+    X, series, _ = panel(3, 70)
+    is_open = (series > 0) | (X.when.dt.day_of_week < 6)
+    forecast = fitted(X[is_open], series[is_open], tilings=0, horizon=7).forecast()
+    assert forecast.id.value_counts().sort_index().tolist() == [6, 7, 7]
+
+    weekly, series, _ = panel(4, 44, "W-THU")
+    weekly.loc[series == 0, "when"] -= pd.Timedelta(days=4)
+    is_past = weekly.groupby("id").cumcount() < 40
+    forecast = fitted(
+        weekly[is_past], series[is_past], tilings=0, series="id", horizon=4
+    ).forecast()
+    assert forecast.sort_values(["id", "when"]).when.tolist() == weekly.when[~is_past].tolist()
+
+
+def test_late_series_are_forecast_and_ended_ones_are_counted():
+    X, series, steps = panel(5, 80)
+    kept = steps < np.array([30, 75, 80, 80, 80])[series]
+    model = fitted(X[kept], series[kept], tilings=0, horizon=7)
+    with pytest.warns(UserWarning, match="Left out 1 of 5 series"):
+        assert set(model.forecast().id) == {"s1", "s2", "s3", "s4"}
+
+
+def test_several_rows_at_one_time_are_not_averaged_in_silence():
+    X = panel(3, 40)[0].sample(600, replace=True, random_state=0)
+    with pytest.warns(UserWarning, match="several rows at the same time"):
+        model = fitted(X, np.random.default_rng(0).gamma(4, 5, 600), tilings=0, series="id")
+    with pytest.warns(UserWarning, match="first sum the rows"):
+        model.forecast()
+
+
+@pytest.mark.parametrize("fault", ["refund", "wild value", "step"])
+def test_what_happens_to_one_series_leaves_the_others_alone(fault):
+    X, series, steps = panel(10, 120)
+    means = 3 * 2.5**series * np.where(steps % 7 > 4, 1.4, 1)
+    y = np.random.default_rng(0).poisson(means).astype(float)
+    spoiled = {
+        "refund": np.where(steps == 50, -3, y),
+        "wild value": np.where(steps == 119, 100 * y, y),
+        "step": np.where(steps > 100, 30 * y, y),
+    }[fault]
+    forecast = fitted(X, np.where(series == 9, spoiled, y), horizon=7, series="id").forecast()
+    others = forecast[forecast.id != "s9"]
+    expected = (
+        3 * 2.5 ** others.id.str[1:].astype(int) * np.where(others.when.dt.day_of_week > 4, 1.4, 1)
+    )
+    assert (others.prediction / expected - 1).abs().mean() < 0.1
+
+
+def test_more_rows_than_the_client_holds_give_nearly_the_same_forecast(shops, monkeypatch):
+    model, X, y, future = shops
+    monkeypatch.setattr("daskelm._fit.forecast.timing._MAX_PANEL_ROWS", 3000)
+    monkeypatch.setattr("daskelm._fit.forecast.panel._MIN_SERIES", 10)
+    monkeypatch.setattr("daskelm._fit.forecast.stage._MAX_SERIES_WITH_TWO_BANKS", 10)
+    other = fitted(X, y, horizon=14, series="id")
+    assert other.n_passes_ > model.n_passes_
+    assert rmse(other.predict(future) / future["mean"], 1) < 0.1
