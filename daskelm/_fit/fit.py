@@ -12,9 +12,9 @@ from daskelm._data.split.roles import Roles
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._fit.assess import assemble, assess
-from daskelm._fit.forecast.normalise import choose_normalisation
 from daskelm._fit.forecast.panel import read_panel
 from daskelm._fit.forecast.stage import with_forecast
+from daskelm._fit.forecast.trial import choose_normalisation
 from daskelm._fit.prepare import final_plan, first_plan
 from daskelm._fit.settings import Settings
 from daskelm._fit.terms import fit_terms

@@ -110,3 +110,22 @@ def test_a_checkpoint_with_tiles_gives_the_right_model(tmp_path, version):
 
 def test_words_have_the_hashes_by_which_released_models_know_their_rows():
     assert hash_words(["bern", "zürich"]).tolist() == [875840683934125730, 18342499151149537057]
+
+
+@pytest.mark.parametrize("name", ["levels", "count-levels", "log-levels"])
+def test_an_update_carries_a_format_3_forecast_over(name, tmp_path):
+    model = load(FOLDER / f"3-{name}.elm")
+    expected = model.forecast(21)
+    time = expected.columns[-2]
+    is_new = expected[time] <= expected[time].unique()[13]
+    rows, risen = (
+        expected.drop(columns="prediction"),
+        expected.prediction + expected.prediction.std(),
+    )
+    model.partial_fit(rows[is_new], risen[is_new]).save(tmp_path / "model.elm")
+    forecast = load(tmp_path / "model.elm").forecast(7, interval=0.8)
+    np.testing.assert_array_equal(forecast[time], rows[time][~is_new])
+    assert (
+        np.abs(forecast.prediction - risen[~is_new].to_numpy()).mean()
+        < 0.4 * expected.prediction.std()
+    )

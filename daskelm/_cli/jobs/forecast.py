@@ -13,7 +13,7 @@ from daskelm._errors import UserError
 from daskelm._fit.forecast.future import Future
 from daskelm._fit.forecast.refits import backtest, time_column_of
 from daskelm._fit.forecast.totals import forecast_tables
-from daskelm._io.files.data_spec import DataSpec, split_names
+from daskelm._io.files.data_spec import DataSpec, KnownColumns, split_names
 from daskelm._io.files.output.safety import check_output
 from daskelm._io.files.output.tables import write_tables
 from daskelm._io.format.model import read_model
@@ -57,7 +57,10 @@ def _read_future(data: DataSpec, model: Model) -> pd.DataFrame:
         absent = set(map(model.columns.name, attributes)) - set(dataset.columns)
     names = [name for name in known.names if name not in absent]
     names += filter(None, [model.exposure, model.offset_column])
-    known = replace(known, names=tuple(dict.fromkeys(names)), count=len(names))
+    categories, times = (
+        tuple(filter(names.__contains__, kind)) for kind in (known.categories, known.times)
+    )
+    known = KnownColumns(len(names), tuple(dict.fromkeys(names)), categories, times, ())
     with data.open(known, target=False) as (dataset, selection):
         frames = dataset.rows(selection).reduce("future", _frame_of)
     return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()

@@ -129,10 +129,11 @@ class SeriesUpdate:
             return past
         latest, is_new = during.heights[:, -1:], self.old_places[:, None, None] < 0
         heights = np.where(is_new, latest, past.heights[self.old_places])
-        if grid.axis.last_step <= past.knots[-1]:
+        middle = grid.steps.mean()
+        if middle <= past.knots[-1]:
             return Curves(past.knots, heights)
         heights = np.concatenate([heights, np.where(latest == 0, heights[:, -1:], latest)], axis=1)
-        knots = np.r_[past.knots, grid.axis.last_step]
+        knots = np.r_[past.knots, middle]
         if len(knots) <= MAX_KNOTS:
             return Curves(knots, heights)
         crowded = 1 + np.argmin(knots[2:] - knots[:-2])

@@ -59,7 +59,12 @@ def find_series(sample: Block, columns: Columns, n_rows: int) -> tuple[int, ...]
     if same_time < _FEW_PAIRS * len(times):  # But for slips, and the hour that autumn repeats.
         return ()
     all_pairs = len(times) * (len(times) - 1) / 2
-    candidates = _candidates(sample.X, columns)
+    # A column that is the same for all rows of a time, such as the weather, cannot tell them apart.
+    candidates = [
+        column
+        for column in _candidates(sample.X, columns)
+        if _n_equal_pairs(_codes(_codes(sample.X[:, column]) * len(times) + times)) < same_time
+    ]
     for size in range(1, _MAX_NAMING_COLUMNS + 1):
         fitting = []
         for chosen in combinations(candidates if size == 1 else candidates[:_MAX_CANDIDATES], size):
