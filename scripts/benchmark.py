@@ -17,6 +17,7 @@ from benchmarks import (
     forecasts,
     identifiers,
     layers,
+    panels,
     passes,
     quantiles,
     sales,
@@ -149,6 +150,14 @@ def run_suite(
 )
 def run_forecasts(data: Path, names: tuple[str, ...], only: tuple[str, ...]) -> None:
     forecasts.run(data, list(names or forecasts.TABLES), only)
+
+
+@main.command("panels", help="Forecasts of public panels, beside published scores and AutoETS.")
+@click.option("--data", type=FOLDER, required=True, help="The data sets, with panels/ inside.")
+@click.option("--set", "names", multiple=True, help="[default: all]")
+@click.option("--peer-python", type=Path, help="An interpreter that has statsforecast.")
+def run_panels(data: Path, names: tuple[str, ...], peer_python: Path | None) -> None:
+    panels.run(data, names, peer_python)
 
 
 @main.command("updates", help="Error and time of updating the best model, beside a refit.")

@@ -3,6 +3,7 @@
 Threads are the default. ``--workers`` starts local processes, and ``--scheduler`` or
 ``--scheduler-file`` connects to a cluster that someone else has started. On a batch system that
 cluster may come up after the command does, so the command waits for it for ``--wait`` seconds.
+The same options may come from a *job file*, the YAML file that ``--config`` names.
 """
 
 import logging
@@ -20,7 +21,7 @@ from dask.system import CPU_COUNT
 from dask.utils import parse_timedelta
 
 from daskelm._cli.display import show_progress
-from daskelm._cli.failures import say
+from daskelm._cli.failures import print_status
 from daskelm._errors import UserError
 from daskelm._version import __version__
 
@@ -119,7 +120,7 @@ def _existing_cluster(choice: dict[str, Any], wait_seconds: float) -> Iterator[N
         # An adaptive cluster starts a worker only for a task, and keeps one that holds a result.
         placeholder = client.submit(int, pure=False)
         if not client.nthreads():
-            say(f"Waiting up to {wait_seconds:g} seconds for a worker")
+            print_status(f"Waiting up to {wait_seconds:g} seconds for a worker")
             if not _poll_until(client.nthreads, deadline):
                 raise UserError(
                     f"No worker joined within {wait_seconds:g} seconds. Start one, or raise --wait."
@@ -132,13 +133,16 @@ def _existing_cluster(choice: dict[str, Any], wait_seconds: float) -> Iterator[N
 def _connect(address: str | None, file: Path | None, wait_seconds: float, deadline: float) -> Any:
     """Return a client of the scheduler at this address, or of the one that writes this file.
 
-    A scheduler that is not up yet is waited for, but not one that refuses the connection.
+    A scheduler that is not up yet is waited for, but not one that is up and rejects us, as for a
+    wrong TLS certificate.
     """
     from distributed import Client
 
     configured = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
     timeout = min(configured, max(wait_seconds, _MIN_CONNECT_SECONDS))
-    announce_once = cache(partial(say, f"Waiting up to {wait_seconds:g} seconds for the scheduler"))
+    announce_once = cache(
+        partial(print_status, f"Waiting up to {wait_seconds:g} seconds for the scheduler")
+    )
     while True:
         # Dask would wait for the file for ever. Each attempt reads it anew, since it may still be
         # that of an earlier scheduler.
@@ -149,7 +153,8 @@ def _connect(address: str | None, file: Path | None, wait_seconds: float, deadli
                     f"No scheduler wrote {file} within {wait_seconds:g} seconds (--wait)."
                 )
         try:
-            with dask.config.set({"scheduler-address": None}):  # Only the flags count here.
+            # Dask's configured address must not override the one that was chosen above.
+            with dask.config.set({"scheduler-address": None}):
                 return Client(address, scheduler_file=str(file) if file else None, timeout=timeout)
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             timed_out = "Timed out trying to connect" in str(error)  # It has no exception class.

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from datetime import timedelta
 
-from daskelm._cli.failures import say
+from daskelm._cli.failures import print_status
 from daskelm._data.rows.progress import observed_by
 
 # These passes have internal labels that would mean nothing to a user.
@@ -42,7 +42,7 @@ class _MessageHandler(logging.Handler):
     """Prints each logged message as a plain line, with any control characters made harmless."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+        print_status(record.getMessage())
 
 
 class _ProgressLines:
@@ -79,7 +79,7 @@ class _ProgressLines:
         is_announcement = not estimate and self._n_passes <= _MAX_ANNOUNCED_PASSES
         if is_announcement or time.monotonic() - self._last_line_time > _MIN_SECONDS_BETWEEN_LINES:
             self._last_line_time = time.monotonic()
-            say(f"{title}: {n_done} of {n_blocks} blocks{estimate}")
+            print_status(f"{title}: {n_done} of {n_blocks} blocks{estimate}")
 
     def close(self) -> None:
         pass

@@ -31,7 +31,7 @@ _FLAGS_BY_PARAMETER = {
 _SIGNAL_EXIT_BASE = 128  # Shells report a process that a signal ended as this plus its number.
 
 
-def say(message: str) -> None:
+def print_status(message: str) -> None:
     """Print a line on standard error, which keeps it apart from a command's result."""
     click.echo(printable(message), err=True)
 
@@ -60,10 +60,12 @@ class ErrorReportingGroup(click.Group):
             context.call_on_close(lambda: signal.signal(signal.SIGTERM, previous_handler))
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+                warnings.showwarning = lambda message, *_, **__: print_status(f"Warning: {message}")
                 return super().invoke(context)
         except KeyboardInterrupt as interruption:
-            say("Stopped. No output was written; with --checkpoint, the same command resumes.")
+            print_status(
+                "Stopped. No output was written; with --checkpoint, the same command resumes."
+            )
             sys.stdout.flush()
             cause = signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT
             # Everything has been cleaned up, and an ordinary exit would wait for running tasks.

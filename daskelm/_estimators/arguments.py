@@ -1,5 +1,9 @@
 """Reading the estimators' parameters and arguments, which a user may give in several forms.
 
+An Extreme Learning Machine (ELM) has a hidden layer and a linear output layer, the *read-out*. An
+*adaptive* layer is fitted to the targets, and not random. *Tilings* are grids with a weight for
+each cell, which may be added to it. A row's *score* is the model's output before any link function.
+
 An *offset* is a number that is added to a row's score. An *exposure* is the time or size over which
 a row's count arose; a model that was trained with one predicts a rate, and multiplies it by that.
 Both may be columns of X. A *frozen* hidden layer is already fitted, and is used as it is.
@@ -106,7 +110,7 @@ def offsets_in(X: Any, offset: Any, model: Model) -> Any:
         or_column = f", or a column {model.offset_column!r} in X" if model.offset_column else ""
         raise UserError(
             f"The model was fitted with an offset, so it needs offset={or_column}. With offset=0 "
-            "it gives its correction alone."
+            "it gives only what it adds to the offsets."
         )
     return column_or_values(X, offset)
 

@@ -18,7 +18,7 @@ from daskelm._terms.dense.options import ReadoutOptions
 class ELMClassifier(ClassifierMixin, ELM):
     """Extreme Learning Machine classification, trained out of core.
 
-    By default this is the *best model*: a hidden layer that is shaped to the target, plus two kinds
+    By default this is the *best model*: a hidden layer that is fitted to the target, plus two kinds
     of sparse neuron where validation shows that they help. *Tiles* are the cells of many shifted
     grids (*tilings*) over a few columns each, and *factors* are low-rank interactions between
     categories with many levels.
@@ -35,8 +35,8 @@ class ELMClassifier(ClassifierMixin, ELM):
     Parameters
     ----------
     hidden : int, "auto", HiddenLayer or FrozenEstimator, default=None
-        The number of neurons of a random layer; "auto" for an adaptive layer with as many as are
-        worth their time; a layer to clone and fit; or a fitted layer wrapped in
+        The number of neurons of a random layer; "auto" for an adaptive layer with more neurons the
+        more they gain; a layer to clone and fit; or a fitted layer wrapped in
         `sklearn.frozen.FrozenEstimator`, which is used as it is. None is "auto" in the best model,
         and 1000 in the plain one.
     alpha : "auto", float or sequence of float, default="auto"
@@ -56,7 +56,7 @@ class ELMClassifier(ClassifierMixin, ELM):
         "apg" (accelerated proximal gradients) and "newton" read the rows in each iteration, and
         "apg" holds no square matrix.
         "auto" is "newton" for log loss and otherwise "gram", moving to "qr" if `alpha`
-        needs it, and to row space when there are fewer rows than columns.
+        needs it, and to ridge's dual form when there are fewer rows than columns.
     max_iter : int, default=1000
         The most iterations for one penalty. Ridge on "gram" or "qr" does not iterate.
     tol : float, default=1e-6
@@ -67,7 +67,7 @@ class ELMClassifier(ClassifierMixin, ELM):
     loss : {"squared_error", "log_loss"}, default=None
         Half the squared error to class codes of -1 and +1, which reads the rows three times; or
         cross-entropy, which reads them tens of times. None is "log_loss" in the best model, unless
-        the rows allow no tiles, and otherwise "squared_error".
+        there are too few rows or too many classes for tiles, and otherwise "squared_error".
     class_weight : dict, "balanced" or None, default=None
         A factor on the weight of each class's rows. "balanced" gives all classes the same total.
     tilings : int or "auto", default=None
@@ -78,7 +78,8 @@ class ELMClassifier(ClassifierMixin, ELM):
         such as "28D". The default is the time that the last 15% of the rows span.
     series : str or list of str, default=None
         With a ``time``, the columns that name a series. By default they are found. Each series gets
-        a state of its own if this or `horizon` is given, or else if backtests show a gain.
+        a smoothed level, trend and season of its own if this or `horizon` is given, or else if
+        backtests show a gain.
     monotonic_cst : dict or sequence of int, default=None
         1 for a numeric column in which predictions may never fall, and -1 for one in which they may
         never rise: by name, or one of -1, 0 and 1 per column. It holds for every possible row.
@@ -109,7 +110,8 @@ class ELMClassifier(ClassifierMixin, ELM):
     validation_ : dict
         The whole model's metrics on held-out rows. It is empty if none were held out.
     solver_ : {"gram", "qr", "rows", "apg", "newton", "backfit", "chebyshev"}
-        The solver that was used; "rows" is row space, and the last two are those of tiles.
+        The solver that was used; "rows" is the dual form. The last two solve tiles, one tiling
+        at a time or by Chebyshev's iteration.
     n_tilings_ : int
         The number of tilings.
     n_neurons_ : int
@@ -240,7 +242,8 @@ class ELMClassifier(ClassifierMixin, ELM):
         """Add rows to those that the model was fitted on.
 
         A first call fixes the layer, and by default fits a plain ELM. Later calls give exactly the
-        read-out of all rows so far, and choose any open penalty by generalised cross-validation.
+        read-out of all rows so far, and choose the penalty, unless it is fixed, by generalised
+        cross-validation.
         A best model from `fit` takes its current weights as a prior for the new rows, and `summary`
         says when a new fit would do better.
 

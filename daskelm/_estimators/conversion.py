@@ -2,7 +2,8 @@
 
 `Rows` is a lazy sequence of blocks of rows. An xarray ``Dataset`` gives a column for each variable,
 and a row for each point of its *grid*, which is the product of its dimensions. *Metadata* are the
-other values that a row may have: its group, time, offset, or another model's prediction.
+other values that a row may have: its group, time, offset, or another model's prediction. An
+*offset* is a number to add to the row's score. *Records* are rows that come as dicts.
 """
 
 from dataclasses import replace
@@ -45,11 +46,13 @@ def rows_of(
         return replace(
             rows.apply(_set_constant_offset, offset),
             metadata=(*rows.metadata, "offset"),
+            # By this text, a checkpoint knows whether it was made from the same rows.
             identity=lambda: f"{rows.identity()} offset by {offset!r}",
         )
     if is_a(X, "xarray", "Dataset"):
         return _dataset_rows(_input_variables(X, columns), y, sample_weight, metadata)
-    # A DataArray may hold packed values, which `cf_decoded` unpacks by its attributes.
+    # A DataArray may hold packed values, with attributes that follow the CF (Climate and
+    # Forecast) conventions. `cf_decoded` unpacks them.
     metadata = with_gregorian_time({name: cf_decoded(values) for name, values in metadata.items()})
     X = records_to_frame(cf_decoded(X), columns)
     return Rows.of(X, cf_decoded(y), cf_decoded(sample_weight), **metadata)
@@ -77,7 +80,7 @@ def _input_variables(dataset: Any, columns: Columns | None) -> list[Any]:
         if not dataset.data_vars:
             raise UserError("X has no data variables.")
         return list(dataset.data_vars.values())
-    keys = list(dataset.variables)  # This includes coordinates, on which the commands can train.
+    keys = list(dataset.variables)  # This includes coordinates, on which `daskelm train` can fit.
     positions = find_columns(columns.labels, list(map(str, keys)), "X")
     return [dataset[keys[position]] for position in positions]
 
@@ -86,6 +89,8 @@ def _dataset_rows(inputs: list[Any], y: Any, sample_weight: Any, metadata: dict[
     """Return a row for each point of the input variables' grid, less any that lack a target."""
     if is_a(y, "xarray", "Dataset"):
         targets = list(y.data_vars.values())
+        if not targets:
+            raise UserError("y has no data variables.")
         target_shape: tuple[int, ...] = (len(targets),)
     else:
         targets = [] if y is None else [y]
@@ -98,14 +103,14 @@ def _dataset_rows(inputs: list[Any], y: Any, sample_weight: Any, metadata: dict[
         if not is_a(values, "xarray", "DataArray"):
             raise UserError(f"X is a Dataset, so {name} must be a DataArray on its grid.")
     for target in targets:
-        require_all_dims(target, inputs + targets)
+        require_all_dims(target, inputs + targets)  # Repeating it along one would copy rows.
 
     names = [str(variable.name) for variable in inputs]
     rows = grid_rows(
         list(map(cf_decoded, [*inputs, *targets, *others.values()])),
         partial(_make_block, names, target_shape, list(others)),
         names,
-        n_spanning=len(inputs + targets),
+        n_spanning=len(inputs + targets),  # The dimensions of these first arrays make the grid.
     )
     rows = replace(rows, metadata=tuple(name for name in metadata if name in others))
     if not targets:
@@ -136,5 +141,5 @@ def _make_block(
 
 def _drop_missing_targets(block: Block) -> Block:
     """Return the block without the points that a mask hides, such as the land in an ocean grid."""
-    is_missing = pd.isna(block.y).reshape(len(block), -1).any(axis=1)
+    is_missing = pd.isna(block.y).any(axis=tuple(range(1, block.y.ndim)))
     return block[~is_missing] if is_missing.any() else block

@@ -22,7 +22,7 @@ from daskelm._terms.dense.options import ReadoutOptions
 class ELMRegressor(RegressorMixin, ELM):
     """Extreme Learning Machine regression, trained out of core.
 
-    By default this is the *best model*: a hidden layer that is shaped to the target, plus two kinds
+    By default this is the *best model*: a hidden layer that is fitted to the target, plus two kinds
     of sparse neuron where validation shows that they help. *Tiles* are the cells of many shifted
     grids (*tilings*) over a few columns each, and *factors* are low-rank interactions between
     categories with many levels.
@@ -40,8 +40,8 @@ class ELMRegressor(RegressorMixin, ELM):
     Parameters
     ----------
     hidden : int, "auto", HiddenLayer or FrozenEstimator, default=None
-        The number of neurons of a random layer; "auto" for an adaptive layer with as many as are
-        worth their time; a layer to clone and fit; or a fitted layer wrapped in
+        The number of neurons of a random layer; "auto" for an adaptive layer with more neurons the
+        more they gain; a layer to clone and fit; or a fitted layer wrapped in
         `sklearn.frozen.FrozenEstimator`, which is used as it is. None is "auto" in the best model,
         and 1000 in the plain one.
     alpha : "auto", float or sequence of float, default="auto"
@@ -60,7 +60,7 @@ class ELMRegressor(RegressorMixin, ELM):
         layer's output, or its QR factor, which is slower and stays accurate for tiny penalties.
         "apg" (accelerated proximal gradients) and "newton" read the rows in each iteration, and
         "apg" holds no square matrix.
-        "auto" is "gram", moving to "qr" if `alpha` needs it, and to row space when
+        "auto" is "gram", moving to "qr" if `alpha` needs it, and to ridge's dual form when
         there are fewer rows than columns.
     max_iter : int, default=1000
         The most iterations for one penalty. Ridge on "gram" or "qr" does not iterate.
@@ -84,7 +84,8 @@ class ELMRegressor(RegressorMixin, ELM):
         such as "28D". The default is the time that the last 15% of the rows span.
     series : str or list of str, default=None
         With a ``time``, the columns that name a series. By default they are found. Each series gets
-        a state of its own if this or `horizon` is given, or else if backtests show a gain.
+        a smoothed level, trend and season of its own if this or `horizon` is given, or else if
+        backtests show a gain.
     season : int or list of int, default=None
         With a ``time``, the number of steps in a cycle, or up to three such numbers. 1 means none.
         By default they are found from the calendar and the data.
@@ -119,7 +120,8 @@ class ELMRegressor(RegressorMixin, ELM):
     validation_ : dict
         The whole model's metrics on held-out rows. It is empty if none were held out.
     solver_ : {"gram", "qr", "rows", "apg", "newton", "backfit", "chebyshev"}
-        The solver that was used; "rows" is row space, and the last two are those of tiles.
+        The solver that was used; "rows" is the dual form. The last two solve tiles, one tiling
+        at a time or by Chebyshev's iteration.
     n_tilings_ : int
         The number of tilings.
     n_neurons_ : int
@@ -276,7 +278,8 @@ class ELMRegressor(RegressorMixin, ELM):
         """Add rows to those that the model was fitted on.
 
         A first call fixes the layer, and by default fits a plain ELM. Later calls give exactly the
-        read-out of all rows so far, and choose any open penalty by generalised cross-validation.
+        read-out of all rows so far, and choose the penalty, unless it is fixed, by generalised
+        cross-validation.
         A best model from `fit` takes its current weights as a prior for the new rows, and `summary`
         says when a new fit would do better.
 

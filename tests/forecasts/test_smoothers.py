@@ -8,7 +8,7 @@ import pytest
 from daskelm._data.rows.block import Block
 from daskelm._estimators.conversion import rows_of
 from daskelm._fit.forecast.errors import _error_shares
-from daskelm._terms.series.history import Grid, naive_errors, seasonal_naive
+from daskelm._terms.series.history import CellGrid, naive_errors, seasonal_naive
 from daskelm._terms.series.index import SeriesIndex
 from daskelm._terms.series.mixture import Coupling
 from daskelm._terms.series.seasons import find_periods
@@ -75,7 +75,7 @@ def test_histories_from_a_pass_in_runs_are_the_cells_means(monkeypatch):
         rng.random(400),
     )
     axis = TimeAxis(1, False, 0.0, 1.0).spanning(X[:, 1])
-    grid = Grid(axis, SeriesIndex.of(X[:, :1], (0,)), 0, 1)
+    grid = CellGrid(axis, SeriesIndex.of(X[:, :1], (0,)), 0, 1)
     sums = pd.DataFrame({"y": weights * y[:, 0], "w": weights}).groupby(list(X.T)).sum()
     with dask.config.set({"daskelm.block-bytes": 1000}):
         for rows in axis.mark(Block(X, y, weights)), rows_of(X, y, weights).apply(axis.mark):

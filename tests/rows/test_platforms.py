@@ -114,7 +114,7 @@ def test_a_command_waits_for_its_scheduler(by_file, cli, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     waiting, done, file = Event(), Event(), str(Path("address.json").absolute())
-    monkeypatch.setattr("daskelm._cli.cluster.say", lambda _: waiting.set())
+    monkeypatch.setattr("daskelm._cli.cluster.print_status", lambda _: waiting.set())
 
     def start_late():
         assert waiting.wait(30)

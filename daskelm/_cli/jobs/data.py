@@ -32,7 +32,7 @@ class ConvertJob:
     task: str | None = None
 
     def __post_init__(self) -> None:
-        check_output(self.output, self.data.source.places, "data")
+        check_output(self.output, self.data.source.protected_paths, "data")
 
     def run(self) -> tuple[int, int]:
         """Write the store, and return the numbers of rows and of input columns."""

@@ -98,7 +98,7 @@ class BacktestJob:
 def _check_output(output: Location, model: Location, data: DataSpec | None) -> None:
     if suffix_of(output) not in (".parquet", ".csv"):
         raise UserError(f"-o must end in .parquet or .csv, which {output} does not.")
-    check_output(output, [model, *(data.source.places if data else ())])
+    check_output(output, [model, *(data.source.protected_paths if data else ())])
 
 
 def _write(output: Location, frames: Iterable[pd.DataFrame]) -> int:

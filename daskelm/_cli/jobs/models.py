@@ -57,7 +57,7 @@ class ReportJob:
     series: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        data_places = self.data.source.places if self.data else ()
+        data_places = self.data.source.protected_paths if self.data else ()
         check_output(self.output, [self.model, *data_places])
 
     def gather(self) -> Findings:

@@ -111,7 +111,7 @@ class PredictJob:
             raise OptionError(f"`threshold` must be from 0 to 1, not {self.threshold:g}.")
         if self._file.is_store and any("/" in name for name in self._outputs.names):
             raise OptionError("A zarr array's name cannot hold a column's slash. Write .parquet.")
-        self._file.check_path([self.model, *self.data.source.places])
+        self._file.check_path([self.model, *self.data.source.protected_paths])
 
     def run(self) -> int:
         """Write the outputs in one pass, warn of any drift, and return the number of rows."""

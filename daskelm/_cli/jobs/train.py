@@ -103,9 +103,9 @@ class TrainJob:
 
     def __post_init__(self) -> None:
         """Refuse options that contradict each other, before any rows are read."""
-        check_output(self.output, self.data.source.places)
+        check_output(self.output, self.data.source.protected_paths)
         if self._validation_data:
-            check_output(self.output, self._validation_data.source.places)
+            check_output(self.output, self._validation_data.source.protected_paths)
         if self.update and self.validate:
             raise OptionError("`update` has no earlier rows left for `eval_set`.")
         if self.update and self.monotonic:

@@ -3,7 +3,7 @@
 Two parts of a model read codes. *Tiles* cut the codes of a few columns into grids with a weight for
 each cell, and *factors* keep a vector for each code. An *axis* is one way to code one column: by
 the rank of its value, by its level if it is a category, or by a part of a time such as the weekday.
-So one column may have several axes.
+So one column may have several axes. The model's first part, its *dense layer*, reads no codes.
 
 The matrix ``X`` holds a table's cells as floats. A category is the index of its level, or -1 for
 an unknown one, a time is seconds since 1970, and a missing value is NaN.
@@ -66,8 +66,8 @@ class Axis:
         """Return an axis whose edges lie between the distinct values of a sample of the part."""
         present = np.sort(sample[~np.isnan(sample)])
         distinct = np.unique(present[:: max(ceil(len(present) / _MAX_RANKS), 1)])
-        edges = round_midpoints(distinct)
-        if len(present) == len(sample):  # Nothing can be learned of them, so they get the median.
+        edges = round_midpoints(distinct)  # Edges have few digits, so they reveal no row's value.
+        if len(present) == len(sample):  # No value is missing, so later gaps get the median's code.
             missing_code = int(np.searchsorted(edges, present[len(present) // 2]))
         else:  # Far beyond all other codes, missing values mostly get grid cells to themselves.
             missing_code = 2 * len(distinct)
@@ -86,7 +86,7 @@ class Axis:
             find_bins(values, self.edges, self.missing_code, out)
         np.minimum(out, self.max_code, out=out)  # Compiled loops index by codes without checks.
 
-    def commonest(self, n_codes: int) -> "Axis":
+    def limited_to(self, n_codes: int) -> "Axis":
         """Return the axis with at most so many codes of levels, which are sorted commonest first.
 
         A ranked axis is returned as it is.
@@ -118,7 +118,7 @@ class Identifiers(Axis):
         positions = np.searchsorted(self.values[:-1], values)
         out[:] = np.where(self.values[positions] == values, self.codes[positions], 0)
 
-    def commonest(self, n_codes: int) -> "Identifiers":
+    def limited_to(self, n_codes: int) -> "Identifiers":
         is_kept = self.codes < n_codes
         return replace(
             self,

@@ -32,7 +32,7 @@ _MAX_NAMES = 5  # in a message
 _GIVE_FUTURE = "Give the rows to forecast as `future`."
 
 
-class Piece(NamedTuple):
+class LabelledRows(NamedTuple):
     """Rows to forecast, as numbers, and the ``labels`` by which the user knows them."""
 
     rows: Block
@@ -67,11 +67,11 @@ class Future:
         assert self.outlook.axis.column is not None
         return [*self.outlook.series, self.outlook.axis.column]
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[LabelledRows]:
         """Yield the rows in pieces of bounded size, unless they were given."""
         return self._next_steps() if self.given is None else iter([self._given_rows(self.given)])
 
-    def _next_steps(self) -> Iterator[Piece]:
+    def _next_steps(self) -> Iterator[LabelledRows]:
         """Yield the next steps, series after series, and warn of the series that have ended."""
         axis, columns = self.outlook.axis, self.model.columns
         catalogue, time = self.outlook.catalogue, axis.column
@@ -99,9 +99,9 @@ class Future:
             labels[columns.name(time)] = (
                 as_given(X[:, time], columns[time]) if shifts.any() else shown[steps]
             )
-            yield Piece(Block(X), pd.DataFrame(labels))
+            yield LabelledRows(Block(X), pd.DataFrame(labels))
 
-    def _given_rows(self, frame: pd.DataFrame) -> Piece:
+    def _given_rows(self, frame: pd.DataFrame) -> LabelledRows:
         """Return the user's rows, with each series' fixed attributes where they lack those."""
         model, columns, catalogue = self.model, self.model.columns, self.outlook.catalogue
         if not len(frame):
@@ -132,7 +132,7 @@ class Future:
         rows = Block(X, offset=_numbers(frame, model.offset_column))
         rows = replace(rows, sample_weight=_numbers(frame, model.exposure))
         labels = {columns.name(column): cells[column] for column in self.label_columns}
-        return Piece(rows, pd.DataFrame(labels))
+        return LabelledRows(rows, pd.DataFrame(labels))
 
 
 def _numbers(frame: pd.DataFrame, name: str | None) -> Floats | None:

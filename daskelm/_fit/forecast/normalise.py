@@ -17,7 +17,7 @@ from daskelm._data.rows.rows import Rows
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 from daskelm._terms.dense.hidden_layer import Scorer
-from daskelm._terms.series.history import Grid, History, known_mean
+from daskelm._terms.series.history import CellGrid, History, known_mean
 from daskelm._terms.series.mixture import Coupling
 from daskelm._terms.series.seasons import Holidays
 from daskelm._terms.series.term import Curves
@@ -47,7 +47,7 @@ class Normalisation:
         Roughly what the inputs explain, which the levels do not include.
     """
 
-    grid: Grid
+    grid: CellGrid
     coupling: Coupling
     levels: Curves | None = None
     deviations: Floats | None = None
@@ -121,7 +121,7 @@ def windows_at(steps: np.ndarray, knots: Floats) -> Floats:
     return np.array([np.interp(steps, knots, peak) for peak in np.eye(len(knots))])
 
 
-def slow_knots(grid: Grid, last_step: int, has_season: bool) -> Floats:
+def slow_knots(grid: CellGrid, last_step: int, has_season: bool) -> Floats:
     """Return steps so far apart that the levels leave the seasons to the static terms."""
     axis, first_step = grid.axis, min(grid.first_step, last_step - 1)
     span = last_step - first_step

@@ -15,7 +15,7 @@ from daskelm._data.table import TrainingTable
 from daskelm._errors import OptionError
 from daskelm._fit.forecast.future import time_as_text
 from daskelm._fit.forecast.timing import Timing
-from daskelm._terms.series.history import MAX_CELLS, Grid
+from daskelm._terms.series.history import MAX_CELLS, CellGrid
 from daskelm._terms.series.index import Catalogue, SeriesIndex, keys_of, names_of
 from daskelm._terms.series.time_axis import MAX_PERIOD, TimeAxis
 
@@ -39,9 +39,9 @@ class Panel:
     """
 
     rows: Block
-    grid: Grid
+    grid: CellGrid
     all_rows: Rows | Block
-    full_grid: Grid
+    full_grid: CellGrid
     catalogue: Catalogue
 
     @property
@@ -102,9 +102,9 @@ def read_panel(table: TrainingTable, timing: Timing, seed: int) -> Panel:
     is_whole = sample.repeats.sum() == catalogue.n_rows.sum()
     return Panel(
         held,
-        grid=Grid.of(axis, index, first_step, n_outputs, len(held)),
+        grid=CellGrid.of(axis, index, first_step, n_outputs, len(held)),
         all_rows=held if is_whole else rows.apply(_within, timing.window),
-        full_grid=Grid.of(axis, catalogue.index, axis.first_step, n_outputs, n_rows),
+        full_grid=CellGrid.of(axis, catalogue.index, axis.first_step, n_outputs, n_rows),
         catalogue=catalogue.without_varying(),
     )
 

@@ -21,7 +21,7 @@ from daskelm._fit.settings import Settings
 from daskelm._math.arrays import Floats, Ints
 from daskelm._model.metrics import checked_rows
 from daskelm._model.model import Model
-from daskelm._terms.series.history import Grid, seasonal_naive
+from daskelm._terms.series.history import CellGrid, seasonal_naive
 from daskelm._terms.series.index import SeriesIndex, names_of
 from daskelm._terms.series.mixture import Coupling
 from daskelm._terms.series.time_axis import TimeAxis
@@ -75,7 +75,7 @@ def backtest(model: Model, rows: Rows, settings: Settings, origins: Any) -> Iter
         if not len(later):
             continue
         later = later[np.lexsort([near.time[later], index(near.X[later])])]
-        grid = Grid(replace(axis, last_step=origin), index, first_step, model.n_outputs)
+        grid = CellGrid(replace(axis, last_step=origin), index, first_step, model.n_outputs)
         past = replace(near[steps <= origin], offset=None, sample_weight=None)
         history = grid.history(past, Coupling("add"), np.zeros(past.y.shape))
         flat = index(near.X[later])[:, None] * model.n_outputs + np.arange(model.n_outputs)

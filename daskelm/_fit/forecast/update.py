@@ -13,7 +13,7 @@ from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.regression import LogScale
 from daskelm._model.model import Model
 from daskelm._terms.series.format_3 import Levels
-from daskelm._terms.series.history import Grid, naive_errors
+from daskelm._terms.series.history import CellGrid, naive_errors
 from daskelm._terms.series.index import SeriesIndex
 from daskelm._terms.series.mixture import Coupling, Mixture
 from daskelm._terms.series.outlook import Outlook, SeriesErrors
@@ -72,7 +72,7 @@ class SeriesUpdate:
         old_places[old_places == len(term.index)] = -1
         axis, coupling = outlook.axis, state.mixture.coupling
         first_step = int(axis.steps(catalogue.first).min())
-        grid = Grid.of(axis, index, first_step, model.n_outputs, new.survey.n_rows)
+        grid = CellGrid.of(axis, index, first_step, model.n_outputs, new.survey.n_rows)
         # Both knots lie before the new rows, which therefore all get one level.
         knots = grid.first_step - np.array([2.0, 1.0])
         normalisation = Normalisation(grid, coupling, holidays=state.holidays)

@@ -3,6 +3,12 @@
 A *data set* is a `Table` of named columns, or `Arrays` of which one is the matrix of inputs. CSV
 is parsed once into temporary Parquet files, since a job reads its rows many times. The readers of
 the two simplest formats, NumPy's ``.npy`` and svmlight, are at the end of this module.
+
+A *location* is a path or a URL: as text if the user typed it, and otherwise as a `Location`. To
+*spool* a CSV file is to write its parsed rows as Parquet. A *staged* folder is written under
+another name, as a *draft*, and appears only once it is complete. An *identity* is text that changes
+if the data does. A `Selection` says which columns are read, and its ``uses`` say how each is
+parsed.
 """
 
 import warnings
@@ -37,7 +43,7 @@ class FormatHints(NamedTuple):
     """What some formats need to be told, because their files do not say it."""
 
     n_inputs: int | None  # An svmlight file does not show trailing columns of zeros.
-    inputs_array: str | None  # This is the array of a zarr store that may be the matrix of inputs.
+    inputs_array: str | None  # If a zarr store has a 2-D array of this name, it holds all inputs.
     target_array: str | None
 
 
@@ -67,7 +73,7 @@ class DataSource:
         return self.listing.paths if isinstance(self.listing.file_system, LocalFileSystem) else []
 
     @property
-    def places(self) -> list[str]:
+    def protected_paths(self) -> list[str]:
         """The paths or URLs of all input files, which no output may overwrite."""
         as_url = self.listing.file_system.unstrip_protocol
         files = self.local_paths or map(as_url, self.listing.paths)
@@ -187,6 +193,6 @@ def _open_svmlight(name: str, file: File, n_inputs: int | None) -> Arrays:
             X, y = load_svmlight_file(stream, n_features=n_inputs, zero_based=True)
         except (EOFError, OSError, OverflowError, ValueError, zlib.error) as error:
             raise UserError(f"{name} cannot be read as svmlight: {error}") from error
-    if np.abs(y).max(initial=0) > MAX_EXACT_INTEGER:
+    if np.abs(y).max(initial=0) >= MAX_EXACT_INTEGER:
         warnings.warn(f"Targets in {name} beyond 2**53 are rounded, as floats.", stacklevel=1)
     return Arrays(name, {"X": X, "y": y})

@@ -62,6 +62,7 @@ def _axis(timeline: Document) -> TimeAxis:
 
 
 def _catalogue(outlook: Document) -> Document:
+    """Return the catalogue of the live series, all of which last had a row at the last time."""
     live, series, timeline = outlook["live"], outlook["series"], outlook["timeline"]
     attributes = [i for i in range(live.shape[1]) if i not in (*series, timeline["column"])]
     last = np.full(len(live), timeline["last"])

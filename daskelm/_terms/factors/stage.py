@@ -130,7 +130,7 @@ class FactorStage(Stage):
         large_axes = {
             index: axis
             for index, axis in enumerate(data.axes)
-            if axis.commonest(MAX_TILE_CODES).max_code < axis.max_code
+            if axis.limited_to(MAX_TILE_CODES).max_code < axis.max_code
         }
         problem = _problem(data.validation, rows.loss) if pairs or large_axes else None
         if problem is None:
@@ -198,7 +198,7 @@ def _candidate_axes(data: StageData) -> Iterator[_CandidateAxis]:
     for index, axis in enumerate(data.axes):
         has_better_axis = axis.edges is not None and axis.column in level_columns
         if not (has_better_axis or axis.direction):  # Vectors cannot be kept monotone.
-            (codes,) = encode([axis.commonest(MAX_TILE_CODES)], data.sample_X)
+            (codes,) = encode([axis.limited_to(MAX_TILE_CODES)], data.sample_X)
             has_integers = is_whole(axis.column, data.table.columns, data.validation)
             yield _CandidateAxis.of(index, axis, codes, has_integers)
 
@@ -256,7 +256,7 @@ def _problem(validation: Block, loss: Loss) -> FactorProblem | None:
 
 def _shows_interaction(data: StageData, problem: FactorProblem, pair: _Pair) -> bool:
     """Return whether vectors that are fitted to the sample explain validation errors."""
-    axes = [member.axis.commonest(MAX_TILE_CODES) for member in pair]
+    axes = [member.axis.limited_to(MAX_TILE_CODES) for member in pair]
     sample = Coded.of(data.training.sample, axes)
     tuner = FactorTuner(
         problem,

@@ -2,7 +2,12 @@
 
 A *cell* is one series at one step. Its value is the weighted mean of its rows, and means are made
 of sums, which need no order. If the table is too large for memory, one pass spools each block's
-sums, and the matrix is then built for a few thousand series at a time.
+sums, and the matrix is then built for a few thousand series at a time. To *spool* is to keep
+in temporary files, or on a cluster's workers.
+
+The *static* terms are the parts of the model that predict from the inputs, and not from a series'
+past. Their *effect* is what their score adds to a series' level, or multiplies it by. A `Coupling`
+says which, and its ``observed`` gives each row's target and effect.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +28,7 @@ _MAX_CELLS_PER_ROW = 100
 _MIN_HORIZONS = 4
 
 Score = Callable[[Matrix], Floats]
-Piece = tuple[Ints, Floats]  # Some cells' rising numbers, and for each its sums.
+Piece = tuple[Ints, Floats]  # The sorted indices of some cells, and for each its sums.
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Grid:
+class CellGrid:
     """The cells of the indexed series, from ``first_step`` to the last step of the axis.
 
     Earlier rows all count towards the first step.
@@ -59,7 +64,7 @@ class Grid:
     @classmethod
     def of(
         cls, axis: TimeAxis, index: SeriesIndex, first_step: int, n_outputs: int, n_rows: float
-    ) -> "Grid":
+    ) -> "CellGrid":
         """Return the grid, cut short if it would be nearly empty or one series would not fit."""
         max_steps = max(_MAX_CELLS_PER_ROW * n_rows // len(index), _MIN_HORIZONS * axis.horizon)
         max_steps = min(max_steps, MAX_CELLS // n_outputs)
@@ -85,15 +90,15 @@ class Grid:
     def histories(
         self, rows: Rows | Block, coupling: Coupling, static: Score | None = None
     ) -> Iterator[tuple[slice, History]]:
-        """Yield runs of series, each with its history under any ``static`` scores."""
-        runs = spans(len(self.index), max(MAX_CELLS // (self.n_steps * self.n_outputs), 1))
+        """Yield slices of the series, each with its history under any ``static`` scores."""
+        batches = spans(len(self.index), max(MAX_CELLS // (self.n_steps * self.n_outputs), 1))
         if isinstance(rows, Block):
             piece, _ = _scored_piece(rows, self, coupling, static)
-            for series in runs:
+            for series in batches:
                 yield series, self._from_sums(_dense_sums([piece], series, self), coupling)
             return
         with spooled(rows, "cells", _scored_piece, self, coupling, static) as (spool, _):
-            for series in runs:
+            for series in batches:
                 sums = spool.reduce("history", _dense_sums, series, self)
                 yield series, self._from_sums(sums, coupling)
 
@@ -112,8 +117,9 @@ class Grid:
 
 
 def _scored_piece(
-    block: Block, grid: Grid, coupling: Coupling, static: Score | None
+    block: Block, grid: CellGrid, coupling: Coupling, static: Score | None
 ) -> tuple[Piece, None]:
+    """Return a block's piece, and no summary of it. Rows of weight zero are dropped."""
     block = block.weighted()
     if not len(block):
         return (np.zeros(0, int), np.zeros((0, 1 + 2 * grid.n_outputs))), None
@@ -121,7 +127,7 @@ def _scored_piece(
     return grid.piece(block, coupling, scores), None
 
 
-def _dense_sums(pieces: Iterable[Piece], series: slice, grid: Grid) -> Floats:
+def _dense_sums(pieces: Iterable[Piece], series: slice, grid: CellGrid) -> Floats:
     """Return the sums of all cells of these series, of shape (n_cells, 1 + 2 * n_outputs)."""
     start, stop = grid.n_steps * np.array([series.start, min(series.stop, len(grid.index))])
     result = np.zeros((stop - start, 1 + 2 * grid.n_outputs))
@@ -146,7 +152,7 @@ def seasonal_naive(values: Floats, period: int, series: Ints, columns: Ints) -> 
 
 
 def naive_errors(values: Floats, period: int) -> Floats:
-    """Return each series' mean absolute change over a period, or if it has none over a step."""
+    """Return each series' mean absolute change over a period, or if that is zero over a step."""
 
     def mean_change(lag: int) -> Floats:
         return known_mean(np.abs(values[:, lag:] - _carried_forward(values, lag)[:, :-lag]))

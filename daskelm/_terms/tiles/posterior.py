@@ -1,4 +1,9 @@
-"""What tiles keep of their training rows: the precision of each weight, for use as a prior."""
+"""What tiles keep of their training rows: the precision of each weight, for use as a prior.
+
+A *tiling* is a grid over a few *axes*, each of which is one way to bin a column. Its cells are the
+*tiles*, which have a weight each. A tile's *curvature* is the second derivative of the summed loss
+in its weight. `Tilings.per_tile` repeats a value of each tiling for all its tiles.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -8,10 +13,11 @@ from daskelm._data.codes.precision import packed, unpacked
 from daskelm._math.arrays import Floats, Ints
 from daskelm._terms.tiles.tilings import Tilings
 
-# A row lights a tile in every tiling, and those can all move together. So a tile's curvature counts
-# this power of their number: at 0.5 sorted updates undo earlier ones, and at 1 tiles are too stiff.
+# A row lies in one tile of every tiling, and their weights can all move together. So a tile's
+# curvature is multiplied by this power of the number of tilings. At 0.5, an update with rows of
+# another kind undoes what earlier rows taught. At 1, the weights hardly learn from new rows.
 _OVERLAP_POWER = 0.75
-# Updates may multiply the number of tiles by this factor, or in a small model take it this far.
+# Updates may multiply the number of tiles by this factor, or go up to so many weights.
 _MAX_GROWTH = 2
 _SMALL_MODEL_WEIGHTS = 2**21
 
@@ -27,13 +33,14 @@ class TilePosterior:
     overlap : array of shape (n_tilings,)
         The factor by which a tile's curvature counts towards its precision.
     precision : uint8 array of shape (n_outputs, n_tiles)
-        Each weight's precision divided by its penalty, `packed` into a byte.
+        Each weight's precision divided by its penalty, `packed` into a byte on a logarithmic scale.
+        The rounding is random, so that small gains add up over many updates.
     n_fitted_axes
         Updates have added the axes after these, each with one tiling. Those tilings come last.
     max_tiles
         Beyond this number, updates add no tiles to the fit's tilings.
     crowded_columns
-        The columns whose new values have therefore found no room.
+        The columns whose new values got no tiles, because ``max_tiles`` was reached.
     """
 
     penalties: Floats
@@ -47,7 +54,10 @@ class TilePosterior:
     def of(
         cls, tilings: Tilings, n_axes: int, penalties: Floats, curvature: Floats
     ) -> "TilePosterior":
-        """Return the posterior after a fit, in which the tiles' loss had this ``curvature``."""
+        """Return the posterior after a fit, in which the tiles' loss had this ``curvature``.
+
+        ``penalties`` has shape (n_tilings,), since all outputs share them in a fit.
+        """
         n_outputs = len(curvature)
         overlap = np.full(len(tilings), len(tilings) ** _OVERLAP_POWER)
         precision = packed(1 + curvature * tilings.per_tile(overlap / penalties))

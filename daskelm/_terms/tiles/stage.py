@@ -84,7 +84,7 @@ class TileStage(Stage):
     def choose(self, data: StageData) -> Addition | None:
         """Choose the tilings, tune them, solve their weights, and keep them if they help."""
         table, rows = data.table, data.training
-        axes = tuple(axis.commonest(MAX_TILE_CODES) for axis in data.axes)
+        axes = tuple(axis.limited_to(MAX_TILE_CODES) for axis in data.axes)
         if not axes:
             return None
         comparison = LossComparison(Coded.of(data.validation, axes), rows.loss)

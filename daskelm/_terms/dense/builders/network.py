@@ -1,7 +1,10 @@
 """A small ReLU network with one hidden layer, trained by Adam on a sample of rows.
 
-It is never used to predict. An adaptive hidden layer copies its neurons, and learns from its
-gradients which inputs and which directions matter. U holds the inputs, of shape (n_rows, n_inputs).
+It is never used to predict. It helps to *shape* an Extreme Learning Machine's hidden layer, that is
+to adapt it to the targets. That layer copies its neurons, and learns from its gradients which
+inputs and which directions matter.
+
+U holds the inputs, of shape (n_rows, n_inputs).
 Y, of shape (n_rows, n_outputs), holds standardised targets, or class codes of -1 and +1.
 """
 
@@ -25,12 +28,12 @@ _FINAL_RATE_SHARE = 0.01
 # With more inputs the rate is reduced, so that a neuron's weighted sum of them moves no faster.
 _MAX_INPUTS_AT_FULL_RATE = 30
 # These are Adam's ``1 - beta1`` and ``1 - beta2``. The second is high because training is short.
-_MEAN_RATE = 0.1
-_SQUARE_RATE = 0.01
+_ADAM_MEAN_RATE = 0.1
+_ADAM_SQUARE_RATE = 0.01
 _STEPS_PER_VALIDATION = 50
 
 # Arithmetic on denormal numbers is slow, and these limits keep them from arising.
-_MIN_LOG_ODDS = -30
+_MIN_LOG_ODDS = -30  # of a class against the likeliest one
 _MIN_MAGNITUDE = 1e-15
 
 
@@ -91,7 +94,7 @@ class Network(NamedTuple):
 def train_network(
     U: Floats,
     Y: Floats,
-    weights: Floats,
+    row_weights: Floats,
     *,
     n_training: int,
     n_neurons: int,
@@ -101,7 +104,7 @@ def train_network(
 ) -> Network:
     """Train on the first ``n_training`` rows, and return the state that does best on the others.
 
-    Each batch draws its rows in proportion to their ``weights``.
+    Each batch draws its rows in proportion to their ``row_weights``.
     """
     U = np.ascontiguousarray(U, np.float32)
     Y = np.ascontiguousarray(Y, np.float32)
@@ -117,24 +120,24 @@ def train_network(
     squares = deepcopy(means)
     least_error = np.inf
 
-    probabilities = weights[:n_training] / weights[:n_training].sum()
+    probabilities = row_weights[:n_training] / row_weights[:n_training].sum()
     batches = rng.choice(n_training, (n_steps, _BATCH_ROWS), p=probabilities)
     for step, rows in enumerate(batches, start=1):
         rate = _PEAK_LEARNING_RATE * min(step / _WARM_UP_STEPS, 1)
         rate *= 1 + _FINAL_RATE_SHARE - step / n_steps
         rate *= min((_MAX_INPUTS_AT_FULL_RATE / n_inputs) ** 0.5, 1)
-        bias_correction = 1 / (1 - (1 - _SQUARE_RATE) ** step)
+        bias_correction = 1 / (1 - (1 - _ADAM_SQUARE_RATE) ** step)
         gradients = network.gradients(U.take(rows, axis=0), Y.take(rows, axis=0), is_classifier)
         for arrays in zip(network, gradients, means, squares, strict=True):
             flat_views = (array.reshape(-1) for array in arrays)
-            adam(*flat_views, rate, _MEAN_RATE, _SQUARE_RATE, bias_correction)
+            adam(*flat_views, rate, _ADAM_MEAN_RATE, _ADAM_SQUARE_RATE, bias_correction)
 
         if step % _STEPS_PER_VALIDATION == 0:
             for array in (*network, *means, *squares):
                 array[np.abs(array) < _MIN_MAGNITUDE] = 0
             hidden = network.hidden(U[n_training:])
             errors = network.expected_targets(hidden, is_classifier) - Y[n_training:]
-            error = weights[n_training:] @ np.vecdot(errors, errors)
+            error = row_weights[n_training:] @ np.vecdot(errors, errors)
             if error < least_error:
                 least_error = error
                 best = deepcopy(network)

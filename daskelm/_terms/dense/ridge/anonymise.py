@@ -1,5 +1,8 @@
 """A summary to save in place of one that consists of the training rows themselves.
 
+H is the hidden layer's output, and Y holds the targets. H is `Stacked` from two blocks of columns:
+the ``left`` one has any sparse inputs, and the ``right`` one all dense columns.
+
 With fewer rows than columns of H, ridge works from the rows (a `RowSummary`). A model file must
 hold no training row, and their Gram matrix could be thousands of times as large. So the file
 gets as many synthetic rows with the same weight, means and cross-products. They serve updates and
@@ -42,7 +45,7 @@ def without_rows(summary: Summary | None) -> Summary | None:
         sparse_part = sp.csr_array(mixed(dense(sparse_part[:, used_columns]))) @ to_all_columns
     H = Stacked.of(mixed(summary.H.right), sparse_part)
     weights = np.full(n_rows, summary.total_weight / n_rows)
-    return RowSummary(H, mixed(summary.Y), weights, weights)
+    return RowSummary(H, mixed(summary.Y), weights, validation_weights=weights)
 
 
 def _mixing_matrix(summary: RowSummary) -> Floats:
@@ -53,7 +56,7 @@ def _mixing_matrix(summary: RowSummary) -> Floats:
     """
     H, n_rows = summary.centred()[0], summary.n_rows
     root_shares = np.sqrt(summary.weights / summary.total_weight)
-    kernel = H.inner(H)
+    kernel = H.inner(H)  # This is H @ H.T, of rows that are centred and scaled by root_shares.
     # The direction that centring has emptied is lifted to the top eigenvalue, and left out.
     lift = 2 * (np.trace(kernel) or 1) * np.outer(root_shares, root_shares)
     _, components = np.linalg.eigh(kernel + lift)
