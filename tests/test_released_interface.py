@@ -122,6 +122,7 @@ def test_updating_merging_saving_and_settings(tmp_path):
     assert list(classifier.classes_) == [False, True]
 
 
+@pytest.mark.slow
 def test_commands(cli):
     table = sales().assign(w=1.0, id=np.arange(300), dear=lambda t: (t.price > 150) * 1)
     text = table.to_csv(index=False, sep=":", decimal=",", date_format="%d/%m/%Y")
@@ -163,6 +164,7 @@ def test_commands(cli):
         assert list(pd.read_csv("p.csv")) == ["id", "prediction", "probability_0", "probability_1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["demo", "train", "predict", "evaluate", "convert", "report"])
 def test_commands_take_a_place_to_run(command, cli):
     shown = cli(command, "-h").stdout

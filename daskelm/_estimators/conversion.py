@@ -2,8 +2,9 @@
 
 `Rows` is a lazy sequence of blocks of rows. An xarray ``Dataset`` gives a column for each variable,
 and a row for each point of its *grid*, which is the product of its dimensions. *Metadata* are the
-other values that a row may have: its group, time, offset, or another model's prediction. An
-*offset* is a number to add to the row's score. *Records* are rows that come as dicts.
+other values that a row may have: its group for cross-validation, time, offset, or another model's
+prediction. An *offset* is a number to add to the model's output, before any link function.
+*Records* are rows that come as dicts.
 """
 
 from dataclasses import replace

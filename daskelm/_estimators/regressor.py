@@ -22,15 +22,15 @@ from daskelm._terms.dense.options import ReadoutOptions
 class ELMRegressor(RegressorMixin, ELM):
     """Extreme Learning Machine regression, trained out of core.
 
-    By default this is the *best model*: a hidden layer that is fitted to the target, plus two kinds
-    of sparse neuron where validation shows that they help. *Tiles* are the cells of many shifted
-    grids (*tilings*) over a few columns each, and *factors* are low-rank interactions between
-    categories with many levels.
+    By default this is the *best model*: an *adaptive* hidden layer, which is fitted to the target,
+    plus two kinds of sparse neuron where validation shows that they help. *Tiles* are the cells of
+    many shifted grids (*tilings*) over a few columns each, and *factors* are low-rank interactions
+    between categories with many levels.
 
     Naming a layer in `hidden` gives the *plain ELM* of the papers: that layer and a linear
-    *read-out*, which has exact leave-one-out errors and can be merged. So do the options that only
-    it can serve: an L1 term, a `criterion`, a `solver`, `neuron_step`, ``tilings=0``, and starting
-    with `partial_fit`.
+    *read-out*, which has exact leave-one-out errors and can be merged with a model of other rows.
+    So do the options that only it can serve: an L1 term, a `criterion`, a `solver`, `neuron_step`,
+    ``tilings=0``, and starting with `partial_fit`.
 
     With H the output of the hidden layer, the read-out minimises::
 
@@ -142,7 +142,7 @@ class ELMRegressor(RegressorMixin, ELM):
 
     Notes
     -----
-    A model with an automatic layer and tiles, such as the default one, has no `coef_` or
+    A model with ``hidden="auto"`` and tiles, such as the default one, has no `coef_` or
     `intercept_`, since its read-out means nothing alone. scikit-learn's ``SelectFromModel`` and
     ``RFE`` then use `feature_importances_`. With a named layer they would take `coef_`, which
     belongs to the neurons, so pass them ``importance_getter="feature_importances_"``.
@@ -280,8 +280,8 @@ class ELMRegressor(RegressorMixin, ELM):
         A first call fixes the layer, and by default fits a plain ELM. Later calls give exactly the
         read-out of all rows so far, and choose the penalty, unless it is fixed, by generalised
         cross-validation.
-        A best model from `fit` takes its current weights as a prior for the new rows, and `summary`
-        says when a new fit would do better.
+        A best model from `fit` takes its current weights as a prior for the new rows, and the text
+        of `summary` says when a new fit would do better.
 
         Parameters
         ----------

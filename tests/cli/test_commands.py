@@ -55,6 +55,7 @@ def test_train_predict_evaluate_info(cli):
     )
 
 
+@pytest.mark.slow
 def test_classification_with_probabilities(cli):
     penalty = "--l1-ratio", 0.5, "--alpha", "0.01,0.1"
     cli(*TRAIN, "--target", "kind", "--loss", "log_loss", "--solver", "apg", *penalty)
@@ -113,6 +114,7 @@ def test_users_text_stays_text(cli):
     assert page.count('src="data:image/svg') == page.count("src=") > 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [(), ("--alpha", 0.1), ("--alpha", "0.0,1"), ("--l1-ratio", "0.5,1")]
 )

@@ -77,6 +77,7 @@ def test_the_report_draws_the_series_that_are_named(cli):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_planned_rows_totals_and_backtests(suffix, table, cli):
     table = table.assign(price=np.arange(360) % 11, region=np.where(table.shop == "007", "N", "S"))

@@ -23,6 +23,7 @@ def table(cli):
     return pd.read_csv("rows.csv")
 
 
+@pytest.mark.slow
 def test_a_model_remembers_its_offset_and_gives_contributions(cli, table):
     options = "--loss", "gamma", "--offset-column", "old", "--monotonic", "up=+, down=-"
     summary = cli("train", "rows.csv", *SMALL, *options, "-o", "m.elm").stdout

@@ -62,6 +62,7 @@ def test_skipping_obvious_words_changes_no_meaning(cells):
         np.testing.assert_array_equal(quick, slow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("matching", "case_sensitive"), [("text", 1), ("meaning", 0), ("float", 0)]
 )

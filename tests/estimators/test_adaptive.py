@@ -66,6 +66,7 @@ def test_chunks_order_and_scheduler_change_nothing(model, client):
     np.testing.assert_allclose(other.predict(X), model.predict(X), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["squared_error", "log_loss"])
 def test_classification(loss):
     inputs, labels = classification(3000, 30)

@@ -99,6 +99,7 @@ def test_a_first_partial_fit_is_plain_and_stays_so_when_loaded():
         np.testing.assert_allclose(scores, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inputs", "labels"),
     [

@@ -86,6 +86,7 @@ def test_the_error_is_that_on_new_groups(name):
     assert rmse(model, *new[:2]) < 1.25  # a subject's effect alone is 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slope", [0, 0.05])
 @pytest.mark.parametrize("name", ["ridge", "adaptive", "tiles"])
 def test_the_error_is_that_on_later_times_and_a_trend_is_used_if_it_holds(name, slope):
@@ -121,7 +122,7 @@ def test_any_container_and_a_cluster_give_the_same_classifier(loss, client):
         ({}, {"time": np.r_[np.nan, 1:400]}, "time is missing in row 0"),
         ({}, {"time": ["soon"] * 400}, "'soon'"),
         ({}, {"groups": np.arange(399)}, "groups has 399"),
-        ({}, {"groups": np.arange(400), "time": np.arange(400)}, "only one of"),
+        ({}, {"groups": np.arange(400), "eval_set": regression()}, "only one of"),
         ({}, {"eval_set": (np.ones((5, 4)), np.ones(5))}, "4 features"),
         ({"criterion": "loo"}, {"groups": np.arange(400)}, "single rows"),
     ],
@@ -131,6 +132,7 @@ def test_refusals(options, arguments, message):
         ELMRegressor(5, **options).fit(*regression(), **arguments)
 
 
+@pytest.mark.slow
 def test_the_commands(cli):
     X, y, groups = subjects(40, seed=0)
     when = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(1000), "h")
@@ -151,17 +153,8 @@ def test_the_commands(cli):
     facts = train("--validate", "b.parquet", "--drop", "who")
     tested = json.loads(cli("evaluate", "m", "b.parquet", "--json").stdout)
     assert facts["validation_loss"] == pytest.approx(tested["rmse"] ** 2)
-    cli(
-        "train",
-        "a.csv",
-        "-o",
-        "m",
-        "--time-column",
-        "when",
-        "--group-column",
-        "who",
-        fails="--time-column",
-    )
+    flags = "--validate", "b.parquet", "--group-column", "who"
+    cli("train", "a.csv", "-o", "m", *flags, fails="only one of --group-column and --validate")
 
 
 @pytest.mark.parametrize("layer", ["auto", "adaptive"])

@@ -63,6 +63,7 @@ def test_squared_loss_matches_elastic_net(solver, n, ratio, small_blocks):
     np.testing.assert_allclose(model.predict(X), expected.predict(H), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ratio", [0, 0.5, 1])
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("form", ["full", "too large", "rows", "sketch"])
@@ -79,6 +80,7 @@ def test_log_loss_matches_logistic_regression(form, classes, ratio, monkeypatch)
     np.testing.assert_allclose(model.predict_proba(X), expected.predict_proba(H), atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ratio", "passes"), [(0, 20), (0.5, 110), (1, 110)])
 def test_rarely_lit_pixels_do_not_stall_log_loss(ratio, passes, monkeypatch):
     X, y = load_digits(return_X_y=True)
@@ -194,6 +196,7 @@ def test_log_loss_path_outlasts_a_target_with_no_linear_part():
     assert model.n_passes_ < 125
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"loss": "log_loss"}, {"loss": "log_loss", "solver": "apg"}, {}]
 )
@@ -255,6 +258,7 @@ def test_squared_loss_probabilities_are_calibrated(n, classes, options):
     assert chances.max(axis=1).mean() == pytest.approx(np.mean(predicted == y[n:]), abs=0.08)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"l1_ratio": 0.5}, {"loss": "log_loss"}, {"solver": "apg"}]
 )

@@ -113,6 +113,7 @@ def test_many_classes_are_scored_in_slices():
     np.testing.assert_array_equal(model.predict(X), model.decision_function(X).argmax(axis=1))
 
 
+@pytest.mark.slow
 def test_too_many_indicators_are_refused_before_they_are_made(monkeypatch):
     import pandas as pd
 

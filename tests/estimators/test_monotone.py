@@ -58,6 +58,7 @@ def test_the_table_tempts_a_free_model():
     assert worst_move(regressor(monotonic_cst=None).fit(X, y).predict, X, "up", 1) > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "how"),
     [
@@ -157,6 +158,7 @@ def test_refusals_of_outputs_layers_and_updates():
         (model := regressor(tilings=2).fit(X, y)).merge(model)
 
 
+@pytest.mark.slow
 def test_the_layer_does_not_rebuild_a_constrained_column_from_its_proxy():
     rng = np.random.default_rng(0)
     size = rng.uniform(size=1500)

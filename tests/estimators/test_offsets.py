@@ -120,7 +120,6 @@ def test_refusals():
         "with an offset cannot update": lambda: model.merge(model),
         "takes none": lambda: ELMRegressor(5).fit(X, y).predict(X[:1], offset=1),
         "a logarithm": lambda: estimator("poisson").fit(X, y, offset=100 * offset),
-        "not work with time": lambda: model.fit(X, y, offset=offset, time=np.arange(100)),
         "rows to validate on": lambda: model.fit(X, y, offset=offset, eval_set=(X, y)),
         "one target": lambda: model.fit(X, np.c_[y, y], offset=offset),
         "needs loss='log_loss'": lambda: ELMClassifier(5).fit(X, y > 20, offset=offset),

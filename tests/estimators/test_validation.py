@@ -24,6 +24,7 @@ def test_with_folds_it_is_their_error(options, small_blocks):
     assert model.validation_["rmse"] == pytest.approx(model.loss_path_.min() ** 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["squared_error", "log_loss"])
 @pytest.mark.parametrize("layer", ["auto", "adaptive"])
 def test_for_classes_it_is_near_the_test_figures(layer, loss):

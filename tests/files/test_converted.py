@@ -27,6 +27,7 @@ def several_blocks():
         yield
 
 
+@pytest.mark.slow
 def test_every_column_comes_back_exactly_and_gives_the_same_model(cli, several_blocks):
     TABLE.to_parquet("t.parquet")
     cli("convert", "t.parquet", "--target", "price", "-o", "t.zarr")

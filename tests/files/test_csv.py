@@ -71,6 +71,7 @@ EQUIVALENT_FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EQUIVALENT_FORMS)
 def test_forms_that_need_no_flag(name, cli):
     write(EQUIVALENT_FORMS[name])

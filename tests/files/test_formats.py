@@ -20,6 +20,7 @@ X = TABLE.drop(columns="price")
 SMALL = ("--neurons", 20, "-o", "model.elm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["regression", "classification"])
 @pytest.mark.parametrize("source", ["csv", "parquet", "folder", "url", "converted", "untargeted"])
 def test_every_source_gives_the_frames_model(source, task, cli):

@@ -18,6 +18,7 @@ from tests.helpers import classification, frozen, regression, weights
 X, y = classification(300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -137,6 +138,7 @@ def test_a_model_without_its_summary_is_small_and_predicts_the_same(tmp_path):
             method(load(small))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"hidden": 400}, {"hidden": 5, "tilings": 4}])
 def test_no_value_of_a_row_is_saved(options, tmp_path):
     X, y = regression(300, 3)

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -66,6 +67,7 @@ def cast_if_lossless(column, dtype):
         return None
 
 
+@pytest.mark.slow
 @few_examples
 @given(st.data(), formats, st.booleans())
 def test_files_give_the_frames_model(cli, tmp_path_factory, data, suffix, converted):
@@ -95,6 +97,7 @@ LABELS = st.one_of(
 )
 
 
+@pytest.mark.slow
 @few_examples
 @given(st.data(), formats, LABELS, st.booleans())
 def test_labels_and_kept_values_come_back(cli, tmp_path_factory, data, suffix, drawn, converted):

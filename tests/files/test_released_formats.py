@@ -23,6 +23,7 @@ from tests.files.formats.examples import (
 RELEASED = 1, 2, 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "name"), [(n, name) for n in RELEASED for name in examples(n)])
 def test_a_model_predicts_merges_and_updates_as_it_did(version, name):
     _, inputs, targets = examples(version)[name]
@@ -55,6 +56,7 @@ def test_model_format_1_still_opens(name):
     assert model.merge(model)._model.n_rows == 2 * model._model.n_rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiles", "factors", "levels", "monotone", "updated"])
 def test_a_format_3_model_with_tiles_can_be_updated(name):
     inputs = examples(3)[name][1]

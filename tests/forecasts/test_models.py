@@ -38,6 +38,7 @@ def kalman(Y, n_ahead):
     return state[0][:, None] + state[1][:, None] * np.arange(1, n_ahead + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"tilings": 0, "series": "id"}, {"loss": "huber"}], ids=str
 )
@@ -63,6 +64,7 @@ def test_wandering_series_are_forecast_nearly_as_well_as_can_be(options):
     assert (np.diff(widths) > 0).all() and widths[-1] > 1.5 * widths[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["squared_error", "poisson", "gamma", "tweedie"])
 def test_seasons_grow_with_the_level_and_predictions_are_means(loss):
     (X, series, steps), rng = panel(12, 300), np.random.default_rng(0)
@@ -73,6 +75,7 @@ def test_seasons_grow_with_the_level_and_predictions_are_means(loss):
     assert predicted.sum() == pytest.approx(means[~past].sum(), rel=0.08)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["squared_error", "log_loss"])
 def test_the_rates_of_classes_are_those_of_the_present(loss):
     (X, series, steps), rng = panel(12, 420), np.random.default_rng(0)
@@ -246,6 +249,7 @@ def test_a_late_shift_of_a_calm_level_is_followed(factor):
     assert 0.6 < followed < 1.2
 
 
+@pytest.mark.slow
 def test_intervals_hold_for_the_largest_and_the_smallest_series():
     (X, series, steps), rng = panel(40, 200), np.random.default_rng(0)
     y, past = 1.2**series * rng.gamma(25, 1, len(X)), steps < 160

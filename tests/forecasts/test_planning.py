@@ -62,6 +62,7 @@ def test_contributions_add_up_and_tell_the_parts_apart(shops):
     assert shares.trend.abs().mean() < 0.03
 
 
+@pytest.mark.slow
 def test_a_backtest_is_a_fit_of_the_earlier_rows_beside_last_week(shops):
     model, X, y, _ = shops
     origin = pd.Timestamp("2021-04-30")

@@ -45,6 +45,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_any_chunks_give_the_tables_model(form, ocean):
     table, grid = flat(ocean), FORMS[form](ocean)

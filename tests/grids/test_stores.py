@@ -56,6 +56,7 @@ def test_a_packed_store_gives_the_tables_model(zarr_format, on_cluster, ocean, c
     assert (out.lower < out.upper).all()
 
 
+@pytest.mark.slow
 def test_classes_tables_and_the_other_commands(ocean, cli, monkeypatch):
     grid = write(ocean.assign(sst=(ocean.sst > 0.5).where(ocean.sst.notnull()) + 10.0))
     cli("train", "in.zarr", *TRAIN, "--group-column", "lon", "--checkpoint", "c")

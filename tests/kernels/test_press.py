@@ -38,6 +38,7 @@ def test_rounding_adds_nothing_on_average():
     assert abs(out.mean()) < 0.1 * 50 * ROUNDING_VARIANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["plain", "heavy weights", "outliers"])
 def test_leave_one_out_in_integers_agrees_with_ridge_cv(case, monkeypatch):
     X, y = regression(12_000, 12)

@@ -87,6 +87,7 @@ def interval_loss(bounds, y):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", REGRESSION_LOSSES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_regressors_claims_hold_on_new_rows(kind, loss):

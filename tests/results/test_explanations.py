@@ -49,6 +49,7 @@ def test_one_outlier_does_not_squash_a_chart():
         assert bulk(np.r_[values, 1e6]) == pytest.approx((0, 1), abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "always", "with_data"),
     [

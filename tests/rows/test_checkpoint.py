@@ -37,6 +37,7 @@ def uninterrupted(model):
         return clone(model).fit(X, y + 1).coef_
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saves", [1, 4, 6, 7, 11])
 @pytest.mark.parametrize(
     "model",

@@ -68,6 +68,7 @@ def expected():
     return {name: outputs(clone(model).fit(X, y), X) for name, model in MODELS.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gram", "elastic net"])
 @pytest.mark.parametrize("form", FORMS)
 def test_any_container_gives_the_same_model(form, name, expected, tmp_path):
@@ -101,6 +102,7 @@ def test_a_class_in_one_block_only_is_found():
     assert list(ELMClassifier(5).fit(da.from_array(X, 500), labels).classes_) == [0, 1, 2, 9]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [500, N])
 @pytest.mark.parametrize(
     ("model", "reads"),

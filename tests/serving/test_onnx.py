@@ -64,6 +64,7 @@ def test_models_of_format_1(name):
     assert_onnx_agrees(load(FOLDER / f"1-{name}.elm"), examples(1)[name][1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tilings", [0, 150])
 def test_a_table_with_everything_that_training_did_not_have(tilings):
     rng, table = np.random.default_rng(0), sales(12_000)

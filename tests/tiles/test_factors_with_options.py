@@ -17,6 +17,7 @@ NOISE, INCUMBENT = rng.normal(0, 0.3, len(X)), rng.normal(0, 3, len(X))
 SEEN, NEW = slice(12_000), slice(12_000, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["monotone", "offset", "huber"])
 def test_pairs_are_learned_and_explained(way, monkeypatch):
     limit_tilings(monkeypatch, 8)

@@ -73,6 +73,7 @@ def test_every_level_counts_and_the_validation_is_honest(tmp_path):
     assert np.abs(model.predict(odd)).max() < np.abs(y).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["squared_error", "log_loss"])
 @pytest.mark.parametrize("edges", [[0], [-1, 0, 1]])
 def test_classes(edges, loss):

@@ -26,6 +26,7 @@ def between(start, stop):
     return X[own], y[own]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"tilings": 0, "loss": "poisson"}], ids=str)
 def test_twenty_weeks_forecast_as_well_as_a_refit_and_do_not_grow(options, tmp_path):
     model, sizes = fitted(*between(0, 140), horizon=14, **options), []
@@ -75,6 +76,7 @@ def test_a_time_that_is_no_input_must_be_given(kind):
     assert before < 0.3 < 0.5 < model.score(names[later], targets[later])
 
 
+@pytest.mark.slow
 def test_a_weekly_refresh_by_the_commands(cli):
     for name, (rows, targets) in ("old", between(0, 196)), ("week", between(196, 203)):
         rows.assign(sales=targets).to_csv(f"{name}.csv", index=False)

@@ -4,6 +4,7 @@ Two parts of a model read codes. *Tiles* cut the codes of a few columns into gri
 each cell, and *factors* keep a vector for each code. An *axis* is one way to code one column: by
 the rank of its value, by its level if it is a category, or by a part of a time such as the weekday.
 So one column may have several axes. The model's first part, its *dense layer*, reads no codes.
+A column's *relevance* is its share of that layer's weights.
 
 The matrix ``X`` holds a table's cells as floats. A category is the index of its level, or -1 for
 an unknown one, a time is seconds since 1970, and a missing value is NaN.
@@ -129,7 +130,7 @@ class Identifiers(Axis):
 
 
 class RemainderAxis(Axis):
-    """Codes whole numbers by their remainder, as model files of format 2 do with identifiers."""
+    """Codes whole numbers by their remainder, as files of format 2 do with identifiers."""
 
     def encode(self, values: Floats, out: Ints) -> None:
         super().encode(values % (self.n_codes - 1), out)

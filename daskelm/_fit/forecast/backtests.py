@@ -79,6 +79,12 @@ class Backtester:
         runs = [run for runs in by_cut for run in runs]
         return Runs.concatenate(runs) if runs else None
 
+    @property
+    def is_out_of_sample(self) -> bool:
+        """Whether the static terms can be had from the rows before a cut. Else all serve."""
+        has_folds = self.timing.is_forward and dense_of(self.fitted.terms).readout.folds
+        return bool(self.fitted.rows or has_folds)
+
     def fit_mixture(self, history: History) -> Mixture:
         """Return the forecasters of a history of the panel's series, which has no holidays."""
         grid, y = self.panel.grid, self.panel.rows.y
@@ -98,9 +104,9 @@ class Backtester:
         panel, grid, coupling = self.panel, self.panel.grid, self.normalisation.coupling
         horizon, outputs = grid.axis.horizon, np.arange(grid.n_outputs)
         cut, *later_cuts = grid.columns(self.timing.cuts[number:]).tolist()
-        if cut == 0:
+        scores = self._static_scores(number, cut) if cut else None
+        if scores is None:
             return
-        scores = self._static_scores(number, cut)
         actual = history = grid.history(panel.rows, coupling, scores)
         holiday_factors = np.ones(history.targets.shape)
         if holidays := self.normalisation.holidays:
@@ -113,11 +119,16 @@ class Backtester:
 
         length = max([*later_cuts, grid.n_steps][0] - cut, 1)
         spacing = max(length / n_origins(len(grid.index)), horizon / _ORIGINS_PER_HORIZON, 1)
+        stop = grid.n_steps
+        if not mixture:  # Without states, a row's forecast is the same from any origin.
+            spacing, stop = horizon, cut + length
         origins = cut + np.arange(0, length, spacing).astype(int)
         is_after_cut, done = panel.rows.time >= self.timing.cuts[number], cut
         for origin in origins.tolist():
             is_chosen = (
-                is_after_cut & (origin <= panel.columns) & (panel.columns < origin + horizon)
+                is_after_cut
+                & (origin <= panel.columns)
+                & (panel.columns < min(origin + horizon, stop))
             )
             if mixture:  # A series that has not begun would tell nothing of the states.
                 has_begun = np.isfinite(history.targets[:: grid.n_outputs, :origin]).sum(axis=1) > 0
@@ -152,7 +163,7 @@ class Backtester:
                 rates=rates,
             )
 
-    def _static_scores(self, number: int, cut: int) -> Floats:
+    def _static_scores(self, number: int, cut: int) -> Floats | None:
         """Return the panel's scores from static terms that were solved on the rows before a cut."""
         fitted, rows = self.fitted, self.panel.rows
         if fitted.rows:
@@ -162,14 +173,14 @@ class Backtester:
                 terms = solve_again(fitted.additions, fitted.rows.with_rows(earlier), prior)
                 return fitted.scales.multiplied_scores(total_scores(terms, rows.X))
         dense = dense_of(fitted.terms)
-        if self.timing.is_forward and (folds := dense.readout.folds):
+        if self.is_out_of_sample and (folds := dense.readout.folds):
             # A plain ELM has been validated on the same cuts, and has a read-out for each.
             for split, coef, intercept in zip(
                 folds.splits, folds.coef, folds.intercept, strict=True
             ):
                 if split.test[number + 1]:
                     return Scorer.of(dense.features.layer, coef, intercept)(rows.X)
-        return total_scores(fitted.terms, rows.X)
+        return None if self.is_out_of_sample else total_scores(fitted.terms, rows.X)
 
     def _training_rows(self, earlier: Block, cut: int) -> Block:
         """Return rows from before a cut as solvers read them, normalised by their own levels."""

@@ -138,4 +138,4 @@ def coupling_for(loss: Loss, is_classification: bool, targets: Floats) -> Coupli
     if is_classification and not loss.quadratic:
         shares = np.mean(targets > 0, axis=0)
         return Coupling("logit", curvature=float(np.mean(shares * (1 - shares))) or 1.0)
-    return Coupling("log" if loss.has_log_link else "add")
+    return Coupling("log" if loss.has_log_link else "add", is_robust=loss.robust)

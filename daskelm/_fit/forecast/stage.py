@@ -87,9 +87,12 @@ def with_forecast(
     model = replace(model, outlook=outlook)
     if runs is None or scores is None:
         return model, None
-    if not (timing.is_forward or fitted.rows or mixture or table.eval_set):
-        return model, fitted.validation  # The runs' static scores have seen their rows.
-    return validated(model, table, panel, runs, scores, mixture)
+    model, validation = validated(model, table, panel, runs, scores, mixture)
+    if backtester.is_out_of_sample or table.eval_set:
+        return model, validation
+    if mixture:
+        return model, replace(validation, out_of_sample=False, backtest=None)
+    return model, fitted.validation
 
 
 def _weighted(mixture: Mixture, runs: Runs, panel: Panel) -> tuple[Mixture, Floats]:

@@ -69,7 +69,7 @@ def _best_normalisation(
     candidates = [plain]
     if plain.coupling.kind == "add":
         if rows.offset is None and not table.columns.monotone:
-            candidates.append(replace(plain, coupling=Coupling("multiply")))
+            candidates.append(replace(plain, coupling=replace(plain.coupling, kind="multiply")))
         if table.columns.count > len(panel.catalogue.fixed_columns) + 1:  # Some input varies.
             candidates[0] = replace(plain, of_inputs=_within_estimate(layer, panel))
     candidates = [plain, *(candidate.fitted_to(rows, last_step) for candidate in candidates)]

@@ -1,19 +1,20 @@
 """The history of each series as a row of a matrix, made from table rows that come in any order.
 
-A *cell* is one series at one step. Its value is the weighted mean of its rows, and means are made
-of sums, which need no order. If the table is too large for memory, one pass spools each block's
-sums, and the matrix is then built for a few thousand series at a time. To *spool* is to keep
-in temporary files, or on a cluster's workers.
+A *cell* is one series at one step, and a *block* is a chunk of the table's rows. A cell's value is
+the weighted mean of its rows, and means are made of sums, which need no order. If the table is too
+large for memory, one pass spools each block's sums, and the matrix is then built for a few thousand
+series at a time. To *spool* is to keep in temporary files, or on a cluster's workers.
 
-The *static* terms are the parts of the model that predict from the inputs, and not from a series'
-past. Their *effect* is what their score adds to a series' level, or multiplies it by. A `Coupling`
-says which, and its ``observed`` gives each row's target and effect.
+The *static* terms are the parts of the model that compute a *score* from the inputs, and not from a
+series' past. Their *effect* is what their score adds to a series' level, or multiplies it by. A
+`Coupling` says which, and its ``observed`` gives each row's target and effect.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
@@ -26,6 +27,10 @@ from daskelm._terms.series.time_axis import TimeAxis
 MAX_CELLS = 2**21  # of one matrix, counted once for each output
 _MAX_CELLS_PER_ROW = 100
 _MIN_HORIZONS = 4
+# An outlier deviates so many times as much as this share of a series' values does. With a smaller
+# share, one peak a week would count.
+_OUTLIER_FACTOR, _USUAL_SHARE = 3, 0.9
+_MEDIAN_STEPS = 15
 
 Score = Callable[[Matrix], Floats]
 Piece = tuple[Ints, Floats]  # The sorted indices of some cells, and for each its sums.
@@ -113,7 +118,8 @@ class CellGrid:
         means = sums[:, 1:] / np.where(sums[:, :1] > 0, sums[:, :1], np.nan)
         means = means.reshape(-1, self.n_steps, 2, self.n_outputs).transpose(2, 0, 3, 1)
         targets, effects = means.reshape(2, -1, self.n_steps)
-        return History(targets, coupling.adjusted(targets, effects))
+        values = targets, coupling.adjusted(targets, effects)
+        return History(*(map(_without_outliers, values) if coupling.is_robust else values))
 
 
 def _scored_piece(
@@ -135,6 +141,14 @@ def _dense_sums(pieces: Iterable[Piece], series: slice, grid: CellGrid) -> Float
         within = slice(*np.searchsorted(cells, [start, stop]))
         result[cells[within] - start] += sums[within]
     return result
+
+
+def _without_outliers(values: Floats) -> Floats:
+    """Return the matrix without values that lie far from a moving median, as by Hampel's filter."""
+    by_step = pd.DataFrame(values.T)
+    deviations = (by_step - by_step.rolling(_MEDIAN_STEPS, 1, center=True).median()).abs()
+    limits = _OUTLIER_FACTOR * deviations.quantile(_USUAL_SHARE, interpolation="lower")
+    return np.where(((deviations > limits) & (limits > 0)).to_numpy().T, np.nan, values)
 
 
 def known_mean(values: Floats) -> Floats:

@@ -3,7 +3,7 @@
 The first way smooths each series' targets, and knows no inputs. The others start from the *static*
 terms (the dense layer, tiles and factors), which have learned what the inputs and the calendar do
 to all series. They smooth what those terms leave, and add their effect back. One of them uses a
-whole bank of smoothers; for a long horizon, a few more use a single slow level each.
+whole bank of smoothers, and the others a single slow level each.
 
 Series and outputs are flattened here: output ``k`` of series ``s`` has row ``s * n_outputs + k``.
 """
@@ -21,8 +21,9 @@ from daskelm._math.arrays import Floats, Ints
 from daskelm._terms.series.forecaster import Forecaster
 from daskelm._terms.series.smoothers import Bank, States
 
-_LONG_HORIZON = 48  # steps; up to here, the bank's slowest smoothers are slow enough
+_LONG_HORIZON = 48  # steps; up to here, one level that is slower than the bank's is enough
 _SLOW_HALF_LIVES = np.array([1 / 16, 1 / 4, 1, 4])  # in horizons
+_SLOWEST = _LONG_HORIZON * _SLOW_HALF_LIVES[-1:]
 # A slow level that is so many errors from the bank's forecast is outdated, and is not used.
 _MAX_SLOW_DISTANCE = 6
 _MIN_FACTOR = 0.2  # Dividing a target by a smaller effect would only magnify its noise.
@@ -49,6 +50,7 @@ class Coupling:
 
     kind: Literal["add", "multiply", "log", "logit"]
     curvature: float = 1.0
+    is_robust: bool = False  # Under Huber's loss, the states ignore outliers too.
     shift: float | None = None  # Some models of format 3 add this to the targets, under "log".
 
     @property
@@ -143,7 +145,7 @@ class Mixture:
         """Fit the forecasters to arrays of shape (n_series, n_steps). The first has all weight."""
         has_identity_link = coupling.kind in ("add", "multiply")
         unit = 1.0 if are_whole and has_identity_link else 0.0
-        half_lives = horizon * _SLOW_HALF_LIVES if horizon >= _LONG_HORIZON else np.zeros(0)
+        half_lives = horizon * _SLOW_HALF_LIVES if horizon >= _LONG_HORIZON else _SLOWEST
         of_adjusted = Forecaster.fit(Bank(periods, half_lives), adjusted, first_step, horizon, unit)
         of_targets = None
         if targets is not None and has_identity_link:

@@ -21,7 +21,7 @@ RECORDS: tuple[Record, ...] = (
            "holiday_region", "posterior"),
     record("series state", SeriesState, "mixture", "past", "deviations", "holidays"),
     record("mixture", Mixture, "coupling", "of_targets", "of_adjusted", "weights", "is_centred"),
-    record("coupling", Coupling, "kind", "curvature", "shift"),
+    record("coupling", Coupling, "kind", "curvature", "is_robust", "shift"),
     record("forecaster", Forecaster, "bank", "states", "horizon", "hidden", "readout", "unit"),
     record("bank", Bank, "periods", "slow_half_lives"),
     record("states", States, "smoothers", "references", "seasons", "slow", "counters"),

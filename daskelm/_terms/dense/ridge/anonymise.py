@@ -1,6 +1,8 @@
 """A summary to save in place of one that consists of the training rows themselves.
 
-H is the hidden layer's output, and Y holds the targets. H is `Stacked` from two blocks of columns:
+A *summary* holds ridge's sufficient statistics, from which a model can be updated with new rows, or
+merged with a model of other rows. H is the hidden layer's output, and Y holds the targets. H is
+`Stacked` from two blocks of columns:
 the ``left`` one has any sparse inputs, and the ``right`` one all dense columns.
 
 With fewer rows than columns of H, ridge works from the rows (a `RowSummary`). A model file must
