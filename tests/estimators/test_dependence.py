@@ -99,7 +99,8 @@ def test_the_error_is_that_on_later_times_and_a_trend_is_used_if_it_holds(name, 
     model = (
         clone(MODELS[name]).set_params(random_state=0).fit(X[past], y[past], time=X["day"][past])
     )
-    assert model.validation_["rmse"] == pytest.approx(rmse(model, X[~past], y[~past]), rel=0.15)
+    # Backtests have less history, from which smoothers learn a trend less well.
+    assert 0.85 < model.validation_["rmse"] / rmse(model, X[~past], y[~past]) < 1.4
     assert rmse(model, X[~past], y[~past]) < 1.25
 
 
