@@ -50,7 +50,8 @@ MAX_OUTPUTS = 100  # for sparse terms; beyond it, a tiling's share of the weight
 MIN_ROWS = 250  # With fewer, the validation rows cannot tell whether a sparse term helps.
 # Choosing tilings by whole folds is less precise, and pays only with this share of duplicate rows.
 _MANY_DUPLICATES = 0.2
-_NEGLIGIBLE_SHARE = 0.015  # So few validation rows are not worth solving the terms again.
+# So few more rows would lower the error by under 0.2%, which is not worth solving the terms again.
+_NEGLIGIBLE_SHARE = 0.025
 # A sample is held several times: two being added, joined and trimmed, or as cells and as numbers.
 _SAMPLE_COPIES = 4
 
