@@ -178,7 +178,9 @@ def _cost(table: TrainingTable, panel_rows: int, tries_states: bool) -> Cost:
     n_rows, n_outputs = table.n_rows or 0, table.n_outputs
     n_values = min(panel_rows, n_rows) * (table.columns.count + 4 * n_outputs)
     n_bytes = FLOAT_BYTES * _PANEL_COPIES * (n_values + min(n_rows * n_outputs, MAX_CELLS))
-    n_passes = 3 if tries_states and n_rows > panel_rows else 1
+    n_passes = 1
+    if tries_states and n_rows > panel_rows:  # Each is followed by one over its spool per batch.
+        n_passes += 2 * (2 + n_rows * n_outputs // MAX_CELLS)
     return Cost(n_passes, 0, streaming_bytes() + n_bytes, n_bytes, coded_passes=n_passes)
 
 
