@@ -35,6 +35,8 @@ from daskelm._terms.registry import grown_terms
 from daskelm._terms.rows import RowsInMemory, TrainingRows, plus_scores
 
 _SCORED_ROWS = 4000  # which measure an error to a few per cent
+_MIN_JUDGED_ROWS = 10
+_HARM_FACTOR = 2  # on the median error; an update has seen these rows, and should lower it
 # How many arrays of the size of the weights a task holds, and how many the client holds.
 _TASK_COPIES = 3
 _CLIENT_COPIES = 12
@@ -93,6 +95,7 @@ def _update_by_summary(old: Model, rows: Rows, settings: Settings, seed: int) ->
     if model.classes and old.classes and len(model.classes.labels) > len(old.classes.labels):
         return replace(model, validation={})
     new = NewRows.of(old, matched_targets(rows, old.target_names), settings, old.columns)
+    _require_no_harm(old, model, new)
     return replace(model, update_status=_status(old, new), n_passes=current_journal().n_passes)
 
 
@@ -146,6 +149,7 @@ def _update_by_priors(old: Model, new: NewRows, settings: Settings) -> Model:
     if series:
         model = series.run_on(model, new)
     model.require_monotone()
+    _require_no_harm(old, model, new)
     return replace(
         model,
         n_rows=old.n_rows + new.survey.n_rows,
@@ -169,6 +173,31 @@ def _solve_in_turn(terms: Sequence[Term], rows: TrainingRows, prior: Prior) -> t
 
 def _plus_terms(block: Block, terms: Sequence[Term]) -> Block:
     return plus_scores(block, total_scores(terms, block.X)) if terms else block
+
+
+def _require_no_harm(old: Model, updated: Model, new: NewRows) -> None:
+    """Refuse an update after which most of its own rows are predicted far worse than before.
+
+    That happens if a few extreme targets outweigh all other rows. A series' state skips those.
+    """
+    rows = new.sample[:_SCORED_ROWS]
+    if old.classes or old.series_state or len(rows) < _MIN_JUDGED_ROWS:
+        return
+    before, after = (
+        np.median(
+            np.abs(model.loss.inverse_link(with_offsets(model.predictor(rows.X), rows)) - rows.y),
+            axis=0,
+        )
+        for model in (old, updated)
+    )
+    # Errors that are small beside those of the fit's validation do not matter.
+    if (after > _HARM_FACTOR * np.maximum(before, old.validation.get("mae") or 0)).any():
+        extreme = new.sample.y.flat[np.abs(new.sample.y).argmax()]
+        raise UserError(
+            "The update made the model worse on most of the new rows, and so was not kept. Their "
+            f"most extreme sampled target is {extreme:g}.",
+            "Correct any outliers. If they are real, fit on all rows, perhaps with `loss='huber'`.",
+        )
 
 
 def _status(old: Model, new: NewRows) -> UpdateStatus:

@@ -1,0 +1,26 @@
+"""An update means its rows as the fit did, and never replaces a model by a clearly worse one."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from daskelm import ELMRegressor, load
+
+
+def table(n_rows, seed):
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({"a": rng.normal(size=n_rows), "b": rng.normal(size=n_rows)})
+    return X, X.a + np.sign(X.b) + rng.normal(0, 0.3, n_rows)
+
+
+@pytest.mark.parametrize("n_rows", [150, 1500], ids=["ridge alone", "tiles"])
+def test_a_wild_target_is_refused_and_a_real_change_is_learned(n_rows):
+    model, (X, y) = (
+        ELMRegressor(10, tilings="auto", random_state=0).fit(*table(n_rows, 0)),
+        table(400, 1),
+    )
+    before = model.predict(X)
+    with pytest.raises(ValueError, match=r"made the model worse.*99999"):
+        model.partial_fit(X, y.where(y.index != 5, 99999))
+    np.testing.assert_array_equal(model.predict(X), before)
+    assert np.mean(model.partial_fit(X, y + 5).predict(X) - before) > 0.5
