@@ -67,6 +67,9 @@ class Model:
         The column by which predicted rates are multiplied to give counts.
     has_offset, offset_column
         Whether rows come with offsets, and the name of their column if it had one.
+    reading
+        For a model that was trained on files, the options without which an update would misread
+        more of them: the "weight" column, the "decimal" mark and the "date_format".
     support
         The ranges of the training rows, near which predictions are kept.
     outlook
@@ -96,6 +99,7 @@ class Model:
     exposure: str | None = None
     has_offset: bool = False
     offset_column: str | None = None
+    reading: dict[str, str] = field(default_factory=dict)
     provenance: Provenance = field(default_factory=Provenance)
     support: Support | None = None
     outlook: Outlook | None = None

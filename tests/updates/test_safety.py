@@ -24,3 +24,15 @@ def test_a_wild_target_is_refused_and_a_real_change_is_learned(n_rows):
         model.partial_fit(X, y.where(y.index != 5, 99999))
     np.testing.assert_array_equal(model.predict(X), before)
     assert np.mean(model.partial_fit(X, y + 5).predict(X) - before) > 0.5
+
+
+def test_the_command_remembers_the_weights_and_the_decimal_mark(cli):
+    for name, seed, level in ("old.csv", 0, 2000), ("new.csv", 1, 3000):
+        X, y = table(300, seed)
+        thousands = [f"{value:,.0f}".replace(",", ".") for value in level + 10 * y]
+        X.assign(target=thousands, people=1000).to_csv(name, index=False, sep=";", decimal=",")
+    flags = "--weight-column", "people", "--decimal", ",", "--neurons", 5
+    cli("train", "old.csv", *flags, "-o", "m.elm")
+    for expected in 2500, 2667:
+        cli("train", "new.csv", "--update", "m.elm", "-o", "m.elm")
+        assert load("m.elm").predict(X).mean() == pytest.approx(expected, abs=30)

@@ -82,6 +82,28 @@ def with_model_columns(data: DataSpec, model: Model) -> DataSpec:
     return data
 
 
+def reading_of(data: DataSpec) -> dict[str, str]:
+    """Return the options that a model must remember, so that its updates mean the same."""
+    dialect = data.dialect
+    options = {
+        "weight": data.weight,
+        "decimal": dialect.decimal,
+        "date_format": dialect.date_format,
+    }
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def read_as_before(data: DataSpec, model: Model) -> DataSpec:
+    """Return an update's data with the options that the model remembers, unless it has others."""
+    options = model.reading | reading_of(data)
+    if not data.exposure:
+        data = replace(data, weight=options.get("weight"))
+    if data.source.listing.format != "csv":
+        return data
+    decimal, date_format = options.get("decimal"), options.get("date_format")
+    return replace(data, dialect=replace(data.dialect, decimal=decimal, date_format=date_format))
+
+
 def target_rows(
     dataset: Dataset, selection: Selection, target_type: TargetType, exposure: str | None
 ) -> Rows:

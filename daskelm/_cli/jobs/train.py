@@ -17,6 +17,8 @@ import dask
 from daskelm._cli.jobs.data import (
     known_columns,
     model_target_type,
+    read_as_before,
+    reading_of,
     target_rows,
     with_model_columns,
 )
@@ -140,7 +142,12 @@ class TrainJob:
                 with checkpointed(rows, settings, self._saved_layer) as seed:
                     model = fit(rows, settings, seed, self._saved_layer)
         origin = replace(origin, n_rows=model.n_rows - n_old_rows)
-        model = replace(model, provenance=model.provenance.with_origin(origin))
+        remembered = self._saved.model.reading if self._saved and self.update else {}
+        model = replace(
+            model,
+            provenance=model.provenance.with_origin(origin),
+            reading=remembered | reading_of(self.data),
+        )
         # The file lists no setting as unset. Python would load it as a parameter of None, which
         # need not lead to the same choice as a flag that was left out.
         write_model(self.output, model, replace(as_fitted(settings, model), unset=()))
@@ -183,7 +190,9 @@ class TrainJob:
         if self._saved is None:
             # A series' name is no quantity even if it is a number, and must keep its spelling.
             return replace(self.data, categorical=(*self.data.categorical, *self.series))
-        return with_model_columns(self.data, self._saved.model) if self.update else self.data
+        if not self.update:
+            return self.data
+        return read_as_before(with_model_columns(self.data, self._saved.model), self._saved.model)
 
     @contextmanager
     def _open(self, checkpoint: str | Location | None) -> Iterator[tuple[Rows, Settings]]:

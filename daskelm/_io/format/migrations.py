@@ -295,6 +295,7 @@ def _model_keys_new_in_4(model: Document) -> Document:
         "terms": list(terms),
         "has_offset": model["offset"] is not None,
         "offset_column": model["offset"] or None,  # An offset without a name was "".
+        "reading": _EMPTY_MAPPING,
         "skipped": _EMPTY_MAPPING,
         "target_scales": None,
         "is_updatable": bool(memory),
