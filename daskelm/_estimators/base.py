@@ -20,12 +20,14 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.targets import check_real_targets
 from daskelm._data.rows.rows import Rows
 from daskelm._data.storage.locations import locate, without_query
 from daskelm._data.storage.staging import staged_file
 from daskelm._errors import DependenceWarning, UnavailableError, UserError, require
 from daskelm._estimators.arguments import (
     column_or_values,
+    exposures_in,
     hidden_layer_of,
     offsets_in,
     settings_of,
@@ -43,6 +45,7 @@ from daskelm._fit.update import check_updatable, update
 from daskelm._io.format.checkpoint import checkpointed
 from daskelm._io.format.model import write_model
 from daskelm._io.report.findings import Findings, compare
+from daskelm._model.exposure import as_rates
 from daskelm._model.model import Model
 
 
@@ -328,7 +331,12 @@ class ELM(FittedELM):
         model = self._model
         check_updatable(settings, model)
         metadata = _metadata(X, groups=groups, time=time, offset=offsets_in(X, offset, model))
-        rows = self._rows_with_targets(X, y, sample_weight, columns=model.columns, **metadata)
+        # As in `score`, y holds counts if X has the model's exposures and no weights are given.
+        exposures = exposures_in(X, model) if sample_weight is None else None
+        weights = sample_weight if exposures is None else exposures
+        rows = self._rows_with_targets(X, y, weights, columns=model.columns, **metadata)
+        if exposures is not None:
+            rows = as_rates(rows.apply(check_real_targets), model.exposure)
         model.columns.check(rows, type(self).__name__)
         with checkpointed(rows, settings, model) as seed:
             return self._set_fitted(update(model, rows, settings, seed), self.hidden_, settings)

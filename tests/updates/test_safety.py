@@ -36,3 +36,15 @@ def test_the_command_remembers_the_weights_and_the_decimal_mark(cli):
     for expected in 2500, 2667:
         cli("train", "new.csv", "--update", "m.elm", "-o", "m.elm")
         assert load("m.elm").predict(X).mean() == pytest.approx(expected, abs=30)
+
+
+def test_python_updates_a_model_of_exposures_with_counts(cli):
+    X, rng = table(1000, 0)[0], np.random.default_rng(0)
+    X["days"] = rng.integers(30, 365, len(X))
+    counts = rng.poisson(0.01 * X.days * np.exp(0.4 * X.a))
+    X.assign(target=counts).to_csv("t.csv", index=False)
+    flags = "--exposure-column", "days", "--loss", "poisson", "--neurons", 5, "--tilings", 2
+    cli("train", "t.csv", *flags, "-o", "m.elm")
+    assert load("m.elm").partial_fit(X, counts).predict(X).sum() == pytest.approx(
+        counts.sum(), rel=0.1
+    )
