@@ -24,6 +24,7 @@ from daskelm._terms.series.smoothers import Bank, States
 _LONG_HORIZON = 48  # steps; up to here, one level that is slower than the bank's is enough
 _SLOW_HALF_LIVES = np.array([1 / 16, 1 / 4, 1, 4])  # in horizons
 _SLOWEST = _LONG_HORIZON * _SLOW_HALF_LIVES[-1:]
+_RESTART_ERRORS = 1.2  # In a steady series, that is four standard deviations.
 # A slow level that is so many errors from the bank's forecast is outdated, and is not used.
 _MAX_SLOW_DISTANCE = 6
 _MIN_FACTOR = 0.2  # Dividing a target by a smaller effect would only magnify its noise.
@@ -145,13 +146,15 @@ class Mixture:
         """Fit the forecasters to arrays of shape (n_series, n_steps). The first has all weight."""
         has_identity_link = coupling.kind in ("add", "multiply")
         unit = 1.0 if are_whole and has_identity_link else 0.0
-        half_lives = horizon * _SLOW_HALF_LIVES if horizon >= _LONG_HORIZON else _SLOWEST
-        of_adjusted = Forecaster.fit(Bank(periods, half_lives), adjusted, first_step, horizon, unit)
+        bank = Bank(periods, _SLOWEST, _RESTART_ERRORS)
+        if horizon >= _LONG_HORIZON:  # Far ahead, a departure from the usual level seldom lasts.
+            bank = Bank(periods, horizon * _SLOW_HALF_LIVES)
+        weights = np.zeros((2, 3 + len(bank.slow_half_lives)))
+        of_adjusted = Forecaster.fit(bank, adjusted, first_step, horizon, unit)
         of_targets = None
         if targets is not None and has_identity_link:
             bank = Bank(periods, np.zeros(0))
             of_targets = Forecaster.fit(bank, targets, first_step, horizon, unit)
-        weights = np.zeros((2, 3 + len(half_lives)))
         weights[:, 0 if of_targets else 1] = 1
         return cls(coupling, of_targets, of_adjusted, weights, is_centred)
 

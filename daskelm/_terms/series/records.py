@@ -23,7 +23,7 @@ RECORDS: tuple[Record, ...] = (
     record("mixture", Mixture, "coupling", "of_targets", "of_adjusted", "weights", "is_centred"),
     record("coupling", Coupling, "kind", "curvature", "is_robust", "shift"),
     record("forecaster", Forecaster, "bank", "states", "horizon", "hidden", "readout", "unit"),
-    record("bank", Bank, "periods", "slow_half_lives"),
+    record("bank", Bank, "periods", "slow_half_lives", "restart_errors"),
     record("states", States, "smoothers", "references", "seasons", "slow", "counters"),
     record("holidays", Holidays, "region", "names", "effects"),
     record("series index", SeriesIndex, "columns", "values", "codes"),

@@ -36,6 +36,9 @@ _MIN_RELATIVE_ERROR = 1e-5  # of the level, so that a constant series has a scal
 # skipped, unless the value before it was wild too: then the series has moved.
 _WILD_RANGES = 4.0
 _VALUES_BEFORE_WILD = 10
+_NEVER = 1e30
+# The smoother that tells whether a slow level is outdated, and the quicker one that it restarts at.
+_WATCHING, _RESTARTING = (LEVEL_RATES.index(rate) * len(TREND_RATES) for rate in (0.1, 0.3))
 _MAX_FLOAT64_SERIES = 5000
 
 # The columns of `States.counters`.
@@ -54,11 +57,13 @@ class Bank:
     """The kinds of season that the smoothers have, of which the first is none.
 
     ``periods`` are the numbers of steps in the cycles. Beside the smoothers, each series has plain
-    levels with the ``slow_half_lives``, in steps, for forecasts that reach far ahead.
+    levels with the ``slow_half_lives``, in steps, for steady series and far forecasts. Such a
+    level starts anew once it is ``restart_errors`` times the usual error from the recent values.
     """
 
     periods: tuple[int, ...]
     slow_half_lives: Floats
+    restart_errors: float = _NEVER
 
     @property
     def kinds(self) -> tuple[Ints, Floats, Bools]:
@@ -88,7 +93,14 @@ class Bank:
         """
         slow_decays = 0.5 ** (1 / self.slow_half_lives)
         values = np.ascontiguousarray(values, float)
-        _advance(values, first_step, *self.kinds, slow_decays, *vars(states).values())
+        _advance(
+            values,
+            first_step,
+            *self.kinds,
+            slow_decays,
+            self.restart_errors,
+            *vars(states).values(),
+        )
 
     def forecasts(self, states: "States", series: Ints, steps: Ints) -> "BankForecasts":
         """Return the forecasts for pairs of a series and a step after its last one."""
@@ -250,6 +262,7 @@ _F64 = types.float64
         readonly(_F64),
         readonly(types.boolean),
         readonly(_F64),
+        _F64,
         _F64[:, :, :, ::1],
         _F64[:, ::1],
         _F64[:, ::1],
@@ -264,6 +277,7 @@ def _advance(
     season_rates: Floats,
     multiplies: Bools,
     slow_decays: Floats,
+    restart_errors: float,
     smoothers: Floats,
     references: Floats,
     seasons: Floats,
@@ -301,6 +315,11 @@ def _advance(
             counter[_N_NOT_POSITIVE] += 1 if value <= 0 else 0
             n_values = counter[_N_VALUES]
             for index in range(len(slow_decays)):
+                distance = abs(slow[series, 0, index] - levels[0, _WATCHING])
+                is_outdated = distance > restart_errors * errors[0, _WATCHING] > 0
+                if is_outdated and n_values > _VALUES_BEFORE_WILD:
+                    slow[series, 0, index] = levels[0, _RESTARTING]
+                    slow[series, 1, index] = 1 / _LEVEL_RATE[_RESTARTING]
                 weight = slow[series, 1, index] * slow_decays[index] ** gap + 1
                 slow[series, 0, index] += (value - slow[series, 0, index]) / weight
                 slow[series, 1, index] = weight
