@@ -84,6 +84,10 @@ def test_only_a_few_far_times_are_stray():
     low, high = usual_window(np.r_[0, days, 1565])
     assert 0 < low < 1000 and 1199 < high < 1565
     assert usual_window(np.r_[days, days + 400])[1] > 1599  # A long closure is no mistake.
+    openings = np.add.outer(1440.0 * np.arange(9), np.arange(480)).ravel()
+    assert (
+        usual_window(np.r_[openings, 1440 * 9])[1] > 1440 * 9
+    )  # Nor is the next morning's first row.
 
 
 @given(st.lists(st.tuples(*[st.sampled_from([0, 1, 2.5, np.nan])] * 2), min_size=2, max_size=12))

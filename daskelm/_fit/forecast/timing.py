@@ -34,6 +34,7 @@ _MAX_ORIGINS = 30
 # this number, from all others.
 _STRAY_GAPS = 30
 _STRAY_SHARE, _STRAY_ROWS = 0.002, 2
+_RECURRING = 4  # times
 _WEEKLY_SHARE = 0.95  # of the series, which each keep to one weekday in a weekly table
 
 
@@ -135,7 +136,9 @@ def usual_window(times: Floats) -> tuple[float, float]:
         return -np.inf, np.inf
     gaps, n_before = np.diff(distinct), counts.cumsum()[:-1]
     few = min(max(_STRAY_SHARE * len(times), _STRAY_ROWS), len(times) / 10)
-    late_reach = _STRAY_GAPS * float(np.median(gaps))
+    # Gaps that recur, such as nights and weekends, are no sign of a mistake however long they are.
+    recurring = np.sort(gaps)[-_RECURRING] if len(gaps) >= _RECURRING else 0
+    late_reach = float(max(_STRAY_GAPS * np.median(gaps), 2 * recurring))
     is_end = (gaps > late_reach) & (len(times) - n_before <= few)
     last = distinct[np.argmax(np.r_[is_end, True])]
     is_start = (gaps > np.maximum(last - distinct[1:], late_reach)) & (n_before <= few)

@@ -20,18 +20,19 @@ from daskelm._terms.series.outlook import Outlook, SeriesErrors
 from daskelm._terms.series.smoothers import States
 from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
 
+_OLD_STEPS = 2000  # beside which new times are judged
+
 
 def moved_on(model: Model, new: NewRows) -> Outlook:
     """Return the outlook with the new rows' times and series, unless a time must be a mistake."""
     outlook = model.outlook
     assert outlook and new.survey.catalogue
     axis, times = outlook.axis, new.survey.ranges.values[:, -1]
-    # The old steps stand for many rows, so that only new ones can be the few that lie apart.
-    old_times = axis.times(
-        np.linspace(axis.first_step, axis.last_step, len(new.sample)).astype(int)
-    )
+    old_times = axis.times(axis.last_step - np.arange(min(axis.n_steps, _OLD_STEPS)))
     _, latest = usual_window(np.r_[old_times, new.sample.time])
-    if times[1] > latest or axis.steps(times)[0] - axis.last_step > axis.n_steps + axis.horizon:
+    has_stray_rows = times[0] <= latest < times[1]
+    are_all_stray = axis.steps(times)[0] - axis.last_step > axis.n_steps + axis.horizon
+    if has_stray_rows or are_all_stray:
         raise UserError(
             f"A new row has the time {time_as_text(times[1], axis, model.columns)}, long after "
             "the others. Every forecast would start from there.",
