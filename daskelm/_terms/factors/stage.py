@@ -40,6 +40,8 @@ _MIN_LEVELS = 10  # With fewer, a tile for each level is as cheap as a vector.
 _MAX_ROWS_PER_COMBINATION = 20
 _MIN_ROWS_PER_LEVEL = 4  # Fewer, among all rows, cannot tell a vector from an effect.
 _CONCLUSIVE_ROWS_PER_LEVEL = 20  # With so many, the sample shows what all rows would.
+# With so many on one side, that side's vectors show in the sample however thin the other is.
+_AMPLE_ROWS_PER_LEVEL = 500
 _MIN_IDENTIFIERS = 200  # Whole numbers with fewer values are seldom identifiers.
 _MAX_TESTED_PAIRS = 6  # Each test costs under 1% of the tiles' time.
 _MAX_UNDECIDED_PAIRS = 3  # that are tried on all rows, at six light passes each
@@ -237,7 +239,8 @@ def _is_beyond_tiles(n_first: float, n_second: float, n_sampled: float) -> bool:
 def _needs_more_rows(pair: _Pair) -> bool:
     """Return whether the sample has too few rows per level to rule out that a pair interacts."""
     a, b = pair
-    is_thin = min(a.rows_per_level, b.rows_per_level) < _CONCLUSIVE_ROWS_PER_LEVEL
+    fewer, more = sorted([a.rows_per_level, b.rows_per_level])
+    is_thin = fewer < _CONCLUSIVE_ROWS_PER_LEVEL and more < _AMPLE_ROWS_PER_LEVEL
     return a.is_nominal and b.is_nominal and is_thin
 
 
