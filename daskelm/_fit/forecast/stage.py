@@ -139,10 +139,11 @@ def _with_states(
             numbers = holidays.numbers(grid.axis, grid.steps)
             effects.append(holidays.effects_in(history.targets, numbers, grid.axis))
             history = history.without(numbers >= 0)
-        banks = [forecaster.bank for forecaster in mixture.forecasters]
-        part = mixture.with_states([bank.new_states(len(history.targets)) for bank in banks])
-        part.advance(history.targets, history.adjusted, grid.first_step)
-        states.append([each.states.compact(len(grid.index)) for each in part.forecasters])
+        new_series = np.full(len(history.targets), -1)
+        advanced = mixture.advanced_states(
+            new_series, history.targets, history.adjusted, grid.first_step
+        )
+        states.append([each.compact(len(grid.index)) for each in advanced])
     mixture = mixture.with_states(
         [States.concatenate(parts) for parts in zip(*states, strict=True)]
     )

@@ -98,9 +98,10 @@ class SeriesUpdate:
             if holidays:
                 history = history.without(holidays.numbers(grid.axis, grid.steps) >= 0)
             rows = places[series.start * n_outputs : series.stop * n_outputs]
-            part = mixture.with_states([each.states_at(rows) for each in mixture.forecasters])
-            part.advance(history.targets, history.adjusted, grid.first_step)
-            states.append([each.states.compact(len(grid.index)) for each in part.forecasters])
+            advanced = mixture.advanced_states(
+                rows, history.targets, history.adjusted, grid.first_step
+            )
+            states.append([each.compact(len(grid.index)) for each in advanced])
         mixture = mixture.with_states(list(map(States.concatenate, zip(*states, strict=True))))
         if holidays:
             effects = np.vstack([holidays.effects, holidays.effects.mean(axis=0)])
