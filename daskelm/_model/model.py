@@ -26,6 +26,7 @@ from daskelm._terms.dense.readout.solver import Readout
 from daskelm._terms.dense.ridge.spectrum import Spectrum, leading_columns
 from daskelm._terms.dense.term import Dense, dense_of
 from daskelm._terms.series.outlook import Outlook
+from daskelm._terms.series.term import SeriesTerm, series_term_of
 
 NAME_A_LAYER = Remedy(
     "Name a layer, as in ELMRegressor(1000), and leave out tilings, horizon and series.",
@@ -135,14 +136,14 @@ class Model:
         return self.readout.width - self.features.layer.n_linear
 
     @property
-    def series_state(self) -> Term | None:
+    def series_state(self) -> SeriesTerm | None:
         """The term that holds the state of a forecast's series."""
-        return next((term for term in self.terms if term.is_series_state), None)
+        return series_term_of(self.terms)
 
     @property
     def static_terms(self) -> tuple[Term, ...]:
         """The other terms, whose weights do not move with time."""
-        return tuple(term for term in self.terms if not term.is_series_state)
+        return self.terms[:-1] if self.series_state else self.terms
 
     @property
     def coded_axes(self) -> tuple[Axis, ...]:

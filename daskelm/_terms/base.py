@@ -116,8 +116,6 @@ class Term(ABC):
     from X what is safe to extrapolate, such as the weekday, and the rest from ``X_in_range``.
     """
 
-    # Whether the term is the state of a forecast's series, which an update runs on in time order.
-    is_series_state: ClassVar[bool] = False
     # Whether its update can follow a change that all rows share. If none can, the dense term does.
     follows_common_changes: ClassVar[bool] = False
 

@@ -9,13 +9,10 @@ from daskelm._fit.forecast.future import time_as_text
 from daskelm._fit.forecast.normalise import MAX_KNOTS, Normalisation, coupling_for
 from daskelm._fit.forecast.timing import usual_window
 from daskelm._fit.new_rows import NewRows
-from daskelm._math.arrays import Floats, Ints
-from daskelm._math.losses.regression import LogScale
+from daskelm._math.arrays import Ints
 from daskelm._model.model import Model
-from daskelm._terms.series.format_3 import Levels
 from daskelm._terms.series.history import CellGrid, naive_errors
 from daskelm._terms.series.index import SeriesIndex
-from daskelm._terms.series.mixture import Coupling, Mixture
 from daskelm._terms.series.outlook import Outlook, SeriesErrors
 from daskelm._terms.series.smoothers import States
 from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
@@ -65,9 +62,9 @@ class SeriesUpdate:
     def of(cls, model: Model, new: NewRows, outlook: Outlook) -> "SeriesUpdate":
         """Find the series' levels in the new rows, by one pass."""
         term, catalogue = model.series_state, new.survey.catalogue
-        assert isinstance(term, SeriesForecast | Levels) and catalogue
-        state = _carried_over(term, model, new) if isinstance(term, Levels) else term.posterior
-        assert state
+        assert term and catalogue and model.outlook
+        suggested = coupling_for(model.loss, bool(model.classes), new.sample.y)
+        state = term.state_for_update(model.outlook.axis, model.loss, suggested)
         index = SeriesIndex.of(np.vstack([term.index.names, catalogue.names]), outlook.series)
         old_places = term.index.of_names(index.names)
         old_places[old_places == len(term.index)] = -1
@@ -140,25 +137,3 @@ class SeriesUpdate:
             return Curves(knots, heights)
         crowded = 1 + np.argmin(knots[2:] - knots[:-2])
         return Curves(np.delete(knots, crowded), np.delete(heights, crowded, axis=1))
-
-
-def _carried_over(levels: Levels, model: Model, new: NewRows) -> SeriesState:
-    """Return today's state for a model of format 3, whose next forecasts serve as its history."""
-    assert model.outlook
-    axis, loss, n_series = model.outlook.axis, model.loss, len(levels.index)
-    coupling = coupling_for(loss, bool(model.classes), new.sample.y)
-    if isinstance(loss, LogScale):
-        coupling = Coupling("log", shift=loss.shift)
-    periods = tuple(axis.calendar_periods)
-    period = max(periods, default=1)
-    times = axis.times(axis.last_step + 1 + np.arange(period))
-    scores = levels.at(np.repeat(np.arange(n_series), period), np.tile(times, n_series))
-    cycle: Floats = scores.reshape(n_series, period, -1).swapaxes(1, 2).reshape(-1, period)
-    values = np.tile(coupling.states(cycle), 2)
-    first_step = axis.last_step + 1 - values.shape[1]
-    mixture = Mixture.fit(coupling, None, values, first_step, periods, axis.horizon)
-    assert mixture.of_adjusted
-    mixture.of_adjusted.readout[:] = 0  # A history without noise can teach no correction.
-    means = values.mean(axis=1).reshape(n_series, 1, -1).repeat(2, axis=1)
-    past = Curves(np.array([axis.last_step - 1.0, axis.last_step]), means)
-    return SeriesState(mixture, past, np.ones((n_series, model.n_outputs)), None)

@@ -43,7 +43,7 @@ from daskelm._model.support import Support
 from daskelm._terms import registry
 from daskelm._terms.base import SolverReport
 from daskelm._terms.dense.options import LayerOptions, ReadoutOptions
-from daskelm._terms.dense.term import Dense, without_training_rows
+from daskelm._terms.dense.term import without_training_rows
 
 # Under these keys lies what only updates, merges and leverages need. "memory" is format 3's.
 _SUMMARY_KEYS = ("summary", "memory", "posterior")
@@ -138,7 +138,7 @@ def read_model(path: Location, *, summary: bool = True) -> tuple[Model, Settings
 
 def _check(model: Model) -> None:
     """Raise a ValueError unless the parts of a model that was read fit together."""
-    require(model.terms and isinstance(model.terms[0], Dense))
+    require(model.terms)
     n_columns = model.columns.count
     n_outputs = model.classes.n_outputs if model.classes else int(np.prod(model.target_shape))
     for term in model.terms:

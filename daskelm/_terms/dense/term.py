@@ -156,7 +156,8 @@ class Dense(Term):
 
 def dense_of(terms: Sequence[Term]) -> Dense:
     """Return the first of a model's terms, which is always the dense one."""
-    assert isinstance(terms[0], Dense)
+    if not isinstance(terms[0], Dense):  # Only a damaged file could cause this.
+        raise ValueError("The first term is not the dense one.")
     return terms[0]
 
 

@@ -9,9 +9,13 @@ from daskelm._data.codes.axes import column_of
 from daskelm._data.columns.columns import Columns
 from daskelm._data.records import require_floats, require_indices
 from daskelm._math.arrays import Floats, Ints, Matrix
+from daskelm._math.losses.base import Loss
+from daskelm._math.losses.regression import LogScale
 from daskelm._terms.base import Description
 from daskelm._terms.series.index import SeriesIndex
-from daskelm._terms.series.term import Curves, SeriesTerm
+from daskelm._terms.series.mixture import Coupling, Mixture
+from daskelm._terms.series.term import Curves, SeriesState, SeriesTerm
+from daskelm._terms.series.time_axis import TimeAxis
 
 if TYPE_CHECKING:
     from daskelm._math.onnx_graph import Value
@@ -65,6 +69,24 @@ class Levels(SeriesTerm):
     def at(self, series: Ints, times: Floats) -> Floats:
         curves = self.common(0, times) + self.by_series(series, times)
         return sum((profiles(series, times) for profiles in self.seasons), curves)
+
+    def state_for_update(self, axis: TimeAxis, loss: Loss, coupling: Coupling) -> SeriesState:
+        """Return a state of today's kind, for which this term's next forecasts serve as history."""
+        if isinstance(loss, LogScale):
+            coupling = Coupling("log", shift=loss.shift)
+        n_series, periods = len(self.index), tuple(axis.calendar_periods)
+        period = max(periods, default=1)
+        times = axis.times(axis.last_step + 1 + np.arange(period))
+        scores = self.at(np.repeat(np.arange(n_series), period), np.tile(times, n_series))
+        cycle: Floats = scores.reshape(n_series, period, -1).swapaxes(1, 2).reshape(-1, period)
+        values = np.tile(coupling.states(cycle), 2)
+        first_step = axis.last_step + 1 - values.shape[1]
+        mixture = Mixture.fit(coupling, None, values, first_step, periods, axis.horizon)
+        assert mixture.of_adjusted
+        mixture.of_adjusted.readout[:] = 0  # A history without noise can teach no correction.
+        means = values.mean(axis=1).reshape(n_series, 1, -1).repeat(2, axis=1)
+        past = Curves(np.array([axis.last_step - 1.0, axis.last_step]), means)
+        return SeriesState(mixture, past, np.ones((n_series, scores.shape[1])), None)
 
     def to_onnx(self, X: "Value", X_in_range: "Value") -> "Value":
         from daskelm._terms.series.onnx import level_scores

@@ -6,6 +6,7 @@ look-up, and the smoothers are needed only by an update.
 """
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Self
@@ -17,11 +18,12 @@ from daskelm._data.columns.columns import Columns
 from daskelm._data.records import require, require_floats, require_indices
 from daskelm._data.rows.runtime import on_threads
 from daskelm._math.arrays import Floats, Ints, Matrix, spans
+from daskelm._math.losses.base import Loss
 from daskelm._terms.base import Description, Prior, Term
 from daskelm._terms.cost import Cost
 from daskelm._terms.rows import TrainingRows
 from daskelm._terms.series.index import SeriesIndex
-from daskelm._terms.series.mixture import Mixture
+from daskelm._terms.series.mixture import Coupling, Mixture
 from daskelm._terms.series.seasons import Holidays
 from daskelm._terms.series.smoothers import table_dtype
 from daskelm._terms.series.time_axis import TimeAxis
@@ -86,13 +88,19 @@ class SeriesState:
 class SeriesTerm(Term):
     """A term that holds a forecast for each series. It is fitted last, and follows no weights."""
 
-    is_series_state = True
     index: SeriesIndex
 
     @property
     @abstractmethod
     def time_column(self) -> int | None:
         """The input that holds the time."""
+
+    @abstractmethod
+    def state_for_update(self, axis: TimeAxis, loss: Loss, coupling: Coupling) -> SeriesState:
+        """Return the state from which an update runs the series on.
+
+        The arguments are the model's axis and loss, and the coupling that the new rows suggest.
+        """
 
     def trend_and_season(self, X: Matrix) -> tuple[Floats, Floats]:
         """Return the parts of the scores that are due to those, as far as the term can tell."""
@@ -115,6 +123,11 @@ class SeriesTerm(Term):
         names = ", ".join(map(columns.name, self.index.columns))
         text = f"{len(self.index):,} series by {names}" if names else "one for all rows"
         return Description("Levels", text + details, heights.size, int(np.count_nonzero(heights)))
+
+
+def series_term_of(terms: Sequence[Term]) -> SeriesTerm | None:
+    """Return the term of a forecast's series, which is a model's last if it has one."""
+    return terms[-1] if isinstance(terms[-1], SeriesTerm) else None
 
 
 @dataclass(frozen=True)
@@ -232,6 +245,10 @@ class SeriesForecast(SeriesTerm):
 
         smooth = cycle_mean((steps - self.period // 2).clip(first, self.first_repeating_step))
         return smooth - cycle_mean(np.full(len(steps), first)), self.scores(X) - smooth
+
+    def state_for_update(self, axis: TimeAxis, loss: Loss, coupling: Coupling) -> SeriesState:
+        assert self.posterior
+        return self.posterior
 
     def for_prediction(self) -> "SeriesForecast":
         return replace(self, posterior=None)
