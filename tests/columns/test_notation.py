@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from dateutil.tz import tzoffset
 
 from daskelm import ELMRegressor, HiddenLayer, load
 from daskelm._data.rows.rows import Rows
@@ -48,6 +49,10 @@ def seconds(times):
         (["12.5%", "7 %", "0"], [0.125, 0.07, 0]),
         (["08:30", "3:05 PM"], [30_600, 54_300]),
         (["1 day, 2:00:00", "PT5M", "2h 30m"], [93_600, 300, 9000]),
+        (["7.52am", "12:05 a.m.", "12pm"], [28_320, 300, 43_200]),
+        (["PT1.5H", "P1W", "P2DT3S"], [5400, 604_800, 172_803]),
+        (["Jan 05, 1970 12:41 am", "Jan 01, 1970 01:00 pm"], [348_060, 46_800]),
+        (["01/13/1970 12:41 am", "01/01/1970 01:00 am"], [1_039_260, 3600]),
         ([time(1, 2), None, time(3)], [3720, np.nan, 10_800]),
         (pd.Series([timedelta(minutes=-1), timedelta(2)], dtype=object), [-60, 172_800]),
         (pl.DataFrame({"c": [time(1, 2), None]}), [3720, np.nan]),
@@ -76,7 +81,15 @@ def test_one_meaning_is_read(cells, values):
         (["13/02/2024", "14/02/2024", "02/15/2024"], "'02/15/2024', of unclear form"),
         *(
             (TIMES.strftime(f), "unclear form")
-            for f in ("%d/%m/%y", "%b-%y", "%Y_%m_%d", "%F %R EST")
+            for f in (
+                "%d/%m/%y",
+                "%b-%y",
+                "%Y_%m_%d",
+                "%F %R EST",
+                "%F %r GMT+2",
+                "%FT%H-%M-%S",
+                "%d %b %Y %H.%M",
+            )
         ),
     ],
 )
@@ -93,6 +106,7 @@ def test_two_meanings_are_refused(cells, message):
         ["<=50K", ">50K"],
         ["$10-$20", "$20-$30"],
         ["08:00-10:00", "10:00-12:00"],
+        ["P1M", "P3M", "P7D"],
         ["2019-20", "2020-21"],
         ["2024-001", "2024-002"],
         *([form.format(i) for i in range(30)] for form in ("s{}", "{}A", "TOP{}", "shop {}")),
@@ -147,3 +161,18 @@ def test_months_and_periods_in_files_are_times(cli):
 def test_a_duration_is_no_exposure(cli):
     pd.DataFrame({"x": N, "cover": TIMES - TIMES[0], "y": N}).to_parquet("t.parquet")
     cli("train", "t.parquet", "--exposure-column", "cover", "-o", "m.elm", fails="'cover' holds")
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%d%m%Y"])
+def test_a_date_format_leaves_words_and_prices_alone(cli, form):
+    prices = np.r_[1012020, 112020, N[2:]].astype(int)
+    table = {"day": TIMES.strftime(form), "due": ["today", "now"] * 30, "price": prices, "y": N}
+    pd.DataFrame(table).to_csv("t.csv", index=False)
+    cli("train", "t.csv", "--date-format", form, "--neurons", 3, "-o", "m.elm")
+    columns = load("m.elm")._model.columns
+    assert [columns[index].kind for index in range(3)] == ["timestamp", "category", "number"]
+
+
+def test_an_offset_with_a_name_is_that_offset():
+    times = TIMES.tz_localize(tzoffset("BRT", -3 * 3600))
+    np.testing.assert_array_equal(read(times), seconds(TIMES))

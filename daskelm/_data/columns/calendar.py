@@ -172,7 +172,11 @@ def phases(seconds: Floats, cycle: str) -> Floats:
 def zone_of(times: pd.Series) -> str:
     """Return the name of the time zone in a column's dtype, or "" if it has none."""
     zone = getattr(getattr(times.dtype, "pyarrow_dtype", times.dtype), "tz", None)
-    return "" if zone is None else pa.timestamp("s", zone).tz
+    if zone is None:
+        return ""
+    if not isinstance(zone, str) and (offset := zone.utcoffset(None)) is not None:
+        zone = timezone(offset)  # A fixed offset may have a name that no database knows.
+    return pa.timestamp("s", zone).tz
 
 
 @lru_cache

@@ -8,7 +8,7 @@ plain numerals. A *compact* date is an eight-digit number such as 20240131.
 import re
 import warnings
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from functools import lru_cache
 
 import numpy as np
@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from dateutil import parser
 from pandas.tseries.api import guess_datetime_format
 
-from daskelm._data.text.cells import to_seconds
+from daskelm._data.text.cells import matches, to_seconds
 from daskelm._math.arrays import Floats
 
 COMPACT_FORMAT = "%Y%m%d"
@@ -31,6 +31,17 @@ _DAY_AND_MONTH = re.compile(r"(\d\d?[-/]\d\d?[-/]|\d\d\.\d\d\.|\d\d?\.\d\d?\.(?=
 _YEAR_AND_TWO_PARTS = re.compile(
     r"(19|20)\d\d(\D\d\d?\D\d\d?(\D|$)|M\d\d$)|\d\d?\W+[^\W\d][\D]{2,20}\W(19|20)\d\d(\D|$)"
 )
+# dateutil finds times and offsets in nearly anything, so only this form of them is accepted.
+_TIME_OF_DAY = re.compile(
+    r"(?i)T?\d\d?((:\d\d){1,2}(\.\d+)?(\s*[ap]\.?m\.?)?|\s*[ap]\.?m\.?)"
+    r"(\s*[+-]\d\d(:?\d\d)?)?(\s*(Z|UTC|GMT)\b)?"
+)
+_TWELVE_HOUR_CLOCK = re.compile(r"(?i)(0?[1-9]|1[0-2])((?:[:.][0-5]\d){0,2})\s*([ap])\.?m\.?")
+# ISO 8601's months and years have no fixed length, and are left out.
+_ISO_DURATION = re.compile(
+    "P{}{}(?:T{}{}{})?".format(*(rf"(?:(\d+\.?\d*){unit})?" for unit in "WDHMS"))
+)
+_ISO_UNIT_SECONDS = 604_800, 86_400, 3600, 60, 1
 # dateutil takes the parts that a text lacks from a default date. If two defaults with different
 # years and months give one result, then the text states its year and month itself.
 _DEFAULT_DATES = datetime(1904, 1, 1), datetime(1908, 3, 1)
@@ -44,7 +55,14 @@ def parse_with_format(texts: pa.Array, date_format: str) -> pa.Array:
         distinct = texts.dictionary_encode()
         times = [_parse_with_zone(text, date_format) for text in distinct.dictionary.to_pylist()]
         return pa.array(times, pa.string()).take(distinct.indices)
-    times = pd.to_datetime(texts.to_pandas(), format=date_format, errors="coerce")
+    has_digit = matches(texts, r"\d")  # Under any format, pandas reads "now" as the clock.
+    times = pd.to_datetime(texts.to_pandas().where(has_digit), format=date_format, errors="coerce")
+    if re.fullmatch("(%[YymdHMS])+", date_format):
+        # Without separators, only a full length and a plausible year tell dates from numbers.
+        # Spreadsheets drop a leading zero.
+        written = times.dt.strftime(date_format).str.removeprefix("0")
+        is_whole = written == texts.to_pandas().str.removeprefix("0")
+        times = times.where(is_whole & times.dt.year.between(*COMPACT_YEARS))
     return pc.strftime(pa.array(times), "%Y-%m-%d %H:%M:%S")
 
 
@@ -63,16 +81,19 @@ def guess_formats(texts: list[str]) -> list[str]:
     """Return the ``strptime`` formats that any of the texts may have, sorted.
 
     Formats are left out if they lack a four-digit year, put the day directly after the year, or
-    have a zone's name, which may stand for several zones.
+    have a zone's name, which may stand for several zones. So are those with literal letters, since
+    pandas takes any word that it does not know for one.
     """
     with warnings.catch_warnings(action="ignore"):  # pandas warns if the day cannot come first.
         guesses = {
-            guess_datetime_format(text, day_first) for text in texts for day_first in (False, True)
+            guess_datetime_format(text, day_first)
+            for text in {*texts, *map(str.upper, texts)}
+            for day_first in (False, True)
         }
     return sorted(
         guess
         for guess in guesses
-        if guess and "%Y" in guess and not re.search(r"^%Y\W*%d|%Z", guess)
+        if guess and "%Y" in guess and not re.search(r"^%Y\W*%d|%Z|(?<!%)[A-SU-Za-z]", guess)
     )
 
 
@@ -122,8 +143,11 @@ def parse_unambiguous_date(text: str) -> str | None:
         # A week is written as 2024-W05, or by pandas as 2024-01-29/2024-02-04.
         if re.search(r"-W|^[\d-]{10}/[\d-]{10}\Z", text):
             return date.fromisoformat(text.partition("/")[0]).isoformat()
-    if ":" not in text and re.search(r"\d{3}", text.replace(year[0], "", 1)):
-        return None  # This is a serial number, such as 2024-001.
+    # Beside the year there may be a day and a month. A third number is something else, such as a
+    # time in an odd form, and a long one is a serial number, as in 2024-001.
+    date_part = _TIME_OF_DAY.sub(" ", text, count=1).replace(year[0], " ", 1)
+    if re.search(r"\d{3}|[+:]|(\d+\D+){2}\d", date_part):
+        return None
     readings = _parse_with_each_default(text, tzinfos=_require_offset)
     if readings and readings[0] == readings[1] and readings[0].year == int(year[0]):
         return readings[0].isoformat()
@@ -151,10 +175,16 @@ def parse_duration(text: str) -> str | None:
 
     A time of day, such as "3:05 PM", is the time since midnight.
     """
+    if clock := _TWELVE_HOUR_CLOCK.fullmatch(text):
+        hours = int(clock[1]) % 12 + (12 if clock[3] in "pP" else 0)
+        minutes, seconds = map(int, [*re.findall(r"\d+", clock[2]), 0, 0][:2])
+        return repr(timedelta(hours=hours, minutes=minutes, seconds=seconds).total_seconds())
+    if text.lstrip("+-").startswith("P"):  # pandas would read "P1M" as a minute.
+        iso = _ISO_DURATION.fullmatch(text)
+        if not (iso and any(iso.groups())):
+            return None
+        return repr(float(np.array(iso.groups("0"), float) @ _ISO_UNIT_SECONDS))
     with suppress(ValueError, OverflowError):
-        if re.fullmatch(r"(?i)[\d:.]+\s*[ap]\.?m\.?", text):
-            midnight = _DEFAULT_DATES[0]
-            return repr((parser.parse(text, default=midnight) - midnight).total_seconds())
         # pandas would silently skip the comma of "1,5h", the dash of "8:00-10:00" or the space of
         # "1 30m", and would take a score such as "3:1" for a time.
         if re.search(r"\d,\d|\w\s*-|:\d(?!\d)|^[\d\W]*\d\s+\d", text):

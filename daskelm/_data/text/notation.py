@@ -32,7 +32,7 @@ _MIN_GROUPED_VALUES = 50
 _MAX_UNITS = 5
 _MAX_DATES_TRIED = 24  # Guessing is slow, so dates and their format are recognised from a few.
 _DECIMAL_POINT_CURRENCIES = "$", "US$", "USD", "£", "GBP", "¥", "₹"
-_DURATION_PATTERN = r"(?i)\d:\d\d|^PT?\d+[DHMS]|\d\s*h[a-z]*\s*\d|\d\s*[ap]m$"
+_DURATION_PATTERN = r"(?i)\d:\d\d|^PT?[\d.]+[WDHMS]|\d\s*h[a-z]*\s*\d|\d\s*[ap]m$"
 # In a numeral such as 1.230, the point may separate either decimals or thousands.
 AMBIGUOUS_POINT_PATTERN = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -223,9 +224,13 @@ class _CellStandardiser:
         """
         if date_format := csv_file.dialect.date_format:
             try:
-                texts = pc.coalesce(parse_with_format(texts, date_format), texts)
+                dates = parse_with_format(texts, date_format)
             except (ValueError, re.error) as error:
                 raise UserError(f"--date-format {date_format} is not a format: {error}") from error
+            # A format of digits alone also fits the odd price.
+            is_number = matches(texts, NUMBER_PATTERN) & np.asarray(dates.is_null())
+            if is_number.sum() < len(dates) - dates.null_count:
+                texts = pc.coalesce(dates, texts)
         decimal = csv_file.dialect.decimal
         is_categorical = has_words or role == "category"
         if decimal is None:
