@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daskelm import HiddenLayer
+from daskelm import ELMRegressor, HiddenLayer
 from daskelm._data.rows.block import Block
 from daskelm._fit.forecast.timing import usual_window
 from daskelm._terms.series.index import SeriesIndex, find_series, names_of
@@ -116,3 +116,17 @@ def test_the_columns_that_name_a_series_are_found_wherever_they_stand():
 
     assert series_of(table) == ["shop", "item"]
     assert series_of(table.sample(6000, replace=True, random_state=0)[["day", "shop"]]) == []
+
+
+def test_times_that_skip_every_next_step_are_irregular():
+    fridays = pd.date_range("2015-01-01", periods=120, freq="WOM-3FRI")
+    assert not axis_of(seconds(fridays)).is_regular
+
+
+@pytest.mark.parametrize("is_elapsed", [True, False])
+def test_steps_follow_elapsed_time_or_the_clock_as_the_rows_do(is_elapsed):
+    zone = "Europe/Berlin"
+    times = pd.date_range("2023-03-01", periods=990, freq="6h", tz=zone if is_elapsed else None)
+    X = pd.DataFrame({"t": times if is_elapsed else times.tz_localize(zone)})
+    model = ELMRegressor(3, horizon=40, random_state=0).fit(X[:950], np.arange(950) % 4, time="t")
+    assert list(model.forecast().t) == list(X.t[950:])

@@ -100,6 +100,11 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
     sampled = Catalogue.of(sample, series, others).without_varying()
 
     axis = _axis(sample, sampled, column, is_dated, n_rows)
+    if column is not None and column in columns.converted_times:
+        axis = axis.or_in_elapsed_time(
+            sample.time, columns.converted_times[column].zone or "UTC", n_rows
+        )
+    axis = axis.spanning(sample.time)
     forward = ForwardSplit.of(sample)
     last_known = axis.steps(sample.time[sample.time < forward.starts[-1]]).max()
     axis = replace(axis, horizon=max(axis.last_step - int(last_known), 1))
@@ -155,10 +160,8 @@ def _axis(
     if is_dated and is_weekly and len(np.unique(weekday_bits(times))) > 1:
         # Each step then takes the week that ends with the latest time.
         middle = float(times.max()) - (WEEK - DAY) / 2
-        axis = TimeAxis(column, is_dated, middle, WEEK)
-    else:
-        axis = TimeAxis.of(times, column, is_dated, n_rows)
-    return axis.spanning(times)
+        return TimeAxis(column, is_dated, middle, WEEK)
+    return TimeAxis.of(times, column, is_dated, n_rows)
 
 
 def n_origins(n_series: int) -> int:

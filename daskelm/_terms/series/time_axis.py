@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from daskelm._data.codes.axes import column_of
-from daskelm._data.columns.calendar import DAY, HOUR, MONTH, WEEK, YEAR
+from daskelm._data.columns.calendar import DAY, HOUR, MONTH, WEEK, YEAR, utc_offsets_at
 from daskelm._data.rows.block import Block
 from daskelm._errors import OptionError, UserError
 from daskelm._math.arrays import Floats, Ints
@@ -59,6 +59,9 @@ class TimeAxis:
         The steps that the training rows span.
     horizon
         How many steps ahead the model is meant to forecast.
+    zone, utc_offset
+        If steps are even in elapsed time, and so move when the clocks change: the zone of those
+        clocks, and the offset from UTC under which the pattern is stated.
     """
 
     column: int | None
@@ -72,6 +75,8 @@ class TimeAxis:
     first_step: int = 0
     last_step: int = 0
     horizon: int = 1
+    zone: str = ""
+    utc_offset: float = 0.0
 
     @classmethod
     def of(cls, sample: Floats, column: int | None, is_dated: bool, n_rows: int) -> "TimeAxis":
@@ -90,8 +95,25 @@ class TimeAxis:
             lateness = np.abs(times - axis.times(axis.steps(times)))
             tolerance = HOUR if axis.days else _MAX_LATENESS * axis.step_length
             if np.mean(lateness <= tolerance) >= _MIN_SHARE_ON_TIME:
-                return _without_closed_slots(axis, times) if is_dated and not axis.days else axis
+                if is_dated and not axis.days:
+                    axis = _without_closed_slots(axis, times)
+                # If no two steps in a row occur, the times follow some other pattern.
+                if (np.diff(axis.steps(times)) == 1).any():
+                    return axis
         return irregular
+
+    def or_in_elapsed_time(self, sample: Floats, zone: str, n_rows: int) -> "TimeAxis":
+        """Return the axis that ignores the zone's changes of the clocks, if it fits better."""
+        offsets = utc_offsets_at(sample - utc_offsets_at(sample, zone), zone)
+        # In steps of two hours or less, a time that has moved would be taken for another step.
+        if not np.ptp(offsets) or self.step_length <= 2 * HOUR:
+            return self
+        elapsed = TimeAxis.of(sample - offsets + offsets[0], self.column, True, n_rows)
+        elapsed = replace(elapsed, zone=zone, utc_offset=float(offsets[0]))
+        lateness, elapsed_lateness = (
+            np.abs(sample - axis.times(axis.steps(sample))).mean() for axis in (self, elapsed)
+        )
+        return elapsed if elapsed.is_regular and elapsed_lateness < lateness / 2 else self
 
     @property
     def step_length(self) -> float:
@@ -141,6 +163,13 @@ class TimeAxis:
 
     def times(self, steps: Ints) -> Floats:
         """Return the time of each step."""
+        times = self._times_in_pattern(steps)
+        if not self.zone:
+            return times
+        instants = times - self.utc_offset
+        return instants + utc_offsets_at(instants, self.zone)
+
+    def _times_in_pattern(self, steps: Ints) -> Floats:
         cycles, slots = np.divmod(steps, len(self.offsets))
         if not self.days:
             return self.anchor + cycles * self.cycle + np.array(self.offsets)[slots]
