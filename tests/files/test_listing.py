@@ -106,11 +106,22 @@ def test_a_stream_has_the_files_that_its_log_lists(suffix):
 
 def test_writes_that_databricks_did_not_commit_or_has_replaced():
     make(*(f"d/part-0-tid-{write}-x.parquet" for write in (1, 2, 3)))
-    Path("d/_committed_2").write_text(json.dumps({"removed": ["part-0-tid-1-x.parquet"]}))
+    make("d/part-0-tid-2-retried.parquet")
+    commit = {"added": ["part-0-tid-2-x.parquet"], "removed": ["part-0-tid-1-x.parquet"]}
+    Path("d/_committed_2").write_text(json.dumps(commit))
+    Path("d/_committed_3").touch()
     for write in 2, 3:
         Path(f"d/_started_{write}").touch()
-    with pytest.warns(UserWarning, match="tid-1.*tid-3"):
+    with pytest.warns(UserWarning, match="tid-1.*retried.*tid-3"):
         assert listed("d") == ["d/part-0-tid-2-x.parquet"]
+
+
+def test_a_table_in_a_folder_like_a_partition_is_noticed():
+    make("lake/version=2/a.parquet")
+    Path("lake/version=2/.hoodie").mkdir()
+    for location in "lake", "lake/version=2/*.parquet":
+        with pytest.raises(UserError, match="Hudi"):
+            listed(location)
 
 
 def test_a_folder_that_exists_is_no_pattern(tmp_path):

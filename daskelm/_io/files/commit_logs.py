@@ -48,12 +48,11 @@ def uncommitted_files(
     ancestors = {
         path[: slash.start()] for path in paths for slash in re.finditer("(?<=[^/:])/", path)
     }
-    # A log lies above a table's partitions, such as "day=1", which may be very many.
-    folders = sorted(
-        folder
-        for folder in ancestors
-        if folder == typed_path or "=" not in posixpath.basename(folder)
-    )
+    # A log lies above a table's partitions, such as "day=1", which may be very many. A folder with
+    # such a name may be a table itself, so the first of each depth stands for the others.
+    is_partition = {folder for folder in ancestors if "=" in posixpath.basename(folder)}
+    by_depth = {folder.count("/"): folder for folder in sorted(is_partition, reverse=True)}
+    folders = sorted((ancestors - (is_partition - {typed_path})) | {*by_depth.values()})
     map_concurrently(partial(_refuse_table_formats, file_system), folders)
     has_stream_log = map_concurrently(
         lambda folder: _is_folder(file_system, f"{folder}/{_SPARK_STREAM_LOG}"), folders
@@ -128,17 +127,23 @@ def _discarded_by_databricks(file_system: AbstractFileSystem, folder: str) -> se
     """Return the folder's files whose write never finished, or that a later write replaced.
 
     Databricks marks the start of a write with a file "_started_ID", and its end with a file
-    "_committed_ID", which lists the files that the write replaces.
+    "_committed_ID", which lists the files that it adds and removes. Its other files are those of
+    tasks that failed.
     """
     names = _list_names(file_system, folder)
-    commits = [name for name in names if name.startswith("_committed_")]
-    started = {name.removeprefix("_started_") for name in names if name.startswith("_started_")}
-    failed = started - {name.removeprefix("_committed_") for name in commits}
-    discarded = {name for name in names if any(f"-tid-{write_id}-" in name for write_id in failed)}
+    writes = {name.removeprefix("_started_") for name in names if name.startswith("_started_")}
+    added: set[str] = set()
+    removed: set[str] = set()
     with _reporting_damaged_log(folder):
-        for name in commits:
-            commit = json.loads(_read_bytes(file_system, f"{folder}/{name}"))
-            discarded.update(commit.get("removed", ()))
+        for name in names:
+            if name.startswith("_committed_"):
+                writes.add(name.removeprefix("_committed_"))
+                # A cancelled write may leave this file empty.
+                commit = json.loads(_read_bytes(file_system, f"{folder}/{name}") or "{}")
+                added.update(commit.get("added", ()))
+                removed.update(commit.get("removed", ()))
+    written = {name for name in names if any(f"-tid-{write}-" in name for write in writes)}
+    discarded = (written - added) | removed
     return {f"{folder}/{name}" for name in discarded}
 
 
