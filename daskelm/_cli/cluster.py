@@ -30,6 +30,9 @@ from daskelm._version import __version__
 _LOCAL_CLUSTER_CONFIG = {
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.admin.tick.interval": "500ms",
+    # A worker that restarts slowly is not given up. But once all are gone, tasks fail.
+    "distributed.deploy.lost-worker-timeout": "10m",
+    "distributed.scheduler.no-workers-timeout": "2m",
     "distributed.scheduler.worker-saturation": 1.0,
     "distributed.worker.profile.enabled": False,
 }

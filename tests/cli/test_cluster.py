@@ -13,14 +13,17 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 import yaml
 import zarr
-from distributed import WorkerPlugin
+from distributed import Client, WorkerPlugin, get_client
 from sklearn.base import clone
 
-from daskelm import ELMClassifier, ELMRegressor, load
+from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
+from daskelm._cli import cluster
+from daskelm._cli.failures import user_message
 from tests.helpers import classification, regression, write_group
 
 ROOT = Path(__file__).parents[2]
@@ -236,3 +239,24 @@ def test_a_worker_that_dies_mid_pass_changes_nothing(kind, client, tmp_path):
         client.unregister_worker_plugin("dies")
     assert (tmp_path / "died").exists()
     np.testing.assert_allclose(scores, model.fit(X, labels).decision_function(X), atol=1e-9)
+
+
+def test_local_workers_that_are_all_gone_end_the_job(monkeypatch):
+    monkeypatch.setitem(
+        cluster._LOCAL_CLUSTER_CONFIG, "distributed.scheduler.no-workers-timeout", "1s"
+    )
+    with cluster._local_cluster(1):
+        get_client().cluster.scale(0)
+        while get_client().nthreads():
+            time.sleep(0.1)
+        with pytest.raises(Exception) as failure:
+            ELMRegressor(5).fit(X, y)
+    assert user_message(failure.value) == "The cluster has lost all its workers."
+
+
+def test_a_lazy_prediction_outlives_its_client(_cluster):
+    wide = np.random.default_rng(0).normal(size=(50, 2500))
+    model = ELMRegressor(HiddenLayer(500, weights="gaussian"), alpha=1.0).fit(wide, wide[:, 0])
+    with Client(_cluster):
+        lazy = model.predict(da.from_array(wide, (25, -1)))
+    np.testing.assert_allclose(lazy.compute(), model.predict(wide))

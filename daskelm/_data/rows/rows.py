@@ -21,7 +21,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from dask.delayed import Delayed
 from dask.optimization import cull
 from dask.task_spec import DataNode, List, Task, TaskRef
 
@@ -40,15 +39,14 @@ from daskelm._data.rows.inputs.blocking import align, check_order
 from daskelm._data.rows.inputs.grid import Grid
 from daskelm._data.rows.inputs.operands import Operand, as_operands
 from daskelm._data.rows.journal import Saving, current_journal
-from daskelm._data.rows.runtime import active_client, compute, large_graphs, n_threads, setting
+from daskelm._data.rows.runtime import active_client, compute, n_threads, setting
 from daskelm._data.rows.tasks import BlockJob, Branch, PartialSum, Step, partial_sum
 from daskelm._errors import UserError
-from daskelm._math.arrays import Matrix, arrays_in, stack_rows
+from daskelm._math.arrays import Matrix, stack_rows
 
 _MIN_SLICE_ROWS = 256  # The work on a shorter slice of a block is mostly overhead.
 _BYTES_PER_SCORE = 16  # This leaves room for a float64 score and one temporary copy.
 _MAX_STREAMED_BLOCKS = 256  # The client holds all results of a streamed wave at once.
-_MIN_PERSISTED_BYTES = 2**23  # Dask warns of graphs of 10 MB or more.
 
 
 @dataclass(frozen=True)
@@ -280,7 +278,6 @@ class Rows:
         graph, keys = self._leaves(
             label, job, range(len(self.parts)), run=operator.call, key_suffix=(0,) * (like.ndim - 1)
         )
-        graph |= _persist_large_job(graph, keys[0])
         sizes = (np.nan,) * len(keys) if self.sizes is None else tuple(self.sizes)
         chunks = (sizes, *((length,) for length in like.shape[1:]))
         return lazy_array(graph, name=keys[0][0], chunks=chunks, like=like)
@@ -380,17 +377,3 @@ def _set_constant_weight(block: Block, weight: float) -> Block:
 
 def _stack(results: Iterable[Matrix]) -> Matrix:
     return stack_rows(list(results))
-
-
-def _persist_large_job(graph: dict, block_key: tuple) -> dict:
-    """Send the job of this block's task to the cluster, if it is large, and return its new node.
-
-    That node is a future, so a lazy result does not send the model again at every ``compute``.
-    Unlike scattered data, it outlives the worker that holds it.
-    """
-    job_key = graph[block_key].args[0].key
-    n_bytes = sum(array.nbytes for array in arrays_in(graph[job_key].value))
-    if active_client() is None or n_bytes < _MIN_PERSISTED_BYTES:
-        return {}
-    with large_graphs():
-        return dict(Delayed(job_key, {job_key: graph[job_key]}).persist(optimize_graph=False).dask)
