@@ -7,7 +7,7 @@ COPY daskelm /src/daskelm
 RUN pip install --no-cache-dir "/src[s3,xarray]" "bokeh>=3.1" && useradd --uid 1000 --create-home daskelm
 # Compile the kernels now. Any user may add to the cache, as one on another kind of CPU must.
 ENV NUMBA_CACHE_DIR=/var/cache/daskelm
-RUN python -c "from daskelm import ELMRegressor" && chmod -R a+rwX $NUMBA_CACHE_DIR
+RUN daskelm demo && chmod -R a+rwX $NUMBA_CACHE_DIR
 COPY deploy/dask.yaml /etc/dask/dask.yaml
 USER 1000
 WORKDIR /tmp

@@ -17,11 +17,12 @@ def compiles(tmp_path, monkeypatch, caplog):
     """Give a function that defines a kernel as a new process would, and says if it compiled."""
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    caplog.set_level("INFO", "daskelm")
     source = tmp_path / "thirds.py"
     source.write_text(
-        "from daskelm._math.kernels.compiling import FLOAT_TYPES, kernel, report_compiling\n"
+        "from daskelm._math.kernels.compiling import FLOAT_TYPES, compile_now, report_compiling\n"
         "with report_compiling('a third'):\n"
-        "    @kernel(*((T,) for T in FLOAT_TYPES))\n"
+        "    @compile_now(*((T,) for T in FLOAT_TYPES))\n"
         "    def third(a): return a / type(a)(3)\n"
     )
 
@@ -90,4 +91,4 @@ def test_a_full_disk_costs_only_time(compiles, monkeypatch):
 
 def test_a_fault_in_a_kernel_is_raised():
     with pytest.raises(numba.TypingError):
-        compiling.kernel((numba.float64,))(lambda a: a.no_such_attribute)
+        compiling.compile_now((numba.float64,))(lambda a: a.no_such_attribute)

@@ -15,7 +15,7 @@ import numpy as np
 from numba import float64, int64
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import inlined, on_demand, readonly
+from daskelm._math.kernels.compiling import inlined, kernel, readonly
 
 # A round admits this share of the active set's size, or this number if that is more. If more
 # coefficients enter at once, most of them leave again.
@@ -116,7 +116,7 @@ _PROBLEM = readonly(float64, 2), _VECTOR, _VECTOR, _VECTOR  # hessian, linear, l
 _STATE = float64[::1], float64[:, ::1], int64[::1], int64  # coef, R, active and size
 
 
-@on_demand((*_PROBLEM, *_STATE, float64, float64, int64), reorder=True)
+@kernel((*_PROBLEM, *_STATE, float64, float64, int64), reorder=True)
 def solve_elastic_net(
     hessian: Floats,
     linear: Floats,
@@ -186,7 +186,7 @@ def solve_elastic_net(
     return n_rounds, max(worst_active, worst_inactive)
 
 
-@on_demand((float64[::1], _VECTOR, readonly(int64, 2)))
+@kernel((float64[::1], _VECTOR, readonly(int64, 2)))
 def pool_adjacent_violators(values: Floats, weights: Floats, layouts: Ints) -> None:
     """Replace many sequences within a flat array by their weighted isotonic regressions.
 

@@ -12,7 +12,7 @@ import numpy as np
 from numba import float64, int64, uint64
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import FLOAT_TYPES, kernel, on_demand, readonly
+from daskelm._math.kernels.compiling import FLOAT_TYPES, kernel, readonly
 
 # The rows in a run are so few that their cache lines are still there for the next columns.
 _RUN_ROWS = 128
@@ -130,7 +130,7 @@ def standardise(X: Floats, parameters: Floats, out: Floats) -> None:
                 run[i] = min(max(fill_value if np.isnan(value) else value, low), high)
 
 
-@on_demand((readonly(float64, 2), readonly(int64), readonly(float64, 2), float64[:, ::1]))
+@kernel((readonly(float64, 2), readonly(int64), readonly(float64, 2), float64[:, ::1]))
 def warp(columns: Floats, selected: Ints, parameters: Floats, out: Floats) -> None:
     """Compress the tails of the selected columns of a table with asinh, and standardise them.
 

@@ -23,6 +23,9 @@ from llvmlite.binding import get_host_cpu_name
 from numba import types
 from numba.core import event
 
+if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+    raise ImportError("daskelm needs numba's compiler, so unset NUMBA_DISABLE_JIT")
+
 FLOAT_TYPES = types.float64, types.float32
 # LLVM's fast-math flags. Neither set assumes finite values, so a kernel can still detect NaN.
 _IN_ORDER = {"contract"}
@@ -42,7 +45,7 @@ def readonly(dtype: Any, ndim: int = 1, layout: Any = "C") -> Any:
     return types.Array(dtype, ndim, layout, readonly=True)
 
 
-def kernel(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Callable]:
+def compile_now(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Callable]:
     """Return a decorator that compiles a function at once, or loads it from the cache.
 
     With ``reorder``, the compiler may add floats in any order, which lets it vectorise sums.
@@ -65,17 +68,18 @@ def kernel(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Ca
     return decorate
 
 
-def on_demand(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Callable]:
-    """Return a decorator like `kernel` that waits with compiling until the first call.
+def kernel(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Callable]:
+    """Return a decorator like `compile_now` that waits with compiling until the first call.
 
-    This suits kernels that many jobs never use. They cannot be called from other kernels.
+    A scheduler or a worker imports daskelm on its event loop, which compiling would block for so
+    long that the others take it for dead. A kernel can call only `inlined` functions.
     """
 
     def decorate(function: Callable) -> Callable:
         @cache
         def compiled() -> Callable:
-            with report_compiling(f"the kernel {function.__name__!r}", logging.INFO):
-                return kernel(*signatures, reorder=reorder)(function)
+            with report_compiling(f"the kernel {function.__name__!r}"):
+                return compile_now(*signatures, reorder=reorder)(function)
 
         return wraps(function)(lambda *arguments: compiled()(*arguments))
 
@@ -92,14 +96,14 @@ def inlined(function: Callable, reorder: bool = False) -> Callable:
 
 
 @contextmanager
-def report_compiling(subject: str, level: int = logging.WARNING) -> Iterator[None]:
+def report_compiling(subject: str) -> Iterator[None]:
     """Log how long the ``with`` block took, if numba had to compile anything in it."""
     started = time.perf_counter()
     with event.install_recorder("numba:run_pass") as compiler_passes:
         yield
     if compiler_passes.buffer:
         message = "daskelm compiled %s in %.0f s, which it does once per machine"
-        logging.getLogger("daskelm").log(level, message, subject, time.perf_counter() - started)
+        logging.getLogger("daskelm").info(message, subject, time.perf_counter() - started)
 
 
 def _compile_with_cache(function: Callable, signatures: tuple, options: dict) -> Callable:

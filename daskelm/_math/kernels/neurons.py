@@ -153,6 +153,11 @@ def activate(bias: Floats, activation: int, centre: Floats, out: Floats) -> None
 
     ``out`` has shape (n_neurons, n_rows), and ``bias`` and ``centre`` have shape (n_neurons,).
     """
+    _activate(bias, activation, centre, out)
+
+
+@inlined
+def _activate(bias: Floats, activation: int, centre: Floats, out: Floats) -> None:
     z = np.empty(_RUN_ROWS, out.dtype)
     for neuron in range(len(out)):
         neuron_bias = bias[neuron]
@@ -206,7 +211,7 @@ def sparse_neurons(
             neuron = plane if plane < n_neurons else plane % n_neurons  # Division is slow.
             out[neuron, 0] = value if plane == neuron else min(out[neuron, 0], value)
         zero = np.zeros(1, out.dtype)
-        activate(zero, activation, zero, out.reshape(1, n_neurons))
+        _activate(zero, activation, zero, out.reshape(1, n_neurons))
         for neuron in range(n_neurons):
             out[neuron, 0] -= centre[neuron]
         return

@@ -24,7 +24,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import FLOAT_TYPES, kernel, on_demand, readonly
+from daskelm._math.kernels.compiling import FLOAT_TYPES, kernel, readonly
 
 
 @kernel(
@@ -156,7 +156,7 @@ def _multiply_tile(typing_context: Any, directions: Any, rows: Any, out: Any) ->
     return void(directions, rows, out), generate
 
 
-@on_demand(*((readonly(int32, 2), readonly(dtype, 2), float32[:, ::1]) for dtype in FLOAT_TYPES))
+@kernel(*((readonly(int32, 2), readonly(dtype, 2), float32[:, ::1]) for dtype in FLOAT_TYPES))
 def squared_projections(directions: Ints, Ht: Floats, out: Floats) -> None:
     """Write ``(directions @ Ht) ** 2`` to ``out``, less what rounding adds to it on average.
 

@@ -8,7 +8,7 @@ import numpy as np
 from numba import boolean, float64, int32, int64, uint8, uint32, uint64
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import inlined, on_demand, readonly
+from daskelm._math.kernels.compiling import inlined, kernel, readonly
 
 EMPTY = -1  # an unused slot of a hash table, and so the position of a text that is not in it
 _RUN_VALUES = 256
@@ -18,7 +18,7 @@ _SIPHASH_START = np.frombuffer(b"somepseudorandomlygeneratedbytes", ">u8").astyp
 u64 = np.uint64  # Numba would turn a mix of signed and unsigned integers into floats.
 
 
-@on_demand((readonly(float64), readonly(float64), int64, uint32[::1]))
+@kernel((readonly(float64), readonly(float64), int64, uint32[::1]))
 def find_bins(values: Floats, edges: Floats, missing_bin: int, out: Ints) -> None:
     """Write ``np.searchsorted(edges, values)`` to ``out``, but ``missing_bin`` for NaN.
 
@@ -63,7 +63,7 @@ def _sip_rounds(v0: u64, v1: u64, v2: u64, v3: u64, n_rounds: int) -> tuple[u64,
     return v0, v1, v2, v3
 
 
-@on_demand((*_TEXTS, uint64, uint64))
+@kernel((*_TEXTS, uint64, uint64))
 def siphash(data: Ints, offsets: Ints, key_low: u64, key_high: u64) -> Ints:
     """Return the SipHash-2-4 of each text (Aumasson and Bernstein), under a key of two halves.
 
@@ -98,7 +98,7 @@ def _text_equals(data: Ints, offsets: Ints, position: int, text: Ints) -> bool:
     return n_equal == len(text)
 
 
-@on_demand((int32[::1], *_TEXTS, *_TEXTS, readonly(uint64), boolean))
+@kernel((int32[::1], *_TEXTS, *_TEXTS, readonly(uint64), boolean))
 def find_texts(
     slots: Ints,
     known_data: Ints,

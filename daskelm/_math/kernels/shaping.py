@@ -9,7 +9,7 @@ import numpy as np
 from numba import float32, float64, int64, uint16
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import inlined, on_demand, readonly
+from daskelm._math.kernels.compiling import inlined, kernel, readonly
 
 N_BINS = 1024  # Each input is binned beforehand, and a tree can split only between its bins.
 _MAX_LEAVES = 16
@@ -88,7 +88,7 @@ def _best_split(
     return best_gain, best_input, best_bin
 
 
-@on_demand(
+@kernel(
     (readonly(uint16, 2), int64[::1], readonly(float64), readonly(float64, 2), readonly(int64, 2))
 )
 def grow(bins: Ints, rows: Ints, weights: Floats, residuals: Floats, candidates: Ints) -> Ints:
@@ -134,7 +134,7 @@ def grow(bins: Ints, rows: Ints, weights: Floats, residuals: Floats, candidates:
     return nodes[:n_nodes]
 
 
-@on_demand(
+@kernel(
     (
         readonly(float32, 2),
         readonly(int64, 2),
@@ -158,7 +158,7 @@ def subtract(X: Floats, nodes: Ints, thresholds: Floats, values: Floats, residua
             residuals[row, k] -= values[node, k]
 
 
-@on_demand((float32[::1], readonly(float32), float32[::1], float32[::1], *[float32] * 4))
+@kernel((float32[::1], readonly(float32), float32[::1], float32[::1], *[float32] * 4))
 def adam(
     parameters: Floats,
     gradient: Floats,

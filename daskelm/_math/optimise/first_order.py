@@ -13,7 +13,7 @@ import numpy as np
 from numba import float64
 
 from daskelm._math.arrays import Floats
-from daskelm._math.kernels.compiling import on_demand
+from daskelm._math.kernels.compiling import kernel
 
 
 class Outcome(NamedTuple):
@@ -245,7 +245,7 @@ def conjugate_gradients(
 _VECTOR = float64[::1]
 
 
-@on_demand((_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR, float64, float64), reorder=True)
+@kernel((_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR, float64, float64), reorder=True)
 def _make_step(
     weights: Floats,
     gradient: Floats,
@@ -264,7 +264,7 @@ def _make_step(
     return slope
 
 
-@on_demand((_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR, float64), reorder=True)
+@kernel((_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR, float64), reorder=True)
 def _take_step(
     weights: Floats,
     gradient: Floats,

@@ -19,7 +19,7 @@ import numpy as np
 from numba import float64, uint32
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import inlined, on_demand, readonly
+from daskelm._math.kernels.compiling import inlined, kernel, readonly
 
 _IN_2D = readonly(float64, 2)
 _IN_3D = readonly(float64, 3)
@@ -31,7 +31,7 @@ def n_sums(width: int) -> int:
     return 2 * width + width * (width + 1) // 2
 
 
-@on_demand((readonly(uint32), _IN_3D, _IN_3D, _IN_2D, _IN_2D, _OUT_3D))
+@kernel((readonly(uint32), _IN_3D, _IN_3D, _IN_2D, _IN_2D, _OUT_3D))
 def accumulate(
     levels: Ints,
     inputs: Floats,
@@ -87,7 +87,7 @@ def _inverse_cholesky(
             inverse[a, b] = remainder * inverse[a, a]
 
 
-@on_demand((_IN_3D, _IN_3D, _IN_3D, readonly(float64), float64, _OUT_3D, _OUT_3D))
+@kernel((_IN_3D, _IN_3D, _IN_3D, readonly(float64), float64, _OUT_3D, _OUT_3D))
 def solve(
     sums: Floats,
     prior_precisions: Floats,

@@ -16,7 +16,7 @@ import numpy as np
 from numba import types
 
 from daskelm._math.arrays import Bools, Floats, Ints
-from daskelm._math.kernels.compiling import on_demand, readonly
+from daskelm._math.kernels.compiling import kernel, readonly
 
 LEVEL_RATES = (0.03, 0.1, 0.3, 0.6, 1.0)
 TREND_RATES = (0.0, 0.03, 0.15)  # as shares of the level's change
@@ -254,7 +254,7 @@ class BankForecasts:
 _F64 = types.float64
 
 
-@on_demand(
+@kernel(
     (
         readonly(_F64, 2),
         types.int64,

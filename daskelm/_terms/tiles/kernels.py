@@ -35,7 +35,7 @@ from numba import float32, float64, int8, int64, types, uint32
 from numba.extending import intrinsic
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import inlined, on_demand, readonly
+from daskelm._math.kernels.compiling import inlined, kernel, readonly
 
 SHIFT = 15  # A scale has so many fractional bits, and codes take the other 17 of 32.
 CUT_LENGTH = 4
@@ -44,7 +44,7 @@ _RUN = 2048  # The tile numbers of so many consecutive rows stay in the first-le
 _N_MOMENTS = 4  # These are the gradient, the curvature, and their squares.
 _MIN_CURVATURE = np.finfo(np.float32).tiny  # This spares an empty tile a division by zero.
 
-_kernel = partial(on_demand, reorder=True)
+_kernel = partial(kernel, reorder=True)
 # These are the types of codes, cuts, masks, and starts or sizes.
 _TILINGS = readonly(uint32, 2), readonly(uint32, 3), readonly(uint32), readonly(int64)
 _DERIVATIVES = readonly(float32, 3)
