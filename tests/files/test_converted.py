@@ -59,13 +59,9 @@ def test_the_bare_times_of_format_1_serve_new_models(cli):
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
-def test_long_numerals_are_not_rounded_in_silence(name, cli):
-    table = TABLE[["area", "price"]].assign(id=(2**60 + ROW).astype(str))
-    table.to_csv("t.csv", index=False)
-    table.to_parquet("t.parquet")
-    assert "'id' has numbers of 16 digits" in cli("convert", name, "-o", "rounded.zarr").stderr
-    assert "digits" not in cli("convert", name, "--categorical", "id", "-o", "all.zarr").stderr
-    table["id"] = (2**60 + ROW % 7).astype(str)  # These repeat, and so are categories.
+@pytest.mark.parametrize("n_distinct", [7, len(ROW)])
+def test_long_numerals_are_not_rounded(name, n_distinct, cli):
+    table = TABLE[["area", "price"]].assign(id=(2**60 + ROW % n_distinct).astype(str))
     table.to_csv("t.csv", index=False)
     table.to_parquet("t.parquet")
     assert "digits" not in cli("convert", name, "-o", "t.zarr").stderr

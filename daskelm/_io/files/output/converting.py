@@ -112,7 +112,8 @@ def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, 
         integer_kind = next((kind for kind in widest_first if kind in number_types), None)
     if tally.has_long_integers and not tally.declared and integer_kind:
         encoder = Numeric()  # A model would take such long integers for categories.
-    if isinstance(encoder, Category) or (tally.words and not tally.has_durations):
+    is_long_text = tally.has_long_integers and tally.complete and not integer_kind
+    if isinstance(encoder, Category) or is_long_text or (tally.words and not tally.has_durations):
         # Every spelling is a level, since the column may yet be a target or be copied to an output.
         levels = (*sorted(set(tally.texts) - {""}), "")
         return Category(levels, 0, np.zeros(0), "text"), "category" if tally.declared else "text"
