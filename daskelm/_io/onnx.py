@@ -9,6 +9,7 @@ cannot raise an error, so a row that Python would refuse gets NaN.
 """
 
 import json
+from itertools import compress
 
 import numpy as np
 import onnx
@@ -19,10 +20,25 @@ from daskelm._data.columns.columns import MAX_MAGNITUDE, Columns
 from daskelm._data.columns.encoders import Category, Time
 from daskelm._data.columns.levels import UNSEEN, as_cells
 from daskelm._data.offsets import largest_offset
-from daskelm._data.text.cells import MISSING_SPELLINGS
+from daskelm._data.text.cells import (
+    MAX_EXACT_INTEGER,
+    MAX_SHORT_CODE_LENGTH,
+    MISSING_SPELLINGS,
+    Meaning,
+)
 from daskelm._data.text.dates import COMPACT_FORMAT, COMPACT_YEARS
 from daskelm._errors import UserError
-from daskelm._math.onnx_graph import Graph, Value, concatenate, count_up_to, is_valid_input_name
+from daskelm._math.onnx_graph import (
+    Graph,
+    Value,
+    concatenate,
+    count_up_to,
+    is_valid_input_name,
+    looked_up,
+    lower_case,
+    numbers_in,
+    trimmed,
+)
 from daskelm._model.model import Model
 from daskelm._model.results.calibration import Calibration
 from daskelm._model.support import (
@@ -35,6 +51,9 @@ from daskelm._model.support import (
 )
 
 _OUTPUT_NAMES = "prediction", "probabilities"
+_NUMERAL = (
+    r"[+-]?(\d{1,100}\.?\d*|\.\d+)([eE][+-]?\d\d?)?"  # A runtime fails on a number that overflows.
+)
 _COMPACT_YEAR = 1e4  # In a date such as 20240131, a year counts this much.
 
 
@@ -48,12 +67,15 @@ def to_onnx(model: Model) -> onnx.ModelProto:
         is_invalid |= X.apply("IsNaN")
     is_refused = is_invalid.any()
     if model.has_offset:
-        offsets = _read_offsets(graph, model)
+        offsets = _further_input(graph, model, model.offset_column or "offset")
         scores += offsets
         is_refused |= offsets.apply("IsNaN") | (offsets.apply("Abs") > largest_offset(model.loss))
 
     if model.classes is None:
         means = is_refused.choose(np.nan, model.loss.onnx_inverse_link(scores))
+        if model.exposure:
+            exposures = _further_input(graph, model, model.exposure)
+            means = (exposures < 0.0).choose(np.nan, means * exposures)
         graph.output(
             "prediction", means.reshape(-1, *model.target_shape), float, model.target_shape
         )
@@ -100,11 +122,11 @@ def _read_columns(graph: Graph, columns: Columns) -> Value:
     return concatenate(numbers)
 
 
-def _read_offsets(graph: Graph, model: Model) -> Value:
-    name = model.offset_column or "offset"
+def _further_input(graph: Graph, model: Model, name: str) -> Value:
+    """Declare the input of the offsets or of the exposures, and return it."""
     taken = (_input_names(model.columns) or ("X",)) + _OUTPUT_NAMES
     if name in taken or not is_valid_input_name(name):
-        raise UserError(f"{name!r} cannot name the offset in ONNX. Rename it, and train again.")
+        raise UserError(f"{name!r} cannot name an ONNX input. Rename it, and train again.")
     return graph.input(name, float, 1)
 
 
@@ -125,25 +147,44 @@ def _local_seconds(numbers: Value, time: Time) -> Value:
 def _level_codes(texts: Value, category: Category) -> Value:
     """Return the codes of a category's texts.
 
-    A graph cannot normalise text as Python does. So it looks up the usual spellings of each level
-    in a table, which has the code that the model itself gives each spelling.
+    As in Python, a text is trimmed, and looked for as it is, then in lower case, and then by the
+    number that it spells. The tables have the codes that the model itself gives those forms.
     """
-    forms = [*category.levels, *(text for text, _ in category.merged), *MISSING_SPELLINGS]
-    for text, value in zip(category.levels, as_cells(category.levels).values.tolist(), strict=True):
-        if np.isfinite(value):  # Other programs may write the number in any of these ways.
-            forms += [f"{text}.0", text.removesuffix(".0"), repr(value)]
-            forms += [f"{value:.0f}", f"{value:.2f}", f"{value:f}"]
-    cases = str, str.lower, str.upper, str.title, str.capitalize
-    spellings = np.array(sorted({case(text) for text in forms for case in cases}), object)
+    texts = trimmed(texts)
+    forms = {*category.levels, *(text for text, _ in category.merged)}
+    values = as_cells(category.levels).values
+    for numeral in compress(category.levels, np.isfinite(values)):
+        forms |= {f"{numeral}.0", numeral.removesuffix(".0")}
+    codes = _codes_in_table(texts, forms, category)
+
+    if category.case_sensitive:
+        forms = {text for text in forms if text.lower() in ("true", "false")}
+    forms = {text.lower() for text in forms if len(text) > MAX_SHORT_CODE_LENGTH} | {
+        *MISSING_SPELLINGS
+    }
+    lower = lower_case(
+        texts, only_ascii=all(text.isascii() or text == text.upper() for text in forms)
+    )
+    codes = codes.apply("Equal", UNSEEN).choose(_codes_in_table(lower, forms, category), codes)
+
+    exact = np.flatnonzero(
+        (np.abs(values) < MAX_EXACT_INTEGER)
+        & (as_cells(category.levels).meanings == Meaning.NUMBER)
+    )
+    if category.matching == "text" or not len(exact):
+        return codes
+    exact = exact[np.argsort(values[exact])]
+    numbers = numbers_in(texts, _NUMERAL)
+    nearest = count_up_to(numbers, values[exact][1:])
+    is_level = nearest.pick(values[exact]).apply("Equal", numbers)
+    return is_level.choose(nearest.pick(exact.astype(float)), codes)
+
+
+def _codes_in_table(texts: Value, forms: set[str], category: Category) -> Value:
+    spellings = np.array(sorted(forms | {""}), object)
     codes = category.read(pd.Series(spellings))
     is_listed = (codes != UNSEEN) | (spellings == "")
-    return texts.apply(
-        "LabelEncoder",
-        domain="ai.onnx.ml",
-        keys_strings=spellings[is_listed].tolist(),
-        values_floats=codes[is_listed].tolist(),
-        default_float=UNSEEN,
-    ).astype(float)
+    return looked_up(texts, spellings[is_listed].tolist(), codes[is_listed].tolist(), UNSEEN)
 
 
 def _supported_scores(X: Value, model: Model) -> Value:

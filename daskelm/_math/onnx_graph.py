@@ -14,9 +14,9 @@ from onnx import helper, numpy_helper
 
 from daskelm._version import __version__
 
-_OPSET_VERSIONS = {"": 18, "ai.onnx.ml": 3}  # by domain, where "" has the standard operators
+_OPSET_VERSIONS = {"": 20, "ai.onnx.ml": 3}  # by domain, where "" has the standard operators
 # The version of the file format that came with those. Runtimes refuse any that they do not know.
-_IR_VERSION = 8
+_IR_VERSION = 9
 # Intermediate values share one namespace with the inputs, which are named after the user's columns.
 _INTERNAL_PREFIX = "daskelm/"
 
@@ -128,7 +128,11 @@ class Graph:
             for operand in inputs
         ]
         output = self._new_value()
-        self._proto.node.append(helper.make_node(operator, names, [output.name], **attributes))
+        # No graph of ours uses the counts that this operator gives beside its pieces.
+        unused = [self._new_value().name] if operator == "StringSplit" else []
+        self._proto.node.append(
+            helper.make_node(operator, names, [output.name, *unused], **attributes)
+        )
         return output
 
     def model(self, metadata: dict[str, str]) -> onnx.ModelProto:
@@ -171,6 +175,42 @@ def count_up_to(values: Value, edges: np.ndarray) -> Value:
         larger_count = count + step
         count = larger_count.pick(table).apply("LessOrEqual", values).choose(larger_count, count)
     return count
+
+
+def trimmed(texts: Value) -> Value:
+    """Return a column of texts, of shape (n_rows, 1), without their outer spaces."""
+    return _with_one_more(texts).apply("StringSplit", maxsplit=0).apply("Slice", [0], [-1])
+
+
+def lower_case(texts: Value, only_ascii: bool) -> Value:
+    """Return a column of texts in lower case. Beyond ASCII, the runtime needs a Unicode locale."""
+    locale = "C" if only_ascii else "C.UTF-8"
+    lower = _with_one_more(texts).apply(
+        "StringNormalizer", case_change_action="LOWER", locale=locale
+    )
+    return lower.apply("Slice", [0], [-1]).expand(1)
+
+
+def _with_one_more(texts: Value) -> Value:
+    """Return the texts flat and with a word after them, since string operators fail on none."""
+    return texts.reshape(-1).apply("Concat", np.array(["word"], object), axis=0)
+
+
+def numbers_in(texts: Value, pattern: str) -> Value:
+    """Return the numbers that the texts spell, and NaN for those that do not match the pattern."""
+    is_number = texts.apply("RegexFullMatch", pattern=pattern)
+    return is_number.choose(texts, np.array("NaN", object)).astype(float)
+
+
+def looked_up(texts: Value, keys: list[str], values: list[float], default: float) -> Value:
+    """Return the value of each text's key. The values are whole numbers below 2**24, or NaN."""
+    return texts.apply(
+        "LabelEncoder",
+        domain="ai.onnx.ml",
+        keys_strings=keys,
+        values_floats=values,
+        default_float=default,
+    ).astype(float)
 
 
 def is_valid_input_name(name: str) -> bool:

@@ -172,3 +172,13 @@ def test_constraints_and_offsets(classify):
     np.testing.assert_allclose(exported(X), expected, rtol=1e-6)
     assert worst_move(exported, X, "up", 1) < 1e-9 < 0.01 < worst_move(exported, X, "up", -1)
     assert np.isnan(run_onnx(graph, X.assign(old=np.nan))[-1]).all()
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_levels_are_matched_as_in_python(declared):
+    levels = ["Bern", "Zürich", "ab", "7", "2.5", "true", "New York", None, "Basel", "Genf"]
+    X = pd.DataFrame({"c": pd.Series(levels * 20, dtype="category" if declared else object)})
+    model = ELMRegressor(3, random_state=0).fit(X, np.arange(200) % 10)
+    spellings = "bErN, Bern ,ZÜRICH,züRich,AB,007,7.000,+7,25e-1,1e999,tRUE,new YORK,nUlL,  ,x"
+    assert_onnx_agrees(model, pd.DataFrame({"c": spellings.split(",")}))
+    assert_onnx_agrees(model, pd.DataFrame({"c": [""]}))
