@@ -28,6 +28,7 @@ from daskelm._data.split.splitters import (
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._errors import UserError
 from daskelm._fit.forecast.timing import Timing
+from daskelm._fit.rare_events import needs_no_neurons
 from daskelm._fit.settings import Settings, without_tiles
 from daskelm._math.losses.logistic import best_class
 from daskelm._math.losses.regression import Huber
@@ -36,6 +37,7 @@ from daskelm._terms.dense.builders import (
     AutomaticBuilder,
     FrozenBuilder,
     LayerBuilder,
+    LinearBuilder,
     layer_builder,
 )
 from daskelm._terms.dense.builders.adaptive import ADAPTIVE_ROWS
@@ -126,7 +128,12 @@ def make_plan(
     """Return the plan for what is known of the table. Raises an error if it exceeds the memory."""
     obstacle = _obstacle_to_sparse_terms(table, settings)
     is_sparse = bool(settings.tilings or settings.constrained) and obstacle is None
-    if not is_sparse and table.columns_are_fitted:
+    is_linear = (
+        settings.hidden == "auto"
+        and not settings.constrained
+        and needs_no_neurons(table, layer_seed)
+    )
+    if not (is_sparse or is_linear) and table.columns_are_fitted:
         settings = without_tiles(settings)
     roles = Roles(seed=seed, frozen=bool(frozen))
     if table.columns_are_fitted and (table.has_examples or not (is_sparse or table.rows.metadata)):
@@ -137,11 +144,13 @@ def make_plan(
     if roles.splitter and (table.dependence_given or isinstance(roles.splitter, DuplicateKFold)):
         options = replace(options, criterion="kfold")
     builder = _builder(settings, layer_seed, frozen, is_sparse)
+    if is_linear:
+        builder = LinearBuilder(settings.layer, layer_seed)
     plan = Plan(
         settings,
         dense=DenseStage(builder, options, layer_seed),
         stages=STAGES if is_sparse else (),
-        skipped={stage.name: obstacle for stage in STAGES} if obstacle else {},
+        skipped={stage.name: obstacle for stage in STAGES if stage.is_usual} if obstacle else {},
         roles=roles,
         table=_facts(table, settings, roles, is_sparse),
         size=least_size(table, settings.layer),
@@ -263,5 +272,6 @@ def _facts(table: TrainingTable, settings: Settings, roles: Roles, is_sparse: bo
         is_automatic=settings.tilings == "auto",
         has_few_events=is_sparse and table.has_few_events,
         rows_are_dependent=roles.dependent,
+        holds_out_copies=bool(roles.fold_keys) and table.repeats.many_copies,
         is_solved_again=n_held_out >= _NEGLIGIBLE_SHARE * n_rows,
     )

@@ -27,7 +27,7 @@ from daskelm._terms.dense.stage import as_plain_ridge, size_of
 from daskelm._terms.dense.term import Dense, dense_of, shifted
 from daskelm._terms.dense.validation import validate_plain_elm
 from daskelm._terms.dense.working_targets import WorkingTargets
-from daskelm._terms.rows import RowsInMemory, TrainingRows, plus_scores, split_rows
+from daskelm._terms.rows import RowsInMemory, TrainingRows, plus_scores, plus_terms, split_rows
 from daskelm._terms.stage import Addition, Blend, StageData
 
 
@@ -43,6 +43,8 @@ class FittedTerms:
         Rows with scores from terms that were not trained on them.
     skipped
         By name, the terms that were tried and dropped, each with the reason.
+    validated_terms
+        With sparse terms, the terms as they were before they learned the validation rows.
     additions, rows
         With sparse terms, what `solve_again` needs for a backtest. Both are for divided targets.
     """
@@ -54,6 +56,7 @@ class FittedTerms:
     skipped: dict[str, str] = field(default_factory=dict)
     additions: tuple[Addition, ...] = ()
     rows: TrainingRows | None = None
+    validated_terms: tuple[Term, ...] = ()
 
 
 def fit_terms(table: TrainingTable, plan: Plan) -> FittedTerms:
@@ -113,7 +116,8 @@ def _fit_with_sparse_terms(
     for stage in plan.stages:
         addition = stage.choose(data)
         if addition is None:
-            skipped[stage.name] = "validation showed no gain"
+            if stage.is_usual:
+                skipped[stage.name] = "validation showed no gain"
             continue
         if addition.replaces_last and data.without_last_term:
             name, _ = additions.popitem()
@@ -133,10 +137,11 @@ def _fit_with_sparse_terms(
         terms = (*_blended(terms, Blend(step.blend, data.constant)), step.term)
     validation = _validation(data.validation, table, plan, scales)
     del data
+    validated = scales.multiplied([term.for_prediction() for term in terms])
 
     if len(terms) == 1 and loss.quadratic and not plan.timing:
         terms = (as_plain_ridge(dense, split.final),)
-    elif plan.table.is_solved_again:
+    elif plan.table.is_solved_again or steps[-1].memorises:
         terms = solve_again(steps, split.final, ZERO_PRIOR)
     if not any(term.follows_common_changes for term in terms):
         rows = split.final
@@ -144,7 +149,7 @@ def _fit_with_sparse_terms(
             rows = rows.plus(term)
         terms = (_updatable(dense_of(terms), rows, plan), *terms[1:])
     return FittedTerms(
-        scales.multiplied(terms), loss, scales, validation, skipped, steps, split.final
+        scales.multiplied(terms), loss, scales, validation, skipped, steps, split.final, validated
     )
 
 
@@ -155,8 +160,11 @@ def solve_again(
     sample = rows.sample
     constant = rows.loss.best_constant(sample.base, sample.y, sample.weights)
     terms: tuple[Term, ...] = ()
+    without_terms = rows
     for addition in additions:
-        if terms:
+        if addition.memorises:
+            rows = without_terms.apply(plus_terms, terms)
+        elif terms:
             blend = Blend(addition.blend, constant)
             rows, terms = rows.plus(terms[-1]).apply(blend.block), _blended(terms, blend)
         terms += (addition.term.solve(rows, prior),)

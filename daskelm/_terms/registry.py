@@ -14,8 +14,10 @@ from daskelm._terms.stage import Stage
 
 # In the order in which they are fitted, after the dense term.
 _FOLDERS = (
+    "curves",
     "tiles",
     "factors",
+    "lookup",
 )
 STAGES: tuple[Stage, ...] = tuple(
     import_module(f"daskelm._terms.{folder}.stage").STAGE for folder in _FOLDERS

@@ -27,7 +27,7 @@ from daskelm._data.split.splitters import Splitter, segments
 from daskelm._errors import UserError
 from daskelm._math.arrays import Bools, Floats, spans
 from daskelm._math.losses.base import Loss
-from daskelm._terms.base import Term
+from daskelm._terms.base import Term, total_scores
 
 # Beyond these rows, time is better spent on trying more structures than on more rows for each.
 MAX_SAMPLE_ROWS = 250_000
@@ -243,6 +243,11 @@ class TrainingRows:
 def plus_scores(block: Block, scores: Floats) -> Block:
     """Return the block with ``scores`` added to its ``base``."""
     return replace(block, base=scores if block.base is None else block.base + scores)
+
+
+def plus_terms(block: Block, terms: Sequence[Term]) -> Block:
+    """Return the block with the scores that the terms predict added to its ``base``."""
+    return plus_scores(block, total_scores(terms, block.X)) if terms else block
 
 
 def _add_training_scores(block: Block, term: Term) -> Block:

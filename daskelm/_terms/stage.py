@@ -43,6 +43,8 @@ class TableFacts:
         Whether all but a few rows have one class or target, so that validation can tell little.
     rows_are_dependent
         Whether the rows of a segment tell about each other, as those of a group or a period do.
+    holds_out_copies
+        Whether many rows repeat another, and are held out together with it.
     is_solved_again
         Whether the terms will be solved once more, with the validation rows.
     """
@@ -56,6 +58,7 @@ class TableFacts:
     is_automatic: bool
     has_few_events: bool
     rows_are_dependent: bool
+    holds_out_copies: bool
     is_solved_again: bool
 
 
@@ -116,12 +119,14 @@ class Blend:
 class Addition:
     """A stage's term, solved on the training rows, and the `Blend` share of the earlier terms.
 
-    A term that ``replaces_last`` was fitted to `StageData.without_last_term`.
+    A term that ``replaces_last`` was fitted to `StageData.without_last_term`. One that
+    ``memorises`` its rows is solved last on all of them, on top of the scores that they will get.
     """
 
     term: Term
     blend: float = 1.0
     replaces_last: bool = False
+    memorises: bool = False
 
 
 class Stage(ABC):
@@ -133,12 +138,15 @@ class Stage(ABC):
         What the summary calls the term.
     term_class
         The class of the term.
+    is_usual
+        Whether most tables might have the term, so that the summary says why a model has not.
     records, pass_records
         How its classes are stored in a model file, and its passes' results in a checkpoint.
     """
 
     name: ClassVar[str]
     term_class: ClassVar[type[Term]]
+    is_usual: ClassVar[bool] = True
     records: ClassVar[tuple[Record, ...]]
     pass_records: ClassVar[tuple[Record, ...]] = ()
 

@@ -13,7 +13,7 @@ from daskelm import ELMClassifier, ELMRegressor, load
 from daskelm._math.kernels.active_set import pool_adjacent_violators
 from daskelm._math.optimise.first_order import PointEvaluation, projected_gradients
 from daskelm._terms.tiles import budget
-from tests.helpers import contrary, limit_memory, worst_move
+from tests.helpers import contrary, limit_memory, regression, worst_move
 
 pytestmark = pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")
 BOTH = {"up": 1, "down": -1}
@@ -120,10 +120,12 @@ def test_passes_on_a_cluster(client, monkeypatch):
     np.testing.assert_allclose(remote.predict(X), local.predict(X), atol=1e-3)
 
 
-def test_a_file_that_breaks_the_order_is_refused(tmp_path):
+@pytest.mark.parametrize("place", [1, 2], ids=["curves", "tiles"])
+def test_a_file_that_breaks_the_order_is_refused(tmp_path, place):
     model = regressor().fit(*contrary())
-    dense, tiles = model._fitted.terms
-    model._fitted = replace(model._fitted, terms=(dense, replace(tiles, weights=-tiles.weights)))
+    terms = list(model._fitted.terms)
+    terms[place] = replace(terms[place], weights=-terms[place].weights)
+    model._fitted = replace(model._fitted, terms=tuple(terms))
     model.save(tmp_path / "model.elm")
     with pytest.raises(ValueError, match="damaged"):
         load(tmp_path / "model.elm")
@@ -167,3 +169,19 @@ def test_the_layer_does_not_rebuild_a_constrained_column_from_its_proxy():
         X, 10 * size + rng.normal(0, 0.1, 1500)
     )
     np.testing.assert_allclose(model.predict([[0.2, 0.8], [0.8, 0.2]]), [2, 8], atol=1.5)
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_true_constraint_costs_little_on_a_small_table(direction):
+    X, noise = regression(1240, 4)
+    mean = 3 * direction * X[:, 3]
+    errors = [
+        np.std(
+            ELMRegressor(monotonic_cst=constraint, random_state=0)
+            .fit(X[:240], (mean + noise / 5)[:240])
+            .predict(X[240:])
+            - mean[240:]
+        )
+        for constraint in ({3: direction}, None)
+    ]
+    assert errors[0] < 1.5 * errors[1]

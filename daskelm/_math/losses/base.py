@@ -16,6 +16,8 @@ import numpy as np
 
 from daskelm._math.arrays import Bools, Floats
 
+# In log odds or logarithms, a row's quadratic approximation has its minimum at most this far away.
+MAX_SCORE_STEP = 4
 _MIN_CURVATURE = 1e-12  # This keeps a Newton step finite where the loss is flat.
 
 

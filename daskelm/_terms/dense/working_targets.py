@@ -156,8 +156,8 @@ class MainEffects:
     """A rough piecewise linear effect of each monotone column.
 
     The hidden layer may not read those columns. Left alone, it would take their effect for noise,
-    or rebuild it from correlated columns and fail in any row where the correlation does. Tiles
-    later learn these effects anew, under the constraint.
+    or rebuild it from correlated columns and fail in any row where the correlation does. Other
+    terms later learn these effects anew, under the constraint.
 
     ``knots`` are by column, and ``rises``, of shape (n_pieces, 1), are those of all pieces.
     """

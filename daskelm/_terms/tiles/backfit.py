@@ -16,7 +16,7 @@ import numpy as np
 
 from daskelm._data.codes.coded import Coded
 from daskelm._math.arrays import Floats, Ints, spans
-from daskelm._math.losses.base import Loss
+from daskelm._math.losses.base import MAX_SCORE_STEP, Loss
 from daskelm._terms.tiles import kernels
 from daskelm._terms.tiles.tilings import Tilings
 
@@ -29,8 +29,6 @@ _MIN_STEPS = 80  # Fewer do not finish the job, so fewer tilings get several swe
 # A monotone tiling cannot take back what another overdid, so each must be visited so many times.
 _MONOTONE_SWEEPS = 3
 _TILINGS_PER_APPROXIMATION = 32  # After so many, a loss that is not quadratic is expanded anew.
-# In log odds or logarithms, a row's quadratic approximation has its minimum at most this far away.
-MAX_SCORE_STEP = 4
 _BATCH_ROWS = 2**16  # The float64 temporaries of so many rows stay in the cache.
 
 

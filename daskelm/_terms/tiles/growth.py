@@ -21,7 +21,7 @@ from daskelm._terms.tiles.kernels import AXIS, CUT_LENGTH, OFFSET, SCALE, SHIFT,
 from daskelm._terms.tiles.posterior import TilePosterior
 from daskelm._terms.tiles.tilings import Tilings
 
-_NO_HASH = np.iinfo(np.uint32).max  # the mask of a tiling that has a tile for every cell
+NO_HASH = np.iinfo(np.uint32).max  # the mask of a tiling that has a tile for every cell
 _MAX_PRIOR_ROWS = 100  # New levels that show no effect so far may yet have one.
 _TINY = np.finfo(float).tiny
 
@@ -89,7 +89,7 @@ class GrowingTiles:
         cuts[0, 0] = len(self.axes), 2**SHIFT, 0, 1
         tilings = Tilings(
             cuts=np.concatenate([old.cuts, cuts]),
-            masks=np.r_[old.masks, np.uint32(_NO_HASH)],
+            masks=np.r_[old.masks, np.uint32(NO_HASH)],
             starts=np.r_[old.starts, old.n_tiles + axis.n_codes],
         )
         shape = len(penalty), axis.n_codes
@@ -110,7 +110,7 @@ class GrowingTiles:
         for index, (before, after) in enumerate(shapes):
             if before != after:
                 cuts[index, cuts[index, :, SCALE] > 0, STRIDE] = np.cumprod([1, *after[:-1]])
-                masks[index] = _NO_HASH
+                masks[index] = NO_HASH
         starts = np.cumsum([0, *(prod(after) for _, after in shapes)])
 
         def padded(values: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from daskelm._data.codes.coded import Coded
 from daskelm._data.rows.block import Sums
 from daskelm._data.rows.runtime import one_core
 from daskelm._math.arrays import Floats
-from daskelm._math.losses.base import Loss
+from daskelm._math.losses.base import MAX_SCORE_STEP, Loss
 from daskelm._math.optimise.first_order import (
     Outcome,
     PointEvaluation,
@@ -31,7 +31,7 @@ from daskelm._math.optimise.first_order import (
 from daskelm._terms.base import SolverReport
 from daskelm._terms.rows import CodedRows, TrainingRows
 from daskelm._terms.tiles import budget, kernels
-from daskelm._terms.tiles.backfit import MAX_SCORE_STEP, backfit
+from daskelm._terms.tiles.backfit import backfit
 from daskelm._terms.tiles.posterior import TilePosterior
 from daskelm._terms.tiles.tilings import Tilings
 

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -61,7 +61,7 @@ class Tiles(Term):
         weights: Floats,
         posterior: TilePosterior | None,
         solver: SolverReport | None,
-    ) -> "Tiles":
+    ) -> Self:
         """Make the term from weights in the units of the scores."""
         unit = float(max(weights.max(), -weights.min())) or 1.0
         weights = np.divide(weights, unit, out=np.empty(weights.shape, np.float32))
@@ -70,7 +70,7 @@ class Tiles(Term):
     def scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
         return self.unit * self.tilings.scores(encode(self.axes, X, X_in_range), self.weights).T
 
-    def solve(self, rows: TrainingRows, prior: Prior) -> "Tiles":
+    def solve(self, rows: TrainingRows, prior: Prior) -> Self:
         """Return the same tilings with the weights for these rows, after coding those."""
         assert self.posterior
         tilings = replace(self.tilings, constraint=self._constraint(rows.columns.monotone))
@@ -79,24 +79,24 @@ class Tiles(Term):
                 weights, posterior = solve.with_prior(
                     coded, rows, tilings, self._full_weights(), self.posterior
                 )
-            return Tiles.of(self.axes, tilings, weights, posterior, self.solver)
+            return self.of(self.axes, tilings, weights, posterior, self.solver)
         penalties = self.posterior.penalties[0]
         kept_share = budget.kept_share(rows.n_rows, len(self.axes), len(self.weights))
         with rows.coded(self.axes, kept_share) as coded:
             start = self._full_weights() if prior.warm_start and coded.spool else None
             weights, posterior, solver = solve.from_zero(coded, rows, tilings, penalties, start)
-        return Tiles.of(self.axes, tilings, weights, posterior, solver)
+        return self.of(self.axes, tilings, weights, posterior, solver)
 
-    def grown(self, new: NewValues) -> "Tiles":
+    def grown(self, new: NewValues) -> Self:
         assert self.posterior
         tiles = growth.GrowingTiles(self.axes, self.tilings, self.weights, self.posterior)
         return replace(self, **vars(tiles.grown(new)))
 
-    def scaled(self, factors: Floats) -> "Tiles":
+    def scaled(self, factors: Floats) -> Self:
         weights = self._full_weights() * factors[:, None]
-        return Tiles.of(self.axes, self.tilings, weights, self.posterior, self.solver)
+        return self.of(self.axes, self.tilings, weights, self.posterior, self.solver)
 
-    def for_prediction(self) -> "Tiles":
+    def for_prediction(self) -> Self:
         return replace(self, posterior=None)
 
     def update_cost(self, n_outputs: int) -> Cost:

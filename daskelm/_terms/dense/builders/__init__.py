@@ -121,6 +121,14 @@ class RandomBuilder:
         return Features(layer, description)
 
 
+class LinearBuilder(RandomBuilder):
+    """Keeps only the linear columns, which makes the read-out a generalised linear model."""
+
+    def build(self, scan: Scan | None, columns: Columns, classes: Classes | None) -> Features:
+        layer = super().build(scan, columns, classes).layer
+        return Features(replace(layer, neurons=(), warp=None), "the inputs alone")
+
+
 class AdaptiveBuilder(RandomBuilder):
     """Shapes the layer to the target, and keeps the random layer only if that does better."""
 

@@ -1,0 +1,1 @@
+"""Piecewise linear main effects of the columns that have a monotone constraint."""

@@ -1,0 +1,1 @@
+"""A weight for each identifier, where an identifier settles the target."""

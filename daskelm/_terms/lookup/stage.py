@@ -1,0 +1,123 @@
+"""The stage that learns a target which is fixed for each identifier, such as a product's price.
+
+The rows of such an identifier are all alike, so they are held out together, and validation is of
+new identifiers. That cannot show what a weight for each known one is worth. But such weights are
+right for the known ones, and do nothing to any other.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+from math import prod
+
+import numpy as np
+
+from daskelm._data.codes.axes import MAX_TILE_CODES, Axis, Identifiers, column_of, encode
+from daskelm._data.codes.identifiers import is_whole
+from daskelm._data.columns.columns import Columns
+from daskelm._data.records import record
+from daskelm._terms.base import Description
+from daskelm._terms.cost import USUAL_WEIGHTS, Cost
+from daskelm._terms.stage import Addition, Stage, StageData, TableFacts
+from daskelm._terms.tiles.growth import NO_HASH
+from daskelm._terms.tiles.kernels import SHIFT
+from daskelm._terms.tiles.posterior import TilePosterior
+from daskelm._terms.tiles.term import Tiles
+from daskelm._terms.tiles.tilings import Tilings
+
+_MIN_ROWS_PER_LEVEL = 1.5
+_NEARLY_ALL = 0.9  # of the rows
+_MAX_TRIED_AXES = 5  # those with the most levels, alone and in pairs
+_PENALTY = 0.01  # in rows of average curvature
+
+
+class Lookup(Tiles):
+    """Tiles with a single tiling, which has a tile for each level of one or two columns."""
+
+    follows_common_changes = False
+
+    def describe(self, columns: Columns) -> Description:
+        names = " and ".join(columns.name(axis.column) for axis in self.axes)
+        text = f"by {names}, for which the target is fixed"
+        return replace(super().describe(columns), name=LookupStage.name, text=text, counts={})
+
+
+class LookupStage(Stage):
+    """Adds a `Lookup` if validation has held out the levels of a column that settles the target."""
+
+    name = "Look-up"
+    term_class = Lookup
+    is_usual = False
+    records = (
+        record("lookup", Lookup, "axes", "tilings", "weights", "unit", "posterior", "solver"),
+    )
+
+    def cost(self, table: TableFacts) -> Cost:
+        return Cost()
+
+    def choose(self, data: StageData) -> Addition | None:
+        """Return the term with weights of zero, since only its last solve matters."""
+        if not data.table.holds_out_copies:
+            return None
+        axes = sorted(_identifier_axes(data), key=lambda axis: -axis.n_codes)[:_MAX_TRIED_AXES]
+        keys = [*combinations(axes, 1), *combinations(axes, 2)]
+        key = next((key for key in keys if _settles_target(key, data)), None)
+        if key is None:
+            return None
+        sample, tilings = data.training.sample, _one_grid(key)
+        curvatures = sample.weights[:, None] * data.training.loss.curvature(sample.base, sample.y)
+        zeros = np.zeros((data.table.n_outputs, tilings.n_tiles))
+        posterior = TilePosterior.of(tilings, len(key), _PENALTY * np.r_[curvatures.mean()], zeros)
+        return Addition(Lookup.of(key, tilings, zeros, posterior, None), memorises=True)
+
+
+def _identifier_axes(data: StageData) -> list[Axis]:
+    """Return an axis of levels for each category, and for each column of whole numbers."""
+    axes = {axis.column: axis for axis in data.axes if axis.edges is None}
+    for axis in data.axes:
+        column = axis.column
+        if (
+            column in axes
+            or axis.direction
+            or not is_whole(column, data.table.columns, data.validation)
+        ):
+            continue
+        values = np.unique(
+            np.r_[column_of(data.sample_X, column), column_of(data.validation.X, column)]
+        )
+        values = values[~np.isnan(values)]
+        if len(values):
+            codes = np.arange(1, len(values) + 1, dtype=np.uint32)
+            axes[column] = Identifiers(column, "level", len(values) + 1, values=values, codes=codes)
+    return [axis.limited_to(MAX_TILE_CODES) for axis in axes.values()]
+
+
+def _one_grid(axes: Sequence[Axis]) -> Tilings:
+    """Return a tiling with a tile for each combination of the axes' codes."""
+    strides = np.cumprod([1, *(axis.n_codes for axis in axes)])
+    cuts = [(index, 2**SHIFT, 0, stride) for index, stride in enumerate(strides[:-1])]
+    return Tilings(
+        np.array([cuts], np.uint32), np.array([NO_HASH], np.uint32), np.r_[0, strides[-1]]
+    )
+
+
+def _settles_target(axes: Sequence[Axis], data: StageData) -> bool:
+    """Return whether the axes' levels recur, always with one target, and never in validation."""
+    sizes = [axis.n_codes for axis in axes]
+    if prod(sizes) * data.table.n_outputs > USUAL_WEIGHTS:
+        return False
+    codes, held_out = (
+        np.ravel_multi_index(tuple(encode(axes, X)), sizes)
+        for X in (data.sample_X, data.validation.X)
+    )
+    if np.mean(~np.isin(held_out, codes[codes > 0])) < _NEARLY_ALL:
+        return False
+    levels, first_rows, level_of_row = np.unique(codes, return_index=True, return_inverse=True)
+    if len(codes) < _MIN_ROWS_PER_LEVEL * len(levels):
+        return False
+    y = data.training.sample.y
+    is_repeat = np.arange(len(codes)) != first_rows[level_of_row]
+    return bool(np.mean((y == y[first_rows[level_of_row]]).all(axis=1)[is_repeat]) >= _NEARLY_ALL)
+
+
+STAGE = LookupStage()
