@@ -38,6 +38,7 @@ _JOB_OPTIONS = (
     "seed",
     "layer_from",
     "update",
+    "force",
     "checkpoint",
     "horizon",
     "season",

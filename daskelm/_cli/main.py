@@ -28,7 +28,7 @@ _JOB_FILE_KEYS = {
     "offset-column",
     "model": "best tilings neurons weights activation missing dtype alpha l1-ratio loss "
     "class-weight solver criterion max-iter tol seed layer-from update power horizon monotonic "
-    "season holidays",
+    "season holidays force",
     "cluster": "workers scheduler scheduler-file wait",
     "output": "path checkpoint json",
 }
@@ -269,6 +269,7 @@ def demo(**options: Any) -> None:
 @click.option(
     "--update", type=_PATH_OR_URL, metavar="MODEL", help="Add DATA to what this model has seen."
 )
+@click.option("--force", is_flag=True, help="Update even with files that the model has seen.")
 @click.option("--checkpoint", metavar="DIR", help="Save progress here, and resume from it.")
 @click.option("--dry-run", is_flag=True, help="Estimate passes, memory and time, and stop.")
 @_csv_options

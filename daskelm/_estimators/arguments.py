@@ -98,6 +98,13 @@ def exposures_in(X: Any, model: Model) -> Any:
     return column
 
 
+def weights_in(X: Any, sample_weight: Any, model: Model) -> Any:
+    """Return the weights that were given, or else those in the column that training had."""
+    if sample_weight is None and "weight" in model.reading:
+        return _column(X, model.reading["weight"])
+    return sample_weight
+
+
 def offsets_in(X: Any, offset: Any, model: Model) -> Any:
     """Return the offsets of new rows: those given, or else the column named in the fit."""
     if not model.has_offset:

@@ -32,6 +32,7 @@ from daskelm._estimators.arguments import (
     offsets_in,
     settings_of,
     validation_data,
+    weights_in,
     without_column,
 )
 from daskelm._estimators.fitted import FittedELM
@@ -206,7 +207,7 @@ class ELM(FittedELM):
         The graph has an input of shape ``[None, 1]`` for each column, named like it: double for
         numbers and for times, as seconds since 1970, and string for categories. A model of a plain
         matrix has the one input ``X``. The outputs are ``prediction`` and, for classes,
-        ``probabilities``. Any offset is a further input. This needs the extra ``onnx``.
+        ``probabilities``. Any offset or exposure is a further input. This needs the extra ``onnx``.
 
         Returns
         -------
@@ -333,7 +334,12 @@ class ELM(FittedELM):
         metadata = _metadata(X, groups=groups, time=time, offset=offsets_in(X, offset, model))
         # As in `score`, y holds counts if X has the model's exposures and no weights are given.
         exposures = exposures_in(X, model) if sample_weight is None else None
-        weights = sample_weight if exposures is None else exposures
+        weights = weights_in(X, sample_weight, model) if exposures is None else exposures
+        if weights is None and "weight" in model.reading:
+            raise UserError(
+                f"The model was trained with the weights in {model.reading['weight']!r}. Give that "
+                "column, or sample_weight."
+            )
         rows = self._rows_with_targets(X, y, weights, columns=model.columns, **metadata)
         if exposures is not None:
             rows = as_rates(rows.apply(check_real_targets), model.exposure)

@@ -18,12 +18,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from daskelm._data.columns import targets
 from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.drift import check_for_drift
+from daskelm._data.columns.drift import DriftCheck
 from daskelm._data.offsets import checked_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
-from daskelm._estimators.arguments import exposures_in, offsets_in
+from daskelm._estimators.arguments import exposures_in, offsets_in, weights_in
 from daskelm._estimators.conversion import on_grid, rows_of
 from daskelm._fit.forecast.future import Future
 from daskelm._fit.forecast.totals import forecast_tables
@@ -96,7 +96,7 @@ class FittedELM(BaseEstimator):
             _block_contributions,
             Contributions(model.predictor),
             row_shape,
-            model.n_rows,
+            model.drift_check(),
             like=np.empty((0, *row_shape)),
         )
         return on_grid(rows, values, "contribution", self._output_axis(), ("column", names))
@@ -284,12 +284,12 @@ class FittedELM(BaseEstimator):
             # A few rows in memory are read directly, which is much quicker than making blocks.
             numbers = model.few_rows(X)
             if numbers is not None:
-                check_for_drift(numbers, model.columns, model.n_rows)
+                model.drift_check()(numbers)
                 return output(model.predictor(numbers))
         rows = self._rows_to_predict(X, offset, exposures_in(X, model))
         like = self._empty_result(kind)
         values = rows.map(
-            "predict", inference.predict, model.predictor, output, model.n_rows, like=like
+            "predict", inference.predict, model.predictor, output, model.drift_check(), like=like
         )
         return on_grid(rows, values, _ARRAY_NAMES[kind], self._output_axis())
 
@@ -325,7 +325,7 @@ class FittedELM(BaseEstimator):
         rows = self._rows_with_targets(
             X,
             y,
-            exposures if has_counts else sample_weight,
+            exposures if has_counts else weights_in(X, sample_weight, model),
             columns=model.columns,
             offset=offsets_in(X, offset, model),
             incumbent=against,
@@ -366,7 +366,7 @@ class FittedELM(BaseEstimator):
 
 
 def _block_contributions(
-    block: Block, contributions: Contributions, row_shape: tuple[int, ...], n_training_rows: int
+    block: Block, contributions: Contributions, row_shape: tuple[int, ...], check_drift: DriftCheck
 ) -> np.ndarray:
-    check_for_drift(block.X, contributions.predictor.inputs.columns, n_training_rows)
+    check_drift(block.X)
     return contributions(block.X, block.offset).reshape(-1, *row_shape)

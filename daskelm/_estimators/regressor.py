@@ -313,7 +313,7 @@ class ELMRegressor(RegressorMixin, ELM):
             inference.predict_interval,
             model.predictor,
             inference.Output.of(model, "labels"),
-            model.n_rows,
+            model.drift_check(),
             bounds,
             like=np.empty((0, *model.target_shape, len(bounds.names))),
         )

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._data.columns.drift import check_for_drift
+from daskelm._data.columns.drift import DriftCheck
 from daskelm._data.columns.inputs import Inputs
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
@@ -125,13 +125,14 @@ class Interval:
         # With an exposure the support is that of the rates, and with an offset that of what the
         # model adds to it. Neither bounds the targets themselves.
         support = None if model.exposure or model.has_offset else model.support
+        limits = None
+        if support:  # A forecast's errors may grow without limit.
+            limits = support.hard_bounds if model.outlook else support.limits_of_bounds
         return cls(
             band=band,
             inputs=model.features.layer.inputs if band.residuals.error_scale else None,
             is_flat=_is_flat(model),
-            hard_bounds=support.hard_bounds
-            if support and support.target_ranges is not None
-            else None,
+            hard_bounds=limits,
             # The table of the series to forecast may be large, and is not needed here.
             outlook=replace(model.outlook, catalogue=None) if model.outlook else None,
             levels=levels,
@@ -197,21 +198,20 @@ def transform(block: Block, layer: Layer, sparse: bool) -> Matrix:
     return sp.hstack([H.left, sp.csr_array(H.right)], format="csr", dtype=layer.dtype)
 
 
-def predict(block: Block, predictor: Predictor, output: Output, n_trained: int) -> np.ndarray:
-    """Return the block's outputs, multiplied by its exposures if it has weights.
-
-    This warns if the rows are unlike the ``n_trained`` rows that the model has learned.
-    """
-    check_for_drift(block.X, predictor.inputs.columns, n_trained)
+def predict(
+    block: Block, predictor: Predictor, output: Output, check_drift: DriftCheck
+) -> np.ndarray:
+    """Return the block's outputs, multiplied by its exposures if it has weights."""
+    check_drift(block.X)
     outputs = output(with_offsets(predictor(block.X), block))
     return outputs if block.sample_weight is None else (outputs.T * block.weights).T
 
 
 def predict_interval(
-    block: Block, predictor: Predictor, output: Output, n_trained: int, interval: Interval
+    block: Block, predictor: Predictor, output: Output, check_drift: DriftCheck, interval: Interval
 ) -> Floats:
     """Return the bounds around what `predict` gives."""
-    return interval(block.X, predict(block, predictor, output, n_trained))
+    return interval(block.X, predict(block, predictor, output, check_drift))
 
 
 def leverage(block: Block, layer: Layer, spectrum: Spectrum, alpha: float) -> Floats:

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import logit
 
-from daskelm._data.columns.drift import Drift, check_for_drift
+from daskelm._data.columns.drift import Drift, DriftCheck
 from daskelm._data.columns.targets import Classes, check_labels, check_real_targets, check_weights
 from daskelm._data.offsets import checked_offsets, with_offsets
 from daskelm._data.rows.block import Block, Parts, Sums, total
@@ -65,7 +65,7 @@ def score(model: Model, rows: Rows, quantiles: Interval | None = None) -> tuple[
 
 def accuracy_or_r2(model: Model, rows: Rows) -> float:
     """Return what scikit-learn calls the score. It sorts nothing, so costs about a prediction."""
-    sums = _sum_over_blocks(model, rows, _accuracy_or_r2_sums).items
+    sums = _sum_over_blocks(model, rows, _accuracy_or_r2_sums, model.drift_check()).items
     if model.classes:
         total_weight, correct_weight = sums
         return float(correct_weight / total_weight)
@@ -173,9 +173,11 @@ def _score_block(block: Block, model: Model, summarise: Callable[..., Any], *sha
     return summarise(model, block, with_offsets(model.predictor(block.X), block), truth, *shared)
 
 
-def _accuracy_or_r2_sums(model: Model, block: Block, scores: Floats, truth: Floats) -> Parts:
+def _accuracy_or_r2_sums(
+    model: Model, block: Block, scores: Floats, truth: Floats, check_drift: DriftCheck
+) -> Parts:
     weights = block.weights
-    check_for_drift(block.X, model.columns, model.n_rows)
+    check_drift(block.X)
     if model.classes:
         return Parts((weights.sum(), weights @ (best_class(scores) == truth)))
     errors = model.loss.inverse_link(scores) - truth

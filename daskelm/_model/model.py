@@ -7,6 +7,7 @@ import numpy as np
 
 from daskelm._data.codes.axes import Axis
 from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.drift import DriftCheck
 from daskelm._data.columns.few_rows import FewRowsReader
 from daskelm._data.columns.targets import Classes, matched_targets
 from daskelm._data.rows.rows import Rows
@@ -69,7 +70,7 @@ class Model:
     has_offset, offset_column
         Whether rows come with offsets, and the name of their column if it had one.
     reading
-        For a model that was trained on files, the options without which an update would misread
+        For a model that was trained on files, the options without which it would misread
         more of them: the "weight" column, the "decimal" mark and the "date_format".
     support
         The ranges of the training rows, near which predictions are kept.
@@ -152,10 +153,22 @@ class Model:
     def with_readout(self, readout: Readout) -> "Model":
         return replace(self, terms=(replace(self.dense, readout=readout), *self.terms[1:]))
 
+    def remembering(self, reading: dict[str, str]) -> "Model":
+        """Return the model with this `reading`, by which its columns then parse text too."""
+        columns = self.columns.with_notation(reading.get("decimal"), reading.get("date_format"))
+        return replace(self.with_columns(columns), reading=reading)
+
+    def with_columns(self, columns: Columns) -> "Model":
+        dense = replace(self.dense, features=self.features.with_columns(columns))
+        return replace(self, terms=(dense, *self.terms[1:]))
+
     def for_prediction(self) -> "Model":
         """Return the model without what only updates need, which is most of its size."""
         terms = tuple(term.for_prediction() for term in self.terms)
         return replace(self, terms=terms, is_updatable=False)
+
+    def drift_check(self) -> DriftCheck:
+        return DriftCheck(self.columns, self.n_rows)
 
     def read(self, rows: Rows) -> Rows:
         """Return rows that yield matrices to predict from, short enough for their scores to fit."""

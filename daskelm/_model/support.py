@@ -182,6 +182,15 @@ class Support:
         first, last = self.time_ranges[:, self.times.index(column)]
         return min(low - first, last - high)
 
+    @property
+    def limits_of_bounds(self) -> Floats | None:
+        """The values beyond which no interval reaches: a range's width outside the targets'."""
+        return (
+            None
+            if self.target_ranges is None
+            else _widened(self.target_ranges, 1, self.hard_bounds)
+        )
+
     @cached_property
     def score_limits(self) -> Floats | None:
         """The lowest and highest score that each output may have, if scores are clipped."""

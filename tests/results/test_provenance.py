@@ -32,8 +32,9 @@ def test_sources_updates_and_merges_are_recorded(cli):
     ]
     assert "parts: 200 rows in 2 files" in cli("info", "c.elm").stdout
     shutil.copy("parts/2.csv", "copy.csv")
-    stderr = cli("train", "copy.csv", "--update", "c.elm", "-o", "d.elm").stderr
-    assert "already seen copy.csv" in stderr
+    update = "train", "copy.csv", "--update", "c.elm", "-o", "d.elm"
+    cli(*update, fails="already seen copy.csv")
+    cli(*update, "--force")
 
 
 def test_a_store_or_a_url_is_recognised_when_read_again(cli):
@@ -43,7 +44,7 @@ def test_a_store_or_a_url_is_recognised_when_read_again(cli):
         sales().to_csv(file, index=False)
     for data, flags in (("data.zarr", TRAIN[2:]), ("memory://provenance/t.csv", TRAIN)):
         cli("train", data, *flags, "-o", "m.elm")
-        assert "already seen" in cli("train", data, "--update", "m.elm", "-o", "m.elm").stderr
+        cli("train", data, "--update", "m.elm", "-o", "m.elm", fails="already seen")
 
 
 @pytest.mark.parametrize(

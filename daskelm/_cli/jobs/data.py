@@ -69,7 +69,7 @@ def model_target_type(model: Model) -> TargetType:
 
 
 def with_model_columns(data: DataSpec, model: Model) -> DataSpec:
-    """Return the data with the model's exposure and offset columns, unless it names others."""
+    """Return the data with the model's exposure, offset and notation, unless it has others."""
     if data.exposure and model.classes:
         raise OptionError("`exposure_column` is for regression only.")
     data = replace(
@@ -79,11 +79,15 @@ def with_model_columns(data: DataSpec, model: Model) -> DataSpec:
         raise OptionError("The model was fitted without an offset, and so takes no `offset`.")
     if model.has_offset and not data.offset:
         raise OptionError("The model was fitted with an offset. Name its column with `offset`.")
-    return data
+    if data.source.listing.format != "csv":
+        return data
+    options = model.reading | reading_of(data)
+    decimal, date_format = options.get("decimal"), options.get("date_format")
+    return replace(data, dialect=replace(data.dialect, decimal=decimal, date_format=date_format))
 
 
 def reading_of(data: DataSpec) -> dict[str, str]:
-    """Return the options that a model must remember, so that its updates mean the same."""
+    """Return the options that a model must remember, so that later rows mean the same."""
     dialect = data.dialect
     options = {
         "weight": data.weight,
@@ -93,15 +97,11 @@ def reading_of(data: DataSpec) -> dict[str, str]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def read_as_before(data: DataSpec, model: Model) -> DataSpec:
-    """Return an update's data with the options that the model remembers, unless it has others."""
-    options = model.reading | reading_of(data)
-    if not data.exposure:
-        data = replace(data, weight=options.get("weight"))
-    if data.source.listing.format != "csv":
-        return data
-    decimal, date_format = options.get("decimal"), options.get("date_format")
-    return replace(data, dialect=replace(data.dialect, decimal=decimal, date_format=date_format))
+def with_weights(data: DataSpec, model: Model) -> DataSpec:
+    """Return the data with the model's column of weights, unless it names another."""
+    return (
+        data if data.exposure else replace(data, weight=data.weight or model.reading.get("weight"))
+    )
 
 
 def target_rows(
@@ -117,6 +117,8 @@ def target_rows(
 def scoring_rows(data: DataSpec, model: Model) -> Iterator[Rows]:
     """Yield the data as test rows for the model, with any other predictions to compare it with."""
     data = with_model_columns(data, model)
+    if "weight" in model.reading and model.reading["weight"] in data.column_names():
+        data = with_weights(data, model)
     with data.open(known_columns(model)) as (dataset, selection):
         rows = target_rows(dataset, selection, model_target_type(model), data.exposure)
         yield model.columns.check(with_incumbent(rows, model, bool(data.exposure)))

@@ -9,11 +9,11 @@ import hashlib
 import os
 import posixpath
 import re
-import warnings
 
 import numpy as np
 
 from daskelm._data.rows.rows import Rows
+from daskelm._errors import UserError
 from daskelm._io.files.file import File
 from daskelm._io.files.sources import DataSource
 from daskelm._math.arrays import Ints
@@ -36,14 +36,15 @@ def origin_of(source: DataSource, rows: Rows) -> Origin:
     return Origin(without_secrets(source.name), 0, marks)
 
 
-def warn_if_seen(provenance: Provenance, source: DataSource, marks: Ints) -> None:
-    """Warn if a model has already been trained on any of the source's files."""
+def refuse_if_seen(provenance: Provenance, source: DataSource, marks: Ints) -> None:
+    """Raise an error if a model has already been trained on any of the source's files."""
     seen = np.flatnonzero(provenance.has_seen(marks))
     if len(seen):
         name = posixpath.basename(without_secrets(source.listing.paths[seen[0]]))
         more = f" and {len(seen) - 1:,} more of these files" if len(seen) > 1 else ""
-        warnings.warn(
-            f"The model has already seen {name}{more}. Those rows will count twice.", stacklevel=2
+        raise UserError(
+            f"The model has already seen {name}{more}, whose rows would count twice. Leave out "
+            "what it has seen, or pass --force."
         )
 
 

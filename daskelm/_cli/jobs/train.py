@@ -17,13 +17,13 @@ import dask
 from daskelm._cli.jobs.data import (
     known_columns,
     model_target_type,
-    read_as_before,
     reading_of,
     target_rows,
     with_model_columns,
+    with_weights,
 )
 from daskelm._cli.jobs.estimate import estimate, estimate_update
-from daskelm._cli.jobs.origins import origin_of, warn_if_seen
+from daskelm._cli.jobs.origins import origin_of, refuse_if_seen
 from daskelm._data.columns.columns import find_columns
 from daskelm._data.rows.journal import checkpoint_folder
 from daskelm._data.rows.progress import note
@@ -80,6 +80,8 @@ class TrainJob:
         By column, 1 if predictions may only rise with it, and -1 if they may only fall.
     layer_from, update
         A saved model whose layer is to be frozen, or one to which the rows are to be added.
+    force
+        Whether an update may read files that the model has seen.
     checkpoint
         A folder in which progress is kept, so that the same job can resume.
     """
@@ -102,6 +104,7 @@ class TrainJob:
     layer_from: Location | None = None
     update: Location | None = None
     checkpoint: str | None = None
+    force: bool = False
 
     def __post_init__(self) -> None:
         """Refuse options that contradict each other, before any rows are read."""
@@ -135,7 +138,8 @@ class TrainJob:
             if self._saved and self.update:
                 old_model = self._saved.model
                 n_old_rows = old_model.n_rows
-                warn_if_seen(old_model.provenance, self.data.source, origin.digests)
+                if not self.force:
+                    refuse_if_seen(old_model.provenance, self.data.source, origin.digests)
                 with checkpointed(rows, settings, old_model) as seed:
                     model = update(old_model, rows, settings, seed)
             else:
@@ -146,8 +150,7 @@ class TrainJob:
         model = replace(
             model,
             provenance=model.provenance.with_origin(origin),
-            reading=remembered | reading_of(self.data),
-        )
+        ).remembering(remembered | reading_of(self.data))
         # The file lists no setting as unset. Python would load it as a parameter of None, which
         # need not lead to the same choice as a flag that was left out.
         write_model(self.output, model, replace(as_fitted(settings, model), unset=()))
@@ -192,7 +195,7 @@ class TrainJob:
             return replace(self.data, categorical=(*self.data.categorical, *self.series))
         if not self.update:
             return self.data
-        return read_as_before(with_model_columns(self.data, self._saved.model), self._saved.model)
+        return with_weights(with_model_columns(self.data, self._saved.model), self._saved.model)
 
     @contextmanager
     def _open(self, checkpoint: str | Location | None) -> Iterator[tuple[Rows, Settings]]:

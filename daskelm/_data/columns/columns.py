@@ -130,6 +130,20 @@ class Columns:
             if isinstance(encoder, Time) and (encoder.differs_from_utc or encoder.is_compact)
         }
 
+    def with_notation(self, decimal: str | None, date_format: str | None) -> "Columns":
+        """Return the columns with a decimal mark and a date format that the user has stated."""
+        amounts = Notation("amounts", decimal) if decimal else self.notation
+        encoders = dict(self.encoders)
+        for column, encoder in self.encoders.items():
+            if isinstance(encoder, Time):
+                if date_format and not encoder.is_compact:
+                    encoders[column] = replace(
+                        encoder, notation=Notation("dates", date_format=date_format)
+                    )
+            elif isinstance(encoder, Numeric) and encoder.notation == self.notation:
+                encoders[column] = replace(encoder, notation=amounts)
+        return replace(self, encoders=encoders, notation=amounts)
+
     def _matches_by_name(self, rows: Rows) -> bool:
         """Return whether the columns of these rows are identified by name, and not by position.
 

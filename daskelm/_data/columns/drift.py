@@ -7,7 +7,7 @@ matrix by `Columns.read`.
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import scipy.sparse as sp
@@ -66,9 +66,12 @@ class Drift(Sums):
         return cls(len(X), outside, unseen, gaps=np.isnan(X).sum(axis=0))
 
     def lines(self, columns: Columns, n_trained: int) -> list[str]:
+        return list(self.by_column(columns, n_trained).values())
+
+    def by_column(self, columns: Columns, n_trained: int) -> dict[int, str]:
         """Return a message for each column that has drifted from ``n_trained`` training rows."""
         min_outside = min(_MIN_DRIFT_SHARE + _RANGE_CHANCE_FACTOR * 2 / max(n_trained, 1), 1)
-        messages = []
+        messages = {}
         for column in np.flatnonzero(self.outside + self.unseen + self.gaps).tolist():
             encoder = columns[column]
             low, high = columns.ranges[:, column]
@@ -85,7 +88,9 @@ class Drift(Sums):
             if gaps and not encoder.had_gaps:
                 signs.append(f"{_percent(gaps)} have a gap, which training never had")
             if signs:
-                messages.append(f"Column {columns.name(column)!r}: of the rows, {'; '.join(signs)}")
+                messages[column] = (
+                    f"Column {columns.name(column)!r}: of the rows, {'; '.join(signs)}"
+                )
         return messages
 
 
@@ -95,15 +100,26 @@ def warn_of_drift(messages: list[str]) -> None:
         warnings.warn(f"{message}.", DriftWarning, stacklevel=2)
 
 
-def check_for_drift(X: Matrix, columns: Columns, n_trained: int) -> None:
-    """Warn of drift in an evenly spaced sample of rows, which costs little beside predicting."""
-    n_rows = X.shape[0]
-    if n_rows < _MIN_SAMPLED_ROWS:
-        return
-    drift = Drift.of(X[:: math.ceil(n_rows / _MAX_SAMPLED_ROWS)], columns)
-    counts = np.array([drift.outside, drift.unseen, drift.gaps])
-    counts[counts < max(_MIN_DRIFT_SHARE * drift.n_rows, _MIN_DRIFTED_ROWS)] = 0
-    warn_of_drift(Drift(drift.n_rows, *counts).lines(columns, n_trained))
+@dataclass(frozen=True)
+class DriftCheck:
+    """Warns of drift in the blocks of one call, and only once for each column."""
+
+    columns: Columns
+    n_trained: int
+    _first_blocks: dict[int, object] = field(default_factory=dict)
+
+    def __call__(self, X: Matrix) -> None:
+        """Check an evenly spaced sample of rows, which costs little beside predicting."""
+        n_rows = X.shape[0]
+        if n_rows < _MIN_SAMPLED_ROWS:
+            return
+        drift = Drift.of(X[:: math.ceil(n_rows / _MAX_SAMPLED_ROWS)], self.columns)
+        counts = np.array([drift.outside, drift.unseen, drift.gaps])
+        counts[counts < max(_MIN_DRIFT_SHARE * drift.n_rows, _MIN_DRIFTED_ROWS)] = 0
+        messages = Drift(drift.n_rows, *counts).by_column(self.columns, self.n_trained)
+        for column, message in messages.items():
+            if self._first_blocks.setdefault(column, drift) is drift:  # Threads cannot both win.
+                warn_of_drift([message])
 
 
 def _percent(share: float) -> str:

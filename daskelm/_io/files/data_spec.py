@@ -95,6 +95,10 @@ class DataSpec:
         with self.source.open(self.dialect, select, self._format_hints(known, width)) as opened:
             yield opened
 
+    def column_names(self) -> tuple[str, ...]:
+        """Return the names of all columns or arrays, without reading any rows."""
+        return self.source.columns_only(self.dialect, self._format_hints()).columns
+
     def require_target(self) -> None:
         """Raise the error that `open` would if there is no target, without reading any rows."""
         if not self.target:
