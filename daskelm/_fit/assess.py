@@ -9,7 +9,7 @@ from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.journal import current_journal
 from daskelm._data.split.validation import Validation
-from daskelm._data.table import TrainingTable
+from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._errors import Remedy
 from daskelm._fit.explain import explain, importance_only
 from daskelm._fit.forecast.metrics import with_backtests
@@ -28,6 +28,7 @@ from daskelm._terms.base import Term
 # With many outputs, fewer validation rows are used.
 _MAX_SCORES = 1_000_000
 _MIN_ROWS = 1000
+MIN_VALIDATION_ROWS = 50  # Fewer new rows do not replace what a model knows of its errors.
 _MAX_INTERVAL_INPUTS = 300  # With more, intervals go by the prediction alone, which saves memory.
 # With this many rows per weight, training residuals are within a few per cent of held-out ones.
 _AMPLE_ROWS_PER_WEIGHT = 20
@@ -55,11 +56,16 @@ def assemble(terms: Sequence[Term], loss: Loss, table: TrainingTable, settings: 
 
 
 def assess(
-    model: Model, validation: Validation | None, table: TrainingTable, explained: bool = False
+    model: Model,
+    validation: Validation | None,
+    table: TrainingTable,
+    explained: bool = False,
+    validated_terms: tuple[Term, ...] = (),
 ) -> Model:
     """Return the finished model: with calibrated probabilities or intervals, and with its errors.
 
     Unless ``explained``, its explanation has only a quick measure of the columns' importance.
+    That is measured with any ``validated_terms``, which have not learned the validation rows.
     """
     terms = tuple(term.without_fit_state() for term in model.terms)
     model = replace(model, terms=terms, n_passes=current_journal().n_passes)
@@ -81,9 +87,10 @@ def assess(
         model = with_backtests(model, validation)
     has_ample_rows = model.n_rows >= _AMPLE_ROWS_PER_WEIGHT * model.readout.width
     if not model.classes and (validation.out_of_sample or has_ample_rows):
-        model = replace(model, residuals=_residuals(model, validation))
+        model = replace(model, residuals=_residuals(model, _telling_rows(model, validation, table)))
     explainer = explain if explained else importance_only
-    return replace(model, explanation=explainer(model, validation.rows, validation.scores))
+    validated = replace(model, terms=validated_terms or model.terms)
+    return replace(model, explanation=explainer(validated, validation.rows, validation.scores))
 
 
 def _shuffled(validation: Validation, max_rows: int) -> Validation | None:
@@ -130,6 +137,45 @@ def _rows_of_unknown_classes(table: TrainingTable) -> Block | None:
     return table.columns.read(rows[is_unknown])
 
 
+def _telling_rows(model: Model, validation: Validation, table: TrainingTable) -> Validation:
+    """Return the validation rows or, if their targets or scores are all equal, training rows.
+
+    That happens when one group has all the events. The errors of rows that were trained on are a
+    little too small, but those on either side of that group would tell nothing.
+    """
+    tells_nothing = not np.ptp(validation.rows.y) or (
+        table.dependence_given and not np.ptp(validation.scores)
+    )
+    if model.outlook or not (tells_nothing and table.has_examples):
+        return validation
+    rows = table.numeric_examples[:VALIDATION_ROWS]
+    return Validation(rows, with_offsets(model.predictor(rows.X), rows))
+
+
+def reassess(old: Model, model: Model, validation: Validation) -> Model:
+    """Return an updated model whose intervals and calibration follow some of the new rows.
+
+    Their ``validation`` scores, with any offsets, are from a model that had not seen them.
+    """
+    if model.classes:
+        if not model.loss.quadratic or len(validation.rows) < MIN_VALIDATION_ROWS:
+            return model
+        weights = validation.rows.weights * model.classes.weights[best_class(validation.rows.y)]
+        calibrations = [
+            old.calibration,
+            Calibration.fit(validation.scores, validation.rows.y, weights),
+        ]
+        shares = [old.n_rows, model.n_rows - old.n_rows]
+        return replace(model, calibration=Calibration.blend(calibrations, shares))
+    if old.residuals is None or model.outlook:  # A forecast's intervals follow its series' errors.
+        return model
+    if len(validation.rows) >= min(len(old.residuals.scaled), _MIN_ROWS):
+        return replace(model, residuals=_residuals(model, validation))
+    rows, means = on_count_scale(model, validation.rows, validation.scores)
+    Z = model.features.layer.inputs(rows.X) if old.residuals.error_scale else None
+    return replace(model, residuals=old.residuals.followed_by(means, rows.y, rows.weights, Z))
+
+
 def _residuals(model: Model, validation: Validation) -> Residuals:
     """Return the residuals from which intervals and quantiles are made."""
     validation = validation[: rows_to_keep(model.n_outputs)]
@@ -145,11 +191,14 @@ def _residuals(model: Model, validation: Validation) -> Residuals:
         scales = None
     inputs, is_relative = model.features.layer.inputs, model.loss.has_log_link
     # A forecast's inputs drift, and a model of the errors' size would follow them too far.
-    goes_by_inputs = not (is_relative or model.outlook or inputs.width > _MAX_INTERVAL_INPUTS)
+    goes_by_inputs = not (model.outlook or inputs.width > _MAX_INTERVAL_INPUTS)
     Z = inputs(rows.X) if goes_by_inputs else None
-    return Residuals.of(
+    residuals = Residuals.of(
         means, rows.y, rows.weights, Z, is_relative, validation.clusters, widening, scales
     )
+    # With an offset, the model's support does not know the targets' own range.
+    is_bounded = rows.y.min() == 0 or (rows.y.min() > 0 and residuals.power_law[0].all())
+    return replace(residuals, non_negative=bool(model.has_offset and is_bounded))
 
 
 def caveat(model: Model) -> Remedy | None:

@@ -16,7 +16,13 @@ from daskelm._data.rows.runtime import on_threads
 from daskelm._math.arrays import Floats, Matrix
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.model import Model
-from daskelm._model.results.explanation import Effect, Explanation, means_along, ranking_curves
+from daskelm._model.results.explanation import (
+    Effect,
+    Explanation,
+    mean_ranking_curves,
+    means_along,
+    ranking_curves,
+)
 
 _MAX_SHUFFLED_COLUMNS = 50  # Of a wider table, those are shuffled that the terms rely on most.
 # Each shuffled column takes a prediction of some rows. These limit the rows over all columns, and
@@ -31,6 +37,8 @@ _MIN_QUICK_ROWS = 200
 _MAX_VALUES = 4_000_000
 _MIN_WIDE_ROWS = 50
 
+_SURE_GAIN = 1.5  # standard errors
+_MAX_CHARTED_CLASSES = 4
 _MAX_EFFECTS = 5
 _EFFECT_ROWS = 200
 _MAX_EFFECT_LEVELS = 10
@@ -44,14 +52,15 @@ _TIME_POINTS = 40
 def explain(model: Model, rows: Block, scores: Floats) -> Explanation:
     """Return the whole explanation, given the rows' validation scores."""
     importance = _importance(model, rows, scores, _MAX_TOTAL_ROWS, _MIN_ROWS)
+    classes = common_classes(model, rows)
     leading = [column for column, share in importance.items() if share > 0][:_MAX_EFFECTS]
     effects = []
     for column in leading:
         encoder = model.columns[column]
         # Measured at a few scattered times, the effect of a time with cycles would be a zigzag.
         if not (isinstance(encoder, Time) and encoder.cycles):
-            effects.append(_effect(model, rows.X, column))
-    return Explanation(importance, tuple(effects), _curves(model, rows, scores))
+            effects.append(_effect(model, rows.X, column, classes))
+    return Explanation(importance, tuple(effects), _curves(model, rows, scores), classes)
 
 
 def importance_only(model: Model, rows: Block, scores: Floats) -> Explanation:
@@ -59,6 +68,15 @@ def importance_only(model: Model, rows: Block, scores: Floats) -> Explanation:
     n_rows = max(model.n_rows // _TRAINING_ROWS_PER_QUICK_ROW, _MIN_QUICK_TOTAL_ROWS)
     importance = _importance(model, rows, scores, min(n_rows, _MAX_TOTAL_ROWS), _MIN_QUICK_ROWS)
     return Explanation(importance, effects=(), curves={})
+
+
+def common_classes(model: Model, rows: Block) -> tuple[int, ...]:
+    """Return the commonest classes among the rows, or none unless the model has over two."""
+    if model.classes is None or model.n_outputs == 1:
+        return ()
+    totals = np.bincount(best_class(rows.y), rows.weights)
+    commonest = np.argsort(-totals, kind="stable")[:_MAX_CHARTED_CLASSES]
+    return tuple(commonest[totals[commonest] > 0].tolist())
 
 
 def charted_predictions(model: Model, scores: Floats) -> Floats:
@@ -80,7 +98,12 @@ def time_column(model: Model) -> int | None:
 def _importance(
     model: Model, rows: Block, scores: Floats, max_total_rows: int, min_rows: int
 ) -> dict[int, float]:
-    """Return each shuffled column's share of the rise in the loss, largest first."""
+    """Return each shuffled column's share of the rise in the loss, largest first.
+
+    The result is empty for a model that is no better than a constant, whose shares would be noise.
+    """
+    if not _beats_a_constant(model, rows, scores):
+        return {}
     columns = model.columns
     reliance = np.zeros(columns.count)
     for term in model.terms:
@@ -111,15 +134,30 @@ def _importance(
     return {int(shuffled_columns[i]): float(rises[i]) for i in np.argsort(-rises, kind="stable")}
 
 
+def _beats_a_constant(model: Model, rows: Block, scores: Floats) -> bool:
+    """Return whether the scores surely have a lower loss than their mean, beside any offsets."""
+    offsets = with_offsets(np.zeros(1), rows)
+    constant = offsets + np.average(scores - offsets, axis=0, weights=rows.weights)
+    gains = rows.weights * (
+        _losses(model, rows, np.broadcast_to(constant, scores.shape)) - _losses(model, rows, scores)
+    )
+    return bool(gains.mean() > _SURE_GAIN * gains.std() / np.sqrt(len(gains)))
+
+
 def _total_loss(model: Model, rows: Block, scores: Floats) -> float:
-    """Return the rows' weighted loss, which for any classifier is the cross-entropy."""
+    return float(rows.weights @ _losses(model, rows, scores))
+
+
+def _losses(model: Model, rows: Block, scores: Floats) -> Floats:
+    """Return each row's loss, which for any classifier is the cross-entropy."""
     if model.classes:
-        logs = model.calibration.log_probabilities(scores)
-        return float(-rows.weights @ logs[np.arange(len(rows)), best_class(rows.y)])
-    return float(rows.weights @ model.loss(scores, rows.y)[0])
+        return -model.calibration.log_probabilities(scores)[
+            np.arange(len(rows)), best_class(rows.y)
+        ]
+    return model.loss(scores, rows.y)[0]
 
 
-def _effect(model: Model, X: Matrix, column: int) -> Effect:
+def _effect(model: Model, X: Matrix, column: int, classes: tuple[int, ...]) -> Effect:
     """Return the partial dependence at a column's quantiles, or at its commonest levels."""
     values = column_of(X, column)
     if column in model.columns.categories:
@@ -132,7 +170,12 @@ def _effect(model: Model, X: Matrix, column: int) -> Effect:
             grid = np.unique(np.nanquantile(values, _EFFECT_QUANTILES))
     X = X[:_EFFECT_ROWS]
     variants = (_with_column(X, column, np.full(X.shape[0], value)) for value in grid)
-    means = [charted_predictions(model, model.predictor(variant)).mean() for variant in variants]
+    means = []
+    for scores in map(model.predictor, variants):
+        if classes:
+            means.append(model.calibration.probabilities(scores)[:, classes].mean(axis=0))
+        else:
+            means.append(charted_predictions(model, scores).mean())
     return Effect(column, grid, np.array(means))
 
 
@@ -158,6 +201,10 @@ def _curves(model: Model, rows: Block, scores: Floats) -> dict[str, Floats]:
             predicted = model.calibration.probabilities(scores).max(axis=1)
             actual = best_class(scores) == best_class(rows.y)
         curves = ranking_curves(predicted, actual, rows.weights)
+        if model.n_outputs > 1:
+            probabilities = model.calibration.probabilities(scores)
+            curves = {name: curves[name] for name in curves.keys() & {"reliability"}}
+            curves |= mean_ranking_curves(probabilities, best_class(rows.y), rows.weights)
     column = time_column(model)
     if column is not None:
         times = rows.X[:, column]

@@ -12,6 +12,7 @@ from daskelm._data.split.roles import Roles
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._fit.assess import assemble, assess
+from daskelm._fit.extremes import warn_of_extreme_targets
 from daskelm._fit.forecast.panel import read_panel
 from daskelm._fit.forecast.stage import with_forecast
 from daskelm._fit.forecast.trial import choose_normalisation
@@ -36,6 +37,8 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     """
     table, plan = final_plan(*first_plan(rows, settings, seed, frozen), frozen)
     raw_table = table
+    if plan.settings.readout.objective.quadratic and table.scan and table.scan.targets:
+        warn_of_extreme_targets(table.rows, table.scan.targets, table.examples.y, table.scan.n_rows)
     if plan.timing:
         panel = read_panel(table, plan.timing, plan.dense.seed)
         normalisation = choose_normalisation(
@@ -63,7 +66,9 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     elif model.loss.quadratic and validation and plan.roles.splitter and not table.eval_set:
         validation = _at_the_final_level(model, validation, table)
     model.require_monotone()
-    return assess(model, validation, table, settings.explained)
+    return assess(
+        model, validation, table, settings.explained, () if plan.timing else fitted.validated_terms
+    )
 
 
 def _matching_the_total(

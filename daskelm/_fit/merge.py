@@ -17,14 +17,16 @@ import scipy.sparse as sp
 from daskelm._data.columns.columns import find_columns
 from daskelm._data.columns.drift import Drift
 from daskelm._data.columns.inputs import INPUT_MARGIN
+from daskelm._data.columns.moments import Moments
 from daskelm._data.columns.targets import Classes, join_labels, matched_targets
 from daskelm._data.rows.block import Block, Parts, total
 from daskelm._data.rows.rows import Rows
 from daskelm._data.scan.scan import require_rows
 from daskelm._data.split.roles import Roles
-from daskelm._data.table import TrainingTable
+from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._errors import DriftWarning, Remedy, UserError
-from daskelm._fit.assess import assemble, assess
+from daskelm._fit.assess import MIN_VALIDATION_ROWS, assemble, assess, reassess
+from daskelm._fit.extremes import warn_of_extreme_targets
 from daskelm._fit.settings import Settings
 from daskelm._fit.target_scales import TargetScales
 from daskelm._model.model import NAME_A_LAYER, Model
@@ -78,8 +80,8 @@ def check_mergeable(settings: Settings, model: Model | None = None) -> None:
         )
 
 
-def add_to_summary(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
-    """Return the model of its earlier rows and these, which may bring new classes."""
+def add_to_summary(model: Model, rows: Rows, settings: Settings, seed: int) -> tuple[Model, Block]:
+    """Return the model of its earlier rows and these, which may bring new classes, and a sample."""
     features = model.features
     labelling = settings.labelling
     if labelling and model.classes:
@@ -91,7 +93,7 @@ def add_to_summary(model: Model, rows: Rows, settings: Settings, seed: int) -> M
         raise UserError(f"The model has {model.n_outputs} output(s), and y another number.")
     rows = matched_targets(rows, model.target_names)
     table = TrainingTable.of(rows, labelling, None, features.columns)
-    table = table.scanned(n_examples=0, seed=seed)
+    table = table.scanned(n_examples=VALIDATION_ROWS, seed=seed)
 
     old_summary = _summary_for(model, table.classes)
     form = form_of(old_summary)
@@ -104,10 +106,12 @@ def add_to_summary(model: Model, rows: Rows, settings: Settings, seed: int) -> M
         # This raises an error if HᵀH would not fit in memory.
         choose_solver(replace(settings.readout, solver=form), size_of(table, features))
     numeric_rows = table.numeric_rows(Roles(), features.shaping_rows, features.layer.dtype)
-    sums = numeric_rows.reduce("summarise", _summarise, features.layer, form, model.support)
+    sums = numeric_rows.reduce("add", _summarise, features.layer, form, model.support)
     if sums is None:
         require_rows(any_rows=bool(rows.n_rows), any_weight=False)
-    new_summary, drift, new_support = sums.items
+    new_summary, drift, new_support, targets = sums.items
+    if not model.classes:
+        warn_of_extreme_targets(table.rows, targets, table.examples.y, new_summary.n_rows)
     if lines := drift.lines(features.columns, model.n_rows):
         warnings.warn(
             "An update keeps the layer, which cannot learn what lies beyond its range. "
@@ -126,19 +130,35 @@ def add_to_summary(model: Model, rows: Rows, settings: Settings, seed: int) -> M
         target_names=model.target_names,
         support=total(model.support, new_support),
         exposure=model.exposure,
+        reading=model.reading,
         provenance=model.provenance.updated(),
     )
-    return _with_uncertainty_of_parts(new, [model, new], [old_summary, new_summary])
+    if model.outlook:  # Leaving out single rows tells nothing of a forecast's errors.
+        new = replace(new, residuals=None, validation={})
+    whole = _with_uncertainty_of_parts(new, [model, new], [old_summary, new_summary])
+    if validation and not model.classes:
+        scores = new.predictor.clipped(validation.scores)
+        whole = reassess(model, whole, replace(validation, scores=scores))
+    if len(table.examples) < MIN_VALIDATION_ROWS and whole.n_outputs == model.n_outputs:
+        whole = replace(whole, validation=model.validation)
+    return whole, table.numeric_examples
 
 
 def _summarise(block: Block, layer: Layer, form: str, support: Support | None) -> Parts | None:
-    """Return a block's summary, its count of unusual rows, and what it adds to the support."""
+    """Return a block's summary, its unusual rows, its support and the moments of its targets."""
     block = block.weighted()
     if not len(block):
         return None
     drift = Drift.of(block.X, layer.inputs.columns, INPUT_MARGIN)
     new_support = support.of_new_rows(block.X, block.y) if support else None
-    return Parts((summarise_block(block, layer, form), drift, new_support))
+    return Parts(
+        (
+            summarise_block(block, layer, form),
+            drift,
+            new_support,
+            Moments.of(block.y, block.weights),
+        )
+    )
 
 
 def merge(models: Sequence[Model], settings: Settings) -> Model:

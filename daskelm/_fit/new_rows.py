@@ -19,6 +19,7 @@ from daskelm._data.columns.columns import Columns, refusing_non_scalars
 from daskelm._data.columns.encoders import Category
 from daskelm._data.columns.inputs import round_outwards
 from daskelm._data.columns.levels import UNSEEN
+from daskelm._data.columns.moments import Moments
 from daskelm._data.offsets import with_base, without_base
 from daskelm._data.rows.block import Block, Parts, Sums, total
 from daskelm._data.rows.hashing import hash_rows, mix
@@ -31,8 +32,9 @@ from daskelm._data.table import TrainingTable
 from daskelm._data.text.cells import Cells
 from daskelm._data.text.packed import Texts, as_arrow
 from daskelm._errors import UserError
+from daskelm._fit.extremes import warn_of_extreme_targets
 from daskelm._fit.settings import Settings
-from daskelm._math.arrays import FLOAT_BYTES, Floats, dense
+from daskelm._math.arrays import FLOAT_BYTES, Floats, Ints, dense
 from daskelm._math.losses.base import Loss
 from daskelm._model.model import Model
 from daskelm._model.support import Support, column_ranges
@@ -71,6 +73,7 @@ class Survey(Sums):
     n_rows: int
     sample: Sample
     ranges: ValueRanges
+    targets: Moments
     counts: Parts
     support: Support | None
     catalogue: Catalogue | None
@@ -114,6 +117,8 @@ class NewRows:
         )
         if survey is None:
             require_rows(any_rows=bool(rows.n_rows), any_weight=False)
+        if model.loss.quadratic and not model.classes:
+            warn_of_extreme_targets(rows, survey.targets, survey.sample.y, survey.n_rows)
         # Each sampled row stands for some new rows, whose number is divided by that of the old.
         repeats = survey.sample.repeats
         shares = repeats / repeats.sum() * survey.n_rows / model.n_rows
@@ -125,6 +130,15 @@ class NewRows:
     def sample(self) -> Block:
         """The sampled rows, in random order. Equal rows appear once, with their total weight."""
         return self.survey.sample.block
+
+    def split(self, n_held_out: int) -> tuple["NewRows", Block]:
+        """Return the rows without the first so many of the sample, and those held-out rows."""
+        sample = self.survey.sample
+        n_rows = self.survey.n_rows - int(sample.repeats[:n_held_out].sum())
+        survey = replace(self.survey, n_rows=n_rows, sample=sample[n_held_out:])
+        rows = self.rows.apply(_with_keys_above, sample.keys[n_held_out - 1])
+        held_out = replace(sample.block[:n_held_out], position=np.arange(n_held_out))
+        return replace(self, rows=rows, survey=survey), held_out
 
     def columns_with_ranges(self, model: Model) -> Columns:
         """Return the columns with the new levels, and with any range that many rows have left."""
@@ -207,6 +221,19 @@ def _code_known_classes(block: Block, classes: targets.Classes) -> Block:
         raise UserError(error.problem, "An update adds no class. Fit on all rows.") from None
 
 
+def _row_keys(block: Block) -> Ints:
+    """Return a hash of all that is known of each row. Rows with equal keys are sampled as one."""
+    keys = example_keys(hash_rows(block.X, 0), block.y, 0)
+    for values in block.groups, block.time, block.offset:
+        if values is not None:
+            keys = mix(keys ^ np.ascontiguousarray(values).view(np.uint64), 0)
+    return keys
+
+
+def _with_keys_above(block: Block, key: int) -> Block:
+    return replace(block, position=block.positions)[_row_keys(block) > key]
+
+
 def _survey(
     block: Block,
     sample_size: int,
@@ -223,11 +250,6 @@ def _survey(
     if not len(block):
         return None
     X = block.X
-    # Rows count as equal, and are sampled as one, only if all that is known of them is equal.
-    keys = example_keys(hash_rows(X, 0), block.y, 0)
-    for values in block.groups, block.time, block.offset:
-        if values is not None:
-            keys = mix(keys ^ np.ascontiguousarray(values).view(np.uint64), 0)
     if isinstance(X, np.ndarray):
         ranges = column_ranges(X)
     else:
@@ -235,8 +257,9 @@ def _survey(
     time_range = [np.nan, np.nan] if block.time is None else [block.time.min(), block.time.max()]
     return Survey(
         n_rows=len(block),
-        sample=Sample.of(sample_size, keys, replace(block, position=None)),
+        sample=Sample.of(sample_size, _row_keys(block), replace(block, position=None)),
         ranges=ValueRanges(np.column_stack([ranges, time_range])),
+        targets=Moments.of(block.y, block.weights),
         counts=Parts(tuple(Counts.of(column_of(X, column)) for column in identifiers)),
         support=support.of_new_rows(X, without_base(block, loss).y) if support else None,
         catalogue=Catalogue.of(block, *series) if series else None,

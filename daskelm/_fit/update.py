@@ -3,6 +3,9 @@
 A plain ELM adds the new rows to its summary, which gives exactly the model of all rows. The best
 model keeps the structure that its fit chose: its terms grow for new levels and values, and each is
 then solved on the new rows with its old weights as the prior.
+
+As in a fit, some rows are held out at first. They tell whether the update does harm, and what the
+model's errors now are. The terms are then solved once more, on those rows alone.
 """
 
 import warnings
@@ -19,24 +22,31 @@ from daskelm._data.rows.block import Block, total
 from daskelm._data.rows.journal import current_journal
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import one_core
+from daskelm._data.split.splitters import N_FOLDS
+from daskelm._data.split.validation import Validation
 from daskelm._errors import DriftWarning, OptionError, UserError
+from daskelm._fit.assess import MIN_VALIDATION_ROWS, reassess
 from daskelm._fit.forecast.update import SeriesUpdate, moved_on
 from daskelm._fit.merge import add_to_summary, check_mergeable
 from daskelm._fit.new_rows import NewRows, with_new_levels
 from daskelm._fit.settings import Settings
 from daskelm._fit.target_scales import TargetScales
+from daskelm._math.arrays import Floats
 from daskelm._math.losses.logistic import best_class
 from daskelm._math.losses.regression import LogScale
 from daskelm._model.metrics import compute_metrics
 from daskelm._model.model import Model, UpdateStatus
-from daskelm._terms.base import NewValues, Prior, Term, total_scores
+from daskelm._terms.base import NewValues, Prior, Term
 from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.registry import grown_terms
-from daskelm._terms.rows import RowsInMemory, TrainingRows, plus_scores
+from daskelm._terms.rows import RowsInMemory, TrainingRows, plus_terms
 
 _SCORED_ROWS = 4000  # which measure an error to a few per cent
+_MAX_HELD_OUT_ROWS = 2000
+_MAX_REPEATS = 1.05  # per distinct row; with more, held-out rows would be unlike the others
 _MIN_JUDGED_ROWS = 10
-_HARM_FACTOR = 2  # on the median error; an update has seen these rows, and should lower it
+_HARM_FACTOR = 2  # on the mean squared error
+_JUDGED_SHARE = 0.95  # of the rows; the rest, which the old model missed most, may be outliers
 # How many arrays of the size of the weights a task holds, and how many the client holds.
 _TASK_COPIES = 3
 _CLIENT_COPIES = 12
@@ -61,7 +71,9 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
         if rows.metadata:
             name = rows.metadata[0]
             raise OptionError(f"An update of a plain ELM has no earlier rows left for `{name}`.")
-        return add_to_summary(model, rows, settings, seed)
+        updated, sample = add_to_summary(model, rows, settings, seed)
+        _require_no_harm(model, updated, sample)
+        return updated
     _check_rows(model, rows)
     columns = with_new_levels(model.columns, rows)
     is_exact = (
@@ -84,19 +96,27 @@ def _update_by_summary(old: Model, rows: Rows, settings: Settings, seed: int) ->
         choice = old.readout.choice
         readout = replace(settings.readout, alpha=choice.alpha, l1_ratio=choice.l1_ratio)
         settings = replace(settings, readout=readout)
+    model, sample = add_to_summary(old, ungrouped, settings, seed)
     model = replace(
-        add_to_summary(old, ungrouped, settings, seed),
-        validation=old.validation,
+        model,
         skipped=old.skipped,
         target_scales=old.target_scales,
         is_updatable=True,
         update_status=old.update_status,
     )
-    if model.classes and old.classes and len(model.classes.labels) > len(old.classes.labels):
-        return replace(model, validation={})
-    new = NewRows.of(old, matched_targets(rows, old.target_names), settings, old.columns)
-    _require_no_harm(old, model, new)
-    return replace(model, update_status=_status(old, new), n_passes=current_journal().n_passes)
+    if _has_more_classes(model, old):
+        return model
+    _require_no_harm(old, model, sample)
+    if old.dependence_given:  # Leaving out single rows would be too kind.
+        model = replace(model, validation=old.validation, residuals=old.residuals)
+        model = _revalidated(old, model, _validation_by_old_model(old, model, sample))
+    return replace(model, update_status=_status(old, sample), n_passes=current_journal().n_passes)
+
+
+def _has_more_classes(model: Model, old: Model) -> bool:
+    return bool(
+        model.classes and old.classes and len(model.classes.labels) > len(old.classes.labels)
+    )
 
 
 def _without_groups(block: Block) -> Block:
@@ -109,11 +129,13 @@ def _update_by_priors(old: Model, new: NewRows, settings: Settings) -> Model:
     if lines := Drift.of(new.sample.X, columns, INPUT_MARGIN).lines(columns, old.n_rows):
         message = f"An update keeps the layer and the tilings. {'. '.join(lines)}."
         warnings.warn(f"{message} If that matters, fit on all rows.", DriftWarning, stacklevel=2)
+    n_held_out = _n_held_out(old, new)
+    training, held_out = new.split(n_held_out) if n_held_out else (new, None)
     rows = TrainingRows(
-        blocks=new.rows.apply(Block.weighted),
-        n_rows=new.survey.n_rows,
-        sample_blocks=RowsInMemory.of(new.sample),
-        sample_share=len(new.sample) / new.survey.n_rows,
+        blocks=training.rows.apply(Block.weighted),
+        n_rows=training.survey.n_rows,
+        sample_blocks=RowsInMemory.of(training.sample),
+        sample_share=len(training.sample) / training.survey.n_rows,
         columns=columns,
         loss=old.loss,
         seed=old.provenance.n_updates + 1,
@@ -137,7 +159,7 @@ def _update_by_priors(old: Model, new: NewRows, settings: Settings) -> Model:
         growth=new.growth,
         axes=old.coded_axes,
         series=old.outlook.series if old.outlook else (),
-        sample=_plus_terms(rows.sample, terms),
+        sample=plus_terms(rows.sample, terms),
         loss=rows.loss,
     )
     if can_learn:
@@ -146,17 +168,64 @@ def _update_by_priors(old: Model, new: NewRows, settings: Settings) -> Model:
         terms = tuple(term.grown(new_values) for term in terms)
 
     model = replace(old, terms=scales.multiplied(terms), support=new.support(old), outlook=outlook)
+    if held_out is not None:
+        _require_no_harm(old, model, held_out)
+        validation = Validation(held_out, model.predictor(held_out.X))
+        terms = _solve_in_turn(
+            terms, rows.with_rows(scales.divided(held_out)), Prior(keeps_weights=True)
+        )
+        model = replace(model, terms=scales.multiplied(terms))
     if series:
         model = series.run_on(model, new)
+    else:
+        _require_no_harm(old, model, new.sample)
+    if held_out is None:
+        validation = _validation_by_old_model(old, model, new.sample)
     model.require_monotone()
-    _require_no_harm(old, model, new)
-    return replace(
+    model = replace(
         model,
         n_rows=old.n_rows + new.survey.n_rows,
         n_passes=current_journal().n_passes,
         provenance=old.provenance.updated(),
-        update_status=_status(old, new),
+        update_status=_status(old, new.sample),
     )
+    return _revalidated(old, model, validation)
+
+
+def _n_held_out(old: Model, new: NewRows) -> int:
+    """Return how many rows to hold out: none if they are few, or tell about each other."""
+    count = min(len(new.sample) // N_FOLDS, _MAX_HELD_OUT_ROWS)
+    are_dependent = old.outlook or new.sample.groups is not None
+    has_repeats = new.survey.sample.repeats.mean() > _MAX_REPEATS
+    return 0 if are_dependent or has_repeats or count < MIN_VALIDATION_ROWS else count
+
+
+def _validation_by_old_model(old: Model, updated: Model, rows: Block) -> Validation:
+    """Return new rows with the old model's scores. For a forecast, those within its horizon."""
+    rows = rows[:_SCORED_ROWS]
+    scores = old.predictor(rows.X)
+    if old.outlook:
+        axis = old.outlook.axis
+        ahead = axis.steps(rows.time) - axis.last_step
+        return Validation(rows, scores)[np.flatnonzero((ahead > 0) & (ahead <= axis.horizon))]
+    # What all rows have taught the model alike is no longer an error.
+    scores += np.median(updated.predictor(rows.X) - scores, axis=0)
+    return Validation(rows, scores, clusters=rows.groups)
+
+
+def _revalidated(old: Model, model: Model, validation: Validation) -> Model:
+    """Return the model with the errors, intervals and calibration that the new rows show."""
+    if not len(validation.rows):
+        return model
+    rows = _without_class_weights(old, validation.rows)
+    validation = replace(validation, rows=rows, scores=with_offsets(validation.scores, rows))
+    model = reassess(old, model, validation)
+    if len(rows) < MIN_VALIDATION_ROWS:
+        return model
+    metrics = compute_metrics(old if old.outlook else model, rows, validation.scores)
+    if "origins" in old.validation:
+        metrics["origins"] = old.validation["origins"]
+    return replace(model, validation=metrics)
 
 
 def _solve_in_turn(terms: Sequence[Term], rows: TrainingRows, prior: Prior) -> tuple[Term, ...]:
@@ -167,45 +236,51 @@ def _solve_in_turn(terms: Sequence[Term], rows: TrainingRows, prior: Prior) -> t
     solved = list(terms)
     for index in [*range(1, len(solved)), 0]:
         others = [term.for_prediction() for place, term in enumerate(solved) if place != index]
-        solved[index] = solved[index].solve(rows.apply(_plus_terms, others), prior)
+        solved[index] = solved[index].solve(rows.apply(plus_terms, others), prior)
     return tuple(solved)
 
 
-def _plus_terms(block: Block, terms: Sequence[Term]) -> Block:
-    return plus_scores(block, total_scores(terms, block.X)) if terms else block
+def _require_no_harm(old: Model, updated: Model, rows: Block) -> None:
+    """Refuse an update after which most of these new rows are predicted far worse than before.
 
-
-def _require_no_harm(old: Model, updated: Model, new: NewRows) -> None:
-    """Refuse an update after which most of its own rows are predicted far worse than before.
-
-    That happens if a few extreme targets outweigh all other rows. A series' state skips those.
+    That happens if a few extreme targets outweigh all other rows.
     """
-    rows = new.sample[:_SCORED_ROWS]
-    if old.classes or old.series_state or len(rows) < _MIN_JUDGED_ROWS:
+    rows = rows[:_SCORED_ROWS]
+    if len(rows) < _MIN_JUDGED_ROWS or _has_more_classes(updated, old):
         return
+    before, after = _squared_errors(old, rows), _squared_errors(updated, rows)
+    is_judged = before <= np.quantile(before, _JUDGED_SHARE)
     before, after = (
-        np.median(
-            np.abs(model.loss.inverse_link(with_offsets(model.predictor(rows.X), rows)) - rows.y),
-            axis=0,
-        )
-        for model in (old, updated)
+        np.average(errors[is_judged], weights=rows.weights[is_judged]) for errors in (before, after)
     )
-    # Errors that are small beside those of the fit's validation do not matter.
-    if (after > _HARM_FACTOR * np.maximum(before, old.validation.get("mae") or 0)).any():
-        extreme = new.sample.y.flat[np.abs(new.sample.y).argmax()]
+    # Errors that are small beside those of the validation do not matter.
+    usual = 2 * old.validation.get("brier", 0) + old.validation.get("mae", 0) ** 2
+    if after > _HARM_FACTOR * max(before, usual):
         raise UserError(
-            "The update made the model worse on most of the new rows, and so was not kept. Their "
-            f"most extreme sampled target is {extreme:g}.",
+            "The update made the model worse on most of the new rows, and so was not kept.",
             "Correct any outliers. If they are real, fit on all rows, perhaps with `loss='huber'`.",
         )
 
 
-def _status(old: Model, new: NewRows) -> UpdateStatus:
+def _squared_errors(model: Model, rows: Block) -> Floats:
+    """Return each row's mean over the targets, or its sum over the probabilities of the classes."""
+    scores = with_offsets(model.predictor(rows.X), rows)
+    if model.classes is None:
+        return np.mean((model.loss.inverse_link(scores) - rows.y) ** 2, axis=1)
+    errors = model.calibration.probabilities(scores)
+    errors[np.arange(len(rows)), best_class(rows.y)] -= 1
+    return np.sum(errors**2, axis=1)
+
+
+def _without_class_weights(model: Model, rows: Block) -> Block:
+    if model.classes is None:
+        return rows
+    return replace(rows, sample_weight=rows.weights / model.classes.weights[best_class(rows.y)])
+
+
+def _status(old: Model, sample: Block) -> UpdateStatus:
     """Return the status with the old model's errors on the new rows, which it has not seen."""
-    rows = new.sample[:_SCORED_ROWS]
-    if old.classes:
-        class_weights = old.classes.weights[best_class(rows.y)]
-        rows = replace(rows, sample_weight=rows.weights / class_weights)
+    rows = _without_class_weights(old, sample[:_SCORED_ROWS])
     errors = compute_metrics(old, rows, with_offsets(old.predictor(rows.X), rows))
     return UpdateStatus(old.update_status.n_fitted if old.update_status else old.n_rows, errors)
 

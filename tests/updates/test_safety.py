@@ -1,5 +1,7 @@
 """An update means its rows as the fit did, and never replaces a model by a clearly worse one."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -20,21 +22,24 @@ def test_a_wild_target_is_refused_and_a_real_change_is_learned(n_rows):
         table(400, 1),
     )
     before = model.predict(X)
-    with pytest.raises(ValueError, match=r"made the model worse.*99999"):
+    with (
+        pytest.raises(ValueError, match="made the model worse"),
+        pytest.warns(match="99999 in row 5"),
+    ):
         model.partial_fit(X, y.where(y.index != 5, 99999))
     np.testing.assert_array_equal(model.predict(X), before)
     assert np.mean(model.partial_fit(X, y + 5).predict(X) - before) > 0.5
 
 
 def test_the_command_remembers_the_weights_and_the_decimal_mark(cli):
-    for name, seed, level in ("old.csv", 0, 2000), ("new.csv", 1, 3000):
+    for name, seed, level in ("old.csv", 0, 2000), ("2500.csv", 1, 3000), ("2667.csv", 2, 3000):
         X, y = table(300, seed)
         thousands = [f"{value:,.0f}".replace(",", ".") for value in level + 10 * y]
         X.assign(target=thousands, people=1000).to_csv(name, index=False, sep=";", decimal=",")
     flags = "--weight-column", "people", "--decimal", ",", "--neurons", 5
     cli("train", "old.csv", *flags, "-o", "m.elm")
     for expected in 2500, 2667:
-        cli("train", "new.csv", "--update", "m.elm", "-o", "m.elm")
+        cli("train", f"{expected}.csv", "--update", "m.elm", "-o", "m.elm")
         assert load("m.elm").predict(X).mean() == pytest.approx(expected, abs=30)
 
 
@@ -48,3 +53,42 @@ def test_python_updates_a_model_of_exposures_with_counts(cli):
     assert load("m.elm").partial_fit(X, counts).predict(X).sum() == pytest.approx(
         counts.sum(), rel=0.1
     )
+
+
+@pytest.mark.parametrize("tilings", [0, "auto"])
+@pytest.mark.parametrize("n_rows", [60, 1500])
+def test_intervals_and_validation_follow_noisier_rows(n_rows, tilings):
+    def noisy(n_rows, seed):
+        X, y = table(n_rows, seed)
+        return X, y + np.random.default_rng(seed + 100).normal(0, 1.5, n_rows)
+
+    model = ELMRegressor(20, tilings=tilings, random_state=0).fit(*table(3000, 0))
+    for seed in 1, 2, 3:
+        model.partial_fit(*noisy(n_rows, seed))
+    X, y = noisy(3000, 4)
+    lower, upper = model.predict_interval(X, 0.9).T
+    assert np.mean((lower <= y) & (y <= upper)) == pytest.approx(0.9, abs=0.08)
+    assert model.validation_["rmse"] == pytest.approx(1.55, abs=0.4)
+
+
+def test_the_commands_and_python_read_cells_and_weights_as_training_did(cli):
+    X, y = table(300, 0)
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(300) % 12, "D")
+    typed = X.assign(a=2000 + (300 * X.a).round(), day=days, people=1 + 99 * (X.b > 0), target=y)
+    written = typed.assign(
+        a=[f"{a:,.0f}".replace(",", ".") for a in typed.a], day=days.strftime("%d/%m/%Y")
+    )
+    written.to_csv("t.csv", index=False, sep=";", decimal=",")
+    flags = "--weight-column", "people", "--decimal", ",", "--date-format", "%d/%m/%Y"
+    cli("train", "t.csv", *flags, "--neurons", 5, "-o", "m.elm")
+    model = load("m.elm")
+    cli("predict", "m.elm", "t.csv", "-o", "p.csv")
+    for predictions in pd.read_csv("p.csv").prediction, model.predict(written):
+        np.testing.assert_allclose(predictions, model.predict(typed))
+    weighted = model.score(typed, y, typed.people)
+    assert json.loads(cli("evaluate", "m.elm", "t.csv", "--json").stdout)["r2"] == pytest.approx(
+        weighted
+    )
+    assert model.score(typed, y) == weighted
+    explicit = load("m.elm").partial_fit(typed, y + 1, typed.people)
+    np.testing.assert_array_equal(model.partial_fit(typed, y + 1).coef_, explicit.coef_)

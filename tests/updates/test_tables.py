@@ -74,11 +74,10 @@ def test_new_levels_and_dates_are_learned_and_old_ones_kept():
     assert updated().n_samples_seen_ == 6000 and fitted().n_samples_seen_ == 3000
 
 
-def test_an_updated_model_exports_its_new_dates_and_keeps_its_validation(tmp_path):
+def test_an_updated_model_exports_its_new_dates(tmp_path):
     model = updated()
     assert_onnx_agrees(model, X[TEST][:50])
-    assert "of the fit to the first 3,000 rows" in model.summary()
-    assert model.validation_ == fitted().validation_
+    assert "rows that the model had not yet learned" in model.summary()
     model.report(tmp_path / "report.html")
 
 
@@ -267,5 +266,5 @@ def test_the_command_updates(cli):
     assert (facts["rows"], facts["upkeep"]["fitted_rows"], facts["refit"]) == (6000, 3000, [])
     assert 5 < facts["passes"] <= passes and facts["upkeep"]["latest"]["rmse"] > 1
     assert "before the model had learned them" in cli("info", "m").stdout
-    cli("train", "new.csv", "--update", "m", "-o", "n")
+    cli("train", "new.csv", "--update", "m", "--force", "-o", "n")
     cli("merge", "m", "n", "-o", "o", fails="--neurons 1000")

@@ -67,7 +67,7 @@ _PASS_SCHEMA = Schema(
            "position", "in_eval_set"),
     record("drift", Drift, "n_rows", "outside", "unseen", "gaps"),
     record("counts", Counts, "values", "rows", "complete"),
-    record("survey", Survey, "n_rows", "sample", "counts", "support", "catalogue",
+    record("survey", Survey, "n_rows", "sample", "counts", "support", "catalogue", "targets",
            ends="ranges"),
     record("ends", ValueRanges, "values"),
     record("parts", Parts, "items"),

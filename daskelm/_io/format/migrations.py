@@ -257,15 +257,28 @@ def _record_from_format_3(record: Document) -> Document:
             return record | {"block": _sample_block(record)}
         case {"type": "support"}:
             return record | {"hard_bounds": _hard_bounds(record["target_ranges"], record["piled"])}
-        case {"type": "residuals", "whole": None}:
-            # A model that began in format 2 neither rounds its intervals nor knows of counts.
-            zeros = np.zeros(len(record["scaled"][0]))
-            return record | {"knee": zeros, "whole": zeros > 0, "keeps_zeros": zeros > 0}
         case {"type": "residuals"}:
-            return record | {"keeps_zeros": record["relative"] & (record["knee"] == 0)}
+            return record | _residual_keys_new_in_4(record)
+        case {"type": "explanation"}:
+            return record | {"classes": []}
+        case {"type": "error size"}:
+            return record | {"limits": np.outer([-np.inf, np.inf], np.ones(len(record["coef"][0])))}
         case {"type": "axis", "part": "identifier"}:
             return record | {"type": "remainder axis"}
     return record
+
+
+def _residual_keys_new_in_4(residuals: Document) -> Document:
+    zeros = np.zeros(len(residuals["scaled"][0]))
+    keys = {
+        "power_law": np.array([zeros, zeros + 1]),
+        "grouped_by_size": False,
+        "non_negative": False,
+    }
+    if residuals["whole"] is None:
+        # A model that began in format 2 neither rounds its intervals nor knows of counts.
+        return keys | {"knee": zeros, "whole": zeros > 0, "keeps_zeros": zeros > 0}
+    return keys | {"keeps_zeros": residuals["relative"] & (residuals["knee"] == 0)}
 
 
 def _model_keys_new_in_4(model: Document) -> Document:

@@ -37,8 +37,9 @@ from daskelm._math.losses.regression import LogScale
 from daskelm._model.model import Model, UpdateStatus
 from daskelm._model.provenance import Origin, Provenance
 from daskelm._model.results.calibration import Calibration
+from daskelm._model.results.error_scale import ErrorScale
 from daskelm._model.results.explanation import Effect, Explanation
-from daskelm._model.results.intervals import ErrorScale, Residuals
+from daskelm._model.results.intervals import Residuals
 from daskelm._model.support import Support
 from daskelm._terms import registry
 from daskelm._terms.base import SolverReport
@@ -75,10 +76,11 @@ MODEL_RECORDS = (
     record("log scale", LogScale, "name", "shift"),
     record("calibration", Calibration, "knots", "logits", drops="rare_class_slopes"),
     record("residuals", Residuals, "predictions", "scaled", "relative", "keeps_zeros",
+           "power_law", "grouped_by_size", "non_negative",
            size="error_scale", knee="inverse_dispersion", whole="is_whole",
            worth="effective_share"),
-    record("error size", ErrorScale, "features", "mean", "coef"),
-    record("explanation", Explanation, "importance", "effects", "curves"),
+    record("error size", ErrorScale, "features", "mean", "coef", "limits"),
+    record("explanation", Explanation, "importance", "effects", "curves", "classes"),
     record("effect", Effect, "column", "values", "means"),
     record("provenance", Provenance, "version", "n_updates", "n_merges", "origins"),
     record("origin", Origin, "name", "n_rows", marks="digests"),
@@ -177,7 +179,9 @@ def _check_residuals(residuals: Residuals, n_inputs: int, n_outputs: int) -> Non
     require(residuals.scaled.shape[1:] == (n_outputs,) and 0 < residuals.effective_share <= 1)
     for values in residuals.inverse_dispersion, residuals.is_whole, residuals.keeps_zeros:
         require(values.shape == (n_outputs,))
+    require_floats(residuals.power_law, 2, n_outputs)
     if scale := residuals.error_scale:
         require_indices(scale.features, 2 * n_inputs)
         require(scale.mean.shape == scale.features.shape)
         require(scale.coef.shape == (len(scale.features), n_outputs))
+        require_ranges(scale.limits, n_outputs)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from daskelm._math.arrays import Bools, Floats
+from daskelm._math.arrays import Bools, Floats, Ints
 from daskelm._model.results.metric_sums import Histogram, Ranking, bins_per_histogram
 
 _MAX_RANKING_POINTS = 100  # of a ROC or precision-recall curve
@@ -39,11 +39,14 @@ class Explanation:
         The partial dependence on the most important columns.
     curves
         Curves over the validation rows, by name.
+    classes
+        Of more than two classes, those whose probabilities the effects' means have a column for.
     """
 
     importance: dict[int, float]
     effects: tuple[Effect, ...]
     curves: dict[str, Floats]
+    classes: tuple[int, ...] = ()
 
 
 def ranking_curves(probabilities: Floats, happened: Bools, weights: Floats) -> dict[str, Floats]:
@@ -66,6 +69,27 @@ def ranking_curves(probabilities: Floats, happened: Bools, weights: Floats) -> d
         "reliability": _group_means(
             np.array([probabilities, happened]), weights, _RELIABILITY_LEVELS
         ),
+    }
+
+
+def mean_ranking_curves(probabilities: Floats, classes: Ints, weights: Floats) -> dict[str, Floats]:
+    """Return the means over the classes of each one's curves against the rest.
+
+    Their areas are the AUC and the average precision that the metrics report.
+    """
+    rates = np.linspace(0, 1, _MAX_RANKING_POINTS) ** 2  # Most of the rise is near zero.
+    recalls = np.linspace(0, 1, _MAX_RANKING_POINTS)
+    rocs, precisions = [], []
+    for index in np.unique(classes):
+        if curves := ranking_curves(probabilities[:, index], classes == index, weights):
+            rocs.append(np.interp(rates, *curves["roc"]))
+            recall, precision = curves["precision"]
+            precisions.append(precision[np.searchsorted(recall[:-1], recalls)])
+    if not rocs:
+        return {}
+    return {
+        "mean roc": np.array([np.r_[0, rates], np.r_[0, np.mean(rocs, axis=0)]]),
+        "mean precision": np.array([recalls, np.mean(precisions, axis=0)]),
     }
 
 

@@ -4,6 +4,8 @@ Each residual is first divided by the size of error that is expected for its row
 *scaled residual*. The rows are then sorted by their predictions and cut into *groups*. The bounds
 for a new row are its prediction plus quantiles of the scaled residuals in the nearest groups,
 multiplied by the row's own expected size of error. So they follow the errors' skew as well as size.
+Where rows with one prediction differ in shape, as those that are mostly zero do from steady ones,
+the groups go by the expected size of error instead.
 
 ``Z`` stands for the rows' standardised inputs, of shape (n_rows, n_inputs). A forecast's
 ``widening``, of shape (n_rows,), is the factor by which its errors grow with the distance ahead.
@@ -11,7 +13,8 @@ Its ``scales``, of shape (n_rows, n_outputs), are the usual errors of the rows' 
 are grouped in those units, so that series of any size that are alike in shape share a group.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -19,6 +22,13 @@ import pandas as pd
 from daskelm._errors import OptionError, UserError
 from daskelm._math.arrays import Bools, Floats, Ints
 from daskelm._math.checks import is_real
+from daskelm._model.results.error_scale import (
+    ErrorScale,
+    best_inverse_dispersion,
+    best_power_law,
+    count_deviation,
+    power_law_sizes,
+)
 
 # A model keeps the residuals of this many rows, and of fewer if it has many outputs.
 _MAX_ROWS = 10_000
@@ -39,84 +49,26 @@ _MIN_TAIL_FACTOR = 0.25  # However few rows are independent, a tail shrinks to n
 _JITTER = 0.1
 _MAX_SCALED_ERROR = 50.0  # A series that has been constant has errors beyond any scale.
 
-# These belong to `ErrorScale`.
-_MAX_FEATURES = 32
+# The model of the errors' size has a feature for every so many rows, up to a limit.
 _ROWS_PER_FEATURE = 50
-_MAX_DEVIATIONS = 3.0  # Inputs are clipped to this many standard deviations.
-_MIN_DEVIATION = 1e-6  # A feature that varies less is all but constant, and is not scaled up.
-_MERIT_DECIMALS = 6  # With rounded merits, features that are one another's copies keep their order.
-_PENALTIES = np.inf, 1.0, 0.1, 0.001  # per row
+_MAX_FEATURES = 32
+_GAIN_FOR_SIZE_GROUPS = 0.02  # a share of the pinball loss; they have more freedom to fit noise
+# Rows whose expected errors differ by this ratio, with none between, are of different kinds.
+_WIDE_GAP = 1.5
+_MIN_ROWS_BETWEEN_GAPS = 30
+_JUDGED_LEVELS = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
+_SIGNIFICANCE = 0.01  # at which new residuals count as unlike the old ones
 _CENTRING_ROWS = 500  # Log errors are centred within groups of about this many rows.
 _MIN_ERROR = 0.02  # This share of the mean error keeps tiny residuals from ruling the logarithms.
 
-# The candidates run from a gamma distribution's spread, at zero, to nearly a Poisson one's.
-_INVERSE_DISPERSIONS = np.r_[0, np.logspace(-1, 4, 11)]
 # A rate times its exposure misses the count by at most this relative error.
 COUNT_ROUNDING = 1e-12
 _MAX_WHOLE_TARGET = 1e9  # Far larger targets would all pass for whole numbers within that error.
 # Rounding a bound inwards loses no whole target. But if one lies this near outside, it is included.
 _OUTWARD_ROUNDING = 0.25
+_NEAR_ZERO = 0.1  # as a share of an upper bound, and as the least share of zeros that matters
 _LEVEL_ROUNDING = 1e-9  # With this, 19 rows suffice for a tail of (1 - 0.9) / 2.
 _TINY = np.finfo(float).tiny
-
-
-@dataclass(frozen=True)
-class ErrorScale:
-    """A ridge regression that predicts the logarithm of the size of each output's error.
-
-    Attributes
-    ----------
-    features
-        The indices of its features. Feature ``2 * i`` is input ``i``, and ``2 * i + 1`` is the
-        absolute value of that input.
-    mean : array of shape (n_features,)
-    coef : array of shape (n_features, n_outputs)
-    """
-
-    features: Ints
-    mean: Floats
-    coef: Floats
-
-    @classmethod
-    def fit(cls, Z: Floats, log_errors: Floats, max_features: int) -> tuple["ErrorScale", Floats]:
-        """Return the model of centred ``log_errors``, and each row's leave-one-out scale.
-
-        It uses the features that correlate best with the errors, and the penalty that has the least
-        leave-one-out error.
-        """
-        n_rows, n_inputs = Z.shape
-        F = _features(Z, np.arange(2 * n_inputs))
-        mean = F.mean(axis=0)
-        F -= mean
-        deviation = np.sqrt(np.einsum("ij,ij->j", F, F) / n_rows).clip(_MIN_DEVIATION)
-        merit = np.linalg.norm(F.T @ log_errors, axis=1) / deviation / n_rows
-        kept = np.argsort(-merit.round(_MERIT_DECIMALS), kind="stable")[:max_features]
-        F = F[:, kept] / deviation[kept]
-
-        # In the eigenvectors' basis, ridge is a division, whatever the penalty.
-        eigenvalues, eigenvectors = np.linalg.eigh(F.T @ F)
-        F = F @ eigenvectors
-        fits = []
-        for penalty in _PENALTIES:
-            inverse = 1 / (eigenvalues + penalty * n_rows)
-            coef = inverse[:, None] * (F.T @ log_errors)
-            leverages = F**2 @ inverse
-            fits.append(((log_errors - F @ coef) / (1 - leverages)[:, None], coef))
-        left_out_misses, coef = min(fits, key=lambda fit: np.sum(fit[0] ** 2))
-        model = cls(kept, mean[kept], eigenvectors @ coef / deviation[kept, None])
-        return model, np.exp(log_errors - left_out_misses)
-
-    def __call__(self, Z: Floats) -> Floats:
-        """Return the relative sizes of the rows' errors, of shape (n_rows, n_outputs)."""
-        return np.exp((_features(Z, self.features) - self.mean) @ self.coef)
-
-
-def _features(Z: Floats, indices: Ints) -> Floats:
-    """Return the features of `ErrorScale` with these indices, as columns."""
-    features = Z.T[indices // 2].clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
-    is_absolute = indices % 2 == 1
-    features[is_absolute] = np.abs(features[is_absolute])
-    return features.T
 
 
 @dataclass(frozen=True)
@@ -127,6 +79,12 @@ class Residuals:
     ----------
     predictions, scaled : arrays of shape (n_rows, n_outputs)
         For each output, the predictions in rising order, and their scaled residuals.
+    grouped_by_size
+        Whether the expected sizes of the errors take the place of those predictions.
+    power_law : array of shape (2, n_outputs)
+        Unless ``relative``, errors grow with this power of the prediction plus this shift.
+    non_negative
+        Whether zero is known to bound the targets.
     error_scale
         Predicts the size of a row's error from its inputs, if that is how residuals are scaled.
     relative
@@ -141,8 +99,7 @@ class Residuals:
         The effective sample size divided by the number of rows. It is below 1 if the rows are
         dependent, or are weighted unevenly.
     keeps_zeros : array of shape (n_outputs,)
-        Whether a scaled residual of -1 stands for a target of zero, which a lower bound is moved
-        down to include.
+        Whether many targets may be zero, so that a lower bound just above is moved down to that.
     """
 
     predictions: Floats
@@ -153,6 +110,9 @@ class Residuals:
     is_whole: Bools
     effective_share: float
     keeps_zeros: Bools
+    power_law: Floats
+    grouped_by_size: bool = False
+    non_negative: bool = False
 
     @classmethod
     def of(
@@ -178,40 +138,116 @@ class Residuals:
         if scales is not None:
             predictions = predictions / scales
             residuals = (residuals / scales).clip(-_MAX_SCALED_ERROR, _MAX_SCALED_ERROR)
-        is_whole = np.isclose(Y.round(), Y, rtol=COUNT_ROUNDING, atol=0).all(axis=0)
-        is_whole &= np.abs(Y).max(axis=0) < _MAX_WHOLE_TARGET
+        is_whole = _are_whole(Y)
         effective_share = _effective_share(residuals, weights, clusters)
-        jitter = _JITTER * np.random.default_rng(0).uniform(-1, 1, (n_rows, 1))
-
-        error_scale = None
         inverse_dispersion = np.zeros(n_outputs)
+        power_law = np.array([np.zeros(n_outputs), np.ones(n_outputs)])
         if relative:
-            sort_keys = predictions * (1 + jitter)
-            best = _best_inverse_dispersion(predictions, residuals, weights)
+            best = best_inverse_dispersion(predictions, residuals, weights)
             inverse_dispersion[is_whole] = best[is_whole]
-            residuals /= _deviation(predictions, inverse_dispersion)
-        else:
-            errors = np.abs(residuals)
-            sort_keys = predictions + jitter * np.median(errors, axis=0)
-            max_features = min(int(effective_share * n_rows) // _ROWS_PER_FEATURE, _MAX_FEATURES)
-            if Z is not None and max_features:
-                log_errors = np.log(errors / errors.mean(axis=0).clip(_TINY) + _MIN_ERROR)
-                # The groups will follow the prediction, so the inputs need explain only the rest.
-                log_errors = _centred_within_groups(log_errors, sort_keys)
-                error_scale, scales = ErrorScale.fit(Z, log_errors, max_features)
-                residuals /= scales
-
-        resampled = _resample(weights)
-        binned, scaled = _sorted_into_bins(sort_keys[resampled], residuals[resampled])
-        return cls(
-            predictions=binned,
-            scaled=scaled,
-            error_scale=error_scale,
+        elif scales is None:
+            power_law = best_power_law(predictions, residuals, weights, effective_share * n_rows)
+        has_many_zeros = (Y.min(axis=0) == 0) & (np.mean(Y == 0, axis=0) >= _NEAR_ZERO)
+        empty = cls(
+            predictions=np.empty((0, n_outputs)),
+            scaled=np.empty((0, n_outputs)),
+            error_scale=None,
             relative=relative,
             inverse_dispersion=inverse_dispersion,
             is_whole=is_whole,
             effective_share=effective_share,
-            keeps_zeros=relative & (inverse_dispersion == 0),
+            keeps_zeros=inverse_dispersion == 0 if relative else has_many_zeros,
+            power_law=power_law,
+        )
+        max_features = min(int(effective_share * n_rows) // _ROWS_PER_FEATURE, _MAX_FEATURES)
+        if not max_features:
+            Z = None
+        rows = predictions, residuals, weights
+        by_prediction = empty.refitted(*rows, None if relative else Z, max_features)
+        if Z is None or n_outputs > 1:
+            return by_prediction
+        by_size = replace(empty, grouped_by_size=True, keeps_zeros=has_many_zeros)
+        by_size = by_size.refitted(*rows, Z, max_features)
+        loss_to_beat = (1 - _GAIN_FOR_SIZE_GROUPS) * by_prediction.pinball_loss(*rows, Z)
+        return by_size if by_size.pinball_loss(*rows, Z) < loss_to_beat else by_prediction
+
+    def refitted(
+        self,
+        predictions: Floats,
+        residuals: Floats,
+        weights: Floats,
+        Z: Floats | None,
+        max_features: int,
+    ) -> "Residuals":
+        """Return the same kind of residuals for these rows, with an `ErrorScale` if there is Z."""
+        sizes = self.sizes(predictions, None)
+        jitter = _JITTER * np.random.default_rng(0).uniform(-1, 1, (len(weights), 1))
+        errors = np.abs(residuals / sizes)
+        if self.relative:
+            sort_keys = predictions * (1 + jitter)
+        else:
+            sort_keys = predictions + jitter * sizes * np.median(errors, axis=0)
+        error_scale = None
+        if Z is not None:
+            log_errors = np.log(errors / errors.mean(axis=0).clip(_TINY) + _MIN_ERROR)
+            if self.grouped_by_size:
+                log_errors -= log_errors.mean()
+            else:  # The groups will follow the prediction, so the inputs explain the rest.
+                log_errors = _centred_within_groups(log_errors, sort_keys)
+            error_scale, factors = ErrorScale.fit(Z, log_errors, max_features)
+            sizes = sizes * factors
+        if self.grouped_by_size:
+            sort_keys = sizes * (1 + jitter)
+        resampled = _resample(weights)
+        binned, scaled = _sorted_into_bins(sort_keys[resampled], (residuals / sizes)[resampled])
+        return replace(self, predictions=binned, scaled=scaled, error_scale=error_scale)
+
+    def pinball_loss(
+        self, predictions: Floats, residuals: Floats, weights: Floats, Z: Floats
+    ) -> float:
+        n_groups = self.n_groups(_JUDGED_LEVELS[0])
+        band = Band(self, self.centres(n_groups), self.quantiles(n_groups, _JUDGED_LEVELS))
+        misses = residuals - band.distances(predictions, Z)[:, 0]
+        return float(
+            weights @ np.maximum(_JUDGED_LEVELS * misses, (_JUDGED_LEVELS - 1) * misses).sum(axis=1)
+        )
+
+    def sizes(self, predictions: Floats, Z: Floats | None) -> Floats:
+        """Return the expected size of each prediction's error, by which residuals are scaled."""
+        if self.relative:
+            sizes = count_deviation(predictions, self.inverse_dispersion)
+        else:
+            sizes = power_law_sizes(predictions, self.power_law)
+        return sizes if self.error_scale is None or Z is None else sizes * self.error_scale(Z)
+
+    def followed_by(
+        self, predictions: Floats, Y: Floats, weights: Floats, Z: Floats | None
+    ) -> "Residuals":
+        """Return these residuals together with those of a few newer rows.
+
+        If the newer ones are clearly unlike the old, the old are given their centre and spread.
+        """
+        from scipy.stats import ks_2samp  # It is slow to import.
+
+        sizes, resampled = self.sizes(predictions, Z), _resample(weights)
+        new_keys = (sizes if self.grouped_by_size else predictions)[resampled]
+        old, new = self.scaled, ((Y - predictions) / sizes)[resampled]
+        old_centre, new_centre = np.median(old, axis=0), np.median(new, axis=0)
+        ratio = np.abs(new - new_centre).mean(axis=0) / np.abs(old - old_centre).mean(axis=0).clip(
+            _TINY
+        )
+        has_moved = ks_2samp(old, new, method="asymp").pvalue < _SIGNIFICANCE
+        has_spread = ks_2samp(np.abs(old), np.abs(new), method="asymp").pvalue < _SIGNIFICANCE
+        old = np.where(has_moved | has_spread, new_centre + ratio * (old - old_centre), old)
+        kept = np.random.default_rng(0).permutation(len(old) + len(new))[: rows_to_keep(Y.shape[1])]
+        keys = np.vstack([self.predictions, new_keys])[kept]
+        binned, scaled = _sorted_into_bins(keys, np.vstack([old, new])[kept])
+        return replace(
+            self,
+            predictions=binned,
+            scaled=scaled,
+            is_whole=self.is_whole & _are_whole(Y),
+            non_negative=self.non_negative and bool(Y.min() >= 0),
         )
 
     def band(self, coverage: float) -> "Band":
@@ -242,13 +278,28 @@ class Residuals:
 
     def centres(self, n_groups: int) -> Floats:
         """Return each group's median predictions, of shape (n_groups, n_outputs)."""
-        return np.array([group[len(group) // 2] for group in _split(self.predictions, n_groups)])
+        return np.array(
+            [group[len(group) // 2] for group in self._groups(self.predictions, n_groups)]
+        )
 
     def quantiles(self, n_groups: int, levels: Floats) -> Floats:
         """Return quantiles of the scaled residuals, of shape (n_groups, n_levels, n_outputs)."""
-        groups = _split(self.scaled, n_groups)
+        groups = self._groups(self.scaled, n_groups)
         # Weibull's plotting positions, k / (n + 1), are those of conformal prediction.
         return np.array([np.quantile(group, levels, axis=0, method="weibull") for group in groups])
+
+    def _groups(self, values: Floats, n_groups: int) -> list[Floats]:
+        """Cut the rows into about so many groups, none of which spans a wide gap between sizes."""
+        cuts = [0, len(values)]
+        if self.grouped_by_size:
+            ratios = self.predictions[1:, 0] / self.predictions[:-1, 0]
+            wide = np.flatnonzero(ratios > _WIDE_GAP)
+            for cut in 1 + wide[np.argsort(-ratios[wide], kind="stable")]:
+                if np.abs(cut - cuts).min() >= _MIN_ROWS_BETWEEN_GAPS:
+                    cuts.append(cut)
+        strata = np.split(values, sorted(cuts)[1:-1])
+        counts = [max(n_groups * len(stratum) // len(values), 1) for stratum in strata]
+        return list(chain.from_iterable(map(_split, strata, counts)))
 
 
 @dataclass(frozen=True)
@@ -273,20 +324,26 @@ class Band:
         residuals = self.residuals
         if scales is None:
             scales = np.ones(predictions.shape)
-        distances = interpolate_groups(predictions / scales, self.centres, self.quantiles)
-        distances *= scales[..., None]
-        if residuals.relative:
-            distances *= _deviation(predictions, residuals.inverse_dispersion)[..., None]
-        elif residuals.error_scale is not None and Z is not None:
-            distances *= residuals.error_scale(Z)[..., None]
+        distances = self.distances(predictions / scales, Z) * scales[..., None]
         if widening is not None:
             distances *= widening[:, None, None]
         bounds = predictions[..., None] + distances
-        return self.rounded(bounds.clip(0) if residuals.relative else bounds, predictions)
+        return self.rounded(
+            bounds.clip(0) if residuals.relative or residuals.non_negative else bounds, predictions
+        )
+
+    def distances(self, predictions: Floats, Z: Floats | None) -> Floats:
+        """Return how far each bound lies above its prediction."""
+        sizes = self.residuals.sizes(predictions, Z)
+        keys = sizes if self.residuals.grouped_by_size else predictions
+        return interpolate_groups(keys, self.centres, self.quantiles) * sizes[..., None]
 
     def rounded(self, bounds: Floats, predictions: Floats) -> Floats:
         """Return the bounds, moved to values that the targets can take."""
-        if self.residuals.keeps_zeros.any():
+        if self.residuals.grouped_by_size or not self.residuals.relative:
+            is_near_zero = (bounds[..., 0] > 0) & (bounds[..., 0] < _NEAR_ZERO * bounds[..., 1])
+            bounds[is_near_zero & self.residuals.keeps_zeros, 0] = 0
+        elif self.residuals.keeps_zeros.any():  # A scaled residual of -1 is then a target of zero.
             # Beside a group whose lower bound is zero, one just above zero would lose all zeros.
             reaches_zero = self.quantiles[:, :1] <= -1
             is_beside = interpolate_groups(predictions, self.centres, reaches_zero)[..., 0] > 0
@@ -313,20 +370,9 @@ def rows_to_keep(n_outputs: int) -> int:
     return int(np.clip(_MAX_RESIDUALS // n_outputs, _MIN_ROWS, _MAX_ROWS))
 
 
-def _deviation(means: Floats, inverse_dispersion: Floats | float) -> Floats:
-    """Return a negative binomial's standard deviation, but for a constant factor."""
-    return np.sqrt(means) * np.sqrt(means + inverse_dispersion)
-
-
-def _best_inverse_dispersion(means: Floats, residuals: Floats, weights: Floats) -> Floats:
-    """Return each output's best by the normal likelihood, which needs only a right variance."""
-    shares = weights / weights.sum()
-    losses = []
-    for candidate in _INVERSE_DISPERSIONS:
-        deviations = _deviation(means, candidate)
-        variance = shares @ (residuals / deviations) ** 2
-        losses.append(2 * shares @ np.log(deviations) + np.log(variance + _TINY))
-    return _INVERSE_DISPERSIONS[np.argmin(losses, axis=0)]
+def _are_whole(Y: Floats) -> Bools:
+    is_whole = np.isclose(Y.round(), Y, rtol=COUNT_ROUNDING, atol=0)
+    return np.all(is_whole & (np.abs(Y) < _MAX_WHOLE_TARGET), axis=0)
 
 
 def _effective_share(residuals: Floats, weights: Floats, clusters: Ints | None) -> float:

@@ -1,0 +1,69 @@
+"""Tables with few events, fixed targets or extreme ones, under the default model."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+
+from daskelm import ELMClassifier, ELMRegressor, load
+from tests.helpers import assert_onnx_agrees, regression
+
+
+def rare_events(log_odds):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(24_000, 5))
+    return X, rng.logistic(size=len(X)) < log_odds(X[:, 0])
+
+
+def auc(model, X, y):
+    return roc_auc_score(y[4000:], model.fit(X[:4000], y[:4000]).predict_proba(X[4000:])[:, 1])
+
+
+@pytest.mark.parametrize("tilings", [None, 16])
+def test_few_events_are_ranked_as_well_as_by_logistic_regression(tilings, tmp_path):
+    X, y = rare_events(lambda x: 1.3 * x - 5.5)
+    model = ELMClassifier(tilings=tilings, random_state=0)
+    assert auc(model, X, y) > auc(LogisticRegression(), X, y) - 0.015
+    model.save(tmp_path / "m.elm")
+    assert_onnx_agrees(load(tmp_path / "m.elm").partial_fit(X[4000:6000], y[4000:6000]), X[:20])
+
+
+@pytest.mark.slow
+def test_few_events_keep_the_neurons_that_they_need():
+    X, y = rare_events(lambda x: 2 * np.abs(x) - 6.6)
+    assert auc(ELMClassifier(random_state=0), X, y) > auc(LogisticRegression(), X, y) + 0.1
+
+
+@pytest.mark.parametrize("key", ["text", "number", "pair"])
+def test_a_target_that_is_fixed_for_each_identifier_is_learned(key, tmp_path):
+    rng = np.random.default_rng(0)
+    product = rng.integers(400, size=2500)
+    codes = {
+        "text": {"code": [f"p{number}" for number in product]},
+        "number": {"code": product},
+        "pair": {"line": [f"l{number // 20}" for number in product], "size": product % 20},
+    }
+    X = pd.DataFrame(codes[key] | {"mass": rng.normal(size=400)[product]})
+    y = rng.gamma(4, 5, 400)[product]
+    ELMRegressor(random_state=0).fit(X, y).save(tmp_path / "m.elm")
+    model = load(tmp_path / "m.elm")
+    assert model.score(X, y) > 0.99
+    assert model.validation_["r2"] < 0.2  # It is of new products.
+    assert_onnx_agrees(model, X[:20])
+    assert model.partial_fit(X[:500], y[:500]).score(X, y) > 0.99
+
+
+def test_extreme_targets_are_named_and_keep_their_total():
+    X, y = regression(1000)
+    y += 10
+    y[[3, 7]] = 4000, 6000
+    with pytest.warns(match=r"4000 in row 3.*6000 in row 7.* 50% of the total.*Huber"):
+        model = ELMRegressor(random_state=0).fit(X, y)
+    assert model.predict(X).sum() == pytest.approx(y.sum(), rel=0.05)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_long_tail_is_not_extreme():
+    X, _ = regression(3000)
+    ELMRegressor(5).fit(X, np.random.default_rng(0).lognormal(size=3000))

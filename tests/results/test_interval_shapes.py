@@ -1,0 +1,64 @@
+"""Intervals follow each row's own spread and shape."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from daskelm import ELMRegressor
+
+
+def model():
+    return ELMRegressor(20, tilings="auto", random_state=0)
+
+
+def coverage(model, X, y):
+    lower, upper = model.predict_interval(X, 0.9).T
+    return np.mean((lower <= y) & (y <= upper))
+
+
+def table(n_rows=6000):
+    rng = np.random.default_rng(0)
+    return rng, pd.DataFrame(
+        {"kind": rng.choice(list("abcdefgh"), n_rows), "x": rng.normal(size=n_rows)}
+    )
+
+
+def test_they_grow_with_the_offset():
+    rng, X = table()
+    X["quote"] = rng.lognormal(8, 1.5, len(X))
+    y = X.quote * rng.lognormal(0, 0.1, len(X))
+    fitted = model().fit(X, y, offset="quote")
+    for _, rows in X.groupby(pd.qcut(X.quote, 3), observed=True):
+        assert coverage(fitted, rows, y[rows.index]) > 0.8
+
+
+def test_counts_with_an_offset_get_no_negative_quantile():
+    rng, X = table(2000)
+    X["plan"] = np.exp(1 + X.x)
+    assert (
+        model().fit(X, rng.poisson(X.plan), offset="plan").predict_quantiles(X, [0.05]).min() == 0
+    )
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "tweedie"])
+def test_a_kind_that_is_mostly_zero_has_its_own_quantiles(loss):
+    rng, X = table(10_000)
+    is_lumpy = X.kind < "d"
+    y = np.where(
+        is_lumpy, (rng.random(len(X)) < 0.2) * rng.gamma(5, 10, len(X)), rng.normal(10, 1, len(X))
+    )
+    quantiles = model().set_params(loss=loss).fit(X, y).predict_quantiles(X, [0.5, 0.9])
+    for rows, tolerance in (is_lumpy, 12), (~is_lumpy, 0.7):  # about four standard errors
+        np.testing.assert_allclose(
+            np.median(quantiles[rows], axis=0), np.quantile(y[rows], [0.5, 0.9]), atol=tolerance
+        )
+
+
+@pytest.mark.parametrize("region", "abcd")
+@pytest.mark.parametrize("groups", [None, "kind"])
+def test_one_region_with_all_the_claims(region, groups):
+    rng, X = table(3000)
+    y = (X.kind == region) * (rng.random(len(X)) < 0.5) * rng.gamma(2, 500, len(X))
+    fitted = model().fit(X, y, groups=groups)
+    assert fitted.predict_interval(X).max() < 2.1 * y.max()
+    assert coverage(fitted, X[X.kind == region], y[X.kind == region]) > 0.7

@@ -1,0 +1,78 @@
+"""Whatever its rows, an update is refused with the model intact, or ends near a refit."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+
+from daskelm import ELMClassifier, ELMRegressor
+
+BEST = {"hidden": 20, "tilings": 8, "random_state": 0}
+MODELS = {
+    "plain": ELMRegressor(20, random_state=0),
+    "best": ELMRegressor(**BEST),
+    "poisson": ELMRegressor(**BEST, loss="poisson"),
+    "huber": ELMRegressor(**BEST, loss="huber"),
+    "monotone": ELMRegressor(**BEST, monotonic_cst={"price": -1}),
+    "classes": ELMClassifier(**BEST, loss="log_loss"),
+    "forecast": ELMRegressor(**BEST, horizon=7, series="shop"),
+}
+
+
+def sales(days, seed):
+    rng = np.random.default_rng(seed)
+    shop, day = (grid.ravel() for grid in np.meshgrid(np.arange(12), days))
+    rows = pd.DataFrame(
+        {"shop": [f"s{number}" for number in shop], "price": rng.uniform(1, 2, len(day))}
+    )
+    rows["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(day, "D")
+    return rows.assign(y=rng.poisson((40 + 10 * shop) / rows.price) * 1.0)
+
+
+def spoiled(rows, fault, rng):
+    chosen = rng.choice(rows.index, 2, replace=False)
+    if fault == "repeated":
+        return pd.concat([rows, rows.loc[chosen.repeat(20)]], ignore_index=True)
+    column, value = {
+        "negative": ("y", -1),
+        "wild": ("y", 1e6),
+        "wild input": ("price", 1e6),
+        "early": ("day", pd.Timestamp("1970-01-01")),
+        "late": ("day", pd.Timestamp("2042-01-01")),
+        "new levels": ("shop", "new"),
+    }[fault]
+    rows.loc[chosen, column] = value
+    return rows
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "fault", ["negative", "wild", "wild input", "early", "late", "repeated", "new levels"]
+)
+@pytest.mark.parametrize("kind", MODELS)
+def test_an_update_is_refused_or_ends_near_a_refit(kind, fault):
+    def learn(method, rows):
+        y = rows.y > 60 if kind == "classes" else rows.y
+        return method(rows.drop(columns="y"), y, time="day" if kind == "forecast" else None)
+
+    def error(model):
+        if kind == "classes":
+            return np.sqrt(np.mean((model.predict_proba(test)[:, 1] - (test.y > 60)) ** 2))
+        return np.sqrt(np.mean((model.predict(test) - test.y) ** 2))
+
+    old, test = sales(range(90), 0), sales(range(118, 125), 2)
+    new = spoiled(sales(range(90, 118), 1), fault, np.random.default_rng(len(kind + fault)))
+    model = learn(clone(MODELS[kind]).fit, old)
+    before = error(model)
+    try:
+        learn(model.partial_fit, new)
+    except ValueError:
+        assert error(model) == before
+        assert fault in ("negative", "wild", "wild input", "early", "late")
+        return
+    # The refit has the clean rows, so that a fault which harms both does not pass.
+    refit = learn(
+        clone(MODELS[kind]).fit, pd.concat([old, sales(range(90, 118), 1)], ignore_index=True)
+    )
+    assert error(model) < 1.3 * error(refit)
