@@ -10,10 +10,11 @@ import pytest
 import scipy.sparse as sp
 from sklearn.inspection import partial_dependence, permutation_importance
 
-from daskelm import ELMRegressor
+from daskelm import DriftWarning, ELMClassifier, ELMRegressor
 from daskelm._data.rows.block import Block
 from daskelm._fit.explain import explain
 from daskelm._io.report.drawing import bulk
+from daskelm._model.metrics import compute_metrics
 from tests.helpers import regression, sales
 
 
@@ -69,3 +70,39 @@ def test_the_report_has_its_charts_with_or_without_data(target, always, with_dat
     always = always | {"Residuals over time", "Permutation importance", "Effect of area"}
     assert chart_titles() >= always
     assert chart_titles("--data", "t.parquet") >= always | with_data
+
+
+@pytest.mark.parametrize("hidden", [20, None])
+def test_a_model_of_noise_has_no_importance(hidden):
+    X, _ = regression(1000)
+    model = ELMRegressor(hidden, random_state=0).fit(X, np.random.default_rng(1).normal(size=1000))
+    assert "not clearly better than a constant" in model.summary()
+    assert not model.feature_importances_.any()
+
+
+def test_levels_that_tiles_have_memorised_are_not_important():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"x": rng.normal(size=3000), "id": rng.integers(900, size=3000).astype(str)})
+    model = ELMRegressor(10, tilings=64, random_state=0)
+    model.fit(X.astype({"id": "category"}), X.x + rng.normal(size=3000))
+    assert model.feature_importances_[1] < 0.05
+
+
+def test_many_classes_are_explained_by_the_common_ones_and_by_curves_that_match_the_table():
+    X, y = regression(3000)
+    labels = np.searchsorted(np.quantile(y, [0.02, 0.4, 0.6, 0.85, 0.99]), y)
+    model = ELMClassifier(50, random_state=0).fit(X, labels)._model
+    rows, scores = Block(X, model.classes.codes(labels)), model.predictor(X)
+    explanation, metrics = explain(model, rows, scores), compute_metrics(model, rows, scores)
+    assert explanation.classes == (1, 3, 2, 4) and explanation.effects[0].means.shape[1] == 4
+    for curve, metric in ("mean roc", "auc"), ("mean precision", "average_precision"):
+        x, heights = explanation.curves[curve]
+        assert np.trapezoid(heights, x) == pytest.approx(metrics[metric], abs=0.03)
+
+
+def test_a_prediction_warns_of_a_column_once(small_blocks):
+    X, y = regression(2000)
+    model = ELMRegressor(5).fit(X, y)
+    with pytest.warns(DriftWarning) as caught:
+        model.predict(X + 9 * np.eye(5)[0])
+    assert len(caught) == 1

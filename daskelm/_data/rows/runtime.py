@@ -6,6 +6,7 @@ is the process that builds the graphs and does the work between them.
 
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -163,6 +164,11 @@ def affordable_share(per_task: float, at_client: float) -> float:
     for _, needed, limit in _memory_needs(per_task, at_client):
         while share * needed > _MAX_MEMORY_SHARE * limit:
             share /= 2
+    if share < 1:
+        warnings.warn(
+            "For lack of memory, the model gets fewer weights than on a larger machine.",
+            stacklevel=1,
+        )
     return share
 
 

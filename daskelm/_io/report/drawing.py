@@ -11,6 +11,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
 from daskelm._io.report.text import printable
 
@@ -20,8 +21,15 @@ GREY = "#718096"
 # The style of a line that shows a reference, such as zero or a perfect prediction.
 GUIDE_LINE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}
 
-_STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "date.converter": "concise"}
+_STYLE: Any = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "date.converter": "concise",
+}
 _FIGURE_INCHES = 4.3, 3.1  # Three charts fit side by side on the page.
+# Numbers in this range are written in full, with commas, which leaves room for few side by side.
+_MIN_GROUPED, _MAX_GROUPED = 1e4, 1e11
+_MAX_LONG_LABELS = 4
 _MAX_LABEL_LENGTH = 28  # Longer labels would leave no room for the plot.
 # The share of the values at each end that may be outliers. Among few values one is a large share.
 _TAIL_SHARE = 0.02
@@ -44,7 +52,18 @@ def drawing(chart: Chart) -> Iterator[Axes]:
     buffer = io.BytesIO()
     with mpl.rc_context(_STYLE):
         figure = Figure(figsize=_FIGURE_INCHES, layout="constrained")
-        yield figure.subplots()
+        axes = figure.subplots()
+        yield axes
+        for axis in axes.xaxis, axes.yaxis:
+            largest = np.abs(axis.get_view_interval()).max()
+            if (
+                isinstance(axis.get_major_formatter(), ScalarFormatter)
+                and _MIN_GROUPED < largest < _MAX_GROUPED
+            ):
+                axis.set_major_locator(
+                    MaxNLocator(_MAX_LONG_LABELS if axis is axes.xaxis else "auto", steps=[1, 2, 5])
+                )
+                axis.set_major_formatter("{x:,.12g}")
         figure.savefig(buffer, format="svg", metadata={"Date": None})
     chart.image = base64.b64encode(buffer.getvalue()).decode()
 

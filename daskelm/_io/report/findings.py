@@ -1,9 +1,10 @@
 """What the report is drawn from: a model, and its comparison with any test rows.
 
 The metrics and the confusion matrix cover all test rows, and the rest comes from a random sample.
-Of several targets only the first is shown, and of classes the last. A *score* is the model's output
-before any link function. The *incumbent* is the user's existing model, whose predictions the test
-rows may carry. A *contribution* is one column's share of a row's score.
+Of several targets only the first is shown, and of many classes the commonest.
+A *score* is the model's output before any link function. The *incumbent* is the user's existing
+model, whose predictions the test rows may carry. A *contribution* is one column's share of a row's
+score.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from daskelm._data.columns.columns import Columns
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block, Sums
 from daskelm._data.rows.rows import Rows
-from daskelm._fit.explain import charted_predictions, explain
+from daskelm._fit.explain import charted_predictions, common_classes, explain
 from daskelm._io.report.facts import Facts
 from daskelm._io.report.series import DrawnSeries, drawn_series
 from daskelm._math.arrays import Floats, Ints, dense
@@ -42,12 +43,14 @@ _MAX_CONTRIBUTIONS = 7  # So many labels fit on a chart, with one more for the r
 class ExplainedRow:
     """One row's score, as the ``base`` score of a typical row plus the columns' contributions.
 
-    ``contributions`` has the largest first, under keys such as "age = 42".
+    ``contributions`` has the largest first, under keys such as "age = 42". The score is that of
+    this ``output``.
     """
 
     title: str
     base: float
     contributions: dict[str, float]
+    output: int
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,7 @@ def cell_text(columns: Columns, column: int, value: float) -> str:
         return "(gap)"
     if columns[column].kind == "timestamp":
         return str(np.datetime64(int(value), "s").astype("M8[m]")).removesuffix("T00:00")
-    return f"{value:.6g}"
+    return f"{value:,.0f}" if 1e6 <= abs(value) < 1e15 else f"{value:.6g}"
 
 
 def _sample_block(block: Block, model: Model, share: float) -> _TestSample | None:
@@ -197,16 +200,28 @@ def _coverage(model: Model, sample: Block, predictions: Floats) -> dict[float, F
 
 
 def _explained_rows(model: Model, sample: Block, scores: Floats) -> tuple[ExplainedRow, ...]:
-    """Return the contributions of the rows with the lowest, the median and the highest score."""
-    output = -1 if model.classes else 0
-    ranks = {"The lowest score": 0, "A middle score": len(sample) // 2, "The highest score": -1}
-    rows = sample[np.argsort(scores[:, output], kind="stable")[list(ranks.values())]]
-    # A row's shares end with its base score.
-    all_shares = Contributions(model.predictor)(rows.X, rows.offset)[:, output]
-    return tuple(
-        ExplainedRow(title, shares[-1], _largest_contributions(model.columns, values, shares[:-1]))
-        for title, values, shares in zip(ranks, dense(rows.X), all_shares, strict=True)
-    )
+    """Return the contributions of the rows with the lowest, the median and the highest score.
+
+    Of many classes, each of the commonest gets the row in which it is likeliest.
+    """
+    if model.classes and (classes := common_classes(model, sample)[:3]):
+        likeliest = model.calibration.probabilities(scores).argmax(axis=0)
+        chosen = [
+            (f"A clear case of {model.classes.labels[index]}", likeliest[index], index)
+            for index in classes
+        ]
+    else:
+        output = -1 if model.classes else 0
+        order = np.argsort(scores[:, output], kind="stable")
+        ranks = {"The lowest score": 0, "A middle score": len(sample) // 2, "The highest score": -1}
+        chosen = [(title, order[rank], output) for title, rank in ranks.items()]
+    explained = []
+    for title, place, output in chosen:
+        row = sample[place : place + 1]
+        *shares, base = Contributions(model.predictor)(row.X, row.offset)[0, output]
+        largest = _largest_contributions(model.columns, dense(row.X)[0], np.array(shares))
+        explained.append(ExplainedRow(title, base, largest, output))
+    return tuple(explained)
 
 
 def _largest_contributions(columns: Columns, values: Floats, shares: Floats) -> dict[str, float]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from daskelm._io.report.drawing import BLUE, GUIDE_LINE, RED, Chart, drawing, label
 from daskelm._io.report.findings import ExplainedRow, cell_text
-from daskelm._io.report.wording import CRITERIA
+from daskelm._io.report.wording import CRITERIA, number
 from daskelm._math.losses.regression import LogScale
 from daskelm._model.model import Model
 from daskelm._model.results.explanation import Effect
@@ -79,14 +79,14 @@ def _largest_shares(chart: Chart, shares: dict[str, float]) -> Chart:
         lengths = [shares[name] for name in names]
         axes.barh(range(len(names)), lengths, color=BLUE, tick_label=list(map(label, names)))
         axes.invert_yaxis()
-        axes.xaxis.set_major_formatter("{x:.0%}")
+        axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     return chart
 
 
 def contributions(model: Model, row: ExplainedRow) -> Chart:
     """Draw how each column moves one row's score away from that of a typical, reference row."""
     if model.classes:
-        quantity = f"the score of {model.classes.labels[-1]}"
+        quantity = f"the score of {model.classes.labels[row.output]}"
     elif model.loss.has_log_link or isinstance(model.loss, LogScale):
         quantity = "the score, a logarithm,"
     else:
@@ -95,8 +95,8 @@ def contributions(model: Model, row: ExplainedRow) -> Chart:
     lengths = list(row.contributions.values())
     chart = Chart(
         row.title,
-        f"What takes {quantity} from {row.base:.4g}, that of the reference row{offset}, "
-        f"to {row.base + sum(lengths):.4g}.",
+        f"What takes {quantity} from {number(row.base)}, that of the reference row{offset}, "
+        f"to {number(row.base + sum(lengths))}.",
     )
     with drawing(chart) as axes:
         colours = [BLUE if length > 0 else RED for length in lengths]
@@ -107,25 +107,39 @@ def contributions(model: Model, row: ExplainedRow) -> Chart:
     return chart
 
 
-def partial_dependence(model: Model, effect: Effect, quantity: str) -> Chart:
-    """Draw the mean prediction against one column's value. ``quantity`` names the prediction."""
+def partial_dependence(model: Model, effect: Effect, quantity: str, classes: list[str]) -> Chart:
+    """Draw the mean prediction against one column's value.
+
+    ``quantity`` names the prediction, and ``classes`` its columns if it has several.
+    """
     columns = model.columns
     column = effect.column
     name = columns.name(column)
     chart = Chart(f"Effect of {name}", "The mean prediction if every row had that value.")
+    colour = None if classes else BLUE
     with drawing(chart) as axes:
         if column in columns.categories:
-            order = np.argsort(effect.means)
+            order = np.argsort(effect.means[:, 0] if classes else effect.means)
             levels = [label(cell_text(columns, column, code)) for code in effect.values[order]]
-            axes.plot(effect.means[order], range(len(levels)), "o", color=BLUE)
+            axes.plot(effect.means[order], range(len(levels)), "o", color=colour)
             axes.set_yticks(range(len(levels)), levels)
             axes.set_xlabel(quantity)
             axes.grid(axis="y", color=_LIGHT_GREY)
         else:
             is_time = columns[column].kind == "timestamp"
             values = effect.values.astype("M8[s]") if is_time else effect.values
-            axes.plot(values, effect.means, ".-", color=BLUE)
+            axes.plot(values, effect.means, ".-", color=colour)
             axes.set(xlabel=label(name), ylabel=quantity)
+        if classes:
+            chart.caption += " The commonest classes."
+            axes.figure.legend(
+                axes.lines,
+                classes,
+                loc="outside upper center",
+                ncols=2,
+                frameon=False,
+                fontsize="small",
+            )
     return chart
 
 

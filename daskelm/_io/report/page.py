@@ -82,13 +82,20 @@ def _outcome_charts(model: Model, explanation: Explanation, test: Comparison | N
     charts = []
     if test and test.lift is not None:
         charts.append(prediction_charts.double_lift(test.lift))
-    if "roc" in curves:
+    if "mean roc" in curves:
+        event = "each class against the rest, averaged over the classes"
+        charts.append(prediction_charts.roc(curves["mean roc"], event))
+        charts.append(
+            prediction_charts.precision_recall(curves["mean precision"], event, has_guide=False)
+        )
+    if "roc" in curves and len(classes) == 2:
+        charts.append(prediction_charts.roc(curves["roc"], f"the class {classes[1]}"))
+        charts.append(
+            prediction_charts.precision_recall(curves["precision"], f"the class {classes[1]}")
+        )
+    if "reliability" in curves:
         event = f"the class {classes[1]}" if len(classes) == 2 else "a right prediction"
-        charts += [
-            prediction_charts.roc(curves["roc"], event),
-            prediction_charts.precision_recall(curves["precision"], event),
-            prediction_charts.reliability(curves["reliability"], event),
-        ]
+        charts.append(prediction_charts.reliability(curves["reliability"], event))
     if test and test.confusion is not None:
         charts.append(prediction_charts.confusion(test.confusion, classes))
     if test and test.scatter is not None:
@@ -108,16 +115,21 @@ def _column_charts(
     model: Model, facts: Facts, explanation: Explanation, rows_name: str
 ) -> list[Chart]:
     """Return the chart of the columns' importance, and those of the leading columns' effects."""
+    if not explanation.importance and explanation.curves:
+        return [Chart("Permutation importance", f"None: on {rows_name}, {wording.NO_IMPORTANCE}.")]
     if not explanation.importance:
         return [model_charts.relevance(facts["relevance"])]
     quantity = _target_label(model)
-    if model.classes:
+    labels = [label(facts["classes"][index]) for index in explanation.classes]
+    if labels:
+        quantity = "probability"
+    elif model.classes:
         quantity = f"probability of {label(facts['classes'][-1])}"
     elif model.exposure:
         quantity += " per unit of exposure"
     charts = [model_charts.importance(by_name(model, explanation.importance), rows_name)]
     for effect in explanation.effects:
-        charts.append(model_charts.partial_dependence(model, effect, quantity))
+        charts.append(model_charts.partial_dependence(model, effect, quantity, labels))
     return charts
 
 

@@ -27,11 +27,13 @@ def roc(points: np.ndarray, event: str) -> Chart:
     return chart
 
 
-def precision_recall(points: np.ndarray, event: str) -> Chart:
+def precision_recall(points: np.ndarray, event: str, has_guide: bool = True) -> Chart:
     """Draw precision against recall. The last precision is the rate of the event among all rows."""
-    chart = Chart("Precision and recall", f"For {event}. A constant gives the dashed line.")
+    chart = Chart("Precision and recall", f"For {event}.")
     with drawing(chart) as axes:
-        axes.axhline(points[1, -1], **GUIDE_LINE)
+        if has_guide:
+            chart.caption += " A constant gives the dashed line."
+            axes.axhline(points[1, -1], **GUIDE_LINE)
         axes.plot(*points, color=BLUE, clip_on=False)
         axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, None))
     return chart

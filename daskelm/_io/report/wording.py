@@ -23,6 +23,7 @@ CRITERIA = {
     "groups": "held-out groups",
     "forward": "later times",
 }
+NO_IMPORTANCE = "the model is not clearly better than a constant"
 _METRICS = {
     "deviance": "deviance",
     "rmse": "RMSE",
@@ -95,7 +96,7 @@ def metric_rows(metrics: Facts) -> list[tuple[str, ...]]:
     return [
         (
             _capitalised(name),
-            *(_number(predictor[key]) if key in predictor else "" for predictor in predictors),
+            *(number(predictor[key]) if key in predictor else "" for predictor in predictors),
         )
         for key, name in _METRICS.items()
         if key in metrics
@@ -108,7 +109,7 @@ def _evaluation_lines(metrics: Facts) -> Lines:
         if key in metrics:
             shown.append((_capitalised(name), _compared(metrics, key, width=10)))
     for level in metrics.get("quantiles", ()):
-        pinball = _number(level["pinball"])
+        pinball = number(level["pinball"])
         text = f"pinball loss {pinball}, with {level['coverage']:.1%} at or below it"
         shown.append((f"Quantile {level['quantile']:g}", text))
     return shown
@@ -180,7 +181,7 @@ def _fit_lines(facts: Facts) -> Lines:
         solver += f" ({_count(facts['iterations'], 'step')}, {facts['status']})"
     objective = facts["objective"]
     if facts["huber_threshold"]:
-        objective += f" with a threshold of {facts['huber_threshold']:.4g}"
+        objective += f" with a threshold of {number(facts['huber_threshold'])}"
     penalty = f"alpha {facts['alpha']:.3g}, l1_ratio {facts['l1_ratio']:g}"
     if facts["candidates"] > 1:
         penalty += f" (best of {facts['candidates']})"
@@ -201,13 +202,18 @@ def _left_out_lines(skipped: dict[str, str]) -> Lines:
 def _quality_lines(facts: Facts) -> Lines:
     """Return the lines on a model's errors, its weights and its most important columns."""
     shown = _labelled("Validation", _validation(facts))
-    shown += _labelled("Backtests", list(map(_backtest, facts["validation"].get("origins", ()))))
+    backtests = list(map(_backtest, facts["validation"].get("origins", ())))
+    if backtests:
+        backtests.append("with a structure that was chosen on all rows, which `backtest` avoids")
+    shown += _labelled("Backtests", backtests)
     if facts["upkeep"]:
         shown.append(("Last update", _last_update(facts["upkeep"]["latest"])))
     if facts["refit"]:
         shown += _labelled("Refit", ["would now do clearly better:", *facts["refit"]])
     n_nonzero = facts["nonzero_weights"]
     shown.append(("Read-out", f"{n_nonzero:,} of {facts['weights']:,} weights are not zero"))
+    if facts["importance"] == {}:
+        return [*shown, ("Importance", f"none: {NO_IMPORTANCE}")]
     shares = facts["importance"] or facts["relevance"]
     top = [f"{name} {shares[name]:.0%}" for name in shares][:_MAX_IMPORTANT_COLUMNS]
     shown.append(("Importance" if facts["importance"] else "Most relevant", ", ".join(top)))
@@ -220,15 +226,14 @@ def _validation(facts: Facts) -> list[str]:
     overall = facts["validation_metric"]
     sampled = facts["validation"]
     texts = []
-    if facts["upkeep"] and sampled:  # An update does not validate again.
-        n_fitted = facts["upkeep"]["fitted_rows"]
-        texts.append(f"of the fit to the first {n_fitted:,} rows, as are any intervals")
     if overall and criterion:
         name, value = overall
-        texts.append(f"{name} {value:.4g}, by {CRITERIA[criterion]}")
+        texts.append(f"{name} {number(value)}, by {CRITERIA[criterion]}")
     if sampled:
         # With a fixed penalty or GCV, the sample's rows are still left out one by one.
         method = CRITERIA["loo" if criterion in (None, "gcv") else criterion]
+        if facts["upkeep"]:
+            overall, method = None, "rows that the model had not yet learned"
         texts.append(f"on {sampled['rows']:,} sampled rows{'' if overall else f', by {method}'}:")
         texts += [
             f"{name} {_compared(sampled, key)}" for key, name in _METRICS.items() if key in sampled
@@ -257,7 +262,7 @@ def _backtest(backtest: Facts) -> str:
     key = "rmse" if "rmse" in backtest else "accuracy"
     origin = backtest["origin"]
     origin = origin.removesuffix(" 00:00:00") if isinstance(origin, str) else f"{origin:.12g}"
-    errors = f"{_number(backtest[key])} (seasonal naive {_number(backtest['naive'])})"
+    errors = f"{number(backtest[key])} (seasonal naive {number(backtest['naive'])})"
     return f"after {origin}: {_METRICS[key]} {errors}, on {_count(backtest['rows'], 'row')}"
 
 
@@ -279,23 +284,23 @@ def _provenance(facts: Facts) -> list[str]:
 def _compared(metrics: Facts, key: str, width: int = 0) -> str:
     """Return a metric and its references, as in "0.5 (constant 1.2)". ``width`` pads the first."""
     others = [
-        f"{name} {_number(other[key])}"
+        f"{name} {number(other[key])}"
         for name, other in references(metrics).items()
         if key in other
     ]
-    value = _number(metrics[key])
+    value = number(metrics[key])
     return f"{value.ljust(width)} ({', '.join(others)})" if others else value
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     """Return four significant digits, or all whole digits if that avoids an exponent."""
     if value is None:
         return "undefined"
-    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+    return f"{value:,.0f}" if 9999.5 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
-def _count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+def _count(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _capitalised(name: str) -> str:
