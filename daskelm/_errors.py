@@ -12,6 +12,7 @@ from typing import NamedTuple
 _PARAMETER = re.compile(r"`(?P<name>\w+)(?:=(?P<value>[^`]*))?`")
 # The extra of daskelm that installs each optional package.
 _EXTRAS = {
+    "deltalake": "delta",
     "holidays": "holidays",
     "matplotlib": "report",
     "onnx": "onnx",
@@ -38,6 +39,15 @@ class UserError(ValueError):
         super().__init__(problem, remedy)
         self.problem = problem
         self.remedy = Remedy(remedy, remedy) if isinstance(remedy, str) else remedy
+
+    @classmethod
+    def joined(cls, errors: list["UserError"]) -> "UserError":
+        """Return one error that names all these problems, and then each remedy once."""
+        python, command = (
+            " ".join(dict.fromkeys(texts)).strip()
+            for texts in zip(*(error.remedy for error in errors), strict=True)
+        )
+        return cls(" ".join(error.problem for error in errors), Remedy(python, command))
 
     def __str__(self) -> str:
         return self._message(self.remedy.python, lambda name, value: f"{name}={value}".rstrip("="))

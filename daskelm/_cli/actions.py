@@ -39,6 +39,7 @@ _JOB_OPTIONS = (
     "layer_from",
     "update",
     "force",
+    "text",
     "checkpoint",
     "horizon",
     "season",

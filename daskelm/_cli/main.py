@@ -25,7 +25,7 @@ _PATH_OR_URL = click.Path()  # This stays text, since a `Path` would spoil a URL
 _JOB_FILE_KEYS = {
     "data": "path target weight-column task features drop categorical encoding delimiter decimal "
     "skip-rows date-format exposure-column group-column time-column series-column validate "
-    "offset-column",
+    "offset-column text",
     "model": "best tilings neurons weights activation missing dtype alpha l1-ratio loss "
     "class-weight solver criterion max-iter tol seed layer-from update power horizon monotonic "
     "season holidays force",
@@ -222,6 +222,7 @@ def demo(**options: Any) -> None:
 @_task
 @_input_options
 @_categorical
+@click.option("--text", metavar="COL,...", multiple=True, help="Columns to read as free text.")
 @click.option("--group-column", metavar="NAME", help="Validate on whole groups; it is no input.")
 @click.option("--time-column", metavar="NAME", help="Validate forward in this time.")
 @click.option(

@@ -9,8 +9,10 @@ import pandas as pd
 
 from daskelm._data.columns import targets
 from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.encoders import Text
 from daskelm._data.columns.moments import Moments
 from daskelm._data.columns.targets import Classes, Labelling
+from daskelm._data.columns.word_neurons import WordNeurons
 from daskelm._data.offsets import checked_offsets, with_base
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
@@ -71,12 +73,19 @@ class TrainingTable:
         return cls(rows, Columns.of(rows, allow_missing), False, labelling)
 
     def scanned(
-        self, n_examples: int, seed: int, sparse_terms: bool = False, max_blocks: int | None = None
+        self,
+        n_examples: int,
+        seed: int,
+        sparse_terms: bool = False,
+        max_blocks: int | None = None,
+        reads_words: bool = False,
     ) -> "TrainingTable":
         """Return the table after its first pass, which fitted columns alone do not need.
 
         ``n_examples`` is the size of the sample, or zero for the usual one. With ``max_blocks``, so
-        many blocks stand for all, which is enough to say what a fit will cost.
+        many blocks stand for all, which is enough to say what a fit will cost. The pass is made
+        again if it finds a column to split, or one to leave out. Unless the fit ``reads_words``,
+        that is any column of text.
         """
         if self.columns_are_fitted and not (self.labelling or n_examples):
             return self
@@ -100,11 +109,30 @@ class TrainingTable:
         columns = self.columns
         if not self.columns_are_fitted:
             all_levels = sparse_terms or "time" in rows.metadata  # Every series keeps its name.
+            columns = result.with_odd_columns(columns, all_levels)
+            if not reads_words:
+                columns = columns.without_words()
+            if columns.splits != self.columns.splits or _unread(columns) != _unread(self.columns):
+                table = replace(self, rows=rows, columns=columns)
+                return table.scanned(n_examples, seed, sparse_terms, max_blocks, reads_words)
+            result = result.with_read_moments(columns)
             columns = result.fit_columns(columns, all_levels, sparse_terms)
         classes = None
         if self.labelling and result.classes:
             classes = self.labelling.classes(result.classes)
         return TrainingTable(rows, columns, True, self.labelling, classes, result)
+
+    def with_words(self, words: tuple[WordNeurons, ...]) -> "TrainingTable":
+        """Return the table with these word neurons' scores as further columns."""
+        assert self.scan and self.scan.moments
+        if not words:
+            return self
+        columns = self.columns.appending(sum(each.n_outputs for each in words), words=words)
+        sample = columns.read(self.examples.block)
+        moments = self.scan.moments.beside(
+            Moments.of(sample.X[:, self.columns.count :], sample.weights)
+        )
+        return replace(self, columns=columns, scan=replace(self.scan, moments=moments))
 
     def with_eval_set(self, loss: Loss) -> "TrainingTable":
         """Return the table after a pass over the rows that were given to validate on, if any."""
@@ -227,6 +255,12 @@ class TrainingTable:
         codes, _ = pd.factorize(self.examples.y.ravel())
         event_share = 1 - np.bincount(codes).max() / len(codes)
         return bool(event_share < _RARE_SHARE and event_share * (self.n_rows or 0) < _FEW_EVENTS)
+
+
+def _unread(columns: Columns) -> set[int]:
+    return {
+        column for column, encoder in columns.encoders.items() if encoder == Text(has_words=False)
+    }
 
 
 def _checked(rows: Rows, has_labels: bool, loss: Loss | None) -> Rows:

@@ -89,7 +89,7 @@ class FittedELM(BaseEstimator):
         """
         rows = self._rows_to_predict(X, offset, exposures=None)
         model = self._model
-        names = [*map(model.columns.name, range(model.columns.count)), "base"]
+        names = [*model.columns.given_names, "base"]
         row_shape = (*self._empty_result("scores").shape[1:], len(names))
         values = rows.map(
             "contributions",

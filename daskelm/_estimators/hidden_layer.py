@@ -166,14 +166,14 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         columns = self._features.columns
         layer = self._features.layer
-        inputs = list(map(columns.name, range(columns.count)))
+        inputs = columns.given_names
         if input_features is not None:
             if columns.names is not None and list(input_features) != inputs:
                 raise UserError("input_features is not equal to feature_names_in_.")
             if len(input_features) != len(inputs):
                 raise UserError(f"input_features should have length equal to {len(inputs)}.")
             inputs = list(input_features)
-        names = layer.inputs.names(inputs)[: layer.n_linear]
+        names = layer.inputs.names(columns.all_names(inputs))[: layer.n_linear]
         return np.array(names + [f"neuron{index}" for index in range(layer.n_neurons)], object)
 
     def _options(self) -> LayerOptions:
@@ -196,7 +196,7 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
 
 def set_input_attributes(estimator: BaseEstimator, columns: Columns) -> None:
     """Set scikit-learn's ``n_features_in_``, and ``feature_names_in_`` if there are names."""
-    estimator.n_features_in_ = columns.count
+    estimator.n_features_in_ = columns.n_given
     if columns.names is None:
         vars(estimator).pop("feature_names_in_", None)  # An earlier fit may have set them.
     else:

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from daskelm._data.codes.axes import column_of
-from daskelm._data.columns.encoders import Time
+from daskelm._data.columns.encoders import Text, Time
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import on_threads
@@ -58,7 +58,7 @@ def explain(model: Model, rows: Block, scores: Floats) -> Explanation:
     for column in leading:
         encoder = model.columns[column]
         # Measured at a few scattered times, the effect of a time with cycles would be a zigzag.
-        if not (isinstance(encoder, Time) and encoder.cycles):
+        if not (isinstance(encoder, Text) or (isinstance(encoder, Time) and encoder.cycles)):
             effects.append(_effect(model, rows.X, column, classes))
     return Explanation(importance, tuple(effects), _curves(model, rows, scores), classes)
 
@@ -109,6 +109,7 @@ def _importance(
     for term in model.terms:
         shares = term.column_shares
         reliance[list(shares)] += list(shares.values())
+    reliance = columns.by_given(reliance)
     shuffled_columns = np.sort(np.argsort(-reliance, kind="stable")[:_MAX_SHUFFLED_COLUMNS])
     values_per_row = model.n_outputs + (0 if sp.issparse(rows.X) else columns.count)
     n_rows = min(
@@ -123,7 +124,9 @@ def _importance(
     order = np.random.default_rng(0).permutation(len(rows))
 
     def shuffled_loss(column: int) -> float:
-        X = _with_column(rows.X, column, column_of(rows.X, column)[order])
+        X = rows.X
+        for part in np.flatnonzero(columns.sources == column).tolist():
+            X = _with_column(X, part, column_of(rows.X, part)[order])
         remaining_overfit = (1 - columns[column].width / columns.width) * overfit
         return _total_loss(model, rows, with_offsets(model.predictor(X), rows) - remaining_overfit)
 

@@ -19,6 +19,7 @@ from daskelm._fit.forecast.trial import choose_normalisation
 from daskelm._fit.prepare import final_plan, first_plan
 from daskelm._fit.settings import Settings
 from daskelm._fit.terms import fit_terms
+from daskelm._fit.words import without_folds
 from daskelm._model.model import Model
 from daskelm._terms.dense.builders import layer_builder
 from daskelm._terms.dense.hidden_layer import Features
@@ -66,9 +67,8 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     elif model.loss.quadratic and validation and plan.roles.splitter and not table.eval_set:
         validation = _at_the_final_level(model, validation, table)
     model.require_monotone()
-    return assess(
-        model, validation, table, settings.explained, () if plan.timing else fitted.validated_terms
-    )
+    validated_terms = () if plan.timing else fitted.validated_terms
+    return without_folds(assess(model, validation, table, settings.explained, validated_terms))
 
 
 def _matching_the_total(
@@ -102,6 +102,7 @@ def _at_the_final_level(model: Model, validation: Validation, table: TrainingTab
         return validation
     low, high = np.quantile(validation.rows.y, [0.05, 0.95], axis=0)
     has_outliers = (high > low) & (moments.deviation > _OUTLIER_DEVIATION * (high - low))
+    has_outliers |= model.has_offset  # The rows' errors may then differ hugely in size.
     if not has_outliers.any():
         return validation
     sample = validation[:: max(len(validation.rows) // _ROWS_FOR_A_LEVEL, 1)]

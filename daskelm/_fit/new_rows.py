@@ -31,6 +31,7 @@ from daskelm._data.scan.tally import MAX_LEVELS, Tally
 from daskelm._data.table import TrainingTable
 from daskelm._data.text.cells import Cells
 from daskelm._data.text.packed import Texts, as_arrow
+from daskelm._data.text.words import are_phrases
 from daskelm._errors import UserError
 from daskelm._fit.extremes import warn_of_extreme_targets
 from daskelm._fit.settings import Settings
@@ -186,9 +187,9 @@ def _tally_unseen_levels(block: Block, columns: Columns) -> Parts | None:
     block = block.weighted()
     if not (isinstance(block.X, pd.DataFrame) and len(block)):
         return None
-    tallies = []
+    tallies, frame = [], columns.split(block.X)
     for index, category in columns.categories.items():
-        column = block.X.iloc[:, index]
+        column = frame.iloc[:, index]
         with refusing_non_scalars(column):
             is_new = category.read(column) == UNSEEN
         tally = None
@@ -207,7 +208,11 @@ def _with_levels(category: Category, tally: Tally) -> Category:
     """Return the category with the tally's levels appended, the commonest first."""
     tally = replace(tally, declared_as_text=category.matching == "text")
     old = category.levels
-    new = rank_levels(tally, category.case_sensitive).texts
+    new, weights, _ = rank_levels(tally, category.case_sensitive)
+    if category.dropped_share and category.matching != "text" and are_phrases(new):
+        new = new.filter(
+            weights > (tally.weights / tally.rows).min()
+        )  # As in a fit, one row is too few.
     texts = pa.concat_arrays([as_arrow(old), as_arrow(new)])[:MAX_LEVELS]
     # Many levels are packed, which saves and loads them at once.
     are_few = isinstance(old, tuple) and len(new) <= len(old) < MAX_TUPLE_LEVELS

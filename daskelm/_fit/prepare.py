@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from daskelm._data.columns.columns import Columns, find_columns
+from daskelm._data.columns.encoders import Text
 from daskelm._data.rows.hashing import draw_seed
 from daskelm._data.rows.rows import Rows
 from daskelm._data.split.splitters import EvalSetSplit
@@ -14,6 +15,7 @@ from daskelm._fit.forecast.timing import Timing, timed, with_declared_series
 from daskelm._fit.forecast.trends import with_trends
 from daskelm._fit.plan import Plan, make_plan
 from daskelm._fit.settings import Settings
+from daskelm._fit.words import with_words
 from daskelm._math.losses.regression import Huber
 from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.ridge.hth_tsqr import MAX_SQUARE_WIDTH
@@ -38,6 +40,10 @@ def first_plan(
         fitted_columns=frozen.columns if frozen else None,
         allow_missing=settings.layer.missing == "impute",
     )
+    if settings.text and not frozen:
+        places = find_columns(settings.text, table.columns.labels or (), "For `text`, X")
+        encoders = dict.fromkeys(places, Text(has_words=True))
+        table = replace(table, columns=replace(table.columns, encoders=dict(encoders)))
     _directions(settings.monotonic_cst, table.columns)  # This refuses unknown columns.
     given_seed = settings.layer.random_state
     layer_seed = seed if given_seed is None else draw_seed(given_seed)
@@ -53,7 +59,12 @@ def final_plan(
     With ``max_blocks``, the scan reads only so many, which is enough for a dry run.
     """
     settings, layer_seed = plan.settings, plan.dense.seed
-    table = table.scanned(plan.n_examples, layer_seed, bool(plan.stages), max_blocks)
+    unscanned, loss = table, settings.readout.objective
+    # A series has its own state, which says more than the words of its name.
+    reads_words = bool(settings.tilings or settings.constrained) and not (
+        frozen or settings.is_forecast
+    )
+    table = table.scanned(plan.n_examples, layer_seed, bool(plan.stages), max_blocks, reads_words)
     table = _with_constraints(table, settings)
     if table.n_outputs > 1 and settings.has_offset:
         raise OptionError("`offset` needs one target, or two classes.")
@@ -66,6 +77,18 @@ def final_plan(
         _check_monotone_series(timing, table.columns)
     elif table.eval_set:
         table = replace(table, columns=with_trends(table, EvalSetSplit(), layer_seed, False))
+    if reads_words and not max_blocks:
+        table = with_words(table, loss, layer_seed, timing.cuts.min() if timing else None)
+        with_neurons = {words.column for words in table.columns.words}
+        useless = [
+            column
+            for column, encoder in table.columns.encoders.items()
+            if isinstance(encoder, Text) and encoder.has_words and column not in with_neurons
+        ]
+        if useless:  # Without those texts, rows may be equal, which only a new scan can tell.
+            texts = dict.fromkeys(useless, Text())
+            known = replace(unscanned.columns, encoders=unscanned.columns.encoders | texts)
+            return final_plan(replace(unscanned, columns=known), plan, frozen)
     plan = make_plan(table, settings, plan.roles.seed, layer_seed, frozen, timing)
 
     if plan.roles.fold_keys:
@@ -121,11 +144,11 @@ def _directions(monotonic_cst: Any, columns: Columns) -> dict[int, int]:
             tuple(map(str, monotonic_cst)), labels, "For a monotone constraint, X"
         )
         given = dict(zip(places, monotonic_cst.values(), strict=True))
-    elif len(monotonic_cst) == columns.count:
+    elif len(monotonic_cst) == columns.n_given:
         given = dict(enumerate(monotonic_cst))
     else:
         raise OptionError(
-            f"`monotonic_cst` has {len(monotonic_cst)} entries, but X has {columns.count} columns."
+            f"`monotonic_cst` has {len(monotonic_cst)} entries, and X {columns.n_given} columns."
         )
     return {column: int(given[column]) for column in sorted(given) if given[column]}
 

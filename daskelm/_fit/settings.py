@@ -48,6 +48,8 @@ class Settings:
         The column that the rows' weights came from, if they are exposures.
     has_offset, offset_column
         Whether the rows come with offsets, and the name of their column if it had one.
+    text
+        The columns that the user has declared to be free text.
     explained
         Whether to pay for the full permutation importance and for partial dependence.
     """
@@ -69,6 +71,7 @@ class Settings:
     exposure: str | None = None
     has_offset: bool = False
     offset_column: str | None = None
+    text: tuple[str, ...] = ()
     explained: bool = False
 
     def __post_init__(self) -> None:

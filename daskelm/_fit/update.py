@@ -31,6 +31,7 @@ from daskelm._fit.merge import add_to_summary, check_mergeable
 from daskelm._fit.new_rows import NewRows, with_new_levels
 from daskelm._fit.settings import Settings
 from daskelm._fit.target_scales import TargetScales
+from daskelm._fit.words import with_updated_words
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.logistic import best_class
 from daskelm._math.losses.regression import LogScale
@@ -82,11 +83,19 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
         and not (isinstance(settings.class_weight, str) or model.has_offset or model.outlook)
     )
     if is_exact:
-        return _update_by_summary(model, rows, settings, seed)
+        return _with_words(_update_by_summary(model, rows, settings, seed), model, rows, seed)
     _check_classes(model, settings.known_classes)
     new = NewRows.of(model, matched_targets(rows, model.target_names), settings, columns)
     with one_core():
-        return _update_by_priors(model, new, settings)
+        return _with_words(_update_by_priors(model, new, settings), model, rows, seed)
+
+
+def _with_words(updated: Model, old: Model, rows: Rows, seed: int) -> Model:
+    """Let the word neurons learn last, so that the terms have seen the scores of unseen texts."""
+    if _has_more_classes(updated, old):
+        return updated
+    updated = with_updated_words(updated, matched_targets(rows, old.target_names), seed)
+    return replace(updated, n_passes=current_journal().n_passes)
 
 
 def _update_by_summary(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
@@ -288,7 +297,9 @@ def _status(old: Model, sample: Block) -> UpdateStatus:
 def update_cost(model: Model) -> Cost:
     """Return the most that an update of a best model costs, if it adds no term."""
     cost = total(*(term.update_cost(model.n_outputs) for term in model.terms))
-    survey_passes = 2 if model.columns.categories else 1
+    survey_passes = 1 + len(
+        [kind for kind in (model.columns.categories, model.columns.words) if kind]
+    )
     return replace(
         cost,
         passes=cost.passes + survey_passes,

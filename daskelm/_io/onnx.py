@@ -9,7 +9,6 @@ cannot raise an error, so a row that Python would refuse gets NaN.
 """
 
 import json
-from itertools import compress
 
 import numpy as np
 import onnx
@@ -17,27 +16,17 @@ import pandas as pd
 
 from daskelm._data.columns.calendar import DAY, clock_changes
 from daskelm._data.columns.columns import MAX_MAGNITUDE, Columns
-from daskelm._data.columns.encoders import Category, Time
-from daskelm._data.columns.levels import UNSEEN, as_cells
+from daskelm._data.columns.encoders import Category, Text, Time
 from daskelm._data.offsets import largest_offset
-from daskelm._data.text.cells import (
-    MAX_EXACT_INTEGER,
-    MAX_SHORT_CODE_LENGTH,
-    MISSING_SPELLINGS,
-    Meaning,
-)
 from daskelm._data.text.dates import COMPACT_FORMAT, COMPACT_YEARS
 from daskelm._errors import UserError
+from daskelm._io.onnx_text import level_codes, split_column, word_scores
 from daskelm._math.onnx_graph import (
     Graph,
     Value,
     concatenate,
     count_up_to,
     is_valid_input_name,
-    looked_up,
-    lower_case,
-    numbers_in,
-    trimmed,
 )
 from daskelm._model.model import Model
 from daskelm._model.results.calibration import Calibration
@@ -51,9 +40,6 @@ from daskelm._model.support import (
 )
 
 _OUTPUT_NAMES = "prediction", "probabilities"
-_NUMERAL = (
-    r"[+-]?(\d{1,100}\.?\d*|\.\d+)([eE][+-]?\d\d?)?"  # A runtime fails on a number that overflows.
-)
 _COMPACT_YEAR = 1e4  # In a date such as 20240131, a year counts this much.
 
 
@@ -94,7 +80,7 @@ def to_onnx(model: Model) -> onnx.ModelProto:
 
 def _input_names(columns: Columns) -> tuple[str, ...]:
     """Return the names of the inputs, one a column, or none if the input is a matrix named "X"."""
-    if columns.labels and (columns.text_labels or columns.categories):
+    if columns.labels and (columns.text_labels or columns.has_text):
         return columns.labels
     return ()
 
@@ -108,18 +94,30 @@ def _read_columns(graph: Graph, columns: Columns) -> Value:
             is_this_column = graph.constant(np.arange(columns.count) == index)
             X = is_this_column.choose(_local_seconds(X.take([index]), time), X)
         return X
-    numbers = []
+    inputs = {}
     for index, name in enumerate(names):
+        if index in columns.left_out:
+            continue
         if name in _OUTPUT_NAMES or not is_valid_input_name(name):
             raise UserError(f"{name!r} cannot name an ONNX input. Rename it, and train again.")
-        if index in columns.categories:
-            values = _level_codes(graph.input(name, object, 1), columns.categories[index])
+        is_text = index in columns.splits or isinstance(columns[index], Category | Text)
+        inputs[index] = graph.input(name, object if is_text else float, 1)
+    for appended, (index, pattern) in enumerate(columns.splits.items(), columns.n_given):
+        inputs[index], inputs[appended] = split_column(inputs[index], pattern)
+
+    numbers = []
+    for index in range(columns.n_given + len(columns.splits)):
+        if isinstance(columns[index], Text):
+            numbers.append(graph.node("Expand", 0.0, next(iter(inputs.values())).apply("Shape")))
+        elif index in columns.categories:
+            numbers.append(level_codes(inputs[index], columns.categories[index]))
+        elif index in columns.converted_times:
+            numbers.append(_local_seconds(inputs[index], columns.converted_times[index]))
         else:
-            values = graph.input(name, float, 1)
-        if index in columns.converted_times:
-            values = _local_seconds(values, columns.converted_times[index])
-        numbers.append(values)
-    return concatenate(numbers)
+            numbers.append(inputs[index])
+    return concatenate(
+        numbers + [word_scores(inputs[words.column], words) for words in columns.words]
+    )
 
 
 def _further_input(graph: Graph, model: Model, name: str) -> Value:
@@ -142,49 +140,6 @@ def _local_seconds(numbers: Value, time: Time) -> Value:
     seconds = (numbers - month.pick(compact)) * DAY + month.pick(first_days.astype(float))
     is_date = (numbers > _COMPACT_YEAR * first_year) & (numbers < _COMPACT_YEAR * (last_year + 1))
     return is_date.choose(seconds, numbers)
-
-
-def _level_codes(texts: Value, category: Category) -> Value:
-    """Return the codes of a category's texts.
-
-    As in Python, a text is trimmed, and looked for as it is, then in lower case, and then by the
-    number that it spells. The tables have the codes that the model itself gives those forms.
-    """
-    texts = trimmed(texts)
-    forms = {*category.levels, *(text for text, _ in category.merged)}
-    values = as_cells(category.levels).values
-    for numeral in compress(category.levels, np.isfinite(values)):
-        forms |= {f"{numeral}.0", numeral.removesuffix(".0")}
-    codes = _codes_in_table(texts, forms, category)
-
-    if category.case_sensitive:
-        forms = {text for text in forms if text.lower() in ("true", "false")}
-    forms = {text.lower() for text in forms if len(text) > MAX_SHORT_CODE_LENGTH} | {
-        *MISSING_SPELLINGS
-    }
-    lower = lower_case(
-        texts, only_ascii=all(text.isascii() or text == text.upper() for text in forms)
-    )
-    codes = codes.apply("Equal", UNSEEN).choose(_codes_in_table(lower, forms, category), codes)
-
-    exact = np.flatnonzero(
-        (np.abs(values) < MAX_EXACT_INTEGER)
-        & (as_cells(category.levels).meanings == Meaning.NUMBER)
-    )
-    if category.matching == "text" or not len(exact):
-        return codes
-    exact = exact[np.argsort(values[exact])]
-    numbers = numbers_in(texts, _NUMERAL)
-    nearest = count_up_to(numbers, values[exact][1:])
-    is_level = nearest.pick(values[exact]).apply("Equal", numbers)
-    return is_level.choose(nearest.pick(exact.astype(float)), codes)
-
-
-def _codes_in_table(texts: Value, forms: set[str], category: Category) -> Value:
-    spellings = np.array(sorted(forms | {""}), object)
-    codes = category.read(pd.Series(spellings))
-    is_listed = (codes != UNSEEN) | (spellings == "")
-    return looked_up(texts, spellings[is_listed].tolist(), codes[is_listed].tolist(), UNSEEN)
 
 
 def _supported_scores(X: Value, model: Model) -> Value:
@@ -302,7 +257,8 @@ def _metadata(model: Model) -> dict[str, str]:
         "offset": (model.offset_column or "offset") if model.has_offset else None,
         "kinds": {name: columns[index].kind for index, name in enumerate(names)},
         "levels": {
-            names[index]: list(category.levels) for index, category in columns.categories.items()
+            columns.name(index): list(category.levels)
+            for index, category in columns.categories.items()
         },
     }
     return {key: json.dumps(value) for key, value in facts.items() if value}

@@ -32,7 +32,8 @@ class Contributions:
 
         The last entry is the base, plus the row's offset if there are any.
         """
-        n_rows, n_columns = X.shape
+        columns = self.predictor.inputs.columns
+        n_rows, n_columns = X.shape[0], columns.n_given
         n_outputs = len(self._base)
         contributions = np.empty((n_rows, n_outputs, n_columns + 1))
         contributions[..., -1] = self._base if offsets is None else self._base + offsets[:, None]
@@ -40,7 +41,9 @@ class Contributions:
         for batch in spans(n_rows, min(_MAX_BATCH_SHARES // shares_per_row, _MAX_BATCH_ROWS)):
             rows = dense(X[batch]).astype(float)
             totals = self.predictor(rows) - self._base
-            contributions[batch, :, :-1] = _adjusted_to_totals(self._shares(rows), totals)
+            contributions[batch, :, :-1] = _adjusted_to_totals(
+                columns.by_given(self._shares(rows)), totals
+            )
         return contributions
 
     @cached_property

@@ -192,14 +192,14 @@ class Model:
     @property
     def relevance(self) -> Floats:
         """Each column's share of the first paper's measure, which only the dense term has."""
-        return np.array(list(self.dense.column_shares.values()))
+        return self.columns.by_given(np.array(list(self.dense.column_shares.values())))
 
     @property
     def importance(self) -> Floats:
         """Each column's share of the permutation importance; without validation, `relevance`."""
         if self.explanation is None:
             return self.relevance
-        shares = np.zeros(self.columns.count)
+        shares = np.zeros(self.columns.n_given)
         shares[list(self.explanation.importance)] = list(self.explanation.importance.values())
         return shares
 

@@ -98,7 +98,6 @@ def test_short_codes_keep_their_case_and_declared_numbers_are_levels():
         (["12"] * 599 + ["twelve"], "'extra' is mostly numbers but also holds 'twelve'"),
         (["1,234", "5,678"] * 300, "'extra' has '1,234', whose mark.*read_csv"),
         (["01/02/2024", "01/03/2024"] * 300, "'extra' has dates.*pandas.to_datetime"),
-        ([f"user{i}" for i in range(600)], "'extra' looks like an identifier.*out of X"),
         ([[1, 2]] * 600, "'extra' holds lists"),
         ([1.0] * 599 + [np.inf], "infinity.* column 'extra', row 599"),
     ],

@@ -93,10 +93,12 @@ def test_levels_of_one_row_are_dropped_whatever_the_blocks(monkeypatch, tmp_path
     assert loaded.predict({"user": counts.index[-1]}) == loaded.predict({"user": "new"})
 
 
-def test_past_the_limit_a_column_is_refused_by_name(monkeypatch):
+def test_past_the_limit_a_column_is_left_out_unless_it_is_declared(monkeypatch):
     monkeypatch.setattr(tally, "MAX_LEVELS", 50)
-    with pytest.raises(ValueError, match=r"'user' .* more than 50 different values"):
-        HiddenLayer(1).fit(pd.DataFrame({"user": [f"u{i % 51}" for i in range(500)]}))
+    X = pd.DataFrame({"user": [f"u{i % 51}" for i in range(500)], "x": np.arange(500)})
+    assert "user: left out" in ELMRegressor(1).fit(X, X.x).summary()
+    with pytest.raises(ValueError, match=r"'user' has more than 50 different values"):
+        HiddenLayer(1).fit(X.astype({"user": "category"}))
 
 
 def test_a_sample_of_the_texts_does_not_take_amounts_for_words(monkeypatch):

@@ -77,7 +77,7 @@ def test_one_meaning_is_read(cells, values):
         (["$5", "\u00a36"], "different units"),
         (["5%", "6%", "0.1"], "different units"),
         ([f"{i}{'KM'[i % 2]}" for i in range(30)], "different units"),
-        (["free"] * 99 + [f"${i}.99" for i in range(30)], "mostly numbers but also holds 'free'"),
+        (["free"] + [f"${i}.99" for i in range(30)], "mostly numbers but also holds 'free'"),
         (["13/02/2024", "14/02/2024", "02/15/2024"], "'02/15/2024', of unclear form"),
         *(
             (TIMES.strftime(f), "unclear form")

@@ -49,15 +49,18 @@ class ConvertJob:
 def known_columns(model: Model) -> KnownColumns:
     """Return what a file's reader must know of the columns that the model was trained on."""
     columns = model.columns
-    names = columns.names or ()
+    names = columns.needed_labels if columns.names else ()
 
     def names_of(kind: str) -> tuple[str, ...]:
-        return tuple(name for column, name in enumerate(names) if columns[column].kind == kind)
+        given = enumerate(columns.names or ())
+        return tuple(
+            name for column, name in given if columns[column].kind == kind and name in names
+        )
 
     return KnownColumns(
-        columns.count,
+        columns.n_given,
         names,
-        categories=names_of("category"),
+        categories=names_of("category") + names_of("text"),
         times=names_of("timestamp"),
         targets=model.target_names,
     )

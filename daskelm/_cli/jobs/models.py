@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from daskelm._cli.jobs.data import scoring_rows
-from daskelm._cli.jobs.origins import without_secrets
 from daskelm._data.columns.drift import warn_of_drift
 from daskelm._data.rows.progress import note
 from daskelm._data.storage.locations import Location
@@ -17,6 +16,7 @@ from daskelm._data.storage.staging import staged_file
 from daskelm._errors import UserError, require
 from daskelm._fit.merge import check_mergeable, merge
 from daskelm._io.files.data_spec import DataSpec, split_names
+from daskelm._io.files.origins import without_secrets
 from daskelm._io.files.output.safety import check_output, overlap
 from daskelm._io.format.model import read_model, write_model
 from daskelm._io.report.facts import Facts, describe

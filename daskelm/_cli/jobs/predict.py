@@ -161,7 +161,7 @@ class PredictJob:
             from_scores["probability"] = Output.of(model, "probabilities")
         contribution_names = []
         if self.contributions:
-            column_names = map(model.columns.name, range(model.columns.count))
+            column_names = model.columns.given_names
             contribution_names = [*(f"contribution_{name}" for name in column_names), "base"]
         bounds = Interval.requested(model, self.interval, self.quantiles)
         has_exposure = bool(self.data.exposure or model.exposure)

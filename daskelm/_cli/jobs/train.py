@@ -23,7 +23,6 @@ from daskelm._cli.jobs.data import (
     with_weights,
 )
 from daskelm._cli.jobs.estimate import estimate, estimate_update
-from daskelm._cli.jobs.origins import origin_of, refuse_if_seen
 from daskelm._data.columns.columns import find_columns
 from daskelm._data.rows.journal import checkpoint_folder
 from daskelm._data.rows.progress import note
@@ -37,6 +36,7 @@ from daskelm._fit.settings import Settings, as_best_model, as_fitted, with_defau
 from daskelm._fit.update import check_updatable, update
 from daskelm._io.files.data_spec import DataSpec, split_names
 from daskelm._io.files.datasets import Dataset
+from daskelm._io.files.origins import origin_of, refuse_if_seen
 from daskelm._io.files.output.safety import check_output
 from daskelm._io.files.tables import Selection
 from daskelm._io.files.task import Task, infer_task
@@ -80,6 +80,8 @@ class TrainJob:
         By column, 1 if predictions may only rise with it, and -1 if they may only fall.
     layer_from, update
         A saved model whose layer is to be frozen, or one to which the rows are to be added.
+    text
+        The columns to read as free text, whatever they hold.
     force
         Whether an update may read files that the model has seen.
     checkpoint
@@ -105,6 +107,7 @@ class TrainJob:
     update: Location | None = None
     checkpoint: str | None = None
     force: bool = False
+    text: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         """Refuse options that contradict each other, before any rows are read."""
@@ -192,7 +195,9 @@ class TrainJob:
         """The data, with the roles of columns that follow from a saved model or from ``series``."""
         if self._saved is None:
             # A series' name is no quantity even if it is a number, and must keep its spelling.
-            return replace(self.data, categorical=(*self.data.categorical, *self.series))
+            return replace(
+                self.data, categorical=(*self.data.categorical, *self.series, *self.text)
+            )
         if not self.update:
             return self.data
         return with_weights(with_model_columns(self.data, self._saved.model), self._saved.model)
@@ -227,7 +232,9 @@ class TrainJob:
                 # This refuses names that are not inputs.
                 find_columns(series, selection.features, "For --series-column, the list of inputs")
                 settings = replace(settings, series=series[0] if len(series) == 1 else series)
-            yield rows, settings
+            if self.text and (self._saved or settings.is_forecast or not settings.tilings):
+                raise OptionError("`text` needs a new fit of the best model, without series.")
+            yield rows, replace(settings, text=split_names(self.text, dataset.columns))
 
     @property
     def _forecast_options(self) -> list[str]:

@@ -18,7 +18,7 @@ import numpy as np
 
 from daskelm._data.columns.calendar import CALENDAR_PARTS, YEAR, day_number, parts_for_cycles
 from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.encoders import Category, Time
+from daskelm._data.columns.encoders import Category, Text, Time
 from daskelm._data.columns.inputs import round_midpoints
 from daskelm._data.records import require, require_floats, require_indices
 from daskelm._math.arrays import Floats, Ints, Matrix, dense
@@ -169,7 +169,7 @@ def fit_axes(columns: Columns, X: Matrix, relevance: Floats) -> tuple[Axis, ...]
             priority[column] += 1
     axes: list[Axis] = []
     for column in np.sort(np.argsort(-priority, kind="stable")[:MAX_CODED_COLUMNS]).tolist():
-        if column not in columns.monotone:
+        if column not in columns.monotone and not isinstance(columns[column], Text):
             axes += _axes_of_column(columns, column, column_of(X, column))
     for column, direction in columns.monotone.items():
         axis = Axis.ranked(column, "value", column_of(X, column))

@@ -3,6 +3,9 @@
 `Columns` holds an *encoder* for each column, which reads its cells as numbers, as times in seconds,
 or as the codes of a category's levels. Data comes as lazy `Rows`, which yield one `Block` of rows
 at a time, or as *records*, which are dictionaries from names to values. A *gap* is a missing value.
+
+The matrix has a column for each *given* one, and may have *appended* ones that are read from those:
+the words that stand among a column's numbers, and the scores of a column of text.
 """
 
 import unicodedata
@@ -17,15 +20,26 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 import scipy.sparse as sp
 
-from daskelm._data.columns.encoders import AnyKind, Category, CellError, Encoder, Numeric, Time
+from daskelm._data.columns.encoders import (
+    AnyKind,
+    Category,
+    CellError,
+    Encoder,
+    Numeric,
+    Text,
+    Time,
+)
+from daskelm._data.columns.word_neurons import WordNeurons
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.inputs.containers import as_records
 from daskelm._data.rows.rows import Rows
+from daskelm._data.text.cells import Cells, Meaning, matches
 from daskelm._data.text.notation import PLAIN, Notation
 from daskelm._errors import Remedy, UserError
-from daskelm._math.arrays import Floats, Matrix, dense
+from daskelm._math.arrays import Floats, Ints, Matrix, dense
 from daskelm._math.kernels.columns import all_within, as_floats
 
 MAX_MAGNITUDE = 1e150  # Beyond this, sums of squares overflow.
@@ -49,7 +63,7 @@ class Columns:
     text_labels
         Whether all labels were text to begin with. Only then do they count as `names`.
     count
-        The number of columns.
+        The number of columns, with any appended ones. Only the given ones have labels.
     allow_missing
         Whether gaps are accepted.
     encoders
@@ -66,7 +80,12 @@ class Columns:
         The `Numeric.notation` of the columns that are not in ``encoders``.
     monotone
         The columns with a monotonic constraint. Each maps to 1 if scores may only rise with it, or
-        to -1 if they may only fall. Only tiles, the model's piecewise-constant term, may use them.
+        to -1 if they may only fall. The hidden layer may not read them.
+    splits
+        The columns of numbers or times among which words recur, each with a regular expression for
+        those. They are gaps in their own column, and levels in an appended one.
+    words
+        The word neurons of the columns of text, whose scores are appended last.
     """
 
     labels: tuple[str, ...] | None
@@ -79,6 +98,8 @@ class Columns:
     trends: dict[int, bool] = field(default_factory=dict)
     notation: Notation | None = PLAIN
     monotone: dict[int, int] = field(default_factory=dict)
+    splits: dict[int, str] = field(default_factory=dict)
+    words: tuple[WordNeurons, ...] = ()
 
     @classmethod
     def of(cls, rows: Rows, allow_missing: bool) -> "Columns":
@@ -105,7 +126,82 @@ class Columns:
 
     def name(self, column: int) -> str:
         """Return a column's name, or one such as "x3" if the columns have no names."""
+        if column >= self.n_given:
+            column = self.sources[column]
         return f"x{column}" if self.names is None else self.names[column]
+
+    @cached_property
+    def n_given(self) -> int:
+        return self.count - len(self.splits) - sum(words.n_outputs for words in self.words)
+
+    @property
+    def given_names(self) -> list[str]:
+        return list(map(self.name, range(self.n_given)))
+
+    @cached_property
+    def sources(self) -> Ints:
+        """For each column, the given one that it is read from."""
+        scores = [words.column for words in self.words for _ in range(words.n_outputs)]
+        return np.array([*range(self.n_given), *self.splits, *scores])
+
+    def all_names(self, given_names: list[str]) -> list[str]:
+        """Return a distinct name for every column."""
+        appended = [f"{given_names[column]} words" for column in self.splits]
+        for words in self.words:
+            appended += [
+                f"{given_names[words.column]} score {output}" for output in range(words.n_outputs)
+            ]
+        return given_names + appended
+
+    def by_given(self, values: Floats) -> Floats:
+        """Return values whose last axis runs over all columns, summed for each given column."""
+        sums = values[..., : self.n_given].copy()
+        for column in range(self.n_given, self.count):
+            sums[..., self.sources[column]] += values[..., column]
+        return sums
+
+    @cached_property
+    def left_out(self) -> frozenset[int]:
+        """The columns of text that nothing reads. New rows may lack them, unless that is all."""
+        texts = {column for column, encoder in self.encoders.items() if isinstance(encoder, Text)}
+        unread = frozenset(texts - {words.column for words in self.words})
+        return unread if len(unread) < self.n_given else frozenset()
+
+    @property
+    def needed_labels(self) -> tuple[str, ...]:
+        return tuple(
+            label for column, label in enumerate(self.labels or ()) if column not in self.left_out
+        )
+
+    @cached_property
+    def has_text(self) -> bool:
+        return any(isinstance(encoder, Category | Text) for encoder in self.encoders.values())
+
+    def appending(self, n_columns: int, **changes: Any) -> "Columns":
+        """Return the columns with so many more, which these ``changes`` of fields describe."""
+        ranges = np.pad(self.ranges, [(0, 0), (0, n_columns)], constant_values=np.nan)
+        return replace(self, count=self.count + n_columns, ranges=ranges, **changes)
+
+    def without_words(self) -> "Columns":
+        """Return the columns with all those of text left out."""
+        texts = (column for column, encoder in self.encoders.items() if isinstance(encoder, Text))
+        return replace(self, encoders=self.encoders | dict.fromkeys(texts, Text()))
+
+    def split(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Return a frame of the given columns with the recurring words moved to appended ones."""
+        if not self.splits:
+            return frame
+        series, appended = [cells for _, cells in frame.items()], []
+        for column, pattern in self.splits.items():
+            cells = Cells.of(series[column])
+            is_word = matches(cells.spellings, f"^(?:{pattern})$") & (
+                cells.meanings == Meaning.WORD
+            )
+            words = pc.if_else(is_word, pc.utf8_lower(cells.spellings), "").take(cells.rows)
+            appended.append(pd.Series(pd.array(words, "string[pyarrow]"), frame.index))
+            if is_word.any():
+                series[column] = series[column].astype(object).mask(is_word[cells.rows], None)
+        return pd.concat(series + appended, axis=1)
 
     @cached_property
     def width(self) -> int:
@@ -160,10 +256,10 @@ class Columns:
         """
         if self._matches_by_name(rows):
             return rows
-        if rows.n_columns != self.count:
+        if rows.n_columns != self.n_given:
             raise UserError(
-                f"X has {rows.n_columns} features, but {owner} is expecting {self.count} features "
-                "as input."
+                f"X has {rows.n_columns} features, but {owner} is expecting {self.n_given} "
+                "features as input."
             )
         if self.names is not None:
             warnings.warn(
@@ -176,15 +272,19 @@ class Columns:
     def matched(self, rows: Rows) -> Rows:
         """Return rows with just these columns in this order, if they can be matched by name."""
         if self.labels and rows.names and rows.names != self.labels and self._matches_by_name(rows):
-            rows = rows.apply(_select_columns, find_columns(self.labels, rows.names, "X"))
-            return replace(rows, names=self.labels, n_columns=self.count)
+            positions = find_columns(self.needed_labels, rows.names, "X")
+            # Any column can stand in for one that is not read.
+            for column in sorted(self.left_out):
+                positions.insert(column, 0)
+            rows = rows.apply(_select_columns, positions)
+            return replace(rows, names=self.labels, n_columns=self.n_given)
         return rows
 
     def read(self, block: Block) -> Block:
         """Return the block with X as a checked matrix of numbers, local times and level codes."""
         if isinstance(block.X, pd.DataFrame):
             return replace(block, X=check_matrix(self._read_frame(block), block, self))
-        if self.categories:
+        if self.has_text:
             raise UserError("The model has text columns, so X must be a data frame.")
         X = check_matrix(block.X, block, self)
         if self.converted_times:
@@ -195,8 +295,13 @@ class Columns:
 
     def _read_frame(self, block: Block) -> Floats:
         """Read each column of a block's data frame with its encoder."""
-        X = np.empty(block.X.shape, order="F")
-        for column, (_, cells) in enumerate(block.X.items()):
+        X = np.empty((len(block), self.count), order="F")
+        if self.words:
+            scores = np.hstack(
+                [words.scores(block.X.iloc[:, words.column], block) for words in self.words]
+            )
+            X[:, -scores.shape[1] :] = scores
+        for column, (_, cells) in enumerate(self.split(block.X).items()):
             encoder = self[column]
             if self.ignores_kinds and isinstance(encoder, Numeric):
                 encoder = AnyKind(encoder.gap_share, notation=None)
@@ -257,10 +362,13 @@ def _quote(names: Sequence[str]) -> str:
 
 
 def records_to_frame(X: Any, columns: Columns | None) -> Any:
-    """Return records as a data frame of the model's columns, and any other X unchanged.
+    """Return records or a frame's ``values`` as a data frame, and any other X unchanged.
 
     The keys of each record are matched separately, so that a record is read alike in any batch.
     """
+    is_matrix_of_objects = isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OU"
+    if columns and columns.labels and is_matrix_of_objects and X.shape[1] == columns.n_given:
+        return pd.DataFrame(X, columns=list(columns.labels)).infer_objects()
     if columns is None or columns.names is None:
         return X
     records = as_records(X)
@@ -288,7 +396,7 @@ def _match_keys(keys: tuple, index: int, columns: Columns, names: Sequence[str])
     positions = dict(zip(given, find_columns(given, key_names, f"Record {index}"), strict=True))
     unused -= set(map(normalise_name, given))
     for column, name in enumerate(names):
-        if name in positions:
+        if name in positions or column in columns.left_out:
             continue
         typos = get_close_matches(normalise_name(name), unused, n=1, cutoff=_MIN_TYPO_SIMILARITY)
         if typos or not columns[column].had_gaps:
@@ -347,5 +455,5 @@ def check_matrix(X: Any, block: Block, columns: Columns) -> Matrix:
         column = X.indices[entry]
     else:
         row, column = np.argwhere(is_bad)[0]
-    name = column if columns.names is None else repr(columns.names[column])
+    name = column if columns.names is None else repr(columns.name(column))
     raise UserError(f"X has {problem} in column {name}, {block.place(row)}.")

@@ -133,6 +133,21 @@ class AnyKind(Numeric):
     _refused_meanings = ()
 
 
+@dataclass(frozen=True)
+class Text(Numeric):
+    """The encoder of free text or of an identifier, whose cells are no levels. It reads zeros.
+
+    If it ``has_words``, `WordNeurons` may read the column. Otherwise it is left out.
+    """
+
+    has_words: bool = False
+
+    kind = "text"
+
+    def read(self, column: pd.Series) -> Floats:
+        return np.zeros(len(column))
+
+
 class Boolean(Numeric):
     """The encoder of a column of true and false, which it reads as 1 and 0."""
 

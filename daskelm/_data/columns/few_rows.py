@@ -16,7 +16,7 @@ import pandas as pd
 
 from daskelm._data.columns.calendar import utc_offsets_at
 from daskelm._data.columns.columns import Columns, check_matrix
-from daskelm._data.columns.encoders import Boolean, Category, Numeric, Time
+from daskelm._data.columns.encoders import Boolean, Category, Numeric, Text, Time
 from daskelm._data.rows.block import Block
 from daskelm._math.arrays import Floats
 
@@ -48,6 +48,8 @@ class FewRowsReader:
 
         X may be a NumPy matrix, a pandas data frame, a dictionary or a list of dictionaries.
         """
+        if self._columns.count > self._columns.n_given:
+            return None
         if type(X) is np.ndarray:
             if not self._needs_no_conversion(X):
                 return None
@@ -68,7 +70,7 @@ class FewRowsReader:
             X.shape[1:] == (columns.count,)
             and 0 < len(X) <= _MAX_MATRIX_ROWS
             and X.dtype.kind in "fiu"
-            and not (columns.names or columns.categories or columns.converted_times)
+            and not (columns.names or columns.has_text or columns.converted_times)
         )
 
     def _rows_of_cells(self, X: Any) -> Sequence[Sequence[Any]]:
@@ -90,6 +92,8 @@ class FewRowsReader:
     def _read(self, column: int, cell: Any) -> float:
         """Return one cell as a number, a time in seconds, or the code of its level."""
         encoder = self._encoders[column]
+        if isinstance(encoder, Text):
+            return 0.0
         if not isinstance(encoder, Category):
             return _read_number(cell, encoder)
         if _is_missing(cell):

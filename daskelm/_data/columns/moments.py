@@ -1,6 +1,6 @@
 """The weighted mean, variance and range of each column, computed one block of rows at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import scipy.sparse as sp
@@ -47,6 +47,13 @@ class Moments:
         statistics = moments(as_floats(X), np.ascontiguousarray(weights, float))
         count, gaps, mean, squares, low, high = statistics
         return cls(count, gaps, mean, squares, low, high, float(weights.min()))
+
+    def beside(self, other: "Moments") -> "Moments":
+        """Return the statistics of these columns and then the other's."""
+        names = [field.name for field in fields(self)][:-1]
+        return replace(
+            self, **{name: np.r_[getattr(self, name), getattr(other, name)] for name in names}
+        )
 
     @classmethod
     def _of_sparse(cls, X: Matrix, weights: Floats) -> "Moments":

@@ -6,6 +6,7 @@ category, and may have several spellings. The commonest levels get a one-hot *in
 the rest are *pooled* in one more. A category is *declared* if the user gave it that type.
 """
 
+import re
 import warnings
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,14 +16,24 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from daskelm._data.columns.columns import LEAVE_OUT, MAX_MAGNITUDE
-from daskelm._data.columns.encoders import Boolean, Category, CellError, Encoder, Numeric, Time
+from daskelm._data.columns.columns import MAX_MAGNITUDE
+from daskelm._data.columns.encoders import (
+    Boolean,
+    Category,
+    CellError,
+    Encoder,
+    Numeric,
+    Text,
+    Time,
+)
 from daskelm._data.columns.levels import Matching, are_identifiers, as_cells, level_keys
 from daskelm._data.scan.tally import MAX_QUANTITIES, Tally
+from daskelm._data.text.amounts import Amounts
 from daskelm._data.text.cells import Cells, Meaning, matches, typed_meaning, typed_values
 from daskelm._data.text.dates import looks_like_date
 from daskelm._data.text.notation import GIVE_DATE_FORMAT, PLAIN, find_notation, remedy_or_category
 from daskelm._data.text.packed import Texts
+from daskelm._data.text.words import MIN_PROSE_BYTES, are_phrases
 from daskelm._errors import UserError
 from daskelm._math.arrays import Floats, Ints
 
@@ -41,6 +52,7 @@ _MIN_IDENTIFIERS = 20  # With fewer distinct words, a short table may simply hav
 # model that keeps all levels allows more, since it can use an identifier as soon as it repeats.
 _MAX_DISTINCT_SHARE = 0.9
 _MAX_DISTINCT_SHARE_WITH_ALL_LEVELS = 0.99
+_MIN_RECURRING_ROWS = 3  # for a word among numbers
 MAX_TUPLE_LEVELS = 1000  # More levels are packed into `Texts`, which saves and loads them at once.
 # Beyond this many levels, those with a single row are dropped. They are then read as unseen, and so
 # teach the model what to predict for a new level.
@@ -70,6 +82,8 @@ def infer_kind(tally: Tally, all_levels: bool) -> type[Encoder]:
 
     ``all_levels`` says whether the model keeps the rare levels of categories too.
     """
+    if tally.overflowed:
+        return Text
     _, n_numbers, n_booleans, n_times, n_words = tally.parsed.meanings
     if not tally.declared:
         _refuse_mixed_kinds(tally)
@@ -86,13 +100,13 @@ def infer_kind(tally: Tally, all_levels: bool) -> type[Encoder]:
     n_present = n_numbers + n_booleans + n_times + n_words
     n_distinct = tally.is_word.sum()
     max_share = _MAX_DISTINCT_SHARE_WITH_ALL_LEVELS if all_levels else _MAX_DISTINCT_SHARE
-    if not tally.declared and n_distinct >= _MIN_IDENTIFIERS and n_distinct > max_share * n_present:
-        raise UserError(
-            f"Column {tally.name!r} looks like an identifier or free text: {n_distinct} different "
-            f"values in {n_present:.0f} rows.",
-            LEAVE_OUT,
-        )
-    return Category
+    if tally.declared or n_distinct < _MIN_IDENTIFIERS:
+        return Category
+    mean_bytes = np.average(
+        np.asarray(pc.binary_length(tally.words)), weights=tally.rows[tally.is_word]
+    )
+    is_prose = mean_bytes >= MIN_PROSE_BYTES and are_phrases(tally.words)
+    return Text if is_prose or n_distinct > max_share * n_present else Category
 
 
 def fit_encoder(
@@ -118,6 +132,8 @@ def fit_encoder(
         About how many levels of a category may get an indicator.
     """
     kind = infer_kind(tally, all_levels)
+    if kind is Text:
+        return Text(has_words=tally.overflowed or are_phrases(tally.words))
     if not issubclass(kind, Numeric):
         return _fit_category(tally, row_weight, all_levels, max_indicators)
     parsed = tally.parsed
@@ -149,7 +165,9 @@ def _fit_category(
     indicator_weights = np.add.reduceat(weights, np.arange(min(n_common + 1, len(texts))))
 
     n_kept = len(texts) if all_levels else n_common
-    if n_kept > _MAX_LEVELS_WITH_SINGLETONS:
+    # A title or a name from a single row teaches nothing, and must not be stored.
+    is_text = n_kept > n_common and not tally.declared and are_phrases(texts)
+    if n_kept > _MAX_LEVELS_WITH_SINGLETONS or is_text:
         n_kept = max(int(np.sum(row_counts > 1)), n_common)
     kept = texts[:n_kept]
     return Category(
@@ -229,6 +247,37 @@ def _has_long_identifiers(tally: Tally) -> bool:
     return len(tally.texts) < _MAX_DISTINCT_SHARE * tally.rows.sum()
 
 
+def recurring_words(tally: Tally) -> str | None:
+    """Return a regular expression for the words among a column's numbers or times, if all recur.
+
+    Words that differ only in their digits count as one, as "2-10" and "11-100" do. A word that is
+    rare, or is an amount or a date in another notation, is more likely a mistake.
+    """
+    if tally.declared or tally.overflowed or not _is_mostly_quantities(tally):
+        return None
+    parsed = tally.parsed
+    words, rows = parsed.words, parsed.rows[parsed.is_word]
+    if not 0 < len(words) <= MAX_TUPLE_LEVELS:
+        return None
+    amounts = Amounts.of(words)
+    if pc.coalesce(amounts.plain("."), amounts.plain(",")).null_count < len(words):
+        return None
+    if any(map(looks_like_date, words.to_pylist())):
+        return None
+    # Arrow and ONNX runtimes take no backslash before a space.
+    shapes = [
+        re.sub("[0-9]+", "[0-9]+", re.escape(word.lower()).replace("\\ ", " "))
+        for word in words.to_pylist()
+    ]
+    totals = pd.Series(rows).groupby(shapes).sum()
+    return f"(?i:{'|'.join(totals.index)})" if totals.min() >= _MIN_RECURRING_ROWS else None
+
+
+def _is_mostly_quantities(tally: Tally) -> bool:
+    _, n_numbers, n_booleans, n_times, n_words = tally.parsed.meanings
+    return bool(n_numbers + n_times >= n_booleans + n_words or tally.notation != PLAIN)
+
+
 def _refuse_mixed_kinds(tally: Tally) -> None:
     """Raise a `UserError` if a column mixes numbers with dates, or has stray words among either.
 
@@ -239,9 +288,10 @@ def _refuse_mixed_kinds(tally: Tally) -> None:
         if n_times and (n_numbers or n_booleans):
             raise UserError(f"Column {tally.name!r} mixes numbers and dates. Keep to one of them.")
         return
-    if n_numbers + n_times < n_booleans + n_words and tally.notation == PLAIN:
+    if not _is_mostly_quantities(tally):
         return
-    stray = pc.min(tally.parsed.words).as_py()
+    parsed = tally.parsed
+    stray = parsed.words[_order_by_weight(-parsed.rows[parsed.is_word], parsed.words)[0]].as_py()
     mostly = "dates" if n_times > n_numbers or tally.notation.reads == "dates" else "numbers"
     if mostly == "dates" and looks_like_date(stray):
         raise _unclear_date_error(tally.name, stray)

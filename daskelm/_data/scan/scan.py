@@ -17,14 +17,14 @@ import pandas as pd
 
 from daskelm._data.columns.calendar import supported_cycles
 from daskelm._data.columns.columns import Columns, check_matrix, refusing_non_scalars
-from daskelm._data.columns.encoders import Encoder, Numeric, Time
+from daskelm._data.columns.encoders import Category, Encoder, Numeric, Text, Time
 from daskelm._data.columns.inputs import round_outwards
 from daskelm._data.columns.moments import Moments
 from daskelm._data.columns.targets import Classes
 from daskelm._data.rows.block import Block, Parts, Sums
 from daskelm._data.rows.hashing import hash_rows, mix
 from daskelm._data.rows.rows import Rows, count_rows
-from daskelm._data.scan.kinds import MAX_INDICATORS, fit_encoder
+from daskelm._data.scan.kinds import MAX_INDICATORS, fit_encoder, infer_kind, recurring_words
 from daskelm._data.scan.sample import Sample, cell_fingerprints, long_integer_keys, target_keys
 from daskelm._data.scan.tally import Tally
 from daskelm._data.text.cells import (
@@ -34,6 +34,7 @@ from daskelm._data.text.cells import (
     typed_meaning,
     typed_values,
 )
+from daskelm._data.text.words import require_short
 from daskelm._errors import UserError
 from daskelm._math.arrays import Ints, Matrix
 
@@ -45,6 +46,7 @@ _MAX_SMALL_SAMPLE_BYTES = 2**23
 _MIN_SMALL_SAMPLE_ROWS = 512
 _MAX_LARGE_SAMPLE_BYTES = 2**27
 _MIN_LARGE_SAMPLE_ROWS = 2000
+_MAX_WORDS_SHOWN = 8
 _CELL_BYTES = np.dtype(float).itemsize
 # From this many rows on, tiles (the model's piecewise-constant term) learn a category's levels as
 # well as one-hot indicators do, so that more than a few of those would only slow the fit.
@@ -123,6 +125,46 @@ class Scan(Sums):
     targets: Moments | None = None
     pairs: Sample | None = None
 
+    def with_odd_columns(self, columns: Columns, all_levels: bool) -> Columns:
+        """Return the columns with their `Text` encoders and `Columns.splits`.
+
+        All ambiguous columns are refused here, in one message.
+        """
+        encoders, splits, errors = dict(columns.encoders), {}, []
+        for column, tally in enumerate(self.tallies.items if self.tallies else ()):
+            try:
+                if (
+                    column < columns.n_given
+                    and not columns.splits
+                    and (pattern := recurring_words(tally))
+                ):
+                    splits[column] = pattern
+                    _warn_of_words(tally)
+                elif column not in encoders and infer_kind(tally, all_levels) is Text:
+                    encoders[column] = fit_encoder(tally, 0.0, 1.0, all_levels)
+            except UserError as error:
+                errors.append(error)
+        if errors:
+            raise UserError.joined(errors)
+        return columns.appending(len(splits), encoders=encoders, splits=columns.splits | splits)
+
+    def with_read_moments(self, columns: Columns) -> "Scan":
+        """Return the scan with the moments of what these columns read, and not of fingerprints.
+
+        The two differ for times, whose fingerprints are in UTC and not local, and for texts such as
+        "$1,200", whose fingerprints are hashes. The tallies have the right moments for those.
+        """
+        if self.moments is None or self.tallies is None:
+            return self
+        moments = deepcopy(self.moments)
+        for column, tally in enumerate(self.tallies.items):
+            for name in "mean", "squares", "low", "high":
+                if isinstance(columns[column], Text):
+                    getattr(moments, name)[column] = 0
+                elif summary := tally.parsed.time_summary:
+                    getattr(moments, name)[column] = getattr(summary.moments, name)[0]
+        return replace(self, moments=moments)
+
     def fit_columns(self, columns: Columns, all_levels: bool, tiles: bool) -> Columns:
         """Return the columns with an encoder and a range for each.
 
@@ -145,14 +187,16 @@ class Scan(Sums):
 
         encoders = {}
         for column, tally in enumerate(self.tallies.items):
-            encoder = fit_encoder(
-                tally, gap_shares[column], moments.min_weight, all_levels, max_indicators
-            )
+            encoder = columns[column]
+            if not isinstance(encoder, Text):
+                encoder = fit_encoder(
+                    tally, gap_shares[column], moments.min_weight, all_levels, max_indicators
+                )
             if isinstance(encoder, Time) and self.inputs:
                 ranges[:, column] = exact_ranges[:, column]  # A forecast starts at the last time.
-                times = encoder.read(self.inputs.X.iloc[:, column])
+                times = encoder.read(columns.split(self.inputs.X).iloc[:, column])
                 encoder = replace(encoder, cycles=supported_cycles(times))
-            if not encoder.is_numeric:
+            if isinstance(encoder, Category | Text):
                 ranges[:, column] = np.nan
             if encoder != Numeric():  # Plain numbers without gaps need no encoder of their own.
                 encoders[column] = encoder
@@ -165,8 +209,6 @@ def scan(rows: Rows, request: ScanRequest) -> Scan:
     require_rows(
         any_rows=summary is not None, any_weight=summary is not None and summary.n_rows > 0
     )
-    if summary.moments and summary.tallies:
-        summary = replace(summary, moments=_parsed_moments(summary.moments, summary.tallies.items))
     if summary.examples is not None:
         block_starts = np.cumsum([0, *(rows.with_sizes(summary.sizes).sizes or ())])
         blocks, rows_in_block = np.divmod(summary.examples.block.position, _BLOCK_STRIDE)
@@ -183,18 +225,15 @@ def require_rows(any_rows: bool, any_weight: bool) -> None:
         raise UserError("There are no rows to fit: every sample weight is zero.")
 
 
-def _parsed_moments(moments: Moments, tallies: tuple[Tally, ...]) -> Moments:
-    """Return the moments of the values that the encoders will read, given those of fingerprints.
-
-    The two differ for times, whose fingerprints are in UTC and not local, and for amounts and dates
-    such as "$1,200", whose fingerprints are hashes. The tallies have the right moments for those.
-    """
-    moments = deepcopy(moments)
-    for column, tally in enumerate(tallies):
-        if summary := tally.parsed.time_summary:
-            for name in "mean", "squares", "low", "high":
-                getattr(moments, name)[column] = getattr(summary.moments, name)[0]
-    return moments
+def _warn_of_words(tally: Tally) -> None:
+    words = tally.parsed.words.sort().to_pylist()
+    shown = ", ".join(map(repr, words[:_MAX_WORDS_SHOWN])) + (
+        ", ..." if words[_MAX_WORDS_SHOWN:] else ""
+    )
+    warnings.warn(
+        f"Column {tally.name!r} has {shown} beside its numbers or dates. They are read as levels.",
+        stacklevel=2,
+    )
 
 
 def _scan_block(block: Block, request: ScanRequest) -> Scan:
@@ -276,13 +315,18 @@ def tally_block(block: Block, columns: Columns) -> tuple[Matrix, Parts | None]:
             )
         return X, None
 
-    X = np.empty(block.X.shape, order="F")
+    frame = columns.split(block.X)
+    X = np.zeros(frame.shape, order="F")
     may_be_level = np.zeros_like(X, bool)
     has_weight = block.weights > 0
     weights = block.weights[has_weight]
     tallies = []
-    for index, (_, column) in enumerate(block.X.items()):
-        name = columns.name(index)
+    for index, (_, column) in enumerate(frame.items()):
+        name, encoder = columns.name(index), columns[index]
+        if isinstance(encoder, Text):  # Rows are equal if they differ only in what is left out.
+            X[:, index] = cell_fingerprints(Cells.of(column)) if encoder.has_words else 0
+            tallies.append(Tally.of_nothing(name))
+            continue
         with refusing_non_scalars(column):
             if typed_meaning(column):
                 X[:, index] = typed_values(column)
@@ -290,6 +334,7 @@ def tally_block(block: Block, columns: Columns) -> tuple[Matrix, Parts | None]:
                 tallies.append(Tally.of_typed(name, counted, X[has_weight, index], weights))
                 continue
             cells = Cells.of(column)
+        require_short(cells.spellings, name)
         X[:, index] = cell_fingerprints(cells)
         declared = isinstance(column.dtype, pd.CategoricalDtype)
         tallies.append(Tally.of_cells(name, declared, cells.take(has_weight), weights))

@@ -38,10 +38,12 @@ from daskelm._data.text.notation import (
     find_notation,
 )
 from daskelm._data.text.packed import Texts
+from daskelm._data.text.words import MIN_PROSE_BYTES, has_several_words
 from daskelm._errors import UserError
 from daskelm._math.arrays import Bools, Floats
 
 MAX_LEVELS = 20_000_000  # A category's distinct values must all fit in memory.
+_MAX_PROSE_BYTES = 2**24
 # Without this limit on a tally's distinct numbers or dates, memory would grow with the rows.
 MAX_QUANTITIES = 100_000
 # A sample of this many texts is enough to tell identifiers from amounts or dates.
@@ -76,6 +78,8 @@ class Tally:
     has_long_integers
         Whether some integers are so long that floats would round them. They may be identifiers, so
         they are all kept as texts.
+    overflowed
+        Whether the distinct words were too many or too long to keep, so that no text is kept.
     """
 
     name: str
@@ -90,6 +94,16 @@ class Tally:
     time_summary: TimeSummary | None = None
     has_durations: bool = False
     has_long_integers: bool = False
+    overflowed: bool = False
+
+    @classmethod
+    def of_nothing(cls, name: str) -> "Tally":
+        """Return the tally of a column whose cells are not counted."""
+        none = np.zeros(0)
+        meanings = np.zeros(len(Meaning))
+        return cls(
+            name, False, False, False, meanings, Texts.of([]), none > 0, none, none, overflowed=True
+        )
 
     @classmethod
     def of_typed(cls, name: str, column: pd.Series, values: Floats, weights: Floats) -> "Tally":
@@ -153,6 +167,8 @@ class Tally:
 
     def __add__(self, other: "Tally") -> "Tally":
         """Return the tally of both tallies' rows."""
+        if self.overflowed or other.overflowed:
+            return Tally.of_nothing(self.name)
         # Arrow addresses the bytes of a string array by 32-bit offsets.
         if len(self.texts.data) + len(other.texts.data) > np.iinfo(np.int32).max:
             raise _too_many_values(self.name, "2 GB of different values")
@@ -228,8 +244,10 @@ class Tally:
         is_kept = row_counts > 0
         n_words = int(np.sum(is_kept & is_word))
         n_texts = int(np.sum(is_kept & ~is_in(texts, ("",))))
-        if (n_texts if self.declared else n_words) > MAX_LEVELS:
+        if self.declared and n_texts > MAX_LEVELS:
             raise _too_many_values(self.name, f"{MAX_LEVELS:,} different values")
+        if not self.declared and (n_words > MAX_LEVELS or _has_much_prose(texts.filter(is_kept))):
+            return Tally.of_nothing(self.name)
         # Some hexadecimal identifiers happen to be numerals, so more words allow more numerals.
         max_quantities = max(MAX_QUANTITIES, n_words)
         if self.has_long_integers or self.declared:
@@ -259,10 +277,19 @@ def _may_be_compact_dates(numbers: Floats) -> bool:
     return are_compact_dates(numbers[[is_missing.argmin()]]) and are_compact_dates(numbers)
 
 
+def _has_much_prose(texts: pa.Array) -> bool:
+    """Return whether the distinct texts that are sentences are too many to keep."""
+    if texts.nbytes <= _MAX_PROSE_BYTES:
+        return False
+    long = texts.filter(np.asarray(pc.binary_length(texts)) >= MIN_PROSE_BYTES)
+    return (
+        pc.sum(pc.binary_length(long.filter(has_several_words(long)))).as_py() or 0
+    ) > _MAX_PROSE_BYTES
+
+
 def _too_many_values(name: str, limit: str) -> UserError:
     return UserError(
-        f"Column {name!r} looks like an identifier or free text: it has more than {limit}, which "
-        "is the limit.",
+        f"Column {name!r} has more than {limit}, which is the limit.",
         LEAVE_OUT,
     )
 

@@ -107,8 +107,10 @@ class Future:
             raise OptionError("`future` has no rows.")
         present = list(map(str, frame.columns))
         attributes = catalogue.attributes if catalogue else ()
-        filled = [column for column in attributes if columns.name(column) not in present]
-        read = [column for column in range(columns.count) if column not in filled]
+        texts = [words.column for words in columns.words]
+        absent = [column for column in attributes if columns.name(column) not in present]
+        filled = [column for column in absent if column not in texts]
+        read = [column for column in range(columns.n_given) if column not in filled]
         places = find_columns(list(map(columns.name, read)), present, "The future")
         cells = {
             column: frame.iloc[:, place].array for column, place in zip(read, places, strict=True)
@@ -117,7 +119,8 @@ class Future:
             inputs = catalogue.inputs(columns.count)[
                 np.argsort(catalogue.index.of_names(catalogue.names))
             ]
-            for column in filled:  # Any valid cell will do, until the row's series is known.
+            # Any valid cell will do, until the row's series is known.
+            for column in set(filled) & set(range(columns.n_given)):
                 cells[column] = as_given(inputs[:1, column].repeat(len(frame)), columns[column])
         X = columns.read(Block(pd.DataFrame(dict(sorted(cells.items()))), start=0)).X
         if catalogue and filled:
@@ -194,7 +197,7 @@ def _contributions(future: Future, rows: Block) -> dict[str, Floats]:
     sums = sums_by_group(series, series.max() + 1, of_series - trend - season)
     level = (sums / np.bincount(series)[:, None])[series]
     parts = {"level": level, "trend": trend, "season": of_series - level - trend}
-    for column in range(model.columns.count):
+    for column in range(model.columns.n_given):
         if column not in future.label_columns:
             parts[f"contribution_{model.columns.name(column)}"] = shares[..., column]
     return parts if rows.offset is None else parts | {"contribution_offset": rows.offset}
@@ -226,7 +229,7 @@ def obstacle(model: Model, has_rows: bool = False) -> UserError | None:
         return UserError(problem, _GIVE_FUTURE)
     fixed = outlook.catalogue.fixed_columns if outlook.catalogue else outlook.series
     varying = sorted(set(range(model.columns.count)) - {*fixed, outlook.axis.column})
-    names = list(map(model.columns.name, varying))
+    names = list(dict.fromkeys(map(model.columns.name, varying)))
     names += [model.exposure] if model.exposure else []
     names += [model.offset_column or "offset"] if model.has_offset else []
     if names or outlook.catalogue is None:

@@ -51,9 +51,7 @@ def _totals(future: Future, total_by: Any, coverage: float | None, quantiles: An
     if model.classes:
         raise OptionError("`total_by` needs a regressor, and this model is a classifier.")
     names = [total_by] if isinstance(total_by, str) else list(map(str, total_by))
-    kept = find_columns(
-        names, list(map(columns.name, range(columns.count))), "For totals, the model"
-    )
+    kept = find_columns(names, columns.given_names, "For totals, the model")
     intervals = Interval.requested(model, coverage, quantiles)  # This checks them.
     pieces = list(future.pieces())
     rows = Block.concatenate([piece.rows for piece in pieces])

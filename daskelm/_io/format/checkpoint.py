@@ -60,7 +60,7 @@ _PASS_SCHEMA = Schema(
            lightest="min_weight"),
     record("tally", Tally, "name", "declared", "complete", "meanings", "texts", "is_word", "rows",
            "weights", verbatim="declared_as_text", clock="time_summary", durations="has_durations",
-           long="has_long_integers"),
+           long="has_long_integers", overflowed="overflowed"),
     record("clock", TimeSummary, "moments", "zones", stamps="offset_samples"),
     record("sample", Sample, "size", "keys", "block", "repeats"),
     record("block", Block, "X", "y", "sample_weight", "groups", "time", "offset", "base",

@@ -259,6 +259,10 @@ def _record_from_format_3(record: Document) -> Document:
             return record | {"hard_bounds": _hard_bounds(record["target_ranges"], record["piled"])}
         case {"type": "residuals"}:
             return record | _residual_keys_new_in_4(record)
+        case {"type": "columns"}:
+            return record | {"splits": _EMPTY_MAPPING, "words": []}
+        case {"type": "tally"}:
+            return record | {"overflowed": False}
         case {"type": "explanation"}:
             return record | {"classes": []}
         case {"type": "error size"}:
@@ -271,7 +275,7 @@ def _record_from_format_3(record: Document) -> Document:
 def _residual_keys_new_in_4(residuals: Document) -> Document:
     zeros = np.zeros(len(residuals["scaled"][0]))
     keys = {
-        "power_law": np.array([zeros, zeros + 1]),
+        "power_law": np.array([zeros, zeros + 1, zeros]),
         "grouped_by_size": False,
         "non_negative": False,
     }

@@ -14,9 +14,10 @@ import numpy as np
 
 from daskelm._data.codes.axes import Axis, Identifiers, RemainderAxis
 from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.encoders import Boolean, Category, Numeric, Time
+from daskelm._data.columns.encoders import Boolean, Category, Numeric, Text, Time
 from daskelm._data.columns.inputs import Inputs
 from daskelm._data.columns.targets import Classes
+from daskelm._data.columns.word_neurons import WordNeurons
 from daskelm._data.records import (
     Record,
     record,
@@ -28,6 +29,7 @@ from daskelm._data.records import (
 from daskelm._data.storage.locations import Location
 from daskelm._data.text.notation import Notation
 from daskelm._data.text.packed import Texts
+from daskelm._data.text.words import Vocabulary
 from daskelm._fit.settings import Settings
 from daskelm._io.format import archive, migrations
 from daskelm._io.format.archive import Schema
@@ -90,10 +92,15 @@ MODEL_RECORDS = (
     record("remainder axis", RemainderAxis, "column", "part", "n_codes",
            gap="missing_code", edges="edges"),
     record("columns", Columns, "labels", "text_labels", "count", "allow_missing", "encoders",
-           "ranges", "notation", "monotone", passing="trends", lenient="ignores_kinds"),
+           "ranges", "notation", "monotone", "splits", "words", passing="trends",
+           lenient="ignores_kinds"),
     record("number", Numeric, "gap_share", "notation"),
     record("boolean", Boolean, "gap_share", "notation"),
     record("time", Time, "gap_share", "notation", "cycles", "zone"),
+    record("text", Text, "has_words"),
+    record("word neurons", WordNeurons, "column", "vocabulary", "weights", "target_range", "centre",
+           posterior="precision"),
+    record("vocabulary", Vocabulary, "words", "pairs", "idf"),
     record("notation", Notation, "reads", "decimal", "unit", "date_format"),
     record("category", Category, "levels", "n_common", "means", "matching", "merged",
            "dropped_share", cased="case_sensitive"),
@@ -179,7 +186,7 @@ def _check_residuals(residuals: Residuals, n_inputs: int, n_outputs: int) -> Non
     require(residuals.scaled.shape[1:] == (n_outputs,) and 0 < residuals.effective_share <= 1)
     for values in residuals.inverse_dispersion, residuals.is_whole, residuals.keeps_zeros:
         require(values.shape == (n_outputs,))
-    require_floats(residuals.power_law, 2, n_outputs)
+    require_floats(residuals.power_law, 3, n_outputs)
     if scale := residuals.error_scale:
         require_indices(scale.features, 2 * n_inputs)
         require(scale.mean.shape == scale.features.shape)

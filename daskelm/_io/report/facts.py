@@ -9,12 +9,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from daskelm._data.columns.encoders import Text
+from daskelm._data.columns.word_neurons import WordNeurons
 from daskelm._fit.assess import caveat
 from daskelm._fit.settings import Settings
 from daskelm._model.model import Model
 
 Facts: TypeAlias = dict[str, Any]
 
+_MAX_WORDS = 6
 _MAX_RELEVANT_COLUMNS = 20  # A sparse matrix may have millions of columns.
 # A dense layer pools a category's rare levels into one. For this share of rows, that is a loss.
 _MAX_POOLED_SHARE = 0.05
@@ -43,11 +46,12 @@ def describe(model: Model) -> Facts:
         "target": list(model.target_names),
         "classes": model.classes.labels.tolist() if model.classes else None,
         "rows": model.n_rows,
-        "inputs": columns.count,
+        "inputs": columns.n_given,
         "columns": _column_notes(model),
         "neurons": model.n_neurons,
         "layer": dense.text,
         "terms": {term.name: term.text for term in other_terms},
+        "words": {columns.name(words.column): _word_facts(model, words) for words in columns.words},
         "skipped": model.skipped,
         "tilings": model.count("tilings"),
         "tiles": model.count("tiles"),
@@ -141,6 +145,21 @@ def _forecast_facts(model: Model) -> Facts | None:
     }
 
 
+def _word_facts(model: Model, words: WordNeurons) -> Facts:
+    """Return the number of a column's word neurons, and the strongest by what they stand for."""
+    labels = list(map(str, model.classes.labels if model.classes else model.target_names))
+    if words.n_outputs == 1:
+        down, up = labels if model.classes else ("less", "more")
+        directions = {up: (0, 1), down: (0, -1)}
+    else:
+        labels = labels or list(map(str, range(words.n_outputs)))
+        directions = {label: (output, 1) for output, label in enumerate(labels)}
+    strongest = {
+        label: words.strongest(*direction, _MAX_WORDS) for label, direction in directions.items()
+    }
+    return {"neurons": len(words.vocabulary), "strongest": strongest}
+
+
 def _column_notes(model: Model) -> dict[str, str]:
     """Return by name what was done to each column that needed more than standardising."""
     columns = model.columns
@@ -156,6 +175,14 @@ def _column_notes(model: Model) -> dict[str, str]:
         notes[column] = [*notes.get(column, ()), "a linear trend" if is_linear else without_trend]
     for column in columns.monotone:  # The layer ignores these, but the tiles use them.
         notes[column] = columns[column].describe()
-    return {
-        columns.name(column): ", ".join(notes[column]) for column in sorted(notes) if notes[column]
-    }
+    for column, encoder in columns.encoders.items():
+        if isinstance(encoder, Text):
+            notes[column] = [
+                "free text"
+                if encoder.has_words
+                else "left out, as an identifier or as text whose words are not used"
+            ]
+    for place, column in enumerate(columns.splits, columns.n_given):
+        notes[column] = [*notes.get(column, ()), f"and its words as a {notes[place][0]}"]
+    given = (column for column in sorted(notes) if column < columns.n_given and notes[column])
+    return {columns.name(column): ", ".join(notes[column]) for column in given}

@@ -145,6 +145,8 @@ def cell_text(columns: Columns, column: int, value: float) -> str:
     """Return a number from the matrix of inputs as the table had it: a level, time or number."""
     if category := columns.categories.get(column):
         return (category.levels[int(value)] or "(gap)") if value >= 0 else "(other)"
+    if columns[column].kind == "text":
+        return "(its text)"
     if np.isnan(value):
         return "(gap)"
     if columns[column].kind == "timestamp":

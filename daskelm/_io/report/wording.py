@@ -187,11 +187,21 @@ def _fit_lines(facts: Facts) -> Lines:
         penalty += f" (best of {facts['candidates']})"
     return [
         ("Hidden layer", f"{facts['neurons']:,} neurons: {facts['layer']}"),
+        *_word_lines(facts["words"]),
         *facts["terms"].items(),
         *_left_out_lines(facts["skipped"]),
         ("Solver", f"{solver}, {objective}, {facts['passes']} passes"),
         ("Penalty", penalty),
     ]
+
+
+def _word_lines(by_column: dict[str, Facts]) -> Lines:
+    texts = []
+    for name, words in by_column.items():
+        texts.append(f"{words['neurons']:,} for {name}")
+        for label, strongest in list(words["strongest"].items())[:_MAX_CLASSES]:
+            texts.append(f"  {label}: {', '.join(strongest)}")
+    return _labelled("Word neurons", texts)
 
 
 def _left_out_lines(skipped: dict[str, str]) -> Lines:

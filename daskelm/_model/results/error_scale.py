@@ -105,23 +105,32 @@ def best_inverse_dispersion(means: Floats, residuals: Floats, weights: Floats) -
 
 def power_law_sizes(predictions: Floats, power_law: Floats) -> Floats:
     """Return the relative sizes of errors, given a power and a shift for each output."""
-    powers, shifts = power_law
+    powers, shifts, _ = power_law
     return (np.abs(predictions) + shifts) ** powers
 
 
 def best_power_law(
     predictions: Floats, residuals: Floats, weights: Floats, n_independent: float
 ) -> Floats:
-    """Return each output's best by the Laplace likelihood, as an array of shape (2, n_outputs)."""
-    shares = weights / weights.sum()
-    mean_size = shares @ np.abs(predictions)
+    """Return each output's best by the Laplace likelihood, as an array of shape (3, n_outputs).
+
+    The last row is the bias that all rows share, which must not be scaled with their errors.
+    """
+    shares, magnitudes = weights / weights.sum(), np.abs(predictions)
+    mean_size = shares @ magnitudes
     mean_size[mean_size == 0] = 1
+    is_small = magnitudes <= np.median(magnitudes, axis=0)
+    bias = np.nanmedian(np.where(is_small, residuals, np.nan), axis=0)
     laws = np.array(
-        [[np.full(len(mean_size), power), share * mean_size] for power, share in _POWER_LAWS]
+        [np.broadcast_arrays(power, share * mean_size, bias) for power, share in _POWER_LAWS]
     )
+    laws[0, 2] = 0
     losses = []
     for law in laws:
         sizes = power_law_sizes(predictions, law)
-        losses.append(shares @ np.log(sizes) + np.log(shares @ np.abs(residuals / sizes) + _TINY))
+        scaled = (
+            np.abs(residuals - (bias if law[0].any() else np.median(residuals, axis=0))) / sizes
+        )
+        losses.append(shares @ np.log(sizes) + np.log(shares @ scaled + _TINY))
     losses[0] -= _MIN_LOG_LIKELIHOOD_GAIN / n_independent
     return laws[np.argmin(losses, axis=0), :, np.arange(len(mean_size))].T

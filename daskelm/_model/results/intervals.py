@@ -81,8 +81,8 @@ class Residuals:
         For each output, the predictions in rising order, and their scaled residuals.
     grouped_by_size
         Whether the expected sizes of the errors take the place of those predictions.
-    power_law : array of shape (2, n_outputs)
-        Unless ``relative``, errors grow with this power of the prediction plus this shift.
+    power_law : array of shape (3, n_outputs)
+        Unless ``relative``, errors grow with a power of the prediction plus a shift, around a bias.
     non_negative
         Whether zero is known to bound the targets.
     error_scale
@@ -141,7 +141,7 @@ class Residuals:
         is_whole = _are_whole(Y)
         effective_share = _effective_share(residuals, weights, clusters)
         inverse_dispersion = np.zeros(n_outputs)
-        power_law = np.array([np.zeros(n_outputs), np.ones(n_outputs)])
+        power_law = np.array([np.zeros(n_outputs), np.ones(n_outputs), np.zeros(n_outputs)])
         if relative:
             best = best_inverse_dispersion(predictions, residuals, weights)
             inverse_dispersion[is_whole] = best[is_whole]
@@ -180,7 +180,7 @@ class Residuals:
         max_features: int,
     ) -> "Residuals":
         """Return the same kind of residuals for these rows, with an `ErrorScale` if there is Z."""
-        sizes = self.sizes(predictions, None)
+        sizes, residuals = self.sizes(predictions, None), residuals - self.bias
         jitter = _JITTER * np.random.default_rng(0).uniform(-1, 1, (len(weights), 1))
         errors = np.abs(residuals / sizes)
         if self.relative:
@@ -212,6 +212,10 @@ class Residuals:
             weights @ np.maximum(_JUDGED_LEVELS * misses, (_JUDGED_LEVELS - 1) * misses).sum(axis=1)
         )
 
+    @property
+    def bias(self) -> Floats:
+        return self.power_law[2]
+
     def sizes(self, predictions: Floats, Z: Floats | None) -> Floats:
         """Return the expected size of each prediction's error, by which residuals are scaled."""
         if self.relative:
@@ -231,7 +235,7 @@ class Residuals:
 
         sizes, resampled = self.sizes(predictions, Z), _resample(weights)
         new_keys = (sizes if self.grouped_by_size else predictions)[resampled]
-        old, new = self.scaled, ((Y - predictions) / sizes)[resampled]
+        old, new = self.scaled, ((Y - predictions - self.bias) / sizes)[resampled]
         old_centre, new_centre = np.median(old, axis=0), np.median(new, axis=0)
         ratio = np.abs(new - new_centre).mean(axis=0) / np.abs(old - old_centre).mean(axis=0).clip(
             _TINY
@@ -336,7 +340,10 @@ class Band:
         """Return how far each bound lies above its prediction."""
         sizes = self.residuals.sizes(predictions, Z)
         keys = sizes if self.residuals.grouped_by_size else predictions
-        return interpolate_groups(keys, self.centres, self.quantiles) * sizes[..., None]
+        return (
+            interpolate_groups(keys, self.centres, self.quantiles) * sizes[..., None]
+            + self.residuals.bias[:, None]
+        )
 
     def rounded(self, bounds: Floats, predictions: Floats) -> Floats:
         """Return the bounds, moved to values that the targets can take."""

@@ -225,7 +225,10 @@ def _check_layer(layer: Layer) -> None:
     require_indices(list(columns.monotone), columns.count)
     require(set(columns.monotone.values()) <= {-1, 1})
     require(columns.ranges.shape == (2, columns.count))
-    require(columns.labels is None or len(columns.labels) == columns.count)
+    require(columns.labels is None or len(columns.labels) == columns.n_given)
+    require_indices(list(columns.splits), columns.n_given)
+    for words in columns.words:
+        words.check(columns.n_given)
     n_inputs = len(inputs.layout.sources)
     for values in inputs.centre, inputs.gain, inputs.mean:
         require_floats(values, n_inputs)

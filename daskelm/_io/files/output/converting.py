@@ -20,14 +20,15 @@ import numpy as np
 import pandas as pd
 
 from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.encoders import Boolean, Category, Numeric, Time
+from daskelm._data.columns.encoders import Boolean, Category, Numeric, Text, Time
 from daskelm._data.columns.targets import check_weights
 from daskelm._data.rows.block import Block, Parts
 from daskelm._data.rows.rows import Rows
-from daskelm._data.scan.kinds import fit_encoder
+from daskelm._data.scan.kinds import fit_encoder, recurring_words
 from daskelm._data.scan.scan import tally_block
 from daskelm._data.scan.tally import Tally
 from daskelm._data.storage.locations import Location
+from daskelm._errors import UserError
 from daskelm._io.files.column_types import MAX_EXACT_INTEGER, MAX_INT64
 from daskelm._io.files.output.stores import new_store
 from daskelm._io.files.tables import Selection
@@ -105,7 +106,12 @@ def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, 
     This starts from the encoder that a model would use, and departs from it where that would not
     give the values back. ``number_types`` holds what `_number_type` said of each block.
     """
-    encoder = fit_encoder(tally, 0.0, 1.0, all_levels=True)
+    if tally.overflowed:
+        raise UserError(
+            f"Column {tally.name!r} has too many different texts for a store.",
+            "Leave it out (--drop), or train on the files as they are.",
+        )
+    encoder = Text() if recurring_words(tally) else fit_encoder(tally, 0.0, 1.0, all_levels=True)
     integer_kind = None
     if {"float", "long float"}.isdisjoint(number_types):
         widest_first = "uint64", "int64", "integer"
@@ -113,7 +119,11 @@ def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, 
     if tally.has_long_integers and not tally.declared and integer_kind:
         encoder = Numeric()  # A model would take such long integers for categories.
     is_long_text = tally.has_long_integers and tally.complete and not integer_kind
-    if isinstance(encoder, Category) or is_long_text or (tally.words and not tally.has_durations):
+    if (
+        isinstance(encoder, Category | Text)
+        or is_long_text
+        or (tally.words and not tally.has_durations)
+    ):
         # Every spelling is a level, since the column may yet be a target or be copied to an output.
         levels = (*sorted(set(tally.texts) - {""}), "")
         return Category(levels, 0, np.zeros(0), "text"), "category" if tally.declared else "text"

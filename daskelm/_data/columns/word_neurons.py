@@ -1,0 +1,96 @@
+"""Word neurons, which turn a column of free text into a score for each output.
+
+A word is a neuron that is on where the word occurs, and the scores are a ridge read-out of those
+neurons. They join the table as further columns, so that every term can combine them with the rest.
+
+Those terms must see scores like the ones that new rows will get. So during a fit each row is scored
+by weights that were solved without its *fold*, as in stacking.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from daskelm._data.records import require, require_floats, require_indices
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.hashing import mix
+from daskelm._data.text.cells import Cells
+from daskelm._data.text.packed import Texts
+from daskelm._data.text.words import Vocabulary, require_short
+from daskelm._math.arrays import Floats, Ints
+
+_FOLD_SEED = 7  # This keeps these folds apart from those of validation.
+
+
+@dataclass(frozen=True)
+class WordNeurons:
+    """The vocabulary and the read-out of one column.
+
+    Attributes
+    ----------
+    weights : array of shape (n_features, n_outputs)
+    target_range, centre : arrays of shape (2, n_outputs) and (n_outputs,)
+        The weights were fitted to targets that were clipped to this range, less this centre.
+    precision : array of shape (n_features,)
+        How firmly the rows so far hold each weight. A model for prediction alone lacks it.
+    fold_weights : array of shape (n_folds, n_features, n_outputs)
+        During a fit, the weights that were solved without each fold.
+    folds_by_text
+        Whether equal texts share a fold, as they must if rows are copies.
+    """
+
+    column: int
+    vocabulary: Vocabulary
+    weights: Floats
+    target_range: Floats
+    centre: Floats
+    precision: Floats | None = None
+    fold_weights: Floats | None = None
+    folds_by_text: bool = False
+
+    @property
+    def n_outputs(self) -> int:
+        return self.weights.shape[1]
+
+    def scores(self, column: pd.Series, block: Block) -> Floats:
+        """Return the scores, of shape (n_rows, n_outputs), of a block's texts."""
+        cells = Cells.of(column)
+        require_short(cells.spellings, str(column.name))
+        batches = self.vocabulary.feature_batches(cells.spellings)
+        if self.fold_weights is None or block.position is None:
+            return np.vstack([features @ self.weights for features in batches])[cells.rows]
+        by_fold = [
+            np.stack([features @ weights for weights in self.fold_weights]) for features in batches
+        ]
+        folds = folds_of(block, cells, self.folds_by_text, len(self.fold_weights))
+        return np.concatenate(by_fold, axis=1)[folds, cells.rows]
+
+    def strongest(self, output: int, sign: int, count: int) -> list[str]:
+        """Return the features that move an output's scores most in one direction, over all rows."""
+        idf = self.vocabulary.idf
+        effects = (
+            sign * self.weights[:, output] * idf * np.exp(-idf / 2)
+        )  # The last is the root of the frequency.
+        order = np.argsort(-effects, kind="stable")[:count]
+        return [self.vocabulary.text_of(feature) for feature in order[effects[order] > 0].tolist()]
+
+    def check(self, n_columns: int) -> None:
+        """Raise a ValueError unless the arrays, as read from a file, fit together."""
+        n_words, pairs = len(self.vocabulary.words), self.vocabulary.pairs
+        require_indices([self.column], n_columns)
+        require_indices(pairs, n_words**2)
+        require((np.diff(pairs) > 0).all())
+        require_floats(self.vocabulary.idf, n_words + len(pairs))
+        require_floats(self.weights, n_words + len(pairs), len(self.centre))
+
+
+def folds_of(block: Block, cells: Cells, by_text: bool, n_folds: int) -> Ints:
+    """Return each row's fold, which follows from its group, its text or its position."""
+    if block.groups is not None:
+        keys = block.groups.view(np.uint64)
+    elif by_text:
+        keys = Texts.of(cells.spellings).hashes()[cells.rows]
+    else:
+        keys = block.positions.astype(np.uint64)
+    return (mix(keys, _FOLD_SEED) % np.uint64(n_folds)).astype(np.intp)

@@ -1,0 +1,285 @@
+"""Fitting and updating word neurons, on a bounded sample of a table's texts.
+
+Each column of free text or of names gets a vocabulary and a ridge read-out. It keeps them only if
+their out-of-fold scores explain what a small layer of the other columns leaves.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.linalg import LinearOperator, cg
+
+from daskelm._data.columns.encoders import Category, Text
+from daskelm._data.columns.targets import Classes, Labelling, class_codes
+from daskelm._data.columns.word_neurons import WordNeurons, folds_of
+from daskelm._data.offsets import with_base, without_base
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.hashing import mix
+from daskelm._data.rows.progress import note
+from daskelm._data.rows.rows import Rows
+from daskelm._data.rows.runtime import on_threads, one_core
+from daskelm._data.scan.sample import Sample
+from daskelm._data.split.splitters import N_FOLDS
+from daskelm._data.table import TrainingTable
+from daskelm._data.text.cells import Cells
+from daskelm._data.text.words import Vocabulary, are_phrases
+from daskelm._fit.plan import MAX_OUTPUTS
+from daskelm._math.arrays import Bools, Floats
+from daskelm._math.losses.base import Loss
+from daskelm._model.model import Model
+from daskelm._terms.dense.builders import RandomBuilder
+from daskelm._terms.dense.stage import TRIAL_LAYER
+
+_MAX_SAMPLE_ROWS = 300_000
+_MAX_SAMPLE_BYTES = 2**26  # of text
+_MAX_UPDATE_ROWS = 50_000
+_MAX_FEATURES = 2**18
+_MAX_WEIGHTS = 2**22  # Many outputs get fewer features.
+_PENALTIES = 16.0, 4.0, 1.0, 0.25  # on the summed error, for features of unit length
+_TOLERANCE = 1e-3  # on the gradient, relative to the first; a closer solution predicts no better
+_MAX_STEPS = 60
+_TAIL, _ROBUST_TAIL = 0.001, 0.05  # The targets are clipped at these quantiles.
+_MIN_ROWS = 50
+# A category is tried as words too if it has so many levels, each with at most so many rows on
+# average.
+_MIN_NAMES = 40
+_MAX_ROWS_PER_NAME = 100
+_MAX_TRIAL_ROWS = 10_000
+_MAX_TRIAL_INPUTS = 500
+_TRIAL_ALPHAS = np.logspace(-4, 1, 6)
+_SURE_GAIN = 3  # standard errors of the slope on a column's scores
+
+
+def with_words(
+    table: TrainingTable, loss: Loss, seed: int, known_before: float | None
+) -> TrainingTable:
+    """Return the table with a column of scores for each output and each text that helps.
+
+    In a fit with a time, the scores that the terms see know only the rows ``known_before`` it.
+    """
+    candidates = _candidates(table)
+    if not candidates:
+        return table
+    sample = table.examples.block
+    has_free_text = any(isinstance(table.columns[column], Text) for column in candidates)
+    sample = replace(sample, X=sample.X.iloc[:, candidates])
+    n_rows = min(
+        _MAX_SAMPLE_ROWS,
+        int(_MAX_SAMPLE_BYTES * len(sample) / sample.X.memory_usage(index=False).sum()),
+    )
+    if has_free_text and len(sample) < min(n_rows, table.n_rows or 0):
+        sample = _text_sample(table.rows, candidates, n_rows, seed)
+    sample = _with_working_targets(sample[:n_rows], table.classes, loss)
+    is_early = np.ones(len(sample), bool) if known_before is None else sample.time < known_before
+    if is_early.sum() < _MIN_ROWS:
+        return table
+    note(f"Reading the words of {len(sample):,} rows")
+    fitted = (
+        _fit(
+            column,
+            Cells.of(sample.X.iloc[:, place]),
+            sample,
+            is_early,
+            loss,
+            table.repeats.many_copies,
+        )
+        for place, column in enumerate(candidates)
+    )
+    return table.with_words(_helpful(table, list(filter(None, fitted)), loss, seed))
+
+
+def _candidates(table: TrainingTable) -> list[int]:
+    """Return the columns of free text, and those of names that are rare and have several words."""
+    if table.n_outputs > MAX_OUTPUTS:
+        return []
+    candidates = []
+    for column, encoder in sorted(table.columns.encoders.items()):
+        if isinstance(encoder, Text) and encoder.has_words:
+            candidates.append(column)
+        elif (
+            isinstance(encoder, Category)
+            and encoder.matching != "text"
+            and column < table.columns.n_given
+        ):
+            n_levels = len(encoder.levels) + encoder.dropped_share * (table.n_rows or 0)
+            are_rare = n_levels >= max(_MIN_NAMES, (table.n_rows or 0) / _MAX_ROWS_PER_NAME)
+            if are_rare and are_phrases(Cells.of(table.examples.X.iloc[:, column]).spellings):
+                candidates.append(column)
+    return candidates
+
+
+def _text_sample(rows: Rows, columns: Sequence[int], n_rows: int, seed: int) -> Block:
+    """Return random rows, with only these columns of X, by one pass."""
+    return replace(rows, saving="never").reduce("words", _sample_block, columns, n_rows, seed).block
+
+
+def _sample_block(block: Block, columns: Sequence[int], n_rows: int, seed: int) -> Sample | None:
+    block = replace(block, X=block.X.iloc[:, list(columns)], position=block.positions).weighted()
+    return (
+        Sample.of(n_rows, mix(block.positions.astype(np.uint64), seed), block)
+        if len(block)
+        else None
+    )
+
+
+def _with_working_targets(rows: Block, classes: Classes | None, loss: Loss) -> Block:
+    """Return the rows with class codes, or with what their offsets leave of the targets."""
+    return class_codes(rows, classes) if classes else without_base(with_base(rows), loss)
+
+
+def _fit(
+    column: int, cells: Cells, sample: Block, is_early: Bools, loss: Loss, by_text: bool
+) -> WordNeurons | None:
+    """Return a column's word neurons, with the penalty that suits one fold best."""
+    texts = cells.spellings.take(cells.rows)
+    vocabulary = Vocabulary.of(texts, min(_MAX_FEATURES, _MAX_WEIGHTS // sample.y.shape[1]))
+    folds = folds_of(sample, cells, by_text, N_FOLDS)
+    if not len(vocabulary) or len(np.unique(folds[is_early])) < 2:
+        return None
+    features, row_weights = vocabulary.features(texts), sample.weights / sample.weights.mean()
+    tail = _ROBUST_TAIL if loss.robust else _TAIL
+    target_range = np.quantile(sample.y, [tail, 1 - tail], axis=0, method="nearest")
+    is_flat = target_range[0] == target_range[1]  # A rare class must not be clipped away.
+    target_range = np.where(is_flat, np.quantile(sample.y, [0, 1], axis=0), target_range)
+    y = sample.y.clip(*target_range)
+    centre = np.average(y, axis=0, weights=row_weights)
+    y = y - centre
+
+    first_fold = folds[is_early][0]
+    held_out = is_early & (folds == first_fold)
+    tried: list[tuple[float, float]] = []
+    for penalty in _PENALTIES:
+        weights = _ridge(
+            features, y, row_weights * (is_early & ~held_out), np.full(len(vocabulary), penalty)
+        )
+        tried.append(
+            (
+                row_weights[held_out]
+                @ np.sum((features[held_out] @ weights - y[held_out]) ** 2, axis=1),
+                penalty,
+            )
+        )
+        if tried[-1] > min(tried):
+            break
+    penalties = np.full(len(vocabulary), min(tried)[1])
+    subsets = [is_early & (folds != fold) for fold in range(N_FOLDS)] + [np.ones(len(y), bool)]
+    *fold_weights, weights = on_threads(
+        lambda rows: _ridge(features, y, row_weights * rows, penalties), subsets
+    )
+    precision = penalties + row_weights @ features.power(2)
+    return WordNeurons(
+        column,
+        vocabulary,
+        weights,
+        target_range,
+        centre,
+        precision,
+        np.array(fold_weights),
+        by_text,
+    )
+
+
+def _ridge(features: sp.csr_array, y: Floats, row_weights: Floats, penalties: Floats) -> Floats:
+    """Return ridge weights for each output by conjugate gradients. Each feature has a penalty."""
+    shape = features.shape[1], y.shape[1]
+
+    def hessian_times(flat: Floats) -> Floats:
+        weights = flat.reshape(shape)
+        products = features.T @ (row_weights[:, None] * (features @ weights))
+        return (products + penalties[:, None] * weights).ravel()
+
+    gradient = (features.T @ (row_weights[:, None] * y)).ravel()
+    hessian = LinearOperator((len(gradient),) * 2, hessian_times, dtype=float)
+    with one_core():
+        return cg(hessian, gradient, rtol=_TOLERANCE, maxiter=_MAX_STEPS)[0].reshape(shape)
+
+
+def _helpful(
+    table: TrainingTable, candidates: list[WordNeurons], loss: Loss, seed: int
+) -> tuple[WordNeurons, ...]:
+    """Return those whose scores surely explain what the other columns and better texts leave."""
+    if not candidates:
+        return ()
+    sample = table.examples.block[:_MAX_TRIAL_ROWS]
+    rows = _with_working_targets(sample, table.classes, loss)
+    roots = np.sqrt(rows.weights / rows.weights.mean())[:, None]
+    layer = (
+        RandomBuilder(TRIAL_LAYER, seed)
+        .build(table.scan, replace(table.columns, monotone={}), None)
+        .layer
+    )
+    H = replace(layer, linear=layer.n_linear <= _MAX_TRIAL_INPUTS)(
+        table.numeric_examples.X[:_MAX_TRIAL_ROWS]
+    ).toarray()
+    H = roots * (H - np.average(H, axis=0, weights=rows.weights))
+    with one_core():
+        variances, directions = np.linalg.eigh(H.T @ H)
+        components = H @ directions
+
+    def left_by_layer(values: Floats, alpha: float) -> Floats:
+        """Return the leave-one-out residuals of ridge on the layer."""
+        values = roots * (values - np.average(values, axis=0, weights=rows.weights))
+        filters = 1 / (variances.clip(0) + alpha * len(H))
+        fitted = components @ (filters[:, None] * (components.T @ values))
+        return (values - fitted) / (1 - components**2 @ filters)[:, None]
+
+    y = rows.y.clip(*candidates[0].target_range)
+    alpha = min(_TRIAL_ALPHAS, key=lambda alpha: np.sum(left_by_layer(y, alpha) ** 2))
+    residuals = left_by_layer(y, alpha)
+    scores = {
+        place: left_by_layer(words.scores(sample.X.iloc[:, words.column], sample), alpha)
+        for place, words in enumerate(candidates)
+    }
+    kept = []
+    while scores:
+        products = {place: np.vecdot(values, residuals) for place, values in scores.items()}
+        t_values = {
+            place: terms.sum() / (np.linalg.norm(terms) or 1) for place, terms in products.items()
+        }
+        best = max(t_values, key=t_values.__getitem__)
+        if t_values[best] < _SURE_GAIN:
+            break
+        kept.append(best)
+        direction = scores.pop(best)
+        direction /= np.linalg.norm(direction)
+        for values in residuals, *scores.values():
+            values -= np.vdot(direction, values) * direction
+    return tuple(candidates[place] for place in sorted(kept))
+
+
+def without_folds(model: Model) -> Model:
+    """Return the model as it scores new rows: by the weights that all sampled rows gave."""
+    if not model.columns.words:
+        return model
+    words = tuple(replace(words, fold_weights=None) for words in model.columns.words)
+    return model.with_columns(replace(model.columns, words=words))
+
+
+def with_updated_words(model: Model, rows: Rows, seed: int) -> Model:
+    """Return the model with its words' weights solved on new rows, with the old as their prior."""
+    columns = model.columns
+    if not columns.words:
+        return model
+    rows = TrainingTable.of(
+        rows.numbered(), Labelling(None, None) if model.classes else None, model.loss, columns
+    ).rows
+    sample = _text_sample(rows, [words.column for words in columns.words], _MAX_UPDATE_ROWS, seed)
+    sample = _with_working_targets(sample, model.classes, model.loss)
+    row_weights = sample.weights / sample.weights.mean()
+    updated = []
+    for words, (_, texts) in zip(columns.words, sample.X.items(), strict=True):
+        assert words.precision is not None
+        cells = Cells.of(texts)
+        features = words.vocabulary.features(cells.spellings)[cells.rows]
+        residuals = sample.y.clip(*words.target_range) - words.centre - features @ words.weights
+        # What all new rows have in common is for the terms to learn.
+        residuals -= np.average(residuals, axis=0, weights=row_weights)
+        weights = words.weights + _ridge(features, residuals, row_weights, words.precision)
+        updated.append(
+            replace(
+                words, weights=weights, precision=words.precision + row_weights @ features.power(2)
+            )
+        )
+    return model.with_columns(replace(columns, words=tuple(updated)))

@@ -1,0 +1,222 @@
+"""Free text, identifiers, and words among numbers."""
+
+import io
+import zipfile
+from functools import cache
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from sklearn.feature_extraction.text import TfidfVectorizer
+
+from daskelm import ELMClassifier, ELMRegressor, load
+from daskelm._data.scan import tally
+from daskelm._data.text import words
+from daskelm._data.text.words import Vocabulary
+from tests.helpers import assert_onnx_agrees
+
+FILLERS = [f"w{number}" for number in range(300)]
+SCRIPTS = {
+    "english": (FILLERS, "Great,", "awful!", " "),
+    "greek": (
+        [f"\u03bb{word}" for word in FILLERS],
+        "\u039a\u03b1\u03bb\u03cc",
+        "\u03ba\u03b1\u03ba\u03cc\u2026",
+        " ",
+    ),
+    "chinese": (list(map(chr, range(0x5000, 0x5030))), "\u5f88\u597d", "\u4e0d\u884c", ""),
+}
+
+
+def reviews(n_rows=1500, seed=0, script="english"):
+    """Return a table whose target is a mood in the text, doubled for members."""
+    fillers, good, bad, space = SCRIPTS[script]
+    rng = np.random.default_rng(seed)
+    mood = rng.integers(-1, 2, n_rows)
+    texts = [
+        space.join(
+            [
+                *rng.choice(fillers, 8),
+                ["", good, bad][sign],
+                *rng.choice(fillers, 8),
+                f"name{seed}x{row}",
+            ]
+        )
+        for row, sign in enumerate(mood)
+    ]
+    X = pd.DataFrame({"id": [f"r{row}" for row in range(n_rows)], "review": texts})
+    X["member"] = rng.random(n_rows) < 0.5
+    return X, mood * (1 + X.member.to_numpy()) + rng.normal(0, 0.2, n_rows), mood
+
+
+def regressor(**options):
+    return ELMRegressor(30, tilings=16, random_state=0, **options)
+
+
+@cache
+def fitted(script="english"):
+    return regressor().fit(*reviews(script=script)[:2])
+
+
+def test_features_are_scikit_learns_tf_idf():
+    texts = [text.replace("!", "") for text in reviews(300)[0].review] + ["", "w1 w1 w1"]
+    vocabulary = Vocabulary.of(pa.array(texts), 10**6)
+    reference = TfidfVectorizer(ngram_range=(1, 2), min_df=2, binary=True)
+    expected = reference.fit_transform(texts)
+    order = [reference.vocabulary_[vocabulary.text_of(index)] for index in range(len(vocabulary))]
+    assert len(order) == expected.shape[1]
+    np.testing.assert_allclose(
+        vocabulary.features(pa.array(texts)).toarray(), expected[:, order].toarray()
+    )
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_words_interact_with_other_columns_and_export(script):
+    X, y, _ = reviews(500, 1, script)
+    model = fitted(script)
+    assert model.score(X, y) > 0.9  # Without the interaction it could be 0.88 at most.
+    assert model.validation_["r2"] == pytest.approx(model.score(X, y), abs=0.05)
+    odd = X[:6].assign(
+        review=[None, "", " ,, ", "GREAT\tgreat\n(awful)", "unknown", X.review[0].upper()]
+    )
+    assert_onnx_agrees(model, pd.concat([X[:30], odd]))
+
+
+def test_the_model_speaks_of_the_given_columns():
+    model, (X, _, _) = fitted(), reviews(20, 1)
+    assert model.n_features_in_ == len(model.relevance_) == 3
+    assert model.feature_importances_.argmax() == 1
+    contributions = model.predict_contributions(X)
+    np.testing.assert_allclose(contributions.sum(axis=1), model.predict(X))
+    assert contributions.shape == (20, 4) and not contributions[:, 0].any()
+    assert all(text in model.summary() for text in ("more: great", "less: awful", "id: left out"))
+    for same in X.drop(columns="id"), X.to_numpy(), X.drop(columns="id").to_dict("records"):
+        np.testing.assert_allclose(model.predict(same), model.predict(X))
+
+
+def test_the_file_holds_no_text_and_no_word_of_a_single_row(tmp_path):
+    X, y, _ = reviews()
+    X["title"] = [f"only{row} here" if row % 2 else f"title {row % 100}" for row in range(len(X))]
+    X["blurb"] = X.review[np.arange(len(X)) % 30].str.replace("name", "").to_numpy()
+    model = regressor().fit(X, y)
+    model.partial_fit(X.assign(title=X.title + "s"), y).save(tmp_path / "m.elm")
+    with zipfile.ZipFile(io.BytesIO((tmp_path / "m.elm").read_bytes())) as archive:
+        content = b"".join(map(archive.read, archive.namelist())) + model.summary().encode()
+    assert b"great" in content
+    assert not any(text.encode() in content for text in ("name0x", "only1", "r1499", X.blurb[0]))
+    np.testing.assert_array_equal(load(tmp_path / "m.elm").predict(X), model.predict(X))
+
+
+def test_text_that_tells_nothing_is_as_if_it_had_been_dropped():
+    X, _, _ = reviews()
+    X["shop"] = [f"s{row % 50}" for row in range(len(X))]
+    y = np.random.default_rng(0).normal(size=50)[np.arange(len(X)) % 50] + np.random.default_rng(
+        1
+    ).normal(0, 0.1, len(X))
+    model = regressor().fit(X, y)
+    assert "review: left out" in model.summary() and model.validation_["r2"] > 0.95
+
+
+@pytest.mark.parametrize(
+    "case", ["classes", "poisson", "huber", "groups", "time", "offset", "targets"]
+)
+def test_words_serve_every_kind_of_fit_and_its_update(case):
+    def problem(seed):
+        X, y, mood = reviews(900, seed)
+        how = {}
+        if case == "groups":
+            how["groups"] = np.arange(900) // 10
+        if case == "time":
+            X["day"], how["time"] = seed * 90 + np.arange(900) // 10, "day"
+        if case == "offset":
+            X["plan"], how["offset"] = np.arange(900.0), "plan"
+            y = y + X.plan
+        others = {"classes": mood, "poisson": np.exp(y / 2), "targets": np.c_[y, 10 * mood]}
+        return X, others.get(case, y), how
+
+    model = regressor(loss=case if case in ("poisson", "huber") else "squared_error")
+    if case == "classes":
+        model = ELMClassifier(30, tilings=16, loss="log_loss", random_state=0)
+    X, y, how = problem(0)
+    model.fit(X, y, **how)
+    X, y, how = problem(1)
+    model.partial_fit(X, y, **how)
+    X, y, _ = problem(2)
+    assert "Word neurons" in model.summary() and model.score(X, y) > 0.8
+    assert_onnx_agrees(model, X[:20])
+
+
+def test_an_update_teaches_the_words():
+    model, (X, y, _) = regressor().fit(*reviews()[:2]), reviews(3000, 1)
+    has_word = X.review.str.contains("w7 ")
+    before = model.predict(X[has_word]).mean()
+    assert model.partial_fit(X, y + has_word).predict(X[has_word]).mean() > before + 0.3
+
+
+@pytest.mark.parametrize("where", ["threads", pytest.param("workers", marks=pytest.mark.slow)])
+def test_blocks_and_workers_do_not_matter(where, request, monkeypatch):
+    monkeypatch.setattr(tally, "_MAX_PROSE_BYTES", 5000)
+    monkeypatch.setattr("daskelm._fit.plan.ADAPTIVE_ROWS", 1000)
+    X, y, _ = reviews()
+    expected = regressor().fit(X, y).predict(X)
+    table = dd.from_pandas(X.assign(y=y), npartitions=7)
+    with dask.config.set(
+        scheduler=request.getfixturevalue("client") if where == "workers" else "threads"
+    ):
+        model = regressor().fit(table.drop(columns="y"), table.y)
+    np.testing.assert_allclose(model.predict(X), expected, atol=1e-4)
+
+
+def test_a_cell_past_the_limit_is_refused(monkeypatch):
+    model, (X, y, _) = fitted(), reviews(300)
+    monkeypatch.setattr(words, "MAX_TEXT_BYTES", 200)
+    X.loc[7, "review"] = "long " * 50
+    for use in lambda: regressor().fit(X, y), lambda: model.predict(X):
+        with pytest.raises(ValueError, match="'review' has a cell of 249 bytes"):
+            use()
+
+
+def test_the_commands_read_text(cli):
+    X, y, mood = reviews()
+    X["tag"] = np.array(["so so", "very good", "very bad"])[mood]
+    X.assign(target=y).to_csv("t.csv", index=False)
+    options = "--neurons", 20, "--tilings", 8, "-o", "m.elm"
+    assert "for tag" in cli("train", "t.csv", "--text", "tag", "--drop", "review", *options).stdout
+    cli("convert", "t.csv", "-o", "t.zarr")
+    cli("train", "t.zarr", "--drop", "tag", *options)
+    X.drop(columns="id").to_csv("new.csv", index=False)
+    cli("predict", "m.elm", "new.csv", "--contributions", "-o", "p.csv")
+    np.testing.assert_allclose(pd.read_csv("p.csv").prediction, load("m.elm").predict(X))
+
+
+def wines(n_rows=600):
+    rng = np.random.default_rng(0)
+    year, kind = rng.integers(1990, 2020, n_rows), rng.choice(3, n_rows, p=[0.8, 0.1, 0.1])
+    ranges = [f"{number % 7}-{number % 50}" for number in year]
+    X = pd.DataFrame({"vintage": np.choose(kind, [year.astype(str), "N.V.", np.array(ranges)])})
+    return X, np.choose(kind, [(year - 2005) / 10, 5, -5])
+
+
+@pytest.mark.parametrize("tilings", [0, 8])
+def test_recurring_words_among_numbers_are_levels(tilings, tmp_path):
+    X, y = wines()
+    with pytest.warns(match="'vintage' has '0-"):
+        ELMRegressor(20, tilings=tilings, random_state=0).fit(X, y).save(tmp_path / "m.elm")
+    model = load(tmp_path / "m.elm")
+    new = pd.DataFrame({"vintage": ["2010.5", " n.v.", "1995", "9-99"]})
+    np.testing.assert_allclose(model.predict(new)[:3], [0.55, 5, -1], atol=0.2)
+    assert model.predict(pd.DataFrame({"vintage": [1995]})) == pytest.approx(-1, abs=0.2)
+    assert_onnx_agrees(model.partial_fit(X, y), new)
+    with pytest.raises(ValueError, match="has '19x5'"):
+        model.predict([{"vintage": "19x5"}])
+
+
+def test_one_message_names_all_ambiguous_columns():
+    X, y = wines()
+    X = X.assign(mass=y.astype(str), day="01/02/2024", size=y.astype(str))
+    X.loc[3, "mass"], X.loc[:9, "size"] = "1O.5", "1,5"
+    with pytest.raises(ValueError, match=r"'mass'.*'1O\.5'.*'day'.*'size'"):
+        ELMRegressor(5).fit(X, y)
