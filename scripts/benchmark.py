@@ -26,6 +26,7 @@ from benchmarks import (
     speed,
     suite,
     tables,
+    text,
     updates,
 )
 
@@ -160,6 +161,12 @@ def run_panels(data: Path, names: tuple[str, ...], peer_python: Path | None) -> 
     panels.run(data, names, peer_python)
 
 
+@main.command("text", help="Tables with free text, beside TF-IDF and CatBoost.")
+@click.option("--data", type=FOLDER, required=True, help="The data sets, with suite/ inside.")
+def run_text(data: Path) -> None:
+    text.run(data)
+
+
 @main.command("updates", help="Error and time of updating the best model, beside a refit.")
 @click.option("--data", type=FOLDER, required=True, help="The data sets, with tables/ inside.")
 @click.option(
@@ -191,7 +198,9 @@ def run_flights(data: Path, parts: tuple[str, ...], chart: Path | None, scratch:
 
 
 @main.command("passes", help="The best model on a generated table, on threads and on workers.")
-@click.option("--table", type=click.Choice(["sales", "clicks"]), default="sales", show_default=True)
+@click.option(
+    "--table", type=click.Choice(["sales", "clicks", "reviews"]), default="sales", show_default=True
+)
 @click.option("--rows", default=24_000_000, show_default=True)
 @click.option("--workers", multiple=True, default=[0, 2, 8], help="0 for threads. [default: 0 2 8]")
 @click.option("--memory", default="2GB", show_default=True, help="Of each worker.")
@@ -199,6 +208,8 @@ def run_flights(data: Path, parts: tuple[str, ...], chart: Path | None, scratch:
 def run_passes(table: str, rows: int, workers: tuple[int, ...], memory: str, scratch: Path) -> None:
     if table == "clicks":
         train, test = clicks.written(scratch, rows)
+    elif table == "reviews":
+        train, test = text.written(scratch, rows)
     else:
         train, test = sales.training(scratch, rows), sales.testing(scratch)
     passes.run(train, test, workers, memory)

@@ -77,6 +77,8 @@ def predict(options: Options) -> None:
 
 def forecast(options: Options) -> None:
     """Write a model's forecast, and say how many rows it has."""
+    if options["where"] and not options["future"]:
+        raise OptionError("`where` needs `future`.")
     job = jobs.ForecastJob(
         locate(options["model"]),
         locate(options["output"]),
@@ -101,7 +103,10 @@ def backtest(options: Options) -> None:
 
 def evaluate(options: Options) -> None:
     job = jobs.EvaluateJob(
-        locate(options["model"]), _data_spec(options), _parse_quantiles(options["quantiles"])
+        locate(options["model"]),
+        _data_spec(options),
+        _parse_quantiles(options["quantiles"]),
+        options["threshold"],
     )
     with scheduler_with_progress(options):
         metrics = job.run()
@@ -134,7 +139,7 @@ def report(options: Options) -> None:
     require("matplotlib", "The report")
     from daskelm._io.report.page import page
 
-    for name in "against", "series":
+    for name in "against", "series", "where":
         if options[name] and not options["data"]:
             raise OptionError(f"`{name}` needs `data`.")
     data = _data_spec(options) if options["data"] else None
@@ -187,7 +192,8 @@ def _data_spec(options: Options) -> DataSpec:
     if dialect.get("delimiter") == r"\t":  # A real tab is hard to type in a shell.
         dialect["delimiter"] = "\t"
     columns: dict[str, Any] = {
-        role: as_tuple(role) for role in ("target", "features", "drop", "categorical", "keep")
+        role: as_tuple(role)
+        for role in ("target", "features", "drop", "categorical", "keep", "where")
     }
     for role in "weight", "exposure", "group", "time", "offset":
         columns[role] = options.get(f"{role}_column")

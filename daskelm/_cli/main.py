@@ -25,7 +25,7 @@ _PATH_OR_URL = click.Path()  # This stays text, since a `Path` would spoil a URL
 _JOB_FILE_KEYS = {
     "data": "path target weight-column task features drop categorical encoding delimiter decimal "
     "skip-rows date-format exposure-column group-column time-column series-column validate "
-    "offset-column text",
+    "offset-column text where",
     "model": "best tilings neurons weights activation missing dtype alpha l1-ratio loss "
     "class-weight solver criterion max-iter tol seed layer-from update power horizon monotonic "
     "season holidays force",
@@ -148,7 +148,13 @@ _categorical = click.option(
     multiple=True,
     help="Columns that are categories, whatever they hold.",
 )
-_csv_options = _option_group(
+_reading_options = _option_group(
+    click.option(
+        "--where",
+        metavar='"COL OP VALUE"',
+        multiple=True,
+        help="Read only such rows. OP is = != < <= > >= or in.",
+    ),
     click.option("--encoding", help="CSV: the text encoding.  [default: utf-8]"),
     click.option("--delimiter", help="CSV: the separator, if not , ; | or a tab."),
     click.option(
@@ -190,8 +196,8 @@ _cluster_options = _option_group(
 def main() -> None:
     """Train and use Extreme Learning Machines on tables larger than memory.
 
-    DATA is a zarr group, or Parquet or CSV: files, a folder, a quoted glob or a URL.
-    Models, outputs and checkpoints may be URLs too.
+    DATA is a zarr group, a Delta Lake table, or Parquet or CSV: files, a folder or a quoted glob.
+    It may be a URL, as may models, outputs and checkpoints.
     """
 
 
@@ -273,7 +279,7 @@ def demo(**options: Any) -> None:
 @click.option("--force", is_flag=True, help="Update even with files that the model has seen.")
 @click.option("--checkpoint", metavar="DIR", help="Save progress here, and resume from it.")
 @click.option("--dry-run", is_flag=True, help="Estimate passes, memory and time, and stop.")
-@_csv_options
+@_reading_options
 @_cluster_options
 @_json
 def train(**options: Any) -> None:
@@ -304,7 +310,7 @@ def train(**options: Any) -> None:
 @_offset
 @click.option("--keep", metavar="COL,...", multiple=True, help="Columns to copy to the output.")
 @_input_options
-@_csv_options
+@_reading_options
 @_cluster_options
 def predict(**options: Any) -> None:
     """Predict each row of DATA, in order."""
@@ -329,7 +335,7 @@ def predict(**options: Any) -> None:
 @click.option(
     "--contributions", is_flag=True, help="Add the level, trend, season and inputs' parts."
 )
-@_csv_options
+@_reading_options
 def forecast(**options: Any) -> None:
     """Predict the next steps of every series, or planned rows."""
     _actions().forecast(options)
@@ -343,7 +349,7 @@ def forecast(**options: Any) -> None:
 @_target_options
 @_exposure
 @_offset
-@_csv_options
+@_reading_options
 @_cluster_options
 def backtest(**options: Any) -> None:
     """Fit MODEL anew up to earlier times of DATA, and forecast from each."""
@@ -356,10 +362,16 @@ def backtest(**options: Any) -> None:
 @_target_options
 @_against
 @_quantiles
+@click.option(
+    "--threshold",
+    type=float,
+    metavar="P",
+    help="Add precision, recall and F1 from this probability up.",
+)
 @_exposure
 @_offset
 @_input_options
-@_csv_options
+@_reading_options
 @_cluster_options
 @_json
 def evaluate(**options: Any) -> None:
@@ -374,7 +386,7 @@ def evaluate(**options: Any) -> None:
 @_task
 @_input_options
 @_categorical
-@_csv_options
+@_reading_options
 @_cluster_options
 def convert(**options: Any) -> None:
     """Copy DATA to a zarr store, with checksums."""
@@ -420,7 +432,7 @@ def export(**options: Any) -> None:
 @_exposure
 @_offset
 @_input_options
-@_csv_options
+@_reading_options
 @_cluster_options
 def report(**options: Any) -> None:
     """Draw MODEL on one self-contained HTML page."""

@@ -21,6 +21,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from daskelm._errors import UserError
 from daskelm._estimators.hidden_layer import HiddenLayer
+from daskelm._estimators.paths import columns_at, is_path
 from daskelm._fit.settings import Settings
 from daskelm._model.model import Model
 from daskelm._terms.dense.options import ReadoutOptions
@@ -124,7 +125,7 @@ def offsets_in(X: Any, offset: Any, model: Model) -> Any:
 
 def without_column(X: Any, name: str | None) -> Any:
     """Return a table of any kind without the named column, or as it is if no name is given."""
-    if name is None:
+    if name is None or is_path(X):  # A reader of files leaves out the columns that have a role.
         return X
     if hasattr(X, "drop_vars"):  # xarray
         return X.drop_vars(name)
@@ -167,7 +168,12 @@ def _is_set(entry: Any) -> bool:
 
 
 def _column(X: Any, name: str) -> Any:
-    """Return the named column of a table or of records, or ``None`` if there is none."""
+    """Return the named column of a table or of records, or ``None`` if there is none.
+
+    For a path, the name stands for the column.
+    """
+    if is_path(X):
+        return name if name in columns_at(X) else None
     if isinstance(X, dict | list):
         records = [X] if isinstance(X, dict) else X
         all_have_it = all(isinstance(record, dict) and name in record for record in records)

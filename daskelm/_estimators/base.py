@@ -37,6 +37,7 @@ from daskelm._estimators.arguments import (
 )
 from daskelm._estimators.fitted import FittedELM
 from daskelm._estimators.hidden_layer import HiddenLayer, set_input_attributes
+from daskelm._estimators.status import status_line
 from daskelm._fit.assess import caveat
 from daskelm._fit.fit import fit
 from daskelm._fit.forecast.refits import backtest, time_column_of
@@ -85,7 +86,8 @@ class ELM(FittedELM):
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
             In memory, or a Dask collection or zarr array with any chunks. An xarray Dataset has a
             column per data variable and a row per point; the other arguments are then DataArrays,
-            and points without a target are left out.
+            and points without a target are left out. X may also be any path that the commands
+            take, and the other arguments then name its columns.
         y : array of shape (n_samples,), or (n_samples, n_outputs) for regression
             The targets, paired with the rows by position.
         sample_weight : array of shape (n_samples,), default=None
@@ -291,8 +293,8 @@ class ELM(FittedELM):
         if form == "frozen":
             frozen = layer._features
             frozen.columns.check(rows, type(self).__name__)
-        with checkpointed(rows, settings, frozen) as seed:
-            model = fit(rows, settings, seed, frozen)
+        with checkpointed(rows, settings, frozen) as seed, status_line():
+            model = _with_origin(fit(rows, settings, seed, frozen), rows, n_old_rows=0)
         return self._set_fitted(model, clone(layer).set_params(**vars(settings.layer)), settings)
 
     def _can_update(self) -> bool:
@@ -344,8 +346,9 @@ class ELM(FittedELM):
         if exposures is not None:
             rows = as_rates(rows.apply(check_real_targets), model.exposure)
         model.columns.check(rows, type(self).__name__)
-        with checkpointed(rows, settings, model) as seed:
-            return self._set_fitted(update(model, rows, settings, seed), self.hidden_, settings)
+        with checkpointed(rows, settings, model) as seed, status_line():
+            updated = _with_origin(update(model, rows, settings, seed), rows, model.n_rows)
+        return self._set_fitted(updated, self.hidden_, settings)
 
     def _set_fitted(self, model: Model, layer: HiddenLayer, settings: Settings) -> Self:
         """Set the fitted attributes from a model that was made with these settings.
@@ -405,6 +408,13 @@ class ELM(FittedELM):
         tags.input_tags.sparse = True
         tags.input_tags.allow_nan = getattr(self.hidden, "missing", "impute") == "impute"
         return tags
+
+
+def _with_origin(model: Model, rows: Rows, n_old_rows: int) -> Model:
+    if rows.origin is None:
+        return model
+    origin = replace(rows.origin, n_rows=model.n_rows - n_old_rows)
+    return replace(model, provenance=model.provenance.with_origin(origin))
 
 
 def _with_offset(settings: Settings, offset: Any) -> Settings:

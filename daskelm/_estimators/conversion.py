@@ -26,6 +26,7 @@ from daskelm._data.rows.inputs.variables import (
 )
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
+from daskelm._estimators.paths import is_path, rows_at
 
 
 def rows_of(
@@ -34,21 +35,34 @@ def rows_of(
     sample_weight: Any = None,
     *,
     columns: Columns | None = None,
+    classify: bool = False,
+    categorical: tuple[str, ...] = (),
     **metadata: Any,
 ) -> Rows:
     """Return the rows of any data that an estimator accepts.
 
     ``columns`` are those of a fitted hidden layer, if there is one. They say which keys of records
     and which variables of a ``Dataset`` to read. The offset may be one number for all rows.
+    ``classify`` and ``categorical`` say how to read the targets and some columns from a path.
     """
-    if np.isscalar(metadata.get("offset")):
+    if np.isscalar(metadata.get("offset")) and not isinstance(metadata["offset"], str):
         offset = metadata.pop("offset")
-        rows = rows_of(X, y, sample_weight, columns=columns, **metadata)
+        rows = rows_of(X, y, sample_weight, columns=columns, classify=classify, **metadata)
         return replace(
             rows.apply(_set_constant_offset, offset),
             metadata=(*rows.metadata, "offset"),
             # By this text, a checkpoint knows whether it was made from the same rows.
             identity=lambda: f"{rows.identity()} offset by {offset!r}",
+        )
+    if is_path(X):
+        return rows_at(
+            X,
+            y,
+            sample_weight,
+            columns=columns,
+            classify=classify,
+            categorical=categorical,
+            **metadata,
         )
     if is_a(X, "xarray", "Dataset"):
         return _dataset_rows(_input_variables(X, columns), y, sample_weight, metadata)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils.validation import check_is_fitted
 
 from daskelm._data.columns import targets
@@ -25,6 +25,7 @@ from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
 from daskelm._estimators.arguments import exposures_in, offsets_in, weights_in
 from daskelm._estimators.conversion import on_grid, rows_of
+from daskelm._estimators.paths import is_path
 from daskelm._fit.forecast.future import Future
 from daskelm._fit.forecast.totals import forecast_tables
 from daskelm._io.report.facts import describe
@@ -299,7 +300,19 @@ class FittedELM(BaseEstimator):
             raise UserError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        return rows_of(X, y, sample_weight, **options)
+        series = (
+            np.ravel(series).tolist()
+            if is_path(X) and (series := getattr(self, "series", None))
+            else []
+        )
+        return rows_of(
+            X,
+            y,
+            sample_weight,
+            classify=is_classifier(self),
+            categorical=tuple(map(str, series)),
+            **options,
+        )
 
     def _rows_to_predict(self, X: Any, offset: Any, exposures: Any) -> Rows:
         """Return the rows as numbers with their offsets, and with any exposures as weights."""

@@ -18,7 +18,7 @@ from daskelm._data.columns.drift import DriftCheck
 from daskelm._data.columns.inputs import Inputs
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
-from daskelm._errors import UserError
+from daskelm._errors import OptionError, UserError
 from daskelm._math.arrays import Floats, Matrix, spans
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
@@ -162,6 +162,15 @@ class Interval:
         if self.hard_bounds is not None:
             bounds = bounds.clip(*self.hard_bounds[..., None])
         return bounds[:, 0] if self.is_flat else bounds
+
+
+def check_threshold(threshold: float | None, model: Model) -> None:
+    if threshold is None:
+        return
+    if model.classes is None or model.n_outputs > 1:
+        raise OptionError("`threshold` needs a classifier of two classes.")
+    if not 0 <= threshold <= 1:
+        raise OptionError(f"`threshold` must be from 0 to 1, not {threshold:g}.")
 
 
 def _residuals(model: Model, wanted: str) -> Residuals:

@@ -47,17 +47,26 @@ class _Evaluation(Sums):
     incumbent: ClassSums | ErrorSums | None
     quantiles: QuantileSums | None
     forecast: ForecastSums | None
+    at_threshold: Floats | None  # the weights of the hits, of the flagged rows and of the events
 
 
-def score(model: Model, rows: Rows, quantiles: Interval | None = None) -> tuple[Metrics, list[str]]:
+def score(
+    model: Model, rows: Rows, quantiles: Interval | None = None, threshold: float | None = None
+) -> tuple[Metrics, list[str]]:
     """Return the metrics on these rows, and a line for each column that is unlike its training."""
-    sums = _sum_over_blocks(model, rows, _evaluate, quantiles)
+    sums = _sum_over_blocks(model, rows, _evaluate, quantiles, threshold)
     metrics = sums.model.metrics(model.loss)
     if sums.incumbent:
         incumbent_metrics = sums.incumbent.metrics(model.loss)
         metrics["against"] = {name: incumbent_metrics[name] for name in metrics["baseline"]}
     if sums.forecast:
         metrics |= sums.forecast.metrics()
+    if threshold is not None:
+        hits, flagged, events = sums.at_threshold.tolist()
+        metrics["threshold"] = threshold
+        metrics["precision"] = hits / flagged if flagged else None
+        metrics["recall"] = hits / events if events else None
+        metrics["f1"] = 2 * hits / (flagged + events) if flagged + events else None
     if quantiles:
         metrics["quantiles"] = sums.quantiles.metrics(quantiles.levels)
     return metrics, sums.drift.lines(model.columns, model.n_rows)
@@ -185,10 +194,21 @@ def _accuracy_or_r2_sums(
 
 
 def _evaluate(
-    model: Model, block: Block, scores: Floats, truth: Floats, quantiles: Interval | None
+    model: Model,
+    block: Block,
+    scores: Floats,
+    truth: Floats,
+    quantiles: Interval | None,
+    threshold: float | None,
 ) -> _Evaluation:
     """Return one block's part of all that `score` reports."""
-    quantile_sums = None
+    quantile_sums = at_threshold = None
+    if threshold is not None:
+        is_flagged, is_event = (
+            model.calibration.probabilities(scores)[:, 1] >= threshold,
+            truth == 1,
+        )
+        at_threshold = np.array([is_flagged & is_event, is_flagged, is_event]) @ block.weights
     if quantiles:
         rows, means = on_count_scale(model, block, scores)
         predicted = quantiles(rows.X, means)
@@ -198,6 +218,7 @@ def _evaluate(
         drift=Drift.of(block.X, model.columns),
         incumbent=_incumbent_sums(model, block, truth),
         quantiles=quantile_sums,
+        at_threshold=at_threshold,
         forecast=forecast_sums(model, block, model.loss.inverse_link(scores)),
     )
 

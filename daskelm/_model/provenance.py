@@ -29,7 +29,7 @@ class Provenance:
     version
         The version of daskelm that last fitted, updated or merged the model, if that is known.
     origins
-        What the commands have read, oldest first. Data that was passed in Python is not recorded.
+        The files that the model has read, oldest first. Data in memory is not recorded.
     """
 
     version: str | None = __version__

@@ -8,7 +8,7 @@ import fsspec
 import pytest
 
 from daskelm import ELMRegressor, __version__
-from daskelm._cli.jobs.origins import without_secrets
+from daskelm._io.files.origins import without_secrets
 from tests.files.formats.examples import FOLDER
 from tests.helpers import regression, sales, write_group
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from daskelm._data.rows.rows import Rows
 from daskelm._data.storage.locations import Location
 from daskelm._errors import OptionError
-from daskelm._io.files.data_spec import DataSpec, KnownColumns, labelled_rows
+from daskelm._io.files.data_spec import DataSpec, known_columns, labelled_rows
 from daskelm._io.files.datasets import Dataset
 from daskelm._io.files.output.converting import convert
 from daskelm._io.files.output.safety import check_output
@@ -44,26 +44,6 @@ class ConvertJob:
             rows = dataset.rows(selection)
             convert(rows, selection, target_type, self.output)
             return rows.n_rows or 0, rows.n_columns
-
-
-def known_columns(model: Model) -> KnownColumns:
-    """Return what a file's reader must know of the columns that the model was trained on."""
-    columns = model.columns
-    names = columns.needed_labels if columns.names else ()
-
-    def names_of(kind: str) -> tuple[str, ...]:
-        given = enumerate(columns.names or ())
-        return tuple(
-            name for column, name in given if columns[column].kind == kind and name in names
-        )
-
-    return KnownColumns(
-        columns.n_given,
-        names,
-        categories=names_of("category") + names_of("text"),
-        times=names_of("timestamp"),
-        targets=model.target_names,
-    )
 
 
 def model_target_type(model: Model) -> TargetType:
@@ -122,6 +102,6 @@ def scoring_rows(data: DataSpec, model: Model) -> Iterator[Rows]:
     data = with_model_columns(data, model)
     if "weight" in model.reading and model.reading["weight"] in data.column_names():
         data = with_weights(data, model)
-    with data.open(known_columns(model)) as (dataset, selection):
+    with data.open(known_columns(model.columns, model.target_names)) as (dataset, selection):
         rows = target_rows(dataset, selection, model_target_type(model), data.exposure)
         yield model.columns.check(with_incumbent(rows, model, bool(data.exposure)))

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import pandas as pd
 import pyarrow as pa
 
-from daskelm._cli.jobs.data import known_columns, scoring_rows
+from daskelm._cli.jobs.data import scoring_rows
 from daskelm._data.rows.block import Block
 from daskelm._data.storage.locations import Location, suffix_of
 from daskelm._errors import UserError
 from daskelm._fit.forecast.future import Future
 from daskelm._fit.forecast.refits import backtest, time_column_of
 from daskelm._fit.forecast.totals import forecast_tables
-from daskelm._io.files.data_spec import DataSpec, KnownColumns, split_names
+from daskelm._io.files.data_spec import DataSpec, KnownColumns, known_columns, split_names
 from daskelm._io.files.output.safety import check_output
 from daskelm._io.files.output.tables import write_tables
 from daskelm._io.format.model import read_model
@@ -50,7 +50,7 @@ class ForecastJob:
 def _read_future(data: DataSpec, model: Model) -> pd.DataFrame:
     """Return the planned rows, which may lack the columns that are fixed within a series."""
     time_column_of(model)  # This refuses a model that cannot forecast.
-    known = known_columns(model)
+    known = known_columns(model.columns, model.target_names)
     assert model.outlook
     attributes = model.outlook.catalogue.attributes if model.outlook.catalogue else ()
     with replace(data, features=()).open(target=False) as (dataset, _):

@@ -21,7 +21,7 @@ from daskelm._io.files.output.safety import check_output, overlap
 from daskelm._io.format.model import read_model, write_model
 from daskelm._io.report.facts import Facts, describe
 from daskelm._io.report.findings import Findings, compare
-from daskelm._model.inference import Interval
+from daskelm._model.inference import Interval, check_threshold
 from daskelm._model.metrics import score
 
 
@@ -32,15 +32,17 @@ class EvaluateJob:
     model: Location
     data: DataSpec
     quantiles: list[float] | None = None
+    threshold: float | None = None
 
     def run(self) -> Facts:
         """Return the metrics, and warn of columns that are unlike those of training."""
         model, _ = read_model(self.model, summary=False)
+        check_threshold(self.threshold, model)
         quantiles = (
             None if self.quantiles is None else Interval.for_quantiles(model, self.quantiles)
         )
         with scoring_rows(self.data, model) as rows:
-            metrics, drift = score(model, rows, quantiles)
+            metrics, drift = score(model, rows, quantiles, self.threshold)
         warn_of_drift(drift)
         if n_dropped := (rows.n_rows or 0) - metrics["rows"]:
             note(f"Rows dropped for lack of a target or a weight above 0: {n_dropped:,}")

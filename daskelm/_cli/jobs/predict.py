@@ -10,19 +10,19 @@ from functools import cached_property
 
 import numpy as np
 
-from daskelm._cli.jobs.data import known_columns, with_model_columns
+from daskelm._cli.jobs.data import with_model_columns
 from daskelm._data.columns.drift import Drift, warn_of_drift
 from daskelm._data.offsets import checked_offsets, with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.storage.locations import Location
 from daskelm._errors import OptionError
-from daskelm._io.files.data_spec import DataSpec
+from daskelm._io.files.data_spec import DataSpec, known_columns
 from daskelm._io.files.output.predictions import PredictionFile
 from daskelm._io.files.zarr_stores import GridTable
 from daskelm._io.format.model import read_model
 from daskelm._model.contributions import Contributions
 from daskelm._model.exposure import checked_exposure
-from daskelm._model.inference import Interval, Output
+from daskelm._model.inference import Interval, Output, check_threshold
 from daskelm._model.model import Model
 
 # Blocks must leave room for their results. Each value is a float with a copy in a table, and a
@@ -105,10 +105,7 @@ class PredictJob:
         classes = self._model.classes
         if self.probabilities and classes is None:
             raise OptionError("`probabilities` needs a classifier, and this model is a regressor.")
-        if self.threshold is not None and (classes is None or classes.n_outputs > 1):
-            raise OptionError("`threshold` needs a classifier of two classes.")
-        if self.threshold is not None and not 0 <= self.threshold <= 1:
-            raise OptionError(f"`threshold` must be from 0 to 1, not {self.threshold:g}.")
+        check_threshold(self.threshold, self._model)
         if self._file.is_store and any("/" in name for name in self._outputs.names):
             raise OptionError("A zarr array's name cannot hold a column's slash. Write .parquet.")
         self._file.check_path([self.model, *self.data.source.protected_paths])
@@ -119,7 +116,10 @@ class PredictJob:
         file = self._file
         outputs = self._outputs
         data = with_model_columns(self.data, model)
-        with data.open(known_columns(model), target=False) as (dataset, selection):
+        with data.open(known_columns(model.columns, model.target_names), target=False) as (
+            dataset,
+            selection,
+        ):
             kept_variables = None
             if isinstance(dataset, GridTable):
                 # The rows are the points of an xarray grid. A table needs their coordinates as

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import dask
 
 from daskelm._cli.jobs.data import (
-    known_columns,
     model_target_type,
     reading_of,
     target_rows,
@@ -34,7 +33,7 @@ from daskelm._fit.fit import fit
 from daskelm._fit.merge import check_mergeable
 from daskelm._fit.settings import Settings, as_best_model, as_fitted, with_defaults
 from daskelm._fit.update import check_updatable, update
-from daskelm._io.files.data_spec import DataSpec, split_names
+from daskelm._io.files.data_spec import DataSpec, known_columns, split_names
 from daskelm._io.files.datasets import Dataset
 from daskelm._io.files.origins import origin_of, refuse_if_seen
 from daskelm._io.files.output.safety import check_output
@@ -135,14 +134,14 @@ class TrainJob:
     def run(self) -> Facts:
         """Train and write the model, and return its facts along with those of this run."""
         start_time = time.monotonic()
-        n_old_rows = 0
+        n_old_rows, source = 0, self._training_data.source
         with self._open(self.checkpoint or setting("checkpoint")) as (rows, settings):
-            origin = origin_of(self.data.source, rows)
+            origin = origin_of(source, rows)
             if self._saved and self.update:
                 old_model = self._saved.model
                 n_old_rows = old_model.n_rows
                 if not self.force:
-                    refuse_if_seen(old_model.provenance, self.data.source, origin.digests)
+                    refuse_if_seen(old_model.provenance, source, origin.digests)
                 with checkpointed(rows, settings, old_model) as seed:
                     model = update(old_model, rows, settings, seed)
             else:
@@ -159,7 +158,7 @@ class TrainJob:
         write_model(self.output, model, replace(as_fitted(settings, model), unset=()))
         return describe(model) | {
             "rows_dropped": (rows.n_rows or 0) - origin.n_rows,
-            "files": self.data.source.n_files,
+            "files": source.n_files,
             "seconds": round(time.monotonic() - start_time, 2),
             "model": str(self.output),
             "hint": hint(model, settings),
@@ -188,7 +187,7 @@ class TrainJob:
 
     @cached_property
     def _validation_data(self) -> DataSpec | None:
-        return replace(self.data, locations=self.validate) if self.validate else None
+        return replace(self.data, locations=self.validate, where=()) if self.validate else None
 
     @cached_property
     def _training_data(self) -> DataSpec:
@@ -209,7 +208,11 @@ class TrainJob:
         with (
             dask.config.set({"daskelm.checkpoint": str(checkpoint) if checkpoint else None}),
             checkpoint_folder(),  # It is locked from here on, since a parsed CSV is kept in it.
-            data.open(known_columns(self._saved.model) if self._saved else None) as opened,
+            data.open(
+                known_columns(self._saved.model.columns, self._saved.model.target_names)
+                if self._saved
+                else None
+            ) as opened,
             ExitStack() as stack,
         ):
             dataset, selection = opened

@@ -90,6 +90,8 @@ class Rows:
         What is done to each block before a kernel sees it.
     grid
         The grid whose points the rows are, if they come from xarray variables.
+    origin
+        The files that the rows come from, for a model's provenance.
     """
 
     parts: Sequence[Task]
@@ -110,6 +112,7 @@ class Rows:
     graph: dict = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
     grid: Grid | None = None
+    origin: Any = None
 
     @classmethod
     def of(cls, X: Any, y: Any = None, sample_weight: Any = None, **metadata: Any) -> "Rows":
@@ -268,7 +271,7 @@ class Rows:
         """
         job = replace(self._job(kernel, shared), empty_result=like, join=_stack)
         if not self.lazy:
-            if len(self.parts) > 1:
+            if len(self.parts) > 1 or self.graph:
                 return _stack(self._stream(label, job))
             return job(self.parts[0](), index=0, start=0)  # This is quicker than a scheduler.
         if self.sizes is None and uses_query_planning():

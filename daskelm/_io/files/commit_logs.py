@@ -3,7 +3,7 @@
 In such a folder the log, and not the list of files, says which rows belong to the table. Reading
 every file would silently count rows that were deleted, replaced or never committed. Spark's streams
 and Databricks log whole files, so their uncommitted files can be left out. Table formats such as
-Delta Lake can delete single rows, and are refused.
+Iceberg can delete single rows, and are refused. So is a part of a Delta Lake table.
 """
 
 import json
@@ -19,11 +19,11 @@ from fsspec import AbstractFileSystem
 
 from daskelm._data.storage.locations import map_concurrently, naming_errors, without_query
 from daskelm._errors import UserError
+from daskelm._io.files.delta import LOG_FOLDER
 
 # Each format has a folder for its log. Where that folder has an everyday name, a file in it must
 # also match a pattern.
 _REFUSED_TABLE_FORMATS = {
-    "a Delta Lake": ("_delta_log", None),
     "a Hudi": (".hoodie", None),
     "an Iceberg": ("metadata", r"\.metadata\.json"),
     "a Paimon": ("snapshot", r"^snapshot-\d+$"),
@@ -55,7 +55,7 @@ def uncommitted_files(
     folders = sorted((ancestors - (is_partition - {typed_path})) | {*by_depth.values()})
     map_concurrently(partial(_refuse_table_formats, file_system), folders)
     has_stream_log = map_concurrently(
-        lambda folder: _is_folder(file_system, f"{folder}/{_SPARK_STREAM_LOG}"), folders
+        lambda folder: is_folder(file_system, f"{folder}/{_SPARK_STREAM_LOG}"), folders
     )
     uncommitted: set[str] = set()
     for folder in compress(folders, has_stream_log):
@@ -71,9 +71,14 @@ def uncommitted_files(
 
 
 def _refuse_table_formats(file_system: AbstractFileSystem, folder: str) -> None:
+    if is_folder(file_system, f"{folder}/{LOG_FOLDER}"):
+        raise UserError(
+            f"{folder} is a Delta Lake table, whose files may hold deleted rows. Name that folder "
+            "alone, and choose rows with --where."
+        )
     for table_format, (log_name, pattern) in _REFUSED_TABLE_FORMATS.items():
         log = f"{folder}/{log_name}"
-        if _is_folder(file_system, log) and (
+        if is_folder(file_system, log) and (
             not pattern or any(re.search(pattern, name) for name in _list_names(file_system, log))
         ):
             raise _refusal(folder, table_format)
@@ -147,7 +152,7 @@ def _discarded_by_databricks(file_system: AbstractFileSystem, folder: str) -> se
     return {f"{folder}/{name}" for name in discarded}
 
 
-def _is_folder(file_system: AbstractFileSystem, path: str) -> bool:
+def is_folder(file_system: AbstractFileSystem, path: str) -> bool:
     # Credentials may be for one prefix, and then cannot look at the folders above it.
     with suppress(OSError):
         return file_system.isdir(path)

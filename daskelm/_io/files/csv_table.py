@@ -44,6 +44,7 @@ from daskelm._io.files.csv_cells import CsvFile, Dialect
 from daskelm._io.files.file import File, fingerprint_files
 from daskelm._io.files.parquet_table import open_parquet
 from daskelm._io.files.tables import Selection, Table
+from daskelm._io.files.where import Condition, all_hold, no_match_error, spelled_as
 from daskelm._math.arrays import Bools
 
 # This file lists the spooled Parquet files, so that the loss of one is noticed.
@@ -55,15 +56,19 @@ class CsvTable:
     """CSV files whose headers have been read.
 
     ``header_table`` has the columns of all files, but no rows. ``spellings`` has a mapping for each
-    file, from the table's names for the columns to the file's.
+    file, from the table's names for the columns to the file's. Only rows that meet the conditions
+    in ``where`` are spooled.
     """
 
     header_table: Table
     files: Sequence[CsvFile]
     spellings: Sequence[Mapping[str, str]]
+    where: tuple[Condition, ...]
 
     @classmethod
-    def of(cls, name: str, files: Sequence[File], dialect: Dialect) -> "CsvTable":
+    def of(
+        cls, name: str, files: Sequence[File], dialect: Dialect, where: Sequence[Condition] = ()
+    ) -> "CsvTable":
         """Read the files' headers. Folders with names such as ``year=2024`` add columns."""
         csv_files = [CsvFile.of(file, dialect) for file in files]
         columns, spellings = match_column_names(
@@ -74,10 +79,11 @@ class CsvTable:
         description = repr(replace(dialect, decimal=dialect.decimal or "."))
         if dialect.decimal == ".":
             description += "."
+        description += "".join(map(repr, where))
         header_table = Table(
             name, columns, pieces=[], identity=lambda: digest(fingerprint_files(files), description)
         )
-        return cls(header_table, csv_files, spellings)
+        return cls(header_table, csv_files, spellings, spelled_as(where, columns, name))
 
     def select(self, choose_columns: Callable[[Table], Selection]) -> Selection:
         """Return the selection that ``choose_columns`` makes from the headers."""
@@ -104,7 +110,8 @@ def spool(table: CsvTable, selection: Selection, folder: Location) -> None:
     """Parse the selected columns, and write them to the folder as Parquet files."""
     note(f"Parsing {table.header_table.name}")
     for csv_file, spellings in zip(table.files, table.spellings, strict=True):
-        absent = [name for name, _ in selection.uses if name not in spellings]
+        names = [name for name, _ in selection.uses] + [each.column for each in table.where]
+        absent = [name for name in names if name not in spellings]
         find_columns(
             absent, list(spellings.values()), csv_file.file.path
         )  # This raises if there are any.
@@ -148,6 +155,8 @@ def _write_parquet_files(
         with (folder / file_names[-1]).open("wb") as file:
             pq.write_table(pa.table(columns), file, use_dictionary=False, write_statistics=False)
     standardiser.check_points_are_decimal()
+    if table.where and not file_names:
+        raise no_match_error(table.header_table.name, table.where)
     if not file_names:
         raise UserError(f"{table.header_table.name} has a header but no rows.")
     (folder / _MANIFEST).write_text("\n".join(file_names))
@@ -165,7 +174,22 @@ def _selected_cells(
                 for name, value in csv_file.file.partitions.items()
             }
             columns.update(zip(batch.column_names, batch.columns, strict=True))
-            yield csv_file, {name: columns[spellings[name]] for name, _ in selection.uses}
+            cells = {name: columns[spellings[name]] for name, _ in selection.uses}
+            if table.where:
+                names = [spellings[each.column] for each in table.where]
+                compared = [
+                    columns[name]
+                    if name not in csv_file.header
+                    else _CellStandardiser().rewrite(
+                        columns[name], name, "input", csv_file, has_words=False
+                    )
+                    for name in names
+                ]
+                is_met = all_hold(table.where, compared)
+                cells = {name: column.filter(is_met) for name, column in cells.items()}
+                if not is_met.any():
+                    continue
+            yield csv_file, cells
 
 
 def _spooled_name(name: str, role: Role) -> str:

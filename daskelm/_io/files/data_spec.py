@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
+from daskelm._data.columns.columns import Columns
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
 from daskelm._io.files.csv_cells import Dialect
@@ -58,6 +59,7 @@ class DataSpec:
     time: str | None = None
     against: str | None = None
     offset: str | None = None
+    where: tuple[str, ...] = ()  # Conditions that rows must meet, such as "year < 2024".
     dialect: Dialect = field(default_factory=Dialect)
 
     def __post_init__(self) -> None:
@@ -69,7 +71,7 @@ class DataSpec:
     @cached_property
     def source(self) -> DataSource:
         """The files that the locations hold, which are listed only once."""
-        return DataSource.of(self.locations)
+        return DataSource.of(self.locations, self.where)
 
     @contextmanager
     def open(
@@ -149,6 +151,25 @@ class DataSpec:
                 not_inputs = {*targets, *selection.keep} & set(dataset.columns)
                 selection = replace(selection, drop=(*selection.drop, *not_inputs))
         return dataset.resolve(selection)
+
+
+def known_columns(columns: Columns, targets: tuple[str, ...]) -> KnownColumns:
+    """Return what a file's reader must know of the columns that a model was trained on."""
+    names = columns.needed_labels if columns.names else ()
+
+    def names_of(kind: str) -> tuple[str, ...]:
+        given = enumerate(columns.names or ())
+        return tuple(
+            name for column, name in given if columns[column].kind == kind and name in names
+        )
+
+    return KnownColumns(
+        columns.n_given,
+        names,
+        categories=names_of("category") + names_of("text"),
+        times=names_of("timestamp"),
+        targets=targets,
+    )
 
 
 def labelled_rows(dataset: Dataset, selection: Selection, target_type: TargetType) -> Rows:

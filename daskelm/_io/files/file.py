@@ -56,7 +56,8 @@ class File:
     stamp
         The file's size and its version (an ETag or a time of change), with a space between.
     partitions
-        The columns and values that the file's folders name, as ``year=2024`` does.
+        The columns and values that the file's folders name, as ``year=2024`` does. They are
+        texts, or in a Delta Lake table Arrow scalars.
     fetched
         Byte ranges that have been downloaded, by their offsets. If this is set, reads are served
         from these ranges alone.
@@ -65,7 +66,7 @@ class File:
     file_system: AbstractFileSystem
     path: str
     stamp: str
-    partitions: Mapping[str, str | None] = field(default_factory=dict, hash=False)
+    partitions: Mapping[str, Any] = field(default_factory=dict, hash=False)
     fetched: Mapping[int, bytes] | None = field(default=None, compare=False, repr=False)
 
     @classmethod

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import fsspec
@@ -28,8 +29,10 @@ from daskelm._data.storage.locations import (
 )
 from daskelm._data.storage.staging import INCOMPLETE_MARKER
 from daskelm._errors import UserError
-from daskelm._io.files.commit_logs import uncommitted_files
+from daskelm._io.files.commit_logs import is_folder, uncommitted_files
+from daskelm._io.files.delta import LOG_FOLDER, Snapshot
 from daskelm._io.files.file import File
+from daskelm._io.files.where import Condition, may_match
 
 _SUFFIX_PATTERNS = {
     "parquet": r"\.(parquet|parq|pq)$",
@@ -49,13 +52,15 @@ class Listing:
     """The data files to read, in order. They share a format and a file system.
 
     ``format`` is "parquet", "csv", "svmlight", "npy" or "zarr". A zarr store has one path, which is
-    its folder. Only folders below ``root`` count as partitions.
+    its folder. Only folders below ``root`` count as partitions, unless a Delta Lake table's
+    ``snapshot`` states them.
     """
 
     file_system: AbstractFileSystem
     paths: list[str]
     format: str
     root: str
+    snapshot: Snapshot | None = None
 
     @classmethod
     def of(cls, locations: Sequence[str]) -> "Listing":
@@ -63,6 +68,8 @@ class Listing:
         listings = list(map(_list_location, locations))
         joined = listings[0]
         if len(listings) > 1:
+            if any(listing.snapshot for listing in listings):
+                raise UserError("A Delta Lake table cannot be read together with other inputs.")
             formats = {listing.format for listing in listings}
             file_systems = {listing.file_system for listing in listings}
             if formats not in ({"csv"}, {"parquet"}) or len(file_systems) > 1:
@@ -74,7 +81,17 @@ class Listing:
             # A shell may have expanded a glob into these names, failed writes included.
             paths = _keep_committed(joined.file_system, paths, root, typed_path=None)
             joined = replace(joined, paths=paths, root=root)
+        if joined.snapshot:
+            return joined
         return replace(joined, paths=_drop_duplicates(joined.file_system, joined.paths))
+
+    def matching(self, where: Sequence[Condition]) -> "Listing":
+        """Return the listing without the partitions that the conditions rule out."""
+        if not where:
+            return self
+        return replace(
+            self, paths=[path for path in self.paths if may_match(where, self._partitions(path))]
+        )
 
     def files(self) -> list[File]:
         """Return the files with their present sizes and versions, and their partitions."""
@@ -84,8 +101,10 @@ class Listing:
 
         return map_concurrently(describe, self.paths)
 
-    def _partitions(self, path: str) -> dict[str, str | None]:
+    def _partitions(self, path: str) -> dict[str, Any]:
         """Return the value of each partition column, or ``None`` where it is missing."""
+        if self.snapshot:
+            return self.snapshot.partitions[path]
         folders = without_query(path).removeprefix(self.root).split("/")[:-1]
         pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder[1:])
         return {
@@ -106,6 +125,10 @@ def _list_location(location: str) -> Listing:
             root = posixpath.dirname(without_query(typed_path))
         elif any(file_system.isfile(f"{typed_path}/{name}") for name in _ZARR_METADATA_FILES):
             return Listing(file_system, [typed_path], "zarr", root=typed_path)
+        elif is_folder(file_system, f"{typed_path}/{LOG_FOLDER}"):
+            snapshot = Snapshot.of(file_system, typed_path)
+            paths = sorted(snapshot.partitions, key=_natural_sort_key)
+            return Listing(file_system, paths, "parquet", typed_path, snapshot)
         else:
             paths, root = _expand(file_system, typed_path)
     for folder, name in map(posixpath.split, paths):

@@ -30,17 +30,27 @@ def origin_of(source: DataSource, rows: Rows) -> Origin:
     if source.listing.format == "zarr":
         identities = [rows.identity()]
     else:
-        identities = [_file_identity(file) for file in source.listing.files()]
-    digests = (hashlib.sha256(identity.encode()).digest() for identity in identities)
+        identities = [_file_identity(file) for file in source.files]
+    # Conditions on rows take other rows from the same file. Those on partitions do not.
+    partitioned = source.files[0].partitions if source.listing.format != "zarr" else {}
+    suffix = "".join(str(each) for each in source.where if each.column not in partitioned)
+    digests = (hashlib.sha256((identity + suffix).encode()).digest() for identity in identities)
     marks = np.frombuffer(b"".join(digest[: _MARK_TYPE.itemsize] for digest in digests), _MARK_TYPE)
-    return Origin(without_secrets(source.name), 0, marks)
+    name, snapshot = without_secrets(source.name), source.listing.snapshot
+    if snapshot:
+        name += f" at version {snapshot.version}"
+    if source.where:
+        name += f" where {' and '.join(map(str, source.where))}"
+    return Origin(name, 0, marks)
 
 
 def refuse_if_seen(provenance: Provenance, source: DataSource, marks: Ints) -> None:
     """Raise an error if a model has already been trained on any of the source's files."""
     seen = np.flatnonzero(provenance.has_seen(marks))
     if len(seen):
-        name = posixpath.basename(without_secrets(source.listing.paths[seen[0]]))
+        name = posixpath.basename(
+            without_secrets(source.listing.matching(source.where).paths[seen[0]])
+        )
         more = f" and {len(seen) - 1:,} more of these files" if len(seen) > 1 else ""
         raise UserError(
             f"The model has already seen {name}{more}, whose rows would count twice. Leave out "
@@ -65,7 +75,10 @@ def _file_identity(file: File) -> str:
     """
     if not file.is_local:
         return f"{without_secrets(file.path)} {file.stamp}"
-    digest = hashlib.sha256(repr(sorted(file.partitions.items())).encode())
+    partitions = sorted(
+        (name, None if value is None else str(value)) for name, value in file.partitions.items()
+    )
+    digest = hashlib.sha256(repr(partitions).encode())
     with file.open() as reader:
         size = reader.seek(0, os.SEEK_END)
         for start in (0, size // 2, max(size - _SAMPLE_BYTES, 0)):

@@ -7,6 +7,7 @@ one for a named pandas ``RangeIndex``, which pandas describes in the footer and 
 """
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,11 +21,19 @@ import pyarrow.parquet as pq
 
 from daskelm._data.columns.columns import find_columns
 from daskelm._data.storage.locations import map_concurrently
+from daskelm._data.text.words import MIN_PROSE_BYTES
 from daskelm._errors import UserError
-from daskelm._io.files.column_types import ColumnInFile, Role, common_type, match_column_names
+from daskelm._io.files.column_types import (
+    ColumnInFile,
+    Role,
+    common_type,
+    is_text,
+    match_column_names,
+)
 from daskelm._io.files.file import ERRORS_OTHER_THAN_DAMAGE, File, fingerprint_files
 from daskelm._io.files.parquet_pages import PageSkippingReader, byte_range, pages_before
 from daskelm._io.files.tables import Download, Table
+from daskelm._io.files.where import Condition
 
 _UNNAMED_INDEX_PREFIXES = ("__index_level_", "__null_dask_")
 # A remote row group's columns are downloaded at once up to this size, and else page by page.
@@ -35,9 +44,18 @@ _BUFFER_BYTES = 2**20
 _TRAILER_BYTES = 8
 
 
-def open_parquet(name: str, files: Sequence[File]) -> Table:
-    """Return the table of these files, having read only their footers."""
-    footers = map_concurrently(_Footer.of, files)
+def open_parquet(
+    name: str,
+    files: Sequence[File],
+    where: Sequence[Condition] = (),
+    schema: pa.Schema | None = None,
+) -> Table:
+    """Return the table of these files, having read only their footers.
+
+    Row groups whose statistics rule out the conditions are left out. With a Delta Lake table's
+    ``schema``, a column that an older file lacks is null in it.
+    """
+    footers = map_concurrently(partial(_Footer.of, where=where, table_schema=schema), files)
     # Files without rows have no say in the columns, unless there are no others.
     footers = [footer for footer in footers if any(footer.row_group_sizes)] or footers
     columns, spellings = match_column_names([list(footer.types) for footer in footers])
@@ -51,6 +69,7 @@ def open_parquet(name: str, files: Sequence[File]) -> Table:
         for row_group, (first_row, end) in enumerate(
             pairwise(accumulate(footer.row_group_sizes, initial=0))
         )
+        if row_group not in footer.ruled_out
     ]
     return Table(
         name,
@@ -61,8 +80,9 @@ def open_parquet(name: str, files: Sequence[File]) -> Table:
         plan_download=None if files[0].is_local else _plan_download,
         index_columns=frozenset(column for footer in footers for column in footer.index_columns),
         untyped_columns=frozenset(
-            column for footer in footers for column in footer.layout.folder_values
+            column for footer in footers for column in footer.layout.constants if schema is None
         ),
+        text_bytes=_text_bytes(footers),
     )
 
 
@@ -72,7 +92,7 @@ class _FileLayout:
 
     file: File
     spellings: Mapping[str, str]  # This maps the table's names for the columns to the file's.
-    folder_values: Mapping[str, str | None]
+    constants: Mapping[str, pa.Scalar]
     range_indexes: Mapping[str, range]
 
 
@@ -85,14 +105,39 @@ class _Footer:
     index_columns: list[str]
     repeated_names: set[str]
     row_group_sizes: list[int]
+    ruled_out: set[int]
+    stored_bytes: dict[str, int]  # of each column of text, before compression
 
     @classmethod
-    def of(cls, file: File) -> "_Footer":
+    def of(
+        cls, file: File, where: Sequence[Condition], table_schema: pa.Schema | None
+    ) -> "_Footer":
         """Read the footer. The layout's ``spellings`` stay empty until all files are known."""
         with _open_file(file) as (parquet, _):
             schema = parquet.schema_arrow
             metadata = parquet.metadata
-            sizes = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+            row_groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+            sizes = [row_group.num_rows for row_group in row_groups]
+            positions = _flat_column_positions(parquet)
+            stored_bytes = {
+                column.name: sum(
+                    group.column(positions[column.name]).total_uncompressed_size
+                    for group in row_groups
+                )
+                for column in schema
+                if is_text(column.type) and column.name in positions
+            }
+            ruled_out = {
+                index
+                for each in where
+                if each.column in positions and len(schema.get_all_field_indices(each.column)) == 1
+                for index, group in enumerate(row_groups)
+                if not _may_hold(
+                    each,
+                    group.column(positions[each.column]).statistics,
+                    schema.field(each.column).type,
+                )
+            }
         stored_index, ranges, categoricals = _read_pandas_metadata(schema, n_rows=sum(sizes))
         types = {
             column.name: column.type
@@ -104,19 +149,56 @@ class _Footer:
                 types[name] = pa.dictionary(pa.int32(), types[name])
         ranges = {name: values for name, values in ranges.items() if name not in types}
         types |= dict.fromkeys(ranges, pa.int64())
-        folder_values = {name: text for name, text in file.partitions.items() if name not in types}
-        types |= {name: pa.string() if text else pa.null() for name, text in folder_values.items()}
+        constants = {
+            name: pa.scalar(value) if table_schema is None else value
+            for name, value in file.partitions.items()
+            if name not in types
+        }
+        types |= {name: value.type for name, value in constants.items()}
+        if table_schema is not None:
+            constants |= {
+                column.name: pa.scalar(None, column.type)
+                for column in table_schema
+                if column.name not in types
+            }
+            types = {column.name: types.get(column.name, column.type) for column in table_schema}
+            stored_index = []
         return cls(
-            _FileLayout(file, spellings={}, folder_values=folder_values, range_indexes=ranges),
+            _FileLayout(file, spellings={}, constants=constants, range_indexes=ranges),
             types,
             index_columns=[*stored_index, *ranges],
             repeated_names={name for name in types if len(schema.get_all_field_indices(name)) > 1},
             row_group_sizes=sizes,
+            ruled_out=ruled_out,
+            stored_bytes=stored_bytes,
         )
 
     def type_of(self, column: str) -> pa.DataType:
         """Return this file's type for a column that is named as in the table."""
         return self.types[self.layout.spellings[column]]
+
+
+def _may_hold(condition: Condition, statistics: pq.Statistics | None, dtype: pa.DataType) -> bool:
+    """Return whether a row group with these statistics of a column may meet the condition."""
+    # Text is trimmed before it is compared, so its stored ends are no sure bounds.
+    is_ordered = (
+        pa.types.is_integer(dtype)
+        or pa.types.is_floating(dtype)
+        or pa.types.is_date(dtype)
+        or pa.types.is_timestamp(dtype)
+    )
+    if not (is_ordered and statistics and statistics.has_min_max) or pa.types.is_float16(dtype):
+        return True
+    return condition.may_hold(pa.array([statistics.min, statistics.max], dtype))
+
+
+def _text_bytes(footers: Sequence[_Footer]) -> dict[str, int]:
+    """Return the mean bytes of a cell, for the columns whose texts are long."""
+    n_rows = max(sum(sum(footer.row_group_sizes) for footer in footers), 1)
+    totals = sum((Counter(footer.stored_bytes) for footer in footers), Counter[str]())
+    return {
+        name: total // n_rows for name, total in totals.items() if total > MIN_PROSE_BYTES * n_rows
+    }
 
 
 def _read_pandas_metadata(
@@ -223,9 +305,8 @@ class _RowGroupPiece:
         """Return these columns, which are named as in the table."""
         names = [self.layout.spellings[column] for column in columns]
         arrays = {}
-        for name in self.layout.folder_values.keys() & names:
-            value = pa.scalar(self.layout.folder_values[name], pa.string())
-            arrays[name] = pa.repeat(value, self.n_rows)
+        for name in self.layout.constants.keys() & names:
+            arrays[name] = pa.repeat(self.layout.constants[name], self.n_rows)
         for name in self.layout.range_indexes.keys() & names:
             index = self.layout.range_indexes[name][self.rows_before_group + self.start :]
             arrays[name] = index.start + index.step * np.arange(self.n_rows)

@@ -15,8 +15,8 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +36,8 @@ from daskelm._io.files.file import File, fingerprint_files
 from daskelm._io.files.listing import Listing
 from daskelm._io.files.parquet_table import open_parquet
 from daskelm._io.files.tables import Selection, Table
-from daskelm._io.files.zarr_stores import open_zarr_store
+from daskelm._io.files.where import Condition, no_match_error, spelled_as
+from daskelm._io.files.zarr_stores import GridTable, open_zarr_store
 
 
 class FormatHints(NamedTuple):
@@ -49,23 +50,36 @@ class FormatHints(NamedTuple):
 
 @dataclass(frozen=True)
 class DataSource:
-    """The locations that the user typed, the files that they hold, and a name for messages."""
+    """The locations that the user typed, the files that they hold, and a name for messages.
+
+    The ``listing`` has all files, and only rows that meet the conditions in ``where`` are read.
+    """
 
     name: str
     locations: tuple[str, ...]
     listing: Listing
+    where: tuple[Condition, ...] = ()
 
     @classmethod
-    def of(cls, locations: Sequence[str]) -> "DataSource":
+    def of(cls, locations: Sequence[str], where: Sequence[str] = ()) -> "DataSource":
         """List the files of these paths, folders, globs or URLs."""
         first, *others = locations
         name = f"{first} and {len(others)} more" if others else first
-        return cls(name, tuple(locations), Listing.of(locations))
+        conditions = tuple(map(Condition.parse, where))
+        return cls(name, tuple(locations), Listing.of(locations), conditions)
+
+    @cached_property
+    def files(self) -> list[File]:
+        """The files of the partitions that may have matching rows."""
+        listing = self.listing.matching(self.where)
+        if not listing.paths:
+            raise no_match_error(self.name, self.where)
+        return listing.files()
 
     @property
     def n_files(self) -> int:
         """The number of files that are read. A zarr store counts as one."""
-        return len(self.listing.paths)
+        return len(self.listing.matching(self.where).paths)
 
     @property
     def local_paths(self) -> list[str]:
@@ -89,7 +103,7 @@ class DataSource:
         The selection is made here because only the selected columns of a CSV file are parsed.
         """
         if self.listing.format == "csv":
-            csv_table = CsvTable.of(self.name, self.listing.files(), dialect)
+            csv_table = CsvTable.of(self.name, self.files, dialect, self.where)
             selection = csv_table.select(select)
             with _parsed_csv_folder(csv_table, selection) as folder:
                 yield csv_table.open_spooled(selection, folder), selection
@@ -98,25 +112,38 @@ class DataSource:
                 f"{self.name} is not CSV, so the options for reading text do not apply."
             )
         else:
-            dataset = self._open_other_than_csv(hints)
+            dataset = self._filtered(self._open_other_than_csv(hints))
             yield dataset, select(dataset)
 
     def columns_only(self, dialect: Dialect, hints: FormatHints) -> Dataset:
         """Return a data set that knows its columns' names. Of a CSV file, no rows are parsed."""
         if self.listing.format == "csv":
-            return CsvTable.of(self.name, self.listing.files(), dialect).header_table
+            return CsvTable.of(self.name, self.files, dialect, self.where).header_table
         return self._open_other_than_csv(hints)
+
+    def _filtered(self, dataset: Dataset) -> Dataset:
+        if not self.where:
+            return dataset
+        if isinstance(dataset, Arrays | GridTable):
+            raise UserError(f"--where needs a table, and {self.name} holds arrays.")
+        where = spelled_as(self.where, dataset.columns, self.name)
+        return replace(
+            dataset, where=where, identity=lambda: digest(dataset.identity(), repr(where))
+        )
 
     def _open_other_than_csv(self, hints: FormatHints) -> Dataset:
         file_format = self.listing.format
         if file_format == "parquet":
-            return open_parquet(self.name, self.listing.files())
+            snapshot = self.listing.snapshot
+            return open_parquet(
+                self.name, self.files, self.where, snapshot.schema if snapshot else None
+            )
         if file_format == "zarr":
             path = self.local_paths[0] if self.local_paths else self.name
             return open_zarr_store(path, hints.inputs_array, hints.target_array)
         if len(self.local_paths) != 1:
             raise UserError(f"{file_format} data must be a single local file.")
-        (file,) = self.listing.files()
+        (file,) = self.files
         if file_format == "npy":
             return _open_npy(self.name, file)
         return _open_svmlight(self.name, file, hints.n_inputs)

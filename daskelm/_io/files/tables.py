@@ -40,8 +40,10 @@ from daskelm._io.files.column_types import (
     timestamps_from_seconds,
     to_frame,
 )
+from daskelm._io.files.where import Condition, all_hold, no_match_error
 from daskelm._math.arrays import spans
 
+_TEXT_COPIES = 2  # Long text is held as it was read, and trimmed.
 BYTES_PER_VALUE = 8  # Blocks are sized as if every value were a float64.
 # Texts such as "NA" that mean a missing value in CSV. In other roles only an empty cell does.
 _MISSING_TEXTS: dict[Role, tuple[str, ...]] = {"input": MISSING_SPELLINGS, "target": MISSING_LABELS}
@@ -157,6 +159,10 @@ class Table:
         For a kept column, the name under which the pieces hold its original text.
     times_are_seconds
         Whether times are stored as plain seconds, with nothing to tell them from other numbers.
+    text_bytes
+        The mean size of a cell, for columns whose texts are long.
+    where
+        The conditions that rows must meet to be read.
     """
 
     name: str
@@ -170,6 +176,8 @@ class Table:
     untyped_columns: frozenset[str] = frozenset()
     kept_copies: Mapping[str, str] = field(default_factory=dict)
     times_are_seconds: bool = False
+    text_bytes: Mapping[str, int] = field(default_factory=dict)
+    where: tuple[Condition, ...] = ()
 
     def resolve(self, selection: Selection) -> Selection:
         """Return the selection with its inputs listed, and each name spelled as in the table."""
@@ -217,7 +225,10 @@ class Table:
         """
         selection = self.resolve(selection)
         reader = self._column_reader(selection.uses)
-        blocks = self._cut_into_blocks(BYTES_PER_VALUE * len(reader.names), output_bytes)
+        text_bytes = sum(_TEXT_COPIES * self.text_bytes.get(name, 0) for name in reader.names)
+        blocks = self._cut_into_blocks(
+            BYTES_PER_VALUE * len(reader.names) + text_bytes, output_bytes
+        )
         downloads, block_pieces = self._with_downloads(blocks, reader.names)
         return Rows(
             parts=[Task(None, _read_block, pieces, reader, selection) for pieces in block_pieces],
@@ -226,7 +237,7 @@ class Table:
             shared_reads=frozenset(
                 index for index, pieces in enumerate(blocks) if downloads and pieces[0].start
             ),
-            sizes=list(map(_count_rows, blocks)),
+            sizes=self._count_matching(blocks) if self.where else list(map(_count_rows, blocks)),
             n_columns=len(selection.features),
             names=selection.features,
             target_shape=selection.target_shape,
@@ -234,11 +245,23 @@ class Table:
             metadata=tuple(selection.metadata),
         )
 
+    def _count_matching(self, blocks: Sequence[Sequence[Piece]]) -> list[int]:
+        """Return how many rows of each block meet the conditions, by reading only their columns."""
+        reader = self._column_reader([])
+        sizes = map_concurrently(
+            lambda pieces: int(all_hold(self.where, reader.read_all(pieces)).sum()), blocks
+        )
+        if not any(sizes):
+            raise no_match_error(self.name, self.where)
+        return sizes
+
     def column(self, name: str) -> Iterator[pd.Series]:
         """Yield a target column in blocks; of a very long one, evenly spaced blocks only."""
         reader = self._column_reader([(name, "target")])
         blocks = self._cut_into_blocks(BYTES_PER_VALUE, output_bytes=0)
-        for index in sampled_blocks(list(map(_count_rows, blocks))):
+        for index in sampled_blocks(
+            self._count_matching(blocks) if self.where else list(map(_count_rows, blocks))
+        ):
             (column,) = reader.read(blocks[index], map_concurrently if self.plan_download else map)
             is_csv_text = name in self.untyped_columns and column.type == pa.string()
             if is_csv_text and is_in(pc.utf8_lower(column.drop_null()), ("true", "false")).all():
@@ -250,7 +273,9 @@ class Table:
             (self.kept_copies.get(name, name) if role == "kept" else name, role)
             for name, role in uses
         ]
+        uses += [(each.column, "kept") for each in self.where]
         return _ColumnReader(
+            where=self.where,
             names=[name for name, _ in uses],
             types=self.choose_types(uses) if self.choose_types else [None] * len(uses),
             missing_texts=[
@@ -266,7 +291,11 @@ class Table:
         """
         pieces = [piece for piece in self.pieces if piece.n_rows]
         if not pieces:
-            raise UserError(f"{self.name} has no rows.")
+            raise (
+                no_match_error(self.name, self.where)
+                if self.where
+                else UserError(f"{self.name} has no rows.")
+            )
         rows_per_block = block_rows(_count_rows(pieces), input_bytes + output_bytes)
         # Splitting a piece makes some of it be read twice, so a whole one may exceed a block.
         max_unsplit_rows = 2 * setting("block-bytes") // (input_bytes + 2 * output_bytes)
@@ -312,14 +341,27 @@ def _count_rows(pieces: Sequence[Piece]) -> int:
 
 @dataclass(frozen=True)
 class _ColumnReader:
-    """The columns to read, each with its type (if one is imposed) and its texts that mean null."""
+    """The columns to read, each with its type (if one is imposed) and its texts that mean null.
+
+    The last of them are those of the conditions in ``where``.
+    """
 
     names: Sequence[str]
     types: Sequence[pa.DataType | None]
     missing_texts: Sequence[tuple[str, ...]]
+    where: Sequence[Condition]
 
     def read(self, pieces: Sequence[Piece], map_function: Callable = map) -> list[pa.ChunkedArray]:
-        """Return a column for each of ``names``, with the rows of all these pieces."""
+        """Return the wanted columns, with those rows of the pieces that meet the conditions."""
+        columns = self.read_all(pieces, map_function)
+        if not self.where:
+            return columns
+        is_met = all_hold(self.where, columns[-len(self.where) :])
+        return [column.filter(is_met) for column in columns[: -len(self.where)]]
+
+    def read_all(
+        self, pieces: Sequence[Piece], map_function: Callable = map
+    ) -> list[pa.ChunkedArray]:
         tables = list(map_function(self._read_piece, pieces))
         return pa.concat_tables(tables, promote_options="permissive").columns
 

@@ -108,6 +108,11 @@ def _evaluation_lines(metrics: Facts) -> Lines:
     for key, name in _METRICS.items():
         if key in metrics:
             shown.append((_capitalised(name), _compared(metrics, key, width=10)))
+    if "threshold" in metrics:
+        texts = [
+            f"{name} {number(metrics[name.lower()])}" for name in ("precision", "recall", "F1")
+        ]
+        shown.append((f"From {metrics['threshold']:g} up", ", ".join(texts)))
     for level in metrics.get("quantiles", ()):
         pinball = number(level["pinball"])
         text = f"pinball loss {pinball}, with {level['coverage']:.1%} at or below it"
