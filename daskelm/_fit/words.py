@@ -37,7 +37,9 @@ _MAX_SAMPLE_BYTES = 2**26  # of text
 _MAX_UPDATE_ROWS = 50_000
 _MAX_FEATURES = 2**18
 _MAX_WEIGHTS = 2**22  # Many outputs get fewer features.
-_PENALTIES = 16.0, 4.0, 1.0, 0.25  # on the summed error, for features of unit length
+_FIRST_PENALTY = 16.0  # on the summed error, for features of unit length
+_PENALTY_STEP = 4.0
+_MAX_PENALTY_STEPS = 3
 _TOLERANCE = 1e-3  # on the gradient, relative to the first; a closer solution predicts no better
 _MAX_STEPS = 60
 _TAIL, _ROBUST_TAIL = 0.001, 0.05  # The targets are clipped at these quantiles.
@@ -149,21 +151,22 @@ def _fit(
 
     first_fold = folds[is_early][0]
     held_out = is_early & (folds == first_fold)
-    tried: list[tuple[float, float]] = []
-    for penalty in _PENALTIES:
-        weights = _ridge(
-            features, y, row_weights * (is_early & ~held_out), np.full(len(vocabulary), penalty)
+    is_pair = np.arange(len(vocabulary)) >= len(vocabulary.words)
+
+    def held_out_error(penalties: Floats) -> float:
+        weights = _ridge(features, y, row_weights * (is_early & ~held_out), penalties)
+        return row_weights[held_out] @ np.sum(
+            (features[held_out] @ weights - y[held_out]) ** 2, axis=1
         )
-        tried.append(
-            (
-                row_weights[held_out]
-                @ np.sum((features[held_out] @ weights - y[held_out]) ** 2, axis=1),
-                penalty,
-            )
-        )
-        if tried[-1] > min(tried):
-            break
-    penalties = np.full(len(vocabulary), min(tried)[1])
+
+    # The search walks downhill: first in all penalties, and then in those of the pairs alone.
+    penalties = np.full(len(vocabulary), _FIRST_PENALTY)
+    error = held_out_error(penalties)
+    for factors in 1 / _PENALTY_STEP, np.where(is_pair, _PENALTY_STEP**2, 1):
+        for _ in range(_MAX_PENALTY_STEPS):
+            if (new_error := held_out_error(factors * penalties)) >= error:
+                break
+            penalties, error = factors * penalties, new_error
     subsets = [is_early & (folds != fold) for fold in range(N_FOLDS)] + [np.ones(len(y), bool)]
     *fold_weights, weights = on_threads(
         lambda rows: _ridge(features, y, row_weights * rows, penalties), subsets
