@@ -12,7 +12,7 @@ from daskelm._cli.main import main
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 QUICK_EXAMPLES = "api", "validation", "results", "serving"
-SLOW_EXAMPLES = "tutorial", "forecasts", "pricing", "grids"
+SLOW_EXAMPLES = "tutorial", "forecasts", "pricing", "grids", "text", "recipes"
 
 
 @pytest.mark.parametrize(
@@ -23,11 +23,12 @@ SLOW_EXAMPLES = "tutorial", "forecasts", "pricing", "grids"
         *(pytest.param(f"docs/{name}.md", marks=pytest.mark.slow) for name in SLOW_EXAMPLES),
     ],
 )
-def test_examples_run(page, cli):
+def test_examples_run(page, cli, monkeypatch):
     """Blocks marked ``python`` or ``bash`` are run; ``sh`` ones need the reader's own files."""
     blocks = re.findall(r"```(python|bash)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     names = {}
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     for language, code in blocks:
         if language == "python":
             exec(code, names)

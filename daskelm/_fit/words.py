@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import pyarrow.compute as pc
 import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, cg
 
@@ -67,10 +68,9 @@ def with_words(
     sample = table.examples.block
     has_free_text = any(isinstance(table.columns[column], Text) for column in candidates)
     sample = replace(sample, X=sample.X.iloc[:, candidates])
-    n_rows = min(
-        _MAX_SAMPLE_ROWS,
-        int(_MAX_SAMPLE_BYTES * len(sample) / sample.X.memory_usage(index=False).sum()),
-    )
+    cells = (Cells.of(texts) for _, texts in sample.X.items())
+    n_bytes = sum(np.asarray(pc.binary_length(each.spellings))[each.rows].sum() for each in cells)
+    n_rows = min(_MAX_SAMPLE_ROWS, int(_MAX_SAMPLE_BYTES * len(sample) / max(n_bytes, 1)))
     if has_free_text and len(sample) < min(n_rows, table.n_rows or 0):
         sample = _text_sample(table.rows, candidates, n_rows, seed)
     sample = _with_working_targets(sample[:n_rows], table.classes, loss)

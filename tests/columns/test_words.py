@@ -160,6 +160,7 @@ def test_an_update_teaches_the_words():
 def test_blocks_and_workers_do_not_matter(where, request, monkeypatch):
     monkeypatch.setattr(tally, "_MAX_PROSE_BYTES", 5000)
     monkeypatch.setattr("daskelm._fit.plan.ADAPTIVE_ROWS", 1000)
+    monkeypatch.setattr("daskelm._fit.words._MAX_SAMPLE_BYTES", 110_000)
     X, y, _ = reviews()
     expected = regressor().fit(X, y).predict(X)
     table = dd.from_pandas(X.assign(y=y), npartitions=7)

@@ -88,10 +88,6 @@ def test_forms_that_need_no_flag(name, cli):
         (CLEAN.encode("cp1252"), ("--encoding", "cp1252")),
         (CLEAN.encode("utf-16"), ("--encoding", "utf-16")),
         (csv_text(date_format="%d/%m/%y"), ("--date-format", "%d/%m/%y")),
-        (
-            TABLE.assign(note=[f"row\n{i}" for i in range(300)]).to_csv(index=False),
-            ("--drop", "note"),
-        ),
     ],
     ids=lambda value: value[0] if isinstance(value, tuple) else "",
 )
@@ -257,3 +253,9 @@ def test_a_long_cell_in_the_first_row(cli, monkeypatch):
 def test_an_invalid_flag_value_is_named(flags, cli):
     write(CLEAN)
     cli(*TRAIN, *flags, fails=flags[0])
+
+
+def test_a_column_of_notes_with_line_breaks_changes_nothing(cli):
+    write(TABLE.assign(note=[f"row\n{i}" for i in range(300)]).to_csv(index=False))
+    cli(*TRAIN)
+    np.testing.assert_allclose(load("model.elm").predict(X), EXPECTED, atol=1e-6)
