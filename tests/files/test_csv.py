@@ -211,6 +211,8 @@ def test_an_unclosed_quote_is_refused(content, line, cli):
 def test_quotes_that_join_rows_are_refused_and_other_quotes_are_read(cli):
     write('id,address\n1,"12 Main St\nSpringfield, IL"\n')
     assert len(read("data.csv").X) == 1
+    write('id,note\n1,"a, b\n2,c,d,e\n3,f"\n')  # The middle line has too many cells for a row.
+    assert len(read("data.csv").X) == 1
     write(with_notes({5: '"', 6: '"'}))
     cli(*TRAIN, "--drop", "note", fails="Quotes join lines 7 to 8")
     write(with_notes({5: '"two,\nlines"', 6: '12" wide', 7: '"padded" '}))

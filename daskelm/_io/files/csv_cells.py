@@ -269,11 +269,14 @@ def _has_line_break(texts: pa.StringArray) -> bool:
 def _look_like_rows(lines: list[str], delimiter: str, n_cells: int) -> bool:
     """Return whether the lines of one record look like separate rows of ``n_cells`` cells.
 
-    Each must have enough delimiters. If the lines are few, that may be chance, so they must also
-    have numbers or missing values wherever the first line has numbers.
+    Each must have enough delimiters, and not too many outside its quotes. If the lines are few,
+    that may be chance, so they must also have numbers or missing values wherever the first line has
+    numbers.
     """
     first, *others = (line.split(delimiter) for line in lines if line.strip())
     if not all(len(row) >= n_cells > 1 for row in (first, *others)):
+        return False
+    if any(re.sub('".*"', "", line).count(delimiter) >= n_cells for line in lines[1:-1]):
         return False
     if len(others) >= _MAX_LINES_LIKE_ROWS:
         return True
