@@ -150,8 +150,14 @@ def test_words_serve_every_kind_of_fit_and_its_update(case):
 
 
 def test_an_update_teaches_the_words():
-    model, (X, y, _) = regressor().fit(*reviews()[:2]), reviews(3000, 1)
-    has_word = X.review.str.contains("w7 ")
+    effects = dict(zip(FILLERS, np.random.default_rng(0).normal(0, 0.2, 300), strict=True))
+
+    def table(n_rows, seed):
+        X, y, _ = reviews(n_rows, seed)
+        return X, y + [sum(effects.get(word, 0) for word in text.split()) for text in X.review]
+
+    model, (X, y) = regressor().fit(*table(1500, 0)), table(3000, 1)
+    has_word = X.review.str.contains("w7 ").to_numpy()
     before = model.predict(X[has_word]).mean()
     assert model.partial_fit(X, y + has_word).predict(X[has_word]).mean() > before + 0.3
 
