@@ -87,9 +87,8 @@ class FactorProblem:
         """Return weighted gradients and curvatures, of shape (n_rows, n_outputs) as the scores."""
         scores = rows.base.T + self.unit * factor_scores
         weights = rows.weights[:, None] / self.curvature
-        gradients = self.loss(scores, rows.Y.T)[1] / self.unit
-        curvatures = np.broadcast_to(self.loss.curvature(scores, rows.Y.T), scores.shape)
-        return weights * gradients, weights * curvatures
+        gradients, curvatures = self.loss.derivatives(scores, rows.Y.T)
+        return weights * gradients / self.unit, weights * np.broadcast_to(curvatures, scores.shape)
 
     def step(
         self,
