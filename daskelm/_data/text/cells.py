@@ -275,6 +275,8 @@ def typed_values(column: pd.Series) -> Floats:
     if column.dtype.kind in "Mm":
         return to_seconds(column)
     if column.dtype.kind in "biuf":
+        if isinstance(column.dtype, np.dtype):  # Looking for gaps would take most of the time.
+            return column.to_numpy(float)
         return column.to_numpy(float, na_value=np.nan)
     if column.dtype == object and not isinstance(column.dropna().iloc[0], time):
         return to_seconds(pd.to_timedelta(column))
@@ -289,7 +291,7 @@ def holds_long_integers(column: pd.Series) -> bool:
     """
     if column.dtype.kind not in "iu":
         return False
-    present = column.dropna()
+    present = (column if isinstance(column.dtype, np.dtype) else column.dropna()).to_numpy()
     return exceeds_exact_integers(present) and bool((present % 1000).any())
 
 
