@@ -162,7 +162,8 @@ class AutomaticBuilder(AdaptiveBuilder):
             sizes = SIZES_WITH_SPARSE_TERMS if is_large else SIZES_WITH_SPARSE_TERMS[:-1]
             # There is no float32 here. Its rounding depends on how the rows are cut into blocks,
             # and would lead the later terms to other choices.
-            return Shortcuts(sizes, brief_training=True)
+            # A small sample of many rows could miss weak linear effects that all rows would show.
+            return Shortcuts(sizes, brief_training=True, no_linear=2 * len(examples) > n_rows)
         if not is_large:
             return Shortcuts()
         maxima = np.r_[examples.weights.max(), [] if classes else np.abs(examples.y).max(axis=0)]

@@ -28,10 +28,11 @@ from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import local_threads, one_core
 from daskelm._data.scan.scan import SAMPLE_ROWS
 from daskelm._data.split.roles import ShapingRows, n_tuning_rows
-from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
+from daskelm._math.arrays import Floats
 from daskelm._terms.dense.builders.boxes import Box, boosted_boxes, box_neurons
 from daskelm._terms.dense.builders.network import Network, train_network
 from daskelm._terms.dense.builders.random_neurons import scale_neurons
+from daskelm._terms.dense.builders.screening import has_linear_signal, screened_inputs
 from daskelm._terms.dense.hidden_layer import Features, Layer
 from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS, Neurons, Warp
 from daskelm._terms.dense.options import LayerOptions
@@ -108,11 +109,14 @@ class Shortcuts(NamedTuple):
         Whether the layer may compute in float32, if the target is noisy.
     brief_training
         Whether to train a wider network for fewer steps, which is enough if sparse terms follow.
+    no_linear
+        Whether to leave out the linear columns of a wide table, if they add nothing to the neurons.
     """
 
     sizes: tuple[tuple[int, float], ...] = ()
     float32: bool = False
     brief_training: bool = False
+    no_linear: bool = False
 
 
 def adapt(
@@ -163,6 +167,13 @@ def adapt(
         if winner:
             best = pool.build(mix, final_boxes.result(), size, rng)
             best = replace(best, shaping_rows=ShapingRows.of(sample, seed))
+            is_costly = (
+                best.layer.n_linear > MAX_DENSE_INPUTS and not best.layer.inputs.keeps_sparse
+            )
+            if shortcuts.no_linear and is_costly:
+                residuals = _trial_residuals(layers[winner - 1], rows, n_training)
+                linear = has_linear_signal(best.layer.inputs(rows.X), rows.y, residuals)
+                best = replace(best, layer=replace(best.layer, linear=linear))
         else:
             best = replace(random, layer=random.layer.with_first_neurons(size))
 
@@ -190,6 +201,12 @@ def standardised_targets(block: Block, classes: Classes | None) -> Block:
 
 def trial_errors(layer: Layer, rows: Block, n_training: int) -> Floats:
     """Return each validation row's weighted squared error, at the ridge penalty that suits them."""
+    residuals = _trial_residuals(layer, rows, n_training)
+    return rows.weights[n_training:] * np.vecdot(residuals, residuals)
+
+
+def _trial_residuals(layer: Layer, rows: Block, n_training: int) -> Floats:
+    """Return the validation rows' targets less their predictions, at the best ridge penalty."""
     has_linear_columns = layer.linear and layer.n_linear <= MAX_DENSE_INPUTS
     layer = replace(layer, dtype="float32", linear=has_linear_columns)
     gram = Gram.of(rows[: min(n_training, _MAX_TRIAL_TRAINING_ROWS)], layer)
@@ -197,23 +214,26 @@ def trial_errors(layer: Layer, rows: Block, n_training: int) -> Floats:
     H = layer(validation.X).toarray()
 
     @cache
-    def errors_at(alpha_index: int) -> Floats:
+    def residuals_at(alpha_index: int) -> Floats:
         readout = solve_by_cholesky(gram, _TRIAL_ALPHAS[alpha_index])
         if readout is None:
-            return np.full(len(validation), np.inf)
+            return np.full(validation.y.shape, np.inf)
         coef, intercept = readout
-        residuals = H @ coef.T.astype(H.dtype) + intercept - validation.y
-        return validation.weights * np.vecdot(residuals, residuals)
+        return validation.y - (H @ coef.T.astype(H.dtype) + intercept)
+
+    def error_at(alpha_index: int) -> float:
+        residuals = residuals_at(alpha_index)
+        return np.sum(validation.weights * np.vecdot(residuals, residuals))
 
     # The search walks downhill from the middle of the grid, in long steps and then in short ones.
     # Those few Cholesky factorisations cost less than one eigendecomposition.
     best = len(_TRIAL_ALPHAS) // 2
     for step in _LONG_ALPHA_STEP, -_LONG_ALPHA_STEP, 1, -1:
         while 0 <= best + step < len(_TRIAL_ALPHAS):
-            if errors_at(best + step).sum() > errors_at(best).sum():
+            if error_at(best + step) > error_at(best):
                 break
             best += step
-    return errors_at(best)
+    return residuals_at(best)
 
 
 def _best_trial(errors: Floats) -> int:
@@ -266,7 +286,7 @@ class _NeuronPool:
     ) -> "_NeuronPool":
         """Train a network on the rows, and return the pool for layers of up to ``layer_size``."""
         Z = template.inputs(rows.X)
-        warp = Warp.fit(Z[:SAMPLE_ROWS], _screened_inputs(Z, rows.y, template.inputs.for_neurons))
+        warp = Warp.fit(Z[:SAMPLE_ROWS], screened_inputs(Z, rows.y, template.inputs.for_neurons))
         U = warp(Z).astype(np.float32)
         min_neurons = _MIN_BRIEF_NETWORK_NEURONS if brief_training else _MIN_NETWORK_NEURONS
         n_neurons = max(layer_size // _LAYER_NEURONS_PER_NETWORK_NEURON, min_neurons)
@@ -326,17 +346,6 @@ class _NeuronPool:
         }
         kinds = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
         return Features(layer, f"adaptive ({kinds})")
-
-
-def _screened_inputs(Z: Matrix, Y: Floats, is_usable: Bools) -> Ints:
-    """Return the usable inputs, or of very many those that are most correlated with the targets."""
-    inputs = np.flatnonzero(is_usable)
-    if len(inputs) <= MAX_DENSE_INPUTS:
-        return inputs
-    covariances = dense(Z.T @ (Y - Y.mean(axis=0, dtype=float)))[inputs]
-    # In float32, equal correlations stay equal whatever their rounding, and keep their order.
-    strengths = np.linalg.norm(covariances, axis=1).astype(np.float32)
-    return np.sort(inputs[np.argsort(-strengths, kind="stable")[:MAX_DENSE_INPUTS]])
 
 
 def _trained_neurons(network: Network, U: Floats) -> Neurons:
