@@ -48,6 +48,7 @@ _MAX_PROSE_BYTES = 2**24
 MAX_QUANTITIES = 100_000
 # A sample of this many texts is enough to tell identifiers from amounts or dates.
 _NOTATION_SAMPLE_SIZE = 2000
+_NO_TEXTS = Texts.of([])
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Tally:
         none = np.zeros(0)
         meanings = np.zeros(len(Meaning))
         return cls(
-            name, False, False, False, meanings, Texts.of([]), none > 0, none, none, overflowed=True
+            name, False, False, False, meanings, _NO_TEXTS, none > 0, none, none, overflowed=True
         )
 
     @classmethod
@@ -236,6 +237,10 @@ class Tally:
         ``n_words_before`` is the most words that any of the tallies that were joined had. With it,
         the slow check of the notation runs only when the words first exceed `MAX_QUANTITIES`.
         """
+        if not (self.complete or self.is_word.any()):  # This spares typed columns all the work.
+            none = np.zeros(0)
+            return replace(self, texts=_NO_TEXTS, is_word=none > 0, rows=none, weights=none)
+
         encoded = self.texts.array.dictionary_encode()
         texts = encoded.dictionary
         positions = np.asarray(encoded.indices)
