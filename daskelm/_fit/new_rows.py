@@ -137,7 +137,7 @@ class NewRows:
         sample = self.survey.sample
         n_rows = self.survey.n_rows - int(sample.repeats[:n_held_out].sum())
         survey = replace(self.survey, n_rows=n_rows, sample=sample[n_held_out:])
-        rows = self.rows.apply(_with_keys_above, sample.keys[n_held_out - 1])
+        rows = self.rows.numbered().apply(_with_keys_above, sample.keys[n_held_out - 1])
         held_out = replace(sample.block[:n_held_out], position=np.arange(n_held_out))
         return replace(self, rows=rows, survey=survey), held_out
 
@@ -236,7 +236,7 @@ def _row_keys(block: Block) -> Ints:
 
 
 def _with_keys_above(block: Block, key: int) -> Block:
-    return replace(block, position=block.positions)[_row_keys(block) > key]
+    return block[_row_keys(block) > key]
 
 
 def _survey(
