@@ -73,7 +73,10 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
             name = rows.metadata[0]
             raise OptionError(f"An update of a plain ELM has no earlier rows left for `{name}`.")
         updated, sample = add_to_summary(model, rows, settings, seed)
-        _require_no_harm(model, updated, sample)
+        # If the user has set another penalty, a larger error is their wish and not the rows' doing.
+        is_same = updated.readout.choice.alpha == model.readout.choice.alpha
+        if is_same or not settings.readout.has_fixed_penalty:
+            _require_no_harm(model, updated, sample)
         return updated
     _check_rows(model, rows)
     columns = with_new_levels(model.columns, rows)
