@@ -52,7 +52,10 @@ _MAX_SCALED_ERROR = 50.0  # A series that has been constant has errors beyond an
 # The model of the errors' size has a feature for every so many rows, up to a limit.
 _ROWS_PER_FEATURE = 50
 _MAX_FEATURES = 32
-_GAIN_FOR_SIZE_GROUPS = 0.02  # a share of the pinball loss; they have more freedom to fit noise
+# Groups by size have more freedom to fit noise. So they must gain this share of the pinball loss,
+# and the loss of so many independent rows besides.
+_GAIN_FOR_SIZE_GROUPS = 0.02
+_ROWS_FOR_SIZE_GROUPS = 8
 # Rows whose expected errors differ by this ratio, with none between, are of different kinds.
 _WIDE_GAP = 1.5
 _MIN_ROWS_BETWEEN_GAPS = 30
@@ -168,7 +171,8 @@ class Residuals:
             return by_prediction
         by_size = replace(empty, grouped_by_size=True, keeps_zeros=has_many_zeros)
         by_size = by_size.refitted(*rows, Z, max_features)
-        loss_to_beat = (1 - _GAIN_FOR_SIZE_GROUPS) * by_prediction.pinball_loss(*rows, Z)
+        min_gain = _GAIN_FOR_SIZE_GROUPS + _ROWS_FOR_SIZE_GROUPS / (effective_share * n_rows)
+        loss_to_beat = (1 - min_gain) * by_prediction.pinball_loss(*rows, Z)
         return by_size if by_size.pinball_loss(*rows, Z) < loss_to_beat else by_prediction
 
     def refitted(
