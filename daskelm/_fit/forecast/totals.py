@@ -57,6 +57,7 @@ def _totals(future: Future, total_by: Any, coverage: float | None, quantiles: An
     rows = Block.concatenate([piece.rows for piece in pieces])
     keys = names_of(rows.X, tuple(kept))
     _, firsts, groups = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+    groups = groups.ravel()  # NumPy 2.0.0 gives a column.
 
     known_labels = pd.concat([piece.labels for piece in pieces]).iloc[firsts]
     labels = pd.DataFrame(index=range(len(firsts)))
