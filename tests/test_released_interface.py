@@ -149,7 +149,7 @@ def test_commands(cli):
     assert facts("evaluate", "a.elm", *data, *columns).keys() >= {"rows", "rmse", "mae", "r2"}
     cli("train", *data, "--layer-from", "a.elm", "-o", "b.elm")
     assert facts("merge", "a.elm", "b.elm", "-o", "c.elm")["rows"] == 600
-    assert facts("train", *data, "--update", "c.elm", "-o", "d.elm")["rows"] == 900
+    assert facts("train", *data, "--update", "c.elm", "--force", "-o", "d.elm")["rows"] == 900
     cli("report", "a.elm", "--data", *data, *columns, "-o", "page.html")
     assert "<img" in Path("page.html").read_text()
 

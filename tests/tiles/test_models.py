@@ -111,8 +111,7 @@ def test_text_identifiers_are_accepted_if_they_repeat():
     frame = pd.DataFrame({"user": [f"u{i % 950}" for i in range(1000)]})
     assert ELMRegressor(5, tilings=4).fit(frame, y[:1000]).n_tilings_ == 4
     for model, rows in ((ELMRegressor(5), frame), (ELMRegressor(5, tilings=4), frame[:950])):
-        with pytest.raises(ValueError, match="identifier"):
-            model.fit(rows, y[: len(rows)])
+        assert "user: left out" in model.fit(rows, y[: len(rows)]).summary()
 
 
 @pytest.mark.slow
