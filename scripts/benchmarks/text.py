@@ -52,9 +52,9 @@ def _linear(X, y, test, texts, classify):
     )
     penalties = np.logspace(-1, 2, 7)
     linear = (
-        LogisticRegressionCV(Cs=penalties, scoring="neg_log_loss")
+        LogisticRegressionCV(Cs=penalties, cv=3, scoring="neg_log_loss")
         if classify
-        else RidgeCV(penalties)
+        else RidgeCV(penalties, cv=3)
     )
     model = make_pipeline(features, linear).fit(_filled(X), y)
     return (model.predict_proba if classify else model.predict)(_filled(test))
