@@ -12,6 +12,7 @@ import click
 from benchmarks import (
     accuracy,
     clicks,
+    cores,
     elastic,
     flights,
     forecasts,
@@ -165,6 +166,13 @@ def run_panels(data: Path, names: tuple[str, ...], peer_python: Path | None) -> 
 @click.option("--data", type=FOLDER, required=True, help="The data sets, with suite/ inside.")
 def run_text(data: Path) -> None:
     text.run(data)
+
+
+@main.command("cores", help="The serial share of a fit, and its projected time on many cores.")
+@click.option("--data", type=FOLDER, required=True, help="The data sets, with tables/ inside.")
+@click.option("--set", "name", default="flights", show_default=True)
+def run_cores(data: Path, name: str) -> None:
+    cores.run(data, name)
 
 
 @main.command("updates", help="Error and time of updating the best model, beside a refit.")

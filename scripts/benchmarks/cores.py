@@ -1,0 +1,134 @@
+"""How a fit would scale to many cores, projected from a trace of its tasks on one.
+
+A *region* is a set of tasks that a fit hands to threads together: a Dask graph, or one ``map``.
+Each is scheduled again on paper for more cores. Whatever lies between regions counts as serial.
+The projection ignores Python's lock and the memory's bandwidth, and so is an upper bound.
+"""
+
+import heapq
+import time
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import dask
+from dask.callbacks import Callback
+from threadpoolctl import threadpool_limits
+
+from benchmarks import suite
+from benchmarks.harness import heading, row, timed
+from daskelm import DependenceWarning, ELMRegressor
+
+CORES = 2, 16, 64
+_THREADS = 16  # for which the traced fit cuts its work
+
+
+@dataclass
+class Region:
+    """Each task's seconds and the tasks that it waits for, in an order in which they can run."""
+
+    caller: str
+    tasks: dict[Hashable, tuple[float, set]] = field(default_factory=dict)
+
+    def seconds_on(self, n_cores: int) -> float:
+        """Return when the last task ends, if a free core always takes the first that is ready."""
+        waiting = dict(self.tasks)
+        running: list[tuple[float, int, Hashable]] = []
+        unfinished, now = set(waiting), 0.0
+        while unfinished:
+            ready = [key for key, (_, needs) in waiting.items() if needs.isdisjoint(unfinished)]
+            for key in ready[: n_cores - len(running)]:
+                heapq.heappush(running, (now + waiting.pop(key)[0], len(waiting), key))
+            now, _, key = heapq.heappop(running)
+            unfinished.remove(key)
+        return now
+
+
+@contextmanager
+def traced() -> Iterator[list[Region]]:
+    """Run all tasks in this thread, and record the regions that are not inside another."""
+    regions: list[Region] = []
+    depth, started = 0, 0.0
+
+    def begin(*_: Any) -> None:
+        nonlocal depth
+        depth += 1
+        if depth == 1:
+            regions.append(Region(_caller()))
+
+    def end(*_: Any) -> None:
+        nonlocal depth
+        depth -= 1
+
+    def submit(_: Any, function: Callable, *arguments: Any) -> Future:
+        future: Future = Future()
+        future.set_result(function(*arguments))
+        return future
+
+    def map_in_turn(_: Any, function: Callable, *iterables: Iterable) -> Iterator:
+        begin()
+        results = [timed(function, *arguments) for arguments in zip(*iterables, strict=False)]
+        if depth == 1:
+            regions[-1].tasks = {key: (seconds, set()) for key, (_, seconds) in enumerate(results)}
+        end()
+        return (result for result, _ in results)
+
+    def before_task(*_: Any) -> None:
+        nonlocal started
+        if depth == 1:
+            started = time.perf_counter()
+
+    def after_task(key: Hashable, result: Any, graph: Any, state: dict, worker: Any) -> None:
+        if depth == 1:
+            regions[-1].tasks[key] = time.perf_counter() - started, set(state["dependencies"][key])
+
+    # The fit cuts its work as for many threads, while Dask gives its pool one task at a time.
+    with (
+        patch.multiple(ThreadPoolExecutor, submit=submit, map=map_in_turn),
+        dask.config.set(num_workers=_THREADS, pool=ThreadPoolExecutor(1)),
+        Callback(start=begin, pretask=before_task, posttask=after_task, finish=end),
+        threadpool_limits(1),
+    ):
+        yield regions
+
+
+def _caller() -> str:
+    """Return the innermost function of a term or of the fit that is running."""
+    for frame in reversed(traceback.extract_stack()):
+        path = Path(frame.filename)
+        if {"_terms", "_fit"} & set(path.parts) and path.name != "rows.py":
+            return f"{path.parent.name}/{path.stem}: {frame.name}"
+    return "other"
+
+
+def run(folder: Path, name: str) -> None:
+    """Print the projection for one of ``tables/``, and the regions that take longest."""
+    X, _ = suite.read(folder, suite.Table("tables", name, reserved=False))
+    y = X.pop("target")
+    warnings.simplefilter("ignore", DependenceWarning)
+    ELMRegressor(random_state=0).fit(X[:5000], y[:5000])  # This loads the kernels.
+    with dask.config.set(num_workers=1), threadpool_limits(1):  # It cuts its work more coarsely.
+        _, on_one_core = timed(ELMRegressor(random_state=0).fit, X, y)
+    with traced() as regions:
+        _, total = timed(ELMRegressor(random_state=0).fit, X, y)
+
+    seconds: dict[int, Counter] = {n_cores: Counter() for n_cores in (1, *CORES)}
+    for n_cores, by_caller in seconds.items():
+        for region in regions:
+            by_caller[region.caller] += region.seconds_on(n_cores)
+    serial = total - seconds[1].total()
+    heading("Projected seconds by cores", "", *map(str, seconds))
+    row(["serial", *[f"{serial:.1f}"] * len(seconds)])
+    for caller, _ in seconds[1].most_common(12):
+        row([caller, *(f"{by_caller[caller]:.2f}" for by_caller in seconds.values())])
+    totals = [serial + by_caller.total() for by_caller in seconds.values()]
+    row(["all", *(f"{each:.1f}" for each in totals)])
+    row([f"speed-up over {on_one_core:.1f} s", *(f"{on_one_core / each:.2f}" for each in totals)])
+    print(f"\nThe serial share is {serial / on_one_core:.0%}.")
