@@ -1,7 +1,8 @@
 """A warning about the few extreme targets that decide a fit under squared error.
 
 Such rows stay in the fit and in its validation, since a mean must count them if they are real.
-Only the user knows whether they are.
+Only the user knows whether they are. A row of totals, which spreadsheets often end with, is
+refused.
 """
 
 import warnings
@@ -12,12 +13,30 @@ import numpy as np
 from daskelm._data.columns.moments import Moments
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
+from daskelm._errors import UserError
 from daskelm._math.arrays import Floats
 
 _MIN_SHARE_OF_SQUARES = 0.05  # of all squared deviations, for one row
 _TAIL = 0.02  # The usual range of the targets leaves out this share at either end.
 _MIN_RANGES = 10  # An extreme target lies so many of those ranges from the median.
 _MAX_ROWS_SHOWN = 3
+# By chance, one target may be the sum of a few others, or of a geometric series.
+_MIN_SUMMED_VALUES = 10
+_MAX_SHARE_OF_A_SUM = 0.25
+_SUM_TOLERANCE = 1e-6
+
+
+def refuse_a_row_of_totals(moments: Moments, sample: Floats) -> None:
+    """Raise an error if one target is the sum of all the others."""
+    totals = moments.mean * moments.count
+    for output in np.flatnonzero(np.isclose(2 * moments.high, totals, _SUM_TOLERANCE, 0)):
+        largest, values = moments.high[output], np.unique(sample[:, output])
+        others = values[values < largest]
+        if len(others) >= _MIN_SUMMED_VALUES and others[-1] < _MAX_SHARE_OF_A_SUM * largest:
+            raise UserError(
+                f"The target {largest:.12g} is the sum of all the others, as in a row of totals.",
+                "Remove that row.",
+            )
 
 
 def warn_of_extreme_targets(rows: Rows, moments: Moments, sample: Floats, n_rows: int) -> None:

@@ -12,7 +12,7 @@ from daskelm._data.split.roles import Roles
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._fit.assess import assemble, assess
-from daskelm._fit.extremes import warn_of_extreme_targets
+from daskelm._fit.extremes import refuse_a_row_of_totals, warn_of_extreme_targets
 from daskelm._fit.forecast.panel import read_panel
 from daskelm._fit.forecast.stage import with_forecast
 from daskelm._fit.forecast.trial import choose_normalisation
@@ -38,6 +38,8 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     """
     table, plan = final_plan(*first_plan(rows, settings, seed, frozen), frozen)
     raw_table = table
+    if table.scan and table.scan.targets and table.has_examples:
+        refuse_a_row_of_totals(table.scan.targets, table.examples.y)
     if plan.settings.readout.objective.quadratic and table.scan and table.scan.targets:
         warn_of_extreme_targets(table.rows, table.scan.targets, table.examples.y, table.scan.n_rows)
     if plan.timing:

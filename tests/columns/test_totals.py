@@ -1,0 +1,26 @@
+"""A spreadsheet's row of totals."""
+
+import numpy as np
+import pytest
+
+from daskelm import ELMRegressor
+
+X = np.random.default_rng(0).normal(size=(30, 2))
+y = np.exp(X[:, 0]).round(2)
+
+
+@pytest.mark.parametrize("options", [{}, {"loss": "gamma"}, {"hidden": 5}])
+def test_a_row_of_totals_is_refused(options):
+    with pytest.raises(ValueError, match="row of totals"):
+        ELMRegressor(**options).fit(np.r_[X, X[:1]], np.r_[y, y.sum()])
+
+
+def test_an_update_refuses_it_too():
+    with pytest.raises(ValueError, match="row of totals"):
+        ELMRegressor(tilings=4).fit(X, y).partial_fit(np.r_[X, X[:1]], np.r_[y, y.sum()])
+
+
+@pytest.mark.filterwarnings("ignore:Extreme targets")
+@pytest.mark.parametrize("targets", [2.0 ** np.arange(30), np.r_[np.zeros(28), 1, 1]])
+def test_a_sum_by_chance_is_fitted(targets):
+    assert np.isfinite(ELMRegressor(5).fit(X, targets).predict(X)).all()
