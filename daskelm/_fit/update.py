@@ -27,12 +27,12 @@ from daskelm._data.split.validation import Validation
 from daskelm._errors import DriftWarning, OptionError, UserError
 from daskelm._fit.assess import MIN_VALIDATION_ROWS, reassess
 from daskelm._fit.forecast.update import SeriesUpdate, moved_on
+from daskelm._fit.harm import SCORED_ROWS, has_more_classes, require_no_harm
 from daskelm._fit.merge import add_to_summary, check_mergeable
 from daskelm._fit.new_rows import NewRows, with_new_levels
 from daskelm._fit.settings import Settings
 from daskelm._fit.target_scales import TargetScales
 from daskelm._fit.words import with_updated_words
-from daskelm._math.arrays import Floats
 from daskelm._math.losses.logistic import best_class
 from daskelm._math.losses.regression import LogScale
 from daskelm._model.metrics import compute_metrics
@@ -42,12 +42,8 @@ from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.registry import grown_terms
 from daskelm._terms.rows import RowsInMemory, TrainingRows, plus_terms
 
-_SCORED_ROWS = 4000  # which measure an error to a few per cent
 _MAX_HELD_OUT_ROWS = 2000
 _MAX_REPEATS = 1.05  # per distinct row; with more, held-out rows would be unlike the others
-_MIN_JUDGED_ROWS = 10
-_HARM_FACTOR = 2  # on the mean squared error
-_JUDGED_SHARE = 0.95  # of the rows; the rest, which the old model missed most, may be outliers
 # How many arrays of the size of the weights a task holds, and how many the client holds.
 _TASK_COPIES = 3
 _CLIENT_COPIES = 12
@@ -76,7 +72,7 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
         # If the user has set another penalty, a larger error is their wish and not the rows' doing.
         is_same = updated.readout.choice.alpha == model.readout.choice.alpha
         if is_same or not settings.readout.has_fixed_penalty:
-            _require_no_harm(model, updated, sample)
+            require_no_harm(model, updated, sample)
         return updated
     _check_rows(model, rows)
     columns = with_new_levels(model.columns, rows)
@@ -95,7 +91,7 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
 
 def _with_words(updated: Model, old: Model, rows: Rows, seed: int) -> Model:
     """Let the word neurons learn last, so that the terms have seen the scores of unseen texts."""
-    if _has_more_classes(updated, old):
+    if has_more_classes(updated, old):
         return updated
     updated = with_updated_words(updated, matched_targets(rows, old.target_names), seed)
     return replace(updated, n_passes=current_journal().n_passes)
@@ -116,19 +112,13 @@ def _update_by_summary(old: Model, rows: Rows, settings: Settings, seed: int) ->
         is_updatable=True,
         update_status=old.update_status,
     )
-    if _has_more_classes(model, old):
+    if has_more_classes(model, old):
         return model
-    _require_no_harm(old, model, sample)
+    require_no_harm(old, model, sample)
     if old.dependence_given:  # Leaving out single rows would be too kind.
         model = replace(model, validation=old.validation, residuals=old.residuals)
         model = _revalidated(old, model, _validation_by_old_model(old, model, sample))
     return replace(model, update_status=_status(old, sample), n_passes=current_journal().n_passes)
-
-
-def _has_more_classes(model: Model, old: Model) -> bool:
-    return bool(
-        model.classes and old.classes and len(model.classes.labels) > len(old.classes.labels)
-    )
 
 
 def _without_groups(block: Block) -> Block:
@@ -181,7 +171,7 @@ def _update_by_priors(old: Model, new: NewRows, settings: Settings) -> Model:
 
     model = replace(old, terms=scales.multiplied(terms), support=new.support(old), outlook=outlook)
     if held_out is not None:
-        _require_no_harm(old, model, held_out)
+        require_no_harm(old, model, held_out)
         validation = Validation(held_out, model.predictor(held_out.X))
         terms = _solve_in_turn(
             terms, rows.with_rows(scales.divided(held_out)), Prior(keeps_weights=True)
@@ -190,7 +180,7 @@ def _update_by_priors(old: Model, new: NewRows, settings: Settings) -> Model:
     if series:
         model = series.run_on(model, new)
     else:
-        _require_no_harm(old, model, new.sample)
+        require_no_harm(old, model, new.sample)
     if held_out is None:
         validation = _validation_by_old_model(old, model, new.sample)
     model.require_monotone()
@@ -214,7 +204,7 @@ def _n_held_out(old: Model, new: NewRows) -> int:
 
 def _validation_by_old_model(old: Model, updated: Model, rows: Block) -> Validation:
     """Return new rows with the old model's scores. For a forecast, those within its horizon."""
-    rows = rows[:_SCORED_ROWS]
+    rows = rows[:SCORED_ROWS]
     scores = old.predictor(rows.X)
     if old.outlook:
         axis = old.outlook.axis
@@ -252,38 +242,6 @@ def _solve_in_turn(terms: Sequence[Term], rows: TrainingRows, prior: Prior) -> t
     return tuple(solved)
 
 
-def _require_no_harm(old: Model, updated: Model, rows: Block) -> None:
-    """Refuse an update after which most of these new rows are predicted far worse than before.
-
-    That happens if a few extreme targets outweigh all other rows.
-    """
-    rows = rows[:_SCORED_ROWS]
-    if len(rows) < _MIN_JUDGED_ROWS or _has_more_classes(updated, old):
-        return
-    before, after = _squared_errors(old, rows), _squared_errors(updated, rows)
-    is_judged = before <= np.quantile(before, _JUDGED_SHARE)
-    before, after = (
-        np.average(errors[is_judged], weights=rows.weights[is_judged]) for errors in (before, after)
-    )
-    # Errors that are small beside those of the validation do not matter.
-    usual = 2 * old.validation.get("brier", 0) + old.validation.get("mae", 0) ** 2
-    if after > _HARM_FACTOR * max(before, usual):
-        raise UserError(
-            "The update made the model worse on most of the new rows, and so was not kept.",
-            "Correct any outliers. If they are real, fit on all rows, perhaps with `loss='huber'`.",
-        )
-
-
-def _squared_errors(model: Model, rows: Block) -> Floats:
-    """Return each row's mean over the targets, or its sum over the probabilities of the classes."""
-    scores = with_offsets(model.predictor(rows.X), rows)
-    if model.classes is None:
-        return np.mean((model.loss.inverse_link(scores) - rows.y) ** 2, axis=1)
-    errors = model.calibration.probabilities(scores)
-    errors[np.arange(len(rows)), best_class(rows.y)] -= 1
-    return np.sum(errors**2, axis=1)
-
-
 def _without_class_weights(model: Model, rows: Block) -> Block:
     if model.classes is None:
         return rows
@@ -292,7 +250,7 @@ def _without_class_weights(model: Model, rows: Block) -> Block:
 
 def _status(old: Model, sample: Block) -> UpdateStatus:
     """Return the status with the old model's errors on the new rows, which it has not seen."""
-    rows = _without_class_weights(old, sample[:_SCORED_ROWS])
+    rows = _without_class_weights(old, sample[:SCORED_ROWS])
     errors = compute_metrics(old, rows, with_offsets(old.predictor(rows.X), rows))
     return UpdateStatus(old.update_status.n_fitted if old.update_status else old.n_rows, errors)
 
