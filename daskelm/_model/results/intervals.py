@@ -61,6 +61,7 @@ _WIDE_GAP = 1.5
 _MIN_ROWS_BETWEEN_GAPS = 30
 _JUDGED_LEVELS = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
 _SIGNIFICANCE = 0.01  # at which new residuals count as unlike the old ones
+_MIN_RESCALING_ROWS = 10  # Fewer new residuals cannot tell a centre and a spread.
 _CENTRING_ROWS = 500  # Log errors are centred within groups of about this many rows.
 _MIN_ERROR = 0.02  # This share of the mean error keeps tiny residuals from ruling the logarithms.
 
@@ -246,7 +247,8 @@ class Residuals:
         )
         has_moved = ks_2samp(old, new, method="asymp").pvalue < _SIGNIFICANCE
         has_spread = ks_2samp(np.abs(old), np.abs(new), method="asymp").pvalue < _SIGNIFICANCE
-        old = np.where(has_moved | has_spread, new_centre + ratio * (old - old_centre), old)
+        is_unlike = (has_moved | has_spread) & (len(new) >= _MIN_RESCALING_ROWS)
+        old = np.where(is_unlike, new_centre + ratio * (old - old_centre), old)
         kept = np.random.default_rng(0).permutation(len(old) + len(new))[: rows_to_keep(Y.shape[1])]
         keys = np.vstack([self.predictions, new_keys])[kept]
         binned, scaled = _sorted_into_bins(keys, np.vstack([old, new])[kept])
