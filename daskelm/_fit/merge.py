@@ -26,7 +26,7 @@ from daskelm._data.split.roles import Roles
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._errors import DriftWarning, Remedy, UserError
 from daskelm._fit.assess import MIN_VALIDATION_ROWS, assemble, assess, reassess
-from daskelm._fit.extremes import warn_of_extreme_targets
+from daskelm._fit.extremes import refuse_a_row_of_totals, warn_of_extreme_targets
 from daskelm._fit.settings import Settings
 from daskelm._fit.target_scales import TargetScales
 from daskelm._model.model import NAME_A_LAYER, Model
@@ -111,6 +111,7 @@ def add_to_summary(model: Model, rows: Rows, settings: Settings, seed: int) -> t
         require_rows(any_rows=bool(rows.n_rows), any_weight=False)
     new_summary, drift, new_support, targets = sums.items
     if not model.classes:
+        refuse_a_row_of_totals(targets, table.examples.y)
         warn_of_extreme_targets(table.rows, targets, table.examples.y, new_summary.n_rows)
     if lines := drift.lines(features.columns, model.n_rows):
         warnings.warn(

@@ -27,7 +27,7 @@ from daskelm._data.split.validation import Validation
 from daskelm._errors import DriftWarning, OptionError, UserError
 from daskelm._fit.assess import MIN_VALIDATION_ROWS, reassess
 from daskelm._fit.forecast.update import SeriesUpdate, moved_on
-from daskelm._fit.harm import SCORED_ROWS, has_more_classes, require_no_harm
+from daskelm._fit.harm import SCORED_ROWS, check_far_targets, has_more_classes, require_no_harm
 from daskelm._fit.merge import add_to_summary, check_mergeable
 from daskelm._fit.new_rows import NewRows, with_new_levels
 from daskelm._fit.settings import Settings
@@ -73,6 +73,7 @@ def update(model: Model, rows: Rows, settings: Settings, seed: int) -> Model:
         is_same = updated.readout.choice.alpha == model.readout.choice.alpha
         if is_same or not settings.readout.has_fixed_penalty:
             require_no_harm(model, updated, sample)
+            check_far_targets(model, updated, sample)
         return updated
     _check_rows(model, rows)
     columns = with_new_levels(model.columns, rows)
@@ -115,6 +116,7 @@ def _update_by_summary(old: Model, rows: Rows, settings: Settings, seed: int) ->
     if has_more_classes(model, old):
         return model
     require_no_harm(old, model, sample)
+    check_far_targets(old, model, sample)
     if old.dependence_given:  # Leaving out single rows would be too kind.
         model = replace(model, validation=old.validation, residuals=old.residuals)
         model = _revalidated(old, model, _validation_by_old_model(old, model, sample))
@@ -181,6 +183,7 @@ def _update_by_priors(old: Model, new: NewRows, settings: Settings) -> Model:
         model = series.run_on(model, new)
     else:
         require_no_harm(old, model, new.sample)
+        check_far_targets(old, model, new.sample)
     if held_out is None:
         validation = _validation_by_old_model(old, model, new.sample)
     model.require_monotone()

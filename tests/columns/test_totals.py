@@ -15,9 +15,10 @@ def test_a_row_of_totals_is_refused(options):
         ELMRegressor(**options).fit(np.r_[X, X[:1]], np.r_[y, y.sum()])
 
 
-def test_an_update_refuses_it_too():
+@pytest.mark.parametrize("tilings", [0, 4])
+def test_an_update_refuses_it_too(tilings):
     with pytest.raises(ValueError, match="row of totals"):
-        ELMRegressor(tilings=4).fit(X, y).partial_fit(np.r_[X, X[:1]], np.r_[y, y.sum()])
+        ELMRegressor(tilings=tilings).fit(X, y).partial_fit(np.r_[X, X[:1]], np.r_[y, y.sum()])
 
 
 @pytest.mark.filterwarnings("ignore:Extreme targets")

@@ -1,5 +1,9 @@
 """Whatever its rows, an update is refused with the model intact, or ends near a refit."""
 
+import contextlib
+import copy
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -76,3 +80,26 @@ def test_an_update_is_refused_or_ends_near_a_refit(kind, fault):
         clone(MODELS[kind]).fit, pd.concat([old, sales(range(90, 118), 1)], ignore_index=True)
     )
     assert error(model) < 1.3 * error(refit)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["plain", "best", "poisson", "huber"])
+def test_one_wild_target_in_a_tiny_update_harms_neither_predictions_nor_intervals(kind):
+    old, new, test = (sales(range(90), seed).drop(columns="day") for seed in range(3))
+    fitted = clone(MODELS[kind]).fit(old.drop(columns="y"), old.y)
+    X = test.drop(columns="y")
+    for n_rows, wild in itertools.product([1, 2, 5, 20], [400, 1e4, 1e6]):
+        model, rows = copy.copy(fitted), new[:n_rows].copy()
+        rows.loc[0, "y"] = wild
+        with contextlib.suppress(ValueError):
+            model.partial_fit(rows.drop(columns="y"), rows.y)
+        assert model.score(X, test.y) > fitted.score(X, test.y) - 0.03
+        lower, upper = model.predict_interval(X, 0.9).T
+        assert 0.85 < test.y.between(lower, upper).mean() < 0.97
+
+
+def test_new_targets_in_another_unit_are_named():
+    old, new = (sales(range(30), seed).drop(columns="day") for seed in range(2))
+    model = clone(MODELS["best"]).fit(old.drop(columns="y"), old.y)
+    with pytest.warns(UserWarning, match="360 of the new targets.* far beyond all earlier ones"):
+        model.partial_fit(new.drop(columns="y"), 1000 * new.y)
