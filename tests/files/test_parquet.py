@@ -158,7 +158,7 @@ def test_the_parts_of_a_row_group_do_not_read_it_from_its_start(monkeypatch):
         return content
 
     monkeypatch.setattr(RecordingReader, "read", counted)
-    monkeypatch.setattr("daskelm._io.files.parquet_table._BUFFER_BYTES", 2**14)
+    monkeypatch.setattr("daskelm._io.files.parquet.table._BUFFER_BYTES", 2**14)
     with dask.config.set({"daskelm.block-bytes": 160_000}):
         np.testing.assert_array_equal(read("d").X["a"], values)
     assert sum(sizes) < 3 * values.nbytes  # From the start, 20 blocks would read it 10 times.

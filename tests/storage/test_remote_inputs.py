@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMRegressor, load
-from daskelm._io.files import parquet_table as parquet
+from daskelm._io.files.parquet import table as parquet
 from tests.helpers import regression, sales
 
 TABLE = sales()

@@ -42,7 +42,7 @@ from daskelm._errors import UserError
 from daskelm._io.files.column_types import MAX_EXACT_INTEGER, Role, match_column_names
 from daskelm._io.files.csv_cells import CsvFile, Dialect
 from daskelm._io.files.file import File, fingerprint_files
-from daskelm._io.files.parquet_table import open_parquet
+from daskelm._io.files.parquet.table import open_parquet
 from daskelm._io.files.tables import Selection, Table
 from daskelm._io.files.where import Condition, all_hold, no_match_error, spelled_as
 from daskelm._math.arrays import Bools

@@ -29,9 +29,9 @@ from daskelm._data.storage.locations import (
 )
 from daskelm._data.storage.staging import INCOMPLETE_MARKER
 from daskelm._errors import UserError
-from daskelm._io.files.commit_logs import is_folder, uncommitted_files
-from daskelm._io.files.delta import LOG_FOLDER, Snapshot
 from daskelm._io.files.file import File
+from daskelm._io.files.parquet.commit_logs import is_folder, uncommitted_files
+from daskelm._io.files.parquet.delta import LOG_FOLDER, DeltaSnapshot
 from daskelm._io.files.where import Condition, may_match
 
 _SUFFIX_PATTERNS = {
@@ -60,7 +60,7 @@ class Listing:
     paths: list[str]
     format: str
     root: str
-    snapshot: Snapshot | None = None
+    snapshot: DeltaSnapshot | None = None
 
     @classmethod
     def of(cls, locations: Sequence[str]) -> "Listing":
@@ -126,7 +126,7 @@ def _list_location(location: str) -> Listing:
         elif any(file_system.isfile(f"{typed_path}/{name}") for name in _ZARR_METADATA_FILES):
             return Listing(file_system, [typed_path], "zarr", root=typed_path)
         elif is_folder(file_system, f"{typed_path}/{LOG_FOLDER}"):
-            snapshot = Snapshot.of(file_system, typed_path)
+            snapshot = DeltaSnapshot.of(file_system, typed_path)
             paths = sorted(snapshot.partitions, key=_natural_sort_key)
             return Listing(file_system, paths, "parquet", typed_path, snapshot)
         else:

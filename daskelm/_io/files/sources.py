@@ -34,7 +34,7 @@ from daskelm._io.files.csv_table import CsvTable, spool
 from daskelm._io.files.datasets import Arrays, Dataset
 from daskelm._io.files.file import File, fingerprint_files
 from daskelm._io.files.listing import Listing
-from daskelm._io.files.parquet_table import open_parquet
+from daskelm._io.files.parquet.table import open_parquet
 from daskelm._io.files.tables import Selection, Table
 from daskelm._io.files.where import Condition, no_match_error, spelled_as
 from daskelm._io.files.zarr_stores import GridTable, open_zarr_store

@@ -19,7 +19,7 @@ from fsspec import AbstractFileSystem
 
 from daskelm._data.storage.locations import map_concurrently, naming_errors, without_query
 from daskelm._errors import UserError
-from daskelm._io.files.delta import LOG_FOLDER
+from daskelm._io.files.parquet.delta import LOG_FOLDER
 
 # Each format has a folder for its log. Where that folder has an everyday name, a file in it must
 # also match a pattern.

@@ -31,7 +31,7 @@ from daskelm._io.files.column_types import (
     match_column_names,
 )
 from daskelm._io.files.file import ERRORS_OTHER_THAN_DAMAGE, File, fingerprint_files
-from daskelm._io.files.parquet_pages import PageSkippingReader, byte_range, pages_before
+from daskelm._io.files.parquet.pages import PageSkippingReader, byte_range, pages_before
 from daskelm._io.files.tables import Download, Table
 from daskelm._io.files.where import Condition
 

@@ -25,7 +25,7 @@ _HARMLESS_FEATURES = {"timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "co
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class DeltaSnapshot:
     """One version of a table. ``partitions`` has each file's constant columns, by its path."""
 
     version: int
@@ -33,7 +33,7 @@ class Snapshot:
     partitions: dict[str, dict[str, pa.Scalar]]
 
     @classmethod
-    def of(cls, file_system: AbstractFileSystem, folder: str) -> "Snapshot":
+    def of(cls, file_system: AbstractFileSystem, folder: str) -> "DeltaSnapshot":
         """Read the log of the table in this folder."""
         require("deltalake", "Reading a Delta Lake table")
         from deltalake.exceptions import DeltaError
@@ -50,7 +50,7 @@ class Snapshot:
             ) from error
 
     @classmethod
-    def _of_log(cls, log_parent: str, folder: str) -> "Snapshot":
+    def _of_log(cls, log_parent: str, folder: str) -> "DeltaSnapshot":
         from deltalake import DeltaTable
 
         table = DeltaTable(Path(log_parent).as_uri())

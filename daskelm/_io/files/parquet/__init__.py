@@ -1,0 +1,1 @@
+"""Reading Parquet files, and the logs that say which files of a folder belong to its table."""
