@@ -28,6 +28,7 @@ class _Status:
         return self._done.add
 
     def show_until_finished(self) -> None:
+        """Keep one line of progress up to date after a quiet start, and erase it at the end."""
         started = time.monotonic()
         if self.finished.wait(_QUIET_SECONDS):
             return

@@ -125,11 +125,11 @@ def word_scores(texts: Value, neurons: WordNeurons) -> Value:
     # No operator cuts text into characters, so each word of an unspaced script is searched for.
     if unspaced := [position for position, word in enumerate(known) if re.match(UNSPACED, word)]:
         column = whole.expand(1)
-        found = [
+        has_word = [
             column.apply("RegexFullMatch", pattern=f"(?s).*{known[position]}.*")
             for position in unspaced
         ]
-        places = concatenate(found).apply("NonZero")
+        places = concatenate(has_word).apply("NonZero")
         entries.append(
             places.take(0, axis=0) * n_features + places.take(1, axis=0).pick(np.array(unspaced))
         )

@@ -132,6 +132,7 @@ class DataSource:
         )
 
     def _open_other_than_csv(self, hints: FormatHints) -> Dataset:
+        """Return the data set of files that need no parsing into a temporary folder."""
         file_format = self.listing.format
         if file_format == "parquet":
             snapshot = self.listing.snapshot

@@ -269,6 +269,7 @@ class Table:
             yield to_frame([name], [column])[name]
 
     def _column_reader(self, uses: Sequence[tuple[str, Role]]) -> "_ColumnReader":
+        """Return a reader of the columns that are used, followed by those that filter the rows."""
         uses = [
             (self.kept_copies.get(name, name) if role == "kept" else name, role)
             for name, role in uses

@@ -49,6 +49,7 @@ class Condition:
 
     @classmethod
     def parse(cls, text: str) -> "Condition":
+        """Return the condition in a text such as ``year >= 2020``, which is never evaluated."""
         # A quoted name may hold what looks like an operator.
         name = re.match(rf"\s*({_QUOTED})", text)
         match = _CONDITION.fullmatch(f"name{text[name.end() :]}" if name else text)
@@ -87,6 +88,7 @@ class Condition:
         return bool(self.holds(ends).any())
 
     def _compared(self, column: pa.Array | pa.ChunkedArray, compare: Callable, value: str) -> Bools:
+        """Return ``compare(cell, value)`` for each cell, which is false for a missing one."""
         column = plain_values(
             column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
         )
@@ -128,6 +130,7 @@ class Condition:
         )
 
     def _compared_text(self, column: pd.Series, compare: Callable, value: str) -> Bools:
+        """Compare cells of text as numbers or dates if the value spells one, and else as text."""
         cells = Cells.of(column)
         if not _spells_quantity(value):
             texts = cells.spellings.to_pandas()

@@ -104,6 +104,7 @@ def metric_rows(metrics: Facts) -> list[tuple[str, ...]]:
 
 
 def _evaluation_lines(metrics: Facts) -> Lines:
+    """Return a line for each metric of `evaluate`, and for any threshold and quantiles."""
     shown = [("Rows", f"{metrics['rows']:,}")]
     for key, name in _METRICS.items():
         if key in metrics:

@@ -51,6 +51,7 @@ class DeltaSnapshot:
 
     @classmethod
     def _of_log(cls, log_parent: str, folder: str) -> "DeltaSnapshot":
+        """Read the log in the local ``log_parent``, which describes the table in ``folder``."""
         from deltalake import DeltaTable
 
         table = DeltaTable(Path(log_parent).as_uri())
