@@ -33,7 +33,8 @@ def screened_inputs(Z: Matrix, Y: Floats, is_usable: Bools) -> Ints:
         scores, n_kept = np.linalg.norm(covariances, axis=1), MAX_DENSE_INPUTS
     else:
         scores = dependence_scores(Z, Y)[inputs]
-        n_kept = np.clip(np.sum(scores > _SURE_SCORE), _MIN_INPUTS, MAX_DENSE_INPUTS)
+        n_sure = int(np.count_nonzero(scores > _SURE_SCORE))
+        n_kept = min(max(n_sure, _MIN_INPUTS), MAX_DENSE_INPUTS)
     # In float32, equal scores stay equal whatever their rounding, and keep their order.
     return np.sort(inputs[np.argsort(-scores.astype(np.float32), kind="stable")[:n_kept]])
 
