@@ -1,8 +1,9 @@
-"""The stage that learns a target which is fixed for each identifier, such as a product's price.
+"""The stage that learns the identifiers which validation has held out whole.
 
-The rows of such an identifier are all alike, so they are held out together, and validation is of
-new identifiers. That cannot show what a weight for each known one is worth. But such weights are
-right for the known ones, and do nothing to any other.
+That happens if they are the user's groups, or if the target is fixed for each, as a product's price
+is, so that its rows are copies. Validation is then of new identifiers, and cannot show what a
+weight for each known one is worth. But such weights are right for the known ones, and do nothing
+to any other.
 """
 
 from collections.abc import Sequence
@@ -11,11 +12,13 @@ from itertools import combinations
 from math import prod
 
 import numpy as np
+import pandas as pd
 
 from daskelm._data.codes.axes import MAX_TILE_CODES, Axis, Identifiers, column_of, encode
 from daskelm._data.codes.identifiers import is_whole
 from daskelm._data.columns.columns import Columns
 from daskelm._data.records import record
+from daskelm._math.arrays import Floats, sums_by_group
 from daskelm._terms.base import Description
 from daskelm._terms.cost import USUAL_WEIGHTS, Cost
 from daskelm._terms.stage import Addition, Stage, StageData, TableFacts
@@ -38,12 +41,12 @@ class Lookup(Tiles):
 
     def describe(self, columns: Columns) -> Description:
         names = " and ".join(columns.name(axis.column) for axis in self.axes)
-        text = f"by {names}, for which the target is fixed"
+        text = f"by {names}, which validation held out"
         return replace(super().describe(columns), name=LookupStage.name, text=text, counts={})
 
 
 class LookupStage(Stage):
-    """Adds a `Lookup` if validation has held out the levels of a column that settles the target."""
+    """Adds a `Lookup` if validation has held out the levels of a column that matters."""
 
     name = "Look-up"
     term_class = Lookup
@@ -57,18 +60,63 @@ class LookupStage(Stage):
 
     def choose(self, data: StageData) -> Addition | None:
         """Return the term with weights of zero, since only its last solve matters."""
-        if not data.table.holds_out_copies:
+        choice = _for_fixed_targets(data) or _for_groups(data)
+        if choice is None:
             return None
-        axes = sorted(_identifier_axes(data), key=lambda axis: -axis.n_codes)[:_MAX_TRIED_AXES]
-        keys = [*combinations(axes, 1), *combinations(axes, 2)]
-        key = next((key for key in keys if _settles_target(key, data)), None)
-        if key is None:
-            return None
-        sample, tilings = data.training.sample, _one_grid(key)
-        curvatures = sample.weights[:, None] * data.training.loss.curvature(sample.base, sample.y)
+        key, penalty = choice
+        tilings = _one_grid(key)
         zeros = np.zeros((data.table.n_outputs, tilings.n_tiles))
-        posterior = TilePosterior.of(tilings, len(key), _PENALTY * np.r_[curvatures.mean()], zeros)
+        posterior = TilePosterior.of(tilings, len(key), np.r_[penalty], zeros)
         return Addition(Lookup.of(key, tilings, zeros, posterior, None), memorises=True)
+
+
+def _for_fixed_targets(data: StageData) -> tuple[tuple[Axis, ...], float] | None:
+    """Return any one or two axes that settle the target, with a slight penalty."""
+    if not data.table.holds_out_copies:
+        return None
+    axes = sorted(_identifier_axes(data), key=lambda axis: -axis.n_codes)[:_MAX_TRIED_AXES]
+    keys = [*combinations(axes, 1), *combinations(axes, 2)]
+    key = next((key for key in keys if _settles_target(key, data)), None)
+    if key is None:
+        return None
+    sample = data.training.sample
+    curvatures = sample.weights[:, None] * data.training.loss.curvature(sample.base, sample.y)
+    return key, _PENALTY * curvatures.mean()
+
+
+def _for_groups(data: StageData) -> tuple[tuple[Axis, ...], float] | None:
+    """Return any axis that names the groups, with the penalty of their random effects.
+
+    That is the noise's variance over the effects', both by the method of moments.
+    """
+    rows = data.validation
+    if rows.groups is None or rows.time is not None:
+        return None
+    axis = next((axis for axis in _identifier_axes(data) if _names_groups(axis, data)), None)
+    if axis is None:
+        return None
+    gradients, curvatures = (
+        rows.weights[:, None] * np.broadcast_to(values, rows.y.shape)
+        for values in data.training.loss.derivatives(rows.base, rows.y)
+    )
+    _, groups = np.unique(rows.groups, return_inverse=True)
+
+    def products_within_groups(values: Floats) -> float:
+        return np.sum(sums_by_group(groups, 0, values) ** 2) - np.sum(values**2)
+
+    covariance, n_pairs = products_within_groups(gradients), products_within_groups(curvatures)
+    if min(covariance, n_pairs) <= 0:
+        return None
+    effect_variance = covariance / n_pairs
+    noise = (np.sum(gradients**2) - effect_variance * np.sum(curvatures**2)) / curvatures.sum()
+    return (axis,), max(noise / effect_variance, _PENALTY * curvatures.mean())
+
+
+def _names_groups(axis: Axis, data: StageData) -> bool:
+    """Return whether the axis's levels and the sample's groups match one to one, or nearly."""
+    (codes,), groups = encode([axis], data.sample_X), data.training.sample.groups
+    pairs = pd.DataFrame({"code": codes, "group": groups})[codes > 0].drop_duplicates()
+    return len(pairs) > 1 and pairs.nunique().min() >= _NEARLY_ALL * len(pairs)
 
 
 def _identifier_axes(data: StageData) -> list[Axis]:
