@@ -34,6 +34,9 @@ _MAX_ORIGINS = 30
 # this number, from all others.
 _STRAY_GAPS = 30
 _STRAY_SHARE, _STRAY_ROWS = 0.002, 2
+# Where each time has many rows, a far shorter gap is enough if few of those rows follow it.
+_PANEL_STRAY_GAPS = 3
+_MAX_STRAY_SHARE_OF_A_TIME = 1 / 3
 _RECURRING = 4  # times
 _WEEKLY_SHARE = 0.95  # of the series, which each keep to one weekday in a weekly table
 
@@ -144,11 +147,15 @@ def usual_window(times: Floats) -> tuple[float, float]:
     # Gaps that recur, such as nights and weekends, are no sign of a mistake however long they are.
     recurring = np.sort(gaps)[-_RECURRING] if len(gaps) >= _RECURRING else 0
     late_reach = float(max(_STRAY_GAPS * np.median(gaps), 2 * recurring))
-    is_end = (gaps > late_reach) & (len(times) - n_before <= few)
+    n_after = len(times) - n_before
+    panel_reach = float(max(_PANEL_STRAY_GAPS * np.median(gaps), 2 * recurring))
+    is_lone = n_after <= min(few, _MAX_STRAY_SHARE_OF_A_TIME * np.median(counts))
+    end_reach = panel_reach if (is_lone & (gaps > panel_reach)).any() else late_reach
+    is_end = ((gaps > late_reach) & (n_after <= few)) | (is_lone & (gaps > panel_reach))
     last = distinct[np.argmax(np.r_[is_end, True])]
     is_start = (gaps > np.maximum(last - distinct[1:], late_reach)) & (n_before <= few)
     first = distinct[np.flatnonzero(np.r_[True, is_start])[-1]]
-    return float(first - max(last - first, late_reach)), float(last + late_reach)
+    return float(first - max(last - first, late_reach)), float(last + end_reach)
 
 
 def _axis(

@@ -18,6 +18,7 @@ from daskelm._terms.series.smoothers import States
 from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
 
 _OLD_STEPS = 2000  # beside which new times are judged
+_MAX_OLD_ROWS_PER_STEP = 6  # These are enough to show that one or two rows are not a whole step.
 
 
 def moved_on(model: Model, new: NewRows) -> Outlook:
@@ -26,7 +27,8 @@ def moved_on(model: Model, new: NewRows) -> Outlook:
     assert outlook and new.survey.catalogue
     axis, times = outlook.axis, new.survey.ranges.values[:, -1]
     old_times = axis.times(axis.last_step - np.arange(min(axis.n_steps, _OLD_STEPS)))
-    _, latest = usual_window(np.r_[old_times, new.sample.time])
+    rows_per_step = np.clip(round(model.n_rows / axis.n_steps), 1, _MAX_OLD_ROWS_PER_STEP)
+    _, latest = usual_window(np.r_[old_times.repeat(rows_per_step), new.sample.time])
     has_stray_rows = times[0] <= latest < times[1]
     are_all_stray = axis.steps(times)[0] - axis.last_step > axis.n_steps + axis.horizon
     if has_stray_rows or are_all_stray:
