@@ -17,6 +17,7 @@ _MAX_GROUPED_KEYS = 4
 _SILENT_SEASONS = 2
 _SILENT_PAUSES = 10
 # A series is closed on a weekday if it has had none in so many weeks, and this share of its others.
+_MIN_VALUES_FOR_A_SCALE = 3
 _MIN_WEEKS = 4
 _MIN_OPEN_SHARE = 0.8
 
@@ -50,6 +51,14 @@ class SeriesErrors:
         assert term.posterior
         mixture = term.posterior.mixture
         scales, rates = mixture.mixed(mixture.error_sizes()).reshape(2, len(self.index), -1)
+        # One or two values show no error. It is then as large, beside the level, as the others'.
+        states = mixture.forecasters[0].states
+        is_young = states.n_values.reshape(scales.shape) < _MIN_VALUES_FOR_A_SCALE
+        levels = np.abs(term.intercepts.heights[: len(scales), -1])
+        is_known = ~is_young & (levels > 0)
+        if is_known.any():
+            usual_share = np.median(scales[is_known] / levels[is_known])
+            scales = np.where(is_young, np.maximum(scales, usual_share * levels), scales)
         # A new series is as far from the mean forecast as the known ones are.
         spread = term.intercepts.heights[:, -1].std(axis=0)
         scales = np.vstack([scales, np.hypot(scales.mean(axis=0), spread)])
