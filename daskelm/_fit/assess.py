@@ -14,7 +14,7 @@ from daskelm._errors import Remedy
 from daskelm._fit.explain import explain, importance_only
 from daskelm._fit.forecast.metrics import with_backtests
 from daskelm._fit.settings import Settings
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import Floats, dense
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.inference import on_count_scale
@@ -29,6 +29,7 @@ from daskelm._terms.base import Term
 _MAX_SCORES = 1_000_000
 _MIN_ROWS = 1000
 MIN_VALIDATION_ROWS = 50  # Fewer new rows do not replace what a model knows of its errors.
+_MAX_TYPICAL_SHIFT = 0.25  # standard deviations of an input
 _MAX_INTERVAL_INPUTS = 300  # With more, intervals go by the prediction alone, which saves memory.
 # With this many rows per weight, training residuals are within a few per cent of held-out ones.
 _AMPLE_ROWS_PER_WEIGHT = 20
@@ -169,11 +170,23 @@ def reassess(old: Model, model: Model, validation: Validation) -> Model:
         return replace(model, calibration=Calibration.blend(calibrations, shares))
     if old.residuals is None or model.outlook:  # A forecast's intervals follow its series' errors.
         return model
-    if len(validation.rows) >= min(len(old.residuals.scaled), _MIN_ROWS):
+    are_many = len(validation.rows) >= min(len(old.residuals.scaled), _MIN_ROWS)
+    are_typical = _are_typical(model, validation.rows)
+    if are_many and are_typical:
         return replace(model, residuals=_residuals(model, validation))
     rows, means = on_count_scale(model, validation.rows, validation.scores)
     Z = model.features.layer.inputs(rows.X) if old.residuals.error_scale else None
-    return replace(model, residuals=old.residuals.followed_by(means, rows.y, rows.weights, Z))
+    residuals = old.residuals.followed_by(means, rows.y, rows.weights, Z, are_typical)
+    return replace(model, residuals=residuals)
+
+
+def _are_typical(model: Model, rows: Block) -> bool:
+    """Return whether the rows' inputs are centred as the fit's were, and so speak for all rows."""
+    inputs = model.features.layer.inputs
+    if inputs.width > _MAX_INTERVAL_INPUTS:  # Intervals then do not go by the inputs.
+        return True
+    shifts = dense(inputs(rows.X[:_MIN_ROWS])).mean(axis=0) - inputs.mean
+    return bool(np.abs(shifts).max(initial=0) < _MAX_TYPICAL_SHIFT)
 
 
 def _residuals(model: Model, validation: Validation) -> Residuals:

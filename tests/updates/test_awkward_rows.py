@@ -103,3 +103,38 @@ def test_new_targets_in_another_unit_are_named():
     model = clone(MODELS["best"]).fit(old.drop(columns="y"), old.y)
     with pytest.warns(UserWarning, match="360 of the new targets.* far beyond all earlier ones"):
         model.partial_fit(new.drop(columns="y"), 1000 * new.y)
+
+
+def test_an_update_of_one_segment_keeps_the_intervals_of_the_others():
+    rng = np.random.default_rng(0)
+
+    def table(n_rows, segments):
+        X = pd.DataFrame({"x": rng.normal(size=n_rows), "segment": rng.choice(segments, n_rows)})
+        return X, 2 * X.x + rng.normal(size=n_rows) * X.segment.map({"a": 0.3, "b": 1, "c": 5})
+
+    model = clone(MODELS["best"]).fit(*table(3000, list("abc"))).partial_fit(*table(4000, ["a"]))
+    X, y = table(6000, list("abc"))
+    assert y.between(*model.predict_interval(X, 0.9).T).groupby(X.segment).mean().min() > 0.8
+
+
+@pytest.mark.slow
+def test_a_row_that_is_a_few_days_late_does_not_move_a_panels_end():
+    old, new = sales(range(90), 0), sales([90], 1)
+    new.loc[2, "day"] += pd.Timedelta(days=10)
+    model = clone(MODELS["forecast"]).fit(old.drop(columns="y"), old.y, time="day")
+    with pytest.raises(ValueError, match="long after the others"):
+        model.partial_fit(new.drop(columns="y"), new.y)
+    both = pd.concat([old, new], ignore_index=True)
+    with pytest.warns(UserWarning, match="Left out 1 row"):
+        model.fit(both[["shop", "day"]], both.y, time="day")
+    assert model.forecast().day.min() == pd.Timestamp("2024-04-01")
+
+
+@pytest.mark.slow
+def test_a_series_of_one_row_gets_an_interval_like_the_others():
+    old, new = sales(range(90), 0), sales([90], 1)
+    new.loc[0, ["shop", "y"]] = "new", 2000
+    model = clone(MODELS["forecast"]).fit(old[["shop", "day"]], old.y, time="day")
+    forecast = model.partial_fit(new[["shop", "day"]], new.y).forecast(interval=0.9)
+    shares = ((forecast.upper - forecast.lower) / forecast.prediction).groupby(forecast.shop).mean()
+    assert 0.5 < shares["new"] / shares.median() < 2

@@ -230,11 +230,12 @@ class Residuals:
         return sizes if self.error_scale is None or Z is None else sizes * self.error_scale(Z)
 
     def followed_by(
-        self, predictions: Floats, Y: Floats, weights: Floats, Z: Floats | None
+        self, predictions: Floats, Y: Floats, weights: Floats, Z: Floats | None, are_typical: bool
     ) -> "Residuals":
         """Return these residuals together with those of a few newer rows.
 
         If the newer ones are clearly unlike the old, the old are given their centre and spread.
+        But unless their inputs ``are_typical`` of all rows, they make the old ones no narrower.
         """
         from scipy.stats import ks_2samp  # It is slow to import.
 
@@ -245,6 +246,7 @@ class Residuals:
         ratio = np.abs(new - new_centre).mean(axis=0) / np.abs(old - old_centre).mean(axis=0).clip(
             _TINY
         )
+        ratio = ratio if are_typical else np.maximum(ratio, 1)
         has_moved = ks_2samp(old, new, method="asymp").pvalue < _SIGNIFICANCE
         has_spread = ks_2samp(np.abs(old), np.abs(new), method="asymp").pvalue < _SIGNIFICANCE
         is_unlike = (has_moved | has_spread) & (len(new) >= _MIN_RESCALING_ROWS)
