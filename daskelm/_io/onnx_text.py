@@ -94,6 +94,11 @@ def word_scores(texts: Value, neurons: WordNeurons) -> Value:
     """
     graph, vocabulary = texts.graph, neurons.vocabulary
     known, n_features = list(vocabulary.words), len(vocabulary)
+    lower = lower_case(trimmed(texts), only_ascii=True)
+    is_missing = (
+        looked_up(lower, list(MISSING_SPELLINGS), [1.0] * len(MISSING_SPELLINGS), 0.0) > 0.0
+    )
+    texts = is_missing.choose(np.array("", object), texts)
     texts = concatenate([texts, graph.constant(np.array([[known[0]]], object))], axis=0)
     words = whole = lower_case(
         texts, only_ascii=all(word.isascii() or word == word.upper() for word in known)

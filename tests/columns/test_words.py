@@ -149,6 +149,15 @@ def test_words_serve_every_kind_of_fit_and_its_update(case):
     assert_onnx_agrees(model, X[:20])
 
 
+def test_a_text_that_spells_a_missing_value_has_no_words():
+    X, y, _ = reviews()
+    model = regressor().fit(X.assign(review=X.review.str.replace("Great", "None")), y)
+    X = X[:4].assign(review=["", " NONE", "N/A", "none " + " ".join(FILLERS[:16])], member=True)
+    empty, *others = model.predict(X)
+    assert others[:2] == pytest.approx([empty, empty]) and others[2] > empty + 0.5
+    assert_onnx_agrees(model, X)
+
+
 def test_an_update_teaches_the_words():
     effects = dict(zip(FILLERS, np.random.default_rng(0).normal(0, 0.2, 300), strict=True))
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import scipy.sparse as sp
 
-from daskelm._data.text.cells import matches
+from daskelm._data.text.cells import MISSING_SPELLINGS, is_in, matches
 from daskelm._data.text.packed import Texts, as_arrow
 from daskelm._errors import UserError
 from daskelm._math.arrays import Bools, Floats, Ints
@@ -45,6 +45,8 @@ def words_of(texts: pa.Array) -> tuple[pa.Array, Ints, int]:
     Those come first, in the order of the texts. The words of unspaced scripts follow them.
     """
     texts = pc.utf8_lower(texts)
+    # A whole text such as "None" is a missing value, as it is when CSV is read.
+    texts = pc.if_else(is_in(texts, MISSING_SPELLINGS), "", texts)
     is_ascii = np.asarray(pc.string_is_ascii(texts)).all()
     if not is_ascii:
         texts = pc.replace_substring_regex(texts, f"[{_OTHER_SEPARATORS}]", " ")
