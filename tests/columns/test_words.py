@@ -158,6 +158,12 @@ def test_a_text_that_spells_a_missing_value_has_no_words():
     assert_onnx_agrees(model, X)
 
 
+def test_a_text_far_shorter_than_all_in_training_keeps_its_sense():
+    X = reviews()[0][:2].assign(review=["great", "awful"], member=True)
+    assert fitted().predict(X) == pytest.approx([2, -2], abs=1)
+    assert_onnx_agrees(fitted(), X)
+
+
 def test_an_update_teaches_the_words():
     effects = dict(zip(FILLERS, np.random.default_rng(0).normal(0, 0.2, 300), strict=True))
 

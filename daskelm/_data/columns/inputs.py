@@ -128,6 +128,9 @@ class Inputs:
             low = np.append(np.nan_to_num(moments.low[numbers]), np.zeros_like(derived_means))
             high = np.append(np.nan_to_num(moments.high[numbers]), np.ones_like(derived_means))
             extension = margin * (high - low)
+            # A text of one telling word scores beyond all others, and means no more than they do.
+            n_scores = sum(words.weights.shape[1] for words in columns.words)
+            extension[len(numbers) - n_scores : len(numbers)] = 0
             limits = (np.array([low - extension, high + extension]) - centre) * gain
         return cls(columns, centre, gain, (mean - centre) * gain, limits, keeps_sparse)
 
