@@ -147,12 +147,12 @@ def usual_window(times: Floats) -> tuple[float, float]:
     # Gaps that recur, such as nights and weekends, are no sign of a mistake however long they are.
     recurring = np.sort(gaps)[-_RECURRING] if len(gaps) >= _RECURRING else 0
     late_reach = float(max(_STRAY_GAPS * np.median(gaps), 2 * recurring))
-    n_after = len(times) - n_before
     panel_reach = float(max(_PANEL_STRAY_GAPS * np.median(gaps), 2 * recurring))
-    is_lone = n_after <= min(few, _MAX_STRAY_SHARE_OF_A_TIME * np.median(counts))
-    end_reach = panel_reach if (is_lone & (gaps > panel_reach)).any() else late_reach
-    is_end = ((gaps > late_reach) & (n_after <= few)) | (is_lone & (gaps > panel_reach))
-    last = distinct[np.argmax(np.r_[is_end, True])]
+    n_after = len(times) - n_before
+    is_part_of_a_time = n_after <= _MAX_STRAY_SHARE_OF_A_TIME * np.median(counts)
+    reaches = np.where(is_part_of_a_time, panel_reach, late_reach)
+    end = np.argmax(np.r_[(gaps > reaches) & (n_after <= few), True])
+    last, end_reach = distinct[end], np.r_[reaches, late_reach][end]
     is_start = (gaps > np.maximum(last - distinct[1:], late_reach)) & (n_before <= few)
     first = distinct[np.flatnonzero(np.r_[True, is_start])[-1]]
     return float(first - max(last - first, late_reach)), float(last + end_reach)
