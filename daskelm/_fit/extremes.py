@@ -1,8 +1,8 @@
-"""A warning about the few extreme targets that decide a fit under squared error.
+"""The few extreme targets that can decide a fit.
 
-Such rows stay in the fit and in its validation, since a mean must count them if they are real.
-Only the user knows whether they are. A row of totals, which spreadsheets often end with, is
-refused.
+A row of totals, which spreadsheets often end with, is refused. Under squared error any others get a
+warning. They stay in the fit and in its validation, since a mean must count them if they are real,
+and only the user knows whether they are.
 """
 
 import warnings
