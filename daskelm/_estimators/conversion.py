@@ -7,6 +7,7 @@ prediction. An *offset* is a number to add to the model's output, before any lin
 *Records* are rows that come as dicts.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 from daskelm._data.columns.columns import Columns, find_columns, records_to_frame
+from daskelm._data.columns.encoders import CellError, Numeric
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.inputs.operands import is_a
 from daskelm._data.rows.inputs.variables import (
@@ -70,7 +72,21 @@ def rows_of(
     # Forecast) conventions. `cf_decoded` unpacks them.
     metadata = with_gregorian_time({name: cf_decoded(values) for name, values in metadata.items()})
     X = records_to_frame(cf_decoded(X), columns)
-    return Rows.of(X, cf_decoded(y), cf_decoded(sample_weight), **metadata)
+    rows = Rows.of(X, cf_decoded(y), cf_decoded(sample_weight), **metadata)
+    if columns and columns.notation and columns.notation.decimal == ",":
+        return rows.apply(_read_amounts, Numeric(notation=columns.notation))
+    return rows
+
+
+def _read_amounts(block: Block, encoder: Numeric) -> Block:
+    """Read weights, exposures and offsets that are text as the model's inputs are read."""
+    for role in "sample_weight", "offset":
+        cells = getattr(block, role)
+        if cells is not None and cells.dtype.kind in "OU":
+            # A cell that is no amount stays as it is, for the role's own check to name.
+            with suppress(CellError):
+                block = replace(block, **{role: encoder.read(pd.Series(np.ravel(cells)))})
+    return block
 
 
 def on_grid(rows: Rows, values: Any, name: str, *axes: tuple[str, Any]) -> Any:
