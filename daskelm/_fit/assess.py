@@ -22,6 +22,7 @@ from daskelm._model.metrics import compute_metrics
 from daskelm._model.model import Model
 from daskelm._model.results.calibration import Calibration
 from daskelm._model.results.intervals import Residuals, rows_to_keep
+from daskelm._model.results.level_spreads import LevelSpreads
 from daskelm._model.support import support_of
 from daskelm._terms.base import Term
 
@@ -170,14 +171,19 @@ def reassess(old: Model, model: Model, validation: Validation) -> Model:
         return replace(model, calibration=Calibration.blend(calibrations, shares))
     if old.residuals is None or model.outlook:  # A forecast's intervals follow its series' errors.
         return model
-    are_many = len(validation.rows) >= min(len(old.residuals.scaled), _MIN_ROWS)
-    are_typical = _are_typical(model, validation.rows)
-    if are_many and are_typical:
-        return replace(model, residuals=_residuals(model, validation))
     rows, means = on_count_scale(model, validation.rows, validation.scores)
     Z = model.features.layer.inputs(rows.X) if old.residuals.error_scale else None
-    residuals = old.residuals.followed_by(means, rows.y, rows.weights, Z, are_typical)
-    return replace(model, residuals=residuals)
+    spreads = old.residuals.level_spreads or LevelSpreads()
+    errors = old.residuals.relative_errors(means, rows.y, Z) / spreads(rows.X)
+    spreads = spreads.updated(rows.X, errors, model.columns.categories)
+    are_typical = _are_typical(model, validation.rows)
+    if are_typical and len(rows) >= min(len(old.residuals.scaled), _MIN_ROWS):
+        residuals = _residuals(model, validation, spreads)
+    else:
+        widening = spreads(rows.X)
+        residuals = old.residuals.followed_by(means, rows.y, rows.weights, Z, widening, are_typical)
+    level_spreads = spreads if len(spreads.factors) else None
+    return replace(model, residuals=replace(residuals, level_spreads=level_spreads))
 
 
 def _are_typical(model: Model, rows: Block) -> bool:
@@ -189,7 +195,9 @@ def _are_typical(model: Model, rows: Block) -> bool:
     return bool(np.abs(shifts).max(initial=0) < _MAX_TYPICAL_SHIFT)
 
 
-def _residuals(model: Model, validation: Validation) -> Residuals:
+def _residuals(
+    model: Model, validation: Validation, spreads: LevelSpreads | None = None
+) -> Residuals:
     """Return the residuals from which intervals and quantiles are made."""
     validation = validation[: rows_to_keep(model.n_outputs)]
     backtest = validation.backtest
@@ -200,6 +208,8 @@ def _residuals(model: Model, validation: Validation) -> Residuals:
         scales, widening = backtest.scales, backtest.widening
     elif model.outlook:
         scales, widening = model.outlook.error_sizes(rows.X, means)
+    elif spreads:
+        widening = spreads(rows.X)
     if not (model.outlook and model.outlook.errors and model.outlook.errors.scales is not None):
         scales = None
     inputs, is_relative = model.features.layer.inputs, model.loss.has_log_link

@@ -158,6 +158,8 @@ class Interval:
             scales = widening = None
             if self.outlook:
                 scales, widening = self.outlook.error_sizes(rows, predictions[batch])
+            elif spreads := self.band.residuals.level_spreads:
+                widening = spreads(rows)
             bounds[batch] = self.band(predictions[batch], Z, widening, scales)
         if self.hard_bounds is not None:
             bounds = bounds.clip(*self.hard_bounds[..., None])

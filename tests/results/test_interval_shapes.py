@@ -62,3 +62,12 @@ def test_one_region_with_all_the_claims(region, groups):
     fitted = model().fit(X, y, groups=groups)
     assert fitted.predict_interval(X).max() < 2.1 * y.max()
     assert coverage(fitted, X[X.kind == region], y[X.kind == region]) > 0.7
+
+
+def test_rows_with_large_offsets_are_covered_though_their_errors_have_another_shape():
+    rng, X = table(23_000)
+    X["plan"] = rng.lognormal(3, 1.2, len(X))
+    y = X.plan * rng.gamma(16, 1 / 16, len(X)) * (1 + 0.1 * X.x)
+    fitted = model().fit(X[:3000], y[:3000], offset="plan")
+    is_large = (X.plan > X.plan.quantile(0.8)) & (X.index >= 3000)
+    assert coverage(fitted, X[is_large], y[is_large]) > 0.81

@@ -92,3 +92,30 @@ def test_the_commands_and_python_read_cells_and_weights_as_training_did(cli):
     assert model.score(typed, y) == weighted
     explicit = load("m.elm").partial_fit(typed, y + 1, typed.people)
     np.testing.assert_array_equal(model.partial_fit(typed, y + 1).coef_, explicit.coef_)
+
+
+@pytest.mark.parametrize("noise", [0.1, 1, 5])
+def test_a_level_that_first_comes_in_an_update_gets_its_own_interval_width(noise, tmp_path):
+    def shops(n_rows, names, seed):
+        rng = np.random.default_rng(seed)
+        X = pd.DataFrame({"a": rng.normal(size=n_rows), "shop": rng.choice(names, n_rows)})
+        return X, 2 * X.a + rng.normal(size=n_rows) * np.where(X.shop == "new", noise, 1)
+
+    model = ELMRegressor(20, tilings="auto", random_state=0).fit(*shops(3000, ["x", "y"], 0))
+    model.partial_fit(*shops(2000, ["x", "y", "new"], 1)).save(tmp_path / "m.elm")
+    X, y = shops(6000, ["x", "y", "new"], 2)
+    lower, upper = load(tmp_path / "m.elm").predict_interval(X, 0.9).T
+    assert ((lower <= y) & (y <= upper)).groupby(X.shop).mean().between(0.8, 0.98).all()
+
+
+def test_python_reads_offsets_and_exposures_with_the_models_decimal_mark(cli):
+    X, y = table(300, 0)
+    X = X.assign(plan=np.linspace(0, 1, 300).round(2), days=1000.0 + np.arange(300))
+    X.assign(target=y.abs().round()).to_csv("t.csv", index=False, sep=";", decimal=",")
+    flags = "--offset-column", "plan", "--exposure-column", "days", "--loss", "poisson"
+    cli("train", "t.csv", *flags, "--decimal", ",", "--neurons", 5, "-o", "m.elm")
+    written = X.assign(
+        plan=[str(plan).replace(".", ",") for plan in X.plan],
+        days=[f"{days:,.0f}".replace(",", ".") for days in X.days],
+    )
+    np.testing.assert_allclose(load("m.elm").predict(written), load("m.elm").predict(X))

@@ -278,6 +278,8 @@ def _residual_keys_new_in_4(residuals: Document) -> Document:
         "power_law": np.array([zeros, zeros + 1, zeros]),
         "grouped_by_size": False,
         "non_negative": False,
+        "tail_rows": 25,
+        "level_spreads": None,
     }
     if residuals["whole"] is None:
         # A model that began in format 2 neither rounds its intervals nor knows of counts.

@@ -42,6 +42,7 @@ from daskelm._model.results.calibration import Calibration
 from daskelm._model.results.error_scale import ErrorScale
 from daskelm._model.results.explanation import Effect, Explanation
 from daskelm._model.results.intervals import Residuals
+from daskelm._model.results.level_spreads import LevelSpreads
 from daskelm._model.support import Support
 from daskelm._terms import registry
 from daskelm._terms.base import SolverReport
@@ -78,9 +79,10 @@ MODEL_RECORDS = (
     record("log scale", LogScale, "name", "shift"),
     record("calibration", Calibration, "knots", "logits", drops="rare_class_slopes"),
     record("residuals", Residuals, "predictions", "scaled", "relative", "keeps_zeros",
-           "power_law", "grouped_by_size", "non_negative",
+           "power_law", "grouped_by_size", "non_negative", "tail_rows", "level_spreads",
            size="error_scale", knee="inverse_dispersion", whole="is_whole",
            worth="effective_share"),
+    record("level spreads", LevelSpreads, "levels", "factors"),
     record("error size", ErrorScale, "features", "mean", "coef", "limits"),
     record("explanation", Explanation, "importance", "effects", "curves", "classes"),
     record("effect", Effect, "column", "values", "means"),
@@ -163,7 +165,7 @@ def _check(model: Model) -> None:
     if model.support:
         _check_support(model.support, n_columns, n_outputs)
     if model.residuals:
-        _check_residuals(model.residuals, model.features.layer.inputs.width, n_outputs)
+        _check_residuals(model.residuals, n_columns, model.features.layer.inputs.width, n_outputs)
 
 
 def _check_support(support: Support, n_columns: int, n_outputs: int) -> None:
@@ -181,12 +183,15 @@ def _check_calibration(calibration: Calibration, n_classes: int) -> None:
         require_floats(calibration.rare_class_slopes, n_classes)
 
 
-def _check_residuals(residuals: Residuals, n_inputs: int, n_outputs: int) -> None:
+def _check_residuals(residuals: Residuals, n_columns: int, n_inputs: int, n_outputs: int) -> None:
     require(residuals.predictions.shape == residuals.scaled.shape)
     require(residuals.scaled.shape[1:] == (n_outputs,) and 0 < residuals.effective_share <= 1)
     for values in residuals.inverse_dispersion, residuals.is_whole, residuals.keeps_zeros:
         require(values.shape == (n_outputs,))
     require_floats(residuals.power_law, 3, n_outputs)
+    if spreads := residuals.level_spreads:
+        require_floats(spreads.factors, len(spreads.levels))
+        require_indices(spreads.levels[:, 0], n_columns)
     if scale := residuals.error_scale:
         require_indices(scale.features, 2 * n_inputs)
         require(scale.mean.shape == scale.features.shape)

@@ -29,6 +29,7 @@ from daskelm._model.results.error_scale import (
     count_deviation,
     power_law_sizes,
 )
+from daskelm._model.results.level_spreads import LevelSpreads
 
 # A model keeps the residuals of this many rows, and of fewer if it has many outputs.
 _MAX_ROWS = 10_000
@@ -39,9 +40,7 @@ _MAX_RESIDUALS = 50_000
 _MAX_BINS = 200
 _MIN_BIN_ROWS = 10
 
-_TAIL_ROWS = (
-    25  # A group has so many in each tail, which fix the tail's share to a fifth of itself.
-)
+_TAIL_ROWS = 10  # A group has so many in each tail, which fix its share to a third of itself.
 _MAX_GROUPS = 20
 _MIN_TAIL_FACTOR = 0.25  # However few rows are independent, a tail shrinks to no less than this.
 # The leave-one-out predictions of equal rows differ by a trace of their own residuals, and must not
@@ -62,7 +61,7 @@ _MIN_ROWS_BETWEEN_GAPS = 30
 _JUDGED_LEVELS = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
 _SIGNIFICANCE = 0.01  # at which new residuals count as unlike the old ones
 _MIN_RESCALING_ROWS = 10  # Fewer new residuals cannot tell a centre and a spread.
-_CENTRING_ROWS = 500  # Log errors are centred within groups of about this many rows.
+_CENTRING_ROWS = 200  # Log errors are centred within groups of about this many rows.
 _MIN_ERROR = 0.02  # This share of the mean error keeps tiny residuals from ruling the logarithms.
 
 # A rate times its exposure misses the count by at most this relative error.
@@ -104,6 +103,10 @@ class Residuals:
         dependent, or are weighted unevenly.
     keeps_zeros : array of shape (n_outputs,)
         Whether many targets may be zero, so that a lower bound just above is moved down to that.
+    tail_rows
+        How many rows a group has in each tail.
+    level_spreads
+        How much wider the intervals are for levels that updates have found to differ.
     """
 
     predictions: Floats
@@ -117,6 +120,8 @@ class Residuals:
     power_law: Floats
     grouped_by_size: bool = False
     non_negative: bool = False
+    tail_rows: int = _TAIL_ROWS
+    level_spreads: LevelSpreads | None = None
 
     @classmethod
     def of(
@@ -229,8 +234,19 @@ class Residuals:
             sizes = power_law_sizes(predictions, self.power_law)
         return sizes if self.error_scale is None or Z is None else sizes * self.error_scale(Z)
 
+    def relative_errors(self, predictions: Floats, Y: Floats, Z: Floats | None) -> Floats:
+        """Return the absolute errors of new rows over those expected, of shape (n_rows,)."""
+        scaled = (Y - predictions - self.bias) / self.sizes(predictions, Z)
+        return np.mean(np.abs(scaled) / np.abs(self.scaled).mean(axis=0).clip(_TINY), axis=1)
+
     def followed_by(
-        self, predictions: Floats, Y: Floats, weights: Floats, Z: Floats | None, are_typical: bool
+        self,
+        predictions: Floats,
+        Y: Floats,
+        weights: Floats,
+        Z: Floats | None,
+        widening: Floats,
+        are_typical: bool,
     ) -> "Residuals":
         """Return these residuals together with those of a few newer rows.
 
@@ -241,7 +257,8 @@ class Residuals:
 
         sizes, resampled = self.sizes(predictions, Z), _resample(weights)
         new_keys = (sizes if self.grouped_by_size else predictions)[resampled]
-        old, new = self.scaled, ((Y - predictions - self.bias) / sizes)[resampled]
+        residuals = (Y - predictions) / widening[:, None] - self.bias
+        old, new = self.scaled, (residuals / sizes)[resampled]
         old_centre, new_centre = np.median(old, axis=0), np.median(new, axis=0)
         ratio = np.abs(new - new_centre).mean(axis=0) / np.abs(old - old_centre).mean(axis=0).clip(
             _TINY
@@ -286,7 +303,7 @@ class Residuals:
 
     def n_groups(self, tail: float) -> int:
         """Return how many groups can each have rows enough to measure a tail of this share."""
-        return _limited_groups(int(self.effective_share * len(self.scaled) * tail / _TAIL_ROWS))
+        return _limited_groups(int(self.effective_share * len(self.scaled) * tail / self.tail_rows))
 
     def centres(self, n_groups: int) -> Floats:
         """Return each group's median predictions, of shape (n_groups, n_outputs)."""

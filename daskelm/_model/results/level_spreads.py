@@ -1,0 +1,67 @@
+"""Wider or narrower intervals for the levels of a category that first came in an update.
+
+The model of the errors' size goes by the hidden layer's inputs, and an update adds none.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from daskelm._data.codes.axes import column_of
+from daskelm._data.columns.encoders import Category
+from daskelm._math.arrays import Floats, Matrix
+
+_MIN_ROWS = 10  # Fewer errors cannot tell a spread.
+_MIN_DEVIATIONS = 2.5  # A level's mean error must differ by so many standard errors.
+_TINY = np.finfo(float).tiny
+
+
+@dataclass(frozen=True)
+class LevelSpreads:
+    """Factors by which the errors of some levels exceed what is expected of other rows.
+
+    Attributes
+    ----------
+    levels : array of shape (n_levels, 2)
+        The column and the code of each level.
+    factors : array of shape (n_levels,)
+    """
+
+    levels: np.ndarray = field(default_factory=lambda: np.empty((0, 2), int))
+    factors: Floats = field(default_factory=lambda: np.empty(0))
+
+    def __call__(self, X: Matrix) -> Floats:
+        """Return each row's factor, of shape (n_rows,)."""
+        widening = np.ones(X.shape[0])
+        for (column, code), factor in zip(self.levels, self.factors, strict=True):
+            widening[column_of(X, column) == code] *= factor
+        return widening
+
+    def updated(
+        self, X: Matrix, errors: Floats, categories: Mapping[int, Category]
+    ) -> "LevelSpreads":
+        """Return the spreads after seeing new rows.
+
+        ``errors``, of shape (n_rows,), are their absolute errors divided by the size expected of
+        them, with the present factors. So their mean is 1 where nothing has changed.
+        """
+        factors = dict(zip(map(tuple, self.levels.tolist()), self.factors, strict=True))
+        errors = errors.copy()
+        for column, category in categories.items():
+            codes = column_of(X, column)
+            has_input = codes < category.n_common
+            # What all levels have in common is left to the residuals themselves.
+            usual = errors[has_input].mean() if has_input.sum() >= _MIN_ROWS else 1.0
+            others, counts = np.unique(codes[codes >= category.n_common], return_counts=True)
+            for code in others[counts >= _MIN_ROWS]:
+                ratios = errors[codes == code] / max(usual, _TINY)
+                standard_error = min(ratios.std(), 1) / np.sqrt(len(ratios))
+                if abs(ratios.mean() - 1) > _MIN_DEVIATIONS * standard_error:
+                    # One made-up row of the usual size keeps the factor above zero.
+                    factor = (ratios.sum() + 1) / (len(ratios) + 1)
+                    level = column, int(code)
+                    factors[level] = factors.get(level, 1.0) * factor
+                    errors[codes == code] /= factor
+        levels = np.array(list(factors), int).reshape(-1, 2)
+        return LevelSpreads(levels, np.array(list(factors.values()), float))
