@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest import mock
 
+import dask
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -13,6 +14,7 @@ from sklearn.linear_model import LogisticRegression
 
 from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded
+from daskelm._data.rows.runtime import thread_pool
 from daskelm._math.kernels.search import find_bins
 from daskelm._math.losses import make_loss
 from daskelm._terms.rows import CodedRows
@@ -103,7 +105,7 @@ def solved(method, loss, Y, offsets):
     else:
         with mock.patch("daskelm._terms.tiles.backfit._MIN_STEPS", 20_000):
             rng = np.random.default_rng(0)
-            weights = np.multiply(*backfit(rows, offsets.copy(), loss, tilings, ridge, rng))
+            weights, _ = backfit(rows, offsets.copy(), loss, tilings, ridge, rng)
     return weights, A, w, np.repeat(ridge, np.diff(tilings.starts))
 
 
@@ -139,7 +141,25 @@ def test_a_sweep_gives_each_tiles_curvature():
     Y, w = np.random.default_rng(0).uniform(0.5, 2, (2, 1, 300))
     rows = Coded(codes, np.zeros((1, 300)), np.empty((0, 300)), Y, w[0], np.zeros(300, np.int8))
     loss = make_loss("squared_error")
-    curvatures = np.empty((1, tilings.n_tiles), np.float32)
     rng = np.random.default_rng(0)
-    backfit(rows, np.zeros((1, 300)), loss, tilings, np.ones(len(tilings)), rng, curvatures)
+    _, curvatures = backfit(rows, np.zeros((1, 300)), loss, tilings, np.ones(len(tilings)), rng)
     np.testing.assert_allclose(curvatures, (w * loss.curvature(Y, Y)) @ A, rtol=1e-4)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "log_loss"])
+def test_a_backfit_is_the_same_by_parts_of_the_rows_and_on_any_threads(loss):
+    codes, tilings, _ = example(0, 5000)
+    Y = 2.0 * np.eye(3)[:, codes[1] % 3] - 1
+    rows = Coded(codes, 0 * Y, np.empty((0, 5000)), Y, np.ones(5000), np.zeros(5000, np.int8))
+
+    def solved_on(n_threads):
+        with dask.config.set(num_workers=n_threads), thread_pool() as threads:
+            rng = np.random.default_rng(0)
+            return backfit(rows, 0 * Y, make_loss(loss), tilings, np.ones(6), rng, threads)
+
+    whole = solved_on(1)
+    np.testing.assert_array_equal(solved_on(3), whole)
+    with mock.patch("daskelm._terms.tiles.backfit._MIN_PART_ROWS", 700):
+        by_parts = solved_on(1)
+        np.testing.assert_array_equal(solved_on(3), by_parts)
+    np.testing.assert_allclose(by_parts, whole, rtol=1e-4, atol=1e-4)

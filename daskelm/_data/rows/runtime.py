@@ -31,6 +31,8 @@ _DEFAULTS = {
 }
 dask.config.update_defaults({"daskelm": _DEFAULTS})
 
+Map = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]  # as `on_threads` is
+
 _MAX_UNCHECKED_BYTES = 2**29  # Any machine that can load the libraries has this much to spare.
 # A model has up to two parts that shrink to fit the memory, and they must leave room for the rows.
 _MAX_MEMORY_SHARE = 0.4
@@ -106,6 +108,24 @@ def on_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any
         return list(map(function, items))
     with _sharing_cores(n_workers), ThreadPoolExecutor(n_workers) as pool:
         return list(pool.map(function, items))
+
+
+@contextmanager
+def thread_pool() -> Iterator[Map]:
+    """Yield a function like `on_threads` that keeps its threads, for a loop of many short tasks."""
+    n_workers = local_threads()
+
+    def on_pool(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        mapping = map if min(n_workers, len(items)) < 2 else pool.map
+        return list(mapping(function, items))
+
+    with one_core(), ThreadPoolExecutor(n_workers) as pool:
+        yield on_pool
+
+
+def in_turn(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Return ``function`` of each item. This is the `Map` that uses no further thread."""
+    return list(map(function, items))
 
 
 def one_core() -> AbstractContextManager:

@@ -8,13 +8,14 @@ Repeated sweeps converge to the ridge solution. But one sweep in a shuffled orde
 and costs no more than one step of a gradient method. Scores have shape (n_outputs, n_rows).
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 
 import numpy as np
 
 from daskelm._data.codes.coded import Coded
+from daskelm._data.rows.runtime import Map, in_turn, local_threads
 from daskelm._math.arrays import Floats, Ints, spans
 from daskelm._math.losses.base import MAX_SCORE_STEP, Loss
 from daskelm._terms.tiles import kernels
@@ -29,7 +30,11 @@ _MIN_STEPS = 80  # Fewer do not finish the job, so fewer tilings get several swe
 # A monotone tiling cannot take back what another overdid, so each must be visited so many times.
 _MONOTONE_SWEEPS = 3
 _TILINGS_PER_APPROXIMATION = 32  # After so many, a loss that is not quadratic is expanded anew.
-_BATCH_ROWS = 2**16  # The float64 temporaries of so many rows stay in the cache.
+_BATCH_SCORES = 2**15  # The float64 temporaries of so many stay in the cache.
+# Threads share the rows of a long table in parts, each of which has its own sums for all tiles. The
+# parts do not depend on the threads, and so neither does the rounding.
+_MIN_PART_ROWS = 2**17
+_MAX_PARTS = 32
 
 
 @dataclass(frozen=True)
@@ -41,40 +46,60 @@ class ScaledDerivatives:
 
     rows: Coded
     loss: Loss
-    gradient_unit: float
-    curvature_unit: float
+    threads: Map
+    gradient_unit: float = 1.0
+    curvature_unit: float = 1.0
 
     @classmethod
-    def of(cls, rows: Coded, loss: Loss, scores: Floats) -> "ScaledDerivatives":
+    def of(cls, rows: Coded, loss: Loss, scores: Floats, threads: Map) -> "ScaledDerivatives":
         """Take as units the mean absolute gradient and the mean curvature at these scores."""
-        sums = [
-            (np.abs(gradients).sum(), curvatures.sum())
-            for _, gradients, curvatures in _weighted_derivatives(rows, loss, scores)
-        ]
-        gradient_unit, curvature_unit = np.sum(sums, axis=0) / scores.size
-        return cls(rows, loss, gradient_unit or 1.0, curvature_unit or 1.0)
+        unscaled = cls(rows, loss, threads)
+
+        def sums_of(batch: slice) -> tuple[float, float]:
+            gradients, curvatures = unscaled.weighted(scores, batch)
+            return np.abs(gradients).sum(), curvatures.sum()
+
+        units = np.sum(threads(sums_of, unscaled.batches), axis=0) / scores.size
+        return cls(rows, loss, threads, units[0] or 1.0, units[1] or 1.0)
 
     @property
     def score_unit(self) -> float:
         """The unit of a Newton step that is computed from the scaled derivatives."""
         return self.gradient_unit / self.curvature_unit
 
-    def at(self, scores: Floats) -> Floats:
-        """Return each score's gradient and curvature, of shape (n_outputs, n_rows, 2)."""
+    @property
+    def batches(self) -> list[slice]:
+        return list(spans(len(self.rows), _BATCH_SCORES // len(self.rows.Y)))
+
+    def weighted(self, scores: Floats, batch: slice) -> tuple[Floats, Floats]:
+        """Return a batch's gradients and curvatures times the rows' weights, without any unit."""
+        gradients, curvatures = self.loss.derivatives(scores[:, batch].T, self.rows.Y[:, batch].T)
+        return gradients.T * self.rows.weights[batch], curvatures.T * self.rows.weights[batch]
+
+    def at(self, scores: Floats, max_step: float = np.inf) -> Floats:
+        """Return each score's gradient and curvature, of shape (n_outputs, n_rows, 2).
+
+        A curvature is raised where the row's own Newton step would exceed ``max_step``.
+        """
         derivatives = np.empty((*scores.shape, 2), np.float32)
-        for batch, gradients, curvatures in _weighted_derivatives(self.rows, self.loss, scores):
-            np.divide(gradients, self.gradient_unit, out=derivatives[:, batch, 0])
-            np.divide(curvatures, self.curvature_unit, out=derivatives[:, batch, 1])
+
+        def fill(batch: slice) -> None:
+            gradients, curvatures = self.weighted(scores, batch)
+            if max_step < np.inf:
+                curvatures = np.maximum(curvatures, np.abs(gradients) / max_step)
+            np.multiply(gradients, 1 / self.gradient_unit, out=derivatives[:, batch, 0])
+            np.multiply(curvatures, 1 / self.curvature_unit, out=derivatives[:, batch, 1])
+
+        self.threads(fill, self.batches)
         return derivatives
 
+    def add(self, scores: Floats, changes: Floats, factor: float = 1.0) -> None:
+        """Add ``factor`` times some changes, which are in the `score_unit`, to the scores."""
 
-def _weighted_derivatives(
-    rows: Coded, loss: Loss, scores: Floats
-) -> Iterator[tuple[slice, Floats, Floats]]:
-    """Yield each batch of rows with its gradients and curvatures, times the rows' weights."""
-    for batch in spans(len(rows), _BATCH_ROWS):
-        gradients, curvatures = loss.derivatives(scores[:, batch].T, rows.Y[:, batch].T)
-        yield batch, gradients.T * rows.weights[batch], curvatures.T * rows.weights[batch]
+        def add_batch(batch: slice) -> None:
+            scores[:, batch] += np.float64(factor * self.score_unit) * changes[:, batch]
+
+        self.threads(add_batch, self.batches)
 
 
 def backfit(
@@ -84,82 +109,110 @@ def backfit(
     tilings: Tilings,
     penalties: Floats,
     rng: np.random.Generator,
-    curvatures: Floats | None = None,
-) -> tuple[Floats, float]:
-    """Return float32 weights of shape (n_outputs, n_tiles), and the unit that they are in.
+    threads: Map = in_turn,
+) -> tuple[Floats, Floats]:
+    """Return the weights, and each tile's summed curvature, both of shape (n_outputs, n_tiles).
 
     They fit what ``scores`` leave unexplained, and are added to those in place. ``penalties`` has a
-    ridge penalty for each tiling. If ``curvatures`` is given, it is a float32 array of the weights'
-    shape, and receives each tile's summed curvature in the last sweep.
+    ridge penalty for each tiling.
     """
-    scaled = ScaledDerivatives.of(rows, loss, scores)
-    penalties = (penalties / scaled.curvature_unit).astype(np.float32)
-    weights = np.zeros((len(scores), tilings.n_tiles), np.float32)
-    damping = np.empty(len(tilings), np.float32)
-    if curvatures is None:
-        curvatures = np.empty((0, 0), np.float32)
-    sweep = _monotone_sweep if tilings.constraint else _free_sweep
+    scaled = ScaledDerivatives.of(rows, loss, scores, threads)
+    weights, curvatures = np.zeros((2, len(scores), tilings.n_tiles), np.float32)
+    state = _Sweeps(
+        codes=rows.codes,
+        tilings=tilings,
+        penalties=(penalties / scaled.curvature_unit).astype(np.float32),
+        damping=np.empty(len(tilings), np.float32),
+        weights=weights,
+        curvatures=curvatures,
+        threads=threads,
+    )
+    is_long = len(rows) >= 2 * _MIN_PART_ROWS
+    sweep = state.by_parts if is_long or tilings.constraint else state.by_outputs
+    # Where a loss is nearly flat, a Newton step would go too far.
+    max_step = np.inf if loss.has_identity_link else MAX_SCORE_STEP
+
     n_approximations = 1 if loss.quadratic else ceil(len(tilings) / _TILINGS_PER_APPROXIMATION)
     n_sweeps = ceil(_MIN_STEPS / len(tilings)) * (_MONOTONE_SWEEPS if tilings.constraint else 1)
-
     schedule = np.geomspace(_FIRST_DAMPING, _LAST_DAMPING, n_sweeps * len(tilings))
     for sweep_damping in schedule.reshape(n_sweeps, -1):
         order = rng.permutation(len(tilings))
-        damping[order] = sweep_damping
-        for part in np.array_split(order, n_approximations):
-            derivatives = scaled.at(scores)
-            if not loss.has_identity_link:  # Where it is nearly flat, a step would go too far.
-                min_curvatures = np.abs(derivatives[..., 0]) * (scaled.score_unit / MAX_SCORE_STEP)
-                np.maximum(derivatives[..., 1], min_curvatures, out=derivatives[..., 1])
+        state.damping[order] = sweep_damping
+        for run in np.array_split(order, n_approximations):
             changes = np.zeros(scores.shape, np.float32)
-            sweep(
-                rows.codes,
-                tilings,
-                part,
-                penalties,
-                damping,
-                derivatives,
-                weights,
-                changes,
-                curvatures,
-            )
-            for batch in spans(len(rows), _BATCH_ROWS):
-                scores[:, batch] += np.float64(scaled.score_unit) * changes[:, batch]
+            sweep(run, scaled.at(scores, max_step), changes)
+            scaled.add(scores, changes)
     curvatures *= scaled.curvature_unit
-    return weights, scaled.score_unit
+    return np.multiply(weights, scaled.score_unit, dtype=float), curvatures
 
 
-def _free_sweep(codes: Ints, tilings: Tilings, *arguments: Floats) -> None:
-    kernels.sweep(codes, tilings.cuts, tilings.masks, tilings.starts, *arguments)
+@dataclass(frozen=True)
+class _Sweeps:
+    """The arrays that `kernels.sweep` describes, and two ways to share its work among threads."""
 
+    codes: Ints
+    tilings: Tilings
+    penalties: Floats
+    damping: Floats
+    weights: Floats
+    curvatures: Floats
+    threads: Map
 
-def _monotone_sweep(
-    codes: Ints,
-    tilings: Tilings,
-    order: Ints,
-    penalties: Floats,
-    damping: Floats,
-    derivatives: Floats,
-    weights: Floats,
-    score_changes: Floats,
-    curvatures: Floats,
-) -> None:
-    """Do what `kernels.sweep` does for one output, but project each step to monotone weights."""
-    row_derivatives = np.array(derivatives[0].T, float, order="C")
-    row_gradients, row_curvatures = row_derivatives
-    for index in order:
-        tiling = tilings.only(index)
-        tiles = np.s_[0, tilings.starts[index] : tilings.starts[index + 1]]
-        sums = np.zeros((2, tiling.n_tiles))
-        tiling.scatter(codes, row_derivatives, sums)
-        tile_gradients, tile_curvatures = sums
-        if curvatures.size:
-            curvatures[tiles] = tile_curvatures
-        metric = damping[index] * tile_curvatures + penalties[index]
-        new_weights = weights[tiles] - (tile_gradients + penalties[index] * weights[tiles]) / metric
-        if tiling.constraint:
-            tiling.constraint.project(new_weights, metric)
-        (row_steps,) = tiling.scores(codes, (new_weights - weights[tiles])[None])
-        weights[tiles] = new_weights
-        score_changes += row_steps
-        row_gradients += row_curvatures * row_steps
+    def by_outputs(self, order: Ints, derivatives: Floats, changes: Floats) -> None:
+        """Give each thread some outputs, which do not affect one another."""
+        tilings = self.tilings
+
+        def sweep(outputs: slice) -> None:
+            kernels.sweep(
+                self.codes,
+                tilings.cuts,
+                tilings.masks,
+                tilings.starts,
+                order,
+                self.penalties,
+                self.damping,
+                derivatives[outputs],
+                self.weights[outputs],
+                changes[outputs],
+                self.curvatures[outputs],
+            )
+
+        self.threads(sweep, list(spans(len(changes), ceil(len(changes) / local_threads()))))
+
+    def by_parts(self, order: Ints, derivatives: Floats, changes: Floats) -> None:
+        """Give each thread some rows, and add up their sums for every tiling's step."""
+        tilings, (n_outputs, n_rows) = self.tilings, changes.shape
+        n_parts = np.clip(n_rows // _MIN_PART_ROWS, 1, _MAX_PARTS)
+        parts = list(spans(n_rows, ceil(n_rows / n_parts)))
+        sizes = np.diff(tilings.starts)
+        sums = np.empty((len(parts), n_outputs, sizes.max(), 2), np.float32)
+        tiles = np.zeros(n_rows, np.uint32)
+        steps = np.zeros((n_outputs, 1), np.float32)
+
+        def add_steps(rows: slice) -> None:
+            kernels.add_steps(steps, rows.start, tiles[rows], changes)
+
+        def sum_part(index: int, part: int) -> None:
+            rows = parts[part]
+            add_steps(rows)  # These are the last tiling's, added while the rows are in the cache.
+            tiling = self.codes, tilings.cuts[index], tilings.masks[index], sizes[index]
+            kernels.sum_by_tile(*tiling, derivatives, changes, rows.start, tiles[rows], sums[part])
+
+        for index in order:
+            self.threads(partial(sum_part, index), range(len(parts)))
+            steps = self._step(index, sums[:, :, : sizes[index]].sum(axis=0))
+        self.threads(add_steps, parts)
+
+    def _step(self, index: int, sums: Floats) -> Floats:
+        """Move a tiling's weights by these sums, within any constraint, and return the steps."""
+        tiles = np.s_[:, self.tilings.starts[index] : self.tilings.starts[index + 1]]
+        weights, penalty = self.weights[tiles], self.penalties[index]
+        self.curvatures[tiles] = sums[..., 1]
+        metric = self.damping[index] * sums[..., 1] + penalty
+        new_weights = weights - (sums[..., 0] + penalty * weights) / metric
+        if constraint := self.tilings.only(index).constraint:
+            new_weights = new_weights.astype(float)
+            constraint.project(new_weights[0], metric[0].astype(float))
+        steps = (new_weights - weights).astype(np.float32, copy=False)
+        weights[:] = new_weights
+        return steps

@@ -11,7 +11,6 @@ model.
 """
 
 from collections.abc import Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from math import ceil
 
@@ -19,6 +18,7 @@ import numpy as np
 
 from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded
+from daskelm._data.rows.runtime import Map
 from daskelm._math.arrays import Floats, Ints, spans
 from daskelm._math.losses.base import Loss
 from daskelm._terms.tiles import kernels
@@ -166,7 +166,7 @@ def choose_tilings(
     count: int | None,
     by_segment: bool,
     rng: np.random.Generator,
-    pool: Executor,
+    threads: Map,
 ) -> tuple[Tilings, Floats] | None:
     """Return tilings for what ``scores`` leave unexplained, and each one's ridge penalty.
 
@@ -182,7 +182,7 @@ def choose_tilings(
     n_candidates = per_round * int(np.clip(affordable, _MIN_CANDIDATES, _MAX_CANDIDATES))
     n_segments = int(sample.segments.max()) + 1 if by_segment else 0
     sampler = CandidateSampler(axes, rng)
-    scaled = ScaledDerivatives.of(sample, loss, scores)
+    scaled = ScaledDerivatives.of(sample, loss, scores, threads)
     scores = scores.copy()
 
     tiles_left = max_weights // len(scores)
@@ -193,8 +193,8 @@ def choose_tilings(
         max_for_levels = max(_MIN_SHARE_FOR_LEVELS * tiles_left, spare_tiles, max_tiles)
         candidates = sampler.draw(n_candidates, max_tiles, power_of_two(max_for_levels))
         derivatives = scaled.at(scores)
-        gains = _gains(candidates, sample, derivatives, by_segment, pool)
-        relative_gains.append(gains.max() / _possible_gain(derivatives))
+        gains = _gains(candidates, sample, derivatives, by_segment, threads)
+        relative_gains.append(gains.max() / kernels.possible_gain(derivatives))
 
         best_gains = gains.max(axis=1)
         winners = np.argsort(-best_gains, kind="stable")[: min(per_round, tilings_left)]
@@ -206,7 +206,7 @@ def choose_tilings(
             steps = kernels.left_out_steps(
                 sample.codes, *tiling, derivatives, shrinkage, sample.segments, n_segments
             )
-            scores -= np.float64(learning_rate * scaled.score_unit) * steps
+            scaled.add(scores, steps, -learning_rate)
             sampler.add_winner(candidates.shapes[index])
             chosen.append((*tiling, float(shrinkage)))
             tiles_left -= int(candidates.sizes[index])
@@ -228,29 +228,20 @@ def choose_tilings(
     return Tilings(cuts, masks, starts, constraint), penalties
 
 
-def _possible_gain(derivatives: Floats) -> float:
-    """Return about how far the loss would fall if each row took its own step, but never zero."""
-    gradients, curvatures = np.moveaxis(derivatives, -1, 0)
-    return float(np.square(gradients).sum() / (2 * curvatures.mean() or 1)) or 1.0
-
-
 def _gains(
-    candidates: Candidates, sample: Coded, derivatives: Floats, by_segment: bool, pool: Executor
+    candidates: Candidates, sample: Coded, derivatives: Floats, by_segment: bool, threads: Map
 ) -> Floats:
     """Return the left-out falls of the loss, of shape (n_candidates, n_shrinkages), on threads."""
     if by_segment:
         kernel = kernels.gains_by_segment
         row_arguments: tuple = derivatives, _SHRINKAGES, sample.segments
     else:
-        # Viewed as complex numbers, pairs of floats are copied whole, which is several times
-        # as fast.
-        pairs = derivatives.view(np.complex64), np.square(derivatives).view(np.complex64)
         kernel = kernels.gains_by_row
-        row_arguments = np.concatenate(pairs, axis=2).view(np.float32), _SHRINKAGES
+        row_arguments = kernels.with_squares(derivatives), _SHRINKAGES
 
     def gains_of(batch: slice) -> Floats:
         cuts, masks, sizes = candidates.cuts, candidates.masks, candidates.sizes
         return kernel(sample.codes, cuts[batch], masks[batch], sizes[batch], *row_arguments)
 
     per_task = ceil(_LOOK_UPS_PER_TASK / sample.Y.size)
-    return np.vstack(list(pool.map(gains_of, spans(len(candidates.cuts), per_task))))
+    return np.vstack(threads(gains_of, list(spans(len(candidates.cuts), per_task))))

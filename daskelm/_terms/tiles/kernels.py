@@ -156,7 +156,7 @@ def sweep(
 
     Each tiling has a ridge penalty, and a ``damping`` factor on its curvature. The steps are also
     added to ``score_changes``, of shape (n_outputs, n_rows). The ``derivatives`` are those before
-    these changes, and the loss is taken to be quadratic. Unless ``curvatures`` is empty, it has the
+    these changes, and the loss is taken to be quadratic. ``curvatures`` has the
     shape of the weights, and receives each tile's summed curvature.
     """
     n_rows = codes.shape[1]
@@ -189,13 +189,84 @@ def sweep(
                 gradient = flat_sums[2 * j] + penalty * tile_weights[j]
                 steps[j] = -gradient / (tiling_damping * flat_sums[2 * j + 1] + penalty)
                 tile_weights[j] += steps[j]
-            if curvatures.size:
-                for j in range(len(tile_weights)):
-                    curvatures[k, starts[t] + j] = flat_sums[2 * j + 1]
+            tile_curvatures = curvatures[k, starts[t] :]
+            for j in range(len(tile_weights)):
+                tile_curvatures[j] = flat_sums[2 * j + 1]
             flat_sums[: 2 * len(tile_weights)] = 0
             output_changes = score_changes[k]
             for i in range(n_rows):
                 output_changes[i] += steps[tiles[i]]
+
+
+_ONE_TILING = readonly(uint32, 2), readonly(uint32, 2), uint32, int64  # codes, cuts, mask and size
+
+
+@_kernel((*_ONE_TILING, _DERIVATIVES, readonly(float32, 2), int64, uint32[::1], float32[:, :, ::1]))
+def sum_by_tile(
+    codes: Ints,
+    cuts: Ints,
+    mask: int,
+    size: int,
+    derivatives: Floats,
+    score_changes: Floats,
+    start: int,
+    tiles: Ints,
+    sums: Floats,
+) -> None:
+    """Do the first half of a step of `sweep`, for ``len(tiles)`` rows from ``start`` on.
+
+    ``tiles`` receives the rows' tiles in one tiling, and ``sums``, of shape (n_outputs, at least
+    size, 2), each tile's summed derivatives after the ``score_changes``.
+    """
+    current = np.empty((_RUN, 2), np.float32)
+    flat_current = current.ravel()
+    for k in range(len(derivatives)):
+        output_sums = sums[k]
+        output_sums.ravel()[: 2 * size] = 0
+        for first_row in range(0, len(tiles), _RUN):
+            run_tiles = tiles[first_row : first_row + _RUN]
+            run_changes = score_changes[k, start + first_row :]
+            initial = derivatives[k, start + first_row :].ravel()
+            if k == 0:
+                _locate(codes, cuts, mask, start + first_row, run_tiles)
+            for i in range(len(run_tiles)):
+                flat_current[2 * i] = initial[2 * i] + initial[2 * i + 1] * run_changes[i]
+                flat_current[2 * i + 1] = initial[2 * i + 1]
+            for i in range(len(run_tiles)):
+                _add_derivatives(output_sums, run_tiles[i], current, i)
+
+
+@_kernel((readonly(float32, 2), int64, readonly(uint32), _OUT_FLOAT32))
+def add_steps(steps: Floats, start: int, tiles: Ints, score_changes: Floats) -> None:
+    """Add the ``steps`` of their ``tiles`` to the changes of the rows from ``start`` on."""
+    for k, output_steps in enumerate(steps):
+        output_changes = score_changes[k, start:]
+        for i in range(len(tiles)):
+            output_changes[i] += output_steps[tiles[i]]
+
+
+@_kernel((_DERIVATIVES,))
+def with_squares(derivatives: Floats) -> Floats:
+    """Return the moments that `gains_by_row` takes."""
+    pairs = derivatives.reshape(-1, 2)
+    moments = np.empty((len(pairs), _N_MOMENTS), np.float32)
+    for i in range(len(pairs)):
+        gradient, curvature = pairs[i, 0], pairs[i, 1]
+        moments[i, 0], moments[i, 1] = gradient, curvature
+        moments[i, 2], moments[i, 3] = gradient * gradient, curvature * curvature
+    return moments.reshape(len(derivatives), -1, _N_MOMENTS)
+
+
+@_kernel((_DERIVATIVES,))
+def possible_gain(derivatives: Floats) -> float:
+    """Return about how far the loss would fall if each row took its own step, but never zero."""
+    flat = derivatives.ravel()
+    n_scores = len(flat) // 2
+    squares = curvature = 0.0
+    for i in range(n_scores):
+        squares += flat[2 * i] * flat[2 * i]
+        curvature += flat[2 * i + 1]
+    return squares * n_scores / (2 * curvature) if squares > 0 and curvature > 0 else 1.0
 
 
 @_kernel((*_TILINGS, _DERIVATIVES, readonly(float32)))
@@ -302,9 +373,6 @@ def gains_by_segment(
                         gains[t, index] += gain
                     run[: 2 * n_tiles] = 0
     return gains
-
-
-_ONE_TILING = readonly(uint32, 2), readonly(uint32, 2), uint32, int64  # codes, cuts, mask and size
 
 
 @_kernel((*_ONE_TILING, _DERIVATIVES, float32, readonly(int8), int64))

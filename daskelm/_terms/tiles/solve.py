@@ -18,7 +18,7 @@ import numpy as np
 
 from daskelm._data.codes.coded import Coded
 from daskelm._data.rows.block import Sums
-from daskelm._data.rows.runtime import one_core
+from daskelm._data.rows.runtime import thread_pool
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import MAX_SCORE_STEP, Loss
 from daskelm._math.optimise.first_order import (
@@ -90,14 +90,13 @@ def from_zero(
     ``is_improving(weights)`` is false.
     """
     kept = coded.kept
-    curvature = np.empty((len(kept.Y), tilings.n_tiles), np.float32)
     report = SolverReport("backfit")
-    with one_core():
+    with thread_pool() as threads:
         if start is None:
             rng = np.random.default_rng(rows.seed)
             scores = kept.base.copy()
-            steps, unit = backfit(kept, scores, rows.loss, tilings, penalties, rng, curvature)
-            weights, n_passes = np.multiply(steps, unit, dtype=float), budget.FIRST_PASSES
+            weights, curvature = backfit(kept, scores, rows.loss, tilings, penalties, rng, threads)
+            n_passes = budget.FIRST_PASSES
         else:
             weights, n_passes = start, budget.WARM_PASSES
         if coded.spool:

@@ -6,9 +6,7 @@ blend), by the loss on the validation rows. Last, the weights are solved on all 
 """
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,18 +14,18 @@ from daskelm._data.codes.axes import MAX_TILE_CODES
 from daskelm._data.codes.coded import Coded
 from daskelm._data.records import record
 from daskelm._data.rows.progress import note
-from daskelm._data.rows.runtime import local_threads, on_threads, one_core
+from daskelm._data.rows.runtime import thread_pool
 from daskelm._math.arrays import Floats
-from daskelm._terms.base import NewValues
+from daskelm._terms.base import NewValues, SolverReport
 from daskelm._terms.cost import Cost
 from daskelm._terms.stage import Addition, Blend, LossComparison, Stage, StageData, TableFacts
 from daskelm._terms.tiles import budget, solve
-from daskelm._terms.tiles.backfit import backfit
 from daskelm._terms.tiles.choose import choose_tilings
 from daskelm._terms.tiles.growth import GrowingTiles
 from daskelm._terms.tiles.posterior import TilePosterior
 from daskelm._terms.tiles.term import Tiles
 from daskelm._terms.tiles.tilings import Tilings
+from daskelm._terms.tiles.tune import tune
 
 # Tilings are chosen for most of the earlier terms' signal too, and so suit any blend that is tuned.
 _BLEND_FOR_CHOOSING = 0.4
@@ -35,29 +33,7 @@ _BLEND_FOR_CHOOSING = 0.4
 _FEW_EVENTS_PENALTY = 64
 # With more rows than the sample has, fine tiles are better known, and want a weaker penalty.
 _PENALTY_POWER = 0.6
-# Most tables want less than the whole earlier score, since tiles explain some of it better.
-_FIRST_BLEND = 0.75
-_BLEND_STEP = 0.25
-_MIN_PENALTY, _MAX_PENALTY = 1 / 128, 64
-# The relative falls of the validation loss that are worth a further move, and a further pass.
-_GAIN_FOR_A_MOVE = 5e-4
-_GAIN_FOR_A_PASS = 0.0015
-
-
-class _Setting(NamedTuple):
-    """A factor on the tilings' penalties, and the share that is kept of the earlier score."""
-
-    penalty: float
-    blend: float
-
-    def neighbours(self) -> list["_Setting"]:
-        penalty, blend = self
-        return [
-            _Setting(penalty, max(blend - _BLEND_STEP, 0.0)),
-            _Setting(penalty, min(blend + _BLEND_STEP, 1.0)),
-            _Setting(max(penalty / 2, _MIN_PENALTY), blend),
-            _Setting(min(penalty * 2, _MAX_PENALTY), blend),
-        ]
+_GAIN_FOR_A_PASS = 0.0015  # the relative fall of the validation loss that is worth one
 
 
 class TileStage(Stage):
@@ -94,11 +70,7 @@ class TileStage(Stage):
         sample_share = min(budget.sample_share(rows.n_rows, len(axes), table.n_outputs), kept_share)
 
         # The passes read the earlier scores once, and shrink them by the blend as they go.
-        with (
-            rows.coded(axes, kept_share) as coded,
-            ThreadPoolExecutor(local_threads()) as pool,
-            one_core(),
-        ):
+        with rows.coded(axes, kept_share) as coded, thread_pool() as threads:
             sample = coded.kept if sample_share == 1 else coded.kept[coded.draws <= sample_share]
             note(f"Choosing tilings on {len(sample):,} rows")
             chosen = choose_tilings(
@@ -110,14 +82,16 @@ class TileStage(Stage):
                 count=table.n_tilings,
                 by_segment=table.rows_are_dependent,
                 rng=np.random.default_rng(rows.seed),
-                pool=pool,
+                threads=threads,
             )
             if chosen is None:
                 return None
             tilings, penalties = chosen
             if table.has_few_events and not rows.loss.quadratic:
                 penalties *= _FEW_EVENTS_PENALTY
-            setting = _tune(sample, comparison, tilings, penalties, data.constant, rows.seed)
+            setting, weights, curvature = tune(
+                sample, comparison, tilings, penalties, data.constant, rows.seed, threads
+            )
             penalties *= setting.penalty * (sample_share / kept_share) ** _PENALTY_POWER
             blend = Blend(setting.blend, data.constant)
             blended_base = blend.scores(comparison.validation)
@@ -125,13 +99,17 @@ class TileStage(Stage):
             def validation_scores(weights: Floats) -> Floats:
                 return blended_base + tilings.scores(comparison.validation.codes, weights)
 
-            weights, posterior, solver = solve.from_zero(
-                replace(coded, kept=blend.coded(coded.kept), on_read=blend.coded),
-                rows,
-                tilings,
-                penalties,
-                is_improving=_early_stopping(comparison, validation_scores),
-            )
+            if sample_share == 1:  # Tuning has solved all the training rows already.
+                posterior = TilePosterior.of(tilings, len(axes), penalties, curvature)
+                solver = SolverReport("backfit")
+            else:
+                weights, posterior, solver = solve.from_zero(
+                    replace(coded, kept=blend.coded(coded.kept), on_read=blend.coded),
+                    rows,
+                    tilings,
+                    penalties,
+                    is_improving=_early_stopping(comparison, validation_scores),
+                )
         scores = validation_scores(weights)
         if not (table.n_tilings or comparison.may_be_better(scores, comparison.validation.base)):
             return None
@@ -142,39 +120,6 @@ class TileStage(Stage):
         columns_with_weights = {axis.column for axis in new.axes}
         grown = GrowingTiles.empty(new.sample.y.shape[1]).grown(new, columns_with_weights)
         return Tiles(unit=1.0, **vars(grown)) if grown.axes else None
-
-
-def _tune(
-    sample: Coded,
-    comparison: LossComparison,
-    tilings: Tilings,
-    penalties: Floats,
-    constant: Floats,
-    seed: int,
-) -> _Setting:
-    """Return the setting that a walk downhill finds, with weights that are fitted to the sample."""
-    validation = comparison.validation
-
-    def validation_loss(setting: _Setting) -> float:
-        blend = Blend(setting.blend, constant)
-        # All settings take the tilings in one order, so that chance does not tell them apart.
-        rng = np.random.default_rng(seed)
-        weights, unit = backfit(
-            sample, blend.scores(sample), comparison.loss, tilings, setting.penalty * penalties, rng
-        )
-        scores = blend.scores(validation) + unit * tilings.scores(validation.codes, weights)
-        return comparison.total_loss(scores)
-
-    # A robust loss would take what a smaller blend leaves of a strong signal for outliers.
-    current = _Setting(1.0, 1.0 if comparison.loss.robust else _FIRST_BLEND)
-    losses: dict[_Setting, float] = {}
-    while True:
-        untried = sorted({current, *current.neighbours()} - losses.keys())
-        losses |= zip(untried, on_threads(validation_loss, untried), strict=True)
-        best = min(losses, key=losses.__getitem__)
-        if not losses[current] - losses[best] > _GAIN_FOR_A_MOVE * abs(losses[current]):
-            return best
-        current = best
 
 
 def _early_stopping(
