@@ -80,13 +80,14 @@ def rows_of(
 
 def _read_amounts(block: Block, encoder: Numeric) -> Block:
     """Read weights, exposures and offsets that are text as the model's inputs are read."""
+    amounts: dict[str, Any] = {}
     for role in "sample_weight", "offset":
         cells = getattr(block, role)
         if cells is not None and cells.dtype.kind in "OU":
             # A cell that is no amount stays as it is, for the role's own check to name.
             with suppress(CellError):
-                block = replace(block, **{role: encoder.read(pd.Series(np.ravel(cells)))})
-    return block
+                amounts[role] = encoder.read(pd.Series(np.ravel(cells)))
+    return replace(block, **amounts)
 
 
 def on_grid(rows: Rows, values: Any, name: str, *axes: tuple[str, Any]) -> Any:
