@@ -19,10 +19,11 @@ from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded
 from daskelm._data.columns.columns import Columns
 from daskelm._data.rows.block import Block, Parts, total
+from daskelm._data.rows.graphs import split_evenly
 from daskelm._data.rows.hashing import uniform
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import local_threads, on_threads
-from daskelm._data.rows.spool import Spool, spooled
+from daskelm._data.rows.spool import Join, Split, Spool, spooled
 from daskelm._data.split.splitters import Splitter, segments
 from daskelm._errors import UserError
 from daskelm._math.arrays import Bools, Floats, spans
@@ -152,7 +153,29 @@ class CodedRows:
         n_rows = len(self.kept)
         per_thread = max(-(-n_rows // local_threads()), _ROWS_PER_PART)
         pieces = [self.kept.run(rows) for rows in spans(n_rows, per_thread)]
-        return total(*on_threads(lambda piece: kernel([piece], *shared), pieces))
+        return PiecesInMemory(pieces).reduce(label, kernel, *shared)
+
+    @contextmanager
+    def shuffled(
+        self, split: Split, join: Join, n_pieces: int
+    ) -> Iterator["Spool | PiecesInMemory"]:
+        """Yield the rows in other pieces, as `Spool.shuffled` makes them."""
+        if self.spool:
+            with self.spool.shuffled(split, join, n_pieces) as spool:
+                yield spool
+        else:
+            yield PiecesInMemory(on_threads(lambda part: join([part]), split(self.kept)))
+
+
+@dataclass(frozen=True)
+class PiecesInMemory:
+    """Pieces in the client's memory, with the `reduce` of a `Spool`."""
+
+    pieces: Sequence[Coded]
+
+    def reduce(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Any:
+        groups = split_evenly(self.pieces, local_threads())
+        return total(*on_threads(lambda group: kernel(group, *shared), groups))
 
 
 def _over_pieces(

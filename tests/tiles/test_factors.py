@@ -19,6 +19,7 @@ from daskelm._io.format.checkpoint import Checkpoint
 from daskelm._io.onnx import to_onnx
 from daskelm._math.losses.regression import SquaredError
 from daskelm._terms.factors import kernels, stage, sweeps, tune
+from daskelm._terms.factors.rows import FactorRows
 from daskelm._terms.factors.term import Factors
 from daskelm._terms.tiles import budget
 from daskelm._terms.tiles import stage as tile_stage
@@ -57,10 +58,23 @@ def exported(model, rows):
     return session.run(None, feed)[0]
 
 
+def partition_few_levels(monkeypatch):
+    monkeypatch.setattr("daskelm._terms.factors.rows.MIN_PARTITIONED_LEVELS", 100)
+    monkeypatch.setattr("daskelm._terms.factors.rows.SHARED_LEVELS", 20)
+    monkeypatch.setattr("daskelm._terms.factors.rows._ROWS_PER_PIECE", 1000)
+
+
+def test_rows_in_memory_give_the_same_factors_when_partitioned(monkeypatch):
+    expected = fitted().predict(X[TEST])
+    partition_few_levels(monkeypatch)
+    model = regressor().fit(X[TRAIN], y[TRAIN])
+    np.testing.assert_allclose(model.predict(X[TEST]), expected, atol=1e-4)
+
+
 def test_each_level_gets_its_ridge_regression():
     rng = np.random.default_rng(0)
     codes = np.arange(40, dtype=np.uint32) % 3
-    inputs, input_variances = rng.random((2, 40, 1, 4))
+    inputs, input_variances = rng.random((2, 40, 1, 4), np.float32)
     inputs[..., 0] = 1
     targets, weights = rng.random((2, 40, 1))
     ridge = 1 + rng.random((1, 4))
@@ -72,7 +86,8 @@ def test_each_level_gets_its_ridge_regression():
     kernels.solve(sums, ridge[None], mean[None], np.array([0.01]), 1.0, short, variances)
     for level in range(4):  # of which the last has no rows
         A, d, t, w = (
-            array[codes == level, 0] for array in (inputs, input_variances, targets, weights)
+            array[codes == level, 0].astype(float)
+            for array in (inputs, input_variances, targets, weights)
         )
         gram = A.T * w @ A + np.diag(ridge[0])
         expected = np.linalg.solve(gram + np.diag(w @ d), A.T @ (w * t) + ridge[0] * mean[0])
@@ -131,7 +146,9 @@ def test_effects_that_are_left_over_are_no_interaction():
     def reduce(kernel, *shared):
         return kernel([sample], *shared)
 
-    assert not tune.FactorTuner(problem, reduce, rows(5000), [3000, 30], 0).shows_interaction()
+    assert not tune.FactorTuner(
+        problem, FactorRows(reduce), rows(5000), [3000, 30], 0
+    ).shows_interaction()
 
 
 @pytest.mark.parametrize("loss", ["log_loss", "classes", "poisson", "two targets"])
@@ -196,7 +213,10 @@ def test_the_dry_run_and_the_summary_know_of_factors(cli, monkeypatch):
     assert " x " in next(line for line in cli(*train).stdout.splitlines() if "Factor" in line)
 
 
-def test_blocks_workers_ranges_and_a_restart_change_nothing(client, monkeypatch, tmp_path):
+@pytest.mark.parametrize("partitioned", [False, True])
+def test_blocks_workers_ranges_and_a_restart_change_nothing(
+    partitioned, client, monkeypatch, tmp_path
+):
     limit_memory(monkeypatch, 1000)  # too thin to show the pair
     monkeypatch.setattr(tune, "_MAX_SWEEPS", 3)
     rows, record, started = X.astype({"item": "category"}), Checkpoint.record, []
@@ -211,6 +231,8 @@ def test_blocks_workers_ranges_and_a_restart_change_nothing(client, monkeypatch,
 
     expected = predictions()
     assert np.std(expected - y[TEST]) < 0.7
+    if partitioned:
+        partition_few_levels(monkeypatch)
     with dask.config.set({"daskelm.block-bytes": 60_000}), client.as_current():
         np.testing.assert_allclose(predictions(), expected, atol=1e-4)
     monkeypatch.setattr(sweeps, "MAX_SUMS_BYTES", 100_000)

@@ -55,6 +55,10 @@ class Coded:
     def __getitem__(self, rows: Bools) -> "Coded":
         return Coded(*(np.compress(rows, array, axis=-1) for array in vars(self).values()))
 
+    def sorted_by(self, keys: Ints) -> "Coded":
+        order = np.argsort(keys, kind="stable")
+        return Coded(*(array.take(order, axis=-1) for array in vars(self).values()))
+
     def run(self, rows: slice) -> "Coded":
         """Return consecutive rows, without a copy."""
         return Coded(*(array[..., rows] for array in vars(self).values()))

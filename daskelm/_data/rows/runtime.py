@@ -33,6 +33,7 @@ dask.config.update_defaults({"daskelm": _DEFAULTS})
 
 Map = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]  # as `on_threads` is
 
+_SYNCHRONOUS = "sync", "synchronous", "single-threaded", dask.local.get_sync
 _MAX_UNCHECKED_BYTES = 2**29  # Any machine that can load the libraries has this much to spare.
 # A model has up to two parts that shrink to fit the memory, and they must leave room for the rows.
 _MAX_MEMORY_SHARE = 0.4
@@ -74,7 +75,8 @@ def n_threads() -> int:
 
 def local_threads() -> int:
     """Return how many threads this process may use."""
-    if _scheduler() is dask.local.get_sync:
+    # Dask's own look-up fails in a thread that does not know the current client.
+    if dask.config.get("scheduler", None) in _SYNCHRONOUS:
         return 1
     return dask.config.get("num_workers", None) or CPU_COUNT
 

@@ -9,9 +9,10 @@ import math
 import pickle
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from dask.task_spec import List, Task, TaskRef
 from daskelm._data.rows.block import Block, Parts, total
 from daskelm._data.rows.graphs import WorkerBlocks, split_evenly
 from daskelm._data.rows.rows import Rows
-from daskelm._data.rows.runtime import active_client, large_graphs, n_threads
+from daskelm._data.rows.runtime import active_client, large_graphs, n_threads, on_threads
 from daskelm._data.rows.tasks import PartialSum
 from daskelm._data.storage.staging import scratch_folder
 
@@ -31,6 +32,9 @@ from daskelm._data.storage.staging import scratch_folder
 # local thread loads one file at a time.
 _MAX_WORKER_TASK_BYTES = 2**27
 _MAX_THREAD_TASK_BYTES = 2**31
+
+Split = Callable[[Any], Sequence[Any]]
+Join = Callable[[Sequence[Any]], Any]
 
 
 class Spool:
@@ -60,6 +64,21 @@ class Spool:
         """Return the sum of ``kernel(pieces, *shared)`` over the groups, each an iterator."""
         return self._rows.reduce(label, _call_on_pieces, kernel, *shared)
 
+    @contextmanager
+    def shuffled(self, split: Split, join: Join, n_pieces: int) -> Iterator["Spool"]:
+        """Make one pass, and yield a spool of ``n_pieces`` new pieces.
+
+        ``split(piece)`` returns its part of each new piece, and ``join(parts)`` makes one of those.
+        """
+        if active_client() is not None:
+            yield _shuffled_on_workers(self._rows, split, join, n_pieces)
+            return
+        with scratch_folder() as folder:
+            rows = replace(self._rows, saving="never")
+            sources = rows.reduce("shuffle", _call_on_pieces, _append_parts, folder, split)
+            join_files = partial(_join_files, folder, sources, join)
+            yield _spool_of_files(on_threads(join_files, range(n_pieces)))
+
 
 @contextmanager
 def spooled(
@@ -70,15 +89,21 @@ def spooled(
     Yield the spool of the pieces, which lasts as long as this context, and the summaries' sum.
     """
     if active_client() is not None:
-        yield _spool_on_workers(rows, label, make, shared)
+        with rows.leaves(label, _keep_piece, make, *shared) as (graph, keys):
+            made = _persisted(graph, keys)
+        yield made
         return
     with scratch_folder() as folder:
         written = replace(rows, saving="never").reduce(label, _write_piece, folder, make, *shared)
         paths, summary = written.items
-        n_bytes = sum(path.stat().st_size for path in paths)
-        n_groups = max(n_threads(), math.ceil(n_bytes / _MAX_THREAD_TASK_BYTES))
-        groups = [Task(None, _block_of_paths, group) for group in split_evenly(paths, n_groups)]
-        yield Spool(groups, graph={}), summary
+        yield _spool_of_files(paths), summary
+
+
+def _spool_of_files(paths: Sequence[Path]) -> Spool:
+    n_bytes = sum(path.stat().st_size for path in paths)
+    n_groups = max(n_threads(), math.ceil(n_bytes / _MAX_THREAD_TASK_BYTES))
+    groups = [Task(None, _block_of_paths, group) for group in split_evenly(paths, n_groups)]
+    return Spool(groups, graph={})
 
 
 def _write_piece(block: Block, folder: Path, make: Callable[..., Any], *shared: Any) -> Parts:
@@ -91,11 +116,62 @@ def _write_piece(block: Block, folder: Path, make: Callable[..., Any], *shared: 
     return Parts(((path,), summary))
 
 
-def _spool_on_workers(
-    rows: Rows, label: str, make: Callable[..., Any], shared: tuple
-) -> tuple[Spool, Any]:
+def _append_parts(pieces: Iterable[Any], folder: Path, split: Split) -> tuple[tuple[str, int]]:
+    """Write a file of parts for each new piece. Return the files' prefix and their length."""
+    prefix, n_parts = uuid.uuid4().hex, 0
+    for piece in pieces:
+        n_parts += 1
+        for index, part in enumerate(split(piece)):
+            with (folder / f"{prefix}-{index}").open("ab") as file:
+                pickle.dump(part, file, pickle.HIGHEST_PROTOCOL)
+    return ((prefix, n_parts),)
+
+
+def _join_files(folder: Path, sources: Sequence[tuple[str, int]], join: Join, index: int) -> Path:
+    """Replace the files of one new piece's parts by a file of that piece."""
+    parts = []
+    for prefix, n_parts in sources:
+        with (source := folder / f"{prefix}-{index}").open("rb") as file:
+            parts += [pickle.load(file) for _ in range(n_parts)]
+        source.unlink()
+    path = folder / str(index)
+    path.write_bytes(pickle.dumps(join(parts), pickle.HIGHEST_PROTOCOL))
+    return path
+
+
+def _shuffled_on_workers(groups: Rows, split: Split, join: Join, n_pieces: int) -> Spool:
+    """Send each new group of pieces its parts from every old group."""
+    name = f"elm-shuffle-{uuid.uuid4().hex}"
+    keys = []
+    with groups.leaves("split", _call_on_pieces, _split_all, split) as (graph, sources):
+        for target, indices in enumerate(split_evenly(range(n_pieces), len(sources))):
+            # These small tasks run beside their source, so that only the wanted parts travel.
+            selections = [(f"{name}-select", target, source) for source in range(len(sources))]
+            for key, source in zip(selections, sources, strict=True):
+                graph[key] = Task(key, _select_parts, TaskRef(source), indices)
+            keys.append((name, target))
+            graph[name, target] = Task(keys[-1], _join_parts, List(*map(TaskRef, selections)), join)
+        return _persisted(graph, keys)[0]
+
+
+def _split_all(pieces: Iterable[Any], split: Split) -> tuple[tuple, ...]:
+    """Return for each new piece its parts from these pieces."""
+    return tuple(zip(*map(split, pieces), strict=True))
+
+
+def _select_parts(source: PartialSum, indices: range) -> PartialSum:
+    parts = source.value or [()] * indices.stop  # A group may have no rows.
+    return PartialSum(Parts(tuple(parts[index] for index in indices)), {})
+
+
+def _join_parts(selections: list[PartialSum], join: Join) -> PartialSum:
+    parts = total(*(selection.value for selection in selections))
+    return PartialSum(Parts((tuple(map(join, parts.items)), None)), {})
+
+
+def _persisted(graph: dict, keys: list[tuple]) -> tuple[Spool, Any]:
     """Persist the pieces on a cluster, and group them so that none has to leave its worker."""
-    with rows.leaves(label, _keep_piece, make, *shared) as (graph, keys), large_graphs():
+    with large_graphs():
         persisted = dask.persist(*(Delayed(key, graph) for key in keys), optimize_graph=False)
         descriptions = dask.compute(*map(dask.delayed(_describe_piece), persisted))
     sizes_by_worker: dict[str, dict[tuple, int]] = defaultdict(dict)

@@ -12,15 +12,16 @@ One regression's sums over its rows lie in a flat array, in this order:
   first entry is the total weight;
 - ``sum(weight * input variances)``, of length ``width``.
 
-Throughout, ``i`` counts rows, ``k`` outputs, and ``a``, ``b`` and ``c`` coefficients.
+Throughout, ``i`` counts rows, ``j`` lanes, ``k`` outputs, and ``a``, ``b`` and ``c`` coefficients.
 """
 
 import numpy as np
-from numba import float64, uint32
+from numba import float32, float64, uint32
 
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.kernels.compiling import inlined, kernel, readonly
 
+_LANES = 32  # So many regressions are solved side by side, which the compiler can vectorise.
 _IN_2D = readonly(float64, 2)
 _IN_3D = readonly(float64, 3)
 _OUT_3D = float64[:, :, ::1]
@@ -31,7 +32,7 @@ def n_sums(width: int) -> int:
     return 2 * width + width * (width + 1) // 2
 
 
-@kernel((readonly(uint32), _IN_3D, _IN_3D, _IN_2D, _IN_2D, _OUT_3D))
+@kernel((readonly(uint32), readonly(float32, 3), readonly(float32, 3), _IN_2D, _IN_2D, _OUT_3D))
 def accumulate(
     levels: Ints,
     inputs: Floats,
@@ -62,29 +63,30 @@ def accumulate(
 
 
 @inlined
-def _inverse_cholesky(
-    level_sums: Floats, penalties: Floats, lower: Floats, inverse: Floats
-) -> None:
+def _inverse_cholesky(gram: Floats, penalties: Floats, lower: Floats, inverse: Floats) -> None:
     """Write to ``inverse`` that of L, where ``L @ L.T`` is the Gram matrix plus the penalties.
 
-    Both are made a row at a time. ``lower`` is a workspace for the part of L below its diagonal.
+    Both are made a row at a time. ``lower`` is a workspace for L. Every array has a last axis over
+    `_LANES` regressions, and ``gram`` has their lower triangles.
     """
-    gram_row_start = len(penalties)
     for a in range(len(penalties)):
         for b in range(a + 1):
-            remainder = level_sums[gram_row_start + b]
+            for j in range(_LANES):
+                lower[a, b, j] = gram[a * (a + 1) // 2 + b, j]
             for c in range(b):
-                remainder -= lower[a, c] * lower[b, c]
-            if b < a:
-                lower[a, b] = remainder * inverse[b, b]
-            else:  # Rounding may have made the remainder negative.
-                inverse[a, a] = 1 / np.sqrt(max(remainder, 0.0) + penalties[a])
-        gram_row_start += a + 1
+                for j in range(_LANES):
+                    lower[a, b, j] -= lower[a, c, j] * lower[b, c, j]
+            for j in range(_LANES):
+                if b < a:
+                    lower[a, b, j] *= inverse[b, b, j]
+                else:  # Rounding may have made the remainder negative.
+                    inverse[a, a, j] = 1 / np.sqrt(max(lower[a, a, j], 0.0) + penalties[a, j])
         for b in range(a):
-            remainder = 0.0
+            for j in range(_LANES):
+                inverse[a, b, j] = 0.0
             for c in range(b, a):
-                remainder -= lower[a, c] * inverse[c, b]
-            inverse[a, b] = remainder * inverse[a, a]
+                for j in range(_LANES):
+                    inverse[a, b, j] -= lower[a, c, j] * inverse[c, b, j] * inverse[a, a, j]
 
 
 @kernel((_IN_3D, _IN_3D, _IN_3D, readonly(float64), float64, _OUT_3D, _OUT_3D))
@@ -106,47 +108,57 @@ def solve(
     ``variances`` receives the coefficients' posterior variances for a noise of 1. The inputs'
     variances are no evidence about the coefficients, and so do not lower those.
     """
-    width = coefficients.shape[2]
-    lower = np.zeros((width, width))
-    inverse = np.zeros((width, width))
-    step = np.empty(width)
-    penalties = np.empty(width)
-    for level in range(len(sums)):
-        for k in range(sums.shape[1]):
-            level_sums = sums[level, k]
-            current = coefficients[level, k]
-            precision = prior_precisions[level % len(prior_precisions), k]
-            mean = prior_means[level % len(prior_means), k]
+    n_levels, n_outputs, width = coefficients.shape
+    lanes = np.zeros((sums.shape[2], _LANES))
+    right_side, gram, input_variances = lanes[:width], lanes[width:-width], lanes[-width:]
+    lower, inverse = np.zeros((width, width, _LANES)), np.zeros((width, width, _LANES))
+    precisions, steps = np.ones((width, _LANES)), np.zeros((width, _LANES))
+    half_solved, squared_changes = np.empty(_LANES), np.empty(_LANES)
+
+    for first_level in range(0, n_levels, _LANES):
+        for k in range(n_outputs):
+            levels = range(first_level, min(first_level + _LANES, n_levels))
+            for j, level in enumerate(levels):
+                for at in range(len(lanes)):
+                    lanes[at, j] = sums[level, k, at]
+                precision = prior_precisions[level % len(prior_precisions), k]
+                mean = prior_means[level % len(prior_means), k]
+                for a in range(width):
+                    precisions[a, j] = precision[a]
+                    right_side[a, j] += precision[a] * mean[a]
+                    steps[a, j] = -coefficients[level, k, a]
 
             # The variances are the diagonal of ``inverse.T @ inverse``.
-            _inverse_cholesky(level_sums, precision, lower, inverse)
-            for a in range(width):
-                step[a] = -current[a]
-                penalties[a] = precision[a] + level_sums[len(level_sums) - width + a]
-                variances[level, k, a] = 0.0
-                for b in range(a + 1):
-                    variances[level, k, b] += inverse[a, b] ** 2
+            _inverse_cholesky(gram, precisions, lower, inverse)
+            for j, level in enumerate(levels):
+                for b in range(width):
+                    variance = 0.0
+                    for a in range(b, width):
+                        variance += inverse[a, b, j] ** 2
+                    variances[level, k, b] = variance
 
-            # The solution is ``inverse.T @ inverse @ (right-hand side + precision * mean)``.
-            _inverse_cholesky(level_sums, penalties, lower, inverse)
+            # The solution is ``inverse.T @ inverse @ right_side``.
+            _inverse_cholesky(gram, precisions + input_variances, lower, inverse)
             for a in range(width):
-                half_solved = 0.0
+                half_solved[:] = 0.0
                 for b in range(a + 1):
-                    half_solved += inverse[a, b] * (level_sums[b] + precision[b] * mean[b])
+                    for j in range(_LANES):
+                        half_solved[j] += inverse[a, b, j] * right_side[b, j]
                 for b in range(a + 1):
-                    step[b] += inverse[a, b] * half_solved
+                    for j in range(_LANES):
+                        steps[b, j] += inverse[a, b, j] * half_solved[j]
 
             # The rows' weighted sum of squared changes is ``step @ gram @ step``.
-            squared_changes = 0.0
-            gram_row_start = width
+            squared_changes[:] = 0.0
             for a in range(width):
                 for b in range(a + 1):
                     n_copies = 1 if a == b else 2
-                    squared_changes += n_copies * level_sums[gram_row_start + b] * step[a] * step[b]
-                gram_row_start += a + 1
-            total_weight = level_sums[width]
-            share = step_size
-            if step_size**2 * squared_changes > max_changes[k] ** 2 * total_weight:
-                share = max_changes[k] * np.sqrt(total_weight / squared_changes)
-            for a in range(width):
-                current[a] += share * step[a]
+                    for j in range(_LANES):
+                        product = gram[a * (a + 1) // 2 + b, j] * steps[a, j] * steps[b, j]
+                        squared_changes[j] += n_copies * product
+            for j, level in enumerate(levels):
+                total_weight, share = gram[0, j], step_size
+                if step_size**2 * squared_changes[j] > max_changes[k] ** 2 * total_weight:
+                    share = max_changes[k] * np.sqrt(total_weight / squared_changes[j])
+                for a in range(width):
+                    coefficients[level, k, a] += share * steps[a, j]

@@ -29,6 +29,12 @@ from daskelm._math.arrays import FLOAT_BYTES, Ints
 from daskelm._math.losses.base import Loss
 from daskelm._terms.cost import USUAL_WEIGHTS, Cost, streaming_bytes
 from daskelm._terms.factors.kernels import n_sums
+from daskelm._terms.factors.rows import (
+    MIN_PARTITIONED_LEVELS,
+    SHARED_LEVELS,
+    FactorRows,
+    factor_rows,
+)
 from daskelm._terms.factors.sweeps import MAX_SUMS_BYTES, FactorProblem, Link
 from daskelm._terms.factors.term import FURTHER_SWEEPS, USUAL_SWEEPS, FactorPosterior, Factors
 from daskelm._terms.factors.tune import FIRST_RANK, WARM_SWEEPS, FactorTuner
@@ -47,8 +53,9 @@ _MAX_TESTED_PAIRS = 6  # Each test costs under 1% of the tiles' time.
 _MAX_UNDECIDED_PAIRS = 3  # that are tried on all rows, at six light passes each
 _MAX_RANK = 48  # A row's work grows with the square of the rank.
 _WEIGHTS_PER_ROW = 1.25  # More than about one cannot be learned.
-# The solver holds the entries and their variances in float64, of its best state and its latest.
-_SOLVER_BYTES_PER_WEIGHT = 6 * FLOAT_BYTES
+# The solver holds the entries and their variances in float32, of two trials, of its latest state,
+# and twice of its next.
+_SOLVER_BYTES_PER_WEIGHT = 5 * FLOAT_BYTES
 _TASK_BYTES_PER_WEIGHT = 2 * FLOAT_BYTES
 _ROWS_FOR_COST = 10_000  # which tell the columns of many levels from the rest
 
@@ -188,10 +195,9 @@ def _tuner(
     data: StageData, axes: tuple[Axis, ...], problem: FactorProblem
 ) -> Iterator[FactorTuner]:
     """Yield a tuner over all training rows, which takes a pass to code them."""
-    with data.training.coded(axes) as coded, one_core():
+    with factor_rows(data.training, axes) as rows:
         validation, sizes = Coded.of(data.validation, axes), [axis.max_code + 1 for axis in axes]
-        reduce = partial(coded.reduce, "factors")
-        yield FactorTuner(problem, reduce, validation, sizes, data.training.seed)
+        yield FactorTuner(problem, rows, validation, sizes, data.training.seed)
 
 
 def _candidate_axes(data: StageData) -> Iterator[_CandidateAxis]:
@@ -263,7 +269,7 @@ def _shows_interaction(data: StageData, problem: FactorProblem, pair: _Pair) -> 
     sample = Coded.of(data.training.sample, axes)
     tuner = FactorTuner(
         problem,
-        lambda kernel, *shared: kernel([sample], *shared),
+        FactorRows(lambda kernel, *shared: kernel([sample], *shared)),
         Coded.of(data.validation, axes),
         [axis.max_code + 1 for axis in axes],
         data.training.seed,
@@ -306,7 +312,10 @@ def _cost(table: TableFacts, sizes: list[int], has_vectors: bool) -> Cost:
         n_sweeps, n_solves = n_sweeps + USUAL_SWEEPS, 2
     if table.is_solved_again:
         n_sweeps, n_solves = n_sweeps + FURTHER_SWEEPS, n_solves + 1
-    sums_bytes = [FLOAT_BYTES * n_levels * n_outputs * n_sums(width) for n_levels in sizes]
+    summed = sorted(sizes)
+    if summed[-1] >= MIN_PARTITIONED_LEVELS:  # Its tasks solve most levels, after a shuffle.
+        summed[-1], n_solves = SHARED_LEVELS, 2 * n_solves
+    sums_bytes = [FLOAT_BYTES * n_levels * n_outputs * n_sums(width) for n_levels in summed]
     task_sums_bytes = 2 * min(max(sums_bytes), MAX_SUMS_BYTES)
     cost = Cost(
         products=n_sweeps * len(sizes) * n_outputs * n_sums(width),
@@ -321,7 +330,7 @@ def _cost(table: TableFacts, sizes: list[int], has_vectors: bool) -> Cost:
         cost,
         passes=n_solves + coded_passes,
         coded_passes=coded_passes,
-        temporary_bytes=table.n_rows * coded_row_bytes(len(sizes), n_outputs),
+        temporary_bytes=2 * table.n_rows * coded_row_bytes(len(sizes), n_outputs),
     )
 
 

@@ -10,20 +10,23 @@ A vector that few rows support is uncertain. Its variance adds to the penalty of
 which it is multiplied, as in variational Bayes. So one penalty suits common and rare levels alike.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from daskelm._data.codes.axes import MAX_TILE_CODES
 from daskelm._data.codes.coded import Coded
+from daskelm._data.rows.block import Parts
+from daskelm._data.rows.runtime import on_threads
 from daskelm._math.arrays import FLOAT_BYTES, Bools, Floats, Ints, spans
 from daskelm._math.losses.base import Loss
 from daskelm._terms.factors import kernels
+from daskelm._terms.factors.rows import FactorRows
 
 MAX_SUMS_BYTES = 2**27  # This limits one task's sums. An axis with more levels takes more passes.
-_BATCH_ROWS = 8192  # The vectors of so many rows stay in the cache.
+_BATCH_ROWS = 8192  # The vectors of so many rows stay in the cache,
+_BATCH_LEVELS = 1024  # and so do the sums of so many levels.
 _INITIAL_VARIANCE = 0.1  # This is the prior variance of any entry, relative to the rows' noise.
 # These limits keep the regressions well posed.
 _MIN_VARIANCE = 1e-8
@@ -33,9 +36,8 @@ _WHITENING_JITTER = 1e-6  # An axis may have fewer levels than its vectors have 
 _MAX_SCORE_CHANGE = 1.0  # In a logarithm or in log odds, a longer Newton step misleads.
 _SOFTMAX_STEP_SIZE = 2 / 3  # Two classes that each take a whole step move twice too far apart.
 
-# ``reduce(kernel, *shared)`` is a pass: it adds up ``kernel(pieces, *shared)`` over all training
-# rows, which come in `Coded` pieces.
-Reduce = Callable[..., Any]
+# Some levels with their entries, their variances, and the total weight of their rows.
+SolvedLevels = tuple[Ints, Floats, Floats, Floats]
 Link = tuple[int, int]  # These are the indices of two axes whose vectors are multiplied.
 
 
@@ -118,8 +120,8 @@ class FactorState:
 
     Attributes
     ----------
-    variances
-        The posterior variance of each entry of the tables.
+    tables, variances : float32 arrays of shape (n_levels, n_outputs, width)
+        The entries, and the posterior variance of each.
     prior_variances : arrays of shape (n_bands, n_outputs, width)
         The variance of each entry among the levels of each of the `_bands`.
     """
@@ -140,7 +142,7 @@ class FactorState:
             width = 1 + rank if any(axis in link for link in links) else 1
             table = rng.normal(0, _INITIAL_VARIANCE**0.5, (size, n_outputs, width))
             table[..., 0] = 0
-            tables.append(table)
+            tables.append(table.astype(np.float32))
             shape = len(_bands(size)), n_outputs, width
             prior_variances.append(np.full(shape, _INITIAL_VARIANCE))
         return cls(links, tuple(tables), tuple(map(np.zeros_like, tables)), tuple(prior_variances))
@@ -156,7 +158,7 @@ class FactorState:
 
 
 def warm_up(
-    state: FactorState, problem: FactorProblem, reduce: Reduce, n_sweeps: int
+    state: FactorState, problem: FactorProblem, rows: FactorRows, n_sweeps: int
 ) -> FactorState:
     """Return the state with its random vectors turned towards the strongest patterns.
 
@@ -166,17 +168,19 @@ def warm_up(
     noise = np.ones_like(problem.unit)
     axes = list(range(len(state.tables))) * n_sweeps
     for step, axis in enumerate(axes, start=1):
-        state, level_weights = _solve_axis(state, axis, problem, reduce, noise, is_warm_up=True)
+        state, level_weights = _solve_axis(state, axis, problem, rows, noise, is_warm_up=True)
         if step < len(axes):
             for output, weights in enumerate(level_weights.T):
                 _whiten(state.tables[axis][:, output, 1:], weights)
     return state
 
 
-def sweep(state: FactorState, problem: FactorProblem, reduce: Reduce, noise: Floats) -> FactorState:
+def sweep(
+    state: FactorState, problem: FactorProblem, rows: FactorRows, noise: Floats
+) -> FactorState:
     """Return the state after each axis has been solved once, and has had its prior estimated."""
     for axis in range(len(state.tables)):
-        state, _ = _solve_axis(state, axis, problem, reduce, noise, is_warm_up=False)
+        state, _ = _solve_axis(state, axis, problem, rows, noise, is_warm_up=False)
         prior_variances = _replaced(state.prior_variances, axis, _estimate_prior(state, axis))
         state = replace(state, prior_variances=prior_variances)
     return state
@@ -201,8 +205,8 @@ def _estimate_prior(state: FactorState, axis: int) -> Floats:
     squares, degrees_of_freedom = both = np.empty((2, *old_prior.shape))
     for band, levels in enumerate(_bands(len(state.tables[axis]))):
         entries = state.tables[axis][levels]
-        squares[band] = np.einsum("ijk,ijk->jk", entries, entries)
-        undetermined = state.variances[axis][levels].sum(axis=0) / old_prior[band]
+        squares[band] = np.einsum("ijk,ijk->jk", entries, entries, dtype=float)
+        undetermined = state.variances[axis][levels].sum(axis=0, dtype=float) / old_prior[band]
         degrees_of_freedom[band] = len(entries) - undetermined
     both[..., 1:] = both[..., 1:].sum(axis=1, keepdims=True)  # Vectors are alike in all bands.
     prior = squares / degrees_of_freedom.clip(_MIN_DEGREES_OF_FREEDOM)
@@ -219,37 +223,94 @@ def _solve_axis(
     state: FactorState,
     axis: int,
     problem: FactorProblem,
-    reduce: Reduce,
+    rows: FactorRows,
     noise: Floats,
     is_warm_up: bool,
 ) -> tuple[FactorState, Floats]:
     """Return the state with one axis solved, and the total weight of each level and output."""
-    table = state.tables[axis].copy()
-    n_levels, n_outputs, width = table.shape
+    step = _AxisStep(state, axis, problem, noise, is_warm_up)
+    table = np.zeros_like(state.tables[axis])  # These are right for a level without rows.
     variances = np.empty_like(table)
-    level_weights = np.empty((n_levels, n_outputs))
-    if is_warm_up:
-        table[..., 1:] = 0
-    for levels in level_ranges(table):
-        sums = reduce(level_sums, state, axis, (levels.start, levels.stop), problem, is_warm_up)
-        level_weights[levels] = sums[..., width]
-        for band, prior_variance in zip(_bands(n_levels), state.prior_variances[axis], strict=True):
-            in_band = slice(max(band.start - levels.start, 0), max(band.stop - levels.start, 0))
-            penalties = (noise[:, None] / prior_variance)[None]
-            problem.step(
-                sums[in_band],
-                prior_precisions=penalties,
-                prior_means=np.zeros(penalties.shape),
-                entries=table[levels][in_band],
-                variances=variances[levels][in_band],
+    for band, prior_variance in zip(_bands(len(table)), state.prior_variances[axis], strict=True):
+        variances[band] = prior_variance
+    level_weights = np.zeros(table.shape[:2])
+
+    def store(solved: Iterable[SolvedLevels]) -> None:
+        for levels, *values in solved:
+            table[levels], variances[levels], level_weights[levels] = values
+
+    def solve_and_store(start: int, sums: Floats) -> None:
+        def solved(batch: slice) -> SolvedLevels:
+            return step.solved(np.arange(start + batch.start, start + batch.stop), sums[batch])
+
+        store(on_threads(solved, list(spans(len(sums), _BATCH_LEVELS))))
+
+    if axis == rows.partitioned_axis:
+        shared_sums, solved = rows.reduce(_solve_pieces, step, rows.n_shared).items
+        store(solved)
+        solve_and_store(0, shared_sums)
+    else:
+        for levels in level_ranges(table):
+            ends = levels.start, levels.stop
+            solve_and_store(
+                levels.start, rows.reduce(level_sums, state, axis, ends, problem, is_warm_up)
             )
-    variances *= noise[:, None]
     state = replace(
         state,
         tables=_replaced(state.tables, axis, table),
         variances=_replaced(state.variances, axis, variances),
     )
     return state, level_weights
+
+
+@dataclass(frozen=True)
+class _AxisStep:
+    """All that is needed to solve any levels of one axis."""
+
+    state: FactorState
+    axis: int
+    problem: FactorProblem
+    noise: Floats
+    is_warm_up: bool
+
+    def solved(self, levels: Ints, sums: Floats) -> SolvedLevels:
+        """Return these levels after a step, given their sums."""
+        entries = self.state.tables[self.axis][levels].astype(float)
+        if self.is_warm_up:
+            entries[..., 1:] = 0
+        bands = np.where(levels < MAX_TILE_CODES, 0, 1)
+        penalties = (self.noise[:, None] / self.state.prior_variances[self.axis])[bands]
+        variances = np.empty_like(entries)
+        self.problem.step(sums, penalties, np.zeros_like(penalties[:1]), entries, variances)
+        variances *= self.noise[:, None]
+        weights = sums[..., entries.shape[2]].copy()
+        return levels, entries.astype(np.float32), variances.astype(np.float32), weights
+
+
+def _solve_pieces(pieces: Iterable[Coded], step: _AxisStep, n_shared: int) -> Parts:
+    """Return the sums of the shared levels, and a tuple of `SolvedLevels` for all others.
+
+    The pieces are those of the partitioned axis, which `FactorRows` describes.
+    """
+    _, n_outputs, width = step.state.tables[step.axis].shape
+    shape = n_outputs, kernels.n_sums(width)
+    arguments = step.state, step.axis, step.problem, step.is_warm_up
+    shared_sums, solved = np.zeros((n_shared, *shape)), []
+    for piece in pieces:
+        codes = piece.codes[step.axis]
+        first = np.searchsorted(codes, n_shared)
+        _add_rows(shared_sums, codes[:first], piece.run(slice(first)), *arguments)
+        starts = first + np.flatnonzero(np.diff(codes[first:], prepend=0))
+        edges = np.r_[starts, len(codes)]
+        for batch in spans(len(starts), _BATCH_LEVELS):
+            levels, batch_edges = codes[starts[batch]], edges[batch.start : batch.stop + 1]
+            places = np.repeat(np.arange(len(levels), dtype=np.uint32), np.diff(batch_edges))
+            sums = np.zeros((len(levels), *shape))
+            _add_rows(sums, places, piece.run(slice(batch_edges[0], batch_edges[-1])), *arguments)
+            solved.append(step.solved(levels, sums))
+    if not solved:
+        return Parts((shared_sums, ()))
+    return Parts((shared_sums, (tuple(map(np.concatenate, zip(*solved, strict=True))),)))
 
 
 def level_sums(
@@ -260,51 +321,65 @@ def level_sums(
     problem: FactorProblem,
     is_warm_up: bool,
 ) -> Floats:
-    """Return the sums from which `kernels.solve` solves a range of one axis's levels.
+    """Return the sums from which `kernels.solve` solves a range of one axis's levels."""
+    start, stop = level_range
+    n_levels, n_outputs, width = state.tables[axis].shape
+    sums = np.zeros((stop - start, n_outputs, kernels.n_sums(width)))
+    for piece in pieces:
+        if stop - start < n_levels:
+            piece = piece[(piece.codes[axis] >= start) & (piece.codes[axis] < stop)]
+        places = piece.codes[axis] - np.uint32(start)
+        _add_rows(sums, places, piece, state, axis, problem, is_warm_up)
+    return sums
+
+
+def _add_rows(
+    sums: Floats,
+    places: Ints,
+    piece: Coded,
+    state: FactorState,
+    axis: int,
+    problem: FactorProblem,
+    is_warm_up: bool,
+) -> None:
+    """Add each row of the piece to the ``sums`` at its place, which stands for its level.
 
     A row's target is the axis's part of its score after a Newton step. During the warm-up, the
     vectors are still random or whitened, so their products and variances do not count.
     """
-    start, stop = level_range
-    n_levels, n_outputs, width = state.tables[axis].shape
-    sums = np.zeros((stop - start, n_outputs, kernels.n_sums(width)))
     partners = [b if a == axis else a for a, b in state.links if axis in (a, b)]
     uncertain_partners = [] if is_warm_up else partners
     other_links = [] if is_warm_up else [link for link in state.links if axis not in link]
-    for piece in pieces:
-        if stop - start < n_levels:
-            piece = piece[(piece.codes[axis] >= start) & (piece.codes[axis] < stop)]
-        for rows in map(piece.run, spans(len(piece), _BATCH_ROWS)):
-            entries = _entries(state.tables, rows.codes)
-            effects, other_products = _sum_entries(entries, other_links)
-            shape = len(rows), n_outputs, width
-            inputs = _sum_in_place([entries[partner] for partner in partners], shape)
-            input_variances = _sum_in_place(
-                [state.variances[i].take(rows.codes[i], axis=0) for i in uncertain_partners], shape
-            )
-            inputs[..., 0] = 1
-            input_variances[..., 0] = 0
-
-            axis_scores = axis_effects = entries[axis][..., 0]
-            if not is_warm_up:
-                axis_scores = np.einsum("ijk,ijk->ij", entries[axis], inputs)
-            scores = effects + other_products + axis_scores - axis_effects
-            gradients, curvatures = problem.derivatives(rows, scores)
-            kernels.accumulate(
-                rows.codes[axis] - np.uint32(start),
-                inputs,
-                input_variances,
-                np.ascontiguousarray(curvatures * axis_scores - gradients),
-                np.ascontiguousarray(curvatures),
-                sums,
-            )
-    return sums
+    for batch in spans(len(piece), _BATCH_ROWS):
+        rows = piece.run(batch)
+        entries = _entries(state.tables, rows.codes)
+        effects, other_products = _sum_entries(entries, other_links)
+        shape = entries[axis].shape
+        inputs = _sum_in_place([entries[partner] for partner in partners], shape)
+        input_variances = _sum_in_place(
+            [state.variances[i].take(rows.codes[i], axis=0) for i in uncertain_partners], shape
+        )
+        inputs[..., 0] = 1
+        input_variances[..., 0] = 0
+        axis_scores = axis_effects = entries[axis][..., 0]
+        if not is_warm_up:
+            axis_scores = np.einsum("ijk,ijk->ij", entries[axis], inputs)
+        scores = effects + other_products + axis_scores - axis_effects
+        gradients, curvatures = problem.derivatives(rows, scores)
+        kernels.accumulate(
+            places[batch],
+            inputs,
+            input_variances,
+            np.ascontiguousarray(curvatures * axis_scores - gradients),
+            np.ascontiguousarray(curvatures),
+            sums,
+        )
 
 
 def _sum_in_place(arrays: list[Floats], shape: tuple[int, ...]) -> Floats:
     """Return the sum of the arrays, which overwrites the first, or zeros if there are none."""
     if not arrays:
-        return np.zeros(shape)
+        return np.zeros(shape, np.float32)
     for array in arrays[1:]:
         arrays[0] += array
     return arrays[0]
@@ -312,9 +387,13 @@ def _sum_in_place(arrays: list[Floats], shape: tuple[int, ...]) -> Floats:
 
 def _whiten(vectors: Floats, weights: Floats) -> None:
     """Make the dimensions of weighted vectors uncorrelated and of the initial size, in place."""
-    gram = vectors.T @ (vectors * weights[:, None]) / (weights.sum() or 1)
+    batches = list(spans(len(vectors), _BATCH_ROWS))  # They spare copies of a large table.
+    grams = [vectors[batch].T @ (vectors[batch] * weights[batch, None]) for batch in batches]
+    gram = np.sum(grams, axis=0) / (weights.sum() or 1)
     gram += (_WHITENING_JITTER * gram.trace() or 1) * np.eye(len(gram))
-    vectors[:] = vectors @ np.linalg.inv(np.linalg.cholesky(gram / _INITIAL_VARIANCE)).T
+    whitening = np.linalg.inv(np.linalg.cholesky(gram / _INITIAL_VARIANCE)).T
+    for batch in batches:
+        vectors[batch] = vectors[batch] @ whitening
 
 
 def _replaced(arrays: tuple[Floats, ...], index: int, array: Floats) -> tuple[Floats, ...]:

@@ -5,6 +5,7 @@ short vector each, and the score gains the dot products of a row's linked vector
 predict for a pair of levels, such as a user and an item, that were never seen together.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -22,7 +23,8 @@ from daskelm._math.arrays import FLOAT_BYTES, Floats, Ints, Matrix
 from daskelm._terms.base import Description, NewValues, Prior, Term
 from daskelm._terms.cost import Cost
 from daskelm._terms.factors import sweeps
-from daskelm._terms.factors.sweeps import FactorProblem, FactorState, Link, Reduce
+from daskelm._terms.factors.rows import factor_rows
+from daskelm._terms.factors.sweeps import FactorProblem, FactorState, Link
 from daskelm._terms.factors.tune import WARM_SWEEPS, FactorTrial
 from daskelm._terms.rows import TrainingRows
 
@@ -84,7 +86,7 @@ class Factors(Term):
     def of(cls, axes: tuple[Axis, ...], trial: FactorTrial, problem: FactorProblem) -> "Factors":
         """Make the term from a solver's state, with the trial's factor on the products."""
         state, noise = trial.state, trial.noise
-        tables = tuple(table.astype(np.float32) for table in state.tables)
+        tables = tuple(table.copy() for table in state.tables)
         for table in tables:
             table[..., 1:] *= np.sqrt(trial.product_scale)
         penalties, precisions = [], []
@@ -105,21 +107,21 @@ class Factors(Term):
         """Return the factors after further sweeps over these rows, or after a new start on them."""
         assert self.posterior
         problem = FactorProblem(rows.loss, self.unit, self.posterior.curvature)
-        with rows.coded(self.axes) as coded, one_core():
-            reduce = partial(coded.reduce, "factors")
-            if prior.keeps_weights:
-                return self._updated(problem, reduce, rows.seed)
+        if prior.keeps_weights:
+            with rows.coded(self.axes) as coded, one_core():
+                return self._updated(problem, partial(coded.reduce, "factors"), rows.seed)
+        with factor_rows(rows, self.axes) as pieces:
             assert self.trial, "Only a fit solves factors again."
             state, n_sweeps = self.trial.state, FURTHER_SWEEPS
             if not prior.warm_start:
                 sizes = [len(table) for table in self.tables]
                 state = FactorState.random(sizes, self.links, len(self.unit), self.rank, rows.seed)
-                state, n_sweeps = sweeps.warm_up(state, problem, reduce, WARM_SWEEPS), USUAL_SWEEPS
+                state, n_sweeps = sweeps.warm_up(state, problem, pieces, WARM_SWEEPS), USUAL_SWEEPS
             for _ in range(n_sweeps):
-                state = sweeps.sweep(state, problem, reduce, self.trial.noise)
+                state = sweeps.sweep(state, problem, pieces, self.trial.noise)
         return Factors.of(self.axes, self.trial._replace(state=state), problem)
 
-    def _updated(self, problem: FactorProblem, reduce: Reduce, seed: int) -> "Factors":
+    def _updated(self, problem: FactorProblem, reduce: Callable, seed: int) -> "Factors":
         """Solve each axis in turn, with the old tables and their precisions as the prior."""
         posterior = self.posterior
         assert posterior
@@ -128,8 +130,9 @@ class Factors(Term):
             penalty * unpacked(precision)
             for penalty, precision in zip(posterior.penalties, posterior.precisions, strict=True)
         ]
-        tables = tuple(table.astype(float) for table in self.tables)
-        state = FactorState(self.links, tables, tuple(noise / prior for prior in priors), ())
+        tables = tuple(table.copy() for table in self.tables)
+        prior_variances = tuple((noise / prior).astype(np.float32) for prior in priors)
+        state = FactorState(self.links, tables, prior_variances, ())
         is_exact = problem.loss.quadratic and not self.links
         for _ in range(1 if is_exact else FURTHER_SWEEPS):
             # The axes with most levels go first, since most of what is new lies with them.
@@ -140,7 +143,10 @@ class Factors(Term):
                     sums = reduce(sweeps.level_sums, state, axis, ends, problem, False)
                     has_rows = sums[..., width].any(axis=1)
                     levels = run.start + np.flatnonzero(has_rows)
-                    entries, means = tables[axis][levels], self.tables[axis][levels].astype(float)
+                    entries, means = (
+                        tables[axis][levels].astype(float),
+                        self.tables[axis][levels].astype(float),
+                    )
                     variances = np.empty_like(entries)
                     problem.step(sums[has_rows], priors[axis][levels], means, entries, variances)
                     tables[axis][levels] = entries
@@ -149,7 +155,6 @@ class Factors(Term):
             packed(noise / variances / penalty, seed)
             for variances, penalty in zip(state.variances, posterior.penalties, strict=True)
         )
-        tables = tuple(table.astype(np.float32) for table in tables)
         return replace(self, tables=tables, posterior=replace(posterior, precisions=precisions))
 
     def grown(self, new: NewValues) -> "Factors":

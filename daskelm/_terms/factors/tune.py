@@ -8,20 +8,18 @@ The validation rows decide whether a link is worth having, the rank, the number 
 on the dot products, and the noise variance from which the penalties follow.
 """
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from daskelm._data.codes.coded import Coded
 from daskelm._math.arrays import Floats
+from daskelm._terms.factors.rows import FactorRows, with_axes
 from daskelm._terms.factors.sweeps import (
     FactorProblem,
     FactorState,
     Link,
-    Reduce,
     effects_and_products,
     sweep,
     warm_up,
@@ -71,14 +69,14 @@ class FactorTuner:
 
     Attributes
     ----------
-    reduce
-        Makes a pass over the training rows, which have the same axes as the ``validation`` rows.
+    rows
+        The training rows, which have the same axes as the ``validation`` rows.
     n_levels
         The number of levels of each axis.
     """
 
     problem: FactorProblem
-    reduce: Reduce
+    rows: FactorRows
     validation: Coded
     n_levels: list[int]
     seed: int
@@ -115,7 +113,7 @@ class FactorTuner:
         loss_without_factors = self.comparison.total_loss(self.validation.base)
         best = latest = self._validated(state)
         for n_earlier_sweeps in range(_MAX_SWEEPS):
-            state = sweep(latest.state, self.problem, self.reduce, latest.noise)
+            state = sweep(latest.state, self.problem, self.rows, latest.noise)
             is_used = _strengths(state) > _MIN_STRENGTH
             latest = self._validated(state if is_used.all() else state.with_dimensions(is_used))
             gain = best.loss - latest.loss
@@ -130,14 +128,14 @@ class FactorTuner:
         """Return a tuner for the axes with these indices, numbered anew in this order."""
         return replace(
             self,
-            reduce=partial(self.reduce, _on_axes, axes),
-            validation=_with_axes(self.validation, axes),
+            rows=self.rows.only(axes),
+            validation=with_axes(self.validation, axes),
             n_levels=[self.n_levels[axis] for axis in axes],
         )
 
     def _warmed_up(self, links: tuple[Link, ...], rank: int) -> FactorState:
         state = FactorState.random(self.n_levels, links, len(self.validation.Y), rank, self.seed)
-        return warm_up(state, self.problem, self.reduce, n_sweeps=WARM_SWEEPS if links else 1)
+        return warm_up(state, self.problem, self.rows, n_sweeps=WARM_SWEEPS if links else 1)
 
     def _validated(self, state: FactorState) -> FactorTrial:
         """Return the state's trial, with the best of the factors on its products."""
@@ -154,17 +152,6 @@ class FactorTuner:
         return FactorTrial(state, scale, scores[best], losses[best], noise)
 
 
-def _with_axes(rows: Coded, axes: tuple[int, ...]) -> Coded:
-    return replace(rows, codes=rows.codes[list(axes)])
-
-
-def _on_axes(
-    pieces: Iterable[Coded], axes: tuple[int, ...], kernel: Callable[..., Any], *shared: Any
-) -> Any:
-    """Return the kernel's result for pieces of rows that keep only these axes."""
-    return kernel((_with_axes(piece, axes) for piece in pieces), *shared)
-
-
 def _strengths(state: FactorState) -> Floats:
     """Return for each dimension of the vectors the variance of its products, over the largest.
 
@@ -172,6 +159,9 @@ def _strengths(state: FactorState) -> Floats:
     """
     if not state.links:
         return np.zeros(0)
-    squares = [np.einsum("ijk,ijk->jk", table, table)[:, 1:] / len(table) for table in state.tables]
+    squares = [
+        np.einsum("ijk,ijk->jk", table, table, dtype=float)[:, 1:] / len(table)
+        for table in state.tables
+    ]
     strengths = np.max([squares[a] * squares[b] for a, b in state.links], axis=(0, 1))
     return strengths / (strengths.max() or 1)

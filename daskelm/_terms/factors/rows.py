@@ -1,0 +1,91 @@
+"""The training rows of a factorisation machine, partitioned by the levels of its largest axis.
+
+A level's ridge regression needs sums over all of its rows, and those of millions of levels would
+take gigabytes. So the rows are shuffled once, into pieces that each hold all rows of some levels.
+A task can then solve those levels by itself, and return only their entries.
+
+Levels are sorted commonest first. The first `SHARED_LEVELS` may have too many rows for one piece.
+So their rows are dealt to all pieces, and their sums are added up across tasks.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from math import ceil
+from typing import Any
+
+import numpy as np
+
+from daskelm._data.codes.axes import Axis
+from daskelm._data.codes.coded import Coded
+from daskelm._data.rows.runtime import one_core
+from daskelm._terms.rows import TrainingRows
+
+SHARED_LEVELS = 2**12
+MIN_PARTITIONED_LEVELS = 2**15  # The sums of fewer are small enough to be added up.
+_ROWS_PER_PIECE = 2**18
+
+
+@dataclass(frozen=True)
+class FactorRows:
+    """Makes passes over `Coded` rows.
+
+    Attributes
+    ----------
+    reduce
+        ``reduce(kernel, *shared)`` adds up ``kernel(pieces, *shared)`` over groups of pieces.
+    partitioned_axis
+        Any axis by whose levels the rows are partitioned. Each piece is sorted by them.
+    n_shared
+        How many of that axis's levels have rows in any piece.
+    """
+
+    reduce: Callable[..., Any]
+    partitioned_axis: int | None = None
+    n_shared: int = 0
+
+    def only(self, axes: tuple[int, ...]) -> "FactorRows":
+        """Return the rows with only the axes of these indices, numbered anew in this order."""
+        place = axes.index(self.partitioned_axis) if self.partitioned_axis in axes else None
+        return FactorRows(partial(self.reduce, _on_axes, axes), place, self.n_shared)
+
+
+@contextmanager
+def factor_rows(rows: TrainingRows, axes: Sequence[Axis]) -> Iterator[FactorRows]:
+    """Code the rows by one pass, and shuffle them by another if an axis has many levels."""
+    largest = int(np.argmax([axis.max_code for axis in axes]))
+    with rows.coded(axes) as coded, one_core():
+        if axes[largest].max_code < MIN_PARTITIONED_LEVELS:
+            yield FactorRows(partial(coded.reduce, "factors"))
+            return
+        n_pieces = max(ceil(rows.n_rows / _ROWS_PER_PIECE), 2)
+        split = partial(_split, axis=largest, n_shared=SHARED_LEVELS, n_pieces=n_pieces)
+        with coded.shuffled(split, partial(_joined, axis=largest), n_pieces) as pieces:
+            yield FactorRows(partial(pieces.reduce, "factors"), largest, SHARED_LEVELS)
+
+
+def with_axes(rows: Coded, axes: tuple[int, ...]) -> Coded:
+    return replace(rows, codes=rows.codes[list(axes)])
+
+
+def _on_axes(
+    pieces: Iterable[Coded], axes: tuple[int, ...], kernel: Callable[..., Any], *shared: Any
+) -> Any:
+    """Return the kernel's result for pieces of rows that keep only these axes."""
+    return kernel((with_axes(piece, axes) for piece in pieces), *shared)
+
+
+def _split(rows: Coded, axis: int, n_shared: int, n_pieces: int) -> list[Coded]:
+    """Return the rows that belong to each piece."""
+    levels = rows.codes[axis]
+    pieces = np.where(levels < n_shared, np.arange(len(rows)), levels) % n_pieces
+    rows = rows.sorted_by(pieces)
+    starts = np.r_[0, np.bincount(pieces, minlength=n_pieces).cumsum()]
+    return [rows.run(slice(start, stop)) for start, stop in pairwise(starts)]
+
+
+def _joined(parts: Sequence[Coded], axis: int) -> Coded:
+    rows = Coded.concatenate(parts)
+    return rows.sorted_by(rows.codes[axis])
