@@ -49,7 +49,8 @@ _CONCLUSIVE_ROWS_PER_LEVEL = 20  # With so many, the sample shows what all rows 
 # With so many on one side, that side's vectors show in the sample however thin the other is.
 _AMPLE_ROWS_PER_LEVEL = 500
 _MIN_IDENTIFIERS = 200  # Whole numbers with fewer values are seldom identifiers.
-_MAX_TESTED_PAIRS = 6  # Each test costs under 1% of the tiles' time.
+_MAX_TESTED_PAIRS = 6
+_MAX_TESTED_SCORES = 2_000_000  # A test's time goes by the rows times the outputs.
 _MAX_UNDECIDED_PAIRS = 3  # that are tried on all rows, at six light passes each
 _MAX_RANK = 48  # A row's work grows with the square of the rank.
 _WEIGHTS_PER_ROW = 1.25  # More than about one cannot be learned.
@@ -180,7 +181,7 @@ class FactorStage(Stage):
                 # So the vectors are found without them, and the tiles stay only if they still help.
                 with _tuner(data.without_last_term, axes, problem) as without_tiles:
                     alone = without_tiles.search(used_links, max_rank)
-                best = tuner.fit_from(alone.state)
+                best = tuner.fit_from(alone.state, loss_to_beat=alone.loss)
                 if comparison.is_better(alone.scores, best.scores):
                     best, replaces_last = alone, True
             else:
@@ -228,7 +229,8 @@ def _candidate_pairs(data: StageData) -> list[_Pair]:
         signs_of_identifiers = [a.is_nominal, a.is_discrete, b.is_nominal, b.is_discrete]
         return signs_of_identifiers.count(True), a.n_levels * b.n_levels
 
-    return sorted(pairs, key=promise, reverse=True)[:_MAX_TESTED_PAIRS]
+    n_affordable = _MAX_TESTED_SCORES // (data.sample_X.shape[0] * data.table.n_outputs)
+    return sorted(pairs, key=promise, reverse=True)[: np.clip(n_affordable, 1, _MAX_TESTED_PAIRS)]
 
 
 def _effective_n_levels(counts: Ints) -> float:

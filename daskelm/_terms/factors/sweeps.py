@@ -302,15 +302,16 @@ def _solve_pieces(pieces: Iterable[Coded], step: _AxisStep, n_shared: int) -> Pa
         _add_rows(shared_sums, codes[:first], piece.run(slice(first)), *arguments)
         starts = first + np.flatnonzero(np.diff(codes[first:], prepend=0))
         edges = np.r_[starts, len(codes)]
+        batches = []
         for batch in spans(len(starts), _BATCH_LEVELS):
             levels, batch_edges = codes[starts[batch]], edges[batch.start : batch.stop + 1]
             places = np.repeat(np.arange(len(levels), dtype=np.uint32), np.diff(batch_edges))
             sums = np.zeros((len(levels), *shape))
             _add_rows(sums, places, piece.run(slice(batch_edges[0], batch_edges[-1])), *arguments)
-            solved.append(step.solved(levels, sums))
-    if not solved:
-        return Parts((shared_sums, ()))
-    return Parts((shared_sums, (tuple(map(np.concatenate, zip(*solved, strict=True))),)))
+            batches.append(step.solved(levels, sums))
+        if batches:
+            solved.append(tuple(map(np.concatenate, zip(*batches, strict=True))))
+    return Parts((shared_sums, tuple(solved)))
 
 
 def level_sums(

@@ -32,6 +32,7 @@ _MIN_Z_SCORE = 3.0  # So many standard errors are needed for that, since several
 WARM_SWEEPS = 3  # So many turn random vectors towards the strongest patterns.
 _MAX_SWEEPS = 20
 _MIN_RELATIVE_GAIN = 0.005  # A sweep that adds less than this share to the gain so far is the last.
+_FURTHER_GAINS = 3  # Gains about halve, so those still to come are seldom so many times the last.
 # A dimension is dropped below the first of these `_strengths`. If all dimensions are above the
 # second, a higher rank is tried.
 _MIN_STRENGTH = 1e-3
@@ -108,8 +109,11 @@ class FactorTuner:
             best = wider
         return best
 
-    def fit_from(self, state: FactorState) -> FactorTrial:
-        """Sweep until the validation loss hardly falls, and return the best of the trials."""
+    def fit_from(self, state: FactorState, loss_to_beat: float = np.inf) -> FactorTrial:
+        """Return the best trial of sweeps, which go on while the validation loss falls enough.
+
+        They also end once they are unlikely to reach the ``loss_to_beat``.
+        """
         loss_without_factors = self.comparison.total_loss(self.validation.base)
         best = latest = self._validated(state)
         for n_earlier_sweeps in range(_MAX_SWEEPS):
@@ -120,7 +124,8 @@ class FactorTuner:
             if gain > 0:
                 best = latest
             gain_so_far = loss_without_factors - best.loss
-            if n_earlier_sweeps > 0 and gain <= _MIN_RELATIVE_GAIN * gain_so_far:
+            is_hopeless = best.loss - _FURTHER_GAINS * gain > loss_to_beat
+            if n_earlier_sweeps > 0 and (is_hopeless or gain <= _MIN_RELATIVE_GAIN * gain_so_far):
                 break
         return best
 
