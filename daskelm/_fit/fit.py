@@ -26,6 +26,8 @@ from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.options import LayerOptions
 from daskelm._terms.dense.term import shifted
 
+# With sparse terms, passes do little for each row, and the scan does much for each block.
+_MIN_BLOCK_ROWS = 2**16
 _CLOSE_TOTAL = 0.01  # a relative gap for which the loss's own optimum is not given up
 _OUTLIER_DEVIATION = 3  # times the range of most targets; only outliers make it so large
 _ROWS_FOR_A_LEVEL = 500  # which tell a difference of levels to a twentieth of the errors
@@ -36,6 +38,8 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
 
     ``frozen`` is a hidden layer from another fit, which this one uses as it is.
     """
+    if settings.tilings:
+        rows = rows.in_long_blocks(_MIN_BLOCK_ROWS)
     table, plan = final_plan(*first_plan(rows, settings, seed, frozen), frozen)
     raw_table = table
     if table.scan and table.scan.targets and table.has_examples:

@@ -78,17 +78,13 @@ def with_words(
     if is_early.sum() < _MIN_ROWS:
         return table
     note(f"Reading the words of {len(sample):,} rows")
-    fitted = (
-        _fit(
-            column,
-            Cells.of(sample.X.iloc[:, place]),
-            sample,
-            is_early,
-            loss,
-            table.repeats.many_copies,
-        )
-        for place, column in enumerate(candidates)
-    )
+
+    def fit_column(place: int) -> WordNeurons | None:
+        cells = Cells.of(sample.X.iloc[:, place])
+        return _fit(candidates[place], cells, sample, is_early, loss, by_text)
+
+    by_text = table.repeats.many_copies
+    fitted = on_threads(fit_column, range(len(candidates)))
     return table.with_words(_helpful(table, list(filter(None, fitted)), loss, seed))
 
 
@@ -220,13 +216,14 @@ def _helpful(
     with one_core():
         variances, directions = np.linalg.eigh(H.T @ H)
         components = H @ directions
+    squared_components = components**2
 
     def left_by_layer(values: Floats, alpha: float) -> Floats:
         """Return the leave-one-out residuals of ridge on the layer."""
         values = roots * (values - np.average(values, axis=0, weights=rows.weights))
         filters = 1 / (variances.clip(0) + alpha * len(H))
         fitted = components @ (filters[:, None] * (components.T @ values))
-        return (values - fitted) / (1 - components**2 @ filters)[:, None]
+        return (values - fitted) / (1 - squared_components @ filters)[:, None]
 
     y = rows.y.clip(*candidates[0].target_range)
     alpha = min(_TRIAL_ALPHAS, key=lambda alpha: np.sum(left_by_layer(y, alpha) ** 2))

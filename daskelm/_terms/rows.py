@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,9 @@ MAX_VALIDATION_ROWS = 50_000
 MAX_SAMPLE_BYTES = 2**27  # A table that is no larger is kept whole.
 _MAX_VALIDATION_BYTES = 2**25
 _FIELD_BYTES = 40  # of a row's weight, position, keys and segment
-_ROWS_PER_PART = 2**13  # Rows in memory go to threads in parts of this size.
+# Rows in memory go to threads in about so many parts, with a length between these limits.
+_N_PARTS = 8
+_MIN_PART_ROWS, _MAX_PART_ROWS = 2**11, 2**13
 _NEARLY_ALL = 0.8  # Row counts are estimates, and a few rows too many are better than a pass.
 
 
@@ -111,7 +114,8 @@ class RowsInMemory:
 
     @classmethod
     def of(cls, block: Block) -> "RowsInMemory":
-        return cls(lambda: [block[rows] for rows in spans(len(block), _ROWS_PER_PART)])
+        n_rows = np.clip(ceil(len(block) / _N_PARTS), _MIN_PART_ROWS, _MAX_PART_ROWS)
+        return cls(lambda: [block[rows] for rows in spans(len(block), int(n_rows))])
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -151,7 +155,7 @@ class CodedRows:
         if self.spool:
             return self.spool.reduce(label, _over_pieces, self.on_read, kernel, *shared)
         n_rows = len(self.kept)
-        per_thread = max(-(-n_rows // local_threads()), _ROWS_PER_PART)
+        per_thread = max(-(-n_rows // local_threads()), _MAX_PART_ROWS)
         pieces = [self.kept.run(rows) for rows in spans(n_rows, per_thread)]
         return PiecesInMemory(pieces).reduce(label, kernel, *shared)
 

@@ -36,7 +36,7 @@ from daskelm._data.columns.word_neurons import WordNeurons
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.inputs.containers import as_records
 from daskelm._data.rows.rows import Rows
-from daskelm._data.text.cells import Cells, Meaning, matches
+from daskelm._data.text.cells import Cells, Meaning, matches, plain_numbers
 from daskelm._data.text.notation import PLAIN, Notation
 from daskelm._errors import Remedy, UserError
 from daskelm._math.arrays import Floats, Ints, Matrix, dense
@@ -301,8 +301,12 @@ class Columns:
                 [words.scores(block.X.iloc[:, words.column], block) for words in self.words]
             )
             X[:, -scores.shape[1] :] = scores
-        for column, (_, cells) in enumerate(self.split(block.X).items()):
-            encoder = self[column]
+        frame = self.split(block.X)
+        positions, numbers = plain_numbers(frame)
+        X[:, positions] = numbers
+        is_read = {column for column in positions.tolist() if _keeps_numbers(self[column])}
+        for column in sorted(set(range(frame.shape[1])) - is_read):
+            encoder, cells = self[column], frame.iloc[:, column]
             if self.ignores_kinds and isinstance(encoder, Numeric):
                 encoder = AnyKind(encoder.gap_share, notation=None)
             try:
@@ -315,6 +319,11 @@ class Columns:
                     _CORRECT_CELL,
                 ) from None
         return X
+
+
+def _keeps_numbers(encoder: Encoder) -> bool:
+    """Return whether the encoder reads typed numbers as they are."""
+    return type(encoder) is Numeric
 
 
 def _select_columns(block: Block, positions: list[int]) -> Block:

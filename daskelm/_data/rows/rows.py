@@ -92,6 +92,8 @@ class Rows:
         The grid whose points the rows are, if they come from xarray variables.
     origin
         The files that the rows come from, for a model's provenance.
+    operands
+        The arguments, if they are in memory and can be cut into other blocks.
     """
 
     parts: Sequence[Task]
@@ -113,6 +115,7 @@ class Rows:
     steps: tuple[Step, ...] = ()
     grid: Grid | None = None
     origin: Any = None
+    operands: dict[str, Operand] | None = None
 
     @classmethod
     def of(cls, X: Any, y: Any = None, sample_weight: Any = None, **metadata: Any) -> "Rows":
@@ -128,9 +131,10 @@ class Rows:
             raise UserError("X has no columns.")
         names = tuple(map(str, labels))
         text_names = bool(labels) and all(isinstance(label, str) for label in labels)
+        lazy = any(operand.lazy for operand in operands.values())
         has_distinct_names = 0 < len(names) == len(set(names))
         return cls(
-            [Task(None, _make_block, tuple(block), *block.values()) for block in blocks],
+            _block_tasks(blocks),
             sizes,
             n_columns=n_columns,
             names=names if text_names or has_distinct_names else None,
@@ -138,7 +142,8 @@ class Rows:
             target_shape=None if y is None else tuple(operands["y"].data.shape[1:]),
             target_names=() if y is None else _target_names(operands["y"]),
             identity=lambda: digest([(name, operands[name].identity()) for name in operands]),
-            lazy=any(operand.lazy for operand in operands.values()),
+            lazy=lazy,
+            operands=None if lazy else operands,
             unstamped=any(operand.unstamped for operand in operands.values()),
             metadata=tuple(name for name in metadata if name in given),
             graph=graph,
@@ -185,6 +190,16 @@ class Rows:
             return self
         max_rows = max(setting("block-bytes") // (_BYTES_PER_SCORE * n_outputs), _MIN_SLICE_ROWS)
         return replace(self, steps=(*self.steps, max_rows))
+
+    def in_long_blocks(self, min_rows: int) -> "Rows":
+        """Return rows that are in memory in blocks of at least this length, if memory allows.
+
+        No step may depend on the blocks' numbers yet.
+        """
+        if self.operands is None or setting("checkpoint"):  # A checkpoint counts the blocks.
+            return self
+        blocks, sizes, _ = align(self.operands, min_rows)
+        return replace(self, parts=_block_tasks(blocks), sizes=sizes)
 
     def some_blocks(self, most: int) -> "Rows":
         """Return up to ``most`` evenly spaced blocks, for a quick look at the data."""
@@ -348,6 +363,10 @@ class Rows:
 def count_rows(block: Block) -> tuple[tuple[int, int]]:
     """Return the block's index and length, in a tuple so that a reduction lists all blocks'."""
     return ((block.index, len(block)),)
+
+
+def _block_tasks(blocks: list[dict[str, Any]]) -> list[Task]:
+    return [Task(None, _make_block, tuple(block), *block.values()) for block in blocks]
 
 
 def _make_block(field_names: tuple[str, ...], *field_values: Any) -> Block:

@@ -20,11 +20,13 @@ from daskelm._data.columns.columns import MAX_MAGNITUDE
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import hash_rows, mix
 from daskelm._data.text.cells import (
+    MAX_EXACT_INTEGER,
     Cells,
     Meaning,
     fold_case,
     holds_long_integers,
     is_long_integer,
+    plain_numbers,
     typed_meaning,
     typed_values,
 )
@@ -194,9 +196,14 @@ def _with_simple_dtypes(X: Matrix) -> Matrix:
     """Return a data frame with only floats, times and text, which can be stacked and stored."""
     if not isinstance(X, pd.DataFrame):
         return X
-    return pd.DataFrame(
-        {str(position): _simplify(column) for position, (_, column) in enumerate(X.items())}
-    )
+    positions, numbers = plain_numbers(X)
+    is_exact = ~(np.abs(numbers) >= MAX_EXACT_INTEGER).any(axis=0)
+    simple = pd.DataFrame(numbers[:, is_exact], columns=positions[is_exact])
+    others = np.setdiff1d(np.arange(X.shape[1]), simple.columns)
+    if len(others):
+        rest = pd.DataFrame({position: _simplify(X.iloc[:, position]) for position in others})
+        simple = pd.concat([simple, rest], axis=1).sort_index(axis=1)
+    return simple.rename(columns=str)
 
 
 def _simplify(column: pd.Series) -> Matrix:

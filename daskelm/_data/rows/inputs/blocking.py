@@ -32,14 +32,14 @@ _MAX_SAMPLED_ROWS = 20_000_000  # The client reads this much of one column in a 
 _SHUFFLE = re.compile(r"(disk|task|simple|p2p)-?shuffle|shuffle-(barrier|transfer)|hash-?join")
 
 
-def block_rows(n_rows: int, row_bytes: float) -> int:
+def block_rows(n_rows: int, row_bytes: float, min_rows: int = _MIN_BLOCK_ROWS) -> int:
     """Return how many rows a block should have: many, but few enough to occupy every thread."""
     ample_rows = np.clip(_AMPLE_BLOCK_BYTES // row_bytes, *_AMPLE_BLOCK_ROWS)
     max_rows = int(np.clip(setting("block-bytes") // row_bytes, 1, ample_rows))
-    if n_rows < 2 * _MIN_BLOCK_ROWS:
+    if n_rows < 2 * min_rows:
         return min(n_rows, max_rows)
     threads = _THREADS_WITH_CHECKPOINT if setting("checkpoint") else n_threads()
-    blocks_for_threads = min(_BLOCKS_PER_THREAD * threads, n_rows // _MIN_BLOCK_ROWS)
+    blocks_for_threads = min(_BLOCKS_PER_THREAD * threads, n_rows // min_rows)
     n_blocks = max(blocks_for_threads, math.ceil(n_rows / max_rows))
     if n_blocks > threads:
         n_blocks = threads * math.ceil(n_blocks / threads)
@@ -77,7 +77,9 @@ def sampled_blocks(sizes: Sequence[int]) -> list[int]:
     return np.linspace(0, len(sizes) - 1, min(n_sampled, len(sizes))).round().astype(int).tolist()
 
 
-def align(operands: dict[str, Operand]) -> tuple[list[dict[str, Any]], list[int] | None, dict]:
+def align(
+    operands: dict[str, Operand], min_rows: int = _MIN_BLOCK_ROWS
+) -> tuple[list[dict[str, Any]], list[int] | None, dict]:
     """Cut all operands at the same rows.
 
     Returns
@@ -110,7 +112,7 @@ def align(operands: dict[str, Operand]) -> tuple[list[dict[str, Any]], list[int]
             raise UserError(f"X has {n_rows} rows but {name} has {edges[-1]}.")
     if not n_rows:
         raise UserError("X has no rows.")
-    edges = block_edges(chunk_edges["X"], block_rows(n_rows, operands["X"].row_bytes))
+    edges = block_edges(chunk_edges["X"], block_rows(n_rows, operands["X"].row_bytes, min_rows))
     sizes = np.diff(edges)
     for name, operand in operands.items():
         # A chunk that is longer than any block would be read and decompressed several times.

@@ -21,6 +21,7 @@ from daskelm._data.scan.scan import Scan
 from daskelm._terms.dense.builders.adaptive import (
     ADAPTIVE_ROWS,
     SIZES_ALONE,
+    SIZES_WITH_MANY_ROWS,
     SIZES_WITH_SPARSE_TERMS,
     Shortcuts,
     adapt,
@@ -158,8 +159,7 @@ class AutomaticBuilder(AdaptiveBuilder):
         """Return what the layer may give up for speed, on a table of ``n_rows`` rows."""
         is_large = n_rows > _MAX_SMALL_TABLE_ROWS
         if self.has_sparse_terms:
-            # On a small table, the largest layer would take longer than all the rest of the fit.
-            sizes = SIZES_WITH_SPARSE_TERMS if is_large else SIZES_WITH_SPARSE_TERMS[:-1]
+            sizes = SIZES_WITH_MANY_ROWS if is_large else SIZES_WITH_SPARSE_TERMS
             # There is no float32 here. Its rounding depends on how the rows are cut into blocks,
             # and would lead the later terms to other choices.
             # A small sample of many rows could miss weak linear effects that all rows would show.

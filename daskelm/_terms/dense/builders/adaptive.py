@@ -15,17 +15,17 @@ Z stands for the standardised inputs, U for those after a `Warp` has shortened t
 for a layer's outputs.
 """
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
+from operator import call
 from typing import NamedTuple
 
 import numpy as np
 
 from daskelm._data.columns.targets import Classes, class_codes
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.runtime import local_threads, one_core
+from daskelm._data.rows.runtime import thread_pool
 from daskelm._data.scan.scan import SAMPLE_ROWS
 from daskelm._data.split.roles import ShapingRows, n_tuning_rows
 from daskelm._math.arrays import Floats
@@ -55,7 +55,10 @@ _SMALL = 60
 _MEDIUM = 250
 _LARGE = LayerOptions.n_neurons
 SIZES_ALONE = (_SMALL, 0.0), (_MEDIUM, 1.01), (_LARGE, 1.08)
-SIZES_WITH_SPARSE_TERMS = (_SMALL, 0.0), (_MEDIUM, 1.03), (_LARGE, 1.3)
+# On a small table the largest layer would take longer than all the rest of the fit. On a large one,
+# tiles make up for more, and every row has to be scored.
+SIZES_WITH_SPARSE_TERMS = (_SMALL, 0.0), (_MEDIUM, 1.03)
+SIZES_WITH_MANY_ROWS = (_SMALL, 0.0), (_MEDIUM, 1.08), (_LARGE, 1.3)
 
 # The network's size and training time follow those of the layer and the sample, within limits.
 _LAYER_NEURONS_PER_NETWORK_NEURON = 4
@@ -132,40 +135,50 @@ def adapt(
 
     size = random.layer.n_neurons
     trial_size = min(size, _MEDIUM if shortcuts.sizes else _LARGE)
-    prepared_size = trial_size if shortcuts.sizes else size
     trial = partial(trial_errors, rows=rows, n_training=n_training)
     rng = np.random.default_rng(seed)
-    # The two sets of boxes are grown side by side, so each needs its own random numbers.
     final_rng, trial_rng = rng.spawn(2)
     # BLAS rounds differently on several threads, and training would amplify that.
-    with one_core(), ThreadPoolExecutor(local_threads()) as threads:
-        random_trial = threads.submit(trial, random.layer.with_first_neurons(trial_size))
-        pool = _NeuronPool.learn(
+    with thread_pool() as threads:
+        learn = partial(
+            _NeuronPool.learn,
             random.layer,
             rows,
             n_training=n_training,
-            layer_size=prepared_size,
+            layer_size=trial_size if shortcuts.sizes else size,
             is_classifier=classes is not None,
             brief_training=shortcuts.brief_training,
             rng=rng,
         )
-        # The boxes of the final layer may learn from the validation rows too.
-        final_boxes = threads.submit(pool.boxes, rows, min(prepared_size, _LARGE), final_rng)
+        try_random = partial(trial, random.layer.with_first_neurons(trial_size))
+        pool, random_errors = threads(call, [learn, try_random])
         boxes = pool.boxes(rows[:n_training], trial_size, trial_rng)
-        layers = [pool.build(mix, boxes, trial_size, rng).layer for mix in _MIXES]
-        errors = np.array([random_trial.result(), *threads.map(trial, layers)])
-        winner = _best_trial(errors)
-        least_error = errors[winner].sum()
-        mix = _MIXES[winner - 1] if winner else _DEFAULT_MIX
+        errors_at_size = [random_errors]
 
-        if shortcuts.sizes:
-            gain = trial(pool.build(mix, boxes, _SMALL, rng).layer).sum() / least_error
+        if shortcuts.sizes:  # Most tables get the small layer, whose trials cost little.
+            layers = [pool.build(_DEFAULT_MIX, boxes, n, rng).layer for n in (trial_size, _SMALL)]
+            default_errors, small_errors = threads(trial, layers)
+            gain = small_errors.sum() / min(default_errors.sum(), random_errors.sum())
             # The comparison is negated so that a gain of NaN allows every size.
             size = max(count for count, min_gain in shortcuts.sizes if not gain < min_gain)
-            if size > prepared_size:  # That takes a larger network and more boxes.
+            if size > trial_size:  # That takes a larger network and more boxes.
                 return adapt(random, sample, classes, seed, Shortcuts(float32=shortcuts.float32))
+            errors_at_size.append(default_errors)
+            if size < trial_size:
+                trial_size = size
+                errors_at_size = [trial(random.layer.with_first_neurons(size)), small_errors]
+
+        layers = [pool.build(mix, boxes, trial_size, rng).layer for mix in _MIXES]
+        trials = [partial(trial, layer) for layer in layers[len(errors_at_size) - 1 :]]
+        # The boxes of the final layer may learn from the validation rows too.
+        grow_final = partial(pool.boxes, rows, min(size, _LARGE), final_rng)
+        final_boxes, *further_errors = threads(call, [grow_final, *trials])
+        errors = np.array(errors_at_size + further_errors)
+        winner = _best_trial(errors)
+        least_error = errors[winner].sum()
         if winner:
-            best = pool.build(mix, final_boxes.result(), size, rng)
+            mix = _MIXES[winner - 1]
+            best = pool.build(mix, final_boxes, size, rng)
             best = replace(best, shaping_rows=ShapingRows.of(sample, seed))
             is_costly = (
                 best.layer.n_linear > MAX_DENSE_INPUTS and not best.layer.inputs.keeps_sparse
