@@ -38,6 +38,7 @@ class Lookup(Tiles):
     """Tiles with a single tiling, which has a tile for each level of one or two columns."""
 
     follows_common_changes = False
+    learns_unseen_levels = False
 
     def describe(self, columns: Columns) -> Description:
         names = " and ".join(columns.name(axis.column) for axis in self.axes)

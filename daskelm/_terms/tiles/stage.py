@@ -26,6 +26,7 @@ from daskelm._terms.tiles.posterior import TilePosterior
 from daskelm._terms.tiles.term import Tiles
 from daskelm._terms.tiles.tilings import Tilings
 from daskelm._terms.tiles.tune import tune
+from daskelm._terms.tiles.unseen import with_unseen_levels
 
 # Tilings are chosen for most of the earlier terms' signal too, and so suit any blend that is tuned.
 _BLEND_FOR_CHOOSING = 0.4
@@ -103,8 +104,9 @@ class TileStage(Stage):
                 posterior = TilePosterior.of(tilings, len(axes), penalties, curvature)
                 solver = SolverReport("backfit")
             else:
+                kept = coded.kept if coded.spool else with_unseen_levels(coded.kept, axes)
                 weights, posterior, solver = solve.from_zero(
-                    replace(coded, kept=blend.coded(coded.kept), on_read=blend.coded),
+                    replace(coded, kept=blend.coded(kept), on_read=blend.coded),
                     rows,
                     tilings,
                     penalties,

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from daskelm._terms.tiles import budget, growth, solve
 from daskelm._terms.tiles.kernels import AXIS, SCALE, SHIFT
 from daskelm._terms.tiles.posterior import TilePosterior
 from daskelm._terms.tiles.tilings import MonotoneConstraint, Tilings
+from daskelm._terms.tiles.unseen import with_unseen_levels
 
 if TYPE_CHECKING:
     from daskelm._math.onnx_graph import Value
@@ -52,6 +53,7 @@ class Tiles(Term):
     solver: SolverReport | None = None
 
     follows_common_changes = True
+    learns_unseen_levels: ClassVar[bool] = True
 
     @classmethod
     def of(
@@ -83,6 +85,8 @@ class Tiles(Term):
         penalties = self.posterior.penalties[0]
         kept_share = budget.kept_share(rows.n_rows, len(self.axes), len(self.weights))
         with rows.coded(self.axes, kept_share) as coded:
+            if self.learns_unseen_levels and not coded.spool:
+                coded = replace(coded, kept=with_unseen_levels(coded.kept, self.axes))
             start = self._full_weights() if prior.warm_start and coded.spool else None
             weights, posterior, solver = solve.from_zero(coded, rows, tilings, penalties, start)
         return self.of(self.axes, tilings, weights, posterior, solver)
