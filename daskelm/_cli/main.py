@@ -210,6 +210,15 @@ def demo(**options: Any) -> None:
     run(options)
 
 
+@main.command("compile")
+def compile_kernels() -> None:
+    """Compile all kernels now, as for an image, and not each at its first use."""
+    from daskelm._fit import fit, update  # noqa: F401  (Between them they import every kernel.)
+    from daskelm._math.kernels.compiling import compile_imported
+
+    compile_imported()
+
+
 @main.command()
 # DATA and -o are required, but `actions.train` checks that, so as to name all that is missing.
 @click.argument("data", nargs=-1, metavar="DATA...")

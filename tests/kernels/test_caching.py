@@ -2,7 +2,10 @@
 
 import errno
 import os
+import re
 import runpy
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -92,3 +95,17 @@ def test_a_full_disk_costs_only_time(compiles, monkeypatch):
 def test_a_fault_in_a_kernel_is_raised():
     with pytest.raises(numba.TypingError):
         compiling.compile_now((numba.float64,))(lambda a: a.no_such_attribute)
+
+
+@pytest.mark.slow
+def test_the_compile_command_reaches_every_kernel():
+    code = (
+        "from daskelm._cli.main import main; from daskelm._math.kernels import compiling\n"
+        "main(['compile'], standalone_mode=False)\n"
+        "print(sum(load.cache_info().currsize for load in compiling._LOADERS))"
+    )
+    n_compiled = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, check=True
+    ).stdout
+    sources = [path.read_text() for path in (Path(__file__).parents[2] / "daskelm").rglob("*.py")]
+    assert int(n_compiled) == sum(len(re.findall(r"^@_?kernel\(", text, re.M)) for text in sources)

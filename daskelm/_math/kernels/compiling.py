@@ -34,6 +34,7 @@ _IN_ANY_ORDER = {"contract", "reassoc", "arcp", "nsz"}
 INLINE_OPTIONS: Any = {"forceinline": True, "fastmath": _IN_ORDER, "error_model": "numpy"}
 _CPU_NAME = numba.config.CPU_NAME or get_host_cpu_name()  # type: ignore[attr-defined]
 _CACHE_DIR_LOCK = threading.Lock()
+_LOADERS: list[Callable] = []  # Each compiles or loads one `kernel`.
 
 
 def readonly(dtype: Any, ndim: int = 1, layout: Any = "C") -> Any:
@@ -81,9 +82,16 @@ def kernel(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Ca
             with report_compiling(f"the kernel {function.__name__!r}"):
                 return compile_now(*signatures, reorder=reorder)(function)
 
+        _LOADERS.append(compiled)
         return wraps(function)(lambda *arguments: compiled()(*arguments))
 
     return decorate
+
+
+def compile_imported() -> None:
+    """Compile or load every kernel of the modules that have been imported."""
+    for load in _LOADERS:
+        load()
 
 
 def inlined(function: Callable, reorder: bool = False) -> Callable:
