@@ -104,15 +104,12 @@ def run_layers(data: Path, names: tuple[str, ...], splits: int, only: tuple[str,
     layers.run(data, names or layers.SETS, splits, only)
 
 
-@main.command("accuracy", help="Test error of the best model, beside LightGBM and CatBoost.")
-@click.option("--data", type=FOLDER, required=True, help="The data sets, with tables/ inside.")
-@click.option(
-    "--set", "names", multiple=True, type=click.Choice(accuracy.SETS), help="[default: all]"
-)
-@click.option("--splits", default=3, show_default=True)
-@click.option("--only", multiple=True, help="Run only the models of these columns.")
-def run_accuracy(data: Path, names: tuple[str, ...], splits: int, only: tuple[str, ...]) -> None:
-    accuracy.run(data, names or accuracy.SETS, splits, only)
+@main.command("accuracy", help="The suite's test errors and times, beside LightGBM's.")
+@click.option("--data", type=FOLDER, required=True, help="The data sets, with suite/ inside.")
+@click.option("--set", "names", multiple=True, help="[default: all]")
+@click.option("--seeds", default=2, show_default=True)
+def run_accuracy(data: Path, names: tuple[str, ...], seeds: int) -> None:
+    accuracy.run(data, names, seeds)
 
 
 @main.command("suite", help="Test error on every real table, beside a saved run.")
@@ -194,7 +191,7 @@ def run_quantiles(data: Path, names: tuple[str, ...]) -> None:
     quantiles.run(data, names or quantiles.SETS)
 
 
-@main.command("flights", help="Error against time and rows, beside LightGBM and XGBoost.")
+@main.command("flights", help="Error against time and rows, beside LightGBM.")
 @click.option("--data", type=FOLDER, required=True, help="The data sets, with tables/ inside.")
 @click.option(
     "--part", "parts", multiple=True, type=click.Choice(flights.PARTS), help="[default: all]"

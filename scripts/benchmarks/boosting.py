@@ -1,13 +1,10 @@
 """The boosting peers, with native categories, calendar parts, early stopping and all cores."""
 
 from collections.abc import Callable
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow.parquet as pq
 
 Predict = Callable[[pd.DataFrame], np.ndarray]
 _PATIENCE = 50
@@ -70,34 +67,3 @@ def catboost(X: pd.DataFrame, y: np.ndarray, classify: bool) -> Predict:
     kind = CatBoostClassifier if classify else CatBoostRegressor
     model = kind(verbose=False, allow_writing_files=False).fit(table(X), y, cat_features=text)
     return lambda rows: (model.predict_proba if classify else model.predict)(table(rows))
-
-
-def xgboost(path: Path, trees: int, leaves: int, bins: int) -> Predict:
-    """Regression of ``target`` in external memory, streaming a Parquet file's row groups."""
-    import xgboost as xgb
-
-    file = pq.ParquetFile(path)
-    text = [field.name for field in file.schema_arrow if "string" in str(field.type)]
-    levels = _levels(pd.read_parquet(path, columns=text))
-
-    class Groups(xgb.DataIter):
-        index = 0
-
-        def reset(self) -> None:
-            self.index = 0
-
-        def next(self, feed: Callable[..., None]) -> bool:
-            if self.index == file.num_row_groups:
-                return False
-            rows = file.read_row_group(self.index).to_pandas()
-            feed(label=rows.pop("target"), data=prepared(rows, levels))
-            self.index += 1
-            return True
-
-    settings = {"max_leaves": leaves, "max_depth": 0, "grow_policy": "lossguide", "eta": 0.1}
-    with TemporaryDirectory() as folder:
-        groups = Groups(cache_prefix=f"{folder}/cache")
-        train = xgb.ExtMemQuantileDMatrix(groups, max_bin=bins, enable_categorical=True)
-        model = xgb.train(settings | {"max_bin": bins}, train, trees)
-        del train
-    return lambda rows: model.inplace_predict(prepared(rows, levels))

@@ -18,14 +18,13 @@ from benchmarks import boosting, sales
 from benchmarks.harness import heading, isolated, peak_memory, row, timed
 
 PARTS = ("time", "rows", "scale")
-BEST, PLAIN = "daskelm", "daskelm --neurons 1000"
+BEST, PLAIN = "daskelm", "daskelm --neurons 300"
 LARGE = "LightGBM, 3000 trees of 255 leaves"
 MEDIUM = "LightGBM, 1000 trees of 127 leaves"
 PEERS = {
     "LightGBM, 100 trees of 31 leaves": {"trees": 100, "num_leaves": 31},
     MEDIUM: {"num_leaves": 127},
     LARGE: {"trees": 3000, "num_leaves": 255, "max_bin": 1023},
-    "XGBoost out of core, 300 trees of 255 leaves": {"trees": 300, "leaves": 255, "bins": 1023},
 }
 
 
@@ -96,8 +95,6 @@ def _measure(name: str, train: Path, test: Path) -> Result:
         ):
             main(["train", str(train), "-o", str(model), "--json", *flags], standalone_mode=False)
         more = json.loads(out.getvalue())["passes"], model.stat().st_size / 1e6
-    elif name.startswith("XGBoost"):
-        predict = boosting.xgboost(train, **PEERS[name])
     else:
         X = pd.read_parquet(train)
         y = X.pop("target").to_numpy()

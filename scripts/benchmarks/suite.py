@@ -26,7 +26,7 @@ GROUPS = ("suite", "tables", "papers", "panels", "forecasts")
 # Flights and names take as long as all the others together, and have benchmarks of their own.
 _TABLES = ("adult", "births", "diamonds", "hotel_rates", "jokes", "motor_claims")
 # Their classes are nearly separable, so that ratios of their errors mean little.
-_ERRATIC = ("shuttle", "kddcup99")
+ERRATIC = ("shuttle", "kddcup99")
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,10 @@ def run(
     heading("Test error: RMSE, log loss, or for panels MASE", "", *_COLUMNS)
     results, ratios = [], []
     with ProcessPoolExecutor(
-        n_jobs, get_context("spawn"), initializer=_warm_up, initargs=(n_jobs,)
+        n_jobs, get_context("spawn"), initializer=warm_up, initargs=(n_jobs,)
     ) as pool:
         futures = {
-            table: [pool.submit(_measure, folder, table, seed) for seed in range(n_seeds)]
+            table: [pool.submit(measure, folder, table, seed) for seed in range(n_seeds)]
             for table in tables
         }
         for table, runs in futures.items():
@@ -71,7 +71,7 @@ def run(
             results.append(measured)
             earlier = measured if saved is None else saved[saved.table == table.name]
             ratios.append(_compare(table, measured, earlier))
-    ratios = pd.DataFrame(ratios).query("table not in @_ERRATIC").dropna()
+    ratios = pd.DataFrame(ratios).query("table not in @ERRATIC").dropna()
     for group, compared in ratios.groupby("group", sort=False):
         error, seconds = np.exp(np.log(compared[["error", "seconds"]]).mean())
         row([f"{group}: geometric mean", "", "", f"{error:.4f}", "", "", f"{seconds:.2f}"])
@@ -92,7 +92,7 @@ def _compare(table: Table, measured: pd.DataFrame, saved: pd.DataFrame) -> dict:
     return {"group": table.group, "table": table.name, "error": error_ratio, "seconds": time_ratio}
 
 
-def _warm_up(n_jobs: int) -> None:
+def warm_up(n_jobs: int) -> None:
     """Load the kernels, and with several jobs give each one core."""
     warnings.simplefilter("ignore")
     if n_jobs > 1:
@@ -102,7 +102,7 @@ def _warm_up(n_jobs: int) -> None:
     ELMRegressor(random_state=0).fit(X, np.sign(X[:, 0]) + X[:, 1])
 
 
-def _measure(folder: Path, table: Table, seed: int) -> dict:
+def measure(folder: Path, table: Table, seed: int) -> dict:
     """Fit one table with one seed. A table that is refused has no error."""
     train, test = read(folder, table)
     started = time.perf_counter()
