@@ -18,6 +18,7 @@ PARTS = {
     "1-figure-5": binary_ternary.figure_5,
     "2-table-3": elastic_net.table_3,
     "2-table-3-gaussian": elastic_net.table_3_gaussian,
+    "2-spread": elastic_net.spread,
     "2-dorothea": elastic_net.dorothea,
     "2-figure-wide": elastic_net.figure_wide,
 }

@@ -34,6 +34,11 @@ RATIOS = {"ELM": 0.0, "sparse ELM": 1.0, "ELM-EN": 0.2}
 
 def _score(model: Any, X: Any, y: np.ndarray, n_train: int, n_splits: int) -> tuple[float, float]:
     """Mean test accuracy in per cent, and mean seconds to fit."""
+    return tuple(_runs(model, X, y, n_train, n_splits).mean(axis=0))
+
+
+def _runs(model: Any, X: Any, y: np.ndarray, n_train: int, n_splits: int) -> np.ndarray:
+    """The accuracy and the seconds of each split, of shape (n_splits, 2)."""
     results = []
     for seed in range(n_splits):
         split = train_test_split(X, y, train_size=n_train, stratify=y, random_state=seed)
@@ -41,7 +46,21 @@ def _score(model: Any, X: Any, y: np.ndarray, n_train: int, n_splits: int) -> tu
             model.set_params(random_state=seed)
         seconds = timed(model.fit, *split[::2])[1]
         results.append((100 * model.score(*split[1::2]), seconds))
-    return tuple(np.mean(results, axis=0))
+    return np.array(results)
+
+
+def spread(folder: Path, n_splits: int) -> None:
+    """The paper's figures are of single splits, so set them among ours where its are higher."""
+    warnings.simplefilter("ignore")
+    columns = "mean", "deviation", "least", "greatest", "the paper's", "splits that reach it"
+    heading(f"Paper 2, ELM-EN: accuracy over {n_splits} splits", "", *columns)
+    for name in "breast", "diabetes", "iris":
+        X, y = data.real(folder, name)
+        model, published = ELMClassifier(1000, l1_ratio=RATIOS["ELM-EN"]), TABLE_3[name][2]
+        accuracy = _runs(model, X, y, len(y) // 2, n_splits)[:, 0]
+        figures = accuracy.mean(), accuracy.std(ddof=1), accuracy.min(), accuracy.max()
+        n_reaching = int(np.sum(accuracy >= published))
+        row([name, *(f"{figure:.1f}" for figure in figures), str(published), n_reaching])
 
 
 def table_3(folder: Path, n_splits: int) -> None:
