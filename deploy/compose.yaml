@@ -4,8 +4,10 @@
 #   OWNER=$(id -u):$(id -g) docker compose run train
 #   docker compose down
 x-member: &member
-  image: daskelm
-  pull_policy: never # it is built here, and a registry's image of that name is someone else's
+  image: localhost/daskelm # A name without a host would be someone else's on Docker Hub.
+  pull_policy: never
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
   user: ${OWNER:-1000:1000} # who can read the key and write to ./data
   networks: [private]
   volumes:
@@ -24,7 +26,7 @@ services:
     <<: *member
     command: dask worker --nthreads 2 --memory-limit 2GiB --dashboard-address 127.0.0.1:0
     depends_on: [scheduler]
-    restart: on-failure
+    restart: unless-stopped # A worker that the scheduler drops exits with 0.
     deploy:
       replicas: 2
       resources: { limits: { cpus: "2", memory: 2560M } }

@@ -1,9 +1,11 @@
-# A job for the Dask Kubernetes operator. It needs the image from the Dockerfile in a registry that
-# the cluster can pull from, a bucket in place of my-bucket below, and:
+# A job for the Dask Kubernetes operator. It needs the image from the Dockerfile, your registry in
+# place of registry.example below, your bucket in place of my-bucket, and:
 #   ./make-certificates tls
 #   kubectl create secret generic daskelm-tls --from-file=tls
 #   kubectl create secret generic daskelm-s3 --from-env-file=s3.env   # its AWS_* variables
 #   kubectl create configmap daskelm-job --from-file=job.yaml
+#   kubectl apply -f daskjob.yaml
+# The pods meet the "restricted" Pod Security Standard.
 apiVersion: kubernetes.dask.org/v1
 kind: DaskJob
 metadata:
@@ -14,10 +16,18 @@ spec:
       # OnFailure would repeat a mistake for ever, and the operator would keep the cluster up for it.
       # To resume from the checkpoint, delete the job and apply it again.
       restartPolicy: Never
-      securityContext: &owner { runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000 }
+      automountServiceAccountToken: false # No pod talks to Kubernetes.
+      securityContext: &owner
+        runAsNonRoot: true
+        runAsUser: 1000
+        fsGroup: 1000
+        seccompProfile: { type: RuntimeDefault }
       containers:
         - name: job
-          image: &image daskelm:0.3.0
+          image: &image registry.example/daskelm:0.4.0
+          securityContext: &unprivileged
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
           args:
             - daskelm
             - train
@@ -40,10 +50,12 @@ spec:
       worker:
         replicas: 4
         spec:
+          automountServiceAccountToken: false
           securityContext: *owner
           containers:
             - name: worker
               image: *image
+              securityContext: *unprivileged
               args:
                 - dask
                 - worker
@@ -60,10 +72,12 @@ spec:
           volumes: *volumes
       scheduler:
         spec:
+          automountServiceAccountToken: false
           securityContext: *owner
           containers:
             - name: scheduler
               image: *image
+              securityContext: *unprivileged
               # The dashboard has no authentication. Reach it with kubectl port-forward.
               args: [dask, scheduler, --protocol=tls, --dashboard-address=127.0.0.1:8787]
               ports: [{ name: tcp-comm, containerPort: 8786, protocol: TCP }]
