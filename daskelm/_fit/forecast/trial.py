@@ -65,7 +65,9 @@ def _best_normalisation(
     if is_later.all() or not is_later.any():
         return plain
     layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, table.columns, None).layer
-    trial = _Trial(layer, rows[~is_later][:_TRIAL_TRAINING_ROWS], rows[is_later][:_TRIAL_TEST_ROWS])
+    trial = _NormalisationTrial(
+        layer, rows[~is_later][:_TRIAL_TRAINING_ROWS], rows[is_later][:_TRIAL_TEST_ROWS]
+    )
     candidates = [plain]
     if plain.coupling.kind == "add":
         if rows.offset is None and not table.columns.monotone:
@@ -106,7 +108,7 @@ def _within_estimate(layer: Layer, panel: Panel) -> Scorer:
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _NormalisationTrial:
     """A layer, the earlier rows that it learns, and the later ones that it predicts."""
 
     layer: Layer
