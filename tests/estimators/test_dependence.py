@@ -100,7 +100,8 @@ def test_the_error_is_that_on_later_times_and_a_trend_is_used_if_it_holds(name, 
         clone(MODELS[name]).set_params(random_state=0).fit(X[past], y[past], time=X["day"][past])
     )
     # Backtests have less history, from which smoothers learn a trend less well.
-    assert 0.85 < model.validation_["rmse"] / rmse(model, X[~past], y[~past]) < 1.4
+    highest = 1.4 if name == "tiles" and slope else 1.15
+    assert 0.85 < model.validation_["rmse"] / rmse(model, X[~past], y[~past]) < highest
     assert rmse(model, X[~past], y[~past]) < 1.25
 
 

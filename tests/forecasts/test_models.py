@@ -100,7 +100,7 @@ def test_a_falling_series_stops_at_zero_and_a_month_has_its_first_days():
     y, past = (truth + rng.normal(0, 0.5, len(X))).clip(0), steps < 550
     model = fitted(X[past], y[past], tilings=16)
     assert model.predict_interval(X[~past]).min() >= 0
-    assert rmse(model.predict(X[~past]), truth[~past]) < 0.75 * truth[~past].std()
+    assert rmse(model.predict(X[~past]), truth[~past]) < 0.4 * truth[~past].std()
 
 
 @pytest.fixture(scope="module")

@@ -67,11 +67,8 @@ class Normalisation:
         for history in histories:
             values = history.adjusted
             steps = self.grid.steps[: values.shape[1]]
-            # Each knot has a moving average with a triangular window, and the mean as a prior.
-            windows = windows_at(steps, knots)
-            means = known_mean(values)[:, None]
-            sums = np.nan_to_num(values) @ windows.T + means
-            levels = sums / (~np.isnan(values) @ windows.T + 1)
+            windows, means = windows_at(steps, knots), known_mean(values)[:, None]
+            levels = means + _linear_spline(values - means, windows)
             if self.coupling.is_relative:
                 levels = np.where(means > 0, np.maximum(levels, _MIN_LEVEL * means), levels)
             along = levels @ windows
@@ -114,6 +111,21 @@ class Normalisation:
         usual = [np.median(d[d > 0]) if d.any() else 1.0 for d in self.deviations.T]
         variances = np.mean((self.deviations / usual) ** 2, axis=1)
         return np.r_[1 / variances.clip(1 / _MAX_WEIGHT), 0]
+
+
+def _linear_spline(values: Floats, windows: Floats) -> Floats:
+    """Return the heights at the knots that fit each series best, of shape (n_series, n_knots).
+
+    This is a ridge regression on the windows, with a penalty that is worth one value. A moving
+    average would flatten a trend, and the static terms would then take the rest for a season.
+    """
+    is_known, knots = ~np.isnan(values), np.arange(len(windows))
+    gram = np.zeros((len(values), len(knots), len(knots)))
+    gram[:, knots, knots] = is_known @ windows.T**2 + 1
+    overlaps = is_known @ (windows[:-1] * windows[1:]).T  # Only neighbouring windows overlap.
+    gram[:, knots[:-1], knots[1:]] = gram[:, knots[1:], knots[:-1]] = overlaps
+    products = np.nan_to_num(values) @ windows.T
+    return np.linalg.solve(gram, products[..., None])[..., 0]
 
 
 def windows_at(steps: np.ndarray, knots: Floats) -> Floats:
