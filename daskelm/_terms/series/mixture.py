@@ -33,7 +33,8 @@ _MAX_LOG_ODDS = 4.0  # by which a series may differ from the static terms
 _HUBER_THRESHOLD = 3.0
 _MAX_ERROR = 1e3  # A series that has been constant has errors beyond any scale.
 _REWEIGHTINGS = 3
-_EVEN_PRIOR = 0.002  # draws weights towards equal ones, as a share of the squared error
+# Backtests have few independent errors, so the weights are drawn towards equal ones.
+_EVEN_PRIOR = 0.03  # as a share of the squared error
 _SUM_TO_ONE = 1e3  # the weight of that constraint as an equation
 
 
