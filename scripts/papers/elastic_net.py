@@ -59,7 +59,7 @@ def spread(folder: Path, n_splits: int) -> None:
         model, published = ELMClassifier(1000, l1_ratio=RATIOS["ELM-EN"]), TABLE_3[name][2]
         accuracy = _runs(model, X, y, len(y) // 2, n_splits)[:, 0]
         figures = accuracy.mean(), accuracy.std(ddof=1), accuracy.min(), accuracy.max()
-        n_reaching = int(np.sum(accuracy >= published))
+        n_reaching = int(np.sum(accuracy.round(2) >= published))
         row([name, *(f"{figure:.1f}" for figure in figures), str(published), n_reaching])
 
 
