@@ -20,7 +20,7 @@ from tests.files.formats.examples import (
     recorded,
 )
 
-RELEASED = 1, 2, 3
+RELEASED = 1, 2, 3, 4
 
 
 @pytest.mark.slow
@@ -73,7 +73,7 @@ def test_a_model_would_refit_as_the_plain_elm_that_it_is(version):
     assert (given.unset, given.tilings) == ((), 0)
 
 
-@pytest.mark.parametrize("version", RELEASED)
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_store_still_opens(version, cli):
     cli("predict", FOLDER / "1-gram.elm", FOLDER / f"{version}-rows.zarr", "-o", "out.csv")
     expected = json.loads((FOLDER / "expected.json").read_text())["gram"]

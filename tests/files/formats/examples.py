@@ -18,6 +18,7 @@ from sklearn.frozen import FrozenEstimator
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
 
 FOLDER = Path(__file__).parent
+LAST_STORE_VERSION = 3
 ROW = np.arange(300)
 # Stored, since a layer knows its shaping rows by eleven digits, and CPUs round powers differently.
 X = np.load(FOLDER / "inputs.npy")
@@ -61,6 +62,12 @@ FIT_OPTIONS |= {"planned-levels": {"time": "when"}, "groups": {"groups": ROW % 2
 PLANNED = SHOPS.assign(price=X[:, 0])
 ACCOUNTS = pd.DataFrame({"account": np.arange(13_000) * 7 % 4500 * 1013})
 BALANCE = np.cos(ACCOUNTS.account.to_numpy() % 1000) + 0.1 * np.cos(np.arange(13_000) ** 2)
+WORDS = np.array(["good", "poor", "fresh", "stale", "cheap", "dear", "and", "the", "very"])
+PICKS = np.arange(300 * 7).reshape(300, 7) ** 3 % 1009 % len(WORDS)
+REVIEWS = pd.DataFrame({"x": X[:, 0], "review": [" ".join(words) for words in WORDS[PICKS]]})
+STARS = X[:, 0] + np.sum(PICKS == 0, axis=1) - np.sum(PICKS == 1, axis=1)
+PRODUCTS = PAIRS[["item"]].assign(mass=np.cos(ITEM))
+FIT_OPTIONS |= {"holidays": {"time": "when"}}
 
 
 def examples(version):
@@ -112,7 +119,7 @@ def examples(version):
         "log-loss",
         "frozen",
     )
-    return {name: second[name] for name in kept} | {
+    third = {name: second[name] for name in kept} | {
         "levels": (ELMRegressor(**small), SHOPS, SOLD - 10),
         "log-levels": (ELMRegressor(**small), SHOPS, SOLD),
         "factors": (ELMRegressor(8, tilings="auto", **seeded), PAIRS, RATING),
@@ -139,6 +146,15 @@ def examples(version):
         "class-levels": (ELMClassifier(**small), SHOPS, SOLD > 8),
         "planned-levels": (ELMRegressor(series="shop", **small), PLANNED, SOLD - 3 * X[:, 0]),
         "new-series": (ELMRegressor(**small), SHOPS, SOLD),
+    }
+    if version == 3:
+        return third
+    return third | {
+        "words": (ELMRegressor(tilings=6, **seeded), REVIEWS, STARS),
+        "lookup": (ELMRegressor(**small), PRODUCTS, np.sin(ITEM**2)),
+        "qr": (ELMRegressor(8, solver="qr", **seeded), X, Y),
+        "holidays": (ELMRegressor(holidays="US", season=7, **small), SHOPS, SOLD),
+        "noisy-level": (ELMRegressor(**small), FRAME, PRICE),
     }
 
 
@@ -205,6 +221,9 @@ def record(version):
             model.fit(inputs, targets, **FIT_OPTIONS.get(name, {}))
             if name == "updated":
                 model.partial_fit(inputs[:50].assign(town="Chur"), targets[:50])
+            if name == "noisy-level":
+                noise = 4 * np.cos(ROW**3)
+                model.partial_fit(inputs.assign(town="Chur"), targets + noise)
             if name == "new-series":
                 week = inputs[-21:].replace({"shop": {"c": "d"}})
                 model.partial_fit(week.assign(when=week.when + pd.Timedelta(days=7)), targets[-21:])
@@ -216,7 +235,7 @@ def record(version):
     if not (folder := FOLDER / f"{version}-tile-checkpoint").exists():
         found = json.dumps(outputs(fit_checkpointed_tiles(folder), X))
         folder.with_suffix(".json").write_text(found + "\n")
-    if not (FOLDER / (store := f"{version}-rows.zarr")).exists():
+    if not (FOLDER / (store := f"{min(version, LAST_STORE_VERSION)}-rows.zarr")).exists():
         convert = "convert", "rows.csv", "--target", "price", "-o", store
         subprocess.run([sys.executable, "-m", "daskelm", *convert], cwd=FOLDER, check=True)
 
