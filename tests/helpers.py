@@ -1,5 +1,7 @@
 """Small tables, checks and patches that tests in several folders share."""
 
+import re
+import shlex
 from collections import Counter
 
 import numpy as np
@@ -184,3 +186,24 @@ def limit_memory(monkeypatch, n_rows):
 
 def term_of(model, kind):
     return next((term for term in model._model.terms if isinstance(term, kind)), None)
+
+
+def examples_in(page, *languages):
+    """Return the language and the code of each of a page's blocks in these languages."""
+    return re.findall(rf"```({'|'.join(languages)})\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands_in(code):
+    return [shlex.split(line, comments=True) for line in code.splitlines()]
+
+
+def write_sales():
+    """Write the small tables of sales that the documentation's examples name."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"id": [f"S{row}" for row in range(1000)], "area": rng.gamma(9, 9, 1000)})
+    table["year"] = rng.integers(2022, 2026, 1000)
+    table["region"] = rng.choice(["north", "east", "south"], 1000)
+    table["price"] = table.area * (1 + (table.region == "north")) + rng.normal(0, 9, 1000)
+    for name, rows in ("sales", table[:600]), ("week", table[600:800]), ("test", table[800:]):
+        rows.to_parquet(f"{name}.parquet")
+    table[800:].drop(columns="price").to_csv("new.csv", index=False)

@@ -1,41 +1,80 @@
 """The examples in the documentation run, and its links lead somewhere."""
 
 import re
-import shlex
+import runpy
 from pathlib import Path
 
 import click
+import fsspec
 import pytest
 
 from daskelm._cli.main import main
+from tests.helpers import commands_in, examples_in, write_sales
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-QUICK_EXAMPLES = "api", "validation", "results", "serving"
-SLOW_EXAMPLES = "tutorial", "forecasts", "pricing", "grids", "text", "recipes"
+QUICK_PAGES = "api.md", "validation.md", "results.md", "serving.md"
+
+
+@pytest.fixture
+def sales(cli):
+    """Write the files that the examples take the reader to have."""
+    write_sales()
 
 
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
-        *(f"docs/{name}.md" for name in QUICK_EXAMPLES),
-        *(pytest.param(f"docs/{name}.md", marks=pytest.mark.slow) for name in SLOW_EXAMPLES),
+        pytest.param(page, id=page.name, marks=[] if page.name in QUICK_PAGES else pytest.mark.slow)
+        for page in PAGES
+        if examples_in(page, "python", "bash")
     ],
 )
-def test_examples_run(page, cli, monkeypatch):
-    """Blocks marked ``python`` or ``bash`` are run; ``sh`` ones need the reader's own files."""
-    blocks = re.findall(r"```(python|bash)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
+def test_examples_run(page, cli, sales, monkeypatch):
+    """Blocks marked ``python`` or ``bash`` are run here. The tests below take the ``sh`` ones."""
     names = {}
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    for language, code in blocks:
+    for language, code in examples_in(page, "python", "bash"):
         if language == "python":
             exec(code, names)
             continue
-        for program, *arguments in map(shlex.split, code.splitlines()):
+        for program, *arguments in commands_in(code):
             assert program == "daskelm"
             cli(*arguments)
+
+
+def shell_commands():
+    blocks = (code for page in PAGES for _, code in examples_in(page, "sh"))
+    return [command for code in blocks for command in commands_in(code)]
+
+
+def test_the_examples_of_object_storage_run(cli, sales, tmp_path):
+    commands = [command for command in shell_commands() if "s3://" in " ".join(command)]
+    assert commands
+    bucket = f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").put_file("sales.parquet", f"{bucket}/sales.parquet")
+    for _, *arguments in commands:
+        cli(*(argument.replace("s3://bucket", bucket) for argument in arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["benchmark.py", "reproduce.py"])
+def test_the_benchmarks_commands_are_valid(script, monkeypatch, tmp_path):
+    """They take too long to run, so they are only parsed."""
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    program = runpy.run_path(ROOT / "scripts" / script)["main"]
+    commands = [command[2:] for command in shell_commands() if f"scripts/{script}" in command]
+    assert commands
+    for arguments in commands:
+        arguments = [str(tmp_path) if argument == "DIR" else argument for argument in arguments]
+        command = program.commands[arguments.pop(0)] if script == "benchmark.py" else program
+        command.make_context(script, arguments)
+
+
+def test_no_example_is_left_out():
+    """The commands for hosts are run with the cluster tests, and the rest install or test."""
+    tried = "s3://|tls|scripts/(benchmark|reproduce).py|^pip install|^scripts/(demo|test)$"
+    assert [line for line in map(" ".join, shell_commands()) if not re.search(tried, line)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

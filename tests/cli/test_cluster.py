@@ -24,7 +24,14 @@ from sklearn.base import clone
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
 from daskelm._cli import cluster
 from daskelm._cli.failures import user_message
-from tests.helpers import classification, regression, write_group
+from tests.helpers import (
+    classification,
+    commands_in,
+    examples_in,
+    regression,
+    write_group,
+    write_sales,
+)
 
 ROOT = Path(__file__).parents[2]
 X, y = regression(5000)
@@ -110,6 +117,22 @@ def test_training_over_tls_with_workers_that_come_late(scheduler, certificates, 
         monkeypatch.setattr(sys, "argv", [*map(str, script), "--scheduler", address])
         runpy.run_path(sys.argv[0], run_name="__main__")
         assert_threaded_result("batch.elm")
+
+
+def test_the_manuals_commands_for_hosts_run(scheduler, cli):
+    write_sales()
+    cli("convert", "sales.parquet", "--target", "price", "-o", "sales.zarr")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    code = examples_in(ROOT / "docs/cluster.md", "sh")[0][1]
+    code = code.replace("eth1", "lo").replace("//scheduler", "//127.0.0.1").replace("8786", port)
+    *members, client = commands_in(code)
+    with ExitStack() as stack:
+        for command in members:
+            stack.enter_context(started("-m", *command, env=scheduler[2]))
+        result = run("-m", *client, env=scheduler[2])
+    assert result.returncode == 0, result.stderr
+    assert load("sales.elm").validation_["r2"] > 0.9
 
 
 def test_a_client_without_a_certificate_is_refused(scheduler):
