@@ -458,4 +458,5 @@ def _centred_within_groups(values: Floats, predictions: Floats) -> Floats:
 def _resample(weights: Floats) -> Ints:
     """Return as many row indices as there are weights, by systematic resampling."""
     # The irrational start never ties with a sum of round weights, so rounding decides nothing.
-    return np.searchsorted(np.cumsum(weights / weights.mean()), np.arange(len(weights)) + 1 / np.e)
+    points: Floats = np.arange(len(weights)) + np.exp(-1)
+    return np.searchsorted(np.cumsum(weights / weights.mean()), points)

@@ -22,7 +22,7 @@ def with_unseen_levels(rows: Coded, axes: Sequence[Axis]) -> Coded:
             has_one_row = np.bincount(rows.codes[index]) == 1
             if has_one_row.sum() > _MIN_SINGLETON_SHARE * len(rows):
                 is_single[index] = has_one_row[rows.codes[index]]
-    is_copied = is_single.any(axis=0)
+    is_copied = np.logical_or.reduce(is_single)
     if not is_copied.any():
         return rows
     copies = rows[is_copied]
