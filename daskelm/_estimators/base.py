@@ -138,7 +138,8 @@ class ELM(FittedELM):
         Parameters
         ----------
         X : data frame of shape (n_samples, n_features)
-            The rows, with the model's time among their columns.
+            The rows, with the model's time among their columns, and any column of weights or
+            exposures that it was trained with.
         y : array of shape (n_samples,) or (n_samples, n_outputs)
             Their targets.
         origins : int or list of times, default=None
@@ -157,7 +158,7 @@ class ELM(FittedELM):
         column = time_column_of(model)
         time = model.columns.name(column) if model.columns.names else X[:, column]
         metadata = _metadata(X, time=time, offset=offsets_in(X, None, model))
-        rows = self._rows_with_targets(X, y, None, columns=model.columns, **metadata)
+        rows = self._rows_as_in_training(X, y, None, metadata)
         return pd.concat(backtest(model, rows, self._settings(), origins), ignore_index=True)
 
     def merge(self, *others: Self) -> Self:
@@ -334,21 +335,29 @@ class ELM(FittedELM):
         model = self._model
         check_updatable(settings, model)
         metadata = _metadata(X, groups=groups, time=time, offset=offsets_in(X, offset, model))
-        # As in `score`, y holds counts if X has the model's exposures and no weights are given.
-        exposures = exposures_in(X, model) if sample_weight is None else None
-        weights = weights_in(X, sample_weight, model) if exposures is None else exposures
-        if weights is None and "weight" in model.reading:
+        if "weight" in model.reading and weights_in(X, sample_weight, model) is None:
             raise UserError(
                 f"The model was trained with the weights in {model.reading['weight']!r}. Give that "
                 "column, or sample_weight."
             )
-        rows = self._rows_with_targets(X, y, weights, columns=model.columns, **metadata)
-        if exposures is not None:
-            rows = as_rates(rows.apply(check_real_targets), model.exposure)
+        rows = self._rows_as_in_training(X, y, sample_weight, metadata)
         model.columns.check(rows, type(self).__name__)
         with checkpointed(rows, settings, model) as seed, status_line():
             updated = _with_origin(update(model, rows, settings, seed), rows, model.n_rows)
         return self._set_fitted(updated, self.hidden_, settings)
+
+    def _rows_as_in_training(self, X: Any, y: Any, sample_weight: Any, metadata: dict) -> Rows:
+        """Return rows to learn from, with the model's column of weights or exposures if X has it.
+
+        As in `score`, y holds counts if X has the exposures and no weights are given.
+        """
+        model = self._model
+        exposures = exposures_in(X, model) if sample_weight is None else None
+        weights = weights_in(X, sample_weight, model) if exposures is None else exposures
+        rows = self._rows_with_targets(X, y, weights, columns=model.columns, **metadata)
+        if exposures is None:
+            return rows
+        return as_rates(rows.apply(check_real_targets), model.exposure)
 
     def _set_fitted(self, model: Model, layer: HiddenLayer, settings: Settings) -> Self:
         """Set the fitted attributes from a model that was made with these settings.

@@ -49,7 +49,15 @@ def rows_of(
     """
     if np.isscalar(metadata.get("offset")) and not isinstance(metadata["offset"], str):
         offset = metadata.pop("offset")
-        rows = rows_of(X, y, sample_weight, columns=columns, classify=classify, **metadata)
+        rows = rows_of(
+            X,
+            y,
+            sample_weight,
+            columns=columns,
+            classify=classify,
+            categorical=categorical,
+            **metadata,
+        )
         return replace(
             rows.apply(_set_constant_offset, offset),
             metadata=(*rows.metadata, "offset"),

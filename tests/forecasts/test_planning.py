@@ -177,3 +177,29 @@ def test_more_rows_than_the_client_holds_give_nearly_the_same_forecast(shops, mo
     other = fitted(X, y, horizon=14, series="id")
     assert other.n_passes_ > model.n_passes_
     assert rmse(other.predict(future) / future["mean"], 1) < 0.1
+
+
+@pytest.mark.parametrize(
+    "flags", [("--weight-column", "size"), ("--exposure-column", "size", "--loss", "poisson")]
+)
+def test_a_backtest_in_python_reads_weights_and_exposures_as_the_command_does(cli, flags):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"when": pd.date_range("2024-01-01", periods=200)})
+    table["size"] = rng.integers(1, 20, 200)
+    table["sold"] = rng.poisson(3 * table["size"])
+    table.to_parquet("t.parquet")
+    layer = "--neurons", 5, "--tilings", 4, "--seed", 0
+    times = "--time-column", "when", "--horizon", 7
+    cli("train", "t.parquet", "--target", "sold", *layer, *times, *flags, "-o", "m.elm")
+    cli("backtest", "m.elm", "t.parquet", "--origins", 1, "-o", "runs.parquet")
+    runs = load("m.elm").backtest(table.drop(columns="sold"), table.sold, origins=1)
+    np.testing.assert_allclose(runs.prediction, pd.read_parquet("runs.parquet").prediction, 1e-5)
+
+
+def test_names_of_series_keep_their_spelling_in_a_path_with_one_offset_for_all(tmp_path):
+    days = pd.date_range("2024-01-01", periods=40).repeat(2)
+    table = pd.DataFrame({"id": ["1.1", "1.10"] * 40, "when": days, "sold": [10.0, 50.0] * 40})
+    table.to_csv(path := tmp_path / "t.csv", index=False)
+    model = ELMRegressor(5, tilings=4, series="id", random_state=0)
+    model.fit(path, "sold", time="when", offset=1.0)
+    np.testing.assert_allclose(model.predict(table[-2:], offset=1.0), [10, 50], rtol=0.05)
