@@ -201,11 +201,12 @@ def _residuals(
     """Return the residuals from which intervals and quantiles are made."""
     validation = validation[: rows_to_keep(model.n_outputs)]
     backtest = validation.backtest
-    scores = validation.scores + backtest.bias if backtest else validation.scores
-    rows, means = on_count_scale(model, validation.rows, scores)
-    scales = widening = None
+    rows, means = on_count_scale(model, validation.rows, validation.scores)
+    scales = widening = shifts = None
     if backtest:
         scales, widening = backtest.scales, backtest.widening
+        _, shifted = on_count_scale(model, validation.rows, validation.scores + backtest.bias)
+        shifts = shifted - means
     elif model.outlook:
         scales, widening = model.outlook.error_sizes(rows.X, means)
     elif spreads:
@@ -217,7 +218,7 @@ def _residuals(
     goes_by_inputs = not (model.outlook or inputs.width > _MAX_INTERVAL_INPUTS)
     Z = inputs(rows.X) if goes_by_inputs else None
     residuals = Residuals.of(
-        means, rows.y, rows.weights, Z, is_relative, validation.clusters, widening, scales
+        means, rows.y, rows.weights, Z, is_relative, validation.clusters, widening, scales, shifts
     )
     # With an offset, the model's support does not know the targets' own range.
     is_bounded = rows.y.min() == 0 or (rows.y.min() > 0 and residuals.power_law[0].all())

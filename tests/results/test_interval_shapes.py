@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from daskelm import ELMRegressor
+from daskelm._model.results.intervals import Residuals
 
 
 def model():
@@ -71,3 +72,14 @@ def test_rows_with_large_offsets_are_covered_though_their_errors_have_another_sh
     fitted = model().fit(X[:3000], y[:3000], offset="plan")
     is_large = (X.plan > X.plan.quantile(0.8)) & (X.index >= 3000)
     assert coverage(fitted, X[is_large], y[is_large]) > 0.81
+
+
+def test_shifts_of_a_forecasts_errors_widen_its_bounds_at_every_prediction():
+    rng = np.random.default_rng(0)
+    means = rng.uniform(0, 10, (8000, 1))
+    Y, shifts = rng.normal(means, 0.1), np.resize([3.0, -3.0], means.shape)
+    residuals = Residuals.of(means, Y, np.ones(8000), Z=None, relative=False, shifts=shifts)
+    ends = np.array([[0.5], [9.5]])
+    np.testing.assert_allclose(
+        residuals.band(0.9)(ends, None)[:, 0] - ends, [[-3, 3]] * 2, atol=0.4
+    )

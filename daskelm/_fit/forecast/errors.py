@@ -22,6 +22,7 @@ from daskelm._terms.series.outlook import ErrorGrowth, groupings
 
 _GROWTHS = np.geomspace(0.1, 100, 16)  # of the variance over the horizon; none is ever likely
 _RATE_POWERS = 0.0, 0.5, 1.0
+_BIAS_FACTOR = 1.4  # Student's 0.95 quantile over the normal one, for the three cuts
 _MAX_ERROR = 10.0  # in units of a series' scale; a larger error counts as no larger
 
 
@@ -110,12 +111,12 @@ def _either_way(residuals: Floats, run: Ints, weights: Floats) -> Floats:
     """Return shifts of the predictions, with which intervals allow for the bias of a whole run.
 
     A forecast that was too low could as well have been too high, so every other row gets the
-    opposite bias.
+    opposite bias. Both are enlarged, since a few backtests seldom show the worst.
     """
     n_runs = run.max() + 1
     sums = sums_by_group(run, n_runs, weights[:, None] * residuals)
     biases = sums / np.bincount(run, weights)[:, None]
-    return biases[run] * np.resize([2, 0], len(run))[:, None]
+    return biases[run] * (1 + np.resize([_BIAS_FACTOR, -_BIAS_FACTOR], len(run)))[:, None]
 
 
 def _error_shares(errors: Floats, run: Ints, keys: Floats) -> Floats:

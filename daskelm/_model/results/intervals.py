@@ -14,7 +14,7 @@ are grouped in those units, so that series of any size that are alike in shape s
 """
 
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -57,6 +57,7 @@ _GAIN_FOR_SIZE_GROUPS = 0.02
 _ROWS_FOR_SIZE_GROUPS = 8
 # Rows whose expected errors differ by this ratio, with none between, are of different kinds.
 _WIDE_GAP = 1.5
+_ALIKE_SIZES = 2.0  # Rows whose expected errors lie within this ratio gain only noise from a cut.
 _MIN_ROWS_BETWEEN_GAPS = 30
 _JUDGED_LEVELS = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
 _SIGNIFICANCE = 0.01  # at which new residuals count as unlike the old ones
@@ -134,14 +135,18 @@ class Residuals:
         clusters: Ints | None = None,
         widening: Floats | None = None,
         scales: Floats | None = None,
+        shifts: Floats | None = None,
     ) -> "Residuals":
         """Return the residuals of validation rows, which must be in random order.
 
         ``Z`` is ``None`` if the inputs are not to be used. Rows with the same number in
-        ``clusters``, such as those of one subject, may have similar errors.
+        ``clusters``, such as those of one subject, may have similar errors. ``shifts`` are
+        subtracted from the residuals, and leave each row in the group of its own prediction.
         """
         n_rows, n_outputs = Y.shape
         residuals = Y - predictions
+        if shifts is not None:
+            residuals -= shifts
         if widening is not None:
             residuals /= widening[:, None]
         if scales is not None:
@@ -326,9 +331,14 @@ class Residuals:
             for cut in 1 + wide[np.argsort(-ratios[wide], kind="stable")]:
                 if np.abs(cut - cuts).min() >= _MIN_ROWS_BETWEEN_GAPS:
                     cuts.append(cut)
-        strata = np.split(values, sorted(cuts)[1:-1])
-        counts = [max(n_groups * len(stratum) // len(values), 1) for stratum in strata]
-        return list(chain.from_iterable(map(_split, strata, counts)))
+        groups = []
+        for start, stop in pairwise(sorted(cuts)):
+            count = n_groups * (stop - start) // len(values)
+            smallest, largest = self.predictions[[start, stop - 1], 0]
+            if self.grouped_by_size and largest < _ALIKE_SIZES * smallest:
+                count = 1
+            groups += _split(values[start:stop], max(count, 1))
+        return groups
 
 
 @dataclass(frozen=True)
