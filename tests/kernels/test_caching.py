@@ -20,20 +20,21 @@ def compiles(tmp_path, monkeypatch, caplog):
     """Give a function that defines a kernel as a new process would, and says if it compiled."""
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(compiling, "_LOADERS", [])
     caplog.set_level("INFO", "daskelm")
     source = tmp_path / "thirds.py"
     source.write_text(
-        "from daskelm._math.kernels.compiling import FLOAT_TYPES, compile_now, report_compiling\n"
-        "with report_compiling('a third'):\n"
-        "    @compile_now(*((T,) for T in FLOAT_TYPES))\n"
-        "    def third(a): return a / type(a)(3)\n"
+        "from daskelm._math.kernels.compiling import FLOAT_TYPES, kernel\n"
+        "@kernel(*((T,) for T in FLOAT_TYPES))\n"
+        "def third(a): return a / type(a)(3)\n"
     )
 
     def define():
         caplog.clear()
+        compiling._explain_the_wait.cache_clear()
         third = runpy.run_path(str(source), run_name=__name__)["third"]
         assert third(1.0) == 1 / 3
-        return "compiled a third" in caplog.text
+        return "Compiling kernels" in caplog.text
 
     return define
 

@@ -10,9 +10,8 @@ here cope with both.
 import logging
 import shutil
 import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -79,8 +78,11 @@ def kernel(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Ca
     def decorate(function: Callable) -> Callable:
         @cache
         def compiled() -> Callable:
-            with report_compiling(f"the kernel {function.__name__!r}"):
-                return compile_now(*signatures, reorder=reorder)(function)
+            with event.install_recorder("numba:run_pass") as compiler_passes:
+                dispatcher = compile_now(*signatures, reorder=reorder)(function)
+            if compiler_passes.buffer:
+                _explain_the_wait()
+            return dispatcher
 
         _LOADERS.append(compiled)
         return wraps(function)(lambda *arguments: compiled()(*arguments))
@@ -103,15 +105,10 @@ def inlined(function: Callable, reorder: bool = False) -> Callable:
     return numba.njit(**INLINE_OPTIONS | {"fastmath": fastmath})(function)
 
 
-@contextmanager
-def report_compiling(subject: str) -> Iterator[None]:
-    """Log how long the ``with`` block took, if numba had to compile anything in it."""
-    started = time.perf_counter()
-    with event.install_recorder("numba:run_pass") as compiler_passes:
-        yield
-    if compiler_passes.buffer:
-        message = "daskelm compiled %s in %.0f s, which it does once per machine"
-        logging.getLogger("daskelm").info(message, subject, time.perf_counter() - started)
+@cache
+def _explain_the_wait() -> None:
+    """Log, at most once in a process, that kernels are being compiled."""
+    logging.getLogger("daskelm").info("Compiling kernels, which is needed once after installing")
 
 
 def _compile_with_cache(function: Callable, signatures: tuple, options: dict) -> Callable:
