@@ -295,8 +295,8 @@ def train(**options: Any) -> None:
     """Fit a model to DATA.
 
     With no layer named, this is the best model. Naming one (--neurons, --weights, --activation or
-    --layer-from) gives a plain ELM, which can be merged. So does an L1 term, a solver or a
-    criterion.
+    --layer-from) gives a plain ELM, and so does an L1 term, a solver or a criterion. A plain ELM
+    can be merged.
     """
     _actions().train(options)
 

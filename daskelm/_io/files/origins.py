@@ -53,8 +53,8 @@ def refuse_if_seen(provenance: Provenance, source: DataSource, marks: Ints) -> N
         )
         more = f" and {len(seen) - 1:,} more of these files" if len(seen) > 1 else ""
         raise UserError(
-            f"The model has already seen {name}{more}, whose rows would count twice. Leave out "
-            "what it has seen, or pass --force."
+            f"The model has already seen {name}{more}, under this name or another, and the rows "
+            "would count twice. Leave out what it has seen, or pass --force."
         )
 
 

@@ -30,6 +30,7 @@ from daskelm._data.rows.journal import (
     checkpoint_folder,
     recorded_in,
 )
+from daskelm._data.rows.progress import note
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import n_threads, setting
 from daskelm._data.scan.sample import Sample
@@ -120,6 +121,7 @@ class Checkpoint(Journal):
                     stacklevel=2,
                 )
             if version == VERSION or not self._has_outdated_passes(job, version):
+                note("Resuming from the checkpoint")
                 return
             delete(folder, [name for name in names_in(folder) if name.startswith("pass-")])
         make_folder(folder)
@@ -137,7 +139,8 @@ class Checkpoint(Journal):
         old = ", ".join(
             f"{name}={saved.get(name)}" for name in changed if name not in _FINGERPRINTS
         )
-        advice = f"To resume it, fit with {old}. Otherwise delete" if old else "Delete"
+        resume = f"To resume it, fit with the options of that job, which came to {old}."
+        advice = f"{resume} Otherwise delete" if old else "Delete"
         raise UserError(
             f"The checkpoint in {self._folder} was made with other data or settings "
             f"({', '.join(changed)}). {advice} it, or choose another folder."
