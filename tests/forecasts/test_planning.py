@@ -203,3 +203,24 @@ def test_names_of_series_keep_their_spelling_in_a_path_with_one_offset_for_all(t
     model = ELMRegressor(5, tilings=4, series="id", random_state=0)
     model.fit(path, "sold", time="when", offset=1.0)
     np.testing.assert_allclose(model.predict(table[-2:], offset=1.0), [10, 50], rtol=0.05)
+
+
+def test_a_plan_or_an_update_that_does_not_follow_the_training_rows_is_pointed_out(recwarn):
+    days = pd.date_range("2024-01-01", periods=47).repeat(2)
+    X = pd.DataFrame({"id": ["b", "a"] * 47, "when": days})
+    y = np.random.default_rng(0).normal([10, 50] * 47)
+    model = ELMRegressor(5, tilings=4, series="id", random_state=0).fit(X[:79], y[:79], time="when")
+    assert "after 2024-02-09" in model.summary()
+    recwarn.clear()
+    model.forecast(future=X[79:])  # One series ended a day before the other.
+    assert not recwarn.list
+    with pytest.raises(ValueError, match=r"1 row.* learned already, up to 2024-02-09"):
+        model.forecast(future=X[78:], total_by="id")
+    model.forecast(future=X[80:].replace({"a": "c"}))
+    messages = " ".join(str(warning.message) for warning in recwarn)
+    assert "has not seen" in messages and "Left out 1 of 2 series" in messages
+    recwarn.clear()
+    model.partial_fit(X[79:86], y[79:86])
+    assert not any("no later than" in str(warning.message) for warning in recwarn)
+    with pytest.warns(UserWarning, match="In 1 series, some new rows are no later"):
+        model.partial_fit(X[85:], y[85:])

@@ -129,12 +129,43 @@ class Future:
                 name = columns.name(filled[0])
                 raise UserError(f"The future has a new series, and so needs the column {name!r}.")
             X[:, filled] = inputs[series][:, filled]
+        self._check_against_training(X)
         if model.has_offset and not model.offset_column:
             raise UserError("The model's offsets had no column.", "Give the rows to predict.")
         rows = Block(X, offset=_numbers(frame, model.offset_column))
         rows = replace(rows, sample_weight=_numbers(frame, model.exposure))
         labels = {columns.name(column): cells[column] for column in self.label_columns}
         return LabelledRows(rows, pd.DataFrame(labels))
+
+    def _check_against_training(self, X: Floats) -> None:
+        """Refuse rows that lie in the past, and warn of series that are unknown or lacking."""
+        axis, catalogue, columns = self.outlook.axis, self.outlook.catalogue, self.model.columns
+        if catalogue is None:
+            return
+        series = catalogue.index(X)
+        is_known = series < len(catalogue)
+        numbers = catalogue.index.of_names(catalogue.names)
+        last_times = catalogue.last[np.argsort(numbers)][series[is_known]]
+        is_past = axis.mark(Block(X[is_known])).time <= last_times
+        if is_past.any():
+            latest = time_as_text(last_times[is_past].max(), axis, columns)
+            raise OptionError(
+                f"`future` has {is_past.sum():,} row(s) at times that the model has learned "
+                f"already, up to {latest}. Give only later rows."
+            )
+        if not is_known.all():
+            row = X[~is_known][:1]
+            name = "/".join(str(as_given(row[:, i], columns[i])[0]) for i in self.outlook.series)
+            warnings.warn(
+                f"{np.sum(~is_known):,} row(s) of the future belong to series that the model has "
+                f"not seen, such as {name}. They get the forecast of an average series.",
+                stacklevel=2,
+            )
+        if n_lacking := np.sum(~self.outlook.has_ended() & ~np.isin(numbers, series)):
+            warnings.warn(
+                f"Left out {n_lacking:,} of {len(catalogue):,} series, which the future lacks.",
+                stacklevel=2,
+            )
 
 
 def _numbers(frame: pd.DataFrame, name: str | None) -> Floats | None:

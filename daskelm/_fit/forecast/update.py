@@ -1,5 +1,6 @@
 """A forecast's part of an update: what the static terms learn from, and running the series on."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from daskelm._fit.new_rows import NewRows
 from daskelm._math.arrays import Ints
 from daskelm._model.model import Model
 from daskelm._terms.series.history import CellGrid, naive_errors
-from daskelm._terms.series.index import SeriesIndex
+from daskelm._terms.series.index import Catalogue, SeriesIndex
 from daskelm._terms.series.outlook import Outlook, SeriesErrors
 from daskelm._terms.series.smoothers import States
 from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
@@ -37,9 +38,22 @@ def moved_on(model: Model, new: NewRows) -> Outlook:
             "the others. Every forecast would start from there.",
             "Correct the time, or fit on all rows.",
         )
+    if outlook.catalogue:
+        _warn_of_overlap(outlook.catalogue, new.survey.catalogue)
     axis = replace(axis, last_step=max(axis.last_step, int(axis.steps(times)[1])))
     catalogue = outlook.catalogue and (outlook.catalogue + new.survey.catalogue).without_varying()
     return replace(outlook, axis=axis, catalogue=catalogue)
+
+
+def _warn_of_overlap(old: Catalogue, new: Catalogue) -> None:
+    """Warn if any series' new rows begin no later than its old ones ended."""
+    last_times = np.r_[old.last[np.argsort(old.index.of_names(old.names))], -np.inf]
+    if n_series := np.sum(new.first <= last_times[old.index.of_names(new.names)]):
+        warnings.warn(
+            f"In {n_series:,} series, some new rows are no later than the model's last. They do "
+            "not move the states, and any that the model has seen count twice in its other terms.",
+            stacklevel=2,
+        )
 
 
 @dataclass(frozen=True)

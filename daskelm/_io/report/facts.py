@@ -12,6 +12,7 @@ import numpy as np
 from daskelm._data.columns.encoders import Text
 from daskelm._data.columns.word_neurons import WordNeurons
 from daskelm._fit.assess import caveat
+from daskelm._fit.forecast.future import time_as_text
 from daskelm._fit.settings import Settings
 from daskelm._model.model import Model
 
@@ -139,6 +140,7 @@ def _forecast_facts(model: Model) -> Facts | None:
         "horizon": axis.horizon,
         "horizon_length": axis.in_words(axis.horizon),
         "step": axis.in_words(1),
+        "last_time": time_as_text(axis.times(np.array([axis.last_step]))[0], axis, model.columns),
         "regular": axis.is_regular,
         "series": list(map(model.columns.name, outlook.series)),
         "naive_season": outlook.naive_period,

@@ -270,7 +270,8 @@ def _last_update(metrics: Facts) -> str:
 def _forecast(forecast: Facts) -> list[str]:
     steps = _count(forecast["horizon"], "step")
     about = "" if forecast["regular"] else "about "
-    return [f"{forecast['horizon_length']} ahead, in {steps} of {about}{forecast['step']}"]
+    horizon = f"{forecast['horizon_length']} ahead, in {steps} of {about}{forecast['step']}"
+    return [f"{horizon}, after {forecast['last_time']}"]
 
 
 def _backtest(backtest: Facts) -> str:
