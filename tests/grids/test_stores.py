@@ -54,6 +54,8 @@ def test_a_packed_store_gives_the_tables_model(zarr_format, on_cluster, ocean, c
     xr.testing.assert_allclose(out.prediction, load("m.elm").predict(grid))
     xr.testing.assert_equal(out[["sst", "basin"]], grid[["sst", "basin"]])
     assert (out.lower < out.upper).all()
+    for name in out.variables:
+        assert "crc32c" in Path("out.zarr", name, "zarr.json").read_text()
 
 
 @pytest.mark.slow

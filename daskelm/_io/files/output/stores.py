@@ -5,7 +5,8 @@ store's arrays have either an entry for each row, or the shape of a *grid*: the 
 such as time and latitude, of an xarray data set whose points were the rows.
 
 The values come from a function ``compute(block, *arguments)``. For a block of rows it returns a
-mapping from the arrays' names to their values, and a summary that is added up over all blocks.
+mapping from the arrays' names to their values, and statistics, such as a count of rows, that are
+added up over all blocks. A *draft* is the temporary folder that a store is written into.
 """
 
 import math
@@ -47,6 +48,7 @@ _VALUE_ENCODING_KEYS = (
     "_FillValue",
     "missing_value",
 )
+_COMPRESSORS = BloscCodec(cname="lz4"), Crc32cCodec()
 
 _ValuesByArray = Mapping[str, np.ndarray]  # These are the same rows of each array, by its name.
 
@@ -94,7 +96,7 @@ class DraftStore:
     group: zarr.Group
 
     def write_rows(self, rows: Rows, label: str, compute: ComputeContent, *arguments: Any) -> Any:
-        """Write arrays with an entry for each row, and return the sum of the summaries.
+        """Write arrays with an entry for each row, and return the sum of the blocks' statistics.
 
         The progress display calls this pass over the rows ``label``.
         """
@@ -114,9 +116,9 @@ class DraftStore:
         }
         del first_block  # It would take memory throughout the pass.
         writer = _RowWriter(self.draft, arrays, chunk_rows, n_rows=rows.n_rows or 0)
-        unwritten, summary_sum = write_blocks(writer, rows, label, compute, *arguments)
+        unwritten, statistics = write_blocks(writer, rows, label, compute, *arguments)
         assert not unwritten.runs
-        return summary_sum
+        return statistics
 
     def write_grid(
         self,
@@ -127,7 +129,7 @@ class DraftStore:
         compute: ComputeContent,
         *arguments: Any,
     ) -> Any:
-        """Write arrays on the rows' grid for xarray to open, and return the sum of the summaries.
+        """Write arrays on the rows' grid for xarray to open, and return the summed statistics.
 
         The grid's coordinates and ``copied_variables`` are stored beside them. An array with
         several values for each point, such as probabilities, gets the further dimension
@@ -152,17 +154,17 @@ class DraftStore:
             for name, values in first_block.items()
         }
         writer = _RegionWriter(self.draft, arrays, [region for _, region in grid.blocks])
-        _, summary_sum = write_blocks(writer, rows, "predict", compute, *arguments)
+        _, statistics = write_blocks(writer, rows, "predict", compute, *arguments)
         # xarray expects consolidated metadata, and zarr warns that it is not in its standard.
         with warnings.catch_warnings(action="ignore"):
             zarr.consolidate_metadata(self.group.store)
-        return summary_sum
+        return statistics
 
     def _create_array(self, name: str, dtype: np.dtype, **layout: Any) -> zarr.Array:
         return self.group.create_array(
             name,
             dtype=str if dtype.kind in "OUT" else dtype,  # Text of a fixed width would be cut off.
-            compressors=[BloscCodec(cname="lz4"), Crc32cCodec()],
+            compressors=_COMPRESSORS,
             attributes={DASKELM_ATTRIBUTE: STORE_FORMAT},
             config={"write_empty_chunks": True},  # A missing chunk is then always a fault.
             **layout,
@@ -275,7 +277,7 @@ def _copy_variables(
         {name: _prepare_copy(xarray.as_variable(values, name)) for name, values in coords.items()},
     )
     # This runs on local threads, since a cluster's workers may not see the folder. zarr would warn
-    # of the types that text has.
+    # that its string types are not standard.
     with dask.config.set(scheduler="threads"), warnings.catch_warnings(action="ignore"):
         dataset.to_zarr(
             group.store, mode="a", zarr_format=3, consolidated=False, write_empty_chunks=True
@@ -287,6 +289,6 @@ def _prepare_copy(variable: Any) -> Any:
     copy = variable.copy(deep=False)
     copy.encoding = {
         key: value for key, value in variable.encoding.items() if key in _VALUE_ENCODING_KEYS
-    }
+    } | {"compressors": _COMPRESSORS}
     chunks = variable.encoding.get("preferred_chunks")
     return copy.chunk(chunks) if chunks and copy.ndim > 1 and copy.dtype != object else copy
