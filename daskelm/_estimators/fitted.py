@@ -1,9 +1,10 @@
 """The methods of the regressor and the classifier that only use a fitted model.
 
-A row's *score* is the sum of the model's terms, before any link function or choice of a class. An
-*offset* is a number of the user's that is added to it. An *exposure* is the time or size over which
-a count arose, by which a model of rates multiplies its predictions. Input is *lazy* if it is a Dask
-collection or a zarr array, and the results for it are then Dask arrays.
+A row's *score* is the sum of the model's additive parts, such as its hidden layer's read-out,
+before any link function or choice of a class. An *offset* is a number of the user's, added to it.
+An *exposure* is the time or size over which a count arose, by which a model of rates multiplies its
+predictions. Input is *lazy* if it is a Dask collection or a zarr array, and the results for it are
+then Dask arrays.
 """
 
 import warnings
@@ -112,7 +113,7 @@ class FittedELM(BaseEstimator):
         quantiles: Any = None,
         contributions: bool = False,
     ) -> pd.DataFrame:
-        """Predict the next time steps of every series that has not ended, or some planned rows.
+        """Predict the next time steps of all series that are still active, or the ``future``.
 
         Parameters
         ----------
@@ -262,7 +263,7 @@ class FittedELM(BaseEstimator):
         ):
             return model
         coef = np.reshape(self.coef_, readout.coef.shape).astype(float)
-        intercept = np.ravel(self.intercept_).astype(float)
+        intercept = np.broadcast_to(np.ravel(self.intercept_), len(coef)).astype(float)
         model = model.with_readout(replace(readout, coef=coef, intercept=intercept))
         if model.support is None:
             return model

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse as sp
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
-from daskelm._data.columns.inputs import round_midpoints, round_outwards
+from daskelm._data.columns.inputs import round_numbers_between, round_outwards
 from daskelm._data.records import record
 from daskelm._io.format import archive
 from daskelm._io.format.archive import Schema
@@ -180,7 +180,9 @@ def test_sparse_rows_that_are_too_wide_to_mix_are_left_out(tmp_path, monkeypatch
 
 def test_round_numbers_separate_and_enclose_the_same_values():
     values = np.unique(np.random.default_rng(0).lognormal(0, 9, 500))
-    assert ((values[:-1] < round_midpoints(values)) & (round_midpoints(values) < values[1:])).all()
+    assert (
+        (values[:-1] < round_numbers_between(values)) & (round_numbers_between(values) < values[1:])
+    ).all()
     low, high = round_outwards(np.array([values[:-1], values[1:]]))
     assert ((low > 0) | (values[:-1] < 1e-3 * values[1:])).all()
     assert ((low <= values[:-1]) & (high >= values[1:])).all()

@@ -19,7 +19,7 @@ import numpy as np
 from daskelm._data.columns.calendar import CALENDAR_PARTS, YEAR, day_number, parts_for_cycles
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.encoders import Category, Text, Time
-from daskelm._data.columns.inputs import round_midpoints
+from daskelm._data.columns.inputs import round_numbers_between
 from daskelm._data.records import require, require_floats, require_indices
 from daskelm._math.arrays import Floats, Ints, Matrix, dense
 from daskelm._math.kernels.search import find_bins
@@ -67,7 +67,8 @@ class Axis:
         """Return an axis whose edges lie between the distinct values of a sample of the part."""
         present = np.sort(sample[~np.isnan(sample)])
         distinct = np.unique(present[:: max(ceil(len(present) / _MAX_RANKS), 1)])
-        edges = round_midpoints(distinct)  # Edges have few digits, so they reveal no row's value.
+        # Edges have few digits, so they reveal no row's value.
+        edges = round_numbers_between(distinct)
         if len(present) == len(sample):  # No value is missing, so later gaps get the median's code.
             missing_code = int(np.searchsorted(edges, present[len(present) // 2]))
         else:  # Far beyond all other codes, missing values mostly get grid cells to themselves.

@@ -1,8 +1,10 @@
 """Giving an axis more codes when a fitted model is updated with new rows.
 
-An *axis* turns a column's values into small whole numbers called *codes*, by which the model's
-tiles and factors look up their weights. New levels, new identifiers, and values above the training
-range get new codes after the old ones. Every old code keeps its meaning, and so its weights.
+An *axis* turns a column's values into small whole numbers called *codes*, by which the model looks
+up weights in tables. Its ``part`` says what it codes: a category's level, a number's quantile bin,
+a date, or a part of the calendar. New levels, new *identifiers* (whole numbers that name users or
+the like), and values above the training range get new codes after the old ones. Every old code
+keeps its meaning, and so its weights. That leaves no room for codes below the training range.
 """
 
 from collections.abc import Mapping
@@ -14,7 +16,7 @@ from daskelm._data.codes.axes import Axis, Identifiers, column_of
 from daskelm._data.codes.identifiers import MIN_ROWS_PER_IDENTIFIER, Counts
 from daskelm._data.columns.calendar import DAY
 from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.inputs import round_midpoints
+from daskelm._data.columns.inputs import round_numbers_between
 from daskelm._math.arrays import Floats, Matrix
 
 # A few new rows exceed any range by chance. An axis grows only if at least this share of them do.
@@ -32,7 +34,7 @@ class Growth:
     X
         A random sample of the new rows, as numbers.
     shares : array of shape (n_sampled,)
-        The number of new rows that each sampled row stands for, divided by that of all old rows.
+        The number of new rows that each sampled row stands for, divided by the number of old rows.
     maxima : array of shape (n_columns,)
         The greatest value of each column among all new rows.
     counts
@@ -50,18 +52,19 @@ class Growth:
         if isinstance(axis, Identifiers):
             return _with_new_identifiers(axis, self.counts[axis.column], max_codes)
         if axis.part == "level":
+            # Code 0 is for the levels that are still unseen.
             n_codes = len(self.columns.categories[axis.column].levels) + 1
             return replace(axis, n_codes=max(min(n_codes, max_codes), axis.n_codes))
         if axis.part in ("value", "date") and self.exceeds_range(axis.column):
             if axis.missing_code >= axis.n_codes:  # It must stay beyond the codes of all values.
-                max_codes = axis.missing_code
+                max_codes = min(max_codes, axis.missing_code)
             return self._with_higher_edges(axis, max_codes)
         return axis
 
     def exceeds_range(self, column: int) -> bool:
         """Return whether so many new values lie above a column's range that it should grow.
 
-        That of a column with a monotone constraint, or of a linear trend in time, never does.
+        It never grows for a column with a monotone constraint, or for a linear trend in time.
         """
         if column in self.columns.monotone or column in self.columns.trends:
             return False
@@ -69,7 +72,7 @@ class Growth:
         return self.shares @ is_above >= _MIN_SHARE_ABOVE_RANGE * self.shares.sum()
 
     def _with_higher_edges(self, axis: Axis, max_codes: int) -> Axis:
-        """Return an axis of ranks with further bin edges above its old range.
+        """Return an axis of quantile bins with further bin edges above its old range.
 
         A new code gets about as many rows as an old one has, so that tiles keep their size.
         """
@@ -85,7 +88,7 @@ class Growth:
         # If the distinct values are few, as days are, each gets a code. Otherwise quantiles do.
         if len(np.unique(values)) > 2 * n_new_codes + 1:
             values = values[np.linspace(0, len(values) - 1, int(n_new_codes) + 1).astype(int)]
-        edges = round_midpoints(np.union1d(old_and_new_max, values))
+        edges = round_numbers_between(np.union1d(old_and_new_max, values))
         edges = edges[: max(max_codes - axis.n_codes, 0)]
         edges = edges[edges > axis.edges.max(initial=-np.inf)]
         return replace(axis, n_codes=axis.n_codes + len(edges), edges=np.r_[axis.edges, edges])

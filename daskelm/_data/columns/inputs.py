@@ -209,7 +209,7 @@ def round_inwards(low: float, high: float) -> tuple[float, float]:
     return float(np.ceil(low / step) * step), float(np.floor(high / step) * step)
 
 
-def round_midpoints(values: Floats) -> Floats:
+def round_numbers_between(values: Floats) -> Floats:
     """Return a round number in the middle half of each interval between sorted, distinct values."""
     half_widths = np.diff(values) / 2
     step = _power_of_two_below(half_widths)

@@ -1,6 +1,7 @@
-"""Wider or narrower intervals for the levels of a category that first came in an update.
+"""Wider or narrower intervals for the rare or new levels of a category, learned in an update.
 
-The model of the errors' size goes by the hidden layer's inputs, and an update adds none.
+The model that predicts the size of an error sees only the hidden layer's inputs. Only a category's
+first ``n_common`` levels have an input of their own, so it cannot tell the others apart.
 """
 
 from collections.abc import Mapping
@@ -14,7 +15,6 @@ from daskelm._math.arrays import Floats, Matrix
 
 _MIN_ROWS = 10  # Fewer errors cannot tell a spread.
 _MIN_DEVIATIONS = 2.5  # A level's mean error must differ by so many standard errors.
-_TINY = np.finfo(float).tiny
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,12 @@ class LevelSpreads:
         for column, category in categories.items():
             codes = column_of(X, column)
             has_input = codes < category.n_common
-            # What all levels have in common is left to the residuals themselves.
+            # A change that all levels share is divided out, since the overall width follows it.
             usual = errors[has_input].mean() if has_input.sum() >= _MIN_ROWS else 1.0
-            others, counts = np.unique(codes[codes >= category.n_common], return_counts=True)
-            for code in others[counts >= _MIN_ROWS]:
-                ratios = errors[codes == code] / max(usual, _TINY)
+            rare_codes, counts = np.unique(codes[codes >= category.n_common], return_counts=True)
+            for code in rare_codes[counts >= _MIN_ROWS]:
+                ratios = errors[codes == code] / (usual or 1.0)
+                # If this level were like the others, its ratios would deviate by about 1 at most.
                 standard_error = min(ratios.std(), 1) / np.sqrt(len(ratios))
                 if abs(ratios.mean() - 1) > _MIN_DEVIATIONS * standard_error:
                     # One made-up row of the usual size keeps the factor above zero.
