@@ -25,8 +25,8 @@ from daskelm._cli.failures import print_status
 from daskelm._errors import UserError
 from daskelm._version import __version__
 
-# Local workers get the settings of deploy/dask.yaml. Nobody sees their dashboard, and monitoring
-# them would take time from their cores.
+# These repeat settings of deploy/dask.yaml. Nobody sees the dashboard of local workers, and
+# monitoring them would take time from their cores.
 _LOCAL_CLUSTER_CONFIG = {
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.admin.tick.interval": "500ms",

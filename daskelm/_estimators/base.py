@@ -1,9 +1,10 @@
 """What the regressor and the classifier share: fitting, updating, merging and saving.
 
 A *plain ELM* is a hidden layer with a linear *read-out*. With squared loss it keeps a *summary* of
-its rows, from which it can be updated and merged exactly. The *best model* is the default. It adds
-*tiles* and other sparse terms to a layer, and can be updated but as a rule not merged. A *frozen*
-layer was fitted elsewhere, and is used as it is.
+its rows, the sufficient statistics HᵀH and Hᵀy, from which it can be updated and merged exactly.
+*Best model* is the name of the default. To a layer it adds sparse terms such as *tiles*, the cells
+of grids over a few columns, each with a weight. It can be updated, but as a rule not merged. A
+*frozen* layer was fitted elsewhere, and is used as it is.
 """
 
 import os
@@ -42,7 +43,7 @@ from daskelm._fit.assess import caveat
 from daskelm._fit.fit import fit
 from daskelm._fit.forecast.refits import backtest, time_column_of
 from daskelm._fit.merge import check_mergeable, merge
-from daskelm._fit.settings import Settings, as_best_model, as_fitted, with_defaults
+from daskelm._fit.settings import Settings, as_best_model, with_defaults, with_fitted_choices
 from daskelm._fit.update import check_updatable, update
 from daskelm._io.format.checkpoint import checkpointed
 from daskelm._io.format.model import write_model
@@ -95,12 +96,12 @@ class ELM(FittedELM):
         groups : array of shape (n_samples,) or the name of a column of X, default=None
             Each row's subject, site or other group. Validation then leaves out whole groups.
         time : array of shape (n_samples,) or the name of a column of X, default=None
-            Each row's time, or a number that orders the rows. Validation then forecasts.
+            Each row's time, or a number that orders the rows. The latest rows then validate.
         eval_set : tuple (X, y) or (X, y, sample_weight), default=None
             Rows to validate on, which are not trained on; of a list of such tuples, the last.
             It cannot be given with ``groups``.
         X_val, y_val, sample_weight_val : arrays, default=None
-            The same as ``eval_set``, in the form that a pipeline's ``transform_input`` can serve.
+            The same as ``eval_set``, in the form that a pipeline's ``transform_input`` takes.
         offset : array of shape (n_samples,) or the name of a column of X, default=None
             A number that is added to each row's score, so that the model learns to correct it. It
             is a prediction, the logarithm of one for a loss with a log link, or log odds for
@@ -197,7 +198,7 @@ class ELM(FittedELM):
         path : str or path
             The file, or an fsspec URL. It is replaced only once the new one is complete.
         summary : bool, default=True
-            Whether to keep the summary of the rows, which is most of a dense model's file. Only
+            Whether to keep the summary of the rows, which is most of a plain ELM's file. Only
             `partial_fit`, `merge`, `leverage` and `loo_predict` need it.
         """
         check_is_fitted(self)
@@ -280,18 +281,18 @@ class ELM(FittedELM):
         settings = self._given_settings()
         if self._took_defaults:
             settings = as_best_model(settings)
-        return as_fitted(settings, self._fitted) if self._fitted else settings
+        return with_fitted_choices(settings, self._fitted) if self._fitted else settings
 
     def _frozen_columns(self) -> Columns | None:
         """Return the input columns of the hidden layer if it is frozen, and otherwise ``None``."""
-        layer, form = hidden_layer_of(self.hidden)
-        return layer._features.columns if form == "frozen" else None
+        layer, layer_kind = hidden_layer_of(self.hidden)
+        return layer._features.columns if layer_kind == "frozen" else None
 
     def _fit(self, rows: Rows, settings: Settings) -> Self:
         """Fit a new model to the rows, with a checkpoint if Dask's configuration names one."""
-        layer, form = hidden_layer_of(self.hidden)
+        layer, layer_kind = hidden_layer_of(self.hidden)
         frozen = None
-        if form == "frozen":
+        if layer_kind == "frozen":
             frozen = layer._features
             frozen.columns.check(rows, type(self).__name__)
         with checkpointed(rows, settings, frozen) as seed, status_line():
@@ -373,7 +374,7 @@ class ELM(FittedELM):
 
         readout = model.readout
         if settings.hidden == "auto" and settings.tilings:
-            # In the default model the read-out is only one term, which means nothing alone.
+            # In the best model the read-out is only one term, which means nothing alone.
             self.__dict__.pop("coef_", None)
             self.__dict__.pop("intercept_", None)
         elif model.classes is None and not model.target_shape:

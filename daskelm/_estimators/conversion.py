@@ -87,12 +87,12 @@ def rows_of(
 
 
 def _read_amounts(block: Block, encoder: Numeric) -> Block:
-    """Read weights, exposures and offsets that are text as the model's inputs are read."""
+    """Parse weights and offsets that are text, with the decimal mark of the model's inputs."""
     amounts: dict[str, Any] = {}
     for role in "sample_weight", "offset":
         cells = getattr(block, role)
         if cells is not None and cells.dtype.kind in "OU":
-            # A cell that is no amount stays as it is, for the role's own check to name.
+            # Text that is no number stays as it is, and a later check reports it.
             with suppress(CellError):
                 amounts[role] = encoder.read(pd.Series(np.ravel(cells)))
     return replace(block, **amounts)
@@ -102,7 +102,7 @@ def on_grid(rows: Rows, values: Any, name: str, *axes: tuple[str, Any]) -> Any:
     """Return the rows' results as a ``DataArray`` if the rows lie on a grid, and else unchanged.
 
     ``axes`` are the name and the labels of each axis of ``values`` after the first. If ``values``
-    has fewer, it lacks the first of them, as the results for a single target lack that of targets.
+    has fewer, the leading ones are skipped: the results for a single target have no target axis.
     """
     if rows.grid is None:
         return values

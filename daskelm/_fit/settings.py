@@ -266,7 +266,7 @@ def without_tiles(settings: Settings) -> Settings:
     return settings
 
 
-def as_fitted(settings: Settings, model: Model) -> Settings:
+def with_fitted_choices(settings: Settings, model: Model) -> Settings:
     """Return the settings with the loss that the fit chose, if the choice was left to it."""
     return _with_loss(settings, model.loss.name) if _may_choose_loss(settings) else settings
 

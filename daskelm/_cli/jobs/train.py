@@ -31,7 +31,7 @@ from daskelm._data.storage.locations import Location
 from daskelm._errors import OptionError
 from daskelm._fit.fit import fit
 from daskelm._fit.merge import check_mergeable
-from daskelm._fit.settings import Settings, as_best_model, as_fitted, with_defaults
+from daskelm._fit.settings import Settings, as_best_model, with_defaults, with_fitted_choices
 from daskelm._fit.update import check_updatable, update
 from daskelm._io.files.data_spec import DataSpec, known_columns, split_names
 from daskelm._io.files.datasets import Dataset
@@ -155,7 +155,7 @@ class TrainJob:
         ).remembering(remembered | reading_of(self.data))
         # The file lists no setting as unset. Python would load it as a parameter of None, which
         # need not lead to the same choice as a flag that was left out.
-        write_model(self.output, model, replace(as_fitted(settings, model), unset=()))
+        write_model(self.output, model, replace(with_fitted_choices(settings, model), unset=()))
         return describe(model) | {
             "rows_dropped": (rows.n_rows or 0) - origin.n_rows,
             "files": source.n_files,

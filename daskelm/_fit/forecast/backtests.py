@@ -95,7 +95,7 @@ class Backtester:
             grid.first_step,
             self.periods,
             grid.axis.horizon,
-            are_whole=not (y % 1).any(),
+            targets_are_integers=not (y % 1).any(),
             is_centred=self.normalisation.levels is None,
         )
 

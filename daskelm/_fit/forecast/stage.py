@@ -112,7 +112,7 @@ def _weighted(mixture: Mixture, runs: Runs, panel: Panel) -> tuple[Mixture, Floa
     mixture = mixture.weighted(errors, distances, row_weights)
     if len(panel.catalogue) * n_outputs > _MAX_SERIES_WITH_TWO_BANKS:
         mixture = mixture.with_one_bank().weighted(errors, distances, row_weights)
-    intercepts, slopes = mixture.lines(ways, distances, runs.factors.ravel())
+    intercepts, slopes = mixture.score_coefficients(ways, distances, runs.factors.ravel())
     return mixture, (intercepts + slopes * runs.static.ravel()).reshape(targets.shape)
 
 

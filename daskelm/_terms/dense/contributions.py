@@ -2,14 +2,14 @@
 
 A row's score differs from that of a reference row. Integrated gradients share that difference out
 among the inputs, by integrating the score's gradient along the straight path between the two rows.
-Z stands for the standardised inputs, and U for what the neurons read: Z, or a warped copy of it.
-The neurons' path is straight in U.
+Z stands for the standardised inputs, and U for what the neurons read: Z, or Z after a monotone
+function has shortened each input's tails. The neurons' path is straight in U.
 
 No numerical integration is needed. A neuron's output is a function of its *pre-activation*, a sum
 over its inputs, and along the path all terms of that sum change in proportion. So each input gets
 the change of its term, times the activation function's mean slope. A box neuron has several sums,
-called its faces, and activates the least. Each face then counts for the part of the path on which
-it is the least.
+called its faces, and applies its activation to the smallest. Each face then counts for the part of
+the path on which it is the smallest. The squares in a radial basis neuron's sum count as terms too.
 """
 
 from itertools import combinations

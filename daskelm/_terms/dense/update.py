@@ -3,6 +3,7 @@
 The earlier rows are summed up by a Gaussian prior, a Laplace approximation: its mean is the current
 read-out, and its precision is the Hessian of their penalised loss. All outputs share one precision
 matrix, each in proportion to its curvature. The intercept is the last of the weights here.
+A block's ``base`` holds its rows' scores so far, from the other terms and any added to them here.
 """
 
 from dataclasses import replace
@@ -19,7 +20,7 @@ from daskelm._terms.dense.hidden_layer import BATCH_ROWS, Layer, Scorer
 from daskelm._terms.dense.readout.solver import Readout
 from daskelm._terms.rows import TrainingRows, plus_scores
 
-_ROWS_PER_COLUMN = 8  # of H, in the sample whose curvature stands for that of all rows
+_ROWS_PER_COLUMN = 8  # The Hessian is estimated from so many rows for each output of the layer.
 _JITTER = 1e-10  # a share of the mean precision, which keeps a penalty of zero solvable
 _MAX_PASSES = 5  # Squared error takes one step, and other losses a few.
 _TOLERANCE = 1e-4
@@ -27,6 +28,7 @@ _TINY = np.finfo(float).tiny
 
 
 def cost(width: int) -> Cost:
+    """Return the cost for a layer of this width. ``products`` are multiplications for each row."""
     return Cost(passes=_MAX_PASSES, products=width**2, client_bytes=FLOAT_BYTES * width**2)
 
 
@@ -39,7 +41,9 @@ def precision_from_sample(layer: Layer, readout: Readout, rows: TrainingRows) ->
     hessian = rows_per_sampled_row * _weighted_gram(sample, layer, curvatures)
     if readout.choice.final:
         total_weight = rows_per_sampled_row * sample.weights.sum()
-    else:  # A start's penalty is relative to squared error, and so to the curvature.
+    else:
+        # This read-out is only the ridge fit on which other terms were built. Its alpha was chosen
+        # for squared error, whose curvature is 1, so the total curvature stands for the weight.
         total_weight = hessian[-1, -1]
     return _with_penalty(hessian, readout.choice.alpha * total_weight)
 
@@ -60,8 +64,8 @@ def updated(
 ) -> tuple[Readout, Floats]:
     """Return the read-out that best fits the new rows and the prior, and its precision.
 
-    Conjugate gradients run in the coordinates in which the Hessian at the old weights is the
-    identity matrix.
+    Conjugate gradients run in the coordinates in which the Hessian at the old weights is, for
+    each output, a multiple of the identity matrix.
     """
     layer = replace(layer, dtype="float64")
     loss = rows.loss

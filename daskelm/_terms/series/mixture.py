@@ -1,9 +1,13 @@
 """A forecast as a weighted mean of several ways to make one.
 
-The first way smooths each series' targets, and knows no inputs. The others start from the *static*
-terms (the dense layer, tiles and factors), which have learned what the inputs and the calendar do
-to all series. They smooth what those terms leave, and add their effect back. One of them uses a
-whole bank of smoothers, and the others a single slow level each.
+The *static* terms are the parts of the model that have no memory of a series. They have learned
+what the inputs and the calendar do to all series. A series' *state* is what their effect leaves of
+its targets. The *ways* to forecast are, in this order:
+
+1. a bank of exponential smoothers of the targets themselves, which knows no inputs;
+2. such a bank of the state, to which the static terms' effect is added back;
+3. the same with each *slow level* of the state, an exponential mean with a long half-life;
+4. the static terms alone.
 
 Series and outputs are flattened here: output ``k`` of series ``s`` has row ``s * n_outputs + k``.
 """
@@ -21,11 +25,13 @@ from daskelm._math.arrays import Floats, Ints
 from daskelm._terms.series.forecaster import Forecaster
 from daskelm._terms.series.smoothers import Bank, States
 
-_LONG_HORIZON = 48  # steps; up to here, one level that is slower than the bank's is enough
+_LONG_HORIZON = 48  # steps; for a shorter horizon, one slow level is enough
 _SLOW_HALF_LIVES = np.array([1 / 16, 1 / 4, 1, 4])  # in horizons
 _SLOWEST = _LONG_HORIZON * _SLOW_HALF_LIVES[-1:]
-_RESTART_ERRORS = 1.2  # In a steady series, that is four standard deviations.
-# A slow level that is so many errors from the bank's forecast is outdated, and is not used.
+# A single slow level starts anew if it is so many mean absolute errors from a mean of about twenty
+# recent values. In a steady series, that is four of that mean's standard deviations.
+_RESTART_ERRORS = 1.2
+# A slow level is not used if it is so many mean absolute errors from the bank's forecast.
 _MAX_SLOW_DISTANCE = 6
 _MIN_FACTOR = 0.2  # Dividing a target by a smaller effect would only magnify its noise.
 _MIN_RATIO = 1e-6  # stands for a forecast of zero under a logarithm
@@ -51,9 +57,9 @@ class Coupling:
     """
 
     kind: Literal["add", "multiply", "log", "logit"]
-    curvature: float = 1.0
+    curvature: float = 1.0  # under "logit", p * (1 - p) at the classes' mean probabilities
     is_robust: bool = False  # Under Huber's loss, the states ignore outliers too.
-    shift: float | None = None  # Some models of format 3 add this to the targets, under "log".
+    shift: float | None = None  # Some old model files add this to the targets, under "log".
 
     @property
     def is_relative(self) -> bool:
@@ -141,21 +147,24 @@ class Mixture:
         first_step: int,
         periods: tuple[int, ...],
         horizon: int,
-        are_whole: bool = False,
+        targets_are_integers: bool = False,
         is_centred: bool = False,
     ) -> "Mixture":
-        """Fit the forecasters to arrays of shape (n_series, n_steps). The first has all weight."""
+        """Fit the forecasters to arrays of shape (n_series, n_steps).
+
+        Until `weighted` is called, the first way that exists has all the weight.
+        """
         has_identity_link = coupling.kind in ("add", "multiply")
-        unit = 1.0 if are_whole and has_identity_link else 0.0
+        resolution = 1.0 if targets_are_integers and has_identity_link else 0.0
         bank = Bank(periods, _SLOWEST, _RESTART_ERRORS)
         if horizon >= _LONG_HORIZON:  # Far ahead, a departure from the usual level seldom lasts.
             bank = Bank(periods, horizon * _SLOW_HALF_LIVES)
         weights = np.zeros((2, 3 + len(bank.slow_half_lives)))
-        of_adjusted = Forecaster.fit(bank, adjusted, first_step, horizon, unit)
+        of_adjusted = Forecaster.fit(bank, adjusted, first_step, horizon, resolution)
         of_targets = None
         if targets is not None and has_identity_link:
             bank = Bank(periods, np.zeros(0))
-            of_targets = Forecaster.fit(bank, targets, first_step, horizon, unit)
+            of_targets = Forecaster.fit(bank, targets, first_step, horizon, resolution)
         weights[:, 0 if of_targets else 1] = 1
         return cls(coupling, of_targets, of_adjusted, weights, is_centred)
 
@@ -187,13 +196,13 @@ class Mixture:
         return [each.states for each in part.forecasters]
 
     def ways(self, series: Ints, steps: Ints) -> Floats:
-        """Return the forecast of the target and then those of the state, of shape (n, n_ways)."""
+        """Return an array of shape (n, n_ways). Way 0 forecasts the target, others the state."""
         ways = np.zeros((len(series), self.weights.shape[1]))
         if self.of_targets:
             ways[:, 0] = self.of_targets(series, steps)[0]
         if self.of_adjusted:
             forecasts, errors = (part[:, None] for part in self.of_adjusted(series, steps))
-            slow = self.of_adjusted.states.slow[series, 0]
+            slow, _ = self.of_adjusted.states.slow[series].swapaxes(0, 1)  # levels and weights
             slow = np.c_[slow, np.full(len(series), self.coupling.neutral)]
             is_outdated = np.abs(slow - forecasts) > _MAX_SLOW_DISTANCE * errors
             ways[:, 1:] = np.hstack([forecasts, np.where(is_outdated, forecasts, slow)])
@@ -203,20 +212,19 @@ class Mixture:
         """Return each way's forecast of the mean target, given the static terms' ``effects``."""
         return np.column_stack([ways[:, 0], self.coupling.means(ways[:, 1:], effects[:, None])])
 
-    def lines(self, ways: Floats, distances: Floats, factors: Floats) -> tuple[Floats, Floats]:
-        """Return intercepts and slopes, such that a score is ``intercept + slope * static``.
-
-        The means are multiplied by ``factors``, which are those of holidays.
-        """
+    def score_coefficients(
+        self, ways: Floats, distances: Floats, holiday_factors: Floats
+    ) -> tuple[Floats, Floats]:
+        """Return intercepts and slopes, such that a score is ``intercept + slope * static``."""
         weights = self._distance_shares(distances) @ self.weights
-        state = factors * np.vecdot(weights[:, 1:], ways[:, 1:])
-        intercepts = factors * weights[:, 0] * ways[:, 0] + self.coupling.intercepts(state)
+        state = holiday_factors * np.vecdot(weights[:, 1:], ways[:, 1:])
+        intercepts = holiday_factors * weights[:, 0] * ways[:, 0] + self.coupling.intercepts(state)
         if self.coupling.kind == "add":
-            return intercepts, factors * (1 - weights[:, 0])
+            return intercepts, holiday_factors * (1 - weights[:, 0])
         return intercepts, state if self.coupling.kind == "multiply" else np.ones(len(state))
 
     def error_sizes(self) -> Floats:
-        """Return `Forecaster.error_sizes` as an array of shape (2, n_series, 2 banks)."""
+        """Return the usual errors and the levels' rates, each of shape (n_series, 2 banks)."""
         sizes = np.full((2, len(self.forecasters[0].states), 2), np.nan)
         for bank, forecaster in enumerate([self.of_targets, self.of_adjusted]):
             if forecaster:
@@ -229,13 +237,13 @@ class Mixture:
         return np.nan_to_num(sizes) @ np.array([share, 1 - share])
 
     def with_one_bank(self) -> "Mixture":
-        """Return the mixture without the forecaster that has less weight."""
+        """Return the mixture without the forecaster that has less weight. Call `weighted` next."""
         if self.weights[:, 0].mean() > 0.5:
             return replace(self, of_adjusted=None)
         return replace(self, of_targets=None)
 
     def weighted(self, errors: Floats, distances: Floats, row_weights: Floats) -> "Mixture":
-        """Return the mixture whose weights make the least of the ways' scaled ``errors``.
+        """Return the mixture whose weights minimise the mixed error, given each way's.
 
         The weights are not negative and add up to one, at either distance. The loss is Huber's.
         """

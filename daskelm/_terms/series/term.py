@@ -170,7 +170,9 @@ class SeriesForecast(SeriesTerm):
             factors = np.ones(len(series))
             if state.holidays:
                 factors = state.holidays.factors(series, numbers[ahead])
-            lines = mixture.lines(mixture.ways(series, steps[ahead]), 1 + ahead, factors)
+            lines = mixture.score_coefficients(
+                mixture.ways(series, steps[ahead]), 1 + ahead, factors
+            )
             tables[:, rows] = np.reshape(lines, (2, -1, len(steps)))
 
         on_threads(fill, list(spans(n_rows, max(_BATCH_ENTRIES // len(steps), 1))))
