@@ -21,14 +21,12 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.targets import check_real_targets
 from daskelm._data.rows.rows import Rows
 from daskelm._data.storage.locations import locate, without_query
 from daskelm._data.storage.staging import staged_file
 from daskelm._errors import DependenceWarning, UnavailableError, UserError, require
 from daskelm._estimators.arguments import (
     column_or_values,
-    exposures_in,
     hidden_layer_of,
     offsets_in,
     settings_of,
@@ -38,6 +36,7 @@ from daskelm._estimators.arguments import (
 )
 from daskelm._estimators.fitted import FittedELM
 from daskelm._estimators.hidden_layer import HiddenLayer, set_input_attributes
+from daskelm._estimators.paths import is_path
 from daskelm._estimators.status import status_line
 from daskelm._fit.assess import caveat
 from daskelm._fit.fit import fit
@@ -48,7 +47,6 @@ from daskelm._fit.update import check_updatable, update
 from daskelm._io.format.checkpoint import checkpointed
 from daskelm._io.format.model import write_model
 from daskelm._io.report.findings import Findings, compare
-from daskelm._model.exposure import as_rates
 from daskelm._model.model import Model
 
 
@@ -127,7 +125,7 @@ class ELM(FittedELM):
             rows = replace(rows, eval_set=self._rows_with_targets(*validation, offset=offsets))
         elif offset_val is not None:
             raise UserError("offset_val needs rows to validate on.")
-        self._fit(rows, settings)
+        self._fit(rows, settings, _reading(X, sample_weight))
         if advice := caveat(self._model):
             message = f"validation_ may be too kind. {advice.python}."
             warnings.warn(message, DependenceWarning, stacklevel=2)
@@ -288,7 +286,7 @@ class ELM(FittedELM):
         layer, layer_kind = hidden_layer_of(self.hidden)
         return layer._features.columns if layer_kind == "frozen" else None
 
-    def _fit(self, rows: Rows, settings: Settings) -> Self:
+    def _fit(self, rows: Rows, settings: Settings, reading: dict[str, str]) -> Self:
         """Fit a new model to the rows, with a checkpoint if Dask's configuration names one."""
         layer, layer_kind = hidden_layer_of(self.hidden)
         frozen = None
@@ -297,6 +295,7 @@ class ELM(FittedELM):
             frozen.columns.check(rows, type(self).__name__)
         with checkpointed(rows, settings, frozen) as seed, status_line():
             model = _with_origin(fit(rows, settings, seed, frozen), rows, n_old_rows=0)
+        model = replace(model, reading=reading)
         return self._set_fitted(model, clone(layer).set_params(**vars(settings.layer)), settings)
 
     def _can_update(self) -> bool:
@@ -332,7 +331,7 @@ class ELM(FittedELM):
             rows = self._rows_with_targets(
                 X, y, sample_weight, columns=self._frozen_columns(), **metadata
             )
-            return self._fit(rows, settings)
+            return self._fit(rows, settings, _reading(X, sample_weight))
         model = self._model
         check_updatable(settings, model)
         metadata = _metadata(X, groups=groups, time=time, offset=offsets_in(X, offset, model))
@@ -346,19 +345,6 @@ class ELM(FittedELM):
         with checkpointed(rows, settings, model) as seed, status_line():
             updated = _with_origin(update(model, rows, settings, seed), rows, model.n_rows)
         return self._set_fitted(updated, self.hidden_, settings)
-
-    def _rows_as_in_training(self, X: Any, y: Any, sample_weight: Any, metadata: dict) -> Rows:
-        """Return rows to learn from, with the model's column of weights or exposures if X has it.
-
-        As in `score`, y holds counts if X has the exposures and no weights are given.
-        """
-        model = self._model
-        exposures = exposures_in(X, model) if sample_weight is None else None
-        weights = weights_in(X, sample_weight, model) if exposures is None else exposures
-        rows = self._rows_with_targets(X, y, weights, columns=model.columns, **metadata)
-        if exposures is None:
-            return rows
-        return as_rates(rows.apply(check_real_targets), model.exposure)
 
     def _set_fitted(self, model: Model, layer: HiddenLayer, settings: Settings) -> Self:
         """Set the fitted attributes from a model that was made with these settings.
@@ -418,6 +404,11 @@ class ELM(FittedELM):
         tags.input_tags.sparse = True
         tags.input_tags.allow_nan = getattr(self.hidden, "missing", "impute") == "impute"
         return tags
+
+
+def _reading(X: Any, sample_weight: Any) -> dict[str, str]:
+    """Return what a model remembers of how its rows were read: a file's column of weights."""
+    return {"weight": sample_weight} if is_path(X) and sample_weight else {}
 
 
 def _with_origin(model: Model, rows: Rows, n_old_rows: int) -> Model:

@@ -39,25 +39,24 @@ def rows_of(
     columns: Columns | None = None,
     classify: bool = False,
     categorical: tuple[str, ...] = (),
+    reading: dict[str, str] | None = None,
     **metadata: Any,
 ) -> Rows:
     """Return the rows of any data that an estimator accepts.
 
     ``columns`` are those of a fitted hidden layer, if there is one. They say which keys of records
     and which variables of a ``Dataset`` to read. The offset may be one number for all rows.
-    ``classify`` and ``categorical`` say how to read the targets and some columns from a path.
+    ``classify``, ``categorical`` and a model's ``reading`` say how to read a path's columns.
     """
+    options: dict[str, Any] = {
+        "columns": columns,
+        "classify": classify,
+        "categorical": categorical,
+        "reading": reading or {},
+    }
     if np.isscalar(metadata.get("offset")) and not isinstance(metadata["offset"], str):
         offset = metadata.pop("offset")
-        rows = rows_of(
-            X,
-            y,
-            sample_weight,
-            columns=columns,
-            classify=classify,
-            categorical=categorical,
-            **metadata,
-        )
+        rows = rows_of(X, y, sample_weight, **options, **metadata)
         return replace(
             rows.apply(_set_constant_offset, offset),
             metadata=(*rows.metadata, "offset"),
@@ -65,15 +64,7 @@ def rows_of(
             identity=lambda: f"{rows.identity()} offset by {offset!r}",
         )
     if is_path(X):
-        return rows_at(
-            X,
-            y,
-            sample_weight,
-            columns=columns,
-            classify=classify,
-            categorical=categorical,
-            **metadata,
-        )
+        return rows_at(X, y, sample_weight, **options, **metadata)
     if is_a(X, "xarray", "Dataset"):
         return _dataset_rows(_input_variables(X, columns), y, sample_weight, metadata)
     # A DataArray may hold packed values, with attributes that follow the CF (Climate and

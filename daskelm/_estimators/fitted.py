@@ -174,15 +174,19 @@ class FittedELM(BaseEstimator):
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
             Training rows. For other rows the result measures how far from those they lie.
         sample_weight : array of shape (n_samples,), default=None
-            The weights that the rows had in `fit`, class weights included.
+            The weights that the rows had in `fit`, class weights included. By default they are
+            the model's column of weights or exposures, if it has one.
 
         Returns
         -------
         leverage : array of shape (n_samples,)
             A Dask array if the input is lazy.
         """
-        rows = self._as_numbers(rows_of(X, sample_weight=sample_weight, columns=self._columns()))
-        model = self._model
+        columns, model = self._columns(), self._model
+        if sample_weight is None:
+            sample_weight = exposures_in(X, model) if model.exposure else weights_in(X, None, model)
+        rows = rows_of(X, sample_weight=sample_weight, columns=columns, reading=model.reading)
+        rows = self._as_numbers(rows)
         values = rows.apply(targets.check_weights).map(
             "leverage",
             inference.leverage,
@@ -203,7 +207,7 @@ class FittedELM(BaseEstimator):
         y : array of shape (n_samples,) or (n_samples, n_outputs)
             Their targets.
         sample_weight : array of shape (n_samples,), default=None
-            The sample weights that they had in `fit`.
+            The sample weights that they had in `fit`, by default as in `score`.
         offset : array of shape (n_samples,), float or the name of a column, default=None
             As in `predict`.
 
@@ -215,7 +219,8 @@ class FittedELM(BaseEstimator):
         check_is_fitted(self)
         model = self._model
         offsets = offsets_in(X, offset, model)
-        rows = self._rows_with_targets(X, y, sample_weight, columns=model.columns, offset=offsets)
+        has_counts = bool(model.exposure) and sample_weight is None
+        rows = self._rows_as_in_training(X, y, sample_weight, {"offset": offsets})
         rows = checked_offsets(self._as_numbers(rows), model.loss).apply(targets.check_weights)
         if rows.grid:
             raise UserError("loo_predict takes no Dataset. Pass its to_dataframe().dropna().")
@@ -237,6 +242,7 @@ class FittedELM(BaseEstimator):
             self.alpha_,
             model.predictor,
             inference.Output.of(model, "labels"),
+            has_counts,
             like=self._empty_result("labels"),
         )
 
@@ -315,12 +321,29 @@ class FittedELM(BaseEstimator):
             **options,
         )
 
+    def _rows_as_in_training(self, X: Any, y: Any, sample_weight: Any, metadata: dict) -> Rows:
+        """Return rows to learn from, with the model's column of weights or exposures if X has it.
+
+        As in `score`, y holds counts if X has the exposures and no weights are given.
+        """
+        model = self._model
+        exposures = exposures_in(X, model) if sample_weight is None else None
+        weights = weights_in(X, sample_weight, model) if exposures is None else exposures
+        rows = self._rows_with_targets(
+            X, y, weights, columns=model.columns, reading=model.reading, **metadata
+        )
+        if exposures is None:
+            return rows
+        return as_rates(rows.apply(targets.check_real_targets), model.exposure)
+
     def _rows_to_predict(self, X: Any, offset: Any, exposures: Any) -> Rows:
         """Return the rows as numbers with their offsets, and with any exposures as weights."""
         check_is_fitted(self)
         model = self._model
         offsets = offsets_in(X, offset, model)
-        rows = rows_of(X, sample_weight=exposures, columns=model.columns, offset=offsets)
+        rows = rows_of(
+            X, sample_weight=exposures, columns=model.columns, reading=model.reading, offset=offsets
+        )
         rows = checked_offsets(self._as_numbers(rows), model.loss)
         return rows if exposures is None else checked_exposure(rows, str(model.exposure))
 
@@ -341,6 +364,7 @@ class FittedELM(BaseEstimator):
             y,
             exposures if has_counts else weights_in(X, sample_weight, model),
             columns=model.columns,
+            reading=model.reading,
             offset=offsets_in(X, offset, model),
             incumbent=against,
         )

@@ -5,6 +5,7 @@ The other arguments, such as y or the weights, are then names of columns.
 
 import os
 import weakref
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,7 @@ def rows_at(
     columns: Columns | None,
     classify: bool,
     categorical: tuple[str, ...],
+    reading: Mapping[str, str],
     **metadata: Any,
 ) -> Rows:
     """Return the rows that have a target, or all if there is no ``y``. They are not `lazy`."""
@@ -51,6 +53,7 @@ def rows_at(
             "X is a path, so y, the weights and the other arguments must name its columns."
         )
     data = DataSpec((str(path),), targets, sample_weight, categorical=categorical, **roles)
+    data = data.in_notation(reading)
     stack = ExitStack()
     known = known_columns(columns, ()) if columns else None
     dataset, selection = stack.enter_context(data.open(known, target=bool(targets)))

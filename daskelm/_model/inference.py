@@ -239,8 +239,12 @@ def loo_predict(
     alpha: float,
     predictor: Predictor,
     output: Output,
+    has_exposures: bool,
 ) -> np.ndarray:
-    """Return what ridge would predict for each training row if it were fitted without that row."""
+    """Return what ridge would predict for each training row if it were fitted without that row.
+
+    If the weights are exposures, the predictions are multiplied by them.
+    """
     leverages = leverage(block, layer, spectrum, alpha)
     if len(bad := np.flatnonzero(1 - leverages < INTERPOLATES)):
         raise UserError(
@@ -249,4 +253,5 @@ def loo_predict(
         )
     Y = block.y if block.offset is None else block.y - block.offset[:, None]
     scores = predictor.clipped(left_out(Y, predictor(block.X), leverages))
-    return output(with_offsets(scores, block))
+    outputs = output(with_offsets(scores, block))
+    return (outputs.T * block.weights).T if has_exposures else outputs

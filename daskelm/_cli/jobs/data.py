@@ -62,11 +62,7 @@ def with_model_columns(data: DataSpec, model: Model) -> DataSpec:
         raise OptionError("The model was fitted without an offset, and so takes no `offset`.")
     if model.has_offset and not data.offset:
         raise OptionError("The model was fitted with an offset. Name its column with `offset`.")
-    if data.source.listing.format != "csv":
-        return data
-    options = model.reading | reading_of(data)
-    decimal, date_format = options.get("decimal"), options.get("date_format")
-    return replace(data, dialect=replace(data.dialect, decimal=decimal, date_format=date_format))
+    return data.in_notation(model.reading)
 
 
 def reading_of(data: DataSpec) -> dict[str, str]:

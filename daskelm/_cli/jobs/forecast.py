@@ -50,6 +50,7 @@ class ForecastJob:
 def _read_future(data: DataSpec, model: Model) -> pd.DataFrame:
     """Return the planned rows, which may lack the columns that are fixed within a series."""
     time_column_of(model)  # This refuses a model that cannot forecast.
+    data = data.in_notation(model.reading)
     known = known_columns(model.columns, model.target_names)
     assert model.outlook
     attributes = model.outlook.catalogue.attributes if model.outlook.catalogue else ()

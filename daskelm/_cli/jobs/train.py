@@ -148,7 +148,9 @@ class TrainJob:
                 with checkpointed(rows, settings, self._saved_layer) as seed:
                     model = fit(rows, settings, seed, self._saved_layer)
         origin = replace(origin, n_rows=model.n_rows - n_old_rows)
-        remembered = self._saved.model.reading if self._saved and self.update else {}
+        remembered = dict(self._saved.model.reading) if self._saved else {}
+        if not self.update:  # A layer has no weights of rows, but its columns keep their notation.
+            remembered.pop("weight", None)
         model = replace(
             model,
             provenance=model.provenance.with_origin(origin),
@@ -187,7 +189,11 @@ class TrainJob:
 
     @cached_property
     def _validation_data(self) -> DataSpec | None:
-        return replace(self.data, locations=self.validate, where=()) if self.validate else None
+        if not self.validate:
+            return None
+        categorical = self._training_data.categorical
+        data = replace(self.data, locations=self.validate, where=(), categorical=categorical)
+        return data.in_notation(self._saved.model.reading) if self._saved else data
 
     @cached_property
     def _training_data(self) -> DataSpec:
@@ -198,7 +204,7 @@ class TrainJob:
                 self.data, categorical=(*self.data.categorical, *self.series, *self.text)
             )
         if not self.update:
-            return self.data
+            return self.data.in_notation(self._saved.model.reading)
         return with_weights(with_model_columns(self.data, self._saved.model), self._saved.model)
 
     @contextmanager

@@ -10,7 +10,7 @@ import pandas as pd
 
 from daskelm._data.columns.calendar import HOUR
 from daskelm._data.columns.columns import Columns, find_columns
-from daskelm._data.columns.encoders import Boolean, Category, Encoder, Time
+from daskelm._data.columns.encoders import Boolean, Category, CellError, Encoder, Numeric, Time
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._errors import OptionError, UserError
@@ -132,8 +132,8 @@ class Future:
         self._check_against_training(X)
         if model.has_offset and not model.offset_column:
             raise UserError("The model's offsets had no column.", "Give the rows to predict.")
-        rows = Block(X, offset=_numbers(frame, model.offset_column))
-        rows = replace(rows, sample_weight=_numbers(frame, model.exposure))
+        rows = Block(X, offset=_numbers(frame, model.offset_column, columns))
+        rows = replace(rows, sample_weight=_numbers(frame, model.exposure, columns))
         labels = {columns.name(column): cells[column] for column in self.label_columns}
         return LabelledRows(rows, pd.DataFrame(labels))
 
@@ -168,11 +168,15 @@ class Future:
             )
 
 
-def _numbers(frame: pd.DataFrame, name: str | None) -> Floats | None:
+def _numbers(frame: pd.DataFrame, name: str | None, columns: Columns) -> Floats | None:
+    """Return the exposures or offsets of this name, reading text with the model's decimal mark."""
     if name is None:
         return None
     (place,) = find_columns([name], list(map(str, frame.columns)), "The future")
-    values = pd.to_numeric(frame.iloc[:, place], errors="coerce").to_numpy(float, na_value=np.nan)
+    try:
+        values = Numeric(notation=columns.notation).read(frame.iloc[:, place])
+    except CellError:
+        values = np.array([np.nan])
     if not np.isfinite(values).all():
         raise UserError(f"The future needs a number in every row of {name!r}.")
     return values

@@ -39,7 +39,7 @@ def backtest(model: Model, rows: Rows, settings: Settings, origins: Any) -> Iter
     if model.classes:
         raise OptionError("A backtest of this kind needs a regressor. See `validation_`.")
     axis, series, period = model.outlook.axis, model.outlook.series, model.outlook.naive_period
-    rows = model.columns.matched(rows)
+    rows = model.columns.matched(rows).apply(_with_declared_categories, model.columns)
     lows, highs = checked_rows(model, rows).reduce("span", _span, axis).items
     frozen = model.features if settings.hidden == "frozen" else None
     seed = draw_seed(settings.random_state)
@@ -123,6 +123,15 @@ def _origins(origins: Any, first: int, last: int, axis: TimeAxis, columns: Colum
             "`origins` must lie between the first and the last time, {} and {}.".format(*ends)
         )
     return steps
+
+
+def _with_declared_categories(block: Block, columns: Columns) -> Block:
+    """Declare the numbers that the model takes for levels, which a new fit would not guess."""
+    if not isinstance(block.X, pd.DataFrame):
+        return block
+    categories = block.X.iloc[:, [i for i in columns.categories if i < columns.n_given]]
+    numbers = categories.select_dtypes("number")
+    return replace(block, X=block.X.astype(dict.fromkeys(numbers, "category")))
 
 
 def _span(block: Block, axis: TimeAxis) -> Parts | None:

@@ -5,7 +5,7 @@ a group of arrays of which one is the matrix of inputs. A `Selection` names the 
 that a job uses, and their roles.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -96,6 +96,17 @@ class DataSpec:
         select = partial(self._select, known=known, target=target)
         with self.source.open(self.dialect, select, self._format_hints(known, width)) as opened:
             yield opened
+
+    def in_notation(self, reading: Mapping[str, str]) -> "DataSpec":
+        """Return the data with a model's decimal mark and date format, unless it states others."""
+        if self.source.listing.format != "csv":
+            return self
+        dialect = replace(
+            self.dialect,
+            decimal=self.dialect.decimal or reading.get("decimal"),
+            date_format=self.dialect.date_format or reading.get("date_format"),
+        )
+        return replace(self, dialect=dialect)
 
     def column_names(self) -> tuple[str, ...]:
         """Return the names of all columns or arrays, without reading any rows."""
