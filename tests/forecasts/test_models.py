@@ -298,3 +298,10 @@ def test_a_named_series_keeps_its_leading_zeros(cli):
     cli("train", "t.csv", "--time-column=when", "--series-column=id", "--neurons=5", "-om.elm")
     cli("forecast", "m.elm", "--horizon=1", "-o", "f.csv")
     assert set(pd.read_csv("f.csv", dtype=str).id) == {"000", "001", "002"}
+
+
+def test_constant_series_with_large_weights_are_forecast_as_they_are():
+    X, series, _ = panel(2, 60)
+    model = ELMRegressor(series="id", horizon=3, random_state=0)
+    model.fit(X, 3.0 + 2 * series, np.full(len(X), 100.0), time="when")
+    np.testing.assert_allclose(model.forecast(1).prediction, [3, 5], atol=1e-6)

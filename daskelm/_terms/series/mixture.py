@@ -38,6 +38,7 @@ _MIN_RATIO = 1e-6  # stands for a forecast of zero under a logarithm
 _MAX_LOG_ODDS = 4.0  # by which a series may differ from the static terms
 _HUBER_THRESHOLD = 3.0
 _MAX_ERROR = 1e3  # A series that has been constant has errors beyond any scale.
+_MIN_ERROR = 1e-4  # It may also have none at all.
 _REWEIGHTINGS = 3
 # Backtests have few independent errors, so the weights are drawn towards equal ones.
 _EVEN_PRIOR = 0.03  # as a share of the squared error
@@ -257,7 +258,7 @@ class Mixture:
         mixed = np.abs(errors).min(axis=1)
         for _ in range(_REWEIGHTINGS):
             robust = row_weights / np.maximum(np.abs(mixed) / _HUBER_THRESHOLD, 1)
-            roots = np.sqrt(robust / max(robust @ mixed**2, np.finfo(float).tiny))
+            roots = np.sqrt(robust / (robust @ (mixed**2 + _MIN_ERROR**2)))
             triangle = np.linalg.qr(design * roots[:, None], mode="r")
             equations = np.vstack([triangle, np.sqrt(_EVEN_PRIOR) * np.eye(2 * n_used), sums])
             wanted = np.r_[np.zeros(len(equations) - 2), _SUM_TO_ONE, _SUM_TO_ONE]
