@@ -49,8 +49,8 @@ def require_no_harm(old: Model, updated: Model, rows: Block) -> None:
 def check_far_targets(old: Model, updated: Model, rows: Block) -> None:
     """Warn of new targets far beyond all earlier ones, and refuse a few that move the model much.
 
-    This needs no other new rows to judge by, and so guards the smallest updates too. A forecast's
-    states skip such targets, and a robust loss limits them.
+    This needs no other new rows to judge by, and so guards the smallest updates too. Forecasts
+    (models with an ``outlook``) skip such targets already, and a robust loss limits them.
     """
     if old.outlook or old.loss.robust or not old.support or old.support.target_ranges is None:
         return
@@ -77,6 +77,7 @@ def check_far_targets(old: Model, updated: Model, rows: Block) -> None:
 
 def _usual_error(model: Model) -> float:
     """Return the size of a typical squared error in the model's validation."""
+    # The Brier score is stored as half the sum over the classes.
     return 2 * model.validation.get("brier", 0) + model.validation.get("mae", 0) ** 2
 
 

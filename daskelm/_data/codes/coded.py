@@ -1,4 +1,4 @@
-"""Rows in the compact form that sparse terms are trained on."""
+"""Rows as small whole numbers, for training the terms that look up weights by bin or level."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Coded:
     Attributes
     ----------
     codes : array of shape (n_axes, n_rows)
-        Each row's code on each `Axis`: the rank of a value, or the number of a category's level.
+        Each row's code on each `Axis`, a discretised column: its bin, or its level's number.
     base : array of shape (n_outputs, n_rows)
         The scores that the rows have without the term that is being fitted.
     offsets : array of shape (1, n_rows), or (0, n_rows) if there are none
@@ -70,5 +70,5 @@ class Coded:
 
 
 def coded_row_bytes(n_axes: int, n_outputs: int) -> int:
-    """Return the size of one `Coded` row, with room for an offset."""
+    """Return the size of one `Coded` row, with room for an offset and a byte for its segment."""
     return np.uint32().itemsize * n_axes + FLOAT_BYTES * (2 * n_outputs + 2) + 1

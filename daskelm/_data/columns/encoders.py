@@ -135,9 +135,10 @@ class AnyKind(Numeric):
 
 @dataclass(frozen=True)
 class Text(Numeric):
-    """The encoder of free text or of an identifier, whose cells are no levels. It reads zeros.
+    """The encoder of free text or of a row's identifier. It is no category, and reads as zeros.
 
-    If it ``has_words``, `WordNeurons` may read the column. Otherwise it is left out.
+    If it ``has_words``, a bag-of-words model (`WordNeurons`) may read the column. Otherwise it is
+    left out.
     """
 
     has_words: bool = False
@@ -206,7 +207,7 @@ class Time(Numeric):
         return self.notation is not None and self.notation.date_format == COMPACT_FORMAT
 
     def local(self, numbers: Floats) -> Floats:
-        """Return local times for the numbers that stand for them in a matrix.
+        """Convert times that were given as numbers, as in a NumPy array, to local seconds.
 
         Those are compact dates if training had such, and otherwise seconds since 1970. The seconds
         are in UTC if the column has a zone.
@@ -282,7 +283,7 @@ class Category:
     means : array of shape (n_indicators,)
         Each indicator's share of the training weight.
     matching
-        How numerals are compared with the levels.
+        How numerals are compared with the levels: whether 1, 1.0 and 01 are the same.
     case_sensitive
         Whether spellings that differ in letter case are different levels.
     merged
@@ -340,8 +341,8 @@ class Category:
         return notes
 
     def read(self, column: pd.Series) -> Floats:
-        """Return each cell's code, with -1 for an unseen level and NaN for an unexpected gap."""
-        # The models that match numerals as floats stored their levels without normalising them.
+        """Return each cell's code, with -1 for an unseen level, and NaN for a gap that has none."""
+        # Old models, which match numerals as floats, stored their levels without normalising them.
         return self._index.codes(Cells.of(column, to_nfc=self.matching != "float"))
 
     def code_of(self, cell: object) -> float:

@@ -23,7 +23,7 @@ from daskelm._math.kernels.columns import as_floats, standardise
 # hidden layer's outputs does. So it is centred like dense data.
 MAX_DENSIFIED_COLUMNS = 1024
 INPUT_MARGIN = 0.5  # An input may go this share of its training range beyond that range.
-# Standardising a rare indicator would make it huge, so all derived inputs are divided by this.
+# Standardising a rare indicator would make it huge, so derived inputs have this fixed scale.
 _DERIVED_SCALE = 0.5
 _RANGE_RESOLUTION = 1000  # Rounding moves each end of a range by a thousandth of it at most.
 
@@ -111,6 +111,8 @@ class Inputs:
         mean = np.concatenate([moments.mean[numbers], derived_means])
 
         scales = moments.deviation
+        # A scale of zero switches an input off: one that rises with the time but did not help to
+        # forecast, or one with a monotone constraint, which other terms model.
         unused_trends = [column for column, is_used in columns.trends.items() if not is_used]
         scales[[*unused_trends, *columns.monotone]] = 0
         derived_scales = np.where((derived_means > 0) & (derived_means < 1), _DERIVED_SCALE, 0)
@@ -128,7 +130,8 @@ class Inputs:
             low = np.append(np.nan_to_num(moments.low[numbers]), np.zeros_like(derived_means))
             high = np.append(np.nan_to_num(moments.high[numbers]), np.ones_like(derived_means))
             extension = margin * (high - low)
-            # A text of one telling word scores beyond all others, and means no more than they do.
+            # The last numbers are the scores of texts. They get no margin, since a very short text
+            # can have an extreme score without being stronger evidence.
             n_scores = sum(words.weights.shape[1] for words in columns.words)
             extension[len(numbers) - n_scores : len(numbers)] = 0
             limits = (np.array([low - extension, high + extension]) - centre) * gain

@@ -56,7 +56,7 @@ class BlockJob:
     kernel, shared
         The block's result is ``kernel(block, *shared)``.
     batch_bytes
-        The client's setting, which the block carries to the kernel.
+        The most bytes that the kernel should work on at once. The block carries it there.
     pass_id
         The name under which progress is reported, or ``None`` if nobody is watching.
     empty_result

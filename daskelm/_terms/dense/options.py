@@ -54,7 +54,7 @@ class LayerOptions:
             )
         if self.weights == "adaptive" and (self.activation, self.scale) != ("sigmoid", "auto"):
             raise OptionError(
-                "`weights='adaptive'` picks its own activation and scale: leave them."
+                "`weights='adaptive'` picks its own activation and scale: do not set them."
             )
 
     @property
@@ -119,7 +119,7 @@ class ReadoutOptions:
             if obstacle or not self.has_fixed_penalty or self.criterion in ("gcv", "kfold"):
                 raise OptionError(
                     "neuron_step picks a size by leave-one-out error, so it needs one fixed alpha "
-                    "(`alpha=0` is the paper's), squared loss, `l1_ratio=0` and "
+                    "(such as `alpha=0`), squared loss, `l1_ratio=0`, no other `criterion`, and "
                     "`solver='gram'` or `solver='qr'`."
                 )
 

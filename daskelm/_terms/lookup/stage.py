@@ -1,9 +1,10 @@
 """The stage that learns the identifiers which validation has held out whole.
 
 That happens if they are the user's groups, or if the target is fixed for each, as a product's price
-is, so that its rows are copies. Validation is then of new identifiers, and cannot show what a
-weight for each known one is worth. But such weights are right for the known ones, and do nothing
-to any other.
+is: its rows are then duplicates, which a split keeps together.
+
+Validation is then of new identifiers, and cannot show what a weight for each known one is worth.
+But such weights are right for the known ones, and do nothing to any other.
 """
 
 from collections.abc import Sequence
@@ -31,13 +32,13 @@ from daskelm._terms.tiles.tilings import Tilings
 _MIN_ROWS_PER_LEVEL = 1.5
 _NEARLY_ALL = 0.9  # of the rows
 _MAX_TRIED_AXES = 5  # those with the most levels, alone and in pairs
-_PENALTY = 0.01  # in rows of average curvature
+_PENALTY = 0.01  # times a row's mean second derivative of the loss
 
 
 class Lookup(Tiles):
     """Tiles with a single tiling, which has a tile for each level of one or two columns."""
 
-    follows_common_changes = False
+    follows_common_changes = False  # In an update, other terms learn a shift of all rows.
     learns_unseen_levels = False
 
     def describe(self, columns: Columns) -> Description:
@@ -51,7 +52,7 @@ class LookupStage(Stage):
 
     name = "Look-up"
     term_class = Lookup
-    is_usual = False
+    is_usual = False  # So the summary does not list it among the terms that were left out.
     records = (
         record("lookup", Lookup, "axes", "tilings", "weights", "unit", "posterior", "solver"),
     )
@@ -60,7 +61,7 @@ class LookupStage(Stage):
         return Cost()
 
     def choose(self, data: StageData) -> Addition | None:
-        """Return the term with weights of zero, since only its last solve matters."""
+        """Return the term with weights of zero, which the final fit on all rows will set."""
         choice = _for_fixed_targets(data) or _for_groups(data)
         if choice is None:
             return None
@@ -127,7 +128,7 @@ def _identifier_axes(data: StageData) -> list[Axis]:
         column = axis.column
         if (
             column in axes
-            or axis.direction
+            or axis.direction  # It has a monotone constraint.
             or not is_whole(column, data.table.columns, data.validation)
         ):
             continue
@@ -144,6 +145,7 @@ def _identifier_axes(data: StageData) -> list[Axis]:
 def _one_grid(axes: Sequence[Axis]) -> Tilings:
     """Return a tiling with a tile for each combination of the axes' codes."""
     strides = np.cumprod([1, *(axis.n_codes for axis in axes)])
+    # A cut has the axis, a fixed-point scale of 1, an offset, and the stride of its tiles.
     cuts = [(index, 2**SHIFT, 0, stride) for index, stride in enumerate(strides[:-1])]
     return Tilings(
         np.array([cuts], np.uint32), np.array([NO_HASH], np.uint32), np.r_[0, strides[-1]]
@@ -151,7 +153,7 @@ def _one_grid(axes: Sequence[Axis]) -> Tilings:
 
 
 def _settles_target(axes: Sequence[Axis], data: StageData) -> bool:
-    """Return whether the axes' levels recur, always with one target, and never in validation."""
+    """Return whether nearly all levels recur with the same target, and not in validation."""
     sizes = [axis.n_codes for axis in axes]
     if prod(sizes) * data.table.n_outputs > USUAL_WEIGHTS:
         return False

@@ -1,4 +1,4 @@
-"""The series' term of file format 3. It is only read: an update replaces it by today's."""
+"""The series' term of file format 3, kept to load old models. An update converts it."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -33,7 +33,7 @@ class Season:
 
 @dataclass(frozen=True)
 class Profiles:
-    """What each series adds in each slot of a season, times a ``fade`` that all of them share."""
+    """What each series adds in each slot of a season, times ``fade``, an amplitude over time."""
 
     season: Season
     heights: Floats
@@ -48,7 +48,7 @@ class Profiles:
 class Levels(SeriesTerm):
     """The sum of a ``common`` curve in time, a curve for each series, and the series' seasons.
 
-    The time is in a ``column``. Without one, and for a gap in it, it is the ``usual_time``.
+    The time is in a ``column``. Without one, or where it is missing, ``usual_time`` is used.
     """
 
     column: int | None
@@ -71,7 +71,7 @@ class Levels(SeriesTerm):
         return sum((profiles(series, times) for profiles in self.seasons), curves)
 
     def state_for_update(self, axis: TimeAxis, loss: Loss, coupling: Coupling) -> SeriesState:
-        """Return a state of today's kind, for which this term's next forecasts serve as history."""
+        """Return a `SeriesState`, for which this term's next forecasts serve as history."""
         if isinstance(loss, LogScale):
             coupling = Coupling("log", shift=loss.shift)
         n_series, periods = len(self.index), tuple(axis.calendar_periods)
@@ -83,10 +83,12 @@ class Levels(SeriesTerm):
         first_step = axis.last_step + 1 - values.shape[1]
         mixture = Mixture.fit(coupling, None, values, first_step, periods, axis.horizon)
         assert mixture.of_adjusted
-        mixture.of_adjusted.readout[:] = 0  # A history without noise can teach no correction.
+        # A history without noise can teach nothing to the regression that corrects the smoothers.
+        mixture.of_adjusted.readout[:] = 0
         means = values.mean(axis=1).reshape(n_series, 1, -1).repeat(2, axis=1)
         past = Curves(np.array([axis.last_step - 1.0, axis.last_step]), means)
-        return SeriesState(mixture, past, np.ones((n_series, scores.shape[1])), None)
+        deviations = np.ones((n_series, scores.shape[1]))
+        return SeriesState(mixture, past, deviations=deviations, holidays=None)
 
     def to_onnx(self, X: "Value", X_in_range: "Value") -> "Value":
         from daskelm._terms.series.onnx import level_scores
@@ -95,7 +97,7 @@ class Levels(SeriesTerm):
 
     def check(self, n_columns: int, n_outputs: int) -> None:
         require_indices(list(self.column_shares), n_columns)
-        n_series = len(self.index) + 1
+        n_series = len(self.index) + 1  # The last stands for unseen series.
         self.common.check(1, n_outputs)
         self.by_series.check(n_series, n_outputs)
         for profiles in self.seasons:

@@ -1,13 +1,16 @@
 """A forecast as a weighted mean of several ways to make one.
 
 The *static* terms are the parts of the model that have no memory of a series. They have learned
-what the inputs and the calendar do to all series. A series' *state* is what their effect leaves of
-its targets. The *ways* to forecast are, in this order:
+what the inputs and the calendar do to all series. A series' *adjusted* targets are its targets
+less their effect, or divided by it. A *state* is a forecast of those. A *distance* is a number of
+steps ahead. The *ways* to forecast are, in this order:
 
 1. a bank of exponential smoothers of the targets themselves, which knows no inputs;
-2. such a bank of the state, to which the static terms' effect is added back;
-3. the same with each *slow level* of the state, an exponential mean with a long half-life;
+2. such a bank of the adjusted targets, to which the static terms' effect is added back;
+3. the same with each *slow level* of those, an exponential mean with a long half-life;
 4. the static terms alone.
+
+Where 3 or 4 lies very far from 2, it is outdated, and 2 takes its place.
 
 Series and outputs are flattened here: output ``k`` of series ``s`` has row ``s * n_outputs + k``.
 """
@@ -53,7 +56,7 @@ class Coupling:
     add       ``state + score``
     multiply  ``state * (1 + score)``
     log       ``state * exp(score)``, for a loss with a log link
-    logit     ``state + probability(score)``, which ``curvature`` turns into a shift of odds
+    logit     ``state + probability(score)``; the log odds move by ``state / curvature``
     ========  ===============================================================================
     """
 
@@ -81,7 +84,7 @@ class Coupling:
         return targets, self.effects(with_offsets(scores, rows))
 
     def normalised(self, targets: Floats, states: Floats) -> Floats:
-        """Return the targets that these states leave to the static terms."""
+        """Return the targets less the states, or over them, which the static terms are to learn."""
         if not self.is_relative:
             return targets - states
         ratios = targets / np.where(states > 0, states, 1)
@@ -156,6 +159,7 @@ class Mixture:
         Until `weighted` is called, the first way that exists has all the weight.
         """
         has_identity_link = coupling.kind in ("add", "multiply")
+        # Whole numbers that have been constant may yet change by one, so errors have a floor.
         resolution = 1.0 if targets_are_integers and has_identity_link else 0.0
         bank = Bank(periods, _SLOWEST, _RESTART_ERRORS)
         if horizon >= _LONG_HORIZON:  # Far ahead, a departure from the usual level seldom lasts.
@@ -203,7 +207,7 @@ class Mixture:
             ways[:, 0] = self.of_targets(series, steps)[0]
         if self.of_adjusted:
             forecasts, errors = (part[:, None] for part in self.of_adjusted(series, steps))
-            slow, _ = self.of_adjusted.states.slow[series].swapaxes(0, 1)  # levels and weights
+            slow, _ = self.of_adjusted.states.slow[series].swapaxes(0, 1)
             slow = np.c_[slow, np.full(len(series), self.coupling.neutral)]
             is_outdated = np.abs(slow - forecasts) > _MAX_SLOW_DISTANCE * errors
             ways[:, 1:] = np.hstack([forecasts, np.where(is_outdated, forecasts, slow)])
@@ -225,7 +229,7 @@ class Mixture:
         return intercepts, state if self.coupling.kind == "multiply" else np.ones(len(state))
 
     def error_sizes(self) -> Floats:
-        """Return the usual errors and the levels' rates, each of shape (n_series, 2 banks)."""
+        """Return the mean absolute errors and the smoothing rates, each (n_series, 2 banks)."""
         sizes = np.full((2, len(self.forecasters[0].states), 2), np.nan)
         for bank, forecaster in enumerate([self.of_targets, self.of_adjusted]):
             if forecaster:
@@ -233,7 +237,7 @@ class Mixture:
         return sizes
 
     def mixed(self, sizes: Floats) -> Floats:
-        """Return the mean of the two banks' sizes on the last axis, by their ways' weights."""
+        """Average a figure of the two banks, on the last axis, by their ways' weights."""
         share = self.weights[:, 0].mean()
         return np.nan_to_num(sizes) @ np.array([share, 1 - share])
 
