@@ -7,6 +7,7 @@ beside the hidden layer, keeps no such summary.
 """
 
 import warnings
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
@@ -190,6 +191,7 @@ def merge(models: Sequence[Model], settings: Settings) -> Model:
         validation={},
         explanation=None,
         update_status=None,
+        reading=dict(ChainMap(*(model.reading for model in models))),
         provenance=Provenance.merged([model.provenance for model in models]),
     )
     return _with_uncertainty_of_parts(merged, models, summaries)

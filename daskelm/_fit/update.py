@@ -110,6 +110,8 @@ def _update_by_summary(old: Model, rows: Rows, settings: Settings, seed: int) ->
         model,
         skipped=old.skipped,
         target_scales=old.target_scales,
+        dependence_given=old.dependence_given,
+        repeated_share=old.repeated_share,
         is_updatable=True,
         update_status=old.update_status,
     )

@@ -177,6 +177,7 @@ def _fit(
         precision,
         np.array(fold_weights),
         by_text,
+        unit_weight=float(sample.weights.mean()),
     )
 
 
@@ -267,10 +268,10 @@ def with_updated_words(model: Model, rows: Rows, seed: int) -> Model:
     ).rows
     sample = _text_sample(rows, [words.column for words in columns.words], _MAX_UPDATE_ROWS, seed)
     sample = _with_working_targets(sample, model.classes, model.loss)
-    row_weights = sample.weights / sample.weights.mean()
     updated = []
     for words, (_, texts) in zip(columns.words, sample.X.items(), strict=True):
         assert words.precision is not None
+        row_weights = sample.weights / words.unit_weight
         cells = Cells.of(texts)
         features = words.vocabulary.features(cells.spellings)[cells.rows]
         residuals = sample.y.clip(*words.target_range) - words.centre - features @ words.weights

@@ -205,6 +205,8 @@ class TrainJob:
             )
         if not self.update:
             return self.data.in_notation(self._saved.model.reading)
+        if self.data.exposure and not self._saved.model.exposure:
+            raise OptionError("The model was fitted without `exposure_column`, and so takes none.")
         return with_weights(with_model_columns(self.data, self._saved.model), self._saved.model)
 
     @contextmanager

@@ -38,6 +38,8 @@ class WordNeurons:
         During a fit, the weights that were solved without each fold.
     folds_by_text
         Whether equal texts share a fold, as they must if rows are copies.
+    unit_weight
+        The mean weight of the fit's rows, which counts as one row in the ``precision``.
     """
 
     column: int
@@ -48,6 +50,7 @@ class WordNeurons:
     precision: Floats | None = None
     fold_weights: Floats | None = None
     folds_by_text: bool = False
+    unit_weight: float = 1.0
 
     @property
     def n_outputs(self) -> int:

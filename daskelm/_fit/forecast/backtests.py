@@ -111,7 +111,9 @@ class Backtester:
         holiday_factors = np.ones(history.targets.shape)
         if holidays := self.normalisation.holidays:
             numbers = holidays.numbers(grid.axis, grid.steps)
-            effects = holidays.effects_in(history.targets[:, :cut], numbers[:cut], grid.axis)
+            effects = holidays.effects_in(
+                history.targets[:, :cut], numbers[:cut], grid.axis, grid.n_outputs
+            )
             series = np.arange(len(effects))[:, None]
             holiday_factors = replace(holidays, effects=effects).factors(series, numbers)
             history = history.without(numbers >= 0)

@@ -137,7 +137,7 @@ def _with_states(
         naive.append(naive_errors(history.targets, naive_period))
         if holidays:
             numbers = holidays.numbers(grid.axis, grid.steps)
-            effects.append(holidays.effects_in(history.targets, numbers, grid.axis))
+            effects.append(holidays.effects_in(history.targets, numbers, grid.axis, grid.n_outputs))
             history = history.without(numbers >= 0)
         new_series = np.full(len(history.targets), -1)
         advanced = mixture.advanced_states(

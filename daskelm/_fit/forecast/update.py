@@ -117,8 +117,10 @@ class SeriesUpdate:
             states.append([each.compact(len(grid.index)) for each in advanced])
         mixture = mixture.with_states(list(map(States.concatenate, zip(*states, strict=True))))
         if holidays:
-            effects = np.vstack([holidays.effects, holidays.effects.mean(axis=0)])
-            holidays = replace(holidays, effects=effects[np.maximum(places, -1)])
+            # A new series has the places just before zero, which get each output's mean effects.
+            by_series = np.split(holidays.effects, len(holidays.effects) // n_outputs)
+            effects = np.vstack([holidays.effects, np.mean(by_series, axis=0)])
+            holidays = replace(holidays, effects=effects[places])
         deviations = self.state.deviations
         if deviations is not None and self.normalisation.deviations is not None:
             deviations = np.where(

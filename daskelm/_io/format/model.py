@@ -101,7 +101,7 @@ MODEL_RECORDS = (
     record("time", Time, "gap_share", "notation", "cycles", "zone"),
     record("text", Text, "has_words"),
     record("word neurons", WordNeurons, "column", "vocabulary", "weights", "target_range", "centre",
-           posterior="precision"),
+           "unit_weight", posterior="precision"),
     record("vocabulary", Vocabulary, "words", "pairs", "idf"),
     record("notation", Notation, "reads", "decimal", "unit", "date_format"),
     record("category", Category, "levels", "n_common", "means", "matching", "merged",

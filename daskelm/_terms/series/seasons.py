@@ -96,8 +96,8 @@ class Holidays:
         """Return what forecasts are multiplied by, for series and holidays that broadcast."""
         return (1 + np.pad(self.effects, [(0, 0), (0, 1)])[series, numbers]).clip(0)
 
-    def effects_in(self, values: Floats, numbers: Ints, axis: TimeAxis) -> Floats:
-        """Return the effects in ``values``, of shape (n_series, n_steps).
+    def effects_in(self, values: Floats, numbers: Ints, axis: TimeAxis, n_outputs: int) -> Floats:
+        """Return the effects in ``values``, of shape (n_series * n_outputs, n_steps).
 
         Each series' own effect is drawn towards the mean of all, as by one more occurrence.
         """
@@ -114,7 +114,11 @@ class Holidays:
         sizes = np.where(is_known, np.abs(expected), 0) @ by_holiday
         effects = np.nan_to_num(differences) @ by_holiday / np.where(sizes > 0, sizes, np.inf)
         counts = (is_known @ by_holiday) * (sizes > 0) * min(axis.step_length / DAY, 1)
-        common = (counts * effects).sum(axis=0) / counts.sum(axis=0).clip(1)
+        n_series = len(values) // n_outputs
+        totals, total_counts = (
+            sum(np.split(part, n_series)) for part in (counts * effects, counts)
+        )
+        common = np.tile(totals / np.maximum(total_counts, 1), (n_series, 1))
         return (counts * effects + common) / (counts + 1)
 
 
