@@ -156,14 +156,17 @@ def adapt(
         errors_at_size = [random_errors]
 
         if shortcuts.sizes:  # Most tables get the small layer, whose trials cost little.
-            layers = [pool.build(_DEFAULT_MIX, boxes, n, rng).layer for n in (trial_size, _SMALL)]
-            default_errors, small_errors = threads(trial, layers)
-            gain = small_errors.sum() / min(default_errors.sum(), random_errors.sum())
+            # Without sparse terms a layer must not stay small because boxes happen not to suit.
+            mixes = _MIXES[:1] if shortcuts.brief_training else _MIXES
+            layers = [pool.build(mix, boxes, trial_size, rng).layer for mix in mixes]
+            layers.append(pool.build(_DEFAULT_MIX, boxes, _SMALL, rng).layer)
+            *mix_errors, small_errors = threads(trial, layers)
+            errors_at_size += mix_errors
+            gain = small_errors.sum() / min(errors.sum() for errors in errors_at_size)
             # The comparison is negated so that a gain of NaN allows every size.
             size = max(count for count, min_gain in shortcuts.sizes if not gain < min_gain)
             if size > trial_size:  # That takes a larger network and more boxes.
                 return adapt(random, sample, classes, seed, Shortcuts(float32=shortcuts.float32))
-            errors_at_size.append(default_errors)
             if size < trial_size:
                 trial_size = size
                 errors_at_size = [trial(random.layer.with_first_neurons(size)), small_errors]
