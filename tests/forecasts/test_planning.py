@@ -212,8 +212,12 @@ def test_a_plan_or_an_update_that_does_not_follow_the_training_rows_is_pointed_o
     model = ELMRegressor(5, tilings=4, series="id", random_state=0).fit(X[:79], y[:79], time="when")
     assert "after 2024-02-09" in model.summary()
     recwarn.clear()
-    model.forecast(future=X[79:])  # One series ended a day before the other.
+    model.forecast(future=X[80:])
     assert not recwarn.list
+    with pytest.warns(UserWarning, match="learned for other series"):
+        model.forecast(future=X[79:])  # One series ended a day before the other.
+    with pytest.raises(ValueError, match="would count twice"):
+        model.forecast(future=pd.concat([X[80:]] * 2), total_by="id")
     with pytest.raises(ValueError, match=r"1 row.* learned already, up to 2024-02-09"):
         model.forecast(future=X[78:], total_by="id")
     model.forecast(future=X[80:].replace({"a": "c"}))
@@ -224,3 +228,40 @@ def test_a_plan_or_an_update_that_does_not_follow_the_training_rows_is_pointed_o
     assert not any("no later than" in str(warning.message) for warning in recwarn)
     with pytest.warns(UserWarning, match="In 1 series, some new rows are no later"):
         model.partial_fit(X[85:], y[85:])
+
+
+def three_series(times, n_copies=1):
+    keys = [list("abc"), times, range(n_copies)]
+    return pd.MultiIndex.from_product(keys, names=["id", "when", "copy"]).to_frame(index=False)[
+        ["id", "when"]
+    ]
+
+
+def small_forecaster():
+    return ELMRegressor(5, tilings=4, series="id", horizon=6, random_state=0)
+
+
+def test_the_errors_of_several_rows_at_one_time_cancel_in_their_total():
+    X = three_series(pd.date_range("2024-01-01", periods=106), 25)
+    past = X.when < "2024-04-10"
+    y = np.random.default_rng(0).normal(100, 10, past.sum())
+    model = small_forecaster().fit(X[past], y, time="when")
+    totals = model.forecast(future=X[~past], total_by=["id", "when"], interval=0.9)
+    assert (totals.upper - totals.lower).mean() == pytest.approx(2 * 1.645 * 10 * 25**0.5, rel=0.3)
+
+
+def test_a_total_that_offsets_make_negative_has_bounds_around_it():
+    X, rng = three_series(pd.date_range("2024-01-01", periods=106)), np.random.default_rng(0)
+    X["cost"], past = -rng.uniform(140, 160, len(X)), X.when < "2024-04-10"
+    y = X.cost + rng.normal(100, 5, len(X))
+    model = small_forecaster().fit(X[past], y[past], time="when", offset="cost")
+    totals = model.forecast(future=X[~past], total_by="id", interval=0.9)
+    assert ((totals.lower < totals.prediction) & (totals.upper < -200)).all()
+
+
+def test_the_hour_that_autumn_repeats_has_two_totals():
+    X = three_series(pd.date_range("2024-10-20", "2024-10-26 23:00", freq="h", tz="Europe/Berlin"))
+    model = small_forecaster().fit(X, np.random.default_rng(0).normal(100, 2, len(X)), time="when")
+    totals = model.forecast(total_by="when")
+    assert list(totals.when.dt.hour[:5]) == [0, 1, 2, 2, 3]
+    np.testing.assert_allclose(totals.prediction, 300, rtol=0.05)

@@ -93,7 +93,8 @@ def test_the_variance_that_series_and_steps_share_is_recovered():
     shares = np.array([0.1, 0.4, 0.2, 0.3])
     errors = sum(map(np.multiply, np.sqrt(shares), [*parts, rng.normal(size=(60, 20, 10))]))
     found = _error_shares(errors.ravel(), run, np.c_[series, step] * 1.0)
-    np.testing.assert_allclose(found, shares, atol=0.06)
+    # With one row for each series and step, the last two shares are one.
+    np.testing.assert_allclose([*found[:3], found[3:].sum()], shares, atol=0.06)
 
 
 @pytest.mark.parametrize("n_knots", [2, 3, 9])

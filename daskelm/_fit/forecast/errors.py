@@ -126,6 +126,7 @@ def _error_shares(errors: Floats, run: Ints, keys: Floats) -> Floats:
     on the groupings in which their rows lie together.
     """
     subsets, n_pairs, products = groupings(keys.shape[1]), {}, []
+    keys = np.c_[keys, np.arange(len(keys))]
     for subset in subsets:
         _, groups = np.unique(keys_of(np.c_[run, keys[:, list(subset)]]), return_inverse=True)
         n_pairs[subset] = np.sum(np.bincount(groups) ** 2.0)

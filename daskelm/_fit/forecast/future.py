@@ -146,12 +146,19 @@ class Future:
         is_known = series < len(catalogue)
         numbers = catalogue.index.of_names(catalogue.names)
         last_times = catalogue.last[np.argsort(numbers)][series[is_known]]
-        is_past = axis.mark(Block(X[is_known])).time <= last_times
+        times = axis.mark(Block(X[is_known])).time
+        is_past = times <= last_times
         if is_past.any():
             latest = time_as_text(last_times[is_past].max(), axis, columns)
             raise OptionError(
                 f"`future` has {is_past.sum():,} row(s) at times that the model has learned "
                 f"already, up to {latest}. Give only later rows."
+            )
+        if self.model.series_state and (n_late := np.sum(axis.steps(times) <= axis.last_step)):
+            warnings.warn(
+                f"{n_late:,} row(s) of the future lie at times that the model has learned for "
+                "other series. They get their series' slow level, without its own season.",
+                stacklevel=2,
             )
         if not is_known.all():
             row = X[~is_known][:1]

@@ -55,11 +55,18 @@ def _totals(future: Future, total_by: Any, coverage: float | None, quantiles: An
     intervals = Interval.requested(model, coverage, quantiles)  # This checks them.
     pieces = list(future.pieces())
     rows = Block.concatenate([piece.rows for piece in pieces])
-    keys = names_of(rows.X, tuple(kept))
+    row_labels = pd.concat([piece.labels for piece in pieces])
+    if not future.outlook.has_repeated_steps and (n_repeats := row_labels.duplicated().sum()):
+        raise OptionError(
+            f"{n_repeats:,} row(s) of `future` repeat a series and time, and would count twice."
+        )
+    keys, times = names_of(rows.X, tuple(kept)), row_labels.iloc[:, -1]
+    if future.outlook.axis.column in kept and isinstance(times.dtype, pd.DatetimeTZDtype):
+        keys = np.c_[keys, times.rank()]  # The hour that autumn repeats has one local time.
     _, firsts, groups = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     groups = groups.ravel()  # NumPy 2.0.0 gives a column.
 
-    known_labels = pd.concat([piece.labels for piece in pieces]).iloc[firsts]
+    known_labels = row_labels.iloc[firsts]
     labels = pd.DataFrame(index=range(len(firsts)))
     for column, name in zip(kept, map(columns.name, kept), strict=True):
         is_label = name in known_labels
@@ -95,7 +102,8 @@ def _deviations(future: Future, rows: Block, means: Floats, groups: Ints) -> Flo
 
     keys = names_of(rows.X, tuple(future.label_columns))
     variances = np.zeros((groups.max() + 1, model.n_outputs))
-    for subset, share in zip(groupings(keys.shape[1]), shares, strict=True):
+    subsets, keys = groupings(keys.shape[1]), np.c_[keys, np.arange(len(keys))]
+    for subset, share in zip(subsets, shares, strict=True):
         cells = keys_of(np.c_[groups, keys[:, list(subset)]])
         _, firsts, cells = np.unique(cells, return_index=True, return_inverse=True)
         together = sums_by_group(cells, len(firsts), deviations)
@@ -106,10 +114,14 @@ def _deviations(future: Future, rows: Block, means: Floats, groups: Ints) -> Flo
 def _quantile(model: Model, means: Floats, deviations: Floats, level: float) -> Floats:
     """Return a normal distribution's quantile, or a gamma one's for what cannot be negative."""
     normal = means + deviations * ndtri(level)
-    bounds = model.support.hard_bounds if model.support else None
-    if bounds is None:
+    if model.has_offset:  # The support is then that of what the model adds to the offsets.
+        assert model.residuals
+        is_non_negative = np.array(model.residuals.non_negative or model.residuals.relative)
+    elif model.support and model.support.hard_bounds is not None:
+        is_non_negative = model.support.hard_bounds[0] >= 0
+    else:
         return normal
-    is_gamma = (bounds[0] >= 0) & (means > 0) & (deviations > 0)
+    is_gamma = is_non_negative & (means > 0) & (deviations > 0)
     shapes = np.where(is_gamma, means, 1) ** 2 / np.where(is_gamma, deviations, 1) ** 2
     skewed = np.where(is_gamma, means * gammaincinv(shapes, level) / shapes, normal)
-    return np.where(bounds[0] >= 0, skewed.clip(0), skewed)
+    return np.where(is_non_negative, skewed.clip(0), skewed)

@@ -54,7 +54,8 @@ class SeriesErrors:
         # One or two values show no error. It is then as large, beside the level, as the others'.
         states = mixture.forecasters[0].states
         is_young = states.n_values.reshape(scales.shape) < _MIN_VALUES_FOR_A_SCALE
-        levels = np.abs(term.intercepts.heights[: len(scales), -1])
+        # Series that are all alike share one curve.
+        levels = np.broadcast_to(np.abs(term.intercepts.heights[: len(scales), -1]), scales.shape)
         is_known = ~is_young & (levels > 0)
         if is_known.any():
             usual_share = np.median(scales[is_known] / levels[is_known])
@@ -68,11 +69,13 @@ class SeriesErrors:
 def groupings(n_keys: int) -> list[tuple[int, ...]]:
     """Return the subsets of a forecast's keys, which are the series' columns and then the time.
 
-    Rows that agree in the keys of a subset have a part of their errors in common.
+    Rows that agree in the keys of a subset have a part of their errors in common. The last subset
+    has one key more, the row's own number, and so stands for the part that no two rows share.
     """
-    if n_keys > _MAX_GROUPED_KEYS:
-        return [(), (n_keys - 1,), tuple(range(n_keys - 1)), tuple(range(n_keys))]
-    return [keys for size in range(n_keys + 1) for keys in combinations(range(n_keys), size)]
+    subsets = [(), (n_keys - 1,), tuple(range(n_keys - 1)), tuple(range(n_keys))]
+    if n_keys <= _MAX_GROUPED_KEYS:
+        subsets = [keys for size in range(n_keys + 1) for keys in combinations(range(n_keys), size)]
+    return [*subsets, tuple(range(n_keys + 1))]
 
 
 @dataclass(frozen=True)
