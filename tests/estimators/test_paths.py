@@ -29,7 +29,9 @@ def test_a_path_gives_the_model_of_its_frame(path, cli, tmp_path):
         model = ELMRegressor(9, random_state=0).fit(path, "price", "people")
         np.testing.assert_allclose(model.predict(path), expected.predict(X), strict=True)
         assert model.predict_interval(path).shape == (300, 2)
-        assert model.score(path, "price") == pytest.approx(expected.score(X, TABLE.price))
+        assert model.score(path, "price") == pytest.approx(
+            expected.score(X, TABLE.price, TABLE.people)
+        )
         assert model.partial_fit(path, "price", "people").n_samples_seen_ == 600
     gc.collect()
     assert not list((tmp_path / "scratch").rglob("*.parquet"))
