@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -15,6 +16,7 @@ import zarr
 from sklearn.base import clone
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
+from daskelm._data.rows import runtime
 from daskelm._data.rows.journal import checkpoint_folder, recorded_in
 from daskelm._data.rows.progress import observed_by
 from daskelm._data.rows.rows import Rows
@@ -215,3 +217,13 @@ def test_two_jobs_cannot_share_a_folder(folder):
         with pytest.raises(ValueError, match="Another job is using"):
             other.submit(ELMRegressor(5).fit, X, y).result()
         ELMRegressor(5).fit(X, y)
+
+
+def test_an_interrupt_does_not_wait_for_ever_for_a_stuck_thread(monkeypatch):
+    monkeypatch.setattr(runtime, "_SECONDS_AFTER_INTERRUPT", 0.01)
+    release = threading.Event()
+    with pytest.raises(KeyboardInterrupt), runtime.executor(1) as pool:
+        stuck = pool.submit(release.wait, 60)
+        raise KeyboardInterrupt
+    assert not stuck.done()
+    release.set()

@@ -37,6 +37,7 @@ _SYNCHRONOUS = "sync", "synchronous", "single-threaded", dask.local.get_sync
 _MAX_UNCHECKED_BYTES = 2**29  # Any machine that can load the libraries has this much to spare.
 # A model has up to two parts that shrink to fit the memory, and they must leave room for the rows.
 _MAX_MEMORY_SHARE = 0.4
+_SECONDS_AFTER_INTERRUPT = 10  # in which running tasks may end, before their files are removed
 
 
 def setting(name: str) -> Any:
@@ -97,10 +98,30 @@ def compute(key: Any, graph: dict, n_tasks: int) -> Any:
     # Dask's default pool outlives a computation. A forked child would inherit that pool without
     # its threads, and wait for ever. So each computation gets a new pool, unless the user set one.
     n_workers = local_threads()
-    with _sharing_cores(min(n_tasks, n_workers)), ThreadPoolExecutor(n_workers) as pool:
+    with _sharing_cores(min(n_tasks, n_workers)), executor(n_workers) as pool:
         if get is dask.threaded.get:
             get = partial(get, pool=dask.config.get("pool", None) or pool)
         return target.compute(scheduler=get)
+
+
+@contextmanager
+def executor(n_workers: int) -> Iterator[ThreadPoolExecutor]:
+    """Yield a pool of threads whose tasks are awaited at the end, but briefly after an interrupt.
+
+    An interrupt can leave a future's lock held, and that future's thread then never ends.
+    """
+    pool = ThreadPoolExecutor(n_workers)
+    try:
+        yield pool
+    except KeyboardInterrupt:
+        closing = threading.Thread(target=pool.shutdown, daemon=True)
+        closing.start()
+        closing.join(_SECONDS_AFTER_INTERRUPT)
+        raise
+    except BaseException:
+        pool.shutdown()
+        raise
+    pool.shutdown()
 
 
 def on_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -108,7 +129,7 @@ def on_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any
     n_workers = min(local_threads(), len(items))
     if n_workers < 2:
         return list(map(function, items))
-    with _sharing_cores(n_workers), ThreadPoolExecutor(n_workers) as pool:
+    with _sharing_cores(n_workers), executor(n_workers) as pool:
         return list(pool.map(function, items))
 
 
@@ -121,7 +142,7 @@ def thread_pool() -> Iterator[Map]:
         mapping = map if min(n_workers, len(items)) < 2 else pool.map
         return list(mapping(function, items))
 
-    with one_core(), ThreadPoolExecutor(n_workers) as pool:
+    with one_core(), executor(n_workers) as pool:
         yield on_pool
 
 

@@ -12,11 +12,11 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
+from daskelm._data.rows.runtime import executor
 from daskelm._errors import UserError, require
 
 if TYPE_CHECKING:
@@ -137,7 +137,7 @@ def map_concurrently(
     request: Callable[[Argument], Answer], arguments: Iterable[Argument]
 ) -> list[Answer]:
     """Return ``request`` of each argument in order, for a function that mostly waits for I/O."""
-    with ThreadPoolExecutor(_MAX_REQUESTS) as pool:
+    with executor(_MAX_REQUESTS) as pool:
         return list(pool.map(request, arguments))
 
 

@@ -9,14 +9,13 @@ The penalty has the strength alpha, of which the share l1_ratio is the L1 term. 
 solver, APG, is used for the other losses and on request; see `newton_apg`.
 """
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from operator import methodcaller
 
 import numpy as np
 
 from daskelm._data.rows.rows import Rows
-from daskelm._data.rows.runtime import local_threads, one_core
+from daskelm._data.rows.runtime import executor, local_threads, one_core
 from daskelm._data.split.splitters import Splitter
 from daskelm._math.arrays import Floats
 from daskelm._math.optimise.apg_lbfgs import Penalty
@@ -144,7 +143,7 @@ class ElasticNet(SummarySolver):
                 errors.append(sum(validation.squared_error(*fit) for validation, fit in pairs))
             return np.array(errors) / validation_weight, fits
 
-        with one_core(), ThreadPoolExecutor(local_threads()) as threads:
+        with one_core(), executor(local_threads()) as threads:
             choice, fits = choose_on_path(
                 validate,
                 self.options,
