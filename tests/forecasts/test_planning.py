@@ -214,11 +214,11 @@ def test_a_plan_or_an_update_that_does_not_follow_the_training_rows_is_pointed_o
     recwarn.clear()
     model.forecast(future=X[80:])
     assert not recwarn.list
-    with pytest.warns(UserWarning, match="learned for other series"):
+    with pytest.raises(ValueError, match=r"1 row.* learned already"):
         model.forecast(future=X[79:])  # One series ended a day before the other.
     with pytest.raises(ValueError, match="would count twice"):
         model.forecast(future=pd.concat([X[80:]] * 2), total_by="id")
-    with pytest.raises(ValueError, match=r"1 row.* learned already, up to 2024-02-09"):
+    with pytest.raises(ValueError, match=r"2 row.* learned already, up to 2024-02-09"):
         model.forecast(future=X[78:], total_by="id")
     model.forecast(future=X[80:].replace({"a": "c"}))
     messages = " ".join(str(warning.message) for warning in recwarn)

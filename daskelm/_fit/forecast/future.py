@@ -144,21 +144,15 @@ class Future:
             return
         series = catalogue.index(X)
         is_known = series < len(catalogue)
-        numbers = catalogue.index.of_names(catalogue.names)
-        last_times = catalogue.last[np.argsort(numbers)][series[is_known]]
-        times = axis.mark(Block(X[is_known])).time
-        is_past = times <= last_times
+        times = axis.mark(Block(X)).time
+        is_past = times <= catalogue.last_times_of(names_of(X, self.outlook.series))
+        if self.model.series_state:  # Its forecasts begin after the last step of any series.
+            is_past |= axis.steps(times) <= axis.last_step
         if is_past.any():
-            latest = time_as_text(last_times[is_past].max(), axis, columns)
+            latest = time_as_text(times[is_past].max(), axis, columns)
             raise OptionError(
                 f"`future` has {is_past.sum():,} row(s) at times that the model has learned "
                 f"already, up to {latest}. Give only later rows."
-            )
-        if self.model.series_state and (n_late := np.sum(axis.steps(times) <= axis.last_step)):
-            warnings.warn(
-                f"{n_late:,} row(s) of the future lie at times that the model has learned for "
-                "other series. They get their series' slow level, without its own season.",
-                stacklevel=2,
             )
         if not is_known.all():
             row = X[~is_known][:1]
@@ -168,7 +162,8 @@ class Future:
                 f"not seen, such as {name}. They get the forecast of an average series.",
                 stacklevel=2,
             )
-        if n_lacking := np.sum(~self.outlook.has_ended() & ~np.isin(numbers, series)):
+        is_planned = np.isin(catalogue.index.of_names(catalogue.names), series)
+        if n_lacking := np.sum(~is_planned & ~self.outlook.has_ended()):
             warnings.warn(
                 f"Left out {n_lacking:,} of {len(catalogue):,} series, which the future lacks.",
                 stacklevel=2,

@@ -47,8 +47,7 @@ def moved_on(model: Model, new: NewRows) -> Outlook:
 
 def _warn_of_overlap(old: Catalogue, new: Catalogue) -> None:
     """Warn if any series' new rows begin no later than its old ones ended."""
-    last_times = np.r_[old.last[np.argsort(old.index.of_names(old.names))], -np.inf]
-    if n_series := np.sum(new.first <= last_times[old.index.of_names(new.names)]):
+    if n_series := np.sum(new.first <= old.last_times_of(new.names)):
         warnings.warn(
             f"In {n_series:,} series, some new rows are no later than the model's last. They do "
             "not move the states, and any that the model has seen count twice in its other terms.",

@@ -233,6 +233,11 @@ class Catalogue:
         """The columns that have one value in each series."""
         return np.compress(~self.varies, self.series + self.attributes).tolist()
 
+    def last_times_of(self, names: Floats) -> Floats:
+        """Return when the series with these names had their last row, or -inf if they had none."""
+        in_index_order = np.argsort(self.index.of_names(self.names))
+        return np.r_[self.last[in_index_order], -np.inf][self.index.of_names(names)]
+
     def without_varying(self) -> "Catalogue":
         """Return the catalogue without the attributes that vary, which would be one row's."""
         attributes = tuple(self.fixed_columns[len(self.series) :])
