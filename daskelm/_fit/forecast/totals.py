@@ -56,7 +56,8 @@ def _totals(future: Future, total_by: Any, coverage: float | None, quantiles: An
     pieces = list(future.pieces())
     rows = Block.concatenate([piece.rows for piece in pieces])
     row_labels = pd.concat([piece.labels for piece in pieces])
-    if not future.outlook.has_repeated_steps and (n_repeats := row_labels.duplicated().sum()):
+    needs_check = future.given is not None and not future.outlook.has_repeated_steps
+    if needs_check and (n_repeats := row_labels.duplicated().sum()):
         raise OptionError(
             f"{n_repeats:,} row(s) of `future` repeat a series and time, and would count twice."
         )

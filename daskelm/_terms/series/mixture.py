@@ -207,7 +207,7 @@ class Mixture:
             ways[:, 0] = self.of_targets(series, steps)[0]
         if self.of_adjusted:
             forecasts, errors = (part[:, None] for part in self.of_adjusted(series, steps))
-            slow, _ = self.of_adjusted.states.slow[series].swapaxes(0, 1)
+            slow = self.of_adjusted.states.slow[series, 0]  # the levels, without their weights
             slow = np.c_[slow, np.full(len(series), self.coupling.neutral)]
             is_outdated = np.abs(slow - forecasts) > _MAX_SLOW_DISTANCE * errors
             ways[:, 1:] = np.hstack([forecasts, np.where(is_outdated, forecasts, slow)])

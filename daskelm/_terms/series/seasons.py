@@ -114,12 +114,10 @@ class Holidays:
         sizes = np.where(is_known, np.abs(expected), 0) @ by_holiday
         effects = np.nan_to_num(differences) @ by_holiday / np.where(sizes > 0, sizes, np.inf)
         counts = (is_known @ by_holiday) * (sizes > 0) * min(axis.step_length / DAY, 1)
-        n_series = len(values) // n_outputs
-        totals, total_counts = (
-            sum(np.split(part, n_series)) for part in (counts * effects, counts)
-        )
-        common = np.tile(totals / np.maximum(total_counts, 1), (n_series, 1))
-        return (counts * effects + common) / (counts + 1)
+        shape = len(values) // n_outputs, n_outputs, len(self.names)
+        counts, effects = counts.reshape(shape), effects.reshape(shape)
+        common = (counts * effects).sum(axis=0) / counts.sum(axis=0).clip(1)
+        return ((counts * effects + common) / (counts + 1)).reshape(len(values), len(self.names))
 
 
 def _names_by_step(region: str, axis: TimeAxis, steps: Ints) -> list[str]:

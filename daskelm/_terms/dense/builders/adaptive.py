@@ -156,7 +156,8 @@ def adapt(
         errors_at_size = [random_errors]
 
         if shortcuts.sizes:  # Most tables get the small layer, whose trials cost little.
-            # Without sparse terms a layer must not stay small because boxes happen not to suit.
+            # Training is brief if sparse terms follow. Without those, all mixes are tried, so that
+            # the layer does not stay small only because boxes do not suit the table.
             mixes = _MIXES[:1] if shortcuts.brief_training else _MIXES
             layers = [pool.build(mix, boxes, trial_size, rng).layer for mix in mixes]
             layers.append(pool.build(_DEFAULT_MIX, boxes, _SMALL, rng).layer)
