@@ -265,3 +265,15 @@ def test_the_hour_that_autumn_repeats_has_two_totals():
     totals = model.forecast(total_by="when")
     assert list(totals.when.dt.hour[:5]) == [0, 1, 2, 2, 3]
     np.testing.assert_allclose(totals.prediction, 300, rtol=0.05)
+
+
+@pytest.mark.slow
+def test_totals_of_small_counts_are_unbiased():
+    (X, series, steps), rng = panel(1500, 42), np.random.default_rng(0)
+    # Demand is rare, and comes in lumps. So a series' recent errors are large only by chance.
+    chances = rng.uniform(0.05, 0.3, 1500)[series]
+    y = (rng.random(len(X)) < chances) * rng.geometric(0.4, len(X))
+    is_past = steps < 36
+    model = fitted(X[is_past], y[is_past], horizon=6, series="id")
+    total = model.predict(X[~is_past]).sum()
+    assert total == pytest.approx(chances[~is_past].sum() / 0.4, rel=0.04)

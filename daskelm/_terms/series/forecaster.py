@@ -141,7 +141,9 @@ class Forecaster:
             ]
         )
         H = np.tanh(inputs.astype(np.float32) @ self.hidden.astype(np.float32)) / 2
-        return np.column_stack([differences, H, np.ones(len(H)), 1 / (1 + signal_to_noise)])
+        # Where counts are small, chance sets a series' recent error, and so the bias in that unit.
+        unit_share = self.unit / (self.unit + scales)
+        return np.column_stack([differences, H, np.ones(len(H)), unit_share])
 
 
 def _readout(features: Floats, errors: Floats, recency: Floats, penalty: float) -> Floats:
