@@ -214,11 +214,11 @@ def test_a_plan_or_an_update_that_does_not_follow_the_training_rows_is_pointed_o
     recwarn.clear()
     model.forecast(future=X[80:])
     assert not recwarn.list
-    with pytest.raises(ValueError, match=r"1 row.* learned already"):
-        model.forecast(future=X[79:])  # One series ended a day before the other.
+    # One series ended a day before the other.
+    assert len(model.forecast(future=X[79:])) == len(X) - 79
     with pytest.raises(ValueError, match="would count twice"):
         model.forecast(future=pd.concat([X[80:]] * 2), total_by="id")
-    with pytest.raises(ValueError, match=r"2 row.* learned already, up to 2024-02-09"):
+    with pytest.raises(ValueError, match=r"1 row.* learned already, up to 2024-02-09"):
         model.forecast(future=X[78:], total_by="id")
     model.forecast(future=X[80:].replace({"a": "c"}))
     messages = " ".join(str(warning.message) for warning in recwarn)
@@ -277,3 +277,19 @@ def test_totals_of_small_counts_are_unbiased():
     model = fitted(X[is_past], y[is_past], horizon=6, series="id")
     total = model.predict(X[~is_past]).sum()
     assert total == pytest.approx(chances[~is_past].sum() / 0.4, rel=0.04)
+
+
+def test_a_series_that_ends_early_is_forecast_from_its_own_last_step(tmp_path):
+    (X, series, steps), rng = panel(30, 200), np.random.default_rng(0)
+    # Each series has a weekly season and a late rise of its own, which no slow level follows.
+    ends = rng.integers(120, 190, 30)[series]
+    means = 50 + rng.normal(0, 5, (30, 7))[series, steps % 7] + 20 * (steps > ends - 15)
+    y, is_past = rng.normal(means), steps < ends
+    is_next = ~is_past & (steps < ends + 7)
+    model = fitted(X[is_past], y[is_past], horizon=7, series="id")
+    model.save(tmp_path / "model.elm")
+    forecast = load(tmp_path / "model.elm").forecast(future=X[is_next], interval=0.9)
+    np.testing.assert_allclose(forecast.prediction, model.predict(X[is_next]))
+    assert rmse(forecast.prediction, means[is_next]) < 3
+    assert np.mean((forecast.lower <= y[is_next]) & (y[is_next] <= forecast.upper)) > 0.8
+    assert_onnx_agrees(model, X)

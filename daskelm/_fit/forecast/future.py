@@ -146,8 +146,6 @@ class Future:
         is_known = series < len(catalogue)
         times = axis.mark(Block(X)).time
         is_past = times <= catalogue.last_times_of(names_of(X, self.outlook.series))
-        if self.model.series_state:  # Its forecasts begin after the last step of any series.
-            is_past |= axis.steps(times) <= axis.last_step
         if is_past.any():
             latest = time_as_text(times[is_past].max(), axis, columns)
             raise OptionError(

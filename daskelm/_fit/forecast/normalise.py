@@ -92,8 +92,7 @@ class Normalisation:
         if block.in_eval_set is not None:
             is_used |= block.in_eval_set
         if self.holidays and len(block):
-            distinct, places = np.unique(steps.clip(axis.first_step), return_inverse=True)
-            is_used &= self.holidays.numbers(axis, distinct)[places] < 0
+            is_used &= self.holidays.numbers(axis, steps.clip(axis.first_step)) < 0
         weights = np.where(is_used, block.weights, 0)
         if self.levels:
             series = self.grid.index(block.X)

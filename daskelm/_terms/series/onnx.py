@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def series_lines(X: Value, term: "SeriesForecast") -> tuple[Value, Value]:
-    """Return each row's intercepts and slopes, at the step that `SeriesForecast.steps_of` gives."""
+    """Return each row's intercepts and slopes, from where `SeriesForecast.places_of` says."""
     axis = term.axis
     times = _column(X, axis.column, float(axis.times(np.array([term.usual_step]))[0]))
     boundaries = axis.boundaries
@@ -21,10 +21,13 @@ def series_lines(X: Value, term: "SeriesForecast") -> tuple[Value, Value]:
     cycles = (elapsed / float(axis.cycle)).apply("Floor")
     slots = count_up_to(elapsed - cycles * float(axis.cycle), boundaries[1:] - boundaries[0])
     steps = cycles * float(len(boundaries)) + slots.astype(float)
-    repeating = float(term.first_repeating_step)
+    series, last = _series(X, term.index), float(axis.last_step)
+    shifted = steps + series.pick(term.lags.astype(float))
+    is_behind = steps.apply("LessOrEqual", last).apply("And", shifted.apply("Greater", last))
+    rows = is_behind.choose(series.pick(term.second_rows), series)
+    steps, repeating = is_behind.choose(shifted, steps), float(term.first_repeating_step)
     steps = steps.apply("Min", (steps - repeating).modulo(float(term.period)) + repeating)
-    series = _series(X, term.index)
-    return _heights(term.intercepts, series, steps), _heights(term.slopes, series, steps)
+    return _heights(term.intercepts, rows, steps), _heights(term.slopes, rows, steps)
 
 
 def level_scores(X: Value, levels: "Levels") -> Value:

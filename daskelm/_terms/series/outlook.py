@@ -16,8 +16,8 @@ _MAX_GROUPED_KEYS = 4
 # A series has ended if it is silent for so many seasons and for so many of its usual pauses.
 _SILENT_SEASONS = 2
 _SILENT_PAUSES = 10
-# A series is closed on a weekday if it has had none in so many weeks, and this share of its others.
 _MIN_VALUES_FOR_A_SCALE = 3
+# A series is closed on a weekday if it has had none in so many weeks, and this share of its others.
 _MIN_WEEKS = 4
 _MIN_OPEN_SHARE = 0.8
 
@@ -28,23 +28,26 @@ class SeriesErrors:
 
     Attributes
     ----------
-    scales : array of shape (n_series + 1, n_outputs)
-        The usual error one step ahead, in which unit a model's residuals are kept. It is ``None``
-        if the series' errors are not told apart.
-    rates : array of shape (n_series + 1,)
-        The smoothers' level rate. The higher it is, the faster errors grow with the distance.
     naive : array of shape (n_series + 1, n_outputs)
         The mean absolute error of the seasonal naive forecast in training, which MASE divides by.
+    scales : array of shape (n_series + 1, n_outputs)
+        The usual error one step ahead, in which unit a model's residuals are kept. It is ``None``
+        if the series' errors are not told apart, and so are the next two.
+    rates : array of shape (n_series + 1,)
+        The smoothers' level rate. The higher it is, the faster errors grow with the distance.
+    lags : array of shape (n_series + 1,)
+        How many steps before the last one each series ended. Its errors grow from there.
     """
 
     index: SeriesIndex
-    scales: Floats | None
-    rates: Floats | None
     naive: Floats
+    scales: Floats | None = None
+    rates: Floats | None = None
+    lags: Ints | None = None
 
     @classmethod
     def of(cls, index: SeriesIndex, naive: Floats) -> "SeriesErrors":
-        return cls(index, None, None, np.vstack([naive, np.zeros(naive.shape[1])]))
+        return cls(index, np.vstack([naive, np.zeros(naive.shape[1])]))
 
     def with_scales_of(self, term: SeriesForecast) -> "SeriesErrors":
         """Return the errors with the sizes that the term's smoothers have seen."""
@@ -55,15 +58,15 @@ class SeriesErrors:
         states = mixture.forecasters[0].states
         is_young = states.n_values.reshape(scales.shape) < _MIN_VALUES_FOR_A_SCALE
         # Series that are all alike share one curve.
-        levels = np.broadcast_to(np.abs(term.intercepts.heights[: len(scales), -1]), scales.shape)
+        forecasts = np.broadcast_to(term.intercepts.heights[: len(scales), -1], scales.shape)
+        levels = np.abs(forecasts)
         is_known = ~is_young & (levels > 0)
         if is_known.any():
             usual_share = np.median(scales[is_known] / levels[is_known])
             scales = np.where(is_young, np.maximum(scales, usual_share * levels), scales)
         # A new series is as far from the mean forecast as the known ones are.
-        spread = term.intercepts.heights[:, -1].std(axis=0)
-        scales = np.vstack([scales, np.hypot(scales.mean(axis=0), spread)])
-        return replace(self, scales=scales, rates=np.r_[rates[:, 0], 0])
+        scales = np.vstack([scales, np.hypot(scales.mean(axis=0), forecasts.std(axis=0))])
+        return replace(self, scales=scales, rates=np.r_[rates[:, 0], 0], lags=term.lags)
 
 
 def groupings(n_keys: int) -> list[tuple[int, ...]]:
@@ -169,7 +172,8 @@ class Outlook:
             ahead = column_of(X, axis.column) - axis.last_time
             distances = np.where(np.isnan(ahead), distances, ahead / axis.step_length)
         errors = self.errors
-        if errors is None or errors.scales is None or errors.rates is None:
+        if errors is None or errors.scales is None or errors.rates is None or errors.lags is None:
             return np.ones(means.shape), self.growth(distances, 0.0, means)
         series = errors.index(X)
+        distances = distances + errors.lags[series]
         return errors.scales[series], self.growth(distances, errors.rates[series], means)

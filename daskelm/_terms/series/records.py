@@ -17,7 +17,7 @@ PASS_RECORDS: tuple[Record, ...] = (
            "weekdays", "varies"),
 )
 RECORDS: tuple[Record, ...] = (
-    record("series", SeriesForecast, "axis", "index", "intercepts", "slopes", "periods",
+    record("series", SeriesForecast, "axis", "index", "intercepts", "slopes", "lags", "periods",
            "holiday_region", "posterior"),
     record("series state", SeriesState, "mixture", "past", "deviations", "holidays"),
     record("mixture", Mixture, "coupling", "of_targets", "of_adjusted", "weights", "is_centred"),
@@ -33,7 +33,7 @@ RECORDS: tuple[Record, ...] = (
            "utc_offset"),
     record("outlook", Outlook, "axis", "series", "catalogue", "naive_period", "has_repeated_steps",
            "errors", "growth", "error_shares", "by_distance"),
-    record("series errors", SeriesErrors, "index", "scales", "rates", "naive"),
+    record("series errors", SeriesErrors, "index", "naive", "scales", "rates", "lags"),
     record("error growth", ErrorGrowth, "per_step", "rate_power", "size_power", "small"),
     record("levels", Levels, "column", "index", "common", "seasons", usual="usual_time",
            own="by_series"),

@@ -90,7 +90,8 @@ class Holidays:
 
     def numbers(self, axis: TimeAxis, steps: Ints) -> Ints:
         """Return each step's place among the ``names``, or -1 for any other day."""
-        return pd.Index(self.names).get_indexer(_names_by_step(self.region, axis, steps))
+        distinct, places = np.unique(steps, return_inverse=True)
+        return pd.Index(self.names).get_indexer(_names_by_step(self.region, axis, distinct))[places]
 
     def factors(self, series: Ints, numbers: Ints) -> Floats:
         """Return what forecasts are multiplied by, for series and holidays that broadcast."""

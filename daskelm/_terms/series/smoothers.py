@@ -212,6 +212,10 @@ class States:
     def n_values(self) -> Floats:
         return self.counters[:, _N_VALUES]
 
+    def steps_behind(self, step: int) -> Ints:
+        """Return by how many steps each series' last value precedes this step, if it has one."""
+        return np.where(self.n_values > 0, step - self.counters[:, _LAST_STEP], 0).astype(int)
+
     @property
     def has_varied(self) -> Bools:
         return self.counters[:, _HIGH] > self.counters[:, _LOW]

@@ -8,7 +8,7 @@ look-up, and the smoothers are needed only by an update.
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -84,6 +84,28 @@ class SeriesState:
     deviations: Floats | None
     holidays: Holidays | None
 
+    def score_coefficients(
+        self, axis: TimeAxis, series: Ints, origins: Ints, distances: Ints, n_ahead: int
+    ) -> Floats:
+        """Return the intercepts and slopes of some series, each forecast from its own origin.
+
+        Their shape is (2, n_series, n_distances, n_outputs). Holidays count for ``n_ahead`` steps,
+        since the cycle after those will be repeated.
+        """
+        n_outputs = self.past.heights.shape[2]
+        rows, steps, ahead = np.broadcast_arrays(
+            series[:, None, None] * n_outputs + np.arange(n_outputs),
+            origins[:, None, None] + distances[:, None],
+            distances[:, None],
+        )
+        factors = np.ones(rows.shape)
+        if self.holidays:
+            numbers = np.where(ahead <= n_ahead, self.holidays.numbers(axis, steps), -1)
+            factors = self.holidays.factors(rows, numbers)
+        ways = self.mixture.ways(rows.ravel(), steps.ravel())
+        coefficients = self.mixture.score_coefficients(ways, ahead.ravel(), factors.ravel())
+        return np.reshape(coefficients, (2, *rows.shape))
+
 
 class SeriesTerm(Term):
     """A term that holds a forecast for each series. It is fitted last, and follows no weights."""
@@ -137,12 +159,17 @@ class SeriesForecast(SeriesTerm):
     After the known series comes their mean, which stands for any new one. Beyond the last knot,
     the last ``period`` steps repeat. A row without a time is taken to lie half a horizon ahead.
     ``periods`` are those of the seasons that the smoothers follow.
+
+    ``lags``, of shape (n_series + 1,), say how many steps before the axis' last one each series
+    ended. For the steps in between, a series that lags has a second row at the end of the tables.
+    That holds its forecasts from its own last step, shifted to begin where the others do.
     """
 
     axis: TimeAxis
     index: SeriesIndex
     intercepts: Curves
     slopes: Curves
+    lags: Ints
     periods: tuple[int, ...]
     holiday_region: str | None
     posterior: SeriesState | None
@@ -153,47 +180,38 @@ class SeriesForecast(SeriesTerm):
         mixture, past = state.mixture, state.past
         periods = mixture.forecasters[0].bank.periods
         n_outputs = past.heights.shape[2]
-        n_rows, period = len(index) * n_outputs, max(periods, default=1)
-        n_ahead = np.clip(
-            _MAX_TABLE_ENTRIES // n_rows, axis.horizon, _HORIZONS_AHEAD * axis.horizon
-        )
-        steps = axis.last_step + 1 + np.arange(n_ahead + period)
-
-        numbers = np.full(len(steps), -1)
-        if state.holidays:  # The last cycle has none, since it repeats.
-            numbers[:n_ahead] = state.holidays.numbers(axis, steps[:n_ahead])
-        tables = np.empty((2, n_rows, len(steps)), table_dtype(len(index)))
+        lags = mixture.forecasters[0].states.steps_behind(axis.last_step)[::n_outputs]
+        series = np.r_[np.arange(len(index)), np.flatnonzero(lags)]
+        origins = axis.last_step - np.r_[np.zeros(len(index), int), lags[lags != 0]]
+        n_affordable = _MAX_TABLE_ENTRIES // (len(index) * n_outputs)
+        n_ahead = int(np.clip(n_affordable, axis.horizon, _HORIZONS_AHEAD * axis.horizon))
+        distances = 1 + np.arange(n_ahead + max(periods, default=1))
+        shape = 2, len(series), len(distances), n_outputs
+        tables: Floats = np.empty(shape, table_dtype(len(index)))
 
         def fill(rows: slice) -> None:
-            series, ahead = np.divmod(np.arange(tables[0, rows].size), len(steps))
-            series += rows.start
-            factors = np.ones(len(series))
-            if state.holidays:
-                factors = state.holidays.factors(series, numbers[ahead])
-            lines = mixture.score_coefficients(
-                mixture.ways(series, steps[ahead]), 1 + ahead, factors
+            tables[:, rows] = state.score_coefficients(
+                axis, series[rows], origins[rows], distances, n_ahead
             )
-            tables[:, rows] = np.reshape(lines, (2, -1, len(steps)))
 
-        on_threads(fill, list(spans(n_rows, max(_BATCH_ENTRIES // len(steps), 1))))
+        on_threads(fill, list(spans(len(series), max(_BATCH_ENTRIES // tables[0, 0].size, 1))))
 
-        levels = np.broadcast_to(past.heights, (len(index), *past.heights.shape[1:]))
+        levels = np.broadcast_to(past.heights, (len(index), *past.heights.shape[1:]))[series]
         multiplies = mixture.coupling.kind == "multiply"
         earlier = (
             mixture.coupling.intercepts(levels),
             levels if multiplies else np.ones(levels.shape),
         )
         curves = []
-        for before, table in zip(earlier, tables, strict=True):
-            ahead = table.reshape(len(index), n_outputs, -1).swapaxes(1, 2)
-            heights = np.concatenate([before, ahead], axis=1, dtype=table.dtype)
+        for before, ahead in zip(earlier, tables, strict=True):
+            heights = np.concatenate([before, ahead], axis=1, dtype=ahead.dtype)
             if (heights == heights[0]).all():
                 heights = heights[:1].copy()
             else:
-                heights = np.concatenate([heights, heights.mean(axis=0, keepdims=True)])
-            curves.append(Curves(np.r_[past.knots, steps], heights))
+                heights = np.insert(heights, len(index), heights[: len(index)].mean(axis=0), axis=0)
+            curves.append(Curves(np.r_[past.knots, axis.last_step + distances], heights))
         region = state.holidays.region if state.holidays else None
-        return cls(axis, index, curves[0], curves[1], periods, region, state)
+        return cls(axis, index, curves[0], curves[1], np.r_[lags, 0], periods, region, state)
 
     @property
     def time_column(self) -> int | None:
@@ -211,38 +229,46 @@ class SeriesForecast(SeriesTerm):
     def usual_step(self) -> int:
         return self.axis.last_step + (self.axis.horizon + 1) // 2
 
-    def steps_of(self, X: Matrix) -> Ints:
-        """Return each row's step within the tables."""
-        steps = np.full(X.shape[0], self.usual_step)
+    @cached_property
+    def second_rows(self) -> Ints:
+        """The row of the tables that has each series' forecasts from its own last step."""
+        return len(self.index) + np.cumsum(self.lags != 0)
+
+    def places_of(self, X: Matrix) -> tuple[Ints, Ints]:
+        """Return for each row of X its row and its step within the tables."""
+        series, steps = self.index(X), np.full(X.shape[0], self.usual_step)
         if self.axis.column is not None:
             times = column_of(X, self.axis.column)
             is_known = ~np.isnan(times)
             steps[is_known] = self.axis.steps(times[is_known])
-        repeating = self.first_repeating_step
-        return np.minimum(steps, repeating + (steps - repeating) % self.period)
+        shifted = steps + self.lags[series]
+        is_behind = (steps <= self.axis.last_step) & (self.axis.last_step < shifted)
+        rows = np.where(is_behind, self.second_rows[series], series)
+        steps, repeating = np.where(is_behind, shifted, steps), self.first_repeating_step
+        return rows, np.minimum(steps, repeating + (steps - repeating) % self.period)
 
     def scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
-        return self.intercepts(self.index(X), self.steps_of(X))
+        return self.intercepts(*self.places_of(X))
 
     def added_to(self, earlier: Floats, X: Matrix, X_in_range: Floats | None = None) -> Floats:
-        series, steps = self.index(X), self.steps_of(X)
-        return self.intercepts(series, steps) + self.slopes(series, steps) * earlier
+        rows, steps = self.places_of(X)
+        return self.intercepts(rows, steps) + self.slopes(rows, steps) * earlier
 
     def added_contributions(
         self, shares: Floats, earlier: Floats, X: Floats, X_in_range: Floats, reference: Floats
     ) -> Floats:
         """Scale the earlier shares to each row's series, and add those of the series and time."""
-        slopes = self.slopes(self.index(X), self.steps_of(X))
+        slopes = self.slopes(*self.places_of(X))
         of_series = self._shapley(partial(self.added_to, earlier), X, X_in_range, reference)
         return slopes[..., None] * shares + of_series
 
     def trend_and_season(self, X: Matrix) -> tuple[Floats, Floats]:
         """Split the intercepts by their moving average over a cycle."""
-        series, steps = self.index(X), self.steps_of(X)
+        rows, steps = self.places_of(X)
         first = self.axis.last_step + 1
 
         def cycle_mean(starts: Floats) -> Floats:
-            cycle = (self.intercepts(series, starts + step) for step in range(self.period))
+            cycle = (self.intercepts(rows, starts + step) for step in range(self.period))
             return sum(cycle, np.zeros(1)) / self.period
 
         smooth = cycle_mean((steps - self.period // 2).clip(first, self.first_repeating_step))
@@ -273,8 +299,9 @@ class SeriesForecast(SeriesTerm):
         """Require tables, and states for an update, that have a row for each series."""
         require_indices(list(self.column_shares), n_columns)
         require_indices(self.periods, len(self.intercepts.knots))
+        require(self.lags.shape == (len(self.index) + 1,) and self.lags.dtype.kind == "i")
         for curves in self.intercepts, self.slopes:
-            curves.check(len(self.index) + 1, n_outputs)
+            curves.check(self.second_rows[-1] + 1, n_outputs)
         if state := self.posterior:
             state.past.check(len(self.index), n_outputs)
             if state.deviations is not None:
