@@ -293,3 +293,11 @@ def test_a_series_that_ends_early_is_forecast_from_its_own_last_step(tmp_path):
     assert rmse(forecast.prediction, means[is_next]) < 3
     assert np.mean((forecast.lower <= y[is_next]) & (y[is_next] <= forecast.upper)) > 0.8
     assert_onnx_agrees(model, X)
+
+
+def test_small_changes_of_a_huge_level_are_forecast_as_well_as_any():
+    (X, series, steps), rng = panel(30, 107), np.random.default_rng(0)
+    means = 1e8 + rng.normal(0, 5, (30, 7))[series, steps % 7]
+    y, is_past = rng.normal(means), steps < 100
+    model = fitted(X[is_past], y[is_past], horizon=7, series="id")
+    assert rmse(model.predict(X[~is_past]), means[~is_past]) < 1

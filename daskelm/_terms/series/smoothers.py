@@ -31,7 +31,7 @@ _MAX_ZERO_SHARE = 0.05  # With more values at or below zero, ratios to the level
 # Errors are averaged over about so many cycles, plus so many steps.
 _ERROR_CYCLES, _ERROR_STEPS = 6, 30
 _WEIGHT_POWER = 8  # A smoother with 10% more error than the best gets about half its weight.
-_MIN_RELATIVE_ERROR = 1e-5  # of the level, so that a constant series has a scale too
+_MIN_RELATIVE_ERROR = 1e-9  # of the level, so that a constant series has a scale too
 # A value is wild if it lies so many times the range of those before it beyond that range. It is
 # skipped, unless the value before it was wild too: then the series has moved.
 _WILD_RANGES = 4.0
