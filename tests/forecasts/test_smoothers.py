@@ -81,7 +81,7 @@ def test_histories_from_a_pass_in_runs_are_the_cells_means(monkeypatch):
     sums = pd.DataFrame({"y": weights * y[:, 0], "w": weights}).groupby(list(X.T)).sum()
     with dask.config.set({"daskelm.block-bytes": 1000}):
         for rows in axis.mark(Block(X, y, weights)), rows_of(X, y, weights).apply(axis.mark):
-            runs = [history.targets for _, history in grid.histories(rows, Coupling("add"))]
+            runs = [history.targets for history in grid.histories(rows, Coupling("add"))]
             assert len(runs) == 3
             np.testing.assert_allclose(np.vstack(runs), (sums.y / sums.w).unstack())
 

@@ -59,7 +59,7 @@ class Normalisation:
         n_steps = last_step + 1 - self.grid.first_step
         histories = self.grid.histories(rows, self.coupling, self.of_inputs)
         knots = slow_knots(self.grid, last_step, has_season=self.of_inputs is None)
-        return self.fitted((history[:n_steps] for _, history in histories), knots)
+        return self.fitted((history[:n_steps] for history in histories), knots)
 
     def fitted(self, histories: Iterable[History], knots: Floats) -> "Normalisation":
         """Return the normalisation by the levels of all the grid's series, which come in runs."""

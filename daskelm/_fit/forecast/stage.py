@@ -1,6 +1,7 @@
 """The last stage of a fit with a time: the series' states, and the backtests of the whole model."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -17,14 +18,14 @@ from daskelm._fit.forecast.normalise import Normalisation
 from daskelm._fit.forecast.panel import Panel
 from daskelm._fit.plan import Plan
 from daskelm._fit.terms import FittedTerms
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import Floats, Ints
 from daskelm._model.model import Model
 from daskelm._model.support import support_of
 from daskelm._terms.base import total_scores
-from daskelm._terms.series.history import naive_errors
+from daskelm._terms.series.history import CellGrid, History, naive_errors
 from daskelm._terms.series.mixture import Mixture
 from daskelm._terms.series.outlook import Outlook, SeriesErrors
-from daskelm._terms.series.seasons import find_periods
+from daskelm._terms.series.seasons import Holidays, find_periods
 from daskelm._terms.series.smoothers import States
 from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
 
@@ -74,13 +75,17 @@ def with_forecast(
             model = replace(model, skipped=model.skipped | {"Levels": "backtests showed no gain"})
 
     if mixture:
-        model, errors = _with_states(model, mixture, panel, normalisation, naive_period)
+        term, naive = _series_term(model, mixture, panel, normalisation, naive_period)
+        choice = replace(model.readout.choice, final=False)
+        model = model.with_readout(replace(model.readout, summary=None, choice=choice))
+        model = replace(model, terms=(*model.terms, term))
         model = replace(model, support=support_of(table, model.features.layer, model.loss, True))
+        errors = SeriesErrors.of(term.index, naive)
+        follows_the_mean = model.classes or model.loss.has_log_link or model.exposure
+        if not (follows_the_mean or panel.has_repeated_steps):
+            errors = errors.with_scales_of(term)
     else:
-        naive = naive_errors(history.targets, naive_period).reshape(-1, model.n_outputs)
-        errors = SeriesErrors.of(panel.grid.index, naive)
-    if model.classes or model.loss.has_log_link or model.exposure or panel.has_repeated_steps:
-        errors = SeriesErrors.of(errors.index, errors.naive[:-1])
+        errors = SeriesErrors.of(panel.grid.index, naive_errors(history.targets, naive_period))
     outlook = Outlook(
         panel.axis, timing.series, panel.catalogue, naive_period, panel.has_repeated_steps, errors
     )
@@ -127,32 +132,48 @@ def _gains(model: Model, panel: Panel, runs: Runs | None, new: Floats | None) ->
     return bool(new_loss < (1 - _CLEAR_GAIN) * old_loss)
 
 
-def _with_states(
+def _series_term(
     model: Model, mixture: Mixture, panel: Panel, normalisation: Normalisation, naive_period: int
-) -> tuple[Model, SeriesErrors]:
-    """Run the mixture's banks over all series, and add the term of their forecasts."""
+) -> tuple[SeriesForecast, Floats]:
+    """Return the term of all series' forecasts, and their `naive_errors`."""
     grid, holidays = panel.full_grid, normalisation.holidays
-    states, naive, effects = [], [], []
-    for _, history in grid.histories(panel.all_rows, mixture.coupling, model.static_predictor):
+    histories = grid.histories(panel.all_rows, mixture.coupling, model.static_predictor)
+    new_series = np.full(len(grid.index) * grid.n_outputs, -1)
+    mixture, holidays, naive = run_banks(
+        mixture, new_series, grid, histories, holidays, naive_period
+    )
+    past = normalisation.levels or Curves.flat(grid.axis, mixture.coupling.neutral, grid.n_outputs)
+    state = SeriesState(mixture, past, normalisation.deviations, holidays)
+    return SeriesForecast.of(grid.axis, grid.index, state), naive
+
+
+def run_banks(
+    mixture: Mixture,
+    places: Ints,
+    grid: CellGrid,
+    histories: Iterable[History],
+    holidays: Holidays | None,
+    naive_period: int,
+) -> tuple[Mixture, Holidays | None, Floats]:
+    """Run the banks over the histories of all the grid's series, which come in batches.
+
+    ``places`` has for each series and output its row in the mixture's states, or a negative number
+    if it is new. This returns the mixture with the states of the grid's series, the holidays with
+    their effects in these histories, and the histories' `naive_errors`.
+    """
+    states, naive, effects, start = [], [], [], 0
+    for history in histories:
         naive.append(naive_errors(history.targets, naive_period))
         if holidays:
             numbers = holidays.numbers(grid.axis, grid.steps)
             effects.append(holidays.effects_in(history.targets, numbers, grid.axis, grid.n_outputs))
             history = history.without(numbers >= 0)
-        new_series = np.full(len(history.targets), -1)
-        advanced = mixture.advanced_states(
-            new_series, history.targets, history.adjusted, grid.first_step
-        )
-        states.append([each.compact(len(grid.index)) for each in advanced])
-    mixture = mixture.with_states(
-        [States.concatenate(parts) for parts in zip(*states, strict=True)]
-    )
+        rows = places[start : start + len(history.targets)]
+        start += len(rows)
+        batch = mixture.with_states([each.states_at(rows) for each in mixture.forecasters])
+        batch.advance(history.targets, history.adjusted, grid.first_step)
+        states.append([each.states.compact(len(grid.index)) for each in batch.forecasters])
+    mixture = mixture.with_states(list(map(States.concatenate, zip(*states, strict=True))))
     if holidays:
         holidays = replace(holidays, effects=np.vstack(effects))
-    past = normalisation.levels or Curves.flat(grid.axis, mixture.coupling.neutral, grid.n_outputs)
-    state = SeriesState(mixture, past, normalisation.deviations, holidays)
-    term = SeriesForecast.of(grid.axis, grid.index, state)
-    choice = replace(model.readout.choice, final=False)
-    model = model.with_readout(replace(model.readout, summary=None, choice=choice))
-    errors = SeriesErrors.of(grid.index, np.concatenate(naive).reshape(-1, grid.n_outputs))
-    return replace(model, terms=(*model.terms, term)), errors.with_scales_of(term)
+    return mixture, holidays, np.concatenate(naive)

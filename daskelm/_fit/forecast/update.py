@@ -8,14 +8,14 @@ import numpy as np
 from daskelm._errors import UserError
 from daskelm._fit.forecast.future import time_as_text
 from daskelm._fit.forecast.normalise import MAX_KNOTS, Normalisation, coupling_for
+from daskelm._fit.forecast.stage import run_banks
 from daskelm._fit.forecast.timing import usual_window
 from daskelm._fit.new_rows import NewRows
 from daskelm._math.arrays import Ints
 from daskelm._model.model import Model
-from daskelm._terms.series.history import CellGrid, naive_errors
+from daskelm._terms.series.history import CellGrid
 from daskelm._terms.series.index import Catalogue, SeriesIndex
 from daskelm._terms.series.outlook import Outlook, SeriesErrors
-from daskelm._terms.series.smoothers import States
 from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
 
 _OLD_STEPS = 2000  # beside which new times are judged
@@ -90,7 +90,7 @@ class SeriesUpdate:
         knots = grid.first_step - np.array([2.0, 1.0])
         normalisation = Normalisation(grid, coupling, holidays=state.holidays)
         histories = grid.histories(new.rows, coupling, model.static_predictor)
-        fitted = normalisation.fitted((history for _, history in histories), knots)
+        fitted = normalisation.fitted(histories, knots)
         deviations = None
         if state.deviations is not None and fitted.deviations is not None:
             old = np.where(old_places[:, None] < 0, 0, state.deviations[old_places])
@@ -104,17 +104,10 @@ class SeriesUpdate:
         grid, mixture, holidays = self.normalisation.grid, self.state.mixture, self.state.holidays
         n_outputs, is_new = grid.n_outputs, self.old_places < 0
         places = (self.old_places[:, None] * n_outputs + np.arange(n_outputs)).ravel()
-        states, naive = [], []
-        for series, history in grid.histories(new.rows, mixture.coupling, model.static_predictor):
-            naive.append(naive_errors(history.targets, self.outlook.naive_period))
-            if holidays:
-                history = history.without(holidays.numbers(grid.axis, grid.steps) >= 0)
-            rows = places[series.start * n_outputs : series.stop * n_outputs]
-            advanced = mixture.advanced_states(
-                rows, history.targets, history.adjusted, grid.first_step
-            )
-            states.append([each.compact(len(grid.index)) for each in advanced])
-        mixture = mixture.with_states(list(map(States.concatenate, zip(*states, strict=True))))
+        histories = grid.histories(new.rows, mixture.coupling, model.static_predictor)
+        mixture, _, new_naive = run_banks(
+            mixture, places, grid, histories, holidays, self.outlook.naive_period
+        )
         if holidays:
             # A new series has the places just before zero, which get each output's mean effects.
             by_series = np.split(holidays.effects, len(holidays.effects) // n_outputs)
@@ -130,8 +123,7 @@ class SeriesUpdate:
 
         errors = old = self.outlook.errors
         if old:
-            new_naive = np.concatenate(naive).reshape(-1, n_outputs)
-            old_naive = old.naive[old.index.of_names(grid.index.names)]
+            old_naive = old.naive[old.index.of_names(grid.index.names)].ravel()
             errors = SeriesErrors.of(grid.index, np.where(old_naive > 0, old_naive, new_naive))
             errors = errors if old.scales is None else errors.with_scales_of(term)
         return replace(

@@ -94,18 +94,18 @@ class CellGrid:
 
     def histories(
         self, rows: Rows | Block, coupling: Coupling, static: Score | None = None
-    ) -> Iterator[tuple[slice, History]]:
-        """Yield slices of the series, each with its history under any ``static`` scores."""
+    ) -> Iterator[History]:
+        """Yield the histories of the series in order and in batches, under any ``static`` scores."""
         batches = spans(len(self.index), max(MAX_CELLS // (self.n_steps * self.n_outputs), 1))
         if isinstance(rows, Block):
             piece, _ = _scored_piece(rows, self, coupling, static)
             for series in batches:
-                yield series, self._from_sums(_dense_sums([piece], series, self), coupling)
+                yield self._from_sums(_dense_sums([piece], series, self), coupling)
             return
         with spooled(rows, "cells", _scored_piece, self, coupling, static) as (spool, _):
             for series in batches:
                 sums = spool.reduce("history", _dense_sums, series, self)
-                yield series, self._from_sums(sums, coupling)
+                yield self._from_sums(sums, coupling)
 
     def piece(self, rows: Block, coupling: Coupling, scores: Floats) -> Piece:
         """Return the sums of the weights, and of the weighted targets and effects."""

@@ -192,14 +192,6 @@ class Mixture:
             if forecaster:
                 forecaster.bank.advance(forecaster.states, values, first_step)
 
-    def advanced_states(
-        self, series: Ints, targets: Floats, adjusted: Floats, first_step: int
-    ) -> list[States]:
-        """Return copies of some series' states after these steps. New series have the number -1."""
-        part = self.with_states([each.states_at(series) for each in self.forecasters])
-        part.advance(targets, adjusted, first_step)
-        return [each.states for each in part.forecasters]
-
     def ways(self, series: Ints, steps: Ints) -> Floats:
         """Return an array of shape (n, n_ways). Way 0 forecasts the target, others the state."""
         ways = np.zeros((len(series), self.weights.shape[1]))

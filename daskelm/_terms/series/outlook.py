@@ -47,7 +47,8 @@ class SeriesErrors:
 
     @classmethod
     def of(cls, index: SeriesIndex, naive: Floats) -> "SeriesErrors":
-        return cls(index, np.vstack([naive, np.zeros(naive.shape[1])]))
+        """Return errors without scales. ``naive`` has a value for each series and output."""
+        return cls(index, np.pad(naive.reshape(len(index), -1), [(0, 1), (0, 0)]))
 
     def with_scales_of(self, term: SeriesForecast) -> "SeriesErrors":
         """Return the errors with the sizes that the term's smoothers have seen."""
