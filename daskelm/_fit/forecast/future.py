@@ -79,7 +79,6 @@ class Future:
         if n_ended := len(catalogue) - len(live):
             message = f"Left out {n_ended:,} of {len(catalogue):,} series, which ended long ago."
             warnings.warn(message, stacklevel=2)
-        live = live[np.argsort(catalogue.index.of_names(catalogue.names[live]))]
         inputs = catalogue.inputs(columns.count)[live]
         shifts, open_days = self.outlook.day_shifts()[live], self.outlook.open_days()[live]
         # The labels are made once for all pieces, which must agree in their types.
@@ -116,9 +115,7 @@ class Future:
             column: frame.iloc[:, place].array for column, place in zip(read, places, strict=True)
         }
         if catalogue and filled:
-            inputs = catalogue.inputs(columns.count)[
-                np.argsort(catalogue.index.of_names(catalogue.names))
-            ]
+            inputs = catalogue.inputs(columns.count)
             # Any valid cell will do, until the row's series is known.
             for column in set(filled) & set(range(columns.n_given)):
                 cells[column] = as_given(inputs[:1, column].repeat(len(frame)), columns[column])
@@ -160,7 +157,7 @@ class Future:
                 f"not seen, such as {name}. They get the forecast of an average series.",
                 stacklevel=2,
             )
-        is_planned = np.isin(catalogue.index.of_names(catalogue.names), series)
+        is_planned = np.isin(np.arange(len(catalogue)), series)
         if n_lacking := np.sum(~is_planned & ~self.outlook.has_ended()):
             warnings.warn(
                 f"Left out {n_lacking:,} of {len(catalogue):,} series, which the future lacks.",

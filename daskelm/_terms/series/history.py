@@ -95,7 +95,7 @@ class CellGrid:
     def histories(
         self, rows: Rows | Block, coupling: Coupling, static: Score | None = None
     ) -> Iterator[History]:
-        """Yield the histories of the series in order and in batches, under any ``static`` scores."""
+        """Yield the series' histories in order and in batches, under any ``static`` scores."""
         batches = spans(len(self.index), max(MAX_CELLS // (self.n_steps * self.n_outputs), 1))
         if isinstance(rows, Block):
             piece, _ = _scored_piece(rows, self, coupling, static)

@@ -204,11 +204,11 @@ class Catalogue:
         return replace(self, varies=self.varies | other.varies, **both).merged()  # type: ignore[arg-type]
 
     def merged(self) -> "Catalogue":
-        """Return the catalogue with one row for each series."""
-        keys = keys_of(self.names)
-        order = np.argsort(keys, kind="stable")
-        keys, values = keys[order], self.values[order]
-        is_same_series = keys[1:] == keys[:-1]
+        """Return the catalogue with one row for each series, in the order of their `index`."""
+        # The last key sorts first. The zeros stand in if no column names the series.
+        order = np.lexsort([np.zeros(len(self)), *self.names.T[::-1]])
+        names, values = self.names[order], self.values[order]
+        is_same_series = (names[1:] == names[:-1]).all(axis=1)
         starts = np.flatnonzero(np.r_[True, ~is_same_series])
         return replace(
             self,
@@ -235,8 +235,7 @@ class Catalogue:
 
     def last_times_of(self, names: Floats) -> Floats:
         """Return when the series with these names had their last row, or -inf if they had none."""
-        in_index_order = np.argsort(self.index.of_names(self.names))
-        return np.r_[self.last[in_index_order], -np.inf][self.index.of_names(names)]
+        return np.r_[self.last, -np.inf][self.index.of_names(names)]
 
     def without_varying(self) -> "Catalogue":
         """Return the catalogue without the attributes that vary, which would be one row's."""
