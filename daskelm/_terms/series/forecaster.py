@@ -39,7 +39,8 @@ class Forecaster:
         The correction's random weights, and in the last row its biases.
     readout : array of shape (n_features,)
     unit
-        The smallest step between values, if they are whole numbers, and otherwise zero.
+        A small change of a value: one for whole numbers, a small amount for other values of
+        which many are zero, and otherwise zero.
     """
 
     bank: Bank
@@ -121,7 +122,7 @@ class Forecaster:
         return forecasts, forecasts.error + self._least_errors(self.states.n_values[series])
 
     def _least_errors(self, n_values: Floats) -> Floats:
-        """Return the error of a count that has been constant, and may yet change by one."""
+        """Return the error of a series that has been constant, and may yet change by a unit."""
         return self.unit / (n_values + 1)
 
     def features(self, forecasts: BankForecasts, scales: Floats) -> Floats:

@@ -43,6 +43,7 @@ _HUBER_THRESHOLD = 3.0
 _MAX_ERROR = 1e3  # A series that has been constant has errors beyond any scale.
 _MIN_ERROR = 1e-4  # It may also have none at all.
 _REWEIGHTINGS = 3
+_SMALL_SHARE = 0.1  # the quantile that is a small amount, and the least zeros per positive value
 # Backtests have few independent errors, so the weights are drawn towards equal ones.
 _EVEN_PRIOR = 0.03  # as a share of the squared error
 _SUM_TO_ONE = 1e3  # the weight of that constraint as an equation
@@ -159,17 +160,21 @@ class Mixture:
         Until `weighted` is called, the first way that exists has all the weight.
         """
         has_identity_link = coupling.kind in ("add", "multiply")
-        # Whole numbers that have been constant may yet change by one, so errors have a floor.
-        resolution = 1.0 if targets_are_integers and has_identity_link else 0.0
+        # A series that has been zero or constant may yet change, so its errors need a floor.
+        unit = 0.0
+        if has_identity_link and targets is not None:
+            unit = 1.0 if targets_are_integers else _small_amount(targets)
+        elif coupling.kind == "log":
+            unit = _small_amount(adjusted)
         bank = Bank(periods, _SLOWEST, _RESTART_ERRORS)
         if horizon >= _LONG_HORIZON:  # Far ahead, a departure from the usual level seldom lasts.
             bank = Bank(periods, horizon * _SLOW_HALF_LIVES)
         weights = np.zeros((2, 3 + len(bank.slow_half_lives)))
-        of_adjusted = Forecaster.fit(bank, adjusted, first_step, horizon, resolution)
+        of_adjusted = Forecaster.fit(bank, adjusted, first_step, horizon, unit)
         of_targets = None
         if targets is not None and has_identity_link:
             bank = Bank(periods, np.zeros(0))
-            of_targets = Forecaster.fit(bank, targets, first_step, horizon, resolution)
+            of_targets = Forecaster.fit(bank, targets, first_step, horizon, unit)
         weights[:, 0 if of_targets else 1] = 1
         return cls(coupling, of_targets, of_adjusted, weights, is_centred)
 
@@ -269,3 +274,10 @@ class Mixture:
         horizon = self.forecasters[0].horizon
         far = np.log(distances.clip(1, horizon)) / np.log(max(horizon, 2))
         return np.column_stack([1 - far, far])
+
+
+def _small_amount(values: Floats) -> float:
+    """Return a low quantile of the positive values if many others are zero, or else zero."""
+    positive = values[values > 0]
+    is_intermittent = np.sum(values == 0) > _SMALL_SHARE * len(positive) > 0
+    return float(np.quantile(positive, _SMALL_SHARE)) if is_intermittent else 0.0
