@@ -164,6 +164,11 @@ class Stacked:
             product -= np.outer(self.scale, other_dot_shift)
         return product
 
+    def gram(self) -> Floats:
+        """Return ``self.T @ self``."""
+        columns = self.toarray()
+        return columns.T @ columns
+
     def squared_norms(self) -> Floats:
         """Return the squared Euclidean length of each row."""
         centring = self.scale * (self.shift @ self.shift) - 2 * (self.left @ self.shift)

@@ -1,5 +1,7 @@
 """The parts of the iterative solvers, each against its definition or against scikit-learn."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -11,8 +13,8 @@ from daskelm._data.rows.block import Block
 from daskelm._data.split.splitters import Split
 from daskelm._math.arrays import Stacked, spans
 from daskelm._math.losses import make_loss
-from daskelm._math.optimise.apg_lbfgs import Diagonal, Penalty, Point, apg
-from daskelm._math.optimise.quadratic import DenseCurvature, FactoredCurvature, QuadraticSolver
+from daskelm._math.optimise.apg_lbfgs import Penalty, Point, apg, diagonal_step
+from daskelm._math.optimise.quadratic import FactoredCurvature, QuadraticSolver
 from daskelm._terms.dense.readout.descent import shift_to_least_penalty
 from daskelm._terms.dense.readout.loss_pass import PassRequest, loss_sums
 from daskelm._terms.dense.readout.sampled_hessian import sample_rows
@@ -77,7 +79,9 @@ def test_plain_apg_finds_the_optimum_faster_than_gradient_descent():
 
     penalty = Penalty(np.full(20, 0.02), np.full(20, 0.02))
     (start,) = smooth([np.zeros(20)])
-    minimum = apg(smooth, Diagonal(np.ones(20)), penalty, start, tolerance=1e-10, max_iter=5000)
+    minimum = apg(
+        smooth, partial(diagonal_step, np.ones(20)), penalty, start, tolerance=1e-10, max_iter=5000
+    )
     expected = reference(A, y, 0.04, 0.5)
     np.testing.assert_allclose(minimum.coef, expected, atol=1e-8)
     np.testing.assert_array_equal(minimum.coef == 0, expected == 0)
@@ -90,9 +94,7 @@ def test_the_active_set_copes_with_equal_columns_free_coefficients_and_any_start
     A = np.column_stack([A, A[:, :3], np.zeros(n), np.ones(n)])
     penalty = Penalty(*np.outer([0.02, l2], np.arange(30) < 29))
     start, curvature = rng.normal(size=30) * (rng.random(30) < 0.5), A.T @ A / n
-    coef, _ = QuadraticSolver(DenseCurvature(curvature)).solve(
-        A.T @ y / n, penalty, start, 1e-10, 200
-    )
+    coef, _ = QuadraticSolver(curvature).solve(A.T @ y / n, penalty, start, 1e-10, 200)
     assert abs(penalty.violation(coef, A.T @ (A @ coef - y) / n)).max() < 1e-9
 
 
@@ -104,9 +106,7 @@ def test_the_active_set_copes_with_equal_columns_free_coefficients_and_any_start
 )
 def test_quadratic_solver_matches_coordinate_descent(seed, ratio, shape, factored):
     (n, d), (A, y) = shape, least_squares(seed, *shape)
-    curvature = (
-        FactoredCurvature(Stacked.of(A / np.sqrt(n))) if factored else DenseCurvature(A.T @ A / n)
-    )
+    curvature = FactoredCurvature(Stacked.of(A / np.sqrt(n))) if factored else A.T @ A / n
     penalty = Penalty(np.full(d, 0.03 * ratio), np.full(d, 0.03 * (1 - ratio)))
     coef, violation = QuadraticSolver(curvature).solve(
         A.T @ y / n, penalty, np.zeros(d), 1e-11, 200

@@ -83,21 +83,19 @@ def _minimise_over_active(
     active set, and another step follows. A sign of zero lets a coefficient cross.
     """
     while size:
-        step = np.empty(size)
-        for i in range(size):
-            step[i] = -gradient[active[i]]
+        step = -gradient[active[:size]]
         _forward_substitute(R, step)
         _back_substitute(R, step)
 
         length_to_zero = np.full(size, np.inf)  # Lengths are shares of the whole step.
         length = 1.0
-        for i in range(size):
-            if signs[active[i]] * (coef[active[i]] + step[i]) < 0:
-                length_to_zero[i] = abs(coef[active[i]] / step[i])
+        for i, j in enumerate(active[:size]):
+            if signs[j] * (coef[j] + step[i]) < 0:
+                length_to_zero[i] = abs(coef[j] / step[i])
                 length = min(length, length_to_zero[i])
-        for i in range(size):
-            coef[active[i]] += length * step[i]
-            gradient[active[i]] *= 1 - length
+        for i, j in enumerate(active[:size]):
+            coef[j] += length * step[i]
+            gradient[j] *= 1 - length
         if length == 1:
             break
 
@@ -139,51 +137,35 @@ def solve_elastic_net(
     Return the number of rounds, and the violation that remains: the largest entry of the smallest
     subgradient. That is zero at the optimum, and the search stops once it is within ``tolerance``.
     """
-    width = len(coef)
-    gradient, signs, inactive_violations = np.empty((3, width))
-    is_active = np.empty(width, np.bool_)
     for n_rounds in range(max_iter + 1):
-        for j in range(width):
-            gradient[j] = l2[j] * coef[j] - linear[j]
-            is_active[j] = False
+        gradient = l2 * coef - linear
         for i in active[:size]:
-            is_active[i] = True
             row, value = hessian[i], coef[i]
-            for j in range(width):
+            for j in range(len(row)):
                 gradient[j] += value * row[j]
-
-        worst_active = worst_inactive = 0.0
-        for j in range(width):
-            # A coefficient at zero gets the sign with which it would go downhill.
-            sign = np.sign(coef[j] if coef[j] else -gradient[j])
-            signs[j] = sign if l1[j] > 0 else 0.0
-            violation_at_zero = max(abs(gradient[j]) - l1[j], 0.0)
-            gradient[j] += l1[j] * signs[j]
-            if is_active[j]:
-                inactive_violations[j] = 0
-                worst_active = max(worst_active, abs(gradient[j]) if coef[j] else violation_at_zero)
-            else:
-                inactive_violations[j] = violation_at_zero
-                worst_inactive = max(worst_inactive, violation_at_zero)
-        if max(worst_active, worst_inactive) <= tolerance or n_rounds == max_iter:
+        # A coefficient at zero gets the sign with which it would go downhill.
+        signs = np.sign(np.where(coef, coef, -gradient)) * np.sign(l1)
+        violations = np.where(coef, np.abs(gradient + l1 * signs), np.abs(gradient) - l1)
+        gradient += l1 * signs
+        violation = max(violations.max(), 0)
+        if violation <= tolerance or n_rounds == max_iter:
             break
 
         # Coefficients enter only at a minimum over the active ones, which every round ends at.
         # From there, at least one of them is sure to stay.
-        if n_rounds > 0 or worst_active <= tolerance:
+        if n_rounds > 0 or (violations[active[:size]] <= tolerance).all():
+            violations[active[:size]] = 0
             for _ in range(max(int(_ENTERING_SHARE * size), _MIN_ENTERING)):
-                entering = int(np.argmax(inactive_violations))
-                if inactive_violations[entering] <= tolerance:
+                entering = np.argmax(violations)
+                if violations[entering] <= tolerance:
                     break
-                inactive_violations[entering] = 0
-                column = np.empty(size)
-                for i in range(size):
-                    column[i] = hessian[entering, active[i]]
+                violations[entering] = 0
+                column = hessian[entering][active[:size]]
                 _append_to_factor(R, column, hessian[entering, entering] + l2[entering], damping)
                 active[size] = entering
                 size += 1
         size = _minimise_over_active(R, active, size, signs, gradient, coef)
-    return n_rounds, max(worst_active, worst_inactive)
+    return n_rounds, violation
 
 
 @kernel((float64[::1], _VECTOR, readonly(int64, 2)))

@@ -14,11 +14,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from daskelm._math.arrays import Floats, Ints
+from daskelm._math.arrays import Floats
 
 _MAX_ROUNDING_RISE = 1e-3  # Rounding cannot explain a larger relative rise of the objective.
 _MOMENTUM_AFTER_RESTART = 0.3  # This is about what Nesterov's schedule begins with.
@@ -41,9 +41,6 @@ class Penalty:
 
     def __call__(self, coef: Floats) -> float:
         return float(np.sum(self.l1 * np.abs(coef) + self.l2 / 2 * coef**2))
-
-    def __getitem__(self, index: Ints | int) -> "Penalty":
-        return Penalty(self.l1[index], self.l2[index])
 
     def violation(self, coef: Floats, gradient: Floats) -> Floats:
         """Return the smallest subgradient of loss plus penalty, given the gradient of the loss."""
@@ -68,6 +65,10 @@ class Point:
         """Return the loss plus the penalty."""
         return self.loss + penalty(self.coef)
 
+    def smooth_gradient(self, penalty: Penalty) -> Floats:
+        """Return the gradient of the loss plus the L2 term."""
+        return self.gradient + penalty.l2 * self.coef
+
     def violation(self, penalty: Penalty) -> float:
         """Return the largest absolute entry of the objective's smallest subgradient."""
         return float(np.abs(penalty.violation(self.coef, self.gradient)).max())
@@ -77,40 +78,28 @@ class Point:
 PointT = TypeVar("PointT", bound=Point)
 
 
-class Metric(Protocol):
-    """APG's preconditioner: an approximation of the loss's Hessian, which measures distances."""
-
-    def step(self, point: Point, penalty: Penalty, lipschitz: float) -> tuple[Floats, float]:
-        """Return the coefficients after a proximal step, and their squared distance from ``point``.
-
-        They minimise the linearised smooth terms, plus the L1 term, plus ``lipschitz / 2`` times
-        that squared distance. The L2 term counts as smooth and adds to the metric, so that a larger
-        ``lipschitz`` shortens the step even where the loss seemed flat.
-        """
+# APG's preconditioner is a *metric*: an approximation of the loss's Hessian, to measure distances.
+# A proximal step takes a point, the penalty and a factor ``lipschitz``. It minimises the linearised
+# smooth terms, plus the L1 term, plus ``lipschitz / 2`` times the squared distance from the point,
+# and returns the new coefficients and that squared distance. The L2 term counts as smooth and adds
+# to the metric, so that a larger ``lipschitz`` shortens the step even where the loss seemed flat.
+ProximalStep: TypeAlias = Callable[[Point, Penalty, float], tuple[Floats, float]]
 
 
-@dataclass(frozen=True)
-class Diagonal:
-    """A diagonal `Metric`, in which the proximal step is a gradient step and soft thresholding."""
-
-    curvature: Floats
-
-    def step(self, point: Point, penalty: Penalty, lipschitz: float) -> tuple[Floats, float]:
-        curvature = self.curvature + penalty.l2
-        step_size = 1 / (lipschitz * curvature)
-        gradient = _smooth_gradient(point, penalty)
-        coef = _soft_threshold(point.coef - step_size * gradient, step_size * penalty.l1)
-        return coef, float(np.sum(curvature * (coef - point.coef) ** 2))
-
-
-def _smooth_gradient(point: Point, penalty: Penalty) -> Floats:
-    """Return the gradient of the loss plus the L2 term."""
-    return point.gradient + penalty.l2 * point.coef
+def diagonal_step(
+    curvature: Floats, point: Point, penalty: Penalty, lipschitz: float
+) -> tuple[Floats, float]:
+    """Take the `ProximalStep` in a diagonal metric: a gradient step, and soft thresholding."""
+    curvature = curvature + penalty.l2
+    step_size = 1 / (lipschitz * curvature)
+    moved = point.coef - step_size * point.smooth_gradient(penalty)
+    coef = _soft_threshold(moved, step_size * penalty.l1)
+    return coef, curvature @ (coef - point.coef) ** 2
 
 
 def apg(
     evaluate: Callable[[Sequence[Floats]], Sequence[PointT]],
-    metric: Metric,
+    proximal_step: ProximalStep,
     penalty: Penalty,
     start: PointT,
     *,
@@ -135,7 +124,7 @@ def apg(
     for _ in range(max_iter):
         if current.violation(penalty) <= tolerance:
             break
-        coef, squared_distance = metric.step(extrapolated, penalty, lipschitz)
+        coef, squared_distance = proximal_step(extrapolated, penalty, lipschitz)
         progress = coef - current.coef
         momentum = _MOMENTUM_AFTER_RESTART if restarted else 1.0
         stepped, next_extrapolated = evaluate([coef, coef + momentum * progress])
@@ -183,7 +172,7 @@ def lbfgs(
     Each call of ``evaluate`` tries several step lengths. SciPy's L-BFGS would spend a pass on each
     length, and takes no preconditioner.
     """
-    gradient_at = partial(_smooth_gradient, penalty=penalty)
+    gradient_at = partial(Point.smooth_gradient, penalty=penalty)
     history: deque[tuple[Floats, Floats]] = deque(maxlen=memory)
     current = start
     lengths = _TRIAL_LENGTHS

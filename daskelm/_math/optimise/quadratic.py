@@ -11,16 +11,16 @@ active-set method finds those signs. If it is given by a wide factor, a few step
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
-from scipy.linalg.blas import dtrsv
+from scipy.linalg.blas import get_blas_funcs
 
 from daskelm._math.arrays import Bools, Floats, Ints, Stacked
-from daskelm._math.kernels import lapack
 from daskelm._math.kernels.active_set import solve_elastic_net
-from daskelm._math.optimise.apg_lbfgs import Diagonal, Penalty, Point, apg
+from daskelm._math.optimise.apg_lbfgs import Penalty, Point, apg, diagonal_step
 
 Inverse: TypeAlias = Callable[[Floats], Floats]  # It multiplies a vector by a matrix's inverse.
 
@@ -32,65 +32,35 @@ _MIN_ENTERING = 8
 # this share of the trace, and for Woodbury's identity at least this share of the mean entry.
 _CHOLESKY_DAMPING = 1e-14
 _WOODBURY_DAMPING = 1e-9
-_TINY = 1e-100  # This keeps even a matrix of zeros invertible.
-
-
-@dataclass(frozen=True)
-class DenseCurvature:
-    """A curvature that is held as a square matrix."""
-
-    matrix: Floats
-
-    def __matmul__(self, values: Floats) -> Floats:
-        return self.matrix @ values
-
-    def restrict(self, index: Ints) -> "DenseCurvature":
-        """Return the curvature of only the coefficients in ``index``, which is sorted."""
-        if len(index) == len(self.matrix):
-            return self
-        return DenseCurvature(_submatrix(self.matrix, index))
-
-    def diagonal(self) -> Floats:
-        return self.matrix.diagonal()
-
-    def inverse(self, ridge: Floats) -> Inverse:
-        """Return the inverse of the curvature plus ``diag(ridge)``."""
-        return _cholesky_inverse(self.matrix, ridge)
+TINY = 1e-100  # This stands for zero in a divisor, and is large enough not to cause an overflow.
 
 
 @dataclass(frozen=True)
 class FactoredCurvature:
-    """The curvature ``factor.T @ factor + floor * I``, for a factor with few rows."""
+    """The square matrix ``factor.T @ factor + floor * I``, for a factor with few rows."""
 
     factor: Stacked
     floor: float = 0.0
 
+    def __len__(self) -> int:
+        return self.factor.shape[1]
+
     def __matmul__(self, values: Floats) -> Floats:
         return self.factor.transposed_dot(self.factor @ values) + self.floor * values
 
-    def restrict(self, index: Ints) -> "Curvature":
-        """Return the curvature of only the coefficients in ``index``, in the smaller form."""
-        n_rows, width = self.factor.shape
-        factor = self.factor if len(index) == width else self.factor.columns(index)
-        if len(index) > n_rows:
-            return FactoredCurvature(factor, self.floor)
-        columns = factor.toarray()
-        return DenseCurvature(columns.T @ columns + self.floor * np.eye(len(index)))
-
     def diagonal(self) -> Floats:
         """Return the mean of the diagonal in every place, which is enough to size a step."""
-        width = self.factor.shape[1]
-        return np.full(width, self.factor.squared_norms().sum() / width + self.floor)
+        return np.full(len(self), self.factor.squared_norms().sum() / len(self) + self.floor)
 
     def inverse(self, ridge: Floats) -> Inverse:
         """Return the inverse of the curvature plus ``diag(ridge)``.
 
         By Woodbury's identity, this needs only a matrix with one side per row of the factor.
         """
-        diagonal = np.maximum(ridge + self.floor, _WOODBURY_DAMPING * self.diagonal() + _TINY)
+        diagonal = np.maximum(ridge + self.floor, _WOODBURY_DAMPING * self.diagonal() + TINY)
         scales = 1 / np.sqrt(diagonal)
         factor = self.factor.scale_columns(scales)
-        small_inverse = _cholesky_inverse(factor.inner(factor), np.ones(factor.shape[0]))
+        small_inverse = cholesky_inverse(factor.inner(factor), 1.0)
 
         def inverse(values: Floats) -> Floats:
             values = scales * values
@@ -99,38 +69,51 @@ class FactoredCurvature:
         return inverse
 
 
-Curvature: TypeAlias = DenseCurvature | FactoredCurvature
+Curvature: TypeAlias = Floats | FactoredCurvature
 
 
-def _submatrix(matrix: Floats, index: Ints) -> Floats:
-    return matrix.take(index, axis=0).take(index, axis=1)
+def _restrict(curvature: Curvature, index: Ints) -> Curvature:
+    """Return the curvature of only the coefficients in a sorted ``index``, in the smaller form."""
+    if isinstance(curvature, np.ndarray):  # This comes here only with all its coefficients.
+        return curvature
+    factor = curvature.factor if len(index) == len(curvature) else curvature.factor.columns(index)
+    if len(index) > factor.shape[0]:
+        return replace(curvature, factor=factor)
+    return factor.gram() + curvature.floor * np.eye(len(index))
+
+
+def cholesky(matrix: Floats, ridge: Floats | float) -> Floats | None:
+    """Return the lower Cholesky factor of ``matrix + diag(ridge)``, or ``None`` if it has none.
+
+    The factor is in float64. Unlike SciPy's routine, NumPy's lets other threads run meanwhile.
+    """
+    penalised = matrix.astype(float)
+    penalised[np.diag_indices(len(matrix))] += ridge
+    try:
+        return np.linalg.cholesky(penalised)
+    except np.linalg.LinAlgError:
+        return None
+
+
+def cholesky_inverse(matrix: Floats, ridge: Floats | float) -> Inverse:
+    """Return the inverse of ``matrix + diag(ridge)``: two triangular solves in its dtype."""
+    upper = _damped_cholesky(matrix, ridge).T.astype(matrix.dtype, copy=False)
+    solve = get_blas_funcs("trsv", [upper])
+    return lambda values: solve(upper, solve(upper, values, trans=1))
+
+
+def _damped_cholesky(matrix: Floats, ridge: Floats | float) -> Floats:
+    """Return `cholesky`, with more and more added to the diagonal until there is a factor."""
+    damping = _damping(matrix)
+    while np.isfinite(damping):
+        if (lower := cholesky(matrix, ridge + damping)) is not None:
+            return lower
+        damping *= 100
+    raise FloatingPointError("The curvature overflowed: rescale the targets or the weights.")
 
 
 def _damping(matrix: Floats) -> float:
-    return _CHOLESKY_DAMPING * np.trace(matrix) + _TINY
-
-
-def _cholesky_inverse(matrix: Floats, ridge: Floats) -> Inverse:
-    """Return the inverse of ``matrix + diag(ridge)``, which does two triangular solves."""
-    R = np.empty(matrix.shape)
-    _damped_cholesky(matrix, ridge, out=R)
-    return lambda values: dtrsv(R.T, dtrsv(R.T, values, lower=True), lower=True, trans=1)
-
-
-def _damped_cholesky(matrix: Floats, ridge: Floats, out: Floats) -> None:
-    """Write the upper Cholesky factor of ``matrix + diag(ridge)`` to the leading corner of ``out``.
-
-    If the matrix is singular, more and more is added to its diagonal until it can be factored.
-    """
-    size = len(matrix)
-    damping = _damping(matrix)
-    while np.isfinite(damping):
-        out[:size, :size] = matrix
-        out[np.diag_indices(size)] += ridge + damping
-        if lapack.factor(out, size):
-            return
-        damping *= 100
-    raise FloatingPointError("The curvature overflowed: rescale the targets or the weights.")
+    return _CHOLESKY_DAMPING * float(matrix.trace()) + TINY
 
 
 @dataclass
@@ -144,7 +127,7 @@ class QuadraticSolver:
     curvature: Curvature
     n_iter: int = 0
     # The key that identifies a support and its L2 penalty, and the inverse for those.
-    _cached_inverse: tuple[bytes, Inverse] | None = field(default=None, repr=False)
+    _cached_inverse: tuple[bytes, Inverse] | None = None
 
     def solve(
         self, linear: Floats, penalty: Penalty, start: Floats, tolerance: float, max_iter: int
@@ -155,9 +138,9 @@ class QuadraticSolver:
         the optimum, and the search stops once it is within ``tolerance``.
         """
         coef = start.copy()
-        if isinstance(self.curvature, DenseCurvature) and penalty.l1.any():
+        if isinstance(self.curvature, np.ndarray) and penalty.l1.any():
             n_rounds, violation = _solve_by_active_set(
-                self.curvature.matrix, linear, penalty, coef, tolerance, max_iter
+                self.curvature, linear, penalty, coef, tolerance, max_iter
             )
             self.n_iter += n_rounds
             return coef, violation
@@ -172,12 +155,11 @@ class QuadraticSolver:
             if len(violators):
                 n_entering = max(in_use.sum() // _SUPPORT_PER_ENTERING, _MIN_ENTERING)
                 in_use[violators[np.argsort(-violations[violators])[:n_entering]]] = True
-                working_set = np.flatnonzero(in_use)
-                coef[working_set] = _take_apg_steps(
-                    self.curvature.restrict(working_set),
-                    linear[working_set],
-                    penalty[working_set],
-                    coef[working_set],
+                coef[in_use] = _take_apg_steps(
+                    _restrict(self.curvature, np.flatnonzero(in_use)),
+                    linear[in_use],
+                    Penalty(penalty.l1[in_use], penalty.l2[in_use]),
+                    coef[in_use],
                 )
             coef = self._minimise_keeping_signs(linear, penalty, coef)
         return coef, float(violations.max())
@@ -186,55 +168,55 @@ class QuadraticSolver:
         """Return the minimum for the signs of ``coef``, without coefficients that would flip."""
 
         def objective(trial: Floats) -> float:
-            return float(trial @ (self.curvature @ trial / 2 - linear)) + penalty(trial)
-
-        first_target = target = self._newton_step(linear, penalty, coef)
-        flipped = _flipped(coef, target, penalty)
-        if not flipped.any():
-            return target
+            return trial @ (self.curvature @ trial / 2 - linear) + penalty(trial)
 
         # Dropping all those coefficients at once usually lands lower, with few factorisations.
-        while flipped.any():
-            remaining = np.where(flipped | (target == 0), 0, coef)
-            target = self._newton_step(linear, penalty, remaining)
-            flipped = _flipped(remaining, target, penalty)
-        if objective(target) < objective(coef):
+        remaining = coef
+        target, flips = self._newton_step(linear, penalty, remaining)
+        while flips.any():
+            remaining = np.where(flips, 0, remaining)
+            target, flips = self._newton_step(linear, penalty, remaining)
+        if remaining is coef or objective(target) < objective(coef):
             return target
 
         # Otherwise stop at each zero on the way and drop that one coefficient, which never fails.
-        target = first_target
-        while (flipped := _flipped(coef, target, penalty)).any():
-            length_to_zero = np.divide(coef, coef - target, out=np.ones_like(coef), where=flipped)
+        while True:
+            target, flips = self._newton_step(linear, penalty, coef)
+            if not flips.any():
+                return target
+            length_to_zero = np.divide(coef, coef - target, out=np.ones_like(coef), where=flips)
             coef = coef + length_to_zero.min() * (target - coef)
             coef[length_to_zero.argmin()] = 0
-            target = self._newton_step(linear, penalty, coef)
-        return target
 
-    def _newton_step(self, linear: Floats, penalty: Penalty, coef: Floats) -> Floats:
-        """Return the minimum over the support of ``coef``, supposing that no sign changes."""
+    def _newton_step(self, linear: Floats, penalty: Penalty, coef: Floats) -> tuple[Floats, Bools]:
+        """Return the minimum over the support of ``coef``, supposing that no sign changes.
+
+        Also return which coefficients with an L1 penalty do change their sign on the way there.
+        """
         support = np.flatnonzero(_in_support(coef, penalty))
         target = coef.copy()
         if len(support):
-            ridge = penalty.l2[support]
-            key = support.tobytes() + ridge.tobytes()
-            if self._cached_inverse is None or self._cached_inverse[0] != key:
-                self._cached_inverse = key, self.curvature.restrict(support).inverse(ridge)
-            inverse = self._cached_inverse[1]
             # Solving for the change, and not for the target itself, lets a further round repair
             # the error that damping leaves.
             gradient = penalty.violation(coef, self.curvature @ coef - linear)
-            target[support] -= inverse(gradient[support])
-        return target
+            target[support] -= self._inverse(support, penalty.l2[support])(gradient[support])
+        return target, (target * coef < 0) & (penalty.l1 > 0)
+
+    def _inverse(self, support: Ints, ridge: Floats) -> Inverse:
+        """Return the inverse of the support's curvature plus ``diag(ridge)``."""
+        key = support.tobytes() + ridge.tobytes()
+        if self._cached_inverse is None or self._cached_inverse[0] != key:
+            curvature = _restrict(self.curvature, support)
+            if isinstance(curvature, FactoredCurvature):
+                self._cached_inverse = key, curvature.inverse(ridge)
+            else:
+                self._cached_inverse = key, cholesky_inverse(curvature, ridge)
+        return self._cached_inverse[1]
 
 
 def _in_support(coef: Floats, penalty: Penalty) -> Bools:
     """Return which coefficients are non-zero, or have no L1 penalty to hold them at zero."""
     return (coef != 0) | (penalty.l1 == 0)
-
-
-def _flipped(coef: Floats, target: Floats, penalty: Penalty) -> Bools:
-    """Return which coefficients with an L1 penalty change their sign on the way to the target."""
-    return (target * coef < 0) & (penalty.l1 > 0)
 
 
 def _solve_by_active_set(
@@ -244,20 +226,12 @@ def _solve_by_active_set(
     # Coefficients without an L1 penalty never leave, and it is cheapest to have those first.
     is_unpenalised = penalty.l1 == 0
     support = np.r_[np.flatnonzero(is_unpenalised), np.flatnonzero((coef != 0) & ~is_unpenalised)]
-    active = np.zeros(len(coef), np.int64)
-    active[: len(support)] = support
+    size = len(support)
     R = np.empty(matrix.shape)
-    _damped_cholesky(_submatrix(matrix, support), penalty.l2[support], out=R)
-    return solve_elastic_net(
-        *(np.ascontiguousarray(array, float) for array in (matrix, linear, penalty.l1, penalty.l2)),
-        coef,
-        R,
-        active,
-        len(support),
-        _damping(matrix),
-        tolerance,
-        max_iter,
-    )
+    R[:size, :size] = _damped_cholesky(matrix[support].take(support, 1), penalty.l2[support]).T
+    active = np.resize(support, len(coef))
+    problem = map(np.ascontiguousarray, (matrix, linear, penalty.l1, penalty.l2))
+    return solve_elastic_net(*problem, coef, R, active, size, _damping(matrix), tolerance, max_iter)
 
 
 def _take_apg_steps(curvature: Curvature, linear: Floats, penalty: Penalty, coef: Floats) -> Floats:
@@ -271,5 +245,5 @@ def _take_apg_steps(curvature: Curvature, linear: Floats, penalty: Penalty, coef
         return list(map(point_at, trials))
 
     # The trace bounds the largest eigenvalue, so with this metric no step has to be redone.
-    metric = Diagonal(len(coef) * np.maximum(curvature.diagonal(), _TINY))
-    return apg(evaluate, metric, penalty, point_at(coef), tolerance=0, max_iter=_N_APG_STEPS).coef
+    step = partial(diagonal_step, len(coef) * np.maximum(curvature.diagonal(), TINY))
+    return apg(evaluate, step, penalty, point_at(coef), tolerance=0, max_iter=_N_APG_STEPS).coef

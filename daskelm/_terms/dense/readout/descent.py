@@ -28,11 +28,10 @@ from daskelm._data.split.splitters import Split
 from daskelm._errors import UserError
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.optimise.apg_lbfgs import Penalty, Point, apg, lbfgs
-from daskelm._math.optimise.quadratic import Curvature, QuadraticSolver
+from daskelm._math.optimise.quadratic import TINY, Curvature, QuadraticSolver
 from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.readout.loss_pass import (
-    TINY,
     LossSums,
     PassRequest,
     loss_sums,
@@ -197,7 +196,7 @@ class Descent:
                 point = self._newton_step(point, penalty, last_pass)
                 continue
             if uses_apg:
-                minimise = partial(apg, self.evaluate, self._metric)
+                minimise = partial(apg, self.evaluate, self._metric.step)
             else:
                 minimise = partial(lbfgs, self.evaluate, partial(self._metric.newton_move, penalty))
             max_iter = min(round_passes, last_pass - self.n_passes)
@@ -294,7 +293,7 @@ class Descent:
 
 
 class CurvatureMetric:
-    """A `Metric` for APG and Newton's method, which steps to the minimum of a penalised quadratic.
+    """The metric of APG and Newton's method, which steps to the minimum of a penalised quadratic.
 
     ``curvatures`` has a list of diagonal blocks for each model, and each block is solved by itself.
     With ``working_sets``, a model has a single block, and its other coefficients stay as they are.
@@ -315,10 +314,10 @@ class CurvatureMetric:
         coef = point.coef.copy()
         squared_distance = 0.0
         tolerance = _STEP_VIOLATION_SHARE * point.violation(penalty) / lipschitz
-        gradients = (point.gradient + penalty.l2 * point.coef) / lipschitz
+        gradients = point.smooth_gradient(penalty) / lipschitz
         arrays = point.coef, gradients, penalty.l1 / lipschitz, penalty.l2
         for model, solvers in enumerate(self._solvers):
-            block_size = len(solvers[0].curvature.diagonal())
+            block_size = len(solvers[0].curvature)
             free = self.working_sets[model] if self.working_sets else np.arange(coef[model].size)
             # With squared loss there is one solver, which all outputs share.
             for positions, solver in zip(free.reshape(-1, block_size), cycle(solvers)):

@@ -19,12 +19,7 @@ from daskelm._data.rows.runtime import executor, local_threads, one_core
 from daskelm._data.split.splitters import Splitter
 from daskelm._math.arrays import Floats
 from daskelm._math.optimise.apg_lbfgs import Penalty
-from daskelm._math.optimise.quadratic import (
-    Curvature,
-    DenseCurvature,
-    FactoredCurvature,
-    QuadraticSolver,
-)
+from daskelm._math.optimise.quadratic import Curvature, FactoredCurvature, QuadraticSolver
 from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.readout.path import (
@@ -66,15 +61,12 @@ class _SummaryProblem:
         if isinstance(self.summary, RowSummary):
             H, Y = self.summary.centred()
             self._covariances = H.transposed_dot(Y).T
-            if width <= _MAX_GRAM_WIDTH and options.l1_ratios.any():
-                columns = H.toarray()
-                curvature = DenseCurvature(columns.T @ columns)
-            else:
-                curvature = FactoredCurvature(H)
+            prefers_gram = width <= _MAX_GRAM_WIDTH and options.l1_ratios.any()
+            curvature = H.gram() if prefers_gram else FactoredCurvature(H)
         else:
             products = self.summary.products[:, :width]
             self._covariances = products[width:] / summary.total_weight
-            curvature = DenseCurvature(products[:width] / summary.total_weight)
+            curvature = products[:width] / summary.total_weight
         self.solver = QuadraticSolver(curvature)
         self.alpha_max = float(np.abs(self._covariances).max())
         self.warm_starts: dict[float, Floats] = {}

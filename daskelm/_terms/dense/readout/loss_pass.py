@@ -23,7 +23,7 @@ from daskelm._data.rows.hashing import uniform
 from daskelm._data.split.splitters import Split, segments
 from daskelm._math.arrays import FLOAT_BYTES, Floats, Ints, Stacked, spans
 from daskelm._math.losses.base import Loss
-from daskelm._math.optimise.quadratic import Curvature, DenseCurvature, FactoredCurvature
+from daskelm._math.optimise.quadratic import TINY, Curvature, FactoredCurvature
 from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.readout.path import FLOAT64_NOISE
 from daskelm._terms.dense.readout.sampled_hessian import RowSample, sample_rows
@@ -34,7 +34,6 @@ from daskelm._terms.dense.readout.sampled_hessian import RowSample, sample_rows
 _MIN_ROUGH_CURVATURE = 1e-3
 _MIN_EXACT_CURVATURE = 1e-6
 _SKETCH_DAMPING = 1e-10  # This share of a sketch's norm keeps its Hessian positive definite.
-TINY = 1e-100  # This stands for zero in a divisor, and is large enough not to cause an overflow.
 
 
 @dataclass(frozen=True)
@@ -200,7 +199,7 @@ def _curvatures(
         if request.form == "sketch":
             return H.transposed_dot(second_derivatives[:, None] * probed)
         factor = _block_factor(H, second_derivatives, min_share)
-        return RowFactor(factor) if request.form == "rows" else _gram(factor)
+        return RowFactor(factor) if request.form == "rows" else factor.gram()
 
     def blocks_of(model: int) -> tuple[Floats | RowFactor, ...]:
         weights = training[:, model]
@@ -227,7 +226,7 @@ def _softmax_hessian(H: Stacked, weights: Floats, p: Floats) -> Floats:
     n_classes = p.shape[1]
     hessian = np.zeros((n_classes, n_columns, n_classes, n_columns))
     for a, b in combinations(range(n_classes), 2):
-        products = _gram(_block_factor(H, weights * p[:, a] * p[:, b], _MIN_ROUGH_CURVATURE))
+        products = _block_factor(H, weights * p[:, a] * p[:, b], _MIN_ROUGH_CURVATURE).gram()
         hessian[a, :, a] += products
         hessian[b, :, b] += products
         hessian[a, :, b] = hessian[b, :, a] = -products
@@ -252,7 +251,7 @@ def _working_set_hessian(H: Stacked, weights: Floats, p: Floats, working_set: In
     for label in np.unique(classes):
         in_class = slice(*classes.searchsorted([label, label + 1]))
         roots = np.sqrt(second_derivatives[is_kept, label])
-        hessian[in_class, in_class] = _gram(H.columns(columns[in_class]).scale_rows(roots))
+        hessian[in_class, in_class] = H.columns(columns[in_class]).scale_rows(roots).gram()
     return hessian
 
 
@@ -260,12 +259,6 @@ def _block_factor(H: Stacked, second_derivatives: Floats, min_share: float) -> S
     """Return ``sqrt(second_derivatives) * H``, without rows below ``min_share`` of their mean."""
     is_kept = second_derivatives > min_share * second_derivatives.mean()
     return H.rows(is_kept).scale_rows(np.sqrt(second_derivatives[is_kept]))
-
-
-def _gram(factor: Stacked) -> Floats:
-    """Return ``factor.T @ factor``."""
-    columns = factor.toarray()
-    return columns.T @ columns
 
 
 def mean_curvature(summed: Floats | RowFactor, weight: float, request: PassRequest) -> Curvature:
@@ -279,7 +272,7 @@ def mean_curvature(summed: Floats | RowFactor, weight: float, request: PassReque
     if request.form == "sketch":
         return _nystrom_approximation(summed / weight)
     summed /= weight
-    return DenseCurvature(summed)
+    return summed
 
 
 def _nystrom_approximation(sketch: Floats) -> FactoredCurvature:
