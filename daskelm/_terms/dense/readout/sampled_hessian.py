@@ -16,11 +16,10 @@ ridge penalties ``l2`` have the shape (n_models, n_classes, n_columns).
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg.blas import strsv
 from scipy.special import softmax
 
-from daskelm._math.arrays import Floats, Ints, spans
-from daskelm._math.kernels import lapack
+from daskelm._math.arrays import Floats
+from daskelm._math.optimise.quadratic import Inverse, cholesky_inverse
 
 _ROWS_PER_COEFFICIENT = 1.5  # So many rows take less memory than a matrix per class.
 _MIN_SAMPLE_ROWS = 2**14
@@ -37,11 +36,8 @@ _STEP_LENGTHS = 0.5 ** np.arange(20)
 _MAX_OVERSHOOT = 1.3
 
 FLOAT32_NOISE = 1e-5  # This is about the relative error of a long sum of products in float32.
-# A block's diagonal is raised by the first of these shares with which it can be factored.
-_DAMPINGS = np.geomspace(FLOAT32_NOISE, 1, 6)
 _JITTER = 1e-12  # This keeps a row's chance of being sampled, or a block's diagonal, above zero.
 _MIN_FLOAT32 = 1e-18  # Products of smaller numbers would be denormal, and those are very slow.
-_CACHE_BYTES = 2**22  # So much of H stays in the CPU's cache between two products with it.
 
 
 def sample_size(n_coefficients: int) -> int:
@@ -69,16 +65,12 @@ class RowSample:
     threshold: float = 0.0
 
     def __add__(self, other: "RowSample") -> "RowSample":
-        """Return the sample of both samples' rows. H is large, so only kept rows are copied."""
         priority = np.concatenate([self.priority, other.priority])
-        kept, threshold = _highest(priority, self.max_rows)
-        n_from_self = kept.searchsorted(len(self.H))
-        H = np.empty((len(kept), self.H.shape[1]), np.float32)
-        # In any mode but "clip", ``take`` would go through a buffer.
-        self.H.take(kept[:n_from_self], axis=0, out=H[:n_from_self], mode="clip")
-        other.H.take(kept[n_from_self:] - len(self.H), axis=0, out=H[n_from_self:], mode="clip")
+        threshold = _threshold(priority, self.max_rows)
+        kept = priority > threshold
+        from_self, from_other = np.split(kept, [len(self.H)])
         return RowSample(
-            H,
+            H=np.concatenate([self.H[from_self], other.H[from_other]]),
             weights=np.concatenate([self.weights, other.weights])[kept],
             importance=np.concatenate([self.importance, other.importance])[kept],
             priority=priority[kept],
@@ -108,12 +100,9 @@ def sample_rows(
     return RowSample(H, weights, importance, importance / draws[has_weight], max_rows)
 
 
-def _highest(priorities: Floats, count: int) -> tuple[Ints, float]:
-    """Return the positions of the ``count`` highest priorities, and the highest of the rest."""
-    if len(priorities) <= count:
-        return np.arange(len(priorities)), 0.0
-    threshold = float(np.partition(priorities, -count - 1)[-count - 1])
-    return np.flatnonzero(priorities > threshold), threshold
+def _threshold(priorities: Floats, count: int) -> float:
+    """Return the highest priority after the ``count`` highest, or zero if there are no more."""
+    return float(np.sort(priorities)[-count - 1]) if len(priorities) > count else 0.0
 
 
 class SampledHessian:
@@ -127,7 +116,10 @@ class SampledHessian:
         self.has_all_rows = not sample.threshold
         self._H = sample.H
         self._weights = (sample.unbiased_weights / total_weights)[:, :, None]
-        self._blocks: list[_ClassBlock] = []
+        # The preconditioner: the Hessian's diagonal blocks, and their inverses under a penalty.
+        self._blocks: list[Floats] = []
+        self._inverses: list[Inverse] = []
+        self._inverted_l2 = np.empty(0)
 
     def class_curvatures(self, coef: Floats) -> Floats:
         """Return the loss's mean second derivative in each score, as (n_models, n_classes)."""
@@ -193,78 +185,53 @@ class SampledHessian:
 
     def _hessian_times(self, p: Floats, direction: Floats) -> Floats:
         """Return the loss's Hessian, at the probabilities p, times a direction."""
-        product = np.zeros_like(direction)
-        direction = _as_float32(direction)
-        for rows in spans(len(p), _CACHE_BYTES // self._H[0].nbytes):
-            score_change = self._scores(direction, rows)
-            score_change -= np.vecdot(score_change, p[rows])[:, :, None]
-            product += self._backpropagate(score_change * p[rows], rows)
-        return product
+        score_change = self._scores(_as_float32(direction))
+        score_change -= np.vecdot(score_change, p)[:, :, None]
+        return self._backpropagate(score_change * p)
 
-    def _scores(self, coef: Floats, rows: slice = slice(None)) -> Floats:
-        """Return the scores of the sampled rows, or of a slice of them."""
-        scores = self._H[rows] @ coef.reshape(-1, coef.shape[2]).T.astype(np.float32, copy=False)
+    def _scores(self, coef: Floats) -> Floats:
+        """Return the scores of the sampled rows."""
+        scores = self._H @ np.concatenate(coef, dtype=np.float32).T
         return scores.reshape(-1, *coef.shape[:2]).astype(float)
 
-    def _backpropagate(self, in_scores: Floats, rows: slice = slice(None)) -> Floats:
+    def _backpropagate(self, in_scores: Floats) -> Floats:
         """Turn the rows' gradients in their scores into the mean gradient in the coefficients."""
-        weighted = _as_float32(in_scores * self._weights[rows]).reshape(len(in_scores), -1)
-        return (weighted.T @ self._H[rows]).reshape(*in_scores.shape[1:], -1)
+        return np.tensordot(_as_float32(in_scores * self._weights), self._H, axes=(0, 0))
 
     def _prepare_preconditioner(self, p: Floats, l2: Floats) -> None:
-        """Compute each model's block for each class, unless they exist, and factor them."""
+        """Compute each model's block for each class and its inverse, unless they exist."""
+        if self._blocks and np.array_equal(l2, self._inverted_l2):
+            return
         if not self._blocks:
             by_block = (self._weights * p * (1 - p)).reshape(len(p), -1).T
             squared_norms = np.vecdot(self._H, self._H)
             self._blocks = [
-                _ClassBlock(self._H, squared_norms, curvatures) for curvatures in by_block
+                _class_block(self._H, squared_norms, curvatures) for curvatures in by_block
             ]
-        for block, penalties in zip(self._blocks, l2.reshape(len(self._blocks), -1), strict=True):
-            block.factor(penalties)
+        # Rounding could make a block indefinite, so its diagonal is raised by about as much.
+        self._inverses = [
+            cholesky_inverse(block, ridge + FLOAT32_NOISE * block.diagonal() + _JITTER)
+            for block, ridge in zip(self._blocks, np.concatenate(l2), strict=True)
+        ]
+        self._inverted_l2 = l2
 
     def _precondition(self, residual: Floats) -> Floats:
         """Return the residual times the inverse of the Hessian's diagonal blocks."""
-        pairs = zip(self._blocks, residual.reshape(len(self._blocks), -1), strict=True)
-        solved = np.array([block.solve(part) for block, part in pairs], float)
+        pairs = zip(self._inverses, np.concatenate(residual), strict=True)
+        solved = np.array([inverse(part) for inverse, part in pairs], float)
         solved = solved.reshape(residual.shape)
         # Softmax ignores a shift of all classes together, and the penalty is least without one.
         return solved - solved.mean(axis=1, keepdims=True)
 
 
-class _ClassBlock:
-    """One class's diagonal block of the Hessian, ``H.T @ diag(curvatures) @ H``, and its inverse.
-
-    It is estimated from a smaller priority sample of the rows. To save memory, one matrix holds the
-    block below its diagonal, and from the diagonal up the Cholesky factor of block plus penalty.
-    """
-
-    def __init__(self, H: Floats, squared_norms: Floats, curvatures: Floats) -> None:
-        priorities = curvatures * squared_norms / np.random.default_rng(0).random(len(H))
-        kept, threshold = _highest(priorities, _PRECONDITIONER_ROWS_PER_COLUMN * H.shape[1])
-        unbiased_curvatures = np.maximum(curvatures[kept], threshold / squared_norms[kept])
-        rows = H[kept]
-        rows *= np.sqrt(_as_float32(unbiased_curvatures))[:, None]
-        self._packed = rows.T @ rows
-        self._diagonal = self._packed.diagonal().astype(float)
-        self._factored_l2: Floats | None = None
-
-    def factor(self, l2: Floats) -> None:
-        """Compute the Cholesky factor for these penalties, unless it is there already."""
-        if self._factored_l2 is not None and np.array_equal(self._factored_l2, l2):
-            return
-        matrix = np.empty(self._packed.shape)
-        for damping in _DAMPINGS:
-            matrix[:] = self._packed.T  # Only the upper triangle is read, and becomes the factor.
-            np.fill_diagonal(matrix, self._diagonal * (1 + damping) + l2 + _JITTER)
-            if lapack.factor(matrix, len(matrix)):
-                break
-        np.copyto(self._packed, matrix, where=~np.tri(len(matrix), k=-1, dtype=bool))
-        self._factored_l2 = l2
-
-    def solve(self, vector: Floats) -> Floats:
-        """Return the inverse of block plus penalty times the vector, by two triangular solves."""
-        lower = self._packed.T
-        return strsv(lower, strsv(lower, vector, lower=1), lower=1, trans=1)
+def _class_block(H: Floats, squared_norms: Floats, curvatures: Floats) -> Floats:
+    """Return about ``H.T @ diag(curvatures) @ H``, from a smaller priority sample of the rows."""
+    priorities = curvatures * squared_norms / np.random.default_rng(0).random(len(H))
+    threshold = _threshold(priorities, _PRECONDITIONER_ROWS_PER_COLUMN * H.shape[1])
+    kept = priorities > threshold
+    unbiased_curvatures = np.maximum(curvatures, threshold / squared_norms)[kept]
+    rows = H[kept] * np.sqrt(_as_float32(unbiased_curvatures))[:, None]
+    return rows.T @ rows
 
 
 def _as_float32(values: Floats) -> Floats:
