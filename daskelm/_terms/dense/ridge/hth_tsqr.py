@@ -23,17 +23,15 @@ import scipy.linalg
 
 from daskelm._data.rows.block import Block
 from daskelm._data.split.splitters import can_validate
-from daskelm._math.arrays import Floats, Ints, Stacked
-from daskelm._math.kernels import lapack
+from daskelm._math.arrays import FLOAT_BYTES, Floats, Ints, Stacked
 from daskelm._terms.dense.hidden_layer import Layer
 
 # From this width of H on, a square matrix (200 MB) is not made where the rows themselves might do.
 MAX_SQUARE_WIDTH = 5000
-# Each batch of rows costs a sweep over the summary so far. To make that worthwhile, a batch has at
-# least so many rows, even if those take more memory than is configured for it.
-_MIN_FLOAT64_GRAM_ROWS = 800
-_MIN_FLOAT32_GRAM_ROWS_PER_COLUMN = 4
-_MIN_QR_ROWS_PER_COLUMN = 8
+# Each batch of rows costs a sweep over the summary so far. To make that worthwhile, a batch is at
+# least so many times as large as the summary, even if that is more memory than is configured.
+_MIN_GRAM_BATCH_RATIO = 2
+_MIN_QR_BATCH_RATIO = 8
 _ROUGH_MEAN_ROWS = 64
 
 
@@ -53,16 +51,8 @@ class Gram:
         shift = _rough_mean(block, layer)
         n_columns = 1 + len(shift)
         sums = np.zeros((n_columns, n_columns))
-        if layer.dtype == "float64":
-            for batch in _batches(block, layer, shift, _MIN_FLOAT64_GRAM_ROWS, layer.dtype):
-                lapack.add_gram(batch, sums)
-        else:
-            min_rows = _MIN_FLOAT32_GRAM_ROWS_PER_COLUMN * n_columns
-            for batch in _batches(block, layer, shift, min_rows, layer.dtype):
-                batch_sums = np.zeros_like(sums, layer.dtype)
-                lapack.add_gram(batch, batch_sums)
-                sums += batch_sums
-        sums += np.tril(sums, -1).T
+        for batch in _batches(block, layer, shift, _MIN_GRAM_BATCH_RATIO):
+            sums += batch.T @ batch  # NumPy sees the symmetry, and does half the work.
 
         # The products with the column of ones say how far the true mean is from the shift.
         total_weight = sums[0, 0]
@@ -127,7 +117,7 @@ class TSQRFactor:
         """Return the summary of a block of rows. It is in float64 whatever the layer's dtype."""
         shift = _rough_mean(block, layer)
         R = np.empty((0, 1 + len(shift)), layer.dtype)
-        for batch in _batches(block, layer, shift, _MIN_QR_ROWS_PER_COLUMN * len(shift), "float64"):
+        for batch in _batches(block, layer, shift, _MIN_QR_BATCH_RATIO):
             R = _r_factor(R, batch)
         R = R.astype(float)
         # The column of ones came first, and eliminating it has centred the others.
@@ -239,16 +229,14 @@ def _rough_mean(block: Block, layer: Layer) -> Floats:
     return np.r_[mean, some_rows.y.mean(axis=0)]
 
 
-def _batches(
-    block: Block, layer: Layer, shift: Floats, min_rows: int, sized_for: str
-) -> Iterator[Floats]:
+def _batches(block: Block, layer: Layer, shift: Floats, min_ratio: int) -> Iterator[Floats]:
     """Yield ``sqrt(weight) * [1, [H Y] - shift]`` for batches of rows, each overwriting the last.
 
-    A batch has as many rows as fit the configured bytes in the dtype ``sized_for``, or ``min_rows``
-    if that is more.
+    A batch takes the configured bytes, or ``min_ratio`` times those of a summary if that is more.
     """
-    row_bytes = (1 + len(shift)) * np.dtype(sized_for).itemsize
-    batch_rows = max(block.batch_bytes // row_bytes, min_rows)
+    n_columns = 1 + len(shift)
+    batch_bytes = max(block.batch_bytes, min_ratio * FLOAT_BYTES * n_columns**2)
+    batch_rows = batch_bytes // (n_columns * np.dtype(layer.dtype).itemsize)
     hidden_shift, target_shift = np.split(shift, [layer.width])
     # The layer leaves one spare column before H, and one for each target after it.
     for rows, _, batch in layer.batches(

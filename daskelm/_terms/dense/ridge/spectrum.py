@@ -17,7 +17,7 @@ import numpy as np
 import scipy.linalg
 
 from daskelm._math.arrays import Floats, Stacked, spans, squared_norms
-from daskelm._math.kernels import lapack
+from daskelm._math.optimise.quadratic import cholesky
 from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary, TSQRFactor
 
 # With this many rows per column of H, leverages are about 0.01, and their mean can stand for all.
@@ -27,12 +27,6 @@ MAX_SOLUTIONS = 1024
 
 _EPS = float(np.finfo(float).eps)
 _MIN_NOISE = 1e-200  # This keeps ``1 / noise`` finite for an H of zeros.
-# The leverages of a wide layer take half the time in float32. They keep four digits up to this
-# ratio of H's variance to alpha, which is too few only where ``1 - leverage`` is small.
-_MIN_FLOAT32_WIDTH = 500
-_MAX_FLOAT32_VARIANCE_RATIO = 1e6
-_MAX_FLOAT32_LEVERAGE = 0.9
-_FLOAT32_SAFE_RANGE = 1e-9, 1e18  # float32 surely holds the squares of numbers between these.
 
 
 @dataclass(frozen=True)
@@ -242,7 +236,8 @@ def cholesky_if_accurate(summary: Gram, alpha: float, dtype: str) -> Floats | No
 
     The penalty must be well above the rounding in HᵀH, which was summed from an H of this dtype.
     """
-    rounding = max(1e-11, 10 * np.finfo(dtype).eps) * _trace(summary)
+    trace = summary.products.diagonal()[: summary.width].sum()
+    rounding = max(1e-11, 10 * np.finfo(dtype).eps) * trace
     return _cholesky(summary, alpha) if alpha * summary.total_weight > rounding else None
 
 
@@ -267,40 +262,17 @@ def leverage_with_factor(
 
     It does what `Spectrum.leverage` does, given the Cholesky factor of HᵀH with this penalty.
     """
-    mean_diagonal = _trace(summary) / summary.width
-    variance = mean_diagonal / summary.total_weight
-    use_float32 = (
-        summary.width >= _MIN_FLOAT32_WIDTH
-        and 1 < variance / alpha < _MAX_FLOAT32_VARIANCE_RATIO
-        and _FLOAT32_SAFE_RANGE[0] < mean_diagonal < _FLOAT32_SAFE_RANGE[1]
-    )
-    fast_factor = lower.astype(np.float32) if use_float32 else lower
-
-    def in_precision_of(factor: Floats, H: Floats, weights: Floats) -> Floats:
-        centred = np.empty(H.shape, factor.dtype, order="F")
-        np.subtract(H, summary.mean[: summary.width], out=centred)
-        lapack.whiten(centred, factor)
-        return weights * (1 / summary.total_weight + squared_norms(centred))
+    # SciPy's triangular solves hold the GIL. A product with the inverse can run on many threads.
+    whitening = scipy.linalg.solve_triangular(lower, np.eye(len(lower)), lower=True).T
 
     def leverage(H: Stacked, weights: Floats) -> Floats:
-        rows = H.toarray()
-        leverages = in_precision_of(fast_factor, rows, weights)
-        doubtful = ~(leverages < _MAX_FLOAT32_LEVERAGE)  # This includes NaN.
-        if use_float32 and doubtful.any():
-            leverages[doubtful] = in_precision_of(lower, rows[doubtful], weights[doubtful])
-        return leverages
+        whitened = H.centred(summary.mean[: summary.width]) @ whitening
+        return weights * (1 / summary.total_weight + squared_norms(whitened))
 
     return leverage
 
 
-def _trace(summary: Gram) -> float:
-    """Return the trace of the centred HᵀH."""
-    return summary.products.diagonal()[: summary.width].sum()
-
-
 def _cholesky(summary: Gram, alpha: float) -> Floats | None:
-    """Return the factor of the penalised HᵀH in the lower triangle, or ``None`` if it has none."""
+    """Return the lower factor of the penalised HᵀH, or ``None`` if it has none."""
     width = summary.width
-    matrix = summary.products[:width, :width].copy()
-    matrix[np.diag_indices(width)] += alpha * summary.total_weight
-    return matrix.T if lapack.factor(matrix, width) else None
+    return cholesky(summary.products[:width, :width], alpha * summary.total_weight)
