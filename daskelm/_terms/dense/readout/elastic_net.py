@@ -29,7 +29,7 @@ from daskelm._terms.dense.readout.path import (
     warn_unless_converged,
 )
 from daskelm._terms.dense.readout.solver import FoldReadouts, PenaltyChoice, Readout
-from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary, TSQRFactor
+from daskelm._terms.dense.ridge.hth_tsqr import RowSummary, Summary
 from daskelm._terms.dense.ridge.ridge import SummarySolver, form_of, summarise
 from daskelm._terms.dense.ridge.spectrum import decompose, gcv_error
 
@@ -47,45 +47,40 @@ class _SummaryProblem:
         The largest entry of the loss's gradient at zero weights.
     warm_starts
         The latest coefficients for each l1_ratio, from which its next solution starts.
-    violation
-        The largest entry of the objective's smallest subgradient at the latest solution. It is zero
-        at the optimum.
     """
 
     def __init__(self, summary: Summary, options: ReadoutOptions) -> None:
         """Set up each output's loss, ``coef @ curvature @ coef / 2 - covariances @ coef``."""
-        self.summary = _without_qr(summary)
+        self._summary = summary
         self._options = options
         width = summary.width
         curvature: Curvature
-        if isinstance(self.summary, RowSummary):
-            H, Y = self.summary.centred()
+        if isinstance(summary, RowSummary):
+            H, Y = summary.centred()
             self._covariances = H.transposed_dot(Y).T
             prefers_gram = width <= _MAX_GRAM_WIDTH and options.l1_ratios.any()
             curvature = H.gram() if prefers_gram else FactoredCurvature(H)
         else:
-            products = self.summary.products[:, :width]
-            self._covariances = products[width:] / summary.total_weight
-            curvature = products[:width] / summary.total_weight
-        self.solver = QuadraticSolver(curvature)
+            covariance = summary.gram().products[:, :width] / summary.total_weight
+            curvature, self._covariances = np.split(covariance, [width])
+        self._solver = QuadraticSolver(curvature)
         self.alpha_max = float(np.abs(self._covariances).max())
         self.warm_starts: dict[float, Floats] = {}
-        self.violation = 0.0
 
     def solve(self, alpha: float, l1_ratio: float) -> tuple[Floats, Floats]:
         """Return the coefficients, of shape (n_outputs, width), and the intercepts."""
-        width = self.summary.width
+        width = self._summary.width
         penalty = Penalty(np.full(width, alpha * l1_ratio), np.full(width, alpha * (1 - l1_ratio)))
         starts = self.warm_starts.get(l1_ratio, np.zeros_like(self._covariances))
-        tolerance = stopping_tolerance(self.alpha_max, self._options, l1=alpha * l1_ratio)
+        self._tolerance = stopping_tolerance(self.alpha_max, self._options, l1=alpha * l1_ratio)
         by_output = [
-            self.solver.solve(covariances, penalty, start, tolerance, self._options.max_iter)
+            self._solver.solve(covariances, penalty, start, self._tolerance, self._options.max_iter)
             for covariances, start in zip(self._covariances, starts, strict=True)
         ]
         coef, violations = map(np.array, zip(*by_output, strict=True))
         self.warm_starts[l1_ratio] = coef
-        self.violation = violations.max()
-        return coef, self.summary.mean[width:] - coef @ self.summary.mean[:width]
+        self._violation = violations.max()
+        return coef, self._summary.mean[width:] - coef @ self._summary.mean[:width]
 
     def gcv_error(self, alpha: float, l1_ratio: float) -> float:
         """Solve for this penalty, and return its error by generalised cross-validation (GCV).
@@ -96,11 +91,20 @@ class _SummaryProblem:
         degrees_of_freedom = np.ones(len(coef))  # Each output has its intercept.
         for output, weights in enumerate(coef):
             if weights.any():
-                spectrum = decompose(self.summary.columns(np.flatnonzero(weights)))
+                spectrum = decompose(self._summary.columns(np.flatnonzero(weights)))
                 filters = spectrum.filters(np.array([alpha * (1 - l1_ratio)]))
                 degrees_of_freedom[output] += spectrum.values @ filters[:, 0]
-        error = self.summary.squared_error(coef, intercept) / self.summary.total_weight
-        return float(gcv_error(np.array(error), degrees_of_freedom.mean(), self.summary.n_rows))
+        error = self._summary.squared_error(coef, intercept) / self._summary.total_weight
+        return float(gcv_error(np.array(error), degrees_of_freedom.mean(), self._summary.n_rows))
+
+    def readout(self, choice: PenaltyChoice) -> Readout:
+        """Solve for the chosen penalty, and return the read-out, which keeps the summary."""
+        self._solver.n_iter = 0
+        coef, intercept = self.solve(choice.alpha, choice.l1_ratio)
+        warn_unless_converged(self._violation, self._tolerance, self.alpha_max, self._options)
+        n_iter = max(self._solver.n_iter, 1)
+        summary = self._summary
+        return Readout(coef, intercept, choice, form_of(summary), summary.width, n_iter, summary)
 
 
 class ElasticNet(SummarySolver):
@@ -120,9 +124,7 @@ class ElasticNet(SummarySolver):
         splits, trainings, validations = zip(*folds, strict=True)
         final_problem = _SummaryProblem(summary, self.options)
         fold_problems = [_SummaryProblem(training, self.options) for training in trainings]
-        validations = tuple(map(_without_qr, validations))
         validation_weight = sum(validation.total_weight for validation in validations)
-        del folds, trainings  # This frees any QR factors, which are no longer needed.
 
         def validate(alpha: float) -> tuple[Floats, dict[float, list[tuple[Floats, Floats]]]]:
             """Return each l1_ratio's validation loss, and its coef and intercept in each fold."""
@@ -145,7 +147,7 @@ class ElasticNet(SummarySolver):
             )
         coefs, intercepts = map(np.array, zip(*fits[choice.l1_ratio], strict=True))
         final_problem.warm_starts[choice.l1_ratio] = coefs[0]
-        readout = self._final_readout(final_problem, summary, choice)
+        readout = final_problem.readout(choice)
         return replace(readout, folds=FoldReadouts(splitter, splits, coefs, intercepts))
 
     def solve(self, summary: Summary) -> Readout:
@@ -167,21 +169,4 @@ class ElasticNet(SummarySolver):
             choice, problem.warm_starts = choose_on_path(
                 estimate, options, problem.alpha_max, _ALPHAS_PER_DECADE, "gcv"
             )
-        return self._final_readout(problem, summary, choice)
-
-    def _final_readout(
-        self, problem: _SummaryProblem, summary: Summary, choice: PenaltyChoice
-    ) -> Readout:
-        """Solve for the chosen penalty, and return the read-out, which keeps the summary."""
-        problem.solver.n_iter = 0
-        coef, intercept = problem.solve(choice.alpha, choice.l1_ratio)
-        l1 = choice.alpha * choice.l1_ratio
-        tolerance = stopping_tolerance(problem.alpha_max, self.options, l1)
-        warn_unless_converged(problem.violation, tolerance, problem.alpha_max, self.options)
-        n_iter = max(problem.solver.n_iter, 1)
-        return Readout(coef, intercept, choice, form_of(summary), summary.width, n_iter, summary)
-
-
-def _without_qr(summary: Summary) -> Gram | RowSummary:
-    """Return a summary that is a QR factor as cross-products, and any other as it is."""
-    return summary.gram() if isinstance(summary, TSQRFactor) else summary
+        return problem.readout(choice)

@@ -13,10 +13,11 @@ weighted mean, so that a large offset costs no digits.
 - `RowSummary` holds the rows. It is the smallest while there are fewer rows than columns.
 """
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 import scipy.linalg
@@ -36,13 +37,60 @@ _ROUGH_MEAN_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Gram:
-    """HᵀH, HᵀY and YᵀY in one matrix: the weighted sums of products of the centred ``[H Y]``."""
+class _SquareSummary(ABC):
+    """What `Gram` and `TSQRFactor` share: all but the square matrix that holds the spread."""
 
     n_rows: int
     total_weight: float
     mean: Floats  # of each column of [H Y]
     width: int  # the number of columns of H
+
+    @abstractmethod
+    def gram(self) -> "Gram":
+        """Return the summary as cross-products."""
+
+    @abstractmethod
+    def _mapped(self, linear_map: Callable[[Floats], Floats]) -> Self:
+        """Return the summary of ``linear_map([H Y])``. The map acts along the last axis."""
+
+    def recode(self, matrix: Floats, offset: Floats) -> Self:
+        """Return the summary of the same rows with the targets ``Y @ matrix + offset``."""
+
+        def recoded(HY: Floats) -> Floats:
+            return np.hstack([HY[..., : self.width], HY[..., self.width :] @ matrix])
+
+        summary = self._mapped(recoded)
+        summary.mean[self.width :] += offset
+        return summary
+
+    def columns(self, kept: Ints) -> Self:
+        """Return the summary of only these columns of H, and of all targets."""
+        index = np.r_[kept, self.width : len(self.mean)]
+        return replace(self._mapped(lambda HY: HY.take(index, axis=-1)), width=len(kept))
+
+    def squared_error(self, coef: Floats, intercept: Floats) -> float:
+        """Return a linear model's weighted sum of squared errors, averaged over the outputs."""
+        errors = self._mapped(lambda HY: HY[..., : self.width] @ coef.T - HY[..., self.width :])
+        centred_squares = errors.gram().products.diagonal().clip(0)
+        return np.mean(centred_squares + self.total_weight * (errors.mean + intercept) ** 2)
+
+    def _pool_means(self, other: Self) -> tuple[float, Floats, Floats]:
+        """Return the total weight and the mean of two summaries together, and a correction.
+
+        Each summary is centred on its own mean. The correction is one more row, whose products make
+        up for the distance between those two means.
+        """
+        total_weight = self.total_weight + other.total_weight
+        share = other.total_weight / total_weight
+        difference = other.mean - self.mean
+        correction = np.sqrt(self.total_weight * share) * difference
+        return total_weight, self.mean + share * difference, correction
+
+
+@dataclass(frozen=True)
+class Gram(_SquareSummary):
+    """HᵀH, HᵀY and YᵀY in one matrix: the weighted sums of products of the centred ``[H Y]``."""
+
     products: Floats
 
     @classmethod
@@ -65,51 +113,28 @@ class Gram:
 
     def __add__(self, other: "Summary") -> "Gram":
         other = other.gram()
-        total_weight, mean, correction = _pool_means(self, other)
+        total_weight, mean, correction = self._pool_means(other)
         products = np.outer(correction, correction)
         products += self.products
         products += other.products
         return Gram(self.n_rows + other.n_rows, total_weight, mean, self.width, products)
 
     def gram(self) -> "Gram":
-        """Return the summary as cross-products, as the other forms do."""
         return self
 
-    def recode(self, matrix: Floats, offset: Floats) -> "Gram":
-        """Return the summary of the same rows with the targets ``Y @ matrix + offset``."""
-        one_side = _recode_targets(self.products, self.width, matrix)
-        return replace(
-            self,
-            mean=_recode_targets(self.mean, self.width, matrix, offset),
-            products=_recode_targets(one_side.T, self.width, matrix),
-        )
-
-    def columns(self, kept: Ints) -> "Gram":
-        """Return the summary of only these columns of H, and of all targets."""
-        index = np.r_[kept, self.width : len(self.mean)]
-        products = self.products[np.ix_(index, index)]
-        return replace(self, mean=self.mean[index], width=len(kept), products=products)
-
-    def squared_error(self, coef: Floats, intercept: Floats) -> float:
-        """Return a linear model's weighted sum of squared errors, averaged over the outputs."""
-        to_errors = np.hstack([coef, -np.eye(len(coef))])  # It multiplies [H Y].
-        mean_error = to_errors @ self.mean + intercept
-        centred_squares = np.vecdot(to_errors @ self.products, to_errors).clip(0)
-        return float(np.mean(centred_squares + self.total_weight * mean_error**2))
+    def _mapped(self, linear_map: Callable[[Floats], Floats]) -> Self:
+        products = linear_map(linear_map(self.products).T)
+        return replace(self, mean=linear_map(self.mean), products=products)
 
 
 @dataclass(frozen=True)
-class TSQRFactor:
+class TSQRFactor(_SquareSummary):
     """The R of a QR decomposition of the centred ``[H Y]``, with rows scaled by ``sqrt(weight)``.
 
     Adding two of these stacks their factors and decomposes the stack, which is one step in the tree
-    of a tall-skinny QR. The fields and methods are like those of `Gram`, whose products are RᵀR.
+    of a tall-skinny QR. The products of the same rows' `Gram` are RᵀR.
     """
 
-    n_rows: int
-    total_weight: float
-    mean: Floats
-    width: int
     factor: Floats
 
     @classmethod
@@ -132,7 +157,7 @@ class TSQRFactor:
     def __add__(self, other: "Summary") -> "TSQRFactor | Gram":
         if not isinstance(other, TSQRFactor):
             return self.gram() + other
-        total_weight, mean, correction = _pool_means(self, other)
+        total_weight, mean, correction = self._pool_means(other)
         factor = _r_factor(self.factor, other.factor, correction[None])
         return TSQRFactor(self.n_rows + other.n_rows, total_weight, mean, self.width, factor)
 
@@ -140,17 +165,8 @@ class TSQRFactor:
         products = self.factor.T @ self.factor
         return Gram(self.n_rows, self.total_weight, self.mean, self.width, products)
 
-    def recode(self, matrix: Floats, offset: Floats) -> "TSQRFactor":
-        return replace(
-            self,
-            mean=_recode_targets(self.mean, self.width, matrix, offset),
-            factor=_recode_targets(self.factor, self.width, matrix),
-        )
-
-    def columns(self, kept: Ints) -> "TSQRFactor":
-        index = np.r_[kept, self.width : len(self.mean)]
-        factor = _r_factor(self.factor[:, index])
-        return replace(self, mean=self.mean[index], width=len(kept), factor=factor)
+    def _mapped(self, linear_map: Callable[[Floats], Floats]) -> Self:
+        return replace(self, mean=linear_map(self.mean), factor=_r_factor(linear_map(self.factor)))
 
 
 @dataclass(frozen=True)
@@ -249,21 +265,6 @@ def _batches(block: Block, layer: Layer, shift: Floats, min_ratio: int) -> Itera
         yield batch
 
 
-def _pool_means(
-    first: Gram | TSQRFactor, second: Gram | TSQRFactor
-) -> tuple[float, Floats, Floats]:
-    """Return the total weight and the mean of two summaries together, and a correction.
-
-    Each summary is centred on its own mean. The correction is one more row, whose products make up
-    for the distance between those two means.
-    """
-    total_weight = first.total_weight + second.total_weight
-    share = second.total_weight / total_weight
-    difference = second.mean - first.mean
-    correction = np.sqrt(first.total_weight * share) * difference
-    return total_weight, first.mean + share * difference, correction
-
-
 def _r_factor(*parts: Floats) -> Floats:
     """Return the R of a QR decomposition of the parts, stacked one below the other."""
     shape = sum(map(len, parts)), parts[0].shape[1]
@@ -274,10 +275,3 @@ def _r_factor(*parts: Floats) -> Floats:
     geqrf, workspace_size = scipy.linalg.get_lapack_funcs(("geqrf", "geqrf_lwork"), (stack,))
     factored = geqrf(stack, lwork=int(workspace_size(*shape)[0]), overwrite_a=True)[0]
     return np.triu(factored[: shape[1]])
-
-
-def _recode_targets(
-    values: Floats, width: int, matrix: Floats, offset: Floats | float = 0.0
-) -> Floats:
-    """Return ``[H, Y @ matrix + offset]``, given ``[H Y]`` along the last axis of ``values``."""
-    return np.concatenate([values[..., :width], values[..., width:] @ matrix + offset], axis=-1)

@@ -290,12 +290,11 @@ def choose_by_splits(
     Each split gives the spectrum of its training rows and the summary of its validation rows.
     ``criterion`` and the L1 ``ratios`` are only recorded in the result.
     """
-    errors = sum(
-        spectrum.squared_errors(validation, alphas)
-        for spectrum, validation in zip(spectra, validations, strict=True)
-    )
+    errors = np.zeros(len(alphas))
+    for spectrum, validation in zip(spectra, validations, strict=True):
+        errors += [validation.squared_error(*spectrum.readout(alpha)) for alpha in alphas]
     total_weight = sum(validation.total_weight for validation in validations)
-    return PenaltyChoice.best(alphas, ratios, np.divide(errors, total_weight), criterion)
+    return PenaltyChoice.best(alphas, ratios, errors / total_weight, criterion)
 
 
 def _readout(summary: Summary, spectrum: Spectrum, choice: PenaltyChoice) -> Readout:

@@ -66,12 +66,6 @@ class Spectrum:
         coef = self._to_columns(self.gains(np.array([alpha])) * self.targets).T
         return coef, self.target_mean - coef @ self.mean
 
-    def squared_errors(self, validation: Summary, alphas: Floats) -> Floats:
-        """Return each alpha's weighted sum of squared validation errors, averaged over outputs."""
-        if isinstance(validation, TSQRFactor):
-            validation = validation.gram()
-        return np.array([validation.squared_error(*self.readout(alpha)) for alpha in alphas])
-
     def gcv(self, alphas: Floats) -> Floats:
         """Return each alpha's mean squared error by generalised cross-validation (GCV)."""
         fitted_shares = self.values[:, None] * self.filters(alphas)
