@@ -2,8 +2,8 @@
 
 A *summary* holds ridge's sufficient statistics, from which a model can be updated with new rows, or
 merged with a model of other rows. H is the hidden layer's output, and Y holds the targets. H is
-`Stacked` from two blocks of columns:
-the ``left`` one has any sparse inputs, and the ``right`` one all dense columns.
+`Stacked` from two blocks of columns: the ``left`` one has any sparse inputs, and the ``right`` one
+all dense columns.
 
 With fewer rows than columns of H, ridge works from the rows (a `RowSummary`). A model file must
 hold no training row, and their Gram matrix could be thousands of times as large. So the file
@@ -18,6 +18,7 @@ import scipy.sparse as sp
 
 from daskelm._math.arrays import Floats, Stacked, dense
 from daskelm._terms.dense.ridge.hth_tsqr import RowSummary, Summary
+from daskelm._terms.dense.ridge.spectrum import decompose
 
 _MAX_FILLED_ENTRIES = 2**24  # Mixing rows fills their sparse columns; so many take 200 MB.
 
@@ -35,8 +36,11 @@ def without_rows(summary: Summary | None) -> Summary | None:
             stacklevel=2,
         )
         return None
-    mixing = _mixing_matrix(summary)
+    # The rows are projected on their principal components, which forgets which row was which. Those
+    # are spread over new rows along cosines, which are orthogonal to each other and to a constant.
     shares = summary.weights / summary.total_weight
+    cosines = np.cos(np.pi / n_rows * np.outer(np.arange(n_rows) + 0.5, np.arange(1, n_rows)))
+    mixing = cosines @ decompose(summary).basis.T * np.sqrt(2 * shares)
 
     def mixed(values: Floats) -> Floats:
         mean = shares @ values
@@ -48,20 +52,3 @@ def without_rows(summary: Summary | None) -> Summary | None:
     H = Stacked.of(mixed(summary.H.right), sparse_part)
     weights = np.full(n_rows, summary.total_weight / n_rows)
     return RowSummary(H, mixed(summary.Y), weights, validation_weights=weights)
-
-
-def _mixing_matrix(summary: RowSummary) -> Floats:
-    """Return the square matrix that takes centred, weighted rows to synthetic, unweighted ones.
-
-    It projects the rows on their principal components, which forgets which row was which, and
-    spreads those components over new rows along cosines.
-    """
-    H, n_rows = summary.centred()[0], summary.n_rows
-    root_shares = np.sqrt(summary.weights / summary.total_weight)
-    kernel = H.inner(H)  # This is H @ H.T, of rows that are centred and scaled by root_shares.
-    # The direction that centring has emptied is lifted to the top eigenvalue, and left out.
-    lift = 2 * (np.trace(kernel) or 1) * np.outer(root_shares, root_shares)
-    _, components = np.linalg.eigh(kernel + lift)
-    # Cosines are orthogonal to each other and to a constant.
-    cosines = np.cos(np.pi / n_rows * np.outer(np.arange(n_rows) + 0.5, np.arange(1, n_rows)))
-    return np.sqrt(2) * cosines @ components[:, :-1].T * root_shares
