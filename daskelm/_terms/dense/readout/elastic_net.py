@@ -92,7 +92,7 @@ class _SummaryProblem:
         for output, weights in enumerate(coef):
             if weights.any():
                 spectrum = decompose(self._summary.columns(np.flatnonzero(weights)))
-                filters = spectrum.filters(np.array([alpha * (1 - l1_ratio)]))
+                filters = spectrum.filters(alpha * (1 - l1_ratio))
                 degrees_of_freedom[output] += spectrum.values @ filters[:, 0]
         error = self._summary.squared_error(coef, intercept) / self._summary.total_weight
         return float(gcv_error(np.array(error), degrees_of_freedom.mean(), self._summary.n_rows))
@@ -160,7 +160,7 @@ class ElasticNet(SummarySolver):
             return np.array(errors), dict(problem.warm_starts)
 
         if options.has_fixed_penalty:
-            choice = PenaltyChoice.given(options.alpha, options.l1_ratio)
+            choice = PenaltyChoice.given(options)
             # Stronger penalties lead up to it, since weights then enter a few at a time.
             alphas = descending_alphas(problem.alpha_max, options.l1_ratios, per_decade=2)
             for alpha in alphas[alphas > choice.alpha]:

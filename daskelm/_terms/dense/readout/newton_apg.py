@@ -164,7 +164,7 @@ class _IterativeSolver(Solver):
             folds = FoldReadouts(splitter, splitter.splits, coefs[..., :-1], coefs[..., -1])
             (point,) = descent.evaluate([coefs[:1]], measure_curvature=True)
         else:
-            choice = PenaltyChoice.given(options.alpha, options.l1_ratio)
+            choice = PenaltyChoice.given(options)
             point = descent.null_model(self.size.n_outputs)
             alpha_max = _alpha_max(point)
 

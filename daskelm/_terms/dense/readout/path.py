@@ -68,12 +68,11 @@ def choose_on_path(
     alphas = options.alphas
     if alphas is None:
         alphas = descending_alphas(alpha_max, options.l1_ratios, per_decade)
-    losses = np.empty((len(options.l1_ratios), len(alphas)))
-    least_loss = np.inf
+    losses = np.full((len(options.l1_ratios), len(alphas)), np.inf)
     for n_solved, index in enumerate(np.argsort(-alphas, kind="stable"), start=1):
+        least_before = losses.min()
         losses[:, index], solution = solve(alphas[index])
-        if n_solved == 1 or losses[:, index].min() < least_loss:
-            least_loss = losses[:, index].min()
+        if n_solved == 1 or losses.min() < least_before:
             best_solution = solution
         so_far = losses[:, :n_solved]
         if options.alphas is None and all(_may_end(path, per_decade) for path in so_far):

@@ -68,10 +68,10 @@ class PenaltyChoice:
         return cls(alpha, float(l1_ratios[ratio_index]), alphas, losses, criterion)
 
     @classmethod
-    def given(cls, alpha: float, l1_ratio: float) -> "PenaltyChoice":
+    def given(cls, options: ReadoutOptions) -> "PenaltyChoice":
         """Return the record of a penalty that the user has fixed."""
-        alphas = np.array([alpha], float)
-        return cls(float(alpha), float(l1_ratio), alphas, np.full((1, 1), np.nan), criterion=None)
+        alpha, losses = float(options.alpha), np.full((1, 1), np.nan)
+        return cls(alpha, float(options.l1_ratio), np.array([alpha]), losses, criterion=None)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from daskelm._math.kernels.press import (
     sum_press,
 )
 from daskelm._terms.dense.hidden_layer import Layer
-from daskelm._terms.dense.ridge.spectrum import MAX_SOLUTIONS, Spectrum
+from daskelm._terms.dense.ridge.spectrum import Spectrum
 from daskelm._terms.dense.validation import INTERPOLATES
 
 # The automatic grid of alphas reaches this factor beyond the eigenvalues at both ends, but stays
@@ -57,6 +57,8 @@ _MAX_FLOAT32_LEVERAGE = 0.2
 _MAX_INT16_LEVERAGE = 0.05
 _MAX_INT16_ERROR_SHARE = 1e-3
 _MIN_BATCH_ROWS = 720  # With fewer, fetching the basis from memory takes longer than using it.
+# This limits candidates times outputs. So many residuals per row take about as much room as H.
+_MAX_SOLUTIONS = 1024
 
 
 def alpha_grid(spectrum: Spectrum) -> Floats:
@@ -152,7 +154,7 @@ class RidgeCandidates:
         and the middle axis has length one.
         """
         n_candidates, n_outputs = self.gains.shape[1], self.targets.shape[1]
-        if n_candidates * n_outputs <= MAX_SOLUTIONS:
+        if n_candidates * n_outputs <= _MAX_SOLUTIONS:
             residuals = self._to_residuals.astype(HY.dtype, copy=False) @ HY.T
             return residuals.reshape(n_candidates, n_outputs, -1)
 
@@ -237,7 +239,7 @@ def press(block: Block, layer: Layer, candidates: RidgeCandidates) -> Floats:
 
     # A row of a batch holds H, its projections and its residuals.
     row_bytes = np.dtype(float).itemsize * (
-        2 * width + min(n_candidates * n_outputs, MAX_SOLUTIONS)
+        2 * width + min(n_candidates * n_outputs, _MAX_SOLUTIONS)
     )
     batch_rows = max(block.batch_bytes // row_bytes, _MIN_BATCH_ROWS)
     dtype = np.float32 if candidates.use_float32 else layer.dtype

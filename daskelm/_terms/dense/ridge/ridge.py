@@ -23,10 +23,11 @@ from daskelm._data.rows.runtime import setting
 from daskelm._data.scan.scan import require_rows
 from daskelm._data.split.splitters import KFold, Split, Splitter, segments
 from daskelm._errors import TooLargeError, UserError
-from daskelm._math.arrays import Floats, arrays_in
+from daskelm._math.arrays import FLOAT_BYTES, Floats, arrays_in
 from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.options import ReadoutOptions
+from daskelm._terms.dense.readout.path import FLOAT64_NOISE
 from daskelm._terms.dense.readout.solver import (
     FoldReadouts,
     PenaltyChoice,
@@ -85,16 +86,6 @@ def summarise(rows: Rows, layer: Layer, form: str) -> Summary:
     return summary
 
 
-def summarise_segments(
-    rows: Rows, layer: Layer, form: str, splitter: Splitter
-) -> tuple[Summary | None, ...]:
-    """Return the summary of each of the splitter's segments, or ``None`` for an empty one."""
-    rows = rows.apply(splitter.assign)
-    parts = rows.reduce("summarise", _summarise_block_by_segment, layer, form, splitter.n_segments)
-    require_rows(parts is not None, parts is not None and any(parts.items))
-    return parts.items
-
-
 def summarise_block(block: Block, layer: Layer, form: str) -> Summary | None:
     """Return the summary of one block of rows, or ``None`` if none of them has any weight."""
     block = block.weighted()
@@ -107,7 +98,7 @@ def summarise_block(block: Block, layer: Layer, form: str) -> Summary | None:
     return summary
 
 
-def _summarise_block_by_segment(block: Block, layer: Layer, form: str, n_segments: int) -> Parts:
+def _summarise_by_segment(block: Block, layer: Layer, form: str, n_segments: int) -> Parts:
     parts = (block[segments(block) == segment] for segment in range(n_segments))
     return Parts(tuple(summarise_block(part, layer, form) for part in parts))
 
@@ -134,7 +125,7 @@ class SummarySolver(Solver):
         if form == "rows":
             summary_bytes = task_bytes = size.row_bytes
         else:
-            summary_bytes = np.dtype(float).itemsize * (size.width + 1 + size.n_outputs) ** 2
+            summary_bytes = FLOAT_BYTES * (size.width + 1 + size.n_outputs) ** 2
             # A task that adds summaries holds its operands, which number the fan-in, and their sum.
             n_held = (setting("fan-in") + 1) * n_segments
             task_bytes = summary_bytes * (_TASK_COPIES[form] + n_held - 1)
@@ -154,7 +145,11 @@ class SummarySolver(Solver):
         A fold is a split with the summaries of its training rows and of its validation rows.
         Splits that lack either are left out.
         """
-        parts = summarise_segments(rows, layer, self.name, splitter)
+        by_segment = rows.apply(splitter.assign).reduce(
+            "summarise", _summarise_by_segment, layer, self.name, splitter.n_segments
+        )
+        parts = by_segment.items if by_segment else ()
+        require_rows(any_rows=bool(parts), any_weight=any(parts))
         whole = total(*compress(parts, splitter.final_split.train))
         folds = []
         for split in splitter.splits:
@@ -200,7 +195,7 @@ class Ridge(SummarySolver):
             lower = cholesky_if_accurate(summary, options.alpha, layer.dtype)
             if lower is not None:
                 coef, intercept = solve_with_factor(summary, lower)
-                choice = PenaltyChoice.given(options.alpha, options.l1_ratio)
+                choice = PenaltyChoice.given(options)
                 return Readout(
                     coef, intercept, choice, self.name, layer.width, summary=summary, factor=lower
                 )
@@ -246,7 +241,7 @@ class Ridge(SummarySolver):
     def _choose_by_gcv(self, spectrum: Spectrum) -> PenaltyChoice:
         """Return the alpha with the least error by GCV, unless the user has fixed it."""
         if self.options.validation is None:
-            return PenaltyChoice.given(self.options.alpha, self.options.l1_ratio)
+            return PenaltyChoice.given(self.options)
         alphas = self._candidates(spectrum)
         return PenaltyChoice.best(alphas, self.options.l1_ratios, spectrum.gcv(alphas), "gcv")
 
@@ -257,12 +252,11 @@ class Ridge(SummarySolver):
 
         This is algorithm 2 of paper 1. The columns of H that are the inputs themselves always stay.
         """
-        alpha = self.options.alpha
         widths = np.r_[layer.n_linear + step : layer.width : step, layer.width]
-        candidates = RidgeCandidates.of_prefixes(spectrum, alpha, widths)
+        candidates = RidgeCandidates.of_prefixes(spectrum, self.options.alpha, widths)
         losses = _mean_losses(rows.reduce("press", press, layer, candidates))
         width = int(widths[losses.argmin()])
-        choice = replace(PenaltyChoice.given(alpha, 0), losses=losses[None], criterion="loo")
+        choice = replace(PenaltyChoice.given(self.options), losses=losses[None], criterion="loo")
         return replace(_readout(summary, leading_columns(summary, width), choice), width=width)
 
     def _with_qr(self) -> "Ridge | None":
@@ -311,8 +305,7 @@ def _leave_one_out_losses(
         raise UserError("Leaving a row out needs two rows, and there is 1 sample. Fix alpha.")
     if isinstance(summary, RowSummary) and isinstance(spectrum, RowSpectrum):
         weights = summary.validation_weights
-        sums = [weights @ errors for errors in spectrum.leave_one_out_errors(alphas)]
-        return _mean_losses(np.hstack([*sums, weights.sum()]))
+        return _mean_losses(np.r_[spectrum.leave_one_out_errors(alphas) @ weights, weights.sum()])
     candidates = RidgeCandidates.of_alphas(spectrum, alphas)
     return _mean_losses(rows.reduce("press", press, layer, candidates))
 
@@ -336,12 +329,10 @@ def _needs_qr(spectrum: Spectrum, choice: PenaltyChoice, layer: Layer) -> bool:
     min_safe_alpha = _MIN_SAFE_ALPHA_OVER_NOISE * spectrum.noise
     if choice.alpha + spectrum.values.min() > min_safe_alpha:
         return False
-    if choice.criterion is None:  # The user fixed this alpha.
-        return True
     # With many rows the losses are flat at such small alphas, and the choice makes no difference.
     safe_losses = choice.losses[0, choice.alphas > min_safe_alpha]
-    if not len(safe_losses):
+    if not len(safe_losses):  # That is always so if the user fixed this alpha.
         return True
     target_variance = spectrum.unexplained + np.mean(np.sum(spectrum.targets**2, axis=0))
-    rounding = 1e-14 * target_variance
+    rounding = FLOAT64_NOISE * target_variance
     return safe_losses.min() > _MIN_LOSS_RATIO_FOR_QR * choice.losses.min() + rounding

@@ -10,20 +10,18 @@ cost (paper 1, section 2.4). A row's leverage is its entry on the diagonal of th
 needed, a Cholesky factor does the same at a tenth of the cost.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.linalg
 
-from daskelm._math.arrays import Floats, Stacked, spans, squared_norms
+from daskelm._math.arrays import Floats, Stacked, squared_norms
 from daskelm._math.optimise.quadratic import cholesky
 from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary, TSQRFactor
 
 # With this many rows per column of H, leverages are about 0.01, and their mean can stand for all.
 AMPLE_ROWS_PER_COLUMN = 100
-# This limits alphas times outputs. So many predictions per row take about as much room as H does.
-MAX_SOLUTIONS = 1024
 
 _EPS = float(np.finfo(float).eps)
 _MIN_NOISE = 1e-200  # This keeps ``1 / noise`` finite for an H of zeros.
@@ -48,7 +46,7 @@ class Spectrum:
     unexplained: float  # the variance of Y that lies outside U, averaged over the outputs
     noise: float  # Eigenvalues below this are only rounding, and have been set to zero.
 
-    def filters(self, alphas: Floats) -> Floats:
+    def filters(self, alphas: Floats | float) -> Floats:
         """Return ``1 / (value + alpha)``, with shape (n_values, n_alphas).
 
         It is zero where that sum is only rounding, as in the pseudo-inverse. So with no penalty
@@ -57,13 +55,13 @@ class Spectrum:
         sums = self.values[:, None] + alphas
         return np.divide(1, sums, out=np.zeros_like(sums), where=sums > self.noise)
 
-    def gains(self, alphas: Floats) -> Floats:
+    def gains(self, alphas: Floats | float) -> Floats:
         """Return the factors, shaped like the filters, that turn ``targets`` into coefficients."""
         return np.sqrt(self.values)[:, None] * self.filters(alphas)
 
     def readout(self, alpha: float) -> tuple[Floats, Floats]:
         """Return the ridge coefficients, of shape (n_outputs, n_columns), and the intercepts."""
-        coef = self._to_columns(self.gains(np.array([alpha])) * self.targets).T
+        coef = self._to_columns(self.gains(alpha) * self.targets).T
         return coef, self.target_mean - coef @ self.mean
 
     def gcv(self, alphas: Floats) -> Floats:
@@ -83,7 +81,7 @@ class Spectrum:
 
     def _squared_distances(self, H: Stacked, alpha: float) -> Floats:
         """Return ``h @ inv(covariance + alpha * I) @ h`` for each centred row h."""
-        return (H @ self.basis) ** 2 @ self.filters(np.array([alpha]))[:, 0]
+        return (H @ self.basis) ** 2 @ self.filters(alpha)[:, 0]
 
 
 @dataclass(frozen=True)
@@ -96,31 +94,31 @@ class RowSpectrum(Spectrum):
     rows: Stacked  # H, centred and scaled
     shares: Floats  # each row's share of the total weight
 
-    def leave_one_out_errors(self, alphas: Floats) -> Iterator[Floats]:
-        """Yield the rows' squared leave-one-out errors, averaged over the outputs.
+    def leave_one_out_errors(self, alphas: Floats) -> Floats:
+        """Return the squared leave-one-out errors, averaged over outputs, as (n_alphas, n_rows).
 
-        To bound the memory, each array is for a few of the alphas, with shape (n_rows, n_few).
         Both the residual and ``1 - leverage`` carry a factor alpha here. It has been cancelled, so
         the errors stay accurate even as the fit comes to pass through every row.
         """
-        for few in spans(len(alphas), MAX_SOLUTIONS // self.targets.shape[1]):
-            filters = 1 / (self.values[:, None] + np.maximum(alphas[few], self.noise))
-            filtered = (filters[:, :, None] * self.targets[:, None, :]).reshape(len(filters), -1)
-            residuals = (self.basis @ filtered).reshape(self.n_rows, filters.shape[1], -1)
-            divisors = np.sqrt(self.shares)[:, None] * (self.basis**2 @ filters)
-            yield np.mean((residuals / divisors[:, :, None]) ** 2, axis=2)
+        filters = 1 / (self.values + alphas.clip(self.noise)[:, None])
+        divisors = np.sqrt(self.shares) * (filters @ self.basis.T**2)
+        errors = np.empty(divisors.shape)
+        for index, alpha_filters in enumerate(filters):
+            residuals = (self.targets.T * alpha_filters) @ self.basis.T
+            errors[index] = np.mean((residuals / divisors[index]) ** 2, axis=0)
+        return errors
 
     @property
     def _inverse_singular_values(self) -> Floats:
         """``1 / sqrt(values)`` as a column, with zero where the value is zero."""
-        return np.sqrt(self.filters(np.zeros(1)))
+        return np.sqrt(self.filters(0))
 
     def _to_columns(self, coef: Floats) -> Floats:
         return self.rows.transposed_dot(self.basis @ (self._inverse_singular_values * coef))
 
     def _squared_distances(self, H: Stacked, alpha: float) -> Floats:
         squares = (H.inner(self.rows) @ self.basis * self._inverse_singular_values.T) ** 2
-        inside_span = squares @ self.filters(np.array([alpha]))[:, 0]
+        inside_span = squares @ self.filters(alpha)[:, 0]
         if alpha == 0:
             return inside_span
         # Outside the span of the training rows, the covariance is zero and only alpha remains.
