@@ -10,10 +10,8 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numba import float64
 
 from daskelm._math.arrays import Floats
-from daskelm._math.kernels.compiling import kernel
 
 
 class Outcome(NamedTuple):
@@ -181,9 +179,8 @@ def conjugate_gradients(
     descends, or the last few steps have on average gained less than the share ``min_gain``.
     """
     value, gradient, diagonal = objective(weights, True)
-    flat_weights = weights.ravel()
+    assert diagonal is not None
     step = np.zeros_like(gradient)
-    trial = np.empty_like(weights)
     momentum = 0.0
     threshold = None
     values = [value]
@@ -194,15 +191,15 @@ def conjugate_gradients(
             value, gradient[:], _ = objective(weights, False)
             is_from_parabola = must_evaluate_again = False
             continue
-        descent = -_make_step(
-            flat_weights, gradient, step, trial.ravel(), diagonal, momentum, step_size
-        )
+        step *= momentum
+        step -= step_size * gradient / diagonal
+        descent = -(gradient @ step)
         if not descent > 0:
             return Outcome(n_steps, "converged")
         if threshold is None:
             threshold = tol**2 * descent / step_size
 
-        trial_value, trial_gradient, _ = objective(trial, False)
+        trial_value, trial_gradient, _ = objective(weights + step.reshape(weights.shape), False)
         curvature = trial_gradient @ step + descent
         best_multiple = descent / curvature if curvature > 0 else 1.0
         misfit = max(best_multiple, 1) * abs(trial_value - (value - descent + curvature / 2))
@@ -224,10 +221,12 @@ def conjugate_gradients(
             must_evaluate_again = is_from_parabola
             continue
 
-        squared_norm, overlap, slope = _take_step(
-            flat_weights, gradient, step, trial_gradient, diagonal, multiple
-        )
-        del trial_gradient  # This frees its memory before the next evaluation.
+        weights += multiple * step.reshape(weights.shape)
+        gradient_change = trial_gradient - gradient
+        gradient += multiple * gradient_change
+        squared_norm = (gradient / diagonal) @ gradient
+        overlap = (gradient / diagonal) @ gradient_change
+        del trial_gradient, gradient_change  # This frees their memory before the next evaluation.
         n_steps += 1
         values.append(value)
         recent_gain = values[-1 - _PATIENCE] - value if n_steps >= _PATIENCE else np.inf
@@ -237,54 +236,5 @@ def conjugate_gradients(
         # This is Hestenes and Stiefel's coefficient, which is dropped if it would lead uphill.
         beta = max(overlap / curvature, 0) if curvature > 0 else 0.0
         step_size *= best_multiple
-        momentum = step_size * beta if beta * slope < squared_norm else 0.0
+        momentum = step_size * beta if beta * (gradient @ step) < squared_norm else 0.0
     return Outcome(n_steps, "stopped at its budget")
-
-
-# The arithmetic of conjugate gradients is compiled, so that it reads each long vector only once.
-_VECTOR = float64[::1]
-
-
-@kernel((_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR, float64, float64), reorder=True)
-def _make_step(
-    weights: Floats,
-    gradient: Floats,
-    step: Floats,
-    trial: Floats,
-    diagonal: Floats,
-    momentum: float,
-    step_size: float,
-) -> float:
-    """Replace ``step`` by the next one and ``trial`` by its end, and return the slope along it."""
-    slope = 0.0
-    for j in range(len(weights)):
-        step[j] = momentum * step[j] - step_size * gradient[j] / diagonal[j]
-        trial[j] = weights[j] + step[j]
-        slope += gradient[j] * step[j]
-    return slope
-
-
-@kernel((_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR, float64), reorder=True)
-def _take_step(
-    weights: Floats,
-    gradient: Floats,
-    step: Floats,
-    trial_gradient: Floats,
-    diagonal: Floats,
-    multiple: float,
-) -> tuple[float, float, float]:
-    """Move ``weights`` by a multiple of the step, and ``gradient`` as if the loss were quadratic.
-
-    Returns three dot products of the new gradient: with its preconditioned self, with the
-    preconditioned change of the gradient along one step, and with the step.
-    """
-    squared_norm = overlap = slope = 0.0
-    for j in range(len(weights)):
-        difference = trial_gradient[j] - gradient[j]
-        weights[j] += multiple * step[j]
-        gradient[j] += multiple * difference
-        preconditioned = gradient[j] / diagonal[j]
-        squared_norm += preconditioned * gradient[j]
-        overlap += preconditioned * difference
-        slope += gradient[j] * step[j]
-    return squared_norm, overlap, slope
