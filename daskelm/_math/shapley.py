@@ -6,12 +6,11 @@ change of the score when it joins, averaged over all orders of joining.
 """
 
 from collections.abc import Callable
-from functools import cache
-from math import comb
 
 import numpy as np
+from scipy.special import comb
 
-from daskelm._math.arrays import Bools, Floats, Ints
+from daskelm._math.arrays import Bools, Floats
 
 MAX_EXACT_COLUMNS = 8  # So many columns have 256 coalitions, each of which is scored for every row.
 
@@ -23,39 +22,19 @@ def shapley(score: Callable[[Bools], Floats], n_columns: int) -> Floats:
     shape (n_coalitions, n_rows, n_outputs). With more than `MAX_EXACT_COLUMNS` columns, only one
     order and its reverse are used. That is still exact for a sum of functions of two columns each.
     """
-    coalitions, differences = _coalitions(n_columns)
-    scores = score(coalitions)
-    # Subtracting before weighting gives exactly zero to a column that changes no score.
-    return np.array(
-        [
-            weights @ (scores[with_column] - scores[without_column]).swapaxes(0, 1)
-            for with_column, without_column, weights in differences
-        ]
-    )
-
-
-@cache
-def _coalitions(n_columns: int) -> tuple[Bools, list[tuple[Ints, Ints, Floats]]]:
-    """Return the coalitions to score, and for each column the differences to average.
-
-    Those are given as the indices of coalitions with the column, the indices of the same coalitions
-    without it, and the weight of each such pair.
-    """
-    differences = []
     if n_columns > MAX_EXACT_COLUMNS:
-        # Row k holds the first k columns. Its complement follows ``n_columns + 1`` rows later.
-        prefixes = np.tri(n_columns + 1, n_columns, -1, dtype=bool)
-        for column in range(n_columns):
-            with_column = np.array([column + 1, n_columns + 1 + column])
-            without_column = np.array([column, n_columns + 2 + column])
-            differences.append((with_column, without_column, np.full(2, 0.5)))
-        return np.vstack([prefixes, ~prefixes]), differences
+        prefixes = np.tri(n_columns + 1, n_columns, -1, dtype=bool)  # Row k has k columns.
+        as_they_join, as_they_leave = np.split(score(np.vstack([prefixes, ~prefixes])), 2)
+        return (np.diff(as_they_join, axis=0) - np.diff(as_they_leave, axis=0)) / 2
 
     # The bits of a coalition's index say which columns it holds.
     coalitions = (np.arange(2**n_columns)[:, None] >> np.arange(n_columns)) % 2 == 1
-    by_size = np.array([1 / (n_columns * comb(n_columns - 1, size)) for size in range(n_columns)])
-    for column in range(n_columns):
-        without_column = np.flatnonzero(~coalitions[:, column])
-        weights = by_size[coalitions[without_column].sum(axis=1)]
-        differences.append((without_column + 2**column, without_column, weights))
-    return coalitions, differences
+    scores = score(coalitions)
+    # In one of so many orders of joining, a given column joins just this coalition of the others.
+    rarities = n_columns * comb(n_columns - 1, coalitions.sum(axis=1))
+    values = []
+    for has_column in coalitions.T:
+        # Subtracting before weighting gives exactly zero to a column that changes no score.
+        changes = scores[has_column] - scores[~has_column]
+        values.append(np.tensordot(1 / rarities[~has_column], changes, axes=1))
+    return np.array(values)
