@@ -93,9 +93,10 @@ def test_a_full_disk_costs_only_time(compiles, monkeypatch):
     assert [compiles(), compiles()] == [True, True]
 
 
-def test_a_fault_in_a_kernel_is_raised():
+def test_a_fault_in_a_kernel_is_raised(monkeypatch):
+    monkeypatch.setattr(compiling, "_LOADERS", [])
     with pytest.raises(numba.TypingError):
-        compiling.compile_now((numba.float64,))(lambda a: a.no_such_attribute)
+        compiling.kernel((numba.float64,))(lambda a: a.no_such_attribute)(1.0)
 
 
 @pytest.mark.slow

@@ -75,13 +75,9 @@ def moments(X: Floats, weights: Floats) -> Floats:
     return statistics
 
 
-@kernel(*((readonly(dtype), float64) for dtype in FLOAT_TYPES))
 def all_within(values: Floats, limit: float) -> bool:
     """Return whether every absolute value is below the limit. NaN is not below it."""
-    n_within = 0  # Counting can be vectorised, and returning early cannot.
-    for i in range(len(values)):
-        n_within += abs(values[i]) < limit
-    return n_within == len(values)
+    return -limit < float(values.min(initial=0)) and float(values.max(initial=0)) < limit
 
 
 @kernel(*((readonly(dtype, 2, "A"), readonly(uint64)) for dtype in FLOAT_TYPES))
@@ -118,9 +114,7 @@ def standardise(X: Floats, parameters: Floats, out: Floats) -> None:
     becomes ``(value - centre) * gain``, or the fill value if it is missing, and is then clipped.
     """
     for start in range(0, len(X), _RUN_ROWS):
-        for j in range(len(parameters)):
-            centre, gain, fill_value = parameters[j, 0], parameters[j, 1], parameters[j, 2]
-            low, high = parameters[j, 3], parameters[j, 4]
+        for j, (centre, gain, fill_value, low, high) in enumerate(parameters):
             column = X[start:, j]
             run = out[j, start : start + _RUN_ROWS]
             for i in range(len(run)):

@@ -26,11 +26,6 @@ if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
     raise ImportError("daskelm needs numba's compiler, so unset NUMBA_DISABLE_JIT")
 
 FLOAT_TYPES = types.float64, types.float32
-# LLVM's fast-math flags. Neither set assumes finite values, so a kernel can still detect NaN.
-_IN_ORDER = {"contract"}
-_IN_ANY_ORDER = {"contract", "reassoc", "arcp", "nsz"}
-# With NumPy's error model, dividing by zero gives infinity, and needs no test inside a loop.
-INLINE_OPTIONS: Any = {"forceinline": True, "fastmath": _IN_ORDER, "error_model": "numpy"}
 _CPU_NAME = numba.config.CPU_NAME or get_host_cpu_name()  # type: ignore[attr-defined]
 _CACHE_DIR_LOCK = threading.Lock()
 _LOADERS: list[Callable] = []  # Each compiles or loads one `kernel`.
@@ -45,41 +40,20 @@ def readonly(dtype: Any, ndim: int = 1, layout: Any = "C") -> Any:
     return types.Array(dtype, ndim, layout, readonly=True)
 
 
-def compile_now(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Callable]:
-    """Return a decorator that compiles a function at once, or loads it from the cache.
+def kernel(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Callable]:
+    """Return a decorator that compiles a function at its first call, or loads it from the cache.
 
     With ``reorder``, the compiler may add floats in any order, which lets it vectorise sums.
-    """
-    options: Any = {
-        "nogil": True,
-        "fastmath": _IN_ANY_ORDER if reorder else _IN_ORDER,
-        "error_model": "numpy",
-    }
 
-    def decorate(function: Callable) -> Callable:
-        # Numba names the cache files after the function. If machines with different processors
-        # shared them and compiled at the same time, one could end up loading the other's code.
-        function.__qualname__ = f"{function.__code__.co_qualname}_{_CPU_NAME}"
-        try:
-            return _compile_with_cache(function, signatures, options)
-        except OSError:  # A full or read-only disk should cost nothing but time.
-            return numba.njit(list(signatures), **options)(function)
-
-    return decorate
-
-
-def kernel(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Callable]:
-    """Return a decorator like `compile_now` that waits with compiling until the first call.
-
-    A scheduler or a worker imports daskelm on its event loop, which compiling would block for so
-    long that the others take it for dead. A kernel can call only `inlined` functions.
+    Compiling must wait, since a scheduler or a worker imports daskelm on its event loop, and the
+    others would take it for dead. A kernel can call only `inlined` functions.
     """
 
     def decorate(function: Callable) -> Callable:
         @cache
         def compiled() -> Callable:
             with event.install_recorder("numba:run_pass") as compiler_passes:
-                dispatcher = compile_now(*signatures, reorder=reorder)(function)
+                dispatcher = _compile(function, signatures, {"nogil": True, **_options(reorder)})
             if compiler_passes.buffer:
                 _explain_the_wait()
             return dispatcher
@@ -101,14 +75,37 @@ def inlined(function: Callable, reorder: bool = False) -> Callable:
 
     Keep it in the same file as those kernels: their cache would not notice a change in another.
     """
-    fastmath = _IN_ANY_ORDER if reorder else _IN_ORDER
-    return numba.njit(**INLINE_OPTIONS | {"fastmath": fastmath})(function)
+    return numba.njit(forceinline=True, **_options(reorder))(function)
+
+
+def _options(reorder: bool) -> dict[str, Any]:
+    """Return numba's options for a kernel or its helper.
+
+    None of these fast-math flags assumes finite values, so a kernel can still detect NaN. With
+    NumPy's error model, dividing by zero gives infinity, and needs no test inside a loop.
+    """
+    flags = {"contract", "reassoc", "arcp", "nsz"} if reorder else {"contract"}
+    return {"fastmath": flags, "error_model": "numpy"}
+
+
+INLINE_OPTIONS: Any = {"forceinline": True, **_options(reorder=False)}  # for numba's ``overload``
 
 
 @cache
 def _explain_the_wait() -> None:
     """Log, at most once in a process, that kernels are being compiled."""
     logging.getLogger("daskelm").info("Compiling kernels, which is needed once after installing")
+
+
+def _compile(function: Callable, signatures: tuple, options: dict) -> Callable:
+    """Return the kernel, by way of the cache unless the disk fails."""
+    # Numba names the cache files after the function. If machines with different processors shared
+    # them and compiled at the same time, one could end up loading the other's code.
+    function.__qualname__ = f"{function.__code__.co_qualname}_{_CPU_NAME}"
+    try:
+        return _compile_with_cache(function, signatures, options)
+    except OSError:  # A full or read-only disk should cost nothing but time.
+        return numba.njit(list(signatures), **options)(function)
 
 
 def _compile_with_cache(function: Callable, signatures: tuple, options: dict) -> Callable:

@@ -6,9 +6,9 @@ processor's fastest cache. Arrays here are transposed: they have a row per input
 and a column per row of data.
 
 The C library's ``exp`` and ``cos`` take one number at a time. So they are written out here in
-plain arithmetic, which the compiler can vectorise. Each has a version for float32 and one for
-float64, through numba's ``overload``: an empty function gives the name, and the decorated function
-below it returns the implementation that suits the types of the arguments.
+plain arithmetic, which the compiler can vectorise. The exponential has a version for float32 and
+one for float64, through numba's ``overload``: an empty function gives the name, and the decorated
+function below it returns the implementation that suits the types of the arguments.
 """
 
 import math
@@ -83,28 +83,16 @@ def _implement_exp_as_fraction(power: Any, remainder: Any) -> Any:
     return exp_as_fraction
 
 
-def _cosine(x: Any) -> Any:
-    """Return ``cos(x)``."""
+# The Taylor series of sin(2 pi t), which has only odd powers of t, from the highest down.
+_SINE_SERIES = tuple((-1) ** (k // 2) * math.tau**k / math.factorial(k) for k in range(21, 0, -2))
 
 
-@overload(_cosine, jit_options=INLINE_OPTIONS)
-def _implement_cosine(x: Any) -> Any:
-    """Return the code that finds a cosine as the sine of an angle within a quarter turn of zero."""
-    real, n_terms = (np.float64, 11) if x == float64 else (np.float32, 7)
-    # The Taylor series of sin(2 pi t), which has only odd powers of t.
-    coefficients = tuple(
-        real((-1) ** (k // 2) * math.tau**k / math.factorial(k))
-        for k in range(2 * n_terms - 1, 0, -2)
-    )
-    turns_per_radian = real(1 / math.tau)
-    quarter_turn = real(0.25)
-
-    def cosine(x: Any) -> Any:
-        turns = x * turns_per_radian
-        sine_turns = quarter_turn - abs(turns - np.rint(turns))
-        return sine_turns * _polynomial(coefficients, sine_turns * sine_turns)
-
-    return cosine
+@inlined
+def _cosine(x: float) -> float:
+    """Return ``cos(x)``, as the sine of an angle within a quarter turn of zero."""
+    turns = x * (1 / math.tau)
+    sine_turns = 0.25 - abs(turns - np.rint(turns))
+    return sine_turns * _polynomial(_SINE_SERIES, sine_turns * sine_turns)
 
 
 @inlined
@@ -153,11 +141,6 @@ def activate(bias: Floats, activation: int, centre: Floats, out: Floats) -> None
 
     ``out`` has shape (n_neurons, n_rows), and ``bias`` and ``centre`` have shape (n_neurons,).
     """
-    _activate(bias, activation, centre, out)
-
-
-@inlined
-def _activate(bias: Floats, activation: int, centre: Floats, out: Floats) -> None:
     z = np.empty(_RUN_ROWS, out.dtype)
     for neuron in range(len(out)):
         neuron_bias = bias[neuron]
@@ -204,16 +187,15 @@ def sparse_neurons(
     n_neurons, n_rows = out.shape
     if n_rows == 1:
         # A single row is too short to vectorise over, so its neurons are activated as one run.
-        for plane in range(len(bias)):
-            value = bias[plane]
+        z = np.empty(n_neurons, out.dtype)
+        for plane, value in enumerate(bias):
             for k in range(indptr[plane], indptr[plane + 1]):
                 value += weights[k] * inputs[indices[k], 0]
             neuron = plane if plane < n_neurons else plane % n_neurons  # Division is slow.
-            out[neuron, 0] = value if plane == neuron else min(out[neuron, 0], value)
-        zero = np.zeros(1, out.dtype)
-        _activate(zero, activation, zero, out.reshape(1, n_neurons))
-        for neuron in range(n_neurons):
-            out[neuron, 0] -= centre[neuron]
+            z[neuron] = value if plane == neuron else min(z[neuron], value)
+        outputs = out.reshape(n_neurons)
+        _activate_run(z, activation, out.dtype.type(0), outputs)
+        outputs -= centre
         return
 
     z = np.empty(_RUN_ROWS, out.dtype)
