@@ -75,15 +75,14 @@ class Huber(Loss):
 
 
 _MAX_LOG_SCALE_SCORE = 300.0  # Its exponential can still be squared in float64.
-_MAX_TARGET_RATIO = 100.0  # A target further above its mean would dominate a mean of such ratios.
 
 
 @dataclass(frozen=True)
 class LogScale(Loss):
     """Half the squared error of the mean ``max(exp(score) - shift, 0)``.
 
-    Parts of a model whose scores add up thus multiply. Users cannot name this loss. A forecast
-    switches to it if its series are better explained on a logarithmic scale.
+    Parts of a model whose scores add up thus multiply. Users cannot name this loss, and no fit
+    chooses it. Some forecasts that were saved in format 3 have it.
     """
 
     shift: float = 1.0
@@ -96,11 +95,6 @@ class LogScale(Loss):
 
     def curvature(self, scores: Floats, Y: Floats) -> Floats:
         return self._shifted_means(scores) ** 2
-
-    def working_residuals(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
-        # Averaging the ratios, and not their logarithms, makes the predictions means.
-        ratios = (Y + self.shift) / self._shifted_means(scores)
-        return ratios.clip(max=_MAX_TARGET_RATIO) - 1, np.ones_like(scores)
 
     def inverse_link(self, scores: Floats) -> Floats:
         return np.maximum(self._shifted_means(scores) - self.shift, 0)
