@@ -28,13 +28,7 @@ def dense(matrix: Matrix) -> Floats:
 
 def take_rows(table: Any, index: Bools | Ints | slice) -> Any:
     """Return rows of an array or a data frame by position, or ``None`` if the table is ``None``."""
-    if table is None:
-        return None
-    is_positions = isinstance(index, np.ndarray) and index.dtype == np.intp
-    if is_positions and type(table) is np.ndarray and table.flags.c_contiguous:
-        # For short rows this is several times as fast as indexing.
-        return table.take(np.asarray(index), axis=0)
-    return getattr(table, "iloc", table)[index]
+    return None if table is None else getattr(table, "iloc", table)[index]
 
 
 def stack_rows(matrices: Sequence[Matrix]) -> Matrix:
@@ -149,8 +143,6 @@ class Stacked:
     def transposed_dot(self, values: Floats) -> Floats:
         """Return ``self.T @ values``, in float64."""
         from_right = (values.T.astype(self.right.dtype, copy=False) @ self.right).T
-        if not self._n_sparse:
-            return from_right.astype(float, copy=False)
         from_left = self.left.T @ values - np.multiply.outer(self.shift, self.scale @ values)
         return np.concatenate([from_left, from_right])
 

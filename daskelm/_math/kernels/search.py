@@ -13,6 +13,7 @@ from daskelm._math.kernels.compiling import inlined, kernel, readonly
 EMPTY = -1  # an unused slot of a hash table, and so the position of a text that is not in it
 _RUN_VALUES = 256
 _TEXTS = readonly(uint8), readonly(int32)  # the types of ``data`` and ``offsets``
+_WORD_BYTES = np.dtype(np.uint64).itemsize
 # SipHash's specification gives its initial state as these bytes.
 _SIPHASH_START = np.frombuffer(b"somepseudorandomlygeneratedbytes", ">u8").astype(np.uint64)
 u64 = np.uint64  # Numba would turn a mix of signed and unsigned integers into floats.
@@ -40,6 +41,12 @@ def find_bins(values: Floats, edges: Floats, missing_bin: int, out: Ints) -> Non
         for i, value in enumerate(run):
             is_above = n_candidates > 0 and edges[bins[i]] < value
             bins[i] = missing_bin if np.isnan(value) else bins[i] + int(is_above)
+
+
+@inlined
+def _text(data: Ints, offsets: Ints, position: int) -> Ints:
+    """Return the bytes of the text at this position."""
+    return data[offsets[position] : offsets[position + 1]]
 
 
 @inlined
@@ -73,29 +80,18 @@ def siphash(data: Ints, offsets: Ints, key_low: u64, key_high: u64) -> Ints:
     for i in range(len(hashes)):
         v0, v1 = key_low ^ _SIPHASH_START[0], key_high ^ _SIPHASH_START[1]
         v2, v3 = key_low ^ _SIPHASH_START[2], key_high ^ _SIPHASH_START[3]
-        first, stop = offsets[i], offsets[i + 1]
-        for start in range(first, stop + 1, 8):
+        text = _text(data, offsets, i)
+        for start in range(0, len(text) + 1, _WORD_BYTES):
+            piece = text[start : start + _WORD_BYTES]
             # The last word has under eight bytes of text, and the text's length as its top byte.
-            word = u64(stop - first) << u64(56) if start + 8 > stop else u64(0)
-            for j in range(min(8, stop - start)):
-                word |= u64(data[start + j]) << u64(8 * j)
+            word = u64(len(text)) << u64(56) if len(piece) < _WORD_BYTES else u64(0)
+            for j, byte in enumerate(piece):
+                word |= u64(byte) << u64(8 * j)
             v0, v1, v2, v3 = _sip_rounds(v0, v1, v2, v3 ^ word, 2)
             v0 ^= word
         v0, v1, v2, v3 = _sip_rounds(v0, v1, v2 ^ u64(0xFF), v3, 4)
         hashes[i] = v0 ^ v1 ^ v2 ^ v3
     return hashes
-
-
-@inlined
-def _text_equals(data: Ints, offsets: Ints, position: int, text: Ints) -> bool:
-    """Return whether the text at this position has the same bytes as ``text``."""
-    start = offsets[position]
-    if offsets[position + 1] - start != len(text):
-        return False
-    n_equal = 0
-    while n_equal < len(text) and data[start + n_equal] == text[n_equal]:
-        n_equal += 1
-    return n_equal == len(text)
 
 
 @kernel((int32[::1], *_TEXTS, *_TEXTS, readonly(uint64), boolean))
@@ -116,10 +112,10 @@ def find_texts(
     """
     positions = np.empty(len(hashes), np.int32)
     for i in range(len(hashes)):
-        text = data[offsets[i] : offsets[i + 1]]
+        text = _text(data, offsets, i)
         slot = np.int64(hashes[i] % u64(len(slots)))
-        while slots[slot] != EMPTY and not _text_equals(
-            known_data, known_offsets, slots[slot], text
+        while slots[slot] != EMPTY and not np.array_equal(
+            text, _text(known_data, known_offsets, slots[slot])
         ):
             slot = (slot + 1) % len(slots)
         positions[i] = slots[slot]
