@@ -19,6 +19,10 @@ Bools: TypeAlias = NDArray[np.bool_]
 Matrix: TypeAlias = Any  # a NumPy array or a SciPy sparse array
 FLOAT_BYTES = np.dtype(float).itemsize
 _CACHE_LINE_BYTES = 64
+# These are about the relative rounding errors of a long sum of products.
+FLOAT64_NOISE = 1e-14
+FLOAT32_NOISE = 1e-5
+TINY = 1e-100  # This stands for zero in a divisor or a logarithm, and causes no overflow there.
 
 
 def dense(matrix: Matrix) -> Floats:

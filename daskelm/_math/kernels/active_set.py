@@ -20,7 +20,7 @@ from daskelm._math.kernels.compiling import inlined, kernel, readonly
 # A round admits this share of the active set's size, or this number if that is more. If more
 # coefficients enter at once, most of them leave again.
 _ENTERING_SHARE = 0.15
-_MIN_ENTERING = 8
+MIN_ENTERING = 8
 
 _inlined_reordering = partial(inlined, reorder=True)
 
@@ -155,7 +155,7 @@ def solve_elastic_net(
         # From there, at least one of them is sure to stay.
         if n_rounds > 0 or (violations[active[:size]] <= tolerance).all():
             violations[active[:size]] = 0
-            for _ in range(max(int(_ENTERING_SHARE * size), _MIN_ENTERING)):
+            for _ in range(max(int(_ENTERING_SHARE * size), MIN_ENTERING)):
                 entering = np.argmax(violations)
                 if violations[entering] <= tolerance:
                     break

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import exprel
 
 from daskelm._errors import OptionError
-from daskelm._math.arrays import Bools, Floats
+from daskelm._math.arrays import TINY, Bools, Floats
 from daskelm._math.checks import is_real
 from daskelm._math.losses.base import Loss
 
@@ -112,7 +112,6 @@ class LogScale(Loss):
 _MAX_DERIVATIVE_EXPONENT = 60.0
 _MAX_SCORE = 100.0
 _MAX_TARGET = 1e20  # Its logarithm is well within both limits.
-_NEARLY_ZERO = 1e-100  # This stands for a target of zero under a logarithm.
 _MIN_MEAN = 1e-15  # The gradient at a score of zero is 1 - mean, which rounds smaller means away.
 _MIN_POSITIVE_SHARE = 1e-3  # This keeps a divisor above zero if hardly any target is.
 
@@ -226,8 +225,8 @@ class Gamma(_TweedieFamily):
 
 
 def _finite_log(values: Floats) -> Floats:
-    return np.log(np.maximum(values, _NEARLY_ZERO))
+    return np.log(np.maximum(values, TINY))
 
 
 def _shifted_log(Y: Floats, shift: Floats) -> Floats:
-    return np.log1p(Y / np.maximum(shift, _NEARLY_ZERO))
+    return np.log1p(Y / np.maximum(shift, TINY))

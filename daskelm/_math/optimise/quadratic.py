@@ -18,21 +18,16 @@ from typing import TypeAlias
 import numpy as np
 from scipy.linalg.blas import get_blas_funcs
 
-from daskelm._math.arrays import Bools, Floats, Ints, Stacked
-from daskelm._math.kernels.active_set import solve_elastic_net
+from daskelm._math.arrays import FLOAT64_NOISE, TINY, Bools, Floats, Ints, Stacked
+from daskelm._math.kernels.active_set import MIN_ENTERING, solve_elastic_net
 from daskelm._math.optimise.apg_lbfgs import Penalty, Point, apg, diagonal_step
 
 Inverse: TypeAlias = Callable[[Floats], Floats]  # It multiplies a vector by a matrix's inverse.
 
 _N_APG_STEPS = 4  # They only have to give the entering coefficients their signs.
-# A round admits a coefficient for every few that are in the support, and at least this many.
-_SUPPORT_PER_ENTERING = 3
-_MIN_ENTERING = 8
-# Singular matrices are made invertible by adding a little to their diagonal: for Cholesky's method
-# this share of the trace, and for Woodbury's identity at least this share of the mean entry.
-_CHOLESKY_DAMPING = 1e-14
+_SUPPORT_PER_ENTERING = 3  # A round admits a coefficient for every few that are in the support.
+# Woodbury's identity needs an invertible diagonal, which is at least this share of the mean entry.
 _WOODBURY_DAMPING = 1e-9
-TINY = 1e-100  # This stands for zero in a divisor, and is large enough not to cause an overflow.
 
 
 @dataclass(frozen=True)
@@ -74,7 +69,7 @@ Curvature: TypeAlias = Floats | FactoredCurvature
 
 def _restrict(curvature: Curvature, index: Ints) -> Curvature:
     """Return the curvature of only the coefficients in a sorted ``index``, in the smaller form."""
-    if isinstance(curvature, np.ndarray):  # This comes here only with all its coefficients.
+    if isinstance(curvature, np.ndarray):  # It has no L1 term here, so all are in use.
         return curvature
     factor = curvature.factor if len(index) == len(curvature) else curvature.factor.columns(index)
     if len(index) > factor.shape[0]:
@@ -113,7 +108,8 @@ def _damped_cholesky(matrix: Floats, ridge: Floats | float) -> Floats:
 
 
 def _damping(matrix: Floats) -> float:
-    return _CHOLESKY_DAMPING * float(matrix.trace()) + TINY
+    """Return what is added to a diagonal to make up for rounding, even in a matrix of zeros."""
+    return FLOAT64_NOISE * float(matrix.trace()) + TINY
 
 
 @dataclass
@@ -153,7 +149,7 @@ class QuadraticSolver:
             in_use = _in_support(coef, penalty)
             violators = np.flatnonzero(~in_use & (violations > tolerance))
             if len(violators):
-                n_entering = max(in_use.sum() // _SUPPORT_PER_ENTERING, _MIN_ENTERING)
+                n_entering = max(in_use.sum() // _SUPPORT_PER_ENTERING, MIN_ENTERING)
                 in_use[violators[np.argsort(-violations[violators])[:n_entering]]] = True
                 coef[in_use] = _take_apg_steps(
                     _restrict(self.curvature, np.flatnonzero(in_use)),

@@ -26,9 +26,9 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.scan.scan import require_rows
 from daskelm._data.split.splitters import Split
 from daskelm._errors import UserError
-from daskelm._math.arrays import Floats, Ints
+from daskelm._math.arrays import TINY, Floats, Ints
 from daskelm._math.optimise.apg_lbfgs import Penalty, Point, apg, lbfgs
-from daskelm._math.optimise.quadratic import TINY, Curvature, QuadraticSolver
+from daskelm._math.optimise.quadratic import Curvature, QuadraticSolver
 from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.readout.loss_pass import (

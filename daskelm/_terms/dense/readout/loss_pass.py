@@ -21,11 +21,10 @@ import scipy.linalg
 from daskelm._data.rows.block import Block, Parts, Sums, total
 from daskelm._data.rows.hashing import uniform
 from daskelm._data.split.splitters import Split, segments
-from daskelm._math.arrays import FLOAT_BYTES, Floats, Ints, Stacked, spans
+from daskelm._math.arrays import FLOAT64_NOISE, FLOAT_BYTES, TINY, Floats, Ints, Stacked, spans
 from daskelm._math.losses.base import Loss
-from daskelm._math.optimise.quadratic import TINY, Curvature, FactoredCurvature
+from daskelm._math.optimise.quadratic import Curvature, FactoredCurvature
 from daskelm._terms.dense.hidden_layer import Layer
-from daskelm._terms.dense.readout.path import FLOAT64_NOISE
 from daskelm._terms.dense.readout.sampled_hessian import RowSample, sample_rows
 
 # A row whose second derivative is under this share of its batch's mean is left out of a curvature.

@@ -27,7 +27,7 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import setting
 from daskelm._data.split.splitters import Split, Splitter
 from daskelm._errors import UserError
-from daskelm._math.arrays import FLOAT_BYTES, Floats
+from daskelm._math.arrays import FLOAT32_NOISE, FLOAT_BYTES, Floats
 from daskelm._math.optimise.apg_lbfgs import Penalty, Point
 from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.dense.hidden_layer import Layer
@@ -38,7 +38,7 @@ from daskelm._terms.dense.readout.path import (
     stopping_tolerance,
     warn_unless_converged,
 )
-from daskelm._terms.dense.readout.sampled_hessian import FLOAT32_NOISE, sample_size
+from daskelm._terms.dense.readout.sampled_hessian import sample_size
 from daskelm._terms.dense.readout.solver import FoldReadouts, PenaltyChoice, Readout, Solver
 
 _ALPHAS_PER_DECADE = 2  # Each candidate costs passes.

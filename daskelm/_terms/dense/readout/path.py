@@ -15,7 +15,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import FLOAT64_NOISE, Floats
 from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.readout.solver import PenaltyChoice
 
@@ -38,7 +38,6 @@ _MAX_PLATEAU_LOSS = 0.98
 # The violation may be ``tol`` times this multiple of the L1 term: 5% of it at the default tol.
 _L1_TOLERANCE_FACTOR = 5e4
 _MAX_TIGHTENING = 1e3  # With a still tighter limit, rounding would keep a solver from stopping.
-FLOAT64_NOISE = 1e-14  # This is about the rounding error in a long sum of numbers near 1.
 
 
 def descending_alphas(alpha_max: float, l1_ratios: Floats, per_decade: int) -> Floats:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import FLOAT32_NOISE, Floats
 from daskelm._math.optimise.quadratic import Inverse, cholesky_inverse
 
 _ROWS_PER_COEFFICIENT = 1.5  # So many rows take less memory than a matrix per class.
@@ -35,7 +35,6 @@ _STEP_LENGTHS = 0.5 ** np.arange(20)
 # A step may change the slope along it by this many times the change that would reach the minimum.
 _MAX_OVERSHOOT = 1.3
 
-FLOAT32_NOISE = 1e-5  # This is about the relative error of a long sum of products in float32.
 _JITTER = 1e-12  # This keeps a row's chance of being sampled, or a block's diagonal, above zero.
 _MIN_FLOAT32 = 1e-18  # Products of smaller numbers would be denormal, and those are very slow.
 

@@ -23,11 +23,10 @@ from daskelm._data.rows.runtime import setting
 from daskelm._data.scan.scan import require_rows
 from daskelm._data.split.splitters import KFold, Split, Splitter, segments
 from daskelm._errors import TooLargeError, UserError
-from daskelm._math.arrays import FLOAT_BYTES, Floats, arrays_in
+from daskelm._math.arrays import FLOAT64_NOISE, FLOAT_BYTES, Floats, arrays_in
 from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.options import ReadoutOptions
-from daskelm._terms.dense.readout.path import FLOAT64_NOISE
 from daskelm._terms.dense.readout.solver import (
     FoldReadouts,
     PenaltyChoice,
