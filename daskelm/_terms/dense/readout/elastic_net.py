@@ -22,13 +22,15 @@ from daskelm._math.optimise.apg_lbfgs import Penalty
 from daskelm._math.optimise.quadratic import Curvature, FactoredCurvature, QuadraticSolver
 from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.options import ReadoutOptions
-from daskelm._terms.dense.readout.path import (
+from daskelm._terms.dense.readout.solver import (
+    FoldReadouts,
+    PenaltyChoice,
+    Readout,
     choose_on_path,
     descending_alphas,
     stopping_tolerance,
     warn_unless_converged,
 )
-from daskelm._terms.dense.readout.solver import FoldReadouts, PenaltyChoice, Readout
 from daskelm._terms.dense.ridge.hth_tsqr import RowSummary, Summary
 from daskelm._terms.dense.ridge.ridge import SummarySolver, form_of, summarise
 from daskelm._terms.dense.ridge.spectrum import decompose, gcv_error

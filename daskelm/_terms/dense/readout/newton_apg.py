@@ -33,13 +33,16 @@ from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.readout.descent import Descent
-from daskelm._terms.dense.readout.path import (
+from daskelm._terms.dense.readout.sampled_hessian import sample_size
+from daskelm._terms.dense.readout.solver import (
+    FoldReadouts,
+    PenaltyChoice,
+    Readout,
+    Solver,
     choose_on_path,
     stopping_tolerance,
     warn_unless_converged,
 )
-from daskelm._terms.dense.readout.sampled_hessian import sample_size
-from daskelm._terms.dense.readout.solver import FoldReadouts, PenaltyChoice, Readout, Solver
 
 _ALPHAS_PER_DECADE = 2  # Each candidate costs passes.
 # A candidate is solved until this share of its first violation is left, which is enough to rank it.
