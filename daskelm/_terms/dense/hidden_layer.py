@@ -36,7 +36,7 @@ from daskelm._math.arrays import (
     squared_norms,
     take_rows,
 )
-from daskelm._terms.dense.neurons import CompiledNeurons, Neurons, Warp
+from daskelm._terms.dense.neurons import Neurons, Warp
 
 # A batch for prediction stays in the CPU's cache. Its products would gain nothing from more rows.
 BATCH_BYTES = 2**21
@@ -154,9 +154,9 @@ class Layer:
             if n_dense_linear:
                 np.subtract(dense(Z).T, centre[:n_dense_linear, None], out=columns[:n_dense_linear])
             start = n_dense_linear
-            for group, compiled in zip(self.neurons, self._compiled_neurons, strict=True):
+            for group in self._compiled_neurons:
                 stop = start + len(group)
-                compiled.write_outputs(U, columns[start:stop], centre[start:stop])
+                group.write_outputs(U, columns[start:stop], centre[start:stop])
                 start = stop
             yield Batch(rows, Stacked.of(columns.T, sp.csr_array(Z) if sparse else None), padded.T)
 
@@ -196,17 +196,16 @@ class Layer:
         of_linear, of_neurons = np.split(np.abs(coef).sum(axis=0), [self.n_linear])
         per_input = of_linear if self.linear else np.zeros(self.inputs.width)
         for group, output_weights in self.by_group(of_neurons):
-            input_weights = abs(group.weights)
             per_face = np.tile(output_weights, group.faces)
             if unit_length:
-                lengths = np.sqrt(squared_norms(input_weights))
+                lengths = np.sqrt(squared_norms(group.weights))
                 per_face /= np.where(lengths, lengths, 1) * group.faces
-            per_input[self.neuron_inputs] += input_weights.T @ per_face
+            per_input[self.neuron_inputs] += per_face @ abs(group.weights)
         is_used = self.inputs.gain > 0
         return np.bincount(self.inputs.layout.sources, per_input * is_used)
 
     @cached_property
-    def _compiled_neurons(self) -> list[CompiledNeurons]:
+    def _compiled_neurons(self) -> list[Neurons]:
         return [group.compiled(self.dtype) for group in self.neurons]
 
 
@@ -263,7 +262,7 @@ class Scorer:
     @classmethod
     def of(cls, layer: Layer, coef: Floats, intercept: Floats) -> "Scorer":
         """Return the scorer for ``coef`` of shape (n_outputs, width), without unused neurons."""
-        is_used = np.count_nonzero(coef, axis=0) > 0
+        is_used = coef.any(axis=0)
         is_used[: layer.n_linear] = True
         if not is_used.all():
             layer = layer.with_neurons(is_used[layer.n_linear :])

@@ -2,16 +2,16 @@
 
 A neuron computes ``activation(weights @ u + bias)`` (paper 1, equation 1). Here u is a row of
 standardised inputs, or such a row after a `Warp` has shortened the inputs' heavy tails. `Neurons`
-holds a group of neurons of one kind as a model stores it, and `CompiledNeurons` holds the same
-group in the form that is quickest to compute with.
+holds a group of neurons of one kind, and computes their outputs.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense, spans, squared_norms
+from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense, squared_norms
 from daskelm._math.kernels.columns import warp
 from daskelm._math.kernels.neurons import ACTIVATIONS, activate, sparse_neurons
 
@@ -102,6 +102,7 @@ class Neurons:
         How many hyperplanes each neuron has. With several, the neuron activates the least of their
         values, so that a sigmoid is near 1 only inside the box that has them as its faces. The
         arrays hold the first face of every neuron, then the second of every neuron, and so on.
+        Only the kernel `sparse_neurons` computes several faces, so those need dense inputs.
     """
 
     activation: str
@@ -122,70 +123,43 @@ class Neurons:
         is_kept = np.tile(is_kept, self.faces)
         return replace(self, weights=self.weights[is_kept], bias=self.bias[is_kept])
 
-    def compiled(self, dtype: str) -> "CompiledNeurons":
+    def compiled(self, dtype: str) -> "Neurons":
         """Return the group in this dtype, with sparse or dense weights, whichever is quicker."""
-        csr = sp.csr_array(self.weights)
-        is_sparse = _SPARSE_WEIGHT_COST * csr.nnz < np.prod(
-            csr.shape
-        ) or csr.nnz <= _MAX_WEIGHTS_ALWAYS_SPARSE * len(self.bias)
-        weights = csr.astype(dtype) if is_sparse else np.asarray(dense(self.weights), dtype)
-        return CompiledNeurons(
-            activation=ACTIVATIONS.index(self.activation),
-            face_weights=[weights[face] for face in spans(len(self.bias), len(self))],
-            csr_arrays=_padded_csr_arrays(weights) if is_sparse and not self.decay else None,
-            bias=self.bias.astype(dtype),
-            decay=self.decay,
-        )
-
-
-@dataclass(frozen=True)
-class CompiledNeurons:
-    """`Neurons` in the form in which they are computed.
-
-    ``activation`` is a position in `ACTIVATIONS`. ``face_weights`` has a matrix of shape
-    (n_neurons, n_inputs) for each face. If the weights are sparse, ``csr_arrays`` holds all of them
-    once more, as the kernel `sparse_neurons` takes them.
-    """
-
-    activation: int
-    face_weights: list[Matrix]
-    csr_arrays: tuple[Ints, Ints, Floats] | None
-    bias: Floats
-    decay: float
+        weights = sp.csr_array(self.weights, dtype=dtype)
+        n_planes, n_inputs = weights.shape
+        max_sparse_weights = max(n_inputs / _SPARSE_WEIGHT_COST, _MAX_WEIGHTS_ALWAYS_SPARSE)
+        if weights.nnz > max_sparse_weights * n_planes and self.faces == 1:
+            weights = weights.toarray()
+        return replace(self, weights=weights, bias=self.bias.astype(dtype))
 
     def write_outputs(self, U: Matrix, out: Floats, centre: Floats) -> None:
         """Write each neuron's outputs, minus its ``centre``, to its row of ``out``.
 
-        The inputs U have shape (n_inputs, n_rows), and ``out`` has shape (n_neurons, n_rows).
+        The inputs U have shape (n_inputs, n_rows), and ``out`` has shape (n_neurons, n_rows). The
+        group must have been `compiled` for the dtype of ``out``.
         """
+        activation = ACTIVATIONS.index(self.activation)
         centre = centre.astype(out.dtype)
-        if self.csr_arrays and isinstance(U, np.ndarray):
-            sparse_neurons(U, *self.csr_arrays, self.bias, self.activation, centre, out)
+        if isinstance(U, np.ndarray) and isinstance(self.weights, np.ndarray):
+            np.matmul(self.weights, U, out=out)
+        elif isinstance(U, np.ndarray) and not self.decay:
+            sparse_neurons(U, *self._csr_arrays, self.bias, activation, centre, out)
             return
-        first_face, *other_faces = self.face_weights
-        first_bias, *other_biases = self.bias.reshape(-1, len(out))
-        if sp.issparse(U) or sp.issparse(first_face):
-            out[:] = dense(first_face @ U)
         else:
-            np.matmul(first_face, U, out=out)
-        # `activate` adds the first face's bias, so the other faces' biases are relative to that.
-        for face, bias in zip(other_faces, other_biases, strict=True):
-            np.minimum(out, dense(face @ U) + (bias - first_bias)[:, None], out=out)
+            out[:] = dense(self.weights @ U)
         if self.decay:
             out -= self.decay * squared_norms(U.T)
-        activate(first_bias, self.activation, centre, out)
+        activate(self.bias, activation, centre, out)
 
+    @cached_property
+    def _csr_arrays(self) -> tuple[Ints, Ints, Floats]:
+        """The ``indptr``, ``indices`` and ``data`` of sparse weights, for `sparse_neurons`.
 
-def _padded_csr_arrays(weights: sp.csr_array) -> tuple[Ints, Ints, Floats]:
-    """Return ``indptr``, ``indices`` and ``data``, with zeros added so that rows store two or more.
-
-    The kernel `sparse_neurons` relies on that.
-    """
-    counts = np.diff(weights.indptr)
-    indptr = np.r_[0, np.cumsum(counts.clip(min=2))]
-    positions = np.arange(weights.nnz) + np.repeat(indptr[:-1] - weights.indptr[:-1], counts)
-    indices = np.zeros(indptr[-1], np.uint32)
-    indices[positions] = weights.indices
-    data = np.zeros(indptr[-1], weights.dtype)
-    data[positions] = weights.data
-    return indptr.astype(np.uint32), indices, data
+        That kernel needs two or more entries in each row, so shorter rows are padded with zeros.
+        """
+        csr = self.weights
+        n_zeros = (2 - np.diff(csr.indptr)).clip(0)
+        row_ends = np.repeat(csr.indptr[1:], n_zeros)
+        indptr = csr.indptr + np.r_[0, n_zeros.cumsum()]
+        indices = np.insert(csr.indices, row_ends, 0)
+        return indptr.astype(np.uint32), indices.astype(np.uint32), np.insert(csr.data, row_ends, 0)
