@@ -12,8 +12,6 @@ called its faces, and applies its activation to the smallest. Each face then cou
 the path on which it is the smallest. The squares in a radial basis neuron's sum count as terms too.
 """
 
-from itertools import combinations
-
 import numpy as np
 import scipy.sparse as sp
 
@@ -81,19 +79,15 @@ def _intervals_of_least_face(initial: Floats, change: Floats) -> tuple[Floats, F
     A face's pre-activation is ``initial + t * change``, where t runs from 0 to 1 along the path.
     Both results have the shape of ``change``, (n_faces, n_neurons, n_rows).
     """
-    starts = np.zeros(change.shape)
-    ends = np.ones(change.shape)
-    for other, face in combinations(range(len(change)), 2):
-        gap = initial[other] - initial[face]
-        gain = change[face] - change[other]
-        # Parallel faces cross at an infinity, whose sign a negative zero must not reverse.
-        with np.errstate(all="ignore"):
-            crossing = np.where(gap == 0, 0.0, gap / np.where(gain == 0, 0.0, gain))
-        # The face that rises faster is the lesser one until the crossing, and the other after it.
-        for index, rises_faster in (face, gain >= 0), (other, gain < 0):
-            np.minimum(ends[index], crossing, out=ends[index], where=rises_faster)
-            np.maximum(starts[index], crossing, out=starts[index], where=~rises_faster)
-    starts = starts.clip(max=1)
+    # These compare each face, on their second axis, with every other face, on their first.
+    gaps = initial[:, None] - initial
+    gains = change - change[:, None] + 0.0  # Adding zero removes -0.0.
+    # Parallel faces cross at an infinity. A face crosses itself at NaN, which is skipped below.
+    with np.errstate(all="ignore"):
+        crossings = gaps / gains
+    # The face that rises faster is the lesser one until the crossing, and the other after it.
+    starts = np.fmax.reduce(crossings, where=gains < 0, initial=0).clip(max=1)
+    ends = np.fmin.reduce(crossings, where=gains >= 0, initial=1)
     return starts, np.maximum(ends, starts)
 
 
