@@ -10,7 +10,6 @@ U holds the inputs, of shape (n_rows, n_inputs), and Y the targets, of shape (n_
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from math import ceil
 
 import numpy as np
@@ -80,16 +79,11 @@ def boosted_boxes(U: Floats, Y: Floats, weights: Floats, rng: np.random.Generato
 
 def bin_numbers(values: Floats) -> Ints:
     """Return each value's bin. Bins are quantiles, or single values if few are distinct."""
-    order = np.argsort(values)
-    is_new_value = np.r_[False, np.diff(values[order]) > 0]
-    sorted_bins = np.cumsum(is_new_value)
-    if sorted_bins[-1] >= N_BINS:
-        # Equal values all get the rank of the first of them, so that they share a bin.
-        ranks = np.maximum.accumulate(np.where(is_new_value, np.arange(len(values)), 0))
-        sorted_bins = ranks * N_BINS // len(values)
-    bins = np.empty(len(values), np.uint16)
-    bins[order] = sorted_bins
-    return bins
+    _, bins, counts = np.unique(values, return_inverse=True, return_counts=True)
+    if len(counts) > N_BINS:
+        n_smaller = counts.cumsum() - counts
+        bins = n_smaller[bins] * N_BINS // len(values)
+    return bins.astype(np.uint16)
 
 
 def box_neurons(boxes: list[Box], n_inputs: int, steepness: float) -> list[Neurons]:
@@ -98,18 +92,15 @@ def box_neurons(boxes: list[Box], n_inputs: int, steepness: float) -> list[Neuro
     The layer has ``n_inputs`` inputs, of which the trees read the first ones. ``steepness`` is the
     slope at a face, per standard deviation of the rows inside the box.
     """
-
-    def n_faces(box: Box) -> int:
-        return len(box.faces)
-
     groups = []
-    for count, similar_boxes in groupby(sorted(boxes, key=n_faces), key=n_faces):
+    for count in sorted({len(box.faces) for box in boxes}):
         faces = [
             [
                 (index, side * steepness / (box.deviations[index] + _MIN_DEVIATION), threshold)
                 for (index, side), threshold in box.faces.items()
             ]
-            for box in similar_boxes
+            for box in boxes
+            if len(box.faces) == count
         ]
         # Transposing puts the first face of every box first, as `Neurons` expects.
         inputs, slopes, thresholds = map(np.ravel, np.array(faces, float).T)
