@@ -23,7 +23,7 @@ from daskelm._data.records import (
 )
 from daskelm._data.rows.block import Block
 from daskelm._data.split.roles import ShapingRows
-from daskelm._math.arrays import Floats, Matrix, Stacked, arrays_in
+from daskelm._math.arrays import FLOAT_BYTES, Floats, Matrix, Stacked, arrays_in
 from daskelm._math.kernels.neurons import ACTIVATIONS
 from daskelm._terms.base import Description, NewValues, Prior, SolverReport, Term
 from daskelm._terms.cost import Cost
@@ -84,8 +84,7 @@ class Dense(Term):
             precision = update.precision_from_summary(self.readout)
         if precision is None:
             return self
-        layer = self.features.layer
-        readout, precision = update.updated(layer, self.readout, precision, rows)
+        readout, precision = update.updated(self.features.layer, self.readout, precision, rows)
         return Dense(self.features, readout, precision)
 
     def with_left_out(self, left_out: LeftOutScores) -> "Dense":
@@ -117,7 +116,8 @@ class Dense(Term):
     def update_cost(self, n_outputs: int) -> Cost:
         if self.precision is None and self.readout.summary is None:
             return Cost()
-        return update.cost(self.features.layer.width)
+        n_entries = self.features.layer.width**2  # of the precision, each of which a row adds to
+        return Cost(update.MAX_PASSES, products=n_entries, client_bytes=FLOAT_BYTES * n_entries)
 
     def contributions(self, X: Floats, X_in_range: Floats, reference: Floats) -> Floats:
         return integrated_gradients(self.scorer, X, X_in_range, reference)
@@ -144,7 +144,14 @@ class Dense(Term):
         return directions.keys().isdisjoint(numeric_columns[is_read].tolist())
 
     def check(self, n_columns: int, n_outputs: int) -> None:
-        check_dense(self, n_outputs)
+        layer, readout = self.features.layer, self.readout
+        _check_layer(layer)
+        require_floats(readout.coef, n_outputs, layer.width)
+        require_floats(readout.intercept, n_outputs)
+        if readout.summary is not None:
+            _check_summary(readout.summary, layer.width, n_outputs)
+        if self.precision is not None:
+            require_floats(self.precision, layer.width + 1, layer.width + 1)
 
     def describe(self, columns: Columns) -> Description:
         coef = self.readout.coef
@@ -204,18 +211,6 @@ def without_training_rows(dense: Dense) -> Dense:
     return replace(
         dense, readout=replace(dense.readout, summary=without_rows(dense.readout.summary))
     )
-
-
-def check_dense(dense: Dense, n_outputs: int) -> None:
-    """Raise a ValueError unless the term's arrays fit together."""
-    layer, readout = dense.features.layer, dense.readout
-    _check_layer(layer)
-    require_floats(readout.coef, n_outputs, layer.width)
-    require_floats(readout.intercept, n_outputs)
-    if readout.summary is not None:
-        _check_summary(readout.summary, layer.width, n_outputs)
-    if dense.precision is not None:
-        require_floats(dense.precision, layer.width + 1, layer.width + 1)
 
 
 def _check_layer(layer: Layer) -> None:

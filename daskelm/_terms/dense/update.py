@@ -3,7 +3,7 @@
 The earlier rows are summed up by a Gaussian prior, a Laplace approximation: its mean is the current
 read-out, and its precision is the Hessian of their penalised loss. All outputs share one precision
 matrix, each in proportion to its curvature. The intercept is the last of the weights here.
-A block's ``base`` holds its rows' scores so far, from the other terms and any added to them here.
+A block's ``base`` holds its rows' scores from the model's other terms.
 """
 
 from dataclasses import replace
@@ -11,34 +11,28 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 
-from daskelm._data.rows.block import Block, Parts
-from daskelm._math.arrays import FLOAT_BYTES, Floats
+from daskelm._data.rows.block import Block, Parts, total
+from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 from daskelm._math.optimise.first_order import PointEvaluation, conjugate_gradients
-from daskelm._terms.cost import Cost
 from daskelm._terms.dense.hidden_layer import BATCH_ROWS, Layer, Scorer
 from daskelm._terms.dense.readout.solver import Readout
 from daskelm._terms.rows import TrainingRows, plus_scores
 
 _ROWS_PER_COLUMN = 8  # The Hessian is estimated from so many rows for each output of the layer.
 _JITTER = 1e-10  # a share of the mean precision, which keeps a penalty of zero solvable
-_MAX_PASSES = 5  # Squared error takes one step, and other losses a few.
+MAX_PASSES = 5  # Squared error takes one step, and other losses a few.
 _TOLERANCE = 1e-4
 _TINY = np.finfo(float).tiny
-
-
-def cost(width: int) -> Cost:
-    """Return the cost for a layer of this width. ``products`` are multiplications for each row."""
-    return Cost(passes=_MAX_PASSES, products=width**2, client_bytes=FLOAT_BYTES * width**2)
 
 
 def precision_from_sample(layer: Layer, readout: Readout, rows: TrainingRows) -> Floats:
     """Return the precision after a fit to these rows, estimated from part of their sample."""
     sample = rows.sample[:: max(len(rows.sample) // (_ROWS_PER_COLUMN * layer.width), 1)]
-    sample = plus_scores(sample, Scorer.of(layer, readout.coef, readout.intercept)(sample.X))
     rows_per_sampled_row = rows.n_rows / len(sample)
-    curvatures = _curvatures(rows.loss, sample, sample.base).mean(axis=1)
-    hessian = rows_per_sampled_row * _weighted_gram(sample, layer, curvatures)
+    weights = np.column_stack([readout.coef, readout.intercept])
+    *_, hessian = _loss_sums(sample, layer, weights, rows.loss, with_hessian=True).items
+    hessian *= rows_per_sampled_row
     if readout.choice.final:
         total_weight = rows_per_sampled_row * sample.weights.sum()
     else:
@@ -70,27 +64,26 @@ def updated(
     layer = replace(layer, dtype="float64")
     loss = rows.loss
     old_weights = np.column_stack([readout.coef, readout.intercept])
-    scorer = Scorer.of(layer, readout.coef, readout.intercept)
+    scorer = Scorer(layer, readout.coef.T, readout.intercept)
     sample = plus_scores(rows.sample, scorer(rows.sample.X))
-    output_curvatures = _curvatures(loss, sample, sample.base).sum(axis=0) + _TINY
-    output_shares = output_curvatures[:, None] / output_curvatures.mean()
+    output_curvatures = sample.weights @ loss.curvature(sample.base, sample.y) + _TINY
+    output_shares = np.resize(output_curvatures / output_curvatures.mean(), (len(old_weights), 1))
 
-    first_pass = rows.blocks.reduce("read-out", _loss_sums, layer, old_weights, loss, True).items
+    def sums_at(weights: Floats, with_hessian: bool) -> tuple:
+        return rows.blocks.reduce("read-out", _loss_sums, layer, weights, loss, with_hessian).items
+
+    first_pass = sums_at(old_weights, with_hessian=True)
     precision = prior_precision + first_pass[2]
     jitter = _JITTER * precision.diagonal().mean()
-    lower = cholesky(_with_penalty(precision.copy(), jitter), lower=True)
+    lower = cholesky(_with_penalty(precision, jitter), lower=True)
 
     def change_at(point: Floats) -> Floats:
         return solve_triangular(lower, point.T, lower=True, trans="T").T
 
     def objective(point: Floats, is_first: bool) -> PointEvaluation:
         change = change_at(point)
-        if is_first:
-            value, gradient, _ = first_pass
-        else:
-            weights = old_weights + change
-            sums = rows.blocks.reduce("read-out", _loss_sums, layer, weights, loss, False)
-            value, gradient = sums.items
+        sums = first_pass if is_first else sums_at(old_weights + change, with_hessian=False)
+        value, gradient, *_ = sums
         prior_gradient = output_shares * (change @ prior_precision)
         gradient = solve_triangular(lower, (gradient + prior_gradient).T, lower=True).T
         diagonal = np.repeat(output_shares, len(precision)) if is_first else None
@@ -99,7 +92,7 @@ def updated(
         )
 
     point = np.zeros(old_weights.shape)
-    conjugate_gradients(objective, point, 1.0, _MAX_PASSES, tol=_TOLERANCE)
+    conjugate_gradients(objective, point, 1.0, MAX_PASSES, tol=_TOLERANCE)
     weights = old_weights + change_at(point)
     coef, intercept = weights[:, :-1].copy(), weights[:, -1].copy()
     readout = replace(readout, coef=coef, intercept=intercept, summary=None)
@@ -108,42 +101,22 @@ def updated(
 
 def _loss_sums(
     block: Block, layer: Layer, weights: Floats, loss: Loss, with_hessian: bool
-) -> Parts | None:
-    """Return the block's loss, its gradient, and perhaps the outputs' mean Hessian."""
-    if not len(block):
-        return None
-    scores = plus_scores(block, np.tile(weights[:, -1], (len(block), 1))).base
-    value, gradient = 0.0, np.zeros_like(weights)
-    for rows, batch, _ in layer.batches(block.X, BATCH_ROWS, sparse=True):
-        H = batch.toarray()
-        scores[rows] += H @ weights[:, :-1].T
-        losses, row_gradients = loss(scores[rows], block.y[rows])
-        row_gradients = row_gradients * block.weights[rows, None]
-        gradient += np.column_stack([row_gradients.T @ H, row_gradients.sum(axis=0)])
-        value += float(block.weights[rows] @ losses)
-    if not with_hessian:
-        return Parts((value, gradient))
-    curvatures = _curvatures(loss, block, scores).mean(axis=1)
-    return Parts((value, gradient, _weighted_gram(block, layer, curvatures)))
-
-
-def _curvatures(loss: Loss, rows: Block, scores: Floats) -> Floats:
-    """Return the weighted second derivatives of the loss, of shape (n_rows, n_outputs)."""
-    return np.broadcast_to(loss.curvature(scores, rows.y), scores.shape) * rows.weights[:, None]
-
-
-def _weighted_gram(rows: Block, layer: Layer, weights: Floats) -> Floats:
-    """Return ``H.T @ diag(weights) @ H`` for H with a last column of ones."""
-    gram = np.zeros((layer.width + 1, layer.width + 1))
-    for batch, H, _ in layer.batches(rows.X, BATCH_ROWS, sparse=True):
-        roots = np.sqrt(weights[batch])[:, None]
-        scaled = np.hstack([roots * H.toarray(), roots])
-        gram += scaled.T @ scaled
-    return gram
+) -> Parts:
+    """Return the block's loss, its gradient, and perhaps the mean of the outputs' Hessians."""
+    value, gradient, hessian = 0.0, np.zeros_like(weights), None
+    for rows, outputs, _ in layer.batches(block.X, BATCH_ROWS, sparse=True):
+        H = outputs.with_ones().toarray()
+        batch = plus_scores(block[rows], H @ weights.T)
+        losses, row_gradients = loss(batch.base, batch.y)
+        value += batch.weights @ losses
+        gradient += (batch.weights * row_gradients.T) @ H
+        if with_hessian:
+            curvatures = batch.weights * loss.curvature(batch.base, batch.y).mean(axis=1)
+            H *= np.sqrt(curvatures)[:, None]
+            hessian = total(hessian, H.T @ H)
+    return Parts((value, gradient, hessian) if with_hessian else (value, gradient))
 
 
 def _with_penalty(hessian: Floats, penalty: float) -> Floats:
-    """Add the penalty to the diagonal in place, except for the intercept."""
-    index = np.arange(len(hessian) - 1)
-    hessian[index, index] += penalty
-    return hessian
+    """Return the Hessian with the penalty added to its diagonal, except for the intercept."""
+    return hessian + np.diag(np.r_[np.full(len(hessian) - 1, penalty), 0])
