@@ -262,7 +262,7 @@ class Scorer:
     @classmethod
     def of(cls, layer: Layer, coef: Floats, intercept: Floats) -> "Scorer":
         """Return the scorer for ``coef`` of shape (n_outputs, width), without unused neurons."""
-        is_used = coef.any(axis=0)
+        is_used = np.count_nonzero(coef, axis=0) > 0
         is_used[: layer.n_linear] = True
         if not is_used.all():
             layer = layer.with_neurons(is_used[layer.n_linear :])
