@@ -29,7 +29,7 @@ from daskelm._model.results.intervals import Band, Residuals
 from daskelm._model.results.quantiles import checked_levels, quantile_band
 from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.ridge.spectrum import Spectrum
-from daskelm._terms.dense.validation import INTERPOLATES, left_out
+from daskelm._terms.dense.validation import INTERPOLATES, left_out, leverage
 from daskelm._terms.series.outlook import Outlook
 
 _MAX_BATCH_ROWS = 2048  # An interval holds the standardised inputs of so many rows at once.
@@ -223,13 +223,6 @@ def predict_interval(
 ) -> Floats:
     """Return the bounds around what `predict` gives."""
     return interval(block.X, predict(block, predictor, output, check_drift))
-
-
-def leverage(block: Block, layer: Layer, spectrum: Spectrum, alpha: float) -> Floats:
-    """Return each row's diagonal entry of the hat matrix of ridge with this penalty."""
-    weights = block.weights
-    batches = layer.batches(block.X, layer.batch_rows(block.X, block.batch_bytes), sparse=True)
-    return np.concatenate([spectrum.leverage(H, weights[span], alpha) for span, H, _ in batches])
 
 
 def loo_predict(

@@ -18,6 +18,13 @@ def test_for_ridge_it_is_leave_one_out():
     )
 
 
+def test_neurons_that_were_not_chosen_add_no_leverage():
+    X, y = regression(300)
+    model = ELMRegressor(250, alpha=1e-6, neuron_step=10, random_state=0).fit(X, y)
+    assert model.n_neurons_ < 200
+    assert model.validation_["rmse"] == pytest.approx(model.loss_path_.min() ** 0.5)
+
+
 @pytest.mark.parametrize("options", [{"l1_ratio": [0.5, 1]}, {"solver": "newton"}], ids=str)
 def test_with_folds_it_is_their_error(options, small_blocks):
     model = ELMRegressor(8, alpha=[0.1, 0.01], random_state=0, **options).fit(*regression(300))

@@ -26,9 +26,9 @@ from daskelm._terms.dense.readout.solver import FoldReadouts, Readout
 from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary
 from daskelm._terms.dense.ridge.spectrum import (
     AMPLE_ROWS_PER_COLUMN,
+    Spectrum,
     cholesky_if_accurate,
     decompose,
-    leading_columns,
     leverage_with_factor,
 )
 
@@ -43,6 +43,13 @@ _COPIES_IN_EVERY_FOLD = 10
 def left_out(Y: Floats, scores: Floats, leverage: Floats) -> Floats:
     """Return each row's scores from the ridge fit without it, by the PRESS identity."""
     return Y - (Y - scores) / (1 - leverage[:, None])
+
+
+def leverage(block: Block, layer: Layer, spectrum: Spectrum, alpha: float) -> Floats:
+    """Return each row's diagonal entry of the hat matrix of ridge with this penalty."""
+    weights = block.weights
+    batches = layer.batches(block.X, layer.batch_rows(block.X, block.batch_bytes), sparse=True)
+    return np.concatenate([spectrum.leverage(H, weights[span], alpha) for span, H, _ in batches])
 
 
 def validate_plain_elm(
@@ -87,12 +94,12 @@ def validate_plain_elm(
         return Validation(rows, scores, out_of_sample=False)
     n_rows = readout.summary.n_rows if readout.summary else table.n_rows or 0
     mean_weight = class_weighted.weights.sum() / examples.repeats.sum()
-    leverage = _leverage(features.layer, readout, class_weighted, n_rows, mean_weight)
-    usable = 1 - leverage > INTERPOLATES
+    leverages = _sample_leverages(features.layer, readout, class_weighted, n_rows, mean_weight)
+    usable = 1 - leverages > INTERPOLATES
     if not usable.any():
         return None
     residual_targets = without_base(rows, loss).y
-    scores = left_out(residual_targets[usable], scores[usable], leverage[usable])
+    scores = left_out(residual_targets[usable], scores[usable], leverages[usable])
     return Validation(rows[usable], scores)
 
 
@@ -116,7 +123,7 @@ def _fold_scores(layer: Layer, rows: Block, folds: FoldReadouts) -> Floats:
     return scores
 
 
-def _leverage(
+def _sample_leverages(
     layer: Layer, readout: Readout, block: Block, n_rows: int, mean_weight: float
 ) -> Floats:
     """Return the diagonal of the hat matrix for some of the ``n_rows`` training rows.
@@ -124,7 +131,7 @@ def _leverage(
     It is exact for ridge. With an L1 term it is exact as long as leaving a row out would make no
     weight enter or leave the model.
     """
-    choice = readout.choice
+    choice, summary = readout.choice, readout.summary
     used = np.flatnonzero(readout.coef.any(axis=0))
     relative_weights = block.weights / mean_weight
     l2_penalty = choice.alpha * (1 - choice.l1_ratio)
@@ -132,41 +139,41 @@ def _leverage(
     # are not ample, and they are the ones that count.
     unevenness = relative_weights @ relative_weights / relative_weights.sum()
     if n_rows >= AMPLE_ROWS_PER_COLUMN * len(used) * unevenness:
-        degrees = _degrees_of_freedom(readout.summary, len(used), l2_penalty)
-        return relative_weights * (1 + degrees) / n_rows
+        degrees_of_freedom = len(used)
+        if isinstance(summary, Gram) and l2_penalty:
+            # This upper bound is tight both for a weak penalty and for a strong one.
+            variance = summary.products.diagonal()[: summary.width].mean() / summary.total_weight
+            degrees_of_freedom *= variance / (variance + l2_penalty)
+        return relative_weights * (1 + degrees_of_freedom) / n_rows
 
-    if readout.summary is not None and not choice.l1_ratio:
-        share, used = 1.0, np.arange(layer.width)
-        leverage = _ridge_leverage(readout, readout.summary, layer.dtype)
-    else:
-        # Without a summary of all rows, that of some sampled ones stands in for it.
-        some_rows = block.weighted()[: 2 * BATCH_ROWS]
-        summary = (readout.summary or RowSummary.of(some_rows, layer)).columns(used)
-        share = min(summary.n_rows / n_rows, 1)
-        spectrum = decompose(summary.gram() if summary.n_rows > len(used) else summary)
-        leverage = partial(spectrum.leverage, alpha=l2_penalty)
+    # Without a summary of all rows, that of some sampled ones stands in for it.
+    summary = summary or RowSummary.of(block.weighted()[: 2 * BATCH_ROWS], layer)
+    if not choice.l1_ratio:
+        used = np.arange(readout.width)
+    if len(used) < layer.width:
+        summary = summary.columns(used)
+    if isinstance(summary, RowSummary) and summary.n_rows > len(used):
+        summary = summary.gram()
+    leverage_of = _leverage_function(summary, l2_penalty, readout.factor, layer.dtype)
 
     def of_batch(batch: slice) -> Floats:
         H = layer(block.X[batch], sparse=True)
-        return leverage(H if len(used) == layer.width else H.columns(used), block.weights[batch])
+        return leverage_of(H if len(used) == layer.width else H.columns(used), block.weights[batch])
 
+    share = min(summary.n_rows / n_rows, 1)
     return share * np.concatenate(on_threads(of_batch, list(spans(len(block), BATCH_ROWS))))
 
 
-def _degrees_of_freedom(summary: Summary | None, n_used: int, penalty: float) -> float:
-    """Return an upper bound that is tight both for a weak penalty and for a strong one."""
-    if not (isinstance(summary, Gram) and penalty):
-        return n_used
-    variance = summary.products.diagonal()[: summary.width].mean() / summary.total_weight
-    return n_used * variance / (variance + penalty)
+def _leverage_function(
+    summary: Summary, alpha: float, lower: Floats | None, dtype: str
+) -> Callable:
+    """Return a function of H and weights, by a Cholesky factor where that is accurate enough.
 
-
-def _ridge_leverage(readout: Readout, summary: Summary, dtype: str) -> Callable:
-    """Return a function of H and weights, by a Cholesky factor where that is accurate enough."""
-    alpha, lower = readout.choice.alpha, readout.factor
+    ``lower`` is that factor, if the solver has made it already.
+    """
     if isinstance(summary, Gram):
         if lower is None:
             lower = cholesky_if_accurate(summary, alpha, dtype)
         if lower is not None:
             return leverage_with_factor(summary, lower, alpha)
-    return partial(leading_columns(summary, readout.width).leverage, alpha=alpha)
+    return partial(decompose(summary).leverage, alpha=alpha)
