@@ -5,12 +5,12 @@ the rows and no iterations. Its scores are then scaled and shifted to suit the l
 terms that follow minimise the loss itself.
 
 Those terms must see errors like the errors of new rows. So a training row's score leaves that row
-out, by the PRESS identity, or leaves its whole segment out where rows are dependent.
+out, by the PRESS identity, or leaves its whole segment out where rows are dependent. A *segment* is
+a part of the rows that the splitter treats as one, such as a fold of whole groups.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
 
 import numpy as np
 from scipy.optimize import minimize
@@ -20,15 +20,15 @@ from daskelm._data.rows.runtime import one_core
 from daskelm._data.split.splitters import segments
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
-from daskelm._terms.dense.hidden_layer import Layer
+from daskelm._terms.dense.hidden_layer import Layer, Scorer
 from daskelm._terms.dense.readout.solver import PenaltyChoice
 from daskelm._terms.dense.ridge.hth_tsqr import Summary
 from daskelm._terms.dense.ridge.press import alpha_grid
 from daskelm._terms.dense.ridge.ridge import choose_by_splits, summarise_block
 from daskelm._terms.dense.ridge.spectrum import AMPLE_ROWS_PER_COLUMN, Spectrum, decompose
-from daskelm._terms.dense.validation import left_out
+from daskelm._terms.dense.validation import left_out, leverage
 from daskelm._terms.dense.working_targets import WorkingTargets
-from daskelm._terms.rows import MAX_VALIDATION_ROWS, RowsInMemory, TrainingRows, draws, share_of
+from daskelm._terms.rows import MAX_VALIDATION_ROWS, RowsInMemory, TrainingRows, share_of
 
 _ROWS_PER_COLUMN = 250  # of H; the error is then within 0.2% of that from all rows
 _MAX_LEVERAGE = 0.999  # Otherwise a row that the fit nearly interpolates would get a huge score.
@@ -87,12 +87,12 @@ class RidgeStart:
             alphas = alpha_grid(spectrum) if alphas is None else alphas
             tests = [total(*validated.items)]
             choice = choose_by_splits([spectrum], tests, alphas, criterion, np.zeros(1))
-        start = replace(self, penalty=choice.alpha * spectrum.total_weight)
-        ridge = start.ridge_of(summaries, spectrum, training)
+            start = replace(self, penalty=choice.alpha * spectrum.total_weight)
+            ridge = start.ridge_of(summaries, spectrum)
 
         if not training.loss.has_identity_link:
             # The layer has been shaped on training rows, whose scores are too good to go by.
-            rows, scores = validation, ridge.of_new_rows(validation)
+            rows, scores = validation, ridge.scorer(validation.X)
             if has_few_events:  # But the validation rows alone would have too few of them.
                 rows = Block.concatenate([training.sample, validation])
                 scores = np.vstack([ridge(training.sample), scores])
@@ -100,43 +100,35 @@ class RidgeStart:
         return start, replace(choice, final=False), start.for_loss(ridge, training)
 
     def solve(self, rows: TrainingRows) -> "LeftOutScores":
+        """Return the read-out of other rows, with the same penalty and the same factor."""
         summaries = self.summaries(rows)
         with one_core():
-            spectrum = decompose(total(*summaries))
-        return self.for_loss(self.ridge_of(summaries, spectrum, rows), rows)
+            ridge = self.ridge_of(summaries, decompose(total(*summaries)))
+        return self.for_loss(ridge, rows)
 
     def summaries(self, rows: TrainingRows, all_rows: bool = False) -> Sequence[Summary | None]:
         """Return the summary of each segment, from as many rows as the read-out can use."""
         share = 1.0 if all_rows else summarised_share(self.layer.width, rows.n_rows)
         return rows.subset(share).reduce("summarise", _summarise, self).items
 
-    def ridge_of(
-        self, summaries: Sequence[Summary | None], spectrum: Spectrum, rows: TrainingRows
-    ) -> "LeftOutScores":
-        """Return the ridge read-out of the summaries, whose total has this ``spectrum``."""
-        alpha = self.penalty / spectrum.total_weight
-        share = summarised_share(self.layer.width, rows.n_rows)
-        ridge = LeftOutScores(self, *spectrum.readout(alpha), share, rows.seed)
+    def ridge_of(self, summaries: Sequence[Summary | None], spectrum: Spectrum) -> "LeftOutScores":
+        """Return the ridge regression of the summaries, whose total has this ``spectrum``."""
+        ridge = LeftOutScores(self, self._scorer(spectrum))
         if self.by_segment:
-            readouts = {}
+            scorers = []
             for segment, summary in enumerate(summaries):
-                others = total(*compress(summaries, np.arange(len(summaries)) != segment))
-                if summary and others:
-                    with one_core():
-                        without = decompose(others)
-                    readouts[segment] = without.readout(self.penalty / others.total_weight)
-            return replace(ridge, segment_readouts=readouts)
+                others = total(*summaries[:segment], *summaries[segment + 1 :])
+                scorers.append(self._scorer(decompose(others) if summary and others else spectrum))
+            return replace(ridge, segment_scorers=scorers)
         if spectrum.n_rows < AMPLE_ROWS_PER_COLUMN * len(spectrum.values):
             return replace(ridge, spectrum=spectrum)
-        degrees_of_freedom = 1 + spectrum.values @ spectrum.filters(np.array([alpha]))[:, 0]
-        return replace(ridge, mean_leverage=degrees_of_freedom / spectrum.n_rows)
+        return ridge  # With ample rows, leaving one out would hardly change its score.
 
     def best_factor(self, rows: Block, scores: Floats) -> float:
         """Return the factor on these ridge scores that gives the least loss."""
-        loss = self.targets.loss
         centred = scores - scores.mean(axis=0)
         spread = max(centred.std(), _MIN_SPREAD * self.targets(rows).y.std()) or 1.0
-        factor, _ = _calibrate(rows, loss, centred / spread, factor_bounds=(0, None))
+        factor, _ = _calibrate(rows, self.targets.loss, centred / spread, factor_bounds=(0, None))
         return factor / spread
 
     def for_loss(self, ridge: "LeftOutScores", rows: TrainingRows) -> "LeftOutScores":
@@ -147,6 +139,10 @@ class RidgeStart:
         mean = np.average(scores, axis=0, weights=rows.sample.weights)
         _, shift = _calibrate(rows.sample, rows.loss, scores - mean, factor_bounds=(1, 1))
         return replace(ridge, factor=self.factor, shift=shift - mean)
+
+    def _scorer(self, spectrum: Spectrum) -> Scorer:
+        coef, intercept = spectrum.readout(self.penalty / spectrum.total_weight)
+        return Scorer(self.layer, coef.T, intercept)
 
 
 def _summarise(block: Block, start: RidgeStart) -> Parts:
@@ -183,50 +179,40 @@ def _calibrate(
 class LeftOutScores:
     """A solved start, which scores each of its training rows as if it had not seen that row.
 
-    ``coef`` and ``intercept`` are those of the ridge regression, whose scores are multiplied by
-    ``factor`` and moved by ``shift``. It has seen the random ``share`` of the rows. One of three
-    things leaves a row out: a read-out without its segment, its exact leverage from the
-    ``spectrum``, or with ample rows the ``mean_leverage``.
+    Attributes
+    ----------
+    scorer
+        The ridge regression on all rows.
+    segment_scorers
+        If whole segments are left out, the ridge regression without each one.
+    spectrum
+        If this is set, it gives the leverages by which single rows are left out.
+    factor, shift
+        These take ridge scores to the loss's scale.
     """
 
     start: RidgeStart
-    coef: Floats
-    intercept: Floats
-    share: float
-    seed: int
-    segment_readouts: dict[int, tuple[Floats, Floats]] | None = None
+    scorer: Scorer
+    segment_scorers: Sequence[Scorer] = ()
     spectrum: Spectrum | None = None
-    mean_leverage: float = 0.0
     factor: float = 1.0
     shift: Floats | float = 0.0
 
     @property
     def readout(self) -> tuple[Floats, Floats]:
         """The coefficients and intercepts that give scores on the loss's scale."""
-        return self.factor * self.coef, self.factor * self.intercept + self.shift
-
-    def of_new_rows(self, block: Block) -> Floats:
-        """Return the scores of rows that were not trained on."""
-        unseen = replace(self, segment_readouts={})
-        return np.vstack(RowsInMemory.of(block).map(unseen))
+        return self.factor * self.scorer.coef.T, self.factor * self.scorer.intercept + self.shift
 
     def __call__(self, block: Block) -> Floats:
         """Return the scores of training rows, of shape (n_rows, n_outputs)."""
-        layer = self.start.layer
-        scores, leverage = np.empty(block.y.shape), np.full(len(block), self.mean_leverage)
-        segment = segments(block)
-        if self.segment_readouts is None:
-            block = self.start.targets(block)
-        batch_rows = layer.batch_rows(block.X, block.batch_bytes)
-        for rows, H, _ in layer.batches(block.X, batch_rows, sparse=True):
-            scores[rows] = H @ self.coef.T + self.intercept
-            for number, (coef, intercept) in (self.segment_readouts or {}).items():
-                if (in_segment := segment[rows] == number).any():
-                    scores[rows][in_segment] = H.rows(in_segment) @ coef.T + intercept
-            if self.segment_readouts is None and self.spectrum is not None:
-                alpha = self.start.penalty / self.spectrum.total_weight
-                leverage[rows] = self.spectrum.leverage(H, block.weights[rows], alpha)
-        if self.segment_readouts is None:
-            leverage[draws(block, self.seed) > self.share] = 0
-            scores = left_out(block.y, scores, leverage.clip(max=_MAX_LEVERAGE))
+        start = self.start
+        scores = np.empty(block.y.shape) if start.by_segment else self.scorer(block.X)
+        for segment, scorer in enumerate(self.segment_scorers):
+            in_segment = segments(block) == segment
+            scores[in_segment] = scorer(block.X[in_segment])
+        if self.spectrum:
+            block = start.targets(block)
+            alpha = start.penalty / self.spectrum.total_weight
+            leverages = leverage(block, start.layer, self.spectrum, alpha)
+            scores = left_out(block.y, scores, leverages.clip(max=_MAX_LEVERAGE))
         return self.factor * scores + self.shift
