@@ -12,7 +12,7 @@ def test_scores_are_those_of_an_analysis_of_variance():
     rng = np.random.default_rng(0)
     Z = rng.normal(size=(500, 3))
     y = np.sign(Z[:, 0]) + rng.normal(size=500)
-    bins = np.searchsorted(screening._EDGES, Z[:, 0])
+    bins = np.searchsorted(screening._EDGES[1:], Z[:, 0])
     ratio = f_oneway(*(y[bins == number] for number in range(8))).statistic * 7 / 492
     expected = (500 * ratio / (1 + ratio) - 7) / np.sqrt(14)
     assert screening.dependence_scores(Z, y[:, None])[0] == pytest.approx(expected)

@@ -17,18 +17,18 @@ from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.inputs import INPUT_MARGIN, Inputs, round_outwards
 from daskelm._data.columns.targets import Classes
 from daskelm._data.rows.block import Block
+from daskelm._data.rows.runtime import one_core
 from daskelm._data.scan.scan import Scan
 from daskelm._terms.dense.builders.adaptive import (
     ADAPTIVE_ROWS,
-    SIZES_ALONE,
-    SIZES_WITH_MANY_ROWS,
-    SIZES_WITH_SPARSE_TERMS,
-    Shortcuts,
-    adapt,
+    DEFAULT_MIX,
+    MIXES,
+    Shaper,
+    can_adapt,
 )
 from daskelm._terms.dense.builders.random_neurons import THREE_INPUT_TERNARY, draw_neurons
 from daskelm._terms.dense.hidden_layer import Features, Layer
-from daskelm._terms.dense.neurons import Warp, has_heavy_tails
+from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS, Warp, has_heavy_tails
 from daskelm._terms.dense.options import LayerOptions
 
 # With more inputs than this, a warp of heavy tails gains nothing. Ternary weights, which begin with
@@ -36,10 +36,24 @@ from daskelm._terms.dense.options import LayerOptions
 # layer has several neurons per input.
 _MAX_NARROW_INPUTS = 250
 _MIN_NEURONS_PER_INPUT = 4
+
+# An automatic layer is small, medium or as large as the options say. Each size costs several times
+# as much as the last. The *gain* is the small layer's squared error divided by the medium one's: if
+# that is small, further neurons would gain even less.
+_SMALL = 60
+_MEDIUM = 250
+# Up to this many rows, the passes with a large layer cost less than the search for a smaller one.
+_MAX_SMALL_TABLE_ROWS = 100_000
+# These are the least gains for which the medium and the large layer are taken. Sparse terms make up
+# for most of what a smaller layer misses, and for more if rows are many. On a small table with such
+# terms, the large layer would take longer than all the rest of the fit.
+_MIN_GAINS_ALONE = 1.01, 1.08
+_MIN_GAINS_WITH_SPARSE_TERMS = 1.03, np.inf
+_MIN_GAINS_WITH_MANY_ROWS = 1.08, 1.3
+# If more than this share of the variance is unexplained, float32's rounding is lost in the noise.
+_MIN_NOISE_FOR_FLOAT32 = 0.01
 # Targets and weights between this size and its reciprocal are safe in float32.
 _MAX_FLOAT32_SIZE = 1e9
-# Up to this many rows, the passes with a full layer cost less than the search for a smaller one.
-_MAX_SMALL_TABLE_ROWS = 100_000
 
 
 class LayerBuilder(Protocol):
@@ -137,13 +151,12 @@ class AdaptiveBuilder(RandomBuilder):
 
     def build(self, scan: Scan | None, columns: Columns, classes: Classes | None) -> Features:
         assert scan and scan.examples is not None
-        random_layer = super().build(scan, columns, classes)
-        shortcuts = self._shortcuts(scan.n_rows, scan.examples.block, classes)
-        return adapt(random_layer, scan.examples.block, classes, self.seed, shortcuts)
-
-    def _shortcuts(self, n_rows: int, examples: Block, classes: Classes | None) -> Shortcuts:
-        """Return what the layer may give up for speed, which here is nothing."""
-        return Shortcuts()
+        random = super().build(scan, columns, classes)
+        if not can_adapt(random.layer, scan.examples.block, classes):
+            return random
+        with one_core():
+            shaper = Shaper(random, scan.examples.block, classes, self.seed)
+            return shaper.best_layer(self.options.n_neurons)
 
 
 @dataclass(frozen=True)
@@ -155,20 +168,47 @@ class AutomaticBuilder(AdaptiveBuilder):
 
     has_sparse_terms: bool = False
 
-    def _shortcuts(self, n_rows: int, examples: Block, classes: Classes | None) -> Shortcuts:
-        """Return what the layer may give up for speed, on a table of ``n_rows`` rows."""
-        is_large = n_rows > _MAX_SMALL_TABLE_ROWS
+    def build(self, scan: Scan | None, columns: Columns, classes: Classes | None) -> Features:
+        """Return the smallest layer that trials find to be nearly as good as a larger one."""
+        assert scan and scan.examples is not None
+        sample, has_many_rows = scan.examples.block, scan.n_rows > _MAX_SMALL_TABLE_ROWS
+        medium = RandomBuilder(replace(self.options, n_neurons=_MEDIUM), self.seed)
+        random = medium.build(scan, columns, classes)
+        is_worth_sizing = has_many_rows or self.has_sparse_terms
+        if not (is_worth_sizing and can_adapt(random.layer, sample, classes)):
+            return super().build(scan, columns, classes)
+
+        # Without sparse terms, the layer must not stay small only because boxes do not suit.
+        mixes = [DEFAULT_MIX] if self.has_sparse_terms else MIXES
+        min_gains = _MIN_GAINS_ALONE
         if self.has_sparse_terms:
-            sizes = SIZES_WITH_MANY_ROWS if is_large else SIZES_WITH_SPARSE_TERMS
-            # There is no float32 here. Its rounding depends on how the rows are cut into blocks,
-            # and would lead the later terms to other choices.
-            # A small sample of many rows could miss weak linear effects that all rows would show.
-            return Shortcuts(sizes, brief_training=True, no_linear=2 * len(examples) > n_rows)
-        if not is_large:
-            return Shortcuts()
-        maxima = np.r_[examples.weights.max(), [] if classes else np.abs(examples.y).max(axis=0)]
-        is_safe = (maxima > 1 / _MAX_FLOAT32_SIZE) & (maxima < _MAX_FLOAT32_SIZE)
-        return Shortcuts(SIZES_ALONE, float32=is_safe.all())
+            min_gains = _MIN_GAINS_WITH_MANY_ROWS if has_many_rows else _MIN_GAINS_WITH_SPARSE_TERMS
+        with one_core():
+            shaper = Shaper(random, sample, classes, self.seed, is_brief=self.has_sparse_terms)
+            trials = [*((mix, _MEDIUM) for mix in (None, *mixes)), (DEFAULT_MIX, _SMALL)]
+            *medium_errors, small_error = shaper.errors(trials).sum(axis=1)
+            needs_medium, needs_large = small_error > np.multiply(min_gains, min(medium_errors))
+            if not needs_large:
+                features = shaper.best_layer(_MEDIUM if needs_medium else _SMALL)
+        if needs_large:  # That takes a larger network.
+            features = super().build(scan, columns, classes)
+
+        layer = features.layer
+        # Float32's rounding depends on how the rows are cut into blocks, and would lead sparse
+        # terms to other choices.
+        is_noisy = min(medium_errors) > _MIN_NOISE_FOR_FLOAT32
+        if is_noisy and not self.has_sparse_terms and _is_safe_in_float32(sample, classes):
+            layer = replace(layer, dtype="float32")
+        # A sample of many rows could miss weak linear effects that all rows would show.
+        is_wide = layer.n_linear > MAX_DENSE_INPUTS and not layer.inputs.keeps_sparse
+        if is_wide and features.shaping_rows and not has_many_rows:
+            layer = replace(layer, linear=shaper.needs_linear_columns(layer.n_neurons))
+        return replace(features, layer=layer)
+
+
+def _is_safe_in_float32(sample: Block, classes: Classes | None) -> bool:
+    maxima = np.r_[sample.weights.max(), [] if classes else np.abs(sample.y).max(axis=0)]
+    return all((maxima > 1 / _MAX_FLOAT32_SIZE) & (maxima < _MAX_FLOAT32_SIZE))
 
 
 def layer_builder(options: LayerOptions, seed: int) -> LayerBuilder:

@@ -15,27 +15,27 @@ Z stands for the standardised inputs, U for those after a `Warp` has shortened t
 for a layer's outputs.
 """
 
-from dataclasses import dataclass, replace
-from functools import cache, partial
-from itertools import islice
-from operator import call
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import cache
+from itertools import islice, tee
 from typing import NamedTuple
 
 import numpy as np
 
 from daskelm._data.columns.targets import Classes, class_codes
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.runtime import thread_pool
+from daskelm._data.rows.runtime import on_threads
 from daskelm._data.scan.scan import SAMPLE_ROWS
 from daskelm._data.split.roles import ShapingRows, n_tuning_rows
 from daskelm._math.arrays import Floats
 from daskelm._terms.dense.builders.boxes import Box, boosted_boxes, box_neurons
 from daskelm._terms.dense.builders.network import Network, train_network
 from daskelm._terms.dense.builders.random_neurons import scale_neurons
-from daskelm._terms.dense.builders.screening import has_linear_signal, screened_inputs
+from daskelm._terms.dense.builders.screening import screened_inputs
 from daskelm._terms.dense.hidden_layer import Features, Layer
 from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS, Neurons, Warp
-from daskelm._terms.dense.options import LayerOptions
 from daskelm._terms.dense.ridge.hth_tsqr import Gram
 from daskelm._terms.dense.ridge.spectrum import solve_by_cholesky
 
@@ -44,21 +44,7 @@ _MIN_SAMPLE_ROWS = 200  # With fewer, trials could not tell the mixes apart.
 _MAX_TRIAL_TRAINING_ROWS = 20_000
 _TRIAL_ALPHAS = np.logspace(-7, 1, 25)
 _LONG_ALPHA_STEP = 3  # So many steps of that grid make a factor of ten.
-# If more than this share of the variance is unexplained, float32's rounding is lost in the noise.
-_MIN_NOISE_FOR_FLOAT32 = 0.01
-
-# An automatic layer has one of three sizes, each of which costs several times as much as the last.
-# The tables give each size the least gain for which it is taken. The gain is the small layer's
-# squared error divided by the medium one's: if that is small, further neurons would gain even less.
-# Sparse terms, where they follow, make up for most of what a smaller layer misses.
-_SMALL = 60
-_MEDIUM = 250
-_LARGE = LayerOptions.n_neurons
-SIZES_ALONE = (_SMALL, 0.0), (_MEDIUM, 1.01), (_LARGE, 1.08)
-# On a small table the largest layer would take longer than all the rest of the fit. On a large one,
-# tiles make up for more, and every row has to be scored.
-SIZES_WITH_SPARSE_TERMS = (_SMALL, 0.0), (_MEDIUM, 1.03)
-SIZES_WITH_MANY_ROWS = (_SMALL, 0.0), (_MEDIUM, 1.08), (_LARGE, 1.3)
+_MAX_TRIAL_NEURONS = 1000  # A larger layer is tried at this size, and has no more boxes than this.
 
 # The network's size and training time follow those of the layer and the sample, within limits.
 _LAYER_NEURONS_PER_NETWORK_NEURON = 4
@@ -77,9 +63,11 @@ _MIN_DIRECTION_VARIANCE = 1e-12  # Every direction gets this share of the leadin
 _N_TREE_INPUTS = 40  # The trees read so many of the most relevant inputs.
 # A ReLU neuron's outputs get about the standard deviation of a box's, so one penalty suits both.
 _RELU_DEVIATION = 0.3
+# Linear columns stay on this slight evidence, in standard deviations, since they cost only time.
+_LIKELY_SCORE = 1.5
 
 
-class _Mix(NamedTuple):
+class Mix(NamedTuple):
     """A way to fill the part of a layer that trained neurons leave.
 
     Boxes take ``box_share`` of it, and gradient ReLU neurons the rest. ``steepness`` is the slope
@@ -91,113 +79,156 @@ class _Mix(NamedTuple):
     box_name: str = "soft box"
 
 
-_DEFAULT_MIX = _Mix(box_share=0.6)  # It suits most tables, so another mix must beat it clearly.
-_MIXES = (
-    _DEFAULT_MIX,
-    _Mix(box_share=0.0),
-    _Mix(box_share=1.0),
-    _DEFAULT_MIX._replace(steepness=100.0, box_name="sharp box"),
+DEFAULT_MIX = Mix(box_share=0.6)  # It suits most tables, so another mix must beat it clearly.
+MIXES = (
+    DEFAULT_MIX,
+    Mix(box_share=0.0),
+    Mix(box_share=1.0),
+    DEFAULT_MIX._replace(steepness=100.0, box_name="sharp box"),
 )
 
 
-class Shortcuts(NamedTuple):
-    """What a layer may give up for speed.
+# This names a trial by its mix, or ``None`` for the random layer, and by its number of neurons.
+Trial = tuple[Mix | None, int]
 
-    Attributes
+
+def can_adapt(layer: Layer, sample: Block, classes: Classes | None) -> bool:
+    """Return whether the sample has rows enough, and targets and inputs that vary."""
+    rows = standardised_targets(sample, classes).weighted()
+    return len(rows) >= _MIN_SAMPLE_ROWS and any(layer.inputs.for_neurons) and bool(rows.y.any())
+
+
+class Shaper:
+    """Learns neurons from a sample, and builds and tries layers of any mix and size from them.
+
+    It should be used on `one_core`, since BLAS rounds differently on several threads, and training
+    would amplify that.
+
+    Parameters
     ----------
-    sizes
-        The numbers of neurons to choose among, each with the least gain for which it is taken. If
-        there are none, the layer is as large as the random one.
-    float32
-        Whether the layer may compute in float32, if the target is noisy.
-    brief_training
+    random
+        The random layer. The new ones share its standardisation and its linear columns, and have
+        no more neurons.
+    is_brief
         Whether to train a wider network for fewer steps, which is enough if sparse terms follow.
-    no_linear
-        Whether to leave out the linear columns of a wide table, if they add nothing to the neurons.
     """
 
-    sizes: tuple[tuple[int, float], ...] = ()
-    float32: bool = False
-    brief_training: bool = False
-    no_linear: bool = False
+    def __init__(
+        self,
+        random: Features,
+        sample: Block,
+        classes: Classes | None,
+        seed: int,
+        is_brief: bool = False,
+    ) -> None:
+        """Train a network, and take from it the inputs, neurons and directions that matter."""
+        self._random = random
+        self._shaping_rows = ShapingRows.of(sample, seed)
+        self._rng = rng = np.random.default_rng(seed)
+        self._rows = rows = random.columns.read(standardised_targets(sample, classes).weighted())
+        self._n_training = n_training = len(rows) - n_tuning_rows(len(rows))
+        self._errors: dict[Trial, Floats] = {}
 
-
-def adapt(
-    random: Features, sample: Block, classes: Classes | None, seed: int, shortcuts: Shortcuts
-) -> Features:
-    """Return the layer that does best in trials. It may be the ``random`` one, and is no larger."""
-    rows = random.columns.read(standardised_targets(sample, classes).weighted())
-    n_training = len(rows) - n_tuning_rows(len(rows))
-    validation = rows[n_training:]
-    can_learn = random.layer.inputs.for_neurons.any() and rows.y.any()
-    if len(rows) < _MIN_SAMPLE_ROWS or not can_learn or not validation.weights.any():
-        return random
-
-    size = random.layer.n_neurons
-    trial_size = min(size, _MEDIUM if shortcuts.sizes else _LARGE)
-    trial = partial(trial_errors, rows=rows, n_training=n_training)
-    rng = np.random.default_rng(seed)
-    final_rng, trial_rng = rng.spawn(2)
-    # BLAS rounds differently on several threads, and training would amplify that.
-    with thread_pool() as threads:
-        learn = partial(
-            _NeuronPool.learn,
-            random.layer,
-            rows,
+        inputs = random.layer.inputs
+        Z = inputs(rows.X)
+        warp = Warp.fit(Z[:SAMPLE_ROWS], screened_inputs(Z, rows.y, inputs.for_neurons))
+        U = warp(Z).astype(np.float32)
+        min_neurons = _MIN_BRIEF_NETWORK_NEURONS if is_brief else _MIN_NETWORK_NEURONS
+        n_neurons = max(random.layer.n_neurons // _LAYER_NEURONS_PER_NETWORK_NEURON, min_neurons)
+        n_steps = max(n_training // _ROWS_PER_STEP, _MIN_STEPS)
+        network = train_network(
+            U,
+            rows.y,
+            rows.weights,
             n_training=n_training,
-            layer_size=trial_size if shortcuts.sizes else size,
+            n_neurons=min(n_neurons, _MAX_NETWORK_NEURONS),
+            n_steps=min(n_steps, _MAX_BRIEF_STEPS if is_brief else _MAX_STEPS),
             is_classifier=classes is not None,
-            brief_training=shortcuts.brief_training,
             rng=rng,
         )
-        try_random = partial(trial, random.layer.with_first_neurons(trial_size))
-        pool, random_errors = threads(call, [learn, try_random])
-        boxes = pool.boxes(rows[:n_training], trial_size, trial_rng)
-        errors_at_size = [random_errors]
 
-        if shortcuts.sizes:  # Most tables get the small layer, whose trials cost little.
-            # Training is brief if sparse terms follow. Without those, all mixes are tried, so that
-            # the layer does not stay small only because boxes do not suit the table.
-            mixes = _MIXES[:1] if shortcuts.brief_training else _MIXES
-            layers = [pool.build(mix, boxes, trial_size, rng).layer for mix in mixes]
-            layers.append(pool.build(_DEFAULT_MIX, boxes, _SMALL, rng).layer)
-            *mix_errors, small_errors = threads(trial, layers)
-            errors_at_size += mix_errors
-            gain = small_errors.sum() / min(errors.sum() for errors in errors_at_size)
-            # The comparison is negated so that a gain of NaN allows every size.
-            size = max(count for count, min_gain in shortcuts.sizes if not gain < min_gain)
-            if size > trial_size:  # That takes a larger network and more boxes.
-                return adapt(random, sample, classes, seed, Shortcuts(float32=shortcuts.float32))
-            if size < trial_size:
-                trial_size = size
-                errors_at_size = [trial(random.layer.with_first_neurons(size)), small_errors]
+        # An input's relevance is the root mean square of the network's gradient in it.
+        products = network.gradient_products(U[:SAMPLE_ROWS])
+        relevance = np.sqrt(np.diag(products).clip(0))
+        min_relevance = _MIN_INPUT_RELEVANCE * relevance.max()
+        # Boxes may find a use for inputs that the network ignores, so a few dozen always stay.
+        n_kept = max(np.sum(relevance > min_relevance), _N_TREE_INPUTS)
+        kept = np.argsort(-relevance, kind="stable")[:n_kept]
+        is_relevant = relevance[kept] >= min_relevance
+        self._warp = warp[kept]
+        self._U = U[:SAMPLE_ROWS, kept]  # New neurons are scaled to these rows.
+        network = network._replace(input_weights=network.input_weights[kept] * is_relevant[:, None])
+        self._trained = _trained_neurons(network, self._U)
 
-        layers = [pool.build(mix, boxes, trial_size, rng).layer for mix in _MIXES]
-        trials = [partial(trial, layer) for layer in layers[len(errors_at_size) - 1 :]]
-        # The boxes of the final layer may learn from the validation rows too.
-        grow_final = partial(pool.boxes, rows, min(size, _LARGE), final_rng)
-        final_boxes, *further_errors = threads(call, [grow_final, *trials])
-        errors = np.array(errors_at_size + further_errors)
-        winner = _best_trial(errors)
-        least_error = errors[winner].sum()
-        if winner:
-            mix = _MIXES[winner - 1]
-            best = pool.build(mix, final_boxes, size, rng)
-            best = replace(best, shaping_rows=ShapingRows.of(sample, seed))
-            is_costly = (
-                best.layer.n_linear > MAX_DENSE_INPUTS and not best.layer.inputs.keeps_sparse
-            )
-            if shortcuts.no_linear and is_costly:
-                residuals = _trial_residuals(layers[winner - 1], rows, n_training)
-                linear = has_linear_signal(best.layer.inputs(rows.X), rows.y, residuals)
-                best = replace(best, layer=replace(best.layer, linear=linear))
-        else:
-            best = replace(random, layer=random.layer.with_first_neurons(size))
+        products = products[np.ix_(kept, kept)] * np.outer(is_relevant, is_relevant)
+        variances, axes = np.linalg.eigh(products)
+        # The second term serves a network that is constant, and makes all directions alike.
+        min_variance = _MIN_DIRECTION_VARIANCE * variances[-1] + np.finfo(np.float32).tiny
+        # This is a square root of the covariance with which gradient ReLU neurons are drawn.
+        self._directions = np.sqrt(variances.clip(0) + min_variance)[:, None] * axes.T
 
-    total_squares = validation.weights @ np.vecdot(validation.y, validation.y)
-    if shortcuts.float32 and least_error > _MIN_NOISE_FOR_FLOAT32 * total_squares:
-        return replace(best, layer=replace(best.layer, dtype="float32"))
-    return best
+        # Trees are grown only as their boxes are needed. Each copy of a `tee` begins again with
+        # the first box. The boxes of the final layer may learn from the validation rows too.
+        U = U[:, kept[:_N_TREE_INPUTS]]
+        final_rng, trial_rng = rng.spawn(2)
+        (self._trial_boxes,) = tee(boosted_boxes(U[:n_training], rows[:n_training], trial_rng), 1)
+        self._final_boxes = boosted_boxes(U, rows, final_rng)
+
+    def errors(self, trials: Sequence[Trial]) -> Floats:
+        """Return the `trial_errors`, of shape (n_trials, n_validation_rows). None is run twice."""
+        layers = {trial: self._build(*trial, copy(self._trial_boxes)).layer for trial in trials}
+
+        def run(trial: Trial) -> None:
+            self._errors[trial] = trial_errors(layers[trial], self._rows, self._n_training)
+
+        on_threads(run, [trial for trial in trials if trial not in self._errors])
+        return np.array([self._errors[trial] for trial in trials])
+
+    def best_layer(self, size: int) -> Features:
+        """Return the layer of this size whose mix does best in trials. It may be the random one."""
+        mixes = None, *MIXES
+        errors = self.errors([(mix, min(size, _MAX_TRIAL_NEURONS)) for mix in mixes])
+        boxes = islice(self._final_boxes, _MAX_TRIAL_NEURONS)
+        return self._build(mixes[_best_trial(errors)], size, boxes)
+
+    def needs_linear_columns(self, size: int) -> bool:
+        """Return whether many weak inputs together may explain what so many neurons leave.
+
+        A trial's residuals are compared with a sum of the inputs, each times its covariance with
+        the targets of the training rows.
+        """
+        layer = self._build(DEFAULT_MIX, size, copy(self._trial_boxes)).layer
+        residuals = _trial_residuals(layer, self._rows, self._n_training)
+        Z_training, Z_validation = np.split(layer.inputs(self._rows.X), [self._n_training])
+        Y = self._rows.y[: self._n_training]
+        sums = Z_validation @ (Z_training.T @ (Y - Y.mean(axis=0)))
+        products = np.vecdot(sums - sums.mean(axis=0), residuals)
+        return bool(products.sum() > _LIKELY_SCORE * np.linalg.norm(products))
+
+    def _build(self, mix: Mix | None, size: int, all_boxes: Iterator[Box]) -> Features:
+        """Return a layer of ``size`` neurons, of which up to a third are trained ones."""
+        random = self._random
+        if mix is None:
+            return replace(random, layer=random.layer.with_first_neurons(size))
+        trained = self._trained[np.arange(len(self._trained)) < size // 3]
+        boxes = list(islice(all_boxes, round(mix.box_share * (size - len(trained)))))
+        n_inputs = len(self._directions)
+        groups = [trained, *box_neurons(boxes, n_inputs, mix.steepness)]
+        n_gradient = size - len(trained) - len(boxes)
+        if n_gradient:
+            weights = self._rng.standard_normal((n_gradient, n_inputs)) @ self._directions
+            weights /= np.linalg.norm(weights, axis=1, keepdims=True)
+            scaled = scale_neurons(self._U, weights, "relu", "auto", self._rng)
+            # Halving brings the outputs' standard deviation near to `_RELU_DEVIATION`.
+            groups.append(Neurons("relu", scaled.weights / 2, scaled.bias / 2))
+        layer = replace(random.layer, neurons=tuple(filter(len, groups)), warp=self._warp)
+        counts = {
+            "trained relu": len(trained),
+            mix.box_name: len(boxes),
+            "gradient relu": n_gradient,
+        }
+        kinds = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
+        return Features(layer, f"adaptive ({kinds})", self._shaping_rows)
 
 
 def standardised_targets(block: Block, classes: Classes | None) -> Block:
@@ -217,9 +248,10 @@ def standardised_targets(block: Block, classes: Classes | None) -> Block:
 
 
 def trial_errors(layer: Layer, rows: Block, n_training: int) -> Floats:
-    """Return each validation row's weighted squared error, at the ridge penalty that suits them."""
-    residuals = _trial_residuals(layer, rows, n_training)
-    return rows.weights[n_training:] * np.vecdot(residuals, residuals)
+    """Return each validation row's share of the weighted mean squared error, at the best alpha."""
+    weights = rows.weights[n_training:]
+    squares = np.mean(_trial_residuals(layer, rows, n_training) ** 2, axis=1)
+    return weights / weights.sum() * squares
 
 
 def _trial_residuals(layer: Layer, rows: Block, n_training: int) -> Floats:
@@ -239,16 +271,13 @@ def _trial_residuals(layer: Layer, rows: Block, n_training: int) -> Floats:
         return validation.y - (H @ coef.T.astype(H.dtype) + intercept)
 
     def error_at(alpha_index: int) -> float:
-        residuals = residuals_at(alpha_index)
-        return np.sum(validation.weights * np.vecdot(residuals, residuals))
+        return np.sum(validation.weights @ residuals_at(alpha_index) ** 2)
 
     # The search walks downhill from the middle of the grid, in long steps and then in short ones.
     # Those few Cholesky factorisations cost less than one eigendecomposition.
     best = len(_TRIAL_ALPHAS) // 2
     for step in _LONG_ALPHA_STEP, -_LONG_ALPHA_STEP, 1, -1:
-        while 0 <= best + step < len(_TRIAL_ALPHAS):
-            if error_at(best + step) > error_at(best):
-                break
+        while 0 <= best + step < len(_TRIAL_ALPHAS) and error_at(best + step) <= error_at(best):
             best += step
     return residuals_at(best)
 
@@ -256,113 +285,13 @@ def _trial_residuals(layer: Layer, rows: Block, n_training: int) -> Floats:
 def _best_trial(errors: Floats) -> int:
     """Return the index of the winner, given ``errors`` of shape (n_trials, n_validation_rows).
 
-    Trial 0 is the random layer's, and the others are those of `_MIXES`. The default mix gives way
+    Trial 0 is the random layer's, and the others are those of `MIXES`. The default mix gives way
     only to one whose gain over it is more than the standard error of that gain.
     """
     gains = errors[1] - errors[1:]
     sure_gains = gains.mean(axis=1) - gains.std(axis=1) / np.sqrt(errors.shape[1])
     best_mix = 1 + int(sure_gains.argmax())
     return best_mix if errors[best_mix].sum() < errors[0].sum() else 0
-
-
-@dataclass(frozen=True)
-class _NeuronPool:
-    """What was learned from the network, from which a layer of any mix and size can be built.
-
-    Attributes
-    ----------
-    template
-        The random layer, whose standardisation and linear columns the new layers share.
-    warp
-        The warp of the inputs that the neurons read, the most relevant first.
-    trained
-        The network's neurons, the most important first.
-    directions : array of shape (n_inputs, n_inputs)
-        A square root of the covariance with which gradient ReLU neurons' weights are drawn.
-    U : array of shape (n_rows, n_inputs)
-        Some rows after the warp, to which those neurons are scaled.
-    """
-
-    template: Layer
-    warp: Warp
-    trained: Neurons
-    directions: Floats
-    U: Floats
-
-    @classmethod
-    def learn(
-        cls,
-        template: Layer,
-        rows: Block,
-        *,
-        n_training: int,
-        layer_size: int,
-        is_classifier: bool,
-        brief_training: bool,
-        rng: np.random.Generator,
-    ) -> "_NeuronPool":
-        """Train a network on the rows, and return the pool for layers of up to ``layer_size``."""
-        Z = template.inputs(rows.X)
-        warp = Warp.fit(Z[:SAMPLE_ROWS], screened_inputs(Z, rows.y, template.inputs.for_neurons))
-        U = warp(Z).astype(np.float32)
-        min_neurons = _MIN_BRIEF_NETWORK_NEURONS if brief_training else _MIN_NETWORK_NEURONS
-        n_neurons = max(layer_size // _LAYER_NEURONS_PER_NETWORK_NEURON, min_neurons)
-        n_steps = max(n_training // _ROWS_PER_STEP, _MIN_STEPS)
-        network = train_network(
-            U,
-            rows.y,
-            rows.weights,
-            n_training=n_training,
-            n_neurons=min(n_neurons, _MAX_NETWORK_NEURONS),
-            n_steps=min(n_steps, _MAX_BRIEF_STEPS if brief_training else _MAX_STEPS),
-            is_classifier=is_classifier,
-            rng=rng,
-        )
-
-        # An input's relevance is the root mean square of the network's gradient in it.
-        U = U[:SAMPLE_ROWS]
-        products = network.gradient_products(U)
-        relevance = np.sqrt(np.diag(products).clip(0))
-        min_relevance = _MIN_INPUT_RELEVANCE * relevance.max()
-        # Boxes may find a use for inputs that the network ignores, so a few dozen always stay.
-        n_kept = max(np.sum(relevance > min_relevance), _N_TREE_INPUTS)
-        kept = np.argsort(-relevance, kind="stable")[:n_kept]
-        is_relevant = relevance[kept] >= min_relevance
-        U = U[:, kept]
-
-        products = products[np.ix_(kept, kept)] * np.outer(is_relevant, is_relevant)
-        variances, axes = np.linalg.eigh(products)
-        # The second term serves a network that is constant, and makes all directions alike.
-        min_variance = _MIN_DIRECTION_VARIANCE * variances[-1] + np.finfo(np.float32).tiny
-        directions = np.sqrt(variances.clip(0) + min_variance)[:, None] * axes.T
-        network = network._replace(input_weights=network.input_weights[kept] * is_relevant[:, None])
-        return cls(template, warp[kept], _trained_neurons(network, U), directions, U.astype(float))
-
-    def boxes(self, rows: Block, count: int, rng: np.random.Generator) -> list[Box]:
-        """Return up to ``count`` boxes that are grown on these rows, the most useful first."""
-        U = self.warp[:_N_TREE_INPUTS](self.template.inputs(rows.X))
-        return list(islice(boosted_boxes(U, rows.y, rows.weights, rng), count))
-
-    def build(self, mix: _Mix, boxes: list[Box], size: int, rng: np.random.Generator) -> Features:
-        """Return a layer of ``size`` neurons, of which up to a third are trained ones."""
-        trained = self.trained[np.arange(len(self.trained)) < size // 3]
-        boxes = boxes[: round(mix.box_share * (size - len(trained)))]
-        groups = [trained, *box_neurons(boxes, self.U.shape[1], mix.steepness)]
-        n_gradient = size - len(trained) - len(boxes)
-        if n_gradient:
-            weights = rng.standard_normal((n_gradient, len(self.directions))) @ self.directions
-            weights /= np.linalg.norm(weights, axis=1, keepdims=True)
-            scaled = scale_neurons(self.U, weights, "relu", "auto", rng)
-            # Halving brings the outputs' standard deviation near to `_RELU_DEVIATION`.
-            groups.append(Neurons("relu", scaled.weights / 2, scaled.bias / 2))
-        layer = replace(self.template, neurons=tuple(filter(len, groups)), warp=self.warp)
-        counts = {
-            "trained relu": len(trained),
-            mix.box_name: len(boxes),
-            "gradient relu": n_gradient,
-        }
-        kinds = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
-        return Features(layer, f"adaptive ({kinds})")
 
 
 def _trained_neurons(network: Network, U: Floats) -> Neurons:

@@ -5,7 +5,7 @@ is the region of its smaller child. The box has a *face* for each threshold on t
 child, and its neuron is a sigmoid of the distance to the nearest face. The trees' predictions are
 thrown away, since the ELM's linear read-out later fits all boxes together, on all rows.
 
-U holds the inputs, of shape (n_rows, n_inputs), and Y the targets, of shape (n_rows, n_outputs).
+U holds the sample's inputs, of shape (n_rows, n_inputs).
 """
 
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from math import ceil
 import numpy as np
 import scipy.sparse as sp
 
+from daskelm._data.rows.block import Block
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.kernels import shaping
 from daskelm._math.kernels.shaping import INPUT, LEFT, N_BINS, N_NODES, START, STOP
@@ -37,7 +38,7 @@ class Box:
     deviations: Floats
 
 
-def boosted_boxes(U: Floats, Y: Floats, weights: Floats, rng: np.random.Generator) -> Iterator[Box]:
+def boosted_boxes(U: Floats, sample: Block, rng: np.random.Generator) -> Iterator[Box]:
     """Yield the boxes of one tree after another, until a tree finds no split.
 
     Each tree is fitted to what the earlier ones leave, so the most useful boxes come first. It is
@@ -46,7 +47,8 @@ def boosted_boxes(U: Floats, Y: Floats, weights: Floats, rng: np.random.Generato
     n_rows, n_inputs = U.shape
     U = np.ascontiguousarray(U, np.float32)
     bins = np.array([bin_numbers(values) for values in U.T])
-    residuals = np.array(Y, float, order="C")
+    residuals = np.array(sample.y, float, order="C")
+    weights = sample.weights
     inputs_per_node = np.tile(np.arange(n_inputs), (N_NODES, 1))
     while True:
         rows = np.sort(rng.choice(n_rows, min(2 * n_rows // 3, _MAX_TREE_ROWS), replace=False))
@@ -58,7 +60,7 @@ def boosted_boxes(U: Floats, Y: Floats, weights: Floats, rng: np.random.Generato
 
         node_rows = [rows[start:stop] for start, stop in tree[:, [START, STOP]]]
         thresholds = np.zeros(len(tree))
-        leaf_values = np.zeros((len(tree), Y.shape[1]))
+        leaf_values = np.zeros((len(tree), residuals.shape[1]))
         node_faces: dict[int, Faces] = {0: {}}
         for node, (left, split_input) in enumerate(tree[:, [LEFT, INPUT]]):
             if not left:  # A leaf has no children.

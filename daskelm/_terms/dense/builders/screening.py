@@ -18,9 +18,8 @@ from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS
 # So many always stay, since two inputs may decide a class together though neither does alone.
 _MIN_INPUTS = 256
 _N_BINS = 8
-_EDGES = ndtri(np.arange(1, _N_BINS) / _N_BINS)  # These give a normal input equal bins.
+_EDGES = ndtri(np.arange(_N_BINS) / _N_BINS)  # These lower edges give a normal input equal bins.
 _SURE_SCORE = 4.0  # standard deviations; noise gets there for about one input in 500
-_LIKELY_SCORE = 1.5  # Linear columns stay on slight evidence, since they cost little but time.
 
 
 def screened_inputs(Z: Matrix, Y: Floats, is_usable: Bools) -> Ints:
@@ -33,8 +32,7 @@ def screened_inputs(Z: Matrix, Y: Floats, is_usable: Bools) -> Ints:
         scores, n_kept = np.linalg.norm(covariances, axis=1), MAX_DENSE_INPUTS
     else:
         scores = dependence_scores(Z, Y)[inputs]
-        n_sure = int(np.count_nonzero(scores > _SURE_SCORE))
-        n_kept = min(max(n_sure, _MIN_INPUTS), MAX_DENSE_INPUTS)
+        n_kept = int(np.clip(np.sum(scores > _SURE_SCORE), _MIN_INPUTS, MAX_DENSE_INPUTS))
     # In float32, equal scores stay equal whatever their rounding, and keep their order.
     return np.sort(inputs[np.argsort(-scores.astype(np.float32), kind="stable")[:n_kept]])
 
@@ -51,23 +49,9 @@ def dependence_scores(Z: Floats, Y: Floats) -> Floats:
     responses = np.column_stack([np.ones(len(Y)), responses])  # The ones will count the rows.
 
     sums_above_edges = np.stack([np.greater(Z, edge).T @ responses for edge in _EDGES])
-    totals = np.broadcast_to(responses.sum(axis=0), sums_above_edges[:1].shape)
-    sums = -np.diff(sums_above_edges, axis=0, prepend=totals, append=0)
+    sums = -np.diff(sums_above_edges, axis=0, append=0)
     counts, sums = sums[..., :1], sums[..., 1:]  # (n_bins, n_inputs, n_responses)
     chi_squares = np.sum(sums**2 / counts.clip(min=1), axis=0)
     degrees_of_freedom = (np.count_nonzero(counts, axis=0) - 1).clip(min=1)
     scores = (chi_squares - degrees_of_freedom) / np.sqrt(2 * degrees_of_freedom)
     return scores.reshape(len(scores), 2, -1).sum(axis=2).max(axis=1) / np.sqrt(Y.shape[1])
-
-
-def has_linear_signal(Z: Matrix, Y: Floats, residuals: Floats) -> bool:
-    """Return whether many weak inputs together may explain what the neurons leave.
-
-    ``residuals`` are those of the last rows, which the neurons have not seen. They are compared
-    with a sum of the inputs, each times its covariance with the targets in the other rows.
-    """
-    n_training = len(Y) - len(residuals)
-    covariances = Z[:n_training].T @ (Y[:n_training] - Y[:n_training].mean(axis=0))
-    sums = Z[n_training:] @ covariances
-    products = np.vecdot(sums - sums.mean(axis=0), residuals)
-    return bool(products.sum() > _LIKELY_SCORE * np.linalg.norm(products))
