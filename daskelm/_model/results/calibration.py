@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.optimize import brentq
+from scipy.optimize import brentq, minimize, root
 from scipy.special import expit, logit
 
 from daskelm._math.arrays import Floats, Ints
+from daskelm._math.losses import make_loss
 from daskelm._math.losses.logistic import best_class, log_probabilities
 from daskelm._model.results.metric_sums import MIN_PROBABILITY
 
@@ -35,9 +36,6 @@ _MAX_REWEIGHTING = 2
 # It keeps the rise above zero, and finite where the classes are separable.
 _PRIOR_RISE = 3.0
 _PRIOR_STRENGTH = 0.5
-_MAX_NEWTON_STEPS = 100  # About ten are needed.
-_NEWTON_TOLERANCE = 1e-10
-_MAX_STEP_SHARE = 0.9  # A step may take away this share of a rise, so that none reaches zero.
 
 # Below this share of the rows, the noise of a class's scores outweighs its probability.
 _RARE_SHARE = 0.02
@@ -92,18 +90,15 @@ class Calibration:
         """
         n_outputs = Y.shape[1]
         kept = np.flatnonzero(weights > 0)[: max(_MAX_SCORES // n_outputs, _MIN_ROWS)]
-        scores = scores[kept]
-        true_class = best_class(Y[kept])
+        scores, Y = scores[kept], Y[kept]
+        true_class = best_class(Y)
         if len(np.unique(true_class)) < 2:
             return cls.without_validation(n_outputs)
-        knots = _choose_knots(scores, is_true_class=Y[kept] > 0)
+        knots = _choose_knots(scores, is_true_class=Y > 0)
         weights = weights[kept] / weights[kept].mean()
         if n_outputs == 1:
             weights = _at_true_prevalence(scores[:, 0], true_class, weights)
-            # The score is that of the second class, and the first has zero.
-            scores = np.hstack([np.zeros_like(scores), scores])
-        rises = _best_rises(_basis(scores.T, knots), true_class, weights)
-        return cls(knots, rises @ _basis(knots, knots))
+        return cls(knots, _basis(knots, knots) @ _best_rises(_basis(scores, knots), Y, weights))
 
     @classmethod
     def blend(cls, parts: Sequence["Calibration"], weights: Sequence[float]) -> "Calibration":
@@ -206,57 +201,30 @@ def _at_true_prevalence(scores: Floats, true_class: Ints, weights: Floats) -> Fl
 
 
 def _basis(scores: Floats, knots: Floats) -> Floats:
-    """Return, on a new first axis, the signed share of each piece between zero and each score.
+    """Return, on a new last axis, the signed share of each piece between zero and each score.
 
     The curve's value is the sum of these shares, each times the rise of its piece.
     """
     lows = np.r_[-np.inf, knots[1:-1]]
     highs = np.r_[knots[1:-1], np.inf]
-    return np.array(
-        [
-            (scores.clip(low, high) - np.clip(0, low, high)) / width
-            for low, high, width in zip(lows, highs, np.diff(knots), strict=True)
-        ]
-    )
+    return (scores[..., None].clip(lows, highs) - np.clip(0, lows, highs)) / np.diff(knots)
 
 
-def _best_rises(basis: Floats, true_class: Ints, weights: Floats) -> Floats:
+def _best_rises(basis: Floats, Y: Floats, weights: Floats) -> Floats:
     """Return the rise of each piece that minimises the cross-entropy plus the prior's penalty.
 
-    ``basis`` has shape (n_pieces, n_classes, n_rows). The objective is convex, and is minimised by
-    Newton's method with backtracking.
+    ``basis`` has shape (n_rows, n_outputs, n_pieces). The search is over the rises' logarithms.
     """
-    n_pieces, n_classes, n_rows = basis.shape
-    # With the true class's logit at zero, a row's loss is the log-sum-exp of its logits.
-    basis = basis - basis[:, true_class, np.arange(n_rows)][:, None]
-    flat_basis = basis.reshape(n_pieces, -1)
+    loss = make_loss("log_loss")
+    basis = basis.reshape(Y.size, -1)
 
-    def loss_and_probabilities(rises: Floats) -> tuple[float, Floats]:
-        logits = (rises @ flat_basis).reshape(n_classes, n_rows)
-        largest = logits.max(axis=0)
-        odds = np.exp(logits - largest)
-        total_odds = odds.sum(axis=0)
-        penalty = _PRIOR_STRENGTH * np.sum(rises / _PRIOR_RISE - np.log(rises))
-        return weights @ (largest + np.log(total_odds)) + penalty, odds / total_odds
+    def objective(log_rises: Floats) -> tuple[float, Floats]:
+        rises = np.exp(log_rises)
+        losses, gradients = loss((basis @ rises).reshape(Y.shape), Y)
+        penalty = _PRIOR_STRENGTH * np.sum(rises / _PRIOR_RISE - log_rises)
+        gradient = np.ravel(weights[:, None] * gradients) @ basis + _PRIOR_STRENGTH / _PRIOR_RISE
+        return weights @ losses + penalty, rises * gradient - _PRIOR_STRENGTH
 
-    rises = np.ones(n_pieces)
-    loss, probabilities = loss_and_probabilities(rises)
-    for _ in range(_MAX_NEWTON_STEPS):
-        # The gradient is the mean of the basis under the probabilities, the Hessian its covariance.
-        weighted_basis = basis * probabilities
-        means = weighted_basis.sum(axis=1)
-        gradient = means @ weights + _PRIOR_STRENGTH * (1 / _PRIOR_RISE - 1 / rises)
-        second_moments = (weighted_basis * weights).reshape(n_pieces, -1) @ flat_basis.T
-        hessian = second_moments - (means * weights) @ means.T + np.diag(_PRIOR_STRENGTH / rises**2)
-        step = np.linalg.solve(hessian, gradient)
-        step /= max(1, np.max(step / rises) / _MAX_STEP_SHARE)
-        if gradient @ step < _NEWTON_TOLERANCE:
-            return rises - step
-        old_loss = loss
-        while True:
-            loss, probabilities = loss_and_probabilities(rises - step)
-            if not (loss > old_loss and gradient @ step > _NEWTON_TOLERANCE):
-                break
-            step /= 2
-        rises = rises - step
-    return rises
+    near_best = minimize(objective, np.zeros(basis.shape[1]), jac=True, method="L-BFGS-B").x
+    # A minimum is found to half the digits at most, and the gradient's zero to all of them.
+    return np.exp(root(lambda log_rises: objective(log_rises)[1], near_best).x)
