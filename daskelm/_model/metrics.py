@@ -15,6 +15,7 @@ import pandas as pd
 from scipy.special import logit
 
 from daskelm._data.columns.drift import Drift, DriftCheck
+from daskelm._data.columns.moments import Moments
 from daskelm._data.columns.targets import Classes, check_labels, check_real_targets, check_weights
 from daskelm._data.offsets import checked_offsets, with_offsets
 from daskelm._data.rows.block import Block, Parts, Sums, total
@@ -29,11 +30,11 @@ from daskelm._model.results.metric_sums import (
     MIN_PROBABILITY,
     ClassSums,
     ErrorSums,
-    ForecastSums,
     Metrics,
-    TargetMoments,
+    Ratios,
+    r2,
 )
-from daskelm._model.results.quantiles import QuantileSums
+from daskelm._model.results.quantiles import quantile_sums
 
 _MAX_BATCH_SCORES = 2**19  # Each score is copied several times on its way into the sums.
 
@@ -45,9 +46,9 @@ class _Evaluation(Sums):
     model: ClassSums | ErrorSums
     drift: Drift
     incumbent: ClassSums | ErrorSums | None
-    quantiles: QuantileSums | None
-    forecast: ForecastSums | None
-    at_threshold: Floats | None  # the weights of the hits, of the flagged rows and of the events
+    forecast: Ratios | None
+    at_threshold: Ratios | None
+    quantiles: Parts | None  # the `Ratios` of each level
 
 
 def score(
@@ -61,14 +62,11 @@ def score(
         metrics["against"] = {name: incumbent_metrics[name] for name in metrics["baseline"]}
     if sums.forecast:
         metrics |= sums.forecast.metrics()
-    if threshold is not None:
-        hits, flagged, events = sums.at_threshold.tolist()
-        metrics["threshold"] = threshold
-        metrics["precision"] = hits / flagged if flagged else None
-        metrics["recall"] = hits / events if events else None
-        metrics["f1"] = 2 * hits / (flagged + events) if flagged + events else None
+    if sums.at_threshold:
+        metrics |= {"threshold": threshold, **sums.at_threshold.metrics()}
     if quantiles:
-        metrics["quantiles"] = sums.quantiles.metrics(quantiles.levels)
+        by_level = zip(quantiles.levels, sums.quantiles.items, strict=True)
+        metrics["quantiles"] = [{"quantile": level, **each.metrics()} for level, each in by_level]
     return metrics, sums.drift.lines(model.columns, model.n_rows)
 
 
@@ -79,7 +77,7 @@ def accuracy_or_r2(model: Model, rows: Rows) -> float:
         total_weight, correct_weight = sums
         return float(correct_weight / total_weight)
     targets, squared_errors = sums
-    return targets.r2(squared_errors)
+    return r2(squared_errors, targets)
 
 
 def compute_metrics(
@@ -102,13 +100,24 @@ def compute_metrics(
     return metrics | sums.metrics() if sums else metrics
 
 
-def forecast_sums(model: Model, rows: Block, means: Floats) -> ForecastSums | None:
-    """Return the sums behind a planner's metrics, if the model is a regressor with a time."""
+def forecast_sums(model: Model, rows: Block, means: Floats) -> Ratios | None:
+    """Return the sums behind a planner's metrics, if the model is a regressor with a time.
+
+    Those suit series of many sizes. The mean absolute scaled error (MASE) divides each error by
+    that of the series' seasonal naive forecast in training, and skips series that had none. The
+    others are the absolute and the signed errors as shares of the targets.
+    """
     if model.classes or model.outlook is None:
         return None
-    errors = model.outlook.errors
-    naive_errors = errors.naive[errors.index(rows.X)] if errors else np.zeros(means.shape)
-    return ForecastSums.of(means, rows.y, rows.weights, naive_errors)
+    known = model.outlook.errors
+    naive_errors = known.naive[known.index(rows.X)] if known else np.zeros(means.shape)
+    errors, sizes, has_scale = means - rows.y, np.abs(rows.y), naive_errors > 0
+    fractions = {
+        "mase": (np.abs(errors) / np.where(has_scale, naive_errors, np.inf), has_scale),
+        "wape": (np.abs(errors), sizes),
+        "bias": (errors, sizes),
+    }
+    return Ratios.of(rows.weights, fractions)
 
 
 def checked_rows(model: Model, rows: Rows) -> Rows:
@@ -163,74 +172,75 @@ def _check_incumbent(
     return replace(block, incumbent=values)
 
 
-def _sum_over_blocks(model: Model, rows: Rows, summarise: Callable[..., Any], *shared: Any) -> Any:
-    """Return the sum of ``summarise(model, block, scores, truth, *shared)`` over the blocks."""
-    rows = checked_rows(model, rows)
-    sums = rows.reduce("score", _score_block, model.for_prediction(), summarise, *shared)
+def _sum_over_blocks(model: Model, rows: Rows, kernel: Callable[..., Any], *shared: Any) -> Any:
+    """Return the sum of ``kernel(block, model, *shared)`` over blocks that `_scored` prepares."""
+    model = model.for_prediction()
+    rows = checked_rows(model, rows).apply(Block.weighted).apply(_scored, model)
+    sums = rows.reduce("score", kernel, model, *shared)
     if sums is None:
         raise UserError("There are no rows with a weight above zero to score.")
     return sums
 
 
-def _score_block(block: Block, model: Model, summarise: Callable[..., Any], *shared: Any) -> Any:
-    block = block.weighted()
-    if not len(block):
-        return None
-    if model.classes is None and block.y.shape[1] != model.n_outputs:
+def _scored(block: Block, model: Model) -> Block:
+    """Return the block with the model's scores as its ``base``, and with the truth as ``y``."""
+    if model.classes:
+        block = replace(block, y=class_index(model.classes, block.y))
+    elif block.y.shape[1] != model.n_outputs:
         raise UserError(f"The model has {model.n_outputs} output(s), and y {block.y.shape[1]}.")
-    truth = class_index(model.classes, block.y) if model.classes else block.y
-    return summarise(model, block, with_offsets(model.predictor(block.X), block), truth, *shared)
+    return replace(block, base=with_offsets(model.predictor(block.X), block))
 
 
-def _accuracy_or_r2_sums(
-    model: Model, block: Block, scores: Floats, truth: Floats, check_drift: DriftCheck
-) -> Parts:
+def _accuracy_or_r2_sums(block: Block, model: Model, check_drift: DriftCheck) -> Parts:
     weights = block.weights
     check_drift(block.X)
     if model.classes:
-        return Parts((weights.sum(), weights @ (best_class(scores) == truth)))
-    errors = model.loss.inverse_link(scores) - truth
-    return Parts((TargetMoments.of(truth, weights), weights @ errors**2))
+        return Parts((weights.sum(), weights @ (best_class(block.base) == block.y)))
+    errors = model.loss.inverse_link(block.base) - block.y
+    return Parts((Moments.of(block.y, weights), weights @ errors**2))
 
 
 def _evaluate(
-    model: Model,
-    block: Block,
-    scores: Floats,
-    truth: Floats,
-    quantiles: Interval | None,
-    threshold: float | None,
+    block: Block, model: Model, quantiles: Interval | None, threshold: float | None
 ) -> _Evaluation:
     """Return one block's part of all that `score` reports."""
-    quantile_sums = at_threshold = None
+    scores, truth, weights = block.base, block.y, block.weights
+    by_level = at_threshold = None
     if threshold is not None:
-        is_flagged, is_event = (
-            model.calibration.probabilities(scores)[:, 1] >= threshold,
-            truth == 1,
-        )
-        at_threshold = np.array([is_flagged & is_event, is_flagged, is_event]) @ block.weights
+        is_flagged = model.calibration.probabilities(scores)[:, 1] >= threshold
+        is_event = truth == 1
+        is_hit = is_flagged & is_event
+        fractions = {
+            "precision": (is_hit, is_flagged),
+            "recall": (is_hit, is_event),
+            "f1": (is_hit, np.mean([is_flagged, is_event], axis=0)),
+        }
+        at_threshold = Ratios.of(weights, fractions)
     if quantiles:
         rows, means = on_count_scale(model, block, scores)
         predicted = quantiles(rows.X, means)
-        quantile_sums = QuantileSums.of(quantiles.levels, predicted, rows.y, rows.weights)
+        by_level = Parts(
+            tuple(
+                quantile_sums(level, predicted[..., index], rows.y, rows.weights)
+                for index, level in enumerate(quantiles.levels)
+            )
+        )
     return _Evaluation(
-        model=_metric_sums(model, scores, truth, block.weights),
+        model=_metric_sums(model, scores, truth, weights),
         drift=Drift.of(block.X, model.columns),
-        incumbent=_incumbent_sums(model, block, truth),
-        quantiles=quantile_sums,
-        at_threshold=at_threshold,
+        incumbent=None if block.incumbent is None else _incumbent_sums(block, model),
         forecast=forecast_sums(model, block, model.loss.inverse_link(scores)),
+        at_threshold=at_threshold,
+        quantiles=by_level,
     )
 
 
-def _incumbent_sums(model: Model, block: Block, truth: Floats) -> ClassSums | ErrorSums | None:
-    if block.incumbent is None:
-        return None
+def _incumbent_sums(block: Block, model: Model) -> ClassSums | ErrorSums:
     predictions = block.incumbent[:, None]
     if model.classes:
         logits = logit(predictions.clip(MIN_PROBABILITY, 1 - MIN_PROBABILITY))
-        return ClassSums.of(logits, truth, block.weights)
-    return ErrorSums.of(model.loss, predictions, truth, block.weights)
+        return ClassSums.of(logits, block.y, block.weights)
+    return ErrorSums.of(model.loss, predictions, block.y, block.weights)
 
 
 def _metric_sums(

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy.special import entr
 
+from daskelm._data.columns.moments import Moments
 from daskelm._data.rows.block import Parts, Sums
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.base import Loss
@@ -73,32 +74,38 @@ def bins_per_histogram(n_histograms: int) -> int:
 
 
 @dataclass(frozen=True)
-class TargetMoments:
-    """The total weight, each output's weighted mean, and its sum of squares about that mean."""
+class Ratios:
+    """Metrics that are each the ratio of two weighted sums over the rows, which it holds by name."""
 
-    weight: float
-    mean: Floats
-    squares: Floats
+    sums: dict[str, Floats]
 
     @classmethod
-    def of(cls, Y: Floats, weights: Floats) -> "TargetMoments":
-        # Measured from the first row, the mean of a constant is exact.
-        mean = Y[0] + weights @ (Y - Y[0]) / weights.sum()
-        return cls(weights.sum(), mean, weights @ (Y - mean) ** 2)
+    def of(cls, weights: Floats, fractions: dict[str, tuple[Floats, Floats]]) -> "Ratios":
+        """Return the sums of each metric's numerators and denominators, over rows and outputs."""
+        return cls(
+            {
+                name: np.array([np.sum(weights @ values) for values in fraction])
+                for name, fraction in fractions.items()
+            }
+        )
 
-    def __add__(self, other: "TargetMoments") -> "TargetMoments":
-        weight = self.weight + other.weight
-        difference = other.mean - self.mean
-        other_share = other.weight / weight
-        squares = self.squares + other.squares + self.weight * other_share * difference**2
-        return TargetMoments(weight, self.mean + other_share * difference, squares)
+    def __add__(self, other: "Ratios") -> "Ratios":
+        return Ratios({name: sums + other.sums[name] for name, sums in self.sums.items()})
 
-    def r2(self, squared_errors: Floats) -> float:
-        """Return the outputs' mean R², given the weighted sum of each one's squared errors."""
-        # As in scikit-learn, a constant target scores 1 if it is met exactly, and 0 otherwise.
-        unexplained = np.sign(squared_errors)
-        np.divide(squared_errors, self.squares, out=unexplained, where=self.squares > 0)
-        return float(np.mean(1 - unexplained))
+    def metrics(self) -> Metrics:
+        """Return the ratios, or ``None`` for one whose denominator is zero."""
+        return {
+            name: float(numerator / denominator) if denominator else None
+            for name, (numerator, denominator) in self.sums.items()
+        }
+
+
+def r2(squared_errors: Floats, targets: Moments) -> float:
+    """Return the outputs' mean R², given the weighted sum of each one's squared errors."""
+    # As in scikit-learn, a constant target scores 1 if it is met exactly, and 0 otherwise.
+    unexplained = np.sign(squared_errors)
+    np.divide(squared_errors, targets.squares, out=unexplained, where=targets.deviation > 0)
+    return float(np.mean(1 - unexplained))
 
 
 @dataclass(frozen=True)
@@ -115,7 +122,7 @@ class ErrorSums(Sums):
     """
 
     n_rows: int
-    targets: TargetMoments
+    targets: Moments
     squared: Floats
     absolute: Floats
     deviance: Floats
@@ -129,7 +136,7 @@ class ErrorSums(Sums):
         histograms = [Histogram.of(max_bins, y, np.array([weights, weights * y])) for y in Y.T]
         return cls(
             n_rows=len(Y),
-            targets=TargetMoments.of(Y, weights),
+            targets=Moments.of(Y, weights),
             squared=weights @ errors**2,
             absolute=weights @ np.abs(errors),
             deviance=weights @ loss.deviance(means, Y),
@@ -153,11 +160,11 @@ class ErrorSums(Sums):
 
     def _means(self, loss: Loss, squared: Floats, absolute: Any, deviance: Any) -> Metrics:
         """Return the metrics for these sums of errors. The deviance is given for a log link."""
-        weight = self.targets.weight
+        weight = self.targets.count[0]
         metrics = {"deviance": np.mean(deviance) / weight} if loss.has_log_link else {}
         metrics["rmse"] = np.sqrt(np.mean(squared) / weight)
         metrics["mae"] = np.mean(absolute) / weight
-        metrics["r2"] = self.targets.r2(squared)
+        metrics["r2"] = r2(squared, self.targets)
         return _as_floats(metrics)
 
 
@@ -281,33 +288,3 @@ def _mean(values: list[float]) -> float | None:
 def _as_floats(metrics: Metrics) -> Metrics:
     """Return the metrics as Python's floats, which print and serialise plainly."""
     return {name: None if value is None else float(value) for name, value in metrics.items()}
-
-
-@dataclass(frozen=True)
-class ForecastSums(Sums):
-    """Weighted sums for the metrics that suit series of many sizes. They add up over blocks.
-
-    ``scaled`` sums the absolute errors over those of the seasonal naive forecast in training, for
-    the rows of series that had any. Those rows have the weight ``scaled_weight``.
-    """
-
-    absolute: float
-    signed: float
-    size: float
-    scaled: float
-    scaled_weight: float
-
-    @classmethod
-    def of(cls, means: Floats, Y: Floats, weights: Floats, naive_errors: Floats) -> "ForecastSums":
-        errors, has_scale = means - Y, naive_errors > 0
-        scaled = np.abs(errors) / np.where(has_scale, naive_errors, np.inf)
-        by_row = np.abs(errors), errors, np.abs(Y), scaled, has_scale
-        return cls(*(float(np.sum(weights @ values)) for values in by_row))
-
-    def metrics(self) -> Metrics:
-        """Return the mean absolute scaled error, and the absolute and signed errors' shares."""
-        return {
-            "mase": self.scaled / self.scaled_weight if self.scaled_weight else None,
-            "wape": self.absolute / self.size if self.size else None,
-            "bias": self.signed / self.size if self.size else None,
-        }

@@ -5,17 +5,16 @@ predictions and cut into *groups*. A row's quantile at some *level*, such as 0.9
 plus that quantile of the nearest groups' residuals, scaled back.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.special import expit
 
-from daskelm._data.rows.block import Sums
 from daskelm._errors import OptionError
 from daskelm._math.arrays import Floats
 from daskelm._math.checks import is_real
 from daskelm._model.results.intervals import COUNT_ROUNDING, Band, Residuals, interpolate_groups
+from daskelm._model.results.metric_sums import Ratios
 
 # All quantiles are interpolated between those at one fixed grid of levels. So they cannot cross,
 # even if they come from separate calls. The grid reaches as far as 10,000 residuals can tell.
@@ -61,38 +60,12 @@ def quantile_band(residuals: Residuals, levels: tuple[float, ...]) -> Band:
     return QuantileBand(residuals, centres, at_levels.swapaxes(1, 2))
 
 
-@dataclass(frozen=True)
-class QuantileSums(Sums):
-    """Weighted sums over rows that score predicted quantiles. Those of two blocks add up.
+def quantile_sums(level: float, quantiles: Floats, Y: Floats, weights: Floats) -> Ratios:
+    """Return the sums behind the mean pinball loss, and the share of the targets that is covered.
 
-    Attributes
-    ----------
-    pinball, covered : arrays of shape (n_levels,)
-        The pinball loss, and the weight of the targets at or below the quantile. Both are means
-        over the outputs.
+    The predicted ``quantiles`` at this level have an entry for each target in ``Y``.
     """
-
-    weight: float
-    pinball: Floats
-    covered: Floats
-
-    @classmethod
-    def of(
-        cls, levels: tuple[float, ...], quantiles: Floats, Y: Floats, weights: Floats
-    ) -> "QuantileSums":
-        """Return the sums for targets of shape (n_rows, n_outputs), and their quantiles."""
-        errors = Y[..., None] - quantiles.reshape(*Y.shape, -1)
-        covered = errors <= COUNT_ROUNDING * np.abs(Y[..., None])
-        pinball = errors * np.subtract(levels, covered)
-        return cls(weights.sum(), weights @ pinball.mean(axis=1), weights @ covered.mean(axis=1))
-
-    def metrics(self, levels: tuple[float, ...]) -> list[dict[str, float]]:
-        """Return each level with its mean pinball loss and the share of targets that it covers."""
-        return [
-            {
-                "quantile": level,
-                "pinball": float(pinball / self.weight),
-                "coverage": float(covered / self.weight),
-            }
-            for level, pinball, covered in zip(levels, self.pinball, self.covered, strict=True)
-        ]
+    errors = Y - quantiles.reshape(Y.shape)
+    is_covered = errors <= COUNT_ROUNDING * np.abs(Y)
+    pinball, ones = errors * (level - is_covered), np.ones(Y.shape)
+    return Ratios.of(weights, {"pinball": (pinball, ones), "coverage": (is_covered, ones)})
