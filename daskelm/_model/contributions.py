@@ -14,7 +14,7 @@ import numpy as np
 
 from daskelm._data.columns.encoders import Boolean
 from daskelm._math.arrays import Floats, Matrix, dense, spans
-from daskelm._model.predictor import Predictor
+from daskelm._model.model import Predictor
 
 # A batch of rows, and its shares for all inputs and outputs, should stay in the CPU's cache.
 _MAX_BATCH_ROWS = 256

@@ -22,8 +22,7 @@ from daskelm._errors import OptionError, UserError
 from daskelm._math.arrays import Floats, Matrix, spans
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
-from daskelm._model.model import Model
-from daskelm._model.predictor import Predictor
+from daskelm._model.model import Model, Predictor
 from daskelm._model.results.calibration import Calibration
 from daskelm._model.results.intervals import Band, Residuals
 from daskelm._model.results.quantiles import checked_levels, quantile_band
