@@ -74,9 +74,7 @@ class Contributions:
         shares = self._shares_of_terms(X, X)
         support = self.predictor.support
         if support and len(rows := support.unsupported_rows(X)):
-            substitutes, weights = support.substitutes(X[rows])
-            by_substitute = [self._shares_of_terms(X[rows], moved) for moved in substitutes]
-            shares[rows] = np.einsum("ij,ijkl->jkl", weights, by_substitute)
+            shares[rows] = support.mean_over_substitutes(self._shares_of_terms, X[rows])
         return shares
 
     def _shares_of_terms(self, X: Floats, X_in_range: Floats) -> Floats:

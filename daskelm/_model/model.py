@@ -65,7 +65,7 @@ class Predictor:
             scores = np.empty((n_rows, len(dense_of(self.terms).readout.intercept)))
         for batch in spans(len(unsupported), BATCH_BYTES // (FLOAT_BYTES * n_columns)):
             rows = unsupported[batch]
-            scores[rows] = self._scores_of_substitutes(dense(X[rows]), self.support)
+            scores[rows] = self.support.mean_over_substitutes(self._scores, dense(X[rows]))
         return self.clipped(scores)
 
     def clipped(self, scores: Floats) -> Floats:
@@ -75,13 +75,6 @@ class Predictor:
             # For a single row, these two calls are quicker than `np.clip`.
             np.minimum(np.maximum(scores, low, out=scores), high, out=scores)
         return scores
-
-    def _scores_of_substitutes(self, X: Floats, support: Support) -> Floats:
-        """Return for each row the weighted mean score of its substitutes."""
-        substitutes, weights = support.substitutes(X)
-        copies = np.tile(X, (len(substitutes), 1))
-        scores = self._scores(copies, X_in_range=substitutes.reshape(copies.shape))
-        return np.einsum("ij,ijk->jk", weights, scores.reshape(*weights.shape, -1))
 
     def _scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
         """Return the sum of the terms' scores, or raise an error if it is not finite."""
@@ -276,13 +269,12 @@ class Model:
 
     @cached_property
     def predictor(self) -> Predictor:
-        terms = tuple(term.for_prediction() for term in self.terms)
-        return Predictor(terms, self.support)
+        return Predictor(self.for_prediction().terms, self.support)
 
     @property
     def static_predictor(self) -> Predictor:
         """Gives the static terms' scores as they are, for rows that they were trained on."""
-        return Predictor(tuple(term.for_prediction() for term in self.static_terms))
+        return Predictor(self.for_prediction().static_terms)
 
     @cached_property
     def few_rows(self) -> FewRowsReader:

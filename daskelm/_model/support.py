@@ -13,6 +13,7 @@ five stars, or else zero if no target was negative.
 Ranges and bounds are arrays of shape (2, n), whose first row has the lows and second the highs.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -142,7 +143,16 @@ class Support:
         values = dense(X[:, columns])
         return np.flatnonzero(((values > low) & (values < high)).any(axis=1))
 
-    def substitutes(self, X: Floats) -> tuple[Floats, Floats]:
+    def mean_over_substitutes(self, function: Callable[..., Floats], X: Floats) -> Floats:
+        """Return for each unsupported row the weighted mean of ``function(X, X_in_range)``.
+
+        ``X_in_range`` holds the substitutes. The function must give a result for each of its rows.
+        """
+        substitutes, weights = self._substitutes(X)
+        values = function(np.tile(X, (N_SUBSTITUTES, 1)), np.concatenate(substitutes))
+        return np.einsum("ij,ij...->j...", weights, values.reshape(-1, len(X), *values.shape[1:]))
+
+    def _substitutes(self, X: Floats) -> tuple[Floats, Floats]:
         """Return the substitutes for unsupported rows, and the weights of their scores.
 
         The shapes are (N_SUBSTITUTES, n_rows, n_columns) and (N_SUBSTITUTES, n_rows). For a row in
@@ -185,11 +195,9 @@ class Support:
     @property
     def limits_of_bounds(self) -> Floats | None:
         """The values beyond which no interval reaches: a range's width outside the targets'."""
-        return (
-            None
-            if self.target_ranges is None
-            else _widened(self.target_ranges, 1, self.hard_bounds)
-        )
+        if self.target_ranges is None:
+            return None
+        return _widened(self.target_ranges, 1, self.hard_bounds)
 
     @cached_property
     def score_limits(self) -> Floats | None:
