@@ -15,6 +15,7 @@ are grouped in those units, so that series of any size that are alike in shape s
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -220,12 +221,10 @@ class Residuals:
     def pinball_loss(
         self, predictions: Floats, residuals: Floats, weights: Floats, Z: Floats
     ) -> float:
-        n_groups = self.n_groups(_JUDGED_LEVELS[0])
-        band = Band(self, self.centres(n_groups), self.quantiles(n_groups, _JUDGED_LEVELS))
+        """Return the weighted pinball loss of a few quantiles, on the rows that were fitted."""
+        band = self.band_at(_JUDGED_LEVELS, self.n_groups(_JUDGED_LEVELS[0]))
         misses = residuals - band.distances(predictions, Z)[:, 0]
-        return float(
-            weights @ np.maximum(_JUDGED_LEVELS * misses, (_JUDGED_LEVELS - 1) * misses).sum(axis=1)
-        )
+        return np.sum(weights @ (misses * (_JUDGED_LEVELS - (misses < 0))))
 
     @property
     def bias(self) -> Floats:
@@ -295,8 +294,7 @@ class Residuals:
         # their effective number, and this is what it lacks.
         correction = (0.5 - tail) * n_groups * (1 / self.effective_share - 1) / len(self.scaled)
         tail = max(tail - correction, _MIN_TAIL_FACTOR * tail)
-        quantiles = self.quantiles(n_groups, np.array([tail, 1 - tail]))
-        return Band(self, self.centres(n_groups), quantiles)
+        return self.band_at([tail, 1 - tail], n_groups)
 
     def require_rows(self, tail: float, request: str) -> None:
         """Raise an error about the ``request`` unless there are rows enough for such a tail."""
@@ -310,21 +308,18 @@ class Residuals:
         """Return how many groups can each have rows enough to measure a tail of this share."""
         return _limited_groups(int(self.effective_share * len(self.scaled) * tail / self.tail_rows))
 
-    def centres(self, n_groups: int) -> Floats:
-        """Return each group's median predictions, of shape (n_groups, n_outputs)."""
-        return np.array(
-            [group[len(group) // 2] for group in self._groups(self.predictions, n_groups)]
-        )
-
-    def quantiles(self, n_groups: int, levels: Floats) -> Floats:
-        """Return quantiles of the scaled residuals, of shape (n_groups, n_levels, n_outputs)."""
-        groups = self._groups(self.scaled, n_groups)
+    def band_at(self, levels: Any, n_groups: int) -> "Band":
+        """Return the band of the scaled residuals' quantiles, in about so many groups."""
+        groups = self._groups(n_groups)
+        middles = [rows[len(rows) // 2] for rows in groups]
         # Weibull's plotting positions, k / (n + 1), are those of conformal prediction.
-        return np.array([np.quantile(group, levels, axis=0, method="weibull") for group in groups])
+        quantiles = [np.quantile(self.scaled[rows], levels, 0, method="weibull") for rows in groups]
+        return Band(self, self.predictions[middles], np.array(quantiles))
 
-    def _groups(self, values: Floats, n_groups: int) -> list[Floats]:
+    def _groups(self, n_groups: int) -> list[Ints]:
         """Cut the rows into about so many groups, none of which spans a wide gap between sizes."""
-        cuts = [0, len(values)]
+        n_rows = len(self.scaled)
+        cuts = [0, n_rows]
         if self.grouped_by_size:
             ratios = self.predictions[1:, 0] / self.predictions[:-1, 0]
             wide = np.flatnonzero(ratios > _WIDE_GAP)
@@ -333,11 +328,12 @@ class Residuals:
                     cuts.append(cut)
         groups = []
         for start, stop in pairwise(sorted(cuts)):
-            count = n_groups * (stop - start) // len(values)
+            count = n_groups * (stop - start) // n_rows
             smallest, largest = self.predictions[[start, stop - 1], 0]
             if self.grouped_by_size and largest < _ALIKE_SIZES * smallest:
                 count = 1
-            groups += _split(values[start:stop], max(count, 1))
+            starts = np.arange(1, count) * (stop - start) // count
+            groups += np.split(np.arange(start, stop), starts)
         return groups
 
 
@@ -345,7 +341,12 @@ class Residuals:
 class Band:
     """Computes the lower and upper bounds of an interval.
 
-    ``centres`` and ``quantiles`` are what the methods of `Residuals` with those names return.
+    Attributes
+    ----------
+    centres : array of shape (n_groups, n_outputs)
+        Each group's median prediction, or its median size of error if groups go by that.
+    quantiles : array of shape (n_groups, n_levels, n_outputs)
+        The quantiles of each group's scaled residuals.
     """
 
     residuals: Residuals
@@ -360,51 +361,47 @@ class Band:
         scales: Floats | None = None,
     ) -> Floats:
         """Return bounds of shape (n_rows, n_outputs, n_levels) around the predictions."""
-        residuals = self.residuals
         if scales is None:
             scales = np.ones(predictions.shape)
         distances = self.distances(predictions / scales, Z) * scales[..., None]
         if widening is not None:
             distances *= widening[:, None, None]
         bounds = predictions[..., None] + distances
-        return self.rounded(
-            bounds.clip(0) if residuals.relative or residuals.non_negative else bounds, predictions
-        )
+        if self.residuals.relative or self.residuals.non_negative:
+            bounds = bounds.clip(0)
+        return self.rounded(bounds, predictions)
 
     def distances(self, predictions: Floats, Z: Floats | None) -> Floats:
         """Return how far each bound lies above its prediction."""
         sizes = self.residuals.sizes(predictions, Z)
         keys = sizes if self.residuals.grouped_by_size else predictions
-        return (
-            interpolate_groups(keys, self.centres, self.quantiles) * sizes[..., None]
-            + self.residuals.bias[:, None]
-        )
+        return self.quantiles_at(keys) * sizes[..., None] + self.residuals.bias[:, None]
+
+    def quantiles_at(self, keys: Floats) -> Floats:
+        """Return the quantiles between the groups' centres, as (n_rows, n_outputs, n_levels)."""
+        interpolated = np.empty((*keys.shape, self.quantiles.shape[1]))
+        for level, output in np.ndindex(self.quantiles.shape[1:]):
+            interpolated[:, output, level] = np.interp(
+                keys[:, output], self.centres[:, output], self.quantiles[:, level, output]
+            )
+        return interpolated
 
     def rounded(self, bounds: Floats, predictions: Floats) -> Floats:
         """Return the bounds, moved to values that the targets can take."""
-        if self.residuals.grouped_by_size or not self.residuals.relative:
+        residuals = self.residuals
+        if residuals.grouped_by_size or not residuals.relative:
             is_near_zero = (bounds[..., 0] > 0) & (bounds[..., 0] < _NEAR_ZERO * bounds[..., 1])
-            bounds[is_near_zero & self.residuals.keeps_zeros, 0] = 0
-        elif self.residuals.keeps_zeros.any():  # A scaled residual of -1 is then a target of zero.
-            # Beside a group whose lower bound is zero, one just above zero would lose all zeros.
-            reaches_zero = self.quantiles[:, :1] <= -1
-            is_beside = interpolate_groups(predictions, self.centres, reaches_zero)[..., 0] > 0
-            bounds[is_beside & self.residuals.keeps_zeros, 0] = 0
+        else:
+            # A scaled residual of -1 is here a target of zero. Beside a group whose lower bound
+            # is that, a bound just above zero would lose all the zeros.
+            reaches_zero = replace(self, quantiles=self.quantiles[:, :1] <= -1)
+            is_near_zero = reaches_zero.quantiles_at(predictions)[..., 0] > 0
+        bounds[is_near_zero & residuals.keeps_zeros, 0] = 0
         lower = np.ceil(bounds[..., 0] - _OUTWARD_ROUNDING)
         upper = np.floor(bounds[..., 1] + _OUTWARD_ROUNDING)
         # With no whole number between them these cross, and sorting gives the two that lie around.
         whole = np.sort(np.stack([lower, upper], axis=-1)) + 0.0  # Adding zero removes -0.0.
-        return np.where(self.residuals.is_whole[:, None], whole, bounds)
-
-
-def interpolate_groups(predictions: Floats, centres: Floats, quantiles: np.ndarray) -> Floats:
-    """Return the groups' quantiles at these predictions, as (n_rows, n_outputs, n_levels)."""
-    interpolated = np.empty((*predictions.shape, quantiles.shape[1]))
-    for level, output in np.ndindex(quantiles.shape[1:]):
-        interpolated[:, output, level] = np.interp(
-            predictions[:, output], centres[:, output], quantiles[:, level, output]
-        )
-    return interpolated
+        return np.where(residuals.is_whole[:, None], whole, bounds)
 
 
 def rows_to_keep(n_outputs: int) -> int:

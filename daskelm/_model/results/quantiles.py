@@ -13,7 +13,7 @@ from scipy.special import expit
 from daskelm._errors import OptionError
 from daskelm._math.arrays import Floats
 from daskelm._math.checks import is_real
-from daskelm._model.results.intervals import COUNT_ROUNDING, Band, Residuals, interpolate_groups
+from daskelm._model.results.intervals import COUNT_ROUNDING, Band, Residuals
 from daskelm._model.results.metric_sums import Ratios
 
 # All quantiles are interpolated between those at one fixed grid of levels. So they cannot cross,
@@ -47,13 +47,12 @@ def quantile_band(residuals: Residuals, levels: tuple[float, ...]) -> Band:
     # A level further out needs larger groups, and so has fewer. The quantiles of all levels are
     # interpolated at the centres of the finest groups, where they can be put in order.
     group_counts = np.array([residuals.n_groups(min(level, 1 - level)) for level in _GRID])
-    centres = residuals.centres(group_counts.max())
+    centres = residuals.band_at(levels, group_counts.max()).centres
     on_grid = np.empty((*centres.shape, len(_GRID)))
     for n_groups in np.unique(group_counts):
         has_count = group_counts == n_groups
-        quantiles = residuals.quantiles(n_groups, _GRID[has_count])
-        on_grid[..., has_count] = interpolate_groups(
-            centres, residuals.centres(n_groups), quantiles
+        on_grid[..., has_count] = residuals.band_at(_GRID[has_count], n_groups).quantiles_at(
+            centres
         )
     on_grid.sort()
     at_levels = np.apply_along_axis(lambda values: np.interp(levels, _GRID, values), -1, on_grid)
