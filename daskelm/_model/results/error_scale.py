@@ -5,7 +5,6 @@ residuals have shape (n_rows, n_outputs).
 """
 
 from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 
@@ -17,10 +16,9 @@ _MERIT_DECIMALS = 6  # With rounded merits, features that are one another's copi
 _PENALTIES = np.inf, 1.0, 0.1, 0.001  # per row
 # The candidates run from a gamma distribution's spread, at zero, to nearly a Poisson one's.
 _INVERSE_DISPERSIONS = np.r_[0, np.logspace(-1, 4, 11)]
-# The size of an error may grow as one of these powers of the prediction, to which one of these
-# shares of its mean is added. The first pair makes all errors alike.
-_POWER_LAWS = (0.0, 1.0), *product((0.5, 1.0), np.geomspace(0.003, 1, 6))
-_MIN_LOG_LIKELIHOOD_GAIN = 5  # for a power law, which a few large errors should not bring about
+# The size of an error may be proportional to the prediction plus one of these shares of its mean.
+_SHIFT_SHARES = np.geomspace(0.003, 1, 6)
+_MIN_LOG_LIKELIHOOD_GAIN = 5  # for such growth, which a few large errors should not bring about
 _TINY = np.finfo(float).tiny
 
 
@@ -94,12 +92,10 @@ def count_deviation(means: Floats, inverse_dispersion: Floats | float) -> Floats
 
 def best_inverse_dispersion(means: Floats, residuals: Floats, weights: Floats) -> Floats:
     """Return each output's best by the normal likelihood, which needs only a right variance."""
-    shares = weights / weights.sum()
-    losses = []
-    for candidate in _INVERSE_DISPERSIONS:
-        deviations = count_deviation(means, candidate)
-        variance = shares @ (residuals / deviations) ** 2
-        losses.append(2 * shares @ np.log(deviations) + np.log(variance + _TINY))
+    losses = [
+        _misfit(residuals, count_deviation(means, candidate), weights, order=2)
+        for candidate in _INVERSE_DISPERSIONS
+    ]
     return _INVERSE_DISPERSIONS[np.argmin(losses, axis=0)]
 
 
@@ -114,23 +110,30 @@ def best_power_law(
 ) -> Floats:
     """Return each output's best by the Laplace likelihood, as an array of shape (3, n_outputs).
 
-    The last row is the bias that all rows share, which must not be scaled with their errors.
+    The rows are the power, the shift and the bias. The power is 1 if errors clearly grow with the
+    prediction, and otherwise 0. All rows share the bias, so it must not be scaled with their errors.
     """
-    shares, magnitudes = weights / weights.sum(), np.abs(predictions)
-    mean_size = shares @ magnitudes
+    magnitudes = np.abs(predictions)
+    mean_size = np.average(magnitudes, axis=0, weights=weights)
     mean_size[mean_size == 0] = 1
     is_small = magnitudes <= np.median(magnitudes, axis=0)
     bias = np.nanmedian(np.where(is_small, residuals, np.nan), axis=0)
-    laws = np.array(
-        [np.broadcast_arrays(power, share * mean_size, bias) for power, share in _POWER_LAWS]
-    )
-    laws[0, 2] = 0
-    losses = []
-    for law in laws:
-        sizes = power_law_sizes(predictions, law)
-        scaled = (
-            np.abs(residuals - (bias if law[0].any() else np.median(residuals, axis=0))) / sizes
-        )
-        losses.append(shares @ np.log(sizes) + np.log(shares @ scaled + _TINY))
-    losses[0] -= _MIN_LOG_LIKELIHOOD_GAIN / n_independent
-    return laws[np.argmin(losses, axis=0), :, np.arange(len(mean_size))].T
+    losses = [
+        _misfit(residuals - bias, magnitudes + share * mean_size, weights, order=1)
+        for share in _SHIFT_SHARES
+    ]
+    centred = residuals - np.median(residuals, axis=0)
+    gain = _misfit(centred, np.ones(centred.shape), weights, order=1) - np.min(losses, axis=0)
+    powers = np.where(gain > _MIN_LOG_LIKELIHOOD_GAIN / n_independent, 1, 0)
+    shifts = _SHIFT_SHARES[np.argmin(losses, axis=0)] * mean_size
+    return np.array([powers, shifts, powers * bias])
+
+
+def _misfit(errors: Floats, sizes: Floats, weights: Floats, order: int) -> Floats:
+    """Return each output's mean negative log likelihood, if errors are proportional to ``sizes``.
+
+    Their distribution is Laplace's for the ``order`` 1, and normal for 2. Constants are left out.
+    """
+    shares = weights / weights.sum()
+    moment = shares @ np.abs(errors / sizes) ** order
+    return shares @ np.log(sizes) + np.log(moment + _TINY) / order

@@ -156,7 +156,7 @@ class Residuals:
         is_whole = _are_whole(Y)
         effective_share = _effective_share(residuals, weights, clusters)
         inverse_dispersion = np.zeros(n_outputs)
-        power_law = np.array([np.zeros(n_outputs), np.ones(n_outputs), np.zeros(n_outputs)])
+        power_law = np.outer([0.0, 1.0, 0.0], np.ones(n_outputs))  # This makes all errors alike.
         if relative:
             best = best_inverse_dispersion(predictions, residuals, weights)
             inverse_dispersion[is_whole] = best[is_whole]
@@ -209,14 +209,28 @@ class Residuals:
             if self.grouped_by_size:
                 log_errors -= log_errors.mean()
             else:  # The groups will follow the prediction, so the inputs explain the rest.
-                log_errors = _centred_within_groups(log_errors, sort_keys)
+                bins = _bins(sort_keys, _CENTRING_ROWS, _MAX_GROUPS)
+                log_errors -= _bin_means(log_errors, bins)
             error_scale, factors = ErrorScale.fit(Z, log_errors, max_features)
             sizes = sizes * factors
         if self.grouped_by_size:
             sort_keys = sizes * (1 + jitter)
         resampled = _resample(weights)
-        binned, scaled = _sorted_into_bins(sort_keys[resampled], (residuals / sizes)[resampled])
-        return replace(self, predictions=binned, scaled=scaled, error_scale=error_scale)
+        fitted = replace(self, error_scale=error_scale)
+        return fitted.with_rows(sort_keys[resampled], (residuals / sizes)[resampled])
+
+    def with_rows(self, keys: Floats, scaled: Floats) -> "Residuals":
+        """Return these scaled residuals, sorted into fine bins by their predictions or sizes.
+
+        Each row's key is replaced by the mean of its bin, within which rows keep their order.
+        """
+        bins = _bins(keys, _MIN_BIN_ROWS, _MAX_BINS)
+        order = bins.argsort(axis=0, kind="stable")
+        return replace(
+            self,
+            predictions=np.take_along_axis(_bin_means(keys, bins), order, axis=0),
+            scaled=np.take_along_axis(scaled, order, axis=0),
+        )
 
     def pinball_loss(
         self, predictions: Floats, residuals: Floats, weights: Floats, Z: Floats
@@ -264,21 +278,17 @@ class Residuals:
         residuals = (Y - predictions) / widening[:, None] - self.bias
         old, new = self.scaled, (residuals / sizes)[resampled]
         old_centre, new_centre = np.median(old, axis=0), np.median(new, axis=0)
-        ratio = np.abs(new - new_centre).mean(axis=0) / np.abs(old - old_centre).mean(axis=0).clip(
-            _TINY
-        )
+        old_spread = np.abs(old - old_centre).mean(axis=0).clip(_TINY)
+        ratio = np.abs(new - new_centre).mean(axis=0) / old_spread
         ratio = ratio if are_typical else np.maximum(ratio, 1)
         has_moved = ks_2samp(old, new, method="asymp").pvalue < _SIGNIFICANCE
         has_spread = ks_2samp(np.abs(old), np.abs(new), method="asymp").pvalue < _SIGNIFICANCE
         is_unlike = (has_moved | has_spread) & (len(new) >= _MIN_RESCALING_ROWS)
         old = np.where(is_unlike, new_centre + ratio * (old - old_centre), old)
         kept = np.random.default_rng(0).permutation(len(old) + len(new))[: rows_to_keep(Y.shape[1])]
-        keys = np.vstack([self.predictions, new_keys])[kept]
-        binned, scaled = _sorted_into_bins(keys, np.vstack([old, new])[kept])
+        keys, scaled = np.vstack([self.predictions, new_keys]), np.vstack([old, new])
         return replace(
-            self,
-            predictions=binned,
-            scaled=scaled,
+            self.with_rows(keys[kept], scaled[kept]),
             is_whole=self.is_whole & _are_whole(Y),
             non_negative=self.non_negative and bool(Y.min() >= 0),
         )
@@ -306,7 +316,8 @@ class Residuals:
 
     def n_groups(self, tail: float) -> int:
         """Return how many groups can each have rows enough to measure a tail of this share."""
-        return _limited_groups(int(self.effective_share * len(self.scaled) * tail / self.tail_rows))
+        n_tail_rows = self.effective_share * len(self.scaled) * tail
+        return int(np.clip(n_tail_rows / self.tail_rows, 1, _MAX_GROUPS))
 
     def band_at(self, levels: Any, n_groups: int) -> "Band":
         """Return the band of the scaled residuals' quantiles, in about so many groups."""
@@ -428,38 +439,20 @@ def _effective_share(residuals: Floats, weights: Floats, clusters: Ints | None) 
     return float(np.clip((ranks @ ranks + 1) / (sums @ sums + 1), 1 / len(ranks), 1))
 
 
-def _sorted_into_bins(predictions: Floats, scaled: Floats) -> tuple[Floats, Floats]:
-    """Sort each output's rows into equal bins, and give each row its bin's mean prediction.
+def _bins(keys: Floats, min_rows: int, max_bins: int) -> Ints:
+    """Return each row's bin among equally large ones, in the order of each output's keys."""
+    n_bins = np.clip(len(keys) // min_rows, 1, max_bins)
+    ranks = keys.argsort(axis=0, kind="stable").argsort(axis=0)
+    return ranks * n_bins // len(keys)
 
-    Within a bin the rows keep their random order. This returns the means and the residuals.
-    """
-    n_bins = np.clip(len(scaled) // _MIN_BIN_ROWS, 1, _MAX_BINS)
-    ranks = predictions.argsort(axis=0, kind="stable").argsort(axis=0)
-    bins = ranks * n_bins // len(scaled)
+
+def _bin_means(values: Floats, bins: Ints) -> Floats:
+    """Return for each row and output the mean of the values in its bin."""
     means = [
-        (np.bincount(row_bins, values) / np.bincount(row_bins))[np.sort(row_bins)]
-        for row_bins, values in zip(bins.T, predictions.T, strict=True)
+        (np.bincount(row_bins, column) / np.bincount(row_bins))[row_bins]
+        for row_bins, column in zip(bins.T, values.T, strict=True)
     ]
-    return np.array(means).T, np.take_along_axis(scaled, bins.argsort(axis=0, kind="stable"), 0)
-
-
-def _limited_groups(n_wanted: int) -> int:
-    return min(max(n_wanted, 1), _MAX_GROUPS)
-
-
-def _split(rows: np.ndarray, n_groups: int) -> list[np.ndarray]:
-    """Cut the rows into consecutive groups, among which any spare rows are spread evenly."""
-    return np.split(rows, np.arange(1, n_groups) * len(rows) // n_groups)
-
-
-def _centred_within_groups(values: Floats, predictions: Floats) -> Floats:
-    """Return each value minus the mean of those that have similar predictions."""
-    order = predictions.argsort(axis=0, kind="stable")
-    centred = np.empty_like(values)
-    for rows in _split(order, _limited_groups(len(values) // _CENTRING_ROWS)):
-        group = np.take_along_axis(values, rows, axis=0)
-        np.put_along_axis(centred, rows, group - group.mean(axis=0), axis=0)
-    return centred
+    return np.array(means).T
 
 
 def _resample(weights: Floats) -> Ints:
