@@ -26,12 +26,10 @@ from daskelm._model.model import Model, Predictor
 from daskelm._model.results.calibration import Calibration
 from daskelm._model.results.intervals import Band, Residuals
 from daskelm._model.results.quantiles import checked_levels, quantile_band
-from daskelm._terms.dense.hidden_layer import Layer
+from daskelm._terms.dense.hidden_layer import BATCH_ROWS, Layer
 from daskelm._terms.dense.ridge.spectrum import Spectrum
 from daskelm._terms.dense.validation import INTERPOLATES, left_out, leverage
 from daskelm._terms.series.outlook import Outlook
-
-_MAX_BATCH_ROWS = 2048  # An interval holds the standardised inputs of so many rows at once.
 
 
 @dataclass(frozen=True)
@@ -148,10 +146,9 @@ class Interval:
 
     def __call__(self, X: Matrix, predictions: Floats) -> Floats:
         """Return bounds of shape (n_rows, n_outputs, n_bounds), or (n_rows, n_bounds) if flat."""
-        if predictions.ndim == 1:
-            predictions = predictions[:, None]
+        predictions = predictions.reshape(-1, self.band.centres.shape[1])
         bounds = np.empty((*predictions.shape, len(self.names)))
-        for batch in spans(len(predictions), _MAX_BATCH_ROWS):
+        for batch in spans(len(predictions), BATCH_ROWS):
             rows = X[batch]
             Z = self.inputs(rows) if self.inputs else None
             scales = widening = None

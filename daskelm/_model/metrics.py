@@ -23,6 +23,7 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.table import suited_targets
 from daskelm._errors import OptionError, UserError
 from daskelm._math.arrays import Floats, Ints, spans
+from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.inference import Interval, on_count_scale
 from daskelm._model.model import Model
@@ -144,20 +145,18 @@ def with_incumbent(rows: Rows, model: Model, has_exposure: bool) -> Rows:
         return rows
     if model.n_outputs > 1:
         raise OptionError("`against` needs a model of one target, or of two classes.")
-    if model.classes:
-        wanted = f"a probability of the class {model.classes.labels[1]}"
-        return rows.apply(_check_incumbent, wanted, 0, 1, has_exposure)
-    if model.loss.has_log_link:
-        return rows.apply(
-            _check_incumbent, "a number that is not negative", 0, np.inf, has_exposure
-        )
-    return rows.apply(_check_incumbent, "a finite number", -np.inf, np.inf, has_exposure)
+    return rows.apply(_check_incumbent, model.classes, model.loss, has_exposure)
 
 
 def _check_incumbent(
-    block: Block, wanted: str, low: float, high: float, has_exposure: bool
+    block: Block, classes: Classes | None, loss: Loss, has_exposure: bool
 ) -> Block:
-    """Return the block with the incumbent's predictions as floats from ``low`` to ``high``."""
+    """Return the block with the incumbent's predictions as floats that suit the model."""
+    low, high, wanted = -np.inf, np.inf, "a finite number"
+    if classes:
+        low, high, wanted = 0, 1, f"a probability of the class {classes.labels[1]}"
+    elif loss.has_log_link:
+        low, wanted = 0, "a number that is not negative"
     cells = np.asarray(block.incumbent).ravel()
     if len(cells) != len(block) or cells.dtype.kind in "Mm":
         raise UserError(f"Each row's prediction to compare with must be {wanted}.")

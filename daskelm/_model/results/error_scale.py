@@ -110,8 +110,8 @@ def best_power_law(
 ) -> Floats:
     """Return each output's best by the Laplace likelihood, as an array of shape (3, n_outputs).
 
-    The rows are the power, the shift and the bias. The power is 1 if errors clearly grow with the
-    prediction, and otherwise 0. All rows share the bias, so it must not be scaled with their errors.
+    It holds the power, the shift and the bias. The power is 1 if errors clearly grow with the
+    prediction, and otherwise 0. The bias is common to all errors, and so is not scaled with them.
     """
     magnitudes = np.abs(predictions)
     mean_size = np.average(magnitudes, axis=0, weights=weights)

@@ -30,7 +30,7 @@ from daskelm._model.results.error_scale import (
     count_deviation,
     power_law_sizes,
 )
-from daskelm._model.results.level_spreads import LevelSpreads
+from daskelm._model.results.level_spreads import MIN_SPREAD_ROWS, LevelSpreads
 
 # A model keeps the residuals of this many rows, and of fewer if it has many outputs.
 _MAX_ROWS = 10_000
@@ -62,7 +62,6 @@ _ALIKE_SIZES = 2.0  # Rows whose expected errors lie within this ratio gain only
 _MIN_ROWS_BETWEEN_GAPS = 30
 _JUDGED_LEVELS = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
 _SIGNIFICANCE = 0.01  # at which new residuals count as unlike the old ones
-_MIN_RESCALING_ROWS = 10  # Fewer new residuals cannot tell a centre and a spread.
 _CENTRING_ROWS = 200  # Log errors are centred within groups of about this many rows.
 _MIN_ERROR = 0.02  # This share of the mean error keeps tiny residuals from ruling the logarithms.
 
@@ -283,7 +282,7 @@ class Residuals:
         ratio = ratio if are_typical else np.maximum(ratio, 1)
         has_moved = ks_2samp(old, new, method="asymp").pvalue < _SIGNIFICANCE
         has_spread = ks_2samp(np.abs(old), np.abs(new), method="asymp").pvalue < _SIGNIFICANCE
-        is_unlike = (has_moved | has_spread) & (len(new) >= _MIN_RESCALING_ROWS)
+        is_unlike = (has_moved | has_spread) & (len(new) >= MIN_SPREAD_ROWS)
         old = np.where(is_unlike, new_centre + ratio * (old - old_centre), old)
         kept = np.random.default_rng(0).permutation(len(old) + len(new))[: rows_to_keep(Y.shape[1])]
         keys, scaled = np.vstack([self.predictions, new_keys]), np.vstack([old, new])

@@ -13,7 +13,7 @@ from daskelm._data.codes.axes import column_of
 from daskelm._data.columns.encoders import Category
 from daskelm._math.arrays import Floats, Matrix
 
-_MIN_ROWS = 10  # Fewer errors cannot tell a spread.
+MIN_SPREAD_ROWS = 10  # Fewer errors cannot tell a spread.
 _MIN_DEVIATIONS = 2.5  # A level's mean error must differ by so many standard errors.
 
 
@@ -52,9 +52,9 @@ class LevelSpreads:
             codes = column_of(X, column)
             has_input = codes < category.n_common
             # A change that all levels share is divided out, since the overall width follows it.
-            usual = errors[has_input].mean() if has_input.sum() >= _MIN_ROWS else 1.0
+            usual = errors[has_input].mean() if has_input.sum() >= MIN_SPREAD_ROWS else 1.0
             rare_codes, counts = np.unique(codes[codes >= category.n_common], return_counts=True)
-            for code in rare_codes[counts >= _MIN_ROWS]:
+            for code in rare_codes[counts >= MIN_SPREAD_ROWS]:
                 ratios = errors[codes == code] / (usual or 1.0)
                 # If this level were like the others, its ratios would deviate by about 1 at most.
                 standard_error = min(ratios.std(), 1) / np.sqrt(len(ratios))

@@ -75,7 +75,7 @@ def bins_per_histogram(n_histograms: int) -> int:
 
 @dataclass(frozen=True)
 class Ratios:
-    """Metrics that are each the ratio of two weighted sums over the rows, which it holds by name."""
+    """Metrics that are each a ratio of two weighted sums. ``sums`` has those pairs, by name."""
 
     sums: dict[str, Floats]
 

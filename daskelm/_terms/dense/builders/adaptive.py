@@ -36,6 +36,7 @@ from daskelm._terms.dense.builders.random_neurons import scale_neurons
 from daskelm._terms.dense.builders.screening import screened_inputs
 from daskelm._terms.dense.hidden_layer import Features, Layer
 from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS, Neurons, Warp
+from daskelm._terms.dense.options import LayerOptions
 from daskelm._terms.dense.ridge.hth_tsqr import Gram
 from daskelm._terms.dense.ridge.spectrum import solve_by_cholesky
 
@@ -44,7 +45,8 @@ _MIN_SAMPLE_ROWS = 200  # With fewer, trials could not tell the mixes apart.
 _MAX_TRIAL_TRAINING_ROWS = 20_000
 _TRIAL_ALPHAS = np.logspace(-7, 1, 25)
 _LONG_ALPHA_STEP = 3  # So many steps of that grid make a factor of ten.
-_MAX_TRIAL_NEURONS = 1000  # A larger layer is tried at this size, and has no more boxes than this.
+# A larger layer than the usual one is tried at this size, and has no more boxes than this.
+_MAX_TRIAL_NEURONS = LayerOptions.n_neurons
 
 # The network's size and training time follow those of the layer and the sample, within limits.
 _LAYER_NEURONS_PER_NETWORK_NEURON = 4
