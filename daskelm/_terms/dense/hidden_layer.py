@@ -31,8 +31,8 @@ from daskelm._math.arrays import (
     Floats,
     Matrix,
     Stacked,
-    aligned,
     dense,
+    spans,
     squared_norms,
     take_rows,
 )
@@ -41,8 +41,7 @@ from daskelm._terms.dense.neurons import Neurons, Warp
 # A batch for prediction stays in the CPU's cache. Its products would gain nothing from more rows.
 BATCH_BYTES = 2**21
 BATCH_ROWS = 1024  # This suits work on H whose speed and memory are not critical.
-_ALIGNED_ROWS = 16  # So many values of a column fill whole cache lines, in float32 or float64.
-_MAX_UNALIGNED_ROWS = 128  # A batch that is no longer than this is not shortened for alignment.
+_MIN_BATCH_ROWS = 16
 
 
 class Batch(NamedTuple):
@@ -139,11 +138,9 @@ class Layer:
         if centre is None:
             centre = np.zeros(width)
         padded_width = width + sum(spare)
-        # For a single row, aligning the buffer would take as long as all the rest.
-        allocate = aligned if X.shape[0] > 1 else np.empty
-        buffer = allocate(min(max_rows, X.shape[0]) * padded_width, self.dtype)
+        buffer = np.empty(min(max_rows, X.shape[0]) * padded_width, self.dtype)
 
-        for rows in _batch_slices(X.shape[0], max_rows):
+        for rows in spans(X.shape[0], max_rows):
             Z = self.inputs(X[rows], take_rows(X_in_range, rows))
             # The kernels work on one column at a time, so these matrices are all transposed.
             padded = buffer[: Z.shape[0] * padded_width].reshape(padded_width, Z.shape[0])
@@ -164,7 +161,7 @@ class Layer:
         """Return how many rows, with their inputs, take ``n_bytes`` in ``batches(sparse=True)``."""
         stays_sparse = self.inputs.keeps_sparse and sp.issparse(X)
         n_values = self.n_neurons + 1 + (0 if stays_sparse else self.inputs.width)
-        return max(n_bytes // (FLOAT_BYTES * n_values), _ALIGNED_ROWS)
+        return max(n_bytes // (FLOAT_BYTES * n_values), _MIN_BATCH_ROWS)
 
     def __call__(self, X: Matrix, *, sparse: bool = False) -> Stacked:
         """Return H for all rows of X at once."""
@@ -207,17 +204,6 @@ class Layer:
     @cached_property
     def _compiled_neurons(self) -> list[Neurons]:
         return [group.compiled(self.dtype) for group in self.neurons]
-
-
-def _batch_slices(n_rows: int, max_rows: int) -> Iterator[slice]:
-    """Yield consecutive slices of up to ``max_rows`` rows.
-
-    Long batches get an odd multiple of `_ALIGNED_ROWS`. Each column then starts on a cache line,
-    and neighbouring columns do not compete for the same part of the cache.
-    """
-    if n_rows > max_rows > _MAX_UNALIGNED_ROWS:
-        max_rows -= (max_rows - _ALIGNED_ROWS) % (2 * _ALIGNED_ROWS)
-    return (slice(start, min(start + max_rows, n_rows)) for start in range(0, n_rows, max_rows))
 
 
 @dataclass(frozen=True)
