@@ -87,9 +87,7 @@ def validate_plain_elm(
     rows = replace(rows, y=class_weighted.y)
     if folds:
         return Validation(rows, _fold_scores(features.layer, rows, folds), clusters=rows.groups)
-    scorer = Scorer.of(features.layer, readout.coef, readout.intercept)
-    batches = [rows.X[batch] for batch in spans(len(rows), BATCH_ROWS)]
-    scores = np.concatenate(on_threads(scorer, batches))
+    scores = Scorer.of(features.layer, readout.coef, readout.intercept)(rows.X)
     if not loss.quadratic:
         return Validation(rows, scores, out_of_sample=False)
     n_rows = readout.summary.n_rows if readout.summary else table.n_rows or 0

@@ -20,7 +20,6 @@ from math import comb
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._data.rows.runtime import on_threads
 from daskelm._math.arrays import Bools, Floats, Matrix, dense, spans, squared_norms
 from daskelm._terms.dense.neurons import Neurons
 from daskelm._terms.dense.options import INVERTIBLE_ACTIVATIONS
@@ -140,27 +139,43 @@ def scale_neurons(
 
     ``scale`` is the slope of all neurons, or "auto" or "bip" to find each one's slope from Z.
     """
+    scalings = []
+    for batch in spans(weights.shape[0], _MAX_NEURONS_AT_ONCE):
+        directions = weights[batch] if sp.issparse(Z) else dense(weights[batch])
+        projections = np.ascontiguousarray(dense(directions @ Z.T))
+        scalings.append(_slopes_and_biases(projections, activation, scale, rng))
+    slopes, biases = np.hstack(scalings)
+    return Neurons(activation, sp.diags_array(slopes) @ weights, biases)
 
-    def projections(neurons: slice) -> Floats:
-        directions = weights[neurons] if sp.issparse(Z) else dense(weights[neurons])
-        return np.ascontiguousarray(dense(directions @ Z.T))
 
-    batches = list(spans(weights.shape[0], _MAX_NEURONS_AT_ONCE))
+def _slopes_and_biases(
+    projections: Floats, activation: str, scale: str | float, rng: np.random.Generator
+) -> tuple[Floats, Floats]:
+    """Return the neurons' slopes and biases, for ``projections`` of shape (n_neurons, n_rows)."""
+    n_neurons, n_rows = projections.shape
     if isinstance(scale, str) and activation in INVERTIBLE_ACTIVATIONS:
         # A random mean for each neuron makes this the paper's BIP(rand).
-        means = rng.random(weights.shape[0])
-        scalings = on_threads(
-            lambda batch: batch_intrinsic_plasticity(projections(batch), means[batch]), batches
-        )
-        slopes, biases = np.hstack(scalings)
-        if activation == "tanh":  # tanh(x / 2) is sigmoid(x), stretched to run from -1 to 1.
-            slopes /= 2
-            biases /= 2
+        slopes, biases = batch_intrinsic_plasticity(projections, rng.random(n_neurons))
+        # tanh(x / 2) is sigmoid(x), stretched to run from -1 to 1.
+        return (slopes / 2, biases / 2) if activation == "tanh" else (slopes, biases)
+    if isinstance(scale, str):
+        variances = projections.var(axis=1)
+        slopes = 1 / np.sqrt(np.where(variances > _MIN_VARIANCE, variances, 1))
+        if activation == "fourier":
+            low, high = np.log(_FOURIER_FREQUENCIES)
+            slopes *= np.exp(rng.uniform(low, high, n_neurons))
     else:
-        slopes, biases = np.hstack(
-            [_slopes_and_biases(projections(batch), activation, scale, rng) for batch in batches]
-        )
-    return Neurons(activation, sp.diags_array(slopes) @ weights, biases)
+        slopes = np.full(n_neurons, scale)
+    if activation == "fourier":
+        phases = rng.uniform(0, 2 * np.pi, n_neurons)
+        return slopes, phases - slopes * projections.mean(axis=1)
+
+    # Each neuron bends at a random quantile of its projections, so none is flat or linear for all.
+    projections.sort(axis=1)
+    ranks = rng.integers(n_rows, size=(n_neurons, 2))
+    first, second = np.take_along_axis(projections, ranks, axis=1).T
+    bends = first + rng.uniform(0, _MAX_BEND_SHIFT, n_neurons) * (second - first)
+    return slopes, -slopes * bends
 
 
 def batch_intrinsic_plasticity(projections: Floats, means: Floats) -> tuple[Floats, Floats]:
@@ -188,31 +203,6 @@ def batch_intrinsic_plasticity(projections: Floats, means: Floats) -> tuple[Floa
     varies = squares > _MIN_VARIANCE * n_rows
     slopes = np.divide(products, squares, out=np.ones(n_neurons), where=varies)
     return slopes, logits @ np.diff(edges) / n_rows - slopes * centres
-
-
-def _slopes_and_biases(
-    projections: Floats, activation: str, scale: str | float, rng: np.random.Generator
-) -> tuple[Floats, Floats]:
-    """Return slopes and biases without BIP, for ``projections`` of shape (n_neurons, n_rows)."""
-    n_neurons, n_rows = projections.shape
-    if isinstance(scale, str):
-        variances = projections.var(axis=1)
-        slopes = 1 / np.sqrt(np.where(variances > _MIN_VARIANCE, variances, 1))
-        if activation == "fourier":
-            low, high = np.log(_FOURIER_FREQUENCIES)
-            slopes *= np.exp(rng.uniform(low, high, n_neurons))
-    else:
-        slopes = np.full(n_neurons, scale)
-    if activation == "fourier":
-        phases = rng.uniform(0, 2 * np.pi, n_neurons)
-        return slopes, phases - slopes * projections.mean(axis=1)
-
-    # Each neuron bends at a random quantile of its projections, so none is flat or linear for all.
-    projections.sort(axis=1)
-    ranks = rng.integers(n_rows, size=(n_neurons, 2))
-    first, second = np.take_along_axis(projections, ranks, axis=1).T
-    bends = first + rng.uniform(0, _MAX_BEND_SHIFT, n_neurons) * (second - first)
-    return slopes, -slopes * bends
 
 
 def _radial_basis_functions(
