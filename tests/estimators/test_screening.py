@@ -5,24 +5,24 @@ import pytest
 from scipy.stats import f_oneway
 
 from daskelm import ELMRegressor
-from daskelm._terms.dense.builders import screening
+from daskelm._terms.dense.builders import network
 
 
 def test_scores_are_those_of_an_analysis_of_variance():
     rng = np.random.default_rng(0)
     Z = rng.normal(size=(500, 3))
     y = np.sign(Z[:, 0]) + rng.normal(size=500)
-    bins = np.searchsorted(screening._EDGES[1:], Z[:, 0])
+    bins = np.searchsorted(network._EDGES[1:], Z[:, 0])
     ratio = f_oneway(*(y[bins == number] for number in range(8))).statistic * 7 / 492
     expected = (500 * ratio / (1 + ratio) - 7) / np.sqrt(14)
-    assert screening.dependence_scores(Z, y[:, None])[0] == pytest.approx(expected)
+    assert network.dependence_scores(Z, y[:, None])[0] == pytest.approx(expected)
 
 
 def test_a_wave_and_a_product_are_found_among_thousands():
     rng = np.random.default_rng(0)
     Z = rng.normal(size=(3000, 2000))
     y = np.cos(3 * Z[:, -1]) + Z[:, -2] * Z[:, -3] + 0.3 * rng.normal(size=3000)
-    kept = screening.screened_inputs(Z, y[:, None], np.ones(2000, bool))
+    kept = network.screened_inputs(Z, y[:, None], np.ones(2000, bool))
     assert len(kept) == 256 and kept[-3:].tolist() == [1997, 1998, 1999]
 
 

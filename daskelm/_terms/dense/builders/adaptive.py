@@ -31,9 +31,8 @@ from daskelm._data.scan.scan import SAMPLE_ROWS
 from daskelm._data.split.roles import ShapingRows, n_tuning_rows
 from daskelm._math.arrays import Floats
 from daskelm._terms.dense.builders.boxes import Box, boosted_boxes, box_neurons
-from daskelm._terms.dense.builders.network import Network, train_network
+from daskelm._terms.dense.builders.network import Network, screened_inputs, train_network
 from daskelm._terms.dense.builders.random_neurons import scale_neurons
-from daskelm._terms.dense.builders.screening import screened_inputs
 from daskelm._terms.dense.hidden_layer import Features, Layer
 from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS, Neurons, Warp
 from daskelm._terms.dense.options import LayerOptions

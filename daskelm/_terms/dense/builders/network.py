@@ -1,10 +1,15 @@
-"""A small ReLU network with one hidden layer, trained by Adam on a sample of rows.
+"""A small ReLU network with one hidden layer: choosing its inputs, and training it on a sample.
 
 It is never used to predict. It helps to *shape* an Extreme Learning Machine's hidden layer, that is
 to adapt it to the targets. That layer copies its neurons, and learns from its gradients which
 inputs and which directions matter.
 
-U holds the inputs, of shape (n_rows, n_inputs).
+Among thousands of inputs, a network that is trained on a sample fits the noise of the many before
+it finds the few that matter. So inputs are first *screened*, each alone. The test compares
+bins of the input, and so sees any curve. It is made for the targets' squares too, since an input
+that acts only in a product changes their spread, if not their mean.
+
+Z holds all standardised inputs, and U those that the network reads, each with a column per input.
 Y, of shape (n_rows, n_outputs), holds standardised targets, or class codes of -1 and +1.
 """
 
@@ -12,9 +17,18 @@ from copy import deepcopy
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
+from scipy.special import ndtri
 
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
 from daskelm._math.kernels.shaping import adam
+from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS
+
+# Screening keeps so many inputs, since two may decide a class together though neither does alone.
+_MIN_INPUTS = 256
+_N_BINS = 8
+_EDGES = ndtri(np.arange(_N_BINS) / _N_BINS)  # These lower edges give a normal input equal bins.
+_SURE_SCORE = 4.0  # standard deviations; noise gets there for about one input in 500
 
 GROUP_LASSO = 2e-3  # This penalty on the length of each input's weights silences irrelevant inputs.
 OUTPUT_RIDGE = 6e-4  # Without this penalty, the output weights would grow to escape the lasso.
@@ -35,6 +49,41 @@ _STEPS_PER_VALIDATION = 50
 # Arithmetic on denormal numbers is slow, and these limits keep them from arising.
 _MIN_LOG_ODDS = -30  # of a class against the likeliest one
 _MIN_MAGNITUDE = 1e-15
+
+
+def screened_inputs(Z: Matrix, Y: Floats, is_usable: Bools) -> Ints:
+    """Return the usable inputs, or of many those on which the targets depend most surely."""
+    inputs = np.flatnonzero(is_usable)
+    if len(inputs) <= _MIN_INPUTS:
+        return inputs
+    if sp.issparse(Z):  # Its inputs are mostly zero or one, and a covariance tells all about those.
+        covariances = dense(Z.T @ (Y - Y.mean(axis=0, dtype=float)))[inputs]
+        scores, n_kept = np.linalg.norm(covariances, axis=1), MAX_DENSE_INPUTS
+    else:
+        scores = dependence_scores(Z, Y)[inputs]
+        n_kept = int(np.clip(np.sum(scores > _SURE_SCORE), _MIN_INPUTS, MAX_DENSE_INPUTS))
+    # In float32, equal scores stay equal whatever their rounding, and keep their order.
+    return np.sort(inputs[np.argsort(-scores.astype(np.float32), kind="stable")[:n_kept]])
+
+
+def dependence_scores(Z: Floats, Y: Floats) -> Floats:
+    """Return by how many standard deviations each input's bins differ more than chance allows.
+
+    This is a one-way analysis of variance, for the targets or their squares, whichever is larger.
+    """
+    Y = Y - Y.mean(axis=0, dtype=float)
+    responses = np.hstack([Y, Y**2 - np.mean(Y**2, axis=0)])
+    deviations = responses.std(axis=0)
+    responses /= np.where(deviations, deviations, 1)
+    responses = np.column_stack([np.ones(len(Y)), responses])  # The ones will count the rows.
+
+    sums_above_edges = np.stack([np.greater(Z, edge).T @ responses for edge in _EDGES])
+    sums = -np.diff(sums_above_edges, axis=0, append=0)
+    counts, sums = sums[..., :1], sums[..., 1:]  # (n_bins, n_inputs, n_responses)
+    chi_squares = np.sum(sums**2 / counts.clip(min=1), axis=0)
+    degrees_of_freedom = (np.count_nonzero(counts, axis=0) - 1).clip(min=1)
+    scores = (chi_squares - degrees_of_freedom) / np.sqrt(2 * degrees_of_freedom)
+    return scores.reshape(len(scores), 2, -1).sum(axis=2).max(axis=1) / np.sqrt(Y.shape[1])
 
 
 class Network(NamedTuple):
