@@ -150,6 +150,7 @@ class AdaptiveBuilder(RandomBuilder):
     n_examples = ADAPTIVE_ROWS
 
     def build(self, scan: Scan | None, columns: Columns, classes: Classes | None) -> Features:
+        """Return the layer that does best in trials, or the random one if none can be learned."""
         assert scan and scan.examples is not None
         random = super().build(scan, columns, classes)
         if not can_adapt(random.layer, scan.examples.block, classes):
@@ -188,10 +189,10 @@ class AutomaticBuilder(AdaptiveBuilder):
             trials = [*((mix, _MEDIUM) for mix in (None, *mixes)), (DEFAULT_MIX, _SMALL)]
             *medium_errors, small_error = shaper.errors(trials).sum(axis=1)
             needs_medium, needs_large = small_error > np.multiply(min_gains, min(medium_errors))
-            if not needs_large:
+            if needs_large:  # That takes a larger network.
+                features = super().build(scan, columns, classes)
+            else:
                 features = shaper.best_layer(_MEDIUM if needs_medium else _SMALL)
-        if needs_large:  # That takes a larger network.
-            features = super().build(scan, columns, classes)
 
         layer = features.layer
         # Float32's rounding depends on how the rows are cut into blocks, and would lead sparse
@@ -207,6 +208,7 @@ class AutomaticBuilder(AdaptiveBuilder):
 
 
 def _is_safe_in_float32(sample: Block, classes: Classes | None) -> bool:
+    """Return whether the weights and any real targets are neither huge nor tiny."""
     maxima = np.r_[sample.weights.max(), [] if classes else np.abs(sample.y).max(axis=0)]
     return all((maxima > 1 / _MAX_FLOAT32_SIZE) & (maxima < _MAX_FLOAT32_SIZE))
 

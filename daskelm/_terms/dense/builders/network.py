@@ -5,7 +5,7 @@ to adapt it to the targets. That layer copies its neurons, and learns from its g
 inputs and which directions matter.
 
 Among thousands of inputs, a network that is trained on a sample fits the noise of the many before
-it finds the few that matter. So inputs are first *screened*, each alone. The test compares
+it finds the few that matter. So they are first *screened*, by testing each alone. The test compares
 bins of the input, and so sees any curve. It is made for the targets' squares too, since an input
 that acts only in a product changes their spread, if not their mean.
 

@@ -152,7 +152,7 @@ def _slopes_and_biases(
     projections: Floats, activation: str, scale: str | float, rng: np.random.Generator
 ) -> tuple[Floats, Floats]:
     """Return the neurons' slopes and biases, for ``projections`` of shape (n_neurons, n_rows)."""
-    n_neurons, n_rows = projections.shape
+    n_neurons, n_rows = len(projections), projections.shape[1]
     if isinstance(scale, str) and activation in INVERTIBLE_ACTIVATIONS:
         # A random mean for each neuron makes this the paper's BIP(rand).
         slopes, biases = batch_intrinsic_plasticity(projections, rng.random(n_neurons))
