@@ -19,7 +19,7 @@ from daskelm._math.losses.base import Loss
 from daskelm._math.losses.regression import Huber
 from daskelm._terms.dense.hidden_layer import Layer, Scorer
 
-# The size of the small fits in this file.
+# These limit the size of the small fits in this file.
 _MAX_ROWS = 10_000
 _MAX_NEURONS = 300
 _MAX_LINEAR_COLUMNS = 500
@@ -42,16 +42,22 @@ class WorkingTargets:
     def fit(
         cls, sample: Block, loss: Loss, columns: Columns, trial_layer: Callable[[Columns], Layer]
     ) -> "WorkingTargets":
-        """Fit them on a random sample. ``trial_layer`` gives a small layer for some columns."""
+        """Fit them on a random sample. ``trial_layer`` gives a hidden layer for some columns."""
         residuals = without_base(sample, loss)
         targets = cls(loss, loss.ridge_transform(residuals.y, residuals.weights))
+
+        def small_layer(columns: Columns) -> Layer:
+            layer = trial_layer(columns).with_first_neurons(_MAX_NEURONS)
+            return replace(layer, linear=0 < layer.n_linear <= _MAX_LINEAR_COLUMNS, dtype="float64")
+
+        sample = sample.weighted()[:_MAX_ROWS]
         with one_core():
             if isinstance(loss, Huber):
-                pilot = Pilot.fit(residuals, trial_layer(replace(columns, monotone={})))
+                pilot = Pilot.fit(targets(sample), small_layer(replace(columns, monotone={})))
                 loss = replace(loss, threshold=pilot.threshold, centre=pilot.centre)
                 targets = replace(targets, loss=loss, pilot=pilot)
             if columns.monotone:
-                main_effects = MainEffects.fit(targets(sample), trial_layer(columns))
+                main_effects = MainEffects.fit(targets(sample), small_layer(columns))
                 targets = replace(targets, main_effects=main_effects)
         return targets
 
@@ -90,9 +96,6 @@ class Pilot:
     @classmethod
     def fit(cls, sample: Block, layer: Layer) -> "Pilot":
         """Fit ridge repeatedly, to targets that are clipped around their leave-one-out scores."""
-        sample = sample.weighted()[:_MAX_ROWS]
-        layer = layer.with_first_neurons(_MAX_NEURONS)
-        layer = replace(_with_few_linear_columns(layer), dtype="float64")
         y = sample.y
         shares = sample.weights / sample.weights.sum()
         H = layer(sample.X).toarray()
@@ -140,10 +143,6 @@ def _quantile(values: Floats, level: float, weights: Floats) -> float:
     return float(np.quantile(values, level, weights=weights, method="inverted_cdf"))
 
 
-def _with_few_linear_columns(layer: Layer) -> Layer:
-    return replace(layer, linear=0 < layer.n_linear <= _MAX_LINEAR_COLUMNS)
-
-
 _MAX_KNOTS = 24
 _ROWS_PER_KNOT = 50
 # Penalties on the summed error. The layer's is stronger, so shared effects go to the curves.
@@ -168,7 +167,6 @@ class MainEffects:
     @classmethod
     def fit(cls, sample: Block, layer: Layer) -> "MainEffects":
         """Fit them by ridge, together with a ``layer`` of the other columns."""
-        sample = sample.weighted()[:_MAX_ROWS]
         n_knots = int(np.clip(len(sample) // _ROWS_PER_KNOT, 2, _MAX_KNOTS))
         knots = {}
         for column in layer.inputs.columns.monotone:
@@ -180,7 +178,6 @@ class MainEffects:
         ramps = _ramps(sample.X, knots)
         n_pieces = ramps.shape[1]
 
-        layer = _with_few_linear_columns(layer)
         H = np.hstack([ramps, layer(sample.X).toarray()])
         weights = sample.weights / sample.weights.mean()
         H -= weights @ H / len(H)
