@@ -71,7 +71,9 @@ class Predictor:
     def clipped(self, scores: Floats) -> Floats:
         """Clip the scores to the support's limits, in place, and return them."""
         if self.support and self.support.score_limits is not None:
-            scores.clip(*self.support.score_limits, out=scores)
+            low, high = self.support.score_limits
+            # For a single row, these two calls are quicker than `np.clip`.
+            np.minimum(np.maximum(scores, low, out=scores), high, out=scores)
         return scores
 
     def _scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
