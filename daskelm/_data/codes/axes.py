@@ -28,7 +28,7 @@ MAX_TILE_CODES = 2**17  # The 32-bit arithmetic of tiles takes no more codes on 
 _MAX_RANKS = 2**14  # More distinct values are thinned to quantiles, far finer than any grid.
 MAX_CODED_COLUMNS = 64  # Tiles gain nothing from many weak columns, which the dense layer carries.
 # For each part that is ranked, the function that computes it from a column.
-_RANKED_PARTS = {"value": lambda values: values, "date": day_number, **CALENDAR_PARTS}
+RANKED_PARTS = {"value": lambda values: values, "date": day_number, **CALENDAR_PARTS}
 _USUAL_CALENDAR_PARTS = "time of day", "weekday", "time of year"
 
 
@@ -84,7 +84,7 @@ class Axis:
         if self.edges is None:
             out[:] = np.where(values < self.max_code, values + 1, 0)
         else:
-            values = np.ascontiguousarray(_RANKED_PARTS[self.part](values), float)
+            values = np.ascontiguousarray(RANKED_PARTS[self.part](values), float)
             find_bins(values, self.edges, self.missing_code, out)
         np.minimum(out, self.max_code, out=out)  # Compiled loops index by codes without checks.
 
@@ -116,18 +116,23 @@ class Identifiers(Axis):
     values: Floats = field(repr=False)
     codes: Ints = field(repr=False)
 
+    @classmethod
+    def of(cls, column: int, values: Floats) -> "Identifiers":
+        """Return the axis that gives distinct values the codes 1, 2, 3 and so on, in this order."""
+        order = np.argsort(values)
+        codes = order.astype(np.uint32) + 1
+        return cls(column, "level", len(values) + 1, values=values[order], codes=codes)
+
+    @property
+    def values_by_code(self) -> Floats:
+        return self.values[np.argsort(self.codes)]
+
     def encode(self, values: Floats, out: Ints) -> None:
         positions = np.searchsorted(self.values[:-1], values)
         out[:] = np.where(self.values[positions] == values, self.codes[positions], 0)
 
     def limited_to(self, n_codes: int) -> "Identifiers":
-        is_kept = self.codes < n_codes
-        return replace(
-            self,
-            n_codes=min(n_codes, self.n_codes),
-            values=self.values[is_kept],
-            codes=self.codes[is_kept],
-        )
+        return self.of(self.column, self.values_by_code[: n_codes - 1])
 
 
 class RemainderAxis(Axis):
@@ -197,7 +202,7 @@ def _axes_of_column(columns: Columns, column: int, sample: Floats) -> Iterator[A
         for part in parts_for_cycles(encoder.cycles) if is_trend else _USUAL_CALENDAR_PARTS:
             if part == "time of year" and span <= YEAR and not is_trend:
                 part = "date"  # Within a single year, the time of year is only the date.
-            yield Axis.ranked(column, part, _RANKED_PARTS[part](sample))
+            yield Axis.ranked(column, part, RANKED_PARTS[part](sample))
 
 
 def estimated_n_axes(columns: Columns) -> int:

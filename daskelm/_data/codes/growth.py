@@ -12,9 +12,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from daskelm._data.codes.axes import Axis, Identifiers, column_of
-from daskelm._data.codes.identifiers import MIN_ROWS_PER_IDENTIFIER, Counts
-from daskelm._data.columns.calendar import DAY
+from daskelm._data.codes.axes import RANKED_PARTS, Axis, Identifiers, column_of
+from daskelm._data.codes.identifiers import Counts
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.inputs import round_numbers_between
 from daskelm._math.arrays import Floats, Matrix
@@ -49,12 +48,16 @@ class Growth:
 
     def grown(self, axis: Axis, max_codes: int) -> Axis:
         """Return the axis with codes for the new values, as far as ``max_codes`` leaves room."""
+        max_codes = max(max_codes, axis.n_codes)
         if isinstance(axis, Identifiers):
-            return _with_new_identifiers(axis, self.counts[axis.column], max_codes)
+            recurring = self.counts[axis.column].recurring()
+            new_values = recurring[~np.isin(recurring, axis.values)]
+            values = np.r_[axis.values_by_code, new_values]
+            return Identifiers.of(axis.column, values[: max_codes - 1])
         if axis.part == "level":
             # Code 0 is for the levels that are still unseen.
             n_codes = len(self.columns.categories[axis.column].levels) + 1
-            return replace(axis, n_codes=max(min(n_codes, max_codes), axis.n_codes))
+            return replace(axis, n_codes=min(n_codes, max_codes))
         if axis.part in ("value", "date") and self.exceeds_range(axis.column):
             if axis.missing_code >= axis.n_codes:  # It must stay beyond the codes of all values.
                 max_codes = min(max_codes, axis.missing_code)
@@ -77,11 +80,11 @@ class Growth:
         A new code gets about as many rows as an old one has, so that tiles keep their size.
         """
         assert axis.edges is not None
-        old_and_new_max = np.array([self.columns.ranges[1, axis.column], self.maxima[axis.column]])
-        values = column_of(self.X, axis.column)
-        if axis.part == "date":
-            values = values // DAY
-            old_and_new_max //= DAY
+        part_of = RANKED_PARTS[axis.part]
+        old_and_new_max = part_of(
+            np.r_[self.columns.ranges[1, axis.column], self.maxima[axis.column]]
+        )
+        values = part_of(column_of(self.X, axis.column))
         is_above = values > old_and_new_max[0]
         values = np.sort(values[is_above])
         n_new_codes = axis.n_codes * (self.shares @ is_above)
@@ -89,16 +92,6 @@ class Growth:
         if len(np.unique(values)) > 2 * n_new_codes + 1:
             values = values[np.linspace(0, len(values) - 1, int(n_new_codes) + 1).astype(int)]
         edges = round_numbers_between(np.union1d(old_and_new_max, values))
-        edges = edges[: max(max_codes - axis.n_codes, 0)]
+        edges = edges[: max_codes - axis.n_codes]
         edges = edges[edges > axis.edges.max(initial=-np.inf)]
         return replace(axis, n_codes=axis.n_codes + len(edges), edges=np.r_[axis.edges, edges])
-
-
-def _with_new_identifiers(axis: Identifiers, counts: Counts, max_codes: int) -> Identifiers:
-    """Return the axis with codes for the new values that recur, the commonest first."""
-    is_new = (counts.rows >= MIN_ROWS_PER_IDENTIFIER) & ~np.isin(counts.values, axis.values)
-    commonest = np.argsort(-counts.rows[is_new], kind="stable")[: max(max_codes - axis.n_codes, 0)]
-    values = np.r_[axis.values, counts.values[is_new][commonest]]
-    codes = np.r_[axis.codes, np.arange(axis.n_codes, len(values) + 1, dtype=np.uint32)]
-    order = np.argsort(values)
-    return replace(axis, n_codes=len(values) + 1, values=values[order], codes=codes[order])

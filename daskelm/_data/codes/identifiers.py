@@ -6,7 +6,6 @@ treated alike. Neighbouring identifiers have nothing in common. So a column of m
 that recur gets a second axis, `Identifiers`, on which each value has a code to itself.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +21,7 @@ from daskelm._math.arrays import Floats
 # Tiles cut a ranked axis into at most so many bins, and so cannot tell more values apart by rank.
 MAX_RANKED_INTEGERS = 4096
 # Rarer values share the code of unknown ones, which thus learns what a new value should get.
-MIN_ROWS_PER_IDENTIFIER = 2
+_MIN_ROWS_PER_IDENTIFIER = 2
 # On average, so many other rows must have a row's value. Row numbers and timestamps have none.
 _MIN_MATCHES_PER_ROW = 0.1
 
@@ -51,6 +50,11 @@ class Counts:
             return Counts(np.empty(0), np.empty(0), complete=False)
         return Counts(values, np.bincount(inverse, np.r_[self.rows, other.rows], len(values)))
 
+    def recurring(self) -> Floats:
+        """Return the values that have enough rows for a code of their own, the commonest first."""
+        n_recurring = np.count_nonzero(self.rows >= _MIN_ROWS_PER_IDENTIFIER)
+        return self.values[np.argsort(-self.rows, kind="stable")[:n_recurring]]
+
 
 def with_identifiers(
     axes: tuple[Axis, ...], columns: Columns, sample: Block, rows: Any, n_rows: int
@@ -60,32 +64,22 @@ def with_identifiers(
     ``sample`` is a random part of the ``n_rows`` rows. If it suggests any such columns and is not
     the whole table, their values are counted by one pass over the blocks of ``rows``.
     """
-    sample_counts = dict(_likely_identifiers(axes, columns, sample, n_rows))
-    all_counts = tuple(sample_counts.values())
-    if sample_counts and len(sample) < n_rows:
-        all_counts = rows.reduce("identifiers", _count_block, tuple(sample_counts)).items
-    for column, counts in zip(sample_counts, all_counts, strict=True):
-        recurs = counts.rows >= MIN_ROWS_PER_IDENTIFIER
-        if recurs.any():
-            commonest_first = np.argsort(-counts.rows[recurs], kind="stable")
-            codes = np.argsort(commonest_first).astype(np.uint32) + 1
-            values = counts.values[recurs]
-            axes += (Identifiers(column, "level", len(codes) + 1, values=values, codes=codes),)
-    return axes
-
-
-def _likely_identifiers(
-    axes: tuple[Axis, ...], columns: Columns, sample: Block, n_rows: int
-) -> Iterator[tuple[int, Counts]]:
-    """Yield each column of many whole numbers that recur, with its counts in the sample."""
+    counts = {}
     for axis in axes:
         has_many_values = axis.part == "value" and axis.n_codes > MAX_RANKED_INTEGERS
         # A column with a monotone constraint, which has a direction, must stay in order.
         if has_many_values and not axis.direction and is_whole(axis.column, columns, sample):
-            counts = Counts.of(column_of(sample.X, axis.column))
-            matches_in_sample = counts.rows @ (counts.rows - 1) / len(sample)
+            sampled = Counts.of(column_of(sample.X, axis.column))
+            matches_in_sample = sampled.rows @ (sampled.rows - 1) / len(sample)
             if matches_in_sample * n_rows / len(sample) >= _MIN_MATCHES_PER_ROW:
-                yield axis.column, counts
+                counts[axis.column] = sampled
+    if counts and len(sample) < n_rows:
+        counted = rows.reduce("identifiers", _count_block, tuple(counts))
+        counts = dict(zip(counts, counted.items, strict=True))
+    for column, column_counts in counts.items():
+        if len(values := column_counts.recurring()):
+            axes += (Identifiers.of(column, values),)
+    return axes
 
 
 def is_whole(column: int, columns: Columns, rows: Block) -> bool:

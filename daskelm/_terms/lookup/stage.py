@@ -137,8 +137,7 @@ def _identifier_axes(data: StageData) -> list[Axis]:
         )
         values = values[~np.isnan(values)]
         if len(values):
-            codes = np.arange(1, len(values) + 1, dtype=np.uint32)
-            axes[column] = Identifiers(column, "level", len(values) + 1, values=values, codes=codes)
+            axes[column] = Identifiers.of(column, values)
     return [axis.limited_to(MAX_TILE_CODES) for axis in axes.values()]
 
 
