@@ -22,7 +22,7 @@ from daskelm._data.codes.growth import Growth
 from daskelm._data.columns.columns import Columns
 from daskelm._data.rows.block import Block
 from daskelm._math.arrays import Bools, Floats, Matrix
-from daskelm._math.losses.base import Loss
+from daskelm._math.losses.base import MAX_SCORE_STEP, Loss
 from daskelm._math.shapley import shapley
 from daskelm._terms.cost import Cost
 
@@ -234,3 +234,18 @@ def total_scores(terms: Sequence[Term], X: Matrix, X_in_range: Floats | None = N
     for term in terms[1:]:
         scores = term.added_to(scores, X, X_in_range)
     return scores
+
+
+def weighted_derivatives(
+    loss: Loss, scores: Floats, Y: Floats, weights: Floats, limit_steps: bool = False
+) -> tuple[Floats, Floats]:
+    """Return the loss's gradients and curvatures times the rows' weights, in the scores' shape.
+
+    In logarithms or log odds a loss can be nearly flat, so that a Newton step would go too far.
+    With ``limit_steps``, a curvature is raised where the row's own step would be too long.
+    """
+    gradients, curvatures = loss.derivatives(scores, Y)
+    if limit_steps and not loss.has_identity_link:
+        curvatures = np.maximum(curvatures, np.abs(gradients) / MAX_SCORE_STEP)
+    weights = weights[:, None]
+    return gradients * weights, np.broadcast_to(curvatures * weights, scores.shape)

@@ -124,7 +124,7 @@ def test_passes_on_a_cluster(client, monkeypatch):
 def test_a_file_that_breaks_the_order_is_refused(tmp_path, place):
     model = regressor().fit(*contrary())
     terms = list(model._fitted.terms)
-    terms[place] = replace(terms[place], weights=-terms[place].weights)
+    terms[place] = replace(terms[place], weights=-terms[place].weights - 1)
     model._fitted = replace(model._fitted, terms=tuple(terms))
     model.save(tmp_path / "model.elm")
     with pytest.raises(ValueError, match="damaged"):

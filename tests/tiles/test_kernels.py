@@ -1,6 +1,5 @@
 """The compiled loops against their definitions, and the solver against a direct one."""
 
-from types import SimpleNamespace
 from unittest import mock
 
 import dask
@@ -14,15 +13,16 @@ from sklearn.linear_model import LogisticRegression
 
 from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded
-from daskelm._data.rows.runtime import thread_pool
+from daskelm._data.rows.runtime import on_threads, thread_pool
 from daskelm._math.kernels.search import find_bins
 from daskelm._math.losses import make_loss
+from daskelm._math.optimise.first_order import chebyshev_steps
 from daskelm._terms.rows import CodedRows
 from daskelm._terms.tiles import kernels
 from daskelm._terms.tiles.backfit import backfit
 from daskelm._terms.tiles.choose import CandidateSampler
 from daskelm._terms.tiles.kernels import SHIFT
-from daskelm._terms.tiles.solve import descend
+from daskelm._terms.tiles.solve import TileObjective
 from daskelm._terms.tiles.tilings import Tilings
 
 AXES = Axis(0, "value", 300, 600, np.arange(299.0)), Axis(1, "level", 7), Axis(2, "level", 100_001)
@@ -32,8 +32,8 @@ def example(seed, n_rows, n_tilings=6, max_tiles=64):
     """Return codes, tilings, and the matrix of zeros and ones that they stand for."""
     rng = np.random.default_rng(seed)
     codes = np.array([rng.integers(axis.max_code + 1, size=n_rows) for axis in AXES], np.uint32)
-    drawn = CandidateSampler(AXES, rng).draw(n_tilings, max_tiles, max_tiles)
-    tilings = Tilings(drawn.cuts, drawn.masks, np.cumsum([0, *drawn.sizes]))
+    sampler = CandidateSampler(AXES, rng)
+    tilings = sampler.tilings(sampler.shapes(n_tilings), max_tiles, max_tiles)
     axis, scale, offset, stride = np.moveaxis(tilings.cuts.astype(np.int64), -1, 0)[..., None]
     bins = (codes[axis[..., 0]] * scale + offset) // 2**SHIFT
     tiles = (bins * stride).sum(axis=1) % (tilings.masks[:, None] + 1) + tilings.starts[:-1, None]
@@ -69,13 +69,10 @@ def test_left_out_steps_and_their_gains_equal_their_definitions(n_segments):
     codes, tilings, A = example(0, 2500, max_tiles=2**12)
     derivatives = np.random.default_rng(0).random((2, 2500, 2), np.float32) - np.float32([0.4, 0])
     segments, shrinkages = (np.arange(2500) % 3).astype(np.int8), np.float32([2, 9])
-    sizes = np.diff(tilings.starts)
-    given = codes, tilings.cuts, tilings.masks, sizes
-    if n_segments:
-        gains = kernels.gains_by_segment(*given, derivatives, shrinkages, segments)
-    else:
+    if not n_segments:
         derivatives[..., 1] = 0.7  # where the gain is exact
-        gains = kernels.gains_by_row(*given, np.dstack([derivatives, derivatives**2]), shrinkages)
+    given = codes, tilings.cuts, tilings.masks, tilings.sizes
+    gains = kernels.left_out_gains(*given, derivatives, shrinkages, segments, n_segments)
     left_out_with = segments if n_segments else np.arange(2500)
     apart = left_out_with[:, None] != left_out_with
     g, h = np.moveaxis(derivatives, 2, 0)
@@ -83,7 +80,7 @@ def test_left_out_steps_and_their_gains_equal_their_definitions(n_segments):
         tiles = A[:, slice(*tilings.starts[index : index + 2])]
         others = (tiles @ tiles.T).toarray() * apart
         step = g @ others / (h @ others + 9)
-        tiling = tilings.cuts[index], tilings.masks[index], sizes[index]
+        tiling = tilings.one(index)
         steps = kernels.left_out_steps(codes, *tiling, derivatives, 9, segments, n_segments)
         np.testing.assert_allclose(steps, step, atol=1e-5)
         assert gains[index, 1] == pytest.approx(np.sum(step * g - h * step**2 / 2), rel=1e-3)
@@ -100,12 +97,11 @@ def solved(method, loss, Y, offsets):
     rows = Coded(codes, offsets, np.empty((0, len(w))), Y, w, np.zeros(len(w), np.int8))
     weights, loss = np.zeros((len(Y), tilings.n_tiles)), make_loss(loss)
     if method == "passes":
-        limits = SimpleNamespace(loss=loss, tol=1e-10)
-        descend(CodedRows(rows, w, None), limits, tilings, ridge, weights, 2000, lambda _: True)
+        objective = TileObjective(CodedRows(rows, w, None), loss, tilings, tilings.per_tile(ridge))
+        chebyshev_steps(objective.evaluate_with_bound, weights, 2000, tol=1e-10)
     else:
         with mock.patch("daskelm._terms.tiles.backfit._MIN_STEPS", 20_000):
-            rng = np.random.default_rng(0)
-            weights, _ = backfit(rows, offsets.copy(), loss, tilings, ridge, rng)
+            weights, _ = backfit(rows, loss, tilings, ridge, 0, on_threads)
     return weights, A, w, np.repeat(ridge, np.diff(tilings.starts))
 
 
@@ -141,8 +137,7 @@ def test_a_sweep_gives_each_tiles_curvature():
     Y, w = np.random.default_rng(0).uniform(0.5, 2, (2, 1, 300))
     rows = Coded(codes, np.zeros((1, 300)), np.empty((0, 300)), Y, w[0], np.zeros(300, np.int8))
     loss = make_loss("squared_error")
-    rng = np.random.default_rng(0)
-    _, curvatures = backfit(rows, np.zeros((1, 300)), loss, tilings, np.ones(len(tilings)), rng)
+    _, curvatures = backfit(rows, loss, tilings, np.ones(len(tilings)), 0, on_threads)
     np.testing.assert_allclose(curvatures, (w * loss.curvature(Y, Y)) @ A, rtol=1e-4)
 
 
@@ -154,8 +149,7 @@ def test_a_backfit_is_the_same_by_parts_of_the_rows_and_on_any_threads(loss):
 
     def solved_on(n_threads):
         with dask.config.set(num_workers=n_threads), thread_pool() as threads:
-            rng = np.random.default_rng(0)
-            return backfit(rows, 0 * Y, make_loss(loss), tilings, np.ones(6), rng, threads)
+            return backfit(rows, make_loss(loss), tilings, np.ones(6), 0, threads)
 
     whole = solved_on(1)
     np.testing.assert_array_equal(solved_on(3), whole)

@@ -20,14 +20,13 @@ from daskelm._data.codes.identifiers import is_whole
 from daskelm._data.columns.columns import Columns
 from daskelm._data.records import record
 from daskelm._math.arrays import Floats, sums_by_group
-from daskelm._terms.base import Description
+from daskelm._terms.base import Description, weighted_derivatives
 from daskelm._terms.cost import USUAL_WEIGHTS, Cost
 from daskelm._terms.stage import Addition, Stage, StageData, TableFacts
-from daskelm._terms.tiles.growth import NO_HASH
 from daskelm._terms.tiles.kernels import SHIFT
 from daskelm._terms.tiles.posterior import TilePosterior
 from daskelm._terms.tiles.term import Tiles
-from daskelm._terms.tiles.tilings import Tilings
+from daskelm._terms.tiles.tilings import NO_HASH, Tilings
 
 _MIN_ROWS_PER_LEVEL = 1.5
 _NEARLY_ALL = 0.9  # of the rows
@@ -97,9 +96,8 @@ def _for_groups(data: StageData) -> tuple[tuple[Axis, ...], float] | None:
     axis = next((axis for axis in _identifier_axes(data) if _names_groups(axis, data)), None)
     if axis is None:
         return None
-    gradients, curvatures = (
-        rows.weights[:, None] * np.broadcast_to(values, rows.y.shape)
-        for values in data.training.loss.derivatives(rows.base, rows.y)
+    gradients, curvatures = weighted_derivatives(
+        data.training.loss, rows.base, rows.y, rows.weights
     )
     _, groups = np.unique(rows.groups, return_inverse=True)
 
@@ -146,9 +144,7 @@ def _one_grid(axes: Sequence[Axis]) -> Tilings:
     strides = np.cumprod([1, *(axis.n_codes for axis in axes)])
     # A cut has the axis, a fixed-point scale of 1, an offset, and the stride of its tiles.
     cuts = [(index, 2**SHIFT, 0, stride) for index, stride in enumerate(strides[:-1])]
-    return Tilings(
-        np.array([cuts], np.uint32), np.array([NO_HASH], np.uint32), np.r_[0, strides[-1]]
-    )
+    return Tilings.of([cuts], [NO_HASH], strides[-1:])
 
 
 def _settles_target(axes: Sequence[Axis], data: StageData) -> bool:

@@ -15,9 +15,11 @@ from math import ceil
 import numpy as np
 
 from daskelm._data.codes.coded import Coded
-from daskelm._data.rows.runtime import Map, in_turn, local_threads
+from daskelm._data.rows.block import total
+from daskelm._data.rows.runtime import Map, local_threads
 from daskelm._math.arrays import Floats, Ints, spans
-from daskelm._math.losses.base import MAX_SCORE_STEP, Loss
+from daskelm._math.losses.base import Loss
+from daskelm._terms.base import weighted_derivatives
 from daskelm._terms.tiles import kernels
 from daskelm._terms.tiles.tilings import Tilings
 
@@ -34,116 +36,81 @@ _BATCH_SCORES = 2**15  # The float64 temporaries of so many stay in the cache.
 # Threads share the rows of a long table in parts, each of which has its own sums for all tiles. The
 # parts do not depend on the threads, and so neither does the rounding.
 _MIN_PART_ROWS = 2**17
-_MAX_PARTS = 32
 
 
-@dataclass(frozen=True)
 class ScaledDerivatives:
     """Computes the rows' weighted gradients and curvatures, as float32 for the compiled loops.
 
-    They are divided by units that bring them near 1, so that targets and weights of any size fit.
+    They are divided by their mean sizes at the start, so that targets and weights of any size fit.
+
+    Attributes
+    ----------
+    changes : float32 array of shape (n_outputs, n_rows)
+        What has been added to the rows' ``base`` so far. Whoever takes a step adds it here.
+    score_unit
+        The unit of the changes, which is that of a Newton step from the scaled derivatives.
     """
 
-    rows: Coded
-    loss: Loss
-    threads: Map
-    gradient_unit: float = 1.0
-    curvature_unit: float = 1.0
+    def __init__(self, rows: Coded, loss: Loss, threads: Map) -> None:
+        self._rows, self._loss, self._threads = rows, loss, threads
+        self._batches = list(spans(len(rows), _BATCH_SCORES // len(rows.Y)))
+        self.changes = np.zeros(rows.Y.shape, np.float32)
+        self.score_unit = 1.0
 
-    @classmethod
-    def of(cls, rows: Coded, loss: Loss, scores: Floats, threads: Map) -> "ScaledDerivatives":
-        """Take as units the mean absolute gradient and the mean curvature at these scores."""
-        unscaled = cls(rows, loss, threads)
+        def sizes_in(batch: slice) -> list[float]:
+            return [np.abs(values).sum() for values in self._unscaled(batch, limit_steps=False)]
 
-        def sums_of(batch: slice) -> tuple[float, float]:
-            gradients, curvatures = unscaled.weighted(scores, batch)
-            return np.abs(gradients).sum(), curvatures.sum()
+        means = np.sum(threads(sizes_in, self._batches), axis=0) / rows.Y.size
+        self._gradient_unit, self.curvature_unit = np.where(means > 0, means, 1)
+        self.score_unit = self._gradient_unit / self.curvature_unit
 
-        units = np.sum(threads(sums_of, unscaled.batches), axis=0) / scores.size
-        return cls(rows, loss, threads, units[0] or 1.0, units[1] or 1.0)
-
-    @property
-    def score_unit(self) -> float:
-        """The unit of a Newton step that is computed from the scaled derivatives."""
-        return self.gradient_unit / self.curvature_unit
-
-    @property
-    def batches(self) -> list[slice]:
-        return list(spans(len(self.rows), _BATCH_SCORES // len(self.rows.Y)))
-
-    def weighted(self, scores: Floats, batch: slice) -> tuple[Floats, Floats]:
-        """Return a batch's gradients and curvatures times the rows' weights, without any unit."""
-        gradients, curvatures = self.loss.derivatives(scores[:, batch].T, self.rows.Y[:, batch].T)
-        return gradients.T * self.rows.weights[batch], curvatures.T * self.rows.weights[batch]
-
-    def at(self, scores: Floats, max_step: float = np.inf) -> Floats:
-        """Return each score's gradient and curvature, of shape (n_outputs, n_rows, 2).
-
-        A curvature is raised where the row's own Newton step would exceed ``max_step``.
-        """
-        derivatives = np.empty((*scores.shape, 2), np.float32)
+    def current(self, limit_steps: bool = False) -> Floats:
+        """Return the derivatives after the changes, of shape (n_outputs, n_rows, 2)."""
+        derivatives = np.empty((*self.changes.shape, 2), np.float32)
 
         def fill(batch: slice) -> None:
-            gradients, curvatures = self.weighted(scores, batch)
-            if max_step < np.inf:
-                curvatures = np.maximum(curvatures, np.abs(gradients) / max_step)
-            np.multiply(gradients, 1 / self.gradient_unit, out=derivatives[:, batch, 0])
-            np.multiply(curvatures, 1 / self.curvature_unit, out=derivatives[:, batch, 1])
+            gradients, curvatures = self._unscaled(batch, limit_steps)
+            np.multiply(gradients.T, 1 / self._gradient_unit, out=derivatives[:, batch, 0])
+            np.multiply(curvatures.T, 1 / self.curvature_unit, out=derivatives[:, batch, 1])
 
-        self.threads(fill, self.batches)
+        self._threads(fill, self._batches)
         return derivatives
 
-    def add(self, scores: Floats, changes: Floats, factor: float = 1.0) -> None:
-        """Add ``factor`` times some changes, which are in the `score_unit`, to the scores."""
-
-        def add_batch(batch: slice) -> None:
-            scores[:, batch] += np.float64(factor * self.score_unit) * changes[:, batch]
-
-        self.threads(add_batch, self.batches)
+    def _unscaled(self, batch: slice, limit_steps: bool) -> tuple[Floats, Floats]:
+        rows = self._rows.run(batch)
+        scores = rows.base + self.score_unit * self.changes[:, batch]
+        return weighted_derivatives(self._loss, scores.T, rows.Y.T, rows.weights, limit_steps)
 
 
 def backfit(
-    rows: Coded,
-    scores: Floats,
-    loss: Loss,
-    tilings: Tilings,
-    penalties: Floats,
-    rng: np.random.Generator,
-    threads: Map = in_turn,
+    rows: Coded, loss: Loss, tilings: Tilings, penalties: Floats, seed: int, threads: Map
 ) -> tuple[Floats, Floats]:
     """Return the weights, and each tile's summed curvature, both of shape (n_outputs, n_tiles).
 
-    They fit what ``scores`` leave unexplained, and are added to those in place. ``penalties`` has a
-    ridge penalty for each tiling.
+    They fit what the rows' ``base`` leaves unexplained, under a ridge penalty for each tiling.
     """
-    scaled = ScaledDerivatives.of(rows, loss, scores, threads)
-    weights, curvatures = np.zeros((2, len(scores), tilings.n_tiles), np.float32)
+    scaled = ScaledDerivatives(rows, loss, threads)
+    weights, curvatures = np.zeros((2, len(rows.Y), tilings.n_tiles), np.float32)
+    penalties = (penalties / scaled.curvature_unit).astype(np.float32)
+    damping = np.empty_like(penalties)
     state = _Sweeps(
-        codes=rows.codes,
-        tilings=tilings,
-        penalties=(penalties / scaled.curvature_unit).astype(np.float32),
-        damping=np.empty(len(tilings), np.float32),
-        weights=weights,
-        curvatures=curvatures,
-        threads=threads,
+        rows.codes, tilings, penalties, damping, weights, scaled.changes, curvatures, threads
     )
-    is_long = len(rows) >= 2 * _MIN_PART_ROWS
-    sweep = state.by_parts if is_long or tilings.constraint else state.by_outputs
-    # Where a loss is nearly flat, a Newton step would go too far.
-    max_step = np.inf if loss.has_identity_link else MAX_SCORE_STEP
-
+    sweep = state.by_outputs if len(rows) < 2 * _MIN_PART_ROWS else state.by_parts
+    n_sweeps = ceil(_MIN_STEPS / len(tilings))
+    if tilings.monotone_layouts:
+        sweep, n_sweeps = state.by_parts, n_sweeps * _MONOTONE_SWEEPS
     n_approximations = 1 if loss.quadratic else ceil(len(tilings) / _TILINGS_PER_APPROXIMATION)
-    n_sweeps = ceil(_MIN_STEPS / len(tilings)) * (_MONOTONE_SWEEPS if tilings.constraint else 1)
+
+    rng = np.random.default_rng(seed)
     schedule = np.geomspace(_FIRST_DAMPING, _LAST_DAMPING, n_sweeps * len(tilings))
     for sweep_damping in schedule.reshape(n_sweeps, -1):
         order = rng.permutation(len(tilings))
-        state.damping[order] = sweep_damping
+        damping[order] = sweep_damping
         for run in np.array_split(order, n_approximations):
-            changes = np.zeros(scores.shape, np.float32)
-            sweep(run, scaled.at(scores, max_step), changes)
-            scaled.add(scores, changes)
+            sweep(run, scaled.current(limit_steps=True))
     curvatures *= scaled.curvature_unit
-    return np.multiply(weights, scaled.score_unit, dtype=float), curvatures
+    return weights * scaled.score_unit, curvatures
 
 
 @dataclass(frozen=True)
@@ -155,12 +122,13 @@ class _Sweeps:
     penalties: Floats
     damping: Floats
     weights: Floats
+    changes: Floats
     curvatures: Floats
     threads: Map
 
-    def by_outputs(self, order: Ints, derivatives: Floats, changes: Floats) -> None:
+    def by_outputs(self, order: Ints, derivatives: Floats) -> None:
         """Give each thread some outputs, which do not affect one another."""
-        tilings = self.tilings
+        tilings, n_outputs = self.tilings, len(derivatives)
 
         def sweep(outputs: slice) -> None:
             kernels.sweep(
@@ -173,46 +141,42 @@ class _Sweeps:
                 self.damping,
                 derivatives[outputs],
                 self.weights[outputs],
-                changes[outputs],
+                self.changes[outputs],
                 self.curvatures[outputs],
             )
 
-        self.threads(sweep, list(spans(len(changes), ceil(len(changes) / local_threads()))))
+        self.threads(sweep, list(spans(n_outputs, ceil(n_outputs / local_threads()))))
 
-    def by_parts(self, order: Ints, derivatives: Floats, changes: Floats) -> None:
+    def by_parts(self, order: Ints, derivatives: Floats) -> None:
         """Give each thread some rows, and add up their sums for every tiling's step."""
-        tilings, (n_outputs, n_rows) = self.tilings, changes.shape
-        n_parts = np.clip(n_rows // _MIN_PART_ROWS, 1, _MAX_PARTS)
+        n_outputs, n_rows = self.changes.shape
+        n_parts = max(n_rows // _MIN_PART_ROWS, 1)
         parts = list(spans(n_rows, ceil(n_rows / n_parts)))
-        sizes = np.diff(tilings.starts)
-        sums = np.empty((len(parts), n_outputs, sizes.max(), 2), np.float32)
         tiles = np.zeros(n_rows, np.uint32)
         steps = np.zeros((n_outputs, 1), np.float32)
 
-        def add_steps(rows: slice) -> None:
-            kernels.add_steps(steps, rows.start, tiles[rows], changes)
+        def add_steps(part: slice) -> None:
+            kernels.add_steps(steps, part.start, tiles[part], derivatives, self.changes)
 
-        def sum_part(index: int, part: int) -> None:
-            rows = parts[part]
-            add_steps(rows)  # These are the last tiling's, added while the rows are in the cache.
-            tiling = self.codes, tilings.cuts[index], tilings.masks[index], sizes[index]
-            kernels.sum_by_tile(*tiling, derivatives, changes, rows.start, tiles[rows], sums[part])
+        def sums_of(index: int, part: slice) -> Floats:
+            add_steps(part)  # These are the last tiling's, added while the rows are in the cache.
+            tiling = self.tilings.one(index)
+            return np.array(
+                kernels.sum_by_tile(self.codes, *tiling, part.start, tiles[part], derivatives)
+            )
 
         for index in order:
-            self.threads(partial(sum_part, index), range(len(parts)))
-            steps = self._step(index, sums[:, :, : sizes[index]].sum(axis=0))
+            steps = self._step(index, total(*self.threads(partial(sums_of, index), parts)))
         self.threads(add_steps, parts)
 
     def _step(self, index: int, sums: Floats) -> Floats:
         """Move a tiling's weights by these sums, within any constraint, and return the steps."""
-        tiles = np.s_[:, self.tilings.starts[index] : self.tilings.starts[index + 1]]
-        weights, penalty = self.weights[tiles], self.penalties[index]
-        self.curvatures[tiles] = sums[..., 1]
+        tiles, penalty = self.tilings.slices[index], self.penalties[index]
+        weights = self.weights[:, tiles]
+        self.curvatures[:, tiles] = sums[..., 1]
         metric = self.damping[index] * sums[..., 1] + penalty
         new_weights = weights - (sums[..., 0] + penalty * weights) / metric
-        if constraint := self.tilings.only(index).constraint:
-            new_weights = new_weights.astype(float)
-            constraint.project(new_weights[0], metric[0].astype(float))
-        steps = (new_weights - weights).astype(np.float32, copy=False)
+        self.tilings.project_one(index, new_weights[0], metric[0])
+        steps = new_weights - weights
         weights[:] = new_weights
         return steps

@@ -11,25 +11,29 @@ model.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from math import ceil
 
 import numpy as np
 
 from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded
+from daskelm._data.codes.identifiers import MAX_RANKED_INTEGERS
 from daskelm._data.rows.runtime import Map
-from daskelm._math.arrays import Floats, Ints, spans
+from daskelm._math.arrays import Floats, spans
 from daskelm._math.losses.base import Loss
 from daskelm._terms.tiles import kernels
 from daskelm._terms.tiles.backfit import ScaledDerivatives
 from daskelm._terms.tiles.budget import TileBudget, power_of_two
 from daskelm._terms.tiles.kernels import CUT_LENGTH, SHIFT
-from daskelm._terms.tiles.tilings import MonotoneConstraint, Tilings, with_monotone_layout
+from daskelm._terms.tiles.tilings import Tilings, next_power_of_two
 
 _MAX_AXES = 6  # A tiling over more would leave too few rows in a tile.
-_MAX_BINS = 4096  # A new shape has at most this over its squared number of axes along each.
 _MUTATED_SHARE = 0.5  # This share of the candidates are variations of earlier winners.
+_MAX_MONOTONE_AXES = 3  # A tiling drops further ones, since they all share the following limit.
+# This limits the product of those axes' bins. The tilings' offsets make finer steps in their sum.
+_MAX_MONOTONE_BINS = 512
+_MIN_STEP_FUNCTIONS = 16  # The other axes are never hashed to fewer combinations.
 
 _MAX_ROUNDS = 128  # Each keeps an equal share of the tilings.
 # So many candidates are tried for each tiling. The gain grows with about their logarithm, and the
@@ -48,59 +52,28 @@ _MIN_RELATIVE_GAIN = 2e-4
 _MIN_SHARE_FOR_LEVELS = 0.25  # A tiling of many levels may always take this of the tiles left.
 
 
-@dataclass(frozen=True)
-class Candidates:
-    """Tilings without weights.
-
-    Attributes
-    ----------
-    cuts, masks
-        How a row's codes give its tile, as described in `kernels`.
-    sizes : array of shape (n_candidates,)
-        The number of tiles.
-    shapes : array of shape (n_candidates, n_axes)
-        About the number of bins along each axis, or zero.
-    """
-
-    cuts: Ints
-    masks: Ints
-    sizes: Ints
-    shapes: Floats
-
-
 class CandidateSampler:
     """Draws random tilings, and prefers the axes and shapes that have won before."""
 
     def __init__(self, axes: Sequence[Axis], rng: np.random.Generator) -> None:
-        self._axes = axes
         self._rng = rng
         self._n_codes = np.array([axis.n_codes for axis in axes])
         self._max_codes = np.array([axis.max_code for axis in axes])
         self._has_levels = np.array([axis.edges is None for axis in axes])
+        self._is_monotone = np.array([axis.direction != 0 for axis in axes])
         self._winners = np.empty((0, len(axes)))
 
     def add_winner(self, shape: Floats) -> None:
         self._winners = np.vstack([self._winners, shape])
 
-    def draw(self, count: int, max_tiles: int, max_tiles_for_levels: int) -> Candidates:
-        """Return ``count`` candidates of at most ``max_tiles`` tiles, which is a power of two.
+    def shapes(self, count: int) -> Floats:
+        """Return new shapes, and winners with other bins and perhaps an axis dropped or added.
 
-        One with a category of more levels than that may have up to ``max_tiles_for_levels``.
+        Each is a row with about the number of bins along each axis.
         """
-        candidates = self._grids(self._shapes(count), max_tiles, max_tiles_for_levels)
-        cuts, masks, sizes = candidates.cuts, candidates.masks, candidates.sizes
-        is_monotone = [axis.direction != 0 for axis in self._axes]
-        for index in np.flatnonzero(candidates.shapes[:, is_monotone].any(axis=1)):
-            cuts[index], masks[index], sizes[index] = with_monotone_layout(
-                cuts[index], int(masks[index]), self._axes, self._rng
-            )
-        return candidates
-
-    def _shapes(self, count: int) -> Floats:
-        """Return new shapes, and winners with other bins and perhaps an axis dropped or added."""
         rng = self._rng
-        max_axes = min(_MAX_AXES, len(self._axes))
-        shapes = np.zeros((count, len(self._axes)))
+        max_axes = min(_MAX_AXES, len(self._n_codes))
+        shapes = np.zeros((count, len(self._n_codes)))
         n_axes = rng.integers(1, max_axes + 1, count)
         if len(self._winners):
             n_mutants = int(_MUTATED_SHARE * count)
@@ -118,98 +91,111 @@ class CandidateSampler:
         waits = rng.exponential(size=shapes.shape) / (1 + np.count_nonzero(self._winners, axis=0))
         ranks = np.where(shapes > 0, -1, waits).argsort(axis=1).argsort(axis=1)
         # The number of bins is log-uniform. A limit of twice the codes often gives a bin to each.
-        bins = np.minimum(2 * self._n_codes, _MAX_BINS / n_axes**2) ** rng.random(shapes.shape)
-        return np.where(shapes > 0, shapes, np.where(ranks < n_axes, bins, 0))
+        max_bins = np.minimum(2 * self._n_codes, MAX_RANKED_INTEGERS / n_axes**2)
+        bins = max_bins ** rng.random(shapes.shape)
+        shapes = np.where(shapes > 0, shapes, np.where(ranks < n_axes, bins, 0))
+        n_monotone_so_far = np.cumsum(self._is_monotone & (shapes > 0), axis=1)
+        return np.where(self._is_monotone & (n_monotone_so_far > _MAX_MONOTONE_AXES), 0, shapes)
 
-    def _grids(self, shapes: Floats, max_tiles: int, max_tiles_for_levels: int) -> Candidates:
+    def tilings(self, shapes: Floats, max_tiles: int, max_tiles_for_levels: int) -> Tilings:
         """Return tilings of these shapes with random offsets, hashed if they have too many cells.
 
-        The arrays here have a row for each candidate, and a column for each of its cuts.
+        Each has at most ``max_tiles`` tiles, which is a power of two. One with a category of more
+        levels than that may have up to ``max_tiles_for_levels``.
         """
-        axis = np.argsort(shapes == 0, axis=1, kind="stable")[:, :_MAX_AXES]
+        # These arrays have a row for each tiling and a column for each cut. Monotone axes come
+        # first, and unused ones last.
+        axis = np.argsort(np.where(shapes > 0, ~self._is_monotone, 2), kind="stable")[:, :_MAX_AXES]
         wanted_bins = np.take_along_axis(shapes, axis, axis=1)
         is_used = wanted_bins > 0
+        is_monotone = is_used & self._is_monotone[axis]
+        has_levels = is_used & self._has_levels[axis]
         max_code = self._max_codes[axis]
-        has_levels = self._has_levels[axis]
+
+        n_monotone = is_monotone.sum(axis=1, keepdims=True)
+        max_bins = np.where(is_monotone, _MAX_MONOTONE_BINS ** (1 / n_monotone.clip(1)), np.inf)
+        bins_per_code = (wanted_bins.clip(1, max_bins) / self._n_codes[axis]).clip(max=1)
         # The levels of a category have no order, so each gets a bin.
-        bins_per_code = (wanted_bins.clip(min=1) / self._n_codes[axis]).clip(max=1)
         scale = (2**SHIFT * np.where(has_levels, 1, bins_per_code)).astype(int)
         offset = self._rng.integers(2**SHIFT, size=axis.shape)
         n_bins = np.where(is_used, ((max_code * scale + offset) >> SHIFT) + 1, 1)
+        # Monotone axes take whole low bits of a tile's number, which no mask or hash disturbs.
+        n_bins = np.where(is_monotone, next_power_of_two(n_bins), n_bins)
+        n_monotone_cells = n_bins.prod(axis=1, keepdims=True, where=is_monotone)
         cumulative_cells = np.cumprod(n_bins, axis=1, dtype=float)
-        n_cells = cumulative_cells[:, -1]
+        n_cells = cumulative_cells[:, -1:]
 
-        n_levels = np.where(is_used & has_levels, max_code, 0).max(axis=1) + 1
-        capacity = 2 ** np.ceil(np.log2(n_levels))
-        capacity = capacity.clip(max=max_tiles_for_levels).clip(min=max_tiles).astype(int)
+        n_levels = max_code.max(axis=1, keepdims=True, where=has_levels, initial=0) + 1
+        capacity = next_power_of_two(n_levels).clip(max_tiles, max_tiles_for_levels)
+        capacity = np.maximum(capacity, _MIN_STEP_FUNCTIONS * n_monotone_cells)
         # Modulo a power of two, an odd stride keeps the bins of one axis apart.
-        hash_strides = 2 * self._rng.integers(capacity[:, None] // 2, size=axis.shape) + 1
-        stride = np.where((n_cells > capacity)[:, None], hash_strides, cumulative_cells / n_bins)
+        odd = 2 * self._rng.integers(capacity // n_monotone_cells // 2, size=axis.shape) + 1
+        is_hashed = (n_cells > capacity) & ~is_monotone
+        stride = np.where(is_hashed, odd * n_monotone_cells, cumulative_cells / n_bins)
 
-        cuts = np.zeros((len(shapes), _MAX_AXES, CUT_LENGTH), np.uint32)
-        cuts[np.nonzero(is_used)] = np.stack([axis, scale, offset, stride], axis=2)[is_used]
-        return Candidates(
-            cuts,
-            masks=(capacity - 1).astype(np.uint32),
-            sizes=np.minimum(n_cells, capacity).astype(np.int64),
-            shapes=shapes,
-        )
+        cuts = np.zeros((len(shapes), _MAX_AXES, CUT_LENGTH))
+        cuts[np.nonzero(is_used)] = np.dstack([axis, scale, offset, stride])[is_used]
+        return Tilings.of(cuts, capacity.ravel() - 1, np.minimum(n_cells, capacity).ravel())
 
 
 def choose_tilings(
     sample: Coded,
-    scores: Floats,
     loss: Loss,
     axes: Sequence[Axis],
     *,
     n_rows: int,
     count: int | None,
     by_segment: bool,
-    rng: np.random.Generator,
+    seed: int,
     threads: Map,
 ) -> tuple[Tilings, Floats] | None:
-    """Return tilings for what ``scores`` leave unexplained, and each one's ridge penalty.
+    """Return tilings for what the sample's ``base`` leaves, and each one's ridge penalty.
 
-    ``scores`` has shape (n_outputs, n_sampled), and the whole table has ``n_rows``. The penalties
-    apply to the summed loss. Without a ``count``, only tilings that help are kept, and ``None`` is
-    returned if none does. With ``by_segment``, a row is left out together with its whole segment,
-    such as its fold of groups, so that only what carries over between segments counts.
+    The whole table has ``n_rows``. The penalties apply to the summed loss. Without a ``count``,
+    only tilings that help are kept, and ``None`` is returned if none does. With ``by_segment``, a
+    row is left out together with its whole segment, such as its fold of groups, so that only what
+    carries over between segments counts.
     """
-    n_tilings, max_tiles, max_weights = TileBudget.of(n_rows, len(scores), count)
+    n_tilings, max_tiles, max_weights = TileBudget.of(n_rows, len(sample.Y), count)
     learning_rate = min(_TOTAL_LEARNING_RATE / n_tilings, 0.5)
     per_round = ceil(n_tilings / _MAX_ROUNDS)
-    affordable = _MAX_LOOK_UPS / (n_tilings * scores.size)
+    affordable = _MAX_LOOK_UPS / (n_tilings * sample.Y.size)
     n_candidates = per_round * int(np.clip(affordable, _MIN_CANDIDATES, _MAX_CANDIDATES))
+    batches = list(spans(n_candidates, ceil(_LOOK_UPS_PER_TASK / sample.Y.size)))
     n_segments = int(sample.segments.max()) + 1 if by_segment else 0
-    sampler = CandidateSampler(axes, rng)
-    scaled = ScaledDerivatives.of(sample, loss, scores, threads)
-    scores = scores.copy()
+    sampler = CandidateSampler(axes, np.random.default_rng(seed))
+    scaled = ScaledDerivatives(sample, loss, threads)
 
-    tiles_left = max_weights // len(scores)
+    def gains_of(candidates: Tilings, derivatives: Floats, batch: slice) -> Floats:
+        tilings = candidates.cuts[batch], candidates.masks[batch], candidates.sizes[batch]
+        return kernels.left_out_gains(
+            sample.codes, *tilings, derivatives, _SHRINKAGES, sample.segments, n_segments
+        )
+
+    tiles_left = max_weights // len(sample.Y)
     chosen = []
     relative_gains = []
     for tilings_left in range(n_tilings, 0, -per_round):
         spare_tiles = tiles_left - tilings_left * max_tiles
         max_for_levels = max(_MIN_SHARE_FOR_LEVELS * tiles_left, spare_tiles, max_tiles)
-        candidates = sampler.draw(n_candidates, max_tiles, power_of_two(max_for_levels))
-        derivatives = scaled.at(scores)
-        gains = _gains(candidates, sample, derivatives, by_segment, threads)
-        relative_gains.append(gains.max() / kernels.possible_gain(derivatives))
+        shapes = sampler.shapes(n_candidates)
+        candidates = sampler.tilings(shapes, max_tiles, power_of_two(max_for_levels))
+        derivatives = scaled.current()
+        gains = np.vstack(threads(partial(gains_of, candidates, derivatives), batches))
+        relative_gains.append(gains.max() / _possible_gain(derivatives))
 
         best_gains = gains.max(axis=1)
         winners = np.argsort(-best_gains, kind="stable")[: min(per_round, tilings_left)]
         if not count:
             winners = winners[best_gains[winners] > 0]
         for index in winners:
-            tiling = candidates.cuts[index], candidates.masks[index], candidates.sizes[index]
-            shrinkage = _SHRINKAGES[gains[index].argmax()]
-            steps = kernels.left_out_steps(
+            tiling, shrinkage = candidates.one(index), _SHRINKAGES[gains[index].argmax()]
+            scaled.changes -= learning_rate * kernels.left_out_steps(
                 sample.codes, *tiling, derivatives, shrinkage, sample.segments, n_segments
             )
-            scaled.add(scores, steps, -learning_rate)
-            sampler.add_winner(candidates.shapes[index])
+            sampler.add_winner(shapes[index])
             chosen.append((*tiling, float(shrinkage)))
-            tiles_left -= int(candidates.sizes[index])
+            tiles_left -= candidates.sizes[index]
 
         recent_gains = relative_gains[-_PATIENCE:]
         has_stalled = len(recent_gains) == _PATIENCE and np.mean(recent_gains) < _MIN_RELATIVE_GAIN
@@ -218,30 +204,16 @@ def choose_tilings(
     if not chosen:
         return None
 
-    cuts, masks, sizes, shrinkages = map(np.array, zip(*chosen, strict=True))
-    starts = np.r_[0, np.cumsum(sizes)]
+    cuts, masks, sizes, shrinkages = zip(*chosen, strict=True)
     directions = {axis.column: axis.direction for axis in axes}
-    constraint = MonotoneConstraint.of(cuts, starts, axes, directions)
     # Large tables want penalties in proportion to the shrinkages. In small ones those are a noisy
     # choice, and equal penalties do better. The square root suits both.
     penalties = _PENALTY_FACTOR * scaled.curvature_unit * np.sqrt(shrinkages) / learning_rate
-    return Tilings(cuts, masks, starts, constraint), penalties
+    return Tilings.of(cuts, masks, sizes).constrained(axes, directions), penalties
 
 
-def _gains(
-    candidates: Candidates, sample: Coded, derivatives: Floats, by_segment: bool, threads: Map
-) -> Floats:
-    """Return the left-out falls of the loss, of shape (n_candidates, n_shrinkages), on threads."""
-    if by_segment:
-        kernel = kernels.gains_by_segment
-        row_arguments: tuple = derivatives, _SHRINKAGES, sample.segments
-    else:
-        kernel = kernels.gains_by_row
-        row_arguments = kernels.with_squares(derivatives), _SHRINKAGES
-
-    def gains_of(batch: slice) -> Floats:
-        cuts, masks, sizes = candidates.cuts, candidates.masks, candidates.sizes
-        return kernel(sample.codes, cuts[batch], masks[batch], sizes[batch], *row_arguments)
-
-    per_task = ceil(_LOOK_UPS_PER_TASK / sample.Y.size)
-    return np.vstack(threads(gains_of, list(spans(len(candidates.cuts), per_task))))
+def _possible_gain(derivatives: Floats) -> float:
+    """Return about how far the loss would fall if each row took its own step, but never zero."""
+    gradients, curvatures = derivatives.reshape(-1, 2).T
+    squares, curvature = gradients @ gradients, curvatures.mean()
+    return squares / (2 * curvature) if squares > 0 and curvature > 0 else 1.0

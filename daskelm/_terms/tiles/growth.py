@@ -7,147 +7,131 @@ left that column to it.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from daskelm._data.codes.axes import MAX_TILE_CODES, Axis, Identifiers, encode
 from daskelm._data.codes.precision import MAX_PACKED, packed
 from daskelm._data.scan.tally import MAX_LEVELS
-from daskelm._math.arrays import Floats, Ints, sums_by_group
-from daskelm._terms.base import NewValues
-from daskelm._terms.tiles.kernels import AXIS, CUT_LENGTH, OFFSET, SCALE, SHIFT, STRIDE
-from daskelm._terms.tiles.posterior import TilePosterior
-from daskelm._terms.tiles.tilings import Tilings
+from daskelm._math.arrays import Bools, Floats, Ints, sums_by_group
+from daskelm._terms.base import NewValues, weighted_derivatives
+from daskelm._terms.tiles.kernels import SCALE, SHIFT, STRIDE
+from daskelm._terms.tiles.tilings import NO_HASH, Tilings
 
-NO_HASH = np.iinfo(np.uint32).max  # the mask of a tiling that has a tile for every cell
+if TYPE_CHECKING:
+    from daskelm._terms.tiles.term import Tiles
+
 _MAX_PRIOR_ROWS = 100  # New levels that show no effect so far may yet have one.
 _TINY = np.finfo(float).tiny
 
 
-@dataclass(frozen=True)
-class GrowingTiles:
-    """The fields of `Tiles` that growth changes."""
+def grown(tiles: "Tiles", new: NewValues, skipped_columns: Collection[int] = ()) -> "Tiles":
+    """Return the tiles with room for the new values, as far as their size allows.
 
-    axes: tuple[Axis, ...]
-    tilings: Tilings
-    weights: Floats
-    posterior: TilePosterior
+    The ``skipped_columns`` get no level tiling.
+    """
+    assert tiles.posterior
+    sample, n_fitted = new.sample, tiles.posterior.n_fitted_axes
+    gradients, curvatures = weighted_derivatives(new.loss, sample.base, sample.y, sample.weights)
+    skipped = {*skipped_columns, *new.series, *(axis.column for axis in tiles.axes[n_fitted:])}
+    for axis in _axes_with_new_levels(new):
+        if axis.column not in skipped:
+            tiles = _with_level_tiling(tiles, axis, curvatures.mean(axis=0) + _TINY)
+    assert tiles.posterior
+    old_axes, old_tilings, posterior = tiles.axes, tiles.tilings, tiles.posterior
 
-    @classmethod
-    def empty(cls, n_outputs: int) -> "GrowingTiles":
-        no_cuts = np.zeros((0, 1, CUT_LENGTH), np.uint32)
-        tilings = Tilings(no_cuts, np.zeros(0, np.uint32), np.zeros(1, np.int64))
-        nothing = np.zeros((n_outputs, 0))
-        posterior = TilePosterior(nothing, np.zeros(0), nothing.astype(np.uint8), 0, 0)
-        return cls((), tilings, nothing.astype(np.float32), posterior)
+    # Level tilings may always grow. The fit's tilings grow all together or not at all.
+    axes = tuple(new.growth.grown(axis, MAX_TILE_CODES) for axis in old_axes)
+    with_fitted_grown = _enlarged(old_tilings, old_axes, axes[:n_fitted] + old_axes[n_fitted:])
+    if with_fitted_grown.n_tiles > posterior.max_tiles:
+        axes = old_axes[:n_fitted] + axes[n_fitted:]
+    tilings = _enlarged(old_tilings, old_axes, axes)
+    is_old = _old_tiles(old_tilings, tilings)
+    weights, precision = _spread(tiles.weights, is_old), _spread(posterior.precision, is_old)
 
-    def grown(self, new: NewValues, skipped_columns: Collection[int] = ()) -> "GrowingTiles":
-        """Return the tiles with room for the new values, as far as their size allows."""
-        sample, n_fitted = new.sample, self.posterior.n_fitted_axes
-        gradients = sample.weights[:, None] * new.loss(sample.base, sample.y)[1]
-        curvatures = np.broadcast_to(new.loss.curvature(sample.base, sample.y), gradients.shape)
-        curvatures = sample.weights[:, None] * curvatures
+    # Counted from the end, a level tiling has the index of its axis.
+    for index in range(n_fitted - len(axes), 0):
+        n_old = old_axes[index].n_codes
+        new_codes = encode([axes[index]], sample.X)[0].astype(int) - n_old
+        prior_rows = _prior_rows(new_codes, gradients, curvatures)
+        precision[:, tilings.slices[index]][:, n_old:] = packed(prior_rows[:, None])
 
-        tiles = self
-        skipped = {*skipped_columns, *new.series, *(axis.column for axis in self.axes[n_fitted:])}
-        for axis in _axes_with_new_levels(new):
-            if axis.column not in skipped:
-                tiles = tiles.with_level_tiling(axis, curvatures.mean(axis=0) + _TINY)
-        old_axes = tiles.axes
-        axes = tuple(new.growth.grown(axis, MAX_TILE_CODES) for axis in old_axes)
-        sizes = tiles.grid_shapes((*axes[:n_fitted], *old_axes[n_fitted:]))
-        if sum(prod(after) for _, after in sizes) > tiles.posterior.max_tiles:
-            axes = (*old_axes[:n_fitted], *axes[n_fitted:])
-
-        if any(axis.max_code > old.max_code for axis, old in zip(axes, old_axes, strict=True)):
-            tiles = tiles.with_axes(axes)
-            # The level tilings come last, and their new tiles come last in each.
-            stops = tiles.tilings.starts[len(tiles.tilings) + 1 - len(axes[n_fitted:]) :]
-            for old, axis, stop in zip(old_axes[n_fitted:], axes[n_fitted:], stops, strict=True):
-                new_codes = encode([axis], sample.X)[0].astype(int) - old.n_codes
-                prior_rows = _prior_rows(new_codes, gradients, curvatures)
-                first = stop - (axis.n_codes - old.n_codes)
-                tiles.posterior.precision[:, first:stop] = packed(prior_rows[:, None])
-
-        crowded = {
-            axis.column
-            for axis, old in zip(axes, old_axes, strict=True)
-            if axis.n_codes < new.growth.grown(old, MAX_LEVELS).n_codes
-        }
-        # The factors take the new levels of a column that has too many for tiles.
-        crowded -= {axis.column for axis in new.axes if axis.n_codes > MAX_TILE_CODES}
-        crowded |= set(self.posterior.crowded_columns)
-        posterior = replace(tiles.posterior, crowded_columns=tuple(sorted(crowded)))
-        return replace(tiles, axes=axes, posterior=posterior)
-
-    def with_level_tiling(self, axis: Axis, penalty: Floats) -> "GrowingTiles":
-        """Add a tile for each of an axis's old levels, so firmly held at zero that none moves."""
-        old, posterior = self.tilings, self.posterior
-        cuts = np.zeros((1, *old.cuts.shape[1:]), np.uint32)
-        cuts[0, 0] = len(self.axes), 2**SHIFT, 0, 1
-        tilings = Tilings(
-            cuts=np.concatenate([old.cuts, cuts]),
-            masks=np.r_[old.masks, np.uint32(NO_HASH)],
-            starts=np.r_[old.starts, old.n_tiles + axis.n_codes],
-        )
-        shape = len(penalty), axis.n_codes
-        posterior = replace(
-            posterior,
-            penalties=np.column_stack([posterior.penalties, penalty]),
-            overlap=np.r_[posterior.overlap, 1.0],
-            precision=np.hstack([posterior.precision, np.full(shape, MAX_PACKED, np.uint8)]),
-            max_tiles=posterior.max_tiles + axis.n_codes,
-        )
-        weights = np.hstack([self.weights, np.zeros(shape, np.float32)])
-        return GrowingTiles((*self.axes, axis), tilings, weights, posterior)
-
-    def with_axes(self, axes: tuple[Axis, ...]) -> "GrowingTiles":
-        """Enlarge the grids for axes with more codes. A hashed tiling has room for them already."""
-        old, shapes = self.tilings, self.grid_shapes(axes)
-        cuts, masks = old.cuts.copy(), old.masks.copy()
-        for index, (before, after) in enumerate(shapes):
-            if before != after:
-                cuts[index, cuts[index, :, SCALE] > 0, STRIDE] = np.cumprod([1, *after[:-1]])
-                masks[index] = NO_HASH
-        starts = np.cumsum([0, *(prod(after) for _, after in shapes)])
-
-        def padded(values: np.ndarray) -> np.ndarray:
-            result = np.zeros((len(values), starts[-1]), values.dtype)
-            for source, target in zip(values, result, strict=True):
-                for index, (before, after) in enumerate(shapes):
-                    grid = target[starts[index] : starts[index + 1]].reshape(after[::-1])
-                    old_grid = source[old.starts[index] : old.starts[index + 1]]
-                    grid[tuple(map(slice, before[::-1]))] = old_grid.reshape(before[::-1])
-            return result
-
-        posterior = replace(self.posterior, precision=padded(self.posterior.precision))
-        return GrowingTiles(axes, Tilings(cuts, masks, starts), padded(self.weights), posterior)
-
-    def grid_shapes(self, axes: Sequence[Axis]) -> list[tuple[list[int], list[int]]]:
-        """Return each tiling's bins along its axes, now and with these ``axes``.
-
-        A hashed tiling has just its size in both.
-        """
-        shapes = []
-        sizes = np.diff(self.tilings.starts).tolist()
-        for cuts, size in zip(self.tilings.cuts, sizes, strict=True):
-            cuts = cuts[cuts[:, SCALE] > 0].astype(np.int64)
-            # The strides tell the shape, since a monotone axis has room for more bins than it uses.
-            strides = np.r_[cuts[:, STRIDE], size]
-            before = strides[1:] // strides[:-1].clip(1)
-            is_grid = (np.cumprod(np.r_[1, before]) == strides).all()
-            if is_grid and (before >= _n_bins(cuts, self.axes)).all():
-                shapes.append((before.tolist(), np.maximum(before, _n_bins(cuts, axes)).tolist()))
-            else:
-                shapes.append(([size], [size]))
-        return shapes
+    crowded = {
+        axis.column
+        for axis, old in zip(axes, old_axes, strict=True)
+        if axis.n_codes < new.growth.grown(old, MAX_LEVELS).n_codes
+    }
+    # The factors take the new levels of a column that has too many for tiles.
+    crowded -= {axis.column for axis in new.axes if axis.n_codes > MAX_TILE_CODES}
+    crowded.update(posterior.crowded_columns)
+    posterior = replace(posterior, precision=precision, crowded_columns=tuple(sorted(crowded)))
+    return replace(tiles, axes=axes, tilings=tilings, weights=weights, posterior=posterior)
 
 
-def _n_bins(cuts: Ints, axes: Sequence[Axis]) -> Ints:
-    max_codes = np.array([axes[index].max_code for index in cuts[:, AXIS]], np.int64)
-    return ((max_codes * cuts[:, SCALE] + cuts[:, OFFSET]) >> SHIFT) + 1
+def _with_level_tiling(tiles: "Tiles", axis: Axis, penalty: Floats) -> "Tiles":
+    """Add a tile for each of an axis's old levels, so firmly held at zero that none moves."""
+    old, posterior = tiles.tilings, tiles.posterior
+    assert posterior
+    cuts = np.zeros(old.cuts.shape[1:])
+    cuts[0] = len(tiles.axes), 2**SHIFT, 0, 1
+    tilings = Tilings.of([*old.cuts, cuts], [*old.masks, NO_HASH], [*old.sizes, axis.n_codes])
+    padding = (0, 0), (0, axis.n_codes)
+    posterior = replace(
+        posterior,
+        penalties=np.column_stack([posterior.penalties, penalty]),
+        overlap=np.r_[posterior.overlap, 1.0],
+        precision=np.pad(posterior.precision, padding, constant_values=MAX_PACKED),
+        max_tiles=posterior.max_tiles + axis.n_codes,
+    )
+    weights = np.pad(tiles.weights, padding)
+    return replace(
+        tiles, axes=(*tiles.axes, axis), tilings=tilings, weights=weights, posterior=posterior
+    )
+
+
+def _shapes(tilings: Tilings) -> Ints:
+    """Return for each cut the bins for which it has room, if its tiling is not hashed.
+
+    The strides tell, since a monotone axis has room for more bins than it uses.
+    """
+    sizes = tilings.sizes[:, None]
+    strides = np.where(tilings.cuts[..., SCALE] > 0, tilings.cuts[..., STRIDE], sizes)
+    return np.hstack([strides[:, 1:], sizes]) // strides.clip(1)
+
+
+def _enlarged(old: Tilings, old_axes: Sequence[Axis], axes: Sequence[Axis]) -> Tilings:
+    """Enlarge the grids for axes with more codes. A hashed tiling has room for them already."""
+    before = _shapes(old)
+    # Random strides give a shape whose product falls short of the size, or that lacks room.
+    has_room = (before >= old.n_bins([axis.max_code for axis in old_axes])).all(axis=1)
+    is_grid = has_room & (before.prod(axis=1) == old.sizes)
+    after = np.maximum(before, old.n_bins([axis.max_code for axis in axes]))
+    grows = is_grid & (after > before).any(axis=1)
+    cuts = old.cuts.copy()
+    cuts[grows, :, STRIDE] = after[grows].cumprod(axis=1) // after[grows]
+    masks = np.where(grows, NO_HASH, old.masks)
+    n_cells = after.prod(axis=1, dtype=float).clip(max=NO_HASH)  # Integers might overflow.
+    return Tilings.of(cuts, masks, np.where(grows, n_cells, old.sizes))
+
+
+def _old_tiles(old: Tilings, enlarged: Tilings) -> Bools:
+    """Return which tiles of the enlarged tilings are the old ones. They have kept their order."""
+    is_new = np.zeros(enlarged.n_tiles, bool)
+    before, after = _shapes(old), _shapes(enlarged)
+    for index in np.flatnonzero(enlarged.sizes > old.sizes):
+        grid = is_new[enlarged.slices[index]].reshape(after[index], order="F")
+        grid[:] = True
+        grid[tuple(map(slice, before[index]))] = False
+    return ~is_new
+
+
+def _spread(values: np.ndarray, is_old: Bools) -> np.ndarray:
+    """Return the old tiles' values at their new places, and zeros for the new tiles."""
+    spread = np.zeros((len(values), len(is_old)), values.dtype)
+    spread[:, is_old] = values
+    return spread
 
 
 def _axes_with_new_levels(new: NewValues) -> list[Axis]:

@@ -19,6 +19,7 @@ Arguments that the loops share are:
     sizes        (n_tilings,): the number of tiles, for candidate tilings that have no weights yet
     weights      (n_outputs, n_tiles)
     derivatives  (n_outputs, n_rows, 2): the gradient and the curvature of each row's loss
+    changes      (n_outputs, n_rows): what the steps so far have added to the rows' scores
     segments     (n_rows,): the part of the rows, such as a fold, that each row is in
 
 Throughout, ``t`` counts tilings, ``k`` outputs, ``i`` rows and ``j`` tiles. A tile's Newton step is
@@ -45,58 +46,85 @@ _N_MOMENTS = 4  # These are the gradient, the curvature, and their squares.
 _MIN_CURVATURE = np.finfo(np.float32).tiny  # This spares an empty tile a division by zero.
 
 _kernel = partial(kernel, reorder=True)
+_inlined = partial(inlined, reorder=True)
+_CODES = readonly(uint32, 2)
 # These are the types of codes, cuts, masks, and starts or sizes.
-_TILINGS = readonly(uint32, 2), readonly(uint32, 3), readonly(uint32), readonly(int64)
-_DERIVATIVES = readonly(float32, 3)
+_TILINGS = _CODES, readonly(uint32, 3), readonly(uint32), readonly(int64)
+_ONE_TILING = _CODES, readonly(uint32, 2), uint32, int64  # codes, cuts, mask and size
+_DERIVATIVES = float32[:, :, ::1]
+_SEGMENTS = readonly(int8), int64  # each row's, and their number
 _OUT_FLOAT64 = float64[:, ::1]
 _OUT_FLOAT32 = float32[:, ::1]
 
 
-def _row_adder(width: int) -> Any:
-    """Return a function ``add(target, j, source, i)`` that does ``target[j] += source[i]``.
+def _row_adder(with_squares: bool) -> Any:
+    """Return a function ``add(sums, j, derivatives, i)`` that does ``sums[j] += derivatives[i]``.
 
-    Both arrays must be contiguous, with rows of ``width`` float32. Numba would add the numbers one
-    by one, so this writes the LLVM instructions that add a row as one vector.
+    ``with_squares``, a row of sums is twice as long, and also gets the squares of the two numbers.
+    Both arrays must be contiguous and of float32. Numba would add the numbers one by one, so this
+    writes the LLVM instructions that add a row as one vector.
     """
 
     @intrinsic
-    def add(_: Any, target: Any, j: Any, source: Any, i: Any) -> Any:
+    def add(_: Any, sums: Any, j: Any, derivatives: Any, i: Any) -> Any:
         """Return the signature for these argument types, and the function that writes the code."""
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            def row_pointer(position: int) -> Any:
+            def row_pointer(position: int, row_type: Any) -> Any:
                 """Point to a row of the argument at this position. The next one is its index."""
                 array_type, index_type = signature.args[position : position + 2]
                 array = context.make_array(array_type)(context, builder, arguments[position])
                 index = context.cast(builder, arguments[position + 1], index_type, int64)
-                vectors = ir.VectorType(ir.FloatType(), width).as_pointer()
-                return builder.gep(builder.bitcast(array.data, vectors), [index])
+                return builder.gep(builder.bitcast(array.data, row_type.as_pointer()), [index])
 
             align = np.float32().itemsize
-            target_row = builder.load(row_pointer(0), align=align)
-            source_row = builder.load(row_pointer(2), align=align)
-            builder.store(builder.fadd(target_row, source_row), row_pointer(0), align=align)
+            row = builder.load(row_pointer(2, ir.VectorType(ir.FloatType(), 2)), align=align)
+            if with_squares:
+                lanes = ir.VectorType(ir.IntType(32), _N_MOMENTS)(list(range(_N_MOMENTS)))
+                row = builder.shuffle_vector(row, builder.fmul(row, row), lanes)
+            target = row_pointer(0, row.type)
+            builder.store(builder.fadd(builder.load(target, align=align), row), target, align=align)
 
-        return types.void(target, j, source, i), generate
+        return types.void(sums, j, derivatives, i), generate
 
     return add
 
 
-_add_derivatives = _row_adder(2)
-_add_moments = _row_adder(_N_MOMENTS)
+_add_derivatives = _row_adder(with_squares=False)
+_add_moments = _row_adder(with_squares=True)
 
 
-@partial(inlined, reorder=True)
-def _locate(codes: Ints, cuts: Ints, mask: int, first_row: int, tiles: Ints) -> None:
-    """Fill ``tiles`` with one tiling's tile for each row from ``first_row`` on."""
-    tiles[:] = 0
-    for cut in range(len(cuts)):
-        scale, offset, stride = cuts[cut, SCALE], cuts[cut, OFFSET], cuts[cut, STRIDE]
-        if scale:
-            axis_codes = codes[cuts[cut, AXIS], first_row:]
-            for i in range(len(tiles)):
-                bin_number = np.uint32(axis_codes[i] * scale + offset) >> np.uint32(SHIFT)
-                tiles[i] = np.uint32(tiles[i] + bin_number * stride) & mask
+@_inlined
+def _locate(codes: Ints, cuts: Ints, mask: int, start: int, tiles: Ints) -> None:
+    """Fill ``tiles`` with one tiling's tile for each row from ``start`` on."""
+    for first in range(0, len(tiles), _RUN):
+        run = tiles[first : first + _RUN]
+        run[:] = 0
+        for cut in range(len(cuts)):
+            scale, offset, stride = cuts[cut, SCALE], cuts[cut, OFFSET], cuts[cut, STRIDE]
+            if scale:
+                axis_codes = codes[cuts[cut, AXIS], start + first :]
+                for i in range(len(run)):
+                    bin_number = np.uint32(axis_codes[i] * scale + offset) >> np.uint32(SHIFT)
+                    run[i] = np.uint32(run[i] + bin_number * stride) & mask
+
+
+@_inlined
+def _sums(groups: Ints, n_groups: int, derivatives: Floats) -> Floats:
+    """Return one output's summed derivatives in each group of rows, of shape (n_groups, 2)."""
+    sums = np.zeros((n_groups, 2), np.float32)
+    for i in range(len(groups)):
+        _add_derivatives(sums, groups[i], derivatives, i)
+    return sums
+
+
+@_inlined
+def _move_rows(steps: Floats, tiles: Ints, derivatives: Floats, changes: Floats) -> None:
+    """Add its tile's step to each row's score for one output, and let its gradient follow."""
+    for i in range(len(tiles)):
+        step = steps[tiles[i]]
+        changes[i] += step
+        derivatives[i, 0] += derivatives[i, 1] * step
 
 
 @_kernel(*((*_TILINGS, readonly(dtype, 2), _OUT_FLOAT64) for dtype in (float32, float64)))
@@ -104,41 +132,33 @@ def look_up(
     codes: Ints, cuts: Ints, masks: Ints, starts: Ints, weights: Floats, scores: Floats
 ) -> None:
     """Add the weights of each row's tiles to ``scores``, of shape (n_outputs, n_rows)."""
-    n_rows = codes.shape[1]
-    buffer = np.empty(_RUN, np.uint32)
+    tiles = np.empty(codes.shape[1], np.uint32)
     for t in range(len(cuts)):
-        for first_row in range(0, n_rows, _RUN):
-            tiles = buffer[: n_rows - first_row]
-            _locate(codes, cuts[t], masks[t], first_row, tiles)
-            for k in range(len(scores)):
-                tile_weights = weights[k, starts[t] :]
-                run_scores = scores[k, first_row:]
-                for i in range(len(tiles)):
-                    run_scores[i] += tile_weights[tiles[i]]
+        _locate(codes, cuts[t], masks[t], 0, tiles)
+        for k in range(len(scores)):
+            tile_weights = weights[k, starts[t] :]
+            for i in range(len(tiles)):
+                scores[k, i] += tile_weights[tiles[i]]
 
 
 @_kernel((*_TILINGS, readonly(float64, 2), _OUT_FLOAT64))
 def scatter(
     codes: Ints, cuts: Ints, masks: Ints, starts: Ints, values: Floats, sums: Floats
 ) -> None:
-    """Add ``values``, with a column per row, to the ``sums`` of each row's tiles."""
-    n_rows = codes.shape[1]
-    buffer = np.empty(_RUN, np.uint32)
+    """Add ``values``, of shape (n_outputs, n_rows), to the ``sums`` of each row's tiles."""
+    tiles = np.empty(codes.shape[1], np.uint32)
     for t in range(len(cuts)):
-        for first_row in range(0, n_rows, _RUN):
-            tiles = buffer[: n_rows - first_row]
-            _locate(codes, cuts[t], masks[t], first_row, tiles)
-            for k in range(len(values)):
-                tile_sums = sums[k, starts[t] :]
-                run_values = values[k, first_row:]
-                for i in range(len(tiles)):
-                    tile_sums[tiles[i]] += run_values[i]
+        _locate(codes, cuts[t], masks[t], 0, tiles)
+        for k in range(len(values)):
+            tile_sums = sums[k, starts[t] :]
+            for i in range(len(tiles)):
+                tile_sums[tiles[i]] += values[k, i]
 
 
-_SWEEP_INPUTS = readonly(int64), readonly(float32), readonly(float32), _DERIVATIVES
+_SWEEP_INPUTS = readonly(int64), readonly(float32), readonly(float32)
 
 
-@_kernel((*_TILINGS, *_SWEEP_INPUTS, _OUT_FLOAT32, _OUT_FLOAT32, _OUT_FLOAT32))
+@_kernel((*_TILINGS, *_SWEEP_INPUTS, _DERIVATIVES, _OUT_FLOAT32, _OUT_FLOAT32, _OUT_FLOAT32))
 def sweep(
     codes: Ints,
     cuts: Ints,
@@ -149,179 +169,75 @@ def sweep(
     damping: Floats,
     derivatives: Floats,
     weights: Floats,
-    score_changes: Floats,
+    changes: Floats,
     curvatures: Floats,
 ) -> None:
     """Give the ``weights`` of each tiling in ``order`` a Newton step, after those before it.
 
     Each tiling has a ridge penalty, and a ``damping`` factor on its curvature. The steps are also
-    added to ``score_changes``, of shape (n_outputs, n_rows). The ``derivatives`` are those before
-    these changes, and the loss is taken to be quadratic. ``curvatures`` has the
-    shape of the weights, and receives each tile's summed curvature.
+    added to the ``changes``, and the gradients follow them as if the loss were quadratic.
+    ``curvatures`` has the shape of the weights, and receives each tile's summed curvature.
     """
-    n_rows = codes.shape[1]
-    max_tiles = np.diff(starts).max()
-    tiles = np.empty(n_rows, np.uint32)
-    current = np.empty((_RUN, 2), np.float32)  # These are a run's derivatives after the changes.
-    sums = np.zeros((max_tiles, 2), np.float32)
-    steps = np.empty(max_tiles, np.float32)
-    # In the flat views, gradients are at the even indices and curvatures at the odd ones.
-    flat_current = current.ravel()
-    flat_sums = sums.ravel()
+    tiles = np.empty(codes.shape[1], np.uint32)
     for t in order:
-        for k in range(len(derivatives)):
-            for first_row in range(0, n_rows, _RUN):
-                run_tiles = tiles[first_row : first_row + _RUN]
-                run_changes = score_changes[k, first_row:]
-                initial = derivatives[k, first_row:].ravel()
-                if k == 0:
-                    _locate(codes, cuts[t], masks[t], first_row, run_tiles)
-                for i in range(len(run_tiles)):
-                    flat_current[2 * i] = initial[2 * i] + initial[2 * i + 1] * run_changes[i]
-                    flat_current[2 * i + 1] = initial[2 * i + 1]
-                for i in range(len(run_tiles)):
-                    _add_derivatives(sums, run_tiles[i], current, i)
-
-            tile_weights = weights[k, starts[t] : starts[t + 1]]
-            penalty = penalties[t]
-            tiling_damping = damping[t]
-            for j in range(len(tile_weights)):
-                gradient = flat_sums[2 * j] + penalty * tile_weights[j]
-                steps[j] = -gradient / (tiling_damping * flat_sums[2 * j + 1] + penalty)
+        _locate(codes, cuts[t], masks[t], 0, tiles)
+        start, stop, penalty, tiling_damping = starts[t], starts[t + 1], penalties[t], damping[t]
+        steps = np.empty(stop - start, np.float32)
+        for k in range(len(weights)):
+            sums = _sums(tiles, len(steps), derivatives[k]).ravel()
+            tile_weights, tile_curvatures = weights[k, start:], curvatures[k, start:]
+            for j in range(len(steps)):
+                gradient, curvature = sums[2 * j] + penalty * tile_weights[j], sums[2 * j + 1]
+                steps[j] = -gradient / (tiling_damping * curvature + penalty)
                 tile_weights[j] += steps[j]
-            tile_curvatures = curvatures[k, starts[t] :]
-            for j in range(len(tile_weights)):
-                tile_curvatures[j] = flat_sums[2 * j + 1]
-            flat_sums[: 2 * len(tile_weights)] = 0
-            output_changes = score_changes[k]
-            for i in range(n_rows):
-                output_changes[i] += steps[tiles[i]]
+                tile_curvatures[j] = curvature
+            _move_rows(steps, tiles, derivatives[k], changes[k])
 
 
-_ONE_TILING = readonly(uint32, 2), readonly(uint32, 2), uint32, int64  # codes, cuts, mask and size
-
-
-@_kernel((*_ONE_TILING, _DERIVATIVES, readonly(float32, 2), int64, uint32[::1], float32[:, :, ::1]))
+@_kernel((*_ONE_TILING, int64, uint32[::1], _DERIVATIVES))
 def sum_by_tile(
-    codes: Ints,
-    cuts: Ints,
-    mask: int,
-    size: int,
-    derivatives: Floats,
-    score_changes: Floats,
-    start: int,
-    tiles: Ints,
-    sums: Floats,
-) -> None:
+    codes: Ints, cuts: Ints, mask: int, size: int, start: int, tiles: Ints, derivatives: Floats
+) -> list[Floats]:
     """Do the first half of a step of `sweep`, for ``len(tiles)`` rows from ``start`` on.
 
-    ``tiles`` receives the rows' tiles in one tiling, and ``sums``, of shape (n_outputs, at least
-    size, 2), each tile's summed derivatives after the ``score_changes``.
+    ``tiles`` receives the rows' tiles in one tiling. Returns for each output the tiles' summed
+    derivatives, of shape (size, 2).
     """
-    current = np.empty((_RUN, 2), np.float32)
-    flat_current = current.ravel()
-    for k in range(len(derivatives)):
-        output_sums = sums[k]
-        output_sums.ravel()[: 2 * size] = 0
-        for first_row in range(0, len(tiles), _RUN):
-            run_tiles = tiles[first_row : first_row + _RUN]
-            run_changes = score_changes[k, start + first_row :]
-            initial = derivatives[k, start + first_row :].ravel()
-            if k == 0:
-                _locate(codes, cuts, mask, start + first_row, run_tiles)
-            for i in range(len(run_tiles)):
-                flat_current[2 * i] = initial[2 * i] + initial[2 * i + 1] * run_changes[i]
-                flat_current[2 * i + 1] = initial[2 * i + 1]
-            for i in range(len(run_tiles)):
-                _add_derivatives(output_sums, run_tiles[i], current, i)
+    _locate(codes, cuts, mask, start, tiles)
+    return [_sums(tiles, size, of_output[start:]) for of_output in derivatives]
 
 
-@_kernel((readonly(float32, 2), int64, readonly(uint32), _OUT_FLOAT32))
-def add_steps(steps: Floats, start: int, tiles: Ints, score_changes: Floats) -> None:
-    """Add the ``steps`` of their ``tiles`` to the changes of the rows from ``start`` on."""
-    for k, output_steps in enumerate(steps):
-        output_changes = score_changes[k, start:]
-        for i in range(len(tiles)):
-            output_changes[i] += output_steps[tiles[i]]
+@_kernel((readonly(float32, 2), int64, readonly(uint32), _DERIVATIVES, _OUT_FLOAT32))
+def add_steps(steps: Floats, start: int, tiles: Ints, derivatives: Floats, changes: Floats) -> None:
+    """Do the second half of that step, in which the rows move by the ``steps`` of their tiles."""
+    for k in range(len(steps)):
+        _move_rows(steps[k], tiles, derivatives[k, start:], changes[k, start:])
 
 
-@_kernel((_DERIVATIVES,))
-def with_squares(derivatives: Floats) -> Floats:
-    """Return the moments that `gains_by_row` takes."""
-    pairs = derivatives.reshape(-1, 2)
-    moments = np.empty((len(pairs), _N_MOMENTS), np.float32)
-    for i in range(len(pairs)):
-        gradient, curvature = pairs[i, 0], pairs[i, 1]
-        moments[i, 0], moments[i, 1] = gradient, curvature
-        moments[i, 2], moments[i, 3] = gradient * gradient, curvature * curvature
-    return moments.reshape(len(derivatives), -1, _N_MOMENTS)
+@_inlined
+def _add_gains(terms: Floats, shrinkages: Floats, gains: Floats) -> None:
+    """Add to the gain for each shrinkage the tiles' sum of ``a / d - b / d**2``.
 
-
-@_kernel((_DERIVATIVES,))
-def possible_gain(derivatives: Floats) -> float:
-    """Return about how far the loss would fall if each row took its own step, but never zero."""
-    flat = derivatives.ravel()
-    n_scores = len(flat) // 2
-    squares = curvature = 0.0
-    for i in range(n_scores):
-        squares += flat[2 * i] * flat[2 * i]
-        curvature += flat[2 * i + 1]
-    return squares * n_scores / (2 * curvature) if squares > 0 and curvature > 0 else 1.0
-
-
-@_kernel((*_TILINGS, _DERIVATIVES, readonly(float32)))
-def gains_by_row(
-    codes: Ints, cuts: Ints, masks: Ints, sizes: Ints, moments: Floats, shrinkages: Floats
-) -> Floats:
-    """Return leave-one-out falls of the loss, of shape (n_tilings, n_shrinkages).
-
-    Each row takes the Newton step of the other rows in its tile. ``moments`` has shape (n_outputs,
-    n_rows, 4), and holds the gradient, the curvature and their squares. Their sums over a tile are
-    called G, H, GG and HH. If the tile's rows all have the curvature h = HH / H, those sums are
-    enough. With d = H - h + shrinkage, the tile's loss then falls, to second order, by::
-
-        (G**2 - GG) / d  -  ((H - 2 * h) * G**2 + h * GG) / 2 / d**2
+    The rows of ``terms`` are a, b and the curvature of the rows that are not left out, and d is
+    that curvature plus the shrinkage.
     """
-    n_rows = codes.shape[1]
-    gains = np.zeros((len(cuts), len(shrinkages)))
-    tiles = np.empty(n_rows, np.uint32)
-    sums = np.zeros((sizes.max(), _N_MOMENTS), np.float32)
-    # For a run of tiles, these hold the formula's two numerators, and H - h.
-    linear = np.empty(_RUN, np.float32)
-    quadratic = np.empty(_RUN, np.float32)
-    others_curvature = np.empty(_RUN, np.float32)
-    for t in range(len(cuts)):
-        for k in range(len(moments)):
-            for first_row in range(0, n_rows, _RUN):
-                run_tiles = tiles[first_row : first_row + _RUN]
-                run_moments = moments[k, first_row:]
-                if k == 0:
-                    _locate(codes, cuts[t], masks[t], first_row, run_tiles)
-                for i in range(len(run_tiles)):
-                    _add_moments(sums, run_tiles[i], run_moments, i)
-
-            for first_tile in range(0, sizes[t], _RUN):
-                n_tiles = min(_RUN, sizes[t] - first_tile)
-                run = sums[first_tile : first_tile + n_tiles].ravel()
-                for j in range(n_tiles):
-                    at = _N_MOMENTS * j
-                    G, H, GG, HH = run[at], run[at + 1], run[at + 2], run[at + 3]
-                    h = HH / max(H, _MIN_CURVATURE)
-                    linear[j] = G * G - GG
-                    others_curvature[j] = max(H - h, float32(0))
-                    quadratic[j] = float32(0.5) * max((H - h - h) * G * G + h * GG, float32(0))
-                run[:] = 0
-                for index, shrinkage in enumerate(shrinkages):
-                    gain = float32(0)
-                    for j in range(n_tiles):
-                        inverse = float32(1) / (others_curvature[j] + shrinkage)
-                        gain += inverse * (linear[j] - inverse * quadratic[j])
-                    gains[t, index] += gain
-    return gains
+    linear, quadratic, curvature = terms[0], terms[1], terms[2]
+    for index, shrinkage in enumerate(shrinkages):
+        gain = float32(0)
+        for j in range(len(linear)):
+            inverse = float32(1) / (curvature[j] + shrinkage)
+            gain += inverse * (linear[j] - inverse * quadratic[j])
+        gains[index] += gain
 
 
-@_kernel((*_TILINGS, _DERIVATIVES, readonly(float32), readonly(int8)))
-def gains_by_segment(
+@_inlined
+def _cells(tiles: Ints, size: int, segments: Ints) -> Ints:
+    """Return a number for each row's pair of segment and tile. One segment follows another."""
+    return segments.astype(np.uint32) * np.uint32(size) + tiles
+
+
+@_kernel((*_TILINGS, _DERIVATIVES, readonly(float32), *_SEGMENTS))
+def left_out_gains(
     codes: Ints,
     cuts: Ints,
     masks: Ints,
@@ -329,53 +245,59 @@ def gains_by_segment(
     derivatives: Floats,
     shrinkages: Floats,
     segments: Ints,
+    n_segments: int,
 ) -> Floats:
-    """Return cross-validated falls of the loss, of shape (n_tilings, n_shrinkages).
+    """Return how far `left_out_steps` would lower the loss, of shape (n_tilings, n_shrinkages).
 
-    Each row takes the Newton step of those rows in its tile that are in other segments. G and H are
-    the sums of the gradient and the curvature over one segment's rows in one tile.
+    Some rows whose gradients and curvatures add up to G and H take the step G' / d. Here G' is the
+    summed gradient of the other rows in their tile, and d is those rows' curvature plus the
+    shrinkage. To second order, their loss falls by::
+
+        G * G' / d  -  H * G'**2 / 2 / d**2
+
+    If single rows are left out, let G, H, GG and HH be a whole tile's sums of the derivatives and
+    of their squares. Those are enough if its rows all have the curvature h = HH / H. Then d is
+    H - h + shrinkage, and the falls add up to::
+
+        (G**2 - GG) / d  -  ((H - 2 * h) * G**2 + h * GG) / 2 / d**2
     """
-    n_rows = codes.shape[1]
-    n_segments = segments.max() + 1
+    zero, half = float32(0), float32(0.5)
     gains = np.zeros((len(cuts), len(shrinkages)))
-    tiles = np.empty(n_rows, np.uint32)
-    sums = np.zeros((n_segments * sizes.max(), 2), np.float32)  # One segment follows another.
-    flat_sums = sums.ravel()
-    totals = np.empty(2 * _RUN, np.float32)  # These are a run of tiles' sums over all segments.
+    tiles = np.empty(codes.shape[1], np.uint32)
     for t, size in enumerate(sizes):
-        for k in range(len(derivatives)):
-            for first_row in range(0, n_rows, _RUN):
-                run_tiles = tiles[first_row : first_row + _RUN]
-                run_derivatives = derivatives[k, first_row:]
-                run_segments = segments[first_row:]
-                if k == 0:
-                    _locate(codes, cuts[t], masks[t], first_row, run_tiles)
-                for i in range(len(run_tiles)):
-                    cell = run_segments[i] * size + run_tiles[i]
-                    _add_derivatives(sums, cell, run_derivatives, i)
-
-            for first_tile in range(0, size, _RUN):
-                n_tiles = min(_RUN, size - first_tile)
-                totals[:] = 0
-                for segment in range(n_segments):
-                    run = flat_sums[2 * (segment * size + first_tile) :]
-                    for at in range(2 * n_tiles):
-                        totals[at] += run[at]
-                for segment in range(n_segments):
-                    run = flat_sums[2 * (segment * size + first_tile) :]
-                    for index, shrinkage in enumerate(shrinkages):
-                        gain = float32(0)
-                        for j in range(n_tiles):
-                            G, H = run[2 * j], run[2 * j + 1]
-                            others_curvature = max(totals[2 * j + 1] - H, float32(0))
-                            step = (totals[2 * j] - G) / (others_curvature + shrinkage)
-                            gain += step * (G - float32(0.5) * H * step)
-                        gains[t, index] += gain
-                    run[: 2 * n_tiles] = 0
+        _locate(codes, cuts[t], masks[t], 0, tiles)
+        terms = np.empty((3, size), np.float32)
+        for of_output in derivatives:
+            if n_segments:
+                sums = _sums(_cells(tiles, size, segments), n_segments * size, of_output)
+                by_segment = sums.reshape(n_segments, -1)
+                totals = np.zeros(2 * size, np.float32)
+                for pairs in by_segment:
+                    totals += pairs
+                for pairs in by_segment:
+                    for j in range(size):
+                        G, H = pairs[2 * j], pairs[2 * j + 1]
+                        others_G = totals[2 * j] - G
+                        terms[0, j] = G * others_G
+                        terms[1, j] = half * H * others_G * others_G
+                        terms[2, j] = max(totals[2 * j + 1] - H, zero)
+                    _add_gains(terms, shrinkages, gains[t])
+            else:
+                moments = np.zeros(_N_MOMENTS * size, np.float32)
+                for i in range(len(tiles)):
+                    _add_moments(moments, tiles[i], of_output, i)
+                for j in range(size):
+                    at = _N_MOMENTS * j
+                    G, H, GG, HH = moments[at], moments[at + 1], moments[at + 2], moments[at + 3]
+                    h = HH / max(H, _MIN_CURVATURE)
+                    terms[0, j] = G * G - GG
+                    terms[1, j] = half * max((H - h - h) * G * G + h * GG, zero)
+                    terms[2, j] = max(H - h, zero)
+                _add_gains(terms, shrinkages, gains[t])
     return gains
 
 
-@_kernel((*_ONE_TILING, _DERIVATIVES, float32, readonly(int8), int64))
+@_kernel((*_ONE_TILING, _DERIVATIVES, float32, *_SEGMENTS))
 def left_out_steps(
     codes: Ints,
     cuts: Ints,
@@ -391,40 +313,15 @@ def left_out_steps(
     The steps are to be subtracted from the scores. If ``n_segments`` is not zero, the row's whole
     segment is left out with it.
     """
-    n_rows = codes.shape[1]
-    tiles = np.empty(n_rows, np.uint32)
-    steps = np.empty((len(derivatives), n_rows), np.float32)
-    for first_row in range(0, n_rows, _RUN):
-        _locate(codes, cuts, mask, first_row, tiles[first_row : first_row + _RUN])
-    for k, row_derivatives in enumerate(derivatives):
-        sums = np.zeros((size, 2), np.float32)
-        for i in range(n_rows):
-            _add_derivatives(sums, tiles[i], row_derivatives, i)
-        segment_sums = np.zeros((size * n_segments, 2), np.float32)
-        if n_segments:
-            for i in range(n_rows):
-                cell = tiles[i] * n_segments + segments[i]
-                _add_derivatives(segment_sums, cell, row_derivatives, i)
-        left_out = segment_sums if n_segments else row_derivatives
-        output_steps = steps[k]
-        for i in range(n_rows):
-            tile = tiles[i]
-            # An unsigned index spares the test for a negative one.
-            at = np.uint64(tile * n_segments + segments[i] if n_segments else i)
-            curvature = max(sums[tile, 1] - left_out[at, 1], float32(0))
-            output_steps[i] = (sums[tile, 0] - left_out[at, 0]) / (curvature + shrinkage)
+    tiles = np.empty(codes.shape[1], np.uint32)
+    _locate(codes, cuts, mask, 0, tiles)
+    cells = _cells(tiles, size, segments) if n_segments else np.arange(len(tiles), dtype=np.uint32)
+    steps = np.empty(derivatives.shape[:2], np.float32)
+    for k, of_output in enumerate(derivatives):
+        sums = _sums(tiles, size, of_output)
+        left_out = _sums(cells, n_segments * size, of_output) if n_segments else of_output
+        for i in range(len(tiles)):
+            tile, cell = tiles[i], cells[i]
+            curvature = max(sums[tile, 1] - left_out[cell, 1], float32(0))
+            steps[k, i] = (sums[tile, 0] - left_out[cell, 0]) / (curvature + shrinkage)
     return steps
-
-
-@_kernel((_OUT_FLOAT64, _OUT_FLOAT64, readonly(float64), readonly(int64)))
-def penalise(gradient: Floats, weights: Floats, penalties: Floats, starts: Ints) -> float:
-    """Add the gradient of each tiling's ridge penalty to ``gradient``, and return their value."""
-    twice_value = 0.0
-    for k in range(len(weights)):
-        for t, penalty in enumerate(penalties):
-            tile_weights = weights[k, starts[t] : starts[t + 1]]
-            tile_gradients = gradient[k, starts[t] :]
-            for j in range(len(tile_weights)):
-                tile_gradients[j] += penalty * tile_weights[j]
-                twice_value += penalty * tile_weights[j] * tile_weights[j]
-    return twice_value / 2

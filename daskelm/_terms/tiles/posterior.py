@@ -64,14 +64,7 @@ class TilePosterior:
         max_tiles = max(_MAX_GROWTH * tilings.n_tiles, _SMALL_MODEL_WEIGHTS // n_outputs)
         return cls(np.tile(penalties, (n_outputs, 1)), overlap, precision, n_axes, max_tiles)
 
-    def prior_precision(self, tilings: Tilings) -> Floats:
-        """Return each weight's precision."""
-        ratios = unpacked(self.precision)
-        return np.multiply(ratios, tilings.per_tile(self.penalties), out=ratios)
-
-    def updated(
-        self, tilings: Tilings, prior_precision: Floats, curvature: Floats, seed: int
-    ) -> "TilePosterior":
-        """Return the posterior after new rows whose loss had this ``curvature``."""
-        precision = prior_precision + curvature * tilings.per_tile(self.overlap)
-        return replace(self, precision=packed(precision / tilings.per_tile(self.penalties), seed))
+    def updated(self, tilings: Tilings, curvature: Floats, seed: int) -> "TilePosterior":
+        """Return the posterior after further rows whose loss had this ``curvature``."""
+        gained = curvature * tilings.per_tile(self.overlap / self.penalties)
+        return replace(self, precision=packed(unpacked(self.precision) + gained, seed))

@@ -10,17 +10,18 @@ iteration goes on from there at one pass a step. An update's prior leaves the pr
 conditioned that conjugate gradients need fewer passes. Monotone constraints take projected steps.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded
+from daskelm._data.codes.precision import unpacked
 from daskelm._data.rows.block import Sums
 from daskelm._data.rows.runtime import thread_pool
 from daskelm._math.arrays import Floats
-from daskelm._math.losses.base import MAX_SCORE_STEP, Loss
+from daskelm._math.losses.base import Loss
 from daskelm._math.optimise.first_order import (
     Outcome,
     PointEvaluation,
@@ -28,9 +29,9 @@ from daskelm._math.optimise.first_order import (
     conjugate_gradients,
     projected_gradients,
 )
-from daskelm._terms.base import SolverReport
+from daskelm._terms.base import SolverReport, weighted_derivatives
 from daskelm._terms.rows import CodedRows, TrainingRows
-from daskelm._terms.tiles import budget, kernels
+from daskelm._terms.tiles import budget
 from daskelm._terms.tiles.backfit import backfit
 from daskelm._terms.tiles.posterior import TilePosterior
 from daskelm._terms.tiles.tilings import Tilings
@@ -44,6 +45,7 @@ _MIN_UPDATE_PASSES = 6
 _MAX_UPDATE_PASSES = 30
 _UPDATE_WEIGHT_PASSES = 4e7
 _MIN_UPDATE_GAIN = 2e-3  # the relative fall of the objective that is worth a pass
+_MIN_SINGLETON_SHARE = 1e-3  # of the rows; about as few new rows will have an unseen level
 
 
 @dataclass(frozen=True)
@@ -62,18 +64,74 @@ def loss_sums(
     value, gradient = 0.0, np.zeros(weights.shape)
     curvature = np.zeros(weights.shape) if with_curvature else None
     for rows in pieces:
-        scores = rows.base + tilings.scores(rows.codes, weights)
-        losses, row_gradients = loss(scores.T, rows.Y.T)
+        scores, Y = (rows.base + tilings.scores(rows.codes, weights)).T, rows.Y.T
+        losses, row_gradients = loss(scores, Y)
         value += rows.weights @ losses
-        weighted = np.multiply(row_gradients.T, rows.weights, out=np.empty(scores.shape))
-        tilings.scatter(rows.codes, weighted, gradient)
+        tilings.scatter(rows.codes, row_gradients.T * rows.weights, gradient)
         if curvature is not None:
-            row_curvatures = loss.curvature(scores.T, rows.Y.T)
-            if not loss.has_identity_link:  # Where it is nearly flat, a step would go too far.
-                row_curvatures = np.maximum(row_curvatures, np.abs(row_gradients) / MAX_SCORE_STEP)
-            np.multiply(row_curvatures.T, rows.weights, out=weighted)
-            tilings.scatter(rows.codes, weighted, curvature)
+            _, by_row = weighted_derivatives(loss, scores, Y, rows.weights, limit_steps=True)
+            tilings.scatter(rows.codes, by_row.T, curvature)
     return TileSums(value, gradient, curvature)
+
+
+@dataclass
+class TileObjective:
+    """The objective as the minimisers take it. Each evaluation is a pass.
+
+    Attributes
+    ----------
+    precision, prior_mean
+        The prior, in shapes that broadcast to the weights'.
+    curvature : array of shape (n_outputs, n_tiles)
+        The loss's second derivative in each weight, as of the latest evaluation with a diagonal.
+    """
+
+    coded: CodedRows
+    loss: Loss
+    tilings: Tilings
+    precision: Floats
+    prior_mean: Floats | float = 0.0
+    curvature: Floats = field(init=False)
+
+    def evaluate(self, weights: Floats, with_diagonal: bool) -> PointEvaluation:
+        """Return the value, the gradient, and perhaps the diagonal of the Hessian.
+
+        Projected steps need an upper bound on the Hessian, and get one in place of its diagonal.
+        """
+        sums = self.coded.reduce(
+            "tiles", loss_sums, self.tilings, self.loss, weights, with_diagonal
+        )
+        change = weights - self.prior_mean
+        gradient = self.precision * change
+        value = sums.loss + np.vdot(gradient, change) / 2
+        gradient += sums.gradient
+        if not with_diagonal:
+            return PointEvaluation(value, gradient.ravel(), None)
+        self.curvature = sums.curvature
+        overlap = len(self.tilings) if self.tilings.monotone_layouts else 1
+        diagonal = overlap * self.curvature + self.precision
+        return PointEvaluation(value, gradient.ravel(), diagonal.ravel())
+
+    def evaluate_with_bound(self, weights: Floats, with_bound: bool) -> PointEvaluation:
+        """Evaluate with a diagonal above the Hessian: each curvature, over its tiling's share.
+
+        Any shares that add up to one will do. Giving most to those with most to gain spares passes.
+        """
+        value, gradient, diagonal = self.evaluate(weights, with_bound)
+        if diagonal is None:
+            return PointEvaluation(value, gradient, None)
+        gains = (gradient**2 / diagonal).reshape(weights.shape)
+        shares = np.sqrt([gains[:, tiles].sum() for tiles in self.tilings.slices])
+        shares = (1 - _EVEN_SHARE) * shares / (shares.sum() or 1) + _EVEN_SHARE / len(shares)
+        bound = self.curvature / self.tilings.per_tile(shares) + _DAMPING * self.precision
+        if self.loss.is_softmax(len(weights)):
+            bound *= 2  # Outputs that compete curve up to twice as much together as each alone.
+        return PointEvaluation(value, gradient, bound.ravel())
+
+    def minimise_monotone(self, weights: Floats, n_passes: int, tol: float = 0.0) -> Outcome:
+        """Improve the weights in place by projected steps, which are given more passes."""
+        n_passes *= budget.PROJECTED_STEPS_FACTOR
+        return projected_gradients(self.evaluate, self.tilings.project, weights, n_passes, tol)
 
 
 def from_zero(
@@ -86,86 +144,29 @@ def from_zero(
 ) -> tuple[Floats, TilePosterior, SolverReport]:
     """Return the weights under a penalty for each tiling, their posterior, and how it went.
 
-    Passes over rows beyond memory begin from ``start``, if there is one. They end early once
-    ``is_improving(weights)`` is false.
+    Passes over rows beyond memory begin from ``start``, if there is one. Unless the tilings are
+    monotone, they end early once ``is_improving(weights)`` is false.
     """
-    kept = coded.kept
     report = SolverReport("backfit")
     with thread_pool() as threads:
         if start is None:
-            rng = np.random.default_rng(rows.seed)
-            scores = kept.base.copy()
-            weights, curvature = backfit(kept, scores, rows.loss, tilings, penalties, rng, threads)
+            weights, curvature = backfit(
+                coded.kept, rows.loss, tilings, penalties, rows.seed, threads
+            )
             n_passes = budget.FIRST_PASSES
         else:
             weights, n_passes = start, budget.WARM_PASSES
         if coded.spool:
             n_passes = min(n_passes, rows.max_iter)
-            curvature, outcome = descend(
-                coded, rows, tilings, penalties, weights, n_passes, is_improving
-            )
-            report = SolverReport("chebyshev", outcome.n_steps, outcome.status)
-    return weights, TilePosterior.of(tilings, len(kept.codes), penalties, curvature), report
-
-
-def descend(
-    coded: CodedRows,
-    rows: TrainingRows,
-    tilings: Tilings,
-    penalties: Floats,
-    weights: Floats,
-    n_passes: int,
-    is_improving: Callable[[Floats], bool],
-) -> tuple[Floats, Outcome]:
-    """Improve ``weights`` in place by passes. Return the latest curvature, and how they ended.
-
-    Monotone tilings take more passes, and all of them.
-    """
-    curvature = np.empty(0)
-
-    def objective(point: Floats, with_bound: bool) -> PointEvaluation:
-        nonlocal curvature
-        sums = coded.reduce("tiles", loss_sums, tilings, rows.loss, point, with_bound)
-        gradient = np.require(sums.gradient, requirements=["W", "C"])
-        value = sums.loss + kernels.penalise(gradient, point, penalties, tilings.starts)
-        if not with_bound:
-            return PointEvaluation(value, gradient.ravel(), None)
-        curvature = sums.curvature
-        bound = _curvature_bound(gradient, curvature, tilings, penalties).ravel()
-        if rows.loss.is_softmax(len(point)):
-            bound *= 2  # Outputs that compete curve up to twice as much together as each alone.
-        return PointEvaluation(value, gradient.ravel(), bound)
-
-    if tilings.constraint:
-        n_passes *= budget.PROJECTED_STEPS_FACTOR
-        outcome = projected_gradients(
-            objective, tilings.constraint.project, weights, n_passes, rows.tol
-        )
-    else:
-        outcome = chebyshev_steps(objective, weights, n_passes, rows.tol, is_improving)
-    return curvature, outcome
-
-
-def _curvature_bound(
-    gradient: Floats, curvature: Floats, tilings: Tilings, penalties: Floats
-) -> Floats:
-    """Return a diagonal above the Hessian: each tiling's curvature, over its share of a step.
-
-    Any shares that add up to one will do. Giving most to those with most to gain spares passes.
-    """
-    slices = [np.s_[:, start:stop] for start, stop in pairwise(tilings.starts)]
-    gains = [
-        np.sum(gradient[tiles] ** 2 / (curvature[tiles] + penalty))
-        for tiles, penalty in zip(slices, penalties, strict=True)
-    ]
-    shares = np.sqrt(gains)
-    if tilings.constraint or not shares.any():  # A gradient may only press against a constraint.
-        shares[:] = 1
-    shares = (1 - _EVEN_SHARE) * shares / shares.sum() + _EVEN_SHARE / len(shares)
-    bound = np.empty_like(gradient)
-    for tiles, share, penalty in zip(slices, shares, penalties, strict=True):
-        bound[tiles] = curvature[tiles] / share + _DAMPING * penalty
-    return bound
+            objective = TileObjective(coded, rows.loss, tilings, tilings.per_tile(penalties))
+            if tilings.monotone_layouts:
+                outcome = objective.minimise_monotone(weights, n_passes, rows.tol)
+            else:
+                outcome = chebyshev_steps(
+                    objective.evaluate_with_bound, weights, n_passes, rows.tol, is_improving
+                )
+            curvature, report = objective.curvature, SolverReport("chebyshev", *outcome)
+    return weights, TilePosterior.of(tilings, len(coded.kept.codes), penalties, curvature), report
 
 
 def max_update_passes(n_weights: int) -> int:
@@ -180,27 +181,33 @@ def with_prior(
     posterior: TilePosterior,
 ) -> tuple[Floats, TilePosterior]:
     """Return the weights for new rows with the old posterior as their prior, and the new one."""
-    precision = posterior.prior_precision(tilings)
-    curvature = np.empty(0)
-
-    def objective(weights: Floats, with_diagonal: bool) -> PointEvaluation:
-        nonlocal curvature
-        sums = coded.reduce("tiles", loss_sums, tilings, rows.loss, weights, with_diagonal)
-        change = weights - old_weights
-        gradient = precision * change
-        value = sums.loss + np.vdot(gradient, change) / 2
-        gradient += sums.gradient
-        if not with_diagonal:
-            return PointEvaluation(value, gradient.ravel(), None)
-        curvature = sums.curvature
-        overlap = len(tilings) if tilings.constraint else 1  # Projected steps need an upper bound.
-        return PointEvaluation(value, gradient.ravel(), (overlap * curvature + precision).ravel())
-
+    precision = unpacked(posterior.precision) * tilings.per_tile(posterior.penalties)
+    objective = TileObjective(coded, rows.loss, tilings, precision, old_weights)
     weights, n_passes = old_weights.copy(), max_update_passes(old_weights.size)
-    if tilings.constraint:
-        n_passes *= budget.PROJECTED_STEPS_FACTOR
-        projected_gradients(objective, tilings.constraint.project, weights, n_passes)
+    if tilings.monotone_layouts:
+        objective.minimise_monotone(weights, n_passes)
     else:
         first_step = 1 / len(tilings)
-        conjugate_gradients(objective, weights, first_step, n_passes, min_gain=_MIN_UPDATE_GAIN)
-    return weights, posterior.updated(tilings, precision, curvature, rows.seed)
+        conjugate_gradients(
+            objective.evaluate, weights, first_step, n_passes, min_gain=_MIN_UPDATE_GAIN
+        )
+    return weights, posterior.updated(tilings, objective.curvature, rows.seed)
+
+
+def with_unseen_levels(rows: Coded, axes: Sequence[Axis]) -> Coded:
+    """Return all rows, and those of a level with one row again, with the code of unseen levels.
+
+    Levels that are yet to be seen are most like those seen once, as Good and Turing found.
+    """
+    is_single = np.zeros(rows.codes.shape, bool)
+    for index, axis in enumerate(axes):
+        if axis.edges is None:
+            has_one_row = np.bincount(rows.codes[index]) == 1
+            if has_one_row.sum() > _MIN_SINGLETON_SHARE * len(rows):
+                is_single[index] = has_one_row[rows.codes[index]]
+    is_copied = np.logical_or.reduce(is_single)
+    if not is_copied.any():
+        return rows
+    copies = rows[is_copied]
+    codes = np.where(is_single[:, is_copied], np.uint32(0), copies.codes)
+    return Coded.concatenate([rows, replace(copies, codes=codes)])

@@ -19,14 +19,13 @@ from daskelm._math.arrays import Floats
 from daskelm._terms.base import NewValues, SolverReport
 from daskelm._terms.cost import Cost
 from daskelm._terms.stage import Addition, Blend, LossComparison, Stage, StageData, TableFacts
-from daskelm._terms.tiles import budget, solve
+from daskelm._terms.tiles import budget, growth, solve
 from daskelm._terms.tiles.choose import choose_tilings
-from daskelm._terms.tiles.growth import GrowingTiles
+from daskelm._terms.tiles.kernels import CUT_LENGTH
 from daskelm._terms.tiles.posterior import TilePosterior
 from daskelm._terms.tiles.term import Tiles
 from daskelm._terms.tiles.tilings import Tilings
 from daskelm._terms.tiles.tune import tune
-from daskelm._terms.tiles.unseen import with_unseen_levels
 
 # Tilings are chosen for most of the earlier terms' signal too, and so suit any blend that is tuned.
 _BLEND_FOR_CHOOSING = 0.4
@@ -68,21 +67,20 @@ class TileStage(Stage):
         kept_share = 1.0
         if not rows.in_memory:
             kept_share = budget.kept_share(rows.n_rows, len(axes), table.n_outputs)
-        sample_share = min(budget.sample_share(rows.n_rows, len(axes), table.n_outputs), kept_share)
+        sample_share = budget.sample_share(rows.n_rows, len(axes), table.n_outputs)
 
         # The passes read the earlier scores once, and shrink them by the blend as they go.
         with rows.coded(axes, kept_share) as coded, thread_pool() as threads:
             sample = coded.kept if sample_share == 1 else coded.kept[coded.draws <= sample_share]
             note(f"Choosing tilings on {len(sample):,} rows")
             chosen = choose_tilings(
-                sample,
-                Blend(_BLEND_FOR_CHOOSING, data.constant).scores(sample),
+                Blend(_BLEND_FOR_CHOOSING, data.constant).coded(sample),
                 rows.loss,
                 axes,
                 n_rows=table.n_rows,
                 count=table.n_tilings,
                 by_segment=table.rows_are_dependent,
-                rng=np.random.default_rng(rows.seed),
+                seed=rows.seed,
                 threads=threads,
             )
             if chosen is None:
@@ -104,7 +102,7 @@ class TileStage(Stage):
                 posterior = TilePosterior.of(tilings, len(axes), penalties, curvature)
                 solver = SolverReport("backfit")
             else:
-                kept = coded.kept if coded.spool else with_unseen_levels(coded.kept, axes)
+                kept = coded.kept if coded.spool else solve.with_unseen_levels(coded.kept, axes)
                 weights, posterior, solver = solve.from_zero(
                     replace(coded, kept=blend.coded(kept), on_read=blend.coded),
                     rows,
@@ -119,9 +117,12 @@ class TileStage(Stage):
 
     def term_for_update(self, new: NewValues) -> Tiles | None:
         """Return a tile for each new level that no other term can learn."""
-        columns_with_weights = {axis.column for axis in new.axes}
-        grown = GrowingTiles.empty(new.sample.y.shape[1]).grown(new, columns_with_weights)
-        return Tiles(unit=1.0, **vars(grown)) if grown.axes else None
+        no_weights = np.zeros((new.sample.y.shape[1], 0), np.float32)
+        no_tilings = Tilings.of(np.zeros((0, 1, CUT_LENGTH)), [], [])
+        posterior = TilePosterior(no_weights, np.zeros(0), no_weights.astype(np.uint8), 0, 0)
+        tiles = Tiles((), no_tilings, no_weights, 1.0, posterior)
+        tiles = growth.grown(tiles, new, skipped_columns={axis.column for axis in new.axes})
+        return tiles if tiles.axes else None
 
 
 def _early_stopping(

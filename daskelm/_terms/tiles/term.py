@@ -24,8 +24,7 @@ from daskelm._terms.rows import TrainingRows
 from daskelm._terms.tiles import budget, growth, solve
 from daskelm._terms.tiles.kernels import AXIS, SCALE, SHIFT
 from daskelm._terms.tiles.posterior import TilePosterior
-from daskelm._terms.tiles.tilings import MonotoneConstraint, Tilings
-from daskelm._terms.tiles.unseen import with_unseen_levels
+from daskelm._terms.tiles.tilings import Tilings
 
 if TYPE_CHECKING:
     from daskelm._math.onnx_graph import Value
@@ -75,7 +74,7 @@ class Tiles(Term):
     def solve(self, rows: TrainingRows, prior: Prior) -> Self:
         """Return the same tilings with the weights for these rows, after coding those."""
         assert self.posterior
-        tilings = replace(self.tilings, constraint=self._constraint(rows.columns.monotone))
+        tilings = self.tilings.constrained(self.axes, rows.columns.monotone)
         if prior.keeps_weights:
             with rows.coded(self.axes) as coded:
                 weights, posterior = solve.with_prior(
@@ -86,15 +85,13 @@ class Tiles(Term):
         kept_share = budget.kept_share(rows.n_rows, len(self.axes), len(self.weights))
         with rows.coded(self.axes, kept_share) as coded:
             if self.learns_unseen_levels and not coded.spool:
-                coded = replace(coded, kept=with_unseen_levels(coded.kept, self.axes))
+                coded = replace(coded, kept=solve.with_unseen_levels(coded.kept, self.axes))
             start = self._full_weights() if prior.warm_start and coded.spool else None
             weights, posterior, solver = solve.from_zero(coded, rows, tilings, penalties, start)
         return self.of(self.axes, tilings, weights, posterior, solver)
 
-    def grown(self, new: NewValues) -> Self:
-        assert self.posterior
-        tiles = growth.GrowingTiles(self.axes, self.tilings, self.weights, self.posterior)
-        return replace(self, **vars(tiles.grown(new)))
+    def grown(self, new: NewValues) -> "Tiles":
+        return growth.grown(self, new)
 
     def scaled(self, factors: Floats) -> Self:
         weights = self._full_weights() * factors[:, None]
@@ -117,23 +114,43 @@ class Tiles(Term):
         codes = encode(self.axes, X, X_in_range)
         reference_codes = encode(self.axes, reference[None])
         shares = np.zeros((len(X), len(self.weights), len(reference)))
-        for group in self._groups:
-            scores = partial(group.coalition_scores, self.weights, codes, reference_codes)
-            values = self.unit * shapley(scores, len(group.columns))
-            shares[:, :, group.columns] += np.moveaxis(values, 0, -1)
+        for columns, members in self._tilings_by_columns.items():
+            scores = partial(self._coalition_scores, columns, members, codes, reference_codes)
+            values = self.unit * shapley(scores, len(columns))
+            shares[:, :, columns] += np.moveaxis(values, 0, -1)
         return shares
 
     @cached_property
-    def _groups(self) -> "list[_TilingGroup]":
+    def _tilings_by_columns(self) -> dict[tuple[int, ...], list[int]]:
+        """Return the indices of the tilings that read each set of columns."""
         by_columns = defaultdict(list)
         for index, cuts in enumerate(self.tilings.cuts.tolist()):
-            columns = frozenset(self.axes[axis].column for axis, scale, *_ in cuts if scale)
-            by_columns[columns].append(index)
-        return [
-            _TilingGroup.of(self, sorted(columns), members)
-            for columns, members in by_columns.items()
-            if columns
-        ]
+            if columns := {self.axes[axis].column for axis, scale, *_ in cuts if scale}:
+                by_columns[tuple(sorted(columns))].append(index)
+        return by_columns
+
+    def _coalition_scores(
+        self,
+        columns: tuple[int, ...],
+        members: list[int],
+        codes: Ints,
+        reference_codes: Ints,
+        coalitions: Bools,
+    ) -> Floats:
+        """Return the scores of some tilings, of shape (n_coalitions, n_rows, n_outputs).
+
+        A coalition says which of the tilings' ``columns`` keep a row's values. The others take the
+        reference's.
+        """
+        # The tilings are renumbered to take only their own axes.
+        cuts = self.tilings.cuts[members]
+        axes, cuts[..., AXIS] = np.unique(cuts[..., AXIS], return_inverse=True)
+        tilings = Tilings(cuts, self.tilings.masks[members], self.tilings.starts[[*members, -1]])
+        reads_column = np.equal.outer([self.axes[index].column for index in axes], columns)
+        from_row = reads_column @ coalitions.T
+        mixed = np.where(from_row[..., None], codes[axes, None], reference_codes[axes, None])
+        scores = tilings.scores(mixed.reshape(len(axes), -1), self.weights)
+        return scores.T.reshape(len(coalitions), codes.shape[1], -1)
 
     def to_onnx(self, X: "Value", X_in_range: "Value") -> "Value":
         """Return `scores` as a tensor. Its 64 bits hold every product that wraps in 32."""
@@ -160,8 +177,7 @@ class Tiles(Term):
     def is_monotone(self, directions: Mapping[int, int]) -> bool:
         if any(axis.column in directions and axis.part != "value" for axis in self.axes):
             return False
-        constraint = self._constraint(directions)
-        return constraint is None or constraint.is_met_by(np.ravel(self.weights))
+        return self.tilings.constrained(self.axes, directions).is_monotone(self.weights.ravel())
 
     def check(self, n_columns: int, n_outputs: int) -> None:
         check_axes(self.axes, n_columns)
@@ -194,42 +210,3 @@ class Tiles(Term):
 
     def _full_weights(self) -> Floats:
         return np.multiply(self.weights, self.unit, dtype=float)
-
-    def _constraint(self, directions: Mapping[int, int]) -> MonotoneConstraint | None:
-        return MonotoneConstraint.of(self.tilings.cuts, self.tilings.starts, self.axes, directions)
-
-
-@dataclass(frozen=True)
-class _TilingGroup:
-    """The tilings that read the same ``columns``, renumbered to take only their own ``axes``.
-
-    ``axis_columns`` has the place of each axis's column among the ``columns``.
-    """
-
-    tilings: Tilings
-    columns: list[int]
-    axes: Ints
-    axis_columns: Ints
-
-    @classmethod
-    def of(cls, tiles: Tiles, columns: list[int], members: list[int]) -> "_TilingGroup":
-        whole = tiles.tilings
-        cuts = whole.cuts[members]
-        is_used = cuts[..., SCALE] > 0
-        axes = np.unique(cuts[is_used, AXIS])
-        cuts[..., AXIS] = np.where(is_used, np.searchsorted(axes, cuts[..., AXIS]), 0)
-        tilings = Tilings(cuts, whole.masks[members], whole.starts[[*members, -1]])
-        axis_columns = np.searchsorted(columns, [tiles.axes[index].column for index in axes])
-        return cls(tilings, columns, axes, axis_columns)
-
-    def coalition_scores(
-        self, weights: Floats, codes: Ints, reference_codes: Ints, coalitions: Bools
-    ) -> Floats:
-        """Return scores of shape (n_coalitions, n_rows, n_outputs).
-
-        A coalition says which columns keep a row's values. The others take the reference's.
-        """
-        from_row = coalitions.T[self.axis_columns, :, None]
-        mixed = np.where(from_row, codes[self.axes, None], reference_codes[self.axes, None])
-        mixed = np.ascontiguousarray(mixed.reshape(len(self.axes), -1))
-        return self.tilings.scores(mixed, weights).T.reshape(len(coalitions), codes.shape[1], -1)

@@ -11,9 +11,12 @@ then so does their sum.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from daskelm._data.codes.axes import Axis
 from daskelm._data.records import require
@@ -22,10 +25,7 @@ from daskelm._math.kernels.active_set import pool_adjacent_violators
 from daskelm._terms.tiles import kernels
 from daskelm._terms.tiles.kernels import AXIS, CUT_LENGTH, OFFSET, SCALE, SHIFT, STRIDE
 
-_MAX_MONOTONE_AXES = 3  # A tiling drops further ones, since they all share the following limit.
-# This limits the product of those axes' bins. The tilings' offsets make finer steps in their sum.
-_MAX_MONOTONE_BINS = 512
-_MIN_STEP_FUNCTIONS = 16  # The other axes are never hashed to fewer combinations.
+NO_HASH = np.iinfo(np.uint32).max  # the mask of a tiling that has a tile for every cell
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,24 @@ class Tilings:
         A tiling with too many cells has random strides, and its mask then hashes them to fewer.
     starts : int64 array of shape (n_tilings + 1,)
         Where each tiling's weights begin, and at the end the number of all tiles.
-    constraint
-        While weights are solved, the monotone constraint on them. It is not stored.
+    monotone_layouts : int64 arrays of shape (n_monotone_cuts, 6)
+        While weights are solved, the sequences of them that must rise or fall, by the index of
+        their tiling. Each row is (0, size, stride, padded_n_bins, n_bins, direction). If ``grid``
+        is the tiling's weights in the shape (-1, padded_n_bins, stride), all ``grid[i, :n_bins,
+        j]`` must rise if the direction is 1, and fall if it is -1. Missing values may have a later
+        bin. Only a model with one output has layouts, and they are not stored.
     """
 
     cuts: Ints
     masks: Ints
     starts: Ints
-    constraint: "MonotoneConstraint | None" = None
+    monotone_layouts: Mapping[int, Ints] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, cuts: ArrayLike, masks: ArrayLike, sizes: ArrayLike) -> "Tilings":
+        """Return tilings with these numbers of tiles, in the types that the kernels take."""
+        starts = np.r_[0, sizes].cumsum().astype(np.int64)
+        return cls(np.array(cuts, np.uint32), np.array(masks, np.uint32), starts)
 
     def __len__(self) -> int:
         return len(self.cuts)
@@ -60,11 +70,19 @@ class Tilings:
     def n_tiles(self) -> int:
         return int(self.starts[-1])
 
-    def only(self, index: int) -> "Tilings":
-        """Return one tiling, whose weights begin at position zero."""
-        tiling, starts = slice(index, index + 1), self.starts[index : index + 2]
-        constraint = self.constraint.of_tiling(starts[0]) if self.constraint else None
-        return Tilings(self.cuts[tiling], self.masks[tiling], starts - starts[0], constraint)
+    @cached_property
+    def sizes(self) -> Ints:
+        """Each tiling's number of tiles."""
+        return np.diff(self.starts)
+
+    @cached_property
+    def slices(self) -> list[slice]:
+        """Where each tiling's tiles lie among all tiles."""
+        return [slice(*ends) for ends in pairwise(self.starts)]
+
+    def one(self, index: int) -> tuple[Ints, int, int]:
+        """Return the cuts, mask and size of one tiling."""
+        return self.cuts[index], self.masks[index], self.sizes[index]
 
     def scores(self, codes: Ints, weights: Floats) -> Floats:
         """Return the sum of the weights of each row's tiles, of shape (n_outputs, n_rows)."""
@@ -73,12 +91,19 @@ class Tilings:
         return scores
 
     def scatter(self, codes: Ints, values: Floats, sums: Floats) -> None:
-        """Add each row's ``values`` to the ``sums`` of its tiles, in place."""
+        """Add ``values``, of shape (n_outputs, n_rows), to the ``sums`` of the rows' tiles."""
+        values = np.ascontiguousarray(values)
         kernels.scatter(codes, self.cuts, self.masks, self.starts, values, sums)
 
     def per_tile(self, values: Floats) -> Floats:
         """Repeat values whose last axis runs over the tilings for each of their tiles."""
-        return np.repeat(values, np.diff(self.starts), axis=-1)
+        return np.repeat(values, self.sizes, axis=-1)
+
+    def n_bins(self, max_codes: Sequence[int]) -> Ints:
+        """Return how many bins each cut makes of its axis's codes, given each axis's greatest."""
+        axis, scale, offset = self.cuts[..., AXIS], self.cuts[..., SCALE], self.cuts[..., OFFSET]
+        last_bins = (np.take(max_codes, axis).astype(np.uint64) * scale + offset) >> SHIFT
+        return last_bins.astype(np.int64) + 1
 
     def check(self, axes: Sequence[Axis]) -> None:
         """Raise a ValueError if any code of these axes could lead outside a tiling's weights."""
@@ -86,112 +111,58 @@ class Tilings:
         require(cuts.dtype == masks.dtype == np.uint32 and starts.dtype == np.int64)
         require(cuts.shape[2:] == (CUT_LENGTH,))
         require(masks.shape == (len(cuts),) and starts.shape == (len(cuts) + 1,))
-        axis, scale, offset, stride = np.moveaxis(cuts.astype(float), -1, 0)  # Floats do not wrap.
-        max_codes = np.array([axis.max_code for axis in axes], float)[axis.astype(int)]
-        max_bins = (max_codes * scale + offset) // 2**SHIFT
-        last_tiles = np.minimum((max_bins * stride).sum(axis=1), masks)
-        require(starts[0] == 0 and (last_tiles < np.diff(starts)).all())
+        last_bins = self.n_bins([axis.max_code for axis in axes]) - 1.0  # Floats do not wrap.
+        last_tiles = np.minimum(np.vecdot(last_bins, cuts[..., STRIDE]), masks)
+        require(starts[0] == 0 and (last_tiles < self.sizes).all())
 
-
-def with_monotone_layout(
-    cuts: Ints, mask: int, axes: Sequence[Axis], rng: np.random.Generator
-) -> tuple[Ints, int, int]:
-    """Return the cuts, mask and number of tiles of a tiling, with its monotone axes put first.
-
-    It must have at least one such axis.
-    """
-    used_cuts = [cut for cut in cuts.tolist() if cut[SCALE]]
-    monotone_cuts = [cut for cut in used_cuts if axes[cut[AXIS]].direction][:_MAX_MONOTONE_AXES]
-    free_cuts = [cut for cut in used_cuts if not axes[cut[AXIS]].direction]
-
-    max_bins = _MAX_MONOTONE_BINS ** (1 / len(monotone_cuts))
-    n_monotone_cells = 1
-    for cut in monotone_cuts:
-        max_scale = int(2**SHIFT * max_bins / axes[cut[AXIS]].n_codes)
-        cut[SCALE] = max(min(cut[SCALE], max_scale), 1)
-        cut[STRIDE] = n_monotone_cells
-        n_monotone_cells *= _padded_n_bins(cut, axes)
-
-    n_cells = n_monotone_cells
-    for cut in free_cuts:
-        cut[STRIDE] = n_cells
-        n_cells *= _bin(axes[cut[AXIS]].max_code, cut) + 1
-    max_tiles = max(mask + 1, _MIN_STEP_FUNCTIONS * n_monotone_cells)
-    if n_cells > max_tiles:
-        # These strides hash the free axes, and leave the low bits to the monotone ones.
-        for cut in free_cuts:
-            random_odd = 2 * int(rng.integers(max_tiles // n_monotone_cells // 2)) + 1
-            cut[STRIDE] = n_monotone_cells * random_odd
-
-    new_cuts = np.zeros_like(cuts)
-    new_cuts[: len(monotone_cuts + free_cuts)] = monotone_cuts + free_cuts
-    return new_cuts, max_tiles - 1, min(n_cells, max_tiles)
-
-
-@dataclass(frozen=True)
-class MonotoneConstraint:
-    """The sequences of weights that must rise or fall, for a model with one output.
-
-    Attributes
-    ----------
-    layouts : int64 array of shape (n_monotone_cuts, 6)
-        Each row is (start, stop, stride, padded_n_bins, n_bins, direction). With ``grid =
-        weights[start:stop].reshape(-1, padded_n_bins, stride)``, all ``grid[i, :n_bins, j]`` must
-        rise if the direction is 1, and fall if it is -1. Missing values may have a later bin.
-    """
-
-    layouts: Ints
-
-    @classmethod
-    def of(
-        cls, cuts: Ints, starts: Ints, axes: Sequence[Axis], directions: Mapping[int, int]
-    ) -> "MonotoneConstraint | None":
-        """Return the constraint for ``directions`` by column, or ``None`` if no cut has one."""
-        layouts = []
-        for tiling, start, stop in zip(cuts.tolist(), starts[:-1], starts[1:], strict=True):
-            for cut in tiling:
-                axis = axes[cut[AXIS]]
-                direction = directions.get(axis.column)
-                if cut[SCALE] and direction:
-                    n_bins = _bin(axis.n_codes - 1, cut) + 1
-                    padded_n_bins = _padded_n_bins(cut, axes)
-                    layouts.append((start, stop, cut[STRIDE], padded_n_bins, n_bins, direction))
-        return cls(np.array(layouts, np.int64)) if layouts else None
-
-    def of_tiling(self, start: int) -> "MonotoneConstraint | None":
-        """Return the constraint of the tiling whose weights begin at ``start``, for those alone."""
-        layouts = self.layouts[self.layouts[:, 0] == start]
-        layouts[:, :2] -= start
-        return MonotoneConstraint(layouts) if len(layouts) else None
+    def constrained(self, axes: Sequence[Axis], directions: Mapping[int, int]) -> "Tilings":
+        """Return the tilings with the `monotone_layouts` for these ``directions`` by column."""
+        direction = np.take([directions.get(axis.column, 0) for axis in axes], self.cuts[..., AXIS])
+        n_bins = self.n_bins([axis.n_codes - 1 for axis in axes])
+        padded_n_bins = next_power_of_two(self.n_bins([axis.max_code for axis in axes]))
+        fields = 0, self.sizes[:, None], self.cuts[..., STRIDE], padded_n_bins, n_bins, direction
+        layouts = np.dstack(np.broadcast_arrays(*fields))
+        is_monotone = (self.cuts[..., SCALE] > 0) & (direction != 0)
+        indices = np.flatnonzero(is_monotone.any(axis=1)).tolist()
+        return replace(self, monotone_layouts={t: layouts[t, is_monotone[t]] for t in indices})
 
     def project(self, weights: Floats, metric: Floats) -> None:
-        """Move flat weights in place to the nearest monotone ones, by isotonic regression.
+        """Apply `project_one` to the flat weights of all tilings."""
+        for index, tiles in enumerate(self.slices):
+            self.project_one(index, weights[tiles], metric[tiles])
 
-        ``metric`` weights the squared differences. In a tiling with several monotone axes, the
-        result is monotone and near, but not the nearest.
+    def project_one(self, index: int, weights: Floats, metric: Floats) -> None:
+        """Move one tiling's weights in place to the nearest monotone ones, by isotonic regression.
+
+        ``metric`` weights the squared differences. With several monotone axes, the result is
+        monotone and near, but not the nearest.
         """
-        pool_adjacent_violators(weights, metric, self.layouts)
+        layouts = self.monotone_layouts.get(index)
+        if layouts is None:
+            return
+        projected = weights.astype(float)
+        pool_adjacent_violators(projected, metric.astype(float), layouts)
         # Isotonic regression along one axis may upset another. A running maximum never does.
-        starts, n_axes = np.unique(self.layouts[:, 0], return_counts=True)
-        has_several_axes = np.isin(self.layouts[:, 0], starts[n_axes > 1])
-        for grid in _rising_views(weights, self.layouts[has_several_axes]):
-            np.maximum.accumulate(grid, axis=1, out=grid)
+        if len(layouts) > 1:
+            for grid in _rising_views(projected, layouts):
+                np.maximum.accumulate(grid, axis=1, out=grid)
+        weights[:] = projected
 
-    def is_met_by(self, weights: Floats) -> bool:
-        grids = _rising_views(weights, self.layouts)
-        return all((np.diff(grid, axis=1) >= 0).all() for grid in grids)
+    def is_monotone(self, weights: Floats) -> bool:
+        """Return whether the flat weights of all tilings keep to the `monotone_layouts`."""
+        return all(
+            (np.diff(grid, axis=1) >= 0).all()
+            for index, layouts in self.monotone_layouts.items()
+            for grid in _rising_views(weights[self.slices[index]], layouts)
+        )
+
+
+def next_power_of_two(counts: Ints) -> Ints:
+    """Return the smallest powers of two that are at least these counts."""
+    return 2 ** np.ceil(np.log2(counts)).astype(np.int64)
 
 
 def _rising_views(weights: Floats, layouts: Ints) -> Iterator[Floats]:
-    """Yield 3-D views of flat weights, each of which should rise along its middle axis."""
-    for start, stop, stride, padded_n_bins, n_bins, direction in layouts.tolist():
-        yield weights[start:stop].reshape(-1, padded_n_bins, stride)[:, :n_bins][:, ::direction]
-
-
-def _bin(code: int, cut: list[int]) -> int:
-    return (code * cut[SCALE] + cut[OFFSET]) >> SHIFT
-
-
-def _padded_n_bins(cut: list[int], axes: Sequence[Axis]) -> int:
-    """Return the cut's bins rounded up to a power of two, so that no mask splits them."""
-    return 1 << _bin(axes[cut[AXIS]].max_code, cut).bit_length()
+    """Yield 3-D views of a tiling's weights, each of which should rise along its middle axis."""
+    for *_, stride, padded_n_bins, n_bins, direction in layouts:
+        yield weights.reshape(-1, padded_n_bins, stride)[:, :n_bins][:, ::direction]

@@ -69,9 +69,8 @@ def tune(
     def attempt(setting: Setting) -> Trial:
         blend = Blend(setting.blend, constant)
         # All settings take the tilings in one order, so that chance does not tell them apart.
-        rng = np.random.default_rng(seed)
         weights, curvatures = backfit(
-            sample, blend.scores(sample), loss, tilings, setting.penalty * penalties, rng, threads
+            blend.coded(sample), loss, tilings, setting.penalty * penalties, seed, threads
         )
         scores = blend.scores(validation) + tilings.scores(validation.codes, weights)
         losses[setting] = comparison.total_loss(scores)
