@@ -80,10 +80,11 @@ def test_each_level_gets_its_ridge_regression():
     ridge = 1 + rng.random((1, 4))
     sums = np.zeros((4, 1, kernels.n_sums(4)))
     table, short, variances = np.zeros((3, 4, 1, 4))
-    mean = rng.normal(size=(1, 4))
+    mean = rng.normal(size=(1, 4)).astype(np.float32)
+    prior = np.tile(ridge, (4, 1, 1)), np.tile(mean, (4, 1, 1))
     kernels.accumulate(codes, inputs, input_variances, weights * targets, weights, sums)
-    kernels.solve(sums, ridge[None], mean[None], np.array([np.inf]), 1.0, table, variances)
-    kernels.solve(sums, ridge[None], mean[None], np.array([0.01]), 1.0, short, variances)
+    kernels.solve(sums, *prior, np.array([np.inf]), 1.0, table, variances)
+    kernels.solve(sums, *prior, np.array([0.01]), 1.0, short, variances)
     for level in range(4):  # of which the last has no rows
         A, d, t, w = (
             array[codes == level, 0].astype(float)
@@ -147,7 +148,7 @@ def test_effects_that_are_left_over_are_no_interaction():
         return kernel([sample], *shared)
 
     assert not tune.FactorTuner(
-        problem, FactorRows(reduce), rows(5000), [3000, 30], 0
+        problem, FactorRows(reduce, [3000, 30]), rows(5000), 0
     ).shows_interaction()
 
 

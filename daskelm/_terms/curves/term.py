@@ -16,8 +16,7 @@ from scipy.optimize import lsq_linear
 from daskelm._data.columns.columns import Columns
 from daskelm._data.records import require, require_floats, require_indices
 from daskelm._math.arrays import Floats, Ints, Matrix, dense
-from daskelm._math.losses.base import MAX_SCORE_STEP
-from daskelm._terms.base import Description, Prior, Term
+from daskelm._terms.base import Description, Prior, Term, weighted_derivatives
 from daskelm._terms.rows import TrainingRows
 
 if TYPE_CHECKING:
@@ -60,22 +59,20 @@ class MonotoneCurves(Term):
 
     def solve(self, rows: TrainingRows, prior: Prior) -> "MonotoneCurves":
         """Take Newton steps on a sample, each of which solves a bounded least-squares problem."""
-        sample, loss = rows.sample[:: max(len(rows.sample) // _MAX_ROWS, 1)], rows.loss
+        sample = rows.sample[:: max(len(rows.sample) // _MAX_ROWS, 1)]
         F, row_weights = self._features(sample.X), sample.weights * rows.n_rows / len(sample)
         weights = prior_mean = self.weights if prior.keeps_weights else np.zeros(F.shape[1])
         prior_precision = self.precision if prior.keeps_weights else None
         bounds = np.r_[np.zeros(len(self.columns)), -np.inf], np.inf
         for _ in range(_MAX_NEWTON_STEPS):
-            gradients, curvatures = loss.derivatives(sample.base + F @ weights[:, None], sample.y)
-            if not loss.has_identity_link:  # Where it is nearly flat, a step would go too far.
-                curvatures = np.maximum(curvatures, np.abs(gradients) / MAX_SCORE_STEP)
-            curvatures = np.broadcast_to(curvatures, gradients.shape)[:, 0]
-            if prior_precision is None:
-                prior_precision = np.diag(self.penalties * np.mean(sample.weights * curvatures))
-            precision = prior_precision + (F.T * row_weights * curvatures) @ F
-            gradient = (row_weights * gradients[:, 0]) @ F + prior_precision @ (
-                weights - prior_mean
+            scores = sample.base + F @ weights[:, None]
+            gradients, curvatures = weighted_derivatives(
+                rows.loss, scores, sample.y, row_weights, limit_steps=True
             )
+            if prior_precision is None:
+                prior_precision = np.diag(self.penalties * curvatures.sum() / rows.n_rows)
+            precision = prior_precision + F.T @ (curvatures * F)
+            gradient = gradients[:, 0] @ F + prior_precision @ (weights - prior_mean)
             upper = cholesky(precision)
             target = upper @ weights - solve_triangular(upper, gradient, trans="T")
             unit = np.abs(target).max() or 1.0  # The solver's tolerances are absolute.

@@ -24,6 +24,7 @@ from daskelm._math.kernels.compiling import inlined, kernel, readonly
 _LANES = 32  # So many regressions are solved side by side, which the compiler can vectorise.
 _IN_2D = readonly(float64, 2)
 _IN_3D = readonly(float64, 3)
+_ENTRIES = readonly(float32, 3)
 _OUT_3D = float64[:, :, ::1]
 
 
@@ -32,7 +33,7 @@ def n_sums(width: int) -> int:
     return 2 * width + width * (width + 1) // 2
 
 
-@kernel((readonly(uint32), readonly(float32, 3), readonly(float32, 3), _IN_2D, _IN_2D, _OUT_3D))
+@kernel((readonly(uint32), _ENTRIES, _ENTRIES, _IN_2D, _IN_2D, _OUT_3D))
 def accumulate(
     levels: Ints,
     inputs: Floats,
@@ -89,7 +90,7 @@ def _inverse_cholesky(gram: Floats, penalties: Floats, lower: Floats, inverse: F
                     inverse[a, b, j] -= lower[a, c, j] * inverse[c, b, j] * inverse[a, a, j]
 
 
-@kernel((_IN_3D, _IN_3D, _IN_3D, readonly(float64), float64, _OUT_3D, _OUT_3D))
+@kernel((_IN_3D, _IN_3D, _ENTRIES, readonly(float64), float64, _OUT_3D, _OUT_3D))
 def solve(
     sums: Floats,
     prior_precisions: Floats,
@@ -101,9 +102,9 @@ def solve(
 ) -> None:
     """Move the ``coefficients`` in place by ``step_size`` of the way to their ridge solutions.
 
-    They have shape (n_levels, n_outputs, width), and so has the prior, unless it has one entry for
-    all levels. The inputs' variances add to the penalty. A step is shortened if it would change its
-    rows' scores by more than the output's ``max_changes``, as a root mean square.
+    They have shape (n_levels, n_outputs, width), and so has the prior. The inputs' variances add to
+    the penalty. A step is shortened if it would change its rows' scores by more than the output's
+    ``max_changes``, as a root mean square.
 
     ``variances`` receives the coefficients' posterior variances for a noise of 1. The inputs'
     variances are no evidence about the coefficients, and so do not lower those.
@@ -121,11 +122,9 @@ def solve(
             for j, level in enumerate(levels):
                 for at in range(len(lanes)):
                     lanes[at, j] = sums[level, k, at]
-                precision = prior_precisions[level % len(prior_precisions), k]
-                mean = prior_means[level % len(prior_means), k]
                 for a in range(width):
-                    precisions[a, j] = precision[a]
-                    right_side[a, j] += precision[a] * mean[a]
+                    precisions[a, j] = prior_precisions[level, k, a]
+                    right_side[a, j] += precisions[a, j] * prior_means[level, k, a]
                     steps[a, j] = -coefficients[level, k, a]
 
             # The variances are the diagonal of ``inverse.T @ inverse``.

@@ -36,6 +36,8 @@ class FactorRows:
     ----------
     reduce
         ``reduce(kernel, *shared)`` adds up ``kernel(pieces, *shared)`` over groups of pieces.
+    n_levels
+        The number of levels of each axis.
     partitioned_axis
         Any axis by whose levels the rows are partitioned. Each piece is sorted by them.
     n_shared
@@ -43,35 +45,40 @@ class FactorRows:
     """
 
     reduce: Callable[..., Any]
+    n_levels: list[int]
     partitioned_axis: int | None = None
     n_shared: int = 0
 
-    def only(self, axes: tuple[int, ...]) -> "FactorRows":
+    def only(self, axes: list[int]) -> "FactorRows":
         """Return the rows with only the axes of these indices, numbered anew in this order."""
         place = axes.index(self.partitioned_axis) if self.partitioned_axis in axes else None
-        return FactorRows(partial(self.reduce, _on_axes, axes), place, self.n_shared)
+        n_levels = [self.n_levels[axis] for axis in axes]
+        return FactorRows(partial(self.reduce, _on_axes, axes), n_levels, place, self.n_shared)
 
 
 @contextmanager
-def factor_rows(rows: TrainingRows, axes: Sequence[Axis]) -> Iterator[FactorRows]:
+def factor_rows(
+    rows: TrainingRows, axes: Sequence[Axis], may_shuffle: bool = True
+) -> Iterator[FactorRows]:
     """Code the rows by one pass, and shuffle them by another if an axis has many levels."""
-    largest = int(np.argmax([axis.max_code for axis in axes]))
+    n_levels = [axis.max_code + 1 for axis in axes]
+    largest = int(np.argmax(n_levels))
     with rows.coded(axes) as coded, one_core():
-        if axes[largest].max_code < MIN_PARTITIONED_LEVELS:
-            yield FactorRows(partial(coded.reduce, "factors"))
+        if n_levels[largest] <= MIN_PARTITIONED_LEVELS or not may_shuffle:
+            yield FactorRows(partial(coded.reduce, "factors"), n_levels)
             return
         n_pieces = max(ceil(rows.n_rows / _ROWS_PER_PIECE), 2)
         split = partial(_split, axis=largest, n_shared=SHARED_LEVELS, n_pieces=n_pieces)
         with coded.shuffled(split, partial(_joined, axis=largest), n_pieces) as pieces:
-            yield FactorRows(partial(pieces.reduce, "factors"), largest, SHARED_LEVELS)
+            yield FactorRows(partial(pieces.reduce, "factors"), n_levels, largest, SHARED_LEVELS)
 
 
-def with_axes(rows: Coded, axes: tuple[int, ...]) -> Coded:
-    return replace(rows, codes=rows.codes[list(axes)])
+def with_axes(rows: Coded, axes: list[int]) -> Coded:
+    return replace(rows, codes=rows.codes[axes])
 
 
 def _on_axes(
-    pieces: Iterable[Coded], axes: tuple[int, ...], kernel: Callable[..., Any], *shared: Any
+    pieces: Iterable[Coded], axes: list[int], kernel: Callable[..., Any], *shared: Any
 ) -> Any:
     """Return the kernel's result for pieces of rows that keep only these axes."""
     return kernel((with_axes(piece, axes) for piece in pieces), *shared)

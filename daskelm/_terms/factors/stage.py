@@ -9,11 +9,10 @@ An *axis* is one way to code a column as whole numbers, each of which counts as 
 validation rows' ``base`` is the score that the earlier terms give them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import combinations
+from itertools import chain, combinations
 from math import ceil
 
 import numpy as np
@@ -24,20 +23,20 @@ from daskelm._data.codes.coded import Coded, coded_row_bytes
 from daskelm._data.codes.identifiers import is_whole
 from daskelm._data.records import record
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.runtime import affordable_share, on_threads, one_core
+from daskelm._data.rows.runtime import affordable_share
 from daskelm._math.arrays import FLOAT_BYTES, Ints
 from daskelm._math.losses.base import Loss
+from daskelm._terms.base import weighted_derivatives
 from daskelm._terms.cost import USUAL_WEIGHTS, Cost, streaming_bytes
 from daskelm._terms.factors.kernels import n_sums
 from daskelm._terms.factors.rows import (
     MIN_PARTITIONED_LEVELS,
     SHARED_LEVELS,
-    FactorRows,
     factor_rows,
 )
-from daskelm._terms.factors.sweeps import MAX_SUMS_BYTES, FactorProblem, Link
+from daskelm._terms.factors.sweeps import MAX_SUMS_BYTES, WARM_SWEEPS, FactorProblem
 from daskelm._terms.factors.term import FURTHER_SWEEPS, USUAL_SWEEPS, FactorPosterior, Factors
-from daskelm._terms.factors.tune import FIRST_RANK, WARM_SWEEPS, FactorTuner
+from daskelm._terms.factors.tune import FIRST_RANK, FactorTuner
 from daskelm._terms.stage import Addition, Stage, StageData, TableFacts
 
 _MAX_BINS = 64  # A number or a time gets so many, and a vector for each follows any smooth curve.
@@ -67,10 +66,8 @@ class _CandidateAxis:
 
     Attributes
     ----------
-    index
-        Its position in `StageData.axes`.
     axis
-        That axis, or a coarser one if it is a time's or has fractions.
+        One of `StageData.axes`, or a coarser one if it is a time's or has fractions.
     is_discrete
         Whether it codes a category or whole numbers.
     n_levels
@@ -79,14 +76,13 @@ class _CandidateAxis:
         The number of sampled rows, divided by ``n_levels``.
     """
 
-    index: int
     axis: Axis
     is_discrete: bool
     n_levels: float
     rows_per_level: float
 
     @classmethod
-    def of(cls, index: int, axis: Axis, codes: Ints, has_integers: bool) -> "_CandidateAxis":
+    def of(cls, axis: Axis, codes: Ints, has_integers: bool) -> "_CandidateAxis":
         """Describe an axis by the sample's ``codes`` on it."""
         if axis.edges is None:
             codes = codes[codes > 0]  # The code that rare and unknown levels share is no level.
@@ -97,7 +93,12 @@ class _CandidateAxis:
             codes = codes // step
         n_levels = _effective_n_levels(np.bincount(codes))
         is_discrete = has_integers or axis.edges is None
-        return cls(index, axis, is_discrete, n_levels, rows_per_level=len(codes) / n_levels)
+        return cls(axis, is_discrete, n_levels, rows_per_level=len(codes) / n_levels)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it has more levels than tiles can tell apart."""
+        return self.axis.edges is None and self.axis.n_codes > MAX_TILE_CODES
 
     @property
     def is_nominal(self) -> bool:
@@ -135,93 +136,88 @@ class FactorStage(Stage):
 
     def choose(self, data: StageData) -> Addition | None:
         """Try pairs on the sample, then undecided ones on all rows, and fit those that remain."""
-        rows = data.training
-        pairs = _candidate_pairs(data) if data.table.is_automatic else []
-        large_axes = {
-            index: axis
-            for index, axis in enumerate(data.axes)
-            if axis.limited_to(MAX_TILE_CODES).max_code < axis.max_code
-        }
-        problem = _problem(data.validation, rows.loss) if pairs or large_axes else None
+        table, candidates = data.table, list(_candidate_axes(data))
+        pairs = _candidate_pairs(candidates, data) if table.is_automatic else []
+        large = [candidate for candidate in candidates if candidate.is_large]
+        problem = _problem(data.validation, data.training.loss) if pairs or large else None
         if problem is None:
             return None
-
-        with one_core():
-            if pairs:
-                _ = rows.sample  # Its scores are computed here, and not by each thread.
-            shows_interaction = on_threads(partial(_shows_interaction, data, problem), pairs)
-        sure = [pair for pair, shown in zip(pairs, shows_interaction, strict=True) if shown]
+        linked = [pair for pair in pairs if _interacts_in_sample(pair, data, problem)]
         undecided = []
-        if rows.sample_share < 1:
-            undecided = [pair for pair in pairs if pair not in sure and _needs_more_rows(pair)]
+        if data.training.sample_share < 1:
+            undecided = [pair for pair in pairs if pair not in linked and _needs_more_rows(pair)]
             undecided = undecided[:_MAX_UNDECIDED_PAIRS]
-        by_index = large_axes | {
-            member.index: member.axis for pair in sure + undecided for member in pair
-        }
-        if not by_index:
+        tried = _in_solving_order(large, *linked, *undecided)
+        if not tried:
             return None
 
-        axes, place = tuple(by_index.values()), list(by_index).index
-        with _tuner(data, axes, problem) as tuner:
-            links = [(place(a.index), place(b.index)) for a, b in sure]
+        with _tuner(data, [member.axis for member in tried], problem) as tuner:
             for a, b in undecided:
-                link = place(a.index), place(b.index)
-                if tuner.only(*link).shows_interaction():
-                    links.append(link)
-            used, used_links, max_rank = _structure(
-                tuner, links, len(large_axes), data.table.n_rows
-            )
+                if tuner.only([tried.index(a), tried.index(b)]).shows_interaction():
+                    linked.append((a, b))
+            used = _in_solving_order(large, *linked)
             if not used:
                 return None
-            axes, tuner = tuple(axes[index] for index in used), tuner.only(*used)
+            tuner = tuner.only([tried.index(member) for member in used])
+            axes = tuple(member.axis for member in used)
+            n_levels = sum(member.axis.max_code + 1 for member in set(chain(*linked)))
+            max_rank = _max_rank(n_levels * table.n_outputs, table.n_rows)
+            links = tuple((used.index(a), used.index(b)) for a, b in linked) if max_rank else ()
+
             comparison, replaces_last = tuner.comparison, False
             # Only tiles may read a monotone column, so they stay if there is one.
-            if used_links and data.without_last_term and not data.table.columns.monotone:
+            if links and data.without_last_term and not table.columns.monotone:
                 # Tiles that were fitted amid the pairs' effects have learned those rows by heart.
                 # So the vectors are found without them, and the tiles stay only if they still help.
                 with _tuner(data.without_last_term, axes, problem) as without_tiles:
-                    alone = without_tiles.search(used_links, max_rank)
+                    alone = without_tiles.search(links, max_rank)
                 best = tuner.fit_from(alone.state, loss_to_beat=alone.loss)
                 if comparison.is_better(alone.scores, best.scores):
                     best, replaces_last = alone, True
             else:
-                best = tuner.search(used_links, max_rank)
+                best = tuner.search(links, max_rank)
         if not comparison.is_better(best.scores, comparison.validation.base):
             return None
         return Addition(Factors.of(axes, best, problem), replaces_last=replaces_last)
 
 
 @contextmanager
-def _tuner(
-    data: StageData, axes: tuple[Axis, ...], problem: FactorProblem
-) -> Iterator[FactorTuner]:
+def _tuner(data: StageData, axes: Sequence[Axis], problem: FactorProblem) -> Iterator[FactorTuner]:
     """Yield a tuner over all training rows, which takes a pass to code them."""
     with factor_rows(data.training, axes) as rows:
-        validation, sizes = Coded.of(data.validation, axes), [axis.max_code + 1 for axis in axes]
-        yield FactorTuner(problem, rows, validation, sizes, data.training.seed)
+        yield FactorTuner(problem, rows, Coded.of(data.validation, axes), data.training.seed)
+
+
+def _in_solving_order(*groups: Iterable[_CandidateAxis]) -> list[_CandidateAxis]:
+    """Return the groups' members once each, with those of most levels last.
+
+    A step leaves its axis best fitted to the others, which matters most to those.
+    """
+    return sorted(dict.fromkeys(chain(*groups)), key=lambda member: member.axis.max_code)
 
 
 def _candidate_axes(data: StageData) -> Iterator[_CandidateAxis]:
     """Yield the axes that may get vectors: one for a column's values, and a time's parts."""
     level_columns = {axis.column for axis in data.axes if axis.edges is None}
-    for index, axis in enumerate(data.axes):
+    for axis in data.axes:
         has_better_axis = axis.edges is not None and axis.column in level_columns
         if not (has_better_axis or axis.direction):  # Vectors cannot be kept monotone.
             (codes,) = encode([axis.limited_to(MAX_TILE_CODES)], data.sample_X)
             has_integers = is_whole(axis.column, data.table.columns, data.validation)
-            yield _CandidateAxis.of(index, axis, codes, has_integers)
+            yield _CandidateAxis.of(axis, codes, has_integers)
 
 
-def _candidate_pairs(data: StageData) -> list[_Pair]:
+def _candidate_pairs(candidates: list[_CandidateAxis], data: StageData) -> list[_Pair]:
     """Return the pairs of axes that are worth a test, the most promising first."""
+    n_sampled = data.sample_X.shape[0]
     min_rows = _MIN_ROWS_PER_LEVEL * data.training.sample_share
-    axes = [axis for axis in _candidate_axes(data) if axis.rows_per_level >= min_rows]
+    axes = [axis for axis in candidates if axis.rows_per_level >= min_rows]
     pairs = [
         (a, b)
         for a, b in combinations(axes, 2)
         if a.axis.column != b.axis.column
         and (a.is_discrete or b.is_discrete)
-        and _is_beyond_tiles(a.n_levels, b.n_levels, n_sampled=data.sample_X.shape[0])
+        and _is_beyond_tiles(a.n_levels, b.n_levels, n_sampled)
     ]
 
     def promise(pair: _Pair) -> tuple[int, float]:
@@ -229,7 +225,7 @@ def _candidate_pairs(data: StageData) -> list[_Pair]:
         signs_of_identifiers = [a.is_nominal, a.is_discrete, b.is_nominal, b.is_discrete]
         return signs_of_identifiers.count(True), a.n_levels * b.n_levels
 
-    n_affordable = _MAX_TESTED_SCORES // (data.sample_X.shape[0] * data.table.n_outputs)
+    n_affordable = _MAX_TESTED_SCORES // (n_sampled * data.table.n_outputs)
     return sorted(pairs, key=promise, reverse=True)[: np.clip(n_affordable, 1, _MAX_TESTED_PAIRS)]
 
 
@@ -255,44 +251,21 @@ def _needs_more_rows(pair: _Pair) -> bool:
 def _problem(validation: Block, loss: Loss) -> FactorProblem | None:
     """Return the loss in units of the rows' errors, or ``None`` if there is no error left."""
     mean_weight = validation.weights.mean()
-    weights = validation.weights[:, None] / mean_weight
-    gradients, curvatures = loss.derivatives(validation.base, validation.y)
-    curvature = (weights * curvatures).mean(axis=0)
-    errors = np.sqrt(((weights * gradients) ** 2).mean(axis=0))
+    weights = validation.weights / mean_weight
+    gradients, curvatures = weighted_derivatives(loss, validation.base, validation.y, weights)
+    curvature, errors = curvatures.mean(axis=0), np.sqrt((gradients**2).mean(axis=0))
     if not (errors.any() and curvature.all()):
         return None
     unit = np.where(errors > 0, errors, errors.max()) / curvature
-    return FactorProblem(loss, unit, np.broadcast_to(curvature * mean_weight, unit.shape).copy())
+    return FactorProblem(loss, unit, curvature * mean_weight)
 
 
-def _shows_interaction(data: StageData, problem: FactorProblem, pair: _Pair) -> bool:
+def _interacts_in_sample(pair: _Pair, data: StageData, problem: FactorProblem) -> bool:
     """Return whether vectors that are fitted to the sample explain validation errors."""
     axes = [member.axis.limited_to(MAX_TILE_CODES) for member in pair]
-    sample = Coded.of(data.training.sample, axes)
-    tuner = FactorTuner(
-        problem,
-        FactorRows(lambda kernel, *shared: kernel([sample], *shared)),
-        Coded.of(data.validation, axes),
-        [axis.max_code + 1 for axis in axes],
-        data.training.seed,
-    )
-    return tuner.shows_interaction()
-
-
-def _structure(
-    tuner: FactorTuner, links: list[Link], n_large_axes: int, n_rows: int
-) -> tuple[list[int], tuple[Link, ...], int]:
-    """Return the axes to use, the links between their places, and the longest vectors.
-
-    Those axes are the linked ones, and the large ones that come first among the tuner's.
-    """
-    linked = {axis for link in links for axis in link}
-    n_vectors = sum(tuner.n_levels[axis] for axis in linked) * len(tuner.problem.unit)
-    max_rank = _max_rank(n_vectors, n_rows)
-    # A step leaves its axis best fitted to the others, so the one with most levels goes last.
-    used = sorted(linked.union(range(n_large_axes)), key=lambda axis: (tuner.n_levels[axis], axis))
-    used_links = tuple((used.index(a), used.index(b)) for a, b in links) if max_rank else ()
-    return used, used_links, max_rank
+    on_sample = replace(data, training=data.training.with_rows(data.training.sample))
+    with _tuner(on_sample, axes, problem) as tuner:
+        return tuner.shows_interaction()
 
 
 def _max_rank(n_vectors: int, n_rows: int) -> int:

@@ -10,7 +10,7 @@ A vector that few rows support is uncertain. Its variance adds to the penalty of
 which it is multiplied, as in variational Bayes. So one penalty suits common and rare levels alike.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,14 +19,16 @@ from daskelm._data.codes.axes import MAX_TILE_CODES
 from daskelm._data.codes.coded import Coded
 from daskelm._data.rows.block import Parts
 from daskelm._data.rows.runtime import on_threads
-from daskelm._math.arrays import FLOAT_BYTES, Bools, Floats, Ints, spans
+from daskelm._math.arrays import Bools, Floats, Ints, spans
 from daskelm._math.losses.base import Loss
+from daskelm._terms.base import weighted_derivatives
 from daskelm._terms.factors import kernels
 from daskelm._terms.factors.rows import FactorRows
 
 MAX_SUMS_BYTES = 2**27  # This limits one task's sums. An axis with more levels takes more passes.
 _BATCH_ROWS = 8192  # The vectors of so many rows stay in the cache,
 _BATCH_LEVELS = 1024  # and so do the sums of so many levels.
+WARM_SWEEPS = 3  # So many turn random vectors towards the strongest patterns.
 _INITIAL_VARIANCE = 0.1  # This is the prior variance of any entry, relative to the rows' noise.
 # These limits keep the regressions well posed.
 _MIN_VARIANCE = 1e-8
@@ -88,24 +90,8 @@ class FactorProblem:
     def derivatives(self, rows: Coded, factor_scores: Floats) -> tuple[Floats, Floats]:
         """Return weighted gradients and curvatures, of shape (n_rows, n_outputs) as the scores."""
         scores = rows.base.T + self.unit * factor_scores
-        weights = rows.weights[:, None] / self.curvature
-        gradients, curvatures = self.loss.derivatives(scores, rows.Y.T)
-        return weights * gradients / self.unit, weights * np.broadcast_to(curvatures, scores.shape)
-
-    def step(
-        self,
-        sums: Floats,
-        prior_precisions: Floats,
-        prior_means: Floats,
-        entries: Floats,
-        variances: Floats,
-    ) -> None:
-        """Give some levels' ``entries`` a Newton step in place, as `kernels.solve` describes."""
-        max_changes = (np.inf if self.loss.quadratic else _MAX_SCORE_CHANGE) / self.unit
-        step_size = _SOFTMAX_STEP_SIZE if self.loss.is_softmax(len(self.unit)) else 1.0
-        kernels.solve(
-            sums, prior_precisions, prior_means, max_changes, step_size, entries, variances
-        )
+        gradients, curvatures = weighted_derivatives(self.loss, scores, rows.Y.T, rows.weights)
+        return gradients / (self.curvature * self.unit), curvatures / self.curvature
 
     def noise(self, rows: Coded, factor_scores: Floats) -> Floats:
         """Return the variance of the rows' errors, for each output."""
@@ -131,21 +117,10 @@ class FactorState:
     variances: tuple[Floats, ...]
     prior_variances: tuple[Floats, ...]
 
-    @classmethod
-    def random(
-        cls, n_levels: list[int], links: tuple[Link, ...], n_outputs: int, rank: int, seed: int
-    ) -> "FactorState":
-        """Return effects of zero, and for the linked axes random vectors of length ``rank``."""
-        rng = np.random.default_rng(seed)
-        tables, prior_variances = [], []
-        for axis, size in enumerate(n_levels):
-            width = 1 + rank if any(axis in link for link in links) else 1
-            table = rng.normal(0, _INITIAL_VARIANCE**0.5, (size, n_outputs, width))
-            table[..., 0] = 0
-            tables.append(table.astype(np.float32))
-            shape = len(_bands(size)), n_outputs, width
-            prior_variances.append(np.full(shape, _INITIAL_VARIANCE))
-        return cls(links, tuple(tables), tuple(map(np.zeros_like, tables)), tuple(prior_variances))
+    def prior(self, axis: int) -> "LevelPrior":
+        """Return an axis's prior during a fit, whose mean is zero."""
+        variances = self.prior_variances[axis].astype(np.float32)
+        return LevelPrior(np.zeros_like(variances), variances, MAX_TILE_CODES)
 
     def with_dimensions(self, is_kept: Bools) -> "FactorState":
         """Return the state with only some of the vectors' dimensions."""
@@ -157,19 +132,54 @@ class FactorState:
         return FactorState(self.links if is_kept.any() else (), tables, variances, prior_variances)
 
 
-def warm_up(
-    state: FactorState, problem: FactorProblem, rows: FactorRows, n_sweeps: int
-) -> FactorState:
-    """Return the state with its random vectors turned towards the strongest patterns.
+@dataclass(frozen=True)
+class LevelPrior:
+    """A normal prior on the entries of one axis, which is the same within each band of levels.
 
-    This is subspace iteration. After each step but the last, the new vectors are whitened back to
-    their full size. Otherwise the penalties would shrink them before they had found any pattern.
+    Attributes
+    ----------
+    means, variances : float32 arrays of shape (n_bands, n_outputs, width)
+    band_size
+        The number of consecutive levels in a band. The last band takes all that are left.
     """
-    noise = np.ones_like(problem.unit)
-    axes = list(range(len(state.tables))) * n_sweeps
-    for step, axis in enumerate(axes, start=1):
-        state, level_weights = _solve_axis(state, axis, problem, rows, noise, is_warm_up=True)
-        if step < len(axes):
+
+    means: Floats
+    variances: Floats
+    band_size: int
+
+    def of_levels(self, levels: Ints) -> tuple[Floats, Floats]:
+        """Return copies of these levels' means and variances."""
+        bands = np.minimum(levels // self.band_size, len(self.means) - 1)
+        return self.means.take(bands, axis=0), self.variances.take(bands, axis=0)
+
+
+def warmed_up(
+    problem: FactorProblem, rows: FactorRows, links: tuple[Link, ...], rank: int, seed: int
+) -> FactorState:
+    """Return a first state, with vectors of length ``rank`` for the linked axes.
+
+    Subspace iteration turns random vectors towards the strongest patterns. After each step but the
+    last, the new vectors are whitened back to their full size. Otherwise the penalties would shrink
+    them before they had found any pattern.
+    """
+    rng, noise = np.random.default_rng(seed), np.ones_like(problem.unit)
+    tables, prior_variances = [], []
+    for axis, size in enumerate(rows.n_levels):
+        shape = len(noise), 1 + rank if any(axis in link for link in links) else 1
+        table = rng.normal(0, _INITIAL_VARIANCE**0.5, (size, *shape)).astype(np.float32)
+        table[..., 0] = 0
+        tables.append(table)
+        prior_variances.append(np.full((len(_bands(size)), *shape), _INITIAL_VARIANCE))
+    state = FactorState(
+        links, tuple(tables), tuple(map(np.zeros_like, tables)), tuple(prior_variances)
+    )
+
+    axes = list(range(len(tables))) * (WARM_SWEEPS if links else 1)
+    for n_steps, axis in enumerate(axes, start=1):
+        state.tables[axis][..., 1:] = 0  # They are found anew from their partners.
+        step = AxisStep(state, axis, problem, noise, is_warm_up=True)
+        state, level_weights = step.solve(rows, state.prior(axis))
+        if n_steps < len(axes):
             for output, weights in enumerate(level_weights.T):
                 _whiten(state.tables[axis][:, output, 1:], weights)
     return state
@@ -180,7 +190,7 @@ def sweep(
 ) -> FactorState:
     """Return the state after each axis has been solved once, and has had its prior estimated."""
     for axis in range(len(state.tables)):
-        state, _ = _solve_axis(state, axis, problem, rows, noise, is_warm_up=False)
+        state, _ = AxisStep(state, axis, problem, noise).solve(rows, state.prior(axis))
         prior_variances = _replaced(state.prior_variances, axis, _estimate_prior(state, axis))
         state = replace(state, prior_variances=prior_variances)
     return state
@@ -213,177 +223,147 @@ def _estimate_prior(state: FactorState, axis: int) -> Floats:
     return prior.clip(_MIN_VARIANCE, _MAX_VARIANCE)
 
 
-def level_ranges(table: Floats) -> Iterator[slice]:
-    """Yield ranges of a table's levels, each of which is small enough for one pass."""
-    n_levels, n_outputs, width = table.shape
-    return spans(n_levels, MAX_SUMS_BYTES // (FLOAT_BYTES * n_outputs * kernels.n_sums(width)))
-
-
-def _solve_axis(
-    state: FactorState,
-    axis: int,
-    problem: FactorProblem,
-    rows: FactorRows,
-    noise: Floats,
-    is_warm_up: bool,
-) -> tuple[FactorState, Floats]:
-    """Return the state with one axis solved, and the total weight of each level and output."""
-    step = _AxisStep(state, axis, problem, noise, is_warm_up)
-    table = np.zeros_like(state.tables[axis])  # These are right for a level without rows.
-    variances = np.empty_like(table)
-    for band, prior_variance in zip(_bands(len(table)), state.prior_variances[axis], strict=True):
-        variances[band] = prior_variance
-    level_weights = np.zeros(table.shape[:2])
-
-    def store(solved: Iterable[SolvedLevels]) -> None:
-        for levels, *values in solved:
-            table[levels], variances[levels], level_weights[levels] = values
-
-    def solve_and_store(start: int, sums: Floats) -> None:
-        def solved(batch: slice) -> SolvedLevels:
-            return step.solved(np.arange(start + batch.start, start + batch.stop), sums[batch])
-
-        store(on_threads(solved, list(spans(len(sums), _BATCH_LEVELS))))
-
-    if axis == rows.partitioned_axis:
-        shared_sums, solved = rows.reduce(_solve_pieces, step, rows.n_shared).items
-        store(solved)
-        solve_and_store(0, shared_sums)
-    else:
-        for levels in level_ranges(table):
-            ends = levels.start, levels.stop
-            solve_and_store(
-                levels.start, rows.reduce(level_sums, state, axis, ends, problem, is_warm_up)
-            )
-    state = replace(
-        state,
-        tables=_replaced(state.tables, axis, table),
-        variances=_replaced(state.variances, axis, variances),
-    )
-    return state, level_weights
-
-
 @dataclass(frozen=True)
-class _AxisStep:
-    """All that is needed to solve any levels of one axis."""
+class AxisStep:
+    """A Newton step for the levels of one axis, with the other axes held fixed.
+
+    Attributes
+    ----------
+    noise : array of shape (n_outputs,)
+        The variance of the rows' errors.
+    is_warm_up
+        Whether the vectors are still random or whitened, so that their products and their variances
+        do not count.
+    """
 
     state: FactorState
     axis: int
     problem: FactorProblem
     noise: Floats
-    is_warm_up: bool
+    is_warm_up: bool = False
 
-    def solved(self, levels: Ints, sums: Floats) -> SolvedLevels:
-        """Return these levels after a step, given their sums."""
+    def solve(self, rows: FactorRows, prior: LevelPrior) -> tuple[FactorState, Floats]:
+        """Return the state after the step, and the total weight of each level and output."""
+        state, axis, n_levels = self.state, self.axis, rows.n_levels[self.axis]
+        # A level without rows is left with its prior.
+        table, variances = prior.of_levels(np.arange(n_levels))
+        level_weights = np.zeros(table.shape[:2])
+
+        def store(solved: Iterable[SolvedLevels]) -> None:
+            for levels, *values in solved:
+                table[levels], variances[levels], level_weights[levels] = values
+
+        def solve_and_store(start: int, sums: Floats) -> None:
+            with_rows = np.flatnonzero(self._weights(sums).any(axis=1))
+            batches = [with_rows[batch] for batch in spans(len(with_rows), _BATCH_LEVELS)]
+            store(on_threads(lambda at: self.solved(start + at, sums[at], prior), batches))
+
+        if axis == rows.partitioned_axis:
+            shared_sums, solved = rows.reduce(_solve_pieces, self, prior, rows.n_shared).items
+            store(solved)
+            solve_and_store(0, shared_sums)
+        else:
+            for levels in spans(n_levels, MAX_SUMS_BYTES // self.zero_sums(1).nbytes):
+                solve_and_store(
+                    levels.start, rows.reduce(_level_sums, self, levels.start, levels.stop)
+                )
+        state = replace(
+            state,
+            tables=_replaced(state.tables, axis, table),
+            variances=_replaced(state.variances, axis, variances),
+        )
+        return state, level_weights
+
+    def zero_sums(self, n_levels: int) -> Floats:
+        """Return zeros in the shape of so many levels' sums, which `kernels` describes."""
+        _, n_outputs, width = self.state.tables[self.axis].shape
+        return np.zeros((n_levels, n_outputs, kernels.n_sums(width)))
+
+    def _weights(self, sums: Floats) -> Floats:
+        """Return the total weight of each level's rows, of shape (n_levels, n_outputs)."""
+        return sums[..., self.state.tables[self.axis].shape[2]].copy()
+
+    def add_rows(self, sums: Floats, places: Ints, piece: Coded) -> None:
+        """Add each row of the piece to the ``sums`` at its place, which stands for its level.
+
+        A row's target is the axis's part of its score after a Newton step.
+        """
+        state, axis = self.state, self.axis
+        partners = [b if a == axis else a for a, b in state.links if axis in (a, b)]
+        other_links = [] if self.is_warm_up else [link for link in state.links if axis not in link]
+        for batch in spans(len(piece), _BATCH_ROWS):
+            rows = piece.run(batch)
+            entries = _entries(state.tables, rows.codes)
+            effects, other_products = _sum_entries(entries, other_links)
+            inputs, input_variances = np.zeros((2, *entries[axis].shape), np.float32)
+            for partner in partners:
+                inputs += entries[partner]
+                if not self.is_warm_up:
+                    input_variances += state.variances[partner].take(rows.codes[partner], axis=0)
+            inputs[..., 0] = 1
+            input_variances[..., 0] = 0
+            axis_scores = np.einsum("ijk,ijk->ij", entries[axis], inputs)
+            scores = effects + other_products + axis_scores - entries[axis][..., 0]
+            gradients, curvatures = self.problem.derivatives(rows, scores)
+            kernels.accumulate(
+                places[batch],
+                inputs,
+                input_variances,
+                np.ascontiguousarray(curvatures * axis_scores - gradients),
+                np.ascontiguousarray(curvatures),
+                sums,
+            )
+
+    def solved(self, levels: Ints, sums: Floats, prior: LevelPrior) -> SolvedLevels:
+        """Return these levels after the step, given their sums."""
+        loss, unit, noise = self.problem.loss, self.problem.unit, self.noise[:, None]
+        max_changes = (np.inf if loss.quadratic else _MAX_SCORE_CHANGE) / unit
+        step_size = _SOFTMAX_STEP_SIZE if loss.is_softmax(len(unit)) else 1.0
         entries = self.state.tables[self.axis][levels].astype(float)
-        if self.is_warm_up:
-            entries[..., 1:] = 0
-        bands = np.where(levels < MAX_TILE_CODES, 0, 1)
-        penalties = (self.noise[:, None] / self.state.prior_variances[self.axis])[bands]
+        prior_means, prior_variances = prior.of_levels(levels)
         variances = np.empty_like(entries)
-        self.problem.step(sums, penalties, np.zeros_like(penalties[:1]), entries, variances)
-        variances *= self.noise[:, None]
-        weights = sums[..., entries.shape[2]].copy()
-        return levels, entries.astype(np.float32), variances.astype(np.float32), weights
+        kernels.solve(
+            sums, noise / prior_variances, prior_means, max_changes, step_size, entries, variances
+        )
+        variances *= noise
+        return levels, entries.astype(np.float32), variances.astype(np.float32), self._weights(sums)
 
 
-def _solve_pieces(pieces: Iterable[Coded], step: _AxisStep, n_shared: int) -> Parts:
+def _level_sums(pieces: Iterable[Coded], step: AxisStep, start: int, stop: int) -> Floats:
+    """Return the sums of the step's levels from ``start`` to ``stop``."""
+    sums = step.zero_sums(stop - start)
+    for piece in pieces:
+        if len(sums) < len(step.state.tables[step.axis]):
+            levels = piece.codes[step.axis]
+            piece = piece[(levels >= start) & (levels < stop)]
+        step.add_rows(sums, piece.codes[step.axis] - np.uint32(start), piece)
+    return sums
+
+
+def _solve_pieces(
+    pieces: Iterable[Coded], step: AxisStep, prior: LevelPrior, n_shared: int
+) -> Parts:
     """Return the sums of the shared levels, and a tuple of `SolvedLevels` for all others.
 
     The pieces are those of the partitioned axis, which `FactorRows` describes.
     """
-    _, n_outputs, width = step.state.tables[step.axis].shape
-    shape = n_outputs, kernels.n_sums(width)
-    arguments = step.state, step.axis, step.problem, step.is_warm_up
-    shared_sums, solved = np.zeros((n_shared, *shape)), []
+    shared_sums, solved = step.zero_sums(n_shared), []
     for piece in pieces:
         codes = piece.codes[step.axis]
         first = np.searchsorted(codes, n_shared)
-        _add_rows(shared_sums, codes[:first], piece.run(slice(first)), *arguments)
+        step.add_rows(shared_sums, codes[:first], piece.run(slice(first)))
         starts = first + np.flatnonzero(np.diff(codes[first:], prepend=0))
         edges = np.r_[starts, len(codes)]
         batches = []
         for batch in spans(len(starts), _BATCH_LEVELS):
             levels, batch_edges = codes[starts[batch]], edges[batch.start : batch.stop + 1]
             places = np.repeat(np.arange(len(levels), dtype=np.uint32), np.diff(batch_edges))
-            sums = np.zeros((len(levels), *shape))
-            _add_rows(sums, places, piece.run(slice(batch_edges[0], batch_edges[-1])), *arguments)
-            batches.append(step.solved(levels, sums))
+            sums = step.zero_sums(len(levels))
+            step.add_rows(sums, places, piece.run(slice(batch_edges[0], batch_edges[-1])))
+            batches.append(step.solved(levels, sums, prior))
         if batches:
             solved.append(tuple(map(np.concatenate, zip(*batches, strict=True))))
     return Parts((shared_sums, tuple(solved)))
-
-
-def level_sums(
-    pieces: Iterable[Coded],
-    state: FactorState,
-    axis: int,
-    level_range: tuple[int, int],
-    problem: FactorProblem,
-    is_warm_up: bool,
-) -> Floats:
-    """Return the sums from which `kernels.solve` solves a range of one axis's levels."""
-    start, stop = level_range
-    n_levels, n_outputs, width = state.tables[axis].shape
-    sums = np.zeros((stop - start, n_outputs, kernels.n_sums(width)))
-    for piece in pieces:
-        if stop - start < n_levels:
-            piece = piece[(piece.codes[axis] >= start) & (piece.codes[axis] < stop)]
-        places = piece.codes[axis] - np.uint32(start)
-        _add_rows(sums, places, piece, state, axis, problem, is_warm_up)
-    return sums
-
-
-def _add_rows(
-    sums: Floats,
-    places: Ints,
-    piece: Coded,
-    state: FactorState,
-    axis: int,
-    problem: FactorProblem,
-    is_warm_up: bool,
-) -> None:
-    """Add each row of the piece to the ``sums`` at its place, which stands for its level.
-
-    A row's target is the axis's part of its score after a Newton step. During the warm-up, the
-    vectors are still random or whitened, so their products and variances do not count.
-    """
-    partners = [b if a == axis else a for a, b in state.links if axis in (a, b)]
-    uncertain_partners = [] if is_warm_up else partners
-    other_links = [] if is_warm_up else [link for link in state.links if axis not in link]
-    for batch in spans(len(piece), _BATCH_ROWS):
-        rows = piece.run(batch)
-        entries = _entries(state.tables, rows.codes)
-        effects, other_products = _sum_entries(entries, other_links)
-        shape = entries[axis].shape
-        inputs = _sum_in_place([entries[partner] for partner in partners], shape)
-        input_variances = _sum_in_place(
-            [state.variances[i].take(rows.codes[i], axis=0) for i in uncertain_partners], shape
-        )
-        inputs[..., 0] = 1
-        input_variances[..., 0] = 0
-        axis_scores = axis_effects = entries[axis][..., 0]
-        if not is_warm_up:
-            axis_scores = np.einsum("ijk,ijk->ij", entries[axis], inputs)
-        scores = effects + other_products + axis_scores - axis_effects
-        gradients, curvatures = problem.derivatives(rows, scores)
-        kernels.accumulate(
-            places[batch],
-            inputs,
-            input_variances,
-            np.ascontiguousarray(curvatures * axis_scores - gradients),
-            np.ascontiguousarray(curvatures),
-            sums,
-        )
-
-
-def _sum_in_place(arrays: list[Floats], shape: tuple[int, ...]) -> Floats:
-    """Return the sum of the arrays, which overwrites the first, or zeros if there are none."""
-    if not arrays:
-        return np.zeros(shape, np.float32)
-    for array in arrays[1:]:
-        arrays[0] += array
-    return arrays[0]
 
 
 def _whiten(vectors: Floats, weights: Floats) -> None:

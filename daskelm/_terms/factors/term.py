@@ -5,9 +5,7 @@ short vector each, and the score gains the dot products of a row's linked vector
 predict for a pair of levels, such as a user and an item, that were never seen together.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,15 +15,14 @@ from daskelm._data.codes.identifiers import MAX_RANKED_INTEGERS
 from daskelm._data.codes.precision import packed, unpacked
 from daskelm._data.columns.columns import Columns
 from daskelm._data.records import require, require_floats, require_indices
-from daskelm._data.rows.runtime import one_core
 from daskelm._data.scan.tally import MAX_LEVELS
 from daskelm._math.arrays import FLOAT_BYTES, Floats, Ints, Matrix
 from daskelm._terms.base import Description, NewValues, Prior, Term
 from daskelm._terms.cost import Cost
 from daskelm._terms.factors import sweeps
-from daskelm._terms.factors.rows import factor_rows
-from daskelm._terms.factors.sweeps import FactorProblem, FactorState, Link
-from daskelm._terms.factors.tune import WARM_SWEEPS, FactorTrial
+from daskelm._terms.factors.rows import FactorRows, factor_rows
+from daskelm._terms.factors.sweeps import AxisStep, FactorProblem, FactorState, LevelPrior, Link
+from daskelm._terms.factors.tune import FactorTrial
 from daskelm._terms.rows import TrainingRows
 
 if TYPE_CHECKING:
@@ -108,54 +105,40 @@ class Factors(Term):
         assert self.posterior
         problem = FactorProblem(rows.loss, self.unit, self.posterior.curvature)
         if prior.keeps_weights:
-            with rows.coded(self.axes) as coded, one_core():
-                return self._updated(problem, partial(coded.reduce, "factors"), rows.seed)
+            with factor_rows(rows, self.axes, may_shuffle=False) as pieces:
+                return self._updated(problem, pieces, rows.seed)
         with factor_rows(rows, self.axes) as pieces:
             assert self.trial, "Only a fit solves factors again."
             state, n_sweeps = self.trial.state, FURTHER_SWEEPS
             if not prior.warm_start:
-                sizes = [len(table) for table in self.tables]
-                state = FactorState.random(sizes, self.links, len(self.unit), self.rank, rows.seed)
-                state, n_sweeps = sweeps.warm_up(state, problem, pieces, WARM_SWEEPS), USUAL_SWEEPS
+                state = sweeps.warmed_up(problem, pieces, self.links, self.rank, rows.seed)
+                n_sweeps = USUAL_SWEEPS
             for _ in range(n_sweeps):
                 state = sweeps.sweep(state, problem, pieces, self.trial.noise)
         return Factors.of(self.axes, self.trial._replace(state=state), problem)
 
-    def _updated(self, problem: FactorProblem, reduce: Callable, seed: int) -> "Factors":
+    def _updated(self, problem: FactorProblem, rows: FactorRows, seed: int) -> "Factors":
         """Solve each axis in turn, with the old tables and their precisions as the prior."""
         posterior = self.posterior
         assert posterior
         noise = posterior.noise[:, None]
-        priors = [
-            penalty * unpacked(precision)
+        prior_variances = tuple(
+            (noise / penalty / unpacked(precision)).astype(np.float32)
             for penalty, precision in zip(posterior.penalties, posterior.precisions, strict=True)
-        ]
-        tables = tuple(table.copy() for table in self.tables)
-        prior_variances = tuple((noise / prior).astype(np.float32) for prior in priors)
-        state = FactorState(self.links, tables, prior_variances, ())
+        )
+        state = FactorState(self.links, self.tables, prior_variances, ())
         is_exact = problem.loss.quadratic and not self.links
         for _ in range(1 if is_exact else FURTHER_SWEEPS):
             # The axes with most levels go first, since most of what is new lies with them.
-            for axis in reversed(range(len(tables))):
-                width = tables[axis].shape[2]
-                for run in sweeps.level_ranges(tables[axis]):
-                    ends = run.start, run.stop
-                    sums = reduce(sweeps.level_sums, state, axis, ends, problem, False)
-                    has_rows = sums[..., width].any(axis=1)
-                    levels = run.start + np.flatnonzero(has_rows)
-                    entries, means = (
-                        tables[axis][levels].astype(float),
-                        self.tables[axis][levels].astype(float),
-                    )
-                    variances = np.empty_like(entries)
-                    problem.step(sums[has_rows], priors[axis][levels], means, entries, variances)
-                    tables[axis][levels] = entries
-                    state.variances[axis][levels] = noise * variances
+            for axis in reversed(range(len(self.axes))):
+                prior = LevelPrior(self.tables[axis], prior_variances[axis], band_size=1)
+                state, _ = AxisStep(state, axis, problem, posterior.noise).solve(rows, prior)
         precisions = tuple(
             packed(noise / variances / penalty, seed)
             for variances, penalty in zip(state.variances, posterior.penalties, strict=True)
         )
-        return replace(self, tables=tables, posterior=replace(posterior, precisions=precisions))
+        posterior = replace(posterior, precisions=precisions)
+        return replace(self, tables=state.tables, posterior=posterior)
 
     def grown(self, new: NewValues) -> "Factors":
         """Return the factors with entries of zero for the new codes of each axis."""

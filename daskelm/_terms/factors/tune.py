@@ -22,14 +22,13 @@ from daskelm._terms.factors.sweeps import (
     Link,
     effects_and_products,
     sweep,
-    warm_up,
+    warmed_up,
 )
 from daskelm._terms.stage import LossComparison
 
 FIRST_RANK = 12  # This is more than most tables support, but unused dimensions soon drop out.
 _TEST_RANK = 3  # This is enough to notice that a pair of axes interacts.
 _MIN_Z_SCORE = 3.0  # So many standard errors are needed for that, since several pairs are tested.
-WARM_SWEEPS = 3  # So many turn random vectors towards the strongest patterns.
 _MAX_SWEEPS = 20
 _MIN_RELATIVE_GAIN = 0.005  # A sweep that adds less than this share to the gain so far is the last.
 _FURTHER_GAINS = 3  # Gains about halve, so those still to come are seldom so many times the last.
@@ -66,20 +65,11 @@ class FactorTrial(NamedTuple):
 
 @dataclass(frozen=True)
 class FactorTuner:
-    """Fits factors for some axes.
-
-    Attributes
-    ----------
-    rows
-        The training rows, which have the same axes as the ``validation`` rows.
-    n_levels
-        The number of levels of each axis.
-    """
+    """Fits factors to the training ``rows``, whose axes are those of the ``validation`` rows."""
 
     problem: FactorProblem
     rows: FactorRows
     validation: Coded
-    n_levels: list[int]
     seed: int
 
     @property
@@ -129,18 +119,12 @@ class FactorTuner:
                 break
         return best
 
-    def only(self, *axes: int) -> "FactorTuner":
+    def only(self, axes: list[int]) -> "FactorTuner":
         """Return a tuner for the axes with these indices, numbered anew in this order."""
-        return replace(
-            self,
-            rows=self.rows.only(axes),
-            validation=with_axes(self.validation, axes),
-            n_levels=[self.n_levels[axis] for axis in axes],
-        )
+        return replace(self, rows=self.rows.only(axes), validation=with_axes(self.validation, axes))
 
     def _warmed_up(self, links: tuple[Link, ...], rank: int) -> FactorState:
-        state = FactorState.random(self.n_levels, links, len(self.validation.Y), rank, self.seed)
-        return warm_up(state, self.problem, self.rows, n_sweeps=WARM_SWEEPS if links else 1)
+        return warmed_up(self.problem, self.rows, links, rank, self.seed)
 
     def _validated(self, state: FactorState) -> FactorTrial:
         """Return the state's trial, with the best of the factors on its products."""
