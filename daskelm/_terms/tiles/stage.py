@@ -88,7 +88,7 @@ class TileStage(Stage):
             tilings, penalties = chosen
             if table.has_few_events and not rows.loss.quadratic:
                 penalties *= _FEW_EVENTS_PENALTY
-            setting, weights, curvature = tune(
+            setting, _, weights, curvature = tune(
                 sample, comparison, tilings, penalties, data.constant, rows.seed, threads
             )
             penalties *= setting.penalty * (sample_share / kept_share) ** _PENALTY_POWER

@@ -1,12 +1,11 @@
-"""Tuning the tiles' penalty and the blend, by a pattern search on the validation loss.
+"""Tuning the tiles' penalty and the blend, by coordinate descent on the validation loss.
 
 The *blend* is the share that is kept of the score which the earlier terms give a row. Each setting
 that is tried takes one backfit of a sample of the training rows.
 """
 
+from operator import attrgetter
 from typing import NamedTuple
-
-import numpy as np
 
 from daskelm._data.codes.coded import Coded
 from daskelm._data.rows.runtime import Map, on_threads
@@ -28,27 +27,20 @@ class Setting(NamedTuple):
     penalty: float
     blend: float
 
-    def moved(self, factor: float, step: float) -> "Setting":
-        penalty = min(max(self.penalty * factor, _MIN_PENALTY), _MAX_PENALTY)
-        return Setting(penalty, min(max(self.blend + step, 0.0), 1.0))
+    def other_blends(self) -> set["Setting"]:
+        blends = max(self.blend - _BLEND_STEP, 0), min(self.blend + _BLEND_STEP, 1)
+        return {Setting(self.penalty, blend) for blend in blends}
 
-    def neighbours(self) -> set["Setting"]:
-        moves = (1, -_BLEND_STEP), (1, _BLEND_STEP), (1 / 2, 0), (2, 0)
-        return {self.moved(*move) for move in moves}
-
-    def onwards_from(self, last: "Setting") -> set["Setting"]:
-        """Return the next two settings in the direction from ``last`` to this one."""
-        move = (
-            2.0 ** np.sign(self.penalty - last.penalty),
-            _BLEND_STEP * np.sign(self.blend - last.blend),
-        )
-        return {self.moved(*move), self.moved(*move).moved(*move)}
+    def other_penalties(self) -> set["Setting"]:
+        penalties = max(self.penalty / 2, _MIN_PENALTY), min(self.penalty * 2, _MAX_PENALTY)
+        return {Setting(penalty, self.blend) for penalty in penalties}
 
 
 class Trial(NamedTuple):
-    """A setting with what `backfit` returns for it."""
+    """A setting with its validation loss, and what `backfit` returns for it."""
 
     setting: Setting
+    loss: float
     weights: Floats
     curvatures: Floats
 
@@ -62,32 +54,31 @@ def tune(
     seed: int,
     threads: Map,
 ) -> Trial:
-    """Return the best trial. The search goes straight on while that gains, then looks around."""
+    """Return the best trial. The blend and the penalty take turns, each moving while that gains."""
     validation, loss = comparison.validation, comparison.loss
-    losses: dict[Setting, float] = {}
+    tried = set()
 
     def attempt(setting: Setting) -> Trial:
+        tried.add(setting)
         blend = Blend(setting.blend, constant)
         # All settings take the tilings in one order, so that chance does not tell them apart.
         weights, curvatures = backfit(
             blend.coded(sample), loss, tilings, setting.penalty * penalties, seed, threads
         )
         scores = blend.scores(validation) + tilings.scores(validation.codes, weights)
-        losses[setting] = comparison.total_loss(scores)
-        return Trial(setting, weights, curvatures)
-
-    def best_of(settings: set[Setting], earlier: list[Trial]) -> Trial:
-        trials = earlier + on_threads(attempt, sorted(settings - losses.keys()))
-        return min(trials, key=lambda trial: losses[trial.setting])
-
-    def gains_on(last: Setting) -> bool:
-        return losses[last] - losses[best.setting] > _GAIN_FOR_A_MOVE * abs(losses[last])
+        return Trial(setting, comparison.total_loss(scores), weights, curvatures)
 
     # A robust loss would take what a smaller blend leaves of a strong signal for outliers.
-    last = Setting(1.0, 1.0 if loss.robust else _FIRST_BLEND)
-    best = best_of({last, *last.neighbours()}, [])
-    while gains_on(last):
-        while gains_on(last):
-            last, best = best.setting, best_of(best.setting.onwards_from(last), [best])
-        last, best = best.setting, best_of(best.setting.neighbours(), [best])
+    best = attempt(Setting(1.0, 1.0 if loss.robust else _FIRST_BLEND))
+    neighbours, other_neighbours = Setting.other_blends, Setting.other_penalties
+    n_settled = 0
+    while n_settled < 2:
+        loss_to_beat = best.loss - _GAIN_FOR_A_MOVE * abs(best.loss)
+        untried = sorted(neighbours(best.setting) - tried)
+        best = min([best, *on_threads(attempt, untried)], key=attrgetter("loss"))
+        if best.loss < loss_to_beat:
+            n_settled = 0
+        else:
+            n_settled += 1
+            neighbours, other_neighbours = other_neighbours, neighbours
     return best
