@@ -27,7 +27,7 @@ from daskelm._data.rows.runtime import local_threads, on_threads
 from daskelm._data.rows.spool import Join, Split, Spool, spooled
 from daskelm._data.split.splitters import Splitter, segments
 from daskelm._errors import UserError
-from daskelm._math.arrays import Bools, Floats, spans
+from daskelm._math.arrays import FLOAT_BYTES, Bools, Floats, spans
 from daskelm._math.losses.base import Loss
 from daskelm._terms.base import Term, total_scores
 
@@ -80,7 +80,7 @@ class SampleShares:
         cls, n_training: float, n_validation: float, n_values: float, n_outputs: int
     ) -> "SampleShares":
         """Return the shares for rows that hold ``n_values`` input values on average."""
-        row_bytes = 8 * (n_values + 2 * n_outputs) + _FIELD_BYTES
+        row_bytes = FLOAT_BYTES * (n_values + 2 * n_outputs) + _FIELD_BYTES
         n_sampled = np.clip(MAX_SAMPLE_BYTES // row_bytes, MIN_SAMPLE_ROWS, MAX_SAMPLE_ROWS)
         n_validated = np.clip(
             _MAX_VALIDATION_BYTES // row_bytes, MIN_SAMPLE_ROWS, MAX_VALIDATION_ROWS
@@ -155,7 +155,7 @@ class CodedRows:
         if self.spool:
             return self.spool.reduce(label, _over_pieces, self.on_read, kernel, *shared)
         n_rows = len(self.kept)
-        per_thread = max(-(-n_rows // local_threads()), _MAX_PART_ROWS)
+        per_thread = max(ceil(n_rows / local_threads()), _MAX_PART_ROWS)
         pieces = [self.kept.run(rows) for rows in spans(n_rows, per_thread)]
         return PiecesInMemory(pieces).reduce(label, kernel, *shared)
 
@@ -257,7 +257,7 @@ class TrainingRows:
         The client keeps this share of them, or all if they are in its memory anyway.
         """
         if isinstance(self.blocks, RowsInMemory):
-            yield _joined(self.blocks.map(_kept_codes, axes, self.seed), spool=None)
+            yield _joined(total(*self.blocks.map(_all_codes, axes, self.seed)), spool=None)
         elif kept_share == 1:
             rows = replace(self.blocks, saving="never")
             yield _joined(rows.reduce("encode", _all_codes, axes, self.seed), spool=None)
@@ -281,16 +281,13 @@ def _add_training_scores(block: Block, term: Term) -> Block:
     return plus_scores(block, term.training_scores(block))
 
 
-def _kept_codes(block: Block, axes: Sequence[Axis], seed: int) -> tuple[Coded, Floats]:
-    return Coded.of(block, axes), draws(block, seed)
-
-
 def _all_codes(block: Block, axes: Sequence[Axis], seed: int) -> tuple[tuple[Coded, Floats]]:
-    return (_kept_codes(block, axes, seed),)
+    """Return the block's codes and draws in a tuple of one, which adds to other blocks' tuples."""
+    return ((Coded.of(block, axes), draws(block, seed)),)
 
 
 def _codes(block: Block, axes: Sequence[Axis], kept_share: float, seed: int) -> tuple[Coded, tuple]:
-    """Return the block's codes for the spool, and those that the client keeps."""
+    """Return the block's codes for the spool, and as `_all_codes` those that are kept."""
     coded = Coded.of(block, axes)
     numbers = draws(block, seed) if kept_share else np.ones(len(block))
     kept = numbers <= kept_share
@@ -321,10 +318,8 @@ def split_rows(rows: TrainingRows, splitter: Splitter, shares: SampleShares) -> 
     blocks = rows.blocks.apply(splitter.assign).apply(Block.weighted)
     split, final_segments = splitter.splits[0], splitter.final_split.train
     kept_share = 1.0 if shares.in_memory else shares.training
-    limits = np.array([kept_share, shares.validation])
-    parts = replace(blocks, saving="never").reduce(
-        "sample", _draw, np.array([final_segments, split.test]), limits, rows.seed
-    )
+    pools = (final_segments, kept_share), (split.test, shares.validation)
+    parts = replace(blocks, saving="never").reduce("sample", _draw, pools, rows.seed)
     kept, validation = (Block.concatenate(blocks) for blocks in parts.items)
     if not (len(validation) and split.train[kept.segment].any()):
         raise UserError(
@@ -348,12 +343,12 @@ def split_rows(rows: TrainingRows, splitter: Splitter, shares: SampleShares) -> 
     return SplitRows(training, validation, final=rows_in(final_segments, rows.n_rows))
 
 
-def _draw(block: Block, pools: Bools, shares: Floats, seed: int) -> Parts:
-    """Return a random share of each pool, which is a set of segments, as a tuple of one block."""
+def _draw(block: Block, pools: Sequence[tuple[Bools, float]], seed: int) -> Parts:
+    """Return a sample of each pool, given as its segments and a share, in a tuple of one block."""
     numbers = draws(block, seed)
     block = replace(block, position=block.positions, in_eval_set=None)
-    chosen = pools[:, segments(block)] & (numbers <= shares[:, None])
-    return Parts(tuple((block[rows],) for rows in chosen))
+    samples = [block[pool[segments(block)] & (numbers <= share)] for pool, share in pools]
+    return Parts(tuple((sample,) for sample in samples))
 
 
 def _in_segments(block: Block, chosen: Bools) -> Block:

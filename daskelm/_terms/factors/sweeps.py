@@ -244,9 +244,9 @@ class AxisStep:
 
     def solve(self, rows: FactorRows, prior: LevelPrior) -> tuple[FactorState, Floats]:
         """Return the state after the step, and the total weight of each level and output."""
-        state, axis, n_levels = self.state, self.axis, rows.n_levels[self.axis]
+        state, axis = self.state, self.axis
         # A level without rows is left with its prior.
-        table, variances = prior.of_levels(np.arange(n_levels))
+        table, variances = prior.of_levels(np.arange(len(state.tables[axis])))
         level_weights = np.zeros(table.shape[:2])
 
         def store(solved: Iterable[SolvedLevels]) -> None:
@@ -263,7 +263,7 @@ class AxisStep:
             store(solved)
             solve_and_store(0, shared_sums)
         else:
-            for levels in spans(n_levels, MAX_SUMS_BYTES // self.zero_sums(1).nbytes):
+            for levels in spans(len(table), MAX_SUMS_BYTES // self.zero_sums(1).nbytes):
                 solve_and_store(
                     levels.start, rows.reduce(_level_sums, self, levels.start, levels.stop)
                 )

@@ -83,17 +83,16 @@ class Factors(Term):
     def of(cls, axes: tuple[Axis, ...], trial: FactorTrial, problem: FactorProblem) -> "Factors":
         """Make the term from a solver's state, with the trial's factor on the products."""
         state, noise = trial.state, trial.noise
-        tables = tuple(table.copy() for table in state.tables)
-        for table in tables:
-            table[..., 1:] *= np.sqrt(trial.product_scale)
-        penalties, precisions = [], []
-        for variances, prior_variances in zip(state.variances, state.prior_variances, strict=True):
-            prior_variance = prior_variances[-1]  # That of the rarest levels suits new ones.
-            scales = np.r_[1, np.full(prior_variance.shape[1] - 1, trial.product_scale)]
+        tables, penalties, precisions = [], [], []
+        for axis, table in enumerate(state.tables):
+            scales = np.r_[1, np.full(table.shape[2] - 1, trial.product_scale)]
+            tables.append(table * np.sqrt(scales, dtype=np.float32))
+            # The prior of the rarest levels suits new ones.
+            prior_variance = state.prior_variances[axis][-1]
             penalties.append(noise[:, None] / prior_variance / scales)
-            precisions.append(packed(prior_variance / variances))
+            precisions.append(packed(prior_variance / state.variances[axis]))
         posterior = FactorPosterior(tuple(penalties), tuple(precisions), problem.curvature, noise)
-        return cls(axes, tables, state.links, problem.unit, posterior, trial)
+        return cls(axes, tuple(tables), state.links, problem.unit, posterior, trial)
 
     def scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
         codes = encode(self.axes, X, X_in_range)
@@ -104,10 +103,10 @@ class Factors(Term):
         """Return the factors after further sweeps over these rows, or after a new start on them."""
         assert self.posterior
         problem = FactorProblem(rows.loss, self.unit, self.posterior.curvature)
-        if prior.keeps_weights:
-            with factor_rows(rows, self.axes, may_shuffle=False) as pieces:
+        # An update takes too few sweeps to repay a shuffle.
+        with factor_rows(rows, self.axes, may_shuffle=not prior.keeps_weights) as pieces:
+            if prior.keeps_weights:
                 return self._updated(problem, pieces, rows.seed)
-        with factor_rows(rows, self.axes) as pieces:
             assert self.trial, "Only a fit solves factors again."
             state, n_sweeps = self.trial.state, FURTHER_SWEEPS
             if not prior.warm_start:
