@@ -16,7 +16,7 @@ from daskelm import ELMClassifier, ELMRegressor, load
 from daskelm._data.codes import identifiers, precision
 from daskelm._io.format.checkpoint import Checkpoint
 from daskelm._terms.factors.term import Factors
-from daskelm._terms.tiles import posterior
+from daskelm._terms.tiles import solve
 from tests.files.formats.examples import FOLDER
 from tests.helpers import assert_onnx_agrees, contrary, limit_tilings, term_of, worst_move
 
@@ -212,7 +212,7 @@ def test_new_users_get_factors(kind, monkeypatch):
 
 
 def test_growth_ends_and_the_summary_says_so(monkeypatch):
-    monkeypatch.setattr(posterior, "_SMALL_MODEL_WEIGHTS", 0)
+    monkeypatch.setattr(solve, "_SMALL_MODEL_WEIGHTS", 0)
     model = regressor().fit(X[:1000], y[:1000])
     first = model._model.terms[1].tilings.n_tiles
     for week in range(1, 21):

@@ -1,21 +1,124 @@
-"""The stage that gives each column with a monotone constraint a piecewise linear curve."""
+"""The term of monotone curves, and the stage that adds it.
 
+The hidden layer may not read a constrained column, and the steps of tiles need many rows to follow
+a smooth effect. So each such column also gets a curve, which is a sum of *ramps*. A ramp goes from
+-1/2 to 1/2 between two values of the column, and its *rise* is what it is multiplied by.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.linalg import cholesky, solve_triangular
+from scipy.optimize import lsq_linear
 
+from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.inputs import INPUT_MARGIN
-from daskelm._data.records import record
-from daskelm._terms.base import ZERO_PRIOR
+from daskelm._data.records import record, require, require_floats, require_indices
+from daskelm._math.arrays import Floats, Ints, Matrix, dense
+from daskelm._terms.base import ZERO_PRIOR, Description, Prior, Term, weighted_derivatives
 from daskelm._terms.cost import Cost
-from daskelm._terms.curves.term import MonotoneCurves
+from daskelm._terms.rows import TrainingRows
 from daskelm._terms.stage import Addition, Stage, StageData, TableFacts
+
+if TYPE_CHECKING:
+    from daskelm._math.onnx_graph import Value
 
 _MAX_PIECES = 24
 _ROWS_PER_PIECE = 50
 # The penalties, in rows. A straight line is nearly free, so a curve bends only where it must.
 _LINE_PENALTY = 1e-3
 _PIECE_PENALTY = 1.0
+_MAX_ROWS = 20_000  # for a few dozen weights
+_MAX_NEWTON_STEPS = 25
+_TOLERANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class MonotoneCurves(Term):
+    """Ramps with rises that are not negative, for a model with one output.
+
+    Attributes
+    ----------
+    columns, starts, ends : arrays of shape (n_ramps,)
+        Each ramp's column, and the values between which it rises. For a falling column, the start
+        is the larger one.
+    weights : array of shape (n_ramps + 1,)
+        The rises, and then a constant.
+    penalties, precision : arrays of shape (n_ramps + 1,) and (n_ramps + 1, n_ramps + 1)
+        The weights' ridge penalties in rows of average curvature, and their posterior precision.
+    """
+
+    columns: Ints
+    starts: Floats
+    ends: Floats
+    weights: Floats
+    penalties: Floats
+    precision: Floats | None = None
+
+    def _features(self, X: Matrix) -> Floats:
+        """Return the ramps, on which a missing value is half way, and then a column of ones."""
+        ramps = ((dense(X[:, self.columns]) - self.starts) / (self.ends - self.starts)).clip(0, 1)
+        return np.column_stack([np.nan_to_num(ramps - 0.5), np.ones(len(ramps))])
+
+    def scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
+        return self._features(X) @ self.weights[:, None]
+
+    def solve(self, rows: TrainingRows, prior: Prior) -> "MonotoneCurves":
+        """Take Newton steps on a sample, each of which solves a bounded least-squares problem."""
+        sample = rows.sample[:: max(len(rows.sample) // _MAX_ROWS, 1)]
+        F, row_weights = self._features(sample.X), sample.weights * rows.n_rows / len(sample)
+        weights = prior_mean = self.weights if prior.keeps_weights else np.zeros(F.shape[1])
+        prior_precision = self.precision if prior.keeps_weights else None
+        bounds = np.r_[np.zeros(len(self.columns)), -np.inf], np.inf
+        for _ in range(_MAX_NEWTON_STEPS):
+            scores = sample.base + F @ weights[:, None]
+            gradients, curvatures = weighted_derivatives(
+                rows.loss, scores, sample.y, row_weights, limit_steps=True
+            )
+            if prior_precision is None:
+                prior_precision = np.diag(self.penalties * curvatures.sum() / rows.n_rows)
+            precision = prior_precision + F.T @ (curvatures * F)
+            gradient = gradients[:, 0] @ F + prior_precision @ (weights - prior_mean)
+            upper = cholesky(precision)
+            target = upper @ weights - solve_triangular(upper, gradient, trans="T")
+            unit = np.abs(target).max() or 1.0  # The solver's tolerances are absolute.
+            solution = lsq_linear(upper / upper.max(), target / unit, bounds, "bvls").x
+            previous, weights = weights, np.maximum(solution * unit / upper.max(), bounds[0])
+            if np.abs(weights - previous).max() <= _TOLERANCE * np.abs(weights).max():
+                break
+        return replace(self, weights=weights, precision=precision)
+
+    def scaled(self, factors: Floats) -> "MonotoneCurves":
+        return replace(self, weights=self.weights * factors)
+
+    def to_onnx(self, X: "Value", X_in_range: "Value") -> "Value":
+        values = X.take(self.columns)
+        ramps = ((values - self.starts) / (self.ends - self.starts)).clip(0.0, 1.0) - 0.5
+        return values.apply("IsNaN").choose(0.0, ramps) @ self.weights[:-1, None] + self.weights[-1]
+
+    @property
+    def column_shares(self) -> dict[int, float]:
+        columns = set(self.columns.tolist())
+        return dict.fromkeys(columns, 1 / len(columns))
+
+    def is_monotone(self, directions: Mapping[int, int]) -> bool:
+        wanted = [directions.get(column, 0) for column in self.columns.tolist()]
+        return bool((self.weights[:-1] * (self.ends - self.starts) * wanted >= 0).all())
+
+    def check(self, n_columns: int, n_outputs: int) -> None:
+        n_ramps = len(self.columns)
+        require_indices(self.columns, n_columns)
+        for values in self.starts, self.ends, self.weights[1:], self.penalties[1:]:
+            require_floats(values, n_ramps)
+        require(n_outputs == 1 and (self.starts != self.ends).all())
+
+    def describe(self, columns: Columns) -> Description:
+        names = ", ".join(map(columns.name, sorted(self.column_shares)))
+        n_nonzero = int(np.count_nonzero(self.weights))
+        return Description(CurveStage.name, f"of {names}", len(self.weights), n_nonzero)
 
 
 class CurveStage(Stage):

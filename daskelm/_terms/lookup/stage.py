@@ -24,7 +24,7 @@ from daskelm._terms.base import Description, weighted_derivatives
 from daskelm._terms.cost import USUAL_WEIGHTS, Cost
 from daskelm._terms.stage import Addition, Stage, StageData, TableFacts
 from daskelm._terms.tiles.kernels import SHIFT
-from daskelm._terms.tiles.posterior import TilePosterior
+from daskelm._terms.tiles.solve import TilePosterior
 from daskelm._terms.tiles.term import Tiles
 from daskelm._terms.tiles.tilings import NO_HASH, Tilings
 

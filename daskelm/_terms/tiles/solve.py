@@ -1,6 +1,7 @@
-"""Solving the tiles' weights.
+"""Solving the tiles' weights, and keeping the precision of each as the prior of an update.
 
-The objective is always::
+A *tiling* is a grid over a few columns, and its cells are the *tiles*, which have a weight each. A
+tile's *curvature* is the second derivative of the summed loss in its weight. The objective is always::
 
     sum(weight * loss(base + the weights of the row's tiles, y))
         + sum(precision * (weights - prior mean)**2) / 2
@@ -17,10 +18,10 @@ import numpy as np
 
 from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded
-from daskelm._data.codes.precision import unpacked
+from daskelm._data.codes.precision import packed, unpacked
 from daskelm._data.rows.block import Sums
 from daskelm._data.rows.runtime import thread_pool
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.base import Loss
 from daskelm._math.optimise.first_order import (
     Outcome,
@@ -33,7 +34,6 @@ from daskelm._terms.base import SolverReport, weighted_derivatives
 from daskelm._terms.rows import CodedRows, TrainingRows
 from daskelm._terms.tiles import budget
 from daskelm._terms.tiles.backfit import backfit
-from daskelm._terms.tiles.posterior import TilePosterior
 from daskelm._terms.tiles.tilings import Tilings
 
 # Times the penalty, in the bound on the curvature. Rare tiles then move last, and overfit least.
@@ -46,6 +46,61 @@ _MAX_UPDATE_PASSES = 30
 _UPDATE_WEIGHT_PASSES = 4e7
 _MIN_UPDATE_GAIN = 2e-3  # the relative fall of the objective that is worth a pass
 _MIN_SINGLETON_SHARE = 1e-3  # of the rows; about as few new rows will have an unseen level
+# A row lies in one tile of every tiling, and their weights can all move together. So a tile's
+# curvature is multiplied by this power of the number of tilings. At 0.5, an update with rows of
+# another kind undoes what earlier rows taught. At 1, the weights hardly learn from new rows.
+_OVERLAP_POWER = 0.75
+# Updates may multiply the number of tiles by this factor, or go up to so many weights.
+_MAX_GROWTH = 2
+_SMALL_MODEL_WEIGHTS = 2**21
+
+
+@dataclass(frozen=True)
+class TilePosterior:
+    """A diagonal approximation of the posterior of the tiles' weights.
+
+    Attributes
+    ----------
+    penalties : array of shape (n_outputs, n_tilings)
+        The ridge penalty on the summed loss, which is the precision of a tile without rows.
+    overlap : array of shape (n_tilings,)
+        The factor by which a tile's curvature counts towards its precision.
+    precision : uint8 array of shape (n_outputs, n_tiles)
+        Each weight's precision divided by its penalty, `packed` into a byte on a logarithmic scale.
+        The rounding is random, so that small gains add up over many updates.
+    n_fitted_axes
+        Updates have added the axes after these, each with one tiling. Those tilings come last.
+    max_tiles
+        Beyond this number, updates add no tiles to the fit's tilings.
+    crowded_columns
+        The columns whose new values got no tiles, because ``max_tiles`` was reached.
+    """
+
+    penalties: Floats
+    overlap: Floats
+    precision: Ints
+    n_fitted_axes: int
+    max_tiles: int
+    crowded_columns: tuple[int, ...] = ()
+
+    @classmethod
+    def of(
+        cls, tilings: Tilings, n_axes: int, penalties: Floats, curvature: Floats
+    ) -> "TilePosterior":
+        """Return the posterior after a fit, in which the tiles' loss had this ``curvature``.
+
+        ``penalties`` has shape (n_tilings,), since all outputs share them in a fit.
+        """
+        n_outputs = len(curvature)
+        overlap = np.full(len(tilings), len(tilings) ** _OVERLAP_POWER)
+        precision = packed(1 + curvature * tilings.per_tile(overlap / penalties))
+        max_tiles = max(_MAX_GROWTH * tilings.n_tiles, _SMALL_MODEL_WEIGHTS // n_outputs)
+        return cls(np.tile(penalties, (n_outputs, 1)), overlap, precision, n_axes, max_tiles)
+
+    def updated(self, tilings: Tilings, curvature: Floats, seed: int) -> "TilePosterior":
+        """Return the posterior after further rows whose loss had this ``curvature``."""
+        gained = curvature * tilings.per_tile(self.overlap / self.penalties)
+        return replace(self, precision=packed(unpacked(self.precision) + gained, seed))
 
 
 @dataclass(frozen=True)

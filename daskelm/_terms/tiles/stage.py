@@ -22,7 +22,7 @@ from daskelm._terms.stage import Addition, Blend, LossComparison, Stage, StageDa
 from daskelm._terms.tiles import budget, growth, solve
 from daskelm._terms.tiles.choose import choose_tilings
 from daskelm._terms.tiles.kernels import CUT_LENGTH
-from daskelm._terms.tiles.posterior import TilePosterior
+from daskelm._terms.tiles.solve import TilePosterior
 from daskelm._terms.tiles.term import Tiles
 from daskelm._terms.tiles.tilings import Tilings
 from daskelm._terms.tiles.tune import tune

@@ -23,7 +23,7 @@ from daskelm._terms.cost import Cost
 from daskelm._terms.rows import TrainingRows
 from daskelm._terms.tiles import budget, growth, solve
 from daskelm._terms.tiles.kernels import AXIS, SCALE, SHIFT
-from daskelm._terms.tiles.posterior import TilePosterior
+from daskelm._terms.tiles.solve import TilePosterior
 from daskelm._terms.tiles.tilings import Tilings
 
 if TYPE_CHECKING:
