@@ -4,6 +4,8 @@ Axes gain codes at their upper ends, and grids gain the tiles for those, with we
 Every old tile keeps its weight. A column with new levels also gets a *level tiling*, with one tile
 for each level, since the dense layer has no input for a new level and the other tilings may have
 left that column to it.
+
+A tiling's *shape* is the number of bins along each of its cuts, which `tilings` describes.
 """
 
 from collections.abc import Collection, Sequence
@@ -130,7 +132,7 @@ def _old_tiles(old: Tilings, enlarged: Tilings) -> Bools:
 def _spread(values: np.ndarray, is_old: Bools) -> np.ndarray:
     """Return the old tiles' values at their new places, and zeros for the new tiles."""
     spread = np.zeros((len(values), len(is_old)), values.dtype)
-    spread[:, is_old] = values
+    spread[np.broadcast_to(is_old, spread.shape)] = values.ravel()  # A whole mask is quickest.
     return spread
 
 

@@ -1,7 +1,9 @@
 """Solving the tiles' weights, and keeping the precision of each as the prior of an update.
 
 A *tiling* is a grid over a few columns, and its cells are the *tiles*, which have a weight each. A
-tile's *curvature* is the second derivative of the summed loss in its weight. The objective is always::
+tile's *curvature* is the second derivative of the summed loss in its weight.
+
+The objective is always::
 
     sum(weight * loss(base + the weights of the row's tiles, y))
         + sum(precision * (weights - prior mean)**2) / 2
