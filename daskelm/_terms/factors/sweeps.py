@@ -176,7 +176,7 @@ def warmed_up(
 
     axes = list(range(len(tables))) * (WARM_SWEEPS if links else 1)
     for n_steps, axis in enumerate(axes, start=1):
-        state.tables[axis][..., 1:] = 0  # They are found anew from their partners.
+        state.tables[axis][..., 1:] = 0  # Its vectors are found anew from their partners.
         step = AxisStep(state, axis, problem, noise, is_warm_up=True)
         state, level_weights = step.solve(rows, state.prior(axis))
         if n_steps < len(axes):

@@ -98,7 +98,7 @@ def backfit(
     )
     sweep = state.by_outputs if len(rows) < 2 * _MIN_PART_ROWS else state.by_parts
     n_sweeps = ceil(_MIN_STEPS / len(tilings))
-    if tilings.monotone_layouts:
+    if tilings.monotone_layouts:  # Only steps that are taken outside a kernel can be projected.
         sweep, n_sweeps = state.by_parts, n_sweeps * _MONOTONE_SWEEPS
     n_approximations = 1 if loss.quadratic else ceil(len(tilings) / _TILINGS_PER_APPROXIMATION)
 

@@ -30,6 +30,7 @@ from daskelm._terms.tiles.tilings import Tilings, next_power_of_two
 
 _MAX_AXES = 6  # A tiling over more would leave too few rows in a tile.
 _MUTATED_SHARE = 0.5  # This share of the candidates are variations of earlier winners.
+# An axis is *monotone* if predictions may only rise, or only fall, along it.
 _MAX_MONOTONE_AXES = 3  # A tiling drops further ones, since they all share the following limit.
 # This limits the product of those axes' bins. The tilings' offsets make finer steps in their sum.
 _MAX_MONOTONE_BINS = 512
@@ -91,6 +92,7 @@ class CandidateSampler:
         waits = rng.exponential(size=shapes.shape) / (1 + np.count_nonzero(self._winners, axis=0))
         ranks = np.where(shapes > 0, -1, waits).argsort(axis=1).argsort(axis=1)
         # The number of bins is log-uniform. A limit of twice the codes often gives a bin to each.
+        # The more axes a shape has, the fewer bins it gets along each.
         max_bins = np.minimum(2 * self._n_codes, MAX_RANKED_INTEGERS / n_axes**2)
         bins = max_bins ** rng.random(shapes.shape)
         shapes = np.where(shapes > 0, shapes, np.where(ranks < n_axes, bins, 0))

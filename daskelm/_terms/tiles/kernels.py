@@ -70,6 +70,8 @@ def _row_adder(with_squares: bool) -> Any:
         """Return the signature for these argument types, and the function that writes the code."""
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            """Load the row of derivatives as a vector, and add it to the row of sums."""
+
             def row_pointer(position: int, row_type: Any) -> Any:
                 """Point to a row of the argument at this position. The next one is its index."""
                 array_type, index_type = signature.args[position : position + 2]

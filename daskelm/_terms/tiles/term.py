@@ -146,6 +146,7 @@ class Tiles(Term):
         cuts = self.tilings.cuts[members]
         axes, cuts[..., AXIS] = np.unique(cuts[..., AXIS], return_inverse=True)
         tilings = Tilings(cuts, self.tilings.masks[members], self.tilings.starts[[*members, -1]])
+        # An axis takes the row's code if its column is in the coalition.
         reads_column = np.equal.outer([self.axes[index].column for index in axes], columns)
         from_row = reads_column @ coalitions.T
         mixed = np.where(from_row[..., None], codes[axes, None], reference_codes[axes, None])

@@ -71,7 +71,7 @@ def tune(
     # A robust loss would take what a smaller blend leaves of a strong signal for outliers.
     best = attempt(Setting(1.0, 1.0 if loss.robust else _FIRST_BLEND))
     neighbours, other_neighbours = Setting.other_blends, Setting.other_penalties
-    n_settled = 0
+    n_settled = 0  # This counts the turns without a gain, since the last one with.
     while n_settled < 2:
         loss_to_beat = best.loss - _GAIN_FOR_A_MOVE * abs(best.loss)
         untried = sorted(neighbours(best.setting) - tried)
