@@ -29,7 +29,7 @@ from daskelm._errors import DriftWarning, Remedy, UserError
 from daskelm._fit.assess import MIN_VALIDATION_ROWS, assemble, assess, reassess
 from daskelm._fit.extremes import refuse_a_row_of_totals, warn_of_extreme_targets
 from daskelm._fit.settings import Settings
-from daskelm._fit.target_scales import TargetScales
+from daskelm._fit.terms import TargetScales
 from daskelm._model.model import NAME_A_LAYER, Model
 from daskelm._model.provenance import Provenance
 from daskelm._model.results.calibration import Calibration

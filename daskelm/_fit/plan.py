@@ -28,8 +28,8 @@ from daskelm._data.split.splitters import (
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._errors import UserError
 from daskelm._fit.forecast.timing import Timing
-from daskelm._fit.rare_events import needs_no_neurons
 from daskelm._fit.settings import Settings, without_tiles
+from daskelm._math.arrays import Floats
 from daskelm._math.losses.logistic import best_class
 from daskelm._math.losses.regression import Huber
 from daskelm._terms.cost import Cost, streaming_bytes
@@ -38,12 +38,13 @@ from daskelm._terms.dense.builders import (
     FrozenBuilder,
     LayerBuilder,
     LinearBuilder,
+    RandomBuilder,
     layer_builder,
 )
 from daskelm._terms.dense.builders.adaptive import ADAPTIVE_ROWS
 from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.readout.solver import ProblemSize
-from daskelm._terms.dense.stage import DenseStage, choose_solver, least_size
+from daskelm._terms.dense.stage import TRIAL_LAYER, DenseStage, choose_solver, least_size
 from daskelm._terms.registry import STAGES
 from daskelm._terms.rows import MAX_VALIDATION_ROWS, SampleShares, values_per_row
 from daskelm._terms.stage import Stage, TableFacts
@@ -56,6 +57,11 @@ _MANY_DUPLICATES = 0.2
 _NEGLIGIBLE_SHARE = 0.025
 # A sample is held several times: two being added, joined and trimmed, or as cells and as numbers.
 _SAMPLE_COPIES = 4
+
+_MAX_OTHER_ROWS = 3000  # beside the events; more would add next to nothing
+_MAX_INPUTS = 300
+_NEURON_SCALES = 0.3, 1.0  # A smaller one is a stronger penalty, relative to the linear inputs'.
+_SURE_GAIN = 1.5  # standard errors
 
 
 @dataclass(frozen=True)
@@ -275,3 +281,42 @@ def _facts(table: TrainingTable, settings: Settings, roles: Roles, is_sparse: bo
         holds_out_copies=bool(roles.fold_keys) and table.repeats.many_copies,
         is_solved_again=n_held_out >= _NEGLIGIBLE_SHARE * n_rows,
     )
+
+
+def needs_no_neurons(table: TrainingTable, seed: int) -> bool:
+    """Return whether the table has two classes, one of them rare, and log odds that look linear.
+
+    A few dozen events are too few to shape a hidden layer, and any neurons add to the variance. So
+    the default model is then linear, unless cross-validation is sure that neurons help.
+    """
+    if not (table.classes and table.n_outputs == 1 and table.has_few_events):
+        return False
+    if table.columns.width > _MAX_INPUTS or not (table.scan and table.scan.moments):
+        return False
+    from sklearn.linear_model import LogisticRegression  # The commands seldom need this import.
+
+    sample = table.numeric_examples
+    is_event = (sample.y[:, 0] > 0) == (np.mean(sample.y > 0) < 0.5)
+    if is_event.sum() < N_FOLDS:
+        return True
+    rows = np.r_[np.flatnonzero(is_event), np.flatnonzero(~is_event)[:_MAX_OTHER_ROWS]]
+    is_event, folds = is_event[rows], np.arange(len(rows)) % N_FOLDS
+    layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, table.columns, None).layer
+    H = layer(sample.X[rows]).toarray()
+
+    def held_out_losses(features: Floats) -> Floats:
+        scores = np.empty(len(rows))
+        for fold in range(N_FOLDS):
+            held_out = folds == fold
+            model = LogisticRegression(solver="newton-cholesky")
+            model.fit(features[~held_out], is_event[~held_out])
+            scores[held_out] = model.decision_function(features[held_out])
+        return np.logaddexp(0, np.where(is_event, -scores, scores))
+
+    linear, neurons = np.hsplit(H, [layer.n_linear])
+    linear_losses = held_out_losses(linear)
+    for scale in _NEURON_SCALES:
+        gains = linear_losses - held_out_losses(np.hstack([linear, scale * neurons]))
+        if gains.mean() > _SURE_GAIN * gains.std() / np.sqrt(len(gains)):
+            return False
+    return True

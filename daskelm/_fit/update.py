@@ -26,12 +26,12 @@ from daskelm._data.split.splitters import N_FOLDS
 from daskelm._data.split.validation import Validation
 from daskelm._errors import DriftWarning, OptionError, UserError
 from daskelm._fit.assess import MIN_VALIDATION_ROWS, reassess
+from daskelm._fit.extremes import SCORED_ROWS, check_far_targets, has_more_classes, require_no_harm
 from daskelm._fit.forecast.update import SeriesUpdate, moved_on
-from daskelm._fit.harm import SCORED_ROWS, check_far_targets, has_more_classes, require_no_harm
 from daskelm._fit.merge import add_to_summary, check_mergeable
 from daskelm._fit.new_rows import NewRows, with_new_levels
 from daskelm._fit.settings import Settings
-from daskelm._fit.target_scales import TargetScales
+from daskelm._fit.terms import TargetScales
 from daskelm._fit.words import with_updated_words
 from daskelm._math.losses.logistic import best_class
 from daskelm._math.losses.regression import LogScale
