@@ -28,11 +28,10 @@ _MAX_SHUFFLED_COLUMNS = 50  # Of a wider table, those are shuffled that the term
 # Each shuffled column takes a prediction of some rows. These limit the rows over all columns, and
 # those for one column.
 _MAX_TOTAL_ROWS = 60_000
-_MIN_ROWS = 1000
-# The quick importance predicts one row for every few training rows, within limits of its own.
+_MIN_ROWS = 200
+# The quick importance predicts one row for every few training rows, but no fewer than so many.
 _TRAINING_ROWS_PER_QUICK_ROW = 4
 _MIN_QUICK_TOTAL_ROWS = 4000
-_MIN_QUICK_ROWS = 200
 # The shuffled rows and their scores may hold this many numbers, unless that leaves too few rows.
 _MAX_VALUES = 4_000_000
 _MIN_WIDE_ROWS = 50
@@ -51,7 +50,7 @@ _TIME_POINTS = 40
 
 def explain(model: Model, rows: Block, scores: Floats) -> Explanation:
     """Return the whole explanation, given the rows' validation scores."""
-    importance = _importance(model, rows, scores, _MAX_TOTAL_ROWS, _MIN_ROWS)
+    importance = _importance(model, rows, scores, _MAX_TOTAL_ROWS)
     classes = common_classes(model, rows)
     leading = [column for column, share in importance.items() if share > 0][:_MAX_EFFECTS]
     effects = []
@@ -66,7 +65,7 @@ def explain(model: Model, rows: Block, scores: Floats) -> Explanation:
 def importance_only(model: Model, rows: Block, scores: Floats) -> Explanation:
     """Return only the importance, from so few rows that it costs a small part of any fit."""
     n_rows = max(model.n_rows // _TRAINING_ROWS_PER_QUICK_ROW, _MIN_QUICK_TOTAL_ROWS)
-    importance = _importance(model, rows, scores, min(n_rows, _MAX_TOTAL_ROWS), _MIN_QUICK_ROWS)
+    importance = _importance(model, rows, scores, min(n_rows, _MAX_TOTAL_ROWS))
     return Explanation(importance, effects=(), curves={})
 
 
@@ -77,6 +76,11 @@ def common_classes(model: Model, rows: Block) -> tuple[int, ...]:
     totals = np.bincount(best_class(rows.y), rows.weights)
     commonest = np.argsort(-totals, kind="stable")[:_MAX_CHARTED_CLASSES]
     return tuple(commonest[totals[commonest] > 0].tolist())
+
+
+def scores_of(model: Model, rows: Block) -> Floats:
+    """Return the model's scores with the rows' offsets, of shape (n_rows, n_outputs)."""
+    return with_offsets(model.predictor(rows.X), rows)
 
 
 def charted_predictions(model: Model, scores: Floats) -> Floats:
@@ -95,9 +99,7 @@ def time_column(model: Model) -> int | None:
     return min(times, default=None)
 
 
-def _importance(
-    model: Model, rows: Block, scores: Floats, max_total_rows: int, min_rows: int
-) -> dict[int, float]:
+def _importance(model: Model, rows: Block, scores: Floats, n_total_rows: int) -> dict[int, float]:
     """Return each shuffled column's share of the rise in the loss, largest first.
 
     The result is empty for a model that is no better than a constant, whose shares would be noise.
@@ -109,55 +111,52 @@ def _importance(
     for term in model.terms:
         shares = term.column_shares
         reliance[list(shares)] += list(shares.values())
-    reliance = columns.by_given(reliance)
-    shuffled_columns = np.sort(np.argsort(-reliance, kind="stable")[:_MAX_SHUFFLED_COLUMNS])
+    by_reliance = np.argsort(-columns.by_given(reliance), kind="stable").tolist()
+    shuffled_columns = sorted(by_reliance[:_MAX_SHUFFLED_COLUMNS])
     values_per_row = model.n_outputs + (0 if sp.issparse(rows.X) else columns.count)
     n_rows = min(
-        max(max_total_rows // len(shuffled_columns), min_rows),
+        max(n_total_rows // len(shuffled_columns), _MIN_ROWS),
         max(_MAX_VALUES // values_per_row, _MIN_WIDE_ROWS),
     )
-    rows = rows[:n_rows]
-    scores = scores[:n_rows]
+    rows, scores = rows[:n_rows], scores[:n_rows]
+    losses = _losses(model, rows, scores)
     # Training on a row has moved its score towards its target, by this much. Shuffling a column
     # undoes a part of that, taken to be the column's share of the inputs. The rest is subtracted.
-    overfit = with_offsets(model.predictor(rows.X), rows) - scores
+    overfit = scores_of(model, rows) - scores
     order = np.random.default_rng(0).permutation(len(rows))
 
-    def shuffled_loss(column: int) -> float:
+    def rise_of_loss(column: int) -> float:
         X = rows.X
         for part in np.flatnonzero(columns.sources == column).tolist():
             X = _with_column(X, part, column_of(rows.X, part)[order])
         remaining_overfit = (1 - columns[column].width / columns.width) * overfit
-        return _total_loss(model, rows, with_offsets(model.predictor(X), rows) - remaining_overfit)
+        shuffled_scores = with_offsets(model.predictor(X), rows) - remaining_overfit
+        return rows.weights @ (_losses(model, rows, shuffled_scores) - losses)
 
-    losses = np.array(on_threads(shuffled_loss, shuffled_columns.tolist()))
-    rises = (losses - _total_loss(model, rows, scores)).clip(0)
-    if rises.any():
-        rises /= rises.sum()
-    return {int(shuffled_columns[i]): float(rises[i]) for i in np.argsort(-rises, kind="stable")}
+    rises = np.maximum(on_threads(rise_of_loss, shuffled_columns), 0)
+    rises /= rises.sum() or 1
+    return {shuffled_columns[i]: float(rises[i]) for i in np.argsort(-rises, kind="stable")}
 
 
 def _beats_a_constant(model: Model, rows: Block, scores: Floats) -> bool:
     """Return whether the scores surely have a lower loss than their mean, beside any offsets."""
-    offsets = with_offsets(np.zeros(1), rows)
+    offsets = with_offsets(np.zeros_like(scores), rows)
     constant = offsets + np.average(scores - offsets, axis=0, weights=rows.weights)
-    gains = rows.weights * (
-        _losses(model, rows, np.broadcast_to(constant, scores.shape)) - _losses(model, rows, scores)
-    )
-    return bool(gains.mean() > _SURE_GAIN * gains.std() / np.sqrt(len(gains)))
+    gains = _losses(model, rows, constant) - _losses(model, rows, scores)
+    return is_sure_gain(rows.weights * gains)
 
 
-def _total_loss(model: Model, rows: Block, scores: Floats) -> float:
-    return float(rows.weights @ _losses(model, rows, scores))
+def is_sure_gain(gains: Floats) -> bool:
+    """Return whether the mean of the rows' gains lies further above zero than chance explains."""
+    return gains.mean() > _SURE_GAIN * gains.std() / np.sqrt(len(gains))
 
 
 def _losses(model: Model, rows: Block, scores: Floats) -> Floats:
     """Return each row's loss, which for any classifier is the cross-entropy."""
-    if model.classes:
-        return -model.calibration.log_probabilities(scores)[
-            np.arange(len(rows)), best_class(rows.y)
-        ]
-    return model.loss(scores, rows.y)[0]
+    if not model.classes:
+        return model.loss(scores, rows.y)[0]
+    log_probabilities = model.calibration.log_probabilities(scores)
+    return -log_probabilities[np.arange(len(rows)), best_class(rows.y)]
 
 
 def _effect(model: Model, X: Matrix, column: int, classes: tuple[int, ...]) -> Effect:
@@ -172,9 +171,9 @@ def _effect(model: Model, X: Matrix, column: int, classes: tuple[int, ...]) -> E
         if len(grid) > len(_EFFECT_QUANTILES):
             grid = np.unique(np.nanquantile(values, _EFFECT_QUANTILES))
     X = X[:_EFFECT_ROWS]
-    variants = (_with_column(X, column, np.full(X.shape[0], value)) for value in grid)
     means = []
-    for scores in map(model.predictor, variants):
+    for value in grid:
+        scores = model.predictor(_with_column(X, column, np.full(X.shape[0], value)))
         if classes:
             means.append(model.calibration.probabilities(scores)[:, classes].mean(axis=0))
         else:
@@ -198,16 +197,15 @@ def _curves(model: Model, rows: Block, scores: Floats) -> dict[str, Floats]:
     if not model.classes:
         actual = rows.y[:, 0]
         curves = {"lift": means_along(predicted, rows.weights, actual, n_groups=_LIFT_POINTS)}
-    else:
-        actual = rows.y[:, -1] > 0
-        if model.n_outputs > 1:  # With more than two classes, the event is a correct prediction.
-            predicted = model.calibration.probabilities(scores).max(axis=1)
-            actual = best_class(scores) == best_class(rows.y)
+    elif model.n_outputs == 1:
+        actual = best_class(rows.y) == 1
         curves = ranking_curves(predicted, actual, rows.weights)
-        if model.n_outputs > 1:
-            probabilities = model.calibration.probabilities(scores)
-            curves = {name: curves[name] for name in curves.keys() & {"reliability"}}
-            curves |= mean_ranking_curves(probabilities, best_class(rows.y), rows.weights)
+    else:  # With more than two classes, the event is that the likeliest class is the true one.
+        probabilities, true_class = model.calibration.probabilities(scores), best_class(rows.y)
+        predicted, actual = probabilities.max(axis=1), best_class(scores) == true_class
+        curves = mean_ranking_curves(probabilities, true_class, rows.weights)
+        if of_likeliest := ranking_curves(predicted, actual, rows.weights):
+            curves["reliability"] = of_likeliest["reliability"]
     column = time_column(model)
     if column is not None:
         times = rows.X[:, column]

@@ -11,11 +11,13 @@ from dataclasses import replace
 import numpy as np
 
 from daskelm._data.columns.moments import Moments
-from daskelm._data.offsets import with_offsets, without_base
-from daskelm._data.rows.block import Block
+from daskelm._data.offsets import without_base
+from daskelm._data.rows.block import Block, Parts
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
+from daskelm._fit.explain import scores_of
 from daskelm._math.arrays import Floats
+from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.model import Model
 
@@ -36,8 +38,12 @@ _FAR_RANGES = 10  # A target is far if it lies so many of the earlier targets' r
 _REMEDY = "Correct any outliers. If they are real, fit on all rows, perhaps with `loss='huber'`."
 
 
-def refuse_a_row_of_totals(moments: Moments, sample: Floats) -> None:
-    """Raise an error if one target is the sum of all the others."""
+def check_targets(rows: Rows, moments: Moments, sample: Floats, n_rows: int, loss: Loss) -> None:
+    """Refuse a row of totals, and under squared error name any extreme targets.
+
+    ``moments`` are those of all ``n_rows`` targets, and ``sample`` has some of them, with the shape
+    (n_sampled, n_outputs). The rows are read only if the moments show that some are extreme.
+    """
     totals = moments.mean * moments.count
     for output in np.flatnonzero(np.isclose(2 * moments.high, totals, _SUM_TOLERANCE, 0)):
         largest, values = moments.high[output], np.unique(sample[:, output])
@@ -48,39 +54,34 @@ def refuse_a_row_of_totals(moments: Moments, sample: Floats) -> None:
                 "Remove that row.",
             )
 
-
-def warn_of_extreme_targets(rows: Rows, moments: Moments, sample: Floats, n_rows: int) -> None:
-    """Name any extreme targets. This takes a pass only if the ``moments`` show some.
-
-    ``sample`` has some of the targets, and shape (n_sampled, n_outputs).
-    """
     low, median, high = np.quantile(sample, [_TAIL, 0.5, 1 - _TAIL], axis=0, method="nearest")
     deciding_distance = moments.deviation * np.sqrt(_MIN_SHARE_OF_SQUARES * n_rows)
-    limits = np.where(high > low, np.maximum(_MIN_RANGES * (high - low), deciding_distance), np.inf)
-    if not (np.maximum(moments.high - median, median - moments.low) > limits).any():
+    limits = np.maximum(_MIN_RANGES * (high - low), deciding_distance)
+    limits[high == low] = np.inf  # A target that is nearly constant has no usual range.
+    has_extremes = np.maximum(moments.high - median, median - moments.low) > limits
+    if not (loss.quadratic and has_extremes.any()):
         return
     extremes = replace(rows, saving="never").reduce("extremes", _extreme_targets, median, limits)
-    places, targets, weighted_targets, outputs = zip(*extremes, strict=True)
-    output = outputs[0]
-    total = moments.mean[output] * moments.count[output]
-    share = np.sum(weighted_targets, where=np.equal(outputs, output)) / (total or np.inf)
-    shown = [f"{target:g} in {place}" for target, place in zip(targets, places, strict=True)]
-    more = f" and {len(shown) - _MAX_ROWS_SHOWN} more" if shown[_MAX_ROWS_SHOWN:] else ""
+    descriptions, sums = extremes.items
+    output = has_extremes.argmax()
+    shown = ", ".join(descriptions[:_MAX_ROWS_SHOWN])
+    if hidden := descriptions[_MAX_ROWS_SHOWN:]:
+        shown += f" and {len(hidden)} more"
     warnings.warn(
-        f"Extreme targets decide the squared error: {', '.join(shown[:_MAX_ROWS_SHOWN])}{more}. "
-        f"They are {share:.0%} of the total, and count in full. If they are mistakes, correct "
-        "them or use Huber's loss.",
+        f"Extreme targets decide the squared error: {shown}. They are "
+        f"{sums[output] / (totals[output] or np.inf):.0%} of the total, and count in full. If they "
+        "are mistakes, correct them or use Huber's loss.",
         stacklevel=2,
     )
 
 
-def _extreme_targets(block: Block, median: Floats, limits: Floats) -> tuple[tuple, ...]:
-    """Return each extreme target's place, its value, that times its weight, and its output."""
+def _extreme_targets(block: Block, median: Floats, limits: Floats) -> Parts:
+    """Return words for each extreme target of a block, and each output's weighted sum of those."""
     is_extreme = (np.abs(block.y - median) > limits) & (block.weights[:, None] > 0)
-    return tuple(
-        (block.place(row), block.y[row, output], block.weights[row] * block.y[row, output], output)
-        for row, output in np.argwhere(is_extreme)
+    descriptions = tuple(
+        f"{block.y[row, output]:g} in {block.place(row)}" for row, output in np.argwhere(is_extreme)
     )
+    return Parts((descriptions, block.weights @ np.where(is_extreme, block.y, 0)))
 
 
 def has_more_classes(model: Model, old: Model) -> bool:
@@ -97,11 +98,10 @@ def require_no_harm(old: Model, updated: Model, rows: Block) -> None:
     rows = rows[:SCORED_ROWS]
     if len(rows) < _MIN_JUDGED_ROWS or has_more_classes(updated, old):
         return
-    before, after = _squared_errors(old, rows), _squared_errors(updated, rows)
-    is_judged = before <= np.quantile(before, _JUDGED_SHARE)
-    before, after = (
-        np.average(errors[is_judged], weights=rows.weights[is_judged]) for errors in (before, after)
-    )
+    old_errors = _squared_errors(old, rows)
+    weights = np.where(old_errors <= np.quantile(old_errors, _JUDGED_SHARE), rows.weights, 0)
+    before = np.average(old_errors, weights=weights)
+    after = np.average(_squared_errors(updated, rows), weights=weights)
     # Errors that are small beside those of the validation do not matter.
     if after > _HARM_FACTOR * max(before, _usual_error(old)):
         raise UserError(
@@ -124,18 +124,18 @@ def check_far_targets(old: Model, updated: Model, rows: Block) -> None:
     is_far = (targets < low - margin) | (targets > high + margin)
     if not is_far.any():
         return
-    far_rows = is_far.any(axis=1)
+    far_rows = rows[is_far.any(axis=1)]
     problem = (
-        f"{far_rows.sum():,} of the new targets, such as {rows.y[is_far][0]:g}, "
+        f"{len(far_rows):,} of the new targets, such as {rows.y[is_far][0]:g}, "
         "lie far beyond all earlier ones"
     )
     # The model moves most near those rows' inputs, which the other new rows may not share.
-    judged = rows[far_rows][:_MIN_JUDGED_ROWS]
-    has_moved = np.mean(
-        (_predictions(updated, judged) - _predictions(old, judged)) ** 2
-    ) > _usual_error(old)
-    if far_rows.sum() < _MIN_JUDGED_ROWS and has_moved:
-        raise UserError(f"{problem}. They moved the model, so the update was not kept.", _REMEDY)
+    if len(far_rows) < _MIN_JUDGED_ROWS:
+        moves = _predictions(updated, far_rows) - _predictions(old, far_rows)
+        if np.mean(moves**2) > _usual_error(old):
+            raise UserError(
+                f"{problem}. They moved the model, so the update was not kept.", _REMEDY
+            )
     warnings.warn(f"{problem}. Check their unit.", stacklevel=2)
 
 
@@ -146,13 +146,13 @@ def _usual_error(model: Model) -> float:
 
 
 def _predictions(model: Model, rows: Block) -> Floats:
-    return model.loss.inverse_link(with_offsets(model.predictor(rows.X), rows))
+    return model.loss.inverse_link(scores_of(model, rows))
 
 
 def _squared_errors(model: Model, rows: Block) -> Floats:
     """Return each row's mean over the targets, or its sum over the probabilities of the classes."""
     if model.classes is None:
         return np.mean((_predictions(model, rows) - rows.y) ** 2, axis=1)
-    errors = model.calibration.probabilities(with_offsets(model.predictor(rows.X), rows))
+    errors = model.calibration.probabilities(scores_of(model, rows))
     errors[np.arange(len(rows)), best_class(rows.y)] -= 1
     return np.sum(errors**2, axis=1)

@@ -12,7 +12,7 @@ from daskelm._data.split.roles import Roles
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._fit.assess import assemble, assess
-from daskelm._fit.extremes import refuse_a_row_of_totals, warn_of_extreme_targets
+from daskelm._fit.extremes import check_targets
 from daskelm._fit.forecast.panel import read_panel
 from daskelm._fit.forecast.stage import with_forecast
 from daskelm._fit.forecast.trial import choose_normalisation
@@ -42,10 +42,9 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
         rows = rows.in_long_blocks(_MIN_BLOCK_ROWS)
     table, plan = final_plan(*first_plan(rows, settings, seed, frozen), frozen)
     raw_table = table
-    if table.scan and table.scan.targets and table.has_examples:
-        refuse_a_row_of_totals(table.scan.targets, table.examples.y)
-    if plan.settings.readout.objective.quadratic and table.scan and table.scan.targets:
-        warn_of_extreme_targets(table.rows, table.scan.targets, table.examples.y, table.scan.n_rows)
+    if (scan := table.scan) and scan.targets:
+        loss = settings.readout.objective
+        check_targets(table.rows, scan.targets, table.examples.y, scan.n_rows, loss)
     if plan.timing:
         panel = read_panel(table, plan.timing, plan.dense.seed)
         normalisation = choose_normalisation(

@@ -27,7 +27,7 @@ from daskelm._data.split.roles import Roles
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._errors import DriftWarning, Remedy, UserError
 from daskelm._fit.assess import MIN_VALIDATION_ROWS, assemble, assess, reassess
-from daskelm._fit.extremes import refuse_a_row_of_totals, warn_of_extreme_targets
+from daskelm._fit.extremes import check_targets
 from daskelm._fit.settings import Settings
 from daskelm._fit.terms import TargetScales
 from daskelm._model.model import NAME_A_LAYER, Model
@@ -112,8 +112,7 @@ def add_to_summary(model: Model, rows: Rows, settings: Settings, seed: int) -> t
         require_rows(any_rows=bool(rows.n_rows), any_weight=False)
     new_summary, drift, new_support, targets = sums.items
     if not model.classes:
-        refuse_a_row_of_totals(targets, table.examples.y)
-        warn_of_extreme_targets(table.rows, targets, table.examples.y, new_summary.n_rows)
+        check_targets(table.rows, targets, table.examples.y, new_summary.n_rows, model.loss)
     if lines := drift.lines(features.columns, model.n_rows):
         warnings.warn(
             "An update keeps the layer, which cannot learn what lies beyond its range. "
@@ -313,7 +312,7 @@ def _solve(summary: Summary, settings: Settings) -> Readout:
         deviations = np.sqrt(targets.products.diagonal().clip(0))
         magnitudes = np.sqrt(targets.total_weight) * np.abs(targets.mean)
         deviations[deviations <= _MIN_RELATIVE_DEVIATION * magnitudes] = 0
-        scales = TargetScales.for_sizes(deviations, options).sizes
+        scales = TargetScales.of(deviations, options).sizes
     if scales is not None:
         summary = summary.recode(np.diag(1 / scales), np.zeros_like(scales))
     n_outputs = len(summary.mean) - summary.width

@@ -33,7 +33,7 @@ from daskelm._data.text.cells import Cells
 from daskelm._data.text.packed import Texts, as_arrow
 from daskelm._data.text.words import are_phrases
 from daskelm._errors import UserError
-from daskelm._fit.extremes import refuse_a_row_of_totals, warn_of_extreme_targets
+from daskelm._fit.extremes import check_targets
 from daskelm._fit.settings import Settings
 from daskelm._math.arrays import FLOAT_BYTES, Floats, Ints, dense
 from daskelm._math.losses.base import Loss
@@ -119,9 +119,7 @@ class NewRows:
         if survey is None:
             require_rows(any_rows=bool(rows.n_rows), any_weight=False)
         if not model.classes:
-            refuse_a_row_of_totals(survey.targets, survey.sample.y)
-        if model.loss.quadratic and not model.classes:
-            warn_of_extreme_targets(rows, survey.targets, survey.sample.y, survey.n_rows)
+            check_targets(rows, survey.targets, survey.sample.y, survey.n_rows, model.loss)
         # Each sampled row stands for some new rows, whose number is divided by that of the old.
         repeats = survey.sample.repeats
         shares = repeats / repeats.sum() * survey.n_rows / model.n_rows

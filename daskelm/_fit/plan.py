@@ -27,6 +27,7 @@ from daskelm._data.split.splitters import (
 )
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._errors import UserError
+from daskelm._fit.explain import is_sure_gain
 from daskelm._fit.forecast.timing import Timing
 from daskelm._fit.settings import Settings, without_tiles
 from daskelm._math.arrays import Floats
@@ -36,13 +37,13 @@ from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.dense.builders import (
     AutomaticBuilder,
     FrozenBuilder,
-    LayerBuilder,
     LinearBuilder,
     RandomBuilder,
     layer_builder,
 )
 from daskelm._terms.dense.builders.adaptive import ADAPTIVE_ROWS
 from daskelm._terms.dense.hidden_layer import Features
+from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.readout.solver import ProblemSize
 from daskelm._terms.dense.stage import TRIAL_LAYER, DenseStage, choose_solver, least_size
 from daskelm._terms.registry import STAGES
@@ -58,10 +59,11 @@ _NEGLIGIBLE_SHARE = 0.025
 # A sample is held several times: two being added, joined and trimmed, or as cells and as numbers.
 _SAMPLE_COPIES = 4
 
+
+# These shape the trial of whether a table with few events needs neurons.
 _MAX_OTHER_ROWS = 3000  # beside the events; more would add next to nothing
 _MAX_INPUTS = 300
 _NEURON_SCALES = 0.3, 1.0  # A smaller one is a stronger penalty, relative to the linear inputs'.
-_SURE_GAIN = 1.5  # standard errors
 
 
 @dataclass(frozen=True)
@@ -117,9 +119,9 @@ class Plan:
     @property
     def solver(self) -> str:
         """The name of the solver that will do most of the work."""
-        names = (stage.solver(self.table) for stage in self.stages)
-        if name := next(filter(None, names), None):
-            return name
+        for stage in self.stages:
+            if name := stage.solver(self.table):
+                return name
         return choose_solver(self.dense.options, self.size, self.roles.splitter).name
 
 
@@ -133,25 +135,38 @@ def make_plan(
 ) -> Plan:
     """Return the plan for what is known of the table. Raises an error if it exceeds the memory."""
     obstacle = _obstacle_to_sparse_terms(table, settings)
-    is_sparse = bool(settings.tilings or settings.constrained) and obstacle is None
+    is_sparse = settings.wants_sparse_terms and not obstacle
     is_linear = (
         settings.hidden == "auto"
         and not settings.constrained
-        and needs_no_neurons(table, layer_seed)
+        and _needs_no_neurons(table, layer_seed)
     )
-    if not (is_sparse or is_linear) and table.columns_are_fitted:
-        settings = without_tiles(settings)
-    roles = Roles(seed=seed, frozen=bool(frozen))
-    if table.columns_are_fitted and (table.has_examples or not (is_sparse or table.rows.metadata)):
+    splitter = fold_keys = None
+    if table.columns_are_fitted:  # These choices wait for the scan.
+        if not (is_sparse or is_linear):
+            settings = without_tiles(settings)
         splitter = _splitter(table, settings, is_sparse, timing, seed)
-        roles = _with_fold_keys(replace(roles, splitter=splitter), table, settings, is_sparse)
+        fold_keys = _fold_keys(table, splitter, settings.readout, seed)
+    has_copies = table.repeats.share >= _MANY_DUPLICATES if is_sparse else table.repeats.many_copies
+    if fold_keys and has_copies and not isinstance(splitter, GroupKFold):
+        splitter = DuplicateKFold(seed=seed, single=is_sparse)
+    roles = Roles(splitter, seed, bool(frozen), fold_keys)
 
     options = settings.readout
-    if roles.splitter and (table.dependence_given or isinstance(roles.splitter, DuplicateKFold)):
+    if splitter and (table.dependence_given or isinstance(splitter, DuplicateKFold)):
         options = replace(options, criterion="kfold")
-    builder = _builder(settings, layer_seed, frozen, is_sparse)
-    if is_linear:
+    builder = layer_builder(settings.layer, layer_seed)
+    if frozen:
+        builder = FrozenBuilder(frozen)
+    elif is_linear:
         builder = LinearBuilder(settings.layer, layer_seed)
+    elif settings.hidden == "auto":
+        builder = AutomaticBuilder(settings.layer, layer_seed, is_sparse)
+    n_examples = ADAPTIVE_ROWS if is_sparse else builder.n_examples
+    # In these fits only part of the sample validates, or the sample has further uses.
+    has_one_split = options.iterative and options.validation
+    if table.rows.metadata or has_one_split or isinstance(options.objective, Huber):
+        n_examples = n_examples or 4 * VALIDATION_ROWS
     plan = Plan(
         settings,
         dense=DenseStage(builder, options, layer_seed),
@@ -160,13 +175,16 @@ def make_plan(
         roles=roles,
         table=_facts(table, settings, roles, is_sparse),
         size=least_size(table, settings.layer),
-        n_examples=_n_examples(table, settings, builder, is_sparse),
+        n_examples=n_examples,
         timing=timing,
     )
     cost = plan.cost
-    what = f"A fit of {plan.size.width:,} columns"
-    remedy = "Use fewer neurons, threads or `tilings`."
-    require_memory(cost.task_bytes, cost.client_bytes, what, remedy)
+    require_memory(
+        cost.task_bytes,
+        cost.client_bytes,
+        f"A fit of {plan.size.width:,} columns",
+        "Use fewer neurons, threads or `tilings`.",
+    )
     return plan
 
 
@@ -188,26 +206,6 @@ def _obstacle_to_sparse_terms(table: TrainingTable, settings: Settings) -> str |
     if table.has_few_events:
         return "too few rows differ from the commonest target"
     return None
-
-
-def _builder(settings: Settings, seed: int, frozen: Features | None, sparse: bool) -> LayerBuilder:
-    if frozen:
-        return FrozenBuilder(frozen)
-    if settings.hidden == "auto":
-        return AutomaticBuilder(settings.layer, seed, sparse)
-    return layer_builder(settings.layer, seed)
-
-
-def _n_examples(
-    table: TrainingTable, settings: Settings, builder: LayerBuilder, sparse: bool
-) -> int:
-    if sparse:
-        return ADAPTIVE_ROWS
-    options = settings.readout
-    # In these fits only part of the sample validates, or the sample has further uses.
-    has_one_split = options.iterative and options.validation
-    needs_more = table.rows.metadata or has_one_split or isinstance(options.objective, Huber)
-    return builder.n_examples or (4 * VALIDATION_ROWS if needs_more else 0)
 
 
 def _splitter(
@@ -233,23 +231,21 @@ def _splitter(
     return KFold(seed=seed) if settings.readout.validation == "kfold" else None
 
 
-def _with_fold_keys(roles: Roles, table: TrainingTable, settings: Settings, sparse: bool) -> Roles:
-    """Have folds follow from a hash of the rows' content, so that duplicates share a fold."""
-    if not (table.has_examples and table.scan and table.scan.pairs is not None):
-        return roles
-    repeats, splitter, options = table.repeats, roles.splitter, settings.readout
-    # Leaving one row out would leave its duplicates in.
-    may_change = options.validation == "loo" and options.criterion == "auto"
-    needs_folds = not splitter and may_change and not options.neuron_step and repeats.many_copies
-    if repeats.coincide or not (needs_folds or isinstance(splitter, KFold | Holdout | GroupKFold)):
-        return roles
+def _fold_keys(
+    table: TrainingTable, splitter: Splitter | None, options: ReadoutOptions, seed: int
+) -> FoldKeys | None:
+    """Return keys by which copies of a row share a fold, or ``None`` for folds by position."""
+    repeats = table.repeats
+    if table.scan is None or table.scan.pairs is None or repeats.coincide:
+        return None
+    # Leaving one row out would leave its copies in, so folds replace it if that choice is ours.
+    is_open = options.validation == "loo" and options.criterion == "auto"
+    needs_folds = not splitter and is_open and not options.neuron_step and repeats.many_copies
+    if not (needs_folds or isinstance(splitter, KFold | Holdout | GroupKFold)):
+        return None
     sample = table.numeric_examples
     strata = best_class(sample.y) if table.classes else sample.y[:, 0]
-    keys = FoldKeys.of(sample, table.examples.repeats, strata, roles.seed, repeats.several_targets)
-    has_many = repeats.share >= _MANY_DUPLICATES if sparse else repeats.many_copies
-    if keys and has_many and not isinstance(splitter, GroupKFold):
-        splitter = DuplicateKFold(seed=roles.seed, single=sparse)
-    return replace(roles, splitter=splitter, fold_keys=keys)
+    return FoldKeys.of(sample, table.examples.repeats, strata, seed, repeats.several_targets)
 
 
 def _facts(table: TrainingTable, settings: Settings, roles: Roles, is_sparse: bool) -> TableFacts:
@@ -283,7 +279,7 @@ def _facts(table: TrainingTable, settings: Settings, roles: Roles, is_sparse: bo
     )
 
 
-def needs_no_neurons(table: TrainingTable, seed: int) -> bool:
+def _needs_no_neurons(table: TrainingTable, seed: int) -> bool:
     """Return whether the table has two classes, one of them rare, and log odds that look linear.
 
     A few dozen events are too few to shape a hidden layer, and any neurons add to the variance. So
@@ -291,32 +287,29 @@ def needs_no_neurons(table: TrainingTable, seed: int) -> bool:
     """
     if not (table.classes and table.n_outputs == 1 and table.has_few_events):
         return False
-    if table.columns.width > _MAX_INPUTS or not (table.scan and table.scan.moments):
+    if table.columns.width > _MAX_INPUTS:
         return False
-    from sklearn.linear_model import LogisticRegression  # The commands seldom need this import.
+    # The commands seldom need these imports, which are slow.
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
     sample = table.numeric_examples
     is_event = (sample.y[:, 0] > 0) == (np.mean(sample.y > 0) < 0.5)
     if is_event.sum() < N_FOLDS:
         return True
     rows = np.r_[np.flatnonzero(is_event), np.flatnonzero(~is_event)[:_MAX_OTHER_ROWS]]
-    is_event, folds = is_event[rows], np.arange(len(rows)) % N_FOLDS
+    is_event, folds = is_event[rows], PredefinedSplit(np.arange(len(rows)) % N_FOLDS)
     layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, table.columns, None).layer
     H = layer(sample.X[rows]).toarray()
 
     def held_out_losses(features: Floats) -> Floats:
-        scores = np.empty(len(rows))
-        for fold in range(N_FOLDS):
-            held_out = folds == fold
-            model = LogisticRegression(solver="newton-cholesky")
-            model.fit(features[~held_out], is_event[~held_out])
-            scores[held_out] = model.decision_function(features[held_out])
+        model = LogisticRegression(solver="newton-cholesky")
+        scores = cross_val_predict(model, features, is_event, cv=folds, method="decision_function")
         return np.logaddexp(0, np.where(is_event, -scores, scores))
 
     linear, neurons = np.hsplit(H, [layer.n_linear])
     linear_losses = held_out_losses(linear)
-    for scale in _NEURON_SCALES:
-        gains = linear_losses - held_out_losses(np.hstack([linear, scale * neurons]))
-        if gains.mean() > _SURE_GAIN * gains.std() / np.sqrt(len(gains)):
-            return False
-    return True
+    return not any(
+        is_sure_gain(linear_losses - held_out_losses(np.hstack([linear, scale * neurons])))
+        for scale in _NEURON_SCALES
+    )

@@ -31,7 +31,7 @@ def first_plan(
     _check_validation_options(rows, settings, frozen)
     _check_offset(rows, settings)
     rows = with_declared_series(rows, settings)
-    if settings.tilings or settings.constrained:
+    if settings.wants_sparse_terms:
         rows = rows.numbered()  # Samples go by position. This takes a pass if nothing has counted.
     table = TrainingTable.of(
         rows,
@@ -42,8 +42,7 @@ def first_plan(
     )
     if settings.text and not frozen:
         places = find_columns(settings.text, table.columns.labels or (), "For `text`, X")
-        encoders = dict.fromkeys(places, Text(has_words=True))
-        table = replace(table, columns=replace(table.columns, encoders=dict(encoders)))
+        table = _with_texts(table, places, Text(has_words=True))
     _directions(settings.monotonic_cst, table.columns)  # This refuses unknown columns.
     given_seed = settings.layer.random_state
     layer_seed = seed if given_seed is None else draw_seed(given_seed)
@@ -61,17 +60,18 @@ def final_plan(
     settings, layer_seed = plan.settings, plan.dense.seed
     unscanned, loss = table, settings.readout.objective
     # A series has its own state, which says more than the words of its name.
-    reads_words = bool(settings.tilings or settings.constrained) and not (
-        frozen or settings.is_forecast
-    )
+    reads_words = settings.wants_sparse_terms and not (frozen or settings.is_forecast)
     table = table.scanned(plan.n_examples, layer_seed, bool(plan.stages), max_blocks, reads_words)
     table = _with_constraints(table, settings)
-    if table.n_outputs > 1 and settings.has_offset:
-        raise OptionError("`offset` needs one target, or two classes.")
-    if table.n_outputs > 1 and isinstance(settings.readout.objective, Huber):
-        raise OptionError("`loss='huber'` needs one target.")
+    if table.n_outputs > 1:
+        if settings.constrained:
+            raise OptionError("`monotonic_cst` needs one target, or two classes.")
+        if settings.has_offset:
+            raise OptionError("`offset` needs one target, or two classes.")
+        if isinstance(loss, Huber):
+            raise OptionError("`loss='huber'` needs one target.")
 
-    table, timing = table.with_eval_set(settings.readout.objective), None
+    table, timing = table.with_eval_set(loss), None
     if "time" in table.rows.metadata:
         table, timing = timed(table, settings, layer_seed)
         _check_monotone_series(timing, table.columns)
@@ -86,9 +86,7 @@ def final_plan(
             if isinstance(encoder, Text) and encoder.has_words and column not in with_neurons
         ]
         if useless:  # Without those texts, rows may be equal, which only a new scan can tell.
-            texts = dict.fromkeys(useless, Text())
-            known = replace(unscanned.columns, encoders=unscanned.columns.encoders | texts)
-            return final_plan(replace(unscanned, columns=known), plan, frozen)
+            return final_plan(_with_texts(unscanned, useless, Text()), plan, frozen)
     plan = make_plan(table, settings, plan.roles.seed, layer_seed, frozen, timing)
 
     if plan.roles.fold_keys:
@@ -101,16 +99,22 @@ def final_plan(
     return table, plan
 
 
+def _with_texts(table: TrainingTable, places: list[int], encoder: Text) -> TrainingTable:
+    """Return a table whose scan will take the columns in these places for such text."""
+    encoders = table.columns.encoders | dict.fromkeys(places, encoder)
+    return replace(table, columns=replace(table.columns, encoders=encoders))
+
+
 def _check_validation_options(rows: Rows, settings: Settings, frozen: Features | None) -> None:
     """Refuse options that ask for two ways to validate, or for one that the layer would spoil."""
     options = settings.readout
     for name in ("horizon", "series", "season", "holidays"):
         if getattr(settings, name) is not None and "time" not in rows.metadata:
             raise OptionError(f"`{name}` needs `time`.")
-    ways = ["groups" in rows.metadata, "time" in rows.metadata, rows.eval_set is not None]
     if "groups" in rows.metadata and rows.eval_set:
         raise OptionError("Give only one of `groups` and `eval_set`.")
-    if any(ways) and (options.criterion in ("loo", "gcv") or options.neuron_step):
+    are_dependent = "groups" in rows.metadata or "time" in rows.metadata or rows.eval_set
+    if are_dependent and (options.criterion in ("loo", "gcv") or options.neuron_step):
         name = "neuron_step" if options.neuron_step else f"criterion={options.criterion!r}"
         raise OptionError(
             f"`{name}` leaves out single rows, and so cannot follow `groups`, `time` or `eval_set`."
@@ -162,16 +166,12 @@ def _with_constraints(table: TrainingTable, settings: Settings) -> TrainingTable
             "A frozen layer must come from a model with the same `monotonic_cst`, since neurons "
             "may not read a constrained column."
         )
-    if not directions:
-        return table
     for column in directions:
         if (kind := columns[column].kind) not in ("number", "boolean"):
             raise UserError(
                 f"Column {columns.name(column)!r} is a {kind}, and only numbers can be monotone.",
                 "Leave it out of `monotonic_cst`, or give its order as a number.",
             )
-    if table.n_outputs > 1:
-        raise OptionError("`monotonic_cst` needs one target, or two classes.")
     return replace(table, columns=replace(columns, monotone=directions))
 
 

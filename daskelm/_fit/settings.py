@@ -77,7 +77,7 @@ class Settings:
     def __post_init__(self) -> None:
         """Raise an `OptionError` for an invalid value, or for values that do not go together."""
         loss = self.readout.objective
-        if self.task not in loss.tasks:
+        if ("classification" if self.classify else "regression") not in loss.tasks:
             raise OptionError(f"`loss={loss.name!r}` is for {loss.tasks[0]} only.")
         self._check_class_weight()
         if not all(is_real(value) and value in (-1, 0, 1) for value in self._monotone_directions):
@@ -138,10 +138,6 @@ class Settings:
                 raise OptionError(f"`{name}` does not work with tiles: {reason}. Use `tilings=0`.")
 
     @property
-    def task(self) -> str:
-        return "classification" if self.classify else "regression"
-
-    @property
     def labelling(self) -> Labelling | None:
         """What a classifier knows of its classes before it reads any rows."""
         return Labelling(self.class_weight, self.known_classes) if self.classify else None
@@ -166,9 +162,14 @@ class Settings:
         return any(option is not None for option in options)
 
     @property
+    def wants_sparse_terms(self) -> bool:
+        """Whether tiles and the like are to be tried. Monotone constraints need them too."""
+        return bool(self.tilings) or self.constrained
+
+    @property
     def is_best_model(self) -> bool:
         """Whether terms may follow the hidden layer. Otherwise the model is a plain ELM."""
-        return bool(self.tilings) or self.constrained or self.is_forecast
+        return self.wants_sparse_terms or self.is_forecast
 
     @property
     def constrained(self) -> bool:

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from daskelm._data.codes.axes import Axis, fit_axes
+from daskelm._data.codes.axes import fit_axes
 from daskelm._data.codes.identifiers import with_identifiers
+from daskelm._data.columns.targets import Classes
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.rows import Rows
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import TrainingTable
 from daskelm._fit.plan import Plan
@@ -49,15 +49,7 @@ class TargetScales:
     log_link: bool = False
 
     @classmethod
-    def of(cls, table: TrainingTable, options: ReadoutOptions) -> "TargetScales":
-        moments = table.scan.targets if table.scan else None
-        if moments is None:
-            return cls()
-        sizes = moments.mean if options.objective.has_log_link else moments.deviation
-        return cls.for_sizes(sizes, options)
-
-    @classmethod
-    def for_sizes(cls, sizes: Floats, options: ReadoutOptions) -> "TargetScales":
+    def of(cls, sizes: Floats, options: ReadoutOptions) -> "TargetScales":
         """Return the scales for targets of these typical sizes, which are zero for constants."""
         # A penalty that the user gave keeps its meaning, which only for ridge is free of units.
         is_ridge = options.objective.quadratic and not options.l1_ratios.any()
@@ -126,26 +118,38 @@ class FittedTerms:
 
 def fit_terms(table: TrainingTable, plan: Plan) -> FittedTerms:
     """Build the hidden layer, and fit the dense term alone or with the plan's sparse terms."""
-    scales = TargetScales.of(table, plan.dense.options)
-    loss, targets = plan.settings.readout.objective, None
+    options, scales = plan.dense.options, TargetScales()
+    loss, targets = options.objective, None
+    if moments := table.scan and table.scan.targets:
+        scales = TargetScales.of(moments.mean if loss.has_log_link else moments.deviation, options)
     if plan.stages or plan.settings.has_offset or isinstance(loss, Huber):
         targets = plan.dense.working_targets(table, scales.divided(table.numeric_examples))
         loss = targets.loss
     features = plan.dense.build_layer(table, plan.roles, targets)
     rows = table.numeric_rows(plan.roles, features.shaping_rows, features.layer.dtype)
     rows = rows.apply(scales.divided)
+    all_rows = TrainingRows(
+        blocks=rows,
+        n_rows=table.n_rows or 0,
+        sample_blocks=RowsInMemory(list),  # No row is in memory yet.
+        sample_share=0.0,
+        columns=table.columns,
+        loss=loss,
+        seed=plan.roles.seed,
+        max_iter=options.max_iter,
+        tol=options.tol,
+    )
     if plan.stages:
         assert targets
-        return _fit_with_sparse_terms(table, plan, features, targets, rows, scales)
+        return _fit_with_sparse_terms(table, plan, features, targets, all_rows, scales)
 
     size = size_of(table, features)
     dense = plan.dense.fit_plain(features, rows, size, plan.roles.splitter, loss)
     if plan.settings.is_best_model and table.has_examples:
         sample = scales.divided(table.numeric_examples.weighted())
         # The sample's rows are distinct, and each has the weight of all its duplicates.
-        n_rows = (table.n_rows or 0) / table.examples.repeats.mean()
-        all_rows = replace(_training_rows(table, plan, rows, loss).with_rows(sample), n_rows=n_rows)
-        dense = _updatable(dense, all_rows, plan)
+        n_rows = all_rows.n_rows / table.examples.repeats.mean()
+        dense = _updatable(dense, replace(all_rows.with_rows(sample), n_rows=n_rows), plan)
     terms = scales.multiplied([dense])
     has_exposure = plan.settings.exposure is not None
     validation = validate_plain_elm(
@@ -159,21 +163,24 @@ def _fit_with_sparse_terms(
     plan: Plan,
     features: Features,
     targets: WorkingTargets,
-    all_rows: Rows,
+    all_rows: TrainingRows,
     scales: TargetScales,
 ) -> FittedTerms:
     """Start with ridge, let each stage add its term, and solve them all with all the rows."""
     splitter, loss = plan.roles.splitter, targets.loss
     assert splitter
-    split = split_rows(_training_rows(table, plan, all_rows, loss), splitter, plan.table.shares)
+    split = split_rows(all_rows, splitter, plan.table.shares)
     dense = plan.dense.fit_start(features, targets, split, splitter, plan.table)
 
+    # Axes are the ways to read columns as codes. Identifiers may take a pass to count.
+    columns, examples = features.columns, table.numeric_examples
+    axes = fit_axes(columns, examples.X, dense.relevance(unit_length=True))
     sample = split.training.sample
     data = StageData(
-        table=replace(plan.table, columns=features.columns),
+        table=replace(plan.table, columns=columns),
         training=split.training.plus(dense),
         validation=plus_scores(split.validation, dense.scores(split.validation.X)),
-        axes=_axes(table, dense, split.final),
+        axes=with_identifiers(axes, columns, examples, split.final.blocks, plan.table.n_rows),
         sample_X=sample.X,
         constant=loss.best_constant(sample.base, sample.y, sample.weights),
     )
@@ -244,22 +251,6 @@ def _blended(terms: Sequence[Term], blend: Blend) -> tuple[Term, ...]:
     return shifted(shrunk, (1 - blend.share) * blend.constant)
 
 
-def _training_rows(table: TrainingTable, plan: Plan, rows: Rows, loss: Loss) -> TrainingRows:
-    """Return all rows, of which none is in memory yet."""
-    options = plan.dense.options
-    return TrainingRows(
-        blocks=rows,
-        n_rows=table.n_rows or 0,
-        sample_blocks=RowsInMemory(list),
-        sample_share=0.0,
-        columns=table.columns,
-        loss=loss,
-        seed=plan.roles.seed,
-        max_iter=options.max_iter,
-        tol=options.tol,
-    )
-
-
 def _updatable(dense: Dense, rows: TrainingRows, plan: Plan) -> Dense:
     """Return the dense term, ready to learn from updates."""
     if plan.timing and plan.timing.tries_states:  # The summary is of targets without their history.
@@ -267,21 +258,16 @@ def _updatable(dense: Dense, rows: TrainingRows, plan: Plan) -> Dense:
     return dense.with_precision(rows)
 
 
-def _axes(table: TrainingTable, dense: Dense, rows: TrainingRows) -> tuple[Axis, ...]:
-    """Return how sparse terms may read the columns. Identifiers may take a pass to count."""
-    columns, examples = dense.features.columns, table.numeric_examples
-    axes = fit_axes(columns, examples.X, dense.relevance(unit_length=True))
-    return with_identifiers(axes, columns, examples, rows.blocks, table.n_rows or 1)
-
-
 def _validation(rows: Block, table: TrainingTable, plan: Plan, scales: TargetScales) -> Validation:
-    """Return validation rows whose ``base`` is their score as `assess` takes them."""
+    """Return rows whose ``base`` is their score, in the user's own units and weights."""
     scores = rows.base - with_offsets(np.zeros(1), rows)
-    rows = scales.inverse.divided(replace(rows, base=None))
-    if table.classes:
-        class_weights = table.classes.weights[best_class(rows.y)]
-        rows = replace(rows, sample_weight=rows.weights / class_weights)
-    clusters = rows.groups
-    if clusters is None and plan.roles.dependent:
-        clusters = rows.fold_key
+    rows = without_class_weights(scales.inverse.divided(replace(rows, base=None)), table.classes)
+    clusters = rows.fold_key if rows.groups is None and plan.roles.dependent else rows.groups
     return Validation(rows, scales.multiplied_scores(scores), clusters=clusters)
+
+
+def without_class_weights(rows: Block, classes: Classes | None) -> Block:
+    """Return rows that solvers have read with the weights that the user gave them."""
+    if classes is None:
+        return rows
+    return replace(rows, sample_weight=rows.weights / classes.weights[best_class(rows.y)])

@@ -31,9 +31,8 @@ from daskelm._fit.forecast.update import SeriesUpdate, moved_on
 from daskelm._fit.merge import add_to_summary, check_mergeable
 from daskelm._fit.new_rows import NewRows, with_new_levels
 from daskelm._fit.settings import Settings
-from daskelm._fit.terms import TargetScales
+from daskelm._fit.terms import TargetScales, without_class_weights
 from daskelm._fit.words import with_updated_words
-from daskelm._math.losses.logistic import best_class
 from daskelm._math.losses.regression import LogScale
 from daskelm._model.metrics import compute_metrics
 from daskelm._model.model import Model, UpdateStatus
@@ -224,7 +223,7 @@ def _revalidated(old: Model, model: Model, validation: Validation) -> Model:
     """Return the model with the errors, intervals and calibration that the new rows show."""
     if not len(validation.rows):
         return model
-    rows = _without_class_weights(old, validation.rows)
+    rows = without_class_weights(validation.rows, old.classes)
     validation = replace(validation, rows=rows, scores=with_offsets(validation.scores, rows))
     model = reassess(old, model, validation)
     if len(rows) < MIN_VALIDATION_ROWS:
@@ -247,15 +246,9 @@ def _solve_in_turn(terms: Sequence[Term], rows: TrainingRows, prior: Prior) -> t
     return tuple(solved)
 
 
-def _without_class_weights(model: Model, rows: Block) -> Block:
-    if model.classes is None:
-        return rows
-    return replace(rows, sample_weight=rows.weights / model.classes.weights[best_class(rows.y)])
-
-
 def _status(old: Model, sample: Block) -> UpdateStatus:
     """Return the status with the old model's errors on the new rows, which it has not seen."""
-    rows = _without_class_weights(old, sample[:SCORED_ROWS])
+    rows = without_class_weights(sample[:SCORED_ROWS], old.classes)
     errors = compute_metrics(old, rows, with_offsets(old.predictor(rows.X), rows))
     return UpdateStatus(old.update_status.n_fitted if old.update_status else old.n_rows, errors)
 
