@@ -261,8 +261,8 @@ def without_folds(model: Model) -> Model:
 def with_updated_words(model: Model, rows: Rows, seed: int) -> Model:
     """Return the model with its words' weights solved on new rows, with the old as their prior."""
     columns = model.columns
-    if not columns.words:
-        return model
+    if not columns.words or columns.words[0].n_outputs != model.n_outputs:
+        return model  # Once an update has added a class, the words keep scoring the earlier ones.
     rows = TrainingTable.of(
         rows.numbered(), Labelling(None, None) if model.classes else None, model.loss, columns
     ).rows

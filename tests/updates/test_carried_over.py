@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from daskelm import ELMRegressor, load
+from daskelm import ELMClassifier, ELMRegressor, load
 
 
 @pytest.fixture
@@ -64,3 +64,15 @@ def test_a_new_series_gets_each_targets_own_holiday_effect():
     model.partial_fit(*rows("2023-11-01", "2023-12-20", "abc"))
     X, _ = rows("2023-12-25", "2023-12-25", "ac")
     np.testing.assert_allclose(model.predict(X), [[10, 190]] * 2, atol=10)
+
+
+def test_a_model_with_words_still_updates_after_it_has_gained_a_class():
+    rng = np.random.default_rng(0)
+    labels = np.r_[rng.choice(["great", "awful"], 200), rng.choice(["great", "awful", "okay"], 200)]
+    fillers = [" ".join(f"word{k}" for k in row) for row in rng.integers(100, size=(400, 8))]
+    X = pd.DataFrame({"text": fillers + (" " + labels).astype(object)})
+    # So few rows allow no tiles, and such a model can gain a class.
+    model = ELMClassifier(10, tilings="auto", random_state=0).fit(X[:200], labels[:200])
+    for rows in slice(200, 300), slice(300, 400):
+        model.partial_fit(X[rows], labels[rows])
+    assert model._model.columns.words and model.score(X, labels) > 0.8
