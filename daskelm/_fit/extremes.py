@@ -30,7 +30,7 @@ _MIN_SUMMED_VALUES = 10
 _MAX_SHARE_OF_A_SUM = 0.25
 _SUM_TOLERANCE = 1e-6
 
-SCORED_ROWS = 4000  # which measure an error to a few per cent
+
 _MIN_JUDGED_ROWS = 10
 _HARM_FACTOR = 2  # on the mean squared error
 _JUDGED_SHARE = 0.95  # of the rows; the rest, which the old model missed most, may be outliers
@@ -84,19 +84,12 @@ def _extreme_targets(block: Block, median: Floats, limits: Floats) -> Parts:
     return Parts((descriptions, block.weights @ np.where(is_extreme, block.y, 0)))
 
 
-def has_more_classes(model: Model, old: Model) -> bool:
-    return bool(
-        model.classes and old.classes and len(model.classes.labels) > len(old.classes.labels)
-    )
-
-
 def require_no_harm(old: Model, updated: Model, rows: Block) -> None:
     """Refuse an update after which most of these new rows are predicted far worse than before.
 
     That happens if a few extreme targets outweigh all other rows.
     """
-    rows = rows[:SCORED_ROWS]
-    if len(rows) < _MIN_JUDGED_ROWS or has_more_classes(updated, old):
+    if len(rows) < _MIN_JUDGED_ROWS:
         return
     old_errors = _squared_errors(old, rows)
     weights = np.where(old_errors <= np.quantile(old_errors, _JUDGED_SHARE), rows.weights, 0)

@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from daskelm._data.columns.targets import Labelling
-from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.hashing import draw_seed
+from daskelm._data.rows.journal import current_journal
 from daskelm._data.rows.rows import Rows
 from daskelm._data.split.roles import Roles
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
-from daskelm._fit.assess import assemble, assess
+from daskelm._fit.assess import assess
+from daskelm._fit.explain import scores_of
 from daskelm._fit.extremes import check_targets
 from daskelm._fit.forecast.panel import read_panel
 from daskelm._fit.forecast.stage import with_forecast
@@ -19,12 +20,12 @@ from daskelm._fit.forecast.trial import choose_normalisation
 from daskelm._fit.prepare import final_plan, first_plan
 from daskelm._fit.settings import Settings
 from daskelm._fit.terms import fit_terms
-from daskelm._fit.words import without_folds
 from daskelm._model.model import Model
+from daskelm._model.support import support_of
 from daskelm._terms.dense.builders import layer_builder
 from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.options import LayerOptions
-from daskelm._terms.dense.term import shifted
+from daskelm._terms.dense.term import dense_of, shifted
 
 # With sparse terms, passes do little for each row, and the scan does much for each block.
 _MIN_BLOCK_ROWS = 2**16
@@ -53,10 +54,23 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
         if plan.timing.tries_states:
             table = table.restated(normalisation, has_new_targets=bool(normalisation.levels))
     fitted = fit_terms(table, plan)
-    model = replace(
-        assemble(fitted.terms, fitted.loss, table, plan.settings),
-        target_scales=fitted.scales.sizes,
+    dense = dense_of(fitted.terms)
+    summary = dense.readout.summary  # It has counted the rows, even if nothing else has.
+    model = Model(
+        terms=fitted.terms,
+        loss=fitted.loss,
+        classes=table.classes,
+        target_shape=() if table.classes else rows.target_shape or (),
+        target_names=rows.target_names,
+        n_rows=summary.n_rows if summary else table.n_rows or 0,
+        exposure=settings.exposure,
+        has_offset=settings.has_offset,
+        offset_column=settings.offset_column,
+        support=support_of(table, dense.features.layer, fitted.loss),
+        dependence_given=table.dependence_given,
+        repeated_share=table.repeated_share,
         skipped=plan.skipped | fitted.skipped,
+        target_scales=fitted.scales.sizes,
         is_updatable=settings.is_best_model,
     )
     validation = fitted.validation
@@ -73,7 +87,12 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
         validation = _at_the_final_level(model, validation, table)
     model.require_monotone()
     validated_terms = () if plan.timing else fitted.validated_terms
-    return without_folds(assess(model, validation, table, settings.explained, validated_terms))
+    model = assess(model, validation, table, settings.explained, validated_terms)
+    # From here on, texts are scored by the weights that all rows gave, and not by their fold's.
+    words = tuple(replace(words, fold_weights=None) for words in model.columns.words)
+    model = model.with_columns(replace(model.columns, words=words))
+    terms = tuple(term.without_fit_state() for term in model.terms)
+    return replace(model, terms=terms, n_passes=current_journal().n_passes)
 
 
 def _matching_the_total(
@@ -83,12 +102,11 @@ def _matching_the_total(
 
     Only the Poisson loss keeps the total by itself. The others fall short as they fit more closely.
     """
-    sample = table.examples[:VALIDATION_ROWS]
-    rows = table.columns.read(sample.block)
-    means = model.loss.inverse_link(with_offsets(model.predictor(rows.X), rows))
+    rows = table.numeric_examples[:VALIDATION_ROWS]
+    means = model.loss.inverse_link(scores_of(model, rows))
     predicted_total, total = rows.weights @ means, rows.weights @ rows.y
     ratio = np.where(total > 0, total / predicted_total, 1)
-    unsampled_share = max(1 - sample.repeats.sum() / model.n_rows, 0)
+    unsampled_share = max(1 - table.examples.repeats[:VALIDATION_ROWS].sum() / model.n_rows, 0)
     variance = unsampled_share * rows.weights**2 @ (rows.y / ratio - means) ** 2
     standard_error = np.sqrt(variance) / predicted_total
     gap = np.log(ratio)

@@ -6,10 +6,9 @@ is solved from their sum is exactly that of all the rows. The *best model*, whic
 beside the hidden layer, keeps no such summary.
 """
 
-import warnings
 from collections import ChainMap
 from collections.abc import Sequence
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -19,15 +18,15 @@ from daskelm._data.columns.columns import find_columns
 from daskelm._data.columns.drift import Drift
 from daskelm._data.columns.inputs import INPUT_MARGIN
 from daskelm._data.columns.moments import Moments
-from daskelm._data.columns.targets import Classes, join_labels, matched_targets
+from daskelm._data.columns.targets import Classes
 from daskelm._data.rows.block import Block, Parts, total
-from daskelm._data.rows.rows import Rows
 from daskelm._data.scan.scan import require_rows
 from daskelm._data.split.roles import Roles
-from daskelm._data.table import VALIDATION_ROWS, TrainingTable
-from daskelm._errors import DriftWarning, Remedy, UserError
-from daskelm._fit.assess import MIN_VALIDATION_ROWS, assemble, assess, reassess
+from daskelm._data.split.validation import Validation
+from daskelm._data.table import TrainingTable
+from daskelm._errors import Remedy, UserError
 from daskelm._fit.extremes import check_targets
+from daskelm._fit.new_rows import warn_of_drifted_rows
 from daskelm._fit.settings import Settings
 from daskelm._fit.terms import TargetScales
 from daskelm._model.model import NAME_A_LAYER, Model
@@ -40,7 +39,6 @@ from daskelm._terms.dense.readout.solver import ProblemSize, Readout
 from daskelm._terms.dense.ridge.hth_tsqr import RowSummary, Summary
 from daskelm._terms.dense.ridge.ridge import Ridge, form_of, summarise_block
 from daskelm._terms.dense.stage import choose_solver, size_of
-from daskelm._terms.dense.term import Dense
 from daskelm._terms.dense.validation import validate_plain_elm
 from daskelm._terms.series.outlook import ErrorGrowth, Outlook
 
@@ -81,68 +79,51 @@ def check_mergeable(settings: Settings, model: Model | None = None) -> None:
         )
 
 
-def add_to_summary(model: Model, rows: Rows, settings: Settings, seed: int) -> tuple[Model, Block]:
-    """Return the model of its earlier rows and these, which may bring new classes, and a sample."""
-    features = model.features
-    labelling = settings.labelling
-    if labelling and model.classes:
-        labels = model.classes.labels
-        if labelling.known is not None:
-            labels = join_labels(labels, labelling.known)
-        labelling = replace(labelling, known=labels)
-    elif np.prod(rows.target_shape or ()) != model.n_outputs:
-        raise UserError(f"The model has {model.n_outputs} output(s), and y another number.")
-    rows = matched_targets(rows, model.target_names)
-    table = TrainingTable.of(rows, labelling, None, features.columns)
-    table = table.scanned(n_examples=VALIDATION_ROWS, seed=seed)
+def add_to_summary(
+    old: Model, table: TrainingTable, settings: Settings
+) -> tuple[Model, Validation | None]:
+    """Return the model of its earlier rows and a scanned table's, which may bring new classes.
 
-    old_summary = _summary_for(model, table.classes)
-    form = form_of(old_summary)
-    # While there are fewer rows than columns of H, the summary is the rows of H themselves. If the
-    # number of the new rows is unknown, they are taken to be many.
-    if form == "rows" and (
-        not table.n_rows or old_summary.n_rows + table.n_rows >= old_summary.width
-    ):
+    Some of the new rows are returned with their leave-one-out scores, unless those would mislead.
+    """
+    model, summary = _with_targets(old, table.classes, old.target_names)
+    features, form = old.features, form_of(summary)
+    # While there are fewer rows than columns of H, the summary is the rows of H themselves.
+    if form == "rows" and summary.n_rows + (table.n_rows or 0) >= summary.width:
         form = "gram"
         # This raises an error if HᵀH would not fit in memory.
         choose_solver(replace(settings.readout, solver=form), size_of(table, features))
-    numeric_rows = table.numeric_rows(Roles(), features.shaping_rows, features.layer.dtype)
-    sums = numeric_rows.reduce("add", _summarise, features.layer, form, model.support)
-    if sums is None:
-        require_rows(any_rows=bool(rows.n_rows), any_weight=False)
+    rows = table.numeric_rows(Roles(), features.shaping_rows, features.layer.dtype)
+    sums = rows.reduce("add", _summarise, features.layer, form, old.support)
+    if sums is None:  # The classes of all rows have a weight of zero.
+        require_rows(any_rows=True, any_weight=False)
     new_summary, drift, new_support, targets = sums.items
-    if not model.classes:
-        check_targets(table.rows, targets, table.examples.y, new_summary.n_rows, model.loss)
-    if lines := drift.lines(features.columns, model.n_rows):
-        warnings.warn(
-            "An update keeps the layer, which cannot learn what lies beyond its range. "
-            f"{'. '.join(lines)}. If that matters, fit on all rows.",
-            DriftWarning,
-            stacklevel=2,
-        )
+    if not old.classes:
+        check_targets(table.rows, targets, table.examples.y, new_summary.n_rows, old.loss)
+    warn_of_drifted_rows(drift, old.columns, old.n_rows)
 
-    readout = _solve(old_summary + new_summary, settings).require_finite()
-    new = assemble([Dense(features, readout)], model.loss, table, settings)
-    validation = validate_plain_elm(features, readout, new.loss, table, Roles(), bool(new.exposure))
-    new = replace(
-        assess(new, validation, table),
-        explanation=model.explanation,  # The new rows may be too few for one.
-        target_shape=model.target_shape,
-        target_names=model.target_names,
-        support=total(model.support, new_support),
-        exposure=model.exposure,
-        reading=model.reading,
-        provenance=model.provenance.updated(),
+    # A best model keeps to its groups. GCV and leave-one-out would take every row singly.
+    has_groups = old.is_updatable and old.dependence_given
+    if has_groups:
+        options = replace(settings.readout, alpha=old.readout.choice.alpha, l1_ratio=0)
+        settings = replace(settings, readout=options)
+    summary += new_summary
+    support = total(old.support, new_support)
+    model = replace(
+        model.with_readout(_solve(summary, settings)),
+        n_rows=summary.n_rows,
+        support=support,
+        outlook=_joint_outlook([old], support),
+        dependence_given=has_groups,
     )
-    if model.outlook:  # Leaving out single rows tells nothing of a forecast's errors.
-        new = replace(new, residuals=None, validation={})
-    whole = _with_uncertainty_of_parts(new, [model, new], [old_summary, new_summary])
-    if validation and not model.classes:
-        scores = new.predictor.clipped(validation.scores)
-        whole = reassess(model, whole, replace(validation, scores=scores))
-    if len(table.examples) < MIN_VALIDATION_ROWS and whole.n_outputs == model.n_outputs:
-        whole = replace(whole, validation=model.validation)
-    return whole, table.numeric_examples
+    if old.outlook:  # Its backtests are out of date, and single rows tell nothing of a forecast.
+        return replace(model, validation={}), None
+    if has_groups:
+        return model, None
+    has_exposure = old.exposure is not None
+    return model, validate_plain_elm(
+        features, model.readout, old.loss, table, Roles(), has_exposure
+    )
 
 
 def _summarise(block: Block, layer: Layer, form: str, support: Support | None) -> Parts | None:
@@ -150,57 +131,58 @@ def _summarise(block: Block, layer: Layer, form: str, support: Support | None) -
     block = block.weighted()
     if not len(block):
         return None
-    drift = Drift.of(block.X, layer.inputs.columns, INPUT_MARGIN)
-    new_support = support.of_new_rows(block.X, block.y) if support else None
     return Parts(
         (
             summarise_block(block, layer, form),
-            drift,
-            new_support,
+            Drift.of(block.X, layer.inputs.columns, INPUT_MARGIN),
+            support and support.of_new_rows(block.X, block.y),
             Moments.of(block.y, block.weights),
         )
     )
 
 
 def merge(models: Sequence[Model], settings: Settings) -> Model:
-    """Return the model of all the models' rows."""
-    first = models[0]
+    """Return the model of all the models' rows.
+
+    Their validation rows are gone, so its probabilities and intervals come from theirs.
+    """
     for other in models[1:]:
-        _check_alike(first, other)
+        _check_alike(models[0], other)
     classes = _joint_classes(models, settings)
-    target_names = next((model.target_names for model in models if model.target_names), ())
-    summaries = [
-        _in_target_order(_summary_for(model, classes), model.target_names, target_names)
-        for model in models
-    ]
+    names = next((model.target_names for model in models if model.target_names), ())
+    parts, summaries = zip(*(_with_targets(model, classes, names) for model in models), strict=True)
     summary = total(*summaries)
     if isinstance(summary, RowSummary) and summary.n_rows >= summary.width:
         summary = summary.gram()  # From this many rows on, HᵀH is the smaller.
-    # The support is known only if every model has one, with its targets in the same order.
-    has_support = all(
-        model.support and model.target_names in ((), target_names) for model in models
-    )
+    supports = [part.support for part in parts]
+    support = total(*supports) if all(supports) else None
+    # More rows seldom make errors larger, so the largest part's intervals are on the safe side.
+    ranked = sorted(parts, key=lambda part: (part.residuals is None, -part.n_rows))
     merged = replace(
-        first.with_readout(_solve(summary, settings)),
-        classes=classes,
-        target_names=target_names,
+        parts[0].with_readout(_solve(summary, settings)),
         n_rows=summary.n_rows,
         n_passes=0,
-        support=total(*(model.support for model in models)) if has_support else None,
+        support=support,
+        residuals=ranked[0].residuals,
+        outlook=_joint_outlook(ranked, support),
         validation={},
         explanation=None,
         update_status=None,
-        reading=dict(ChainMap(*(model.reading for model in models))),
-        provenance=Provenance.merged([model.provenance for model in models]),
+        reading=dict(ChainMap(*(part.reading for part in parts))),
+        provenance=Provenance.merged([part.provenance for part in parts]),
     )
-    return _with_uncertainty_of_parts(merged, models, summaries)
+    if classes is None:
+        return merged
+    calibrations = [part.calibration for part in parts]
+    weights = [summary.total_weight for summary in summaries]
+    return replace(merged, calibration=Calibration.blend(calibrations, weights))
 
 
 def _check_alike(first: Model, other: Model) -> None:
     """Raise an error unless two models have the same task, hidden layer and kind of target."""
     if (other.classes is None) != (first.classes is None):
         raise UserError("Cannot merge a regressor with a classifier.")
-    if not _equal(first.features, other.features):
+    if not _equal(asdict(first.features), asdict(other.features)):
         raise UserError(
             "The models have different hidden layers.",
             Remedy(
@@ -226,109 +208,69 @@ def _joint_classes(models: Sequence[Model], settings: Settings) -> Classes | Non
     return classes
 
 
-def _with_uncertainty_of_parts(
-    whole: Model, parts: Sequence[Model], summaries: Sequence[Summary]
-) -> Model:
-    """Return the model with a calibration, or with residuals for intervals, from its parts.
-
-    They cannot be fitted anew, since the parts' validation rows are gone.
-    """
-    largest = None
-    if whole.classes:
-        # The scores of a part that lacked a class meant something else, so its curve is not used.
-        calibrations = [
-            part.calibration
-            if part.classes and len(part.classes.labels) == len(whole.classes.labels)
-            else Calibration.without_validation(whole.n_outputs)
-            for part in parts
-        ]
-        weights = [summary.total_weight for summary in summaries]
-        whole = replace(whole, calibration=Calibration.blend(calibrations, weights))
-    else:
-        # More rows seldom make errors larger, so a part's intervals are on the safe side. But a
-        # part whose targets are in another order would have its outputs mixed up.
-        usable = [
-            part
-            for part in parts
-            if part.residuals and part.target_names in ((), whole.target_names)
-        ]
-        largest = max(usable, key=lambda part: part.n_rows, default=None)
-        whole = replace(whole, residuals=largest.residuals if largest else None)
-    return replace(whole, outlook=_joint_outlook(whole, parts, largest))
-
-
-def _joint_outlook(
-    whole: Model, parts: Sequence[Model], source_of_residuals: Model | None
-) -> Outlook | None:
+def _joint_outlook(parts: Sequence[Model], support: Support | None) -> Outlook | None:
     """Return what a merged model can still know of forecasting, if any part was fitted with a time.
 
     It no longer knows which series go on. But its intervals must widen with the distance ahead, as
-    they did in the part whose residuals it has, and that distance starts at the last time of all.
+    they did in the first part, whose residuals it has. That distance starts at the latest time.
     """
     outlooks = [part.outlook for part in parts if part.outlook]
     if not outlooks:
         return None
-    if source_of_residuals and source_of_residuals.outlook:
-        outlook = source_of_residuals.outlook
-    else:
-        outlook = replace(outlooks[0], growth=ErrorGrowth())
+    outlook = parts[0].outlook or replace(outlooks[0], growth=ErrorGrowth())
     axis = outlook.axis
     last_times = [other.axis.last_time for other in outlooks if other.axis.column == axis.column]
-    if whole.support and axis.column in whole.support.times:
-        last_times.append(whole.support.time_ranges[1, whole.support.times.index(axis.column)])
+    if support and axis.column in support.times:
+        last_times.append(support.time_ranges[1, support.times.index(axis.column)])
     axis = replace(axis, last_step=int(axis.steps(np.array(last_times)).max()))
     return replace(outlook, axis=axis, catalogue=None, by_distance=None)
 
 
-def _summary_for(model: Model, classes: Classes | None) -> Summary:
-    """Return a model's summary, with targets for these classes if they are more than its own."""
+def _with_targets(
+    model: Model, classes: Classes | None, names: tuple[str, ...]
+) -> tuple[Model, Summary]:
+    """Return a model and its summary for these classes, or for the targets in this order.
+
+    If its outputs change, the model forgets what it knew of their errors and ranges. Its read-out
+    is left for the caller to solve.
+    """
     summary = model.readout.summary
     if summary is None:
         raise UserError(
             f"The model has no summary of its rows to add to: it was saved without one, or its "
             f"solver, {model.readout.solver!r}, keeps none."
         )
-    if classes and model.classes and len(classes.labels) > len(model.classes.labels):
-        return summary.recode(*model.classes.recoding(classes))
-    return summary
-
-
-def _in_target_order(summary: Summary, names: tuple[str, ...], wanted: tuple[str, ...]) -> Summary:
-    """Return a summary whose targets have these ``names``, with them in the ``wanted`` order."""
-    if not names or names == wanted:
-        return summary
-    order = find_columns(wanted, names, "The target of a model")  # This refuses other names.
-    if len(names) == 1:  # A classifier has one name, but may have several outputs.
-        return summary
-    return summary.recode(np.eye(len(names))[:, order], np.zeros(len(names)))
+    if model.target_names not in ((), names):
+        # This refuses other names. A classifier has just one, and so nothing to put in order.
+        order = find_columns(names, model.target_names, "The target of a model")
+        if classes is None:
+            summary = summary.recode(np.eye(len(names))[:, order], np.zeros(len(names)))
+        model = replace(model, residuals=None, support=None)
+    if classes and model.classes and classes.n_outputs > model.n_outputs:
+        summary = summary.recode(*model.classes.recoding(classes))
+        calibration = Calibration.without_validation(classes.n_outputs)
+        model = replace(model, calibration=calibration, validation={})
+    return replace(model, classes=classes, target_names=names), summary
 
 
 def _solve(summary: Summary, settings: Settings) -> Readout:
     """Return the read-out for a summary. As in a fit, several targets are solved on one scale."""
     options = settings.readout
-    scales = None
-    if not settings.classify:
-        targets = summary.columns(np.arange(0)).gram()  # Without H's columns, the targets remain.
-        deviations = np.sqrt(targets.products.diagonal().clip(0))
-        magnitudes = np.sqrt(targets.total_weight) * np.abs(targets.mean)
-        deviations[deviations <= _MIN_RELATIVE_DEVIATION * magnitudes] = 0
-        scales = TargetScales.of(deviations, options).sizes
-    if scales is not None:
-        summary = summary.recode(np.diag(1 / scales), np.zeros_like(scales))
-    n_outputs = len(summary.mean) - summary.width
-    size = ProblemSize(summary.n_rows, 0, summary.width, summary.width, n_outputs)
-    solver_class = ElasticNet if options.l1_ratios.any() else Ridge
-    readout = solver_class(options, size, None).solve(summary)
-    return readout if scales is None else readout.scaled(scales)
+    targets = summary.columns(np.arange(0)).gram()  # Without H's columns, the targets remain.
+    deviations = np.sqrt(targets.products.diagonal().clip(0) / targets.total_weight)
+    deviations[deviations <= _MIN_RELATIVE_DEVIATION * np.abs(targets.mean)] = 0
+    sizes = TargetScales.of(deviations, options).sizes
+
+    problem = ProblemSize(summary.n_rows, 0, summary.width, summary.width, len(deviations))
+    solver = (ElasticNet if options.l1_ratios.any() else Ridge)(options, problem, None)
+    if settings.classify or sizes is None:
+        return solver.solve(summary).require_finite()
+    divided = summary.recode(np.diag(1 / sizes), np.zeros_like(sizes))
+    return solver.solve(divided).scaled(sizes).require_finite()
 
 
 def _equal(first: Any, second: Any) -> bool:
-    """Return whether nested dataclasses, dicts, tuples and arrays hold equal values."""
-    if is_dataclass(first):
-        return type(first) is type(second) and all(
-            _equal(getattr(first, field.name), getattr(second, field.name))
-            for field in fields(first)
-        )
+    """Return whether nested dicts, tuples and arrays hold equal values."""
     if isinstance(first, dict) and isinstance(second, dict):
         return _equal(tuple(first.items()), tuple(second.items()))
     if isinstance(first, tuple) and isinstance(second, tuple):

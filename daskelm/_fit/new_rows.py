@@ -5,6 +5,7 @@ draws a sample of the rows and measures their ranges. From these, the model's te
 new values they need weights.
 """
 
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,33 +17,32 @@ from daskelm._data.codes.growth import Growth
 from daskelm._data.codes.identifiers import Counts
 from daskelm._data.columns import targets
 from daskelm._data.columns.columns import Columns, refusing_non_scalars
+from daskelm._data.columns.drift import Drift
 from daskelm._data.columns.encoders import Category
 from daskelm._data.columns.inputs import round_outwards
 from daskelm._data.columns.levels import UNSEEN
 from daskelm._data.columns.moments import Moments
 from daskelm._data.offsets import with_base, without_base
-from daskelm._data.rows.block import Block, Parts, Sums, total
+from daskelm._data.rows.block import Block, Parts, Sums
 from daskelm._data.rows.hashing import hash_rows, mix
 from daskelm._data.rows.rows import Rows
 from daskelm._data.scan.kinds import MAX_TUPLE_LEVELS, rank_levels
 from daskelm._data.scan.sample import Sample, example_keys
 from daskelm._data.scan.scan import require_rows
 from daskelm._data.scan.tally import MAX_LEVELS, Tally
-from daskelm._data.table import TrainingTable
+from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._data.text.cells import Cells
 from daskelm._data.text.packed import Texts, as_arrow
 from daskelm._data.text.words import are_phrases
-from daskelm._errors import UserError
+from daskelm._errors import DriftWarning, UserError
 from daskelm._fit.extremes import check_targets
-from daskelm._fit.settings import Settings
-from daskelm._math.arrays import FLOAT_BYTES, Floats, Ints, dense
+from daskelm._math.arrays import FLOAT_BYTES, Floats, Ints
 from daskelm._math.losses.base import Loss
 from daskelm._model.model import Model
 from daskelm._model.support import Support, column_ranges
 from daskelm._terms.series.index import Catalogue
 
 # The survey samples fewer rows of a wide table, to bound the memory.
-_MAX_SAMPLE_ROWS = 10_000
 _MIN_SAMPLE_ROWS = 500
 _MAX_SAMPLE_BYTES = 2**24
 
@@ -97,9 +97,8 @@ class NewRows:
     growth: Growth
 
     @classmethod
-    def of(cls, model: Model, rows: Rows, settings: Settings, columns: Columns) -> "NewRows":
-        """Check and survey the rows, in one pass. ``columns`` come from `with_new_levels`."""
-        rows = TrainingTable.of(rows, settings.labelling, model.loss, columns).rows
+    def of(cls, model: Model, rows: Rows, columns: Columns) -> "NewRows":
+        """Survey a table's rows, in one pass. ``columns`` come from `with_new_levels`."""
         rows = rows.apply(columns.read).with_outputs(model.n_outputs).apply(with_base)
         if model.classes:
             rows = rows.apply(_code_known_classes, model.classes)
@@ -112,7 +111,7 @@ class NewRows:
             sorted({axis.column for axis in model.coded_axes if isinstance(axis, Identifiers)})
         )
         n_affordable = _MAX_SAMPLE_BYTES // (FLOAT_BYTES * columns.count)
-        sample_size = int(np.clip(n_affordable, _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS))
+        sample_size = int(np.clip(n_affordable, _MIN_SAMPLE_ROWS, VALIDATION_ROWS))
         survey = rows.reduce(
             "survey", _survey, sample_size, identifiers, model.support, model.loss, series
         )
@@ -132,47 +131,44 @@ class NewRows:
         """The sampled rows, in random order. Equal rows appear once, with their total weight."""
         return self.survey.sample.block
 
-    def split(self, n_held_out: int) -> tuple["NewRows", Block]:
-        """Return the rows without the first so many of the sample, and those held-out rows."""
-        sample = self.survey.sample
-        n_rows = self.survey.n_rows - int(sample.repeats[:n_held_out].sum())
-        survey = replace(self.survey, n_rows=n_rows, sample=sample[n_held_out:])
-        rows = self.rows.numbered().apply(_with_keys_above, sample.keys[n_held_out - 1])
-        held_out = replace(sample.block[:n_held_out], position=np.arange(n_held_out))
-        return replace(self, rows=rows, survey=survey), held_out
+    def rows_without_first(self, n_held_out: int) -> Rows:
+        """Return all rows but the first so many of the sample, and any copies of those."""
+        if not n_held_out:
+            return self.rows
+        return self.rows.numbered().apply(_with_keys_above, self.survey.sample.keys[n_held_out - 1])
 
     def columns_with_ranges(self, model: Model) -> Columns:
         """Return the columns with the new levels, and with any range that many rows have left."""
         columns = self.growth.columns
         ranges = columns.ranges.copy()
-        _, highs = self.survey.ranges.values
         binned_columns = {axis.column for axis in model.coded_axes if axis.edges is not None}
         for column in filter(self.growth.exceeds_range, binned_columns):
-            ranges[1, column] = highs[column]
+            ranges[1, column] = self.growth.maxima[column]
             # As in a fit, only the last time is exact. Other ends must not reveal a row's value.
             if columns[column].kind != "timestamp":
                 ranges[1, column] = round_outwards(ranges[:, [column]])[1, 0]
         return replace(columns, ranges=ranges)
 
-    def support(self, model: Model) -> Support | None:
-        """Return the support of the model's rows and these."""
-        support = total(model.support, self.survey.support)
-        if model.outlook and support:
-            # A forecast may go on rising. Its room is measured from the new targets alone.
-            return support.with_room_for_trend(self.sample.y)
-        return support
+
+def warn_of_drifted_rows(drift: Drift, columns: Columns, n_old_rows: int) -> None:
+    """Warn of new rows that lie where an update cannot follow them."""
+    if lines := drift.lines(columns, n_old_rows):
+        warnings.warn(
+            "An update keeps the layer and any tilings, which cannot learn what lies beyond their "
+            f"range. {'. '.join(lines)}. If that matters, fit on all rows.",
+            DriftWarning,
+            stacklevel=2,
+        )
 
 
-def with_new_levels(columns: Columns, rows: Rows) -> Columns:
+def with_new_levels(table: TrainingTable) -> Columns:
     """Return the columns with the levels that the rows add, or the same object if they add none.
 
     This takes a pass if there are categories. New levels come last, and get no one-hot input.
     """
-    if not columns.categories:
-        return columns
-    rows = columns.matched(rows).apply(targets.check_weights)
-    tallies = rows.reduce("new levels", _tally_unseen_levels, columns)
-    if tallies is None:
+    columns = table.columns
+    tallies = columns.categories and table.rows.reduce("new levels", _tally_unseen_levels, columns)
+    if not tallies:
         return columns
     grown = {
         column: _with_levels(category, tally)
@@ -207,16 +203,14 @@ def _tally_unseen_levels(block: Block, columns: Columns) -> Parts | None:
 def _with_levels(category: Category, tally: Tally) -> Category:
     """Return the category with the tally's levels appended, the commonest first."""
     tally = replace(tally, declared_as_text=category.matching == "text")
-    old = category.levels
     new, weights, _ = rank_levels(tally, category.case_sensitive)
     if category.dropped_share and category.matching != "text" and are_phrases(new):
-        new = new.filter(
-            weights > (tally.weights / tally.rows).min()
-        )  # As in a fit, one row is too few.
-    texts = pa.concat_arrays([as_arrow(old), as_arrow(new)])[:MAX_LEVELS]
-    # Many levels are packed, which saves and loads them at once.
-    are_few = isinstance(old, tuple) and len(new) <= len(old) < MAX_TUPLE_LEVELS
-    return replace(category, levels=tuple(texts.to_pylist()) if are_few else Texts.of(texts))
+        # As in a fit, a name from a single row gets no level.
+        new = new.filter(weights > (tally.weights / tally.rows).min())
+    texts = pa.concat_arrays([as_arrow(category.levels), as_arrow(new)])[:MAX_LEVELS]
+    if len(texts) > MAX_TUPLE_LEVELS:  # Many levels are packed, which saves and loads them at once.
+        return replace(category, levels=Texts.of(texts))
+    return replace(category, levels=tuple(texts.to_pylist()))
 
 
 def _code_known_classes(block: Block, classes: targets.Classes) -> Block:
@@ -255,15 +249,12 @@ def _survey(
     if not len(block):
         return None
     X = block.X
-    if isinstance(X, np.ndarray):
-        ranges = column_ranges(X)
-    else:
-        ranges = np.vstack([dense(X.min(axis=0)), dense(X.max(axis=0))])
+    inputs = Moments.of(X, block.weights)
     time_range = [np.nan, np.nan] if block.time is None else [block.time.min(), block.time.max()]
     return Survey(
         n_rows=len(block),
         sample=Sample.of(sample_size, _row_keys(block), replace(block, position=None)),
-        ranges=ValueRanges(np.column_stack([ranges, time_range])),
+        ranges=ValueRanges(np.column_stack([[inputs.low, inputs.high], time_range])),
         targets=Moments.of(block.y, block.weights),
         counts=Parts(tuple(Counts.of(column_of(X, column)) for column in identifiers)),
         support=support.of_new_rows(X, without_base(block, loss).y) if support else None,

@@ -13,7 +13,7 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, cg
 
 from daskelm._data.columns.encoders import Category, Text
-from daskelm._data.columns.targets import Classes, Labelling, class_codes
+from daskelm._data.columns.targets import Classes, class_codes
 from daskelm._data.columns.word_neurons import WordNeurons, folds_of
 from daskelm._data.offsets import with_base, without_base
 from daskelm._data.rows.block import Block
@@ -250,23 +250,14 @@ def _helpful(
     return tuple(candidates[place] for place in sorted(kept))
 
 
-def without_folds(model: Model) -> Model:
-    """Return the model as it scores new rows: by the weights that all sampled rows gave."""
-    if not model.columns.words:
-        return model
-    words = tuple(replace(words, fold_weights=None) for words in model.columns.words)
-    return model.with_columns(replace(model.columns, words=words))
-
-
 def with_updated_words(model: Model, rows: Rows, seed: int) -> Model:
     """Return the model with its words' weights solved on new rows, with the old as their prior."""
     columns = model.columns
     if not columns.words or columns.words[0].n_outputs != model.n_outputs:
         return model  # Once an update has added a class, the words keep scoring the earlier ones.
-    rows = TrainingTable.of(
-        rows.numbered(), Labelling(None, None) if model.classes else None, model.loss, columns
-    ).rows
-    sample = _text_sample(rows, [words.column for words in columns.words], _MAX_UPDATE_ROWS, seed)
+    sample = _text_sample(
+        rows.numbered(), [words.column for words in columns.words], _MAX_UPDATE_ROWS, seed
+    )
     sample = _with_working_targets(sample, model.classes, model.loss)
     updated = []
     for words, (_, texts) in zip(columns.words, sample.X.items(), strict=True):
