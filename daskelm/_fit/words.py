@@ -30,6 +30,7 @@ from daskelm._fit.plan import MAX_OUTPUTS
 from daskelm._math.arrays import Bools, Floats
 from daskelm._math.losses.base import Loss
 from daskelm._model.model import Model
+from daskelm._model.support import column_ranges
 from daskelm._terms.dense.builders import RandomBuilder
 from daskelm._terms.dense.stage import TRIAL_LAYER
 
@@ -38,9 +39,7 @@ _MAX_SAMPLE_BYTES = 2**26  # of text
 _MAX_UPDATE_ROWS = 50_000
 _MAX_FEATURES = 2**18
 _MAX_WEIGHTS = 2**22  # Many outputs get fewer features.
-_FIRST_PENALTY = 16.0  # on the summed error, for features of unit length
-_PENALTY_STEP = 4.0
-_MAX_PENALTY_STEPS = 3
+_PENALTIES = np.geomspace(0.25, 16, 4)  # on the summed error, for features of unit length
 _TOLERANCE = 1e-3  # on the gradient, relative to the first; a closer solution predicts no better
 _MAX_STEPS = 60
 _TAIL, _ROBUST_TAIL = 0.001, 0.05  # The targets are clipped at these quantiles.
@@ -81,9 +80,8 @@ def with_words(
 
     def fit_column(place: int) -> WordNeurons | None:
         cells = Cells.of(sample.X.iloc[:, place])
-        return _fit(candidates[place], cells, sample, is_early, loss, by_text)
+        return _fit(candidates[place], cells, sample, is_early, loss, table.repeats.many_copies)
 
-    by_text = table.repeats.many_copies
     fitted = on_threads(fit_column, range(len(candidates)))
     return table.with_words(_helpful(table, list(filter(None, fitted)), loss, seed))
 
@@ -130,7 +128,11 @@ def _with_working_targets(rows: Block, classes: Classes | None, loss: Loss) -> B
 def _fit(
     column: int, cells: Cells, sample: Block, is_early: Bools, loss: Loss, by_text: bool
 ) -> WordNeurons | None:
-    """Return a column's word neurons, with the penalty that suits one fold best."""
+    """Return a column's word neurons, with the penalty that suits one fold best.
+
+    The weights for the folds learn only from rows that are early. With ``by_text``, equal texts
+    share a fold.
+    """
     texts = cells.spellings.take(cells.rows)
     vocabulary = Vocabulary.of(texts, min(_MAX_FEATURES, _MAX_WEIGHTS // sample.y.shape[1]))
     folds = folds_of(sample, cells, by_text, N_FOLDS)
@@ -138,62 +140,55 @@ def _fit(
         return None
     features, row_weights = vocabulary.features(texts), sample.weights / sample.weights.mean()
     tail = _ROBUST_TAIL if loss.robust else _TAIL
-    target_range = np.quantile(sample.y, [tail, 1 - tail], axis=0, method="nearest")
-    is_flat = target_range[0] == target_range[1]  # A rare class must not be clipped away.
-    target_range = np.where(is_flat, np.quantile(sample.y, [0, 1], axis=0), target_range)
+    low, high = np.quantile(sample.y, [tail, 1 - tail], axis=0, method="nearest")
+    # A rare class must not be clipped away.
+    target_range = np.where(low < high, [low, high], column_ranges(sample.y))
     y = sample.y.clip(*target_range)
     centre = np.average(y, axis=0, weights=row_weights)
-    y = y - centre
+    y -= centre
+    held_out = is_early & (folds == folds[is_early][0])
 
-    first_fold = folds[is_early][0]
-    held_out = is_early & (folds == first_fold)
-    is_pair = np.arange(len(vocabulary)) >= len(vocabulary.words)
+    def held_out_error(penalty: float) -> float:
+        weights = _ridge(features, y, row_weights * (is_early & ~held_out), penalty)
+        return np.sum(row_weights[held_out] @ (features[held_out] @ weights - y[held_out]) ** 2)
 
-    def held_out_error(penalties: Floats) -> float:
-        weights = _ridge(features, y, row_weights * (is_early & ~held_out), penalties)
-        return row_weights[held_out] @ np.sum(
-            (features[held_out] @ weights - y[held_out]) ** 2, axis=1
-        )
-
-    # The search walks downhill: first in all penalties, and then in those of the pairs alone.
-    penalties = np.full(len(vocabulary), _FIRST_PENALTY)
-    error = held_out_error(penalties)
-    for factors in 1 / _PENALTY_STEP, np.where(is_pair, _PENALTY_STEP**2, 1):
-        for _ in range(_MAX_PENALTY_STEPS):
-            if (new_error := held_out_error(factors * penalties)) >= error:
-                break
-            penalties, error = factors * penalties, new_error
-    subsets = [is_early & (folds != fold) for fold in range(N_FOLDS)] + [np.ones(len(y), bool)]
-    *fold_weights, weights = on_threads(
-        lambda rows: _ridge(features, y, row_weights * rows, penalties), subsets
+    penalty = min(_PENALTIES, key=held_out_error)
+    fold_weights = on_threads(
+        lambda fold: _ridge(features, y, row_weights * (is_early & (folds != fold)), penalty),
+        range(N_FOLDS),
     )
-    precision = penalties + row_weights @ features.power(2)
     return WordNeurons(
         column,
         vocabulary,
-        weights,
-        target_range,
-        centre,
-        precision,
-        np.array(fold_weights),
-        by_text,
+        weights=_ridge(features, y, row_weights, penalty),
+        target_range=target_range,
+        centre=centre,
+        precision=penalty + row_weights @ features.power(2),
+        fold_weights=np.array(fold_weights),
+        folds_by_text=by_text,
         unit_weight=float(sample.weights.mean()),
     )
 
 
-def _ridge(features: sp.csr_array, y: Floats, row_weights: Floats, penalties: Floats) -> Floats:
-    """Return ridge weights for each output by conjugate gradients. Each feature has a penalty."""
-    shape = features.shape[1], y.shape[1]
+def _ridge(
+    features: sp.csr_array, y: Floats, row_weights: Floats, penalty: Floats | float
+) -> Floats:
+    """Return ridge weights of shape (n_features, n_outputs), by conjugate gradients.
+
+    The ``penalty`` is one number, or a column with one for each feature.
+    """
+    gradient = features.T @ (row_weights[:, None] * y)
 
     def hessian_times(flat: Floats) -> Floats:
-        weights = flat.reshape(shape)
-        products = features.T @ (row_weights[:, None] * (features @ weights))
-        return (products + penalties[:, None] * weights).ravel()
+        weights = flat.reshape(gradient.shape)
+        return np.ravel(
+            features.T @ (row_weights[:, None] * (features @ weights)) + penalty * weights
+        )
 
-    gradient = (features.T @ (row_weights[:, None] * y)).ravel()
-    hessian = LinearOperator((len(gradient),) * 2, hessian_times, dtype=float)
+    hessian = LinearOperator((gradient.size, gradient.size), hessian_times, dtype=float)
     with one_core():
-        return cg(hessian, gradient, rtol=_TOLERANCE, maxiter=_MAX_STEPS)[0].reshape(shape)
+        flat, _ = cg(hessian, gradient.ravel(), rtol=_TOLERANCE, maxiter=_MAX_STEPS)
+    return flat.reshape(gradient.shape)
 
 
 def _helpful(
@@ -265,13 +260,10 @@ def with_updated_words(model: Model, rows: Rows, seed: int) -> Model:
         row_weights = sample.weights / words.unit_weight
         cells = Cells.of(texts)
         features = words.vocabulary.features(cells.spellings)[cells.rows]
-        residuals = sample.y.clip(*words.target_range) - words.centre - features @ words.weights
+        residuals = sample.y.clip(*words.target_range) - features @ words.weights
         # What all new rows have in common is for the terms to learn.
         residuals -= np.average(residuals, axis=0, weights=row_weights)
-        weights = words.weights + _ridge(features, residuals, row_weights, words.precision)
-        updated.append(
-            replace(
-                words, weights=weights, precision=words.precision + row_weights @ features.power(2)
-            )
-        )
+        change = _ridge(features, residuals, row_weights, words.precision[:, None])
+        precision = words.precision + row_weights @ features.power(2)
+        updated.append(replace(words, weights=words.weights + change, precision=precision))
     return model.with_columns(replace(columns, words=tuple(updated)))
