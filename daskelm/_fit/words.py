@@ -23,7 +23,7 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import on_threads, one_core
 from daskelm._data.scan.sample import Sample
 from daskelm._data.split.splitters import N_FOLDS
-from daskelm._data.table import TrainingTable
+from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._data.text.cells import Cells
 from daskelm._data.text.words import Vocabulary, are_phrases
 from daskelm._fit.plan import MAX_OUTPUTS
@@ -48,9 +48,9 @@ _MIN_ROWS = 50
 # average.
 _MIN_NAMES = 40
 _MAX_ROWS_PER_NAME = 100
-_MAX_TRIAL_ROWS = 10_000
+# The trial of whether a text helps fits a small layer, with linear columns unless they are many.
 _MAX_TRIAL_INPUTS = 500
-_TRIAL_ALPHAS = np.logspace(-4, 1, 6)
+_TRIAL_PENALTY = 10  # on the summed error
 _SURE_GAIN = 3  # standard errors of the slope on a column's scores
 
 
@@ -194,55 +194,36 @@ def _ridge(
 def _helpful(
     table: TrainingTable, candidates: list[WordNeurons], loss: Loss, seed: int
 ) -> tuple[WordNeurons, ...]:
-    """Return those whose scores surely explain what the other columns and better texts leave."""
+    """Return those whose scores surely explain what a small layer of the other columns leaves."""
     if not candidates:
         return ()
-    sample = table.examples.block[:_MAX_TRIAL_ROWS]
-    rows = _with_working_targets(sample, table.classes, loss)
+    rows = _with_working_targets(table.examples.block[:VALIDATION_ROWS], table.classes, loss)
+    columns = replace(table.columns, monotone={})
+    layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, columns, None).layer
+    layer = replace(layer, linear=layer.n_linear <= _MAX_TRIAL_INPUTS)
     roots = np.sqrt(rows.weights / rows.weights.mean())[:, None]
-    layer = (
-        RandomBuilder(TRIAL_LAYER, seed)
-        .build(table.scan, replace(table.columns, monotone={}), None)
-        .layer
-    )
-    H = replace(layer, linear=layer.n_linear <= _MAX_TRIAL_INPUTS)(
-        table.numeric_examples.X[:_MAX_TRIAL_ROWS]
-    ).toarray()
-    H = roots * (H - np.average(H, axis=0, weights=rows.weights))
+
+    def centred(values: Floats) -> Floats:
+        return roots * (values - np.average(values, axis=0, weights=rows.weights))
+
+    H = centred(layer(table.numeric_examples.X[:VALIDATION_ROWS]).toarray())
     with one_core():
-        variances, directions = np.linalg.eigh(H.T @ H)
-        components = H @ directions
-    squared_components = components**2
+        to_coef = np.linalg.inv(H.T @ H + _TRIAL_PENALTY * np.eye(layer.width)) @ H.T
+    leverages = np.vecdot(H, to_coef.T)[:, None]
 
-    def left_by_layer(values: Floats, alpha: float) -> Floats:
+    def left_by_layer(values: Floats) -> Floats:
         """Return the leave-one-out residuals of ridge on the layer."""
-        values = roots * (values - np.average(values, axis=0, weights=rows.weights))
-        filters = 1 / (variances.clip(0) + alpha * len(H))
-        fitted = components @ (filters[:, None] * (components.T @ values))
-        return (values - fitted) / (1 - squared_components @ filters)[:, None]
+        values = centred(values)
+        return (values - H @ (to_coef @ values)) / (1 - leverages)
 
-    y = rows.y.clip(*candidates[0].target_range)
-    alpha = min(_TRIAL_ALPHAS, key=lambda alpha: np.sum(left_by_layer(y, alpha) ** 2))
-    residuals = left_by_layer(y, alpha)
-    scores = {
-        place: left_by_layer(words.scores(sample.X.iloc[:, words.column], sample), alpha)
-        for place, words in enumerate(candidates)
-    }
-    kept = []
-    while scores:
-        products = {place: np.vecdot(values, residuals) for place, values in scores.items()}
-        t_values = {
-            place: terms.sum() / (np.linalg.norm(terms) or 1) for place, terms in products.items()
-        }
-        best = max(t_values, key=t_values.__getitem__)
-        if t_values[best] < _SURE_GAIN:
-            break
-        kept.append(best)
-        direction = scores.pop(best)
-        direction /= np.linalg.norm(direction)
-        for values in residuals, *scores.values():
-            values -= np.vdot(direction, values) * direction
-    return tuple(candidates[place] for place in sorted(kept))
+    residuals = left_by_layer(rows.y.clip(*candidates[0].target_range))
+
+    def helps(words: WordNeurons) -> bool:
+        scores = left_by_layer(words.scores(rows.X.iloc[:, words.column], rows))
+        products = np.vecdot(scores, residuals)
+        return products.sum() > _SURE_GAIN * np.linalg.norm(products)
+
+    return tuple(filter(helps, candidates))
 
 
 def with_updated_words(model: Model, rows: Rows, seed: int) -> Model:
