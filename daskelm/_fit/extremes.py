@@ -23,18 +23,18 @@ from daskelm._model.model import Model
 
 _MIN_SHARE_OF_SQUARES = 0.05  # of all squared deviations, for one row
 _TAIL = 0.02  # The usual range of the targets leaves out this share at either end.
-_MIN_RANGES = 10  # An extreme target lies so many of those ranges from the median.
+# An extreme target lies so many of those ranges from the median. In an update, a far one lies so
+# many ranges of the earlier targets beyond them.
+_MIN_RANGES = 10
 _MAX_ROWS_SHOWN = 3
 # By chance, one target may be the sum of a few others, or of a geometric series.
 _MIN_SUMMED_VALUES = 10
 _MAX_SHARE_OF_A_SUM = 0.25
-_SUM_TOLERANCE = 1e-6
 
 
-_MIN_JUDGED_ROWS = 10
-_HARM_FACTOR = 2  # on the mean squared error
+_MIN_JUDGED_ROWS = 10  # Fewer rows cannot show harm, and fewer far targets are no change of unit.
+_HARM_FACTOR = 2  # An update does harm if it multiplies the mean squared error by more than this.
 _JUDGED_SHARE = 0.95  # of the rows; the rest, which the old model missed most, may be outliers
-_FAR_RANGES = 10  # A target is far if it lies so many of the earlier targets' ranges beyond them.
 _REMEDY = "Correct any outliers. If they are real, fit on all rows, perhaps with `loss='huber'`."
 
 
@@ -45,7 +45,7 @@ def check_targets(rows: Rows, moments: Moments, sample: Floats, n_rows: int, los
     (n_sampled, n_outputs). The rows are read only if the moments show that some are extreme.
     """
     totals = moments.mean * moments.count
-    for output in np.flatnonzero(np.isclose(2 * moments.high, totals, _SUM_TOLERANCE, 0)):
+    for output in np.flatnonzero(np.isclose(2 * moments.high, totals, atol=0)):
         largest, values = moments.high[output], np.unique(sample[:, output])
         others = values[values < largest]
         if len(others) >= _MIN_SUMMED_VALUES and others[-1] < _MAX_SHARE_OF_A_SUM * largest:
@@ -112,7 +112,7 @@ def check_far_targets(old: Model, updated: Model, rows: Block) -> None:
     if old.outlook or old.loss.robust or not old.support or old.support.target_ranges is None:
         return
     low, high = old.support.target_ranges
-    margin = np.where(high > low, _FAR_RANGES * (high - low), np.inf)
+    margin = np.where(high > low, _MIN_RANGES * (high - low), np.inf)
     targets = without_base(rows, old.loss).y
     is_far = (targets < low - margin) | (targets > high + margin)
     if not is_far.any():

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from daskelm._data.columns.moments import Moments
 from daskelm._data.columns.targets import Labelling
 from daskelm._data.rows.hashing import draw_seed
 from daskelm._data.rows.journal import current_journal
@@ -17,14 +18,16 @@ from daskelm._fit.extremes import check_targets
 from daskelm._fit.forecast.panel import read_panel
 from daskelm._fit.forecast.stage import with_forecast
 from daskelm._fit.forecast.trial import choose_normalisation
+from daskelm._fit.plan import Plan
 from daskelm._fit.prepare import final_plan, first_plan
 from daskelm._fit.settings import Settings
-from daskelm._fit.terms import fit_terms
+from daskelm._fit.terms import FittedTerms, fit_terms
 from daskelm._model.model import Model
 from daskelm._model.support import support_of
 from daskelm._terms.dense.builders import layer_builder
 from daskelm._terms.dense.hidden_layer import Features
-from daskelm._terms.dense.options import LayerOptions
+from daskelm._terms.dense.options import LayerOptions, ReadoutOptions
+from daskelm._terms.dense.stage import DenseStage
 from daskelm._terms.dense.term import dense_of, shifted
 
 # With sparse terms, passes do little for each row, and the scan does much for each block.
@@ -42,26 +45,47 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     if settings.tilings:
         rows = rows.in_long_blocks(_MIN_BLOCK_ROWS)
     table, plan = final_plan(*first_plan(rows, settings, seed, frozen), frozen)
+    loss = plan.settings.readout.objective
+    if targets := table.scan and table.scan.targets:
+        check_targets(table.rows, targets, table.examples.y, plan.table.n_rows, loss)
+
     raw_table = table
-    if (scan := table.scan) and scan.targets:
-        loss = settings.readout.objective
-        check_targets(table.rows, scan.targets, table.examples.y, scan.n_rows, loss)
-    if plan.timing:
-        panel = read_panel(table, plan.timing, plan.dense.seed)
-        normalisation = choose_normalisation(
-            table, panel, plan.timing, plan.settings, plan.dense.seed
-        )
-        if plan.timing.tries_states:
+    if timing := plan.timing:  # The terms then learn what the series' own history leaves.
+        panel = read_panel(table, timing, plan.dense.seed)
+        normalisation = choose_normalisation(table, panel, timing, plan.settings, plan.dense.seed)
+        if timing.tries_states:
             table = table.restated(normalisation, has_new_targets=bool(normalisation.levels))
     fitted = fit_terms(table, plan)
-    dense = dense_of(fitted.terms)
+    model, validation = _assemble(fitted, table, plan), fitted.validation
+    if timing:
+        model, validation = with_forecast(model, fitted, raw_table, plan, panel, normalisation)
+    elif validation and loss.has_log_link:
+        # A plain ELM with a given penalty stays at the optimum of its loss, whatever its total.
+        if plan.stages or not settings.readout.has_fixed_penalty:
+            model, validation = _matching_the_total(model, validation, table)
+    elif validation and targets and loss.quadratic and plan.roles.splitter and not table.eval_set:
+        validation = _at_the_final_level(model, validation, targets)
+    model.require_monotone()
+
+    validated_terms = () if timing else fitted.validated_terms
+    model = assess(model, validation, table, settings.explained, validated_terms)
+    # From here on, texts are scored by the weights that all rows gave, and not by their fold's.
+    words = tuple(replace(words, fold_weights=None) for words in model.columns.words)
+    model = model.with_columns(replace(model.columns, words=words))
+    terms = tuple(term.without_fit_state() for term in model.terms)
+    return replace(model, terms=terms, n_passes=current_journal().n_passes)
+
+
+def _assemble(fitted: FittedTerms, table: TrainingTable, plan: Plan) -> Model:
+    """Return the model of these terms, before anything is known of its errors."""
+    settings, dense = plan.settings, dense_of(fitted.terms)
     summary = dense.readout.summary  # It has counted the rows, even if nothing else has.
-    model = Model(
+    return Model(
         terms=fitted.terms,
         loss=fitted.loss,
         classes=table.classes,
-        target_shape=() if table.classes else rows.target_shape or (),
-        target_names=rows.target_names,
+        target_shape=() if table.classes else table.rows.target_shape or (),
+        target_names=table.rows.target_names,
         n_rows=summary.n_rows if summary else table.n_rows or 0,
         exposure=settings.exposure,
         has_offset=settings.has_offset,
@@ -73,26 +97,6 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
         target_scales=fitted.scales.sizes,
         is_updatable=settings.is_best_model,
     )
-    validation = fitted.validation
-    if plan.timing:
-        model, validation = with_forecast(model, fitted, raw_table, plan, panel, normalisation)
-    elif (
-        model.loss.has_log_link
-        and validation
-        and (plan.stages or not plan.dense.options.has_fixed_penalty)
-    ):
-        # A penalty that the user gave asks for the optimum of the loss, whatever its total.
-        model, validation = _matching_the_total(model, validation, table)
-    elif model.loss.quadratic and validation and plan.roles.splitter and not table.eval_set:
-        validation = _at_the_final_level(model, validation, table)
-    model.require_monotone()
-    validated_terms = () if plan.timing else fitted.validated_terms
-    model = assess(model, validation, table, settings.explained, validated_terms)
-    # From here on, texts are scored by the weights that all rows gave, and not by their fold's.
-    words = tuple(replace(words, fold_weights=None) for words in model.columns.words)
-    model = model.with_columns(replace(model.columns, words=words))
-    terms = tuple(term.without_fit_state() for term in model.terms)
-    return replace(model, terms=terms, n_passes=current_journal().n_passes)
 
 
 def _matching_the_total(
@@ -115,16 +119,13 @@ def _matching_the_total(
     return model, replace(validation, scores=validation.scores + shift)
 
 
-def _at_the_final_level(model: Model, validation: Validation, table: TrainingTable) -> Validation:
+def _at_the_final_level(model: Model, validation: Validation, targets: Moments) -> Validation:
     """Shift validation scores to the level of the final model, where outliers set the two apart.
 
     One wild target moves the mean of any model that has seen it. Intervals must allow for that.
     """
-    moments = table.scan.targets if table.scan else None
-    if moments is None:
-        return validation
     low, high = np.quantile(validation.rows.y, [0.05, 0.95], axis=0)
-    has_outliers = (high > low) & (moments.deviation > _OUTLIER_DEVIATION * (high - low))
+    has_outliers = (high > low) & (targets.deviation > _OUTLIER_DEVIATION * (high - low))
     has_outliers |= model.has_offset  # The rows' errors may then differ hugely in size.
     if not has_outliers.any():
         return validation
@@ -139,8 +140,5 @@ def fit_layer(rows: Rows, options: LayerOptions, labelling: Labelling | None) ->
     seed = draw_seed(options.random_state)
     builder = layer_builder(options, seed)
     table = TrainingTable.of(rows, labelling, None, allow_missing=options.missing == "impute")
-    table = table.scanned(builder.n_examples, seed)
-    scan = table.scan
-    if scan and builder.n_examples:
-        scan = replace(scan, examples=Roles().shaping_sample(table.examples))
-    return builder.build(scan, table.columns, table.classes)
+    stage = DenseStage(builder, ReadoutOptions(), seed)
+    return stage.build_layer(table.scanned(builder.n_examples, seed), Roles(), None)

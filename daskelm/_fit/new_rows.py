@@ -107,8 +107,8 @@ class NewRows:
             rows, catalogue = rows.apply(model.outlook.axis.mark), model.outlook.catalogue
             series = model.outlook.series, catalogue.attributes if catalogue else ()
 
-        identifiers = tuple(
-            sorted({axis.column for axis in model.coded_axes if isinstance(axis, Identifiers)})
+        identifiers = sorted(
+            {axis.column for axis in model.coded_axes if isinstance(axis, Identifiers)}
         )
         n_affordable = _MAX_SAMPLE_BYTES // (FLOAT_BYTES * columns.count)
         sample_size = int(np.clip(n_affordable, _MIN_SAMPLE_ROWS, VALIDATION_ROWS))
@@ -167,8 +167,10 @@ def with_new_levels(table: TrainingTable) -> Columns:
     This takes a pass if there are categories. New levels come last, and get no one-hot input.
     """
     columns = table.columns
-    tallies = columns.categories and table.rows.reduce("new levels", _tally_unseen_levels, columns)
-    if not tallies:
+    if not columns.categories:
+        return columns
+    tallies = table.rows.reduce("new levels", _tally_unseen_levels, columns)
+    if tallies is None:
         return columns
     grown = {
         column: _with_levels(category, tally)
@@ -236,7 +238,7 @@ def _with_keys_above(block: Block, key: int) -> Block:
 def _survey(
     block: Block,
     sample_size: int,
-    identifiers: tuple[int, ...],
+    identifiers: list[int],
     support: Support | None,
     loss: Loss,
     series: tuple[tuple[int, ...], tuple[int, ...]] | None,

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from daskelm._data.rows.block import total
 from daskelm._data.rows.runtime import require_memory
 from daskelm._data.scan.scan import sample_bytes
 from daskelm._data.split.duplicates import FoldKeys
@@ -105,16 +104,15 @@ class Plan:
         sample = _SAMPLE_COPIES * sample_bytes(
             self.n_examples, self.size.n_rows, table.columns.count
         )
-        costs = [Cost(task_bytes=streaming_bytes() + sample, client_bytes=sample)]
-        if self.stages:
-            costs.append(Cost(passes=1, client_bytes=_SAMPLE_COPIES * table.shares.n_bytes))
-            costs.append(self.dense.start_cost(self.size, splitter, table))
-            costs += [stage.cost(table) for stage in self.stages]
+        cost = Cost(task_bytes=streaming_bytes() + sample, client_bytes=sample)
+        if self.stages:  # One pass draws the training and the validation rows for them.
+            cost += Cost(passes=1, client_bytes=_SAMPLE_COPIES * table.shares.n_bytes)
+            cost += self.dense.start_cost(self.size, splitter, table)
         else:
-            costs.append(self.dense.plain_cost(self.size, splitter))
-        if self.timing:
-            costs.append(self.timing.cost)
-        return total(*costs)
+            cost += self.dense.plain_cost(self.size, splitter)
+        for stage in self.stages:
+            cost += stage.cost(table)
+        return cost + self.timing.cost if self.timing else cost
 
     @property
     def solver(self) -> str:
@@ -254,13 +252,10 @@ def _facts(table: TrainingTable, settings: Settings, roles: Roles, is_sparse: bo
     examples = table.numeric_examples if is_sparse and table.has_examples else None
     n_held_out = min(n_rows / N_FOLDS, MAX_VALIDATION_ROWS)
     if examples is not None and roles.splitter:
-        n_held_out = n_rows * float(
-            np.mean(roles.is_validation_row(roles.with_fold_keys(examples)))
-        )
-    n_given = table.eval_set.n_rows if table.eval_set else None
+        n_held_out = n_rows * roles.is_validation_row(roles.with_fold_keys(examples)).mean()
     shares = SampleShares.of(
         n_training=n_rows - n_held_out,
-        n_validation=n_given or n_held_out,
+        n_validation=(table.eval_set and table.eval_set.n_rows) or n_held_out,
         n_values=table.columns.count if examples is None else values_per_row(examples),
         n_outputs=table.n_outputs,
     )

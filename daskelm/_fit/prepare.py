@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.encoders import Text
@@ -43,7 +42,7 @@ def first_plan(
     if settings.text and not frozen:
         places = find_columns(settings.text, table.columns.labels or (), "For `text`, X")
         table = _with_texts(table, places, Text(has_words=True))
-    _directions(settings.monotonic_cst, table.columns)  # This refuses unknown columns.
+    _directions(settings, table.columns)  # This refuses unknown columns.
     given_seed = settings.layer.random_state
     layer_seed = seed if given_seed is None else draw_seed(given_seed)
     unscanned = replace(table, columns_are_fitted=False)
@@ -138,29 +137,24 @@ def _check_offset(rows: Rows, settings: Settings) -> None:
         raise OptionError("For classes, `offset` is in log odds and needs `loss='log_loss'`.")
 
 
-def _directions(monotonic_cst: Any, columns: Columns) -> dict[int, int]:
+def _directions(settings: Settings, columns: Columns) -> dict[int, int]:
     """Return the direction, 1 or -1, of each monotone column by its position."""
-    if monotonic_cst is None:
+    given, places = settings.monotonic_cst, list(range(columns.n_given))
+    if given is None:
         return {}
-    if isinstance(monotonic_cst, Mapping):
-        labels = columns.labels or tuple(map(str, range(columns.count)))
-        places = find_columns(
-            tuple(map(str, monotonic_cst)), labels, "For a monotone constraint, X"
-        )
-        given = dict(zip(places, monotonic_cst.values(), strict=True))
-    elif len(monotonic_cst) == columns.n_given:
-        given = dict(enumerate(monotonic_cst))
-    else:
-        raise OptionError(
-            f"`monotonic_cst` has {len(monotonic_cst)} entries, and X {columns.n_given} columns."
-        )
-    return {column: int(given[column]) for column in sorted(given) if given[column]}
+    if isinstance(given, Mapping):
+        labels = columns.labels or tuple(map(str, places))
+        places = find_columns(tuple(map(str, given)), labels, "For a monotone constraint, X")
+    elif len(given) != len(places):
+        raise OptionError(f"`monotonic_cst` has {len(given)} entries, and X {len(places)} columns.")
+    pairs = sorted(zip(places, settings.monotone_directions, strict=True))
+    return {place: int(direction) for place, direction in pairs if direction}
 
 
 def _with_constraints(table: TrainingTable, settings: Settings) -> TrainingTable:
     """Return a scanned table whose columns know their monotone constraints."""
     columns = table.columns
-    directions = _directions(settings.monotonic_cst, columns)
+    directions = _directions(settings, columns)
     if settings.hidden == "frozen" and directions != columns.monotone:
         raise OptionError(
             "A frozen layer must come from a model with the same `monotonic_cst`, since neurons "

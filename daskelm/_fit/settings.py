@@ -5,7 +5,7 @@ linear read-out. The *best model* is the default. It has an adaptive hidden laye
 further terms, such as *tiles*: piecewise constant functions on grids, each grid being a *tiling*.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from numbers import Integral
@@ -80,7 +80,7 @@ class Settings:
         if ("classification" if self.classify else "regression") not in loss.tasks:
             raise OptionError(f"`loss={loss.name!r}` is for {loss.tasks[0]} only.")
         self._check_class_weight()
-        if not all(is_real(value) and value in (-1, 0, 1) for value in self._monotone_directions):
+        if not all(is_real(value) and value in (-1, 0, 1) for value in self.monotone_directions):
             raise OptionError(
                 "`monotonic_cst` must be a dict from columns to -1, 0 or 1, or one of those for "
                 f"each column, not {self.monotonic_cst!r}."
@@ -147,8 +147,7 @@ class Settings:
         """The columns that tell a forecast's series apart, if the user named any."""
         if self.series is None:
             return None
-        is_several = isinstance(self.series, Iterable) and not isinstance(self.series, str)
-        return tuple(self.series) if is_several else (self.series,)
+        return tuple(self.series) if _are_several(self.series) else (self.series,)
 
     @property
     def seasons(self) -> tuple[Any, ...] | None:
@@ -174,10 +173,10 @@ class Settings:
     @property
     def constrained(self) -> bool:
         """Whether any column has a monotone constraint."""
-        return any(self._monotone_directions)
+        return any(self.monotone_directions)
 
     @property
-    def _monotone_directions(self) -> list[Any]:
+    def monotone_directions(self) -> list[Any]:
         """The values in ``monotonic_cst``, or one invalid value if it has the wrong form."""
         given = self.monotonic_cst
         if given is None:
@@ -206,22 +205,26 @@ class Settings:
         horizon = self.horizon
         if not isinstance(horizon, str | Integral | None):  # A timedelta is written in seconds.
             horizon = f"{parsed_horizon(horizon)}s"
-        series = self.series
-        if series is not None and not np.isscalar(series):
-            series = list(series)
-        given = self.monotonic_cst
-        directions = (
-            dict(given) if isinstance(given, Mapping) else self._monotone_directions or None
-        )
         return replace(
             self,
             layer=replace(self.layer, dtype=self.layer.dtype_name, random_state=layer_seed),
             random_state=_integer_seed(self.random_state),
             horizon=horizon,
-            series=series,
-            season=self.season if np.ndim(self.season) == 0 else list(self.seasons or ()),
-            monotonic_cst=directions,
+            series=_built_in(self.series),
+            season=_built_in(self.season),
+            monotonic_cst=_built_in(self.monotonic_cst),
         )
+
+
+def _are_several(value: Any) -> bool:
+    return np.iterable(value) and not isinstance(value, str)
+
+
+def _built_in(value: Any) -> Any:
+    """Return any mapping as a dict, any other collection as a list, and a scalar as it is."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if _are_several(value) else value
 
 
 def _integer_seed(random_state: Any) -> int | None:

@@ -184,7 +184,7 @@ def _fit_with_sparse_terms(
         sample_X=sample.X,
         constant=loss.best_constant(sample.base, sample.y, sample.weights),
     )
-    additions, skipped = {"": Addition(dense)}, {}
+    additions, skipped = {"dense": Addition(dense)}, {}
     for stage in plan.stages:
         addition = stage.choose(data)
         if addition is None:

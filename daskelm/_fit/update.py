@@ -42,7 +42,6 @@ from daskelm._terms.registry import grown_terms
 from daskelm._terms.rows import RowsInMemory, TrainingRows, plus_terms
 
 _SCORED_ROWS = 4000  # which measure an error to a few per cent
-_MAX_HELD_OUT_ROWS = 2000
 _MAX_REPEATS = 1.05  # per distinct row; with more, held-out rows would be unlike the others
 # How many arrays of the size of the weights a task holds, and how many the client holds.
 _TASK_COPIES = 3
@@ -182,7 +181,7 @@ def _update_by_priors(
 
 def _n_held_out(old: Model, new: NewRows) -> int:
     """Return how many rows to hold out: none if they are few, or tell about each other."""
-    count = min(len(new.sample) // N_FOLDS, _MAX_HELD_OUT_ROWS)
+    count = len(new.sample) // N_FOLDS
     are_dependent = old.outlook or new.sample.groups is not None
     has_repeats = new.survey.sample.repeats.mean() > _MAX_REPEATS
     return 0 if are_dependent or has_repeats or count < MIN_VALIDATION_ROWS else count
@@ -225,24 +224,25 @@ def update_cost(model: Model) -> Cost:
 
 
 def _check_rows(model: Model, rows: Rows) -> None:
-    """Refuse new rows that lack something which the fit had, or have something that it lacked."""
+    """Refuse new rows that lack something which the fit had, or have something that it lacked.
+
+    Offsets are checked where the rows are read, as they are for a prediction.
+    """
     if not model.classes and np.prod(rows.target_shape or ()) != model.n_outputs:
         raise UserError(f"The model has {model.n_outputs} output(s), and y another number.")
     if not model.is_updatable:
         if rows.metadata:
             name = rows.metadata[0]
             raise OptionError(f"An update of a plain ELM has no earlier rows left for `{name}`.")
-        return
-    if model.has_offset and "offset" not in rows.metadata:
-        raise OptionError("The model was fitted with an offset, so its new rows need `offset`.")
-    for name, was_given in ("offset", model.has_offset), ("time", model.outlook):
-        if name in rows.metadata and not was_given:
-            raise OptionError(f"The model was fitted without `{name}`, so an update takes none.")
-    if model.outlook and model.outlook.axis.column is None and "time" not in rows.metadata:
+    elif "time" in rows.metadata:
+        if model.outlook is None:
+            raise OptionError("The model was fitted without `time`, so an update takes none.")
+    elif model.outlook and model.outlook.axis.column is None:
         raise OptionError("The time is not among the model's inputs, so an update needs `time`.")
 
 
 def _check_classes(model: Model, named: np.ndarray | None) -> None:
+    """Refuse any class that the user has ``named`` for this update, and that the model lacks."""
     if model.classes and named is not None and (is_new := model.classes.index(named) < 0).any():
         label = named[is_new].tolist()[0]
         raise UserError(f"An update cannot add the class {label!r}.", "Fit on all rows.")

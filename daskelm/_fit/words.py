@@ -1,10 +1,10 @@
 """Fitting and updating word neurons, on a bounded sample of a table's texts.
 
 Each column of free text or of names gets a vocabulary and a ridge read-out. It keeps them only if
-their out-of-fold scores explain what a small layer of the other columns leaves.
+their out-of-fold scores explain what a small layer of the other columns leaves. The scores then
+join the table as further columns; see `daskelm._data.columns.word_neurons`.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -39,7 +39,7 @@ _MAX_SAMPLE_BYTES = 2**26  # of text
 _MAX_UPDATE_ROWS = 50_000
 _MAX_FEATURES = 2**18
 _MAX_WEIGHTS = 2**22  # Many outputs get fewer features.
-_PENALTIES = np.geomspace(0.25, 16, 4)  # on the summed error, for features of unit length
+_PENALTIES = 4.0 ** np.arange(-1, 3)  # on the summed error, for features of unit length
 _TOLERANCE = 1e-3  # on the gradient, relative to the first; a closer solution predicts no better
 _MAX_STEPS = 60
 _TAIL, _ROBUST_TAIL = 0.001, 0.05  # The targets are clipped at these quantiles.
@@ -62,8 +62,9 @@ def with_words(
     In a fit with a time, the scores that the terms see know only the rows ``known_before`` it.
     """
     candidates = _candidates(table)
-    if not candidates:
+    if not candidates or table.n_outputs > MAX_OUTPUTS:
         return table
+    # The scan's sample serves, unless free text could use more rows. Bytes limit their number too.
     sample = table.examples.block
     has_free_text = any(isinstance(table.columns[column], Text) for column in candidates)
     sample = replace(sample, X=sample.X.iloc[:, candidates])
@@ -88,36 +89,32 @@ def with_words(
 
 def _candidates(table: TrainingTable) -> list[int]:
     """Return the columns of free text, and those of names that are rare and have several words."""
-    if table.n_outputs > MAX_OUTPUTS:
-        return []
-    candidates = []
+    n_rows, candidates = table.n_rows or 0, []
     for column, encoder in sorted(table.columns.encoders.items()):
         if isinstance(encoder, Text) and encoder.has_words:
             candidates.append(column)
         elif (
             isinstance(encoder, Category)
-            and encoder.matching != "text"
+            and encoder.matching != "text"  # A declared category has only levels.
             and column < table.columns.n_given
         ):
-            n_levels = len(encoder.levels) + encoder.dropped_share * (table.n_rows or 0)
-            are_rare = n_levels >= max(_MIN_NAMES, (table.n_rows or 0) / _MAX_ROWS_PER_NAME)
+            n_levels = len(encoder.levels) + encoder.dropped_share * n_rows
+            are_rare = n_levels >= max(_MIN_NAMES, n_rows / _MAX_ROWS_PER_NAME)
             if are_rare and are_phrases(Cells.of(table.examples.X.iloc[:, column]).spellings):
                 candidates.append(column)
     return candidates
 
 
-def _text_sample(rows: Rows, columns: Sequence[int], n_rows: int, seed: int) -> Block:
+def _text_sample(rows: Rows, columns: list[int], n_rows: int, seed: int) -> Block:
     """Return random rows, with only these columns of X, by one pass."""
     return replace(rows, saving="never").reduce("words", _sample_block, columns, n_rows, seed).block
 
 
-def _sample_block(block: Block, columns: Sequence[int], n_rows: int, seed: int) -> Sample | None:
-    block = replace(block, X=block.X.iloc[:, list(columns)], position=block.positions).weighted()
-    return (
-        Sample.of(n_rows, mix(block.positions.astype(np.uint64), seed), block)
-        if len(block)
-        else None
-    )
+def _sample_block(block: Block, columns: list[int], n_rows: int, seed: int) -> Sample | None:
+    block = replace(block, X=block.X.iloc[:, columns], position=block.positions).weighted()
+    if not len(block):
+        return None
+    return Sample.of(n_rows, mix(block.position.astype(np.uint64), seed), block)
 
 
 def _with_working_targets(rows: Block, classes: Classes | None, loss: Loss) -> Block:
@@ -181,9 +178,8 @@ def _ridge(
 
     def hessian_times(flat: Floats) -> Floats:
         weights = flat.reshape(gradient.shape)
-        return np.ravel(
-            features.T @ (row_weights[:, None] * (features @ weights)) + penalty * weights
-        )
+        products = features.T @ (row_weights[:, None] * (features @ weights))
+        return np.ravel(products + penalty * weights)
 
     hessian = LinearOperator((gradient.size, gradient.size), hessian_times, dtype=float)
     with one_core():
@@ -207,7 +203,7 @@ def _helpful(
         return roots * (values - np.average(values, axis=0, weights=rows.weights))
 
     H = centred(layer(table.numeric_examples.X[:VALIDATION_ROWS]).toarray())
-    with one_core():
+    with one_core():  # This matrix turns any targets into their ridge coefficients.
         to_coef = np.linalg.inv(H.T @ H + _TRIAL_PENALTY * np.eye(layer.width)) @ H.T
     leverages = np.vecdot(H, to_coef.T)[:, None]
 
@@ -219,6 +215,7 @@ def _helpful(
     residuals = left_by_layer(rows.y.clip(*candidates[0].target_range))
 
     def helps(words: WordNeurons) -> bool:
+        """Return whether the slope of the residuals on the scores is surely above zero."""
         scores = left_by_layer(words.scores(rows.X.iloc[:, words.column], rows))
         products = np.vecdot(scores, residuals)
         return products.sum() > _SURE_GAIN * np.linalg.norm(products)
