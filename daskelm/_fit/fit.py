@@ -34,7 +34,6 @@ from daskelm._terms.dense.term import dense_of, shifted
 _MIN_BLOCK_ROWS = 2**16
 _CLOSE_TOTAL = 0.01  # a relative gap for which the loss's own optimum is not given up
 _OUTLIER_DEVIATION = 3  # times the range of most targets; only outliers make it so large
-_ROWS_FOR_A_LEVEL = 500  # which tell a difference of levels to a twentieth of the errors
 
 
 def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = None) -> Model:
@@ -129,8 +128,7 @@ def _at_the_final_level(model: Model, validation: Validation, targets: Moments) 
     has_outliers |= model.has_offset  # The rows' errors may then differ hugely in size.
     if not has_outliers.any():
         return validation
-    sample = validation[:: max(len(validation.rows) // _ROWS_FOR_A_LEVEL, 1)]
-    gaps = model.predictor(sample.rows.X) - model.predictor.clipped(sample.scores.copy())
+    gaps = model.predictor(validation.rows.X) - model.predictor.clipped(validation.scores.copy())
     shift = np.where(has_outliers, np.median(gaps, axis=0), 0)
     return replace(validation, scores=validation.scores + shift)
 
