@@ -58,8 +58,7 @@ _NEGLIGIBLE_SHARE = 0.025
 # A sample is held several times: two being added, joined and trimmed, or as cells and as numbers.
 _SAMPLE_COPIES = 4
 
-
-# These shape the trial of whether a table with few events needs neurons.
+# These bound the trial of whether a table with few events needs neurons.
 _MAX_OTHER_ROWS = 3000  # beside the events; more would add next to nothing
 _MAX_INPUTS = 300
 _NEURON_SCALES = 0.3, 1.0  # A smaller one is a stronger penalty, relative to the linear inputs'.
@@ -145,6 +144,7 @@ def make_plan(
             settings = without_tiles(settings)
         splitter = _splitter(table, settings, is_sparse, timing, seed)
         fold_keys = _fold_keys(table, splitter, settings.readout, seed)
+    # With many copies of rows, whole folds of them choose the penalty and the terms.
     has_copies = table.repeats.share >= _MANY_DUPLICATES if is_sparse else table.repeats.many_copies
     if fold_keys and has_copies and not isinstance(splitter, GroupKFold):
         splitter = DuplicateKFold(seed=seed, single=is_sparse)

@@ -208,13 +208,15 @@ def _fit_with_sparse_terms(
     for step in steps:
         terms = (*_blended(terms, Blend(step.blend, data.constant)), step.term)
     validation = _validation(data.validation, table, plan, scales)
-    del data
+    del data  # It holds the scores of all sampled rows.
     validated = scales.multiplied([term.for_prediction() for term in terms])
 
+    # The validation rows have served, and the terms now learn them too.
     if len(terms) == 1 and loss.quadratic and not plan.timing:
         terms = (as_plain_ridge(dense, split.final),)
     elif plan.table.is_solved_again or steps[-1].memorises:
         terms = solve_again(steps, split.final, ZERO_PRIOR)
+    # In an update, some term must be able to follow a change that all rows share.
     if not any(term.follows_common_changes for term in terms):
         rows = split.final
         for term in terms[1:]:

@@ -62,7 +62,7 @@ def check_updatable(settings: Settings, model: Model | None = None) -> None:
 
 
 def update(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
-    """Return the model of its earlier rows and these."""
+    """Return the model of its earlier rows and these, or raise an error if they do it harm."""
     _check_rows(old, rows)
     labelling = settings.labelling
     if labelling and old.classes:  # The new rows may lack some of the model's classes.
