@@ -63,8 +63,8 @@ class _Built(Exception):
 def _graph() -> tuple[float, int]:
     """Time a fit from zarr up to the moment at which it hands a cluster its first graph."""
 
-    def get(_: Client, expression: Any, *__: Any, **___: Any) -> None:
-        raise _Built(len(expression.__dask_graph__()))
+    def get(_: Client, graph: dict, *__: Any, **___: Any) -> None:
+        raise _Built(len(graph))
 
     def build() -> int:
         try:

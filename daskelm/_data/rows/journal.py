@@ -3,6 +3,8 @@
 A fit is a fixed sequence of *passes*, each of which adds up a result over all blocks of rows, with
 local work between them. A *journal* is told of each pass. A checkpoint is a journal that saves the
 sums. Resuming runs the same code again, and takes each pass's sum, whole or partial, from there.
+
+Every journal also compares the blocks' checksums, to notice data that changes between two passes.
 """
 
 import re
@@ -13,18 +15,23 @@ from pathlib import Path
 from typing import Any, Literal
 
 import locket
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
 
+from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import setting
-from daskelm._data.rows.tasks import checksums_agree
 from daskelm._data.storage.locations import Location, locate, make_folder, names_in, naming_errors
 from daskelm._errors import UserError
 from daskelm._math.arrays import Floats
 
 # When a checkpoint saves a pass: after each wave of a few blocks, only at its end, or not at all.
 Saving = Literal["waves", "whole", "never"]
+Checksums = tuple[tuple[int, Floats], ...]  # These are pairs of a block's index and its `checksum`.
 
 MANIFEST = "job.npz"  # This file says which data and settings a checkpoint belongs to.
 UPDATE_PREFIX = "update-"  # Each update of a fitted model has a subfolder whose name starts so.
+_CHECKSUM_TOLERANCE = 1e-6  # This allows for rounding, relative to the most that a sum can be.
 
 
 class Journal:
@@ -37,11 +44,14 @@ class Journal:
         self.n_passes = 0
         self._checksums: dict[tuple[int, int], Floats] = {}
 
-    def check_unchanged(self, source_id: int, checksums: dict[int, Floats]) -> None:
+    def check_unchanged(self, source_id: int, checksums: Checksums) -> None:
         """Refuse a block whose checksum differs from that in an earlier pass over its source."""
-        for index, checksum in checksums.items():
-            earlier = self._checksums.setdefault((source_id, index), checksum)
-            if not checksums_agree(earlier, checksum):
+        for index, power_sums in checksums:
+            earlier = self._checksums.setdefault((source_id, index), power_sums)
+            # The counts must be equal, and the sums may differ only by rounding.
+            count, _, squares = earlier.T
+            scale = np.column_stack([np.zeros_like(count), np.sqrt(count * squares), squares])
+            if (np.abs(power_sums - earlier) > _CHECKSUM_TOLERANCE * scale).any():
                 raise UserError(
                     f"The data changed between two passes, in block {index}. Keep it as it is "
                     "while a fit runs, and persist a collection that is random or unordered."
@@ -62,6 +72,32 @@ class Journal:
 
     def record(self, done: int, result: Any) -> None:
         """Take note that ``result`` is the sum over the first ``done`` blocks of this pass."""
+
+
+def checksum(block: Block) -> Floats:
+    """Return a row of `_power_sums` for each of X, y and the weights.
+
+    A hash would not do: the rows of a shuffled partition come in any order, and floats that are
+    computed again may differ in their last digits.
+    """
+    return np.array([_power_sums(values) for values in (block.X, block.y, block.sample_weight)])
+
+
+def _power_sums(values: Any) -> Floats:
+    """Return the count, sum and sum of squares of the finite numbers. Text is only counted."""
+    if isinstance(values, pd.DataFrame):
+        return sum((_power_sums(column) for _, column in values.items()), np.zeros(3))
+    if values is None or values.dtype.kind not in "biuf":
+        return np.array([0 if values is None else values.shape[0], 0.0, 0.0])
+    if isinstance(values, pd.Series):
+        values = values.to_numpy(float, na_value=np.nan)
+    elif sp.issparse(values):
+        values = sp.csr_array(values).data
+    numbers = np.ravel(values, order="K").astype(float, copy=False)
+    with np.errstate(all="ignore"):
+        if not np.isfinite(numbers.sum()):
+            numbers = numbers[np.isfinite(numbers)]
+        return np.nan_to_num([len(numbers), numbers.sum(), numbers @ numbers], posinf=0, neginf=0)
 
 
 _journal: ContextVar[Journal] = ContextVar("journal")

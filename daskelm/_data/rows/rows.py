@@ -12,7 +12,6 @@ between them or if its results are streamed. Otherwise all blocks form one wave.
 """
 
 import operator
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -22,25 +21,30 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from dask.optimization import cull
-from dask.task_spec import DataNode, List, Task, TaskRef
+from dask.task_spec import Task, TaskRef
 
 from daskelm._data.rows import progress
 from daskelm._data.rows.block import Block, total
 from daskelm._data.rows.graphs import (
+    BlockJob,
+    Branch,
+    PartialSum,
+    Step,
     WorkerBlocks,
     add_in_tree,
     add_on_worker,
     lazy_array,
-    tasks_for_runs,
+    share_job,
+    sum_each_block,
+    sum_runs_of_blocks,
     uses_query_planning,
 )
 from daskelm._data.rows.hashing import digest
-from daskelm._data.rows.inputs.blocking import align, check_order
+from daskelm._data.rows.inputs.blocking import align
 from daskelm._data.rows.inputs.grid import Grid
 from daskelm._data.rows.inputs.operands import Operand, as_operands
 from daskelm._data.rows.journal import Saving, current_journal
 from daskelm._data.rows.runtime import active_client, compute, n_threads, setting
-from daskelm._data.rows.tasks import BlockJob, Branch, PartialSum, Step, partial_sum
 from daskelm._errors import UserError
 from daskelm._math.arrays import Matrix, stack_rows
 
@@ -124,17 +128,18 @@ class Rows:
             return cls.of(X, y, **metadata).apply(_set_constant_weight, sample_weight)
         optional = {"y": y, "sample_weight": sample_weight, **metadata}
         given = {name: values for name, values in optional.items() if values is not None}
-        operands = as_operands({"X": X, **given})
-        blocks, sizes, graph = align(operands)
+        operands, graph = as_operands({"X": X, **given})
+        parts, sizes = align(operands, graph)
         n_columns, labels = operands["X"].data.shape[1], operands["X"].labels
         if not n_columns:
             raise UserError("X has no columns.")
         names = tuple(map(str, labels))
         text_names = bool(labels) and all(isinstance(label, str) for label in labels)
-        lazy = any(operand.lazy for operand in operands.values())
+        unstamped = any(operand.is_dask for operand in operands.values())
+        lazy = unstamped or any(operand.is_zarr for operand in operands.values())
         has_distinct_names = 0 < len(names) == len(set(names))
         return cls(
-            _block_tasks(blocks),
+            parts,
             sizes,
             n_columns=n_columns,
             names=names if text_names or has_distinct_names else None,
@@ -144,7 +149,7 @@ class Rows:
             identity=lambda: digest([(name, operands[name].identity()) for name in operands]),
             lazy=lazy,
             operands=None if lazy else operands,
-            unstamped=any(operand.unstamped for operand in operands.values()),
+            unstamped=unstamped,
             metadata=tuple(name for name in metadata if name in given),
             graph=graph,
         )
@@ -153,6 +158,13 @@ class Rows:
     def n_rows(self) -> int | None:
         """The number of rows before any step, or ``None`` if it is not yet known."""
         return None if self.sizes is None else sum(self.sizes)
+
+    @cached_property
+    def starts(self) -> list[int] | list[None]:
+        """The position of each block's first row, or ``None`` for each if sizes are unknown."""
+        if self.sizes is None:
+            return [None] * len(self.parts)
+        return np.cumsum([0, *self.sizes]).tolist()
 
     def fingerprint(self) -> str:
         """Return a text that changes when the rows do. For unstamped rows this costs a pass."""
@@ -198,8 +210,8 @@ class Rows:
         """
         if self.operands is None or setting("checkpoint"):  # A checkpoint counts the blocks.
             return self
-        blocks, sizes, _ = align(self.operands, min_rows)
-        return replace(self, parts=_block_tasks(blocks), sizes=sizes)
+        parts, sizes = align(self.operands, self.graph, min_rows)
+        return replace(self, parts=parts, sizes=sizes)
 
     def some_blocks(self, most: int) -> "Rows":
         """Return up to ``most`` evenly spaced blocks, for a quick look at the data."""
@@ -215,13 +227,13 @@ class Rows:
         """Return the same rows with known sizes. This costs a pass if they were unknown."""
         if self.sizes is not None:
             return self
-        return self.with_sizes(self.reduce("count", count_rows))
+        return self.with_sizes(replace(self, steps=()).reduce("count", count_rows))
 
     def numbered(self) -> "Rows":
         """Return rows that record their ``position`` as they are read, before a step drops any."""
-        rows = replace(self, steps=()).counted()
-        numbered = rows.apply(_set_positions, np.cumsum([0, *(rows.sizes or ())]))
-        return replace(numbered, steps=numbered.steps + self.steps)
+        rows = self.counted()
+        numbering = _set_positions, (np.array(rows.starts),)
+        return replace(rows, steps=(numbering, *self.steps))
 
     def with_sizes(self, counts: Sequence[tuple[int, int]] | None) -> "Rows":
         """Return the same rows with the sizes that a pass of `count_rows` has found."""
@@ -239,10 +251,10 @@ class Rows:
         if n_done == n_blocks:
             return running_sum
         with progress.watching(label, n_blocks, n_done) as pass_id:
-            job = replace(self._job(kernel, shared, pass_id), with_checksums=self.unstamped)
+            job = BlockJob(label, self.steps, kernel, shared, pass_id, self.unstamped)
             while n_done < n_blocks:
                 wave = self._wave(n_done, journal.wave())
-                wave_sum = self._sum(label, job, wave)
+                wave_sum = self._sum(job, wave)
                 journal.check_unchanged(id(self.parts), wave_sum.checksums)
                 running_sum = total(running_sum, wave_sum.value)
                 n_done = wave.stop
@@ -252,31 +264,31 @@ class Rows:
     @contextmanager
     def leaves(
         self, label: str, kernel: Callable[..., Any], *shared: Any
-    ) -> Iterator[tuple[dict, list[tuple]]]:
-        """Yield a pass's graph and the key of each block's `PartialSum`.
+    ) -> Iterator[tuple[dict, list[TaskRef]]]:
+        """Yield a pass's graph, and a reference to each block's `PartialSum` in it.
 
         The caller computes them within this context. No checkpoint saves such a pass.
         """
         n_blocks = len(self.parts)
         current_journal().begin(label, shared, n_blocks, "never")
         with progress.watching(label, n_blocks) as pass_id:
-            yield self._leaves(label, self._job(kernel, shared, pass_id), range(n_blocks))
+            job = BlockJob(label, self.steps, kernel, shared, pass_id)
+            graph, blocks = self._read(range(n_blocks))
+            yield graph, sum_each_block(graph, job, blocks)
 
     def stream(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Iterator[Any]:
         """Yield ``kernel(block, *shared)`` for the non-empty blocks in order, a few at a time."""
-        return self._stream(label, self._job(kernel, shared))
+        return self._stream(BlockJob(label, self.steps, kernel, shared))
 
-    def _stream(self, label: str, job: BlockJob) -> Iterator[Any]:
-        with progress.watching(label, len(self.parts)) as pass_id:
+    def _stream(self, job: BlockJob) -> Iterator[Any]:
+        with progress.watching(job.label, len(self.parts)) as pass_id:
             job = replace(job, pass_id=pass_id)
             wave_size = min(2 * n_threads(), _MAX_STREAMED_BLOCKS)
             wave = range(0)
             while wave := self._wave(wave.stop, wave_size):
-                graph, keys = self._leaves(label, job, wave)
-                root = f"elm-gather-{uuid.uuid4().hex}"
-                graph[root] = Task(root, list, List(*map(TaskRef, keys)))
-                partials = compute(root, graph, len(keys))
-                yield from (partial.value for partial in partials if partial.value is not None)
+                graph, blocks = self._read(wave)
+                sums = compute(graph, sum_each_block(graph, job, blocks), len(wave))
+                yield from (each.value for each in sums if each.value is not None)
 
     def map(self, label: str, kernel: Callable[..., Any], *shared: Any, like: Matrix) -> Any:
         """Return the blocks' ``kernel(block, *shared)`` stacked, as a Dask array if `lazy`.
@@ -284,21 +296,20 @@ class Rows:
         The kernel returns a row for each row of its block. ``like`` is its result for no rows,
         which gives the type and the shape of a row.
         """
-        job = replace(self._job(kernel, shared), empty_result=like, join=_stack)
-        if not self.lazy:
-            if len(self.parts) > 1 or self.graph:
-                return _stack(self._stream(label, job))
-            return job(self.parts[0](), index=0, start=0)  # This is quicker than a scheduler.
+        job = BlockJob(label, self.steps, kernel, shared, empty_result=like, join=_stack)
+        if not self.lazy and (len(self.parts) > 1 or self.graph):
+            return _stack(self._stream(job))
+        # Under query planning, Dask cannot compute an array of unknown sizes.
         if self.sizes is None and uses_query_planning():
-            # Under query planning, Dask cannot compute an array of unknown sizes.
-            counted = replace(replace(self, steps=()).counted(), steps=self.steps)
-            return counted.map(label, kernel, *shared, like=like)
-        graph, keys = self._leaves(
-            label, job, range(len(self.parts)), run=operator.call, key_suffix=(0,) * (like.ndim - 1)
-        )
-        sizes = (np.nan,) * len(keys) if self.sizes is None else tuple(self.sizes)
+            return self.counted().map(label, kernel, *shared, like=like)
+        graph, blocks = self._read(range(len(self.parts)))
+        if not self.lazy:
+            return job(blocks[0]())  # This is quicker than a scheduler.
+        shared_job = share_job(graph, job)
+        argument_lists = [(shared_job, block) for block in blocks]
+        sizes = tuple(self.sizes or [np.nan] * len(blocks))
         chunks = (sizes, *((length,) for length in like.shape[1:]))
-        return lazy_array(graph, name=keys[0][0], chunks=chunks, like=like)
+        return lazy_array(graph, label, operator.call, argument_lists, chunks, like)
 
     def _wave(self, start: int, size: int) -> range:
         """Return ``size`` blocks from ``start`` on, and any more that share a read with them."""
@@ -307,72 +318,39 @@ class Rows:
             stop += 1
         return range(start, stop)
 
-    def _job(
-        self, kernel: Callable[..., Any], shared: tuple, pass_id: str | None = None
-    ) -> BlockJob:
-        return BlockJob(self.steps, kernel, shared, setting("batch-bytes"), pass_id)
-
-    @cached_property
-    def _starts(self) -> list[int] | list[None]:
-        """The position of each block's first row, or ``None`` for each if sizes are unknown."""
-        if self.sizes is None:
-            return [None] * len(self.parts)
-        return np.cumsum([0, *self.sizes]).tolist()
-
-    def _leaves(
-        self,
-        label: str,
-        job: BlockJob,
-        indices: range,
-        run: Callable[..., Any] = partial_sum,
-        key_suffix: tuple[int, ...] = (),
-    ) -> tuple[dict, list[tuple]]:
-        """Return a graph with a task for each of these blocks, and the keys of those tasks.
-
-        Each task calls ``run(job, block, index, start)``. ``key_suffix`` completes the keys of an
-        array's chunks, which need an index for every axis.
-        """
-        token = uuid.uuid4().hex
-        # All parameters sit in one node: arguments would be copied into every task, several
-        # shared nodes would switch off the queuing that bounds memory, and scattered data would
-        # die with its worker.
-        job_key = f"elm-parameters-{token}"
-        # Without culling, each of many waves would make Dask go through the whole graph.
-        needed = [key for index in indices for key in self.parts[index].dependencies]
-        graph, _ = cull(self.graph, needed)
-        graph[job_key] = DataNode(job_key, job)
-        keys = [(f"elm-{label}-{token}", index, *key_suffix) for index in indices]
-        for key, index in zip(keys, indices, strict=True):
-            graph[key] = Task(
-                key, run, TaskRef(job_key), self.parts[index], index, self._starts[index]
+    def _read(self, indices: range) -> tuple[dict, list[Task]]:
+        """Return a new graph of what these blocks depend on, and the tasks that return them."""
+        batch_bytes = setting("batch-bytes")
+        blocks = [
+            Task(
+                None,
+                replace,
+                self.parts[index],
+                index=index,
+                start=self.starts[index],
+                batch_bytes=batch_bytes,
             )
-        return graph, keys
+            for index in indices
+        ]
+        # Without culling, each of many waves would make Dask go through the whole graph.
+        graph, _ = cull(self.graph, [key for block in blocks for key in block.dependencies])
+        return graph, blocks
 
-    def _sum(self, label: str, job: BlockJob, indices: range) -> PartialSum:
+    def _sum(self, job: BlockJob, wave: range) -> PartialSum:
         """Compute one wave of a reduction."""
+        graph, blocks = self._read(wave)
         if self.graph or active_client() is None:
-            graph, keys = self._leaves(label, job, indices)
-        else:  # These blocks depend on no other task, so one task on a cluster can read several.
-            blocks = [(self.parts[index], index, self._starts[index]) for index in indices]
-            graph, keys = tasks_for_runs(label, job, blocks)
+            sums = sum_each_block(graph, job, blocks)
+        else:
+            sums = sum_runs_of_blocks(graph, job, blocks)
         if self.teams:
-            keys = [add_on_worker(graph, keys, worker_blocks) for worker_blocks in self.teams]
-        return compute(add_in_tree(graph, keys), graph, len(indices))
+            sums = [add_on_worker(graph, sums, worker_blocks) for worker_blocks in self.teams]
+        return compute(graph, [add_in_tree(graph, sums)], len(wave))[0]
 
 
 def count_rows(block: Block) -> tuple[tuple[int, int]]:
     """Return the block's index and length, in a tuple so that a reduction lists all blocks'."""
     return ((block.index, len(block)),)
-
-
-def _block_tasks(blocks: list[dict[str, Any]]) -> list[Task]:
-    return [Task(None, _make_block, tuple(block), *block.values()) for block in blocks]
-
-
-def _make_block(field_names: tuple[str, ...], *field_values: Any) -> Block:
-    fields = dict(zip(field_names, field_values, strict=True))
-    check_order({name: getattr(values, "index", None) for name, values in fields.items()})
-    return Block(**fields)
 
 
 def _target_names(y: Operand) -> tuple[str, ...]:

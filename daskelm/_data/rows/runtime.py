@@ -15,8 +15,8 @@ from typing import Any
 
 import dask
 import dask.threaded
-from dask.delayed import Delayed
 from dask.system import CPU_COUNT
+from dask.task_spec import TaskRef
 from dask.utils import format_bytes, parse_bytes
 from threadpoolctl import ThreadpoolController
 
@@ -89,19 +89,19 @@ def large_graphs() -> AbstractContextManager:
     return dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"})
 
 
-def compute(key: Any, graph: dict, n_tasks: int) -> Any:
-    """Return the result of one key of a graph, of whose tasks ``n_tasks`` could run at once."""
-    get, target = _scheduler(), Delayed(key, graph)
+def compute(graph: dict, wanted: Sequence[TaskRef], n_tasks: int) -> Sequence[Any]:
+    """Return the wanted results of a graph, of whose tasks ``n_tasks`` could run at once."""
+    get, keys = _scheduler(), [result.key for result in wanted]
     if active_client() is not None:
         with large_graphs():
-            return target.compute(scheduler=get)
+            return get(graph, keys)
     # Dask's default pool outlives a computation. A forked child would inherit that pool without
     # its threads, and wait for ever. So each computation gets a new pool, unless the user set one.
     n_workers = local_threads()
     with _sharing_cores(min(n_tasks, n_workers)), executor(n_workers) as pool:
         if get is dask.threaded.get:
             get = partial(get, pool=dask.config.get("pool", None) or pool)
-        return target.compute(scheduler=get)
+        return get(graph, keys)
 
 
 @contextmanager

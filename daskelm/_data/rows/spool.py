@@ -19,13 +19,13 @@ from typing import Any
 import dask
 import numpy as np
 from dask.delayed import Delayed
-from dask.task_spec import List, Task, TaskRef
+from dask.task_spec import Task, TaskRef
+from dask.typing import Key
 
 from daskelm._data.rows.block import Block, Parts, total
-from daskelm._data.rows.graphs import WorkerBlocks, split_evenly
+from daskelm._data.rows.graphs import PartialSum, WorkerBlocks, add_layer, split_evenly
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import active_client, large_graphs, n_threads, on_threads
-from daskelm._data.rows.tasks import PartialSum
 from daskelm._data.storage.staging import scratch_folder
 
 # These limit the pieces that one task reads. A worker holds them all in memory at once, whereas a
@@ -75,8 +75,8 @@ class Spool:
             return
         with scratch_folder() as folder:
             rows = replace(self._rows, saving="never")
-            sources = rows.reduce("shuffle", _call_on_pieces, _append_parts, folder, split)
-            join_files = partial(_join_files, folder, sources, join)
+            prefixes = rows.reduce("shuffle", _call_on_pieces, _append_parts, folder, split)
+            join_files = partial(_join_files, folder, prefixes, join)
             yield _spool_of_files(on_threads(join_files, range(n_pieces)))
 
 
@@ -89,69 +89,77 @@ def spooled(
     Yield the spool of the pieces, which lasts as long as this context, and the summaries' sum.
     """
     if active_client() is not None:
-        with rows.leaves(label, _keep_piece, make, *shared) as (graph, keys):
-            made = _persisted(graph, keys)
+        with rows.leaves(label, _make_piece, None, make, *shared) as (graph, sums):
+            made = _persisted(graph, sums)
         yield made
         return
     with scratch_folder() as folder:
-        written = replace(rows, saving="never").reduce(label, _write_piece, folder, make, *shared)
+        written = replace(rows, saving="never").reduce(label, _make_piece, folder, make, *shared)
         paths, summary = written.items
         yield _spool_of_files(paths), summary
+
+
+def _make_piece(block: Block, folder: Path | None, make: Callable[..., Any], *shared: Any) -> Parts:
+    """Return a tuple of the piece, or of its path in the folder if there is one, and the summary.
+
+    Adding such tuples lists the pieces of several blocks, or of one block's slices.
+    """
+    piece, summary = make(block, *shared)
+    kept = _write_piece(piece, folder) if folder else piece
+    return Parts(((kept,), summary))
+
+
+def _write_piece(piece: Any, folder: Path) -> Path:
+    path = folder / uuid.uuid4().hex
+    _append(piece, path)
+    return path
+
+
+def _append(content: Any, path: Path) -> None:
+    # Pickle is safe here: only this process reads the file, and no other user can write to it.
+    with path.open("ab") as file:
+        pickle.dump(content, file, pickle.HIGHEST_PROTOCOL)
 
 
 def _spool_of_files(paths: Sequence[Path]) -> Spool:
     n_bytes = sum(path.stat().st_size for path in paths)
     n_groups = max(n_threads(), math.ceil(n_bytes / _MAX_THREAD_TASK_BYTES))
-    groups = [Task(None, _block_of_paths, group) for group in split_evenly(paths, n_groups)]
+    groups = [Task(None, Block, np.array(group)) for group in split_evenly(paths, n_groups)]
     return Spool(groups, graph={})
 
 
-def _write_piece(block: Block, folder: Path, make: Callable[..., Any], *shared: Any) -> Parts:
-    """Return ``(path,)`` and the summary. Adding such one-element tuples lists all the paths."""
-    piece, summary = make(block, *shared)
-    path = folder / uuid.uuid4().hex
-    # Pickle is safe here: only this process reads the file, and no other user can write to it.
-    with path.open("wb") as file:
-        pickle.dump(piece, file, pickle.HIGHEST_PROTOCOL)
-    return Parts(((path,), summary))
-
-
-def _append_parts(pieces: Iterable[Any], folder: Path, split: Split) -> tuple[tuple[str, int]]:
-    """Write a file of parts for each new piece. Return the files' prefix and their length."""
-    prefix, n_parts = uuid.uuid4().hex, 0
+def _append_parts(pieces: Iterable[Any], folder: Path, split: Split) -> tuple[str]:
+    """Write a file of these pieces' parts for each new piece, and return the files' prefix."""
+    prefix = uuid.uuid4().hex
     for piece in pieces:
-        n_parts += 1
         for index, part in enumerate(split(piece)):
-            with (folder / f"{prefix}-{index}").open("ab") as file:
-                pickle.dump(part, file, pickle.HIGHEST_PROTOCOL)
-    return ((prefix, n_parts),)
+            _append(part, folder / f"{prefix}-{index}")
+    return (prefix,)
 
 
-def _join_files(folder: Path, sources: Sequence[tuple[str, int]], join: Join, index: int) -> Path:
+def _join_files(folder: Path, prefixes: Sequence[str], join: Join, index: int) -> Path:
     """Replace the files of one new piece's parts by a file of that piece."""
     parts = []
-    for prefix, n_parts in sources:
-        with (source := folder / f"{prefix}-{index}").open("rb") as file:
-            parts += [pickle.load(file) for _ in range(n_parts)]
+    for prefix in prefixes:
+        source = folder / f"{prefix}-{index}"
+        with source.open("rb") as file:
+            while file.peek():
+                parts.append(pickle.load(file))
         source.unlink()
-    path = folder / str(index)
-    path.write_bytes(pickle.dumps(join(parts), pickle.HIGHEST_PROTOCOL))
-    return path
+    return _write_piece(join(parts), folder)
 
 
 def _shuffled_on_workers(groups: Rows, split: Split, join: Join, n_pieces: int) -> Spool:
     """Send each new group of pieces its parts from every old group."""
-    name = f"elm-shuffle-{uuid.uuid4().hex}"
-    keys = []
     with groups.leaves("split", _call_on_pieces, _split_all, split) as (graph, sources):
-        for target, indices in enumerate(split_evenly(range(n_pieces), len(sources))):
-            # These small tasks run beside their source, so that only the wanted parts travel.
-            selections = [(f"{name}-select", target, source) for source in range(len(sources))]
-            for key, source in zip(selections, sources, strict=True):
-                graph[key] = Task(key, _select_parts, TaskRef(source), indices)
-            keys.append((name, target))
-            graph[name, target] = Task(keys[-1], _join_parts, List(*map(TaskRef, selections)), join)
-        return _persisted(graph, keys)[0]
+        # These small tasks run beside their source, so that only the wanted parts travel.
+        selections = [
+            add_layer(graph, "select", _select_parts, [(source, indices) for source in sources])
+            for indices in split_evenly(range(n_pieces), len(sources))
+        ]
+        return _persisted(
+            graph, add_layer(graph, "shuffle", partial(_join_parts, join), selections)
+        )[0]
 
 
 def _split_all(pieces: Iterable[Any], split: Split) -> tuple[tuple, ...]:
@@ -161,20 +169,22 @@ def _split_all(pieces: Iterable[Any], split: Split) -> tuple[tuple, ...]:
 
 def _select_parts(source: PartialSum, indices: range) -> PartialSum:
     parts = source.value or [()] * indices.stop  # A group may have no rows.
-    return PartialSum(Parts(tuple(parts[index] for index in indices)), {})
+    return PartialSum(Parts(tuple(parts[index] for index in indices)))
 
 
-def _join_parts(selections: list[PartialSum], join: Join) -> PartialSum:
-    parts = total(*(selection.value for selection in selections))
-    return PartialSum(Parts((tuple(map(join, parts.items)), None)), {})
+def _join_parts(join: Join, *selections: PartialSum) -> PartialSum:
+    """Return a group of new pieces in the form that `_make_piece` gives, without a summary."""
+    pieces = tuple(map(join, total(*selections).value.items))
+    return PartialSum(Parts((pieces, None)))
 
 
-def _persisted(graph: dict, keys: list[tuple]) -> tuple[Spool, Any]:
+def _persisted(graph: dict, sums: list[TaskRef]) -> tuple[Spool, Any]:
     """Persist the pieces on a cluster, and group them so that none has to leave its worker."""
+    keys = [each.key for each in sums]
     with large_graphs():
         persisted = dask.persist(*(Delayed(key, graph) for key in keys), optimize_graph=False)
         descriptions = dask.compute(*map(dask.delayed(_describe_piece), persisted))
-    sizes_by_worker: dict[str, dict[tuple, int]] = defaultdict(dict)
+    sizes_by_worker: dict[str, dict[Key, int]] = defaultdict(dict)
     for key, (worker, n_bytes, _) in zip(keys, descriptions, strict=True):
         sizes_by_worker[worker][key] = n_bytes
     groups: list[Task] = []
@@ -185,16 +195,10 @@ def _persisted(graph: dict, keys: list[tuple]) -> tuple[Spool, Any]:
         groups_per_thread = math.ceil(sum(sizes.values()) / (threads * _MAX_WORKER_TASK_BYTES))
         first_index = len(groups)
         for group in split_evenly(list(sizes), threads * max(groups_per_thread, 1)):
-            groups.append(Task(None, _block_of_pieces, List(*map(TaskRef, group))))
+            groups.append(Task(None, _block_of_pieces, *map(TaskRef, group)))
         teams.append(split_evenly(range(first_index, len(groups)), threads))
     futures = {key: future for delayed in persisted for key, future in delayed.dask.items()}
     return Spool(groups, futures, teams), total(*(summary for *_, summary in descriptions))
-
-
-def _keep_piece(block: Block, make: Callable[..., Any], *shared: Any) -> Parts:
-    """Return ``(piece,)`` and the summary. The tuple lets the results of slices be added."""
-    piece, summary = make(block, *shared)
-    return Parts(((piece,), summary))
 
 
 def _describe_piece(kept: PartialSum) -> tuple[str, int, Any]:
@@ -205,11 +209,7 @@ def _describe_piece(kept: PartialSum) -> tuple[str, int, Any]:
     return get_worker().address, kept.__sizeof__(), summary
 
 
-def _block_of_paths(paths: Sequence[Path]) -> Block:
-    return Block(np.fromiter(paths, object))
-
-
-def _block_of_pieces(group: list[PartialSum]) -> Block:
+def _block_of_pieces(*group: PartialSum) -> Block:
     pieces = (piece for kept in group if kept.value is not None for piece in kept.value.items[0])
     return Block(np.fromiter(pieces, object))
 

@@ -210,7 +210,7 @@ def scan(rows: Rows, request: ScanRequest) -> Scan:
         any_rows=summary is not None, any_weight=summary is not None and summary.n_rows > 0
     )
     if summary.examples is not None:
-        block_starts = np.cumsum([0, *(rows.with_sizes(summary.sizes).sizes or ())])
+        block_starts = np.array(rows.with_sizes(summary.sizes).starts)
         blocks, rows_in_block = np.divmod(summary.examples.block.position, _BLOCK_STRIDE)
         examples = summary.examples.with_fields(position=block_starts[blocks] + rows_in_block)
         summary = replace(summary, examples=examples)

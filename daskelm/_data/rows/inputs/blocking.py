@@ -7,14 +7,16 @@ row numbers ``[0, ..., n_rows]`` at which they start and end.
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from dask.task_spec import Task
 
-from daskelm._data.rows.inputs.operands import DaskOperand, Operand, ZarrOperand
+from daskelm._data.rows.block import Block
+from daskelm._data.rows.inputs.operands import Operand
 from daskelm._data.rows.runtime import n_threads, setting
 from daskelm._errors import UserError
 from daskelm._math.arrays import Ints, spans
@@ -78,33 +80,17 @@ def sampled_blocks(sizes: Sequence[int]) -> list[int]:
 
 
 def align(
-    operands: dict[str, Operand], min_rows: int = _MIN_BLOCK_ROWS
-) -> tuple[list[dict[str, Any]], list[int] | None, dict]:
-    """Cut all operands at the same rows.
+    operands: dict[str, Operand], graph: dict, min_rows: int = _MIN_BLOCK_ROWS
+) -> tuple[list[Task], list[int] | None]:
+    """Cut all operands at the same rows. Return a task for each `Block`, and their sizes if known.
 
-    Returns
-    -------
-    blocks : list of dict
-        For each block, each operand's rows or a task that returns them, by the operand's name.
-    sizes : list of int or None
-        The number of rows in each block, if it is known.
-    graph : dict
-        The Dask tasks on which the blocks' tasks depend.
+    The blocks' tasks depend on those in ``graph``, which may gain some.
     """
-    check_order({name: operand.index for name, operand in operands.items()})
+    _check_order({name: operand.index for name, operand in operands.items()})
     _check_shuffles(operands)
-    unsized = {
-        name: operand
-        for name, operand in operands.items()
-        if isinstance(operand, DaskOperand) and operand.edges is None
-    }
-    if len(unsized) == len(operands) and _partitioned_alike(list(unsized.values())):
-        blocks = [
-            {name: operand.chunk(index) for name, operand in unsized.items()}
-            for index in range(len(unsized["X"].keys))
-        ]
-        return blocks, None, _merged_graph(operands)
-    operands = operands | {name: operand.counted() for name, operand in unsized.items()}
+    if all(_is_partitioned_like(operand, operands["X"]) for operand in operands.values()):
+        return _block_tasks({name: operand.chunks for name, operand in operands.items()}), None
+    operands = {name: operand.counted(graph) for name, operand in operands.items()}
     chunk_edges = {name: np.asarray(operand.edges) for name, operand in operands.items()}
     n_rows = int(chunk_edges["X"][-1])
     for name, edges in chunk_edges.items():
@@ -113,19 +99,23 @@ def align(
     if not n_rows:
         raise UserError("X has no rows.")
     edges = block_edges(chunk_edges["X"], block_rows(n_rows, operands["X"].row_bytes, min_rows))
-    sizes = np.diff(edges)
-    for name, operand in operands.items():
-        # A chunk that is longer than any block would be read and decompressed several times.
-        if isinstance(operand, ZarrOperand) and chunk_edges[name][1] > sizes.max():
-            operands[name] = operand.with_shared_reads()
-    blocks = [
-        {name: operand.rows(start, stop) for name, operand in operands.items()}
-        for start, stop in pairwise(edges.tolist())
-    ]
-    return blocks, sizes.tolist(), _merged_graph(operands)
+    values = {name: operand.cut(edges, graph) for name, operand in operands.items()}
+    return _block_tasks(values), np.diff(edges).tolist()
 
 
-def check_order(indexes: dict[str, Any]) -> None:
+def _block_tasks(values: Mapping[str, Sequence[Any]]) -> list[Task]:
+    """Return a task for each block, given for each of its fields the values of all blocks."""
+    names = tuple(values)
+    return [Task(None, _make_block, names, *each) for each in zip(*values.values(), strict=True)]
+
+
+def _make_block(field_names: tuple[str, ...], *field_values: Any) -> Block:
+    fields = dict(zip(field_names, field_values, strict=True))
+    _check_order({name: getattr(values, "index", None) for name, values in fields.items()})
+    return Block(**fields)
+
+
+def _check_order(indexes: dict[str, Any]) -> None:
     """Refuse an operand whose pandas index has the labels of X's in another order.
 
     It is then unclear whether the user wants the rows paired by position or by label.
@@ -145,20 +135,19 @@ def check_order(indexes: dict[str, Any]) -> None:
             )
 
 
-def _partitioned_alike(operands: list[DaskOperand]) -> bool:
-    """Return whether the operands have one source, so that their chunks pair up uncounted."""
-    first, *others = operands
-    return all(
-        len(other.keys) == len(first.keys) and not first.task_names.isdisjoint(other.task_names)
-        for other in others
-    )
+def _is_partitioned_like(operand: Operand, X: Operand) -> bool:
+    """Return whether an operand's chunks have unknown sizes, but pair up with those of X.
+
+    They do if both come from one source.
+    """
+    has_same_source = not operand.task_names.isdisjoint(X.task_names)
+    return operand.edges is None and has_same_source and len(operand.chunks) == len(X.chunks)
 
 
 def _check_shuffles(operands: dict[str, Operand]) -> None:
     """Refuse operands that come from different shuffles, each of which orders rows differently."""
     shuffles = {
-        name: set(filter(_SHUFFLE.search, getattr(operand, "task_names", ())))
-        for name, operand in operands.items()
+        name: set(filter(_SHUFFLE.search, operand.task_names)) for name, operand in operands.items()
     }
     for name in shuffles:
         if shuffles[name] != shuffles["X"]:
@@ -167,7 +156,3 @@ def _check_shuffles(operands: dict[str, Operand]) -> None:
                 "nothing keeps their rows in the same order.",
                 "Pass columns of one Dask frame, not their .values, or persist the frame first.",
             )
-
-
-def _merged_graph(operands: dict[str, Operand]) -> dict:
-    return {key: task for operand in operands.values() for key, task in operand.graph.items()}

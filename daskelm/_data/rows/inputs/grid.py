@@ -7,7 +7,6 @@ block, unless a chunk is too large for that. Then it is cut into several consecu
 """
 
 import math
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +14,8 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from dask.task_spec import Task, TaskRef
+from dask.core import flatten
+from dask.task_spec import TaskRef
 
 from daskelm._data.rows.graphs import lazy_array
 from daskelm._math.arrays import Ints
@@ -71,15 +71,13 @@ class Grid:
         """
         import xarray
 
-        row_shape = values.shape[1:]
-        regions = [region for _, region in self.blocks]
         if isinstance(values, np.ndarray):
-            data: Any = np.empty(self.shape + row_shape, values.dtype)
-            ends = np.cumsum([math.prod(region_shape(region)) for region in regions])
-            for region, rows in zip(regions, np.split(values, ends[:-1]), strict=True):
-                data[region] = rows.reshape(region_shape(region) + row_shape)
+            positions = [flat_positions(region, self.shape) for _, region in self.blocks]
+            data = np.empty_like(values, order="C")
+            data[np.concatenate(positions)] = values
+            data = data.reshape(self.shape + values.shape[1:])
         else:
-            data = self._reshape_lazily(values, regions)
+            data = self._reshape_lazily(values)
         coords = {self.unused_dim(dim): labels for dim, labels in axes}
         return xarray.DataArray(data, {**self.coords, **coords}, (*self.dims, *coords), name)
 
@@ -87,21 +85,21 @@ class Grid:
         """Return this name for a further dimension, with underscores added while it is taken."""
         return self.unused_dim(f"{dim}_") if dim in self.dims or dim in self.coords else dim
 
-    def _reshape_lazily(self, values: Any, regions: Sequence[Region]) -> Any:
+    def _reshape_lazily(self, values: Any) -> Any:
         """Return a Dask array in which each chunk of rows has the shape and place of its block."""
         import dask.array
 
-        name, graph = f"elm-fold-{uuid.uuid4().hex}", dict(values.dask)
         row_shape = values.shape[1:]
-        zeros = (0,) * len(row_shape)
-        for index, region in enumerate(regions):
-            key = (name, *box_index(region, self.block_shape), *zeros)
-            rows = TaskRef((values.name, index, *zeros))
-            graph[key] = Task(key, np.reshape, rows, region_shape(region) + row_shape)
+        reshapes = {
+            box_index(region, self.block_shape): (TaskRef(key), region_shape(region) + row_shape)
+            for key, (_, region) in zip(flatten(values.__dask_keys__()), self.blocks, strict=True)
+        }
+        in_c_order = [reshapes[index] for index in sorted(reshapes)]
         chunks = dask.array.core.normalize_chunks(
             self.block_shape + row_shape, self.shape + row_shape
         )
-        return lazy_array(graph, name, chunks, like=np.empty((0,) * len(chunks), values.dtype))
+        like = np.empty((0,) * len(chunks), values.dtype)
+        return lazy_array(dict(values.dask), "fold", np.reshape, in_c_order, chunks, like)
 
 
 def region_shape(region: Region) -> tuple[int, ...]:

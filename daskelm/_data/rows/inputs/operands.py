@@ -7,9 +7,8 @@ all operands at the same rows into *blocks*, which need not match any operand's 
 """
 
 import sys
-import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -17,9 +16,11 @@ import dask
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
+from daskelm._data.rows.graphs import add_layer
 from daskelm._data.rows.hashing import digest
 from daskelm._data.rows.inputs.containers import fill_masked, in_memory
 from daskelm._data.rows.runtime import compute
@@ -32,143 +33,100 @@ _LAZY_SPARSE_ROW_BYTES = 1024  # This is a guess, but whoever made the chunks wi
 
 @dataclass(frozen=True)
 class Operand:
-    """An operand in memory, and the base of the other kinds.
+    """An operand in memory, in a zarr array or in a Dask collection.
 
     Attributes
     ----------
     data
-        The array, sparse matrix, frame or series.
+        The array, sparse matrix, frame or series. For a Dask frame it is an empty pandas frame.
     edges
         The edges of its chunks, or ``None`` if their sizes are unknown.
-    graph
-        The Dask tasks on which those from `rows` depend.
+    chunks, task_names
+        For a Dask collection, a task that returns each chunk, and the names of all tasks from which
+        those are computed.
     labels, index
         The labels of its columns, and those of its rows if they are known without reading it.
     """
 
     data: Any
     edges: Ints | None
-    graph: dict = field(default_factory=dict)
-    labels: tuple = field(default=(), kw_only=True)
-    index: pd.Index | None = field(default=None, kw_only=True)
-    lazy = False  # This says whether the rows are still to be read or computed.
+    chunks: Sequence[Task | TaskRef] = ()
+    task_names: frozenset[str] = frozenset()
+    labels: tuple = ()
+    index: pd.Index | None = None
+
+    @property
+    def is_zarr(self) -> bool:
+        return is_a(self.data, "zarr", "Array")
+
+    @property
+    def is_dask(self) -> bool:
+        return bool(self.chunks)
 
     @property
     def row_bytes(self) -> float:
         """The memory that one row takes once it is converted to float64."""
-        if sp.issparse(self.data):
-            return _SPARSE_ENTRY_BYTES * self.data.nnz / max(self.data.shape[0], 1) + FLOAT_BYTES
-        return FLOAT_BYTES * max(np.prod(self.data.shape[1:]), 1)
-
-    @property
-    def unstamped(self) -> bool:
-        """Whether the data can change without changing `identity`."""
-        return False
-
-    def rows(self, start: int, stop: int) -> Any:
-        """Return this range of rows, or a task that returns it."""
-        return _slice_rows(self.data, start, stop)
-
-    def identity(self) -> str:
-        """Return a text that changes when the data does."""
-        return digest(self.data)
-
-
-@dataclass(frozen=True)
-class ZarrOperand(Operand):
-    """A zarr array. Each block's task reads its rows itself, which keeps the graph small."""
-
-    lazy = True
-
-    def rows(self, start: int, stop: int) -> Task:
-        from daskelm._data.rows.zarr import stores
-
-        return Task(None, stores.read_rows, self.data, start, stop)
-
-    def identity(self) -> str:
-        from daskelm._data.rows.zarr import stores
-
-        return stores.identity(self.data)
-
-    def with_shared_reads(self) -> "DaskOperand":
-        """Return an operand with a task for each chunk, so that several blocks can share a read."""
-        assert self.edges is not None
-        name, graph = f"elm-read-{uuid.uuid4().hex}", {}
-        for index, (start, stop) in enumerate(pairwise(self.edges.tolist())):
-            read = self.rows(start, stop)
-            graph[name, index] = Task((name, index), read.func, *read.args)
-        return DaskOperand(self.data, self.edges, graph, keys=[[key] for key in graph], origin=self)
-
-
-@dataclass(frozen=True)
-class DaskOperand(Operand):
-    """An operand whose chunks are the results of tasks in ``graph``.
-
-    Attributes
-    ----------
-    data
-        The array, or for a Dask frame an empty pandas frame with its columns.
-    keys
-        For each chunk of rows, the keys of its tasks. It has several if the columns are split.
-    origin
-        The zarr array that the tasks read, if they are ours and not the user's.
-    task_names
-        The names of all tasks from which the user's collection is computed.
-    """
-
-    keys: Sequence[Sequence[Any]] = ()
-    origin: Operand | None = None
-    task_names: frozenset[str] = frozenset()
-    lazy = True
-
-    @property
-    def row_bytes(self) -> float:
         if sp.issparse(getattr(self.data, "_meta", None)):
             return _LAZY_SPARSE_ROW_BYTES
-        return super().row_bytes
+        if sp.issparse(self.data):
+            return _SPARSE_ENTRY_BYTES * self.data.nnz / self.data.shape[0] + FLOAT_BYTES
+        return FLOAT_BYTES * max(np.prod(self.data.shape[1:]), 1)
 
-    @property
-    def unstamped(self) -> bool:
-        # Dask's own names will not do, since it knows a file by its path alone.
-        return self.origin is None
-
-    def chunk(self, index: int) -> Task:
-        """Return a task that returns all columns of this chunk of rows."""
-        return Task(None, _join_columns, List(*map(TaskRef, self.keys[index])))
-
-    def rows(self, start: int, stop: int) -> Task:
+    def cut(self, block_edges: Ints, graph: dict) -> list[Any]:
+        """Return each block's rows, or a task that returns them. The graph may gain tasks."""
         assert self.edges is not None
-        first, last = (np.searchsorted(self.edges, [start + 1, stop]) - 1).tolist()
-        chunks = List(*map(self.chunk, range(first, last + 1)))
-        offset = int(self.edges[first])
-        return Task(None, _join_and_slice, chunks, start - offset, stop - offset)
+        blocks, chunks = list(pairwise(block_edges.tolist())), self.chunks
+        if self.is_zarr:
+            from daskelm._data.rows.zarr.stores import read_rows
+
+            # As a rule each block's task reads its rows itself, which keeps the graph small.
+            if self.edges[1] <= np.diff(block_edges).max():
+                return [Task(None, read_rows, self.data, *block) for block in blocks]
+            # But a chunk that is longer than any block would then be decompressed several times.
+            reads = [(self.data, *chunk) for chunk in pairwise(self.edges.tolist())]
+            chunks = add_layer(graph, "read", read_rows, reads)
+        if not chunks:
+            return [_slice_rows(self.data, *block) for block in blocks]
+        tasks = []
+        for start, stop in blocks:
+            first, last = np.searchsorted(self.edges, [start + 1, stop]) - 1
+            overlapping, offset = List(*chunks[first : last + 1]), self.edges[first]
+            tasks.append(Task(None, _join_and_slice, overlapping, start - offset, stop - offset))
+        return tasks
 
     def identity(self) -> str:
-        return self.origin.identity() if self.origin else ""
+        """Return a text that changes when the data does. A Dask collection has none.
 
-    def counted(self) -> "DaskOperand":
-        """Return the operand with known edges. This computes all its chunks."""
-        name = f"elm-count-{uuid.uuid4().hex}"
-        counts = {
-            (name, index): Task((name, index), _n_rows, TaskRef(keys[0]))
-            for index, keys in enumerate(self.keys)
-        }
-        graph = {**self.graph, **counts, name: Task(name, list, List(*map(TaskRef, counts)))}
-        return replace(self, edges=np.cumsum([0, *compute(name, graph, len(counts))]))
+        Dask's own names will not do, since it knows a file by its path alone.
+        """
+        if self.is_zarr:
+            from daskelm._data.rows.zarr import stores
+
+            return stores.identity(self.data)
+        return "" if self.is_dask else digest(self.data)
+
+    def counted(self, graph: dict) -> "Operand":
+        """Return the operand with known edges. If they were not, this computes all its chunks."""
+        if self.edges is not None:
+            return self
+        graph = graph.copy()
+        shapes = add_layer(graph, "count", np.shape, [(chunk,) for chunk in self.chunks])
+        sizes = [shape[0] for shape in compute(graph, shapes, len(shapes))]
+        return replace(self, edges=np.cumsum([0, *sizes]))
 
 
-def as_operands(arguments: dict[str, Any]) -> dict[str, Operand]:
-    """Return an operand for each of the user's arguments, by its name, such as "X" or "y"."""
-    operands, dask_arrays = {}, {}
-    for name, argument in arguments.items():
-        values = _unwrap_data_array(argument, name)
-        operands[name] = _with_labels(_as_operand(values, name), argument)
-        if is_a(values, "dask.array", "Array"):
-            dask_arrays[name] = values
-    if dask_arrays:
-        graph = optimised_graph(list(dask_arrays.values()))
-        operands |= {name: replace(operands[name], graph=graph) for name in dask_arrays}
-    return operands
+def as_operands(arguments: dict[str, Any]) -> tuple[dict[str, Operand], dict]:
+    """Return an operand for each of the user's arguments, and the graph that their chunks need.
+
+    The keys are the arguments' names, such as "X" or "y".
+    """
+    containers = {name: _as_container(argument, name) for name, argument in arguments.items()}
+    graph = optimised_graph(containers.values())
+    operands = {
+        name: _with_labels(_as_operand(containers[name], graph), argument)
+        for name, argument in arguments.items()
+    }
+    return operands, graph
 
 
 def is_a(value: Any, module: str, class_name: str) -> bool:
@@ -188,23 +146,41 @@ def is_loaded(variable: Any) -> bool:
     return getattr(variable.variable[:0].values.base, "size", 0) > 0
 
 
-def optimised_graph(arrays: Sequence[Any]) -> dict:
-    """Return one optimised graph for these Dask arrays, so that a common source is read once."""
+def optimised_graph(values: Iterable[Any]) -> dict:
+    """Return one optimised graph of the Dask arrays among these, to read a common source once."""
+    arrays = [value for value in values if is_a(value, "dask.array", "Array")]
+    if not arrays:
+        return {}
     merged = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays))
     return dict(arrays[0].__dask_optimize__(merged, [array.__dask_keys__() for array in arrays]))
 
 
-def _unwrap_data_array(value: Any, name: str) -> Any:
-    """Return the NumPy or Dask array of an xarray ``DataArray``, and anything else as it is."""
+def _as_container(value: Any, name: str) -> Any:
+    """Return an argument as a checked zarr array, a Dask collection, or data in memory."""
     if is_a(value, "xarray", "Dataset"):
         raise UserError(f"{name} is a Dataset, which needs X to be one too.")
-    if not is_a(value, "xarray", "DataArray"):
-        return value
-    if name == "X" and value.ndim > 2:
-        raise UserError("X is a DataArray on a grid. Make it a Dataset, with a variable per input.")
-    if value.chunks is None and not is_loaded(value):
-        value = value.chunk("auto")  # Otherwise ``data`` would read the whole file.
-    return value.data
+    if is_a(value, "xarray", "DataArray"):
+        if name == "X" and value.ndim > 2:
+            raise UserError(
+                "X is a DataArray on a grid. Make it a Dataset, with a variable per input."
+            )
+        if value.chunks is None and not is_loaded(value):
+            value = value.chunk("auto")  # Otherwise ``data`` would read the whole file.
+        value = value.data
+    if is_a(value, "zarr", "Array"):
+        from daskelm._data.rows.zarr import stores
+
+        value = stores.checked(value)
+    elif is_a(value, "dask.array", "Array"):
+        if np.isnan(value.shape[1:]).any():
+            raise UserError(f"{name} has an unknown number of columns: call compute_chunk_sizes.")
+    elif not (dask.is_dask_collection(value) and hasattr(value, "npartitions")):
+        value = in_memory(value, name)
+    allowed = {"X": (2,), "y": (1, 2)}.get(name, (1,))
+    if value.ndim not in allowed:
+        wanted = " or ".join(f"{ndim}-D" for ndim in allowed)
+        raise UserError(f"{name} must be {wanted}, but is {value.ndim}-D. Reshape your data.")
+    return value
 
 
 def _with_labels(operand: Operand, argument: Any) -> Operand:
@@ -218,55 +194,35 @@ def _with_labels(operand: Operand, argument: Any) -> Operand:
     return replace(operand, labels=tuple(labels), index=index)
 
 
-def _as_operand(value: Any, name: str) -> Operand:
-    """Return the kind of operand that suits the value. A Dask array's graph is set later."""
-    if is_a(value, "zarr", "Array"):
-        from daskelm._data.rows.zarr import stores
-
-        array = stores.checked(value)
-        _check_dimensions(array, name)
-        return ZarrOperand(array, np.r_[0 : array.shape[0] : array.chunks[0], array.shape[0]])
+def _as_operand(value: Any, graph: dict) -> Operand:
+    """Return a container's operand. The graph has a Dask array's tasks, and gains a frame's."""
     if is_a(value, "dask.array", "Array"):
-        _check_dimensions(value, name)
-        if np.isnan(value.shape[1:]).any():
-            raise UserError(f"{name} has an unknown number of columns: call compute_chunk_sizes.")
         edges = np.cumsum([0, *value.chunks[0]])
-        return DaskOperand(
-            value,
-            edges=None if np.isnan(edges[-1]) else edges,
-            keys=[row if isinstance(row, list) else [row] for row in value.__dask_keys__()],
-            task_names=_task_names(value.__dask_graph__()),
-        )
-    if dask.is_dask_collection(value) and hasattr(value, "npartitions"):
-        _check_dimensions(value, name)
+        # A chunk of rows has several keys if the columns are split.
+        chunks = [
+            Task(None, _join_columns, *map(TaskRef, flatten([keys])))
+            for keys in value.__dask_keys__()
+        ]
+        task_names = _task_names(value.__dask_graph__())
+        return Operand(value, None if np.isnan(edges[-1]) else edges, chunks, task_names)
+    if dask.is_dask_collection(value):
         # Optimising X and y separately would partition them differently.
         partitions = value.to_delayed(optimize_graph=False)
-        graph = dict(partitions[0].dask)
-        return DaskOperand(
+        graph.update(partitions[0].dask)
+        return Operand(
             value._meta,  # noqa: SLF001  (Dask documents this attribute.)
             edges=None,
-            graph=graph,
-            keys=[[partition.key] for partition in partitions],
-            task_names=_task_names(graph),
+            chunks=[TaskRef(partition.key) for partition in partitions],
+            task_names=_task_names(partitions[0].dask),
         )
-    value = in_memory(value, name)
-    _check_dimensions(value, name)
-    return Operand(value, np.array([0, value.shape[0]]))
+    n_rows = value.shape[0]
+    if is_a(value, "zarr", "Array"):
+        return Operand(value, np.r_[0 : n_rows : value.chunks[0], n_rows])
+    return Operand(value, np.array([0, n_rows]))
 
 
 def _task_names(graph: Mapping) -> frozenset[str]:
     return frozenset(str(key[0] if isinstance(key, tuple) else key) for key in graph)
-
-
-def _check_dimensions(value: Any, name: str) -> None:
-    allowed = {"X": (2,), "y": (1, 2)}.get(name, (1,))
-    if value.ndim not in allowed:
-        wanted = " or ".join(f"{ndim}-D" for ndim in allowed)
-        raise UserError(f"{name} must be {wanted}, but is {value.ndim}-D. Reshape your data.")
-
-
-def _n_rows(chunk: Any) -> int:
-    return chunk.shape[0]
 
 
 def _slice_rows(data: Any, start: int, stop: int) -> Any:
@@ -275,11 +231,11 @@ def _slice_rows(data: Any, start: int, stop: int) -> Any:
     return getattr(data, "iloc", data)[start:stop]
 
 
-def _join_columns(chunks: list[Any]) -> Any:
+def _join_columns(*chunks: Any) -> Any:
     if any(map(sp.issparse, chunks)):
         return sp.hstack([sp.csr_array(chunk) for chunk in chunks], format="csr")
-    chunks = [fill_masked(chunk) for chunk in chunks]
-    return chunks[0] if len(chunks) == 1 else np.hstack(chunks)
+    filled = list(map(fill_masked, chunks))
+    return filled[0] if len(filled) == 1 else np.hstack(filled)
 
 
 def _join_and_slice(chunks: list[Any], start: int, stop: int) -> Any:

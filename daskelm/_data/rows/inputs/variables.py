@@ -61,8 +61,7 @@ def grid_rows(
     """
     grid = _common_grid(variables, n_spanning, FLOAT_BYTES * len(variables) + output_bytes)
     sources = [_GridVariable(variable, grid, reader) for variable in variables]
-    dask_arrays = [source.dask_array for source in sources if source.dask_array is not None]
-    graph = optimised_graph(dask_arrays) if dask_arrays else {}
+    graph = optimised_graph(source.dask_array for source in sources)
     axes = [source.axes for source in sources]
     name = f"elm-read-{uuid.uuid4().hex}"
     parts, shared_reads = [], set()
@@ -253,17 +252,19 @@ def _make_block(
     grid_shape: tuple[int, ...],
 ) -> Block:
     """Return the block for one region of a cell, from each variable's values in that cell."""
-    within_cell = [
+    within_cell = tuple(
         slice(side.start - cell_side.start, side.stop - cell_side.start)
         for side, cell_side in zip(region, cell, strict=True)
-    ]
+    )
     columns = []
     for values, axes in zip(cell_values, variable_axes, strict=True):
-        # The ellipsis keeps a variable without dimensions an array.
-        index: Any = *(within_cell[axis] for axis in axes), ...
-        part = np.asarray(values)[index].transpose(np.argsort(axes))
-        part = np.expand_dims(part, [axis for axis in range(len(grid_shape)) if axis not in axes])
-        if not part.dtype.isnative:
-            part = part.astype(part.dtype.newbyteorder("="))
-        columns.append(np.broadcast_to(part, region_shape(region)).flatten())
+        # Leading axes of length 1 stand for the dimensions that the variable lacks.
+        padded = np.array(values, ndmin=len(cell), copy=None)
+        on_cell = np.broadcast_to(
+            np.moveaxis(padded, range(-len(axes), 0), axes), region_shape(cell)
+        )
+        column = np.asarray(on_cell[within_cell], padded.dtype).flatten()
+        if not column.dtype.isnative:
+            column = column.astype(column.dtype.newbyteorder("="))
+        columns.append(column)
     return replace(assemble(columns), position=flat_positions(region, grid_shape))
