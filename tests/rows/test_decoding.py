@@ -6,7 +6,7 @@ import pytest
 import zarr
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec
 
-from daskelm._data.rows.zarr.decoding import read_directly
+from daskelm._data.rows.zarr.chunks import read_directly
 from daskelm._data.rows.zarr.stores import read_rows
 
 X = np.random.default_rng(0).normal(size=(230, 3)) * 100

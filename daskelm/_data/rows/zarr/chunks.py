@@ -1,31 +1,37 @@
-"""Finding out which chunks of a zarr array exist, in which version, and whether any were lost.
+"""The chunks of a zarr array: which exist, in which version, and how to read them quickly.
 
 A *file* is one object in the array's store. It holds one chunk, or several if the array is sharded.
 A file's *stamp* is a text that changes when the file does, such as its size and modification time.
 
 zarr reads an absent chunk as the array's fill value, and by default does not write a chunk that
 holds nothing else. So an absent chunk may be harmless, or it may have been lost in a copy.
-`check_absent_chunks` tells the two apart by whether the other chunks ever hold the fill value.
+`seem_lost` tells the two apart by whether the other chunks ever hold the fill value.
+
+zarr sends each chunk through an event loop and a pool of threads, and copies it twice. That makes a
+fit with few neurons a fifth slower. Each of those threads also keeps a heap of its own, so a long
+pass peaks higher in memory than a short one. So `read_directly` decompresses the commonest kinds of
+local array in the calling thread.
 """
 
 import asyncio
 import math
 import os
 import posixpath
-import warnings
+import struct
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import product
 from typing import Any
 
+import google_crc32c
+import numcodecs
 import numpy as np
 import zarr
 from zarr.abc.store import RangeByteRequest, SuffixByteRequest
-from zarr.codecs import Crc32cCodec
+from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, ZstdCodec
 from zarr.storage import FsspecStore, LocalStore, MemoryStore
 
-from daskelm._data.rows.zarr.decoding import CRC32C, missing_value_markers
 from daskelm._data.storage.locations import version_stamp
-from daskelm._errors import UserError
 from daskelm._math.arrays import Bools, Ints
 
 _MAX_REQUESTS = 64  # This many at once hide a remote store's latency without exhausting sockets.
@@ -36,8 +42,13 @@ _ABSENT_OFFSET = np.iinfo(np.uint64).max
 _MAX_SAMPLED_CHUNKS = 32
 _MAX_SAMPLED_BYTES = 2**26
 _MAX_SAMPLED_COLUMN_GROUPS = 8
+_CRC32C = struct.Struct("<I")  # zarr appends a checksum in this form.
+_BLOSC_SIZES = struct.Struct("<4xI4xI")  # Blosc's header has the plain and the compressed size.
+_SENTINEL = np.frombuffer(b"daskelm?", np.uint8)
 
 FileIndex = tuple[int, ...]  # This says which file along each axis, as in the name "c/2/0".
+# This decompresses a file's bytes into a chunk's array, and raises an error if they are damaged.
+Decompress = Callable[[np.ndarray, np.ndarray], Any]
 
 
 def file_shape(array: zarr.Array) -> tuple[int, ...]:
@@ -110,7 +121,7 @@ def written_chunks(array: zarr.Array, existing_files: Sequence[FileIndex]) -> Bo
     chunks_per_shard = np.floor_divide(array.shards, array.chunks)
     n_entries = int(chunks_per_shard.prod())
     index_bytes = n_entries * _INDEX_ENTRY.itemsize
-    index_bytes += sum(CRC32C.size for codec in sharding.index_codecs if codec == Crc32cCodec())
+    index_bytes += sum(_CRC32C.size for codec in sharding.index_codecs if codec == Crc32cCodec())
     is_at_end = sharding.to_dict()["configuration"]["index_location"] == "end"
     index_range = SuffixByteRequest(index_bytes) if is_at_end else RangeByteRequest(0, index_bytes)
 
@@ -151,37 +162,13 @@ class _EventLoopProbe(MemoryStore):
         self.loop = asyncio.get_running_loop()
 
 
-def check_absent_chunks(
-    array: zarr.Array, is_written: Bools, description: str, *, is_matrix: bool
-) -> None:
-    """Refuse an array whose absent chunks seem lost, and otherwise warn of them.
+def seem_lost(array: zarr.Array, is_written: Bools, fill: np.generic, is_matrix: bool) -> bool:
+    """Return whether the written chunks make it implausible that the others held only ``fill``.
 
-    ``is_written`` comes from `written_chunks`, and ``description`` names the array in messages.
-    A matrix has an input in each column, and each is judged separately. Any other array is judged
-    as one column.
+    ``is_written`` comes from `written_chunks`. A matrix has an input in each column, and each is
+    judged separately. Any other array is judged as one column.
     """
-    fill: Any = array.fill_value or np.zeros((), array.dtype)[()]
-    problem = (
-        f"{description} lacks {np.sum(~is_written)} of its {is_written.size} chunks, "
-        f"which read as {fill}"
-    )
-    if _seem_lost(array, is_written, fill, is_matrix):
-        raise UserError(
-            f"{problem}, unlike the values beside them. Copy or write it again. If they truly held "
-            "nothing else, write it with zarr's write_empty_chunks=True."
-        )
-    warnings.warn(f"{problem}. zarr leaves out chunks that hold nothing else.", stacklevel=1)
-
-
-def _seem_lost(array: zarr.Array, is_written: Bools, fill: np.generic, is_matrix: bool) -> bool:
-    """Return whether the written chunks make it implausible that the others held only ``fill``."""
-    # If each chunk is a single value, no written chunk holds the fill value, which proves nothing.
-    if array.dtype.kind not in "biuf" or math.prod(array.chunks) == 1:
-        return False
     if not is_matrix:
-        # A mask may empty whole chunks of a grid or a target, and those read correctly as missing.
-        if np.isnan(fill) or fill in missing_value_markers(array):
-            return False
         sample = _sample_chunks(array, is_written, ~is_written)
         return _rules_out_fill([chunk.reshape(-1, 1) for chunk in sample], fill)
     # The chunks of a matrix may split its columns into groups.
@@ -229,3 +216,72 @@ def _rules_out_fill(chunks: list[np.ndarray], fill: np.generic) -> bool:
         has_long_runs = np.count_nonzero(steps, axis=0) < len(values) / 2
         lacks_fill &= ~(is_sorted & has_long_runs & (values.min(axis=0) == int(fill) + 1))
     return bool(lacks_fill.any())
+
+
+def read_directly(array: zarr.Array, start: int, stop: int) -> np.ndarray | None:
+    """Return the stored numbers ``array[start:stop]``, or ``None`` if zarr must read them.
+
+    It must for an unusual kind of array, and if a chunk is absent or damaged, since zarr knows what
+    to fill in or which error to raise.
+    """
+    decompress = _decompressor(array)
+    if decompress is None:
+        return None
+    chunk_rows = array.chunks[0]
+    indices = range(start // chunk_rows, math.ceil(stop / chunk_rows))
+    chunks = np.empty((len(indices), *array.chunks), array.dtype)
+    folder = array.store.root / array.path  # type: ignore[attr-defined]
+    try:
+        for index, chunk in zip(indices, chunks, strict=True):
+            name = array.metadata.encode_chunk_key((index,) + (0,) * (array.ndim - 1))
+            decompress(np.fromfile(folder / name, np.uint8), chunk)
+    except (OSError, RuntimeError, ValueError, struct.error):
+        return None
+    return chunks.reshape(-1, *array.shape[1:])[start % chunk_rows :][: stop - start]
+
+
+def _decompressor(array: zarr.Array) -> Decompress | None:
+    """Return a decompressor if the array is local and holds whole rows of numbers in C order."""
+    has_plain_numbers = array.dtype.kind in "iuf" and array.dtype.isnative and array.size > 0
+    has_whole_rows = array.chunks[1:] == array.shape[1:]
+    if not (has_plain_numbers and has_whole_rows and type(array.store) is LocalStore):
+        return None
+    metadata: Any = array.metadata
+    if metadata.zarr_format == 2:
+        codecs = [metadata.compressor] if metadata.order == "C" and not metadata.filters else []
+    else:
+        serializer, *codecs = metadata.codecs
+        if serializer != BytesCodec(endian=sys.byteorder):
+            return None
+    match codecs:
+        case [BloscCodec() | numcodecs.Blosc()]:
+            return _decompress_blosc
+        case [BloscCodec(), Crc32cCodec()]:
+            return lambda content, chunk: _decompress_blosc(_strip_checksum(content), chunk)
+        case [ZstdCodec() | numcodecs.Zstd()]:
+            return _decompress_zstd
+    return None
+
+
+def _decompress_zstd(content: np.ndarray, chunk: np.ndarray) -> None:
+    # The codec accepts content that does not fill the chunk, so check that it overwrites the end.
+    end = chunk.reshape(-1).view(np.uint8)[-len(_SENTINEL) :]
+    end[:] = _SENTINEL[: len(end)]
+    numcodecs.Zstd().decode(content, chunk)
+    if np.array_equal(end, _SENTINEL[: len(end)]):
+        raise ValueError
+
+
+def _decompress_blosc(content: np.ndarray, chunk: np.ndarray) -> None:
+    # Blosc trusts the sizes in its header, even if the file is truncated.
+    if _BLOSC_SIZES.unpack_from(content.data) != (chunk.nbytes, len(content)):
+        raise ValueError
+    numcodecs.Blosc().decode(content, chunk)
+
+
+def _strip_checksum(content: np.ndarray) -> np.ndarray:
+    """Verify and remove a CRC32C, with the library that zarr uses. Some numcodecs lack it."""
+    body = content[: -_CRC32C.size]
+    if _CRC32C.unpack(content[-_CRC32C.size :].data) != (google_crc32c.value(body),):
+        raise ValueError
+    return body

@@ -4,9 +4,15 @@ zarr reads an absent chunk as fill values, so a half-written store, or one that 
 looks like a whole one full of zeros. So `checked` first verifies an array and takes a `Snapshot` of
 its files' *stamps*, which are texts such as their sizes and modification times. Every later read
 compares the stamps of its files with that snapshot.
+
+xarray writes by the CF (Climate and Forecast) conventions, under which an array's attributes may
+say that its numbers are scaled, or that some of them mark missing values. zarr ignores those
+attributes, so `read_rows` applies them.
 """
 
+import base64
 import math
+import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,27 +21,30 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import zarr
 from zarr.storage import FsspecStore, LocalStore, StorePath
 
 from daskelm._data.rows.hashing import digest
 from daskelm._data.rows.zarr.chunks import (
     FileIndex,
-    check_absent_chunks,
     count_boxes,
     file_shape,
     files_in,
+    read_directly,
     read_stamps,
+    seem_lost,
     written_chunks,
 )
-from daskelm._data.rows.zarr.decoding import apply_cf_attributes, cf_attributes, read_directly
 from daskelm._data.storage.locations import changed_error, not_visible_error
-from daskelm._errors import UserError
+from daskelm._errors import UserError, require
 from daskelm._math.arrays import Ints, spans
 
 # Every array that daskelm writes has this attribute, and all of its chunks, whatever they hold.
 DASKELM_ATTRIBUTE = "daskelm"
 _MAX_CHECKSUMS = 4096  # Each adds four bytes to every task that reads the array.
+_SCALING = {"scale_factor", "add_offset"}
+_DURATION_UNITS = "days", "hours", "minutes", "seconds"  # As endings, these cover "nanoseconds".
 
 
 @dataclass(frozen=True)
@@ -126,7 +135,7 @@ class CheckedArray(zarr.Array):
     @property
     def decoded_dtype(self) -> np.dtype:
         """The type of the values that `read_rows` returns, where none is missing."""
-        return apply_cf_attributes(np.empty(0, self.dtype), self.cf_attributes).dtype
+        return _apply_cf_attributes(np.empty(0, self.dtype), self.cf_attributes).dtype
 
 
 def open_group(path: str) -> zarr.Group:
@@ -155,7 +164,7 @@ def checked(array: zarr.Array) -> CheckedArray:
         raise FileNotFoundError(f"{_describe(array)} no longer exists.") from error
     async_array = zarr.AsyncArray(reopened.metadata, store_path)
     checked_array = CheckedArray(async_array)
-    checked_array.cf_attributes = cf_attributes(checked_array, _describe(checked_array))
+    checked_array.cf_attributes = _cf_attributes(checked_array)
     checked_array.snapshot = Snapshot.of(zarr.Array(async_array), is_matrix=reopened.ndim == 2)
     return checked_array
 
@@ -163,16 +172,28 @@ def checked(array: zarr.Array) -> CheckedArray:
 def _check_complete(
     array: zarr.Array, existing_files: Sequence[FileIndex], is_matrix: bool
 ) -> None:
-    """Refuse any absent chunk in an array of ours, and in others those that seem lost."""
+    """Refuse any absent chunk in an array of ours, and in others those that seem lost.
+
+    The remaining ones get a warning.
+    """
     is_written = written_chunks(array, existing_files)
     if is_written.all():
         return
+    problem = f"{_describe(array)} lacks {np.sum(~is_written)} of its {is_written.size} chunks"
     if DASKELM_ATTRIBUTE in array.attrs:
-        raise UserError(
-            f"{_describe(array)} lacks {np.sum(~is_written)} of its {is_written.size} chunks. "
-            "Copy or convert it again."
-        )
-    check_absent_chunks(array, is_written, _describe(array), is_matrix=is_matrix)
+        raise UserError(f"{problem}. Copy or convert it again.")
+    fill: Any = array.fill_value or np.zeros((), array.dtype)[()]
+    problem += f", which read as {fill}"
+    # If each chunk is a single value, no written chunk holds the fill value, which proves nothing.
+    if array.dtype.kind in "biuf" and math.prod(array.chunks) > 1:
+        # A mask may empty whole chunks of a grid or a target, and those read correctly as missing.
+        may_be_mask = not is_matrix and (np.isnan(fill) or fill in _missing_value_markers(array))
+        if not may_be_mask and seem_lost(array, is_written, fill, is_matrix):
+            raise UserError(
+                f"{problem}, unlike the values beside them. Copy or write it again. If they truly "
+                "held nothing else, write it with zarr's write_empty_chunks=True."
+            )
+    warnings.warn(f"{problem}. zarr leaves out chunks that hold nothing else.", stacklevel=1)
 
 
 def read_rows(array: zarr.Array, start: int, stop: int) -> np.ndarray:
@@ -180,7 +201,7 @@ def read_rows(array: zarr.Array, start: int, stop: int) -> np.ndarray:
     array = checked(array)
     region = slice(start, stop), *(slice(0, size) for size in array.shape[1:])
     stored = array.snapshot.read(region, _read_stored_numbers, array, start, stop)
-    return apply_cf_attributes(stored, array.cf_attributes)
+    return _apply_cf_attributes(stored, array.cf_attributes)
 
 
 def _read_stored_numbers(array: zarr.Array, start: int, stop: int) -> np.ndarray:
@@ -196,6 +217,85 @@ def identity(array: zarr.Array) -> str:
         snapshot = array.snapshot
         return digest(layout, _path(array), snapshot.metadata, snapshot.checksums.ravel())
     return digest(layout, [digest(array[rows]) for rows in spans(array.shape[0], array.chunks[0])])
+
+
+def _cf_attributes(array: zarr.Array) -> dict[str, Any]:
+    """Return the attributes that change what the stored numbers mean. Most arrays have none.
+
+    All numbers that mark missing values are listed under ``"missing_value"``.
+    """
+    if array.dtype.kind not in "iuf":
+        return {}
+    stored: dict[str, Any] = dict(array.attrs)
+    units = stored.get("units")
+    if " since " in str(units):
+        raise UserError(
+            f"{_describe(array)} holds times as {units!r}, which only xarray decodes. Open it "
+            "with xarray, and pass the variable's .data."
+        )
+    attributes = {key: stored[key] for key in sorted(stored.keys() & {*_SCALING, "_Unsigned"})}
+    if stored.get("dtype") == "bool":
+        attributes["dtype"] = "bool"
+    if str(stored.get("dtype")).startswith("timedelta64"):  # xarray picks the units for each store.
+        attributes |= {"dtype": stored["dtype"], "units": units}
+    if attributes:
+        require("xarray", f"{_describe(array)} is packed, and reading it")
+    try:
+        for key in attributes.keys() & _SCALING:
+            attributes[key] = np.array(attributes[key], float).item()
+        if markers := _missing_value_markers(array):
+            attributes["missing_value"] = markers
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"{_describe(array)} has a fill value or a scale that is no number."
+        ) from error
+    return attributes
+
+
+def _missing_value_markers(array: zarr.Array) -> list[Any]:
+    """Return the stored numbers, other than NaN, that stand for missing values."""
+    fill_value: Any = array.attrs.get("_FillValue")
+    if str(fill_value).endswith("="):  # xarray writes a float in base64, since JSON has no NaN.
+        fill_value = np.frombuffer(base64.b64decode(fill_value), "<f8")
+    declared: list[Any] = [fill_value, array.attrs.get("missing_value")]
+    if "_ARRAY_DIMENSIONS" in array.attrs and array.metadata.zarr_format == 2:
+        declared.append(array.metadata.fill_value)  # In this format xarray keeps _FillValue here.
+    if array.dtype == np.int64 and str(array.attrs.get("units")).endswith(_DURATION_UNITS):
+        declared.append(np.iinfo(np.int64).min)  # This is how NaT is stored.
+    markers = [
+        pd.to_numeric(marker)
+        for one_or_several in declared
+        if one_or_several is not None
+        for marker in np.ravel(one_or_several).tolist()
+    ]
+    if array.dtype.kind == "f":  # The -999.9 in JSON must be rounded like the one in float32.
+        markers = np.array(markers, array.dtype).tolist()
+    return sorted({marker for marker in markers if not pd.isna(marker)})
+
+
+def _apply_cf_attributes(stored: np.ndarray, attributes: dict[str, Any]) -> np.ndarray:
+    """Return the values that the stored numbers stand for, with durations in seconds.
+
+    Missing values become NaN. In a single column of integers they become ``None``, since those may
+    be labels that a float would round.
+    """
+    # The missing values are found here, because xarray would first convert to floats.
+    attributes = dict(attributes)
+    is_missing = np.any(
+        [stored == marker for marker in attributes.pop("missing_value", ())], axis=0
+    )
+    values = stored
+    if attributes:
+        import xarray
+
+        dataset = xarray.DataArray(stored, attrs=attributes).to_dataset(name="stored")
+        values = xarray.decode_cf(dataset)["stored"].to_numpy()
+        if values.dtype.kind == "m":
+            values = values / np.timedelta64(1, "s")
+    if not is_missing.any():
+        return values
+    may_be_labels = values.dtype.kind != "f" and values.size == len(values)
+    return np.where(is_missing, np.array(None) if may_be_labels else np.nan, values)
 
 
 def _path(array: zarr.Array) -> str:
