@@ -20,13 +20,11 @@ from daskelm._data.columns.columns import MAX_MAGNITUDE
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import hash_rows, mix
 from daskelm._data.text.cells import (
-    MAX_EXACT_INTEGER,
     Cells,
     Meaning,
     fold_case,
     holds_long_integers,
     is_long_integer,
-    plain_numbers,
     typed_meaning,
     typed_values,
 )
@@ -137,22 +135,15 @@ class Sample:
 
     def trimmed(self) -> "Sample":
         """Merge the rows that have equal keys, and keep those with the ``size`` smallest keys."""
-        keys = self.keys
-        size = self.size
-        max_key = int(keys.max())
-        # Sorting is the main cost, so at first only an eighth more rows than needed are sorted.
-        # That is nearly always enough, and if it is not, all rows are sorted.
-        for n_wanted in size + size // 8, len(keys):
-            # Keys are spread evenly, so about ``n_wanted`` of them lie below this threshold.
-            threshold = np.uint64(min(max_key * n_wanted // len(keys), max_key))
-            rows = np.flatnonzero(keys <= threshold)
-            rows = rows[np.argsort(keys[rows])]
-            run_starts = np.flatnonzero(np.r_[True, np.diff(keys[rows])])
-            if min(len(run_starts), len(rows)) >= size or len(rows) == len(keys):
-                break
-        first_copies = np.minimum.reduceat(rows, run_starts)[:size]
-        weights = np.add.reduceat(self.weights[rows], run_starts)[:size]
-        repeats = np.add.reduceat(self.repeats[rows], run_starts)[:size]
+        # Sorting the keys alone is far quicker than finding their order, so that is found only for
+        # the rows that stay. The copies of a row then form a run.
+        sorted_keys = np.sort(self.keys)
+        run_starts = np.flatnonzero(np.r_[True, np.diff(sorted_keys)])[: self.size]
+        rows = np.flatnonzero(self.keys <= sorted_keys[run_starts[-1]])
+        rows = rows[np.argsort(self.keys[rows])]
+        first_copies = np.minimum.reduceat(rows, run_starts)
+        weights = np.add.reduceat(self.weights[rows], run_starts)
+        repeats = np.add.reduceat(self.repeats[rows], run_starts)
         return replace(self[first_copies], repeats=repeats).with_fields(sample_weight=weights)
 
     def __add__(self, other: "Sample") -> "Sample":
@@ -196,14 +187,9 @@ def _with_simple_dtypes(X: Matrix) -> Matrix:
     """Return a data frame with only floats, times and text, which can be stacked and stored."""
     if not isinstance(X, pd.DataFrame):
         return X
-    positions, numbers = plain_numbers(X)
-    is_exact = ~(np.abs(numbers) >= MAX_EXACT_INTEGER).any(axis=0)
-    simple = pd.DataFrame(numbers[:, is_exact], columns=positions[is_exact])
-    others = np.setdiff1d(np.arange(X.shape[1]), simple.columns)
-    if len(others):
-        rest = pd.DataFrame({position: _simplify(X.iloc[:, position]) for position in others})
-        simple = pd.concat([simple, rest], axis=1).sort_index(axis=1)
-    return simple.rename(columns=str)
+    return pd.DataFrame(
+        {str(position): _simplify(column) for position, (_, column) in enumerate(X.items())}
+    )
 
 
 def _simplify(column: pd.Series) -> Matrix:
