@@ -120,11 +120,9 @@ class Block:
 
     def place(self, row: int) -> str:
         """Return words for an error message that say where this row of the block is."""
-        if self.position is not None:
-            return f"row {self.position[row]} (block {self.index})"
-        if self.start is None:
+        if self.position is None and self.start is None:
             return f"row {row} of block {self.index}"
-        return f"row {self.start + row} (block {self.index})"
+        return f"row {self.positions[row]} (block {self.index})"
 
 
 _ROW_FIELDS = [field.name for field in fields(Block) if field.name not in _BLOCK_FIELDS]

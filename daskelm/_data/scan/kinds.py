@@ -113,7 +113,7 @@ def fit_encoder(
     tally: Tally,
     gap_share: float,
     row_weight: float,
-    all_levels: bool = False,
+    all_levels: bool,
     max_indicators: int = MAX_INDICATORS,
 ) -> Encoder:
     """Return the encoder of a column. That of a time has no calendar cycles yet.

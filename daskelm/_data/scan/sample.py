@@ -113,8 +113,8 @@ class Sample:
     @classmethod
     def of(cls, size: int, keys: Ints, block: Block) -> "Sample":
         """Keep the at most ``size`` rows of ``block`` that have the smallest distinct ``keys``."""
-        fields = replace(block, sample_weight=block.weights).per_row()
-        sample = cls(size, keys, Block(**fields), np.ones(len(keys))).trimmed()
+        rows = Block(**block.per_row())  # A sample has no place among the blocks.
+        sample = cls(size, keys, rows, np.ones(len(keys))).trimmed()
         return sample.with_fields(X=_with_simple_dtypes(sample.X))
 
     @property
@@ -150,23 +150,13 @@ class Sample:
         """Return the sample of both samples' rows, with the fields that both have."""
         first = self.block.per_row()
         second = other.block.per_row()
-        X = _stack(first.pop("X"), second.pop("X"))
-        fields: dict[str, Any] = {
-            name: np.concatenate([first[name], second[name]]) for name in first.keys() & second
-        }
+        fields = {name: _stack(first[name], second[name]) for name in first.keys() & second}
         return Sample(
             size=self.size,
             keys=np.concatenate([self.keys, other.keys]),
-            block=Block(X, **fields),
+            block=Block(**fields),
             repeats=np.concatenate([self.repeats, other.repeats]),
         ).trimmed()
-
-    def without_a_fifth(self) -> "Sample":
-        """Drop every fifth row in order of the target, so that the dropped rows are typical."""
-        order = np.argsort(self.y if self.y.ndim == 1 else self.y[:, 0], kind="stable")
-        is_kept = np.ones(len(self), bool)
-        is_kept[order[2::5]] = False
-        return self[is_kept]
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -176,7 +166,7 @@ class Sample:
 
 
 def _stack(first: Matrix, second: Matrix) -> Matrix:
-    """Stack the rows of two matrices, or of two data frames whose dtypes may differ."""
+    """Stack the rows of two arrays, or of two data frames whose dtypes may differ."""
     if not isinstance(first, pd.DataFrame):
         return stack_rows([first, second])
     stacked = pd.concat([first, second], ignore_index=True)

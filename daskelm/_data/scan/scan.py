@@ -36,7 +36,7 @@ from daskelm._data.text.cells import (
 )
 from daskelm._data.text.words import require_short
 from daskelm._errors import UserError
-from daskelm._math.arrays import Ints, Matrix
+from daskelm._math.arrays import FLOAT_BYTES, Ints, Matrix
 
 SAMPLE_ROWS = 4000  # This is the length of the samples `Scan.inputs` and `Scan.pairs`.
 # A sample of wide rows is cut down to a number of bytes, but not below a number of rows. A request
@@ -47,7 +47,6 @@ _MIN_SMALL_SAMPLE_ROWS = 512
 _MAX_LARGE_SAMPLE_BYTES = 2**27
 _MIN_LARGE_SAMPLE_ROWS = 2000
 _MAX_WORDS_SHOWN = 8
-_CELL_BYTES = np.dtype(float).itemsize
 # From this many rows on, tiles (the model's piecewise-constant term) learn a category's levels as
 # well as one-hot indicators do, so that more than a few of those would only slow the fit.
 _MIN_LONG_TABLE_ROWS = 500_000
@@ -325,7 +324,7 @@ def tally_block(block: Block, columns: Columns) -> tuple[Matrix, Parts | None]:
         name, encoder = columns.name(index), columns[index]
         if isinstance(encoder, Text):  # Rows are equal if they differ only in what is left out.
             X[:, index] = cell_fingerprints(Cells.of(column)) if encoder.has_words else 0
-            tallies.append(Tally.of_nothing(name))
+            tallies.append(Tally(name, overflowed=True))
             continue
         with refusing_non_scalars(column):
             if typed_meaning(column):
@@ -347,7 +346,7 @@ def tally_block(block: Block, columns: Columns) -> tuple[Matrix, Parts | None]:
 
 def _sample_size(n_wanted: int, n_columns: int) -> int:
     """Return how many rows a sample may have, which is fewer than wanted if they are wide."""
-    row_bytes = _CELL_BYTES * n_columns
+    row_bytes = FLOAT_BYTES * n_columns
     if n_wanted <= _MAX_SMALL_SAMPLE_ROWS:
         return min(n_wanted, max(_MAX_SMALL_SAMPLE_BYTES // row_bytes, _MIN_SMALL_SAMPLE_ROWS))
     return min(n_wanted, max(_MAX_LARGE_SAMPLE_BYTES // row_bytes, _MIN_LARGE_SAMPLE_ROWS))
@@ -355,7 +354,4 @@ def _sample_size(n_wanted: int, n_columns: int) -> int:
 
 def sample_bytes(n_examples: int, n_rows: int | None, n_columns: int) -> int:
     """Return the memory that a scan's examples take, for a table of ``n_rows`` if that is known."""
-    n_kept = _sample_size(n_examples, n_columns)
-    if n_rows:
-        n_kept = min(n_kept, n_rows)
-    return _CELL_BYTES * n_columns * n_kept
+    return FLOAT_BYTES * n_columns * min(_sample_size(n_examples, n_columns), n_rows or n_examples)

@@ -7,7 +7,7 @@ missing value, boolean, plain number or ISO date. A *notation* says how words su
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -81,65 +81,53 @@ class Tally:
         they are all kept as texts.
     overflowed
         Whether the distinct words were too many or too long to keep, so that no text is kept.
+        A column that is known to be text is not counted at all, and has this set too.
     """
 
     name: str
-    declared: bool
-    declared_as_text: bool
-    complete: bool
-    meanings: Floats
-    texts: Texts
-    is_word: Bools
-    rows: Floats
-    weights: Floats
+    declared: bool = False
+    declared_as_text: bool = False
+    complete: bool = False
+    meanings: Floats = field(default_factory=lambda: np.zeros(len(Meaning)))
+    texts: Texts = _NO_TEXTS
+    is_word: Bools = field(default_factory=lambda: np.zeros(0, bool))
+    rows: Floats = field(default_factory=lambda: np.zeros(0))
+    weights: Floats = field(default_factory=lambda: np.zeros(0))
     time_summary: TimeSummary | None = None
     has_durations: bool = False
     has_long_integers: bool = False
     overflowed: bool = False
 
     @classmethod
-    def of_nothing(cls, name: str) -> "Tally":
-        """Return the tally of a column whose cells are not counted."""
-        none = np.zeros(0)
-        meanings = np.zeros(len(Meaning))
-        return cls(
-            name, False, False, False, meanings, _NO_TEXTS, none > 0, none, none, overflowed=True
-        )
-
-    @classmethod
     def of_typed(cls, name: str, column: pd.Series, values: Floats, weights: Floats) -> "Tally":
         """Return the tally of a typed column, whose cells are given as floats in ``values``.
 
-        Its only text is "", for the missing values. But numbers are counted as texts if they may
-        turn out to be dates such as 20240131, or long identifiers.
+        It has no texts. But the cells are counted as texts if all are missing, or if they are
+        numbers that may turn out to be dates such as 20240131, or long identifiers.
         """
-        if column.dtype.kind in "iuf" and _may_be_compact_dates(values):
+        is_missing = np.isnan(values)
+        if is_missing.all() or (
+            column.dtype.kind in "iuf"
+            # The first number nearly always rules out dates, which spares testing the others.
+            and are_compact_dates(values[[is_missing.argmin()]])
+            and are_compact_dates(values)
+        ):
             return cls.of_cells(name, declared=False, cells=Cells.of(values), weights=weights)
         if holds_long_integers(column):
             return cls.of_cells(name, declared=False, cells=Cells.of(column), weights=weights)
         meaning = typed_meaning(column)
-        is_missing = np.isnan(values)
-        n_missing = np.count_nonzero(is_missing)
-        is_empty = bool(n_missing == len(values))
         meanings = np.zeros(len(Meaning))
-        meanings[Meaning.MISSING] = n_missing
-        meanings[meaning] = len(values) - n_missing
+        meanings[Meaning.MISSING] = np.count_nonzero(is_missing)
+        meanings[meaning] = len(values) - meanings[Meaning.MISSING]
         time_summary = None
-        if meaning == Meaning.TIMESTAMP and not is_empty:
+        if meaning == Meaning.TIMESTAMP:
             offsets = typed_utc_offsets(column, values)
             time_summary = TimeSummary.of(values, offsets, weights, zone_of(column))
         return cls(
-            name=name,
-            declared=False,
-            declared_as_text=False,
-            complete=is_empty,
+            name,
             meanings=meanings,
-            texts=Texts.of([""]),
-            is_word=np.array([False]),
-            rows=np.array([n_missing], float),
-            weights=np.array([weights[is_missing].sum()]),
             time_summary=time_summary,
-            has_durations=holds_durations(column) and not is_empty,
+            has_durations=holds_durations(column),
         )
 
     @classmethod
@@ -169,7 +157,7 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         """Return the tally of both tallies' rows."""
         if self.overflowed or other.overflowed:
-            return Tally.of_nothing(self.name)
+            return Tally(self.name, overflowed=True)
         # Arrow addresses the bytes of a string array by 32-bit offsets.
         if len(self.texts.data) + len(other.texts.data) > np.iinfo(np.int32).max:
             raise _too_many_values(self.name, "2 GB of different values")
@@ -237,10 +225,8 @@ class Tally:
         ``n_words_before`` is the most words that any of the tallies that were joined had. With it,
         the slow check of the notation runs only when the words first exceed `MAX_QUANTITIES`.
         """
-        if not (self.complete or self.is_word.any()):  # This spares typed columns all the work.
-            none = np.zeros(0)
-            return replace(self, texts=_NO_TEXTS, is_word=none > 0, rows=none, weights=none)
-
+        if not self.texts:  # This spares typed columns all the work.
+            return self
         encoded = self.texts.array.dictionary_encode()
         texts = encoded.dictionary
         positions = np.asarray(encoded.indices)
@@ -252,7 +238,7 @@ class Tally:
         if self.declared and n_texts > MAX_LEVELS:
             raise _too_many_values(self.name, f"{MAX_LEVELS:,} different values")
         if not self.declared and (n_words > MAX_LEVELS or _has_much_prose(texts.filter(is_kept))):
-            return Tally.of_nothing(self.name)
+            return Tally(self.name, overflowed=True)
         # Some hexadecimal identifiers happen to be numerals, so more words allow more numerals.
         max_quantities = max(MAX_QUANTITIES, n_words)
         if self.has_long_integers or self.declared:
@@ -273,30 +259,17 @@ class Tally:
         return tally
 
 
-def _may_be_compact_dates(numbers: Floats) -> bool:
-    """Return whether some numbers are present, and all of them are dates such as 20240131."""
-    is_missing = np.isnan(numbers)
-    if is_missing.all():
-        return False
-    # The first number nearly always rules it out, which spares testing the others.
-    return are_compact_dates(numbers[[is_missing.argmin()]]) and are_compact_dates(numbers)
-
-
 def _has_much_prose(texts: pa.Array) -> bool:
     """Return whether the distinct texts that are sentences are too many to keep."""
     if texts.nbytes <= _MAX_PROSE_BYTES:
         return False
     long = texts.filter(np.asarray(pc.binary_length(texts)) >= MIN_PROSE_BYTES)
-    return (
-        pc.sum(pc.binary_length(long.filter(has_several_words(long)))).as_py() or 0
-    ) > _MAX_PROSE_BYTES
+    prose = Texts.of(long.filter(has_several_words(long)))
+    return len(prose.data) > _MAX_PROSE_BYTES
 
 
 def _too_many_values(name: str, limit: str) -> UserError:
-    return UserError(
-        f"Column {name!r} has more than {limit}, which is the limit.",
-        LEAVE_OUT,
-    )
+    return UserError(f"Column {name!r} has more than {limit}, which is the limit.", LEAVE_OUT)
 
 
 def _refuse_written_quantities(tally: Tally) -> None:

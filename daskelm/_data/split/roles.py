@@ -16,7 +16,7 @@ from daskelm._data.rows.hashing import hash_rows
 from daskelm._data.rows.rows import Rows
 from daskelm._data.scan.sample import Sample, example_keys, fingerprints
 from daskelm._data.split.duplicates import FoldKeys
-from daskelm._data.split.splitters import Splitter, can_validate, segments
+from daskelm._data.split.splitters import N_FOLDS, Splitter, can_validate, segments
 from daskelm._math.arrays import Bools, Ints
 
 _ROWS_PER_TUNING_ROW = 6
@@ -94,8 +94,10 @@ class Roles:
         """Return the rows of a random sample that may shape a layer, with the tuning rows last."""
         splitter = self.splitter
         if splitter is None or len(splitter.splits) > 1:
-            # Any row may have to validate, so a part of the sample is kept for that.
-            return sample.without_a_fifth()
+            # Any row may have to validate, so a fifth of the sample is kept for that. Those rows
+            # are evenly spread over the first target's order, which makes them typical.
+            order = np.argsort(sample.y.reshape(len(sample), -1)[:, 0], kind="stable")
+            return sample[np.sort(np.delete(order, np.s_[N_FOLDS // 2 :: N_FOLDS]))]
         sample = sample[splitter.splits[0].train[segments(splitter.assign(sample.block))]]
         order = np.argsort(splitter.sort_keys(sample.block), kind="stable")
         n_training = len(order) - n_tuning_rows(len(order))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from daskelm._data.rows.block import Block
-from daskelm._math.arrays import Floats, Ints
+from daskelm._math.arrays import Floats, Ints, take_rows
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,6 @@ class Validation:
             self,
             rows=self.rows[kept],
             scores=self.scores[kept],
-            clusters=None if self.clusters is None else self.clusters[kept],
-            backtest=None if self.backtest is None else self.backtest[kept],
+            clusters=take_rows(self.clusters, kept),
+            backtest=take_rows(self.backtest, kept),
         )
