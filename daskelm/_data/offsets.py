@@ -15,10 +15,11 @@ from daskelm._errors import UserError
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 
-_MAX_LOGARITHM = 40.0  # of a rate or of odds; a larger offset is no logarithm, but a mistake
+_MAX_LOGARITHM = 40.0  # A larger offset cannot be the logarithm of a rate or of odds.
 
 
 def largest_offset(loss: Loss) -> float:
+    """Return the greatest magnitude that an offset may have under this loss."""
     is_logarithm = loss.has_log_link or "regression" not in loss.tasks
     return _MAX_LOGARITHM if is_logarithm else MAX_MAGNITUDE
 

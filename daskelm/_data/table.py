@@ -24,8 +24,9 @@ from daskelm._data.split.splitters import EvalSetSplit, read_groups_and_time
 from daskelm._errors import UserError
 from daskelm._math.losses.base import Loss
 
-VALIDATION_ROWS = 10_000  # which measure an error to a per cent or two
-# A fifth of so few events, which are so rare, cannot tune sparse terms or tell whether they help.
+VALIDATION_ROWS = 10_000  # This many rows measure an error to a per cent or two.
+# An *event* is a row that differs from the commonest target. If events are this few and this rare,
+# the fifth of them that validate cannot tune sparse terms, or tell whether those help.
 _FEW_EVENTS = 100
 _RARE_SHARE = 0.1
 
@@ -94,10 +95,10 @@ class TrainingTable:
         request = ScanRequest(
             self.columns,
             seed,
-            not self.columns_are_fitted,
-            bool(self.labelling),
-            n_examples,
-            not sparse_terms,
+            layer=not self.columns_are_fitted,
+            classes=bool(self.labelling),
+            n_examples=n_examples,
+            distinct=not sparse_terms,
         )
         rows = self.rows
         if max_blocks and len(rows.parts) > max_blocks:
@@ -151,7 +152,14 @@ class TrainingTable:
             raise UserError("There is another number of targets.")
         rows = self.columns.matched(self.columns.check(rows)).numbered().apply(EvalSetSplit.mark)
         rows = _checked(rows, bool(self.labelling), loss)
-        request = ScanRequest(self.columns, 0, False, bool(self.classes), VALIDATION_ROWS, False)
+        request = ScanRequest(
+            self.columns,
+            seed=0,
+            layer=False,
+            classes=bool(self.classes),
+            n_examples=VALIDATION_ROWS,
+            distinct=False,
+        )
         result = scan(rows, request)
         if self.classes and result.classes:
             if (self.classes.index(result.classes.labels) < 0).all():
@@ -205,22 +213,19 @@ class TrainingTable:
 
         ``shaping_rows`` are those that shaped the hidden layer, which works in this ``dtype``.
         """
-        rows = self._numeric(roles.mark_shaping_rows(self.rows, shaping_rows), dtype)
-        if roles.fold_keys:
-            rows = rows.apply(roles.fold_keys.mark)
-        if self.eval_set is None:
-            return rows
-        return rows.followed_by(self._numeric(self.eval_set.rows, dtype))
-
-    def _numeric(self, rows: Rows, dtype: str) -> Rows:
-        rows = self.columns.matched(rows).apply(self.columns.read).with_outputs(self.n_outputs)
+        rows = self.columns.matched(roles.mark_shaping_rows(self.rows, shaping_rows))
+        if self.eval_set:
+            rows = rows.followed_by(self.eval_set.rows)
+        rows = rows.apply(self.columns.read).with_outputs(self.n_outputs)
         if self.classes:
             rows = rows.apply(targets.class_codes, self.classes)
         if self.restatement:
             rows = rows.apply(self.restatement)
         if dtype == "float32":
             rows = rows.apply(targets.check_single_precision)
-        return rows.apply(with_base) if "offset" in rows.metadata else rows
+        if "offset" in rows.metadata:
+            rows = rows.apply(with_base)
+        return rows.apply(roles.with_fold_keys)
 
     @property
     def n_rows(self) -> int | None:
@@ -258,6 +263,7 @@ class TrainingTable:
 
 
 def _unread(columns: Columns) -> set[int]:
+    """Return the columns of text that are left out of the model."""
     return {
         column for column, encoder in columns.encoders.items() if encoder == Text(has_words=False)
     }
@@ -265,9 +271,7 @@ def _unread(columns: Columns) -> set[int]:
 
 def _checked(rows: Rows, has_labels: bool, loss: Loss | None) -> Rows:
     """Return rows that check their weights, groups, times, targets and offsets as they are read."""
-    rows = rows.apply(targets.check_weights)
-    if rows.metadata:
-        rows = rows.apply(read_groups_and_time)
+    rows = rows.apply(targets.check_weights).apply(read_groups_and_time)
     if rows.target_shape is not None:
         rows = rows.apply(targets.check_labels if has_labels else targets.check_real_targets)
     if loss is None:

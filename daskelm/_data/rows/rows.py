@@ -46,10 +46,10 @@ from daskelm._data.rows.inputs.operands import Operand, as_operands
 from daskelm._data.rows.journal import Saving, current_journal
 from daskelm._data.rows.runtime import active_client, compute, n_threads, setting
 from daskelm._errors import UserError
-from daskelm._math.arrays import Matrix, stack_rows
+from daskelm._math.arrays import FLOAT_BYTES, Matrix, stack_rows
 
 _MIN_SLICE_ROWS = 256  # The work on a shorter slice of a block is mostly overhead.
-_BYTES_PER_SCORE = 16  # This leaves room for a float64 score and one temporary copy.
+_BYTES_PER_SCORE = 2 * FLOAT_BYTES  # This leaves room for a score and one temporary copy.
 _MAX_STREAMED_BLOCKS = 256  # The client holds all results of a streamed wave at once.
 
 
@@ -278,11 +278,8 @@ class Rows:
 
     def stream(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Iterator[Any]:
         """Yield ``kernel(block, *shared)`` for the non-empty blocks in order, a few at a time."""
-        return self._stream(BlockJob(label, self.steps, kernel, shared))
-
-    def _stream(self, job: BlockJob) -> Iterator[Any]:
-        with progress.watching(job.label, len(self.parts)) as pass_id:
-            job = replace(job, pass_id=pass_id)
+        with progress.watching(label, len(self.parts)) as pass_id:
+            job = BlockJob(label, self.steps, kernel, shared, pass_id)
             wave_size = min(2 * n_threads(), _MAX_STREAMED_BLOCKS)
             wave = range(0)
             while wave := self._wave(wave.stop, wave_size):
@@ -298,7 +295,7 @@ class Rows:
         """
         job = BlockJob(label, self.steps, kernel, shared, empty_result=like, join=_stack)
         if not self.lazy and (len(self.parts) > 1 or self.graph):
-            return _stack(self._stream(job))
+            return _stack(replace(self, steps=()).stream(label, job))  # The job takes the steps.
         # Under query planning, Dask cannot compute an array of unknown sizes.
         if self.sizes is None and uses_query_planning():
             return self.counted().map(label, kernel, *shared, like=like)

@@ -31,13 +31,14 @@ _DEFAULTS = {
 }
 dask.config.update_defaults({"daskelm": _DEFAULTS})
 
-Map = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]  # as `on_threads` is
+# This returns a function of each item, as `on_threads` and `in_turn` do.
+Map = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
 _SYNCHRONOUS = "sync", "synchronous", "single-threaded", dask.local.get_sync
 _MAX_UNCHECKED_BYTES = 2**29  # Any machine that can load the libraries has this much to spare.
 # A model has up to two parts that shrink to fit the memory, and they must leave room for the rows.
 _MAX_MEMORY_SHARE = 0.4
-_SECONDS_AFTER_INTERRUPT = 10  # in which running tasks may end, before their files are removed
+_SECONDS_AFTER_INTERRUPT = 10  # Running tasks get this long to end, before their files are removed.
 
 
 def setting(name: str) -> Any:
@@ -128,7 +129,7 @@ def on_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any
     """Return ``function`` of each item, using local threads. It should seldom hold the GIL."""
     n_workers = min(local_threads(), len(items))
     if n_workers < 2:
-        return list(map(function, items))
+        return in_turn(function, items)
     with _sharing_cores(n_workers), executor(n_workers) as pool:
         return list(pool.map(function, items))
 

@@ -52,7 +52,7 @@ _MIN_IDENTIFIERS = 20  # With fewer distinct words, a short table may simply hav
 # model that keeps all levels allows more, since it can use an identifier as soon as it repeats.
 _MAX_DISTINCT_SHARE = 0.9
 _MAX_DISTINCT_SHARE_WITH_ALL_LEVELS = 0.99
-_MIN_RECURRING_ROWS = 3  # for a word among numbers
+_MIN_RECURRING_ROWS = 3  # A word among numbers that has fewer rows is taken for a mistake.
 MAX_TUPLE_LEVELS = 1000  # More levels are packed into `Texts`, which saves and loads them at once.
 # Beyond this many levels, those with a single row are dropped. They are then read as unseen, and so
 # teach the model what to predict for a new level.

@@ -132,11 +132,8 @@ class Scan(Sums):
         encoders, splits, errors = dict(columns.encoders), {}, []
         for column, tally in enumerate(self.tallies.items if self.tallies else ()):
             try:
-                if (
-                    column < columns.n_given
-                    and not columns.splits
-                    and (pattern := recurring_words(tally))
-                ):
+                # A second scan finds the columns already split, and splits no more.
+                if not columns.splits and (pattern := recurring_words(tally)):
                     splits[column] = pattern
                     _warn_of_words(tally)
                 elif column not in encoders and infer_kind(tally, all_levels) is Text:
@@ -226,9 +223,9 @@ def require_rows(any_rows: bool, any_weight: bool) -> None:
 
 def _warn_of_words(tally: Tally) -> None:
     words = tally.parsed.words.sort().to_pylist()
-    shown = ", ".join(map(repr, words[:_MAX_WORDS_SHOWN])) + (
-        ", ..." if words[_MAX_WORDS_SHOWN:] else ""
-    )
+    shown = ", ".join(map(repr, words[:_MAX_WORDS_SHOWN]))
+    if len(words) > _MAX_WORDS_SHOWN:
+        shown += ", ..."
     warnings.warn(
         f"Column {tally.name!r} has {shown} beside its numbers or dates. They are read as levels.",
         stacklevel=2,
