@@ -219,14 +219,15 @@ def affordable_share(per_task: float, at_client: float) -> float:
 def _memory_needs(per_task: float, at_client: float) -> list[tuple[str, float, int]]:
     """Return each place where memory may run out, with the bytes needed and available there."""
     client = active_client()
-    if client is None and max(per_task * n_threads(), at_client) < _MAX_UNCHECKED_BYTES:
-        return []
+    if client is None:
+        at_client = max(at_client, per_task * local_threads())
+        if at_client < _MAX_UNCHECKED_BYTES:
+            return []
     from distributed.system import MEMORY_LIMIT  # It knows of containers, but is slow to import.
 
     needs = [("this machine", at_client, MEMORY_LIMIT)]
-    if client is None:
-        needs.append(("this machine", per_task * n_threads(), MEMORY_LIMIT))
-    else:
+    if client is not None:
         for worker in client.scheduler_info(n_workers=-1)["workers"].values():
-            needs.append(("a worker", per_task * worker["nthreads"], worker["memory_limit"]))
-    return [(where, needed, limit) for where, needed, limit in needs if limit]
+            if worker["memory_limit"]:
+                needs.append(("a worker", per_task * worker["nthreads"], worker["memory_limit"]))
+    return needs
