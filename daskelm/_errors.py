@@ -10,15 +10,8 @@ from typing import NamedTuple
 
 # A parameter in backticks, with or without a value: `alpha` or `solver='apg'`.
 _PARAMETER = re.compile(r"`(?P<name>\w+)(?:=(?P<value>[^`]*))?`")
-# The extra of daskelm that installs each optional package.
-_EXTRAS = {
-    "deltalake": "delta",
-    "holidays": "holidays",
-    "matplotlib": "report",
-    "onnx": "onnx",
-    "s3fs": "s3",
-    "xarray": "xarray",
-}
+# The extra of daskelm that installs an optional package, where it is not named for that package.
+_EXTRAS = {"deltalake": "delta", "matplotlib": "report", "s3fs": "s3"}
 
 
 class Remedy(NamedTuple):
@@ -93,7 +86,8 @@ class DependenceWarning(UserWarning):
 def require(package: str, purpose: str) -> None:
     """Raise unless an optional package is installed. The message begins with ``purpose``."""
     if find_spec(package) is None:
+        extra = _EXTRAS.get(package, package)
         raise MissingExtraError(
-            f"{purpose} needs {package}, which comes with the extra daskelm[{_EXTRAS[package]}].",
-            f'In a clone: pip install ".[{_EXTRAS[package]}]"',
+            f"{purpose} needs {package}, which comes with the extra daskelm[{extra}].",
+            f'In a clone: pip install ".[{extra}]"',
         )

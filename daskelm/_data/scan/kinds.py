@@ -274,6 +274,7 @@ def recurring_words(tally: Tally) -> str | None:
 
 
 def _is_mostly_quantities(tally: Tally) -> bool:
+    """Return whether at least half of the cells are numbers or times, or some have a notation."""
     _, n_numbers, n_booleans, n_times, n_words = tally.parsed.meanings
     return bool(n_numbers + n_times >= n_booleans + n_words or tally.notation != PLAIN)
 
@@ -291,6 +292,7 @@ def _refuse_mixed_kinds(tally: Tally) -> None:
     if not _is_mostly_quantities(tally):
         return
     parsed = tally.parsed
+    # The rarest word is the likeliest mistake.
     stray = parsed.words[_order_by_weight(-parsed.rows[parsed.is_word], parsed.words)[0]].as_py()
     mostly = "dates" if n_times > n_numbers or tally.notation.reads == "dates" else "numbers"
     if mostly == "dates" and looks_like_date(stray):

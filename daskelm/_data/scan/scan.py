@@ -257,11 +257,8 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
     if tallies:
         rounded = [column for column, tally in enumerate(tallies.items) if tally.has_long_integers]
         keys += long_integer_keys(kept.X, rounded)
-    inputs = examples = pairs = None
-    if request.layer or request.n_examples:
-        inputs = Sample.of(
-            _sample_size(SAMPLE_ROWS, X.shape[1]), keys, Block(kept.X, None, weights)
-        )
+    inputs = Sample.of(_sample_size(SAMPLE_ROWS, X.shape[1]), keys, Block(kept.X, None, weights))
+    examples = pairs = None
     if request.n_examples:
         y_keys = target_keys(kept.y, request.seed)
         pairs = _sample_pairs(keys, y_keys)

@@ -85,16 +85,15 @@ def _to_pandas_if_table(value: Any, name: str) -> Any:
 
 
 def _series_from_narwhals(column: nw.Series) -> pd.Series:
+    """Return a series that keeps Arrow's type, so that integers with nulls stay integers."""
     # Arrow lacks these types. For objects it would get their addresses in place of their values.
     if column.dtype in (nw.Object, nw.Int128, nw.UInt128):
         return pd.Series(column.to_list(), dtype=object, name=column.name)
-    return _series_from_arrow(column.to_arrow(), column.name)
-
-
-def _series_from_arrow(column: pa.Array | pa.ChunkedArray, name: str | None) -> pd.Series:
-    """Return a series that keeps Arrow's type, so that integers with nulls stay integers."""
-    if pa.types.is_dictionary(column.type):
-        return _series_from_arrow(column.cast(column.type.value_type), name).astype("category")
-    if pa.types.is_string_view(column.type):
-        column = column.cast(pa.large_string())
-    return pd.Series(pd.arrays.ArrowExtensionArray(column), name=name)
+    values = column.to_arrow()
+    is_category = pa.types.is_dictionary(values.type)
+    if is_category:
+        values = values.cast(values.type.value_type)
+    if pa.types.is_string_view(values.type):
+        values = values.cast(pa.large_string())
+    series = pd.Series(pd.arrays.ArrowExtensionArray(values), name=column.name)
+    return series.astype("category") if is_category else series
