@@ -12,15 +12,16 @@ here, until a `daskelm._data.text.notation.Notation` rewrites them.
 import re
 import unicodedata
 from dataclasses import dataclass, replace
-from datetime import date, time, timedelta
+from datetime import date
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from pandas.api.types import infer_dtype
 
 from daskelm._math.arrays import Bools, Floats, Ints
 
@@ -110,10 +111,8 @@ class Cells:
         (suffixes,) = pc.extract_regex(
             self.spellings.filter(is_time), _UTC_OFFSET_PATTERN
         ).flatten()
-        suffixes = suffixes.fill_null("").dictionary_encode()
-        distinct = [_parse_utc_offset(suffix) for suffix in suffixes.dictionary.to_pylist()]
         offsets = np.full(len(is_time), np.nan)
-        offsets[is_time] = np.take(distinct, suffixes.indices)
+        offsets[is_time] = list(map(_parse_utc_offset, np.asarray(suffixes)))
         return offsets
 
     @property
@@ -138,21 +137,19 @@ class Cells:
         return (int(rows[0]), self.spellings[self.rows[rows[0]]].as_py()) if len(rows) else None
 
 
-def _parse_utc_offset(suffix: str) -> float:
-    """Return the seconds in a suffix such as "+01:00" or "Z", or NaN for an empty one."""
+@lru_cache
+def _parse_utc_offset(suffix: str | None) -> float:
+    """Return the seconds in a suffix such as "+01:00" or "Z", or NaN if there is none."""
     return 0.0 - pd.Timestamp(f"1970-01-01 00:00{suffix}").timestamp() if suffix else np.nan
 
 
 def _spell_all(values: pd.Index) -> tuple[pa.Array, Bools]:
     """Return each value as text, and whether it was typed."""
     are_integers = values.dtype.kind in "iu"
-    if are_integers or pd.api.types.infer_dtype(values) in ("string", "empty"):
-        texts = pa.array(values.array if len(values) else [], from_pandas=True).cast(pa.string())
-        if isinstance(texts, pa.ChunkedArray):
-            texts = texts.combine_chunks()
-        return texts, np.full(len(values), are_integers)
+    if len(values) and (are_integers or infer_dtype(values) == "string"):
+        return pa.array(values.array).cast(pa.string()), np.full(len(values), are_integers)
     is_typed = np.array([not isinstance(value, str) for value in values], bool)
-    return pa.array(map(_spell, values), pa.string(), size=len(values)), is_typed
+    return pa.array(map(_spell, values), pa.string()), is_typed
 
 
 def _spell(value: Any) -> str:
@@ -241,12 +238,10 @@ def _parse_all(texts: pa.Array) -> tuple[Ints, Floats]:
 
 def to_seconds(times: pd.Series) -> Floats:
     """Return times as seconds since 1970 in UTC, and durations as seconds, to the microsecond."""
-    if times.dtype.kind == "M":
-        times = pd.to_datetime(times, utc=True).dt.tz_localize(None)
-    elif isinstance(times.dtype, pd.ArrowDtype):
-        times = pa.array(times).to_pandas()
-    ticks = times.dt.as_unit("us").to_numpy(f"{times.dtype.kind}8[us]", na_value=np.array("NaT"))
-    return np.where(np.isnat(ticks), np.nan, ticks.astype(np.int64) / 1e6)
+    if isinstance(times.dtype, pd.ArrowDtype):
+        times = pa.array(times).to_pandas(date_as_object=False)
+    microseconds = times.to_numpy(f"{times.dtype.kind}8[us]").view("m8[us]")
+    return microseconds / np.timedelta64(1, "s")
 
 
 def matches(texts: pa.Array, pattern: str) -> Bools:
@@ -278,10 +273,10 @@ def typed_values(column: pd.Series) -> Floats:
         if isinstance(column.dtype, np.dtype):  # Looking for gaps would take most of the time.
             return column.to_numpy(float)
         return column.to_numpy(float, na_value=np.nan)
-    if column.dtype == object and not isinstance(column.dropna().iloc[0], time):
-        return to_seconds(pd.to_timedelta(column))
-    since_midnight = pa.array(column, from_pandas=True).cast(pa.time64("ns")).cast(pa.int64())
-    return since_midnight.to_numpy(zero_copy_only=False) / 1e9
+    if _inferred_type(column) == "time":
+        nanoseconds = pa.array(column).cast(pa.time64("ns")).cast(pa.int64())
+        return np.asarray(nanoseconds) / 1e9
+    return to_seconds(pd.to_timedelta(column))
 
 
 def plain_numbers(frame: pd.DataFrame) -> tuple[Ints, Floats]:
@@ -312,15 +307,11 @@ def exceeds_exact_integers(integers: pd.Series | np.ndarray) -> bool:
 
 def holds_durations(column: pd.Series) -> bool:
     """Return whether a column holds typed durations. A time of day is the time since midnight."""
-    if isinstance(column.dtype, pd.ArrowDtype) and pa.types.is_time(column.dtype.pyarrow_dtype):
-        return True
-    if column.dtype != object:
-        return column.dtype.kind == "m"
-    # The first cell that is not null nearly always settles it, so the others are seldom looked at.
-    cells = column.to_numpy()
-    present = (cell for cell in cells if not pd.api.types.is_scalar(cell) or pd.notna(cell))
-    first = next(present, None)
-    wanted = time if isinstance(first, time) else (timedelta, np.timedelta64)
-    return isinstance(first, wanted) and all(
-        isinstance(cell, wanted) for cell in cells[pd.notna(cells)]
-    )
+    return _inferred_type(column) in ("timedelta", "timedelta64", "time")
+
+
+def _inferred_type(column: pd.Series) -> str:
+    """Return pandas' name for the type of a column's cells, apart from its gaps."""
+    name = infer_dtype(column)
+    # pandas skips most kinds of gap by itself, but not NaT among times of day.
+    return infer_dtype(column.dropna()) if name == "mixed" else name

@@ -106,9 +106,6 @@ class Texts(Sequence[str]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Texts | tuple) and self.array.equals(as_arrow(other))
 
-    def __hash__(self) -> int:
-        return len(self)
-
 
 def as_arrow(texts: Sequence[str] | np.ndarray | pa.Array) -> pa.Array:
     """Return any sequence of strings as an Arrow array with 32-bit offsets."""
