@@ -3,15 +3,13 @@
 An amount such as "-$1,200.50" has a sign, a *numeral* ("1,200.50") and a *unit* ("$"). Text that
 merely contains a number, such as "shop 12" or the seat "12A", is a *code* and not an amount.
 
-Babel judges whether the digits are properly grouped. It is asked once for each *shape*, which is a
-numeral with every digit replaced by 1, as in "1,111.11". Arrow does all the work on the cells.
+Arrow does all the work on the cells. Python sees only their few distinct *templates*, which are
+the texts with 0 in place of the numeral, as in "-$0".
 """
 
 import re
 import unicodedata
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from string import ascii_uppercase
 
 import numpy as np
@@ -28,7 +26,11 @@ _AMOUNT_PATTERN = (
     rf"(?P<numeral>[.,]?\d(?:[\d.,{_NEUTRAL_SEPARATORS}]*\d)?)(?P<exponent>[eE][+-]?\d+)?"
     r"(?P<after>\D*(?:m[23])?)$"
 )
-_LOCALES_BY_DECIMAL_MARK = {".": ("en_US", "en_IN"), ",": ("de_DE",)}
+# Digits may be grouped as in 123,456 or, before a decimal point, as India's 1,23,456. They then
+# have no leading zero, so "0,125" cannot be 125.
+_IN_THOUSANDS = r"[1-9]\d?\d?({separator}\d\d\d)+"
+_IN_LAKHS = r"[1-9]\d?({separator}\d\d)+{separator}\d\d\d"
+_GROUPINGS_BY_DECIMAL_MARK = {".": (_IN_THOUSANDS, _IN_LAKHS), ",": (_IN_THOUSANDS,)}
 # The sign that each allowed pair of marks before and after a numeral stands for.
 _SIGNS = {("", ""): "", ("+", ""): "", ("-", ""): "-", ("", "-"): "-", ("(", ")"): "-"}
 # Any word before a number makes it a code, except for these and for ISO currency codes.
@@ -57,7 +59,6 @@ class Amounts:
         texts = pc.replace_substring_regex(texts, r"(\d)[.,]-+(\D*)$", r"\1\2")
         texts = pc.replace_substring_regex(texts, r"^(\p{Sc})\s*-$|^-\s*(\p{Sc})$", r"\1\2 0")
         before, numerals, exponents, after = pc.extract_regex(texts, _AMOUNT_PATTERN).flatten()
-        # With the numeral replaced by 0, few distinct texts are left for Python to look at.
         templates = (
             pc.binary_join_element_wise(before, after, "0").fill_null("").dictionary_encode()
         )
@@ -71,15 +72,10 @@ class Amounts:
         A percentage becomes a fraction. The result is null for a text that is no amount, or that
         is not valid under this decimal mark.
         """
-        shapes = pc.replace_substring_regex(self.numerals.fill_null(""), r"\d", "1")
-        shapes = shapes.dictionary_encode()
-        valid_shapes = [_is_valid(shape, decimal_mark) for shape in shapes.dictionary.to_pylist()]
-        is_valid = np.array(valid_shapes, bool)[np.asarray(shapes.indices)]
-        # Grouped digits have no leading zero, so "0,125" cannot be 125.
-        is_valid &= ~matches(self.numerals, rf"^0\d*[^\d{decimal_mark}]")
+        is_well_formed = matches(self.numerals, _numeral_pattern(decimal_mark))
         # A percentage is divided by an exponent, so it cannot have one of its own.
         is_percent = self.units == "%"
-        is_valid &= ~(is_percent & matches(self.exponents, "."))
+        is_valid = is_well_formed & ~(is_percent & matches(self.exponents, "."))
         exponents = pc.if_else(is_percent, "e-2", self.exponents)
         digits = pc.replace_substring_regex(self.numerals, rf"[^\d{decimal_mark}]", "")
         digits = pc.replace_substring(digits, ",", ".")
@@ -88,7 +84,7 @@ class Amounts:
 
     def has_unit(self, *units: str) -> Bools:
         """Return which texts are amounts in one of these units, where "" means no unit."""
-        return np.asarray(pc.is_in(pa.array(self.units, pa.string()), pa.array(units, pa.string())))
+        return np.isin(self.units, units)
 
 
 def is_money_or_percent(unit: str) -> bool:
@@ -123,21 +119,12 @@ def _sign_and_unit(template: str) -> tuple[str | None, str | None]:
     return sign, unicodedata.normalize("NFKC", prefix + suffix)
 
 
-@lru_cache(4096)
-def _is_valid(shape: str, decimal_mark: str) -> bool:
-    """Return whether a shape such as "1,111.11" is a well-formed number under this mark."""
-    separator = "," if decimal_mark == "." else "."
-    if separator not in shape:
-        shape = re.sub(f"[{_NEUTRAL_SEPARATORS}]", separator, shape)
-    whole, _, fraction = shape.partition(decimal_mark)
-    if not shape or fraction.strip("1"):  # Only digits may follow the decimal mark.
-        return False
-    if not whole.strip("1"):  # The digits are not grouped at all.
-        return True
-    from babel.numbers import parse_decimal
-
-    for locale in _LOCALES_BY_DECIMAL_MARK[decimal_mark]:
-        with suppress(ValueError, ArithmeticError):
-            parse_decimal(whole, locale, strict=True)
-            return set(whole) <= {"1", separator}
-    return False
+def _numeral_pattern(decimal_mark: str) -> str:
+    """Return a regular expression for the numerals that are well formed under this mark."""
+    other_mark = "," if decimal_mark == "." else "."
+    grouped = "|".join(
+        grouping.format(separator=f"[{separators}]")
+        for grouping in _GROUPINGS_BY_DECIMAL_MARK[decimal_mark]
+        for separators in (other_mark, _NEUTRAL_SEPARATORS)
+    )
+    return rf"^(\d*|{grouped})([{decimal_mark}]\d+)?$"
