@@ -22,6 +22,7 @@ from daskelm._data.text.cells import matches, to_seconds
 from daskelm._math.arrays import Floats
 
 COMPACT_FORMAT = "%Y%m%d"
+COMPACT_YEAR = 10_000  # In a date such as 20240131, a year counts this much.
 COMPACT_YEARS = 1900, 2100  # Outside these years, eight digits are taken for an ordinary number.
 _YEAR = re.compile(r"(?<!\d)(1[89]|2[01])\d\d(?!\d)")
 # In a date such as 01/02/2024, only a whole column can tell which number is the day. Short numbers
@@ -36,12 +37,23 @@ _TIME_OF_DAY = re.compile(
     r"(?i)T?\d\d?((:\d\d){1,2}(\.\d+)?(\s*[ap]\.?m\.?)?|\s*[ap]\.?m\.?)"
     r"(\s*[+-]\d\d(:?\d\d)?)?(\s*(Z|UTC|GMT)\b)?"
 )
-_TWELVE_HOUR_CLOCK = re.compile(r"(?i)(0?[1-9]|1[0-2])((?:[:.][0-5]\d){0,2})\s*([ap])\.?m\.?")
+_TWELVE_HOUR_CLOCK = re.compile(
+    r"(?i)(?P<time>(0?[1-9]|1[0-2])([:.][0-5]\d){0,2})\s*(?P<half>[ap])\.?m\.?"
+)
 # ISO 8601's months and years have no fixed length, and are left out.
 _ISO_DURATION = re.compile(
-    "P{}{}(?:T{}{}{})?".format(*(rf"(?:(\d+\.?\d*){unit})?" for unit in "WDHMS"))
+    r"P(?=.*\d)((?P<weeks>\d+\.?\d*)W)?((?P<days>\d+\.?\d*)D)?"
+    r"(T((?P<hours>\d+\.?\d*)H)?((?P<minutes>\d+\.?\d*)M)?((?P<seconds>\d+\.?\d*)S)?)?"
 )
-_ISO_UNIT_SECONDS = 604_800, 86_400, 3600, 60, 1
+# pandas would silently misread these as durations.
+_MISREAD_DURATION = re.compile(
+    r"^[+-]*P"  # It takes "P1M" for a minute,
+    r"|^[^:a-zA-Z]*$"  # a bare number for nanoseconds,
+    r"|:\d(?!\d)"  # and the score "3:1" for a time.
+    r"|\d,\d"  # It skips the comma of "1,5h",
+    r"|\w\s*-"  # the dash of "8:00-10:00",
+    r"|^[\d\W]*\d\s+\d"  # and the space of "1 30m".
+)
 # dateutil takes the parts that a text lacks from a default date. If two defaults with different
 # years and months give one result, then the text states its year and month itself.
 _DEFAULT_DATES = datetime(1904, 1, 1), datetime(1908, 3, 1)
@@ -100,8 +112,8 @@ def guess_formats(texts: list[str]) -> list[str]:
 def compact_date_seconds(numbers: Floats) -> Floats:
     """Return the seconds since 1970 for numbers such as 20240131, and NaN for other numbers."""
     first_year, last_year = COMPACT_YEARS
-    in_range = (numbers > 1e4 * first_year) & (numbers < 1e4 * (last_year + 1))
-    plausible = in_range & (numbers == np.floor(numbers))
+    years = numbers / COMPACT_YEAR
+    plausible = (years > first_year) & (years < last_year + 1) & (numbers == np.floor(numbers))
     if not plausible.any():  # Every numeric column is tested, and pandas is slow to start.
         return np.full(len(numbers), np.nan)
     rows, distinct = pd.factorize(np.where(plausible, numbers, 0).astype(np.int64))
@@ -175,22 +187,15 @@ def parse_duration(text: str) -> str | None:
 
     A time of day, such as "3:05 PM", is the time since midnight.
     """
-    if clock := _TWELVE_HOUR_CLOCK.fullmatch(text):
-        hours = int(clock[1]) % 12 + (12 if clock[3] in "pP" else 0)
-        minutes, seconds = map(int, [*re.findall(r"\d+", clock[2]), 0, 0][:2])
-        return repr(timedelta(hours=hours, minutes=minutes, seconds=seconds).total_seconds())
-    if text.lstrip("+-").startswith("P"):  # pandas would read "P1M" as a minute.
-        iso = _ISO_DURATION.fullmatch(text)
-        if not (iso and any(iso.groups())):
-            return None
-        return repr(float(np.array(iso.groups("0"), float) @ _ISO_UNIT_SECONDS))
     with suppress(ValueError, OverflowError):
-        # pandas would silently skip the comma of "1,5h", the dash of "8:00-10:00" or the space of
-        # "1 30m", and would take a score such as "3:1" for a time.
-        if re.search(r"\d,\d|\w\s*-|:\d(?!\d)|^[\d\W]*\d\s+\d", text):
+        if clock := _TWELVE_HOUR_CLOCK.fullmatch(text):
+            usual_form = f"{clock['time'].replace('.', ':')} {clock['half']}m"
+            duration = parser.parse(usual_form, default=datetime.min) - datetime.min
+        elif iso := _ISO_DURATION.fullmatch(text):
+            duration = timedelta(**{unit: float(n) for unit, n in iso.groupdict("0").items()})
+        elif _MISREAD_DURATION.search(text):
             return None
-        # pandas needs seconds after hours and minutes, and reads a bare number as nanoseconds.
-        duration = pd.Timedelta(re.sub(r"^(-?\d+:\d\d)$", r"\1:00", text))
-        if duration is not pd.NaT and re.search(r"[:a-zA-Z]", text):
-            return repr(duration.total_seconds())
+        else:  # pandas needs seconds after hours and minutes.
+            duration = pd.Timedelta(re.sub(r"^(-?\d+:\d\d)$", r"\1:00", text))
+        return repr(duration.total_seconds())
     return None

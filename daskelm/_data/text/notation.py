@@ -212,7 +212,7 @@ def _date_notation(column: _SpellingCounts) -> Notation | None:
     """Return the notation whose format reads the most words, or ``None`` if they are not dates."""
     has_digit = matches(column.texts, r"\d")
     words = column.texts.filter(column.is_word & has_digit).sort()
-    tried = np.unique(np.linspace(0, len(words) - 1, min(len(words), _MAX_DATES_TRIED)).astype(int))
+    tried = np.linspace(0, len(words) - 1, min(len(words), _MAX_DATES_TRIED), dtype=int)
     examples = list(filter(dates.looks_like_date, words.take(tried).to_pylist()))
     if len(examples) <= len(tried) / 2:
         return None
