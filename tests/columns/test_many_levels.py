@@ -55,13 +55,6 @@ def test_offsets_that_lead_outside_the_data_are_refused():
         Texts.checked(np.zeros(3, np.uint8), np.array([0, 9, 2], np.int32))
 
 
-@given(st.lists(SPELLINGS, min_size=1, max_size=30))
-def test_skipping_obvious_words_changes_no_meaning(cells):
-    texts = pa.array(cells)
-    for quick, slow in zip(text.parse(texts), text._parse_all(texts), strict=True):
-        np.testing.assert_array_equal(quick, slow)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("matching", "case_sensitive"), [("text", 1), ("meaning", 0), ("float", 0)]

@@ -35,10 +35,6 @@ MISSING_SPELLINGS = (
 NUMBER_PATTERN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
 _ISO_DATE_PATTERN = r"^\d{4}[-/]\d\d?[-/]\d\d?([T ]\d.*)?$"
 _UTC_OFFSET_PATTERN = r"[T ]\d[\d:.,]*\s*(?P<offset>Z|UTC|[+-][\d:]+)(?: UTC)?$"
-# Most names and identifiers can be recognised as words by their start. The only letters that begin
-# anything else are those of "false", "inf", "null" and "true", and another letter or "/" or "."
-# follows them.
-_WORD_START_PATTERN = r"^([a-eghj-mo-su-zA-EGHJ-MO-SU-Z]|[fintFINT][0-9_-])"
 _TRIMMED_ASCII_PATTERN = r"[!-~]([ -~]*[!-~])?"
 
 MAX_EXACT_INTEGER = 2**53  # Above this, a float64 cannot hold every integer.
@@ -202,17 +198,7 @@ def is_plain_word(text: str) -> bool:
 
 
 def parse(texts: pa.Array) -> tuple[Ints, Floats]:
-    """Return the `Meaning` and the value of each trimmed text, skipping the obvious words."""
-    meanings = np.full(len(texts), Meaning.WORD)
-    values = np.full(len(texts), np.nan)
-    undecided = ~matches(texts, _WORD_START_PATTERN)
-    if undecided.any():
-        meanings[undecided], values[undecided] = _parse_all(texts.filter(undecided))
-    return meanings, values
-
-
-def _parse_all(texts: pa.Array) -> tuple[Ints, Floats]:
-    """Return the `Meaning` and the value of each trimmed text, trying every meaning on each."""
+    """Return the `Meaning` and the value of each trimmed text."""
     meanings = np.full(len(texts), Meaning.WORD)
     values = np.full(len(texts), np.nan)
     lower = pc.utf8_lower(texts)
