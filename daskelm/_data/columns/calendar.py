@@ -12,7 +12,7 @@ import zoneinfo
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta, timezone
-from functools import lru_cache, partial
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -26,6 +26,7 @@ DAY = timedelta(days=1).total_seconds()
 WEEK = timedelta(weeks=1).total_seconds()
 YEAR = 365.2425 * DAY
 MONTH = YEAR / 12
+CALENDAR_DAYS = 146_097  # These are 400 years, after which the Gregorian calendar repeats.
 
 _BASIC_PERIODS = {"time of day": DAY, "weekday": WEEK, "time of year": YEAR}
 # One sine wave cannot draw a day with two peaks, or a weekend. So forecasts also get these
@@ -76,49 +77,33 @@ def _remainder(values: Floats, period: float) -> Floats:
     return values - period * np.floor(values / period)
 
 
-def _apply_to_dates(part: Callable[[np.ndarray], np.ndarray], seconds: Floats) -> Floats:
-    """Return a function of each time's date, which it is given as ``datetime64[D]``.
-
-    If the times span fewer days than there are rows, it is evaluated just once for each day.
-    """
-    days = day_number(seconds)
-    is_missing = np.isnan(seconds)
-    if is_missing.all():
-        return days
-    first_day = np.nanmin(days)
-    start = np.datetime64(int(first_day), "D")
-    elapsed = np.where(is_missing, 0, days - first_day).astype(np.int64)
-    n_days = elapsed.max() + 1
-    values = (
-        part(start + np.arange(n_days))[elapsed] if n_days < len(days) else part(start + elapsed)
-    )
-    return np.where(is_missing, np.nan, values)
+@cache
+def _calendar() -> dict[str, pd.Index]:
+    """Return by name each part of every date in one period of the calendar, and last of NaT."""
+    dates = pd.DatetimeIndex(np.append(np.arange(CALENDAR_DAYS), np.nan).astype("M8[D]"))
+    day = dates.day - 1
+    return {
+        "weekday": dates.day_of_week,  # Monday is 0.
+        # Days are numbered as if every month had 31, so that leap years do not shift them.
+        "time of year": 31 * (dates.month - 1) + day,
+        "day of month": day,
+        # The last day of a month is -1, the day before it -2, and so on down to a limit.
+        "day from month's end": np.maximum(day - dates.days_in_month, -_MAX_DAYS_FROM_MONTH_END),
+    }
 
 
-def _day_of_year(dates: np.ndarray) -> np.ndarray:
-    """Number the days as if every month had 31, so that leap years do not shift them."""
-    months = dates.astype("M8[M]")
-    return 31 * (months.astype(np.int64) % 12) + (dates - months).astype(np.int64)
-
-
-def _day_of_month(dates: np.ndarray) -> np.ndarray:
-    """Return 0 for the first day of a month, 1 for the second, and so on."""
-    return (dates - dates.astype("M8[M]")).astype(np.int64)
-
-
-def _day_from_month_end(dates: np.ndarray) -> np.ndarray:
-    """Return -1 for the last day of a month, -2 for the day before, and so on down to a limit."""
-    next_months = dates.astype("M8[M]") + 1
-    return (dates - next_months).astype(np.int64).clip(min=-_MAX_DAYS_FROM_MONTH_END)
+def _part_of_date(part: str, seconds: Floats) -> Floats:
+    """Return a part of each time's date. Looking it up is far quicker than computing it."""
+    days = _remainder(day_number(seconds), CALENDAR_DAYS)
+    entries = np.fmin(days, CALENDAR_DAYS).astype(int)  # NaN gets the last entry.
+    return _calendar()[part].to_numpy().take(entries, mode="clip")
 
 
 CALENDAR_PARTS: dict[str, Callable[[Floats], Floats]] = {
-    "time of day": lambda seconds: _remainder(seconds, DAY),
-    # Monday is 0, and 1970 began on a Thursday.
-    "weekday": lambda seconds: _remainder(day_number(seconds) + 3, 7),
-    "time of year": partial(_apply_to_dates, _day_of_year),
-    "day of month": partial(_apply_to_dates, _day_of_month),
-    "day from month's end": partial(_apply_to_dates, _day_from_month_end),
+    "time of day": partial(_remainder, period=DAY)
+} | {
+    part: partial(_part_of_date, part)
+    for part in ("weekday", "time of year", "day of month", "day from month's end")
 }
 
 
@@ -179,14 +164,13 @@ def zone_of(times: pd.Series) -> str:
     return pa.timestamp("s", zone).tz
 
 
-@lru_cache
+@cache
 def clock_changes(zone: str) -> tuple[Floats, Floats]:
     """Return the n instants at which a zone's clocks change, and its n + 1 offsets around them.
 
     `zoneinfo` does not publish this table, so the changes are found on a grid, and then bisected.
     """
-    times = np.arange(_FIRST_ZONE_YEAR, _LAST_ZONE_YEAR, _ZONE_SEARCH_STEP, dtype="M8[s]")
-    grid = times.astype(np.int64)
+    grid = np.arange(_FIRST_ZONE_YEAR, _LAST_ZONE_YEAR, _ZONE_SEARCH_STEP, "M8[s]").astype(float)
     offsets = _pandas_utc_offsets(grid, zone)
     changed = np.flatnonzero(np.diff(offsets))
     just_before = grid[changed]
@@ -194,7 +178,7 @@ def clock_changes(zone: str) -> tuple[Floats, Floats]:
     while step := step // 2:
         unchanged = _pandas_utc_offsets(just_before + step, zone) == offsets[changed]
         just_before[unchanged] += step
-    return just_before + 1.0, offsets[np.r_[0, changed + 1]].astype(float)
+    return just_before + 1, offsets[np.r_[0, changed + 1]]
 
 
 def utc_offsets_at(instants: Floats | float, zone: str) -> Floats:
@@ -209,10 +193,11 @@ def typed_utc_offsets(column: pd.Series, instants: Floats) -> Floats:
     return utc_offsets_at(instants, zone) if zone else np.full(len(instants), np.nan)
 
 
-def _pandas_utc_offsets(instants: np.ndarray, zone: str) -> np.ndarray:
-    """Ask pandas for the UTC offsets at some instants, which must be integers."""
-    times = pd.DatetimeIndex(instants.astype("M8[s]"), tz="UTC")
-    return times.tz_convert(zone).tz_localize(None).to_numpy("M8[s]").astype(np.int64) - instants
+def _pandas_utc_offsets(instants: Floats, zone: str) -> Floats:
+    """Ask pandas for the UTC offsets at some instants."""
+    utc = pd.DatetimeIndex(instants.astype("M8[s]"))
+    local = utc.tz_localize("UTC").tz_convert(zone).tz_localize(None)
+    return (local - utc).total_seconds().to_numpy()
 
 
 def _infer_zone(instants: Floats, offsets: Floats) -> str:
@@ -220,20 +205,15 @@ def _infer_zone(instants: Floats, offsets: Floats) -> str:
 
     A fixed offset such as "+01:00" is returned unless a named zone fits more of them.
     """
-    distinct, counts = np.unique(offsets, return_counts=True)
-    best_zone = pa.timestamp("s", timezone(timedelta(seconds=distinct[counts.argmax()]))).tz
-    best_count = counts.max()
-    if best_count == len(offsets):
-        return best_zone
-    all_zones = sorted(name for name in zoneinfo.available_timezones() if "/" in name)
-    for zone in (*_COMMON_ZONES, *all_zones):
-        count = np.sum(_pandas_utc_offsets(instants.astype(np.int64), zone) == offsets)
-        if count == len(offsets):
-            return zone
-        if count > best_count:
-            best_zone = zone
-            best_count = count
-    return best_zone
+    commonest_offset = timedelta(seconds=pd.Series(offsets).mode()[0])
+    fixed_zone = pa.timestamp("s", timezone(commonest_offset)).tz
+    named_zones = sorted(name for name in zoneinfo.available_timezones() if "/" in name)
+    fitting_shares = {}
+    for zone in (fixed_zone, *_COMMON_ZONES, *named_zones):
+        fitting_shares[zone] = np.mean(_pandas_utc_offsets(instants, zone) == offsets)
+        if fitting_shares[zone] == 1:
+            break
+    return max(fitting_shares, key=fitting_shares.__getitem__)
 
 
 @dataclass(frozen=True)
