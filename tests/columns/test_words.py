@@ -66,7 +66,7 @@ def test_features_are_scikit_learns_tf_idf():
     vocabulary = Vocabulary.of(pa.array(texts), 10**6)
     reference = TfidfVectorizer(ngram_range=(1, 2), min_df=2, binary=True)
     expected = reference.fit_transform(texts)
-    order = [reference.vocabulary_[vocabulary.text_of(index)] for index in range(len(vocabulary))]
+    order = [reference.vocabulary_[phrase] for phrase in vocabulary.phrases()]
     assert len(order) == expected.shape[1]
     np.testing.assert_allclose(
         vocabulary.features(pa.array(texts)).toarray(), expected[:, order].toarray()

@@ -60,23 +60,20 @@ class WordNeurons:
         """Return the scores, of shape (n_rows, n_outputs), of a block's texts."""
         cells = Cells.of(column)
         require_short(cells.spellings, str(column.name))
-        batches = self.vocabulary.feature_batches(cells.spellings)
+        features = self.vocabulary.features(cells.spellings)
         if self.fold_weights is None or block.position is None:
-            return np.vstack([features @ self.weights for features in batches])[cells.rows]
-        by_fold = [
-            np.stack([features @ weights for weights in self.fold_weights]) for features in batches
-        ]
-        folds = folds_of(block, cells, self.folds_by_text, len(self.fold_weights))
-        return np.concatenate(by_fold, axis=1)[folds, cells.rows]
+            return (features @ self.weights)[cells.rows]
+        by_fold = np.stack([features @ weights for weights in self.fold_weights])
+        return by_fold[folds_of(block, cells, self.folds_by_text, len(by_fold)), cells.rows]
 
     def strongest(self, output: int, sign: int, count: int) -> list[str]:
         """Return the features that move an output's scores most in one direction, over all rows."""
         idf = self.vocabulary.idf
-        effects = (
-            sign * self.weights[:, output] * idf * np.exp(-idf / 2)
-        )  # The last is the root of the frequency.
+        root_frequencies = np.exp(-idf / 2)
+        effects = sign * self.weights[:, output] * idf * root_frequencies
         order = np.argsort(-effects, kind="stable")[:count]
-        return [self.vocabulary.text_of(feature) for feature in order[effects[order] > 0].tolist()]
+        phrases = self.vocabulary.phrases()
+        return [phrases[feature] for feature in order if effects[feature] > 0]
 
     def check(self, n_columns: int) -> None:
         """Raise a ValueError unless the arrays, as read from a file, fit together."""
