@@ -4,20 +4,23 @@ Texts come as a `Value` of shape (n_rows, 1).
 """
 
 import re
+from collections.abc import Iterable
 from itertools import compress
 
 import numpy as np
 import pandas as pd
 
 from daskelm._data.columns.encoders import Category
-from daskelm._data.columns.levels import UNSEEN, as_cells
+from daskelm._data.columns.levels import UNSEEN
 from daskelm._data.columns.word_neurons import WordNeurons
 from daskelm._data.text.cells import (
     MAX_EXACT_INTEGER,
     MAX_SHORT_CODE_LENGTH,
     MISSING_SPELLINGS,
     Meaning,
+    parse,
 )
+from daskelm._data.text.packed import as_arrow
 from daskelm._data.text.words import SEPARATORS, UNSPACED
 from daskelm._math.onnx_graph import (
     Value,
@@ -29,9 +32,11 @@ from daskelm._math.onnx_graph import (
     trimmed,
 )
 
-_NUMERAL = (
-    r"[+-]?(\d{1,100}\.?\d*|\.\d+)([eE][+-]?\d\d?)?"  # A runtime fails on a number that overflows.
-)
+# The digits are limited because a runtime fails on a number that overflows.
+_NUMERAL = r"[+-]?(\d{1,100}\.?\d*|\.\d+)([eE][+-]?\d\d?)?"
+_MISSING_TEXT = rf"(?i)\s*({'|'.join(map(re.escape, MISSING_SPELLINGS))})\s*"
+_EMPTY_TEXT = np.array("", object)
+_END = np.iinfo(np.int64).max  # A slice up to this index runs to the end.
 
 
 def level_codes(texts: Value, category: Category) -> Value:
@@ -41,121 +46,104 @@ def level_codes(texts: Value, category: Category) -> Value:
     number that it spells. The tables have the codes that the model itself gives those forms.
     """
     texts = trimmed(texts)
-    forms = {*category.levels, *(text for text, _ in category.merged)}
-    values = as_cells(category.levels).values
+    meanings, values = parse(as_arrow(category.levels))
+    forms = {*category.levels, *(spelling for spelling, _ in category.merged)}
     for numeral in compress(category.levels, np.isfinite(values)):
         forms |= {f"{numeral}.0", numeral.removesuffix(".0")}
     codes = _codes_in_table(texts, forms, category)
 
+    lower_forms = {form.lower() for form in forms if len(form) > MAX_SHORT_CODE_LENGTH}
     if category.case_sensitive:
-        forms = {text for text in forms if text.lower() in ("true", "false")}
-    forms = {text.lower() for text in forms if len(text) > MAX_SHORT_CODE_LENGTH} | {
-        *MISSING_SPELLINGS
-    }
-    lower = lower_case(
-        texts, only_ascii=all(text.isascii() or text == text.upper() for text in forms)
-    )
-    codes = codes.apply("Equal", UNSEEN).choose(_codes_in_table(lower, forms, category), codes)
+        lower_forms &= {"true", "false"}
+    lower_forms.update(MISSING_SPELLINGS)
+    lower_codes = _codes_in_table(_lower_case_like(lower_forms, texts), lower_forms, category)
+    codes = codes.apply("Equal", UNSEEN).choose(lower_codes, codes)
 
-    exact = np.flatnonzero(
-        (np.abs(values) < MAX_EXACT_INTEGER)
-        & (as_cells(category.levels).meanings == Meaning.NUMBER)
-    )
-    if category.matching == "text" or not len(exact):
+    numerals = np.flatnonzero((meanings == Meaning.NUMBER) & (np.abs(values) < MAX_EXACT_INTEGER))
+    if category.matching == "text" or not len(numerals):
         return codes
-    exact = exact[np.argsort(values[exact])]
+    numerals = numerals[np.argsort(values[numerals])]
     numbers = numbers_in(texts, _NUMERAL)
-    nearest = count_up_to(numbers, values[exact][1:])
-    is_level = nearest.pick(values[exact]).apply("Equal", numbers)
-    return is_level.choose(nearest.pick(exact.astype(float)), codes)
+    nearest = count_up_to(numbers, values[numerals[1:]]).pick(numerals)
+    return nearest.pick(values).apply("Equal", numbers).choose(nearest.astype(float), codes)
 
 
 def _codes_in_table(texts: Value, forms: set[str], category: Category) -> Value:
-    spellings = np.array(sorted(forms | {""}), object)
-    codes = category.read(pd.Series(spellings))
-    is_listed = (codes != UNSEEN) | (spellings == "")
-    return looked_up(texts, spellings[is_listed].tolist(), codes[is_listed].tolist(), UNSEEN)
+    """Return the category's code for each text that is one of these forms, or is empty."""
+    spellings = sorted(forms | {""})
+    codes = category.read(pd.Series(spellings, dtype=object))
+    return looked_up(texts, spellings, codes.tolist(), UNSEEN)
+
+
+def _lower_case_like(wanted: Iterable[str], texts: Value) -> Value:
+    """Return the texts in lower case, in a locale that suffices to match the ``wanted`` ones."""
+    return lower_case(texts, all(text.isascii() or text == text.upper() for text in wanted))
 
 
 def split_column(texts: Value, pattern: str) -> tuple[Value, Value]:
     """Return what `Columns.split` does: the numbers, and the words that match the pattern."""
     texts = trimmed(texts)
     is_word = texts.apply("RegexFullMatch", pattern=pattern)
-    return numbers_in(texts, _NUMERAL), is_word.choose(
-        lower_case(texts, pattern.isascii()), np.array("", object)
-    )
+    words = is_word.choose(lower_case(texts, pattern.isascii()), _EMPTY_TEXT)
+    return numbers_in(texts, _NUMERAL), words
 
 
 def word_scores(texts: Value, neurons: WordNeurons) -> Value:
-    """Return `WordNeurons.scores`.
+    """Return what `WordNeurons.scores` does.
 
-    The graph keeps a flat list of words, and beside it the number of each one's row. A last row is
-    added whose text is a known word, so that no list is ever empty.
+    A last row is added whose text is a known word twice, so that no tensor is ever empty.
     """
-    graph, vocabulary = texts.graph, neurons.vocabulary
-    known, n_features = list(vocabulary.words), len(vocabulary)
-    lower = lower_case(trimmed(texts), only_ascii=True)
-    is_missing = (
-        looked_up(lower, list(MISSING_SPELLINGS), [1.0] * len(MISSING_SPELLINGS), 0.0) > 0.0
-    )
-    texts = is_missing.choose(np.array("", object), texts)
-    texts = concatenate([texts, graph.constant(np.array([[known[0]]], object))], axis=0)
-    words = whole = lower_case(
-        texts, only_ascii=all(word.isascii() or word == word.upper() for word in known)
-    ).reshape(-1)
-    n_rows = words.apply("Shape")
-    rows = graph.node("Range", 0, n_rows.take(0, axis=0), 1)
-    for separator in SEPARATORS:
-        pieces = words.apply("StringSplit", delimiter=separator)
-        is_word = pieces.apply("Equal", np.array("", object)).apply("Not").reshape(-1)
-        rows = rows.expand(1).apply("Expand", pieces.apply("Shape")).apply("Compress", is_word)
-        words = pieces.apply("Compress", is_word)
-    positions = looked_up(words, known, list(map(float, range(len(known)))), -1.0)
-    # An entry is a row's number times the number of features, plus one of its features.
-    entries = [(rows * n_features + positions.astype(np.int64)).apply("Compress", positions > -1.0)]
+    vocabulary = neurons.vocabulary
+    word = vocabulary.words[0]
+    texts = texts.apply("RegexFullMatch", pattern=_MISSING_TEXT).choose(_EMPTY_TEXT, texts)
+    texts = texts.apply("Concat", np.array([[f"{word} {word}"]], object), axis=0)
+    rows, features = _occurrences(_lower_case_like(vocabulary.words, texts), vocabulary.phrases())
+    # A feature counts once in a row, however often it occurs.
+    distinct = (rows * len(vocabulary) + features).apply("Unique")
+    rows = (distinct / len(vocabulary)).expand(1)
+    features = distinct.apply("Mod", len(vocabulary))
 
-    if len(vocabulary.pairs):
-        seconds, second_rows = (
-            _shifted(values, last) for values, last in ((positions, -1.0), (rows, -1))
-        )
-        keys, pairs = positions * float(len(known)) + seconds, vocabulary.pairs.astype(float)
-        nearest = count_up_to(keys, pairs[1:])
-        is_pair = (
-            nearest.pick(pairs).apply("Equal", keys)
-            & (seconds > -1.0)
-            & rows.apply("Equal", second_rows)
-        )
-        entries.append((rows * n_features + nearest + len(known)).apply("Compress", is_pair))
-
-    # No operator cuts text into characters, so each word of an unspaced script is searched for.
-    if unspaced := [position for position, word in enumerate(known) if re.match(UNSPACED, word)]:
-        column = whole.expand(1)
-        has_word = [
-            column.apply("RegexFullMatch", pattern=f"(?s).*{known[position]}.*")
-            for position in unspaced
-        ]
-        places = concatenate(has_word).apply("NonZero")
-        entries.append(
-            places.take(0, axis=0) * n_features + places.take(1, axis=0).pick(np.array(unspaced))
-        )
-
-    distinct = concatenate(entries, axis=0).apply("Unique")
     # One sum gives each row's weighted scores, and in a last column its squared length.
     table = np.column_stack([vocabulary.idf[:, None] * neurons.weights, vocabulary.idf**2])
-    zeros = graph.node(
-        "Expand", 0.0, concatenate([n_rows, graph.constant([table.shape[1]])], axis=0)
-    )
-    sums = zeros.apply(
-        "ScatterND",
-        (distinct / n_features).expand(1),
-        distinct.apply("Mod", n_features).pick(table),
-        reduction="add",
-    )
+    zeros = texts.graph.node("Expand", np.zeros_like(table[0]), texts.apply("Shape"))
+    sums = zeros.apply("ScatterND", rows, features.pick(table), reduction="add")
     sums = sums.apply("Slice", [0], [-1])
     return sums.take(np.arange(neurons.n_outputs)) / sums.take([-1]).apply("Max", 1.0).apply("Sqrt")
 
 
-def _shifted(values: Value, last: float) -> Value:
-    """Return each entry's successor."""
-    later = values.apply("Slice", [1], [np.iinfo(np.int64).max])
-    return later.apply("Concat", [last], axis=0)
+def _occurrences(texts: Value, phrases: list[str]) -> tuple[Value, Value]:
+    """Return two flat tensors: the row in which a phrase occurs, and which of the phrases it is."""
+    words = texts.reshape(-1)
+    rows = texts.graph.node("Range", 0, words.apply("Size"), 1)
+    for separator in SEPARATORS:
+        pieces = words.apply("StringSplit", delimiter=separator)
+        is_word = pieces.apply("Equal", _EMPTY_TEXT).apply("Not").reshape(-1)
+        rows = rows.expand(1).apply("Expand", pieces.apply("Shape")).apply("Compress", is_word)
+        words = pieces.apply("Compress", is_word)
+
+    firsts, seconds = _neighbours(words)
+    first_rows, second_rows = _neighbours(rows)
+    pairs = firsts.apply("StringConcat", np.array(" ", object)).apply("StringConcat", seconds)
+    pairs = first_rows.apply("Equal", second_rows).choose(pairs, _EMPTY_TEXT)
+    positions = np.arange(len(phrases), dtype=float).tolist()
+    features = looked_up(concatenate([words, pairs], axis=0), phrases, positions, -1.0)
+    is_known = features > -1.0
+    rows = concatenate([rows, first_rows], axis=0).apply("Compress", is_known)
+    features = features.apply("Compress", is_known).astype(np.int64)
+
+    # No operator cuts text into characters, so each word of an unspaced script is searched for.
+    unspaced = {
+        feature: texts.apply("RegexFullMatch", pattern=f"(?s).*{phrase}.*")
+        for feature, phrase in enumerate(phrases)
+        if re.fullmatch(f"{UNSPACED}+", phrase)
+    }
+    if unspaced:
+        places = concatenate(list(unspaced.values())).apply("NonZero")
+        rows = concatenate([rows, places.take(0, axis=0)], axis=0)
+        features = concatenate([features, places.take(1, axis=0).pick(list(unspaced))], axis=0)
+    return rows, features
+
+
+def _neighbours(values: Value) -> tuple[Value, Value]:
+    """Return ``values[:-1]`` and ``values[1:]``."""
+    return values.apply("Slice", [0], [-1]), values.apply("Slice", [1], [_END])
