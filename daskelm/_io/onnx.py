@@ -11,6 +11,7 @@ a tensor of shape (n_rows, 1).
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable
 from itertools import compress
 
@@ -31,7 +32,12 @@ from daskelm._data.text.cells import (
     Meaning,
     parse,
 )
-from daskelm._data.text.dates import COMPACT_FORMAT, COMPACT_YEARS
+from daskelm._data.text.dates import (
+    COMPACT_FORMAT,
+    COMPACT_YEAR,
+    COMPACT_YEARS,
+    compact_date_seconds,
+)
 from daskelm._data.text.packed import as_arrow
 from daskelm._data.text.words import SEPARATORS, UNSPACED
 from daskelm._errors import UserError
@@ -58,7 +64,6 @@ from daskelm._model.support import (
 )
 
 _OUTPUT_NAMES = "prediction", "probabilities"
-_COMPACT_YEAR = 1e4  # In a date such as 20240131, a year counts this much.
 # The digits are limited because a runtime fails on a number that overflows.
 _NUMERAL = r"[+-]?(\d{1,100}\.?\d*|\.\d+)([eE][+-]?\d\d?)?"
 _MISSING_TEXT = rf"(?i)\s*({'|'.join(map(re.escape, MISSING_SPELLINGS))})\s*"
@@ -68,6 +73,7 @@ _END = np.iinfo(np.int64).max  # A slice up to this index runs to the end.
 
 def to_onnx(model: Model) -> onnx.ModelProto:
     """Return the model's graph, with the output "prediction" and for classes "probabilities"."""
+    _check_input_names(model)
     graph = Graph()
     X = _read_columns(graph, model.columns)
     scores = _supported_scores(X, model)
@@ -75,15 +81,15 @@ def to_onnx(model: Model) -> onnx.ModelProto:
     if not model.columns.allow_missing:
         is_invalid |= X.apply("IsNaN")
     is_refused = is_invalid.any()
-    if model.has_offset:
-        offsets = _further_input(graph, model, model.offset_column or "offset")
+    if offset_name := _offset_name(model):
+        offsets = graph.input(offset_name, float, 1)
         scores += offsets
         is_refused |= offsets.apply("IsNaN") | (offsets.apply("Abs") > largest_offset(model.loss))
 
     if model.classes is None:
         means = is_refused.choose(np.nan, model.loss.onnx_inverse_link(scores))
         if model.exposure:
-            exposures = _further_input(graph, model, model.exposure)
+            exposures = graph.input(model.exposure, float, 1)
             means = (exposures < 0.0).choose(np.nan, means * exposures)
         graph.output(
             "prediction", means.reshape(-1, *model.target_shape), float, model.target_shape
@@ -102,53 +108,56 @@ def to_onnx(model: Model) -> onnx.ModelProto:
 
 
 def _input_names(columns: Columns) -> tuple[str, ...]:
-    """Return the names of the inputs, one a column, or none if the input is a matrix named "X"."""
-    if columns.labels and (columns.text_labels or columns.has_text):
-        return columns.labels
-    return ()
+    """Return the labels of the columns that are inputs, or none if the input is a matrix "X"."""
+    return columns.needed_labels if columns.text_labels or columns.has_text else ()
+
+
+def _offset_name(model: Model) -> str | None:
+    return (model.offset_column or "offset") if model.has_offset else None
+
+
+def _check_input_names(model: Model) -> None:
+    """Raise a `UserError` if the name of an input is not allowed, or is taken."""
+    names = list(_input_names(model.columns) or ["X"])
+    names += filter(None, [_offset_name(model), model.exposure])
+    for name, count in Counter([*names, *_OUTPUT_NAMES]).items():
+        if count > 1 or not is_valid_input_name(name):
+            raise UserError(f"{name!r} cannot name an ONNX input. Rename it, and train again.")
 
 
 def _read_columns(graph: Graph, columns: Columns) -> Value:
     """Declare the graph's inputs, and return the matrix that `Columns.read` makes of them."""
-    names = _input_names(columns)
-    if not names:
+    if _input_names(columns):
+        X = _read_named_columns(graph, columns)
+    else:
         X = graph.input("X", float, columns.count)
-        for index, time in columns.converted_times.items():
-            is_this_column = graph.constant(np.arange(columns.count) == index)
-            X = is_this_column.choose(_local_seconds(X.take([index]), time), X)
-        return X
+    for index, time in columns.converted_times.items():
+        is_this_column = graph.constant(np.arange(columns.count) == index)
+        X = is_this_column.choose(_local_seconds(X.take([index]), time), X)
+    return X
+
+
+def _read_named_columns(graph: Graph, columns: Columns) -> Value:
+    """Declare an input for each column, and return them as one matrix, with texts as numbers."""
     inputs = {}
-    for index, name in enumerate(names):
-        if index in columns.left_out:
-            continue
-        if name in _OUTPUT_NAMES or not is_valid_input_name(name):
-            raise UserError(f"{name!r} cannot name an ONNX input. Rename it, and train again.")
-        is_text = index in columns.splits or isinstance(columns[index], Category | Text)
-        inputs[index] = graph.input(name, object if is_text else float, 1)
+    for index, name in enumerate(columns.labels or ()):
+        if index not in columns.left_out:
+            is_text = index in columns.splits or isinstance(columns[index], Category | Text)
+            inputs[index] = graph.input(name, object if is_text else float, 1)
     for appended, (index, pattern) in enumerate(columns.splits.items(), columns.n_given):
         inputs[index], inputs[appended] = _split_column(inputs[index], pattern)
 
     numbers = []
     for index in range(columns.n_given + len(columns.splits)):
-        if isinstance(columns[index], Text):
-            numbers.append(graph.node("Expand", 0.0, next(iter(inputs.values())).apply("Shape")))
-        elif index in columns.categories:
-            numbers.append(_level_codes(inputs[index], columns.categories[index]))
-        elif index in columns.converted_times:
-            numbers.append(_local_seconds(inputs[index], columns.converted_times[index]))
+        encoder = columns[index]
+        if isinstance(encoder, Text):
+            numbers.append(graph.node("Expand", 0.0, inputs[min(inputs)].apply("Shape")))
+        elif isinstance(encoder, Category):
+            numbers.append(_level_codes(inputs[index], encoder))
         else:
             numbers.append(inputs[index])
-    return concatenate(
-        numbers + [_word_scores(inputs[words.column], words) for words in columns.words]
-    )
-
-
-def _further_input(graph: Graph, model: Model, name: str) -> Value:
-    """Declare the input of the offsets or of the exposures, and return it."""
-    taken = (_input_names(model.columns) or ("X",)) + _OUTPUT_NAMES
-    if name in taken or not is_valid_input_name(name):
-        raise UserError(f"{name!r} cannot name an ONNX input. Rename it, and train again.")
-    return graph.input(name, float, 1)
+    scores = [_word_scores(inputs[words.column], words) for words in columns.words]
+    return concatenate(numbers + scores)
 
 
 def _local_seconds(numbers: Value, time: Time) -> Value:
@@ -157,11 +166,11 @@ def _local_seconds(numbers: Value, time: Time) -> Value:
         starts, utc_offsets = clock_changes(time.zone)
         return numbers + count_up_to(numbers, starts).pick(utc_offsets)
     first_year, last_year = COMPACT_YEARS
-    first_days = np.arange(str(first_year), str(last_year + 1), dtype="M8[M]").astype("M8[s]")
-    compact = pd.DatetimeIndex(first_days).strftime(COMPACT_FORMAT).to_numpy(float)
+    first_days = pd.date_range(str(first_year), f"{last_year}-12", freq="MS")
+    compact = first_days.strftime(COMPACT_FORMAT).to_numpy(float)
     month = count_up_to(numbers, compact[1:])
-    seconds = (numbers - month.pick(compact)) * DAY + month.pick(first_days.astype(float))
-    is_date = (numbers > _COMPACT_YEAR * first_year) & (numbers < _COMPACT_YEAR * (last_year + 1))
+    seconds = (numbers - month.pick(compact)) * DAY + month.pick(compact_date_seconds(compact))
+    is_date = (numbers > COMPACT_YEAR * first_year) & (numbers < COMPACT_YEAR * (last_year + 1))
     return is_date.choose(seconds, numbers)
 
 
@@ -287,8 +296,7 @@ def _supported_scores(X: Value, model: Model) -> Value:
     columns, low, high = support.unsupported
     if len(columns):
         values = X.take(columns)
-        is_unsupported = ((values > low) & (values < high)).any().apply("Squeeze", [1])
-        indices = is_unsupported.apply("NonZero").apply("Squeeze", [0])
+        indices = ((values > low) & (values < high)).any().apply("NonZero").take(0, axis=0)
         rows = X.take(indices, axis=0)
         substitutes, weights = _substitutes(rows, support, model.columns.count)
         # The terms' weights should appear only once in the graph. So the substitutes are stacked
@@ -300,9 +308,8 @@ def _supported_scores(X: Value, model: Model) -> Value:
         )
         n_rows = X.apply("Shape", end=1)
         scores = stacked_scores.apply("Slice", [0], n_rows)
-        of_substitutes = stacked_scores.apply("Slice", n_rows, [np.iinfo(np.int64).max])
-        shape = concatenate([weights.apply("Shape", end=2), X.graph.constant([model.n_outputs])], 0)
-        means = (of_substitutes.apply("Reshape", shape, allowzero=1) * weights).sum(0)
+        of_substitutes = stacked_scores.apply("Slice", n_rows, [_END])
+        means = (of_substitutes.reshape(N_SUBSTITUTES, -1, model.n_outputs) * weights).sum(0)
         scores = scores.apply("ScatterND", indices.expand(1), means)
     else:
         scores = _total_scores(X, X, model)
@@ -319,20 +326,18 @@ def _total_scores(X: Value, X_in_range: Value, model: Model) -> Value:
 
 def _substitutes(X: Value, support: Support, n_columns: int) -> tuple[Value, Value]:
     """Return what `Support.substitutes` does, with a last axis of length 1 on the weights."""
-    is_time = np.isin(np.arange(n_columns), support.times)
-    ranges = np.zeros((2, n_columns))
-    ranges[:, list(support.times)] = support.time_ranges
-    first, last = ranges
-    # This clips X and keeps its gaps. Runtimes differ in what Min and Max make of NaN.
-    nearest = (first > X).choose(first, (last < X).choose(last, X))
-    window = ((nearest - X) * float(WINDOW_PER_DISTANCE)).clip(first - last, last - first)
-    substitutes = X.graph.constant(is_time).choose(
-        nearest + WINDOW_POSITIONS[..., None] * window, X
-    )
+    columns = np.arange(n_columns)
+    substitutes = X.apply("Expand", [N_SUBSTITUTES, 1, 1])
+    for column, first, last in zip(support.times, *support.time_ranges, strict=True):
+        times = X.take([column])
+        nearest = times.clip(first, last)
+        window = ((nearest - times) * float(WINDOW_PER_DISTANCE)).clip(first - last, last - first)
+        moves = ((times < first) | (times > last)) & (columns == column)
+        substitutes = moves.choose(nearest + WINDOW_POSITIONS[..., None] * window, substitutes)
 
-    equal_weights = np.full((N_SUBSTITUTES, 1, 1), 1 / N_SUBSTITUTES)
-    weights = X.graph.node("Expand", equal_weights, X.take([0]).apply("Shape"))
-    in_earlier_hole = None
+    weights = X.graph.constant(1 / N_SUBSTITUTES)
+    in_earlier_hole = X.graph.constant(False)
+    goes_above = X.graph.constant(IS_ABOVE_HOLE[..., None])
     for column, low, high in support.holes:  # A hole is a wide interval that held no training rows.
         values = X.take([column])
         inside = (values > low) & (values < high)
@@ -342,29 +347,21 @@ def _substitutes(X: Value, support: Support, n_columns: int) -> tuple[Value, Val
         depths = HOLE_WINDOW_POSITIONS[..., None] * window
         above = high + depths
         below = low - depths
-        goes_above = X.graph.constant(IS_ABOVE_HOLE[..., None])
-        moved = goes_above.choose(above, below)
+        to_nearer_side = (upper_share > 0.5).choose(above, below)
+        moved = in_earlier_hole.choose(to_nearer_side, goes_above.choose(above, below))
+        substitutes = (inside & (columns == column)).choose(moved, substitutes)
         side_weights = goes_above.choose(upper_share, 1.0 - upper_share) * 2.0
-        if in_earlier_hole is None:
-            in_earlier_hole = inside
-        else:
-            moved = in_earlier_hole.choose((upper_share > 0.5).choose(above, below), moved)
-            side_weights = in_earlier_hole.choose(1.0, side_weights)
-            in_earlier_hole |= inside
-        substitutes = (inside & (np.arange(n_columns) == column)).choose(moved, substitutes)
-        weights *= inside.choose(side_weights, 1.0)
+        weights *= inside.choose(in_earlier_hole.choose(1.0, side_weights), 1.0)
+        in_earlier_hole |= inside
     return substitutes, weights
 
 
 def _logits(scores: Value, calibration: Calibration) -> Value:
     """Return what calling the calibration does: a piecewise linear curve, lowered if rare."""
     knots = calibration.knots
-    slopes = calibration.curve_slopes
-    if len(slopes) == 1:
-        logits = (scores - knots[0]) * slopes[0] + calibration.logits[0]
-    else:
-        piece = (scores.expand(2) > knots[1:-1]).astype(np.int64).sum(2)
-        logits = (scores - piece.pick(knots)) * piece.pick(slopes) + piece.pick(calibration.logits)
+    piece = count_up_to(scores, knots[1:-1])
+    slopes = piece.pick(calibration.curve_slopes)
+    logits = (scores - piece.pick(knots)) * slopes + piece.pick(calibration.logits)
     rare_slopes = calibration.rare_class_slopes
     if rare_slopes is None:
         return logits
@@ -382,13 +379,13 @@ def _exportable_labels(labels: np.ndarray) -> np.ndarray:
 def _metadata(model: Model) -> dict[str, str]:
     """Return what a caller needs to know beside the graph, each entry as JSON."""
     columns = model.columns
-    names = _input_names(columns)
+    labels = columns.labels if _input_names(columns) else None
     facts = {
         "classes": _exportable_labels(model.classes.labels).tolist() if model.classes else None,
         "targets": model.target_names,
         "exposure": model.exposure,
-        "offset": (model.offset_column or "offset") if model.has_offset else None,
-        "kinds": {name: columns[index].kind for index, name in enumerate(names)},
+        "offset": _offset_name(model),
+        "kinds": {name: columns[index].kind for index, name in enumerate(labels or ())},
         "levels": {
             columns.name(index): list(category.levels)
             for index, category in columns.categories.items()

@@ -22,7 +22,7 @@ from daskelm._data.text.cells import matches, to_seconds
 from daskelm._math.arrays import Floats
 
 COMPACT_FORMAT = "%Y%m%d"
-COMPACT_YEAR = 10_000  # In a date such as 20240131, a year counts this much.
+COMPACT_YEAR = 1e4  # In a date such as 20240131, a year counts this much.
 COMPACT_YEARS = 1900, 2100  # Outside these years, eight digits are taken for an ordinary number.
 _YEAR = re.compile(r"(?<!\d)(1[89]|2[01])\d\d(?!\d)")
 # In a date such as 01/02/2024, only a whole column can tell which number is the day. Short numbers
