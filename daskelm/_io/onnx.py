@@ -336,8 +336,7 @@ def _substitutes(X: Value, support: Support, n_columns: int) -> tuple[Value, Val
         substitutes = moves.choose(nearest + WINDOW_POSITIONS[..., None] * window, substitutes)
 
     weights = X.graph.constant(1 / N_SUBSTITUTES)
-    in_earlier_hole = X.graph.constant(False)
-    goes_above = X.graph.constant(IS_ABOVE_HOLE[..., None])
+    in_earlier_hole = X.take([0]) > np.inf  # This is false for every row.
     for column, low, high in support.holes:  # A hole is a wide interval that held no training rows.
         values = X.take([column])
         inside = (values > low) & (values < high)
@@ -347,6 +346,7 @@ def _substitutes(X: Value, support: Support, n_columns: int) -> tuple[Value, Val
         depths = HOLE_WINDOW_POSITIONS[..., None] * window
         above = high + depths
         below = low - depths
+        goes_above = X.graph.constant(IS_ABOVE_HOLE[..., None])
         to_nearer_side = (upper_share > 0.5).choose(above, below)
         moved = in_earlier_hole.choose(to_nearer_side, goes_above.choose(above, below))
         substitutes = (inside & (columns == column)).choose(moved, substitutes)

@@ -170,7 +170,8 @@ def clock_changes(zone: str) -> tuple[Floats, Floats]:
 
     `zoneinfo` does not publish this table, so the changes are found on a grid, and then bisected.
     """
-    grid = np.arange(_FIRST_ZONE_YEAR, _LAST_ZONE_YEAR, _ZONE_SEARCH_STEP, "M8[s]").astype(float)
+    times = np.arange(_FIRST_ZONE_YEAR, _LAST_ZONE_YEAR, _ZONE_SEARCH_STEP, dtype="M8[s]")
+    grid = times.astype(float)
     offsets = _pandas_utc_offsets(grid, zone)
     changed = np.flatnonzero(np.diff(offsets))
     just_before = grid[changed]
