@@ -19,8 +19,15 @@ import numpy as np
 import pandas as pd
 
 from daskelm._data.columns.calendar import HOUR, phases, typed_utc_offsets, utc_offsets_at
-from daskelm._data.columns.levels import LevelIndex, Matching
-from daskelm._data.text.cells import Cells, Meaning, holds_durations, typed_meaning, typed_values
+from daskelm._data.columns.levels import UNSEEN, LevelIndex, Matching
+from daskelm._data.text.cells import (
+    Cells,
+    Meaning,
+    holds_durations,
+    spell,
+    typed_meaning,
+    typed_values,
+)
 from daskelm._data.text.dates import COMPACT_FORMAT, are_compact_dates, compact_date_seconds
 from daskelm._data.text.notation import PLAIN, Notation
 from daskelm._math.arrays import Bools, Floats
@@ -346,12 +353,12 @@ class Category:
         return self._index.codes(Cells.of(column, to_nfc=self.matching != "float"))
 
     def code_of(self, cell: object) -> float:
-        """Return what `read` would for one cell, and much faster for plain text or an integer."""
-        if isinstance(cell, str | int | np.integer) and not isinstance(cell, bool | np.timedelta64):
-            code = self._index.quick_code(str(cell))
-            if code is not None:
-                return code
-        return float(self.read(pd.Series([cell], dtype=object))[0])
+        """Return what `read` would for one cell, and far faster if it is spelled as a level is.
+
+        A gap must be given as "".
+        """
+        code = self._index.levels.position(spell(cell))
+        return self.read(pd.Series([cell], dtype=object))[0] if code == UNSEEN else code
 
     def derive(self, values: Floats, out: Floats) -> None:
         """Write the indicators of some codes into ``out``: zeros of shape (n_rows, width)."""

@@ -8,7 +8,7 @@ text that spells no gap, number, boolean or time.
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 import numpy as np
@@ -16,13 +16,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from daskelm._data.text.cells import (
-    MAX_SHORT_CODE_LENGTH,
     MISSING_SPELLINGS,
     Cells,
     Meaning,
     fold_case,
     is_in,
-    is_plain_word,
     matches,
 )
 from daskelm._data.text.packed import Texts, as_arrow
@@ -39,8 +37,8 @@ Matching = Literal["text", "meaning", "float"]
 UNSEEN = -1.0  # The code of an unknown level is also what `Texts.find` gives for an absent text.
 _WHOLE_NUMBER_PATTERN = r"([+-]?)0*(\d+)(\.0*)?"
 _CANONICAL_INTEGER_PATTERN = "(0|-?[1-9][0-9]*)"
-# These spell a gap, but may also be real names, as NA is North America.
-_AMBIGUOUS_GAP_SPELLINGS = ("na", "nan", "none", "nat")
+# These spellings of a gap can be nothing else. The others may be names, as NA is North America.
+_PLACEHOLDERS = tuple(set(MISSING_SPELLINGS) - {"na", "nan", "none", "nat"})
 
 
 def level_keys(cells: Cells, matching: Matching, case_sensitive: bool = True) -> pa.Array:
@@ -50,19 +48,14 @@ def level_keys(cells: Cells, matching: Matching, case_sensitive: bool = True) ->
     needs_key = cells.meanings != Meaning.WORD
     if matching != "float":
         needs_key[needs_key] = ~matches(keys.filter(needs_key), f"^{_CANONICAL_INTEGER_PATTERN}$")
-    new_keys = [
-        _key(text, meaning, value, matching)
-        for text, meaning, value in zip(
-            keys.filter(needs_key).to_pylist(),
-            cells.meanings[needs_key].tolist(),
-            cells.values[needs_key].tolist(),
-            strict=True,
-        )
-    ]
-    return pc.replace_with_mask(keys, needs_key, as_arrow(new_keys)) if new_keys else keys
+    texts = keys.filter(needs_key).to_pylist()
+    meanings = cells.meanings[needs_key].tolist()
+    values = cells.values[needs_key].tolist()
+    new_keys = list(map(partial(_key, matching), texts, meanings, values))
+    return pc.replace_with_mask(keys, needs_key, as_arrow(new_keys))
 
 
-def _key(text: str, meaning: int, value: float, matching: Matching) -> str:
+def _key(matching: Matching, text: str, meaning: int, value: float) -> str:
     """Return the key of one spelling that is not a word. ``value`` is the number that it spells."""
     if matching == "float":
         return "" if meaning == Meaning.MISSING else repr(value + 0.0)  # Adding turns -0.0 to 0.0.
@@ -105,18 +98,18 @@ class LevelIndex:
     """Looks up the codes of cells among a category's levels: by spelling first, and then by key."""
 
     def __init__(self, levels: Sequence[str], matching: Matching, case_sensitive: bool) -> None:
-        self._levels = Texts.of(levels)
+        self.levels = Texts.of(levels)
         self._matching = matching
         self._case_sensitive = case_sensitive
         self._cached_keys: dict[Matching, Texts] = {}
 
     def __reduce__(self) -> tuple:
         """Pickle without the cached keys."""
-        return LevelIndex, (self._levels, self._matching, self._case_sensitive)
+        return LevelIndex, (self.levels, self._matching, self._case_sensitive)
 
     def codes(self, cells: Cells) -> Floats:
         """Return each row's code: `UNSEEN` for a new level, and NaN for a gap that is no level."""
-        codes = self._levels.find(Texts.of(cells.spellings)).astype(float)
+        codes = self.levels.find(Texts.of(cells.spellings)).astype(float)
         is_used = np.bincount(cells.rows, minlength=len(codes)) > 0
         unmatched = np.flatnonzero(is_used & (codes == UNSEEN))
         if len(unmatched):
@@ -125,60 +118,39 @@ class LevelIndex:
             )
         return codes[cells.rows]
 
-    def quick_code(self, text: str) -> float | None:
-        """Return the code of one cell without using Arrow, or ``None`` if that takes `codes`."""
-        code = self._levels.position(text)
-        if code != UNSEEN:
-            return float(code)
-        if is_plain_word(text):
-            if self._case_sensitive:
-                return UNSEEN
-            key = text.lower() if len(text) > MAX_SHORT_CODE_LENGTH else text
-            return float(self._keys(self._matching).position(key))
-        if self._matching == "meaning" and re.fullmatch(_CANONICAL_INTEGER_PATTERN, text):
-            return float(self._keys("meaning").position(text))
-        return None
-
     def _inexact_codes(self, cells: Cells) -> Floats:
         """Return a code for each of some spellings, none of which is exactly that of a level."""
         if self._case_sensitive and (cells.meanings == Meaning.WORD).all():
-            return np.full(len(cells.spellings), UNSEEN)
+            return np.full(len(cells.spellings), UNSEEN)  # This spares making the levels' keys.
         codes = self._codes_by_key(cells, self._matching)
-        if self._matching == "text":
-            # A column of floats writes 7 as 7.0, so each of the two may stand for the other.
-            is_integer = matches(cells.spellings, rf"^{_CANONICAL_INTEGER_PATTERN}(\.0)?$")
-            is_integer = is_integer & (codes == UNSEEN)
-            integers = cells.spellings.filter(is_integer)
-            other_forms = pc.if_else(
-                pc.ends_with(integers, ".0"),
-                pc.replace_substring(integers, ".0", ""),
-                pc.binary_join_element_wise(integers, ".0", ""),
-            )
-            codes[is_integer] = self._levels.find(Texts.of(other_forms))
-            # A cell that arrived as a number has lost its spelling, so only its value can match.
-            by_value = cells.is_typed & (codes == UNSEEN)
-            if by_value.any():
-                codes[by_value] = self._codes_by_key(cells, "meaning")[by_value]
+        # A cell that arrived as a number has lost its spelling, so only its value can match.
+        by_value = cells.is_typed & (codes == UNSEEN)
+        if self._matching == "text" and by_value.any():
+            codes[by_value] = self._codes_by_key(cells, "meaning")[by_value]
         is_gap = (codes == UNSEEN) & (cells.meanings == Meaning.MISSING)
         if is_gap.any():
             codes[is_gap] = self._gap_code
         return codes
 
     def _codes_by_key(self, cells: Cells, matching: Matching) -> Floats:
-        keys = Texts.of(level_keys(cells, matching, self._case_sensitive))
-        return self._keys(matching).find(keys).astype(float)
-
-    def _keys(self, matching: Matching) -> Texts:
-        """Return the levels' keys. If those equal the levels, one hash table serves both."""
+        """Return for each spelling the first level with its key, or `UNSEEN`."""
         if matching not in self._cached_keys:
-            keys = Texts.of(level_keys(as_cells(self._levels), matching, self._case_sensitive))
-            self._cached_keys[matching] = self._levels if keys == self._levels else keys
-        return self._cached_keys[matching]
+            keys = self._keys(as_cells(self.levels), matching)
+            # If the keys are the levels themselves, one hash table serves both.
+            self._cached_keys[matching] = self.levels if keys == self.levels else keys
+        return self._cached_keys[matching].find(self._keys(cells, matching)).astype(float)
+
+    def _keys(self, cells: Cells, matching: Matching) -> Texts:
+        """Return the `level_keys`, but with one key for 7 and for 7.0, as floats write it."""
+        keys = level_keys(cells, matching, self._case_sensitive)
+        return Texts.of(
+            pc.replace_substring_regex(keys, rf"^{_CANONICAL_INTEGER_PATTERN}\.0$", r"\1")
+        )
 
     @cached_property
     def _gap_code(self) -> float:
         """The code of the level "", or else of a placeholder level such as "?", or else NaN."""
-        levels = self._levels.array
-        gaps = levels.filter(is_in(pc.utf8_lower(levels), MISSING_SPELLINGS)).to_pylist()
-        gaps = [text for text in gaps if text.lower() not in _AMBIGUOUS_GAP_SPELLINGS]
-        return self._levels.position("" if "" in gaps else gaps[0]) if gaps else np.nan
+        if "" in self.levels:
+            return self.levels.position("")
+        codes = np.flatnonzero(is_in(pc.utf8_lower(self.levels.array), _PLACEHOLDERS))
+        return codes[0] if len(codes) else np.nan

@@ -9,7 +9,6 @@ which knows only plain numerals and ISO dates. Forms such as "$1,200" or "31/01/
 here, until a `daskelm._data.text.notation.Notation` rewrites them.
 """
 
-import re
 import unicodedata
 from dataclasses import dataclass, replace
 from datetime import date
@@ -35,7 +34,6 @@ MISSING_SPELLINGS = (
 NUMBER_PATTERN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
 _ISO_DATE_PATTERN = r"^\d{4}[-/]\d\d?[-/]\d\d?([T ]\d.*)?$"
 _UTC_OFFSET_PATTERN = r"[T ]\d[\d:.,]*\s*(?P<offset>Z|UTC|[+-][\d:]+)(?: UTC)?$"
-_TRIMMED_ASCII_PATTERN = r"[!-~]([ -~]*[!-~])?"
 
 MAX_EXACT_INTEGER = 2**53  # Above this, a float64 cannot hold every integer.
 # In codes of up to this many characters, such as "Aa" and "AA", letter case always counts.
@@ -145,10 +143,10 @@ def _spell_all(values: pd.Index) -> tuple[pa.Array, Bools]:
     if len(values) and (are_integers or infer_dtype(values) == "string"):
         return pa.array(values.array).cast(pa.string()), np.full(len(values), are_integers)
     is_typed = np.array([not isinstance(value, str) for value in values], bool)
-    return pa.array(map(_spell, values), pa.string()), is_typed
+    return pa.array(map(spell, values), pa.string()), is_typed
 
 
-def _spell(value: Any) -> str:
+def spell(value: Any) -> str:
     """Return a value as text that is the same whichever type holds it: 7.0 is spelled as 7 is."""
     if isinstance(value, float | np.floating):
         number = float(value)
@@ -186,15 +184,6 @@ def is_long_integer(texts: pa.Array) -> Bools:
     is_large = np.abs(numerals.cast(pa.float64())) >= MAX_EXACT_INTEGER
     is_long[is_long] = is_large & ~matches(numerals, "000$")
     return is_long
-
-
-def is_plain_word(text: str) -> bool:
-    """Return whether one cell is surely a word, and needs neither trimming nor normalising."""
-    return bool(re.fullmatch(_TRIMMED_ASCII_PATTERN, text)) and not (
-        text.lower() in (*MISSING_SPELLINGS, "true", "false")
-        or re.match(NUMBER_PATTERN, text)
-        or re.match(_ISO_DATE_PATTERN, text)
-    )
 
 
 def parse(texts: pa.Array) -> tuple[Ints, Floats]:
