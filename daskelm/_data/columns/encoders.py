@@ -28,7 +28,7 @@ from daskelm._data.text.cells import (
     typed_meaning,
     typed_values,
 )
-from daskelm._data.text.dates import COMPACT_FORMAT, are_compact_dates, compact_date_seconds
+from daskelm._data.text.dates import COMPACT_FORMAT, compact_date_seconds
 from daskelm._data.text.notation import PLAIN, Notation
 from daskelm._math.arrays import Bools, Floats
 from daskelm._math.kernels.neurons import sines_and_cosines
@@ -70,22 +70,17 @@ class Numeric:
     kind: ClassVar[str] = "number"
     is_numeric: ClassVar[bool] = True  # Whether what `read` returns is an input itself.
     forgotten_share: ClassVar[float] = 0.0  # Only a `Category` has levels to forget.
-    _refused_meanings: ClassVar[tuple[Meaning, ...]] = (Meaning.TIMESTAMP,)
+    _refused_meanings: ClassVar[tuple[Meaning, ...]] = (Meaning.WORD, Meaning.TIMESTAMP)
 
     @property
     def width(self) -> int:
         """The number of inputs that this column gives: its value, and the derived ones."""
-        return 1 + len(self.means)
+        return 1 + len(self.derived)
 
     @property
-    def means(self) -> Floats:
-        """The training mean of each derived input."""
-        return np.array([self.gap_share] if self.had_gaps else [])
-
-    @property
-    def names(self) -> list[str]:
-        """The suffix that each derived input adds to the column's name."""
-        return [" missing"] if self.had_gaps else []
+    def derived(self) -> dict[str, float]:
+        """The training mean of each derived input, by the suffix that it adds to the name."""
+        return {" missing": self.gap_share} if self.had_gaps else {}
 
     @property
     def had_gaps(self) -> bool:
@@ -123,9 +118,7 @@ class Numeric:
         cells = Cells.of(column)
         if self.notation:
             cells = self.notation.to_plain(cells)
-        for meaning in (Meaning.WORD, *self._refused_meanings):
-            if row_and_text := cells.first(meaning):
-                raise CellError(*row_and_text)
+        _refuse_cells(column, np.isin(cells.meanings, self._refused_meanings)[cells.rows])
         return cells
 
     def derive(self, values: Floats, out: Floats) -> None:
@@ -137,7 +130,7 @@ class Numeric:
 class AnyKind(Numeric):
     """An encoder that reads numbers, booleans and times alike, with times as seconds in UTC."""
 
-    _refused_meanings = ()
+    _refused_meanings = (Meaning.WORD,)
 
 
 @dataclass(frozen=True)
@@ -187,16 +180,12 @@ class Time(Numeric):
     cycles: tuple[str, ...] = ()
     zone: str = ""
     kind = "timestamp"
-    _refused_meanings = (Meaning.NUMBER, Meaning.BOOLEAN)
+    _refused_meanings = (Meaning.WORD, Meaning.NUMBER, Meaning.BOOLEAN)
 
     @property
-    def means(self) -> Floats:
-        return np.append(super().means, np.full(2 * len(self.cycles), 0.5))
-
-    @property
-    def names(self) -> list[str]:
-        waves = [f" {cycle} {wave}" for cycle in self.cycles for wave in ("sin", "cos")]
-        return super().names + waves
+    def derived(self) -> dict[str, float]:
+        waves = {f" {cycle} {wave}": 0.5 for cycle in self.cycles for wave in ("sin", "cos")}
+        return super().derived | waves
 
     def describe(self) -> list[str]:
         clock = f" on the clock of {self.zone}" if self.differs_from_utc else ""
@@ -235,12 +224,7 @@ class Time(Numeric):
     def _seconds_and_offsets(self, column: pd.Series) -> tuple[Floats, Floats]:
         """Return each row's seconds and UTC offset. The seconds are local if the offset is NaN."""
         meaning = typed_meaning(column)
-        if meaning == Meaning.NUMBER and self.is_compact:
-            numbers = typed_values(column)
-            if are_compact_dates(numbers):
-                return compact_date_seconds(numbers), np.full(len(numbers), np.nan)
-            meaning = None  # Parsing the numbers as text finds the one that is no date.
-        if meaning is None:
+        if meaning is None or (meaning == Meaning.NUMBER and self.is_compact):
             cells = self._parse(column)
             return cells.numbers, cells.utc_offsets[cells.rows]
         seconds = super()._read(column)
@@ -328,10 +312,10 @@ class Category:
         return "" in self.levels or self.forgotten_share > 0
 
     @property
-    def names(self) -> list[str]:
-        """The suffix that each indicator adds to the column's name."""
-        names = [f"={level}" if level else " missing" for level in self.levels[: self.n_common]]
-        return [*names, " other"][: self.width]
+    def derived(self) -> dict[str, float]:
+        """The training mean of each indicator, by the suffix that it adds to the column's name."""
+        suffixes = [f"={level}" if level else " missing" for level in self.levels[: self.n_common]]
+        return dict(zip([*suffixes, " other"][: self.width], self.means, strict=True))
 
     def describe(self) -> list[str]:
         """Return phrases for a model's summary on what is done to the column."""

@@ -15,7 +15,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.moments import Moments
+from daskelm._data.columns.moments import Moments, divide_or_zero
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
 from daskelm._math.kernels.columns import as_floats, standardise
 
@@ -50,7 +50,7 @@ class InputLayout:
         derived = {}
         start = len(numbers)
         for column in sorted(columns.encoders.keys() - categories) + categories:
-            if n_derived := len(columns[column].means):
+            if n_derived := len(columns[column].derived):
                 derived[column] = slice(start, start + n_derived)
                 start += n_derived
         return cls(numbers, derived)
@@ -107,8 +107,10 @@ class Inputs:
         """
         layout = InputLayout.of(columns)
         numbers = layout.numbers
-        derived_means = np.concatenate([[], *(columns[column].means for column in layout.derived)])
-        mean = np.concatenate([moments.mean[numbers], derived_means])
+        derived_means = np.array(
+            [mean for column in layout.derived for mean in columns[column].derived.values()]
+        )
+        mean = np.append(moments.mean[numbers], derived_means)
 
         scales = moments.deviation
         # A scale of zero switches an input off: one that rises with the time but did not help to
@@ -116,8 +118,8 @@ class Inputs:
         unused_trends = [column for column, is_used in columns.trends.items() if not is_used]
         scales[[*unused_trends, *columns.monotone]] = 0
         derived_scales = np.where((derived_means > 0) & (derived_means < 1), _DERIVED_SCALE, 0)
-        scales = np.concatenate([scales[numbers], derived_scales])
-        gain = np.divide(1, scales, out=np.zeros_like(scales), where=scales > 0)
+        scales = np.append(scales[numbers], derived_scales)
+        gain = divide_or_zero(1, scales)
         if coarse:
             mantissa, exponent = np.frexp(gain)
             gain = np.ldexp(mantissa.round(7), exponent)
@@ -129,11 +131,10 @@ class Inputs:
         if margin is not None:
             low = np.append(np.nan_to_num(moments.low[numbers]), np.zeros_like(derived_means))
             high = np.append(np.nan_to_num(moments.high[numbers]), np.ones_like(derived_means))
-            extension = margin * (high - low)
-            # The last numbers are the scores of texts. They get no margin, since a very short text
+            # The last columns are the scores of texts. They get no margin, since a very short text
             # can have an extreme score without being stronger evidence.
-            n_scores = sum(words.weights.shape[1] for words in columns.words)
-            extension[len(numbers) - n_scores : len(numbers)] = 0
+            is_score = layout.sources >= columns.n_given + len(columns.splits)
+            extension = np.where(is_score, 0, margin * (high - low))
             limits = (np.array([low - extension, high + extension]) - centre) * gain
         return cls(columns, centre, gain, (mean - centre) * gain, limits, keeps_sparse)
 
@@ -161,7 +162,7 @@ class Inputs:
         """Return the name of each input, such as "area", "area missing" or "town=Bern"."""
         names = [column_names[column] for column in self.layout.numbers]
         for column in self.layout.derived:
-            names += [f"{column_names[column]}{suffix}" for suffix in self.columns[column].names]
+            names += [f"{column_names[column]}{suffix}" for suffix in self.columns[column].derived]
         return names
 
     def __call__(self, X: Matrix, X_in_range: Floats | None = None) -> Matrix:

@@ -78,7 +78,7 @@ class Moments:
     def __add__(self, other: "Moments") -> "Moments":
         """Combine two blocks by the pairwise update of Chan et al., which avoids cancellation."""
         count = self.count + other.count
-        other_share = _divide_or_zero(other.count, count)
+        other_share = divide_or_zero(other.count, count)
         difference = other.mean - self.mean
         return Moments(
             count=count,
@@ -94,7 +94,7 @@ class Moments:
     def deviation(self) -> Floats:
         """The standard deviation, which is exactly zero if a column varies only by rounding."""
         varies = self.high - self.low > rounding_error(self.mean)
-        return np.where(varies, np.sqrt(_divide_or_zero(self.squares, self.count)), 0.0)
+        return np.where(varies, np.sqrt(divide_or_zero(self.squares, self.count)), 0.0)
 
 
 def rounding_error(values: Floats) -> Floats:
@@ -102,5 +102,8 @@ def rounding_error(values: Floats) -> Floats:
     return 4 * np.spacing(np.abs(values))
 
 
-def _divide_or_zero(sums: Floats, weights: Floats) -> Floats:
-    return np.divide(sums, weights, out=np.zeros_like(sums), where=weights > 0)
+def divide_or_zero(numerators: Floats | float, denominators: Floats) -> Floats:
+    """Return the quotients, with zero where the denominator is not positive."""
+    return np.divide(
+        numerators, denominators, out=np.zeros_like(denominators), where=denominators > 0
+    )
