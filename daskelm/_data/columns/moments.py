@@ -42,9 +42,10 @@ class Moments:
     @classmethod
     def of(cls, X: Matrix, weights: Floats) -> "Moments":
         """Return the statistics of a dense or sparse matrix, with one weight for each row."""
-        if sp.issparse(X):
-            return cls._of_sparse(X, weights)
-        statistics = moments(as_floats(X), np.ascontiguousarray(weights, float))
+        weights = np.ascontiguousarray(weights, float)
+        statistics = (
+            _sparse_moments(X, weights) if sp.issparse(X) else moments(as_floats(X), weights)
+        )
         count, gaps, mean, squares, low, high = statistics
         return cls(count, gaps, mean, squares, low, high, float(weights.min()))
 
@@ -53,26 +54,6 @@ class Moments:
         names = [field.name for field in fields(self)][:-1]
         return replace(
             self, **{name: np.r_[getattr(self, name), getattr(other, name)] for name in names}
-        )
-
-    @classmethod
-    def _of_sparse(cls, X: Matrix, weights: Floats) -> "Moments":
-        """Return the statistics of a CSR matrix without NaN, counting its implicit zeros."""
-        n_columns = X.shape[1]
-        total_weight = weights.sum()
-        entry_weights = np.repeat(weights, np.diff(X.indptr))
-        mean = np.bincount(X.indices, entry_weights * X.data, n_columns) / total_weight
-        squares = np.bincount(X.indices, entry_weights * (X.data - mean[X.indices]) ** 2, n_columns)
-        weight_of_zeros = (total_weight - np.bincount(X.indices, entry_weights, n_columns)).clip(0)
-        low, high = (edge.toarray().ravel().astype(float) for edge in (X.min(0), X.max(0)))
-        return cls(
-            count=np.full(n_columns, total_weight),
-            gaps=np.zeros(n_columns),
-            mean=mean,
-            squares=squares + weight_of_zeros * mean**2,
-            low=low,
-            high=high,
-            min_weight=float(weights.min()),
         )
 
     def __add__(self, other: "Moments") -> "Moments":
@@ -95,6 +76,15 @@ class Moments:
         """The standard deviation, which is exactly zero if a column varies only by rounding."""
         varies = self.high - self.low > rounding_error(self.mean)
         return np.where(varies, np.sqrt(divide_or_zero(self.squares, self.count)), 0.0)
+
+
+def _sparse_moments(X: Matrix, weights: Floats) -> tuple[Floats, ...]:
+    """Return what the kernel `moments` does, for a CSR matrix without NaN."""
+    from sklearn.utils.sparsefuncs import mean_variance_axis, min_max_axis
+
+    X = X.astype(float)
+    mean, variance, count = mean_variance_axis(X, 0, weights, return_sum_weights=True)
+    return count, np.zeros_like(count), mean, count * variance, *min_max_axis(X, 0)
 
 
 def rounding_error(values: Floats) -> Floats:
