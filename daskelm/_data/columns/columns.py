@@ -10,12 +10,13 @@ the words that stand among a column's numbers, and the scores of a column of tex
 
 import unicodedata
 import warnings
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -132,6 +133,7 @@ class Columns:
 
     @cached_property
     def n_given(self) -> int:
+        """The number of columns that X must have, which leaves out the appended ones."""
         return self.count - len(self.splits) - sum(words.n_outputs for words in self.words)
 
     @property
@@ -146,12 +148,13 @@ class Columns:
 
     def all_names(self, given_names: list[str]) -> list[str]:
         """Return a distinct name for every column."""
-        appended = [f"{given_names[column]} words" for column in self.splits]
-        for words in self.words:
-            appended += [
-                f"{given_names[words.column]} score {output}" for output in range(words.n_outputs)
-            ]
-        return given_names + appended
+        of_splits = [f"{given_names[column]} words" for column in self.splits]
+        of_scores = [
+            f"{given_names[words.column]} score {output}"
+            for words in self.words
+            for output in range(words.n_outputs)
+        ]
+        return given_names + of_splits + of_scores
 
     def by_given(self, values: Floats) -> Floats:
         """Return values whose last axis runs over all columns, summed for each given column."""
@@ -163,19 +166,25 @@ class Columns:
     @cached_property
     def left_out(self) -> frozenset[int]:
         """The columns of text that nothing reads. New rows may lack them, unless that is all."""
-        texts = {column for column, encoder in self.encoders.items() if isinstance(encoder, Text)}
-        unread = frozenset(texts - {words.column for words in self.words})
+        unread = frozenset(self._texts) - {words.column for words in self.words}
         return unread if len(unread) < self.n_given else frozenset()
 
     @property
     def needed_labels(self) -> tuple[str, ...]:
+        """The labels of the columns that new rows must have."""
         return tuple(
             label for column, label in enumerate(self.labels or ()) if column not in self.left_out
         )
 
     @cached_property
     def has_text(self) -> bool:
-        return any(isinstance(encoder, Category | Text) for encoder in self.encoders.values())
+        """Whether any column is a category or free text, which a matrix cannot give."""
+        return bool(self.categories or self._texts)
+
+    @property
+    def _texts(self) -> list[int]:
+        """The columns of free text or of identifiers."""
+        return [column for column, encoder in self.encoders.items() if isinstance(encoder, Text)]
 
     def appending(self, n_columns: int, **changes: Any) -> "Columns":
         """Return the columns with so many more, which these ``changes`` of fields describe."""
@@ -184,24 +193,21 @@ class Columns:
 
     def without_words(self) -> "Columns":
         """Return the columns with all those of text left out."""
-        texts = (column for column, encoder in self.encoders.items() if isinstance(encoder, Text))
-        return replace(self, encoders=self.encoders | dict.fromkeys(texts, Text()))
+        return replace(self, encoders=self.encoders | dict.fromkeys(self._texts, Text()))
 
     def split(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Return a frame of the given columns with the recurring words moved to appended ones."""
         if not self.splits:
             return frame
-        series, appended = [cells for _, cells in frame.items()], []
+        series = [column for _, column in frame.items()]
         for column, pattern in self.splits.items():
             cells = Cells.of(series[column])
-            is_word = matches(cells.spellings, f"^(?:{pattern})$") & (
-                cells.meanings == Meaning.WORD
-            )
+            is_word = (cells.meanings == Meaning.WORD) & matches(cells.spellings, f"^({pattern})$")
             words = pc.if_else(is_word, pc.utf8_lower(cells.spellings), "").take(cells.rows)
-            appended.append(pd.Series(pd.array(words, "string[pyarrow]"), frame.index))
+            series.append(pd.Series(pd.array(words, "string[pyarrow]"), frame.index))
             if is_word.any():
                 series[column] = series[column].astype(object).mask(is_word[cells.rows], None)
-        return pd.concat(series + appended, axis=1)
+        return pd.concat(series, axis=1)
 
     @cached_property
     def width(self) -> int:
@@ -294,17 +300,15 @@ class Columns:
         return replace(block, X=X)
 
     def _read_frame(self, block: Block) -> Floats:
-        """Read each column of a block's data frame with its encoder."""
+        """Return the columns of a block's data frame as floats, followed by the words' scores."""
+        frame = self.split(block.X)
         X = np.empty((len(block), self.count), order="F")
         if self.words:
-            scores = np.hstack(
-                [words.scores(block.X.iloc[:, words.column], block) for words in self.words]
-            )
-            X[:, -scores.shape[1] :] = scores
-        frame = self.split(block.X)
+            scores = [words.scores(block.X.iloc[:, words.column], block) for words in self.words]
+            X[:, frame.shape[1] :] = np.hstack(scores)
         positions, numbers = plain_numbers(frame)
         X[:, positions] = numbers
-        is_read = {column for column in positions.tolist() if _keeps_numbers(self[column])}
+        is_read = {column for column in positions.tolist() if type(self[column]) is Numeric}
         for column in sorted(set(range(frame.shape[1])) - is_read):
             encoder, cells = self[column], frame.iloc[:, column]
             if self.ignores_kinds and isinstance(encoder, Numeric):
@@ -321,11 +325,6 @@ class Columns:
         return X
 
 
-def _keeps_numbers(encoder: Encoder) -> bool:
-    """Return whether the encoder reads typed numbers as they are."""
-    return type(encoder) is Numeric
-
-
 def _select_columns(block: Block, positions: list[int]) -> Block:
     return replace(block, X=getattr(block.X, "iloc", block.X)[:, positions])
 
@@ -336,26 +335,34 @@ def find_columns(wanted: Sequence[str], present: Sequence[str], where: str) -> l
     A name without an exact match may differ in letter case or outer spaces, if just one such column
     is left over. ``where`` names the table in error messages.
     """
-    _refuse_repeated_names(present, where)
-    positions = {name: position for position, name in enumerate(present)}
-    if any(name not in positions for name in wanted):
-        left_over: dict[str, list[int]] = {}
-        for name in positions.keys() - set(wanted):
-            left_over.setdefault(normalise_name(name), []).append(positions[name])
-        for name in wanted:
-            if name not in positions:
-                similar = left_over.pop(normalise_name(name), [])
-                if len(similar) == 1:
-                    positions[name] = similar[0]
+    positions = _match_names(wanted, present, where)
     if absent := [name for name in wanted if name not in positions]:
         raise UserError(f"{where} has no column {_quote(absent)}. It has {_quote(present)}.")
     return [positions[name] for name in wanted]
 
 
+def _match_names(wanted: Sequence[str], present: Sequence[str], where: str) -> dict[str, int]:
+    """Return what `find_columns` does by name, leaving out the names that are absent."""
+    _refuse_repeated_names(present, where)
+    wanted_names = set(wanted)
+    positions = {}
+    left_over = defaultdict(list)
+    for position, name in enumerate(present):
+        if name in wanted_names:
+            positions[name] = position
+        else:
+            left_over[normalise_name(name)].append(position)
+    for name in wanted:
+        if name not in positions:
+            similar = left_over.pop(normalise_name(name), [])
+            if len(similar) == 1:
+                positions[name] = similar[0]
+    return positions
+
+
 def _refuse_repeated_names(names: Sequence[str], where: str) -> None:
     if len(set(names)) < len(names):
-        commonest, _ = Counter(names).most_common()[0]
-        raise UserError(f"{where} has several columns named {commonest!r}.")
+        raise UserError(f"{where} has several columns named {mode(names)!r}.")
 
 
 def normalise_name(name: str) -> str:
@@ -378,42 +385,38 @@ def records_to_frame(X: Any, columns: Columns | None) -> Any:
     is_matrix_of_objects = isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OU"
     if columns and columns.labels and is_matrix_of_objects and X.shape[1] == columns.n_given:
         return pd.DataFrame(X, columns=list(columns.labels)).infer_objects()
-    if columns is None or columns.names is None:
-        return X
     records = as_records(X)
-    if records is None:
+    if not (records and columns and columns.names):
         return X
-    matched_keys: dict[tuple, list] = {}
+    matched_keys: dict[tuple, dict[str, Any]] = {}
     rows = []
     for index, record in enumerate(records):
         keys = tuple(record)
         if keys not in matched_keys:
-            matched_keys[keys] = _match_keys(keys, index, columns, columns.names)
-        rows.append([None if key is None else record[key] for key in matched_keys[keys]])
+            matched_keys[keys] = _match_keys(keys, f"Record {index}", columns)
+        rows.append({name: record[key] for name, key in matched_keys[keys].items()})
     return pd.DataFrame(rows, columns=list(columns.names), dtype=object)
 
 
-def _match_keys(keys: tuple, index: int, columns: Columns, names: Sequence[str]) -> list:
-    """Return which of the keys of record number ``index`` belongs to each column.
+def _match_keys(keys: tuple, where: str, columns: Columns) -> dict[str, Any]:
+    """Return which of a record's keys belongs to each column, by the column's name.
 
-    A column that the record lacks gets ``None``, and is read as a gap. That is an error if training
+    A column that the record lacks is left out, and is read as a gap. That is an error if training
     had no gaps in it, or if an unused key looks like a misspelling of its name.
     """
-    key_names = list(map(str, keys))
-    unused = {normalise_name(name) for name in key_names if name not in names}
-    given = [name for name in names if name in key_names or normalise_name(name) in unused]
-    positions = dict(zip(given, find_columns(given, key_names, f"Record {index}"), strict=True))
-    unused -= set(map(normalise_name, given))
-    for column, name in enumerate(names):
-        if name in positions or column in columns.left_out:
+    positions = _match_names(columns.given_names, list(map(str, keys)), where)
+    matched = {name: keys[position] for name, position in positions.items()}
+    unused = {normalise_name(str(key)): key for key in set(keys) - set(matched.values())}
+    for column, name in enumerate(columns.given_names):
+        if name in matched or column in columns.left_out:
             continue
         typos = get_close_matches(normalise_name(name), unused, n=1, cutoff=_MIN_TYPO_SIMILARITY)
         if typos or not columns[column].had_gaps:
-            similar = f", but has {typos[0]!r}" if typos else ""
+            similar = f", but has {unused[typos[0]]!r}" if typos else ""
             raise UserError(
-                f"Record {index} has no column {name!r}{similar}.", "For a gap, give it as None."
+                f"{where} has no column {name!r}{similar}.", "For a gap, give it as None."
             )
-    return [keys[positions[name]] if name in positions else None for name in names]
+    return matched
 
 
 @contextmanager
@@ -450,19 +453,14 @@ def check_matrix(X: Any, block: Block, columns: Columns) -> Matrix:
     if X.dtype.kind != "f" or all_within(as_floats(np.ravel(values, "K")), MAX_MAGNITUDE):
         return X
 
-    is_bad = np.abs(values, dtype=float) >= MAX_MAGNITUDE
+    is_bad = abs(X.astype(float, copy=False)) >= MAX_MAGNITUDE
     problem = "infinity, or a value beyond 1e150,"
-    if not is_bad.any():  # Then the check above has failed on a NaN.
+    if not is_bad.max():  # Then the check above has failed on a NaN.
         if columns.allow_missing and not is_sparse:
             return X
-        is_bad = np.isnan(values)
+        is_bad = X != X
         reason = "sparse input allows none" if is_sparse else "missing='error'"
         problem = f"a missing value (NaN; {reason})"
-    if is_sparse:
-        entry = is_bad.argmax()
-        row = np.searchsorted(X.indptr, entry, "right") - 1
-        column = X.indices[entry]
-    else:
-        row, column = np.argwhere(is_bad)[0]
+    row, column = np.transpose(is_bad.nonzero())[0]
     name = column if columns.names is None else repr(columns.name(column))
     raise UserError(f"X has {problem} in column {name}, {block.place(row)}.")

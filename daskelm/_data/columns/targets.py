@@ -161,7 +161,7 @@ class Classes:
 
     def codes(self, index: Ints) -> Floats:
         """Return the class codes, of shape (n_rows, n_outputs), for positions among the classes."""
-        coded_classes = np.arange(len(self.labels)) if len(self.labels) > 2 else np.ones(1)
+        coded_classes = np.arange(len(self.labels)) if len(self.labels) > 2 else 1
         return np.where(index[:, None] == coded_classes, 1.0, -1.0)
 
     def recoding(self, superset: "Classes") -> tuple[Floats, Floats]:
@@ -175,13 +175,9 @@ class Classes:
 
 def join_labels(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Concatenate labels. NumPy alone would round a mix of int64 and uint64 labels to floats."""
-    joined = np.concatenate([first, second])
-    if {first.dtype.kind, second.dtype.kind} == {"i", "u"} and joined.dtype.kind == "f":
-        integers = first.tolist() + second.tolist()
-        return np.array(
-            integers, np.int64 if max(integers) <= np.iinfo(np.int64).max else np.uint64
-        )
-    return joined
+    if {first.dtype.kind, second.dtype.kind} == {"i", "u"}:
+        return pd.Index(first.tolist() + second.tolist()).to_numpy()
+    return np.concatenate([first, second])
 
 
 def _to_nfc(label: Any) -> Any:
