@@ -4,12 +4,13 @@ A *document* is the content of a model file or a checkpoint: nested dicts and li
 among the leaves. A *record* is a dict that stands for an object, and has its *tag* under "type".
 A tuple is stored as a list, and a dict as ``{"type": "mapping", "items": [[key, value], ...]}``.
 
-Each step gives new keys the values under which an old model behaves as it did. So the classes that
-documents are read into need to know nothing of earlier formats.
+New keys get the values under which an old model behaves as it did. Most are constants, which are
+listed in `_NEW_KEYS`. A step for each format computes the others. So the classes that documents
+are read into need to know nothing of earlier formats.
 """
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,12 +26,77 @@ VERSION = 4  # This is the current format, of model files and checkpoints alike.
 _EMPTY_MAPPING = {"type": "mapping", "items": []}
 
 
+# By tag, these are the keys that later formats added with one value for all earlier files.
+_NEW_KEYS: dict[str, Document] = {
+    "settings": {
+        "horizon": None,
+        "series": None,
+        "monotonic_cst": None,
+        "unset": [],
+        "season": None,
+        "holidays": None,
+    },
+    "model": {
+        "validation": _EMPTY_MAPPING,
+        "residuals": None,
+        "explanation": None,
+        "exposure": None,
+        "provenance": {
+            "type": "provenance",
+            "version": None,
+            "n_updates": 0,
+            "n_merges": 0,
+            "origins": [],
+        },
+        "support": None,
+        "dependence_given": False,
+        "repeated_share": 0.0,
+        "outlook": None,
+        "offset": None,
+        "memory": None,
+        "upkeep": None,
+        "reading": _EMPTY_MAPPING,
+        "skipped": _EMPTY_MAPPING,
+        "target_scales": None,
+    },
+    "readout": {"status": None},
+    "support": {"piled": None, "log_link": False, "shift": None},
+    "calibration": {"drops": None},
+    "residuals": {
+        "whole": None,
+        "worth": 1.0,
+        "grouped_by_size": False,
+        "non_negative": False,
+        "tail_rows": 25,
+        "level_spreads": None,
+    },
+    "explanation": {"classes": []},
+    "columns": {
+        "passing": _EMPTY_MAPPING,
+        "notation": None,
+        "monotone": _EMPTY_MAPPING,
+        "splits": _EMPTY_MAPPING,
+        "words": [],
+    },
+    "number": {"notation": None},
+    "boolean": {"notation": None},
+    "time": {"notation": None, "zone": "UTC"},
+    "category": {"cased": False, "merged": [], "dropped_share": 0.0},
+    # These occur only in checkpoints. Without "pairs", a row's fold follows from its position.
+    "scan": {"pairs": None},
+    "tally": {"clock": None, "durations": False, "long": False, "overflowed": False},
+}
+
+
 def upgraded(document: Document, version: int) -> Document:
     """Return a document of this format in the current one. Of format 1, it must be a model's."""
-    steps = _from_format_1, _from_format_2, _from_format_3
     require(version >= 1)
-    for step in steps[version - 1 :]:
-        document = step(document)
+    if version == 1:
+        document = _from_format_1(document)
+    if version <= 2:
+        document = _map_records(document, _from_format_2)
+    if version < VERSION:
+        document = _map_records(document, _from_format_3)
     return document
 
 
@@ -76,22 +142,6 @@ _RENAMED_KEYS = {
     "Gram": {"weight": "total_weight"},
     "Triangle": {"weight": "total_weight"},
 }
-_MODEL_KEYS_NEW_IN_2: Document = {
-    "validation": _EMPTY_MAPPING,
-    "residuals": None,
-    "explanation": None,
-    "exposure": None,
-    "provenance": {
-        "type": "provenance",
-        "version": None,
-        "n_updates": 0,
-        "n_merges": 0,
-        "origins": [],
-    },
-    "support": None,
-    "dependence_given": False,
-    "repeated_share": 0.0,
-}
 # An adaptive layer's centres were rounded, which must not make a column's rare gaps vanish.
 _MIN_GAP_SHARE = 1e-12
 _DEFAULT_TWEEDIE_POWER = 1.5
@@ -103,7 +153,6 @@ def _from_format_1(document: Document) -> Document:
     settings = _settings_from_format_1(content)
     inputs = model["features"]["layer"]["inputs"]
     inputs["columns"] = _columns_from_format_1(model["features"]["columns"], inputs)
-    model |= _MODEL_KEYS_NEW_IN_2
     model["loss"] = {"type": "loss", "name": settings["readout"]["loss"]}
     knots = np.array([0.0, 1.0])  # The logits were the scores times one factor.
     logits = model["sharpness"] * knots
@@ -165,7 +214,6 @@ def _columns_from_format_1(columns: Document, inputs: Document) -> Document:
         "encoders": {"type": "mapping", "items": [list(pair) for pair in sorted(encoders.items())]},
         "ranges": _ranges_from_format_1(columns["count"], inputs),
         "lenient": True,
-        "passing": _EMPTY_MAPPING,
     }
 
 
@@ -203,29 +251,9 @@ def _settings_from_format_1(content: dict[str, Document]) -> Document:
 # From format 2 to format 3
 # -------------------------
 
-_KEYS_NEW_IN_3: dict[str, Document] = {  # by tag
-    "settings": {"horizon": None, "series": None, "monotonic_cst": None, "unset": []},
-    "model": {"outlook": None, "offset": None, "memory": None, "upkeep": None},
-    "readout": {"status": None},
-    "support": {"piled": None, "log_link": False, "shift": None},
-    "calibration": {"drops": None},
-    "residuals": {"whole": None, "worth": 1.0},
-    "columns": {"notation": None, "monotone": _EMPTY_MAPPING},
-    "number": {"notation": None},
-    "boolean": {"notation": None},
-    "time": {"notation": None, "zone": "UTC"},
-    "category": {"cased": False, "merged": [], "dropped_share": 0.0},
-    # These occur only in checkpoints. Without "pairs", a row's fold follows from its position.
-    "scan": {"pairs": None},
-    "tally": {"clock": None, "durations": False, "long": False},
-}
 
-
-def _from_format_2(document: Document) -> Document:
-    return _map_records(document, _record_from_format_2)
-
-
-def _record_from_format_2(record: Document) -> Document:
+def _from_format_2(record: Document) -> Document:
+    """Return one record with what format 3 computes from it."""
     match record:
         case {"type": "loss", "name": name}:
             # Every loss had a power, which only this one read.
@@ -237,54 +265,42 @@ def _record_from_format_2(record: Document) -> Document:
             solver = readout["solver"]
             is_ridge = record["loss"]["name"] == "squared_error" and solver != "cg"
             readout["choice"]["final"] = is_ridge or solver in ("newton", "apg")
-    return _KEYS_NEW_IN_3.get(record.get("type"), {}) | record
+    return record
 
 
 # From format 3 to format 4
 # -------------------------
 
 
-def _from_format_3(document: Document) -> Document:
-    return _map_records(document, _record_from_format_3)
-
-
-def _record_from_format_3(record: Document) -> Document:
-    """Return one record with the keys that format 4 adds to it."""
+def _from_format_3(record: Document) -> Document:
+    """Return one record with its `_NEW_KEYS`, and with what format 4 computes from it."""
+    record = _NEW_KEYS.get(record.get("type"), {}) | record
     match record:
         case {"type": "model"}:
-            return record | _model_keys_new_in_4(record)
-        case {"type": "settings"}:
-            return record | {"season": None, "holidays": None}
+            record |= _model_keys_new_in_4(record)
         case {"type": "outlook"}:
-            return _outlook_from_format_3(record)
-        case {"type": "sample"}:
-            return record | {"block": _sample_block(record)}
-        case {"type": "support"}:
-            return record | {"hard_bounds": _hard_bounds(record["target_ranges"], record["piled"])}
+            record |= _outlook_keys_new_in_4(record)
         case {"type": "residuals"}:
-            return record | _residual_keys_new_in_4(record)
-        case {"type": "columns"}:
-            return record | {"splits": _EMPTY_MAPPING, "words": []}
-        case {"type": "tally"}:
-            return record | {"overflowed": False}
-        case {"type": "explanation"}:
-            return record | {"classes": []}
-        case {"type": "error size"}:
-            return record | {"limits": np.outer([-np.inf, np.inf], np.ones(len(record["coef"][0])))}
+            record |= _residual_keys_new_in_4(record)
+        case {"type": "sample"}:
+            record["block"] = _sample_block(record)
+        case {"type": "support", "target_ranges": ranges, "piled": is_hard}:
+            record["hard_bounds"] = None if ranges is None else _hard_bounds(ranges, is_hard)
+        case {"type": "error size", "coef": coef}:
+            record["limits"] = _no_limits(len(coef[0]))
         case {"type": "axis", "part": "identifier"}:
-            return record | {"type": "remainder axis"}
+            record["type"] = "remainder axis"
     return record
 
 
+def _no_limits(n_outputs: int) -> np.ndarray:
+    return np.outer([-np.inf, np.inf], np.ones(n_outputs))
+
+
 def _residual_keys_new_in_4(residuals: Document) -> Document:
+    """Return the keys under which the residuals give the intervals that they did."""
     zeros = np.zeros(len(residuals["scaled"][0]))
-    keys = {
-        "power_law": np.array([zeros, zeros + 1, zeros]),
-        "grouped_by_size": False,
-        "non_negative": False,
-        "tail_rows": 25,
-        "level_spreads": None,
-    }
+    keys = {"power_law": np.array([zeros, zeros + 1, zeros])}
     if residuals["whole"] is None:
         # A model that began in format 2 neither rounds its intervals nor knows of counts.
         return keys | {"knee": zeros, "whole": zeros > 0, "keeps_zeros": zeros > 0}
@@ -318,9 +334,6 @@ def _model_keys_new_in_4(model: Document) -> Document:
         "terms": list(terms),
         "has_offset": model["offset"] is not None,
         "offset_column": model["offset"] or None,  # An offset without a name was "".
-        "reading": _EMPTY_MAPPING,
-        "skipped": _EMPTY_MAPPING,
-        "target_scales": None,
         "is_updatable": bool(memory),
     }
 
@@ -339,16 +352,14 @@ def _sample_block(sample: Document) -> Document:
     }
 
 
-def _hard_bounds(target_ranges: Document, is_hard: Document) -> np.ndarray | None:
+def _hard_bounds(target_ranges: Document, is_hard: Document) -> np.ndarray:
     """Return the values that no target can go beyond, as lows and highs for each output.
 
     Format 3 marked the ends of the targets' range that are such bounds, and also took zero for one
     if no target was negative. A model that began in format 2 has no marks, and no bounds at all.
     """
-    if target_ranges is None:
-        return None
     lows, _ = target_ranges
-    bounds = np.outer([-np.inf, np.inf], np.ones(len(lows)))
+    bounds = _no_limits(len(lows))
     if is_hard is not None:
         require(np.shape(is_hard) == bounds.shape)
         bounds[0, lows >= 0] = 0
@@ -377,11 +388,10 @@ def is_outdated_scan(scan: Document, version: int) -> bool:
 _DAYS_BY_RULE = {"MS": 1, "BMS": 1, "ME": LAST_DAY, "BME": LAST_DAY}
 
 
-def _outlook_from_format_3(outlook: Document) -> Document:
-    """Return the outlook under which the model forecasts as it did."""
+def _outlook_keys_new_in_4(outlook: Document) -> Document:
+    """Return the keys under which the model forecasts as it did."""
     timeline = outlook["timeline"]
     axis = _axis(timeline)
-    by_distance = dict(outlook["curves"]["items"]).get("distance")
     growth = {
         "type": "error growth",
         "per_step": outlook["growth"] * axis.step_length / timeline["horizon"],
@@ -389,18 +399,15 @@ def _outlook_from_format_3(outlook: Document) -> Document:
         "size_power": outlook["power"],
         "small": outlook["small"],
     }
-    stored_axis = asdict(axis) | {"offsets": list(axis.offsets), "days": list(axis.days)}
     return {
-        "type": "outlook",
-        "axis": {"type": "time axis", **stored_axis},
-        "series": outlook["series"],
+        "axis": axis,  # A schema takes an object that is already built as it is.
         "catalogue": None if outlook["live"] is None else _catalogue(outlook),
         "naive_period": next(iter(axis.calendar_periods), 1),
         "has_repeated_steps": False,
         "errors": None,
         "growth": growth,
         "error_shares": None,
-        "by_distance": by_distance,
+        "by_distance": entries(outlook["curves"]).get("distance"),
     }
 
 
