@@ -7,9 +7,10 @@ plain numerals. A *compact* date is an eight-digit number such as 20240131.
 
 import re
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import date, datetime, timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import pandas as pd
@@ -60,13 +61,16 @@ _DEFAULT_DATES = datetime(1904, 1, 1), datetime(1908, 3, 1)
 _MAX_CACHED_TEXTS = 2**17  # Every pass over the rows parses the same texts again.
 
 
+def parse_each(parse: Callable[[str], str | None], texts: pa.Array) -> pa.Array:
+    """Return the result of a parser for each text. Nulls and empty texts give null."""
+    return pa.array([parse(text) if text else None for text in texts.to_pylist()], pa.string())
+
+
 def parse_with_format(texts: pa.Array, date_format: str) -> pa.Array:
     """Return the texts as ISO dates with any UTC offsets, or null where the format fails."""
     if "%z" in date_format.lower():
         # A pandas column has a single time zone, so these are parsed one by one.
-        distinct = texts.dictionary_encode()
-        times = [_parse_with_zone(text, date_format) for text in distinct.dictionary.to_pylist()]
-        return pa.array(times, pa.string()).take(distinct.indices)
+        return parse_each(partial(_parse_with_zone, date_format=date_format), texts)
     has_digit = matches(texts, r"\d")  # Under any format, pandas reads "now" as the clock.
     times = pd.to_datetime(texts.to_pandas().where(has_digit), format=date_format, errors="coerce")
     if re.fullmatch("(%[YymdHMS])+", date_format):
@@ -78,6 +82,7 @@ def parse_with_format(texts: pa.Array, date_format: str) -> pa.Array:
     return pc.strftime(pa.array(times), "%Y-%m-%d %H:%M:%S")
 
 
+@lru_cache(_MAX_CACHED_TEXTS)
 def _parse_with_zone(text: str, date_format: str) -> str | None:
     """Return one text in ISO form, by a format with an offset (%z) or a zone's name (%Z)."""
     with suppress(ValueError):

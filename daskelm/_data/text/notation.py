@@ -9,7 +9,6 @@ that is neither plain nor missing. An *amount* is a number with grouped digits, 
 currency or another unit.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -110,12 +109,12 @@ class Notation:
         """Return the plain form of each text, or null if this notation cannot read it."""
         if self.reads == "dates":
             if not self.date_format:
-                return _parse_each(dates.parse_unambiguous_date, texts)
+                return dates.parse_each(dates.parse_unambiguous_date, texts)
             by_format = dates.parse_with_format(texts, self.date_format)
             unread = pc.if_else(by_format.is_null(), texts, None)
-            return pc.coalesce(by_format, _parse_each(dates.parse_unambiguous_date, unread))
+            return pc.coalesce(by_format, dates.parse_each(dates.parse_unambiguous_date, unread))
         if self.reads == "durations":
-            return _parse_each(dates.parse_duration, texts)
+            return dates.parse_each(dates.parse_duration, texts)
         amounts = Amounts.of(texts)
         plain = amounts.plain(self.decimal or ".")
         is_readable = amounts.has_unit("", self.unit)
@@ -237,7 +236,7 @@ def _duration_notation(column: _SpellingCounts) -> Notation | None:
     """Return the notation of durations or times of day, or ``None`` if these are neither."""
     if not matches(column.texts, _DURATION_PATTERN).any():
         return None
-    is_duration = np.asarray(_parse_each(dates.parse_duration, column.texts).is_valid())
+    is_duration = np.asarray(dates.parse_each(dates.parse_duration, column.texts).is_valid())
     return Notation("durations") if column.is_mostly(is_duration) else None
 
 
@@ -299,11 +298,6 @@ def _decimal_mark(
     if unit in _DECIMAL_POINT_CURRENCIES and (marks == [","] or not has_whole_number):
         return "."
     raise ambiguous_mark_error(column.name, column.example(is_ambiguous))
-
-
-def _parse_each(parse: Callable[[str], str | None], texts: pa.Array) -> pa.Array:
-    """Return the result of a parser for each text. Nulls stay null."""
-    return pa.array([parse(text) if text else None for text in texts.to_pylist()], pa.string())
 
 
 def _differ(first: pa.Array, second: pa.Array) -> Bools:

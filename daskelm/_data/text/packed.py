@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from daskelm._math.arrays import Ints
 from daskelm._math.kernels.search import EMPTY, find_texts, siphash
@@ -70,9 +69,8 @@ class Texts(Sequence[str]):
         return self._probe(self._hash_table, wanted, insert=False)
 
     def position(self, text: str) -> int:
-        """Return what `find` would for one string. This bypasses Arrow, and takes microseconds."""
-        data = np.frombuffer(text.encode(), np.uint8)
-        return int(self.find(Texts(data, np.array([0, len(data)], np.int32)))[0])
+        """Return what `find` does for one string."""
+        return int(self.find(Texts.of([text]))[0])
 
     @cached_property
     def _hash_table(self) -> Ints:
@@ -101,7 +99,7 @@ class Texts(Sequence[str]):
         return iter(self.array.to_pylist())
 
     def __contains__(self, text: object) -> bool:
-        return isinstance(text, str) and pc.index(self.array, text).as_py() >= 0
+        return isinstance(text, str) and self.position(text) >= 0
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Texts | tuple) and self.array.equals(as_arrow(other))
@@ -109,6 +107,4 @@ class Texts(Sequence[str]):
 
 def as_arrow(texts: Sequence[str] | np.ndarray | pa.Array) -> pa.Array:
     """Return any sequence of strings as an Arrow array with 32-bit offsets."""
-    if isinstance(texts, Texts):
-        return texts.array
-    return texts.cast(pa.string()) if isinstance(texts, pa.Array) else pa.array(texts, pa.string())
+    return pa.array(texts.array if isinstance(texts, Texts) else texts, pa.string())
