@@ -35,6 +35,8 @@ _DAMAGE_ERRORS = (
     zipfile.BadZipFile,
     zlib.error,
     EOFError,
+    ArithmeticError,
+    AttributeError,
     LookupError,
     TypeError,
     ValueError,
@@ -106,10 +108,7 @@ class Schema:
             case {"type": tag}:
                 record = self._by_tag[tag]
                 build = record.build or record.kind
-                try:
-                    return build(**{name: convert(node[key]) for key, name in record.keys.items()})
-                except (AttributeError, ArithmeticError) as error:
-                    raise ValueError(f"The parts of {tag!r} do not fit together.") from error
+                return build(**{name: convert(node[key]) for key, name in record.keys.items()})
         return node
 
 

@@ -139,16 +139,13 @@ def read_model(path: Location, *, summary: bool = True) -> tuple[Model, Settings
         stored = document["model"]
         stored["terms"] = [stored[tag] for tag in stored["terms"]]
         model = MODEL_SCHEMA.from_document(stored)
-        try:
-            _check(model)
-        except AttributeError as error:
-            raise ValueError("A part is of the wrong kind.") from error
+        _check(model)
         settings = MODEL_SCHEMA.from_document(document["settings"])
     return model if summary else model.for_prediction(), settings
 
 
 def _check(model: Model) -> None:
-    """Raise a ValueError unless the parts of a model that was read fit together."""
+    """Raise an error, which is reported as damage, unless the parts of a model fit together."""
     require(model.terms)
     n_columns = model.columns.count
     n_outputs = model.classes.n_outputs if model.classes else int(np.prod(model.target_shape))
