@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
 from statistics import mode
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -51,6 +51,8 @@ _CORRECT_CELL = Remedy(
 )
 _MAX_NAMES_SHOWN = 12  # An error message lists this many columns, and counts the rest.
 _MIN_TYPO_SIMILARITY = 0.75  # difflib gives this to two names of four letters that differ in one.
+
+_Kind = TypeVar("_Kind")  # This is a class of encoder.
 
 
 @dataclass(frozen=True)
@@ -166,7 +168,7 @@ class Columns:
     @cached_property
     def left_out(self) -> frozenset[int]:
         """The columns of text that nothing reads. New rows may lack them, unless that is all."""
-        unread = frozenset(self._texts) - {words.column for words in self.words}
+        unread = frozenset(self._of_kind(Text)) - {words.column for words in self.words}
         return unread if len(unread) < self.n_given else frozenset()
 
     @property
@@ -179,12 +181,15 @@ class Columns:
     @cached_property
     def has_text(self) -> bool:
         """Whether any column is a category or free text, which a matrix cannot give."""
-        return bool(self.categories or self._texts)
+        return bool(self.categories or self._of_kind(Text))
 
-    @property
-    def _texts(self) -> list[int]:
-        """The columns of free text or of identifiers."""
-        return [column for column, encoder in self.encoders.items() if isinstance(encoder, Text)]
+    def _of_kind(self, kind: type[_Kind]) -> dict[int, _Kind]:
+        """Return the encoders of this class, by column."""
+        return {
+            column: encoder
+            for column, encoder in self.encoders.items()
+            if isinstance(encoder, kind)
+        }
 
     def appending(self, n_columns: int, **changes: Any) -> "Columns":
         """Return the columns with so many more, which these ``changes`` of fields describe."""
@@ -193,7 +198,7 @@ class Columns:
 
     def without_words(self) -> "Columns":
         """Return the columns with all those of text left out."""
-        return replace(self, encoders=self.encoders | dict.fromkeys(self._texts, Text()))
+        return replace(self, encoders=self.encoders | dict.fromkeys(self._of_kind(Text), Text()))
 
     def split(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Return a frame of the given columns with the recurring words moved to appended ones."""
@@ -217,20 +222,13 @@ class Columns:
     @cached_property
     def categories(self) -> dict[int, Category]:
         """The encoders of the categorical columns."""
-        return {
-            column: encoder
-            for column, encoder in self.encoders.items()
-            if isinstance(encoder, Category)
-        }
+        return self._of_kind(Category)
 
     @cached_property
     def converted_times(self) -> dict[int, Time]:
         """The encoders of the times that a matrix gives in UTC, or as numbers such as 20240131."""
-        return {
-            column: encoder
-            for column, encoder in self.encoders.items()
-            if isinstance(encoder, Time) and (encoder.differs_from_utc or encoder.is_compact)
-        }
+        times = self._of_kind(Time).items()
+        return {column: time for column, time in times if time.differs_from_utc or time.is_compact}
 
     def with_notation(self, decimal: str | None, date_format: str | None) -> "Columns":
         """Return the columns with a decimal mark and a date format that the user has stated."""

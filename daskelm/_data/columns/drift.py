@@ -48,11 +48,10 @@ class Drift(Sums):
     @classmethod
     def of(cls, X: Matrix, columns: Columns, margin: float = 0.0) -> "Drift":
         """Count the unusual rows. ``margin`` widens both ends of a range by that share of it."""
-        ranges = columns.ranges.copy()
-        # A trend, such as the time in a forecast, is meant to leave its range.
-        ranges[:, list(columns.trends)] = np.nan
-        low, high = ranges
+        low, high = columns.ranges
         tolerance = margin * (high - low) + rounding_error(low)
+        # A trend, such as the time in a forecast, is meant to leave its range.
+        tolerance[list(columns.trends)] = np.inf
         low = low - tolerance
         high = high + tolerance
         unseen = np.zeros(columns.count)
@@ -66,18 +65,22 @@ class Drift(Sums):
         return cls(len(X), outside, unseen, gaps=np.isnan(X).sum(axis=0))
 
     def lines(self, columns: Columns, n_trained: int) -> list[str]:
+        """Return the messages of `by_column`."""
         return list(self.by_column(columns, n_trained).values())
 
-    def by_column(self, columns: Columns, n_trained: int) -> dict[int, str]:
-        """Return a message for each column that has drifted from ``n_trained`` training rows."""
+    def by_column(self, columns: Columns, n_trained: int, min_rows: float = 0) -> dict[int, str]:
+        """Return a message for each column that has drifted from ``n_trained`` training rows.
+
+        A sign of drift that fewer than ``min_rows`` show is ignored.
+        """
         min_outside = min(_MIN_DRIFT_SHARE + _RANGE_CHANCE_FACTOR * 2 / max(n_trained, 1), 1)
+        counts = np.array([self.outside, self.unseen, self.gaps])
+        shares = np.where(counts < min_rows, 0, counts) / max(self.n_rows, 1)
         messages = {}
-        for column in np.flatnonzero(self.outside + self.unseen + self.gaps).tolist():
+        for column in np.flatnonzero(shares.any(axis=0)).tolist():
             encoder = columns[column]
             low, high = columns.ranges[:, column]
-            outside, unseen, gaps = (
-                counts[column] / self.n_rows for counts in (self.outside, self.unseen, self.gaps)
-            )
+            outside, unseen, gaps = shares[:, column]
             signs = []
             if outside and low == high:
                 signs.append(f"{_percent(outside)} differ from its constant value in training")
@@ -114,10 +117,8 @@ class DriftCheck:
         if n_rows < _MIN_SAMPLED_ROWS:
             return
         drift = Drift.of(X[:: math.ceil(n_rows / _MAX_SAMPLED_ROWS)], self.columns)
-        counts = np.array([drift.outside, drift.unseen, drift.gaps])
-        counts[counts < max(_MIN_DRIFT_SHARE * drift.n_rows, _MIN_DRIFTED_ROWS)] = 0
-        messages = Drift(drift.n_rows, *counts).by_column(self.columns, self.n_trained)
-        for column, message in messages.items():
+        min_rows = max(_MIN_DRIFT_SHARE * drift.n_rows, _MIN_DRIFTED_ROWS)
+        for column, message in drift.by_column(self.columns, self.n_trained, min_rows).items():
             if self._first_blocks.setdefault(column, drift) is drift:  # Threads cannot both win.
                 warn_of_drift([message])
 

@@ -38,28 +38,25 @@ class InputLayout:
         The numeric columns, which are all but the categories. They are the first inputs.
     derived
         For each column that has derived inputs, their positions among all inputs.
+    sources : array of shape (n_inputs,)
+        The column that each input comes from.
     """
 
     numbers: Ints
     derived: dict[int, slice]
+    sources: Ints
 
     @classmethod
     def of(cls, columns: Columns) -> "InputLayout":
         categories = sorted(columns.categories)
         numbers = np.setdiff1d(np.arange(columns.count), categories)
         derived = {}
-        start = len(numbers)
+        sources = numbers.tolist()
         for column in sorted(columns.encoders.keys() - categories) + categories:
             if n_derived := len(columns[column].derived):
-                derived[column] = slice(start, start + n_derived)
-                start += n_derived
-        return cls(numbers, derived)
-
-    @property
-    def sources(self) -> Ints:
-        """The column that each input comes from."""
-        repeats = (np.full(span.stop - span.start, column) for column, span in self.derived.items())
-        return np.concatenate([self.numbers, *repeats])
+                derived[column] = slice(len(sources), len(sources) + n_derived)
+                sources += [column] * n_derived
+        return cls(numbers, derived, np.array(sources))
 
 
 @dataclass(frozen=True)
@@ -193,10 +190,8 @@ class Inputs:
     @cached_property
     def _kernel_parameters(self) -> Floats:
         """A row for each input, with its centre, gain, mean and two limits, for `standardise`."""
-        limits = self.limits
-        if limits is None:
-            limits = np.outer([-np.inf, np.inf], np.ones(self.width))
-        return np.column_stack([self.centre, self.gain, self.mean, *limits])
+        low, high = (-np.inf, np.inf) if self.limits is None else self.limits
+        return np.column_stack(np.broadcast_arrays(self.centre, self.gain, self.mean, low, high))
 
 
 def round_outwards(ranges: Floats) -> Floats:
