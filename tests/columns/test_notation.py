@@ -173,6 +173,12 @@ def test_a_date_format_leaves_words_and_prices_alone(cli, form):
     assert [columns[index].kind for index in range(3)] == ["timestamp", "category", "number"]
 
 
+@pytest.mark.parametrize("dtype", ["timestamp[us][pyarrow]", "timestamp[us, tz=UTC][pyarrow]"])
+def test_times_in_arrow_may_have_gaps(dtype):
+    times = pd.Series([*TIMES, None], dtype=dtype)
+    np.testing.assert_array_equal(read(times), [*seconds(TIMES), np.nan])
+
+
 def test_an_offset_with_a_name_is_that_offset():
     times = TIMES.tz_localize(tzoffset("BRT", -3 * 3600))
     np.testing.assert_array_equal(read(times), seconds(TIMES))
