@@ -45,6 +45,7 @@ def test_a_format_2_model_gains_no_hard_bounds_or_rounding(tmp_path):
     assert not (residuals.is_whole.any() or residuals.keeps_zeros.any())
 
 
+@pytest.mark.filterwarnings("error::daskelm.DriftWarning")
 @pytest.mark.parametrize("name", ["gram", "qr", "rows", "adaptive"])
 def test_model_format_1_still_opens(name):
     rows = pd.read_csv(FOLDER / "rows.csv")

@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 from daskelm._data.columns.calendar import WEEK
+from daskelm._data.columns.inputs import round_outwards
 from daskelm._data.records import require
 from daskelm._io.format.archive import Document
 from daskelm._terms.series.index import ALL_WEEKDAYS, names_of
@@ -229,7 +230,7 @@ def _ranges_from_format_1(n_columns: int, inputs: Document) -> np.ndarray:
         ranges[:, numeric] = low + margin, high - margin
     if not inputs["keeps_sparse"]:  # A column without gain was constant.
         ranges[:, numeric[gain == 0]] = centre[gain == 0]
-    return ranges
+    return round_outwards(ranges)  # Else rounding errors could put the training rows outside.
 
 
 def _settings_from_format_1(content: dict[str, Document]) -> Document:
