@@ -2,8 +2,8 @@
 
 The general path, `Columns.read`, costs about a millisecond a column however few rows there are.
 This one gives the same matrix for the usual kinds of cell. It declines anything else, which the
-caller then hands to the general path, so that errors and warnings are worded in one place. Within
-this module, input is declined by any of the errors that `require` and Python's conversions raise.
+caller then hands to the general path, so that errors and warnings are worded in one place. The
+methods here decline by raising an error, as `require` and Python's conversions do.
 """
 
 import re
@@ -77,15 +77,12 @@ class FewRowsReader:
             require(X.columns.is_unique)
             labels = X.columns.tolist()
             records = [dict(zip(labels, row, strict=True)) for row in X.to_numpy(object)]
-        require(all(type(record) is dict for record in records))
+        return np.array(list(map(self._read_record, records)), float)
+
+    def _read_record(self, record: Any) -> list[float]:
+        require(type(record) is dict)
         names = self._columns.names or ()
-        return np.array(
-            [
-                [self._read(column, record[name]) for column, name in enumerate(names)]
-                for record in records
-            ],
-            float,
-        )
+        return [self._read(column, record[name]) for column, name in enumerate(names)]
 
     def _read(self, column: int, cell: Any) -> float:
         """Return one cell as a number, a time in seconds, or the code of its level."""

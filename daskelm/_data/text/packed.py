@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from daskelm._math.arrays import Ints
 from daskelm._math.kernels.search import EMPTY, find_texts, siphash
@@ -99,7 +100,7 @@ class Texts(Sequence[str]):
         return iter(self.array.to_pylist())
 
     def __contains__(self, text: object) -> bool:
-        return isinstance(text, str) and self.position(text) >= 0
+        return isinstance(text, str) and pc.index(self.array, text).as_py() >= 0
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Texts | tuple) and self.array.equals(as_arrow(other))

@@ -112,9 +112,8 @@ class Vocabulary:
         # A longer run of an unspaced script is no word, and neither is the empty text.
         is_spaced = ~matches(words["key"], f"^$|{UNSPACED}")
         is_unspaced = matches(words["key"], f"^{UNSPACED}{{1,2}}$")
-        words = words.filter(
-            is_spaced | (is_unspaced & (is_unspaced.cumsum() <= _MAX_UNSPACED_WORDS))
-        )
+        is_within_limit = is_unspaced.cumsum() <= _MAX_UNSPACED_WORDS
+        words = words.filter(is_spaced | (is_unspaced & is_within_limit))
         words = words[: max_features // 2].sort_by("key")
         known = Texts.of(words["key"].combine_chunks())
 
@@ -132,7 +131,8 @@ class Vocabulary:
         batches = [self._occurrences(batch, pair_index) for batch in _batches(texts)]
         matrix = sp.vstack(batches, format="csr")
         matrix.data = self.idf[matrix.indices]
-        matrix.data /= sp.linalg.norm(matrix, axis=1).repeat(np.diff(matrix.indptr))
+        lengths = np.sqrt(matrix.power(2).sum(axis=1))
+        matrix.data /= lengths.repeat(np.diff(matrix.indptr))
         return matrix
 
     def _occurrences(self, texts: pa.Array, pair_index: pd.Index) -> sp.csr_array:
