@@ -51,7 +51,7 @@ def test_predictions_and_stores(seen, on_cluster, cli, monkeypatch):
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=12), st.integers(1, 25), st.randoms())
 def test_each_chunk_is_written_once_and_whole(sizes, height, random):
     class Recorder:
-        dtype = np.dtype(int)
+        dtype, shape, chunks = np.dtype(int), (sum(sizes),), (height,)
 
         def __setitem__(self, rows, values):
             assert rows.start % height == 0 and (rows.stop % height == 0 or rows.stop == sum(sizes))
@@ -59,11 +59,11 @@ def test_each_chunk_is_written_once_and_whole(sizes, height, random):
             written.extend(values)
 
     written, edges = [], np.cumsum([0, *sizes]).tolist()
-    sink = zarr_output._RowWriter(Path(), {"x": Recorder()}, height, sum(sizes))
     rests = [
-        sink.write(0, a, {"x": np.arange(a, a + n)}) for a, n in zip(edges, sizes, strict=False)
+        zarr_output._write_rows({"x": Recorder()}, 0, a, {"x": np.arange(a, a + n)})
+        for a, n in zip(edges, sizes, strict=False)
     ]
     while len(rests) > 1:  # in any tree
         place = random.randrange(len(rests) - 1)
         rests[place : place + 2] = [total(*rests[place : place + 2])]
-    assert not rests[0].runs and sorted(written) == list(range(sum(sizes)))
+    assert not rests[0].values and sorted(written) == list(range(sum(sizes)))

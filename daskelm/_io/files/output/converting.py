@@ -13,7 +13,7 @@ A first pass over the rows finds the kinds and the levels, and a second writes t
 
 import warnings
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,9 @@ from daskelm._data.scan.kinds import fit_encoder, recurring_words
 from daskelm._data.scan.scan import tally_block
 from daskelm._data.scan.tally import Tally
 from daskelm._data.storage.locations import Location
+from daskelm._data.text.cells import MAX_EXACT_INTEGER
 from daskelm._errors import UserError
-from daskelm._io.files.column_types import MAX_EXACT_INTEGER, MAX_INT64
+from daskelm._io.files.column_types import MAX_INT64
 from daskelm._io.files.output.stores import new_store
 from daskelm._io.files.tables import Selection
 from daskelm._io.files.task import TargetType, convert_targets
@@ -38,10 +39,10 @@ from daskelm._math.arrays import Floats, dense
 
 def convert(rows: Rows, selection: Selection, target_type: TargetType, output: Location) -> None:
     """Write the rows as a store. Rows without column names are numbers already, and are copied."""
-    plan = _ConversionPlan.of(rows, target_type)
-    description = {} if rows.names is None else plan.describe(rows.names, selection)
+    encoding = _StoreEncoding(rows, target_type)
+    description = {} if rows.names is None else encoding.describe(selection)
     with new_store(output, "data", description) as store:
-        store.write_rows(rows.apply(check_weights), "convert", _encode_block, plan, target_type)
+        store.write_rows(rows.apply(check_weights), "convert", encoding.encode)
 
 
 def exact_array_name(column: int) -> str:
@@ -49,55 +50,82 @@ def exact_array_name(column: int) -> str:
     return f"exact_{column}"
 
 
-@dataclass(frozen=True)
-class _ConversionPlan:
-    """How to store a table.
+class _StoreEncoding:
+    """How to store a table, as found by a pass over its rows.
 
-    ``columns`` has an encoder for each input, which turns its cells into floats. ``kinds`` has the
-    kinds by the inputs' positions. ``class_codes`` numbers the labels of a target of classes.
+    Attributes
+    ----------
+    columns
+        An encoder for each input, which turns its cells into floats.
+    kinds
+        The kinds of those inputs that are not plain floats, by their positions.
+    class_codes
+        The number of each label, if the target holds classes.
     """
 
-    columns: Columns
-    kinds: dict[int, str] = field(default_factory=dict)
-    class_codes: dict[Any, int] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, rows: Rows, target_type: TargetType) -> "_ConversionPlan":
-        """Scan the rows, and choose each column's encoder and kind."""
-        columns = Columns.of(rows, allow_missing=True)
+    def __init__(self, rows: Rows, target_type: TargetType) -> None:
+        self.target_type = target_type
+        self.columns = Columns.of(rows, allow_missing=True)
+        self.kinds: dict[int, str] = {}
         if rows.names is None:
-            return cls(columns)
-        tallies, number_types, labels = rows.reduce("scan", _scan_block, columns, target_type).items
-        kinds = {}
+            return
         # A tally counts what a column's cells hold: numbers, times, words and so on.
+        tallies, number_types, labels = rows.reduce(
+            "scan", _scan_block, self.columns, target_type
+        ).items
         for index, tally in enumerate(tallies.items):
-            columns.encoders[index], kind = _choose_encoding(tally, number_types.items[index])
+            self.columns.encoders[index], kind = _choose_encoding(tally, number_types.items[index])
             if kind:
-                kinds[index] = kind
-        return cls(columns, kinds, {label: code for code, label in enumerate(sorted(labels))})
+                self.kinds[index] = kind
+        self.class_codes = {label: code for code, label in enumerate(sorted(labels))}
 
-    def describe(self, inputs: tuple[str, ...], selection: Selection) -> dict[str, Any]:
+    def describe(self, selection: Selection) -> dict[str, Any]:
         """Return the store's attributes: its columns' names, kinds, levels and time zones."""
-        names = {"X": inputs}
+        names = {"X": selection.features}
         if selection.targets:
             names["y"] = selection.targets
         if selection.weight:
             names["weight"] = (selection.weight,)
-        kinds = {inputs[index]: kind for index, kind in self.kinds.items()}
-        # An encoder's last level stands for a missing value.
-        levels = {
-            inputs[index]: category.levels[:-1]
-            for index, category in self.columns.categories.items()
-        }
+        kinds, levels, zones = {}, {}, {}
+        for index, kind in self.kinds.items():
+            name, encoder = selection.features[index], self.columns.encoders[index]
+            kinds[name] = kind
+            if isinstance(encoder, Category):
+                levels[name] = encoder.levels[:-1]  # The last level stands for a missing value.
+            elif isinstance(encoder, Time):
+                zones[name] = encoder.zone
         if self.class_codes:
-            kinds[selection.targets[0]] = "category"
-            levels[selection.targets[0]] = tuple(self.class_codes)
-        zones = {
-            inputs[index]: encoder.zone
-            for index, encoder in self.columns.encoders.items()
-            if isinstance(encoder, Time)
-        }
+            (target,) = selection.targets
+            kinds[target] = "category"
+            levels[target] = tuple(self.class_codes)
         return {"columns": names, "kinds": kinds, "levels": levels, "zones": zones}
+
+    def encode(self, block: Block) -> tuple[dict[str, np.ndarray], None]:
+        """Return the block's rows of each array of the store. There is no summary to add up."""
+        X = dense(self.columns.read(block).X)
+        # A model reads times on their local clock, but the store holds the instants themselves.
+        for index, time in self.columns.converted_times.items():
+            X[:, index] = time.instants(block.X.iloc[:, index])
+        for index, category in self.columns.categories.items():
+            X[X[:, index] == len(category.levels) - 1, index] = np.nan  # This level is "missing".
+        arrays = {
+            "X": X,
+            "y": self._encode_targets(block) if isinstance(block.y, pd.DataFrame) else block.y,
+            "weight": block.sample_weight,
+        }
+        for index, kind in self.kinds.items():
+            if kind in ("int64", "uint64"):  # The NaNs in ``X`` say which values are missing.
+                arrays[exact_array_name(index)] = block.X.iloc[:, index].fillna(0).to_numpy(kind)
+        return {name: values for name, values in arrays.items() if values is not None}, None
+
+    def _encode_targets(self, block: Block) -> Floats:
+        """Return quantities as they are, and class labels as their codes. One target is 1-D."""
+        targets = convert_targets(block, self.target_type).squeeze(axis="columns")
+        if self.target_type == "quantity":
+            return targets.to_numpy()
+        positions, labels = pd.factorize(targets)
+        codes = [self.class_codes[label] for label in labels.tolist()]
+        return np.append(codes, np.nan)[positions]  # A missing label has the position -1.
 
 
 def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, str | None]:
@@ -174,37 +202,3 @@ def _number_type(column: pd.Series, floats: Floats) -> str:
     if max(-int(column.min()), high) <= MAX_EXACT_INTEGER:
         return "integer"
     return "uint64" if high > MAX_INT64 else "int64"
-
-
-def _encode_block(
-    block: Block, plan: _ConversionPlan, target_type: TargetType
-) -> tuple[dict[str, np.ndarray], None]:
-    """Return the block's rows of each array of the store. There is no summary to add up."""
-    X = dense(plan.columns.read(block).X)
-    # A model reads times on their local clock, but the store holds the instants themselves.
-    for index, time in plan.columns.converted_times.items():
-        X[:, index] = time.instants(block.X.iloc[:, index])
-    for index, category in plan.columns.categories.items():
-        X[X[:, index] == len(category.levels) - 1, index] = np.nan  # The last level is "missing".
-    arrays = {"X": X}
-    if isinstance(block.y, pd.DataFrame):
-        arrays["y"] = _encode_targets(convert_targets(block, target_type), plan, target_type)
-    elif block.y is not None:
-        arrays["y"] = block.y
-    if block.sample_weight is not None:
-        arrays["weight"] = block.sample_weight
-    for index, kind in plan.kinds.items():
-        if kind in ("int64", "uint64"):  # The NaNs in ``X`` say which values are missing.
-            arrays[exact_array_name(index)] = block.X.iloc[:, index].fillna(0).to_numpy(kind)
-    return arrays, None
-
-
-def _encode_targets(
-    targets: pd.DataFrame, plan: _ConversionPlan, target_type: TargetType
-) -> Floats:
-    """Return quantities as they are, and class labels as their codes. One target is 1-D."""
-    if target_type == "quantity":
-        return targets.squeeze(axis="columns").to_numpy()
-    positions, labels = pd.factorize(targets.iloc[:, 0])
-    # A missing label has the position -1, which picks the NaN.
-    return np.array([*(plan.class_codes[label] for label in labels.tolist()), np.nan])[positions]

@@ -8,6 +8,7 @@ Arrow table.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -85,25 +86,21 @@ class PredictionFile:
             if self.is_store and ("/" in name or name.startswith((".", "__", "zarr.json"))):
                 raise UserError(f"{name!r} cannot name a zarr array. Write .parquet or .csv.")
 
-    def write(self, rows: Rows, predict: ComputeContent, *arguments: Any) -> Any:
+    def write(self, rows: Rows, predict: ComputeContent) -> Any:
         """Predict and write all rows in one pass, and return the sum of the blocks' summaries.
 
-        ``predict(block, *arguments)`` returns the block's outputs by name, and a summary of the
-        block that can be added to others.
+        ``predict(block)`` returns the block's outputs by name, and a summary of the block that can
+        be added to others.
         """
         if self.is_store:
             with new_store(self.location, "predictions", self._store_description) as store:
-                return store.write_rows(rows, "predict", _predict_arrays, predict, *arguments)
+                return store.write_rows(rows, "predict", partial(_predict_arrays, predict))
+        predict_table = partial(self._predict_table, predict)
         if self._is_parquet_folder:
-            return write_parquet_folder(
-                self.location, rows, self._predict_table, predict, *arguments
-            )
-        tables = rows.stream("predict", self._predict_table, predict, *arguments)
-        return write_tables(self.location, tables)
+            return write_parquet_folder(self.location, rows, predict_table)
+        return write_tables(self.location, rows.stream("predict", predict_table))
 
-    def write_grid(
-        self, rows: Rows, kept: Mapping[str, Any], predict: ComputeContent, *arguments: Any
-    ) -> Any:
+    def write_grid(self, rows: Rows, kept: Mapping[str, Any], predict: ComputeContent) -> Any:
         """Do as `write` does, for rows that are the points of an xarray data set.
 
         The store gets that data set's dimensions, and the ``kept`` variables are copied whole.
@@ -112,7 +109,7 @@ class PredictionFile:
         dim = "target" if self.classes is None else "class"
         labels = description.get("classes", self.column_labels)
         with new_store(self.location, "predictions", description) as store:
-            return store.write_grid(rows, kept, dim, labels, predict, *arguments)
+            return store.write_grid(rows, kept, dim, labels, predict)
 
     @property
     def _store_description(self) -> dict[str, Any]:
@@ -122,11 +119,9 @@ class PredictionFile:
         classes = self.classes if self.classes.dtype.kind in "biuf" else self.classes.astype(str)
         return {"classes": classes.tolist()}
 
-    def _predict_table(
-        self, block: Block, predict: ComputeContent, *arguments: Any
-    ) -> tuple[pa.Table, Any]:
+    def _predict_table(self, predict: ComputeContent, block: Block) -> tuple[pa.Table, Any]:
         """Return a table of the block's kept columns and outputs, and the block's summary."""
-        outputs, summary = predict(block, *arguments)
+        outputs, summary = predict(block)
         columns = _kept_columns(block)
         for name, values in outputs.items():
             if values.ndim == 1 or values.shape[1] == 1:
@@ -137,11 +132,9 @@ class PredictionFile:
         return pa.table(columns), summary
 
 
-def _predict_arrays(
-    block: Block, predict: ComputeContent, *arguments: Any
-) -> tuple[dict[str, np.ndarray], Any]:
+def _predict_arrays(predict: ComputeContent, block: Block) -> tuple[dict[str, np.ndarray], Any]:
     """Return the block's kept columns and outputs as arrays by name, and the block's summary."""
-    outputs, summary = predict(block, *arguments)
+    outputs, summary = predict(block)
     kept = {name: _values_for_zarr(name, column) for name, column in _kept_columns(block).items()}
     return kept | outputs, summary
 

@@ -53,14 +53,11 @@ def check_output(
 
 def overlap(first: Location, second: str | Location) -> bool:
     """Return whether two locations are the same, or one lies within the other."""
-    second_is_remote = "://" in str(second)
-    if isinstance(first, Path):
-        if second_is_remote:
-            return False
-        second_path = Path(str(second)).resolve()
-        return _is_within(first.resolve(), second_path) or _is_within(second_path, first.resolve())
-    if not second_is_remote:
+    if isinstance(first, Path) == ("://" in str(second)):  # One is local and the other remote.
         return False
+    if isinstance(first, Path):
+        first, second = first.resolve(), Path(str(second)).resolve()
+        return _is_within(first, second) or _is_within(second, first)
     outer, inner = sorted([_normalised_url(first), _normalised_url(locate(second))])
     return inner.startswith(outer)
 
@@ -99,9 +96,8 @@ def _is_replaceable(folder: Location, folder_kind: str) -> bool:
         if folder_kind == PARQUET_FOLDER:
             listed = (folder / PARQUET_FOLDER_MANIFEST).read_text().split()
             return names <= {PARQUET_FOLDER_MANIFEST, *listed}
-        description = json.loads((folder / "zarr.json").read_text())["attributes"][
-            DASKELM_ATTRIBUTE
-        ]
+        metadata = json.loads((folder / "zarr.json").read_text())
+        description = metadata["attributes"][DASKELM_ATTRIBUTE]
         return description["kind"] == folder_kind and names <= {"zarr.json", *description["arrays"]}
     except (FileNotFoundError, KeyError, TypeError, ValueError):
         return False

@@ -4,9 +4,9 @@ zarr reads a missing chunk as fill values, so here every chunk is written and ha
 store's arrays have either an entry for each row, or the shape of a *grid*: the named dimensions,
 such as time and latitude, of an xarray data set whose points were the rows.
 
-The values come from a function ``compute(block, *arguments)``. For a block of rows it returns a
-mapping from the arrays' names to their values, and statistics, such as a count of rows, that are
-added up over all blocks. A *draft* is the temporary folder that a store is written into.
+The values come from a function ``compute(block)``. For a block of rows it returns a mapping from
+the arrays' names to their values, and a summary, such as a count of rows, that is added up over all
+blocks. A *draft* is the temporary folder that a store is written into.
 """
 
 import math
@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,8 @@ from daskelm._data.rows.zarr.stores import DASKELM_ATTRIBUTE
 from daskelm._data.storage.locations import Location
 from daskelm._data.storage.staging import staged_folder
 from daskelm._errors import UserError
-from daskelm._io.files.output.writing import ComputeContent, first_content, write_blocks
-from daskelm._io.files.tables import BYTES_PER_VALUE
+from daskelm._io.files.output.writing import ComputeContent, write_blocks
+from daskelm._math.arrays import FLOAT_BYTES
 
 STORE_FORMAT = 3  # This is the version of daskelm's layout of a store, and not zarr's version.
 # A reader holds whole chunks in memory, so they are limited in both bytes and rows.
@@ -51,6 +52,8 @@ _VALUE_ENCODING_KEYS = (
 _COMPRESSORS = BloscCodec(cname="lz4"), Crc32cCodec()
 
 _ValuesByArray = Mapping[str, np.ndarray]  # These are the same rows of each array, by its name.
+# These are rows within single chunks, by the name of the array and the first row of the chunk.
+_ValuesByChunk = dict[tuple[str, int], np.ndarray]
 
 
 @contextmanager
@@ -69,12 +72,11 @@ def new_store(output: Location, kind: str, description: dict[str, Any]) -> Itera
             group = zarr.create_group(store_class.from_url(str(draft), dict(draft.storage_options)))
         yield DraftStore(draft, group)
         group = zarr.open_group(group.store, mode="r+")  # This sees what xarray has added.
-        arrays = sorted(group.array_keys())
         group.attrs[DASKELM_ATTRIBUTE] = {
             "format": STORE_FORMAT,
             "kind": kind,
             **description,
-            "arrays": arrays,
+            "arrays": sorted(group.array_keys()),
         }
 
 
@@ -95,30 +97,22 @@ class DraftStore:
     draft: Location
     group: zarr.Group
 
-    def write_rows(self, rows: Rows, label: str, compute: ComputeContent, *arguments: Any) -> Any:
-        """Write arrays with an entry for each row, and return the sum of the blocks' statistics.
+    def write_rows(self, rows: Rows, label: str, compute: ComputeContent) -> Any:
+        """Write arrays with an entry for each row, and return the sum of the blocks' summaries.
 
         The progress display calls this pass over the rows ``label``.
         """
-        first_block = first_content(rows, compute, *arguments)
-        widest = max(math.prod(values.shape[1:]) for values in first_block.values())
-        chunk_rows = int(
-            np.clip(_MAX_CHUNK_BYTES // (BYTES_PER_VALUE * widest), 1, _MAX_CHUNK_ROWS)
-        )
+        templates = _empty_content(rows, compute)
+        widest = max(math.prod(values.shape[1:]) for values in templates.values())
+        chunk_rows = int(np.clip(_MAX_CHUNK_BYTES // (FLOAT_BYTES * widest), 1, _MAX_CHUNK_ROWS))
         arrays = {
-            name: self._create_array(
-                name,
-                values.dtype,
-                shape=(rows.n_rows, *values.shape[1:]),
-                chunks=(chunk_rows, *values.shape[1:]),
-            )
-            for name, values in first_block.items()
+            name: self._create_array(name, values, (rows.n_rows,), (chunk_rows,))
+            for name, values in templates.items()
         }
-        del first_block  # It would take memory throughout the pass.
-        writer = _RowWriter(self.draft, arrays, chunk_rows, n_rows=rows.n_rows or 0)
-        unwritten, statistics = write_blocks(writer, rows, label, compute, *arguments)
-        assert not unwritten.runs
-        return statistics
+        write = partial(_write_rows, arrays)
+        unwritten, summary = write_blocks(self.draft, rows, label, compute, write)
+        assert not unwritten.values
+        return summary
 
     def write_grid(
         self,
@@ -127,9 +121,8 @@ class DraftStore:
         extra_dim: str,
         extra_labels: Any,
         compute: ComputeContent,
-        *arguments: Any,
     ) -> Any:
-        """Write arrays on the rows' grid for xarray to open, and return the summed statistics.
+        """Write arrays on the rows' grid for xarray to open, and return the summed summaries.
 
         The grid's coordinates and ``copied_variables`` are stored beside them. An array with
         several values for each point, such as probabilities, gets the further dimension
@@ -137,129 +130,111 @@ class DraftStore:
         """
         grid = rows.grid
         assert grid is not None
-        first_block = first_content(rows, compute, *arguments)
         extra_dim = grid.unused_dim(extra_dim)  # This changes the name if the grid already uses it.
+        templates = _empty_content(rows, compute)
         coords = dict(grid.coords)
-        if any(values.ndim > 1 for values in first_block.values()):
+        if any(values.ndim > 1 for values in templates.values()):
             coords[extra_dim] = list(extra_labels)
         _copy_variables(copied_variables, coords, self.group)
-        arrays = {
-            name: self._create_array(
-                name,
-                values.dtype,
-                shape=grid.shape + values.shape[1:],
-                chunks=grid.block_shape + values.shape[1:],
-                dimension_names=grid.dims + (extra_dim,) * (values.ndim - 1),
-            )
-            for name, values in first_block.items()
-        }
-        writer = _RegionWriter(self.draft, arrays, [region for _, region in grid.blocks])
-        _, statistics = write_blocks(writer, rows, "predict", compute, *arguments)
+        arrays = {}
+        for name, values in templates.items():
+            dims = (*grid.dims, extra_dim) if values.ndim > 1 else grid.dims
+            arrays[name] = self._create_array(name, values, grid.shape, grid.block_shape, dims)
+        write = partial(_write_region, arrays, [region for _, region in grid.blocks])
+        _, summary = write_blocks(self.draft, rows, "predict", compute, write)
         # xarray expects consolidated metadata, and zarr warns that it is not in its standard.
         with warnings.catch_warnings(action="ignore"):
             zarr.consolidate_metadata(self.group.store)
-        return statistics
+        return summary
 
-    def _create_array(self, name: str, dtype: np.dtype, **layout: Any) -> zarr.Array:
+    def _create_array(
+        self,
+        name: str,
+        template: np.ndarray,
+        shape: tuple[Any, ...],
+        chunks: tuple[int, ...],
+        dims: Sequence[str] | None = None,
+    ) -> zarr.Array:
+        """Create an array of this shape, whose every entry is like a row of ``template``."""
+        entry_shape = template.shape[1:]
         return self.group.create_array(
             name,
-            dtype=str if dtype.kind in "OUT" else dtype,  # Text of a fixed width would be cut off.
+            shape=shape + entry_shape,
+            chunks=chunks + entry_shape,
+            dimension_names=dims,
+            # Text of a fixed width would be cut off.
+            dtype=str if template.dtype.kind in "OUT" else template.dtype,
             compressors=_COMPRESSORS,
             attributes={DASKELM_ATTRIBUTE: STORE_FORMAT},
             config={"write_empty_chunks": True},  # A missing chunk is then always a fault.
-            **layout,
         )
 
 
+def _empty_content(rows: Rows, compute: ComputeContent) -> _ValuesByArray:
+    """Return each array without rows, in the type and the width that the first block gives it."""
+    content, _ = next(rows.some_blocks(1).stream("preview", compute))
+    return {name: values[:0].copy() for name, values in content.items()}
+
+
+def _write_rows(
+    arrays: Mapping[str, zarr.Array], index: int, start: int, content: _ValuesByArray
+) -> "_UnfilledChunks":
+    """Write the chunks that a block fills, and return its rows in other chunks."""
+    values_by_chunk = {}
+    for name, values in content.items():
+        array = arrays[name]  # The first block decided its type.
+        if array.dtype.kind in "biuf" and not np.can_cast(values.dtype, array.dtype):
+            raise UserError(f"zarr cannot hold the gaps in the whole numbers of {name!r}.")
+        chunk_rows = array.chunks[0]
+        for first in range(start - start % chunk_rows, start + len(values), chunk_rows):
+            offset = first - start
+            values_by_chunk[name, first] = values[max(offset, 0) : offset + chunk_rows]
+    return _write_full_chunks(arrays, values_by_chunk)
+
+
+def _write_full_chunks(
+    arrays: Mapping[str, zarr.Array], values_by_chunk: _ValuesByChunk
+) -> "_UnfilledChunks":
+    """Write the chunks that have all their rows, and return the others."""
+    unfilled = {}
+    for (name, first), values in values_by_chunk.items():
+        array = arrays[name]
+        if len(values) == min(array.chunks[0], array.shape[0] - first):
+            array[first : first + len(values)] = values
+        else:
+            unfilled[name, first] = values.copy()  # A view would keep its whole block in memory.
+    return _UnfilledChunks(arrays, unfilled)
+
+
 @dataclass(frozen=True)
-class _RowRun:
-    """The values of the consecutive rows from ``start`` to ``stop``, for every array."""
+class _UnfilledChunks:
+    """The rows of consecutive blocks that lie in chunks which other blocks share.
 
-    start: int
-    stop: int
-    values: _ValuesByArray
-
-    def copy_rows(self, start: int, stop: int) -> "_RowRun":
-        """Return some of the rows as a copy, which does not keep the others in memory."""
-        rows = slice(start - self.start, stop - self.start)
-        return _RowRun(start, stop, {name: self.values[name][rows].copy() for name in self.values})
-
-    def __add__(self, following: "_RowRun") -> "_RowRun":
-        joined = {
-            name: np.concatenate([values, following.values[name]])
-            for name, values in self.values.items()
-        }
-        return _RowRun(self.start, following.stop, joined)
-
-
-@dataclass(frozen=True)
-class _RowWriter:
-    """Writes blocks of rows into arrays whose chunks do not line up with the blocks.
-
-    If two tasks wrote to one chunk, one's rows would be lost. So a block writes only the chunks
-    that it fills, and returns its other rows. They are written when the blocks' results are added
-    up, as soon as they meet the rest of their chunk.
+    If two tasks wrote to one chunk, one's rows would be lost. So such rows are written when the
+    blocks' results are added up, as soon as they meet the rest of their chunk.
     """
 
-    draft: Location
     arrays: Mapping[str, zarr.Array]
-    chunk_rows: int
-    n_rows: int
+    values: _ValuesByChunk
 
-    def write(self, index: int, start: int, content: _ValuesByArray) -> "_UnwrittenRows":
-        for name, values in content.items():
-            dtype = self.arrays[name].dtype  # The first block decided this.
-            if dtype.kind in "biuf" and not np.can_cast(values.dtype, dtype):
-                raise UserError(f"zarr cannot hold the gaps in the whole numbers of {name!r}.")
-        return self.write_runs([_RowRun(start, start + len(values), content)])
-
-    def write_runs(self, runs: Sequence[_RowRun]) -> "_UnwrittenRows":
-        """Join the runs that touch, write the chunks that they fill, and return the other rows."""
-        joined: list[_RowRun] = []
-        for run in runs:
-            if joined and joined[-1].stop == run.start:
-                joined[-1] += run
-            else:
-                joined.append(run)
-        return _UnwrittenRows(
-            self, [rest for run in joined for rest in self._write_whole_chunks(run)]
-        )
-
-    def _write_whole_chunks(self, run: _RowRun) -> list[_RowRun]:
-        """Write the chunks that the run fills, and return its rows before and after them."""
-        start = run.start + -run.start % self.chunk_rows  # This rounds up to a chunk's start.
-        stop = run.stop if run.stop == self.n_rows else run.stop - run.stop % self.chunk_rows
-        if start >= stop:
-            return [run]
-        for name, values in run.values.items():
-            self.arrays[name][start:stop] = values[start - run.start : stop - run.start]
-        ends = (run.start, start), (stop, run.stop)
-        return [run.copy_rows(first, last) for first, last in ends if first < last]
+    def __add__(self, following: "_UnfilledChunks") -> "_UnfilledChunks":
+        joined = self.values | following.values
+        for chunk in self.values.keys() & following.values:
+            joined[chunk] = np.concatenate([self.values[chunk], following.values[chunk]])
+        return _write_full_chunks(self.arrays, joined)
 
 
-@dataclass(frozen=True)
-class _UnwrittenRows:
-    """Rows that fill no chunk. Adding those of later blocks writes the chunks that become full."""
-
-    writer: _RowWriter
-    runs: list[_RowRun]
-
-    def __add__(self, later: "_UnwrittenRows") -> "_UnwrittenRows":
-        return self.writer.write_runs(self.runs + later.runs)
-
-
-@dataclass(frozen=True)
-class _RegionWriter:
-    """Writes each block into its box of the grid, which is exactly one chunk."""
-
-    draft: Location
-    arrays: Mapping[str, zarr.Array]
-    regions: Sequence[Region]
-
-    def write(self, index: int, start: int, content: _ValuesByArray) -> None:
-        region = self.regions[index]
-        for name, values in content.items():
-            self.arrays[name][region] = values.reshape(region_shape(region) + values.shape[1:])
+def _write_region(
+    arrays: Mapping[str, zarr.Array],
+    regions: Sequence[Region],
+    index: int,
+    start: int,
+    content: _ValuesByArray,
+) -> None:
+    """Write a block into its box of the grid, which is exactly one chunk."""
+    region = regions[index]
+    for name, values in content.items():
+        arrays[name][region] = values.reshape(region_shape(region) + values.shape[1:])
 
 
 def _copy_variables(

@@ -6,7 +6,6 @@ output appears under its name only when it is complete.
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -41,30 +40,21 @@ def write_tables(output: Location, tables_with_summaries: Iterable[tuple[pa.Tabl
     return summary_sum
 
 
-def write_parquet_folder(
-    output: Location, rows: Rows, compute: ComputeContent, *arguments: Any
-) -> Any:
-    """Write a file for each block, of the table that ``compute(block, *arguments)`` returns."""
+def write_parquet_folder(output: Location, rows: Rows, compute: ComputeContent) -> Any:
+    """Write a numbered file for each block, of the table that ``compute`` returns for it."""
+    # The numbers are padded, so that the order of the names is that of the rows.
+    n_digits = len(str(len(rows.parts)))
     with staged_folder(output) as draft:
-        writer = _ParquetPartWriter(draft, n_digits=len(str(len(rows.parts))))
-        file_names, summary_sum = write_blocks(writer, rows, "predict", compute, *arguments)
+
+        def write_part(index: int, start: int, table: pa.Table) -> list[str]:
+            name = f"part-{index:0{n_digits}}.parquet"
+            with (draft / name).open("wb") as file:
+                pq.write_table(table, file)
+            return [name]  # Adding up the blocks' lists gives all names.
+
+        file_names, summary_sum = write_blocks(draft, rows, "predict", compute, write_part)
         (draft / PARQUET_FOLDER_MANIFEST).write_text("\n".join(file_names))
     return summary_sum
-
-
-@dataclass(frozen=True)
-class _ParquetPartWriter:
-    """Writes each block as a numbered Parquet file in the temporary folder ``draft``."""
-
-    draft: Location
-    n_digits: int  # The numbers are padded, so that the order of the names is that of the rows.
-
-    def write(self, index: int, start: int, content: pa.Table) -> tuple[str]:
-        """Return the file's name in a tuple, so that adding up the blocks lists all names."""
-        name = f"part-{index:0{self.n_digits}}.parquet"
-        with (self.draft / name).open("wb") as file:
-            pq.write_table(content, file)
-        return (name,)
 
 
 def _prepare_for_csv(table: pa.Table) -> pa.Table:
