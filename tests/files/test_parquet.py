@@ -175,7 +175,8 @@ def test_blocks_count_the_columns_that_are_read_and_the_output():
         assert largest_block(()) == 100
         assert largest_block(("c0", "c1")) == 1000
         assert largest_block(("c0",), output_bytes=792) == 20
-        assert max(Arrays("", {"X": np.zeros((3000, 1))}).rows(Selection(), 792).sizes) == 20
+        arrays = Arrays("", {"X": np.zeros((3000, 1))})
+        assert max(arrays.rows(Selection(features=("X",)), 792).sizes) == 20
 
 
 def test_a_failing_store_is_not_called_damage(monkeypatch, cli):

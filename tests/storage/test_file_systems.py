@@ -88,5 +88,10 @@ def test_no_request_for_a_file_waits_for_those_of_another(tmp_path, monkeypatch)
 
 
 def test_dask_sees_the_size_of_a_download(tmp_path):
-    memory.pipe(path := f"{tmp_path}/bytes", bytes(10**5))
-    assert 60_000 < sizeof(File.at(memory, path).fetch([range(60_000)])) < 61_000
+    table = pd.DataFrame(np.random.default_rng(0).random((7500, 2)), columns=["a", "b"])
+    content = table.to_parquet(compression="none", use_dictionary=False)
+    memory.pipe(path := f"{tmp_path}/t.parquet", content)
+    spec = DataSpec((f"memory://{path}",), features=("a",))
+    with spec.open(target=False) as (dataset, selection):
+        (download,) = dataset.rows(selection).graph.values()
+    assert 60_000 < sizeof(download()) < 61_000

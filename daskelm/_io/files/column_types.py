@@ -5,7 +5,6 @@ and floats there. The first half of this module chooses the common names and typ
 half converts to them. Arrow's dictionary type stands for a column that is declared as categorical.
 """
 
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,15 +17,15 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from daskelm._data.columns.columns import normalise_name
+from daskelm._data.text.cells import MAX_EXACT_INTEGER
 from daskelm._errors import UserError
 
 # What a column is read for: as an ordinary input, as a categorical input, as a target, or to be
 # copied to the output ("kept"). Only an ordinary input may be rounded on the way.
 Role = Literal["input", "category", "target", "kept"]
+Use = tuple[str, Role]  # This is a column's name, and what it is read for.
 
-MAX_EXACT_INTEGER = 2**53  # Up to here, a float64 holds every whole number.
 MAX_INT64 = np.iinfo(np.int64).max
-_MAX_DECIMAL128_DIGITS = 38
 _CONVERSION_ERRORS = pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError
 
 _PERIOD_EXTENSION = "pandas.period"
@@ -88,13 +87,13 @@ def _common_value_type(name: str, role: Role, files: Sequence[ColumnInFile]) -> 
     dtypes = list(file_by_type)
     if len(dtypes) == 1:
         return dtypes[0]
-    if all(map(_is_number, dtypes)):
+    if all(map(_is_number, dtypes)) and not all(map(types.is_decimal, dtypes)):
         return _common_number_type(role, dtypes, files)
     if all(types.is_timestamp(dtype) or types.is_date(dtype) for dtype in dtypes):
         return _common_time_type(role, dtypes)
     if pa.string() in dtypes and not any(map(types.is_nested, dtypes)):
         return pa.string()
-    try:
+    try:  # Arrow widens what is left, such as decimals and lists.
         schemas = [pa.schema({name: dtype}) for dtype in dtypes]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except _CONVERSION_ERRORS as error:
@@ -137,11 +136,6 @@ def _common_number_type(
     role: Role, dtypes: list[pa.DataType], files: Sequence[ColumnInFile]
 ) -> pa.DataType:
     """Return a numeric type that holds every value exactly, or text if there is none."""
-    if all(map(types.is_decimal, dtypes)):
-        scale = max(dtype.scale for dtype in dtypes)
-        n_digits = scale + max(dtype.precision - dtype.scale for dtype in dtypes)
-        if n_digits <= _MAX_DECIMAL128_DIGITS:
-            return pa.decimal128(n_digits, scale)
     if any(map(types.is_decimal, dtypes)):
         return pa.string()
     low = min(file.min_integer for file in files)
@@ -211,13 +205,11 @@ def plain_values(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if not isinstance(dtype, pa.BaseExtensionType):
         return column
     if dtype.extension_name == _PERIOD_EXTENSION:
-        periods = pa.table([column], ["periods"]).to_pandas()["periods"]
-        texts = periods.astype(str).to_numpy(object)
-        return pa.chunked_array([pa.array(texts, pa.string(), mask=periods.isna().to_numpy())])
-    storage = pa.chunked_array([chunk.storage for chunk in column.chunks], dtype.storage_type)
-    if dtype.extension_name != "arrow.uuid":
-        return storage
-    texts = [str(uuid.UUID(bytes=value)) if value else None for value in storage.to_pylist()]
+        texts = to_series(column).astype("string").to_numpy(object, na_value=None)
+    elif dtype.extension_name == "arrow.uuid":
+        texts = [value and str(value) for value in column.to_pylist()]
+    else:
+        return column.cast(dtype.storage_type)
     return pa.chunked_array([texts], pa.string())
 
 
@@ -227,19 +219,16 @@ def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
         return column.cast(pa.string())
     if types.is_float16(column.type):
         column = column.cast(pa.float32())
-    doubles = column.cast(pa.float64())
-    fits_int64 = pc.less(pc.abs(doubles), float(MAX_INT64))
-    is_integer = pc.and_(pc.equal(pc.floor(doubles), doubles), fits_int64)
-    integers = pc.if_else(is_integer, doubles, None).cast(pa.int64())
-    floats = pc.if_else(pc.is_nan(column), None, column)
+    values = column.to_numpy()
+    is_integer = (np.floor(values) == values) & (np.abs(values) < MAX_INT64)
+    integers = pc.if_else(is_integer, column, None).cast(pa.int64())
+    floats = pa.array(values, from_pandas=True)
     return pc.coalesce(integers.cast(pa.string()), floats.cast(pa.string()))
 
 
-def timestamps_from_seconds(seconds: np.ndarray) -> pa.Array:
-    """Return seconds since 1970 as timestamps in microseconds, with null in place of NaN."""
-    is_missing = np.isnan(seconds)
-    microseconds = np.round(1e6 * np.where(is_missing, 0, seconds)).astype(np.int64)
-    return pa.array(microseconds, pa.timestamp("us"), mask=is_missing)
+def in_microseconds(seconds: np.ndarray, dtype: pa.DataType) -> pa.Array:
+    """Return seconds as timestamps or durations of this type, with null in place of NaN."""
+    return pa.array(np.round(1e6 * seconds), from_pandas=True).cast(pa.int64()).cast(dtype)
 
 
 def to_frame(names: Sequence[str], columns: Sequence[pa.ChunkedArray]) -> pd.DataFrame:
@@ -253,6 +242,11 @@ def to_frame(names: Sequence[str], columns: Sequence[pa.ChunkedArray]) -> pd.Dat
         for dtype in {column.type for column in columns if column.null_count}
         if types.is_integer(dtype) or types.is_boolean(dtype)
     }
-    return pa.table(list(columns), list(names)).to_pandas(
+    return pa.table(columns, names).to_pandas(
         split_blocks=True, use_threads=False, date_as_object=False, types_mapper=nullable_types.get
     )
+
+
+def to_series(column: pa.ChunkedArray, name: str = "") -> pd.Series:
+    """Return one Arrow column as `to_frame` would."""
+    return to_frame([name], [column])[name]

@@ -25,6 +25,7 @@ from daskelm._data.rows.progress import note
 from daskelm._data.storage.locations import Location
 from daskelm._data.text.amounts import Amounts, is_money_or_percent
 from daskelm._data.text.cells import (
+    MAX_EXACT_INTEGER,
     MISSING_SPELLINGS,
     NUMBER_PATTERN,
     is_in,
@@ -39,12 +40,12 @@ from daskelm._data.text.notation import (
     mixed_units_error,
 )
 from daskelm._errors import UserError
-from daskelm._io.files.column_types import MAX_EXACT_INTEGER, Role, match_column_names
+from daskelm._io.files.column_types import Role, match_column_names
 from daskelm._io.files.csv_cells import CsvFile, Dialect
 from daskelm._io.files.file import File, fingerprint_files
 from daskelm._io.files.parquet.table import open_parquet
 from daskelm._io.files.tables import Selection, Table
-from daskelm._io.files.where import Condition, all_hold, no_match_error, spelled_as
+from daskelm._io.files.where import Condition, all_hold, no_rows_error, spelled_as
 from daskelm._math.arrays import Bools
 
 # This file lists the spooled Parquet files, so that the loss of one is noticed.
@@ -155,10 +156,8 @@ def _write_parquet_files(
         with (folder / file_names[-1]).open("wb") as file:
             pq.write_table(pa.table(columns), file, use_dictionary=False, write_statistics=False)
     standardiser.check_points_are_decimal()
-    if table.where and not file_names:
-        raise no_match_error(table.header_table.name, table.where)
     if not file_names:
-        raise UserError(f"{table.header_table.name} has a header but no rows.")
+        raise no_rows_error(table.header_table.name, table.where)
     (folder / _MANIFEST).write_text("\n".join(file_names))
     return float_inputs
 

@@ -6,8 +6,8 @@ the columns or arrays that the job uses, and their roles.
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask
@@ -23,8 +23,8 @@ from daskelm._data.rows.runtime import setting
 from daskelm._data.rows.zarr import stores
 from daskelm._errors import UserError
 from daskelm._io.files.column_types import reporting_conversion_errors
-from daskelm._io.files.tables import BYTES_PER_VALUE, Selection, Table
-from daskelm._math.arrays import spans
+from daskelm._io.files.tables import Selection, Table
+from daskelm._math.arrays import FLOAT_BYTES, spans
 
 _BYTES_PER_SPARSE_VALUE = 12  # A value is a float64 with a 32-bit column index.
 
@@ -37,8 +37,7 @@ class Arrays:
     """
 
     name: str
-    arrays: Mapping[str, Any]
-    _checked_arrays: dict[str, Any] = field(default_factory=dict, init=False)
+    arrays: dict[str, Any]
     defaults = Selection(targets=("y",))
 
     @property
@@ -62,11 +61,10 @@ class Arrays:
         return selection
 
     def rows(self, selection: Selection, output_bytes: int = 0) -> Rows:
-        """Return the selected arrays as lazy blocks of rows.
+        """Return the arrays of a resolved selection as lazy blocks of rows.
 
         Blocks leave room for ``output_bytes``, the size of what the job computes for each row.
         """
-        selection = self.resolve(selection)
         X = self._array(*selection.features)
         y = self._array(*selection.targets) if selection.targets else None
         weights = self._array(selection.weight) if selection.weight else None
@@ -96,12 +94,9 @@ class Arrays:
 
     def _array(self, name: str) -> Any:
         """Return an array. A zarr array is checked for missing chunks when it is first used."""
-        if name not in self._checked_arrays:
-            array = self.arrays[name]
-            self._checked_arrays[name] = (
-                stores.checked(array) if isinstance(array, zarr.Array) else array
-            )
-        return self._checked_arrays[name]
+        if isinstance(self.arrays[name], zarr.Array):
+            self.arrays[name] = stores.checked(self.arrays[name])
+        return self.arrays[name]
 
 
 Dataset = Table | Arrays
@@ -109,8 +104,8 @@ Dataset = Table | Arrays
 
 def _bytes_per_row(array: Any) -> float:
     if sp.issparse(array):  # Each row also has a pointer to its first value.
-        return _BYTES_PER_SPARSE_VALUE * array.nnz / max(array.shape[0], 1) + BYTES_PER_VALUE
-    return BYTES_PER_VALUE * max(math.prod(array.shape[1:]), 1)
+        return _BYTES_PER_SPARSE_VALUE * array.nnz / max(array.shape[0], 1) + FLOAT_BYTES
+    return FLOAT_BYTES * max(math.prod(array.shape[1:]), 1)
 
 
 def _read_rows(array: Any, start: int, stop: int) -> np.ndarray:

@@ -19,6 +19,7 @@ from typing import IO, Any
 from fsspec import AbstractFileSystem
 from fsspec.compression import compr
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import infer_compression
 
 from daskelm._data.rows.hashing import digest
@@ -82,10 +83,6 @@ class File:
             return cls.at(LocalFileSystem(), location.absolute().as_posix())
         return cls.at(location.fs, location.path)
 
-    def __sizeof__(self) -> int:
-        """Include the downloaded bytes, since Dask decides by this size when to spill to disk."""
-        return object.__sizeof__(self) + sum(map(len, (self.fetched or {}).values()))
-
     @property
     def is_local(self) -> bool:
         return isinstance(self.file_system, LocalFileSystem)
@@ -121,7 +118,8 @@ class File:
         ``read_ahead`` suits a remote file that will be read from start to end.
         """
         if self.fetched is not None:
-            yield RecordingReader(_FetchedRanges(self.fetched))
+            with _FetchedRanges(self.fetched) as ranges:
+                yield RecordingReader(ranges)
             return
         caching = {"block_size": _READ_AHEAD_BYTES} if read_ahead else {"cache_type": "none"}
         with self.checking_unchanged():
@@ -187,31 +185,19 @@ class RecordingReader(io.BufferedIOBase):
         return True
 
 
-class _FetchedRanges:
+class _FetchedRanges(AbstractBufferedFile):
     """A stream over downloaded byte ranges. A read stops at a range's end as at a file's end."""
 
     def __init__(self, parts_by_offset: Mapping[int, bytes]) -> None:
         self._parts = parts_by_offset
-        self._starts = sorted(parts_by_offset)
-        self._position = 0
+        self._offsets = sorted(parts_by_offset)
+        last = self._offsets[-1]
+        super().__init__(None, "", cache_type="none", size=last + len(parts_by_offset[last]))
 
-    def read(self, size: int) -> bytes:
-        start = self._starts[max(bisect_right(self._starts, self._position) - 1, 0)]
-        offset = self._position - start
-        content = self._parts[start][offset : offset + size] if offset >= 0 else b""
-        self._position += len(content)
-        return content
-
-    def seek(self, offset: int, whence: int) -> int:
-        if whence == os.SEEK_CUR:
-            offset += self._position
-        elif whence == os.SEEK_END:
-            offset += self._starts[-1] + len(self._parts[self._starts[-1]])
-        self._position = offset
-        return offset
-
-    def tell(self) -> int:
-        return self._position
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        """Return these bytes of the file. fsspec builds ``read`` and ``seek`` on this method."""
+        offset = self._offsets[bisect_right(self._offsets, start) - 1]
+        return self._parts[offset][start - offset : end - offset] if offset <= start else b""
 
 
 def _open_only_csv_member(reader: RecordingReader, path: str) -> IO[bytes]:

@@ -27,16 +27,16 @@ from daskelm._data.rows.hashing import digest
 from daskelm._data.rows.journal import current_checkpoint_folder
 from daskelm._data.storage.locations import Location, names_in
 from daskelm._data.storage.staging import INCOMPLETE_MARKER, scratch_folder, staged_folder
+from daskelm._data.text.cells import MAX_EXACT_INTEGER
 from daskelm._errors import UserError
-from daskelm._io.files.column_types import MAX_EXACT_INTEGER
 from daskelm._io.files.csv_cells import Dialect
 from daskelm._io.files.csv_table import CsvTable, spool
 from daskelm._io.files.datasets import Arrays, Dataset
 from daskelm._io.files.file import File, fingerprint_files
 from daskelm._io.files.listing import Listing
 from daskelm._io.files.parquet.table import open_parquet
-from daskelm._io.files.tables import Selection, Table
-from daskelm._io.files.where import Condition, no_match_error, spelled_as
+from daskelm._io.files.tables import Piece, Selection, Table
+from daskelm._io.files.where import Condition, no_rows_error, spelled_as
 from daskelm._io.files.zarr_stores import GridTable, open_zarr_store
 
 
@@ -73,7 +73,7 @@ class DataSource:
         """The files of the partitions that may have matching rows."""
         listing = self.listing.matching(self.where)
         if not listing.paths:
-            raise no_match_error(self.name, self.where)
+            raise no_rows_error(self.name, self.where)
         return listing.files()
 
     @property
@@ -182,25 +182,23 @@ def _open_npy(name: str, file: File) -> Table:
     return Table(
         name,
         columns=tuple(f"x{index}" for index in range(matrix.shape[1])),
-        pieces=[_NpyPiece(file, start=0, n_rows=len(matrix))],
+        pieces=[Piece(_NpyFile(file), range(len(matrix)))],
         identity=partial(fingerprint_files, [file]),
     )
 
 
 @dataclass(frozen=True)
-class _NpyPiece:
-    """Consecutive rows of a ``.npy`` file, which a task reads through a memory map."""
+class _NpyFile:
+    """A ``.npy`` file, whose rows a task reads through a memory map."""
 
     file: File
-    start: int
-    n_rows: int
 
-    def read(self, columns: Sequence[str]) -> pa.Table:
+    def read(self, columns: Sequence[str], rows: range) -> pa.Table:
         with self.file.checking_unchanged():
-            rows = _memory_map(self.file)[self.start : self.start + self.n_rows]
-            native = rows.dtype.newbyteorder("=")  # Arrow takes no other byte order.
+            matrix = _memory_map(self.file)[rows.start : rows.stop]
+            native = matrix.dtype.newbyteorder("=")  # Arrow takes no other byte order.
             return pa.table(
-                {name: np.array(rows[:, int(name.removeprefix("x"))], native) for name in columns}
+                {name: np.array(matrix[:, int(name.removeprefix("x"))], native) for name in columns}
             )
 
 

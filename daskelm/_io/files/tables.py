@@ -7,8 +7,8 @@ task. A `Selection` says which columns the blocks hold, and in which roles.
 
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import Field, dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Protocol
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 
 import pandas as pd
 import pyarrow as pa
@@ -35,16 +35,17 @@ from daskelm._data.text.cells import (
 from daskelm._errors import UserError
 from daskelm._io.files.column_types import (
     Role,
+    Use,
     cast_column,
+    in_microseconds,
     reporting_conversion_errors,
-    timestamps_from_seconds,
     to_frame,
+    to_series,
 )
-from daskelm._io.files.where import Condition, all_hold, no_match_error
-from daskelm._math.arrays import spans
+from daskelm._io.files.where import Condition, all_hold, no_rows_error
+from daskelm._math.arrays import FLOAT_BYTES, spans
 
 _TEXT_COPIES = 2  # Long text is held as it was read, and trimmed.
-BYTES_PER_VALUE = 8  # Blocks are sized as if every value were a float64.
 # Texts such as "NA" that mean a missing value in CSV. In other roles only an empty cell does.
 _MISSING_TEXTS: dict[Role, tuple[str, ...]] = {"input": MISSING_SPELLINGS, "target": MISSING_LABELS}
 
@@ -89,13 +90,11 @@ class Selection:
         return (len(self.targets),) if len(self.targets) > 1 else ()
 
     @property
-    def uses(self) -> list[tuple[str, Role]]:
+    def uses(self) -> list[Use]:
         """Each column to read with its role: inputs, weight, targets, metadata, and kept ones."""
         categories = {*self.categorical, *self.known_categories}
         inputs = [*self.features, self.weight] if self.weight else self.features
-        uses: list[tuple[str, Role]] = [
-            (name, "category" if name in categories else "input") for name in inputs
-        ]
+        uses: list[Use] = [(name, "category" if name in categories else "input") for name in inputs]
         uses += [(name, "target") for name in self.targets]
         uses += [
             (name, "category" if block_field == "groups" else "input")
@@ -105,29 +104,17 @@ class Selection:
         return uses
 
 
-class Piece(Protocol):
-    """Consecutive rows that a task can read.
+class RowSource(Protocol):
+    """Stored rows of which any run can be read, such as a Parquet row group or a zarr store."""
 
-    A piece is a dataclass, so that replacing its ``start`` and ``n_rows`` gives a part of it.
-    """
-
-    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
-
-    @property
-    def start(self) -> int: ...
-
-    @property
-    def n_rows(self) -> int: ...
-
-    def read(self, columns: Sequence[str]) -> pa.Table: ...
+    def read(self, columns: Sequence[str], rows: range) -> pa.Table: ...
 
 
-class Download(NamedTuple):
-    """Remote bytes that all parts of a piece share, so that one task downloads them for all."""
+class Piece(NamedTuple):
+    """Consecutive rows of a source."""
 
-    key: tuple[str, int]  # This is the same for all parts of the piece.
-    fetch: Callable[[], Any]
-    attach: Callable[[Any, Any], Piece]  # This makes a part read from what ``fetch`` returned.
+    source: RowSource
+    rows: range
 
 
 @dataclass(frozen=True)
@@ -149,8 +136,9 @@ class Table:
     choose_types
         Returns one Arrow type for each pair of a column and a role. It is needed where pieces may
         differ in their types.
-    plan_download
-        Returns the download for these columns of a piece, if the data is remote.
+    download
+        For remote data, this returns a source with the bytes of these columns downloaded. One task
+        does so for all blocks that share the source.
     index_columns
         Columns that are inputs only if the user names them, such as a pandas index.
     untyped_columns
@@ -170,8 +158,8 @@ class Table:
     pieces: Sequence[Piece]
     identity: Callable[[], str]
     defaults: Selection = field(default_factory=Selection)
-    choose_types: Callable[[Sequence[tuple[str, Role]]], Sequence[pa.DataType]] | None = None
-    plan_download: Callable[[Piece, Sequence[str]], Download] | None = None
+    choose_types: Callable[[Sequence[Use]], Mapping[Use, pa.DataType]] | None = None
+    download: Callable[[Any, Sequence[str]], RowSource] | None = None
     index_columns: frozenset[str] = frozenset()
     untyped_columns: frozenset[str] = frozenset()
     kept_copies: Mapping[str, str] = field(default_factory=dict)
@@ -182,62 +170,49 @@ class Table:
     def resolve(self, selection: Selection) -> Selection:
         """Return the selection with its inputs listed, and each name spelled as in the table."""
 
-        def spell_all(names: Sequence[str]) -> tuple[str, ...]:
-            return tuple(
+        def spell(names: Any) -> Any:
+            """Return one field of a selection, which is a name, several names or ``None``."""
+            if names and isinstance(names, str):
+                return spell([names])[0]
+            return names and tuple(
                 self.columns[index] for index in find_columns(names, self.columns, self.name)
             )
 
-        def spell(name: str | None) -> str | None:
-            return spell_all([name])[0] if name else name
-
-        targets = spell_all(selection.targets)
-        weight = spell(selection.weight or self.defaults.weight)
-        categorical = spell_all(selection.categorical)
-        group = spell(selection.group)
-        time = spell(selection.time)
-        against = spell(selection.against)
-        offset = spell(selection.offset)
-        excluded = {*targets, weight, group, *spell_all(selection.drop), *self.defaults.targets}
-        if not selection.features:
-            excluded |= {against, offset, *(self.index_columns - {*categorical, time})}
-        candidates = spell_all(selection.features) or self.columns
-        features = tuple(name for name in candidates if name not in excluded)
+        selection = replace(
+            selection,
+            weight=selection.weight or self.defaults.weight,
+            known_times=selection.known_times if self.times_are_seconds else (),
+        )
+        named = Selection(*map(spell, astuple(selection)))
+        excluded = {*named.targets, named.weight, named.group, *named.drop, *self.defaults.targets}
+        if not named.features:
+            unused_index = self.index_columns - {*named.categorical, named.time}
+            excluded |= {named.against, named.offset, *unused_index}
+        features = tuple(name for name in named.features or self.columns if name not in excluded)
         if not features:
             raise UserError(f"{self.name} has no column left to serve as an input.")
-        return Selection(
-            targets=targets,
-            weight=weight,
-            features=features,
-            categorical=categorical,
-            keep=spell_all(selection.keep),
-            known_categories=spell_all(selection.known_categories),
-            group=group,
-            time=time,
-            known_times=spell_all(selection.known_times) if self.times_are_seconds else (),
-            against=against,
-            offset=offset,
-        )
+        return replace(named, features=features, drop=())
 
     def rows(self, selection: Selection, output_bytes: int = 0) -> Rows:
-        """Return the selected columns as lazy blocks, each with a pandas frame as its ``X``.
+        """Return the columns of a resolved selection as lazy blocks, with a pandas frame as ``X``.
 
         Blocks leave room for ``output_bytes``, the size of what the job computes for each row.
         """
-        selection = self.resolve(selection)
-        reader = self._column_reader(selection.uses)
-        text_bytes = sum(_TEXT_COPIES * self.text_bytes.get(name, 0) for name in reader.names)
-        blocks = self._cut_into_blocks(
-            BYTES_PER_VALUE * len(reader.names) + text_bytes, output_bytes
+        reader = _ColumnReader(self, selection.uses)
+        # Blocks are sized as if every value were a float, and every long text came on top of that.
+        input_bytes = sum(
+            FLOAT_BYTES + _TEXT_COPIES * self.text_bytes.get(name, 0) for name, _ in reader.uses
         )
+        blocks = self._cut_into_blocks(input_bytes, output_bytes)
         downloads, block_pieces = self._with_downloads(blocks, reader.names)
         return Rows(
             parts=[Task(None, _read_block, pieces, reader, selection) for pieces in block_pieces],
             graph=downloads,
             # A block that starts within a piece shares its download with the block before.
             shared_reads=frozenset(
-                index for index, pieces in enumerate(blocks) if downloads and pieces[0].start
+                index for index, pieces in enumerate(blocks) if downloads and pieces[0].rows.start
             ),
-            sizes=self._count_matching(blocks) if self.where else list(map(_count_rows, blocks)),
+            sizes=self._count_matching(blocks),
             n_columns=len(selection.features),
             names=selection.features,
             target_shape=selection.target_shape,
@@ -245,73 +220,63 @@ class Table:
             metadata=tuple(selection.metadata),
         )
 
+    def column(self, name: str) -> Iterator[pd.Series]:
+        """Yield a target column in blocks; of a very long one, evenly spaced blocks only.
+
+        The blocks' tasks run in this process. Neighbouring blocks may share a download or a read of
+        the same chunks, so the results of those that the last block needed are kept.
+        """
+        rows = self.rows(Selection(targets=(name,)))
+        shared: dict[Any, Any] = {}
+
+        def run_shared_task(key: Any) -> tuple[Any, Any]:
+            return key, shared.get(key) or rows.graph[key]()
+
+        for index in sampled_blocks(rows.sizes or ()):
+            task = rows.parts[index]
+            shared = dict(map_concurrently(run_shared_task, task.dependencies))
+            column = task(shared).y[name].dropna()
+            if name in self.untyped_columns and pd.api.types.infer_dtype(column) == "string":
+                lower_case = column.str.lower()
+                if lower_case.isin(["true", "false"]).all():
+                    column = lower_case == "true"
+            yield column
+
     def _count_matching(self, blocks: Sequence[Sequence[Piece]]) -> list[int]:
         """Return how many rows of each block meet the conditions, by reading only their columns."""
-        reader = self._column_reader([])
+        if not self.where:
+            return list(map(_count_rows, blocks))
+        reader = _ColumnReader(self, uses=[])
         sizes = map_concurrently(
             lambda pieces: int(all_hold(self.where, reader.read_all(pieces)).sum()), blocks
         )
         if not any(sizes):
-            raise no_match_error(self.name, self.where)
+            raise no_rows_error(self.name, self.where)
         return sizes
 
-    def column(self, name: str) -> Iterator[pd.Series]:
-        """Yield a target column in blocks; of a very long one, evenly spaced blocks only."""
-        reader = self._column_reader([(name, "target")])
-        blocks = self._cut_into_blocks(BYTES_PER_VALUE, output_bytes=0)
-        for index in sampled_blocks(
-            self._count_matching(blocks) if self.where else list(map(_count_rows, blocks))
-        ):
-            (column,) = reader.read(blocks[index], map_concurrently if self.plan_download else map)
-            is_csv_text = name in self.untyped_columns and column.type == pa.string()
-            if is_csv_text and is_in(pc.utf8_lower(column.drop_null()), ("true", "false")).all():
-                column = column.cast(pa.bool_())
-            yield to_frame([name], [column])[name]
-
-    def _column_reader(self, uses: Sequence[tuple[str, Role]]) -> "_ColumnReader":
-        """Return a reader of the columns that are used, followed by those that filter the rows."""
-        uses = [
-            (self.kept_copies.get(name, name) if role == "kept" else name, role)
-            for name, role in uses
-        ]
-        uses += [(each.column, "kept") for each in self.where]
-        return _ColumnReader(
-            where=self.where,
-            names=[name for name, _ in uses],
-            types=self.choose_types(uses) if self.choose_types else [None] * len(uses),
-            missing_texts=[
-                _MISSING_TEXTS.get(role, ()) if name in self.untyped_columns else ()
-                for name, role in uses
-            ],
-        )
-
-    def _cut_into_blocks(self, input_bytes: int, output_bytes: int) -> list[tuple[Piece, ...]]:
+    def _cut_into_blocks(self, input_bytes: int, output_bytes: int) -> list[list[Piece]]:
         """Return each block's pieces, gathering small pieces and splitting large ones.
 
         The arguments are the bytes that are read, and computed, for one row.
         """
-        pieces = [piece for piece in self.pieces if piece.n_rows]
+        pieces = [piece for piece in self.pieces if piece.rows]
         if not pieces:
-            raise (
-                no_match_error(self.name, self.where)
-                if self.where
-                else UserError(f"{self.name} has no rows.")
-            )
+            raise no_rows_error(self.name, self.where)
         rows_per_block = block_rows(_count_rows(pieces), input_bytes + output_bytes)
         # Splitting a piece makes some of it be read twice, so a whole one may exceed a block.
         max_unsplit_rows = 2 * setting("block-bytes") // (input_bytes + 2 * output_bytes)
         blocks: list[list[Piece]] = []
         rows_left = 0
-        for piece in pieces:
-            stays_whole = len(pieces) > 1 and piece.n_rows <= max_unsplit_rows
-            for span in spans(piece.n_rows, piece.n_rows if stays_whole else rows_per_block):
-                n_rows = span.stop - span.start
-                if n_rows > rows_left:
+        for source, rows in pieces:
+            stays_whole = len(pieces) > 1 and len(rows) <= max_unsplit_rows
+            for span in spans(len(rows), len(rows) if stays_whole else rows_per_block):
+                part = rows[span]
+                if len(part) > rows_left:
                     blocks.append([])
                     rows_left = rows_per_block
-                blocks[-1].append(replace(piece, start=piece.start + span.start, n_rows=n_rows))
-                rows_left -= n_rows
-        return list(map(tuple, blocks))
+                blocks[-1].append(Piece(source, part))
+                rows_left -= len(part)
+        return blocks
 
     def _with_downloads(
         self, blocks: Sequence[Sequence[Piece]], columns: Sequence[str]
@@ -320,85 +285,89 @@ class Table:
 
         Local pieces need no downloads, and are returned as they are.
         """
-        if self.plan_download is None:
+        if self.download is None:
             return {}, blocks
-        graph = {}
         prefix = f"elm-download-{uuid.uuid4().hex}"
-        block_tasks = []
-        for pieces in blocks:
-            tasks = []
-            for piece in pieces:
-                download = self.plan_download(piece, columns)
-                key = (prefix, *download.key)
-                graph[key] = Task(key, download.fetch)
-                tasks.append(Task(None, download.attach, TaskRef(key), piece))
-            block_tasks.append(List(*tasks))
-        return graph, block_tasks
+        keys = {piece.source: (prefix, index) for index, piece in enumerate(self.pieces)}
+        graph = {key: Task(key, self.download, source, columns) for source, key in keys.items()}
+        return graph, [
+            List(*(Task(None, Piece, TaskRef(keys[source]), rows) for source, rows in pieces))
+            for pieces in blocks
+        ]
 
 
 def _count_rows(pieces: Sequence[Piece]) -> int:
-    return sum(piece.n_rows for piece in pieces)
+    return sum(len(piece.rows) for piece in pieces)
 
 
-@dataclass(frozen=True)
 class _ColumnReader:
-    """The columns to read, each with its type (if one is imposed) and its texts that mean null.
+    """Reads some of a table's columns from its pieces. Unlike the table, it is sent to workers.
 
-    The last of them are those of the conditions in ``where``.
+    ``uses`` are the wanted columns followed by those of the conditions in ``where``. A column with
+    two roles has two uses, but is in ``names`` only once.
     """
 
-    names: Sequence[str]
-    types: Sequence[pa.DataType | None]
-    missing_texts: Sequence[tuple[str, ...]]
-    where: Sequence[Condition]
+    def __init__(self, table: Table, uses: Sequence[Use]) -> None:
+        self.where = table.where
+        self.untyped_columns = table.untyped_columns
+        self.uses = [
+            (table.kept_copies.get(name, name) if role == "kept" else name, role)
+            for name, role in uses
+        ]
+        self.uses += [(condition.column, "kept") for condition in table.where]
+        self.names = list(dict.fromkeys(name for name, _ in self.uses))
+        self.types = table.choose_types(self.uses) if table.choose_types else {}
 
-    def read(self, pieces: Sequence[Piece], map_function: Callable = map) -> list[pa.ChunkedArray]:
+    def read(self, pieces: Sequence[Piece]) -> list[pa.ChunkedArray]:
         """Return the wanted columns, with those rows of the pieces that meet the conditions."""
-        columns = self.read_all(pieces, map_function)
+        columns = self.read_all(pieces)
         if not self.where:
             return columns
         is_met = all_hold(self.where, columns[-len(self.where) :])
         return [column.filter(is_met) for column in columns[: -len(self.where)]]
 
-    def read_all(
-        self, pieces: Sequence[Piece], map_function: Callable = map
-    ) -> list[pa.ChunkedArray]:
-        tables = list(map_function(self._read_piece, pieces))
-        return pa.concat_tables(tables, promote_options="permissive").columns
+    def read_all(self, pieces: Sequence[Piece]) -> list[pa.ChunkedArray]:
+        """Return a column for each of the ``uses``, with all rows of the pieces."""
+        return pa.concat_tables(map(self._read_piece, pieces)).columns
 
     def _read_piece(self, piece: Piece) -> pa.Table:
-        # A column may have two roles. It is read once, and the result is named by position.
-        table = piece.read(list(dict.fromkeys(self.names)))
+        """Return the piece's column for each use, in its common type and with its gaps as nulls."""
+        stored = piece.source.read(self.names, piece.rows)
         columns = []
-        for name, dtype, missing in zip(self.names, self.types, self.missing_texts, strict=True):
-            column = table[name]
-            if missing and column.type == pa.string():
-                column = pc.if_else(is_in(pc.utf8_lower(column), missing), None, column)
-            if dtype is not None and column.type != dtype:
-                with reporting_conversion_errors(name, f"read from {piece} as {dtype}"):
+        for name, role in self.uses:
+            column = stored[name]
+            is_untyped_text = name in self.untyped_columns and column.type == pa.string()
+            if is_untyped_text and role in _MISSING_TEXTS:
+                is_missing = is_in(pc.utf8_lower(column), _MISSING_TEXTS[role])
+                column = pc.if_else(is_missing, None, column)
+            dtype = self.types.get((name, role), column.type)
+            if column.type != dtype:
+                with reporting_conversion_errors(name, f"read from {piece.source} as {dtype}"):
                     column = cast_column(column, dtype)
             columns.append(column)
-        return pa.table(columns, list(map(str, range(len(columns)))))
+        return pa.table(columns, [name for name, _ in self.uses])
 
 
 def _read_block(pieces: Sequence[Piece], reader: _ColumnReader, selection: Selection) -> Block:
     """Read the pieces, and return their columns in the fields of a block."""
     columns = iter(reader.read(pieces))  # They come in the order of `Selection.uses`.
 
-    def next_frame(*names: str) -> pd.DataFrame:
+    def next_frame(names: Sequence[str]) -> pd.DataFrame:
         return to_frame(names, [next(columns) for _ in names])
 
-    X = next_frame(*selection.features)
-    weights = _parse_numbers(next_frame(selection.weight).iloc[:, 0]) if selection.weight else None
-    y = next_frame(*selection.targets) if selection.targets else None
-    metadata = {name: next_frame(name)[name] for name in selection.metadata}
+    X = next_frame(selection.features)
+    weights = None
+    if selection.weight:
+        weights = _parse_numbers(to_series(next(columns), selection.weight))
+    y = next_frame(selection.targets) if selection.targets else None
+    metadata = {name: to_series(next(columns), name) for name in selection.metadata}
     if selection.offset:
         metadata["offset"] = _parse_numbers(metadata["offset"])
     if selection.keep:
-        y = pa.table(list(columns), list(selection.keep))
+        y = pa.table(list(columns), selection.keep)
     for name in set(selection.known_times) & set(X):
         if X[name].dtype == float:
-            X[name] = timestamps_from_seconds(X[name].to_numpy()).to_pandas().dt.tz_localize("UTC")
+            X[name] = in_microseconds(X[name].to_numpy(), pa.timestamp("us", "UTC")).to_pandas()
     for name in set(selection.categorical) & set(X):
         X[name] = X[name].astype("category")
     return Block(X, y, weights, **metadata)
@@ -415,8 +384,6 @@ def _parse_numbers(column: pd.Series) -> pd.Series:
     # Letters or colons may spell a duration, which would not say what an exposure's rates are per.
     if matches(cells.spellings, r"\pL|:").any():
         return column
-    cells = read_without_encoder(
-        cells, str(column.name)
-    )  # This rewrites amounts as plain numerals.
+    cells = read_without_encoder(cells, str(column.name))  # Amounts become plain numerals.
     all_numbers_or_missing = (cells.meanings <= Meaning.NUMBER).all()
     return pd.Series(cells.numbers) if all_numbers_or_missing else column

@@ -9,7 +9,6 @@ import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from pyarrow import types
 from daskelm._data.columns.columns import find_columns, normalise_name
 from daskelm._data.text.cells import MAX_EXACT_INTEGER, Cells, Meaning, parse
 from daskelm._errors import UserError
-from daskelm._io.files.column_types import is_text, plain_values, to_frame
+from daskelm._io.files.column_types import is_text, plain_values, to_series
 from daskelm._math.arrays import Bools
 
 _COMPARISONS = {
@@ -32,11 +31,12 @@ _COMPARISONS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_CONDITION = re.compile(
-    r"\s*(.+?)\s*(<=|>=|!=|==|=|<|>|(?<=\s)(?i:in)(?=[\s(\[]))\s*(.*?)\s*", re.DOTALL
-)
 _QUOTED = r"'[^']*'|\"[^\"]*\""
-_FORM = 'Write "COL OP VALUE", where OP is = != < <= > >= or in, and repeat --where for "and".'
+# A quoted name may hold what looks like an operator. The word "in" counts only between spaces, or
+# before a bracket.
+_CONDITION = re.compile(
+    rf"\s*({_QUOTED}|.+?)\s*(<=|>=|!=|==|=|<|>|(?<=\s)(?i:in)(?=[\s(\[]))\s*(\S.*?)\s*", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -50,120 +50,96 @@ class Condition:
     @classmethod
     def parse(cls, text: str) -> "Condition":
         """Return the condition in a text such as ``year >= 2020``, which is never evaluated."""
-        # A quoted name may hold what looks like an operator.
-        name = re.match(rf"\s*({_QUOTED})", text)
-        match = _CONDITION.fullmatch(f"name{text[name.end() :]}" if name else text)
-        if not match or not match[3]:
-            raise UserError(f"--where cannot read {text!r}. {_FORM}")
-        comparison = match[2].lower().replace("==", "=")
-        values = [match[3]]
+        unreadable = UserError(
+            f'--where cannot read {text!r}. Write "COL OP VALUE", where OP is = != < <= > >= or '
+            'in, and repeat --where for "and".'
+        )
+        if not (match := _CONDITION.fullmatch(text)):
+            raise unreadable
+        column, comparison, operand = match.groups()
+        comparison = comparison.lower().replace("==", "=")
+        values = [operand]
         if comparison == "in":
-            listed = re.sub(r"^[(\[](.*)[)\]]$", r"\1", match[3])
+            listed = re.sub(r"^[(\[](.*)[)\]]$", r"\1", operand)
             values = [value.strip() for value in re.findall(rf"\s*({_QUOTED}|[^,]+)", listed)]
-        bare = " ".join(value for value in values if not re.fullmatch(_QUOTED, value))
-        if not values or re.search(r"[<>=]|^['\"]", bare) or match[1].lower().endswith(" not"):
-            raise UserError(f"--where cannot read {text!r}. {_FORM}")
-        return cls(_unquoted(name[1] if name else match[1]), comparison, tuple(values))
+        # A further operator or a lone quote shows a richer expression than is understood here.
+        bare = " ".join(value for value in values if value == _unquoted(value))
+        if not values or re.search(r"[<>=]|^['\"]", bare) or column.lower().endswith(" not"):
+            raise unreadable
+        return cls(_unquoted(column), comparison, tuple(values))
 
     def __str__(self) -> str:
         return f"{self.column} {self.comparison} {','.join(self.values)}"
 
-    def holds(self, column: pa.Array | pa.ChunkedArray) -> Bools:
+    def holds(self, column: pa.ChunkedArray) -> Bools:
         """Return which of a column's cells meet the condition."""
         compare = _COMPARISONS[self.comparison]
-        return reduce(
-            operator.or_, (self._compared(column, compare, value) for value in self.values)
-        )
+        return np.any([self._compare(column, compare, value) for value in self.values], axis=0)
 
     def may_hold(self, ends: pa.Array) -> bool:
         """Return whether some value may meet it, given the least and the greatest of them."""
-        if self.comparison == "!=":
-            return True
         if self.comparison in ("=", "in"):
             return any(
-                self._compared(ends, operator.le, value)[0]
-                and self._compared(ends, operator.ge, value)[1]
+                self._compare(ends, operator.le, value)[0]
+                and self._compare(ends, operator.ge, value)[1]
                 for value in self.values
             )
-        return bool(self.holds(ends).any())
+        return self.comparison == "!=" or any(self.holds(ends))
 
-    def _compared(self, column: pa.Array | pa.ChunkedArray, compare: Callable, value: str) -> Bools:
+    def _compare(self, column: pa.ChunkedArray, compare: Callable, value: str) -> Bools:
         """Return ``compare(cell, value)`` for each cell, which is false for a missing one."""
-        column = plain_values(
-            column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
-        )
-        if types.is_null(column.type):
-            return np.zeros(len(column), bool)
-        if is_text(column.type):
-            return self._compared_text(
-                to_frame(["cells"], [column.cast(pa.string())])["cells"], compare, value
-            )
+        column = plain_values(column)
+        if is_text(column.type) or types.is_null(column.type):
+            cells = Cells.of(to_series(column.cast(pa.string())))
+            return self._compare_spellings(cells, compare, value)[cells.rows]
         if types.is_decimal(column.type):
             column = column.cast(pa.float64())
-        cells = to_frame(["cells"], [column])["cells"]
-        return np.asarray(
-            compare(cells, self._typed(_unquoted(value), column.type)).fillna(False)
-            & cells.notna(),
-            bool,
-        )
+        series = to_series(column)
+        is_met = compare(series, self._typed(_unquoted(value), column.type))
+        return np.asarray(is_met & series.notna(), bool)
 
     def _typed(self, text: str, dtype: pa.DataType) -> Any:
-        """Return a value as one of a typed column."""
+        """Return a value as a time or a number, to suit a column of this type."""
         (meaning,), (number,) = parse(pa.array([text]))
-        if types.is_timestamp(dtype) or types.is_date(dtype):
-            if meaning == Meaning.TIMESTAMP:
-                time, zone = pd.Timestamp(text), getattr(dtype, "tz", None)
-                return (
-                    time
-                    if time.tz and zone
-                    else time.tz_localize(zone, ambiguous=True, nonexistent="shift_forward")
-                )
-        elif meaning in (Meaning.NUMBER, Meaning.BOOLEAN) and (
-            types.is_integer(dtype) or types.is_floating(dtype) or types.is_boolean(dtype)
-        ):
-            if types.is_floating(dtype):
+        if meaning == Meaning.TIMESTAMP and (types.is_timestamp(dtype) or types.is_date(dtype)):
+            time, zone = pd.Timestamp(text), getattr(dtype, "tz", None)
+            if time.tz and zone:
+                return time
+            return time.tz_localize(zone, ambiguous=True, nonexistent="shift_forward")
+        if meaning in (Meaning.NUMBER, Meaning.BOOLEAN):
+            if types.is_floating(dtype):  # The value is rounded as the column's cells were.
                 return dtype.to_pandas_dtype()(number)
-            return int(text) if re.fullmatch(r"[+-]?\d+", text) else number
+            if types.is_integer(dtype) or types.is_boolean(dtype):
+                return int(text) if re.fullmatch(r"[+-]?\d+", text) else number
         raise UserError(
             f"--where cannot compare {text!r} with {self.column!r}, which holds {dtype}. Write "
             "dates as 2024-01-31."
         )
 
-    def _compared_text(self, column: pd.Series, compare: Callable, value: str) -> Bools:
-        """Compare cells of text as numbers or dates if the value spells one, and else as text."""
-        cells = Cells.of(column)
-        if not _spells_quantity(value):
-            texts = cells.spellings.to_pandas()
-            return (np.asarray(compare(texts, _unquoted(value))) & ~cells.empty)[cells.rows]
+    def _compare_spellings(self, cells: Cells, compare: Callable, value: str) -> Bools:
+        """Compare each distinct text as a number or a date if the value is one, or else as text."""
         (meaning,), (number,) = parse(pa.array([value]))
-        is_alike = cells.meanings == meaning
-        is_other = ~is_alike & (cells.meanings != Meaning.MISSING)
+        if meaning in (Meaning.MISSING, Meaning.WORD):
+            return np.asarray(compare(cells.spellings.to_pandas(), _unquoted(value))) & ~cells.empty
+        is_present = cells.meanings != Meaning.MISSING
         is_ordered = compare not in (operator.eq, operator.ne)
-        if is_other.any() and (is_ordered or meaning == Meaning.TIMESTAMP):
-            other = cells.spellings.filter(is_other)[0].as_py()
+        unlike = cells.spellings.filter(is_present & (cells.meanings != meaning))
+        if len(unlike) and (is_ordered or meaning == Meaning.TIMESTAMP):
             raise UserError(
-                f"--where cannot compare {value} with {other!r} in "
+                f"--where cannot compare {value} with {unlike[0].as_py()!r} in "
                 f"{self.column!r}. Say how to read the cells (--decimal, --date-format), or put "
                 "the value in quotes to compare text."
             )
+        if abs(number) >= MAX_EXACT_INTEGER and not is_ordered:  # Floats would round such codes.
+            return np.asarray(compare(cells.spellings.to_pandas(), value)) & is_present
         numbers = cells.values
         if meaning == Meaning.TIMESTAMP and pd.Timestamp(value).tz is None:
             numbers = numbers + np.nan_to_num(cells.utc_offsets)  # It means each cell's own clock.
-        result = compare(numbers, number)
-        if (
-            abs(number) >= MAX_EXACT_INTEGER and not is_ordered
-        ):  # Floats would round long identifiers.
-            result = np.asarray(compare(cells.spellings.to_pandas(), value))
-        return (result & (is_alike | is_other))[cells.rows]
+        return compare(numbers, number) & is_present
 
 
 def _unquoted(text: str) -> str:
     return text[1:-1] if re.fullmatch(_QUOTED, text) else text
-
-
-def _spells_quantity(value: str) -> bool:
-    (meaning,), _ = parse(pa.array([value]))
-    return meaning in (Meaning.NUMBER, Meaning.BOOLEAN, Meaning.TIMESTAMP)
 
 
 def spelled_as(
@@ -191,5 +167,7 @@ def may_match(where: Sequence[Condition], partitions: Mapping[str, Any]) -> bool
     )
 
 
-def no_match_error(name: str, where: Sequence[Condition]) -> UserError:
-    return UserError(f"No row of {name} has {' and '.join(map(str, where))}.")
+def no_rows_error(name: str, where: Sequence[Condition]) -> UserError:
+    """Return the error for a table that has no rows, or none that meets the conditions."""
+    conditions = " and ".join(map(str, where))
+    return UserError(f"No row of {name} has {conditions}." if where else f"{name} has no rows.")

@@ -9,7 +9,7 @@
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -22,7 +22,6 @@ from dask.task_spec import Task
 
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import digest
-from daskelm._data.rows.inputs.blocking import sampled_blocks
 from daskelm._data.rows.inputs.grid import Region
 from daskelm._data.rows.inputs.variables import (
     as_frame,
@@ -38,13 +37,13 @@ from daskelm._data.rows.zarr.stores import Snapshot
 from daskelm._errors import UserError, require
 from daskelm._io.files.column_types import (
     MAX_INT64,
+    in_microseconds,
     reporting_conversion_errors,
-    timestamps_from_seconds,
 )
 from daskelm._io.files.datasets import Arrays, Dataset
 from daskelm._io.files.output.converting import exact_array_name
 from daskelm._io.files.output.stores import STORE_FORMAT
-from daskelm._io.files.tables import Selection, Table
+from daskelm._io.files.tables import Piece, Selection, Table
 from daskelm._math.arrays import Floats
 
 
@@ -79,32 +78,18 @@ def _open_converted_store(
     path: str, arrays: dict[str, zarr.Array], description: dict[str, Any]
 ) -> Table:
     """Return a converted store as a table, whose pieces are the chunks of ``X``."""
-    arrays = {name: stores.checked(arrays[name]) for name in description["arrays"]}
-    names = description["columns"]
-    levels = description["levels"]
-    # Store format 1 has no kinds, so its times and booleans are bare numbers.
-    kinds = description.get("kinds", dict.fromkeys(levels, "category"))
-    layout = _ConvertedLayout(
-        arrays,
-        column_names=names,
-        kinds=kinds,
-        levels={name: _levels_as_arrow(values) for name, values in levels.items()},
-        # A store without zones has all its times in UTC.
-        zones=description.get("zones", dict.fromkeys(kinds, "UTC")),
-    )
-    n_rows = arrays["X"].shape[0]
-    chunk_rows = arrays["X"].chunks[0]
+    store = _ConvertedStore(arrays, description)
+    X, names = store.arrays["X"], store.column_names
+    (weight,) = names.get("weight", [None])
+    all_rows, chunk_rows = range(X.shape[0]), X.chunks[0]
     return Table(
         path,
         columns=tuple(name for array_columns in names.values() for name in array_columns),
         pieces=[
-            _ConvertedPiece(layout, start, n_rows=min(chunk_rows, n_rows - start))
-            for start in range(0, n_rows, chunk_rows)
+            Piece(store, all_rows[start : start + chunk_rows]) for start in all_rows[::chunk_rows]
         ],
-        identity=lambda: str([stores.identity(array) for array in arrays.values()]),
-        defaults=Selection(
-            targets=tuple(names.get("y", ())), weight=next(iter(names.get("weight", ())), None)
-        ),
+        identity=lambda: str([stores.identity(array) for array in store.arrays.values()]),
+        defaults=Selection(targets=tuple(names.get("y", ())), weight=weight),
         times_are_seconds="kinds" not in description,
     )
 
@@ -115,62 +100,66 @@ def _levels_as_arrow(levels: list[Any]) -> pa.Array:
     return pa.array(levels, None if levels else pa.string())
 
 
-@dataclass(frozen=True)
-class _ConvertedLayout:
-    """The arrays of a converted store, and how to read each of their columns."""
+class _ConvertedStore:
+    """The arrays of a converted store, and how to read each of their columns.
 
-    arrays: dict[str, zarr.Array]
-    column_names: dict[str, list[str]]  # These are the names of each array's columns.
-    kinds: dict[str, str]  # A column that has no kind holds plain floats.
-    levels: dict[str, pa.Array]  # A column of text or categories holds positions in its levels.
-    zones: dict[str, str]  # A column of times has a time zone, or "" for none.
+    Attributes
+    ----------
+    column_names
+        The names of each array's columns.
+    kinds
+        How each column is restored. One that has no kind holds plain floats.
+    levels
+        The values of each column of text or categories, which holds positions among them.
+    zones
+        The time zone of each column of times, or "" for none.
+    """
 
+    def __init__(self, arrays: dict[str, zarr.Array], description: dict[str, Any]) -> None:
+        self.arrays = {name: stores.checked(arrays[name]) for name in description["arrays"]}
+        self.column_names = description["columns"]
+        self.levels = {
+            name: _levels_as_arrow(levels) for name, levels in description["levels"].items()
+        }
+        # Store format 1 has no kinds, so its times and booleans are bare numbers.
+        self.kinds = description.get("kinds", dict.fromkeys(self.levels, "category"))
+        self.zones = description.get("zones", {})  # A store without them has its times in UTC.
 
-@dataclass(frozen=True)
-class _ConvertedPiece:
-    """Consecutive rows of a converted store."""
-
-    layout: _ConvertedLayout
-    start: int
-    n_rows: int
-
-    def read(self, columns: Sequence[str]) -> pa.Table:
-        """Return these columns in their original types."""
+    def read(self, columns: Sequence[str], rows: range) -> pa.Table:
+        """Return these rows of these columns, in their original types."""
         floats: dict[str, Floats] = {}
-        for array_name, names in self.layout.column_names.items():
+        for array_name, names in self.column_names.items():
             if not set(names).isdisjoint(columns):
-                matrix = self._read_array(array_name).reshape(self.n_rows, -1)
+                matrix = self._read_array(array_name, rows).reshape(len(rows), -1)
                 floats.update(zip(names, matrix.T, strict=True))
-        return pa.table({name: self._decode(name, floats[name]) for name in columns})
+        return pa.table({name: self._decode(name, floats[name], rows) for name in columns})
 
-    def _read_array(self, name: str) -> np.ndarray:
-        return stores.read_rows(self.layout.arrays[name], self.start, self.start + self.n_rows)
+    def _read_array(self, name: str, rows: range) -> np.ndarray:
+        return stores.read_rows(self.arrays[name], rows.start, rows.stop)
 
-    def _decode(self, name: str, values: Floats) -> pa.Array:
+    def _decode(self, name: str, values: Floats, rows: range) -> pa.Array:
         """Return a column's floats as the values that they stand for, with null in place of NaN."""
-        kind = self.layout.kinds.get(name)
-        is_missing = np.isnan(values)
+        kind = self.kinds.get(name)
         match kind:
             case None:
                 return pa.array(values)
             case "timestamp":
-                zone = self.layout.zones[name] or None
-                return timestamps_from_seconds(values).cast(pa.timestamp("us", zone))
+                zone = self.zones.get(name, "UTC") or None
+                return in_microseconds(values, pa.timestamp("us", zone))
             case "duration":
-                return timestamps_from_seconds(values).cast(pa.int64()).cast(pa.duration("us"))
+                return in_microseconds(values, pa.duration("us"))
+            case "int64" | "uint64":  # Floats round these, so they have an array to themselves.
+                array_name = exact_array_name(self.column_names["X"].index(name))
+                return pa.array(self._read_array(array_name, rows), mask=np.isnan(values))
+        integers = pa.array(values, from_pandas=True).cast(pa.int64())
+        match kind:
+            case "integer":
+                return integers
             case "boolean":
-                return pa.array(values == 1, mask=is_missing)
-            case (
-                "int64" | "uint64"
-            ):  # Floats would round these, so they have an array to themselves.
-                array_name = exact_array_name(self.layout.column_names["X"].index(name))
-                return pa.array(self._read_array(array_name), mask=is_missing)
-        integers = pa.array(np.nan_to_num(values).astype(np.int64), mask=is_missing)
-        if kind == "integer":
-            return integers
-        if kind == "text":
-            return self.layout.levels[name].take(integers)
-        return pa.DictionaryArray.from_arrays(integers, self.layout.levels[name])
+                return integers.cast(pa.bool_())
+            case "text":
+                return self.levels[name].take(integers)
+        return pa.DictionaryArray.from_arrays(integers, self.levels[name])
 
 
 def _is_grid(
@@ -251,7 +240,6 @@ class GridTable(Table):
 
     def rows(self, selection: Selection, output_bytes: int = 0) -> Rows:
         """Return the grid's points as lazy blocks, with the variables broadcast to all of them."""
-        selection = self.resolve(selection)
         spanning = [*selection.features, *selection.targets]  # These give the grid its dimensions.
         for target in selection.targets:
             require_all_dims(self.dataset[target], [self.dataset[name] for name in spanning])
@@ -275,17 +263,6 @@ class GridTable(Table):
             identity=lambda: digest(self.name, rows.identity(), repr(selection), versions),
             metadata=tuple(selection.metadata),
         )
-
-    def column(self, name: str) -> Iterator[pd.Series]:
-        """Yield a target variable in blocks; of a very long one, evenly spaced blocks only."""
-        rows = self.rows(Selection(features=(name,)))
-        # The tasks run in this process, as for any table. Neighbouring blocks may share a read of
-        # the same chunks, so the reads of the last block are kept.
-        reads: dict[Any, Any] = {}
-        for index in sampled_blocks(rows.sizes or ()):
-            task = rows.parts[index]
-            reads = {key: reads.get(key) or rows.graph[key]() for key in task.dependencies}
-            yield task(reads).X[name]
 
     def _read_task(self, variable: Any, region: Region) -> Task:
         """Return a task that reads a box of a variable, and fails if its files have changed."""

@@ -10,7 +10,7 @@ pages by their headers, and shows Arrow a file from which the earlier data pages
 
 import io
 import os
-from dataclasses import dataclass
+from bisect import bisect_right
 from functools import lru_cache
 from typing import IO, Any
 
@@ -29,42 +29,42 @@ _N_VALUES_FIELD = 1  # This lies within the header of either kind of data page.
 
 # These are type codes of Thrift's compact protocol, in which page headers are written.
 _THRIFT_BOOLEANS = 1, 2
-_THRIFT_INTEGERS = 4, 5, 6
+_THRIFT_INTEGERS = 5, 6  # These have 32 and 64 bits. No header has shorter ones.
 _THRIFT_BINARY = 8
 _THRIFT_STRUCT = 12
+_VARINT_BASE = 128  # Each byte of an integer holds seven of its bits.
 
 _HEADER_BUFFER_BYTES = 1024  # This holds nearly any page header, so that each costs one request.
 
 
-@dataclass(frozen=True)
-class SkippedPages:
-    """The first data pages of a column chunk, which hold ``n_rows`` rows.
-
-    They take the bytes from ``start`` to ``stop`` of the file. The chunk ends at ``chunk_end``.
-    """
-
-    start: int
-    stop: int
-    chunk_end: int
-    n_rows: int
-
-
 class PageSkippingReader(RecordingReader):
-    """A file as it would be without the ``skipped`` pages, which are set anew for each column."""
+    """A file as it would be without the first data pages of the column chunk that is being read."""
 
-    skipped: SkippedPages | None = None
+    skipped = range(0)  # These are the bytes of those pages.
+
+    def skip_to(self, row: int, file: File, chunk: pq.ColumnChunkMetaData) -> int:
+        """Skip the pages before the one that holds this row of the chunk, and count their rows.
+
+        The column must have one value in each row, and so cannot be a list.
+        """
+        # The cache would keep downloaded bytes alive, and has no requests to save on them.
+        locate = _locate_data_pages if file.fetched is None else _locate_data_pages.__wrapped__
+        offsets, first_rows = locate(file, byte_range(chunk).start, chunk.num_values)
+        page = bisect_right(first_rows, row) - 1
+        self.skipped = range(offsets[0], offsets[page])
+        # Arrow expects the skipped rows as well, and must not look for them in the next column.
+        self._end = int(offsets[-1]) - len(self.skipped)
+        return int(first_rows[page])
 
     def read(self, size: int | None = -1) -> bytes:
         """Return the next bytes, where all that follow the skipped pages have moved forward."""
-        if self.skipped is None or size is None or size < 0:
+        if not (self.skipped and size):
             return super().read(size)
-        n_skipped_bytes = self.skipped.stop - self.skipped.start
         start = self.tell()
-        # Arrow expects the skipped rows as well, and must not look for them in the next column.
-        stop = max(min(start + size, self.skipped.chunk_end - n_skipped_bytes), start)
+        stop = max(min(start + size, self._end), start)
         cut = min(max(self.skipped.start, start), stop)
         before_cut = super().read(cut - start)
-        self.seek(cut + n_skipped_bytes)
+        self.seek(cut + len(self.skipped))
         after_cut = super().read(stop - cut)
         self.seek(stop)
         return before_cut + after_cut
@@ -77,28 +77,11 @@ def byte_range(chunk: pq.ColumnChunkMetaData) -> range:
     return range(start, start + chunk.total_compressed_size)
 
 
-def pages_before(file: File, chunk: pq.ColumnChunkMetaData, row: int) -> SkippedPages:
-    """Return the data pages before the one that holds this row of the row group.
-
-    The column must have one value in each row, and so cannot be a list.
-    """
-    # The cache would keep downloaded bytes alive, and has no requests to save on them.
-    locate_pages = _locate_data_pages if file.fetched is None else _locate_data_pages.__wrapped__
-    offsets, first_rows = locate_pages(file, byte_range(chunk).start, chunk.num_values)
-    page = np.searchsorted(first_rows, row, side="right") - 1
-    return SkippedPages(
-        start=int(offsets[0]),
-        stop=int(offsets[page]),
-        chunk_end=int(offsets[-1]),
-        n_rows=int(first_rows[page]),
-    )
-
-
 @lru_cache(maxsize=4096)  # This covers the column chunks that a process is working through.
-def _locate_data_pages(file: File, offset: int, n_rows: int) -> tuple[Ints, Ints]:
+def _locate_data_pages(file: File, offset: int, n_rows: int) -> Ints:
     """Return the byte offset and the first row of each data page of the chunk at ``offset``.
 
-    Both arrays have one more entry, for the end of the chunk.
+    The result has the shape (2, n_pages + 1). Its last entries are those of the chunk's end.
     """
     pages = []
     row = 0
@@ -115,8 +98,7 @@ def _locate_data_pages(file: File, offset: int, n_rows: int) -> tuple[Ints, Ints
             offset = stream.tell() + header[_COMPRESSED_SIZE_FIELD]
     if row != n_rows:
         raise pa.ArrowInvalid("The pages hold more rows than the footer says.")
-    offsets, first_rows = np.array([*pages, (offset, row)]).T
-    return offsets, first_rows
+    return np.array([*pages, (offset, row)]).T
 
 
 def _read_struct(stream: IO[bytes]) -> dict[int, Any]:
@@ -145,9 +127,9 @@ def _read_signed(stream: IO[bytes]) -> int:
 
 
 def _read_unsigned(stream: IO[bytes]) -> int:
-    """Read an integer of seven bits a byte, lowest first. The eighth bit says that more follow."""
-    has_more, low_bits = divmod(_read_byte(stream), 128)
-    return low_bits + 128 * _read_unsigned(stream) if has_more else low_bits
+    """Read an integer of one digit a byte, lowest first. A byte's top bit says that more follow."""
+    has_more, digit = divmod(_read_byte(stream), _VARINT_BASE)
+    return digit + _VARINT_BASE * _read_unsigned(stream) if has_more else digit
 
 
 def _read_byte(stream: IO[bytes]) -> int:

@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from itertools import accumulate, pairwise
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -25,14 +25,19 @@ from daskelm._data.text.words import MIN_PROSE_BYTES
 from daskelm._errors import UserError
 from daskelm._io.files.column_types import (
     ColumnInFile,
-    Role,
+    Use,
     common_type,
     is_text,
     match_column_names,
 )
-from daskelm._io.files.file import ERRORS_OTHER_THAN_DAMAGE, File, fingerprint_files
-from daskelm._io.files.parquet.pages import PageSkippingReader, byte_range, pages_before
-from daskelm._io.files.tables import Download, Table
+from daskelm._io.files.file import (
+    ERRORS_OTHER_THAN_DAMAGE,
+    File,
+    RecordingReader,
+    fingerprint_files,
+)
+from daskelm._io.files.parquet.pages import PageSkippingReader, byte_range
+from daskelm._io.files.tables import Piece, Table
 from daskelm._io.files.where import Condition
 
 _UNNAMED_INDEX_PREFIXES = ("__index_level_", "__null_dask_")
@@ -48,134 +53,119 @@ def open_parquet(
     name: str,
     files: Sequence[File],
     where: Sequence[Condition] = (),
-    schema: pa.Schema | None = None,
+    delta_schema: pa.Schema | None = None,
 ) -> Table:
     """Return the table of these files, having read only their footers.
 
     Row groups whose statistics rule out the conditions are left out. With a Delta Lake table's
-    ``schema``, a column that an older file lacks is null in it.
+    schema, a column that an older file lacks is null in it.
     """
-    footers = map_concurrently(partial(_Footer.of, where=where, table_schema=schema), files)
+    footers = map_concurrently(lambda file: _Footer(file, where, delta_schema), files)
     # Files without rows have no say in the columns, unless there are no others.
-    footers = [footer for footer in footers if any(footer.row_group_sizes)] or footers
+    footers = [footer for footer in footers if footer.n_rows] or footers
     columns, spellings = match_column_names([list(footer.types) for footer in footers])
-    footers = [
-        replace(footer, layout=replace(footer.layout, spellings=file_spellings))
-        for footer, file_spellings in zip(footers, spellings, strict=True)
-    ]
-    pieces = [
-        _RowGroupPiece(footer.layout, row_group, first_row, start=0, n_rows=end - first_row)
-        for footer in footers
-        for row_group, (first_row, end) in enumerate(
-            pairwise(accumulate(footer.row_group_sizes, initial=0))
-        )
-        if row_group not in footer.ruled_out
-    ]
+    pieces = []
+    for footer, file_spellings in zip(footers, spellings, strict=True):
+        footer.spellings = file_spellings
+        for index, rows in footer.row_groups.items():
+            row_group = _RowGroup(footer.file, index, rows.start, file_spellings, footer.unstored)
+            pieces.append(Piece(row_group, range(len(rows))))
+    n_rows = max(sum(footer.n_rows for footer in footers), 1)
+    text_bytes = sum((footer.text_bytes for footer in footers), Counter[str]())
     return Table(
         name,
         columns,
         pieces,
         identity=partial(fingerprint_files, files),
         choose_types=partial(_choose_types, footers),
-        plan_download=None if files[0].is_local else _plan_download,
+        download=None if files[0].is_local else _RowGroup.download,
         index_columns=frozenset(column for footer in footers for column in footer.index_columns),
+        # Folders' names are text without types, whereas a Delta Lake table's log has types.
         untyped_columns=frozenset(
-            column for footer in footers for column in footer.layout.constants if schema is None
+            column
+            for footer in footers
+            for column in footer.file.partitions
+            if column in footer.unstored and delta_schema is None
         ),
-        text_bytes=_text_bytes(footers),
+        text_bytes={
+            column: total // n_rows
+            for column, total in text_bytes.items()
+            if total > MIN_PROSE_BYTES * n_rows
+        },
     )
 
 
-@dataclass(frozen=True)
-class _FileLayout:
-    """Where one file has the table's columns."""
-
-    file: File
-    spellings: Mapping[str, str]  # This maps the table's names for the columns to the file's.
-    constants: Mapping[str, pa.Scalar]
-    range_indexes: Mapping[str, range]
-
-
-@dataclass(frozen=True)
 class _Footer:
-    """What a file's footer says. ``types`` has every column that can be read, stored or not."""
+    """What a file's footer says. Columns are named as in the file.
 
-    layout: _FileLayout
-    types: dict[str, pa.DataType]
-    index_columns: list[str]
-    repeated_names: set[str]
-    row_group_sizes: list[int]
-    ruled_out: set[int]
-    stored_bytes: dict[str, int]  # of each column of text, before compression
+    Attributes
+    ----------
+    types
+        The type of every column that can be read, stored or not.
+    unstored
+        The values of the columns that are not stored: a constant, or the range of an index.
+    index_columns
+        The columns that were the index of a pandas frame.
+    repeated_names
+        The names that several columns have.
+    row_groups
+        The file's rows in each row group that may meet the conditions, by the group's number.
+    text_bytes
+        The size of each column of text, before compression.
+    spellings
+        The file's name for each of the table's columns. This is set once all files are known.
+    """
 
-    @classmethod
-    def of(
-        cls, file: File, where: Sequence[Condition], table_schema: pa.Schema | None
-    ) -> "_Footer":
-        """Read the footer. The layout's ``spellings`` stay empty until all files are known."""
-        with _open_file(file) as (parquet, _):
+    spellings: Mapping[str, str]
+
+    def __init__(
+        self, file: File, where: Sequence[Condition], delta_schema: pa.Schema | None
+    ) -> None:
+        self.file = file
+        with _open_file(file) as parquet:
             schema = parquet.schema_arrow
-            metadata = parquet.metadata
-            row_groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
-            sizes = [row_group.num_rows for row_group in row_groups]
-            positions = _flat_column_positions(parquet)
-            stored_bytes = {
-                column.name: sum(
-                    group.column(positions[column.name]).total_uncompressed_size
-                    for group in row_groups
-                )
-                for column in schema
-                if is_text(column.type) and column.name in positions
-            }
-            ruled_out = {
-                index
-                for each in where
-                if each.column in positions and len(schema.get_all_field_indices(each.column)) == 1
-                for index, group in enumerate(row_groups)
-                if not _may_hold(
-                    each,
-                    group.column(positions[each.column]).statistics,
-                    schema.field(each.column).type,
-                )
-            }
-        stored_index, ranges, categoricals = _read_pandas_metadata(schema, n_rows=sum(sizes))
-        types = {
-            column.name: column.type
-            for column in schema
-            if not column.name.startswith(_UNNAMED_INDEX_PREFIXES)
-        }
+            types = {column.name: column.type for column in schema}
+            edges = list(accumulate((group.num_rows for group in parquet.row_groups), initial=0))
+            self.n_rows = edges[-1]
+            self.row_groups = dict(enumerate(starmap(range, pairwise(edges))))
+            for condition in where:
+                for index, chunk in enumerate(parquet.chunks(condition.column)):
+                    if not _may_hold(condition, chunk.statistics, types[condition.column]):
+                        self.row_groups.pop(index, None)
+            self.text_bytes = Counter(
+                {
+                    name: sum(chunk.total_uncompressed_size for chunk in parquet.chunks(name))
+                    for name in types
+                    if is_text(types[name])
+                }
+            )
+        self.repeated_names = {name for name, count in Counter(schema.names).items() if count > 1}
+        stored_index, ranges, categoricals = _read_pandas_metadata(schema, self.n_rows)
         for name in categoricals & types.keys():  # Parquet itself remembers only those of text.
             if not pa.types.is_dictionary(types[name]):
                 types[name] = pa.dictionary(pa.int32(), types[name])
         ranges = {name: values for name, values in ranges.items() if name not in types}
-        types |= dict.fromkeys(ranges, pa.int64())
-        constants = {
-            name: pa.scalar(value) if table_schema is None else value
-            for name, value in file.partitions.items()
-            if name not in types
+        if delta_schema is None:
+            constants = {name: pa.scalar(value) for name, value in file.partitions.items()}
+        else:
+            constants = {column.name: pa.scalar(None, column.type) for column in delta_schema}
+            constants |= file.partitions
+        self.unstored = {
+            name: values for name, values in (ranges | constants).items() if name not in types
         }
-        types |= {name: value.type for name, value in constants.items()}
-        if table_schema is not None:
-            constants |= {
-                column.name: pa.scalar(None, column.type)
-                for column in table_schema
-                if column.name not in types
-            }
-            types = {column.name: types.get(column.name, column.type) for column in table_schema}
-            stored_index = []
-        return cls(
-            _FileLayout(file, spellings={}, constants=constants, range_indexes=ranges),
-            types,
-            index_columns=[*stored_index, *ranges],
-            repeated_names={name for name in types if len(schema.get_all_field_indices(name)) > 1},
-            row_group_sizes=sizes,
-            ruled_out=ruled_out,
-            stored_bytes=stored_bytes,
-        )
+        for name, values in self.unstored.items():
+            types[name] = pa.int64() if isinstance(values, range) else values.type
+        if delta_schema is None:
+            names = [name for name in types if not name.startswith(_UNNAMED_INDEX_PREFIXES)]
+            self.index_columns = [*stored_index, *ranges]
+        else:  # The table's schema says which columns there are, and it has no index.
+            names = delta_schema.names
+            self.index_columns = []
+        self.types = {name: types[name] for name in names}
 
     def type_of(self, column: str) -> pa.DataType:
         """Return this file's type for a column that is named as in the table."""
-        return self.types[self.layout.spellings[column]]
+        return self.types[self.spellings[column]]
 
 
 def _may_hold(condition: Condition, statistics: pq.Statistics | None, dtype: pa.DataType) -> bool:
@@ -190,15 +180,6 @@ def _may_hold(condition: Condition, statistics: pq.Statistics | None, dtype: pa.
     if not (is_ordered and statistics and statistics.has_min_max) or pa.types.is_float16(dtype):
         return True
     return condition.may_hold(pa.array([statistics.min, statistics.max], dtype))
-
-
-def _text_bytes(footers: Sequence[_Footer]) -> dict[str, int]:
-    """Return the mean bytes of a cell, for the columns whose texts are long."""
-    n_rows = max(sum(sum(footer.row_group_sizes) for footer in footers), 1)
-    totals = sum((Counter(footer.stored_bytes) for footer in footers), Counter[str]())
-    return {
-        name: total // n_rows for name, total in totals.items() if total > MIN_PROSE_BYTES * n_rows
-    }
 
 
 def _read_pandas_metadata(
@@ -225,50 +206,37 @@ def _read_pandas_metadata(
     return stored_index, ranges, categoricals
 
 
-def _choose_types(
-    footers: Sequence[_Footer], uses: Sequence[tuple[str, Role]]
-) -> list[pa.DataType]:
+def _choose_types(footers: Sequence[_Footer], uses: Sequence[Use]) -> dict[Use, pa.DataType]:
     """Return the type to read each column as for its role, and check that every file has it."""
     names = list(dict.fromkeys(name for name, _ in uses))
     for footer in footers:
-        spellings = footer.layout.spellings
-        path = footer.layout.file.path
-        absent = [name for name in names if name not in spellings]
-        find_columns(absent, list(footer.types), path)  # This raises if there are any.
-        if repeated := footer.repeated_names.intersection(spellings[name] for name in names):
-            raise UserError(f"{path} has several columns named {min(repeated)!r}.")
+        find_columns(names, list(footer.spellings), footer.file.path)  # This raises for any absent.
+        if repeated := footer.repeated_names & {footer.spellings[name] for name in names}:
+            raise UserError(f"{footer.file.path} has several columns named {min(repeated)!r}.")
     # Where all files agree, the first stands for all. Else each file's statistics are needed.
     first = footers[0]
-    in_files = {name: [ColumnInFile(first.layout.file.path, first.type_of(name))] for name in names}
+    in_files = {name: [ColumnInFile(first.file.path, first.type_of(name))] for name in names}
     varying = [name for name in names if len({footer.type_of(name) for footer in footers}) > 1]
     if varying:
         descriptions = map_concurrently(partial(_describe_columns, varying), footers)
         for name in varying:
             in_files[name] = [columns[name] for columns in descriptions if name in columns]
-    return [common_type(name, role, in_files[name]) for name, role in uses]
+    return {(name, role): common_type(name, role, in_files[name]) for name, role in uses}
 
 
 def _describe_columns(names: Sequence[str], footer: _Footer) -> dict[str, ColumnInFile]:
     """Return how a file stores these columns, except empty ones, whose type is an accident."""
     columns = {}
-    layout = footer.layout
-    with _open_file(layout.file) as (parquet, _):
-        positions = _flat_column_positions(parquet)
-        row_groups = [
-            parquet.metadata.row_group(index)
-            for index, size in enumerate(footer.row_group_sizes)
-            if size
-        ]
+    with _open_file(footer.file) as parquet:
         for name in names:
             dtype = footer.type_of(name)
-            position = positions.get(layout.spellings[name])
-            statistics = [None]  # ``None`` stands for statistics that are unknown.
-            if position is not None:
-                statistics = [row_group.column(position).statistics for row_group in row_groups]
+            chunks = parquet.chunks(footer.spellings[name])
+            # ``None`` stands for statistics that are unknown.
+            statistics = [chunk.statistics for chunk in chunks if chunk.num_values] or [None]
             statistics = list(filter(_may_have_values, statistics))
             if statistics and not pa.types.is_null(dtype):
                 low, high = _integer_bounds(dtype, statistics)
-                columns[name] = ColumnInFile(layout.file.path, dtype, low, high)
+                columns[name] = ColumnInFile(footer.file.path, dtype, low, high)
     return columns
 
 
@@ -288,118 +256,117 @@ def _integer_bounds(dtype: pa.DataType, statistics: Sequence[Any]) -> tuple[int,
     return limits.min, limits.max
 
 
-@dataclass(frozen=True)
-class _RowGroupPiece:
-    """``n_rows`` consecutive rows of a row group, from its row ``start`` on."""
+@dataclass(frozen=True, eq=False)
+class _RowGroup:
+    """One row group of a file, with as much of the `_Footer` as a task needs to read it."""
 
-    layout: _FileLayout
-    row_group: int
-    rows_before_group: int  # This counts the rows of the file's earlier row groups.
-    start: int
-    n_rows: int
+    file: File
+    index: int
+    first_row: int  # This counts the rows of the file's earlier row groups.
+    spellings: Mapping[str, str]
+    unstored: Mapping[str, Any]
 
     def __str__(self) -> str:
-        return self.layout.file.path
+        return self.file.path
 
-    def read(self, columns: Sequence[str]) -> pa.Table:
-        """Return these columns, which are named as in the table."""
-        names = [self.layout.spellings[column] for column in columns]
+    def __sizeof__(self) -> int:
+        """Count the downloaded bytes, since Dask decides by this size when to spill to disk."""
+        return sum(map(len, (self.file.fetched or {}).values()))
+
+    def download(self, columns: Sequence[str]) -> "_RowGroup":
+        """Return the row group with these columns downloaded, unless they are too large."""
+        metadata = _read_remote_metadata(self.file).row_group(self.index)
+        # A record's fields are stored as "name.field".
+        prefixes = tuple(f"{self.spellings[column]}." for column in columns)
+        chunks = map(metadata.column, range(metadata.num_columns))
+        ranges = [
+            byte_range(chunk) for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)
+        ]
+        if not 0 < sum(map(len, ranges)) <= _MAX_DOWNLOAD_BYTES:
+            return self
+        return replace(self, file=self.file.fetch(ranges))
+
+    def read(self, columns: Sequence[str], rows: range) -> pa.Table:
+        """Return these rows of the row group. The columns are named as in the table."""
+        names = [self.spellings[column] for column in columns]
         arrays = {}
-        for name in self.layout.constants.keys() & names:
-            arrays[name] = pa.repeat(self.layout.constants[name], self.n_rows)
-        for name in self.layout.range_indexes.keys() & names:
-            index = self.layout.range_indexes[name][self.rows_before_group + self.start :]
-            arrays[name] = index.start + index.step * np.arange(self.n_rows)
+        for name in self.unstored.keys() & names:
+            values = self.unstored[name]
+            if isinstance(values, range):
+                arrays[name] = pa.array(values[self.first_row :][rows.start : rows.stop])
+            else:
+                arrays[name] = pa.repeat(values, len(rows))
         if stored_names := [name for name in names if name not in arrays]:
-            with _open_file(self.layout.file) as (parquet, reader):
-                positions = _flat_column_positions(parquet) if self.start else {}
+            with _open_file(self.file) as parquet:
                 # Each column has its pages at other rows, and its decoder takes megabytes. So they
                 # are read one by one.
                 for name in stored_names:
-                    arrays[name] = self._read_column(parquet, reader, name, positions.get(name))
-        return pa.table([arrays[name] for name in names], list(columns))
+                    arrays[name] = parquet.read_rows(self.index, name, rows)
+        return pa.table([arrays[name] for name in names], columns)
 
-    def _read_column(
-        self, parquet: pq.ParquetFile, reader: PageSkippingReader, name: str, position: int | None
-    ) -> pa.ChunkedArray:
-        """Return the piece's rows of one stored column.
 
-        If the column's ``position`` in the footer is given, decoding starts at the page that holds
-        the first of these rows. Otherwise it starts at the beginning of the row group.
-        """
-        reader.skipped = None
-        n_to_skip = self.start
-        if position is not None:
-            chunk = parquet.metadata.row_group(self.row_group).column(position)
-            reader.skipped = pages_before(self.layout.file, chunk, self.start)
-            n_to_skip -= reader.skipped.n_rows
-        parts = []
-        n_left = self.n_rows
+class _ParquetReader(pq.ParquetFile):
+    """An open Parquet file, which can also start to read in the middle of a row group."""
+
+    def __init__(self, file: File, stream: RecordingReader) -> None:
+        self.file = file
+        self.stream = PageSkippingReader(stream)
+        super().__init__(
+            self.stream,
+            metadata=None if file.is_local else _read_remote_metadata(replace(file, fetched=None)),
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",  # Nanoseconds would wrap after the year 2262.
+        )
+
+    @cached_property
+    def row_groups(self) -> list[pq.RowGroupMetaData]:
+        return list(map(self.metadata.row_group, range(self.num_row_groups)))
+
+    @cached_property
+    def flat_columns(self) -> dict[str, int]:
+        """The position in the footer of each column that is neither a list nor a record."""
+        return {
+            column.name: position
+            for position, column in enumerate(self.schema)
+            if column.name == column.path and not column.max_repetition_level
+        }
+
+    def chunks(self, name: str) -> list[pq.ColumnChunkMetaData]:
+        """Return what the footer says of a flat column in each row group, or else nothing."""
+        if name not in self.flat_columns:
+            return []
+        return [row_group.column(self.flat_columns[name]) for row_group in self.row_groups]
+
+    def read_rows(self, row_group: int, name: str, rows: range) -> pa.ChunkedArray:
+        """Return some rows of one column. A flat one is decoded from the first row's page on."""
+        start = rows.start  # This counts from the first row that has yet to be decoded.
+        self.stream.skipped = range(0)
+        if start and name in self.flat_columns:
+            chunk = self.metadata.row_group(row_group).column(self.flat_columns[name])
+            start -= self.stream.skip_to(start, self.file, chunk)
+        stop = start + len(rows)
         # One batch covers both the rows to skip and those to keep, unless that would double it.
-        batch_size = self.n_rows + (n_to_skip if n_to_skip < self.n_rows else 0)
-        for batch in parquet.iter_batches(batch_size, [self.row_group], [name], use_threads=False):
-            if n_to_skip < len(batch):
-                part = batch[name].slice(n_to_skip, n_left)
-                # A slice would keep its whole batch in memory, so it is copied.
+        batch_size = stop if start < len(rows) else len(rows)
+        parts = []
+        for batch in self.iter_batches(batch_size, [row_group], [name], use_threads=False):
+            part = batch[name][max(start, 0) : stop]
+            if len(part):  # A slice would keep its whole batch in memory, so it is copied.
                 parts.append(part if len(part) == len(batch) else pa.concat_arrays([part]))
-                n_left -= len(part)
-            n_to_skip = max(n_to_skip - len(batch), 0)
-            if not n_left:
+            start -= len(batch)
+            stop -= len(batch)
+            if stop <= 0:
                 return pa.chunked_array(parts)
         raise pa.ArrowInvalid("It has fewer rows than its footer says.")
 
 
-def _flat_column_positions(parquet: pq.ParquetFile) -> dict[str, int]:
-    """Return the position in the footer of each column that is neither a list nor a record."""
-    columns = map(parquet.schema.column, range(parquet.metadata.num_columns))
-    return {
-        column.name: position
-        for position, column in enumerate(columns)
-        if column.name == column.path and not column.max_repetition_level
-    }
-
-
-def _plan_download(piece: Any, columns: Sequence[str]) -> Download:
-    """Return the download of these columns that all parts of a remote row group share."""
-    names = [piece.layout.spellings[column] for column in columns]
-    return Download(
-        key=(piece.layout.file.path, piece.row_group),
-        fetch=partial(_fetch_columns, piece.layout.file, piece.row_group, names),
-        attach=_with_fetched_file,
-    )
-
-
-def _fetch_columns(file: File, row_group: int, names: Sequence[str]) -> File:
-    """Return the file with these columns of a row group downloaded, unless they are too large."""
-    metadata = _read_remote_metadata(file).row_group(row_group)
-    prefixes = tuple(f"{name}." for name in names)  # A record's fields are stored as "name.field".
-    chunks = map(metadata.column, range(metadata.num_columns))
-    ranges = [
-        byte_range(chunk) for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)
-    ]
-    return file.fetch(ranges) if 0 < sum(map(len, ranges)) <= _MAX_DOWNLOAD_BYTES else file
-
-
-def _with_fetched_file(file: File, piece: _RowGroupPiece) -> _RowGroupPiece:
-    return replace(piece, layout=replace(piece.layout, file=file))
-
-
 @contextmanager
-def _open_file(file: File) -> Iterator[tuple[pq.ParquetFile, PageSkippingReader]]:
-    """Yield the Parquet file and the stream that it reads from, and report damage to it."""
+def _open_file(file: File) -> Iterator[_ParquetReader]:
+    """Yield the open Parquet file, and report damage to it."""
     with file.open() as stream:
-        reader = PageSkippingReader(stream)
         try:
-            metadata = None if file.is_local else _read_remote_metadata(replace(file, fetched=None))
-            parquet = pq.ParquetFile(
-                reader,
-                metadata=metadata,
-                buffer_size=_BUFFER_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-                coerce_int96_timestamp_unit="us",  # Nanoseconds would wrap after the year 2262.
-            )
-            yield parquet, reader
+            yield _ParquetReader(file, stream)
         except ERRORS_OTHER_THAN_DAMAGE:
             raise
         except (pa.ArrowException, OSError, UnicodeError) as error:
