@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from daskelm._errors import UserError
-from daskelm._io.files.sources import DataSource
+from daskelm._io.files.listing import DataSource
 from tests.files.tools import read
 
 pytestmark = [pytest.mark.usefixtures("cli"), pytest.mark.filterwarnings("error::UserWarning")]
@@ -25,9 +25,7 @@ def make(*names):
 
 def listed(*locations):
     """Return the files that a command would read, relative to the working directory."""
-    return [
-        str(Path(path).relative_to(Path.cwd())) for path in DataSource.of(locations).local_paths
-    ]
+    return [str(Path(path).relative_to(Path.cwd())) for path in DataSource.of(locations).paths]
 
 
 @pytest.mark.parametrize("location", ["d", "d/", "d/*", "d/**", "d/*=*/*"])
@@ -130,7 +128,7 @@ def test_a_folder_that_exists_is_no_pattern(tmp_path):
     assert listed("run[0-9]/*.parquet") == ["run1/b.parquet"]
     for name in "run[1]/a.parquet", "run1/b.parquet":
         fsspec.filesystem("memory").pipe_file(f"{tmp_path}/{name}", b"")
-    paths = DataSource.of([f"memory://{tmp_path}/run[1]/*.parquet"]).listing.paths
+    paths = DataSource.of([f"memory://{tmp_path}/run[1]/*.parquet"]).paths
     assert paths == [f"{tmp_path}/run[1]/a.parquet"]
 
 

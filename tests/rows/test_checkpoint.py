@@ -134,7 +134,7 @@ def test_a_csv_is_not_parsed_again(cli, monkeypatch):
         "c",
     )
     cli(*command)
-    monkeypatch.delattr("daskelm._io.files.sources.spool")
+    monkeypatch.delattr("daskelm._io.files.csv_table._spool")
     assert "Pass" not in cli(*command).stderr
 
 

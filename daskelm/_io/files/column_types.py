@@ -5,8 +5,8 @@ and floats there. The first half of this module chooses the common names and typ
 half converts to them. Arrow's dictionary type stands for a column that is declared as categorical.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,6 +19,7 @@ from pyarrow import types
 from daskelm._data.columns.columns import normalise_name
 from daskelm._data.text.cells import MAX_EXACT_INTEGER
 from daskelm._errors import UserError
+from daskelm._io.files.file import as_user_error
 
 # What a column is read for: as an ordinary input, as a categorical input, as a target, or to be
 # copied to the output ("kept"). Only an ordinary input may be rounded on the way.
@@ -103,12 +104,7 @@ def _common_value_type(name: str, role: Role, files: Sequence[ColumnInFile]) -> 
 
 def _simplified_type(dtype: pa.DataType, role: Role) -> pa.DataType:
     """Return the type to read a column as if every file stores it as ``dtype``."""
-    if types.is_dictionary(dtype):
-        return _simplified_type(dtype.value_type, role)
-    if isinstance(dtype, pa.BaseExtensionType):
-        if dtype.extension_name == _PERIOD_EXTENSION:
-            return pa.string()
-        return _simplified_type(dtype.storage_type, role)
+    dtype = plain_values(pa.chunked_array([], dtype)).type
     if is_text(dtype):
         return pa.string()
     if types.is_float16(dtype):
@@ -167,13 +163,9 @@ def _common_time_type(role: Role, dtypes: list[pa.DataType]) -> pa.DataType:
     return pa.timestamp("ns" if needs_nanoseconds else "us", zone)
 
 
-@contextmanager
-def reporting_conversion_errors(name: str, action: str) -> Iterator[None]:
+def reporting_conversion_errors(name: str, action: str) -> AbstractContextManager[None]:
     """Turn Arrow's errors into the message "Column ``name`` cannot be ``action``"."""
-    try:
-        yield
-    except _CONVERSION_ERRORS as error:
-        raise UserError(f"Column {name!r} cannot be {action}: {error}") from error
+    return as_user_error(f"Column {name!r} cannot be {action}", *_CONVERSION_ERRORS)
 
 
 def cast_column(column: pa.ChunkedArray, dtype: pa.DataType) -> pa.ChunkedArray:

@@ -26,7 +26,7 @@ import pyarrow.csv
 
 from daskelm._data.text.cells import MISSING_SPELLINGS, NUMBER_PATTERN
 from daskelm._errors import UserError
-from daskelm._io.files.file import ERRORS_OTHER_THAN_DAMAGE, File
+from daskelm._io.files.file import File, as_user_error
 
 _MAX_ROW_BYTES = 2**23
 _BATCH_BYTES = _MAX_ROW_BYTES  # Arrow needs each row to fit in a batch.
@@ -35,6 +35,7 @@ _MAX_HEAD_LINES = 100  # The header and the first row are looked for in so many 
 _MAX_LINES_LIKE_ROWS = 10
 # Blank rows may come before the header, and so may the line "sep=;" that Excel understands.
 _LINE_BEFORE_HEADER = re.compile(r"[\s,;]*|sep=.\s*")
+_MAX_CHARACTERS_SHOWN = 60  # So much of a faulty row fits in a message.
 _TITLE_ADVICE = "If there is a title above the header, pass --skip-rows."
 
 
@@ -59,10 +60,8 @@ class Dialect:
             len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0'
         ):
             raise UserError("--delimiter must be one character, in ASCII, and not a quote.")
-        try:
+        with as_user_error("--encoding", LookupError):
             "".encode(self.encoding)
-        except LookupError as error:
-            raise UserError(f"--encoding: {error}.") from error
 
 
 @dataclass(frozen=True)
@@ -105,8 +104,8 @@ class CsvFile:
         )
         if records.line_num > 1:
             csv_file._check_quotes()
-        for name, count in Counter(csv_file.columns).items():
-            if count > 1:
+        for name, count in Counter(header).items():
+            if name and count > 1:
                 raise UserError(
                     f"{file.path} has several columns named {name!r}. Rename them. {_TITLE_ADVICE}"
                 )
@@ -114,11 +113,11 @@ class CsvFile:
 
     @property
     def columns(self) -> list[str]:
-        """The names of the columns that have one."""
-        return list(filter(None, self.header))
+        """The names in the header, and then those that folders such as ``year=2024`` add."""
+        return list(dict.fromkeys([*filter(None, self.header), *self.file.partitions]))
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """Yield the named columns as trimmed text, without empty rows and repeated headers."""
+        """Yield the `columns` as trimmed text, without empty rows and repeated headers."""
         if not self.has_rows:
             return
         n_empty_rows = 0
@@ -169,10 +168,10 @@ class CsvFile:
                 if not ragged_rows:
                     raise
                 row = ragged_rows[0]
+                text = row.text[:_MAX_CHARACTERS_SHOWN]
                 raise UserError(
                     f"{self.file.path} has {len(positions)} columns in its header but "
-                    f"{row.actual_columns} in the row {row.text[:60]!r}. Correct that "
-                    f"row. {_TITLE_ADVICE}"
+                    f"{row.actual_columns} in the row {text!r}. Correct that row. {_TITLE_ADVICE}"
                 ) from error
 
     def _tidy(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
@@ -195,6 +194,8 @@ class CsvFile:
         row_is_filled = reduce(pc.or_, cell_is_filled)
         row_is_header = reduce(pc.and_, (pc.equal(texts, name) for name, texts in columns.items()))
         row_is_data = pc.and_not(row_is_filled, row_is_header)
+        for name, value in self.file.partitions.items():
+            columns.setdefault(name, pa.repeat(value or "", len(batch)))
         batch = pa.record_batch(columns)
         if row_is_data.false_count:
             batch = batch.filter(row_is_data)
@@ -225,7 +226,7 @@ class CsvFile:
                     if len(record_lines) > 1 or "end of data" in str(error):
                         raise UserError(
                             f"A quote in line {line_number:,} of {self.file.path} is never closed: "
-                            f"{record_lines[0][:60]!r}. Close it, or remove it."
+                            f"{record_lines[0][:_MAX_CHARACTERS_SHOWN]!r}. Close it, or remove it."
                         ) from error
                 # Two stray quotes can make valid CSV, as ditto marks in two rows do.
                 if len(record_lines) > 1 and _look_like_rows(record_lines, self.delimiter, n_cells):
@@ -300,11 +301,13 @@ def _open_lines(file: File, dialect: Dialect, n_skipped: int) -> Iterator[Iterat
 @contextmanager
 def _open_bytes(file: File, dialect: Dialect) -> Iterator[IO[bytes]]:
     """Yield the decompressed bytes, and turn the errors of reading them into advice."""
-    with file.open_decompressed() as stream:
+    damage = EOFError, OSError, lzma.LZMAError, zlib.error, BadZipFile
+    with (
+        file.open_decompressed() as stream,
+        as_user_error(f"{file.path} is truncated or damaged", *damage),
+    ):
         try:
             yield stream
-        except ERRORS_OTHER_THAN_DAMAGE:
-            raise
         except (UnicodeError, pa.ArrowInvalid, csv.Error) as error:
             if isinstance(error, UnicodeError) or "UTF8" in str(error):
                 raise UserError(
@@ -315,5 +318,3 @@ def _open_bytes(file: File, dialect: Dialect) -> Iterator[IO[bytes]]:
             if "straddl" in str(error) or "field limit" in str(error):
                 raise UserError(f"{file.path} has a row of more than 8 MiB.") from error
             raise UserError(f"{file.path} cannot be read as CSV: {error}") from error
-        except (EOFError, OSError, lzma.LZMAError, zlib.error, BadZipFile) as error:
-            raise UserError(f"{file.path} is truncated or damaged: {error}") from error

@@ -10,8 +10,8 @@ unit: "1.234,5", "$5" or "12 kg". A *plain numeral* is one that `float` would re
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,8 +21,10 @@ import pyarrow.parquet as pq
 
 from daskelm._data.columns.columns import find_columns
 from daskelm._data.rows.hashing import digest
+from daskelm._data.rows.journal import current_checkpoint_folder
 from daskelm._data.rows.progress import note
-from daskelm._data.storage.locations import Location
+from daskelm._data.storage.locations import Location, names_in
+from daskelm._data.storage.staging import INCOMPLETE_MARKER, scratch_folder, staged_folder
 from daskelm._data.text.amounts import Amounts, is_money_or_percent
 from daskelm._data.text.cells import (
     MAX_EXACT_INTEGER,
@@ -42,7 +44,7 @@ from daskelm._data.text.notation import (
 from daskelm._errors import UserError
 from daskelm._io.files.column_types import Role, match_column_names
 from daskelm._io.files.csv_cells import CsvFile, Dialect
-from daskelm._io.files.file import File, fingerprint_files
+from daskelm._io.files.file import File, as_user_error, fingerprint_files
 from daskelm._io.files.parquet.table import open_parquet
 from daskelm._io.files.tables import Selection, Table
 from daskelm._io.files.where import Condition, all_hold, no_rows_error, spelled_as
@@ -52,70 +54,81 @@ from daskelm._math.arrays import Bools
 _MANIFEST = "pieces.txt"
 
 
-@dataclass(frozen=True)
-class CsvTable:
-    """CSV files whose headers have been read.
+@dataclass(frozen=True, kw_only=True)
+class CsvTable(Table):
+    """CSV files whose headers have been read. It has their columns, and `parsed` gives their rows.
 
-    ``header_table`` has the columns of all files, but no rows. ``spellings`` has a mapping for each
-    file, from the table's names for the columns to the file's. Only rows that meet the conditions
-    in ``where`` are spooled.
+    ``names_by_file`` has the table's names for each file's columns, which it may spell otherwise.
     """
 
-    header_table: Table
     files: Sequence[CsvFile]
-    spellings: Sequence[Mapping[str, str]]
-    where: tuple[Condition, ...]
+    names_by_file: Sequence[list[str]]
 
     @classmethod
     def of(
-        cls, name: str, files: Sequence[File], dialect: Dialect, where: Sequence[Condition] = ()
+        cls, name: str, files: Sequence[File], dialect: Dialect, where: Sequence[Condition]
     ) -> "CsvTable":
         """Read the files' headers. Folders with names such as ``year=2024`` add columns."""
         csv_files = [CsvFile.of(file, dialect) for file in files]
-        columns, spellings = match_column_names(
-            [list(dict.fromkeys([*csv.columns, *csv.file.partitions])) for csv in csv_files]
-        )
+        columns, spellings = match_column_names([csv_file.columns for csv_file in csv_files])
         # Stored checkpoints describe a dialect without a decimal mark as having a point. So a
         # point that the user gave needs something more to tell it apart.
         description = repr(replace(dialect, decimal=dialect.decimal or "."))
         if dialect.decimal == ".":
             description += "."
         description += "".join(map(repr, where))
-        header_table = Table(
-            name, columns, pieces=[], identity=lambda: digest(fingerprint_files(files), description)
-        )
-        return cls(header_table, csv_files, spellings, spelled_as(where, columns, name))
-
-    def select(self, choose_columns: Callable[[Table], Selection]) -> Selection:
-        """Return the selection that ``choose_columns`` makes from the headers."""
-        try:
-            return choose_columns(self.header_table)
-        except UserError:
-            # If the header is really a title, parsing some rows raises a more helpful error.
-            next(self.files[0].batches(), None)
-            raise
-
-    def open_spooled(self, selection: Selection, folder: Location) -> Table:
-        """Return the table whose rows `spool` wrote to this folder."""
-        files = [File.of(folder / name) for name in (folder / _MANIFEST).read_text().split()]
-        return replace(
-            open_parquet(self.header_table.name, files),
-            columns=self.header_table.columns,
-            identity=self.header_table.identity,
-            untyped_columns=frozenset(self.header_table.columns),
-            kept_copies={name: _spooled_name(name, "kept") for name in selection.keep},
+        return cls(
+            name,
+            columns,
+            pieces=[],
+            identity=lambda: digest(fingerprint_files(files), description),
+            where=spelled_as(where, columns, name),
+            files=csv_files,
+            names_by_file=list(map(list, spellings)),
         )
 
+    @contextmanager
+    def parsed(self, selection: Selection) -> Iterator[Table]:
+        """Yield a table with the selected columns of the rows that meet the conditions."""
+        with _spooled_folder(self, selection) as folder:
+            files = [File.of(folder / name) for name in (folder / _MANIFEST).read_text().split()]
+            yield replace(
+                open_parquet(self.name, files),
+                columns=self.columns,
+                identity=self.identity,
+                untyped_columns=frozenset(self.columns),
+                kept_copies={name: _spooled_name(name, "kept") for name in selection.keep},
+            )
 
-def spool(table: CsvTable, selection: Selection, folder: Location) -> None:
+
+@contextmanager
+def _spooled_folder(table: CsvTable, selection: Selection) -> Iterator[Location]:
+    """Yield a folder that holds the selected columns as Parquet.
+
+    If the job has a checkpoint, the folder is kept in it, so that resuming does not parse the text
+    again. Otherwise it is temporary.
+    """
+    if checkpoint := current_checkpoint_folder():
+        folder = checkpoint / f".rows-{digest(table.identity(), selection.uses)}"
+        is_first_run = not any(name.startswith(".rows-") for name in names_in(checkpoint))
+        if is_first_run or (folder / INCOMPLETE_MARKER).exists():
+            with staged_folder(folder) as draft:
+                _spool(table, selection, draft)
+        # If it is absent, the checkpoint is another job's, and nothing may be added to it.
+        if folder.exists():
+            yield folder
+            return
+    with scratch_folder() as folder:
+        _spool(table, selection, folder)
+        yield folder
+
+
+def _spool(table: CsvTable, selection: Selection, folder: Location) -> None:
     """Parse the selected columns, and write them to the folder as Parquet files."""
-    note(f"Parsing {table.header_table.name}")
-    for csv_file, spellings in zip(table.files, table.spellings, strict=True):
-        names = [name for name, _ in selection.uses] + [each.column for each in table.where]
-        absent = [name for name in names if name not in spellings]
-        find_columns(
-            absent, list(spellings.values()), csv_file.file.path
-        )  # This raises if there are any.
+    note(f"Parsing {table.name}")
+    names = [name for name, _ in selection.uses] + [each.column for each in table.where]
+    for csv_file, present in zip(table.files, table.names_by_file, strict=True):
+        find_columns(names, present, csv_file.file.path)  # This raises for any absent.
     text_inputs: set[str] = set()
     # A word that comes late makes a column's earlier numerals categories, and floats have lost
     # their spelling, as in "007". Then the files are parsed again.
@@ -133,14 +146,10 @@ def _write_parquet_files(
     float_inputs = set()
     file_names: list[str] = []
     standardiser = _CellStandardiser()
-    for csv_file, cells in _selected_cells(table, selection):
+    for csv_file, batch in _matching_batches(table):
         columns = {}
         for name, role in selection.uses:
-            column = cells[name]
-            # A program wrote the folders' names, so the user's options do not describe them.
-            is_from_folder = name in csv_file.file.partitions and name not in csv_file.header
-            if role != "kept" and not is_from_folder:
-                column = standardiser.rewrite(column, name, role, csv_file, name in text_inputs)
+            column = standardiser.rewrite(batch[name], name, role, csv_file, name in text_inputs)
             if role == "input" and name not in text_inputs:
                 numbers = _parse_floats(column)
                 if numbers is None or _loses_digits(numbers, column):
@@ -157,38 +166,24 @@ def _write_parquet_files(
             pq.write_table(pa.table(columns), file, use_dictionary=False, write_statistics=False)
     standardiser.check_points_are_decimal()
     if not file_names:
-        raise no_rows_error(table.header_table.name, table.where)
+        raise no_rows_error(table.name, table.where)
     (folder / _MANIFEST).write_text("\n".join(file_names))
     return float_inputs
 
 
-def _selected_cells(
-    table: CsvTable, selection: Selection
-) -> Iterator[tuple[CsvFile, dict[str, pa.Array]]]:
-    """Yield each batch of each file: the file, and the text of the selected columns by name."""
-    for csv_file, spellings in zip(table.files, table.spellings, strict=True):
+def _matching_batches(table: CsvTable) -> Iterator[tuple[CsvFile, pa.RecordBatch]]:
+    """Yield the batches of rows that meet the conditions, each with its file."""
+    for csv_file, names in zip(table.files, table.names_by_file, strict=True):
         for batch in csv_file.batches():
-            columns = {
-                name: pa.repeat(value or "", len(batch))
-                for name, value in csv_file.file.partitions.items()
-            }
-            columns.update(zip(batch.column_names, batch.columns, strict=True))
-            cells = {name: columns[spellings[name]] for name, _ in selection.uses}
+            batch = batch.rename_columns(names)
             if table.where:
-                names = [spellings[each.column] for each in table.where]
                 compared = [
-                    columns[name]
-                    if name not in csv_file.header
-                    else _CellStandardiser().rewrite(
-                        columns[name], name, "input", csv_file, has_words=False
-                    )
-                    for name in names
+                    _CellStandardiser().rewrite(batch[each.column], each.column, "input", csv_file)
+                    for each in table.where
                 ]
-                is_met = all_hold(table.where, compared)
-                cells = {name: column.filter(is_met) for name, column in cells.items()}
-                if not is_met.any():
-                    continue
-            yield csv_file, cells
+                batch = batch.filter(all_hold(table.where, compared))
+            if len(batch):
+                yield csv_file, batch
 
 
 def _spooled_name(name: str, role: Role) -> str:
@@ -238,18 +233,20 @@ class _CellStandardiser:
         self._ambiguous_examples: dict[str, str] = {}  # A cell such as "1.230" for each column.
 
     def rewrite(
-        self, texts: pa.Array, name: str, role: Role, csv_file: CsvFile, has_words: bool
+        self, texts: pa.Array, name: str, role: Role, csv_file: CsvFile, has_words: bool = False
     ) -> pa.Array:
         """Return one batch of the column ``name`` in standard form, still as text.
 
         ``has_words`` marks an input that is known to hold words, among which an amount may be the
         name of a category.
         """
+        # A program wrote the folders' names, so the user's options do not describe them.
+        if role == "kept" or (name in csv_file.file.partitions and name not in csv_file.header):
+            return texts
         if date_format := csv_file.dialect.date_format:
-            try:
+            problem = f"--date-format {date_format} is not a format"
+            with as_user_error(problem, ValueError, re.error):
                 dates = parse_with_format(texts, date_format)
-            except (ValueError, re.error) as error:
-                raise UserError(f"--date-format {date_format} is not a format: {error}") from error
             # A format of digits alone also fits the odd price.
             is_number = matches(texts, NUMBER_PATTERN) & np.asarray(dates.is_null())
             if is_number.sum() < len(dates) - dates.null_count:
@@ -322,12 +319,7 @@ class _CellStandardiser:
                 example = find_ambiguous_point(texts)
             else:
                 example = with_point.filter(may_be_grouped)[0].as_py()
-            if (
-                example
-                and (
-                    matches(texts, NUMBER_PATTERN) | is_in(pc.utf8_lower(texts), MISSING_SPELLINGS)
-                ).all()
-            ):
+            if example and _parse_floats(texts) is not None:
                 self._ambiguous_examples.setdefault(name, example)
 
     def _check_one_unit(

@@ -11,13 +11,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from daskelm._data.columns.columns import Columns
+from daskelm._data.rows.hashing import digest
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
 from daskelm._io.files.csv_cells import Dialect
-from daskelm._io.files.datasets import Dataset
-from daskelm._io.files.sources import DataSource, FormatHints
+from daskelm._io.files.csv_table import CsvTable
+from daskelm._io.files.datasets import Arrays, Dataset, open_npy, open_svmlight
+from daskelm._io.files.listing import DataSource
+from daskelm._io.files.parquet.table import open_parquet
 from daskelm._io.files.tables import Selection, Table
 from daskelm._io.files.task import TargetType, read_targets
+from daskelm._io.files.where import spelled_as
+from daskelm._io.files.zarr_stores import GridTable, open_zarr_store
 
 _USUAL_TARGET_NAMES = ("target", "y")
 _MAX_COLUMNS_SHOWN = 12  # An error message should stay readable for a wide table.
@@ -93,13 +98,23 @@ class DataSpec:
         width
             The number of inputs, for svmlight files, which do not state it.
         """
-        select = partial(self._select, known=known, target=target)
-        with self.source.open(self.dialect, select, self._format_hints(known, width)) as opened:
-            yield opened
+        dataset = self._dataset(known, width)
+        try:
+            selection = self._select(dataset, known, target)
+        except UserError:
+            if isinstance(dataset, CsvTable):
+                # If the header is really a title, parsing some rows raises a more helpful error.
+                next(dataset.files[0].batches(), None)
+            raise
+        if isinstance(dataset, CsvTable):  # Only now is it known which columns to parse.
+            with dataset.parsed(selection) as table:
+                yield table, selection
+        else:
+            yield dataset, selection
 
     def in_notation(self, reading: Mapping[str, str]) -> "DataSpec":
         """Return the data with a model's decimal mark and date format, unless it states others."""
-        if self.source.listing.format != "csv":
+        if self.source.format != "csv":
             return self
         dialect = replace(
             self.dialect,
@@ -110,24 +125,44 @@ class DataSpec:
 
     def column_names(self) -> tuple[str, ...]:
         """Return the names of all columns or arrays, without reading any rows."""
-        return self.source.columns_only(self.dialect, self._format_hints()).columns
+        return self._dataset().columns
 
     def require_target(self) -> None:
         """Raise the error that `open` would if there is no target, without reading any rows."""
         if not self.target:
-            dataset = self.source.columns_only(self.dialect, self._format_hints())
-            _default_targets(dataset, required=True)
+            _default_targets(self._dataset(), required=True)
 
-    def _format_hints(
-        self, known: KnownColumns | None = None, width: int | None = None
-    ) -> FormatHints:
-        inputs_array: str | None = ",".join(self.features) or "X"
-        if known and inputs_array in known.names:
-            inputs_array = None  # To this model it is one column, and so cannot be the matrix.
-        return FormatHints(
-            n_inputs=known.count if known else width,
-            inputs_array=inputs_array,
-            target_array=",".join(self.target) or "y",
+    def _dataset(self, known: KnownColumns | None = None, width: int | None = None) -> Dataset:
+        """Return the data set, by the reader for its format. Of CSV, only the headers are read."""
+        source = self.source
+        name, where = source.name, source.where
+        dataset: Dataset
+        if source.format == "csv":
+            return CsvTable.of(name, source.files, self.dialect, where)
+        if self.dialect != Dialect():
+            raise UserError(f"{name} is not CSV, so the options for reading text do not apply.")
+        if source.format == "parquet":
+            delta_schema = source.snapshot.schema if source.snapshot else None
+            dataset = open_parquet(name, source.files, where, delta_schema)
+        elif source.format == "zarr":
+            inputs_array: str | None = ",".join(self.features) or "X"
+            if known and inputs_array in known.names:
+                inputs_array = None  # To this model it is one column, and so cannot be the matrix.
+            path = source.paths[0] if source.is_local else name
+            dataset = open_zarr_store(path, inputs_array, ",".join(self.target) or "y")
+        elif len(source.paths) > 1 or not source.is_local:
+            raise UserError(f"{source.format} data must be a single local file.")
+        elif source.format == "npy":
+            dataset = open_npy(name, source.files[0])
+        else:
+            dataset = open_svmlight(name, source.files[0], known.count if known else width)
+        if not where:
+            return dataset
+        if isinstance(dataset, Arrays | GridTable):
+            raise UserError(f"--where needs a table, and {name} holds arrays.")
+        where = spelled_as(where, dataset.columns, name)
+        return replace(
+            dataset, where=where, identity=lambda: digest(dataset.identity(), repr(where))
         )
 
     def _select(

@@ -1,13 +1,17 @@
-"""A data set that is a group of arrays, and the `Dataset` type that covers it and tables.
+"""Data sets that are stored as arrays, and the `Dataset` type that covers them and tables.
 
 Data on disk comes either as a `Table` of named columns or as `Arrays`, such as ``X`` and ``y`` in
 a zarr group. Both have the same methods, so a job need not know which it has. A `Selection` names
-the columns or arrays that the job uses, and their roles.
+the columns or arrays that the job uses, and their roles. The readers of the two formats that hold
+a single matrix, NumPy's ``.npy`` and svmlight, are at the end of this module.
 """
 
 import math
-from collections.abc import Iterator
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import dask
@@ -21,9 +25,11 @@ from daskelm._data.rows.inputs.blocking import block_rows, sampled_blocks
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import setting
 from daskelm._data.rows.zarr import stores
+from daskelm._data.text.cells import MAX_EXACT_INTEGER
 from daskelm._errors import UserError
 from daskelm._io.files.column_types import reporting_conversion_errors
-from daskelm._io.files.tables import Selection, Table
+from daskelm._io.files.file import File, as_user_error, fingerprint_files
+from daskelm._io.files.tables import Piece, Selection, Table
 from daskelm._math.arrays import FLOAT_BYTES, spans
 
 _BYTES_PER_SPARSE_VALUE = 12  # A value is a float64 with a 32-bit column index.
@@ -131,3 +137,54 @@ def _attach_kept_columns(block: Block, arrays: dict[str, Any]) -> Block:
                     values = values.astype(native)
                 columns[name] = pa.array(values, pa.from_numpy_dtype(native), from_pandas=True)
     return replace(block, y=pa.table(columns))
+
+
+def open_npy(name: str, file: File) -> Table:
+    """Return the matrix in a ``.npy`` file as a table with the columns x0, x1 and so on."""
+    matrix = _memory_map(file)
+    if matrix.ndim != 2:
+        raise UserError(f"{name} must hold a 2-D array, but has the shape {matrix.shape}.")
+    if matrix.dtype.kind in "cV" or matrix.dtype.type is np.longdouble:
+        raise UserError(f"{name} holds {matrix.dtype} values. Save it as float64.")
+    return Table(
+        name,
+        columns=tuple(f"x{index}" for index in range(matrix.shape[1])),
+        pieces=[Piece(_NpyFile(file), range(len(matrix)))],
+        identity=partial(fingerprint_files, [file]),
+    )
+
+
+@dataclass(frozen=True)
+class _NpyFile:
+    """A ``.npy`` file, whose rows a task reads through a memory map."""
+
+    file: File
+
+    def read(self, columns: Sequence[str], rows: range) -> pa.Table:
+        with self.file.checking_unchanged():
+            matrix = _memory_map(self.file)[rows.start : rows.stop]
+            native = matrix.dtype.newbyteorder("=")  # Arrow takes no other byte order.
+            return pa.table(
+                {name: np.array(matrix[:, int(name.removeprefix("x"))], native) for name in columns}
+            )
+
+
+def _memory_map(file: File) -> np.ndarray:
+    with as_user_error(f"{file.path} is damaged, or is no .npy of numbers", ValueError):
+        return np.lib.format.open_memmap(file.path, mode="r")
+
+
+def open_svmlight(name: str, file: File, n_inputs: int | None) -> Arrays:
+    """Read a whole svmlight file into memory, as a sparse matrix ``X`` and a vector ``y``."""
+    from sklearn.datasets import load_svmlight_file  # It is slow to import, and seldom needed.
+
+    damage = EOFError, OSError, OverflowError, ValueError, zlib.error
+    with (
+        file.open_decompressed() as stream,
+        as_user_error(f"{name} cannot be read as svmlight", *damage),
+    ):
+        # Guessing where the indices start could shift the columns between two files.
+        X, y = load_svmlight_file(stream, n_features=n_inputs, zero_based=True)
+    if np.abs(y).max(initial=0) >= MAX_EXACT_INTEGER:
+        warnings.warn(f"Targets in {name} beyond 2**53 are rounded, as floats.", stacklevel=1)
+    return Arrays(name, {"X": X, "y": y})

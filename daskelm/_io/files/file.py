@@ -8,13 +8,13 @@ content is damaged. Decoders report all three alike, so this module detects the 
 import io
 import os
 import re
-import zipfile
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
+from zipfile import BadZipFile, ZipFile
 
 from fsspec import AbstractFileSystem
 from fsspec.compression import compr
@@ -39,9 +39,16 @@ _READ_AHEAD_BYTES = 2**23
 # So much at either end of a file holds a CSV header, or a Parquet footer with its statistics.
 _DIGESTED_BYTES = 2**16
 
-# These errors say nothing about a file's content. Decoders raise `OSError` for damage too, so a
-# handler that reports damage must let these through first.
-ERRORS_OTHER_THAN_DAMAGE = StorageError, FileNotFoundError, MemoryError
+
+@contextmanager
+def as_user_error(problem: str, *errors: type[Exception]) -> Iterator[None]:
+    """Turn these errors, which a decoder raises for bad input, into "<problem>: <error>"."""
+    try:
+        yield
+    except (StorageError, FileNotFoundError, MemoryError, UserError):
+        raise  # These are no decoder's, although they may be an `OSError` or a `ValueError` too.
+    except errors as error:
+        raise UserError(f"{problem}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -202,8 +209,9 @@ class _FetchedRanges(AbstractBufferedFile):
 
 def _open_only_csv_member(reader: RecordingReader, path: str) -> IO[bytes]:
     """Open the one table in a zip archive, ignoring hidden files and those that macOS adds."""
-    try:
-        archive = zipfile.ZipFile(reader)
+    # A `RuntimeError` means that the archive has a password.
+    with as_user_error(f"{path} cannot be read as a zip archive", BadZipFile, RuntimeError):
+        archive = ZipFile(reader)
         names = [name for name in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX/)", name)]
         # Beside a CSV file, a .txt file is taken for a note.
         for suffixes in (".csv", ".tsv", ".tab"), ".txt":
@@ -211,8 +219,6 @@ def _open_only_csv_member(reader: RecordingReader, path: str) -> IO[bytes]:
                 break
         if len(tables) == 1:
             return archive.open(tables[0])
-    except (zipfile.BadZipFile, RuntimeError) as error:  # The second means that it has a password.
-        raise UserError(f"{path} cannot be read as a zip archive: {error}") from error
     advice = f" To read several, pass 'zip://**/*.csv::{path}'." if tables else ""
     raise UserError(f"{path} holds {len(tables)} CSV files, where one is expected.{advice}")
 

@@ -11,7 +11,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -30,9 +30,13 @@ from daskelm._data.storage.locations import (
 from daskelm._data.storage.staging import INCOMPLETE_MARKER
 from daskelm._errors import UserError
 from daskelm._io.files.file import File
-from daskelm._io.files.parquet.commit_logs import is_folder, uncommitted_files
-from daskelm._io.files.parquet.delta import LOG_FOLDER, DeltaSnapshot
-from daskelm._io.files.where import Condition, may_match
+from daskelm._io.files.parquet.commit_logs import (
+    DeltaSnapshot,
+    is_delta_table,
+    read_delta_log,
+    uncommitted_files,
+)
+from daskelm._io.files.where import Condition, may_match, no_rows_error
 
 _SUFFIX_PATTERNS = {
     "parquet": r"\.(parquet|parq|pq)$",
@@ -40,6 +44,7 @@ _SUFFIX_PATTERNS = {
     "svmlight": r"\.(svmlight|libsvm|svm)(\.(gz|bz2))?$",
     "npy": r"\.npy$",
 }
+_PARQUET_START = b"PAR1"
 _ZARR_METADATA_FILES = ("zarr.json", ".zgroup", ".zarray")
 # Writers keep notes and unfinished files under names that start with "." or "_". As in Spark, a
 # name such as "_day=1" is a partition, and is not hidden.
@@ -48,73 +53,117 @@ _MAX_PATHS_SHOWN = 3  # A warning should stay one readable line.
 
 
 @dataclass(frozen=True)
-class Listing:
+class DataSource:
     """The data files to read, in order. They share a format and a file system.
 
-    ``format`` is "parquet", "csv", "svmlight", "npy" or "zarr". A zarr store has one path, which is
-    its folder. Only folders below ``root`` count as partitions, unless a Delta Lake table's
-    ``snapshot`` states them.
+    Attributes
+    ----------
+    name
+        What messages call the data.
+    paths
+        All files, even those that ``where`` rules out. A zarr store has one, which is its folder.
+    format
+        "parquet", "csv", "svmlight", "npy" or "zarr".
+    root
+        The folder below which folders count as partitions.
+    snapshot
+        The version of a Delta Lake table, whose log states the partitions.
+    locations
+        The paths, folders, globs or URLs as the user typed them.
+    where
+        The conditions that rows must meet to be read.
     """
 
+    name: str
     file_system: AbstractFileSystem
     paths: list[str]
     format: str
     root: str
     snapshot: DeltaSnapshot | None = None
+    locations: Sequence[str] = ()
+    where: tuple[Condition, ...] = ()
 
     @classmethod
-    def of(cls, locations: Sequence[str]) -> "Listing":
-        """Return the listing of these paths, folders, globs or URLs together."""
-        listings = list(map(_list_location, locations))
-        joined = listings[0]
-        if len(listings) > 1:
-            if any(listing.snapshot for listing in listings):
-                raise UserError("A Delta Lake table cannot be read together with other inputs.")
-            formats = {listing.format for listing in listings}
-            file_systems = {listing.file_system for listing in listings}
-            if formats not in ({"csv"}, {"parquet"}) or len(file_systems) > 1:
-                raise UserError(
-                    "Several inputs must be all CSV or all Parquet, in one file system."
-                )
-            paths = [path for listing in listings for path in listing.paths]
-            root = posixpath.commonpath([f"{listing.root}/" for listing in listings])
-            # A shell may have expanded a glob into these names, failed writes included.
-            paths = _keep_committed(joined.file_system, paths, root, typed_path=None)
-            joined = replace(joined, paths=paths, root=root)
-        if joined.snapshot:
-            return joined
-        return replace(joined, paths=_drop_duplicates(joined.file_system, joined.paths))
+    def of(cls, locations: Sequence[str], where: Sequence[str] = ()) -> "DataSource":
+        """List the files of these paths, folders, globs or URLs together."""
+        conditions = tuple(map(Condition.parse, where))
+        sources = list(map(_list_location, locations))
+        source = _joined(sources) if len(sources) > 1 else sources[0]
+        paths = source.paths if source.snapshot else _without_duplicates(source)
+        return replace(source, paths=paths, locations=locations, where=conditions)
 
-    def matching(self, where: Sequence[Condition]) -> "Listing":
-        """Return the listing without the partitions that the conditions rule out."""
-        if not where:
-            return self
-        return replace(
-            self, paths=[path for path in self.paths if may_match(where, self._partitions(path))]
-        )
+    @cached_property
+    def partitions(self) -> dict[str, dict[str, Any]]:
+        """The values of the partition columns, by the path of each file that may have wanted rows.
 
+        A missing value is ``None``.
+        """
+        matching = {}
+        for path in self.paths:
+            if self.snapshot:
+                values = self.snapshot.partitions[path]
+            else:
+                values = _partitions_in(path, self.root)
+            if may_match(self.where, values):
+                matching[path] = values
+        if not matching:
+            raise no_rows_error(self.name, self.where)
+        return matching
+
+    @cached_property
     def files(self) -> list[File]:
-        """Return the files with their present sizes and versions, and their partitions."""
+        """The files that may have wanted rows, with their present sizes and versions."""
 
         def describe(path: str) -> File:
-            return replace(File.at(self.file_system, path), partitions=self._partitions(path))
+            return replace(File.at(self.file_system, path), partitions=self.partitions[path])
 
-        return map_concurrently(describe, self.paths)
+        return map_concurrently(describe, self.partitions)
 
-    def _partitions(self, path: str) -> dict[str, Any]:
-        """Return the value of each partition column, or ``None`` where it is missing."""
-        if self.snapshot:
-            return self.snapshot.partitions[path]
-        folders = without_query(path).removeprefix(self.root).split("/")[:-1]
-        pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder[1:])
-        return {
-            name.strip(): None if value == "__HIVE_DEFAULT_PARTITION__" else value.strip() or None
-            for name, value in pairs
-        }
+    @property
+    def n_files(self) -> int:
+        """The number of files that are read. A zarr store counts as one."""
+        return len(self.partitions)
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.file_system, LocalFileSystem)
+
+    @property
+    def protected_paths(self) -> list[str]:
+        """The paths or URLs of all input files, which no output may overwrite."""
+        files = self.paths if self.is_local else map(self.file_system.unstrip_protocol, self.paths)
+        # In a chain such as zip://a.csv::b.zip, the last link is the file that is stored.
+        return [*files, *(url.rpartition("::")[2] for url in self.locations if "::" in url)]
 
 
-def _list_location(location: str) -> Listing:
-    """Return the listing of one path, folder, glob or URL, and warn of files that are left out."""
+def _joined(sources: Sequence[DataSource]) -> DataSource:
+    """Return one source with the files of several locations."""
+    first, *others = sources
+    if any(source.snapshot for source in sources):
+        raise UserError("A Delta Lake table cannot be read together with other inputs.")
+    if first.format not in ("csv", "parquet") or any(
+        other.format != first.format or other.file_system != first.file_system for other in others
+    ):
+        raise UserError("Several inputs must be all CSV or all Parquet, in one file system.")
+    paths = [path for source in sources for path in source.paths]
+    root = posixpath.commonpath([f"{source.root}/" for source in sources])
+    # A shell may have expanded a glob into these names, failed writes included.
+    paths = _keep_committed(first.file_system, paths, root, typed_path=None)
+    return replace(first, name=f"{first.name} and {len(others)} more", paths=paths, root=root)
+
+
+def _partitions_in(path: str, root: str) -> dict[str, Any]:
+    """Return the columns and values that the folders between the root and a file name."""
+    folders = without_query(path).removeprefix(root).split("/")[:-1]
+    pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder[1:])
+    return {
+        name.strip(): None if value == "__HIVE_DEFAULT_PARTITION__" else value.strip() or None
+        for name, value in pairs
+    }
+
+
+def _list_location(location: str) -> DataSource:
+    """List the files of one path, folder, glob or URL, and warn of those that are left out."""
     with naming_errors(location):
         file_system, typed_path = fsspec.core.url_to_fs(location, **url_options(location))
         file_system.invalidate_cache()
@@ -124,11 +173,11 @@ def _list_location(location: str) -> Listing:
             paths = [typed_path]
             root = posixpath.dirname(without_query(typed_path))
         elif any(file_system.isfile(f"{typed_path}/{name}") for name in _ZARR_METADATA_FILES):
-            return Listing(file_system, [typed_path], "zarr", root=typed_path)
-        elif is_folder(file_system, f"{typed_path}/{LOG_FOLDER}"):
-            snapshot = DeltaSnapshot.of(file_system, typed_path)
+            return DataSource(location, file_system, [typed_path], "zarr", root=typed_path)
+        elif is_delta_table(file_system, typed_path):
+            snapshot = read_delta_log(file_system, typed_path)
             paths = sorted(snapshot.partitions, key=_natural_sort_key)
-            return Listing(file_system, paths, "parquet", typed_path, snapshot)
+            return DataSource(location, file_system, paths, "parquet", typed_path, snapshot)
         else:
             paths, root = _expand(file_system, typed_path)
     for folder, name in map(posixpath.split, paths):
@@ -159,13 +208,9 @@ def _list_location(location: str) -> Listing:
         if re.search(_SUFFIX_PATTERNS[file_format], without_query(path))
         and "/." not in path.removeprefix(root)
     ]
-    if left_out := sorted({*visible, *with_data_suffix} - formats.keys()):
-        warnings.warn(
-            f"Left out of {location}, as hidden or of another format: "
-            f"{_abbreviate(left_out, root)}.",
-            stacklevel=1,
-        )
-    return Listing(file_system, data_paths, file_format, root)
+    left_out = sorted({*visible, *with_data_suffix} - formats.keys())
+    _warn_of(left_out, root, f"Left out of {location}, as hidden or of another format")
+    return DataSource(location, file_system, data_paths, file_format, root)
 
 
 def _expand(file_system: AbstractFileSystem, path: str) -> tuple[list[str], str]:
@@ -229,8 +274,8 @@ def _detect_format(file_system: AbstractFileSystem, path: str) -> str | None:
     if "." in file_name:
         return None
     with naming_errors(path):  # Hive and Athena give their Parquet files no suffix.
-        is_parquet = file_system.size(path) and file_system.cat_file(path, 0, 4) == b"PAR1"
-    return "parquet" if is_parquet else None
+        start = file_system.size(path) and file_system.cat_file(path, 0, len(_PARQUET_START))
+    return "parquet" if start == _PARQUET_START else None
 
 
 def _keep_committed(
@@ -241,29 +286,23 @@ def _keep_committed(
     committed = [path for path in paths if path not in uncommitted]
     if not committed:
         raise UserError(f"The log of {root} lists none of these files as written to the end.")
-    if left_out := [path for path in paths if path in uncommitted]:
-        warnings.warn(
-            "Left out, as failed or replaced by their folder's log: "
-            f"{_abbreviate(left_out, root)}.",
-            stacklevel=1,
-        )
+    left_out = [path for path in paths if path in uncommitted]
+    _warn_of(left_out, root, "Left out, as failed or replaced by their folder's log")
     return committed
 
 
-def _drop_duplicates(file_system: AbstractFileSystem, paths: list[str]) -> list[str]:
+def _without_duplicates(source: DataSource) -> list[str]:
     """Return the paths in order, with one for each file however often it is named or linked."""
-    unique = list(dict.fromkeys(paths))
-    if isinstance(file_system, LocalFileSystem):
+    unique = list(dict.fromkeys(source.paths))
+    if source.is_local:
         path_of_file: dict[object, str] = {}
         # A file's real path goes before a link to it, since its folders may be partitions.
         for path in sorted(unique, key=lambda path: str(Path(path).resolve()) != path):
             path_of_file.setdefault(file_key(Path(path)), path)
         chosen = set(path_of_file.values())
         unique = [path for path in unique if path in chosen]
-    if repeated := list(Counter(paths) - Counter(unique)):
-        warnings.warn(
-            f"Named or linked twice, and read once: {_abbreviate(repeated)}.", stacklevel=1
-        )
+    repeated = list(Counter(source.paths) - Counter(unique))
+    _warn_of(repeated, source.root, "Named or linked twice, and read once")
     return unique
 
 
@@ -272,10 +311,10 @@ def _natural_sort_key(path: str) -> tuple[str, str]:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path), path
 
 
-def _abbreviate(paths: Sequence[str], root: str = "") -> str:
-    """Return the first few paths, relative to ``root``, and how many more there are."""
-    shown = ", ".join(
-        path.removeprefix(f"{root}/") if root else path for path in paths[:_MAX_PATHS_SHOWN]
-    )
-    n_more = len(paths) - _MAX_PATHS_SHOWN
-    return f"{shown} and {n_more:,} more" if n_more > 0 else shown
+def _warn_of(paths: Sequence[str], root: str, problem: str) -> None:
+    """If there are any paths, warn of the first few, relative to ``root``, and count the others."""
+    if paths:
+        shown = ", ".join(path.removeprefix(f"{root}/") for path in paths[:_MAX_PATHS_SHOWN])
+        n_more = len(paths) - _MAX_PATHS_SHOWN
+        more = f" and {n_more:,} more" if n_more > 0 else ""
+        warnings.warn(f"{problem}: {shown}{more}.", stacklevel=1)

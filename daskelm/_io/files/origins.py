@@ -15,7 +15,7 @@ import numpy as np
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
 from daskelm._io.files.file import File
-from daskelm._io.files.sources import DataSource
+from daskelm._io.files.listing import DataSource
 from daskelm._math.arrays import Ints
 from daskelm._model.provenance import Origin, Provenance
 
@@ -27,18 +27,18 @@ _CREDENTIALS = re.compile(r"(?<=://)([^/@:]*:(?!\d+/)[^@]*@([^/?#]*@)?|[^/?#]*@)
 
 def origin_of(source: DataSource, rows: Rows) -> Origin:
     """Return the origin of these rows. Its number of rows is zero, for the fit to fill in."""
-    if source.listing.format == "zarr":
+    if source.format == "zarr":
         identities = [rows.identity()]
     else:
         identities = [_file_identity(file) for file in source.files]
     # Conditions on rows take other rows from the same file. Those on partitions do not.
-    partitioned = source.files[0].partitions if source.listing.format != "zarr" else {}
+    partitioned = next(iter(source.partitions.values()))
     suffix = "".join(str(each) for each in source.where if each.column not in partitioned)
     digests = (hashlib.sha256((identity + suffix).encode()).digest() for identity in identities)
     marks = np.frombuffer(b"".join(digest[: _MARK_TYPE.itemsize] for digest in digests), _MARK_TYPE)
-    name, snapshot = without_secrets(source.name), source.listing.snapshot
-    if snapshot:
-        name += f" at version {snapshot.version}"
+    name = without_secrets(source.name)
+    if source.snapshot:
+        name += f" at version {source.snapshot.version}"
     if source.where:
         name += f" where {' and '.join(map(str, source.where))}"
     return Origin(name, 0, marks)
@@ -48,9 +48,7 @@ def refuse_if_seen(provenance: Provenance, source: DataSource, marks: Ints) -> N
     """Raise an error if a model has already been trained on any of the source's files."""
     seen = np.flatnonzero(provenance.has_seen(marks))
     if len(seen):
-        name = posixpath.basename(
-            without_secrets(source.listing.matching(source.where).paths[seen[0]])
-        )
+        name = posixpath.basename(without_secrets(list(source.partitions)[seen[0]]))
         more = f" and {len(seen) - 1:,} more of these files" if len(seen) > 1 else ""
         raise UserError(
             f"The model has already seen {name}{more}, under this name or another, and the rows "

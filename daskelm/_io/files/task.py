@@ -215,37 +215,42 @@ def convert_targets(block: Block, target_type: TargetType) -> pd.DataFrame:
 
 def _convert_column(column: pd.Series, target_type: TargetType, block: Block) -> Any:
     """Return an array of the column's values in this type. ``block`` places a bad value's row."""
-    if target_type == "quantity" and column.dtype.kind in "biuf":
-        return column.to_numpy(float, na_value=np.nan)
     if target_type == "text":
         # The label 2.0 keeps its point, as it does in CSV.
         cells = Cells.of(column.astype("string") if column.dtype.kind == "f" else column)
         return np.array([text or None for text in cells.spellings.to_pylist()], object)[cells.rows]
-    cells = Cells.of(column)
+    is_numeric = column.dtype.kind in "biuf"
+    if is_numeric:
+        numbers = column.to_numpy(float, na_value=np.nan)
+    else:
+        cells = Cells.of(column)
+        if target_type == "quantity":
+            cells = read_without_encoder(cells, str(column.name))
+        if row_and_text := cells.first(Meaning.WORD) or cells.first(Meaning.TIMESTAMP):
+            row, text = row_and_text
+            raise UserError(
+                f"The target should be numeric, but has {text!r} in {block.place(row)}. "
+                "Correct the cell; for a decimal comma pass --decimal ','."
+            )
+        numbers = cells.numbers
     if target_type == "quantity":
-        cells = read_without_encoder(cells, str(column.name))
-    if row_and_text := cells.first(Meaning.WORD) or cells.first(Meaning.TIMESTAMP):
-        row, text = row_and_text
-        raise UserError(
-            f"The target should be numeric, but has {text!r} in {block.place(row)}. "
-            "Correct the cell; for a decimal comma pass --decimal ','."
-        )
-    if target_type == "quantity":
-        return cells.numbers
+        return numbers
 
-    # Floats would round long labels, so each is read from its spelling.
-    labels = np.zeros(len(cells.spellings), _DTYPES[target_type])
-    for index in np.flatnonzero(cells.meanings != Meaning.MISSING):
-        text = cells.spellings[index].as_py()
-        number = _as_decimal(text)
+    # Floats would round long labels, so they only say where values are missing.
+    codes, distinct = pd.factorize(column if is_numeric else column.where(~np.isnan(numbers)))
+    labels = []
+    for code, number in enumerate(map(_as_decimal, distinct.tolist())):
         if not (_fits(number, target_type) and number == int(number)):
+            row = int(np.argmax(codes == code))
             expected = (
                 "true or false" if target_type == "boolean" else "whole numbers, like its classes"
             )
-            place = block.place(cells.rows.tolist().index(index))
-            raise UserError(f"The target should be {expected}, but has {text} in {place}.")
-        labels[index] = int(number)
-    return pd.array(labels).take(np.where(np.isnan(cells.numbers), -1, cells.rows), allow_fill=True)
+            raise UserError(
+                f"The target should be {expected}, but has {column.iloc[row]} in "
+                f"{block.place(row)}."
+            )
+        labels.append(int(number))
+    return pd.array(np.array(labels, _DTYPES[target_type])).take(codes, allow_fill=True)
 
 
 def _fits(number: int | Decimal, target_type: TargetType) -> bool:
@@ -256,9 +261,11 @@ def _fits(number: int | Decimal, target_type: TargetType) -> bool:
     return limits.min <= number <= limits.max
 
 
-def _as_decimal(value: object) -> Decimal:
-    """Return the value of a number, a numeral, or "true" or "false", with all its digits."""
-    text = str(value).lower().replace("\N{MINUS SIGN}", "-")
+def _as_decimal(value: Any) -> Decimal:
+    """Return the exact value of a number, a numeral, or the text "true" or "false"."""
+    if not isinstance(value, str):
+        return Decimal(value)
+    text = value.strip().lower().replace("\N{MINUS SIGN}", "-")
     return Decimal({"true": "1", "false": "0"}.get(text, text))
 
 

@@ -9,9 +9,9 @@
 """
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,7 @@ from daskelm._io.files.column_types import (
     reporting_conversion_errors,
 )
 from daskelm._io.files.datasets import Arrays, Dataset
+from daskelm._io.files.file import as_user_error
 from daskelm._io.files.output.converting import exact_array_name
 from daskelm._io.files.output.stores import STORE_FORMAT
 from daskelm._io.files.tables import Piece, Selection, Table
@@ -176,19 +177,24 @@ def _is_grid(
     return len(input_dims) != 2 or set(input_dims) == set(dims.get(target_array, ()))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GridTable(Table):
     """A grid as a table, with a column for each variable and each coordinate.
 
-    Coordinates are inputs only if the user names them. ``dataset`` is the lazy `xarray.Dataset`,
-    and ``arrays`` are the zarr arrays behind it. Blocks are boxes of the grid, so the ``pieces``
-    and the ``identity`` of a `Table` are not used.
+    Coordinates are inputs only if the user names them. Blocks are boxes of the grid, so the
+    ``pieces`` and the ``identity`` of a `Table` are not used.
+
+    Attributes
+    ----------
+    dataset
+        The lazy `xarray.Dataset`.
+    snapshot
+        Returns the versions that a variable's files had when it was first used, by which a change
+        to them is noticed.
     """
 
-    dataset: Any = None
-    arrays: dict[str, zarr.Array] = field(default_factory=dict)
-    # A snapshot records the versions of an array's files, so that a change to them is noticed.
-    _snapshots: dict[str, Snapshot] = field(default_factory=dict)
+    dataset: Any
+    snapshot: Callable[[str], Snapshot]
 
     @classmethod
     def of(cls, path: str, arrays: dict[str, zarr.Array]) -> "GridTable":
@@ -196,12 +202,11 @@ class GridTable(Table):
         require("xarray", f"{path} is a grid, and reading it")
         import xarray
 
-        try:
+        problem = f"xarray cannot open {path}"
+        with as_user_error(problem, KeyError, OverflowError, TypeError, ValueError):
             dataset = xarray.open_zarr(
                 path, chunks=None, consolidated=path.startswith("http"), decode_coords="all"
             )
-        except (KeyError, OverflowError, TypeError, ValueError) as error:
-            raise UserError(f"xarray cannot open {path}: {error}") from error
         # They are sorted, since a store lists its arrays in any order. A dimension may have none.
         columns = tuple(sorted({*map(str, dataset.variables), *map(str, dataset.dims)}))
         default_inputs = {name for name, variable in dataset.data_vars.items() if variable.ndim}
@@ -212,7 +217,7 @@ class GridTable(Table):
             identity=str,
             index_columns=frozenset(columns) - default_inputs,
             dataset=dataset,
-            arrays=arrays,
+            snapshot=cache(lambda name: Snapshot.of(arrays[name])),
         )
 
     def resolve(self, selection: Selection) -> Selection:
@@ -245,8 +250,8 @@ class GridTable(Table):
             require_all_dims(self.dataset[target], [self.dataset[name] for name in spanning])
         weight = [selection.weight] if selection.weight else []
         names = [*spanning, *weight, *selection.metadata.values(), *selection.keep]
-        for name in (set(names) & self.arrays.keys()) - self._snapshots.keys():
-            self._snapshots[name] = Snapshot.of(self.arrays[name])
+        # A dimension without coordinates has no files.
+        snapshots = [self.snapshot(name) for name in names if name in self.dataset.variables]
         rows = grid_rows(
             [self.dataset[name] for name in names],
             partial(_assemble_block, names, selection),
@@ -255,7 +260,6 @@ class GridTable(Table):
             reader=self._read_task,
             output_bytes=output_bytes,
         )
-        snapshots = [self._snapshots[name] for name in names if name in self._snapshots]
         versions = [(snapshot.metadata, snapshot.checksums) for snapshot in snapshots]
         return replace(
             rows,
@@ -266,7 +270,7 @@ class GridTable(Table):
 
     def _read_task(self, variable: Any, region: Region) -> Task:
         """Return a task that reads a box of a variable, and fails if its files have changed."""
-        checked_read = self._snapshots[variable.name].read
+        checked_read = self.snapshot(variable.name).read
         return Task(None, checked_read, region, read_region, variable.variable, region)
 
 

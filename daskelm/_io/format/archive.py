@@ -126,7 +126,7 @@ def read(
     path: Location, kind: str, max_version: int, skip: Collection[str] = ()
 ) -> tuple[int, Document]:
     """Return a file's version and its document, with ``None`` under any key in ``skip``."""
-    with _open(path) as file, reporting_damage(path, kind):
+    with _open(path) as file, as_user_error(path, kind):
         arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
         header = json.loads(arrays["metadata"].tobytes())
         if header["format"] != f"daskelm {kind}":
@@ -140,7 +140,7 @@ def read(
 
 
 @contextmanager
-def reporting_damage(path: Location, kind: str) -> Iterator[None]:
+def as_user_error(path: Location, kind: str) -> Iterator[None]:
     """Blame the file for content that makes no sense, but not for a disk that fails."""
     try:
         yield

@@ -134,7 +134,7 @@ def read_model(path: Location, *, summary: bool = True) -> tuple[Model, Settings
     """
     skipped_keys = () if summary else _SUMMARY_KEYS
     version, document = archive.read(path, "model", migrations.VERSION, skipped_keys)
-    with archive.reporting_damage(path, "model"):
+    with archive.as_user_error(path, "model"):
         document = migrations.upgraded(document, version)
         stored = document["model"]
         stored["terms"] = [stored[tag] for tag in stored["terms"]]

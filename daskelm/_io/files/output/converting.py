@@ -67,6 +67,7 @@ class _StoreEncoding:
         self.target_type = target_type
         self.columns = Columns.of(rows, allow_missing=True)
         self.kinds: dict[int, str] = {}
+        self.class_codes: dict[Any, int] = {}
         if rows.names is None:
             return
         # A tally counts what a column's cells hold: numbers, times, words and so on.
@@ -132,7 +133,8 @@ def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, 
     """Return a column's encoder and its kind, which is ``None`` for plain floats.
 
     This starts from the encoder that a model would use, and departs from it where that would not
-    give the values back. ``number_types`` holds what `_number_type` said of each block.
+    give the values back. ``number_types`` holds what `_number_type` said of each block,
+    in all of which the column has the same type.
     """
     if tally.overflowed:
         raise UserError(
@@ -140,10 +142,8 @@ def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, 
             "Leave it out (--drop), or train on the files as they are.",
         )
     encoder = Text() if recurring_words(tally) else fit_encoder(tally, 0.0, 1.0, all_levels=True)
-    integer_kind = None
-    if {"float", "long float"}.isdisjoint(number_types):
-        widest_first = "uint64", "int64", "integer"
-        integer_kind = next((kind for kind in widest_first if kind in number_types), None)
+    widest_first = "uint64", "int64", "integer"
+    integer_kind = next((kind for kind in widest_first if kind in number_types), None)
     if tally.has_long_integers and not tally.declared and integer_kind:
         encoder = Numeric()  # A model would take such long integers for categories.
     is_long_text = tally.has_long_integers and tally.complete and not integer_kind

@@ -31,9 +31,9 @@ from daskelm._io.files.column_types import (
     match_column_names,
 )
 from daskelm._io.files.file import (
-    ERRORS_OTHER_THAN_DAMAGE,
     File,
     RecordingReader,
+    as_user_error,
     fingerprint_files,
 )
 from daskelm._io.files.parquet.pages import PageSkippingReader, byte_range
@@ -364,13 +364,9 @@ class _ParquetReader(pq.ParquetFile):
 @contextmanager
 def _open_file(file: File) -> Iterator[_ParquetReader]:
     """Yield the open Parquet file, and report damage to it."""
-    with file.open() as stream:
-        try:
-            yield _ParquetReader(file, stream)
-        except ERRORS_OTHER_THAN_DAMAGE:
-            raise
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise UserError(f"{file.path} is damaged, or is not Parquet: {error}") from error
+    problem = f"{file.path} is damaged, or is not Parquet"
+    with file.open() as stream, as_user_error(problem, pa.ArrowException, OSError, UnicodeError):
+        yield _ParquetReader(file, stream)
 
 
 @lru_cache(maxsize=128)  # One task may read many small files, and each footer costs requests.
