@@ -45,6 +45,7 @@ def one(value, dtype=None):
         (one("a").dictionary_encode(), one("b"), ["a", "b"]),
         (one(Decimal("1.5")), one(Decimal("22.25")), [Decimal("1.5"), Decimal("22.25")]),
         (one(DAY.date()), one(DAY, "timestamp[ms]"), [DAY, DAY]),
+        (one(DAY), one(DAY, pa.timestamp("ms", "UTC")), [f"{DAY}.000000", f"{DAY}.000Z"]),
     ],
     ids=lambda value: str(getattr(value, "type", "")),
 )

@@ -149,17 +149,15 @@ def _common_number_type(
 
 def _common_time_type(role: Role, dtypes: list[pa.DataType]) -> pa.DataType:
     """Return the type for a column of dates and timestamps in various units and time zones."""
-    timestamps = list(filter(types.is_timestamp, dtypes))
-    timestamp_zones = {dtype.tz for dtype in timestamps}
-    zone = "UTC" if len(timestamp_zones) > 1 else next(iter(timestamp_zones), None)
-    if role == "input":
-        zones = [getattr(dtype, "tz", None) for dtype in dtypes]  # Dates have no zone.
-        if None in zones and any(zones):
-            return pa.string()  # As text, each time says for itself whether it has a zone.
-        # Programs often store in UTC, so any other zone is the one that tells the local clock.
-        zone = next((name for name in zones if name not in (None, "UTC")), zone)
+    zones = [getattr(dtype, "tz", None) for dtype in dtypes]  # Dates have no zone.
+    if None in zones and any(zones):
+        return pa.string()  # As text, each time says for itself whether it has a zone.
+    # Programs often store in UTC, so any other zone is the one that tells the local clock.
+    zone = next((name for name in zones if name != "UTC"), "UTC")
     # Nanoseconds end in the year 2262, so they are used only where they must be copied out.
-    needs_nanoseconds = role == "kept" and any(dtype.unit == "ns" for dtype in timestamps)
+    needs_nanoseconds = role == "kept" and any(
+        types.is_timestamp(dtype) and dtype.unit == "ns" for dtype in dtypes
+    )
     return pa.timestamp("ns" if needs_nanoseconds else "us", zone)
 
 
