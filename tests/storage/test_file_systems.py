@@ -53,6 +53,14 @@ def test_a_remote_path_is_no_pattern(name, cli, tmp_path):
     assert not [path for path in memory.ls(f"{tmp_path}/{name}", False) if ".daskelm" in path]
 
 
+def test_an_archive_is_protected_and_its_members_rule_out_no_output(cli, tmp_path):
+    TABLE.to_csv("t.csv.zip", index=False)
+    memory.pipe(f"{tmp_path}/other", b".")  # An output needs its bucket to exist.
+    data = f"zip://*.csv::file://{tmp_path}/t.csv.zip"
+    cli("train", data, *TRAIN, "-o", "t.csv.zip", fails="overwrite the input")
+    cli("train", data, *TRAIN, "-o", f"memory://{tmp_path}/m.elm")
+
+
 def test_a_delete_that_is_dropped_in_silence_is_an_error(tmp_path, monkeypatch):
     memory.pipe(held := f"{tmp_path}/out/old", b".")
     rm_file = MemoryFileSystem.rm_file

@@ -18,10 +18,13 @@ from urllib.parse import unquote
 
 import fsspec
 from fsspec import AbstractFileSystem
+from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from daskelm._data.storage.locations import (
+    Location,
     file_key,
+    locate,
     map_concurrently,
     naming_errors,
     url_options,
@@ -129,11 +132,14 @@ class DataSource:
         return isinstance(self.file_system, LocalFileSystem)
 
     @property
-    def protected_paths(self) -> list[str]:
+    def protected_paths(self) -> Sequence[str | Location]:
         """The paths or URLs of all input files, which no output may overwrite."""
-        files = self.paths if self.is_local else map(self.file_system.unstrip_protocol, self.paths)
         # In a chain such as zip://a.csv::b.zip, the last link is the file that is stored.
-        return [*files, *(url.rpartition("::")[2] for url in self.locations if "::" in url)]
+        chained = [locate(url.rpartition("::")[2]) for url in self.locations if "::" in url]
+        if isinstance(self.file_system, AbstractArchiveFileSystem):
+            return chained  # Its members have no place of their own.
+        files = self.paths if self.is_local else map(self.file_system.unstrip_protocol, self.paths)
+        return [*files, *chained]
 
 
 def _joined(sources: Sequence[DataSource]) -> DataSource:
