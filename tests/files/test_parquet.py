@@ -111,6 +111,11 @@ def test_uuids_bytes_and_decimals_are_inputs():
         read("d")
 
 
+def test_lists_are_refused_even_as_categories(cli):
+    write_parts({"k": [[1], [2, 3], [1]], "y": [0.5, 1.5, 2.5]})
+    cli("train", "d", "--categorical", "k", "-o", "m.elm", fails="'k'")
+
+
 def assorted(n_rows):
     """Return a table whose columns get different encodings and page sizes."""
     rng = np.random.default_rng(0)

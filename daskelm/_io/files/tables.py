@@ -7,6 +7,7 @@ task. A `Selection` says which columns the blocks hold, and in which roles.
 
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -369,7 +370,8 @@ def _read_block(pieces: Sequence[Piece], reader: _ColumnReader, selection: Selec
         if X[name].dtype == float:
             X[name] = in_microseconds(X[name].to_numpy(), pa.timestamp("us", "UTC")).to_pandas()
     for name in set(selection.categorical) & set(X):
-        X[name] = X[name].astype("category")
+        with suppress(TypeError):  # Lists and records cannot be hashed, and the scan refuses them.
+            X[name] = X[name].astype("category")
     return Block(X, y, weights, **metadata)
 
 
