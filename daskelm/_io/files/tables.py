@@ -224,24 +224,16 @@ class Table:
     def column(self, name: str) -> Iterator[pd.Series]:
         """Yield a target column in blocks; of a very long one, evenly spaced blocks only.
 
-        The blocks' tasks run in this process. Neighbouring blocks may share a download or a read of
-        the same chunks, so the results of those that the last block needed are kept.
+        The first block is often enough, so remote pieces are not downloaded whole.
         """
-        rows = self.rows(Selection(targets=(name,)))
-        shared: dict[Any, Any] = {}
-
-        def run_shared_task(key: Any) -> tuple[Any, Any]:
-            return key, shared.get(key) or rows.graph[key]()
-
-        for index in sampled_blocks(rows.sizes or ()):
-            task = rows.parts[index]
-            shared = dict(map_concurrently(run_shared_task, task.dependencies))
-            column = task(shared).y[name].dropna()
-            if name in self.untyped_columns and pd.api.types.infer_dtype(column) == "string":
-                lower_case = column.str.lower()
-                if lower_case.isin(["true", "false"]).all():
-                    column = lower_case == "true"
-            yield column
+        reader = _ColumnReader(self, [(name, "target")])
+        blocks = self._cut_into_blocks(FLOAT_BYTES, output_bytes=0)
+        for index in sampled_blocks(self._count_matching(blocks)):
+            (column,) = reader.read(blocks[index], map_concurrently)
+            is_csv_text = name in self.untyped_columns and column.type == pa.string()
+            if is_csv_text and is_in(pc.utf8_lower(column.drop_null()), ("true", "false")).all():
+                column = column.cast(pa.bool_())
+            yield to_series(column, name)
 
     def _count_matching(self, blocks: Sequence[Sequence[Piece]]) -> list[int]:
         """Return how many rows of each block meet the conditions, by reading only their columns."""
@@ -319,17 +311,22 @@ class _ColumnReader:
         self.names = list(dict.fromkeys(name for name, _ in self.uses))
         self.types = table.choose_types(self.uses) if table.choose_types else {}
 
-    def read(self, pieces: Sequence[Piece]) -> list[pa.ChunkedArray]:
-        """Return the wanted columns, with those rows of the pieces that meet the conditions."""
-        columns = self.read_all(pieces)
+    def read(self, pieces: Sequence[Piece], map_function: Callable = map) -> list[pa.ChunkedArray]:
+        """Return the wanted columns, with those rows of the pieces that meet the conditions.
+
+        ``map_function`` may read the pieces concurrently, for a caller that is no Dask task.
+        """
+        columns = self.read_all(pieces, map_function)
         if not self.where:
             return columns
         is_met = all_hold(self.where, columns[-len(self.where) :])
         return [column.filter(is_met) for column in columns[: -len(self.where)]]
 
-    def read_all(self, pieces: Sequence[Piece]) -> list[pa.ChunkedArray]:
+    def read_all(
+        self, pieces: Sequence[Piece], map_function: Callable = map
+    ) -> list[pa.ChunkedArray]:
         """Return a column for each of the ``uses``, with all rows of the pieces."""
-        return pa.concat_tables(map(self._read_piece, pieces)).columns
+        return pa.concat_tables(map_function(self._read_piece, pieces)).columns
 
     def _read_piece(self, piece: Piece) -> pa.Table:
         """Return the piece's column for each use, in its common type and with its gaps as nulls."""

@@ -9,7 +9,7 @@
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -22,6 +22,7 @@ from dask.task_spec import Task
 
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import digest
+from daskelm._data.rows.inputs.blocking import sampled_blocks
 from daskelm._data.rows.inputs.grid import Region
 from daskelm._data.rows.inputs.variables import (
     as_frame,
@@ -267,6 +268,17 @@ class GridTable(Table):
             identity=lambda: digest(self.name, rows.identity(), repr(selection), versions),
             metadata=tuple(selection.metadata),
         )
+
+    def column(self, name: str) -> Iterator[pd.Series]:
+        """Yield a target variable in blocks; of a very long one, evenly spaced blocks only."""
+        rows = self.rows(Selection(features=(name,)))
+        # The tasks run in this process, as for any table. Neighbouring blocks may share a read of
+        # the same chunks, so the reads of the last block are kept.
+        reads: dict[Any, Any] = {}
+        for index in sampled_blocks(rows.sizes or ()):
+            task = rows.parts[index]
+            reads = {key: reads.get(key) or rows.graph[key]() for key in task.dependencies}
+            yield task(reads).X[name]
 
     def _read_task(self, variable: Any, region: Region) -> Task:
         """Return a task that reads a box of a variable, and fails if its files have changed."""

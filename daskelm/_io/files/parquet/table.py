@@ -30,12 +30,7 @@ from daskelm._io.files.column_types import (
     is_text,
     match_column_names,
 )
-from daskelm._io.files.file import (
-    File,
-    RecordingReader,
-    as_user_error,
-    fingerprint_files,
-)
+from daskelm._io.files.file import File, RecordingReader, as_user_error, fingerprint_files
 from daskelm._io.files.parquet.pages import PageSkippingReader, byte_range
 from daskelm._io.files.tables import Piece, Table
 from daskelm._io.files.where import Condition
