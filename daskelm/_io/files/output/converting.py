@@ -64,6 +64,7 @@ class _StoreEncoding:
     """
 
     def __init__(self, rows: Rows, target_type: TargetType) -> None:
+        """Scan the rows, and choose each column's encoder and kind."""
         self.target_type = target_type
         self.columns = Columns.of(rows, allow_missing=True)
         self.kinds: dict[int, str] = {}

@@ -116,6 +116,7 @@ class _Footer:
     def __init__(
         self, file: File, where: Sequence[Condition], delta_schema: pa.Schema | None
     ) -> None:
+        """Read the footer. The arguments have the meanings that they have in `open_parquet`."""
         self.file = file
         with _open_file(file) as parquet:
             schema = parquet.schema_arrow
