@@ -20,8 +20,8 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from daskelm._errors import UserError
+from daskelm._estimators.conversion import is_path
 from daskelm._estimators.hidden_layer import HiddenLayer
-from daskelm._estimators.paths import columns_at, is_path
 from daskelm._fit.settings import Settings
 from daskelm._model.model import Model
 from daskelm._terms.dense.options import ReadoutOptions
@@ -37,8 +37,7 @@ def settings_of(parameters: dict[str, Any], classify: bool) -> Settings:
     """
     unset = tuple(name for name in ("hidden", "tilings", "loss") if parameters[name] is None)
     given = {name: value for name, value in parameters.items() if name not in unset}
-    hidden = given.pop("hidden", None)
-    layer, form = hidden_layer_of(hidden)
+    layer, form = hidden_layer_of(given.pop("hidden", None))
     return Settings(
         classify,
         hidden=form,
@@ -51,8 +50,8 @@ def settings_of(parameters: dict[str, Any], classify: bool) -> Settings:
 
 def _fields_in(parameters: dict[str, Any], dataclass: type) -> dict[str, Any]:
     """Return those parameters for which the dataclass has a field."""
-    names = parameters.keys() & {field.name for field in fields(dataclass)}
-    return {name: parameters[name] for name in names}
+    names = [field.name for field in fields(dataclass)]
+    return {name: parameters[name] for name in names if name in parameters}
 
 
 def hidden_layer_of(hidden: Any) -> tuple[HiddenLayer, Literal["count", "auto", "layer", "frozen"]]:
@@ -88,10 +87,8 @@ def column_or_values(X: Any, argument: Any) -> Any:
 
 def exposures_in(X: Any, model: Model) -> Any:
     """Return the model's column of exposures from X, or ``None`` if either has none."""
-    if model.exposure is None:
-        return None
     column = _column(X, model.exposure)
-    if column is None:
+    if model.exposure and column is None:
         warnings.warn(
             f"X has no exposure column {model.exposure!r}, so each row is taken to have one unit.",
             stacklevel=4,  # The user calls a public method, which calls us through one private one.
@@ -99,11 +96,9 @@ def exposures_in(X: Any, model: Model) -> Any:
     return column
 
 
-def weights_in(X: Any, sample_weight: Any, model: Model) -> Any:
-    """Return the weights that were given, or else those in the column that training had."""
-    if sample_weight is None and "weight" in model.reading:
-        return _column(X, model.reading["weight"])
-    return sample_weight
+def weights_in(X: Any, model: Model) -> Any:
+    """Return the model's column of weights from X, or ``None`` if either has none."""
+    return _column(X, model.reading.get("weight"))
 
 
 def offsets_in(X: Any, offset: Any, model: Model) -> Any:
@@ -112,7 +107,7 @@ def offsets_in(X: Any, offset: Any, model: Model) -> Any:
         if offset is not None:
             raise UserError("The model was fitted without an offset, and so takes none.")
         return None
-    if offset is None and model.offset_column:
+    if offset is None:
         offset = _column(X, model.offset_column)
     if offset is None:
         or_column = f", or a column {model.offset_column!r} in X" if model.offset_column else ""
@@ -167,13 +162,17 @@ def _is_set(entry: Any) -> bool:
     return isinstance(entry, tuple) or len(getattr(entry[0], "shape", ())) == 2
 
 
-def _column(X: Any, name: str) -> Any:
+def _column(X: Any, name: str | None) -> Any:
     """Return the named column of a table or of records, or ``None`` if there is none.
 
     For a path, the name stands for the column.
     """
+    if name is None:
+        return None
     if is_path(X):
-        return name if name in columns_at(X) else None
+        from daskelm._io.files.data_spec import DataSpec  # The readers are slow to import.
+
+        return name if name in DataSpec((str(X),)).column_names() else None
     if isinstance(X, dict | list):
         records = [X] if isinstance(X, dict) else X
         all_have_it = all(isinstance(record, dict) and name in record for record in records)

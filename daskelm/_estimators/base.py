@@ -18,9 +18,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone, is_classifier
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 
-from daskelm._data.columns.columns import Columns
 from daskelm._data.rows.rows import Rows
 from daskelm._data.storage.locations import locate, without_query
 from daskelm._data.storage.staging import staged_file
@@ -28,25 +26,23 @@ from daskelm._errors import DependenceWarning, UnavailableError, UserError, requ
 from daskelm._estimators.arguments import (
     column_or_values,
     hidden_layer_of,
-    offsets_in,
     settings_of,
     validation_data,
     weights_in,
     without_column,
 )
+from daskelm._estimators.conversion import is_path
 from daskelm._estimators.fitted import FittedELM
 from daskelm._estimators.hidden_layer import HiddenLayer, set_input_attributes
-from daskelm._estimators.paths import is_path
 from daskelm._estimators.status import status_line
 from daskelm._fit.assess import caveat
-from daskelm._fit.fit import fit
 from daskelm._fit.forecast.refits import backtest, time_column_of
 from daskelm._fit.merge import check_mergeable, merge
 from daskelm._fit.settings import Settings, as_best_model, with_defaults, with_fitted_choices
-from daskelm._fit.update import check_updatable, update
-from daskelm._io.format.checkpoint import checkpointed
+from daskelm._fit.update import check_updatable
 from daskelm._io.format.model import write_model
 from daskelm._io.report.findings import Findings, compare
+from daskelm._io.training import fit_or_update
 from daskelm._model.model import Model
 
 
@@ -55,11 +51,6 @@ class ELM(FittedELM):
 
     hidden: Any
     l1_ratio: Any
-    loss: str | None
-    tilings: int | str | None
-    horizon: Any
-    series: Any
-    monotonic_cst: Any
     # Whether the fit chose the best model's values for the parameters that are None.
     _took_defaults = False
 
@@ -113,19 +104,15 @@ class ELM(FittedELM):
             The fitted model.
         """
         settings = with_defaults(_with_offset(self._given_settings(), offset))
-        metadata = _metadata(X, groups=groups, time=time, offset=offset)
-        X = without_column(X, settings.offset_column)
-        rows = self._rows_with_targets(
-            X, y, sample_weight, columns=self._frozen_columns(), **metadata
-        )
+        eval_rows = None
         if validation := validation_data(eval_set, X_val, y_val, sample_weight_val):
             if offset_val is None:
                 offset_val = settings.offset_column
             offsets = column_or_values(validation[0], offset_val)
-            rows = replace(rows, eval_set=self._rows_with_targets(*validation, offset=offsets))
+            eval_rows = self._rows_with_targets(*validation, offset=offsets)
         elif offset_val is not None:
             raise UserError("offset_val needs rows to validate on.")
-        self._fit(rows, settings, _reading(X, sample_weight))
+        self._fit(X, y, sample_weight, settings, eval_rows, groups=groups, time=time, offset=offset)
         if advice := caveat(self._model):
             message = f"validation_ may be too kind. {advice.python}."
             warnings.warn(message, DependenceWarning, stacklevel=2)
@@ -152,12 +139,10 @@ class ELM(FittedELM):
             name the series, the time, ``target``, ``prediction``, and ``naive``, which is the
             seasonal naive forecast.
         """
-        check_is_fitted(self)
         model = self._model
         column = time_column_of(model)
         time = model.columns.name(column) if model.columns.names else X[:, column]
-        metadata = _metadata(X, time=time, offset=offsets_in(X, None, model))
-        rows = self._rows_as_in_training(X, y, None, metadata)
+        rows = self._rows_as_in_training(X, y, sample_weight=None, offset=None, time=time)
         return pd.concat(backtest(model, rows, self._settings(), origins), ignore_index=True)
 
     def merge(self, *others: Self) -> Self:
@@ -182,7 +167,6 @@ class ELM(FittedELM):
                 raise UserError(
                     f"Cannot merge {type(self).__name__} with {type(estimator).__name__}."
                 )
-            check_is_fitted(estimator)
             check_mergeable(estimator._settings(), estimator._model)
             models.append(estimator._model)
         settings = self._settings()
@@ -199,7 +183,6 @@ class ELM(FittedELM):
             Whether to keep the summary of the rows, which is most of a plain ELM's file. Only
             `partial_fit`, `merge`, `leverage` and `loo_predict` need it.
         """
-        check_is_fitted(self)
         model = self._model if summary else self._model.for_prediction()
         write_model(locate(path), model, self._settings())
 
@@ -216,7 +199,6 @@ class ELM(FittedELM):
         graph : onnx.ModelProto
             The model, for ``onnx.save``.
         """
-        check_is_fitted(self)
         require("onnx", "Exporting")
         from daskelm._io.onnx import to_onnx
 
@@ -254,13 +236,12 @@ class ELM(FittedELM):
             The series of a forecast to draw from the test rows, by default the three largest. The
             values of several columns are joined by slashes, as in "north/tea".
         """
-        check_is_fitted(self)
         require("matplotlib", "The report")
         from daskelm._io.report.page import page
 
         comparison = None
         if X is not None:
-            rows = self._rows_to_score(X, y, sample_weight, offset, column_or_values(X, against))
+            rows = self._rows_as_in_training(X, y, sample_weight, offset, incumbent=against)
             names = [] if series is None else list(map(str, np.ravel(series)))
             comparison = compare(self._model, rows, "the test rows", names)
         elif any(argument is not None for argument in (y, sample_weight, against, offset, series)):
@@ -281,69 +262,58 @@ class ELM(FittedELM):
             settings = as_best_model(settings)
         return with_fitted_choices(settings, self._fitted) if self._fitted else settings
 
-    def _frozen_columns(self) -> Columns | None:
-        """Return the input columns of the hidden layer if it is frozen, and otherwise ``None``."""
-        layer, layer_kind = hidden_layer_of(self.hidden)
-        return layer._features.columns if layer_kind == "frozen" else None
-
-    def _fit(self, rows: Rows, settings: Settings, reading: dict[str, str]) -> Self:
-        """Fit a new model to the rows, with a checkpoint if Dask's configuration names one."""
-        layer, layer_kind = hidden_layer_of(self.hidden)
-        frozen = None
-        if layer_kind == "frozen":
-            frozen = layer._features
-            frozen.columns.check(rows, type(self).__name__)
-        with checkpointed(rows, settings, frozen) as seed, status_line():
-            model = _with_origin(fit(rows, settings, seed, frozen), rows, n_old_rows=0)
-        model = replace(model, reading=reading)
-        return self._set_fitted(model, clone(layer).set_params(**vars(settings.layer)), settings)
-
-    def _can_update(self) -> bool:
-        """Return whether the estimator has a `partial_fit`. That is so for any best model."""
-        model = self._fitted
-        if model is None:
-            best_only = "monotonic_cst", "horizon", "series", "season", "holidays"
-            if self.tilings or any(getattr(self, name, None) is not None for name in best_only):
-                return True
-            return self.loss in (None, "squared_error")
-        if model.is_updatable:
-            return True
-        is_plain = len(model.terms) == 1 and not model.has_offset
-        return is_plain and (self.loss or model.loss.name) == "squared_error"
-
-    def _partial_fit(
+    def _fit(
         self,
         X: Any,
         y: Any,
         sample_weight: Any,
         settings: Settings,
-        *,
-        groups: Any,
-        time: Any,
-        offset: Any,
+        eval_rows: Rows | None = None,
+        **metadata: Any,
+    ) -> Self:
+        """Fit a new model. ``metadata`` are the groups, time and offset, as `fit` takes them."""
+        layer, form = hidden_layer_of(self.hidden)
+        frozen = layer._features if form == "frozen" else None
+        # A column that is named as the offset is taken from X, and then is no input.
+        metadata = {name: column_or_values(X, argument) for name, argument in metadata.items()}
+        rows = self._rows_with_targets(
+            without_column(X, settings.offset_column),
+            y,
+            sample_weight,
+            columns=frozen.columns if frozen else None,
+            **metadata,
+        )
+        if frozen:
+            frozen.columns.check(rows, type(self).__name__)
+        with status_line():
+            model = fit_or_update(replace(rows, eval_set=eval_rows), settings, frozen)
+        if is_path(X) and sample_weight:  # The model remembers a file's column of weights.
+            model = replace(model, reading={"weight": sample_weight})
+        return self._set_fitted(model, HiddenLayer(**vars(settings.layer)), settings)
+
+    def _can_update(self) -> bool:
+        """Return true if the estimator has a `partial_fit`, and otherwise raise the reason."""
+        check_updatable(self._settings(), self._fitted)
+        return True
+
+    def _partial_fit(
+        self, X: Any, y: Any, sample_weight: Any, settings: Settings, offset: Any, **metadata: Any
     ) -> Self:
         """Update the fitted model with these rows, or fit one to them if there is none yet."""
         if self._fitted is None:
             settings = _with_offset(settings, offset)
             check_updatable(settings)
-            metadata = _metadata(X, groups=groups, time=time, offset=offset)
-            X = without_column(X, settings.offset_column)
-            rows = self._rows_with_targets(
-                X, y, sample_weight, columns=self._frozen_columns(), **metadata
-            )
-            return self._fit(rows, settings, _reading(X, sample_weight))
+            return self._fit(X, y, sample_weight, settings, **metadata, offset=offset)
         model = self._model
         check_updatable(settings, model)
-        metadata = _metadata(X, groups=groups, time=time, offset=offsets_in(X, offset, model))
-        if "weight" in model.reading and weights_in(X, sample_weight, model) is None:
+        if "weight" in model.reading and sample_weight is None and weights_in(X, model) is None:
             raise UserError(
                 f"The model was trained with the weights in {model.reading['weight']!r}. Give that "
                 "column, or sample_weight."
             )
-        rows = self._rows_as_in_training(X, y, sample_weight, metadata)
-        model.columns.check(rows, type(self).__name__)
-        with checkpointed(rows, settings, model) as seed, status_line():
-            updated = _with_origin(update(model, rows, settings, seed), rows, model.n_rows)
+        rows = self._rows_as_in_training(X, y, sample_weight, offset, **metadata)
+        with status_line():
+            updated = fit_or_update(rows, settings, model)
         return self._set_fitted(updated, self.hidden_, settings)
 
     def _set_fitted(self, model: Model, layer: HiddenLayer, settings: Settings) -> Self:
@@ -394,10 +364,11 @@ class ELM(FittedELM):
         """Say why ``partial_fit`` is absent, which scikit-learn's way of hiding it does not."""
         if name == "partial_fit":
             try:
-                check_updatable(self._settings(), self._fitted)
+                self._can_update()
             except UserError as error:
                 raise UnavailableError(error.problem, error.remedy) from None
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        # This raises the first error again, which for `_model` says that there has been no fit.
+        return super().__getattribute__(name)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -406,24 +377,7 @@ class ELM(FittedELM):
         return tags
 
 
-def _reading(X: Any, sample_weight: Any) -> dict[str, str]:
-    """Return what a model remembers of how its rows were read: a file's column of weights."""
-    return {"weight": sample_weight} if is_path(X) and sample_weight else {}
-
-
-def _with_origin(model: Model, rows: Rows, n_old_rows: int) -> Model:
-    if rows.origin is None:
-        return model
-    origin = replace(rows.origin, n_rows=model.n_rows - n_old_rows)
-    return replace(model, provenance=model.provenance.with_origin(origin))
-
-
 def _with_offset(settings: Settings, offset: Any) -> Settings:
     """Return settings that record whether a fit has an offset, and the name of its column."""
     column = offset if isinstance(offset, str) else None
     return replace(settings, has_offset=offset is not None, offset_column=column)
-
-
-def _metadata(X: Any, **arguments: Any) -> dict[str, Any]:
-    """Return the arguments, with each name of a column of X replaced by that column."""
-    return {name: column_or_values(X, argument) for name, argument in arguments.items()}

@@ -1,16 +1,12 @@
 """The classifier. It adds class labels and probabilities to what it shares with the regressor."""
 
-import warnings
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
-from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.metaestimators import available_if
 
-from daskelm._data.rows.rows import Rows
-from daskelm._errors import UserError
 from daskelm._estimators.base import ELM
 from daskelm._terms.dense.options import ReadoutOptions
 
@@ -270,18 +266,3 @@ class ELMClassifier(ClassifierMixin, ELM):
         return self._partial_fit(
             X, y, sample_weight, settings, groups=groups, time=time, offset=offset
         )
-
-    def _rows_with_targets(self, X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Rows:
-        """Return the rows, after checking that y is a single column."""
-        rows = super()._rows_with_targets(X, y, sample_weight, **options)
-        if rows.target_shape == (1,):
-            warnings.warn(
-                "A column-vector y was passed when a 1d array was expected. It is flattened.",
-                DataConversionWarning,
-                stacklevel=3,  # This points at the user's call of `fit`.
-            )
-        elif rows.target_shape:
-            raise UserError(
-                f"y should be a 1d array of labels, but has {rows.target_shape[0]} columns."
-            )
-        return rows

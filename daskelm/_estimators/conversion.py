@@ -1,4 +1,4 @@
-"""Turning the user's arrays, frames and xarray data into `Rows`, and results back into xarray.
+"""Turning the user's arrays, frames, files and xarray data into `Rows`, and results into xarray.
 
 `Rows` is a lazy sequence of blocks of rows. An xarray ``Dataset`` gives a column for each variable,
 and a row for each point of its *grid*, which is the product of its dimensions. *Metadata* are the
@@ -7,9 +7,12 @@ prediction. An *offset* is a number to add to the model's output, before any lin
 *Records* are rows that come as dicts.
 """
 
-from contextlib import suppress
+import os
+import weakref
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -28,7 +31,15 @@ from daskelm._data.rows.inputs.variables import (
 )
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
-from daskelm._estimators.paths import is_path, rows_at
+
+# For each field of a block, the field of `DataSpec` that names its column in a file.
+_FILE_ROLES = {
+    "sample_weight": "weight",
+    "groups": "group",
+    "time": "time",
+    "offset": "offset",
+    "incumbent": "against",
+}
 
 
 def rows_of(
@@ -48,33 +59,77 @@ def rows_of(
     and which variables of a ``Dataset`` to read. The offset may be one number for all rows.
     ``classify``, ``categorical`` and a model's ``reading`` say how to read a path's columns.
     """
-    options: dict[str, Any] = {
-        "columns": columns,
-        "classify": classify,
-        "categorical": categorical,
-        "reading": reading or {},
-    }
-    if np.isscalar(metadata.get("offset")) and not isinstance(metadata["offset"], str):
-        offset = metadata.pop("offset")
-        rows = rows_of(X, y, sample_weight, **options, **metadata)
-        return replace(
-            rows.apply(_set_constant_offset, offset),
-            metadata=(*rows.metadata, "offset"),
-            # By this text, a checkpoint knows whether it was made from the same rows.
-            identity=lambda: f"{rows.identity()} offset by {offset!r}",
-        )
+    optional = {"sample_weight": sample_weight, **metadata}
+    others = {name: values for name, values in optional.items() if values is not None}
+    constant_offset = others.pop("offset") if isinstance(others.get("offset"), Number) else None
     if is_path(X):
-        return rows_at(X, y, sample_weight, **options, **metadata)
-    if is_a(X, "xarray", "Dataset"):
-        return _dataset_rows(_input_variables(X, columns), y, sample_weight, metadata)
-    # A DataArray may hold packed values, with attributes that follow the CF (Climate and
-    # Forecast) conventions. `cf_decoded` unpacks them.
-    metadata = with_gregorian_time({name: cf_decoded(values) for name, values in metadata.items()})
-    X = records_to_frame(cf_decoded(X), columns)
-    rows = Rows.of(X, cf_decoded(y), cf_decoded(sample_weight), **metadata)
-    if columns and columns.notation and columns.notation.decimal == ",":
-        return rows.apply(_read_amounts, Numeric(notation=columns.notation))
-    return rows
+        rows = _file_rows(X, y, others, columns, classify, categorical, reading or {})
+    elif is_a(X, "xarray", "Dataset"):
+        rows = _dataset_rows(_input_variables(X, columns), y, others)
+    else:
+        # A DataArray may hold packed values, with attributes that follow the CF (Climate and
+        # Forecast) conventions. `cf_decoded` unpacks them.
+        others = with_gregorian_time({name: cf_decoded(values) for name, values in others.items()})
+        rows = Rows.of(records_to_frame(cf_decoded(X), columns), cf_decoded(y), **others)
+        if columns and columns.notation and columns.notation.decimal == ",":
+            rows = rows.apply(_read_amounts, Numeric(notation=columns.notation))
+    if constant_offset is None:
+        return rows
+    return replace(
+        rows.apply(_set_constant_offset, constant_offset),
+        metadata=(*rows.metadata, "offset"),
+        # By this text, a checkpoint knows whether it was made from the same rows.
+        identity=lambda: f"{rows.identity()} offset by {constant_offset!r}",
+    )
+
+
+def is_path(X: Any) -> bool:
+    """Return whether X names files, as the commands' DATA does."""
+    return isinstance(X, str | os.PathLike)
+
+
+def _file_rows(
+    path: Any,
+    y: Any,
+    others: dict[str, Any],
+    columns: Columns | None,
+    classify: bool,
+    categorical: tuple[str, ...],
+    reading: dict[str, str],
+) -> Rows:
+    """Return the files' rows that have a target, or all if there is no ``y``. They are not lazy.
+
+    ``y`` and the values of ``others``, such as the weights, are the names of columns.
+    """
+    # The readers are slow to import, and data in memory needs none of them.
+    from daskelm._io.files.data_spec import DataSpec, known_columns, labelled_rows
+    from daskelm._io.files.origins import origin_of
+    from daskelm._io.files.tables import Table
+    from daskelm._io.files.task import infer_task
+
+    targets = () if y is None else tuple(y) if isinstance(y, list | tuple) else (y,)
+    if not all(isinstance(name, str) for name in (*targets, *others.values())):
+        raise UserError(
+            "X is a path, so y, the weights and the other arguments must name its columns."
+        )
+    roles = {_FILE_ROLES[field]: name for field, name in others.items()}
+    data = DataSpec((str(path),), targets, categorical=categorical, **roles).in_notation(reading)
+    stack = ExitStack()
+    known = known_columns(columns, ()) if columns else None
+    dataset, selection = stack.enter_context(data.open(known, target=bool(targets)))
+    if targets:
+        name = selection.targets[0]
+        task = infer_task(
+            dataset.column(name), name, "classification" if classify else "regression"
+        )
+        rows = labelled_rows(dataset, selection, task.target_type)
+        names = selection.targets if isinstance(dataset, Table) else ()
+        rows = replace(rows, target_names=names, origin=origin_of(data.source, rows))
+    else:
+        rows = dataset.rows(selection)
+    # A CSV file is parsed into a temporary folder, which must last as long as any of these tasks.
+    weakref.finalize(rows.identity, stack.close)
+    return replace(rows, lazy=False)
 
 
 def _read_amounts(block: Block, encoder: Numeric) -> Block:
@@ -116,7 +171,7 @@ def _input_variables(dataset: Any, columns: Columns | None) -> list[Any]:
     return [dataset[keys[position]] for position in positions]
 
 
-def _dataset_rows(inputs: list[Any], y: Any, sample_weight: Any, metadata: dict[str, Any]) -> Rows:
+def _dataset_rows(inputs: list[Any], y: Any, others: dict[str, Any]) -> Rows:
     """Return a row for each point of the input variables' grid, less any that lack a target."""
     if is_a(y, "xarray", "Dataset"):
         targets = list(y.data_vars.values())
@@ -126,10 +181,8 @@ def _dataset_rows(inputs: list[Any], y: Any, sample_weight: Any, metadata: dict[
     else:
         targets = [] if y is None else [y]
         target_shape = ()
-    if np.isscalar(sample_weight):
-        sample_weight = type(inputs[0])(sample_weight)  # a DataArray without dimensions
-    optional = {"sample_weight": sample_weight, **metadata}
-    others = {name: values for name, values in optional.items() if values is not None}
+    if np.isscalar(weight := others.get("sample_weight")):
+        others["sample_weight"] = type(inputs[0])(weight)  # a DataArray without dimensions
     for name, values in [*(("y", target) for target in targets), *others.items()]:
         if not is_a(values, "xarray", "DataArray"):
             raise UserError(f"X is a Dataset, so {name} must be a DataArray on its grid.")
@@ -143,7 +196,7 @@ def _dataset_rows(inputs: list[Any], y: Any, sample_weight: Any, metadata: dict[
         names,
         n_spanning=len(inputs + targets),  # The dimensions of these first arrays make the grid.
     )
-    rows = replace(rows, metadata=tuple(name for name in metadata if name in others))
+    rows = replace(rows, metadata=tuple(name for name in others if name != "sample_weight"))
     if not targets:
         return rows
     return replace(

@@ -15,18 +15,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, is_classifier
-from sklearn.utils.validation import check_is_fitted
+from sklearn.exceptions import DataConversionWarning, NotFittedError
 
 from daskelm._data.columns import targets
-from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.drift import DriftCheck
 from daskelm._data.offsets import checked_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
-from daskelm._estimators.arguments import exposures_in, offsets_in, weights_in
+from daskelm._estimators.arguments import column_or_values, exposures_in, offsets_in, weights_in
 from daskelm._estimators.conversion import on_grid, rows_of
-from daskelm._estimators.paths import is_path
 from daskelm._fit.forecast.future import Future
 from daskelm._fit.forecast.totals import forecast_tables
 from daskelm._io.report.facts import describe
@@ -46,6 +44,8 @@ class FittedELM(BaseEstimator):
     """An estimator that holds a `Model`, and predicts with it. Its subclass `ELM` fits one."""
 
     _fitted: Model | None = None
+    loss: str | None
+    series: Any
     coef_: Any
     intercept_: Any
 
@@ -139,7 +139,6 @@ class FittedELM(BaseEstimator):
             A row per series and step: the columns that name the series, the time, ``prediction``,
             and any bounds. Several targets have their names after an underscore.
         """
-        check_is_fitted(self)
         rows = Future.of(self._model, horizon, future)
         frames = forecast_tables(rows, total_by, interval, quantiles, contributions)
         return pd.concat(frames, ignore_index=True)
@@ -163,7 +162,7 @@ class FittedELM(BaseEstimator):
         score : float
             For several outputs, the mean of their R².
         """
-        rows = self._rows_to_score(X, y, sample_weight, offset)
+        rows = self._rows_as_in_training(X, y, sample_weight, offset)
         return accuracy_or_r2(self._model, rows)
 
     def leverage(self, X: Any, sample_weight: Any = None) -> Any:
@@ -182,11 +181,10 @@ class FittedELM(BaseEstimator):
         leverage : array of shape (n_samples,)
             A Dask array if the input is lazy.
         """
-        columns, model = self._columns(), self._model
+        model = self._model
         if sample_weight is None:
-            sample_weight = exposures_in(X, model) if model.exposure else weights_in(X, None, model)
-        rows = rows_of(X, sample_weight=sample_weight, columns=columns, reading=model.reading)
-        rows = self._as_numbers(rows)
+            sample_weight = exposures_in(X, model) if model.exposure else weights_in(X, model)
+        rows = self._rows_as_numbers(X, sample_weight)
         values = rows.apply(targets.check_weights).map(
             "leverage",
             inference.leverage,
@@ -216,12 +214,10 @@ class FittedELM(BaseEstimator):
         predictions : array
             Like those of `predict`.
         """
-        check_is_fitted(self)
         model = self._model
-        offsets = offsets_in(X, offset, model)
         has_counts = bool(model.exposure) and sample_weight is None
-        rows = self._rows_as_in_training(X, y, sample_weight, {"offset": offsets})
-        rows = checked_offsets(self._as_numbers(rows), model.loss).apply(targets.check_weights)
+        rows = self._rows_as_in_training(X, y, sample_weight, offset)
+        rows = checked_offsets(model.read(rows), model.loss).apply(targets.check_weights)
         if rows.grid:
             raise UserError("loo_predict takes no Dataset. Pass its to_dataframe().dropna().")
         if self.criterion_ in ("groups", "forward"):
@@ -246,7 +242,7 @@ class FittedELM(BaseEstimator):
             like=self._empty_result("labels"),
         )
 
-    def summary(self) -> str:
+    def summary(self) -> Summary:
         """Describe the fitted model, as ``daskelm info`` does.
 
         Returns
@@ -254,14 +250,17 @@ class FittedELM(BaseEstimator):
         summary : str
             Labelled lines, which a notebook shows as a table.
         """
-        check_is_fitted(self)
         return Summary.of(describe(self._model))
 
     @property
     def _model(self) -> Model:
-        """The fitted model, with any weights that the user has put in `coef_` or `intercept_`."""
+        """The fitted model, with any weights that the user has put in `coef_` or `intercept_`.
+
+        Before a fit this raises scikit-learn's error, so no method has to check for itself.
+        """
         model = self._fitted
-        assert model is not None
+        if model is None:
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
         readout = model.readout
         if "coef_" not in vars(self) or (
             same_values(self.coef_, readout.coef)
@@ -277,15 +276,8 @@ class FittedELM(BaseEstimator):
         # be meant to leave it.
         return replace(model, support=replace(model.support, target_ranges=None))
 
-    def _columns(self) -> Columns:
-        """Return the model's input columns, or raise scikit-learn's error if it is not fitted."""
-        check_is_fitted(self)
-        return self._model.columns
-
     def _predict(self, X: Any, kind: str, offset: Any) -> Any:
         """Return the rows' "labels" (or a regressor's predictions), "scores" or "probabilities"."""
-        if self._fitted is None:  # The check itself would take a fifth of the time for one row.
-            check_is_fitted(self)
         model = self._model
         output = inference.Output.of(model, kind)
         if model.exposure is None and not model.has_offset and offset is None:
@@ -302,79 +294,69 @@ class FittedELM(BaseEstimator):
         return on_grid(rows, values, _ARRAY_NAMES[kind], self._output_axis())
 
     def _rows_with_targets(self, X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Rows:
-        """Return `rows_of` the data, which must include targets."""
+        """Return `rows_of` the data, which must include targets of a shape that suits the loss."""
         if y is None:
             raise UserError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        series = (
-            np.ravel(series).tolist()
-            if is_path(X) and (series := getattr(self, "series", None))
-            else []
-        )
-        return rows_of(
+        classify = is_classifier(self)
+        # In a file, a series' name is no quantity even if it is a number.
+        series = () if self.series is None else tuple(map(str, np.ravel(self.series)))
+        rows = rows_of(X, y, sample_weight, classify=classify, categorical=series, **options)
+        if rows.target_shape == (1,):
+            if classify or self.loss == "huber":  # These take a single target.
+                warnings.warn(
+                    "A column-vector y was passed when a 1d array was expected.",
+                    DataConversionWarning,
+                    stacklevel=4,  # The user's call reaches us through one more private method.
+                )
+        elif classify and rows.target_shape:
+            raise UserError(
+                f"y should be a 1d array of labels, but has {rows.target_shape[0]} columns."
+            )
+        return rows
+
+    def _rows_as_in_training(
+        self, X: Any, y: Any, sample_weight: Any, offset: Any, **metadata: Any
+    ) -> Rows:
+        """Return rows to score or to learn from, with the roles that their columns had in the fit.
+
+        Without a ``sample_weight``, the model's column of weights or of exposures serves if X has
+        it. With exposures y holds counts, which become rates, and otherwise it holds rates already.
+        ``metadata`` are the rows' groups, times or incumbent predictions, or their columns' names.
+        """
+        model = self._model
+        exposures = None
+        if sample_weight is None:
+            exposures = exposures_in(X, model)
+            sample_weight = exposures if model.exposure else weights_in(X, model)
+        rows = self._rows_with_targets(
             X,
             y,
             sample_weight,
-            classify=is_classifier(self),
-            categorical=tuple(map(str, series)),
-            **options,
-        )
-
-    def _rows_as_in_training(self, X: Any, y: Any, sample_weight: Any, metadata: dict) -> Rows:
-        """Return rows to learn from, with the model's column of weights or exposures if X has it.
-
-        As in `score`, y holds counts if X has the exposures and no weights are given.
-        """
-        model = self._model
-        exposures = exposures_in(X, model) if sample_weight is None else None
-        weights = weights_in(X, sample_weight, model) if exposures is None else exposures
-        rows = self._rows_with_targets(
-            X, y, weights, columns=model.columns, reading=model.reading, **metadata
-        )
-        if exposures is None:
-            return rows
-        return as_rates(rows.apply(targets.check_real_targets), model.exposure)
-
-    def _rows_to_predict(self, X: Any, offset: Any, exposures: Any) -> Rows:
-        """Return the rows as numbers with their offsets, and with any exposures as weights."""
-        check_is_fitted(self)
-        model = self._model
-        offsets = offsets_in(X, offset, model)
-        rows = rows_of(
-            X, sample_weight=exposures, columns=model.columns, reading=model.reading, offset=offsets
-        )
-        rows = checked_offsets(self._as_numbers(rows), model.loss)
-        return rows if exposures is None else checked_exposure(rows, str(model.exposure))
-
-    def _rows_to_score(
-        self, X: Any, y: Any, sample_weight: Any, offset: Any, against: Any = None
-    ) -> Rows:
-        """Return test rows, with any predictions of another model to compare ``against``.
-
-        For a model with an exposure, y holds counts, which become rates that are weighted by their
-        exposures. With a ``sample_weight``, y is taken to hold rates already.
-        """
-        check_is_fitted(self)
-        model = self._model
-        exposures = exposures_in(X, model) if sample_weight is None else None
-        has_counts = exposures is not None
-        rows = self._rows_with_targets(
-            X,
-            y,
-            exposures if has_counts else weights_in(X, sample_weight, model),
             columns=model.columns,
             reading=model.reading,
+            **{name: column_or_values(X, argument) for name, argument in metadata.items()},
             offset=offsets_in(X, offset, model),
-            incumbent=against,
         )
+        has_counts = exposures is not None
         if has_counts:
             rows = as_rates(rows.apply(targets.check_real_targets), model.exposure)
         return model.columns.check(with_incumbent(rows, model, has_counts), type(self).__name__)
 
-    def _as_numbers(self, rows: Rows) -> Rows:
+    def _rows_to_predict(self, X: Any, offset: Any, exposures: Any) -> Rows:
+        """Return the rows as numbers with their offsets, and with any exposures as weights."""
+        model = self._model
+        rows = self._rows_as_numbers(X, exposures, offsets_in(X, offset, model))
+        rows = checked_offsets(rows, model.loss)
+        return rows if exposures is None else checked_exposure(rows, str(model.exposure))
+
+    def _rows_as_numbers(self, X: Any, weights: Any, offsets: Any = None) -> Rows:
         """Return rows whose X is checked against the model's columns, and read as a matrix."""
         model = self._model
+        rows = rows_of(
+            X, sample_weight=weights, columns=model.columns, reading=model.reading, offset=offsets
+        )
         return model.read(model.columns.check(rows, type(self).__name__))
 
     def _output_axis(self) -> tuple[str, Any]:
@@ -395,7 +377,7 @@ class FittedELM(BaseEstimator):
         diagram = super()._repr_html_
         if self._fitted is None:
             return diagram
-        return lambda: diagram() + Summary.of(describe(self._model)).html
+        return lambda: diagram() + self.summary().html
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         # scikit-learn hides `_repr_html_` if it is configured to display text.

@@ -1,16 +1,12 @@
 """The regressor. It adds intervals and quantiles to what it shares with the classifier."""
 
-import warnings
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
-from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted
 
-from daskelm._data.rows.rows import Rows
 from daskelm._estimators.arguments import exposures_in
 from daskelm._estimators.base import ELM
 from daskelm._estimators.conversion import on_grid
@@ -229,7 +225,6 @@ class ELMRegressor(RegressorMixin, ELM):
         ValueError
             If the model has no held-out residuals, or too few for that coverage.
         """
-        check_is_fitted(self)
         return self._predict_bounds(
             X, offset, inference.Interval.for_coverage(self._model, coverage)
         )
@@ -259,7 +254,6 @@ class ELMRegressor(RegressorMixin, ELM):
         ValueError
             If the model has no held-out residuals, or too few for one of the levels.
         """
-        check_is_fitted(self)
         return self._predict_bounds(
             X, offset, inference.Interval.for_quantiles(self._model, quantiles)
         )
@@ -319,15 +313,6 @@ class ELMRegressor(RegressorMixin, ELM):
         )
         last_axis = "quantile" if bounds.levels else "bound", list(bounds.levels or bounds.names)
         return on_grid(rows, values, name, self._output_axis(), last_axis)
-
-    def _rows_with_targets(self, X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Rows:
-        """Return the rows, and warn of a 2-D y for Huber's loss, which takes a single target."""
-        rows = super()._rows_with_targets(X, y, sample_weight, **options)
-        if rows.target_shape == (1,) and self.loss == "huber":
-            message = "A column-vector y was passed when a 1d array was expected."
-            # This level points at the user's call of `fit`.
-            warnings.warn(message, DataConversionWarning, stacklevel=3)
-        return rows
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

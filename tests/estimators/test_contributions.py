@@ -44,7 +44,7 @@ def test_tiles_and_levels_have_shapley_values():
     X, y = contrary()
     model = ELMRegressor(5, tilings=16, series="kind", random_state=0).fit(X, y, time="when")
     model.coef_ = 0 * model.coef_
-    predictor, rows = model._model.predictor, model._columns().read(Block(X[::100])).X
+    predictor, rows = model._model.predictor, model._model.columns.read(Block(X[::100])).X
     reference, expected = Contributions(predictor).reference, np.zeros(rows.shape)
     assert len(predictor.terms) == 3
     for order in permutations(range(5)):

@@ -65,7 +65,7 @@ def test_an_incumbent_is_scored_on_the_models_own_scale(cli):
     assert "Lift over the incumbent" in Path("page.html").read_text()
     model = load("m.elm")
     table = TABLE.assign(years=years)
-    rows = model._rows_to_score(table, counts, sample_weight=None, offset=None, against=old)
+    rows = model._rows_as_in_training(table, counts, sample_weight=None, offset=None, incumbent=old)
     _, actual, predicted, incumbent = compare(model._model, rows, "").lift
     assert predicted[0] < incumbent[0]
     assert np.abs(predicted - actual).sum() < np.abs(incumbent - actual).sum() / 2
