@@ -11,7 +11,7 @@ def test_the_package_imports_no_large_library_until_an_estimator_is_used():
 
 
 def import_everything(**environment):
-    command = [sys.executable, "-c", "import daskelm._cli.actions, daskelm._estimators.regressor"]
+    command = [sys.executable, "-c", "import daskelm._cli.train, daskelm._estimators.regressor"]
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 

@@ -8,9 +8,9 @@ The same options may come from a *job file*, the YAML file that ``--config`` nam
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +44,10 @@ _POLL_SECONDS = 0.1
 
 
 @contextmanager
-def scheduler_with_progress(options: dict[str, Any]) -> Iterator[None]:
-    """Activate the scheduler that a command's options ask for, and show the progress on it."""
-    choice = _scheduler_choice(options)
+def scheduler_with_progress() -> Iterator[None]:
+    """Activate the scheduler that the running command asks for, and show the progress on it."""
+    context = click.get_current_context()
+    choice = _scheduler_choice(context)
     with ExitStack() as stack:
         if choice:
             # A task's failure comes back to this process, and Dask's log would repeat it.
@@ -54,26 +55,24 @@ def scheduler_with_progress(options: dict[str, Any]) -> Iterator[None]:
         if "workers" in choice:
             stack.enter_context(_local_cluster(choice["workers"]))
         elif choice:
-            stack.enter_context(_existing_cluster(choice, options["wait"]))
+            stack.enter_context(_existing_cluster(choice, context.params["wait"]))
         with show_progress():
             yield
 
 
-def _scheduler_choice(options: dict[str, Any]) -> dict[str, Any]:
+def _scheduler_choice(context: click.Context) -> dict[str, Any]:
     """Return the one option that says where to run, with its value, or none for threads."""
-    given = {
-        name: options[name] for name in ("workers", "scheduler", "scheduler_file") if options[name]
-    }
-    source_of = click.get_current_context().get_parameter_source
-    flags = {name: given[name] for name in given if source_of(name) is ParameterSource.COMMANDLINE}
-    if flags:  # They override a job file.
-        given = flags
-    if len(given) > 1:
+    given = [name for name in ("workers", "scheduler", "scheduler_file") if context.params[name]]
+    flags = [
+        name for name in given if context.get_parameter_source(name) is ParameterSource.COMMANDLINE
+    ]
+    choice = {name: context.params[name] for name in flags or given}  # Flags override a job file.
+    if len(choice) > 1:
         raise UserError("Give only one of --workers, --scheduler and --scheduler-file.")
     # By itself, DASK_SCHEDULER_ADDRESS would silently leave the work on local threads.
-    if not given and (address := dask.config.get("scheduler-address", None)):
+    if not choice and (address := dask.config.get("scheduler-address", None)):
         return {"scheduler": address}
-    return given
+    return choice
 
 
 @contextmanager
@@ -114,26 +113,40 @@ def _check_certificates() -> None:
         ) from error
 
 
+class _Waiting:
+    """The one time limit within which a cluster's scheduler and first worker must appear."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._deadline = time.monotonic() + seconds
+        self._announce_once = cache(print_status)
+
+    def pause(self, awaited: str, failure: str) -> None:
+        """Pause before another attempt, or raise the ``failure`` if the time is up."""
+        if time.monotonic() > self._deadline:
+            raise UserError(failure)
+        self._announce_once(f"Waiting up to {self.seconds:g} seconds for {awaited}")
+        time.sleep(_POLL_SECONDS)
+
+
 @contextmanager
 def _existing_cluster(choice: dict[str, Any], wait_seconds: float) -> Iterator[None]:
     """Connect to a cluster, wait for its first worker, and check its installations of daskelm."""
-    deadline = time.monotonic() + wait_seconds
-    address = choice.get("scheduler")
-    with _connect(address, choice.get("scheduler_file"), wait_seconds, deadline) as client:
+    waiting = _Waiting(wait_seconds)
+    with _connect(choice.get("scheduler"), choice.get("scheduler_file"), waiting) as client:
         # An adaptive cluster starts a worker only for a task, and keeps one that holds a result.
         placeholder = client.submit(int, pure=False)
-        if not client.nthreads():
-            print_status(f"Waiting up to {wait_seconds:g} seconds for a worker")
-            if not _poll_until(client.nthreads, deadline):
-                raise UserError(
-                    f"No worker joined within {wait_seconds:g} seconds. Start one, or raise --wait."
-                )
+        while not client.nthreads():
+            waiting.pause(
+                "a worker",
+                f"No worker joined within {wait_seconds:g} seconds. Start one, or raise --wait.",
+            )
         _check_versions(client)
         yield
         placeholder.release()
 
 
-def _connect(address: str | None, file: Path | None, wait_seconds: float, deadline: float) -> Any:
+def _connect(address: str | None, file: Path | None, waiting: _Waiting) -> Any:
     """Return a client of the scheduler at this address, or of the one that writes this file.
 
     A scheduler that is not up yet is waited for, but not one that is up and rejects us, as for a
@@ -142,32 +155,22 @@ def _connect(address: str | None, file: Path | None, wait_seconds: float, deadli
     from distributed import Client
 
     configured = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
-    timeout = min(configured, max(wait_seconds, _MIN_CONNECT_SECONDS))
-    announce_once = cache(
-        partial(print_status, f"Waiting up to {wait_seconds:g} seconds for the scheduler")
-    )
+    timeout = min(configured, max(waiting.seconds, _MIN_CONNECT_SECONDS))
     while True:
         # Dask would wait for the file for ever. Each attempt reads it anew, since it may still be
         # that of an earlier scheduler.
-        if file and not _is_fully_written(file):
-            announce_once()
-            if not _poll_until(partial(_is_fully_written, file), deadline):
-                raise UserError(
-                    f"No scheduler wrote {file} within {wait_seconds:g} seconds (--wait)."
-                )
+        while file and not _is_fully_written(file):
+            failure = f"No scheduler wrote {file} within {waiting.seconds:g} seconds (--wait)."
+            waiting.pause("the scheduler", failure)
         try:
             # Dask's configured address must not override the one that was chosen above.
             with dask.config.set({"scheduler-address": None}):
                 return Client(address, scheduler_file=str(file) if file else None, timeout=timeout)
         except (OSError, RuntimeError, TypeError, ValueError) as error:
-            timed_out = "Timed out trying to connect" in str(error)  # It has no exception class.
-            if not timed_out or time.monotonic() > deadline:
-                advice = "whether it runs, or raise --wait" if timed_out else "any TLS certificates"
-                raise UserError(
-                    f"Cannot connect to the scheduler at {file or address}. Check the address and "
-                    f"{advice}: {error}"
-                ) from error
-        announce_once()
+            failure = f"Cannot connect to the scheduler at {file or address}. Check the address and"
+            if "Timed out trying to connect" not in str(error):  # It has no exception class.
+                raise UserError(f"{failure} any TLS certificates: {error}") from error
+            waiting.pause("the scheduler", f"{failure} whether it runs, or raise --wait: {error}")
 
 
 def _is_fully_written(scheduler_file: Path) -> bool:
@@ -197,12 +200,3 @@ def _check_versions(client: Any) -> None:
         if version != __version__:
             installed = f"daskelm {version}" if version else "no daskelm"
             raise UserError(f"{process} has {installed}. Install version {__version__} there.")
-
-
-def _poll_until(condition: Callable[[], Any], deadline: float) -> bool:
-    """Return whether the condition came true before the deadline, a `time.monotonic` value."""
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(_POLL_SECONDS)
-    return True

@@ -5,9 +5,7 @@ real data, and one whose matrix H of hidden activations would take gigabytes. Th
 default model, on a raw table with dates, text and missing values.
 """
 
-from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import click
 import numpy as np
@@ -18,9 +16,11 @@ from dask.utils import format_bytes
 from sklearn.datasets import load_digits, make_friedman1
 
 from daskelm._cli.cluster import scheduler_with_progress
-from daskelm._cli.jobs import EvaluateJob, TrainJob
+from daskelm._cli.data import read_to_predict, scoring_rows
+from daskelm._cli.train import TrainJob
 from daskelm._io.files.data_spec import DataSpec
-from daskelm._io.report.wording import as_text, metric_rows
+from daskelm._io.report.wording import as_text, evaluation_lines, summary_lines
+from daskelm._model.metrics import score
 
 _FRIEDMAN_ROWS = 1_500_000
 _FRIEDMAN_CHUNK_ROWS = 50_000
@@ -28,54 +28,50 @@ _FRIEDMAN_INPUTS = 10
 _FRIEDMAN_NEURONS = 500
 _SALES_ROWS = 60_000
 _SHOPS = 300
-_LABEL_WIDTH = 17  # This lines up with the labels of a model's summary.
 
 
-def run(options: dict[str, Any]) -> None:
-    """Run the three examples in a temporary folder. ``options`` say which scheduler to use."""
+def run() -> None:
+    """Run the three examples in a temporary folder."""
     with TemporaryDirectory(prefix="daskelm-demo-") as folder:
-        _demo_digits(Path(folder, "digits"), options)
-        _demo_friedman(Path(folder, "friedman"), options)
-        _demo_sales(Path(folder, "sales"), options)
+        _demo_digits(f"{folder}/digits-train", f"{folder}/digits-test")
+        _demo_friedman(f"{folder}/friedman-train", f"{folder}/friedman-test")
+        _demo_sales(f"{folder}/sales-train.parquet", f"{folder}/sales-test.parquet")
 
 
-def _demo_digits(stem: Path, options: dict[str, Any]) -> None:
+def _demo_digits(train: str, test: str) -> None:
     click.secho("1. A plain ELM of handwritten digits (UCI; E. Alpaydin and C. Kaynak)", bold=True)
     X, y = load_digits(return_X_y=True)
-    zarr.save_group(f"{stem}.train", X=X[::2], y=y[::2])
-    zarr.save_group(f"{stem}.test", X=X[1::2], y=y[1::2])
-    _train_and_score(stem, options, layer={"n_neurons": 1000})
+    zarr.save_group(train, X=X[::2], y=y[::2])
+    zarr.save_group(test, X=X[1::2], y=y[1::2])
+    _train_and_score(train, test, n_neurons=1000)
 
 
-def _demo_friedman(stem: Path, options: dict[str, Any]) -> None:
+def _demo_friedman(train: str, test: str) -> None:
     """Train on many rows, and compare the memory that it took with the size of H."""
     click.secho(
         "\n2. A plain ELM of Friedman's function with noise of 1.0, "
         f"{_FRIEDMAN_ROWS:,} rows in zarr",
         bold=True,
     )
-    _write_friedman(f"{stem}.train", _FRIEDMAN_ROWS, first_seed=1)
-    _write_friedman(f"{stem}.test", _FRIEDMAN_CHUNK_ROWS, first_seed=0)
-    _train_and_score(stem, options, layer={"n_neurons": _FRIEDMAN_NEURONS})
+    _write_friedman(train, _FRIEDMAN_ROWS, first_seed=1)
+    _write_friedman(test, _FRIEDMAN_CHUNK_ROWS, first_seed=0)
+    _train_and_score(train, test, n_neurons=_FRIEDMAN_NEURONS)
     # H has a float64 column for each neuron, and one for each input.
     hidden_bytes = 8 * _FRIEDMAN_ROWS * (_FRIEDMAN_NEURONS + _FRIEDMAN_INPUTS)
-    click.echo(
-        f"{'Memory':<{_LABEL_WIDTH}} {format_bytes(_peak_memory())} at most; "
-        f"H alone would take {format_bytes(hidden_bytes)}"
+    text = (
+        f"{format_bytes(_peak_memory())} at most; H alone would take {format_bytes(hidden_bytes)}"
     )
+    click.echo(as_text([("Memory", text)]))
 
 
-def _demo_sales(stem: Path, options: dict[str, Any]) -> None:
+def _demo_sales(train: str, test: str) -> None:
     click.secho(
         f"\n3. No options, so the best model: sales with noise of 2.0, in {_SHOPS} shops", bold=True
     )
-    table = _make_sales(_SALES_ROWS + _SALES_ROWS // 5)
-    # A file with the suffix .train would not be recognised, so each part gets a folder.
-    for part, rows in ("train", table[:_SALES_ROWS]), ("test", table[_SALES_ROWS:]):
-        folder = stem.with_suffix(f".{part}")
-        folder.mkdir()
-        rows.to_parquet(folder / "rows.parquet")
-    _train_and_score(stem, options)
+    table = _make_sales(2 * _SALES_ROWS)
+    table[:_SALES_ROWS].to_parquet(train)
+    table[_SALES_ROWS:].to_parquet(test)
+    _train_and_score(train, test)
 
 
 def _write_friedman(path: str, n_rows: int, first_seed: int) -> None:
@@ -90,16 +86,15 @@ def _write_friedman(path: str, n_rows: int, first_seed: int) -> None:
 
 
 def _make_sales(n_rows: int) -> pd.DataFrame:
-    """Return made-up daily sales. Shops differ in size and weekend trade, and share a season."""
+    """Return made-up daily sales. Shops differ in their size and in their weekend trade."""
     rng = np.random.default_rng(0)
     shop = rng.integers(_SHOPS, size=n_rows)
     price = rng.uniform(2, 6, n_rows).round(2)
-    day = pd.Timestamp("2022-01-01") + pd.to_timedelta(rng.integers(3 * 365, size=n_rows), "D")
+    day = pd.to_datetime(rng.choice(pd.date_range("2022-01-01", "2024-12-31"), n_rows))
     shop_size = rng.normal(40, 8, _SHOPS)
     weekend_extra = rng.normal(5, 5, _SHOPS)
     weekend = np.where(day.day_of_week > 4, weekend_extra[shop], 0)
-    season = 6 * np.sin(2 * np.pi * day.day_of_year / 365)
-    mean_sales = shop_size[shop] + weekend + season - 3 * price
+    mean_sales = shop_size[shop] + weekend - 3 * price
     return pd.DataFrame(
         {
             "day": day,
@@ -110,16 +105,19 @@ def _make_sales(n_rows: int) -> pd.DataFrame:
     )
 
 
-def _train_and_score(stem: Path, options: dict[str, Any], **job_settings: Any) -> None:
-    """Train on ``{stem}.train``, and print the model's summary and scores on ``{stem}.test``."""
-    model_path = stem.with_suffix(".elm")
-    with scheduler_with_progress(options):
-        facts = TrainJob(DataSpec((f"{stem}.train",)), model_path, **job_settings).run()
-        metrics = EvaluateJob(model_path, DataSpec((f"{stem}.test",))).run()
+def _train_and_score(train: str, test: str, n_neurons: int | None = None) -> None:
+    """Train and save a model, and print its summary and, once it is read back, its test scores."""
+    model_file = f"{train}.elm"
+    with scheduler_with_progress():
+        job = TrainJob({"locations": (train,), "output": model_file, "n_neurons": n_neurons})
+        facts = job.run()
+        model = read_to_predict(model_file)
+        with scoring_rows(DataSpec((test,)), model) as rows:
+            metrics, _ = score(model, rows)
     # The model's temporary path and the hint about what to try next are of no use here.
-    click.echo(as_text(facts | {"model": None, "hint": None}))
-    for metric, score, score_of_constant in metric_rows(metrics)[:3]:
-        click.echo(f"{'Test':<{_LABEL_WIDTH}} {metric} {score} (constant {score_of_constant})")
+    summary = summary_lines(facts | {"model": None, "hint": None})
+    scores = [("Test", f"{metric} {text}") for metric, text in evaluation_lines(metrics)]
+    click.echo(as_text(summary + scores))
 
 
 def _peak_memory() -> int:

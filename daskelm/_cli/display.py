@@ -1,38 +1,47 @@
-"""Showing a command's progress on standard error: as a bar on a terminal, and else as log lines.
+"""What a command prints: its result on standard output, and its progress on standard error.
 
-A job reads its data in *passes*. Each pass works through all *blocks* of rows once, and reports
-every block that it finishes.
+Progress is a bar on a terminal, and otherwise a line now and then.
 """
 
+import json
 import logging
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from datetime import timedelta
+from contextlib import AbstractContextManager, contextmanager
+
+import click
 
 from daskelm._cli.failures import print_status
-from daskelm._data.rows.progress import observed_by
+from daskelm._io.report.facts import Facts
+from daskelm._io.report.progress import PassProgress, shown_by
+from daskelm._io.report.text import printable
+from daskelm._io.report.wording import Lines, as_text
 
-# These passes have internal labels that would mean nothing to a user.
-_PASS_NAMES = {"press": "leave-one-out", "encode": "codes for tiles", "recode": "codes for factors"}
-# An iterative solver can make hundreds of short passes, so a log announces only the first few, and
-# otherwise gets a line now and then.
+# An iterative solver can make hundreds of short passes, so a log announces only the first few.
 _MAX_ANNOUNCED_PASSES = 3
-_MIN_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_LINES = 10
+
+
+def print_facts(facts: Facts, lines_of: Callable[[Facts], Lines], as_json: bool) -> None:
+    """Print a dictionary of results, such as a model's summary, as JSON or as lines of text."""
+    text = json.dumps(facts, default=str, allow_nan=False) if as_json else as_text(lines_of(facts))
+    click.echo(text)
+
+
+def print_written(what: object) -> None:
+    click.echo(printable(f"Wrote {what}"))
 
 
 @contextmanager
 def show_progress() -> Iterator[None]:
     """Show the progress of all passes, and the messages that daskelm logs, within this context."""
-    display = _ProgressBar() if sys.stderr.isatty() else _ProgressLines()
     handler = _MessageHandler()
     logger = logging.getLogger("daskelm")
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        with closing(display), observed_by(display.start_pass):
+        with _progress_bar() if sys.stderr.isatty() else _progress_lines():
             yield
     finally:
         logger.removeHandler(handler)
@@ -45,71 +54,36 @@ class _MessageHandler(logging.Handler):
         print_status(record.getMessage())
 
 
-class _ProgressLines:
-    """Counts the finished blocks of each pass, and prints the count now and then."""
+def _progress_lines() -> AbstractContextManager[None]:
+    """Print a line as each of the first passes starts, and whenever there has long been none."""
+    last_number, last_time = 0, 0.0
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._n_passes = 0
-        self._last_line_time = 0.0
+    def show(progress: PassProgress) -> None:
+        nonlocal last_number, last_time
+        is_announced = last_number < progress.number <= _MAX_ANNOUNCED_PASSES
+        if is_announced or time.monotonic() - last_time > _SECONDS_BETWEEN_LINES:
+            last_number, last_time = progress.number, time.monotonic()
+            print_status(str(progress))
 
-    def start_pass(self, label: str, n_blocks: int, n_resumed: int) -> Callable[[int], None]:
-        """Show a new pass, and return the function to call with each finished block's index.
-
-        The first ``n_resumed`` blocks are already done, since a checkpoint holds their results.
-        """
-        self._n_passes += 1
-        title = f"Pass {self._n_passes} ({_PASS_NAMES.get(label, label)})"
-        start_time = time.monotonic()
-        done = set(range(n_resumed))
-
-        def finish_block(index: int) -> None:
-            with self._lock:
-                if index not in done:  # Dask may run a task twice.
-                    done.add(index)
-                    seconds_per_block = (time.monotonic() - start_time) / (len(done) - n_resumed)
-                    time_left = timedelta(seconds=round(seconds_per_block * (n_blocks - len(done))))
-                    self._show(title, len(done), n_blocks, estimate=f", {time_left} left")
-
-        self._show(title, n_resumed, n_blocks, estimate="")
-        return finish_block
-
-    def _show(self, title: str, n_done: int, n_blocks: int, estimate: str) -> None:
-        """Show a pass's state. ``estimate`` words the time left, and is empty at its start."""
-        is_announcement = not estimate and self._n_passes <= _MAX_ANNOUNCED_PASSES
-        if is_announcement or time.monotonic() - self._last_line_time > _MIN_SECONDS_BETWEEN_LINES:
-            self._last_line_time = time.monotonic()
-            print_status(f"{title}: {n_done} of {n_blocks} blocks{estimate}")
-
-    def close(self) -> None:
-        pass
+    return shown_by(show)
 
 
-class _ProgressBar(_ProgressLines):
-    """Shows the same counts as one bar, which disappears at the end."""
+@contextmanager
+def _progress_bar() -> Iterator[None]:
+    """Show one bar for the latest pass, which disappears at the end."""
+    from rich.console import Console  # It is slow to import, and only a terminal needs it.
+    from rich.progress import BarColumn, Progress
 
-    def __init__(self) -> None:
-        """Set up the bar. rich is imported here, since it is slow and only a terminal needs it."""
-        from rich.console import Console
-        from rich.progress import BarColumn, MofNCompleteColumn, Progress
+    console = Console(stderr=True)
+    bar = Progress(
+        BarColumn(), "{task.description}", console=console, transient=True, redirect_stdout=False
+    )
+    task = bar.add_task("", total=None)
 
-        super().__init__()
-        self._bar = Progress(
-            "{task.description}",
-            BarColumn(),
-            MofNCompleteColumn(),
-            "blocks{task.fields[estimate]}",
-            console=Console(stderr=True),
-            transient=True,
-            redirect_stdout=False,
+    def show(progress: PassProgress) -> None:
+        bar.update(
+            task, description=str(progress), completed=progress.n_done, total=progress.n_blocks
         )
-        self._task = self._bar.add_task("", estimate="")
 
-    def _show(self, title: str, n_done: int, n_blocks: int, estimate: str) -> None:
-        self._bar.update(
-            self._task, description=title, completed=n_done, total=n_blocks, estimate=estimate
-        )
-        self._bar.start()
-
-    def close(self) -> None:
-        self._bar.stop()
+    with bar, shown_by(show):
+        yield

@@ -40,12 +40,6 @@ class _Terminated(KeyboardInterrupt):
     """SIGTERM as an exception, so that it unwinds and cleans up just as Ctrl-C does."""
 
 
-class _BriefUsageError(click.ClickException):
-    """A usage error that is printed without the usage text."""
-
-    exit_code = click.UsageError.exit_code
-
-
 def _raise_terminated(*_: Any) -> None:
     raise _Terminated
 
@@ -73,7 +67,8 @@ class ErrorReportingGroup(click.Group):
         except (click.exceptions.Exit, click.Abort):
             raise
         except click.UsageError as error:
-            raise _BriefUsageError(_one_line(error.format_message())) from error
+            # Without its context, the error is printed without the usage text.
+            raise click.UsageError(_one_line(error.format_message())) from error
         except Exception as error:
             if os.environ.get("DASKELM_TRACEBACK"):
                 raise

@@ -8,7 +8,6 @@ of grids over a few columns, each with a weight. It can be updated, but as a rul
 """
 
 import os
-import posixpath
 import warnings
 from copy import deepcopy
 from dataclasses import replace
@@ -20,8 +19,7 @@ from sklearn.base import clone, is_classifier
 from sklearn.utils import Tags
 
 from daskelm._data.rows.rows import Rows
-from daskelm._data.storage.locations import locate, without_query
-from daskelm._data.storage.staging import staged_file
+from daskelm._data.storage.locations import locate
 from daskelm._errors import DependenceWarning, UnavailableError, UserError, require
 from daskelm._estimators.arguments import (
     column_or_values,
@@ -34,14 +32,14 @@ from daskelm._estimators.arguments import (
 from daskelm._estimators.conversion import is_path
 from daskelm._estimators.fitted import FittedELM
 from daskelm._estimators.hidden_layer import HiddenLayer, set_input_attributes
-from daskelm._estimators.status import status_line
 from daskelm._fit.assess import caveat
 from daskelm._fit.forecast.refits import backtest, time_column_of
 from daskelm._fit.merge import check_mergeable, merge
 from daskelm._fit.settings import Settings, as_best_model, with_defaults, with_fitted_choices
 from daskelm._fit.update import check_updatable
 from daskelm._io.format.model import write_model
-from daskelm._io.report.findings import Findings, compare
+from daskelm._io.report.findings import compare
+from daskelm._io.report.progress import status_line
 from daskelm._io.training import fit_or_update
 from daskelm._model.model import Model
 
@@ -237,7 +235,7 @@ class ELM(FittedELM):
             values of several columns are joined by slashes, as in "north/tea".
         """
         require("matplotlib", "The report")
-        from daskelm._io.report.page import page
+        from daskelm._io.report.page import write_page
 
         comparison = None
         if X is not None:
@@ -246,10 +244,8 @@ class ELM(FittedELM):
             comparison = compare(self._model, rows, "the test rows", names)
         elif any(argument is not None for argument in (y, sample_weight, against, offset, series)):
             raise UserError("y, sample_weight, against, offset and series need the test rows X.")
-        title, _ = posixpath.splitext(posixpath.basename(without_query(str(path))))
-        html = page(title, Findings(self._model, self._settings().readout, comparison))
-        with staged_file(locate(path)) as file:
-            file.write(html.encode())
+        output = locate(path)
+        write_page(output, output.stem, self._model, self._settings(), comparison)
 
     def _given_settings(self) -> Settings:
         """Return the parameters as they stand, with no choice made for those that are None."""

@@ -11,8 +11,8 @@ import scipy.sparse as sp
 from sklearn.base import clone
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
-from daskelm._cli.actions import train_job
 from daskelm._cli.main import train
+from daskelm._cli.train import TrainJob
 from daskelm._fit.settings import with_defaults
 from tests.helpers import classification, regression
 
@@ -29,7 +29,7 @@ def choices(settings):
 
 def settings_from_flags(flags):
     arguments = ["t.csv", "-o", "m", "--task", "classification", *flags.split()]
-    return train_job(train.make_context("train", arguments).params)._settings(classify=True)
+    return TrainJob(train.make_context("train", arguments).params)._settings(classify=True)
 
 
 @pytest.fixture(autouse=True)
@@ -115,6 +115,21 @@ def test_rows_that_allow_no_tiles_get_the_quick_loss(inputs, labels):
     assert (model.criterion_, model.n_tilings_, model.n_passes_) == ("loo", 0, 2)
     model.save("m")
     assert load("m").merge(model).partial_fit(inputs, labels).n_samples_seen_ == 3 * len(labels)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"solver": "apg"}, "Only squared"),
+        ({"loss": "log_loss"}, "Only squared"),
+        ({"class_weight": "balanced"}, "all rows at once"),
+    ],
+)
+def test_a_plain_elm_that_cannot_update_lacks_partial_fit_and_says_why(options, reason):
+    model = ELMClassifier(5, **options)
+    assert not hasattr(model, "partial_fit")
+    with pytest.raises(ValueError, match=reason):
+        model.partial_fit(X, LABELS)
 
 
 def test_an_offset_keeps_log_loss_without_tiles():

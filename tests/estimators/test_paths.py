@@ -11,7 +11,7 @@ import pytest
 from sklearn.metrics import precision_recall_fscore_support
 
 from daskelm import ELMClassifier, ELMRegressor, load
-from daskelm._estimators import status
+from daskelm._io.report import progress
 from tests.helpers import regression, sales
 
 TABLE = sales().assign(people=np.arange(300) % 3 + 1)
@@ -54,10 +54,10 @@ def test_columns_are_named_for_every_role(cli):
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_a_long_fit_shows_progress_only_in_a_terminal(is_terminal, monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
-    monkeypatch.setattr(status, "parent_process", lambda: None)
+    monkeypatch.setattr(progress, "parent_process", lambda: None)
     ELMRegressor(5).fit(*regression())
     capsys.readouterr()
-    monkeypatch.setattr(status, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     ELMRegressor(5).fit(*regression())
     assert ("Fitting for" in capsys.readouterr().err) == is_terminal
 

@@ -76,7 +76,8 @@ def test_classes_tables_and_the_other_commands(ocean, cli, monkeypatch):
     assert (
         json.loads(cli("evaluate", "m.elm", "flat.zarr", "--json").stdout)["accuracy"] == accuracy
     )
-    monkeypatch.setattr("daskelm._io.report.page.page", lambda *_: "")  # charts know of no grid
+    # The charts know of no grid.
+    monkeypatch.setattr("daskelm._io.report.page.write_page", lambda *_: None)
     cli("report", "m.elm", "--data", "in.zarr", "-o", "report.html")
     cli("train", "in.zarr", *TRAIN, "--time-column", "time", "--tilings", 4)
     assert "time" in load("m.elm").feature_names_in_

@@ -11,6 +11,7 @@ from sklearn import metrics
 
 from daskelm import ELMClassifier, ELMRegressor, load
 from daskelm._io.report.findings import compare
+from daskelm._io.report.prediction_charts import sample_charts
 from tests.helpers import regression
 
 X, y = regression()
@@ -66,7 +67,8 @@ def test_an_incumbent_is_scored_on_the_models_own_scale(cli):
     model = load("m.elm")
     table = TABLE.assign(years=years)
     rows = model._rows_as_in_training(table, counts, sample_weight=None, offset=None, incumbent=old)
-    _, actual, predicted, incumbent = compare(model._model, rows, "").lift
+    lift, *_ = sample_charts(model._model, *compare(model._model, rows, "", ()).sample)
+    actual, predicted, incumbent = (line.get_ydata() for line in lift.axes.lines)
     assert predicted[0] < incumbent[0]
     assert np.abs(predicted - actual).sum() < np.abs(incumbent - actual).sum() / 2
 

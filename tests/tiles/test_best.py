@@ -7,7 +7,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 
 from daskelm import ELMRegressor
 from daskelm._io.report.facts import describe
-from daskelm._io.report.wording import lines
+from daskelm._io.report.wording import summary_lines
 from daskelm._terms.tiles import budget
 from tests.helpers import limit_memory, regression
 
@@ -37,7 +37,7 @@ def test_steps_and_weights_are_those_of_the_tiles(monkeypatch):
         ELMRegressor(5, tilings=4, max_iter=n, tol=0.01, random_state=0).fit(X, y) for n in (2, 999)
     )
     assert short.n_iter_ == 2 < long.n_iter_ < 999
-    summary, facts = dict(lines(describe(short._model))), describe(long._model)
+    summary, facts = dict(summary_lines(describe(short._model))), describe(long._model)
     assert "2 steps, stopped at its budget" in summary["Solver"]
     assert facts["status"] == "converged"
     assert facts["weights"] == long.coef_.size + facts["tiles"]

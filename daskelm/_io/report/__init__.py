@@ -1,6 +1,7 @@
-"""Describing a model to people, for both the commands and the estimators.
+"""Describing a model and its training to people, for both the commands and the estimators.
 
 `facts` lists what a model knows of itself, and `wording` turns that into the lines of its summary.
 `findings` compares a model with test rows. `page` makes the HTML report from those three and from
-the charts. Only `page`, `drawing` and the two modules of charts need matplotlib.
+the charts. Only `page`, `drawing` and the two modules of charts need matplotlib. `progress` words
+how far a job has come.
 """

@@ -2,10 +2,8 @@
 
 import base64
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import matplotlib as mpl
 import numpy as np
@@ -14,19 +12,22 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
 from daskelm._io.report.text import printable
+from daskelm._model.model import Model
 
-BLUE = "#2b6cb0"
-RED = "#c53030"
-GREY = "#718096"
-# The style of a line that shows a reference, such as zero or a perfect prediction.
-GUIDE_LINE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}
-
-_STYLE: Any = {
+# Charts are made and rendered under these settings, on top of matplotlib's defaults.
+STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "date.converter": "concise",
+    "figure.figsize": (4.3, 3.1),  # Three charts fit side by side on the page.
+    "legend.frameon": False,
 }
-_FIGURE_INCHES = 4.3, 3.1  # Three charts fit side by side on the page.
+# Whatever is given no colour is blue.
+RED = "tab:red"
+GREY = "slategrey"
+# The style of a line that shows a reference, such as zero or a perfect prediction.
+GUIDE_LINE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}
+
 # Numbers in this range are written in full, with commas, which leaves room for few side by side.
 _MIN_GROUPED, _MAX_GROUPED = 1e4, 1e11
 _MAX_LONG_LABELS = 4
@@ -37,35 +38,31 @@ _SMALL_SAMPLE_TAIL_SHARE = 0.1
 _MAX_SMALL_SAMPLE = 100
 
 
-@dataclass
+@dataclass(frozen=True)
 class Chart:
-    """One figure of the report. ``image`` is an SVG file in base 64, or empty if none is drawn."""
+    """One figure of the report. Without ``axes``, the caption says why nothing is drawn."""
 
     title: str
     caption: str
-    image: str = ""
+    axes: Axes | None = None
 
-
-@contextmanager
-def drawing(chart: Chart) -> Iterator[Axes]:
-    """Yield axes to draw on, and afterwards store the drawing as the chart's image."""
-    buffer = io.BytesIO()
-    with mpl.rc_context(_STYLE):
-        figure = Figure(figsize=_FIGURE_INCHES, layout="constrained")
-        axes = figure.subplots()
-        yield axes
-        for axis in axes.xaxis, axes.yaxis:
+    def image(self) -> str:
+        """Return the drawing as an SVG file in base 64."""
+        assert self.axes
+        for axis in self.axes.xaxis, self.axes.yaxis:
             largest = np.abs(axis.get_view_interval()).max()
-            if (
-                isinstance(axis.get_major_formatter(), ScalarFormatter)
-                and _MIN_GROUPED < largest < _MAX_GROUPED
-            ):
-                axis.set_major_locator(
-                    MaxNLocator(_MAX_LONG_LABELS if axis is axes.xaxis else "auto", steps=[1, 2, 5])
-                )
+            has_numbers = isinstance(axis.get_major_formatter(), ScalarFormatter)
+            if has_numbers and _MIN_GROUPED < largest < _MAX_GROUPED:
+                axis.set_major_locator(MaxNLocator(_MAX_LONG_LABELS, steps=[1, 2, 5]))
                 axis.set_major_formatter("{x:,.12g}")
-        figure.savefig(buffer, format="svg", metadata={"Date": None})
-    chart.image = base64.b64encode(buffer.getvalue()).decode()
+        buffer = io.BytesIO()
+        cast(Figure, self.axes.figure).savefig(buffer, format="svg", metadata={"Date": None})
+        return base64.b64encode(buffer.getvalue()).decode()
+
+
+def new_axes(**properties: Any) -> Axes:
+    """Return the axes of a new figure, with such properties as ``xlabel`` or ``ylim``."""
+    return Figure(layout="constrained").add_subplot(**properties)
 
 
 def label(text: object) -> str:
@@ -74,6 +71,11 @@ def label(text: object) -> str:
     if len(text) > _MAX_LABEL_LENGTH:
         text = text[: _MAX_LABEL_LENGTH - 1] + "…"
     return text.replace("$", r"\$")
+
+
+def target_label(model: Model) -> str:
+    """Return the label for an axis of predictions, which are those of the first target."""
+    return label(model.target_names[0] if model.target_names else "prediction")
 
 
 def bulk(values: np.ndarray) -> tuple[float, float]:

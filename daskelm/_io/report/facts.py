@@ -101,14 +101,12 @@ def hint(model: Model, settings: Settings) -> str | None:
     """Return advice to try the best model, if tiles were not tried and would probably help."""
     if settings.tilings or settings.constrained:
         return None
-    reasons = []
-    pooled_shares = {
-        model.columns.name(column): category.forgotten_share
+    reasons = [
+        f"{category.forgotten_share:.0%} of the rows have a pooled level of "
+        f"{model.columns.name(column)!r}"
         for column, category in model.columns.categories.items()
-    }
-    if max(pooled_shares.values(), default=0) > _MAX_POOLED_SHARE:
-        name = max(pooled_shares, key=pooled_shares.__getitem__)
-        reasons.append(f"{pooled_shares[name]:.0%} of the rows have a pooled level of {name!r}")
+        if category.forgotten_share > _MAX_POOLED_SHARE
+    ]
     if model.n_rows > max(_MAX_ROWS_PER_NEURON * model.n_neurons, _MAX_DENSE_ROWS):
         reasons.append(f"{model.n_neurons:,} neurons cannot use {model.n_rows:,} rows")
     if model.outlook:  # The model was fitted with a time.
@@ -152,13 +150,15 @@ def _word_facts(model: Model, words: WordNeurons) -> Facts:
     labels = list(map(str, model.classes.labels if model.classes else model.target_names))
     if words.n_outputs == 1:
         down, up = labels if model.classes else ("less", "more")
-        directions = {up: (0, 1), down: (0, -1)}
+        strongest = {
+            up: words.strongest(0, 1, _MAX_WORDS),
+            down: words.strongest(0, -1, _MAX_WORDS),
+        }
     else:
-        labels = labels or list(map(str, range(words.n_outputs)))
-        directions = {label: (output, 1) for output, label in enumerate(labels)}
-    strongest = {
-        label: words.strongest(*direction, _MAX_WORDS) for label, direction in directions.items()
-    }
+        strongest = {
+            str(label): words.strongest(output, 1, _MAX_WORDS)
+            for output, label in enumerate(labels or range(words.n_outputs))
+        }
     return {"neurons": len(words.vocabulary), "strongest": strongest}
 
 

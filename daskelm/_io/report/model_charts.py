@@ -1,23 +1,171 @@
-"""The report's charts of how a model works: its penalty, its columns and its weights.
+"""The report's charts of how a model works: its columns, its penalty and its weights.
 
-Each function returns one `Chart`. The *read-out* is the linear model on the hidden layer's output,
-and alpha is the strength of its penalty. A *score* is the model's output before any link function.
+The *read-out* is the linear model on the hidden layer's output, and alpha is the strength of its
+penalty. A *score* is the model's output before any link function, and a *contribution* is one
+column's share of a row's score. Of several targets only the first is shown, and of many classes
+the commonest.
 """
 
-import numpy as np
+from collections.abc import Iterator
 
-from daskelm._io.report.drawing import BLUE, GUIDE_LINE, RED, Chart, drawing, label
-from daskelm._io.report.findings import ExplainedRow, cell_text
-from daskelm._io.report.wording import CRITERIA, number
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+
+from daskelm._data.columns.columns import Columns
+from daskelm._data.rows.block import Block
+from daskelm._fit.explain import common_classes
+from daskelm._io.report.drawing import GUIDE_LINE, RED, Chart, label, new_axes, target_label
+from daskelm._io.report.facts import Facts, by_name
+from daskelm._io.report.findings import CHARTS_PER_LINE
+from daskelm._io.report.wording import CRITERIA, NO_IMPORTANCE, number
+from daskelm._math.arrays import Floats, dense
 from daskelm._math.losses.regression import LogScale
+from daskelm._model.contributions import Contributions
 from daskelm._model.model import Model
-from daskelm._model.results.explanation import Effect
+from daskelm._model.results.explanation import Effect, Explanation
 from daskelm._terms.dense.options import ReadoutOptions
 
 _LIGHT_GREY = "0.92"
 _MAX_BARS = 12  # More labels would overlap.
+_MAX_CONTRIBUTIONS = 7  # Their labels are longer, and one more bar holds the rest.
 _MAX_LOSS_RATIO = 3  # Larger multiples of the best loss would flatten the curve near its minimum.
-_MAX_CURVE_POINTS = 1000  # Each point adds to the size of the page.
+
+
+def column_charts(
+    model: Model, facts: Facts, explanation: Explanation, rows_name: str
+) -> Iterator[Chart]:
+    """Yield the chart of the columns' importance, and those of the leading columns' effects.
+
+    ``rows_name`` says on which rows the explanation was measured.
+    """
+    if explanation.importance:
+        caption = f"Each column's share of the loss that shuffling it adds, on {rows_name}."
+        shares = by_name(model, explanation.importance)
+        yield Chart("Permutation importance", caption, _largest_shares(shares))
+    elif explanation.curves:
+        yield Chart("Permutation importance", f"None: on {rows_name}, {NO_IMPORTANCE}.")
+    else:  # This measure needs only the weights, and no rows.
+        caption = "Each input's share of |output weight × input weight|."  # noqa: RUF001
+        yield Chart("Input relevance", caption, _largest_shares(facts["relevance"]))
+
+    classes = [label(facts["classes"][index]) for index in explanation.classes]
+    quantity = target_label(model)
+    if classes:
+        quantity = "probability"
+    elif model.classes:
+        quantity = f"probability of {label(facts['classes'][-1])}"
+    elif model.exposure:
+        quantity += " per unit of exposure"
+    for effect in explanation.effects:
+        yield _partial_dependence(model.columns, effect, quantity, classes)
+
+
+def _largest_shares(shares: dict[str, float]) -> Axes:
+    """Draw a bar for each of the first columns in ``shares``, which are the largest."""
+    axes = _bars(list(shares.items())[:_MAX_BARS])
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    return axes
+
+
+def _bars(bars: list[tuple[str, float]]) -> Axes:
+    """Draw a bar for each name and length, from the top down. Negative ones are red."""
+    names, lengths = zip(*bars, strict=True)
+    colours = [RED if length < 0 else "tab:blue" for length in lengths]
+    axes = new_axes()
+    axes.barh(range(len(bars)), lengths, color=colours, tick_label=list(map(label, names)))
+    axes.invert_yaxis()
+    return axes
+
+
+def _partial_dependence(
+    columns: Columns, effect: Effect, quantity: str, classes: list[str]
+) -> Chart:
+    """Draw the mean prediction against one column's value.
+
+    ``quantity`` names the prediction, and ``classes`` its columns if it has several.
+    """
+    column = effect.column
+    name = columns.name(column)
+    if column in columns.categories:
+        order = np.argsort(effect.means[:, 0] if classes else effect.means)
+        levels = [label(_cell_text(columns, column, code)) for code in effect.values[order]]
+        places = range(len(levels))
+        axes = new_axes(xlabel=quantity, yticks=places, yticklabels=levels)
+        axes.plot(effect.means[order], places, "o")
+        axes.grid(axis="y", color=_LIGHT_GREY)
+    else:
+        is_time = columns[column].kind == "timestamp"
+        axes = new_axes(xlabel=label(name), ylabel=quantity)
+        axes.plot(effect.values.astype("M8[s]") if is_time else effect.values, effect.means, ".-")
+    caption = "The mean prediction if every row had that value."
+    if classes:
+        caption += " The commonest classes."
+        axes.figure.legend(
+            axes.lines, classes, loc="outside upper center", ncols=2, fontsize="small"
+        )
+    return Chart(f"Effect of {name}", caption, axes)
+
+
+def row_charts(model: Model, rows: Block, scores: Floats) -> Iterator[Chart]:
+    """Yield the contributions of the rows with the lowest, the median and the highest score.
+
+    Of many classes, each of the commonest gets the row in which it is likeliest.
+    """
+    if model.classes and (classes := common_classes(model, rows)):
+        likeliest = model.calibration.probabilities(scores).argmax(axis=0)
+        for index in classes[:CHARTS_PER_LINE]:
+            title = f"A clear case of {model.classes.labels[index]}"
+            yield _contributions(model, title, rows[likeliest[[index]]], index)
+    else:
+        output = -1 if model.classes else 0
+        order = np.argsort(scores[:, output], kind="stable")
+        ranks = {"The lowest score": 0, "A middle score": len(rows) // 2, "The highest score": -1}
+        for title, rank in ranks.items():
+            yield _contributions(model, title, rows[order[[rank]]], output)
+
+
+def _contributions(model: Model, title: str, row: Block, output: int) -> Chart:
+    """Draw how each column moves one row's score for this output from a reference row's score."""
+    columns = model.columns
+    (values,) = dense(row.X)
+    contributions = Contributions(model.predictor)(row.X, row.offset)[0, output]
+    shares, base = contributions[:-1], contributions[-1]
+    largest, others = np.split(np.argsort(-np.abs(shares), kind="stable"), [_MAX_CONTRIBUTIONS])
+    bars = [
+        (f"{columns.name(column)} = {_cell_text(columns, column, values[column])}", shares[column])
+        for column in largest
+    ]
+    if len(others):
+        bars.append((f"{len(others):,} more", shares[others].sum()))
+    axes = _bars(bars)
+    axes.axvline(0, **GUIDE_LINE)
+
+    if model.classes:
+        quantity = f"the score of {model.classes.labels[output]}"
+    elif model.loss.has_log_link or isinstance(model.loss, LogScale):
+        quantity = "the score, a logarithm,"
+    else:
+        quantity = "the prediction"
+    offset = " plus the offset" if model.has_offset else ""
+    caption = (
+        f"What takes {quantity} from {number(base)}, that of the reference row{offset}, "
+        f"to {number(contributions.sum())}."
+    )
+    return Chart(title, caption, axes)
+
+
+def _cell_text(columns: Columns, column: int, value: float) -> str:
+    """Return a number from the matrix of inputs as the table had it: a level, time or number."""
+    if category := columns.categories.get(column):
+        return (category.levels[int(value)] or "(gap)") if value >= 0 else "(other)"
+    if columns[column].kind == "text":
+        return "(its text)"
+    if np.isnan(value):
+        return "(gap)"
+    if columns[column].kind == "timestamp":
+        return str(np.datetime64(int(value), "s").astype("M8[m]")).removesuffix("T00:00")
+    return number(value)
 
 
 def validation_curve(model: Model, options: ReadoutOptions) -> Chart:
@@ -31,128 +179,38 @@ def validation_curve(model: Model, options: ReadoutOptions) -> Chart:
         # Further terms followed. These errors are of transformed targets, so they have no unit.
         metric = "relative error of the dense layer"
         losses = np.sqrt(choice.losses / (choice.losses.min() or 1))
-    caption = f"Judged by {CRITERIA[choice.criterion]}. The dot is the choice."
-    chart = Chart("Validation curve", caption)
-    with drawing(chart) as axes:
-        if options.neuron_step:
-            candidates = options.neuron_step * np.arange(1, losses.shape[1] + 1)
-            chosen: float = model.n_neurons
-            axes.set_xlabel("neurons")
-        else:
-            candidates = choice.alphas
-            chosen = choice.alpha
-            axes.set_xlabel(f"alpha (chosen: {chosen:.3g})")
-            if candidates.all():
-                axes.set_xscale("log")
-            else:  # This scale has room for an alpha of zero.
-                axes.set_xscale("symlog", linthresh=candidates[candidates > 0].min(initial=1))
-        order = np.argsort(candidates)
-        colour = BLUE if len(losses) == 1 else None
-        for l1_ratio, curve in zip(options.l1_ratios, losses, strict=False):
-            axes.plot(candidates[order], curve[order], label=f"l1_ratio {l1_ratio:g}", color=colour)
-        best = losses.min()
-        axes.plot(chosen, best, "o", color=RED)
-        if 0 < _MAX_LOSS_RATIO * best < losses.max():
-            axes.set_ylim(0.9 * best, _MAX_LOSS_RATIO * best)
-        axes.set_ylabel(metric)
-        if len(losses) > 1:
-            axes.legend(frameon=False)
-    return chart
-
-
-def importance(shares: dict[str, float], rows_name: str) -> Chart:
-    """Draw the columns' permutation importance. ``rows_name`` says where it was measured."""
-    caption = f"Each column's share of the loss that shuffling it adds, on {rows_name}."
-    return _largest_shares(Chart("Permutation importance", caption), shares)
-
-
-def relevance(shares: dict[str, float]) -> Chart:
-    """Draw a measure of importance that needs only the weights, and no rows."""
-    caption = "Each input's share of |output weight × input weight|."  # noqa: RUF001
-    return _largest_shares(Chart("Input relevance", caption), shares)
-
-
-def _largest_shares(chart: Chart, shares: dict[str, float]) -> Chart:
-    """Draw a bar for each of the first columns in ``shares``, which are the largest."""
-    names = list(shares)[:_MAX_BARS]
-    with drawing(chart) as axes:
-        lengths = [shares[name] for name in names]
-        axes.barh(range(len(names)), lengths, color=BLUE, tick_label=list(map(label, names)))
-        axes.invert_yaxis()
-        axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
-    return chart
-
-
-def contributions(model: Model, row: ExplainedRow) -> Chart:
-    """Draw how each column moves one row's score away from that of a typical, reference row."""
-    if model.classes:
-        quantity = f"the score of {model.classes.labels[row.output]}"
-    elif model.loss.has_log_link or isinstance(model.loss, LogScale):
-        quantity = "the score, a logarithm,"
+    if options.neuron_step:
+        candidates = options.neuron_step * np.arange(1, losses.shape[1] + 1)
+        chosen: float = model.n_neurons
+        axes = new_axes(xlabel="neurons", ylabel=metric)
     else:
-        quantity = "the prediction"
-    offset = " plus the offset" if model.has_offset else ""
-    lengths = list(row.contributions.values())
-    chart = Chart(
-        row.title,
-        f"What takes {quantity} from {number(row.base)}, that of the reference row{offset}, "
-        f"to {number(row.base + sum(lengths))}.",
-    )
-    with drawing(chart) as axes:
-        colours = [BLUE if length > 0 else RED for length in lengths]
-        labels = list(map(label, row.contributions))
-        axes.barh(range(len(lengths)), lengths, color=colours, tick_label=labels)
-        axes.axvline(0, **GUIDE_LINE)
-        axes.invert_yaxis()
-    return chart
-
-
-def partial_dependence(model: Model, effect: Effect, quantity: str, classes: list[str]) -> Chart:
-    """Draw the mean prediction against one column's value.
-
-    ``quantity`` names the prediction, and ``classes`` its columns if it has several.
-    """
-    columns = model.columns
-    column = effect.column
-    name = columns.name(column)
-    chart = Chart(f"Effect of {name}", "The mean prediction if every row had that value.")
-    colour = None if classes else BLUE
-    with drawing(chart) as axes:
-        if column in columns.categories:
-            order = np.argsort(effect.means[:, 0] if classes else effect.means)
-            levels = [label(cell_text(columns, column, code)) for code in effect.values[order]]
-            axes.plot(effect.means[order], range(len(levels)), "o", color=colour)
-            axes.set_yticks(range(len(levels)), levels)
-            axes.set_xlabel(quantity)
-            axes.grid(axis="y", color=_LIGHT_GREY)
-        else:
-            is_time = columns[column].kind == "timestamp"
-            values = effect.values.astype("M8[s]") if is_time else effect.values
-            axes.plot(values, effect.means, ".-", color=colour)
-            axes.set(xlabel=label(name), ylabel=quantity)
-        if classes:
-            chart.caption += " The commonest classes."
-            axes.figure.legend(
-                axes.lines,
-                classes,
-                loc="outside upper center",
-                ncols=2,
-                frameon=False,
-                fontsize="small",
-            )
-    return chart
+        candidates = choice.alphas
+        chosen = choice.alpha
+        axes = new_axes(xlabel=f"alpha (chosen: {chosen:.3g})", ylabel=metric, xscale="log")
+        if not candidates.all():  # This scale has room for an alpha of zero.
+            axes.set_xscale("symlog", linthresh=candidates[candidates > 0].min(initial=1))
+    order = np.argsort(candidates)
+    for l1_ratio, curve in zip(options.l1_ratios, losses, strict=False):
+        axes.plot(candidates[order], curve[order], label=f"l1_ratio {l1_ratio:g}")
+    best = losses.min()
+    axes.plot(chosen, best, "o", color=RED)
+    if 0 < _MAX_LOSS_RATIO * best < losses.max():
+        axes.set_ylim(0.9 * best, _MAX_LOSS_RATIO * best)
+    if len(losses) > 1:
+        axes.legend()
+    caption = f"Measured {CRITERIA[choice.criterion]}. The dot is the choice."
+    return Chart("Validation curve", caption, axes)
 
 
 def sparsity(coef: np.ndarray) -> Chart:
     """Draw the sizes of the read-out's weights in order, and shade those that are zero."""
-    sizes = np.sort(np.abs(coef).ravel())[::-1]
-    n_nonzero = int(np.count_nonzero(sizes))
-    caption = f"{len(sizes) - n_nonzero:,} of {len(sizes):,} weights are exactly zero."
-    chart = Chart("Read-out sparsity", caption)
-    if n_nonzero:
-        ranks = np.unique(np.linspace(0, n_nonzero - 1, _MAX_CURVE_POINTS).astype(int))
-        with drawing(chart) as axes:
-            axes.semilogy(ranks + 1, sizes[ranks], color=BLUE)
-            axes.axvspan(n_nonzero, len(sizes), color=_LIGHT_GREY)
-            axes.set(xlabel="weights, largest first", ylabel="absolute value", xlim=(0, len(sizes)))
-    return chart
+    sizes = np.sort(np.abs(coef[coef != 0]))[::-1]
+    axes = None
+    if len(sizes):
+        axes = new_axes(
+            xlabel="weights, largest first", ylabel="absolute value", xlim=(0, coef.size)
+        )
+        axes.semilogy(sizes)  # matplotlib thins a long line, so the page stays small.
+        axes.axvspan(len(sizes), coef.size, color=_LIGHT_GREY)
+    caption = f"{coef.size - len(sizes):,} of {coef.size:,} weights are exactly zero."
+    return Chart("Read-out sparsity", caption, axes)

@@ -1,178 +1,234 @@
 """The report's charts of predictions and forecasts against what happened.
 
-Each function returns one `Chart`. Its ``points`` have a column for each point, with x in the first
-row and y in the second. For a classifier, the ``event`` says in words what is predicted. The
-*incumbent* is the user's existing model. A *backtest* is a forecast from a time in the past.
+A chart's ``points`` have a column for each point, with x in the first row and y in the second. For
+a classifier, the ``event`` says in words what is predicted. Of several targets only the first is
+shown. The *incumbent* is the user's existing model, whose predictions the test rows may carry. A
+*backtest* is a forecast from a time in the past.
 """
 
-import numpy as np
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
-from daskelm._io.report.drawing import BLUE, GREY, GUIDE_LINE, RED, Chart, bulk, drawing, label
-from daskelm._io.report.series import DrawnSeries
+import numpy as np
+from matplotlib.axes import Axes
+
+from daskelm._data.rows.block import Block
+from daskelm._errors import UserError
+from daskelm._fit.explain import charted_predictions, time_column
+from daskelm._fit.forecast.future import predictions
+from daskelm._io.report.drawing import (
+    GREY,
+    GUIDE_LINE,
+    RED,
+    Chart,
+    bulk,
+    label,
+    new_axes,
+    target_label,
+)
+from daskelm._io.report.findings import DrawnSeries
+from daskelm._math.arrays import Floats, Ints
+from daskelm._model.inference import Interval, on_count_scale
+from daskelm._model.model import Model
+from daskelm._model.results.explanation import means_along
 
 # More classes leave no room for the labels, or for the counts in the cells.
 _MAX_CLASSES = 25
 _MAX_CLASSES_WITH_COUNTS = 12
 _MAX_STEPS_WITH_MARKERS = 14  # More markers would merge into a thick line.
+_MAX_SCATTER_POINTS = 3000  # Each point adds to the size of the page.
+_N_GROUPS = 10  # Curves of means show the rows by deciles.
+_COVERAGE = 0.9
 _TRANSLUCENT = 0.25  # This opacity lets lines and other points show through.
+_CONSTANT_GUIDE = " A constant gives the dashed line."
 
 
-def roc(points: np.ndarray, event: str) -> Chart:
-    """Draw the true positive rate against the false positive rate."""
-    chart = Chart("ROC curve", f"For {event}. A constant gives the dashed line.")
-    with drawing(chart) as axes:
-        axes.plot([0, 1], [0, 1], **GUIDE_LINE)
-        axes.plot(*points, color=BLUE)
-        axes.set(xlabel="false positive rate", ylabel="true positive rate")
-    return chart
+def curve_charts(model: Model, curves: dict[str, Floats]) -> Iterator[Chart]:
+    """Yield a chart for each of an `Explanation`'s curves."""
+    if "mean roc" in curves:
+        caption = "For each class against the rest, averaged over the classes."
+        yield _roc(curves["mean roc"], caption)
+        yield Chart("Precision and recall", caption, _precision_recall(curves["mean precision"]))
+    caption = "For a right prediction."
+    if model.classes and len(model.classes.labels) == 2 and "roc" in curves:
+        caption = f"For the class {model.classes.labels[1]}."
+        yield _roc(curves["roc"], caption)
+        axes = _precision_recall(curves["precision"])
+        axes.axhline(curves["precision"][1, -1], **GUIDE_LINE)  # It is the rate among all rows.
+        yield Chart("Precision and recall", caption + _CONSTANT_GUIDE, axes)
+    if "reliability" in curves:
+        axes = _against_diagonal(curves["reliability"], "predicted probability", "observed rate")
+        yield Chart("Reliability", f"{caption} Sound probabilities lie on the dashed line.", axes)
+    if "lift" in curves:
+        yield _means_by_prediction(curves["lift"])
+    time = time_column(model)
+    if time is not None and "time" in curves and curves["time"].size:
+        yield _residuals_over_time(curves["time"], model.columns.name(time))
 
 
-def precision_recall(points: np.ndarray, event: str, has_guide: bool = True) -> Chart:
-    """Draw precision against recall. The last precision is the rate of the event among all rows."""
-    chart = Chart("Precision and recall", f"For {event}.")
-    with drawing(chart) as axes:
-        if has_guide:
-            chart.caption += " A constant gives the dashed line."
-            axes.axhline(points[1, -1], **GUIDE_LINE)
-        axes.plot(*points, color=BLUE, clip_on=False)
-        axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, None))
-    return chart
+def _roc(points: Floats, caption: str) -> Chart:
+    axes = new_axes(xlabel="false positive rate", ylabel="true positive rate")
+    axes.plot([0, 1], [0, 1], **GUIDE_LINE)
+    axes.plot(*points)
+    return Chart("ROC curve", caption + _CONSTANT_GUIDE, axes)
 
 
-def reliability(points: np.ndarray, event: str) -> Chart:
-    """Draw the event's rate against its mean predicted probability, for groups of rows."""
-    chart = Chart("Reliability", f"For {event}. Sound probabilities lie on the dashed line.")
-    return _against_diagonal(chart, points, "predicted probability", "observed rate")
+def _precision_recall(points: Floats) -> Axes:
+    axes = new_axes(xlabel="recall", ylabel="precision", xlim=(0, 1))
+    axes.plot(*points, clip_on=False)
+    axes.set_ylim(0)
+    return axes
 
 
-def means_by_prediction(points: np.ndarray) -> Chart:
+def _means_by_prediction(points: Floats) -> Chart:
     """Draw the mean target against the mean prediction, for groups of rows."""
-    chart = Chart("Means by prediction", "Rows in equal groups. Without bias they lie on the line.")
     low, high = bulk(points.ravel())
     is_shown = ((low <= points) & (points <= high)).all(axis=0)
+    caption = "Rows in equal groups. Without bias they lie on the line."
     if n_hidden := np.sum(~is_shown):
-        chart.caption += f" {n_hidden} off the chart."
-    return _against_diagonal(chart, points[:, is_shown], "mean prediction", "mean actual")
+        caption += f" {n_hidden} off the chart."
+    axes = _against_diagonal(points[:, is_shown], "mean prediction", "mean actual")
+    return Chart("Means by prediction", caption, axes)
 
 
-def _against_diagonal(chart: Chart, points: np.ndarray, xlabel: str, ylabel: str) -> Chart:
+def _against_diagonal(points: Floats, xlabel: str, ylabel: str) -> Axes:
     ends = points[0].min(), points[0].max()
-    with drawing(chart) as axes:
-        axes.plot(ends, ends, **GUIDE_LINE)
-        axes.plot(*points, ".-", color=BLUE)
-        axes.set(xlabel=xlabel, ylabel=ylabel)
-    return chart
+    axes = new_axes(xlabel=xlabel, ylabel=ylabel)
+    axes.plot(ends, ends, **GUIDE_LINE)
+    axes.plot(*points, ".-")
+    return axes
 
 
-def double_lift(means: np.ndarray) -> Chart:
-    """Draw mean targets and predictions, for groups by how far the model exceeds the incumbent."""
-    _, actual, model, incumbent = means
-    groups = np.arange(1, len(actual) + 1)
-    caption = "The better of the two stays nearer to what happened where they disagree."
-    chart = Chart("Lift over the incumbent", caption)
-    with drawing(chart) as axes:
-        axes.plot(groups, actual, "o-", color=GREY, label="actual")
-        axes.plot(groups, model, color=BLUE, label="model")
-        axes.plot(groups, incumbent, color=RED, label="incumbent")
-        axes.set(xlabel="equal groups, by model over incumbent", ylabel="mean", xticks=groups)
-        axes.legend(frameon=False)
-    return chart
-
-
-def residuals_over_time(points: np.ndarray, time_name: str) -> Chart:
+def _residuals_over_time(points: Floats, time_name: str) -> Chart:
     """Draw mean residuals against the time, which is in seconds since 1970."""
     seconds, residuals = points
-    chart = Chart("Residuals over time", "Actual minus predicted, averaged over equal groups.")
-    with drawing(chart) as axes:
-        axes.axhline(0, **GUIDE_LINE)
-        axes.plot(seconds.astype("M8[s]"), residuals, ".-", color=BLUE)
-        axes.set(xlabel=label(time_name), ylabel="mean residual", ylim=bulk(np.r_[0, residuals]))
-    return chart
+    axes = new_axes(xlabel=label(time_name), ylabel="mean residual", ylim=bulk(np.r_[0, residuals]))
+    axes.axhline(0, **GUIDE_LINE)
+    axes.plot(seconds.astype("M8[s]"), residuals, ".-")
+    return Chart("Residuals over time", "Actual minus predicted, averaged over equal groups.", axes)
 
 
-def coverage(curves: dict[float, np.ndarray]) -> Chart:
-    """Draw the share of targets inside the intervals, given points for two nominal coverages."""
-    chart = Chart("Interval coverage", "The share of rows inside, and dashed what was promised.")
-    with drawing(chart) as axes:
-        for (nominal, (_, shares)), colour in zip(curves.items(), (RED, BLUE), strict=True):
-            axes.axhline(nominal, **GUIDE_LINE)
-            groups = np.arange(1, len(shares) + 1)
-            name = f"{nominal:.0%} interval"
-            axes.plot(groups, shares, ".-", color=colour, label=name, clip_on=False)
-        axes.set(xlabel="rows in equal groups, by rising prediction", ylim=(0, 1))
-        axes.yaxis.set_major_formatter("{x:.0%}")
-        axes.legend(frameon=False)
-    return chart
+def sample_charts(model: Model, rows: Block, scores: Floats) -> Iterator[Chart]:
+    """Yield the charts that need a sample of test rows, with the model's scores for them."""
+    if rows.incumbent is not None:
+        yield _double_lift(model, rows, scores)
+    if not model.classes:
+        rows, means = on_count_scale(model, rows, scores)
+        yield _scatter(rows.y[:_MAX_SCATTER_POINTS, 0], means[:_MAX_SCATTER_POINTS, 0])
+        with suppress(UserError):  # A model of few rows has no intervals.
+            yield _coverage(model, rows, means)
 
 
-def scatter(pairs: np.ndarray) -> Chart:
-    """Draw predicted against actual values, from pairs (actual, predicted) in the rows."""
-    actual, predicted = pairs.T
+def _double_lift(model: Model, rows: Block, scores: Floats) -> Chart:
+    """Draw mean targets and predictions, for groups by how far the model exceeds the incumbent."""
+    predicted = charted_predictions(model, scores)
+    actual = rows.y[:, 0] > 0 if model.classes else rows.y[:, 0]
+    excess = predicted - rows.incumbent
+    if model.loss.has_log_link:
+        # With a log link, ratios matter. This rises with the ratio, and is never infinite.
+        excess /= (predicted + rows.incumbent).clip(np.finfo(float).tiny)
+    _, actual, predicted, incumbent = means_along(
+        excess, rows.weights, actual, predicted, rows.incumbent, n_groups=_N_GROUPS
+    )
+    groups = np.arange(1, len(actual) + 1)
+    axes = new_axes(xlabel="equal groups, by model over incumbent", ylabel="mean", xticks=groups)
+    axes.plot(groups, actual, "o-", color=GREY, label="actual")
+    axes.plot(groups, predicted, label="model")
+    axes.plot(groups, incumbent, color=RED, label="incumbent")
+    axes.legend()
+    caption = "The better of the two stays nearer to what happened where they disagree."
+    return Chart("Lift over the incumbent", caption, axes)
+
+
+def _scatter(actual: Floats, predicted: Floats) -> Chart:
     xlim = bulk(actual)
     ylim = bulk(predicted)
+    axes = new_axes(xlabel="actual", ylabel="predicted", xlim=xlim, ylim=ylim)
+    axes.scatter(actual, predicted, s=6, alpha=_TRANSLUCENT, linewidths=0)
+    axes.plot(xlim, xlim, **GUIDE_LINE)
     n_hidden = np.sum((actual != actual.clip(*xlim)) | (predicted != predicted.clip(*ylim)))
     hidden = f", {n_hidden:,} off the chart" if n_hidden else ""
-    chart = Chart("Predicted against actual", f"{len(pairs):,} sampled rows{hidden}.")
-    with drawing(chart) as axes:
-        axes.scatter(actual, predicted, s=6, alpha=_TRANSLUCENT, color=BLUE, linewidths=0)
-        axes.plot(xlim, xlim, **GUIDE_LINE)
-        axes.set(xlabel="actual", ylabel="predicted", xlim=xlim, ylim=ylim)
-    return chart
+    return Chart("Predicted against actual", f"{len(actual):,} sampled rows{hidden}.", axes)
 
 
-def confusion(counts: np.ndarray, classes: list) -> Chart:
+def _coverage(model: Model, rows: Block, means: Floats) -> Chart:
+    """Draw the share of targets inside two intervals, for groups of rows by their prediction."""
+    actual = rows.y[:, 0]
+    axes = new_axes(xlabel="rows in equal groups, by rising prediction", ylim=(0, 1))
+    for coverage in _COVERAGE, 0.5:
+        lower, upper = _interval(model, coverage, rows, means)
+        is_inside = (lower <= actual) & (actual <= upper)
+        _, shares = means_along(means[:, 0], rows.weights, is_inside, n_groups=_N_GROUPS)
+        groups = np.arange(1, len(shares) + 1)
+        axes.axhline(coverage, **GUIDE_LINE)
+        axes.plot(groups, shares, ".-", label=f"{coverage:.0%} interval", clip_on=False)
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    axes.legend()
+    caption = "The share of rows inside, and dashed what was promised."
+    return Chart("Interval coverage", caption, axes)
+
+
+def _interval(model: Model, coverage: float, rows: Block, means: Floats) -> Floats:
+    """Return the first target's lower and upper bounds, in the shape (2, n_rows)."""
+    bounds = Interval.for_coverage(model, coverage)(rows.X, means)
+    return bounds.reshape(-1, model.n_outputs, 2)[:, 0].T
+
+
+def confusion(counts: Ints, classes: list) -> Chart:
     """Draw the counts by actual and predicted class. Their last row is for unknown classes."""
-    chart = Chart("Confusion matrix", "Rows of the data, by actual and predicted class.")
+    caption = "Rows of the data, by actual and predicted class."
     if len(classes) > _MAX_CLASSES:
-        chart.caption += f" The {_MAX_CLASSES} commonest classes."
+        caption += f" The {_MAX_CLASSES} commonest classes."
     if n_unknown := counts[-1].sum():
-        chart.caption += f" {n_unknown:,} more have a class that the model has not seen."
+        caption += f" {n_unknown:,} more have a class that the model has not seen."
     shown = np.sort(np.argsort(-counts[:-1].sum(axis=1), kind="stable")[:_MAX_CLASSES])
     counts = counts[np.ix_(shown, shown)]
     names = [label(classes[index]) for index in shown]
     ticks = np.arange(len(shown))
-    with drawing(chart) as axes:
-        axes.pcolormesh(ticks, ticks, counts, cmap="Blues", vmin=0)
-        axes.set_xticks(ticks, names, rotation=45, ha="right")
-        axes.set_yticks(ticks, names)
-        axes.set(xlabel="predicted", ylabel="actual")
-        axes.invert_yaxis()
-        if len(shown) <= _MAX_CLASSES_WITH_COUNTS:
-            for (row, column), count in np.ndenumerate(counts):
-                colour = "white" if count > counts.max() / 2 else "black"
-                text = f"{count:,}"
-                axes.text(column, row, text, ha="center", va="center", color=colour, size="small")
-    return chart
+    axes = new_axes(xlabel="predicted", ylabel="actual", yticks=ticks, yticklabels=names)
+    axes.pcolormesh(ticks, ticks, counts, cmap="Blues", vmin=0)
+    axes.set_xticks(ticks, names, rotation=45, ha="right")
+    axes.invert_yaxis()
+    if len(shown) <= _MAX_CLASSES_WITH_COUNTS:
+        for (row, column), count in np.ndenumerate(counts):
+            colour = "white" if count > counts.max() / 2 else "black"
+            text = f"{count:,}"
+            axes.text(column, row, text, ha="center", va="center", color=colour, size="small")
+    return Chart("Confusion matrix", caption, axes)
 
 
-def series_forecast(series: DrawnSeries, has_dates: bool, quantity: str) -> Chart:
+def forecast_charts(model: Model, drawn: Sequence[DrawnSeries]) -> Iterator[Chart]:
+    """Yield a chart for each series, and one of the backtests' errors by the distance ahead."""
+    outlook = model.outlook
+    if outlook is None:
+        return
+    for series in drawn:
+        yield _series_forecast(model, series, "M8[s]" if outlook.axis.is_dated else "float")
+    if outlook.by_distance is not None:
+        distances, errors, naive_errors = outlook.by_distance
+        n_steps = distances / outlook.axis.step_length
+        metric = "Accuracy" if model.classes else "RMSE"
+        axes = new_axes(xlabel=f"steps of {outlook.axis.in_words(1)}", ylabel=metric)
+        axes.plot(n_steps, errors, ".-", label="model")
+        axes.plot(n_steps, naive_errors, ".-", color=RED, label="seasonal naive")
+        axes.set(xlim=0, ylim=0)  # Both axes start at zero.
+        axes.legend()
+        yield Chart(f"{metric} by distance ahead", "Over all backtests.", axes)
+
+
+def _series_forecast(model: Model, series: DrawnSeries, time_dtype: str) -> Chart:
     """Draw one series' targets, with the model's forecast for the times after its training."""
-    title = f"Forecast for {series.name}" if series.name else "Forecast"
-    past_times, actual = series.actual
-    times, predicted, *bounds = series.forecast
-    if has_dates:
-        past_times = past_times.astype("M8[s]")
-        times = times.astype("M8[s]")
-    interval = ", with its 90% interval" if bounds else ""
-    chart = Chart(title, f"In blue{interval}. What happened is in grey.")
-    with drawing(chart) as axes:
-        axes.plot(past_times, actual, color=GREY, linewidth=1)
-        style = ".-" if len(times) <= _MAX_STEPS_WITH_MARKERS else "-"
-        axes.plot(times, predicted, style, color=BLUE)
-        if bounds:
-            lower, upper = bounds
-            axes.fill_between(times, lower, upper, color=BLUE, alpha=_TRANSLUCENT, linewidth=0)
-        axes.set_ylabel(quantity)
-    return chart
-
-
-def metric_by_distance(points: np.ndarray, step: str, metric: str) -> Chart:
-    """Draw the backtests' metric against the steps ahead. A third row has the naive forecast's."""
-    n_steps, model, naive = points
-    chart = Chart(f"{metric} by distance ahead", "Over all backtests.")
-    with drawing(chart) as axes:
-        axes.plot(n_steps, model, ".-", color=BLUE, label="model")
-        axes.plot(n_steps, naive, ".-", color=RED, label="seasonal naive")
-        axes.set(xlabel=f"steps of {step}", ylabel=metric, xlim=(0, None), ylim=(0, None))
-        axes.legend(frameon=False)
-    return chart
+    name, recent, ahead = series
+    axes = new_axes(ylabel=target_label(model))
+    axes.plot(recent.time.astype(time_dtype), recent.y[:, 0], color=GREY, linewidth=1)
+    interval = ""
+    if len(ahead):
+        times = ahead.time.astype(time_dtype)
+        means = predictions(model, Block(ahead.X, offset=ahead.offset)).reshape(len(ahead), -1)
+        axes.plot(times, means[:, 0], ".-" if len(ahead) <= _MAX_STEPS_WITH_MARKERS else "-")
+        with suppress(UserError):  # A model of few rows has no intervals.
+            lower, upper = _interval(model, _COVERAGE, ahead, means)
+            axes.fill_between(times, lower, upper, alpha=_TRANSLUCENT, linewidth=0)
+            interval = f", with its {_COVERAGE:.0%} interval"
+    title = f"Forecast for {name}" if name else "Forecast"
+    return Chart(title, f"In blue{interval}. What happened is in grey.", axes)

@@ -14,14 +14,18 @@ from daskelm._io.report.facts import Facts
 from daskelm._io.report.text import printable
 
 Lines = list[tuple[str, str]]  # Each has a label and a text. An empty label continues the last one.
+Entries = dict[
+    str, str | list[str] | None
+]  # By label, the text of one line, of several or of none.
 
+# How each criterion measures a model's error, in words that can follow "measured".
 CRITERIA = {
-    "loo": "leave-one-out",
-    "gcv": "generalised cross-validation",
-    "kfold": "5-fold cross-validation",
-    "holdout": "held-out rows",
-    "groups": "held-out groups",
-    "forward": "later times",
+    "loo": "by leave-one-out",
+    "gcv": "by generalised cross-validation",
+    "kfold": "by 5-fold cross-validation",
+    "holdout": "by held-out rows",
+    "groups": "by held-out groups",
+    "forward": "by later times",
 }
 NO_IMPORTANCE = "the model is not clearly better than a constant"
 _METRICS = {
@@ -55,11 +59,13 @@ class Summary(str):
 
     @classmethod
     def of(cls, facts: Facts) -> "Summary":
-        summary = cls(as_text(facts))
+        """Return the summary of a model with these facts."""
+        lines = summary_lines(facts)
+        summary = cls(as_text(lines))
         style = 'style="text-align: left"'
         rows = (
             f"<tr><th {style}>{escape(label)}</th><td {style}>{escape(printable(text))}</td></tr>"
-            for label, text in lines(facts)
+            for label, text in lines
         )
         summary.html = f"<table>{''.join(rows)}</table>"
         return summary
@@ -71,18 +77,18 @@ class Summary(str):
         return self.html
 
 
-def as_text(facts: Facts) -> str:
-    """Return the `lines` of the facts as one text, with the labels in a column."""
-    return "\n".join(f"{label:<17} {printable(text)}" for label, text in lines(facts))
+def as_text(lines: Lines) -> str:
+    """Return the lines as one text, with the labels in a column."""
+    return "\n".join(f"{label:<17} {printable(text)}" for label, text in lines)
 
 
-def lines(facts: Facts) -> Lines:
-    """Return the lines for facts of any of the three kinds."""
-    if "baseline" in facts:
-        return _evaluation_lines(facts)
-    if "layer" in facts:
-        return [*_data_lines(facts), *_fit_lines(facts), *_quality_lines(facts), *_job_lines(facts)]
-    return _plain_lines(facts)
+def _labelled(entries: Entries) -> Lines:
+    """Return a line for each text. Of an entry's several texts, only the first shows the label."""
+    lines = []
+    for label, texts in entries.items():
+        for index, text in enumerate([texts] if isinstance(texts, str) else texts or ()):
+            lines.append(("" if index else label, text))
+    return lines
 
 
 def references(metrics: Facts) -> dict[str, Facts]:
@@ -103,85 +109,94 @@ def metric_rows(metrics: Facts) -> list[tuple[str, ...]]:
     ]
 
 
-def _evaluation_lines(metrics: Facts) -> Lines:
+def evaluation_lines(metrics: Facts) -> Lines:
     """Return a line for each metric of `evaluate`, and for any threshold and quantiles."""
-    shown = [("Rows", f"{metrics['rows']:,}")]
+    lines = [("Rows", f"{metrics['rows']:,}")]
     for key, name in _METRICS.items():
         if key in metrics:
-            shown.append((_capitalised(name), _compared(metrics, key, width=10)))
+            lines.append((_capitalised(name), _compared(metrics, key, width=10)))
     if "threshold" in metrics:
         texts = [
             f"{name} {number(metrics[name.lower()])}" for name in ("precision", "recall", "F1")
         ]
-        shown.append((f"From {metrics['threshold']:g} up", ", ".join(texts)))
+        lines.append((f"From {metrics['threshold']:g} up", ", ".join(texts)))
     for level in metrics.get("quantiles", ()):
         pinball = number(level["pinball"])
         text = f"pinball loss {pinball}, with {level['coverage']:.1%} at or below it"
-        shown.append((f"Quantile {level['quantile']:g}", text))
-    return shown
+        lines.append((f"Quantile {level['quantile']:g}", text))
+    return lines
 
 
-def _plain_lines(facts: Facts) -> Lines:
-    """Return a line for each fact that is not ``None``, as a rule labelled by its key."""
-    shown = []
-    for key, value in facts.items():
-        if value is None:
-            continue
-        if key == "skipped":
-            shown += _left_out_lines(value)
-            continue
-        if "bytes" in key:
-            text = format_bytes(value)
-        elif "seconds" in key:
-            text = f"{value:.1f} s" if value < 60 else str(timedelta(seconds=round(value)))
-        else:
-            text = f"{value:,}" if isinstance(value, int) else str(value)
-        label = key.replace("_", " ").replace("bytes", "memory").replace("seconds", "time")
-        shown.append((label.capitalize(), text))
-    return shown
+def estimate_lines(facts: Facts) -> Lines:
+    """Return the lines of a dry run."""
+    disk_bytes = facts["temporary_bytes"]
+    return _labelled(
+        {
+            "Rows": f"{facts['rows']:,}",
+            "Blocks": f"{facts['blocks']:,}",
+            "Left out": _left_out(facts.get("skipped", {})),
+            "Solver": facts.get("solver"),
+            "Passes": str(facts["passes"]),
+            "Threads": str(facts["threads"]),
+            "Memory per worker": format_bytes(facts["bytes_per_worker"]),
+            "Memory at client": format_bytes(facts["bytes_at_client"]),
+            "Temporary files": disk_bytes and format_bytes(disk_bytes),
+            "Estimated time": _duration(facts["estimated_seconds"]),
+        }
+    )
 
 
-def _job_lines(facts: Facts) -> Lines:
-    """Return the lines for what ``train`` and ``merge`` add to a model's facts."""
-    shown = _plain_lines({key: facts.get(key) for key in ("seconds", "model", "hint")})
-    if n_dropped := facts.get("rows_dropped"):
-        text = f"{_count(n_dropped, 'row')} without a target or a weight above 0"
-        shown.insert(0, ("Dropped", text))
-    return shown
+def summary_lines(facts: Facts) -> Lines:
+    """Return the lines on a model, and on the run of ``train`` or ``merge`` that has made it."""
+    n_dropped = facts.get("rows_dropped")
+    return _labelled(
+        {
+            **_data_entries(facts),
+            **_fit_entries(facts),
+            **_quality_entries(facts),
+            "Dropped": f"{_count(n_dropped, 'row')} without a target or a weight above 0"
+            if n_dropped
+            else None,
+            "Time": _duration(facts["seconds"]) if "seconds" in facts else None,
+            "Model": facts.get("model"),
+            "Hint": facts.get("hint"),
+        }
+    )
 
 
-def _data_lines(facts: Facts) -> Lines:
-    """Return the lines on what a model predicts, and from which data."""
+def _data_entries(facts: Facts) -> Entries:
+    """Return what a model predicts, and from which data."""
     task = facts["task"]
     if facts["target"]:
         task += f" of {', '.join(facts['target'])}"
     if facts["exposure"]:
         task += f", per unit of {facts['exposure']}"
-    shown = [("Task", task)]
-    if classes := facts["classes"]:
-        more = f", ... ({len(classes)})" if len(classes) > _MAX_CLASSES else ""
-        shown.append(("Classes", ", ".join(map(str, classes[:_MAX_CLASSES])) + more))
-    shown.append(("Data", f"{facts['rows']:,} rows, {facts['inputs']:,} inputs"))
-    shown += _labelled("Trained on", _provenance(facts))
-
+    classes = facts["classes"]
     notes = [f"{name}: {note}" for name, note in facts["columns"].items()]
-    if len(notes) > _MAX_COLUMN_NOTES:
-        notes[_MAX_COLUMN_NOTES:] = [f"and {len(notes) - _MAX_COLUMN_NOTES:,} more (see --json)"]
-    shown += _labelled("Columns", notes)
-    constraints = [
-        f"{'rises' if direction > 0 else 'falls'} with {name}"
-        for name, direction in facts["monotonic"].items()
-    ]
-    shown += _labelled("Monotone", constraints)
+    entries: Entries = {
+        "Task": task,
+        "Classes": classes and ", ".join(_shortened(list(map(str, classes)), _MAX_CLASSES)),
+        "Data": f"{facts['rows']:,} rows, {facts['inputs']:,} inputs",
+        "Trained on": _provenance(facts),
+        "Columns": _shortened(notes, _MAX_COLUMN_NOTES),
+        "Monotone": [
+            f"{'rises' if direction > 0 else 'falls'} with {name}"
+            for name, direction in facts["monotonic"].items()
+        ],
+    }
     if facts["offset"] is not None:  # It is empty for offsets that were not a named column.
-        shown.append(("Offset", f"{facts['offset'] or 'given with the rows'}, added to the score"))
-    if facts["forecast"]:
-        shown += _labelled("Forecast", _forecast(facts["forecast"]))
-    return shown
+        entries["Offset"] = f"{facts['offset'] or 'given with the rows'}, added to the score"
+    if forecast := facts["forecast"]:
+        about = "" if forecast["regular"] else "about "
+        entries["Forecast"] = (
+            f"{forecast['horizon_length']} ahead, in {_count(forecast['horizon'], 'step')} of "
+            f"{about}{forecast['step']}, after {forecast['last_time']}"
+        )
+    return entries
 
 
-def _fit_lines(facts: Facts) -> Lines:
-    """Return the lines on a model's terms, its solver and its penalty."""
+def _fit_entries(facts: Facts) -> Entries:
+    """Return a model's terms, its solver and its penalty."""
     solver = facts["solver"]
     if facts["status"]:
         solver += f" ({_count(facts['iterations'], 'step')}, {facts['status']})"
@@ -191,66 +206,64 @@ def _fit_lines(facts: Facts) -> Lines:
     penalty = f"alpha {facts['alpha']:.3g}, l1_ratio {facts['l1_ratio']:g}"
     if facts["candidates"] > 1:
         penalty += f" (best of {facts['candidates']})"
-    return [
-        ("Hidden layer", f"{facts['neurons']:,} neurons: {facts['layer']}"),
-        *_word_lines(facts["words"]),
-        *facts["terms"].items(),
-        *_left_out_lines(facts["skipped"]),
-        ("Solver", f"{solver}, {objective}, {facts['passes']} passes"),
-        ("Penalty", penalty),
-    ]
-
-
-def _word_lines(by_column: dict[str, Facts]) -> Lines:
-    texts = []
-    for name, words in by_column.items():
-        texts.append(f"{words['neurons']:,} for {name}")
+    word_texts = []
+    for name, words in facts["words"].items():
+        word_texts.append(f"{words['neurons']:,} for {name}")
         for label, strongest in list(words["strongest"].items())[:_MAX_CLASSES]:
-            texts.append(f"  {label}: {', '.join(strongest)}")
-    return _labelled("Word neurons", texts)
+            word_texts.append(f"  {label}: {', '.join(strongest)}")
+    return {
+        "Hidden layer": f"{facts['neurons']:,} neurons: {facts['layer']}",
+        "Word neurons": word_texts,
+        **facts["terms"],
+        "Left out": _left_out(facts["skipped"]),
+        "Solver": f"{solver}, {objective}, {facts['passes']} passes",
+        "Penalty": penalty,
+    }
 
 
-def _left_out_lines(skipped: dict[str, str]) -> Lines:
-    """Return a line for each term that a fit leaves out, with the reason."""
-    return _labelled("Left out", [f"{term.lower()}: {reason}" for term, reason in skipped.items()])
+def _left_out(skipped: dict[str, str]) -> list[str]:
+    """Return each term that a fit leaves out, with the reason."""
+    return [f"{term.lower()}: {why}" for term, why in skipped.items()]
 
 
-def _quality_lines(facts: Facts) -> Lines:
-    """Return the lines on a model's errors, its weights and its most important columns."""
-    shown = _labelled("Validation", _validation(facts))
+def _quality_entries(facts: Facts) -> Entries:
+    """Return a model's errors, its number of weights and its most important columns."""
     backtests = list(map(_backtest, facts["validation"].get("origins", ())))
     if backtests:
         backtests.append("with a structure that was chosen on all rows, which `backtest` avoids")
-    shown += _labelled("Backtests", backtests)
-    if facts["upkeep"]:
-        shown.append(("Last update", _last_update(facts["upkeep"]["latest"])))
-    if facts["refit"]:
-        shown += _labelled("Refit", ["would now do clearly better:", *facts["refit"]])
-    n_nonzero = facts["nonzero_weights"]
-    shown.append(("Read-out", f"{n_nonzero:,} of {facts['weights']:,} weights are not zero"))
-    if facts["importance"] == {}:
-        return [*shown, ("Importance", f"none: {NO_IMPORTANCE}")]
-    shares = facts["importance"] or facts["relevance"]
-    top = [f"{name} {shares[name]:.0%}" for name in shares][:_MAX_IMPORTANT_COLUMNS]
-    shown.append(("Importance" if facts["importance"] else "Most relevant", ", ".join(top)))
-    return shown
+    importance = facts["importance"]
+    if importance is None:
+        ranking = {"Most relevant": _leading_columns(facts["relevance"])}
+    else:
+        ranking = {"Importance": _leading_columns(importance) or f"none: {NO_IMPORTANCE}"}
+    return {
+        "Validation": _validation(facts),
+        "Backtests": backtests,
+        "Last update": facts["upkeep"] and _last_update(facts["upkeep"]["latest"]),
+        "Refit": facts["refit"] and ["would now do clearly better:", *facts["refit"]],
+        "Read-out": f"{facts['nonzero_weights']:,} of {facts['weights']:,} weights are not zero",
+        **ranking,
+    }
+
+
+def _leading_columns(shares: dict[str, float]) -> str:
+    texts = [f"{name} {share:.0%}" for name, share in shares.items()]
+    return ", ".join(texts[:_MAX_IMPORTANT_COLUMNS])
 
 
 def _validation(facts: Facts) -> list[str]:
     """Return the metric over all validation rows, if known, and then those of a sample of them."""
     criterion = facts["criterion"]
-    overall = facts["validation_metric"]
-    sampled = facts["validation"]
     texts = []
-    if overall and criterion:
-        name, value = overall
-        texts.append(f"{name} {number(value)}, by {CRITERIA[criterion]}")
-    if sampled:
+    if facts["validation_metric"] and criterion:
+        name, value = facts["validation_metric"]
+        texts.append(f"{name} {number(value)}, {CRITERIA[criterion]}")
+    if sampled := facts["validation"]:
         # With a fixed penalty or GCV, the sample's rows are still left out one by one.
         method = CRITERIA["loo" if criterion in (None, "gcv") else criterion]
         if facts["upkeep"]:
-            overall, method = None, "rows that the model had not yet learned"
-        texts.append(f"on {sampled['rows']:,} sampled rows{'' if overall else f', by {method}'}:")
+            method = "on rows that the model had not yet learned"
+        texts.append(f"measured {method}, with a sample of {sampled['rows']:,} rows:")
         texts += [
             f"{name} {_compared(sampled, key)}" for key, name in _METRICS.items() if key in sampled
         ]
@@ -267,13 +280,6 @@ def _last_update(metrics: Facts) -> str:
     )
 
 
-def _forecast(forecast: Facts) -> list[str]:
-    steps = _count(forecast["horizon"], "step")
-    about = "" if forecast["regular"] else "about "
-    horizon = f"{forecast['horizon_length']} ahead, in {steps} of {about}{forecast['step']}"
-    return [f"{horizon}, after {forecast['last_time']}"]
-
-
 def _backtest(backtest: Facts) -> str:
     """Return the error of a forecast from one *origin*, the last time that it could see."""
     key = "rmse" if "rmse" in backtest else "accuracy"
@@ -284,13 +290,12 @@ def _backtest(backtest: Facts) -> str:
 
 
 def _provenance(facts: Facts) -> list[str]:
-    """Return the latest sources of a model's rows, and then its version, updates and merges."""
-    texts = [
+    """Return the sources of a model's rows, latest first, and its version, updates and merges."""
+    sources = [
         f"{source['name']}: {_count(source['rows'], 'row')} in {_count(source['files'], 'file')}"
-        for source in facts["sources"]
+        for source in reversed(facts["sources"])
     ]
-    if len(texts) > _MAX_SOURCES:
-        texts[:-_MAX_SOURCES] = [f"{len(texts) - _MAX_SOURCES:,} earlier sources (see --json)"]
+    texts = _shortened(sources, _MAX_SOURCES)
     if not facts["version"]:
         return [*texts, "not recorded"]
     counts = {"update": facts["updates"], "merge": facts["merges"]}
@@ -325,6 +330,11 @@ def _capitalised(name: str) -> str:
     return name[0].upper() + name[1:]
 
 
-def _labelled(label: str, texts: list[str]) -> Lines:
-    """Return a line for each text, of which only the first shows the label."""
-    return [("" if index else label, text) for index, text in enumerate(texts)]
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def _shortened(texts: list[str], limit: int) -> list[str]:
+    """Return up to ``limit`` of the texts, and then the number of any others."""
+    n_others = len(texts) - limit
+    return [*texts[:limit], f"and {n_others:,} more (see --json)"] if n_others > 0 else texts

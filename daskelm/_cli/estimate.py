@@ -47,44 +47,34 @@ def estimate(rows: Rows, settings: Settings, seed: int, frozen: Features | None)
             # A few blocks may look wrong where all would not, by having one class for instance.
             if len(rows.parts) <= _MAX_SCANNED_BLOCKS:
                 raise
-    cost = plan.cost
-    return {
-        "rows": rows.n_rows or 0,
-        "blocks": len(rows.parts),
-        "skipped": plan.skipped,
-        "solver": plan.solver,
-        "passes": journal.n_passes + cost.passes,
-        **_threads_and_memory(cost),
-        "temporary_bytes": cost.temporary_bytes or None,
-        "estimated_seconds": _seconds(cost, plan.size, settings.layer.dtype, len(rows.parts)),
-    }
+    facts = _resources(rows, plan.cost, plan.size, settings.layer.dtype)
+    facts["passes"] += journal.n_passes
+    return facts | {"skipped": plan.skipped, "solver": plan.solver}
 
 
 def estimate_update(rows: Rows, model: Model) -> Facts:
     """Return what an update would take that solves each of the model's terms on the new rows."""
-    cost = update_cost(model)
     layer = model.features.layer
     rows = rows.counted()
     size = ProblemSize(
         rows.n_rows, layer.inputs.width, layer.width, layer.dense_width, model.n_outputs
     )
+    return _resources(rows, update_cost(model), size, "float64")
+
+
+def _resources(rows: Rows, cost: Cost, size: ProblemSize, dtype: str) -> Facts:
+    """Return the passes, the memory of the largest worker and of this process, and the time."""
+    client = active_client()
+    threads_per_worker = max(client.nthreads().values()) if client else n_threads()
     return {
         "rows": rows.n_rows or 0,
         "blocks": len(rows.parts),
         "passes": cost.passes,
-        **_threads_and_memory(cost),
-        "estimated_seconds": _seconds(cost, size, "float64", len(rows.parts)),
-    }
-
-
-def _threads_and_memory(cost: Cost) -> Facts:
-    """Return the number of threads, and the memory of the largest worker and of this process."""
-    client = active_client()
-    threads_per_worker = max(client.nthreads().values()) if client else n_threads()
-    return {
         "threads": n_threads(),
         "bytes_per_worker": int(_PROCESS_BYTES + threads_per_worker * cost.task_bytes),
         "bytes_at_client": int(_PROCESS_BYTES + cost.client_bytes),
+        "temporary_bytes": cost.temporary_bytes or None,
+        "estimated_seconds": _seconds(cost, size, dtype, len(rows.parts)),
     }
 
 

@@ -1,4 +1,4 @@
-"""Opening a data set as rows, either to suit a saved model or to copy it to a zarr store.
+"""A command's data and output, and opening the data to suit a saved model or to convert it.
 
 A `DataSpec` is what the user said about the data: where it is, and which columns have which role.
 An *offset* column is added to the model's score. An *exposure* column is the time or size over
@@ -7,43 +7,64 @@ which a count arose; the model sees the count as a rate, and the exposure as the
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import fields, replace
+from typing import Any
 
+from daskelm._cli.cluster import scheduler_with_progress
+from daskelm._cli.display import print_written
+from daskelm._cli.options import Options
 from daskelm._data.rows.rows import Rows
-from daskelm._data.storage.locations import Location
+from daskelm._data.storage.locations import Location, locate
 from daskelm._errors import OptionError
+from daskelm._io.files.csv_cells import Dialect
 from daskelm._io.files.data_spec import DataSpec, known_columns, labelled_rows
 from daskelm._io.files.datasets import Dataset
-from daskelm._io.files.output.converting import convert
+from daskelm._io.files.output import converting
 from daskelm._io.files.output.safety import check_output
 from daskelm._io.files.tables import Selection, Table
 from daskelm._io.files.task import TargetType, infer_task, target_type_of
+from daskelm._io.format.model import read_model
 from daskelm._model.exposure import as_rates
 from daskelm._model.metrics import with_incumbent
 from daskelm._model.model import Model
 
 
-@dataclass(frozen=True)
-class ConvertJob:
-    """Copies a data set to a zarr store. ``task`` says whether a target holds classes."""
+def convert(output: str, task: str | None, **options: Any) -> None:
+    """Copy the data to a zarr store. ``task`` says whether a target holds classes."""
+    data = data_spec(options)
+    store = locate(output)
+    check_output(store, data.source.protected_paths, "data")
+    with scheduler_with_progress(), data.open(target=None) as (dataset, selection):
+        target_type: TargetType = "quantity"
+        if len(selection.targets) == 1:  # Several targets are always numbers.
+            (name,) = selection.targets
+            target_type = infer_task(dataset.column(name), name, task).target_type
+        rows = dataset.rows(selection)
+        converting.convert(rows, selection, target_type, store)
+    print_written(f"{rows.n_rows or 0:,} rows of {rows.n_columns:,} inputs to {store}")
 
-    data: DataSpec
-    output: Location
-    task: str | None = None
 
-    def __post_init__(self) -> None:
-        check_output(self.output, self.data.source.protected_paths, "data")
+def given_fields(options: Options, dataclass: type) -> Options:
+    """Return those options that the user gave, and for which the dataclass has a field."""
+    names = [field.name for field in fields(dataclass)]
+    return {name: options[name] for name in names if options.get(name) is not None}
 
-    def run(self) -> tuple[int, int]:
-        """Write the store, and return the numbers of rows and of input columns."""
-        with self.data.open(target=None) as (dataset, selection):
-            target_type: TargetType = "quantity"
-            if len(selection.targets) == 1:  # Several targets are always numbers.
-                (name,) = selection.targets
-                target_type = infer_task(dataset.column(name), name, self.task).target_type
-            rows = dataset.rows(selection)
-            convert(rows, selection, target_type, self.output)
-            return rows.n_rows or 0, rows.n_columns
+
+def data_spec(options: Options) -> DataSpec:
+    """Return what the options say about the data. Each command has only some of these options."""
+    dialect = Dialect(**given_fields(options, Dialect))
+    return DataSpec(**given_fields(options, DataSpec), dialect=dialect)
+
+
+def protected_paths(model_file: str, data: DataSpec | None) -> list[str | Location]:
+    """Return the inputs of a command that uses a model, which its output may not replace."""
+    return [locate(model_file), *(data.source.protected_paths if data else ())]
+
+
+def read_to_predict(model_file: str) -> Model:
+    """Return a saved model without its summary of the training rows, which is most of the file."""
+    model, _ = read_model(locate(model_file), summary=False)
+    return model
 
 
 def model_target_type(model: Model) -> TargetType:
@@ -63,17 +84,6 @@ def with_model_columns(data: DataSpec, model: Model) -> DataSpec:
     if model.has_offset and not data.offset:
         raise OptionError("The model was fitted with an offset. Name its column with `offset`.")
     return data.in_notation(model.reading)
-
-
-def reading_of(data: DataSpec) -> dict[str, str]:
-    """Return the options that a model must remember, so that later rows mean the same."""
-    dialect = data.dialect
-    options = {
-        "weight": data.weight,
-        "decimal": dialect.decimal,
-        "date_format": dialect.date_format,
-    }
-    return {name: value for name, value in options.items() if value is not None}
 
 
 def with_weights(data: DataSpec, model: Model) -> DataSpec:
