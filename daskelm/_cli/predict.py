@@ -153,8 +153,7 @@ def _write_predictions(file: PredictionFile, data: DataSpec, outputs: _BlockOutp
             selection = replace(selection, keep=keep)
         file.check_kept(selection.keep)
 
-        n_quantiles = sum(len(bounds.levels) for bounds in outputs.bounds)
-        n_values = (2 + n_quantiles + len(outputs.contribution_names)) * model.n_outputs
+        n_values = (1 + len(outputs.names)) * model.n_outputs
         rows = dataset.rows(selection, _BYTES_PER_VALUE * n_values)
         rows = model.features.read(model.columns.check(rows))
         if data.exposure:
