@@ -49,6 +49,8 @@ def test_the_commands_forecast_as_python_does(table, cli, monkeypatch):
 def test_the_summary_states_the_horizon_and_the_backtests(cli):
     shown = cli(*TRAIN, "--horizon", "2W").stdout
     assert "14 days ahead, in 14 steps of 1 day" in shown and "no trend" not in shown
+    assert "each series follows its own trend" in shown
+    assert re.search("^Series smoothing +3 series by shop", shown, re.MULTILINE)
     facts = json.loads(cli("info", "m.elm", "--json").stdout)
     assert (facts["forecast"]["horizon"], facts["forecast"]["series"]) == (14, ["shop"])
     last = facts["validation"]["origins"][-1]

@@ -96,8 +96,8 @@ def assert_features_are_used(model, problem, test):
     """Check the features that the model could ignore and still predict well."""
     if "factors" in problem:
         assert "Factor neurons" in model.summary()
-    if "time" in problem:  # The summary lists the levels, or says why they were left out.
-        assert re.search(r"^Levels| levels: ", model.summary(), re.MULTILINE)
+    if "time" in problem:  # The summary lists the smoothing, or says why it was left out.
+        assert re.search(r"^Series smoothing| series smoothing: ", model.summary(), re.MULTILINE)
     if "offset" in problem:
         without, with_offset = (predicted_scores(model, test.X, offset) for offset in (0.0, 0.1))
         assert np.median(with_offset - without) == pytest.approx(0.1)

@@ -36,6 +36,12 @@ def test_the_summary_is_what_info_prints_and_a_notebook_shows(cli):
         assert list(model._repr_mimebundle_()) == ["text/plain"]
 
 
+def test_the_summary_puts_the_solver_and_the_validation_in_words():
+    assert "ridge's dual form" in ELMRegressor(50).fit(X[:30], y[:30]).summary()
+    model = ELMRegressor(5).fit(X[:300], y[:300], eval_set=(X[300:], y[300:]))
+    assert "on rows held out from training, with a sample of 100 rows" in model.summary()
+
+
 def test_a_report_from_python(tmp_path):
     labels = np.where(y > 0, "up", "down")
     model = ELMClassifier(5, random_state=0).fit(TABLE, labels)

@@ -172,7 +172,7 @@ def _column_notes(model: Model) -> dict[str, str]:
     for column in np.flatnonzero(is_unused).tolist():
         notes[column] = [] if column in columns.trends else ["constant, so unused"]
     # New rows will lie beyond the range of these columns, of which a time is the usual one.
-    without_trend = "its trend is in the levels" if model.series_state else "no trend"
+    without_trend = "each series follows its own trend" if model.series_state else "no trend"
     for column, is_linear in columns.trends.items():
         notes[column] = [*notes.get(column, ()), "a linear trend" if is_linear else without_trend]
     for column in columns.monotone:  # The layer ignores these, but the tiles use them.

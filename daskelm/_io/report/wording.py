@@ -23,9 +23,9 @@ CRITERIA = {
     "loo": "by leave-one-out",
     "gcv": "by generalised cross-validation",
     "kfold": "by 5-fold cross-validation",
-    "holdout": "by held-out rows",
-    "groups": "by held-out groups",
-    "forward": "by later times",
+    "holdout": "on rows held out from training",
+    "groups": "on groups held out from training",
+    "forward": "by predicting later times",
 }
 NO_IMPORTANCE = "the model is not clearly better than a constant"
 _METRICS = {
@@ -45,6 +45,9 @@ _METRICS = {
 }
 # The incumbent is the user's existing model. The seasonal naive forecast repeats the last cycle.
 _REFERENCES = {"against": "incumbent", "naive": "seasonal naive", "baseline": "constant"}
+# Files and JSON keep these names of a term and of a solver, which would mislead in a summary.
+_TERM_LABELS = {"Levels": "Series smoothing"}
+_SOLVER_NAMES = {"rows": "ridge's dual form"}
 # Lists are cut short so that a summary fits on a screen or two.
 _MAX_SOURCES = 5
 _MAX_CLASSES = 12
@@ -135,7 +138,7 @@ def estimate_lines(facts: Facts) -> Lines:
             "Rows": f"{facts['rows']:,}",
             "Blocks": f"{facts['blocks']:,}",
             "Left out": _left_out(facts.get("skipped", {})),
-            "Solver": facts.get("solver"),
+            "Solver": _solver_name(facts.get("solver", "")) or None,
             "Passes": str(facts["passes"]),
             "Threads": str(facts["threads"]),
             "Memory per worker": format_bytes(facts["bytes_per_worker"]),
@@ -197,7 +200,7 @@ def _data_entries(facts: Facts) -> Entries:
 
 def _fit_entries(facts: Facts) -> Entries:
     """Return a model's terms, its solver and its penalty."""
-    solver = facts["solver"]
+    solver = _solver_name(facts["solver"])
     if facts["status"]:
         solver += f" ({_count(facts['iterations'], 'step')}, {facts['status']})"
     objective = facts["objective"]
@@ -214,16 +217,20 @@ def _fit_entries(facts: Facts) -> Entries:
     return {
         "Hidden layer": f"{facts['neurons']:,} neurons: {facts['layer']}",
         "Word neurons": word_texts,
-        **facts["terms"],
+        **{_TERM_LABELS.get(term, term): text for term, text in facts["terms"].items()},
         "Left out": _left_out(facts["skipped"]),
         "Solver": f"{solver}, {objective}, {facts['passes']} passes",
         "Penalty": penalty,
     }
 
 
+def _solver_name(solver: str) -> str:
+    return _SOLVER_NAMES.get(solver, solver)
+
+
 def _left_out(skipped: dict[str, str]) -> list[str]:
     """Return each term that a fit leaves out, with the reason."""
-    return [f"{term.lower()}: {why}" for term, why in skipped.items()]
+    return [f"{_TERM_LABELS.get(term, term).lower()}: {why}" for term, why in skipped.items()]
 
 
 def _quality_entries(facts: Facts) -> Entries:
