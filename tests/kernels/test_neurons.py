@@ -46,6 +46,8 @@ def test_activations_are_exact_to_rounding(name, dtype):
 )
 def test_neurons_are_their_definition(seed, name, n_rows, density, faces, sparse, precision):
     rng, (dtype, tolerance) = np.random.default_rng(seed), precision
+    if faces > 1:  # Only boxes have several faces. They are sigmoids, and read dense inputs.
+        name, sparse = "sigmoid", False
     U = rng.normal(size=(30, n_rows)).astype(dtype)
     weights = rng.normal(size=(9 * faces, 30)) * (rng.random((9 * faces, 30)) < density)
     bias, centre, decay = rng.normal(size=9 * faces), rng.normal(size=9), 0.5 * (name == "rbf")
