@@ -76,3 +76,4 @@ def test_a_model_with_words_still_updates_after_it_has_gained_a_class():
     for rows in slice(200, 300), slice(300, 400):
         model.partial_fit(X[rows], labels[rows])
     assert model._model.columns.words and model.score(X, labels) > 0.8
+    assert "great" in model.summary()

@@ -148,8 +148,10 @@ def _forecast_facts(model: Model) -> Facts | None:
 def _word_facts(model: Model, words: WordNeurons) -> Facts:
     """Return the number of a column's word neurons, and the strongest by what they stand for."""
     labels = list(map(str, model.classes.labels if model.classes else model.target_names))
+    if words.n_outputs != model.n_outputs:  # An update has added classes, which the words lack.
+        labels = []
     if words.n_outputs == 1:
-        down, up = labels if model.classes else ("less", "more")
+        down, up = labels if len(labels) == 2 else ("less", "more")
         strongest = {
             up: words.strongest(0, 1, _MAX_WORDS),
             down: words.strongest(0, -1, _MAX_WORDS),
