@@ -89,7 +89,7 @@ class Tally:
     declared_as_text: bool = False
     complete: bool = False
     meanings: Floats = field(default_factory=lambda: np.zeros(len(Meaning)))
-    texts: Texts = _NO_TEXTS
+    texts: Texts = field(default_factory=lambda: _NO_TEXTS)
     is_word: Bools = field(default_factory=lambda: np.zeros(0, bool))
     rows: Floats = field(default_factory=lambda: np.zeros(0))
     weights: Floats = field(default_factory=lambda: np.zeros(0))
