@@ -268,15 +268,22 @@ def test_the_hour_that_autumn_repeats_has_two_totals():
 
 
 @pytest.mark.slow
-def test_totals_of_small_counts_are_unbiased():
+@pytest.mark.parametrize(
+    ("loss", "price"),
+    [("squared_error", 1), ("poisson", 1), ("squared_error", 2.99), ("tweedie", 2.99)],
+)
+def test_rare_demand_has_unbiased_totals_and_sane_quantiles(loss, price):
     (X, series, steps), rng = panel(1500, 42), np.random.default_rng(0)
     # Demand is rare, and comes in lumps. So a series' recent errors are large only by chance.
-    chances = rng.uniform(0.05, 0.3, 1500)[series]
-    y = (rng.random(len(X)) < chances) * rng.geometric(0.4, len(X))
+    chances = rng.uniform(0.02, 0.3, 1500)[series]
+    y = price * (rng.random(len(X)) < chances) * rng.geometric(0.4, len(X))
     is_past = steps < 36
-    model = fitted(X[is_past], y[is_past], horizon=6, series="id")
+    model = fitted(X[is_past], y[is_past], horizon=6, series="id", loss=loss)
     total = model.predict(X[~is_past]).sum()
-    assert total == pytest.approx(chances[~is_past].sum() / 0.4, rel=0.04)
+    medians, highs = model.predict_quantiles(X[~is_past], [0.5, 0.95]).T
+    assert total == pytest.approx(price * chances[~is_past].sum() / 0.4, rel=0.04)
+    assert medians.mean() < 0.05 * price and highs.max() < 25 * price
+    assert np.mean(y[~is_past] <= highs) > 0.92
 
 
 def test_a_series_that_ends_early_is_forecast_from_its_own_last_step(tmp_path):

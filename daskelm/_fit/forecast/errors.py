@@ -48,7 +48,8 @@ def validated(
     residuals, _ = model.loss.working_residuals(with_offsets(scores, rows), rows.y)
     residuals = residuals / scales
     growth = _growth(residuals[:, 0], distances, rates, axis.horizon)
-    if axis.column is None:
+    # Errors that were stretched or shifted would no longer give quantiles of exactly zero.
+    if axis.column is None or panel.is_intermittent:
         growth = ErrorGrowth()
     widening = growth(distances, rates, scores)
     residuals = residuals / widening[:, None]
@@ -57,6 +58,8 @@ def validated(
 
     _, run = np.unique(runs.origins + panel.grid.n_steps * runs.cuts, return_inverse=True)
     bias = _either_way(residuals, run, rows.weights) * scales * widening[:, None]
+    if panel.is_intermittent:
+        bias[:] = 0
     keys = np.column_stack([names_of(rows.X, outlook.series), distances])
     shares = _error_shares(residuals[:, 0], run, keys)
     model = replace(model, outlook=replace(outlook, growth=growth, error_shares=shares))

@@ -58,6 +58,11 @@ class Panel:
         """Each row's column in the ``grid``."""
         return self.grid.columns(self.rows.time)
 
+    @property
+    def is_intermittent(self) -> bool:
+        """Whether most targets are zero. A series' recent errors are then large only by chance."""
+        return bool(np.mean(self.rows.y == 0) > 0.5)
+
     @cached_property
     def has_repeated_steps(self) -> bool:
         n_cells = len(np.unique(self.series * self.grid.n_steps + self.columns))

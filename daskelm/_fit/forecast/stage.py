@@ -82,9 +82,7 @@ def with_forecast(
         model = replace(model, support=support_of(table, model.features.layer, model.loss, True))
         errors = SeriesErrors.of(term.index, naive)
         follows_the_mean = model.classes or model.loss.has_log_link or model.exposure
-        # Where most targets are zero, a series' recent errors are large or small by chance.
-        is_intermittent = np.mean(rows.y == 0) > 0.5
-        if not (follows_the_mean or is_intermittent or panel.has_repeated_steps):
+        if not (follows_the_mean or panel.is_intermittent or panel.has_repeated_steps):
             errors = errors.with_scales_of(term)
     else:
         errors = SeriesErrors.of(panel.grid.index, naive_errors(history.targets, naive_period))
