@@ -11,15 +11,15 @@ from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._errors import Remedy
 from daskelm._fit.explain import explain, importance_only, scores_of, time_column
-from daskelm._fit.forecast.metrics import with_backtests
+from daskelm._fit.forecast.errors import with_backtests
 from daskelm._math.arrays import Floats, dense
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.inference import on_count_scale
 from daskelm._model.metrics import compute_metrics
 from daskelm._model.model import Model
 from daskelm._model.results.calibration import Calibration
+from daskelm._model.results.error_scale import LevelSpreads
 from daskelm._model.results.intervals import Residuals, rows_to_keep
-from daskelm._model.results.level_spreads import LevelSpreads
 from daskelm._terms.base import Term
 
 # With many outputs, fewer validation rows are used.

@@ -1,4 +1,7 @@
-"""What a forecast's backtests tell of its errors: their size, their growth, and how they add up."""
+"""What a forecast's backtests tell of its errors: their size, their growth, and how they add up.
+
+Their metrics are given by origin and by distance, beside those of the seasonal naive forecast.
+"""
 
 from dataclasses import replace
 from itertools import product
@@ -12,10 +15,13 @@ from daskelm._data.rows.block import Block
 from daskelm._data.split.validation import BacktestRows, Validation
 from daskelm._data.table import TrainingTable
 from daskelm._fit.forecast.backtests import Runs
+from daskelm._fit.forecast.future import as_given
 from daskelm._fit.forecast.panel import Panel
-from daskelm._math.arrays import Floats, Ints, sums_by_group
+from daskelm._math.arrays import Bools, Floats, Ints, sums_by_group
 from daskelm._math.losses.logistic import best_class
+from daskelm._model.metrics import compute_metrics, forecast_sums
 from daskelm._model.model import Model
+from daskelm._model.results.metric_sums import ClassSums, ErrorSums, Metrics
 from daskelm._terms.series.index import keys_of, names_of
 from daskelm._terms.series.mixture import Mixture
 from daskelm._terms.series.outlook import ErrorGrowth, groupings
@@ -24,6 +30,9 @@ _GROWTHS = np.geomspace(0.1, 100, 16)  # of the variance over the horizon; none 
 _RATE_POWERS = 0.0, 0.5, 1.0
 _BIAS_FACTOR = 1.4  # Student's 0.95 quantile over the normal one, for the three cuts
 _MAX_ERROR = 10.0  # in units of a series' scale; a larger error counts as no larger
+# The naive forecast leaves the other classes this probability, or its loss would be infinite.
+_MIN_PROBABILITY = 0.01
+_N_BANDS = 8  # of distances ahead
 
 
 def validated(
@@ -141,3 +150,45 @@ def _error_shares(errors: Floats, run: Ints, keys: Floats) -> Floats:
     variances, _ = nnls(roots[:, None] * vectors.T, products @ vectors / roots)
     variances[-1] += np.finfo(float).tiny
     return variances / variances.sum()
+
+
+def with_backtests(model: Model, validation: Validation) -> Model:
+    """Return the model with the metrics of validation rows that come from backtests."""
+    assert model.outlook and validation.backtest
+    backtest, axis = validation.backtest, model.outlook.axis
+    key = "accuracy" if model.classes else "rmse"
+
+    def ours_and_naive(is_chosen: Bools) -> tuple[Metrics, Metrics]:
+        chosen = validation[np.flatnonzero(is_chosen)]
+        return compute_metrics(model, chosen.rows, chosen.scores), _naive_metrics(model, chosen)
+
+    origins = []
+    for origin in np.unique(backtest.origin).tolist():
+        ours, naive = ours_and_naive(backtest.origin == origin)
+        shown = origin
+        if axis.is_dated and axis.column is not None:
+            shown = str(as_given(np.array([origin]), model.columns[axis.column])[0])
+        origins.append({"origin": shown, "rows": ours["rows"], key: ours[key], "naive": naive[key]})
+    # Near distances get narrow bands, since errors grow fastest there.
+    bands = np.ceil(_N_BANDS * np.sqrt(backtest.distance / backtest.distance.max()))
+    by_distance = []
+    for band in np.unique(bands):
+        ours, naive = ours_and_naive(bands == band)
+        by_distance.append([backtest.distance[bands == band].mean(), ours[key], naive[key]])
+    added = {"naive": _naive_metrics(model, validation), "origins": origins}
+    outlook = replace(model.outlook, by_distance=np.array(by_distance).T)
+    return replace(model, validation=model.validation | added, outlook=outlook)
+
+
+def _naive_metrics(model: Model, validation: Validation) -> Metrics:
+    assert validation.backtest
+    rows, naive = validation.rows, validation.backtest.naive
+    if model.classes:
+        chances = ((naive + 1) / 2).clip(_MIN_PROBABILITY, 1 - _MIN_PROBABILITY)
+        logits = np.log(chances / (1 - chances) if model.n_outputs == 1 else chances)
+        metrics = ClassSums.of(logits, best_class(rows.y), rows.weights).metrics(model.loss)
+    else:
+        metrics = ErrorSums.of(model.loss, naive, rows.y, rows.weights).metrics(model.loss)
+    if sums := forecast_sums(model, rows, naive):
+        metrics |= sums.metrics()
+    return {name: value for name, value in metrics.items() if name not in ("rows", "baseline")}

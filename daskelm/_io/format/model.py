@@ -39,10 +39,9 @@ from daskelm._math.losses.regression import LogScale
 from daskelm._model.model import Model, UpdateStatus
 from daskelm._model.provenance import Origin, Provenance
 from daskelm._model.results.calibration import Calibration
-from daskelm._model.results.error_scale import ErrorScale
+from daskelm._model.results.error_scale import ErrorScale, LevelSpreads
 from daskelm._model.results.explanation import Effect, Explanation
 from daskelm._model.results.intervals import Residuals
-from daskelm._model.results.level_spreads import LevelSpreads
 from daskelm._model.support import Support
 from daskelm._terms import registry
 from daskelm._terms.base import SolverReport

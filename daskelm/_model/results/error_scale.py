@@ -1,14 +1,20 @@
-"""Models of the size of a row's error: from its prediction, and from its inputs.
+"""Models of the size of a row's error: from its prediction, its inputs and its categories' levels.
 
 ``Z`` stands for the rows' standardised inputs, of shape (n_rows, n_inputs). Predictions and
 residuals have shape (n_rows, n_outputs).
+
+`ErrorScale` sees only the hidden layer's inputs, in which a category's rare or new levels are all
+alike. `LevelSpreads`, which an update learns, tells those apart.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from daskelm._math.arrays import Floats, Ints
+from daskelm._data.codes.axes import column_of
+from daskelm._data.columns.encoders import Category
+from daskelm._math.arrays import Floats, Ints, Matrix
 
 _MAX_DEVIATIONS = 3.0  # Inputs are clipped to this many standard deviations.
 _MIN_DEVIATION = 1e-6  # A feature that varies less is all but constant, and is not scaled up.
@@ -20,6 +26,8 @@ _INVERSE_DISPERSIONS = np.r_[0, np.logspace(-1, 4, 11)]
 _SHIFT_SHARES = np.geomspace(0.003, 1, 6)
 _MIN_LOG_LIKELIHOOD_GAIN = 5  # for such growth, which a few large errors should not bring about
 _TINY = np.finfo(float).tiny
+MIN_SPREAD_ROWS = 10  # Fewer errors cannot tell a spread.
+_MIN_DEVIATIONS = 2.5  # A level's mean error must differ by so many standard errors.
 
 
 @dataclass(frozen=True)
@@ -137,3 +145,54 @@ def _misfit(errors: Floats, sizes: Floats, weights: Floats, order: int) -> Float
     shares = weights / weights.sum()
     moment = shares @ np.abs(errors / sizes) ** order
     return shares @ np.log(sizes) + np.log(moment + _TINY) / order
+
+
+@dataclass(frozen=True)
+class LevelSpreads:
+    """Factors by which the errors of some levels exceed what is expected of other rows.
+
+    Attributes
+    ----------
+    levels : array of shape (n_levels, 2)
+        The column and the code of each level.
+    factors : array of shape (n_levels,)
+    """
+
+    levels: np.ndarray = field(default_factory=lambda: np.empty((0, 2), int))
+    factors: Floats = field(default_factory=lambda: np.empty(0))
+
+    def __call__(self, X: Matrix) -> Floats:
+        """Return each row's factor, of shape (n_rows,)."""
+        widening = np.ones(X.shape[0])
+        for (column, code), factor in zip(self.levels, self.factors, strict=True):
+            widening[column_of(X, column) == code] *= factor
+        return widening
+
+    def updated(
+        self, X: Matrix, errors: Floats, categories: Mapping[int, Category]
+    ) -> "LevelSpreads":
+        """Return the spreads after seeing new rows.
+
+        ``errors``, of shape (n_rows,), are their absolute errors divided by the size expected of
+        them, with the present factors. So their mean is 1 where nothing has changed.
+        """
+        factors = dict(zip(map(tuple, self.levels.tolist()), self.factors, strict=True))
+        errors = errors.copy()
+        for column, category in categories.items():
+            codes = column_of(X, column)
+            has_input = codes < category.n_common
+            # A change that all levels share is divided out, since the overall width follows it.
+            usual = errors[has_input].mean() if has_input.sum() >= MIN_SPREAD_ROWS else 1.0
+            rare_codes, counts = np.unique(codes[codes >= category.n_common], return_counts=True)
+            for code in rare_codes[counts >= MIN_SPREAD_ROWS]:
+                ratios = errors[codes == code] / (usual or 1.0)
+                # If this level were like the others, its ratios would deviate by about 1 at most.
+                standard_error = min(ratios.std(), 1) / np.sqrt(len(ratios))
+                if abs(ratios.mean() - 1) > _MIN_DEVIATIONS * standard_error:
+                    # One made-up row of the usual size keeps the factor above zero.
+                    factor = (ratios.sum() + 1) / (len(ratios) + 1)
+                    level = column, int(code)
+                    factors[level] = factors.get(level, 1.0) * factor
+                    errors[codes == code] /= factor
+        levels = np.array(list(factors), int).reshape(-1, 2)
+        return LevelSpreads(levels, np.array(list(factors.values()), float))

@@ -24,13 +24,14 @@ from daskelm._errors import OptionError, UserError
 from daskelm._math.arrays import Bools, Floats, Ints
 from daskelm._math.checks import is_real
 from daskelm._model.results.error_scale import (
+    MIN_SPREAD_ROWS,
     ErrorScale,
+    LevelSpreads,
     best_inverse_dispersion,
     best_power_law,
     count_deviation,
     power_law_sizes,
 )
-from daskelm._model.results.level_spreads import MIN_SPREAD_ROWS, LevelSpreads
 
 # A model keeps the residuals of this many rows, and of fewer if it has many outputs.
 _MAX_ROWS = 10_000
