@@ -271,7 +271,7 @@ def test_rows_that_are_no_series_get_no_states():
     rng = np.random.default_rng(0)
     X = pd.DataFrame({"x": rng.normal(size=1500), "when": np.arange(1500) // 3})
     model = fitted(X, X.x + rng.normal(0, 0.3, 1500))
-    assert "levels: backtests showed no gain" in model.summary()
+    assert "series smoothing: backtests showed no gain" in model.summary()
     assert model.criterion_ == "forward" and model.validation_["rmse"] < 0.36
 
 

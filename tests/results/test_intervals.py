@@ -158,7 +158,10 @@ def test_impossible_intervals_are_refused(cli):
             model.predict_interval(X, coverage)
     with pytest.raises(ValueError, match="gives no intervals"):
         load(FOLDER / "1-elastic-net.elm").predict_interval(X[:, :3])
-    ELMClassifier(5).fit(*classification()).save("m.elm")
+    X, labels = classification()
+    table = pd.DataFrame(X).add_prefix("x")
+    table.to_csv("t.csv", index=False)
+    ELMClassifier(5).fit(table, labels).save("m.elm")
     cli("predict", "m.elm", "t.csv", "-o", "o.csv", "--interval", 0.9, fails="need a regressor")
 
 
