@@ -120,3 +120,11 @@ def test_every_command_and_job_files_take_it(cli):
         ]
         == 110
     )
+
+
+def test_a_store_is_written_although_the_first_block_has_no_matching_row(cli, small_blocks):
+    rows = np.arange(3000)
+    pd.DataFrame({"row": rows, "y": np.sin(rows)}).to_csv("t.csv", index=False)
+    cli("convert", "t.csv", "-o", "t.zarr")
+    cli("convert", "t.zarr", "--where", "row >= 2990", "-o", "late.zarr")
+    assert rows_of("late.zarr") == list(range(2990, 3000))

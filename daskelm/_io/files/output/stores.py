@@ -172,7 +172,10 @@ class DraftStore:
 
 def _empty_content(rows: Rows, compute: ComputeContent) -> _ValuesByArray:
     """Return each array without rows, in the type and the width that the first block gives it."""
-    content, _ = next(rows.some_blocks(1).stream("preview", compute))
+    # A stream computes several blocks at once, so all rows are streamed only if the first block is
+    # empty, as a condition may leave it.
+    first_block = rows.some_blocks(1).stream("preview", compute)
+    content, _ = next(first_block, None) or next(rows.stream("preview", compute))
     return {name: values[:0].copy() for name, values in content.items()}
 
 
