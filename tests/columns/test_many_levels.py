@@ -125,3 +125,12 @@ def test_a_matrix_of_long_integers_is_not_rounded_in_silence():
 def test_nanoseconds_stay_numbers(steps):
     layer = HiddenLayer(1).fit(pd.DataFrame({"at": 1_700_000_000 * 10**9 + steps}))
     assert layer._features.columns[0].kind == "number"
+
+
+@pytest.mark.parametrize("case_sensitive", [True, False])
+@pytest.mark.parametrize("matching", ["text", "meaning"])
+def test_a_new_identifier_is_not_read_as_a_column(matching, case_sensitive, monkeypatch):
+    category = Category(("u1", "7"), 2, np.ones(2), matching, case_sensitive)
+    monkeypatch.delattr(Category, "read")
+    for cell in "u2", "3f2a-B9", "Ann Lee", "8", 8, 2**60, 8.0:
+        assert category.code_of(cell) == -1

@@ -19,12 +19,11 @@ import numpy as np
 import pandas as pd
 
 from daskelm._data.columns.calendar import HOUR, phases, typed_utc_offsets, utc_offsets_at
-from daskelm._data.columns.levels import UNSEEN, LevelIndex, Matching
+from daskelm._data.columns.levels import LevelIndex, Matching
 from daskelm._data.text.cells import (
     Cells,
     Meaning,
     holds_durations,
-    spell,
     typed_meaning,
     typed_values,
 )
@@ -337,12 +336,9 @@ class Category:
         return self._index.codes(Cells.of(column, to_nfc=self.matching != "float"))
 
     def code_of(self, cell: object) -> float:
-        """Return what `read` would for one cell, and far faster if it is spelled as a level is.
-
-        A gap must be given as "".
-        """
-        code = self._index.levels.position(spell(cell))
-        return self.read(pd.Series([cell], dtype=object))[0] if code == UNSEEN else code
+        """Return what `read` would for one cell, mostly far faster. A gap is an empty text."""
+        code = self._index.quick_code(cell)
+        return self.read(pd.Series([cell], dtype=object))[0] if code is None else code
 
     def derive(self, values: Floats, out: Floats) -> None:
         """Write the indicators of some codes into ``out``: zeros of shape (n_rows, width)."""

@@ -21,7 +21,9 @@ from daskelm._data.text.cells import (
     Meaning,
     fold_case,
     is_in,
+    is_plain_word,
     matches,
+    spell,
 )
 from daskelm._data.text.packed import Texts, as_arrow
 from daskelm._math.arrays import Floats
@@ -98,18 +100,18 @@ class LevelIndex:
     """Looks up the codes of cells among a category's levels: by spelling first, and then by key."""
 
     def __init__(self, levels: Sequence[str], matching: Matching, case_sensitive: bool) -> None:
-        self.levels = Texts.of(levels)
+        self._levels = Texts.of(levels)
         self._matching = matching
         self._case_sensitive = case_sensitive
         self._cached_keys: dict[Matching, Texts] = {}
 
     def __reduce__(self) -> tuple:
         """Pickle without the cached keys."""
-        return LevelIndex, (self.levels, self._matching, self._case_sensitive)
+        return LevelIndex, (self._levels, self._matching, self._case_sensitive)
 
     def codes(self, cells: Cells) -> Floats:
         """Return each row's code: `UNSEEN` for a new level, and NaN for a gap that is no level."""
-        codes = self.levels.find(Texts.of(cells.spellings)).astype(float)
+        codes = self._levels.find(Texts.of(cells.spellings)).astype(float)
         is_used = np.bincount(cells.rows, minlength=len(codes)) > 0
         unmatched = np.flatnonzero(is_used & (codes == UNSEEN))
         if len(unmatched):
@@ -117,6 +119,26 @@ class LevelIndex:
                 Cells(cells.spellings.take(unmatched), cells.is_typed[unmatched], unmatched)
             )
         return codes[cells.rows]
+
+    def quick_code(self, cell: object) -> int | None:
+        """Return one cell's code if it is spelled as a level is, or is clearly new, or else None.
+
+        A server meets new identifiers all the time, and `codes` takes a millisecond for each.
+        """
+        text = spell(cell)
+        code = self._levels.position(text)
+        is_word = isinstance(cell, str) and is_plain_word(text)
+        if code != UNSEEN or (is_word and self._case_sensitive):
+            return code
+        # A word or an integer is its own key, but for its letter case. So if the levels have no
+        # such key even by meaning, none can match it. Only the rounding of floats might.
+        if self._matching != "float" and (
+            is_word or re.fullmatch(_CANONICAL_INTEGER_PATTERN, text)
+        ):
+            keys = self._level_keys("meaning")
+            if keys.position(text) == keys.position(text.lower()) == UNSEEN:
+                return code
+        return None
 
     def _inexact_codes(self, cells: Cells) -> Floats:
         """Return a code for each of some spellings, none of which is exactly that of a level."""
@@ -134,11 +156,15 @@ class LevelIndex:
 
     def _codes_by_key(self, cells: Cells, matching: Matching) -> Floats:
         """Return for each spelling the first level with its key, or `UNSEEN`."""
+        return self._level_keys(matching).find(self._keys(cells, matching)).astype(float)
+
+    def _level_keys(self, matching: Matching) -> Texts:
+        """Return the keys of all levels, which are made when they are first needed."""
         if matching not in self._cached_keys:
-            keys = self._keys(as_cells(self.levels), matching)
+            keys = self._keys(as_cells(self._levels), matching)
             # If the keys are the levels themselves, one hash table serves both.
-            self._cached_keys[matching] = self.levels if keys == self.levels else keys
-        return self._cached_keys[matching].find(self._keys(cells, matching)).astype(float)
+            self._cached_keys[matching] = self._levels if keys == self._levels else keys
+        return self._cached_keys[matching]
 
     def _keys(self, cells: Cells, matching: Matching) -> Texts:
         """Return the `level_keys`, but with one key for 7 and for 7.0, as floats write it."""
@@ -150,7 +176,7 @@ class LevelIndex:
     @cached_property
     def _gap_code(self) -> float:
         """The code of the level "", or else of a placeholder level such as "?", or else NaN."""
-        if "" in self.levels:
-            return self.levels.position("")
-        codes = np.flatnonzero(is_in(pc.utf8_lower(self.levels.array), _PLACEHOLDERS))
+        if "" in self._levels:
+            return self._levels.position("")
+        codes = np.flatnonzero(is_in(pc.utf8_lower(self._levels.array), _PLACEHOLDERS))
         return codes[0] if len(codes) else np.nan

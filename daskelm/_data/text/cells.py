@@ -9,6 +9,7 @@ which knows only plain numerals and ISO dates. Forms such as "$1,200" or "31/01/
 here, until a `daskelm._data.text.notation.Notation` rewrites them.
 """
 
+import re
 import unicodedata
 from dataclasses import dataclass, replace
 from datetime import date
@@ -31,6 +32,7 @@ MISSING_SPELLINGS = (
     *MISSING_LABELS,
     *("none", "nat", "n.a.", "-nan", "#na", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."),
 )
+BOOLEAN_SPELLINGS = ("true", "false")
 NUMBER_PATTERN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
 _ISO_DATE_PATTERN = r"^\d{4}[-/]\d\d?[-/]\d\d?([T ]\d.*)?$"
 _UTC_OFFSET_PATTERN = r"[T ]\d[\d:.,]*\s*(?P<offset>Z|UTC|[+-][\d:]+)(?: UTC)?$"
@@ -186,6 +188,16 @@ def is_long_integer(texts: pa.Array) -> Bools:
     return is_long
 
 
+def is_plain_word(text: str) -> bool:
+    """Return whether one text is surely a word, and needs neither trimming nor normalising."""
+    is_trimmed_ascii = re.fullmatch(r"[!-~]([ -~]*[!-~])?", text)
+    return bool(is_trimmed_ascii) and not (
+        text.lower() in MISSING_SPELLINGS + BOOLEAN_SPELLINGS
+        or re.match(NUMBER_PATTERN, text)
+        or re.match(_ISO_DATE_PATTERN, text)
+    )
+
+
 def parse(texts: pa.Array) -> tuple[Ints, Floats]:
     """Return the `Meaning` and the value of each trimmed text."""
     meanings = np.full(len(texts), Meaning.WORD)
@@ -198,7 +210,7 @@ def parse(texts: pa.Array) -> tuple[Ints, Floats]:
     meanings[is_number] = Meaning.NUMBER
     values[is_number] = numerals.filter(is_number).cast(pa.float64())
 
-    is_boolean = is_in(lower, ("true", "false"))
+    is_boolean = is_in(lower, BOOLEAN_SPELLINGS)
     meanings[is_boolean] = Meaning.BOOLEAN
     values[is_boolean] = pc.equal(lower.filter(is_boolean), "true")
 

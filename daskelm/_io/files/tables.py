@@ -25,6 +25,7 @@ from daskelm._data.rows.runtime import setting
 from daskelm._data.scan.kinds import read_without_encoder
 from daskelm._data.storage.locations import map_concurrently
 from daskelm._data.text.cells import (
+    BOOLEAN_SPELLINGS,
     MISSING_LABELS,
     MISSING_SPELLINGS,
     Cells,
@@ -231,7 +232,7 @@ class Table:
         for index in sampled_blocks(self._count_matching(blocks)):
             (column,) = reader.read(blocks[index], map_concurrently)
             is_csv_text = name in self.untyped_columns and column.type == pa.string()
-            if is_csv_text and is_in(pc.utf8_lower(column.drop_null()), ("true", "false")).all():
+            if is_csv_text and is_in(pc.utf8_lower(column.drop_null()), BOOLEAN_SPELLINGS).all():
                 column = column.cast(pa.bool_())
             yield to_series(column, name)
 
