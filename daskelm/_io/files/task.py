@@ -7,7 +7,7 @@ A label never passes through a float, so that it comes back exactly as it was wr
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ import pandas as pd
 from daskelm._data.rows.block import Block
 from daskelm._data.scan.kinds import read_without_encoder
 from daskelm._data.text.cells import Cells, Meaning, matches
+from daskelm._data.text.notation import find_notation
 from daskelm._errors import UserError
 
 TargetType = Literal["quantity", "integer", "unsigned", "boolean", "text"]
@@ -31,8 +32,8 @@ _DTYPES: dict[TargetType, Any] = {
 _MAX_INFERRED_CLASSES = 20
 # With more distinct whole numbers than this nobody expects classes, so no hint mentions them.
 _MAX_PLAUSIBLE_CLASSES = 100
-# Distinct whole numbers are collected up to this count, which is well above the limit on classes.
-_MAX_DISTINCT_INTEGERS = 2000
+# So many distinct numerals are looked at one by one, which is well above the limit on classes.
+_MAX_NUMERALS = 2000
 # So many rows tell a stray word among numbers from a numeral among words.
 _MIN_ROWS_TO_STOP = 1_000_000
 
@@ -49,72 +50,7 @@ class Task:
         return "regression" if self.target_type == "quantity" else "classification"
 
 
-@dataclass
-class _TargetCounts:
-    """What the blocks of a target have held so far. Missing values are not counted."""
-
-    n_numbers: int = 0
-    n_words: int = 0  # These are all cells of text that are not numbers.
-    n_booleans: int = 0
-    distinct_integers: set[int] = field(default_factory=set)
-    has_fractions: bool = False
-    has_padded_numerals: bool = False  # Examples are "007" and "+1".
-    has_formatted_numbers: bool = False  # Examples are "$5" and "1,5".
-    is_categorical: bool = False
-    first_word: str | None = None
-
-    @property
-    def n_rows(self) -> int:
-        return self.n_numbers + self.n_words + self.n_booleans
-
-    def add(self, column: pd.Series, name: str, as_labels: bool) -> None:
-        """Count a block's values. ``as_labels`` says that they are known to be classes."""
-        is_categorical = isinstance(column.dtype, pd.CategoricalDtype)
-        self.is_categorical |= is_categorical
-        column = _decode_categorical(column).dropna()
-        if pd.api.types.infer_dtype(column) == "boolean":
-            self.n_booleans += len(column)
-        elif column.dtype.kind in "iuf":
-            distinct = column.unique()[:_MAX_DISTINCT_INTEGERS].tolist()
-            self._add_numbers(column.to_numpy(float), distinct)
-        elif is_categorical:
-            self.n_words += len(column)
-        else:
-            self._add_text(column, name, as_labels)
-
-    def _add_text(self, column: pd.Series, name: str, as_labels: bool) -> None:
-        """Count cells of text, which may spell numbers."""
-        # `Cells` holds a column's distinct spellings, and which of them each row has.
-        cells = raw_cells = Cells.of(column)
-        if not as_labels:
-            cells = read_without_encoder(raw_cells, name)  # "$5" or "1,5" becomes a plain numeral.
-            self.has_formatted_numbers |= not cells.spellings.equals(raw_cells.spellings)
-            if cells.first(Meaning.TIMESTAMP) and not cells.first(Meaning.WORD):
-                raise _times_error(name)
-        row_meanings = cells.meanings[cells.rows]
-        self.n_words += int(np.sum(row_meanings > Meaning.NUMBER))  # Booleans, times and words.
-        if self.first_word is None and (row_and_word := cells.first(Meaning.WORD)):
-            self.first_word = row_and_word[1]
-        self.has_padded_numerals |= bool(matches(cells.spellings, r"^(0|\+)\d").any())
-        numerals = cells.spellings.filter(cells.meanings == Meaning.NUMBER)
-        distinct = numerals[:_MAX_DISTINCT_INTEGERS].to_pylist()
-        self._add_numbers(cells.numbers[row_meanings == Meaning.NUMBER], distinct)
-
-    def _add_numbers(self, numbers: np.ndarray, distinct: list[Any]) -> None:
-        """Count the rows' floats, and collect the ``distinct`` values, which are not rounded."""
-        self.n_numbers += len(numbers)
-        self.has_fractions |= not (np.isfinite(numbers) & (numbers == np.floor(numbers))).all()
-        if not self.has_fractions and len(self.distinct_integers) < _MAX_DISTINCT_INTEGERS:
-            self.distinct_integers.update(int(_as_decimal(value)) for value in distinct)
-
-    def label_type(self) -> TargetType:
-        """Return an integer type if it gives every label back as it was written, or else text."""
-        if self.n_words or self.n_booleans or self.has_fractions or self.has_padded_numerals:
-            return "text"
-        for target_type in ("integer", "unsigned"):
-            if all(_fits(value, target_type) for value in self.distinct_integers):
-                return target_type
-        return "text"
+_NUMERIC = Task("quantity", "the target is numeric")
 
 
 def infer_task(blocks: Iterable[Any], name: str, requested: str | None) -> Task:
@@ -126,7 +62,8 @@ def infer_task(blocks: Iterable[Any], name: str, requested: str | None) -> Task:
     if requested == "regression":
         return Task("quantity", "as asked")
     as_labels = bool(requested)
-    counts = _TargetCounts()
+    is_categorical = False
+    counts = None  # This has the number of rows with each value, for one block after another.
     for values in blocks:
         if values.ndim > 1 and values.shape[1] > 1:
             if as_labels:
@@ -136,42 +73,82 @@ def infer_task(blocks: Iterable[Any], name: str, requested: str | None) -> Task:
         if column.dtype.kind in "Mm":
             raise _times_error(name)
         _check_scalars(column, name)
-        counts.add(column, name, as_labels)
-        if counts.has_fractions and column.dtype.kind == "f" and not as_labels:
-            break  # A column has one type, so no word can follow.
-        is_classes = as_labels or counts.is_categorical
-        max_distinct = _MAX_DISTINCT_INTEGERS - 1 if is_classes else _MAX_PLAUSIBLE_CLASSES
-        if counts.n_rows > _MIN_ROWS_TO_STOP and (
-            counts.n_words or counts.has_fractions or len(counts.distinct_integers) > max_distinct
-        ):
-            break
-    if not counts.n_rows:
-        raise UserError(f"The target {name!r} is empty in every row.")
-    return _choose_task(counts, name, as_labels)
+        is_categorical |= isinstance(column.dtype, pd.CategoricalDtype)
+        block_counts = _decode_categorical(column).value_counts(sort=False)
+        n_distinct = len(block_counts)
+        if not as_labels and column.dtype.kind in "iuf" and n_distinct > _MAX_PLAUSIBLE_CLASSES:
+            return _NUMERIC  # A column has one type, so no word can follow.
+        if not n_distinct:
+            continue
+        counts = pd.concat([counts, block_counts])
+        if counts.sum() > _MIN_ROWS_TO_STOP:
+            # Only whole numbers or booleans as labels can still turn out to be something else.
+            task = _choose_task(counts, name, as_labels, is_categorical)
+            if task and (task.target_type in ("quantity", "text") or n_distinct > _MAX_NUMERALS):
+                return task
+    if counts is not None and (task := _choose_task(counts, name, as_labels, is_categorical)):
+        return task
+    raise UserError(f"The target {name!r} is empty in every row.")
 
 
-def _choose_task(counts: _TargetCounts, name: str, as_labels: bool) -> Task:
-    """Return the task that the counts suggest, and refuse numbers that are mixed with words."""
-    if counts.n_booleans == counts.n_rows:
+def _choose_task(
+    counts: pd.Series, name: str, as_labels: bool, is_categorical: bool
+) -> Task | None:
+    """Return the task for a target's values, or ``None`` if they all spell a missing one.
+
+    ``counts`` has the values as its index, and their numbers of rows. Numbers that are mixed with
+    words are refused, unless ``as_labels`` says that they are classes.
+    """
+    content = pd.api.types.infer_dtype(counts.index)
+    if content == "boolean":
         return Task("boolean", "the target is true or false")
-    if as_labels:
-        return Task(counts.label_type(), "as asked")
-    if counts.is_categorical:
-        return Task(counts.label_type(), "the target is a category")
-    if counts.first_word and (counts.n_numbers >= counts.n_words or counts.has_formatted_numbers):
-        raise UserError(
-            f"The target {name!r} looks numeric but holds {counts.first_word!r}. Correct such "
-            "cells; if these are classes, pass --task classification."
-        )
-    if counts.n_words or counts.n_booleans:
+    if is_categorical and content == "string":  # Its numerals are codes, and stay as they are.
+        return Task("text", "the target is a category")
+    cells = as_written = Cells.of(counts.index)
+    row_counts = np.bincount(cells.rows, counts, len(cells.spellings))
+    if cells.first(Meaning.WORD) and not as_labels:  # "$5" or "1,5" becomes a plain numeral.
+        cells = find_notation(name, cells, row_counts).to_plain(cells)
+    _, n_numbers, *n_others = np.bincount(cells.meanings, row_counts, len(Meaning))
+    n_texts = sum(n_others)  # These are the rows with booleans, times and words.
+    if not (n_numbers or n_texts):
+        return None
+
+    is_number = cells.meanings == Meaning.NUMBER
+    numbers = cells.values[is_number]
+    has_fractions = not (np.isfinite(numbers) & (numbers == np.floor(numbers))).all()
+    numerals = cells.spellings.filter(is_number)[:_MAX_NUMERALS]
+    exact_numbers = set(map(_as_decimal, numerals.to_pylist()))
+    has_padding = matches(numerals, r"^(0|\+)\d").any()  # Examples are "007" and "+1".
+    label_type = "text" if n_texts or has_fractions or has_padding else _integer_type(exact_numbers)
+    if as_labels or is_categorical:
+        return Task(label_type, "as asked" if as_labels else "the target is a category")
+
+    is_formatted = not cells.spellings.equals(as_written.spellings)
+    if row_and_word := cells.first(Meaning.WORD):
+        if n_numbers >= n_texts or is_formatted:
+            raise UserError(
+                f"The target {name!r} looks numeric but holds {row_and_word[1]!r}. Correct such "
+                "cells; if these are classes, pass --task classification."
+            )
+    elif cells.first(Meaning.TIMESTAMP):
+        raise _times_error(name)
+    if n_texts:
         return Task("text", "the target is text")
-    n_distinct = len(counts.distinct_integers)
-    if counts.has_fractions or counts.has_formatted_numbers or n_distinct > _MAX_PLAUSIBLE_CLASSES:
-        return Task("quantity", "the target is numeric")
+    n_distinct = len(exact_numbers)
+    if has_fractions or is_formatted or n_distinct > _MAX_PLAUSIBLE_CLASSES:
+        return _NUMERIC
     reason = f"the target has {n_distinct} different whole numbers"
-    if n_distinct > _MAX_INFERRED_CLASSES or n_distinct == counts.n_numbers:
+    if n_distinct > _MAX_INFERRED_CLASSES or n_distinct == n_numbers:
         return Task("quantity", f"{reason}; if they are classes, pass --task classification")
-    return Task(counts.label_type(), f"{reason}; if they are quantities, pass --task regression")
+    return Task(label_type, f"{reason}; if they are quantities, pass --task regression")
+
+
+def _integer_type(labels: set[Decimal]) -> TargetType:
+    """Return an integer type that holds all these whole numbers, or else "text"."""
+    for target_type in ("integer", "unsigned"):
+        if all(_fits(label, target_type) for label in labels):
+            return target_type
+    return "text"
 
 
 def _times_error(name: str) -> UserError:
@@ -253,7 +230,7 @@ def _convert_column(column: pd.Series, target_type: TargetType, block: Block) ->
     return pd.array(np.array(labels, _DTYPES[target_type])).take(codes, allow_fill=True)
 
 
-def _fits(number: int | Decimal, target_type: TargetType) -> bool:
+def _fits(number: Decimal, target_type: TargetType) -> bool:
     """Return whether the number is within the range of a boolean or an integer type."""
     if target_type == "boolean":
         return 0 <= number <= 1
