@@ -68,7 +68,7 @@ def long_integer_keys(X: pd.DataFrame, columns: list[int]) -> Ints:
     for column in columns:
         cells = Cells.of(X.iloc[:, column])
         hashes = mix(hash_words(cells.spellings), column)
-        hashes[~is_long_integer(cells.spellings)] = 0
+        hashes[~is_long_integer(cells.spellings, cells.values)] = 0
         keys += hashes[cells.rows]
     return keys
 

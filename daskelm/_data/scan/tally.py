@@ -20,7 +20,6 @@ from daskelm._data.columns.columns import LEAVE_OUT
 from daskelm._data.columns.levels import as_cells
 from daskelm._data.rows.block import total
 from daskelm._data.text.cells import (
-    MAX_EXACT_INTEGER,
     Cells,
     Meaning,
     holds_durations,
@@ -139,7 +138,6 @@ class Tally:
         time_summary = None
         if meanings[Meaning.TIMESTAMP] and not declared:
             time_summary = TimeSummary.of(cells.numbers, cells.utc_offsets[cells.rows], weights)
-        large = cells.spellings.filter(is_used & (np.abs(cells.values) >= MAX_EXACT_INTEGER))
         return cls(
             name=name,
             declared=declared,
@@ -151,7 +149,7 @@ class Tally:
             rows=row_counts,
             weights=np.bincount(cells.rows, weights, len(row_counts)),
             time_summary=time_summary,
-            has_long_integers=bool(is_long_integer(large).any()),
+            has_long_integers=bool(is_long_integer(cells.spellings, cells.values)[is_used].any()),
         ).deduplicated(n_words_before=0)
 
     def __add__(self, other: "Tally") -> "Tally":

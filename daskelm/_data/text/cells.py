@@ -176,15 +176,16 @@ def fold_case(texts: pa.Array) -> pa.Array:
     return pc.if_else(is_long, pc.utf8_lower(texts), texts)
 
 
-def is_long_integer(texts: pa.Array) -> Bools:
+def is_long_integer(texts: pa.Array, values: Floats) -> Bools:
     """Return which texts spell an integer that a float64 may round, such as a long identifier.
 
-    Multiples of 1000 do not count. They are probably times in nanoseconds, which may be rounded.
+    ``values`` are the numbers that the texts spell. Multiples of 1000 do not count. They are
+    probably times in nanoseconds, which may be rounded.
     """
-    is_long = matches(texts, r"^-?\d{16,}$").copy()
-    numerals = texts.filter(is_long)
-    is_large = np.abs(numerals.cast(pa.float64())) >= MAX_EXACT_INTEGER
-    is_long[is_long] = is_large & ~matches(numerals, "000$")
+    is_long = np.abs(values) >= MAX_EXACT_INTEGER
+    if is_long.any():
+        numerals = texts.filter(is_long)
+        is_long[is_long] = matches(numerals, r"^-?\d+$") & ~matches(numerals, "000$")
     return is_long
 
 

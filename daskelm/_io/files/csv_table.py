@@ -27,7 +27,6 @@ from daskelm._data.storage.locations import Location, names_in
 from daskelm._data.storage.staging import INCOMPLETE_MARKER, scratch_folder, staged_folder
 from daskelm._data.text.amounts import Amounts, is_money_or_percent
 from daskelm._data.text.cells import (
-    MAX_EXACT_INTEGER,
     MISSING_SPELLINGS,
     NUMBER_PATTERN,
     is_in,
@@ -152,7 +151,8 @@ def _write_parquet_files(
             column = standardiser.rewrite(batch[name], name, role, csv_file, name in text_inputs)
             if role == "input" and name not in text_inputs:
                 numbers = _parse_floats(column)
-                if numbers is None or _loses_digits(numbers, column):
+                # Floats would round long whole numbers, which may be identifiers.
+                if numbers is None or is_long_integer(column, np.asarray(numbers, float)).any():
                     text_inputs.add(name)
                 else:
                     column = numbers
@@ -211,13 +211,6 @@ def _parse_floats(texts: pa.Array) -> pa.Array | None:
     if not (is_missing | matches(texts, NUMBER_PATTERN)).all():
         return None
     return pc.if_else(is_missing, None, texts).cast(pa.float64())
-
-
-def _loses_digits(numbers: pa.Array, texts: pa.Array) -> bool:
-    """Return whether the floats have rounded long whole numbers, which may be identifiers."""
-    if numbers.type != pa.float64() or (pc.max(pc.abs(numbers)).as_py() or 0) < MAX_EXACT_INTEGER:
-        return False
-    return bool(is_long_integer(texts).any())
 
 
 class _CellStandardiser:

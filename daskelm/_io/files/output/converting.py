@@ -30,7 +30,6 @@ from daskelm._data.scan.tally import Tally
 from daskelm._data.storage.locations import Location
 from daskelm._data.text.cells import MAX_EXACT_INTEGER
 from daskelm._errors import UserError
-from daskelm._io.files.column_types import MAX_INT64
 from daskelm._io.files.output.stores import new_store
 from daskelm._io.files.tables import Selection
 from daskelm._io.files.task import TargetType, convert_targets
@@ -191,15 +190,12 @@ def _scan_block(block: Block, columns: Columns, target_type: TargetType) -> Part
 def _number_type(column: pd.Series, floats: Floats) -> str:
     """Return what one block of a column would need to be stored as a number.
 
-    That is "empty", or the narrowest of the three integer kinds. A column of any other type gives
-    "float", or "long float" if its values, given as ``floats``, may be rounded 64-bit integers.
+    Integers give one of the three integer kinds. A column of any other type gives "float", or
+    "long float" if its values, given as ``floats``, may be rounded 64-bit integers.
     """
-    if column.isna().all():
-        return "empty"
+    magnitude = np.nanmax(abs(floats), initial=0)
     if column.dtype.kind not in "iu":
-        is_long = (abs(floats) >= MAX_EXACT_INTEGER) & (abs(floats) < 2.0**64)
-        return "long float" if is_long.any() else "float"
-    high = int(column.max())
-    if max(-int(column.min()), high) <= MAX_EXACT_INTEGER:
+        return "long float" if MAX_EXACT_INTEGER <= magnitude < 2**64 else "float"
+    if magnitude < MAX_EXACT_INTEGER:
         return "integer"
-    return "uint64" if high > MAX_INT64 else "int64"
+    return "uint64" if column.dtype.kind == "u" else "int64"
