@@ -261,3 +261,10 @@ def test_a_column_of_notes_with_line_breaks_changes_nothing(cli):
     write(TABLE.assign(note=[f"row\n{i}" for i in range(300)]).to_csv(index=False))
     cli(*TRAIN)
     np.testing.assert_allclose(load("model.elm").predict(X), EXPECTED, atol=1e-6)
+
+
+@pytest.mark.parametrize(("early", "late"), [("${}", "\u00a3{}"), ("{} kg", "{} lb")])
+def test_the_flag_does_not_join_the_units_of_several_files(early, late, cli):
+    for name, form in ("a.csv", early), ("b.csv", late):
+        Path(name).write_text(lines("a;price", *(f"{form.format(i)};{i}" for i in range(30))))
+    cli("train", "a.csv", "b.csv", *TRAIN[2:], "--decimal", ".", fails="different units")

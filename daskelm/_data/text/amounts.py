@@ -9,6 +9,7 @@ the texts with 0 in place of the numeral, as in "-$0".
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from string import ascii_uppercase
 
@@ -85,6 +86,23 @@ class Amounts:
     def has_unit(self, *units: str) -> Bools:
         """Return which texts are amounts in one of these units, where "" means no unit."""
         return np.isin(self.units, units)
+
+    @property
+    def show_unit(self) -> Bools:
+        """Which texts are amounts that show the column's unit. A bare zero is zero in any unit."""
+        return self.units.astype(bool) | (self.has_unit("") & matches(self.numerals, "[1-9]"))
+
+
+def distinct_units(units: Iterable[str]) -> list[str]:
+    """Return the different units among these in order, where "" is that of a bare number.
+
+    Beside money a bare number is money. But beside "12%" or "3k" it may be in that unit or in none,
+    so it counts as another.
+    """
+    distinct = sorted(set(units))
+    stated = list(filter(None, distinct))
+    is_money = stated and "%" not in stated and all(map(is_money_or_percent, stated))
+    return stated if is_money else distinct
 
 
 def is_money_or_percent(unit: str) -> bool:

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from daskelm._data.text import dates
-from daskelm._data.text.amounts import Amounts, is_money_or_percent
+from daskelm._data.text.amounts import Amounts, distinct_units, is_money_or_percent
 from daskelm._data.text.cells import Cells, Meaning, matches
 from daskelm._errors import Remedy, UserError
 from daskelm._math.arrays import Bools, Floats, Ints
@@ -246,24 +246,20 @@ def _amount_notation(column: _SpellingCounts) -> Notation | None:
     by_point = amounts.plain(".")
     by_comma = amounts.plain(",")
     is_amount = np.asarray(pc.coalesce(by_point, by_comma).is_valid())
-    units = sorted(set(amounts.units[is_amount]) - {""})
-    if is_amount.sum() < _MIN_QUANTITY_VALUES or len(units) > _MAX_UNITS:
+    stated_units = set(amounts.units[is_amount]) - {""}
+    if is_amount.sum() < _MIN_QUANTITY_VALUES or len(stated_units) > _MAX_UNITS:
         # The values may be names or identifiers, so only the unmistakable units count.
-        units = list(filter(is_money_or_percent, units))
-        is_amount &= amounts.has_unit("", *units)
+        is_amount &= amounts.has_unit("", *filter(is_money_or_percent, stated_units))
     if not ((is_amount & column.is_word).any() and column.is_mostly(is_amount)):
         return None
-    masks_by_unit = [is_amount & amounts.has_unit(unit) for unit in units]
-    # Zero is zero in any unit, and beside money a bare number is money. But beside "12%" or "3k",
-    # a bare number may be in that unit or in none, so it counts as a second unit.
-    is_bare = is_amount & amounts.has_unit("") & matches(column.texts, "[1-9]")
-    if units and is_bare.any() and (units[0] == "%" or not is_money_or_percent(units[0])):
-        if column.is_mostly(is_bare):
-            return None  # These are numbers with stray text, which the caller refuses.
-        masks_by_unit.append(is_bare)
-    if len(masks_by_unit) > 1:
-        raise mixed_units_error(column.name, *map(column.example, masks_by_unit[:2]))
-    unit = units[0] if units else ""
+    shows_unit = is_amount & amounts.show_unit
+    unit, *other_units = distinct_units(amounts.units[shows_unit]) or [""]
+    if other_units:
+        in_first = shows_unit & amounts.has_unit(unit)
+        in_others = shows_unit & amounts.has_unit(*other_units)
+        if not unit and column.is_mostly(in_first):
+            return None  # These are bare numbers with stray text, which the caller refuses.
+        raise mixed_units_error(column.name, column.example(in_first), column.example(in_others))
     return Notation("amounts", _decimal_mark(column, by_point, by_comma, is_amount, unit), unit)
 
 

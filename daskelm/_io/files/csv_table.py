@@ -25,7 +25,7 @@ from daskelm._data.rows.journal import current_checkpoint_folder
 from daskelm._data.rows.progress import note
 from daskelm._data.storage.locations import Location, names_in
 from daskelm._data.storage.staging import INCOMPLETE_MARKER, scratch_folder, staged_folder
-from daskelm._data.text.amounts import Amounts, is_money_or_percent
+from daskelm._data.text.amounts import Amounts, distinct_units, is_money_or_percent
 from daskelm._data.text.cells import (
     MISSING_SPELLINGS,
     NUMBER_PATTERN,
@@ -276,18 +276,21 @@ class _CellStandardiser:
             return as_labels
 
         # Money and percentages are always numbers. Another unit is dropped only from an input in
-        # which every amount other than zero has it.
-        units = list(filter(None, set(amounts.units)))
-        has_bare_numbers = (amounts.has_unit("") & matches(texts, "[1-9]")).any()
-        if role != "input" or len(units) != 1 or has_bare_numbers:
-            units = list(filter(is_money_or_percent, units))
-        is_plain_integer = matches(texts, r"^[+-]?\d+$")
-        as_numbers = _replace_where(
-            amounts.has_unit("", *units) & ~is_plain_integer, numerals, texts
+        # which every amount has it.
+        shows_unit = amounts.show_unit
+        units = distinct_units(amounts.units[shows_unit])
+        are_quantities = all(map(is_money_or_percent, filter(None, units))) or (
+            role == "input" and len(units) == 1
         )
-        if _parse_floats(as_numbers) is None:
+        as_numbers = _replace_where(~matches(texts, r"^[+-]?\d+$"), numerals, texts)
+        if not are_quantities or _parse_floats(as_numbers) is None:
             return as_labels
-        self._check_one_unit(texts, name, amounts, units)
+        examples = self._unit_examples.setdefault(name, {})
+        for unit in units:
+            examples.setdefault(unit, texts.filter(shows_unit & amounts.has_unit(unit))[0].as_py())
+        cells_in_each_unit = [examples[unit] for unit in distinct_units(examples)]
+        if len(cells_in_each_unit) > 1:
+            raise mixed_units_error(name, *cells_in_each_unit[:2])
         return as_numbers
 
     def check_points_are_decimal(self) -> None:
@@ -314,21 +317,6 @@ class _CellStandardiser:
                 example = with_point.filter(may_be_grouped)[0].as_py()
             if example and _parse_floats(texts) is not None:
                 self._ambiguous_examples.setdefault(name, example)
-
-    def _check_one_unit(
-        self, texts: pa.Array, name: str, amounts: Amounts, units: list[str]
-    ) -> None:
-        """Refuse the column if this batch and earlier ones have different units. "" is no unit."""
-        examples = self._unit_examples.setdefault(name, {})
-        is_nonzero = matches(texts, "[1-9]")  # Zero is the same in any unit.
-        for unit in ("", *sorted(units)):
-            if len(cells := texts.filter(amounts.has_unit(unit) & is_nonzero)):
-                examples.setdefault(unit, cells[0].as_py())
-        # Beside money a bare number is money, but beside "12%" or "3k" it may be anything.
-        is_money = all(unit != "%" and is_money_or_percent(unit) for unit in examples if unit)
-        conflicting = [cell for unit, cell in examples.items() if unit or not is_money]
-        if len(conflicting) > 1:
-            raise mixed_units_error(name, *conflicting[:2])
 
 
 def _replace_where(condition: Bools, replacements: pa.Array, texts: pa.Array) -> pa.Array:
