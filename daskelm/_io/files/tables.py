@@ -230,7 +230,7 @@ class Table:
         reader = _ColumnReader(self, [(name, "target")])
         blocks = self._cut_into_blocks(FLOAT_BYTES, output_bytes=0)
         for index in sampled_blocks(self._count_matching(blocks)):
-            (column,) = reader.read(blocks[index], map_concurrently)
+            column = reader.read(blocks[index], map_concurrently).column(0)
             is_csv_text = name in self.untyped_columns and column.type == pa.string()
             if is_csv_text and is_in(pc.utf8_lower(column.drop_null()), BOOLEAN_SPELLINGS).all():
                 column = column.cast(pa.bool_())
@@ -241,9 +241,7 @@ class Table:
         if not self.where:
             return list(map(_count_rows, blocks))
         reader = _ColumnReader(self, uses=[])
-        sizes = map_concurrently(
-            lambda pieces: int(all_hold(self.where, reader.read_all(pieces)).sum()), blocks
-        )
+        sizes = map_concurrently(lambda pieces: len(reader.read(pieces)), blocks)
         if not any(sizes):
             raise no_rows_error(self.name, self.where)
         return sizes
@@ -312,22 +310,15 @@ class _ColumnReader:
         self.names = list(dict.fromkeys(name for name, _ in self.uses))
         self.types = table.choose_types(self.uses) if table.choose_types else {}
 
-    def read(self, pieces: Sequence[Piece], map_function: Callable = map) -> list[pa.ChunkedArray]:
-        """Return the wanted columns, with those rows of the pieces that meet the conditions.
+    def read(self, pieces: Sequence[Piece], map_function: Callable = map) -> pa.Table:
+        """Return a column for each of the ``uses``, with the rows that meet the conditions.
 
         ``map_function`` may read the pieces concurrently, for a caller that is no Dask task.
         """
-        columns = self.read_all(pieces, map_function)
+        table = pa.concat_tables(map_function(self._read_piece, pieces))
         if not self.where:
-            return columns
-        is_met = all_hold(self.where, columns[-len(self.where) :])
-        return [column.filter(is_met) for column in columns[: -len(self.where)]]
-
-    def read_all(
-        self, pieces: Sequence[Piece], map_function: Callable = map
-    ) -> list[pa.ChunkedArray]:
-        """Return a column for each of the ``uses``, with all rows of the pieces."""
-        return pa.concat_tables(map_function(self._read_piece, pieces)).columns
+            return table
+        return table.filter(all_hold(self.where, table.columns[-len(self.where) :]))
 
     def _read_piece(self, piece: Piece) -> pa.Table:
         """Return the piece's column for each use, in its common type and with its gaps as nulls."""
@@ -349,7 +340,7 @@ class _ColumnReader:
 
 def _read_block(pieces: Sequence[Piece], reader: _ColumnReader, selection: Selection) -> Block:
     """Read the pieces, and return their columns in the fields of a block."""
-    columns = iter(reader.read(pieces))  # They come in the order of `Selection.uses`.
+    columns = iter(reader.read(pieces).columns)  # They come in the order of `Selection.uses`.
 
     def next_frame(names: Sequence[str]) -> pd.DataFrame:
         return to_frame(names, [next(columns) for _ in names])
@@ -363,7 +354,7 @@ def _read_block(pieces: Sequence[Piece], reader: _ColumnReader, selection: Selec
     if selection.offset:
         metadata["offset"] = _parse_numbers(metadata["offset"])
     if selection.keep:
-        y = pa.table(list(columns), selection.keep)
+        y = pa.table([next(columns) for _ in selection.keep], selection.keep)
     for name in set(selection.known_times) & set(X):
         if X[name].dtype == float:
             X[name] = in_microseconds(X[name].to_numpy(), pa.timestamp("us", "UTC")).to_pandas()
