@@ -163,7 +163,7 @@ def _common_time_type(role: Role, dtypes: list[pa.DataType]) -> pa.DataType:
 
 def reporting_conversion_errors(name: str, action: str) -> AbstractContextManager[None]:
     """Turn Arrow's errors into the message "Column ``name`` cannot be ``action``"."""
-    return as_user_error(f"Column {name!r} cannot be {action}", *_CONVERSION_ERRORS)
+    return as_user_error(f"Column {name!r} cannot be {action}", *_CONVERSION_ERRORS, UnicodeError)
 
 
 def cast_column(column: pa.ChunkedArray, dtype: pa.DataType) -> pa.ChunkedArray:
@@ -219,6 +219,21 @@ def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
 def in_microseconds(seconds: np.ndarray, dtype: pa.DataType) -> pa.Array:
     """Return seconds as timestamps or durations of this type, with null in place of NaN."""
     return pa.array(np.round(1e6 * seconds), from_pandas=True).cast(pa.int64()).cast(dtype)
+
+
+def kept_as_arrow(name: str, values: np.ndarray, dtype: np.dtype) -> pa.Array:
+    """Return an array's values to be copied to the output, with null for a missing one.
+
+    ``dtype`` is that of the whole array, which some rows with missing values may not show. Objects,
+    such as dates in a climate model's calendar, become text.
+    """
+    with reporting_conversion_errors(name, "kept"):
+        if dtype.kind in "OTU":
+            return pa.array(pd.array(values.astype(object), "string"), pa.string())
+        native = dtype.newbyteorder("=")
+        if values.dtype != object:
+            values = values.astype(native)
+        return pa.array(values, pa.from_numpy_dtype(native), from_pandas=True)
 
 
 def to_frame(names: Sequence[str], columns: Sequence[pa.ChunkedArray]) -> pd.DataFrame:

@@ -27,7 +27,7 @@ from daskelm._data.rows.runtime import setting
 from daskelm._data.rows.zarr import stores
 from daskelm._data.text.cells import MAX_EXACT_INTEGER
 from daskelm._errors import UserError
-from daskelm._io.files.column_types import reporting_conversion_errors
+from daskelm._io.files.column_types import kept_as_arrow
 from daskelm._io.files.file import File, as_user_error, fingerprint_files
 from daskelm._io.files.tables import Piece, Selection, Table
 from daskelm._math.arrays import FLOAT_BYTES, spans
@@ -126,16 +126,8 @@ def _attach_kept_columns(block: Block, arrays: dict[str, Any]) -> Block:
     columns = {}
     for name, array in arrays.items():
         values = _read_rows(array, block.start, block.start + len(block))
-        # All blocks need the array's type, and one with missing values does not show it.
         dtype = array.decoded_dtype if isinstance(array, stores.CheckedArray) else values.dtype
-        with reporting_conversion_errors(name, "kept"):
-            if dtype.kind in "OTU":  # These are NumPy's types for text.
-                columns[name] = pa.array(values.astype(object), pa.string())
-            else:
-                native = dtype.newbyteorder("=")
-                if values.dtype != object:
-                    values = values.astype(native)
-                columns[name] = pa.array(values, pa.from_numpy_dtype(native), from_pandas=True)
+        columns[name] = kept_as_arrow(name, values, dtype)
     return replace(block, y=pa.table(columns))
 
 

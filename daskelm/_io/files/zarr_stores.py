@@ -36,11 +36,7 @@ from daskelm._data.rows.zarr import stores
 from daskelm._data.rows.zarr.chunks import dimension_names
 from daskelm._data.rows.zarr.stores import Snapshot
 from daskelm._errors import UserError, require
-from daskelm._io.files.column_types import (
-    MAX_INT64,
-    in_microseconds,
-    reporting_conversion_errors,
-)
+from daskelm._io.files.column_types import MAX_INT64, in_microseconds, kept_as_arrow
 from daskelm._io.files.datasets import Arrays, Dataset
 from daskelm._io.files.file import as_user_error
 from daskelm._io.files.output.converting import exact_array_name
@@ -293,7 +289,8 @@ def _assemble_block(names: Sequence[str], selection: Selection, columns: list[np
     X = X.astype(dict.fromkeys(set(selection.categorical) & set(selection.features), "category"))
     y = None
     if selection.keep:
-        y = pa.table({name: _variable_as_arrow(name, values[name]) for name in selection.keep})
+        kept = [kept_as_arrow(name, values[name], values[name].dtype) for name in selection.keep]
+        y = pa.table(kept, selection.keep)
     elif selection.targets:
         y = as_frame(selection.targets, [values[name] for name in selection.targets])
     weights = values[selection.weight] if selection.weight else None
@@ -302,11 +299,3 @@ def _assemble_block(names: Sequence[str], selection: Selection, columns: list[np
         {role: values[name] for role, name in selection.metadata.items()}
     )
     return Block(X, y, weights, **metadata)
-
-
-def _variable_as_arrow(name: str, values: np.ndarray) -> pa.Array:
-    """Return the values for the output. Dates in a climate model's calendar become text."""
-    if values.dtype.kind in "OTU":
-        return pa.array(pd.Series(values.astype(object)).astype("string"), pa.string())
-    with reporting_conversion_errors(name, "kept"):
-        return pa.array(values, from_pandas=True)
