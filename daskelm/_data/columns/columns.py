@@ -49,7 +49,7 @@ _CORRECT_CELL = Remedy(
     "Correct the cell, or convert the column.",
     "Correct the cell, or say how to read it (--decimal, --date-format).",
 )
-_MAX_NAMES_SHOWN = 12  # An error message lists this many columns, and counts the rest.
+_MAX_NAMES_SHOWN = 12  # A message lists this many names, and counts the rest.
 _MIN_TYPO_SIMILARITY = 0.75  # difflib gives this to two names of four letters that differ in one.
 
 _Kind = TypeVar("_Kind")  # This is a class of encoder.
@@ -335,7 +335,9 @@ def find_columns(wanted: Sequence[str], present: Sequence[str], where: str) -> l
     """
     positions = _match_names(wanted, present, where)
     if absent := [name for name in wanted if name not in positions]:
-        raise UserError(f"{where} has no column {_quote(absent)}. It has {_quote(present)}.")
+        raise UserError(
+            f"{where} has no column {quote_some(absent)}. It has {quote_some(present)}."
+        )
     return [positions[name] for name in wanted]
 
 
@@ -368,7 +370,7 @@ def normalise_name(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
-def _quote(names: Sequence[str]) -> str:
+def quote_some(names: Sequence[str]) -> str:
     """Return the first few names in quotes, and the number of the others."""
     shown = ", ".join(map(repr, names[:_MAX_NAMES_SHOWN]))
     n_more = len(names) - _MAX_NAMES_SHOWN

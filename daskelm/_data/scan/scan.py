@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from daskelm._data.columns.calendar import supported_cycles
-from daskelm._data.columns.columns import Columns, check_matrix, refusing_non_scalars
+from daskelm._data.columns.columns import Columns, check_matrix, quote_some, refusing_non_scalars
 from daskelm._data.columns.encoders import Category, Encoder, Numeric, Text, Time
 from daskelm._data.columns.inputs import round_outwards
 from daskelm._data.columns.moments import Moments
@@ -46,7 +46,6 @@ _MAX_SMALL_SAMPLE_BYTES = 2**23
 _MIN_SMALL_SAMPLE_ROWS = 512
 _MAX_LARGE_SAMPLE_BYTES = 2**27
 _MIN_LARGE_SAMPLE_ROWS = 2000
-_MAX_WORDS_SHOWN = 8
 # From this many rows on, tiles (the model's piecewise-constant term) learn a category's levels as
 # well as one-hot indicators do, so that more than a few of those would only slow the fit.
 _MIN_LONG_TABLE_ROWS = 500_000
@@ -222,10 +221,7 @@ def require_rows(any_rows: bool, any_weight: bool) -> None:
 
 
 def _warn_of_words(tally: Tally) -> None:
-    words = tally.parsed.words.sort().to_pylist()
-    shown = ", ".join(map(repr, words[:_MAX_WORDS_SHOWN]))
-    if len(words) > _MAX_WORDS_SHOWN:
-        shown += ", ..."
+    shown = quote_some(tally.parsed.words.sort().to_pylist())
     warnings.warn(
         f"Column {tally.name!r} has {shown} beside its numbers or dates. They are read as levels.",
         stacklevel=2,

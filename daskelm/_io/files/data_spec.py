@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
-from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.columns import Columns, quote_some
 from daskelm._data.rows.hashing import digest
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
@@ -25,7 +25,6 @@ from daskelm._io.files.where import spelled_as
 from daskelm._io.files.zarr_stores import GridTable, open_zarr_store
 
 _USUAL_TARGET_NAMES = ("target", "y")
-_MAX_COLUMNS_SHOWN = 12  # An error message should stay readable for a wide table.
 
 
 @dataclass(frozen=True)
@@ -254,7 +253,5 @@ def _default_targets(dataset: Dataset, required: bool) -> tuple[str, ...]:
         return candidates
     if not required:
         return ()
-    shown = ", ".join(map(repr, dataset.columns[:_MAX_COLUMNS_SHOWN]))
-    if len(dataset.columns) > _MAX_COLUMNS_SHOWN:
-        shown += ", ..."
+    shown = quote_some(dataset.columns)
     raise UserError(f"Name the column to predict with --target. {dataset.name} has {shown}.")
