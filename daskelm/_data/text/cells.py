@@ -267,16 +267,6 @@ def typed_values(column: pd.Series) -> Floats:
     return to_seconds(pd.to_timedelta(column))
 
 
-def plain_numbers(frame: pd.DataFrame) -> tuple[Ints, Floats]:
-    """Return the positions of the columns that are NumPy numbers, and those columns as floats.
-
-    Reading them together spares pandas' overhead for each, which rules a wide table's time.
-    """
-    is_plain = [isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in frame.dtypes]
-    positions = np.flatnonzero(is_plain)
-    return positions, frame.iloc[:, positions].to_numpy(float)
-
-
 def holds_long_integers(column: pd.Series) -> bool:
     """Return whether a typed column has integers that a float64 may round.
 
