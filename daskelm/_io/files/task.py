@@ -117,9 +117,9 @@ def _choose_task(
     numbers = cells.values[is_number]
     has_fractions = not (np.isfinite(numbers) & (numbers == np.floor(numbers))).all()
     numerals = cells.spellings.filter(is_number)[:_MAX_NUMERALS]
-    exact_numbers = set(map(_as_decimal, numerals.to_pylist()))
+    integers = set() if has_fractions else set(map(_as_decimal, numerals.to_pylist()))
     has_padding = matches(numerals, r"^(0|\+)\d").any()  # Examples are "007" and "+1".
-    label_type = "text" if n_texts or has_fractions or has_padding else _integer_type(exact_numbers)
+    label_type = "text" if n_texts or has_fractions or has_padding else _integer_type(integers)
     if as_labels or is_categorical:
         return Task(label_type, "as asked" if as_labels else "the target is a category")
 
@@ -134,7 +134,7 @@ def _choose_task(
         raise _times_error(name)
     if n_texts:
         return Task("text", "the target is text")
-    n_distinct = len(exact_numbers)
+    n_distinct = len(integers)
     if has_fractions or is_formatted or n_distinct > _MAX_PLAUSIBLE_CLASSES:
         return _NUMERIC
     reason = f"the target has {n_distinct} different whole numbers"
