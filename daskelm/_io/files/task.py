@@ -32,8 +32,8 @@ _DTYPES: dict[TargetType, Any] = {
 _MAX_INFERRED_CLASSES = 20
 # With more distinct whole numbers than this nobody expects classes, so no hint mentions them.
 _MAX_PLAUSIBLE_CLASSES = 100
-# So many distinct numerals are looked at one by one, which is well above the limit on classes.
-_MAX_NUMERALS = 2000
+# So many distinct values settle the task, since they are well above the limit on classes.
+_MAX_DISTINCT_VALUES = 2000
 # So many rows tell a stray word among numbers from a numeral among words.
 _MIN_ROWS_TO_STOP = 1_000_000
 
@@ -81,10 +81,12 @@ def infer_task(blocks: Iterable[Any], name: str, requested: str | None) -> Task:
         if not n_distinct:
             continue
         counts = pd.concat([counts, block_counts])
+        if n_distinct > _MAX_DISTINCT_VALUES:
+            break  # These are too many for classes, and a later word is refused when it is read.
         if counts.sum() > _MIN_ROWS_TO_STOP:
             # Only whole numbers or booleans as labels can still turn out to be something else.
             task = _choose_task(counts, name, as_labels, is_categorical)
-            if task and (task.target_type in ("quantity", "text") or n_distinct > _MAX_NUMERALS):
+            if task and task.target_type in ("quantity", "text"):
                 return task
     if counts is not None and (task := _choose_task(counts, name, as_labels, is_categorical)):
         return task
@@ -116,7 +118,7 @@ def _choose_task(
     is_number = cells.meanings == Meaning.NUMBER
     numbers = cells.values[is_number]
     has_fractions = not (np.isfinite(numbers) & (numbers == np.floor(numbers))).all()
-    numerals = cells.spellings.filter(is_number)[:_MAX_NUMERALS]
+    numerals = cells.spellings.filter(is_number)[:_MAX_DISTINCT_VALUES]
     integers = set() if has_fractions else set(map(_as_decimal, numerals.to_pylist()))
     has_padding = matches(numerals, r"^(0|\+)\d").any()  # Examples are "007" and "+1".
     label_type = "text" if n_texts or has_fractions or has_padding else _integer_type(integers)
