@@ -49,7 +49,9 @@ def _cut_into_words(texts: pa.Array) -> tuple[pa.Array, Ints, int]:
     texts = pc.utf8_lower(texts)
     # A whole text such as "None" is a missing value, as it is when CSV is read.
     texts = pc.if_else(is_in(texts, MISSING_SPELLINGS), "", texts)
-    spaced = pc.split_pattern_regex(texts, f"[{re.escape(SEPARATORS)}]+")
+    # Most separators are spaces, at which Arrow splits several times as fast as at a pattern.
+    other_separators = f"[{re.escape(SEPARATORS.replace(' ', ''))}]"
+    spaced = pc.ascii_split_whitespace(pc.replace_substring_regex(texts, other_separators, " "))
     unspaced_rows = np.flatnonzero(matches(texts, UNSPACED))
     unspaced = pa.array(map(_unspaced_words, texts.take(unspaced_rows).to_pylist()), spaced.type)
     words = pa.concat_arrays([spaced.flatten(), unspaced.flatten()])
