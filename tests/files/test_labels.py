@@ -145,3 +145,14 @@ def test_an_output_that_is_the_input_by_another_name_is_refused(cli, model):
     Path("t.csv").write_text("x\n1\n")
     Path("same.csv").hardlink_to("t.csv")
     cli("predict", "m.elm", "t.csv", "-o", "same.csv", fails="would overwrite the input")
+
+
+@pytest.mark.parametrize("dtype", [object, "category"])
+def test_blocks_without_a_target_have_no_say_in_the_task(dtype, monkeypatch):
+    monkeypatch.setattr(task, "_MIN_ROWS_TO_STOP", 10)
+    gaps = pd.Series([None] * 20, dtype=dtype)
+    labels = pd.Series(np.uint64([2**63, 2**63 + 1] * 10)).astype(dtype)
+    blocks = [gaps, pd.Series(["NA"] * 20) if dtype is object else gaps, labels]
+    assert task.infer_task(blocks, "y", None).target_type == "unsigned"
+    with pytest.raises(ValueError, match="empty in every row"):
+        task.infer_task(blocks[:-1], "y", None)
