@@ -13,6 +13,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from itertools import compress
 
 import numpy as np
@@ -54,14 +55,7 @@ from daskelm._math.onnx_graph import (
 )
 from daskelm._model.model import Model
 from daskelm._model.results.calibration import Calibration
-from daskelm._model.support import (
-    HOLE_WINDOW_POSITIONS,
-    IS_ABOVE_HOLE,
-    N_SUBSTITUTES,
-    WINDOW_PER_DISTANCE,
-    WINDOW_POSITIONS,
-    Support,
-)
+from daskelm._model.support import N_SUBSTITUTES, Support
 
 _OUTPUT_NAMES = "prediction", "probabilities"
 # The digits are limited because a runtime fails on a number that overflows.
@@ -291,29 +285,38 @@ def _supported_scores(X: Value, model: Model) -> Value:
     it that are moved inside. All scores are then clipped to stay near the training targets.
     """
     support = model.support
-    if support is None:
-        return _total_scores(X, X, model)
-    columns, low, high = support.unsupported
-    if len(columns):
-        values = X.take(columns)
-        indices = ((values > low) & (values < high)).any().apply("NonZero").take(0, axis=0)
-        rows = X.take(indices, axis=0)
-        substitutes, weights = _substitutes(rows, support, model.columns.count)
-        # The terms' weights should appear only once in the graph. So the substitutes are stacked
-        # below the rows, scored together with them, and then cut off again.
-        stacked_scores = _total_scores(
-            X=concatenate([X, rows.apply("Tile", [N_SUBSTITUTES, 1])], axis=0),
-            X_in_range=concatenate([X, substitutes.apply("Flatten", axis=2)], axis=0),
-            model=model,
-        )
-        n_rows = X.apply("Shape", end=1)
-        scores = stacked_scores.apply("Slice", [0], n_rows)
-        of_substitutes = stacked_scores.apply("Slice", n_rows, [_END])
-        means = (of_substitutes.reshape(N_SUBSTITUTES, -1, model.n_outputs) * weights).sum(0)
-        scores = scores.apply("ScatterND", indices.expand(1), means)
+    if support and (support.times or support.holes):
+        scores = _scores_with_substitutes(X, support, model)
     else:
         scores = _total_scores(X, X, model)
-    return scores if support.score_limits is None else scores.clip(*support.score_limits)
+    if support and support.score_limits is not None:
+        return scores.clip(*support.score_limits)
+    return scores
+
+
+def _scores_with_substitutes(X: Value, support: Support, model: Model) -> Value:
+    """Return the scores, which for each unsupported row are the mean of its substitutes'."""
+    columns, low, high = support.unsupported
+    values = X.take(columns)
+    indices = ((values > low) & (values < high)).any().apply("NonZero").take(0, axis=0)
+    rows = X.take(indices, axis=0)
+    where = partial(X.graph.node, "Where")
+    moved_columns, weights = support.substitutes(rows, where)
+    substitutes = rows
+    for column, moved in moved_columns.items():
+        substitutes = where(np.arange(model.columns.count) == column, moved, substitutes)
+
+    # The terms' weights should appear only once in the graph. So the substitutes are stacked below
+    # the rows, scored together with them, and then cut off again.
+    stacked_scores = _total_scores(
+        X=concatenate([X, rows.apply("Tile", [N_SUBSTITUTES, 1])], axis=0),
+        X_in_range=concatenate([X, substitutes.apply("Flatten", axis=2)], axis=0),
+        model=model,
+    )
+    n_rows = X.apply("Shape", end=1)
+    of_substitutes = stacked_scores.apply("Slice", n_rows, [_END])
+    means = (of_substitutes.reshape(N_SUBSTITUTES, -1, model.n_outputs) * weights).sum(0)
+    return stacked_scores.apply("Slice", [0], n_rows).apply("ScatterND", indices.expand(1), means)
 
 
 def _total_scores(X: Value, X_in_range: Value, model: Model) -> Value:
@@ -322,38 +325,6 @@ def _total_scores(X: Value, X_in_range: Value, model: Model) -> Value:
     for term in others:
         scores = term.added_to_onnx(scores, X, X_in_range)
     return scores
-
-
-def _substitutes(X: Value, support: Support, n_columns: int) -> tuple[Value, Value]:
-    """Return what `Support.substitutes` does, with a last axis of length 1 on the weights."""
-    columns = np.arange(n_columns)
-    substitutes = X.apply("Expand", [N_SUBSTITUTES, 1, 1])
-    for column, first, last in zip(support.times, *support.time_ranges, strict=True):
-        times = X.take([column])
-        nearest = times.clip(first, last)
-        window = ((nearest - times) * float(WINDOW_PER_DISTANCE)).clip(first - last, last - first)
-        moves = ((times < first) | (times > last)) & (columns == column)
-        substitutes = moves.choose(nearest + WINDOW_POSITIONS[..., None] * window, substitutes)
-
-    weights = X.graph.constant(1 / N_SUBSTITUTES)
-    in_earlier_hole = X.take([0]) > np.inf  # This is false for every row.
-    for column, low, high in support.holes:  # A hole is a wide interval that held no training rows.
-        values = X.take([column])
-        inside = (values > low) & (values < high)
-        window = (values - low).apply("Min", high - values) * float(WINDOW_PER_DISTANCE)
-        window = window.apply("Min", support.longest_window(column, low, high))
-        upper_share = (values - low + window / 2.0) / (window + (high - low))
-        depths = HOLE_WINDOW_POSITIONS[..., None] * window
-        above = high + depths
-        below = low - depths
-        goes_above = X.graph.constant(IS_ABOVE_HOLE[..., None])
-        to_nearer_side = (upper_share > 0.5).choose(above, below)
-        moved = in_earlier_hole.choose(to_nearer_side, goes_above.choose(above, below))
-        substitutes = (inside & (columns == column)).choose(moved, substitutes)
-        side_weights = goes_above.choose(upper_share, 1.0 - upper_share) * 2.0
-        weights *= inside.choose(in_earlier_hole.choose(1.0, side_weights), 1.0)
-        in_earlier_hole |= inside
-    return substitutes, weights
 
 
 def _logits(scores: Value, calibration: Calibration) -> Value:

@@ -16,6 +16,7 @@ Ranges and bounds are arrays of shape (2, n), whose first row has the lows and s
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -32,14 +33,15 @@ from daskelm._terms.dense.hidden_layer import Layer
 # Neurons fit the chance fluctuations of the last days, and what they do after those is arbitrary.
 # So the substitutes for a later time are spread over a window at the end of the training range.
 # The window is this many times as long as the time's distance from that range.
-WINDOW_PER_DISTANCE = 8
+_WINDOW_PER_DISTANCE = 8.0
 N_SUBSTITUTES = 8
-# These arrays have a row for each substitute. They give its position in that window, from 0 to 1.
-# A hole has a window on either side, so they also give the side and the position there.
-_INDEX = np.arange(N_SUBSTITUTES)[:, None]
-WINDOW_POSITIONS = (_INDEX + 0.5) / N_SUBSTITUTES
-IS_ABOVE_HOLE = _INDEX % 2 == 1
-HOLE_WINDOW_POSITIONS = (_INDEX // 2 + 0.5) / (N_SUBSTITUTES // 2)
+# These arrays have the substitutes on their first axis. They give each one's position in that
+# window, from 0 to 1. A hole has a window on either side, so they also give the side, which is 0
+# below the hole and 1 above it, and the position there.
+_INDEX = np.arange(N_SUBSTITUTES, dtype=float)[:, None, None]
+_WINDOW_POSITIONS = (_INDEX + 0.5) / N_SUBSTITUTES
+_HOLE_SIDES = _INDEX % 2
+_HOLE_WINDOW_POSITIONS = (_INDEX // 2 + 0.5) / (N_SUBSTITUTES // 2)
 
 # A hole must be wide, both as a share of the column's range and in median steps between values.
 _MIN_HOLE_SHARE = 0.1
@@ -148,44 +150,54 @@ class Support:
 
         ``X_in_range`` holds the substitutes. The function must give a result for each of its rows.
         """
-        substitutes, weights = self._substitutes(X)
-        values = function(np.tile(X, (N_SUBSTITUTES, 1)), np.concatenate(substitutes))
-        return np.einsum("ij,ij...->j...", weights, values.reshape(-1, len(X), *values.shape[1:]))
+        X = X.astype(float)
+        holes = tuple(hole for hole in self.holes if _in_hole(X, *hole).any())
+        moved_columns, weights = replace(self, holes=holes).substitutes(X, np.where)
+        copies = np.tile(X, (N_SUBSTITUTES, 1))
+        X_in_range = copies.copy()
+        for column, values in moved_columns.items():
+            X_in_range[:, column] = values.ravel()
+        results = function(copies, X_in_range)
+        means = np.sum(results.reshape(N_SUBSTITUTES, len(X), -1) * weights, axis=0)
+        return means.reshape(-1, *results.shape[1:])
 
-    def _substitutes(self, X: Floats) -> tuple[Floats, Floats]:
-        """Return the substitutes for unsupported rows, and the weights of their scores.
+    def substitutes(self, X: Any, where: Callable[..., Any]) -> tuple[dict[int, Any], Any]:
+        """Return the substitutes' values in each column that may move, and the scores' weights.
 
-        The shapes are (N_SUBSTITUTES, n_rows, n_columns) and (N_SUBSTITUTES, n_rows). For a row in
-        a hole, the weights interpolate linearly between its two sides. If the row lies in further
-        holes, it moves to the nearer side of those.
+        Both broadcast to the shape (N_SUBSTITUTES, n_rows, 1). For a row in a hole, the weights
+        interpolate linearly between its two sides. If the row lies in further holes, it moves to
+        the nearer side of those.
+
+        ``X`` is a NumPy array or a tensor of an ONNX graph, and ``where`` is `np.where` or its
+        counterpart there. So only operations that both have are used, and all numbers are floats.
         """
-        columns = list(self.times)
-        first, last = self.time_ranges
-        nearest = X[:, columns].clip(first, last)
-        window = (WINDOW_PER_DISTANCE * (nearest - X[:, columns])).clip(first - last, last - first)
-        substitutes = np.repeat(X[None].astype(float), N_SUBSTITUTES, axis=0)
-        substitutes[:, :, columns] = nearest + WINDOW_POSITIONS[..., None] * window
+        moved = {}
+        for column, first, last in zip(self.times, *self.time_ranges, strict=True):
+            times = X.take([column], axis=1)
+            nearest = times.clip(first, last)
+            window = (_WINDOW_PER_DISTANCE * (nearest - times)).clip(first - last, last - first)
+            is_outside = (times < first) | (times > last)
+            moved[column] = where(is_outside, nearest + _WINDOW_POSITIONS * window, times)
 
-        weights = np.full(substitutes.shape[:2], 1 / N_SUBSTITUTES)
-        in_earlier_hole = np.zeros(len(X), bool)
+        weights = 1 / N_SUBSTITUTES
+        in_earlier_hole = False
         for column, low, high in self.holes:
-            inside = _in_hole(X, column, low, high)
-            if not inside.any():
-                continue
-            values = X[inside, column].astype(float)
-            window = WINDOW_PER_DISTANCE * np.minimum(values - low, high - values)
-            window = window.clip(max=self.longest_window(column, low, high))
+            values = X.take([column], axis=1)
+            is_inside = (values > low) & (values < high)
+            distance = (values - low).clip(0.0, high - values)  # to the nearer end of the hole
+            window = (_WINDOW_PER_DISTANCE * distance).clip(0.0, self._room(column, low, high))
             # This runs from 0 at the middle of the lower window to 1 at that of the upper one.
-            upper_share = (values - low + window / 2) / (high - low + window)
-            goes_above = np.where(in_earlier_hole[inside], upper_share > 0.5, IS_ABOVE_HOLE)
-            depths = HOLE_WINDOW_POSITIONS * window
-            substitutes[:, inside, column] = np.where(goes_above, high + depths, low - depths)
-            side_weights = 2 * np.where(IS_ABOVE_HOLE, upper_share, 1 - upper_share)
-            weights[:, inside] *= np.where(in_earlier_hole[inside], 1, side_weights)
-            in_earlier_hole |= inside
-        return substitutes, weights
+            upper_share = (values - low + window / 2.0) / (high - low + window)
+            goes_above = where(in_earlier_hole, upper_share, _HOLE_SIDES) > 0.5
+            depths = _HOLE_WINDOW_POSITIONS * window
+            beside = where(goes_above, high + depths, low - depths)
+            moved[column] = where(is_inside, beside, moved.get(column, values))
+            side_weights = 2.0 * where(goes_above, upper_share, 1.0 - upper_share)
+            weights = where(in_earlier_hole, weights, where(is_inside, side_weights, 1.0) * weights)
+            in_earlier_hole = is_inside | in_earlier_hole
+        return moved, weights
 
-    def longest_window(self, column: int, low: float, high: float) -> float:
+    def _room(self, column: int, low: float, high: float) -> float:
         """Return how far from a hole its substitutes may lie, which is zero except in a time."""
         if column not in self.times:
             return 0.0
