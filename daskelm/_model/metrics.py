@@ -18,11 +18,11 @@ from daskelm._data.columns.drift import Drift, DriftCheck
 from daskelm._data.columns.moments import Moments
 from daskelm._data.columns.targets import Classes, check_labels, check_real_targets, check_weights
 from daskelm._data.offsets import checked_offsets, with_offsets
-from daskelm._data.rows.block import Block, Parts, Sums, total
+from daskelm._data.rows.block import Block, Parts, Sums
 from daskelm._data.rows.rows import Rows
 from daskelm._data.table import suited_targets
 from daskelm._errors import OptionError, UserError
-from daskelm._math.arrays import Floats, Ints, spans
+from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.inference import Interval, on_count_scale
@@ -37,7 +37,7 @@ from daskelm._model.results.metric_sums import (
 )
 from daskelm._model.results.quantiles import quantile_sums
 
-_MAX_BATCH_SCORES = 2**19  # Each score is copied several times on its way into the sums.
+_COPIES_PER_SCORE = 4  # A score is copied about so often on its way into the sums.
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,7 @@ class _Evaluation(Sums):
     model: ClassSums | ErrorSums
     drift: Drift
     incumbent: ClassSums | ErrorSums | None
-    forecast: Ratios | None
-    at_threshold: Ratios | None
+    ratios: Ratios | None  # a forecast's, or a classifier's at a threshold
     quantiles: Parts | None  # the `Ratios` of each level
 
 
@@ -61,10 +60,10 @@ def score(
     if sums.incumbent:
         incumbent_metrics = sums.incumbent.metrics(model.loss)
         metrics["against"] = {name: incumbent_metrics[name] for name in metrics["baseline"]}
-    if sums.forecast:
-        metrics |= sums.forecast.metrics()
-    if sums.at_threshold:
-        metrics |= {"threshold": threshold, **sums.at_threshold.metrics()}
+    if threshold is not None:
+        metrics["threshold"] = threshold
+    if sums.ratios:
+        metrics |= sums.ratios.metrics()
     if quantiles:
         by_level = zip(quantiles.levels, sums.quantiles.items, strict=True)
         metrics["quantiles"] = [{"quantile": level, **each.metrics()} for level, each in by_level]
@@ -175,6 +174,7 @@ def _sum_over_blocks(model: Model, rows: Rows, kernel: Callable[..., Any], *shar
     """Return the sum of ``kernel(block, model, *shared)`` over blocks that `_scored` prepares."""
     model = model.for_prediction()
     rows = checked_rows(model, rows).apply(Block.weighted).apply(_scored, model)
+    rows = rows.with_outputs(_COPIES_PER_SCORE * model.n_outputs)
     sums = rows.reduce("score", kernel, model, *shared)
     if sums is None:
         raise UserError("There are no rows with a weight above zero to score.")
@@ -204,7 +204,8 @@ def _evaluate(
 ) -> _Evaluation:
     """Return one block's part of all that `score` reports."""
     scores, truth, weights = block.base, block.y, block.weights
-    by_level = at_threshold = None
+    ratios = forecast_sums(model, block, model.loss.inverse_link(scores))
+    by_level = None
     if threshold is not None:
         is_flagged = model.calibration.probabilities(scores)[:, 1] >= threshold
         is_event = truth == 1
@@ -214,7 +215,7 @@ def _evaluate(
             "recall": (is_hit, is_event),
             "f1": (is_hit, np.mean([is_flagged, is_event], axis=0)),
         }
-        at_threshold = Ratios.of(weights, fractions)
+        ratios = Ratios.of(weights, fractions)
     if quantiles:
         rows, means = on_count_scale(model, block, scores)
         predicted = quantiles(rows.X, means)
@@ -228,8 +229,7 @@ def _evaluate(
         model=_metric_sums(model, scores, truth, weights),
         drift=Drift.of(block.X, model.columns),
         incumbent=None if block.incumbent is None else _incumbent_sums(block, model),
-        forecast=forecast_sums(model, block, model.loss.inverse_link(scores)),
-        at_threshold=at_threshold,
+        ratios=ratios,
         quantiles=by_level,
     )
 
@@ -245,13 +245,7 @@ def _incumbent_sums(block: Block, model: Model) -> ClassSums | ErrorSums:
 def _metric_sums(
     model: Model, scores: Floats, truth: Floats, weights: Floats
 ) -> ClassSums | ErrorSums:
-    """Return the sums from which the metrics of these scores follow, a batch of rows at a time."""
-    sums: Any = None
-    for batch in spans(len(scores), _MAX_BATCH_SCORES // model.n_outputs):
-        if model.classes:
-            logits = model.calibration(scores[batch])
-            sums = total(sums, ClassSums.of(logits, truth[batch], weights[batch]))
-        else:
-            means = model.loss.inverse_link(scores[batch])
-            sums = total(sums, ErrorSums.of(model.loss, means, truth[batch], weights[batch]))
-    return sums
+    """Return the sums from which the metrics of these scores follow."""
+    if model.classes:
+        return ClassSums.of(model.calibration(scores), truth, weights)
+    return ErrorSums.of(model.loss, model.loss.inverse_link(scores), truth, weights)
