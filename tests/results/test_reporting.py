@@ -73,7 +73,7 @@ def test_an_incumbent_is_scored_on_the_models_own_scale(cli):
     model = load("m.elm")
     table = TABLE.assign(years=years)
     rows = model._rows_as_in_training(table, counts, sample_weight=None, offset=None, incumbent=old)
-    lift, *_ = sample_charts(model._model, *compare(model._model, rows, "", ()).sample)
+    lift, *_ = sample_charts(model._model, compare(model._model, rows, "", ()).sample)
     actual, predicted, incumbent = (line.get_ydata() for line in lift.axes.lines)
     assert predicted[0] < incumbent[0]
     assert np.abs(predicted - actual).sum() < np.abs(incumbent - actual).sum() / 2

@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskelm._data.offsets import with_offsets
-from daskelm._data.rows.block import Block, Sums
+from daskelm._data.rows.block import Block, Parts
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import OptionError, UserError
-from daskelm._fit.explain import explain
+from daskelm._fit.explain import explain, scores_of
 from daskelm._fit.forecast.future import Future, as_given, obstacle
 from daskelm._io.report.facts import Facts
-from daskelm._math.arrays import Floats, Ints
+from daskelm._math.arrays import Ints
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.metrics import checked_rows, class_index, score
 from daskelm._model.model import Model
@@ -31,13 +30,6 @@ _MAX_SAMPLE_ROWS = 50_000
 _MAX_SAMPLE_VALUES = 4_000_000
 _MIN_SAMPLE_ROWS = 100
 _HORIZONS_BACK = 6  # A series is drawn from so many horizons before the end of its training.
-
-
-class ScoredRows(NamedTuple):
-    """Test rows in random order, with classes coded as -1 and 1, and the model's scores."""
-
-    rows: Block
-    scores: Floats
 
 
 class DrawnSeries(NamedTuple):
@@ -62,7 +54,8 @@ class Comparison:
         For a classifier, the rows by actual and by predicted class. The last row counts those
         whose class the model does not know.
     sample, explanation
-        Some of the rows, and from those the columns' importance and effects and the curves of the
+        Some of the rows in random order, with classes coded as -1 and 1 and with the model's scores
+        as their ``base``. From those come the columns' importance and effects and the curves of the
         errors. There are none if every label is new to the model.
     series
         For a forecast, a few series to draw.
@@ -72,17 +65,9 @@ class Comparison:
     metrics: Facts
     drift: list[str]
     confusion: Ints | None
-    sample: ScoredRows | None = None
+    sample: Block | None = None
     explanation: Explanation | None = None
     series: Sequence[DrawnSeries] = ()
-
-
-@dataclass(frozen=True)
-class _TestSample(Sums):
-    """Sampled rows, and the confusion matrix of all rows. Both add up over the blocks."""
-
-    blocks: tuple[Block, ...]
-    confusion: Ints | None
 
 
 def compare(model: Model, rows: Rows, source: str, series: Sequence[str]) -> Comparison:
@@ -91,44 +76,42 @@ def compare(model: Model, rows: Rows, source: str, series: Sequence[str]) -> Com
     ``series`` names those of a forecast that are to be drawn, if the user has chosen any.
     """
     metrics, drift = score(model, rows)
-    rows = checked_rows(model, rows)
+    rows = checked_rows(model, rows).apply(Block.weighted)
     inputs = model.features.layer.inputs
     values_per_row = model.n_outputs + (0 if inputs.keeps_sparse else inputs.columns.count)
     n_sampled = np.clip(_MAX_SAMPLE_VALUES // values_per_row, _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS)
     share = n_sampled / metrics["rows"]
-    drawn = rows.reduce("compare", _sample_block, model.for_prediction(), share)
-    if not drawn.blocks:
-        return Comparison(source, metrics, drift, drawn.confusion)
-    sample = Block.concatenate(drawn.blocks)
+    blocks, confusion = rows.reduce("compare", _sample_block, model.for_prediction(), share).items
+    if not blocks:
+        return Comparison(source, metrics, drift, confusion)
+    sample = Block.concatenate(blocks)
     sample = sample[np.random.default_rng(0).permutation(len(sample))]
-    scores = with_offsets(model.predictor(sample.X), sample)
+    scores = scores_of(model, sample)
     return Comparison(
         source,
         metrics,
         drift,
-        drawn.confusion,
-        sample=ScoredRows(sample, scores),
+        confusion,
+        sample=replace(sample, base=scores),
         explanation=explain(model, sample, scores),
         series=_drawn_series(model, rows, sample, series),
     )
 
 
-def _sample_block(block: Block, model: Model, share: float) -> _TestSample | None:
-    """Return a random share of the block's rows, and for a classifier its confusion matrix."""
-    block = block.weighted()
-    if not len(block):
-        return None
+def _sample_block(block: Block, model: Model, share: float) -> Parts:
+    """Return a random share of the block's rows, and for a classifier its confusion matrix.
+
+    The rows are in a tuple, so that a sum over blocks lists them all.
+    """
     is_drawn = np.random.default_rng([block.index, block.start or 0]).random(len(block)) < share
-    classes = model.classes
-    if classes is None:
-        return _TestSample((block[is_drawn],), confusion=None)
-    actual = class_index(classes, block.y)  # An unknown class is -1, and so counts in the last row.
-    predicted = best_class(with_offsets(model.predictor(block.X), block))
-    confusion = np.zeros((len(classes.labels) + 1, len(classes.labels)), int)
-    np.add.at(confusion, (actual, predicted), 1)
-    is_drawn &= actual >= 0
-    sample = replace(block[is_drawn], y=classes.codes(actual[is_drawn]))
-    return _TestSample((sample,) if len(sample) else (), confusion)
+    confusion = None
+    if classes := model.classes:
+        actual = class_index(classes, block.y)  # An unknown class is -1, so counts in the last row.
+        confusion = np.zeros((len(classes.labels) + 1, len(classes.labels)), int)
+        np.add.at(confusion, (actual, best_class(scores_of(model, block))), 1)
+        block = replace(block, y=classes.codes(actual))
+        is_drawn &= actual >= 0
+    return Parts(((block[is_drawn],) if is_drawn.any() else (), confusion))
 
 
 def _drawn_series(
@@ -182,4 +165,4 @@ def _drawn_series(
 
 def _rows_of(block: Block, index: SeriesIndex, chosen: list[int]) -> tuple[Block]:
     """Return the rows of the chosen series, in a tuple so that a sum over blocks lists them all."""
-    return (block[np.isin(index(block.X), chosen)].weighted(),)
+    return (block[np.isin(index(block.X), chosen)],)

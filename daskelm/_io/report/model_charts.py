@@ -19,7 +19,7 @@ from daskelm._io.report.drawing import GUIDE_LINE, RED, Chart, label, new_axes, 
 from daskelm._io.report.facts import Facts, by_name
 from daskelm._io.report.findings import CHARTS_PER_LINE
 from daskelm._io.report.wording import CRITERIA, NO_IMPORTANCE, number
-from daskelm._math.arrays import Floats, dense
+from daskelm._math.arrays import dense
 from daskelm._math.losses.regression import LogScale
 from daskelm._model.contributions import Contributions
 from daskelm._model.model import Model
@@ -107,19 +107,20 @@ def _partial_dependence(
     return Chart(f"Effect of {name}", caption, axes)
 
 
-def row_charts(model: Model, rows: Block, scores: Floats) -> Iterator[Chart]:
+def row_charts(model: Model, rows: Block) -> Iterator[Chart]:
     """Yield the contributions of the rows with the lowest, the median and the highest score.
 
-    Of many classes, each of the commonest gets the row in which it is likeliest.
+    The rows' ``base`` holds their scores. Of many classes, each of the commonest gets the row in
+    which it is likeliest.
     """
     if model.classes and (classes := common_classes(model, rows)):
-        likeliest = model.calibration.probabilities(scores).argmax(axis=0)
+        likeliest = model.calibration.probabilities(rows.base).argmax(axis=0)
         for index in classes[:CHARTS_PER_LINE]:
             title = f"A clear case of {model.classes.labels[index]}"
             yield _contributions(model, title, rows[likeliest[[index]]], index)
     else:
         output = -1 if model.classes else 0
-        order = np.argsort(scores[:, output], kind="stable")
+        order = np.argsort(rows.base[:, output], kind="stable")
         ranks = {"The lowest score": 0, "A middle score": len(rows) // 2, "The highest score": -1}
         for title, rank in ranks.items():
             yield _contributions(model, title, rows[order[[rank]]], output)

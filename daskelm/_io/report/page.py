@@ -41,9 +41,9 @@ def write_page(
     reasons = []
     if test and test.confusion is not None:
         outcomes.append(confusion(test.confusion, facts["classes"]))
-    if test and test.sample:
-        outcomes += sample_charts(model, *test.sample)
-        reasons = list(row_charts(model, *test.sample))
+    if test and test.sample is not None:
+        outcomes += sample_charts(model, test.sample)
+        reasons = list(row_charts(model, test.sample))
     sections = {
         "Forecasts": list(forecast_charts(model, test.series if test else ())),
         f"Predictions against outcomes, on {rows_name}": outcomes,

@@ -108,20 +108,20 @@ def _residuals_over_time(points: Floats, time_name: str) -> Chart:
     return Chart("Residuals over time", "Actual minus predicted, averaged over equal groups.", axes)
 
 
-def sample_charts(model: Model, rows: Block, scores: Floats) -> Iterator[Chart]:
-    """Yield the charts that need a sample of test rows, with the model's scores for them."""
+def sample_charts(model: Model, rows: Block) -> Iterator[Chart]:
+    """Yield the charts that need a sample of test rows, whose ``base`` holds their scores."""
     if rows.incumbent is not None:
-        yield _double_lift(model, rows, scores)
+        yield _double_lift(model, rows)
     if not model.classes:
-        rows, means = on_count_scale(model, rows, scores)
+        rows, means = on_count_scale(model, rows, rows.base)
         yield _scatter(rows.y[:_MAX_SCATTER_POINTS, 0], means[:_MAX_SCATTER_POINTS, 0])
         with suppress(UserError):  # A model of few rows has no intervals.
             yield _coverage(model, rows, means)
 
 
-def _double_lift(model: Model, rows: Block, scores: Floats) -> Chart:
+def _double_lift(model: Model, rows: Block) -> Chart:
     """Draw mean targets and predictions, for groups by how far the model exceeds the incumbent."""
-    predicted = charted_predictions(model, scores)
+    predicted = charted_predictions(model, rows.base)
     actual = rows.y[:, 0] > 0 if model.classes else rows.y[:, 0]
     excess = predicted - rows.incumbent
     if model.loss.has_log_link:
