@@ -31,6 +31,7 @@ from daskelm._data.rows.inputs.variables import (
 )
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
+from daskelm._model.model import Model
 
 # For each field of a block, the field of `DataSpec` that names its column in a file.
 _FILE_ROLES = {
@@ -50,20 +51,20 @@ def rows_of(
     columns: Columns | None = None,
     classify: bool = False,
     categorical: tuple[str, ...] = (),
-    reading: dict[str, str] | None = None,
+    model: Model | None = None,
     **metadata: Any,
 ) -> Rows:
     """Return the rows of any data that an estimator accepts.
 
     ``columns`` are those of a fitted hidden layer, if there is one. They say which keys of records
     and which variables of a ``Dataset`` to read. The offset may be one number for all rows.
-    ``classify``, ``categorical`` and a model's ``reading`` say how to read a path's columns.
+    ``classify``, ``categorical`` and any fitted ``model`` say how to read a path's columns.
     """
     optional = {"sample_weight": sample_weight, **metadata}
     others = {name: values for name, values in optional.items() if values is not None}
     constant_offset = others.pop("offset") if isinstance(others.get("offset"), Number) else None
     if is_path(X):
-        rows = _file_rows(X, y, others, columns, classify, categorical, reading or {})
+        rows = _file_rows(X, y, others, columns, classify, categorical, model)
     elif is_a(X, "xarray", "Dataset"):
         rows = _dataset_rows(_input_variables(X, columns), y, others)
     else:
@@ -95,7 +96,7 @@ def _file_rows(
     columns: Columns | None,
     classify: bool,
     categorical: tuple[str, ...],
-    reading: dict[str, str],
+    model: Model | None,
 ) -> Rows:
     """Return the files' rows that have a target, or all if there is no ``y``. They are not lazy.
 
@@ -105,7 +106,7 @@ def _file_rows(
     from daskelm._io.files.data_spec import DataSpec, known_columns, labelled_rows
     from daskelm._io.files.origins import origin_of
     from daskelm._io.files.tables import Table
-    from daskelm._io.files.task import infer_task
+    from daskelm._io.files.task import infer_task, target_type_of
 
     targets = () if y is None else tuple(y) if isinstance(y, list | tuple) else (y,)
     if not all(isinstance(name, str) for name in (*targets, *others.values())):
@@ -113,16 +114,19 @@ def _file_rows(
             "X is a path, so y, the weights and the other arguments must name its columns."
         )
     roles = {_FILE_ROLES[field]: name for field, name in others.items()}
-    data = DataSpec((str(path),), targets, categorical=categorical, **roles).in_notation(reading)
+    data = DataSpec((str(path),), targets, categorical=categorical, **roles)
+    if model:
+        data = data.in_notation(model.reading)
     stack = ExitStack()
     known = known_columns(columns, ()) if columns else None
     dataset, selection = stack.enter_context(data.open(known, target=bool(targets)))
     if targets:
-        name = selection.targets[0]
-        task = infer_task(
-            dataset.column(name), name, "classification" if classify else "regression"
-        )
-        rows = labelled_rows(dataset, selection, task.target_type)
+        if classify and not model:
+            name = selection.targets[0]
+            target_type = infer_task(dataset.column(name), name, "classification").target_type
+        else:  # These labels may all look like numbers, although the model's classes are text.
+            target_type = target_type_of(model.classes.labels if model and model.classes else None)
+        rows = labelled_rows(dataset, selection, target_type)
         names = selection.targets if isinstance(dataset, Table) else ()
         rows = replace(rows, target_names=names, origin=origin_of(data.source, rows))
     else:

@@ -335,7 +335,7 @@ class FittedELM(BaseEstimator):
             y,
             sample_weight,
             columns=model.columns,
-            reading=model.reading,
+            model=model,
             **{name: column_or_values(X, argument) for name, argument in metadata.items()},
             offset=offsets_in(X, offset, model),
         )
@@ -354,9 +354,7 @@ class FittedELM(BaseEstimator):
     def _rows_as_numbers(self, X: Any, weights: Any, offsets: Any = None) -> Rows:
         """Return rows whose X is checked against the model's columns, and read as a matrix."""
         model = self._model
-        rows = rows_of(
-            X, sample_weight=weights, columns=model.columns, reading=model.reading, offset=offsets
-        )
+        rows = rows_of(X, sample_weight=weights, columns=model.columns, model=model, offset=offsets)
         return model.read(model.columns.check(rows, type(self).__name__))
 
     def _output_axis(self) -> tuple[str, Any]:

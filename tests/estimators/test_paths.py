@@ -51,6 +51,16 @@ def test_columns_are_named_for_every_role(cli):
         model.fit("t.csv", TABLE.price)
 
 
+def test_a_later_files_labels_are_read_as_the_models_classes_were(cli):
+    table = X.assign(grade=np.resize(["1", "2", "spoilt"], len(X)))
+    table.to_csv("all.csv", index=False)
+    graded = table[table.grade != "spoilt"]
+    graded.to_csv("graded.csv", index=False)
+    model = ELMClassifier(9).fit("all.csv", "grade")
+    assert model.score("graded.csv", "grade") == pytest.approx(model.score(graded, graded.grade))
+    assert model.partial_fit("graded.csv", "grade").classes_.tolist() == ["1", "2", "spoilt"]
+
+
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_a_long_fit_shows_progress_only_in_a_terminal(is_terminal, monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
