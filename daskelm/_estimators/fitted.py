@@ -33,7 +33,7 @@ from daskelm._math.arrays import same_values
 from daskelm._model import inference
 from daskelm._model.contributions import Contributions
 from daskelm._model.exposure import as_rates, checked_exposure
-from daskelm._model.metrics import accuracy_or_r2, with_incumbent
+from daskelm._model.metrics import accuracy_or_r2, checked_rows, with_incumbent
 from daskelm._model.model import Model
 
 # The name that each kind of `inference.Output` has as an xarray DataArray.
@@ -216,8 +216,7 @@ class FittedELM(BaseEstimator):
         """
         model = self._model
         has_counts = bool(model.exposure) and sample_weight is None
-        rows = self._rows_as_in_training(X, y, sample_weight, offset)
-        rows = checked_offsets(model.read(rows), model.loss).apply(targets.check_weights)
+        rows = checked_rows(model, self._rows_as_in_training(X, y, sample_weight, offset))
         if rows.grid:
             raise UserError("loo_predict takes no Dataset. Pass its to_dataframe().dropna().")
         if self.criterion_ in ("groups", "forward"):
@@ -227,9 +226,7 @@ class FittedELM(BaseEstimator):
                 stacklevel=2,
             )
         if model.classes:
-            rows = rows.apply(targets.check_labels).apply(targets.class_codes, model.classes)
-        else:
-            rows = rows.apply(targets.check_real_targets)
+            rows = rows.apply(targets.class_codes, model.classes)
         return rows.map(
             "loo-predict",
             inference.loo_predict,

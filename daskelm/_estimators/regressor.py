@@ -304,7 +304,7 @@ class ELMRegressor(RegressorMixin, ELM):
         name = "quantiles" if bounds.levels else "interval"
         values = rows.map(
             name,
-            inference.predict_interval,
+            inference.predict,
             model.predictor,
             inference.Output.of(model, "labels"),
             model.drift_check(),

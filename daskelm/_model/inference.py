@@ -206,19 +206,18 @@ def transform(block: Block, layer: Layer, sparse: bool) -> Matrix:
 
 
 def predict(
-    block: Block, predictor: Predictor, output: Output, check_drift: DriftCheck
+    block: Block,
+    predictor: Predictor,
+    output: Output,
+    check_drift: DriftCheck,
+    interval: Interval | None = None,
 ) -> np.ndarray:
-    """Return the block's outputs, multiplied by its exposures if it has weights."""
+    """Return the block's outputs, or the ``interval`` around them. Any weights are exposures."""
     check_drift(block.X)
     outputs = output(with_offsets(predictor(block.X), block))
-    return outputs if block.sample_weight is None else (outputs.T * block.weights).T
-
-
-def predict_interval(
-    block: Block, predictor: Predictor, output: Output, check_drift: DriftCheck, interval: Interval
-) -> Floats:
-    """Return the bounds around what `predict` gives."""
-    return interval(block.X, predict(block, predictor, output, check_drift))
+    if block.sample_weight is not None:
+        outputs = (outputs.T * block.weights).T
+    return interval(block.X, outputs) if interval else outputs
 
 
 def loo_predict(
