@@ -196,7 +196,7 @@ def validation_curve(model: Model, options: ReadoutOptions) -> Chart:
     best = losses.min()
     axes.plot(chosen, best, "o", color=RED)
     if 0 < _MAX_LOSS_RATIO * best < losses.max():
-        axes.set_ylim(0.9 * best, _MAX_LOSS_RATIO * best)
+        axes.set_ylim(0, _MAX_LOSS_RATIO * best)
     if len(losses) > 1:
         axes.legend()
     caption = f"Measured {CRITERIA[choice.criterion]}. The dot is the choice."

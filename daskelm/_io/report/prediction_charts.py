@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import numpy as np
 from matplotlib.axes import Axes
+from sklearn.metrics import ConfusionMatrixDisplay
 
 from daskelm._data.rows.block import Block
 from daskelm._errors import UserError
@@ -35,7 +36,6 @@ from daskelm._model.results.explanation import means_along
 # More classes leave no room for the labels, or for the counts in the cells.
 _MAX_CLASSES = 25
 _MAX_CLASSES_WITH_COUNTS = 12
-_MAX_STEPS_WITH_MARKERS = 14  # More markers would merge into a thick line.
 _MAX_SCATTER_POINTS = 3000  # Each point adds to the size of the page.
 _N_GROUPS = 10  # Curves of means show the rows by deciles.
 _COVERAGE = 0.9
@@ -67,9 +67,7 @@ def curve_charts(model: Model, curves: dict[str, Floats]) -> Iterator[Chart]:
 
 
 def _roc(points: Floats, caption: str) -> Chart:
-    axes = new_axes(xlabel="false positive rate", ylabel="true positive rate")
-    axes.plot([0, 1], [0, 1], **GUIDE_LINE)
-    axes.plot(*points)
+    axes = _against_diagonal(points, "false positive rate", "true positive rate", style="-")
     return Chart("ROC curve", caption + _CONSTANT_GUIDE, axes)
 
 
@@ -91,11 +89,11 @@ def _means_by_prediction(points: Floats) -> Chart:
     return Chart("Means by prediction", caption, axes)
 
 
-def _against_diagonal(points: Floats, xlabel: str, ylabel: str) -> Axes:
+def _against_diagonal(points: Floats, xlabel: str, ylabel: str, style: str = ".-") -> Axes:
     ends = points[0].min(), points[0].max()
     axes = new_axes(xlabel=xlabel, ylabel=ylabel)
     axes.plot(ends, ends, **GUIDE_LINE)
-    axes.plot(*points, ".-")
+    axes.plot(*points, style)
     return axes
 
 
@@ -144,7 +142,7 @@ def _scatter(actual: Floats, predicted: Floats) -> Chart:
     xlim = bulk(actual)
     ylim = bulk(predicted)
     axes = new_axes(xlabel="actual", ylabel="predicted", xlim=xlim, ylim=ylim)
-    axes.scatter(actual, predicted, s=6, alpha=_TRANSLUCENT, linewidths=0)
+    axes.scatter(actual, predicted, marker=".", alpha=_TRANSLUCENT, linewidths=0)
     axes.plot(xlim, xlim, **GUIDE_LINE)
     n_hidden = np.sum((actual != actual.clip(*xlim)) | (predicted != predicted.clip(*ylim)))
     hidden = f", {n_hidden:,} off the chart" if n_hidden else ""
@@ -182,18 +180,18 @@ def confusion(counts: Ints, classes: list) -> Chart:
     if n_unknown := counts[-1].sum():
         caption += f" {n_unknown:,} more have a class that the model has not seen."
     shown = np.sort(np.argsort(-counts[:-1].sum(axis=1), kind="stable")[:_MAX_CLASSES])
-    counts = counts[np.ix_(shown, shown)]
     names = [label(classes[index]) for index in shown]
-    ticks = np.arange(len(shown))
-    axes = new_axes(xlabel="predicted", ylabel="actual", yticks=ticks, yticklabels=names)
-    axes.pcolormesh(ticks, ticks, counts, cmap="Blues", vmin=0)
-    axes.set_xticks(ticks, names, rotation=45, ha="right")
-    axes.invert_yaxis()
-    if len(shown) <= _MAX_CLASSES_WITH_COUNTS:
-        for (row, column), count in np.ndenumerate(counts):
-            colour = "white" if count > counts.max() / 2 else "black"
-            text = f"{count:,}"
-            axes.text(column, row, text, ha="center", va="center", color=colour, size="small")
+    axes = new_axes()
+    ConfusionMatrixDisplay(counts[np.ix_(shown, shown)], display_labels=names).plot(
+        ax=axes,
+        cmap="Blues",
+        colorbar=False,
+        include_values=len(shown) <= _MAX_CLASSES_WITH_COUNTS,
+        values_format=",",
+        xticks_rotation="vertical",
+        im_kw={"aspect": "auto", "vmin": 0},
+        text_kw={"size": "small"},
+    )
     return Chart("Confusion matrix", caption, axes)
 
 
@@ -225,7 +223,7 @@ def _series_forecast(model: Model, series: DrawnSeries, time_dtype: str) -> Char
     if len(ahead):
         times = ahead.time.astype(time_dtype)
         means = predictions(model, Block(ahead.X, offset=ahead.offset)).reshape(len(ahead), -1)
-        axes.plot(times, means[:, 0], ".-" if len(ahead) <= _MAX_STEPS_WITH_MARKERS else "-")
+        axes.plot(times, means[:, 0], ".-")
         with suppress(UserError):  # A model of few rows has no intervals.
             lower, upper = _interval(model, _COVERAGE, ahead, means)
             axes.fill_between(times, lower, upper, alpha=_TRANSLUCENT, linewidth=0)
