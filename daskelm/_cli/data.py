@@ -61,15 +61,17 @@ def protected_paths(model_file: str, data: DataSpec | None) -> list[str | Locati
     return [locate(model_file), *(data.source.protected_paths if data else ())]
 
 
+def output_file(output: str, model_file: str, data: DataSpec | None = None) -> Location:
+    """Return the output's location, after checking that a file may be written there."""
+    location = locate(output)
+    check_output(location, protected_paths(model_file, data))
+    return location
+
+
 def read_to_predict(model_file: str) -> Model:
     """Return a saved model without its summary of the training rows, which is most of the file."""
     model, _ = read_model(locate(model_file), summary=False)
     return model
-
-
-def model_target_type(model: Model) -> TargetType:
-    """Return the type that targets must be read as: a quantity, or that of the model's classes."""
-    return target_type_of(model.classes.labels if model.classes else None)
 
 
 def with_model_columns(data: DataSpec, model: Model) -> DataSpec:
@@ -87,10 +89,10 @@ def with_model_columns(data: DataSpec, model: Model) -> DataSpec:
 
 
 def with_weights(data: DataSpec, model: Model) -> DataSpec:
-    """Return the data with the model's column of weights, unless it names another."""
-    return (
-        data if data.exposure else replace(data, weight=data.weight or model.reading.get("weight"))
-    )
+    """Return the data with the model's column of weights, unless something else weighs its rows."""
+    if data.exposure or data.weight:
+        return data
+    return replace(data, weight=model.reading.get("weight"))
 
 
 def target_rows(
@@ -109,5 +111,5 @@ def scoring_rows(data: DataSpec, model: Model) -> Iterator[Rows]:
     if "weight" in model.reading and model.reading["weight"] in data.column_names():
         data = with_weights(data, model)
     with data.open(known_columns(model.columns, model.target_names)) as (dataset, selection):
-        rows = target_rows(dataset, selection, model_target_type(model), data.exposure)
+        rows = target_rows(dataset, selection, target_type_of(model.labels), data.exposure)
         yield model.columns.check(with_incumbent(rows, model, bool(data.exposure)))

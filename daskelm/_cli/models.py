@@ -5,7 +5,7 @@ from itertools import combinations
 from typing import Any
 
 from daskelm._cli.cluster import scheduler_with_progress
-from daskelm._cli.data import data_spec, protected_paths, read_to_predict, scoring_rows
+from daskelm._cli.data import data_spec, output_file, read_to_predict, scoring_rows
 from daskelm._cli.display import print_facts, print_written
 from daskelm._cli.failures import print_status
 from daskelm._data.columns.drift import warn_of_drift
@@ -50,8 +50,7 @@ def report(model_file: str, output: str, **options: Any) -> None:
     for name in "against", "series", "where":
         if options[name] and not data:
             raise OptionError(f"`{name}` needs `data`.")
-    location = locate(output)
-    check_output(location, protected_paths(model_file, data))
+    location = output_file(output, model_file, data)
     model, settings = read_model(locate(model_file), summary=False)
     comparison = None
     if data:
@@ -87,8 +86,7 @@ def export(model_file: str, output: str) -> None:
     require("onnx", "Exporting")
     from daskelm._io.onnx import to_onnx
 
-    location = locate(output)
-    check_output(location, [locate(model_file)])
+    location = output_file(output, model_file)
     graph = to_onnx(read_to_predict(model_file))
     with staged_file(location) as file:
         file.write(graph.SerializeToString())

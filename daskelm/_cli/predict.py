@@ -17,6 +17,7 @@ import pyarrow as pa
 from daskelm._cli.cluster import scheduler_with_progress
 from daskelm._cli.data import (
     data_spec,
+    output_file,
     protected_paths,
     read_to_predict,
     scoring_rows,
@@ -24,16 +25,16 @@ from daskelm._cli.data import (
 )
 from daskelm._cli.display import print_written
 from daskelm._data.columns.drift import Drift, warn_of_drift
-from daskelm._data.offsets import checked_offsets, with_offsets
+from daskelm._data.offsets import checked_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.storage.locations import Location, locate, suffix_of
 from daskelm._errors import OptionError, UserError
+from daskelm._fit.explain import scores_of
 from daskelm._fit.forecast import refits
 from daskelm._fit.forecast.future import Future
 from daskelm._fit.forecast.totals import forecast_tables
 from daskelm._io.files.data_spec import DataSpec, KnownColumns, known_columns, split_names
 from daskelm._io.files.output.predictions import PredictionFile
-from daskelm._io.files.output.safety import check_output
 from daskelm._io.files.output.tables import write_tables
 from daskelm._io.files.zarr_stores import GridTable
 from daskelm._io.format.model import read_model
@@ -76,7 +77,7 @@ class _BlockOutputs:
     def __call__(self, block: Block) -> tuple[dict[str, np.ndarray], Drift]:
         """Return the outputs by name, and the counts of rows that are unlike the training rows."""
         model = self.model
-        scores = with_offsets(model.predictor(block.X), block)
+        scores = scores_of(model, block)
         outputs = {name: output(scores) for name, output in self.from_scores.items()}
         if self.has_exposure:
             outputs["prediction"] = (outputs["prediction"].T * block.weights).T
@@ -118,13 +119,11 @@ def predict(
     bounds = Interval.requested(model, interval, quantiles)
     outputs = _BlockOutputs(model, from_scores, bounds, contribution_names, bool(data.exposure))
 
-    classes = model.classes.labels if model.classes else None
-    targets = model.target_names or range(model.n_outputs)
     file = PredictionFile(
         locate(output),
         outputs.names,
-        column_labels=targets if classes is None else list(classes),
-        classes=classes,
+        column_labels=model.result_labels,
+        classes=model.labels,
         as_folder=output.endswith(("/", os.sep)),
     )
     if file.is_store and any("/" in name for name in outputs.names):
@@ -223,10 +222,9 @@ def backtest(model_file: str, output: str, origins: int | str | None, **options:
 
 def _table_location(output: str, model_file: str, data: DataSpec | None) -> Location:
     """Return the output's location, after checking that a table may be written there."""
-    location = locate(output)
+    location = output_file(output, model_file, data)
     if suffix_of(location) not in (".parquet", ".csv"):
         raise UserError(f"-o must end in .parquet or .csv, which {location} does not.")
-    check_output(location, protected_paths(model_file, data))
     return location
 
 

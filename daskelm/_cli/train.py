@@ -18,7 +18,6 @@ from daskelm._cli.cluster import scheduler_with_progress
 from daskelm._cli.data import (
     data_spec,
     given_fields,
-    model_target_type,
     target_rows,
     with_model_columns,
     with_weights,
@@ -42,7 +41,7 @@ from daskelm._io.files.datasets import Dataset
 from daskelm._io.files.origins import origin_of, refuse_if_seen
 from daskelm._io.files.output.safety import check_output
 from daskelm._io.files.tables import Selection
-from daskelm._io.files.task import Task, infer_task
+from daskelm._io.files.task import Task, infer_task, target_type_of
 from daskelm._io.format.model import read_model, write_model
 from daskelm._io.report.facts import Facts, describe, hint
 from daskelm._io.report.wording import estimate_lines, summary_lines
@@ -228,7 +227,7 @@ class TrainJob:
     def _task(self, dataset: Dataset, selection: Selection) -> Task:
         """Return the task: that of a saved model, or else what the options and the target say."""
         if self.saved:
-            inherited = Task(model_target_type(self.saved), "as in the saved model")
+            inherited = Task(target_type_of(self.saved.labels), "as in the saved model")
             if self.given.get("task") in (None, inherited.name):
                 return inherited
             if "update" in self.given:

@@ -125,7 +125,7 @@ def _file_rows(
             name = selection.targets[0]
             target_type = infer_task(dataset.column(name), name, "classification").target_type
         else:  # These labels may all look like numbers, although the model's classes are text.
-            target_type = target_type_of(model.classes.labels if model and model.classes else None)
+            target_type = target_type_of(model.labels if model else None)
         rows = labelled_rows(dataset, selection, target_type)
         names = selection.targets if isinstance(dataset, Table) else ()
         rows = replace(rows, target_names=names, origin=origin_of(data.source, rows))

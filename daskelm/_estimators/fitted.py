@@ -357,9 +357,7 @@ class FittedELM(BaseEstimator):
     def _output_axis(self) -> tuple[str, Any]:
         """Return the name and the labels of the xarray dimension for classes or for targets."""
         model = self._model
-        if model.classes:
-            return "class", model.classes.labels
-        return "target", list(model.target_names or range(model.n_outputs))
+        return "class" if model.classes else "target", model.result_labels
 
     def _empty_result(self, kind: str) -> np.ndarray:
         """Return what `_predict` would give for no rows, which tells Dask its type and shape."""

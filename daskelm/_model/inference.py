@@ -57,8 +57,7 @@ class Output:
 
     @classmethod
     def of(cls, model: Model, kind: str, threshold: float | None = None) -> "Output":
-        labels = model.classes.labels if model.classes else None
-        return cls(kind, _is_flat(model), labels, model.calibration, model.loss, threshold)
+        return cls(kind, _is_flat(model), model.labels, model.calibration, model.loss, threshold)
 
     def __call__(self, scores: Floats) -> np.ndarray:
         if self.kind == "probabilities":

@@ -184,6 +184,18 @@ class Model:
         return len(self.readout.coef)
 
     @property
+    def labels(self) -> np.ndarray | None:
+        """A classifier's labels, or ``None`` for a regressor."""
+        return self.classes.labels if self.classes else None
+
+    @property
+    def result_labels(self) -> list | np.ndarray:
+        """What names the columns of a result that has several: the classes, or the targets."""
+        if self.classes:
+            return self.classes.labels
+        return list(self.target_names or range(self.n_outputs))
+
+    @property
     def n_neurons(self) -> int:
         return self.readout.width - self.features.layer.n_linear
 
