@@ -5,6 +5,7 @@ real data, and one whose matrix H of hidden activations would take gigabytes. Th
 default model, on a raw table with dates, text and missing values.
 """
 
+from calendar import SATURDAY
 from tempfile import TemporaryDirectory
 
 import click
@@ -86,21 +87,19 @@ def _write_friedman(path: str, n_rows: int, first_seed: int) -> None:
 
 
 def _make_sales(n_rows: int) -> pd.DataFrame:
-    """Return made-up daily sales. Shops differ in their size and in their weekend trade."""
+    """Return made-up daily sales. What people spend differs by shop, and at weekends."""
     rng = np.random.default_rng(0)
     shop = rng.integers(_SHOPS, size=n_rows)
-    price = rng.uniform(2, 6, n_rows).round(2)
+    price = rng.uniform(1, 2, n_rows).round(2)
     day = pd.to_datetime(rng.choice(pd.date_range("2022-01-01", "2024-12-31"), n_rows))
-    shop_size = rng.normal(40, 8, _SHOPS)
-    weekend_extra = rng.normal(5, 5, _SHOPS)
-    weekend = np.where(day.day_of_week > 4, weekend_extra[shop], 0)
-    mean_sales = shop_size[shop] + weekend - 3 * price
+    on_weekdays, on_weekends = rng.normal(40, 8, (2, _SHOPS))
+    spending = np.where(day.day_of_week < SATURDAY, on_weekdays[shop], on_weekends[shop])
     return pd.DataFrame(
         {
             "day": day,
             "shop": [f"shop {index}" for index in shop],
             "price": np.where(rng.random(n_rows) < 0.02, np.nan, price),
-            "target": mean_sales + rng.normal(0, 2, n_rows),
+            "target": rng.normal(spending / price, 2),
         }
     )
 

@@ -53,9 +53,8 @@ def read_job_file(context: click.Context, _: click.Parameter, path: Path | None)
         for key, value in _checked_mapping(entries, _JOB_FILE_KEYS[section].split(), where).items():
             option = paths[section] if key == "path" else by_key[key]
             texts = list(map(str, value if isinstance(value, list) else [value]))
-            takes_several = (
-                option.multiple or option.nargs != 1
-            )  # Others take one text with commas.
+            # Other options take a list as one text with commas.
+            takes_several = option.multiple or option.nargs != 1
             context.default_map[str(option.name)] = texts if takes_several else ",".join(texts)
 
 

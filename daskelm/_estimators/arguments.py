@@ -129,7 +129,7 @@ def without_column(X: Any, name: str | None) -> Any:
     if isinstance(X, np.ndarray):  # a structured array
         return X[[column for column in X.dtype.names or () if column != name]]
     if hasattr(X, "iloc"):  # pandas or Dask
-        return X[[column for column in X.columns if column != name]]
+        return X.drop(columns=name)
     return X.drop([name])  # Polars or Arrow
 
 

@@ -14,9 +14,8 @@ from daskelm._io.report.facts import Facts
 from daskelm._io.report.text import printable
 
 Lines = list[tuple[str, str]]  # Each has a label and a text. An empty label continues the last one.
-Entries = dict[
-    str, str | list[str] | None
-]  # By label, the text of one line, of several or of none.
+# By label, these are the text of one line, of several or of none.
+Entries = dict[str, str | list[str] | None]
 
 # How each criterion measures a model's error, in words that can follow "measured".
 CRITERIA = {

@@ -51,9 +51,8 @@ def quantile_band(residuals: Residuals, levels: tuple[float, ...]) -> Band:
     on_grid = np.empty((*centres.shape, len(_GRID)))
     for n_groups in np.unique(group_counts):
         has_count = group_counts == n_groups
-        on_grid[..., has_count] = residuals.band_at(_GRID[has_count], n_groups).quantiles_at(
-            centres
-        )
+        band = residuals.band_at(_GRID[has_count], n_groups)
+        on_grid[..., has_count] = band.quantiles_at(centres)
     on_grid.sort()
     at_levels = np.apply_along_axis(lambda values: np.interp(levels, _GRID, values), -1, on_grid)
     return QuantileBand(residuals, centres, at_levels.swapaxes(1, 2))
