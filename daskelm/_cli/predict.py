@@ -29,7 +29,6 @@ from daskelm._data.offsets import checked_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.storage.locations import Location, locate, suffix_of
 from daskelm._errors import OptionError, UserError
-from daskelm._fit.explain import scores_of
 from daskelm._fit.forecast import refits
 from daskelm._fit.forecast.future import Future
 from daskelm._fit.forecast.totals import forecast_tables
@@ -77,7 +76,7 @@ class _BlockOutputs:
     def __call__(self, block: Block) -> tuple[dict[str, np.ndarray], Drift]:
         """Return the outputs by name, and the counts of rows that are unlike the training rows."""
         model = self.model
-        scores = scores_of(model, block)
+        scores = model.predictor.with_offsets(block)
         outputs = {name: output(scores) for name, output in self.from_scores.items()}
         if self.has_exposure:
             outputs["prediction"] = (outputs["prediction"].T * block.weights).T

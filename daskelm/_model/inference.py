@@ -213,7 +213,7 @@ def predict(
 ) -> np.ndarray:
     """Return the block's outputs, or the ``interval`` around them. Any weights are exposures."""
     check_drift(block.X)
-    outputs = output(with_offsets(predictor(block.X), block))
+    outputs = output(predictor.with_offsets(block))
     if block.sample_weight is not None:
         outputs = (outputs.T * block.weights).T
     return interval(block.X, outputs) if interval else outputs

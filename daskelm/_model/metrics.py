@@ -17,7 +17,7 @@ from scipy.special import logit
 from daskelm._data.columns.drift import Drift, DriftCheck
 from daskelm._data.columns.moments import Moments
 from daskelm._data.columns.targets import Classes, check_labels, check_real_targets, check_weights
-from daskelm._data.offsets import checked_offsets, with_offsets
+from daskelm._data.offsets import checked_offsets
 from daskelm._data.rows.block import Block, Parts, Sums
 from daskelm._data.rows.rows import Rows
 from daskelm._data.table import suited_targets
@@ -92,7 +92,7 @@ def compute_metrics(
     weights = rows.weights
     if of_unknown_classes is not None:
         unknown = of_unknown_classes
-        scores = np.vstack([scores, with_offsets(model.predictor(unknown.X), unknown)])
+        scores = np.vstack([scores, model.predictor.with_offsets(unknown)])
         truth = np.r_[truth, np.full(len(unknown), -1)]
         weights = np.r_[weights, unknown.weights * weights.sum()]
     metrics = _metric_sums(model, scores, truth, weights).metrics(model.loss)
@@ -187,7 +187,7 @@ def _scored(block: Block, model: Model) -> Block:
         block = replace(block, y=class_index(model.classes, block.y))
     elif block.y.shape[1] != model.n_outputs:
         raise UserError(f"The model has {model.n_outputs} output(s), and y {block.y.shape[1]}.")
-    return replace(block, base=with_offsets(model.predictor(block.X), block))
+    return replace(block, base=model.predictor.with_offsets(block))
 
 
 def _accuracy_or_r2_sums(block: Block, model: Model, check_drift: DriftCheck) -> Parts:

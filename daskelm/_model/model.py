@@ -17,6 +17,8 @@ from daskelm._data.columns.drift import DriftCheck
 from daskelm._data.columns.few_rows import FewRowsReader
 from daskelm._data.columns.inputs import Inputs
 from daskelm._data.columns.targets import Classes, matched_targets
+from daskelm._data.offsets import with_offsets
+from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import Remedy, UserError
 from daskelm._math.arrays import FLOAT_BYTES, Floats, Matrix, dense, spans
@@ -68,12 +70,14 @@ class Predictor:
             scores[rows] = self.support.mean_over_substitutes(self._scores, dense(X[rows]))
         return self.clipped(scores)
 
+    def with_offsets(self, rows: Block) -> Floats:
+        """Return the rows' scores plus any offsets that they have."""
+        return with_offsets(self(rows.X), rows)
+
     def clipped(self, scores: Floats) -> Floats:
         """Clip the scores to the support's limits, in place, and return them."""
         if self.support and self.support.score_limits is not None:
-            low, high = self.support.score_limits
-            # For a single row, these two calls are quicker than `np.clip`.
-            np.minimum(np.maximum(scores, low, out=scores), high, out=scores)
+            scores.clip(*self.support.score_limits, out=scores)
         return scores
 
     def _scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:

@@ -14,7 +14,7 @@ import numpy as np
 from daskelm._data.rows.block import Block, Parts
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import OptionError, UserError
-from daskelm._fit.explain import explain, scores_of
+from daskelm._fit.explain import explain
 from daskelm._fit.forecast.future import Future, as_given, obstacle
 from daskelm._io.report.facts import Facts
 from daskelm._math.arrays import Ints
@@ -86,7 +86,7 @@ def compare(model: Model, rows: Rows, source: str, series: Sequence[str]) -> Com
         return Comparison(source, metrics, drift, confusion)
     sample = Block.concatenate(blocks)
     sample = sample[np.random.default_rng(0).permutation(len(sample))]
-    scores = scores_of(model, sample)
+    scores = model.predictor.with_offsets(sample)
     return Comparison(
         source,
         metrics,
@@ -108,7 +108,8 @@ def _sample_block(block: Block, model: Model, share: float) -> Parts:
     if classes := model.classes:
         actual = class_index(classes, block.y)  # An unknown class is -1, so counts in the last row.
         confusion = np.zeros((len(classes.labels) + 1, len(classes.labels)), int)
-        np.add.at(confusion, (actual, best_class(scores_of(model, block))), 1)
+        predicted = best_class(model.predictor.with_offsets(block))
+        np.add.at(confusion, (actual, predicted), 1)
         block = replace(block, y=classes.codes(actual))
         is_drawn &= actual >= 0
     return Parts(((block[is_drawn],) if is_drawn.any() else (), confusion))
