@@ -1,4 +1,4 @@
-"""The report's charts of how a model works: its columns, its penalty and its weights.
+"""The report's charts of how a model works: its columns and its penalty.
 
 The *read-out* is the linear model on the hidden layer's output, and alpha is the strength of its
 penalty. A *score* is the model's output before any link function, and a *contribution* is one
@@ -201,17 +201,3 @@ def validation_curve(model: Model, options: ReadoutOptions) -> Chart:
         axes.legend()
     caption = f"Measured {CRITERIA[choice.criterion]}. The dot is the choice."
     return Chart("Validation curve", caption, axes)
-
-
-def sparsity(coef: np.ndarray) -> Chart:
-    """Draw the sizes of the read-out's weights in order, and shade those that are zero."""
-    sizes = np.sort(np.abs(coef[coef != 0]))[::-1]
-    axes = None
-    if len(sizes):
-        axes = new_axes(
-            xlabel="weights, largest first", ylabel="absolute value", xlim=(0, coef.size)
-        )
-        axes.semilogy(sizes)  # matplotlib thins a long line, so the page stays small.
-        axes.axvspan(len(sizes), coef.size, color=_LIGHT_GREY)
-    caption = f"{coef.size - len(sizes):,} of {coef.size:,} weights are exactly zero."
-    return Chart("Read-out sparsity", caption, axes)

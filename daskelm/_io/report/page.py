@@ -17,7 +17,7 @@ from daskelm._io.report import wording
 from daskelm._io.report.drawing import STYLE
 from daskelm._io.report.facts import describe
 from daskelm._io.report.findings import Comparison
-from daskelm._io.report.model_charts import column_charts, row_charts, sparsity, validation_curve
+from daskelm._io.report.model_charts import column_charts, row_charts, validation_curve
 from daskelm._io.report.prediction_charts import (
     confusion,
     curve_charts,
@@ -49,7 +49,7 @@ def write_page(
         f"Predictions against outcomes, on {rows_name}": outcomes,
         "What the predictions depend on": list(column_charts(model, facts, explanation, rows_name)),
         "Reasons for single test rows": reasons,
-        "The fit": [validation_curve(model, settings.readout), sparsity(model.readout.coef)],
+        "The fit": [validation_curve(model, settings.readout)],
     }
     metrics_by_heading = {f"On {test.source}": test.metrics} if test else {}
     if model.validation:
