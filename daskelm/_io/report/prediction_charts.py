@@ -188,10 +188,10 @@ def confusion(counts: Ints, classes: list) -> Chart:
         colorbar=False,
         include_values=len(shown) <= _MAX_CLASSES_WITH_COUNTS,
         values_format=",",
-        xticks_rotation="vertical",
         im_kw={"aspect": "auto", "vmin": 0},
         text_kw={"size": "small"},
     )
+    axes.set_xticks(axes.get_xticks(), names, rotation=45, ha="right")
     return Chart("Confusion matrix", caption, axes)
 
 
