@@ -16,7 +16,7 @@ from daskelm._data.codes.axes import column_of
 from daskelm._data.columns.encoders import Category
 from daskelm._math.arrays import Floats, Ints, Matrix
 
-_MAX_DEVIATIONS = 3.0  # Inputs are clipped to this many standard deviations.
+_MAX_INPUT = 3.0  # Inputs are clipped to this many standard deviations.
 _MIN_DEVIATION = 1e-6  # A feature that varies less is all but constant, and is not scaled up.
 _MERIT_DECIMALS = 6  # With rounded merits, features that are one another's copies keep their order.
 _PENALTIES = np.inf, 1.0, 0.1, 0.001  # per row
@@ -27,7 +27,7 @@ _SHIFT_SHARES = np.geomspace(0.003, 1, 6)
 _MIN_LOG_LIKELIHOOD_GAIN = 5  # for such growth, which a few large errors should not bring about
 _TINY = np.finfo(float).tiny
 MIN_SPREAD_ROWS = 10  # Fewer errors cannot tell a spread.
-_MIN_DEVIATIONS = 2.5  # A level's mean error must differ by so many standard errors.
+_MIN_STANDARD_ERRORS = 2.5  # A level's mean error must differ by so many standard errors.
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class ErrorScale:
 
 def _features(Z: Floats, indices: Ints) -> Floats:
     """Return the features of `ErrorScale` with these indices, as columns."""
-    features = Z.T[indices // 2].clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+    features = Z.T[indices // 2].clip(-_MAX_INPUT, _MAX_INPUT)
     is_absolute = indices % 2 == 1
     features[is_absolute] = np.abs(features[is_absolute])
     return features.T
@@ -188,7 +188,7 @@ class LevelSpreads:
                 ratios = errors[codes == code] / (usual or 1.0)
                 # If this level were like the others, its ratios would deviate by about 1 at most.
                 standard_error = min(ratios.std(), 1) / np.sqrt(len(ratios))
-                if abs(ratios.mean() - 1) > _MIN_DEVIATIONS * standard_error:
+                if abs(ratios.mean() - 1) > _MIN_STANDARD_ERRORS * standard_error:
                     # One made-up row of the usual size keeps the factor above zero.
                     factor = (ratios.sum() + 1) / (len(ratios) + 1)
                     level = column, int(code)

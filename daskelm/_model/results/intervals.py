@@ -155,13 +155,14 @@ class Residuals:
             residuals = (residuals / scales).clip(-_MAX_SCALED_ERROR, _MAX_SCALED_ERROR)
         is_whole = _are_whole(Y)
         effective_share = _effective_share(residuals, weights, clusters)
+        n_independent = effective_share * n_rows
         inverse_dispersion = np.zeros(n_outputs)
         power_law = np.outer([0.0, 1.0, 0.0], np.ones(n_outputs))  # This makes all errors alike.
         if relative:
             best = best_inverse_dispersion(predictions, residuals, weights)
             inverse_dispersion[is_whole] = best[is_whole]
         elif scales is None:
-            power_law = best_power_law(predictions, residuals, weights, effective_share * n_rows)
+            power_law = best_power_law(predictions, residuals, weights, n_independent)
         has_many_zeros = (Y.min(axis=0) == 0) & (np.mean(Y == 0, axis=0) >= _NEAR_ZERO)
         empty = cls(
             predictions=np.empty((0, n_outputs)),
@@ -174,26 +175,20 @@ class Residuals:
             keeps_zeros=inverse_dispersion == 0 if relative else has_many_zeros,
             power_law=power_law,
         )
-        max_features = min(int(effective_share * n_rows) // _ROWS_PER_FEATURE, _MAX_FEATURES)
-        if not max_features:
+        if n_independent < _ROWS_PER_FEATURE:
             Z = None
         rows = predictions, residuals, weights
-        by_prediction = empty.refitted(*rows, None if relative else Z, max_features)
+        by_prediction = empty.refitted(*rows, None if relative else Z)
         if Z is None or n_outputs > 1:
             return by_prediction
         by_size = replace(empty, grouped_by_size=True, keeps_zeros=has_many_zeros)
-        by_size = by_size.refitted(*rows, Z, max_features)
-        min_gain = _GAIN_FOR_SIZE_GROUPS + _ROWS_FOR_SIZE_GROUPS / (effective_share * n_rows)
+        by_size = by_size.refitted(*rows, Z)
+        min_gain = _GAIN_FOR_SIZE_GROUPS + _ROWS_FOR_SIZE_GROUPS / n_independent
         loss_to_beat = (1 - min_gain) * by_prediction.pinball_loss(*rows, Z)
         return by_size if by_size.pinball_loss(*rows, Z) < loss_to_beat else by_prediction
 
     def refitted(
-        self,
-        predictions: Floats,
-        residuals: Floats,
-        weights: Floats,
-        Z: Floats | None,
-        max_features: int,
+        self, predictions: Floats, residuals: Floats, weights: Floats, Z: Floats | None
     ) -> "Residuals":
         """Return the same kind of residuals for these rows, with an `ErrorScale` if there is Z."""
         sizes, residuals = self.sizes(predictions, None), residuals - self.bias
@@ -211,7 +206,8 @@ class Residuals:
             else:  # The groups will follow the prediction, so the inputs explain the rest.
                 bins = _bins(sort_keys, _CENTRING_ROWS, _MAX_GROUPS)
                 log_errors -= _bin_means(log_errors, bins)
-            error_scale, factors = ErrorScale.fit(Z, log_errors, max_features)
+            n_features = int(self.effective_share * len(Z) / _ROWS_PER_FEATURE)
+            error_scale, factors = ErrorScale.fit(Z, log_errors, min(n_features, _MAX_FEATURES))
             sizes = sizes * factors
         if self.grouped_by_size:
             sort_keys = sizes * (1 + jitter)
