@@ -1,5 +1,7 @@
 """The compiled loops against their definitions, and the solver against a direct one."""
 
+import tracemalloc
+from functools import partial
 from unittest import mock
 
 import dask
@@ -18,7 +20,7 @@ from daskelm._math.kernels.search import find_bins
 from daskelm._math.losses import make_loss
 from daskelm._math.optimise.first_order import chebyshev_steps
 from daskelm._terms.rows import CodedRows
-from daskelm._terms.tiles import kernels
+from daskelm._terms.tiles import budget, kernels
 from daskelm._terms.tiles.backfit import backfit
 from daskelm._terms.tiles.choose import CandidateSampler
 from daskelm._terms.tiles.kernels import SHIFT
@@ -97,8 +99,8 @@ def solved(method, loss, Y, offsets):
     rows = Coded(codes, offsets, np.empty((0, len(w))), Y, w, np.zeros(len(w), np.int8))
     weights, loss = np.zeros((len(Y), tilings.n_tiles)), make_loss(loss)
     if method == "passes":
-        objective = TileObjective(CodedRows(rows, w, None), loss, tilings, tilings.per_tile(ridge))
-        chebyshev_steps(objective.evaluate_with_bound, weights, 2000, tol=1e-10)
+        objective = TileObjective(CodedRows(rows, w, None), loss, tilings)
+        chebyshev_steps(partial(objective.under_penalties, ridge), weights, 2000, tol=1e-10)
     else:
         with mock.patch("daskelm._terms.tiles.backfit._MIN_STEPS", 20_000):
             weights, _ = backfit(rows, loss, tilings, ridge, 0, on_threads)
@@ -124,6 +126,20 @@ def test_log_loss_equals_logistic_regression(n_classes, method, atol):
     expected = LogisticRegression(fit_intercept=False, tol=1e-10, max_iter=10**4)
     expected.fit(A @ sp.diags_array(ridge**-0.5), labels, w)
     np.testing.assert_allclose(weights, expected.coef_ / np.sqrt(ridge), atol=max(atol, 1e-4))
+
+
+def test_passes_hold_no_more_arrays_than_their_budget():
+    codes, tilings, _ = example(0, 100, n_tilings=40, max_tiles=2**15)
+    Y = np.random.default_rng(0).normal(size=(1, 100))
+    rows = Coded(codes, 0 * Y, np.empty((0, 100)), Y, np.ones(100), np.zeros(100, np.int8))
+    objective = TileObjective(CodedRows(rows, Y[0], None), make_loss("squared_error"), tilings)
+    evaluate = partial(objective.under_penalties, np.ones(len(tilings)))
+    evaluate(np.zeros((1, tilings.n_tiles)), False)  # This compiles the loops.
+    tracemalloc.start()
+    chebyshev_steps(evaluate, np.zeros((1, tilings.n_tiles)), 3)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.05 * budget._SOLVER_BYTES_PER_WEIGHT * tilings.n_tiles
 
 
 def test_tilings_that_lead_outside_their_weights_are_refused():

@@ -15,6 +15,7 @@ conditioned that conjugate gradients need fewer passes. Monotone constraints tak
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -26,7 +27,6 @@ from daskelm._data.rows.runtime import thread_pool
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.base import Loss
 from daskelm._math.optimise.first_order import (
-    Outcome,
     PointEvaluation,
     chebyshev_steps,
     conjugate_gradients,
@@ -133,12 +133,10 @@ def loss_sums(
 
 @dataclass
 class TileObjective:
-    """The objective as the minimisers take it. Each evaluation is a pass.
+    """The objective in the forms that the minimisers take. Each evaluation is a pass.
 
     Attributes
     ----------
-    precision, prior_mean
-        The prior, in shapes that broadcast to the weights'.
     curvature : array of shape (n_outputs, n_tiles)
         The loss's second derivative in each weight, as of the latest evaluation with a diagonal.
     """
@@ -146,49 +144,59 @@ class TileObjective:
     coded: CodedRows
     loss: Loss
     tilings: Tilings
-    precision: Floats
-    prior_mean: Floats | float = 0.0
     curvature: Floats = field(init=False)
 
-    def evaluate(self, weights: Floats, with_diagonal: bool) -> PointEvaluation:
+    def under_prior(
+        self, precision: Floats, mean: Floats | float, weights: Floats, with_diagonal: bool
+    ) -> PointEvaluation:
         """Return the value, the gradient, and perhaps the diagonal of the Hessian.
 
         Projected steps need an upper bound on the Hessian, and get one in place of its diagonal.
         """
-        sums = self.coded.reduce(
-            "tiles", loss_sums, self.tilings, self.loss, weights, with_diagonal
-        )
-        change = weights - self.prior_mean
-        gradient = self.precision * change
-        value = sums.loss + np.vdot(gradient, change) / 2
-        gradient += sums.gradient
+        value, gradient = self._summed_loss(weights, with_diagonal)
+        change = weights - mean
+        prior_gradient = precision * change
+        value += np.vdot(prior_gradient, change) / 2
+        gradient += prior_gradient
         if not with_diagonal:
             return PointEvaluation(value, gradient.ravel(), None)
-        self.curvature = sums.curvature
         overlap = len(self.tilings) if self.tilings.monotone_layouts else 1
-        diagonal = overlap * self.curvature + self.precision
+        diagonal = overlap * self.curvature + precision
         return PointEvaluation(value, gradient.ravel(), diagonal.ravel())
 
-    def evaluate_with_bound(self, weights: Floats, with_bound: bool) -> PointEvaluation:
-        """Evaluate with a diagonal above the Hessian: each curvature, over its tiling's share.
+    def under_penalties(
+        self, penalties: Floats, weights: Floats, with_bound: bool
+    ) -> PointEvaluation:
+        """Evaluate with a ridge penalty for each tiling, and perhaps a diagonal above the Hessian.
 
-        Any shares that add up to one will do. Giving most to those with most to gain spares passes.
+        That bound is each curvature over its tiling's share. Any shares that add up to one will do,
+        and giving most to those with most to gain spares passes. Going one tiling at a time spares
+        arrays of the size of the model, which limit that size.
         """
-        value, gradient, diagonal = self.evaluate(weights, with_bound)
-        if diagonal is None:
-            return PointEvaluation(value, gradient, None)
-        gains = (gradient**2 / diagonal).reshape(weights.shape)
-        shares = np.sqrt([gains[:, tiles].sum() for tiles in self.tilings.slices])
+        value, gradient = self._summed_loss(weights, with_bound)
+        gains = []
+        for tiles, penalty in zip(self.tilings.slices, penalties, strict=True):
+            value += penalty * np.sum(weights[:, tiles] ** 2) / 2
+            gradient[:, tiles] += penalty * weights[:, tiles]
+            if with_bound:
+                gains.append(np.sum(gradient[:, tiles] ** 2 / (self.curvature[:, tiles] + penalty)))
+        if not with_bound:
+            return PointEvaluation(value, gradient.ravel(), None)
+        shares = np.sqrt(gains)
         shares = (1 - _EVEN_SHARE) * shares / (shares.sum() or 1) + _EVEN_SHARE / len(shares)
-        bound = self.curvature / self.tilings.per_tile(shares) + _DAMPING * self.precision
+        bound = self.curvature / self.tilings.per_tile(shares)
+        bound += self.tilings.per_tile(_DAMPING * penalties)
         if self.loss.is_softmax(len(weights)):
             bound *= 2  # Outputs that compete curve up to twice as much together as each alone.
-        return PointEvaluation(value, gradient, bound.ravel())
+        return PointEvaluation(value, gradient.ravel(), bound.ravel())
 
-    def minimise_monotone(self, weights: Floats, n_passes: int, tol: float = 0.0) -> Outcome:
-        """Improve the weights in place by projected steps, which are given more passes."""
-        n_passes *= budget.PROJECTED_STEPS_FACTOR
-        return projected_gradients(self.evaluate, self.tilings.project, weights, n_passes, tol)
+    def _summed_loss(self, weights: Floats, with_curvature: bool) -> tuple[float, Floats]:
+        sums = self.coded.reduce(
+            "tiles", loss_sums, self.tilings, self.loss, weights, with_curvature
+        )
+        if with_curvature:
+            self.curvature = sums.curvature
+        return sums.loss, np.require(sums.gradient, requirements="W")  # A worker's is read-only.
 
 
 def from_zero(
@@ -215,13 +223,16 @@ def from_zero(
             weights, n_passes = start, budget.WARM_PASSES
         if coded.spool:
             n_passes = min(n_passes, rows.max_iter)
-            objective = TileObjective(coded, rows.loss, tilings, tilings.per_tile(penalties))
+            objective = TileObjective(coded, rows.loss, tilings)
             if tilings.monotone_layouts:
-                outcome = objective.minimise_monotone(weights, n_passes, rows.tol)
-            else:
-                outcome = chebyshev_steps(
-                    objective.evaluate_with_bound, weights, n_passes, rows.tol, is_improving
+                evaluate = partial(objective.under_prior, tilings.per_tile(penalties), 0.0)
+                n_passes *= budget.PROJECTED_STEPS_FACTOR
+                outcome = projected_gradients(
+                    evaluate, tilings.project, weights, n_passes, rows.tol
                 )
+            else:
+                evaluate = partial(objective.under_penalties, penalties)
+                outcome = chebyshev_steps(evaluate, weights, n_passes, rows.tol, is_improving)
             curvature, report = objective.curvature, SolverReport("chebyshev", *outcome)
     return weights, TilePosterior.of(tilings, len(coded.kept.codes), penalties, curvature), report
 
@@ -239,15 +250,15 @@ def with_prior(
 ) -> tuple[Floats, TilePosterior]:
     """Return the weights for new rows with the old posterior as their prior, and the new one."""
     precision = unpacked(posterior.precision) * tilings.per_tile(posterior.penalties)
-    objective = TileObjective(coded, rows.loss, tilings, precision, old_weights)
+    objective = TileObjective(coded, rows.loss, tilings)
+    evaluate = partial(objective.under_prior, precision, old_weights)
     weights, n_passes = old_weights.copy(), max_update_passes(old_weights.size)
     if tilings.monotone_layouts:
-        objective.minimise_monotone(weights, n_passes)
+        n_passes *= budget.PROJECTED_STEPS_FACTOR
+        projected_gradients(evaluate, tilings.project, weights, n_passes)
     else:
         first_step = 1 / len(tilings)
-        conjugate_gradients(
-            objective.evaluate, weights, first_step, n_passes, min_gain=_MIN_UPDATE_GAIN
-        )
+        conjugate_gradients(evaluate, weights, first_step, n_passes, min_gain=_MIN_UPDATE_GAIN)
     return weights, posterior.updated(tilings, objective.curvature, rows.seed)
 
 
