@@ -6,12 +6,12 @@ number, its *draw*, and every sample consists of the rows with the smallest draw
 samples lie within larger ones, and no sample depends on how the table is cut into blocks.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -20,11 +20,10 @@ from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded
 from daskelm._data.columns.columns import Columns
 from daskelm._data.rows.block import Block, Parts, total
-from daskelm._data.rows.graphs import split_evenly
 from daskelm._data.rows.hashing import uniform
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import local_threads, on_threads
-from daskelm._data.rows.spool import Join, Split, Spool, spooled
+from daskelm._data.rows.spool import Spool, spooled
 from daskelm._data.split.splitters import Splitter, segments
 from daskelm._errors import UserError
 from daskelm._math.arrays import FLOAT_BYTES, Bools, Floats, spans
@@ -136,56 +135,25 @@ class RowsInMemory:
         return result
 
 
-@dataclass(frozen=True)
-class CodedRows:
+class CodedRows(NamedTuple):
     """Rows as compact codes, which a sparse term reads many times over.
 
-    ``kept`` is a random sample in the client's memory, whose rows have these ``draws``. Unless it
-    has all rows, they are in the ``spool``: temporary files, or the memory of a cluster's workers.
-    Pieces from the spool pass through ``on_read`` before a kernel sees them.
+    The ``spool`` has them all, in `Coded` pieces. ``kept`` is a random sample in the client's
+    memory, whose rows have these ``draws``. If the spool is in memory too, that sample is all rows.
     """
 
+    spool: Spool
     kept: Coded
     draws: Floats
-    spool: Spool | None
-    on_read: Callable[[Coded], Coded] | None = None
 
-    def reduce(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Any:
-        """Add up ``kernel(pieces, *shared)`` over groups of pieces, which are `Coded` rows."""
-        if self.spool:
-            return self.spool.reduce(label, _over_pieces, self.on_read, kernel, *shared)
-        n_rows = len(self.kept)
-        per_thread = max(ceil(n_rows / local_threads()), _MAX_PART_ROWS)
-        pieces = [self.kept.run(rows) for rows in spans(n_rows, per_thread)]
-        return PiecesInMemory(pieces).reduce(label, kernel, *shared)
-
-    @contextmanager
-    def shuffled(
-        self, split: Split, join: Join, n_pieces: int
-    ) -> Iterator["Spool | PiecesInMemory"]:
-        """Yield the rows in other pieces, as `Spool.shuffled` makes them."""
-        if self.spool:
-            with self.spool.shuffled(split, join, n_pieces) as spool:
-                yield spool
-        else:
-            yield PiecesInMemory(on_threads(lambda part: join([part]), split(self.kept)))
-
-
-@dataclass(frozen=True)
-class PiecesInMemory:
-    """Pieces in the client's memory, with the `reduce` of a `Spool`."""
-
-    pieces: Sequence[Coded]
-
-    def reduce(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Any:
-        groups = split_evenly(self.pieces, local_threads())
-        return total(*on_threads(lambda group: kernel(group, *shared), groups))
-
-
-def _over_pieces(
-    pieces: Iterable[Coded], on_read: Callable | None, kernel: Callable[..., Any], *shared: Any
-) -> Any:
-    return kernel(pieces if on_read is None else map(on_read, pieces), *shared)
+    @classmethod
+    def of(cls, spool: Spool | None, kept_parts: Sequence[tuple[Coded, Floats]]) -> "CodedRows":
+        """Join the kept rows and their draws. Without a spool, each thread gets a run of those."""
+        coded, numbers = zip(*kept_parts, strict=True)
+        kept = Coded.concatenate(coded)
+        per_thread = max(ceil(len(kept) / local_threads()), _MAX_PART_ROWS)
+        spool = spool or Spool([kept.run(rows) for rows in spans(len(kept), per_thread)])
+        return cls(spool, kept, np.concatenate(numbers))
 
 
 @dataclass(frozen=True)
@@ -257,14 +225,13 @@ class TrainingRows:
         The client keeps this share of them, or all if they are in its memory anyway.
         """
         if isinstance(self.blocks, RowsInMemory):
-            yield _joined(total(*self.blocks.map(_all_codes, axes, self.seed)), spool=None)
+            yield CodedRows.of(None, total(*self.blocks.map(_all_codes, axes, self.seed)))
         elif kept_share == 1:
             rows = replace(self.blocks, saving="never")
-            yield _joined(rows.reduce("encode", _all_codes, axes, self.seed), spool=None)
+            yield CodedRows.of(None, rows.reduce("encode", _all_codes, axes, self.seed))
         else:
             with spooled(self.blocks, "encode", _codes, axes, kept_share, self.seed) as made:
-                spool, parts = made
-                yield _joined(parts, spool)
+                yield CodedRows.of(*made)
 
 
 def plus_scores(block: Block, scores: Floats) -> Block:
@@ -292,11 +259,6 @@ def _codes(block: Block, axes: Sequence[Axis], kept_share: float, seed: int) -> 
     numbers = draws(block, seed) if kept_share else np.ones(len(block))
     kept = numbers <= kept_share
     return coded, ((coded[kept], numbers[kept]),)
-
-
-def _joined(parts: Sequence[tuple[Coded, Floats]], spool: Spool | None) -> CodedRows:
-    coded, numbers = zip(*parts, strict=True)
-    return CodedRows(Coded.concatenate(coded), np.concatenate(numbers), spool)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from daskelm._data.codes import identifiers
 from daskelm._data.codes.coded import Coded
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.progress import observed_by
+from daskelm._data.rows.spool import Spool
 from daskelm._io.format.checkpoint import Checkpoint
 from daskelm._io.onnx import to_onnx
 from daskelm._math.losses.regression import SquaredError
@@ -143,12 +144,8 @@ def test_effects_that_are_left_over_are_no_interaction():
         return Coded(codes, np.zeros((1, n)), np.empty((0, n)), Y, np.ones(n), np.zeros(n, np.int8))
 
     sample, problem = rows(15_000), sweeps.FactorProblem(loss, np.ones(1), np.ones(1))
-
-    def reduce(kernel, *shared):
-        return kernel([sample], *shared)
-
     assert not tune.FactorTuner(
-        problem, FactorRows(reduce, [3000, 30]), rows(5000), 0
+        problem, FactorRows(Spool([sample]), [3000, 30]), rows(5000), 0
     ).shows_interaction()
 
 

@@ -16,10 +16,10 @@ from sklearn.linear_model import LogisticRegression
 from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded
 from daskelm._data.rows.runtime import on_threads, thread_pool
+from daskelm._data.rows.spool import Spool
 from daskelm._math.kernels.search import find_bins
 from daskelm._math.losses import make_loss
 from daskelm._math.optimise.first_order import chebyshev_steps
-from daskelm._terms.rows import CodedRows
 from daskelm._terms.tiles import budget, kernels
 from daskelm._terms.tiles.backfit import backfit
 from daskelm._terms.tiles.choose import CandidateSampler
@@ -99,7 +99,7 @@ def solved(method, loss, Y, offsets):
     rows = Coded(codes, offsets, np.empty((0, len(w))), Y, w, np.zeros(len(w), np.int8))
     weights, loss = np.zeros((len(Y), tilings.n_tiles)), make_loss(loss)
     if method == "passes":
-        objective = TileObjective(CodedRows(rows, w, None), loss, tilings)
+        objective = TileObjective(Spool([rows]), loss, tilings)
         chebyshev_steps(partial(objective.under_penalties, ridge), weights, 2000, tol=1e-10)
     else:
         with mock.patch("daskelm._terms.tiles.backfit._MIN_STEPS", 20_000):
@@ -132,7 +132,7 @@ def test_passes_hold_no_more_arrays_than_their_budget():
     codes, tilings, _ = example(0, 100, n_tilings=40, max_tiles=2**15)
     Y = np.random.default_rng(0).normal(size=(1, 100))
     rows = Coded(codes, 0 * Y, np.empty((0, 100)), Y, np.ones(100), np.zeros(100, np.int8))
-    objective = TileObjective(CodedRows(rows, Y[0], None), make_loss("squared_error"), tilings)
+    objective = TileObjective(Spool([rows]), make_loss("squared_error"), tilings)
     evaluate = partial(objective.under_penalties, np.ones(len(tilings)))
     evaluate(np.zeros((1, tilings.n_tiles)), False)  # This compiles the loops.
     tracemalloc.start()

@@ -3,6 +3,7 @@
 What is kept of a block, such as its rows in a compact encoding, is called a *piece*, and all pieces
 together are a `Spool`. On local threads the pieces are temporary files. On a cluster they stay with
 the workers that made them, which spill them to disk as needed, and Dask makes a lost one again.
+The pieces of a small table can stay in this process's memory instead.
 """
 
 import math
@@ -11,7 +12,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,13 @@ from dask.typing import Key
 from daskelm._data.rows.block import Block, Parts, total
 from daskelm._data.rows.graphs import PartialSum, WorkerBlocks, add_layer, split_evenly
 from daskelm._data.rows.rows import Rows
-from daskelm._data.rows.runtime import active_client, large_graphs, n_threads, on_threads
+from daskelm._data.rows.runtime import (
+    active_client,
+    large_graphs,
+    local_threads,
+    n_threads,
+    on_threads,
+)
 from daskelm._data.storage.staging import scratch_folder
 
 # These limit the pieces that one task reads. A worker holds them all in memory at once, whereas a
@@ -33,36 +40,42 @@ from daskelm._data.storage.staging import scratch_folder
 _MAX_WORKER_TASK_BYTES = 2**27
 _MAX_THREAD_TASK_BYTES = 2**31
 
+Step = Callable[[Any], Any]
 Split = Callable[[Any], Sequence[Any]]
 Join = Callable[[Sequence[Any]], Any]
 
 
+@dataclass(frozen=True)
 class Spool:
-    """Cached pieces in a few large groups, since each group's result may be as large as a model."""
+    """Cached pieces, which kernels read in a few large groups, since a result may be very large.
 
-    def __init__(
-        self, groups: Sequence[Task], graph: dict, teams: Sequence[WorkerBlocks] = ()
-    ) -> None:
-        """Take for each group a task that returns a `Block` whose "rows" are pieces or their paths.
+    Attributes
+    ----------
+    source
+        The pieces themselves, if they are in this process's memory. Otherwise it is a data set with
+        a `Block` for each group, whose "rows" are pieces or their paths.
+    steps
+        The functions through which each piece passes before a kernel sees it.
+    """
 
-        ``graph`` and ``teams`` are as in `Rows`.
-        """
-        self._rows = Rows(
-            groups,
-            sizes=None,
-            n_columns=0,
-            names=None,
-            target_shape=None,
-            identity=str,
-            graph=graph,
-            teams=teams,
-            # A resumed fit may have other workers and so other groups: only whole sums carry over.
-            saving="whole",
-        )
+    source: Rows | Sequence[Any]
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def in_memory(self) -> bool:
+        return not isinstance(self.source, Rows)
+
+    def apply(self, step: Step) -> "Spool":
+        """Return a spool in which each piece is replaced by ``step(piece)`` as it is read."""
+        return replace(self, steps=(*self.steps, step))
 
     def reduce(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Any:
         """Return the sum of ``kernel(pieces, *shared)`` over the groups, each an iterator."""
-        return self._rows.reduce(label, _call_on_pieces, kernel, *shared)
+        call = partial(_call_on_pieces, self.steps, kernel)
+        if isinstance(self.source, Rows):
+            return self.source.reduce(label, call, *shared)
+        groups = split_evenly(self.source, local_threads())
+        return total(*on_threads(lambda group: call(Block(group), *shared), groups))
 
     @contextmanager
     def shuffled(self, split: Split, join: Join, n_pieces: int) -> Iterator["Spool"]:
@@ -70,14 +83,36 @@ class Spool:
 
         ``split(piece)`` returns its part of each new piece, and ``join(parts)`` makes one of those.
         """
-        if active_client() is not None:
-            yield _shuffled_on_workers(self._rows, split, join, n_pieces)
-            return
-        with scratch_folder() as folder:
-            rows = replace(self._rows, saving="never")
-            prefixes = rows.reduce("shuffle", _call_on_pieces, _append_parts, folder, split)
-            join_files = partial(_join_files, folder, prefixes, join)
-            yield _spool_of_files(on_threads(join_files, range(n_pieces)))
+        if not isinstance(self.source, Rows):
+            yield Spool(on_threads(join, self.reduce("split", _split_all, split).items))
+        elif active_client() is not None:
+            call = partial(_call_on_pieces, self.steps, _split_all)
+            with self.source.leaves("split", call, split) as (graph, sources):
+                spool = _joined_on_workers(graph, sources, join, n_pieces)
+            yield spool
+        else:
+            with scratch_folder() as folder:
+                unsaved = replace(self, source=replace(self.source, saving="never"))
+                prefixes = unsaved.reduce("shuffle", _append_parts, folder, split)
+                join_files = partial(_join_files, folder, prefixes, join)
+                yield _spool_of_files(on_threads(join_files, range(n_pieces)))
+
+
+def _spool_of_groups(groups: Sequence[Task], graph: dict, teams: Sequence[WorkerBlocks]) -> Spool:
+    """Return the spool whose groups these tasks return. The other arguments are as in `Rows`."""
+    source = Rows(
+        groups,
+        sizes=None,
+        n_columns=0,
+        names=None,
+        target_shape=None,
+        identity=str,
+        graph=graph,
+        teams=teams,
+        # A resumed fit may have other workers and so other groups: only whole sums carry over.
+        saving="whole",
+    )
+    return Spool(source)
 
 
 @contextmanager
@@ -125,7 +160,7 @@ def _spool_of_files(paths: Sequence[Path]) -> Spool:
     n_bytes = sum(path.stat().st_size for path in paths)
     n_groups = max(n_threads(), math.ceil(n_bytes / _MAX_THREAD_TASK_BYTES))
     groups = [Task(None, Block, np.array(group)) for group in split_evenly(paths, n_groups)]
-    return Spool(groups, graph={})
+    return _spool_of_groups(groups, graph={}, teams=())
 
 
 def _append_parts(pieces: Iterable[Any], folder: Path, split: Split) -> tuple[str]:
@@ -149,27 +184,26 @@ def _join_files(folder: Path, prefixes: Sequence[str], join: Join, index: int) -
     return _write_piece(join(parts), folder)
 
 
-def _shuffled_on_workers(groups: Rows, split: Split, join: Join, n_pieces: int) -> Spool:
-    """Send each new group of pieces its parts from every old group."""
-    with groups.leaves("split", _call_on_pieces, _split_all, split) as (graph, sources):
-        # These small tasks run beside their source, so that only the wanted parts travel.
-        selections = [
-            add_layer(graph, "select", _select_parts, [(source, indices) for source in sources])
-            for indices in split_evenly(range(n_pieces), len(sources))
-        ]
-        return _persisted(
-            graph, add_layer(graph, "shuffle", partial(_join_parts, join), selections)
-        )[0]
+def _split_all(pieces: Iterable[Any], split: Split) -> Parts:
+    """Return for each new piece a tuple of its parts from these pieces."""
+    return Parts(tuple(zip(*map(split, pieces), strict=True)))
 
 
-def _split_all(pieces: Iterable[Any], split: Split) -> tuple[tuple, ...]:
-    """Return for each new piece its parts from these pieces."""
-    return tuple(zip(*map(split, pieces), strict=True))
+def _joined_on_workers(graph: dict, sources: list[TaskRef], join: Join, n_pieces: int) -> Spool:
+    """Send each new group of pieces its parts from every source, which `_split_all` has made."""
+    # These small tasks run beside their source, so that only the wanted parts travel.
+    selections = [
+        add_layer(graph, "select", _select_parts, [(source, indices) for source in sources])
+        for indices in split_evenly(range(n_pieces), len(sources))
+    ]
+    joined = add_layer(graph, "shuffle", partial(_join_parts, join), selections)
+    return _persisted(graph, joined)[0]
 
 
 def _select_parts(source: PartialSum, indices: range) -> PartialSum:
-    parts = source.value or [()] * indices.stop  # A group may have no rows.
-    return PartialSum(Parts(tuple(parts[index] for index in indices)))
+    if source.value is None:  # The group has no rows.
+        return source
+    return PartialSum(Parts(source.value.items[indices.start : indices.stop]))
 
 
 def _join_parts(join: Join, *selections: PartialSum) -> PartialSum:
@@ -198,7 +232,8 @@ def _persisted(graph: dict, sums: list[TaskRef]) -> tuple[Spool, Any]:
             groups.append(Task(None, _block_of_pieces, *map(TaskRef, group)))
         teams.append(split_evenly(range(first_index, len(groups)), threads))
     futures = {key: future for delayed in persisted for key, future in delayed.dask.items()}
-    return Spool(groups, futures, teams), total(*(summary for *_, summary in descriptions))
+    summaries = (summary for *_, summary in descriptions)
+    return _spool_of_groups(groups, futures, teams), total(*summaries)
 
 
 def _describe_piece(kept: PartialSum) -> tuple[str, int, Any]:
@@ -214,8 +249,12 @@ def _block_of_pieces(*group: PartialSum) -> Block:
     return Block(np.fromiter(pieces, object))
 
 
-def _call_on_pieces(block: Block, kernel: Callable[..., Any], *shared: Any) -> Any:
-    pieces = (
-        pickle.loads(entry.read_bytes()) if isinstance(entry, Path) else entry for entry in block.X
+def _call_on_pieces(
+    steps: Sequence[Step], kernel: Callable[..., Any], group: Block, *shared: Any
+) -> Any:
+    pieces: Iterator[Any] = (
+        pickle.loads(entry.read_bytes()) if isinstance(entry, Path) else entry for entry in group.X
     )
+    for step in steps:
+        pieces = map(step, pieces)
     return kernel(pieces, *shared)

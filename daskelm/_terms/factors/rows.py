@@ -8,19 +8,19 @@ Levels are sorted commonest first. The first `SHARED_LEVELS` may have too many r
 So their rows are dealt to all pieces, and their sums are added up across tasks.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from math import ceil
-from typing import Any
 
 import numpy as np
 
 from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded
 from daskelm._data.rows.runtime import one_core
+from daskelm._data.rows.spool import Spool
 from daskelm._terms.rows import TrainingRows
 
 SHARED_LEVELS = 2**12
@@ -30,12 +30,12 @@ _ROWS_PER_PIECE = 2**18
 
 @dataclass(frozen=True)
 class FactorRows:
-    """Makes passes over `Coded` rows.
+    """The rows over which a factorisation machine makes its passes.
 
     Attributes
     ----------
-    reduce
-        ``reduce(kernel, *shared)`` adds up ``kernel(pieces, *shared)`` over groups of pieces.
+    spool
+        The rows, in `Coded` pieces.
     n_levels
         The number of levels of each axis.
     partitioned_axis
@@ -44,7 +44,7 @@ class FactorRows:
         How many of that axis's levels have rows in any piece.
     """
 
-    reduce: Callable[..., Any]
+    spool: Spool
     n_levels: list[int]
     partitioned_axis: int | None = None
     n_shared: int = 0
@@ -53,7 +53,8 @@ class FactorRows:
         """Return the rows with only the axes of these indices, numbered anew in this order."""
         place = axes.index(self.partitioned_axis) if self.partitioned_axis in axes else None
         n_levels = [self.n_levels[axis] for axis in axes]
-        return FactorRows(partial(self.reduce, _on_axes, axes), n_levels, place, self.n_shared)
+        spool = self.spool.apply(partial(with_axes, axes=axes))
+        return FactorRows(spool, n_levels, place, self.n_shared)
 
 
 @contextmanager
@@ -65,23 +66,16 @@ def factor_rows(
     largest = int(np.argmax(n_levels))
     with rows.coded(axes) as coded, one_core():
         if n_levels[largest] <= MIN_PARTITIONED_LEVELS or not may_shuffle:
-            yield FactorRows(partial(coded.reduce, "factors"), n_levels)
+            yield FactorRows(coded.spool, n_levels)
             return
         n_pieces = max(ceil(rows.n_rows / _ROWS_PER_PIECE), 2)
         split = partial(_split, axis=largest, n_shared=SHARED_LEVELS, n_pieces=n_pieces)
-        with coded.shuffled(split, partial(_joined, axis=largest), n_pieces) as pieces:
-            yield FactorRows(partial(pieces.reduce, "factors"), n_levels, largest, SHARED_LEVELS)
+        with coded.spool.shuffled(split, partial(_joined, axis=largest), n_pieces) as spool:
+            yield FactorRows(spool, n_levels, largest, SHARED_LEVELS)
 
 
 def with_axes(rows: Coded, axes: list[int]) -> Coded:
     return replace(rows, codes=rows.codes[axes])
-
-
-def _on_axes(
-    pieces: Iterable[Coded], axes: list[int], kernel: Callable[..., Any], *shared: Any
-) -> Any:
-    """Return the kernel's result for pieces of rows that keep only these axes."""
-    return kernel((with_axes(piece, axes) for piece in pieces), *shared)
 
 
 def _split(rows: Coded, axis: int, n_shared: int, n_pieces: int) -> list[Coded]:

@@ -12,6 +12,7 @@ which it is multiplied, as in variational Bayes. So one penalty suits common and
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -258,15 +259,14 @@ class AxisStep:
             batches = [with_rows[batch] for batch in spans(len(with_rows), _BATCH_LEVELS)]
             store(on_threads(lambda at: self.solved(start + at, sums[at], prior), batches))
 
+        reduce = partial(rows.spool.reduce, "factors")
         if axis == rows.partitioned_axis:
-            shared_sums, solved = rows.reduce(_solve_pieces, self, prior, rows.n_shared).items
+            shared_sums, solved = reduce(_solve_pieces, self, prior, rows.n_shared).items
             store(solved)
             solve_and_store(0, shared_sums)
         else:
             for levels in spans(len(table), MAX_SUMS_BYTES // self.zero_sums(1).nbytes):
-                solve_and_store(
-                    levels.start, rows.reduce(_level_sums, self, levels.start, levels.stop)
-                )
+                solve_and_store(levels.start, reduce(_level_sums, self, levels))
         state = replace(
             state,
             tables=_replaced(state.tables, axis, table),
@@ -329,14 +329,14 @@ class AxisStep:
         return levels, entries.astype(np.float32), variances.astype(np.float32), self._weights(sums)
 
 
-def _level_sums(pieces: Iterable[Coded], step: AxisStep, start: int, stop: int) -> Floats:
-    """Return the sums of the step's levels from ``start`` to ``stop``."""
-    sums = step.zero_sums(stop - start)
+def _level_sums(pieces: Iterable[Coded], step: AxisStep, levels: slice) -> Floats:
+    """Return the sums of this range of the step's levels."""
+    sums = step.zero_sums(levels.stop - levels.start)
     for piece in pieces:
         if len(sums) < len(step.state.tables[step.axis]):
-            levels = piece.codes[step.axis]
-            piece = piece[(levels >= start) & (levels < stop)]
-        step.add_rows(sums, piece.codes[step.axis] - np.uint32(start), piece)
+            codes = piece.codes[step.axis]
+            piece = piece[(codes >= levels.start) & (codes < levels.stop)]
+        step.add_rows(sums, piece.codes[step.axis] - np.uint32(levels.start), piece)
     return sums
 
 

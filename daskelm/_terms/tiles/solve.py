@@ -24,6 +24,7 @@ from daskelm._data.codes.coded import Coded
 from daskelm._data.codes.precision import packed, unpacked
 from daskelm._data.rows.block import Sums
 from daskelm._data.rows.runtime import thread_pool
+from daskelm._data.rows.spool import Spool
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.base import Loss
 from daskelm._math.optimise.first_order import (
@@ -141,7 +142,7 @@ class TileObjective:
         The loss's second derivative in each weight, as of the latest evaluation with a diagonal.
     """
 
-    coded: CodedRows
+    spool: Spool
     loss: Loss
     tilings: Tilings
     curvature: Floats = field(init=False)
@@ -191,7 +192,7 @@ class TileObjective:
         return PointEvaluation(value, gradient.ravel(), bound.ravel())
 
     def _summed_loss(self, weights: Floats, with_curvature: bool) -> tuple[float, Floats]:
-        sums = self.coded.reduce(
+        sums = self.spool.reduce(
             "tiles", loss_sums, self.tilings, self.loss, weights, with_curvature
         )
         if with_curvature:
@@ -204,26 +205,28 @@ def from_zero(
     rows: TrainingRows,
     tilings: Tilings,
     penalties: Floats,
+    unseen_axes: Sequence[Axis],
     start: Floats | None = None,
     is_improving: Callable[[Floats], bool] = lambda _: True,
 ) -> tuple[Floats, TilePosterior, SolverReport]:
     """Return the weights under a penalty for each tiling, their posterior, and how it went.
 
-    Passes over rows beyond memory begin from ``start``, if there is one. Unless the tilings are
+    If all rows are in memory, the ``unseen_axes`` also learn weights for their unseen levels.
+    Otherwise passes follow, which begin from ``start`` if there is one. Unless the tilings are
     monotone, they end early once ``is_improving(weights)`` is false.
     """
-    report = SolverReport("backfit")
+    spool, kept, _ = coded
+    report, n_passes = SolverReport("backfit"), budget.FIRST_PASSES
     with thread_pool() as threads:
+        if spool.in_memory:
+            kept = _with_unseen_levels(kept, unseen_axes)
         if start is None:
-            weights, curvature = backfit(
-                coded.kept, rows.loss, tilings, penalties, rows.seed, threads
-            )
-            n_passes = budget.FIRST_PASSES
+            weights, curvature = backfit(kept, rows.loss, tilings, penalties, rows.seed, threads)
         else:
             weights, n_passes = start, budget.WARM_PASSES
-        if coded.spool:
+        if not spool.in_memory:
             n_passes = min(n_passes, rows.max_iter)
-            objective = TileObjective(coded, rows.loss, tilings)
+            objective = TileObjective(spool, rows.loss, tilings)
             if tilings.monotone_layouts:
                 evaluate = partial(objective.under_prior, tilings.per_tile(penalties), 0.0)
                 n_passes *= budget.PROJECTED_STEPS_FACTOR
@@ -234,7 +237,7 @@ def from_zero(
                 evaluate = partial(objective.under_penalties, penalties)
                 outcome = chebyshev_steps(evaluate, weights, n_passes, rows.tol, is_improving)
             curvature, report = objective.curvature, SolverReport("chebyshev", *outcome)
-    return weights, TilePosterior.of(tilings, len(coded.kept.codes), penalties, curvature), report
+    return weights, TilePosterior.of(tilings, len(kept.codes), penalties, curvature), report
 
 
 def max_update_passes(n_weights: int) -> int:
@@ -242,7 +245,7 @@ def max_update_passes(n_weights: int) -> int:
 
 
 def with_prior(
-    coded: CodedRows,
+    spool: Spool,
     rows: TrainingRows,
     tilings: Tilings,
     old_weights: Floats,
@@ -250,7 +253,7 @@ def with_prior(
 ) -> tuple[Floats, TilePosterior]:
     """Return the weights for new rows with the old posterior as their prior, and the new one."""
     precision = unpacked(posterior.precision) * tilings.per_tile(posterior.penalties)
-    objective = TileObjective(coded, rows.loss, tilings)
+    objective = TileObjective(spool, rows.loss, tilings)
     evaluate = partial(objective.under_prior, precision, old_weights)
     weights, n_passes = old_weights.copy(), max_update_passes(old_weights.size)
     if tilings.monotone_layouts:
@@ -262,7 +265,7 @@ def with_prior(
     return weights, posterior.updated(tilings, objective.curvature, rows.seed)
 
 
-def with_unseen_levels(rows: Coded, axes: Sequence[Axis]) -> Coded:
+def _with_unseen_levels(rows: Coded, axes: Sequence[Axis]) -> Coded:
     """Return all rows, and those of a level with one row again, with the code of unseen levels.
 
     Levels that are yet to be seen are most like those seen once, as Good and Turing found.

@@ -6,7 +6,6 @@ blend), by the loss on the validation rows. Last, the weights are solved on all 
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -102,12 +101,13 @@ class TileStage(Stage):
                 posterior = TilePosterior.of(tilings, len(axes), penalties, curvature)
                 solver = SolverReport("backfit")
             else:
-                kept = coded.kept if coded.spool else solve.with_unseen_levels(coded.kept, axes)
+                spool, kept = coded.spool.apply(blend.coded), blend.coded(coded.kept)
                 weights, posterior, solver = solve.from_zero(
-                    replace(coded, kept=blend.coded(kept), on_read=blend.coded),
+                    coded._replace(spool=spool, kept=kept),
                     rows,
                     tilings,
                     penalties,
+                    unseen_axes=axes,
                     is_improving=_early_stopping(comparison, validation_scores),
                 )
         scores = validation_scores(weights)

@@ -78,17 +78,16 @@ class Tiles(Term):
         if prior.keeps_weights:
             with rows.coded(self.axes) as coded:
                 weights, posterior = solve.with_prior(
-                    coded, rows, tilings, self._full_weights(), self.posterior
+                    coded.spool, rows, tilings, self._full_weights(), self.posterior
                 )
             return self.of(self.axes, tilings, weights, posterior, self.solver)
         penalties = self.posterior.penalties[0]
         kept_share = budget.kept_share(rows.n_rows, len(self.axes), len(self.weights))
         with rows.coded(self.axes, kept_share) as coded:
-            if self.learns_unseen_levels and not coded.spool:
-                coded = replace(coded, kept=solve.with_unseen_levels(coded.kept, self.axes))
-            start = self._full_weights() if prior.warm_start and coded.spool else None
-            weights, posterior, solver = solve.from_zero(coded, rows, tilings, penalties, start)
-        return self.of(self.axes, tilings, weights, posterior, solver)
+            unseen_axes = self.axes if self.learns_unseen_levels else ()
+            start = self._full_weights() if prior.warm_start and not coded.spool.in_memory else None
+            solution = solve.from_zero(coded, rows, tilings, penalties, unseen_axes, start)
+        return self.of(self.axes, tilings, *solution)
 
     def grown(self, new: NewValues) -> "Tiles":
         return growth.grown(self, new)
