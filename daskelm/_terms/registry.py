@@ -32,10 +32,5 @@ PASS_RECORDS = sum(
 
 def grown_terms(terms: Sequence[Term], new: NewValues) -> tuple[Term, ...]:
     """Return the terms with room for an update's new values, and any term that those call for."""
-    grown = [term.grown(new) for term in terms]
-    for stage in STAGES:
-        if not any(isinstance(term, stage.term_class) for term in terms):
-            added = stage.term_for_update(new)
-            if added is not None:
-                grown.append(added)
-    return tuple(grown)
+    added = [stage.term_for_update(terms, new) for stage in STAGES]
+    return (*(term.grown(new) for term in terms), *filter(None, added))

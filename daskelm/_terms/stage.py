@@ -5,6 +5,7 @@ leave unexplained, and adds its term only if the validation rows show a gain.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -136,8 +137,6 @@ class Stage(ABC):
     ----------
     name
         What the summary calls the term.
-    term_class
-        The class of the term.
     is_usual
         Whether most tables might have the term, so that the summary says why a model has not.
     records, pass_records
@@ -145,7 +144,6 @@ class Stage(ABC):
     """
 
     name: ClassVar[str]
-    term_class: ClassVar[type[Term]]
     is_usual: ClassVar[bool] = True
     records: ClassVar[tuple[Record, ...]]
     pass_records: ClassVar[tuple[Record, ...]] = ()
@@ -162,8 +160,8 @@ class Stage(ABC):
     def choose(self, data: StageData) -> Addition | None:
         """Return the term that best fits what the earlier ones leave, or ``None`` if none helps."""
 
-    def term_for_update(self, new: NewValues) -> Term | None:
-        """Return a term that an update should add to a model that has none of this kind."""
+    def term_for_update(self, terms: Sequence[Term], new: NewValues) -> Term | None:
+        """Return any term that an update should add to these, for values that none can learn."""
         return None
 
 

@@ -61,7 +61,6 @@ def wave_sums(block):
 
 class WaveStage(Stage):
     name = "Wave"
-    term_class = Wave
     records = (record("wave", Wave, "height", "precision"),)
 
     def cost(self, table):

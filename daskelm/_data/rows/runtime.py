@@ -31,7 +31,7 @@ _DEFAULTS = {
 }
 dask.config.update_defaults({"daskelm": _DEFAULTS})
 
-# This returns a function of each item, as `on_threads` and `in_turn` do.
+# This returns a function of each item, as `on_threads` does.
 Map = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
 _SYNCHRONOUS = "sync", "synchronous", "single-threaded", dask.local.get_sync
@@ -129,7 +129,7 @@ def on_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any
     """Return ``function`` of each item, using local threads. It should seldom hold the GIL."""
     n_workers = min(local_threads(), len(items))
     if n_workers < 2:
-        return in_turn(function, items)
+        return list(map(function, items))
     with _sharing_cores(n_workers), executor(n_workers) as pool:
         return list(pool.map(function, items))
 
@@ -145,11 +145,6 @@ def thread_pool() -> Iterator[Map]:
 
     with one_core(), executor(n_workers) as pool:
         yield on_pool
-
-
-def in_turn(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """Return ``function`` of each item. This is the `Map` that uses no further thread."""
-    return list(map(function, items))
 
 
 def one_core() -> AbstractContextManager:

@@ -125,7 +125,6 @@ class CurveStage(Stage):
     """Adds `MonotoneCurves` to any model that has a constraint."""
 
     name = "Monotone curves"
-    term_class = MonotoneCurves
     is_usual = False
     # fmt: off
     records = (

@@ -113,7 +113,6 @@ class FactorStage(Stage):
     """Chooses `Factors`. If the user gave a number of tilings, levels get only effects."""
 
     name = "Factor neurons"
-    term_class = Factors
     # fmt: off
     records = (
         record("factors", Factors, "axes", "tables", "links", "unit", "posterior"),

@@ -50,7 +50,6 @@ class LookupStage(Stage):
     """Adds a `Lookup` if validation has held out the levels of a column that matters."""
 
     name = "Look-up"
-    term_class = Lookup
     is_usual = False  # So the summary does not list it among the terms that were left out.
     records = (
         record("lookup", Lookup, "axes", "tilings", "weights", "unit", "posterior", "solver"),

@@ -5,7 +5,7 @@ A short search then sets their penalty, and how much of the earlier terms' score
 blend), by the loss on the validation rows. Last, the weights are solved on all training rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from daskelm._data.records import record
 from daskelm._data.rows.progress import note
 from daskelm._data.rows.runtime import thread_pool
 from daskelm._math.arrays import Floats
-from daskelm._terms.base import NewValues, SolverReport
+from daskelm._terms.base import NewValues, SolverReport, Term
 from daskelm._terms.cost import Cost
 from daskelm._terms.stage import Addition, Blend, LossComparison, Stage, StageData, TableFacts
 from daskelm._terms.tiles import budget, growth, solve
@@ -39,7 +39,6 @@ class TileStage(Stage):
     """Chooses `Tiles`. If the user gave a number of tilings, they are kept even without a gain."""
 
     name = "Tile neurons"
-    term_class = Tiles
     # fmt: off
     records = (
         record("tiles", Tiles, "axes", "tilings", "weights", "unit", "posterior", "solver"),
@@ -115,8 +114,10 @@ class TileStage(Stage):
             return None
         return Addition(Tiles.of(axes, tilings, weights, posterior, solver), setting.blend)
 
-    def term_for_update(self, new: NewValues) -> Tiles | None:
+    def term_for_update(self, terms: Sequence[Term], new: NewValues) -> Tiles | None:
         """Return a tile for each new level that no other term can learn."""
+        if any(isinstance(term, Tiles) for term in terms):
+            return None
         no_weights = np.zeros((new.sample.y.shape[1], 0), np.float32)
         no_tilings = Tilings.of(np.zeros((0, 1, CUT_LENGTH)), [], [])
         posterior = TilePosterior(no_weights, np.zeros(0), no_weights.astype(np.uint8), 0, 0)
