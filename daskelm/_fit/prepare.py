@@ -89,9 +89,8 @@ def final_plan(
     plan = make_plan(table, settings, plan.roles.seed, layer_seed, frozen, timing)
 
     if plan.roles.fold_keys:
-        table = table.with_examples(
-            fold_key=plan.roles.with_fold_keys(table.numeric_examples).fold_key
-        )
+        keys = plan.roles.fold_keys.mark(table.numeric_examples).fold_key
+        table = table.with_examples(fold_key=keys)
     # This takes a pass if the layer needed no scan, and the solver must know the number of rows.
     if plan.roles.splitter or (frozen and frozen.layer.width > MAX_SQUARE_WIDTH):
         table = replace(table, rows=table.rows.counted())

@@ -218,9 +218,7 @@ def _fit_with_sparse_terms(
         terms = solve_again(steps, split.final, ZERO_PRIOR)
     # In an update, some term must be able to follow a change that all rows share.
     if not any(term.follows_common_changes for term in terms):
-        rows = split.final
-        for term in terms[1:]:
-            rows = rows.plus(term)
+        rows = split.final.apply(plus_terms, terms[1:])
         terms = (_updatable(dense_of(terms), rows, plan), *terms[1:])
     return FittedTerms(
         scales.multiplied(terms), loss, scales, validation, skipped, steps, split.final, validated

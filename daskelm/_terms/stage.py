@@ -148,9 +148,9 @@ class Stage(ABC):
     records: ClassVar[tuple[Record, ...]]
     pass_records: ClassVar[tuple[Record, ...]] = ()
 
-    @abstractmethod
     def cost(self, table: TableFacts) -> Cost:
-        """Return the cost of choosing and solving the term, and of solving it again."""
+        """Return the cost of choosing and solving the term twice, which by default is slight."""
+        return Cost()
 
     def solver(self, table: TableFacts) -> str | None:
         """Return the name of the term's solver, if the dry run should show it."""

@@ -19,9 +19,8 @@ from daskelm._data.columns.inputs import INPUT_MARGIN
 from daskelm._data.records import record, require, require_floats, require_indices
 from daskelm._math.arrays import Floats, Ints, Matrix, dense
 from daskelm._terms.base import ZERO_PRIOR, Description, Prior, Term, weighted_derivatives
-from daskelm._terms.cost import Cost
 from daskelm._terms.rows import TrainingRows
-from daskelm._terms.stage import Addition, Stage, StageData, TableFacts
+from daskelm._terms.stage import Addition, Stage, StageData
 
 if TYPE_CHECKING:
     from daskelm._math.onnx_graph import Value
@@ -132,9 +131,6 @@ class CurveStage(Stage):
                "penalties", posterior="precision"),
     )
     # fmt: on
-
-    def cost(self, table: TableFacts) -> Cost:
-        return Cost()
 
     def choose(self, data: StageData) -> Addition | None:
         """Give each column one ramp over its whole range, and one between each pair of knots."""

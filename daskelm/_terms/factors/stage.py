@@ -24,6 +24,7 @@ from daskelm._data.codes.identifiers import is_whole
 from daskelm._data.records import record
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import affordable_share
+from daskelm._data.table import VALIDATION_ROWS
 from daskelm._math.arrays import FLOAT_BYTES, Ints
 from daskelm._math.losses.base import Loss
 from daskelm._terms.base import weighted_derivatives
@@ -57,7 +58,6 @@ _WEIGHTS_PER_ROW = 1.25  # More than about one cannot be learned.
 # and twice of its next.
 _SOLVER_BYTES_PER_WEIGHT = 5 * FLOAT_BYTES
 _TASK_BYTES_PER_WEIGHT = 2 * FLOAT_BYTES
-_ROWS_FOR_COST = 10_000  # which tell the columns of many levels from the rest
 
 
 @dataclass(frozen=True, eq=False)
@@ -310,7 +310,7 @@ def _cost(table: TableFacts, sizes: list[int], has_vectors: bool) -> Cost:
 
 def _likeliest_pair(table: TableFacts, examples: Block) -> dict[int, int]:
     """Return the two columns of most levels with about how many, if they may get vectors."""
-    columns, rows = table.columns, examples[:_ROWS_FOR_COST]
+    columns, rows = table.columns, examples[:VALIDATION_ROWS]
     counts = {}
     for column in {*columns.categories, *range(min(columns.count, MAX_CODED_COLUMNS))}:
         if is_whole(column, columns, rows):

@@ -21,8 +21,8 @@ from daskelm._data.columns.columns import Columns
 from daskelm._data.records import record
 from daskelm._math.arrays import Floats, sums_by_group
 from daskelm._terms.base import Description, weighted_derivatives
-from daskelm._terms.cost import USUAL_WEIGHTS, Cost
-from daskelm._terms.stage import Addition, Stage, StageData, TableFacts
+from daskelm._terms.cost import USUAL_WEIGHTS
+from daskelm._terms.stage import Addition, Stage, StageData
 from daskelm._terms.tiles.kernels import SHIFT
 from daskelm._terms.tiles.solve import TilePosterior
 from daskelm._terms.tiles.term import Tiles
@@ -54,9 +54,6 @@ class LookupStage(Stage):
     records = (
         record("lookup", Lookup, "axes", "tilings", "weights", "unit", "posterior", "solver"),
     )
-
-    def cost(self, table: TableFacts) -> Cost:
-        return Cost()
 
     def choose(self, data: StageData) -> Addition | None:
         """Return the term with weights of zero, which the final fit on all rows will set."""
