@@ -135,7 +135,7 @@ class NewRows:
         """Return all rows but the first so many of the sample, and any copies of those."""
         if not n_held_out:
             return self.rows
-        return self.rows.numbered().apply(_with_keys_above, self.survey.sample.keys[n_held_out - 1])
+        return self.rows.apply(_with_keys_above, self.survey.sample.keys[n_held_out - 1])
 
     def columns_with_ranges(self, model: Model) -> Columns:
         """Return the columns with the new levels, and with any range that many rows have left."""
