@@ -35,10 +35,7 @@ from daskelm._data.rows.runtime import (
 )
 from daskelm._data.storage.staging import scratch_folder
 
-# These limit the pieces that one task reads. A worker holds them all in memory at once, whereas a
-# local thread loads one file at a time.
-_MAX_WORKER_TASK_BYTES = 2**27
-_MAX_THREAD_TASK_BYTES = 2**31
+_MAX_WORKER_TASK_BYTES = 2**27  # A worker holds all pieces that one task reads in memory at once.
 
 Step = Callable[[Any], Any]
 Split = Callable[[Any], Sequence[Any]]
@@ -157,9 +154,8 @@ def _append(content: Any, path: Path) -> None:
 
 
 def _spool_of_files(paths: Sequence[Path]) -> Spool:
-    n_bytes = sum(path.stat().st_size for path in paths)
-    n_groups = max(n_threads(), math.ceil(n_bytes / _MAX_THREAD_TASK_BYTES))
-    groups = [Task(None, Block, np.array(group)) for group in split_evenly(paths, n_groups)]
+    """Return a spool with one group for each thread, which loads one file at a time."""
+    groups = [Task(None, Block, np.array(group)) for group in split_evenly(paths, n_threads())]
     return _spool_of_groups(groups, graph={}, teams=())
 
 
