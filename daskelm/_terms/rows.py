@@ -192,10 +192,6 @@ class TrainingRows:
             sample_share=sample_share,
         )
 
-    @property
-    def in_memory(self) -> bool:
-        return isinstance(self.blocks, RowsInMemory)
-
     @cached_property
     def sample(self) -> Block:
         return Block.concatenate(self.sample_blocks.blocks)

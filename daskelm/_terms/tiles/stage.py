@@ -62,9 +62,7 @@ class TileStage(Stage):
         if not axes:
             return None
         comparison = LossComparison(Coded.of(data.validation, axes), rows.loss)
-        kept_share = 1.0
-        if not rows.in_memory:
-            kept_share = budget.kept_share(rows.n_rows, len(axes), table.n_outputs)
+        kept_share = budget.kept_share(rows.n_rows, len(axes), table.n_outputs)
         sample_share = budget.sample_share(rows.n_rows, len(axes), table.n_outputs)
 
         # The passes read the earlier scores once, and shrink them by the blend as they go.
@@ -89,7 +87,7 @@ class TileStage(Stage):
             setting, _, weights, curvature = tune(
                 sample, comparison, tilings, penalties, data.constant, rows.seed, threads
             )
-            penalties *= setting.penalty * (sample_share / kept_share) ** _PENALTY_POWER
+            penalties *= setting.penalty * (len(sample) / len(coded.kept)) ** _PENALTY_POWER
             blend = Blend(setting.blend, data.constant)
             blended_base = blend.scores(comparison.validation)
 
