@@ -23,6 +23,7 @@ from daskelm._model.results.explanation import (
     means_along,
     ranking_curves,
 )
+from daskelm._terms.stage import is_sure_gain
 
 _MAX_SHUFFLED_COLUMNS = 50  # Of a wider table, those are shuffled that the terms rely on most.
 # Each shuffled column takes a prediction of some rows. These limit the rows over all columns, and
@@ -36,7 +37,6 @@ _MIN_QUICK_TOTAL_ROWS = 4000
 _MAX_VALUES = 4_000_000
 _MIN_WIDE_ROWS = 50
 
-_SURE_GAIN = 1.5  # standard errors
 _MAX_CHARTED_CLASSES = 4
 _MAX_EFFECTS = 5
 _EFFECT_ROWS = 200
@@ -144,11 +144,6 @@ def _beats_a_constant(model: Model, rows: Block, scores: Floats) -> bool:
     constant = offsets + np.average(scores - offsets, axis=0, weights=rows.weights)
     gains = _losses(model, rows, constant) - _losses(model, rows, scores)
     return is_sure_gain(rows.weights * gains)
-
-
-def is_sure_gain(gains: Floats) -> bool:
-    """Return whether the mean of the rows' gains lies further above zero than chance explains."""
-    return gains.mean() > _SURE_GAIN * gains.std() / np.sqrt(len(gains))
 
 
 def _losses(model: Model, rows: Block, scores: Floats) -> Floats:

@@ -26,7 +26,6 @@ from daskelm._data.split.splitters import (
 )
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._errors import UserError
-from daskelm._fit.explain import is_sure_gain
 from daskelm._fit.forecast.timing import Timing
 from daskelm._fit.settings import Settings, without_tiles
 from daskelm._math.arrays import Floats
@@ -47,9 +46,10 @@ from daskelm._terms.dense.readout.solver import ProblemSize
 from daskelm._terms.dense.stage import TRIAL_LAYER, DenseStage, choose_solver, least_size
 from daskelm._terms.registry import STAGES
 from daskelm._terms.rows import MAX_VALIDATION_ROWS, SampleShares, values_per_row
-from daskelm._terms.stage import Stage, TableFacts
+from daskelm._terms.stage import Stage, TableFacts, is_sure_gain
 
 MAX_OUTPUTS = 100  # for sparse terms; beyond it, a tiling's share of the weights is a few dozen
+MAX_TRIAL_INPUTS = 300  # With more linear columns, a small trial fit would no longer be quick.
 MIN_ROWS = 250  # With fewer, the validation rows cannot tell whether a sparse term helps.
 # Choosing tilings by whole folds is less precise, and pays only with this share of duplicate rows.
 _MANY_DUPLICATES = 0.2
@@ -60,7 +60,6 @@ _SAMPLE_COPIES = 4
 
 # These bound the trial of whether a table with few events needs neurons.
 _MAX_OTHER_ROWS = 3000  # beside the events; more would add next to nothing
-_MAX_INPUTS = 300
 _NEURON_SCALES = 0.3, 1.0  # A smaller one is a stronger penalty, relative to the linear inputs'.
 
 
@@ -282,7 +281,7 @@ def _needs_no_neurons(table: TrainingTable, seed: int) -> bool:
     """
     if not (table.classes and table.n_outputs == 1 and table.has_few_events):
         return False
-    if table.columns.width > _MAX_INPUTS:
+    if table.columns.width > MAX_TRIAL_INPUTS:
         return False
     # The commands seldom need these imports, which are slow.
     from sklearn.linear_model import LogisticRegression

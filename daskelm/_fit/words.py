@@ -26,13 +26,14 @@ from daskelm._data.split.splitters import N_FOLDS
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._data.text.cells import Cells
 from daskelm._data.text.words import Vocabulary, are_phrases
-from daskelm._fit.plan import MAX_OUTPUTS
+from daskelm._fit.plan import MAX_OUTPUTS, MAX_TRIAL_INPUTS
 from daskelm._math.arrays import Bools, Floats
 from daskelm._math.losses.base import Loss
 from daskelm._model.model import Model
 from daskelm._model.support import column_ranges
 from daskelm._terms.dense.builders import RandomBuilder
 from daskelm._terms.dense.stage import TRIAL_LAYER
+from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, is_sure_gain
 
 _MAX_SAMPLE_ROWS = 300_000
 _MAX_SAMPLE_BYTES = 2**26  # of text
@@ -48,10 +49,7 @@ _MIN_ROWS = 50
 # average.
 _MIN_NAMES = 40
 _MAX_ROWS_PER_NAME = 100
-# The trial of whether a text helps fits a small layer, with linear columns unless they are many.
-_MAX_TRIAL_INPUTS = 500
-_TRIAL_PENALTY = 10  # on the summed error
-_SURE_GAIN = 3  # standard errors of the slope on a column's scores
+_TRIAL_PENALTY = 10  # on the summed error of the small layer that tries whether a text helps
 
 
 def with_words(
@@ -196,7 +194,7 @@ def _helpful(
     rows = _with_working_targets(table.examples.block[:VALIDATION_ROWS], table.classes, loss)
     columns = replace(table.columns, monotone={})
     layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, columns, None).layer
-    layer = replace(layer, linear=layer.n_linear <= _MAX_TRIAL_INPUTS)
+    layer = replace(layer, linear=layer.n_linear <= MAX_TRIAL_INPUTS)
     roots = np.sqrt(rows.weights / rows.weights.mean())[:, None]
 
     def centred(values: Floats) -> Floats:
@@ -217,8 +215,7 @@ def _helpful(
     def helps(words: WordNeurons) -> bool:
         """Return whether the slope of the residuals on the scores is surely above zero."""
         scores = left_by_layer(words.scores(rows.X.iloc[:, words.column], rows))
-        products = np.vecdot(scores, residuals)
-        return products.sum() > _SURE_GAIN * np.linalg.norm(products)
+        return is_sure_gain(np.vecdot(scores, residuals), SURE_GAIN_AMONG_MANY)
 
     return tuple(filter(helps, candidates))
 

@@ -23,6 +23,7 @@ from daskelm._terms.cost import Cost
 from daskelm._terms.rows import SampleShares, TrainingRows
 
 _SURE_GAIN = 1.5  # standard errors; with more, the small but real gains on noisy targets are lost
+SURE_GAIN_AMONG_MANY = 3  # Where several candidates are tested, chance favours one of them.
 _LARGE_GAIN = 0.01  # a share of the loss
 
 
@@ -163,6 +164,11 @@ class Stage(ABC):
     def term_for_update(self, terms: Sequence[Term], new: NewValues) -> Term | None:
         """Return any term that an update should add to these, for values that none can learn."""
         return None
+
+
+def is_sure_gain(gains: Floats, n_errors: float = _SURE_GAIN) -> bool:
+    """Return whether the mean of the rows' gains lies so many standard errors above zero."""
+    return bool(gains.mean() > n_errors * gains.std() / np.sqrt(len(gains)))
 
 
 @dataclass(frozen=True)

@@ -24,11 +24,10 @@ from daskelm._terms.factors.sweeps import (
     sweep,
     warmed_up,
 )
-from daskelm._terms.stage import LossComparison
+from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, LossComparison, is_sure_gain
 
 FIRST_RANK = 12  # This is more than most tables support, but unused dimensions soon drop out.
 _TEST_RANK = 3  # This is enough to notice that a pair of axes interacts.
-_MIN_Z_SCORE = 3.0  # So many standard errors are needed for that, since several pairs are tested.
 _MAX_SWEEPS = 20
 _MIN_RELATIVE_GAIN = 0.005  # A sweep that adds less than this share to the gain so far is the last.
 _FURTHER_GAINS = 3  # Gains about halve, so those still to come are seldom so many times the last.
@@ -84,8 +83,7 @@ class FactorTuner:
             table[..., 1:] -= table[levels, :, 1:].mean(axis=0)
         effects, products = effects_and_products(state.tables, state.links, self.validation.codes)
         gradients, _ = self.problem.derivatives(self.validation, effects)
-        row_gains = -np.vecdot(gradients, products)
-        return bool(row_gains.sum() > _MIN_Z_SCORE * np.linalg.norm(row_gains))
+        return is_sure_gain(-np.vecdot(gradients, products), SURE_GAIN_AMONG_MANY)
 
     def search(self, links: tuple[Link, ...], max_rank: int) -> FactorTrial:
         """Return the best fit, doubling the rank while all of it is used and validation gains."""
