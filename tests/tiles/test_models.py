@@ -322,10 +322,12 @@ def test_the_held_out_rows_do_not_set_the_final_rate(way, monkeypatch):
         assert model.predict_proba(inputs)[:, 1].mean() == pytest.approx(labels.mean(), abs=0.05)
 
 
-def test_an_unseen_level_is_taken_for_one_that_was_seen_once():
+@pytest.mark.parametrize("has_eval_set", [False, True])
+def test_an_unseen_level_is_taken_for_one_that_was_seen_once(has_eval_set):
     rng = np.random.default_rng(0)
     ids = np.r_[rng.integers(300, size=5000), 1000 + np.arange(600)]
     X = pd.DataFrame({"name": [f"n{i}" for i in ids], "x": rng.normal(size=len(ids))})
     y = np.where(ids < 1000, 3 + rng.normal(size=1600)[ids], 0) + rng.normal(0, 0.1, len(ids))
-    model = ELMRegressor(5, tilings=16, random_state=0).fit(X, y)
+    how = {"eval_set": (X[:500], y[:500])} if has_eval_set else {}
+    model = ELMRegressor(5, tilings=16, random_state=0).fit(X[500:], y[500:], **how)
     assert abs(model.predict(X[:500].assign(name="new")).mean()) < 0.5

@@ -219,7 +219,7 @@ def from_zero(
     report, n_passes = SolverReport("backfit"), budget.FIRST_PASSES
     with thread_pool() as threads:
         if spool.in_memory:
-            kept = _with_unseen_levels(kept, unseen_axes)
+            kept = with_unseen_levels(kept, unseen_axes)
         if start is None:
             weights, curvature = backfit(kept, rows.loss, tilings, penalties, rows.seed, threads)
         else:
@@ -265,7 +265,7 @@ def with_prior(
     return weights, posterior.updated(tilings, objective.curvature, rows.seed)
 
 
-def _with_unseen_levels(rows: Coded, axes: Sequence[Axis]) -> Coded:
+def with_unseen_levels(rows: Coded, axes: Sequence[Axis]) -> Coded:
     """Return all rows, and those of a level with one row again, with the code of unseen levels.
 
     Levels that are yet to be seen are most like those seen once, as Good and Turing found.

@@ -84,8 +84,11 @@ class TileStage(Stage):
             tilings, penalties = chosen
             if table.has_few_events and not rows.loss.quadratic:
                 penalties *= _FEW_EVENTS_PENALTY
+            tuned_rows = sample
+            if sample_share == 1 and not table.is_solved_again:  # The tuned weights will be final.
+                tuned_rows = solve.with_unseen_levels(sample, axes)
             setting, _, weights, curvature = tune(
-                sample, comparison, tilings, penalties, data.constant, rows.seed, threads
+                tuned_rows, comparison, tilings, penalties, data.constant, rows.seed, threads
             )
             penalties *= setting.penalty * (len(sample) / len(coded.kept)) ** _PENALTY_POWER
             blend = Blend(setting.blend, data.constant)
