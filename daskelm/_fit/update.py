@@ -20,6 +20,7 @@ from daskelm._data.rows.block import Block, total
 from daskelm._data.rows.journal import current_journal
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import one_core
+from daskelm._data.split.duplicates import MIN_LARGE_SHARE
 from daskelm._data.split.splitters import N_FOLDS
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
@@ -42,7 +43,6 @@ from daskelm._terms.registry import grown_terms
 from daskelm._terms.rows import RowsInMemory, TrainingRows, plus_terms
 
 _SCORED_ROWS = 4000  # which measure an error to a few per cent
-_MAX_REPEATS = 1.05  # per distinct row; with more, held-out rows would be unlike the others
 # How many arrays of the size of the weights a task holds, and how many the client holds.
 _TASK_COPIES = 3
 _CLIENT_COPIES = 12
@@ -183,7 +183,8 @@ def _n_held_out(old: Model, new: NewRows) -> int:
     """Return how many rows to hold out: none if they are few, or tell about each other."""
     count = len(new.sample) // N_FOLDS
     are_dependent = old.outlook or new.sample.groups is not None
-    has_repeats = new.survey.sample.repeats.mean() > _MAX_REPEATS
+    # Held-out rows are distinct, and so would be unlike others that repeat.
+    has_repeats = new.survey.sample.repeats.mean() > 1 + MIN_LARGE_SHARE
     return 0 if are_dependent or has_repeats or count < MIN_VALIDATION_ROWS else count
 
 

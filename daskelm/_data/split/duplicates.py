@@ -20,7 +20,7 @@ from daskelm._math.arrays import Floats, Ints, dense
 
 # If a smaller share of the rows repeat an earlier one, it matters little whether they are copies.
 _MIN_RELEVANT_SHARE = 0.02
-_MIN_LARGE_SHARE = 0.05  # A smaller share of the rows hardly sways the choice of a penalty.
+MIN_LARGE_SHARE = 0.05  # A smaller share of the rows hardly sways what validation finds.
 # Among copies too, this share may have inputs that happen to occur with another target.
 _MAX_AMBIGUOUS_SHARE = 0.2
 # Chance need explain only this share of the equal inputs, since columns are seldom independent.
@@ -71,12 +71,12 @@ class Repeats:
             coincide = bool(np.average(has_common_target, weights=n_rows - 1) > 0.5)
         else:
             coincide = _inputs_repeat_by_chance(scan, columns)
-        return cls(share, coincide, several_targets=bool(is_ambiguous.mean() > _MIN_LARGE_SHARE))
+        return cls(share, coincide, several_targets=bool(is_ambiguous.mean() > MIN_LARGE_SHARE))
 
     @property
     def many_copies(self) -> bool:
         """Whether so many rows are copies that leaving out single rows would mislead."""
-        return not self.coincide and self.share >= _MIN_LARGE_SHARE
+        return not self.coincide and self.share >= MIN_LARGE_SHARE
 
 
 def _inputs_repeat_by_chance(scan: Scan, columns: Columns) -> bool:

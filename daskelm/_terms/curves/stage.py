@@ -32,7 +32,6 @@ _LINE_PENALTY = 1e-3
 _PIECE_PENALTY = 1.0
 _MAX_ROWS = 20_000  # for a few dozen weights
 _MAX_NEWTON_STEPS = 25
-_TOLERANCE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ class MonotoneCurves(Term):
             unit = np.abs(target).max() or 1.0  # The solver's tolerances are absolute.
             solution = lsq_linear(upper / upper.max(), target / unit, bounds, "bvls").x
             previous, weights = weights, np.maximum(solution * unit / upper.max(), bounds[0])
-            if np.abs(weights - previous).max() <= _TOLERANCE * np.abs(weights).max():
+            if np.abs(weights - previous).max() <= rows.tol * np.abs(weights).max():
                 break
         return replace(self, weights=weights, precision=precision)
 
