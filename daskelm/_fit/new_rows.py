@@ -28,7 +28,7 @@ from daskelm._data.rows.hashing import hash_rows, mix
 from daskelm._data.rows.rows import Rows
 from daskelm._data.scan.kinds import MAX_TUPLE_LEVELS, rank_levels
 from daskelm._data.scan.sample import Sample, example_keys
-from daskelm._data.scan.scan import require_rows
+from daskelm._data.scan.scan import require_rows, sample_bytes
 from daskelm._data.scan.tally import MAX_LEVELS, Tally
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._data.text.cells import Cells
@@ -41,10 +41,6 @@ from daskelm._math.losses.base import Loss
 from daskelm._model.model import Model
 from daskelm._model.support import Support, column_ranges
 from daskelm._terms.series.index import Catalogue
-
-# The survey samples fewer rows of a wide table, to bound the memory.
-_MIN_SAMPLE_ROWS = 500
-_MAX_SAMPLE_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -110,8 +106,8 @@ class NewRows:
         identifiers = sorted(
             {axis.column for axis in model.coded_axes if isinstance(axis, Identifiers)}
         )
-        n_affordable = _MAX_SAMPLE_BYTES // (FLOAT_BYTES * columns.count)
-        sample_size = int(np.clip(n_affordable, _MIN_SAMPLE_ROWS, VALIDATION_ROWS))
+        n_bytes = sample_bytes(VALIDATION_ROWS, None, columns.count)  # Wide rows must be fewer.
+        sample_size = n_bytes // (FLOAT_BYTES * columns.count)
         survey = rows.reduce(
             "survey", _survey, sample_size, identifiers, model.support, model.loss, series
         )
