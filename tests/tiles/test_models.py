@@ -331,3 +331,19 @@ def test_an_unseen_level_is_taken_for_one_that_was_seen_once(has_eval_set):
     how = {"eval_set": (X[:500], y[:500])} if has_eval_set else {}
     model = ELMRegressor(5, tilings=16, random_state=0).fit(X[500:], y[500:], **how)
     assert abs(model.predict(X[:500].assign(name="new")).mean()) < 0.5
+
+
+@pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")
+def test_new_levels_are_learned_from_one_row_in_each_update():
+    rng = np.random.default_rng(0)
+    effects = 3 * rng.normal(size=70)
+
+    def rows(shops):
+        X = pd.DataFrame({"shop": [f"s{shop}" for shop in shops], "x": rng.normal(size=len(shops))})
+        return X, effects[shops] + rng.normal(size=len(shops))
+
+    model = ELMRegressor(5, tilings=16, random_state=0).fit(*rows(rng.integers(30, size=3000)))
+    new_shops = np.arange(30, 70)
+    for _ in range(4):
+        model.partial_fit(*rows(np.r_[rng.integers(30, size=150), new_shops]))
+    assert model.score(*rows(new_shops.repeat(20))) > 0.7
