@@ -171,10 +171,6 @@ def as_plain_ridge(dense: Dense, rows: TrainingRows) -> Dense:
     return Dense(dense.features, readout)
 
 
-# The first of these that supports a problem is the quickest for it, or is the one that was named.
-_SOLVERS: tuple[type[Solver], ...] = (Ridge, ElasticNet, DistributedAPG, Newton)
-
-
 def choose_solver(
     options: ReadoutOptions, size: ProblemSize, splitter: Splitter | None = None
 ) -> Solver:
@@ -183,7 +179,11 @@ def choose_solver(
     The ``splitter`` is used only if the options call for folds. By default it makes five.
     """
     splitter = (splitter or KFold()) if options.validation == "kfold" else None
-    solver_class = next(kind for kind in _SOLVERS if kind.supports(options, splitter))
+    solver_class: type[Solver] = Ridge
+    if options.iterative:
+        solver_class = DistributedAPG if options.solver == "apg" else Newton
+    elif options.l1_ratios.any() or type(splitter) is KFold:
+        solver_class = ElasticNet
     solver = solver_class(options, size, splitter)
     solver.require_memory()
     return solver

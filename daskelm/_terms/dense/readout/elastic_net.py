@@ -16,7 +16,6 @@ import numpy as np
 
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import executor, local_threads, one_core
-from daskelm._data.split.splitters import Splitter
 from daskelm._math.arrays import Floats
 from daskelm._math.optimise.apg_lbfgs import Penalty
 from daskelm._math.optimise.quadratic import Curvature, FactoredCurvature, QuadraticSolver
@@ -111,10 +110,6 @@ class _SummaryProblem:
 
 class ElasticNet(SummarySolver):
     """The solver for squared loss with an L1 term, and for ridge that is validated on folds."""
-
-    @staticmethod
-    def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
-        return not options.iterative
 
     def fit(self, rows: Rows, layer: Layer) -> Readout:
         """Return the read-out from one pass. Its penalty is cross-validated, unless fixed."""

@@ -31,7 +31,6 @@ from daskelm._math.arrays import FLOAT32_NOISE, FLOAT_BYTES, Floats
 from daskelm._math.optimise.apg_lbfgs import Penalty, Point
 from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.dense.hidden_layer import Layer
-from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.readout.descent import Descent
 from daskelm._terms.dense.readout.sampled_hessian import sample_size
 from daskelm._terms.dense.readout.solver import (
@@ -237,10 +236,6 @@ class Newton(_IterativeSolver):
     passes_for_one_penalty = 10
     passes_for_path = 45
 
-    @staticmethod
-    def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
-        return True
-
     @property
     def _is_softmax(self) -> bool:
         """Whether there are several classes, so that the Hessian has blocks off its diagonal."""
@@ -293,10 +288,6 @@ class DistributedAPG(_IterativeSolver):
     passes_for_path = 180
     memory_advice = "Use fewer neurons or threads."
     _form = "sketch"
-
-    @staticmethod
-    def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
-        return options.solver == "apg"
 
     def _rank(self, n_splits: int) -> int:
         affordable = _MAX_CURVATURE_BYTES // (_CURVATURE_COPIES * n_splits * self._bytes_per_rank)

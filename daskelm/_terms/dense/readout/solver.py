@@ -236,11 +236,6 @@ class Solver(ABC):
         "Use fewer neurons or threads, or `solver='apg'`, which holds no square matrix."
     )
 
-    @staticmethod
-    @abstractmethod
-    def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
-        """Return whether this kind of solver serves these options."""
-
     @property
     @abstractmethod
     def name(self) -> str:

@@ -21,12 +21,11 @@ from daskelm._data.rows.block import Block, Parts, total
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import setting
 from daskelm._data.scan.scan import require_rows
-from daskelm._data.split.splitters import KFold, Split, Splitter, segments
+from daskelm._data.split.splitters import Split, Splitter, segments
 from daskelm._errors import TooLargeError, UserError
 from daskelm._math.arrays import FLOAT64_NOISE, FLOAT_BYTES, Floats, arrays_in
 from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.dense.hidden_layer import Layer
-from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.readout.solver import (
     FoldReadouts,
     PenaltyChoice,
@@ -168,10 +167,6 @@ class SummarySolver(Solver):
 
 class Ridge(SummarySolver):
     """The solver for squared loss with an L2 penalty. One decomposition serves every alpha."""
-
-    @staticmethod
-    def supports(options: ReadoutOptions, splitter: Splitter | None) -> bool:
-        return not (options.iterative or options.l1_ratios.any() or type(splitter) is KFold)
 
     @property
     def cost(self) -> Cost:
