@@ -24,7 +24,7 @@ from daskelm._terms.dense.hidden_layer import Layer, Scorer
 from daskelm._terms.dense.readout.solver import PenaltyChoice
 from daskelm._terms.dense.ridge.hth_tsqr import Summary
 from daskelm._terms.dense.ridge.press import alpha_grid
-from daskelm._terms.dense.ridge.ridge import choose_by_splits, summarise_block
+from daskelm._terms.dense.ridge.ridge import choose_by_splits, summarise_by_segment
 from daskelm._terms.dense.ridge.spectrum import AMPLE_ROWS_PER_COLUMN, Spectrum, decompose
 from daskelm._terms.dense.validation import left_out, leverage
 from daskelm._terms.dense.working_targets import WorkingTargets
@@ -146,9 +146,7 @@ class RidgeStart:
 
 
 def _summarise(block: Block, start: RidgeStart) -> Parts:
-    block = start.targets(block)
-    by_segment = (block[segments(block) == segment] for segment in range(start.n_segments))
-    return Parts(tuple(summarise_block(rows, start.layer, start.form) for rows in by_segment))
+    return summarise_by_segment(start.targets(block), start.layer, start.form, start.n_segments)
 
 
 def _calibrate(

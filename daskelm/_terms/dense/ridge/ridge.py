@@ -96,7 +96,8 @@ def summarise_block(block: Block, layer: Layer, form: str) -> Summary | None:
     return summary
 
 
-def _summarise_by_segment(block: Block, layer: Layer, form: str, n_segments: int) -> Parts:
+def summarise_by_segment(block: Block, layer: Layer, form: str, n_segments: int) -> Parts:
+    """Return `summarise_block` of each segment's rows in the block."""
     parts = (block[segments(block) == segment] for segment in range(n_segments))
     return Parts(tuple(summarise_block(part, layer, form) for part in parts))
 
@@ -144,7 +145,7 @@ class SummarySolver(Solver):
         Splits that lack either are left out.
         """
         by_segment = rows.apply(splitter.assign).reduce(
-            "summarise", _summarise_by_segment, layer, self.name, splitter.n_segments
+            "summarise", summarise_by_segment, layer, self.name, splitter.n_segments
         )
         parts = by_segment.items if by_segment else ()
         require_rows(any_rows=bool(parts), any_weight=any(parts))
