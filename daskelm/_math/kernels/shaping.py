@@ -1,8 +1,7 @@
 """The compiled loops with which an adaptive hidden layer learns its neurons from a sample of rows.
 
 Some of those neurons come from the splits of small boosted regression trees, and some from a small
-network that is trained by Adam. This file grows one tree, subtracts a tree's predictions from the
-residuals, and takes one step of Adam.
+network that is trained by Adam. This file grows one tree, and takes one step of Adam.
 """
 
 import numpy as np
@@ -132,30 +131,6 @@ def grow(bins: Ints, rows: Ints, weights: Floats, residuals: Floats, candidates:
         node[LEFT] = n_nodes
         n_nodes += 2
     return nodes[:n_nodes]
-
-
-@kernel(
-    (
-        readonly(float32, 2),
-        readonly(int64, 2),
-        readonly(float64),
-        readonly(float64, 2),
-        float64[:, ::1],
-    )
-)
-def subtract(X: Floats, nodes: Ints, thresholds: Floats, values: Floats, residuals: Floats) -> None:
-    """Subtract a tree's predictions for ``X``, of shape (n_rows, n_inputs), from the residuals.
-
-    For each node, ``thresholds`` has the value of its input above which rows go right, and
-    ``values`` has what it predicts for each output if it is a leaf.
-    """
-    for row in range(len(X)):
-        node = 0
-        while nodes[node, LEFT]:
-            goes_right = X[row, nodes[node, INPUT]] > thresholds[node]
-            node = nodes[node, LEFT] + int(goes_right)
-        for k in range(values.shape[1]):
-            residuals[row, k] -= values[node, k]
 
 
 @kernel((float32[::1], readonly(float32), float32[::1], float32[::1], *[float32] * 4))

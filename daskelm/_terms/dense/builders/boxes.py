@@ -17,8 +17,7 @@ import scipy.sparse as sp
 
 from daskelm._data.rows.block import Block
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels import shaping
-from daskelm._math.kernels.shaping import INPUT, LEFT, N_BINS, N_NODES, START, STOP
+from daskelm._math.kernels.shaping import INPUT, LEFT, N_BINS, N_NODES, START, STOP, grow
 from daskelm._terms.dense.neurons import Neurons
 
 _LEARNING_RATE = 0.3
@@ -45,8 +44,8 @@ def boosted_boxes(U: Floats, sample: Block, rng: np.random.Generator) -> Iterato
     grown on a random two thirds of the rows, and each node tries a random half of the inputs.
     """
     n_rows, n_inputs = U.shape
-    U = np.ascontiguousarray(U, np.float32)
-    bins = np.array([bin_numbers(values) for values in U.T])
+    columns = np.ascontiguousarray(U.T, float)
+    bins = np.array(list(map(bin_numbers, columns)))
     residuals = np.array(sample.y, float, order="C")
     weights = sample.weights
     inputs_per_node = np.tile(np.arange(n_inputs), (N_NODES, 1))
@@ -54,29 +53,31 @@ def boosted_boxes(U: Floats, sample: Block, rng: np.random.Generator) -> Iterato
         rows = np.sort(rng.choice(n_rows, min(2 * n_rows // 3, _MAX_TREE_ROWS), replace=False))
         candidates = rng.permuted(inputs_per_node, axis=1)[:, : max(n_inputs // 2, 1)].copy()
         # The tree is a table with a row per node. Growing it sorts ``rows`` by node.
-        tree = shaping.grow(bins, rows, weights, residuals, candidates)
+        tree = grow(bins, rows, weights, residuals, candidates)
         if len(tree) == 1:
             return
 
         node_rows = [rows[start:stop] for start, stop in tree[:, [START, STOP]]]
-        thresholds = np.zeros(len(tree))
-        leaf_values = np.zeros((len(tree), residuals.shape[1]))
         node_faces: dict[int, Faces] = {0: {}}
+        node_masks = {0: np.ones(n_rows, bool)}  # These also cover the rows that it did not see.
         for node, (left, split_input) in enumerate(tree[:, [LEFT, INPUT]]):
-            if not left:  # A leaf has no children.
+            if not left:  # A leaf has no children, and predicts its rows' mean residual.
                 inside = node_rows[node]
-                leaf_values[node] = weights[inside] @ residuals[inside] / weights[inside].sum()
+                mean = weights[inside] @ residuals[inside] / weights[inside].sum()
+                residuals[np.flatnonzero(node_masks[node])] -= _LEARNING_RATE * mean
                 continue
             right = left + 1
-            below, above = (U[node_rows[child], split_input] for child in (left, right))
-            threshold = thresholds[node] = (float(below.max()) + float(above.min())) / 2
+            values = columns[split_input]
+            below, above = values[node_rows[left]], values[node_rows[right]]
+            threshold = (below.max() + above.min()) / 2
             node_faces[left] = node_faces[node] | {(split_input, -1): threshold}
             node_faces[right] = node_faces[node] | {(split_input, 1): threshold}
+            node_masks[left] = node_masks[node] & (values <= threshold)
+            node_masks[right] = node_masks[node] & ~node_masks[left]
 
             smaller = left if len(below) <= len(above) else right
             stride = ceil(len(node_rows[smaller]) / _MAX_DEVIATION_ROWS)
             yield Box(node_faces[smaller], U[node_rows[smaller][::stride]].std(axis=0))
-        shaping.subtract(U, tree, thresholds, _LEARNING_RATE * leaf_values, residuals)
 
 
 def bin_numbers(values: Floats) -> Ints:
