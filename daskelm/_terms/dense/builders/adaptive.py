@@ -16,10 +16,9 @@ for a layer's outputs.
 """
 
 from collections.abc import Iterator, Sequence
-from copy import copy
 from dataclasses import replace
 from functools import cache
-from itertools import islice, tee
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -168,16 +167,17 @@ class Shaper:
         # This is a square root of the covariance with which gradient ReLU neurons are drawn.
         self._directions = np.sqrt(variances.clip(0) + min_variance)[:, None] * axes.T
 
-        # Trees are grown only as their boxes are needed. Each copy of a `tee` begins again with
-        # the first box. The boxes of the final layer may learn from the validation rows too.
+        # Trees are grown only as their boxes are needed. The boxes of the final layer may learn
+        # from the validation rows too.
         U = U[:, kept[:_N_TREE_INPUTS]]
         final_rng, trial_rng = rng.spawn(2)
-        (self._trial_boxes,) = tee(boosted_boxes(U[:n_training], rows[:n_training], trial_rng), 1)
+        self._grown_boxes: list[Box] = []
+        self._further_boxes = boosted_boxes(U[:n_training], rows[:n_training], trial_rng)
         self._final_boxes = boosted_boxes(U, rows, final_rng)
 
     def errors(self, trials: Sequence[Trial]) -> Floats:
         """Return the `trial_errors`, of shape (n_trials, n_validation_rows). None is run twice."""
-        layers = {trial: self._build(*trial, copy(self._trial_boxes)).layer for trial in trials}
+        layers = {trial: self._build(*trial, self._trial_boxes()).layer for trial in trials}
 
         def run(trial: Trial) -> None:
             self._errors[trial] = trial_errors(layers[trial], self._rows, self._n_training)
@@ -198,13 +198,20 @@ class Shaper:
         A trial's residuals are compared with a sum of the inputs, each times its covariance with
         the targets of the training rows.
         """
-        layer = self._build(DEFAULT_MIX, size, copy(self._trial_boxes)).layer
+        layer = self._build(DEFAULT_MIX, size, self._trial_boxes()).layer
         residuals = _trial_residuals(layer, self._rows, self._n_training)
         Z_training, Z_validation = np.split(layer.inputs(self._rows.X), [self._n_training])
         Y = self._rows.y[: self._n_training]
         sums = Z_validation @ (Z_training.T @ (Y - Y.mean(axis=0)))
         products = np.vecdot(sums - sums.mean(axis=0), residuals)
         return bool(products.sum() > _LIKELY_SCORE * np.linalg.norm(products))
+
+    def _trial_boxes(self) -> Iterator[Box]:
+        """Yield the boxes of the training rows, which all trials share, from the first on."""
+        yield from self._grown_boxes
+        for box in self._further_boxes:
+            self._grown_boxes.append(box)
+            yield box
 
     def _build(self, mix: Mix | None, size: int, all_boxes: Iterator[Box]) -> Features:
         """Return a layer of ``size`` neurons, of which up to a third are trained ones."""
