@@ -18,7 +18,6 @@ Ints: TypeAlias = NDArray[Any]
 Bools: TypeAlias = NDArray[np.bool_]
 Matrix: TypeAlias = Any  # a NumPy array or a SciPy sparse array
 FLOAT_BYTES = np.dtype(float).itemsize
-_CACHE_LINE_BYTES = 64
 # These are about the relative rounding errors of a long sum of products.
 FLOAT64_NOISE = 1e-14
 FLOAT32_NOISE = 1e-5
@@ -70,14 +69,6 @@ def spans(n_rows: int, max_rows: int) -> Iterator[slice]:
     n_spans = -(-n_rows // max(max_rows, 1))  # rounded up
     for index in range(n_spans):
         yield slice(index * n_rows // n_spans, (index + 1) * n_rows // n_spans)
-
-
-def aligned(size: int, dtype: Any) -> np.ndarray:
-    """Return an empty 1-D array that starts on a cache line, so no vector load straddles two."""
-    n_bytes = size * np.dtype(dtype).itemsize
-    buffer = np.empty(n_bytes + _CACHE_LINE_BYTES, np.uint8)
-    start = -buffer.__array_interface__["data"][0] % _CACHE_LINE_BYTES
-    return buffer[start : start + n_bytes].view(dtype)
 
 
 def arrays_in(content: Any) -> Iterator[np.ndarray]:

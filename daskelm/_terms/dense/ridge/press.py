@@ -19,7 +19,7 @@ import scipy.linalg
 
 from daskelm._data.rows.block import Block
 from daskelm._data.split.splitters import can_validate
-from daskelm._math.arrays import Bools, Floats, Ints, aligned
+from daskelm._math.arrays import FLOAT_BYTES, Bools, Floats, Ints
 from daskelm._math.kernels.press import (
     HAS_FAST_INTEGERS,
     ROUNDING_VARIANCE,
@@ -181,15 +181,13 @@ class RidgeCandidates:
         """The Q and R of ``targets.T``. The columns of Q span every row of predictions."""
         return np.linalg.qr(self.targets.T)
 
-    def distances(self, H: Floats, workspace: Floats) -> Floats:
-        """Return the distances of centred rows, with shape (n_candidates, n_rows).
+    def distances(self, H: Floats) -> Floats:
+        """Return the distances of centred rows in float64, with shape (n_candidates, n_rows)."""
+        return self.filters.T @ (self.basis.T @ H.T) ** 2
 
-        ``workspace`` is a flat array at least as large as H, whose dtype sets the precision.
-        """
-        squares = workspace[: H.size].reshape(H.T.shape)
-        if workspace.dtype == np.float64:
-            np.matmul(self.basis.T, H.T, out=squares)
-            return self.filters.T @ np.square(squares, out=squares)
+    def rough_distances(self, H: Floats) -> Floats:
+        """Return `distances` as float32 and 16-bit integers find them."""
+        squares = np.empty(H.T.shape, np.float32)
         float32_directions, int16_directions, filters = self._in_low_precision
         float32_squares, int16_squares = np.split(squares, [len(float32_directions)])
         if len(float32_directions):
@@ -229,8 +227,7 @@ def press(block: Block, layer: Layer, candidates: RidgeCandidates) -> Floats:
     One more entry at the end is the sum of the weights, so that the results of blocks can be added.
     Rows whose targets helped to choose the neurons are skipped: their errors are too optimistic.
     """
-    block = block.weighted()
-    is_validation_row = can_validate(block)
+    is_validation_row = can_validate(block) & (block.weights > 0)
     if not is_validation_row.all():
         block = block[is_validation_row]
     weights = np.ascontiguousarray(block.weights)
@@ -238,12 +235,8 @@ def press(block: Block, layer: Layer, candidates: RidgeCandidates) -> Floats:
     n_outputs = block.y.shape[1]
 
     # A row of a batch holds H, its projections and its residuals.
-    row_bytes = np.dtype(float).itemsize * (
-        2 * width + min(n_candidates * n_outputs, _MAX_SOLUTIONS)
-    )
+    row_bytes = FLOAT_BYTES * (2 * width + min(n_candidates * n_outputs, _MAX_SOLUTIONS))
     batch_rows = max(block.batch_bytes // row_bytes, _MIN_BATCH_ROWS)
-    dtype = np.float32 if candidates.use_float32 else layer.dtype
-    workspace = aligned(min(batch_rows, len(block)) * width, dtype)
 
     sums = np.zeros(n_candidates)
     for rows, _, HY in layer.batches(
@@ -253,12 +246,14 @@ def press(block: Block, layer: Layer, candidates: RidgeCandidates) -> Floats:
         HY[:, width:] = block.y[rows] - candidates.target_mean
         shares = weights[rows] / candidates.total_weight
         residuals = candidates.residuals(HY)
-        distances = candidates.distances(H, workspace)
-        if workspace.dtype != np.float64:
+        if candidates.use_float32 or layer.dtype == "float32":
+            distances = candidates.rough_distances(H)
             redo = _needs_float64(distances, residuals, shares, candidates)
             if redo.any():
                 distances = distances.astype(float)
-                distances[:, redo] = candidates.distances(H[redo], np.empty(H[redo].size))
+                distances[:, redo] = candidates.distances(H[redo])
+        else:
+            distances = candidates.distances(H)
         sums += sum_press(residuals, distances, shares, weights[rows], INTERPOLATES)
     return np.append(sums / n_outputs, weights.sum())
 
