@@ -107,11 +107,11 @@ class Dense(Term):
         return replace(self, readout=self.readout.scaled(factors), left_out=None)
 
     def without_fit_state(self) -> "Dense":
-        readout = replace(self.readout, folds=None, factor=None)
+        readout = replace(self.readout, folds=None)
         return Dense(self.features, readout, self.precision)
 
     def for_prediction(self) -> "Dense":
-        return Dense(self.features, replace(self.readout, summary=None, folds=None, factor=None))
+        return Dense(self.features, replace(self.readout, summary=None, folds=None))
 
     def update_cost(self, n_outputs: int) -> Cost:
         if self.precision is None and self.readout.summary is None:

@@ -4,32 +4,27 @@ If the solver cross-validated, each row is scored by the read-out of the fold th
 Otherwise a ridge or elastic-net read-out leaves each row out by the PRESS identity.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from daskelm._data.columns.targets import class_codes
 from daskelm._data.offsets import with_base, without_base
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.runtime import on_threads
 from daskelm._data.scan.sample import Sample
 from daskelm._data.split.roles import Roles
 from daskelm._data.split.splitters import segments
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
-from daskelm._math.arrays import Floats, spans
+from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 from daskelm._terms.dense.hidden_layer import BATCH_ROWS, Features, Layer, Scorer
 from daskelm._terms.dense.readout.solver import FoldReadouts, Readout
-from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary
+from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary
 from daskelm._terms.dense.ridge.spectrum import (
     AMPLE_ROWS_PER_COLUMN,
     Spectrum,
-    cholesky_if_accurate,
-    decompose,
-    leverage_with_factor,
+    leverage_function,
 )
 
 # Closer to 1 than this, a leverage says only that the fit passes through the row.
@@ -152,26 +147,10 @@ def _sample_leverages(
         summary = summary.columns(used)
     if isinstance(summary, RowSummary) and summary.n_rows > len(used):
         summary = summary.gram()
-    leverage_of = _leverage_function(summary, l2_penalty, readout.factor, layer.dtype)
+    leverage_of = leverage_function(summary, l2_penalty, layer.dtype)
 
-    def of_batch(batch: slice) -> Floats:
-        H = layer(block.X[batch], sparse=True)
-        return leverage_of(H if len(used) == layer.width else H.columns(used), block.weights[batch])
-
-    share = min(summary.n_rows / n_rows, 1)
-    return share * np.concatenate(on_threads(of_batch, list(spans(len(block), BATCH_ROWS))))
-
-
-def _leverage_function(
-    summary: Summary, alpha: float, lower: Floats | None, dtype: str
-) -> Callable:
-    """Return a function of H and weights, by a Cholesky factor where that is accurate enough.
-
-    ``lower`` is that factor, if the solver has made it already.
-    """
-    if isinstance(summary, Gram):
-        if lower is None:
-            lower = cholesky_if_accurate(summary, alpha, dtype)
-        if lower is not None:
-            return leverage_with_factor(summary, lower, alpha)
-    return partial(decompose(summary).leverage, alpha=alpha)
+    leverages = np.empty(len(block))
+    for rows, H, _ in layer.batches(block.X, BATCH_ROWS, sparse=True):
+        used_columns = H if len(used) == layer.width else H.columns(used)
+        leverages[rows] = leverage_of(used_columns, block.weights[rows])
+    return min(summary.n_rows / n_rows, 1) * leverages

@@ -132,9 +132,9 @@ class Readout:
     summary
         With squared loss, HᵀH and HᵀY of the training rows in some form. Updates and merges add to
         it, and solve it again.
-    folds, factor
-        The read-outs of cross-validation, and the Cholesky factor of the penalised HᵀH, if the
-        solver made them. They serve the rest of the fit, and are not stored.
+    folds
+        The read-outs of cross-validation, if the solver made them. They serve the rest of the fit,
+        and are not stored.
     """
 
     coef: Floats
@@ -145,7 +145,6 @@ class Readout:
     n_iter: int = 1
     summary: Summary | None = None
     folds: FoldReadouts | None = None
-    factor: Floats | None = None
 
     def scaled(self, factors: Floats) -> "Readout":
         """Return the read-out for targets that are multiplied by a factor for each output."""

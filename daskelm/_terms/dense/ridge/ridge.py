@@ -44,10 +44,10 @@ from daskelm._terms.dense.ridge.press import RidgeCandidates, alpha_grid, press
 from daskelm._terms.dense.ridge.spectrum import (
     RowSpectrum,
     Spectrum,
-    cholesky_if_accurate,
     decompose,
     leading_columns,
-    solve_with_factor,
+    solve_by_cholesky,
+    suits_cholesky,
 )
 
 _FORMS: dict[str, type[Summary]] = {"gram": Gram, "qr": TSQRFactor, "rows": RowSummary}
@@ -186,14 +186,13 @@ class Ridge(SummarySolver):
             return self._cross_validate(rows, layer, self.splitter)
         options = self.options
         summary = summarise(rows, layer, self.name)
-        if options.validation is None and isinstance(summary, Gram):
-            lower = cholesky_if_accurate(summary, options.alpha, layer.dtype)
-            if lower is not None:
-                coef, intercept = solve_with_factor(summary, lower)
-                choice = PenaltyChoice.given(options)
-                return Readout(
-                    coef, intercept, choice, self.name, layer.width, summary=summary, factor=lower
-                )
+        if (
+            options.validation is None
+            and suits_cholesky(summary, options.alpha, layer.dtype)
+            and (solution := solve_by_cholesky(summary, options.alpha))
+        ):
+            choice = PenaltyChoice.given(options)
+            return Readout(*solution, choice, self.name, layer.width, summary=summary)
 
         spectrum = decompose(summary)
         if options.neuron_step is not None:

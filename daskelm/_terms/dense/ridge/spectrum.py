@@ -12,9 +12,12 @@ needed, a Cholesky factor does the same at a tenth of the cost.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeGuard
 
 import numpy as np
 import scipy.linalg
+from scipy.linalg.blas import dtrsm
 
 from daskelm._math.arrays import Floats, Stacked, squared_norms
 from daskelm._math.optimise.quadratic import cholesky
@@ -223,42 +226,40 @@ def _centring_noise(summary: Summary) -> float:
     return max(float((100 * _EPS) ** 2 * mean @ mean), _MIN_NOISE)
 
 
-def cholesky_if_accurate(summary: Gram, alpha: float, dtype: str) -> Floats | None:
-    """Return the lower Cholesky factor of the penalised HᵀH, or ``None`` if alpha is too small.
+def suits_cholesky(summary: Summary, alpha: float, dtype: str) -> TypeGuard[Gram]:
+    """Return whether the summary is HᵀH, and alpha is large enough for an accurate factor of it.
 
     The penalty must be well above the rounding in HᵀH, which was summed from an H of this dtype.
     """
+    if not isinstance(summary, Gram):
+        return False
     trace = summary.products.diagonal()[: summary.width].sum()
-    rounding = max(1e-11, 10 * np.finfo(dtype).eps) * trace
-    return _cholesky(summary, alpha) if alpha * summary.total_weight > rounding else None
+    return alpha * summary.total_weight > max(1e-11, 10 * np.finfo(dtype).eps) * trace
 
 
 def solve_by_cholesky(summary: Gram, alpha: float) -> tuple[Floats, Floats] | None:
-    """Return the coefficients and intercepts, or ``None`` if rounding has made HᵀH indefinite."""
+    """Return what `Spectrum.readout` does, or ``None`` if rounding has made HᵀH indefinite."""
     lower = _cholesky(summary, alpha)
-    return None if lower is None else solve_with_factor(summary, lower)
-
-
-def solve_with_factor(summary: Gram, lower: Floats) -> tuple[Floats, Floats]:
-    """Return what `Spectrum.readout` does, given the Cholesky factor of the penalised HᵀH."""
+    if lower is None:
+        return None
     width = summary.width
     HtY = summary.products[:width, width:]
     coef = scipy.linalg.cho_solve((lower, True), HtY, check_finite=False).T
     return coef, summary.mean[width:] - coef @ summary.mean[:width]
 
 
-def leverage_with_factor(
-    summary: Gram, lower: Floats, alpha: float
+def leverage_function(
+    summary: Summary, alpha: float, dtype: str
 ) -> Callable[[Stacked, Floats], Floats]:
-    """Return a function of H and the rows' weights that gives their leverages.
-
-    It does what `Spectrum.leverage` does, given the Cholesky factor of HᵀH with this penalty.
-    """
-    # SciPy's triangular solves hold the GIL. A product with the inverse can run on many threads.
-    whitening = scipy.linalg.solve_triangular(lower, np.eye(len(lower)), lower=True).T
+    """Return `Spectrum.leverage` for one alpha, by a Cholesky factor where that is accurate."""
+    lower = _cholesky(summary, alpha) if suits_cholesky(summary, alpha, dtype) else None
+    if lower is None:
+        return partial(decompose(summary).leverage, alpha=alpha)
 
     def leverage(H: Stacked, weights: Floats) -> Floats:
-        whitened = H.centred(summary.mean[: summary.width]) @ whitening
+        centred = H.centred(summary.mean[: summary.width]).toarray()
+        # This is ``centred @ inv(lower.T)``, in half the operations of a product.
+        whitened = dtrsm(1.0, lower.T, centred, side=1, overwrite_b=True)
         return weights * (1 / summary.total_weight + squared_norms(whitened))
 
     return leverage
