@@ -28,7 +28,7 @@ from daskelm._math.kernels.press import (
     sum_press,
 )
 from daskelm._terms.dense.hidden_layer import Layer
-from daskelm._terms.dense.ridge.spectrum import Spectrum
+from daskelm._terms.dense.ridge.spectrum import MAX_FLOAT32_LEVERAGE, Spectrum
 from daskelm._terms.dense.validation import INTERPOLATES
 
 # The automatic grid of alphas reaches this factor beyond the eigenvalues at both ends, but stays
@@ -51,9 +51,8 @@ _MAX_INT16_BIAS = 5e-7
 _MAX_INT16_ROW_ERROR = 5e-6
 _MAX_INT16_NOISE = 0.01
 _MIN_INT16_WIDTH = 256  # With fewer columns, rounding H takes longer than it saves.
-# A row is redone in float64 if its leverage is higher than this, or after 16-bit integers also if
-# it makes up more than this share of some candidate's error.
-_MAX_FLOAT32_LEVERAGE = 0.2
+# After 16-bit integers, a row is redone in float64 if its leverage is higher than this, or if it
+# makes up more than this share of some candidate's error.
 _MAX_INT16_LEVERAGE = 0.05
 _MAX_INT16_ERROR_SHARE = 1e-3
 _MIN_BATCH_ROWS = 720  # With fewer, fetching the basis from memory takes longer than using it.
@@ -264,7 +263,7 @@ def _needs_float64(
     """Return the rows for which the rounding of these distances would show in the total error."""
     leverages = shares * (1 + distances.max(axis=0))
     if candidates.rough_errors is None:
-        return leverages > _MAX_FLOAT32_LEVERAGE
+        return leverages > MAX_FLOAT32_LEVERAGE
     errors = np.einsum("cor,cor->cr", residuals, residuals) / candidates.targets.shape[1]
     is_large = shares * errors > _MAX_INT16_ERROR_SHARE * candidates.rough_errors[:, None]
     return is_large.any(axis=0) | (leverages > _MAX_INT16_LEVERAGE)

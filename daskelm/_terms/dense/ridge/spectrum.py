@@ -17,7 +17,7 @@ from typing import TypeGuard
 
 import numpy as np
 import scipy.linalg
-from scipy.linalg.blas import dtrsm
+from scipy.linalg.blas import get_blas_funcs
 
 from daskelm._math.arrays import Floats, Stacked, squared_norms
 from daskelm._math.optimise.quadratic import cholesky
@@ -25,6 +25,9 @@ from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary, TSQRF
 
 # With this many rows per column of H, leverages are about 0.01, and their mean can stand for all.
 AMPLE_ROWS_PER_COLUMN = 100
+# Leverages count as ``1 - leverage``, so higher ones than this are found again in float64.
+MAX_FLOAT32_LEVERAGE = 0.2
+_MIN_FLOAT32_WIDTH = 500  # With fewer columns, the leverages take little time in any precision.
 
 _EPS = float(np.finfo(float).eps)
 _MIN_NOISE = 1e-200  # This keeps ``1 / noise`` finite for an H of zeros.
@@ -256,11 +259,23 @@ def leverage_function(
     if lower is None:
         return partial(decompose(summary).leverage, alpha=alpha)
 
-    def leverage(H: Stacked, weights: Floats) -> Floats:
+    # At this scale the factor stays within float32's range, whatever the weights and alpha.
+    upper = lower.T / np.sqrt(alpha * summary.total_weight)
+    use_float32 = len(upper) >= _MIN_FLOAT32_WIDTH and suits_cholesky(summary, alpha, "float32")
+    first_factor = upper.astype(np.float32) if use_float32 else upper
+
+    def by_factor(factor: Floats, H: Stacked, weights: Floats) -> Floats:
         centred = H.centred(summary.mean[: summary.width]).toarray()
-        # This is ``centred @ inv(lower.T)``, in half the operations of a product.
-        whitened = dtrsm(1.0, lower.T, centred, side=1, overwrite_b=True)
-        return weights * (1 / summary.total_weight + squared_norms(whitened))
+        # This is ``centred @ inv(factor)``, in the factor's dtype and half the work of a product.
+        whitened = get_blas_funcs("trsm", [factor])(1, factor, centred, side=1, overwrite_b=True)
+        return weights / summary.total_weight * (1 + squared_norms(whitened).astype(float) / alpha)
+
+    def leverage(H: Stacked, weights: Floats) -> Floats:
+        leverages = by_factor(first_factor, H, weights)
+        redo = leverages > MAX_FLOAT32_LEVERAGE
+        if use_float32 and redo.any():
+            leverages[redo] = by_factor(upper, H.rows(redo), weights[redo])
+        return leverages
 
     return leverage
 
