@@ -21,6 +21,7 @@ FLOAT_BYTES = np.dtype(float).itemsize
 # These are about the relative rounding errors of a long sum of products.
 FLOAT64_NOISE = 1e-14
 FLOAT32_NOISE = 1e-5
+DAMPING = 1e-10  # This share of a matrix's size, added to its diagonal, keeps it invertible.
 TINY = 1e-100  # This stands for zero in a divisor or a logarithm, and causes no overflow there.
 
 

@@ -166,25 +166,22 @@ def conjugate_gradients(
     weights: Floats,
     step_size: float,
     max_evaluations: int,
-    tol: float = 0.0,
     min_gain: float = 0.0,
-) -> Outcome:
+) -> None:
     """Minimise by nonlinear conjugate gradients, from a first step of this ``step_size``.
 
     Each evaluation is at a trial point one step ahead. The slopes at both ends define a parabola
     along the step. If it fits, it gives the best multiple of the step, and the value and gradient
     there without another evaluation. So squared loss takes exactly the linear method's steps.
 
-    It has converged once the preconditioned gradient has shrunk by the factor ``tol``, no direction
-    descends, or the last few steps have on average gained less than the share ``min_gain``.
+    It stops early once no direction descends, or the last few steps have on average gained less
+    than the share ``min_gain``.
     """
     value, gradient, diagonal = objective(weights, True)
     assert diagonal is not None
     step = np.zeros_like(gradient)
     momentum = 0.0
-    threshold = None
     values = [value]
-    n_steps = 0
     is_from_parabola = must_evaluate_again = False  # Both speak of ``value`` and ``gradient``.
     for _ in range(max_evaluations - 1):
         if must_evaluate_again:  # Against too low a value, every step would look too long.
@@ -195,9 +192,7 @@ def conjugate_gradients(
         step -= step_size * gradient / diagonal
         descent = -(gradient @ step)
         if not descent > 0:
-            return Outcome(n_steps, "converged")
-        if threshold is None:
-            threshold = tol**2 * descent / step_size
+            return
 
         trial_value, trial_gradient, _ = objective(weights + step.reshape(weights.shape), False)
         curvature = trial_gradient @ step + descent
@@ -227,14 +222,12 @@ def conjugate_gradients(
         squared_norm = (gradient / diagonal) @ gradient
         overlap = (gradient / diagonal) @ gradient_change
         del trial_gradient, gradient_change  # This frees their memory before the next evaluation.
-        n_steps += 1
         values.append(value)
-        recent_gain = values[-1 - _PATIENCE] - value if n_steps >= _PATIENCE else np.inf
-        has_stalled = min_gain > 0 and recent_gain < _PATIENCE * min_gain * abs(value)
-        if squared_norm <= threshold or has_stalled:
-            return Outcome(n_steps, "converged")
+        if min_gain and len(values) > _PATIENCE:
+            mean_gain = (values[-1 - _PATIENCE] - value) / _PATIENCE
+            if mean_gain < min_gain * abs(value):
+                return
         # This is Hestenes and Stiefel's coefficient, which is dropped if it would lead uphill.
         beta = max(overlap / curvature, 0) if curvature > 0 else 0.0
         step_size *= best_multiple
         momentum = step_size * beta if beta * (gradient @ step) < squared_norm else 0.0
-    return Outcome(n_steps, "stopped at its budget")

@@ -6,24 +6,24 @@ matrix, each in proportion to its curvature. The intercept is the last of the we
 A block's ``base`` holds its rows' scores from the model's other terms.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.linalg import cholesky, solve_triangular
 
 from daskelm._data.rows.block import Block, Parts, total
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import DAMPING, TINY, Floats
 from daskelm._math.losses.base import Loss
-from daskelm._math.optimise.first_order import PointEvaluation, conjugate_gradients
+from daskelm._math.optimise.apg_lbfgs import Penalty, Point, lbfgs
+from daskelm._math.optimise.quadratic import cholesky_inverse
 from daskelm._terms.dense.hidden_layer import BATCH_ROWS, Layer, Scorer
 from daskelm._terms.dense.readout.solver import Readout
 from daskelm._terms.rows import TrainingRows, plus_scores
 
 _ROWS_PER_COLUMN = 8  # The Hessian is estimated from so many rows for each output of the layer.
-_JITTER = 1e-10  # a share of the mean precision, which keeps a penalty of zero solvable
 MAX_PASSES = 5  # Squared error takes one step, and other losses a few.
-_TOLERANCE = 1e-4
-_TINY = np.finfo(float).tiny
+_TOLERANCE = 1e-4  # The update has converged once this share of the first gradient is left.
+_NO_PENALTY = Penalty(np.zeros(1), np.zeros(1))  # The prior holds the penalty.
 
 
 def precision_from_sample(layer: Layer, readout: Readout, rows: TrainingRows) -> Floats:
@@ -31,7 +31,7 @@ def precision_from_sample(layer: Layer, readout: Readout, rows: TrainingRows) ->
     sample = rows.sample[:: max(len(rows.sample) // (_ROWS_PER_COLUMN * layer.width), 1)]
     rows_per_sampled_row = rows.n_rows / len(sample)
     weights = np.column_stack([readout.coef, readout.intercept])
-    *_, hessian = _loss_sums(sample, layer, weights, rows.loss, with_hessian=True).items
+    *_, hessian = _loss_sums(sample, layer, weights[None], rows.loss, with_hessian=True).items
     hessian *= rows_per_sampled_row
     if readout.choice.final:
         total_weight = rows_per_sampled_row * sample.weights.sum()
@@ -58,42 +58,41 @@ def updated(
 ) -> tuple[Readout, Floats]:
     """Return the read-out that best fits the new rows and the prior, and its precision.
 
-    Conjugate gradients run in the coordinates in which the Hessian at the old weights is, for
-    each output, a multiple of the identity matrix.
+    It is found by L-BFGS, which is preconditioned by the Hessian at the old weights.
     """
     layer = replace(layer, dtype="float64")
     loss = rows.loss
     old_weights = np.column_stack([readout.coef, readout.intercept])
     scorer = Scorer(layer, readout.coef.T, readout.intercept)
     sample = plus_scores(rows.sample, scorer(rows.sample.X))
-    output_curvatures = sample.weights @ loss.curvature(sample.base, sample.y) + _TINY
-    output_shares = np.resize(output_curvatures / output_curvatures.mean(), (len(old_weights), 1))
+    output_curvatures = sample.weights @ loss.curvature(sample.base, sample.y) + TINY
+    output_shares = output_curvatures[:, None] / output_curvatures.mean()
 
-    def sums_at(weights: Floats, with_hessian: bool) -> tuple:
+    def sums_at(trials: Sequence[Floats], with_hessian: bool) -> tuple:
+        weights = np.array(trials)
         return rows.blocks.reduce("read-out", _loss_sums, layer, weights, loss, with_hessian).items
 
-    first_pass = sums_at(old_weights, with_hessian=True)
-    precision = prior_precision + first_pass[2]
-    jitter = _JITTER * precision.diagonal().mean()
-    lower = cholesky(_with_penalty(precision, jitter), lower=True)
-
-    def change_at(point: Floats) -> Floats:
-        return solve_triangular(lower, point.T, lower=True, trans="T").T
-
-    def objective(point: Floats, is_first: bool) -> PointEvaluation:
-        change = change_at(point)
-        sums = first_pass if is_first else sums_at(old_weights + change, with_hessian=False)
-        value, gradient, *_ = sums
+    def with_prior(weights: Floats, value: float, gradient: Floats) -> Point:
+        change = weights - old_weights
         prior_gradient = output_shares * (change @ prior_precision)
-        gradient = solve_triangular(lower, (gradient + prior_gradient).T, lower=True).T
-        diagonal = np.repeat(output_shares, len(precision)) if is_first else None
-        return PointEvaluation(
-            value + np.vdot(prior_gradient, change) / 2, gradient.ravel(), diagonal
-        )
+        prior_value = np.vdot(prior_gradient, change) / 2
+        return Point(weights, value + prior_value, gradient + prior_gradient)
 
-    point = np.zeros(old_weights.shape)
-    conjugate_gradients(objective, point, 1.0, MAX_PASSES, tol=_TOLERANCE)
-    weights = old_weights + change_at(point)
+    def evaluate(trials: Sequence[Floats]) -> list[Point]:
+        return list(map(with_prior, trials, *sums_at(trials, with_hessian=False)))
+
+    (value,), (gradient,), hessian = sums_at([old_weights], with_hessian=True)
+    precision = prior_precision + hessian
+    inverse = cholesky_inverse(precision, DAMPING * precision.diagonal().mean())
+
+    def newton_move(weights: Floats, gradient: Floats) -> Floats:
+        return -np.array(list(map(inverse, gradient))) / output_shares
+
+    start = Point(old_weights, value, gradient)
+    tolerance = _TOLERANCE * start.violation(_NO_PENALTY)
+    weights = lbfgs(
+        evaluate, newton_move, _NO_PENALTY, start, tolerance=tolerance, max_iter=MAX_PASSES - 1
+    ).coef
     coef, intercept = weights[:, :-1].copy(), weights[:, -1].copy()
     readout = replace(readout, coef=coef, intercept=intercept, summary=None)
     return readout.require_finite(), precision
@@ -102,19 +101,24 @@ def updated(
 def _loss_sums(
     block: Block, layer: Layer, weights: Floats, loss: Loss, with_hessian: bool
 ) -> Parts:
-    """Return the block's loss, its gradient, and perhaps the mean of the outputs' Hessians."""
-    value, gradient, hessian = 0.0, np.zeros_like(weights), None
+    """Return the block's loss and its gradient at each of several sets of weights.
+
+    ``weights`` has shape (n_sets, n_outputs, width + 1). ``with_hessian`` adds the mean of the
+    outputs' Hessians at the first set.
+    """
+    values, gradients, hessian = np.zeros(len(weights)), np.zeros_like(weights), None
     for rows, outputs, _ in layer.batches(block.X, BATCH_ROWS, sparse=True):
         H = outputs.with_ones().toarray()
-        batch = plus_scores(block[rows], H @ weights.T)
-        losses, row_gradients = loss(batch.base, batch.y)
-        value += batch.weights @ losses
-        gradient += (batch.weights * row_gradients.T) @ H
+        batch = block[rows]
+        scores = H @ weights.mT + (0 if batch.base is None else batch.base)
+        losses, errors = loss(scores, batch.y)
+        values += losses @ batch.weights
+        gradients += (batch.weights * errors.mT) @ H
         if with_hessian:
-            curvatures = batch.weights * loss.curvature(batch.base, batch.y).mean(axis=1)
+            curvatures = batch.weights * loss.curvature(scores[0], batch.y).mean(axis=1)
             H *= np.sqrt(curvatures)[:, None]
             hessian = total(hessian, H.T @ H)
-    return Parts((value, gradient, hessian) if with_hessian else (value, gradient))
+    return Parts((values, gradients, hessian) if with_hessian else (values, gradients))
 
 
 def _with_penalty(hessian: Floats, penalty: float) -> Floats:
