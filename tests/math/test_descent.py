@@ -1,7 +1,5 @@
 """The parts of the iterative solvers, each against its definition or against scikit-learn."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -13,7 +11,7 @@ from daskelm._data.rows.block import Block
 from daskelm._data.split.splitters import Split
 from daskelm._math.arrays import Stacked, spans
 from daskelm._math.losses import make_loss
-from daskelm._math.optimise.apg_lbfgs import Penalty, Point, apg, diagonal_step
+from daskelm._math.optimise.apg_lbfgs import Penalty, Point, apg
 from daskelm._math.optimise.quadratic import FactoredCurvature, QuadraticSolver
 from daskelm._terms.dense.readout.descent import shift_to_least_penalty
 from daskelm._terms.dense.readout.loss_pass import PassRequest, loss_sums
@@ -79,9 +77,13 @@ def test_plain_apg_finds_the_optimum_faster_than_gradient_descent():
 
     penalty = Penalty(np.full(20, 0.02), np.full(20, 0.02))
     (start,) = smooth([np.zeros(20)])
-    minimum = apg(
-        smooth, partial(diagonal_step, np.ones(20)), penalty, start, tolerance=1e-10, max_iter=5000
-    )
+
+    def proximal_step(point, penalty, lipschitz):
+        moved = point.coef - point.smooth_gradient(penalty) / lipschitz
+        coef = np.sign(moved) * (abs(moved) - penalty.l1 / lipschitz).clip(0)
+        return coef, np.sum((coef - point.coef) ** 2)
+
+    minimum = apg(smooth, proximal_step, penalty, start, tolerance=1e-10, max_iter=5000)
     expected = reference(A, y, 0.04, 0.5)
     np.testing.assert_allclose(minimum.coef, expected, atol=1e-8)
     np.testing.assert_array_equal(minimum.coef == 0, expected == 0)

@@ -45,12 +45,8 @@ class Penalty:
     def violation(self, coef: Floats, gradient: Floats) -> Floats:
         """Return the smallest subgradient of loss plus penalty, given the gradient of the loss."""
         away_from_zero = gradient + self.l2 * coef + self.l1 * np.sign(coef)
-        return np.where(coef != 0, away_from_zero, _soft_threshold(gradient, self.l1))
-
-
-def _soft_threshold(values: Floats, threshold: Floats) -> Floats:
-    """Return the values moved towards zero by the threshold, but not past it."""
-    return values - values.clip(-threshold, threshold)
+        at_zero = gradient - gradient.clip(-self.l1, self.l1)  # This is soft thresholding.
+        return np.where(coef != 0, away_from_zero, at_zero)
 
 
 @dataclass(frozen=True)
@@ -84,17 +80,6 @@ PointT = TypeVar("PointT", bound=Point)
 # and returns the new coefficients and that squared distance. The L2 term counts as smooth and adds
 # to the metric, so that a larger ``lipschitz`` shortens the step even where the loss seemed flat.
 ProximalStep: TypeAlias = Callable[[Point, Penalty, float], tuple[Floats, float]]
-
-
-def diagonal_step(
-    curvature: Floats, point: Point, penalty: Penalty, lipschitz: float
-) -> tuple[Floats, float]:
-    """Take the `ProximalStep` in a diagonal metric: a gradient step, and soft thresholding."""
-    curvature = curvature + penalty.l2
-    step_size = 1 / (lipschitz * curvature)
-    moved = point.coef - step_size * point.smooth_gradient(penalty)
-    coef = _soft_threshold(moved, step_size * penalty.l1)
-    return coef, curvature @ (coef - point.coef) ** 2
 
 
 def apg(

@@ -7,12 +7,13 @@ output. A Newton step for another loss has the same form.
 Similar neurons are so nearly collinear that a first-order method such as the accelerated proximal
 gradient (APG) would need thousands of steps. But once the support (the non-zero coefficients) and
 its signs are known, the problem is a linear system. If the curvature is a square matrix, a compiled
-active-set method finds those signs. If it is given by a wide factor, a few steps of APG do.
+active-set method finds those signs. If it is given by a wide factor, coefficients
+enter with the signs with which they go downhill, and those that would flip leave again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -20,11 +21,10 @@ from scipy.linalg.blas import get_blas_funcs
 
 from daskelm._math.arrays import FLOAT64_NOISE, TINY, Bools, Floats, Ints, Stacked
 from daskelm._math.kernels.active_set import MIN_ENTERING, solve_elastic_net
-from daskelm._math.optimise.apg_lbfgs import Penalty, Point, apg, diagonal_step
+from daskelm._math.optimise.apg_lbfgs import Penalty
 
 Inverse: TypeAlias = Callable[[Floats], Floats]  # It multiplies a vector by a matrix's inverse.
 
-_N_APG_STEPS = 4  # They only have to give the entering coefficients their signs.
 _SUPPORT_PER_ENTERING = 3  # A round admits a coefficient for every few that are in the support.
 # Woodbury's identity needs an invertible diagonal, which is at least this share of the mean entry.
 _WOODBURY_DAMPING = 1e-9
@@ -43,17 +43,17 @@ class FactoredCurvature:
     def __matmul__(self, values: Floats) -> Floats:
         return self.factor.transposed_dot(self.factor @ values) + self.floor * values
 
-    def diagonal(self) -> Floats:
-        """Return the mean of the diagonal in every place, which is enough to size a step."""
-        return np.full(len(self), self.factor.squared_norms().sum() / len(self) + self.floor)
+    def trace(self) -> float:
+        """Return the sum of the diagonal."""
+        return self.factor.squared_norms().sum() + self.floor * len(self)
 
     def inverse(self, ridge: Floats) -> Inverse:
         """Return the inverse of the curvature plus ``diag(ridge)``.
 
         By Woodbury's identity, this needs only a matrix with one side per row of the factor.
         """
-        diagonal = np.maximum(ridge + self.floor, _WOODBURY_DAMPING * self.diagonal() + TINY)
-        scales = 1 / np.sqrt(diagonal)
+        min_diagonal = _WOODBURY_DAMPING * self.trace() / len(self) + TINY
+        scales = 1 / np.sqrt(np.maximum(ridge + self.floor, min_diagonal))
         factor = self.factor.scale_columns(scales)
         small_inverse = cholesky_inverse(factor.inner(factor), 1.0)
 
@@ -142,23 +142,24 @@ class QuadraticSolver:
             return coef, violation
 
         for n_rounds in range(max_iter + 1):
-            violations = np.abs(penalty.violation(coef, self.curvature @ coef - linear))
+            subgradient = penalty.violation(coef, self.curvature @ coef - linear)
+            violations = np.abs(subgradient)
             if violations.max() <= tolerance or n_rounds == max_iter:
                 break
             self.n_iter += 1
             in_use = _in_support(coef, penalty)
             violators = np.flatnonzero(~in_use & (violations > tolerance))
-            if len(violators):
-                n_entering = max(in_use.sum() // _SUPPORT_PER_ENTERING, MIN_ENTERING)
-                in_use[violators[np.argsort(-violations[violators])[:n_entering]]] = True
-                coef[in_use] = _take_apg_steps(
-                    _restrict(self.curvature, np.flatnonzero(in_use)),
-                    linear[in_use],
-                    Penalty(penalty.l1[in_use], penalty.l2[in_use]),
-                    coef[in_use],
-                )
+            n_entering = max(in_use.sum() // _SUPPORT_PER_ENTERING, MIN_ENTERING)
+            entering = violators[np.argsort(-violations[violators])[:n_entering]]
+            # The trace bounds the largest eigenvalue, so this gradient step surely leads downhill.
+            max_curvature = self._trace + penalty.l2[entering] + TINY
+            coef[entering] = -subgradient[entering] / max_curvature
             coef = self._minimise_keeping_signs(linear, penalty, coef)
         return coef, float(violations.max())
+
+    @cached_property
+    def _trace(self) -> float:
+        return self.curvature.trace()
 
     def _minimise_keeping_signs(self, linear: Floats, penalty: Penalty, coef: Floats) -> Floats:
         """Return the minimum for the signs of ``coef``, without coefficients that would flip."""
@@ -228,18 +229,3 @@ def _solve_by_active_set(
     active = np.resize(support, len(coef))
     problem = map(np.ascontiguousarray, (matrix, linear, penalty.l1, penalty.l2))
     return solve_elastic_net(*problem, coef, R, active, size, _damping(matrix), tolerance, max_iter)
-
-
-def _take_apg_steps(curvature: Curvature, linear: Floats, penalty: Penalty, coef: Floats) -> Floats:
-    """Return the coefficients after a few steps of APG, which move some of them off zero."""
-
-    def point_at(trial: Floats) -> Point:
-        gradient = curvature @ trial - linear
-        return Point(trial, loss=trial @ (gradient - linear) / 2, gradient=gradient)
-
-    def evaluate(trials: Sequence[Floats]) -> list[Point]:
-        return list(map(point_at, trials))
-
-    # The trace bounds the largest eigenvalue, so with this metric no step has to be redone.
-    step = partial(diagonal_step, len(coef) * np.maximum(curvature.diagonal(), TINY))
-    return apg(evaluate, step, penalty, point_at(coef), tolerance=0, max_iter=_N_APG_STEPS).coef
