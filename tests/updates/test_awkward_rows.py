@@ -138,3 +138,15 @@ def test_a_series_of_one_row_gets_an_interval_like_the_others():
     forecast = model.partial_fit(new[["shop", "day"]], new.y).forecast(interval=0.9)
     shares = ((forecast.upper - forecast.lower) / forecast.prediction).groupby(forecast.shop).mean()
     assert 0.5 < shares["new"] / shares.median() < 2
+
+
+@pytest.mark.filterwarnings("ignore:.*far beyond all earlier ones")
+def test_counts_without_tiles_follow_a_jump_of_their_level():
+    rng = np.random.default_rng(0)
+    X, is_new = rng.normal(size=(3000, 3)), np.arange(3000) >= 200
+    means = np.exp(0.6 * X[:, 0] * X[:, 1].clip(-1, 1) + 2 * is_new)
+    counts = rng.poisson(means)
+    model = ELMRegressor(loss="poisson", random_state=0).fit(X[~is_new], counts[~is_new])
+    assert model.n_tilings_ == 0
+    model.partial_fit(X[is_new], counts[is_new])
+    assert model.predict(X[is_new]).mean() == pytest.approx(means[is_new].mean(), rel=0.05)
