@@ -26,7 +26,6 @@ _MOMENTUM_AFTER_RESTART = 0.3  # This is about what Nesterov's schedule begins w
 # and from 2 on the steps would diverge.
 _MAX_CURVATURE_RATIO = 1.3  # Above this, the step is redone at half the length.
 _LOW_CURVATURE_RATIO = 0.5  # Below this, the next step is a little longer.
-_VERY_LOW_CURVATURE_RATIO = 0.04  # Below this, just after a restart, it is four times as long.
 # L-BFGS tries these multiples of its step together.
 _LENGTH_DIVISOR = 3
 _TRIAL_LENGTHS = 1 / _LENGTH_DIVISOR ** np.arange(3)
@@ -126,9 +125,7 @@ def apg(
         if has_risen or curvature > _MAX_CURVATURE_RATIO * assumed_curvature:
             lipschitz *= 2
             continue
-        if restarted and curvature < _VERY_LOW_CURVATURE_RATIO * assumed_curvature:
-            lipschitz /= 4
-        elif curvature < _LOW_CURVATURE_RATIO * assumed_curvature:
+        if curvature < _LOW_CURVATURE_RATIO * assumed_curvature:
             lipschitz *= 0.9
 
         # Restart, which drops the momentum, if going on in this direction would lead uphill.

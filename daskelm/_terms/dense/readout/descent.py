@@ -45,11 +45,6 @@ from daskelm._terms.dense.readout.sampled_hessian import MAX_INNER_ITERATIONS, S
 _FIRST_ROUND_PASSES = 4
 _ROUND_GROWTH = 3
 _MAX_ROUND_PASSES = _FIRST_ROUND_PASSES * _ROUND_GROWTH**2
-# A confidently classified row has no curvature until a step upsets it. Where only such rows have an
-# input, such as a rarely lit pixel, the curvature misses it and APG's steps must be tiny. Giving
-# every row this share of the mean curvature cures that. It slows easy problems, though, so it is
-# done only after a round of full length.
-_CURVATURE_FLOOR = 0.15
 
 _PASSES_PER_SAMPLE = 6  # The first sample serves half as many, as all rows looked alike for it.
 _MIN_CLASS_CURVATURE = 1e-9  # A class with less is all but absent.
@@ -104,7 +99,6 @@ class Descent:
         self,
         coefs: Sequence[Floats],
         measure_curvature: bool = False,
-        curvature_floor: float = 0.0,
         working_sets: Sequence[Ints] = (),
     ) -> list[ValidatedPoint]:
         """Return the loss and its gradient at each set of coefficients, from one pass.
@@ -117,7 +111,6 @@ class Descent:
             loss,
             coef=np.concatenate(coefs),
             split=Split.stack([*self.splits] * len(coefs)),
-            curvature_floor=curvature_floor,
             working_sets=working_sets,
         )
         label = "gradient"
@@ -186,7 +179,6 @@ class Descent:
         is_exact = self.form == "full" or (
             self.form == "rows" and not loss.is_softmax(point.coef.shape[1])
         )
-        uses_apg = self.form == "sketch" or penalty.l1.any()
         # The curvature of squared loss never changes, so one round will do.
         round_passes = last_pass if loss.quadratic else _FIRST_ROUND_PASSES
 
@@ -195,7 +187,7 @@ class Descent:
             if self._metric.working_sets or (is_exact and not loss.quadratic):
                 point = self._newton_step(point, penalty, last_pass)
                 continue
-            if uses_apg:
+            if self.form == "sketch" or penalty.l1.any():
                 minimise = partial(apg, self.evaluate, self._metric.step)
             else:
                 minimise = partial(lbfgs, self.evaluate, partial(self._metric.newton_move, penalty))
@@ -209,13 +201,8 @@ class Descent:
                 # Working sets cost more per pass, so easy problems get a chance to end without.
                 self.evaluate([point.coef], measure_curvature=True)
             elif point.violation(penalty) > tolerance:
-                is_slow = uses_apg and round_passes == _MAX_ROUND_PASSES
-                self.evaluate(
-                    [point.coef],
-                    measure_curvature=True,
-                    curvature_floor=_CURVATURE_FLOOR if is_slow else 0.0,
-                    working_sets=self._working_sets(point.coef, point.gradient),
-                )
+                working_sets = self._working_sets(point.coef, point.gradient)
+                self.evaluate([point.coef], measure_curvature=True, working_sets=working_sets)
             round_passes = min(_ROUND_GROWTH * round_passes, _MAX_ROUND_PASSES)
         return point
 

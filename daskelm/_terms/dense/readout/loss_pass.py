@@ -56,9 +56,6 @@ class PassRequest:
         "sketch"  each block times ``max_rank`` random vectors, so no square matrix is made
         "sample"  up to ``max_rank`` rows of H, most likely those with large errors
         ========  ==========================================================================
-    curvature_floor
-        Every row's second derivative counts as at least this share of its batch's mean. That holds
-        for diagonal blocks only, and not for a softmax's exact Hessian.
     class_emphasis : array of shape (n_models, n_outputs)
         Factors on each class's errors, when the rows of a sample are chosen.
     working_sets
@@ -71,7 +68,6 @@ class PassRequest:
     split: Split
     form: str | None = None
     max_rank: int = 0
-    curvature_floor: float = 0.0
     class_emphasis: Floats | float = 1.0
     working_sets: Sequence[Ints] = ()
 
@@ -207,9 +203,7 @@ def _curvatures(
             return (_working_set_hessian(H, weights, probabilities, request.working_sets[model]),)
         if request.form == "full" and loss.is_softmax(scores.shape[2]):
             return (_softmax_hessian(H, weights, loss.inverse_link(scores[:, model])),)
-        second_derivatives = loss.curvature(scores[:, model], Y)
-        floor = request.curvature_floor * second_derivatives.mean()
-        return tuple(map(diagonal_block, weights * second_derivatives.clip(floor).T))
+        return tuple(map(diagonal_block, weights * loss.curvature(scores[:, model], Y).T))
 
     return Parts(tuple(Parts(blocks_of(model)) for model in range(len(request.coef))))
 
