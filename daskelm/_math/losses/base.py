@@ -14,11 +14,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from daskelm._math.arrays import Bools, Floats
+from daskelm._math.arrays import FLOAT64_NOISE, Bools, Floats
 
 # In log odds or logarithms, a row's quadratic approximation has its minimum at most this far away.
 MAX_SCORE_STEP = 4
-_MIN_CURVATURE = 1e-12  # This keeps a Newton step finite where the loss is flat.
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,8 @@ class Loss(ABC):
 
         Each residual is the Newton step for one score. Their weighted mean is that for all rows.
         """
-        curvature = np.broadcast_to(self.curvature(scores, Y), scores.shape).clip(_MIN_CURVATURE)
+        # The floor keeps a step finite where the loss is flat.
+        curvature = np.broadcast_to(self.curvature(scores, Y), scores.shape).clip(FLOAT64_NOISE)
         return -self(scores, Y)[1] / curvature, curvature
 
     def invalid_targets(self, Y: Floats) -> tuple[Bools, str]:

@@ -26,9 +26,9 @@ _MOMENTUM_AFTER_RESTART = 0.3  # This is about what Nesterov's schedule begins w
 # and from 2 on the steps would diverge.
 _MAX_CURVATURE_RATIO = 1.3  # Above this, the step is redone at half the length.
 _LOW_CURVATURE_RATIO = 0.5  # Below this, the next step is a little longer.
+BACKTRACKING_DIVISOR = 3  # A line search shortens a step by this factor.
 # L-BFGS tries these multiples of its step together.
-_LENGTH_DIVISOR = 3
-_TRIAL_LENGTHS = 1 / _LENGTH_DIVISOR ** np.arange(3)
+_TRIAL_LENGTHS = 1 / BACKTRACKING_DIVISOR ** np.arange(3)
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ def lbfgs(
             or trial.objective(penalty) < current.objective(penalty)
         ]
         if not improved:
-            lengths = lengths[-1] / _LENGTH_DIVISOR * _TRIAL_LENGTHS
+            lengths = lengths[-1] / BACKTRACKING_DIVISOR * _TRIAL_LENGTHS
             continue
         # The flattest point is the nearest to the minimum along the line.
         best = min(improved, key=lambda trial: abs(np.vdot(gradient_at(trial), direction)))

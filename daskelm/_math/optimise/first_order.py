@@ -33,7 +33,7 @@ class PointEvaluation(NamedTuple):
 Objective = Callable[[Floats, bool], PointEvaluation]
 
 _CHEBYSHEV_CYCLE = 24  # Restarting after so many steps makes the convergence linear.
-_RISE_BY_ROUNDING = 1e-9  # A relative rise of the objective up to this is no sign of divergence.
+_ROUNDING_SHARE = 1e-9  # An objective's value may be off by this share of itself.
 
 
 def chebyshev_steps(
@@ -65,7 +65,7 @@ def chebyshev_steps(
         if diagonal is not None:
             bound = diagonal
             cycle_start = flat_weights.copy()
-            max_value = value + _RISE_BY_ROUNDING * abs(value)
+            max_value = value + _ROUNDING_SHARE * abs(value)
         elif not value <= max_value:  # This form also catches NaN.
             flat_weights[:] = cycle_start
             step_size /= 2
@@ -153,7 +153,6 @@ def projected_gradients(
 # Beyond the trial point the limit is stricter, since an exponential soon leaves its parabola.
 _MAX_MISFIT_TO_INTERPOLATE = 0.1
 _MAX_MISFIT_TO_EXTRAPOLATE = 1e-6
-_MISFIT_BY_ROUNDING = 1e-12  # This share of the objective's value is allowed on top.
 # Gains are averaged over so many steps. The first only settle what all weights share, and gain
 # little.
 _PATIENCE = 3
@@ -199,7 +198,7 @@ def conjugate_gradients(
         best_multiple = descent / curvature if curvature > 0 else 1.0
         misfit = max(best_multiple, 1) * abs(trial_value - (value - descent + curvature / 2))
         limit = _MAX_MISFIT_TO_INTERPOLATE if best_multiple <= 1 else _MAX_MISFIT_TO_EXTRAPOLATE
-        if misfit <= limit * curvature + _MISFIT_BY_ROUNDING * abs(value):
+        if misfit <= limit * curvature + _ROUNDING_SHARE * abs(value):
             multiple = best_multiple
             value = value - best_multiple * descent / 2
             is_from_parabola = True

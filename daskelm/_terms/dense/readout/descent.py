@@ -27,7 +27,7 @@ from daskelm._data.scan.scan import require_rows
 from daskelm._data.split.splitters import Split
 from daskelm._errors import UserError
 from daskelm._math.arrays import TINY, Floats, Ints
-from daskelm._math.optimise.apg_lbfgs import Penalty, Point, apg, lbfgs
+from daskelm._math.optimise.apg_lbfgs import BACKTRACKING_DIVISOR, Penalty, Point, apg, lbfgs
 from daskelm._math.optimise.quadratic import Curvature, QuadraticSolver
 from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.options import ReadoutOptions
@@ -54,7 +54,6 @@ _MIN_WORKING_SET_FACTOR = 1.1
 _MAX_WORKING_SET_FACTOR = 1.5
 
 _STEP_VIOLATION_SHARE = 1e-3  # A step need only be much better than the point that it starts from.
-_BACKTRACKING_DIVISOR = 3
 _MAX_ROUNDING_RISE = 100  # The objective may seem to rise by so many machine epsilons of itself.
 
 
@@ -221,7 +220,7 @@ class Descent:
             (trial,) = self.evaluate([coef], measure_curvature=True, working_sets=working_sets)
             if trial.objective(penalty) <= (1 + rounding) * point.objective(penalty):
                 return trial
-            coef = point.coef + (coef - point.coef) / _BACKTRACKING_DIVISOR
+            coef = point.coef + (coef - point.coef) / BACKTRACKING_DIVISOR
         return point
 
     def _working_sets(self, coef: Floats, gradient: Floats) -> list[Ints]:

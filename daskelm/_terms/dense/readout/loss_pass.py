@@ -21,7 +21,16 @@ import scipy.linalg
 from daskelm._data.rows.block import Block, Parts, Sums, total
 from daskelm._data.rows.hashing import uniform
 from daskelm._data.split.splitters import Split, segments
-from daskelm._math.arrays import FLOAT64_NOISE, FLOAT_BYTES, TINY, Floats, Ints, Stacked, spans
+from daskelm._math.arrays import (
+    DAMPING,
+    FLOAT64_NOISE,
+    FLOAT_BYTES,
+    TINY,
+    Floats,
+    Ints,
+    Stacked,
+    spans,
+)
 from daskelm._math.losses.base import Loss
 from daskelm._math.optimise.quadratic import Curvature, FactoredCurvature
 from daskelm._terms.dense.hidden_layer import Layer
@@ -32,7 +41,6 @@ from daskelm._terms.dense.readout.sampled_hessian import RowSample, sample_rows
 # Newton's method converges only as fast as its Hessian is exact.
 _MIN_ROUGH_CURVATURE = 1e-3
 _MIN_EXACT_CURVATURE = 1e-6
-_SKETCH_DAMPING = 1e-10  # This share of a sketch's norm keeps its Hessian positive definite.
 
 
 @dataclass(frozen=True)
@@ -275,7 +283,7 @@ def _nystrom_approximation(sketch: Floats) -> FactoredCurvature:
     """
     n_columns, rank = sketch.shape
     probes = _probes(n_columns, rank)
-    sketch += (_SKETCH_DAMPING * np.linalg.norm(sketch) + TINY) * probes
+    sketch += (DAMPING * np.linalg.norm(sketch) + TINY) * probes
     values, vectors = np.linalg.eigh(probes.T @ sketch)
     is_kept = values > FLOAT64_NOISE * values[-1]
     factor = sketch @ (vectors[:, is_kept] / np.sqrt(values[is_kept]))

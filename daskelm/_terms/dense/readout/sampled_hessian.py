@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
-from daskelm._math.arrays import FLOAT32_NOISE, Floats
+from daskelm._math.arrays import FLOAT32_NOISE, FLOAT64_NOISE, Floats
 from daskelm._math.optimise.quadratic import Inverse, cholesky_inverse
 
 _ROWS_PER_COEFFICIENT = 1.5  # So many rows take less memory than a matrix per class.
@@ -35,7 +35,6 @@ _STEP_LENGTHS = 0.5 ** np.arange(20)
 # A step may change the slope along it by this many times the change that would reach the minimum.
 _MAX_OVERSHOOT = 1.3
 
-_JITTER = 1e-12  # This keeps a row's chance of being sampled, or a block's diagonal, above zero.
 _MIN_FLOAT32 = 1e-18  # Products of smaller numbers would be denormal, and those are very slow.
 
 
@@ -95,7 +94,8 @@ def sample_rows(
     has_weight = weights.any(axis=1)
     H = H[has_weight].astype(np.float32, order="C")
     weights = weights[has_weight]
-    importance = np.vecdot(weights, np.sqrt(errors[has_weight] + _JITTER)) * np.vecdot(H, H)
+    errors = errors[has_weight] + FLOAT64_NOISE  # Every row must have some chance.
+    importance = np.vecdot(weights, np.sqrt(errors)) * np.vecdot(H, H)
     return RowSample(H, weights, importance, importance / draws[has_weight], max_rows)
 
 
@@ -209,7 +209,7 @@ class SampledHessian:
             ]
         # Rounding could make a block indefinite, so its diagonal is raised by about as much.
         self._inverses = [
-            cholesky_inverse(block, ridge + FLOAT32_NOISE * block.diagonal() + _JITTER)
+            cholesky_inverse(block, ridge + FLOAT32_NOISE * block.diagonal() + FLOAT64_NOISE)
             for block, ridge in zip(self._blocks, np.concatenate(l2), strict=True)
         ]
         self._inverted_l2 = l2

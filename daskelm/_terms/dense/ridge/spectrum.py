@@ -19,7 +19,7 @@ import numpy as np
 import scipy.linalg
 from scipy.linalg.blas import get_blas_funcs
 
-from daskelm._math.arrays import Floats, Stacked, squared_norms
+from daskelm._math.arrays import TINY, Floats, Stacked, squared_norms
 from daskelm._math.optimise.quadratic import cholesky
 from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary, TSQRFactor
 
@@ -30,7 +30,6 @@ MAX_FLOAT32_LEVERAGE = 0.2
 _MIN_FLOAT32_WIDTH = 500  # With fewer columns, the leverages take little time in any precision.
 
 _EPS = float(np.finfo(float).eps)
-_MIN_NOISE = 1e-200  # This keeps ``1 / noise`` finite for an H of zeros.
 
 
 @dataclass(frozen=True)
@@ -226,7 +225,7 @@ def _counts_and_means(summary: Summary) -> tuple[int, float, Floats, Floats]:
 def _centring_noise(summary: Summary) -> float:
     """Return the variance that rounding can leave of a constant H, which has no true variance."""
     mean = summary.mean[: summary.width]
-    return max(float((100 * _EPS) ** 2 * mean @ mean), _MIN_NOISE)
+    return max(float((100 * _EPS) ** 2 * mean @ mean), TINY)
 
 
 def suits_cholesky(summary: Summary, alpha: float, dtype: str) -> TypeGuard[Gram]:
