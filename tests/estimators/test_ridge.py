@@ -200,3 +200,13 @@ def test_a_wide_layers_validation_is_its_leave_one_out_error(alpha):
     model = ELMRegressor(500, alpha=alpha, random_state=0).fit(X, y, w := weights(1100))
     errors = (y - model._model.predictor.clipped(model.loo_predict(X, y, w)[:, None])[:, 0]) ** 2
     assert model.validation_["rmse"] == pytest.approx(np.average(errors, weights=w) ** 0.5, 1e-5)
+
+
+@pytest.mark.parametrize("unit", [1, 1e-30])
+def test_a_wide_layer_is_validated_by_its_exact_leave_one_out_errors(unit):
+    """Its leverages are found in float32, but for those of heavy rows, which are near 1."""
+    X, y = regression(1200, 12)
+    w = unit * np.where(np.arange(1200) < 5, 1e4, 1)
+    model = ELMRegressor(500, alpha=1e-3, random_state=0).fit(X, y, w)
+    errors = model.loo_predict(X, y, w) - y
+    assert model.validation_["rmse"] == pytest.approx(np.average(errors**2, weights=w) ** 0.5, 1e-6)
