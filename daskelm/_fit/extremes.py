@@ -14,7 +14,7 @@ from daskelm._data.columns.moments import Moments
 from daskelm._data.offsets import without_base
 from daskelm._data.rows.block import Block, Parts
 from daskelm._data.rows.rows import Rows
-from daskelm._errors import UserError
+from daskelm._errors import UserError, first_few
 from daskelm._fit.explain import scores_of
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
@@ -26,7 +26,6 @@ _TAIL = 0.02  # The usual range of the targets leaves out this share at either e
 # An extreme target lies so many of those ranges from the median. In an update, a far one lies so
 # many ranges of the earlier targets beyond them.
 _MIN_RANGES = 10
-_MAX_ROWS_SHOWN = 3
 # By chance, one target may be the sum of a few others, or of a geometric series.
 _MIN_SUMMED_VALUES = 10
 _MAX_SHARE_OF_A_SUM = 0.25
@@ -64,9 +63,7 @@ def check_targets(rows: Rows, moments: Moments, sample: Floats, n_rows: int, los
     extremes = replace(rows, saving="never").reduce("extremes", _extreme_targets, median, limits)
     descriptions, sums = extremes.items
     output = has_extremes.argmax()
-    shown = ", ".join(descriptions[:_MAX_ROWS_SHOWN])
-    if hidden := descriptions[_MAX_ROWS_SHOWN:]:
-        shown += f" and {len(hidden)} more"
+    shown = first_few(descriptions)
     warnings.warn(
         f"Extreme targets decide the squared error: {shown}. They are "
         f"{sums[output] / (totals[output] or np.inf):.0%} of the total, and count in full. If they "

@@ -39,7 +39,7 @@ from daskelm._data.rows.inputs.containers import as_records
 from daskelm._data.rows.rows import Rows
 from daskelm._data.text.cells import Cells, Meaning, matches
 from daskelm._data.text.notation import PLAIN, Notation
-from daskelm._errors import Remedy, UserError
+from daskelm._errors import Remedy, UserError, first_few
 from daskelm._math.arrays import Floats, Ints, Matrix, dense
 from daskelm._math.kernels.columns import all_within, as_floats
 
@@ -376,9 +376,7 @@ def normalise_name(name: str) -> str:
 
 def quote_some(names: Sequence[str]) -> str:
     """Return the first few names in quotes, and the number of the others."""
-    shown = ", ".join(map(repr, names[:_MAX_NAMES_SHOWN]))
-    n_more = len(names) - _MAX_NAMES_SHOWN
-    return f"{shown} and {n_more} more" if n_more > 0 else shown
+    return first_few(list(map(repr, names)), _MAX_NAMES_SHOWN)
 
 
 def records_to_frame(X: Any, columns: Columns | None) -> Any:

@@ -29,10 +29,9 @@ from daskelm._data.text.cells import (
 )
 from daskelm._data.text.dates import COMPACT_FORMAT, compact_date_seconds
 from daskelm._data.text.notation import PLAIN, Notation
+from daskelm._errors import first_few
 from daskelm._math.arrays import Bools, Floats
 from daskelm._math.kernels.neurons import sines_and_cosines
-
-_MAX_SPELLINGS_SHOWN = 5  # A model's summary lists this many merged spellings, and counts the rest.
 
 
 class CellError(Exception):
@@ -324,10 +323,8 @@ class Category:
             notes.append("one of them for gaps")
         if self.width > n_levels:
             notes.append("rare ones pooled")
-        for spelling, level in self.merged[:_MAX_SPELLINGS_SHOWN]:
-            notes.append(f"{spelling!r} read as {level!r}")
-        if not_shown := self.merged[_MAX_SPELLINGS_SHOWN:]:
-            notes.append(f"and {len(not_shown):,} more merged")
+        if merged := [f"{spelling!r} read as {level!r}" for spelling, level in self.merged]:
+            notes.append(first_few(merged))
         return notes
 
     def read(self, column: pd.Series) -> Floats:

@@ -31,7 +31,7 @@ from daskelm._data.storage.locations import (
     without_query,
 )
 from daskelm._data.storage.staging import INCOMPLETE_MARKER
-from daskelm._errors import UserError
+from daskelm._errors import UserError, first_few
 from daskelm._io.files.file import File
 from daskelm._io.files.parquet.commit_logs import (
     DeltaSnapshot,
@@ -52,7 +52,6 @@ _ZARR_METADATA_FILES = ("zarr.json", ".zgroup", ".zarray")
 # Writers keep notes and unfinished files under names that start with "." or "_". As in Spark, a
 # name such as "_day=1" is a partition, and is not hidden.
 _HIDDEN_NAME = re.compile(r"/(\.|_(?![^/]*=))")
-_MAX_PATHS_SHOWN = 3  # A warning should stay one readable line.
 
 
 @dataclass(frozen=True)
@@ -320,7 +319,5 @@ def _natural_sort_key(path: str) -> tuple[str, str]:
 def _warn_of(paths: Sequence[str], root: str, problem: str) -> None:
     """If there are any paths, warn of the first few, relative to ``root``, and count the others."""
     if paths:
-        shown = ", ".join(path.removeprefix(f"{root}/") for path in paths[:_MAX_PATHS_SHOWN])
-        n_more = len(paths) - _MAX_PATHS_SHOWN
-        more = f" and {n_more:,} more" if n_more > 0 else ""
-        warnings.warn(f"{problem}: {shown}{more}.", stacklevel=1)
+        shown = first_few([path.removeprefix(f"{root}/") for path in paths])
+        warnings.warn(f"{problem}: {shown}.", stacklevel=1)
