@@ -21,6 +21,7 @@ from daskelm._cli.data import read_to_predict, scoring_rows
 from daskelm._cli.train import TrainJob
 from daskelm._io.files.data_spec import DataSpec
 from daskelm._io.report.wording import as_text, evaluation_lines, summary_lines
+from daskelm._math.arrays import FLOAT_BYTES
 from daskelm._model.metrics import score
 
 _FRIEDMAN_ROWS = 1_500_000
@@ -58,7 +59,7 @@ def _demo_friedman(train: str, test: str) -> None:
     _write_friedman(test, _FRIEDMAN_CHUNK_ROWS, first_seed=0)
     _train_and_score(train, test, n_neurons=_FRIEDMAN_NEURONS)
     # H has a float64 column for each neuron, and one for each input.
-    hidden_bytes = 8 * _FRIEDMAN_ROWS * (_FRIEDMAN_NEURONS + _FRIEDMAN_INPUTS)
+    hidden_bytes = FLOAT_BYTES * _FRIEDMAN_ROWS * (_FRIEDMAN_NEURONS + _FRIEDMAN_INPUTS)
     text = (
         f"{format_bytes(_peak_memory())} at most; H alone would take {format_bytes(hidden_bytes)}"
     )

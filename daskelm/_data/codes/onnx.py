@@ -12,10 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from daskelm._data.codes.axes import Axis, Identifiers, RemainderAxis
-from daskelm._data.columns.calendar import CALENDAR_PARTS, DAY, WEEK
+from daskelm._data.columns.calendar import CALENDAR_DAYS, CALENDAR_PARTS, DAY, WEEK
 from daskelm._math.onnx_graph import Value, concatenate, count_up_to
-
-_CALENDAR_DAYS = 146_097  # These are 400 years, after which the Gregorian calendar repeats.
 
 
 def axis_codes(X: Value, X_in_range: Value, axes: Sequence[Axis]) -> Value:
@@ -55,7 +53,7 @@ def _part_to_rank(column: Value, axis: Axis) -> Value:
     if axis.part == "date":
         return days
     # ONNX has no calendar, so the part is looked up in a table that covers one whole period.
-    period = WEEK / DAY if axis.part == "weekday" else float(_CALENDAR_DAYS)
+    period = WEEK / DAY if axis.part == "weekday" else float(CALENDAR_DAYS)
     table = CALENDAR_PARTS[axis.part](DAY * np.arange(period)).astype(np.int16)
     is_missing = days.apply("IsNaN")
     parts = is_missing.choose(0.0, days.modulo(period)).astype(np.int64).pick(table)

@@ -6,7 +6,6 @@ the columns or arrays that the job uses, and their roles. The readers of the two
 a single matrix, NumPy's ``.npy`` and svmlight, are at the end of this module.
 """
 
-import math
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
@@ -22,6 +21,7 @@ import zarr
 
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.inputs.blocking import block_rows, sampled_blocks
+from daskelm._data.rows.inputs.operands import bytes_per_row
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import setting
 from daskelm._data.rows.zarr import stores
@@ -30,9 +30,7 @@ from daskelm._errors import UserError
 from daskelm._io.files.column_types import kept_as_arrow
 from daskelm._io.files.file import File, as_user_error, fingerprint_files
 from daskelm._io.files.tables import Piece, Selection, Table
-from daskelm._math.arrays import FLOAT_BYTES, spans
-
-_BYTES_PER_SPARSE_VALUE = 12  # A value is a float64 with a 32-bit column index.
+from daskelm._math.arrays import spans
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ class Arrays:
         y = self._array(*selection.targets) if selection.targets else None
         weights = self._array(selection.weight) if selection.weight else None
         metadata = {role: self._array(name) for role, name in selection.metadata.items()}
-        input_bytes = _bytes_per_row(X)
+        input_bytes = bytes_per_row(X)
         block_bytes = input_bytes / (input_bytes + output_bytes) * setting("block-bytes")
         with dask.config.set({"daskelm.block-bytes": max(int(block_bytes), 1)}):
             rows = Rows.of(X, y, weights, **metadata)
@@ -94,7 +92,7 @@ class Arrays:
             )
         n_rows = array.shape[0]
         chunk_rows = array.chunks[0] if isinstance(array, zarr.Array) else 1
-        blocks = list(spans(n_rows, max(chunk_rows, block_rows(n_rows, _bytes_per_row(array)))))
+        blocks = list(spans(n_rows, max(chunk_rows, block_rows(n_rows, bytes_per_row(array)))))
         for index in sampled_blocks([block.stop - block.start for block in blocks]):
             yield _read_rows(array, blocks[index].start, blocks[index].stop)
 
@@ -106,12 +104,6 @@ class Arrays:
 
 
 Dataset = Table | Arrays
-
-
-def _bytes_per_row(array: Any) -> float:
-    if sp.issparse(array):  # Each row also has a pointer to its first value.
-        return _BYTES_PER_SPARSE_VALUE * array.nnz / max(array.shape[0], 1) + FLOAT_BYTES
-    return FLOAT_BYTES * max(math.prod(array.shape[1:]), 1)
 
 
 def _read_rows(array: Any, start: int, stop: int) -> np.ndarray:

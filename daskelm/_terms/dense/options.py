@@ -15,6 +15,7 @@ from daskelm._math.checks import check_choice, check_numbers, check_whole, is_re
 from daskelm._math.kernels.neurons import ACTIVATIONS
 from daskelm._math.losses import LOSSES, make_loss
 from daskelm._math.losses.base import Loss
+from daskelm._math.losses.regression import Tweedie
 
 WEIGHT_SCHEMES = ("ternary", "binary", "gaussian", "uniform")
 # Batch intrinsic plasticity (``scale="bip"``) needs the inverse of the activation function.
@@ -83,7 +84,7 @@ class ReadoutOptions:
     max_iter: int = 1000
     tol: float = 1e-6
     loss: str = "squared_error"
-    power: float = 1.5
+    power: float = Tweedie.power
     fitted_loss: Loss | None = None
 
     def __post_init__(self) -> None:

@@ -68,9 +68,7 @@ class Operand:
         """The memory that one row takes once it is converted to float64."""
         if sp.issparse(getattr(self.data, "_meta", None)):
             return _LAZY_SPARSE_ROW_BYTES
-        if sp.issparse(self.data):
-            return _SPARSE_ENTRY_BYTES * self.data.nnz / self.data.shape[0] + FLOAT_BYTES
-        return FLOAT_BYTES * max(np.prod(self.data.shape[1:]), 1)
+        return bytes_per_row(self.data)
 
     def cut(self, block_edges: Ints, graph: dict) -> list[Any]:
         """Return each block's rows, or a task that returns them. The graph may gain tasks."""
@@ -252,3 +250,10 @@ def _join_and_slice(chunks: list[Any], start: int, stop: int) -> Any:
     else:
         joined = stack_rows(chunks)
     return _slice_rows(joined, start, stop)
+
+
+def bytes_per_row(array: Any) -> float:
+    """Return the memory that one row of an array or a sparse matrix takes in float64."""
+    if sp.issparse(array):  # Each row also has a pointer to its first value.
+        return _SPARSE_ENTRY_BYTES * array.nnz / max(array.shape[0], 1) + FLOAT_BYTES
+    return FLOAT_BYTES * max(np.prod(array.shape[1:]), 1)
