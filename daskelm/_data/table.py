@@ -25,6 +25,7 @@ from daskelm._errors import UserError
 from daskelm._math.losses.base import Loss
 
 VALIDATION_ROWS = 10_000  # This many rows measure an error to a per cent or two.
+ROUGH_VALIDATION_ROWS = 1000  # So many serve where a row has very many outputs.
 # An *event* is a row that differs from the commonest target. If events are this few and this rare,
 # the fifth of them that validate cannot tune sparse terms, or tell whether those help.
 _FEW_EVENTS = 100
@@ -300,3 +301,8 @@ def _check_targets(block: Block, loss: Loss, names: tuple[str, ...]) -> Block:
             f"{loss.display_name} needs targets {wanted}."
         )
     return block
+
+
+def n_validation_rows(max_scores: int, n_outputs: int) -> int:
+    """Return how many rows to validate on, if they should have no more than so many scores."""
+    return int(np.clip(max_scores // n_outputs, ROUGH_VALIDATION_ROWS, VALIDATION_ROWS))

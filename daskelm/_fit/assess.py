@@ -8,7 +8,7 @@ from daskelm._data.columns.targets import Classes
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.split.validation import Validation
-from daskelm._data.table import VALIDATION_ROWS, TrainingTable
+from daskelm._data.table import ROUGH_VALIDATION_ROWS, VALIDATION_ROWS, TrainingTable
 from daskelm._errors import Remedy
 from daskelm._fit.explain import explain, importance_only, scores_of, time_column
 from daskelm._fit.forecast.errors import with_backtests
@@ -24,7 +24,6 @@ from daskelm._terms.base import Term
 
 # With many outputs, fewer validation rows are used.
 _MAX_SCORES = 1_000_000
-_MIN_ROWS = 1000
 MIN_VALIDATION_ROWS = 50  # Fewer new rows do not replace what a model knows of its errors.
 _MAX_TYPICAL_SHIFT = 0.25  # standard deviations of an input
 _MAX_INTERVAL_INPUTS = 300  # With more, intervals go by the prediction alone, which saves memory.
@@ -104,7 +103,7 @@ def _as_predicted(model: Model, validation: Validation | None) -> Validation | N
     if validation is None or not validation.rows.weights.any():
         return None
     order = np.random.default_rng(0).permutation(np.flatnonzero(validation.rows.weights))
-    validation = validation[order[: max(_MAX_SCORES // model.n_outputs, _MIN_ROWS)]]
+    validation = validation[order[: max(_MAX_SCORES // model.n_outputs, ROUGH_VALIDATION_ROWS)]]
     scores = with_offsets(model.predictor.clipped(validation.scores), validation.rows)
     return replace(validation, scores=scores)
 
@@ -168,7 +167,7 @@ def _updated_residuals(model: Model, validation: Validation) -> Residuals:
     # The rows are typical if their inputs are centred as the fit's were.
     shifts = 0 if Z is None else dense(Z).mean(axis=0) - model.features.layer.inputs.mean
     are_typical = bool(np.all(np.abs(shifts) < _MAX_TYPICAL_SHIFT))
-    if are_typical and len(rows) >= min(len(old.scaled), _MIN_ROWS):
+    if are_typical and len(rows) >= min(len(old.scaled), ROUGH_VALIDATION_ROWS):
         residuals = _residuals(model, validation, spreads)
     else:
         residuals = old.followed_by(means, rows.y, rows.weights, Z, spreads(rows.X), are_typical)

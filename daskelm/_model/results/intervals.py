@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from daskelm._data.table import n_validation_rows
 from daskelm._errors import OptionError, UserError
 from daskelm._math.arrays import Bools, Floats, Ints
 from daskelm._math.checks import is_real
@@ -33,10 +34,7 @@ from daskelm._model.results.error_scale import (
     power_law_sizes,
 )
 
-# A model keeps the residuals of this many rows, and of fewer if it has many outputs.
-_MAX_ROWS = 10_000
-_MIN_ROWS = 1000
-_MAX_RESIDUALS = 50_000
+_MAX_RESIDUALS = 50_000  # that a model keeps, of all its outputs together
 # A residual and its prediction would add up to a row's target, which a model must not reveal. So
 # neighbouring predictions are replaced by their mean. These bins are far finer than the groups.
 _MAX_BINS = 200
@@ -413,7 +411,7 @@ class Band:
 
 def rows_to_keep(n_outputs: int) -> int:
     """Return of how many validation rows a model should keep the residuals."""
-    return int(np.clip(_MAX_RESIDUALS // n_outputs, _MIN_ROWS, _MAX_ROWS))
+    return n_validation_rows(_MAX_RESIDUALS, n_outputs)
 
 
 def _are_whole(Y: Floats) -> Bools:

@@ -15,7 +15,7 @@ from daskelm._data.scan.sample import Sample
 from daskelm._data.split.roles import Roles
 from daskelm._data.split.splitters import segments
 from daskelm._data.split.validation import Validation
-from daskelm._data.table import VALIDATION_ROWS, TrainingTable
+from daskelm._data.table import TrainingTable, n_validation_rows
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 from daskelm._terms.dense.hidden_layer import BATCH_ROWS, Features, Layer, Scorer
@@ -30,7 +30,6 @@ from daskelm._terms.dense.ridge.spectrum import (
 # Closer to 1 than this, a leverage says only that the fit passes through the row.
 INTERPOLATES = 1e-10
 _MAX_SCORES = 3_000_000  # Hundreds of classes get fewer rows, since scores are copied often.
-_MIN_ROWS = 1000
 # So many equal rows lie in every fold, and one more or less in a fit changes little.
 _COPIES_IN_EVERY_FOLD = 10
 
@@ -56,7 +55,7 @@ def validate_plain_elm(
     has_exposure: bool,
 ) -> Validation | None:
     """Return sampled rows with their out-of-sample scores, or ``None`` if there are none."""
-    max_rows = int(np.clip(_MAX_SCORES // table.n_outputs, _MIN_ROWS, VALIDATION_ROWS))
+    max_rows = n_validation_rows(_MAX_SCORES, table.n_outputs)
     if table.eval_set:
         examples = table.eval_set.examples
         if table.classes:
