@@ -12,7 +12,7 @@ from daskelm._fit.forecast.errors import _error_shares
 from daskelm._fit.forecast.normalise import _linear_spline, windows_at
 from daskelm._terms.series.history import CellGrid, naive_errors, seasonal_naive
 from daskelm._terms.series.index import SeriesIndex
-from daskelm._terms.series.mixture import Coupling
+from daskelm._terms.series.mixture import TARGETS, Coupling
 from daskelm._terms.series.seasons import find_periods
 from daskelm._terms.series.smoothers import LEVEL_RATES, TREND_RATES, Bank
 from daskelm._terms.series.time_axis import TimeAxis
@@ -81,7 +81,7 @@ def test_histories_from_a_pass_in_runs_are_the_cells_means(monkeypatch):
     sums = pd.DataFrame({"y": weights * y[:, 0], "w": weights}).groupby(list(X.T)).sum()
     with dask.config.set({"daskelm.block-bytes": 1000}):
         for rows in axis.mark(Block(X, y, weights)), rows_of(X, y, weights).apply(axis.mark):
-            runs = [history.targets for history in grid.histories(rows, Coupling("add"))]
+            runs = [history[TARGETS] for history in grid.histories(rows, Coupling("add"))]
             assert len(runs) == 3
             np.testing.assert_allclose(np.vstack(runs), (sums.y / sums.w).unstack())
 

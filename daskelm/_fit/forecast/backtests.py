@@ -21,12 +21,13 @@ from daskelm._math.arrays import Floats, Ints
 from daskelm._terms.base import ZERO_PRIOR, total_scores
 from daskelm._terms.dense.hidden_layer import Scorer
 from daskelm._terms.dense.term import dense_of
-from daskelm._terms.series.history import History, seasonal_naive
-from daskelm._terms.series.mixture import Mixture
+from daskelm._terms.series.history import seasonal_naive
+from daskelm._terms.series.mixture import ADJUSTED, TARGETS, Mixture
 
 _MAX_TRAINING_ROWS = 100_000  # on which the static terms are solved again
 _MAX_FORECAST_ROWS = 20_000  # after each cut, times the outputs
 _ORIGINS_PER_HORIZON = 4  # Origins that lie closer would only repeat each other's errors.
+_SMALL_SHARE = 0.1  # the quantile that is a small amount, and the least zeros per positive value
 
 
 @dataclass(frozen=True)
@@ -39,15 +40,18 @@ class Runs:
         Their places in the panel.
     cuts, origins
         The grid's first column after the cut, and after the origin.
+    distances
+        The steps from the origin to the row.
     static, naive, factors
         The static terms' scores, the seasonal naive forecast, and the factors for holidays.
     ways, errors, rates
-        What `Mixture.ways` and `Mixture.error_sizes` gave at the origin.
+        What `Mixture.ways` and `Mixture.error_sizes` gave at the origin. Without states, nothing.
     """
 
     rows: Ints
     cuts: Ints
     origins: Ints
+    distances: Ints
     static: Floats
     naive: Floats
     factors: Floats
@@ -59,6 +63,14 @@ class Runs:
     def concatenate(cls, runs: list["Runs"]) -> "Runs":
         by_field = zip(*(vars(run).values() for run in runs), strict=True)
         return cls(*map(np.concatenate, by_field))
+
+    def scores(self, mixture: Mixture | None) -> Floats:
+        """Return the rows' scores under a mixture's weights, or of the static terms alone."""
+        if mixture is None:
+            return self.static
+        distances = self.distances[:, None]
+        intercepts, slopes = mixture.score_coefficients(self.ways, distances, self.factors)
+        return intercepts + slopes * self.static
 
 
 @dataclass(frozen=True)
@@ -85,80 +97,71 @@ class Backtester:
         has_folds = self.timing.is_forward and dense_of(self.fitted.terms).readout.folds
         return bool(self.fitted.rows or has_folds)
 
-    def fit_mixture(self, history: History) -> Mixture:
+    def fit_mixture(self, history: Floats) -> Mixture:
         """Return the forecasters of a history of the panel's series, which has no holidays."""
-        grid, y = self.panel.grid, self.panel.rows.y
-        return Mixture.fit(
-            self.normalisation.coupling,
-            history.targets,
-            history.adjusted,
-            grid.first_step,
-            self.periods,
-            grid.axis.horizon,
-            targets_are_integers=not (y % 1).any(),
-            is_centred=self.normalisation.levels is None,
-        )
+        grid, coupling = self.panel.grid, self.normalisation.coupling
+        # A series that has been zero or constant may yet change, so its errors need a floor.
+        if coupling.has_identity_link:
+            followed = dict(enumerate(history))
+            unit = _small_amount(history[TARGETS]) if (self.panel.rows.y % 1).any() else 1.0
+        else:
+            followed, unit = {ADJUSTED: history[ADJUSTED]}, _small_amount(history[ADJUSTED])
+        horizon = grid.axis.horizon
+        return Mixture.fit(coupling, followed, grid.first_step, self.periods, horizon, unit)
 
     def _runs_after(self, number: int) -> Iterator[Runs]:
         """Yield the runs between the cut of this number and the next one."""
-        panel, grid, coupling = self.panel, self.panel.grid, self.normalisation.coupling
-        horizon, outputs = grid.axis.horizon, np.arange(grid.n_outputs)
-        cut, *later_cuts = grid.columns(self.timing.cuts[number:]).tolist()
+        panel, grid, horizon = self.panel, self.panel.grid, self.panel.axis.horizon
+        cut, next_cut, *_ = *grid.columns(self.timing.cuts[number:]).tolist(), grid.n_steps
         scores = self._static_scores(number, cut) if cut else None
         if scores is None:
             return
-        actual = history = grid.history(panel.rows, coupling, scores)
-        holiday_factors = np.ones(history.targets.shape)
+        history = grid.history(panel.rows, self.normalisation.coupling, scores)
+        actual = history[TARGETS]
+        holiday_factors = np.ones(actual.shape)
         if holidays := self.normalisation.holidays:
             numbers = holidays.numbers(grid.axis, grid.steps)
-            effects = holidays.effects_in(
-                history.targets[:, :cut], numbers[:cut], grid.axis, grid.n_outputs
-            )
-            series = np.arange(len(effects))[:, None]
-            holiday_factors = replace(holidays, effects=effects).factors(series, numbers)
-            history = history.without(numbers >= 0)
-        mixture = self.fit_mixture(history[:cut]) if self.timing.tries_states else None
+            holiday_factors = holidays.factors_in(actual[:, :cut], grid)[:, numbers]
+            history = holidays.left_out(history, grid)
 
-        length = max([*later_cuts, grid.n_steps][0] - cut, 1)
-        spacing = max(length / n_origins(len(grid.index)), horizon / _ORIGINS_PER_HORIZON, 1)
-        stop = grid.n_steps
-        if not mixture:  # Without states, a row's forecast is the same from any origin.
-            spacing, stop = horizon, cut + length
+        length = max(next_cut - cut, 1)
+        is_wanted = panel.rows.time >= self.timing.cuts[number]
+        if self.timing.tries_states:
+            mixture = self.fit_mixture(history[..., :cut])
+            spacing = max(length / n_origins(len(grid.index)), horizon / _ORIGINS_PER_HORIZON, 1)
+        else:  # Without states, a row's forecast is the same from any origin.
+            mixture, spacing = None, horizon
+            is_wanted &= panel.columns < cut + length
         origins = cut + np.arange(0, length, spacing).astype(int)
-        is_after_cut, done = panel.rows.time >= self.timing.cuts[number], cut
+        max_rows, done = max(_MAX_FORECAST_ROWS // (len(origins) * grid.n_outputs), 1), cut
         for origin in origins.tolist():
-            is_chosen = (
-                is_after_cut
-                & (origin <= panel.columns)
-                & (panel.columns < min(origin + horizon, stop))
-            )
+            distances = panel.columns - origin + 1
+            is_chosen = is_wanted & (distances > 0) & (distances <= horizon)
             if mixture:  # A series that has not begun would tell nothing of the states.
-                has_begun = np.isfinite(history.targets[:: grid.n_outputs, :origin]).sum(axis=1) > 0
+                has_begun = np.isfinite(history[TARGETS, :: grid.n_outputs, :origin]).any(axis=1)
                 is_chosen &= has_begun[panel.series]
-            max_rows = max(_MAX_FORECAST_ROWS // (len(origins) * grid.n_outputs), 1)
             rows = np.flatnonzero(is_chosen)[:max_rows]
             if not len(rows):
                 continue
-            series = panel.series[rows, None] * grid.n_outputs + outputs
-            columns = panel.columns[rows, None] + 0 * outputs
-            ways = errors = rates = np.zeros((*series.shape, 0))
+            series, columns = grid.rows(panel.series[rows]), panel.columns[rows, None]
+            ways = errors = rates = np.zeros(0)
             if mixture:
-                recent = history[done:origin]
-                mixture.advance(recent.targets, recent.adjusted, grid.first_step + done)
+                for way, forecaster in mixture.forecasters.items():
+                    recent = history[way, :, done:origin]
+                    forecaster.bank.advance(forecaster.states, recent, grid.first_step + done)
                 done = origin
-                steps = grid.first_step + columns
-                if grid.axis.column is None:  # Predictions will not know their distance either.
-                    steps = np.full_like(steps, grid.first_step + origin + (horizon - 1) // 2)
-                ways = mixture.ways(series.ravel(), steps.ravel()).reshape(*series.shape, -1)
-                errors, rates = (sizes[series] for sizes in mixture.error_sizes())
-            past = actual.targets[:, :origin]
-            naive = seasonal_naive(past, self.naive_period, series, columns)
+                # If the time is no input, predictions will not know their distance either.
+                asked = origin + (horizon - 1) // 2 if grid.axis.column is None else columns
+                ways = mixture.ways(series, np.add(grid.first_step, asked))
+                errors, rates = mixture.error_sizes()[:, series]
+            naive = seasonal_naive(actual[:, :origin], self.naive_period, series, columns)
             yield Runs(
                 rows,
                 cuts=np.full(len(rows), cut),
                 origins=np.full(len(rows), origin),
+                distances=distances[rows],
                 static=scores[rows],
-                naive=np.where(np.isnan(naive), np.nanmean(past), naive),
+                naive=np.where(np.isnan(naive), np.nanmean(actual[:, :origin]), naive),
                 factors=holiday_factors[series, columns],
                 ways=ways,
                 errors=errors,
@@ -193,3 +196,10 @@ class Backtester:
         earlier = normalisation(earlier[:_MAX_TRAINING_ROWS]).weighted()
         earlier = replace(earlier, position=np.arange(len(earlier)))
         return self.fitted.scales.divided(with_base(earlier))
+
+
+def _small_amount(values: Floats) -> float:
+    """Return a low quantile of the positive values if many others are zero, or else zero."""
+    positive = values[values > 0]
+    is_intermittent = np.sum(values == 0) > _SMALL_SHARE * len(positive) > 0
+    return float(np.quantile(positive, _SMALL_SHARE)) if is_intermittent else 0.0

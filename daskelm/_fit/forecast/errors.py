@@ -36,12 +36,7 @@ _N_BANDS = 8  # of distances ahead
 
 
 def validated(
-    model: Model,
-    table: TrainingTable,
-    panel: Panel,
-    runs: Runs,
-    scores: Floats,
-    mixture: Mixture | None,
+    model: Model, table: TrainingTable, panel: Panel, runs: Runs, mixture: Mixture | None
 ) -> tuple[Model, Validation]:
     """Return the model with an outlook that knows its errors, and the runs as validation rows.
 
@@ -49,8 +44,8 @@ def validated(
     """
     outlook, axis = model.outlook, panel.axis
     assert outlook and outlook.errors
-    rows, scores = panel.rows[runs.rows], model.predictor.clipped(scores.copy())
-    distances = panel.columns[runs.rows] - runs.origins + 1.0
+    rows, distances = panel.rows[runs.rows], runs.distances
+    scores = model.predictor.clipped(runs.scores(mixture).copy())
     scales, rates = np.ones(scores.shape), np.zeros(len(rows))
     if mixture and outlook.errors.scales is not None:
         scales, rates = mixture.mixed(runs.errors), mixture.mixed(runs.rates)[:, 0]

@@ -20,6 +20,7 @@ from daskelm._model.inference import Interval, Output
 from daskelm._model.model import Model
 from daskelm._terms.series.index import keys_of, names_of, weekday_bits
 from daskelm._terms.series.outlook import Outlook
+from daskelm._terms.series.term import SeriesForecast
 from daskelm._terms.series.time_axis import TimeAxis
 
 REPEATED_STEPS = (
@@ -223,7 +224,7 @@ def _contributions(future: Future, rows: Block) -> dict[str, Floats]:
     shares = Contributions(model.predictor)(rows.X)
     of_series = shares[..., [*future.label_columns, -1]].sum(axis=-1)
     trend = season = np.zeros(of_series.shape)
-    if term:
+    if isinstance(term, SeriesForecast):
         trend, season = term.trend_and_season(rows.X)
     _, series = np.unique(keys_of(names_of(rows.X, future.outlook.series)), return_inverse=True)
     sums = sums_by_group(series, series.max() + 1, of_series - trend - season)

@@ -17,8 +17,8 @@ from daskelm._data.rows.rows import Rows
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 from daskelm._terms.dense.hidden_layer import Scorer
-from daskelm._terms.series.history import CellGrid, History, known_mean
-from daskelm._terms.series.mixture import Coupling
+from daskelm._terms.series.history import CellGrid, known_mean
+from daskelm._terms.series.mixture import ADJUSTED, Coupling
 from daskelm._terms.series.seasons import Holidays
 from daskelm._terms.series.term import Curves
 
@@ -59,27 +59,9 @@ class Normalisation:
         n_steps = last_step + 1 - self.grid.first_step
         histories = self.grid.histories(rows, self.coupling, self.of_inputs)
         knots = slow_knots(self.grid, last_step, has_season=self.of_inputs is None)
-        return self.fitted((history[:n_steps] for history in histories), knots)
-
-    def fitted(self, histories: Iterable[History], knots: Floats) -> "Normalisation":
-        """Return the normalisation by the levels of all the grid's series, which come in runs."""
-        heights, deviations = [], []
-        for history in histories:
-            values = history.adjusted
-            steps = self.grid.steps[: values.shape[1]]
-            windows, means = windows_at(steps, knots), known_mean(values)[:, None]
-            levels = means + _linear_spline(values - means, windows)
-            if self.coupling.is_relative:
-                levels = np.where(means > 0, np.maximum(levels, _MIN_LEVEL * means), levels)
-            along = levels @ windows
-            differences = values - along
-            if self.coupling.is_relative:
-                differences /= np.where(along > 0, along, np.nan)
-            heights.append(levels)
-            deviations.append(np.sqrt(known_mean(differences**2)))
-        shape = len(self.grid.index), self.grid.n_outputs
-        curves = Curves(knots, np.vstack(heights).reshape(*shape, -1).swapaxes(1, 2))
-        return replace(self, levels=curves, deviations=np.concatenate(deviations).reshape(shape))
+        histories = (history[..., :n_steps] for history in histories)
+        levels, deviations = slow_levels(self.grid, self.coupling, histories, knots)
+        return replace(self, levels=levels, deviations=deviations)
 
     def __call__(self, block: Block) -> Block:
         """Return the block with normalised targets and weights. Stray times get no weight."""
@@ -110,6 +92,29 @@ class Normalisation:
         usual = [np.median(d[d > 0]) if d.any() else 1.0 for d in self.deviations.T]
         variances = np.mean((self.deviations / usual) ** 2, axis=1)
         return np.r_[1 / variances.clip(1 / _MAX_WEIGHT), 0]
+
+
+def slow_levels(
+    grid: CellGrid, coupling: Coupling, histories: Iterable[Floats], knots: Floats
+) -> tuple[Curves, Floats]:
+    """Return a `Normalisation`'s levels and deviations for series that come in batches."""
+    heights, deviations = [], []
+    for history in histories:
+        values = history[ADJUSTED]
+        windows = windows_at(grid.steps[: values.shape[1]], knots)
+        means = known_mean(values)[:, None]
+        levels = means + _linear_spline(values - means, windows)
+        if coupling.is_relative:
+            levels = np.where(means > 0, np.maximum(levels, _MIN_LEVEL * means), levels)
+        along = levels @ windows
+        differences = values - along
+        if coupling.is_relative:
+            differences /= np.where(along > 0, along, np.nan)
+        heights.append(levels)
+        deviations.append(np.sqrt(known_mean(differences**2)))
+    shape = len(grid.index), grid.n_outputs
+    curves = Curves(knots, np.vstack(heights).reshape(*shape, -1).swapaxes(1, 2))
+    return curves, np.concatenate(deviations).reshape(shape)
 
 
 def _linear_spline(values: Floats, windows: Floats) -> Floats:

@@ -77,8 +77,8 @@ def backtest(model: Model, rows: Rows, settings: Settings, origins: Any) -> Iter
         later = later[np.lexsort([near.time[later], index(near.X[later])])]
         grid = CellGrid(replace(axis, last_step=origin), index, first_step, model.n_outputs)
         past = replace(near[steps <= origin], offset=None, sample_weight=None)
-        history = grid.history(past, Coupling("add"), np.zeros(past.y.shape))
-        flat = index(near.X[later])[:, None] * model.n_outputs + np.arange(model.n_outputs)
+        targets, _ = grid.history(past, Coupling("add"), np.zeros(past.y.shape))
+        flat = grid.rows(index(near.X[later]))
         columns = model.columns
         labels = {"origin": as_given(origin_time.repeat(len(later)), columns[axis.column])}
         for column in (*series, axis.column):
@@ -86,7 +86,7 @@ def backtest(model: Model, rows: Rows, settings: Settings, origins: Any) -> Iter
         results = {
             "target": near.y[later],
             "prediction": predictions(refit, as_refit[later]),
-            "naive": seasonal_naive(history.targets, period, flat, steps[later, None] - first_step),
+            "naive": seasonal_naive(targets, period, flat, steps[later, None] - first_step),
         }
         yield with_results(pd.DataFrame(labels), results, model)
 

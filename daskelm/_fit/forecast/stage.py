@@ -22,8 +22,8 @@ from daskelm._math.arrays import Floats, Ints
 from daskelm._model.model import Model
 from daskelm._model.support import support_of
 from daskelm._terms.base import total_scores
-from daskelm._terms.series.history import CellGrid, History, naive_errors
-from daskelm._terms.series.mixture import Mixture
+from daskelm._terms.series.history import CellGrid, naive_errors
+from daskelm._terms.series.mixture import TARGETS, Mixture
 from daskelm._terms.series.outlook import Outlook, SeriesErrors
 from daskelm._terms.series.seasons import Holidays, find_periods
 from daskelm._terms.series.smoothers import States
@@ -53,7 +53,7 @@ def with_forecast(
     history = panel.grid.history(rows, coupling, total_scores(model.terms, rows.X))
     periods = plan.settings.seasons
     if periods is None:
-        periods = find_periods(history.targets, panel.axis)
+        periods = find_periods(history[TARGETS], panel.axis)
     periods = () if panel.axis.column is None else tuple(p for p in periods if p > 1)
     naive_period = min(periods, default=1)
     note("Backtesting")
@@ -61,17 +61,18 @@ def with_forecast(
     with one_core():
         runs = backtester.runs()
 
-    mixture, scores = None, runs.static if runs else None
+    mixture = None
     if timing.tries_states:
-        if holidays := normalisation.holidays:
-            history = history.without(holidays.numbers(panel.axis, panel.grid.steps) >= 0)
+        if normalisation.holidays:
+            history = normalisation.holidays.left_out(history, panel.grid)
         with one_core():
             mixture = backtester.fit_mixture(history)
+        is_centred = normalisation.levels is None
         if runs:
-            mixture, scores = _weighted(mixture, runs, panel)
-        is_optional = not (timing.needs_states or normalisation.levels)
-        if is_optional and not _gains(model, panel, runs, scores):
-            mixture, scores = None, runs.static if runs else None
+            mixture = _weighted(mixture, runs, panel, is_centred)
+        is_optional = is_centred and not timing.needs_states
+        if is_optional and not (runs and _gains(model, panel, runs, mixture)):
+            mixture = None
             model = replace(model, skipped=model.skipped | {"Levels": "backtests showed no gain"})
 
     if mixture:
@@ -85,14 +86,14 @@ def with_forecast(
         if not (follows_the_mean or panel.is_intermittent or panel.has_repeated_steps):
             errors = errors.with_scales_of(term)
     else:
-        errors = SeriesErrors.of(panel.grid.index, naive_errors(history.targets, naive_period))
+        errors = SeriesErrors.of(panel.grid.index, naive_errors(history[TARGETS], naive_period))
     outlook = Outlook(
         panel.axis, timing.series, panel.catalogue, naive_period, panel.has_repeated_steps, errors
     )
     model = replace(model, outlook=outlook)
-    if runs is None or scores is None:
+    if runs is None:
         return model, None
-    model, validation = validated(model, table, panel, runs, scores, mixture)
+    model, validation = validated(model, table, panel, runs, mixture)
     if backtester.is_out_of_sample or table.eval_set:
         return model, validation
     if mixture:
@@ -100,36 +101,32 @@ def with_forecast(
     return model, fitted.validation
 
 
-def _weighted(mixture: Mixture, runs: Runs, panel: Panel) -> tuple[Mixture, Floats]:
-    """Return the mixture with the weights that suit the runs, and its scores for their rows."""
-    rows, n_outputs = panel.rows[runs.rows], panel.grid.n_outputs
-    targets, effects = mixture.coupling.observed(rows, runs.static)
-    ways = runs.ways.reshape(targets.size, -1)
-    distances = np.repeat(panel.columns[runs.rows] - runs.origins + 1, n_outputs)
+def _weighted(mixture: Mixture, runs: Runs, panel: Panel, is_centred: bool) -> Mixture:
+    """Return the mixture with the weights that suit the runs."""
+    rows, coupling = panel.rows[runs.rows], mixture.coupling
+    targets, effects = coupling.observed(rows, runs.static)
     # Errors are scaled by those of the series' better bank, so that all series count alike.
-    sizes = np.nanmin(runs.errors, axis=-1) * (effects if mixture.coupling.kind == "log" else 1)
-    sizes = sizes.ravel() * np.sqrt(1 + (distances - 1) * np.nanmean(runs.rates, -1).ravel() ** 2)
+    sizes = np.nanmin(runs.errors, axis=-1) * (effects if coupling.kind == "log" else 1)
+    sizes *= np.sqrt(1 + (runs.distances[:, None] - 1) * np.nanmean(runs.rates, axis=-1) ** 2)
     if panel.has_repeated_steps:  # A row's error is then mostly its own, and not its cell's.
-        sizes = np.tile(np.std(targets - effects, axis=0), len(rows)) + np.finfo(np.float32).tiny
-    means = mixture.means(ways, effects.ravel()) * runs.factors.reshape(-1, 1)
-    errors = (means - targets.reshape(-1, 1)) / sizes[:, None]
-    row_weights = np.repeat(rows.weights, n_outputs)
-    mixture = mixture.weighted(errors, distances, row_weights)
-    if len(panel.catalogue) * n_outputs > _MAX_SERIES_WITH_TWO_BANKS:
-        mixture = mixture.with_one_bank().weighted(errors, distances, row_weights)
-    intercepts, slopes = mixture.score_coefficients(ways, distances, runs.factors.ravel())
-    return mixture, (intercepts + slopes * runs.static.ravel()).reshape(targets.shape)
+        sizes = np.std(targets - effects, axis=0) + np.finfo(np.float32).tiny
+    means = coupling.means(runs.ways, effects[..., None])
+    means[..., TARGETS] = runs.ways[..., TARGETS]  # This way knows no static terms.
+    errors = (means * runs.factors[..., None] - targets[..., None]) / sizes[..., None]
+    mixture = mixture.weighted(errors, runs.distances, rows.weights, is_centred)
+    if len(panel.catalogue) * panel.grid.n_outputs <= _MAX_SERIES_WITH_TWO_BANKS:
+        return mixture
+    return mixture.with_one_bank().weighted(errors, runs.distances, rows.weights, is_centred)
 
 
-def _gains(model: Model, panel: Panel, runs: Runs | None, new: Floats | None) -> bool:
-    """Return whether the runs' new scores have clearly less loss than their static ones."""
-    if runs is None or new is None:
-        return False
-    rows, old = panel.rows[runs.rows], runs.static
-    new_loss, old_loss = (
-        rows.weights @ model.loss(with_offsets(scores, rows), rows.y)[0] for scores in (new, old)
+def _gains(model: Model, panel: Panel, runs: Runs, mixture: Mixture) -> bool:
+    """Return whether the runs have clearly less loss with the mixture than without."""
+    rows = panel.rows[runs.rows]
+    with_states, without_states = (
+        rows.weights @ model.loss(with_offsets(scores, rows), rows.y)[0]
+        for scores in (runs.scores(mixture), runs.static)
     )
-    return bool(new_loss < (1 - _CLEAR_GAIN) * old_loss)
+    return with_states < (1 - _CLEAR_GAIN) * without_states
 
 
 def _series_term(
@@ -151,7 +148,7 @@ def run_banks(
     mixture: Mixture,
     places: Ints,
     grid: CellGrid,
-    histories: Iterable[History],
+    histories: Iterable[Floats],
     holidays: Holidays | None,
     naive_period: int,
 ) -> tuple[Mixture, Holidays | None, Floats]:
@@ -159,21 +156,24 @@ def run_banks(
 
     ``places`` has for each series and output its row in the mixture's states, or a negative number
     if it is new. This returns the mixture with the states of the grid's series, the holidays with
-    their effects in these histories, and the histories' `naive_errors`.
+    their factors in these histories, and the histories' `naive_errors`.
     """
-    states, naive, effects, start = [], [], [], 0
+    states: dict[int, list[States]] = {way: [] for way in mixture.forecasters}
+    naive, factors = [], []
     for history in histories:
-        naive.append(naive_errors(history.targets, naive_period))
+        rows, places = np.split(places, [history.shape[1]])
+        naive.append(naive_errors(history[TARGETS], naive_period))
         if holidays:
-            numbers = holidays.numbers(grid.axis, grid.steps)
-            effects.append(holidays.effects_in(history.targets, numbers, grid.axis, grid.n_outputs))
-            history = history.without(numbers >= 0)
-        rows = places[start : start + len(history.targets)]
-        start += len(rows)
-        batch = mixture.with_states([each.states_at(rows) for each in mixture.forecasters])
-        batch.advance(history.targets, history.adjusted, grid.first_step)
-        states.append([each.states.compact(len(grid.index)) for each in batch.forecasters])
-    mixture = mixture.with_states(list(map(States.concatenate, zip(*states, strict=True))))
+            factors.append(holidays.factors_in(history[TARGETS], grid))
+            history = holidays.left_out(history, grid)
+        for way, forecaster in mixture.forecasters.items():
+            batch = forecaster.states_at(rows)
+            forecaster.bank.advance(batch, history[way], grid.first_step)
+            states[way].append(batch.compact(len(grid.index)))
+    forecasters = {
+        way: replace(forecaster, states=States.concatenate(states[way]))
+        for way, forecaster in mixture.forecasters.items()
+    }
     if holidays:
-        holidays = replace(holidays, effects=np.vstack(effects))
-    return mixture, holidays, np.concatenate(naive)
+        holidays = replace(holidays, factors=np.vstack(factors))
+    return replace(mixture, forecasters=forecasters), holidays, np.concatenate(naive)

@@ -7,7 +7,7 @@ import numpy as np
 
 from daskelm._errors import UserError
 from daskelm._fit.forecast.future import time_as_text
-from daskelm._fit.forecast.normalise import MAX_KNOTS, Normalisation, coupling_for
+from daskelm._fit.forecast.normalise import MAX_KNOTS, Normalisation, coupling_for, slow_levels
 from daskelm._fit.forecast.stage import run_banks
 from daskelm._fit.forecast.timing import usual_window
 from daskelm._fit.new_rows import NewRows
@@ -61,8 +61,10 @@ class SeriesUpdate:
 
     Attributes
     ----------
-    state, old_places
-        The model's state, and for each series its place in that, or -1 if it is new.
+    state
+        The model's state. All but its mixture has grown to the new series already.
+    places
+        For each series and output, its row in that mixture, or a negative number if it is new.
     normalisation
         It takes each series' mean out of the new rows, so that the static terms are not credited
         with what the states will follow.
@@ -70,7 +72,7 @@ class SeriesUpdate:
 
     outlook: Outlook
     state: SeriesState
-    old_places: Ints
+    places: Ints
     normalisation: Normalisation
 
     @classmethod
@@ -86,40 +88,35 @@ class SeriesUpdate:
         axis, coupling = outlook.axis, state.mixture.coupling
         first_step = int(axis.steps(catalogue.first).min())
         grid = CellGrid.of(axis, index, first_step, model.n_outputs, new.survey.n_rows)
+        places = grid.rows(old_places).ravel()
+        if holidays := state.holidays:
+            # A new series has the places just before zero, which get each output's mean factors.
+            by_series = holidays.factors.reshape(len(term.index), model.n_outputs, -1)
+            factors = np.vstack([holidays.factors, by_series.mean(axis=0)])
+            state = replace(state, holidays=replace(holidays, factors=factors[places]))
+
         # Both knots lie before the new rows, which therefore all get one level.
         knots = grid.first_step - np.array([2.0, 1.0])
-        normalisation = Normalisation(grid, coupling, holidays=state.holidays)
         histories = grid.histories(new.rows, coupling, model.static_predictor)
-        fitted = normalisation.fitted(histories, knots)
+        levels, new_deviations = slow_levels(grid, coupling, histories, knots)
         deviations = None
-        if state.deviations is not None and fitted.deviations is not None:
-            old = np.where(old_places[:, None] < 0, 0, state.deviations[old_places])
-            deviations = np.maximum(old, fitted.deviations)
-        if not model.classes:
-            normalisation = replace(fitted, deviations=deviations)
-        return cls(outlook, state, old_places, normalisation)
+        if state.deviations is not None:
+            kept = np.where(old_places[:, None] < 0, new_deviations, state.deviations[old_places])
+            past = _extended(state.past, old_places, levels, grid.steps.mean())
+            state = replace(state, past=past, deviations=kept)
+            deviations = np.maximum(kept, new_deviations)
+        levels_to_remove = None if model.classes else levels
+        normalisation = Normalisation(grid, coupling, levels_to_remove, deviations, holidays)
+        return cls(outlook, state, places, normalisation)
 
     def run_on(self, model: Model, new: NewRows) -> Model:
         """Return the model of updated static terms with its series run on, by one more pass."""
-        grid, mixture, holidays = self.normalisation.grid, self.state.mixture, self.state.holidays
-        n_outputs, is_new = grid.n_outputs, self.old_places < 0
-        places = (self.old_places[:, None] * n_outputs + np.arange(n_outputs)).ravel()
-        histories = grid.histories(new.rows, mixture.coupling, model.static_predictor)
+        grid, state = self.normalisation.grid, self.state
+        histories = grid.histories(new.rows, state.mixture.coupling, model.static_predictor)
         mixture, _, new_naive = run_banks(
-            mixture, places, grid, histories, holidays, self.outlook.naive_period
+            state.mixture, self.places, grid, histories, state.holidays, self.outlook.naive_period
         )
-        if holidays:
-            # A new series has the places just before zero, which get each output's mean effects.
-            by_series = np.split(holidays.effects, len(holidays.effects) // n_outputs)
-            effects = np.vstack([holidays.effects, np.mean(by_series, axis=0)])
-            holidays = replace(holidays, effects=effects[places])
-        deviations = self.state.deviations
-        if deviations is not None and self.normalisation.deviations is not None:
-            deviations = np.where(
-                is_new[:, None], self.normalisation.deviations, deviations[self.old_places]
-            )
-        state = SeriesState(mixture, self._past(), deviations, holidays)
-        term = SeriesForecast.of(grid.axis, grid.index, state)
+        term = SeriesForecast.of(grid.axis, grid.index, replace(state, mixture=mixture))
 
         errors = old = self.outlook.errors
         if old:
@@ -130,19 +127,19 @@ class SeriesUpdate:
             model, terms=(*model.terms, term), outlook=replace(self.outlook, errors=errors)
         )
 
-    def _past(self) -> Curves:
-        """Return the slow levels, which end with those of the new rows for series that had any."""
-        past, during, grid = self.state.past, self.normalisation.levels, self.normalisation.grid
-        if during is None or self.state.deviations is None:
-            return past
-        latest, is_new = during.heights[:, -1:], self.old_places[:, None, None] < 0
-        heights = np.where(is_new, latest, past.heights[self.old_places])
-        middle = grid.steps.mean()
-        if middle <= past.knots[-1]:
-            return Curves(past.knots, heights)
-        heights = np.concatenate([heights, np.where(latest == 0, heights[:, -1:], latest)], axis=1)
-        knots = np.r_[past.knots, middle]
-        if len(knots) <= MAX_KNOTS:
-            return Curves(knots, heights)
-        crowded = 1 + np.argmin(knots[2:] - knots[:-2])
-        return Curves(np.delete(knots, crowded), np.delete(heights, crowded, axis=1))
+
+def _extended(past: Curves, old_places: Ints, new_levels: Curves, middle: float) -> Curves:
+    """Return the slow levels, which end with those of the new rows for series that had any.
+
+    ``old_places`` has each series' row in ``past``, or -1. ``middle`` is the new rows' mean step.
+    """
+    latest = new_levels.heights[:, -1:]
+    heights = np.where(old_places[:, None, None] < 0, latest, past.heights[old_places])
+    if middle <= past.knots[-1]:
+        return Curves(past.knots, heights)
+    heights = np.hstack([heights, np.where(latest == 0, heights[:, -1:], latest)])
+    knots = np.r_[past.knots, middle]
+    if len(knots) <= MAX_KNOTS:
+        return Curves(knots, heights)
+    crowded = 1 + np.argmin(knots[2:] - knots[:-2])
+    return Curves(np.delete(knots, crowded), np.delete(heights, crowded, axis=1))

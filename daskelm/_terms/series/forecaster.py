@@ -26,7 +26,7 @@ _HUBER_THRESHOLD = 1.5
 _MAX_ERROR = 10.0  # Beyond this, an error counts no more towards the bias.
 # The ridge penalty per example, and a further one that is worth so many independent forecasts.
 _PENALTY, _PRIOR_FORECASTS = 0.003, 30
-_BATCH_ROWS = 4096
+BATCH_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -91,15 +91,17 @@ class Forecaster:
             )
         return forecaster
 
-    def __call__(self, series: Ints, steps: Ints) -> tuple[Floats, Floats]:
-        """Return the forecast for each pair of a series and a later step, and its usual error."""
-        result, errors = np.empty((2, len(series)))
-        for rows in spans(len(series), _BATCH_ROWS):
-            forecasts, scales = self.uncorrected(series[rows], steps[rows])
-            correction = scales * (self.features(forecasts, scales) @ self.readout)
-            result[rows] = np.maximum(forecasts.average + correction, forecasts.floors)
-            errors[rows] = scales
-        return result, errors
+    def __call__(self, series: Ints, steps: Ints) -> Floats:
+        """Return the forecasts for pairs of a series and a later step, and their usual errors.
+
+        Both have the shape of the arguments.
+        """
+        corrected, errors = results = np.empty((2, series.size))
+        for rows in spans(series.size, BATCH_ROWS):
+            forecasts, errors[rows] = self.uncorrected(series.flat[rows], steps.flat[rows])
+            correction = errors[rows] * (self.features(forecasts, errors[rows]) @ self.readout)
+            corrected[rows] = np.maximum(forecasts.average + correction, forecasts.floors)
+        return results.reshape(2, *series.shape)
 
     def states_at(self, series: Ints) -> States:
         """Return a copy of some series' states. A negative number gives that of a new series."""
@@ -111,7 +113,7 @@ class Forecaster:
     def error_sizes(self) -> tuple[Floats, Floats]:
         """Return each series' usual error one step ahead, and the rate at which it wanders."""
         errors, rates = np.empty((2, len(self.states)))
-        for rows in spans(len(self.states), _BATCH_ROWS):
+        for rows in spans(len(self.states), BATCH_ROWS):
             weights, errors[rows] = self.bank.weights(self.states[rows])
             rates[rows] = self.bank.level_rate(weights)
         return errors + self._least_errors(self.states.n_values), rates

@@ -13,7 +13,7 @@ from daskelm._math.losses.base import Loss
 from daskelm._math.losses.regression import LogScale
 from daskelm._terms.base import Description
 from daskelm._terms.series.index import SeriesIndex
-from daskelm._terms.series.mixture import Coupling, Mixture
+from daskelm._terms.series.mixture import ADJUSTED, Coupling, Mixture
 from daskelm._terms.series.term import Curves, SeriesState, SeriesTerm
 from daskelm._terms.series.time_axis import TimeAxis
 
@@ -79,12 +79,11 @@ class Levels(SeriesTerm):
         times = axis.times(axis.last_step + 1 + np.arange(period))
         scores = self.at(np.repeat(np.arange(n_series), period), np.tile(times, n_series))
         cycle: Floats = scores.reshape(n_series, period, -1).swapaxes(1, 2).reshape(-1, period)
-        values = np.tile(coupling.states(cycle), 2)
+        values = np.tile(np.exp(cycle) if coupling.kind == "log" else cycle * coupling.curvature, 2)
         first_step = axis.last_step + 1 - values.shape[1]
-        mixture = Mixture.fit(coupling, None, values, first_step, periods, axis.horizon)
-        assert mixture.of_adjusted
+        mixture = Mixture.fit(coupling, {ADJUSTED: values}, first_step, periods, axis.horizon, 0.0)
         # A history without noise can teach nothing to the regression that corrects the smoothers.
-        mixture.of_adjusted.readout[:] = 0
+        mixture.first.readout[:] = 0
         means = values.mean(axis=1).reshape(n_series, 1, -1).repeat(2, axis=1)
         past = Curves(np.array([axis.last_step - 1.0, axis.last_step]), means)
         deviations = np.ones((n_series, scores.shape[1]))

@@ -8,6 +8,9 @@ series at a time. To *spool* is to keep in temporary files, or on a cluster's wo
 The *static* terms are the parts of the model that compute a *score* from the inputs, and not from a
 series' past. Their *effect* is what their score adds to a series' level, or multiplies it by. A
 `Coupling` says which, and its ``observed`` gives each row's target and effect.
+
+A *history* is two such matrices, in an array of shape (2, n_series * n_outputs, n_steps): of the
+targets, and of the targets *adjusted* for that effect. A cell that has no rows is NaN.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +24,7 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.spool import spooled
 from daskelm._math.arrays import Floats, Ints, Matrix, spans, sums_by_group
 from daskelm._terms.series.index import SeriesIndex
-from daskelm._terms.series.mixture import Coupling
+from daskelm._terms.series.mixture import ADJUSTED, Coupling
 from daskelm._terms.series.time_axis import TimeAxis
 
 MAX_CELLS = 2**21  # of one matrix, counted once for each output
@@ -34,24 +37,6 @@ _MEDIAN_STEPS = 15
 
 Score = Callable[[Matrix], Floats]
 Piece = tuple[Ints, Floats]  # The sorted indices of some cells, and for each its sums.
-
-
-@dataclass(frozen=True)
-class History:
-    """Matrices of shape (n_series * n_outputs, n_steps), with NaN for a cell that has no rows.
-
-    ``adjusted`` are the ``targets`` without the static terms' effect, as a `Coupling` defines it.
-    """
-
-    targets: Floats
-    adjusted: Floats
-
-    def __getitem__(self, steps: slice) -> "History":
-        return History(self.targets[:, steps], self.adjusted[:, steps])
-
-    def without(self, is_skipped: np.ndarray) -> "History":
-        """Return the history with no values at some steps."""
-        return History(*(np.where(is_skipped, np.nan, values) for values in vars(self).values()))
 
 
 @dataclass(frozen=True)
@@ -83,18 +68,22 @@ class CellGrid:
     def n_steps(self) -> int:
         return self.axis.last_step + 1 - self.first_step
 
+    def rows(self, series: Ints) -> Ints:
+        """Return the matrix's rows for these series, of shape (n_series, n_outputs)."""
+        return series[:, None] * self.n_outputs + np.arange(self.n_outputs)
+
     def columns(self, times: Floats) -> Ints:
         """Return the matrix's column for each time."""
         return (self.axis.steps(times) - self.first_step).clip(0, self.n_steps - 1)
 
-    def history(self, rows: Block, coupling: Coupling, scores: Floats) -> History:
+    def history(self, rows: Block, coupling: Coupling, scores: Floats) -> Floats:
         """Return the history of rows in memory, which have these static scores."""
         sums = _dense_sums([self.piece(rows, coupling, scores)], slice(0, len(self.index)), self)
         return self._from_sums(sums, coupling)
 
     def histories(
         self, rows: Rows | Block, coupling: Coupling, static: Score | None = None
-    ) -> Iterator[History]:
+    ) -> Iterator[Floats]:
         """Yield the series' histories in order and in batches, under any ``static`` scores."""
         batches = spans(len(self.index), max(MAX_CELLS // (self.n_steps * self.n_outputs), 1))
         if isinstance(rows, Block):
@@ -114,12 +103,12 @@ class CellGrid:
         values = np.column_stack([np.ones(len(rows)), *coupling.observed(rows, scores)])
         return cells, sums_by_group(places, len(cells), rows.weights[:, None] * values)
 
-    def _from_sums(self, sums: Floats, coupling: Coupling) -> History:
+    def _from_sums(self, sums: Floats, coupling: Coupling) -> Floats:
         means = sums[:, 1:] / np.where(sums[:, :1] > 0, sums[:, :1], np.nan)
         means = means.reshape(-1, self.n_steps, 2, self.n_outputs).transpose(2, 0, 3, 1)
-        targets, effects = means.reshape(2, -1, self.n_steps)
-        values = targets, coupling.adjusted(targets, effects)
-        return History(*(map(_without_outliers, values) if coupling.is_robust else values))
+        history = means.reshape(2, -1, self.n_steps)  # So far its second part has the effects.
+        history[ADJUSTED] = coupling.adjusted(*history)
+        return np.array(list(map(_without_outliers, history))) if coupling.is_robust else history
 
 
 def _scored_piece(

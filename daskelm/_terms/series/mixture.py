@@ -13,6 +13,7 @@ steps ahead. The *ways* to forecast are, in this order:
 Where 3 or 4 lies very far from 2, it is outdated, and 2 takes its place.
 
 Series and outputs are flattened here: output ``k`` of series ``s`` has row ``s * n_outputs + k``.
+A *history* has shape (2, n_rows, n_steps): the targets and the adjusted targets, or NaN if unknown.
 """
 
 from dataclasses import dataclass, replace
@@ -20,17 +21,17 @@ from typing import Literal
 
 import numpy as np
 from scipy.optimize import nnls
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._math.arrays import Floats, Ints
 from daskelm._terms.series.forecaster import Forecaster
-from daskelm._terms.series.smoothers import Bank, States
+from daskelm._terms.series.smoothers import Bank
 
+TARGETS, ADJUSTED = 0, 1  # These are the parts of a history, and the ways that follow them.
 _LONG_HORIZON = 48  # steps; for a shorter horizon, one slow level is enough
-_SLOW_HALF_LIVES = np.array([1 / 16, 1 / 4, 1, 4])  # in horizons
-_SLOWEST = _LONG_HORIZON * _SLOW_HALF_LIVES[-1:]
+_SLOW_HALF_LIVES = 4.0 ** np.arange(-2, 2)  # in horizons
 # A single slow level starts anew if it is so many mean absolute errors from a mean of about twenty
 # recent values. In a steady series, that is four of that mean's standard deviations.
 _RESTART_ERRORS = 1.2
@@ -43,7 +44,6 @@ _HUBER_THRESHOLD = 3.0
 _MAX_ERROR = 1e3  # A series that has been constant has errors beyond any scale.
 _MIN_ERROR = 1e-4  # It may also have none at all.
 _REWEIGHTINGS = 3
-_SMALL_SHARE = 0.1  # the quantile that is a small amount, and the least zeros per positive value
 # Backtests have few independent errors, so the weights are drawn towards equal ones.
 _EVEN_PRIOR = 0.03  # as a share of the squared error
 _SUM_TO_ONE = 1e3  # the weight of that constraint as an equation
@@ -71,13 +71,17 @@ class Coupling:
         return self.kind in ("multiply", "log")
 
     @property
+    def has_identity_link(self) -> bool:
+        return self.kind in ("add", "multiply")
+
+    @property
     def neutral(self) -> float:
         """The state that leaves the static terms' forecast as it is."""
         return 1.0 if self.is_relative else 0.0
 
     def observed(self, rows: Block, scores: Floats) -> tuple[Floats, Floats]:
         """Return the rows' targets and the effects of their static scores, allowing for offsets."""
-        if self.kind in ("add", "multiply"):
+        if self.has_identity_link:
             return rows.y - with_offsets(np.zeros(1), rows), self.effects(scores)
         targets = (rows.y + 1) / 2 if self.kind == "logit" else rows.y
         if self.shift is not None:
@@ -94,7 +98,7 @@ class Coupling:
     def effects(self, scores: Floats) -> Floats:
         """Return the static terms' effect on the mean, of shape (n_rows, n_outputs)."""
         if self.kind == "logit" and scores.shape[1] > 1:
-            return np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
+            return softmax(scores, axis=1)
         functions = {"add": np.asarray, "multiply": lambda s: 1 + s, "log": np.exp, "logit": expit}
         return functions[self.kind](scores)
 
@@ -116,10 +120,6 @@ class Coupling:
             return (states / self.curvature).clip(-_MAX_LOG_ODDS, _MAX_LOG_ODDS)
         return states
 
-    def states(self, intercepts: Floats) -> Floats:
-        """Return the states that add these intercepts."""
-        return np.exp(intercepts) if self.kind == "log" else intercepts * self.curvature
-
 
 @dataclass(frozen=True)
 class Mixture:
@@ -127,157 +127,128 @@ class Mixture:
 
     Attributes
     ----------
-    of_targets, of_adjusted
-        They follow the targets, and the targets less the static terms' effect. Either may be
-        ``None``, and its ways then have no weight.
+    forecasters
+        That of the `TARGETS`, that of the `ADJUSTED` targets, or both. The ways of one that is
+        absent have no weight.
     weights : array of shape (2, n_ways)
         One step ahead and at the horizon. In between they go by the distance's logarithm.
-    is_centred
-        Whether the static terms have learned the series' levels too. The last way, which has no
-        state at all, may then have weight.
     """
 
     coupling: Coupling
-    of_targets: Forecaster | None
-    of_adjusted: Forecaster | None
+    forecasters: dict[int, Forecaster]
     weights: Floats
-    is_centred: bool
 
     @classmethod
     def fit(
         cls,
         coupling: Coupling,
-        targets: Floats | None,
-        adjusted: Floats,
+        followed: dict[int, Floats],
         first_step: int,
         periods: tuple[int, ...],
         horizon: int,
-        targets_are_integers: bool = False,
-        is_centred: bool = False,
+        unit: float,
     ) -> "Mixture":
-        """Fit the forecasters to arrays of shape (n_series, n_steps).
+        """Fit a `Forecaster` with this ``unit`` to each part of a history that is ``followed``.
 
         Until `weighted` is called, the first way that exists has all the weight.
         """
-        has_identity_link = coupling.kind in ("add", "multiply")
-        # A series that has been zero or constant may yet change, so its errors need a floor.
-        unit = 0.0
-        if has_identity_link and targets is not None:
-            unit = 1.0 if targets_are_integers else _small_amount(targets)
-        elif coupling.kind == "log":
-            unit = _small_amount(adjusted)
-        bank = Bank(periods, _SLOWEST, _RESTART_ERRORS)
+        slow_bank = Bank(periods, _LONG_HORIZON * _SLOW_HALF_LIVES[-1:], _RESTART_ERRORS)
         if horizon >= _LONG_HORIZON:  # Far ahead, a departure from the usual level seldom lasts.
-            bank = Bank(periods, horizon * _SLOW_HALF_LIVES)
-        weights = np.zeros((2, 3 + len(bank.slow_half_lives)))
-        of_adjusted = Forecaster.fit(bank, adjusted, first_step, horizon, unit)
-        of_targets = None
-        if targets is not None and has_identity_link:
-            bank = Bank(periods, np.zeros(0))
-            of_targets = Forecaster.fit(bank, targets, first_step, horizon, unit)
-        weights[:, 0 if of_targets else 1] = 1
-        return cls(coupling, of_targets, of_adjusted, weights, is_centred)
+            slow_bank = Bank(periods, horizon * _SLOW_HALF_LIVES)
+        banks = Bank(periods, np.zeros(0)), slow_bank
+        forecasters = {
+            way: Forecaster.fit(banks[way], values, first_step, horizon, unit)
+            for way, values in followed.items()
+        }
+        weights = np.zeros((2, 3 + len(slow_bank.slow_half_lives)))
+        weights[:, min(followed)] = 1
+        return cls(coupling, forecasters, weights)
 
     @property
-    def forecasters(self) -> list[Forecaster]:
-        return [forecaster for forecaster in (self.of_targets, self.of_adjusted) if forecaster]
-
-    def with_states(self, states: list[States]) -> "Mixture":
-        """Return the mixture with other states, one for each of its `forecasters`."""
-        remaining = iter(states)
-        of_targets, of_adjusted = (
-            replace(forecaster, states=next(remaining)) if forecaster else None
-            for forecaster in (self.of_targets, self.of_adjusted)
-        )
-        return replace(self, of_targets=of_targets, of_adjusted=of_adjusted)
-
-    def advance(self, targets: Floats, adjusted: Floats, first_step: int) -> None:
-        """Run the states on in place, over arrays of shape (n_series, n_steps)."""
-        for forecaster, values in (self.of_targets, targets), (self.of_adjusted, adjusted):
-            if forecaster:
-                forecaster.bank.advance(forecaster.states, values, first_step)
+    def first(self) -> Forecaster:
+        """The first forecaster. Any other has the same series, periods and horizon."""
+        return self.forecasters[min(self.forecasters)]
 
     def ways(self, series: Ints, steps: Ints) -> Floats:
-        """Return an array of shape (n, n_ways). Way 0 forecasts the target, others the state."""
-        ways = np.zeros((len(series), self.weights.shape[1]))
-        if self.of_targets:
-            ways[:, 0] = self.of_targets(series, steps)[0]
-        if self.of_adjusted:
-            forecasts, errors = (part[:, None] for part in self.of_adjusted(series, steps))
-            slow = self.of_adjusted.states.slow[series, 0]  # the levels, without their weights
-            slow = np.c_[slow, np.full(len(series), self.coupling.neutral)]
-            is_outdated = np.abs(slow - forecasts) > _MAX_SLOW_DISTANCE * errors
-            ways[:, 1:] = np.hstack([forecasts, np.where(is_outdated, forecasts, slow)])
-        return ways
+        """Return the ways' forecasts on a new last axis, for series and steps that broadcast.
 
-    def means(self, ways: Floats, effects: Floats) -> Floats:
-        """Return each way's forecast of the mean target, given the static terms' ``effects``."""
-        return np.column_stack([ways[:, 0], self.coupling.means(ways[:, 1:], effects[:, None])])
+        The first way forecasts the target, and the others the state.
+        """
+        series, steps = np.broadcast_arrays(series, steps)
+        ways = np.full((*series.shape, self.weights.shape[1]), self.coupling.neutral)
+        if forecaster := self.forecasters.get(ADJUSTED):
+            ways[..., ADJUSTED], errors = forecaster(series, steps)
+            ways[..., ADJUSTED + 1 : -1] = forecaster.states.slow[series, 0]
+            of_bank = ways[..., ADJUSTED, None]
+            is_outdated = np.abs(ways - of_bank) > _MAX_SLOW_DISTANCE * errors[..., None]
+            ways = np.where(is_outdated, of_bank, ways)
+        if forecaster := self.forecasters.get(TARGETS):
+            ways[..., TARGETS], _ = forecaster(series, steps)
+        return ways
 
     def score_coefficients(
         self, ways: Floats, distances: Floats, holiday_factors: Floats
     ) -> tuple[Floats, Floats]:
-        """Return intercepts and slopes, such that a score is ``intercept + slope * static``."""
+        """Return intercepts and slopes, such that a score is ``intercept + slope * static``.
+
+        The arguments and the results broadcast, but for the last axis of the `ways`.
+        """
         weights = self._distance_shares(distances) @ self.weights
-        state = holiday_factors * np.vecdot(weights[:, 1:], ways[:, 1:])
-        intercepts = holiday_factors * weights[:, 0] * ways[:, 0] + self.coupling.intercepts(state)
+        state = holiday_factors * np.vecdot(weights[..., ADJUSTED:], ways[..., ADJUSTED:])
+        of_targets = holiday_factors * weights[..., TARGETS]
+        intercepts = of_targets * ways[..., TARGETS] + self.coupling.intercepts(state)
         if self.coupling.kind == "add":
-            return intercepts, holiday_factors * (1 - weights[:, 0])
-        return intercepts, state if self.coupling.kind == "multiply" else np.ones(len(state))
+            return intercepts, holiday_factors - of_targets
+        return intercepts, state if self.coupling.kind == "multiply" else np.ones(1)
 
     def error_sizes(self) -> Floats:
         """Return the mean absolute errors and the smoothing rates, each (n_series, 2 banks)."""
-        sizes = np.full((2, len(self.forecasters[0].states), 2), np.nan)
-        for bank, forecaster in enumerate([self.of_targets, self.of_adjusted]):
-            if forecaster:
-                sizes[..., bank] = forecaster.error_sizes()
+        sizes = np.full((2, len(self.first.states), 2), np.nan)
+        for way, forecaster in self.forecasters.items():
+            sizes[..., way] = forecaster.error_sizes()
         return sizes
 
     def mixed(self, sizes: Floats) -> Floats:
         """Average a figure of the two banks, on the last axis, by their ways' weights."""
-        share = self.weights[:, 0].mean()
-        return np.nan_to_num(sizes) @ np.array([share, 1 - share])
+        share = self.weights[:, TARGETS].mean()
+        return np.nan_to_num(sizes) @ [share, 1 - share]
 
     def with_one_bank(self) -> "Mixture":
         """Return the mixture without the forecaster that has less weight. Call `weighted` next."""
-        if self.weights[:, 0].mean() > 0.5:
-            return replace(self, of_adjusted=None)
-        return replace(self, of_targets=None)
+        way = TARGETS if self.weights[:, TARGETS].mean() > 0.5 else ADJUSTED
+        return replace(self, forecasters={way: self.forecasters[way]})
 
-    def weighted(self, errors: Floats, distances: Floats, row_weights: Floats) -> "Mixture":
-        """Return the mixture whose weights minimise the mixed error, given each way's.
+    def weighted(
+        self, errors: Floats, distances: Floats, row_weights: Floats, is_centred: bool
+    ) -> "Mixture":
+        """Return the mixture whose weights minimise Huber's loss of the mixed error.
 
-        The weights are not negative and add up to one, at either distance. The loss is Huber's.
+        ``errors`` has shape (n_rows, n_outputs, n_ways). The weights are not negative and add up
+        to one, at either distance. The last way, which has no state at all, gets weight only if
+        the static terms have learned the series' levels too, which ``is_centred`` says.
         """
-        is_used = np.r_[bool(self.of_targets), [bool(self.of_adjusted)] * (errors.shape[1] - 1)]
-        is_used[-1] &= self.is_centred
-        errors = errors.clip(-_MAX_ERROR, _MAX_ERROR)
-        errors, n_used = errors[:, is_used], is_used.sum()
-        shares = self._distance_shares(distances)
-        design = (shares[:, :, None] * errors[:, None]).reshape(len(errors), -1)
-        sums = _SUM_TO_ONE * np.kron(np.eye(2), np.ones(n_used))
-        mixed = np.abs(errors).min(axis=1)
+        _, n_outputs, n_ways = errors.shape
+        is_used = np.full(n_ways, ADJUSTED in self.forecasters)
+        is_used[TARGETS] = TARGETS in self.forecasters
+        is_used[-1] &= is_centred
+        errors, n_used = errors[..., is_used].clip(-_MAX_ERROR, _MAX_ERROR), is_used.sum()
+        design = np.einsum("id,iow->iodw", self._distance_shares(distances), errors)
+        design, row_weights = design.reshape(-1, 2 * n_used), row_weights.repeat(n_outputs)
+        prior = np.sqrt(_EVEN_PRIOR) * np.eye(2 * n_used)
+        sums = _SUM_TO_ONE * np.eye(2).repeat(n_used, axis=1)
+        wanted = np.r_[np.zeros(len(prior) + len(design)), _SUM_TO_ONE, _SUM_TO_ONE]
+        mixed = np.abs(errors).min(axis=-1).ravel()
         for _ in range(_REWEIGHTINGS):
             robust = row_weights / np.maximum(np.abs(mixed) / _HUBER_THRESHOLD, 1)
             roots = np.sqrt(robust / (robust @ (mixed**2 + _MIN_ERROR**2)))
-            triangle = np.linalg.qr(design * roots[:, None], mode="r")
-            equations = np.vstack([triangle, np.sqrt(_EVEN_PRIOR) * np.eye(2 * n_used), sums])
-            wanted = np.r_[np.zeros(len(equations) - 2), _SUM_TO_ONE, _SUM_TO_ONE]
-            solution = nnls(equations, wanted)[0].reshape(2, -1)
-            solution /= solution.sum(axis=1, keepdims=True)
-            mixed = design @ solution.ravel()
+            solution, _ = nnls(np.vstack([design * roots[:, None], prior, sums]), wanted)
+            mixed = design @ solution
         weights = np.zeros(self.weights.shape)
-        weights[:, is_used] = solution
-        return replace(self, weights=weights)
+        weights[:, is_used] = solution.reshape(2, -1)
+        return replace(self, weights=weights / weights.sum(axis=1, keepdims=True))
 
     def _distance_shares(self, distances: Floats) -> Floats:
-        horizon = self.forecasters[0].horizon
+        """Return on a new last axis the shares of the near weights and of the far ones."""
+        horizon = self.first.horizon
         far = np.log(distances.clip(1, horizon)) / np.log(max(horizon, 2))
-        return np.column_stack([1 - far, far])
-
-
-def _small_amount(values: Floats) -> float:
-    """Return a low quantile of the positive values if many others are zero, or else zero."""
-    positive = values[values > 0]
-    is_intermittent = np.sum(values == 0) > _SMALL_SHARE * len(positive) > 0
-    return float(np.quantile(positive, _SMALL_SHARE)) if is_intermittent else 0.0
+        return np.stack([1 - far, far], axis=-1)

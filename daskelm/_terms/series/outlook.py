@@ -56,7 +56,7 @@ class SeriesErrors:
         mixture = term.posterior.mixture
         scales, rates = mixture.mixed(mixture.error_sizes()).reshape(2, len(self.index), -1)
         # One or two values show no error. It is then as large, beside the level, as the others'.
-        states = mixture.forecasters[0].states
+        states = mixture.first.states
         is_young = states.n_values.reshape(scales.shape) < _MIN_VALUES_FOR_A_SCALE
         # Series that are all alike share one curve.
         forecasts = np.broadcast_to(term.intercepts.heights[: len(scales), -1], scales.shape)

@@ -9,6 +9,7 @@ from scipy.fft import irfft, rfft
 from daskelm._data.columns.calendar import DAY, WEEK
 from daskelm._errors import OptionError, require
 from daskelm._math.arrays import Floats, Ints
+from daskelm._terms.series.history import CellGrid
 from daskelm._terms.series.time_axis import MAX_PERIOD, TimeAxis
 
 _MIN_CYCLES = 3  # to find a period in the data; one from the calendar needs just over one
@@ -65,43 +66,45 @@ def _strengths(values: Floats) -> Floats:
 class Holidays:
     """The public holidays of a ``region``, such as "US" or "DE-BY", and their effects.
 
-    Smoothers and other terms skip the holidays. A forecast for one is multiplied by its effect.
+    Smoothers and other terms skip the holidays. A forecast for one is multiplied by its factor.
 
     Attributes
     ----------
     names
         The holidays that the training rows span.
-    effects : array of shape (n_series, n_holidays)
-        By what share each series differs on each from the same weekday a week before and after.
+    factors : array of shape (n_series * n_outputs, n_holidays + 1)
+        The ratio of a series' value on each to that on the same weekday a week before and after.
+        The last column, of ones, is for any other day.
     """
 
     region: str
     names: tuple[str, ...]
-    effects: Floats
+    factors: Floats
 
     @classmethod
     def of(cls, region: str, axis: TimeAxis) -> "Holidays":
-        """Return the holidays within the axis, with effects for no series yet."""
+        """Return the holidays within the axis, with factors for no series yet."""
         if not axis.is_dated or axis.step_length > 1.5 * WEEK:
             raise OptionError("`holidays` needs dates among the inputs, at most a week apart.")
         names = _names_by_step(region, axis, np.arange(axis.first_step, axis.last_step + 1))
-        distinct = tuple(sorted(set(names) - {""}))
-        return cls(region, distinct, np.zeros((0, len(distinct))))
+        return cls(region, tuple(sorted(set(names) - {""})), np.zeros(0))
 
     def numbers(self, axis: TimeAxis, steps: Ints) -> Ints:
         """Return each step's place among the ``names``, or -1 for any other day."""
         distinct, places = np.unique(steps, return_inverse=True)
         return pd.Index(self.names).get_indexer(_names_by_step(self.region, axis, distinct))[places]
 
-    def factors(self, series: Ints, numbers: Ints) -> Floats:
-        """Return what forecasts are multiplied by, for series and holidays that broadcast."""
-        return (1 + np.pad(self.effects, [(0, 0), (0, 1)])[series, numbers]).clip(0)
+    def left_out(self, history: Floats, grid: CellGrid) -> Floats:
+        """Return a history of this grid with no values on the holidays."""
+        return np.where(self.numbers(grid.axis, grid.steps) < 0, history, np.nan)
 
-    def effects_in(self, values: Floats, numbers: Ints, axis: TimeAxis, n_outputs: int) -> Floats:
-        """Return the effects in ``values``, of shape (n_series * n_outputs, n_steps).
+    def factors_in(self, values: Floats, grid: CellGrid) -> Floats:
+        """Return the ``factors`` that the targets of a history show. It may lack the last steps.
 
         Each series' own effect is drawn towards the mean of all, as by one more occurrence.
         """
+        axis, n_rows = grid.axis, len(values)
+        numbers = self.numbers(axis, grid.steps[: values.shape[1]])
         week = max(round(WEEK / axis.step_length), 1)
         usual = np.pad(
             np.where(numbers < 0, values, np.nan), [(0, 0), (week, week)], constant_values=np.nan
@@ -115,10 +118,11 @@ class Holidays:
         sizes = np.where(is_known, np.abs(expected), 0) @ by_holiday
         effects = np.nan_to_num(differences) @ by_holiday / np.where(sizes > 0, sizes, np.inf)
         counts = (is_known @ by_holiday) * (sizes > 0) * min(axis.step_length / DAY, 1)
-        shape = len(values) // n_outputs, n_outputs, len(self.names)
+        shape = n_rows // grid.n_outputs, grid.n_outputs, len(self.names)
         counts, effects = counts.reshape(shape), effects.reshape(shape)
         common = (counts * effects).sum(axis=0) / counts.sum(axis=0).clip(1)
-        return ((counts * effects + common) / (counts + 1)).reshape(len(values), len(self.names))
+        effects = ((counts * effects + common) / (counts + 1)).reshape(n_rows, -1)
+        return np.c_[(1 + effects).clip(0), np.ones(n_rows)]
 
 
 def _names_by_step(region: str, axis: TimeAxis, steps: Ints) -> list[str]:

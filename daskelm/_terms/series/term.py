@@ -84,28 +84,6 @@ class SeriesState:
     deviations: Floats | None
     holidays: Holidays | None
 
-    def score_coefficients(
-        self, axis: TimeAxis, series: Ints, origins: Ints, distances: Ints, n_ahead: int
-    ) -> Floats:
-        """Return the intercepts and slopes of some series, each forecast from its own origin.
-
-        Their shape is (2, n_series, n_distances, n_outputs). Holidays count for ``n_ahead`` steps,
-        since the cycle after those will be repeated.
-        """
-        n_outputs = self.past.heights.shape[2]
-        rows, steps, ahead = np.broadcast_arrays(
-            series[:, None, None] * n_outputs + np.arange(n_outputs),
-            origins[:, None, None] + distances[:, None],
-            distances[:, None],
-        )
-        factors = np.ones(rows.shape)
-        if self.holidays:
-            numbers = np.where(ahead <= n_ahead, self.holidays.numbers(axis, steps), -1)
-            factors = self.holidays.factors(rows, numbers)
-        ways = self.mixture.ways(rows.ravel(), steps.ravel())
-        coefficients = self.mixture.score_coefficients(ways, ahead.ravel(), factors.ravel())
-        return np.reshape(coefficients, (2, *rows.shape))
-
 
 class SeriesTerm(Term):
     """A term that holds a forecast for each series. It is fitted last, and follows no weights."""
@@ -123,11 +101,6 @@ class SeriesTerm(Term):
 
         The arguments are the model's axis and loss, and the coupling that the new rows suggest.
         """
-
-    def trend_and_season(self, X: Matrix) -> tuple[Floats, Floats]:
-        """Return the parts of the scores that are due to those, as far as the term can tell."""
-        zeros = np.zeros_like(self.scores(X))
-        return zeros, zeros
 
     def solve(self, rows: TrainingRows, prior: Prior) -> Self:
         """Return the term as it is. Its series are not solved, but are run on in time order."""
@@ -177,41 +150,41 @@ class SeriesForecast(SeriesTerm):
     @classmethod
     def of(cls, axis: TimeAxis, index: SeriesIndex, state: SeriesState) -> "SeriesForecast":
         """Fill the tables: with the slow levels up to the last step, and then with forecasts."""
-        mixture, past = state.mixture, state.past
-        periods = mixture.forecasters[0].bank.periods
-        n_outputs = past.heights.shape[2]
-        lags = mixture.forecasters[0].states.steps_behind(axis.last_step)[::n_outputs]
+        mixture, past, holidays = state.mixture, state.past, state.holidays
+        periods, (_, n_past, n_outputs) = mixture.first.bank.periods, past.heights.shape
+        lags = mixture.first.states.steps_behind(axis.last_step)[::n_outputs]
         series = np.r_[np.arange(len(index)), np.flatnonzero(lags)]
         origins = axis.last_step - np.r_[np.zeros(len(index), int), lags[lags != 0]]
         n_affordable = _MAX_TABLE_ENTRIES // (len(index) * n_outputs)
         n_ahead = int(np.clip(n_affordable, axis.horizon, _HORIZONS_AHEAD * axis.horizon))
-        distances = 1 + np.arange(n_ahead + max(periods, default=1))
-        shape = 2, len(series), len(distances), n_outputs
-        tables: Floats = np.empty(shape, table_dtype(len(index)))
+        distances = 1 + np.arange(n_ahead + max(periods, default=1))[:, None]
+        knots = np.r_[past.knots, axis.last_step + distances[:, 0]]
+        tables: Floats = np.empty((2, len(series), len(knots), n_outputs), table_dtype(len(index)))
+        intercepts, slopes = tables
 
-        def fill(rows: slice) -> None:
-            tables[:, rows] = state.score_coefficients(
-                axis, series[rows], origins[rows], distances, n_ahead
+        levels = past.heights.take(series, axis=0, mode="clip")  # All may share one curve.
+        intercepts[:, :n_past] = mixture.coupling.intercepts(levels)
+        slopes[:, :n_past] = levels if mixture.coupling.kind == "multiply" else 1
+
+        def fill(batch: slice) -> None:
+            rows = series[batch, None, None] * n_outputs + np.arange(n_outputs)
+            steps, factors = origins[batch, None, None] + distances, np.ones(1)
+            if holidays:  # The last cycle has none, since it will be repeated.
+                numbers = np.where(distances <= n_ahead, holidays.numbers(axis, steps), -1)
+                factors = holidays.factors[rows, numbers]
+            intercepts[batch, n_past:], slopes[batch, n_past:] = mixture.score_coefficients(
+                mixture.ways(rows, steps), distances, factors
             )
 
-        on_threads(fill, list(spans(len(series), max(_BATCH_ENTRIES // tables[0, 0].size, 1))))
+        def curves(table: Floats) -> Curves:
+            if (table == table[0]).all():
+                return Curves(knots, table[:1].copy())
+            return Curves(knots, np.insert(table, len(index), table[: len(index)].mean(0), axis=0))
 
-        levels = np.broadcast_to(past.heights, (len(index), *past.heights.shape[1:]))[series]
-        multiplies = mixture.coupling.kind == "multiply"
-        earlier = (
-            mixture.coupling.intercepts(levels),
-            levels if multiplies else np.ones(levels.shape),
-        )
-        curves = []
-        for before, ahead in zip(earlier, tables, strict=True):
-            heights = np.concatenate([before, ahead], axis=1, dtype=ahead.dtype)
-            if (heights == heights[0]).all():
-                heights = heights[:1].copy()
-            else:
-                heights = np.insert(heights, len(index), heights[: len(index)].mean(axis=0), axis=0)
-            curves.append(Curves(np.r_[past.knots, axis.last_step + distances], heights))
-        region = state.holidays.region if state.holidays else None
-        return cls(axis, index, curves[0], curves[1], np.r_[lags, 0], periods, region, state)
+        on_threads(fill, list(spans(len(series), _BATCH_ENTRIES // slopes[0].size)))
+        region = holidays.region if holidays else None
+        lags = np.r_[lags, 0]
+        return cls(axis, index, curves(intercepts), curves(slopes), lags, periods, region, state)
 
     @property
     def time_column(self) -> int | None:
@@ -263,7 +236,7 @@ class SeriesForecast(SeriesTerm):
         return slopes[..., None] * shares + of_series
 
     def trend_and_season(self, X: Matrix) -> tuple[Floats, Floats]:
-        """Split the intercepts by their moving average over a cycle."""
+        """Return the parts of the intercepts that a moving average over a cycle tells apart."""
         rows, steps = self.places_of(X)
         first = self.axis.last_step + 1
 
@@ -306,7 +279,7 @@ class SeriesForecast(SeriesTerm):
             state.past.check(len(self.index), n_outputs)
             if state.deviations is not None:
                 require_floats(state.deviations, len(self.index), n_outputs)
-            for forecaster in state.mixture.forecasters:
+            for forecaster in state.mixture.forecasters.values():
                 require(
                     forecaster.bank.periods == self.periods and min(self.periods, default=1) > 0
                 )
