@@ -22,7 +22,7 @@ from daskelm._math.losses.logistic import best_class
 from daskelm._model.metrics import compute_metrics, forecast_sums
 from daskelm._model.model import Model
 from daskelm._model.results.metric_sums import ClassSums, ErrorSums, Metrics
-from daskelm._terms.series.index import keys_of, names_of
+from daskelm._terms.series.index import groups_of, names_of
 from daskelm._terms.series.mixture import Mixture
 from daskelm._terms.series.outlook import ErrorGrowth, groupings
 
@@ -60,7 +60,7 @@ def validated(
     if outlook.errors.scales is not None:
         residuals = residuals.clip(-_MAX_ERROR, _MAX_ERROR)
 
-    _, run = np.unique(runs.origins + panel.grid.n_steps * runs.cuts, return_inverse=True)
+    run = groups_of(runs.origins)
     bias = _either_way(residuals, run, rows.weights) * scales * widening[:, None]
     if panel.is_intermittent:
         bias[:] = 0
@@ -120,9 +120,9 @@ def _either_way(residuals: Floats, run: Ints, weights: Floats) -> Floats:
     A forecast that was too low could as well have been too high, so every other row gets the
     opposite bias. Both are enlarged, since a few backtests seldom show the worst.
     """
-    n_runs = run.max() + 1
-    sums = sums_by_group(run, n_runs, weights[:, None] * residuals)
-    biases = sums / np.bincount(run, weights)[:, None]
+    biases = (
+        sums_by_group(run, 0, weights[:, None] * residuals) / np.bincount(run, weights)[:, None]
+    )
     return biases[run] * (1 + np.resize([_BIAS_FACTOR, -_BIAS_FACTOR], len(run)))[:, None]
 
 
@@ -132,13 +132,11 @@ def _error_shares(errors: Floats, run: Ints, keys: Floats) -> Floats:
     This is the method of moments for variance components: the product of two errors is regressed
     on the groupings in which their rows lie together.
     """
-    subsets, n_pairs, products = groupings(keys.shape[1]), {}, []
-    keys = np.c_[keys, np.arange(len(keys))]
-    for subset in subsets:
-        _, groups = np.unique(keys_of(np.c_[run, keys[:, list(subset)]]), return_inverse=True)
+    n_pairs, products = {}, []
+    for subset, groups in groupings(run, keys):
         n_pairs[subset] = np.sum(np.bincount(groups) ** 2.0)
         products.append(np.sum(np.bincount(groups, errors) ** 2))
-    gram = np.array([[n_pairs[tuple(sorted({*a, *b}))] for a in subsets] for b in subsets])
+    gram = np.array([[n_pairs[first | second] for first in n_pairs] for second in n_pairs])
     # With the Gram matrix's square root as the design, least squares solves the normal equations.
     values, vectors = np.linalg.eigh(gram)
     roots = np.sqrt(values.clip(1))

@@ -18,7 +18,7 @@ from daskelm._math.arrays import Floats, Ints, spans, sums_by_group
 from daskelm._model.contributions import Contributions
 from daskelm._model.inference import Interval, Output
 from daskelm._model.model import Model
-from daskelm._terms.series.index import keys_of, names_of, weekday_bits
+from daskelm._terms.series.index import groups_of, names_of, weekday_bits
 from daskelm._terms.series.outlook import Outlook
 from daskelm._terms.series.term import SeriesForecast
 from daskelm._terms.series.time_axis import TimeAxis
@@ -226,8 +226,8 @@ def _contributions(future: Future, rows: Block) -> dict[str, Floats]:
     trend = season = np.zeros(of_series.shape)
     if isinstance(term, SeriesForecast):
         trend, season = term.trend_and_season(rows.X)
-    _, series = np.unique(keys_of(names_of(rows.X, future.outlook.series)), return_inverse=True)
-    sums = sums_by_group(series, series.max() + 1, of_series - trend - season)
+    series = groups_of(names_of(rows.X, future.outlook.series))
+    sums = sums_by_group(series, 0, of_series - trend - season)
     level = (sums / np.bincount(series)[:, None])[series]
     parts = {"level": level, "trend": trend, "season": of_series - level - trend}
     for column in range(model.columns.n_given):

@@ -26,7 +26,7 @@ from daskelm._math.arrays import Floats, Ints, spans, sums_by_group
 from daskelm._model.inference import Interval
 from daskelm._model.model import Model
 from daskelm._model.results.quantiles import checked_levels
-from daskelm._terms.series.index import keys_of, names_of
+from daskelm._terms.series.index import names_of
 from daskelm._terms.series.outlook import groupings
 
 _MAX_LEVELS = 50  # of the quantiles from which a row's standard deviation is computed
@@ -103,12 +103,10 @@ def _deviations(future: Future, rows: Block, means: Floats, groups: Ints) -> Flo
 
     keys = names_of(rows.X, tuple(future.label_columns))
     variances = np.zeros((groups.max() + 1, model.n_outputs))
-    subsets, keys = groupings(keys.shape[1]), np.c_[keys, np.arange(len(keys))]
-    for subset, share in zip(subsets, shares, strict=True):
-        cells = keys_of(np.c_[groups, keys[:, list(subset)]])
-        _, firsts, cells = np.unique(cells, return_index=True, return_inverse=True)
-        together = sums_by_group(cells, len(firsts), deviations)
-        variances += share * sums_by_group(groups[firsts], len(variances), together**2)
+    for share, (_, cells) in zip(shares, groupings(groups, keys), strict=True):
+        # A cell's shared variance is the square of the sum of its rows' deviations.
+        together = sums_by_group(cells, 0, deviations)[cells]
+        variances += share * sums_by_group(groups, 0, deviations * together)
     return np.sqrt(variances)
 
 

@@ -32,17 +32,18 @@ ALL_WEEKDAYS = 2**_DAYS_IN_A_WEEK - 1
 
 def names_of(X: Matrix, columns: tuple[int, ...]) -> Floats:
     """Return the rows' values in these columns, of shape (n_rows, n_columns)."""
-    if not columns:
-        return np.zeros((X.shape[0], 0))
     values = np.asarray(dense(X[:, list(columns)]), float)
     return np.nan_to_num(values, nan=MISSING_NAME) + 0.0  # Adding zero turns -0.0 into 0.0.
 
 
 def keys_of(names: Floats) -> Ints:
     """Return a hash of each row of names, which depends on all their bits."""
-    if not names.shape[1]:
-        return np.zeros(len(names), np.uint64)
     return hash_rows(np.ascontiguousarray(names).view(np.uint32).astype(float), 0)
+
+
+def groups_of(*keys: Floats) -> Ints:
+    """Return numbers from zero up, which are equal for rows that agree in all these columns."""
+    return np.unique(keys_of(np.column_stack(keys)), return_inverse=True)[1]
 
 
 def weekday_bits(times: Floats) -> Ints:
@@ -54,7 +55,7 @@ def find_series(sample: Block, columns: Columns, n_rows: int) -> tuple[int, ...]
     """Return the fewest columns within whose values no two rows have the same time, or none."""
     if sp.issparse(sample.X):
         return ()
-    times = _codes(sample.time)
+    times = groups_of(sample.time)
     same_time = _n_equal_pairs(times)
     if same_time < _FEW_PAIRS * len(times):  # But for slips, and the hour that autumn repeats.
         return ()
@@ -63,15 +64,15 @@ def find_series(sample: Block, columns: Columns, n_rows: int) -> tuple[int, ...]
     candidates = [
         column
         for column in _candidates(sample.X, columns)
-        if _n_equal_pairs(_codes(_codes(sample.X[:, column]) * len(times) + times)) < same_time
+        if _n_equal_pairs(groups_of(names_of(sample.X, (column,)), times)) < same_time
     ]
     for size in range(1, _MAX_NAMING_COLUMNS + 1):
         fitting = []
         for chosen in combinations(candidates if size == 1 else candidates[:_MAX_CANDIDATES], size):
-            series = _codes(keys_of(names_of(sample.X, chosen)))
+            series = groups_of(names_of(sample.X, chosen))
             n_series = series.max() + 1
             by_chance = same_time * _n_equal_pairs(series) / all_pairs
-            n_clashes = _n_equal_pairs(_codes(series * len(times) + times))
+            n_clashes = _n_equal_pairs(groups_of(series, times))
             is_telling = by_chance >= _TELLING_PAIRS and n_rows >= _MIN_ROWS_PER_SERIES * n_series
             is_dense = n_series * (times.max() + 1) <= _MAX_CELLS_PER_ROW * n_rows
             if is_telling and is_dense and n_clashes <= _FEW_PAIRS * by_chance:
@@ -96,12 +97,8 @@ def _candidates(X: Floats, columns: Columns) -> list[int]:
     return list(dict.fromkeys(sorted(columns.categories, key=n_values, reverse=True) + whole))
 
 
-def _codes(values: np.ndarray) -> Ints:
-    return np.unique(values, return_inverse=True)[1]
-
-
-def _n_equal_pairs(codes: Ints) -> float:
-    counts = np.bincount(codes)
+def _n_equal_pairs(groups: Ints) -> float:
+    counts = np.bincount(groups)
     return float(counts @ (counts - 1.0) / 2)
 
 

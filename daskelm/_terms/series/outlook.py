@@ -1,5 +1,6 @@
 """What a model with a time keeps beside its terms: its series, and the size of their errors."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
@@ -8,7 +9,7 @@ import numpy as np
 from daskelm._data.codes.axes import column_of
 from daskelm._data.columns.calendar import DAY, WEEK
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix
-from daskelm._terms.series.index import ALL_WEEKDAYS, Catalogue, SeriesIndex
+from daskelm._terms.series.index import ALL_WEEKDAYS, Catalogue, SeriesIndex, groups_of
 from daskelm._terms.series.term import SeriesForecast
 from daskelm._terms.series.time_axis import TimeAxis
 
@@ -70,16 +71,20 @@ class SeriesErrors:
         return replace(self, scales=scales, rates=np.r_[rates[:, 0], 0], lags=term.lags)
 
 
-def groupings(n_keys: int) -> list[tuple[int, ...]]:
-    """Return the subsets of a forecast's keys, which are the series' columns and then the time.
+def groupings(within: Ints, keys: Floats) -> Iterator[tuple[frozenset[int], Ints]]:
+    """Yield subsets of a forecast's keys, each with the groups of rows that agree in those keys.
 
-    Rows that agree in the keys of a subset have a part of their errors in common. The last subset
-    has one key more, the row's own number, and so stands for the part that no two rows share.
+    ``keys`` has the series' columns and then the time. The rows of a group have a part of their
+    errors in common, and also agree in ``within``. The last subset has one key more, the row's own
+    number, and so stands for the part that no two rows share.
     """
+    n_rows, n_keys = keys.shape
     subsets = [(), (n_keys - 1,), tuple(range(n_keys - 1)), tuple(range(n_keys))]
     if n_keys <= _MAX_GROUPED_KEYS:
-        subsets = [keys for size in range(n_keys + 1) for keys in combinations(range(n_keys), size)]
-    return [*subsets, tuple(range(n_keys + 1))]
+        subsets = [s for size in range(n_keys + 1) for s in combinations(range(n_keys), size)]
+    for subset in subsets:
+        yield frozenset(subset), groups_of(within, keys[:, subset])
+    yield frozenset(range(n_keys + 1)), np.arange(n_rows)
 
 
 @dataclass(frozen=True)
