@@ -112,7 +112,7 @@ class Backtester:
     def _runs_after(self, number: int) -> Iterator[Runs]:
         """Yield the runs between the cut of this number and the next one."""
         panel, grid, horizon = self.panel, self.panel.grid, self.panel.axis.horizon
-        cut, next_cut, *_ = *grid.columns(self.timing.cuts[number:]).tolist(), grid.n_steps
+        cut, next_cut = np.r_[grid.columns(self.timing.cuts), grid.n_steps][number : number + 2]
         scores = self._static_scores(number, cut) if cut else None
         if scores is None:
             return
@@ -138,8 +138,8 @@ class Backtester:
             distances = panel.columns - origin + 1
             is_chosen = is_wanted & (distances > 0) & (distances <= horizon)
             if mixture:  # A series that has not begun would tell nothing of the states.
-                has_begun = np.isfinite(history[TARGETS, :: grid.n_outputs, :origin]).any(axis=1)
-                is_chosen &= has_begun[panel.series]
+                n_values = np.isfinite(history[TARGETS, :: grid.n_outputs, :origin]).sum(axis=1)
+                is_chosen &= n_values[panel.series] > 0
             rows = np.flatnonzero(is_chosen)[:max_rows]
             if not len(rows):
                 continue
@@ -152,7 +152,7 @@ class Backtester:
                 done = origin
                 # If the time is no input, predictions will not know their distance either.
                 asked = origin + (horizon - 1) // 2 if grid.axis.column is None else columns
-                ways = mixture.ways(series, np.add(grid.first_step, asked))
+                ways = mixture.ways(series, grid.first_step + asked)
                 errors, rates = mixture.error_sizes()[:, series]
             naive = seasonal_naive(actual[:, :origin], self.naive_period, series, columns)
             yield Runs(

@@ -11,17 +11,18 @@ from scipy.optimize import nnls
 
 from daskelm._data.columns.targets import class_codes
 from daskelm._data.offsets import with_offsets
-from daskelm._data.rows.block import Block
 from daskelm._data.split.validation import BacktestRows, Validation
 from daskelm._data.table import TrainingTable
 from daskelm._fit.forecast.backtests import Runs
 from daskelm._fit.forecast.future import as_given
 from daskelm._fit.forecast.panel import Panel
+from daskelm._fit.terms import without_class_weights
 from daskelm._math.arrays import Bools, Floats, Ints, sums_by_group
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.metrics import compute_metrics, forecast_sums
 from daskelm._model.model import Model
 from daskelm._model.results.metric_sums import ClassSums, ErrorSums, Metrics
+from daskelm._terms.series.forecaster import MAX_ERROR
 from daskelm._terms.series.index import groups_of, names_of
 from daskelm._terms.series.mixture import Mixture
 from daskelm._terms.series.outlook import ErrorGrowth, groupings
@@ -29,7 +30,6 @@ from daskelm._terms.series.outlook import ErrorGrowth, groupings
 _GROWTHS = np.geomspace(0.1, 100, 16)  # of the variance over the horizon; none is ever likely
 _RATE_POWERS = 0.0, 0.5, 1.0
 _BIAS_FACTOR = 1.4  # Student's 0.95 quantile over the normal one, for the three cuts
-_MAX_ERROR = 10.0  # in units of a series' scale; a larger error counts as no larger
 # The naive forecast leaves the other classes this probability, or its loss would be infinite.
 _MIN_PROBABILITY = 0.01
 _N_BANDS = 8  # of distances ahead
@@ -46,19 +46,17 @@ def validated(
     assert outlook and outlook.errors
     rows, distances = panel.rows[runs.rows], runs.distances
     scores = model.predictor.clipped(runs.scores(mixture).copy())
-    scales, rates = np.ones(scores.shape), np.zeros(len(rows))
+    residuals, _ = model.loss.working_residuals(with_offsets(scores, rows), rows.y)
+    scales, rates, limit = np.ones(scores.shape), np.zeros(len(rows)), np.inf
     if mixture and outlook.errors.scales is not None:
         scales, rates = mixture.mixed(runs.errors), mixture.mixed(runs.rates)[:, 0]
-    residuals, _ = model.loss.working_residuals(with_offsets(scores, rows), rows.y)
-    residuals = residuals / scales
-    growth = _growth(residuals[:, 0], distances, rates, axis.horizon)
+        residuals, limit = residuals / scales, MAX_ERROR
     # Errors that were stretched or shifted would no longer give quantiles of exactly zero.
-    if axis.column is None or panel.is_intermittent:
-        growth = ErrorGrowth()
-    widening = growth(distances, rates, scores)
-    residuals = residuals / widening[:, None]
-    if outlook.errors.scales is not None:
-        residuals = residuals.clip(-_MAX_ERROR, _MAX_ERROR)
+    growth = ErrorGrowth()
+    if axis.column is not None and not panel.is_intermittent:
+        growth = _growth(residuals[:, 0], distances, rates, axis.horizon)
+    widening = growth(distances, rates)
+    residuals = (residuals / widening[:, None]).clip(-limit, limit)
 
     run = groups_of(runs.origins)
     bias = _either_way(residuals, run, rows.weights) * scales * widening[:, None]
@@ -72,7 +70,7 @@ def validated(
 
     naive = runs.naive
     if model.classes:
-        rows = _without_class_weights(model, rows)
+        rows = without_class_weights(rows, model.classes)
         naive = naive if model.loss.quadratic else 2 * naive - 1
     elif model.loss.has_identity_link:
         naive = with_offsets(naive, rows)
@@ -91,13 +89,8 @@ def _on_eval_set(model: Model, eval_set: TrainingTable) -> Validation:
     rows = model.columns.read(eval_set.examples.block)
     if model.classes:
         rows = class_codes(rows[model.classes.index(rows.y) >= 0], model.classes)
-        rows = _without_class_weights(model, rows)
+        rows = without_class_weights(rows, model.classes)
     return Validation(rows, model.predictor(rows.X))
-
-
-def _without_class_weights(model: Model, rows: Block) -> Block:
-    assert model.classes
-    return replace(rows, sample_weight=rows.weights / model.classes.weights[best_class(rows.y)])
 
 
 def _growth(errors: Floats, distances: Floats, rates: Floats, horizon: int) -> ErrorGrowth:
@@ -106,7 +99,7 @@ def _growth(errors: Floats, distances: Floats, rates: Floats, horizon: int) -> E
     sizes = sizes.clip(max=np.quantile(sizes, 0.99))
 
     def misfit(growth: ErrorGrowth) -> float:
-        widths = growth(distances, rates, errors[:, None])
+        widths = growth(distances, rates)
         mean_size = np.mean(sizes / widths) + np.finfo(float).tiny
         return round(np.log(widths).mean() + np.log(mean_size), 9)
 

@@ -1,7 +1,7 @@
 """A model's forecast as a table: for the next steps of every series, or for planned rows."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -76,14 +76,14 @@ class Future:
         axis, columns = self.outlook.axis, self.model.columns
         catalogue, time = self.outlook.catalogue, axis.column
         assert catalogue and time is not None
-        live = np.flatnonzero(~self.outlook.has_ended())
+        live = np.flatnonzero(~catalogue.has_ended(axis, self.outlook.naive_period))
         if n_ended := len(catalogue) - len(live):
             message = f"Left out {n_ended:,} of {len(catalogue):,} series, which ended long ago."
             warnings.warn(message, stacklevel=2)
         inputs = catalogue.inputs(columns.count)[live]
-        shifts, open_days = self.outlook.day_shifts()[live], self.outlook.open_days()[live]
+        shifts, open_days = catalogue.day_shifts(axis)[live], catalogue.open_days(axis)[live]
         # The labels are made once for all pieces, which must agree in their types.
-        names = {columns.name(i): as_given(inputs[:, i], columns[i]) for i in self.outlook.series}
+        names = labels_of(inputs, catalogue.series, columns)
         times = axis.times(axis.last_step + 1 + np.arange(self.n_steps))
         shown = as_given(times, columns[time])
         if getattr(shown, "tz", None):
@@ -143,7 +143,7 @@ class Future:
         series = catalogue.index(X)
         is_known = series < len(catalogue)
         times = axis.mark(Block(X)).time
-        is_past = times <= catalogue.last_times_of(names_of(X, self.outlook.series))
+        is_past = times <= catalogue.last_times_of(names_of(X, catalogue.series))
         if is_past.any():
             latest = time_as_text(times[is_past].max(), axis, columns)
             raise OptionError(
@@ -151,15 +151,15 @@ class Future:
                 f"already, up to {latest}. Give only later rows."
             )
         if not is_known.all():
-            row = X[~is_known][:1]
-            name = "/".join(str(as_given(row[:, i], columns[i])[0]) for i in self.outlook.series)
+            labels = labels_of(X[~is_known][:1], catalogue.series, columns)
+            name = "/".join(str(label) for (label,) in labels.values())
             warnings.warn(
                 f"{np.sum(~is_known):,} row(s) of the future belong to series that the model has "
                 f"not seen, such as {name}. They get the forecast of an average series.",
                 stacklevel=2,
             )
         is_planned = np.isin(np.arange(len(catalogue)), series)
-        if n_lacking := np.sum(~is_planned & ~self.outlook.has_ended()):
+        if n_lacking := np.sum(~is_planned & ~catalogue.has_ended(axis, self.outlook.naive_period)):
             warnings.warn(
                 f"Left out {n_lacking:,} of {len(catalogue):,} series, which the future lacks.",
                 stacklevel=2,
@@ -288,26 +288,27 @@ def time_as_text(time: float, axis: TimeAxis, columns: Columns) -> str:
     return str(as_given(np.array([time]), columns[axis.column])[0]).removesuffix(" 00:00:00")
 
 
+def labels_of(X: Floats, which: Sequence[int], columns: Columns) -> dict[str, Any]:
+    """Return some columns of X under their names, each `as_given`."""
+    return {columns.name(column): as_given(X[:, column], columns[column]) for column in which}
+
+
 def as_given(values: Floats, encoder: Encoder) -> Any:
     """Return a column's numbers as what the table had: levels, times or numbers."""
     if isinstance(encoder, Category):
         levels = pd.Series([text or None for text in encoder.levels], dtype="string")
-        if _are_integers(levels.dropna()):
+        # Numerals become numbers, if 64 bits hold them all and would give back their spelling.
+        texts = list(filter(None, encoder.levels))
+        numbers = pd.to_numeric(texts, errors="coerce")
+        if numbers.dtype == np.int64 and list(map(str, numbers)) == texts:
             levels = levels.astype("Int64" if levels.hasnans else "int64")
         return levels.reindex(np.nan_to_num(values, nan=-1).astype(int)).array
     if isinstance(encoder, Time):
         times = pd.to_datetime((values * 1e6).round(), unit="us")
         if encoder.is_compact:
-            return times.year * 10_000 + times.month * 100 + times.day
+            return pd.to_numeric(times.strftime("%Y%m%d"))
         summer = np.ones(len(times), bool)
         return times.tz_localize(encoder.zone or None, summer, "shift_forward")
     if isinstance(encoder, Boolean) and not (values % 1).any():
         return values.astype(bool)
     return values if (values % 1).any() else values.astype(np.int64)
-
-
-def _are_integers(texts: pd.Series) -> bool:
-    """Return whether 64 bits hold them all, and would give back their spelling."""
-    if not texts.str.fullmatch(r"0|-?[1-9][0-9]{0,18}").all():
-        return False
-    return all(-(2**63) <= int(text) < 2**63 for text in texts[texts.str.len() > 18])

@@ -77,12 +77,11 @@ def read_panel(table: TrainingTable, timing: Timing, seed: int) -> Panel:
     if table.classes:
         rows = rows.apply(class_codes, table.classes)
     share, start = _part_to_hold(table, timing)
-    attributes = timing.sampled.attributes
     catalogue, sample, n_stray, stray_time = rows.reduce(
         "panel",
         _collect,
         timing.series,
-        attributes,
+        timing.sampled.attributes,
         timing.window,
         share,
         start,
@@ -125,7 +124,7 @@ def _part_to_hold(table: TrainingTable, timing: Timing) -> tuple[float, float]:
         return share, -np.inf
     start = np.quantile(table.numeric_examples.time, 1 - row_share / share)
     n_steps = _MIN_HORIZONS * max(axis.horizon, MAX_PERIOD // 2)
-    latest = axis.times(np.array([max(axis.last_step - n_steps, axis.first_step)]))[0]
+    latest = axis.time_of(max(axis.last_step - n_steps, axis.first_step))
     return share, float(min(start, latest, timing.cuts[0] - (timing.cuts[-1] - timing.cuts[0])))
 
 

@@ -10,13 +10,21 @@ import pandas as pd
 
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.encoders import CellError
-from daskelm._data.rows.block import Block, Parts
+from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import draw_seed
 from daskelm._data.rows.progress import note
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import OptionError
 from daskelm._fit.fit import fit
-from daskelm._fit.forecast.future import as_given, obstacle, predictions, time_as_text, with_results
+from daskelm._fit.forecast.future import (
+    as_given,
+    labels_of,
+    obstacle,
+    predictions,
+    time_as_text,
+    with_results,
+)
+from daskelm._fit.forecast.timing import N_CUTS
 from daskelm._fit.settings import Settings
 from daskelm._math.arrays import Floats, Ints
 from daskelm._model.metrics import checked_rows
@@ -26,7 +34,6 @@ from daskelm._terms.series.index import SeriesIndex, names_of
 from daskelm._terms.series.mixture import Coupling
 from daskelm._terms.series.time_axis import TimeAxis
 
-_N_ORIGINS = 3
 _NAIVE_CYCLES = 8  # before an origin, within which the naive forecast looks for a value
 
 
@@ -40,7 +47,7 @@ def backtest(model: Model, rows: Rows, settings: Settings, origins: Any) -> Iter
         raise OptionError("A backtest of this kind needs a regressor. See `validation_`.")
     axis, series, period = model.outlook.axis, model.outlook.series, model.outlook.naive_period
     rows = model.columns.matched(rows).apply(_with_declared_categories, model.columns)
-    lows, highs = checked_rows(model, rows).reduce("span", _span, axis).items
+    ends = checked_rows(model, rows).reduce("span", _first_and_last_step, axis)
     frozen = model.features if settings.hidden == "frozen" else None
     seed = draw_seed(settings.random_state)
     settings = replace(
@@ -50,9 +57,9 @@ def backtest(model: Model, rows: Rows, settings: Settings, origins: Any) -> Iter
         offset_column=model.offset_column,
         explained=False,
     )
-    for origin in _origins(origins, min(lows), max(highs), axis, model.columns).tolist():
-        origin_time = axis.times(np.array([origin]))
-        note(f"Backtest after {time_as_text(origin_time[0], axis, model.columns)}")
+    for origin in _origins(origins, min(ends), max(ends), axis, model.columns).tolist():
+        origin_time = axis.time_of(origin)
+        note(f"Backtest after {time_as_text(origin_time, axis, model.columns)}")
         earlier = rows.apply(_without_later_rows, model.columns, axis, origin)
         refit = fit(earlier, settings, seed, frozen)
         assert refit.outlook and axis.column is not None
@@ -79,10 +86,8 @@ def backtest(model: Model, rows: Rows, settings: Settings, origins: Any) -> Iter
         past = replace(near[steps <= origin], offset=None, sample_weight=None)
         targets, _ = grid.history(past, Coupling("add"), np.zeros(past.y.shape))
         flat = grid.rows(index(near.X[later]))
-        columns = model.columns
-        labels = {"origin": as_given(origin_time.repeat(len(later)), columns[axis.column])}
-        for column in (*series, axis.column):
-            labels[columns.name(column)] = as_given(near.X[later, column], columns[column])
+        labels = {"origin": as_given(np.full(len(later), origin_time), model.columns[axis.column])}
+        labels |= labels_of(near.X[later], (*series, axis.column), model.columns)
         results = {
             "target": near.y[later],
             "prediction": predictions(refit, as_refit[later]),
@@ -101,7 +106,7 @@ def time_column_of(model: Model) -> int:
 
 def _origins(origins: Any, first: int, last: int, axis: TimeAxis, columns: Columns) -> Ints:
     """Return the last known step of each backtest, from their number or their times."""
-    origins = _N_ORIGINS if origins is None else origins
+    origins = N_CUTS if origins is None else origins
     if isinstance(origins, Integral):
         steps = last - axis.horizon * np.arange(int(origins), 0, -1)
     else:
@@ -114,11 +119,10 @@ def _origins(origins: Any, first: int, last: int, axis: TimeAxis, columns: Colum
             raise OptionError("`origins` must be a number of backtests, or a list of times.")
         steps = axis.steps(times)
         # An origin between two steps, such as a Sunday among business days, knows the earlier.
-        steps = np.unique(
-            np.where(axis.times(steps) > times + axis.shortest_step / 4, steps - 1, steps)
-        )
+        steps[axis.lateness(times) < -axis.shortest_step / 4] -= 1
+        steps = np.unique(steps)
     if not len(steps) or steps[0] <= first or steps[-1] >= last:
-        ends = (time_as_text(time, axis, columns) for time in axis.times(np.array([first, last])))
+        ends = (time_as_text(axis.time_of(step), axis, columns) for step in (first, last))
         raise OptionError(
             "`origins` must lie between the first and the last time, {} and {}.".format(*ends)
         )
@@ -134,12 +138,12 @@ def _with_declared_categories(block: Block, columns: Columns) -> Block:
     return replace(block, X=block.X.astype(dict.fromkeys(numbers, "category")))
 
 
-def _span(block: Block, axis: TimeAxis) -> Parts | None:
+def _first_and_last_step(block: Block, axis: TimeAxis) -> tuple[int, ...]:
     block = axis.mark(block.weighted())
     if not len(block):
-        return None
+        return ()
     steps = axis.steps(block.time)
-    return Parts(((int(steps.min()),), (int(steps.max()),)))
+    return int(steps.min()), int(steps.max())
 
 
 def _without_later_rows(block: Block, columns: Columns, axis: TimeAxis, origin: int) -> Block:

@@ -16,6 +16,7 @@ from daskelm._fit.forecast.errors import validated
 from daskelm._fit.forecast.future import REPEATED_STEPS
 from daskelm._fit.forecast.normalise import Normalisation
 from daskelm._fit.forecast.panel import Panel
+from daskelm._fit.forecast.trends import CLEAR_GAIN
 from daskelm._fit.plan import Plan
 from daskelm._fit.terms import FittedTerms
 from daskelm._math.arrays import Floats, Ints
@@ -29,7 +30,6 @@ from daskelm._terms.series.seasons import Holidays, find_periods
 from daskelm._terms.series.smoothers import States
 from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
 
-_CLEAR_GAIN = 0.02  # of the loss, for which states are kept that the user did not ask for
 _MAX_SERIES_WITH_TWO_BANKS = 50_000  # times the outputs; a second bank would double a large file
 
 
@@ -79,8 +79,8 @@ def with_forecast(
         term, naive = _series_term(model, mixture, panel, normalisation, naive_period)
         choice = replace(model.readout.choice, final=False)
         model = model.with_readout(replace(model.readout, summary=None, choice=choice))
-        model = replace(model, terms=(*model.terms, term))
-        model = replace(model, support=support_of(table, model.features.layer, model.loss, True))
+        support = support_of(table, model.features.layer, model.loss, follows_trend=True)
+        model = replace(model, terms=(*model.terms, term), support=support)
         errors = SeriesErrors.of(term.index, naive)
         follows_the_mean = model.classes or model.loss.has_log_link or model.exposure
         if not (follows_the_mean or panel.is_intermittent or panel.has_repeated_steps):
@@ -126,7 +126,7 @@ def _gains(model: Model, panel: Panel, runs: Runs, mixture: Mixture) -> bool:
         rows.weights @ model.loss(with_offsets(scores, rows), rows.y)[0]
         for scores in (runs.scores(mixture), runs.static)
     )
-    return with_states < (1 - _CLEAR_GAIN) * without_states
+    return with_states < (1 - CLEAR_GAIN) * without_states
 
 
 def _series_term(

@@ -26,7 +26,7 @@ _MAX_PANEL_BYTES = 2**26
 _MIN_PANEL_ROWS = 2000
 _PANEL_COPIES = 6  # Two are being added, joined and trimmed; later they come with their scores.
 _MAX_ATTRIBUTES = 64  # Among more columns, none is checked for being fixed within a series.
-_N_CUTS = 3
+N_CUTS = 3
 # After each cut, backtests should make so many forecasts of a series, from up to so many origins.
 _WANTED_FORECASTS = 100
 _MAX_ORIGINS = 30
@@ -180,9 +180,9 @@ def _cuts(times: Floats, axis: TimeAxis, forward: ForwardSplit, n_series: int) -
     """Return times that leave room for the origins, and keep half of the rows before them."""
     steps = axis.steps(times)
     earliest = max(np.median(steps), axis.steps(forward.starts)[0])
-    room = (axis.last_step + 1 - earliest) // _N_CUTS
+    room = (axis.last_step + 1 - earliest) // N_CUTS
     length = max(min(axis.horizon * n_origins(n_series), room), 1)
-    cuts = [times[steps > axis.last_step - length * k].min() for k in range(1, _N_CUTS + 1)]
+    cuts = [times[steps > axis.last_step - length * k].min() for k in range(1, N_CUTS + 1)]
     return np.unique(np.maximum(cuts, forward.starts[0]))
 
 

@@ -17,20 +17,19 @@ from daskelm._data.rows.block import Block
 from daskelm._errors import OptionError, UserError
 from daskelm._fit.forecast.future import (
     Future,
-    as_given,
     forecast_frames,
+    labels_of,
     predictions,
     with_results,
 )
 from daskelm._math.arrays import Floats, Ints, spans, sums_by_group
 from daskelm._model.inference import Interval
 from daskelm._model.model import Model
-from daskelm._model.results.quantiles import checked_levels
+from daskelm._terms.series.forecaster import BATCH_ROWS
 from daskelm._terms.series.index import names_of
 from daskelm._terms.series.outlook import groupings
 
 _MAX_LEVELS = 50  # of the quantiles from which a row's standard deviation is computed
-_BATCH_ROWS = 2**15
 
 
 def forecast_tables(
@@ -52,7 +51,7 @@ def _totals(future: Future, total_by: Any, coverage: float | None, quantiles: An
         raise OptionError("`total_by` needs a regressor, and this model is a classifier.")
     names = [total_by] if isinstance(total_by, str) else list(map(str, total_by))
     kept = find_columns(names, columns.given_names, "For totals, the model")
-    intervals = Interval.requested(model, coverage, quantiles)  # This checks them.
+    intervals = Interval.requested(model, coverage, quantiles)
     pieces = list(future.pieces())
     rows = Block.concatenate([piece.rows for piece in pieces])
     row_labels = pd.concat([piece.labels for piece in pieces])
@@ -67,22 +66,16 @@ def _totals(future: Future, total_by: Any, coverage: float | None, quantiles: An
     _, firsts, groups = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     groups = groups.ravel()  # NumPy 2.0.0 gives a column.
 
-    known_labels = row_labels.iloc[firsts]
-    labels = pd.DataFrame(index=range(len(firsts)))
-    for column, name in zip(kept, map(columns.name, kept), strict=True):
-        is_label = name in known_labels
-        labels[name] = (
-            known_labels[name].array
-            if is_label
-            else as_given(rows.X[firsts, column], columns[column])
-        )
+    labels = pd.DataFrame(labels_of(rows.X[firsts], kept, columns), index=range(len(firsts)))
+    for name in labels.columns.intersection(row_labels.columns):  # These know new series too.
+        labels[name] = row_labels[name].array[firsts]
     means = predictions(model, rows).reshape(len(rows), -1)
-    sums = sums_by_group(groups, len(firsts), means)
+    sums = sums_by_group(groups, 0, means)
     results = {"prediction": sums}
     if intervals:
         deviations = _deviations(future, rows, means, groups)
         levels = [] if coverage is None else [(1 - coverage) / 2, (1 + coverage) / 2]
-        levels += [] if quantiles is None else checked_levels(quantiles)
+        levels += intervals[-1].levels
         bound_names = [name for interval in intervals for name in interval.names]
         for name, level in zip(bound_names, levels, strict=True):
             results[name] = _quantile(model, sums, deviations, level)
@@ -97,7 +90,7 @@ def _deviations(future: Future, rows: Block, means: Floats, groups: Ints) -> Flo
     n_levels = min(_MAX_LEVELS, len(model.residuals.scaled) // 2)
     interval = Interval.for_quantiles(model, (np.arange(n_levels) + 0.5) / n_levels)
     deviations = np.empty(means.shape)
-    for batch in spans(len(rows), _BATCH_ROWS):
+    for batch in spans(len(rows), BATCH_ROWS):
         bounds = interval(rows.X[batch], means[batch])
         deviations[batch] = bounds.std(axis=-1).reshape(-1, model.n_outputs)
 
@@ -112,15 +105,15 @@ def _deviations(future: Future, rows: Block, means: Floats, groups: Ints) -> Flo
 
 def _quantile(model: Model, means: Floats, deviations: Floats, level: float) -> Floats:
     """Return a normal distribution's quantile, or a gamma one's for what cannot be negative."""
-    normal = means + deviations * ndtri(level)
+    quantiles = means + deviations * ndtri(level)
     if model.has_offset:  # The support is then that of what the model adds to the offsets.
         assert model.residuals
         is_non_negative = np.array(model.residuals.non_negative or model.residuals.relative)
     elif model.support and model.support.hard_bounds is not None:
         is_non_negative = model.support.hard_bounds[0] >= 0
     else:
-        return normal
+        return quantiles
     is_gamma = is_non_negative & (means > 0) & (deviations > 0)
-    shapes = np.where(is_gamma, means, 1) ** 2 / np.where(is_gamma, deviations, 1) ** 2
-    skewed = np.where(is_gamma, means * gammaincinv(shapes, level) / shapes, normal)
-    return np.where(is_non_negative, skewed.clip(0), skewed)
+    shapes = (means[is_gamma] / deviations[is_gamma]) ** 2
+    quantiles[is_gamma] = means[is_gamma] * gammaincinv(shapes, level) / shapes
+    return np.where(is_non_negative, quantiles.clip(0), quantiles)

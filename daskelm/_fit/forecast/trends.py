@@ -18,8 +18,8 @@ from daskelm._terms.dense.stage import TRIAL_LAYER
 
 # From this rank correlation with the time on, a column's values will not recur.
 _TIED_TO_TIME = 0.95
-_WORTH_A_TREND = 0.98  # of the squared error; one stretch of time may favour a trend by chance
-_TRIAL_ROWS = 10_000
+CLEAR_GAIN = 0.02  # of an error; a smaller one may be due to the chance of one stretch of time
+TRIAL_ROWS = 10_000  # on which a small layer is trained
 
 
 def with_trends(
@@ -33,16 +33,14 @@ def with_trends(
     columns, scan = table.columns, table.scan
     if not (isinstance(splitter, ForwardSplit | EvalSetSplit) and scan and scan.moments):
         return columns
-    sample, later = table.examples[:_TRIAL_ROWS].block, None
+    sample = columns.read(table.examples[:TRIAL_ROWS].block)
     if table.eval_set:
-        later = columns.read(table.eval_set.examples[:_TRIAL_ROWS].block)
-    sample = columns.read(sample)
-    if later is None:
-        tied = _tied_to_time(sample, columns)
-        last = splitter.splits[0].test[segments(splitter.assign(sample))]
-        sample, later = sample[~last], sample[last]
-    else:
+        later = columns.read(table.eval_set.examples[:TRIAL_ROWS].block)
         tied = _later_times(later, columns)
+    else:
+        tied = _tied_to_time(sample, columns)
+        is_later = splitter.splits[0].test[segments(splitter.assign(sample))]
+        sample, later = sample[~is_later], sample[is_later]
     if has_states and not table.classes:
         return replace(columns, trends=dict.fromkeys(tied, False))
     if not tied or not (len(sample) and len(later)):
@@ -54,12 +52,12 @@ def with_trends(
     )
     with one_core():
         errors = [trial_errors(layer, both, len(sample)).sum() for layer in layers]
-    return choices[int(errors[1] < _WORTH_A_TREND * errors[0])]
+    return choices[int(errors[1] < (1 - CLEAR_GAIN) * errors[0])]
 
 
 def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
     """Return the numeric columns that rise or fall with the time."""
-    if sample.X.shape[0] < 3 or not isinstance(sample.X, np.ndarray):
+    if len(sample) <= 2 or not isinstance(sample.X, np.ndarray):
         return []
     time = pd.Series(sample.time).rank().to_numpy()
     ranks = pd.DataFrame(np.nan_to_num(sample.X, nan=np.inf)).rank().to_numpy()

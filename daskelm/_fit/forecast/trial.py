@@ -1,7 +1,6 @@
 """A small ELM that tries ways to normalise a forecast's targets, before the real fit does."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 import scipy.sparse as sp
@@ -20,6 +19,7 @@ from daskelm._fit.forecast.normalise import (
 )
 from daskelm._fit.forecast.panel import Panel
 from daskelm._fit.forecast.timing import Timing
+from daskelm._fit.forecast.trends import CLEAR_GAIN, TRIAL_ROWS
 from daskelm._fit.settings import Settings
 from daskelm._math.arrays import Floats, Ints, sums_by_group
 from daskelm._terms.dense.builders import RandomBuilder
@@ -29,14 +29,13 @@ from daskelm._terms.series.forecaster import ridge
 from daskelm._terms.series.mixture import Coupling
 from daskelm._terms.series.seasons import Holidays
 
-_TRIAL_TRAINING_ROWS = 10_000
 _TRIAL_TEST_ROWS = 30_000
 _MAX_TRIAL_INPUTS = 1000
 _TRIAL_PENALTIES = 1e-4, 1e-2
 _LEVEL_PENALTY = 0.1  # in rows
 _N_PERIODS = 4  # into which the training rows and the test rows are each cut
 _NEGLIGIBLE_ERROR = 0.05  # of a series' spread; the logarithm of a smaller one would rule the mean
-_SLIGHT_GAIN, _CLEAR_GAIN = 0.005, 0.02  # of the trial's error
+_SLIGHT_GAIN = 0.005  # of the trial's error
 
 
 def choose_normalisation(
@@ -65,9 +64,6 @@ def _best_normalisation(
     if is_later.all() or not is_later.any():
         return plain
     layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, table.columns, None).layer
-    trial = _NormalisationTrial(
-        layer, rows[~is_later][:_TRIAL_TRAINING_ROWS], rows[is_later][:_TRIAL_TEST_ROWS]
-    )
     candidates = [plain]
     if plain.coupling.kind == "add":
         if rows.offset is None and not table.columns.monotone:
@@ -75,21 +71,24 @@ def _best_normalisation(
         if table.columns.count > len(panel.catalogue.fixed_columns) + 1:  # Some input varies.
             candidates[0] = replace(plain, of_inputs=_within_estimate(layer, panel))
     candidates = [plain, *(candidate.fitted_to(rows, last_step) for candidate in candidates)]
-    errors = np.array(list(map(trial.error, candidates)))
+
+    training, test = rows[~is_later][:TRIAL_ROWS], rows[is_later][:_TRIAL_TEST_ROWS]
+    both = Block.concatenate([training, test])
+    H = np.c_[layer(both.X).toarray(), np.ones(len(both))]
+    periods = np.r_[_periods(training), _N_PERIODS + _periods(test)]
+    errors = np.array([_trial_error(candidate, both, H, periods) for candidate in candidates])
     # Levels are left in unless that is worse, or the user has said that there are series.
-    errors[0] += _CLEAR_GAIN if timing.needs_states else -_SLIGHT_GAIN
+    errors[0] += CLEAR_GAIN if timing.needs_states else -_SLIGHT_GAIN
     errors[2:] += _SLIGHT_GAIN  # Dividing does more harm than subtracting where it is wrong.
     return candidates[errors.argmin()]
 
 
 def _within_estimate(layer: Layer, panel: Panel) -> Scorer:
     """Regress the targets on the layer, after taking each series' slow level out of both."""
-    chosen = (
-        np.argsort(panel.series, kind="stable")
-        if len(panel.grid.index) > FEW_SERIES
-        else slice(None)
-    )
-    rows = panel.rows[chosen][:_TRIAL_TEST_ROWS]
+    rows = panel.rows
+    if len(panel.grid.index) > FEW_SERIES:  # A few whole series tell more than bits of all.
+        rows = rows[np.argsort(panel.series, kind="stable")]
+    rows = rows[:_TRIAL_TEST_ROWS]
     knots = slow_knots(panel.grid, panel.axis.last_step, has_season=True)
     windows = windows_at(panel.axis.steps(rows.time), knots).T
     cells = len(knots) * panel.grid.index(rows.X)[:, None] + np.arange(len(knots))
@@ -103,74 +102,54 @@ def _within_estimate(layer: Layer, panel: Panel) -> Scorer:
     if len(panel.grid.index) > 1:
         # Neurons would give each series an arbitrary constant, for the static terms to learn again.
         H[:, layer.n_linear :] = 0
-    (coef,) = ridge(H, targets, rows.weights, [_TRIAL_PENALTIES[0] + 1 / len(rows)])
+    coef = ridge(H, targets, rows.weights, _TRIAL_PENALTIES[0] + 1 / len(rows))
     return Scorer.of(layer, coef.T, np.zeros(targets.shape[1]))
 
 
-@dataclass(frozen=True)
-class _NormalisationTrial:
-    """A layer, the earlier rows that it learns, and the later ones that it predicts."""
+def _periods(rows: Block) -> Ints:
+    """Return each row's number among periods that have equally many rows."""
+    starts = np.quantile(rows.time, np.arange(1, _N_PERIODS) / _N_PERIODS)
+    return np.searchsorted(starts, rows.time, "right")
 
-    layer: Layer
-    training: Block
-    test: Block
 
-    @cached_property
-    def rows(self) -> Block:
-        return Block.concatenate([self.training, self.test])
+def _trial_error(normalisation: Normalisation, rows: Block, H: Floats, periods: Ints) -> float:
+    """Return the mean logarithm of the series' errors, under the better penalty.
 
-    @cached_property
-    def H(self) -> Floats:
-        return np.c_[self.layer(self.rows.X).toarray(), np.ones(len(self.rows))]
+    ``H`` has the rows' hidden features. The first half of the ``periods`` train, and the others
+    test. Errors are measured twice. With each series' best state in each period, only the inputs'
+    effect is judged. With its state from the period before, so is how well the inputs follow a
+    change of level.
+    """
+    # The trial's own coupling has no logarithm, since it fits by least squares.
+    is_relative = normalisation.coupling.is_relative and normalisation.levels
+    coupling, is_test = Coupling("multiply" if is_relative else "add"), periods >= _N_PERIODS
+    training = replace(normalisation, coupling=coupling)(rows[~is_test])
+    if not training.weights.any():
+        return np.inf
+    normalised, targets = training.y, rows.y
+    if normalisation.coupling.kind == "add":
+        normalised, targets = (b.y - with_offsets(np.zeros(1), b) for b in (training, rows))
+    series = normalisation.grid.index(rows.X)
+    cells = series * 2 * _N_PERIODS + periods
 
-    @cached_property
-    def periods(self) -> Ints:
-        """Each row's period. The test rows' are counted from zero, and the others backwards."""
-        inner = np.arange(1, _N_PERIODS) / _N_PERIODS
-        earlier, later = (
-            np.searchsorted(np.quantile(rows.time, inner), rows.time, "right")
-            for rows in (self.training, self.test)
-        )
-        return np.r_[earlier - _N_PERIODS, later]
+    def means(groups: Ints, values: Floats, weights: Floats = rows.weights) -> Floats:
+        totals = np.bincount(groups, weights)
+        sums = sums_by_group(groups, 0, weights[:, None] * values)
+        return sums / np.where(totals > 0, totals, np.nan)[:, None]
 
-    def error(self, normalisation: Normalisation) -> float:
-        """Return the mean logarithm of the series' errors, under the better penalty.
-
-        They are measured twice. With each series' best state in each period, only the inputs'
-        effect is judged. With its state from the period before, so is how well the inputs follow
-        a change of level.
-        """
-        # The trial's own coupling has no logarithm, since it fits by least squares.
-        is_relative = normalisation.coupling.is_relative and normalisation.levels
-        coupling = Coupling("multiply" if is_relative else "add")
-        training, rows = replace(normalisation, coupling=coupling)(self.training), self.rows
-        if not training.weights.any():
-            return np.inf
-        normalised, targets = training.y, rows.y
-        if normalisation.coupling.kind == "add":
-            normalised, targets = (b.y - with_offsets(np.zeros(1), b) for b in (training, rows))
-        series, is_test = normalisation.grid.index(rows.X), self.periods >= 0
-        cells = series * 2 * _N_PERIODS + _N_PERIODS + self.periods
-
-        def means(groups: Ints, values: Floats, weights: Floats = rows.weights) -> Floats:
-            totals = np.bincount(groups, weights)
-            sums = sums_by_group(groups, len(totals), weights[:, None] * values)
-            return sums / np.where(totals > 0, totals, np.nan)[:, None]
-
-        spread = means(series, np.abs(targets - means(series, targets)[series]))
-        floor = np.where(spread > 0, _NEGLIGIBLE_ERROR * spread, 1)
-        centre = np.average(normalised, axis=0, weights=training.weights)
-        errors = []
-        for readout in ridge(
-            self.H[~is_test], normalised - centre, training.weights, _TRIAL_PENALTIES
-        ):
-            effects = coupling.effects(self.H @ readout + centre)
-            states = coupling.adjusted(means(cells, targets), means(cells, effects))
-            best, previous = np.nan_to_num(states[cells]), states[cells - 1]
-            logs = []
-            for state in best, np.where(np.isnan(previous), best, previous):
-                misses = np.abs(coupling.means(state, effects) - targets)
-                by_series = means(series, misses, np.where(is_test, rows.weights, 0))
-                logs.append(np.log(by_series + floor)[series[is_test]].mean())
-            errors.append(np.mean(logs))
-        return min(errors)
+    spread = means(series, np.abs(targets - means(series, targets)[series]))
+    floor = np.where(spread > 0, _NEGLIGIBLE_ERROR * spread, 1)
+    centre = np.average(normalised, axis=0, weights=training.weights)
+    errors = []
+    for penalty in _TRIAL_PENALTIES:
+        readout = ridge(H[~is_test], normalised - centre, training.weights, penalty)
+        effects = coupling.effects(H @ readout + centre)
+        states = coupling.adjusted(means(cells, targets), means(cells, effects))
+        best, previous = np.nan_to_num(states[cells]), states[cells - 1]
+        logs = []
+        for state in best, np.where(np.isnan(previous), best, previous):
+            misses = np.abs(coupling.means(state, effects) - targets)
+            by_series = means(series, misses, np.where(is_test, rows.weights, 0))
+            logs.append(np.log(by_series + floor)[series[is_test]].mean())
+        errors.append(np.mean(logs))
+    return min(errors)

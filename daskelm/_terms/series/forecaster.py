@@ -6,7 +6,6 @@ average, and its target is the average's error. Both are in units of the series'
 so series of any size count alike. It learns, for instance, how far to trust a trend.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,7 +22,7 @@ _HORIZONS_BACK, _CYCLES_BACK = 12, 8
 _HALF_LIVES = 4  # by which the weight of an origin's examples falls, from the last to the first
 _MIN_VALUES = 4  # of a series, before its forecasts are examples
 _HUBER_THRESHOLD = 1.5
-_MAX_ERROR = 10.0  # Beyond this, an error counts no more towards the bias.
+MAX_ERROR = 10.0  # in units of the expected error; a larger one counts as no larger
 # The ridge penalty per example, and a further one that is worth so many independent forecasts.
 _PENALTY, _PRIOR_FORECASTS = 0.003, 30
 BATCH_ROWS = 4096
@@ -114,8 +113,7 @@ class Forecaster:
         """Return each series' usual error one step ahead, and the rate at which it wanders."""
         errors, rates = np.empty((2, len(self.states)))
         for rows in spans(len(self.states), BATCH_ROWS):
-            weights, errors[rows] = self.bank.weights(self.states[rows])
-            rates[rows] = self.bank.level_rate(weights)
+            _, errors[rows], rates[rows] = self.bank.weights(self.states[rows])
         return errors + self._least_errors(self.states.n_values), rates
 
     def uncorrected(self, series: Ints, steps: Ints) -> tuple[BankForecasts, Floats]:
@@ -156,16 +154,13 @@ def _readout(features: Floats, errors: Floats, recency: Floats, penalty: float) 
     The last two features then take up the bias, so that totals come out right.
     """
     weights = recency / np.maximum(np.abs(errors) / _HUBER_THRESHOLD, 1)
-    (robust,) = ridge(features[:, :-2], errors, weights, [penalty])
-    remaining = (errors - features[:, :-2] @ robust).clip(-_MAX_ERROR, _MAX_ERROR)
-    (bias,) = ridge(features[:, -2:], remaining, recency, [penalty])
-    return np.r_[robust, bias]
+    robust = ridge(features[:, :-2], errors, weights, penalty)
+    remaining = (errors - features[:, :-2] @ robust).clip(-MAX_ERROR, MAX_ERROR)
+    return np.r_[robust, ridge(features[:, -2:], remaining, recency, penalty)]
 
 
-def ridge(
-    features: Floats, targets: Floats, weights: Floats, penalties: Sequence[float]
-) -> list[Floats]:
-    """Return for each penalty on the mean squared error the weights of a small ridge regression."""
+def ridge(features: Floats, targets: Floats, weights: Floats, penalty: float) -> Floats:
+    """Return the weights of a small ridge regression. The penalty is on the mean squared error."""
     weighted = features.T * (weights / weights.sum())
-    gram, products = weighted @ features, weighted @ targets
-    return [np.linalg.solve(gram + penalty * np.eye(len(gram)), products) for penalty in penalties]
+    gram = weighted @ features + penalty * np.eye(len(weighted))
+    return np.linalg.solve(gram, weighted @ targets)

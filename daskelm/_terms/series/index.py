@@ -11,12 +11,13 @@ from itertools import combinations
 import numpy as np
 import scipy.sparse as sp
 
-from daskelm._data.columns.calendar import DAY
+from daskelm._data.columns.calendar import DAY, WEEK
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.encoders import Time
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import hash_rows
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
+from daskelm._terms.series.time_axis import MAX_STEPS_PER_ROW, TimeAxis
 
 MISSING_NAME = -1e300  # stands for a missing value in a name, since NaN equals nothing
 _MAX_CANDIDATES = 8  # columns that are tried together
@@ -25,9 +26,12 @@ _MAX_NAMING_COLUMNS = 3
 # and no more than this share of those do.
 _TELLING_PAIRS, _FEW_PAIRS = 5, 0.05
 _MIN_ROWS_PER_SERIES = 2  # on average
-_MAX_CELLS_PER_ROW = 20  # Series that are emptier are not looked for: they are users or the like.
 _DAYS_IN_A_WEEK = 7
 ALL_WEEKDAYS = 2**_DAYS_IN_A_WEEK - 1
+# A series has ended if it is silent for so many seasons and for so many of its usual pauses.
+_SILENT_SEASONS, _SILENT_PAUSES = 2, 10
+# A series is closed on a weekday if it has had none in so many weeks, and this share of its others.
+_MIN_WEEKS, _MIN_OPEN_SHARE = 4, 0.8
 
 
 def names_of(X: Matrix, columns: tuple[int, ...]) -> Floats:
@@ -74,7 +78,8 @@ def find_series(sample: Block, columns: Columns, n_rows: int) -> tuple[int, ...]
             by_chance = same_time * _n_equal_pairs(series) / all_pairs
             n_clashes = _n_equal_pairs(groups_of(series, times))
             is_telling = by_chance >= _TELLING_PAIRS and n_rows >= _MIN_ROWS_PER_SERIES * n_series
-            is_dense = n_series * (times.max() + 1) <= _MAX_CELLS_PER_ROW * n_rows
+            # Series that are emptier are not looked for: they are users or the like.
+            is_dense = n_series * (times.max() + 1) <= MAX_STEPS_PER_ROW * n_rows
             if is_telling and is_dense and n_clashes <= _FEW_PAIRS * by_chance:
                 fitting.append((n_series, chosen))
         if fitting:
@@ -180,7 +185,6 @@ class Catalogue:
     def of(cls, block: Block, series: tuple[int, ...], attributes: tuple[int, ...]) -> "Catalogue":
         """Return the catalogue of a block of numbers that has a ``time``."""
         values, times = names_of(block.X, series + attributes), block.time
-        nothing_varies = np.zeros(values.shape[1], bool)
         return cls(
             series,
             attributes,
@@ -189,7 +193,7 @@ class Catalogue:
             last=times,
             n_rows=np.ones(len(block)),
             weekdays=weekday_bits(times),
-            varies=nothing_varies,
+            varies=np.zeros(values.shape[1], bool),
         ).merged()
 
     def __len__(self) -> int:
@@ -234,13 +238,35 @@ class Catalogue:
         """Return when the series with these names had their last row, or -inf if they had none."""
         return np.r_[self.last, -np.inf][self.index.of_names(names)]
 
+    def has_ended(self, axis: TimeAxis, period: int) -> Bools:
+        """Return for each series whether it has clearly had its last row, given its season."""
+        first, last = axis.steps(self.first), axis.steps(self.last)
+        pauses = ((last - first) / (self.n_rows - 1).clip(1)).clip(1)
+        return axis.last_step - last > np.maximum(_SILENT_SEASONS * period, _SILENT_PAUSES * pauses)
+
+    def day_shifts(self, axis: TimeAxis) -> Floats:
+        """Return how far each weekly series' own day lies from the time of its step."""
+        if not axis.is_dated or axis.step_length != WEEK:
+            return np.zeros(len(self))
+        return DAY * np.round(axis.lateness(self.last) / DAY)
+
+    def open_days(self, axis: TimeAxis) -> Ints:
+        """Return the `weekday_bits` of all days on which each series may have a row."""
+        if not axis.is_dated or axis.step_length >= WEEK:
+            return np.full(len(self), ALL_WEEKDAYS)
+        n_steps = axis.steps(self.last) - axis.steps(self.first) + 1
+        all_days = np.bitwise_or.reduce(self.weekdays)
+        n_open = n_steps * np.bitwise_count(self.weekdays) / np.bitwise_count(all_days)
+        is_long = self.last - self.first >= _MIN_WEEKS * WEEK
+        is_telling = is_long & (self.n_rows >= _MIN_OPEN_SHARE * n_open)
+        return np.where(is_telling, self.weekdays, ALL_WEEKDAYS)
+
     def without_varying(self) -> "Catalogue":
         """Return the catalogue without the attributes that vary, which would be one row's."""
-        attributes = tuple(self.fixed_columns[len(self.series) :])
         is_fixed = ~self.varies
         return replace(
             self,
-            attributes=attributes,
+            attributes=tuple(self.fixed_columns[len(self.series) :]),
             values=self.values[:, is_fixed],
             varies=self.varies[is_fixed],
         )

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def series_lines(X: Value, term: "SeriesForecast") -> tuple[Value, Value]:
     """Return each row's intercepts and slopes, from where `SeriesForecast.places_of` says."""
     axis = term.axis
-    times = _column(X, axis.column, float(axis.times(np.array([term.usual_step]))[0]))
+    times = _column(X, axis.column, axis.time_of(term.usual_step))
     boundaries = axis.boundaries
     elapsed = times - float(axis.anchor + boundaries[0])
     cycles = (elapsed / float(axis.cycle)).apply("Floor")

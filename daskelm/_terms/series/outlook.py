@@ -7,20 +7,13 @@ from itertools import combinations
 import numpy as np
 
 from daskelm._data.codes.axes import column_of
-from daskelm._data.columns.calendar import DAY, WEEK
-from daskelm._math.arrays import Bools, Floats, Ints, Matrix
-from daskelm._terms.series.index import ALL_WEEKDAYS, Catalogue, SeriesIndex, groups_of
+from daskelm._math.arrays import Floats, Ints, Matrix
+from daskelm._terms.series.index import Catalogue, SeriesIndex, groups_of
 from daskelm._terms.series.term import SeriesForecast
 from daskelm._terms.series.time_axis import TimeAxis
 
 _MAX_GROUPED_KEYS = 4
-# A series has ended if it is silent for so many seasons and for so many of its usual pauses.
-_SILENT_SEASONS = 2
-_SILENT_PAUSES = 10
 _MIN_VALUES_FOR_A_SCALE = 3
-# A series is closed on a weekday if it has had none in so many weeks, and this share of its others.
-_MIN_WEEKS = 4
-_MIN_OPEN_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -102,13 +95,10 @@ class ErrorGrowth:
     size_power: float = 0.0
     small: float = 1.0
 
-    def __call__(self, distances: Floats, rates: Floats | float, means: Floats) -> Floats:
-        """Return the factor on each row's error. ``distances`` are in steps."""
+    def __call__(self, distances: Floats, rates: Floats | float) -> Floats:
+        """Return the factor on each row's error for its distance, which is in steps."""
         of_smoother = 1 + (distances - 1).clip(0) * rates**2
-        variance = (1 + self.per_step * distances.clip(0)) * of_smoother**self.rate_power
-        return (
-            np.sqrt(variance) * np.maximum(np.abs(means[:, 0]) / self.small, 1) ** self.size_power
-        )
+        return np.sqrt((1 + self.per_step * distances.clip(0)) * of_smoother**self.rate_power)
 
 
 @dataclass(frozen=True)
@@ -141,45 +131,15 @@ class Outlook:
     error_shares: Floats | None = None
     by_distance: Floats | None = None
 
-    def has_ended(self) -> Bools:
-        """Return for each series of the catalogue whether it has clearly had its last row."""
-        assert self.catalogue
-        first, last = self.axis.steps(self.catalogue.first), self.axis.steps(self.catalogue.last)
-        pauses = ((last - first) / (self.catalogue.n_rows - 1).clip(1)).clip(1)
-        patience = np.maximum(_SILENT_SEASONS * self.naive_period, _SILENT_PAUSES * pauses)
-        return self.axis.last_step - last > patience
-
-    def day_shifts(self) -> Floats:
-        """Return how far each weekly series' own day lies from the time of its step."""
-        assert self.catalogue
-        axis, last = self.axis, self.catalogue.last
-        if not axis.is_dated or axis.cycle != WEEK or len(axis.offsets) > 1:
-            return np.zeros(len(last))
-        return DAY * np.round((last - axis.times(axis.steps(last))) / DAY)
-
-    def open_days(self) -> Ints:
-        """Return the `weekday_bits` of all days on which each series may have a row."""
-        assert self.catalogue
-        axis, catalogue = self.axis, self.catalogue
-        if not axis.is_dated or axis.step_length >= WEEK:
-            return np.full(len(catalogue), ALL_WEEKDAYS)
-        n_steps = axis.steps(catalogue.last) - axis.steps(catalogue.first) + 1
-        all_days = np.bitwise_or.reduce(catalogue.weekdays)
-        n_open = n_steps * np.bitwise_count(catalogue.weekdays) / np.bitwise_count(all_days)
-        is_long = catalogue.last - catalogue.first >= _MIN_WEEKS * WEEK
-        is_telling = is_long & (catalogue.n_rows >= _MIN_OPEN_SHARE * n_open)
-        return np.where(is_telling, catalogue.weekdays, ALL_WEEKDAYS)
-
     def error_sizes(self, X: Matrix, means: Floats) -> tuple[Floats, Floats]:
         """Return the rows' scales, of the shape of ``means``, and the factor for their distance."""
-        axis = self.axis
+        axis, errors, growth = self.axis, self.errors, self.growth
         distances = np.full(X.shape[0], axis.horizon / 2)
         if axis.column is not None:
             ahead = column_of(X, axis.column) - axis.last_time
             distances = np.where(np.isnan(ahead), distances, ahead / axis.step_length)
-        errors = self.errors
         if errors is None or errors.scales is None or errors.rates is None or errors.lags is None:
-            return np.ones(means.shape), self.growth(distances, 0.0, means)
+            for_size = np.maximum(np.abs(means[:, 0]) / growth.small, 1) ** growth.size_power
+            return np.ones(means.shape), growth(distances, 0.0) * for_size
         series = errors.index(X)
-        distances = distances + errors.lags[series]
-        return errors.scales[series], self.growth(distances, errors.rates[series], means)
+        return errors.scales[series], growth(distances + errors.lags[series], errors.rates[series])

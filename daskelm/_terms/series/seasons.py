@@ -10,9 +10,8 @@ from daskelm._data.columns.calendar import DAY, WEEK
 from daskelm._errors import OptionError, require
 from daskelm._math.arrays import Floats, Ints
 from daskelm._terms.series.history import CellGrid
-from daskelm._terms.series.time_axis import MAX_PERIOD, TimeAxis
+from daskelm._terms.series.time_axis import MAX_PERIOD, MAX_WEEKLY_STEP, MIN_CYCLES, TimeAxis
 
-_MIN_CYCLES = 3  # to find a period in the data; one from the calendar needs just over one
 _MIN_STRENGTH = 0.15  # the share of the variance that a period from the data must explain
 _NEARLY_AS_STRONG = 0.85  # Multiples of a period are about as strong as it is.
 _NOISE_LEVEL = 4  # standard errors of an autocorrelation
@@ -41,7 +40,7 @@ def _strengths(values: Floats) -> Floats:
     That mean is zero for a season of that period, and is high for a trend or a random walk.
     """
     is_known = ~np.isnan(values)
-    max_lag = min(int(np.median(is_known.sum(axis=1))) // _MIN_CYCLES, MAX_PERIOD)
+    max_lag = min(int(np.median(is_known.sum(axis=1))) // MIN_CYCLES, MAX_PERIOD)
     if max_lag < 2:
         return np.zeros(1)
     # Each series loses its straight line, and gets a variance of one.
@@ -84,7 +83,7 @@ class Holidays:
     @classmethod
     def of(cls, region: str, axis: TimeAxis) -> "Holidays":
         """Return the holidays within the axis, with factors for no series yet."""
-        if not axis.is_dated or axis.step_length > 1.5 * WEEK:
+        if not axis.is_dated or axis.step_length > MAX_WEEKLY_STEP:
             raise OptionError("`holidays` needs dates among the inputs, at most a week apart.")
         names = _names_by_step(region, axis, np.arange(axis.first_step, axis.last_step + 1))
         return cls(region, tuple(sorted(set(names) - {""})), np.zeros(0))

@@ -26,7 +26,7 @@ _SEASON_KINDS = ((0.1, False), (0.1, True), (0.35, True))
 _TREND_DAMPING = 0.97
 # A season is measured from the level of a smoother of its own, which has this rate.
 _REFERENCE_RATE = 0.15
-_MIN_FACTOR, _MAX_FACTOR = 0.05, 20.0  # of a season that multiplies
+_MIN_FACTOR = 0.05  # of a season that multiplies; its inverse is the greatest
 _MAX_ZERO_SHARE = 0.05  # With more values at or below zero, ratios to the level mean little.
 # Errors are averaged over about so many cycles, plus so many steps.
 _ERROR_CYCLES, _ERROR_STEPS = 6, 30
@@ -36,9 +36,9 @@ _MIN_RELATIVE_ERROR = 1e-9  # of the level, so that a constant series has a scal
 # skipped, unless the value before it was wild too: then the series has moved.
 _WILD_RANGES = 4.0
 _VALUES_BEFORE_WILD = 10
-_NEVER = 1e30
-# The smoother that tells whether a slow level is outdated, and the quicker one that it restarts at.
-_WATCHING, _RESTARTING = (LEVEL_RATES.index(rate) * len(TREND_RATES) for rate in (0.1, 0.3))
+# The smoothers without a trend at the second and the third level rate. One tells whether a slow
+# level is outdated, which then restarts at the other.
+_WATCHING, _RESTARTING = len(TREND_RATES), 2 * len(TREND_RATES)
 _MAX_FLOAT64_SERIES = 5000
 
 # The columns of `States.counters`.
@@ -58,12 +58,13 @@ class Bank:
 
     ``periods`` are the numbers of steps in the cycles. Beside the smoothers, each series has plain
     levels with the ``slow_half_lives``, in steps, for steady series and far forecasts. Such a
-    level starts anew once it is ``restart_errors`` times the usual error from the recent values.
+    level starts anew once it is ``restart_errors`` times the usual error from the recent values,
+    or never if that is zero.
     """
 
     periods: tuple[int, ...]
     slow_half_lives: Floats
-    restart_errors: float = _NEVER
+    restart_errors: float = 0.0
 
     @property
     def kinds(self) -> tuple[Ints, Floats, Bools]:
@@ -108,7 +109,7 @@ class Bank:
         distinct, series = np.unique(series, return_inverse=True)
         states = states[distinct]
         counters = states.counters[series]
-        weights, error = (part[series] for part in self.weights(states))
+        weights, error, rate = (part[series] for part in self.weights(states))
 
         distances = np.maximum(steps - counters[:, _LAST_STEP], 1)
         damped = _TREND_DAMPING * (1 - _TREND_DAMPING**distances) / (1 - _TREND_DAMPING)
@@ -124,22 +125,23 @@ class Bank:
 
         average = np.einsum("ijk,ijk->i", weights, members)
         members = np.where(self._is_usable(counters)[..., None], members, average[:, None, None])
-        grid = members.reshape(*members.shape[:2], len(LEVEL_RATES), len(TREND_RATES))
-        families = [grid.mean(axis=axes) for axes in ((2, 3), (1, 3), (1, 2))]
-        rate = self.level_rate(weights)
+        by_rates = members.mean(axis=1).reshape(-1, len(LEVEL_RATES), len(TREND_RATES))
         return BankForecasts(
             average=average,
-            families=np.hstack(families),
+            families=np.hstack(
+                [members.mean(axis=2), by_rates.mean(axis=2), by_rates.mean(axis=1)]
+            ),
             error=error * np.sqrt(1 + (distances - 1) * rate**2),
             rate=rate,
             distances=distances,
             floors=floors,
         )
 
-    def weights(self, states: "States") -> tuple[Floats, Floats]:
-        """Return the weights of shape (n_series, n_kinds, n_rates), and the error of their average.
+    def weights(self, states: "States") -> tuple[Floats, Floats, Floats]:
+        """Return the weights of shape (n_series, n_kinds, n_rates), and two means under them.
 
-        That is a mean absolute error one step ahead, of shape (n_series,).
+        Those have shape (n_series,). One is the mean absolute error one step ahead, and the other
+        the level rate, which tells how fast a series wanders.
         """
         level_size = np.abs(states.smoothers[:, 0, 0]).mean(axis=1)
         floor = _MIN_RELATIVE_ERROR * level_size + np.finfo(np.float32).tiny
@@ -147,12 +149,7 @@ class Bank:
         usable_errors = np.where(self._is_usable(states.counters)[..., None], errors, np.inf)
         weights = (usable_errors.min(axis=(1, 2), keepdims=True) / usable_errors) ** _WEIGHT_POWER
         weights /= weights.sum(axis=(1, 2), keepdims=True)
-        return weights, np.einsum("ijk,ijk->i", weights, errors)
-
-    @staticmethod
-    def level_rate(weights: Floats) -> Floats:
-        """Return the smoothers' weighted level rate, which tells how fast a series wanders."""
-        return weights.sum(axis=1) @ _LEVEL_RATE
+        return weights, np.einsum("ijk,ijk->i", weights, errors), weights.sum(axis=1) @ _LEVEL_RATE
 
     def _has_season(self, counters: Floats) -> Bools:
         """Return for each series and kind whether its first cycle is over."""
@@ -293,8 +290,8 @@ def _advance(
     for series in range(len(values)):
         counter = counters[series]
         levels, trends, errors = smoothers[series, 0], smoothers[series, 1], smoothers[series, 2]
-        for column in range(values.shape[1]):
-            value, step = values[series, column], first_step + column
+        slow_levels, slow_weights = slow[series, 0], slow[series, 1]
+        for step, value in enumerate(values[series], first_step):
             if np.isnan(value) or (counter[_N_VALUES] and step <= counter[_LAST_STEP]):
                 continue
             low, high = counter[_LOW], counter[_HIGH]
@@ -310,23 +307,21 @@ def _advance(
                 counter[_FIRST_STEP], counter[_LAST_STEP], low, high = step, step - 1, value, value
             gap, age = step - counter[_LAST_STEP], step - counter[_FIRST_STEP]
             previous_age = age - gap
-            counter[_LAST_STEP], counter[_LOW], counter[_HIGH] = (
-                step,
-                min(low, value),
-                max(high, value),
-            )
+            counter[_LAST_STEP] = step
+            counter[_LOW], counter[_HIGH] = min(low, value), max(high, value)
             counter[_N_VALUES] += 1
-            counter[_N_NOT_POSITIVE] += 1 if value <= 0 else 0
+            if value <= 0:
+                counter[_N_NOT_POSITIVE] += 1
             n_values = counter[_N_VALUES]
-            for index in range(len(slow_decays)):
-                distance = abs(slow[series, 0, index] - levels[0, _WATCHING])
+
+            for index, decay in enumerate(slow_decays):
+                distance = abs(slow_levels[index] - levels[0, _WATCHING])
                 is_outdated = distance > restart_errors * errors[0, _WATCHING] > 0
                 if is_outdated and n_values > _VALUES_BEFORE_WILD:
-                    slow[series, 0, index] = levels[0, _RESTARTING]
-                    slow[series, 1, index] = 1 / _LEVEL_RATE[_RESTARTING]
-                weight = slow[series, 1, index] * slow_decays[index] ** gap + 1
-                slow[series, 0, index] += (value - slow[series, 0, index]) / weight
-                slow[series, 1, index] = weight
+                    slow_levels[index] = levels[0, _RESTARTING]
+                    slow_weights[index] = 1 / _LEVEL_RATE[_RESTARTING]
+                slow_weights[index] = slow_weights[index] * decay**gap + 1
+                slow_levels[index] += (value - slow_levels[index]) / slow_weights[index]
 
             # Errors start anew when a season joins, so that all are averages over the same steps.
             longest = 1
@@ -373,7 +368,7 @@ def _advance(
                     if not multiplies[kind]:
                         observed = value - reference
                     elif reference > 0:
-                        observed = min(max(value / reference, 0.0), _MAX_FACTOR) - 1
+                        observed = min(max(value / reference, 0.0), 1 / _MIN_FACTOR) - 1
                     else:
                         observed = season
                     # A young season is the mean of all its cycles.

@@ -24,14 +24,15 @@ from daskelm._math.arrays import Floats, Ints
 
 MAX_STEPS = 1_000_000  # of a horizon
 MAX_PERIOD = 400  # steps in a season; a year of days fits, and a week of half hours
+MAX_WEEKLY_STEP = 1.5 * WEEK  # With a longer step, a table is at most fortnightly.
 _MINUTE = HOUR / 60
 LAST_DAY = 31  # stands for the end of any month
 _MAX_LATENESS = 0.05  # the share of a step by which a time may miss its slot
 _MIN_SHARE_ON_TIME = 0.9
-_MAX_STEPS_PER_ROW = 20  # With emptier slots, the times are those of events.
+MAX_STEPS_PER_ROW = 20  # With emptier slots, the times are those of events.
 _IRREGULAR_STEPS = 2000  # into which the times of events are cut, at most
 _MAX_SLOTS = 2016  # a week of five minutes; a sample cannot tell which finer slots are closed
-_MIN_CYCLES = 3  # that must have been seen before a slot counts as closed
+MIN_CYCLES = 3  # that must have been seen to tell a closed slot, or a period in the data
 _SELDOM_OPEN = 0.2  # of the usual count; one odd Saturday does not open them all
 _UNITS = {"month": MONTH, "week": WEEK, "day": DAY, "hour": HOUR, "minute": _MINUTE, "second": 1}
 # Durations are spelled with pandas' symbols or with words. "m" and ISO's "P3M" are left out, since
@@ -89,12 +90,10 @@ class TimeAxis:
             return irregular
         regular = replace(irregular, is_regular=True)
         for axis in [*_monthly_axes(regular, times), *_even_axes(regular, times)]:
-            n_steps = span / axis.step_length
-            if n_steps > min(_MAX_STEPS_PER_ROW * n_rows, MAX_STEPS):
+            if span / axis.step_length > min(MAX_STEPS_PER_ROW * n_rows, MAX_STEPS):
                 continue
-            lateness = np.abs(times - axis.times(axis.steps(times)))
             tolerance = HOUR if axis.days else _MAX_LATENESS * axis.step_length
-            if np.mean(lateness <= tolerance) >= _MIN_SHARE_ON_TIME:
+            if np.mean(np.abs(axis.lateness(times)) <= tolerance) >= _MIN_SHARE_ON_TIME:
                 if is_dated and not axis.days:
                     axis = _without_closed_slots(axis, times)
                 # If no two steps in a row occur, the times follow some other pattern.
@@ -110,10 +109,8 @@ class TimeAxis:
             return self
         elapsed = TimeAxis.of(sample - offsets + offsets[0], self.column, True, n_rows)
         elapsed = replace(elapsed, zone=zone, utc_offset=float(offsets[0]))
-        lateness, elapsed_lateness = (
-            np.abs(sample - axis.times(axis.steps(sample))).mean() for axis in (self, elapsed)
-        )
-        return elapsed if elapsed.is_regular and elapsed_lateness < lateness / 2 else self
+        fits_better = abs(elapsed.lateness(sample)).mean() < abs(self.lateness(sample)).mean() / 2
+        return elapsed if elapsed.is_regular and fits_better else self
 
     @property
     def step_length(self) -> float:
@@ -126,7 +123,7 @@ class TimeAxis:
 
     @property
     def last_time(self) -> float:
-        return float(self.times(np.array([self.last_step]))[0])
+        return self.time_of(self.last_step)
 
     def spanning(self, times: Floats) -> "TimeAxis":
         """Return the axis whose first and last steps are those of these times."""
@@ -169,6 +166,13 @@ class TimeAxis:
         instants = times - self.utc_offset
         return instants + utc_offsets_at(instants, self.zone)
 
+    def time_of(self, step: int) -> float:
+        return self.times(np.array([step])).item()
+
+    def lateness(self, times: Floats) -> Floats:
+        """Return how long after its step each time comes."""
+        return times - self.times(self.steps(times))
+
     def _times_in_pattern(self, steps: Ints) -> Floats:
         cycles, slots = np.divmod(steps, len(self.offsets))
         if not self.days:
@@ -187,14 +191,12 @@ class TimeAxis:
         """The steps in a day, a week and a year, where those are seasons that can be followed."""
         if not (self.is_dated and self.is_regular):
             return []
-        periods = [round(WEEK / self.step_length)]
+        periods = [round((YEAR if self.step_length >= WEEK else WEEK) / self.step_length)]
         if self.step_length < DAY and len(self.offsets) > 1:  # Not every day is open.
             open_days = np.unique((self.anchor + np.array(self.offsets)) % WEEK // DAY)
             periods.insert(0, round(periods[0] / len(open_days)))
         elif self.step_length < DAY:
             periods.insert(0, round(DAY / self.step_length))
-        elif self.step_length >= WEEK:
-            periods = [round(YEAR / self.step_length)]
         return [period for period in dict.fromkeys(periods) if 1 < period <= MAX_PERIOD]
 
     def steps_in(self, horizon: Any) -> int:
@@ -208,11 +210,12 @@ class TimeAxis:
             raise UserError("The times are numbers, not dates.", "Give `horizon` in steps.")
         if length / self.step_length > MAX_STEPS:
             raise OptionError(f"`horizon` is over {MAX_STEPS:,} time steps.")
-        end = self.times(np.array([self.last_step])) + length
-        step = self.steps(end)
+        end = self.last_time + length
+        step = self.steps(np.array([end])).item()
         # Calendar months are a little longer or shorter than the mean one.
-        is_beyond = self.times(step) > end + min(self.step_length / 4, 2 * DAY)
-        return max(int(step[0]) - self.last_step - int(is_beyond[0]), 1)
+        if self.time_of(step) > end + min(self.step_length / 4, 2 * DAY):
+            step -= 1
+        return max(step - self.last_step, 1)
 
     def in_words(self, n_steps: int) -> str:
         """Return the length of so many steps, in the largest unit that it holds twice."""
@@ -227,7 +230,7 @@ class TimeAxis:
 
 def _monthly_axes(axis: TimeAxis, times: Floats) -> Iterator[TimeAxis]:
     """Yield the patterns in calendar months that the times might follow."""
-    if not axis.is_dated or np.median(np.diff(times)) < 1.5 * WEEK:
+    if not axis.is_dated or np.median(np.diff(times)) < MAX_WEEKLY_STEP:
         return
     stamps = pd.to_datetime(times, unit="s")
     month_numbers = np.unique(stamps.to_numpy("M8[M]")).astype(np.int64)
@@ -266,13 +269,12 @@ def _without_closed_slots(axis: TimeAxis, times: Floats) -> TimeAxis:
     step = axis.cycle
     cycle = 13 * WEEK if step == WEEK else WEEK
     n_slots = round(cycle / step)
-    if cycle % step or not 1 < n_slots <= _MAX_SLOTS or np.ptp(times) < _MIN_CYCLES * cycle:
+    if cycle % step or not 1 < n_slots <= _MAX_SLOTS or np.ptp(times) < MIN_CYCLES * cycle:
         return axis
-    steps = axis.steps(times)
-    counts = np.bincount(steps % n_slots, minlength=n_slots)
+    counts = np.bincount(axis.steps(times) % n_slots, minlength=n_slots)
     usual = np.median(counts[counts > 0])
     open_slots = np.flatnonzero(counts >= _SELDOM_OPEN * usual)
-    if usual < _MIN_CYCLES or len(open_slots) == n_slots:
+    if usual < MIN_CYCLES or len(open_slots) == n_slots:
         return axis
     offsets = tuple(((open_slots - open_slots[0]) * step).tolist())
     return replace(axis, anchor=axis.anchor + open_slots[0] * step, cycle=cycle, offsets=offsets)
