@@ -52,6 +52,13 @@ def test_one_wild_value_is_skipped_but_two_are_a_step():
     assert abs(once - 50) < 3 and twice > 1000
 
 
+def test_a_wild_value_that_is_given_again_is_still_no_step():
+    values = np.r_[np.random.default_rng(0).normal(50, 1, 60), 5000][None]
+    states = advanced(values)
+    BANK.advance(states, values[:, -1:], 60)
+    np.testing.assert_array_equal(states.smoothers, advanced(values).smoothers)
+
+
 def test_the_naive_forecast_repeats_the_last_known_value_of_each_phase():
     values = np.arange(30.0)[None].repeat(2, axis=0)
     values[1, 24] = np.nan

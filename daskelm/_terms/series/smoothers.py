@@ -33,7 +33,7 @@ _ERROR_CYCLES, _ERROR_STEPS = 6, 30
 _WEIGHT_POWER = 8  # A smoother with 10% more error than the best gets about half its weight.
 _MIN_RELATIVE_ERROR = 1e-9  # of the level, so that a constant series has a scale too
 # A value is wild if it lies so many times the range of those before it beyond that range. It is
-# skipped, unless the value before it was wild too: then the series has moved.
+# skipped, unless the value before it was skipped too: then the series has moved.
 _WILD_RANGES = 4.0
 _VALUES_BEFORE_WILD = 10
 # The smoothers without a trend at the second and the third level rate. One tells whether a slow
@@ -41,8 +41,8 @@ _VALUES_BEFORE_WILD = 10
 _WATCHING, _RESTARTING = len(TREND_RATES), 2 * len(TREND_RATES)
 _MAX_FLOAT64_SERIES = 5000
 
-# The columns of `States.counters`.
-(_N_VALUES, _FIRST_STEP, _LAST_STEP, _ERROR_WEIGHT, _N_NOT_POSITIVE, _LOW, _HIGH, _WAS_WILD) = (
+# The columns of `States.counters`. If the last value seen was skipped, `_LAST_STEP` is earlier.
+(_N_VALUES, _FIRST_STEP, _LAST_STEP, _ERROR_WEIGHT, _N_NOT_POSITIVE, _LOW, _HIGH, _LAST_SEEN) = (
     range(8)
 )
 
@@ -84,7 +84,7 @@ class Bank:
             references=np.zeros((n_series, len(periods))),
             seasons=np.full((n_series, periods.sum()), np.nan),
             slow=np.zeros((n_series, 2, len(self.slow_half_lives))),
-            counters=np.zeros((n_series, _WAS_WILD + 1)),
+            counters=np.zeros((n_series, _LAST_SEEN + 1)),
         )
 
     def advance(self, states: "States", values: Floats, first_step: int) -> None:
@@ -292,14 +292,15 @@ def _advance(
         levels, trends, errors = smoothers[series, 0], smoothers[series, 1], smoothers[series, 2]
         slow_levels, slow_weights = slow[series, 0], slow[series, 1]
         for step, value in enumerate(values[series], first_step):
-            if np.isnan(value) or (counter[_N_VALUES] and step <= counter[_LAST_STEP]):
+            if np.isnan(value) or (counter[_N_VALUES] and step <= counter[_LAST_SEEN]):
                 continue
             low, high = counter[_LOW], counter[_HIGH]
             reach = _WILD_RANGES * max(high - low, abs(high), abs(low))
             may_be_wild = counter[_N_VALUES] >= _VALUES_BEFORE_WILD and reach > 0
             is_wild = may_be_wild and not low - reach <= value <= high + reach
-            was_wild, counter[_WAS_WILD] = counter[_WAS_WILD], is_wild
-            if is_wild and not was_wild:
+            was_skipped = counter[_LAST_SEEN] > counter[_LAST_STEP]
+            counter[_LAST_SEEN] = step
+            if is_wild and not was_skipped:
                 continue
 
             if not counter[_N_VALUES]:
