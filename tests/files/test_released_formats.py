@@ -115,6 +115,15 @@ def test_words_have_the_hashes_by_which_released_models_know_their_rows():
     assert hash_words(["bern", "zürich"]).tolist() == [875840683934125730, 18342499151149537057]
 
 
+def test_an_update_adds_a_series_to_a_format_3_forecast_of_classes(tmp_path):
+    _, inputs, labels = examples(3)["class-levels"]
+    week = inputs[-21:].replace({"shop": {"c": "d"}})
+    model = load(FOLDER / "3-class-levels.elm")
+    model.partial_fit(week.assign(when=week.when + pd.Timedelta(days=7)), labels[-21:])
+    model.save(tmp_path / "model.elm")
+    assert list(load(tmp_path / "model.elm").forecast(1).shop) == list("abcd")
+
+
 @pytest.mark.parametrize("name", ["levels", "count-levels", "log-levels"])
 def test_an_update_carries_a_format_3_forecast_over(name, tmp_path):
     model = load(FOLDER / f"3-{name}.elm")
