@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,8 +108,7 @@ class Future:
         present = list(map(str, frame.columns))
         attributes = catalogue.attributes if catalogue else ()
         texts = [words.column for words in columns.words]
-        absent = [column for column in attributes if columns.name(column) not in present]
-        filled = [column for column in absent if column not in texts]
+        filled = [i for i in attributes if columns.name(i) not in present and i not in texts]
         read = [column for column in range(columns.n_given) if column not in filled]
         places = find_columns(list(map(columns.name, read)), present, "The future")
         cells = {
@@ -130,8 +129,8 @@ class Future:
         self._check_against_training(X)
         if model.has_offset and not model.offset_column:
             raise UserError("The model's offsets had no column.", "Give the rows to predict.")
-        rows = Block(X, offset=_numbers(frame, model.offset_column, columns))
-        rows = replace(rows, sample_weight=_numbers(frame, model.exposure, columns))
+        offsets = _numbers(frame, model.offset_column, columns)
+        rows = Block(X, sample_weight=_numbers(frame, model.exposure, columns), offset=offsets)
         labels = {columns.name(column): cells[column] for column in self.label_columns}
         return LabelledRows(rows, pd.DataFrame(labels))
 

@@ -139,7 +139,8 @@ def _series_term(
     mixture, holidays, naive = run_banks(
         mixture, new_series, grid, histories, holidays, naive_period
     )
-    past = normalisation.levels or Curves.flat(grid.axis, mixture.coupling.neutral, grid.n_outputs)
+    neutral = np.full((1, 2, grid.n_outputs), mixture.coupling.neutral)
+    past = normalisation.levels or Curves(grid.axis.last_step - np.array([1.0, 0.0]), neutral)
     state = SeriesState(mixture, past, normalisation.deviations, holidays)
     return SeriesForecast.of(grid.axis, grid.index, state), naive
 

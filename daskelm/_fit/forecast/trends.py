@@ -36,7 +36,8 @@ def with_trends(
     sample = columns.read(table.examples[:TRIAL_ROWS].block)
     if table.eval_set:
         later = columns.read(table.eval_set.examples[:TRIAL_ROWS].block)
-        tied = _later_times(later, columns)
+        times = [index for index, encoder in columns.encoders.items() if isinstance(encoder, Time)]
+        tied = [i for i in times if np.mean(later.X[:, i] > columns.ranges[1, i]) > 0.5]
     else:
         tied = _tied_to_time(sample, columns)
         is_later = splitter.splits[0].test[segments(splitter.assign(sample))]
@@ -62,9 +63,8 @@ def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
     time = pd.Series(sample.time).rank().to_numpy()
     ranks = pd.DataFrame(np.nan_to_num(sample.X, nan=np.inf)).rank().to_numpy()
     time, ranks = time - time.mean(), ranks - ranks.mean(axis=0)
-    tied = np.abs(time @ ranks) > _TIED_TO_TIME * np.linalg.norm(time) * np.linalg.norm(
-        ranks, axis=0
-    )
+    norms = np.linalg.norm(time) * np.linalg.norm(ranks, axis=0)
+    tied = np.abs(time @ ranks) > _TIED_TO_TIME * norms
     return [index for index in np.flatnonzero(tied).tolist() if columns[index].is_numeric]
 
 
@@ -80,8 +80,3 @@ def time_column(sample: Block, columns: Columns) -> int | None:
         if same.all():
             return index
     return None
-
-
-def _later_times(later: Block, columns: Columns) -> list[int]:
-    times = [index for index, encoder in columns.encoders.items() if isinstance(encoder, Time)]
-    return [i for i in times if np.mean(later.X[:, i] > columns.ranges[1, i]) > 0.5]

@@ -102,7 +102,7 @@ def _within_estimate(layer: Layer, panel: Panel) -> Scorer:
     if len(panel.grid.index) > 1:
         # Neurons would give each series an arbitrary constant, for the static terms to learn again.
         H[:, layer.n_linear :] = 0
-    coef = ridge(H, targets, rows.weights, _TRIAL_PENALTIES[0] + 1 / len(rows))
+    (coef,) = ridge(H, targets, rows.weights, _TRIAL_PENALTIES[0] + 1 / len(rows))
     return Scorer.of(layer, coef.T, np.zeros(targets.shape[1]))
 
 
@@ -141,8 +141,7 @@ def _trial_error(normalisation: Normalisation, rows: Block, H: Floats, periods: 
     floor = np.where(spread > 0, _NEGLIGIBLE_ERROR * spread, 1)
     centre = np.average(normalised, axis=0, weights=training.weights)
     errors = []
-    for penalty in _TRIAL_PENALTIES:
-        readout = ridge(H[~is_test], normalised - centre, training.weights, penalty)
+    for readout in ridge(H[~is_test], normalised - centre, training.weights, *_TRIAL_PENALTIES):
         effects = coupling.effects(H @ readout + centre)
         states = coupling.adjusted(means(cells, targets), means(cells, effects))
         best, previous = np.nan_to_num(states[cells]), states[cells - 1]

@@ -55,12 +55,11 @@ class Forecaster:
     ) -> "Forecaster":
         """Run the bank over ``values``, of shape (n_series, n_steps), and fit the correction."""
         rng = np.random.default_rng(0)
-        n_inputs = bank.n_families + 3
+        n_inputs = bank.n_families + 3  # with the distance, the level rate and the signal to noise
         hidden = rng.normal(size=(n_inputs + 1, _N_NEURONS))
         hidden[:-1] /= 2
-        n_features = bank.n_families + _N_NEURONS + 2
-        states = bank.new_states(len(values))
-        forecaster = cls(bank, states, horizon, hidden, np.zeros(n_features), unit)
+        states, readout = bank.new_states(len(values)), np.zeros(bank.n_families + _N_NEURONS + 2)
+        forecaster = cls(bank, states, horizon, hidden, readout, unit)
 
         n_steps = values.shape[1]
         reach = max(_HORIZONS_BACK * horizon, _CYCLES_BACK * max(bank.periods, default=1))
@@ -72,9 +71,8 @@ class Forecaster:
             done = origin
             later = values[:, origin : origin + horizon]
             is_ready = (states.n_values >= _MIN_VALUES) & states.has_varied
-            series, ahead = np.nonzero(~np.isnan(later) & is_ready[:, None])
-            chosen = rng.permutation(len(series))[: _MAX_EXAMPLES // len(origins)]
-            series, ahead = series[chosen], ahead[chosen]
+            cells = np.argwhere(~np.isnan(later) & is_ready[:, None])
+            series, ahead = cells[rng.permutation(len(cells))[: _MAX_EXAMPLES // len(origins)]].T
             if len(series):
                 forecasts, scales = forecaster.uncorrected(series, first_step + origin + ahead)
                 features.append(forecaster.features(forecasts, scales))
@@ -85,9 +83,7 @@ class Forecaster:
         if features:
             penalty = _PENALTY + _PRIOR_FORECASTS / n_forecasts
             recency = 0.5 ** (_HALF_LIVES * np.concatenate(ages))
-            forecaster.readout[:] = _readout(
-                np.vstack(features), np.concatenate(errors), recency, penalty
-            )
+            readout[:] = _readout(np.vstack(features), np.concatenate(errors), recency, penalty)
         return forecaster
 
     def __call__(self, series: Ints, steps: Ints) -> Floats:
@@ -154,13 +150,14 @@ def _readout(features: Floats, errors: Floats, recency: Floats, penalty: float) 
     The last two features then take up the bias, so that totals come out right.
     """
     weights = recency / np.maximum(np.abs(errors) / _HUBER_THRESHOLD, 1)
-    robust = ridge(features[:, :-2], errors, weights, penalty)
+    (robust,) = ridge(features[:, :-2], errors, weights, penalty)
     remaining = (errors - features[:, :-2] @ robust).clip(-MAX_ERROR, MAX_ERROR)
-    return np.r_[robust, ridge(features[:, -2:], remaining, recency, penalty)]
+    (bias,) = ridge(features[:, -2:], remaining, recency, penalty)
+    return np.r_[robust, bias]
 
 
-def ridge(features: Floats, targets: Floats, weights: Floats, penalty: float) -> Floats:
-    """Return the weights of a small ridge regression. The penalty is on the mean squared error."""
+def ridge(features: Floats, targets: Floats, weights: Floats, *penalties: float) -> list[Floats]:
+    """Return for each penalty on the mean squared error the weights of a small ridge regression."""
     weighted = features.T * (weights / weights.sum())
-    gram = weighted @ features + penalty * np.eye(len(weighted))
-    return np.linalg.solve(gram, weighted @ targets)
+    gram, products = weighted @ features, weighted @ targets
+    return [np.linalg.solve(gram + penalty * np.eye(len(gram)), products) for penalty in penalties]

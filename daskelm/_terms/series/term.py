@@ -47,11 +47,6 @@ class Curves:
     knots: Floats
     heights: Floats
 
-    @classmethod
-    def flat(cls, axis: TimeAxis, height: float, n_outputs: int) -> "Curves":
-        knots = axis.last_step - np.array([1.0, 0.0])
-        return cls(knots, np.full((1, 2, n_outputs), height))
-
     def __call__(self, series: Ints | int, points: Floats) -> Floats:
         """Return the heights of shape (n_points, n_outputs)."""
         places = np.interp(points, self.knots, np.arange(len(self.knots)))
@@ -280,13 +275,10 @@ class SeriesForecast(SeriesTerm):
             if state.deviations is not None:
                 require_floats(state.deviations, len(self.index), n_outputs)
             for forecaster in state.mixture.forecasters.values():
-                require(
-                    forecaster.bank.periods == self.periods and min(self.periods, default=1) > 0
-                )
-                shapes = forecaster.bank.new_states(1)
-                for name, array in vars(forecaster.states).items():
-                    shape = getattr(shapes, name).shape[1:]
-                    require(array.shape == (len(self.index) * n_outputs, *shape))
+                require(forecaster.bank.periods == self.periods and all(self.periods))
+                for name, array in vars(forecaster.bank.new_states(1)).items():
+                    shape = len(self.index) * n_outputs, *array.shape[1:]
+                    require(getattr(forecaster.states, name).shape == shape)
 
     def describe(self, columns: Columns) -> Description:
         """Say how many series there are, and which seasons they follow."""
