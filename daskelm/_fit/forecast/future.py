@@ -13,7 +13,7 @@ from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.encoders import Boolean, Category, CellError, Encoder, Numeric, Time
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
-from daskelm._errors import OptionError, UserError
+from daskelm._errors import OptionError, UserError, first_few
 from daskelm._math.arrays import Floats, Ints, spans, sums_by_group
 from daskelm._model.contributions import Contributions
 from daskelm._model.inference import Interval, Output
@@ -28,7 +28,6 @@ REPEATED_STEPS = (
     "their sum. For totals, first sum the rows of each series and time step."
 )
 _ROWS_AT_ONCE = 2**17
-_MAX_NAMES = 5  # in a message
 _GIVE_FUTURE = "Give the rows to forecast as `future`."
 
 
@@ -265,7 +264,7 @@ def obstacle(model: Model, has_rows: bool = False) -> UserError | None:
     names += [model.exposure] if model.exposure else []
     names += [model.offset_column or "offset"] if model.has_offset else []
     if names or outlook.catalogue is None:
-        shown = ", ".join(map(repr, names[:_MAX_NAMES])) + (", ..." if names[_MAX_NAMES:] else "")
+        shown = first_few(list(map(repr, names)))
         return UserError(
             f"The model needs {shown}, whose values vary within a series, and so are unknown for "
             "later times.",
