@@ -6,7 +6,7 @@ are +1 in the column of the row's class and -1 elsewhere.
 """
 
 import numpy as np
-from scipy.special import expit, log_expit, log_softmax, softmax
+from scipy.special import expit
 
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.base import Loss
@@ -18,9 +18,28 @@ _MIN_PROBABILITY = 1e-6
 def log_probabilities(scores: Floats) -> Floats:
     """Return log-probabilities with a column for each class, even if there are only two."""
     if scores.shape[-1] == 1:
-        return log_expit(np.concatenate([-scores, scores], axis=-1))
-    # Sums over the classes are far quicker with each class's scores together in memory.
-    return log_softmax(np.asfortranarray(scores), axis=-1)
+        return -_softplus(np.concatenate([scores, -scores], axis=-1))
+    return _softmax(scores)[0]
+
+
+def _softplus(values: Floats) -> Floats:
+    """Return ``log(1 + exp(values))`` without overflow, in half the time of ``np.logaddexp``."""
+    return np.maximum(values, 0) + np.log1p(np.exp(-np.abs(values)))
+
+
+def _softmax(scores: Floats) -> tuple[Floats, Floats]:
+    """Return the log-probabilities and the probabilities, along the last axis.
+
+    With each class's scores together in memory, and one exponential for both, this is far quicker
+    than SciPy's functions.
+    """
+    logs = np.array(scores, order="F")
+    logs -= logs.max(axis=-1, keepdims=True)
+    probabilities = np.exp(logs)
+    totals = probabilities.sum(axis=-1, keepdims=True)
+    probabilities /= totals
+    logs -= np.log(totals)
+    return logs, probabilities
 
 
 def best_class(scores: Floats) -> Ints:
@@ -39,9 +58,12 @@ class LogLoss(Loss):
     def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
         if scores.shape[-1] == 1:
             margins = Y * scores  # These are the log odds of the true classes.
-            return -log_expit(margins)[..., 0], -Y * expit(-margins)
-        logs = log_probabilities(scores)
-        return -np.sum(logs * (Y + 1), axis=-1) / 2, np.exp(logs) - (Y > 0)
+            return _softplus(-margins)[..., 0], -Y * expit(-margins)
+        logs, gradients = _softmax(scores)
+        is_true_class = np.asfortranarray(Y > 0)
+        logs *= is_true_class
+        gradients -= is_true_class
+        return -logs.sum(axis=-1), gradients
 
     def curvature(self, scores: Floats, Y: Floats) -> Floats:
         probabilities = self.inverse_link(scores)
@@ -64,7 +86,7 @@ class LogLoss(Loss):
         return np.log(shares / (1 - shares) if n_outputs == 1 else shares)
 
     def inverse_link(self, scores: Floats) -> Floats:
-        return expit(scores) if scores.shape[-1] == 1 else softmax(np.asfortranarray(scores), -1)
+        return expit(scores) if scores.shape[-1] == 1 else _softmax(scores)[1]
 
     def residual_targets(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
         """Return the targets minus their expected values, which only least squares can fit."""

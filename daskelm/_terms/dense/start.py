@@ -160,10 +160,11 @@ def _calibrate(
     constant = loss.best_constant(rows.base, rows.y, rows.weights)
     fixed = constant if rows.base is None else constant + rows.base
     weights = rows.weights / rows.weights.mean()
+    scores, Y = np.asfortranarray(scores), np.asfortranarray(rows.y)  # as softmax is quickest
 
     def objective(point: Floats) -> tuple[float, Floats]:
-        losses, gradients = loss(fixed + point[0] * scores + point[1:], rows.y)
-        gradient = np.r_[weights @ np.vecdot(gradients, scores), weights @ gradients]
+        losses, gradients = loss(fixed + point[0] * scores + point[1:], Y)
+        gradient = np.r_[np.einsum("i,ij,ij", weights, gradients, scores), weights @ gradients]
         return weights @ losses + point @ point / 2, gradient + point
 
     first_point = np.r_[factor_bounds[0], np.zeros(len(constant))]
