@@ -12,7 +12,8 @@ validation rows' ``base`` is the score that the earlier terms give them.
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain, combinations
+from functools import partial
+from itertools import chain, combinations, compress
 from math import ceil
 
 import numpy as np
@@ -23,7 +24,7 @@ from daskelm._data.codes.coded import Coded, coded_row_bytes
 from daskelm._data.codes.identifiers import is_whole
 from daskelm._data.records import record
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.runtime import affordable_share
+from daskelm._data.rows.runtime import affordable_share, on_threads
 from daskelm._data.table import VALIDATION_ROWS
 from daskelm._math.arrays import FLOAT_BYTES, Ints
 from daskelm._math.losses.base import Loss
@@ -141,7 +142,8 @@ class FactorStage(Stage):
         problem = _problem(data.validation, data.training.loss) if pairs or large else None
         if problem is None:
             return None
-        linked = [pair for pair in pairs if _interacts_in_sample(pair, data, problem)]
+        interacts = on_threads(partial(_interacts_in_sample, data=data, problem=problem), pairs)
+        linked = list(compress(pairs, interacts))
         undecided = []
         if data.training.sample_share < 1:
             undecided = [pair for pair in pairs if pair not in linked and _needs_more_rows(pair)]
