@@ -137,7 +137,8 @@ def fit_encoder(
     if not issubclass(kind, Numeric):
         return _fit_category(tally, row_weight, all_levels, max_indicators)
     parsed = tally.parsed
-    if (np.abs(as_cells(parsed.texts).values) >= MAX_MAGNITUDE).any():
+    # A typed column has no texts, and parsing none for each of thousands of columns adds up.
+    if parsed.texts and (np.abs(as_cells(parsed.texts).values) >= MAX_MAGNITUDE).any():
         raise UserError(f"X has infinity, or a value beyond 1e150, in column {tally.name!r}.")
     if kind is Time and parsed.time_summary:
         notation = replace(tally.notation, reads="dates")
