@@ -44,12 +44,14 @@ def check_targets(rows: Rows, moments: Moments, sample: Floats, n_rows: int, los
     (n_sampled, n_outputs). The rows are read only if the moments show that some are extreme.
     """
     totals = moments.mean * moments.count
-    for output in np.flatnonzero(np.isclose(2 * moments.high, totals, atol=0)):
-        largest, values = moments.high[output], np.unique(sample[:, output])
-        others = values[values < largest]
-        if len(others) >= _MIN_SUMMED_VALUES and others[-1] < _MAX_SHARE_OF_A_SUM * largest:
+    farthest = np.where(totals < 0, moments.low, moments.high)
+    for output in np.flatnonzero(np.isclose(2 * farthest, totals, atol=0) & (totals != 0)):
+        target = farthest[output]
+        shares = np.unique(sample[:, output]) / target
+        others = shares[shares < 1]
+        if len(others) >= _MIN_SUMMED_VALUES and others.max() < _MAX_SHARE_OF_A_SUM:
             raise UserError(
-                f"The target {largest:.12g} is the sum of all the others, as in a row of totals.",
+                f"The target {target:.12g} is the sum of all the others, as in a row of totals.",
                 "Remove that row.",
             )
 

@@ -15,6 +15,11 @@ def test_a_row_of_totals_is_refused(options):
         ELMRegressor(**options).fit(np.r_[X, X[:1]], np.r_[y, y.sum()])
 
 
+def test_a_total_of_negative_targets_is_refused():
+    with pytest.raises(ValueError, match="row of totals"):
+        ELMRegressor(5).fit(np.r_[X, X[:1]], -np.r_[y, y.sum()])
+
+
 @pytest.mark.parametrize("tilings", [0, 4])
 def test_an_update_refuses_it_too(tilings):
     with pytest.raises(ValueError, match="row of totals"):
