@@ -30,7 +30,7 @@ from daskelm._version import __version__
 _LOCAL_CLUSTER_CONFIG = {
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.admin.tick.interval": "500ms",
-    # A worker that restarts slowly is not given up. But once all are gone, tasks fail.
+    # The cluster waits for a worker that restarts slowly. But once all are gone, tasks fail.
     "distributed.deploy.lost-worker-timeout": "10m",
     "distributed.scheduler.no-workers-timeout": "2m",
     "distributed.scheduler.worker-saturation": 1.0,
@@ -39,7 +39,7 @@ _LOCAL_CLUSTER_CONFIG = {
 # By default a worker returns every freed buffer to the system, only to fault it in again.
 _MALLOC_ENVIRONMENT = {"MALLOC_TRIM_THRESHOLD_": 2**27, "MALLOC_MMAP_THRESHOLD_": 2**25}
 _WORKER_ENVIRONMENT_KEY = "distributed.nanny.pre-spawn-environ"
-_MIN_CONNECT_SECONDS = 3  # A running scheduler gets so long to answer, however short --wait is.
+_MIN_CONNECT_SECONDS = 3  # A running scheduler gets this long to answer, however short --wait is.
 _POLL_SECONDS = 0.1
 
 
@@ -134,7 +134,8 @@ def _existing_cluster(choice: dict[str, Any], wait_seconds: float) -> Iterator[N
     """Connect to a cluster, wait for its first worker, and check its installations of daskelm."""
     waiting = _Waiting(wait_seconds)
     with _connect(choice.get("scheduler"), choice.get("scheduler_file"), waiting) as client:
-        # An adaptive cluster starts a worker only for a task, and keeps one that holds a result.
+        # An adaptive cluster starts a worker only when there is a task. This one makes it do so,
+        # and its result keeps that worker from being retired.
         placeholder = client.submit(int, pure=False)
         while not client.nthreads():
             waiting.pause(

@@ -1,4 +1,4 @@
-"""Guards against the few extreme targets that can decide a fit, or spoil an update.
+"""Guards against the few extreme targets that can dominate a fit, or spoil an update.
 
 A row of totals, which spreadsheets often end with, is refused. Under squared error any others get a
 warning. They stay in the fit and in its validation, since a mean must count them if they are real,
@@ -29,9 +29,8 @@ _MIN_RANGES = 10
 # By chance, one target may be the sum of a few others, or of a geometric series.
 _MIN_SUMMED_VALUES = 10
 _MAX_SHARE_OF_A_SUM = 0.25
-
-
-_MIN_JUDGED_ROWS = 10  # Fewer rows cannot show harm, and fewer far targets are no change of unit.
+# Fewer rows cannot show harm. Fewer far targets are outliers, and more may be in another unit.
+_MIN_JUDGED_ROWS = 10
 _HARM_FACTOR = 2  # An update does harm if it multiplies the mean squared error by more than this.
 _JUDGED_SHARE = 0.95  # of the rows; the rest, which the old model missed most, may be outliers
 _REMEDY = "Correct any outliers. If they are real, fit on all rows, perhaps with `loss='huber'`."
@@ -56,12 +55,13 @@ def check_targets(rows: Rows, moments: Moments, sample: Floats, n_rows: int, los
             )
 
     low, median, high = np.quantile(sample, [_TAIL, 0.5, 1 - _TAIL], axis=0, method="nearest")
-    deciding_distance = moments.deviation * np.sqrt(_MIN_SHARE_OF_SQUARES * n_rows)
-    limits = np.maximum(_MIN_RANGES * (high - low), deciding_distance)
+    dominating_distance = moments.deviation * np.sqrt(_MIN_SHARE_OF_SQUARES * n_rows)
+    limits = np.maximum(_MIN_RANGES * (high - low), dominating_distance)
     limits[high == low] = np.inf  # A target that is nearly constant has no usual range.
     has_extremes = np.maximum(moments.high - median, median - moments.low) > limits
     if not (loss.quadratic and has_extremes.any()):
         return
+    # This pass only serves a warning, so no checkpoint saves it.
     extremes = replace(rows, saving="never").reduce("extremes", _extreme_targets, median, limits)
     descriptions, sums = extremes.items
     output = has_extremes.argmax()
@@ -75,7 +75,7 @@ def check_targets(rows: Rows, moments: Moments, sample: Floats, n_rows: int, los
 
 
 def _extreme_targets(block: Block, median: Floats, limits: Floats) -> Parts:
-    """Return words for each extreme target of a block, and each output's weighted sum of those."""
+    """Return a description of each extreme target of a block, and each output's weighted sum."""
     is_extreme = (np.abs(block.y - median) > limits) & (block.weights[:, None] > 0)
     descriptions = tuple(
         f"{block.y[row, output]:g} in {block.place(row)}" for row, output in np.argwhere(is_extreme)
@@ -106,7 +106,8 @@ def check_far_targets(old: Model, updated: Model, rows: Block) -> None:
     """Warn of new targets far beyond all earlier ones, and refuse a few that move the model much.
 
     This needs no other new rows to judge by, and so guards the smallest updates too. Forecasts
-    (models with an ``outlook``) skip such targets already, and a robust loss limits them.
+    (models with an ``outlook``) skip such targets already, and a robust loss limits them. The
+    model's ``support`` has the ranges of its training targets, less any offsets.
     """
     if old.outlook or old.loss.robust or not old.support or old.support.target_ranges is None:
         return

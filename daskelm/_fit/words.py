@@ -1,5 +1,8 @@
 """Fitting and updating word neurons, on a bounded sample of a table's texts.
 
+A *word neuron* is a TF-IDF feature of one word or pair of words. The model's *terms*, such as its
+hidden layer, are fitted afterwards. The *scan* is the fit's first pass, which samples the rows.
+
 Each column of free text or of names gets a vocabulary and a ridge read-out. It keeps them only if
 their out-of-fold scores explain what a small layer of the other columns leaves. The scores then
 join the table as further columns; see `daskelm._data.columns.word_neurons`.
@@ -57,7 +60,8 @@ def with_words(
 ) -> TrainingTable:
     """Return the table with a column of scores for each output and each text that helps.
 
-    In a fit with a time, the scores that the terms see know only the rows ``known_before`` it.
+    In a forecast, the read-outs behind those scores are fitted to the rows before the time
+    ``known_before``, so that later rows can validate.
     """
     candidates = _candidates(table)
     if not candidates or table.n_outputs > MAX_OUTPUTS:
@@ -93,8 +97,8 @@ def _candidates(table: TrainingTable) -> list[int]:
             candidates.append(column)
         elif (
             isinstance(encoder, Category)
-            and encoder.matching != "text"  # A declared category has only levels.
-            and column < table.columns.n_given
+            and encoder.matching != "text"  # Only declared categories match by exact text.
+            and column < table.columns.n_given  # Later columns are derived from the user's.
         ):
             n_levels = len(encoder.levels) + encoder.dropped_share * n_rows
             are_rare = n_levels >= max(_MIN_NAMES, n_rows / _MAX_ROWS_PER_NAME)
@@ -188,7 +192,7 @@ def _ridge(
 def _helpful(
     table: TrainingTable, candidates: list[WordNeurons], loss: Loss, seed: int
 ) -> tuple[WordNeurons, ...]:
-    """Return those whose scores surely explain what a small layer of the other columns leaves."""
+    """Return those whose scores significantly reduce the residuals of a small trial ELM."""
     if not candidates:
         return ()
     rows = _with_working_targets(table.examples.block[:VALIDATION_ROWS], table.classes, loss)

@@ -2,6 +2,9 @@
 
 A *kernel* is a function that computes a result from one block. The results of all blocks are added
 with ``+``, and `Sums` and `Parts` provide that for results that consist of several values.
+
+A model is a sum of *terms*, such as a hidden layer with its read-out. A row's *score* is that sum,
+which a link function turns into a prediction.
 """
 
 from collections.abc import Sequence
@@ -20,7 +23,7 @@ class Block:
     """Some rows, with their targets, weights and whatever else is known of each row.
 
     Every field down to ``working_target`` has one entry for each row, or is ``None``. The first
-    seven start as whatever the source holds, and are numeric by the time a kernel sees them.
+    seven start as whatever the user's data holds, and are numeric by the time a kernel sees them.
 
     Attributes
     ----------
@@ -43,19 +46,19 @@ class Block:
     fold_key
         A hash of the row's content that decides its fold, so that duplicates share a fold.
     segment
-        The part of the rows, such as a fold, in which a splitter has put the row.
+        The number of the fold or the period of time to which validation has assigned the row.
     may_validate
         Whether the row may be used for validation. ``None`` means that all may.
     in_eval_set
         Whether the row belongs to the user's ``eval_set``.
     working_target : array of shape (n_rows, n_outputs)
-        What a hidden layer is shaped to, where that is not ``y``, such as clipped targets.
+        The targets from which an adaptive layer learns its neurons, if they are not ``y``.
     index
         The block's number among all blocks.
     start
         The position of the first row, if it is known.
     batch_bytes
-        How much of the hidden matrix H a kernel should hold at once.
+        How much of H, the hidden layer's outputs, a kernel should hold at once.
     """
 
     X: Any
@@ -90,13 +93,13 @@ class Block:
 
     @classmethod
     def concatenate(cls, blocks: Sequence["Block"]) -> "Block":
-        """Stack blocks of numbers. The result has weights, and the fields that all blocks have."""
+        """Stack blocks whose X is numeric. The result has weights, and the fields that all have."""
         parts = [block.per_row() | {"sample_weight": block.weights} for block in blocks]
         names = [name for name in parts[0] if all(name in part for part in parts)]
         return cls(**{name: stack_rows([part[name] for part in parts]) for name in names})
 
     def run(self, rows: slice) -> "Block":
-        """Return a slice of consecutive rows, with ``start`` moved to its first row."""
+        """Return a run of consecutive rows, with ``start`` moved to its first row."""
         return replace(self[rows], start=None if self.start is None else self.start + rows.start)
 
     @property

@@ -3,6 +3,11 @@
 *Facts* are the dictionary that a command prints for ``--json``. They are of three kinds: a model's
 from `facts.describe`, the *metrics* of an evaluation, and a dry run's estimates. Metrics include
 those of *references*, which are other predictions for the same rows, such as a constant.
+
+A model is a sum of *terms*, such as its hidden layer, and that sum is a row's *score*. Its
+*structure* is which terms and neurons it has, and its *upkeep* is the record of its updates. A
+column's *importance* is the loss that shuffling it adds, and its *relevance* is its share of the
+weights. *Blocks* are the chunks in which rows are read.
 """
 
 from datetime import timedelta
@@ -14,7 +19,7 @@ from daskelm._io.report.facts import Facts
 from daskelm._io.report.text import printable
 
 Lines = list[tuple[str, str]]  # Each has a label and a text. An empty label continues the last one.
-# By label, these are the text of one line, of several or of none.
+# Each label has the text of one line, a list of several, or None if it is not to be shown.
 Entries = dict[str, str | list[str] | None]
 
 # How each criterion measures a model's error, in words that can follow "measured".
@@ -178,7 +183,7 @@ def _data_entries(facts: Facts) -> Entries:
     entries: Entries = {
         "Task": task,
         "Classes": classes and ", ".join(_shortened(list(map(str, classes)), _MAX_CLASSES)),
-        "Data": f"{facts['rows']:,} rows, {facts['inputs']:,} inputs",
+        "Data": f"{facts['rows']:,} rows, {_count(facts['inputs'], 'input')}",
         "Trained on": _provenance(facts),
         "Columns": _shortened(notes, _MAX_COLUMN_NOTES),
         "Monotone": [

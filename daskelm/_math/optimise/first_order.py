@@ -47,7 +47,7 @@ def chebyshev_steps(
 
     It needs only an upper bound on the curvature, and k steps go about as far as 2k(k + 1)/3
     gradient steps (Lottes, 2023). Its coefficients are fixed, so unlike conjugate gradients it does
-    not magnify the rounding by which workers and chunkings differ.
+    not magnify rounding, which differs with the order in which workers add their sums.
 
     The objective's diagonal should be that upper bound. Then no step leads above the value at which
     its cycle of steps began. If one does, the cycle is undone and later steps are half as long.
@@ -149,11 +149,12 @@ def projected_gradients(
     return Outcome(n_steps, "stopped at its budget")
 
 
-# A parabola is trusted if it misses the trial point's value by at most this share of its curvature.
-# Beyond the trial point the limit is stricter, since an exponential soon leaves its parabola.
+# A parabola is trusted if it misses the trial point's value by at most this share of its second
+# derivative along the step. Beyond the trial point the limit is stricter, since a loss with an
+# exponential in it, such as Poisson's, soon departs from any parabola.
 _MAX_MISFIT_TO_INTERPOLATE = 0.1
 _MAX_MISFIT_TO_EXTRAPOLATE = 1e-6
-# Gains are averaged over so many steps. The first only settle what all weights share, and gain
+# Gains are averaged over so many steps. The first ones mostly shift all weights alike, and gain
 # little.
 _PATIENCE = 3
 _MAX_STEP_GROWTH = 4  # This limits the next step where no parabola says how far to go.
@@ -171,7 +172,7 @@ def conjugate_gradients(
 
     Each evaluation is at a trial point one step ahead. The slopes at both ends define a parabola
     along the step. If it fits, it gives the best multiple of the step, and the value and gradient
-    there without another evaluation. So squared loss takes exactly the linear method's steps.
+    there without another evaluation. On a quadratic, this is the linear conjugate gradient method.
 
     It stops early once no direction descends, or the last few steps have on average gained less
     than the share ``min_gain``.
@@ -219,7 +220,7 @@ def conjugate_gradients(
         gradient_change = trial_gradient - gradient
         gradient += multiple * gradient_change
         squared_norm = (gradient / diagonal) @ gradient
-        overlap = (gradient / diagonal) @ gradient_change
+        beta_numerator = (gradient / diagonal) @ gradient_change
         del trial_gradient, gradient_change  # This frees their memory before the next evaluation.
         values.append(value)
         if min_gain and len(values) > _PATIENCE:
@@ -227,6 +228,6 @@ def conjugate_gradients(
             if mean_gain < min_gain * abs(value):
                 return
         # This is Hestenes and Stiefel's coefficient, which is dropped if it would lead uphill.
-        beta = max(overlap / curvature, 0) if curvature > 0 else 0.0
+        beta = max(beta_numerator / curvature, 0) if curvature > 0 else 0.0
         step_size *= best_multiple
         momentum = step_size * beta if beta * (gradient @ step) < squared_norm else 0.0

@@ -20,7 +20,7 @@ import numpy as np
 import pandas as pd
 
 from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.encoders import Boolean, Category, Numeric, Text, Time
+from daskelm._data.columns.encoders import Boolean, Category, Encoder, Numeric, Text, Time
 from daskelm._data.columns.targets import check_weights
 from daskelm._data.rows.block import Block, Parts
 from daskelm._data.rows.rows import Rows
@@ -102,9 +102,9 @@ class _StoreEncoding:
         return {"columns": names, "kinds": kinds, "levels": levels, "zones": zones}
 
     def encode(self, block: Block) -> tuple[dict[str, np.ndarray], None]:
-        """Return the block's rows of each array of the store. There is no summary to add up."""
+        """Return the block's rows of each array of the store, and no result for the pass to sum."""
         X = dense(self.columns.read(block).X)
-        # A model reads times on their local clock, but the store holds the instants themselves.
+        # A model reads times as their zone's clocks show them, but the store holds them in UTC.
         for index, time in self.columns.converted_times.items():
             X[:, index] = time.instants(block.X.iloc[:, index])
         for index, category in self.columns.categories.items():
@@ -135,13 +135,20 @@ def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, 
     This starts from the encoder that a model would use, and departs from it where that would not
     give the values back. ``number_types`` holds what `_number_type` said of each block,
     in all of which the column has the same type.
+
+    The ``tally`` counts the column's distinct texts. It has ``overflowed`` if they were too many to
+    keep, is ``complete`` if they cover every cell, and is ``declared`` for a categorical type. Its
+    ``words`` are the texts that are no number, time or boolean.
     """
     if tally.overflowed:
         raise UserError(
             f"Column {tally.name!r} has too many different texts for a store.",
             "Leave it out (--drop), or train on the files as they are.",
         )
-    encoder = Text() if recurring_words(tally) else fit_encoder(tally, 0.0, 1.0, all_levels=True)
+    if recurring_words(tally):  # Numbers mixed with words, such as "5" and "none", stay text.
+        encoder: Encoder = Text()
+    else:
+        encoder = fit_encoder(tally, gap_share=0.0, row_weight=1.0, all_levels=True)
     widest_first = "uint64", "int64", "integer"
     integer_kind = next((kind for kind in widest_first if kind in number_types), None)
     if tally.has_long_integers and not tally.declared and integer_kind:
@@ -152,7 +159,7 @@ def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, 
         or is_long_text
         or (tally.words and not tally.has_durations)
     ):
-        # Every spelling is a level, since the column may yet be a target or be copied to an output.
+        # Each distinct text is a level, as the column may yet be a target or be copied unchanged.
         levels = (*sorted(set(tally.texts) - {""}), "")
         return Category(levels, 0, np.zeros(0), "text"), "category" if tally.declared else "text"
     if isinstance(encoder, Time) and encoder.is_compact:  # These are dates such as 20240131.

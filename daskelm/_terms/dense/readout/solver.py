@@ -34,13 +34,13 @@ from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS
 from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.ridge.hth_tsqr import Summary
 
-_EXTRA_FLOATS_PER_NEURON = 16  # These allow for a neuron's bias, and for the work of drawing it.
+_EXTRA_FLOATS_PER_NEURON = 16  # These allow for a neuron's bias, and for its random generation.
 
 # A path starts where next to nothing is fitted. For standardised columns and no L1 term, that is at
 # this alpha. A tiny l1_ratio would put the start absurdly high, so it counts as at least this.
 _MAX_RIDGE_ALPHA = 30.0
 _MIN_L1_RATIO = 1e-3
-_PATH_DEPTH = 1e-7  # A path ends at this share of alpha_max, at the latest.
+_PATH_DEPTH = 1e-7  # A path ends at this share of min(alpha_max, 1), at the latest.
 
 # An automatic path ends early once the validation loss is this many times its minimum, which is
 # more than the noise from rough solutions.
@@ -72,7 +72,7 @@ class PenaltyChoice:
     criterion
         How those losses were found, such as "loo" or "kfold", or ``None``.
     final
-        Whether they are the losses of the finished model. If further terms were added to it later,
+        Whether they are the losses of the finished model. If tiles or factors were added later,
         they are only the squared errors of the ridge regression with which the fit started.
     """
 
@@ -130,8 +130,8 @@ class Readout:
         How many leading columns of H it may use. That is all, unless the number of neurons was
         chosen by validation.
     summary
-        With squared loss, HᵀH and HᵀY of the training rows in some form. Updates and merges add to
-        it, and solve it again.
+        With squared loss, HᵀH and HᵀY of the training rows in some form. `partial_fit` and `merge`
+        add to it, and solve it again.
     folds
         The read-outs of cross-validation, if the solver made them. They serve the rest of the fit,
         and are not stored.
@@ -194,9 +194,9 @@ class ProblemSize:
     n_inputs, n_outputs
         The number of the hidden layer's inputs, and of scores per row.
     width, dense_width
-        The number of columns of H, with and without those that can stay sparse.
+        The number of columns of H, with and without the sparse inputs that pass straight into it.
     n_shaping_rows
-        How many rows cannot be validation rows, because the layer was shaped to their targets.
+        How many rows cannot be validation rows, because the neurons were built from their targets.
     """
 
     n_rows: int | None
@@ -327,7 +327,7 @@ def warn_unless_converged(
 ) -> None:
     """Give scikit-learn's ``ConvergenceWarning`` if the violation is above the tolerance."""
     if violation > tolerance:
-        # The commands import scikit-learn only when they must, since that is slow.
+        # Importing scikit-learn is slow, and the command line mostly does without it.
         from sklearn.exceptions import ConvergenceWarning
 
         unit = alpha_max or 1
