@@ -180,6 +180,8 @@ def conjugate_gradients(
     value, gradient, diagonal = objective(weights, True)
     assert diagonal is not None
     step = np.zeros_like(gradient)
+    # There may be millions of weights, so the loop works in place, and in this one spare array.
+    spare = np.empty_like(gradient)
     momentum = 0.0
     values = [value]
     is_from_parabola = must_evaluate_again = False  # Both speak of ``value`` and ``gradient``.
@@ -189,12 +191,15 @@ def conjugate_gradients(
             is_from_parabola = must_evaluate_again = False
             continue
         step *= momentum
-        step -= step_size * gradient / diagonal
+        np.divide(gradient, diagonal, out=spare)
+        spare *= step_size
+        step -= spare
         descent = -(gradient @ step)
         if not descent > 0:
             return
 
-        trial_value, trial_gradient, _ = objective(weights + step.reshape(weights.shape), False)
+        trial_point = np.add(weights, step.reshape(weights.shape), out=spare.reshape(weights.shape))
+        trial_value, trial_gradient, _ = objective(trial_point, False)
         curvature = trial_gradient @ step + descent
         best_multiple = descent / curvature if curvature > 0 else 1.0
         misfit = max(best_multiple, 1) * abs(trial_value - (value - descent + curvature / 2))
@@ -216,11 +221,11 @@ def conjugate_gradients(
             must_evaluate_again = is_from_parabola
             continue
 
-        weights += multiple * step.reshape(weights.shape)
-        gradient_change = trial_gradient - gradient
-        gradient += multiple * gradient_change
-        squared_norm = (gradient / diagonal) @ gradient
-        beta_numerator = (gradient / diagonal) @ gradient_change
+        weights += np.multiply(multiple, step, out=spare).reshape(weights.shape)
+        gradient_change = np.subtract(trial_gradient, gradient, out=trial_gradient)
+        gradient += np.multiply(multiple, gradient_change, out=spare)
+        preconditioned = np.divide(gradient, diagonal, out=spare)
+        squared_norm, beta_numerator = preconditioned @ gradient, preconditioned @ gradient_change
         del trial_gradient, gradient_change  # This frees their memory before the next evaluation.
         values.append(value)
         if min_gain and len(values) > _PATIENCE:
