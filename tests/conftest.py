@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 
 import dask
+import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
@@ -32,6 +33,12 @@ def pytest_collection_modifyitems(items):
     for test in items:
         if test.path in SLOW_FILES or SLOW_FIXTURES.intersection(test.fixturenames):
             test.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)  # Fixtures fit models too, so this must come before them.
+def pytest_runtest_setup():
+    """Make fits without a ``random_state`` repeat, so that no test fails by chance."""
+    np.random.seed(0)  # noqa: NPY002
 
 
 def pytest_collection_finish():
