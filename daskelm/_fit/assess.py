@@ -10,7 +10,7 @@ from daskelm._data.rows.block import Block
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import ROUGH_VALIDATION_ROWS, VALIDATION_ROWS, TrainingTable
 from daskelm._errors import Remedy
-from daskelm._fit.explain import explain, importance_only, scores_of, time_column
+from daskelm._fit.explain import explain, importance_only, time_column
 from daskelm._fit.forecast.errors import with_backtests
 from daskelm._math.arrays import Floats, dense
 from daskelm._math.losses.logistic import best_class
@@ -151,7 +151,7 @@ def _telling_rows(model: Model, validation: Validation, table: TrainingTable) ->
     if model.outlook or not (tells_nothing and table.has_examples):
         return validation
     rows = table.numeric_examples[:VALIDATION_ROWS]
-    return Validation(rows, scores_of(model, rows))
+    return Validation(rows, model.predictor.with_offsets(rows))
 
 
 def _updated_residuals(model: Model, validation: Validation) -> Residuals:

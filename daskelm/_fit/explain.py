@@ -78,11 +78,6 @@ def common_classes(model: Model, rows: Block) -> tuple[int, ...]:
     return tuple(commonest[totals[commonest] > 0].tolist())
 
 
-def scores_of(model: Model, rows: Block) -> Floats:
-    """Return the model's scores with the rows' offsets, of shape (n_rows, n_outputs)."""
-    return with_offsets(model.predictor(rows.X), rows)
-
-
 def charted_predictions(model: Model, scores: Floats) -> Floats:
     """Return one number a row: the first target's prediction, or the last class's probability."""
     if model.classes:
@@ -122,7 +117,7 @@ def _importance(model: Model, rows: Block, scores: Floats, n_total_rows: int) ->
     losses = _losses(model, rows, scores)
     # Training on a row has moved its score towards its target, by this much. Shuffling a column
     # undoes a part of that, taken to be the column's share of the inputs. The rest is subtracted.
-    overfit = scores_of(model, rows) - scores
+    overfit = model.predictor.with_offsets(rows) - scores
     order = np.random.default_rng(0).permutation(len(rows))
 
     def rise_of_loss(column: int) -> float:

@@ -15,7 +15,6 @@ from daskelm._data.offsets import without_base
 from daskelm._data.rows.block import Block, Parts
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError, first_few
-from daskelm._fit.explain import scores_of
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
@@ -139,13 +138,13 @@ def _usual_error(model: Model) -> float:
 
 
 def _predictions(model: Model, rows: Block) -> Floats:
-    return model.loss.inverse_link(scores_of(model, rows))
+    return model.loss.inverse_link(model.predictor.with_offsets(rows))
 
 
 def _squared_errors(model: Model, rows: Block) -> Floats:
     """Return each row's mean over the targets, or its sum over the probabilities of the classes."""
     if model.classes is None:
         return np.mean((_predictions(model, rows) - rows.y) ** 2, axis=1)
-    errors = model.calibration.probabilities(scores_of(model, rows))
+    errors = model.calibration.probabilities(model.predictor.with_offsets(rows))
     errors[np.arange(len(rows)), best_class(rows.y)] -= 1
     return np.sum(errors**2, axis=1)

@@ -13,7 +13,6 @@ from daskelm._data.split.roles import Roles
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._fit.assess import assess
-from daskelm._fit.explain import scores_of
 from daskelm._fit.extremes import check_targets
 from daskelm._fit.forecast.panel import read_panel
 from daskelm._fit.forecast.stage import with_forecast
@@ -106,7 +105,7 @@ def _matching_the_total(
     Only the Poisson loss keeps the total by itself. The others fall short as they fit more closely.
     """
     rows = table.numeric_examples[:VALIDATION_ROWS]
-    means = model.loss.inverse_link(scores_of(model, rows))
+    means = model.loss.inverse_link(model.predictor.with_offsets(rows))
     predicted_total, total = rows.weights @ means, rows.weights @ rows.y
     ratio = np.where(total > 0, total / predicted_total, 1)
     unsampled_share = max(1 - table.examples.repeats[:VALIDATION_ROWS].sum() / model.n_rows, 0)

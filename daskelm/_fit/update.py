@@ -26,7 +26,6 @@ from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._errors import OptionError, UserError
 from daskelm._fit.assess import MIN_VALIDATION_ROWS, reassess
-from daskelm._fit.explain import scores_of
 from daskelm._fit.extremes import check_far_targets, require_no_harm
 from daskelm._fit.forecast.update import SeriesUpdate, moved_on
 from daskelm._fit.merge import add_to_summary, check_mergeable
@@ -94,7 +93,7 @@ def update(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
         if old.is_updatable:
             scored = without_class_weights(scored, old.classes)
             n_fitted = old.update_status.n_fitted if old.update_status else old.n_rows
-            errors = compute_metrics(old, scored, scores_of(old, scored))
+            errors = compute_metrics(old, scored, old.predictor.with_offsets(scored))
             model = replace(model, update_status=UpdateStatus(n_fitted, errors))
             validation = validation or _validation_by_old_model(old, model, scored)
     model = reassess(old, model, validation, table)

@@ -11,7 +11,6 @@ import pandas as pd
 from daskelm._data.columns.calendar import HOUR
 from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.encoders import Boolean, Category, CellError, Encoder, Numeric, Time
-from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._errors import OptionError, UserError, first_few
 from daskelm._math.arrays import Floats, Ints, spans, sums_by_group
@@ -180,7 +179,7 @@ def _numbers(frame: pd.DataFrame, name: str | None, columns: Columns) -> Floats 
 
 def predictions(model: Model, rows: Block) -> np.ndarray:
     """Return the rows' predictions. Any weights that they have are exposures."""
-    values = Output.of(model, "labels")(with_offsets(model.predictor(rows.X), rows))
+    values = Output.of(model, "labels")(model.predictor.with_offsets(rows))
     return values if rows.sample_weight is None else (values.T * rows.weights).T
 
 
