@@ -201,5 +201,5 @@ class Backtester:
 def _small_amount(values: Floats) -> float:
     """Return a low quantile of the positive values if many others are zero, or else zero."""
     positive = values[values > 0]
-    is_intermittent = np.sum(values == 0) > _SMALL_SHARE * len(positive) > 0
-    return float(np.quantile(positive, _SMALL_SHARE)) if is_intermittent else 0.0
+    has_many_zeros = np.sum(values == 0) > _SMALL_SHARE * len(positive) > 0
+    return float(np.quantile(positive, _SMALL_SHARE)) if has_many_zeros else 0.0

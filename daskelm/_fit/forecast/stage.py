@@ -82,8 +82,9 @@ def with_forecast(
         support = support_of(table, model.features.layer, model.loss, follows_trend=True)
         model = replace(model, terms=(*model.terms, term), support=support)
         errors = SeriesErrors.of(term.index, naive)
-        follows_the_mean = model.classes or model.loss.has_log_link or model.exposure
-        if not (follows_the_mean or panel.is_intermittent or panel.has_repeated_steps):
+        # In these cases an error's size is told by the prediction, and not by the series.
+        error_grows_with_mean = model.classes or model.loss.has_log_link or model.exposure
+        if not (error_grows_with_mean or panel.is_intermittent or panel.has_repeated_steps):
             errors = errors.with_scales_of(term)
     else:
         errors = SeriesErrors.of(panel.grid.index, naive_errors(history[TARGETS], naive_period))
