@@ -22,7 +22,7 @@ def test_a_wave_and_a_product_are_found_among_thousands():
     rng = np.random.default_rng(0)
     Z = rng.normal(size=(3000, 2000))
     y = np.cos(3 * Z[:, -1]) + Z[:, -2] * Z[:, -3] + 0.3 * rng.normal(size=3000)
-    kept = network.screened_inputs(Z, y[:, None], np.ones(2000, bool))
+    kept = network.screened_inputs(Z, y[:, None], np.ones(2000, bool), min_inputs=256)
     assert len(kept) == 256 and kept[-3:].tolist() == [1997, 1998, 1999]
 
 

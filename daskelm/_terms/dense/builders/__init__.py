@@ -7,6 +7,7 @@ and keeps two random samples: ``inputs``, which has no targets, and ``examples``
 neurons that `network` and `boxes` learn.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol
 
@@ -21,8 +22,11 @@ from daskelm._data.rows.runtime import one_core
 from daskelm._data.scan.scan import Scan
 from daskelm._terms.dense.builders.adaptive import (
     ADAPTIVE_ROWS,
+    BRIEF,
     DEFAULT_MIX,
     MIXES,
+    THOROUGH,
+    Mix,
     Shaper,
     can_adapt,
 )
@@ -180,19 +184,23 @@ class AutomaticBuilder(AdaptiveBuilder):
             return super().build(scan, columns, classes)
 
         # Without sparse terms, the layer must not stay small only because boxes do not suit.
-        mixes = [DEFAULT_MIX] if self.has_sparse_terms else MIXES
-        min_gains = _MIN_GAINS_ALONE
-        if self.has_sparse_terms:
+        mixes: Sequence[Mix | None] = None, *MIXES
+        min_gains, effort = _MIN_GAINS_ALONE, THOROUGH
+        if self.has_sparse_terms:  # They make up for a mix that does not suit, so none is tried.
+            mixes, effort = [DEFAULT_MIX], BRIEF
             min_gains = _MIN_GAINS_WITH_MANY_ROWS if has_many_rows else _MIN_GAINS_WITH_SPARSE_TERMS
         with one_core():
-            shaper = Shaper(random, sample, classes, self.seed, is_brief=self.has_sparse_terms)
-            trials = [*((mix, _MEDIUM) for mix in (None, *mixes)), (DEFAULT_MIX, _SMALL)]
+            shaper = Shaper(random, sample, classes, self.seed, effort)
+            trials = [*((mix, _MEDIUM) for mix in mixes), (DEFAULT_MIX, _SMALL)]
             *medium_errors, small_error = shaper.errors(trials).sum(axis=1)
             needs_medium, needs_large = small_error > np.multiply(min_gains, min(medium_errors))
+            size = _MEDIUM if needs_medium else _SMALL
             if needs_large:  # That takes a larger network.
                 features = super().build(scan, columns, classes)
+            elif self.has_sparse_terms:
+                features = shaper.default_layer(size)
             else:
-                features = shaper.best_layer(_MEDIUM if needs_medium else _SMALL)
+                features = shaper.best_layer(size)
 
         layer = features.layer
         # Float32's rounding depends on how the rows are cut into blocks, and would lead sparse

@@ -48,13 +48,9 @@ _MAX_TRIAL_NEURONS = LayerOptions.n_neurons
 
 # The network's size and training time follow those of the layer and the sample, within limits.
 _LAYER_NEURONS_PER_NETWORK_NEURON = 4
-_MIN_NETWORK_NEURONS = 64
-_MIN_BRIEF_NETWORK_NEURONS = 128
 _MAX_NETWORK_NEURONS = 512
-_ROWS_PER_STEP = 4  # This makes 64 epochs.
+_ROWS_PER_STEP = 4
 _MIN_STEPS = 400
-_MAX_BRIEF_STEPS = 1000
-_MAX_STEPS = 4000
 
 # Inputs and trained neurons count only if they matter at least this share as much as the best one.
 _MIN_INPUT_RELEVANCE = 0.02
@@ -65,6 +61,20 @@ _N_TREE_INPUTS = 40  # The trees read so many of the most relevant inputs.
 _RELU_DEVIATION = 0.3
 # Linear columns stay on this slight evidence, in standard deviations, since they cost only time.
 _LIKELY_SCORE = 1.5
+
+
+class Effort(NamedTuple):
+    """The limits on the network's inputs, neurons and steps, and the rows of each step."""
+
+    min_inputs: int
+    min_neurons: int
+    max_steps: int
+    batch_rows: int
+
+
+THOROUGH = Effort(min_inputs=256, min_neurons=64, max_steps=4000, batch_rows=256)
+# This is enough if sparse terms follow, since they read all inputs and make up for a rough layer.
+BRIEF = Effort(min_inputs=128, min_neurons=128, max_steps=1000, batch_rows=128)
 
 
 class Mix(NamedTuple):
@@ -109,8 +119,6 @@ class Shaper:
     random
         The random layer. The new ones share its standardisation and its linear columns, and have
         no more neurons.
-    is_brief
-        Whether to train a wider network for fewer steps, which is enough if sparse terms follow.
     """
 
     def __init__(
@@ -119,7 +127,7 @@ class Shaper:
         sample: Block,
         classes: Classes | None,
         seed: int,
-        is_brief: bool = False,
+        effort: Effort = THOROUGH,
     ) -> None:
         """Train a network, and take from it the inputs, neurons and directions that matter."""
         self._random = random
@@ -131,18 +139,19 @@ class Shaper:
 
         inputs = random.layer.inputs
         Z = inputs(rows.X)
-        warp = Warp.fit(Z[:SAMPLE_ROWS], screened_inputs(Z, rows.y, inputs.for_neurons))
+        screened = screened_inputs(Z, rows.y, inputs.for_neurons, effort.min_inputs)
+        warp = Warp.fit(Z[:SAMPLE_ROWS], screened)
         U = warp(Z).astype(np.float32)
-        min_neurons = _MIN_BRIEF_NETWORK_NEURONS if is_brief else _MIN_NETWORK_NEURONS
-        n_neurons = max(random.layer.n_neurons // _LAYER_NEURONS_PER_NETWORK_NEURON, min_neurons)
+        n_neurons = random.layer.n_neurons // _LAYER_NEURONS_PER_NETWORK_NEURON
         n_steps = max(n_training // _ROWS_PER_STEP, _MIN_STEPS)
         network = train_network(
             U,
             rows.y,
             rows.weights,
             n_training=n_training,
-            n_neurons=min(n_neurons, _MAX_NETWORK_NEURONS),
-            n_steps=min(n_steps, _MAX_BRIEF_STEPS if is_brief else _MAX_STEPS),
+            n_neurons=min(max(n_neurons, effort.min_neurons), _MAX_NETWORK_NEURONS),
+            n_steps=min(n_steps, effort.max_steps),
+            batch_rows=effort.batch_rows,
             is_classifier=classes is not None,
             rng=rng,
         )
@@ -192,13 +201,17 @@ class Shaper:
         boxes = islice(self._final_boxes, _MAX_TRIAL_NEURONS)
         return self._build(mixes[_best_trial(errors)], size, boxes)
 
+    def default_layer(self, size: int) -> Features:
+        """Return the layer of this size and the default mix, with the boxes that trials use."""
+        return self._build(DEFAULT_MIX, size, self._trial_boxes())
+
     def needs_linear_columns(self, size: int) -> bool:
         """Return whether many weak inputs together may explain what so many neurons leave.
 
         A trial's residuals are compared with a sum of the inputs, each times its covariance with
         the targets of the training rows.
         """
-        layer = self._build(DEFAULT_MIX, size, self._trial_boxes()).layer
+        layer = self.default_layer(size).layer
         residuals = _trial_residuals(layer, self._rows, self._n_training)
         Z_training, Z_validation = np.split(layer.inputs(self._rows.X), [self._n_training])
         Y = self._rows.y[: self._n_training]

@@ -24,8 +24,6 @@ from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
 from daskelm._math.kernels.shaping import adam
 from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS
 
-# Screening keeps so many inputs, since two may decide a class together though neither does alone.
-_MIN_INPUTS = 256
 _N_BINS = 8
 _EDGES = ndtri(np.arange(_N_BINS) / _N_BINS)  # These lower edges give a normal input equal bins.
 _SURE_SCORE = 4.0  # standard deviations; noise gets there for about one input in 500
@@ -34,7 +32,6 @@ GROUP_LASSO = 2e-3  # This penalty on the length of each input's weights silence
 OUTPUT_RIDGE = 6e-4  # Without this penalty, the output weights would grow to escape the lasso.
 _LASSO_SMOOTHING = 1e-6  # This is added to a length that may be zero, before dividing by it.
 
-_BATCH_ROWS = 256
 # The learning rate rises linearly for some steps, and falls linearly to a share of its peak.
 _PEAK_LEARNING_RATE = 0.01
 _WARM_UP_STEPS = 50
@@ -51,17 +48,20 @@ _MIN_LOG_ODDS = -30  # of a class against the likeliest one
 _MIN_MAGNITUDE = 1e-15
 
 
-def screened_inputs(Z: Matrix, Y: Floats, is_usable: Bools) -> Ints:
-    """Return the usable inputs, or of many those on which the targets depend most surely."""
+def screened_inputs(Z: Matrix, Y: Floats, is_usable: Bools, min_inputs: int) -> Ints:
+    """Return the usable inputs, or of many those on which the targets depend most surely.
+
+    At least ``min_inputs`` stay, since two may decide a class together though neither does alone.
+    """
     inputs = np.flatnonzero(is_usable)
-    if len(inputs) <= _MIN_INPUTS:
+    if len(inputs) <= min_inputs:
         return inputs
     if sp.issparse(Z):  # Its inputs are mostly zero or one, and a covariance tells all about those.
         covariances = dense(Z.T @ (Y - Y.mean(axis=0, dtype=float)))[inputs]
         scores, n_kept = np.linalg.norm(covariances, axis=1), MAX_DENSE_INPUTS
     else:
         scores = dependence_scores(Z, Y)[inputs]
-        n_kept = int(np.clip(np.sum(scores > _SURE_SCORE), _MIN_INPUTS, MAX_DENSE_INPUTS))
+        n_kept = int(np.clip(np.sum(scores > _SURE_SCORE), min_inputs, MAX_DENSE_INPUTS))
     # In float32, equal scores stay equal whatever their rounding, and keep their order.
     return np.sort(inputs[np.argsort(-scores.astype(np.float32), kind="stable")[:n_kept]])
 
@@ -148,6 +148,7 @@ def train_network(
     n_training: int,
     n_neurons: int,
     n_steps: int,
+    batch_rows: int,
     is_classifier: bool,
     rng: np.random.Generator,
 ) -> Network:
@@ -170,7 +171,7 @@ def train_network(
     least_error = np.inf
 
     probabilities = row_weights[:n_training] / row_weights[:n_training].sum()
-    batches = rng.choice(n_training, (n_steps, _BATCH_ROWS), p=probabilities)
+    batches = rng.choice(n_training, (n_steps, batch_rows), p=probabilities)
     for step, rows in enumerate(batches, start=1):
         rate = _PEAK_LEARNING_RATE * min(step / _WARM_UP_STEPS, 1)
         rate *= 1 + _FINAL_RATE_SHARE - step / n_steps
