@@ -25,12 +25,13 @@ from daskelm._terms.dense.readout.solver import PenaltyChoice
 from daskelm._terms.dense.ridge.hth_tsqr import Summary
 from daskelm._terms.dense.ridge.press import alpha_grid
 from daskelm._terms.dense.ridge.ridge import choose_by_splits, summarise_by_segment
-from daskelm._terms.dense.ridge.spectrum import AMPLE_ROWS_PER_COLUMN, Spectrum, decompose
+from daskelm._terms.dense.ridge.spectrum import Spectrum, decompose
 from daskelm._terms.dense.validation import left_out, leverage
 from daskelm._terms.dense.working_targets import WorkingTargets
 from daskelm._terms.rows import MAX_VALIDATION_ROWS, RowsInMemory, TrainingRows, share_of
 
 _ROWS_PER_COLUMN = 250  # of H; the error is then within 0.2% of that from all rows
+_AMPLE_ROWS_PER_COLUMN = 20  # With so many, later terms gain nothing from leaving a row out.
 _MAX_LEVERAGE = 0.999  # Otherwise a row that the fit nearly interpolates would get a huge score.
 # Scores that vary less than this share of the targets are not scaled up, which would fit noise.
 _MIN_SPREAD = 0.05
@@ -120,9 +121,9 @@ class RidgeStart:
                 others = total(*summaries[:segment], *summaries[segment + 1 :])
                 scorers.append(self._scorer(decompose(others) if summary and others else spectrum))
             return replace(ridge, segment_scorers=scorers)
-        if spectrum.n_rows < AMPLE_ROWS_PER_COLUMN * len(spectrum.values):
+        if spectrum.n_rows < _AMPLE_ROWS_PER_COLUMN * len(spectrum.values):
             return replace(ridge, spectrum=spectrum)
-        return ridge  # With ample rows, leaving one out would hardly change its score.
+        return ridge
 
     def best_factor(self, rows: Block, scores: Floats) -> float:
         """Return the factor on these ridge scores that gives the least loss."""
