@@ -16,6 +16,7 @@ from daskelm._terms.stage import TableFacts
 _KEPT_BYTES = 2**28
 _MAX_TILES = 2**16  # in one tiling, so that its weights stay in the second-level cache
 _MIN_TILES = 64
+_MIN_ROWS_PER_TILE = 8  # More tiles predict no better, and each takes time even if it is empty.
 # Beyond these rows, weights and tiles grow with their square root: both finer and better known.
 _USUAL_ROWS = 20_000_000
 _MAX_GROWTH = 16
@@ -64,7 +65,9 @@ class TileBudget(NamedTuple):
         share = affordable_share(_TASK_BYTES_PER_WEIGHT * needed, _SOLVER_BYTES_PER_WEIGHT * needed)
         if share < 1:
             n_weights = int(share * needed)
-        n_tiles = min(_MAX_TILES * growth, n_rows / 2, n_weights / (n_tilings * n_outputs))
+        n_tiles = min(
+            _MAX_TILES * growth, n_rows / _MIN_ROWS_PER_TILE, n_weights / (n_tilings * n_outputs)
+        )
         return cls(n_tilings, power_of_two(max(n_tiles, _MIN_TILES)), n_weights)
 
 

@@ -36,7 +36,7 @@ _MAX_MONOTONE_AXES = 3  # A tiling drops further ones, since they all share the 
 _MAX_MONOTONE_BINS = 512
 _MIN_STEP_FUNCTIONS = 16  # The other axes are never hashed to fewer combinations.
 
-_MAX_ROUNDS = 128  # Each keeps an equal share of the tilings.
+_MAX_ROUNDS = 48  # Each keeps an equal share of the tilings.
 # So many candidates are tried for each tiling. The gain grows with about their logarithm, and the
 # time in proportion. Many outputs get fewer, to keep the look-ups of tiles to a few seconds.
 _MIN_CANDIDATES = 6
@@ -48,8 +48,9 @@ _TOTAL_LEARNING_RATE = 16  # This is the sum over the tilings. More would fit th
 _SHRINKAGES = 4 ** np.arange(6, dtype=np.float32)
 _PENALTY_FACTOR = 4  # This is only a start, from which validation tunes the penalties.
 # The search ends when so many rounds gain on average less than this share of what is left to gain.
-_PATIENCE = 8
-_MIN_RELATIVE_GAIN = 2e-4
+# The share is lower if the sample is only part of the rows, since the others make up for its noise.
+_PATIENCE = 4
+_MIN_RELATIVE_GAIN = 1e-3
 _MIN_SHARE_FOR_LEVELS = 0.25  # A tiling of many levels may always take this of the tiles left.
 
 
@@ -177,6 +178,7 @@ def choose_tilings(
     tiles_left = max_weights // len(sample.Y)
     chosen = []
     relative_gains = []
+    min_gain = _MIN_RELATIVE_GAIN * len(sample) / n_rows
     for tilings_left in range(n_tilings, 0, -per_round):
         spare_tiles = tiles_left - tilings_left * max_tiles
         max_for_levels = max(_MIN_SHARE_FOR_LEVELS * tiles_left, spare_tiles, max_tiles)
@@ -200,7 +202,7 @@ def choose_tilings(
             tiles_left -= candidates.sizes[index]
 
         recent_gains = relative_gains[-_PATIENCE:]
-        has_stalled = len(recent_gains) == _PATIENCE and np.mean(recent_gains) < _MIN_RELATIVE_GAIN
+        has_stalled = len(recent_gains) == _PATIENCE and np.mean(recent_gains) < min_gain
         if not count and (has_stalled or tiles_left < max_tiles):
             break
     if not chosen:
