@@ -44,7 +44,7 @@ _MAX_UPDATE_ROWS = 50_000
 _MAX_FEATURES = 2**18
 _MAX_WEIGHTS = 2**22  # Many outputs get fewer features.
 _PENALTIES = 4.0 ** np.arange(-1, 3)  # on the summed error, for features of unit length
-_TOLERANCE = 1e-3  # on the gradient, relative to the first; a closer solution predicts no better
+_TOLERANCE = 1e-2  # on the gradient, relative to the first; a closer solution predicts no better
 _MAX_STEPS = 60
 _TAIL, _ROBUST_TAIL = 0.001, 0.05  # The targets are clipped at these quantiles.
 _MIN_ROWS = 50
@@ -151,7 +151,7 @@ def _fit(
         weights = _ridge(features, y, row_weights * (is_early & ~held_out), penalty)
         return np.sum(row_weights[held_out] @ (features[held_out] @ weights - y[held_out]) ** 2)
 
-    penalty = min(_PENALTIES, key=held_out_error)
+    penalty = _PENALTIES[np.argmin(on_threads(held_out_error, _PENALTIES.tolist()))]
     fold_weights = on_threads(
         lambda fold: _ridge(features, y, row_weights * (is_early & (folds != fold)), penalty),
         range(N_FOLDS),
