@@ -37,7 +37,7 @@ from daskelm._data.columns.word_neurons import WordNeurons
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.inputs.containers import as_records
 from daskelm._data.rows.rows import Rows
-from daskelm._data.text.cells import Cells, Meaning, matches
+from daskelm._data.text.cells import Cells, Meaning, matches, plain_number_columns
 from daskelm._data.text.notation import PLAIN, Notation
 from daskelm._errors import Remedy, UserError, first_few
 from daskelm._math.arrays import Floats, Ints, Matrix, dense
@@ -304,12 +304,7 @@ class Columns:
         if self.words:
             scores = [words.scores(block.X.iloc[:, words.column], block) for words in self.words]
             X[:, frame.shape[1] :] = np.hstack(scores)
-        # Reading plain numbers together spares pandas' overhead, which rules a wide table's time.
-        plain = [
-            column
-            for column, dtype in enumerate(frame.dtypes)
-            if isinstance(dtype, np.dtype) and dtype.kind in "iuf" and type(self[column]) is Numeric
-        ]
+        plain = [i for i in plain_number_columns(frame) if type(self[i]) is Numeric]
         X[:, plain] = frame.iloc[:, plain].to_numpy(float)
         for column in sorted(set(range(frame.shape[1])).difference(plain)):
             encoder, cells = self[column], frame.iloc[:, column]

@@ -20,11 +20,13 @@ from daskelm._data.columns.columns import MAX_MAGNITUDE
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import hash_rows, mix
 from daskelm._data.text.cells import (
+    MAX_EXACT_INTEGER,
     Cells,
     Meaning,
     fold_case,
     holds_long_integers,
     is_long_integer,
+    plain_number_columns,
     typed_meaning,
     typed_values,
 )
@@ -177,9 +179,12 @@ def _with_simple_dtypes(X: Matrix) -> Matrix:
     """Return a data frame with only floats, times and text, which can be stacked and stored."""
     if not isinstance(X, pd.DataFrame):
         return X
-    return pd.DataFrame(
-        {str(position): _simplify(column) for position, (_, column) in enumerate(X.items())}
-    )
+    plain = plain_number_columns(X)
+    numbers = pd.DataFrame(X.iloc[:, plain].to_numpy(float), columns=plain)
+    numbers = numbers.loc[:, numbers.abs().max() < MAX_EXACT_INTEGER]
+    others = {i: _simplify(X.iloc[:, i]) for i in range(X.shape[1]) if i not in numbers}
+    simple = pd.concat([numbers, pd.DataFrame(others)], axis=1)
+    return simple.sort_index(axis=1).rename(columns=str)
 
 
 def _simplify(column: pd.Series) -> Matrix:

@@ -267,6 +267,18 @@ def typed_values(column: pd.Series) -> Floats:
     return to_seconds(pd.to_timedelta(column))
 
 
+def plain_number_columns(frame: pd.DataFrame) -> list[int]:
+    """Return the positions of the columns of NumPy's integers and floats.
+
+    Reading those together spares pandas' overhead, which rules a wide table's time.
+    """
+    return [
+        column
+        for column, dtype in enumerate(frame.dtypes)
+        if isinstance(dtype, np.dtype) and dtype.kind in "iuf"
+    ]
+
+
 def holds_long_integers(column: pd.Series) -> bool:
     """Return whether a typed column has integers that a float64 may round.
 
