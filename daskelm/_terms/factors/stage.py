@@ -54,6 +54,7 @@ _MAX_TESTED_PAIRS = 6
 _MAX_TESTED_SCORES = 2_000_000  # A test's time goes by the rows times the outputs.
 _MAX_UNDECIDED_PAIRS = 3  # that are tried on all rows, at six light passes each
 _MAX_RANK = 48  # A row's work grows with the square of the rank.
+_LEVELS_PER_DIMENSION = 4  # of the smaller axis of a pair
 _WEIGHTS_PER_ROW = 1.25  # More than about one cannot be learned.
 # The solver holds the entries and their variances in float32, of two trials, of its latest state,
 # and twice of its next.
@@ -163,6 +164,7 @@ class FactorStage(Stage):
             axes = tuple(member.axis for member in used)
             n_levels = sum(member.axis.max_code + 1 for member in set(chain(*linked)))
             max_rank = _max_rank(n_levels * table.n_outputs, table.n_rows)
+            max_rank = min(max_rank, _useful_rank(linked))
             links = tuple((used.index(a), used.index(b)) for a, b in linked) if max_rank else ()
 
             comparison, replaces_last = tuner.comparison, False
@@ -276,6 +278,12 @@ def _max_rank(n_vectors: int, n_rows: int) -> int:
         _TASK_BYTES_PER_WEIGHT * n_weights, _SOLVER_BYTES_PER_WEIGHT * n_weights
     )
     return max(int(n_weights / max(n_vectors, 1)) - 1, 0)
+
+
+def _useful_rank(pairs: Sequence[_Pair]) -> int:
+    """Return the rank beyond which vectors would only imitate a table of all combinations."""
+    n_levels = max((min(a.axis.n_codes, b.axis.n_codes) for a, b in pairs), default=0)
+    return max(n_levels // _LEVELS_PER_DIMENSION, FIRST_RANK)
 
 
 def _cost(table: TableFacts, sizes: list[int], has_vectors: bool) -> Cost:
