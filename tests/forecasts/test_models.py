@@ -305,3 +305,17 @@ def test_constant_series_with_large_weights_are_forecast_as_they_are():
     model = ELMRegressor(series="id", horizon=3, random_state=0)
     model.fit(X, 3.0 + 2 * series, np.full(len(X), 100.0), time="when")
     np.testing.assert_allclose(model.forecast(1).prediction, [3, 5], atol=1e-6)
+
+
+def test_the_first_steps_of_young_series_do_not_inflate_the_errors():
+    (X, series, steps), rng = panel(400, 46, "YS"), np.random.default_rng(0)
+    slopes = rng.normal(0, 3, 400)[series]
+    y = 500 + slopes * steps + rng.normal(size=(400, 46)).cumsum(axis=1).ravel()
+    later = steps >= 40
+    past = ~later & (steps >= rng.integers(0, 30, 400)[series])
+    model = fitted(X[past], y[past], horizon=6, series="id")
+    error = rmse(model.predict(X[later]), y[later])
+    assert model.validation_["rmse"] == pytest.approx(error, rel=0.2)
+    lower, upper = model.predict_interval(X[later], 0.9).T
+    assert np.mean((lower <= y[later]) & (y[later] <= upper)) > 0.85
+    assert np.mean(upper - lower) < 4 * error  # Normal errors of known size would need 3.3.

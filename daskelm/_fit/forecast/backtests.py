@@ -27,6 +27,9 @@ from daskelm._terms.series.mixture import ADJUSTED, TARGETS, Mixture
 _MAX_TRAINING_ROWS = 100_000  # on which the static terms are solved again
 _MAX_FORECAST_ROWS = 20_000  # after each cut, times the outputs
 _ORIGINS_PER_HORIZON = 4  # Origins that lie closer would only repeat each other's errors.
+# A series is forecast only once it has had this share of its values. While it is younger, its
+# errors are far larger than they will be at the end, and would widen all intervals.
+_MIN_SHARE_SEEN = 0.45
 _SMALL_SHARE = 0.1  # the quantile that is a small amount, and the least zeros per positive value
 
 
@@ -137,9 +140,10 @@ class Backtester:
         for origin in origins.tolist():
             distances = panel.columns - origin + 1
             is_chosen = is_wanted & (distances > 0) & (distances <= horizon)
-            if mixture:  # A series that has not begun would tell nothing of the states.
-                n_values = np.isfinite(history[TARGETS, :: grid.n_outputs, :origin]).sum(axis=1)
-                is_chosen &= n_values[panel.series] > 0
+            if mixture:
+                has_value = np.isfinite(history[TARGETS, :: grid.n_outputs])
+                shares_seen = has_value[:, :origin].sum(axis=1) / has_value.sum(axis=1).clip(1)
+                is_chosen &= shares_seen[panel.series] > _MIN_SHARE_SEEN
             rows = np.flatnonzero(is_chosen)[:max_rows]
             if not len(rows):
                 continue
