@@ -152,6 +152,9 @@ def make_plan(
     options = settings.readout
     if splitter and (table.dependence_given or isinstance(splitter, DuplicateKFold)):
         options = replace(options, criterion="kfold")
+    facts = _facts(table, settings, roles, is_sparse, timing)
+    if settings.is_best_model and facts.rows_are_dependent:
+        options = replace(options, avoids_weak_penalties=True)
     builder = layer_builder(settings.layer, layer_seed)
     if frozen:
         builder = FrozenBuilder(frozen)
@@ -170,7 +173,7 @@ def make_plan(
         stages=STAGES if is_sparse else (),
         skipped={stage.name: obstacle for stage in STAGES if stage.is_usual} if obstacle else {},
         roles=roles,
-        table=_facts(table, settings, roles, is_sparse),
+        table=facts,
         size=least_size(table, settings.layer),
         n_examples=n_examples,
         timing=timing,
@@ -245,7 +248,9 @@ def _fold_keys(
     return FoldKeys.of(sample, table.examples.repeats, strata, seed, repeats.several_targets)
 
 
-def _facts(table: TrainingTable, settings: Settings, roles: Roles, is_sparse: bool) -> TableFacts:
+def _facts(
+    table: TrainingTable, settings: Settings, roles: Roles, is_sparse: bool, timing: Timing | None
+) -> TableFacts:
     """Return what the stages may know, with the rows of each role estimated from the sample."""
     n_rows = table.n_rows or 1
     examples = table.numeric_examples if is_sparse and table.has_examples else None
@@ -267,7 +272,7 @@ def _facts(table: TrainingTable, settings: Settings, roles: Roles, is_sparse: bo
         n_tilings=None if settings.tilings in ("auto", 0) else int(settings.tilings),
         is_automatic=settings.tilings == "auto",
         has_few_events=is_sparse and table.has_few_events,
-        rows_are_dependent=roles.dependent,
+        rows_are_dependent=roles.dependent and (timing is None or timing.shows_dependence),
         holds_out_copies=bool(roles.fold_keys) and table.repeats.many_copies,
         is_solved_again=n_held_out >= _NEGLIGIBLE_SHARE * n_rows,
     )

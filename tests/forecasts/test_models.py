@@ -319,3 +319,24 @@ def test_the_first_steps_of_young_series_do_not_inflate_the_errors():
     lower, upper = model.predict_interval(X[later], 0.9).T
     assert np.mean((lower <= y[later]) & (y[later] <= upper)) > 0.85
     assert np.mean(upper - lower) < 4 * error  # Normal errors of known size would need 3.3.
+
+
+def test_the_lengths_of_months_get_no_weight_from_shocks_that_all_series_share():
+    """A quarter's phase in the year differs by a day in leap years, and could tell dates apart."""
+    (X, _, steps), rng = panel(150, 48, "QS"), np.random.default_rng(0)
+    season = np.array([10, -5, 15, -20])[steps % 4]
+    y = 100 + season + rng.normal(0, 5, 48)[steps] + rng.normal(0, 3, len(X))
+    past = steps < 40
+    for seed in range(3):
+        model = ELMRegressor(horizon=8, series="id", tilings=8, random_state=seed)
+        model.fit(X[past], y[past], time="when")
+        assert model.alpha_ > 5e-4
+        assert np.abs(model.predict(X[~past]) - 100 - season[~past]).max() < 15
+
+
+@pytest.mark.parametrize("is_seasonal", [False, True])
+def test_a_time_adds_to_the_calendar_only_if_the_targets_follow_it(is_seasonal):
+    (X, _, steps), rng = panel(1, 900), np.random.default_rng(0)
+    X["id"] = rng.normal(size=900)
+    y = X["id"] + is_seasonal * np.sin(steps / 30.44 * 2 * np.pi) + rng.normal(0, 0.3, 900)
+    assert ("time of month" in fitted(X, y).summary()) == is_seasonal

@@ -13,7 +13,7 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.split.splitters import ForwardSplit
 from daskelm._data.table import TrainingTable
 from daskelm._errors import OptionError
-from daskelm._fit.forecast.trends import time_column, with_trends
+from daskelm._fit.forecast.trends import is_autocorrelated, time_column, with_trends
 from daskelm._fit.settings import Settings
 from daskelm._math.arrays import FLOAT_BYTES, Floats
 from daskelm._terms.cost import Cost, streaming_bytes
@@ -59,6 +59,9 @@ class Timing:
         Whether the series get states if backtests show a gain, and whether they do in any case.
     is_forward
         Whether the time alone says how to validate, with no groups and no ``eval_set``.
+    shows_dependence
+        Whether rows that are near in time have alike targets, or form series or groups. If not, the
+        terms are fitted as they would be without a time.
     shortest_period
         How long a period must be for validating tiles, which can recognise a month by its days.
     panel_rows
@@ -72,6 +75,7 @@ class Timing:
     tries_states: bool
     needs_states: bool
     is_forward: bool
+    shows_dependence: bool
     shortest_period: float
     panel_rows: int
     cost: Cost
@@ -115,7 +119,9 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
     cuts = _cuts(sample.time, axis, forward, len(sampled)) if tries_states else forward.starts
 
     span, spacing = np.ptp(sample.time), axis.shortest_step
-    if is_dated and column is not None and settings.hidden != "frozen":
+    has_groups = settings.is_forecast or bool(series) or sample.groups is not None
+    shows_dependence = has_groups or is_autocorrelated(sample)
+    if shows_dependence and is_dated and column is not None and settings.hidden != "frozen":
         table = replace(table, columns=_with_calendar(columns, column, span, spacing))
     table = replace(table, columns=with_trends(table, forward, seed, tries_states))
     n_affordable = _MAX_PANEL_BYTES // (FLOAT_BYTES * columns.count)
@@ -128,6 +134,7 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
         tries_states,
         needs_states=settings.is_forecast,
         is_forward=sample.groups is None and table.eval_set is None,
+        shows_dependence=shows_dependence,
         shortest_period=1.5 * MONTH if is_dated and supports_month_cycle(span, spacing) else 0.0,
         panel_rows=panel_rows,
         cost=_cost(table, panel_rows, tries_states),

@@ -1,4 +1,4 @@
-"""Columns whose values will not recur, such as the time in a forecast."""
+"""What follows the time: columns whose values will not recur, and perhaps the targets."""
 
 from dataclasses import replace
 
@@ -15,6 +15,7 @@ from daskelm._data.table import TrainingTable
 from daskelm._terms.dense.builders import RandomBuilder
 from daskelm._terms.dense.builders.adaptive import standardised_targets, trial_errors
 from daskelm._terms.dense.stage import TRIAL_LAYER
+from daskelm._terms.stage import is_sure_gain
 
 # From this rank correlation with the time on, a column's values will not recur.
 _TIED_TO_TIME = 0.95
@@ -80,3 +81,11 @@ def time_column(sample: Block, columns: Columns) -> int | None:
         if same.all():
             return index
     return None
+
+
+def is_autocorrelated(sample: Block) -> bool:
+    """Return whether the ranks of the targets correlate with those of the next row in time."""
+    ranks = pd.DataFrame(sample.y[np.argsort(sample.time, kind="stable")]).rank().to_numpy()
+    centred = ranks - ranks.mean(axis=0)
+    products = np.vecdot(centred[1:], centred[:-1])
+    return is_sure_gain(products) or is_sure_gain(-products)

@@ -72,8 +72,9 @@ class ReadoutOptions:
     ``l1_ratio`` for its L1 term. Either may list several candidates, among which the ``criterion``
     chooses: leave-one-out ("loo"), generalised cross-validation ("gcv") or folds ("kfold").
 
-    ``fitted_loss`` is not the user's, and is not stored. It is the loss with any parameters that
-    the fit has estimated from the rows, such as Huber's threshold.
+    The last two fields are not the user's, and are not stored. ``fitted_loss`` is the loss with any
+    parameters that the fit has estimated from the rows, such as Huber's threshold. The default
+    model ``avoids_weak_penalties`` where its rows are not independent.
     """
 
     alpha: Any = "auto"
@@ -86,6 +87,7 @@ class ReadoutOptions:
     loss: str = "squared_error"
     power: float = Tweedie.power
     fitted_loss: Loss | None = None
+    avoids_weak_penalties: bool = False
 
     def __post_init__(self) -> None:
         """Check each parameter, and then their combinations."""

@@ -154,7 +154,7 @@ class DenseStage:
         start, choice, left_out = start.choose(
             rows.training,
             rows.validation,
-            alphas=self.options.alphas,
+            options=self.options,
             criterion=splitter.criterion,
             has_few_events=table.has_few_events,
         )

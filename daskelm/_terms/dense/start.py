@@ -21,10 +21,14 @@ from daskelm._data.split.splitters import segments
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 from daskelm._terms.dense.hidden_layer import Layer, Scorer
+from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.readout.solver import PenaltyChoice
 from daskelm._terms.dense.ridge.hth_tsqr import Summary
-from daskelm._terms.dense.ridge.press import alpha_grid
-from daskelm._terms.dense.ridge.ridge import choose_by_splits, summarise_by_segment
+from daskelm._terms.dense.ridge.ridge import (
+    candidate_alphas,
+    choose_by_splits,
+    summarise_by_segment,
+)
 from daskelm._terms.dense.ridge.spectrum import Spectrum, decompose
 from daskelm._terms.dense.validation import left_out, leverage
 from daskelm._terms.dense.working_targets import WorkingTargets
@@ -72,20 +76,17 @@ class RidgeStart:
         self,
         training: TrainingRows,
         validation: Block,
-        alphas: Floats | None,
+        options: ReadoutOptions,
         criterion: str,
         has_few_events: bool,
     ) -> tuple["RidgeStart", PenaltyChoice, "LeftOutScores"]:
-        """Choose the penalty and the factor on the validation rows, and solve the training rows.
-
-        ``alphas`` are the penalties on the mean error to try, by default a grid that suits H.
-        """
+        """Choose the penalty and the factor on the validation rows, and solve the training rows."""
         summaries = self.summaries(training)
         validated = RowsInMemory.of(validation).reduce("summarise", _summarise, self)
         # Threads gain nothing on so small a matrix, and on a busy machine wait for each other.
         with one_core():
             spectrum = decompose(total(*summaries))
-            alphas = alpha_grid(spectrum) if alphas is None else alphas
+            alphas = candidate_alphas(spectrum, options)
             tests = [total(*validated.items)]
             choice = choose_by_splits([spectrum], tests, alphas, criterion, np.zeros(1))
             start = replace(self, penalty=choice.alpha * spectrum.total_weight)

@@ -26,6 +26,7 @@ from daskelm._errors import TooLargeError, UserError
 from daskelm._math.arrays import FLOAT64_NOISE, FLOAT_BYTES, Floats, arrays_in
 from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.dense.hidden_layer import Layer
+from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.readout.solver import (
     FoldReadouts,
     PenaltyChoice,
@@ -70,6 +71,7 @@ _MIN_SAFE_ALPHA_OVER_NOISE = 1e4
 # Starting again with TSQR takes two more passes. They are worthwhile if the best safe alpha's
 # validation error is this many times that of the best of all.
 _MIN_LOSS_RATIO_FOR_QR = 1.01
+_MIN_ALPHA_PER_NOISE_SHARE = 0.03  # Forecasts are about 1% worse with a tenth of it.
 
 
 def form_of(summary: Summary) -> str:
@@ -198,7 +200,7 @@ class Ridge(SummarySolver):
         if options.neuron_step is not None:
             return self._choose_width(rows, layer, summary, spectrum, options.neuron_step)
         if options.validation == "loo":
-            alphas = self._candidates(spectrum)
+            alphas = candidate_alphas(spectrum, self.options)
             losses = _leave_one_out_losses(rows, layer, summary, spectrum, alphas)
             choice = PenaltyChoice.best(alphas, options.l1_ratios, losses, "loo")
         else:
@@ -217,7 +219,7 @@ class Ridge(SummarySolver):
         splits, trainings, validations = zip(*folds, strict=True)
         spectrum = decompose(summary)
         spectra = list(map(decompose, trainings))
-        alphas = self._candidates(spectrum)
+        alphas = candidate_alphas(spectrum, self.options)
         choice = choose_by_splits(
             spectra, validations, alphas, splitter.criterion, self.options.l1_ratios
         )
@@ -227,16 +229,11 @@ class Ridge(SummarySolver):
             folds=FoldReadouts(splitter, splits, np.array(coefs), np.array(intercepts)),
         )
 
-    def _candidates(self, spectrum: Spectrum) -> Floats:
-        """Return the alphas to choose among: the user's, or else a grid that suits the spectrum."""
-        alphas = self.options.alphas
-        return alpha_grid(spectrum) if alphas is None else alphas
-
     def _choose_by_gcv(self, spectrum: Spectrum) -> PenaltyChoice:
         """Return the alpha with the least error by GCV, unless the user has fixed it."""
         if self.options.validation is None:
             return PenaltyChoice.given(self.options)
-        alphas = self._candidates(spectrum)
+        alphas = candidate_alphas(spectrum, self.options)
         return PenaltyChoice.best(alphas, self.options.l1_ratios, spectrum.gcv(alphas), "gcv")
 
     def _choose_width(
@@ -264,6 +261,22 @@ class Ridge(SummarySolver):
         except TooLargeError:
             return None
         return qr_solver
+
+
+def candidate_alphas(spectrum: Spectrum, options: ReadoutOptions) -> Floats:
+    """Return the alphas to choose among: the user's, or else a grid that suits the spectrum.
+
+    If rows share their time or their group, a few dozen of those may decide many weights.
+    Validation on a few more cannot rule out huge weights that cancel there, and fail at the next.
+    So the grid then has a floor, which is lower for targets with less noise.
+    """
+    if options.alphas is not None:
+        return options.alphas
+    alphas = alpha_grid(spectrum)
+    if not (options.avoids_weak_penalties and spectrum.target_variance):
+        return alphas
+    noise_share = min(spectrum.gcv(alphas).min() / spectrum.target_variance, 1)
+    return np.unique(alphas.clip(_MIN_ALPHA_PER_NOISE_SHARE * noise_share))
 
 
 def choose_by_splits(
@@ -327,6 +340,5 @@ def _needs_qr(spectrum: Spectrum, choice: PenaltyChoice, layer: Layer) -> bool:
     safe_losses = choice.losses[0, choice.alphas > min_safe_alpha]
     if not len(safe_losses):  # That is always so if the user fixed this alpha.
         return True
-    target_variance = spectrum.unexplained + np.mean(np.sum(spectrum.targets**2, axis=0))
-    rounding = FLOAT64_NOISE * target_variance
+    rounding = FLOAT64_NOISE * spectrum.target_variance
     return safe_losses.min() > _MIN_LOSS_RATIO_FOR_QR * choice.losses.min() + rounding

@@ -51,6 +51,11 @@ class Spectrum:
     unexplained: float  # the variance of Y that lies outside U, averaged over the outputs
     noise: float  # Eigenvalues below this are only rounding, and have been set to zero.
 
+    @property
+    def target_variance(self) -> float:
+        """The variance of Y, averaged over the outputs."""
+        return self.unexplained + np.mean(np.sum(self.targets**2, axis=0))
+
     def filters(self, alphas: Floats | float) -> Floats:
         """Return ``1 / (value + alpha)``, with shape (n_values, n_alphas).
 
