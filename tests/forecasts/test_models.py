@@ -340,3 +340,25 @@ def test_a_time_adds_to_the_calendar_only_if_the_targets_follow_it(is_seasonal):
     X["id"] = rng.normal(size=900)
     y = X["id"] + is_seasonal * np.sin(steps / 30.44 * 2 * np.pi) + rng.normal(0, 0.3, 900)
     assert ("time of month" in fitted(X, y).summary()) == is_seasonal
+
+
+def test_a_few_short_random_walks_are_forecast_mostly_from_their_own_past():
+    errors = []
+    for seed in range(8):
+        (X, _, steps), rng = panel(3, 36, "YS"), np.random.default_rng(seed)
+        Y = 100 + rng.normal(size=(3, 36)).cumsum(axis=1)
+        model = fitted(X[steps < 30], Y[:, :30].ravel(), horizon=6, series="id", tilings=0)
+        assert model._fitted.series_state.posterior.mixture.weights[:, 0].mean() > 0.6
+        ours = rmse(model.predict(X[steps >= 30]), Y[:, 30:].ravel())
+        errors.append([ours, rmse(Y[:, 29:30], Y[:, 30:])])
+    ours, last_value = np.mean(errors, axis=0)
+    assert ours < 1.25 * last_value
+
+
+def test_an_input_that_explains_a_short_series_keeps_its_effect():
+    (X, _, steps), rng = panel(1, 110, "W"), np.random.default_rng(0)
+    X["promotion"] = rng.random(110) < 0.3
+    y = 50 + 20 * X["promotion"] + rng.normal(0, 2, 110)
+    model = ELMRegressor(horizon=10, random_state=0)
+    model.fit(X[steps < 100], y[steps < 100], time="when")
+    assert rmse(model.predict(X[steps >= 100]), y[steps >= 100]) < 3.5
