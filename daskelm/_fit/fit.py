@@ -1,5 +1,6 @@
 """A whole fit: scan the table, make a plan, fit the terms, and measure the errors."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from daskelm._data.columns.targets import Labelling
 from daskelm._data.rows.hashing import draw_seed
 from daskelm._data.rows.journal import current_journal
 from daskelm._data.rows.rows import Rows
+from daskelm._data.rows.runtime import one_core
 from daskelm._data.split.roles import Roles
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
@@ -43,14 +45,22 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     if settings.tilings:
         rows = rows.in_long_blocks(_MIN_BLOCK_ROWS)
     table, plan = final_plan(*first_plan(rows, settings, seed, frozen), frozen)
-    loss = plan.settings.readout.objective
+    # With sparse terms, matrices are small and the threads work on rows. Idle BLAS threads would
+    # spin between products, and take the cores from those.
+    with one_core() if plan.stages else nullcontext():
+        return _follow_plan(table, plan)
+
+
+def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
+    """Return the model of a scanned table, with all that its validation tells."""
+    settings, loss = plan.settings, plan.settings.readout.objective
     if targets := table.scan and table.scan.targets:
         check_targets(table.rows, targets, table.examples.y, plan.table.n_rows, loss)
 
     raw_table = table
     if timing := plan.timing:  # The terms then learn what the series' own history leaves.
         panel = read_panel(table, timing, plan.dense.seed)
-        normalisation = choose_normalisation(table, panel, timing, plan.settings, plan.dense.seed)
+        normalisation = choose_normalisation(table, panel, timing, settings, plan.dense.seed)
         if timing.tries_states:
             table = table.restated(normalisation, has_new_targets=bool(normalisation.levels))
     fitted = fit_terms(table, plan)

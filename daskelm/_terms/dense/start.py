@@ -16,7 +16,6 @@ import numpy as np
 from scipy.optimize import minimize
 
 from daskelm._data.rows.block import Block, Parts, total
-from daskelm._data.rows.runtime import one_core
 from daskelm._data.split.splitters import segments
 from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
@@ -83,14 +82,12 @@ class RidgeStart:
         """Choose the penalty and the factor on the validation rows, and solve the training rows."""
         summaries = self.summaries(training)
         validated = RowsInMemory.of(validation).reduce("summarise", _summarise, self)
-        # Threads gain nothing on so small a matrix, and on a busy machine wait for each other.
-        with one_core():
-            spectrum = decompose(total(*summaries))
-            alphas = candidate_alphas(spectrum, options)
-            tests = [total(*validated.items)]
-            choice = choose_by_splits([spectrum], tests, alphas, criterion, np.zeros(1))
-            start = replace(self, penalty=choice.alpha * spectrum.total_weight)
-            ridge = start.ridge_of(summaries, spectrum)
+        spectrum = decompose(total(*summaries))
+        alphas = candidate_alphas(spectrum, options)
+        tests = [total(*validated.items)]
+        choice = choose_by_splits([spectrum], tests, alphas, criterion, np.zeros(1))
+        start = replace(self, penalty=choice.alpha * spectrum.total_weight)
+        ridge = start.ridge_of(summaries, spectrum)
 
         if not training.loss.has_identity_link:
             # The layer has been shaped on training rows, whose scores are too good to go by.
@@ -104,8 +101,7 @@ class RidgeStart:
     def solve(self, rows: TrainingRows) -> "LeftOutScores":
         """Return the read-out of other rows, with the same penalty and the same factor."""
         summaries = self.summaries(rows)
-        with one_core():
-            ridge = self.ridge_of(summaries, decompose(total(*summaries)))
+        ridge = self.ridge_of(summaries, decompose(total(*summaries)))
         return self.for_loss(ridge, rows)
 
     def summaries(self, rows: TrainingRows, all_rows: bool = False) -> Sequence[Summary | None]:
