@@ -28,8 +28,8 @@ def find_periods(values: Floats, axis: TimeAxis) -> tuple[int, ...]:
     needed = max(_MIN_STRENGTH, _NOISE_LEVEL / np.sqrt(np.isfinite(values).sum()))
     if strengths.max() > max(explained, 0) + needed:
         period = int(np.argmax(strengths >= _NEARLY_AS_STRONG * strengths.max()))
-        while period + 1 < len(strengths) and strengths[period + 1] > strengths[period]:
-            period += 1
+        # The peak lies before any multiple. A shorter season may put ripples on the way up to it.
+        period += int(strengths[period : (3 * period + 1) // 2].argmax())
         periods[1:] = [period]
     return tuple(sorted(set(periods)))
 
