@@ -19,6 +19,7 @@ import scipy.sparse as sp
 from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded
 from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.levels import UNSEEN
 from daskelm._data.rows.block import Block, Parts, total
 from daskelm._data.rows.hashing import uniform
 from daskelm._data.rows.rows import Rows
@@ -298,7 +299,17 @@ def split_rows(rows: TrainingRows, splitter: Splitter, shares: SampleShares) -> 
         )
 
     training = rows_in(split.train, shares.n_training)
+    if shares.in_memory and rows.columns.categories:
+        validation = _with_levels_of(validation, kept.X[split.train[kept.segment]], rows.columns)
     return SplitRows(training, validation, final=rows_in(final_segments, rows.n_rows))
+
+
+def _with_levels_of(rows: Block, training_X: Floats, columns: Columns) -> Block:
+    """Return the rows with the levels that training lacks as unseen, as new rows will have them."""
+    X = rows.X.copy()
+    for column in columns.categories:
+        X[~np.isin(X[:, column], training_X[:, column]), column] = UNSEEN
+    return replace(rows, X=X)
 
 
 def _draw(block: Block, pools: Sequence[tuple[Bools, float]], seed: int) -> Parts:

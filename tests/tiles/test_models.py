@@ -334,6 +334,20 @@ def test_an_unseen_level_is_taken_for_one_that_was_seen_once(has_eval_set):
 
 
 @pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")
+def test_validation_takes_the_levels_that_only_it_has_for_unseen_ones():
+    rng = np.random.default_rng(0)
+    ids = np.where(
+        rng.random(12_000) < 0.2, 1000 + np.arange(12_000), rng.integers(300, size=12_000)
+    )
+    X = pd.DataFrame({"name": [f"n{i}" for i in ids], "x": rng.normal(size=len(ids))})
+    y = X["x"] + np.where(ids < 1000, rng.normal(0, 0.5, 300)[ids % 300], 2)
+    y += rng.normal(0, 0.3, len(ids))
+    model = ELMRegressor(random_state=0).fit(X[:6000], y[:6000])
+    error = np.sqrt(np.mean((model.predict(X[6000:]) - y[6000:]) ** 2))
+    assert model.validation_["rmse"] == pytest.approx(error, rel=0.15)
+
+
+@pytest.mark.filterwarnings("ignore::daskelm.DriftWarning")
 def test_new_levels_are_learned_from_one_row_in_each_update():
     rng = np.random.default_rng(0)
     effects = 3 * rng.normal(size=70)

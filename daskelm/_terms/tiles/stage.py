@@ -84,9 +84,7 @@ class TileStage(Stage):
             tilings, penalties = chosen
             if table.has_few_events and not rows.loss.quadratic:
                 penalties *= _FEW_EVENTS_PENALTY
-            tuned_rows = sample
-            if sample_share == 1 and not table.is_solved_again:  # The tuned weights will be final.
-                tuned_rows = solve.with_unseen_levels(sample, axes)
+            tuned_rows = solve.with_unseen_levels(sample, axes) if sample_share == 1 else sample
             setting, _, weights, curvature = tune(
                 tuned_rows, comparison, tilings, penalties, data.constant, rows.seed, threads
             )
