@@ -130,3 +130,12 @@ def test_steps_follow_elapsed_time_or_the_clock_as_the_rows_do(is_elapsed):
     X = pd.DataFrame({"t": times if is_elapsed else times.tz_localize(zone)})
     model = ELMRegressor(3, horizon=40, random_state=0).fit(X[:950], np.arange(950) % 4, time="t")
     assert list(model.forecast().t) == list(X.t[950:])
+
+
+def test_lengths_are_worded_by_the_calendar():
+    def axis_of(times):
+        return TimeAxis.of(times.to_numpy("M8[s]").astype(float), 0, True, len(times))
+
+    business_days = axis_of(pd.bdate_range("2021-01-04", periods=100))
+    assert [business_days.in_words(n) for n in (1, 5)] == ["1 day", "7 days"]
+    assert axis_of(pd.date_range("2021", periods=900, freq="h")).in_words(60) == "2.5 days"

@@ -3,7 +3,8 @@
 Times are seconds on the local clock if they are dates, and otherwise any numbers. The axis numbers
 them as *steps*. Its pattern is a cycle with one or more slots: one slot every hour, five every week
 for business days, three every thirteen weeks for a 4-4-5 calendar, or two every month. A time
-belongs to the nearest slot, so stamps may be a little late.
+belongs to the nearest slot, so stamps may be a little late. A *closed* slot, such as a Sunday,
+usually has no rows and is no step.
 """
 
 import re
@@ -29,8 +30,8 @@ _MINUTE = HOUR / 60
 LAST_DAY = 31  # stands for the end of any month
 _MAX_LATENESS = 0.05  # the share of a step by which a time may miss its slot
 _MIN_SHARE_ON_TIME = 0.9
-MAX_STEPS_PER_ROW = 20  # With emptier slots, the times are those of events.
-_IRREGULAR_STEPS = 2000  # into which the times of events are cut, at most
+MAX_STEPS_PER_ROW = 20  # With emptier slots, the times count as irregular.
+_IRREGULAR_STEPS = 2000  # into which irregular times are cut, at most
 _MAX_SLOTS = 2016  # a week of five minutes; a sample cannot tell which finer slots are closed
 MIN_CYCLES = 3  # that must have been seen to tell a closed slot, or a period in the data
 _SELDOM_OPEN = 0.2  # of the usual count; one odd Saturday does not open them all
@@ -50,7 +51,7 @@ class TimeAxis:
     column
         The input that holds the times, if one does.
     is_dated, is_regular
-        Whether the times are dates, and whether they follow the pattern closely enough to go on.
+        Whether the times are dates, and whether the pattern fits them well enough to be continued.
     cycle, offsets
         The length of the pattern, and when in it each slot comes. The first offset is zero.
     days, on_business_days
@@ -131,7 +132,7 @@ class TimeAxis:
         return replace(self, first_step=int(steps.min()), last_step=int(steps.max()))
 
     def mark(self, block: Block) -> Block:
-        """Return rows of numbers with the input as their ``time``, as predictions will have."""
+        """Return the block with its ``time`` copied from the column of X that holds the times."""
         if self.column is None:
             return block
         times = column_of(block.X, self.column).astype(float)
@@ -188,7 +189,7 @@ class TimeAxis:
 
     @property
     def calendar_periods(self) -> list[int]:
-        """The steps in a day, a week and a year, where those are seasons that can be followed."""
+        """The steps in a day, a week and a year, where those are from 2 to `MAX_PERIOD`."""
         if not (self.is_dated and self.is_regular):
             return []
         periods = [round((YEAR if self.step_length >= WEEK else WEEK) / self.step_length)]
@@ -219,12 +220,13 @@ class TimeAxis:
 
     def in_words(self, n_steps: int) -> str:
         """Return the length of so many steps, in the largest unit that it holds twice."""
-        length = n_steps * self.step_length
+        # One step of business days is a day, though weekends make the mean step longer.
+        length = self.shortest_step if n_steps == 1 else n_steps * self.step_length
         names = [name for name in _UNITS if name != "week"] if self.is_dated else []
         for name in names if self.days else names[1:]:
             count = length / _UNITS[name]
             if count >= 2 or np.isclose(count, 1):
-                return f"{count:,.0f} {name}{'' if round(count) == 1 else 's'}"
+                return f"{round(count, 1):,g} {name}{'' if round(count) == 1 else 's'}"
         return f"{length:g}"
 
 
@@ -281,7 +283,7 @@ def _without_closed_slots(axis: TimeAxis, times: Floats) -> TimeAxis:
 
 
 def _are_period_codes(times: Floats) -> bool:
-    """Return whether numbers are years with a month or a week, as 202412, and cannot count on."""
+    """Return whether numbers are years with a month or a week, so that 202501 follows 202412."""
     years, periods = np.divmod(times, 100)
     return bool(((years >= 1900) & (years <= 2200) & np.isin(periods, np.arange(1, 54))).all())
 
