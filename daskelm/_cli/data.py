@@ -2,7 +2,9 @@
 
 A `DataSpec` is what the user said about the data: where it is, and which columns have which role.
 An *offset* column is added to the model's score. An *exposure* column is the time or size over
-which a count arose; the model sees the count as a rate, and the exposure as the row's weight.
+which a count arose; the model sees the count as a rate, and the exposure as the row's weight. The
+*notation* is a file's decimal mark and date format. A model remembers those and its column of
+weights in its ``reading``.
 """
 
 from collections.abc import Iterator
@@ -69,7 +71,7 @@ def output_file(output: str, model_file: str, data: DataSpec | None = None) -> L
 
 
 def read_to_predict(model_file: str) -> Model:
-    """Return a saved model without its summary of the training rows, which is most of the file."""
+    """Return a saved model without what only updates and merges need, which is most of it."""
     model, _ = read_model(locate(model_file), summary=False)
     return model
 

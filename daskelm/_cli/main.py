@@ -62,7 +62,7 @@ def demo(**_cluster_options: Any) -> None:
 
 @main.command("compile")
 def compile_kernels() -> None:
-    """Compile all kernels now, as for an image, and not each at its first use."""
+    """Compile all kernels now, as for a container image, and not each at its first use."""
     from daskelm._fit import fit, update  # noqa: F401  (Between them they import every kernel.)
     from daskelm._math.kernels.compiling import compile_imported
 
@@ -88,7 +88,7 @@ def compile_kernels() -> None:
 @categorical_option
 @click.option("--text", metavar="COL,...", multiple=True, help="Columns to read as free text.")
 @click.option(
-    "--group-column", "group", metavar="NAME", help="Validate on whole groups; it is no input."
+    "--group-column", "group", metavar="NAME", help="Hold out whole groups. Not a feature."
 )
 @click.option("--time-column", "time", metavar="NAME", help="Validate forward in this time.")
 @click.option(
@@ -96,28 +96,28 @@ def compile_kernels() -> None:
     "series",
     metavar="COL,...",
     multiple=True,
-    help="The inputs that name a series.  [default: found]",
+    help="The inputs that name a series.  [default: detected]",
 )
 @horizon_option
 @click.option(
-    "--season", type=counts, metavar="N,...", help="The steps in a cycle.  [default: found]"
+    "--season", type=counts, metavar="N,...", help="The steps in a cycle.  [default: detected]"
 )
 @click.option("--holidays", metavar="US|DE-BY", help="The place whose public holidays matter.")
 @click.option(
     "--validate", "eval_set", multiple=True, metavar="DATA", help="Validate on these rows."
 )
-@click.option("--best", is_flag=True, default=None, help="Add the best model's parts to a layer.")
+@click.option("--best", is_flag=True, default=None, help="Adapt the layer, and add tiles.")
 @click.option(
     "--tilings",
     type=lambda text: count_or_text(text.lower()),
     metavar="N|auto",
-    help="How many tilings of tile neurons.",
+    help="How many grids over the inputs, whose cells are neurons.",
 )
 @click.option("--neurons", "n_neurons", type=int, metavar="N", help="Fit a plain ELM of this size.")
 @click.option(
     "--weights",
     type=choice("auto", "ternary", "binary", "gaussian", "uniform", "adaptive"),
-    help="How to draw the hidden layer.",
+    help="How to draw the hidden layer. An adaptive one is shaped to the target.",
 )
 @click.option("--activation", type=choice("sigmoid", "tanh", "relu", "fourier", "rbf"))
 @click.option("--missing", type=choice("impute", "error"), help="What to do with gaps in inputs.")
@@ -139,8 +139,14 @@ def compile_kernels() -> None:
     help="Columns in which predictions may only rise, or only fall.",
 )
 @click.option("--class-weight", type=choice("balanced"))
-@click.option("--solver", type=choice("auto", "gram", "qr", "apg", "newton"))
-@click.option("--criterion", type=choice("auto", "loo", "gcv", "kfold"))
+@click.option(
+    "--solver",
+    type=choice("auto", "gram", "qr", "apg", "newton"),
+    help="apg is accelerated proximal gradient.",
+)
+@click.option(
+    "--criterion", type=choice("auto", "loo", "gcv", "kfold"), help="How to validate each alpha."
+)
 @click.option("--max-iter", type=int, metavar="N", help="[default: 1000]")
 @click.option("--tol", type=float, help="[default: 1e-6]")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="S", help="[default: 0]")
@@ -203,7 +209,7 @@ def predict(**options: Any) -> None:
     "locations",
     multiple=True,
     metavar="DATA",
-    help="Rows of series, time and planned inputs.",
+    help="Later rows, with inputs that are known ahead, such as prices.",
 )
 @click.option(
     "--total-by",
@@ -229,7 +235,10 @@ def forecast(**options: Any) -> None:
 @data_argument
 @output_option("the forecasts and their targets: .parquet or .csv")
 @click.option(
-    "--origins", type=count_or_text, metavar="N|TIME,...", help="How many, or which.  [default: 3]"
+    "--origins",
+    type=count_or_text,
+    metavar="N|TIME,...",
+    help="How many times to forecast from, or which.  [default: 3]",
 )
 @target_options
 @model_column_options

@@ -15,7 +15,7 @@ import numpy as np
 class Record:
     """How a class is stored: under ``tag``, with ``keys`` mapping stored keys to its attributes.
 
-    Tags and keys belong to the file format, and never change within a version. The class and its
+    Tags and keys belong to the file format, and change only with its version. The class and its
     attributes may be renamed freely. ``build`` makes an object from the stored attributes, where
     calling the class would not do.
     """

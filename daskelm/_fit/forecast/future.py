@@ -1,4 +1,8 @@
-"""A model's forecast as a table: for the next steps of every series, or for planned rows."""
+"""A model's forecast as a table: for the next steps of every series, or for rows of the user's.
+
+A model's `Outlook` has its time axis, and a `Catalogue` of the series that it has seen. A row's
+*labels* are its values in the columns of the series and the time.
+"""
 
 import warnings
 from collections.abc import Iterator, Sequence

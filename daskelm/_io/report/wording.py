@@ -183,7 +183,7 @@ def _data_entries(facts: Facts) -> Entries:
     entries: Entries = {
         "Task": task,
         "Classes": classes and ", ".join(_shortened(list(map(str, classes)), _MAX_CLASSES)),
-        "Data": f"{facts['rows']:,} rows, {_count(facts['inputs'], 'input')}",
+        "Data": f"{_count(facts['rows'], 'row')}, {_count(facts['inputs'], 'input')}",
         "Trained on": _provenance(facts),
         "Columns": _shortened(notes, _MAX_COLUMN_NOTES),
         "Monotone": [

@@ -34,13 +34,13 @@ class Explanation:
     Attributes
     ----------
     importance
-        By column, and largest first, the share of the loss that shuffling the columns adds.
+        By column, and largest first, how much shuffling it raises the loss. These add up to one.
     effects
         The partial dependence on the most important columns.
     curves
         Curves over the validation rows, by name.
     classes
-        Of more than two classes, those whose probabilities the effects' means have a column for.
+        With more than two classes, the class of each column of `Effect.means`.
     """
 
     importance: dict[int, float]

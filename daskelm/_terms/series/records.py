@@ -1,4 +1,9 @@
-"""How the series' terms, and what a forecast needs beside them, are stored."""
+"""How the classes of a forecast are stored in files. Each class documents its own fields.
+
+A `record` gives a class's tag in the file, and the fields that are saved. A keyword is a stored key
+whose field has another name. `RECORDS` are for model files, and `PASS_RECORDS` for the results of
+passes over the rows, which checkpoints hold.
+"""
 
 from daskelm._data.records import Record, record
 from daskelm._terms.series.forecaster import Forecaster

@@ -1,11 +1,12 @@
 """HᵀH and the tall-skinny QR (TSQR): summaries from which least squares is solved without the rows.
 
 H is the hidden layer's output, with a row per row of data, and Y holds the targets. Least squares
-needs only HᵀH and HᵀY (paper 1, equation 6), whose size does not depend on the number of rows. So
-each block of rows is summarised on its own, and the summaries are then combined with ``+``.
+needs only HᵀH and HᵀY (equation 6 of van Heeswijk and Miche, 2015), whose size does not depend on
+the number of rows. So each block of rows is summarised on its own, and the summaries are then
+combined with ``+``.
 
-There are three forms of summary. Each describes ``[H Y]``, the two matrices side by side, about its
-weighted mean, so that a large offset costs no digits.
+There are three forms of summary. Each describes ``[H Y]``, the two matrices side by side. The first
+two do so about its weighted mean, so that a large offset costs no digits.
 
 - `Gram` holds the cross-products themselves. It is the fastest.
 - `TSQRFactor` holds the R of a QR decomposition. It is the most accurate, since it does not square
@@ -38,7 +39,7 @@ _ROUGH_MEAN_ROWS = 64
 
 @dataclass(frozen=True)
 class _SquareSummary(ABC):
-    """What `Gram` and `TSQRFactor` share: all but the square matrix that holds the spread."""
+    """What `Gram` and `TSQRFactor` share: all but their square matrices."""
 
     n_rows: int
     total_weight: float
