@@ -28,7 +28,7 @@ from daskelm._math.kernels.press import (
     sum_press,
 )
 from daskelm._terms.dense.hidden_layer import Layer
-from daskelm._terms.dense.ridge.spectrum import MAX_FLOAT32_LEVERAGE, Spectrum
+from daskelm._terms.dense.ridge.spectrum import Spectrum
 from daskelm._terms.dense.validation import INTERPOLATES
 
 # The automatic grid of alphas reaches this factor beyond the eigenvalues at both ends, but stays
@@ -43,6 +43,8 @@ _COARSE_STRIDE = 3
 # Projections are in float32 if that adds no more than this to the mean leverage, and rows are many.
 _MAX_FLOAT32_BIAS = 1e-7
 _MIN_FLOAT32_ROWS_PER_COLUMN = 20
+# Leverages count as ``1 - leverage``, so higher ones than this are found again in float64.
+_MAX_FLOAT32_LEVERAGE = 0.2
 _MAX_FLOAT32_FILTER = 1e30  # Larger ones could overflow.
 # These limit the harm of 16-bit integers: what they add to the mean leverage, before that is
 # subtracted again; the error in a typical row's leverage, which averages out; and the variance
@@ -263,7 +265,7 @@ def _needs_float64(
     """Return the rows for which the rounding of these distances would show in the total error."""
     leverages = shares * (1 + distances.max(axis=0))
     if candidates.rough_errors is None:
-        return leverages > MAX_FLOAT32_LEVERAGE
+        return leverages > _MAX_FLOAT32_LEVERAGE
     errors = np.einsum("cor,cor->cr", residuals, residuals) / candidates.targets.shape[1]
     is_large = shares * errors > _MAX_INT16_ERROR_SHARE * candidates.rough_errors[:, None]
     return is_large.any(axis=0) | (leverages > _MAX_INT16_LEVERAGE)

@@ -17,7 +17,7 @@ from typing import TypeGuard
 
 import numpy as np
 import scipy.linalg
-from scipy.linalg.blas import get_blas_funcs
+from scipy.linalg.blas import dtrsm
 
 from daskelm._math.arrays import TINY, Floats, Stacked, squared_norms
 from daskelm._math.optimise.quadratic import cholesky
@@ -25,9 +25,6 @@ from daskelm._terms.dense.ridge.hth_tsqr import Gram, RowSummary, Summary, TSQRF
 
 # With this many rows per column of H, leverages are about 0.01, and their mean can stand for all.
 AMPLE_ROWS_PER_COLUMN = 100
-# Leverages count as ``1 - leverage``, so higher ones than this are found again in float64.
-MAX_FLOAT32_LEVERAGE = 0.2
-_MIN_FLOAT32_WIDTH = 500  # With fewer columns, the leverages take little time in any precision.
 
 _EPS = float(np.finfo(float).eps)
 
@@ -263,23 +260,13 @@ def leverage_function(
     if lower is None:
         return partial(decompose(summary).leverage, alpha=alpha)
 
-    # At this scale the factor stays within float32's range, whatever the weights and alpha.
-    upper = lower.T / np.sqrt(alpha * summary.total_weight)
-    use_float32 = len(upper) >= _MIN_FLOAT32_WIDTH and suits_cholesky(summary, alpha, "float32")
-    first_factor = upper.astype(np.float32) if use_float32 else upper
-
-    def by_factor(factor: Floats, H: Stacked, weights: Floats) -> Floats:
-        centred = H.centred(summary.mean[: summary.width]).toarray()
-        # This is ``centred @ inv(factor)``, in the factor's dtype and half the work of a product.
-        whitened = get_blas_funcs("trsm", [factor])(1, factor, centred, side=1, overwrite_b=True)
-        return weights / summary.total_weight * (1 + squared_norms(whitened).astype(float) / alpha)
+    upper = lower.T / np.sqrt(summary.total_weight)
 
     def leverage(H: Stacked, weights: Floats) -> Floats:
-        leverages = by_factor(first_factor, H, weights)
-        redo = leverages > MAX_FLOAT32_LEVERAGE
-        if use_float32 and redo.any():
-            leverages[redo] = by_factor(upper, H.rows(redo), weights[redo])
-        return leverages
+        centred = H.centred(summary.mean[: summary.width]).toarray()
+        # This is ``centred @ inv(upper)``, in half the work of a product.
+        whitened = dtrsm(1, upper, centred, side=1, overwrite_b=True)
+        return weights / summary.total_weight * (1 + squared_norms(whitened))
 
     return leverage
 
