@@ -17,7 +17,7 @@ from daskelm._terms.tiles.tilings import Tilings
 # Most tables want less than the whole earlier score, since tiles explain some of it better.
 _FIRST_BLEND = 0.75
 _BLEND_STEP = 0.25
-_MIN_PENALTY, _MAX_PENALTY = 1 / 128, 64
+_MIN_PENALTY = 1 / 128  # With separable classes, a weaker one would always gain.
 _GAIN_FOR_A_MOVE = 5e-4  # the relative fall of the validation loss that is worth one
 
 
@@ -32,7 +32,7 @@ class Setting(NamedTuple):
         return {Setting(self.penalty, blend) for blend in blends}
 
     def other_penalties(self) -> set["Setting"]:
-        penalties = max(self.penalty / 2, _MIN_PENALTY), min(self.penalty * 2, _MAX_PENALTY)
+        penalties = max(self.penalty / 2, _MIN_PENALTY), self.penalty * 2
         return {Setting(penalty, self.blend) for penalty in penalties}
 
 
