@@ -25,6 +25,8 @@ from daskelm._terms.rows import SampleShares, TrainingRows
 _SURE_GAIN = 1.5  # standard errors; with more, the small but real gains on noisy targets are lost
 SURE_GAIN_AMONG_MANY = 3  # Where several candidates are tested, chance favours one of them.
 _LARGE_GAIN = 0.01  # a share of the loss
+_ROWS_PER_PIECE = 50
+_MAX_PIECES = 24
 
 
 @dataclass(frozen=True)
@@ -164,6 +166,11 @@ class Stage(ABC):
     def term_for_update(self, terms: Sequence[Term], new: NewValues) -> Term | None:
         """Return any term that an update should add to these, for values that none can learn."""
         return None
+
+
+def n_curve_pieces(n_rows: int) -> int:
+    """Return how many pieces so many rows support in a piecewise linear effect of one column."""
+    return int(np.clip(n_rows // _ROWS_PER_PIECE, 2, _MAX_PIECES))
 
 
 def is_sure_gain(gains: Floats, n_errors: float = _SURE_GAIN) -> bool:

@@ -15,12 +15,12 @@ from daskelm._data.table import TrainingTable
 from daskelm._terms.dense.builders import RandomBuilder
 from daskelm._terms.dense.builders.adaptive import standardised_targets, trial_errors
 from daskelm._terms.dense.stage import TRIAL_LAYER
+from daskelm._terms.dense.working_targets import TRIAL_ROWS
 from daskelm._terms.stage import is_sure_gain
 
 # From this rank correlation with the time on, a column's values will not recur.
 _TIED_TO_TIME = 0.95
 CLEAR_GAIN = 0.02  # of an error; a smaller one may be due to the chance of one stretch of time
-TRIAL_ROWS = 10_000  # on which a small layer is trained
 
 
 def with_trends(

@@ -19,12 +19,13 @@ from daskelm._fit.forecast.normalise import (
 )
 from daskelm._fit.forecast.panel import Panel
 from daskelm._fit.forecast.timing import Timing
-from daskelm._fit.forecast.trends import CLEAR_GAIN, TRIAL_ROWS
+from daskelm._fit.forecast.trends import CLEAR_GAIN
 from daskelm._fit.settings import Settings
 from daskelm._math.arrays import Floats, Ints, sums_by_group
 from daskelm._terms.dense.builders import RandomBuilder
 from daskelm._terms.dense.hidden_layer import Layer, Scorer
 from daskelm._terms.dense.stage import TRIAL_LAYER
+from daskelm._terms.dense.working_targets import TRIAL_ROWS
 from daskelm._terms.series.forecaster import ridge
 from daskelm._terms.series.mixture import Coupling
 from daskelm._terms.series.seasons import Holidays

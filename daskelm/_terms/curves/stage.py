@@ -20,13 +20,11 @@ from daskelm._data.records import record, require, require_floats, require_indic
 from daskelm._math.arrays import Floats, Ints, Matrix, dense
 from daskelm._terms.base import ZERO_PRIOR, Description, Prior, Term, weighted_derivatives
 from daskelm._terms.rows import TrainingRows
-from daskelm._terms.stage import Addition, Stage, StageData
+from daskelm._terms.stage import Addition, Stage, StageData, n_curve_pieces
 
 if TYPE_CHECKING:
     from daskelm._math.onnx_graph import Value
 
-_MAX_PIECES = 24
-_ROWS_PER_PIECE = 50
 # The penalties, in rows. A straight line is nearly free, so a curve bends only where it must.
 _LINE_PENALTY = 1e-3
 _PIECE_PENALTY = 1.0
@@ -133,7 +131,7 @@ class CurveStage(Stage):
 
     def choose(self, data: StageData) -> Addition | None:
         """Give each column one ramp over its whole range, and one between each pair of knots."""
-        n_pieces = int(np.clip(data.table.n_rows // _ROWS_PER_PIECE, 2, _MAX_PIECES))
+        n_pieces = n_curve_pieces(data.table.n_rows)
         ramps = []
         for axis in data.axes:
             if axis.direction and axis.edges is not None and len(axis.edges):

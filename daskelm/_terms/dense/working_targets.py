@@ -18,9 +18,10 @@ from daskelm._math.arrays import Floats, Matrix, dense
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.regression import Huber
 from daskelm._terms.dense.hidden_layer import Layer, Scorer
+from daskelm._terms.stage import n_curve_pieces
 
-# These limit the size of the small fits in this file.
-_MAX_ROWS = 10_000
+TRIAL_ROWS = 10_000  # for the small fits that come before the real one
+# These limit the layers of those in this file.
 _MAX_NEURONS = 300
 _MAX_LINEAR_COLUMNS = 500
 
@@ -50,7 +51,7 @@ class WorkingTargets:
             layer = trial_layer(columns).with_first_neurons(_MAX_NEURONS)
             return replace(layer, linear=0 < layer.n_linear <= _MAX_LINEAR_COLUMNS, dtype="float64")
 
-        sample = sample.weighted()[:_MAX_ROWS]
+        sample = sample.weighted()[:TRIAL_ROWS]
         with one_core():
             if isinstance(loss, Huber):
                 pilot = Pilot.fit(targets(sample), small_layer(replace(columns, monotone={})))
@@ -143,8 +144,6 @@ def _quantile(values: Floats, level: float, weights: Floats) -> float:
     return float(np.quantile(values, level, weights=weights, method="inverted_cdf"))
 
 
-_MAX_KNOTS = 24
-_ROWS_PER_KNOT = 50
 # Penalties on the summed error. The layer's is stronger, so shared effects go to the curves.
 _CURVE_PENALTY = 0.1
 _LAYER_PENALTY = 30.0
@@ -167,7 +166,7 @@ class MainEffects:
     @classmethod
     def fit(cls, sample: Block, layer: Layer) -> "MainEffects":
         """Fit them by ridge, together with a ``layer`` of the other columns."""
-        n_knots = int(np.clip(len(sample) // _ROWS_PER_KNOT, 2, _MAX_KNOTS))
+        n_knots = n_curve_pieces(len(sample))
         knots = {}
         for column in layer.inputs.columns.monotone:
             values = dense(sample.X[:, [column]]).astype(float)
