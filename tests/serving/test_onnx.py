@@ -78,6 +78,7 @@ def test_a_table_with_everything_that_training_did_not_have(tilings):
         right=rng.normal(size=len(table)) - 30 * table.garden,
     )
     price = table.pop("price") + 9 * table.sold.dt.day_of_week.fillna(0) + 5 * (table.customer % 7)
+    price += 20 * (table.sold.dt.hour.fillna(0) % 5)
     model = ELMRegressor(40, tilings=tilings, random_state=0).fit(table, price)
     assert len(model._model.support.holes) == 3
     if tilings:
