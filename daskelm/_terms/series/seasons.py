@@ -29,7 +29,7 @@ def find_periods(values: Floats, axis: TimeAxis) -> tuple[int, ...]:
     if strengths.max() > max(explained, 0) + needed:
         period = int(np.argmax(strengths >= _NEARLY_AS_STRONG * strengths.max()))
         # The peak lies before any multiple. A shorter season may put ripples on the way up to it.
-        period += int(strengths[period : (3 * period + 1) // 2].argmax())
+        period += int(strengths[period:][: (period + 1) // 2].argmax())
         periods[1:] = [period]
     return tuple(sorted(set(periods)))
 

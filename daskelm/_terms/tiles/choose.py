@@ -50,7 +50,8 @@ _PENALTY_FACTOR = 4  # This is only a start, from which validation tunes the pen
 # The search ends when so many rounds gain on average less than this share of what is left to gain.
 # The share is lower if the sample is only part of the rows, since the others make up for its noise.
 _PATIENCE = 4
-_MIN_RELATIVE_GAIN = 1e-3
+_WHOLE_TABLE_GAIN = 1e-3
+_MIN_RELATIVE_GAIN = 2e-4
 _MIN_SHARE_FOR_LEVELS = 0.25  # A tiling of many levels may always take this of the tiles left.
 
 
@@ -178,7 +179,7 @@ def choose_tilings(
     tiles_left = max_weights // len(sample.Y)
     chosen = []
     relative_gains = []
-    min_gain = _MIN_RELATIVE_GAIN * len(sample) / n_rows
+    min_gain = max(_WHOLE_TABLE_GAIN * len(sample) / n_rows, _MIN_RELATIVE_GAIN)
     for tilings_left in range(n_tilings, 0, -per_round):
         spare_tiles = tiles_left - tilings_left * max_tiles
         max_for_levels = max(_MIN_SHARE_FOR_LEVELS * tiles_left, spare_tiles, max_tiles)
