@@ -114,3 +114,12 @@ def test_a_slow_level_is_the_ridge_regression_on_its_windows(n_knots):
         known = ~np.isnan(series)
         expected = Ridge(1, fit_intercept=False).fit(windows.T[known], series[known]).coef_
         np.testing.assert_allclose(heights, expected, atol=1e-9)
+
+
+def test_a_long_season_is_found_beyond_the_ripples_of_the_week():
+    days, rng = np.arange(1200), np.random.default_rng(0)
+    waves = 3 * np.sin(2 * np.pi * days / 210) + 2 * np.sin(2 * np.pi * days / 7)
+    axis = TimeAxis.of(days * 86400.0, 0, True, len(days))
+    week, period = find_periods(waves + rng.normal(0, 0.3, (5, len(days))), axis)
+    # A smooth season's strength peaks a little before its period, here by one ripple.
+    assert week == 7 and period == pytest.approx(210, abs=7)
