@@ -300,16 +300,16 @@ def split_rows(rows: TrainingRows, splitter: Splitter, shares: SampleShares) -> 
 
     training = rows_in(split.train, shares.n_training)
     if shares.in_memory and rows.columns.categories:
-        validation = _with_levels_of(validation, kept.X[split.train[kept.segment]], rows.columns)
+        validation = _as_new_rows(validation, kept, split.train[kept.segment], rows.columns)
     return SplitRows(training, validation, final=rows_in(final_segments, rows.n_rows))
 
 
-def _with_levels_of(rows: Block, training_X: Floats, columns: Columns) -> Block:
-    """Return the rows with the levels that training lacks as unseen, as new rows will have them."""
-    X = rows.X.copy()
+def _as_new_rows(validation: Block, table: Block, is_training: Bools, columns: Columns) -> Block:
+    """Return the validation rows, with `UNSEEN` for each level that no training row has."""
+    X = validation.X.copy()
     for column in columns.categories:
-        X[~np.isin(X[:, column], training_X[:, column]), column] = UNSEEN
-    return replace(rows, X=X)
+        X[~np.isin(X[:, column], table.X[is_training, column]), column] = UNSEEN
+    return replace(validation, X=X)
 
 
 def _draw(block: Block, pools: Sequence[tuple[Bools, float]], seed: int) -> Parts:

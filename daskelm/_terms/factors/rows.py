@@ -19,7 +19,6 @@ import numpy as np
 
 from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded
-from daskelm._data.rows.runtime import one_core
 from daskelm._data.rows.spool import Spool
 from daskelm._terms.rows import TrainingRows
 
@@ -64,7 +63,7 @@ def factor_rows(
     """Code the rows by one pass, and shuffle them by another if an axis has many levels."""
     n_levels = [axis.max_code + 1 for axis in axes]
     largest = int(np.argmax(n_levels))
-    with rows.coded(axes) as coded, one_core():
+    with rows.coded(axes) as coded:
         if n_levels[largest] <= MIN_PARTITIONED_LEVELS or not may_shuffle:
             yield FactorRows(coded.spool, n_levels)
             return
