@@ -61,7 +61,7 @@ class Timing:
         Whether the time alone says how to validate, with no groups and no ``eval_set``.
     shows_dependence
         Whether rows that are near in time have alike targets, or form series or groups. If not, the
-        terms are fitted as they would be without a time.
+        terms get no further calendar, and treat the rows as independent.
     shortest_period
         How long a period must be for validating tiles, which can recognise a month by its days.
     panel_rows
@@ -119,8 +119,8 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
     cuts = _cuts(sample.time, axis, forward, len(sampled)) if tries_states else forward.starts
 
     span, spacing = np.ptp(sample.time), axis.shortest_step
-    has_groups = settings.is_forecast or bool(series) or sample.groups is not None
-    shows_dependence = has_groups or is_autocorrelated(sample)
+    has_series_or_groups = settings.is_forecast or bool(series) or sample.groups is not None
+    shows_dependence = has_series_or_groups or is_autocorrelated(sample)
     if shows_dependence and is_dated and column is not None and settings.hidden != "frozen":
         table = replace(table, columns=_with_calendar(columns, column, span, spacing))
     table = replace(table, columns=with_trends(table, forward, seed, tries_states))

@@ -166,7 +166,7 @@ class MainEffects:
     @classmethod
     def fit(cls, sample: Block, layer: Layer) -> "MainEffects":
         """Fit them by ridge, together with a ``layer`` of the other columns."""
-        n_knots = n_curve_pieces(len(sample))
+        n_knots = n_curve_pieces(len(sample))  # This gives one piece fewer.
         knots = {}
         for column in layer.inputs.columns.monotone:
             values = dense(sample.X[:, [column]]).astype(float)

@@ -54,7 +54,7 @@ _MAX_TESTED_PAIRS = 6
 _MAX_TESTED_SCORES = 2_000_000  # A test's time goes by the rows times the outputs.
 _MAX_UNDECIDED_PAIRS = 3  # that are tried on all rows, at six light passes each
 _MAX_RANK = 48  # A row's work grows with the square of the rank.
-_LEVELS_PER_DIMENSION = 4  # of the smaller axis of a pair
+_LEVELS_PER_DIMENSION = 4  # The smaller axis of a pair needs so many for each dimension.
 _WEIGHTS_PER_ROW = 1.25  # More than about one cannot be learned.
 # The solver holds the entries and their variances in float32, of two trials, of its latest state,
 # and twice of its next.

@@ -48,9 +48,9 @@ _TOTAL_LEARNING_RATE = 16  # This is the sum over the tilings. More would fit th
 _SHRINKAGES = 4 ** np.arange(6, dtype=np.float32)
 _PENALTY_FACTOR = 4  # This is only a start, from which validation tunes the penalties.
 # The search ends when so many rounds gain on average less than this share of what is left to gain.
-# The share is lower if the sample is only part of the rows, since the others make up for its noise.
 _PATIENCE = 4
 _WHOLE_TABLE_GAIN = 1e-3
+# If the sample is only part of the rows, smaller gains are real. The share then shrinks, to this.
 _MIN_RELATIVE_GAIN = 2e-4
 _MIN_SHARE_FOR_LEVELS = 0.25  # A tiling of many levels may always take this of the tiles left.
 

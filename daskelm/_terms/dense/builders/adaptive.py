@@ -49,7 +49,7 @@ _MAX_TRIAL_NEURONS = LayerOptions.n_neurons
 # The network's size and training time follow those of the layer and the sample, within limits.
 _LAYER_NEURONS_PER_NETWORK_NEURON = 4
 _MAX_NETWORK_NEURONS = 512
-_ROWS_PER_STEP = 4
+_ROWS_PER_STEP = 4  # The network takes one step for every so many rows of the sample.
 _MIN_STEPS = 400
 
 # Inputs and trained neurons count only if they matter at least this share as much as the best one.
@@ -73,7 +73,7 @@ class Effort(NamedTuple):
 
 
 THOROUGH = Effort(min_inputs=256, min_neurons=64, max_steps=4000, batch_rows=256)
-# This is enough if sparse terms follow, since they read all inputs and make up for a rough layer.
+# This is enough if sparse terms follow, since they make up for a rough layer.
 BRIEF = Effort(min_inputs=128, min_neurons=128, max_steps=1000, batch_rows=128)
 
 
