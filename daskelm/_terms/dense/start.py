@@ -34,6 +34,7 @@ from daskelm._terms.dense.working_targets import WorkingTargets
 from daskelm._terms.rows import MAX_VALIDATION_ROWS, RowsInMemory, TrainingRows, share_of
 
 _ROWS_PER_COLUMN = 250  # of H; the error is then within 0.2% of that from all rows
+_CHEAP_SHARE = 0.02  # So many of the rows add little to a fit's time, if they are in memory.
 _AMPLE_ROWS_PER_COLUMN = 20  # With so many, later terms gain nothing from leaving a row out.
 _MAX_LEVERAGE = 0.999  # Otherwise a row that the fit nearly interpolates would get a huge score.
 # Scores that vary less than this share of the targets are not scaled up, which would fit noise.
@@ -107,6 +108,7 @@ class RidgeStart:
     def summaries(self, rows: TrainingRows, all_rows: bool = False) -> Sequence[Summary | None]:
         """Return the summary of each segment, from as many rows as the read-out can use."""
         share = 1.0 if all_rows else summarised_share(self.layer.width, rows.n_rows)
+        share = max(share, min(rows.sample_share, _CHEAP_SHARE))
         return rows.subset(share).reduce("summarise", _summarise, self).items
 
     def ridge_of(self, summaries: Sequence[Summary | None], spectrum: Spectrum) -> "LeftOutScores":
