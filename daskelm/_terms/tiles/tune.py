@@ -56,27 +56,31 @@ def tune(
 ) -> Trial:
     """Return the best trial. The blend and the penalty take turns, each moving while that gains."""
     validation, loss = comparison.validation, comparison.loss
-    tried = set()
+    losses: dict[Setting, float] = {}
 
     def attempt(setting: Setting) -> Trial:
-        tried.add(setting)
         blend = Blend(setting.blend, constant)
         # All settings take the tilings in one order, so that chance does not tell them apart.
         weights, curvatures = backfit(
             blend.coded(sample), loss, tilings, setting.penalty * penalties, seed, threads
         )
         scores = blend.scores(validation) + tilings.scores(validation.codes, weights)
-        return Trial(setting, comparison.total_loss(scores), weights, curvatures)
+        losses[setting] = comparison.total_loss(scores)
+        return Trial(setting, losses[setting], weights, curvatures)
 
     # A robust loss would take what a smaller blend leaves of a strong signal for outliers.
-    best = attempt(Setting(1.0, 1.0 if loss.robust else _FIRST_BLEND))
+    setting = Setting(1.0, 1.0 if loss.robust else _FIRST_BLEND)
+    trials: list[Trial] = []
     neighbours, other_neighbours = Setting.other_blends, Setting.other_penalties
     n_settled = 0  # This counts the turns without a gain, since the last one with.
     while n_settled < 2:
-        loss_to_beat = best.loss - _GAIN_FOR_A_MOVE * abs(best.loss)
-        untried = sorted(neighbours(best.setting) - tried)
-        best = min([best, *on_threads(attempt, untried)], key=attrgetter("loss"))
-        if best.loss < loss_to_beat:
+        untried = {setting, *neighbours(setting)} - losses.keys()
+        if len(untried) == 1:  # Another thread can meanwhile try the step after that.
+            untried |= neighbours(*untried) - losses.keys()
+        best = min(trials + on_threads(attempt, sorted(untried)), key=attrgetter("loss"))
+        has_gained = best.loss < losses[setting] - _GAIN_FOR_A_MOVE * abs(losses[setting])
+        setting, trials = best.setting, [best]
+        if has_gained:
             n_settled = 0
         else:
             n_settled += 1
