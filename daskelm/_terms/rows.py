@@ -151,7 +151,7 @@ class CodedRows(NamedTuple):
     def of(cls, spool: Spool | None, kept_parts: Sequence[tuple[Coded, Floats]]) -> "CodedRows":
         """Join the kept rows and their draws. Without a spool, each thread gets a run of those."""
         coded, numbers = zip(*kept_parts, strict=True)
-        kept = Coded.concatenate(coded)
+        kept = Coded.concatenate(coded, on_threads)
         per_thread = max(ceil(len(kept) / local_threads()), _MAX_PART_ROWS)
         spool = spool or Spool([kept.run(rows) for rows in spans(len(kept), per_thread)])
         return cls(spool, kept, np.concatenate(numbers))

@@ -1,7 +1,8 @@
 """Rows as small whole numbers, for training the terms that look up weights by bin or level."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -64,9 +65,18 @@ class Coded:
         return Coded(*(array[..., rows] for array in vars(self).values()))
 
     @classmethod
-    def concatenate(cls, parts: Sequence["Coded"]) -> "Coded":
-        by_field = zip(*(vars(part).values() for part in parts), strict=True)
-        return cls(*(np.concatenate(arrays, axis=-1) for arrays in by_field))
+    def concatenate(cls, parts: Sequence["Coded"], threads: Callable[..., Any] = map) -> "Coded":
+        """Return the parts' rows in order. Many rows are worth copying on several ``threads``."""
+        edges = np.cumsum([0, *map(len, parts)])
+        arrays = vars(parts[0]).values()
+        whole = cls(*(np.empty((*array.shape[:-1], edges[-1]), array.dtype) for array in arrays))
+
+        def copy_part(index: int) -> None:
+            for name, array in vars(parts[index]).items():
+                getattr(whole, name)[..., edges[index] : edges[index + 1]] = array
+
+        list(threads(copy_part, range(len(parts))))
+        return whole
 
 
 def coded_row_bytes(n_axes: int, n_outputs: int) -> int:

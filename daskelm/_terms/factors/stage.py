@@ -12,7 +12,6 @@ validation rows' ``base`` is the score that the earlier terms give them.
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain, combinations, compress
 from math import ceil
 
@@ -143,8 +142,7 @@ class FactorStage(Stage):
         problem = _problem(data.validation, data.training.loss) if pairs or large else None
         if problem is None:
             return None
-        interacts = on_threads(partial(_interacts_in_sample, data=data, problem=problem), pairs)
-        linked = list(compress(pairs, interacts))
+        linked = _interacting_in_sample(pairs, data, problem) if pairs else []
         undecided = []
         if data.training.sample_share < 1:
             undecided = [pair for pair in pairs if pair not in linked and _needs_more_rows(pair)]
@@ -263,12 +261,18 @@ def _problem(validation: Block, loss: Loss) -> FactorProblem | None:
     return FactorProblem(loss, unit, curvature * mean_weight)
 
 
-def _interacts_in_sample(pair: _Pair, data: StageData, problem: FactorProblem) -> bool:
-    """Return whether vectors that are fitted to the sample explain validation errors."""
-    axes = [member.axis.limited_to(MAX_TILE_CODES) for member in pair]
+def _interacting_in_sample(
+    pairs: list[_Pair], data: StageData, problem: FactorProblem
+) -> list[_Pair]:
+    """Return the pairs whose vectors, fitted to the sample, explain validation errors."""
     on_sample = replace(data, training=data.training.with_rows(data.training.sample))
-    with _tuner(on_sample, axes, problem) as tuner:
-        return tuner.shows_interaction()
+
+    def interacts(pair: _Pair) -> bool:
+        axes = [member.axis.limited_to(MAX_TILE_CODES) for member in pair]
+        with _tuner(on_sample, axes, problem) as tuner:
+            return tuner.shows_interaction()
+
+    return list(compress(pairs, on_threads(interacts, pairs)))
 
 
 def _max_rank(n_vectors: int, n_rows: int) -> int:

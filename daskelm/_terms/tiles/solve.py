@@ -23,9 +23,9 @@ from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded
 from daskelm._data.codes.precision import packed, unpacked
 from daskelm._data.rows.block import Sums
-from daskelm._data.rows.runtime import thread_pool
+from daskelm._data.rows.runtime import on_threads, thread_pool
 from daskelm._data.rows.spool import Spool
-from daskelm._math.arrays import Floats, Ints
+from daskelm._math.arrays import Floats, Ints, spans
 from daskelm._math.losses.base import Loss
 from daskelm._math.optimise.first_order import (
     PointEvaluation,
@@ -53,6 +53,7 @@ _MIN_SINGLETON_SHARE = 1e-3  # of the rows; about as few new rows will have an u
 # curvature is multiplied by this power of the number of tilings. At 0.5, an update with rows of
 # another kind undoes what earlier rows taught. At 1, the weights hardly learn from new rows.
 _OVERLAP_POWER = 0.75
+_TILINGS_PER_TASK = 8
 # Updates may multiply the number of tiles by this factor, or go up to so many weights.
 _MAX_GROWTH = 2
 _SMALL_MODEL_WEIGHTS = 2**21
@@ -96,7 +97,14 @@ class TilePosterior:
         """
         n_outputs = len(curvature)
         overlap = np.full(len(tilings), len(tilings) ** _OVERLAP_POWER)
-        precision = packed(1 + curvature * tilings.per_tile(overlap / penalties))
+        precision = np.empty(curvature.shape, np.uint8)
+
+        def pack(run: slice) -> None:
+            gains = np.repeat(overlap[run] / penalties[run], tilings.sizes[run])
+            tiles = slice(tilings.starts[run.start], tilings.starts[run.stop])
+            precision[:, tiles] = packed(1 + curvature[:, tiles] * gains, seed=run.start)
+
+        on_threads(pack, list(spans(len(tilings), _TILINGS_PER_TASK)))
         max_tiles = max(_MAX_GROWTH * tilings.n_tiles, _SMALL_MODEL_WEIGHTS // n_outputs)
         return cls(np.tile(penalties, (n_outputs, 1)), overlap, precision, n_axes, max_tiles)
 

@@ -16,6 +16,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from daskelm._data.rows.block import Block
+from daskelm._data.rows.runtime import on_threads
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.kernels.shaping import INPUT, LEFT, N_BINS, N_NODES, START, STOP, grow
 from daskelm._terms.dense.neurons import Neurons
@@ -45,7 +46,7 @@ def boosted_boxes(U: Floats, sample: Block, rng: np.random.Generator) -> Iterato
     """
     n_rows, n_inputs = U.shape
     columns = np.ascontiguousarray(U.T, float)
-    bins = np.array(list(map(bin_numbers, columns)))
+    bins = np.array(on_threads(bin_numbers, list(columns)))
     residuals = np.array(sample.y, float, order="C")
     weights = sample.weights
     inputs_per_node = np.tile(np.arange(n_inputs), (N_NODES, 1))
