@@ -31,21 +31,39 @@ _THREADS = 16  # for which the traced fit cuts its work
 
 
 @dataclass
-class Region:
-    """Each task's seconds and the tasks that it waits for, in an order in which they can run."""
+class Task:
+    """A task's seconds, the tasks that it waits for, and the regions that it starts itself."""
 
-    caller: str
-    tasks: dict[Hashable, tuple[float, set]] = field(default_factory=dict)
+    seconds: float = 0.0
+    needs: set = field(default_factory=set)
+    regions: list["Region"] = field(default_factory=list)
 
     def seconds_on(self, n_cores: int) -> float:
-        """Return when the last task ends, if a free core always takes the first that is ready."""
+        saved = (region.seconds_on(1) - region.seconds_on(n_cores) for region in self.regions)
+        return self.seconds - sum(saved) if n_cores > 1 else self.seconds
+
+
+@dataclass
+class Region:
+    """Tasks by their keys, in an order in which they can run."""
+
+    caller: str
+    tasks: dict[Hashable, Task] = field(default_factory=dict)
+
+    def seconds_on(self, n_cores: int) -> float:
+        """Return when the last task ends, if a free core always takes the first that is ready.
+
+        If cores are left over, each task has an equal share of them for its own regions.
+        """
         waiting = dict(self.tasks)
+        cores_per_task = n_cores // max(len(waiting), 1)
         running: list[tuple[float, int, Hashable]] = []
         unfinished, now = set(waiting), 0.0
         while unfinished:
-            ready = [key for key, (_, needs) in waiting.items() if needs.isdisjoint(unfinished)]
+            ready = [key for key, task in waiting.items() if task.needs.isdisjoint(unfinished)]
             for key in ready[: n_cores - len(running)]:
-                heapq.heappush(running, (now + waiting.pop(key)[0], len(waiting), key))
+                end = now + waiting.pop(key).seconds_on(cores_per_task)
+                heapq.heappush(running, (end, len(waiting), key))
             now, _, key = heapq.heappop(running)
             unfinished.remove(key)
         return now
@@ -54,18 +72,19 @@ class Region:
 @contextmanager
 def traced() -> Iterator[list[Region]]:
     """Run all tasks in this thread, and record the regions that are not inside another."""
-    regions: list[Region] = []
-    depth, started = 0, 0.0
+    running = [Task()]  # The whole fit, and then each task that is inside the one before.
 
-    def begin(*_: Any) -> None:
-        nonlocal depth
-        depth += 1
-        if depth == 1:
-            regions.append(Region(_caller()))
+    def begin_region(*_: Any) -> None:
+        running[-1].regions.append(Region(_caller() if len(running) == 1 else ""))
 
-    def end(*_: Any) -> None:
-        nonlocal depth
-        depth -= 1
+    def begin_task(*_: Any) -> None:
+        running.append(Task(seconds=-time.perf_counter()))
+
+    def end_task(key: Hashable, needs: Iterable = ()) -> None:
+        task = running.pop()
+        task.seconds += time.perf_counter()
+        task.needs = set(needs)
+        running[-1].regions[-1].tasks[key] = task
 
     def submit(_: Any, function: Callable, *arguments: Any) -> Future:
         future: Future = Future()
@@ -73,30 +92,25 @@ def traced() -> Iterator[list[Region]]:
         return future
 
     def map_in_turn(_: Any, function: Callable, *iterables: Iterable) -> Iterator:
-        begin()
-        results = [timed(function, *arguments) for arguments in zip(*iterables, strict=False)]
-        if depth == 1:
-            regions[-1].tasks = {key: (seconds, set()) for key, (_, seconds) in enumerate(results)}
-        end()
-        return (result for result, _ in results)
-
-    def before_task(*_: Any) -> None:
-        nonlocal started
-        if depth == 1:
-            started = time.perf_counter()
+        begin_region()
+        results = []
+        for key, arguments in enumerate(zip(*iterables, strict=False)):
+            begin_task()
+            results.append(function(*arguments))
+            end_task(key)
+        return iter(results)
 
     def after_task(key: Hashable, result: Any, graph: Any, state: dict, worker: Any) -> None:
-        if depth == 1:
-            regions[-1].tasks[key] = time.perf_counter() - started, set(state["dependencies"][key])
+        end_task(key, state["dependencies"][key])
 
     # The fit cuts its work as for many threads, while Dask gives its pool one task at a time.
     with (
         patch.multiple(ThreadPoolExecutor, submit=submit, map=map_in_turn),
         dask.config.set(num_workers=_THREADS, pool=ThreadPoolExecutor(1)),
-        Callback(start=begin, pretask=before_task, posttask=after_task, finish=end),
+        Callback(start=begin_region, pretask=begin_task, posttask=after_task),
         threadpool_limits(1),
     ):
-        yield regions
+        yield running[0].regions
 
 
 def _caller() -> str:
@@ -126,7 +140,7 @@ def run(folder: Path, name: str) -> None:
     serial = total - seconds[1].total()
     heading("Projected seconds by cores", "", *map(str, seconds))
     row(["serial", *[f"{serial:.1f}"] * len(seconds)])
-    for caller, _ in seconds[1].most_common(12):
+    for caller, _ in seconds[1].most_common(14):
         row([caller, *(f"{by_caller[caller]:.2f}" for by_caller in seconds.values())])
     totals = [serial + by_caller.total() for by_caller in seconds.values()]
     row(["all", *(f"{each:.1f}" for each in totals)])
