@@ -116,10 +116,10 @@ def test_a_slow_level_is_the_ridge_regression_on_its_windows(n_knots):
         np.testing.assert_allclose(heights, expected, atol=1e-9)
 
 
-def test_a_long_season_is_found_beyond_the_ripples_of_the_week():
+@pytest.mark.parametrize("period", [30, 45, 210])
+@pytest.mark.parametrize("weekly", [0, 2])
+def test_a_smooth_season_is_found_exactly_beside_the_week(period, weekly):
     days, rng = np.arange(1200), np.random.default_rng(0)
-    waves = 3 * np.sin(2 * np.pi * days / 210) + 2 * np.sin(2 * np.pi * days / 7)
+    waves = 3 * np.sin(2 * np.pi * days / period) + weekly * np.sin(2 * np.pi * days / 7)
     axis = TimeAxis.of(days * 86400.0, 0, True, len(days))
-    week, period = find_periods(waves + rng.normal(0, 0.3, (5, len(days))), axis)
-    # A smooth season's strength peaks a little before its period, here by one ripple.
-    assert week == 7 and period == pytest.approx(210, abs=7)
+    assert find_periods(waves + rng.normal(0, 0.3, (5, len(days))), axis) == (7, period)

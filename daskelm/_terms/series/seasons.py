@@ -23,29 +23,36 @@ def find_periods(values: Floats, axis: TimeAxis) -> tuple[int, ...]:
     ``values`` has shape (n_series, n_steps), with NaN where a value is missing.
     """
     periods = [period for period in axis.calendar_periods if period + 1 < values.shape[1]]
-    strengths = _strengths(values) if axis.is_regular else np.zeros(1)
+    max_lag = min(int(np.median(np.isfinite(values).sum(axis=1))) // MIN_CYCLES, MAX_PERIOD)
+    if max_lag < 2 or not axis.is_regular:
+        return tuple(sorted(periods))
+
+    # A lag's strength is its autocorrelation less the mean of those up to it. That mean is zero for
+    # a season of that period, and is high for a trend or a random walk.
+    products, n_pairs = _lagged_products(values)
+    lags = np.arange(1, max_lag + 1)
+    correlations = products[lags] / n_pairs[lags].clip(1)
+    strengths = np.r_[0, correlations - correlations.cumsum() / lags]
+
+    def correlation_at_multiples(period: int) -> float:
+        return products[period::period].sum() / max(n_pairs[period::period].sum(), 1)
+
     explained = max((strengths[period] for period in periods if period < len(strengths)), default=0)
     needed = max(_MIN_STRENGTH, _NOISE_LEVEL / np.sqrt(np.isfinite(values).sum()))
     if strengths.max() > max(explained, 0) + needed:
-        period = int(np.argmax(strengths >= _NEARLY_AS_STRONG * strengths.max()))
-        # The peak lies before any multiple. A shorter season may put ripples on the way up to it.
-        period += int(strengths[period:][: (period + 1) // 2].argmax())
-        periods[1:] = [period]
+        first = int(np.argmax(strengths >= _NEARLY_AS_STRONG * strengths.max()))
+        # The period lies before any multiple of that lag. Its own multiples tell it most exactly.
+        candidates = range(first, min(first + (first + 1) // 2, max_lag + 1))
+        periods[1:] = [max(candidates, key=correlation_at_multiples)]
     return tuple(sorted(set(periods)))
 
 
-def _strengths(values: Floats) -> Floats:
-    """Return for each lag its autocorrelation less the mean of those up to it, over all series.
-
-    That mean is zero for a season of that period, and is high for a trend or a random walk.
-    """
-    is_known = ~np.isnan(values)
-    max_lag = min(int(np.median(is_known.sum(axis=1))) // MIN_CYCLES, MAX_PERIOD)
-    if max_lag < 2:
-        return np.zeros(1)
+def _lagged_products(values: Floats) -> tuple[Floats, Floats]:
+    """Return for each lag from zero on the sum of the series' products, and their number."""
+    is_known, n_steps = ~np.isnan(values), values.shape[1]
     # Each series loses its straight line, and gets a variance of one.
     counts = is_known.sum(axis=1, keepdims=True).clip(1)
-    steps = np.where(is_known, np.arange(values.shape[1]), np.nan)
+    steps = np.where(is_known, np.arange(n_steps), np.nan)
     steps, centred = (
         np.nan_to_num(a - np.nansum(a, 1, keepdims=True) / counts) for a in (steps, values)
     )
@@ -53,12 +60,10 @@ def _strengths(values: Floats) -> Floats:
     deviations = np.sqrt((centred**2).sum(axis=1, keepdims=True) / counts)
     centred /= np.where(deviations > 0, deviations, 1)
 
-    def lagged_products(rows: Floats) -> Floats:
-        size = rows.shape[1] + max_lag
-        return irfft((np.abs(rfft(rows, size)) ** 2).sum(axis=0), size)[1 : max_lag + 1]
+    def sums_by_lag(rows: Floats) -> Floats:
+        return irfft((np.abs(rfft(rows, 2 * n_steps)) ** 2).sum(axis=0))[:n_steps]
 
-    correlations = lagged_products(centred) / lagged_products(is_known.astype(float)).clip(1)
-    return np.r_[0, correlations - correlations.cumsum() / np.arange(1, max_lag + 1)]
+    return sums_by_lag(centred), sums_by_lag(is_known.astype(float))
 
 
 @dataclass(frozen=True)
