@@ -11,7 +11,7 @@ from daskelm._data.split.validation import Validation
 from daskelm._data.table import ROUGH_VALIDATION_ROWS, VALIDATION_ROWS, TrainingTable
 from daskelm._errors import Remedy
 from daskelm._fit.explain import explain, importance_only, time_column
-from daskelm._fit.forecast.errors import with_backtests
+from daskelm._fit.forecast.errors import with_backtests, with_prior_errors
 from daskelm._math.arrays import Floats, dense
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.inference import on_count_scale
@@ -198,6 +198,8 @@ def _residuals(model: Model, validation: Validation, spreads: LevelSpreads) -> R
     residuals = Residuals.of(
         means, rows.y, rows.weights, Z, is_relative, validation.clusters, widening, scales, shifts
     )
+    if backtest and scales is not None:
+        residuals = with_prior_errors(residuals)
     # With an offset, the model's support does not know the targets' own range.
     is_bounded = rows.y.min() == 0 or (rows.y.min() > 0 and residuals.power_law[0].all())
     return replace(residuals, non_negative=bool(model.has_offset and is_bounded))

@@ -284,6 +284,18 @@ def test_one_short_series_has_an_interval():
     assert 2 < (forecast.upper - forecast.lower).mean() < 6
 
 
+@pytest.mark.parametrize("n_steps", [14, 40])
+def test_intervals_of_one_short_random_walk_cover_its_next_steps(n_steps):
+    (X, _, steps), is_covered = panel(1, n_steps + 6, "YS"), []
+    for seed in range(20):
+        y = 100 + np.random.default_rng(seed).normal(size=len(X)).cumsum()
+        model = fitted(X[:n_steps], y[:n_steps], horizon=6, tilings=0)
+        lower, upper = model.predict_interval(X[steps >= n_steps], 0.9).T
+        is_covered.append((lower < y[n_steps:]) & (y[n_steps:] < upper))
+        assert np.mean(upper - lower) < 20  # The true width is 6 on average.
+    assert np.mean(is_covered) > 0.8
+
+
 def test_named_series_keep_their_spelling():
     X, series, _ = panel(3, 30)
     names = np.array(["1.1", "1.10", "1.2"])[series]

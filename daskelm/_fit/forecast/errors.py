@@ -21,6 +21,7 @@ from daskelm._math.arrays import Bools, Floats, Ints, sums_by_group
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.metrics import compute_metrics, forecast_sums
 from daskelm._model.model import Model
+from daskelm._model.results.intervals import Residuals
 from daskelm._model.results.metric_sums import ClassSums, ErrorSums, Metrics
 from daskelm._terms.series.forecaster import MAX_ERROR
 from daskelm._terms.series.index import groups_of, names_of
@@ -33,6 +34,10 @@ _BIAS_FACTOR = 1.4  # Student's 0.95 quantile over the normal one, for the three
 # The naive forecast leaves the other classes this probability, or its loss would be infinite.
 _MIN_PROBABILITY = 0.01
 _N_BANDS = 8  # of distances ahead
+# A short series has few backtests. On most panels an error, in units of its series' usual one, is
+# about standard Laplace, and its variance grows as the smoothers expect and doubles besides over
+# the horizon. That prior is worth so many independent errors.
+_PRIOR_ERRORS = 200
 
 
 def validated(
@@ -48,13 +53,15 @@ def validated(
     scores = model.predictor.clipped(runs.scores(mixture).copy())
     residuals, _ = model.loss.working_residuals(with_offsets(scores, rows), rows.y)
     scales, rates, limit = np.ones(scores.shape), np.zeros(len(rows)), np.inf
+    prior_share = 0.0
     if mixture and outlook.errors.scales is not None:
         scales, rates = mixture.mixed(runs.errors), mixture.mixed(runs.rates)[:, 0]
         residuals, limit = residuals / scales, MAX_ERROR
+        prior_share = _PRIOR_ERRORS / (_PRIOR_ERRORS + len(np.unique(runs.rows)))
     # Errors that were stretched or shifted would no longer give quantiles of exactly zero.
     growth = ErrorGrowth()
     if axis.column is not None and not panel.is_intermittent:
-        growth = _growth(residuals[:, 0], distances, rates, axis.horizon)
+        growth = _growth(residuals[:, 0], distances, rates, axis.horizon, prior_share)
     widening = growth(distances, rates)
     residuals = (residuals / widening[:, None]).clip(-limit, limit)
 
@@ -82,7 +89,22 @@ def validated(
         widening=widening,
         bias=bias if model.loss.has_identity_link else np.log1p(bias.clip(-0.9)),
     )
-    return model, Validation(rows, scores, backtest=backtest)
+    # The forecasts of one row from several origins err together.
+    return model, Validation(rows, scores, clusters=runs.rows, backtest=backtest)
+
+
+def with_prior_errors(residuals: Residuals) -> Residuals:
+    """Return a backtest's residuals, which are in their series' units, joined by the prior's."""
+    n_rows = round(_PRIOR_ERRORS / residuals.effective_share)
+    rng = np.random.default_rng(0)
+    levels = rng.permutation(np.arange(n_rows) + 0.5) / n_rows
+    # These are the Laplace distribution's quantiles.
+    errors = np.log(2 * np.minimum(levels, 0.5)) - np.log(2 * np.minimum(1 - levels, 0.5))
+    keys = rng.choice(residuals.predictions, n_rows)
+    return residuals.with_rows(
+        np.vstack([residuals.predictions, keys]),
+        np.vstack([residuals.scaled, np.broadcast_to(errors[:, None], keys.shape)]),
+    )
 
 
 def _on_eval_set(model: Model, eval_set: TrainingTable) -> Validation:
@@ -93,9 +115,12 @@ def _on_eval_set(model: Model, eval_set: TrainingTable) -> Validation:
     return Validation(rows, model.predictor(rows.X))
 
 
-def _growth(errors: Floats, distances: Floats, rates: Floats, horizon: int) -> ErrorGrowth:
+def _growth(
+    errors: Floats, distances: Floats, rates: Floats, horizon: int, prior_share: float
+) -> ErrorGrowth:
     """Return the growth under which the errors are likeliest, if they are Laplace's."""
-    sizes = np.abs(errors)
+    prior_sizes = ErrorGrowth(per_step=1 / horizon, rate_power=1.0)(distances, rates)
+    sizes = (1 - prior_share) * np.abs(errors) + prior_share * prior_sizes
     sizes = sizes.clip(max=np.quantile(sizes, 0.99))
 
     def misfit(growth: ErrorGrowth) -> float:
