@@ -28,8 +28,8 @@ def with_trends(
 ) -> Columns:
     """Return the columns, with those that validation rows lie beyond kept from the neurons.
 
-    Each is left a linear trend if that forecasts the sample clearly better than none, unless
-    the series' states will carry the trend.
+    Each is left a linear trend if that forecasts the sample clearly better than none. Where states
+    will carry the series' trends, only times are left out: a planned price must keep its effect.
     """
     columns, scan = table.columns, table.scan
     if not (isinstance(splitter, ForwardSplit | EvalSetSplit) and scan and scan.moments):
@@ -44,7 +44,9 @@ def with_trends(
         is_later = splitter.splits[0].test[segments(splitter.assign(sample))]
         sample, later = sample[~is_later], sample[is_later]
     if has_states and not table.classes:
-        return replace(columns, trends=dict.fromkeys(tied, False))
+        time = time_column(sample, columns)
+        trends = {i: i != time and not isinstance(columns[i], Time) for i in tied}
+        return replace(columns, trends=trends)
     if not tied or not (len(sample) and len(later)):
         return columns
     both = standardised_targets(Block.concatenate([sample, later]), table.classes)
