@@ -9,7 +9,7 @@ from sklearn.linear_model import Ridge
 from daskelm._data.rows.block import Block
 from daskelm._estimators.conversion import rows_of
 from daskelm._fit.forecast.errors import _error_shares
-from daskelm._fit.forecast.normalise import _linear_spline, windows_at
+from daskelm._fit.forecast.normalise import _regression, windows_at
 from daskelm._terms.series.history import CellGrid, naive_errors, seasonal_naive
 from daskelm._terms.series.index import SeriesIndex
 from daskelm._terms.series.mixture import TARGETS, Coupling
@@ -110,7 +110,7 @@ def test_a_slow_level_is_the_ridge_regression_on_its_windows(n_knots):
     values = rng.normal(steps - 50, 5, (4, 100))
     values[rng.random(values.shape) < 0.3] = values[0, :60] = np.nan
     windows = windows_at(steps, np.linspace(0, 99, n_knots))
-    for series, heights in zip(values, _linear_spline(values, windows), strict=True):
+    for series, heights in zip(values, _regression(values, windows), strict=True):
         known = ~np.isnan(series)
         expected = Ridge(1, fit_intercept=False).fit(windows.T[known], series[known]).coef_
         np.testing.assert_allclose(heights, expected, atol=1e-9)

@@ -11,16 +11,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from daskelm._data.columns.calendar import YEAR
+from daskelm._data.columns.calendar import YEAR, phases
+from daskelm._data.columns.moments import divide_or_zero
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
 from daskelm._math.arrays import Floats
+from daskelm._math.kernels.neurons import sines_and_cosines
 from daskelm._math.losses.base import Loss
 from daskelm._terms.dense.hidden_layer import Scorer
 from daskelm._terms.series.history import CellGrid, known_mean
-from daskelm._terms.series.mixture import ADJUSTED, Coupling
+from daskelm._terms.series.mixture import ADJUSTED, TARGETS, Coupling
 from daskelm._terms.series.seasons import Holidays
 from daskelm._terms.series.term import Curves
+from daskelm._terms.stage import SURE_GAIN_AMONG_MANY
 
 MAX_KNOTS = 9
 _MAX_FINE_KNOTS = 33  # for a few series, whose yearly season the inputs have explained
@@ -57,10 +60,15 @@ class Normalisation:
     def fitted_to(self, rows: Rows | Block, last_step: int) -> "Normalisation":
         """Return the normalisation by the slow levels of these rows, which end at that step."""
         n_steps = last_step + 1 - self.grid.first_step
-        histories = self.grid.histories(rows, self.coupling, self.of_inputs)
-        knots = slow_knots(self.grid, last_step, has_season=self.of_inputs is None)
+        # The inputs' rough effect is in the targets' units, whatever the coupling.
+        coupling = replace(self.coupling, kind="add") if self.of_inputs else self.coupling
+        histories = self.grid.histories(rows, coupling, self.of_inputs)
+        has_season = self.of_inputs is None or self.coupling.is_relative
+        knots = slow_knots(self.grid, last_step, has_season)
         histories = (history[..., :n_steps] for history in histories)
-        levels, deviations = slow_levels(self.grid, self.coupling, histories, knots)
+        if self.of_inputs and self.coupling.is_relative:
+            histories = (_at_usual_inputs(history) for history in histories)
+        levels, deviations = slow_levels(self.grid, self.coupling, histories, knots, has_season)
         return replace(self, levels=levels, deviations=deviations)
 
     def __call__(self, block: Block) -> Block:
@@ -94,16 +102,43 @@ class Normalisation:
         return np.r_[1 / variances.clip(1 / _MAX_WEIGHT), 0]
 
 
+def _at_usual_inputs(history: Floats) -> Floats:
+    """Return a history whose adjusted values are the targets at each series' mean inputs.
+
+    The given one has had one rough effect subtracted from all series. But an input that multiplies
+    does more to a larger series. So each gets its own multiple of that effect, by a regression on
+    the changes from step to step, which know no level. A slope that may be chance is shrunk.
+    """
+    targets, effects = history[TARGETS], history[TARGETS] - history[ADJUSTED]
+    effect_changes = np.nan_to_num(np.diff(effects))
+    target_changes = np.where(effect_changes != 0, np.diff(targets), 0)
+    terms = effect_changes * target_changes
+    products, squares = terms.sum(axis=1), np.vecdot(effect_changes, effect_changes)
+    slopes = divide_or_zero(products, squares)
+    variances = np.sum((terms - slopes[:, None] * effect_changes**2) ** 2, axis=1)
+    slopes *= (1 - SURE_GAIN_AMONG_MANY**2 * divide_or_zero(variances, products**2)).clip(0)
+    return np.array([targets, targets - slopes[:, None] * (effects - known_mean(effects)[:, None])])
+
+
 def slow_levels(
-    grid: CellGrid, coupling: Coupling, histories: Iterable[Floats], knots: Floats
+    grid: CellGrid,
+    coupling: Coupling,
+    histories: Iterable[Floats],
+    knots: Floats,
+    has_season: bool = False,
 ) -> tuple[Curves, Floats]:
     """Return a `Normalisation`'s levels and deviations for series that come in batches."""
     heights, deviations = [], []
     for history in histories:
         values = history[ADJUSTED]
-        windows = windows_at(grid.steps[: values.shape[1]], knots)
+        steps = grid.steps[: values.shape[1]]
+        windows = basis = windows_at(steps, knots)
+        if has_season and grid.axis.is_dated and len(steps) * grid.axis.step_length > YEAR:
+            # Otherwise the level would bend towards the season at both ends.
+            angles = phases(grid.axis.times(steps), "time of year")
+            basis = np.vstack([windows, sines_and_cosines(np.array([angles, 2 * angles]))])
         means = known_mean(values)[:, None]
-        levels = means + _linear_spline(values - means, windows)
+        levels = means + _regression(values - means, basis)[:, : len(knots)]
         if coupling.is_relative:
             levels = np.where(means > 0, np.maximum(levels, _MIN_LEVEL * means), levels)
         along = levels @ windows
@@ -117,19 +152,16 @@ def slow_levels(
     return curves, np.concatenate(deviations).reshape(shape)
 
 
-def _linear_spline(values: Floats, windows: Floats) -> Floats:
-    """Return the heights at the knots that fit each series best, of shape (n_series, n_knots).
+def _regression(values: Floats, basis: Floats) -> Floats:
+    """Return each series' weights on the rows of ``basis``, of shape (n_series, n_functions).
 
-    This is a ridge regression on the windows, with a penalty that is worth one value. A moving
-    average would flatten a trend, and the static terms would then take the rest for a season.
+    This is a ridge regression, with a penalty that is worth one value. A moving average would
+    flatten a trend, and the static terms would then take the rest for a season.
     """
-    is_known, knots = ~np.isnan(values), np.arange(len(windows))
-    gram = np.zeros((len(values), len(knots), len(knots)))
-    gram[:, knots, knots] = is_known @ windows.T**2 + 1
-    overlaps = is_known @ (windows[:-1] * windows[1:]).T  # Only neighbouring windows overlap.
-    gram[:, knots[:-1], knots[1:]] = gram[:, knots[1:], knots[:-1]] = overlaps
-    products = np.nan_to_num(values) @ windows.T
-    return np.linalg.solve(gram, products[..., None])[..., 0]
+    is_known = (~np.isnan(values)).astype(float)
+    gram = np.stack([is_known @ (function * basis).T for function in basis], axis=1)
+    products = np.nan_to_num(values) @ basis.T
+    return np.linalg.solve(gram + np.eye(len(basis)), products[..., None])[..., 0]
 
 
 def windows_at(steps: np.ndarray, knots: Floats) -> Floats:

@@ -59,6 +59,11 @@ class Panel:
         return self.grid.columns(self.rows.time)
 
     @property
+    def has_varying_inputs(self) -> bool:
+        """Whether some input beside the time varies within a series."""
+        return self.rows.X.shape[1] > len(self.catalogue.fixed_columns) + 1
+
+    @property
     def is_intermittent(self) -> bool:
         """Whether most targets are zero. A series' recent errors are then large only by chance."""
         return bool(np.mean(self.rows.y == 0) > 0.5)

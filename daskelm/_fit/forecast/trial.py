@@ -66,11 +66,12 @@ def _best_normalisation(
         return plain
     layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, table.columns, None).layer
     candidates = [plain]
-    if plain.coupling.kind == "add":
-        if rows.offset is None and not table.columns.monotone:
-            candidates.append(replace(plain, coupling=replace(plain.coupling, kind="multiply")))
-        if table.columns.count > len(panel.catalogue.fixed_columns) + 1:  # Some input varies.
-            candidates[0] = replace(plain, of_inputs=_within_estimate(layer, panel))
+    adds = plain.coupling.kind == "add"
+    if adds and rows.offset is None and not table.columns.monotone:
+        candidates.append(replace(plain, coupling=replace(plain.coupling, kind="multiply")))
+    if panel.has_varying_inputs and (adds or rows.offset is None):
+        of_inputs = _within_estimate(layer, panel)
+        candidates = [replace(candidate, of_inputs=of_inputs) for candidate in candidates]
     candidates = [plain, *(candidate.fitted_to(rows, last_step) for candidate in candidates)]
 
     training, test = rows[~is_later][:TRIAL_ROWS], rows[is_later][:_TRIAL_TEST_ROWS]
@@ -80,7 +81,7 @@ def _best_normalisation(
     errors = np.array([_trial_error(candidate, both, H, periods) for candidate in candidates])
     # Levels are left in unless that is worse, or the user has said that there are series.
     errors[0] += CLEAR_GAIN if timing.needs_states else -_SLIGHT_GAIN
-    errors[2:] += _SLIGHT_GAIN  # Dividing does more harm than subtracting where it is wrong.
+    errors[2:] += CLEAR_GAIN  # Dividing does more harm than subtracting where it is wrong.
     return candidates[errors.argmin()]
 
 
