@@ -220,7 +220,7 @@ def _splitter(
         if sample.groups is not None:
             splitter = GroupKFold.of(sample, seed)
         elif timing and is_sparse:
-            return InterleavedPeriods.of(sample, timing.shortest_period)
+            return InterleavedPeriods.of(table.numeric_examples, timing.shortest_period)
         else:
             splitter = ForwardSplit(starts=timing.cuts) if timing else ForwardSplit.of(sample)
         # Shaping a layer or tilings on one split's training rows spoils the other splits.

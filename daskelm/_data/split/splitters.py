@@ -16,6 +16,7 @@ import pandas as pd
 
 from daskelm._data.columns.encoders import CellError
 from daskelm._data.columns.levels import level_keys
+from daskelm._data.columns.moments import Moments
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import mix
 from daskelm._data.scan.kinds import read_times
@@ -297,6 +298,7 @@ class InterleavedPeriods(Splitter):
     """
 
     starts: Floats
+    held_out: int = N_FOLDS // 2
     criterion = "forward"
     dependent = True
 
@@ -308,7 +310,18 @@ class InterleavedPeriods(Splitter):
         if min_length:
             n_periods = int(np.clip(np.ptp(times) / min_length, _MIN_PERIODS, _MAX_PERIODS))
         starts = np.quantile(times, np.arange(1, n_periods) / n_periods, method="higher")
-        return cls(starts=_without_empty_periods(starts, times))
+        splitter = cls(starts=_without_empty_periods(starts, times))
+        folds = segments(splitter.assign(sample))
+
+        def n_judged_columns(fold: int) -> int:
+            parts = sample[folds == fold], sample[folds != fold]
+            varies = [Moments.of(part.X, part.weights).deviation > 0 for part in parts]
+            return np.count_nonzero(varies[0] & varies[1])
+
+        # The middle one of each five periods validates, unless another has a rare input, such as a
+        # promotion, which it lacks. Tuning would otherwise take that input's effect for noise.
+        by_preference = sorted(np.unique(folds).tolist(), key=lambda fold: abs(fold - cls.held_out))
+        return replace(splitter, held_out=max(by_preference, key=n_judged_columns))
 
     def sort_keys(self, block: Block) -> Ints:
         return mix(self._periods(block).astype(np.uint64), 0)
@@ -321,8 +334,7 @@ class InterleavedPeriods(Splitter):
         return self._periods(block) % N_FOLDS
 
     def _splits(self) -> list[Split]:
-        # The middle one of each five periods validates, or the earliest if there are just two.
-        return [Split.holding_out(min(N_FOLDS // 2, len(self.starts)), N_FOLDS)]
+        return [Split.holding_out(self.held_out, N_FOLDS)]
 
 
 def _without_empty_periods(starts: Floats, times: Floats) -> Floats:
