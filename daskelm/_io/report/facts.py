@@ -121,7 +121,8 @@ def _reasons_to_refit(model: Model) -> list[str]:
         return []
     reasons = []
     fitted_share = model.update_status.n_fitted / model.n_rows
-    if fitted_share <= 1 / _GROWTH_TO_REFIT:
+    # A forecast's shape depends on how many cycles it has seen, and so goes stale sooner.
+    if fitted_share <= 1 / (2 if model.series_state else _GROWTH_TO_REFIT):
         reasons.append(f"the model's shape was chosen for {fitted_share:.0%} of its rows")
     for term in model.descriptions:
         reasons += term.reasons_to_refit

@@ -22,7 +22,7 @@ def find_periods(values: Floats, axis: TimeAxis) -> tuple[int, ...]:
 
     ``values`` has shape (n_series, n_steps), with NaN where a value is missing.
     """
-    periods = [period for period in axis.calendar_periods if period + 1 < values.shape[1]]
+    periods = axis.calendar_periods  # Updates may bring the first cycles of one that is too long.
     max_lag = min(int(np.median(np.isfinite(values).sum(axis=1))) // MIN_CYCLES, MAX_PERIOD)
     if max_lag < 2 or not axis.is_regular:
         return tuple(sorted(periods))

@@ -283,8 +283,8 @@ class SeriesForecast(SeriesTerm):
     def describe(self, columns: Columns) -> Description:
         """Say how many series there are, and which seasons they follow."""
         details = ""
-        if self.periods:
-            details += f", with seasons of {' and '.join(map(self.axis.in_words, self.periods))}"
+        if periods := [period for period in self.periods if period + 1 < self.axis.n_steps]:
+            details += f", with seasons of {' and '.join(map(self.axis.in_words, periods))}"
         if self.holiday_region:
             details += f", and the holidays of {self.holiday_region}"
         return self._description(columns, details, self.intercepts.heights)
