@@ -23,14 +23,19 @@ from daskelm._math.arrays import Floats, Ints
 from daskelm._model.model import Model
 from daskelm._model.support import support_of
 from daskelm._terms.base import total_scores
-from daskelm._terms.series.history import CellGrid, naive_errors
-from daskelm._terms.series.mixture import TARGETS, Mixture
+from daskelm._terms.series.forecaster import MAX_ERROR
+from daskelm._terms.series.history import CellGrid, known_mean, naive_errors
+from daskelm._terms.series.mixture import ADJUSTED, TARGETS, Mixture
 from daskelm._terms.series.outlook import Outlook, SeriesErrors
 from daskelm._terms.series.seasons import Holidays, find_periods
 from daskelm._terms.series.smoothers import States
 from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
 
 _MAX_SERIES_WITH_TWO_BANKS = 50_000  # times the outputs; a second bank would double a large file
+# From the calendar alone, static terms learn little of a few short series, and few errors cannot
+# show it. So the weights are drawn towards the way without those terms, as if by so many rows.
+_PRIOR_ROWS = 50
+_USUAL_VARIATION = 1.5  # the factor by which what inputs explain differs between periods anyway
 
 
 def with_forecast(
@@ -55,7 +60,7 @@ def with_forecast(
     if periods is None:
         periods = find_periods(history[TARGETS], panel.axis)
     periods = () if panel.axis.column is None else tuple(p for p in periods if p > 1)
-    naive_period = min(periods, default=1)
+    naive_period = min((p for p in periods if p + 1 < panel.grid.n_steps), default=1)
     note("Backtesting")
     backtester = Backtester(panel, timing, fitted, normalisation, periods, naive_period)
     with one_core():
@@ -69,7 +74,9 @@ def with_forecast(
             mixture = backtester.fit_mixture(history)
         is_centred = normalisation.levels is None
         if runs:
-            mixture = _weighted(mixture, runs, panel, is_centred)
+            mixture = _weighted(
+                mixture, runs, panel, _penalties(mixture, runs, panel, history), is_centred
+            )
         is_optional = is_centred and not timing.needs_states
         if is_optional and not (runs and _gains(model, panel, runs, mixture)):
             mixture = None
@@ -102,7 +109,27 @@ def with_forecast(
     return model, fitted.validation
 
 
-def _weighted(mixture: Mixture, runs: Runs, panel: Panel, is_centred: bool) -> Mixture:
+def _penalties(mixture: Mixture, runs: Runs, panel: Panel, history: Floats) -> Floats:
+    """Return the penalties of `Mixture.weighted`, for what the backtests cannot show."""
+    if not panel.has_varying_inputs:
+        return np.array([0, _PRIOR_ROWS / len(runs.rows)])
+    # The backtests may have met no promotion, say, whose effect the first way would miss. So that
+    # way is charged with what the static terms explain over the whole history, beyond what they do
+    # in the backtests. Both are measured on each series' changes, in units of the usual one.
+    lag = min(mixture.first.bank.periods, default=1)
+    changes = np.abs(history[..., lag:] - history[..., :-lag])
+    usual = known_mean(changes[ADJUSTED])[:, None]
+    squares = (changes / np.where(usual > 0, usual, np.nan)).clip(max=MAX_ERROR) ** 2
+    ratios = []
+    for part in squares, squares[..., max(runs.cuts.min() - lag, 0) :]:
+        of_targets, of_adjusted = np.nansum(part, axis=(1, 2))
+        ratios.append(of_targets / (of_adjusted or 1))
+    return np.array([max(ratios[0] / (ratios[1] or 1) - _USUAL_VARIATION, 0), 0])
+
+
+def _weighted(
+    mixture: Mixture, runs: Runs, panel: Panel, penalties: Floats, is_centred: bool
+) -> Mixture:
     """Return the mixture with the weights that suit the runs."""
     rows, coupling = panel.rows[runs.rows], mixture.coupling
     targets, effects = coupling.observed(rows, runs.static)
@@ -114,10 +141,12 @@ def _weighted(mixture: Mixture, runs: Runs, panel: Panel, is_centred: bool) -> M
     means = coupling.means(runs.ways, effects[..., None])
     means[..., TARGETS] = runs.ways[..., TARGETS]  # This way knows no static terms.
     errors = (means * runs.factors[..., None] - targets[..., None]) / sizes[..., None]
-    mixture = mixture.weighted(errors, runs.distances, rows.weights, is_centred)
+    mixture = mixture.weighted(errors, runs.distances, rows.weights, penalties, is_centred)
     if len(panel.catalogue) * panel.grid.n_outputs <= _MAX_SERIES_WITH_TWO_BANKS:
         return mixture
-    return mixture.with_one_bank().weighted(errors, runs.distances, rows.weights, is_centred)
+    return mixture.with_one_bank().weighted(
+        errors, runs.distances, rows.weights, penalties, is_centred
+    )
 
 
 def _gains(model: Model, panel: Panel, runs: Runs, mixture: Mixture) -> bool:

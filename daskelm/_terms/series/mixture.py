@@ -46,9 +46,6 @@ _MIN_ERROR = 1e-4  # It may also have none at all.
 _REWEIGHTINGS = 3
 # Backtests have few independent errors, so the weights are drawn towards equal ones.
 _EVEN_PRIOR = 0.03  # as a share of the squared error
-# Static terms learn little from a few short series, and few errors cannot show it. So the weights
-# are also drawn towards the first way, as if by so many rows.
-_PRIOR_ROWS = 50
 _SUM_TO_ONE = 1e3  # the weight of that constraint as an equation
 
 
@@ -222,13 +219,21 @@ class Mixture:
         return replace(self, forecasters={way: self.forecasters[way]})
 
     def weighted(
-        self, errors: Floats, distances: Floats, row_weights: Floats, is_centred: bool
+        self,
+        errors: Floats,
+        distances: Floats,
+        row_weights: Floats,
+        penalties: Floats,
+        is_centred: bool,
     ) -> "Mixture":
         """Return the mixture whose weights minimise Huber's loss of the mixed error.
 
         ``errors`` has shape (n_rows, n_outputs, n_ways). The weights are not negative and add up
         to one, at either distance. The last way, which has no state at all, gets weight only if
         the static terms have learned the series' levels too, which ``is_centred`` says.
+
+        There are two ``penalties``, as shares of the squared error: on the square of the first
+        way's weight, and on that of all the other ways' together.
         """
         _, n_outputs, n_ways = errors.shape
         is_used = np.full(n_ways, ADJUSTED in self.forecasters)
@@ -237,9 +242,9 @@ class Mixture:
         errors, n_used = errors[..., is_used].clip(-_MAX_ERROR, _MAX_ERROR), is_used.sum()
         design = np.einsum("id,iow->iodw", self._distance_shares(distances), errors)
         design, row_weights = design.reshape(-1, 2 * n_used), row_weights.repeat(n_outputs)
-        static_shares = np.kron(np.eye(2), np.flatnonzero(is_used) != TARGETS)
-        against_static = np.sqrt(_PRIOR_ROWS / len(distances)) * static_shares
-        prior = np.vstack([np.sqrt(_EVEN_PRIOR) * np.eye(2 * n_used), against_static])
+        is_first = np.flatnonzero(is_used) == TARGETS
+        penalised = np.kron(np.eye(2), np.sqrt(penalties)[:, None] * [is_first, ~is_first])
+        prior = np.vstack([np.sqrt(_EVEN_PRIOR) * np.eye(2 * n_used), penalised])
         sums = _SUM_TO_ONE * np.eye(2).repeat(n_used, axis=1)
         wanted = np.r_[np.zeros(len(prior) + len(design)), _SUM_TO_ONE, _SUM_TO_ONE]
         mixed = np.abs(errors).min(axis=-1).ravel()

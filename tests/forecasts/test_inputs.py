@@ -1,0 +1,78 @@
+"""Planned inputs and seasons whose effects a level, a trend or the backtests could hide."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from daskelm import ELMRegressor
+
+
+def table(n_series, n_steps, step, **inputs):
+    series, steps = np.divmod(np.arange(n_series * n_steps), n_steps)
+    when = pd.date_range("2019-01-06", periods=n_steps, freq=step)[steps]
+    inputs = {name: values.ravel() for name, values in inputs.items()}
+    return pd.DataFrame({"id": [f"s{i}" for i in series], "when": when, **inputs}), steps
+
+
+def relative_errors(X, steps, means, horizon, noise, **options):
+    """Those of the forecasts of the last steps, with a row for each series."""
+    y = means.ravel() * np.random.default_rng(1).normal(1, noise, means.size)
+    is_past = steps <= steps.max() - horizon
+    model = ELMRegressor(horizon=horizon, series="id", random_state=0, **options)
+    model.fit(X[is_past], y[is_past], time="when")
+    return model.predict(X[~is_past]).reshape(-1, horizon) / means[:, -horizon:] - 1
+
+
+SIZES = np.geomspace(50, 500, 8)[:, None]
+
+
+def test_an_input_that_rises_with_the_time_keeps_its_effect():
+    spend = 100 + 3 * np.arange(72) + np.random.default_rng(0).normal(0, 12, (1, 72))
+    spend[:, 60:] *= 0.6
+    X, steps = table(1, 72, "MS", spend=spend)
+    # Without the planned cut, the forecast would be half too high.
+    assert np.abs(relative_errors(X, steps, 50 + 2 * spend, 12, 0.005)).mean() < 0.1
+
+
+@pytest.mark.parametrize("n_weeks", [136, 240])
+def test_the_slow_level_takes_no_part_of_the_yearly_season(n_weeks):
+    X, steps = table(8, n_weeks + 26, "W")
+    means = SIZES * (1 + 0.5 * np.sin(2 * np.pi * np.arange(n_weeks + 26) / 52.18))
+    # Last year's values would be 4% off.
+    assert np.abs(relative_errors(X, steps, means, 26, 0.05)).mean() < 0.03
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+def test_the_slow_level_takes_no_part_of_a_long_promotion(loss):
+    days, rng = np.arange(428), np.random.default_rng(0)
+    starts = np.c_[rng.integers(0, 330, (8, 3)), np.tile([372, 400], 4)][..., None]
+    promotion = ((days >= starts) & (days < starts + 28)).any(axis=1)
+    X, steps = table(8, 428, "D", promotion=promotion)
+    means = SIZES * (1 + 0.4 * (days % 7 > 4)) * (1 + promotion)
+    assert np.abs(relative_errors(X, steps, means, 28, 0.05, loss=loss)).mean() < 0.03
+
+
+def test_a_promotion_that_no_backtest_has_met_keeps_its_effect():
+    days, biases = np.arange(514), []
+    for seed, first in enumerate([20, 40, 60, 80, 105]):
+        promotion = np.isin(days // 5, np.array([first, first + 90, first + 180, 505]) // 5)
+        X, steps = table(24, 514, "D", promotion=np.tile(promotion, 24))
+        levels = np.exp(np.random.default_rng(seed).normal(0, 0.01, (24, 514)).cumsum(axis=1))
+        means = np.tile(SIZES, (3, 1)) * levels * (1 + 0.4 * (days % 7 > 4)) * (1 + promotion)
+        biases.append(relative_errors(X, steps, means, 14, 0.1)[:, promotion[-14:]].mean())
+    # Backtests alone would give a third of the weight to smoothers that know no inputs.
+    assert np.mean(biases) == pytest.approx(0, abs=0.1)
+
+
+def test_updates_learn_a_season_that_the_fit_was_too_short_for():
+    X, steps = table(8, 52, "MS")
+    means = SIZES * (1 + 0.5 * np.sin(2 * np.pi * (np.arange(52) / 12 + np.arange(8)[:, None] / 8)))
+    y = means.ravel() * np.random.default_rng(0).normal(1, 0.05, means.size)
+    model = ELMRegressor(horizon=12, series="id", random_state=0)
+    model.fit(X[steps < 12], y[steps < 12], time="when")
+    assert "with seasons" not in model.summary()
+    later = (steps >= 12) & (steps < 40)
+    model.partial_fit(X[later], y[later])
+    assert "seasons of 12 months" in model.summary() and "Refit" in model.summary()
+    # Without a season, the error is 0.4.
+    assert np.abs(model.predict(X[steps >= 40]) / means[:, 40:].ravel() - 1).mean() < 0.25
