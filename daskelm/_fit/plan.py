@@ -44,12 +44,12 @@ from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.readout.solver import ProblemSize
 from daskelm._terms.dense.stage import TRIAL_LAYER, DenseStage, choose_solver, least_size
+from daskelm._terms.dense.working_targets import MAX_TRIAL_INPUTS
 from daskelm._terms.registry import STAGES
 from daskelm._terms.rows import MAX_VALIDATION_ROWS, SampleShares, values_per_row
 from daskelm._terms.stage import Stage, TableFacts, is_sure_gain
 
 MAX_OUTPUTS = 100  # for sparse terms; beyond it, a tiling's share of the weights is a few dozen
-MAX_TRIAL_INPUTS = 300  # With more linear columns, a small trial fit would no longer be quick.
 MIN_ROWS = 250  # With fewer, the validation rows cannot tell whether a sparse term helps.
 # Choosing tilings by whole folds is less precise, and pays only with this share of duplicate rows.
 _MANY_DUPLICATES = 0.2

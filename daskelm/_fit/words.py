@@ -29,13 +29,14 @@ from daskelm._data.split.splitters import N_FOLDS
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._data.text.cells import Cells
 from daskelm._data.text.words import Vocabulary, are_phrases
-from daskelm._fit.plan import MAX_OUTPUTS, MAX_TRIAL_INPUTS
+from daskelm._fit.plan import MAX_OUTPUTS
 from daskelm._math.arrays import Bools, Floats
 from daskelm._math.losses.base import Loss
 from daskelm._model.model import Model
 from daskelm._model.support import column_ranges
 from daskelm._terms.dense.builders import RandomBuilder
 from daskelm._terms.dense.stage import TRIAL_LAYER
+from daskelm._terms.dense.working_targets import MAX_TRIAL_INPUTS
 from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, is_sure_gain
 
 _MAX_SAMPLE_ROWS = 300_000

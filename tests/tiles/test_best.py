@@ -4,8 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss, mean_poisson_deviance
 
-from daskelm import ELMRegressor
+from daskelm import ELMClassifier, ELMRegressor
 from daskelm._io.report.facts import describe
 from daskelm._io.report.wording import summary_lines
 from daskelm._terms.tiles import budget
@@ -42,3 +44,25 @@ def test_steps_and_weights_are_those_of_the_tiles(monkeypatch):
     assert facts["status"] == "converged"
     assert facts["weights"] == long.coef_.size + facts["tiles"]
     assert facts["nonzero_weights"] > long.coef_.size
+
+
+def test_the_default_is_about_as_good_as_a_true_multinomial_model():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(6000, 20))
+    y = (X @ rng.normal(size=(20, 20)) + rng.gumbel(size=(6000, 20))).argmax(axis=1)
+    ours, true_kind = (
+        log_loss(y[3000:], model.fit(X[:3000], y[:3000]).predict_proba(X[3000:]))
+        for model in (ELMClassifier(random_state=0), LogisticRegression())
+    )
+    assert ours < 1.05 * true_kind  # Rescaled ridge scores alone have 1.3.
+
+
+def test_the_default_is_about_as_good_as_a_true_poisson_model_with_an_offset():
+    rng = np.random.default_rng(0)
+    X, offset = rng.uniform(-1.7, 1.7, (8000, 8)), rng.normal(0, 0.3, 8000)
+    means = np.exp(3 + 0.6 * X[:, :5].sum(axis=1) + offset)
+    y = rng.poisson(means)
+    model = ELMRegressor(loss="poisson", random_state=0)
+    predicted = model.fit(X[:4000], y[:4000], offset=offset[:4000]).predict(X, offset=offset)
+    ours, truth = (mean_poisson_deviance(y[4000:], each[4000:]) for each in (predicted, means))
+    assert ours < 1.1 * truth

@@ -2,7 +2,9 @@
 
 Whatever the loss, the start is a ridge regression on `WorkingTargets`, which takes one summary of
 the rows and no iterations. Its scores are then scaled and shifted to suit the loss, and the sparse
-terms that follow minimise the loss itself.
+terms that follow minimise the loss itself. Ridge is poor where the log odds or logarithms are
+linear in the inputs and span a wide range. So a generalised linear model (GLM) is mixed in, if
+that surely helps.
 
 Those terms must see errors like the errors of new rows. So a training row's score leaves that row
 out, by the PRESS identity, or leaves its whole segment out where rows are dependent. A *segment* is
@@ -11,6 +13,7 @@ a part of the rows that the splitter treats as one, such as a fold of whole grou
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import ceil
 
 import numpy as np
 from scipy.optimize import minimize
@@ -30,8 +33,9 @@ from daskelm._terms.dense.ridge.ridge import (
 )
 from daskelm._terms.dense.ridge.spectrum import Spectrum, decompose
 from daskelm._terms.dense.validation import left_out, leverage
-from daskelm._terms.dense.working_targets import WorkingTargets
+from daskelm._terms.dense.working_targets import MAX_TRIAL_INPUTS, TRIAL_ROWS, WorkingTargets
 from daskelm._terms.rows import MAX_VALIDATION_ROWS, RowsInMemory, TrainingRows, share_of
+from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, is_sure_gain
 
 _ROWS_PER_COLUMN = 250  # of H; the error is then within 0.2% of that from all rows
 _CHEAP_SHARE = 0.02  # So many of the rows add little to a fit's time, if they are in memory.
@@ -39,6 +43,7 @@ _AMPLE_ROWS_PER_COLUMN = 20  # With so many, later terms gain nothing from leavi
 _MAX_LEVERAGE = 0.999  # Otherwise a row that the fit nearly interpolates would get a huge score.
 # Scores that vary less than this share of the targets are not scaled up, which would fit noise.
 _MIN_SPREAD = 0.05
+_MAX_GLM_STEPS = 30  # Only separable classes need more, and those gain nothing from a GLM.
 
 
 def summarised_share(width: int, n_rows: float) -> float:
@@ -60,8 +65,8 @@ class RidgeStart:
         Whether a row's whole segment is left out of its score.
     penalty
         The ridge penalty on the summed squared error.
-    factor
-        By which ridge scores are multiplied to suit the loss.
+    factor, glm_factor
+        By which the ridge scores and the GLM's are multiplied to suit the loss.
     """
 
     layer: Layer
@@ -71,6 +76,7 @@ class RidgeStart:
     by_segment: bool
     penalty: float = 0.0
     factor: float = 1.0
+    glm_factor: float = 0.0
 
     def choose(
         self,
@@ -96,7 +102,14 @@ class RidgeStart:
             if has_few_events:  # But the validation rows alone would have too few of them.
                 rows = Block.concatenate([training.sample, validation])
                 scores = np.vstack([ridge(training.sample), scores])
-            start = replace(start, factor=start.best_factor(rows, scores))
+            (factor,), losses = start.best_factors(rows, [scores])
+            start = replace(start, factor=factor)
+            if 0 < self.layer.n_linear <= MAX_TRIAL_INPUTS and not training.columns.monotone:
+                trial_rows = training.sample[:: ceil(len(training.sample) / TRIAL_ROWS)]
+                glm = _glm(trial_rows, self.layer, training.loss)
+                factors, mixed_losses = start.best_factors(rows, [scores, glm(rows.X)])
+                if is_sure_gain(losses - mixed_losses, SURE_GAIN_AMONG_MANY):
+                    start = replace(start, factor=factors[0], glm_factor=factors[1])
         return start, replace(choice, final=False), start.for_loss(ridge, training)
 
     def solve(self, rows: TrainingRows) -> "LeftOutScores":
@@ -124,21 +137,27 @@ class RidgeStart:
             return replace(ridge, spectrum=spectrum)
         return ridge
 
-    def best_factor(self, rows: Block, scores: Floats) -> float:
-        """Return the factor on these ridge scores that gives the least loss."""
-        centred = scores - scores.mean(axis=0)
-        spread = max(centred.std(), _MIN_SPREAD * self.targets(rows).y.std()) or 1.0
-        factor, _ = _calibrate(rows, self.targets.loss, centred / spread, factor_bounds=(0, None))
-        return factor / spread
+    def best_factors(self, rows: Block, models: Sequence[Floats]) -> tuple[Floats, Floats]:
+        """Return the best factors on some models' scores, and the rows' weighted losses then."""
+        centred = np.array([scores - scores.mean(axis=0) for scores in models])
+        least_spread = _MIN_SPREAD * self.targets(rows).y.std() or 1.0
+        spreads = centred.std(axis=(1, 2)).clip(least_spread)
+        standardised = centred / spreads[:, None, None]
+        factors, _, losses = _calibrate(rows, self.targets.loss, standardised, (0, None))
+        return factors / spreads, losses
 
     def for_loss(self, ridge: "LeftOutScores", rows: TrainingRows) -> "LeftOutScores":
-        """Return the ridge scores times the factor, and shifted to where the loss is least."""
+        """Return the ridge scores with their factor, any GLM, and the shift of least loss."""
         if rows.loss.has_identity_link:
             return ridge
-        scores = self.factor * np.vstack(rows.sample_blocks.map(ridge))
+        ridge = replace(ridge, factor=self.factor)
+        if self.glm_factor:
+            glm = _glm(rows.sample, self.layer, rows.loss)
+            ridge = replace(ridge, glm=replace(glm, coef=self.glm_factor * glm.coef))
+        scores = np.vstack(rows.sample_blocks.map(ridge))
         mean = np.average(scores, axis=0, weights=rows.sample.weights)
-        _, shift = _calibrate(rows.sample, rows.loss, scores - mean, factor_bounds=(1, 1))
-        return replace(ridge, factor=self.factor, shift=shift - mean)
+        _, shift, _ = _calibrate(rows.sample, rows.loss, (scores - mean)[None], (1, 1))
+        return replace(ridge, shift=shift - mean)
 
     def _scorer(self, spectrum: Spectrum) -> Scorer:
         coef, intercept = spectrum.readout(self.penalty / spectrum.total_weight)
@@ -150,28 +169,61 @@ def _summarise(block: Block, start: RidgeStart) -> Parts:
 
 
 def _calibrate(
-    rows: Block, loss: Loss, scores: Floats, factor_bounds: tuple[float, float | None]
-) -> tuple[float, Floats]:
-    """Return the factor and the shifts for which ``factor * scores + shifts`` has the least loss.
+    rows: Block, loss: Loss, models: Floats, factor_bounds: tuple[float, float | None]
+) -> tuple[Floats, Floats, Floats]:
+    """Return the best factors on the models' scores and shifts, and the rows' weighted losses.
 
-    ``scores`` are centred. The factor, and the shifts' distance from the best constant, have a
-    standard normal prior, since few validation rows would make them too bold.
+    ``models`` has centred scores, of shape (n_models, n_rows, n_outputs). The factors, and the
+    shifts' distance from the best constant, have a standard normal prior, since few validation
+    rows would make them too bold.
     """
     constant = loss.best_constant(rows.base, rows.y, rows.weights)
     fixed = constant if rows.base is None else constant + rows.base
     weights = rows.weights / rows.weights.mean()
-    scores, Y = np.asfortranarray(scores), np.asfortranarray(rows.y)  # as softmax is quickest
+    # Softmax is quickest with the rows side by side in memory.
+    models, Y = np.ascontiguousarray(models.mT), np.asfortranarray(rows.y)
+
+    def losses_at(point: Floats) -> tuple[Floats, Floats]:
+        factors, shifts = np.split(point, [len(models)])
+        return loss(fixed + np.tensordot(factors, models, 1).T + shifts, Y)
 
     def objective(point: Floats) -> tuple[float, Floats]:
-        losses, gradients = loss(fixed + point[0] * scores + point[1:], Y)
-        gradient = np.r_[np.einsum("i,ij,ij", weights, gradients, scores), weights @ gradients]
+        losses, gradients = losses_at(point)
+        weighted = weights * gradients.T
+        gradient = np.r_[np.tensordot(models, weighted), weighted.sum(axis=1)]
         return weights @ losses + point @ point / 2, gradient + point
 
-    first_point = np.r_[factor_bounds[0], np.zeros(len(constant))]
-    bounds = [factor_bounds] + [(None, None)] * len(constant)
+    first_point = np.r_[[factor_bounds[0]] * len(models), np.zeros(len(constant))]
+    bounds = [factor_bounds] * len(models) + [(None, None)] * len(constant)
     precise = {"ftol": 0, "gtol": 1e-9 * len(rows)}
     best = minimize(objective, first_point, jac=True, bounds=bounds, options=precise).x
-    return best[0], constant + best[1:]
+    return best[: len(models)], constant + best[len(models) :], weights * losses_at(best)[0]
+
+
+def _glm(rows: Block, layer: Layer, loss: Loss) -> Scorer:
+    """Return the slopes of a GLM on the layer's linear columns, with a penalty of one row."""
+    layer = replace(layer, neurons=(), warp=None)
+    Z, Y = layer(rows.X).with_ones().toarray(), np.asfortranarray(rows.y)
+    constant = loss.best_constant(rows.base, Y, rows.weights)
+    fixed = np.broadcast_to(constant if rows.base is None else constant + rows.base, Y.shape)
+    curvatures = rows.weights * loss.curvature(fixed, Y).mean(axis=1)
+    weights, penalty = rows.weights / curvatures.sum(), 1 / len(rows)
+
+    # In these coordinates the first Hessian is the identity, so L-BFGS needs few steps.
+    hessian = Z.T @ (curvatures[:, None] / curvatures.sum() * Z) + penalty * np.eye(Z.shape[1])
+    to_coef = np.linalg.inv(np.linalg.cholesky(hessian))
+
+    def objective(point: Floats) -> tuple[float, Floats]:
+        coef = point.reshape(-1, len(to_coef)) @ to_coef
+        losses, errors = loss(fixed + (coef @ Z.T).T, Y)
+        gradient = (weights * errors.T) @ Z + penalty * coef
+        return weights @ losses + penalty * np.vdot(coef, coef) / 2, np.ravel(gradient @ to_coef.T)
+
+    zeros = np.zeros(Y.shape[1] * len(to_coef))
+    options = {"maxiter": _MAX_GLM_STEPS}
+    best = minimize(objective, zeros, jac=True, method="L-BFGS-B", options=options).x
+    coef = best.reshape(-1, len(to_coef)) @ to_coef
+    return Scorer(layer, coef[:, :-1].T, np.zeros(len(coef)))
 
 
 @dataclass(frozen=True)
@@ -188,6 +240,8 @@ class LeftOutScores:
         If this is set, it gives the leverages by which single rows are left out.
     factor, shift
         These take ridge scores to the loss's scale.
+    glm
+        Any linear scores that are added on that scale. They leave no row out, but have few weights.
     """
 
     start: RidgeStart
@@ -196,11 +250,15 @@ class LeftOutScores:
     spectrum: Spectrum | None = None
     factor: float = 1.0
     shift: Floats | float = 0.0
+    glm: Scorer | None = None
 
     @property
     def readout(self) -> tuple[Floats, Floats]:
         """The coefficients and intercepts that give scores on the loss's scale."""
-        return self.factor * self.scorer.coef.T, self.factor * self.scorer.intercept + self.shift
+        coef = self.factor * self.scorer.coef
+        if self.glm:  # The linear columns come first.
+            coef[: len(self.glm.coef)] += self.glm.coef
+        return coef.T, self.factor * self.scorer.intercept + self.shift
 
     def __call__(self, block: Block) -> Floats:
         """Return the scores of training rows, of shape (n_rows, n_outputs)."""
@@ -214,4 +272,4 @@ class LeftOutScores:
             alpha = start.penalty / self.spectrum.total_weight
             leverages = leverage(block, start.layer, self.spectrum, alpha)
             scores = left_out(block.y, scores, leverages.clip(max=_MAX_LEVERAGE))
-        return self.factor * scores + self.shift
+        return self.factor * scores + self.shift + (self.glm(block.X) if self.glm else 0)

@@ -21,6 +21,7 @@ from daskelm._terms.dense.hidden_layer import Layer, Scorer
 from daskelm._terms.stage import n_curve_pieces
 
 TRIAL_ROWS = 10_000  # for the small fits that come before the real one
+MAX_TRIAL_INPUTS = 300  # With more linear columns, those would no longer be quick.
 # These limit the layers of those in this file.
 _MAX_NEURONS = 300
 _MAX_LINEAR_COLUMNS = 500
