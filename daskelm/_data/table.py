@@ -16,6 +16,7 @@ from daskelm._data.columns.word_neurons import WordNeurons
 from daskelm._data.offsets import checked_offsets, with_base
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
+from daskelm._data.scan.kinds import MAX_INDICATORS
 from daskelm._data.scan.sample import Sample
 from daskelm._data.scan.scan import Scan, ScanRequest, scan
 from daskelm._data.split.duplicates import Repeats
@@ -118,7 +119,8 @@ class TrainingTable:
                 table = replace(self, rows=rows, columns=columns)
                 return table.scanned(n_examples, seed, sparse_terms, max_blocks, reads_words)
             result = result.with_read_moments(columns)
-            columns = result.fit_columns(columns, all_levels, sparse_terms)
+            n_indicators = result.indicators_beside_tiles if sparse_terms else MAX_INDICATORS
+            columns = result.fit_columns(columns, all_levels, n_indicators)
         classes = None
         if self.labelling and result.classes:
             classes = self.labelling.classes(result.classes)

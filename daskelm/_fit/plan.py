@@ -130,7 +130,7 @@ def make_plan(
     timing: Timing | None = None,
 ) -> Plan:
     """Return the plan for what is known of the table. Raises an error if it exceeds the memory."""
-    obstacle = _obstacle_to_sparse_terms(table, settings)
+    obstacle = obstacle_to_sparse_terms(table, settings)
     is_sparse = settings.wants_sparse_terms and not obstacle
     is_linear = (
         settings.hidden == "auto"
@@ -188,7 +188,7 @@ def make_plan(
     return plan
 
 
-def _obstacle_to_sparse_terms(table: TrainingTable, settings: Settings) -> str | None:
+def obstacle_to_sparse_terms(table: TrainingTable, settings: Settings) -> str | None:
     """Return why sparse terms, if they were left to our choice, are not tried."""
     if settings.constrained:  # Only tiles may read those columns.
         return None
@@ -286,7 +286,7 @@ def _needs_no_neurons(table: TrainingTable, seed: int) -> bool:
     """
     if not (table.classes and table.n_outputs == 1 and table.has_few_events):
         return False
-    if table.columns.width > MAX_TRIAL_INPUTS:
+    if table.columns.count > MAX_TRIAL_INPUTS:
         return False
     # The commands seldom need these imports, which are slow.
     from sklearn.linear_model import LogisticRegression
@@ -307,6 +307,7 @@ def _needs_no_neurons(table: TrainingTable, seed: int) -> bool:
         return np.logaddexp(0, np.where(is_event, -scores, scores))
 
     linear, neurons = np.hsplit(H, [layer.n_linear])
+    linear = linear[:, :MAX_TRIAL_INPUTS]  # The rest are indicators, which would only take time.
     linear_losses = held_out_losses(linear)
     return not any(
         is_sure_gain(linear_losses - held_out_losses(np.hstack([linear, scale * neurons])))

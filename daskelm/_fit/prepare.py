@@ -12,7 +12,7 @@ from daskelm._data.table import TrainingTable
 from daskelm._errors import OptionError, UserError
 from daskelm._fit.forecast.timing import Timing, timed, with_declared_series
 from daskelm._fit.forecast.trends import with_trends
-from daskelm._fit.plan import Plan, make_plan
+from daskelm._fit.plan import Plan, make_plan, obstacle_to_sparse_terms
 from daskelm._fit.settings import Settings
 from daskelm._fit.words import with_words
 from daskelm._math.losses.regression import Huber
@@ -61,6 +61,10 @@ def final_plan(
     # A series has its own state, which says more than the words of its name.
     reads_words = settings.wants_sparse_terms and not (frozen or settings.is_forecast)
     table = table.scanned(plan.n_examples, layer_seed, bool(plan.stages), max_blocks, reads_words)
+    if plan.stages and not frozen and obstacle_to_sparse_terms(table, settings):
+        assert table.scan
+        n_indicators = table.scan.indicators_in_place_of_tiles
+        table = replace(table, columns=table.scan.fit_columns(table.columns, True, n_indicators))
     table = _with_constraints(table, settings)
     if table.n_outputs > 1:
         if settings.constrained:

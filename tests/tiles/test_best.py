@@ -66,3 +66,20 @@ def test_the_default_is_about_as_good_as_a_true_poisson_model_with_an_offset():
     predicted = model.fit(X[:4000], y[:4000], offset=offset[:4000]).predict(X, offset=offset)
     ours, truth = (mean_poisson_deviance(y[4000:], each[4000:]) for each in (predicted, means))
     assert ours < 1.1 * truth
+
+
+def test_without_tiles_a_rare_level_that_holds_the_few_events_is_found():
+    rng = np.random.default_rng(0)
+    shop = rng.permutation(np.r_[np.arange(3000) % 149 + 1, np.zeros(15, int)])
+    X = pd.DataFrame({"shop": [f"s{each}" for each in shop], "x": rng.normal(size=len(shop))})
+    y = rng.random(len(shop)) < np.where(shop == 0, 0.9, 0.001)
+    model = ELMClassifier(random_state=0).fit(X, y)
+    assert model.n_tilings_ == 0 and model.predict_proba(X[shop == 0])[:, 1].mean() > 0.5
+
+
+@pytest.mark.slow
+def test_too_many_classes_for_tiles_still_tell_the_levels_apart():
+    product = np.random.default_rng(0).integers(303, size=4000)
+    X, y = pd.DataFrame({"product": [f"p{each}" for each in product]}), product % 101
+    model = ELMClassifier(random_state=0).fit(X[:3500], y[:3500])
+    assert model.n_tilings_ == 0 and model.score(X[3500:], y[3500:]) > 0.9

@@ -50,6 +50,9 @@ _MIN_LARGE_SAMPLE_ROWS = 2000
 # well as one-hot indicators do, so that more than a few of those would only slow the fit.
 _MIN_LONG_TABLE_ROWS = 500_000
 _MAX_LONG_TABLE_INDICATORS = 10
+# Where tiles are ruled out, only indicators tell levels apart. Their number squared, times the
+# rows, may then be this much. Shorter tables count as having so many rows.
+_INDICATOR_PRODUCTS, _SHORT_TABLE_ROWS = 3e10, 30_000
 # A row's position is known only once all blocks are counted. Until then it is recorded as the
 # block's number times this stride, plus the row's number within the block.
 _BLOCK_STRIDE = 2**40
@@ -160,17 +163,26 @@ class Scan(Sums):
                     getattr(moments, name)[column] = getattr(summary.moments, name)[0]
         return replace(self, moments=moments)
 
-    def fit_columns(self, columns: Columns, all_levels: bool, tiles: bool) -> Columns:
+    @property
+    def indicators_beside_tiles(self) -> int:
+        """How many levels of a category get an indicator if the model will have tiles."""
+        return MAX_INDICATORS if self.n_rows < _MIN_LONG_TABLE_ROWS else _MAX_LONG_TABLE_INDICATORS
+
+    @property
+    def indicators_in_place_of_tiles(self) -> int:
+        """How many do if the best model turns out to allow no tiles."""
+        tallies = self.tallies.items if self.tallies else ()
+        n_wide = sum(len(tally.texts) > MAX_INDICATORS for tally in tallies)
+        affordable = np.sqrt(_INDICATOR_PRODUCTS / max(self.n_rows, _SHORT_TABLE_ROWS))
+        return max(int(affordable / max(n_wide, 1)), MAX_INDICATORS)
+
+    def fit_columns(self, columns: Columns, all_levels: bool, max_indicators: int) -> Columns:
         """Return the columns with an encoder and a range for each.
 
-        ``all_levels`` makes categories keep their rare levels. ``tiles`` says whether the model
-        will have tiles.
+        ``all_levels`` makes categories keep their rare levels.
         """
         moments = self.moments
         assert moments is not None
-        max_indicators = MAX_INDICATORS
-        if tiles and self.n_rows >= _MIN_LONG_TABLE_ROWS:
-            max_indicators = _MAX_LONG_TABLE_INDICATORS
         gap_shares = (moments.gaps / (moments.gaps + moments.count)).tolist()
         exact_ranges = np.array([moments.low, moments.high])
         ranges = round_outwards(exact_ranges)
