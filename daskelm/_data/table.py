@@ -261,7 +261,8 @@ class TrainingTable:
         if not self.has_examples or (self.n_outputs > 1 and not self.classes):
             return False
         codes, _ = pd.factorize(self.examples.y.ravel())
-        event_share = 1 - np.bincount(codes).max() / len(codes)
+        counts = np.bincount(codes, self.examples.repeats)
+        event_share = 1 - counts.max() / counts.sum()
         return bool(event_share < _RARE_SHARE and event_share * (self.n_rows or 0) < _FEW_EVENTS)
 
 

@@ -7,6 +7,7 @@ from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.encoders import Text
 from daskelm._data.rows.hashing import draw_seed
 from daskelm._data.rows.rows import Rows
+from daskelm._data.split.duplicates import MIN_LARGE_SHARE
 from daskelm._data.split.splitters import EvalSetSplit
 from daskelm._data.table import TrainingTable
 from daskelm._errors import OptionError, UserError
@@ -62,6 +63,10 @@ def final_plan(
     reads_words = settings.wants_sparse_terms and not (frozen or settings.is_forecast)
     table = table.scanned(plan.n_examples, layer_seed, bool(plan.stages), max_blocks, reads_words)
     if plan.stages and not frozen and obstacle_to_sparse_terms(table, settings):
+        if table.repeats.share >= MIN_LARGE_SHARE:
+            # This scan samples distinct rows. Otherwise every row might be a copy of one that
+            # shapes the layer, and none could validate it.
+            table = unscanned.scanned(plan.n_examples, layer_seed, False, max_blocks, reads_words)
         assert table.scan
         n_indicators = table.scan.indicators_in_place_of_tiles
         table = replace(table, columns=table.scan.fit_columns(table.columns, True, n_indicators))

@@ -83,3 +83,11 @@ def test_too_many_classes_for_tiles_still_tell_the_levels_apart():
     X, y = pd.DataFrame({"product": [f"p{each}" for each in product]}), product % 101
     model = ELMClassifier(random_state=0).fit(X[:3500], y[:3500])
     assert model.n_tilings_ == 0 and model.score(X[3500:], y[3500:]) > 0.9
+
+
+def test_few_events_among_rows_that_all_repeat_leave_rows_to_validate_on():
+    rng = np.random.default_rng(0)
+    X = rng.integers(3, size=(3000, 4)).astype(float)
+    y = 10.0 * (X.sum(axis=1) == 0)
+    model = ELMRegressor(random_state=0).fit(X, y)
+    assert model.n_tilings_ == 0 and model.score(X, y) > 0.5

@@ -316,7 +316,7 @@ class InterleavedPeriods(Splitter):
         def n_judged_columns(fold: int) -> int:
             parts = sample[folds == fold], sample[folds != fold]
             varies = [Moments.of(part.X, part.weights).deviation > 0 for part in parts]
-            return np.count_nonzero(varies[0] & varies[1])
+            return int(np.sum(varies[0] & varies[1]))
 
         # The middle one of each five periods validates, unless another has a rare input, such as a
         # promotion, which it lacks. Tuning would otherwise take that input's effect for noise.
