@@ -21,14 +21,13 @@ from daskelm._model.results.calibration import Calibration
 from daskelm._model.results.error_scale import LevelSpreads
 from daskelm._model.results.intervals import Residuals, rows_to_keep
 from daskelm._terms.base import Term
+from daskelm._terms.dense.start import AMPLE_ROWS_PER_WEIGHT
 
 # With many outputs, fewer validation rows are used.
 _MAX_SCORES = 1_000_000
 MIN_VALIDATION_ROWS = 50  # Fewer new rows do not replace what a model knows of its errors.
 _MAX_TYPICAL_SHIFT = 0.25  # standard deviations of an input
 _MAX_INTERVAL_INPUTS = 300  # With more, intervals go by the prediction alone, which saves memory.
-# With this many rows per weight, training residuals are within a few per cent of held-out ones.
-_AMPLE_ROWS_PER_WEIGHT = 20
 _MANY_REPEATS = 0.2  # a share of the rows
 
 
@@ -56,7 +55,7 @@ def assess(
         model = replace(model, validation=metrics)
     if validation.backtest:
         model = with_backtests(model, validation)
-    has_ample_rows = model.n_rows >= _AMPLE_ROWS_PER_WEIGHT * model.readout.width
+    has_ample_rows = model.n_rows >= AMPLE_ROWS_PER_WEIGHT * model.readout.width
     if not model.classes and (validation.out_of_sample or has_ample_rows):
         telling = _telling_rows(model, validation, table)
         model = replace(model, residuals=_residuals(model, telling, LevelSpreads()))

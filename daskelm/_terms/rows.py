@@ -25,6 +25,7 @@ from daskelm._data.rows.hashing import uniform
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import local_threads, on_threads
 from daskelm._data.rows.spool import Spool, spooled
+from daskelm._data.scan.scan import MAX_SAMPLE_BYTES, MIN_SAMPLE_ROWS
 from daskelm._data.split.splitters import Splitter, segments
 from daskelm._errors import UserError
 from daskelm._math.arrays import FLOAT_BYTES, Bools, Floats, spans
@@ -33,9 +34,7 @@ from daskelm._terms.base import Term, total_scores
 
 # Beyond these rows, time is better spent on trying more structures than on more rows for each.
 MAX_SAMPLE_ROWS = 250_000
-MIN_SAMPLE_ROWS = 2000
 MAX_VALIDATION_ROWS = 50_000
-MAX_SAMPLE_BYTES = 2**27  # A table that is no larger is kept whole.
 _MAX_VALIDATION_BYTES = 2**25
 _FIELD_BYTES = 40  # of a row's weight, position, keys and segment
 # Rows in memory go to threads in about so many parts, with a length between these limits.

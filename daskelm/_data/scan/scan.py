@@ -18,7 +18,7 @@ import pandas as pd
 from daskelm._data.columns.calendar import supported_cycles
 from daskelm._data.columns.columns import Columns, check_matrix, quote_some, refusing_non_scalars
 from daskelm._data.columns.encoders import Category, Encoder, Numeric, Text, Time
-from daskelm._data.columns.inputs import round_outwards
+from daskelm._data.columns.inputs import MAX_DENSIFIED_COLUMNS, round_outwards
 from daskelm._data.columns.moments import Moments
 from daskelm._data.columns.targets import Classes
 from daskelm._data.rows.block import Block, Parts, Sums
@@ -44,15 +44,15 @@ SAMPLE_ROWS = 4000  # This is the length of the samples `Scan.inputs` and `Scan.
 _MAX_SMALL_SAMPLE_ROWS = 40_000
 _MAX_SMALL_SAMPLE_BYTES = 2**23
 _MIN_SMALL_SAMPLE_ROWS = 512
-_MAX_LARGE_SAMPLE_BYTES = 2**27
-_MIN_LARGE_SAMPLE_ROWS = 2000
+MAX_SAMPLE_BYTES = 2**27
+MIN_SAMPLE_ROWS = 2000
 # From this many rows on, tiles (the model's piecewise-constant term) learn a category's levels as
 # well as one-hot indicators do, so that more than a few of those would only slow the fit.
 _MIN_LONG_TABLE_ROWS = 500_000
 _MAX_LONG_TABLE_INDICATORS = 10
 # Where tiles are ruled out, only indicators tell levels apart. Their number squared, times the
-# rows, may then be this much. Shorter tables count as having so many rows.
-_INDICATOR_PRODUCTS, _SHORT_TABLE_ROWS = 3e10, 30_000
+# rows, may then be this much.
+_INDICATOR_PRODUCTS = 3e10
 # A row's position is known only once all blocks are counted. Until then it is recorded as the
 # block's number times this stride, plus the row's number within the block.
 _BLOCK_STRIDE = 2**40
@@ -173,7 +173,7 @@ class Scan(Sums):
         """How many do if the best model turns out to allow no tiles."""
         tallies = self.tallies.items if self.tallies else ()
         n_wide = sum(len(tally.texts) > MAX_INDICATORS for tally in tallies)
-        affordable = np.sqrt(_INDICATOR_PRODUCTS / max(self.n_rows, _SHORT_TABLE_ROWS))
+        affordable = min(np.sqrt(_INDICATOR_PRODUCTS / self.n_rows), MAX_DENSIFIED_COLUMNS)
         return max(int(affordable / max(n_wide, 1)), MAX_INDICATORS)
 
     def fit_columns(self, columns: Columns, all_levels: bool, max_indicators: int) -> Columns:
@@ -351,7 +351,7 @@ def _sample_size(n_wanted: int, n_columns: int) -> int:
     row_bytes = FLOAT_BYTES * n_columns
     if n_wanted <= _MAX_SMALL_SAMPLE_ROWS:
         return min(n_wanted, max(_MAX_SMALL_SAMPLE_BYTES // row_bytes, _MIN_SMALL_SAMPLE_ROWS))
-    return min(n_wanted, max(_MAX_LARGE_SAMPLE_BYTES // row_bytes, _MIN_LARGE_SAMPLE_ROWS))
+    return min(n_wanted, max(MAX_SAMPLE_BYTES // row_bytes, MIN_SAMPLE_ROWS))
 
 
 def sample_bytes(n_examples: int, n_rows: int | None, n_columns: int) -> int:

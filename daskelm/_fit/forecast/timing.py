@@ -10,6 +10,7 @@ from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.encoders import Time
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
+from daskelm._data.scan.scan import MIN_SAMPLE_ROWS
 from daskelm._data.split.splitters import ForwardSplit
 from daskelm._data.table import TrainingTable
 from daskelm._errors import OptionError
@@ -23,7 +24,6 @@ from daskelm._terms.series.time_axis import TimeAxis
 
 _MAX_PANEL_ROWS = 400_000  # times the outputs
 _MAX_PANEL_BYTES = 2**26
-_MIN_PANEL_ROWS = 2000
 _PANEL_COPIES = 6  # Two are being added, joined and trimmed; later they come with their scores.
 _MAX_ATTRIBUTES = 64  # Among more columns, none is checked for being fixed within a series.
 N_CUTS = 3
@@ -125,7 +125,7 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
         table = replace(table, columns=_with_calendar(columns, column, span, spacing))
     table = replace(table, columns=with_trends(table, forward, seed, tries_states))
     n_affordable = _MAX_PANEL_BYTES // (FLOAT_BYTES * columns.count)
-    panel_rows = max(min(_MAX_PANEL_ROWS // table.n_outputs, n_affordable), _MIN_PANEL_ROWS)
+    panel_rows = max(min(_MAX_PANEL_ROWS // table.n_outputs, n_affordable), MIN_SAMPLE_ROWS)
     return table, Timing(
         axis,
         window,

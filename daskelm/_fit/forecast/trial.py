@@ -24,6 +24,7 @@ from daskelm._fit.settings import Settings
 from daskelm._math.arrays import Floats, Ints, sums_by_group
 from daskelm._terms.dense.builders import RandomBuilder
 from daskelm._terms.dense.hidden_layer import Layer, Scorer
+from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS
 from daskelm._terms.dense.stage import TRIAL_LAYER
 from daskelm._terms.dense.working_targets import TRIAL_ROWS
 from daskelm._terms.series.forecaster import ridge
@@ -31,7 +32,6 @@ from daskelm._terms.series.mixture import Coupling
 from daskelm._terms.series.seasons import Holidays
 
 _TRIAL_TEST_ROWS = 30_000
-_MAX_TRIAL_INPUTS = 1000
 _TRIAL_PENALTIES = 1e-4, 1e-2
 _LEVEL_PENALTY = 0.1  # in rows
 _N_PERIODS = 4  # into which the training rows and the test rows are each cut
@@ -46,7 +46,7 @@ def choose_normalisation(
     coupling = coupling_for(settings.readout.objective, bool(table.classes), panel.rows.y)
     holidays = Holidays.of(settings.holidays, panel.axis) if settings.holidays else None
     plain = Normalisation(panel.full_grid, coupling, holidays=holidays)
-    is_too_wide = table.columns.width > _MAX_TRIAL_INPUTS
+    is_too_wide = table.columns.width > MAX_DENSE_INPUTS
     if table.classes or table.has_few_events or is_too_wide or not timing.tries_states:
         return plain
     with one_core():

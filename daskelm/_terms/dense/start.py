@@ -39,7 +39,8 @@ from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, is_sure_gain
 
 _ROWS_PER_COLUMN = 250  # of H; the error is then within 0.2% of that from all rows
 _CHEAP_SHARE = 0.02  # So many of the rows add little to a fit's time, if they are in memory.
-_AMPLE_ROWS_PER_COLUMN = 20  # With so many, later terms gain nothing from leaving a row out.
+# With this many rows per weight, training residuals are within a few per cent of held-out ones.
+AMPLE_ROWS_PER_WEIGHT = 20
 _MAX_LEVERAGE = 0.999  # Otherwise a row that the fit nearly interpolates would get a huge score.
 # Scores that vary less than this share of the targets are not scaled up, which would fit noise.
 _MIN_SPREAD = 0.05
@@ -133,7 +134,7 @@ class RidgeStart:
                 others = total(*summaries[:segment], *summaries[segment + 1 :])
                 scorers.append(self._scorer(decompose(others) if summary and others else spectrum))
             return replace(ridge, segment_scorers=scorers)
-        if spectrum.n_rows < _AMPLE_ROWS_PER_COLUMN * len(spectrum.values):
+        if spectrum.n_rows < AMPLE_ROWS_PER_WEIGHT * len(spectrum.values):
             return replace(ridge, spectrum=spectrum)
         return ridge
 
