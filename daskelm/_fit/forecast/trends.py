@@ -61,7 +61,7 @@ def with_trends(
 
 def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
     """Return the numeric columns that rise or fall with the time."""
-    if len(sample) <= 2 or not isinstance(sample.X, np.ndarray):
+    if len(sample) < 2 or not isinstance(sample.X, np.ndarray):
         return []
     time = pd.Series(sample.time).rank().to_numpy()
     ranks = pd.DataFrame(np.nan_to_num(sample.X, nan=np.inf)).rank().to_numpy()
