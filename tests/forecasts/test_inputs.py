@@ -64,6 +64,27 @@ def test_a_promotion_that_no_backtest_has_met_keeps_its_effect():
     assert np.mean(biases) == pytest.approx(0, abs=0.1)
 
 
+@pytest.mark.parametrize("first_day", [100, 150])
+def test_a_long_promotion_ends_when_the_plan_says_so(first_day):
+    days, errors = np.arange(214), []
+    promotion = (days >= first_day) & (days < 200)
+    X, steps = table(8, 214, "D", promotion=np.tile(promotion, 8))
+    for seed in range(5):
+        levels = np.exp(np.random.default_rng(seed).normal(0, 0.002, (8, 214)).cumsum(axis=1))
+        means = SIZES * levels * (1 + 0.4 * (days % 7 > 4)) * (1 + promotion)
+        errors.append(relative_errors(X, steps, means, 14, 0.03))
+    # If it went on, the error would be 1.
+    assert np.abs(errors).mean() < 0.1
+
+
+def test_two_values_are_enough_for_a_forecast():
+    X, _ = table(1, 2, "D")
+    model = ELMRegressor(horizon=1, random_state=0).fit(X, [10.0, 11.0], time="when")
+    forecast = model.forecast()
+    assert forecast["when"].item() == pd.Timestamp("2019-01-08")
+    assert 10 <= forecast["prediction"].item() <= 12
+
+
 def test_updates_learn_a_season_that_the_fit_was_too_short_for():
     X, steps = table(8, 52, "MS")
     means = SIZES * (1 + 0.5 * np.sin(2 * np.pi * (np.arange(52) / 12 + np.arange(8)[:, None] / 8)))

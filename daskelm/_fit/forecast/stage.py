@@ -16,6 +16,7 @@ from daskelm._fit.forecast.errors import validated
 from daskelm._fit.forecast.future import REPEATED_STEPS
 from daskelm._fit.forecast.normalise import Normalisation
 from daskelm._fit.forecast.panel import Panel
+from daskelm._fit.forecast.timing import N_CUTS
 from daskelm._fit.forecast.trends import CLEAR_GAIN
 from daskelm._fit.plan import Plan
 from daskelm._fit.terms import FittedTerms
@@ -36,6 +37,7 @@ _MAX_SERIES_WITH_TWO_BANKS = 50_000  # times the outputs; a second bank would do
 # show it. So the weights are drawn towards the way without those terms, as if by so many rows.
 _PRIOR_ROWS = 50
 _USUAL_VARIATION = 1.5  # the factor by which what inputs explain differs between periods anyway
+_MAX_EFFECT = 100  # in usual changes; an all but constant series would outweigh the others
 
 
 def with_forecast(
@@ -115,16 +117,20 @@ def _penalties(mixture: Mixture, runs: Runs, panel: Panel, history: Floats) -> F
         return np.array([0, _PRIOR_ROWS / len(runs.rows)])
     # The backtests may have met no promotion, say, whose effect the first way would miss. So that
     # way is charged with what the static terms explain over the whole history, beyond what they do
-    # in the backtests. Both are measured on each series' changes, in units of the usual one.
+    # in the backtests' calmest part. Both are measured on each series' changes, over the usual one.
     lag = min(mixture.first.bank.periods, default=1)
-    changes = np.abs(history[..., lag:] - history[..., :-lag])
-    usual = known_mean(changes[ADJUSTED])[:, None]
-    squares = (changes / np.where(usual > 0, usual, np.nan)).clip(max=MAX_ERROR) ** 2
-    ratios = []
-    for part in squares, squares[..., max(runs.cuts.min() - lag, 0) :]:
-        of_targets, of_adjusted = np.nansum(part, axis=(1, 2))
-        ratios.append(of_targets / (of_adjusted or 1))
-    return np.array([max(ratios[0] / (ratios[1] or 1) - _USUAL_VARIATION, 0), 0])
+    changes = history[..., lag:] - history[..., :-lag]
+    usual = known_mean(np.abs(changes[ADJUSTED]))[:, None]
+    changes /= np.where(usual > 0, usual, np.nan)
+    explained = (changes[TARGETS] - changes[ADJUSTED]).clip(-_MAX_EFFECT, _MAX_EFFECT)
+    unexplained = changes[ADJUSTED].clip(-MAX_ERROR, MAX_ERROR)
+    squares = np.nansum(np.square([explained + unexplained, unexplained]), axis=1)
+    backtested = np.array_split(squares[:, max(runs.cuts.min() - lag, 0) :], N_CUTS, axis=1)
+    totals = np.array([part.sum(axis=1) for part in (squares, *backtested) if part.all(0).any()])
+    if not len(totals):
+        return np.zeros(2)
+    ratios = totals[:, TARGETS] / totals[:, ADJUSTED]
+    return np.array([max(ratios[0] / ratios.min() - _USUAL_VARIATION, 0), 0])
 
 
 def _weighted(
