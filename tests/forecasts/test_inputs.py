@@ -77,6 +77,19 @@ def test_a_long_promotion_ends_when_the_plan_says_so(first_day):
     assert np.abs(errors).mean() < 0.1
 
 
+def test_series_reopen_at_their_own_size_after_a_closure_in_the_last_months():
+    months, errors = np.arange(84), []
+    is_closed = (months >= 68) & (months < 72)
+    X, steps = table(8, 84, "MS", is_closed=np.tile(is_closed, 8))
+    for seed in range(6):
+        levels = np.exp(np.random.default_rng(seed).normal(0, 0.005, (8, 84)).cumsum(axis=1))
+        means = SIZES * levels * (1 + 0.2 * np.sin(months * np.pi / 6)) * (1 - 0.8 * is_closed)
+        errors.append(relative_errors(X, steps, means, 12, 0.03))
+    print("ERR", np.abs(errors).mean(axis=(1, 2)).round(3))
+    # Last year's values would be a quarter too low.
+    assert np.abs(errors).mean() < 0.12
+
+
 def test_two_values_are_enough_for_a_forecast():
     X, _ = table(1, 2, "D")
     model = ELMRegressor(horizon=1, random_state=0).fit(X, [10.0, 11.0], time="when")

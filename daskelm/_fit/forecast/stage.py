@@ -121,10 +121,11 @@ def _penalties(mixture: Mixture, runs: Runs, panel: Panel, history: Floats) -> F
     lag = min(mixture.first.bank.periods, default=1)
     changes = history[..., lag:] - history[..., :-lag]
     usual = known_mean(np.abs(changes[ADJUSTED]))[:, None]
-    changes /= np.where(usual > 0, usual, np.nan)
+    # An adjusted value is missing too where the static terms explain a target of nearly zero.
+    changes = np.nan_to_num(changes / np.where(usual > 0, usual, np.nan))
     explained = (changes[TARGETS] - changes[ADJUSTED]).clip(-_MAX_EFFECT, _MAX_EFFECT)
     unexplained = changes[ADJUSTED].clip(-MAX_ERROR, MAX_ERROR)
-    squares = np.nansum(np.square([explained + unexplained, unexplained]), axis=1)
+    squares = np.square([explained + unexplained, unexplained]).sum(axis=1)
     backtested = np.array_split(squares[:, max(runs.cuts.min() - lag, 0) :], N_CUTS, axis=1)
     totals = np.array([part.sum(axis=1) for part in (squares, *backtested) if part.all(0).any()])
     if not len(totals):

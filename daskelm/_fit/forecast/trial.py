@@ -115,18 +115,19 @@ def _periods(rows: Block) -> Ints:
 
 
 def _trial_error(normalisation: Normalisation, rows: Block, H: Floats, periods: Ints) -> float:
-    """Return the mean logarithm of the series' errors, under the better penalty.
+    """Return the mean logarithm of the series' errors, each time under the better penalty.
 
     ``H`` has the rows' hidden features. The first half of the ``periods`` train, and the others
-    test. Errors are measured twice. With each series' best state in each period, only the inputs'
-    effect is judged. With its state from the period before, so is how well the inputs follow a
-    change of level.
+    test. Errors are measured three times. With each series' best state in each period, only the
+    inputs' effect is judged. With its state from the period before, so is how well the inputs
+    follow a change of level. With all rows trained on, so is an input that is new in the test.
     """
     # The trial's own coupling has no logarithm, since it fits by least squares.
     is_relative = normalisation.coupling.is_relative and normalisation.levels
     coupling, is_test = Coupling("multiply" if is_relative else "add"), periods >= _N_PERIODS
-    training = replace(normalisation, coupling=coupling)(rows[~is_test])
-    if not training.weights.any():
+    training = replace(normalisation, coupling=coupling)(rows)
+    earlier_weights = np.where(is_test, 0, training.weights)
+    if not earlier_weights.any():
         return np.inf
     normalised, targets = training.y, rows.y
     if normalisation.coupling.kind == "add":
@@ -141,16 +142,19 @@ def _trial_error(normalisation: Normalisation, rows: Block, H: Floats, periods: 
 
     spread = means(series, np.abs(targets - means(series, targets)[series]))
     floor = np.where(spread > 0, _NEGLIGIBLE_ERROR * spread, 1)
-    centre = np.average(normalised, axis=0, weights=training.weights)
-    errors = []
-    for readout in ridge(H[~is_test], normalised - centre, training.weights, *_TRIAL_PENALTIES):
-        effects = coupling.effects(H @ readout + centre)
-        states = coupling.adjusted(means(cells, targets), means(cells, effects))
-        best, previous = np.nan_to_num(states[cells]), states[cells - 1]
-        logs = []
-        for state in best, np.where(np.isnan(previous), best, previous):
-            misses = np.abs(coupling.means(state, effects) - targets)
-            by_series = means(series, misses, np.where(is_test, rows.weights, 0))
-            logs.append(np.log(by_series + floor)[series[is_test]].mean())
-        errors.append(np.mean(logs))
-    return min(errors)
+
+    def log_errors(weights: Floats) -> Floats:
+        """Return the errors for each penalty, with the best states and with the previous ones."""
+        centre, logs = np.average(normalised, axis=0, weights=weights), []
+        for readout in ridge(H, normalised - centre, weights, *_TRIAL_PENALTIES):
+            effects = coupling.effects(H @ readout + centre)
+            states = coupling.adjusted(means(cells, targets), means(cells, effects))
+            best, previous = np.nan_to_num(states[cells]), states[cells - 1]
+            for state in best, np.where(np.isnan(previous), best, previous):
+                misses = np.abs(coupling.means(state, effects) - targets)
+                by_series = means(series, misses, np.where(is_test, rows.weights, 0))
+                logs.append(np.log(by_series + floor)[series[is_test]].mean())
+        return np.reshape(logs, (-1, 2))
+
+    held_out, trained_on = log_errors(earlier_weights), log_errors(training.weights)
+    return float(held_out.sum(axis=1).min() + trained_on[:, 0].min()) / 3
