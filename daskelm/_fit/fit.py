@@ -23,6 +23,7 @@ from daskelm._fit.plan import Plan
 from daskelm._fit.prepare import final_plan, first_plan
 from daskelm._fit.settings import Settings
 from daskelm._fit.terms import FittedTerms, fit_terms
+from daskelm._math.losses.regression import TweedieFamily
 from daskelm._model.model import Model
 from daskelm._model.support import support_of
 from daskelm._terms.dense.builders import layer_builder
@@ -116,10 +117,14 @@ def _matching_the_total(
     """
     rows = table.numeric_examples[:VALIDATION_ROWS]
     means = model.loss.inverse_link(model.predictor.with_offsets(rows))
-    predicted_total, total = rows.weights @ means, rows.weights @ rows.y
+    weights = rows.weights
+    if rows.offset is not None and isinstance(model.loss, TweedieFamily):
+        # As in the loss itself, or the noise of a few rows with large offsets would decide.
+        weights = weights * np.exp((1 - model.loss.power) * (rows.offset - rows.offset.mean()))
+    predicted_total, total = weights @ means, weights @ rows.y
     ratio = np.where(total > 0, total / predicted_total, 1)
     unsampled_share = max(1 - table.examples.repeats[:VALIDATION_ROWS].sum() / model.n_rows, 0)
-    variance = unsampled_share * rows.weights**2 @ (rows.y / ratio - means) ** 2
+    variance = unsampled_share * weights**2 @ (rows.y / ratio - means) ** 2
     standard_error = np.sqrt(variance) / predicted_total
     gap = np.log(ratio)
     shift = np.sign(gap) * (np.abs(gap) - _CLOSE_TOTAL - 2 * standard_error).clip(0)

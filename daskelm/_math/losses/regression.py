@@ -116,7 +116,7 @@ _MIN_MEAN = 1e-15  # The gradient at a score of zero is 1 - mean, which rounds s
 _MIN_POSITIVE_SHARE = 1e-3  # This keeps a divisor above zero if hardly any target is.
 
 
-class _TweedieFamily(Loss):
+class TweedieFamily(Loss):
     """Half the deviance of targets whose variance grows as their mean to the ``power``.
 
     The mean is ``exp(score)``.
@@ -196,7 +196,7 @@ class _TweedieFamily(Loss):
 
 
 @dataclass(frozen=True)
-class Tweedie(_TweedieFamily):
+class Tweedie(TweedieFamily):
     """The loss for amounts that are often zero, with a ``power`` from 1 to 2 of the user's."""
 
     power: float = 1.5
@@ -210,14 +210,14 @@ class Tweedie(_TweedieFamily):
         return f"Tweedie loss of power {self.power:g}"
 
 
-class Poisson(_TweedieFamily):
+class Poisson(TweedieFamily):
     """The loss for counts, whose variance is proportional to their mean."""
 
     power = 1.0
     display_name = "Poisson loss"
 
 
-class Gamma(_TweedieFamily):
+class Gamma(TweedieFamily):
     """The loss for positive amounts, whose standard deviation is proportional to their mean."""
 
     power = 2.0
