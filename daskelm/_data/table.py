@@ -247,8 +247,8 @@ class TrainingTable:
 
     @property
     def repeated_share(self) -> float:
-        """The share of the rows whose inputs are those of an earlier row."""
-        inputs = self.scan.inputs if self.scan else None
+        """The share of the rows whose inputs are those of an earlier row, but for tallies."""
+        inputs = self.scan.inputs if self.scan and not self.repeats.are_tallied else None
         return 0.0 if inputs is None else float(1 - 1 / inputs.repeats.mean())
 
     @cached_property

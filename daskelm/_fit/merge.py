@@ -102,9 +102,10 @@ def add_to_summary(
         check_targets(table.rows, targets, table.examples.y, new_summary.n_rows, old.loss)
     warn_of_drifted_rows(drift, old.columns, old.n_rows)
 
-    # A best model keeps to its groups. GCV and leave-one-out would take every row singly.
+    # A best model keeps to its groups and tallies. GCV and leave-one-out take every row singly.
     has_groups = old.is_updatable and old.dependence_given
-    if has_groups:
+    keeps_penalty = has_groups or (old.is_updatable and table.repeats.are_tallied)
+    if keeps_penalty:
         options = replace(settings.readout, alpha=old.readout.choice.alpha, l1_ratio=0)
         settings = replace(settings, readout=options)
     summary += new_summary
@@ -118,7 +119,7 @@ def add_to_summary(
     )
     if old.outlook:  # Its backtests are out of date, and single rows tell nothing of a forecast.
         return replace(model, validation={}), None
-    if has_groups:
+    if keeps_penalty:
         return model, None
     has_exposure = old.exposure is not None
     return model, validate_plain_elm(

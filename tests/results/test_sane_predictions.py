@@ -5,6 +5,7 @@ A *hard bound* is an end of the targets' range that many targets equal exactly, 
 
 import numpy as np
 import pytest
+from scipy.special import expit
 
 from daskelm import ELMClassifier, ELMRegressor, load
 from tests.helpers import regression
@@ -41,6 +42,38 @@ def test_a_log_link_stays_near_its_targets():
     far = np.random.default_rng(0).uniform(0, 1.5 * X.max(), (500, 2))
     assert model.predict(far).max() < 1.26 * X.max()
     np.testing.assert_allclose(exported(model, far), model.predict(far), rtol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_large_offsets_do_not_set_the_level(seed):
+    rng = np.random.default_rng(seed)
+    X, offset = rng.normal(size=(3000, 3)), rng.normal(5, 4, 3000)
+    means = np.exp(0.4 * X[:, 0] + offset)
+    model = ELMRegressor(loss="gamma", random_state=0)
+    model.fit(X, rng.gamma(2, means / 2), offset=offset)
+    assert np.mean(model.predict(X, offset=offset) / means) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.filterwarnings("error:validation_ may be too kind")
+@pytest.mark.parametrize("n_cells", [100, 1000])
+def test_a_table_of_frequencies_is_learned_and_updated(n_cells):
+    rng = np.random.default_rng(0)
+
+    def chances(X):
+        return expit(X[:, 0] + np.sin(2 * X[:, 1]) - 2)
+
+    def tallies():
+        X = rng.normal(size=(n_cells, 3))
+        n_events = rng.binomial(200, chances(X))
+        weights = np.r_[n_events, 200 - n_events]
+        return {"X": np.r_[X, X], "y": np.repeat([1, 0], n_cells), "sample_weight": weights}
+
+    new = rng.uniform(-1.5, 1.5, (1000, 3))
+    model = ELMClassifier(random_state=0)
+    for learn in model.fit, model.partial_fit:
+        learn(**tallies())
+        error = np.abs(model.predict_proba(new)[:, 1] - chances(new)).mean()
+        assert error < 0.5 / np.sqrt(n_cells)
 
 
 def test_tweedie_tiles_keep_the_total():

@@ -41,12 +41,16 @@ class Repeats:
     coincide
         Whether they are equal by coincidence, and are not copies.
     several_targets
-        Whether equal inputs often come with different targets.
+        Whether equal inputs often come with different targets, which may judge each other.
+    are_tallied
+        Whether equal rows have been summed into one, as in a table of frequencies. The "yes" row of
+        some inputs then tells against their "no" row, and so both must be held out together.
     """
 
     share: float = 0.0
     coincide: bool = False
     several_targets: bool = False
+    are_tallied: bool = False
 
     @classmethod
     def of(cls, scan: Scan | None, columns: Columns) -> "Repeats":
@@ -62,6 +66,10 @@ class Repeats:
         is_ambiguous = _occurrences(input_keys) > 1  # The inputs occur with another target too.
         share = float(1 - 1 / n_rows.mean())
         if share < _MIN_RELEVANT_SHARE:
+            n_earlier_with_inputs = np.mean(_occurrences(input_keys) - 1) / 2
+            chance_of_target = np.mean(_occurrences(target_keys) - 1) / len(target_keys)
+            if n_earlier_with_inputs * chance_of_target > MIN_LARGE_SHARE:
+                return cls(share, are_tallied=True)  # Chance alone would have repeated far more.
             coincide = False
         elif n_rows.max() > _MAX_SHARE_OF_ONE_ROW * scan.n_rows:
             coincide = True
@@ -75,8 +83,8 @@ class Repeats:
 
     @property
     def many_copies(self) -> bool:
-        """Whether so many rows are copies that leaving out single rows would mislead."""
-        return not self.coincide and self.share >= MIN_LARGE_SHARE
+        """Whether so many rows belong together that leaving out single rows would mislead."""
+        return self.are_tallied or (not self.coincide and self.share >= MIN_LARGE_SHARE)
 
 
 def _inputs_repeat_by_chance(scan: Scan, columns: Columns) -> bool:
