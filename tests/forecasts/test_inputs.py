@@ -3,8 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 
-from daskelm import ELMRegressor
+from daskelm import ELMClassifier, ELMRegressor
 
 
 def table(n_series, n_steps, step, **inputs):
@@ -85,7 +86,6 @@ def test_series_reopen_at_their_own_size_after_a_closure_in_the_last_months():
         levels = np.exp(np.random.default_rng(seed).normal(0, 0.005, (8, 84)).cumsum(axis=1))
         means = SIZES * levels * (1 + 0.2 * np.sin(months * np.pi / 6)) * (1 - 0.8 * is_closed)
         errors.append(relative_errors(X, steps, means, 12, 0.03))
-    print("ERR", np.abs(errors).mean(axis=(1, 2)).round(3))
     # Last year's values would be a quarter too low.
     assert np.abs(errors).mean() < 0.12
 
@@ -110,3 +110,16 @@ def test_updates_learn_a_season_that_the_fit_was_too_short_for():
     assert "seasons of 12 months" in model.summary() and "Refit" in model.summary()
     # Without a season, the error is 0.4.
     assert np.abs(model.predict(X[steps >= 40]) / means[:, 40:].ravel() - 1).mean() < 0.25
+
+
+def test_a_class_that_has_become_common_is_forecast_at_its_new_rate():
+    days, misses = np.arange(12_000) // 30, []
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        X = pd.DataFrame({"x": rng.normal(size=len(days)), "day": days})
+        chances = expit(X["x"] - 3 * (days < 317))
+        y, is_past = rng.random(len(days)) < chances, days < 367
+        model = ELMClassifier(random_state=0).fit(X[is_past], y[is_past], time="day")
+        misses.append(model.predict_proba(X[~is_past])[:, 1].mean() - 0.5)
+    # Log odds that were linear in the change of the rate would overshoot by a quarter.
+    assert np.abs(misses).mean() < 0.15

@@ -184,6 +184,6 @@ def slow_knots(grid: CellGrid, last_step: int, has_season: bool) -> Floats:
 def coupling_for(loss: Loss, is_classification: bool, targets: Floats) -> Coupling:
     """Return the coupling that a loss's link calls for, unless the trial prefers to multiply."""
     if is_classification and not loss.quadratic:
-        shares = np.mean(targets > 0, axis=0)
-        return Coupling("logit", curvature=float(np.mean(shares * (1 - shares))) or 1.0)
+        shares = (np.sum(targets > 0, axis=0) + 1) / (len(targets) + 2)  # None may be 0 or 1.
+        return Coupling("logit", tuple(shares.tolist()))
     return Coupling("log" if loss.has_log_link else "add", is_robust=loss.robust)

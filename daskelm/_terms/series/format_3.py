@@ -78,8 +78,8 @@ class Levels(SeriesTerm):
         period = max(periods, default=1)
         times = axis.times(axis.last_step + 1 + np.arange(period))
         scores = self.at(np.repeat(np.arange(n_series), period), np.tile(times, n_series))
-        cycle: Floats = scores.reshape(n_series, period, -1).swapaxes(1, 2).reshape(-1, period)
-        values = np.tile(np.exp(cycle) if coupling.kind == "log" else cycle * coupling.curvature, 2)
+        cycles = coupling.states(scores).reshape(n_series, period, -1)
+        values = np.tile(cycles.swapaxes(1, 2).reshape(-1, period), 2)
         first_step = axis.last_step + 1 - values.shape[1]
         mixture = Mixture.fit(coupling, {ADJUSTED: values}, first_step, periods, axis.horizon, 0.0)
         # A history without noise can teach nothing to the regression that corrects the smoothers.

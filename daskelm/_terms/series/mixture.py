@@ -21,7 +21,7 @@ from typing import Literal
 
 import numpy as np
 from scipy.optimize import nnls
-from scipy.special import expit, softmax
+from scipy.special import expit, logit, softmax
 
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
@@ -57,12 +57,12 @@ class Coupling:
     add       ``state + score``
     multiply  ``state * (1 + score)``
     log       ``state * exp(score)``, for a loss with a log link
-    logit     ``state + probability(score)``; the log odds move by ``state / curvature``
+    logit     ``state + probability(score)``; the log odds move as those of the ``shares`` do
     ========  ===============================================================================
     """
 
     kind: Literal["add", "multiply", "log", "logit"]
-    curvature: float = 1.0  # under "logit", p * (1 - p) at the classes' mean probabilities
+    shares: tuple[float, ...] = ()  # under "logit", each output's mean probability
     is_robust: bool = False  # Under Huber's loss, the states ignore outliers too.
     shift: float | None = None  # Some old model files add this to the targets, under "log".
 
@@ -117,8 +117,21 @@ class Coupling:
         if self.kind == "log":
             return np.log(states.clip(_MIN_RATIO))
         if self.kind == "logit":
-            return (states / self.curvature).clip(-_MAX_LOG_ODDS, _MAX_LOG_ODDS)
+            shares, least = np.array(self.shares), np.exp(-_MAX_LOG_ODDS)
+            log_odds = np.log((1 + states / shares).clip(least))
+            if len(shares) == 1:  # The other class has no score of its own.
+                log_odds -= np.log((1 - states / (1 - shares)).clip(least))
+            return log_odds.clip(max=_MAX_LOG_ODDS)
         return states
+
+    def states(self, intercepts: Floats) -> Floats:
+        """Invert `intercepts`. In both, the last axis runs over the outputs."""
+        if self.kind == "logit":
+            shares = np.array(self.shares)
+            if len(shares) == 1:
+                return expit(logit(shares) + intercepts) - shares
+            return shares * np.expm1(intercepts)
+        return np.exp(intercepts) if self.kind == "log" else intercepts
 
 
 @dataclass(frozen=True)
