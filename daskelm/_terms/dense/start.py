@@ -38,7 +38,6 @@ from daskelm._terms.rows import MAX_VALIDATION_ROWS, RowsInMemory, TrainingRows,
 from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, is_sure_gain
 
 _ROWS_PER_COLUMN = 250  # of H; the error is then within 0.2% of that from all rows
-_CHEAP_SHARE = 0.02  # So many of the rows add little to a fit's time, if they are in memory.
 # With this many rows per weight, training residuals are within a few per cent of held-out ones.
 AMPLE_ROWS_PER_WEIGHT = 20
 _MAX_LEVERAGE = 0.999  # Otherwise a row that the fit nearly interpolates would get a huge score.
@@ -122,7 +121,6 @@ class RidgeStart:
     def summaries(self, rows: TrainingRows, all_rows: bool = False) -> Sequence[Summary | None]:
         """Return the summary of each segment, from as many rows as the read-out can use."""
         share = 1.0 if all_rows else summarised_share(self.layer.width, rows.n_rows)
-        share = max(share, min(rows.sample_share, _CHEAP_SHARE))
         return rows.subset(share).reduce("summarise", _summarise, self).items
 
     def ridge_of(self, summaries: Sequence[Summary | None], spectrum: Spectrum) -> "LeftOutScores":
