@@ -157,4 +157,4 @@ def _trial_error(normalisation: Normalisation, rows: Block, H: Floats, periods: 
         return np.reshape(logs, (-1, 2))
 
     held_out, trained_on = log_errors(earlier_weights), log_errors(training.weights)
-    return float(np.mean([*min(held_out, key=sum), trained_on[:, 0].min()]))
+    return float(held_out.sum(axis=1).min() + trained_on[:, 0].min()) / 3

@@ -26,7 +26,7 @@ _MAX_NAMING_COLUMNS = 3
 # and no more than this share of those do.
 _TELLING_PAIRS, _FEW_PAIRS = 5, 0.05
 _MIN_ROWS_PER_SERIES = 2  # on average
-_DAYS_IN_A_WEEK = round(WEEK / DAY)
+_DAYS_IN_A_WEEK = 7
 ALL_WEEKDAYS = 2**_DAYS_IN_A_WEEK - 1
 # A series has ended if it is silent for so many seasons and for so many of its usual pauses.
 _SILENT_SEASONS, _SILENT_PAUSES = 2, 10

@@ -26,7 +26,7 @@ from daskelm._math.arrays import Floats, Ints
 MAX_STEPS = 1_000_000  # of a horizon
 MAX_PERIOD = 400  # steps in a season; a year of days fits, and a week of half hours
 MAX_WEEKLY_STEP = 1.5 * WEEK  # With a longer step, a table is at most fortnightly.
-_MINUTE = timedelta(minutes=1).total_seconds()
+_MINUTE = HOUR / 60
 LAST_DAY = 31  # stands for the end of any month
 _MAX_LATENESS = 0.05  # the share of a step by which a time may miss its slot
 _MIN_SHARE_ON_TIME = 0.9
