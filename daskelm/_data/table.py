@@ -247,7 +247,7 @@ class TrainingTable:
 
     @property
     def repeated_share(self) -> float:
-        """The share of the rows whose inputs are those of an earlier row, but for tallies."""
+        """The share of the rows that repeat another's inputs, or 0 for a table of frequencies."""
         inputs = self.scan.inputs if self.scan and not self.repeats.are_tallied else None
         return 0.0 if inputs is None else float(1 - 1 / inputs.repeats.mean())
 

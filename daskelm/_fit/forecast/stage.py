@@ -125,6 +125,7 @@ def _penalties(mixture: Mixture, runs: Runs, panel: Panel, history: Floats) -> F
     changes = np.nan_to_num(changes / np.where(usual > 0, usual, np.nan))
     explained = (changes[TARGETS] - changes[ADJUSTED]).clip(-_MAX_EFFECT, _MAX_EFFECT)
     unexplained = changes[ADJUSTED].clip(-MAX_ERROR, MAX_ERROR)
+    # These are the squared changes of the targets and of the adjusted ones, of shape (2, n_steps).
     squares = np.square([explained + unexplained, unexplained]).sum(axis=1)
     backtested = np.array_split(squares[:, max(runs.cuts.min() - lag, 0) :], N_CUTS, axis=1)
     totals = np.array([part.sum(axis=1) for part in (squares, *backtested) if part.all(0).any()])
