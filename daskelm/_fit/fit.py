@@ -19,7 +19,7 @@ from daskelm._fit.extremes import check_targets
 from daskelm._fit.forecast.panel import read_panel
 from daskelm._fit.forecast.stage import with_forecast
 from daskelm._fit.forecast.trial import choose_normalisation
-from daskelm._fit.plan import Plan
+from daskelm._fit.plan import Plan, plan_after_break
 from daskelm._fit.prepare import final_plan, first_plan
 from daskelm._fit.settings import Settings
 from daskelm._fit.terms import FittedTerms, fit_terms
@@ -64,6 +64,8 @@ def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
         normalisation = choose_normalisation(table, panel, timing, settings, plan.dense.seed)
         if timing.tries_states:
             table = table.restated(normalisation, has_new_targets=bool(normalisation.levels))
+        if normalisation.break_time is not None:
+            plan = plan_after_break(table, plan, normalisation.break_time)
     fitted = fit_terms(table, plan)
     model, validation = _assemble(fitted, table, plan), fitted.validation
     if timing:

@@ -305,6 +305,7 @@ class InterleavedPeriods(Splitter):
     @classmethod
     def of(cls, sample: Block, min_length: float) -> "InterleavedPeriods":
         """Choose periods with equal shares of the sample, if possible of ``min_length`` or more."""
+        sample = sample[can_validate(sample)]
         times = sample.time
         n_periods = _MAX_PERIODS
         if min_length:

@@ -84,6 +84,11 @@ class Timing:
     def series(self) -> tuple[int, ...]:
         return self.sampled.series
 
+    def backtested_within(self, sample: Block) -> "Timing":
+        """Return the timing whose cuts divide these rows, which are the latest ones."""
+        cuts = _cuts(sample.time, self.axis, ForwardSplit.of(sample), len(self.sampled))
+        return replace(self, cuts=cuts)
+
 
 def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[TrainingTable, Timing]:
     """Return the timing, and the table with a forecast's calendar and trends among its columns."""

@@ -10,6 +10,7 @@ from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import one_core
 from daskelm._data.table import TrainingTable
+from daskelm._fit.forecast.breaks import with_break
 from daskelm._fit.forecast.normalise import (
     FEW_SERIES,
     Normalisation,
@@ -46,25 +47,27 @@ def choose_normalisation(
     coupling = coupling_for(settings.readout.objective, bool(table.classes), panel.rows.y)
     holidays = Holidays.of(settings.holidays, panel.axis) if settings.holidays else None
     plain = Normalisation(panel.full_grid, coupling, holidays=holidays)
-    is_too_wide = table.columns.width > MAX_DENSE_INPUTS
-    if table.classes or table.has_few_events or is_too_wide or not timing.tries_states:
+    if table.has_few_events or table.columns.width > MAX_DENSE_INPUTS or not timing.tries_states:
         return plain
+    layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, table.columns, None).layer
+    best = replace(plain, grid=panel.grid)
     with one_core():
-        best = _best_normalisation(table, panel, timing, replace(plain, grid=panel.grid), seed)
-    if best.levels is None:
-        return plain
-    return replace(best, grid=plain.grid).fitted_to(panel.all_rows, panel.axis.last_step)
+        if not table.classes:
+            best = _best_normalisation(table, panel, timing, best, layer)
+        if panel.has_varying_inputs:
+            best = with_break(best, panel, layer, table.numeric_examples)
+    best = replace(best, grid=plain.grid)
+    return best.fitted_to(panel.all_rows, panel.axis.last_step) if best.levels else best
 
 
 def _best_normalisation(
-    table: TrainingTable, panel: Panel, timing: Timing, plain: Normalisation, seed: int
+    table: TrainingTable, panel: Panel, timing: Timing, plain: Normalisation, layer: Layer
 ) -> Normalisation:
     """Return the normalisation of the panel under which a small ELM best predicts later rows."""
     rows, last_step = panel.rows, panel.axis.last_step
     is_later = rows.time >= timing.cuts[0]
     if is_later.all() or not is_later.any():
         return plain
-    layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, table.columns, None).layer
     candidates = [plain]
     adds = plain.coupling.kind == "add"
     if adds and rows.offset is None and not table.columns.monotone:
