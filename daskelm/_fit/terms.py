@@ -28,7 +28,13 @@ from daskelm._terms.dense.stage import as_plain_ridge, size_of
 from daskelm._terms.dense.term import Dense, dense_of, shifted
 from daskelm._terms.dense.validation import validate_plain_elm
 from daskelm._terms.dense.working_targets import WorkingTargets
-from daskelm._terms.rows import RowsInMemory, TrainingRows, plus_scores, plus_terms, split_rows
+from daskelm._terms.rows import (
+    RowsInMemory,
+    TrainingRows,
+    plus_term_on_threads,
+    plus_terms,
+    split_rows,
+)
 from daskelm._terms.stage import Addition, Blend, StageData
 
 _ALIKE = 2  # Targets whose sizes lie within this ratio are left as they are.
@@ -179,7 +185,7 @@ def _fit_with_sparse_terms(
     data = StageData(
         table=replace(plan.table, columns=columns),
         training=split.training.plus(dense),
-        validation=plus_scores(split.validation, dense.scores(split.validation.X)),
+        validation=plus_term_on_threads(split.validation, dense),
         axes=with_identifiers(axes, columns, examples, split.final.blocks, plan.table.n_rows),
         sample_X=sample.X,
         constant=loss.best_constant(sample.base, sample.y, sample.weights),
@@ -200,7 +206,7 @@ def _fit_with_sparse_terms(
         data = replace(
             data,
             training=data.training.apply(blend.block).plus(term),
-            validation=plus_scores(blend.block(data.validation), term.scores(data.validation.X)),
+            validation=plus_term_on_threads(blend.block(data.validation), term),
             without_last_term=data,
         )
     steps = tuple(additions.values())

@@ -32,6 +32,9 @@ def dense(matrix: Matrix) -> Floats:
 
 def take_rows(table: Any, index: Bools | Ints | slice) -> Any:
     """Return rows of an array or a data frame by position, or ``None`` if the table is ``None``."""
+    if isinstance(table, np.ndarray) and isinstance(index, np.ndarray) and index.dtype != bool:
+        # This is several times quicker than indexing, if it follows the order of the memory.
+        return table.T.take(index, axis=-1).T if table.flags.fnc else table.take(index, axis=0)
     return None if table is None else getattr(table, "iloc", table)[index]
 
 

@@ -240,6 +240,12 @@ def plus_terms(block: Block, terms: Sequence[Term]) -> Block:
     return plus_scores(block, total_scores(terms, block.X)) if terms else block
 
 
+def plus_term_on_threads(block: Block, term: Term) -> Block:
+    """Return a long block with a term's scores added to its ``base``."""
+    parts = RowsInMemory.of(block).map(lambda part: term.scores(part.X))
+    return plus_scores(block, np.concatenate(parts))
+
+
 def _add_training_scores(block: Block, term: Term) -> Block:
     return plus_scores(block, term.training_scores(block))
 

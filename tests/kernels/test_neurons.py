@@ -86,7 +86,7 @@ def test_sweeps_over_columns_are_their_definitions(seed, n_rows, dtype, layout):
     np.testing.assert_array_equal(hash_rows(layout(X), seed), hashes)
 
     out, parameters = np.empty((4, n_rows)), np.array([[m, 2, 0.25, -1, 3] for m in mean])
-    standardise(layout(X), parameters, out)
+    standardise(layout(X), np.arange(X.shape[1]), parameters, out)
     np.testing.assert_allclose(out.T, np.nan_to_num(2 * (in_float64 - mean), nan=0.25).clip(-1, 3))
 
 

@@ -177,14 +177,14 @@ class Inputs:
         values = X if X_in_range is None else X_in_range
         # The hidden layer's kernels read and write one column at a time.
         Z = np.empty((len(X), self.width), order="F")
+        numbers, parameters = self.layout.numbers, self._kernel_parameters
+        standardise(as_floats(values), numbers, parameters, Z.T)
         if self.layout.derived:
-            numbers = self.layout.numbers
-            Z[:, : len(numbers)] = values[:, numbers]
-            Z[:, len(numbers) :] = 0
+            first = len(numbers)
+            Z[:, first:] = 0
             for column, span in self.layout.derived.items():
                 self.columns[column].derive(X[:, column], Z[:, span])
-            values = Z
-        standardise(as_floats(values), self._kernel_parameters, Z.T)
+            standardise(Z, np.arange(first, self.width), parameters[first:], Z.T[first:])
         return Z
 
     @cached_property

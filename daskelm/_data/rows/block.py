@@ -88,6 +88,8 @@ class Block:
         return self.X.shape[0]
 
     def __getitem__(self, rows: Bools | Ints | slice) -> "Block":
+        if isinstance(rows, np.ndarray) and rows.dtype == bool:
+            rows = np.flatnonzero(rows)  # All fields then share the work of reading the mask.
         taken = {name: take_rows(values, rows) for name, values in self.per_row().items()}
         return replace(self, **taken)
 

@@ -9,6 +9,7 @@ would remove every "yes" of some inputs from training at once. `Repeats` tells t
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from daskelm._data.columns.columns import Columns
 from daskelm._data.rows.block import Block
@@ -153,9 +154,8 @@ class FoldKeys:
     def mark(self, block: Block) -> Block:
         """Return a block of numbers with each row's ``fold_key`` set."""
         hashes = _row_hashes(block, self.seed, self.with_targets)
-        nearest = np.searchsorted(self.hashes[:-1], hashes)
-        keys = np.where(self.hashes[nearest] == hashes, self.numbers[nearest], hashes)
-        return replace(block, fold_key=keys)
+        places = pd.Index(self.hashes).get_indexer(hashes)
+        return replace(block, fold_key=np.where(places < 0, hashes, self.numbers[places]))
 
 
 def _row_hashes(block: Block, seed: int, with_targets: bool) -> Ints:

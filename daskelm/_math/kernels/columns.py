@@ -105,17 +105,21 @@ def sum_bit_patterns(X: Floats, factors: Ints) -> Ints:
 
 
 @kernel(
-    *((readonly(dtype, 2, "A"), readonly(float64, 2), float64[:, ::1]) for dtype in FLOAT_TYPES)
+    *(
+        (readonly(dtype, 2, "A"), readonly(int64), readonly(float64, 2), float64[:, ::1])
+        for dtype in FLOAT_TYPES
+    )
 )
-def standardise(X: Floats, parameters: Floats, out: Floats) -> None:
-    """Write the standardised table, transposed, to ``out``, of shape (n_columns, n_rows).
+def standardise(X: Floats, selected: Ints, parameters: Floats, out: Floats) -> None:
+    """Write the selected columns, standardised and transposed, to the first rows of ``out``.
 
-    ``parameters`` has the row (centre, gain, fill_value, low, high) for each column. A value
+    ``parameters`` has the row (centre, gain, fill_value, low, high) for each of them. A value
     becomes ``(value - centre) * gain``, or the fill value if it is missing, and is then clipped.
     """
     for start in range(0, len(X), _RUN_ROWS):
-        for j, (centre, gain, fill_value, low, high) in enumerate(parameters):
-            column = X[start:, j]
+        for j, position in enumerate(selected):
+            centre, gain, fill_value, low, high = parameters[j]
+            column = X[start:, position]
             run = out[j, start : start + _RUN_ROWS]
             for i in range(len(run)):
                 run[i] = column[i]

@@ -20,7 +20,7 @@ from daskelm._data.codes.axes import Axis
 from daskelm._data.codes.coded import Coded
 from daskelm._data.codes.identifiers import MAX_RANKED_INTEGERS
 from daskelm._data.rows.runtime import Map
-from daskelm._math.arrays import Floats, spans
+from daskelm._math.arrays import Floats, Ints, spans
 from daskelm._math.losses.base import Loss
 from daskelm._terms.tiles import kernels
 from daskelm._terms.tiles.backfit import ScaledDerivatives
@@ -43,6 +43,7 @@ _MIN_CANDIDATES = 6
 _MAX_CANDIDATES = 24
 _MAX_LOOK_UPS = 1e9
 _LOOK_UPS_PER_TASK = 400_000  # These take about a millisecond, which is worth handing to a thread.
+_MIN_SCORES_FOR_THREADS = _LOOK_UPS_PER_TASK / 2  # A winner's steps take two look-ups for each.
 _TOTAL_LEARNING_RATE = 16  # This is the sum over the tilings. More would fit the sample's noise.
 # Each candidate is tried with these ridge penalties on its tiles, in rows of average curvature.
 _SHRINKAGES = 4 ** np.arange(6, dtype=np.float32)
@@ -66,8 +67,8 @@ class CandidateSampler:
         self._is_monotone = np.array([axis.direction != 0 for axis in axes])
         self._winners = np.empty((0, len(axes)))
 
-    def add_winner(self, shape: Floats) -> None:
-        self._winners = np.vstack([self._winners, shape])
+    def add_winners(self, shapes: Floats) -> None:
+        self._winners = np.vstack([self._winners, shapes])
 
     def shapes(self, count: int) -> Floats:
         """Return new shapes, and winners with other bins and perhaps an axis dropped or added.
@@ -176,6 +177,12 @@ def choose_tilings(
             sample.codes, *tilings, derivatives, _SHRINKAGES, sample.segments, n_segments
         )
 
+    def steps_of(derivatives: Floats, winner: tuple[Ints, int, int, float]) -> Floats:
+        *tiling, shrinkage = winner
+        return kernels.left_out_steps(
+            sample.codes, *tiling, derivatives, shrinkage, sample.segments, n_segments
+        )
+
     tiles_left = max_weights // len(sample.Y)
     chosen = []
     relative_gains = []
@@ -193,14 +200,13 @@ def choose_tilings(
         winners = np.argsort(-best_gains, kind="stable")[: min(per_round, tilings_left)]
         if not count:
             winners = winners[best_gains[winners] > 0]
-        for index in winners:
-            tiling, shrinkage = candidates.one(index), _SHRINKAGES[gains[index].argmax()]
-            scaled.changes -= learning_rate * kernels.left_out_steps(
-                sample.codes, *tiling, derivatives, shrinkage, sample.segments, n_segments
-            )
-            sampler.add_winner(shapes[index])
-            chosen.append((*tiling, float(shrinkage)))
-            tiles_left -= candidates.sizes[index]
+        new = [(*candidates.one(i), float(_SHRINKAGES[gains[i].argmax()])) for i in winners]
+        mapping = threads if sample.Y.size >= _MIN_SCORES_FOR_THREADS else map
+        for steps in mapping(partial(steps_of, derivatives), new):
+            scaled.changes -= learning_rate * steps
+        sampler.add_winners(shapes[winners])
+        chosen += new
+        tiles_left -= candidates.sizes[winners].sum()
 
         recent_gains = relative_gains[-_PATIENCE:]
         has_stalled = len(recent_gains) == _PATIENCE and np.mean(recent_gains) < min_gain

@@ -20,6 +20,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.special import ndtri
 
+from daskelm._data.rows.runtime import on_threads
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
 from daskelm._math.kernels.shaping import adam
 from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS
@@ -77,7 +78,7 @@ def dependence_scores(Z: Floats, Y: Floats) -> Floats:
     responses /= np.where(deviations, deviations, 1)
     responses = np.column_stack([np.ones(len(Y)), responses])  # The ones will count the rows.
 
-    sums_above_edges = np.stack([np.greater(Z, edge).T @ responses for edge in _EDGES])
+    sums_above_edges = on_threads(lambda edge: np.greater(Z, edge).T @ responses, list(_EDGES))
     sums = -np.diff(sums_above_edges, axis=0, append=0)
     counts, sums = sums[..., :1], sums[..., 1:]  # (n_bins, n_inputs, n_responses)
     chi_squares = np.sum(sums**2 / counts.clip(min=1), axis=0)
