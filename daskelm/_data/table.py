@@ -201,7 +201,7 @@ class TrainingTable:
         assert self.scan
         block = restatement(self.columns.read(self.examples.block))
         examples = self.examples.with_fields(
-            y=block.y, sample_weight=block.weights, time=block.time, may_validate=block.may_validate
+            y=block.y, sample_weight=block.weights, time=block.time
         )
         scan = replace(self.scan, examples=examples[block.weights > 0])
         if has_new_targets:

@@ -16,10 +16,11 @@ from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._fit.assess import assess
 from daskelm._fit.extremes import check_targets
+from daskelm._fit.forecast.breaks import with_breaks
 from daskelm._fit.forecast.panel import read_panel
 from daskelm._fit.forecast.stage import with_forecast
 from daskelm._fit.forecast.trial import choose_normalisation
-from daskelm._fit.plan import Plan, plan_after_break
+from daskelm._fit.plan import Plan, make_plan
 from daskelm._fit.prepare import final_plan, first_plan
 from daskelm._fit.settings import Settings
 from daskelm._fit.terms import FittedTerms, fit_terms
@@ -61,11 +62,16 @@ def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
     raw_table = table
     if timing := plan.timing:  # The terms then learn what the series' own history leaves.
         panel = read_panel(table, timing, plan.dense.seed)
-        normalisation = choose_normalisation(table, panel, timing, settings, plan.dense.seed)
+        normalisation, breaks = choose_normalisation(
+            table, panel, timing, settings, plan.dense.seed
+        )
+        if breaks:
+            assert timing.axis.column is not None
+            table = raw_table = with_breaks(table, timing.axis.column, breaks)
+            timing = timing.after_break(breaks[-1], table.numeric_examples)
+            plan = make_plan(table, settings, plan.roles.seed, plan.dense.seed, None, timing)
         if timing.tries_states:
             table = table.restated(normalisation, has_new_targets=bool(normalisation.levels))
-        if normalisation.break_time is not None:
-            plan = plan_after_break(table, plan, normalisation.break_time)
     fitted = fit_terms(table, plan)
     model, validation = _assemble(fitted, table, plan), fitted.validation
     if timing:

@@ -26,7 +26,6 @@ from daskelm._data.split.splitters import (
 )
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._errors import UserError
-from daskelm._fit.forecast.future import time_as_text
 from daskelm._fit.forecast.timing import Timing
 from daskelm._fit.settings import Settings, without_tiles
 from daskelm._math.arrays import Floats
@@ -189,17 +188,6 @@ def make_plan(
     return plan
 
 
-def plan_after_break(table: TrainingTable, plan: Plan, time: float) -> Plan:
-    """Return the plan that validates and backtests only on the rows after a structural break."""
-    assert plan.timing
-    sample = table.numeric_examples
-    timing = plan.timing.backtested_within(sample[sample.time >= time])
-    plan = make_plan(table, plan.settings, plan.roles.seed, plan.dense.seed, None, timing)
-    when = time_as_text(time, timing.axis, table.columns)
-    reason = f"the inputs' effect changed at about {when}, so those before count little"
-    return replace(plan, skipped=plan.skipped | {"Earlier rows": reason})
-
-
 def obstacle_to_sparse_terms(table: TrainingTable, settings: Settings) -> str | None:
     """Return why sparse terms, if they were left to our choice, are not tried."""
     if settings.constrained:  # Only tiles may read those columns.
@@ -232,7 +220,9 @@ def _splitter(
         if sample.groups is not None:
             splitter = GroupKFold.of(sample, seed)
         elif timing and is_sparse:
-            return InterleavedPeriods.of(table.numeric_examples, timing.shortest_period)
+            return InterleavedPeriods.of(
+                table.numeric_examples, timing.shortest_period, timing.last_break
+            )
         else:
             splitter = ForwardSplit(starts=timing.cuts) if timing else ForwardSplit.of(sample)
         # Shaping a layer or tilings on one split's training rows spoils the other splits.

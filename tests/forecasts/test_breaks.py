@@ -4,11 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from daskelm import ELMClassifier, ELMRegressor
+from daskelm import ELMClassifier, ELMRegressor, load
+from tests.helpers import assert_onnx_agrees
 
 
 def has_break(model):
-    return "earlier rows: the inputs' effect changed" in str(model.summary())
+    return "the inputs' effect changed" in str(model.summary())
 
 
 def events(n_days=400):
@@ -36,6 +37,37 @@ def test_a_slope_that_changed_lately_is_learned_and_dated():
     # The slope of all rows would leave an error of 2.6.
     assert np.std(model.predict(X[~is_past]) - means[~is_past]) < 0.4
     assert "changed at about 2022-10-28" in str(model.summary())
+
+
+@pytest.mark.parametrize("is_dated", [True, False])
+def test_a_break_is_saved_and_exported(is_dated, tmp_path):
+    X, days, rng = events(100)
+    X = X if is_dated else X.assign(when=days)
+    y = X["a"] + 3 * X["b"] * (days >= 70) + rng.normal(size=len(X))
+    model = ELMRegressor(random_state=0).fit(X[days < 90], y[days < 90], time="when")
+    assert has_break(model)
+    model.save(tmp_path / "m.elm")
+    np.testing.assert_array_equal(load(tmp_path / "m.elm").predict(X), model.predict(X))
+    assert_onnx_agrees(model, X[::10])
+
+
+def test_what_only_earlier_rows_have_shown_stays_known():
+    X, days, rng = events()
+    X["rare"] = (rng.random(len(X)) < 0.02) & (days < 300)
+    y = np.where(days >= 350, -3, 3) * X["a"] + 20 * X["rare"] + rng.normal(size=len(X))
+    model = ELMRegressor(random_state=0).fit(X[days < 390], y[days < 390], time="when")
+    assert has_break(model)
+    later = X[days >= 390]
+    assert np.mean(model.predict(later.assign(rare=True)) - model.predict(later)) > 14
+    lower, upper = model.predict_interval(later, 0.9).T
+    assert np.mean(upper - lower) < 6  # The noise alone takes 3.3.
+
+
+def test_outliers_hide_no_break():
+    X, days, rng = events()
+    y = np.where(days >= 340, -3, 3) * X["a"] + rng.normal(size=len(X))
+    y += 200 * (rng.random(len(X)) < 0.003)
+    assert has_break(ELMRegressor(loss="huber", random_state=0).fit(X, y, time="when"))
 
 
 def test_a_class_that_is_new_in_the_last_weeks_is_found():

@@ -188,7 +188,7 @@ def _axes_of_column(columns: Columns, column: int, sample: Floats) -> Iterator[A
     """Yield the axes of one column, given a sample of its values.
 
     A *trend* is a column that rises with time, so that its values will not recur in later rows.
-    Only its calendar cycles are of use, if it has any.
+    Only its calendar cycles and its breaks are of use, if it has any.
     """
     encoder = columns[column]
     if isinstance(encoder, Category):
@@ -197,6 +197,9 @@ def _axes_of_column(columns: Columns, column: int, sample: Floats) -> Iterator[A
     is_trend = column in columns.trends
     if not is_trend:
         yield Axis.ranked(column, "value", sample)
+    if encoder.breaks:
+        edges = np.nextafter(encoder.breaks, -np.inf)
+        yield Axis(column, "value", len(edges) + 1, len(edges), edges)
     if isinstance(encoder, Time):
         span = np.nanmax(sample, initial=-np.inf) - np.nanmin(sample, initial=np.inf)
         for part in parts_for_cycles(encoder.cycles) if is_trend else _USUAL_CALENDAR_PARTS:

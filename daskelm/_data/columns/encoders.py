@@ -61,10 +61,14 @@ class Numeric:
         How the column writes its values as text, such as with a currency or a decimal comma. It is
         ``None`` in models of file formats 1 and 2, which read only plain numerals and ISO dates,
         and take any typed duration as seconds.
+    breaks
+        In a forecast's time, the values from which the inputs had another effect on the target. For
+        each, it derives an indicator of the rows from there on.
     """
 
     gap_share: float = 0.0
     notation: Notation | None = PLAIN
+    breaks: tuple[float, ...] = ()
     kind: ClassVar[str] = "number"
     is_numeric: ClassVar[bool] = True  # Whether what `read` returns is an input itself.
     forgotten_share: ClassVar[float] = 0.0  # Only a `Category` has levels to forget.
@@ -78,7 +82,8 @@ class Numeric:
     @property
     def derived(self) -> dict[str, float]:
         """The training mean of each derived input, by the suffix that it adds to the name."""
-        return {" missing": self.gap_share} if self.had_gaps else {}
+        gaps = {" missing": self.gap_share} if self.had_gaps else {}
+        return gaps | {f" after break {index + 1}": 0.5 for index in range(len(self.breaks))}
 
     @property
     def had_gaps(self) -> bool:
@@ -123,6 +128,8 @@ class Numeric:
         """Write the derived inputs into ``out``, which is zeros of shape (n_rows, n_derived)."""
         if self.had_gaps:
             out[:, 0] = np.isnan(values)
+        for index, start in enumerate(self.breaks, int(self.had_gaps)):
+            out[:, index] = values >= start
 
 
 class AnyKind(Numeric):
@@ -291,6 +298,7 @@ class Category:
     dropped_share: float = 0.0
     kind: ClassVar[str] = "category"
     is_numeric: ClassVar[bool] = False
+    breaks: ClassVar[tuple[float, ...]] = ()  # Only a forecast's time has any.
 
     @property
     def width(self) -> int:

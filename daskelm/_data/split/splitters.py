@@ -303,14 +303,20 @@ class InterleavedPeriods(Splitter):
     dependent = True
 
     @classmethod
-    def of(cls, sample: Block, min_length: float) -> "InterleavedPeriods":
-        """Choose periods with equal shares of the sample, if possible of ``min_length`` or more."""
-        sample = sample[can_validate(sample)]
+    def of(cls, sample: Block, min_length: float, last_break: float) -> "InterleavedPeriods":
+        """Choose periods with equal shares of the sample, if possible of ``min_length`` or more.
+
+        The rows since the ``last_break`` get periods enough for some to train and some to validate.
+        """
         times = sample.time
         n_periods = _MAX_PERIODS
         if min_length:
             n_periods = int(np.clip(np.ptp(times) / min_length, _MIN_PERIODS, _MAX_PERIODS))
         starts = np.quantile(times, np.arange(1, n_periods) / n_periods, method="higher")
+        if np.sum(starts > last_break) < _MIN_PERIODS - 1:
+            shares = np.arange(_MIN_PERIODS) / _MIN_PERIODS
+            later_starts = np.quantile(times[times >= last_break], shares, method="higher")
+            starts = np.r_[starts[starts < last_break], later_starts]
         splitter = cls(starts=_without_empty_periods(starts, times))
         folds = segments(splitter.assign(sample))
 

@@ -1,9 +1,11 @@
-"""Finding a structural break: a time from which the inputs have another effect on the target.
+"""Finding structural breaks: times from which the inputs have another effect on the target.
 
-States follow a series' level, but the static terms have one set of weights for the whole history.
-After a break they would go on predicting what the many earlier rows did. So those rows then get
-little weight. A small ELM looks for the break. It is fitted to the *changes* from each row to the
-next of its series, in which the levels cancel.
+States follow a series' level, but the model's other terms have one set of weights for the whole
+history. After a break they would go on predicting what the many earlier rows did. So they get an
+indicator of the rows after it as a further input, and learn how that interacts with the others.
+
+A small ELM looks for breaks. It is fitted to the *changes* from each row to the next of its series,
+in which the levels cancel.
 """
 
 from dataclasses import replace
@@ -11,8 +13,10 @@ from dataclasses import replace
 import numpy as np
 
 from daskelm._data.columns.calendar import YEAR
+from daskelm._data.columns.encoders import Numeric
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
+from daskelm._data.table import TrainingTable
 from daskelm._fit.forecast.normalise import Normalisation
 from daskelm._fit.forecast.panel import Panel
 from daskelm._math.arrays import Bools, Floats
@@ -24,31 +28,35 @@ from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, is_sure_gain
 _MIN_ROWS = 100  # on each side of a break; fewer could not both train and test a model
 _MIN_TIMES = 8  # after a break; a shorter change may pass, and leaves no room for backtests
 _N_CANDIDATES = 12
+_CLIPPING_QUANTILE = 0.98  # of the changes' sizes, so that a few outliers hide no break
 _PENALTIES = 1e-4, 1e-2, 1.0
-# The earlier rows together keep this share of the later ones' weight, for what only they have seen.
-_EARLIER_SHARE = 0.03
-# Real tables without a break gain up to 8% in this trial, and lose by forgetting in the real fit.
-_LARGE_GAIN = 0.15
+# In a test, the distrusted rows together keep this share of the others' weight.
+_DISTRUSTED_SHARE = 0.03
+_LARGE_GAIN = 0.15  # Real tables without a break gain up to half of this in that test.
 
 
-def with_break(
-    normalisation: Normalisation, panel: Panel, layer: Layer, sample: Block
-) -> Normalisation:
-    """Return the normalisation with little weight before the latest break, if there is one.
-
-    ``sample`` is a random sample of the whole table.
-    """
-    changes = _changes(normalisation, panel, layer)
+def find_breaks(
+    normalisation: Normalisation, panel: Panel, layer: Layer, sample_times: Floats
+) -> tuple[float, ...]:
+    """Return the first time after each break. ``sample_times`` are of the whole table's sample."""
+    changes, breaks = _changes(normalisation, panel, layer), []
     while len(changes) > 2 * _MIN_ROWS:
         time = _likeliest_break(changes)
-        later = sample[sample.time >= time]
-        is_lasting = len(later) >= _MIN_ROWS and len(np.unique(later.time)) >= _MIN_TIMES
+        later_times = sample_times[sample_times >= time]
+        is_lasting = len(later_times) >= _MIN_ROWS and len(np.unique(later_times)) >= _MIN_TIMES
         if not (is_lasting and _forgetting_pays(changes, time, panel.axis.is_dated)):
             break
+        breaks.append(time)
         changes = changes[changes.time >= time]
-        earlier_weight = _EARLIER_SHARE * later.weights.sum() / sample.weights.sum()
-        normalisation = replace(normalisation, break_time=time, earlier_weight=earlier_weight)
-    return normalisation
+    return tuple(breaks)
+
+
+def with_breaks(table: TrainingTable, column: int, breaks: tuple[float, ...]) -> TrainingTable:
+    """Return the table whose time, which is in this column, gives an indicator for each break."""
+    columns, time = table.columns, table.columns[column]
+    assert isinstance(time, Numeric)
+    encoders = columns.encoders | {column: replace(time, breaks=breaks)}
+    return replace(table, columns=replace(columns, encoders=encoders))
 
 
 def _changes(normalisation: Normalisation, panel: Panel, layer: Layer) -> Block:
@@ -65,9 +73,11 @@ def _changes(normalisation: Normalisation, panel: Panel, layer: Layer) -> Block:
             return rows.y / np.exp(offsets)
         return rows.y - offsets if normalisation.coupling.has_identity_link else rows.y
 
+    y = targets(later) - targets(earlier)
+    limits = [np.quantile(d[d > 0], _CLIPPING_QUANTILE) if d.any() else 1 for d in np.abs(y.T)]
     return Block(
         layer(later.X).toarray() - layer(earlier.X).toarray(),
-        targets(later) - targets(earlier),
+        np.clip(y / limits, -1, 1),
         np.minimum(later.weights, earlier.weights),
         time=later.time,
     ).weighted()
@@ -98,7 +108,7 @@ def _forgetting_pays(changes: Block, time: float, is_dated: bool) -> bool:
     training, test = changes[:middle], changes[middle:]
 
     def test_errors(is_trusted: Bools) -> Floats:
-        factors = np.where(is_trusted, 1, _EARLIER_SHARE * is_trusted.mean())
+        factors = np.where(is_trusted, 1, _DISTRUSTED_SHARE * is_trusted.mean())
         readouts = ridge(training.X, training.y, factors * training.weights, *_PENALTIES)
         return min((_squared_errors(test, readout) for readout in readouts), key=np.sum)
 

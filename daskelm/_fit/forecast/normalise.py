@@ -15,7 +15,6 @@ from daskelm._data.columns.calendar import YEAR, phases
 from daskelm._data.columns.moments import divide_or_zero
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
-from daskelm._data.split.splitters import can_validate
 from daskelm._math.arrays import Floats
 from daskelm._math.kernels.neurons import sines_and_cosines
 from daskelm._math.losses.base import Loss
@@ -49,9 +48,6 @@ class Normalisation:
         Their rows get no weight.
     of_inputs
         Roughly what the inputs explain, which the levels do not include.
-    break_time, earlier_weight
-        The weights of the rows before this time are multiplied by this factor, and they do not
-        validate.
     """
 
     grid: CellGrid
@@ -60,8 +56,6 @@ class Normalisation:
     deviations: Floats | None = None
     holidays: Holidays | None = None
     of_inputs: Scorer | None = None
-    break_time: float | None = None
-    earlier_weight: float = 1.0
 
     def fitted_to(self, rows: Rows | Block, last_step: int) -> "Normalisation":
         """Return the normalisation by the slow levels of these rows, which end at that step."""
@@ -85,15 +79,11 @@ class Normalisation:
             np.full(len(block), axis.last_step) if block.time is None else axis.steps(block.time)
         )
         is_used = (axis.first_step <= steps) & (steps <= axis.last_step)
-        is_for_validation = np.False_ if block.in_eval_set is None else block.in_eval_set
-        is_used |= is_for_validation
+        if block.in_eval_set is not None:
+            is_used |= block.in_eval_set
         if self.holidays and len(block):
             is_used &= self.holidays.numbers(axis, steps.clip(axis.first_step)) < 0
         weights = np.where(is_used, block.weights, 0)
-        if self.break_time is not None and block.time is not None:
-            is_earlier = (block.time < self.break_time) & ~is_for_validation
-            weights[is_earlier] *= self.earlier_weight
-            block = replace(block, may_validate=can_validate(block) & ~is_earlier)
         if self.levels:
             series = self.grid.index(block.X)
             levels = self.levels(series.clip(max=len(self.grid.index) - 1), steps)

@@ -66,6 +66,8 @@ class Timing:
         How long a period must be for validating tiles, which can recognise a month by its days.
     panel_rows
         How many rows of whole series the client holds.
+    last_break
+        The time of the latest structural break, which is found only after the first plan.
     """
 
     axis: TimeAxis
@@ -79,15 +81,17 @@ class Timing:
     shortest_period: float
     panel_rows: int
     cost: Cost
+    last_break: float = -np.inf
 
     @property
     def series(self) -> tuple[int, ...]:
         return self.sampled.series
 
-    def backtested_within(self, sample: Block) -> "Timing":
-        """Return the timing whose cuts divide these rows, which are the latest ones."""
-        cuts = _cuts(sample.time, self.axis, ForwardSplit.of(sample), len(self.sampled))
-        return replace(self, cuts=cuts)
+    def after_break(self, time: float, sample: Block) -> "Timing":
+        """Return the timing whose backtests all know of a break at this time."""
+        later = sample[sample.time >= time]
+        cuts = _cuts(later.time, self.axis, ForwardSplit.of(later), len(self.sampled))
+        return replace(self, cuts=cuts, last_break=time, shows_dependence=True)
 
 
 def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[TrainingTable, Timing]:

@@ -6,11 +6,12 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import splu
 
+from daskelm._data.columns.columns import Columns
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import one_core
 from daskelm._data.table import TrainingTable
-from daskelm._fit.forecast.breaks import with_break
+from daskelm._fit.forecast.breaks import find_breaks
 from daskelm._fit.forecast.normalise import (
     FEW_SERIES,
     Normalisation,
@@ -42,26 +43,31 @@ _SLIGHT_GAIN = 0.005  # of the trial's error
 
 def choose_normalisation(
     table: TrainingTable, panel: Panel, timing: Timing, settings: Settings, seed: int
-) -> Normalisation:
-    """Return the normalisation of all series. That takes a pass unless the panel has all rows."""
+) -> tuple[Normalisation, tuple[float, ...]]:
+    """Return the normalisation of all series, and the times of any structural breaks.
+
+    That takes a pass unless the panel has all rows.
+    """
     coupling = coupling_for(settings.readout.objective, bool(table.classes), panel.rows.y)
     holidays = Holidays.of(settings.holidays, panel.axis) if settings.holidays else None
     plain = Normalisation(panel.full_grid, coupling, holidays=holidays)
     if table.has_few_events or table.columns.width > MAX_DENSE_INPUTS or not timing.tries_states:
-        return plain
+        return plain, ()
     layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, table.columns, None).layer
     best = replace(plain, grid=panel.grid)
+    breaks: tuple[float, ...] = ()
     with one_core():
         if not table.classes:
-            best = _best_normalisation(table, panel, timing, best, layer)
-        if panel.has_varying_inputs:
-            best = with_break(best, panel, layer, table.numeric_examples)
-    best = replace(best, grid=plain.grid)
-    return best.fitted_to(panel.all_rows, panel.axis.last_step) if best.levels else best
+            best = _best_normalisation(panel, timing, table.columns, best, layer)
+        if panel.has_varying_inputs and panel.axis.column is not None:
+            breaks = find_breaks(best, panel, layer, table.numeric_examples.time)
+    if best.levels is None:
+        return plain, breaks
+    return replace(best, grid=plain.grid).fitted_to(panel.all_rows, panel.axis.last_step), breaks
 
 
 def _best_normalisation(
-    table: TrainingTable, panel: Panel, timing: Timing, plain: Normalisation, layer: Layer
+    panel: Panel, timing: Timing, columns: Columns, plain: Normalisation, layer: Layer
 ) -> Normalisation:
     """Return the normalisation of the panel under which a small ELM best predicts later rows."""
     rows, last_step = panel.rows, panel.axis.last_step
@@ -70,7 +76,7 @@ def _best_normalisation(
         return plain
     candidates = [plain]
     adds = plain.coupling.kind == "add"
-    if adds and rows.offset is None and not table.columns.monotone:
+    if adds and rows.offset is None and not columns.monotone:
         candidates.append(replace(plain, coupling=replace(plain.coupling, kind="multiply")))
     if panel.has_varying_inputs and (adds or rows.offset is None):
         of_inputs = _within_estimate(layer, panel)

@@ -79,9 +79,9 @@ _NEW_KEYS: dict[str, Document] = {
         "splits": _EMPTY_MAPPING,
         "words": [],
     },
-    "number": {"notation": None},
+    "number": {"notation": None, "breaks": []},
     "boolean": {"notation": None},
-    "time": {"notation": None, "zone": "UTC"},
+    "time": {"notation": None, "breaks": [], "zone": "UTC"},
     "category": {"cased": False, "merged": [], "dropped_share": 0.0},
     # These occur only in checkpoints. Without "pairs", a row's fold follows from its position.
     "scan": {"pairs": None},

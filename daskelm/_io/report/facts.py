@@ -178,6 +178,10 @@ def _column_notes(model: Model) -> dict[str, str]:
     without_trend = "each series follows its own trend" if model.series_state else "no trend"
     for column, is_linear in columns.trends.items():
         notes[column] = [*notes.get(column, ()), "a linear trend" if is_linear else without_trend]
+    if model.outlook and (time := model.outlook.axis.column) is not None:
+        for start in columns[time].breaks:
+            when = time_as_text(start, model.outlook.axis, columns)
+            notes[time].append(f"the inputs' effect changed at about {when}")
     for column in columns.monotone:  # The layer ignores these, but the tiles use them.
         notes[column] = columns[column].describe()
     for column, encoder in columns.encoders.items():

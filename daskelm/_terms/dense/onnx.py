@@ -63,7 +63,7 @@ def _standardised(X: Value, X_in_range: Value, inputs: Inputs) -> Value:
 
 
 def _derived_inputs(column: Value, encoder: Encoder) -> Iterator[Value]:
-    """Yield a column's one-hot indicators, or its indicator of gaps and its calendar's waves."""
+    """Yield a column's one-hot indicators, or those of gaps and breaks, and a calendar's waves."""
     if isinstance(encoder, Category):
         # All but the common categories get one code, which follows the codes of those.
         other = float(encoder.n_common)
@@ -72,6 +72,8 @@ def _derived_inputs(column: Value, encoder: Encoder) -> Iterator[Value]:
         return
     if encoder.had_gaps:
         yield column.apply("IsNaN").astype(float)
+    for start in encoder.breaks:
+        yield 1.0 - (column < start).astype(float)
     if isinstance(encoder, Time) and encoder.cycles:
         # Each cycle, such as the week, has a sine and a cosine, which are moved to run from 0 to 1.
         periods = np.repeat([CYCLE_PERIODS[cycle] for cycle in encoder.cycles], 2)
