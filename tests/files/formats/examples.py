@@ -55,7 +55,7 @@ PAIRS["item"] = "i" + PAIRS["item"]
 RATING = np.cos(USER**2) * np.sin(ITEM**2) + 0.1 * np.cos(np.arange(2400) ** 2)
 FIT_OPTIONS = {name: {"time": HOURS} for name in ("trend", "tile-trend")}
 FIT_OPTIONS |= {"levels": {"time": "when"}, "log-levels": {"time": "when"}}
-FIT_OPTIONS |= {"offset": {"offset": "x"}}
+FIT_OPTIONS |= {"offset": {"offset": "x"}, "break": {"time": "when"}}
 FIT_OPTIONS |= {name: {"offset": "x"} for name in ("odds", "rates", "plain-rates")}
 FIT_OPTIONS |= {name: {"time": "when"} for name in ("count-levels", "class-levels", "new-series")}
 FIT_OPTIONS |= {"planned-levels": {"time": "when"}, "groups": {"groups": ROW % 20}}
@@ -150,6 +150,7 @@ def examples(version):
     if version == 3:
         return third
     return third | {
+        "break": (ELMRegressor(**small), RISING, np.where(ROW < 150, 5, -5) * X[:, 0]),
         "words": (ELMRegressor(tilings=6, **seeded), REVIEWS, STARS),
         "lookup": (ELMRegressor(**small), PRODUCTS, np.sin(ITEM**2)),
         "qr": (ELMRegressor(8, solver="qr", **seeded), X, Y),
