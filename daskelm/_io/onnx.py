@@ -30,6 +30,7 @@ from daskelm._data.text.cells import (
     MAX_EXACT_INTEGER,
     MAX_SHORT_CODE_LENGTH,
     MISSING_SPELLINGS,
+    SHORT_WORDS,
     Meaning,
     parse,
 )
@@ -181,7 +182,8 @@ def _level_codes(texts: Value, category: Category) -> Value:
         forms |= {f"{numeral}.0", numeral.removesuffix(".0")}
     codes = _codes_in_table(texts, forms, category)
 
-    lower_forms = {form.lower() for form in forms if len(form) > MAX_SHORT_CODE_LENGTH}
+    lower_forms = {form.lower() for form in forms}
+    lower_forms = {f for f in lower_forms if len(f) > MAX_SHORT_CODE_LENGTH or f in SHORT_WORDS}
     if category.case_sensitive:
         lower_forms &= {"true", "false"}
     lower_forms.update(MISSING_SPELLINGS)

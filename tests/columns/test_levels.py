@@ -12,6 +12,7 @@ from daskelm import ELMRegressor, HiddenLayer, load
 from daskelm._data.rows.block import Block
 from daskelm._data.split.splitters import read_groups_and_time
 from tests.files.formats.examples import FOLDER
+from tests.helpers import assert_onnx_agrees
 
 GROUP = np.arange(90) % 3
 DAYS = pd.to_datetime(["2024-01-01", "2024-06-01", "2025-03-04"])
@@ -156,3 +157,11 @@ def test_values_that_repeat_only_across_blocks_are_no_identifiers():
     frame = pd.DataFrame({"shop": [f"s{i % 1500}" for i in range(7500)]})
     with dask.config.set({"daskelm.block-bytes": 10_000}):
         assert len(HiddenLayer(1).fit(frame).get_feature_names_out()) == 100 + 1 + 1
+
+
+def test_yes_and_no_are_read_in_any_case():
+    X = pd.DataFrame({"answer": ["yes", "no"] * 50, "x": np.cos(np.arange(100))})
+    model = ELMRegressor(5, random_state=0).fit(X, X["x"] + (X["answer"] == "no"))
+    for other in X.assign(answer=X["answer"].str.title()), X.assign(answer=X["answer"].str.upper()):
+        np.testing.assert_array_equal(model.predict(other), model.predict(X))
+        assert_onnx_agrees(model, other)

@@ -44,7 +44,8 @@ def cell_fingerprints(cells: Cells) -> Floats:
     values = cells.values.copy()
     # Text such as "inf" or "1e999" may be a category's level, so it is hashed and not yet refused.
     is_hashed = (cells.meanings == Meaning.WORD) | (np.abs(values) >= MAX_MAGNITUDE)
-    hashes = hash_words(fold_case(cells.spellings.filter(is_hashed)))
+    # Saved models hold hashes for which every short text is a code.
+    hashes = hash_words(fold_case(cells.spellings.filter(is_hashed), short_words=()))
     # The hash's leading 52 bits become the mantissa of a float of about 1e76.
     values[is_hashed] = np.ldexp((hashes >> 12) + 2.0**52, 200)
     return values[cells.rows]

@@ -40,6 +40,7 @@ _UTC_OFFSET_PATTERN = r"[T ]\d[\d:.,]*\s*(?P<offset>Z|UTC|[+-][\d:]+)(?: UTC)?$"
 MAX_EXACT_INTEGER = 2**53  # Above this, a float64 cannot hold every integer.
 # In codes of up to this many characters, such as "Aa" and "AA", letter case always counts.
 MAX_SHORT_CODE_LENGTH = 2
+SHORT_WORDS = ("no", "on", "ja")  # These are no codes, but go with "yes", "off" and "nein".
 # A float that prints with more characters may be a widened float32, which needs fewer.
 _MAX_FLOAT32_LENGTH = 11
 
@@ -170,10 +171,10 @@ def spell(value: Any) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
-def fold_case(texts: pa.Array) -> pa.Array:
+def fold_case(texts: pa.Array, short_words: tuple[str, ...] = SHORT_WORDS) -> pa.Array:
     """Return the texts in lower case, except for short codes such as "Aa" and "AA"."""
-    is_long = pc.greater(pc.utf8_length(texts), MAX_SHORT_CODE_LENGTH)
-    return pc.if_else(is_long, pc.utf8_lower(texts), texts)
+    lower, is_long = pc.utf8_lower(texts), np.asarray(pc.utf8_length(texts)) > MAX_SHORT_CODE_LENGTH
+    return pc.if_else(is_long | is_in(lower, short_words), lower, texts)
 
 
 def is_long_integer(texts: pa.Array, values: Floats) -> Bools:
@@ -239,7 +240,7 @@ def matches(texts: pa.Array, pattern: str) -> Bools:
 
 def is_in(texts: pa.Array, choices: tuple[str, ...]) -> Bools:
     """Return which texts equal one of the choices."""
-    return np.asarray(pc.is_in(texts, pa.array(choices)))
+    return np.asarray(pc.is_in(texts, pa.array(choices, pa.string())))
 
 
 def typed_meaning(column: pd.Series) -> Meaning | None:
