@@ -194,7 +194,7 @@ class DataSpec:
             elif not target:
                 # The model takes its inputs by position, so these columns must not be among them.
                 not_inputs = {*targets, *selection.keep} & set(dataset.columns)
-                selection = replace(selection, drop=(*selection.drop, *not_inputs))
+                selection = replace(selection, drop=(*selection.drop, *sorted(not_inputs)))
         return dataset.resolve(selection)
 
 
