@@ -11,7 +11,12 @@ from daskelm._data.split.duplicates import MIN_LARGE_SHARE
 from daskelm._data.split.splitters import EvalSetSplit
 from daskelm._data.table import TrainingTable
 from daskelm._errors import OptionError, UserError
-from daskelm._fit.forecast.timing import Timing, timed, with_declared_series
+from daskelm._fit.forecast.timing import (
+    Timing,
+    timed,
+    with_declared_series,
+    with_series_in_any_case,
+)
 from daskelm._fit.forecast.trends import with_trends
 from daskelm._fit.plan import Plan, make_plan, obstacle_to_sparse_terms
 from daskelm._fit.settings import Settings
@@ -70,7 +75,7 @@ def final_plan(
         assert table.scan
         n_indicators = table.scan.indicators_in_place_of_tiles
         table = replace(table, columns=table.scan.fit_columns(table.columns, True, n_indicators))
-    table = _with_constraints(table, settings)
+    table = _with_constraints(with_series_in_any_case(table, settings), settings)
     if table.n_outputs > 1:
         if settings.constrained:
             raise OptionError("`monotonic_cst` needs one target, or two classes.")

@@ -1,6 +1,7 @@
 """A planner's job: planned inputs, holidays, totals, contributions and backtests."""
 
 import json
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -35,6 +36,59 @@ def test_planned_inputs_serve_series_of_every_size(shops):
     assert_onnx_agrees(model, future[["id", "when", "region", "promotion"]])
     with pytest.raises(ValueError, match="new series, and so needs the column 'region'"):
         model.forecast(future=future.drop(columns="region").assign(id="new"))
+
+
+@pytest.mark.filterwarnings("ignore:.*(unseen|not seen|Left out)")
+@pytest.mark.parametrize("kept", ["id", "region"])
+def test_totals_keep_unseen_levels_apart(shops, kept):
+    model, *_, future = shops
+    future = future.assign(**{kept: "new " + future[kept].astype(str)})
+    summed = model.forecast(future=future).prediction.groupby(future[kept]).sum()
+    totals = model.forecast(future=future, total_by=kept).set_index(kept).prediction
+    assert sorted(totals.index) == sorted(summed.index)
+    np.testing.assert_allclose(totals[summed.index], summed)
+
+
+def test_a_plan_that_is_unlike_the_past_is_pointed_out(shops):
+    model, *_, future = shops
+    with pytest.warns(UserWarning, match="'promotion'.*gap, which training never had"):
+        model.forecast(future=future.assign(promotion=future.promotion.where(future.promotion)))
+    is_kept = np.arange(len(future)) % 14 != 3
+    with pytest.warns(UserWarning, match="lacks 40 row"):
+        model.forecast(future=future[is_kept], total_by="region")
+    with warnings.catch_warnings(action="error"):
+        model.forecast(future=future, total_by="region")
+
+
+@pytest.mark.parametrize("dtype", [object, "category"])
+def test_letter_case_splits_no_series(dtype):
+    X, series, steps = panel(3, 80)
+    X["id"] = np.array(["tea", "jam", "oil"])[series]
+    y = 10.0**series + np.cos(steps**2) / 10
+    clean = fitted(X, y, horizon=3, series="id").forecast()
+    X["id"] = X["id"].where(steps < 50, X["id"].str.title()).astype(dtype)
+    model = fitted(X[steps < 70], y[steps < 70], horizon=3, series="id")
+    model.partial_fit(X[steps >= 70].assign(id=lambda new: new["id"].str.upper()), y[steps >= 70])
+    pd.testing.assert_frame_equal(model.forecast(), clean, rtol=0.1)
+
+
+def test_identifiers_that_differ_only_in_case_are_pointed_out():
+    X, series, steps = panel(3, 80)
+    X["id"], y = np.array(["S01", "S02", "S03"])[series], series + np.cos(steps**2)
+    mixed = X.assign(id=X["id"].where(steps < 70, X["id"].str.lower()))
+    with pytest.warns(UserWarning, match="letter case counts. So 's01' is not 'S01'"):
+        fitted(mixed, y, horizon=3, series="id")
+    model = fitted(X[steps < 70], y[steps < 70], horizon=3, series="id")
+    with pytest.warns(UserWarning, match="letter case counts. So 's01' is not 'S01'"):
+        model.partial_fit(mixed[steps >= 70], y[steps >= 70])
+
+
+def test_a_far_time_is_refused_among_rows_after_a_pause():
+    X, _, steps = panel(1, 400)
+    model = fitted(X, np.cos(steps**2), horizon=3, series="id")
+    new = X[-2:].assign(when=X["when"].max() + pd.to_timedelta([100, 9000], "D"))
+    with pytest.raises(ValueError, match="long after the others"):
+        model.partial_fit(new, [0.0, 0.0])
 
 
 @pytest.mark.parametrize("kept", [["id"], ["region", "when"]])

@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from daskelm._data.columns.calendar import HOUR, phases, typed_utc_offsets, utc_offsets_at
-from daskelm._data.columns.levels import LevelIndex, Matching
+from daskelm._data.columns.levels import UNSEEN, LevelIndex, Matching, warn_of_letter_case
 from daskelm._data.text.cells import (
     Cells,
     Meaning,
@@ -29,6 +29,7 @@ from daskelm._data.text.cells import (
 )
 from daskelm._data.text.dates import COMPACT_FORMAT, compact_date_seconds
 from daskelm._data.text.notation import PLAIN, Notation
+from daskelm._data.text.packed import as_arrow
 from daskelm._errors import first_few
 from daskelm._math.arrays import Bools, Floats
 from daskelm._math.kernels.neurons import sines_and_cosines
@@ -338,7 +339,13 @@ class Category:
     def read(self, column: pd.Series) -> Floats:
         """Return each cell's code, with -1 for an unseen level, and NaN for a gap that has none."""
         # Old models, which match numerals as floats, stored their levels without normalising them.
-        return self._index.codes(Cells.of(column, to_nfc=self.matching != "float"))
+        cells = Cells.of(column, to_nfc=self.matching != "float")
+        codes = self._index.codes(cells)
+        # Among very many levels, a new one may differ from another only in case by chance.
+        if isinstance(self.levels, tuple) and (codes == UNSEEN).any():
+            unseen = cells.spellings.take(np.unique(cells.rows[codes == UNSEEN]))
+            warn_of_letter_case(str(column.name), unseen, as_arrow(self.levels))
+        return codes
 
     def code_of(self, cell: object) -> float:
         """Return what `read` would for one cell, mostly far faster. A gap is an empty text."""

@@ -7,6 +7,7 @@ text that spells no gap, number, boolean or time.
 """
 
 import re
+import warnings
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Literal
@@ -89,6 +90,18 @@ def are_identifiers(words: pa.Array) -> bool:
     identifiers = unspaced.filter(like_identifier | ~is_usual)
     n_ignoring_case = len(pc.utf8_lower(identifiers).unique())
     return len(identifiers) > len(words) / 2 or n_ignoring_case < len(identifiers)
+
+
+def warn_of_letter_case(name: str, texts: pa.Array, levels: pa.Array) -> None:
+    """Warn if one of a column's texts is a level of its own only because of its letter case."""
+    twins = levels.take(pc.index_in(pc.utf8_lower(texts), pc.utf8_lower(levels)))
+    first = pc.index(pc.not_equal(texts, twins), True).as_py()
+    if first >= 0:
+        warnings.warn(
+            f"Column {name!r} has codes, in which letter case counts. So {texts[first].as_py()!r} "
+            f"is not {twins[first].as_py()!r}. If they are one, spell them alike.",
+            stacklevel=2,
+        )
 
 
 def as_cells(texts: Sequence[str] | np.ndarray | pa.Array) -> Cells:

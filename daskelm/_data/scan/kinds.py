@@ -135,7 +135,8 @@ def fit_encoder(
     if kind is Text:
         return Text(has_words=tally.overflowed or are_phrases(tally.words))
     if not issubclass(kind, Numeric):
-        return _fit_category(tally, row_weight, all_levels, max_indicators)
+        case_sensitive = tally.declared or are_identifiers(tally.words)
+        return fit_category(tally, row_weight, all_levels, max_indicators, case_sensitive)
     parsed = tally.parsed
     # A typed column has no texts, and parsing none for each of thousands of columns adds up.
     if parsed.texts and (np.abs(as_cells(parsed.texts).values) >= MAX_MAGNITUDE).any():
@@ -146,11 +147,10 @@ def fit_encoder(
     return kind(gap_share, notation=tally.notation)
 
 
-def _fit_category(
-    tally: Tally, row_weight: float, all_levels: bool, max_indicators: int
+def fit_category(
+    tally: Tally, row_weight: float, all_levels: bool, max_indicators: int, case_sensitive: bool
 ) -> Category:
     """Return the encoder of a category, having chosen which levels to keep and give indicators."""
-    case_sensitive = tally.declared or are_identifiers(tally.words)
     texts, weights, other_spellings = rank_levels(tally, case_sensitive)
     total_weight = weights.sum()
     # Rounding keeps the error of summed weights from pushing a count below a whole number.

@@ -128,17 +128,18 @@ class Future:
                 name = columns.name(filled[0])
                 raise UserError(f"The future has a new series, and so needs the column {name!r}.")
             X[:, filled] = inputs[series][:, filled]
-        self._check_against_training(X)
+        labels = pd.DataFrame({columns.name(i): cells[i] for i in self.label_columns})
+        self._check_against_training(X, labels)
         if model.has_offset and not model.offset_column:
             raise UserError("The model's offsets had no column.", "Give the rows to predict.")
         offsets = _numbers(frame, model.offset_column, columns)
         rows = Block(X, sample_weight=_numbers(frame, model.exposure, columns), offset=offsets)
-        labels = {columns.name(column): cells[column] for column in self.label_columns}
-        return LabelledRows(rows, pd.DataFrame(labels))
+        return LabelledRows(rows, labels)
 
-    def _check_against_training(self, X: Floats) -> None:
-        """Refuse rows that lie in the past, and warn of series that are unknown or lacking."""
+    def _check_against_training(self, X: Floats, labels: pd.DataFrame) -> None:
+        """Refuse rows in the past. Warn of unusual inputs, and of unknown or lacking series."""
         axis, catalogue, columns = self.outlook.axis, self.outlook.catalogue, self.model.columns
+        self.model.drift_check()(X)
         if catalogue is None:
             return
         series = catalogue.index(X)
@@ -152,8 +153,7 @@ class Future:
                 f"already, up to {latest}. Give only later rows."
             )
         if not is_known.all():
-            labels = labels_of(X[~is_known][:1], catalogue.series, columns)
-            name = "/".join(str(label) for (label,) in labels.values())
+            name = "/".join(map(str, labels[~is_known].iloc[0, :-1]))
             warnings.warn(
                 f"{np.sum(~is_known):,} row(s) of the future belong to series that the model has "
                 f"not seen, such as {name}. They get the forecast of an average series.",

@@ -8,11 +8,14 @@ import pandas as pd
 from daskelm._data.columns.calendar import DAY, MONTH, WEEK, forecast_cycles, supports_month_cycle
 from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.encoders import Time
+from daskelm._data.columns.levels import are_identifiers, warn_of_letter_case
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
+from daskelm._data.scan.kinds import fit_category
 from daskelm._data.scan.scan import MIN_SAMPLE_ROWS
 from daskelm._data.split.splitters import ForwardSplit
 from daskelm._data.table import TrainingTable
+from daskelm._data.text.packed import as_arrow
 from daskelm._errors import OptionError
 from daskelm._fit.forecast.trends import is_autocorrelated, time_column, with_trends
 from daskelm._fit.settings import Settings
@@ -235,6 +238,26 @@ def with_declared_series(rows: Rows, settings: Settings) -> Rows:
     if not (settings.series_names and rows.names):
         return rows
     return rows.apply(_as_categories, _named_series(settings, Columns.of(rows, True)))
+
+
+def with_series_in_any_case(table: TrainingTable, settings: Settings) -> TrainingTable:
+    """Return the scanned table in which "Tea" and "tea" name one series, though they are declared.
+
+    As in any column, case still counts in identifiers such as "S01".
+    """
+    columns, scan, encoders = table.columns, table.scan, dict(table.columns.encoders)
+    if not (scan and scan.moments and scan.tallies):
+        return table
+    for column in columns.categories.keys() & (_named_series(settings, columns) or ()):
+        tally, category = scan.tallies.items[column], columns.categories[column]
+        if not are_identifiers(tally.words):
+            row_weight, n_indicators = scan.moments.min_weight, category.n_common
+            category = fit_category(tally, row_weight, True, n_indicators, case_sensitive=False)
+        if isinstance(category.levels, tuple):
+            levels = as_arrow(category.levels)
+            warn_of_letter_case(columns.name(column), levels, levels)
+        encoders[column] = category
+    return replace(table, columns=replace(columns, encoders=encoders))
 
 
 def _as_categories(block: Block, series: tuple[int, ...]) -> Block:

@@ -5,6 +5,7 @@ cancel. The backtests tell how much of the errors' variance is shared by all row
 step, by those of a series, and so on. A total's variance follows from those shares.
 """
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ import pandas as pd
 from scipy.special import gammaincinv, ndtri
 
 from daskelm._data.columns.columns import find_columns
+from daskelm._data.columns.levels import UNSEEN
 from daskelm._data.rows.block import Block
 from daskelm._errors import OptionError, UserError
 from daskelm._fit.forecast.future import (
@@ -26,7 +28,7 @@ from daskelm._math.arrays import Floats, Ints, spans, sums_by_group
 from daskelm._model.inference import Interval
 from daskelm._model.model import Model
 from daskelm._terms.series.forecaster import BATCH_ROWS
-from daskelm._terms.series.index import names_of
+from daskelm._terms.series.index import names_of, weekday_bits
 from daskelm._terms.series.outlook import groupings
 
 _MAX_LEVELS = 50  # of the quantiles from which a row's standard deviation is computed
@@ -61,14 +63,22 @@ def _totals(future: Future, total_by: Any, coverage: float | None, quantiles: An
             f"{n_repeats:,} row(s) of `future` repeat a series and time, and would count twice."
         )
     keys, times = names_of(rows.X, tuple(kept)), row_labels.iloc[:, -1]
+    given_levels = _given_levels(future, kept)
+    for place, cells in given_levels.items():  # All unseen levels have one code, and must not add.
+        is_unseen = keys[:, place] == UNSEEN
+        keys[is_unseen, place] -= pd.factorize(cells[is_unseen])[0]
+    if needs_check:
+        _warn_of_lacking_rows(future, rows.X)
     if future.outlook.axis.column in kept and isinstance(times.dtype, pd.DatetimeTZDtype):
         keys = np.c_[keys, times.rank()]  # The hour that autumn repeats has one local time.
     _, firsts, groups = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     groups = groups.ravel()  # NumPy 2.0.0 gives a column.
 
     labels = pd.DataFrame(labels_of(rows.X[firsts], kept, columns), index=range(len(firsts)))
-    for name in labels.columns.intersection(row_labels.columns):  # These know new series too.
+    for name in labels.columns.intersection(row_labels.columns):
         labels[name] = row_labels[name].array[firsts]
+    for place, cells in given_levels.items():
+        labels[labels.columns[place]] = cells[firsts]
     means = predictions(model, rows).reshape(len(rows), -1)
     sums = sums_by_group(groups, 0, means)
     results = {"prediction": sums}
@@ -80,6 +90,35 @@ def _totals(future: Future, total_by: Any, coverage: float | None, quantiles: An
         for name, level in zip(bound_names, levels, strict=True):
             results[name] = _quantile(model, sums, deviations, level)
     return with_results(labels, results, model)
+
+
+def _given_levels(future: Future, kept: list[int]) -> dict[int, Any]:
+    """Return the user's cells of those ``kept`` columns that are categories, by their place."""
+    columns, frame = future.model.columns, future.given
+    given = {} if frame is None else {str(name): cells.array for name, cells in frame.items()}
+    return {
+        place: given[columns.name(column)]
+        for place, column in enumerate(kept)
+        if column in columns.categories and columns.name(column) in given
+    }
+
+
+def _warn_of_lacking_rows(future: Future, X: Floats) -> None:
+    """Warn if a known series has no row at some steps between the first and the last of all."""
+    axis, catalogue = future.outlook.axis, future.outlook.catalogue
+    if not (catalogue and axis.is_regular):
+        return
+    steps, series = axis.steps(axis.mark(Block(X)).time), catalogue.index(X)
+    all_steps = np.arange(max(steps.min(), axis.last_step + 1), steps.max() + 1)
+    days, n_steps = np.unique(weekday_bits(axis.times(all_steps)), return_counts=True)
+    n_wanted = (catalogue.open_days(axis)[:, None] & days > 0) @ n_steps
+    n_given = np.bincount(series, minlength=len(catalogue))[: len(catalogue)]
+    if n_lacking := (n_wanted - n_given)[n_given > 0].clip(0).sum():
+        warnings.warn(
+            f"The future lacks {n_lacking:,} row(s) of its series between its first and its last "
+            "time. The totals leave those out.",
+            stacklevel=2,
+        )
 
 
 def _deviations(future: Future, rows: Block, means: Floats, groups: Ints) -> Floats:

@@ -31,8 +31,10 @@ def moved_on(model: Model, new: NewRows) -> Outlook:
     rows_per_step = np.clip(round(model.n_rows / axis.n_steps), 1, _MAX_OLD_ROWS_PER_STEP)
     _, latest = usual_window(np.r_[old_times.repeat(rows_per_step), new.sample.time])
     has_stray_rows = times[0] <= latest < times[1]
-    are_all_stray = axis.steps(times)[0] - axis.last_step > axis.n_steps + axis.horizon
-    if has_stray_rows or are_all_stray:
+    # Rows after a pause may all lie beyond the usual window, and then the last is judged too.
+    judged_time = times[1:] if latest < times[0] else times[:1]
+    is_too_far = axis.steps(judged_time)[0] - axis.last_step > axis.n_steps + axis.horizon
+    if has_stray_rows or is_too_far:
         raise UserError(
             f"A new row has the time {time_as_text(times[1], axis, model.columns)}, long after "
             "the others. Every forecast would start from there.",
