@@ -98,3 +98,8 @@ def first_few(texts: Sequence[str], limit: int = _MAX_LISTED) -> str:
     """Return up to ``limit`` of the texts for a message, and then the number of any others."""
     shown, n_others = ", ".join(texts[:limit]), len(texts) - limit
     return f"{shown} and {n_others:,} more" if n_others > 0 else shown
+
+
+def printable(text: object) -> str:
+    """Return the text with its control characters escaped, so that a terminal cannot obey them."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))

@@ -13,9 +13,9 @@ from contextlib import AbstractContextManager, contextmanager
 import click
 
 from daskelm._cli.failures import print_status
+from daskelm._errors import printable
 from daskelm._io.report.facts import Facts
 from daskelm._io.report.progress import PassProgress, shown_by
-from daskelm._io.report.text import printable
 from daskelm._io.report.wording import Lines, as_text
 
 # An iterative solver can make hundreds of short passes, so a log announces only the first few.

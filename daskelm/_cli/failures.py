@@ -15,8 +15,7 @@ from typing import Any
 
 import click
 
-from daskelm._errors import UserError
-from daskelm._io.report.text import printable
+from daskelm._errors import UserError, printable
 
 # Error messages name the estimators' parameters. These have flags with other names.
 _FLAGS_BY_PARAMETER = {

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
-from daskelm._io.report.text import printable
+from daskelm._errors import printable
 from daskelm._model.model import Model
 
 # Charts are made and rendered under these settings, on top of matplotlib's defaults.

@@ -15,8 +15,8 @@ from html import escape
 
 from dask.utils import format_bytes
 
+from daskelm._errors import printable
 from daskelm._io.report.facts import Facts
-from daskelm._io.report.text import printable
 
 Lines = list[tuple[str, str]]  # Each has a label and a text. An empty label continues the last one.
 # Each label has the text of one line, a list of several, or None if it is not to be shown.
