@@ -179,7 +179,8 @@ class CsvFile:
         columns = {}
         cell_is_filled = []
         for index, (name, raw) in enumerate(zip(self.header, batch.columns, strict=True)):
-            texts = pc.utf8_trim_whitespace(raw)
+            # Files that were joined have a byte-order mark before each header.
+            texts = pc.utf8_trim_whitespace(raw if index else pc.utf8_ltrim(raw, "\ufeff"))
             cell_is_filled.append(pc.not_equal(texts, ""))
             # An unnamed first column is the row index that pandas and R write. With only one other
             # column, though, the header is more likely a title.
