@@ -99,3 +99,8 @@ def test_a_store_keeps_notations_and_durations(cli):
     cli("train", "t.zarr", "--neurons", 8, "-o", "m.elm")
     expected = ELMRegressor(8, random_state=0).fit(table, y).predict(table)
     np.testing.assert_allclose(load("m.elm").predict(table), expected, atol=1e-7)
+
+
+def test_utc_is_pointed_out_to_a_model_of_local_clocks():
+    with pytest.warns(UserWarning, match="had no time zone in training"):
+        fit(CLOCK).predict(frame(UTC.repeat(2)))

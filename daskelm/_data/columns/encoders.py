@@ -246,7 +246,7 @@ class Time(Numeric):
 
     def zone_warning(self, offsets: Floats | float) -> str | None:
         """Return why the local times that go with these UTC offsets are uncertain, if they are."""
-        if not self.zone and np.any(np.abs(offsets) > 0):
+        if not self.zone and not np.isnan(offsets).all():
             return (
                 "had no time zone in training, so its times are read as their own clocks show "
                 "them. If training was in another zone, convert them to it."

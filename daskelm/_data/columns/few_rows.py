@@ -109,5 +109,7 @@ def _read_time(cell: Any, encoder: Time) -> float:
     seconds = time.timestamp()
     if time.tz is None:  # A time without a zone is local already.
         return seconds
-    require(not encoder.zone_warning(time.utcoffset().total_seconds()))
+    # Requests often mark every time as UTC. A warning for each would make them slow.
+    offset = time.utcoffset().total_seconds()
+    require(not (offset or encoder.zone) or not encoder.zone_warning(offset))
     return seconds + float(utc_offsets_at(seconds, encoder.zone or "UTC"))
