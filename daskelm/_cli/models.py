@@ -1,6 +1,7 @@
 """The commands that evaluate, report on, describe, merge and export saved models."""
 
 import posixpath
+import warnings
 from itertools import combinations
 from typing import Any
 
@@ -74,6 +75,12 @@ def merge(model_files: tuple[str, ...], output: str, as_json: bool) -> None:
     if any(overlap(first, second) for first, second in combinations(paths, 2)):
         raise UserError("A model is named twice, which would count its rows twice.")
     models, all_settings = zip(*map(read_model, paths), strict=True)
+    for first, second in combinations(models, 2):
+        for origin in second.provenance.origins:
+            if len(origin.digests) and first.provenance.has_seen(origin.digests).all():
+                warnings.warn(
+                    f"Two models have seen {origin.name}, which counts twice.", stacklevel=1
+                )
     for model, settings in zip(models, all_settings, strict=True):
         check_mergeable(settings, model)
     merged = merge_models(models, all_settings[0])

@@ -9,6 +9,8 @@ import hashlib
 import os
 import posixpath
 import re
+import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -31,6 +33,7 @@ def origin_of(source: DataSource, rows: Rows) -> Origin:
         identities = [rows.identity()]
     else:
         identities = [_file_identity(file) for file in source.files]
+        _warn_of_copies(source.files, identities)
     # Conditions on rows take other rows from the same file. Those on partitions do not.
     partitioned = next(iter(source.partitions.values()))
     suffix = "".join(str(each) for each in source.where if each.column not in partitioned)
@@ -42,6 +45,18 @@ def origin_of(source: DataSource, rows: Rows) -> Origin:
     if source.where:
         name += f" where {' and '.join(map(str, source.where))}"
     return Origin(name, 0, marks)
+
+
+def _warn_of_copies(files: Sequence[File], identities: list[str]) -> None:
+    """Warn of the first file that repeats another. Small ones may just both have no rows."""
+    first_files: dict[str, File] = {}
+    for file, identity in zip(files, identities, strict=True):
+        first = first_files.setdefault(identity, file)
+        if first is not file and int(file.stamp.split()[0]) > _SAMPLE_BYTES:
+            warnings.warn(
+                f"{file.path} is a copy of {first.path}, so its rows count twice.", stacklevel=2
+            )
+            return
 
 
 def refuse_if_seen(provenance: Provenance, source: DataSource, marks: Ints) -> None:
