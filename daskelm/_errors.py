@@ -12,7 +12,7 @@ from typing import NamedTuple
 _PARAMETER = re.compile(r"`(?P<name>\w+)(?:=(?P<value>[^`]*))?`")
 # The extra of daskelm that installs an optional package, where it is not named for that package.
 _EXTRAS = {"deltalake": "delta", "matplotlib": "report", "s3fs": "s3"}
-_MAX_LISTED = 5  # A message should stay one readable line.
+MAX_LISTED = 5  # A message should stay one readable line.
 
 
 class Remedy(NamedTuple):
@@ -94,7 +94,7 @@ def require(package: str, purpose: str) -> None:
         )
 
 
-def first_few(texts: Sequence[str], limit: int = _MAX_LISTED) -> str:
+def first_few(texts: Sequence[str], limit: int = MAX_LISTED) -> str:
     """Return up to ``limit`` of the texts for a message, and then the number of any others."""
     shown, n_others = ", ".join(texts[:limit]), len(texts) - limit
     return f"{shown} and {n_others:,} more" if n_others > 0 else shown

@@ -12,6 +12,7 @@ from daskelm._data.table import ROUGH_VALIDATION_ROWS, VALIDATION_ROWS, Training
 from daskelm._errors import Remedy
 from daskelm._fit.explain import explain, importance_only, time_column
 from daskelm._fit.forecast.errors import with_backtests, with_prior_errors
+from daskelm._fit.plan import MANY_DUPLICATES
 from daskelm._math.arrays import Floats, dense
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.inference import on_count_scale
@@ -22,13 +23,12 @@ from daskelm._model.results.error_scale import LevelSpreads
 from daskelm._model.results.intervals import Residuals, rows_to_keep
 from daskelm._terms.base import Term
 from daskelm._terms.dense.start import AMPLE_ROWS_PER_WEIGHT
+from daskelm._terms.dense.working_targets import MAX_TRIAL_INPUTS
 
 # With many outputs, fewer validation rows are used.
 _MAX_SCORES = 1_000_000
 MIN_VALIDATION_ROWS = 50  # Fewer new rows do not replace what a model knows of its errors.
 _MAX_TYPICAL_SHIFT = 0.25  # standard deviations of an input
-_MAX_INTERVAL_INPUTS = 300  # With more, intervals go by the prediction alone, which saves memory.
-_MANY_REPEATS = 0.2  # a share of the rows
 
 
 def assess(
@@ -177,7 +177,8 @@ def _inputs_for_intervals(model: Model, rows: Block) -> Floats | None:
     """Return the standardised inputs, if the size of the rows' errors is to be told from them."""
     inputs = model.features.layer.inputs
     # A forecast's inputs drift, and a model of the errors' size would follow them too far.
-    return None if model.outlook or inputs.width > _MAX_INTERVAL_INPUTS else inputs(rows.X)
+    # With many inputs, that model would be neither quick nor small.
+    return None if model.outlook or inputs.width > MAX_TRIAL_INPUTS else inputs(rows.X)
 
 
 def _residuals(model: Model, validation: Validation, spreads: LevelSpreads) -> Residuals:
@@ -211,7 +212,7 @@ def caveat(model: Model) -> Remedy | None:
     if (column := time_column(model)) is not None:
         advice, name = "It assumes independent rows. To forecast, pass", model.columns.name(column)
         return Remedy(f"{advice} time={name!r}", f"{advice} --time-column {name}")
-    if model.repeated_share > _MANY_REPEATS:
+    if model.repeated_share > MANY_DUPLICATES:
         advice = (
             f"It assumes independent rows, but {model.repeated_share:.0%} repeat another's inputs. "
             "For new subjects, pass"

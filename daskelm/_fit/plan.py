@@ -52,7 +52,7 @@ from daskelm._terms.stage import Stage, TableFacts, is_sure_gain
 MAX_OUTPUTS = 100  # for sparse terms; beyond it, a tiling's share of the weights is a few dozen
 MIN_ROWS = 250  # With fewer, the validation rows cannot tell whether a sparse term helps.
 # Choosing tilings by whole folds is less precise, and pays only with this share of duplicate rows.
-_MANY_DUPLICATES = 0.2
+MANY_DUPLICATES = 0.2
 # So few more rows would lower the error by under 0.2%, which is not worth solving the terms again.
 _NEGLIGIBLE_SHARE = 0.025
 # A sample is held several times: two being added, joined and trimmed, or as cells and as numbers.
@@ -144,7 +144,7 @@ def make_plan(
         splitter = _splitter(table, settings, is_sparse, timing, seed)
         fold_keys = _fold_keys(table, splitter, settings.readout, seed)
     # With many copies of rows, whole folds of them choose the penalty and the terms.
-    has_copies = table.repeats.share >= _MANY_DUPLICATES if is_sparse else table.repeats.many_copies
+    has_copies = table.repeats.share >= MANY_DUPLICATES if is_sparse else table.repeats.many_copies
     if fold_keys and has_copies and not isinstance(splitter, GroupKFold):
         splitter = DuplicateKFold(seed=seed, single=is_sparse)
     roles = Roles(splitter, seed, bool(frozen), fold_keys)

@@ -15,11 +15,9 @@ import numpy as np
 from daskelm._data.codes.axes import RANKED_PARTS, Axis, Identifiers, column_of
 from daskelm._data.codes.identifiers import Counts
 from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.drift import MIN_DRIFT_SHARE
 from daskelm._data.columns.inputs import round_numbers_between
 from daskelm._math.arrays import Floats, Matrix
-
-# A few new rows exceed any range by chance. An axis grows only if at least this share of them do.
-_MIN_SHARE_ABOVE_RANGE = 0.02
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ class Growth:
         if column in self.columns.monotone or column in self.columns.trends:
             return False
         is_above = column_of(self.X, column) > self.columns.ranges[1, column]
-        return self.shares @ is_above >= _MIN_SHARE_ABOVE_RANGE * self.shares.sum()
+        return self.shares @ is_above >= MIN_DRIFT_SHARE * self.shares.sum()
 
     def _with_higher_edges(self, axis: Axis, max_codes: int) -> Axis:
         """Return an axis of quantile bins with further bin edges above its old range.

@@ -7,6 +7,7 @@ matrix by `Columns.read`.
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,7 +20,7 @@ from daskelm._data.rows.block import Sums
 from daskelm._errors import DriftWarning
 from daskelm._math.arrays import Floats, Matrix
 
-_MIN_DRIFT_SHARE = 0.02  # A smaller share of the rows is no news: any sample has a few odd ones.
+MIN_DRIFT_SHARE = 0.02  # A smaller share of the rows is no news: any sample has a few odd ones.
 # By chance alone, 2 / n of new rows lie outside the range of n training rows, and the levels that
 # were too rare to keep recur at their old rate. Drift must exceed these rates by these factors.
 _RANGE_CHANCE_FACTOR = 3
@@ -38,12 +39,15 @@ class Drift(Sums):
     ----------
     outside, unseen, gaps : arrays of shape (n_columns,)
         How many rows lie outside the training range, have an unknown level, or have a gap.
+    misplaced_times
+        For a forecast, the message of each block whose rows are not dated as in training.
     """
 
     n_rows: int
     outside: Floats
     unseen: Floats
     gaps: Floats
+    misplaced_times: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, X: Matrix, columns: Columns, margin: float = 0.0) -> "Drift":
@@ -65,15 +69,15 @@ class Drift(Sums):
         return cls(len(X), outside, unseen, gaps=np.isnan(X).sum(axis=0))
 
     def lines(self, columns: Columns, n_trained: int) -> list[str]:
-        """Return the messages of `by_column`."""
-        return list(self.by_column(columns, n_trained).values())
+        """Return the messages of `by_column`, and the first about the times."""
+        return [*self.by_column(columns, n_trained).values(), *self.misplaced_times[:1]]
 
     def by_column(self, columns: Columns, n_trained: int, min_rows: float = 0) -> dict[int, str]:
         """Return a message for each column that has drifted from ``n_trained`` training rows.
 
         A sign of drift that fewer than ``min_rows`` show is ignored.
         """
-        min_outside = min(_MIN_DRIFT_SHARE + _RANGE_CHANCE_FACTOR * 2 / max(n_trained, 1), 1)
+        min_outside = min(MIN_DRIFT_SHARE + _RANGE_CHANCE_FACTOR * 2 / max(n_trained, 1), 1)
         counts = np.array([self.outside, self.unseen, self.gaps])
         shares = np.where(counts < min_rows, 0, counts) / max(self.n_rows, 1)
         messages = {}
@@ -86,7 +90,7 @@ class Drift(Sums):
                 signs.append(f"{_percent(outside)} differ from its constant value in training")
             elif outside >= min_outside:
                 signs.append(f"{_percent(outside)} lie outside the training range")
-            if unseen >= _MIN_DRIFT_SHARE + _UNSEEN_CHANCE_FACTOR * encoder.forgotten_share:
+            if unseen >= MIN_DRIFT_SHARE + _UNSEEN_CHANCE_FACTOR * encoder.forgotten_share:
                 signs.append(f"{_percent(unseen)} have a level that was unseen or rare in training")
             if gaps and not encoder.had_gaps:
                 signs.append(f"{_percent(gaps)} have a gap, which training never had")
@@ -105,10 +109,14 @@ def warn_of_drift(messages: list[str]) -> None:
 
 @dataclass(frozen=True)
 class DriftCheck:
-    """Warns of drift in the blocks of one call, and only once for each column."""
+    """Warns of drift in the blocks of one call, and only once for each column.
+
+    For a forecast, ``misplaced_times`` returns any message about the rows' times.
+    """
 
     columns: Columns
     n_trained: int
+    misplaced_times: Callable[[Matrix], str | None] | None = None
     _first_blocks: dict[int, object] = field(default_factory=dict)
 
     def __call__(self, X: Matrix) -> None:
@@ -116,9 +124,13 @@ class DriftCheck:
         n_rows = X.shape[0]
         if n_rows < _MIN_SAMPLED_ROWS:
             return
-        drift = Drift.of(X[:: math.ceil(n_rows / _MAX_SAMPLED_ROWS)], self.columns)
-        min_rows = max(_MIN_DRIFT_SHARE * drift.n_rows, _MIN_DRIFTED_ROWS)
-        for column, message in drift.by_column(self.columns, self.n_trained, min_rows).items():
+        X = X[:: math.ceil(n_rows / _MAX_SAMPLED_ROWS)]
+        drift = Drift.of(X, self.columns)
+        min_rows = max(MIN_DRIFT_SHARE * drift.n_rows, _MIN_DRIFTED_ROWS)
+        messages = drift.by_column(self.columns, self.n_trained, min_rows)
+        if self.misplaced_times and (message := self.misplaced_times(X)):
+            messages[self.columns.count] = message
+        for column, message in messages.items():
             if self._first_blocks.setdefault(column, drift) is drift:  # Threads cannot both win.
                 warn_of_drift([message])
 

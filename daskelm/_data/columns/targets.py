@@ -6,6 +6,7 @@ column, in which the second class is +1.
 """
 
 import unicodedata
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,12 +16,15 @@ import pandas as pd
 from daskelm._data.columns.columns import MAX_MAGNITUDE, find_columns
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
-from daskelm._errors import Remedy, UserError
+from daskelm._data.text.cells import fold_case
+from daskelm._data.text.packed import as_arrow
+from daskelm._errors import Remedy, UserError, first_few
 from daskelm._math.arrays import Floats, Ints
 
+_ANSWERS = {"yes", "no", "y", "n", "true", "false", "1", "0"}
 _MAX_CLASSES = 1000  # A target with more values is almost surely a quantity.
 # Between these magnitudes, float32 can hold the sum of squares over a batch of rows.
-_MIN_FLOAT32_MAGNITUDE = 1e-18
+MIN_FLOAT32_MAGNITUDE = 1e-18
 _MAX_FLOAT32_MAGNITUDE = 1e17
 
 
@@ -60,7 +64,7 @@ def check_single_precision(block: Block) -> Block:
         ("weights", root_weights[:, None] * block.y),
     ):
         largest = np.abs(values).max(axis=0)
-        too_small = (largest > 0) & (largest < _MIN_FLOAT32_MAGNITUDE)
+        too_small = (largest > 0) & (largest < MIN_FLOAT32_MAGNITUDE)
         if (too_small | (largest > _MAX_FLOAT32_MAGNITUDE)).any():
             raise UserError(
                 f"The {name} in block {block.index} are too large or too small for float32.",
@@ -159,6 +163,17 @@ class Classes:
         ]
         return np.array(positions, int)[rows]
 
+    def warn_of_spellings(self) -> None:
+        """Warn if some classes look like one class in several spellings, such as "Yes" and "1"."""
+        texts = list(map(str, self.labels.tolist()))
+        are_answers = len(texts) > 2 and {text.lower() for text in texts} <= _ANSWERS
+        if are_answers or len(fold_case(as_arrow(texts)).unique()) < len(texts):
+            warnings.warn(
+                f"The labels {first_few(list(map(repr, texts)))} are {len(texts)} classes. If some "
+                "mean the same, spell them alike.",
+                stacklevel=2,
+            )
+
     def codes(self, index: Ints) -> Floats:
         """Return the class codes, of shape (n_rows, n_outputs), for positions among the classes."""
         coded_classes = np.arange(len(self.labels)) if len(self.labels) > 2 else 1
@@ -207,6 +222,7 @@ class Labelling:
         labels = counted.labels.tolist()
         if len(labels) < 2:
             raise UserError(f"y has only one class, {labels[0]!r}; classification needs two.")
+        counted.warn_of_spellings()
         if isinstance(self.class_weight, str):
             return Classes(counted.labels, counted.weights.mean() / counted.weights)
         factors = self.class_weight or {}

@@ -16,6 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from daskelm._data.codes.axes import MAX_TILE_CODES
 from daskelm._data.columns.columns import MAX_MAGNITUDE
 from daskelm._data.columns.encoders import (
     Boolean,
@@ -56,7 +57,7 @@ _MIN_RECURRING_ROWS = 3  # A word among numbers that has fewer rows is taken for
 MAX_TUPLE_LEVELS = 1000  # More levels are packed into `Texts`, which saves and loads them at once.
 # Beyond this many levels, those with a single row are dropped. They are then read as unseen, and so
 # teach the model what to predict for a new level.
-_MAX_LEVELS_WITH_SINGLETONS = 2**17 - 1
+_MAX_LEVELS_WITH_SINGLETONS = MAX_TILE_CODES - 1
 
 
 class RankedLevels(NamedTuple):

@@ -29,10 +29,8 @@ _MIN_ROWS = 100  # on each side of a break; fewer could not both train and test 
 _MIN_TIMES = 8  # after a break; a shorter change may pass, and leaves no room for backtests
 _N_CANDIDATES = 12
 _CLIPPING_QUANTILE = 0.98  # of the changes' sizes, so that a few outliers hide no break
-_PENALTIES = 1e-4, 1e-2, 1.0
-# In a test, the distrusted rows together keep this share of the others' weight.
-_DISTRUSTED_SHARE = 0.03
-_LARGE_GAIN = 0.15  # Real tables without a break gain up to half of this in that test.
+TRIAL_PENALTIES = 1e-4, 1e-2  # on the mean squared error of any small ELM that guides a forecast
+_LARGE_GAIN = 0.15  # Real tables without a break gain up to half of this by forgetting.
 
 
 def find_breaks(
@@ -107,9 +105,10 @@ def _forgetting_pays(changes: Block, time: float, is_dated: bool) -> bool:
     middle = (np.searchsorted(changes.time, time) + len(changes)) // 2
     training, test = changes[:middle], changes[middle:]
 
-    def test_errors(is_trusted: Bools) -> Floats:
-        factors = np.where(is_trusted, 1, _DISTRUSTED_SHARE * is_trusted.mean())
-        readouts = ridge(training.X, training.y, factors * training.weights, *_PENALTIES)
+    def test_errors(is_used: Bools) -> Floats:
+        rows = training[is_used]
+        # Few rows need a stronger penalty than the usual ones.
+        readouts = ridge(rows.X, rows.y, rows.weights, *TRIAL_PENALTIES, 1.0)
         return min((_squared_errors(test, readout) for readout in readouts), key=np.sum)
 
     is_later = training.time >= time

@@ -11,7 +11,7 @@ from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import one_core
 from daskelm._data.table import TrainingTable
-from daskelm._fit.forecast.breaks import find_breaks
+from daskelm._fit.forecast.breaks import TRIAL_PENALTIES, find_breaks
 from daskelm._fit.forecast.normalise import (
     FEW_SERIES,
     Normalisation,
@@ -34,7 +34,6 @@ from daskelm._terms.series.mixture import Coupling
 from daskelm._terms.series.seasons import Holidays
 
 _TRIAL_TEST_ROWS = 30_000
-_TRIAL_PENALTIES = 1e-4, 1e-2
 _LEVEL_PENALTY = 0.1  # in rows
 _N_PERIODS = 4  # into which the training rows and the test rows are each cut
 _NEGLIGIBLE_ERROR = 0.05  # of a series' spread; the logarithm of a smaller one would rule the mean
@@ -113,7 +112,7 @@ def _within_estimate(layer: Layer, panel: Panel) -> Scorer:
     if len(panel.grid.index) > 1:
         # Neurons would give each series an arbitrary constant, for the static terms to learn again.
         H[:, layer.n_linear :] = 0
-    (coef,) = ridge(H, targets, rows.weights, _TRIAL_PENALTIES[0] + 1 / len(rows))
+    (coef,) = ridge(H, targets, rows.weights, TRIAL_PENALTIES[0] + 1 / len(rows))
     return Scorer.of(layer, coef.T, np.zeros(targets.shape[1]))
 
 
@@ -155,7 +154,7 @@ def _trial_error(normalisation: Normalisation, rows: Block, H: Floats, periods: 
     def log_errors(weights: Floats) -> Floats:
         """Return the errors for each penalty, with the best states and with the previous ones."""
         centre, logs = np.average(normalised, axis=0, weights=weights), []
-        for readout in ridge(H, normalised - centre, weights, *_TRIAL_PENALTIES):
+        for readout in ridge(H, normalised - centre, weights, *TRIAL_PENALTIES):
             effects = coupling.effects(H @ readout + centre)
             states = coupling.adjusted(means(cells, targets), means(cells, effects))
             best, previous = np.nan_to_num(states[cells]), states[cells - 1]

@@ -15,7 +15,7 @@ from html import escape
 
 from dask.utils import format_bytes
 
-from daskelm._errors import printable
+from daskelm._errors import MAX_LISTED, printable
 from daskelm._io.report.facts import Facts
 
 Lines = list[tuple[str, str]]  # Each has a label and a text. An empty label continues the last one.
@@ -53,7 +53,6 @@ _REFERENCES = {"against": "incumbent", "naive": "seasonal naive", "baseline": "c
 _TERM_LABELS = {"Levels": "Series smoothing"}
 _SOLVER_NAMES = {"rows": "ridge's dual form"}
 # Lists are cut short so that a summary fits on a screen or two.
-_MAX_SOURCES = 5
 _MAX_CLASSES = 12
 _MAX_COLUMN_NOTES = 30
 _MAX_IMPORTANT_COLUMNS = 5
@@ -306,7 +305,7 @@ def _provenance(facts: Facts) -> list[str]:
         f"{source['name']}: {_count(source['rows'], 'row')} in {_count(source['files'], 'file')}"
         for source in reversed(facts["sources"])
     ]
-    texts = _shortened(sources, _MAX_SOURCES)
+    texts = _shortened(sources, MAX_LISTED)
     if not facts["version"]:
         return [*texts, "not recorded"]
     counts = {"update": facts["updates"], "merge": facts["merges"]}

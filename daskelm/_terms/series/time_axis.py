@@ -20,6 +20,7 @@ import pandas as pd
 from daskelm._data.codes.axes import column_of
 from daskelm._data.columns.calendar import DAY, HOUR, MONTH, WEEK, YEAR, utc_offsets_at
 from daskelm._data.rows.block import Block
+from daskelm._data.text.dates import COMPACT_YEARS
 from daskelm._errors import OptionError, UserError
 from daskelm._math.arrays import Floats, Ints
 
@@ -285,7 +286,8 @@ def _without_closed_slots(axis: TimeAxis, times: Floats) -> TimeAxis:
 def _are_period_codes(times: Floats) -> bool:
     """Return whether numbers are years with a month or a week, so that 202501 follows 202412."""
     years, periods = np.divmod(times, 100)
-    return bool(((years >= 1900) & (years <= 2200) & np.isin(periods, np.arange(1, 54))).all())
+    is_year = years == years.clip(*COMPACT_YEARS)
+    return bool((is_year & np.isin(periods, np.arange(1, 54))).all())
 
 
 def parsed_horizon(horizon: Any) -> int | float:

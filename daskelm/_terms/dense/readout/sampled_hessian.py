@@ -18,6 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
+from daskelm._data.columns.targets import MIN_FLOAT32_MAGNITUDE
 from daskelm._math.arrays import FLOAT32_NOISE, FLOAT64_NOISE, Floats
 from daskelm._math.optimise.quadratic import Inverse, cholesky_inverse
 
@@ -34,8 +35,6 @@ MAX_INNER_ITERATIONS = 50  # This limits any solver that finds a single step, in
 _STEP_LENGTHS = 0.5 ** np.arange(20)
 # A step may change the slope along it by this many times the change that would reach the minimum.
 _MAX_OVERSHOOT = 1.3
-
-_MIN_FLOAT32 = 1e-18  # Products of smaller numbers would be denormal, and those are very slow.
 
 
 def sample_size(n_coefficients: int) -> int:
@@ -234,5 +233,5 @@ def _class_block(H: Floats, squared_norms: Floats, curvatures: Floats) -> Floats
 
 
 def _as_float32(values: Floats) -> Floats:
-    """Return the values in float32, with tiny ones set to zero."""
-    return np.where(abs(values) > _MIN_FLOAT32, values, 0).astype(np.float32)
+    """Return the values in float32, and zero for those whose products would be slow denormals."""
+    return np.where(abs(values) > MIN_FLOAT32_MAGNITUDE, values, 0).astype(np.float32)
