@@ -87,7 +87,7 @@ class _BlockOutputs:
             if model.n_outputs == 1:
                 shares = shares[:, 0]
             outputs |= zip(self.contribution_names, np.moveaxis(shares, -1, 0), strict=True)
-        return outputs, Drift.of(block.X, model.columns)
+        return outputs, model.drift(block.X)
 
 
 def predict(

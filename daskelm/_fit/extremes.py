@@ -31,6 +31,7 @@ _MAX_SHARE_OF_A_SUM = 0.25
 # Fewer rows cannot show harm. Fewer far targets are outliers, and more may be in another unit.
 _MIN_JUDGED_ROWS = 10
 _HARM_FACTOR = 2  # An update does harm if it multiplies the mean squared error by more than this.
+_UNIT_RATIO = 5  # A week has more days than this, and a year more months.
 _JUDGED_SHARE = 0.95  # of the rows; the rest, which the old model missed most, may be outliers
 _REMEDY = "Correct any outliers. If they are real, fit on all rows, perhaps with `loss='huber'`."
 
@@ -129,6 +130,24 @@ def check_far_targets(old: Model, updated: Model, rows: Block) -> None:
                 f"{problem}. They moved the model, so the update was not kept.", _REMEDY
             )
     warnings.warn(f"{problem}. Check their unit.", stacklevel=2)
+
+
+def require_same_exposure(old: Model, rows: Block) -> None:
+    """Refuse new rows whose rate is so far from the expected one that the unit must be another."""
+    if not old.exposure:
+        return
+    expected_rates = _predictions(old, rows)
+    total, expected = (np.sum(rows.weights @ rates) for rates in (rows.y, expected_rates))
+    # One large claim can multiply a total, so the excess must be spread over many rows.
+    n_far_above = np.sum(rows.y > _UNIT_RATIO * expected_rates)
+    is_too_high = total > _UNIT_RATIO * expected and n_far_above >= _MIN_JUDGED_ROWS
+    is_too_low = total < expected / _UNIT_RATIO and np.count_nonzero(rows.y) >= _MIN_JUDGED_ROWS
+    if is_too_high or is_too_low:
+        raise UserError(
+            f"The new rows' rate is {total / expected:.2g} times the expected one, so the update "
+            "was not kept.",
+            f"Check the unit of {old.exposure!r}, and of the inputs, or fit on all rows.",
+        )
 
 
 def _usual_error(model: Model) -> float:

@@ -17,6 +17,7 @@ from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._fit.assess import assess
 from daskelm._fit.extremes import check_targets
 from daskelm._fit.forecast.breaks import with_breaks
+from daskelm._fit.forecast.errors import warn_of_low_last_step
 from daskelm._fit.forecast.panel import read_panel
 from daskelm._fit.forecast.stage import with_forecast
 from daskelm._fit.forecast.trial import choose_normalisation
@@ -86,6 +87,8 @@ def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
 
     validated_terms = () if timing else fitted.validated_terms
     model = assess(model, validation, table, settings.explained, validated_terms)
+    if validation and validation.backtest:
+        warn_of_low_last_step(model, validation.rows, validation.scores)
     # From here on, texts are scored by the weights that all rows gave, and not by their fold's.
     words = tuple(replace(words, fold_weights=None) for words in model.columns.words)
     model = model.with_columns(replace(model.columns, words=words))

@@ -26,7 +26,8 @@ from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._errors import OptionError, UserError
 from daskelm._fit.assess import MIN_VALIDATION_ROWS, reassess
-from daskelm._fit.extremes import check_far_targets, require_no_harm
+from daskelm._fit.extremes import check_far_targets, require_no_harm, require_same_exposure
+from daskelm._fit.forecast.errors import warn_of_low_last_step
 from daskelm._fit.forecast.update import SeriesUpdate, moved_on
 from daskelm._fit.merge import add_to_summary, check_mergeable
 from daskelm._fit.new_rows import NewRows, warn_of_drifted_rows, with_new_levels
@@ -85,6 +86,7 @@ def update(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
 
     if model.n_outputs == old.n_outputs:  # With a new class, the two models cannot be compared.
         scored = sample[:_SCORED_ROWS]
+        require_same_exposure(old, scored)
         # If the user has set another penalty, a larger error is their wish and not the rows' doing.
         has_new_alpha = model.readout.choice.alpha != old.readout.choice.alpha
         if not (old.series_state or (has_new_alpha and settings.readout.has_fixed_penalty)):
@@ -93,6 +95,8 @@ def update(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
         if old.is_updatable:
             scored = without_class_weights(scored, old.classes)
             n_fitted = old.update_status.n_fitted if old.update_status else old.n_rows
+            if old.series_state:
+                warn_of_low_last_step(old, scored, old.predictor(scored.X))
             errors = compute_metrics(old, scored, old.predictor.with_offsets(scored))
             model = replace(model, update_status=UpdateStatus(n_fitted, errors))
             validation = validation or _validation_by_old_model(old, model, scored)
@@ -120,7 +124,10 @@ def _update_by_priors(
     the scores that they had before that.
     """
     columns = new.columns_with_ranges(old)
-    warn_of_drifted_rows(Drift.of(new.sample.X, columns, INPUT_MARGIN), columns, old.n_rows)
+    # Times are meant to move on. Other columns may have changed their unit.
+    is_time = [columns[column].kind == "timestamp" for column in range(columns.count)]
+    expected = replace(columns, ranges=np.where(is_time, columns.ranges, old.columns.ranges))
+    warn_of_drifted_rows(Drift.of(new.sample.X, expected, INPUT_MARGIN), expected, old.n_rows)
     n_held_out = _n_held_out(old, new)
     n_training = new.survey.n_rows - new.survey.sample.repeats[:n_held_out].sum()
     sample = new.sample[n_held_out:]

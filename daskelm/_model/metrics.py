@@ -21,7 +21,7 @@ from daskelm._data.offsets import checked_offsets
 from daskelm._data.rows.block import Block, Parts, Sums
 from daskelm._data.rows.rows import Rows
 from daskelm._data.table import suited_targets
-from daskelm._errors import OptionError, UserError
+from daskelm._errors import OptionError, UserError, first_few
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
@@ -46,6 +46,7 @@ class _Evaluation(Sums):
 
     model: ClassSums | ErrorSums
     drift: Drift
+    n_unknown_labels: int
     incumbent: ClassSums | ErrorSums | None
     ratios: Ratios | None  # a forecast's, or a classifier's at a threshold
     quantiles: Parts | None  # the `Ratios` of each level
@@ -54,7 +55,7 @@ class _Evaluation(Sums):
 def score(
     model: Model, rows: Rows, quantiles: Interval | None = None, threshold: float | None = None
 ) -> tuple[Metrics, list[str]]:
-    """Return the metrics on these rows, and a line for each column that is unlike its training."""
+    """Return the metrics on these rows, and a line for each way in which they are unusual."""
     sums = _sum_over_blocks(model, rows, _evaluate, quantiles, threshold)
     metrics = sums.model.metrics(model.loss)
     if sums.incumbent:
@@ -67,7 +68,11 @@ def score(
     if quantiles:
         by_level = zip(quantiles.levels, sums.quantiles.items, strict=True)
         metrics["quantiles"] = [{"quantile": level, **each.metrics()} for level, each in by_level]
-    return metrics, sums.drift.lines(model.columns, model.n_rows)
+    lines = sums.drift.lines(model.columns, model.n_rows)
+    if model.classes and sums.n_unknown_labels:
+        known = first_few(list(map(repr, model.classes.labels.tolist())))
+        lines.append(f"{sums.n_unknown_labels:,} row(s) have a label other than {known}")
+    return metrics, lines
 
 
 def accuracy_or_r2(model: Model, rows: Rows) -> float:
@@ -227,7 +232,8 @@ def _evaluate(
         )
     return _Evaluation(
         model=_metric_sums(model, scores, truth, weights),
-        drift=Drift.of(block.X, model.columns),
+        drift=model.drift(block.X),
+        n_unknown_labels=int(np.sum(truth < 0)) if model.classes else 0,
         incumbent=None if block.incumbent is None else _incumbent_sums(block, model),
         ratios=ratios,
         quantiles=by_level,

@@ -13,7 +13,7 @@ import numpy as np
 
 from daskelm._data.codes.axes import Axis
 from daskelm._data.columns.columns import Columns
-from daskelm._data.columns.drift import DriftCheck
+from daskelm._data.columns.drift import Drift, DriftCheck
 from daskelm._data.columns.few_rows import FewRowsReader
 from daskelm._data.columns.inputs import Inputs
 from daskelm._data.columns.targets import Classes, matched_targets
@@ -234,8 +234,14 @@ class Model:
         terms = tuple(term.for_prediction() for term in self.terms)
         return replace(self, terms=terms, is_updatable=False)
 
+    def drift(self, X: Matrix) -> Drift:
+        """Count the rows that are unlike the training rows."""
+        message = self.outlook.misplaced_times(X) if self.outlook else None
+        return replace(Drift.of(X, self.columns), misplaced_times=(message,) if message else ())
+
     def drift_check(self) -> DriftCheck:
-        return DriftCheck(self.columns, self.n_rows)
+        misplaced_times = self.outlook.misplaced_times if self.outlook else None
+        return DriftCheck(self.columns, self.n_rows, misplaced_times)
 
     def read(self, rows: Rows) -> Rows:
         """Return rows that yield matrices to predict from, short enough for their scores to fit."""

@@ -3,18 +3,21 @@
 Their metrics are given by origin and by distance, beside those of the seasonal naive forecast.
 """
 
+import warnings
 from dataclasses import replace
 from itertools import product
 
 import numpy as np
 from scipy.optimize import nnls
 
+from daskelm._data.columns.calendar import DAY, WEEK
 from daskelm._data.columns.targets import class_codes
 from daskelm._data.offsets import with_offsets
+from daskelm._data.rows.block import Block
 from daskelm._data.split.validation import BacktestRows, Validation
 from daskelm._data.table import TrainingTable
 from daskelm._fit.forecast.backtests import Runs
-from daskelm._fit.forecast.future import as_given
+from daskelm._fit.forecast.future import as_given, time_as_text
 from daskelm._fit.forecast.panel import Panel
 from daskelm._fit.terms import without_class_weights
 from daskelm._math.arrays import Bools, Floats, Ints, sums_by_group
@@ -27,12 +30,14 @@ from daskelm._terms.series.forecaster import MAX_ERROR
 from daskelm._terms.series.index import groups_of, names_of
 from daskelm._terms.series.mixture import Mixture
 from daskelm._terms.series.outlook import ErrorGrowth, groupings
+from daskelm._terms.stage import SURE_GAIN_AMONG_MANY
 
 _GROWTHS = np.geomspace(0.1, 100, 16)  # of the variance over the horizon; none is ever likely
 _RATE_POWERS = 0.0, 0.5, 1.0
 _BIAS_FACTOR = 1.4  # Student's 0.95 quantile over the normal one, for the three cuts
 # The naive forecast leaves the other classes this probability, or its loss would be infinite.
 _MIN_PROBABILITY = 0.01
+_MIN_SHORTFALL = DAY / WEEK  # of the last step's total, as if a week lacked a day
 _N_BANDS = 8  # of distances ahead
 # A short series has few backtests. On most panels an error, in units of its series' usual one, is
 # about standard Laplace, and its variance grows as the smoothers expect and doubles besides over
@@ -91,6 +96,28 @@ def validated(
     )
     # The forecasts of one row from several origins err together.
     return model, Validation(rows, scores, clusters=runs.rows, backtest=backtest)
+
+
+def warn_of_low_last_step(model: Model, rows: Block, scores: Floats) -> None:
+    """Warn if the latest rows together fall far short of their forecast, as part of a week would.
+
+    ``scores`` are forecasts from before those rows, without offsets.
+    """
+    if not (model.outlook and model.series_state and "wape" in model.validation):
+        return
+    axis = model.outlook.axis
+    steps = axis.steps(rows.time)
+    weights = np.where(steps == steps.max(), rows.weights, 0)
+    total = np.sum(weights @ rows.y)
+    expected = np.sum(weights @ model.loss.inverse_link(with_offsets(scores, rows)))
+    tolerance = max(SURE_GAIN_AMONG_MANY * model.validation["wape"], _MIN_SHORTFALL)
+    if rows.y.min() >= 0 and total < (1 - tolerance) * expected:
+        warnings.warn(
+            f"The last time, {time_as_text(rows.time.max(), axis, model.columns)}, has only "
+            f"{total / expected:.0%} of the expected total, and forecasts will follow it. If it is "
+            "incomplete, leave it out.",
+            stacklevel=2,
+        )
 
 
 def with_prior_errors(residuals: Residuals) -> Residuals:

@@ -17,7 +17,7 @@ from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.encoders import Boolean, Category, CellError, Encoder, Numeric, Time
 from daskelm._data.rows.block import Block
 from daskelm._errors import OptionError, UserError, first_few
-from daskelm._math.arrays import Floats, Ints, spans, sums_by_group
+from daskelm._math.arrays import Floats, Ints, Matrix, spans, sums_by_group
 from daskelm._model.contributions import Contributions
 from daskelm._model.inference import Interval, Output
 from daskelm._model.model import Model
@@ -31,6 +31,7 @@ REPEATED_STEPS = (
     "their sum. For totals, first sum the rows of each series and time step."
 )
 _ROWS_AT_ONCE = 2**17
+_LONG_GAP = 14  # steps; consecutive days that are read as months lie twice as far apart
 _GIVE_FUTURE = "Give the rows to forecast as `future`."
 
 
@@ -121,7 +122,8 @@ class Future:
             # Any valid cell will do, until the row's series is known.
             for column in set(filled) & set(range(columns.n_given)):
                 cells[column] = as_given(inputs[:1, column].repeat(len(frame)), columns[column])
-        X = columns.read(Block(pd.DataFrame(dict(sorted(cells.items()))), start=0)).X
+        in_order = {columns.name(column): cells[column] for column in sorted(cells)}
+        X = columns.read(Block(pd.DataFrame(in_order), start=0)).X
         if catalogue and filled:
             series = catalogue.index(X)
             if (series == len(catalogue)).any():
@@ -139,12 +141,13 @@ class Future:
     def _check_against_training(self, X: Floats, labels: pd.DataFrame) -> None:
         """Refuse rows in the past. Warn of unusual inputs, and of unknown or lacking series."""
         axis, catalogue, columns = self.outlook.axis, self.outlook.catalogue, self.model.columns
+        times = axis.mark(Block(X)).time
+        check_new_times(self.outlook, X, times, columns)
         self.model.drift_check()(X)
         if catalogue is None:
             return
         series = catalogue.index(X)
         is_known = series < len(catalogue)
-        times = axis.mark(Block(X)).time
         is_past = times <= catalogue.last_times_of(names_of(X, catalogue.series))
         if is_past.any():
             latest = time_as_text(times[is_past].max(), axis, columns)
@@ -165,6 +168,21 @@ class Future:
                 f"Left out {n_lacking:,} of {len(catalogue):,} series, which the future lacks.",
                 stacklevel=2,
             )
+
+
+def check_new_times(outlook: Outlook, X: Matrix, times: Floats, columns: Columns) -> None:
+    """Refuse rows that are dated otherwise than in training, and warn if they lie far apart."""
+    axis = outlook.axis
+    if message := outlook.misplaced_times(X):
+        raise UserError(f"{message}.", "Give a row for each step, dated as in training.")
+    gaps = np.diff(np.unique(axis.steps(times)))
+    if axis.is_dated and axis.is_regular and len(gaps) > 1 and np.median(gaps) > _LONG_GAP:
+        first, last = (time_as_text(time, axis, columns) for time in (times.min(), times.max()))
+        warnings.warn(
+            f"The new times, from {first} to {last}, lie about {np.median(gaps):.0f} steps apart. "
+            "If that is not meant, check the order of day and month.",
+            stacklevel=2,
+        )
 
 
 def _numbers(frame: pd.DataFrame, name: str | None, columns: Columns) -> Floats | None:

@@ -69,9 +69,13 @@ class Panel:
         return bool(np.mean(self.rows.y == 0) > 0.5)
 
     @cached_property
+    def repeated_share(self) -> float:
+        """The share of the rows that have the series and the step of another."""
+        return 1 - len(np.unique(self.series * self.grid.n_steps + self.columns)) / len(self.rows)
+
+    @property
     def has_repeated_steps(self) -> bool:
-        n_cells = len(np.unique(self.series * self.grid.n_steps + self.columns))
-        return n_cells < (1 - _REPEATED_SHARE) * len(self.rows)
+        return self.repeated_share > _REPEATED_SHARE
 
 
 def read_panel(table: TrainingTable, timing: Timing, seed: int) -> Panel:

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import gammaincinv, ndtri
 
+from daskelm._data.columns.calendar import DAY
 from daskelm._data.columns.columns import find_columns
 from daskelm._data.columns.levels import UNSEEN
 from daskelm._data.rows.block import Block
@@ -58,9 +59,9 @@ def _totals(future: Future, total_by: Any, coverage: float | None, quantiles: An
     rows = Block.concatenate([piece.rows for piece in pieces])
     row_labels = pd.concat([piece.labels for piece in pieces])
     needs_check = future.given is not None and not future.outlook.has_repeated_steps
-    if needs_check and (n_repeats := row_labels.duplicated().sum()):
+    if needs_check and (n_repeats := _n_repeats(future, rows.X, row_labels)):
         raise OptionError(
-            f"{n_repeats:,} row(s) of `future` repeat a series and time, and would count twice."
+            f"{n_repeats:,} row(s) of `future` repeat a series and step, and would count twice."
         )
     keys, times = names_of(rows.X, tuple(kept)), row_labels.iloc[:, -1]
     given_levels = _given_levels(future, kept)
@@ -90,6 +91,19 @@ def _totals(future: Future, total_by: Any, coverage: float | None, quantiles: An
         for name, level in zip(bound_names, levels, strict=True):
             results[name] = _quantile(model, sums, deviations, level)
     return with_results(labels, results, model)
+
+
+def _n_repeats(future: Future, X: Floats, labels: pd.DataFrame) -> int:
+    """Return how many rows have the series and the step of an earlier one, however spelled."""
+    axis, times = future.outlook.axis, labels.iloc[:, -1]
+    cells = pd.DataFrame(names_of(X, tuple(future.label_columns)))
+    # All unseen series have one code, and the hour that autumn repeats has one local time.
+    is_told_by_labels = (cells == UNSEEN).any(axis=1).to_numpy()
+    if isinstance(times.dtype, pd.DatetimeTZDtype) and axis.shortest_step < DAY:
+        is_told_by_labels = np.ones(len(X), bool)
+    if axis.is_regular:
+        cells.iloc[:, -1] = axis.steps(axis.mark(Block(X)).time)
+    return np.where(is_told_by_labels, labels.duplicated(), cells.duplicated()).sum()
 
 
 def _given_levels(future: Future, kept: list[int]) -> dict[int, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from daskelm._errors import UserError
-from daskelm._fit.forecast.future import time_as_text
+from daskelm._fit.forecast.future import REPEATED_STEPS, check_new_times, time_as_text
 from daskelm._fit.forecast.normalise import MAX_KNOTS, Normalisation, coupling_for, slow_levels
 from daskelm._fit.forecast.stage import run_banks
 from daskelm._fit.forecast.timing import usual_window
@@ -40,8 +40,11 @@ def moved_on(model: Model, new: NewRows) -> Outlook:
             "the others. Every forecast would start from there.",
             "Correct the time, or fit on all rows.",
         )
+    check_new_times(outlook, new.sample.X, new.sample.time, model.columns)
     if outlook.catalogue:
         _warn_of_overlap(outlook.catalogue, new.survey.catalogue)
+    if model.series_state:
+        _warn_of_odd_series(outlook, new.survey.catalogue)
     axis = replace(axis, last_step=max(axis.last_step, int(axis.steps(times)[1])))
     catalogue = outlook.catalogue and (outlook.catalogue + new.survey.catalogue).without_varying()
     return replace(outlook, axis=axis, catalogue=catalogue)
@@ -53,6 +56,25 @@ def _warn_of_overlap(old: Catalogue, new: Catalogue) -> None:
         warnings.warn(
             f"In {n_series:,} series, some new rows are no later than the model's last. They do "
             "not move the states, and any that the model has seen count twice in its other terms.",
+            stacklevel=2,
+        )
+
+
+def _warn_of_odd_series(outlook: Outlook, new: Catalogue) -> None:
+    """Warn of series with more new rows than steps, and of series that may have been renamed."""
+    axis, old = outlook.axis, outlook.catalogue
+    n_steps = axis.steps(new.last) - axis.steps(new.first) + 1
+    if axis.is_regular and not outlook.has_repeated_steps and (new.n_rows > n_steps).any():
+        warnings.warn(REPEATED_STEPS, stacklevel=2)
+    if old is None:
+        return
+    n_new = np.sum(old.index.of_names(new.names) == len(old))
+    is_silent = new.index.of_names(old.names) == len(new)
+    n_silent = np.sum(is_silent & (axis.steps(old.last) == axis.last_step))
+    if n_new and n_silent:
+        warnings.warn(
+            f"{n_new:,} series are new, while {n_silent:,} have no new rows. If any was renamed, "
+            "use its old name, or it is forecast twice.",
             stacklevel=2,
         )
 

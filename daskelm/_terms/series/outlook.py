@@ -7,13 +7,16 @@ from itertools import combinations
 import numpy as np
 
 from daskelm._data.codes.axes import column_of
+from daskelm._data.columns.calendar import DAY, WEEK, day_number
 from daskelm._math.arrays import Floats, Ints, Matrix
-from daskelm._terms.series.index import Catalogue, SeriesIndex, groups_of
+from daskelm._terms.series.index import Catalogue, SeriesIndex, groups_of, weekday_bits
 from daskelm._terms.series.term import SeriesForecast
 from daskelm._terms.series.time_axis import TimeAxis
 
 _MAX_GROUPED_KEYS = 4
 _MIN_VALUES_FOR_A_SCALE = 3
+_MOST_ROWS = 0.75  # Stamps that scatter around midnight put only half of the rows on another day.
+_LONG_WEEKEND = 3 * DAY  # by which a monthly stamp may move to a business day
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,33 @@ class Outlook:
     growth: ErrorGrowth = field(default_factory=ErrorGrowth)
     error_shares: Floats | None = None
     by_distance: Floats | None = None
+
+    def misplaced_times(self, X: Matrix) -> str | None:
+        """Return a message if most rows are dated otherwise than the steps of training were.
+
+        A row counts for the nearest step. For a month's last day, that may be the next month.
+        """
+        axis = self.axis
+        if axis.column is None or not (axis.is_dated and axis.is_regular and self.catalogue):
+            return None
+        times = column_of(X, axis.column)
+        times = times[~np.isnan(times)]
+        nearest = axis.times(axis.steps(times))
+        dates, nearest_dates = day_number(np.array([times, nearest])).astype("M8[D]")
+        if axis.days:
+            is_off = dates.astype("M8[M]") != nearest_dates.astype("M8[M]")
+            is_off |= np.abs(times - nearest) > _LONG_WEEKEND
+        elif axis.step_length >= WEEK:  # Each series may have a weekday of its own.
+            is_off = weekday_bits(times) & np.bitwise_or.reduce(self.catalogue.weekdays) == 0
+        else:
+            is_off = (dates != nearest_dates) & (axis.shortest_step >= DAY)
+        if is_off.sum() <= _MOST_ROWS * len(times):
+            return None
+        row = is_off.argmax()
+        return (
+            f"The times are not dated like the model's steps of {axis.in_words(1)}, so that a row "
+            f"of {dates[row]} counts for {nearest_dates[row]}"
+        )
 
     def error_sizes(self, X: Matrix, means: Floats) -> tuple[Floats, Floats]:
         """Return the rows' scales, of the shape of ``means``, and the factor for their distance."""
