@@ -1,5 +1,9 @@
 """The rows on which terms are solved, whether they are in memory or are read by passes.
 
+A model's score is a sum of *terms*, such as a hidden layer's read-out or the *tiles*, which have a
+weight for each cell of some grids. To *solve* a term is to fit its weights. A row's ``base`` is its
+score without that term, and its *segment* is its part of the split, such as its fold.
+
 One pass draws a random sample of the training rows and the validation rows into the client's
 memory. A small table is kept there whole, and is not read again. Each row has a fixed random
 number, its *draw*, and every sample consists of the rows with the smallest draws. So smaller
@@ -32,11 +36,11 @@ from daskelm._math.arrays import FLOAT_BYTES, Bools, Floats, spans
 from daskelm._math.losses.base import Loss
 from daskelm._terms.base import Term, total_scores
 
-# Beyond these rows, time is better spent on trying more structures than on more rows for each.
+# Beyond these rows, time is better spent on trying more grids than on more rows for each.
 MAX_SAMPLE_ROWS = 250_000
 MAX_VALIDATION_ROWS = 50_000
 _MAX_VALIDATION_BYTES = 2**25
-_FIELD_BYTES = 40  # of a row's weight, position, keys and segment
+_FIELD_BYTES = 40  # of a row's weight, position, hashes and segment
 # Rows in memory go to threads in about so many parts, with a length between these limits.
 _N_PARTS = 8
 _MIN_PART_ROWS, _MAX_PART_ROWS = 2**11, 2**13
@@ -50,7 +54,7 @@ def share_of(n_wanted: float, n_rows: float) -> float:
 
 
 def draws(block: Block, seed: int) -> Floats:
-    """Return each row's uniform random number, which duplicate rows share."""
+    """Return each row's uniform random number, which duplicates share by their hash."""
     keys = block.positions if block.fold_key is None else block.fold_key
     return uniform(keys, seed + 1)
 
@@ -79,6 +83,7 @@ class SampleShares:
         cls, n_training: float, n_validation: float, n_values: float, n_outputs: int
     ) -> "SampleShares":
         """Return the shares for rows that hold ``n_values`` input values on average."""
+        # Each output has a target and a base score.
         row_bytes = FLOAT_BYTES * (n_values + 2 * n_outputs) + _FIELD_BYTES
         n_sampled = np.clip(MAX_SAMPLE_BYTES // row_bytes, MIN_SAMPLE_ROWS, MAX_SAMPLE_ROWS)
         n_validated = np.clip(
@@ -136,10 +141,11 @@ class RowsInMemory:
 
 
 class CodedRows(NamedTuple):
-    """Rows as compact codes, which a sparse term reads many times over.
+    """Rows with each value as a small whole number, its bin or level, to be read many times over.
 
-    The ``spool`` has them all, in `Coded` pieces. ``kept`` is a random sample in the client's
-    memory, whose rows have these ``draws``. If the spool is in memory too, that sample is all rows.
+    The ``spool``, a cache in memory or on disk, has them all, in `Coded` pieces. ``kept`` is a
+    random sample in the client's memory, whose rows have these ``draws``. If the spool is in memory
+    too, that sample is all rows.
     """
 
     spool: Spool
@@ -148,7 +154,7 @@ class CodedRows(NamedTuple):
 
     @classmethod
     def of(cls, spool: Spool | None, kept_parts: Sequence[tuple[Coded, Floats]]) -> "CodedRows":
-        """Join the kept rows and their draws. Without a spool, each thread gets a run of those."""
+        """Join the kept rows and their draws. Without a spool, each thread gets a slice."""
         coded, numbers = zip(*kept_parts, strict=True)
         kept = Coded.concatenate(coded, on_threads)
         per_thread = max(ceil(len(kept) / local_threads()), _MAX_PART_ROWS)
@@ -218,7 +224,8 @@ class TrainingRows:
     def coded(self, axes: Sequence[Axis], kept_share: float = 0.0) -> Iterator[CodedRows]:
         """Turn the rows into codes, by one pass unless they are in memory.
 
-        The client keeps this share of them, or all if they are in its memory anyway.
+        Each of the ``axes`` bins one column. The client keeps this share of the rows, or all if
+        they are in its memory anyway.
         """
         if isinstance(self.blocks, RowsInMemory):
             yield CodedRows.of(None, total(*self.blocks.map(_all_codes, axes, self.seed)))
@@ -283,6 +290,7 @@ def split_rows(rows: TrainingRows, splitter: Splitter, shares: SampleShares) -> 
     split, final_segments = splitter.splits[0], splitter.final_split.train
     kept_share = 1.0 if shares.in_memory else shares.training
     pools = (final_segments, kept_share), (split.test, shares.validation)
+    # Samples are too large for a checkpoint.
     parts = replace(blocks, saving="never").reduce("sample", _draw, pools, rows.seed)
     kept, validation = (Block.concatenate(blocks) for blocks in parts.items)
     if not (len(validation) and split.train[kept.segment].any()):

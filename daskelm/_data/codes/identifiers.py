@@ -1,9 +1,11 @@
 """Finding the columns of whole numbers that may be identifiers, such as customer numbers.
 
-The model's tiles and factors read a column through *axes*, which turn its values into small whole
-numbers called *codes*. A numeric column is usually coded by rank, so that neighbouring values are
-treated alike. Neighbouring identifiers have nothing in common. So a column of many whole numbers
-that recur gets a second axis, `Identifiers`, on which each value has a code to itself.
+The model's *tiles* (look-up tables on grids) and *factors* (embeddings) read a column through
+*axes*, which turn its values into small whole numbers called *codes*.
+
+A numeric column is usually coded by rank, so that neighbouring values are treated alike.
+Neighbouring identifiers have nothing in common. So a column of many whole numbers that recur gets a
+second axis, `Identifiers`, on which each value has a code to itself.
 """
 
 from dataclasses import dataclass
@@ -20,7 +22,7 @@ from daskelm._math.arrays import Floats
 
 # Tiles cut a ranked axis into at most so many bins, and so cannot tell more values apart by rank.
 MAX_RANKED_INTEGERS = 4096
-# Rarer values share the code of unknown ones, which thus learns what a new value should get.
+# Rarer values share one code with unknown ones. So they train the weight that new values will get.
 _MIN_ROWS_PER_IDENTIFIER = 2
 # On average, so many other rows must have a row's value. Row numbers and timestamps have none.
 _MIN_MATCHES_PER_ROW = 0.1
@@ -71,6 +73,7 @@ def with_identifiers(
         if has_many_values and not axis.direction and is_whole(axis.column, columns, sample):
             sampled = Counts.of(column_of(sample.X, axis.column))
             matches_in_sample = sampled.rows @ (sampled.rows - 1) / len(sample)
+            # The whole table has more matches for each row, by as much as it has more rows.
             if matches_in_sample * n_rows / len(sample) >= _MIN_MATCHES_PER_ROW:
                 counts[axis.column] = sampled
     if counts and len(sample) < n_rows:

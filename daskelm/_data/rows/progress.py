@@ -26,12 +26,12 @@ _EVENT_TOPIC = "daskelm-progress"
 @contextmanager
 def observed_by(observer: Observer) -> Iterator[None]:
     """Report every pass within this context to ``observer``."""
-    token = _observer.set(observer)
     client = active_client()
     if client is not None:
         # Dask's callbacks never fire on a cluster, and holding a future for each block would keep
         # all their results in memory. So the workers log events, each a time and a message.
         client.subscribe_topic(_EVENT_TOPIC, lambda event: _tell_listener(*event[1]))
+    token = _observer.set(observer)
     try:
         yield
     finally:

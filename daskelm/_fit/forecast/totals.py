@@ -2,7 +2,8 @@
 
 Adding up the rows' quantiles would assume that all errors move together. In truth they partly
 cancel. The backtests tell how much of the errors' variance is shared by all rows, by the rows of a
-step, by those of a series, and so on. A total's variance follows from those shares.
+step, by those of a series or of a part of its name, and by no other row. A total's variance follows
+from those shares. A *cell* is the rows of one total that share one such part of their errors.
 """
 
 import warnings
@@ -159,7 +160,7 @@ def _deviations(future: Future, rows: Block, means: Floats, groups: Ints) -> Flo
 def _quantile(model: Model, means: Floats, deviations: Floats, level: float) -> Floats:
     """Return a normal distribution's quantile, or a gamma one's for what cannot be negative."""
     quantiles = means + deviations * ndtri(level)
-    if model.has_offset:  # The support is then that of what the model adds to the offsets.
+    if model.has_offset:  # The targets' stored range then leaves out the offsets.
         assert model.residuals
         is_non_negative = np.array(model.residuals.non_negative or model.residuals.relative)
     elif model.support and model.support.hard_bounds is not None:

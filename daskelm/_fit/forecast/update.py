@@ -1,4 +1,9 @@
-"""A forecast's part of an update: what the static terms learn from, and running the series on."""
+"""A forecast's part of an update: checking the new rows, and advancing each series' state.
+
+A series' *state* is that of its banks of exponential smoothers, whose weighted mean is the
+*mixture*. The *static terms* are the rest of the model, and the *coupling* says whether they add to
+a state or multiply it. An `Outlook` has the time axis, and a `Catalogue` lists the series.
+"""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -18,15 +23,15 @@ from daskelm._terms.series.index import Catalogue, SeriesIndex
 from daskelm._terms.series.outlook import Outlook, SeriesErrors
 from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
 
-_OLD_STEPS = 2000  # beside which new times are judged
-_MAX_OLD_ROWS_PER_STEP = 6  # These are enough to show that one or two rows are not a whole step.
+_OLD_STEPS = 2000  # So many of the last times show how far apart times usually lie.
+_MAX_OLD_ROWS_PER_STEP = 6  # Beside so many, a time with one or two rows stands out as stray.
 
 
 def moved_on(model: Model, new: NewRows) -> Outlook:
     """Return the outlook with the new rows' times and series, unless a time must be a mistake."""
     outlook = model.outlook
     assert outlook and new.survey.catalogue
-    axis, times = outlook.axis, new.survey.ranges.values[:, -1]
+    axis, times = outlook.axis, new.survey.ranges.values[:, -1]  # the first and last new time
     old_times = axis.times(axis.last_step - np.arange(min(axis.n_steps, _OLD_STEPS)))
     rows_per_step = np.clip(round(model.n_rows / axis.n_steps), 1, _MAX_OLD_ROWS_PER_STEP)
     _, latest = usual_window(np.r_[old_times.repeat(rows_per_step), new.sample.time])
@@ -114,12 +119,12 @@ class SeriesUpdate:
         grid = CellGrid.of(axis, index, first_step, model.n_outputs, new.survey.n_rows)
         places = grid.rows(old_places).ravel()
         if holidays := state.holidays:
-            # A new series has the places just before zero, which get each output's mean factors.
+            # A new series has negative places, and so gets the mean factors that are appended.
             by_series = holidays.factors.reshape(len(term.index), model.n_outputs, -1)
             factors = np.vstack([holidays.factors, by_series.mean(axis=0)])
             state = replace(state, holidays=replace(holidays, factors=factors[places]))
 
-        # Both knots lie before the new rows, which therefore all get one level.
+        # Levels are constant after their last knot, so each series gets one for all new rows.
         knots = grid.first_step - np.array([2.0, 1.0])
         histories = grid.histories(new.rows, coupling, model.static_predictor)
         levels, new_deviations = slow_levels(grid, coupling, histories, knots)
@@ -161,6 +166,7 @@ def _extended(past: Curves, old_places: Ints, new_levels: Curves, middle: float)
     heights = np.where(old_places[:, None, None] < 0, latest, past.heights[old_places])
     if middle <= past.knots[-1]:
         return Curves(past.knots, heights)
+    # A level of exactly zero means that the series had no new rows.
     heights = np.hstack([heights, np.where(latest == 0, heights[:, -1:], latest)])
     knots = np.r_[past.knots, middle]
     if len(knots) <= MAX_KNOTS:

@@ -58,10 +58,10 @@ class DataSpec:
     features: tuple[str, ...] = ()
     drop: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
-    keep: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()  # Columns that are copied beside the predictions.
     group: str | None = None
     time: str | None = None
-    against: str | None = None
+    against: str | None = None  # Another model's predictions, to compare with.
     offset: str | None = None
     where: tuple[str, ...] = ()  # Conditions that rows must meet, such as "year < 2024".
     dialect: Dialect = field(default_factory=Dialect)

@@ -31,7 +31,7 @@ class Histogram:
     """Sums of some quantities by value, which are exact for up to ``max_bins`` distinct values.
 
     With more, all values lose as few of their last bits as will make them fit. So neither outliers
-    nor an offset make the bins coarse, and the way in which rows are chunked does not change them.
+    nor a large mean make the bins coarse, and the way in which rows are chunked changes nothing.
 
     Attributes
     ----------

@@ -70,11 +70,14 @@ class ReadoutOptions:
 
     The penalty is that of scikit-learn's ``ElasticNet``, with the strength ``alpha`` and the share
     ``l1_ratio`` for its L1 term. Either may list several candidates, among which the ``criterion``
-    chooses: leave-one-out ("loo"), generalised cross-validation ("gcv") or folds ("kfold").
+    chooses: leave-one-out ("loo"), generalised cross-validation ("gcv") or folds ("kfold"). With a
+    ``neuron_step``, it also chooses the number of neurons, in multiples of that. ``power`` is the
+    exponent of the Tweedie loss's variance.
 
-    The last two fields are not the user's, and are not stored. ``fitted_loss`` is the loss with any
-    parameters that the fit has estimated from the rows, such as Huber's threshold. The default
-    model ``avoids_weak_penalties`` where its rows are not independent.
+    The last two fields are not the user's, and no model file has them. ``fitted_loss`` is the loss
+    with any parameters that the fit has estimated from the rows, such as Huber's threshold. With
+    ``avoids_weak_penalties``, the smallest alphas are not tried: on dependent rows, validation
+    would favour them by mistake.
     """
 
     alpha: Any = "auto"

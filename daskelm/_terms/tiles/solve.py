@@ -5,8 +5,11 @@ tile's *curvature* is the second derivative of the summed loss in its weight.
 
 The objective is always::
 
-    sum(weight * loss(base + the weights of the row's tiles, y))
+    sum(sample weight * loss(base + the weights of the row's tiles, y))
         + sum(precision * (weights - prior mean)**2) / 2
+
+Here ``base`` is a row's score from the model's other terms. Rows come as *codes*, their bins or
+levels on each *axis*, which is a discretised column. A `Spool` caches them for repeated passes.
 
 From a zero prior, `backfit` solves the rows that are in memory. If there are more, Chebyshev
 iteration goes on from there at one pass a step. An update's prior leaves the problem so well
@@ -39,16 +42,18 @@ from daskelm._terms.tiles import budget
 from daskelm._terms.tiles.backfit import backfit
 from daskelm._terms.tiles.tilings import Tilings
 
-# Times the penalty, in the bound on the curvature. Rare tiles then move last, and overfit least.
+# So many penalties are added to each curvature, so that tiles with few rows take short steps.
 _DAMPING = 4
-_EVEN_SHARE = 0.1  # of a step, which all tilings divide evenly
+_EVEN_SHARE = 0.1  # Tilings share a step by how much each can gain, but for this part.
 # An update of rows like the old ones takes a few passes, and new levels and dates gain from more.
 # A pass costs by the weights, however few the rows, so large models get the fewest.
 _MIN_UPDATE_PASSES = 6
 _MAX_UPDATE_PASSES = 30
-_UPDATE_WEIGHT_PASSES = 4e7
+_UPDATE_WEIGHT_PASSES = 4e7  # the budget of weights times passes
 _MIN_UPDATE_GAIN = 2e-3  # the relative fall of the objective that is worth a pass
-_MIN_SINGLETON_SHARE = 1e-3  # of the rows; about as few new rows will have an unseen level
+# The share of rows whose level occurs once predicts that of new rows with an unseen level. Below
+# this, unseen levels are not worth learning.
+_MIN_SINGLETON_SHARE = 1e-3
 # A row lies in one tile of every tiling, and their weights can all move together. So a tile's
 # curvature is multiplied by this power of the number of tilings. At 0.5, an update with rows of
 # another kind undoes what earlier rows taught. At 1, the weights hardly learn from new rows.
@@ -169,8 +174,8 @@ class TileObjective:
         gradient += prior_gradient
         if not with_diagonal:
             return PointEvaluation(value, gradient.ravel(), None)
-        overlap = len(self.tilings) if self.tilings.monotone_layouts else 1
-        diagonal = overlap * self.curvature + precision
+        factor = len(self.tilings) if self.tilings.monotone_layouts else 1
+        diagonal = factor * self.curvature + precision
         return PointEvaluation(value, gradient.ravel(), diagonal.ravel())
 
     def under_penalties(
@@ -220,7 +225,7 @@ def from_zero(
     """Return the weights under a penalty for each tiling, their posterior, and how it went.
 
     If all rows are in memory, the ``unseen_axes`` also learn weights for their unseen levels.
-    Otherwise passes follow, which begin from ``start`` if there is one. Unless the tilings are
+    Only otherwise may there be a ``start``, from which passes go on. Unless the tilings are
     monotone, they end early once ``is_improving(weights)`` is false.
     """
     spool, kept, _ = coded
@@ -274,13 +279,13 @@ def with_prior(
 
 
 def with_unseen_levels(rows: Coded, axes: Sequence[Axis]) -> Coded:
-    """Return all rows, and those of a level with one row again, with the code of unseen levels.
+    """Return all rows, and those of a level with one row again, with unseen levels' code 0.
 
     Levels that are yet to be seen are most like those seen once, as Good and Turing found.
     """
     is_single = np.zeros(rows.codes.shape, bool)
     for index, axis in enumerate(axes):
-        if axis.edges is None:
+        if axis.edges is None:  # It has levels, and not bins.
             has_one_row = np.bincount(rows.codes[index]) == 1
             if has_one_row.sum() > _MIN_SINGLETON_SHARE * len(rows):
                 is_single[index] = has_one_row[rows.codes[index]]

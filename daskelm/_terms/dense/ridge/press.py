@@ -4,6 +4,7 @@ For a linear model, the error on a row that was left out of training is ``residu
 leverage)``, where both come from the fit to all rows (paper 1, equation 5). The leverage is the
 row's entry on the diagonal of the hat matrix. Algorithm 3 of that paper shares one decomposition
 among all penalties, and so does this file. (Its step 7 divides by the leverage, which is a slip.)
+The papers are listed in docs/papers.md.
 
 H is the hidden layer's output and Y holds the targets. Most of the pass is spent on projecting H
 on the eigenvectors of HᵀH, which only the leverages need. Where rows are many, leverages are small
@@ -32,8 +33,8 @@ from daskelm._terms.dense.ridge.spectrum import Spectrum
 from daskelm._terms.dense.validation import INTERPOLATES
 
 # The automatic grid of alphas reaches this factor beyond the eigenvalues at both ends, but stays
-# this factor above their rounding. It is fine within so many steps below and above the best alpha
-# by generalised cross-validation (GCV), and elsewhere it keeps only one step in a few.
+# this factor above their rounding error, the `noise`. It is fine within so many steps below and
+# above the best alpha by generalised cross-validation (GCV), and elsewhere keeps one step in a few.
 _GRID_MARGIN = 1e3
 _MIN_ALPHA_OVER_NOISE = 30
 _STEPS_PER_DECADE = 8
@@ -97,11 +98,11 @@ class RidgeCandidates:
     target_mean: Floats
     basis: Floats  # (width, width), with a direction in each column
     gains: Floats  # (width, n_candidates)
-    targets: Floats  # (width, n_outputs)
+    targets: Floats  # (width, n_outputs), Y projected on the directions
     filters: Floats  # (width, n_candidates)
     use_float32: bool = False  # for the distances
     n_int16: int = 0  # how many of the last directions need no more than 16-bit integers
-    rough_errors: Floats | None = None  # if there are such, each candidate's error by GCV
+    rough_errors: Floats | None = None  # with `n_int16`, each candidate's error by GCV
 
     @classmethod
     def of_alphas(cls, spectrum: Spectrum, alphas: Floats) -> "RidgeCandidates":
@@ -214,7 +215,7 @@ def _count_int16_directions(spectrum: Spectrum, filters: Floats) -> int:
     """
     if not HAS_FAST_INTEGERS or len(filters) < _MIN_INT16_WIDTH:
         return 0
-    # The running maximum keeps a filter that was set to zero with its neighbours, in float32.
+    # A dropped direction has a filter of zero. The running maximum keeps it from qualifying.
     largest_filters = np.maximum.accumulate(filters.max(axis=1)[::-1])
     noise = ROUNDING_VARIANCE * spectrum.values.sum() * largest_filters
     n_rows = spectrum.n_rows
