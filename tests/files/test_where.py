@@ -1,6 +1,7 @@
 """``--where`` picks the rows that pandas would, in every format, and reads no more than it must."""
 
 import json
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,7 @@ CASES = {
     "town in 'a,b',Bern": TABLE.town.isin(["a,b", "Bern"]),
     "day <= 2024-02-01": TABLE.day <= "2024-02-01",
     "open == true": TABLE.open,
+    "town in {Bern,New York}": ROW % 4 < 2,
     "row = 77": ROW == 77,
 }
 
@@ -72,6 +74,9 @@ def test_mistakes_are_named(data):
         "day > 5": "cannot compare",
         "year > 2021 and row < 5": "repeat --where",
         "year not in 2021": "cannot read",
+        "town in 'O''Brien','Bern'": "cannot read",
+        "town != Bern and year in 2021,2022": "cannot read",
+        "town != Bern,New York": "cannot read",
         "__import__('os').mkdir('x')": "cannot read",
     }.items():
         with pytest.raises(UserError, match=message):
@@ -128,3 +133,36 @@ def test_a_store_is_written_although_the_first_block_has_no_matching_row(cli, sm
     cli("convert", "t.csv", "-o", "t.zarr")
     cli("convert", "t.zarr", "--where", "row >= 2990", "-o", "late.zarr")
     assert rows_of("late.zarr") == list(range(2990, 3000))
+
+
+@pytest.mark.parametrize("kind", [Decimal, str])
+def test_prices_and_long_codes_are_compared_exactly(cli, kind):
+    first = 1234567890123456789
+    prices, codes = [kind(f"{row / 100:.2f}") for row in ROW], range(first, first + len(ROW))
+    TABLE.assign(price=prices, code=list(map(kind, codes))).to_parquet("t.parquet")
+    assert rows_of("t.parquet", "price in 0.57,0.25") == [25, 57]
+    assert rows_of("t.parquet", "price <= 0.35") == ROW[:36].tolist()
+    assert rows_of("t.parquet", f"code = {first + 3}") == [3]
+    assert rows_of("t.parquet", f"code < {first + 3}") == [0, 1, 2]
+
+
+def test_a_gap_in_a_csv_file_matches_only_its_own_spelling(cli):
+    Path("t.csv").write_text("row,region,y\n0,north,1\n1,NA,2\n2,null,3\n3,south,4\n")
+    assert rows_of("t.csv", "region != north") == [3]
+    assert rows_of("t.csv", "region in NA,south") == [1, 3]
+
+
+def test_files_in_several_zones_lose_no_row_groups(cli):
+    Path("zones").mkdir()
+    hours = pd.date_range("2024-01-01", periods=len(ROW), freq="h", tz="UTC")
+    for name, zone in ("a", "Asia/Tokyo"), ("b", "UTC"):
+        table = TABLE.assign(day=hours.tz_convert(zone))
+        table.to_parquet(f"zones/{name}.parquet", row_group_size=6)
+    assert rows_of("zones", "day >= 2024-01-02") == ROW[15:].repeat(2).tolist()
+
+
+def test_a_store_keeps_leading_zeros_and_says_what_it_rounds(cli):
+    codes = [Decimal(10**20 + row) for row in ROW.tolist()]
+    TABLE.assign(zip=[f"{row:05}" for row in ROW], code=codes).to_parquet("t.parquet")
+    assert "'code' has numbers of 16 digits" in cli("convert", "t.parquet", "-o", "t.zarr").stderr
+    assert rows_of("t.zarr", "zip = '00007'") == [7]

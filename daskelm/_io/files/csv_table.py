@@ -181,6 +181,7 @@ def _matching_batches(table: CsvTable) -> Iterator[tuple[CsvFile, pa.RecordBatch
                     _CellStandardiser().rewrite(batch[each.column], each.column, "input", csv_file)
                     for each in table.where
                 ]
+                compared = list(map(Condition.without_gaps, table.where, compared))
                 batch = batch.filter(all_hold(table.where, compared))
             if len(batch):
                 yield csv_file, batch

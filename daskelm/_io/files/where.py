@@ -9,15 +9,24 @@ import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import types
 
 from daskelm._data.columns.columns import find_columns, normalise_name
-from daskelm._data.text.cells import MAX_EXACT_INTEGER, Cells, Meaning, parse
+from daskelm._data.text.cells import (
+    MAX_EXACT_INTEGER,
+    MISSING_SPELLINGS,
+    Cells,
+    Meaning,
+    is_in,
+    parse,
+)
 from daskelm._errors import UserError
 from daskelm._io.files.column_types import is_text, plain_values, to_series
 from daskelm._math.arrays import Bools
@@ -52,7 +61,7 @@ class Condition:
         """Return the condition in a text such as ``year >= 2020``, which is never evaluated."""
         unreadable = UserError(
             f'--where cannot read {text!r}. Write "COL OP VALUE", where OP is = != < <= > >= or '
-            'in, and repeat --where for "and".'
+            'in, and repeat --where for "and". Put a value with a comma in quotes.'
         )
         if not (match := _CONDITION.fullmatch(text)):
             raise unreadable
@@ -60,16 +69,26 @@ class Condition:
         comparison = comparison.lower().replace("==", "=")
         values = [operand]
         if comparison == "in":
-            listed = re.sub(r"^[(\[](.*)[)\]]$", r"\1", operand)
+            listed = re.sub(r"^[(\[{](.*)[)\]}]$", r"\1", operand)
+            if re.search(rf"(^|,)\s*({_QUOTED})\s*[^,\s]", listed):  # as in SQL's 'O''Brien'
+                raise unreadable
             values = [value.strip() for value in re.findall(rf"\s*({_QUOTED}|[^,]+)", listed)]
         # A further operator or a lone quote shows a richer expression than is understood here.
         bare = " ".join(value for value in values if value == _unquoted(value))
-        if not values or re.search(r"[<>=]|^['\"]", bare) or column.lower().endswith(" not"):
+        is_richer = re.search(r"[<>=]|^['\"]|(?i: (and|or) \S+ in\b)", bare)
+        is_list = comparison == "!=" and re.search(r",\s*[^\d\s]", bare)
+        if not values or is_richer or is_list or column.lower().endswith(" not"):
             raise unreadable
         return cls(_unquoted(column), comparison, tuple(values))
 
     def __str__(self) -> str:
         return f"{self.column} {self.comparison} {','.join(self.values)}"
+
+    def without_gaps(self, texts: pa.Array) -> pa.Array:
+        """Return CSV cells with nulls for "NA" and the like, but for one that is asked for."""
+        named = tuple(_unquoted(value) for value in self.values)
+        is_gap = is_in(pc.utf8_lower(texts), MISSING_SPELLINGS) & ~is_in(texts, named)
+        return pc.if_else(is_gap, None, texts)
 
     def holds(self, column: pa.ChunkedArray) -> Bools:
         """Return which of a column's cells meet the condition."""
@@ -89,11 +108,12 @@ class Condition:
     def _compare(self, column: pa.ChunkedArray, compare: Callable, value: str) -> Bools:
         """Return ``compare(cell, value)`` for each cell, which is false for a missing one."""
         column = plain_values(column)
-        if is_text(column.type) or types.is_null(column.type):
+        if types.is_decimal(column.type):  # Only as text is it exact.
+            value = _unquoted(value)
+            self._typed(value, pa.float64())  # This refuses what is no number.
+        if is_text(column.type) or types.is_null(column.type) or types.is_decimal(column.type):
             cells = Cells.of(to_series(column.cast(pa.string())))
             return self._compare_spellings(cells, compare, value)[cells.rows]
-        if types.is_decimal(column.type):
-            column = column.cast(pa.float64())
         series = to_series(column)
         is_met = compare(series, self._typed(_unquoted(value), column.type))
         return np.asarray(is_met & series.notna(), bool)
@@ -130,12 +150,15 @@ class Condition:
                 f"{self.column!r}. Say how to read the cells (--decimal, --date-format), or put "
                 "the value in quotes to compare text."
             )
-        if abs(number) >= MAX_EXACT_INTEGER and not is_ordered:  # Floats would round such codes.
-            return np.asarray(compare(cells.spellings.to_pandas(), value)) & is_present
         numbers = cells.values
         if meaning == Meaning.TIMESTAMP and pd.Timestamp(value).tz is None:
             numbers = numbers + np.nan_to_num(cells.utc_offsets)  # It means each cell's own clock.
-        return compare(numbers, number) & is_present
+        is_met = compare(numbers, number)
+        if meaning == Meaning.NUMBER and abs(number) >= MAX_EXACT_INTEGER:
+            is_tied = numbers == number  # Floats round long codes to the same number.
+            tied = cells.spellings.filter(is_tied).to_pylist()
+            is_met[is_tied] = [compare(Decimal(text), Decimal(value)) for text in tied]
+        return is_met & is_present
 
 
 def _unquoted(text: str) -> str:

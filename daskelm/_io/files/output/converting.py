@@ -28,7 +28,7 @@ from daskelm._data.scan.kinds import fit_encoder, recurring_words
 from daskelm._data.scan.scan import tally_block
 from daskelm._data.scan.tally import Tally
 from daskelm._data.storage.locations import Location
-from daskelm._data.text.cells import MAX_EXACT_INTEGER
+from daskelm._data.text.cells import MAX_EXACT_INTEGER, matches
 from daskelm._errors import UserError
 from daskelm._io.files.output.stores import new_store
 from daskelm._io.files.tables import Selection
@@ -154,9 +154,11 @@ def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, 
     if tally.has_long_integers and not tally.declared and integer_kind:
         encoder = Numeric()  # A model would take such long integers for categories.
     is_long_text = tally.has_long_integers and tally.complete and not integer_kind
+    is_padded = tally.complete and matches(tally.texts.array, r"^0\d+$").any()  # as "007" is
     if (
         isinstance(encoder, Category | Text)
         or is_long_text
+        or is_padded
         or (tally.words and not tally.has_durations)
     ):
         # Each distinct text is a level, as the column may yet be a target or be copied unchanged.
@@ -198,11 +200,11 @@ def _number_type(column: pd.Series, floats: Floats) -> str:
     """Return what one block of a column would need to be stored as a number.
 
     Integers give one of the three integer kinds. A column of any other type gives "float", or
-    "long float" if its values, given as ``floats``, may be rounded 64-bit integers.
+    "long float" if its values, given as ``floats``, may be rounded integers.
     """
     magnitude = np.nanmax(abs(floats), initial=0)
     if column.dtype.kind not in "iu":
-        return "long float" if MAX_EXACT_INTEGER <= magnitude < 2**64 else "float"
+        return "long float" if magnitude >= MAX_EXACT_INTEGER else "float"
     if magnitude < MAX_EXACT_INTEGER:
         return "integer"
     return "uint64" if column.dtype.kind == "u" else "int64"

@@ -58,6 +58,10 @@ def open_parquet(
     footers = map_concurrently(lambda file: _Footer(file, where, delta_schema), files)
     # Files without rows have no say in the columns, unless there are no others.
     footers = [footer for footer in footers if footer.n_rows] or footers
+    # Rows are compared on one clock, so statistics on several clocks cannot rule any out.
+    comparable = [each for each in where if len(_zones(footers, each.column)) <= 1]
+    if len(comparable) < len(where):
+        return open_parquet(name, files, comparable, delta_schema)
     columns, spellings = match_column_names([list(footer.types) for footer in footers])
     pieces = []
     for footer, file_spellings in zip(footers, spellings, strict=True):
@@ -162,6 +166,11 @@ class _Footer:
     def type_of(self, column: str) -> pa.DataType:
         """Return this file's type for a column that is named as in the table."""
         return self.types[self.spellings[column]]
+
+
+def _zones(footers: Sequence[_Footer], column: str) -> set[str | None]:
+    """Return the time zones that a column has in the files."""
+    return {getattr(footer.types.get(column), "tz", None) for footer in footers}
 
 
 def _may_hold(condition: Condition, statistics: pq.Statistics | None, dtype: pa.DataType) -> bool:
