@@ -1,5 +1,6 @@
 """All that comes before the first term: checking the options, scanning the table, and planning."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -35,6 +36,8 @@ def first_plan(
     """
     _check_validation_options(rows, settings, frozen)
     _check_offset(rows, settings)
+    if rows.text_names and (leaked := set(rows.target_names) & set(rows.names or ())):
+        warnings.warn(f"X has a column {min(leaked)!r}, like the target. Drop it.", stacklevel=2)
     rows = with_declared_series(rows, settings)
     if settings.wants_sparse_terms:
         rows = rows.numbered()  # Samples go by position. This takes a pass if nothing has counted.

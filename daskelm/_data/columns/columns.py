@@ -271,6 +271,12 @@ class Columns:
                 "Its columns are taken in the order of feature_names_in_.",
                 stacklevel=2,
             )
+        elif rows.names and rows.text_names:
+            warnings.warn(
+                f"X has feature names, but {owner} was fitted without feature names. Its columns "
+                "are taken in their order.",
+                stacklevel=2,
+            )
         return rows
 
     def matched(self, rows: Rows) -> Rows:
@@ -302,7 +308,10 @@ class Columns:
         frame = self.split(block.X)
         X = np.empty((len(block), self.count), order="F")
         if self.words:
-            scores = [words.scores(block.X.iloc[:, words.column], block) for words in self.words]
+            scores = []
+            for words in self.words:
+                with refusing_non_scalars(texts := block.X.iloc[:, words.column]):
+                    scores.append(words.scores(texts, block))
             X[:, frame.shape[1] :] = np.hstack(scores)
         plain = [i for i in plain_number_columns(frame) if type(self[i]) is Numeric]
         X[:, plain] = frame.iloc[:, plain].to_numpy(float)

@@ -5,7 +5,6 @@ that the model does not know, and gaps (missing values). The rows must already h
 matrix by `Columns.read`.
 """
 
-import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -38,7 +37,8 @@ class Drift(Sums):
     Attributes
     ----------
     outside, unseen, gaps : arrays of shape (n_columns,)
-        How many rows lie outside the training range, have an unknown level, or have a gap.
+        How many rows lie outside the training range, have an unknown level or no known word, or
+        have a gap.
     misplaced_times
         For a forecast, the message of each block whose rows are not dated as in training.
     """
@@ -65,6 +65,11 @@ class Drift(Sums):
             return cls(X.shape[0], outside, unseen, gaps=np.zeros(columns.count))
         for column in columns.categories:
             unseen[column] = np.sum(X[:, column] == UNSEEN)
+        first = columns.count - sum(words.n_outputs for words in columns.words)
+        for words in columns.words:  # A text without a known word has scores of zero.
+            if words.column not in columns.categories:
+                unseen[words.column] = np.sum(X[:, first] == 0)
+            first += words.n_outputs
         outside = np.sum((low > X) | (high < X), axis=0)
         return cls(len(X), outside, unseen, gaps=np.isnan(X).sum(axis=0))
 
@@ -90,7 +95,10 @@ class Drift(Sums):
                 signs.append(f"{_percent(outside)} differ from its constant value in training")
             elif outside >= min_outside:
                 signs.append(f"{_percent(outside)} lie outside the training range")
-            if unseen >= MIN_DRIFT_SHARE + _UNSEEN_CHANCE_FACTOR * encoder.forgotten_share:
+            if encoder.kind == "text":  # Many may have been empty in training too.
+                if unseen == 1 and self.n_rows >= _MIN_SAMPLED_ROWS:
+                    signs.append("none has a word that the model knows")
+            elif unseen >= MIN_DRIFT_SHARE + _UNSEEN_CHANCE_FACTOR * encoder.forgotten_share:
                 signs.append(f"{_percent(unseen)} have a level that was unseen or rare in training")
             if gaps and not encoder.had_gaps:
                 signs.append(f"{_percent(gaps)} have a gap, which training never had")
@@ -120,11 +128,12 @@ class DriftCheck:
     _first_blocks: dict[int, object] = field(default_factory=dict)
 
     def __call__(self, X: Matrix) -> None:
-        """Check an evenly spaced sample of rows, which costs little beside predicting."""
+        """Check a random sample of rows, which costs little beside predicting."""
         n_rows = X.shape[0]
         if n_rows < _MIN_SAMPLED_ROWS:
             return
-        X = X[:: math.ceil(n_rows / _MAX_SAMPLED_ROWS)]
+        if n_rows > _MAX_SAMPLED_ROWS:
+            X = X[np.random.default_rng(0).choice(n_rows, _MAX_SAMPLED_ROWS, replace=False)]
         drift = Drift.of(X, self.columns)
         min_rows = max(MIN_DRIFT_SHARE * drift.n_rows, _MIN_DRIFTED_ROWS)
         messages = drift.by_column(self.columns, self.n_trained, min_rows)

@@ -7,7 +7,9 @@ row numbers ``[0, ..., n_rows]`` at which they start and end.
 
 import math
 import re
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -87,6 +89,7 @@ def align(
     The blocks' tasks depend on those in ``graph``, which may gain some.
     """
     _check_order({name: operand.index for name, operand in operands.items()})
+    _check_sorted_order(operands)
     _check_shuffles(operands)
     if all(_is_partitioned_like(operand, operands["X"]) for operand in operands.values()):
         return _block_tasks({name: operand.chunks for name, operand in operands.items()}), None
@@ -118,7 +121,8 @@ def _make_block(field_names: tuple[str, ...], *field_values: Any) -> Block:
 def _check_order(indexes: dict[str, Any]) -> None:
     """Refuse an operand whose pandas index has the labels of X's in another order.
 
-    It is then unclear whether the user wants the rows paired by position or by label.
+    It is then unclear whether the user wants the rows paired by position or by label. If only some
+    labels are shared, that is a warning, unless either index has been reset.
     """
     x_index = indexes["X"]
     for name, index in indexes.items():
@@ -128,11 +132,36 @@ def _check_order(indexes: dict[str, Any]) -> None:
             continue
         # Integer codes can be sorted, even if the labels have mixed types or missing values.
         codes = x_index.append(index).factorize(use_na_sentinel=False)[0].reshape(2, -1)
-        if not np.array_equal(*codes) and np.array_equal(*np.sort(codes)):
-            raise UserError(
-                f"X and {name} have the same index in another order.",
-                f"To pair the rows by label, pass {name}.loc[X.index]; by position, {name}.values.",
+        if np.array_equal(*codes):
+            continue
+        if np.array_equal(*np.sort(codes)):
+            raise _order_error(name)
+        if np.isin(*codes).any() and not (_counts_rows(x_index) or _counts_rows(index)):
+            warnings.warn(
+                f"X and {name} have different indexes, and their rows are paired by position.",
+                stacklevel=2,
             )
+
+
+def _check_sorted_order(operands: dict[str, Operand]) -> None:
+    """Refuse an unsorted operand in memory whose index has the range of a sorted Dask frame X."""
+    for name, operand in operands.items():
+        index = operand.index
+        if operands["X"].index_range and index is not None and not index.is_monotonic_increasing:
+            with suppress(TypeError):  # Labels of mixed types have no range.
+                if (index.min(), index.max()) == operands["X"].index_range:
+                    raise _order_error(name)
+
+
+def _counts_rows(index: pd.Index) -> bool:
+    return index.dtype.kind in "iu" and bool((np.diff(index) == 1).all())
+
+
+def _order_error(name: str) -> UserError:
+    return UserError(
+        f"X and {name} have the same index in another order.",
+        f"To pair the rows by label, pass {name}.loc[X.index]; by position, {name}.values.",
+    )
 
 
 def _is_partitioned_like(operand: Operand, X: Operand) -> bool:

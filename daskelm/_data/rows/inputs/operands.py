@@ -46,6 +46,8 @@ class Operand:
         those are computed.
     labels, index
         The labels of its columns, and those of its rows if they are known without reading it.
+    index_range
+        For a Dask frame that is known to be sorted by its index, the first and the last label.
     """
 
     data: Any
@@ -54,6 +56,7 @@ class Operand:
     task_names: frozenset[str] = frozenset()
     labels: tuple = ()
     index: pd.Index | None = None
+    index_range: tuple | None = None
 
     @property
     def is_zarr(self) -> bool:
@@ -189,7 +192,11 @@ def _with_labels(operand: Operand, argument: Any) -> Operand:
     else:
         index = argument.index if isinstance(argument, pd.DataFrame | pd.Series) else None
         labels = getattr(operand.data, "columns", ())
-    return replace(operand, labels=tuple(labels), index=index)
+    is_dask_frame = dask.is_dask_collection(argument) and hasattr(type(argument), "known_divisions")
+    index_range = None
+    if is_dask_frame and argument.known_divisions:
+        index_range = argument.divisions[0], argument.divisions[-1]
+    return replace(operand, labels=tuple(labels), index=index, index_range=index_range)
 
 
 def _as_operand(value: Any, graph: dict) -> Operand:
